@@ -1,0 +1,253 @@
+//! The NIC link on `AF_PACKET`.
+//!
+//! Frames arrive in a `TPACKET_V2` ring; version 3 would hold a lone frame back until its block
+//! timed out. One that is too long for a slot waits on the socket's queue instead, and its slot
+//! keeps its place in the order. Frames leave in batches by `sendmmsg`.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering;
+
+use nix::errno::Errno;
+use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::uio::readv;
+
+use super::programs::SWITCHED;
+use super::vnet;
+use crate::os::Mapping;
+use crate::os::socket::{self, SEND_MANY};
+use crate::packet::ethertype;
+use crate::queue::{Batch, Capabilities, Flushed, Full, Queues, Receive, Transmit};
+use crate::{Frame, MAX_FRAME_LEN, Pool};
+
+const RING_LEN: usize = 8 << 20;
+const BLOCK_LEN: usize = 64 << 10;
+/// The kernel doubles these. They bound the long frames that wait, and all that is in flight.
+const RECEIVE_BUFFER: usize = 8 << 20;
+const SEND_BUFFER: usize = 2 << 20;
+const TAG_LEN: usize = 4;
+
+/// Enough for the kernel's headers and a frame of the MTU.
+fn slot_len(mtu: usize) -> usize {
+    (mtu + 128).next_power_of_two().clamp(2048, 16_384)
+}
+
+/// Opens and binds the socket, which takes privileges.
+pub(super) fn prepare(interface: u32, mtu: usize) -> io::Result<OwnedFd> {
+    let socket = socket::raw(libc::AF_PACKET)?;
+    let fd = socket.as_fd();
+    for (name, value) in [
+        (
+            libc::PACKET_VERSION,
+            libc::tpacket_versions::TPACKET_V2 as u32,
+        ),
+        (libc::PACKET_VNET_HDR, 1),
+        (libc::PACKET_COPY_THRESH, 1),
+        (libc::PACKET_IGNORE_OUTGOING, 1),
+    ] {
+        socket::set_option(fd, libc::SOL_PACKET, name, [value])?;
+    }
+    let ring = [
+        BLOCK_LEN,
+        RING_LEN / BLOCK_LEN,
+        slot_len(mtu),
+        RING_LEN / slot_len(mtu),
+    ];
+    socket::set_option(
+        fd,
+        libc::SOL_PACKET,
+        libc::PACKET_RX_RING,
+        ring.map(|size| size as u32),
+    )?;
+    setsockopt(&fd, sockopt::RcvBufForce, &RECEIVE_BUFFER)?;
+    setsockopt(&fd, sockopt::SndBufForce, &SEND_BUFFER)?;
+    // The mark gets our frames past the egress hook, and keeps those that we gave the kernel from
+    // coming back to us.
+    setsockopt(&fd, sockopt::Mark, &SWITCHED)?;
+    socket::drop_where(fd, libc::SKF_AD_MARK, &[SWITCHED])?;
+    socket::bind_packet(fd, interface)?;
+    Ok(socket)
+}
+
+pub(super) fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
+    let sender = Sender {
+        socket: socket.try_clone()?,
+        mtu,
+        waiting: Vec::with_capacity(SEND_MANY),
+        lost: 0,
+    };
+    let receiver = Receiver {
+        ring: Mapping::shared(socket.as_fd(), 0, RING_LEN)?,
+        socket,
+        slot_len: slot_len(mtu),
+        slot: 0,
+        lost: 0,
+    };
+    Ok(Queues::pair(receiver, sender))
+}
+
+struct Receiver {
+    socket: OwnedFd,
+    ring: Mapping,
+    slot_len: usize,
+    /// The offset of the next slot to read.
+    slot: usize,
+    lost: u64,
+}
+
+impl Receiver {
+    fn filled(&self) -> Option<u32> {
+        let status = self.ring.word(self.slot).load(Ordering::Acquire);
+        (status & libc::TP_STATUS_USER != 0).then_some(status)
+    }
+
+    /// `None` if the kernel could keep only the frame's beginning.
+    fn read_slot(&self, status: u32, pool: &mut Pool) -> Option<Frame> {
+        // The fields of `struct tpacket2_hdr`.
+        let word = |offset| u32::from_ne_bytes(self.ring.read_array(self.slot + offset)) as usize;
+        let half_word = |offset| u16::from_ne_bytes(self.ring.read_array(self.slot + offset));
+        let (len, captured, start) = (word(4), word(8), self.slot + usize::from(half_word(12)));
+        let tag_len = if status & libc::TP_STATUS_VLAN_VALID != 0 {
+            TAG_LEN
+        } else {
+            0
+        };
+
+        let mut frame = pool.take((tag_len + len).min(MAX_FRAME_LEN));
+        let header = if status & libc::TP_STATUS_COPY != 0 {
+            self.read_queued(&mut frame[tag_len..])
+        } else if captured == len {
+            self.ring.read(start, &mut frame[tag_len..]);
+            Some(self.ring.read_array(start - vnet::LEN))
+        } else {
+            None
+        };
+        let Some(header) = header.filter(|_| frame.len() == tag_len + len && len >= 12) else {
+            pool.recycle(frame);
+            return None;
+        };
+        if tag_len != 0 {
+            // The kernel took the tag out. Without it the frame would pass for an untagged one.
+            let known = status & libc::TP_STATUS_VLAN_TPID_VALID != 0;
+            let protocol = if known {
+                half_word(26)
+            } else {
+                ethertype::VLAN
+            };
+            frame.copy_within(TAG_LEN..TAG_LEN + 12, 0);
+            frame[12..14].copy_from_slice(&protocol.to_be_bytes());
+            frame[14..16].copy_from_slice(&half_word(24).to_be_bytes());
+        }
+        vnet::decode(header, tag_len as u16, &mut frame);
+        Some(frame)
+    }
+
+    fn read_queued(&self, frame: &mut [u8]) -> Option<[u8; vnet::LEN]> {
+        let (mut header, expected) = ([0; vnet::LEN], vnet::LEN + frame.len());
+        let parts = &mut [IoSliceMut::new(&mut header), IoSliceMut::new(frame)];
+        let len = match readv(&self.socket, parts) {
+            // The socket reports once that the link went down, in place of the frame.
+            Err(Errno::ENETDOWN) => readv(&self.socket, parts),
+            result => result,
+        };
+        (len == Ok(expected)).then_some(header)
+    }
+}
+
+impl Receive for Receiver {
+    fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
+        for _ in 0..Batch::MAX_FRAMES {
+            let Some(status) = self.filled().filter(|_| !batch.is_full()) else {
+                break;
+            };
+            match self.read_slot(status, pool) {
+                Some(frame) => batch.push(frame),
+                None => self.lost += 1,
+            }
+            self.ring
+                .word(self.slot)
+                .store(libc::TP_STATUS_KERNEL, Ordering::Release);
+            self.slot = (self.slot + self.slot_len) % RING_LEN;
+        }
+        Ok(())
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        self.filled().is_none()
+    }
+
+    fn readiness(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+
+    fn take_lost(&mut self) -> u64 {
+        // `struct tpacket_stats`, which reading resets.
+        let statistics = socket::option(
+            self.socket.as_fd(),
+            libc::SOL_PACKET,
+            libc::PACKET_STATISTICS,
+        );
+        let [_, _, _, _, dropped @ ..]: [u8; 8] = statistics.unwrap_or_default();
+        mem::take(&mut self.lost) + u64::from(u32::from_ne_bytes(dropped))
+    }
+}
+
+struct Sender {
+    socket: OwnedFd,
+    mtu: usize,
+    waiting: Vec<([u8; vnet::LEN], Frame)>,
+    lost: u64,
+}
+
+impl Sender {
+    fn send_waiting(&mut self, pool: &mut Pool) {
+        let mut messages = [[IoSlice::new(&[]); 2]; SEND_MANY];
+        for (message, (header, frame)) in messages.iter_mut().zip(&self.waiting) {
+            *message = [IoSlice::new(header), IoSlice::new(frame)];
+        }
+        let mut rest = &messages[..self.waiting.len()];
+        while !rest.is_empty() {
+            let done = match socket::send_many(self.socket.as_fd(), rest) {
+                Ok(sent) => sent,
+                Err(error) => {
+                    // A full socket would refuse the rest too; other errors concern one frame.
+                    let refused = if error == Errno::EAGAIN {
+                        rest.len()
+                    } else {
+                        1
+                    };
+                    self.lost += refused as u64;
+                    refused
+                }
+            };
+            rest = &rest[done..];
+        }
+        self.waiting
+            .drain(..)
+            .for_each(|(_, frame)| pool.recycle(frame));
+    }
+}
+
+impl Transmit for Sender {
+    fn capabilities(&self) -> Capabilities {
+        // Where the NIC has these offloads off, the kernel does the work on the way out.
+        Capabilities::offloading(self.mtu)
+    }
+
+    fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full> {
+        self.waiting.push((vnet::encode(&frame), frame));
+        if self.waiting.len() == SEND_MANY {
+            self.send_waiting(pool);
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self, pool: &mut Pool) -> Flushed {
+        self.send_waiting(pool);
+        Flushed {
+            lost: mem::take(&mut self.lost),
+            ..Flushed::default()
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The host link's queues: a TAP, which moves one frame a call.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::sys::uio::{readv, writev};
+
+use super::vnet;
+use crate::queue::{Batch, Capabilities, Flushed, Full, Queues, Receive, Transmit};
+use crate::{Frame, MAX_FRAME_LEN, Pool};
+
+pub(super) fn open(device: OwnedFd, mtu: usize) -> io::Result<Queues> {
+    let sender = Sender {
+        device: device.try_clone()?,
+        mtu,
+        lost: 0,
+    };
+    Ok(Queues::pair(
+        Receiver {
+            device,
+            drained: false,
+        },
+        sender,
+    ))
+}
+
+struct Receiver {
+    device: OwnedFd,
+    drained: bool,
+}
+
+impl Receive for Receiver {
+    fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
+        self.drained = false;
+        while !batch.is_full() && !self.drained {
+            let (mut header, mut frame) = ([0; vnet::LEN], pool.take(MAX_FRAME_LEN));
+            let parts = &mut [IoSliceMut::new(&mut header), IoSliceMut::new(&mut frame)];
+            match readv(&self.device, parts) {
+                Ok(len) => {
+                    frame.truncate(len.saturating_sub(vnet::LEN));
+                    vnet::decode(header, 0, &mut frame);
+                    batch.push(frame);
+                }
+                Err(error) => {
+                    pool.recycle(frame);
+                    match error {
+                        Errno::EAGAIN => self.drained = true,
+                        // The kernel could not describe one frame's offloads, and dropped it.
+                        Errno::EINTR | Errno::EINVAL => break,
+                        _ => return Err(error.into()),
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        self.drained
+    }
+
+    fn readiness(&self) -> BorrowedFd<'_> {
+        self.device.as_fd()
+    }
+}
+
+struct Sender {
+    device: OwnedFd,
+    mtu: usize,
+    lost: u64,
+}
+
+impl Transmit for Sender {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::offloading(self.mtu)
+    }
+
+    fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full> {
+        let header = vnet::encode(&frame);
+        let written = writev(&self.device, &[IoSlice::new(&header), IoSlice::new(&frame)]);
+        self.lost += u64::from(written.is_err());
+        pool.recycle(frame);
+        Ok(())
+    }
+
+    fn flush(&mut self, _: &mut Pool) -> Flushed {
+        Flushed {
+            lost: std::mem::take(&mut self.lost),
+            ..Flushed::default()
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The virtio-net header, in which `AF_PACKET` and TAP devices state a frame's offloads.
+
+use std::num::NonZeroU16;
+
+use crate::offload::Layout;
+use crate::packet::{Content, Packet};
+use crate::{Frame, Offload, TransportChecksum};
+
+pub(super) const LEN: usize = 10;
+
+const NEEDS_CHECKSUM: u8 = 1;
+const DATA_VALID: u8 = 2;
+const GSO_TCP_V4: u8 = 1;
+const GSO_TCP_V6: u8 = 4;
+
+/// The header for a frame that [`fit`](crate::offload::fit) has passed.
+pub(super) fn encode(frame: &Frame) -> [u8; LEN] {
+    let mut header = [0; LEN];
+    let (Offload::Partial(place) | Offload::Segments(place, _)) = frame.offload else {
+        return header;
+    };
+    header[0] = NEEDS_CHECKSUM;
+    header[6..8].copy_from_slice(&place.start.to_ne_bytes());
+    header[8..].copy_from_slice(&place.field.to_ne_bytes());
+    if let Offload::Segments(_, size) = frame.offload
+        && let Some(layout) = Layout::of(frame, place, size.get().into())
+    {
+        header[1] = if layout.ipv4 { GSO_TCP_V4 } else { GSO_TCP_V6 };
+        header[2..4].copy_from_slice(&(layout.payload as u16).to_ne_bytes());
+        header[4..6].copy_from_slice(&size.get().to_ne_bytes());
+    }
+    header
+}
+
+/// Gives `frame` the offloads in its header. `tag_len` bytes have been put in ahead of the IP
+/// header since the kernel wrote it.
+pub(super) fn decode(header: [u8; LEN], tag_len: u16, frame: &mut Frame) {
+    let field = |offset: usize| u16::from_ne_bytes([header[offset], header[offset + 1]]);
+    let size = NonZeroU16::new(field(4)).filter(|_| header[1] != 0);
+    let place = TransportChecksum {
+        start: field(6).saturating_add(tag_len),
+        field: field(8),
+    };
+    frame.offload = match (header[0] & NEEDS_CHECKSUM != 0, size) {
+        (true, None) => Offload::Partial(place),
+        (true, Some(size)) => Offload::Segments(place, size),
+        (false, _) if header[0] & DATA_VALID == 0 => Offload::Unverified,
+        (false, None) => Offload::Verified,
+        (false, Some(size)) => merged(frame, size).unwrap_or(Offload::Unverified),
+    };
+}
+
+/// A NIC that merges segments checks each one, and leaves a checksum that fits none.
+fn merged(frame: &mut Frame, size: NonZeroU16) -> Option<Offload> {
+    let Content::Ip(ip) = Packet::parse(frame).ok()?.content else {
+        return None;
+    };
+    let place = ip.checksum_place()?;
+    frame[place.position()..][..2].copy_from_slice(&ip.pseudo_header().to_be_bytes());
+    Some(Offload::Segments(place, size))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::Sample;
+
+    #[test]
+    fn segments_that_the_nic_merged_can_be_cut_again() {
+        let sample = Sample::tcp("198.51.100.2:1", "198.51.100.1:2", 0x10).payload(&[7; 3000]);
+        let (mut frame, expected) = (sample.frame(), sample.segments(1000));
+        let mut header = encode(&expected);
+        header[0] = DATA_VALID;
+        decode(header, 0, &mut frame);
+        assert_eq!((&*frame, frame.offload), (&*expected, expected.offload));
+    }
+}

@@ -1,0 +1,61 @@
+//! The Internet checksum (RFC 1071).
+
+use std::net::IpAddr;
+
+/// The one's-complement sum of `bytes`, read as big-endian 16-bit words.
+pub fn sum(bytes: &[u8]) -> u16 {
+    // The sum does not depend on byte order or word size (RFC 1071 §2), so add native 32-bit
+    // words, which the compiler vectorises, and swap once at the end.
+    let (words, rest) = bytes.as_chunks::<4>();
+    let mut last = [0; 4];
+    last[..rest.len()].copy_from_slice(rest);
+    let widen = |word: &[u8; 4]| u64::from(u32::from_ne_bytes(*word));
+    let total = words.iter().map(widen).sum::<u64>() + widen(&last);
+    u16::from_be(fold(total))
+}
+
+/// Adds sums together.
+pub fn add(sums: &[u16]) -> u16 {
+    fold(sums.iter().copied().map(u64::from).sum())
+}
+
+/// The sum of the pseudo-header of a transport segment that is `len` bytes long.
+pub fn pseudo_header(source: IpAddr, destination: IpAddr, protocol: u8, len: u16) -> u16 {
+    let address = |address| match address {
+        IpAddr::V4(address) => sum(&address.octets()),
+        IpAddr::V6(address) => sum(&address.octets()),
+    };
+    add(&[address(source), address(destination), protocol.into(), len])
+}
+
+fn fold(mut total: u64) -> u16 {
+    while total > 0xffff {
+        total = (total >> 16) + (total & 0xffff);
+    }
+    total as u16
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn sums_the_example_of_rfc_1071() {
+        assert_eq!(
+            sum(&[0x00, 0x01, 0xf2, 0x03, 0xf4, 0xf5, 0xf6, 0xf7]),
+            0xddf2
+        );
+    }
+
+    proptest! {
+        #[test]
+        fn equals_adding_one_word_at_a_time(bytes in prop::collection::vec(any::<u8>(), 0..300)) {
+            let words: Vec<u16> = bytes
+                .chunks(2)
+                .map(|pair| u16::from_be_bytes([pair[0], *pair.get(1).unwrap_or(&0)]))
+                .collect();
+            prop_assert_eq!(sum(&bytes), add(&words));
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! A blocking connection to usnetd.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::{
+    Channel, Claim, Code, Interface, Port, Reply, Request, SOCKET_VARIABLE, Status, VERSION,
+    Versioned,
+};
+use crate::os::Seqpacket;
+use crate::queue::Queues;
+use crate::ring;
+
+/// How long the daemon may take over one request.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// A connection to the control socket. Its endpoint and claims end with it.
+///
+/// Every error names usnetd. If the connection is lost the kind is `NotConnected`.
+#[derive(Debug)]
+pub struct Client {
+    socket: Seqpacket,
+    path: PathBuf,
+}
+
+impl Client {
+    /// Connects to the control socket at `path`.
+    pub fn connect(path: &Path) -> io::Result<Self> {
+        let socket = Seqpacket::connect(path, PATIENCE).map_err(|error| {
+            let advice = match error.kind() {
+                ErrorKind::PermissionDenied => "run as root or in usnetd's --allow-group".into(),
+                _ => format!("start usnetd, or set {SOCKET_VARIABLE} to its control socket"),
+            };
+            let message = format!(
+                "cannot reach usnetd at {}: {error}; {advice}",
+                path.display()
+            );
+            io::Error::new(error.kind(), message)
+        })?;
+        Ok(Self {
+            socket,
+            path: path.into(),
+        })
+    }
+
+    fn call(
+        &mut self,
+        body: Request,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> io::Result<(Reply, Vec<OwnedFd>)> {
+        // A daemon that turns a connection away says why and hangs up, perhaps before we ask.
+        let sent = self.socket.send(
+            &Versioned {
+                version: VERSION,
+                body,
+            },
+            descriptors,
+        );
+        let answer = match sent {
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error),
+            _ => self.socket.receive().or_else(|error| match error.kind() {
+                ErrorKind::ConnectionReset => self.socket.receive(),
+                _ => Err(error),
+            }),
+        };
+        match answer {
+            Ok((Reply::Refused(refusal), _)) => {
+                let kind = match refusal.code {
+                    Code::Invalid => ErrorKind::InvalidInput,
+                    Code::Version => ErrorKind::Unsupported,
+                    Code::NotFound => ErrorKind::NotFound,
+                    Code::InUse => ErrorKind::AddrInUse,
+                    Code::Limit => ErrorKind::QuotaExceeded,
+                    Code::Failed => ErrorKind::Other,
+                };
+                Err(io::Error::new(
+                    kind,
+                    format!("usnetd refused: {}", refusal.message),
+                ))
+            }
+            Ok(answer) => Ok(answer),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                Err(self.lost(format_args!("no answer in {PATIENCE:?}")))
+            }
+            Err(error) => Err(self.lost(error)),
+        }
+    }
+
+    /// Hangs up, since a late reply would be taken for the next request's.
+    fn lost(&self, why: impl std::fmt::Display) -> io::Error {
+        self.socket.hang_up();
+        io::Error::new(
+            ErrorKind::NotConnected,
+            format!("lost usnetd at {}: {why}", self.path.display()),
+        )
+    }
+
+    fn unexpected(&self, reply: &Reply) -> io::Error {
+        self.lost(format_args!("unexpected reply {reply:?}"))
+    }
+
+    fn order(&mut self, request: Request, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        match self.call(request, descriptors)?.0 {
+            Reply::Done => Ok(()),
+            reply => Err(self.unexpected(&reply)),
+        }
+    }
+
+    /// The interfaces that the switch holds.
+    pub fn interfaces(&mut self) -> io::Result<Vec<Interface>> {
+        match self.call(Request::Interfaces, &[])?.0 {
+            Reply::Interfaces { interfaces } => Ok(interfaces),
+            reply => Err(self.unexpected(&reply)),
+        }
+    }
+
+    /// Becomes an endpoint on `interface`, with up to `pairs` queues each way. Frames may arrive
+    /// with any [`Offload`](crate::Offload).
+    pub fn attach(&mut self, interface: &str, pairs: usize) -> io::Result<Queues> {
+        match self.call(
+            Request::Attach {
+                interface: interface.into(),
+                pairs,
+                offloads: true,
+            },
+            &[],
+        )? {
+            (
+                Reply::Attached {
+                    capabilities,
+                    channel: Channel::Ring(layout),
+                },
+                descriptors,
+            ) => ring::open(layout, descriptors, capabilities),
+            (reply, _) => Err(self.unexpected(&reply)),
+        }
+    }
+
+    /// Claims a port. `twin` is the kernel's listening socket on it, which from now on ignores the
+    /// switch's interfaces.
+    pub fn claim(&mut self, claim: Claim, twin: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        self.order(Request::Claim(claim), twin.as_slice())
+    }
+
+    /// Gives a claim up. Frames that were flushed before are still sent.
+    pub fn release(&mut self, claim: Claim) -> io::Result<()> {
+        self.order(Request::Release(claim), &[])
+    }
+
+    /// The state of the daemon.
+    pub fn status(&mut self) -> io::Result<Status> {
+        match self.call(Request::Status, &[])?.0 {
+            Reply::Status(status) => Ok(status),
+            reply => Err(self.unexpected(&reply)),
+        }
+    }
+
+    /// All claims on `interface`.
+    pub fn ports(&mut self, interface: &str) -> io::Result<Vec<Port>> {
+        let mut all = Vec::<Port>::new();
+        loop {
+            let after = all.last().map(|port| port.claim);
+            match self
+                .call(
+                    Request::Ports {
+                        interface: interface.into(),
+                        after,
+                    },
+                    &[],
+                )?
+                .0
+            {
+                Reply::Ports { ports } if ports.is_empty() => return Ok(all),
+                Reply::Ports { ports } => all.extend(ports),
+                reply => return Err(self.unexpected(&reply)),
+            }
+        }
+    }
+}
+
+impl AsFd for Client {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

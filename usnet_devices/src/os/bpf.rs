@@ -1,0 +1,142 @@
+//! The `bpf` system call: maps of descriptors, programs, and XDP links.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use nix::errno::Errno;
+
+/// One eBPF instruction (RFC 9669).
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(crate) struct Instruction {
+    code: u8,
+    registers: u8,
+    offset: i16,
+    immediate: i32,
+}
+
+impl Instruction {
+    pub(crate) const fn new(
+        code: u8,
+        destination: u8,
+        source: u8,
+        offset: i16,
+        immediate: i32,
+    ) -> Self {
+        let registers = if cfg!(target_endian = "little") {
+            source << 4 | destination
+        } else {
+            destination << 4 | source
+        };
+        Self {
+            code,
+            registers,
+            offset,
+            immediate,
+        }
+    }
+}
+
+/// `enum bpf_map_type`.
+#[derive(Clone, Copy)]
+pub(crate) enum MapKind {
+    Programs = 3,
+    XdpSockets = 17,
+}
+
+/// `enum bpf_prog_type`.
+#[derive(Clone, Copy)]
+pub(crate) enum ProgramKind {
+    TrafficControl = 3,
+    Xdp = 6,
+}
+
+/// Calls `bpf` with the leading fields of `union bpf_attr`; the kernel takes the rest as zero.
+///
+/// # Safety
+///
+/// Every address in `attributes` must be readable for as much as `command` reads there, and the
+/// command must write through none of them.
+unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<i32> {
+    let (pointer, len) = (std::ptr::from_mut(attributes), size_of::<T>());
+    // SAFETY: `pointer` is valid for `len` bytes, and the caller vouches for the addresses there.
+    Ok(Errno::result(unsafe { libc::syscall(libc::SYS_bpf, command, pointer, len) })? as i32)
+}
+
+/// As [`bpf`], for a command that returns a new descriptor.
+unsafe fn create<T>(command: i32, attributes: &mut T) -> io::Result<OwnedFd> {
+    // SAFETY: The caller's promise is the same.
+    let raw = unsafe { bpf(command, attributes) }?;
+    // SAFETY: The descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(raw) })
+}
+
+/// An array of descriptors.
+#[derive(Debug)]
+pub(crate) struct Map(OwnedFd);
+
+impl Map {
+    pub(crate) fn new(kind: MapKind, entries: u32) -> io::Result<Self> {
+        const MAP_CREATE: i32 = 0;
+        // SAFETY: Type, key size, value size and entry count: no addresses.
+        unsafe { create(MAP_CREATE, &mut [kind as u32, 4, 4, entries]) }.map(Self)
+    }
+
+    pub(crate) fn set(&self, index: u32, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+        const MAP_UPDATE_ELEM: i32 = 2;
+        #[repr(C)]
+        struct Update {
+            map: [u32; 2],
+            key: u64,
+            value: u64,
+        }
+        let value = descriptor.as_raw_fd();
+        let mut update = Update {
+            map: [self.0.as_raw_fd() as u32, 0],
+            key: &raw const index as u64,
+            value: &raw const value as u64,
+        };
+        // SAFETY: Keys and values are four bytes in every `Map`, and both are live here.
+        unsafe { bpf(MAP_UPDATE_ELEM, &mut update) }.map(drop)
+    }
+}
+
+impl AsFd for Map {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Loads a program, which `bpftool` and `tc` then show under the name `usnetd`.
+pub(crate) fn load(kind: ProgramKind, code: &[Instruction]) -> io::Result<OwnedFd> {
+    const PROG_LOAD: i32 = 5;
+    #[repr(C)]
+    struct Load {
+        kind: u32,
+        count: u32,
+        code: u64,
+        licence: u64,
+        log_version_and_flags: [u64; 3],
+        name: [u8; 16],
+    }
+    let mut load = Load {
+        kind: kind as u32,
+        count: code.len() as u32,
+        code: code.as_ptr() as u64,
+        licence: c"MIT OR Apache-2.0".as_ptr() as u64,
+        log_version_and_flags: [0; 3],
+        name: *b"usnetd\0\0\0\0\0\0\0\0\0\0",
+    };
+    // SAFETY: `code` holds `count` instructions, the licence ends in a NUL, and there is no log.
+    unsafe { create(PROG_LOAD, &mut load) }
+}
+
+/// Runs `program` in the interface's driver for as long as the returned descriptor is open.
+pub(crate) fn attach_xdp(program: BorrowedFd<'_>, interface: u32) -> io::Result<OwnedFd> {
+    const LINK_CREATE: i32 = 28;
+    const ATTACH_XDP: u32 = 37;
+    const IN_DRIVER: u32 = 1 << 2;
+    let mut link = [program.as_raw_fd() as u32, interface, ATTACH_XDP, IN_DRIVER];
+    // SAFETY: It holds no addresses.
+    unsafe { create(LINK_CREATE, &mut link) }
+}

@@ -1,0 +1,19 @@
+//! Errors that say what was being done.
+
+use std::fmt::Display;
+use std::io;
+
+/// Puts what failed in front of why, and keeps the error's kind.
+pub trait Context<T> {
+    /// On error, the message becomes "`what`: cause".
+    fn context(self, what: impl Display) -> io::Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, what: impl Display) -> io::Result<T> {
+        self.map_err(|error| {
+            let error = error.into();
+            io::Error::new(error.kind(), format!("{what}: {error}"))
+        })
+    }
+}

@@ -1,0 +1,283 @@
+//! The kernel's addresses, routes and static neighbours, and word of when they change.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use netlink_packet_core::NetlinkPayload;
+use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
+};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType, RouteVia,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+use nix::errno::Errno;
+use nix::sys::socket::MsgFlags;
+
+use super::netlink::Netlink;
+use crate::packet::Mac;
+
+/// A way to a range of addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The first address of the range.
+    pub network: IpAddr,
+    /// How many leading bits of it must match.
+    pub prefix_len: u8,
+    /// The index of the interface to send on.
+    pub interface: u32,
+    /// The router to send to, unless the range is on the link.
+    pub gateway: Option<IpAddr>,
+    /// Of two routes to the same range, the lower one wins.
+    pub metric: u32,
+}
+
+/// A neighbour whose Ethernet address the operator has fixed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StaticNeighbour {
+    /// The index of its interface.
+    pub interface: u32,
+    /// Its IP address.
+    pub address: IpAddr,
+    /// Its Ethernet address.
+    pub mac: Mac,
+}
+
+/// How the kernel would reach one address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// The address is this host's own, or is not that of a single host.
+    Local,
+    /// Out of an interface, from a source address.
+    Out {
+        /// The index of the interface.
+        interface: u32,
+        /// The address that the kernel would send from.
+        source: IpAddr,
+    },
+}
+
+/// Reads the tables of the network namespace that it was opened in.
+#[derive(Debug)]
+pub struct Tables(Netlink);
+
+impl Tables {
+    /// Opens a netlink socket.
+    pub fn open() -> io::Result<Self> {
+        Netlink::open().map(Self)
+    }
+
+    /// The host's addresses on all interfaces, but for loopback addresses, sorted.
+    pub fn addresses(&mut self) -> io::Result<Vec<IpAddr>> {
+        let mut addresses = Vec::new();
+        for answer in self
+            .0
+            .dump(RouteNetlinkMessage::GetAddress(AddressMessage::default()))?
+        {
+            let RouteNetlinkMessage::NewAddress(message) = answer else {
+                continue;
+            };
+            // On a point-to-point link `Address` is the far end, and `Local` ours.
+            let mut ours = None;
+            for attribute in message.attributes {
+                match attribute {
+                    AddressAttribute::Local(address) => ours = Some(address),
+                    AddressAttribute::Address(address) => ours = ours.or(Some(address)),
+                    _ => {}
+                }
+            }
+            addresses.extend(ours.filter(|address| !address.is_loopback()));
+        }
+        addresses.sort();
+        addresses.dedup();
+        Ok(addresses)
+    }
+
+    /// The unicast routes of the main table, one for each next hop.
+    pub fn routes(&mut self) -> io::Result<Vec<Route>> {
+        let mut routes = Vec::new();
+        for answer in self
+            .0
+            .dump(RouteNetlinkMessage::GetRoute(RouteMessage::default()))?
+        {
+            if let RouteNetlinkMessage::NewRoute(message) = answer
+                && message.header.table == RouteHeader::RT_TABLE_MAIN
+                && message.header.kind == RouteType::Unicast
+            {
+                let network = match message.header.address_family {
+                    AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
+                    AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
+                    _ => continue,
+                };
+                let prefix_len = message.header.destination_prefix_length;
+                let route = Route {
+                    network,
+                    prefix_len,
+                    interface: 0,
+                    gateway: None,
+                    metric: 0,
+                };
+                collect_routes(route, &message.attributes, &mut routes);
+            }
+        }
+        Ok(routes)
+    }
+
+    /// The permanent entries of the neighbour table.
+    pub fn static_neighbours(&mut self) -> io::Result<Vec<StaticNeighbour>> {
+        let answers = self.0.dump(RouteNetlinkMessage::GetNeighbour(
+            NeighbourMessage::default(),
+        ))?;
+        Ok(answers.into_iter().filter_map(static_neighbour).collect())
+    }
+
+    /// Asks the kernel how it would reach `destination`, on the interface `scope` unless that is
+    /// zero. Fails as `connect` would if there is no way.
+    pub fn way_to(&mut self, destination: IpAddr, scope: u32) -> io::Result<Way> {
+        let mut request = RouteMessage::default();
+        (
+            request.header.address_family,
+            request.header.destination_prefix_length,
+        ) = match destination {
+            IpAddr::V4(_) => (AddressFamily::Inet, 32),
+            IpAddr::V6(_) => (AddressFamily::Inet6, 128),
+        };
+        request
+            .attributes
+            .push(RouteAttribute::Destination(destination.into()));
+        request
+            .attributes
+            .extend((scope != 0).then_some(RouteAttribute::Oif(scope)));
+        let answer = self
+            .0
+            .request(RouteNetlinkMessage::GetRoute(request), 0)?
+            .pop();
+        let Some(RouteNetlinkMessage::NewRoute(route)) = answer else {
+            return Err(Errno::ENETUNREACH.into());
+        };
+        if route.header.kind != RouteType::Unicast {
+            return Ok(Way::Local);
+        }
+        let (mut interface, mut source) = (None, None);
+        for attribute in &route.attributes {
+            match attribute {
+                RouteAttribute::Oif(index) => interface = Some(*index),
+                RouteAttribute::PrefSource(address) => source = ip_address(address),
+                _ => {}
+            }
+        }
+        let (interface, source) = interface.zip(source).ok_or(Errno::EADDRNOTAVAIL)?;
+        Ok(Way::Out { interface, source })
+    }
+}
+
+fn ip_address(address: &RouteAddress) -> Option<IpAddr> {
+    match *address {
+        RouteAddress::Inet(address) => Some(address.into()),
+        RouteAddress::Inet6(address) => Some(address.into()),
+        _ => None,
+    }
+}
+
+fn collect_routes(mut route: Route, attributes: &[RouteAttribute], routes: &mut Vec<Route>) {
+    let mut hops = &[][..];
+    for attribute in attributes {
+        match attribute {
+            RouteAttribute::Destination(network) => {
+                route.network = ip_address(network).unwrap_or(route.network);
+            }
+            RouteAttribute::Oif(index) => route.interface = *index,
+            RouteAttribute::Gateway(gateway) => route.gateway = ip_address(gateway),
+            RouteAttribute::Via(RouteVia::Inet6(gateway)) => {
+                route.gateway = Some((*gateway).into())
+            }
+            RouteAttribute::Priority(metric) => route.metric = *metric,
+            RouteAttribute::MultiPath(multipath) => hops = multipath,
+            _ => {}
+        }
+    }
+    if hops.is_empty() {
+        routes.push(route);
+    }
+    for hop in hops {
+        collect_routes(
+            Route {
+                interface: hop.interface_index,
+                ..route
+            },
+            &hop.attributes,
+            routes,
+        );
+    }
+}
+
+fn static_neighbour(answer: RouteNetlinkMessage) -> Option<StaticNeighbour> {
+    let RouteNetlinkMessage::NewNeighbour(message) = answer else {
+        return None;
+    };
+    let (mut address, mut mac) = (None, None);
+    for attribute in message.attributes {
+        match attribute {
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => {
+                address = Some(ip.into())
+            }
+            NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => {
+                address = Some(ip.into())
+            }
+            NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes.try_into().ok(),
+            _ => {}
+        }
+    }
+    (message.header.state == NeighbourState::Permanent).then_some(StaticNeighbour {
+        interface: message.header.ifindex,
+        address: address?,
+        mac: mac?,
+    })
+}
+
+/// Becomes readable when something that [`Tables`] reports may have changed.
+#[derive(Debug)]
+pub struct Changes(Netlink);
+
+impl Changes {
+    /// Subscribes. Do so before reading the tables, or a change in between is missed.
+    pub fn subscribe() -> io::Result<Self> {
+        // A link that goes down takes its IPv4 routes with it, and only the link is announced.
+        let groups = libc::RTMGRP_LINK
+            | libc::RTMGRP_NEIGH
+            | libc::RTMGRP_IPV4_IFADDR
+            | libc::RTMGRP_IPV6_IFADDR
+            | libc::RTMGRP_IPV4_ROUTE
+            | libc::RTMGRP_IPV6_ROUTE;
+        Netlink::subscribe(groups as u32).map(Self)
+    }
+
+    /// Reads all notifications, and says whether the tables should be read again.
+    pub fn take(&mut self) -> bool {
+        let mut changed = false;
+        loop {
+            match self.0.receive(MsgFlags::MSG_DONTWAIT) {
+                Ok(messages) => {
+                    changed |= messages.iter().any(|message| match &message.payload {
+                        NetlinkPayload::InnerMessage(
+                            RouteNetlinkMessage::NewNeighbour(neighbour)
+                            | RouteNetlinkMessage::GetNeighbour(neighbour),
+                        ) => neighbour.header.state == NeighbourState::Permanent,
+                        _ => true,
+                    });
+                }
+                // Notifications were lost.
+                Err(Errno::ENOBUFS) => changed = true,
+                Err(_) => return changed,
+            }
+        }
+    }
+}
+
+impl AsFd for Changes {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

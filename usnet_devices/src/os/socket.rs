@@ -1,0 +1,159 @@
+//! The socket calls for `AF_PACKET` and `AF_XDP` that nix does not wrap.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use nix::errno::Errno;
+
+use super::Mapping;
+
+/// A raw socket of the given family that receives nothing until it is bound.
+pub(crate) fn raw(family: i32) -> io::Result<OwnedFd> {
+    let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+    // SAFETY: It takes no pointers.
+    let raw = Errno::result(unsafe { libc::socket(family, kind, 0) })?;
+    // SAFETY: The descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(raw) })
+}
+
+/// Only for values that hold no pointer, or whose pointers the caller has vouched for.
+fn set<T>(socket: BorrowedFd<'_>, level: i32, name: i32, value: &T) -> io::Result<()> {
+    let (pointer, len) = (
+        std::ptr::from_ref(value).cast(),
+        size_of::<T>() as libc::socklen_t,
+    );
+    // SAFETY: The kernel reads at most `len` bytes at `pointer`.
+    Errno::result(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, len) })?;
+    Ok(())
+}
+
+/// Sets an option whose value is a list of 32-bit integers.
+pub(crate) fn set_option<const N: usize>(
+    socket: BorrowedFd<'_>,
+    level: i32,
+    name: i32,
+    value: [u32; N],
+) -> io::Result<()> {
+    set(socket, level, name, &value)
+}
+
+/// Reads an option of up to `N` bytes. What the kernel does not fill stays zero.
+pub(crate) fn option<const N: usize>(
+    socket: BorrowedFd<'_>,
+    level: i32,
+    name: i32,
+) -> io::Result<[u8; N]> {
+    let (mut value, mut len) = ([0; N], N as libc::socklen_t);
+    let (fd, pointer) = (socket.as_raw_fd(), value.as_mut_ptr().cast());
+    // SAFETY: The kernel writes at most `len` bytes at `pointer`.
+    Errno::result(unsafe { libc::getsockopt(fd, level, name, pointer, &mut len) })?;
+    Ok(value)
+}
+
+/// Makes the socket drop each packet for which the kernel's `datum` (an `SKF_AD_*` offset) is one
+/// of up to 255 `values`. The filter reads nothing of the packet itself.
+pub(crate) fn drop_where(socket: BorrowedFd<'_>, datum: i32, values: &[u32]) -> io::Result<()> {
+    let count = u8::try_from(values.len()).map_err(|_| io::ErrorKind::InvalidInput)?;
+    let instruction = |code: u32, jt, k| libc::sock_filter {
+        code: code as u16,
+        jt,
+        jf: 0,
+        k,
+    };
+    let load = libc::BPF_LD | libc::BPF_W | libc::BPF_ABS;
+    let mut code = vec![instruction(load, 0, (libc::SKF_AD_OFF + datum) as u32)];
+    for (&value, to_drop) in values.iter().zip((1..=count).rev()) {
+        code.push(instruction(
+            libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K,
+            to_drop,
+            value,
+        ));
+    }
+    code.extend([u32::MAX, 0].map(|keep| instruction(libc::BPF_RET | libc::BPF_K, 0, keep)));
+    // The kernel copies `len` instructions from `code` during the call.
+    let program = libc::sock_fprog {
+        len: code.len() as u16,
+        filter: code.as_mut_ptr(),
+    };
+    set(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
+}
+
+/// Gives an `AF_XDP` socket the memory for its frames.
+pub(crate) fn register_umem(
+    socket: BorrowedFd<'_>,
+    memory: &Mapping,
+    chunk_len: u32,
+) -> io::Result<()> {
+    // The kernel pins the pages and writes to them at will, which a `Mapping` allows for.
+    let (addr, len) = memory.extent();
+    let region = libc::xdp_umem_reg_v1 {
+        addr,
+        len,
+        chunk_size: chunk_len,
+        headroom: 0,
+    };
+    set(socket, libc::SOL_XDP, libc::XDP_UMEM_REG, &region)
+}
+
+fn bind<T>(socket: BorrowedFd<'_>, address: &T) -> io::Result<()> {
+    let (pointer, len) = (
+        std::ptr::from_ref(address).cast(),
+        size_of::<T>() as libc::socklen_t,
+    );
+    // SAFETY: The kernel reads at most `len` bytes at `pointer`.
+    Errno::result(unsafe { libc::bind(socket.as_raw_fd(), pointer, len) })?;
+    Ok(())
+}
+
+/// Binds an `AF_PACKET` socket to all that an interface receives.
+pub(crate) fn bind_packet(socket: BorrowedFd<'_>, interface: u32) -> io::Result<()> {
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
+        sll_ifindex: interface as i32,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    };
+    bind(socket, &address)
+}
+
+/// Binds an `AF_XDP` socket to one queue of an interface.
+pub(crate) fn bind_xdp(
+    socket: BorrowedFd<'_>,
+    interface: u32,
+    queue: u32,
+    flags: u16,
+) -> io::Result<()> {
+    let address = libc::sockaddr_xdp {
+        sxdp_family: libc::AF_XDP as u16,
+        sxdp_flags: flags,
+        sxdp_ifindex: interface,
+        sxdp_queue_id: queue,
+        sxdp_shared_umem_fd: 0,
+    };
+    bind(socket, &address)
+}
+
+/// The most messages that [`send_many`] takes.
+pub(crate) const SEND_MANY: usize = 64;
+
+/// Sends messages of two parts each in one call, and returns how many went. Unlike nix's
+/// `sendmmsg` it needs no state on the heap.
+pub(crate) fn send_many(
+    socket: BorrowedFd<'_>,
+    messages: &[[IoSlice<'_>; 2]],
+) -> nix::Result<usize> {
+    // SAFETY: It is a plain C structure, for which zero is a valid value of every field.
+    let mut headers: [libc::mmsghdr; SEND_MANY] = unsafe { std::mem::zeroed() };
+    for (header, parts) in headers.iter_mut().zip(messages) {
+        header.msg_hdr.msg_iov = parts.as_ptr().cast_mut().cast();
+        header.msg_hdr.msg_iovlen = 2;
+    }
+    let (fd, count) = (socket.as_raw_fd(), messages.len().min(SEND_MANY) as u32);
+    // SAFETY: Each of the first `count` headers points at two `IoSlice`s, which are laid out as
+    // `iovec` and are only read.
+    let sent = unsafe { libc::sendmmsg(fd, headers.as_mut_ptr(), count, libc::MSG_DONTWAIT as _) };
+    Ok(Errno::result(sent)? as usize)
+}

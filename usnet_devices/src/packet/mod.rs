@@ -1,0 +1,116 @@
+//! Validates a frame's headers and says what it is. The one parser for the switch and the library.
+
+mod ip;
+mod neighbour;
+mod tuple;
+
+pub use ip::{Ip, TcpFlags, Transport};
+pub use neighbour::{Neighbour, NeighbourKind, solicitation};
+pub use tuple::Tuple;
+
+/// An Ethernet address.
+pub type Mac = [u8; 6];
+
+/// The length of an Ethernet header without tags.
+pub const ETHERNET_HEADER_LEN: usize = 14;
+
+pub(crate) mod ethertype {
+    pub(crate) const IPV4: u16 = 0x0800;
+    pub(crate) const ARP: u16 = 0x0806;
+    pub(crate) const VLAN: u16 = 0x8100;
+    pub(crate) const IPV6: u16 = 0x86dd;
+    pub(crate) const SERVICE_VLAN: u16 = 0x88a8;
+}
+
+/// IP protocol numbers.
+pub mod protocol {
+    /// ICMP for IPv4.
+    pub const ICMP: u8 = 1;
+    /// TCP.
+    pub const TCP: u8 = 6;
+    /// UDP.
+    pub const UDP: u8 = 17;
+    /// ICMP for IPv6.
+    pub const ICMPV6: u8 = 58;
+}
+
+/// A frame whose headers are whole and consistent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Packet {
+    /// Whom the Ethernet header names as the receiver.
+    pub destination_mac: Mac,
+    /// Whom the Ethernet header names as the sender.
+    pub source_mac: Mac,
+    /// What the frame carries.
+    pub content: Content,
+}
+
+/// What a frame carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    /// ARP, or IPv6 neighbour discovery.
+    Neighbour(Neighbour),
+    /// Any other IP packet.
+    Ip(Ip),
+}
+
+/// Why a frame was not understood.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unparsed {
+    /// A header is cut short, or contradicts itself or another.
+    Malformed,
+    /// The checksum of an IPv4 header or of neighbour discovery is wrong.
+    Checksum,
+    /// The frame has a VLAN tag.
+    Vlan,
+    /// The frame carries neither IP nor ARP.
+    Ethertype,
+    /// The packet is a fragment.
+    Fragment,
+    /// The packet has IPv4 options or IPv6 extension headers.
+    Options,
+}
+
+impl From<smoltcp::wire::Error> for Unparsed {
+    fn from(_: smoltcp::wire::Error) -> Self {
+        Self::Malformed
+    }
+}
+
+impl Packet {
+    /// Parses an Ethernet frame. The transport checksum is left to [`Ip::checksum_holds`].
+    #[inline]
+    pub fn parse(frame: &[u8]) -> Result<Self, Unparsed> {
+        let ethernet = smoltcp::wire::EthernetFrame::new_checked(frame)?;
+        let content = match u16::from(ethernet.ethertype()) {
+            ethertype::IPV4 => Content::Ip(Ip::parse_v4(frame)?),
+            ethertype::IPV6 => {
+                let ip = Ip::parse_v6(frame)?;
+                Neighbour::parse_discovery(&ip, frame)?.map_or(Content::Ip(ip), Content::Neighbour)
+            }
+            ethertype::ARP => Content::Neighbour(Neighbour::parse_arp(ethernet.payload())?),
+            ethertype::VLAN | ethertype::SERVICE_VLAN => return Err(Unparsed::Vlan),
+            _ => return Err(Unparsed::Ethertype),
+        };
+        Ok(Self {
+            destination_mac: ethernet.dst_addr().0,
+            source_mac: ethernet.src_addr().0,
+            content,
+        })
+    }
+}
+
+/// Writes the Ethernet header of a frame that carries IPv4 or IPv6.
+pub fn write_ethernet_header(frame: &mut [u8], source: Mac, destination: Mac, ipv4: bool) {
+    let ethertype = if ipv4 {
+        ethertype::IPV4
+    } else {
+        ethertype::IPV6
+    };
+    frame[..6].copy_from_slice(&destination);
+    frame[6..12].copy_from_slice(&source);
+    frame[12..14].copy_from_slice(&ethertype.to_be_bytes());
+}
+
+#[cfg(test)]
+mod tests;

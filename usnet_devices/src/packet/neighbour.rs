@@ -1,0 +1,154 @@
+//! ARP (RFC 826) and IPv6 neighbour discovery (RFC 4861), brought into one form.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use smoltcp::phy::ChecksumCapabilities;
+use smoltcp::wire::{
+    ArpOperation, ArpPacket, ArpRepr, EthernetAddress, Icmpv6Packet, Icmpv6Repr, IpProtocol,
+    Ipv6Packet, Ipv6Repr, NdiscRepr, RawHardwareAddress,
+};
+
+use super::{ETHERNET_HEADER_LEN, Ip, Mac, Transport, Unparsed, ethertype, write_ethernet_header};
+use crate::{Frame, Pool};
+
+/// A hop limit that no router has lowered proves that the sender is on the link (RFC 4861 §3.1).
+const ON_LINK_HOP_LIMIT: u8 = 255;
+
+/// A valid message about who is on the link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Neighbour {
+    /// What the message does.
+    pub kind: NeighbourKind,
+    /// The address that the message speaks for. Unspecified in a probe for duplicates.
+    pub address: IpAddr,
+    /// The Ethernet address that it gives for `address`.
+    pub mac: Option<Mac>,
+}
+
+/// What a message about neighbours does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NeighbourKind {
+    /// Asks who has an address.
+    Solicitation,
+    /// Says who has an address.
+    Advertisement,
+    /// Asks for routers, or announces one.
+    Router,
+}
+
+impl Neighbour {
+    pub(super) fn parse_arp(bytes: &[u8]) -> Result<Self, Unparsed> {
+        let ArpRepr::EthernetIpv4 {
+            operation,
+            source_hardware_addr,
+            source_protocol_addr,
+            ..
+        } = ArpRepr::parse(&ArpPacket::new_checked(bytes)?)?
+        else {
+            return Err(Unparsed::Malformed);
+        };
+        let kind = match operation {
+            ArpOperation::Request => NeighbourKind::Solicitation,
+            ArpOperation::Reply => NeighbourKind::Advertisement,
+            ArpOperation::Unknown(_) => return Err(Unparsed::Malformed),
+        };
+        Self::checked(
+            kind,
+            source_protocol_addr.into(),
+            Some(source_hardware_addr.0),
+        )
+    }
+
+    /// `None` if the packet is not neighbour discovery. Redirects do not count as that: they let
+    /// anyone on the link rewrite routes.
+    #[inline]
+    pub(super) fn parse_discovery(ip: &Ip, frame: &[u8]) -> Result<Option<Self>, Unparsed> {
+        let message = &frame[ip.segment()];
+        if ip.transport != Transport::Icmp || !(133..=136).contains(&message[0]) {
+            return Ok(None);
+        }
+        // The checks of RFC 4861 §6.1 and §7.1.
+        let hop_limit = Ipv6Packet::new_unchecked(&frame[ETHERNET_HEADER_LEN..]).hop_limit();
+        if hop_limit != ON_LINK_HOP_LIMIT || message[1] != 0 {
+            return Err(Unparsed::Malformed);
+        }
+        if !ip.checksum_is_right(frame) {
+            return Err(Unparsed::Checksum);
+        }
+        let link_local = matches!(ip.source, IpAddr::V6(source) if source.is_unicast_link_local());
+        let (kind, address, mac) = match NdiscRepr::parse(&Icmpv6Packet::new_checked(message)?)? {
+            NdiscRepr::NeighborSolicit {
+                target_addr,
+                lladdr,
+            } if !target_addr.is_multicast() => (NeighbourKind::Solicitation, ip.source, lladdr),
+            NdiscRepr::NeighborAdvert {
+                target_addr,
+                lladdr,
+                ..
+            } => (NeighbourKind::Advertisement, target_addr.into(), lladdr),
+            NdiscRepr::RouterSolicit { lladdr } => (NeighbourKind::Router, ip.source, lladdr),
+            NdiscRepr::RouterAdvert { lladdr, .. } if link_local => {
+                (NeighbourKind::Router, ip.source, lladdr)
+            }
+            _ => return Err(Unparsed::Malformed),
+        };
+        let mac = mac.map(|mac| Mac::try_from(mac.as_bytes())).transpose();
+        Self::checked(kind, address, mac.map_err(|_| Unparsed::Malformed)?).map(Some)
+    }
+
+    fn checked(kind: NeighbourKind, address: IpAddr, mac: Option<Mac>) -> Result<Self, Unparsed> {
+        if address.is_multicast() || mac == Some(EthernetAddress::BROADCAST.0) {
+            return Err(Unparsed::Malformed);
+        }
+        Ok(Self { kind, address, mac })
+    }
+}
+
+/// Builds the frame in which `source` at `mac` asks who has `target`. `None` if the two addresses
+/// are of different IP versions.
+pub fn solicitation(mac: Mac, source: IpAddr, target: IpAddr, pool: &mut Pool) -> Option<Frame> {
+    match (source, target) {
+        (IpAddr::V4(source), IpAddr::V4(target)) => {
+            let arp = ArpRepr::EthernetIpv4 {
+                operation: ArpOperation::Request,
+                source_hardware_addr: EthernetAddress(mac),
+                source_protocol_addr: source,
+                target_hardware_addr: EthernetAddress([0; 6]),
+                target_protocol_addr: target,
+            };
+            let mut frame = pool.take(ETHERNET_HEADER_LEN + arp.buffer_len());
+            write_ethernet_header(&mut frame, mac, EthernetAddress::BROADCAST.0, true);
+            frame[12..14].copy_from_slice(&ethertype::ARP.to_be_bytes());
+            arp.emit(&mut ArpPacket::new_unchecked(
+                &mut frame[ETHERNET_HEADER_LEN..],
+            ));
+            Some(frame)
+        }
+        (IpAddr::V6(source), IpAddr::V6(target)) => {
+            let message = Icmpv6Repr::Ndisc(NdiscRepr::NeighborSolicit {
+                target_addr: target,
+                lladdr: Some(RawHardwareAddress::from_bytes(&mac)),
+            });
+            // The solicited-node group (RFC 4291 §2.7.1) and its Ethernet address (RFC 2464 §7).
+            let prefix = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
+            let group = Ipv6Addr::from_bits(prefix.to_bits() | target.to_bits() & 0xff_ffff);
+            let [.., a, b, c, d] = group.octets();
+            let ip = Ipv6Repr {
+                src_addr: source,
+                dst_addr: group,
+                next_header: IpProtocol::Icmpv6,
+                payload_len: message.buffer_len(),
+                hop_limit: ON_LINK_HOP_LIMIT,
+            };
+            let mut frame = pool.take(ETHERNET_HEADER_LEN + ip.buffer_len() + ip.payload_len);
+            frame.fill(0);
+            write_ethernet_header(&mut frame, mac, [0x33, 0x33, a, b, c, d], false);
+            let mut packet = Ipv6Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);
+            ip.emit(&mut packet);
+            let mut icmp = Icmpv6Packet::new_unchecked(packet.payload_mut());
+            message.emit(&source, &group, &mut icmp, &ChecksumCapabilities::default());
+            Some(frame)
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,116 @@
+//! What the parser accepts and refuses.
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::testing::{PEER_MAC, Sample, parse_ip};
+use crate::{Frame, Pool};
+
+fn tcp_v4() -> Frame {
+    Sample::tcp("198.51.100.2:999", "198.51.100.1:80", TcpFlags::SYN).frame()
+}
+
+fn tcp_v6() -> Frame {
+    Sample::tcp("[2001:db8::2]:999", "[2001:db8::1]:80", TcpFlags::SYN).frame()
+}
+
+fn solicit(source: &str, target: &str) -> Frame {
+    let (source, target) = (source.parse().unwrap(), target.parse().unwrap());
+    solicitation(PEER_MAC, source, target, &mut Pool::default()).unwrap()
+}
+
+fn with(mut frame: Frame, offset: usize, bytes: &[u8]) -> Result<Packet, Unparsed> {
+    frame[offset..offset + bytes.len()].copy_from_slice(bytes);
+    Packet::parse(&frame)
+}
+
+#[test]
+fn both_directions_of_a_flow_give_one_tuple_and_one_hash() {
+    let request = parse_ip(&tcp_v6());
+    let reply = Sample::tcp("[2001:db8::1]:80", "[2001:db8::2]:999", TcpFlags::ACK);
+    let reply = parse_ip(&reply.frame());
+    assert_eq!(request.inbound(), reply.outbound());
+    assert_eq!(request.inbound().local_port, 80);
+    assert_eq!(
+        request.inbound().symmetric_hash(),
+        reply.inbound().symmetric_hash()
+    );
+}
+
+#[test]
+fn each_unsupported_frame_names_its_cause() {
+    assert_eq!(with(tcp_v4(), 12, &[0x81, 0]), Err(Unparsed::Vlan));
+    assert_eq!(with(tcp_v4(), 12, &[0x88, 0xcc]), Err(Unparsed::Ethertype));
+    assert_eq!(with(tcp_v4(), 14, &[0x46]), Err(Unparsed::Options));
+    assert_eq!(with(tcp_v4(), 22, &[1]), Err(Unparsed::Checksum));
+    assert_eq!(with(tcp_v4(), 46, &[0xf0]), Err(Unparsed::Malformed));
+    assert_eq!(with(tcp_v6(), 20, &[44]), Err(Unparsed::Fragment));
+    assert_eq!(with(tcp_v6(), 20, &[43]), Err(Unparsed::Options));
+}
+
+#[test]
+fn a_changed_byte_fails_the_transport_checksum() {
+    for mut frame in [tcp_v4(), tcp_v6()] {
+        let ip = parse_ip(&frame);
+        assert!(ip.checksum_holds(&frame));
+        frame[ip.segment().start + 5] ^= 1;
+        assert!(!ip.checksum_holds(&frame));
+    }
+}
+
+#[test]
+fn a_solicitation_speaks_for_its_sender() {
+    for (source, target) in [
+        ("198.51.100.2", "198.51.100.1"),
+        ("2001:db8::2", "2001:db8::1"),
+    ] {
+        let expected = Content::Neighbour(Neighbour {
+            kind: NeighbourKind::Solicitation,
+            address: source.parse().unwrap(),
+            mac: Some(PEER_MAC),
+        });
+        assert_eq!(
+            Packet::parse(&solicit(source, target)).unwrap().content,
+            expected
+        );
+    }
+}
+
+#[test]
+fn neighbour_discovery_that_crossed_a_router_is_refused() {
+    let frame = solicit("2001:db8::2", "2001:db8::1");
+    assert_eq!(with(frame, 21, &[254]), Err(Unparsed::Malformed));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(20_000))]
+
+    #[test]
+    fn no_damage_to_a_frame_panics_the_parser(
+        which in 0..6_usize,
+        len in 0..150_usize,
+        scribbles in prop::collection::vec((12..86_usize, any::<u8>()), 0..4),
+    ) {
+        let mut frame = match which {
+            0 => tcp_v4(),
+            1 => tcp_v6(),
+            2 => Sample::udp("198.51.100.2:1", "198.51.100.1:2").frame(),
+            3 => Sample::echo("2001:db8::2", "2001:db8::1", true, 7).frame(),
+            4 => solicit("198.51.100.2", "198.51.100.1"),
+            _ => solicit("2001:db8::2", "2001:db8::1"),
+        };
+        for (offset, byte) in scribbles {
+            let offset = offset % frame.len();
+            frame[offset] = byte;
+        }
+        if which == 5 {
+            // A right checksum lets the damage reach the options.
+            crate::testing::repair_checksum(&mut frame, 54, 2, protocol::ICMPV6);
+        }
+        frame.truncate(len);
+        if let Ok(Packet { content: Content::Ip(ip), .. }) = Packet::parse(&frame) {
+            prop_assert!(ip.segment().end <= frame.len());
+            ip.checksum_holds(&frame);
+        }
+    }
+}

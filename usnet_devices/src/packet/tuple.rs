@@ -1,0 +1,74 @@
+//! The 5-tuple that names a flow, as this host sees it.
+
+use std::hash::{Hash, Hasher};
+use std::net::IpAddr;
+
+/// A flow's protocol, and the address and port of each end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tuple {
+    /// The IP protocol number.
+    pub protocol: u8,
+    /// This host's address.
+    pub local: IpAddr,
+    /// This host's port.
+    pub local_port: u16,
+    /// The peer's address.
+    pub remote: IpAddr,
+    /// The peer's port.
+    pub remote_port: u16,
+}
+
+impl Tuple {
+    /// The same flow as the peer sees it.
+    #[inline]
+    pub fn reversed(self) -> Self {
+        Self {
+            protocol: self.protocol,
+            local: self.remote,
+            local_port: self.remote_port,
+            remote: self.local,
+            remote_port: self.local_port,
+        }
+    }
+
+    /// A hash that both directions share, for picking one of several queues. It has no key, so it
+    /// must not index a table.
+    #[inline]
+    pub fn symmetric_hash(&self) -> u32 {
+        let fold = |address| match address {
+            IpAddr::V4(address) => address.to_bits(),
+            IpAddr::V6(address) => {
+                let bits = address.to_bits();
+                (bits ^ bits >> 32 ^ bits >> 64 ^ bits >> 96) as u32
+            }
+        };
+        let ports = u32::from(self.local_port ^ self.remote_port);
+        (fold(self.local) ^ fold(self.remote) ^ ports).wrapping_mul(0x9e37_79b1) >> 16
+    }
+}
+
+impl Hash for Tuple {
+    /// SipHash pays for every write, so the fields are packed into one.
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let mut key = [0; 37];
+        key[0] = self.protocol;
+        key[1..3].copy_from_slice(&self.local_port.to_ne_bytes());
+        key[3..5].copy_from_slice(&self.remote_port.to_ne_bytes());
+        let len = match (self.local, self.remote) {
+            (IpAddr::V4(local), IpAddr::V4(remote)) => {
+                key[5..9].copy_from_slice(&local.octets());
+                key[9..13].copy_from_slice(&remote.octets());
+                13
+            }
+            (IpAddr::V6(local), IpAddr::V6(remote)) => {
+                key[5..21].copy_from_slice(&local.octets());
+                key[21..].copy_from_slice(&remote.octets());
+                37
+            }
+            // No packet mixes IP versions.
+            _ => 5,
+        };
+        state.write(&key[..len]);
+    }
+}

@@ -1,0 +1,71 @@
+//! Spare buffers, so that moving a frame allocates nothing once traffic is steady.
+
+use crate::{Frame, MAX_FRAME_LEN, Offload};
+
+const SMALL_LEN: usize = 2048;
+/// The most spare buffers kept, 8 MiB of each size. Any more go back to the allocator.
+const MAX_SPARE_SMALL: usize = 4096;
+const MAX_SPARE_LARGE: usize = 128;
+
+/// Hands out frames and takes their buffers back, the most recently used (and so warmest) first.
+#[derive(Debug, Default)]
+pub struct Pool {
+    small: Vec<Box<[u8]>>,
+    large: Vec<Box<[u8]>>,
+    outstanding: i64,
+}
+
+impl Pool {
+    /// A frame of `len` bytes, all of which the caller must overwrite: they are left over from
+    /// earlier frames.
+    ///
+    /// # Panics
+    ///
+    /// If `len` is above [`MAX_FRAME_LEN`].
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Frame {
+        assert!(len <= MAX_FRAME_LEN, "no frame is {len} bytes long");
+        let (spare, size) = if len <= SMALL_LEN {
+            (&mut self.small, SMALL_LEN)
+        } else {
+            (&mut self.large, MAX_FRAME_LEN)
+        };
+        self.outstanding += 1;
+        Frame {
+            buffer: spare.pop().unwrap_or_else(|| vec![0; size].into()),
+            len,
+            offload: Offload::Unverified,
+        }
+    }
+
+    /// A frame that holds a copy of `bytes`.
+    ///
+    /// # Panics
+    ///
+    /// If `bytes` is longer than [`MAX_FRAME_LEN`].
+    pub fn copy(&mut self, bytes: &[u8], offload: Offload) -> Frame {
+        let mut frame = self.take(bytes.len());
+        frame.copy_from_slice(bytes);
+        frame.offload = offload;
+        frame
+    }
+
+    /// Takes a frame's buffer back. It may have come from another pool.
+    #[inline]
+    pub fn recycle(&mut self, frame: Frame) {
+        let (spare, limit) = if frame.buffer.len() == SMALL_LEN {
+            (&mut self.small, MAX_SPARE_SMALL)
+        } else {
+            (&mut self.large, MAX_SPARE_LARGE)
+        };
+        self.outstanding -= 1;
+        if spare.len() < limit {
+            spare.push(frame.buffer);
+        }
+    }
+
+    /// Frames handed out less frames taken back.
+    pub fn outstanding(&self) -> i64 {
+        self.outstanding
+    }
+}

@@ -1,0 +1,58 @@
+//! The frames that one turn takes from one queue.
+
+use std::ops::Deref;
+
+use crate::Frame;
+
+/// A list of frames with two bounds: on their number, so that sources take fair turns, and on
+/// their bytes, so that large segments are still in the cache when they are sent on.
+#[derive(Debug)]
+pub struct Batch {
+    frames: Vec<Frame>,
+    bytes: usize,
+}
+
+impl Batch {
+    /// The most frames in a batch.
+    pub const MAX_FRAMES: usize = 64;
+    /// A batch is full once it has this many bytes.
+    pub const FULL_BYTES: usize = 192 * 1024;
+
+    /// Whether no more frames may be added.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.frames.len() >= Self::MAX_FRAMES || self.bytes >= Self::FULL_BYTES
+    }
+
+    /// Adds a frame to a batch that is not full.
+    #[inline]
+    pub fn push(&mut self, frame: Frame) {
+        debug_assert!(!self.is_full());
+        self.bytes += frame.len();
+        self.frames.push(frame);
+    }
+
+    /// Takes all frames out, in order.
+    #[inline]
+    pub fn drain(&mut self) -> impl Iterator<Item = Frame> {
+        self.bytes = 0;
+        self.frames.drain(..)
+    }
+}
+
+impl Default for Batch {
+    fn default() -> Self {
+        Self {
+            frames: Vec::with_capacity(Self::MAX_FRAMES),
+            bytes: 0,
+        }
+    }
+}
+
+impl Deref for Batch {
+    type Target = [Frame];
+
+    fn deref(&self) -> &[Frame] {
+        &self.frames
+    }
+}

@@ -1,0 +1,54 @@
+//! Waking a sleeping receiver without ever waiting for it.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+
+use nix::sys::socket::{MsgFlags, send};
+
+/// A descriptor that the receiver's poller reports when it is written to.
+#[derive(Debug)]
+pub(crate) enum Doorbell {
+    /// An eventfd. The cheaper kind, but whoever shares it can make a write block.
+    Event(OwnedFd),
+    /// Our end of a socket pair, for a receiver that is not trusted.
+    Socket(OwnedFd),
+}
+
+impl Doorbell {
+    fn ring(&self) {
+        // It fails only if the receiver is gone or has wake-ups waiting already.
+        let _ = match self {
+            Self::Event(event) => nix::unistd::write(event, &1_u64.to_ne_bytes()),
+            Self::Socket(socket) => send(
+                socket.as_raw_fd(),
+                &[1],
+                MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL,
+            ),
+        };
+    }
+}
+
+/// A wake-up that is owed to a receiver, if any, and is sent when this is dropped.
+///
+/// The woken thread often takes the waker's core at once, and would leave it holding its locks.
+#[derive(Debug, Default)]
+pub struct Wakeup(Option<Arc<Doorbell>>);
+
+impl Wakeup {
+    pub(crate) fn when(sleeping: bool, doorbell: &Arc<Doorbell>) -> Self {
+        Self(sleeping.then(|| Arc::clone(doorbell)))
+    }
+
+    /// Whether the receiver had said that it was going to sleep.
+    pub fn is_owed(&self) -> bool {
+        self.0.is_some()
+    }
+}
+
+impl Drop for Wakeup {
+    fn drop(&mut self) {
+        if let Some(doorbell) = &self.0 {
+            doorbell.ring();
+        }
+    }
+}

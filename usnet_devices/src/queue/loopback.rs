@@ -1,0 +1,93 @@
+//! A queue within one process, which hands over the buffers themselves.
+
+use std::collections::VecDeque;
+use std::io;
+use std::mem;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Batch, Capabilities, Doorbell, Flushed, Full, Receive, Transmit, Wakeup};
+use crate::{Frame, Pool, os};
+
+/// The two ends of a queue that holds up to `capacity` frames.
+pub fn loopback(
+    capabilities: Capabilities,
+    capacity: usize,
+) -> io::Result<(Box<dyn Transmit>, Box<dyn Receive>)> {
+    let shared = Arc::<Mutex<Shared>>::default();
+    let event = os::event()?;
+    let sender = Sender {
+        shared: Arc::clone(&shared),
+        doorbell: Arc::new(Doorbell::Event(event.try_clone()?)),
+        capabilities,
+        capacity,
+    };
+    Ok((Box::new(sender), Box::new(Receiver { shared, event })))
+}
+
+#[derive(Default)]
+struct Shared {
+    frames: VecDeque<Frame>,
+    sleeping: bool,
+}
+
+struct Sender {
+    shared: Arc<Mutex<Shared>>,
+    doorbell: Arc<Doorbell>,
+    capabilities: Capabilities,
+    capacity: usize,
+}
+
+impl Transmit for Sender {
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    fn enqueue(&mut self, frame: Frame, _: &mut Pool) -> Result<(), Full> {
+        let mut shared = self.shared.lock();
+        if shared.frames.len() >= self.capacity {
+            return Err(Full(frame));
+        }
+        shared.frames.push_back(frame);
+        Ok(())
+    }
+
+    fn flush(&mut self, _: &mut Pool) -> Flushed {
+        let mut shared = self.shared.lock();
+        let wake = !shared.frames.is_empty() && mem::take(&mut shared.sleeping);
+        Flushed {
+            wakeup: Wakeup::when(wake, &self.doorbell),
+            ..Flushed::default()
+        }
+    }
+}
+
+struct Receiver {
+    shared: Arc<Mutex<Shared>>,
+    event: OwnedFd,
+}
+
+impl Receive for Receiver {
+    fn dequeue(&mut self, batch: &mut Batch, _: &mut Pool) -> io::Result<()> {
+        let mut shared = self.shared.lock();
+        shared.sleeping = false;
+        while !batch.is_full()
+            && let Some(frame) = shared.frames.pop_front()
+        {
+            batch.push(frame);
+        }
+        Ok(())
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        let mut shared = self.shared.lock();
+        shared.sleeping = shared.frames.is_empty();
+        shared.sleeping
+    }
+
+    fn readiness(&self) -> BorrowedFd<'_> {
+        self.event.as_fd()
+    }
+}

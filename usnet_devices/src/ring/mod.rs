@@ -1,0 +1,198 @@
+//! The shared-memory channel between the switch and one endpoint, which it does not trust.
+//!
+//! A sealed memfd holds pairs of rings. `docs/protocol.md` gives the layout.
+
+mod memory;
+mod protocol;
+
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use nix::sys::socket::{MsgFlags, recv};
+use serde::{Deserialize, Serialize};
+
+use crate::queue::{
+    Batch, Capabilities, Doorbell, Flushed, Full, Queues, Receive, Transmit, Wakeup,
+};
+use crate::{Frame, Pool, os};
+use memory::{CONTROL_LEN, SharedMemory};
+use protocol::{Consumer, Corrupt, Producer};
+
+/// The most ring pairs in a channel.
+pub const MAX_PAIRS: usize = 8;
+/// The size of the rings that [`create`] makes.
+const RING_BYTES: u32 = 4 << 20;
+
+/// All that an endpoint needs to know, beside the descriptors, to open its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Layout {
+    /// The number of ring pairs.
+    pub pairs: usize,
+    /// The size of each ring's data area.
+    pub ring_bytes: u32,
+}
+
+impl Layout {
+    fn file_len(self) -> u64 {
+        2 * self.pairs as u64 * (CONTROL_LEN as u64 + u64::from(self.ring_bytes))
+    }
+}
+
+/// Makes a channel of between 1 and [`MAX_PAIRS`] pairs. Returns the switch's end, on which frames
+/// must suit `endpoint`, and what the endpoint passes to [`open`].
+pub fn create(pairs: usize, endpoint: Capabilities) -> io::Result<(Queues, Layout, Vec<OwnedFd>)> {
+    let layout = Layout {
+        pairs: pairs.clamp(1, MAX_PAIRS),
+        ring_bytes: RING_BYTES,
+    };
+    let mut descriptors = vec![os::sealed_memory(c"usnet-ring", layout.file_len())?];
+    let mut queues = Queues::default();
+    for pair in 0..layout.pairs {
+        let map = |ring| SharedMemory::map(descriptors[0].as_fd(), 2 * pair + ring, RING_BYTES);
+        let (to_endpoint, to_switch) = (map(0)?, map(1)?);
+        // The switch never reads the eventfd and never blocks on the socket, so nothing that the
+        // endpoint does with its copies can hold the switch up.
+        let event = os::event()?;
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.shutdown(Shutdown::Read)?;
+        descriptors.extend([theirs.into(), event.try_clone()?]);
+        let doorbell = Doorbell::Socket(ours.into());
+        queues
+            .transmit
+            .push(Sender::boxed(to_endpoint, doorbell, endpoint));
+        queues
+            .receive
+            .push(Receiver::boxed(to_switch, Doorbell::Event(event)));
+    }
+    Ok((queues, layout, descriptors))
+}
+
+/// Opens the endpoint's end of a channel, on which frames must suit `switch`.
+pub fn open(layout: Layout, descriptors: Vec<OwnedFd>, switch: Capabilities) -> io::Result<Queues> {
+    let invalid = || io::Error::new(io::ErrorKind::InvalidData, format!("bad ring {layout:?}"));
+    let mut descriptors = descriptors.into_iter();
+    let file = descriptors.next().ok_or_else(invalid)?;
+    let valid = (1..=MAX_PAIRS).contains(&layout.pairs)
+        && layout.ring_bytes.is_power_of_two()
+        && (256 << 10..=1 << 30).contains(&layout.ring_bytes)
+        && nix::sys::stat::fstat(&file)?.st_size as u64 == layout.file_len();
+    if !valid {
+        return Err(invalid());
+    }
+    let mut queues = Queues::default();
+    for pair in 0..layout.pairs {
+        let map = |ring| SharedMemory::map(file.as_fd(), 2 * pair + ring, layout.ring_bytes);
+        let socket = Doorbell::Socket(descriptors.next().ok_or_else(invalid)?);
+        let event = Doorbell::Event(descriptors.next().ok_or_else(invalid)?);
+        queues.receive.push(Receiver::boxed(map(0)?, socket));
+        queues.transmit.push(Sender::boxed(map(1)?, event, switch));
+    }
+    Ok(queues)
+}
+
+struct Sender {
+    ring: Producer<SharedMemory>,
+    doorbell: Arc<Doorbell>,
+    capabilities: Capabilities,
+}
+
+impl Sender {
+    fn boxed(memory: SharedMemory, doorbell: Doorbell, capabilities: Capabilities) -> Box<Self> {
+        Box::new(Self {
+            ring: Producer::new(memory),
+            doorbell: Arc::new(doorbell),
+            capabilities,
+        })
+    }
+}
+
+impl Transmit for Sender {
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full> {
+        if !self.ring.push(&frame) {
+            return Err(Full(frame));
+        }
+        pool.recycle(frame);
+        Ok(())
+    }
+
+    fn flush(&mut self, _: &mut Pool) -> Flushed {
+        Flushed {
+            wakeup: Wakeup::when(self.ring.publish(), &self.doorbell),
+            ..Flushed::default()
+        }
+    }
+}
+
+struct Receiver {
+    ring: Consumer<SharedMemory>,
+    doorbell: Doorbell,
+    /// Wake-ups since the doorbell's socket was last emptied.
+    unread: usize,
+}
+
+impl Receiver {
+    /// Well below the 270 or so messages that fill a socket's default buffer.
+    const MAX_UNREAD: usize = 32;
+
+    fn boxed(memory: SharedMemory, doorbell: Doorbell) -> Box<Self> {
+        Box::new(Self {
+            ring: Consumer::new(memory),
+            doorbell,
+            unread: 0,
+        })
+    }
+
+    /// Every write is a new edge, read or not, so the socket is emptied only now and then.
+    fn stay_awake(&mut self) {
+        if self.ring.stay_awake()
+            && let Doorbell::Socket(socket) = &self.doorbell
+        {
+            self.unread += 1;
+            if self.unread == Self::MAX_UNREAD {
+                self.unread = 0;
+                let _ = recv(socket.as_raw_fd(), &mut [0; 256], MsgFlags::MSG_DONTWAIT);
+            }
+        }
+    }
+}
+
+impl Receive for Receiver {
+    fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
+        self.stay_awake();
+        while !batch.is_full() {
+            match self.ring.pop(pool) {
+                Ok(Some(frame)) => batch.push(frame),
+                Ok(None) => break,
+                Err(Corrupt(how)) => {
+                    let message = format!("the shared ring is corrupt: {how}");
+                    return Err(io::Error::new(io::ErrorKind::InvalidData, message));
+                }
+            }
+        }
+        self.ring.release();
+        Ok(())
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        self.stay_awake();
+        self.ring.prepare_to_sleep()
+    }
+
+    fn readiness(&self) -> BorrowedFd<'_> {
+        let (Doorbell::Event(descriptor) | Doorbell::Socket(descriptor)) = &self.doorbell;
+        descriptor.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod model;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,223 @@
+//! One direction of a channel: a ring of records with one producer and one consumer.
+//!
+//! Each side keeps its own index in private memory and only ever stores it to the shared word, so
+//! scribbling cannot move it. The other side's index and each record's header are read once and
+//! checked. Payload is copied out, and means nothing until the copy is parsed.
+//!
+//! The code is generic over [`Memory`] so that loom can run exactly what production runs.
+
+use std::num::NonZeroU16;
+use std::sync::atomic::Ordering;
+
+use crate::{Frame, MAX_FRAME_LEN, Offload, Pool, TransportChecksum};
+
+/// A record starts on a multiple of its header's length, so no header wraps round the ring's end.
+pub(super) const HEADER_LEN: u32 = 16;
+
+/// The words that both sides share.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Word {
+    /// Bytes produced so far, modulo 2³².
+    Head,
+    /// Bytes consumed so far, modulo 2³².
+    Tail,
+    /// Not zero while the consumer wants to be woken.
+    Sleeping,
+}
+
+/// The shared memory of one ring.
+pub(super) trait Memory {
+    /// The size of the data area, a power of two.
+    fn capacity(&self) -> u32;
+    fn load(&self, word: Word, order: Ordering) -> u32;
+    fn store(&self, word: Word, value: u32, order: Ordering);
+    fn swap(&self, word: Word, value: u32, order: Ordering) -> u32;
+    /// A sequentially consistent fence.
+    fn fence(&self);
+    fn read(&self, offset: usize, bytes: &mut [u8]);
+    fn write(&mut self, offset: usize, bytes: &[u8]);
+}
+
+/// The other side wrote something that no correct producer would.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Corrupt(pub(super) &'static str);
+
+fn record_len(frame_len: usize) -> u32 {
+    HEADER_LEN + (frame_len as u32).next_multiple_of(HEADER_LEN)
+}
+
+/// The offset of `index` in the data area, and how many of `len` bytes fit before its end.
+#[inline]
+fn locate(index: u32, len: usize, capacity: u32) -> (usize, usize) {
+    let offset = index & (capacity - 1);
+    (offset as usize, len.min((capacity - offset) as usize))
+}
+
+pub(super) struct Producer<M> {
+    memory: M,
+    head: u32,
+    published: u32,
+    /// Room known to be free, which saves reading the consumer's cache line for each frame.
+    room: u32,
+}
+
+impl<M: Memory> Producer<M> {
+    pub(super) fn new(memory: M) -> Self {
+        Self {
+            room: memory.capacity(),
+            memory,
+            head: 0,
+            published: 0,
+        }
+    }
+
+    /// Copies a frame in, if there is room.
+    #[inline]
+    pub(super) fn push(&mut self, frame: &Frame) -> bool {
+        let capacity = self.memory.capacity();
+        let needed = record_len(frame.len());
+        if needed > self.room {
+            // Acquire: the consumer has finished reading what we are about to overwrite. A false
+            // tail makes the ring look full, or spoils frames that only its author would have read.
+            let tail = self.memory.load(Word::Tail, Ordering::Acquire);
+            self.room = capacity.saturating_sub(self.head.wrapping_sub(tail));
+            if needed > self.room {
+                return false;
+            }
+        }
+        let (offset, _) = locate(self.head, 0, capacity);
+        self.memory.write(offset, &encode(frame));
+        let (offset, first) = locate(self.head.wrapping_add(HEADER_LEN), frame.len(), capacity);
+        self.memory.write(offset, &frame[..first]);
+        if first < frame.len() {
+            self.memory.write(0, &frame[first..]);
+        }
+        self.head = self.head.wrapping_add(needed);
+        self.room -= needed;
+        true
+    }
+
+    /// Shows the consumer all that was pushed, and says whether it must be woken.
+    pub(super) fn publish(&mut self) -> bool {
+        if self.published == self.head {
+            return false;
+        }
+        self.published = self.head;
+        self.memory.store(Word::Head, self.head, Ordering::Release);
+        // With the fence in `prepare_to_sleep`: either we see its flag, or it sees our head.
+        self.memory.fence();
+        self.memory.load(Word::Sleeping, Ordering::Relaxed) != 0
+            && self.memory.swap(Word::Sleeping, 0, Ordering::Relaxed) != 0
+    }
+}
+
+pub(super) struct Consumer<M> {
+    memory: M,
+    tail: u32,
+    /// Bytes known to be waiting.
+    available: u32,
+    announced_sleep: bool,
+}
+
+impl<M: Memory> Consumer<M> {
+    pub(super) fn new(memory: M) -> Self {
+        Self {
+            memory,
+            tail: 0,
+            available: 0,
+            announced_sleep: false,
+        }
+    }
+
+    /// Copies the next frame out. Its room stays ours until [`Self::release`].
+    #[inline]
+    pub(super) fn pop(&mut self, pool: &mut Pool) -> Result<Option<Frame>, Corrupt> {
+        let capacity = self.memory.capacity();
+        if self.available == 0 {
+            let available = self
+                .memory
+                .load(Word::Head, Ordering::Acquire)
+                .wrapping_sub(self.tail);
+            if available > capacity {
+                return Err(Corrupt("its head is out of range"));
+            }
+            if available == 0 {
+                return Ok(None);
+            }
+            self.available = available;
+        }
+        let mut header = [0; HEADER_LEN as usize];
+        self.memory
+            .read(locate(self.tail, 0, capacity).0, &mut header);
+        let (len, offload) = decode(header)?;
+        let used = record_len(len);
+        if used > self.available {
+            return Err(Corrupt("a record reaches past its head"));
+        }
+        let mut frame = pool.take(len);
+        frame.offload = offload;
+        let (offset, first) = locate(self.tail.wrapping_add(HEADER_LEN), len, capacity);
+        self.memory.read(offset, &mut frame[..first]);
+        if first < len {
+            self.memory.read(0, &mut frame[first..]);
+        }
+        self.tail = self.tail.wrapping_add(used);
+        self.available -= used;
+        Ok(Some(frame))
+    }
+
+    /// Gives the room of all popped frames back to the producer.
+    pub(super) fn release(&mut self) {
+        self.memory.store(Word::Tail, self.tail, Ordering::Release);
+    }
+
+    /// Asks for a wake-up, unless frames are waiting.
+    pub(super) fn prepare_to_sleep(&mut self) -> bool {
+        self.announced_sleep = true;
+        self.memory.swap(Word::Sleeping, 1, Ordering::Relaxed);
+        self.memory.fence();
+        self.memory.load(Word::Head, Ordering::Relaxed) == self.tail
+    }
+
+    /// Withdraws the request for a wake-up, and says whether the producer had acted on it.
+    pub(super) fn stay_awake(&mut self) -> bool {
+        std::mem::take(&mut self.announced_sleep)
+            && self.memory.swap(Word::Sleeping, 0, Ordering::Relaxed) == 0
+    }
+}
+
+#[inline]
+fn encode(frame: &Frame) -> [u8; HEADER_LEN as usize] {
+    let (state, start, field, size) = match frame.offload {
+        Offload::Unverified => (0, 0, 0, 0),
+        Offload::Verified => (1, 0, 0, 0),
+        Offload::Partial(place) => (2, place.start, place.field, 0),
+        Offload::Segments(place, size) => (2, place.start, place.field, size.get()),
+    };
+    let half_word = |value: u16, offset: u32| u128::from(value) << (8 * offset);
+    let fields =
+        half_word(state, 4) | half_word(start, 6) | half_word(field, 8) | half_word(size, 10);
+    (frame.len() as u128 | fields).to_le_bytes()
+}
+
+#[inline]
+fn decode(header: [u8; HEADER_LEN as usize]) -> Result<(usize, Offload), Corrupt> {
+    let header = u128::from_le_bytes(header);
+    let half_word = |offset: u32| (header >> (8 * offset)) as u16;
+    let len = header as u32 as usize;
+    if len > MAX_FRAME_LEN {
+        return Err(Corrupt("a frame is too long"));
+    }
+    let place = TransportChecksum {
+        start: half_word(6),
+        field: half_word(8),
+    };
+    let offload = match (half_word(4), NonZeroU16::new(half_word(10))) {
+        (0, None) => Offload::Unverified,
+        (1, None) => Offload::Verified,
+        (2, None) => Offload::Partial(place),
+        (2, Some(size)) => Offload::Segments(place, size),
+        _ => return Err(Corrupt("a frame has an unknown checksum state")),
+    };
+    Ok((len, offload))
+}

@@ -1,0 +1,123 @@
+//! The switch's end of a channel against an endpoint that writes what it likes.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use proptest::prelude::*;
+
+use super::*;
+use crate::{MAX_FRAME_LEN, Offload};
+
+const LINK: Capabilities = Capabilities::offloading(1500);
+/// The offset in the file of the ring that leads to the switch.
+const TO_SWITCH: u64 = CONTROL_LEN as u64 + RING_BYTES as u64;
+
+fn hostile() -> (Queues, File, Vec<OwnedFd>) {
+    let (switch, _, mut descriptors) = create(1, LINK).unwrap();
+    (switch, descriptors.remove(0).into(), descriptors)
+}
+
+fn dequeue_after(head: u32, header: &[u8]) -> io::Result<usize> {
+    let (mut switch, file, _) = hostile();
+    file.write_all_at(&head.to_ne_bytes(), TO_SWITCH).unwrap();
+    file.write_all_at(header, TO_SWITCH + CONTROL_LEN as u64)
+        .unwrap();
+    let mut batch = Batch::default();
+    switch.receive[0].dequeue(&mut batch, &mut Pool::default())?;
+    Ok(batch.len())
+}
+
+#[test]
+fn each_false_index_or_header_is_reported() {
+    assert_eq!(dequeue_after(80, &[64]).unwrap(), 1);
+    for (head, header, cause) in [
+        (RING_BYTES + 16, &[64][..], "out of range"),
+        (64, &[64], "past its head"),
+        (7, &[0], "past its head"),
+        (RING_BYTES, &[0, 0, 2], "too long"),
+        (80, &[64, 0, 0, 0, 9], "unknown checksum state"),
+    ] {
+        let error = dequeue_after(head, header).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn the_endpoint_cannot_shrink_the_memory_under_the_switch() {
+    let (_switch, file, _) = hostile();
+    assert_eq!(
+        file.set_len(0).unwrap_err().kind(),
+        io::ErrorKind::PermissionDenied
+    );
+}
+
+#[test]
+fn an_endpoint_that_never_reads_its_doorbell_cannot_block_the_switch() {
+    let (mut switch, file, doorbells) = hostile();
+    for doorbell in &doorbells {
+        fcntl(doorbell, FcntlArg::F_SETFL(OFlag::empty())).unwrap();
+    }
+    let mut pool = Pool::default();
+    for _ in 0..5000 {
+        file.write_all_at(&1_u32.to_ne_bytes(), 256).unwrap();
+        switch.transmit[0]
+            .enqueue(pool.take(60), &mut pool)
+            .unwrap();
+        assert!(switch.transmit[0].flush(&mut pool).wakeup.is_owed());
+    }
+}
+
+#[test]
+fn each_pair_carries_its_own_frames_with_their_metadata() {
+    let (mut switch, layout, descriptors) = create(3, LINK).unwrap();
+    let mut endpoint = open(layout, descriptors, LINK).unwrap();
+    let (mut pool, mut batch) = (Pool::default(), Batch::default());
+    let frame = pool.copy(&[7; 99], Offload::Verified);
+    switch.transmit[2].enqueue(frame, &mut pool).unwrap();
+    switch.transmit[2].flush(&mut pool);
+    for (pair, receiver) in endpoint.receive.iter_mut().enumerate() {
+        receiver.dequeue(&mut batch, &mut pool).unwrap();
+        assert_eq!(batch.len(), usize::from(pair == 2));
+    }
+    assert_eq!(
+        (&*batch[0], batch[0].offload),
+        (&[7; 99][..], Offload::Verified)
+    );
+}
+
+#[test]
+fn a_layout_that_does_not_match_the_file_is_refused() {
+    let (_, mut layout, descriptors) = create(1, LINK).unwrap();
+    layout.ring_bytes *= 2;
+    assert!(open(layout, descriptors, LINK).is_err());
+}
+
+proptest! {
+    #[test]
+    fn scribbling_never_panics_the_switch_or_costs_it_a_buffer(
+        scribbles in prop::collection::vec(
+            (
+                prop::sample::select(vec![0, TO_SWITCH]),
+                prop_oneof![(0..3_u64).prop_map(|word| word * 128), (0..64_u64).prop_map(|word| CONTROL_LEN as u64 + word * 4)],
+                prop_oneof![any::<u32>(), 0..3_u32, (0..5000_u32).prop_map(|cells| cells * 16)],
+                0..MAX_FRAME_LEN,
+            ),
+            1..40,
+        ),
+    ) {
+        let (mut switch, file, _) = hostile();
+        let (mut pool, mut batch) = (Pool::default(), Batch::default());
+        for (ring, offset, value, len) in scribbles {
+            file.write_all_at(&value.to_ne_bytes(), ring + offset).unwrap();
+            let _ = switch.receive[0].dequeue(&mut batch, &mut pool);
+            batch.drain().for_each(|frame| pool.recycle(frame));
+            switch.receive[0].prepare_to_sleep();
+            if let Err(Full(frame)) = switch.transmit[0].enqueue(pool.take(len), &mut pool) {
+                pool.recycle(frame);
+            }
+            switch.transmit[0].flush(&mut pool);
+        }
+        prop_assert_eq!(pool.outstanding(), 0);
+    }
+}

@@ -1,0 +1,9 @@
+//! For tests: sample frames, and layers that check or disturb any queue.
+
+mod checking;
+mod lossy;
+mod sample;
+
+pub use checking::{Ledger, Operation};
+pub use lossy::{Faults, Lossy};
+pub use sample::{HOST_MAC, PEER_MAC, Sample, parse_ip, repair_checksum};

@@ -1,0 +1,191 @@
+//! Builds well-formed frames from a line of text.
+
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU16;
+
+use smoltcp::phy::ChecksumCapabilities;
+use smoltcp::wire::IpRepr;
+
+use crate::packet::{
+    Content, ETHERNET_HEADER_LEN, Ip, Mac, Packet, protocol, write_ethernet_header,
+};
+use crate::{Frame, Offload, Pool, checksum};
+
+/// The Ethernet address of the host under test.
+pub const HOST_MAC: Mac = [2, 0, 0, 0, 0, 1];
+/// The Ethernet address of its peer.
+pub const PEER_MAC: Mac = [2, 0, 0, 0, 0, 2];
+
+/// A frame to be built, by default from the peer to the host. Bad addresses panic.
+#[derive(Clone, Debug)]
+pub struct Sample {
+    /// The sender.
+    pub from: SocketAddr,
+    /// The receiver.
+    pub to: SocketAddr,
+    /// The Ethernet source and destination.
+    pub macs: (Mac, Mac),
+    /// TCP's sequence number.
+    pub sequence: u32,
+    /// TCP's acknowledgement number.
+    pub acknowledgement: u32,
+    /// TCP's window, unscaled.
+    pub window: u16,
+    /// TCP's options, a multiple of four bytes.
+    pub options: Vec<u8>,
+    kind: Kind,
+    payload: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    Tcp(u8),
+    Udp,
+    Echo { request: bool, identifier: u16 },
+}
+
+impl Sample {
+    fn new(from: &str, to: &str, kind: Kind) -> Self {
+        let parse = |text: &str| {
+            text.parse()
+                .unwrap_or_else(|_| SocketAddr::new(text.parse().expect("an address"), 0))
+        };
+        Self {
+            from: parse(from),
+            to: parse(to),
+            macs: (PEER_MAC, HOST_MAC),
+            sequence: 0,
+            acknowledgement: 0,
+            window: u16::MAX,
+            options: Vec::new(),
+            kind,
+            payload: Vec::new(),
+        }
+    }
+
+    /// A TCP segment.
+    pub fn tcp(from: &str, to: &str, flags: u8) -> Self {
+        Self::new(from, to, Kind::Tcp(flags))
+    }
+
+    /// A UDP datagram.
+    pub fn udp(from: &str, to: &str) -> Self {
+        Self::new(from, to, Kind::Udp)
+    }
+
+    /// An echo request or reply.
+    pub fn echo(from: &str, to: &str, request: bool, identifier: u16) -> Self {
+        Self::new(
+            from,
+            to,
+            Kind::Echo {
+                request,
+                identifier,
+            },
+        )
+    }
+
+    /// Sets the payload.
+    pub fn payload(mut self, payload: &[u8]) -> Self {
+        self.payload = payload.to_vec();
+        self
+    }
+
+    /// Makes the host the Ethernet sender.
+    pub fn outgoing(mut self) -> Self {
+        self.macs = (HOST_MAC, PEER_MAC);
+        self
+    }
+
+    /// The frame, with all checksums filled in.
+    pub fn frame(&self) -> Frame {
+        let ipv4 = self.from.is_ipv4();
+        let ports = [self.from.port().to_be_bytes(), self.to.port().to_be_bytes()].concat();
+        let (protocol, field, mut segment) = match self.kind {
+            Kind::Tcp(flags) => {
+                let words = 5 + self.options.len() as u8 / 4;
+                let header = [
+                    &ports[..],
+                    &self.sequence.to_be_bytes(),
+                    &self.acknowledgement.to_be_bytes(),
+                    &[words << 4, flags],
+                    &self.window.to_be_bytes(),
+                    &[0; 4],
+                    &self.options,
+                ];
+                (protocol::TCP, 16, header.concat())
+            }
+            Kind::Udp => {
+                let len = 8 + self.payload.len() as u16;
+                (
+                    protocol::UDP,
+                    6,
+                    [&ports[..], &len.to_be_bytes(), &[0; 2]].concat(),
+                )
+            }
+            Kind::Echo {
+                request,
+                identifier,
+            } => {
+                let (protocol, kind) = match ipv4 {
+                    true => (protocol::ICMP, if request { 8 } else { 0 }),
+                    false => (protocol::ICMPV6, if request { 128 } else { 129 }),
+                };
+                let [high, low] = identifier.to_be_bytes();
+                (protocol, 2, vec![kind, 0, 0, 0, high, low, 0, 1])
+            }
+        };
+        segment.extend_from_slice(&self.payload);
+
+        let (source, destination) = (self.from.ip().into(), self.to.ip().into());
+        let ip = IpRepr::new(source, destination, protocol.into(), segment.len(), 64);
+        let start = ETHERNET_HEADER_LEN + ip.header_len();
+        let mut frame = Pool::default().take(start + segment.len());
+        write_ethernet_header(&mut frame, self.macs.0, self.macs.1, ipv4);
+        ip.emit(
+            &mut frame[ETHERNET_HEADER_LEN..],
+            &ChecksumCapabilities::default(),
+        );
+        frame[start..].copy_from_slice(&segment);
+        repair_checksum(&mut frame, start, field, protocol);
+        frame
+    }
+
+    /// The TCP or UDP frame with a partial checksum, to be cut into pieces of `size` bytes unless
+    /// that is zero.
+    pub fn segments(&self, size: u16) -> Frame {
+        let mut frame = self.frame();
+        let ip = parse_ip(&frame);
+        let place = ip.checksum_place().expect("TCP or UDP");
+        frame[place.position()..][..2].copy_from_slice(&ip.pseudo_header().to_be_bytes());
+        frame.offload = NonZeroU16::new(size).map_or(Offload::Partial(place), |size| {
+            Offload::Segments(place, size)
+        });
+        frame
+    }
+}
+
+/// Recomputes the checksum at `field` in the transport header at `start`.
+pub fn repair_checksum(frame: &mut [u8], start: usize, field: usize, protocol: u8) {
+    let address = |offset: usize| match start - ETHERNET_HEADER_LEN {
+        20 => IpAddr::from(*frame[26 + offset * 4..].first_chunk::<4>().expect("IPv4")),
+        _ => IpAddr::from(*frame[22 + offset * 16..].first_chunk::<16>().expect("IPv6")),
+    };
+    let len = (frame.len() - start) as u16;
+    let pseudo_header = match protocol {
+        protocol::ICMP => 0,
+        _ => checksum::pseudo_header(address(0), address(1), protocol, len),
+    };
+    frame[start + field..][..2].fill(0);
+    let sum = checksum::add(&[pseudo_header, checksum::sum(&frame[start..])]);
+    let value = if sum == 0xffff { sum } else { !sum };
+    frame[start + field..][..2].copy_from_slice(&value.to_be_bytes());
+}
+
+/// Parses a frame that must be an IP packet.
+pub fn parse_ip(frame: &[u8]) -> Ip {
+    match Packet::parse(frame).map(|packet| packet.content) {
+        Ok(Content::Ip(ip)) => ip,
+        other => panic!("not an IP packet: {other:?}"),
+    }
+}
