@@ -63,15 +63,24 @@ impl SeqpacketListener {
 pub struct Seqpacket(OwnedFd);
 
 impl Seqpacket {
-    /// Connects to `path`. This and every later call fail with `WouldBlock` after `patience`.
+    /// Connects to `path`, with the given [patience](Self::set_patience).
     pub fn connect(path: &Path, patience: Duration) -> io::Result<Self> {
-        let connection = open(SockFlag::empty())?;
-        let timeout = TimeVal::new(patience.as_secs() as _, patience.subsec_micros().into());
-        socket::setsockopt(&connection, sockopt::SendTimeout, &timeout)?;
-        socket::setsockopt(&connection, sockopt::ReceiveTimeout, &timeout)?;
+        let connection = Self(open(SockFlag::empty())?);
+        connection.set_patience(patience)?;
         let address = UnixAddr::new(path)?;
-        uninterrupted(|| socket::connect(connection.as_raw_fd(), &address))?;
-        Ok(Self(connection))
+        uninterrupted(|| socket::connect(connection.0.as_raw_fd(), &address))?;
+        Ok(connection)
+    }
+
+    /// Makes a call that would block for longer than `patience` fail with `WouldBlock`.
+    pub fn set_patience(&self, patience: Duration) -> io::Result<()> {
+        let timeout = TimeVal::new(patience.as_secs() as _, patience.subsec_micros().into());
+        socket::setsockopt(&self.0, sockopt::SendTimeout, &timeout)?;
+        Ok(socket::setsockopt(
+            &self.0,
+            sockopt::ReceiveTimeout,
+            &timeout,
+        )?)
     }
 
     /// Two blocking ends that are connected to each other.

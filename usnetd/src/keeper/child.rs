@@ -1,0 +1,75 @@
+//! The keeper's handle on the forwarder process.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use usnet_devices::os::{Context, Seqpacket};
+
+use crate::messages::Report;
+
+/// How long the forwarder may leave the keeper waiting before it counts as dead.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// A running forwarder. Dropping it ends the process.
+pub(super) struct Forwarder {
+    pub(super) socket: Seqpacket,
+    process: Child,
+}
+
+impl Forwarder {
+    /// Runs this program again, so that it starts with none of the keeper's memory or descriptors.
+    pub(super) fn spawn() -> io::Result<Self> {
+        let (socket, theirs) = Seqpacket::pair()?;
+        socket.set_patience(PATIENCE)?;
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("usnetd").arg("--forwarder").current_dir("/");
+        command.env_clear().envs(
+            ["RUST_LOG", "RUST_BACKTRACE"]
+                .map(|name| std::env::var_os(name).map(|value| (name, value)))
+                .into_iter()
+                .flatten(),
+        );
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        Ok(Self {
+            socket,
+            process: command.spawn().context("starting the forwarder")?,
+        })
+    }
+
+    /// Waits until it is forwarding. `ordered` is the outcome of sending it its orders, which
+    /// fails if it has given up on an earlier one.
+    pub(super) fn await_start(&mut self, ordered: io::Result<()>) -> io::Result<()> {
+        let report = self.socket.receive().or_else(|error| match error.kind() {
+            io::ErrorKind::ConnectionReset => self.socket.receive(),
+            _ => Err(error),
+        });
+        match report {
+            Ok((Report::Started(outcome), _)) => outcome.map_err(io::Error::other).and(ordered),
+            _ => Err(self.failure()),
+        }
+    }
+
+    /// Ends a forwarder that has died or misbehaved, and says which.
+    pub(super) fn failure(&mut self) -> io::Error {
+        io::Error::other(match self.end() {
+            Ok(status) => format!("the forwarder failed ({status})"),
+            Err(error) => format!("the forwarder failed: {error}"),
+        })
+    }
+
+    fn end(&mut self) -> io::Result<std::process::ExitStatus> {
+        // It holds no state. Without the right to signal it, hanging up ends it too.
+        let _ = self.process.kill();
+        self.socket.hang_up();
+        self.process.wait()
+    }
+}
+
+impl Drop for Forwarder {
+    fn drop(&mut self) {
+        let _ = self.end();
+    }
+}

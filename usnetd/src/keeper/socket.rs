@@ -1,0 +1,111 @@
+//! The control socket's place in the file system.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::Gid;
+use usnet_devices::backend::while_busy;
+use usnet_devices::os::{Context, Seqpacket, SeqpacketListener};
+
+/// A listening control socket. Dropping it removes what was made for it.
+pub(super) struct ControlSocket {
+    pub(super) listener: SeqpacketListener,
+    path: PathBuf,
+    inode: u64,
+    _directories: Made,
+}
+
+/// Directories that we made, innermost first.
+struct Made(Vec<PathBuf>);
+
+impl Drop for Made {
+    fn drop(&mut self) {
+        for directory in &self.0 {
+            // It stays if someone else has put something there.
+            let _ = fs::remove_dir(directory);
+        }
+    }
+}
+
+/// Fails if a daemon answers at `path`, or something other than a socket is there.
+pub(super) fn check_vacant(path: &Path) -> io::Result<()> {
+    while_busy(|| {
+        match fs::symlink_metadata(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            Ok(file) if file.file_type().is_socket() => {}
+            Ok(_) => return Err(io::Error::other("it exists and is not a socket")),
+            Err(error) => return Err(error),
+        }
+        match Seqpacket::connect(path, Duration::from_secs(1)) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::ConnectionRefused | ErrorKind::NotFound
+                ) =>
+            {
+                Ok(())
+            }
+            Err(error) if error.kind() != ErrorKind::WouldBlock => Err(error),
+            _ => Err(io::Error::new(
+                ErrorKind::ResourceBusy,
+                "another usnetd is listening there",
+            )),
+        }
+    })
+}
+
+impl ControlSocket {
+    /// Listens at `path`, for root and `group` only, in place of a dead daemon's socket.
+    pub(super) fn bind(path: &Path, group: Option<Gid>) -> io::Result<Self> {
+        let path = std::path::absolute(path)?;
+        let directory = path.parent().ok_or(ErrorKind::InvalidInput)?;
+        let missing = directory
+            .ancestors()
+            .take_while(|directory| !directory.exists());
+        let directories = Made(missing.map(PathBuf::from).collect());
+        with_umask(0o022, || {
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o755)
+                .create(directory)
+        })?;
+
+        // Two daemons that start at once must not both find the place empty.
+        let turn = File::open(directory)?;
+        while_busy(|| turn.try_lock().map_err(|_| ErrorKind::ResourceBusy.into()))
+            .context("locking its directory")?;
+        check_vacant(&path)?;
+        let _ = fs::remove_file(&path);
+        let mask = if group.is_some() { 0o117 } else { 0o177 };
+        let listener = with_umask(mask, || SeqpacketListener::bind(&path))?;
+        let inode = fs::symlink_metadata(&path)?.ino();
+        let socket = Self {
+            listener,
+            path,
+            inode,
+            _directories: directories,
+        };
+        std::os::unix::fs::lchown(&socket.path, None, group.map(Gid::as_raw))?;
+        Ok(socket)
+    }
+}
+
+/// The keeper has one thread, so nothing else makes a file meanwhile.
+fn with_umask<T>(mask: u32, make: impl FnOnce() -> T) -> T {
+    let previous = umask(Mode::from_bits_truncate(mask));
+    let made = make();
+    umask(previous);
+    made
+}
+
+impl Drop for ControlSocket {
+    fn drop(&mut self) {
+        if fs::symlink_metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
