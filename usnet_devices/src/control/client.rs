@@ -108,6 +108,11 @@ impl Client {
         }
     }
 
+    /// Whether the connection has ended.
+    pub fn is_lost(&self) -> bool {
+        self.socket.is_hung_up()
+    }
+
     /// The interfaces that the switch holds.
     pub fn interfaces(&mut self) -> io::Result<Vec<Interface>> {
         match self.call(Request::Interfaces, &[])?.0 {

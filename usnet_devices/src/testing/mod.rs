@@ -6,4 +6,4 @@ mod sample;
 
 pub use checking::{Ledger, Operation};
 pub use lossy::{Faults, Lossy};
-pub use sample::{HOST_MAC, PEER_MAC, Sample, parse_ip, repair_checksum};
+pub use sample::{HOST_MAC, Kind, PEER_MAC, Sample, parse_ip, repair_checksum};

@@ -33,15 +33,26 @@ pub struct Sample {
     pub window: u16,
     /// TCP's options, a multiple of four bytes.
     pub options: Vec<u8>,
-    kind: Kind,
-    payload: Vec<u8>,
+    /// The transport protocol.
+    pub kind: Kind,
+    /// What follows the transport header.
+    pub payload: Vec<u8>,
 }
 
+/// The transport header of a [`Sample`].
 #[derive(Clone, Copy, Debug)]
-enum Kind {
+pub enum Kind {
+    /// TCP, with these flags.
     Tcp(u8),
+    /// UDP.
     Udp,
-    Echo { request: bool, identifier: u16 },
+    /// ICMP or ICMPv6 echo.
+    Echo {
+        /// Whether it asks or answers.
+        request: bool,
+        /// Pairs the two.
+        identifier: u16,
+    },
 }
 
 impl Sample {

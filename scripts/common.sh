@@ -1,0 +1,60 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: goes to the checkout's root, and installs what is missing.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+PATH=$PATH:/usr/sbin:/sbin:${CARGO_HOME:-$HOME/.cargo}/bin
+
+say() { printf '\n== %s\n' "$*"; }
+fail() {
+    printf '%s: %s\n' "$0" "$*" >&2
+    exit 1
+}
+
+# need_root WHY: fills the array `root` with what to put before a command that needs root.
+root=()
+need_root() {
+    [[ $EUID -ne 0 ]] || return 0
+    command -v sudo >/dev/null || fail "root is needed to $1, and there is no sudo"
+    say "Using sudo to $1"
+    sudo true
+    root=(sudo)
+}
+
+# need COMMAND:PACKAGE...: installs the Debian package of each command (or file) that is missing.
+need() {
+    local pair missing=()
+    for pair; do
+        command -v "${pair%%:*}" >/dev/null || [[ ${pair%%:*} == /* && -e ${pair%%:*} ]] ||
+            missing+=("${pair#*:}")
+    done
+    [[ ${#missing[@]} -gt 0 ]] || return 0
+    command -v apt-get >/dev/null || fail "please install these, by Debian's names: ${missing[*]}"
+    need_root "install ${missing[*]}"
+    "${root[@]}" apt-get update -qq
+    "${root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# need_rust: makes sure of a linker and a new enough Rust, and sets `target` to cargo's directory.
+need_rust() {
+    need cc:gcc /usr/include/stdio.h:libc6-dev
+    local wanted found
+    wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+    found=$(rustc --version 2>/dev/null | cut -d' ' -f2) || true
+    if ! printf '%s\n' "$wanted" "${found:-0}" | sort --check=quiet --version-sort; then
+        say "Installing Rust $wanted for this user"
+        if command -v rustup >/dev/null; then
+            rustup toolchain install --profile default "$wanted"
+        else
+            need curl:curl update-ca-certificates:ca-certificates
+            curl --proto '=https' --fail --silent --show-error https://sh.rustup.rs |
+                sh -s -- -y --no-modify-path --default-toolchain "$wanted" ||
+                fail "please install Rust $wanted or later; see https://rustup.rs"
+        fi
+        PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH
+        export RUSTUP_TOOLCHAIN=$wanted
+    fi
+    target=$(cargo metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
+    export target
+}

@@ -1,0 +1,120 @@
+//! The benchmark behind `scripts/bench`.
+
+#![forbid(unsafe_code)]
+
+mod loads;
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use nix::sys::signal::Signal;
+use usnet_tests::in_memory::{BURST, InMemory};
+use usnet_tests::rig::{SERVER, Setup, Testbed};
+
+use loads::{LOADS, Load, median};
+
+/// Runs one server on the kernel's sockets and on usnet, in turn, over the same veth pair.
+#[derive(Parser)]
+#[command(name = "scripts/bench")]
+struct Options {
+    /// usnetd's backend
+    #[arg(long, default_value = "auto")]
+    backend: String,
+    /// Runs of each side, of which the median is shown
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..=100))]
+    runs: u64,
+    /// The length of each run
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..=60))]
+    seconds: u64,
+    /// Run only the rows whose name contains this
+    #[arg(default_value = "")]
+    only: String,
+}
+
+fn main() {
+    let options = Options::parse();
+    let Options {
+        backend,
+        runs,
+        seconds,
+        only,
+    } = &options;
+    println!(
+        "Backend {backend}; medians of {runs} runs of {seconds} s, with the lowest and highest.\n"
+    );
+    println!("| Load | Unit | Kernel | usnet | usnet / kernel |\n|---|---|---|---|---|");
+    for load in LOADS.iter().filter(|load| load.name.contains(only)) {
+        let [kernel, usnet] = compare(load, &options);
+        let ratio = median(usnet.clone()) / median(kernel.clone());
+        println!(
+            "| {} | {} | {} | {} | {ratio:.2} |",
+            load.name,
+            load.unit,
+            summary(kernel),
+            summary(usnet)
+        );
+    }
+    let name = "switch alone, in memory";
+    if name.contains(only) {
+        let rates = (0..*runs)
+            .map(|_| switch_alone(Duration::from_secs(*seconds)))
+            .collect();
+        println!("| {name} | Mpps | | {} | |", summary(rates));
+    }
+}
+
+fn summary(values: Vec<f64>) -> String {
+    let extreme = |pick: fn(f64, f64) -> f64| values.iter().copied().reduce(pick).unwrap();
+    format!(
+        "{:.1} ({:.1} to {:.1})",
+        median(values.clone()),
+        extreme(f64::min),
+        extreme(f64::max)
+    )
+}
+
+fn compare(load: &Load, options: &Options) -> [Vec<f64>; 2] {
+    let bed = Testbed::new(Setup {
+        backend: options.backend.clone().leak(),
+        ..Setup::PACKET
+    });
+    if !load.offloads {
+        for host in [&bed.server, &bed.client] {
+            host.run("ethtool -K wire tso off gso off gro off");
+        }
+    }
+    let time = Duration::from_secs(options.seconds);
+    let (mut kernel, mut usnet) = (Vec::new(), Vec::new());
+    // Each run has a port of its own, so that none meets what another left in TIME-WAIT.
+    let mut addresses = (8000..).map(|port| SocketAddr::new(SERVER[0], port));
+    for _ in 0..options.runs {
+        let address = addresses.next().unwrap();
+        let service = bed.kernel_service(&bed.server, &address.to_string());
+        kernel.push((load.run)(&bed.client, address, time));
+        drop(service);
+
+        let address = addresses.next().unwrap();
+        let mut daemon = bed.daemon();
+        let service = bed.service(&format!("serve {address}"));
+        usnet.push((load.run)(&bed.client, address, time));
+        drop(service);
+        assert!(daemon.stop(Signal::SIGTERM).success());
+    }
+    [kernel, usnet]
+}
+
+/// Ring to verdict to ring, on one core. Filling and emptying the rings is not timed.
+fn switch_alone(time: Duration) -> f64 {
+    let (mut switch, start) = (InMemory::default(), Instant::now());
+    let (mut frames, mut busy) = (0, Duration::ZERO);
+    while start.elapsed() < time {
+        switch.offer();
+        let before = Instant::now();
+        switch.forward();
+        busy += before.elapsed();
+        assert_eq!(switch.collect(), BURST);
+        frames += BURST;
+    }
+    frames as f64 / busy.as_secs_f64() / 1e6
+}

@@ -1,0 +1,12 @@
+//! The test service on the kernel's sockets.
+
+#![forbid(unsafe_code)]
+
+use std::net::{TcpListener, TcpStream};
+
+#[path = "../service/mod.rs"]
+mod service;
+
+fn main() -> std::io::Result<()> {
+    service::run()
+}

@@ -1,0 +1,111 @@
+//! A network namespace of our own.
+
+use std::fs::{self, File};
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::AsRawFd;
+use std::panic::resume_unwind;
+use std::process::Command;
+use std::thread;
+
+use nix::sched::{CloneFlags, setns, unshare};
+
+use super::{PATIENCE, Process};
+
+/// A test host.
+pub struct Host(File);
+
+impl Default for Host {
+    fn default() -> Self {
+        let namespace = thread::spawn(|| {
+            unshare(CloneFlags::CLONE_NEWNET).expect("making a network namespace");
+            File::open("/proc/thread-self/ns/net").unwrap()
+        });
+        let host = Self(namespace.join().unwrap());
+        host.run("ip link set lo up");
+        // Addresses are usable at once, and no host speaks unasked.
+        for setting in ["accept_dad", "router_solicitations"] {
+            host.sysctl(&format!("ipv6/conf/default/{setting}"), "0");
+        }
+        host
+    }
+}
+
+impl Host {
+    /// Runs `work` on a thread that is on this host. Its sockets and children stay there.
+    pub fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let enter = || {
+            setns(&self.0, CloneFlags::CLONE_NEWNET).expect("entering a network namespace");
+            work()
+        };
+        thread::scope(|scope| scope.spawn(enter).join())
+            .unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    /// Starts a program on this host.
+    pub fn spawn(&self, command: &mut Command) -> Process {
+        self.inside(|| Process::spawn(command))
+    }
+
+    /// Starts a command line, which is split at spaces.
+    pub fn start(&self, line: &str) -> Process {
+        let mut words = line.split_whitespace();
+        self.spawn(Command::new(words.next().unwrap()).args(words))
+    }
+
+    /// Runs a command line that must succeed, and returns its output.
+    #[track_caller]
+    pub fn run(&self, line: &str) -> String {
+        self.start(line).success()
+    }
+
+    /// Sets one of this host's values under `/proc/sys/net`.
+    pub fn sysctl(&self, name: &str, value: &str) {
+        self.inside(|| fs::write(format!("/proc/sys/net/{name}"), value))
+            .unwrap();
+    }
+
+    /// Joins two hosts by a veth pair with the same name at both ends.
+    pub fn cable(&self, other: &Self, name: &str, queues: usize) {
+        let far = format!("/proc/{}/fd/{}", std::process::id(), other.0.as_raw_fd());
+        let queues = format!("numrxqueues {queues} numtxqueues {queues}");
+        self.run(&format!(
+            "ip link add {name} {queues} type veth peer name {name} {queues} netns {far}"
+        ));
+        for host in [self, other] {
+            host.run(&format!("ip link set {name} up"));
+        }
+        for host in [self, other] {
+            super::wait_until("the link", || {
+                host.run(&format!("ip link show {name}"))
+                    .contains("state UP")
+            });
+        }
+    }
+
+    /// Connects with the kernel's stack. No call on the stream waits for ever.
+    pub fn connect(&self, to: SocketAddr) -> io::Result<TcpStream> {
+        let stream = self.inside(|| TcpStream::connect_timeout(&to, PATIENCE))?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_write_timeout(Some(PATIENCE))?;
+        Ok(stream)
+    }
+
+    /// `Tcp: InSegs`: the segments of both IP versions that this host's kernel has received.
+    pub fn tcp_segments(&self) -> u64 {
+        let counters = self
+            .inside(|| fs::read_to_string("/proc/thread-self/net/snmp"))
+            .unwrap();
+        let mut lines = counters
+            .lines()
+            .filter(|line| line.starts_with("Tcp:"))
+            .map(str::split_whitespace);
+        let mut pairs = lines.next().unwrap().zip(lines.next().unwrap());
+        pairs
+            .find(|(name, _)| *name == "InSegs")
+            .unwrap()
+            .1
+            .parse()
+            .unwrap()
+    }
+}

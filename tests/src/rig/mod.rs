@@ -1,0 +1,35 @@
+//! Test hosts, the cable between them, and the real programs that run on them.
+
+mod host;
+mod process;
+mod programs;
+mod testbed;
+
+use std::time::{Duration, Instant};
+
+pub use host::Host;
+pub use process::Process;
+pub use programs::program;
+pub use testbed::{CLIENT, SERVER, Setup, Testbed};
+
+/// How long anything may take before it counts as hung. No test passes by waiting this long.
+pub const PATIENCE: Duration = Duration::from_secs(100);
+
+/// Waits until `probe` returns something.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Waits until `condition` holds.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for(what, || condition().then_some(()));
+}

@@ -1,0 +1,176 @@
+//! A server and a client on one cable, with the real programs.
+
+use std::fmt;
+use std::fs::{self, Permissions};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use tempfile::TempDir;
+use usnet_devices::control::{Client, InterfaceStatus, SOCKET_VARIABLE};
+
+use super::{Host, Process, program};
+
+const fn addresses(host: u8) -> [IpAddr; 2] {
+    let v6 = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host as u16);
+    [
+        IpAddr::V4(Ipv4Addr::new(198, 51, 100, host)),
+        IpAddr::V6(v6),
+    ]
+}
+
+/// The server's IPv4 and IPv6 address.
+pub const SERVER: [IpAddr; 2] = addresses(1);
+/// The client's IPv4 and IPv6 address.
+pub const CLIENT: [IpAddr; 2] = addresses(2);
+
+/// How the server's interface is run.
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    /// The value of `--backend`.
+    pub backend: &'static str,
+    /// The veth pair's queues each way.
+    pub queues: usize,
+}
+
+impl Setup {
+    /// The `packet` backend on one queue.
+    pub const PACKET: Self = Self {
+        backend: "packet",
+        queues: 1,
+    };
+    /// The `xdp` backend on one queue.
+    pub const XDP: Self = Self {
+        backend: "xdp",
+        queues: 1,
+    };
+}
+
+impl fmt::Display for Setup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.backend)?;
+        if self.queues > 1 {
+            write!(f, "_{}_queues", self.queues)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Two hosts, joined by a veth pair called `wire` that has its default offloads.
+pub struct Testbed {
+    /// Where usnetd and the services run.
+    pub server: Host,
+    /// An ordinary Linux host.
+    pub client: Host,
+    /// Scratch space that every user can read.
+    pub directory: TempDir,
+    setup: Setup,
+}
+
+impl Testbed {
+    /// Makes the hosts. Nothing runs on them yet.
+    pub fn new(setup: Setup) -> Self {
+        let (server, client) = (Host::default(), Host::default());
+        server.cable(&client, "wire", setup.queues);
+        for (host, [v4, v6]) in [(&server, SERVER), (&client, CLIENT)] {
+            host.run(&format!("ip address add {v4}/24 dev wire"));
+            host.run(&format!("ip address add {v6}/64 dev wire nodad"));
+        }
+        let directory = tempfile::Builder::new()
+            .prefix("usnet")
+            .permissions(Permissions::from_mode(0o755))
+            .tempdir()
+            .unwrap();
+        Self {
+            server,
+            client,
+            directory,
+            setup,
+        }
+    }
+
+    /// The control socket's path, in a directory that the daemon has to make.
+    pub fn socket(&self) -> PathBuf {
+        self.directory.path().join("run/control")
+    }
+
+    /// One of our programs, with its arguments split at spaces, set to use that socket.
+    pub fn command(&self, name: &str, arguments: &str) -> Command {
+        self.command_at(program(name), arguments)
+    }
+
+    /// As [`Self::command`], for a user and group other than root.
+    pub fn command_as(&self, (user, group): (u32, u32), name: &str, arguments: &str) -> Command {
+        // The build may lie where only root can go. Another process makes the copy, since a file
+        // that we had open for writing while we started a child could not be run.
+        let copy = self.directory.path().join(name);
+        if !fs::exists(&copy).unwrap() {
+            self.server
+                .spawn(Command::new("install").arg(program(name)).arg(&copy))
+                .success();
+        }
+        let mut command = self.command_at(copy, arguments);
+        command.uid(user).gid(group).current_dir("/");
+        command
+    }
+
+    fn command_at(&self, path: PathBuf, arguments: &str) -> Command {
+        let mut command = Command::new(path);
+        command
+            .args(arguments.split_whitespace())
+            .env(SOCKET_VARIABLE, self.socket())
+            .env_remove("RUST_LOG");
+        command
+    }
+
+    /// Starts one of our programs on the server.
+    pub fn start(&self, name: &str, arguments: &str) -> Process {
+        self.server.spawn(&mut self.command(name, arguments))
+    }
+
+    /// Starts usnetd on `wire` with further `arguments`, and waits until it forwards.
+    pub fn daemon_with(&self, arguments: &str) -> Process {
+        let mut daemon = self.start(
+            "usnetd",
+            &format!(
+                "--interface wire --backend {} {arguments}",
+                self.setup.backend
+            ),
+        );
+        daemon.wait_for_text("forwarding;");
+        daemon
+    }
+
+    /// Starts usnetd on `wire`, and waits until it forwards.
+    pub fn daemon(&self) -> Process {
+        self.daemon_with("")
+    }
+
+    /// Starts the test service on the library, and waits until it listens.
+    pub fn service(&self, arguments: &str) -> Process {
+        let mut service = self.start("service_usnet", arguments);
+        service.wait_for_text("listening");
+        service
+    }
+
+    /// Starts the test service on the kernel's sockets, and waits until it listens.
+    pub fn kernel_service(&self, host: &Host, address: &str) -> Process {
+        let mut service =
+            host.spawn(&mut self.command("service_kernel", &format!("serve {address}")));
+        service.wait_for_text("listening");
+        service
+    }
+
+    /// A connection to the control socket.
+    pub fn control(&self) -> Client {
+        Client::connect(&self.socket()).unwrap()
+    }
+
+    /// The daemon's report on `wire`.
+    pub fn status(&self) -> InterfaceStatus {
+        self.control().status().unwrap().interfaces.remove(0)
+    }
+}

@@ -1,0 +1,75 @@
+//! One program that is built twice, on the socket types that its parent module imports.
+//!
+//! - `serve ADDRESS` answers each connection on a thread, as [`server`] describes.
+//! - `serve-once ADDRESS` accepts one connection, drops the listener, and then answers it.
+//! - `echo ADDRESS BYTES CONNECTIONS ROUNDS` checks an echo server, with that many connections at
+//!   once in each round.
+//! - `ask ADDRESS` prints both ends of a connection as it and the server see them.
+
+mod server;
+
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::{env, thread};
+
+use usnet_tests::pattern::check_echo;
+
+use super::{TcpListener, TcpStream};
+
+pub(super) fn run() -> io::Result<()> {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    let number = |text: &str| text.parse::<usize>().map_err(io::Error::other);
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["serve", address] => {
+            for stream in listen(address)?.incoming() {
+                let stream = stream?;
+                thread::spawn(|| server::answer(stream));
+            }
+            Ok(())
+        }
+        ["serve-once", address] => {
+            let (stream, _) = listen(address)?.try_clone()?.accept()?;
+            println!("closed");
+            server::answer(stream)?;
+            // Its last words are sent, and its claim is released, in the background.
+            loop {
+                thread::park();
+            }
+        }
+        ["echo", address, bytes, connections, rounds] => {
+            let (bytes, connections) = (number(bytes)?, number(connections)?);
+            (0..number(rounds)?).try_for_each(|_| echo(address, bytes, connections))
+        }
+        ["ask", address] => {
+            let (mut stream, mut answer) = (TcpStream::connect(address)?, String::new());
+            stream.write_all(b"A")?;
+            println!("{} {}", stream.peer_addr()?, stream.local_addr()?);
+            stream.read_to_string(&mut answer)?;
+            println!("{answer}");
+            Ok(())
+        }
+        _ => Err(io::Error::other("unknown command")),
+    }
+}
+
+fn listen(address: &str) -> io::Result<TcpListener> {
+    let listener = TcpListener::bind(address)?;
+    println!("listening on {}", listener.local_addr()?);
+    Ok(listener)
+}
+
+fn echo(address: &str, bytes: usize, connections: usize) -> io::Result<()> {
+    let streams: Vec<_> = (0..connections)
+        .map(|_| TcpStream::connect(address))
+        .collect::<Result<_, _>>()?;
+    thread::scope(|scope| {
+        for mut stream in streams {
+            stream.write_all(b"E")?;
+            let clone = stream.try_clone()?;
+            scope.spawn(move || {
+                check_echo(&stream, bytes, |_| clone.shutdown(Shutdown::Write).unwrap())
+            });
+        }
+        Ok(())
+    })
+}

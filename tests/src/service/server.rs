@@ -1,0 +1,55 @@
+//! Answers one connection. Its first byte says how:
+//!
+//! - `G` begins an HTTP request. HTTP/1.1 is kept alive and HTTP/1.0 is not.
+//! - `E` echoes the rest.
+//! - `I` takes all that comes in, and `O` sends for as long as the peer reads.
+//! - `A` sends this end's address and the peer's.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+
+use super::TcpStream;
+
+const RESPONSE: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 13\r\n\r\nHello, world\n";
+const BULK: usize = 128 * 1024;
+
+pub(super) fn answer(stream: TcpStream) -> io::Result<()> {
+    let (mut reader, mut writer) = (BufReader::new(&stream), &stream);
+    let Some(&mode) = reader.fill_buf()?.first() else {
+        return Ok(());
+    };
+    if mode == b'G' {
+        return http(reader, writer);
+    }
+    reader.consume(1);
+    let mut buffer = vec![0; BULK];
+    loop {
+        match mode {
+            b'O' => writer.write_all(&buffer)?,
+            b'E' | b'I' => match reader.read(&mut buffer)? {
+                0 => return Ok(()),
+                len if mode == b'E' => writer.write_all(&buffer[..len])?,
+                _ => {}
+            },
+            _ => {
+                return writer.write_all(
+                    format!("{} {}", stream.local_addr()?, stream.peer_addr()?).as_bytes(),
+                );
+            }
+        }
+    }
+}
+
+fn http(mut reader: impl BufRead, mut writer: impl Write) -> io::Result<()> {
+    let (mut line, mut keep_alive) = (Vec::new(), true);
+    while reader.read_until(b'\n', &mut line)? > 0 {
+        keep_alive &= !line.ends_with(b" HTTP/1.0\r\n");
+        if line == b"\r\n" {
+            writer.write_all(RESPONSE)?;
+            if !keep_alive {
+                break;
+            }
+        }
+        line.clear();
+    }
+    Ok(())
+}

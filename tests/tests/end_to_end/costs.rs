@@ -1,0 +1,132 @@
+//! What the system spends: counted, never timed against a rate.
+
+use std::fs;
+use std::net::UdpSocket;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use usnet_devices::Pool;
+use usnet_devices::control::{Claim, Protocol};
+use usnet_devices::queue::Batch;
+use usnet_devices::testing::Sample;
+use usnet_tests::rig::{CLIENT, PATIENCE, SERVER, Setup, Testbed, wait_until};
+
+use crate::{at, echo, open_echo, ping};
+
+/// The processor time of all the threads of some processes.
+fn processor_time(processes: &[u32]) -> Duration {
+    let threads = processes
+        .iter()
+        .flat_map(|id| fs::read_dir(format!("/proc/{id}/task")).unwrap());
+    let statistics =
+        threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+    Duration::from_nanos(
+        statistics
+            .map(|line| line.split(' ').next().unwrap().parse::<u64>().unwrap())
+            .sum(),
+    )
+}
+
+pub(crate) fn an_idle_daemon_and_service_use_under_one_percent_of_a_core(setup: Setup) {
+    let bed = Testbed::new(setup);
+    let (daemon, service) = (bed.daemon(), bed.service("serve [::]:80"));
+    let _peer = bed.kernel_service(&bed.client, "[::]:80");
+    // With a kernel flow in the table and connections open.
+    echo(&bed.server, at(CLIENT[0], 80), 100);
+    let streams = SERVER.map(|address| open_echo(&bed.client, at(address, 80)));
+    streams.iter().for_each(ping);
+    let processes = [
+        daemon.id(),
+        bed.control().status().unwrap().forwarder,
+        service.id(),
+    ];
+
+    let (start, before) = (Instant::now(), processor_time(&processes));
+    std::thread::sleep(Duration::from_secs(3));
+    let used = processor_time(&processes) - before;
+    assert!(
+        before > Duration::ZERO && used < start.elapsed() / 100,
+        "{used:?}"
+    );
+}
+
+/// Nothing else is sent, so a held packet could be freed only by a retransmission, 200 ms later at
+/// the soonest. A thousand of those would outlast the rig's patience twice over.
+pub(crate) fn a_lone_request_waits_for_no_later_packet(setup: Setup) {
+    let bed = Testbed::new(setup);
+    let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
+    let (stream, start) = (open_echo(&bed.client, at(SERVER[0], 80)), Instant::now());
+    for _ in 0..1000 {
+        ping(&stream);
+        assert!(start.elapsed() < PATIENCE);
+    }
+}
+
+pub(crate) fn the_switch_makes_far_fewer_system_calls_than_it_moves_frames(setup: Setup) {
+    const FRAMES: u64 = 2000;
+    let bed = Testbed::new(setup);
+    let _daemon = bed.daemon();
+    let mut endpoint = bed.control();
+    let mut channel = endpoint.attach("wire", 1).unwrap();
+    endpoint
+        .claim(
+            Claim {
+                protocol: Protocol::Udp,
+                port: 9,
+                address: SERVER[0],
+                remote: None,
+            },
+            None,
+        )
+        .unwrap();
+    let peer = bed
+        .client
+        .inside(|| UdpSocket::bind(at(CLIENT[0], 9)))
+        .unwrap();
+    peer.send_to(b"resolve", at(SERVER[0], 9)).unwrap();
+    wait_until("the neighbour", || {
+        bed.client.run("ip -4 neighbour").contains("REACHABLE")
+    });
+
+    // Frames pile up in both directions while the forwarder is stopped.
+    let (before, forwarder) = (bed.status(), endpoint.status().unwrap().forwarder);
+    let mut strace = bed.server.start(&format!(
+        "strace --follow-forks --summary-only --attach {forwarder}"
+    ));
+    strace.wait_for_text("attached");
+    let signal = |signal| kill(Pid::from_raw(forwarder as i32), signal).unwrap();
+    signal(Signal::SIGSTOP);
+    let mut outgoing = Sample::udp("198.51.100.1:9", "198.51.100.2:9");
+    outgoing.macs.0 = before.interface.mac;
+    let mut pool = Pool::default();
+    for _ in 0..FRAMES {
+        peer.send_to(b"incoming", at(SERVER[0], 9)).unwrap();
+        channel.transmit[0]
+            .enqueue(outgoing.frame(), &mut pool)
+            .unwrap();
+    }
+    channel.transmit[0].flush(&mut pool);
+    signal(Signal::SIGCONT);
+    let mut batch = Batch::default();
+    let mut arrived = 0;
+    wait_until("the frames", || {
+        while !channel.receive[0].prepare_to_sleep() {
+            channel.receive[0].dequeue(&mut batch, &mut pool).unwrap();
+            arrived += batch.drain().count() as u64;
+        }
+        arrived >= FRAMES
+    });
+    wait_until("the other frames", || {
+        bed.status().frames["nic"].sent >= before.frames["nic"].sent + FRAMES
+    });
+
+    strace.stop(Signal::SIGINT);
+    let summary = strace.stderr();
+    let total = summary
+        .lines()
+        .find(|line| line.ends_with("total"))
+        .expect(&summary);
+    let calls: u64 = total.split_whitespace().nth(3).unwrap().parse().unwrap();
+    assert!(calls < 2 * FRAMES / 10, "{summary}");
+}

@@ -1,0 +1,243 @@
+//! Starting, stopping and failing to start.
+
+use std::fs;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use usnet_tests::rig::{SERVER, Setup, Testbed, wait_until};
+
+use crate::{at, echo};
+
+/// All that the daemon could change on either host.
+fn snapshot(bed: &Testbed) -> String {
+    let commands = [
+        "ip -details link",
+        "ip address",
+        "ip -4 route show table all",
+        "ip -6 route show table all",
+        "tc qdisc",
+        "tc filter show dev wire ingress",
+        "tc filter show dev wire egress",
+        "ethtool -k wire",
+    ];
+    let hosts = [&bed.server, &bed.client]
+        .into_iter()
+        .flat_map(|host| commands.map(|line| host.run(line)));
+    let files = fs::read_dir(bed.directory.path())
+        .unwrap()
+        .map(|file| format!("{:?}\n", file.unwrap().file_name()));
+    hosts.chain(files).collect()
+}
+
+/// A testbed whose server has GRO on, and what it looks like once it has settled.
+fn settled(setup: Setup) -> (Testbed, String) {
+    let bed = Testbed::new(setup);
+    bed.server.run("ethtool -K wire gro on");
+    for host in [&bed.server, &bed.client] {
+        wait_until("the link-local address", || {
+            host.run("ip -6 route show table local")
+                .contains("local fe80")
+        });
+    }
+    let before = snapshot(&bed);
+    (bed, before)
+}
+
+#[track_caller]
+fn assert_unchanged(bed: &Testbed, before: &str) {
+    let after = snapshot(bed);
+    let difference = before
+        .lines()
+        .zip(after.lines())
+        .find(|(before, after)| before != after);
+    assert_eq!((difference, before.len()), (None, after.len()));
+}
+
+fn assert_one_line(error: &str, words: &[&str]) {
+    assert!(
+        error.lines().count() == 1 && words.iter().all(|word| error.contains(word)),
+        "{error}"
+    );
+}
+
+pub(crate) fn a_signal_hands_the_interface_back_as_it_was(setup: Setup) {
+    let (bed, before) = settled(setup);
+    let _sshd = bed.kernel_service(&bed.server, "[::]:22");
+    for signal in [Signal::SIGTERM, Signal::SIGINT] {
+        let routes = bed.server.run("ip route show table all dev wire");
+        let mut daemon = bed.daemon();
+        let forwarder = bed.control().status().unwrap().forwarder;
+        assert_eq!(bed.server.run("ip route show table all dev wire"), routes);
+        assert!(
+            bed.server
+                .run("ethtool -k wire")
+                .contains("generic-receive-offload: off")
+        );
+        assert!(daemon.stop(signal).success());
+        assert!(!fs::exists(format!("/proc/{forwarder}")).unwrap());
+        assert_unchanged(&bed, &before);
+        for address in SERVER {
+            echo(&bed.client, at(address, 22), 100_000);
+        }
+    }
+}
+
+pub(crate) fn a_killed_daemon_leaves_the_host_reachable_and_the_next_cleans_up(setup: Setup) {
+    let (bed, before) = settled(setup);
+    let _sshd = bed.kernel_service(&bed.server, "[::]:22");
+    bed.daemon().stop(Signal::SIGKILL);
+    echo(&bed.client, at(SERVER[0], 22), 100_000);
+    bed.daemon().stop(Signal::SIGKILL);
+    assert!(bed.daemon().stop(Signal::SIGTERM).success());
+    // Only the first daemon knew that it had made the socket's directory.
+    fs::remove_dir(bed.socket().parent().unwrap()).unwrap();
+    assert_unchanged(&bed, &before);
+}
+
+pub(crate) fn auto_says_why_it_takes_packet_on_veth() {
+    let bed = Testbed::new(Setup::PACKET);
+    let mut daemon = bed.start("usnetd", "--interface wire");
+    daemon.wait_for_text("wire: backend packet: it is a veth device, not a physical NIC");
+    assert_eq!(bed.status().backend, "packet");
+}
+
+pub(crate) fn the_forwarder_has_no_privileges() {
+    let bed = Testbed::new(Setup::XDP);
+    let daemon = bed.daemon();
+    let status = bed.control().status().unwrap();
+    assert_eq!(status.keeper, daemon.id());
+    let threads = fs::read_dir(format!("/proc/{}/task", status.forwarder)).unwrap();
+    let threads: Vec<_> = threads
+        .map(|thread| fs::read_to_string(thread.unwrap().path().join("status")).unwrap())
+        .collect();
+    assert_eq!(threads.len(), 2);
+    for thread in threads {
+        let field = |name: &str| {
+            thread
+                .lines()
+                .find_map(|line| line.strip_prefix(name))
+                .unwrap()
+                .trim()
+        };
+        assert_eq!(
+            [field("Uid:"), field("Gid:")],
+            ["65534\t65534\t65534\t65534"; 2]
+        );
+        assert_eq!(
+            ["CapPrm:", "CapEff:", "CapInh:", "CapAmb:"].map(field),
+            ["0000000000000000"; 4]
+        );
+        assert_eq!([field("Groups:"), field("NoNewPrivs:")], ["", "1"]);
+    }
+}
+
+pub(crate) fn a_dead_forwarder_ends_the_daemon_cleanly() {
+    let (bed, before) = settled(Setup::PACKET);
+    let mut daemon = bed.daemon();
+    kill(
+        Pid::from_raw(bed.control().status().unwrap().forwarder as i32),
+        Signal::SIGABRT,
+    )
+    .unwrap();
+    assert!(
+        daemon
+            .failure()
+            .contains("usnetd: the forwarder failed (signal: 6")
+    );
+    assert_unchanged(&bed, &before);
+}
+
+pub(crate) fn a_start_that_cannot_work_says_why_in_one_line_and_changes_nothing() {
+    let (bed, _) = settled(Setup::PACKET);
+    let mut unprivileged = bed.command_as((65_534, 65_534), "usnetd", "--interface wire");
+    let file = bed.directory.path().join("notes");
+    fs::write(&file, "keep me").unwrap();
+    let before = snapshot(&bed);
+
+    assert_one_line(
+        &bed.server.spawn(&mut unprivileged).failure(),
+        &["missing privileges", "CAP_NET_ADMIN", "root"],
+    );
+    for (arguments, words) in [
+        ("--interface eth9", &["eth9", "no such interface"][..]),
+        (
+            "--interface wire --interface eth9",
+            &["eth9", "no such interface"],
+        ),
+        ("--interface wire --interface wire", &["wire", "twice"]),
+        ("--interface lo", &["lo", "not an Ethernet interface"]),
+        (
+            "--interface wire --allow-group no-such",
+            &["no-such", "no such group"],
+        ),
+        ("--interface wire --user root", &["--user root"]),
+        (
+            "--interface wire --backend xdp --xdp-zero-copy",
+            &["wire", "zero-copy", "not supported"],
+        ),
+        (
+            &format!("--interface wire --control-socket {}", file.display()),
+            &["notes", "not a socket"],
+        ),
+    ] {
+        assert_one_line(&bed.start("usnetd", arguments).failure(), words);
+        assert_unchanged(&bed, &before);
+    }
+    assert_eq!(fs::read_to_string(file).unwrap(), "keep me");
+}
+
+pub(crate) fn a_second_daemon_is_turned_away() {
+    let (bed, _) = settled(Setup::PACKET);
+    bed.server
+        .run("ip link add spare type veth peer name spare-peer");
+    let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
+    wait_until("the TAP", || {
+        !bed.server.run("ip link").contains("NO-CARRIER")
+    });
+    let before = snapshot(&bed);
+
+    let elsewhere = format!(
+        "--interface wire --control-socket {}/other/control",
+        bed.directory.path().display()
+    );
+    assert_one_line(
+        &bed.start("usnetd", &elsewhere).failure(),
+        &["wire", "another usnetd"],
+    );
+    let socket = bed.socket().display().to_string();
+    assert_one_line(
+        &bed.start("usnetd", "--interface spare").failure(),
+        &[&socket, "another usnetd"],
+    );
+    assert_unchanged(&bed, &before);
+    echo(&bed.client, at(SERVER[0], 80), 1000);
+    assert_eq!(bed.status().endpoints, 1);
+}
+
+pub(crate) fn the_operators_own_qdisc_and_filters_stay() {
+    let (bed, _) = settled(Setup::PACKET);
+    bed.server.run("tc qdisc add dev wire ingress");
+    let before = snapshot(&bed);
+    assert_one_line(
+        &bed.start("usnetd", "--interface wire").failure(),
+        &["wire", "`ingress` qdisc"],
+    );
+    assert_unchanged(&bed, &before);
+
+    bed.server.run("tc qdisc del dev wire ingress");
+    bed.server.run("tc qdisc add dev wire clsact");
+    bed.server
+        .run("tc filter add dev wire egress priority 5 u32 match u32 0 0 classid 1:1");
+    let before = snapshot(&bed);
+    assert!(bed.daemon().stop(Signal::SIGTERM).success());
+    assert_unchanged(&bed, &before);
+
+    bed.server
+        .run("tc filter add dev wire egress priority 1 u32 match u32 0 0 classid 1:1");
+    let before = snapshot(&bed);
+    assert_one_line(
+        &bed.start("usnetd", "--interface wire").failure(),
+        &["wire", "priority 1"],
+    );
+    assert_unchanged(&bed, &before);
+}

@@ -1,0 +1,91 @@
+//! What the kernel can still do, and what no longer reaches it.
+
+use std::net::UdpSocket;
+
+use usnet_devices::Pool;
+use usnet_devices::backend::{Backend, Reservation};
+use usnet_devices::packet::TcpFlags;
+use usnet_devices::testing::Sample;
+use usnet_tests::rig::{CLIENT, PATIENCE, SERVER, Setup, Testbed, wait_until};
+
+use crate::{at, echo};
+
+pub(crate) fn the_kernel_connects_out(setup: Setup) {
+    let bed = Testbed::new(setup);
+    let (_daemon, _peer) = (bed.daemon(), bed.kernel_service(&bed.client, "[::]:80"));
+    for (server, client) in SERVER.into_iter().zip(CLIENT) {
+        echo(&bed.server, at(client, 80), 20_000_000);
+        bed.server.run(&format!("ping -c1 -W60 {client}"));
+
+        let near = bed
+            .server
+            .inside(|| UdpSocket::bind(at(server, 0)))
+            .unwrap();
+        let far = bed
+            .client
+            .inside(|| UdpSocket::bind(at(client, 53)))
+            .unwrap();
+        for socket in [&near, &far] {
+            socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        }
+        near.send_to(b"question", at(client, 53)).unwrap();
+        let (_, asker) = far.recv_from(&mut [0; 16]).unwrap();
+        far.send_to(b"answer", asker).unwrap();
+        assert_eq!(near.recv(&mut [0; 16]).unwrap(), 6);
+    }
+    assert!(bed.status().frames["host"].sent > 100);
+}
+
+pub(crate) fn the_kernels_ports_cannot_be_reached(setup: Setup) {
+    let bed = Testbed::new(setup);
+    let _sshd = bed.kernel_service(&bed.server, "[::]:22");
+    let datagrams = bed.server.inside(|| UdpSocket::bind("[::]:53")).unwrap();
+    datagrams.set_nonblocking(true).unwrap();
+    let _daemon = bed.daemon();
+    let expect_drop = |probe: &mut dyn FnMut()| {
+        let before = bed.status().dropped["unsolicited"];
+        probe();
+        wait_until("the drop", || bed.status().dropped["unsolicited"] > before);
+    };
+    for address in SERVER {
+        let mut probes = Vec::new();
+        expect_drop(&mut || {
+            probes.push(bed.client.start(&format!(
+                "curl --silent --noproxy * http://{}/",
+                at(address, 22)
+            )))
+        });
+        assert!(probes.pop().unwrap().is_running());
+        expect_drop(&mut || {
+            drop(
+                bed.client
+                    .inside(|| UdpSocket::bind("[::]:0")?.send_to(b"?", at(address, 53))),
+            )
+        });
+        expect_drop(&mut || probes.push(bed.client.start(&format!("ping -c1 -W60 {address}"))));
+        assert!(probes.pop().unwrap().is_running());
+    }
+    assert_eq!(bed.server.tcp_segments(), 0);
+    assert!(datagrams.recv(&mut [0]).is_err());
+    // The port is there, and open to the host itself.
+    echo(&bed.server, at(SERVER[0], 22), 100);
+}
+
+pub(crate) fn a_tagged_frame_does_not_pass_for_an_untagged_one() {
+    let bed = Testbed::new(Setup::PACKET);
+    let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
+    let (_hooks, handover, descriptors) = bed
+        .client
+        .inside(|| Reservation::new("wire")?.prepare(Backend::Packet))
+        .unwrap();
+    let wire = &mut handover.open(descriptors).unwrap().nic.transmit[0];
+
+    let mut syn = Sample::tcp("198.51.100.2:999", "198.51.100.1:80", TcpFlags::SYN);
+    syn.macs.1 = bed.status().interface.mac;
+    let (syn, mut pool) = (syn.frame(), Pool::default());
+    let tagged = [&syn[..12], &[0x81, 0, 0, 7], &syn[12..]].concat();
+    wire.enqueue(pool.copy(&tagged, syn.offload), &mut pool)
+        .unwrap();
+    wire.flush(&mut pool);
+    wait_until("the drop", || bed.status().dropped["vlan"] == 1);
+}

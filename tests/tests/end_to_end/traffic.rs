@@ -1,0 +1,98 @@
+//! The main job: a service on the host's addresses whose packets the kernel never sees.
+
+use usnet_tests::rig::{CLIENT, Host, SERVER, Setup, Testbed};
+
+use crate::{at, echo, finish_echo, open_echo};
+
+pub(crate) fn twenty_megabytes_are_echoed_and_the_kernel_sees_no_segment(setup: Setup) {
+    let bed = Testbed::new(setup);
+    let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
+    for address in SERVER {
+        echo(&bed.client, at(address, 80), 20_000_000);
+    }
+    assert_eq!(bed.server.tcp_segments(), 0);
+    assert!(bed.client.tcp_segments() > 100);
+}
+
+pub(crate) fn many_connections_at_once_are_all_served(setup: Setup) {
+    let bed = Testbed::new(setup);
+    let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
+    let streams: Vec<_> = (0..200)
+        .map(|index| open_echo(&bed.client, at(SERVER[index % 2], 80)))
+        .collect();
+    std::thread::scope(|scope| {
+        for stream in &streams {
+            scope.spawn(|| finish_echo(stream, 10_000));
+        }
+    });
+    let report = bed
+        .client
+        .run(&format!("ab -q -c32 -n2000 http://{}/", SERVER[0]));
+    assert!(
+        report.contains("Complete requests:      2000\nFailed requests:        0"),
+        "{report}"
+    );
+    assert_eq!(bed.server.tcp_segments(), 0);
+
+    if setup.backend == "xdp" {
+        assert_eq!(bed.status().queues, setup.queues);
+        let counters = bed.server.run("ethtool -S wire");
+        let used = counters
+            .lines()
+            .filter(|line| line.contains("_xdp_redirect:") && !line.ends_with(" 0"));
+        assert_eq!(used.count(), setup.queues, "{counters}");
+    }
+}
+
+pub(crate) fn curl_is_answered_on_both_addresses(setup: Setup) {
+    let bed = Testbed::new(setup);
+    let (_daemon, mut example) = (bed.daemon(), bed.start("examples/hello", ""));
+    example.wait_for_text("listening on [::]:8080");
+    for (server, client) in SERVER.into_iter().zip(CLIENT) {
+        let page = bed.client.run(&format!(
+            "curl --silent --show-error --noproxy * http://{}/",
+            at(server, 8080)
+        ));
+        assert_eq!(page, format!("Hello, {client}, from safe Rust.\n"));
+    }
+    assert_eq!(bed.server.tcp_segments(), 0);
+}
+
+pub(crate) fn the_library_connects_out(setup: Setup) {
+    let bed = Testbed::new(setup);
+    let (_daemon, _peer) = (bed.daemon(), bed.kernel_service(&bed.client, "[::]:80"));
+    for address in CLIENT.map(|address| at(address, 80)) {
+        // One large transfer; more connections than the first ports; the same ports over and over.
+        for load in ["20000000 1 1", "1000 20 1", "1000 2 50"] {
+            bed.start("service_usnet", &format!("echo {address} {load}"))
+                .success();
+        }
+    }
+    assert_eq!(bed.server.tcp_segments(), 0);
+}
+
+pub(crate) fn a_peer_behind_a_router_is_served(setup: Setup) {
+    let (bed, far) = (Testbed::new(setup), Host::default());
+    let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
+    let _peer = bed.kernel_service(&far, "[::]:80");
+    bed.client.cable(&far, "beyond", 1);
+    bed.client.sysctl("ipv4/ip_forward", "1");
+    bed.client.sysctl("ipv6/conf/all/forwarding", "1");
+    for (version, (network, len)) in [("203.0.113.", 24), ("2001:db8:1::", 64)]
+        .into_iter()
+        .enumerate()
+    {
+        bed.client
+            .run(&format!("ip address add {network}1/{len} dev beyond"));
+        far.run(&format!("ip address add {network}2/{len} dev beyond"));
+        far.run(&format!("ip route add default via {network}1"));
+        // The service has been running since before there was such a route.
+        bed.server
+            .run(&format!("ip route add default via {}", CLIENT[version]));
+        echo(&far, at(SERVER[version], 80), 1_000_000);
+        let peer = at(format!("{network}2").parse().unwrap(), 80);
+        bed.start("service_usnet", &format!("echo {peer} 100000 1 1"))
+            .success();
+    }
+    assert_eq!(bed.server.tcp_segments(), 0);
+}

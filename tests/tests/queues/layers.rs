@@ -1,0 +1,82 @@
+//! The lossy layer does the harm that it is asked to, and the checking layer sees it.
+
+use usnet_devices::queue::Batch;
+use usnet_devices::testing::{Faults, Ledger, Lossy, Operation};
+use usnet_devices::{Offload, Pool};
+
+use crate::subjects::plain_loopback;
+
+/// Sends the numbers up to 200, and returns those that arrive.
+fn send_through(faults: Faults, seed: u64) -> (Vec<u8>, Ledger) {
+    let (subject, ledger) = (plain_loopback(), Ledger::default());
+    let lossy = Box::new(Lossy::new(subject.transmit, faults, seed));
+    let (mut transmit, mut receive) = ledger.check(lossy, subject.receive);
+    let (mut pool, mut batch, mut arrived) = (Pool::default(), Batch::default(), Vec::new());
+    for number in 0..200 {
+        transmit
+            .enqueue(pool.copy(&[number], Offload::Unverified), &mut pool)
+            .unwrap();
+    }
+    transmit.flush(&mut pool);
+    while !receive.prepare_to_sleep() {
+        receive.dequeue(&mut batch, &mut pool).unwrap();
+        for frame in batch.drain() {
+            arrived.push(frame[0]);
+            pool.recycle(frame);
+        }
+    }
+    assert_eq!(pool.outstanding(), 0);
+    (arrived, ledger)
+}
+
+pub(crate) fn each_fault_happens_and_is_noticed() {
+    let none = Faults::default();
+    let (arrived, ledger) = send_through(Faults { loss: 0.2, ..none }, 1);
+    assert!((140..180).contains(&arrived.len()) && arrived.is_sorted());
+    assert_eq!(ledger.queued(), 200 - arrived.len());
+
+    let (arrived, ledger) = send_through(
+        Faults {
+            duplication: 0.2,
+            ..none
+        },
+        1,
+    );
+    assert!((220..260).contains(&arrived.len()));
+    assert_eq!(ledger.violations().len(), arrived.len() - 200);
+    assert!(ledger.violations()[0].contains("did not own"));
+
+    let (arrived, ledger) = send_through(
+        Faults {
+            reordering: 0.2,
+            ..none
+        },
+        1,
+    );
+    assert!(arrived.len() == 200 && !arrived.is_sorted());
+    assert!(ledger.violations()[0].contains("ahead of"));
+}
+
+pub(crate) fn the_same_seed_gives_the_same_log() {
+    let log = |seed| {
+        send_through(
+            Faults {
+                loss: 0.1,
+                duplication: 0.1,
+                reordering: 0.1,
+            },
+            seed,
+        )
+        .1
+        .log()
+    };
+    assert!(log(1) == log(1) && log(1) != log(2));
+    assert!(matches!(
+        log(1)[199..202],
+        [
+            Operation::Enqueue(_),
+            Operation::Flush,
+            Operation::Dequeue(_)
+        ]
+    ));
+}

@@ -1,0 +1,115 @@
+//! Each implementation of the queue interface, as a sending end joined to a receiving end.
+
+use std::any::Any;
+
+use usnet_devices::backend::{Backend, Links, Reservation};
+use usnet_devices::queue::{Capabilities, Queues, Receive, Transmit, loopback};
+use usnet_devices::ring;
+use usnet_devices::testing::{Faults, Lossy};
+use usnet_tests::rig::{Host, wait_until};
+
+const LINK: Capabilities = Capabilities::offloading(1500);
+
+pub(crate) struct Subject {
+    pub(crate) transmit: Box<dyn Transmit>,
+    pub(crate) receive: Box<dyn Receive>,
+    /// Whatever must live as long as the two ends.
+    pub(crate) _setting: Box<dyn Any>,
+}
+
+pub(crate) type Make = fn() -> Subject;
+
+/// Those that refuse a frame when they are full and say when they wake the receiver.
+pub(crate) const IN_MEMORY: [(&str, Make); 4] = [
+    ("loopback", plain_loopback),
+    ("lossy_without_faults", faultless),
+    ("ring_to_endpoint", || shared_ring(true)),
+    ("ring_to_switch", || shared_ring(false)),
+];
+
+/// Those that cross the kernel, and need root.
+pub(crate) const DEVICES: [(&str, Make); 3] = [
+    ("packet", || nic_links(Backend::Packet)),
+    ("xdp", || nic_links(Backend::Xdp { zero_copy: false })),
+    ("tap", host_links),
+];
+
+pub(crate) fn plain_loopback() -> Subject {
+    let (transmit, receive) = loopback(LINK, 1024).unwrap();
+    Subject {
+        transmit,
+        receive,
+        _setting: Box::new(()),
+    }
+}
+
+fn faultless() -> Subject {
+    let subject = plain_loopback();
+    Subject {
+        transmit: Box::new(Lossy::new(subject.transmit, Faults::default(), 0)),
+        ..subject
+    }
+}
+
+fn join(mut from: Queues, mut to: Queues, setting: impl Any) -> Subject {
+    let (transmit, receive) = (from.transmit.remove(0), to.receive.remove(0));
+    Subject {
+        transmit,
+        receive,
+        _setting: Box::new((from, to, setting)),
+    }
+}
+
+fn shared_ring(to_endpoint: bool) -> Subject {
+    let (switch, layout, descriptors) = ring::create(1, LINK).unwrap();
+    let endpoint = ring::open(layout, descriptors, LINK).unwrap();
+    if to_endpoint {
+        join(switch, endpoint, ())
+    } else {
+        join(endpoint, switch, ())
+    }
+}
+
+/// A host whose kernel sends nothing of its own.
+fn silent_host() -> Host {
+    let host = Host::default();
+    host.sysctl("ipv6/conf/default/disable_ipv6", "1");
+    host
+}
+
+fn take_over(host: &Host, name: &str, backend: Backend) -> (Links, impl Any + use<>) {
+    host.inside(|| {
+        let (mut takeover, handover, descriptors) =
+            Reservation::new(name).unwrap().prepare(backend).unwrap();
+        let links = handover.open(descriptors).unwrap();
+        takeover.engage().unwrap();
+        (links, takeover)
+    })
+}
+
+/// From one end of a veth pair to the other.
+fn nic_links(backend: Backend) -> Subject {
+    let hosts = [silent_host(), silent_host()];
+    hosts[0].cable(&hosts[1], "wire", 1);
+    let [(from, first), (to, second)] = hosts
+        .each_ref()
+        .map(|host| take_over(host, "wire", backend));
+    join(from.nic, to.nic, (first, second, hosts))
+}
+
+/// Into the kernel on one interface, across a bridge, and out of the kernel on another.
+fn host_links() -> Subject {
+    let hosts = [silent_host(), silent_host()];
+    let host = &hosts[0];
+    host.run("ip link add bridge0 up type bridge mcast_snooping 0");
+    let [(from, first), (to, second)] = ["one", "two"].map(|name| {
+        host.cable(&hosts[1], name, 1);
+        host.run(&format!("ip link set {name} master bridge0"));
+        wait_until("the bridge", || {
+            host.run(&format!("bridge link show dev {name}"))
+                .contains("forwarding")
+        });
+        take_over(host, name, Backend::Packet)
+    });
+    join(from.host, to.host, (first, second, hosts))
+}

@@ -1,0 +1,189 @@
+//! `TcpStream`.
+
+use std::fmt;
+use std::io::{self, Read, Write};
+use std::net::{self, IpAddr, Shutdown, SocketAddr, SocketAddrV6, ToSocketAddrs};
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::Arc;
+
+use super::park::block_on;
+use super::{each_address, is_loopback};
+use crate::driver::Driver;
+use crate::stack::Socket;
+
+/// A TCP connection, as [`std::net::TcpStream`]. It is closed when its last handle is dropped.
+pub struct TcpStream(Inner);
+
+enum Inner {
+    Kernel(net::TcpStream),
+    Switched(Arc<Switched>),
+}
+
+struct Switched {
+    driver: &'static Driver,
+    socket: Arc<Socket>,
+    /// Whether the program sees an IPv6 socket, on which IPv4 addresses appear mapped.
+    ipv6: bool,
+}
+
+impl Switched {
+    fn address(&self, address: IpAddr, port: u16) -> SocketAddr {
+        match address {
+            IpAddr::V4(address) if self.ipv6 => (address.to_ipv6_mapped(), port).into(),
+            IpAddr::V6(address) if address.is_unicast_link_local() => {
+                SocketAddrV6::new(address, port, 0, self.socket.path.interface).into()
+            }
+            address => (address, port).into(),
+        }
+    }
+}
+
+impl Drop for Switched {
+    fn drop(&mut self) {
+        self.driver.stack.close(self.driver.now(), &self.socket);
+    }
+}
+
+impl TcpStream {
+    pub(super) fn kernel(stream: net::TcpStream) -> Self {
+        Self(Inner::Kernel(stream))
+    }
+
+    pub(super) fn switched(driver: &'static Driver, socket: Arc<Socket>, ipv6: bool) -> Self {
+        Self(Inner::Switched(Arc::new(Switched {
+            driver,
+            socket,
+            ipv6,
+        })))
+    }
+
+    /// Connects to the first of the addresses that accepts.
+    ///
+    /// The kernel's routes decide how: through `usnetd` where they lead out of one of its
+    /// interfaces, and otherwise, as for this host's own addresses, by a kernel socket.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`std::net::TcpStream::connect`]. For a peer on another host, also one that names
+    /// `usnetd` and its control socket if the daemon cannot be reached.
+    pub fn connect<A: ToSocketAddrs>(addr: A) -> io::Result<TcpStream> {
+        each_address(addr, |peer| {
+            if !is_loopback(peer) && !peer.ip().to_canonical().is_unspecified() {
+                let driver = Driver::get()?;
+                if let Some(socket) = driver.dial(peer)? {
+                    let stream = Self::switched(driver, Arc::clone(&socket), peer.is_ipv6());
+                    return block_on(|waker| driver.stack.poll_connected(&socket, waker))
+                        .map(|()| stream);
+                }
+            }
+            net::TcpStream::connect(peer).map(Self::kernel)
+        })
+    }
+
+    /// The address of the other end.
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        match &self.0 {
+            Inner::Kernel(stream) => stream.peer_addr(),
+            Inner::Switched(ours) => {
+                let tuple = &ours.socket.path.tuple;
+                Ok(ours.address(tuple.remote, tuple.remote_port))
+            }
+        }
+    }
+
+    /// The address of this end.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        match &self.0 {
+            Inner::Kernel(stream) => stream.local_addr(),
+            Inner::Switched(ours) => {
+                let tuple = &ours.socket.path.tuple;
+                Ok(ours.address(tuple.local, tuple.local_port))
+            }
+        }
+    }
+
+    /// Ends reading, writing or both, for all handles, and wakes the threads that are blocked in
+    /// them. What was written before is still sent.
+    pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
+        match &self.0 {
+            Inner::Kernel(stream) => stream.shutdown(how),
+            Inner::Switched(ours) => {
+                ours.driver
+                    .stack
+                    .shutdown(ours.driver.now(), &ours.socket, how)
+            }
+        }
+    }
+
+    /// Another handle on the same connection.
+    pub fn try_clone(&self) -> io::Result<TcpStream> {
+        Ok(Self(match &self.0 {
+            Inner::Kernel(stream) => Inner::Kernel(stream.try_clone()?),
+            Inner::Switched(ours) => Inner::Switched(Arc::clone(ours)),
+        }))
+    }
+}
+
+impl Read for &TcpStream {
+    fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+        match &self.0 {
+            Inner::Kernel(stream) => (&*stream).read(buf),
+            Inner::Switched(ours) => {
+                let Switched { driver, socket, .. } = &**ours;
+                block_on(|waker| driver.stack.poll_read(driver.now(), socket, buf, waker))
+            }
+        }
+    }
+}
+
+impl Write for &TcpStream {
+    /// Blocks until all of `buf` is in the socket's buffer, as a kernel socket does.
+    fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
+        let Switched { driver, socket, .. } = match &self.0 {
+            Inner::Kernel(stream) => return (&*stream).write(buf),
+            Inner::Switched(ours) => &**ours,
+        };
+        let mut written = 0;
+        block_on(|waker| {
+            driver
+                .stack
+                .poll_write_all(driver.now(), socket, buf, &mut written, waker)
+        })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Read for TcpStream {
+    fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+        (&*self).read(buf)
+    }
+}
+
+impl Write for TcpStream {
+    fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
+        (&*self).write(buf)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl fmt::Debug for TcpStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("TcpStream");
+        for (name, address) in [("addr", self.local_addr()), ("peer", self.peer_addr())] {
+            if let Ok(address) = address {
+                fields.field(name, &address);
+            }
+        }
+        fields.finish()
+    }
+}
+
+// As std's: no call runs the program's code while it holds a lock.
+impl UnwindSafe for TcpStream {}
+impl RefUnwindSafe for TcpStream {}

@@ -1,0 +1,129 @@
+//! Outgoing connections: which stack carries one, and the pool of ports that ours draws on.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, SockaddrIn6, sockopt};
+use usnet_devices::os::network::Way;
+use usnet_devices::packet::{Tuple, protocol};
+
+use super::attachment::Purpose;
+use super::{Driver, wide};
+use crate::stack::{Path, Socket};
+
+/// How many ports are added at a time, and the most there may be. That is also the most
+/// connections to one address and port; each port serves any number of destinations.
+const GROWTH: usize = 8;
+const MAX_PORTS: usize = 512;
+
+/// Ports that the kernel has allotted and keeps clear of, and that the switch gives to us.
+#[derive(Default)]
+pub(super) struct Ports {
+    numbers: Vec<u16>,
+    twins: Vec<OwnedFd>,
+}
+
+/// Binds a kernel socket that never listens to a free port of both IP versions.
+fn reserve() -> nix::Result<(OwnedFd, u16)> {
+    let open = |family| socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None);
+    match open(AddressFamily::Inet6) {
+        Err(Errno::EAFNOSUPPORT) => {
+            let twin = open(AddressFamily::Inet)?;
+            socket::bind(twin.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, 0))?;
+            let port = socket::getsockname::<SockaddrIn>(twin.as_raw_fd())?.port();
+            Ok((twin, port))
+        }
+        twin => {
+            let twin = twin?;
+            socket::setsockopt(&twin, sockopt::Ipv6V6Only, &false)?;
+            let any = std::net::SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, 0, 0, 0);
+            socket::bind(twin.as_raw_fd(), &SockaddrIn6::from(any))?;
+            let port = socket::getsockname::<SockaddrIn6>(twin.as_raw_fd())?.port();
+            Ok((twin, port))
+        }
+    }
+}
+
+impl Driver {
+    /// Starts a connection. `None` if it is the kernel's to make: the peer is on this host, or
+    /// behind an interface that the switch does not hold.
+    pub(crate) fn dial(&self, peer: SocketAddr) -> io::Result<Option<Arc<Socket>>> {
+        let (remote, scope) = match peer {
+            SocketAddr::V6(peer) if peer.ip().is_unicast_link_local() => match peer.scope_id() {
+                0 => return Err(Errno::EINVAL.into()),
+                scope => (IpAddr::V6(*peer.ip()), scope),
+            },
+            _ => (peer.ip().to_canonical(), 0),
+        };
+        let way = self.tables.lock().way_to(remote, scope)?;
+        let Way::Out { interface, source } = way else {
+            return Ok(None);
+        };
+        let mut attachment = self.attachment.lock();
+        self.ensure_attached(&mut attachment)?;
+        if !attachment
+            .endpoints
+            .iter()
+            .any(|(held, _)| held.index == interface)
+        {
+            tracing::info!(
+                "the kernel connects to {peer}: usnetd does not hold interface {interface}"
+            );
+            return Ok(None);
+        }
+        drop(attachment);
+        if peer.port() == 0 {
+            return Err(Errno::ECONNREFUSED.into());
+        }
+
+        let tuple = Tuple {
+            protocol: protocol::TCP,
+            local: source,
+            local_port: 0,
+            remote,
+            remote_port: peer.port(),
+        };
+        let mut ports = self.ports.lock();
+        loop {
+            if let Some(socket) =
+                self.stack
+                    .connect(self.now(), Path { interface, tuple }, &ports.numbers)?
+            {
+                return Ok(Some(socket));
+            }
+            self.add_ports(&mut ports)?;
+        }
+    }
+
+    fn add_ports(&self, ports: &mut Ports) -> io::Result<()> {
+        let (before, mut failure) = (ports.numbers.len(), io::Error::from(Errno::EADDRNOTAVAIL));
+        // One that another endpoint holds without a twin is skipped.
+        for _ in 0..GROWTH.min(MAX_PORTS - before) {
+            let claimed = reserve().map_err(io::Error::from).and_then(|(twin, port)| {
+                let claims = wide(
+                    &[Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()],
+                    port,
+                );
+                self.attachment
+                    .lock()
+                    .claim(&claims, &Purpose::Dialling)
+                    .map(|()| (twin, port))
+            });
+            match claimed {
+                Ok((twin, port)) => {
+                    ports.twins.push(twin);
+                    ports.numbers.push(port);
+                }
+                Err(error) => failure = error,
+            }
+        }
+        if ports.numbers.len() > before {
+            Ok(())
+        } else {
+            Err(failure)
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! A listening port: its kernel twin, its claims, and its queue in the stack.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::task::{Poll, Waker, ready};
+
+use nix::sys::socket::{getsockopt, sockopt};
+use usnet_devices::control::Claim;
+
+use super::attachment::Purpose;
+use super::{Driver, Token, narrowed, wide};
+use crate::stack::{Arrival, Listener, Socket};
+
+/// Listens until it is dropped.
+pub(crate) struct Listening {
+    pub(crate) driver: &'static Driver,
+    /// Holds the port in the kernel, and serves the peers that do not come through the switch.
+    pub(crate) twin: Arc<TcpListener>,
+    listener: Arc<Listener>,
+    claims: Vec<Claim>,
+}
+
+pub(crate) enum Accepted {
+    Wire(Arc<Socket>),
+    Kernel(TcpStream, SocketAddr),
+}
+
+impl Listening {
+    pub(crate) fn bind(driver: &'static Driver, address: SocketAddr) -> io::Result<Self> {
+        let mut attachment = driver.attachment.lock();
+        // First, so that without a daemon the kernel does not listen for even a moment.
+        driver.ensure_attached(&mut attachment)?;
+        let twin = Arc::new(TcpListener::bind(address)?);
+        twin.set_nonblocking(true)?;
+        let bound = twin.local_addr()?;
+        let mut addresses = vec![bound.ip().to_canonical()];
+        if matches!(addresses[0], IpAddr::V6(any) if any.is_unspecified())
+            && !getsockopt(&*twin, sockopt::Ipv6V6Only)?
+        {
+            addresses.push(Ipv4Addr::UNSPECIFIED.into());
+        }
+
+        let listener = driver.stack.listen(&addresses, bound.port());
+        let claims = wide(&addresses, bound.port());
+        let claimed = attachment.claim(
+            &claims,
+            &Purpose::Listening(Arc::clone(&listener), Arc::clone(&twin)),
+        );
+        drop(attachment);
+        let listening = Self {
+            driver,
+            twin,
+            listener,
+            claims,
+        };
+        claimed?;
+        driver
+            .twins
+            .lock()
+            .insert(listening.token(), Arc::clone(&listening.listener));
+        driver
+            .poller
+            .watch(listening.twin.as_fd(), listening.token())?;
+        Ok(listening)
+    }
+
+    fn token(&self) -> u64 {
+        Token::FIRST_TWIN + self.twin.as_raw_fd() as u64
+    }
+
+    pub(crate) fn poll_accept(&self, waker: &Waker) -> Poll<io::Result<Accepted>> {
+        loop {
+            if let Arrival::Wire(socket) = ready!(self.listener.poll_accept(waker))? {
+                return Poll::Ready(Ok(Accepted::Wire(socket)));
+            }
+            match self.twin.accept() {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                result => {
+                    // There may be more, and the poller reports only new ones.
+                    self.listener.announce_twin();
+                    return Poll::Ready(
+                        result.map(|(stream, peer)| Accepted::Kernel(stream, peer)),
+                    );
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let driver = self.driver;
+        driver.poller.forget(self.twin.as_fd());
+        driver.twins.lock().remove(&self.token());
+        // Accepted connections live on, each under a claim of its own, so that the port is free
+        // for another process at once.
+        let mut attachment = driver.attachment.lock();
+        for path in driver.stack.unlisten(driver.now(), &self.listener) {
+            if let Err(error) =
+                attachment.claim(&[narrowed(&path)], &Purpose::Surviving(path.interface))
+            {
+                tracing::error!("a connection is lost with its listener: {error}");
+            }
+        }
+        attachment.release(&self.claims);
+    }
+}

@@ -1,0 +1,137 @@
+//! Every tuple in use and its timer, and the listeners. No call here walks all connections, but
+//! for [`Table::sockets`].
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+
+use smoltcp::time::Instant;
+use usnet_devices::packet::Tuple;
+
+use super::connection::Remains;
+use super::handshake::Handshake;
+use super::listener::Listener;
+use super::socket::Socket;
+
+/// What a tuple is used for.
+#[derive(Clone)]
+pub(super) enum Entry {
+    HalfOpen(Handshake),
+    Open(Arc<Socket>),
+    /// Kept for a while after the end, so that old segments are not taken for a new connection's.
+    Ended(Remains),
+}
+
+/// The kinds of [`Entry`], each with the most that there may be.
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    HalfOpen,
+    Open,
+    Ended,
+}
+
+impl Kind {
+    fn limit(self) -> usize {
+        match self {
+            Self::HalfOpen | Self::Open => 16_384,
+            Self::Ended => 65_536,
+        }
+    }
+}
+
+impl Entry {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::HalfOpen(_) => Kind::HalfOpen,
+            Self::Open(_) => Kind::Open,
+            Self::Ended(_) => Kind::Ended,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Table {
+    /// Hashed by SipHash with a random key, so a peer cannot aim at it.
+    entries: HashMap<Tuple, (Entry, Option<Instant>)>,
+    timers: BTreeSet<(Instant, Tuple)>,
+    counts: [usize; 3],
+    /// By port and address, which may be a wildcard.
+    pub(super) listeners: BTreeMap<(u16, IpAddr), Arc<Listener>>,
+}
+
+impl Table {
+    pub(super) fn get(&self, tuple: &Tuple) -> Option<&Entry> {
+        self.entries.get(tuple).map(|(entry, _)| entry)
+    }
+
+    pub(super) fn count(&self, kind: Kind) -> usize {
+        self.counts[kind as usize]
+    }
+
+    pub(super) fn has_room(&self, kind: Kind) -> bool {
+        self.count(kind) < kind.limit()
+    }
+
+    /// Puts `entry` in the place of whatever the tuple had.
+    pub(super) fn insert(&mut self, tuple: Tuple, entry: Entry, timer: Option<Instant>) {
+        self.counts[entry.kind() as usize] += 1;
+        let replaced = self.entries.insert(tuple, (entry, timer));
+        self.forget(tuple, replaced);
+        self.timers.extend(timer.map(|timer| (timer, tuple)));
+    }
+
+    pub(super) fn remove(&mut self, tuple: Tuple) {
+        let removed = self.entries.remove(&tuple);
+        self.forget(tuple, removed);
+    }
+
+    fn forget(&mut self, tuple: Tuple, slot: Option<(Entry, Option<Instant>)>) {
+        if let Some((entry, timer)) = slot {
+            self.counts[entry.kind() as usize] -= 1;
+            if let Some(timer) = timer {
+                self.timers.remove(&(timer, tuple));
+            }
+        }
+    }
+
+    /// Moves the tuple's one timer.
+    pub(super) fn schedule(&mut self, tuple: Tuple, deadline: Instant) {
+        if let Some((_, timer)) = self.entries.get_mut(&tuple) {
+            if let Some(old) = timer.replace(deadline) {
+                self.timers.remove(&(old, tuple));
+            }
+            self.timers.insert((deadline, tuple));
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.timers.first().map(|&(deadline, _)| deadline)
+    }
+
+    /// Clears one timer that has run out, and returns what it was for.
+    pub(super) fn pop_due(&mut self, now: Instant) -> Option<(Tuple, Entry)> {
+        self.deadline().filter(|&deadline| deadline <= now)?;
+        let (_, tuple) = self.timers.pop_first()?;
+        let (entry, timer) = self.entries.get_mut(&tuple)?;
+        *timer = None;
+        Some((tuple, entry.clone()))
+    }
+
+    pub(super) fn listener(&self, tuple: &Tuple) -> Option<&Arc<Listener>> {
+        let any = if tuple.local.is_ipv4() {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
+        [tuple.local, any]
+            .into_iter()
+            .find_map(|address| self.listeners.get(&(tuple.local_port, address)))
+    }
+
+    pub(super) fn sockets(&self) -> impl Iterator<Item = &Arc<Socket>> {
+        self.entries.values().filter_map(|(entry, _)| match entry {
+            Entry::Open(socket) => Some(socket),
+            _ => None,
+        })
+    }
+}
