@@ -14,7 +14,7 @@ use usnet_devices::packet::Tuple;
 use crate::stack::segment;
 
 /// The size of each connection's two buffers. Their pages are touched only as they are used.
-pub(in crate::stack) const BUFFER_LEN: usize = 512 * 1024;
+pub(in crate::stack) const BUFFER_LEN: usize = 1024 * 1024;
 /// The window scale that smoltcp derives from that size.
 pub(in crate::stack) const WINDOW_SHIFT: u8 = BUFFER_LEN.ilog2() as u8 + 1 - 16;
 /// The most payload in a large segment. With its headers it stays under Linux's `gso_max_size`.
