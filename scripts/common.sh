@@ -36,6 +36,10 @@ need() {
         apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+need_test_tools() {
+    need ip:iproute2 ethtool:ethtool curl:curl ping:iputils-ping ab:apache2-utils strace:strace
+}
+
 # need_rust: makes sure of a linker and a new enough Rust, and sets `target` to cargo's directory.
 need_rust() {
     need cc:gcc /usr/include/stdio.h:libc6-dev
