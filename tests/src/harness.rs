@@ -39,7 +39,10 @@ impl Suite {
     pub fn run(self) -> ! {
         let mut arguments = Arguments::from_args();
         // Much of the time goes into waiting for other processes.
-        arguments.test_threads.get_or_insert(4);
+        // But netmap's memory is the whole machine's, and one test uses it up.
+        arguments
+            .test_threads
+            .get_or_insert(if crate::rig::has_netmap() { 1 } else { 4 });
         if self.left_out > 0 {
             eprintln!(
                 "Leaving out {} tests that need root. scripts/test runs them.",

@@ -9,7 +9,7 @@ use usnet_devices::queue::{Batch, Capabilities, Queues};
 use usnet_devices::testing::{HOST_MAC, Sample};
 use usnet_devices::{Frame, Pool, ring};
 use usnetd::forwarder::Plane;
-use usnetd::switch::{Holder, Switch};
+use usnetd::switch::{Holder, Link, Rights, Switch};
 
 /// How many frames [`InMemory::offer`] sends.
 pub const BURST: usize = 512;
@@ -34,25 +34,22 @@ fn channel() -> (Queues, Queues) {
 impl Default for InMemory {
     fn default() -> Self {
         let ((nic, wire), (host, _), (attached, endpoint)) = (channel(), channel(), channel());
-        let mut switch = Switch::new(HOST_MAC);
-        switch.set_addresses(&["198.51.100.1".parse().unwrap()]);
+        let mut switch = Switch::new(vec![HOST_MAC], true);
+        switch
+            .claims
+            .set_addresses(&["198.51.100.1".parse().unwrap()]);
         let mut plane = Plane::new(switch, nic, host, Arc::new(Poller::new().unwrap()), 0).unwrap();
         let holder = Holder {
-            endpoint: plane
-                .attach(attached, Box::new(|error| panic!("{error}")))
-                .unwrap(),
+            link: Link::Endpoint(plane.attach(attached, Rights::default(), None).unwrap()),
             user: 0,
         };
-        let claim = Claim {
-            protocol: Protocol::Tcp,
-            port: 80,
-            address: [0; 4].into(),
-            remote: None,
-        };
+        let claim = Claim::port(Protocol::TCP, [0; 4].into(), 80);
         plane.switch.claims.add(claim, holder).unwrap();
         // The kernel has a flow too, so that each frame pays for a look-up in that table.
-        let kernels = Sample::udp("198.51.100.1:53", "198.51.100.2:53").frame();
-        plane.switch.judge(usnetd::switch::Link::Host, &kernels, 0);
+        let kernels = Sample::udp("198.51.100.1:53", "198.51.100.2:53")
+            .outgoing()
+            .frame();
+        plane.switch.judge(Link::Host, &kernels, 0);
         let frame = |port| {
             Sample::tcp(
                 &format!("198.51.100.2:{port}"),

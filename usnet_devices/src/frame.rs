@@ -4,6 +4,8 @@ use std::fmt;
 use std::num::NonZeroU16;
 use std::ops::{Deref, DerefMut};
 
+use crate::os::netmap::Loan;
+
 /// The longest frame: an Ethernet header, one VLAN tag, and an IPv6 packet of the greatest length.
 pub const MAX_FRAME_LEN: usize = 14 + 4 + 40 + 65_535;
 
@@ -12,10 +14,16 @@ pub const MAX_FRAME_LEN: usize = 14 + 4 + 40 + 65_535;
 /// It cannot be cloned, and only a [`Pool`](crate::Pool) makes one. Whoever holds the value holds
 /// the buffer, and passes it on by moving it.
 pub struct Frame {
-    pub(crate) buffer: Box<[u8]>,
+    pub(crate) buffer: Buffer,
     pub(crate) len: usize,
     /// What has been checked, or is left for a later link to do.
     pub offload: Offload,
+}
+
+pub(crate) enum Buffer {
+    Heap(Box<[u8]>),
+    /// Taken out of a netmap ring, to be put into another without a copy.
+    Netmap(Loan),
 }
 
 impl Frame {
@@ -30,14 +38,20 @@ impl Deref for Frame {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.buffer[..self.len]
+        match &self.buffer {
+            Buffer::Heap(bytes) => &bytes[..self.len],
+            Buffer::Netmap(loan) => &loan.bytes()[..self.len],
+        }
     }
 }
 
 impl DerefMut for Frame {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.buffer[..self.len]
+        match &mut self.buffer {
+            Buffer::Heap(bytes) => &mut bytes[..self.len],
+            Buffer::Netmap(loan) => &mut loan.bytes_mut()[..self.len],
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Moves Ethernet frames for `usnetd` and `usnet_sockets`.
 //!
 //! Every backend and channel stands behind the two traits in [`queue`]. All of the project's
-//! `unsafe` is in `os`, and none of it looks at what a peer sent: bytes are copied out of shared
+//! `unsafe` is in `os`, and none of it looks at what a peer sent: bytes are copied out of untrusted
 //! memory first, and `packet` parses the copy.
 //!
 //! The modules that this documentation hides exist for the rest of usnet, and change with it.
@@ -14,7 +14,11 @@ pub mod backend;
 pub mod checksum;
 #[doc(hidden)]
 pub mod control;
+#[doc(hidden)]
+pub mod direct;
 mod frame;
+#[doc(hidden)]
+pub mod netmap;
 pub mod offload;
 #[allow(unsafe_code)]
 #[doc(hidden)]
@@ -28,6 +32,8 @@ pub mod ring;
 #[cfg(any(test, feature = "testing"))]
 #[doc(hidden)]
 pub mod testing;
+#[doc(hidden)]
+pub mod unix;
 
 pub use frame::{Frame, MAX_FRAME_LEN, Offload, TransportChecksum};
 pub use pool::Pool;

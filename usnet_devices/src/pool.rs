@@ -1,5 +1,7 @@
 //! Spare buffers, so that moving a frame allocates nothing once traffic is steady.
 
+use crate::frame::Buffer;
+use crate::os::netmap::Loan;
 use crate::{Frame, MAX_FRAME_LEN, Offload};
 
 const SMALL_LEN: usize = 2048;
@@ -32,7 +34,7 @@ impl Pool {
         };
         self.outstanding += 1;
         Frame {
-            buffer: spare.pop().unwrap_or_else(|| vec![0; size].into()),
+            buffer: Buffer::Heap(spare.pop().unwrap_or_else(|| vec![0; size].into())),
             len,
             offload: Offload::Unverified,
         }
@@ -50,17 +52,32 @@ impl Pool {
         frame
     }
 
+    /// A frame of the first `len` bytes of a netmap buffer.
+    #[inline]
+    pub(crate) fn adopt(&mut self, loan: Loan, len: usize) -> Frame {
+        self.outstanding += 1;
+        Frame {
+            buffer: Buffer::Netmap(loan),
+            len,
+            offload: Offload::Unverified,
+        }
+    }
+
     /// Takes a frame's buffer back. It may have come from another pool.
     #[inline]
     pub fn recycle(&mut self, frame: Frame) {
-        let (spare, limit) = if frame.buffer.len() == SMALL_LEN {
+        self.outstanding -= 1;
+        // A loan goes back to its lender by itself.
+        let Buffer::Heap(buffer) = frame.buffer else {
+            return;
+        };
+        let (spare, limit) = if buffer.len() == SMALL_LEN {
             (&mut self.small, MAX_SPARE_SMALL)
         } else {
             (&mut self.large, MAX_SPARE_LARGE)
         };
-        self.outstanding -= 1;
         if spare.len() < limit {
-            spare.push(frame.buffer);
+            spare.push(buffer);
         }
     }
 

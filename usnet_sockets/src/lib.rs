@@ -19,11 +19,13 @@
 //! Nothing needs configuring. The first socket that needs `usnetd` attaches to it at
 //! `/run/usnetd/control`, or where `USNETD_SOCKET` says, and starts one background thread. If no
 //! daemon is there the call fails: the kernel's stack is never used in its place. It carries only
-//! local traffic, and that of interfaces which `usnetd` was not given.
+//! local traffic, and that of interfaces which `usnetd` was not given. `USNET_SOCKETS` chooses other
+//! devices, with or without the daemon.
 
 #![forbid(unsafe_code)]
 
 mod blocking;
+mod config;
 mod driver;
 mod stack;
 

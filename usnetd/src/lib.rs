@@ -7,9 +7,9 @@
 #![forbid(unsafe_code)]
 #![doc(hidden)]
 
+pub mod config;
 pub mod forwarder;
 pub mod keeper;
 mod messages;
-pub mod options;
 mod privileges;
 pub mod switch;

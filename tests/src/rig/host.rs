@@ -9,11 +9,22 @@ use std::process::Command;
 use std::thread;
 
 use nix::sched::{CloneFlags, setns, unshare};
+use usnet_devices::backend::{Backend, Links, Takeover};
 
 use super::{PATIENCE, Process};
 
 /// A test host.
 pub struct Host(File);
+
+/// A hold on a test host's interface, which is handed back on that host and no other.
+pub struct Held(Host, Option<Takeover>);
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let takeover = self.1.take();
+        self.0.inside(|| drop(takeover));
+    }
+}
 
 impl Default for Host {
     fn default() -> Self {
@@ -65,9 +76,14 @@ impl Host {
             .unwrap();
     }
 
+    /// How `ip` can name the namespace.
+    pub(super) fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+
     /// Joins two hosts by a veth pair with the same name at both ends.
     pub fn cable(&self, other: &Self, name: &str, queues: usize) {
-        let far = format!("/proc/{}/fd/{}", std::process::id(), other.0.as_raw_fd());
+        let far = other.path();
         let queues = format!("numrxqueues {queues} numtxqueues {queues}");
         self.run(&format!(
             "ip link add {name} {queues} type veth peer name {name} {queues} netns {far}"
@@ -81,6 +97,20 @@ impl Host {
                     .contains("state UP")
             });
         }
+    }
+
+    /// Takes one of this host's interfaces over in this process.
+    pub fn take_over(&self, name: &str, backend: Backend) -> (Links, Held) {
+        self.inside(|| {
+            let mut takeover = Takeover::new(name).unwrap();
+            let (handover, descriptors) = takeover.prepare(backend).unwrap();
+            let links = handover.open(descriptors).unwrap();
+            takeover.engage().unwrap();
+            (
+                links,
+                Held(Self(self.0.try_clone().unwrap()), Some(takeover)),
+            )
+        })
     }
 
     /// Connects with the kernel's stack. No call on the stream waits for ever.

@@ -3,14 +3,16 @@
 mod host;
 mod process;
 mod programs;
+mod setup;
 mod testbed;
 
 use std::time::{Duration, Instant};
 
-pub use host::Host;
+pub use host::{Held, Host};
 pub use process::Process;
 pub use programs::program;
-pub use testbed::{CLIENT, SERVER, Setup, Testbed};
+pub use setup::Setup;
+pub use testbed::{CLIENT, SERVER, Testbed};
 
 /// How long anything may take before it counts as hung. No test passes by waiting this long.
 pub const PATIENCE: Duration = Duration::from_secs(100);
@@ -32,4 +34,14 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     wait_for(what, || condition().then_some(()));
+}
+
+/// Whether this is the guest that `scripts/test-guest` boots.
+pub fn in_guest() -> bool {
+    std::fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.contains("usnet.guest"))
+}
+
+/// Whether netmap's module is loaded.
+pub fn has_netmap() -> bool {
+    std::fs::exists("/dev/netmap").unwrap_or(false)
 }

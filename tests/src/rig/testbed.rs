@@ -1,6 +1,5 @@
 //! A server and a client on one cable, with the real programs.
 
-use std::fmt;
 use std::fs::{self, Permissions};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::unix::fs::PermissionsExt;
@@ -11,7 +10,7 @@ use std::process::Command;
 use tempfile::TempDir;
 use usnet_devices::control::{Client, InterfaceStatus, SOCKET_VARIABLE};
 
-use super::{Host, Process, program};
+use super::{Host, Process, Setup, program};
 
 const fn addresses(host: u8) -> [IpAddr; 2] {
     let v6 = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host as u16);
@@ -26,40 +25,8 @@ pub const SERVER: [IpAddr; 2] = addresses(1);
 /// The client's IPv4 and IPv6 address.
 pub const CLIENT: [IpAddr; 2] = addresses(2);
 
-/// How the server's interface is run.
-#[derive(Clone, Copy, Debug)]
-pub struct Setup {
-    /// The value of `--backend`.
-    pub backend: &'static str,
-    /// The veth pair's queues each way.
-    pub queues: usize,
-}
-
-impl Setup {
-    /// The `packet` backend on one queue.
-    pub const PACKET: Self = Self {
-        backend: "packet",
-        queues: 1,
-    };
-    /// The `xdp` backend on one queue.
-    pub const XDP: Self = Self {
-        backend: "xdp",
-        queues: 1,
-    };
-}
-
-impl fmt::Display for Setup {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.backend)?;
-        if self.queues > 1 {
-            write!(f, "_{}_queues", self.queues)
-        } else {
-            Ok(())
-        }
-    }
-}
-
-/// Two hosts, joined by a veth pair called `wire` that has its default offloads.
+/// Two hosts, joined by a veth pair called `wire` that has its default offloads. netmap
+/// cannot take a peer's unfinished frames, so there the client's are off.
 pub struct Testbed {
     /// Where usnetd and the services run.
     pub server: Host,
@@ -75,9 +42,38 @@ impl Testbed {
     pub fn new(setup: Setup) -> Self {
         let (server, client) = (Host::default(), Host::default());
         server.cable(&client, "wire", setup.queues);
+        Self::around(server, client, setup)
+    }
+
+    /// Makes the hosts with the test guest's two NICs, which QEMU joins to each other and to nothing
+    /// else. They can be had once.
+    pub fn on_emulated_nics(setup: Setup) -> Self {
+        assert!(super::in_guest(), "these would be a real machine's NICs");
+        let [server, client] = ["eth0", "eth1"].map(|name| {
+            let host = Host::default();
+            Process::spawn(Command::new("ip").args([
+                "link",
+                "set",
+                name,
+                "netns",
+                &host.path(),
+                "name",
+                "wire",
+                "up",
+            ]))
+            .success();
+            host
+        });
+        Self::around(server, client, setup)
+    }
+
+    fn around(server: Host, client: Host, setup: Setup) -> Self {
         for (host, [v4, v6]) in [(&server, SERVER), (&client, CLIENT)] {
             host.run(&format!("ip address add {v4}/24 dev wire"));
             host.run(&format!("ip address add {v6}/64 dev wire nodad"));
+        }
+        if setup.backend == "netmap" {
+            client.run("ethtool -K wire tx off tso off gso off");
         }
         let directory = tempfile::Builder::new()
             .prefix("usnet")
@@ -122,7 +118,14 @@ impl Testbed {
         command
             .args(arguments.split_whitespace())
             .env(SOCKET_VARIABLE, self.socket())
-            .env_remove("RUST_LOG");
+            .env_remove("RUST_LOG")
+            .env_remove("USNET_SOCKETS");
+        if !self.setup.channel.is_empty() {
+            command.env(
+                "USNET_SOCKETS",
+                format!("usnetd,channel={}", self.setup.channel),
+            );
+        }
         command
     }
 
@@ -136,8 +139,8 @@ impl Testbed {
         let mut daemon = self.start(
             "usnetd",
             &format!(
-                "--interface wire --backend {} {arguments}",
-                self.setup.backend
+                "--interface wire --backend {} {} {arguments}",
+                self.setup.backend, self.setup.flag
             ),
         );
         daemon.wait_for_text("forwarding;");

@@ -1,10 +1,14 @@
 //! The control socket, and usnetctl on it.
 
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
+use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
+use nix::sys::signal::{Signal, kill};
+use nix::sys::socket::{setsockopt, sockopt};
+use nix::unistd::Pid;
 use serde_json::{Value, json};
 use usnet_devices::control::{Claim, Protocol};
 use usnet_devices::os::Seqpacket;
@@ -56,11 +60,12 @@ pub(crate) fn usnetctl_shows_status_and_ports() {
         .collect();
     assert_eq!(
         rows[1..],
-        ["0.0.0.0:80", "[::]:80"].map(|local| ["wire", "tcp", local, "*", "0", &id, "root"])
+        ["0.0.0.0:80", "[::]:80"]
+            .map(|local| ["wire", "tcp", local, "*", "0", "ring", &id, "root"])
     );
     let ports: Value =
         serde_json::from_str(&bed.start("usnetctl", "--json ports").success()).unwrap();
-    let expected = json!({"interface": "wire", "protocol": "tcp", "port": 80, "address": "::", "endpoint": 0, "process": service.id(), "user": 0});
+    let expected = json!({"interface": "wire", "protocol": "tcp", "port": 80, "address": "::", "endpoint": 0, "channel": "ring", "process": service.id(), "user": 0});
     assert_eq!(ports[1], expected);
 }
 
@@ -141,16 +146,16 @@ pub(crate) fn a_long_list_of_ports_comes_whole() {
     let bed = Testbed::new(Setup::PACKET);
     let _daemon = bed.daemon();
     let mut endpoint = bed.control();
-    let _channel = endpoint.attach("wire", 1).unwrap();
+    let _channel = endpoint.attach("wire", &[]).unwrap();
     let address = "2001:db8:ffff:ffff:ffff:ffff:ffff:ffff".parse().unwrap();
     let remote = Some(usnet_devices::control::Remote {
         address,
-        port: 65_535,
+        port: Some(65_535),
     });
     let claims: Vec<_> = (60_000..61_000)
         .map(|port| Claim {
-            protocol: Protocol::Udp,
-            port,
+            protocol: Protocol::UDP,
+            port: Some(port),
             address,
             remote,
         })
@@ -184,6 +189,31 @@ pub(crate) fn a_client_that_never_reads_holds_nobody_up() {
     );
     let _service = bed.service("serve [::]:80");
     echo(&bed.client, at(SERVER[0], 80), 1000);
+}
+
+pub(crate) fn a_descriptor_that_is_slow_to_close_holds_nobody_up() {
+    let bed = Testbed::new(Setup::PACKET);
+    let (_daemon, socket) = (bed.daemon(), raw(&bed));
+    let listener = bed
+        .client
+        .inside(|| TcpListener::bind("127.0.0.1:0"))
+        .unwrap();
+    let mut unread = bed.client.connect(listener.local_addr().unwrap()).unwrap();
+    unread.set_nonblocking(true).unwrap();
+    while unread.write(&[0; 65_536]).is_ok() {}
+    let linger = nix::libc::linger {
+        l_onoff: 1,
+        l_linger: 3600,
+    };
+    setsockopt(&unread, sockopt::Linger, &linger).unwrap();
+    // The daemon's copy must be the last.
+    let forwarder = Pid::from_raw(bed.control().status().unwrap().forwarder as i32);
+    kill(forwarder, Signal::SIGSTOP).unwrap();
+    socket
+        .send(&json!({"version": 1, "request": "status"}), &[unread])
+        .unwrap();
+    kill(forwarder, Signal::SIGCONT).unwrap();
+    assert_eq!(socket.receive::<Value>().unwrap().0["reply"], "status");
 }
 
 pub(crate) fn an_endpoint_that_corrupts_its_ring_is_detached_alone() {

@@ -68,17 +68,9 @@ pub(crate) fn the_switch_makes_far_fewer_system_calls_than_it_moves_frames(setup
     let bed = Testbed::new(setup);
     let _daemon = bed.daemon();
     let mut endpoint = bed.control();
-    let mut channel = endpoint.attach("wire", 1).unwrap();
+    let mut channel = endpoint.attach("wire", &[]).unwrap().queues;
     endpoint
-        .claim(
-            Claim {
-                protocol: Protocol::Udp,
-                port: 9,
-                address: SERVER[0],
-                remote: None,
-            },
-            None,
-        )
+        .claim(Claim::port(Protocol::UDP, SERVER[0], 9), None)
         .unwrap();
     let peer = bed
         .client

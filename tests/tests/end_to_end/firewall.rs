@@ -3,7 +3,7 @@
 use std::net::UdpSocket;
 
 use usnet_devices::Pool;
-use usnet_devices::backend::{Backend, Reservation};
+use usnet_devices::backend::Backend;
 use usnet_devices::packet::TcpFlags;
 use usnet_devices::testing::Sample;
 use usnet_tests::rig::{CLIENT, PATIENCE, SERVER, Setup, Testbed, wait_until};
@@ -74,11 +74,8 @@ pub(crate) fn the_kernels_ports_cannot_be_reached(setup: Setup) {
 pub(crate) fn a_tagged_frame_does_not_pass_for_an_untagged_one() {
     let bed = Testbed::new(Setup::PACKET);
     let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
-    let (_hooks, handover, descriptors) = bed
-        .client
-        .inside(|| Reservation::new("wire")?.prepare(Backend::Packet))
-        .unwrap();
-    let wire = &mut handover.open(descriptors).unwrap().nic.transmit[0];
+    let (mut links, _held) = bed.client.take_over("wire", Backend::Packet);
+    let wire = &mut links.nic.transmit[0];
 
     let mut syn = Sample::tcp("198.51.100.2:999", "198.51.100.1:80", TcpFlags::SYN);
     syn.macs.1 = bed.status().interface.mac;

@@ -5,8 +5,14 @@
 mod control;
 mod costs;
 mod daemon;
+mod devices;
 mod firewall;
+mod foreign;
+mod macvtap;
+mod netmap;
+mod prototype;
 mod restarts;
+mod snapshot;
 mod sockets;
 mod traffic;
 
@@ -16,21 +22,40 @@ use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
 use usnet_tests::harness::Suite;
 use usnet_tests::pattern::{check_echo, pattern};
 use usnet_tests::privileged;
-use usnet_tests::rig::{Host, Setup};
+use usnet_tests::rig::{Host, Setup, has_netmap, in_guest};
 
-const BACKENDS: [Setup; 2] = [Setup::PACKET, Setup::XDP];
-const WITH_FOUR_QUEUES: [Setup; 4] = [
-    Setup::PACKET,
-    Setup::XDP,
-    Setup {
-        queues: 4,
-        ..Setup::PACKET
-    },
-    Setup {
-        queues: 4,
-        ..Setup::XDP
-    },
-];
+/// Each backend, with the channel that it gives unasked.
+fn backends() -> Vec<Setup> {
+    [Setup::PACKET, Setup::XDP, Setup::MACVTAP]
+        .into_iter()
+        .chain(has_netmap().then_some(Setup::NETMAP))
+        .collect()
+}
+
+/// Each backend with each channel that goes with it.
+fn pairings() -> Vec<Setup> {
+    let netmap = ["--no-zero-copy", "--isolate"].map(|flag| Setup {
+        flag,
+        ..Setup::NETMAP
+    });
+    let sockets = backends().into_iter().map(|setup| Setup {
+        channel: "socket",
+        ..setup
+    });
+    backends()
+        .into_iter()
+        .chain(sockets)
+        .chain(netmap.into_iter().filter(|_| has_netmap()))
+        .collect()
+}
+
+fn with_four_queues_too() -> impl Iterator<Item = Setup> {
+    pairings().into_iter().chain(
+        backends()
+            .into_iter()
+            .map(|setup| Setup { queues: 4, ..setup }),
+    )
+}
 
 fn main() {
     let mut suite = Suite::default();
@@ -39,28 +64,86 @@ fn main() {
         suite,
         restarts::sockets_fail_once_the_daemon_has_been_gone_for_a_minute
     );
-    privileged!(suite, for WITH_FOUR_QUEUES =>
+    privileged!(suite, for with_four_queues_too() =>
         traffic::twenty_megabytes_are_echoed_and_the_kernel_sees_no_segment,
         traffic::many_connections_at_once_are_all_served,
+    );
+    privileged!(suite, for with_four_queues_too().filter(|setup| setup.channel.is_empty()) =>
         firewall::the_kernel_connects_out,
     );
-    privileged!(suite, for BACKENDS =>
+    privileged!(suite, for pairings() =>
         traffic::curl_is_answered_on_both_addresses,
         traffic::the_library_connects_out,
         traffic::a_peer_behind_a_router_is_served,
-        firewall::the_kernels_ports_cannot_be_reached,
         costs::an_idle_daemon_and_service_use_under_one_percent_of_a_core,
         costs::a_lone_request_waits_for_no_later_packet,
-        costs::the_switch_makes_far_fewer_system_calls_than_it_moves_frames,
-        daemon::a_signal_hands_the_interface_back_as_it_was,
-        daemon::a_killed_daemon_leaves_the_host_reachable_and_the_next_cleans_up,
         restarts::a_killed_service_gets_its_port_back_at_once,
         restarts::a_service_outlives_its_daemon,
     );
+    privileged!(suite, for backends() =>
+        firewall::the_kernels_ports_cannot_be_reached,
+        daemon::a_signal_hands_the_interface_back_as_it_was,
+        daemon::a_killed_daemon_leaves_the_host_reachable_and_the_next_cleans_up,
+        daemon::the_daemon_ends_with_its_interface,
+        devices::an_address_of_ones_own_works_through_the_daemon,
+        foreign::the_python_example_is_a_stack,
+        foreign::a_static_socket_keeps_its_ports_from_one_program_to_the_next,
+        foreign::without_host_rings_a_service_answers_for_the_host,
+        prototype::a_stack_written_for_it_works,
+    );
+    privileged!(suite, for [Setup::PACKET, Setup::XDP] =>
+        costs::the_switch_makes_far_fewer_system_calls_than_it_moves_frames,
+    );
+    privileged!(suite, for ["macvtap", "usnetd"] => devices::dhcp_gives_an_address_and_renews_it);
+    if in_guest() {
+        privileged!(
+            suite,
+            daemon::auto_takes_the_best_backend_on_an_emulated_nic
+        );
+    }
+    if has_netmap() {
+        privileged!(
+            suite,
+            netmap::auto_prefers_it_and_an_unprivileged_service_gets_a_pipe,
+            netmap::the_operators_qdiscs_come_back,
+            netmap::a_pipe_whose_endpoint_is_still_there_is_not_handed_out_again,
+            netmap::static_pipes_have_several_claims_and_count_down,
+            netmap::the_library_takes_a_nic_or_a_queue_without_the_daemon,
+            netmap::two_programs_meet_on_a_vale_switch,
+            prototype::its_pipe_comes_with_the_kernels_nmreq,
+            netmap::when_pipes_run_out_the_next_endpoint_gets_a_ring,
+        );
+        if std::env::var_os("PKT_GEN").is_some_and(|path| !path.is_empty()) {
+            privileged!(suite, netmap::pkt_gen_is_an_endpoint);
+        } else {
+            eprintln!("Leaving out the test with pkt-gen: PKT_GEN names none.");
+        }
+    } else {
+        eprintln!(
+            "Leaving out the tests that need netmap's module. scripts/test-netmap runs them."
+        );
+        privileged!(
+            suite,
+            netmap::without_the_module_the_error_says_so,
+            daemon::auto_says_why_it_takes_packet_on_veth
+        );
+    }
     privileged!(
         suite,
         firewall::a_tagged_frame_does_not_pass_for_an_untagged_one,
-        daemon::auto_says_why_it_takes_packet_on_veth,
+        macvtap::addresses_and_routes_come_back_however_the_daemon_ends,
+        foreign::the_prototypes_file_configures_the_daemon,
+        prototype::bad_requests_get_er_or_are_counted_and_claim_nothing,
+        prototype::a_client_that_never_reads_holds_nobody_up,
+        prototype::a_dead_client_is_noticed_and_only_root_claims_a_protocol,
+        devices::a_passthru_macvtap_takes_the_nic_and_is_removed_even_after_a_kill,
+        devices::a_bridge_macvtap_has_addresses_of_its_own_beside_the_kernel,
+        devices::a_macvtap_that_exists_is_used_and_left,
+        devices::several_taps_lead_to_the_kernel_and_through_it,
+        devices::only_the_named_interface_is_attached_to,
+        devices::the_tuning_variables_take_effect,
+        devices::a_device_that_cannot_be_had_is_an_error_that_names_the_variable,
+        control::a_descriptor_that_is_slow_to_close_holds_nobody_up,
         daemon::the_forwarder_has_no_privileges,
         daemon::a_dead_forwarder_ends_the_daemon_cleanly,
         daemon::a_start_that_cannot_work_says_why_in_one_line_and_changes_nothing,

@@ -2,11 +2,11 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
-use std::os::fd::{AsFd, AsRawFd};
+
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use nix::sys::socket::{Shutdown, shutdown};
+
 use usnet_devices::control::{Claim, Protocol};
 use usnet_tests::rig::{SERVER, Setup, Testbed, wait_until};
 
@@ -37,21 +37,16 @@ pub(crate) fn a_killed_service_gets_its_port_back_at_once(setup: Setup) {
 pub(crate) fn a_dead_holder_never_blocks_a_claim() {
     let bed = Testbed::new(Setup::PACKET);
     let _daemon = bed.daemon();
-    let claim = Claim {
-        protocol: Protocol::Tcp,
-        port: 80,
-        address: SERVER[0],
-        remote: None,
-    };
+    let claim = Claim::port(Protocol::TCP, SERVER[0], 80);
     let mut clients: Vec<_> = (0..50).map(|_| bed.control()).collect();
     clients
         .iter_mut()
-        .for_each(|client| drop(client.attach("wire", 1).unwrap()));
+        .for_each(|client| drop(client.attach("wire", &[]).unwrap()));
     // The daemon looks at older connections first.
     while let Some(mut client) = clients.pop() {
         client.claim(claim, None).unwrap();
         // Not left to the close, which a child that another test is starting could delay.
-        shutdown(client.as_fd().as_raw_fd(), Shutdown::Both).unwrap();
+        client.hang_up();
     }
 }
 
@@ -62,6 +57,9 @@ pub(crate) fn a_service_outlives_its_daemon(setup: Setup) {
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
         streams.iter().for_each(ping);
         daemon.stop(signal);
+        if (setup.backend, signal) == ("macvtap", Signal::SIGKILL) {
+            bed.start("usnetd", "--release").success();
+        }
 
         // The kernel has the interface now, and neither serves the port nor resets its peers.
         let before = bed.server.tcp_segments();

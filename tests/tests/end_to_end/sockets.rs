@@ -79,9 +79,9 @@ pub(crate) fn a_bind_takes_only_its_own_addresses() {
             .parse()
             .unwrap();
         let ports = bed.control().ports("wire").unwrap();
-        let own = ports
-            .iter()
-            .filter(|held| held.process == service.id() as i32 && held.claim.port == port);
+        let own = ports.iter().filter(|held| {
+            held.process == Some(service.id() as i32) && held.claim.port == Some(port)
+        });
         own.map(|held| held.claim.address.to_string())
             .collect::<Vec<_>>()
             .join(" ")

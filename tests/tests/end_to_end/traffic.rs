@@ -12,6 +12,8 @@ pub(crate) fn twenty_megabytes_are_echoed_and_the_kernel_sees_no_segment(setup: 
     }
     assert_eq!(bed.server.tcp_segments(), 0);
     assert!(bed.client.tcp_segments() > 100);
+    let channel = bed.control().ports("wire").unwrap()[0].channel.unwrap();
+    assert_eq!(channel.to_string(), setup.expected_channel());
 }
 
 pub(crate) fn many_connections_at_once_are_all_served(setup: Setup) {

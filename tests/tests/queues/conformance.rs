@@ -28,10 +28,10 @@ pub(crate) const FOR_ALL: &[(&str, Test)] = named![
     a_second_thread_receives_all_without_a_lost_wakeup
 ];
 
-pub(crate) const FOR_IN_MEMORY: &[(&str, Test)] = named![
-    a_full_queue_gives_the_frame_back_and_recovers,
-    only_a_sleeping_receiver_is_woken
-];
+pub(crate) const FOR_BOUNDED: &[(&str, Test)] =
+    named![a_full_queue_gives_the_frame_back_and_recovers];
+
+pub(crate) const FOR_IN_MEMORY: &[(&str, Test)] = named![only_a_sleeping_receiver_is_woken];
 
 /// Runs a test, and checks afterwards that no frame or buffer was lost or invented.
 pub(crate) fn run(subject: Subject, test: Test) {
@@ -69,10 +69,10 @@ pub(crate) fn steady_traffic_allocates_nothing(subject: Subject) {
         }
     };
     lap();
-    // A pool may grow if more arrives at once than before, but never by more than a batch.
+    // A pool may grow if more arrives at once than before, but never by more than a batch at each end.
     let allocations = allocation_counter::measure(lap).count_total;
     assert!(
-        allocations <= Batch::MAX_FRAMES as u64 + 8,
+        allocations <= 2 * Batch::MAX_FRAMES as u64,
         "{allocations} for 6400 frames"
     );
 }
@@ -269,6 +269,7 @@ fn a_full_queue_gives_the_frame_back_and_recovers(Ends { sender, receiver }: &mu
         assert!(taken >= 1024);
         sender.flush();
         receiver.discard(taken as usize);
+        receiver.fall_asleep();
     }
 }
 

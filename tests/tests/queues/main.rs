@@ -6,35 +6,33 @@ mod conformance;
 mod layers;
 mod subjects;
 
+use usnet_devices::queue::Batch;
+use usnet_devices::testing::simulated_pipes;
+use usnet_devices::{Offload, Pool};
 use usnet_tests::harness::Suite;
 use usnet_tests::in_memory::{BURST, InMemory};
+use usnet_tests::rig::has_netmap;
 
-use conformance::{FOR_ALL, FOR_IN_MEMORY, steady_traffic_allocates_nothing};
+use conformance::{FOR_ALL, FOR_BOUNDED, FOR_IN_MEMORY, Test, steady_traffic_allocates_nothing};
+use subjects::Make;
 
 fn main() {
     let mut suite = Suite::default();
-    for (subject, make) in subjects::IN_MEMORY {
-        for &(name, test) in FOR_ALL.iter().chain(FOR_IN_MEMORY) {
-            suite.add(format!("{subject}::{name}"), move || {
-                conformance::run(make(), test)
-            });
-        }
-        suite.add(
-            format!("{subject}::steady_traffic_allocates_nothing"),
-            move || steady_traffic_allocates_nothing(make()),
-        );
+    for subject in subjects::IN_MEMORY {
+        tests(subject, &[FOR_BOUNDED, FOR_IN_MEMORY])
+            .for_each(|(name, test)| suite.add(name, test));
     }
-    for (subject, make) in subjects::DEVICES {
-        for &(name, test) in FOR_ALL {
-            suite.add_privileged(format!("{subject}::{name}"), move || {
-                conformance::run(make(), test)
-            });
-        }
-        suite.add_privileged(
-            format!("{subject}::steady_traffic_allocates_nothing"),
-            move || steady_traffic_allocates_nothing(make()),
-        );
+    for subject in subjects::BOUNDED {
+        tests(subject, &[FOR_BOUNDED]).for_each(|(name, test)| suite.add(name, test));
     }
+    let netmap = has_netmap().then_some(("netmap_pipe", subjects::netmap_pipe as Make));
+    for subject in subjects::DEVICES.into_iter().chain(netmap) {
+        tests(subject, &[]).for_each(|(name, test)| suite.add_privileged(name, test));
+    }
+    suite.add(
+        "netmap_layout::a_frame_passes_between_pipes_in_its_own_buffer",
+        a_frame_passes_between_pipes_in_its_own_buffer,
+    );
     suite.add(
         "layers::each_fault_happens_and_is_noticed",
         layers::each_fault_happens_and_is_noticed,
@@ -60,4 +58,48 @@ fn forwarding_allocates_nothing() {
     };
     assert!(burst() > 0, "the first burst fills the pool");
     assert_eq!((0..200).map(|_| burst()).sum::<u64>(), 0);
+}
+
+/// The tests for every queue, and `further` ones, for one subject.
+fn tests(
+    (subject, make): (&'static str, Make),
+    further: &[&[(&'static str, Test)]],
+) -> impl Iterator<Item = (String, Box<dyn FnOnce() + Send>)> {
+    let checked = [FOR_ALL, &further.concat()]
+        .concat()
+        .into_iter()
+        .map(move |(name, test)| {
+            (
+                name,
+                Box::new(move || conformance::run(make(), test)) as Box<dyn FnOnce() + Send>,
+            )
+        });
+    let counted = (
+        "steady_traffic_allocates_nothing",
+        Box::new(move || steady_traffic_allocates_nothing(make())) as _,
+    );
+    checked
+        .chain([counted])
+        .map(move |(name, test)| (format!("{subject}::{name}"), test))
+}
+
+/// For more laps than there are slots or spare buffers, so that each comes round again.
+fn a_frame_passes_between_pipes_in_its_own_buffer() {
+    let mut pipes = simulated_pipes(2, true).unwrap();
+    let (mut pool, mut batch) = (Pool::default(), Batch::default());
+    for number in 0..5000_u32 {
+        let mut frame = pool.copy(&number.to_be_bytes(), Offload::Unverified);
+        let places = [0, 1].map(|pipe| {
+            let [near, far] = &mut pipes[pipe];
+            near.transmit[0]
+                .enqueue(std::mem::replace(&mut frame, pool.take(0)), &mut pool)
+                .unwrap();
+            near.transmit[0].flush(&mut pool);
+            far.receive[0].dequeue(&mut batch, &mut pool).unwrap();
+            pool.recycle(std::mem::replace(&mut frame, batch.drain().next().unwrap()));
+            frame.as_ptr()
+        });
+        assert_eq!((places[0], &*frame), (places[1], &number.to_be_bytes()[..]));
+        pool.recycle(frame);
+    }
 }

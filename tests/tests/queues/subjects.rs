@@ -1,11 +1,15 @@
 //! Each implementation of the queue interface, as a sending end joined to a receiving end.
 
 use std::any::Any;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixDatagram;
+use std::sync::atomic::{AtomicU16, Ordering};
 
-use usnet_devices::backend::{Backend, Links, Reservation};
+use usnet_devices::backend::Backend;
+use usnet_devices::direct::Device;
 use usnet_devices::queue::{Capabilities, Queues, Receive, Transmit, loopback};
-use usnet_devices::ring;
-use usnet_devices::testing::{Faults, Lossy};
+use usnet_devices::testing::{Faults, Lossy, simulated_pipes};
+use usnet_devices::{ring, unix};
 use usnet_tests::rig::{Host, wait_until};
 
 const LINK: Capabilities = Capabilities::offloading(1500);
@@ -27,8 +31,16 @@ pub(crate) const IN_MEMORY: [(&str, Make); 4] = [
     ("ring_to_switch", || shared_ring(false)),
 ];
 
+/// Those that refuse a frame when they are full, and leave waking to the kernel.
+pub(crate) const BOUNDED: [(&str, Make); 2] = [
+    ("netmap_layout_copying", || simulated_pipe(false)),
+    ("netmap_layout_swapping", || simulated_pipe(true)),
+];
+
 /// Those that cross the kernel, and need root.
-pub(crate) const DEVICES: [(&str, Make); 3] = [
+pub(crate) const DEVICES: [(&str, Make); 5] = [
+    ("macvtap", || nic_links(Backend::Macvtap)),
+    ("unix_socket", unix_socket),
     ("packet", || nic_links(Backend::Packet)),
     ("xdp", || nic_links(Backend::Xdp { zero_copy: false })),
     ("tap", host_links),
@@ -70,6 +82,33 @@ fn shared_ring(to_endpoint: bool) -> Subject {
     }
 }
 
+fn simulated_pipe(zero_copy: bool) -> Subject {
+    let [from, to] = simulated_pipes(1, zero_copy).unwrap().remove(0);
+    join(from, to, ())
+}
+
+fn unix_socket() -> Subject {
+    let (one, other) = UnixDatagram::pair().unwrap();
+    unix::enlarge(one.as_fd()).unwrap();
+    join(
+        unix::open(one.into(), 1500).unwrap(),
+        unix::open(other.into(), 1500).unwrap(),
+        (),
+    )
+}
+
+/// A real pipe, which needs netmap's module.
+pub(crate) fn netmap_pipe() -> Subject {
+    static NUMBER: AtomicU16 = AtomicU16::new(0);
+    let number = NUMBER.fetch_add(1, Ordering::Relaxed);
+    let [from, to] = ['{', '}'].map(|end| {
+        Device::netmap(&format!("vale9:p{number}{end}1"), None)
+            .unwrap()
+            .queues
+    });
+    join(from, to, ())
+}
+
 /// A host whose kernel sends nothing of its own.
 fn silent_host() -> Host {
     let host = Host::default();
@@ -77,23 +116,12 @@ fn silent_host() -> Host {
     host
 }
 
-fn take_over(host: &Host, name: &str, backend: Backend) -> (Links, impl Any + use<>) {
-    host.inside(|| {
-        let (mut takeover, handover, descriptors) =
-            Reservation::new(name).unwrap().prepare(backend).unwrap();
-        let links = handover.open(descriptors).unwrap();
-        takeover.engage().unwrap();
-        (links, takeover)
-    })
-}
-
 /// From one end of a veth pair to the other.
 fn nic_links(backend: Backend) -> Subject {
     let hosts = [silent_host(), silent_host()];
     hosts[0].cable(&hosts[1], "wire", 1);
-    let [(from, first), (to, second)] = hosts
-        .each_ref()
-        .map(|host| take_over(host, "wire", backend));
+    let [(from, first), (to, second)] =
+        hosts.each_ref().map(|host| host.take_over("wire", backend));
     join(from.nic, to.nic, (first, second, hosts))
 }
 
@@ -109,7 +137,7 @@ fn host_links() -> Subject {
             host.run(&format!("bridge link show dev {name}"))
                 .contains("forwarding")
         });
-        take_over(host, name, Backend::Packet)
+        host.take_over(name, Backend::Packet)
     });
     join(from.host, to.host, (first, second, hosts))
 }

@@ -1,35 +1,42 @@
 //! Takes over a NIC, and yields the queues of its NIC link and its host link.
 //!
-//! The interface keeps its addresses and routes, and the kernel goes on using it: tc hooks turn
-//! the kernel's frames to a TAP, and make what is written there arrive as if from the NIC.
-//!
-//! The work is split between two processes. A privileged one calls [`Reservation::new`] and
-//! [`Reservation::prepare`], and passes the [`Handover`] on. The other calls [`Handover::open`].
-//! Only then does [`Takeover::engage`] divert the traffic, so that no frame is lost at the start.
+//! The work is split between two processes. A privileged one makes a [`Takeover`], prepares a
+//! backend, and passes the [`Handover`] on. The other calls [`Handover::open`]. Only then does
+//! [`Takeover::engage`] divert the traffic, so that as little as possible is lost at the start.
 
+mod handover;
 mod hooks;
+mod lease;
+mod migration;
 mod packet;
 mod programs;
-mod tap;
+pub(crate) mod tap;
 mod vnet;
 mod xdp;
 
 use std::fmt;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
 
+use netlink_packet_route::link::{LinkAttribute, LinkFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::control::Interface;
+use crate::netmap::{self, Part, Registration, Wishes};
+use crate::os::ethtool::{self, Offloads};
 use crate::os::link::Link;
+use crate::os::macvtap::Macvtap;
 use crate::os::netlink::Netlink;
-use crate::os::{self, Context};
-use crate::queue::Queues;
-use hooks::Hooks;
+use crate::os::{Context, qdisc, tc, while_busy};
+use handover::Details;
+pub use handover::{Handover, Links};
+use hooks::Gates;
+use lease::Lease;
+
+/// netmap buffers that frames may be lent. Without one, a frame is copied.
+const SPARE_BUFFERS: u32 = 1024;
 
 /// A way to reach a NIC.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Backend {
     /// `AF_PACKET`, on any Ethernet interface.
@@ -39,6 +46,13 @@ pub enum Backend {
         /// Whether the NIC must write straight into our memory.
         zero_copy: bool,
     },
+    /// netmap, where its module is loaded.
+    Netmap {
+        /// Whether frames pass between its ports by trading buffers.
+        zero_copy: bool,
+    },
+    /// A macvtap in passthru mode. The kernel's addresses and routes move to the TAP.
+    Macvtap,
 }
 
 impl fmt::Display for Backend {
@@ -46,71 +60,70 @@ impl fmt::Display for Backend {
         f.write_str(match self {
             Self::Packet => "packet",
             Self::Xdp { .. } => "xdp",
+            Self::Netmap { .. } => "netmap",
+            Self::Macvtap => "macvtap",
         })
     }
 }
 
-/// Tries again for up to a second while the error is `ResourceBusy`, as it is for a moment after
-/// an earlier owner has died.
-pub fn while_busy<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    let deadline = Instant::now() + Duration::from_secs(1);
-    loop {
-        match attempt() {
-            Err(error)
-                if error.kind() == io::ErrorKind::ResourceBusy && Instant::now() < deadline =>
-            {
-                std::thread::sleep(Duration::from_millis(5));
-            }
-            result => return result,
-        }
-    }
+/// What a backend holds that ends with the process.
+enum Hold {
+    Hooks(Gates, Option<xdp::Redirect>),
+    Macvtap {
+        _device: Macvtap,
+    },
+    /// The descriptors themselves hold the NIC.
+    Netmap,
 }
 
-/// The sole right to take over one NIC, which has not been touched yet.
-///
-/// The right is the NIC's TAP: its name follows from the NIC's index, only a privileged process in
-/// the same network namespace can make it, and it goes away with its last owner.
-pub struct Reservation {
+/// The privileged side's hold on one NIC. Dropping it hands the NIC back as it was; on netmap, the
+/// queues must be closed first.
+pub struct Takeover {
+    // Dropped in this order: veth ties its offloads to having an XDP program.
+    hold: Option<Hold>,
+    lease: Lease,
     nic: Link,
-    interface: Interface,
-    tap: Link,
-    device: OwnedFd,
 }
 
-impl Reservation {
-    /// Reserves the interface called `name`.
+impl Takeover {
+    /// Reserves the interface called `name`. It changes nothing, but to undo what an earlier owner
+    /// that was killed has left.
     pub fn new(name: &str) -> io::Result<Self> {
-        let mut netlink = Netlink::open()?;
-        let nic = Link::by_name(&mut netlink, name)?;
-        let mac = nic
-            .mac
-            .ok_or_else(|| io::Error::other("it is not an Ethernet interface"))?;
-        let interface = Interface {
-            name: nic.name.clone(),
-            index: nic.index,
-            mac,
-            mtu: nic.mtu,
-        };
-        let tap_name = format!("usnet{}", nic.index);
-        let device = match while_busy(|| os::tap::create(&tap_name)) {
-            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
-                let message = format!("another usnetd holds it (the device {tap_name} exists)");
-                return Err(io::Error::new(error.kind(), message));
-            }
-            result => result.context("creating a TAP")?,
-        };
-        let tap = Link::by_name(&mut netlink, &tap_name)?;
+        let nic = Link::by_name(&mut Netlink::open()?, name)?;
+        nic.interface()?;
         Ok(Self {
+            hold: None,
+            lease: Lease::take(nic.index)?,
             nic,
-            interface,
-            tap,
-            device,
         })
     }
 
-    /// The reserved interface.
-    pub fn interface(&self) -> &Interface {
-        &self.interface
+    /// Undoes what killed owners have left on any interface. Returns each interface that is or was
+    /// held, with the outcome.
+    pub fn release_all() -> io::Result<Vec<(String, io::Result<()>)>> {
+        let mut netlink = Netlink::open()?;
+        let release = |nic: u32| {
+            let name = Link::by_index(&mut netlink, nic)
+                .map_or_else(|_| format!("interface {nic}"), |link| link.name);
+            (name, Lease::take(nic).map(drop))
+        };
+        Ok(Lease::taken()?.into_iter().map(release).collect())
+    }
+
+    /// Whether the NIC has been removed.
+    pub fn is_gone(&mut self) -> bool {
+        Link::by_index(&mut self.lease.netlink, self.nic.index)
+            .is_err_and(|error| error.kind() == ErrorKind::NotFound)
+    }
+
+    /// The NIC's name.
+    pub fn name(&self) -> &str {
+        &self.nic.name
+    }
+
+    /// The interfaces on which the kernel may see the wire's frames: the NIC, then its TAP.
+    pub fn indexes(&self) -> [u32; 2] {
+        [self.nic.index, self.lease.tap.index]
     }
 
     /// The kind of software device that it is, such as `veth`; `None` for a NIC with a driver.
@@ -118,93 +131,145 @@ impl Reservation {
         self.nic.kind.as_deref()
     }
 
-    /// Sets everything up, and diverts nothing yet. After an error the NIC is as it was.
-    pub fn prepare(&self, backend: Backend) -> io::Result<(Takeover, Handover, Vec<OwnedFd>)> {
-        let hooks = Hooks::install(&self.nic, &self.tap)?;
-        let (redirect, xdp, mut descriptors) = match backend {
+    /// Sets a backend up. After an error the NIC is as it was.
+    pub fn prepare(&mut self, backend: Backend) -> io::Result<(Handover, Vec<OwnedFd>)> {
+        self.set_up(backend).or_else(|error| {
+            self.hold = None;
+            self.lease.undo().and(Err(error))
+        })
+    }
+
+    fn set_up(&mut self, backend: Backend) -> io::Result<(Handover, Vec<OwnedFd>)> {
+        let mut interface = self.nic.interface()?;
+        let (details, descriptors) = match backend {
             Backend::Packet => {
+                self.disable(Offloads::Gro)?;
+                self.hold = Some(Hold::Hooks(self.install_hooks()?, None));
                 let socket =
                     packet::prepare(self.nic.index, self.nic.mtu).context("opening AF_PACKET")?;
-                (None, None, vec![socket])
+                (
+                    Details::Packet,
+                    vec![socket, self.lease.device.try_clone()?],
+                )
             }
             Backend::Xdp { zero_copy } => {
-                let (redirect, settings, sockets) = xdp::Redirect::attach(&self.nic, zero_copy)?;
-                (Some(redirect), Some(settings), sockets)
+                self.disable(Offloads::Receive)?;
+                let gates = self.install_hooks()?;
+                let (redirect, settings, mut descriptors) =
+                    xdp::Redirect::attach(&self.nic, zero_copy)?;
+                self.hold = Some(Hold::Hooks(gates, Some(redirect)));
+                descriptors.push(self.lease.device.try_clone()?);
+                (Details::Xdp(settings), descriptors)
             }
-        };
-        descriptors.push(self.device.try_clone()?);
-        let takeover = Takeover {
-            redirect,
-            hooks,
-            _reserved: self.device.try_clone()?,
+            Backend::Macvtap => {
+                self.disable(Offloads::Gro)?;
+                let Lease { netlink, tap, .. } = &mut self.lease;
+                tap.set(netlink, LinkAttribute::Address(interface.mac.into()))?;
+                tap.set(netlink, LinkAttribute::Mtu(interface.mtu as u32))?;
+                migration::copy_settings(&self.nic, tap);
+                tap.bring_up(netlink, LinkFlags::empty())
+                    .context("bringing the TAP up")?;
+                interface.index = tap.index;
+                let (macvtap, device) =
+                    Macvtap::create(&self.nic, None).context("creating a macvtap")?;
+                self.hold = Some(Hold::Macvtap { _device: macvtap });
+                (
+                    Details::Macvtap,
+                    vec![device, self.lease.device.try_clone()?],
+                )
+            }
+            Backend::Netmap { zero_copy } => self.register(zero_copy)?,
         };
         Ok((
-            takeover,
             Handover {
-                interface: self.interface.clone(),
-                xdp,
+                interface,
+                backend,
+                details,
             },
             descriptors,
         ))
     }
-}
 
-/// The privileged side's hold on a NIC. Dropping it hands the NIC back as it was.
-pub struct Takeover {
-    // Dropped in this order: veth ties its GRO setting to having an XDP program, and the next
-    // owner must not start before we are done.
-    redirect: Option<xdp::Redirect>,
-    hooks: Hooks,
-    _reserved: OwnedFd,
-}
+    fn disable(&mut self, offloads: Offloads) -> io::Result<()> {
+        let before = ethtool::requested(&self.nic.name).context("reading its offloads")?;
+        self.lease.note(|changes| changes.offloads = before)?;
+        ethtool::disable(&self.nic.name, offloads).context("turning offloads off")
+    }
 
-impl Takeover {
+    fn install_hooks(&mut self) -> io::Result<Gates> {
+        let added = tc::ensure_qdisc(&mut self.lease.netlink, self.nic.index)
+            .context("adding a clsact qdisc")?;
+        self.lease
+            .note(|changes| (changes.hooks, changes.added_clsact) = (true, added))?;
+        Gates::install(&mut self.lease.netlink, &self.nic, &self.lease.tap)
+    }
+
+    fn register(&mut self, zero_copy: bool) -> io::Result<(Details, Vec<OwnedFd>)> {
+        netmap::check_available()?;
+        if !self.nic.is_up {
+            return Err(io::Error::other(
+                "it is down, and netmap would block until it is up",
+            ));
+        }
+        self.disable(Offloads::All)?;
+        let root = qdisc::root(&mut self.lease.netlink, self.nic.index)?;
+        self.lease.qdiscs = qdisc::Tree::save(&mut self.lease.netlink, self.nic.index)?;
+        self.lease.note(|changes| changes.root_qdisc = Some(root))?;
+        let open = |part, spare_buffers| {
+            while_busy(|| {
+                Registration::open(
+                    &self.nic.name,
+                    part,
+                    Wishes {
+                        spare_buffers,
+                        poll_sends: false,
+                    },
+                )
+            })
+            .context("opening it in netmap")
+        };
+        let (nic, nic_device) = open(Part::All, if zero_copy { SPARE_BUFFERS } else { 0 })?;
+        let (host, host_device) = open(Part::Host, 0)?;
+        self.hold = Some(Hold::Netmap);
+        Ok((Details::Netmap { nic, host }, vec![nic_device, host_device]))
+    }
+
     /// Diverts all traffic to the queues, which must be open by now.
     pub fn engage(&mut self) -> io::Result<()> {
-        self.hooks.engage()?;
-        self.redirect.as_mut().map_or(Ok(()), xdp::Redirect::engage)
-    }
-}
-
-/// What the forwarding side needs, beside the descriptors, to open the queues.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Handover {
-    interface: Interface,
-    xdp: Option<xdp::Settings>,
-}
-
-/// The two links that a backend yields.
-#[non_exhaustive]
-pub struct Links {
-    /// To and from the wire.
-    pub nic: Queues,
-    /// To and from the kernel.
-    pub host: Queues,
-}
-
-impl Handover {
-    /// The interface that is being taken over.
-    pub fn interface(&self) -> &Interface {
-        &self.interface
+        match &mut self.hold {
+            Some(Hold::Hooks(gates, redirect)) => {
+                gates.shut()?;
+                redirect.as_mut().map_or(Ok(()), xdp::Redirect::engage)
+            }
+            Some(Hold::Macvtap { .. }) => {
+                self.lease.note(|changes| changes.moved_addresses = true)?;
+                migration::migrate(&mut self.lease.netlink, &self.nic, &self.lease.tap)
+            }
+            Some(Hold::Netmap) | None => Ok(()),
+        }
     }
 
-    /// The backend that was prepared.
-    pub fn backend(&self) -> Backend {
-        self.xdp.map_or(Backend::Packet, |settings| Backend::Xdp {
-            zero_copy: settings.zero_copy,
-        })
+    /// Whether the NIC can be handed back only once the queues are closed.
+    pub fn is_held_by_queues(&self) -> bool {
+        matches!(self.hold, Some(Hold::Netmap))
     }
 
-    /// Opens the queues. Using them takes no privileges; opening `xdp`'s takes `CAP_IPC_LOCK`, or
-    /// leave to lock 16 MiB for each queue.
-    pub fn open(&self, mut descriptors: Vec<OwnedFd>) -> io::Result<Links> {
-        let Interface { index, mtu, .. } = self.interface;
-        let missing = || io::Error::new(io::ErrorKind::InvalidInput, "a descriptor is missing");
-        let host = tap::open(descriptors.pop().ok_or_else(missing)?, mtu)?;
-        let nic = match self.xdp {
-            None => packet::open(descriptors.pop().ok_or_else(missing)?, mtu)?,
-            Some(settings) => xdp::open(descriptors, index, mtu, settings)?,
-        };
-        Ok(Links { nic, host })
+    /// Opens one end of a netmap pipe in the NIC's region. The error is `ResourceBusy` if anyone
+    /// still has that end open.
+    pub fn open_pipe(&self, end: Part, poll_sends: bool) -> io::Result<(Registration, OwnedFd)> {
+        match self.hold {
+            Some(Hold::Netmap) => Registration::open(
+                &self.nic.name,
+                end,
+                Wishes {
+                    poll_sends,
+                    ..Wishes::default()
+                },
+            ),
+            _ => Err(io::Error::new(
+                ErrorKind::Unsupported,
+                "pipes need the netmap backend",
+            )),
+        }
     }
 }

@@ -16,7 +16,7 @@ use nix::sys::uio::readv;
 use super::programs::SWITCHED;
 use super::vnet;
 use crate::os::Mapping;
-use crate::os::socket::{self, SEND_MANY};
+use crate::os::socket::{self, MANY};
 use crate::packet::ethertype;
 use crate::queue::{Batch, Capabilities, Flushed, Full, Queues, Receive, Transmit};
 use crate::{Frame, MAX_FRAME_LEN, Pool};
@@ -74,7 +74,7 @@ pub(super) fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
     let sender = Sender {
         socket: socket.try_clone()?,
         mtu,
-        waiting: Vec::with_capacity(SEND_MANY),
+        waiting: Vec::with_capacity(MANY),
         lost: 0,
     };
     let receiver = Receiver {
@@ -202,7 +202,7 @@ struct Sender {
 
 impl Sender {
     fn send_waiting(&mut self, pool: &mut Pool) {
-        let mut messages = [[IoSlice::new(&[]); 2]; SEND_MANY];
+        let mut messages = [[IoSlice::new(&[]); 2]; MANY];
         for (message, (header, frame)) in messages.iter_mut().zip(&self.waiting) {
             *message = [IoSlice::new(header), IoSlice::new(frame)];
         }
@@ -237,7 +237,7 @@ impl Transmit for Sender {
 
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full> {
         self.waiting.push((vnet::encode(&frame), frame));
-        if self.waiting.len() == SEND_MANY {
+        if self.waiting.len() == MANY {
             self.send_waiting(pool);
         }
         Ok(())

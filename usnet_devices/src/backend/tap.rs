@@ -1,4 +1,4 @@
-//! The host link's queues: a TAP, which moves one frame a call.
+//! The queues of a TAP or a macvtap, which moves one frame a call.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -10,7 +10,7 @@ use super::vnet;
 use crate::queue::{Batch, Capabilities, Flushed, Full, Queues, Receive, Transmit};
 use crate::{Frame, MAX_FRAME_LEN, Pool};
 
-pub(super) fn open(device: OwnedFd, mtu: usize) -> io::Result<Queues> {
+pub(crate) fn open(device: OwnedFd, mtu: usize) -> io::Result<Queues> {
     let sender = Sender {
         device: device.try_clone()?,
         mtu,
@@ -20,6 +20,7 @@ pub(super) fn open(device: OwnedFd, mtu: usize) -> io::Result<Queues> {
         Receiver {
             device,
             drained: false,
+            lost: 0,
         },
         sender,
     ))
@@ -28,6 +29,7 @@ pub(super) fn open(device: OwnedFd, mtu: usize) -> io::Result<Queues> {
 struct Receiver {
     device: OwnedFd,
     drained: bool,
+    lost: u64,
 }
 
 impl Receive for Receiver {
@@ -47,7 +49,11 @@ impl Receive for Receiver {
                     match error {
                         Errno::EAGAIN => self.drained = true,
                         // The kernel could not describe one frame's offloads, and dropped it.
-                        Errno::EINTR | Errno::EINVAL => break,
+                        Errno::EINVAL => {
+                            self.lost += 1;
+                            break;
+                        }
+                        Errno::EINTR => break,
                         _ => return Err(error.into()),
                     }
                 }
@@ -62,6 +68,10 @@ impl Receive for Receiver {
 
     fn readiness(&self) -> BorrowedFd<'_> {
         self.device.as_fd()
+    }
+
+    fn take_lost(&mut self) -> u64 {
+        std::mem::take(&mut self.lost)
     }
 }
 

@@ -1,24 +1,37 @@
-//! A claim: which packets an endpoint is to get, and may send.
+//! A claim: which packets an endpoint or the kernel is to get.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
 use crate::packet::protocol;
 
-/// A local port on one address, or on all of the host's addresses of one IP version.
+/// A local port, on one address or on all of the host's addresses of one IP version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Claim {
-    /// The transport protocol.
+    /// The IP protocol.
     pub protocol: Protocol,
-    /// The local port.
-    pub port: u16,
-    /// The local address. `0.0.0.0` and `::` stand for all of their own version.
-    pub address: IpAddr,
+    /// The local port. Without one the claim is for all that no other claim of the protocol takes.
+    pub port: Option<u16>,
     /// Narrows the claim to one peer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub remote: Option<Remote>,
+    /// The local address. `0.0.0.0` and `::` stand for all of their own version.
+    pub address: IpAddr,
+}
+
+impl Claim {
+    /// A claim on one port, for any peer.
+    pub fn port(protocol: Protocol, address: IpAddr, port: u16) -> Self {
+        Self {
+            protocol,
+            port: Some(port),
+            remote: None,
+            address,
+        }
+    }
 }
 
 /// The peer to which a claim is narrowed.
@@ -26,39 +39,77 @@ pub struct Claim {
 pub struct Remote {
     /// Its address.
     pub address: IpAddr,
-    /// Its port.
-    pub port: u16,
+    /// Its port, unless any will do.
+    pub port: Option<u16>,
 }
 
-/// The protocols that have ports.
+/// An IP protocol. In text it is a name or a number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Protocol {
-    /// TCP.
-    Tcp,
-    /// UDP.
-    Udp,
-}
+#[serde(try_from = "String", into = "String")]
+pub struct Protocol(pub u8);
 
 impl Protocol {
-    /// The protocol with this IP protocol number.
-    #[inline]
-    pub fn from_number(number: u8) -> Option<Self> {
-        match number {
-            protocol::TCP => Some(Self::Tcp),
-            protocol::UDP => Some(Self::Udp),
-            _ => None,
-        }
+    /// TCP.
+    pub const TCP: Self = Self(protocol::TCP);
+    /// UDP.
+    pub const UDP: Self = Self(protocol::UDP);
+    /// ICMP for IPv4.
+    pub const ICMP: Self = Self(protocol::ICMP);
+    /// ICMP for IPv6.
+    pub const ICMPV6: Self = Self(protocol::ICMPV6);
+
+    const NAMES: [(&str, u8); 8] = [
+        ("icmp", 1),
+        ("tcp", 6),
+        ("udp", 17),
+        ("gre", 47),
+        ("esp", 50),
+        ("ah", 51),
+        ("icmpv6", 58),
+        ("sctp", 132),
+    ];
+
+    /// Whether the switch reads its ports.
+    pub fn has_ports(self) -> bool {
+        self == Self::TCP || self == Self::UDP
+    }
+}
+
+impl FromStr for Protocol {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let named = Self::NAMES
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(text))
+            .map(|&(_, number)| number);
+        named
+            .or_else(|| text.parse().ok())
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} is not an IP protocol's name or number"))
+    }
+}
+
+impl TryFrom<String> for Protocol {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Protocol> for String {
+    fn from(protocol: Protocol) -> Self {
+        protocol.to_string()
     }
 }
 
 impl fmt::Display for Protocol {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-        })
+        match Self::NAMES.iter().find(|&&(_, number)| number == self.0) {
+            Some((name, _)) => f.write_str(name),
+            None => self.0.fmt(f),
+        }
     }
 }
 
@@ -68,7 +119,10 @@ impl fmt::Display for Claim {
             f,
             "{} {}",
             self.protocol,
-            SocketAddr::new(self.address, self.port)
+            Remote {
+                address: self.address,
+                port: self.port
+            }
         )?;
         self.remote
             .map_or(Ok(()), |remote| write!(f, " from {remote}"))
@@ -77,6 +131,13 @@ impl fmt::Display for Claim {
 
 impl fmt::Display for Remote {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        SocketAddr::new(self.address, self.port).fmt(f)
+        match self.address {
+            IpAddr::V4(address) => write!(f, "{address}:")?,
+            IpAddr::V6(address) => write!(f, "[{address}]:")?,
+        }
+        match self.port {
+            Some(port) => port.fmt(f),
+            None => f.write_str("*"),
+        }
     }
 }

@@ -6,12 +6,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{
-    Channel, Claim, Code, Interface, Port, Reply, Request, SOCKET_VARIABLE, Status, VERSION,
-    Versioned,
+    Attached, Channel, ChannelKind, Claim, Code, Interface, Port, Reply, Request, SOCKET_VARIABLE,
+    Status, VERSION, Versioned,
 };
 use crate::os::Seqpacket;
-use crate::queue::Queues;
-use crate::ring;
+use crate::{netmap, ring, unix};
 
 /// How long the daemon may take over one request.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -108,6 +107,11 @@ impl Client {
         }
     }
 
+    /// Ends the connection, which a poller that watches it then reports.
+    pub fn hang_up(&self) {
+        self.socket.hang_up();
+    }
+
     /// Whether the connection has ended.
     pub fn is_lost(&self) -> bool {
         self.socket.is_hung_up()
@@ -121,26 +125,35 @@ impl Client {
         }
     }
 
-    /// Becomes an endpoint on `interface`, with up to `pairs` queues each way. Frames may arrive
-    /// with any [`Offload`](crate::Offload).
-    pub fn attach(&mut self, interface: &str, pairs: usize) -> io::Result<Queues> {
-        match self.call(
-            Request::Attach {
-                interface: interface.into(),
-                pairs,
-                offloads: true,
-            },
-            &[],
-        )? {
-            (
-                Reply::Attached {
-                    capabilities,
-                    channel: Channel::Ring(layout),
-                },
-                descriptors,
-            ) => ring::open(layout, descriptors, capabilities),
-            (reply, _) => Err(self.unexpected(&reply)),
-        }
+    /// Becomes an endpoint on `interface`, with one queue each way on the first of `channels` that
+    /// the daemon can give. Frames may arrive with any [`Offload`](crate::Offload).
+    pub fn attach(&mut self, interface: &str, channels: &[ChannelKind]) -> io::Result<Attached> {
+        let request = Request::Attach {
+            interface: interface.into(),
+            pairs: 1,
+            offloads: true,
+            channels: channels.into(),
+        };
+        let (reply, mut descriptors) = self.call(request, &[])?;
+        let Reply::Attached {
+            capabilities,
+            channel,
+            kernel,
+        } = reply
+        else {
+            return Err(self.unexpected(&reply));
+        };
+        let mut only = || {
+            descriptors
+                .pop()
+                .ok_or_else(|| self.lost("it sent no descriptor"))
+        };
+        let queues = match channel {
+            Channel::Pipe { nmreq } => netmap::open(&nmreq, only()?, capabilities.mtu)?,
+            Channel::Socket => unix::open(only()?, capabilities.mtu)?,
+            Channel::Ring(layout) => ring::open(layout, descriptors, capabilities)?,
+        };
+        Ok(Attached { queues, kernel })
     }
 
     /// Claims a port. `twin` is the kernel's listening socket on it, which from now on ignores the

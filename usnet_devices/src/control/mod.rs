@@ -13,7 +13,7 @@ pub use client::Client;
 
 use crate::packet::Mac;
 use crate::queue::Capabilities;
-use crate::ring;
+use crate::{netmap, ring};
 
 /// The version of the protocol that this crate speaks.
 pub const VERSION: u32 = 1;
@@ -55,6 +55,9 @@ pub enum Request {
         /// Whether it takes partial checksums and large TCP segments.
         #[serde(default)]
         offloads: bool,
+        /// The kinds of channel that it can use, the one that it prefers first. None means a ring.
+        #[serde(default)]
+        channels: Vec<ChannelKind>,
     },
     /// Gives a port to this endpoint. A listening kernel socket may come along, to be shielded.
     Claim(Claim),
@@ -91,6 +94,8 @@ pub enum Reply {
         capabilities: Capabilities,
         /// What the channel is.
         channel: Channel,
+        /// Whether the kernel answers ARP and neighbour discovery for the host's addresses.
+        kernel: bool,
     },
     /// The answer to [`Request::Status`].
     Status(Status),
@@ -137,6 +142,48 @@ pub enum Code {
 pub enum Channel {
     /// Rings in shared memory.
     Ring(ring::Layout),
+    /// One end of a netmap pipe.
+    Pipe {
+        /// The kernel's answer to the request that opened it.
+        nmreq: netmap::Registration,
+    },
+    /// One end of a pair of Unix datagram sockets.
+    Socket,
+}
+
+/// The kinds of [`Channel`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ChannelKind {
+    /// Rings in memory that only this endpoint shares with the switch.
+    Ring,
+    /// A netmap pipe, which gives access to all frames of the NIC.
+    Pipe,
+    /// A Unix socket.
+    Socket,
+    /// One that a later release adds.
+    #[serde(other)]
+    Unknown,
+}
+
+impl std::fmt::Display for ChannelKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Ring => "ring",
+            Self::Pipe => "pipe",
+            Self::Socket => "socket",
+            Self::Unknown => "unknown channel",
+        })
+    }
+}
+
+/// An endpoint's end of its channel.
+pub struct Attached {
+    /// The channel's queues.
+    pub queues: crate::queue::Queues,
+    /// Whether the kernel answers ARP and neighbour discovery for the host's addresses.
+    pub kernel: bool,
 }
 
 /// An interface that the switch holds.
@@ -167,6 +214,12 @@ pub struct Status {
     pub user: u32,
     /// One entry for each interface.
     pub interfaces: Vec<InterfaceStatus>,
+    /// What came of the datagrams on the prototype's socket, if that is open.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub prototype: BTreeMap<String, u64>,
+    /// Frames `written` to the capture file and `lost` on the way, if there is one.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub capture: BTreeMap<String, u64>,
 }
 
 /// The state of one interface's switch.
@@ -177,7 +230,7 @@ pub struct InterfaceStatus {
     pub interface: Interface,
     /// The backend's name.
     pub backend: String,
-    /// The NIC link's receive queues.
+    /// The NIC link's queues.
     pub queues: usize,
     /// The attached endpoints.
     pub endpoints: usize,
@@ -206,10 +259,12 @@ pub struct Port {
     /// The claim.
     #[serde(flatten)]
     pub claim: Claim,
-    /// The number of the endpoint.
-    pub endpoint: u32,
-    /// The process that attached it.
-    pub process: i32,
+    /// The number of the endpoint; none for the kernel.
+    pub endpoint: Option<u32>,
+    /// The kind of its channel.
+    pub channel: Option<ChannelKind>,
+    /// The process that attached it; none if the configuration did.
+    pub process: Option<i32>,
     /// That process's user id.
     pub user: u32,
 }

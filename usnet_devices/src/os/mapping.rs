@@ -78,8 +78,12 @@ impl Mapping {
         (self.start.as_ptr() as u64, self.len as u64)
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
     #[inline]
-    fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
+    pub(super) fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
         assert!(
             offset <= self.len && len <= self.len - offset,
             "outside the mapping"

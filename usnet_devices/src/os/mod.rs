@@ -2,12 +2,18 @@
 
 pub(crate) mod bpf;
 mod context;
+mod discard;
 pub(crate) mod ethtool;
 pub(crate) mod link;
+pub(crate) mod macvtap;
 mod mapping;
 pub(crate) mod netlink;
+pub(crate) mod netmap;
 pub mod network;
 mod poller;
+mod process;
+pub(crate) mod qdisc;
+mod retry;
 mod seqpacket;
 pub(crate) mod socket;
 pub(crate) mod tap;
@@ -15,8 +21,12 @@ pub(crate) mod tc;
 mod twin;
 
 pub use context::Context;
+pub use discard::discard;
 pub(crate) use mapping::{Mapping, sealed_memory};
 pub(crate) use poller::event;
 pub use poller::{Alarm, Poller};
+pub use process::Lifeline;
+pub use retry::while_busy;
 pub use seqpacket::{MAX_MESSAGE_LEN, Seqpacket, SeqpacketListener};
+pub use socket::unread_bytes;
 pub use twin::shield;

@@ -4,8 +4,8 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NetlinkHeader,
-    NetlinkMessage, NetlinkPayload,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage,
+    NetlinkPayload,
 };
 use netlink_packet_route::RouteNetlinkMessage;
 use nix::errno::Errno;
@@ -17,6 +17,46 @@ use nix::sys::socket::{
 const BUFFER_LEN: usize = 32 * 1024;
 /// How often a dump is started again because the table changed under it.
 const DUMP_ATTEMPTS: usize = 8;
+/// The length of `struct nlmsghdr`, and the offsets of its fields.
+const HEADER_LEN: usize = 16;
+const KIND: usize = 4;
+const FLAGS: usize = 6;
+const SEQUENCE: usize = 8;
+
+/// One message, with at least a whole header.
+#[derive(Clone, Debug)]
+pub(crate) struct Raw(Vec<u8>);
+
+impl Raw {
+    fn new(message: RouteNetlinkMessage) -> Self {
+        let mut message = NetlinkMessage::new(
+            NetlinkHeader::default(),
+            NetlinkPayload::InnerMessage(message),
+        );
+        message.finalize();
+        let mut bytes = vec![0; message.buffer_len()];
+        message.serialize(&mut bytes);
+        Self(bytes)
+    }
+
+    fn field<const N: usize>(&self, offset: usize) -> [u8; N] {
+        self.0
+            .get(offset..)
+            .and_then(<[u8]>::first_chunk)
+            .copied()
+            .unwrap_or([0; N])
+    }
+
+    /// `None` for a message that the parser does not know.
+    pub(crate) fn parse(&self) -> Option<RouteNetlinkMessage> {
+        let message = NetlinkMessage::deserialize(&self.0)
+            .inspect_err(|error| tracing::warn!("ignoring a netlink message: {error}"));
+        match message.ok()?.payload {
+            NetlinkPayload::InnerMessage(message) => Some(message),
+            _ => None,
+        }
+    }
+}
 
 /// A socket to the kernel's routing subsystem.
 #[derive(Debug)]
@@ -49,7 +89,16 @@ impl Netlink {
         request: RouteNetlinkMessage,
         flags: u16,
     ) -> io::Result<Vec<RouteNetlinkMessage>> {
-        Ok(self.exchange(request, flags | NLM_F_ACK)?.0)
+        Ok(self
+            .exchange(Raw::new(request), flags | NLM_F_ACK)?
+            .iter()
+            .filter_map(Raw::parse)
+            .collect())
+    }
+
+    /// Sends an entry of a dump back as a request.
+    pub(crate) fn replay(&mut self, entry: &Raw, flags: u16) -> io::Result<()> {
+        self.exchange(entry.clone(), flags | NLM_F_ACK).map(drop)
     }
 
     /// Lists a table.
@@ -57,59 +106,56 @@ impl Netlink {
         &mut self,
         request: RouteNetlinkMessage,
     ) -> io::Result<Vec<RouteNetlinkMessage>> {
+        Ok(self
+            .dump_raw(request)?
+            .iter()
+            .filter_map(Raw::parse)
+            .collect())
+    }
+
+    pub(crate) fn dump_raw(&mut self, request: RouteNetlinkMessage) -> io::Result<Vec<Raw>> {
+        let request = Raw::new(request);
         for _ in 1..DUMP_ATTEMPTS {
-            if let (answers, true) = self.exchange(request.clone(), NLM_F_DUMP)? {
+            let answers = self.exchange(request.clone(), NLM_F_DUMP)?;
+            if answers
+                .iter()
+                .all(|answer| u16::from_ne_bytes(answer.field(FLAGS)) & NLM_F_DUMP_INTR == 0)
+            {
                 return Ok(answers);
             }
         }
-        Ok(self.exchange(request, NLM_F_DUMP)?.0)
+        self.exchange(request, NLM_F_DUMP)
     }
 
-    /// The answers, and whether they are consistent with each other.
-    fn exchange(
-        &mut self,
-        request: RouteNetlinkMessage,
-        flags: u16,
-    ) -> io::Result<(Vec<RouteNetlinkMessage>, bool)> {
+    fn exchange(&mut self, Raw(mut request): Raw, flags: u16) -> io::Result<Vec<Raw>> {
         self.sequence = self.sequence.wrapping_add(1);
-        let mut header = NetlinkHeader::default();
-        header.flags = flags | NLM_F_REQUEST;
-        header.sequence_number = self.sequence;
-        let mut message = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(request));
-        message.finalize();
-        let mut bytes = vec![0; message.buffer_len()];
-        message.serialize(&mut bytes);
-        socket::send(self.socket.as_raw_fd(), &bytes, MsgFlags::empty())?;
+        let sequence = self.sequence.to_ne_bytes();
+        request[FLAGS..][..2].copy_from_slice(&(flags | NLM_F_REQUEST).to_ne_bytes());
+        request[SEQUENCE..][..4].copy_from_slice(&sequence);
+        socket::send(self.socket.as_raw_fd(), &request, MsgFlags::empty())?;
 
-        let (mut answers, mut consistent) = (Vec::new(), true);
+        let mut answers = Vec::new();
         loop {
             for message in self.receive(MsgFlags::empty())? {
-                if message.header.sequence_number != self.sequence {
+                if message.field(SEQUENCE) != sequence {
                     continue;
                 }
-                consistent &= message.header.flags & NLM_F_DUMP_INTR == 0;
-                let code = match message.payload {
-                    NetlinkPayload::InnerMessage(answer) => {
-                        answers.push(answer);
-                        continue;
-                    }
-                    NetlinkPayload::Done(done) => done.code,
-                    NetlinkPayload::Error(error) => error.code.map_or(0, i32::from),
-                    _ => continue,
-                };
-                return match code {
-                    0.. => Ok((answers, consistent)),
-                    _ => Err(io::Error::from_raw_os_error(-code)),
-                };
+                // Both kinds of last message begin with an error code.
+                if let libc::NLMSG_DONE | libc::NLMSG_ERROR =
+                    u16::from_ne_bytes(message.field(KIND)).into()
+                {
+                    return match i32::from_ne_bytes(message.field(HEADER_LEN)) {
+                        0.. => Ok(answers),
+                        code => Err(io::Error::from_raw_os_error(-code)),
+                    };
+                }
+                answers.push(message);
             }
         }
     }
 
-    /// The messages of one datagram. One that the parser does not know is left out.
-    pub(super) fn receive(
-        &mut self,
-        flags: MsgFlags,
-    ) -> nix::Result<Vec<NetlinkMessage<RouteNetlinkMessage>>> {
+    /// The messages of one datagram.
+    pub(super) fn receive(&mut self, flags: MsgFlags) -> nix::Result<Vec<Raw>> {
         let len = loop {
             match socket::recv(self.socket.as_raw_fd(), &mut self.buffer, flags) {
                 Err(Errno::EINTR) => {}
@@ -117,12 +163,12 @@ impl Netlink {
             }
         };
         let (mut rest, mut messages) = (&self.buffer[..len], Vec::new());
-        while let Ok(header) = NetlinkBuffer::new_checked(rest) {
-            let len = header.length() as usize;
-            match NetlinkMessage::deserialize(&rest[..len]) {
-                Ok(message) => messages.push(message),
-                Err(error) => tracing::warn!("ignoring a netlink message: {error}"),
-            }
+        while let Some(len) = rest
+            .first_chunk()
+            .map(|len| u32::from_ne_bytes(*len) as usize)
+            && (HEADER_LEN..=rest.len()).contains(&len)
+        {
+            messages.push(Raw(rest[..len].into()));
             rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();
         }
         Ok(messages)

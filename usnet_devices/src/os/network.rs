@@ -4,7 +4,6 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use netlink_packet_core::NetlinkPayload;
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
@@ -17,7 +16,7 @@ use nix::errno::Errno;
 use nix::sys::socket::MsgFlags;
 
 use super::netlink::Netlink;
-use crate::packet::Mac;
+use crate::packet::{Mac, is_peer};
 
 /// A way to a range of addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,7 +68,7 @@ impl Tables {
         Netlink::open().map(Self)
     }
 
-    /// The host's addresses on all interfaces, but for loopback addresses, sorted.
+    /// The addresses on all interfaces that another host could send to, sorted.
     pub fn addresses(&mut self) -> io::Result<Vec<IpAddr>> {
         let mut addresses = Vec::new();
         for answer in self
@@ -79,6 +78,7 @@ impl Tables {
             let RouteNetlinkMessage::NewAddress(message) = answer else {
                 continue;
             };
+
             // On a point-to-point link `Address` is the far end, and `Local` ours.
             let mut ours = None;
             for attribute in message.attributes {
@@ -88,7 +88,7 @@ impl Tables {
                     _ => {}
                 }
             }
-            addresses.extend(ours.filter(|address| !address.is_loopback()));
+            addresses.extend(ours.filter(|&address| is_peer(address)));
         }
         addresses.sort();
         addresses.dedup();
@@ -123,6 +123,21 @@ impl Tables {
             }
         }
         Ok(routes)
+    }
+
+    /// The index of the interface of the best default route, IPv4's before IPv6's.
+    pub fn default_interface(&mut self) -> io::Result<u32> {
+        let defaults = self
+            .routes()?
+            .into_iter()
+            .filter(|route| route.prefix_len == 0);
+        let best = defaults.min_by_key(|route| (route.network, route.metric));
+        best.map(|route| route.interface).ok_or_else(|| {
+            io::Error::new(
+                io::ErrorKind::NotFound,
+                "there is no default route; name an interface",
+            )
+        })
     }
 
     /// The permanent entries of the neighbour table.
@@ -260,8 +275,8 @@ impl Changes {
         loop {
             match self.0.receive(MsgFlags::MSG_DONTWAIT) {
                 Ok(messages) => {
-                    changed |= messages.iter().any(|message| match &message.payload {
-                        NetlinkPayload::InnerMessage(
+                    changed |= messages.iter().any(|message| match message.parse() {
+                        Some(
                             RouteNetlinkMessage::NewNeighbour(neighbour)
                             | RouteNetlinkMessage::GetNeighbour(neighbour),
                         ) => neighbour.header.state == NeighbourState::Permanent,

@@ -139,8 +139,18 @@ impl Seqpacket {
     /// Receives one message. The error is `UnexpectedEof` once the other end is closed, and
     /// `InvalidData`, after which the connection is still usable, for a message that is not a `T`.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+        let mut descriptors = Vec::new();
+        Ok((self.receive_into(&mut descriptors)?, descriptors))
+    }
+
+    /// As [`Self::receive`], but the caller gets the descriptors of a bad message too.
+    pub fn receive_into<T: DeserializeOwned>(
+        &self,
+        descriptors: &mut Vec<OwnedFd>,
+    ) -> io::Result<T> {
         let mut text = vec![0; MAX_MESSAGE_LEN];
-        let (len, flags, descriptors) = uninterrupted(|| receive(self.as_fd(), &mut text))?;
+        let (len, flags, received) = uninterrupted(|| receive(self.as_fd(), &mut text))?;
+        descriptors.extend(received);
         if len == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
@@ -150,9 +160,8 @@ impl Seqpacket {
         if flags & libc::MSG_CTRUNC != 0 {
             return Err(Errno::EMFILE.into());
         }
-        let message = serde_json::from_slice(&text[..len])
-            .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
-        Ok((message, descriptors))
+        serde_json::from_slice(&text[..len])
+            .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
     }
 }
 

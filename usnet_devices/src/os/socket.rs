@@ -1,6 +1,6 @@
-//! The socket calls for `AF_PACKET` and `AF_XDP` that nix does not wrap.
+//! The socket calls that nix does not wrap.
 
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
@@ -136,8 +136,8 @@ pub(crate) fn bind_xdp(
     bind(socket, &address)
 }
 
-/// The most messages that [`send_many`] takes.
-pub(crate) const SEND_MANY: usize = 64;
+/// The most messages that [`send_many`] and [`receive_many`] move.
+pub(crate) const MANY: usize = 64;
 
 /// Sends messages of two parts each in one call, and returns how many went. Unlike nix's
 /// `sendmmsg` it needs no state on the heap.
@@ -146,14 +146,61 @@ pub(crate) fn send_many(
     messages: &[[IoSlice<'_>; 2]],
 ) -> nix::Result<usize> {
     // SAFETY: It is a plain C structure, for which zero is a valid value of every field.
-    let mut headers: [libc::mmsghdr; SEND_MANY] = unsafe { std::mem::zeroed() };
+    let mut headers: [libc::mmsghdr; MANY] = unsafe { std::mem::zeroed() };
     for (header, parts) in headers.iter_mut().zip(messages) {
         header.msg_hdr.msg_iov = parts.as_ptr().cast_mut().cast();
         header.msg_hdr.msg_iovlen = 2;
     }
-    let (fd, count) = (socket.as_raw_fd(), messages.len().min(SEND_MANY) as u32);
+    let (fd, count) = (socket.as_raw_fd(), messages.len().min(MANY) as u32);
     // SAFETY: Each of the first `count` headers points at two `IoSlice`s, which are laid out as
     // `iovec` and are only read.
-    let sent = unsafe { libc::sendmmsg(fd, headers.as_mut_ptr(), count, libc::MSG_DONTWAIT as _) };
+    let sent = unsafe {
+        libc::sendmmsg(
+            fd,
+            headers.as_mut_ptr(),
+            count,
+            (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) as _,
+        )
+    };
     Ok(Errno::result(sent)? as usize)
+}
+
+/// Receives a message into each of the first `count` buffers in one call, and returns how many came.
+pub(crate) fn receive_many(
+    socket: BorrowedFd<'_>,
+    buffers: &mut [IoSliceMut<'_>; MANY],
+    count: usize,
+    lengths: &mut [usize; MANY],
+) -> nix::Result<usize> {
+    // SAFETY: It is a plain C structure, for which zero is a valid value of every field.
+    let mut headers: [libc::mmsghdr; MANY] = unsafe { std::mem::zeroed() };
+    for (header, buffer) in headers.iter_mut().zip(buffers) {
+        header.msg_hdr.msg_iov = std::ptr::from_mut(buffer).cast();
+        header.msg_hdr.msg_iovlen = 1;
+    }
+    let (fd, count, no_timeout) = (
+        socket.as_raw_fd(),
+        count.min(MANY) as u32,
+        std::ptr::null_mut(),
+    );
+    // SAFETY: Each header points at one `IoSliceMut`, which is laid out as `iovec`.
+    let received = unsafe {
+        libc::recvmmsg(
+            fd,
+            headers.as_mut_ptr(),
+            count,
+            libc::MSG_DONTWAIT as _,
+            no_timeout,
+        )
+    };
+    *lengths = headers.map(|header| header.msg_len as usize);
+    Ok(Errno::result(received)? as usize)
+}
+
+/// The memory taken by what a Unix socket has sent and its receivers have not read.
+pub fn unread_bytes(socket: BorrowedFd<'_>) -> io::Result<usize> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: This request, `SIOCOUTQ` by its other name, writes one integer.
+    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) })?;
+    Ok(bytes as usize)
 }

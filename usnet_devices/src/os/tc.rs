@@ -79,10 +79,12 @@ pub(crate) fn ensure_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<
     }
 }
 
+/// Succeeds also if there is none.
 pub(crate) fn remove_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<()> {
-    netlink
-        .request(RouteNetlinkMessage::DelQueueDiscipline(qdisc(interface)), 0)
-        .map(drop)
+    match netlink.request(RouteNetlinkMessage::DelQueueDiscipline(qdisc(interface)), 0) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINVAL)) => Ok(()),
+        result => result.map(drop),
+    }
 }
 
 /// Installs our filter, in place of an earlier one of ours if there is one.
@@ -91,11 +93,10 @@ pub(crate) fn set_filter(
     interface: u32,
     direction: Direction,
     program: BorrowedFd<'_>,
-    name: &str,
 ) -> io::Result<()> {
     let options = [
         TcFilterBpfOption::ProgFd(program.as_raw_fd() as u32),
-        TcFilterBpfOption::ProgName(name.into()),
+        TcFilterBpfOption::ProgName("usnetd".into()),
         TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
     ];
     let mut filter = filter(interface, direction);
@@ -123,8 +124,8 @@ pub(crate) fn remove_filter(
 /// What is installed in one direction.
 #[derive(Debug, Default)]
 pub(crate) struct Filters {
-    /// The name of our filter.
-    pub(crate) ours: Option<String>,
+    /// Whether our filter is.
+    pub(crate) ours: bool,
     /// Whether anyone else has one.
     pub(crate) others: bool,
 }
@@ -143,21 +144,11 @@ pub(crate) fn filters(
             continue;
         };
         if (filter.header.info, filter.header.handle) == (ours.info, ours.handle) {
-            found.ours = filter.attributes.into_iter().find_map(program_name);
+            found.ours = true;
         } else if filter.header.handle != TcHandle::UNSPEC {
             // Without a handle it is the heading of a priority, not a filter.
             found.others = true;
         }
     }
     Ok(found)
-}
-
-fn program_name(attribute: TcAttribute) -> Option<String> {
-    let TcAttribute::Options(options) = attribute else {
-        return None;
-    };
-    options.into_iter().find_map(|option| match option {
-        TcOption::Bpf(TcFilterBpfOption::ProgName(name)) => Some(name),
-        _ => None,
-    })
 }

@@ -4,8 +4,10 @@ mod ip;
 mod neighbour;
 mod tuple;
 
+use std::net::IpAddr;
+
 pub use ip::{Ip, TcpFlags, Transport};
-pub use neighbour::{Neighbour, NeighbourKind, solicitation};
+pub use neighbour::{Neighbour, NeighbourKind, advertisement, solicitation};
 pub use tuple::Tuple;
 
 /// An Ethernet address.
@@ -98,6 +100,38 @@ impl Packet {
             content,
         })
     }
+}
+
+/// Whether one other host could have this address (RFC 1122 §3.2.1.3, RFC 4291 §2.5).
+#[inline]
+pub fn is_peer(address: IpAddr) -> bool {
+    let special = match address {
+        IpAddr::V4(address) => address.is_broadcast(),
+        IpAddr::V6(address) => address.to_ipv4_mapped().is_some(),
+    };
+    !(special || address.is_unspecified() || address.is_loopback() || address.is_multicast())
+}
+
+/// Whether an Ethernet address names a group, or all.
+#[inline]
+pub fn is_group(mac: Mac) -> bool {
+    mac[0] & 1 != 0
+}
+
+/// Reads one station's Ethernet address, with colons or hyphens between its bytes.
+pub fn parse_mac(text: &str) -> Result<Mac, String> {
+    let byte = |digits: &str| {
+        u8::from_str_radix(digits, 16)
+            .ok()
+            .filter(|_| digits.len() == 2 && !digits.starts_with('+'))
+    };
+    let bytes: Option<Vec<u8>> = text.split([':', '-']).map(byte).collect();
+    let mac = bytes
+        .and_then(|bytes| Mac::try_from(bytes).ok())
+        .filter(|&mac| !is_group(mac) && mac != [0; 6]);
+    mac.ok_or_else(|| {
+        format!("{text:?} is not a unicast Ethernet address, such as 02:00:00:00:00:07")
+    })
 }
 
 /// Writes the Ethernet header of a frame that carries IPv4 or IPv6.

@@ -1,11 +1,11 @@
 //! ARP (RFC 826) and IPv6 neighbour discovery (RFC 4861), brought into one form.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{
     ArpOperation, ArpPacket, ArpRepr, EthernetAddress, Icmpv6Packet, Icmpv6Repr, IpProtocol,
-    Ipv6Packet, Ipv6Repr, NdiscRepr, RawHardwareAddress,
+    Ipv6Packet, Ipv6Repr, NdiscNeighborFlags, NdiscRepr, RawHardwareAddress,
 };
 
 use super::{ETHERNET_HEADER_LEN, Ip, Mac, Transport, Unparsed, ethertype, write_ethernet_header};
@@ -28,8 +28,8 @@ pub struct Neighbour {
 /// What a message about neighbours does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NeighbourKind {
-    /// Asks who has an address.
-    Solicitation,
+    /// Asks who has this address.
+    Solicitation(IpAddr),
     /// Says who has an address.
     Advertisement,
     /// Asks for routers, or announces one.
@@ -42,13 +42,14 @@ impl Neighbour {
             operation,
             source_hardware_addr,
             source_protocol_addr,
+            target_protocol_addr,
             ..
         } = ArpRepr::parse(&ArpPacket::new_checked(bytes)?)?
         else {
             return Err(Unparsed::Malformed);
         };
         let kind = match operation {
-            ArpOperation::Request => NeighbourKind::Solicitation,
+            ArpOperation::Request => NeighbourKind::Solicitation(target_protocol_addr.into()),
             ArpOperation::Reply => NeighbourKind::Advertisement,
             ArpOperation::Unknown(_) => return Err(Unparsed::Malformed),
         };
@@ -80,7 +81,11 @@ impl Neighbour {
             NdiscRepr::NeighborSolicit {
                 target_addr,
                 lladdr,
-            } if !target_addr.is_multicast() => (NeighbourKind::Solicitation, ip.source, lladdr),
+            } if !target_addr.is_multicast() => (
+                NeighbourKind::Solicitation(target_addr.into()),
+                ip.source,
+                lladdr,
+            ),
             NdiscRepr::NeighborAdvert {
                 target_addr,
                 lladdr,
@@ -108,47 +113,117 @@ impl Neighbour {
 /// are of different IP versions.
 pub fn solicitation(mac: Mac, source: IpAddr, target: IpAddr, pool: &mut Pool) -> Option<Frame> {
     match (source, target) {
-        (IpAddr::V4(source), IpAddr::V4(target)) => {
-            let arp = ArpRepr::EthernetIpv4 {
-                operation: ArpOperation::Request,
-                source_hardware_addr: EthernetAddress(mac),
-                source_protocol_addr: source,
-                target_hardware_addr: EthernetAddress([0; 6]),
-                target_protocol_addr: target,
-            };
-            let mut frame = pool.take(ETHERNET_HEADER_LEN + arp.buffer_len());
-            write_ethernet_header(&mut frame, mac, EthernetAddress::BROADCAST.0, true);
-            frame[12..14].copy_from_slice(&ethertype::ARP.to_be_bytes());
-            arp.emit(&mut ArpPacket::new_unchecked(
-                &mut frame[ETHERNET_HEADER_LEN..],
-            ));
-            Some(frame)
-        }
+        (IpAddr::V4(source), IpAddr::V4(target)) => Some(arp((mac, source), (None, target), pool)),
         (IpAddr::V6(source), IpAddr::V6(target)) => {
-            let message = Icmpv6Repr::Ndisc(NdiscRepr::NeighborSolicit {
-                target_addr: target,
-                lladdr: Some(RawHardwareAddress::from_bytes(&mac)),
-            });
-            // The solicited-node group (RFC 4291 §2.7.1) and its Ethernet address (RFC 2464 §7).
+            let lladdr = Some(RawHardwareAddress::from_bytes(&mac));
+            // The solicited-node group (RFC 4291 §2.7.1).
             let prefix = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
             let group = Ipv6Addr::from_bits(prefix.to_bits() | target.to_bits() & 0xff_ffff);
-            let [.., a, b, c, d] = group.octets();
-            let ip = Ipv6Repr {
-                src_addr: source,
-                dst_addr: group,
-                next_header: IpProtocol::Icmpv6,
-                payload_len: message.buffer_len(),
-                hop_limit: ON_LINK_HOP_LIMIT,
+            let message = NdiscRepr::NeighborSolicit {
+                target_addr: target,
+                lladdr,
             };
-            let mut frame = pool.take(ETHERNET_HEADER_LEN + ip.buffer_len() + ip.payload_len);
-            frame.fill(0);
-            write_ethernet_header(&mut frame, mac, [0x33, 0x33, a, b, c, d], false);
-            let mut packet = Ipv6Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);
-            ip.emit(&mut packet);
-            let mut icmp = Icmpv6Packet::new_unchecked(packet.payload_mut());
-            message.emit(&source, &group, &mut icmp, &ChecksumCapabilities::default());
-            Some(frame)
+            Some(discovery((mac, source), (None, group), message, pool))
         }
         _ => None,
     }
+}
+
+/// Builds the frame in which `address` says that it is at `mac`: to whoever asked, or to all.
+pub fn advertisement(
+    mac: Mac,
+    address: IpAddr,
+    asker: Option<(Mac, IpAddr)>,
+    pool: &mut Pool,
+) -> Frame {
+    match (address, asker) {
+        (IpAddr::V4(address), Some((to, IpAddr::V4(asker)))) => {
+            arp((mac, address), (Some(to), asker), pool)
+        }
+        // An announcement is a question about oneself (RFC 5227 §3).
+        (IpAddr::V4(address), _) => arp((mac, address), (None, address), pool),
+        (IpAddr::V6(address), asker) => {
+            let (to, solicited) = match asker {
+                Some((to, IpAddr::V6(asker))) if !asker.is_unspecified() => {
+                    ((Some(to), asker), NdiscNeighborFlags::SOLICITED)
+                }
+                _ => (
+                    (None, Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1)),
+                    NdiscNeighborFlags::empty(),
+                ),
+            };
+            let (flags, lladdr) = (
+                solicited | NdiscNeighborFlags::OVERRIDE,
+                Some(RawHardwareAddress::from_bytes(&mac)),
+            );
+            discovery(
+                (mac, address),
+                to,
+                NdiscRepr::NeighborAdvert {
+                    flags,
+                    target_addr: address,
+                    lladdr,
+                },
+                pool,
+            )
+        }
+    }
+}
+
+/// A reply if the receiver's Ethernet address is known, and otherwise a request.
+fn arp(from: (Mac, Ipv4Addr), to: (Option<Mac>, Ipv4Addr), pool: &mut Pool) -> Frame {
+    let arp = ArpRepr::EthernetIpv4 {
+        operation: if to.0.is_some() {
+            ArpOperation::Reply
+        } else {
+            ArpOperation::Request
+        },
+        source_hardware_addr: EthernetAddress(from.0),
+        source_protocol_addr: from.1,
+        target_hardware_addr: EthernetAddress(to.0.unwrap_or_default()),
+        target_protocol_addr: to.1,
+    };
+    let mut frame = pool.take(ETHERNET_HEADER_LEN + arp.buffer_len());
+    write_ethernet_header(
+        &mut frame,
+        from.0,
+        to.0.unwrap_or(EthernetAddress::BROADCAST.0),
+        true,
+    );
+    frame[12..14].copy_from_slice(&ethertype::ARP.to_be_bytes());
+    arp.emit(&mut ArpPacket::new_unchecked(
+        &mut frame[ETHERNET_HEADER_LEN..],
+    ));
+    frame
+}
+
+/// Without an Ethernet address the receiver is a group (RFC 2464 §7).
+fn discovery(
+    from: (Mac, Ipv6Addr),
+    to: (Option<Mac>, Ipv6Addr),
+    message: NdiscRepr<'_>,
+    pool: &mut Pool,
+) -> Frame {
+    let message = Icmpv6Repr::Ndisc(message);
+    let ip = Ipv6Repr {
+        src_addr: from.1,
+        dst_addr: to.1,
+        next_header: IpProtocol::Icmpv6,
+        payload_len: message.buffer_len(),
+        hop_limit: ON_LINK_HOP_LIMIT,
+    };
+    let mut frame = pool.take(ETHERNET_HEADER_LEN + ip.buffer_len() + ip.payload_len);
+    frame.fill(0);
+    let [.., a, b, c, d] = to.1.octets();
+    write_ethernet_header(
+        &mut frame,
+        from.0,
+        to.0.unwrap_or([0x33, 0x33, a, b, c, d]),
+        false,
+    );
+    let mut packet = Ipv6Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);
+    ip.emit(&mut packet);
+    let mut icmp = Icmpv6Packet::new_unchecked(packet.payload_mut());
+    message.emit(&from.1, &to.1, &mut icmp, &ChecksumCapabilities::default());
+    frame
 }

@@ -65,7 +65,7 @@ fn a_solicitation_speaks_for_its_sender() {
         ("2001:db8::2", "2001:db8::1"),
     ] {
         let expected = Content::Neighbour(Neighbour {
-            kind: NeighbourKind::Solicitation,
+            kind: NeighbourKind::Solicitation(target.parse().unwrap()),
             address: source.parse().unwrap(),
             mac: Some(PEER_MAC),
         });

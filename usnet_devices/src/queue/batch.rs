@@ -24,6 +24,12 @@ impl Batch {
         self.frames.len() >= Self::MAX_FRAMES || self.bytes >= Self::FULL_BYTES
     }
 
+    /// How many more frames of up to `len` bytes may be added.
+    pub(crate) fn room_for(&self, len: usize) -> usize {
+        let by_bytes = Self::FULL_BYTES.saturating_sub(self.bytes).div_ceil(len);
+        by_bytes.min(Self::MAX_FRAMES - self.frames.len())
+    }
+
     /// Adds a frame to a batch that is not full.
     #[inline]
     pub fn push(&mut self, frame: Frame) {

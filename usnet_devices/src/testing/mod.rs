@@ -2,8 +2,10 @@
 
 mod checking;
 mod lossy;
+mod pipes;
 mod sample;
 
 pub use checking::{Ledger, Operation};
 pub use lossy::{Faults, Lossy};
+pub use pipes::simulated_pipes;
 pub use sample::{HOST_MAC, Kind, PEER_MAC, Sample, parse_ip, repair_checksum};

@@ -18,7 +18,7 @@ pub struct TcpListener(Inner);
 
 enum Inner {
     Loopback(net::TcpListener),
-    Switched(Arc<Listening>, SocketAddr),
+    Switched(Arc<Listening>),
 }
 
 impl TcpListener {
@@ -34,9 +34,10 @@ impl TcpListener {
             if is_loopback(address) {
                 return net::TcpListener::bind(address).map(Inner::Loopback);
             }
-            let listening = Listening::bind(Driver::get()?, address)?;
-            let bound = listening.twin.local_addr()?;
-            Ok(Inner::Switched(Arc::new(listening), bound))
+            Ok(Inner::Switched(Arc::new(Listening::bind(
+                Driver::get()?,
+                address,
+            )?)))
         })
         .map(Self)
     }
@@ -45,7 +46,7 @@ impl TcpListener {
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
         match &self.0 {
             Inner::Loopback(listener) => listener.local_addr(),
-            Inner::Switched(_, bound) => Ok(*bound),
+            Inner::Switched(listening) => Ok(listening.bound),
         }
     }
 
@@ -53,7 +54,7 @@ impl TcpListener {
     pub fn try_clone(&self) -> io::Result<TcpListener> {
         Ok(Self(match &self.0 {
             Inner::Loopback(listener) => Inner::Loopback(listener.try_clone()?),
-            Inner::Switched(listening, bound) => Inner::Switched(Arc::clone(listening), *bound),
+            Inner::Switched(listening) => Inner::Switched(Arc::clone(listening)),
         }))
     }
 
@@ -65,16 +66,15 @@ impl TcpListener {
     pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
         let (stream, peer) = match &self.0 {
             Inner::Loopback(listener) => listener.accept()?,
-            Inner::Switched(listening, bound) => {
-                match block_on(|waker| listening.poll_accept(waker))? {
-                    Accepted::Kernel(stream, peer) => (stream, peer),
-                    Accepted::Wire(socket) => {
-                        let stream = TcpStream::switched(listening.driver, socket, bound.is_ipv6());
-                        let peer = stream.peer_addr()?;
-                        return Ok((stream, peer));
-                    }
+            Inner::Switched(listening) => match block_on(|waker| listening.poll_accept(waker))? {
+                Accepted::Kernel(stream, peer) => (stream, peer),
+                Accepted::Wire(socket) => {
+                    let stream =
+                        TcpStream::switched(listening.driver, socket, listening.bound.is_ipv6());
+                    let peer = stream.peer_addr()?;
+                    return Ok((stream, peer));
                 }
-            }
+            },
         };
         Ok((TcpStream::kernel(stream), peer))
     }
@@ -89,9 +89,10 @@ impl fmt::Debug for TcpListener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
             Inner::Loopback(listener) => listener.fmt(f),
-            Inner::Switched(_, bound) => {
-                f.debug_struct("TcpListener").field("addr", bound).finish()
-            }
+            Inner::Switched(listening) => f
+                .debug_struct("TcpListener")
+                .field("addr", &listening.bound)
+                .finish(),
         }
     }
 }

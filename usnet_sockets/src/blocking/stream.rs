@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::park::block_on;
 use super::{each_address, is_loopback};
-use crate::driver::Driver;
+use crate::driver::{Dialled, Driver};
 use crate::stack::Socket;
 
 /// A TCP connection, as [`std::net::TcpStream`]. It is closed when its last handle is dropped.
@@ -68,15 +68,17 @@ impl TcpStream {
     /// `usnetd` and its control socket if the daemon cannot be reached.
     pub fn connect<A: ToSocketAddrs>(addr: A) -> io::Result<TcpStream> {
         each_address(addr, |peer| {
-            if !is_loopback(peer) && !peer.ip().to_canonical().is_unspecified() {
-                let driver = Driver::get()?;
-                if let Some(socket) = driver.dial(peer)? {
+            if is_loopback(peer) || peer.ip().to_canonical().is_unspecified() {
+                return net::TcpStream::connect(peer).map(Self::kernel);
+            }
+            let driver = Driver::get()?;
+            match driver.dial(peer)? {
+                Dialled::Kernel(peer) => net::TcpStream::connect(peer).map(Self::kernel),
+                Dialled::Ours(socket) => {
                     let stream = Self::switched(driver, Arc::clone(&socket), peer.is_ipv6());
-                    return block_on(|waker| driver.stack.poll_connected(&socket, waker))
-                        .map(|()| stream);
+                    block_on(|waker| driver.stack.poll_connected(&socket, waker)).map(|()| stream)
                 }
             }
-            net::TcpStream::connect(peer).map(Self::kernel)
         })
     }
 

@@ -3,14 +3,22 @@
 use std::convert::Infallible;
 use std::io;
 use std::os::fd::AsFd;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::unistd::Pid;
 use usnet_devices::Pool;
+use usnet_devices::os::Context;
 use usnet_devices::os::network::Changes;
 use usnet_devices::queue::{Batch, Receive};
 
 use super::{Driver, Token, narrowed};
+use crate::config::Config;
 use crate::stack::Path;
 
 /// How long sockets wait for a lost daemon before they fail, and how often it is looked for.
@@ -22,10 +30,12 @@ const MAX_BATCHES: usize = 8;
 /// Each channel's receive queues, with the index of its interface.
 pub(super) type Receivers = Vec<(u32, Box<dyn Receive>)>;
 
-pub(super) struct Background<'a> {
+struct Background<'a> {
     driver: &'a Driver,
     changes: Changes,
-    receivers: Receivers,
+    /// Those of the devices that need no daemon, and those of its channels.
+    direct: Receivers,
+    channels: Receivers,
     batch: Batch,
     pool: Pool,
     /// When to see to the attachment next.
@@ -34,25 +44,67 @@ pub(super) struct Background<'a> {
     to_release: Vec<Path>,
 }
 
-impl<'a> Background<'a> {
-    pub(super) fn new(driver: &'a Driver, changes: Changes) -> Self {
-        Self {
-            driver,
+/// Starts the thread. If it ever stops, all sockets fail.
+pub(super) fn spawn(
+    driver: Arc<Driver>,
+    changes: Changes,
+    direct: Receivers,
+    config: &Config,
+) -> io::Result<()> {
+    let spin = config.spin;
+    let work = move || {
+        let background = Background {
+            driver: &driver,
             changes,
-            receivers: Vec::new(),
+            direct,
+            channels: Vec::new(),
             batch: Batch::default(),
             pool: Pool::default(),
             maintain_at: None,
             lost_at: None,
             to_release: Vec::new(),
-        }
-    }
+        };
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| background.run(spin)));
+        let Err(error) = outcome
+            .unwrap_or_else(|_| Err(io::Error::other("it panicked")))
+            .context("usnet_sockets' background thread has stopped");
+        tracing::error!("{error}");
+        driver.attachment.lock().fail_listeners(&error);
+        driver.stack.fail_connections(driver.now(), Errno::ENETDOWN);
+    };
 
-    pub(super) fn run(mut self) -> io::Result<Infallible> {
+    // The thread inherits its processors and its signal mask, so no signal ever goes to it.
+    let (this, mut pinned) = (Pid::from_raw(0), CpuSet::new());
+    let processors = config.processor.map(|processor| {
+        let before = sched_getaffinity(this)?;
+        pinned
+            .set(processor)
+            .and_then(|()| sched_setaffinity(this, &pinned))
+            .map(|()| before)
+    });
+    let processors = processors
+        .transpose()
+        .context("BG_THREAD_PIN_CPU_ID: no such processor for this process")?;
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let spawned = std::thread::Builder::new().name("usnet".into()).spawn(work);
+    mask.thread_set_mask()?;
+    processors.map_or(Ok(()), |before| sched_setaffinity(this, &before))?;
+    spawned.map(drop)
+}
+
+impl Background<'_> {
+    fn run(mut self, spin: bool) -> io::Result<Infallible> {
         let Driver { stack, poller, .. } = self.driver;
         poller.watch(self.changes.as_fd(), Token::TABLES)?;
+        self.direct
+            .iter()
+            .try_for_each(|(_, queue)| poller.watch(queue.readiness(), Token::FRAMES))?;
         loop {
-            (0..MAX_BATCHES).find(|_| !self.take_frames());
+            for _ in 0..MAX_BATCHES {
+                if !self.take_frames()? {
+                    break;
+                }
+            }
             if self.maintain_at.is_some_and(|due| due <= Instant::now()) {
                 self.maintain_at = self.maintain().then(|| Instant::now() + RETRY);
             }
@@ -64,10 +116,12 @@ impl<'a> Background<'a> {
             let upkeep = self
                 .maintain_at
                 .map(|due| due.saturating_duration_since(Instant::now()));
-            let idle = self
-                .receivers
-                .iter_mut()
-                .all(|(_, queue)| queue.prepare_to_sleep());
+            let idle = !spin
+                && self
+                    .direct
+                    .iter_mut()
+                    .chain(&mut self.channels)
+                    .all(|(_, queue)| queue.prepare_to_sleep());
             let tokens = poller.wait(if idle {
                 timers.into_iter().chain(upkeep).min()
             } else {
@@ -81,14 +135,10 @@ impl<'a> Background<'a> {
     }
 
     /// Takes one batch from each queue, and says whether there were any frames.
-    fn take_frames(&mut self) -> bool {
+    fn take_frames(&mut self) -> io::Result<bool> {
         let mut any = false;
-        for (interface, queue) in &mut self.receivers {
-            if let Err(error) = queue.dequeue(&mut self.batch, &mut self.pool) {
-                tracing::error!("the channel from usnetd is broken: {error}");
-                self.driver.attachment.lock().endpoints.clear();
-                self.maintain_at = Some(Instant::now());
-            }
+        let mut take = |(interface, queue): &mut (u32, Box<dyn Receive>)| {
+            let result = queue.dequeue(&mut self.batch, &mut self.pool);
             if !self.batch.is_empty() {
                 any = true;
                 self.driver.stack.handle_frames(
@@ -98,26 +148,48 @@ impl<'a> Background<'a> {
                     &mut self.pool,
                 );
             }
+            result
+        };
+        self.direct
+            .iter_mut()
+            .try_for_each(&mut take)
+            .context("its device is gone")?;
+        if let Err(error) = self.channels.iter_mut().try_for_each(take) {
+            tracing::warn!("the channel from usnetd is broken: {error}");
+            self.replace_channels(Vec::new())?;
+            // Unless these were an earlier attachment's.
+            let attachment = self.driver.attachment.lock();
+            if self.driver.new_receivers.lock().is_none() {
+                attachment
+                    .endpoints
+                    .iter()
+                    .for_each(|endpoint| endpoint.client.hang_up());
+            }
         }
-        any
+        Ok(any)
+    }
+
+    fn replace_channels(&mut self, channels: Receivers) -> io::Result<()> {
+        self.channels
+            .iter()
+            .for_each(|(_, queue)| self.driver.poller.forget(queue.readiness()));
+        self.channels = channels;
+        self.channels
+            .iter()
+            .try_for_each(|(_, queue)| self.driver.poller.watch(queue.readiness(), Token::FRAMES))
     }
 
     fn handle(&mut self, token: u64) -> io::Result<()> {
         match token {
             Token::FRAMES => {}
             Token::ALARM => {
-                if let Some(receivers) = self.driver.new_receivers.lock().take() {
-                    self.receivers
-                        .iter()
-                        .for_each(|(_, queue)| self.driver.poller.forget(queue.readiness()));
-                    self.receivers = receivers;
-                    for (_, queue) in &self.receivers {
-                        self.driver.poller.watch(queue.readiness(), Token::FRAMES)?;
-                    }
-                }
+                let channels = self.driver.new_receivers.lock().take();
+                channels.map_or(Ok(()), |channels| self.replace_channels(channels))?;
                 self.to_release
                     .append(&mut self.driver.stack.take_ended_survivors());
-                if !self.to_release.is_empty() {
+                if self.driver.lost_daemon.swap(false, Ordering::SeqCst)
+                    || !self.to_release.is_empty()
+                {
                     self.maintain_at.get_or_insert_with(Instant::now);
                 }
             }

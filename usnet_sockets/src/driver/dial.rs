@@ -11,7 +11,7 @@ use usnet_devices::os::network::Way;
 use usnet_devices::packet::{Tuple, protocol};
 
 use super::attachment::Purpose;
-use super::{Driver, wide};
+use super::{Driver, loopback, wide};
 use crate::stack::{Path, Socket};
 
 /// How many ports are added at a time, and the most there may be. That is also the most
@@ -24,6 +24,13 @@ const MAX_PORTS: usize = 512;
 pub(super) struct Ports {
     numbers: Vec<u16>,
     twins: Vec<OwnedFd>,
+}
+
+pub(crate) enum Dialled {
+    /// Its SYN has been sent.
+    Ours(Arc<Socket>),
+    /// It is the kernel's to make: the peer is on this host, or behind none of our devices.
+    Kernel(SocketAddr),
 }
 
 /// Binds a kernel socket that never listens to a free port of both IP versions.
@@ -48,9 +55,7 @@ fn reserve() -> nix::Result<(OwnedFd, u16)> {
 }
 
 impl Driver {
-    /// Starts a connection. `None` if it is the kernel's to make: the peer is on this host, or
-    /// behind an interface that the switch does not hold.
-    pub(crate) fn dial(&self, peer: SocketAddr) -> io::Result<Option<Arc<Socket>>> {
+    pub(crate) fn dial(&self, peer: SocketAddr) -> io::Result<Dialled> {
         let (remote, scope) = match peer {
             SocketAddr::V6(peer) if peer.ip().is_unicast_link_local() => match peer.scope_id() {
                 0 => return Err(Errno::EINVAL.into()),
@@ -58,23 +63,29 @@ impl Driver {
             },
             _ => (peer.ip().to_canonical(), 0),
         };
-        let way = self.tables.lock().way_to(remote, scope)?;
-        let Way::Out { interface, source } = way else {
-            return Ok(None);
-        };
-        let mut attachment = self.attachment.lock();
-        self.ensure_attached(&mut attachment)?;
-        if !attachment
-            .endpoints
-            .iter()
-            .any(|(held, _)| held.index == interface)
-        {
-            tracing::info!(
-                "the kernel connects to {peer}: usnetd does not hold interface {interface}"
-            );
-            return Ok(None);
+        let kernels = self.tables.lock().way_to(remote, scope);
+        if matches!(kernels, Ok(Way::Local)) {
+            return Ok(Dialled::Kernel(peer));
         }
-        drop(attachment);
+        if self.get_ready()?.contains(&remote) {
+            // Our own listeners' twins are there.
+            return Ok(Dialled::Kernel(SocketAddr::new(
+                loopback(remote),
+                peer.port(),
+            )));
+        }
+        let (interface, source) = match (self.stack.own_way(remote), kernels) {
+            (Some(own), _) if !own.by_gateway => (own.interface, own.source),
+            (_, Ok(Way::Out { interface, source })) if self.stack.has_link(interface) => {
+                (interface, source)
+            }
+            (Some(own), _) => (own.interface, own.source),
+            (None, way) => {
+                way?;
+                tracing::info!("the kernel connects to {peer}: none of our devices leads there");
+                return Ok(Dialled::Kernel(peer));
+            }
+        };
         if peer.port() == 0 {
             return Err(Errno::ECONNREFUSED.into());
         }
@@ -92,7 +103,7 @@ impl Driver {
                 self.stack
                     .connect(self.now(), Path { interface, tuple }, &ports.numbers)?
             {
-                return Ok(Some(socket));
+                return Ok(Dialled::Ours(socket));
             }
             self.add_ports(&mut ports)?;
         }

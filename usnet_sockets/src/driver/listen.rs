@@ -8,16 +8,18 @@ use std::task::{Poll, Waker, ready};
 
 use nix::sys::socket::{getsockopt, sockopt};
 use usnet_devices::control::Claim;
+use usnet_devices::os::{self, Context};
 
 use super::attachment::Purpose;
-use super::{Driver, Token, narrowed, wide};
+use super::{Driver, Token, loopback, narrowed, wide};
 use crate::stack::{Arrival, Listener, Socket};
 
 /// Listens until it is dropped.
 pub(crate) struct Listening {
     pub(crate) driver: &'static Driver,
     /// Holds the port in the kernel, and serves the peers that do not come through the switch.
-    pub(crate) twin: Arc<TcpListener>,
+    twin: Arc<TcpListener>,
+    pub(crate) bound: SocketAddr,
     listener: Arc<Listener>,
     claims: Vec<Claim>,
 }
@@ -29,12 +31,16 @@ pub(crate) enum Accepted {
 
 impl Listening {
     pub(crate) fn bind(driver: &'static Driver, address: SocketAddr) -> io::Result<Self> {
-        let mut attachment = driver.attachment.lock();
         // First, so that without a daemon the kernel does not listen for even a moment.
+        let is_own = driver.get_ready()?.contains(&address.ip().to_canonical());
+        let mut attachment = driver.attachment.lock();
         driver.ensure_attached(&mut attachment)?;
-        let twin = Arc::new(TcpListener::bind(address)?);
+        // The kernel cannot bind an address that is ours alone.
+        let stand_in = SocketAddr::new(loopback(address.ip().to_canonical()), address.port());
+        let twin = Arc::new(TcpListener::bind(if is_own { stand_in } else { address })?);
         twin.set_nonblocking(true)?;
-        let bound = twin.local_addr()?;
+        let mut bound = address;
+        bound.set_port(twin.local_addr()?.port());
         let mut addresses = vec![bound.ip().to_canonical()];
         if matches!(addresses[0], IpAddr::V6(any) if any.is_unspecified())
             && !getsockopt(&*twin, sockopt::Ipv6V6Only)?
@@ -48,14 +54,23 @@ impl Listening {
             &claims,
             &Purpose::Listening(Arc::clone(&listener), Arc::clone(&twin)),
         );
+        let mut exposed: Vec<_> = driver.exposed.lock().iter().copied().collect();
+        let shielded = is_own || exposed.is_empty();
+        // A socket has one filter, so ours must repeat the daemon's.
+        exposed.extend(attachment.endpoints.iter().map(|endpoint| endpoint.link));
         drop(attachment);
         let listening = Self {
             driver,
+            bound,
             twin,
             listener,
             claims,
         };
         claimed?;
+        if !shielded {
+            os::shield(listening.twin.as_fd(), &exposed)
+                .context("keeping the kernel's socket on this port from the wire")?;
+        }
         driver
             .twins
             .lock()

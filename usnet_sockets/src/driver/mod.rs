@@ -2,25 +2,34 @@
 
 mod attachment;
 mod background;
+mod devices;
 mod dial;
 mod listen;
 
-use std::collections::HashMap;
+use std::any::Any;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use nix::sys::signal::{SigSet, SigmaskHow};
 use parking_lot::Mutex;
 use usnet_devices::control::{Claim, Protocol, Remote};
 use usnet_devices::os::network::{Changes, Tables};
 use usnet_devices::os::{Alarm, Context, Poller};
 
+use crate::config::{Config, VARIABLE};
 use crate::stack::{Instant, Listener, Path, Stack};
 use attachment::Attachment;
-use background::{Background, Receivers};
+use background::Receivers;
+use devices::Opened;
+pub(crate) use dial::Dialled;
 pub(crate) use listen::{Accepted, Listening};
+
+/// How long a `bind` or `connect` waits for the first DHCP lease.
+const LEASE_PATIENCE: Duration = Duration::from_secs(30);
 
 /// What the background thread's poller reports.
 struct Token;
@@ -46,6 +55,12 @@ pub(crate) struct Driver {
     new_receivers: Mutex<Option<Receivers>>,
     twins: Mutex<HashMap<u64, Arc<Listener>>>,
     tables: Mutex<Tables>,
+    /// Set when the daemon was found gone, so that the background thread looks for it.
+    lost_daemon: AtomicBool,
+    /// The kernel's indexes of the interfaces on which we shield twins ourselves.
+    exposed: Mutex<BTreeSet<u32>>,
+    /// What was made for the devices.
+    made: Mutex<Vec<Box<dyn Any + Send>>>,
 }
 
 impl Driver {
@@ -60,42 +75,83 @@ impl Driver {
         if let Some(driver) = DRIVER.get() {
             return Ok(driver);
         }
-        let driver = Self::start().context("starting usnet_sockets")?;
+        let driver = Self::start(Config::from_environment()?)?;
         Ok(DRIVER.get_or_init(|| driver))
     }
 
-    fn start() -> io::Result<Arc<Self>> {
+    fn start(config: Config) -> io::Result<Arc<Self>> {
         let poller = Poller::new()?;
         let alarm = Arc::new(Alarm::new(&poller, Token::ALARM)?);
         let changes = Changes::subscribe()?;
         let driver = Arc::new(Self {
-            stack: Stack::new(Arc::clone(&alarm).into()),
+            stack: Stack::new(Arc::clone(&alarm).into(), config.limits),
             epoch: std::time::Instant::now(),
             poller,
             alarm,
             ports: Mutex::default(),
-            attachment: Mutex::default(),
+            attachment: Mutex::new(Attachment::new(config.devices.clone())),
             new_receivers: Mutex::default(),
             twins: Mutex::default(),
             tables: Mutex::new(Tables::open()?),
+            lost_daemon: AtomicBool::new(false),
+            exposed: Mutex::default(),
+            made: Mutex::default(),
         });
+        let mut direct = Vec::new();
+        for (place, device) in config.devices.iter().enumerate() {
+            direct.extend(
+                devices::open(place, device)
+                    .context(VARIABLE)?
+                    .into_iter()
+                    .flat_map(|link| driver.add_link(link)),
+            );
+        }
         driver.read_tables()?;
+        background::spawn(Arc::clone(&driver), changes, direct, &config)?;
+        Ok(driver)
+    }
 
-        // The thread inherits this mask, so the program's signals never go to it.
-        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-        let shared = Arc::clone(&driver);
-        let spawned = std::thread::Builder::new()
-            .name("usnet".into())
-            .spawn(move || {
-                let Err(error) = Background::new(&shared, changes).run();
-                tracing::error!("the background thread has stopped: {error}");
-                shared.attachment.lock().fail_listeners(&error);
-                shared
-                    .stack
-                    .fail_connections(shared.now(), nix::errno::Errno::ENETDOWN);
-            });
-        mask.thread_set_mask()?;
-        spawned.map(|_| driver)
+    /// Returns its receive queues, for the background thread.
+    fn add_link(&self, link: Opened) -> Receivers {
+        let Opened {
+            interface,
+            addressing,
+            queues,
+            parent,
+            made,
+        } = link;
+        let index = interface.index;
+        self.exposed.lock().extend(parent);
+        self.made.lock().extend(made);
+        if let Some(queue) = queues.transmit.into_iter().next() {
+            self.stack
+                .connect_link(self.now(), interface, addressing, queue);
+        }
+        queues
+            .receive
+            .into_iter()
+            .map(|queue| (index, queue))
+            .collect()
+    }
+
+    /// Attaches if need be, and waits for DHCP. Returns the addresses that are not the host's.
+    fn get_ready(&self) -> io::Result<Vec<IpAddr>> {
+        self.ensure_attached(&mut self.attachment.lock())?;
+        let start = std::time::Instant::now();
+        loop {
+            match self.stack.own_addresses() {
+                Some(addresses) => return Ok(addresses),
+                None if start.elapsed() < LEASE_PATIENCE => {
+                    std::thread::sleep(Duration::from_millis(10))
+                }
+                None => {
+                    return Err(io::Error::new(
+                        io::ErrorKind::TimedOut,
+                        format!("{VARIABLE}: no DHCP lease in {LEASE_PATIENCE:?}"),
+                    ));
+                }
+            }
+        }
     }
 
     pub(crate) fn now(&self) -> Instant {
@@ -104,8 +160,11 @@ impl Driver {
 
     fn read_tables(&self) -> io::Result<()> {
         let mut tables = self.tables.lock();
-        self.stack
-            .set_tables(&tables.routes()?, &tables.static_neighbours()?);
+        self.stack.set_tables(
+            tables.addresses()?,
+            &tables.routes()?,
+            &tables.static_neighbours()?,
+        );
         Ok(())
     }
 
@@ -114,28 +173,24 @@ impl Driver {
         if attachment.is_whole() {
             return Ok(());
         }
-        attachment.endpoints.clear();
-        let (mut links, mut receivers) = (Vec::new(), Vec::new());
-        let attached = attachment.attach().and_then(|channels| {
-            for ((interface, client), channel) in attachment.endpoints.iter().zip(channels) {
-                self.poller.watch_hangup(client.as_fd(), Token::HANGUP)?;
-                tracing::info!("attached to usnetd on {}", interface.name);
-                links.extend(
-                    channel
-                        .transmit
-                        .into_iter()
-                        .map(|queue| (interface.clone(), queue)),
-                );
-                receivers.extend(
-                    channel
-                        .receive
-                        .into_iter()
-                        .map(|queue| (interface.index, queue)),
-                );
+        // Closing the connections also withdraws the poller's word of their end.
+        self.lost_daemon
+            .fetch_or(!attachment.endpoints.is_empty(), Ordering::SeqCst);
+        attachment
+            .endpoints
+            .drain(..)
+            .for_each(|endpoint| self.stack.disconnect_link(endpoint.link));
+        let mut receivers = Vec::new();
+        let attached = attachment.attach().and_then(|links| {
+            for link in links {
+                tracing::info!("attached to usnetd on {}", link.interface.name);
+                receivers.extend(self.add_link(link));
             }
-            Ok(())
+            attachment.endpoints.iter().try_for_each(|endpoint| {
+                self.poller
+                    .watch_hangup(endpoint.client.as_fd(), Token::HANGUP)
+            })
         });
-        self.stack.set_links(links);
         *self.new_receivers.lock() = Some(receivers);
         self.alarm.ring();
         attached
@@ -145,24 +200,25 @@ impl Driver {
 fn wide(addresses: &[IpAddr], port: u16) -> Vec<Claim> {
     addresses
         .iter()
-        .map(|&address| Claim {
-            protocol: Protocol::Tcp,
-            port,
-            address,
-            remote: None,
-        })
+        .map(|&address| Claim::port(Protocol::TCP, address, port))
         .collect()
 }
 
 fn narrowed(Path { tuple, .. }: &Path) -> Claim {
     let remote = Some(Remote {
         address: tuple.remote,
-        port: tuple.remote_port,
+        port: Some(tuple.remote_port),
     });
     Claim {
-        protocol: Protocol::Tcp,
-        port: tuple.local_port,
-        address: tuple.local,
         remote,
+        ..Claim::port(Protocol::TCP, tuple.local, tuple.local_port)
+    }
+}
+
+fn loopback(like: IpAddr) -> IpAddr {
+    if like.is_ipv4() {
+        Ipv4Addr::LOCALHOST.into()
+    } else {
+        Ipv6Addr::LOCALHOST.into()
     }
 }

@@ -3,7 +3,7 @@
 use smoltcp::time::{Duration, Instant};
 use smoltcp::wire::{TcpControl, TcpRepr, TcpSeqNumber};
 
-use super::connection::{WINDOW_SHIFT, segment_size};
+use super::connection::{segment_size, window_shift};
 use super::segment;
 
 /// The SYN-ACK is repeated after 1, 2, 4, 8 and 16 s, and given up on after 63 s, as in Linux.
@@ -41,11 +41,11 @@ impl Handshake {
         }
     }
 
-    /// What we answer.
-    pub(super) fn syn_ack(&self) -> TcpRepr<'static> {
+    /// What we answer, given the size of the receive buffer.
+    pub(super) fn syn_ack(&self, buffer_len: usize) -> TcpRepr<'static> {
         TcpRepr {
-            window_len: u16::MAX,
-            window_scale: self.peer_scale.map(|_| WINDOW_SHIFT),
+            window_len: buffer_len.try_into().unwrap_or(u16::MAX),
+            window_scale: self.peer_scale.map(|_| window_shift(buffer_len)),
             max_seg_size: Some(self.our_mss),
             sack_permitted: self.sack,
             ..segment::bare(TcpControl::Syn, self.our_start, Some(self.peer_start + 1))

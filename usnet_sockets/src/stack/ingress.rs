@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smoltcp::time::Instant;
 use smoltcp::wire::{TcpControl, TcpRepr};
-use usnet_devices::packet::{Content, ETHERNET_HEADER_LEN, Neighbour, Packet, Transport};
+use usnet_devices::packet::{Content, ETHERNET_HEADER_LEN, Mac, Packet, Transport};
 use usnet_devices::queue::Batch;
 use usnet_devices::{Frame, Pool};
 
@@ -12,6 +12,7 @@ use super::connection::{Connection, Remains};
 use super::handshake::Handshake;
 use super::table::{Entry, Kind, Table};
 use super::wakeups::Wakeups;
+use super::wire::DHCP_PORT;
 use super::{Path, Socket, Stack, segment};
 
 /// What becomes of a segment.
@@ -61,21 +62,20 @@ impl Stack {
         frame: &mut Frame,
         wakeups: &mut Wakeups,
     ) -> Option<Arc<Socket>> {
-        let ip = match Packet::parse(frame).ok()?.content {
+        let parsed = Packet::parse(frame).ok()?;
+        let ip = match parsed.content {
+            Content::Ip(ip) if !ip.checksum_holds(frame) => return None,
+            Content::Ip(ip) if matches!(ip.transport, Transport::Tcp(_)) => ip,
             Content::Ip(ip)
-                if matches!(ip.transport, Transport::Tcp(_)) && ip.checksum_holds(frame) =>
+                if (ip.transport, ip.destination_port) != (Transport::Udp, DHCP_PORT)
+                    || ip.source.is_ipv6() =>
             {
-                ip
-            }
-            Content::Neighbour(Neighbour {
-                address,
-                mac: Some(mac),
-                ..
-            }) => {
-                self.wire.lock().learn(now, interface, address, mac);
                 return None;
             }
-            _ => return None,
+            _ => {
+                self.wire.lock().hear(now, interface, &parsed, frame);
+                return None;
+            }
         };
         let path = Path {
             interface,
@@ -83,7 +83,7 @@ impl Stack {
         };
         let packet = &mut frame[ETHERNET_HEADER_LEN..ip.segment().end];
         let segment = segment::read(&path.tuple, packet)?;
-        let outcome = self.classify(now, path, &segment, wakeups);
+        let outcome = self.classify(now, path, parsed.destination_mac, &segment, wakeups);
         match outcome {
             Outcome::Deliver(socket) => {
                 let header = TcpRepr {
@@ -107,6 +107,7 @@ impl Stack {
         &self,
         now: Instant,
         path: Path,
+        mac: Mac,
         segment: &TcpRepr<'_>,
         wakeups: &mut Wakeups,
     ) -> Outcome {
@@ -114,10 +115,11 @@ impl Stack {
         let opens = segment.control == TcpControl::Syn && segment.ack_number.is_none();
         match table.get(&path.tuple).cloned() {
             Some(Entry::Open(socket)) => Outcome::Deliver(socket),
+            None if !self.wire.lock().is_for_us(&path, mac) => Outcome::Ignore,
             Some(Entry::HalfOpen(handshake))
                 if opens && segment.seq_number == handshake.peer_start =>
             {
-                Outcome::Answer(handshake.syn_ack())
+                Outcome::Answer(handshake.syn_ack(self.limits.buffer_len))
             }
             Some(Entry::HalfOpen(handshake)) => {
                 self.confirm(now, table, path, &handshake, segment, wakeups)
@@ -146,7 +148,7 @@ impl Stack {
         let Some(listener) = table.listener(&path.tuple) else {
             return refuse(syn);
         };
-        let has_room = listener.has_room() && table.has_room(Kind::HalfOpen);
+        let has_room = listener.has_room(self.limits.backlog) && table.has_room(Kind::HalfOpen);
         let Some(mss) = self.wire.lock().mss(&path).filter(|_| has_room) else {
             return Outcome::Ignore;
         };
@@ -161,7 +163,7 @@ impl Stack {
             Entry::HalfOpen(handshake),
             Some(handshake.deadline(now)),
         );
-        Outcome::Answer(handshake.syn_ack())
+        Outcome::Answer(handshake.syn_ack(self.limits.buffer_len))
     }
 
     /// Takes what follows our SYN-ACK (RFC 9293 §3.10.7.4).
@@ -182,7 +184,9 @@ impl Stack {
                 return Outcome::Ignore;
             }
             // The peer has started over. It resets this handshake when it sees the old SYN-ACK.
-            (TcpControl::Syn, _) => return Outcome::Answer(handshake.syn_ack()),
+            (TcpControl::Syn, _) => {
+                return Outcome::Answer(handshake.syn_ack(self.limits.buffer_len));
+            }
             (_, None) => return Outcome::Ignore,
             (_, Some(acknowledged)) if acknowledged != handshake.our_start + 1 => {
                 return refuse(segment);
@@ -195,7 +199,7 @@ impl Stack {
         };
         // Without room it stays half open, and our next SYN-ACK draws another acknowledgement.
         if !handshake.in_window(segment.seq_number)
-            || !listener.has_room()
+            || !listener.has_room(self.limits.backlog)
             || !table.has_room(Kind::Open)
         {
             return Outcome::Ignore;

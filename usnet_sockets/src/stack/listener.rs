@@ -14,9 +14,6 @@ use smoltcp::time::Instant;
 use super::wakeups::{Waiters, Wakeups};
 use super::{Path, Socket, Stack};
 
-/// The most connections that wait to be accepted: Linux's default `somaxconn`.
-pub(super) const BACKLOG: usize = 4096;
-
 #[derive(Default)]
 pub(crate) struct Listener(Mutex<Queue>);
 
@@ -73,8 +70,8 @@ impl Listener {
         });
     }
 
-    pub(super) fn has_room(&self) -> bool {
-        self.0.lock().ready.len() < BACKLOG
+    pub(super) fn has_room(&self, backlog: usize) -> bool {
+        self.0.lock().ready.len() < backlog
     }
 
     pub(super) fn push(&self, socket: Arc<Socket>, wakeups: &mut Wakeups) {

@@ -15,6 +15,7 @@ mod wakeups;
 mod wire;
 
 use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::task::Waker;
 
@@ -32,13 +33,36 @@ pub(crate) use listener::{Arrival, Listener};
 pub(crate) use socket::Socket;
 use table::{Entry, Table};
 use wakeups::Wakeups;
-pub(crate) use wire::Path;
 use wire::Wire;
+pub(crate) use wire::{Addressing, OwnWay, Path, Subnets};
 
 /// The most timers that are handled in one go, so that frames get their turn.
 const MAX_TIMERS: usize = 256;
 
+/// What the program may tune.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Limits {
+    /// The size of each connection's two buffers.
+    pub(crate) buffer_len: usize,
+    /// The most connections that wait to be accepted.
+    pub(crate) backlog: usize,
+    /// Room left in each packet for a tunnel on the way.
+    pub(crate) mtu_reduction: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        // The backlog is Linux's default `somaxconn`.
+        Self {
+            buffer_len: 1 << 20,
+            backlog: 4096,
+            mtu_reduction: 0,
+        }
+    }
+}
+
 pub(crate) struct Stack {
+    limits: Limits,
     table: Mutex<Table>,
     wire: Mutex<Wire>,
     spare_buffers: Mutex<Vec<Buffers>>,
@@ -52,10 +76,11 @@ pub(crate) struct Stack {
 }
 
 impl Stack {
-    pub(crate) fn new(driver: Waker) -> Self {
+    pub(crate) fn new(driver: Waker, limits: Limits) -> Self {
         Self {
+            limits,
             table: Mutex::default(),
-            wire: Mutex::default(),
+            wire: Mutex::new(Wire::new(limits.mtu_reduction)),
             spare_buffers: Mutex::default(),
             ended_survivors: Mutex::default(),
             secret: RandomState::new(),
@@ -64,13 +89,46 @@ impl Stack {
         }
     }
 
-    /// Replaces the interfaces. Connections stay, and carry on when theirs is there again.
-    pub(crate) fn set_links(&self, links: Vec<(Interface, Box<dyn Transmit>)>) {
-        self.wire.lock().set_links(links);
+    /// Adds an interface, or gives one its queue back. The driver must run its timers next.
+    pub(crate) fn connect_link(
+        &self,
+        now: Instant,
+        interface: Interface,
+        addressing: Addressing,
+        queue: Box<dyn Transmit>,
+    ) {
+        let seed = self.secret.hash_one(interface.mac);
+        self.wire
+            .lock()
+            .connect(now, interface, addressing, queue, seed);
     }
 
-    pub(crate) fn set_tables(&self, routes: &[Route], neighbours: &[StaticNeighbour]) {
-        self.wire.lock().set_tables(routes, neighbours);
+    /// Takes an interface's queue away. Its connections stay, and carry on when it has one again.
+    pub(crate) fn disconnect_link(&self, interface: u32) {
+        self.wire.lock().disconnect(interface);
+    }
+
+    pub(crate) fn has_link(&self, interface: u32) -> bool {
+        self.wire.lock().has_link(interface)
+    }
+
+    /// Sets what the kernel has.
+    pub(crate) fn set_tables(
+        &self,
+        addresses: Vec<IpAddr>,
+        routes: &[Route],
+        neighbours: &[StaticNeighbour],
+    ) {
+        self.wire.lock().set_tables(addresses, routes, neighbours);
+    }
+
+    /// The addresses that are ours and not the host's. `None` while a link waits for its lease.
+    pub(crate) fn own_addresses(&self) -> Option<Vec<IpAddr>> {
+        self.wire.lock().own_addresses()
+    }
+
+    pub(crate) fn own_way(&self, peer: IpAddr) -> Option<OwnWay> {
+        self.wire.lock().own_way(peer)
     }
 
     /// Ends every connection with `error`.
@@ -110,9 +168,11 @@ impl Stack {
                             interface: handshake.interface,
                             tuple,
                         };
-                        self.wire
-                            .lock()
-                            .send_segment(now, &path, &handshake.syn_ack());
+                        self.wire.lock().send_segment(
+                            now,
+                            &path,
+                            &handshake.syn_ack(self.limits.buffer_len),
+                        );
                     } else {
                         table.remove(tuple);
                     }
@@ -146,7 +206,7 @@ impl Stack {
 
     fn take_buffers(&self) -> Buffers {
         let spare = self.spare_buffers.lock().pop();
-        spare.unwrap_or_default()
+        spare.unwrap_or_else(|| Buffers::new(self.limits.buffer_len))
     }
 
     /// A clock and a keyed hash (RFC 6528); and beyond all that the tuple's last connection sent.

@@ -9,15 +9,10 @@ use clap::Parser;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
-use usnetd::options::Options;
+use usnetd::config::{Config, Flags};
 
 fn main() -> ExitCode {
-    let options = Options::parse();
-    let outcome = start_log().and_then(|()| match options.forwarder {
-        true => usnetd::forwarder::run(),
-        false => usnetd::keeper::run(&options),
-    });
-    match outcome {
+    match run(Flags::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let _ = writeln!(io::stderr(), "usnetd: {error}");
@@ -26,16 +21,31 @@ fn main() -> ExitCode {
     }
 }
 
-fn start_log() -> io::Result<()> {
-    let filter = match std::env::var("RUST_LOG") {
-        Ok(text) if !text.is_empty() => text
+fn run(flags: Flags) -> io::Result<()> {
+    if flags.forwarder {
+        start_log(std::env::var("RUST_LOG").ok().as_deref())?;
+        return usnetd::forwarder::run();
+    }
+    let config = Config::load(flags)?;
+    start_log(config.log.as_deref())?;
+    config
+        .warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
+    usnetd::keeper::run(&config)
+}
+
+fn start_log(filter: Option<&str>) -> io::Result<()> {
+    let filter = match filter {
+        Some(text) => text
             .parse()
             .map_err(|error| io::Error::other(format!("RUST_LOG: {error}")))?,
-        _ => Targets::new().with_default(Level::INFO),
+        None => Targets::new().with_default(Level::INFO),
     };
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(io::stderr)
-        .with_target(false);
+        .with_target(false)
+        .with_ansi(false);
     // Reporting a failed write on standard error would panic.
     tracing_subscriber::registry()
         .with(lines.log_internal_errors(false))

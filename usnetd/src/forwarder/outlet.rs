@@ -76,12 +76,16 @@ impl Outlets {
     #[inline]
     pub(super) fn send(&mut self, to: Link, hash: u32, frame: Frame, pool: &mut Pool) {
         let queues = &mut self.links[slot(to)];
-        let index = if queues.len() == 1 {
+        let index = if queues.len() <= 1 {
             0
         } else {
             hash as usize % queues.len()
         };
-        let outlet = &mut queues[index];
+        let Some(outlet) = queues.get_mut(index) else {
+            // A static endpoint to which no program has connected.
+            self.drops.count(Reason::LinkError, 1);
+            return pool.recycle(frame);
+        };
         if !mem::replace(&mut outlet.unflushed, true) {
             self.unflushed.push((slot(to), index));
         }

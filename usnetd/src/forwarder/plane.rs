@@ -1,19 +1,21 @@
 //! Moves one interface's frames: from each queue in turn, past the switch, to the next link.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::mem;
 use std::sync::Arc;
 
+use usnet_devices::Pool;
 use usnet_devices::control::Traffic;
 use usnet_devices::os::Poller;
-use usnet_devices::queue::{Batch, Queues};
-use usnet_devices::{Frame, Pool};
+use usnet_devices::queue::{Batch, Queues, Receive};
 
+use super::Capture;
 use super::outlet::{Drops, Outlets};
-use crate::switch::{EndpointId, Link, Reason, Seconds, Switch, Verdict};
+use crate::switch::{EndpointId, Link, Reason, Rights, Seconds, Switch, Verdict};
 
 /// The most endpoints on one interface.
-pub(super) const MAX_ENDPOINTS: usize = 256;
+const MAX_ENDPOINTS: usize = 256;
 /// The most batches taken from an endpoint out of turn, before it gives something up.
 const MAX_DRAIN: usize = 64;
 
@@ -22,7 +24,7 @@ pub type OnFailure = Box<dyn FnOnce(io::Error) + Send>;
 
 struct Source {
     from: Link,
-    queue: Box<dyn usnet_devices::queue::Receive>,
+    queue: Box<dyn Receive>,
     /// Whether it is in the list of sources that get a turn.
     awake: bool,
 }
@@ -38,8 +40,8 @@ pub struct Plane {
     /// Only these cost anything in a round.
     awake: Vec<usize>,
     outlets: Outlets,
-    /// Indexed by endpoint; `None` where the number is free.
-    endpoints: Vec<Option<Option<OnFailure>>>,
+    on_failure: BTreeMap<EndpointId, OnFailure>,
+    pub(super) capture: Option<Capture>,
     batch: Batch,
     pool: Pool,
 }
@@ -61,7 +63,8 @@ impl Plane {
             sources: Vec::new(),
             awake: Vec::new(),
             outlets: Outlets::default(),
-            endpoints: Vec::new(),
+            on_failure: BTreeMap::new(),
+            capture: None,
             batch: Batch::default(),
             pool: Pool::default(),
         };
@@ -73,7 +76,13 @@ impl Plane {
     fn add(&mut self, from: Link, queues: Queues) -> io::Result<()> {
         self.outlets.add(from, queues.transmit);
         for queue in queues.receive {
-            let index = vacancy(&mut self.sources);
+            let index = self
+                .sources
+                .iter()
+                .position(Option::is_none)
+                .unwrap_or(self.sources.len());
+            self.sources
+                .resize_with(self.sources.len().max(index + 1), || None);
             self.poller
                 .watch(queue.readiness(), self.first_token + index as u64)?;
             self.sources[index] = Some(Source {
@@ -87,24 +96,38 @@ impl Plane {
     }
 
     /// Adds an endpoint. The error is `QuotaExceeded` if there are too many.
-    pub fn attach(&mut self, channel: Queues, on_failure: OnFailure) -> io::Result<EndpointId> {
-        if self.endpoints() >= MAX_ENDPOINTS {
+    pub fn attach(
+        &mut self,
+        channel: Queues,
+        rights: Rights,
+        on_failure: Option<OnFailure>,
+    ) -> io::Result<EndpointId> {
+        if self.switch.endpoints().count() >= MAX_ENDPOINTS {
             let message = format!("at most {MAX_ENDPOINTS} endpoints on an interface");
             return Err(io::Error::new(io::ErrorKind::QuotaExceeded, message));
         }
-        let index = vacancy(&mut self.endpoints);
-        self.endpoints[index] = Some(Some(on_failure));
-        let endpoint = EndpointId(index as u16);
+        let endpoint = self.switch.attach(rights);
         self.add(Link::Endpoint(endpoint), channel)
             .inspect_err(|_| drop(self.detach(endpoint)))?;
+        self.on_failure
+            .extend(on_failure.map(|on_failure| (endpoint, on_failure)));
         Ok(endpoint)
+    }
+
+    /// Gives an endpoint another channel, and returns the one that it had.
+    pub fn replace_channel(&mut self, endpoint: EndpointId, channel: Queues) -> io::Result<Queues> {
+        let old = self.remove(Link::Endpoint(endpoint));
+        self.add(Link::Endpoint(endpoint), channel).map(|()| old)
     }
 
     /// Removes an endpoint and its claims. Returns its channel, which is slow to drop.
     pub fn detach(&mut self, endpoint: EndpointId) -> Queues {
-        let link = Link::Endpoint(endpoint);
-        self.switch.claims.remove_all(endpoint);
-        self.endpoints[usize::from(endpoint.0)] = None;
+        self.switch.detach(endpoint);
+        self.on_failure.remove(&endpoint);
+        self.remove(Link::Endpoint(endpoint))
+    }
+
+    fn remove(&mut self, link: Link) -> Queues {
         let sources = self
             .sources
             .iter_mut()
@@ -160,8 +183,7 @@ impl Plane {
             source.awake = match (turn, source.from) {
                 (Ok(full), _) => full || !source.queue.prepare_to_sleep(),
                 (Err(error), Link::Endpoint(endpoint)) => {
-                    let slot = self.endpoints[usize::from(endpoint.0)].as_mut();
-                    if let Some(on_failure) = slot.and_then(Option::take) {
+                    if let Some(on_failure) = self.on_failure.remove(&endpoint) {
                         on_failure(error);
                     }
                     false
@@ -189,10 +211,19 @@ impl Plane {
         let result = source.queue.dequeue(&mut self.batch, &mut self.pool);
         let full = self.batch.is_full();
         self.outlets.traffic(source.from).received += self.batch.len() as u64;
+        if let Some(capture) = &self.capture {
+            self.batch.iter().for_each(|frame| capture.record(frame));
+        }
         for frame in self.batch.drain() {
             match self.switch.judge(source.from, &frame, now) {
                 Verdict::Forward { to, hash } => self.outlets.send(to, hash, frame, &mut self.pool),
-                Verdict::Flood => flood(frame, &self.endpoints, &mut self.outlets, &mut self.pool),
+                Verdict::Flood(audience) => {
+                    for to in self.switch.audience(audience, source.from) {
+                        let copy = self.pool.copy(&frame, frame.offload);
+                        self.outlets.send(to, 0, copy, &mut self.pool);
+                    }
+                    self.pool.recycle(frame);
+                }
                 Verdict::Drop(reason) => {
                     self.outlets.drops.count(reason, 1);
                     self.pool.recycle(frame);
@@ -201,11 +232,6 @@ impl Plane {
         }
         self.outlets.flush(&mut self.pool);
         result.map(|()| full)
-    }
-
-    /// How many endpoints are attached.
-    pub fn endpoints(&self) -> usize {
-        self.endpoints.iter().flatten().count()
     }
 
     /// The frames moved on the NIC link, the host link, and all endpoints together.
@@ -224,20 +250,4 @@ impl Plane {
         self.outlets.drops.count(Reason::Overrun, lost);
         &self.outlets.drops
     }
-}
-
-fn flood<T>(frame: Frame, endpoints: &[Option<T>], outlets: &mut Outlets, pool: &mut Pool) {
-    for (number, _) in (0..).zip(endpoints).filter(|(_, slot)| slot.is_some()) {
-        let copy = pool.copy(&frame, frame.offload);
-        outlets.send(Link::Endpoint(EndpointId(number)), 0, copy, pool);
-    }
-    outlets.send(Link::Host, 0, frame, pool);
-}
-
-/// The index of an empty slot, which is added if there is none.
-fn vacancy<T>(slots: &mut Vec<Option<T>>) -> usize {
-    slots.iter().position(Option::is_none).unwrap_or_else(|| {
-        slots.push(None);
-        slots.len() - 1
-    })
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use usnet_devices::backend::Links;
 use usnet_devices::os::{Alarm, Poller};
 
-use super::Plane;
+use super::{Capture, Plane};
 use crate::switch::{Seconds, Switch};
 
 const JOBS: u64 = u64::MAX;
@@ -28,7 +28,10 @@ pub(super) struct Worker {
 
 impl Worker {
     /// Starts forwarding. If that ever stops, the process exits.
-    pub(super) fn start(interfaces: Vec<(Switch, Links)>) -> io::Result<Self> {
+    pub(super) fn start(
+        interfaces: Vec<(Switch, Links)>,
+        capture: Option<&Capture>,
+    ) -> io::Result<Self> {
         let poller = Arc::new(Poller::new()?);
         let alarm = Alarm::new(&poller, JOBS)?;
         let plane = |(index, (switch, links)): (u64, (Switch, Links))| {
@@ -41,6 +44,9 @@ impl Worker {
             )
         };
         let mut planes: Vec<_> = (0..).zip(interfaces).map(plane).collect::<Result<_, _>>()?;
+        planes
+            .iter_mut()
+            .for_each(|plane: &mut Plane| plane.capture = capture.cloned());
         let (jobs, inbox) = mpsc::sync_channel(1);
         std::thread::Builder::new()
             .name("usnetd-worker".into())
@@ -97,7 +103,7 @@ fn run(
                 Duration::ZERO
             } else if plane.is_stalled() {
                 STALL_RETRY
-            } else if plane.switch.flows() > 0 {
+            } else if plane.switch.flows().len() > 0 {
                 Duration::from_secs((next_sweep - now).into())
             } else {
                 continue;

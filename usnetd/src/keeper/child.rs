@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use usnet_devices::os::{Context, Seqpacket};
+use usnet_devices::os::{Context, Lifeline, Seqpacket};
 
 use crate::messages::Report;
 
@@ -21,17 +21,15 @@ pub(super) struct Forwarder {
 
 impl Forwarder {
     /// Runs this program again, so that it starts with none of the keeper's memory or descriptors.
-    pub(super) fn spawn() -> io::Result<Self> {
+    pub(super) fn spawn(log: Option<&str>) -> io::Result<Self> {
         let (socket, theirs) = Seqpacket::pair()?;
         socket.set_patience(PATIENCE)?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0("usnetd").arg("--forwarder").current_dir("/");
-        command.env_clear().envs(
-            ["RUST_LOG", "RUST_BACKTRACE"]
-                .map(|name| std::env::var_os(name).map(|value| (name, value)))
-                .into_iter()
-                .flatten(),
-        );
+        command
+            .env_clear()
+            .envs(log.map(|filter| ("RUST_LOG", filter)));
+        command.envs(std::env::var_os("RUST_BACKTRACE").map(|value| ("RUST_BACKTRACE", value)));
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
         Ok(Self {
             socket,
@@ -64,12 +62,24 @@ impl Forwarder {
         // It holds no state. Without the right to signal it, hanging up ends it too.
         let _ = self.process.kill();
         self.socket.hang_up();
-        self.process.wait()
+        if let Some(status) = self.process.try_wait()? {
+            return Ok(status);
+        }
+        // netmap lets no process die that is polling an interface which is down.
+        if Lifeline::of(self.process.id() as i32)?.ends_within(PATIENCE) {
+            self.process.wait()
+        } else {
+            Err(io::Error::other(
+                "it does not exit; on netmap, bring the interface up",
+            ))
+        }
     }
 }
 
 impl Drop for Forwarder {
     fn drop(&mut self) {
-        let _ = self.end();
+        if let Err(error) = self.end() {
+            tracing::error!("the forwarder is left behind: {error}");
+        }
     }
 }

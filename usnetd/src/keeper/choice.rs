@@ -4,35 +4,63 @@ use std::fmt::Display;
 
 use usnet_devices::backend::Backend;
 
-use crate::options::Choice;
+use crate::config::Choice;
+
+/// What `auto` goes by.
+#[derive(Clone, Copy)]
+pub(super) struct Circumstances<'a> {
+    pub(super) has_netmap: bool,
+    /// The kind of software device that the interface is.
+    pub(super) virtual_kind: Option<&'a str>,
+    pub(super) netmap_zero_copy: bool,
+    pub(super) xdp_zero_copy: bool,
+}
 
 /// Calls `prepare` with the backend that the operator chose, or with each that `auto` would take
 /// until one works. Returns what it made, and why that backend was the one.
 pub(super) fn prepare<T, E: Display>(
     choice: Choice,
-    zero_copy: bool,
-    virtual_kind: Option<&str>,
+    circumstances: Circumstances<'_>,
     mut prepare: impl FnMut(Backend) -> Result<T, E>,
 ) -> Result<(T, String), E> {
-    let xdp = Backend::Xdp { zero_copy };
-    let (backend, why) = match (choice, virtual_kind) {
-        (Choice::Packet, _) => (Backend::Packet, "as asked".into()),
-        (Choice::Xdp, _) => (xdp, "as asked".into()),
-        (Choice::Auto, Some(kind)) => (
-            Backend::Packet,
-            format!("it is a {kind} device, not a physical NIC"),
-        ),
-        (Choice::Auto, None) => match prepare(xdp) {
-            Ok(prepared) => {
-                return Ok((
-                    prepared,
-                    "it is a physical NIC whose driver supports XDP".into(),
-                ));
-            }
-            Err(error) => (Backend::Packet, format!("xdp is not possible: {error}")),
-        },
+    let netmap = Backend::Netmap {
+        zero_copy: circumstances.netmap_zero_copy,
     };
-    Ok((prepare(backend)?, why))
+    let xdp = Backend::Xdp {
+        zero_copy: circumstances.xdp_zero_copy,
+    };
+    let asked = match choice {
+        Choice::Netmap => netmap,
+        Choice::Xdp => xdp,
+        Choice::Packet => Backend::Packet,
+        Choice::Macvtap => Backend::Macvtap,
+        Choice::Auto => {
+            let mut reasons = Vec::new();
+            let candidates = [
+                (netmap, circumstances.has_netmap, "its module is loaded"),
+                (
+                    xdp,
+                    circumstances.virtual_kind.is_none(),
+                    "it is a physical NIC whose driver supports XDP",
+                ),
+            ];
+            for (backend, _, why) in candidates.into_iter().filter(|&(_, suits, _)| suits) {
+                match prepare(backend) {
+                    Ok(prepared) => {
+                        return Ok((prepared, [reasons, vec![why.into()]].concat().join("; ")));
+                    }
+                    Err(error) => reasons.push(format!("{backend} is not possible: {error}")),
+                }
+            }
+            reasons.extend(
+                circumstances
+                    .virtual_kind
+                    .map(|kind| format!("it is a {kind} device, not a physical NIC")),
+            );
+            return Ok((prepare(Backend::Packet)?, reasons.join("; ")));
+        }
+    };
+    Ok((prepare(asked)?, "as asked".into()))
 }
 
 #[cfg(test)]
@@ -41,32 +69,48 @@ mod tests {
 
     fn chosen(
         choice: Choice,
-        kind: Option<&str>,
-        driver_has_xdp: bool,
-    ) -> Result<(String, String), &'static str> {
-        prepare(choice, false, kind, |backend| match backend {
-            Backend::Xdp { .. } if !driver_has_xdp => Err("no driver support"),
-            _ => Ok(backend.to_string()),
-        })
+        has_netmap: bool,
+        virtual_kind: Option<&str>,
+        working: &str,
+    ) -> Result<String, &'static str> {
+        let circumstances = Circumstances {
+            has_netmap,
+            virtual_kind,
+            netmap_zero_copy: true,
+            xdp_zero_copy: false,
+        };
+        let attempt = |backend: Backend| {
+            Some(backend.to_string())
+                .filter(|name| working.contains(name))
+                .ok_or("no")
+        };
+        prepare(choice, circumstances, attempt).map(|(backend, why)| format!("{backend}: {why}"))
     }
 
     #[test]
-    fn auto_takes_xdp_only_on_a_physical_nic_that_supports_it() {
-        assert_eq!(chosen(Choice::Auto, None, true).unwrap().0, "xdp");
-        let (backend, why) = chosen(Choice::Auto, None, false).unwrap();
+    fn auto_takes_netmap_then_xdp_on_a_physical_nic_then_packet() {
+        let auto =
+            |has_netmap, kind, working| chosen(Choice::Auto, has_netmap, kind, working).unwrap();
         assert_eq!(
-            (&*backend, &*why),
-            ("packet", "xdp is not possible: no driver support")
+            auto(true, Some("veth"), "netmap xdp packet"),
+            "netmap: its module is loaded"
         );
-        let (backend, why) = chosen(Choice::Auto, Some("veth"), true).unwrap();
         assert_eq!(
-            (&*backend, &*why),
-            ("packet", "it is a veth device, not a physical NIC")
+            auto(false, None, "netmap xdp packet"),
+            "xdp: it is a physical NIC whose driver supports XDP"
+        );
+        assert_eq!(
+            auto(true, None, "packet"),
+            "packet: netmap is not possible: no; xdp is not possible: no"
+        );
+        assert_eq!(
+            auto(false, Some("veth"), "xdp packet"),
+            "packet: it is a veth device, not a physical NIC"
         );
     }
 
     #[test]
     fn a_backend_that_was_asked_for_is_never_swapped_for_another() {
-        assert_eq!(chosen(Choice::Xdp, None, false), Err("no driver support"));
+        assert_eq!(chosen(Choice::Xdp, true, None, "netmap packet"), Err("no"));
     }
 }

@@ -3,27 +3,34 @@
 
 mod child;
 mod choice;
+mod relay;
 mod socket;
+mod start;
 
-use std::io;
+use std::any::Any;
+use std::io::{self, ErrorKind};
 use std::net::IpAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use usnet_devices::backend::{Reservation, Takeover};
+use usnet_devices::backend::Takeover;
+use usnet_devices::netmap::{Part, Registration};
 use usnet_devices::os::network::{Changes, Tables};
 use usnet_devices::os::{self, Context, Poller};
+use usnet_devices::unix;
 
-use crate::messages::{MAX_ADDRESSES, Order, Report};
-use crate::options::{Choice, Options};
+use crate::config::{Choice, Config};
+use crate::messages::{Favour, MAX_ADDRESSES, Order, Report};
 use crate::privileges::{self, Account};
 use child::Forwarder;
-use socket::ControlSocket;
+use socket::{Kind, SocketFile};
+use start::Failure;
 
-/// The most interfaces: the status of all of them must fit in one message.
-const MAX_INTERFACES: usize = 16;
+/// The pipes that endpoints ask for have numbers below this, clear of the static ones.
+const PIPE_IDS: u16 = 4000;
 
 /// The signals that the keeper takes in hand.
 pub(crate) fn signals() -> SigSet {
@@ -31,110 +38,132 @@ pub(crate) fn signals() -> SigSet {
 }
 
 /// Runs the daemon until it is told to stop. Whatever the outcome, the host is left as it was.
-pub fn run(options: &Options) -> io::Result<()> {
-    check(options)?;
-    let account = Account::find(&options.user).context(format_args!("--user {}", options.user))?;
+pub fn run(config: &Config) -> io::Result<()> {
+    let account = Account::find(&config.user).context(format_args!("--user {}", config.user))?;
     let group =
         |name: &String| privileges::group(name).context(format_args!("--allow-group {name}"));
-    let group = options.allow_group.as_ref().map(group).transpose()?;
+    let group = config.allow_group.as_ref().map(group).transpose()?;
     privileges::require()?;
     // From here on a signal waits until we can act on it and clean up.
     signals().thread_block()?;
+    if config.release {
+        return release(&config.interfaces);
+    }
     // Each client costs the forwarder descriptors.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
-    let path = &options.control_socket;
-    let about_socket = format!("control socket {}", path.display());
-    socket::check_vacant(path).context(&about_socket)?;
-    let reserve = |name: &String| Reservation::new(name).context(name);
-    let reservations: Vec<_> = options
-        .interfaces
+    let about = |path: &PathBuf| format!("socket {}", path.display());
+    socket::check_vacant(&config.control_socket).context(about(&config.control_socket))?;
+    // Declared first, so that the sockets stay until the interfaces are handed back.
+    let (control, prototype, statics);
+    let mut keeper = Keeper::new(config)?;
+    let bind = |path: &PathBuf, kind| SocketFile::bind(path, kind, group).context(about(path));
+    control = bind(&config.control_socket, Kind::Connections)?;
+    prototype = config
+        .prototype_socket
+        .as_ref()
+        .map(|path| bind(path, Kind::Datagrams))
+        .transpose()?;
+    let paths = config
+        .statics
         .iter()
-        .map(reserve)
-        .collect::<Result<_, _>>()?;
-    let socket = ControlSocket::bind(path, group).context(&about_socket)?;
+        .filter_map(|endpoint| endpoint.socket.as_ref());
+    statics = paths
+        .map(|path| bind(path, Kind::Connections))
+        .collect::<Result<Vec<_>, _>>()?;
 
-    let mut keeper = Keeper {
-        takeovers: Vec::new(),
-        forwarder: Forwarder::spawn()?,
-        interfaces: reservations
-            .iter()
-            .map(|reservation| reservation.interface().index)
-            .collect(),
-        changes: Changes::subscribe()?,
-        tables: Tables::open()?,
-        addresses: Vec::new(),
-    };
-    keeper.start(options, &reservations, account)?;
-    keeper
-        .forwarder
-        .socket
-        .send(&Order::Serve, &[&socket.listener])?;
-    tracing::info!("forwarding; the {about_socket} is open");
+    let listeners: Vec<_> = statics.iter().map(|file| &file.socket).collect();
+    let mut started = keeper.start(
+        config,
+        if config.has_pipes() {
+            Choice::Netmap
+        } else {
+            config.backend
+        },
+        account,
+        &listeners,
+    );
+    if let Err(Failure::Unusable(error)) = started {
+        tracing::warn!("falling back to the packet backend: {error}");
+        drop(keeper);
+        keeper = Keeper::new(config)?;
+        started = keeper.start(config, Choice::Packet, account, &listeners);
+    }
+    started.map_err(|(Failure::Unusable(error) | Failure::Other(error))| error)?;
+
+    let relay = prototype
+        .as_ref()
+        .map(|file| relay::start(file.socket.try_clone()?.into()))
+        .transpose()?;
+    let sockets: Vec<_> = [control.socket.as_fd()]
+        .into_iter()
+        .chain(relay.as_ref().map(AsFd::as_fd))
+        .collect();
+    keeper.forwarder.socket.send(&Order::Serve, &sockets)?;
+    drop(relay);
+    tracing::info!(
+        "forwarding; the control {} is open",
+        about(&config.control_socket)
+    );
     let signal = keeper.watch()?;
-    tracing::info!("{signal}: handing back {}", options.interfaces.join(", "));
+    tracing::info!("{signal}: handing back {}", config.interfaces.join(", "));
     Ok(())
 }
 
-fn check(options: &Options) -> io::Result<()> {
-    let names = &options.interfaces;
-    let repeated = (1..names.len()).find(|&index| names[..index].contains(&names[index]));
-    let fault = if let Some(index) = repeated {
-        format!("--interface {} is given twice", names[index])
-    } else if names.len() > MAX_INTERFACES {
-        format!("at most {MAX_INTERFACES} interfaces")
-    } else if options.xdp_zero_copy && options.backend != Choice::Xdp {
-        "--xdp-zero-copy needs --backend xdp".into()
-    } else {
-        return Ok(());
+/// Undoes what a killed daemon has left on the named interfaces, or on all.
+fn release(names: &[String]) -> io::Result<()> {
+    let outcomes = match names {
+        [] => Takeover::release_all()?,
+        names => names
+            .iter()
+            .map(|name| (name.clone(), Takeover::new(name).map(drop)))
+            .collect(),
     };
-    Err(io::Error::new(io::ErrorKind::InvalidInput, fault))
+    if outcomes.is_empty() {
+        tracing::info!("there is nothing to release");
+    }
+    outcomes.into_iter().try_for_each(|(name, outcome)| {
+        outcome
+            .context(&name)
+            .map(|()| tracing::info!("{name} is the kernel's"))
+    })
 }
 
 struct Keeper {
-    // Dropped in this order, so that traffic flows until the kernel has it back.
-    takeovers: Vec<Takeover>,
+    // Dropped in this order, for the takeovers that the forwarder's queues hold.
     forwarder: Forwarder,
-    interfaces: Vec<u32>,
+    takeovers: Vec<Takeover>,
+    accepted_macs: Vec<Box<dyn Any + Send>>,
     changes: Changes,
     tables: Tables,
     /// As the forwarder knows them.
     addresses: Vec<IpAddr>,
+    last_pipe: u16,
+}
+
+impl Drop for Keeper {
+    /// Where it can be, the kernel has an interface back before forwarding stops.
+    fn drop(&mut self) {
+        self.takeovers.retain(Takeover::is_held_by_queues);
+    }
 }
 
 impl Keeper {
-    fn start(
-        &mut self,
-        options: &Options,
-        reservations: &[Reservation],
-        account: Account,
-    ) -> io::Result<()> {
-        let (mut ordered, mut choices) = (Ok(()), Vec::new());
-        for reservation in reservations {
-            let (name, kind) = (&reservation.interface().name, reservation.virtual_kind());
-            let prepare = |backend| reservation.prepare(backend);
-            let ((takeover, handover, descriptors), why) =
-                choice::prepare(options.backend, options.xdp_zero_copy, kind, prepare)
-                    .context(name)?;
-            self.takeovers.push(takeover);
-            choices.push(format!("{name}: backend {}: {why}", handover.backend()));
-            ordered = ordered.and(
-                self.forwarder
-                    .socket
-                    .send(&Order::Interface(handover), &descriptors),
-            );
-        }
-        ordered = ordered.and(self.follow_addresses());
-        ordered = ordered.and(self.forwarder.socket.tell(&Order::Confine(account)));
-        self.forwarder.await_start(ordered)?;
-        for (takeover, name) in self.takeovers.iter_mut().zip(&options.interfaces) {
-            takeover
-                .engage()
-                .context(format_args!("{name}: diverting its traffic"))?;
-        }
-        choices.iter().for_each(|choice| tracing::info!("{choice}"));
-        Ok(())
+    fn new(config: &Config) -> io::Result<Self> {
+        Ok(Self {
+            takeovers: config
+                .interfaces
+                .iter()
+                .map(|name| Takeover::new(name).context(name))
+                .collect::<Result<_, _>>()?,
+            forwarder: Forwarder::spawn(config.log.as_deref())?,
+            accepted_macs: Vec::new(),
+            changes: Changes::subscribe()?,
+            tables: Tables::open()?,
+            addresses: Vec::new(),
+            last_pipe: 0,
+        })
     }
 
     fn follow_addresses(&mut self) -> io::Result<()> {
@@ -173,6 +202,14 @@ impl Keeper {
                 }
             }
             if self.changes.take() {
+                for held in &mut self.takeovers {
+                    if held.is_gone() {
+                        return Err(io::Error::other(format!(
+                            "{}: the interface has disappeared",
+                            held.name()
+                        )));
+                    }
+                }
                 self.follow_addresses()?;
             }
             if self.forwarder.socket.is_readable() {
@@ -185,14 +222,63 @@ impl Keeper {
     }
 
     fn hear_forwarder(&mut self) -> io::Result<()> {
-        let (Report::Shield, descriptors) = self.forwarder.socket.receive()? else {
-            return Err(io::ErrorKind::InvalidData.into());
+        let (Report::Asks(favour), sockets) = self.forwarder.socket.receive()? else {
+            return Err(ErrorKind::InvalidData.into());
         };
-        let shielded = descriptors
-            .into_iter()
-            .try_for_each(|twin| os::shield(twin.as_fd(), &self.interfaces));
-        self.forwarder.socket.tell(&Order::Shielded(
-            shielded.map_err(|error| error.to_string()),
-        ))
+        let granted = match favour {
+            Favour::Shield => {
+                let interfaces: Vec<_> =
+                    self.takeovers.iter().flat_map(Takeover::indexes).collect();
+                sockets
+                    .iter()
+                    .try_for_each(|twin| os::shield(twin.as_fd(), &interfaces))
+                    .map(|()| Vec::new())
+            }
+            Favour::Enlarge => sockets
+                .iter()
+                .try_for_each(|socket| unix::enlarge(socket.as_fd()))
+                .map(|()| Vec::new()),
+            Favour::Pipe {
+                interface,
+                poll_sends,
+            } => self.open_pipe(interface, poll_sends),
+        };
+        os::discard(sockets);
+        let (outcome, descriptors) = match granted.map(|ends| ends.into_iter().unzip()) {
+            Ok((ports, descriptors)) => (Ok(ports), descriptors),
+            Err(error) => (Err(error.to_string()), Vec::new()),
+        };
+        self.forwarder
+            .socket
+            .send(&Order::Granted(outcome), &descriptors)
+    }
+
+    /// Opens both ends of a pipe of which neither is open: one that is would deliver the frames of
+    /// an earlier endpoint, or let that endpoint read the new one's.
+    fn open_pipe(
+        &mut self,
+        interface: usize,
+        poll_sends: bool,
+    ) -> io::Result<Vec<(Registration, OwnedFd)>> {
+        let takeover = self
+            .takeovers
+            .get(interface)
+            .ok_or(ErrorKind::InvalidInput)?;
+        for _ in 0..PIPE_IDS {
+            self.last_pipe = (self.last_pipe + 1) % PIPE_IDS;
+            let ends = [
+                (Part::Slave(self.last_pipe), false),
+                (Part::Master(self.last_pipe), poll_sends),
+            ];
+            match ends
+                .into_iter()
+                .map(|(end, poll_sends)| takeover.open_pipe(end, poll_sends))
+                .collect()
+            {
+                Err::<_, io::Error>(error) if error.kind() == ErrorKind::ResourceBusy => {}
+                opened => return opened,
+            }
+        }
+        Err(ErrorKind::ResourceBusy.into())
     }
 }

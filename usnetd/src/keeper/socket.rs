@@ -1,19 +1,29 @@
-//! The control socket's place in the file system.
+//! A listening socket's place in the file system.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
+use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::errno::Errno;
+use nix::sys::socket::{UnixAddr, setsockopt, sockopt};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::Gid;
-use usnet_devices::backend::while_busy;
-use usnet_devices::os::{Context, Seqpacket, SeqpacketListener};
+use usnet_devices::os::{Context, Seqpacket, SeqpacketListener, while_busy};
 
-/// A listening control socket. Dropping it removes what was made for it.
-pub(super) struct ControlSocket {
-    pub(super) listener: SeqpacketListener,
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Connections,
+    /// The prototype's, with the sender's credentials on each.
+    Datagrams,
+}
+
+/// A bound socket. Dropping it removes what was made for it.
+pub(super) struct SocketFile {
+    pub(super) socket: OwnedFd,
     path: PathBuf,
     inode: u64,
     _directories: Made,
@@ -49,7 +59,14 @@ pub(super) fn check_vacant(path: &Path) -> io::Result<()> {
             {
                 Ok(())
             }
-            Err(error) if error.kind() != ErrorKind::WouldBlock => Err(error),
+            Err(error)
+                if !matches!(
+                    Errno::from_raw(error.raw_os_error().unwrap_or(0)),
+                    Errno::EAGAIN | Errno::EPROTOTYPE
+                ) =>
+            {
+                Err(error)
+            }
             _ => Err(io::Error::new(
                 ErrorKind::ResourceBusy,
                 "another usnetd is listening there",
@@ -58,9 +75,9 @@ pub(super) fn check_vacant(path: &Path) -> io::Result<()> {
     })
 }
 
-impl ControlSocket {
+impl SocketFile {
     /// Listens at `path`, for root and `group` only, in place of a dead daemon's socket.
-    pub(super) fn bind(path: &Path, group: Option<Gid>) -> io::Result<Self> {
+    pub(super) fn bind(path: &Path, kind: Kind, group: Option<Gid>) -> io::Result<Self> {
         let path = std::path::absolute(path)?;
         let directory = path.parent().ok_or(ErrorKind::InvalidInput)?;
         let missing = directory
@@ -80,11 +97,24 @@ impl ControlSocket {
             .context("locking its directory")?;
         check_vacant(&path)?;
         let _ = fs::remove_file(&path);
-        let mask = if group.is_some() { 0o117 } else { 0o177 };
-        let listener = with_umask(mask, || SeqpacketListener::bind(&path))?;
+        let for_group = if group.is_some() { 0 } else { 0o070 };
+        let socket = match kind {
+            Kind::Connections => {
+                with_umask(0o117 | for_group, || SeqpacketListener::bind(&path))?.into()
+            }
+            Kind::Datagrams => {
+                let socket = UnixDatagram::unbound()?;
+                setsockopt(&socket, sockopt::PassCred, &true)?;
+                let address = UnixAddr::new(&path)?;
+                with_umask(0o007, || {
+                    nix::sys::socket::bind(socket.as_raw_fd(), &address)
+                })?;
+                socket.into()
+            }
+        };
         let inode = fs::symlink_metadata(&path)?.ino();
         let socket = Self {
-            listener,
+            socket,
             path,
             inode,
             _directories: directories,
@@ -102,7 +132,7 @@ fn with_umask<T>(mask: u32, make: impl FnOnce() -> T) -> T {
     made
 }
 
-impl Drop for ControlSocket {
+impl Drop for SocketFile {
     fn drop(&mut self) {
         if fs::symlink_metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
             let _ = fs::remove_file(&self.path);

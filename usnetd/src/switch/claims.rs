@@ -1,32 +1,32 @@
-//! Which endpoint has which port.
+//! Who has which port.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Bound;
 
 use usnet_devices::control::{Claim, Code, Protocol, Refusal, Remote};
-use usnet_devices::packet::Tuple;
+use usnet_devices::packet::{Tuple, is_peer};
 
-use super::EndpointId;
+use super::Link;
 
-/// The most claims on one interface, and for one endpoint.
-const MAX_CLAIMS: usize = 262_144;
+/// The most claims on one interface, and for one endpoint of a user other than root.
+const MAX_CLAIMS: usize = 524_288;
 const MAX_CLAIMS_EACH: usize = 32_768;
 
 /// Who has a claim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Holder {
-    /// The endpoint.
-    pub endpoint: EndpointId,
-    /// The user that the kernel vouched for when it attached.
+    /// An endpoint, or the kernel.
+    pub link: Link,
+    /// The user that the kernel vouched for when it attached; root for what the operator set up.
     pub user: u32,
 }
 
 /// Why a claim was not granted.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Denied {
-    /// This endpoint has a claim that overlaps it.
-    Held(EndpointId),
+    /// This link has a claim that overlaps it.
+    Held(Link),
     /// Anything else.
     Refused(Refusal),
 }
@@ -35,8 +35,19 @@ pub enum Denied {
 #[derive(Debug, Default)]
 pub struct Claims {
     table: BTreeMap<Claim, Holder>,
-    counts: BTreeMap<u16, usize>,
-    narrowed: usize,
+    counts: BTreeMap<Link, usize>,
+    /// How many claims there are of each [`rank`], so that a look-up skips those with none.
+    ranks: [usize; 6],
+    /// The host's, sorted. Wildcards cover these only, and not what the kernel routes.
+    addresses: Vec<IpAddr>,
+}
+
+/// How specific a claim is; the lowest wins.
+fn rank(claim: &Claim) -> usize {
+    3 * usize::from(claim.port.is_none())
+        + claim
+            .remote
+            .map_or(2, |remote| remote.port.is_none().into())
 }
 
 fn wildcard(like: IpAddr) -> IpAddr {
@@ -46,23 +57,43 @@ fn wildcard(like: IpAddr) -> IpAddr {
     }
 }
 
-fn fault(claim: &Claim) -> Option<&'static str> {
-    let address = claim.address;
-    if claim.port == 0 {
-        Some("port 0 cannot be claimed")
-    } else if address.is_loopback() || address.is_multicast() || address.to_canonical() != address {
-        Some("no packet from the wire is delivered to that address")
+fn fault(claim: &Claim, user: u32) -> Option<&'static str> {
+    let ports = [claim.port, claim.remote.and_then(|remote| remote.port)];
+    Some(if ports.contains(&Some(0)) {
+        "port 0 cannot be claimed"
+    } else if ports != [None; 2] && !claim.protocol.has_ports() {
+        "only TCP and UDP have ports"
+    } else if claim.port.is_none() && user != 0 {
+        "only root may claim a whole protocol"
+    } else if !claim.address.is_unspecified() && !is_peer(claim.address) {
+        "no packet from the wire is delivered to that address"
     } else if claim.remote.is_some_and(|remote| {
-        address.is_unspecified() || remote.address.is_ipv4() != address.is_ipv4()
+        !is_peer(remote.address) || remote.address.is_ipv4() != claim.address.is_ipv4()
     }) {
-        Some("a claim narrowed to a peer needs a local address of the same IP version")
+        "no peer of that IP version has that address"
     } else {
-        None
-    }
+        return None;
+    })
 }
 
 impl Claims {
-    /// Grants a claim. Asking again for one that the endpoint has changes nothing.
+    /// Sets the host's addresses.
+    pub fn set_addresses(&mut self, addresses: &[IpAddr]) {
+        self.addresses = addresses.to_vec();
+        self.addresses.sort();
+    }
+
+    /// The host's addresses.
+    pub fn addresses(&self) -> &[IpAddr] {
+        &self.addresses
+    }
+
+    #[inline]
+    pub(super) fn is_ours(&self, address: IpAddr) -> bool {
+        self.addresses.binary_search(&address).is_ok()
+    }
+
+    /// Grants a claim. Asking again for one that the link has changes nothing.
     pub fn add(&mut self, claim: Claim, holder: Holder) -> Result<(), Denied> {
         let refuse = |code, why: &str| {
             Denied::Refused(Refusal {
@@ -70,7 +101,7 @@ impl Claims {
                 message: format!("{claim}: {why}"),
             })
         };
-        if let Some(fault) = fault(&claim) {
+        if let Some(fault) = fault(&claim, holder.user) {
             return Err(refuse(Code::Invalid, fault));
         }
         if let Some(rival) = self.rival(&claim, holder) {
@@ -79,106 +110,111 @@ impl Claims {
         if self.table.contains_key(&claim) {
             return Ok(());
         }
-        let count = self.counts.entry(holder.endpoint.0).or_default();
-        if *count >= MAX_CLAIMS_EACH || self.table.len() >= MAX_CLAIMS {
+        let count = self.counts.entry(holder.link).or_default();
+        if (*count >= MAX_CLAIMS_EACH && holder.user != 0) || self.table.len() >= MAX_CLAIMS {
             let why =
                 format!("at most {MAX_CLAIMS_EACH} claims for an endpoint and {MAX_CLAIMS} in all");
             return Err(refuse(Code::Limit, &why));
         }
         *count += 1;
-        self.narrowed += usize::from(claim.remote.is_some());
+        self.ranks[rank(&claim)] += 1;
         self.table.insert(claim, holder);
         Ok(())
     }
 
-    /// Another endpoint whose claim stands in the way.
-    fn rival(&self, claim: &Claim, holder: Holder) -> Option<EndpointId> {
-        let other = |rival: &&Holder| rival.endpoint != holder.endpoint;
-        let wide = |address| {
-            self.table.get(&Claim {
-                address,
-                remote: None,
+    /// Another link whose claim on the same port stands in the way. Equal claims never share it.
+    /// A narrower one may lie within a wider one if it is the same user's, or root's.
+    fn rival(&self, claim: &Claim, holder: Holder) -> Option<Link> {
+        // Root may use an address that is not the host's, which no wildcard covers.
+        let covers = |any: &Claim, one: &Claim, user| {
+            any.address == wildcard(one.address) && (user != 0 || self.is_ours(one.address))
+        };
+        let clashes = |(held, rival): (&Claim, &Holder)| {
+            let overlap = held.address == claim.address
+                || covers(held, claim, holder.user)
+                || covers(claim, held, rival.user);
+            let inner = if rank(claim) < rank(held) {
+                holder.user
+            } else {
+                rival.user
+            };
+            let allowed = held.remote != claim.remote && (rival.user == holder.user || inner == 0);
+            (rival.link != holder.link && overlap && !allowed).then_some(rival.link)
+        };
+        let from = |remote| {
+            let first = Claim {
+                remote,
+                address: Ipv4Addr::UNSPECIFIED.into(),
                 ..*claim
+            };
+            self.table
+                .range(first..)
+                .take_while(|(held, _)| (held.protocol, held.port) == (claim.protocol, claim.port))
+        };
+        let Some(remote) = claim.remote else {
+            return from(None).find_map(clashes);
+        };
+        let wide = from(None).take_while(|(held, _)| held.remote.is_none());
+        let for_peer = |port| from(Some(Remote { port, ..remote }));
+        let is_for = |held: &Claim, port| {
+            held.remote.is_some_and(|other| {
+                other.address == remote.address && (remote.port.is_none() || other.port == port)
             })
         };
-        let mut covering = [claim.address, wildcard(claim.address)]
-            .into_iter()
-            .filter_map(wide)
-            .filter(other);
-        let rival = if claim.remote.is_some() {
-            // One connection may be taken out of another endpoint's port by its user, or by root.
-            let same = self.table.get(claim).filter(other);
-            same.or_else(|| covering.find(|rival| rival.user != holder.user && holder.user != 0))
-        } else if claim.address.is_unspecified() {
-            let port = |held: &Claim| (held.protocol, held.port, held.address.is_ipv4());
-            let same_port = self
-                .table
-                .range(claim..)
-                .take_while(|(held, _)| port(held) == port(claim));
-            same_port
-                .filter(|(held, _)| held.remote.is_none())
-                .map(|(_, rival)| rival)
-                .find(other)
-        } else {
-            covering.next()
-        };
-        rival.map(|rival| rival.endpoint)
+        let [all_ports, one_port] = [None, remote.port]
+            .map(|port| for_peer(port).take_while(move |(held, _)| is_for(held, port)));
+        wide.chain(all_ports).chain(one_port).find_map(clashes)
     }
 
-    /// Ends a claim, and says whether the endpoint had it.
-    pub fn remove(&mut self, claim: &Claim, endpoint: EndpointId) -> bool {
+    /// Ends a claim, and says whether the link had it.
+    pub fn remove(&mut self, claim: &Claim, link: Link) -> bool {
         let held = self
             .table
             .get(claim)
-            .is_some_and(|holder| holder.endpoint == endpoint);
+            .is_some_and(|holder| holder.link == link);
         if held {
             self.table.remove(claim);
-            self.counts
-                .entry(endpoint.0)
-                .and_modify(|count| *count -= 1);
-            self.narrowed -= usize::from(claim.remote.is_some());
+            self.counts.entry(link).and_modify(|count| *count -= 1);
+            self.ranks[rank(claim)] -= 1;
         }
         held
     }
 
-    /// Ends all of an endpoint's claims.
-    pub fn remove_all(&mut self, endpoint: EndpointId) {
-        if self.counts.remove(&endpoint.0).is_some() {
-            self.table.retain(|_, holder| holder.endpoint != endpoint);
-            self.narrowed = self
-                .table
-                .keys()
-                .filter(|claim| claim.remote.is_some())
-                .count();
+    pub(super) fn remove_all(&mut self, link: Link) {
+        if self.counts.remove(&link).is_some() {
+            self.table
+                .extract_if(.., |_, holder| holder.link == link)
+                .for_each(|(claim, _)| self.ranks[rank(&claim)] -= 1);
         }
     }
 
-    /// The endpoint with the most specific claim that covers `tuple`.
+    /// The link with the most specific claim that covers `tuple`.
     #[inline]
-    pub(super) fn holder(&self, tuple: &Tuple) -> Option<EndpointId> {
-        let (protocol, port) = (Protocol::from_number(tuple.protocol)?, tuple.local_port);
-        let find = |address, remote| {
-            self.table.get(&Claim {
-                protocol,
-                port,
-                address,
-                remote,
+    pub(super) fn holder(&self, tuple: &Tuple) -> Option<Link> {
+        let (protocol, ours) = (Protocol(tuple.protocol), self.is_ours(tuple.local));
+        (0..6)
+            .filter(|&rank| self.ranks[rank] > 0)
+            .find_map(|rank| {
+                let port = (rank < 3).then_some(tuple.local_port);
+                let remote = (rank % 3 < 2).then(|| Remote {
+                    address: tuple.remote,
+                    port: (rank % 3 == 0).then_some(tuple.remote_port),
+                });
+                let find = |address| {
+                    self.table.get(&Claim {
+                        protocol,
+                        port,
+                        remote,
+                        address,
+                    })
+                };
+                let holder = match ours {
+                    true => find(wildcard(tuple.local)).or_else(|| find(tuple.local)),
+                    false => find(tuple.local)
+                        .filter(|holder| holder.user == 0 && !tuple.local.is_unspecified()),
+                };
+                holder.map(|holder| holder.link)
             })
-        };
-        let remote = Remote {
-            address: tuple.remote,
-            port: tuple.remote_port,
-        };
-        let narrowed = if self.narrowed > 0 {
-            find(tuple.local, Some(remote))
-        } else {
-            None
-        };
-        // These two are never held by different endpoints, so the more common comes first.
-        let holder = narrowed
-            .or_else(|| find(wildcard(tuple.local), None))
-            .or_else(|| find(tuple.local, None));
-        holder.map(|holder| holder.endpoint)
     }
 
     /// The claims in order, from the one after `after`.

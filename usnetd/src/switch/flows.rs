@@ -1,36 +1,47 @@
-//! The kernel's flows: learned from what it sends, and the only way for a packet to reach it.
+//! Flows: learned from what a stack sends without a claim, so that it gets the answers.
 
 use std::collections::HashMap;
 
 use usnet_devices::packet::{TcpFlags, Transport, Tuple};
 
-use super::Seconds;
+use super::{Link, Seconds};
 
-/// The most flows on one interface.
+/// The most flows on one interface. Endpoints get new ones only while half of that is free.
 pub(super) const MAX_FLOWS: usize = 262_144;
 
-/// How long a flow outlives its last packet. These are Linux conntrack's defaults.
+/// How long a flow outlives its last packet. But for the second, these are conntrack's defaults.
 const TCP_ESTABLISHED: Seconds = 5 * 24 * 3600;
+const TCP_HALF_CLOSED: Seconds = 3600;
 const TCP_TRANSIENT: Seconds = 120;
 const UDP_ANSWERED: Seconds = 120;
 const DATAGRAM: Seconds = 30;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Flow {
+    pub(super) owner: Link,
     expires: Seconds,
     answered: bool,
-    /// Whether the kernel, and the peer, have said that they are done.
+    /// Whether the owner, and the peer, have said that they are done.
     finished: [bool; 2],
 }
 
 /// Who sent a packet.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Sender {
-    Kernel,
+    Owner,
     Peer,
 }
 
 impl Flow {
+    fn new(owner: Link) -> Self {
+        Self {
+            owner,
+            expires: 0,
+            answered: false,
+            finished: [false; 2],
+        }
+    }
+
     /// Whether its tuple may go to a new TCP connection.
     pub(super) fn is_over(&self) -> bool {
         !self.answered || self.finished == [true; 2]
@@ -39,7 +50,7 @@ impl Flow {
     pub(super) fn note(&mut self, sender: Sender, transport: Transport, now: Seconds) {
         if let Transport::Tcp(flags) = transport {
             if flags.opens() {
-                *self = Self::default();
+                *self = Self::new(self.owner);
             } else if flags.has(TcpFlags::RST) {
                 self.finished = [true; 2];
             } else if flags.has(TcpFlags::FIN) {
@@ -49,6 +60,7 @@ impl Flow {
         self.answered |= sender == Sender::Peer;
         self.expires = now.saturating_add(match transport {
             Transport::Tcp(_) if self.is_over() => TCP_TRANSIENT,
+            Transport::Tcp(_) if self.finished[Sender::Owner as usize] => TCP_HALF_CLOSED,
             Transport::Tcp(_) => TCP_ESTABLISHED,
             Transport::Udp if self.answered => UDP_ANSWERED,
             _ => DATAGRAM,
@@ -66,21 +78,31 @@ impl Flows {
         self.0.get_mut(tuple).filter(|flow| flow.expires > now)
     }
 
-    /// Notes a packet that the kernel sends. `false` if it needs a flow and there is no room.
-    pub(super) fn learn(&mut self, tuple: Tuple, transport: Transport, now: Seconds) -> bool {
-        if let Some(flow) = self.find(&tuple, now) {
-            flow.note(Sender::Kernel, transport, now);
-            return true;
+    /// Starts a flow, if the packet expects an answer. `false` if there is no room for it.
+    pub(super) fn learn(
+        &mut self,
+        tuple: Tuple,
+        owner: Link,
+        transport: Transport,
+        now: Seconds,
+    ) -> bool {
+        match transport {
+            Transport::Tcp(flags) if !flags.has(TcpFlags::RST) => {}
+            Transport::Udp | Transport::EchoRequest => {}
+            _ => return true,
         }
-        // A reset expects no answer.
-        if matches!(transport, Transport::Tcp(flags) if flags.has(TcpFlags::RST)) {
-            return true;
-        }
-        if self.0.len() >= MAX_FLOWS && !self.0.contains_key(&tuple) {
+        if self.0.len()
+            >= if owner == Link::Host {
+                MAX_FLOWS
+            } else {
+                MAX_FLOWS / 2
+            }
+            && !self.0.contains_key(&tuple)
+        {
             return false;
         }
-        let mut flow = Flow::default();
-        flow.note(Sender::Kernel, transport, now);
+        let mut flow = Flow::new(owner);
+        flow.note(Sender::Owner, transport, now);
         self.0.insert(tuple, flow);
         true
     }
@@ -89,11 +111,15 @@ impl Flows {
         self.0.remove(tuple);
     }
 
+    pub(super) fn remove_all(&mut self, owner: Link) {
+        self.0.retain(|_, flow| flow.owner != owner);
+    }
+
     pub(super) fn expire(&mut self, now: Seconds) {
         self.0.retain(|_, flow| flow.expires > now);
     }
 
-    pub(super) fn count(&self) -> usize {
-        self.0.len()
+    pub(super) fn tuples(&self) -> impl ExactSizeIterator<Item = &Tuple> {
+        self.0.keys()
     }
 }

@@ -2,55 +2,127 @@
 
 mod claims;
 mod flows;
+mod outbound;
 mod verdict;
 
-use std::net::IpAddr;
-
-use usnet_devices::packet::{Content, Ip, Mac, NeighbourKind, Packet, Transport};
-use usnet_devices::{Frame, Offload};
+use usnet_devices::Frame;
+use usnet_devices::packet::{
+    Content, Ip, Mac, NeighbourKind, Packet, Transport, Tuple, is_group, is_peer,
+};
 
 pub use claims::{Claims, Denied, Holder};
 use flows::{Flows, Sender};
-pub use verdict::{EndpointId, Link, Reason, Verdict};
+pub use verdict::{Audience, EndpointId, Link, Reason, Verdict};
 
 /// Time on a clock that never goes back.
 pub type Seconds = u32;
 
-/// The least payload in the pieces of an endpoint's large segment, as Linux's `tcp_min_snd_mss`.
-/// It bounds the work that one frame can cause.
-const MIN_SEGMENT_SIZE: u16 = 48;
+/// What an endpoint may do beyond sending from its claims on the host's addresses.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rights {
+    /// It may have Ethernet and IP addresses of its own.
+    pub root: bool,
+    /// It may send from ports that nobody has, and gets the answers.
+    pub learns: bool,
+}
 
 /// The switch of one interface.
 #[derive(Debug)]
 pub struct Switch {
-    mac: Mac,
-    /// Sorted.
-    addresses: Vec<IpAddr>,
-    /// The endpoints' ports.
+    /// The host's Ethernet addresses.
+    macs: Vec<Mac>,
+    /// Whether the kernel takes part at all.
+    kernel: bool,
+    /// Who has which port.
     pub claims: Claims,
     flows: Flows,
+    /// By number; `None` where that is free.
+    endpoints: Vec<Option<Rights>>,
+    /// The endpoints that have an Ethernet address of their own, one each.
+    stations: Vec<(Mac, EndpointId)>,
 }
 
 impl Switch {
-    /// A switch for the interface with this Ethernet address, on a host with no addresses yet.
-    pub fn new(mac: Mac) -> Self {
+    /// A switch for a host with these Ethernet addresses, and no IP addresses yet.
+    pub fn new(macs: Vec<Mac>, kernel: bool) -> Self {
         Self {
-            mac,
-            addresses: Vec::new(),
+            macs,
+            kernel,
             claims: Claims::default(),
             flows: Flows::default(),
+            endpoints: Vec::new(),
+            stations: Vec::new(),
         }
     }
 
-    /// Sets the host's addresses. Claims apply to these only, and not to what the kernel routes.
-    pub fn set_addresses(&mut self, addresses: &[IpAddr]) {
-        self.addresses = addresses.to_vec();
-        self.addresses.sort();
+    /// Adds an endpoint under the lowest free number.
+    pub fn attach(&mut self, rights: Rights) -> EndpointId {
+        let number = self
+            .endpoints
+            .iter()
+            .position(Option::is_none)
+            .unwrap_or(self.endpoints.len());
+        self.endpoints
+            .resize(self.endpoints.len().max(number + 1), None);
+        self.endpoints[number] = Some(rights);
+        EndpointId(number as u16)
     }
 
-    /// How many flows are in the table.
-    pub fn flows(&self) -> usize {
-        self.flows.count()
+    /// Removes an endpoint with all that it had.
+    pub fn detach(&mut self, endpoint: EndpointId) {
+        if self.rights(endpoint).learns {
+            self.flows.remove_all(Link::Endpoint(endpoint));
+        }
+        self.claims.remove_all(Link::Endpoint(endpoint));
+        self.stations.retain(|&(_, owner)| owner != endpoint);
+        self.endpoints[usize::from(endpoint.0)] = None;
+    }
+
+    /// The attached endpoints.
+    pub fn endpoints(&self) -> impl Iterator<Item = EndpointId> {
+        (0..)
+            .zip(&self.endpoints)
+            .filter(|(_, slot)| slot.is_some())
+            .map(|(number, _)| EndpointId(number))
+    }
+
+    #[inline]
+    fn rights(&self, endpoint: EndpointId) -> Rights {
+        self.endpoints
+            .get(usize::from(endpoint.0))
+            .copied()
+            .flatten()
+            .unwrap_or_default()
+    }
+
+    #[inline]
+    fn station(&self, mac: Mac) -> Option<EndpointId> {
+        self.stations
+            .iter()
+            .find(|(known, _)| *known == mac)
+            .map(|&(_, owner)| owner)
+    }
+
+    /// The links that a flooded frame from `sender` goes to.
+    pub fn audience(&self, audience: Audience, sender: Link) -> impl Iterator<Item = Link> {
+        let all = audience != Audience::Stations;
+        let ends = [
+            (Link::Nic, all),
+            (Link::Host, audience == Audience::All && self.kernel),
+        ];
+        let endpoints = self.endpoints().filter(move |&endpoint| {
+            all || self.stations.iter().any(|&(_, owner)| owner == endpoint)
+        });
+        let ends = ends
+            .into_iter()
+            .filter_map(|(link, included)| included.then_some(link));
+        ends.chain(endpoints.map(Link::Endpoint))
+            .filter(move |&link| link != sender)
+    }
+
+    /// The flows in the table.
+    pub fn flows(&self) -> impl ExactSizeIterator<Item = &Tuple> {
+        self.flows.tuples()
     }
 
     /// Frees the room of expired flows. They stop matching whether or not this is called.
@@ -62,7 +134,7 @@ impl Switch {
     #[inline]
     pub fn judge(&mut self, from: Link, frame: &Frame, now: Seconds) -> Verdict {
         let verdict = match (from, Packet::parse(frame)) {
-            (Link::Host, packet) => self.judge_kernel(packet.ok(), now),
+            (Link::Host, packet) => self.judge_kernel(packet.ok(), frame, now),
             (_, Err(unparsed)) => Err(unparsed.into()),
             (Link::Nic, Ok(packet)) => self.judge_wire(&packet, frame, now),
             (Link::Endpoint(sender), Ok(packet)) => {
@@ -72,31 +144,6 @@ impl Switch {
         verdict.unwrap_or_else(Verdict::Drop)
     }
 
-    /// The kernel may send anything, even what we cannot read.
-    fn judge_kernel(&mut self, packet: Option<Packet>, now: Seconds) -> Result<Verdict, Reason> {
-        let Some(Packet {
-            content: Content::Ip(ip),
-            ..
-        }) = packet
-        else {
-            return Ok(Verdict::Forward {
-                to: Link::Nic,
-                hash: 0,
-            });
-        };
-        let expects_answer = matches!(
-            ip.transport,
-            Transport::Tcp(_) | Transport::Udp | Transport::EchoRequest
-        );
-        if expects_answer
-            && is_peer(ip.destination)
-            && !self.flows.learn(ip.outbound(), ip.transport, now)
-        {
-            return Err(Reason::FlowTableFull);
-        }
-        Ok(forward(Link::Nic, &ip))
-    }
-
     #[inline]
     fn judge_wire(
         &mut self,
@@ -104,91 +151,66 @@ impl Switch {
         frame: &Frame,
         now: Seconds,
     ) -> Result<Verdict, Reason> {
-        let ip = match &packet.content {
-            Content::Neighbour(neighbour) if neighbour.kind == NeighbourKind::Router => {
-                return Ok(Verdict::Forward {
-                    to: Link::Host,
-                    hash: 0,
-                });
+        match &packet.content {
+            Content::Neighbour(neighbour) if neighbour.kind != NeighbourKind::Router => {
+                Ok(Verdict::Flood(Audience::All))
             }
-            Content::Neighbour(_) => return Ok(Verdict::Flood),
-            Content::Ip(ip) => ip,
-        };
-        if !is_peer(ip.source) || self.is_ours(ip.source) {
-            return Err(Reason::Martian);
-        }
-        if !matches!(
-            ip.transport,
-            Transport::Tcp(_) | Transport::Udp | Transport::EchoReply
-        ) {
-            return Err(Reason::Unsolicited);
-        }
-        let tuple = ip.inbound();
-        if let Some(flow) = self.flows.find(&tuple, now) {
-            // A request for a connection is never an answer, so it cannot reach a kernel listener.
-            if !opens(ip) {
-                if !ip.checksum_holds(frame) {
-                    return Err(Reason::BadChecksum);
-                }
-                flow.note(Sender::Peer, ip.transport, now);
-                return Ok(forward(Link::Host, ip));
+            Content::Neighbour(_) if self.kernel => Ok(Verdict::Forward {
+                to: Link::Host,
+                hash: 0,
+            }),
+            Content::Neighbour(_) => Err(Reason::NoKernel),
+            Content::Ip(ip) if !is_peer(ip.source) || self.claims.is_ours(ip.source) => {
+                Err(Reason::Martian)
             }
-            if !flow.is_over() || self.claims.holder(&tuple).is_none() {
-                return Err(Reason::Unsolicited);
+            // A station may be waiting for DHCP.
+            Content::Ip(_) if is_group(packet.destination_mac) && !self.stations.is_empty() => {
+                Ok(Verdict::Flood(Audience::Stations))
             }
-            self.flows.remove(&tuple);
-        }
-        match self.claims.holder(&tuple) {
-            Some(endpoint) if packet.destination_mac == self.mac && self.is_ours(tuple.local) => {
-                Ok(forward(Link::Endpoint(endpoint), ip))
-            }
-            _ => Err(Reason::Unsolicited),
+            Content::Ip(ip) => self.deliver(packet, ip, frame, now),
         }
     }
 
+    /// Finds the stack on this host that a packet is for: by station, by flow, and then by claim.
     #[inline]
-    fn judge_endpoint(
+    fn deliver(
         &mut self,
-        sender: EndpointId,
         packet: &Packet,
+        ip: &Ip,
         frame: &Frame,
         now: Seconds,
     ) -> Result<Verdict, Reason> {
-        if packet.source_mac != self.mac {
-            return Err(Reason::Spoofed);
+        if let Some(station) = self.station(packet.destination_mac) {
+            return Ok(forward(Link::Endpoint(station), ip));
         }
-        let ip = match &packet.content {
-            Content::Ip(ip) => ip,
-            // An endpoint may ask in the host's name. Answering is left to the kernel.
-            Content::Neighbour(neighbour) => {
-                let asks = neighbour.kind == NeighbourKind::Solicitation;
-                if !asks || neighbour.mac != Some(self.mac) || !self.is_ours(neighbour.address) {
-                    return Err(Reason::Spoofed);
-                }
-                check_offload(frame, None)?;
-                return Ok(Verdict::Forward {
-                    to: Link::Nic,
-                    hash: 0,
-                });
+        // An endpoint checks the checksum itself. The kernel may have further Ethernet addresses.
+        let admit = |to| match to {
+            Link::Host if !ip.checksum_holds(frame) => Err(Reason::BadChecksum),
+            Link::Endpoint(_) if !self.macs.contains(&packet.destination_mac) => {
+                Err(Reason::Unsolicited)
             }
+            _ => Ok(forward(to, ip)),
         };
-        let tuple = ip.outbound();
-        if !self.is_ours(tuple.local) || self.claims.holder(&tuple) != Some(sender) {
-            return Err(Reason::Spoofed);
-        }
-        if let Some(flow) = self.flows.find(&tuple, now) {
-            if !(opens(ip) && flow.is_over()) {
-                return Err(Reason::Spoofed);
+        let tuple = ip.inbound();
+        let may_answer = matches!(
+            ip.transport,
+            Transport::Tcp(_) | Transport::Udp | Transport::EchoReply
+        );
+        let flow = self.flows.find(&tuple, now).filter(|_| may_answer);
+        match flow {
+            None => admit(self.claims.holder(&tuple).ok_or(Reason::Unsolicited)?),
+            // A request for a connection is never an answer, so no flow opens a listening port.
+            Some(flow) if !opens(ip) => {
+                admit(flow.owner).inspect(|_| flow.note(Sender::Peer, ip.transport, now))
             }
-            self.flows.remove(&tuple);
+            Some(flow) => {
+                let holder = self
+                    .claims
+                    .holder(&tuple)
+                    .filter(|&holder| holder == flow.owner || flow.is_over());
+                admit(holder.ok_or(Reason::Unsolicited)?).inspect(|_| self.flows.remove(&tuple))
+            }
         }
-        check_offload(frame, Some(ip))?;
-        Ok(forward(Link::Nic, ip))
-    }
-
-    #[inline]
-    fn is_ours(&self, address: IpAddr) -> bool {
-        self.addresses.binary_search(&address).is_ok()
     }
 }
 
@@ -202,32 +224,6 @@ fn forward(to: Link, ip: &Ip) -> Verdict {
 
 fn opens(ip: &Ip) -> bool {
     matches!(ip.transport, Transport::Tcp(flags) if flags.opens())
-}
-
-/// Whether one other host could have this address (RFC 1122 §3.2.1.3, RFC 4291 §2.5).
-#[inline]
-fn is_peer(address: IpAddr) -> bool {
-    let special = match address {
-        IpAddr::V4(address) => address.is_broadcast(),
-        IpAddr::V6(address) => address.to_ipv4_mapped().is_some(),
-    };
-    !(special || address.is_unspecified() || address.is_loopback() || address.is_multicast())
-}
-
-/// A checksum that is filled in later may land only in the checksum field. Anywhere else it would
-/// rewrite a header after we had checked it.
-#[inline]
-fn check_offload(frame: &Frame, ip: Option<&Ip>) -> Result<(), Reason> {
-    let place = match frame.offload {
-        Offload::Unverified | Offload::Verified => return Ok(()),
-        Offload::Partial(place) => place,
-        Offload::Segments(place, size) if size.get() >= MIN_SEGMENT_SIZE => place,
-        _ => return Err(Reason::BadOffload),
-    };
-    match ip {
-        Some(ip) if ip.checksum_place() == Some(place) && ip.segment().end == frame.len() => Ok(()),
-        _ => Err(Reason::BadOffload),
-    }
 }
 
 #[cfg(test)]

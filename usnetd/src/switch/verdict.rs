@@ -4,11 +4,11 @@ use usnet_devices::offload::Unfit;
 use usnet_devices::packet::Unparsed;
 
 /// An attached endpoint. The number is used again after the endpoint has gone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct EndpointId(pub u16);
 
 /// Anything that the switch forwards to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Link {
     /// The wire.
     Nic,
@@ -16,6 +16,27 @@ pub enum Link {
     Host,
     /// A userspace stack.
     Endpoint(EndpointId),
+}
+
+impl std::fmt::Display for Link {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Nic => f.write_str("the wire"),
+            Self::Host => f.write_str("the kernel"),
+            Self::Endpoint(endpoint) => write!(f, "endpoint {}", endpoint.0),
+        }
+    }
+}
+
+/// Who gets a flooded frame. Its sender never does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Audience {
+    /// The wire, the kernel and every endpoint.
+    All,
+    /// The wire and every endpoint.
+    AllButKernel,
+    /// The endpoints that have an Ethernet address of their own.
+    Stations,
 }
 
 /// Where a frame goes.
@@ -28,8 +49,8 @@ pub enum Verdict {
         /// The flow's symmetric hash.
         hash: u32,
     },
-    /// To the kernel and to every endpoint.
-    Flood,
+    /// To several links.
+    Flood(Audience),
     /// Nowhere.
     Drop(Reason),
 }
@@ -72,7 +93,9 @@ reasons! {
     BadOffload = "bad_offload",
     /// It is longer than the MTU.
     TooBig = "too_big",
-    /// The kernel opened a flow for which the table has no room.
+    /// It is from or for the kernel, which takes no part.
+    NoKernel = "no_kernel",
+    /// It opened a flow for which the table has no room.
     FlowTableFull = "flow_table_full",
     /// The next link's queue was full.
     LinkFull = "link_full",

@@ -19,8 +19,11 @@ use loads::{LOADS, Load, median};
 #[command(name = "scripts/bench")]
 struct Options {
     /// usnetd's backend
-    #[arg(long, default_value = "auto")]
+    #[arg(long, default_value = "packet", value_parser = ["packet", "xdp", "macvtap", "netmap"])]
     backend: String,
+    /// The channel that the service asks for [default: a pipe on netmap, and otherwise a ring]
+    #[arg(long, value_parser = ["ring", "pipe", "socket"])]
+    channel: Option<String>,
     /// Runs of each side, of which the median is shown
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..=100))]
     runs: u64,
@@ -36,16 +39,23 @@ fn main() {
     let options = Options::parse();
     let Options {
         backend,
+        channel,
         runs,
         seconds,
         only,
     } = &options;
+    let setup = Setup {
+        backend: backend.clone().leak(),
+        channel: channel.clone().unwrap_or_default().leak(),
+        ..Setup::PACKET
+    };
+    let channel = setup.expected_channel();
     println!(
-        "Backend {backend}; medians of {runs} runs of {seconds} s, with the lowest and highest.\n"
+        "Backend {backend}, channel {channel}; medians of {runs} runs of {seconds} s, with the lowest and highest.\n"
     );
     println!("| Load | Unit | Kernel | usnet | usnet / kernel |\n|---|---|---|---|---|");
     for load in LOADS.iter().filter(|load| load.name.contains(only)) {
-        let [kernel, usnet] = compare(load, &options);
+        let [kernel, usnet] = compare(load, setup, &options);
         let ratio = median(usnet.clone()) / median(kernel.clone());
         println!(
             "| {} | {} | {} | {} | {ratio:.2} |",
@@ -74,11 +84,8 @@ fn summary(values: Vec<f64>) -> String {
     )
 }
 
-fn compare(load: &Load, options: &Options) -> [Vec<f64>; 2] {
-    let bed = Testbed::new(Setup {
-        backend: options.backend.clone().leak(),
-        ..Setup::PACKET
-    });
+fn compare(load: &Load, setup: Setup, options: &Options) -> [Vec<f64>; 2] {
+    let bed = Testbed::new(setup);
     if !load.offloads {
         for host in [&bed.server, &bed.client] {
             host.run("ethtool -K wire tso off gso off gro off");

@@ -25,7 +25,7 @@ const OVERHEAD: usize = 256 + ETHERNET_HEADER_LEN + 8;
 pub(super) struct Settings {
     transmit_queues: u32,
     chunk_len: u32,
-    pub(super) zero_copy: bool,
+    zero_copy: bool,
     /// A veth peer leaves checksums partial, and XDP has no way to say so.
     veth: bool,
 }

@@ -9,8 +9,7 @@ use nix::sys::socket::{MsgFlags, recv, send};
 
 use super::Settings;
 use super::ring::{ENTRIES, Kind, Ring};
-use crate::backend::while_busy;
-use crate::os::{Context, Mapping, socket};
+use crate::os::{Context, Mapping, socket, while_busy};
 use crate::packet::{Content, Packet};
 use crate::queue::{Batch, Capabilities, Flushed, Full, Queues, Receive, Transmit};
 use crate::{Frame, Offload, Pool};
@@ -157,13 +156,12 @@ impl Sender {
     /// whether frames are left that it will not send unless it is asked again.
     fn kick(&mut self) -> bool {
         self.transmit.publish();
-        let mut left = self.transmit.outstanding();
-        // In copy mode each call sends at most 32 frames.
-        while left > 0 && self.transmit.needs_wakeup() {
-            let result = send(self.socket.as_raw_fd(), &[], MsgFlags::MSG_DONTWAIT);
-            self.lost += u64::from(result == Err(Errno::EBUSY));
-            if std::mem::replace(&mut left, self.transmit.outstanding()) == left {
-                break;
+        // In copy mode a call sends at most 32 frames, and Linux 6.1 shows no progress until all
+        // are gone. It may also stop early at a frame that the device refused.
+        for _ in 0..=self.transmit.outstanding() / 32 {
+            if self.transmit.outstanding() > 0 && self.transmit.needs_wakeup() {
+                let result = send(self.socket.as_raw_fd(), &[], MsgFlags::MSG_DONTWAIT);
+                self.lost += u64::from(result == Err(Errno::EBUSY));
             }
         }
         for _ in 0..self.completion.outstanding() {
@@ -171,7 +169,7 @@ impl Sender {
                 .push(u64::from_ne_bytes(self.completion.pop()) as usize - self.base);
         }
         self.completion.publish();
-        left > 0 && self.transmit.needs_wakeup()
+        self.transmit.outstanding() > 0 && self.transmit.needs_wakeup()
     }
 }
 

@@ -13,10 +13,11 @@ use usnet_devices::packet::Tuple;
 
 use crate::stack::segment;
 
-/// The size of each connection's two buffers. Their pages are touched only as they are used.
-pub(in crate::stack) const BUFFER_LEN: usize = 1024 * 1024;
-/// The window scale that smoltcp derives from that size.
-pub(in crate::stack) const WINDOW_SHIFT: u8 = BUFFER_LEN.ilog2() as u8 + 1 - 16;
+/// The window scale that smoltcp derives from the size of its receive buffer.
+pub(in crate::stack) fn window_shift(buffer_len: usize) -> u8 {
+    (buffer_len.ilog2() as u8 + 1).saturating_sub(16)
+}
+
 /// The most payload in a large segment. With its headers it stays under Linux's `gso_max_size`.
 const MAX_PAYLOAD: usize = 65_000;
 
@@ -34,9 +35,10 @@ pub(in crate::stack) struct Buffers {
     handle: SocketHandle,
 }
 
-impl Default for Buffers {
-    fn default() -> Self {
-        let buffer = || SocketBuffer::new(vec![0; BUFFER_LEN]);
+impl Buffers {
+    /// Their pages are touched only as they are used.
+    pub(in crate::stack) fn new(len: usize) -> Self {
+        let buffer = || SocketBuffer::new(vec![0; len]);
         let mut sockets = SocketSet::new(Vec::with_capacity(1));
         let handle = sockets.add(Socket::new(buffer(), buffer()));
         Self { sockets, handle }
@@ -114,6 +116,10 @@ impl Engine {
 
     /// Sends one packet if one is due, and says whether it did.
     pub(super) fn transmit(&mut self, now: Instant, output: &mut impl Output) -> bool {
+        // Not left to the device: smoltcp forgets a fast retransmission that it could not send.
+        if self.deadline(now).is_none_or(|due| due > now) || !output.has_room() {
+            return false;
+        }
         let mut device = Adapter {
             packet: None,
             output,
@@ -184,7 +190,7 @@ impl<O: Output> Device for Adapter<'_, O> {
     }
 
     fn transmit(&mut self, _: Instant) -> Option<Self::TxToken<'_>> {
-        self.output.has_room().then_some(Token(self.output))
+        Some(Token(self.output))
     }
 
     fn capabilities(&self) -> DeviceCapabilities {

@@ -4,8 +4,6 @@
 use smoltcp::socket::tcp::State;
 use smoltcp::wire::{TcpPacket, TcpSeqNumber};
 
-use super::BUFFER_LEN;
-
 const MSS_OPTION: [u8; 2] = [2, 4];
 
 pub(super) struct Guard {
@@ -22,12 +20,13 @@ pub(super) struct Guard {
     sent_fin: bool,
     /// One past the last number that the receive buffer has room for.
     pub(super) buffer_end: TcpSeqNumber,
+    pub(super) buffer_len: usize,
     /// The MSS that we announce.
     our_mss: u16,
 }
 
 impl Guard {
-    pub(super) fn new(start: TcpSeqNumber, our_mss: u16) -> Self {
+    pub(super) fn new(start: TcpSeqNumber, our_mss: u16, buffer_len: usize) -> Self {
         Self {
             start,
             offset: 0,
@@ -36,6 +35,7 @@ impl Guard {
             received: TcpSeqNumber(0),
             sent_fin: false,
             buffer_end: TcpSeqNumber(0),
+            buffer_len,
             our_mss,
         }
     }
@@ -79,7 +79,7 @@ impl Guard {
     pub(super) fn incoming(&mut self, tcp: &mut TcpPacket<&mut [u8]>, state: State) -> bool {
         let (sequence, len) = (tcp.seq_number(), tcp.payload_mut().len());
         if matches!(state, State::Listen | State::SynSent) {
-            self.buffer_end = sequence + 1 + BUFFER_LEN;
+            self.buffer_end = sequence + 1 + self.buffer_len;
         } else if len > 0 && sequence + len > self.buffer_end {
             // smoltcp takes the window in its SYN for a scaled one, and would write past its
             // buffer. Moved far away, the segment draws the acknowledgement that it should.

@@ -17,7 +17,7 @@ use smoltcp::wire::{TcpControl, TcpPacket, TcpRepr, TcpSeqNumber};
 use super::handshake::Handshake;
 use super::segment::{self, MAX_HEADERS_LEN};
 use super::wire::{Path, Wire};
-pub(super) use engine::{BUFFER_LEN, Buffers, WINDOW_SHIFT};
+pub(super) use engine::{Buffers, window_shift};
 use engine::{Engine, Output};
 use guard::Guard;
 
@@ -110,12 +110,13 @@ impl Output for Sending<'_> {
 }
 
 impl Connection {
-    fn new(engine: Engine, path: Path, start: TcpSeqNumber, mss: u16, now: Instant) -> Self {
+    fn new(mut engine: Engine, path: Path, start: TcpSeqNumber, mss: u16, now: Instant) -> Self {
+        let guard = Guard::new(start, mss, engine.socket().recv_capacity());
         Self {
             engine: Some(engine),
             outlet: Outlet {
                 path,
-                guard: Guard::new(start, mss),
+                guard,
                 mss,
                 sent: false,
             },
@@ -389,7 +390,8 @@ impl Connection {
             .engine
             .as_mut()
             .map_or(0, |engine| engine.socket().send_queue());
-        (self.synchronized && queued <= BUFFER_LEN / 3 * 2) || !self.is_open_for_writing()
+        (self.synchronized && queued <= self.outlet.guard.buffer_len / 3 * 2)
+            || !self.is_open_for_writing()
     }
 
     fn unread(&mut self) -> usize {

@@ -5,7 +5,6 @@ use std::net::Shutdown;
 
 use proptest::prelude::*;
 
-use super::super::connection::{BUFFER_LEN, WINDOW_SHIFT};
 use super::*;
 
 fn read_all(host: &Host, socket: &Socket) -> (usize, Option<Result<Vec<u8>, ErrorKind>>) {

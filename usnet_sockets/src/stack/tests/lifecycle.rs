@@ -6,8 +6,6 @@ use std::net::Shutdown;
 use usnet_devices::os::Poller;
 use usnet_devices::packet::{Content, NeighbourKind, Packet, solicitation};
 
-use super::super::connection::WINDOW_SHIFT;
-use super::super::listener::BACKLOG;
 use super::*;
 
 #[test]
@@ -269,7 +267,7 @@ fn the_first_packet_waits_for_its_neighbour() {
             .map(|frame| Packet::parse(frame).unwrap().content)
             .collect();
         assert!(
-            matches!(asked[..], [Content::Neighbour(question)] if question.kind == NeighbourKind::Solicitation)
+            matches!(asked[..], [Content::Neighbour(question)] if question.kind == NeighbourKind::Solicitation(host.peer))
         );
 
         host.deliver(solicitation(
@@ -278,10 +276,33 @@ fn the_first_packet_waits_for_its_neighbour() {
             host.address,
             &mut Pool::default(),
         ));
-        let syn = host.take_sent().remove(0);
+        let [answer, syn] = <[Frame; 2]>::try_from(host.take_sent()).unwrap();
+        let Content::Neighbour(said) = Packet::parse(&answer).unwrap().content else {
+            panic!("{answer:?}")
+        };
+        assert_eq!(
+            (said.kind, said.address, said.mac),
+            (NeighbourKind::Advertisement, host.address, Some(HOST_MAC))
+        );
         assert_eq!(
             (&syn[..6], parse_ip(&syn).destination_port),
             (&PEER_MAC[..], PORT)
         );
     }
+}
+
+#[test]
+fn without_the_switch_what_is_for_another_host_or_from_none_draws_no_answer() {
+    let mut script = Script::new();
+    let mut samples = [(); 4].map(|()| script.segment(SYN));
+    samples[0].macs.1 = [2; 6];
+    samples[1].to.set_ip([198, 51, 100, 9].into());
+    samples[2].from.set_ip([127, 0, 0, 1].into());
+    samples[3].from.set_ip(script.host.address);
+    assert!(
+        samples
+            .iter()
+            .all(|sample| script.exchange(sample).is_empty())
+    );
+    assert_eq!(script.host.counts(), [0, 0, 0]);
 }

@@ -24,6 +24,10 @@ const INTERFACE: u32 = 7;
 const V4: [&str; 2] = ["198.51.100.1", "198.51.100.2"];
 const V6: [&str; 2] = ["2001:db8::1", "2001:db8::2"];
 const PORT: u16 = 80;
+/// What the default limits come to.
+const BUFFER_LEN: usize = 1 << 20;
+const WINDOW_SHIFT: u8 = 5;
+const BACKLOG: usize = 4096;
 const SYN: u8 = TcpFlags::SYN;
 const ACK: u8 = TcpFlags::ACK;
 const FIN: u8 = TcpFlags::FIN | ACK;
@@ -46,6 +50,7 @@ struct Medium {
     capacity: usize,
     faults: Faults,
     seed: u64,
+    limits: Limits,
 }
 
 impl Default for Medium {
@@ -55,6 +60,7 @@ impl Default for Medium {
             capacity: 4096,
             faults: Faults::default(),
             seed: 0,
+            limits: Limits::default(),
         }
     }
 }
@@ -71,17 +77,15 @@ struct Host {
 impl Host {
     fn new([address, peer]: [&str; 2], [mac, peer_mac]: [Mac; 2], medium: Medium) -> Self {
         let (transmit, sent) = loopback(medium.capabilities, medium.capacity).unwrap();
-        let stack = Stack::new(Waker::noop().clone());
+        let stack = Stack::new(Waker::noop().clone(), medium.limits);
         let interface = Interface {
             name: "test".into(),
             index: INTERFACE,
             mac,
             mtu: 1500,
         };
-        stack.set_links(vec![(
-            interface,
-            Box::new(Lossy::new(transmit, medium.faults, medium.seed)),
-        )]);
+        let queue = Box::new(Lossy::new(transmit, medium.faults, medium.seed));
+        stack.connect_link(Instant::ZERO, interface, Addressing::Copied, queue);
         let (address, peer) = (address.parse().unwrap(), peer.parse().unwrap());
         let host = Self {
             stack,
@@ -107,7 +111,8 @@ impl Host {
             gateway: None,
             metric: 0,
         };
-        self.stack.set_tables(&[route], neighbours);
+        self.stack
+            .set_tables(vec![self.address], &[route], neighbours);
     }
 
     fn take_sent(&mut self) -> Vec<Frame> {

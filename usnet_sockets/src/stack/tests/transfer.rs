@@ -134,3 +134,23 @@ fn data_survives_loss_duplication_and_reordering() {
         );
     }
 }
+
+#[test]
+fn any_buffer_size_and_a_reduced_mtu_work() {
+    for buffer_len in [1024, 65_535, 65_536, 500_000] {
+        let limits = Limits {
+            buffer_len,
+            backlog: 1,
+            mtu_reduction: 100,
+        };
+        echo(
+            V4,
+            Medium {
+                limits,
+                capabilities: Capabilities::plain(1400),
+                ..Medium::default()
+            },
+            300_000,
+        );
+    }
+}

@@ -1,9 +1,11 @@
 //! From an IP packet to a frame in a queue: route, neighbour, Ethernet header and offloads.
 
+mod dhcp;
+mod link;
 mod neighbours;
 mod routes;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::num::NonZeroU16;
 
@@ -11,18 +13,18 @@ use smoltcp::time::Instant;
 use smoltcp::wire::TcpRepr;
 use usnet_devices::control::Interface;
 use usnet_devices::os::network::{Route, StaticNeighbour};
-use usnet_devices::packet::{ETHERNET_HEADER_LEN, Mac, Tuple, protocol, write_ethernet_header};
-use usnet_devices::queue::{Full, Transmit, Wakeup};
-use usnet_devices::{Frame, Offload, Pool, TransportChecksum, checksum, offload};
+use usnet_devices::packet::{
+    Content, ETHERNET_HEADER_LEN, Mac, NeighbourKind, Packet, Tuple, is_peer, protocol,
+    write_ethernet_header,
+};
+use usnet_devices::queue::{Transmit, Wakeup};
+use usnet_devices::{Offload, Pool, TransportChecksum, checksum};
 
-use super::connection::RETRY;
 use super::segment;
-use neighbours::Neighbours;
+pub(super) use dhcp::CLIENT_PORT as DHCP_PORT;
+use link::Link;
+pub(crate) use link::{Addressing, Subnets};
 use routes::Routes;
-
-/// The most frames kept for a full queue. Connections stop sending as soon as there is one, so
-/// these are the pieces of one large segment, and replies.
-const MAX_BACKLOG: usize = 2048;
 
 /// A connection's tuple, and the interface that its packets use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,53 +33,23 @@ pub(crate) struct Path {
     pub(crate) tuple: Tuple,
 }
 
-struct Link {
-    interface: Interface,
-    queue: Box<dyn Transmit>,
-    backlog: VecDeque<Frame>,
-    neighbours: Neighbours,
-    unflushed: bool,
-}
-
-impl Link {
-    fn send(&mut self, frame: Frame, pool: &mut Pool) {
-        self.unflushed = true;
-        // A frame that fits no link is lost, as it would be on the way.
-        let _ = offload::fit(frame, self.queue.capabilities(), pool, |frame, pool| {
-            let refused = if self.backlog.is_empty() {
-                self.queue.enqueue(frame, pool)
-            } else {
-                Err(Full(frame))
-            };
-            match refused {
-                Ok(()) => {}
-                Err(Full(frame)) if self.backlog.len() < MAX_BACKLOG => {
-                    self.backlog.push_back(frame)
-                }
-                Err(Full(frame)) => pool.recycle(frame),
-            }
-        });
-    }
-
-    /// Returns whether the backlog is gone.
-    fn send_backlog(&mut self, pool: &mut Pool) -> bool {
-        while let Some(frame) = self.backlog.pop_front() {
-            if let Err(Full(frame)) = self.queue.enqueue(frame, pool) {
-                self.backlog.push_front(frame);
-                return false;
-            }
-            self.unflushed = true;
-        }
-        true
-    }
+/// How one of the links with addresses of their own reaches a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct OwnWay {
+    pub(crate) interface: u32,
+    pub(crate) source: IpAddr,
+    pub(crate) by_gateway: bool,
 }
 
 /// The sending side of all interfaces. A packet for one that is not there is lost.
 #[derive(Default)]
 pub(super) struct Wire {
     links: Vec<Link>,
+    /// The kernel's, as are the next two.
+    addresses: Vec<IpAddr>,
     routes: Routes,
     fixed: BTreeMap<(u32, IpAddr), Mac>,
+    mtu_reduction: usize,
     pool: Pool,
 }
 
@@ -88,23 +60,119 @@ fn find(links: &mut [Link], interface: u32) -> Option<&mut Link> {
 }
 
 impl Wire {
-    pub(super) fn set_links(&mut self, links: Vec<(Interface, Box<dyn Transmit>)>) {
-        let link = |(interface, queue)| Link {
-            interface,
-            queue,
-            backlog: VecDeque::new(),
-            neighbours: Neighbours::default(),
-            unflushed: false,
-        };
-        self.links = links.into_iter().map(link).collect();
+    pub(super) fn new(mtu_reduction: usize) -> Self {
+        Self {
+            mtu_reduction,
+            ..Self::default()
+        }
     }
 
-    pub(super) fn set_tables(&mut self, routes: &[Route], fixed: &[StaticNeighbour]) {
-        self.routes = Routes::new(routes);
+    /// Adds a link. One that was there before keeps its lease and its neighbours.
+    pub(super) fn connect(
+        &mut self,
+        now: Instant,
+        interface: Interface,
+        addressing: Addressing,
+        queue: Box<dyn Transmit>,
+        seed: u64,
+    ) {
+        let earlier = self
+            .links
+            .extract_if(.., |link| link.interface.index == interface.index)
+            .last();
+        let same = |link: &Link| link.interface == interface && link.addressing == addressing;
+        let mut link = earlier
+            .filter(same)
+            .unwrap_or_else(|| Link::new(interface, addressing, seed, now));
+        link.set_queue(Some(queue), &mut self.pool);
+        self.links.push(link);
+    }
+
+    pub(super) fn disconnect(&mut self, interface: u32) {
+        if let Some(link) = find(&mut self.links, interface) {
+            link.set_queue(None, &mut self.pool);
+        }
+    }
+
+    pub(super) fn set_tables(
+        &mut self,
+        addresses: Vec<IpAddr>,
+        routes: &[Route],
+        fixed: &[StaticNeighbour],
+    ) {
+        (self.addresses, self.routes) = (addresses, Routes::new(routes));
         self.fixed = fixed
             .iter()
             .map(|fixed| ((fixed.interface, fixed.address), fixed.mac))
             .collect();
+    }
+
+    pub(super) fn has_link(&mut self, interface: u32) -> bool {
+        find(&mut self.links, interface).is_some()
+    }
+
+    /// The addresses that are ours and not the host's. `None` while a link waits for its lease.
+    pub(super) fn own_addresses(&self) -> Option<Vec<IpAddr>> {
+        let each = || {
+            self.links
+                .iter()
+                .filter_map(|link| link.own.as_ref())
+                .map(|(subnets, _)| &subnets.addresses)
+        };
+        each()
+            .all(|addresses| !addresses.is_empty())
+            .then(|| each().flatten().map(|&(address, _)| address).collect())
+    }
+
+    /// The first link with `peer` in its own subnet, or else the first with a gateway.
+    pub(super) fn own_way(&self, peer: IpAddr) -> Option<OwnWay> {
+        let way = |link: &Link| {
+            let ((subnets, routes), interface) = (link.own.as_ref()?, link.interface.index);
+            let hop = routes.next_hop(interface, peer)?;
+            let same_version = || {
+                subnets
+                    .addresses
+                    .iter()
+                    .filter(|(own, _)| own.is_ipv4() == peer.is_ipv4())
+            };
+            let beside_hop = same_version()
+                .find(|&&(own, len)| routes::network(own, len) == routes::network(hop, len));
+            Some(OwnWay {
+                interface,
+                source: beside_hop.or(same_version().next())?.0,
+                by_gateway: hop != peer,
+            })
+        };
+        self.links
+            .iter()
+            .filter_map(way)
+            .min_by_key(|way| way.by_gateway)
+    }
+
+    /// Whether a segment without a connection is ours to answer. Without the switch, anything comes.
+    pub(super) fn is_for_us(&mut self, path: &Path, mac: Mac) -> bool {
+        find(&mut self.links, path.interface).is_some_and(|link| {
+            let ours = |address| link.answers_for(address, &self.addresses);
+            link.addressing == Addressing::Shared
+                || (mac == link.interface.mac
+                    && ours(path.tuple.local)
+                    && is_peer(path.tuple.remote)
+                    && !ours(path.tuple.remote))
+        })
+    }
+
+    /// Takes a frame about neighbours, or for the DHCP client.
+    pub(super) fn hear(&mut self, now: Instant, interface: u32, packet: &Packet, frame: &[u8]) {
+        let Some(link) = find(&mut self.links, interface) else {
+            return;
+        };
+        if let Content::Neighbour(neighbour) = &packet.content {
+            link.hear_neighbour(now, packet, neighbour, &self.addresses, &mut self.pool);
+            if neighbour.kind != NeighbourKind::Advertisement || neighbour.address.is_ipv6() {
+                return;
+            }
+        }
+        link.run_dhcp(now, Some(frame), &mut self.pool);
     }
 
     /// The most payload that a segment can carry on the path's interface.
@@ -114,7 +182,7 @@ impl Wire {
             .mtu
             .min(65_535);
         Some(
-            mtu.saturating_sub(segment::ip_header_len(&path.tuple) + 20)
+            mtu.saturating_sub(self.mtu_reduction + segment::ip_header_len(&path.tuple) + 20)
                 .max(48) as u16,
         )
     }
@@ -142,10 +210,11 @@ impl Wire {
         let Path { interface, tuple } = *path;
         let mut frame = self.pool.take(ETHERNET_HEADER_LEN + len);
         let result = fill(&mut frame[ETHERNET_HEADER_LEN..]);
-        let (Some(link), Some(hop)) = (
-            find(&mut self.links, interface),
-            self.routes.next_hop(interface, tuple.remote),
-        ) else {
+        let routed = find(&mut self.links, interface).and_then(|link| {
+            let routes = link.own.as_ref().map_or(&self.routes, |(_, routes)| routes);
+            Some((routes.next_hop(interface, tuple.remote)?, link))
+        });
+        let Some((hop, link)) = routed else {
             self.pool.recycle(frame);
             return result;
         };
@@ -180,36 +249,11 @@ impl Wire {
         result
     }
 
-    pub(super) fn learn(&mut self, now: Instant, interface: u32, address: IpAddr, mac: Mac) {
-        if let Some(link) = find(&mut self.links, interface) {
-            for mut frame in link.neighbours.learn(now, address, mac) {
-                frame[..6].copy_from_slice(&mac);
-                link.send(frame, &mut self.pool);
-            }
-        }
-    }
-
     /// Sends all that can be sent, and returns when this should be called again at the latest.
     pub(super) fn flush(&mut self, now: Instant, doorbells: &mut Vec<Wakeup>) -> Option<Instant> {
-        let flush = |link: &mut Link| {
-            for question in link
-                .neighbours
-                .poll(now, link.interface.mac, &mut self.pool)
-            {
-                link.send(question, &mut self.pool);
-            }
-            let all_queued = link.send_backlog(&mut self.pool);
-            if link.unflushed {
-                let flushed = link.queue.flush(&mut self.pool);
-                link.unflushed = flushed.unfinished;
-                doorbells.extend(Some(flushed.wakeup).filter(Wakeup::is_owed));
-            }
-            if all_queued && !link.unflushed {
-                link.neighbours.deadline()
-            } else {
-                Some(now + RETRY)
-            }
-        };
-        self.links.iter_mut().filter_map(flush).min()
+        self.links
+            .iter_mut()
+            .filter_map(|link| link.flush(now, doorbells, &mut self.pool))
+            .min()
     }
 }

@@ -5,6 +5,8 @@ use std::net::IpAddr;
 
 use usnet_devices::os::network::Route;
 
+use super::Subnets;
+
 #[derive(Debug, Default)]
 pub(super) struct Routes {
     /// The best route for each interface, network and prefix length.
@@ -13,7 +15,7 @@ pub(super) struct Routes {
     lengths: [BTreeSet<u8>; 2],
 }
 
-fn network(address: IpAddr, prefix_len: u8) -> IpAddr {
+pub(super) fn network(address: IpAddr, prefix_len: u8) -> IpAddr {
     match address {
         IpAddr::V4(address) => {
             let host = u32::MAX.checked_shr(prefix_len.into()).unwrap_or(0);
@@ -40,6 +42,26 @@ impl Routes {
             }
         }
         this
+    }
+
+    /// The routes that follow from an interface's own addresses and gateways.
+    pub(super) fn of(interface: u32, subnets: &Subnets) -> Self {
+        let route = |address, prefix_len, gateway| Route {
+            network: network(address, prefix_len),
+            prefix_len,
+            interface,
+            gateway,
+            metric: 0,
+        };
+        let on_link = subnets
+            .addresses
+            .iter()
+            .map(|&(address, len)| route(address, len, None));
+        let beyond = subnets
+            .gateways
+            .iter()
+            .map(|&gateway| route(gateway, 0, Some(gateway)));
+        Self::new(&on_link.chain(beyond).collect::<Vec<_>>())
     }
 
     pub(super) fn next_hop(&self, interface: u32, destination: IpAddr) -> Option<IpAddr> {

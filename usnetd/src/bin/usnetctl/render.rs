@@ -1,10 +1,9 @@
 //! Listings for people.
 
 use std::iter;
-use std::net::SocketAddr;
 
 use nix::unistd::{Uid, User};
-use usnet_devices::control::{InterfaceStatus, Status};
+use usnet_devices::control::{InterfaceStatus, Remote, Status};
 
 use crate::Listed;
 
@@ -20,7 +19,24 @@ pub(crate) fn status(status: &Status) -> String {
     let daemon = format!(
         "usnetd {release}, up {uptime} s; keeper {keeper}, forwarder {forwarder} as {user}"
     );
-    let sections = iter::once(daemon).chain(status.interfaces.iter().map(interface));
+    let counts = [
+        ("PROTOTYPE", "DATAGRAMS", &status.prototype),
+        ("CAPTURE", "FRAMES", &status.capture),
+    ];
+    let counts = counts
+        .into_iter()
+        .filter(|(.., counts)| !counts.is_empty())
+        .map(|(title, unit, counts)| {
+            table(
+                [title, unit],
+                counts
+                    .iter()
+                    .map(|(name, count)| [name.clone(), count.to_string()]),
+            )
+        });
+    let sections = iter::once(daemon)
+        .chain(status.interfaces.iter().map(interface))
+        .chain(counts);
     sections.collect::<Vec<_>>().join("\n\n")
 }
 
@@ -62,12 +78,20 @@ pub(crate) fn ports(ports: &[Listed]) -> String {
         [
             interface.clone(),
             port.claim.protocol.to_string(),
-            SocketAddr::new(port.claim.address, port.claim.port).to_string(),
+            Remote {
+                address: port.claim.address,
+                port: port.claim.port,
+            }
+            .to_string(),
             port.claim
                 .remote
                 .map_or("*".into(), |remote| remote.to_string()),
-            port.endpoint.to_string(),
-            port.process.to_string(),
+            port.endpoint
+                .map_or("kernel".into(), |endpoint| endpoint.to_string()),
+            port.channel
+                .map_or("-".into(), |channel| channel.to_string()),
+            port.process
+                .map_or("-".into(), |process| process.to_string()),
             user_name(port.user),
         ]
     });
@@ -78,6 +102,7 @@ pub(crate) fn ports(ports: &[Listed]) -> String {
             "LOCAL",
             "REMOTE",
             "ENDPOINT",
+            "CHANNEL",
             "PID",
             "USER",
         ],

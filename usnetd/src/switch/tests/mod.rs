@@ -1,25 +1,25 @@
 //! The switch's rules, each for both IP versions.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use usnet_devices::control::{Claim, Code, Protocol, Remote};
 use usnet_devices::packet::{TcpFlags, solicitation};
 use usnet_devices::testing::{HOST_MAC, PEER_MAC, Sample};
-use usnet_devices::{Pool, TransportChecksum};
+use usnet_devices::{Offload, Pool, TransportChecksum};
 
 use super::*;
 
 const SYN: u8 = TcpFlags::SYN;
 const ACK: u8 = TcpFlags::ACK;
 const ALICE: Holder = Holder {
-    endpoint: EndpointId(0),
+    link: Link::Endpoint(EndpointId(0)),
     user: 1000,
 };
 const BOB: Holder = Holder {
-    endpoint: EndpointId(1),
+    link: Link::Endpoint(EndpointId(1)),
     user: 1001,
 };
-const TO_ALICE: Result<Link, Reason> = Ok(Link::Endpoint(ALICE.endpoint));
+const TO_ALICE: Result<Link, Reason> = Ok(ALICE.link);
 const UNSOLICITED: Result<Link, Reason> = Err(Reason::Unsolicited);
 
 /// A switch, and the addresses of one IP version.
@@ -39,8 +39,10 @@ fn for_both_versions(test: impl Fn(Case)) {
     ]
     .map(|addresses| addresses.map(|address| address.parse().unwrap()));
     for [host, peer, stranger, any] in versions {
-        let mut switch = Switch::new(HOST_MAC);
-        switch.set_addresses(&[versions[1][0], versions[0][0]]);
+        let mut switch = Switch::new(vec![HOST_MAC], true);
+        switch
+            .claims
+            .set_addresses(&[versions[1][0], versions[0][0]]);
         test(Case {
             switch,
             host,
@@ -57,12 +59,7 @@ fn at(address: IpAddr, port: u16) -> String {
 }
 
 fn tcp(address: IpAddr, port: u16) -> Claim {
-    Claim {
-        protocol: Protocol::Tcp,
-        port,
-        address,
-        remote: None,
-    }
+    Claim::port(Protocol::TCP, address, port)
 }
 
 impl Case {
@@ -70,7 +67,7 @@ impl Case {
         match self.switch.judge(from, frame, self.now) {
             Verdict::Forward { to, .. } => Ok(to),
             Verdict::Drop(reason) => Err(reason),
-            Verdict::Flood => panic!("flooded {frame:?}"),
+            Verdict::Flood(_) => panic!("flooded {frame:?}"),
         }
     }
 
@@ -103,7 +100,7 @@ impl Case {
         Claim {
             remote: Some(Remote {
                 address: self.peer,
-                port: 999,
+                port: Some(999),
             }),
             ..tcp(self.host, port)
         }
@@ -143,8 +140,11 @@ fn a_reset_from_the_kernel_opens_nothing() {
 fn a_pinged_peer_may_answer_but_not_ping_back() {
     for_both_versions(|mut case| {
         let (host, peer) = (case.host.to_string(), case.peer.to_string());
-        case.judge(Link::Host, &Sample::echo(&host, &peer, true, 0).frame())
-            .unwrap();
+        case.judge(
+            Link::Host,
+            &Sample::echo(&host, &peer, true, 0).outgoing().frame(),
+        )
+        .unwrap();
         let mut arrives =
             |request, id| case.judge(Link::Nic, &Sample::echo(&peer, &host, request, id).frame());
         assert_eq!(arrives(false, 0), Ok(Link::Host));
@@ -161,7 +161,7 @@ fn an_open_connection_outlives_a_closed_one_and_a_datagram() {
         case.send(Link::Host, 2, TcpFlags::FIN | ACK).unwrap();
         case.wire(2, TcpFlags::FIN | ACK).unwrap();
         let (host, peer) = (at(case.host, 3), at(case.peer, 53));
-        case.judge(Link::Host, &Sample::udp(&host, &peer).frame())
+        case.judge(Link::Host, &Sample::udp(&host, &peer).outgoing().frame())
             .unwrap();
         let answer = Sample::udp(&peer, &host).frame();
         case.now = 29;
@@ -171,7 +171,7 @@ fn an_open_connection_outlives_a_closed_one_and_a_datagram() {
         assert_eq!(case.wire(2, ACK), UNSOLICITED);
         assert_eq!(case.wire(1, ACK), Ok(Link::Host));
         case.switch.expire(case.now);
-        assert_eq!(case.switch.flows(), 1);
+        assert_eq!(case.switch.flows().len(), 1);
     });
 }
 
@@ -180,7 +180,7 @@ fn a_full_flow_table_refuses_new_flows_and_keeps_the_old() {
     for_both_versions(|mut case| {
         case.kernel_connects(1);
         let (host, peer) = (at(case.host, 1), at(case.peer, 1));
-        let mut frame = Sample::udp(&host, &peer).frame();
+        let mut frame = Sample::udp(&host, &peer).outgoing().frame();
         let ports = frame.len() - 8;
         for number in 1..flows::MAX_FLOWS as u32 {
             frame[ports..][..4].copy_from_slice(&number.to_be_bytes());
@@ -220,12 +220,8 @@ fn a_wildcard_claim_covers_the_hosts_own_addresses_until_it_is_released() {
         overheard.macs.1 = [2; 6];
         assert_eq!(case.judge(Link::Nic, &overheard.frame()), UNSOLICITED);
 
-        assert!(!case.switch.claims.remove(&tcp(case.any, 80), BOB.endpoint));
-        assert!(
-            case.switch
-                .claims
-                .remove(&tcp(case.any, 80), ALICE.endpoint)
-        );
+        assert!(!case.switch.claims.remove(&tcp(case.any, 80), BOB.link));
+        assert!(case.switch.claims.remove(&tcp(case.any, 80), ALICE.link));
         assert_eq!(case.wire(80, SYN), UNSOLICITED);
     });
 }
@@ -244,11 +240,11 @@ fn overlapping_claims_go_to_the_first_endpoint_until_it_is_gone() {
             case.claim(tcp(first, port), ALICE);
             assert_eq!(
                 case.switch.claims.add(tcp(second, port), BOB),
-                Err(Denied::Held(ALICE.endpoint))
+                Err(Denied::Held(ALICE.link))
             );
         }
         case.claim(tcp(case.stranger, 4), BOB);
-        case.switch.claims.remove_all(ALICE.endpoint);
+        case.switch.claims.remove_all(ALICE.link);
         case.claim(tcp(any, 1), BOB);
         assert_eq!(case.switch.claims.count(), 2);
     });
@@ -267,7 +263,7 @@ fn a_narrowed_claim_wins_but_is_not_for_other_users_to_make() {
         case.claim(tcp(case.any, 80), BOB);
         assert_eq!(
             case.switch.claims.add(case.narrowed(80), ALICE),
-            Err(Denied::Held(BOB.endpoint))
+            Err(Denied::Held(BOB.link))
         );
         case.claim(
             case.narrowed(80),
@@ -278,19 +274,16 @@ fn a_narrowed_claim_wins_but_is_not_for_other_users_to_make() {
         );
         assert_eq!(case.wire(80, ACK), TO_ALICE);
         let other = Sample::tcp(&at(case.peer, 1000), &at(case.host, 80), SYN);
-        assert_eq!(
-            case.judge(Link::Nic, &other.frame()),
-            Ok(Link::Endpoint(BOB.endpoint))
-        );
+        assert_eq!(case.judge(Link::Nic, &other.frame()), Ok(BOB.link));
     });
 }
 
 #[test]
 fn senseless_claims_and_too_many_are_refused() {
     for_both_versions(|mut case| {
-        let wide_but_narrowed = Claim {
-            address: case.any,
-            ..case.narrowed(80)
+        let whole_protocol = Claim {
+            port: None,
+            ..tcp(case.host, 80)
         };
         let mut code = |claim| match case.switch.claims.add(claim, ALICE) {
             Err(Denied::Refused(refusal)) => Some(refusal.code),
@@ -299,7 +292,7 @@ fn senseless_claims_and_too_many_are_refused() {
         for claim in [
             tcp(case.host, 0),
             tcp("::1".parse().unwrap(), 80),
-            wide_but_narrowed,
+            whole_protocol,
         ] {
             assert_eq!(code(claim), Some(Code::Invalid));
         }
@@ -311,7 +304,7 @@ fn senseless_claims_and_too_many_are_refused() {
 #[test]
 fn an_endpoint_sends_only_from_what_it_holds() {
     for_both_versions(|mut case| {
-        let alice = Link::Endpoint(ALICE.endpoint);
+        let alice = ALICE.link;
         case.claim(tcp(case.any, 80), ALICE);
         case.claim(tcp(case.any, 81), BOB);
         assert_eq!(case.send(alice, 80, ACK), Ok(Link::Nic));
@@ -329,7 +322,7 @@ fn an_endpoint_sends_only_from_what_it_holds() {
 #[test]
 fn a_claim_takes_a_tuple_from_the_kernel_only_once_the_kernel_is_done() {
     for_both_versions(|mut case| {
-        let alice = Link::Endpoint(ALICE.endpoint);
+        let alice = ALICE.link;
         case.kernel_connects(80);
         case.claim(tcp(case.any, 80), ALICE);
         assert_eq!(case.send(alice, 80, SYN), Err(Reason::Spoofed));
@@ -343,7 +336,7 @@ fn a_claim_takes_a_tuple_from_the_kernel_only_once_the_kernel_is_done() {
 #[test]
 fn offload_metadata_cannot_rewrite_a_checked_header_or_multiply_the_work() {
     for_both_versions(|mut case| {
-        let alice = Link::Endpoint(ALICE.endpoint);
+        let alice = ALICE.link;
         case.claim(tcp(case.any, 80), ALICE);
         let sample = case.outbound(80, ACK).payload(&[0; 9000]);
         assert_eq!(case.judge(alice, &sample.segments(1400)), Ok(Link::Nic));
@@ -384,20 +377,32 @@ fn impossible_sources_are_dropped() {
 }
 
 #[test]
-fn every_stack_hears_of_neighbours_and_an_endpoint_asks_only_as_the_host() {
+fn every_stack_hears_of_neighbours_and_an_endpoint_speaks_only_as_the_host() {
     for_both_versions(|mut case| {
-        let alice = Link::Endpoint(ALICE.endpoint);
         let ask =
             |mac, source, target| solicitation(mac, source, target, &mut Pool::default()).unwrap();
-        let question = ask(PEER_MAC, case.peer, case.host);
-        assert_eq!(case.switch.judge(Link::Nic, &question, 0), Verdict::Flood);
         assert_eq!(
-            case.judge(alice, &ask(HOST_MAC, case.host, case.peer)),
-            Ok(Link::Nic)
+            case.switch
+                .judge(Link::Nic, &ask(PEER_MAC, case.peer, case.host), 0),
+            Verdict::Flood(Audience::All)
+        );
+        let question = ask(HOST_MAC, case.host, case.peer);
+        assert_eq!(
+            case.switch.judge(ALICE.link, &question, 0),
+            Verdict::Flood(Audience::AllButKernel)
         );
         assert_eq!(
-            case.judge(alice, &ask(HOST_MAC, case.stranger, case.peer)),
+            case.judge(ALICE.link, &ask(HOST_MAC, case.stranger, case.peer)),
             Err(Reason::Spoofed)
         );
+        if case.host.is_ipv6() {
+            let two_options = [&question[..78], &[1, 1], &PEER_MAC, &question[78..]].concat();
+            let mut frame = Pool::default().copy(&two_options, Offload::Unverified);
+            frame[19] += 8;
+            usnet_devices::testing::repair_checksum(&mut frame, 54, 2, 58);
+            assert_eq!(case.judge(ALICE.link, &frame), Err(Reason::Spoofed));
+        }
     });
 }
+
+mod foreign;

@@ -1,0 +1,67 @@
+//! The ways in which the server's interface can be run.
+
+use std::fmt;
+
+/// A backend, and the channel that services get on it.
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    /// The value of `--backend`.
+    pub backend: &'static str,
+    /// The channel that the library asks for; empty for its own choice.
+    pub channel: &'static str,
+    /// One further flag for usnetd, or nothing.
+    pub flag: &'static str,
+    /// The veth pair's queues each way.
+    pub queues: usize,
+}
+
+impl Setup {
+    /// The `packet` backend.
+    pub const PACKET: Self = Self {
+        backend: "packet",
+        channel: "",
+        flag: "",
+        queues: 1,
+    };
+    /// The `xdp` backend.
+    pub const XDP: Self = Self {
+        backend: "xdp",
+        ..Self::PACKET
+    };
+    /// The `macvtap` backend.
+    pub const MACVTAP: Self = Self {
+        backend: "macvtap",
+        ..Self::PACKET
+    };
+    /// The `netmap` backend, with pipes and zero copy.
+    pub const NETMAP: Self = Self {
+        backend: "netmap",
+        ..Self::PACKET
+    };
+
+    /// The kind of channel that a service ends up with.
+    pub fn expected_channel(&self) -> &'static str {
+        match (self.channel, self.backend, self.flag) {
+            ("", "netmap", flag) if flag != "--isolate" => "pipe",
+            ("", ..) => "ring",
+            (asked, ..) => asked,
+        }
+    }
+}
+
+impl fmt::Display for Setup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{}_{}{}",
+            self.backend,
+            self.expected_channel(),
+            self.flag.replace("--", "_").replace('-', "_")
+        )?;
+        if self.queues > 1 {
+            write!(f, "_{}_queues", self.queues)
+        } else {
+            Ok(())
+        }
+    }
+}

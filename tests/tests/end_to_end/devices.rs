@@ -1,0 +1,228 @@
+//! The library's choice of device, with and without the daemon.
+
+use std::fs;
+use std::net::IpAddr;
+
+use nix::sys::signal::Signal;
+use usnet_tests::rig::{CLIENT, Host, Process, SERVER, Setup, Testbed, wait_until};
+
+use crate::snapshot::{assert_unchanged, settled};
+use crate::{at, echo};
+
+const OWN: &str = "address=198.51.100.7/24,address=2001:db8::7/64";
+
+fn own() -> [IpAddr; 2] {
+    ["198.51.100.7", "2001:db8::7"].map(|address| address.parse().unwrap())
+}
+
+pub(crate) fn start_on(bed: &Testbed, devices: &str, arguments: &str) -> Process {
+    bed.server.spawn(
+        bed.command("service_usnet", arguments)
+            .env("USNET_SOCKETS", devices),
+    )
+}
+
+pub(crate) fn serve_on(bed: &Testbed, devices: &str, address: &str) -> Process {
+    let mut service = start_on(bed, devices, &format!("serve {address}"));
+    service.wait_for_text("listening");
+    service
+}
+
+/// Serves the client and then connects to it, and the server's kernel sees no segment.
+pub(crate) fn both_ways(bed: &Testbed, devices: &str, addresses: [IpAddr; 2]) {
+    let _peer = bed.kernel_service(&bed.client, "[::]:80");
+    let service = serve_on(bed, devices, "[::]:80");
+    for address in addresses {
+        echo(&bed.client, at(address, 80), 1_000_000);
+    }
+    drop(service);
+    for (ours, peer) in addresses.into_iter().zip(CLIENT) {
+        let ends = start_on(bed, devices, &format!("ask {}", at(peer, 80))).success();
+        assert!(
+            ends.lines().last().unwrap().contains(&ours.to_string()),
+            "{ends}"
+        );
+    }
+    assert_eq!(bed.server.tcp_segments(), 0);
+}
+
+pub(crate) fn a_passthru_macvtap_takes_the_nic_and_is_removed_even_after_a_kill() {
+    let (bed, _) = settled(Setup::PACKET);
+    bed.server.run("ip route add default via 198.51.100.2");
+    let before = crate::snapshot::snapshot(&bed);
+    both_ways(&bed, "macvtap", SERVER);
+    wait_until("the macvtap", || {
+        bed.server
+            .run("ip -details link show wire")
+            .contains("promiscuity 0")
+    });
+    assert_unchanged(&bed, &before);
+}
+
+pub(crate) fn a_bridge_macvtap_has_addresses_of_its_own_beside_the_kernel() {
+    let bed = Testbed::new(Setup::PACKET);
+    both_ways(
+        &bed,
+        &format!("macvtap:wire,mac=02:00:00:00:00:07,{OWN}"),
+        own(),
+    );
+    assert!(
+        bed.client
+            .run("ip neighbour show 198.51.100.7")
+            .contains("02:00:00:00:00:07")
+    );
+
+    let _sshd = bed.kernel_service(&bed.server, "[::]:22");
+    let _service = serve_on(
+        &bed,
+        &format!("macvtap:wire,mac=random,{OWN}"),
+        "198.51.100.7:80",
+    );
+    echo(&bed.client, at(own()[0], 80), 1000);
+    echo(&bed.client, at(SERVER[0], 22), 1000);
+}
+
+pub(crate) fn a_macvtap_that_exists_is_used_and_left() {
+    let bed = Testbed::new(Setup::PACKET);
+    bed.server
+        .run("ip link add link wire name mine type macvtap mode bridge");
+    bed.server.sysctl("ipv6/conf/mine/disable_ipv6", "1");
+    bed.server
+        .run("ip link set mine up allmulticast on arp off");
+    both_ways(&bed, &format!("macvtap:mine,existing,{OWN}"), own());
+    bed.server.run("ip link show mine");
+}
+
+pub(crate) fn several_taps_lead_to_the_kernel_and_through_it() {
+    let bed = Testbed::new(Setup::PACKET);
+    bed.server.run("ip tuntap add mine mode tap");
+    bed.server.run("ip address add 203.0.113.129/25 dev mine");
+    bed.server.run("ip link set mine up");
+    bed.server.sysctl("ipv4/ip_forward", "1");
+    bed.client.run("ip route add default via 198.51.100.1");
+    let made = r#"{"TapConfig":{"Create":{"mac":"Random","host_ip":"203.0.113.1","ipv4":{"Static":{"ipv4":"203.0.113.2","sub":25,"gateway":"203.0.113.1"}}}}}"#;
+    let _peer = bed.kernel_service(&bed.client, "[::]:80");
+    assert!(
+        start_on(&bed, made, "ask 198.51.100.2:80")
+            .success()
+            .contains(" 203.0.113.2:")
+    );
+
+    wait_until("the TAP", || !bed.server.run("ip link").contains("ustap"));
+    let both = "tap,address=203.0.113.2/25,gateway=203.0.113.1,kernel=203.0.113.1 tap:mine,address=203.0.113.130/25";
+    let _service = serve_on(&bed, both, "0.0.0.0:80");
+    echo(&bed.client, "203.0.113.2:80".parse().unwrap(), 1_000_000);
+    echo(&bed.server, "203.0.113.130:80".parse().unwrap(), 1_000_000);
+}
+
+pub(crate) fn an_address_of_ones_own_works_through_the_daemon(setup: Setup) {
+    let bed = Testbed::new(setup);
+    let (_daemon, _hosts) = (bed.daemon(), bed.service("serve [::]:81"));
+    for mac in ["copy", "random"] {
+        both_ways(&bed, &format!("usnetd:wire,mac={mac},{OWN}"), own());
+    }
+    echo(&bed.client, at(SERVER[0], 81), 1000);
+}
+
+/// A DHCP server that leases one address, to be renewed every four seconds.
+fn dhcp_server(host: &Host) -> Process {
+    let options = "--no-daemon --conf-file=/dev/null --port=0 --interface=wire --leasefile-ro --no-ping --log-facility=- \
+                   --dhcp-range=198.51.100.50,198.51.100.50,2m --dhcp-option=option:T1,4 --dhcp-option=option:T2,100";
+    let mut server = host.start(&format!("dnsmasq {options}"));
+    server.wait_for_text("DHCP, IP range");
+    server
+}
+
+pub(crate) fn dhcp_gives_an_address_and_renews_it(devices: &str) {
+    let bed = Testbed::new(Setup::PACKET);
+    let (server, _daemon) = (
+        dhcp_server(&bed.client),
+        devices.starts_with("usnetd").then(|| bed.daemon()),
+    );
+    let _service = serve_on(
+        &bed,
+        &format!("{devices}:wire,mac=random,address=dhcp"),
+        "0.0.0.0:80",
+    );
+    let stream = crate::open_echo(&bed.client, "198.51.100.50:80".parse().unwrap());
+    wait_until("two renewals", || {
+        server.stderr().matches("DHCPACK").count() >= 3
+    });
+    crate::finish_echo(&stream, 100_000);
+    assert_eq!(server.stderr().matches("DHCPDISCOVER").count(), 1);
+}
+
+pub(crate) fn only_the_named_interface_is_attached_to() {
+    let bed = Testbed::new(Setup::PACKET);
+    bed.server.cable(&bed.client, "second", 1);
+    bed.server.run("ip route add default via 198.51.100.2");
+    let _daemon = bed.daemon_with("--interface second");
+    let json = r#"{"UsnetConfig":{"Interface":{"interface":"DiscoverFromRoute","ipc":"UnixDomainSocket","mac":"Passthru","ipv4":"Passthru"}}}"#;
+    let _service = serve_on(&bed, json, "[::]:80");
+    echo(&bed.client, at(SERVER[1], 80), 100_000);
+    let endpoints: Vec<_> = bed
+        .control()
+        .status()
+        .unwrap()
+        .interfaces
+        .iter()
+        .map(|status| status.endpoints)
+        .collect();
+    assert_eq!(endpoints, [1, 0]);
+}
+
+pub(crate) fn the_tuning_variables_take_effect() {
+    let bed = Testbed::new(Setup::PACKET);
+    let _daemon = bed.daemon();
+    let mut command = bed.command("service_usnet", "serve [::]:80");
+    command.envs([
+        ("SOCKET_BUFFER", "8000"),
+        ("REDUCE_MTU_BY", "100"),
+        ("BG_THREAD_PIN_CPU_ID", "0"),
+        ("USNET_SOCKETS_WAIT", "false"),
+    ]);
+    let mut service = bed.server.spawn(&mut command);
+    service.wait_for_text("listening");
+    let stream = crate::open_echo(&bed.client, at(SERVER[0], 80));
+    let peers_view = bed.client.run("ss --tcp --info state established");
+    assert!(
+        peers_view.contains(" mss:1360 ") && peers_view.contains("wscale:0,"),
+        "{peers_view}"
+    );
+    crate::finish_echo(&stream, 100_000);
+
+    let threads = fs::read_dir(format!("/proc/{}/task", service.id())).unwrap();
+    let mut threads =
+        threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("status")).ok());
+    let background = threads
+        .find(|status| status.starts_with("Name:\tusnet\n"))
+        .unwrap();
+    assert!(
+        background.contains("Cpus_allowed_list:\t0\n") && background.contains("State:\tR"),
+        "{background}"
+    );
+    service.stop(Signal::SIGKILL);
+}
+
+pub(crate) fn a_device_that_cannot_be_had_is_an_error_that_names_the_variable() {
+    let bed = Testbed::new(Setup::PACKET);
+    let _daemon = bed.daemon();
+    for (devices, cause) in [
+        ("carrier-pigeon", "the kinds of device are"),
+        ("{\"UsnetConfig\":", "bad JSON"),
+        ("usnetd:eth9", "does not hold eth9"),
+        ("usnetd:wire usnetd", "named twice"),
+        ("macvtap", "no default route"),
+        ("macvtap:eth9", "eth9: no such interface"),
+        ("macvtap:wire,existing", "not a macvtap"),
+        ("tap:wire,address=dhcp", "not a tun"),
+    ] {
+        let error = start_on(&bed, devices, "serve [::]:80").failure();
+        assert!(
+            error.contains("USNET_SOCKETS: ") && error.contains(cause),
+            "{error}"
+        );
+    }
+    let error = start_on(&bed, "usnetd,channel=pipe", "serve [::]:80").failure();
+    assert!(error.contains("pipes need the netmap backend"), "{error}");
+}

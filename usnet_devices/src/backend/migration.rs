@@ -1,0 +1,255 @@
+//! Moves addresses, routes and permanent neighbours from one interface to another.
+//!
+//! Everything is added at the new place before it is removed from the old, so a move that was cut
+//! short loses nothing, and can be finished or reversed by another.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+
+use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE};
+use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourMessage, NeighbourState};
+use netlink_packet_route::route::{
+    RouteAttribute, RouteFlags, RouteMessage, RouteNextHopFlags, RouteProtocol,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+
+use crate::os::link::Link;
+use crate::os::netlink::Netlink;
+use crate::os::{Context, while_busy};
+
+/// `USER_HZ`, the unit of a route's remaining life.
+const TICKS: u32 = 100;
+
+fn settings(version: &str, link: &Link) -> PathBuf {
+    ["/proc/sys/net", version, "conf", &link.name]
+        .iter()
+        .collect()
+}
+
+/// Gives `to` the IP settings of `from`, such as whether it forwards or takes router advertisements.
+pub(super) fn copy_settings(from: &Link, to: &Link) {
+    for version in ["ipv4", "ipv6"] {
+        for setting in fs::read_dir(settings(version, from))
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            // Some cannot be read or written, and those need no copy.
+            let _ = fs::read(setting.path())
+                .map(|value| fs::write(settings(version, to).join(setting.file_name()), value));
+        }
+    }
+}
+
+pub(super) fn migrate(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Result<()> {
+    let (addresses, routes, neighbours) = (
+        addresses(netlink, from)?,
+        routes(netlink, from)?,
+        neighbours(netlink, from)?,
+    );
+    let unless_there = |result: io::Result<_>| match result {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        result => result.map(drop::<Vec<Message>>),
+    };
+
+    // The addresses have been checked for duplicates once, and could not be used meanwhile.
+    let detection = settings("ipv6", to).join("accept_dad");
+    let before =
+        fs::read(&detection).and_then(|before| fs::write(&detection, "0").map(|()| before));
+    let added = addresses.iter().try_for_each(|address| {
+        unless_there(netlink.request(
+            Message::NewAddress(move_address(address, from, to)),
+            NLM_F_CREATE,
+        ))
+        .context("moving an address")
+    });
+    let added = added.and_then(|()| await_addresses(netlink, to));
+    before.and_then(|before| fs::write(&detection, before)).ok();
+    added?;
+
+    for route in &routes {
+        let flags = NLM_F_CREATE
+            | if is_multipath(route) {
+                NLM_F_REPLACE
+            } else {
+                NLM_F_APPEND
+            };
+        unless_there(netlink.request(Message::NewRoute(move_route(route, from, to)), flags))
+            .context("moving a route")?;
+    }
+    for neighbour in &neighbours {
+        let mut moved = neighbour.clone();
+        moved.header.ifindex = to.index;
+        netlink
+            .request(Message::NewNeighbour(moved), NLM_F_CREATE | NLM_F_REPLACE)
+            .context("moving a neighbour")?;
+    }
+
+    // Each removal may take later entries with it.
+    let routes = routes
+        .iter()
+        .rev()
+        .filter(|route| !is_multipath(route))
+        .map(|route| Message::DelRoute(move_route(route, from, from)));
+    let neighbours = neighbours.into_iter().map(Message::DelNeighbour);
+    for removal in routes
+        .chain(neighbours)
+        .chain(addresses.into_iter().rev().map(Message::DelAddress))
+    {
+        let _ = netlink.request(removal, 0);
+    }
+    Ok(())
+}
+
+fn addresses(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<AddressMessage>> {
+    let on_link = |answer| match answer {
+        Message::NewAddress(address) if address.header.index == link.index => Some(address),
+        _ => None,
+    };
+    let mut addresses: Vec<_> = netlink
+        .dump(Message::GetAddress(AddressMessage::default()))?
+        .into_iter()
+        .filter_map(on_link)
+        .collect();
+    // A new IPv6 address goes to the front of the list, and a new IPv4 address to its end.
+    let first_v6 =
+        addresses.partition_point(|address| address.header.family == AddressFamily::Inet);
+    addresses[first_v6..].reverse();
+    Ok(addresses)
+}
+
+/// Even without duplicate detection an IPv6 address is tentative for a moment, and no route can
+/// name it as its source. On a link without carrier it stays so.
+fn await_addresses(netlink: &mut Netlink, link: &Link) -> io::Result<()> {
+    use netlink_packet_route::address::AddressHeaderFlags as Flags;
+    let settled = while_busy(|| {
+        let tentative = |address: &AddressMessage| address.header.flags.contains(Flags::Tentative);
+        if addresses(netlink, link)?.iter().any(tentative) {
+            Err(ErrorKind::ResourceBusy.into())
+        } else {
+            Ok(())
+        }
+    });
+    settled.or_else(|error| {
+        if error.kind() == ErrorKind::ResourceBusy {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
+}
+
+fn move_address(address: &AddressMessage, from: &Link, to: &Link) -> AddressMessage {
+    let mut moved = address.clone();
+    moved.header.index = to.index;
+    // A label of the operator's, such as `eth0:web`, stays as it is.
+    moved
+        .attributes
+        .retain(|attribute| *attribute != AddressAttribute::Label(from.name.clone()));
+    moved
+}
+
+fn uses(attribute: &RouteAttribute, link: &Link) -> bool {
+    match attribute {
+        RouteAttribute::Oif(index) => *index == link.index,
+        RouteAttribute::MultiPath(hops) => hops.iter().any(|hop| hop.interface_index == link.index),
+        _ => false,
+    }
+}
+
+fn is_multipath(route: &RouteMessage) -> bool {
+    route
+        .attributes
+        .iter()
+        .any(|attribute| matches!(attribute, RouteAttribute::MultiPath(_)))
+}
+
+/// The routes of all tables that the kernel does not derive from addresses, gateways last.
+fn routes(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<RouteMessage>> {
+    let through_link = |answer| match answer {
+        Message::NewRoute(route)
+            if route
+                .attributes
+                .iter()
+                .any(|attribute| uses(attribute, link)) =>
+        {
+            Some(route)
+        }
+        _ => None,
+    };
+    let all = netlink.dump(Message::GetRoute(RouteMessage::default()))?;
+    let mut routes: Vec<_> = all
+        .into_iter()
+        .filter_map(through_link)
+        .filter(|route| route.header.protocol != RouteProtocol::Kernel)
+        .collect();
+    if routes
+        .iter()
+        .flat_map(|route| &route.attributes)
+        .any(|attribute| matches!(attribute, RouteAttribute::NhId(_)))
+    {
+        return Err(io::Error::new(
+            ErrorKind::Unsupported,
+            "a route uses a nexthop object, which cannot be moved",
+        ));
+    }
+    let indirect = |attribute: &RouteAttribute| {
+        matches!(
+            attribute,
+            RouteAttribute::Gateway(_) | RouteAttribute::Via(_) | RouteAttribute::MultiPath(_)
+        )
+    };
+    routes.sort_by_key(|route| route.attributes.iter().any(indirect));
+    Ok(routes)
+}
+
+/// Also drops what the kernel reports but will not be told.
+fn move_route(route: &RouteMessage, from: &Link, to: &Link) -> RouteMessage {
+    let mut moved = route.clone();
+    moved.header.flags &= RouteFlags::Onlink;
+    moved.attributes.retain_mut(|attribute| {
+        match attribute {
+            RouteAttribute::Oif(index) => *index = to.index,
+            RouteAttribute::MultiPath(hops) => {
+                for hop in hops {
+                    hop.flags &= RouteNextHopFlags::Onlink;
+                    if hop.interface_index == from.index {
+                        hop.interface_index = to.index;
+                    }
+                }
+            }
+            RouteAttribute::CacheInfo(cache) if cache.expires == 0 => return false,
+            RouteAttribute::CacheInfo(cache) => {
+                *attribute = RouteAttribute::Expires(cache.expires.div_ceil(TICKS))
+            }
+            _ => {}
+        }
+        true
+    });
+    moved
+}
+
+fn neighbours(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<NeighbourMessage>> {
+    let permanent = |answer| match answer {
+        Message::NewNeighbour(mut entry)
+            if (entry.header.ifindex, entry.header.state)
+                == (link.index, NeighbourState::Permanent) =>
+        {
+            entry.attributes.retain(|attribute| {
+                matches!(
+                    attribute,
+                    NeighbourAttribute::Destination(_) | NeighbourAttribute::LinkLayerAddress(_)
+                )
+            });
+            Some(entry)
+        }
+        _ => None,
+    };
+    Ok(netlink
+        .dump(Message::GetNeighbour(NeighbourMessage::default()))?
+        .into_iter()
+        .filter_map(permanent)
+        .collect())
+}

@@ -1,0 +1,173 @@
+//! Devices that one stack uses by itself, without the switch.
+
+use std::any::Any;
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
+use std::os::fd::AsFd;
+
+use netlink_packet_route::link::LinkFlags;
+
+use crate::backend::tap;
+use crate::control::Interface;
+use crate::netmap::{self, Part, Registration, Wishes};
+use crate::os::link::Link;
+use crate::os::macvtap::{self, Macvtap};
+use crate::os::netlink::Netlink;
+use crate::os::{self, Context, ethtool, socket};
+use crate::packet::Mac;
+use crate::queue::Queues;
+
+/// An open device.
+pub struct Device {
+    /// Its queues.
+    pub queues: Queues,
+    /// The interface that it stands on, from which addresses can be copied.
+    pub parent: Option<Interface>,
+    /// The Ethernet address that frames must have, if the device decides that.
+    pub mac: Option<Mac>,
+    /// The longest IP packet.
+    pub mtu: usize,
+    /// Dropping this removes what was made for it. So does the end of the process.
+    pub made: Option<Box<dyn Any + Send>>,
+}
+
+fn link(name: &str) -> io::Result<Link> {
+    Link::by_name(&mut Netlink::open()?, name).context(name)
+}
+
+fn of_kind(name: &str, kind: &str) -> io::Result<Link> {
+    let link = link(name)?;
+    let wrong = || {
+        io::Error::new(
+            ErrorKind::InvalidInput,
+            format!("{name} is not a {kind} device"),
+        )
+    };
+    if link.kind.as_deref() == Some(kind) {
+        Ok(link)
+    } else {
+        Err(wrong())
+    }
+}
+
+/// Makes a NIC accept frames for another Ethernet address, until the result is dropped.
+pub fn accept_mac(interface: u32, mac: Mac) -> io::Result<Box<dyn Any + Send>> {
+    const PACKET_MR_UNICAST: u16 = 3;
+    let socket = socket::raw(libc::AF_PACKET)?;
+    // `struct packet_mreq`.
+    let request = [
+        &interface.to_ne_bytes()[..],
+        &PACKET_MR_UNICAST.to_ne_bytes(),
+        &6_u16.to_ne_bytes(),
+        &mac,
+        &[0; 2],
+    ]
+    .concat();
+    let words: [u32; 4] =
+        std::array::from_fn(|word| u32::from_ne_bytes(request.as_chunks().0[word]));
+    socket::set_option(
+        socket.as_fd(),
+        libc::SOL_PACKET,
+        libc::PACKET_ADD_MEMBERSHIP,
+        words,
+    )?;
+    Ok(Box::new(socket))
+}
+
+impl Device {
+    /// Opens a netmap port. Its parent is the interface in its name, unless another is given.
+    pub fn netmap(name: &str, parent: Option<&str>) -> io::Result<Self> {
+        netmap::check_available()?;
+        let (base, part) = netmap::parse_name(name, |name| link(name).is_ok())?;
+        let nic = link(base).ok();
+        if let (Some(nic), Part::All | Part::Queue(_)) = (&nic, part) {
+            if !nic.is_up {
+                return Err(io::Error::other(format!("{base} is down")));
+            }
+            // Nothing would put it back if we were killed.
+            if ethtool::gro(base)? {
+                return Err(io::Error::other(format!(
+                    "netmap cannot take merged frames; run `ethtool -K {base} gro off lro off`"
+                )));
+            }
+        }
+        let parent = parent
+            .map(link)
+            .transpose()?
+            .or(nic)
+            .map(|link| link.interface())
+            .transpose()?;
+        let mtu = parent.as_ref().map_or(1500, |parent| parent.mtu);
+        let (port, device) = os::while_busy(|| Registration::open(base, part, Wishes::default()))?;
+        Ok(Self {
+            queues: netmap::open(&port, device, mtu)?,
+            parent,
+            mac: None,
+            mtu,
+            made: None,
+        })
+    }
+
+    /// Makes a macvtap on `parent`: in bridge mode with `mac`, and without it in passthru mode,
+    /// which takes all frames from the kernel.
+    pub fn create_macvtap(parent: &str, mac: Option<Mac>) -> io::Result<Self> {
+        let link = link(parent)?;
+        let parent = link.interface()?;
+        let (macvtap, device) = Macvtap::create(&link, mac).context("creating a macvtap")?;
+        let (mac, mtu) = (Some(mac.unwrap_or(parent.mac)), parent.mtu);
+        Ok(Self {
+            queues: tap::open(device, mtu)?,
+            parent: Some(parent),
+            mac,
+            mtu,
+            made: Some(Box::new(macvtap)),
+        })
+    }
+
+    /// Opens a macvtap that exists.
+    pub fn open_macvtap(name: &str) -> io::Result<Self> {
+        let link = of_kind(name, "macvtap")?;
+        let parent = link
+            .parent
+            .map(|index| Link::by_index(&mut Netlink::open()?, index)?.interface())
+            .transpose()?;
+        Ok(Self {
+            queues: tap::open(macvtap::open(&link)?, link.mtu)?,
+            parent,
+            mac: link.mac,
+            mtu: link.mtu,
+            made: None,
+        })
+    }
+
+    /// Makes a TAP, on whose other side the kernel has the given addresses and prefix lengths.
+    pub fn create_tap(kernel: &[(IpAddr, u8)]) -> io::Result<Self> {
+        let (device, name) = os::tap::open("ustap%d", 0).context("creating a TAP")?;
+        let (link, mut netlink) = (link(&name)?, Netlink::open()?);
+        link.bring_up(&mut netlink, LinkFlags::empty())?;
+        for &(address, prefix_len) in kernel {
+            link.add_address(&mut netlink, address, prefix_len)
+                .context(format_args!("giving the kernel {address}"))?;
+        }
+        Ok(Self {
+            queues: tap::open(device, link.mtu)?,
+            parent: None,
+            mac: None,
+            mtu: link.mtu,
+            made: None,
+        })
+    }
+
+    /// Attaches to a TAP that exists.
+    pub fn open_tap(name: &str) -> io::Result<Self> {
+        let link = of_kind(name, "tun")?;
+        let (device, _) = os::while_busy(|| os::tap::open(name, 0)).context(name)?;
+        Ok(Self {
+            queues: tap::open(device, link.mtu)?,
+            parent: None,
+            mac: None,
+            mtu: link.mtu,
+            made: None,
+        })
+    }
+}

@@ -1,0 +1,185 @@
+//! Naming a netmap port and binding a descriptor to it.
+
+use std::io::{self, ErrorKind};
+use std::mem::offset_of;
+use std::os::fd::{AsFd, OwnedFd};
+
+use netmap_sys::netmap::{
+    NETMAP_NO_TX_POLL, NR_EXCLUSIVE, NR_REG_ALL_NIC, NR_REG_MASK, NR_REG_ONE_NIC,
+    NR_REG_PIPE_MASTER, NR_REG_PIPE_SLAVE, NR_REG_SW, nmreq,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::os::netmap::{self, REQUEST_LEN};
+
+/// The module refuses the older version that `netmap_sys` names.
+const API: u32 = 14;
+/// A higher number would wrap round to another pipe's.
+pub const MAX_ID: u16 = 4095;
+
+/// Which of an interface's or VALE port's rings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    /// All that lead to the wire.
+    All,
+    /// One pair of those: `eth0-1`.
+    Queue(u16),
+    /// Those that lead to the kernel.
+    Host,
+    /// The end of a pipe that is written `eth0{1`, which endpoints get.
+    Master(u16),
+    /// The end that is written `eth0}1`, which the switch keeps.
+    Slave(u16),
+}
+
+/// Splits a name as netmap's programs write it, with or without `netmap:`. A trailing `-1` is
+/// taken for a queue unless `is_interface` knows the whole.
+pub fn parse_name(name: &str, is_interface: impl Fn(&str) -> bool) -> io::Result<(&str, Part)> {
+    let invalid = |why: &str| io::Error::new(ErrorKind::InvalidInput, why.to_owned());
+    let name = name.strip_prefix("netmap:").unwrap_or(name);
+    let number = |text: &str| text.parse().ok().filter(|&id| id <= MAX_ID);
+    let pipe = |id| number(id).ok_or_else(|| invalid("a pipe's number is from 0 to 4095"));
+    let queue = name
+        .rsplit_once('-')
+        .and_then(|(base, queue)| Some((base, number(queue)?)));
+    let (base, part) = match (name.split_once('{'), name.split_once('}'), queue) {
+        (Some((base, id)), _, _) => (base, Part::Master(pipe(id)?)),
+        (_, Some((base, id)), _) => (base, Part::Slave(pipe(id)?)),
+        (_, _, Some((base, queue))) if !is_interface(name) => (base, Part::Queue(queue)),
+        _ => (name, Part::All),
+    };
+    // For a pipe on an interface that is not there, netmap would quietly make a VALE port.
+    if is_interface(base) || (base.starts_with("vale") && base.contains(':')) {
+        Ok((base, part))
+    } else {
+        Err(io::Error::new(
+            ErrorKind::NotFound,
+            format!("{base} is neither an interface nor a VALE port"),
+        ))
+    }
+}
+
+/// A `struct nmreq` that the kernel has answered. With the descriptor, it is all that a process
+/// needs to use the port.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Vec<u8>", into = "Vec<u8>")]
+pub struct Registration([u8; REQUEST_LEN]);
+
+impl TryFrom<Vec<u8>> for Registration {
+    type Error = &'static str;
+
+    fn try_from(bytes: Vec<u8>) -> Result<Self, Self::Error> {
+        bytes
+            .try_into()
+            .map(Self)
+            .map_err(|_| "an nmreq has 60 bytes")
+    }
+}
+
+impl From<Registration> for Vec<u8> {
+    fn from(registration: Registration) -> Self {
+        registration.0.into()
+    }
+}
+
+/// What to ask of a port, beside its name.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Wishes {
+    pub(crate) spare_buffers: u32,
+    /// Whether `poll` also sends. Programs written for netmap expect it; for us it would race with
+    /// a thread that is sending.
+    pub(crate) poll_sends: bool,
+}
+
+impl Registration {
+    /// Opens a port that nobody else has open, and keeps everybody else off it.
+    pub(crate) fn open(base: &str, part: Part, wishes: Wishes) -> io::Result<(Self, OwnedFd)> {
+        let device = netmap::open_device()?;
+        let mut request = Self::request(base, part, wishes)?;
+        netmap::register(device.as_fd(), &mut request.0)?;
+        Ok((request, device))
+    }
+
+    pub(crate) fn request(base: &str, part: Part, wishes: Wishes) -> io::Result<Self> {
+        if base.len() >= libc::IFNAMSIZ {
+            return Err(io::Error::new(
+                ErrorKind::InvalidInput,
+                "the name is longer than 15 bytes",
+            ));
+        }
+        let (mode, id) = match part {
+            Part::All => (NR_REG_ALL_NIC, 0),
+            Part::Queue(queue) => (NR_REG_ONE_NIC, queue),
+            Part::Host => (NR_REG_SW, 0),
+            Part::Master(id) => (NR_REG_PIPE_MASTER, id),
+            Part::Slave(id) => (NR_REG_PIPE_SLAVE, id),
+        };
+        let id = id
+            | if wishes.poll_sends {
+                0
+            } else {
+                NETMAP_NO_TX_POLL as u16
+            };
+        let mut request = Self([0; REQUEST_LEN]);
+        request.set(offset_of!(nmreq, nr_name), base.as_bytes());
+        request.set(offset_of!(nmreq, nr_version), &API.to_ne_bytes());
+        request.set(offset_of!(nmreq, nr_ringid), &id.to_ne_bytes());
+        request.set(
+            offset_of!(nmreq, nr_arg3),
+            &wishes.spare_buffers.to_ne_bytes(),
+        );
+        request.set(
+            offset_of!(nmreq, nr_flags),
+            &(mode | NR_EXCLUSIVE).to_ne_bytes(),
+        );
+        Ok(request)
+    }
+
+    pub(crate) fn set(&mut self, offset: usize, bytes: &[u8]) {
+        self.0[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    fn field<const N: usize>(&self, offset: usize) -> [u8; N] {
+        std::array::from_fn(|index| self.0[offset + index])
+    }
+
+    /// The offset of the port's `netmap_if` in the region.
+    pub(super) fn offset(&self) -> usize {
+        u32::from_ne_bytes(self.field(offset_of!(nmreq, nr_offset))) as usize
+    }
+
+    pub(super) fn region_len(&self) -> usize {
+        u32::from_ne_bytes(self.field(offset_of!(nmreq, nr_memsize))) as usize
+    }
+
+    pub(super) fn part(&self) -> Part {
+        let id = u16::from_ne_bytes(self.field(offset_of!(nmreq, nr_ringid))) & MAX_ID;
+        match u32::from_ne_bytes(self.field(offset_of!(nmreq, nr_flags))) & NR_REG_MASK as u32 {
+            NR_REG_ONE_NIC => Part::Queue(id),
+            NR_REG_SW => Part::Host,
+            NR_REG_PIPE_MASTER => Part::Master(id),
+            NR_REG_PIPE_SLAVE => Part::Slave(id),
+            _ => Part::All,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_read_as_netmaps_programs_read_them() {
+        let parse = |name| {
+            parse_name(name, |name| ["eth0", "lan-1"].contains(&name))
+                .map_err(|error| error.to_string())
+        };
+        assert_eq!(parse("netmap:eth0"), Ok(("eth0", Part::All)));
+        assert_eq!(parse("eth0-3"), Ok(("eth0", Part::Queue(3))));
+        assert_eq!(parse("lan-1"), Ok(("lan-1", Part::All)));
+        assert_eq!(parse("netmap:eth0{4094"), Ok(("eth0", Part::Master(4094))));
+        assert_eq!(parse("vale0:a}1"), Ok(("vale0:a", Part::Slave(1))));
+        assert!(parse("eth0{4096").unwrap_err().contains("0 to 4095"));
+        assert!(parse("eht0{1").unwrap_err().contains("eht0 is neither"));
+    }
+}

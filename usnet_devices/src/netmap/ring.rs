@@ -1,0 +1,129 @@
+//! One `struct netmap_ring`. We own the slots from `head` up to `tail`.
+
+use std::io;
+use std::mem::offset_of;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use netmap_sys::netmap::{netmap_ring, netmap_slot};
+
+use crate::os::netmap::{Buffers, Region};
+
+pub(crate) struct Ring {
+    pub(super) region: Arc<Region>,
+    start: usize,
+    pub(crate) slots: u32,
+    pub(super) buffers: Buffers,
+    /// The kernel sees it only after [`Self::publish`].
+    pub(crate) head: u32,
+}
+
+impl Ring {
+    pub(crate) fn new(region: &Arc<Region>, start: usize) -> io::Result<Self> {
+        let invalid = || {
+            io::Error::new(
+                io::ErrorKind::InvalidData,
+                "netmap's rings are not laid out as expected",
+            )
+        };
+        let slots_start = start
+            .checked_add(offset_of!(netmap_ring, slot))
+            .filter(|&end| end <= region.len());
+        let slots_start = slots_start
+            .filter(|_| start.is_multiple_of(8))
+            .ok_or_else(invalid)?;
+        let word = |field| region.word(start + field).load(Ordering::Relaxed);
+        let (slots, head) = (
+            word(offset_of!(netmap_ring, num_slots)),
+            word(offset_of!(netmap_ring, head)),
+        );
+        let len = word(offset_of!(netmap_ring, nr_buf_size)) as usize;
+        let first = start.wrapping_add(u64::from_ne_bytes(
+            region.read_array(start + offset_of!(netmap_ring, buf_ofs)),
+        ) as usize);
+        let fits = slots_start + slots as usize * size_of::<netmap_slot>() <= region.len()
+            && first < region.len();
+        if !fits || head >= slots || len == 0 || !(len | first).is_multiple_of(4) {
+            return Err(invalid());
+        }
+        let buffers = Buffers {
+            start: first,
+            len,
+            count: (region.len() - first) / len,
+        };
+        Ok(Self {
+            region: Arc::clone(region),
+            start,
+            slots,
+            buffers,
+            head,
+        })
+    }
+
+    pub(crate) fn word(&self, field: usize) -> &AtomicU32 {
+        self.region.word(self.start + field)
+    }
+
+    /// How many slots are ours: frames to read, or room to write.
+    #[inline]
+    pub(super) fn space(&self) -> u32 {
+        let tail = self
+            .word(offset_of!(netmap_ring, tail))
+            .load(Ordering::Acquire)
+            .min(self.slots - 1);
+        if tail >= self.head {
+            tail - self.head
+        } else {
+            tail + self.slots - self.head
+        }
+    }
+
+    /// The two words of a slot: its buffer's index, and its length and flags.
+    #[inline]
+    pub(crate) fn slot(&self, index: u32) -> (&AtomicU32, &AtomicU32) {
+        let slot = offset_of!(netmap_ring, slot) + index as usize * size_of::<netmap_slot>();
+        (
+            self.word(slot + offset_of!(netmap_slot, buf_idx)),
+            self.word(slot + offset_of!(netmap_slot, len)),
+        )
+    }
+
+    /// The length and flags of the slot at `head`.
+    #[inline]
+    pub(super) fn describe(&self) -> (usize, u16) {
+        let [a, b, c, d] = self.slot(self.head).1.load(Ordering::Relaxed).to_ne_bytes();
+        (
+            u16::from_ne_bytes([a, b]).into(),
+            u16::from_ne_bytes([c, d]),
+        )
+    }
+
+    /// The offset of the buffer of the slot at `head`.
+    #[inline]
+    pub(super) fn buffer(&self) -> Option<usize> {
+        self.buffers
+            .offset(self.slot(self.head).0.load(Ordering::Relaxed))
+    }
+
+    /// Finishes with the slot at `head`, overwriting the flags that it had.
+    #[inline]
+    pub(super) fn advance(&mut self, len: usize, flags: u16) {
+        let ([a, b], [c, d]) = ((len as u16).to_ne_bytes(), flags.to_ne_bytes());
+        self.slot(self.head)
+            .1
+            .store(u32::from_ne_bytes([a, b, c, d]), Ordering::Relaxed);
+        self.head = if self.head + 1 == self.slots {
+            0
+        } else {
+            self.head + 1
+        };
+    }
+
+    /// `cur` goes first: the kernel resets a ring whose `head` it finds beyond it.
+    pub(super) fn publish(&self) {
+        self.word(offset_of!(netmap_ring, cur))
+            .store(self.head, Ordering::Release);
+        self.word(offset_of!(netmap_ring, head))
+            .store(self.head, Ordering::Release);
+    }
+}

@@ -1,0 +1,159 @@
+//! The Unix-socket channel: one message is one Ethernet frame, ready for the wire.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::sys::socket::{SockType, getsockopt, setsockopt, sockopt};
+
+use crate::os::socket::{self, MANY};
+use crate::packet::ETHERNET_HEADER_LEN;
+use crate::queue::{Batch, Capabilities, Flushed, Full, Queues, Receive, Transmit};
+use crate::{Frame, MAX_FRAME_LEN, Pool};
+
+/// The kernel doubles it. It bounds the frames that wait for the other end: about 1,800 full ones.
+const SEND_BUFFER: usize = 2 << 20;
+/// How many flushes in a row may move nothing before the waiting frames are given up.
+const MAX_STALLS: u8 = 100;
+
+/// Lets a socket have a window's worth of frames under way, which takes `CAP_NET_ADMIN`.
+pub fn enlarge(socket: BorrowedFd<'_>) -> io::Result<()> {
+    Ok(setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER)?)
+}
+
+/// The queues of a connected datagram or sequenced-packet socket, whether or not it blocks.
+pub fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
+    let sender = Sender {
+        socket: socket.try_clone()?,
+        mtu,
+        waiting: Vec::with_capacity(MANY),
+        stalls: 0,
+        lost: 0,
+    };
+    let receiver = Receiver {
+        has_end: getsockopt(&socket, sockopt::SockType)? == SockType::SeqPacket,
+        socket,
+        // One byte more shows that a message was too long.
+        room: (mtu + ETHERNET_HEADER_LEN + 1).min(MAX_FRAME_LEN),
+        empty: Vec::with_capacity(MANY),
+        drained: false,
+        lost: 0,
+    };
+    Ok(Queues::pair(receiver, sender))
+}
+
+struct Receiver {
+    socket: OwnedFd,
+    /// Whether an empty message means that the other end has closed.
+    has_end: bool,
+    room: usize,
+    empty: Vec<Frame>,
+    drained: bool,
+    lost: u64,
+}
+
+impl Receive for Receiver {
+    fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
+        let wanted = batch.room_for(self.room).min(MANY);
+        self.empty.extend((0..wanted).map(|_| pool.take(self.room)));
+        let mut frames = self.empty.iter_mut();
+        let mut buffers =
+            std::array::from_fn(|_| IoSliceMut::new(frames.next().map_or(&mut [], |frame| frame)));
+        let mut lengths = [0; MANY];
+        let received =
+            socket::receive_many(self.socket.as_fd(), &mut buffers, wanted, &mut lengths);
+        let lengths = &lengths[..received.unwrap_or(0)];
+        self.drained = lengths.len() < wanted;
+
+        for (index, mut frame) in self.empty.drain(..).enumerate() {
+            match lengths.get(index) {
+                Some(&len) if (1..self.room).contains(&len) => {
+                    frame.truncate(len);
+                    batch.push(frame);
+                }
+                other => {
+                    self.lost += u64::from(other.is_some_and(|&len| len > 0));
+                    pool.recycle(frame);
+                }
+            }
+        }
+        match received {
+            Ok(_) if self.has_end && lengths.contains(&0) => {
+                Err(io::ErrorKind::UnexpectedEof.into())
+            }
+            Ok(_) | Err(Errno::EAGAIN) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        self.drained
+    }
+
+    fn readiness(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+
+    fn take_lost(&mut self) -> u64 {
+        mem::take(&mut self.lost)
+    }
+}
+
+struct Sender {
+    socket: OwnedFd,
+    mtu: usize,
+    waiting: Vec<Frame>,
+    stalls: u8,
+    lost: u64,
+}
+
+impl Sender {
+    fn send_waiting(&mut self, pool: &mut Pool) {
+        let mut messages = [[IoSlice::new(&[]); 2]; MANY];
+        for (message, frame) in messages.iter_mut().zip(&self.waiting) {
+            message[0] = IoSlice::new(frame);
+        }
+        let done = match socket::send_many(self.socket.as_fd(), &messages[..self.waiting.len()]) {
+            Ok(sent) => sent,
+            Err(Errno::EAGAIN) if self.stalls < MAX_STALLS => return,
+            Err(_) => {
+                self.lost += self.waiting.len() as u64;
+                self.waiting.len()
+            }
+        };
+        self.stalls = 0;
+        self.waiting
+            .drain(..done)
+            .for_each(|frame| pool.recycle(frame));
+    }
+}
+
+impl Transmit for Sender {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::plain(self.mtu)
+    }
+
+    fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full> {
+        if self.waiting.len() == MANY {
+            self.send_waiting(pool);
+        }
+        if self.waiting.len() == MANY {
+            return Err(Full(frame));
+        }
+        self.waiting.push(frame);
+        Ok(())
+    }
+
+    fn flush(&mut self, pool: &mut Pool) -> Flushed {
+        if !self.waiting.is_empty() {
+            self.stalls += 1;
+            self.send_waiting(pool);
+        }
+        Flushed {
+            lost: mem::take(&mut self.lost),
+            unfinished: !self.waiting.is_empty(),
+            ..Flushed::default()
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! What `USNET_SOCKETS` and the tuning variables ask for.
+
+mod prototype;
+mod short;
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use usnet_devices::control::ChannelKind;
+use usnet_devices::packet::{Mac, is_peer};
+
+use crate::stack::{Addressing, Limits, Subnets};
+
+pub(crate) const VARIABLE: &str = "USNET_SOCKETS";
+const MAX_DEVICES: usize = 16;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Config {
+    pub(crate) devices: Vec<Device>,
+    pub(crate) limits: Limits,
+    /// The processor for the background thread.
+    pub(crate) processor: Option<usize>,
+    /// Whether that thread polls instead of sleeping.
+    pub(crate) spin: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Device {
+    pub(crate) way: Way,
+    /// `None` copies the parent interface's.
+    pub(crate) mac: Option<Mac>,
+    pub(crate) addressing: Addressing,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Way {
+    /// On all of its interfaces, unless one is chosen.
+    Usnetd {
+        interface: Option<Name>,
+        channels: Vec<ChannelKind>,
+    },
+    Netmap {
+        port: Name,
+        parent: Option<String>,
+    },
+    NewMacvtap {
+        parent: Name,
+    },
+    Macvtap(String),
+    /// With the kernel's addresses on its other side.
+    NewTap(Vec<IpAddr>),
+    Tap(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Name {
+    /// The interface of the default route.
+    Default,
+    Given(String),
+}
+
+/// Locally administered and unicast.
+pub(crate) fn random_mac() -> Mac {
+    let [a, b, c, d, e, f, ..] = RandomState::new().hash_one(()).to_ne_bytes();
+    [a & !1 | 2, b, c, d, e, f]
+}
+
+impl Config {
+    /// The error names the variable and the fault.
+    pub(crate) fn from_environment() -> io::Result<Self> {
+        let variable =
+            |name: &str| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+        Self::read(variable).map_err(|fault| io::Error::new(io::ErrorKind::InvalidInput, fault))
+    }
+
+    fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
+        let value = |name: &str| {
+            variable(name)
+                .map(|text| text.trim().to_owned())
+                .filter(|text| !text.is_empty())
+        };
+        let number = |name: &str, range: RangeInclusive<i64>| {
+            let parse = |text: String| {
+                let fault = || {
+                    format!(
+                        "{name}: {text:?} is not a number from {} to {}",
+                        range.start(),
+                        range.end()
+                    )
+                };
+                text.parse()
+                    .ok()
+                    .filter(|number| range.contains(number))
+                    .ok_or_else(fault)
+            };
+            value(name)
+                .map(parse)
+                .transpose()
+                .map(|number| number.and_then(|number| usize::try_from(number).ok()))
+        };
+        let text = value(VARIABLE).unwrap_or("usnetd".into());
+        let devices = if text.starts_with(['{', '[', '"']) {
+            prototype::parse(&text)
+        } else {
+            short::parse(&text)
+        };
+        let defaults = Limits::default();
+        Ok(Self {
+            devices: devices
+                .and_then(checked)
+                .map_err(|fault| format!("{VARIABLE}: {fault}"))?,
+            limits: Limits {
+                buffer_len: number("SOCKET_BUFFER", 1024..=1 << 28)?.unwrap_or(defaults.buffer_len),
+                backlog: number("SOCKET_BACKLOG", 1..=16_384)?.unwrap_or(defaults.backlog),
+                mtu_reduction: number("REDUCE_MTU_BY", 0..=9000)?.unwrap_or(defaults.mtu_reduction),
+            },
+            processor: number("BG_THREAD_PIN_CPU_ID", -1024..=1023)?,
+            spin: match value("USNET_SOCKETS_WAIT")
+                .map(|text| text.to_lowercase())
+                .as_deref()
+            {
+                None | Some("true") => false,
+                Some("false") => true,
+                Some(other) => {
+                    return Err(format!(
+                        "USNET_SOCKETS_WAIT: {other:?} is neither true nor false"
+                    ));
+                }
+            },
+        })
+    }
+}
+
+fn checked(devices: Vec<Device>) -> Result<Vec<Device>, String> {
+    if !(1..=MAX_DEVICES).contains(&devices.len()) {
+        return Err(format!("name from 1 to {MAX_DEVICES} devices"));
+    }
+    devices
+        .iter()
+        .find_map(Device::fault)
+        .map_or(Ok(devices), Err)
+}
+
+impl Device {
+    fn fault(&self) -> Option<String> {
+        if let Addressing::Static(Subnets {
+            addresses,
+            gateways,
+        }) = &self.addressing
+        {
+            let longest = |address: IpAddr| if address.is_ipv4() { 32 } else { 128 };
+            if let Some((address, len)) = addresses
+                .iter()
+                .find(|&&(address, len)| !is_peer(address) || len > longest(address))
+            {
+                return Some(format!("no host can have the address {address}/{len}"));
+            }
+            let kernel = if let Way::NewTap(kernel) = &self.way {
+                &kernel[..]
+            } else {
+                &[]
+            };
+            let has_version = |other: &IpAddr| {
+                addresses
+                    .iter()
+                    .any(|(own, _)| own.is_ipv4() == other.is_ipv4() && own != other)
+            };
+            if let Some(other) = gateways
+                .iter()
+                .chain(kernel)
+                .find(|&other| !is_peer(*other) || !has_version(other))
+            {
+                return Some(format!(
+                    "{other} cannot be a neighbour of the addresses that are given"
+                ));
+            }
+        }
+        let fault = match (&self.way, self.mac, &self.addressing) {
+            (Way::Usnetd { .. }, None, Addressing::Dhcp) => {
+                "DHCP through usnetd would get the host's lease; add mac=random"
+            }
+            (Way::Usnetd { .. } | Way::NewMacvtap { .. }, Some(_), Addressing::Copied) => {
+                "two Ethernet addresses would answer for the host's IP address; give an address, or use DHCP"
+            }
+            (
+                Way::Usnetd {
+                    interface: None, ..
+                },
+                _,
+                Addressing::Static(_) | Addressing::Dhcp,
+            ) => "an address of one's own needs an interface's name",
+            (Way::Macvtap(_), Some(_), _) => "a macvtap that exists has its own Ethernet address",
+            (Way::NewTap(_) | Way::Tap(_), _, Addressing::Copied) => {
+                "a TAP has no parent to copy addresses from; give an address"
+            }
+            (Way::NewTap(kernel), _, Addressing::Dhcp) if !kernel.is_empty() => {
+                "with DHCP the kernel's subnet on a new TAP is unknown"
+            }
+            _ => return None,
+        };
+        Some(fault.into())
+    }
+}
+
+#[cfg(test)]
+mod tests;

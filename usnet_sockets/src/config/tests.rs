@@ -1,0 +1,166 @@
+//! Both forms of `USNET_SOCKETS`, and the tuning variables.
+
+use proptest::prelude::*;
+
+use super::*;
+
+fn read(variables: &[(&str, &str)]) -> Result<Config, String> {
+    Config::read(|name| {
+        variables
+            .iter()
+            .find(|(known, _)| *known == name)
+            .map(|(_, value)| (*value).into())
+    })
+}
+
+fn devices(text: &str) -> Result<Vec<Device>, String> {
+    read(&[(VARIABLE, text)]).map(|config| config.devices)
+}
+
+#[test]
+fn with_nothing_set_it_takes_all_of_usnetds_interfaces_and_prefers_a_pipe() {
+    let way = Way::Usnetd {
+        interface: None,
+        channels: vec![ChannelKind::Pipe, ChannelKind::Ring],
+    };
+    assert_eq!(
+        read(&[]).unwrap().devices,
+        [Device {
+            way,
+            mac: None,
+            addressing: Addressing::Copied
+        }]
+    );
+    assert_eq!(read(&[(VARIABLE, " "), ("SOCKET_BUFFER", "")]), read(&[]));
+}
+
+#[test]
+fn each_of_the_prototypes_forms_has_a_short_one() {
+    const COPY: &str = r#""mac":"Passthru","ipv4":"Passthru""#;
+    const OWN: &str = r#""mac":{"Static":"02:00:00:00:00:07"},"ipv4":{"Static":{"ipv4":"198.51.100.7","sub":24,"gateway":"198.51.100.1"}}"#;
+    const SHORT: &str = "mac=02:00:00:00:00:07,address=198.51.100.7/24,gateway=198.51.100.1";
+    for (json, short) in [
+        (
+            r#"{"UsnetConfig":{"Interface":{"interface":"DiscoverFromRoute","ipc":"NetmapPipe",COPY}}}"#,
+            "usnetd:default",
+        ),
+        (
+            r#"{"UsnetConfig":{"Interface":{"interface":{"Interface":"a"},"ipc":"UnixDomainSocket",OWN}}}"#,
+            "usnetd:a,channel=socket,OWN",
+        ),
+        (
+            r#"{"NetmapConfig":{"Interface":{"interface":"DiscoverFromRoute",COPY}}}"#,
+            "netmap",
+        ),
+        (
+            r#"{"NetmapConfig":{"Interface":{"interface":{"Interface":{"netmap_name":"vale0:b","parent":"a"}},OWN}}}"#,
+            "netmap:vale0:b,parent=a,OWN",
+        ),
+        (
+            r#"{"MacVtapConfig":{"Create":{"parent":{"Interface":"a"},COPY}}}"#,
+            "MACVTAP:a, mac=copy, address=copy",
+        ),
+        (
+            r#"{"MacVtapConfig":{"Interface":{"interface":"a","ipv4":"Dhcp"}}}"#,
+            "macvtap:a,existing,address=dhcp",
+        ),
+        (
+            r#"{"TapConfig":{"Create":{OWN,"host_ip":"198.51.100.1"}}}"#,
+            "tap,OWN,kernel=198.51.100.1",
+        ),
+        (
+            r#"[{"TapConfig":{"Interface":{"interface":"a",OWN}}},{"TapConfig":{"Interface":{"interface":"b",OWN}}}]"#,
+            "tap:a,OWN; tap:b,OWN",
+        ),
+    ] {
+        let json = devices(&json.replace("COPY", COPY).replace("OWN", OWN)).unwrap();
+        assert_eq!(json, devices(&short.replace("OWN", SHORT)).unwrap());
+    }
+}
+
+#[test]
+fn a_random_mac_is_local_unicast_and_new_each_time() {
+    let macs = [(); 2].map(|()| {
+        devices("tap:a,mac=random,address=dhcp").unwrap()[0]
+            .mac
+            .unwrap()
+    });
+    assert!(macs[0] != macs[1] && macs.iter().all(|mac| mac[0] & 3 == 2));
+}
+
+#[test]
+fn the_tuning_variables_are_read() {
+    let set = [
+        ("SOCKET_BUFFER", "8000"),
+        ("SOCKET_BACKLOG", "10"),
+        ("REDUCE_MTU_BY", "50"),
+        ("BG_THREAD_PIN_CPU_ID", "1"),
+        ("USNET_SOCKETS_WAIT", "false"),
+    ];
+    let config = read(&set).unwrap();
+    assert_eq!(
+        config.limits,
+        Limits {
+            buffer_len: 8000,
+            backlog: 10,
+            mtu_reduction: 50
+        }
+    );
+    assert_eq!((config.processor, config.spin), (Some(1), true));
+    assert_eq!(
+        read(&[("BG_THREAD_PIN_CPU_ID", "-1")]).unwrap().processor,
+        None
+    );
+}
+
+#[test]
+fn each_fault_names_its_variable() {
+    for (name, value, expected) in [
+        (VARIABLE, "dpdk:a", "the kinds of device are"),
+        (VARIABLE, "usnetd,channel=wire", "the channels are"),
+        (VARIABLE, "netmap:a,channel=ring", "not an option"),
+        (VARIABLE, "tap", "give an address"),
+        (VARIABLE, "tap,address=198.51.100.7", "like 198.51.100.7/24"),
+        (VARIABLE, "tap,address=198.51.100.7/33", "no host can have"),
+        (VARIABLE, "tap,address=224.0.0.1/4", "no host can have"),
+        (
+            VARIABLE,
+            "tap,address=198.51.100.7/24,gateway=2001:db8::1",
+            "cannot be a neighbour",
+        ),
+        (
+            VARIABLE,
+            "tap,address=dhcp,mac=01:00:00:00:00:01",
+            "not a unicast",
+        ),
+        (VARIABLE, "usnetd:a,address=dhcp", "add mac=random"),
+        (VARIABLE, "macvtap:a,mac=random", "two Ethernet addresses"),
+        (VARIABLE, ";", "from 1 to 16"),
+        (
+            VARIABLE,
+            r#"{"RawConfig":{"Interface":{}}}"#,
+            "nothing shields",
+        ),
+        (
+            VARIABLE,
+            r#"{"TapConfig":{"Create":{}}}"#,
+            "missing field `mac`",
+        ),
+        ("SOCKET_BUFFER", "1M", "not a number from 1024"),
+        ("SOCKET_BACKLOG", "0", "not a number from 1"),
+        ("USNET_SOCKETS_WAIT", "never", "neither true nor false"),
+    ] {
+        let fault = read(&[(name, value)]).unwrap_err();
+        assert!(
+            fault.starts_with(&format!("{name}: ")) && fault.contains(expected),
+            "{fault}"
+        );
+    }
+}
+
+proptest! {
+    #[test]
+    fn no_value_panics(text in "(usnetd|netmap|macvtap|tap|[:,;=/ é{]|mac|address|gateway|existing|::1|[0-9.]{1,9}){0,12}") {
+        prop_assert!(devices(&text).err().is_none_or(|fault| fault.starts_with(VARIABLE)));
+    }
+}

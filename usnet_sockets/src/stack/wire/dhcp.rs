@@ -1,0 +1,131 @@
+//! Gets and renews an IPv4 lease, with smoltcp's client on an Ethernet interface of its own.
+
+use std::collections::VecDeque;
+
+use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
+use smoltcp::phy::{Checksum, Device, DeviceCapabilities, Medium, RxToken, TxToken};
+use smoltcp::socket::dhcpv4::{Event, RetryConfig, Socket};
+use smoltcp::time::{Duration, Instant};
+use smoltcp::wire::{EthernetAddress, IpCidr};
+use usnet_devices::packet::{Mac, is_peer};
+
+use super::Subnets;
+
+/// The port at which a client gets its answers.
+pub(in crate::stack) const CLIENT_PORT: u16 = 68;
+
+pub(super) struct Dhcp {
+    interface: Interface,
+    sockets: SocketSet<'static>,
+    handle: SocketHandle,
+    frames: Frames,
+}
+
+/// Stands in for a device. Both lists are emptied in each poll.
+#[derive(Default)]
+struct Frames {
+    incoming: VecDeque<Vec<u8>>,
+    outgoing: Vec<Vec<u8>>,
+}
+
+impl Dhcp {
+    pub(super) fn new(mac: Mac, seed: u64, now: Instant) -> Self {
+        let (mut config, mut frames) =
+            (Config::new(EthernetAddress(mac).into()), Frames::default());
+        config.random_seed = seed;
+        let mut socket = Socket::new();
+        // RFC 2131 §4.1 suggests 4 s, and a program's first `bind` is waiting.
+        let mut retries = RetryConfig::default();
+        retries.discover_timeout = Duration::from_secs(4);
+        socket.set_retry_config(retries);
+        let mut sockets = SocketSet::new(Vec::new());
+        Self {
+            interface: Interface::new(config, &mut frames, now),
+            handle: sockets.add(socket),
+            sockets,
+            frames,
+        }
+    }
+
+    /// Takes `frame`, if any. Returns the frames to send, and the lease if it has changed.
+    pub(super) fn poll(
+        &mut self,
+        now: Instant,
+        frame: Option<&[u8]>,
+    ) -> (Vec<Vec<u8>>, Option<Subnets>) {
+        self.frames.incoming.extend(frame.map(Vec::from));
+        self.interface
+            .poll(now, &mut self.frames, &mut self.sockets);
+        let lease =
+            self.sockets
+                .get_mut::<Socket<'_>>(self.handle)
+                .poll()
+                .map(|event| match event {
+                    Event::Configured(lease) if is_peer(lease.address.address().into()) => {
+                        Some((lease.address, lease.router))
+                    }
+                    _ => None,
+                });
+        let subnets = lease.map(|lease| {
+            // It needs both to reach the server for a renewal.
+            self.interface.update_ip_addrs(|addresses| {
+                *addresses = lease.iter().map(|&(own, _)| IpCidr::Ipv4(own)).collect()
+            });
+            let gateway = lease
+                .and_then(|(_, gateway)| gateway)
+                .filter(|&gateway| is_peer(gateway.into()));
+            self.interface.routes_mut().remove_default_ipv4_route();
+            gateway.map(|gateway| self.interface.routes_mut().add_default_ipv4_route(gateway));
+            Subnets {
+                addresses: lease
+                    .iter()
+                    .map(|(own, _)| (own.address().into(), own.prefix_len()))
+                    .collect(),
+                gateways: gateway.into_iter().map(Into::into).collect(),
+            }
+        });
+        (std::mem::take(&mut self.frames.outgoing), subnets)
+    }
+
+    pub(super) fn deadline(&mut self, now: Instant) -> Option<Instant> {
+        self.interface.poll_at(now, &self.sockets)
+    }
+}
+
+struct Token<T>(T);
+
+impl Device for Frames {
+    type RxToken<'a> = Token<Vec<u8>>;
+    type TxToken<'a> = Token<&'a mut Vec<Vec<u8>>>;
+
+    fn receive(&mut self, _: Instant) -> Option<(Self::RxToken<'_>, Self::TxToken<'_>)> {
+        Some((Token(self.incoming.pop_front()?), Token(&mut self.outgoing)))
+    }
+
+    fn transmit(&mut self, _: Instant) -> Option<Self::TxToken<'_>> {
+        Some(Token(&mut self.outgoing))
+    }
+
+    fn capabilities(&self) -> DeviceCapabilities {
+        let mut capabilities = DeviceCapabilities::default();
+        (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ethernet, 1514);
+        // What arrives has been checked, or may still be partial.
+        capabilities.checksum.udp = Checksum::Tx;
+        capabilities
+    }
+}
+
+impl RxToken for Token<Vec<u8>> {
+    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
+        read(&self.0)
+    }
+}
+
+impl TxToken for Token<&mut Vec<Vec<u8>>> {
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
+        let mut frame = vec![0; len];
+        let result = fill(&mut frame);
+        self.0.push(frame);
+        result
+    }
+}

@@ -1,0 +1,104 @@
+//! usnetd's command line.
+
+use std::path::PathBuf;
+
+use clap::{Parser, ValueEnum};
+use usnet_devices::control::{DEFAULT_SOCKET, SOCKET_VARIABLE};
+use usnet_devices::packet::{Mac, parse_mac};
+
+use super::prototype;
+use super::rule::{Rule, Static};
+
+/// Shares a NIC and its addresses between userspace network stacks and a firewalled kernel.
+///
+/// While it runs, the kernel's listening ports, sshd's too, cannot be reached through that NIC
+/// unless --allow-kernel opens them.
+#[derive(Debug, Parser)]
+#[command(name = "usnetd", version)]
+pub struct Flags {
+    /// A file of the prototype's KEY=value settings
+    pub(super) config: Option<PathBuf>,
+
+    /// An interface to take over; may be given up to 16 times
+    #[arg(long = "interface", value_name = "IF")]
+    pub(super) interfaces: Vec<String>,
+
+    /// How to reach the NIC
+    #[arg(long, value_enum, default_value = "auto")]
+    pub(super) backend: Choice,
+
+    /// Where services and usnetctl reach the daemon
+    #[arg(long, value_name = "PATH", env = SOCKET_VARIABLE, default_value = DEFAULT_SOCKET)]
+    pub(super) control_socket: PathBuf,
+
+    /// A group, by name or number, that may use the daemon's sockets beside root
+    #[arg(long, value_name = "GROUP")]
+    pub(super) allow_group: Option<String>,
+
+    /// Opens the kernel to tcp:22, udp:60000-61000, icmp, or a protocol's name or number
+    #[arg(long, value_name = "RULE", value_delimiter = ',')]
+    pub(super) allow_kernel: Vec<Rule>,
+
+    /// The user, by name or number, that the process which parses packets runs as
+    #[arg(long, default_value = "nobody")]
+    pub(super) user: String,
+
+    /// Gives ports to a netmap pipe: the first is netmap:IF{4094, the next netmap:IF{4093
+    #[arg(long = "static-pipe", value_name = "IF:RULE,...", value_parser = Static::pipe)]
+    pub(super) static_pipes: Vec<Static>,
+
+    /// Gives ports to whichever program connects to a Unix socket
+    #[arg(long = "static-socket", value_name = "IF:RULE,...@PATH", value_parser = Static::socket)]
+    pub(super) static_sockets: Vec<Static>,
+
+    /// On netmap: hands out shared rings instead of pipes, which expose all of the NIC's frames
+    #[arg(long)]
+    pub(super) isolate: bool,
+
+    /// On netmap: copies frames instead of swapping buffers
+    #[arg(long)]
+    pub(super) no_zero_copy: bool,
+
+    /// With --backend xdp: has the NIC write straight into the switch's memory
+    #[arg(long)]
+    pub(super) xdp_zero_copy: bool,
+
+    /// Cuts the kernel off from the interfaces altogether
+    #[arg(long)]
+    pub(super) no_host_rings: bool,
+
+    /// A further Ethernet address to treat as this host's
+    #[arg(long = "add-mac", value_name = "MAC", value_parser = parse_mac)]
+    pub(super) macs: Vec<Mac>,
+
+    /// Writes every frame that the switch takes to a file
+    #[arg(long, value_name = "FILE")]
+    pub(super) pcap: Option<PathBuf>,
+
+    /// Also speaks the 2019 prototype's protocol, by default at /run/usnetd.socket
+    #[arg(long, value_name = "PATH", num_args = 0..=1, default_missing_value = prototype::SOCKET)]
+    pub(super) prototype_socket: Option<PathBuf>,
+
+    /// Undoes what a killed usnetd has left on the given interfaces, or on all, and exits
+    #[arg(long)]
+    pub(super) release: bool,
+
+    /// Be the forwarder of the keeper that is on standard input
+    #[arg(long, hide = true)]
+    pub forwarder: bool,
+}
+
+/// The values of `--backend`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Choice {
+    /// netmap if its module is loaded, else xdp on a physical NIC that supports it, else packet
+    Auto,
+    /// netmap, with its host rings
+    Netmap,
+    /// AF_XDP, on every queue
+    Xdp,
+    /// AF_PACKET, on any Ethernet interface
+    Packet,
+    /// A macvtap in passthru mode; addresses and routes move to a TAP meanwhile
+    Macvtap,
+}

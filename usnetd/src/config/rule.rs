@@ -1,0 +1,123 @@
+//! Ports as the operator writes them, and the endpoints that the configuration makes.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use usnet_devices::control::{Claim, Protocol, Remote};
+
+/// Some ports or a whole protocol, on all of the host's addresses.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Rule {
+    protocol: Protocol,
+    ports: Option<RangeInclusive<u16>>,
+    /// The one peer that it is for.
+    pub(super) remote: Option<IpAddr>,
+}
+
+impl FromStr for Rule {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (protocol, ports) = text
+            .split_once(':')
+            .map_or((text, None), |(protocol, ports)| (protocol, Some(ports)));
+        let protocol: Protocol = protocol.trim().parse()?;
+        let port = |text: &str| {
+            text.trim()
+                .parse()
+                .ok()
+                .filter(|&port| port != 0)
+                .ok_or(format!("{text:?} is not a port from 1 to 65535"))
+        };
+        let ports = match ports.map(|ports| ports.split_once('-').unwrap_or((ports, ports))) {
+            // A forgotten port must not open them all.
+            None if protocol.has_ports() => {
+                return Err(format!(
+                    "{protocol} needs a port or a range, as in {protocol}:53"
+                ));
+            }
+            None => None,
+            Some(_) if !protocol.has_ports() => return Err(format!("{protocol} has no ports")),
+            Some((first, last)) if port(first)? > port(last)? => {
+                return Err(format!("the range {first}-{last} runs backwards"));
+            }
+            Some((first, last)) => Some(port(first)?..=port(last)?),
+        };
+        Ok(Self {
+            protocol,
+            ports,
+            remote: None,
+        })
+    }
+}
+
+impl Rule {
+    /// One for each port and IP version. `icmp` covers ICMPv6 too.
+    pub(crate) fn claims(&self) -> impl Iterator<Item = Claim> {
+        let versions: [IpAddr; 2] = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+        let versions = versions.into_iter().filter(|any| {
+            self.remote
+                .is_none_or(|remote| remote.is_ipv4() == any.is_ipv4())
+        });
+        versions.flat_map(|address| {
+            let protocol = if self.protocol == Protocol::ICMP && address.is_ipv6() {
+                Protocol::ICMPV6
+            } else {
+                self.protocol
+            };
+            let remote = self.remote.map(|address| Remote {
+                address,
+                port: None,
+            });
+            let ports = self
+                .ports
+                .clone()
+                .into_iter()
+                .flatten()
+                .map(Some)
+                .chain(self.ports.is_none().then_some(None));
+            ports.map(move |port| Claim {
+                protocol,
+                port,
+                remote,
+                address,
+            })
+        })
+    }
+}
+
+/// An endpoint that is there from the start, for a program that knows nothing of usnetd.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Static {
+    pub(crate) interface: String,
+    pub(crate) rules: Vec<Rule>,
+    /// Where its Unix socket is. Without one it is a netmap pipe.
+    pub(crate) socket: Option<PathBuf>,
+}
+
+impl Static {
+    pub(super) fn pipe(text: &str) -> Result<Self, String> {
+        let (interface, rules) = text
+            .split_once(':')
+            .ok_or("expected an interface and rules, as in eth0:tcp:80,udp:53")?;
+        let rules = rules.split(',').map(str::parse).collect::<Result<_, _>>()?;
+        Ok(Self {
+            interface: interface.into(),
+            rules,
+            socket: None,
+        })
+    }
+
+    pub(super) fn socket(text: &str) -> Result<Self, String> {
+        let split = text.split_once('@').filter(|(_, path)| !path.is_empty());
+        let (rules, path) =
+            split.ok_or("expected a path after the rules, as in eth0:udp:53@/run/dns.frames")?;
+        Ok(Self {
+            socket: Some(path.into()),
+            ..Self::pipe(rules)?
+        })
+    }
+}

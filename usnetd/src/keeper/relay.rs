@@ -1,0 +1,160 @@
+//! Carries datagrams between the prototype's socket and the forwarder, without reading them.
+//!
+//! Replies must come from the socket itself, and the forwarder may not write to root's clients. It
+//! does not get the socket either: it can answer only whoever sent the datagram in hand.
+
+use std::collections::HashMap;
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::UnixDatagram;
+
+use nix::sys::socket::{
+    ControlMessage, ControlMessageOwned, MsgFlags, UnixAddr, UnixCredentials, recvmsg, sendmsg,
+    setsockopt, sockopt,
+};
+use nix::unistd::{setfsgid, setfsuid};
+use usnet_devices::os::{self, Seqpacket};
+
+use crate::messages::{Relayed, Response};
+
+const MAX_REQUEST_LEN: usize = 4096;
+/// Replies that nobody has read count against the socket's one buffer. The kernel doubles this.
+const SEND_BUFFER: usize = 32 << 20;
+/// A client with this much unread is not heard until it reads, and only so many can have any.
+const MAX_UNREAD: usize = 32 << 10;
+const MAX_DEBTORS: usize = 1024;
+
+/// Starts the relay on a thread. Returns the forwarder's end; the thread ends once that is closed.
+pub(super) fn start(socket: UnixDatagram) -> io::Result<Seqpacket> {
+    setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER)?;
+    let (ours, theirs) = Seqpacket::pair()?;
+    let mut relay = Relay {
+        socket,
+        forwarder: ours,
+        unread: Unread::default(),
+    };
+    std::thread::Builder::new()
+        .name("usnetd-relay".into())
+        .spawn(move || while relay.carry_one().is_ok() {})?;
+    Ok(theirs)
+}
+
+struct Relay {
+    socket: UnixDatagram,
+    forwarder: Seqpacket,
+    unread: Unread,
+}
+
+impl Relay {
+    fn carry_one(&mut self) -> io::Result<()> {
+        let Some((address, peer, text)) = self.receive()? else {
+            return self.forwarder.tell(&Relayed::Unreadable);
+        };
+        let sender = format!("{address}");
+        self.unread.settle(os::unread_bytes(self.socket.as_fd())?);
+        if !self.unread.has_credit(&sender) {
+            return self.forwarder.tell(&Relayed::Unanswered);
+        }
+        self.forwarder.tell(&Relayed::Datagram {
+            sender: sender.clone(),
+            process: peer.pid(),
+            user: peer.uid(),
+            text,
+        })?;
+        let (response, descriptors) = self.forwarder.receive()?;
+        let bytes = match &response {
+            Response::Nothing => return Ok(()),
+            Response::Text(text) => text.as_bytes(),
+            Response::Bytes(bytes) => bytes,
+        };
+        if self.reply(&address, peer, bytes, &descriptors).is_err() {
+            return self.forwarder.tell(&Relayed::Unanswered);
+        }
+        self.unread
+            .charge(sender, os::unread_bytes(self.socket.as_fd())?);
+        Ok(())
+    }
+
+    fn receive(&self) -> io::Result<Option<(UnixAddr, UnixCredentials, String)>> {
+        // There is no room for descriptors, so the kernel opens none.
+        let (fd, mut space) = (self.socket.as_raw_fd(), nix::cmsg_space!(UnixCredentials));
+        let first = recvmsg::<()>(fd, &mut [], Some(&mut space), MsgFlags::MSG_PEEK)?
+            .cmsgs()
+            .ok()
+            .and_then(|mut all| all.next());
+        // Not in the same call: nix panics on the address of a sender that has none.
+        let mut text = [0; MAX_REQUEST_LEN + 1];
+        let (len, sender) = self.socket.recv_from(&mut text)?;
+        let address = sender
+            .as_pathname()
+            .map(UnixAddr::new)
+            .or(sender.as_abstract_name().map(UnixAddr::new_abstract));
+        Ok(match (address, first) {
+            (Some(Ok(address)), Some(ControlMessageOwned::ScmCredentials(peer)))
+                if len <= MAX_REQUEST_LEN =>
+            {
+                Some((address, peer, String::from_utf8_lossy(&text[..len]).into()))
+            }
+            _ => None,
+        })
+    }
+
+    /// With the client's own rights to files: its path may lead to another's socket by now.
+    fn reply(
+        &self,
+        to: &UnixAddr,
+        peer: UnixCredentials,
+        bytes: &[u8],
+        descriptors: &[OwnedFd],
+    ) -> nix::Result<usize> {
+        let raw: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
+        let rights = [ControlMessage::ScmRights(&raw)];
+        let (group, user) = (setfsgid(peer.gid().into()), setfsuid(peer.uid().into()));
+        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+        let sent = sendmsg(
+            self.socket.as_raw_fd(),
+            &[IoSlice::new(bytes)],
+            &rights[..raw.len().min(1)],
+            flags,
+            Some(to),
+        );
+        setfsuid(user);
+        setfsgid(group);
+        sent
+    }
+}
+
+/// Who has left how much unread. The kernel tells only the total, so what has been read is credited
+/// to the smallest debts first: a client that reads never has more than one reply's worth.
+#[derive(Default)]
+struct Unread {
+    debts: HashMap<String, usize>,
+    total: usize,
+}
+
+impl Unread {
+    fn settle(&mut self, total: usize) {
+        let mut read = self.total.saturating_sub(total);
+        self.total -= read;
+        let mut debts: Vec<_> = self.debts.values_mut().collect();
+        debts.sort_unstable();
+        for debt in debts {
+            let paid = read.min(*debt);
+            (*debt, read) = (*debt - paid, read - paid);
+        }
+        self.debts.retain(|_, debt| *debt > 0);
+    }
+
+    fn has_credit(&self, client: &str) -> bool {
+        self.debts
+            .get(client)
+            .map_or(self.debts.len() < MAX_DEBTORS, |&debt| debt < MAX_UNREAD)
+    }
+
+    fn charge(&mut self, client: String, total: usize) {
+        let added = total.saturating_sub(self.total);
+        *self.debts.entry(client).or_default() += added;
+        self.total += added;
+    }
+}
