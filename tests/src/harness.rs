@@ -35,14 +35,19 @@ impl Suite {
         }
     }
 
-    /// Runs the tests that the command line selects, and exits.
-    pub fn run(self) -> ! {
+    /// Runs the tests that the command line selects, and exits. Its filter may be several parts of
+    /// names, with commas between them.
+    pub fn run(mut self) -> ! {
         let mut arguments = Arguments::from_args();
         // Much of the time goes into waiting for other processes.
         // But netmap's memory is the whole machine's, and one test uses it up.
         arguments
             .test_threads
             .get_or_insert(if crate::rig::has_netmap() { 1 } else { 4 });
+        if let Some(filter) = arguments.filter.take_if(|filter| filter.contains(',')) {
+            self.trials
+                .retain(|trial| filter.split(',').any(|part| trial.name().contains(part)));
+        }
         if self.left_out > 0 {
             eprintln!(
                 "Leaving out {} tests that need root. scripts/test runs them.",

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use netlink_packet_route::link::LinkFlags;
 
@@ -13,7 +13,7 @@ use crate::netmap::{self, Part, Registration, Wishes};
 use crate::os::link::Link;
 use crate::os::macvtap::{self, Macvtap};
 use crate::os::netlink::Netlink;
-use crate::os::{self, Context, ethtool, socket};
+use crate::os::{self, Context, ethtool, qdisc, socket};
 use crate::packet::Mac;
 use crate::queue::Queues;
 
@@ -84,7 +84,15 @@ impl Device {
             if !nic.is_up {
                 return Err(io::Error::other(format!("{base} is down")));
             }
-            // Nothing would put it back if we were killed.
+            // Nothing would put these two back if we were killed.
+            let root = qdisc::root(&mut Netlink::open()?, nic.index)?;
+            if !["", "pfifo", "mq", "netmapemu"]
+                .contains(&root.split(' ').next().unwrap_or_default())
+            {
+                return Err(io::Error::other(format!(
+                    "netmap would replace the qdisc {root} of {base}; remove it, or use usnetd"
+                )));
+            }
             if ethtool::gro(base)? {
                 return Err(io::Error::other(format!(
                     "netmap cannot take merged frames; run `ethtool -K {base} gro off lro off`"
@@ -149,19 +157,17 @@ impl Device {
             link.add_address(&mut netlink, address, prefix_len)
                 .context(format_args!("giving the kernel {address}"))?;
         }
-        Ok(Self {
-            queues: tap::open(device, link.mtu)?,
-            parent: None,
-            mac: None,
-            mtu: link.mtu,
-            made: None,
-        })
+        Self::tap(device, &link)
     }
 
     /// Attaches to a TAP that exists.
     pub fn open_tap(name: &str) -> io::Result<Self> {
         let link = of_kind(name, "tun")?;
         let (device, _) = os::while_busy(|| os::tap::open(name, 0)).context(name)?;
+        Self::tap(device, &link)
+    }
+
+    fn tap(device: OwnedFd, link: &Link) -> io::Result<Self> {
         Ok(Self {
             queues: tap::open(device, link.mtu)?,
             parent: None,

@@ -2,15 +2,16 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
-use nix::sys::socket::{SockType, getsockopt, setsockopt, sockopt};
+use nix::sys::socket::{Shutdown, SockType, getsockopt, setsockopt, shutdown, sockopt};
 
+use crate::os::rights::Rights;
 use crate::os::socket::{self, MANY};
 use crate::packet::ETHERNET_HEADER_LEN;
 use crate::queue::{Batch, Capabilities, Flushed, Full, Queues, Receive, Transmit};
-use crate::{Frame, MAX_FRAME_LEN, Pool};
+use crate::{Frame, MAX_FRAME_LEN, Pool, os};
 
 /// The kernel doubles it. It bounds the frames that wait for the other end: about 1,800 full ones.
 const SEND_BUFFER: usize = 2 << 20;
@@ -37,6 +38,7 @@ pub fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
         // One byte more shows that a message was too long.
         room: (mtu + ETHERNET_HEADER_LEN + 1).min(MAX_FRAME_LEN),
         empty: Vec::with_capacity(MANY),
+        rights: (0..MANY).map(|_| Rights::new()).collect(),
         drained: false,
         lost: 0,
     };
@@ -49,6 +51,7 @@ struct Receiver {
     has_end: bool,
     room: usize,
     empty: Vec<Frame>,
+    rights: Vec<Rights>,
     drained: bool,
     lost: u64,
 }
@@ -61,8 +64,20 @@ impl Receive for Receiver {
         let mut buffers =
             std::array::from_fn(|_| IoSliceMut::new(frames.next().map_or(&mut [], |frame| frame)));
         let mut lengths = [0; MANY];
-        let received =
-            socket::receive_many(self.socket.as_fd(), &mut buffers, wanted, &mut lengths);
+        let received = socket::receive_many(
+            self.socket.as_fd(),
+            &mut buffers,
+            &mut self.rights[..wanted],
+            &mut lengths,
+        );
+        let received = received.map(|(count, descriptors)| {
+            if !descriptors.is_empty() {
+                // No frame has any. The sender is not heard again.
+                let _ = shutdown(self.socket.as_raw_fd(), Shutdown::Both);
+                os::discard_later(descriptors);
+            }
+            count
+        });
         let lengths = &lengths[..received.unwrap_or(0)];
         self.drained = lengths.len() < wanted;
 

@@ -99,6 +99,22 @@ impl Host {
         }
     }
 
+    /// Makes this host's end of `wire` behave as a real cable would towards netmap.
+    ///
+    /// netmap cannot take unfinished frames. And its generic adapter sends from a ring of kernel
+    /// buffers, which it overwrites a lap later even if a veth peer's socket still holds them. A rule
+    /// that writes to each packet makes this host's kernel take a copy.
+    pub fn suit_netmap_peer(&self) {
+        self.run("ethtool -K wire tx off tso off gso off");
+        let commands = [
+            "add table inet copy",
+            "add chain inet copy early { type filter hook prerouting priority 0; }",
+            "add rule inet copy early ip ttl set 64",
+            "add rule inet copy early meta l4proto tcp ip6 hoplimit set 64",
+        ];
+        self.run(&format!("nft {}", commands.join("; ")));
+    }
+
     /// Takes one of this host's interfaces over in this process.
     pub fn take_over(&self, name: &str, backend: Backend) -> (Links, Held) {
         self.inside(|| {

@@ -25,8 +25,8 @@ pub const SERVER: [IpAddr; 2] = addresses(1);
 /// The client's IPv4 and IPv6 address.
 pub const CLIENT: [IpAddr; 2] = addresses(2);
 
-/// Two hosts, joined by a veth pair called `wire` that has its default offloads. netmap
-/// cannot take a peer's unfinished frames, so there the client's are off.
+/// Two hosts, joined by a veth pair called `wire` that has its default offloads. For
+/// netmap the client's are off.
 pub struct Testbed {
     /// Where usnetd and the services run.
     pub server: Host,
@@ -73,7 +73,7 @@ impl Testbed {
             host.run(&format!("ip address add {v6}/64 dev wire nodad"));
         }
         if setup.backend == "netmap" {
-            client.run("ethtool -K wire tx off tso off gso off");
+            client.suit_netmap_peer();
         }
         let directory = tempfile::Builder::new()
             .prefix("usnet")

@@ -198,22 +198,31 @@ pub(crate) fn a_descriptor_that_is_slow_to_close_holds_nobody_up() {
         .client
         .inside(|| TcpListener::bind("127.0.0.1:0"))
         .unwrap();
-    let mut unread = bed.client.connect(listener.local_addr().unwrap()).unwrap();
-    unread.set_nonblocking(true).unwrap();
-    while unread.write(&[0; 65_536]).is_ok() {}
-    let linger = nix::libc::linger {
-        l_onoff: 1,
-        l_linger: 3600,
+    let lingering = || {
+        let mut unread = bed.client.connect(listener.local_addr().unwrap()).unwrap();
+        unread.set_nonblocking(true).unwrap();
+        while unread.write(&[0; 65_536]).is_ok() {}
+        let linger = nix::libc::linger {
+            l_onoff: 1,
+            l_linger: 3600,
+        };
+        setsockopt(&unread, sockopt::Linger, &linger).unwrap();
+        unread
     };
-    setsockopt(&unread, sockopt::Linger, &linger).unwrap();
+    let attach =
+        json!({"version": 1, "request": "attach", "interface": "wire", "channels": ["socket"]});
+    let channel = Seqpacket::from(ask(&socket, attach).1.remove(0));
     // The daemon's copy must be the last.
     let forwarder = Pid::from_raw(bed.control().status().unwrap().forwarder as i32);
     kill(forwarder, Signal::SIGSTOP).unwrap();
     socket
-        .send(&json!({"version": 1, "request": "status"}), &[unread])
+        .send(&json!({"version": 1, "request": "status"}), &[lingering()])
         .unwrap();
+    channel.send(&"not a frame", &[lingering()]).unwrap();
     kill(forwarder, Signal::SIGCONT).unwrap();
     assert_eq!(socket.receive::<Value>().unwrap().0["reply"], "status");
+    let _service = bed.service("serve [::]:80");
+    echo(&bed.client, at(SERVER[0], 80), 1000);
 }
 
 pub(crate) fn an_endpoint_that_corrupts_its_ring_is_detached_alone() {

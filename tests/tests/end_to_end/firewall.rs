@@ -65,6 +65,28 @@ pub(crate) fn the_kernels_ports_cannot_be_reached(setup: Setup) {
         expect_drop(&mut || probes.push(bed.client.start(&format!("ping -c1 -W60 {address}"))));
         assert!(probes.pop().unwrap().is_running());
     }
+    // The same in frames that are addressed to all, of which a macvtap takes only a copy.
+    for address in SERVER {
+        bed.client.run(&format!(
+            "ip neighbour replace {address} lladdr ff:ff:ff:ff:ff:ff dev wire"
+        ));
+    }
+    let scope = bed
+        .client
+        .inside(|| nix::net::if_::if_nametoindex("wire"))
+        .unwrap();
+    for to in [
+        at(SERVER[0], 53),
+        at(SERVER[1], 53),
+        format!("[ff02::1%{scope}]:53").parse().unwrap(),
+    ] {
+        expect_drop(&mut || {
+            drop(
+                bed.client
+                    .inside(|| UdpSocket::bind("[::]:0")?.send_to(b"?", to)),
+            )
+        });
+    }
     assert_eq!(bed.server.tcp_segments(), 0);
     assert!(datagrams.recv(&mut [0]).is_err());
     // The port is there, and open to the host itself.

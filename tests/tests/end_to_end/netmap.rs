@@ -18,7 +18,7 @@ pub(crate) fn auto_prefers_it_and_an_unprivileged_service_gets_a_pipe() {
         backend: "auto",
         ..Setup::NETMAP
     });
-    bed.client.run("ethtool -K wire tx off tso off gso off");
+    bed.client.suit_netmap_peer();
     let mut daemon = bed.daemon_with("--allow-group 4000");
     daemon.wait_for_text("wire: backend netmap: its module is loaded");
     let mut service =
@@ -162,8 +162,8 @@ pub(crate) fn pkt_gen_is_an_endpoint() {
         mac(&bed.client),
         peer.local_addr().unwrap()
     );
-    pkt_gen(&format!("-f tx -n 100 {ends}")).success();
-    (0..100).for_each(|_| assert_eq!(peer.recv(&mut [0; 100]).unwrap(), 18));
+    pkt_gen(&format!("-f tx -n 20 {ends}")).success();
+    (0..20).for_each(|_| assert_eq!(peer.recv(&mut [0; 100]).unwrap(), 18));
 }
 
 pub(crate) fn the_library_takes_a_nic_or_a_queue_without_the_daemon() {

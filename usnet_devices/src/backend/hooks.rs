@@ -18,6 +18,8 @@ use crate::os::tc::{self, Direction};
 
 const DIRECTIONS: [Direction; 2] = [Direction::Ingress, Direction::Egress];
 
+const ADDING: &str = "adding a tc filter at priority 1 (other filters must use 2 and up)";
+
 /// The hold on a NIC's gates.
 pub(super) struct Gates {
     programs: Map,
@@ -30,8 +32,7 @@ impl Gates {
         let programs = Map::new(MapKind::Programs, 2).context("creating a BPF map")?;
         for direction in DIRECTIONS {
             let gate = programs::gate(&programs, direction as u32).context("loading BPF")?;
-            tc::set_filter(netlink, nic.index, direction, gate.as_fd())
-                .context("adding a tc filter at priority 1 (other filters must use 2 and up)")?;
+            tc::set_filter(netlink, nic.index, direction, gate.as_fd()).context(ADDING)?;
         }
         tc::ensure_qdisc(netlink, tap.index)?;
         let reinject = programs::tap_ingress(nic.index).context("loading BPF")?;
@@ -54,6 +55,12 @@ impl Gates {
         self.programs
             .set(Direction::Ingress as u32, programs::nic_ingress()?.as_fd())
     }
+}
+
+/// Keeps from the kernel what a macvtap on the NIC lets pass.
+pub(super) fn install_under_macvtap(netlink: &mut Netlink, nic: &Link) -> io::Result<()> {
+    let program = programs::disown().context("loading BPF")?;
+    tc::set_filter(netlink, nic.index, Direction::Ingress, program.as_fd()).context(ADDING)
 }
 
 /// Removes the hooks from a NIC, and its qdisc too if that is ours and nobody else uses it.

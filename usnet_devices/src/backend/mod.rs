@@ -163,7 +163,9 @@ impl Takeover {
             }
             Backend::Macvtap => {
                 self.disable(Offloads::Gro)?;
+                self.make_room_for_hooks()?;
                 let Lease { netlink, tap, .. } = &mut self.lease;
+                hooks::install_under_macvtap(netlink, &self.nic)?;
                 tap.set(netlink, LinkAttribute::Address(interface.mac.into()))?;
                 tap.set(netlink, LinkAttribute::Mtu(interface.mtu as u32))?;
                 migration::copy_settings(&self.nic, tap);
@@ -196,11 +198,15 @@ impl Takeover {
         ethtool::disable(&self.nic.name, offloads).context("turning offloads off")
     }
 
-    fn install_hooks(&mut self) -> io::Result<Gates> {
+    fn make_room_for_hooks(&mut self) -> io::Result<()> {
         let added = tc::ensure_qdisc(&mut self.lease.netlink, self.nic.index)
             .context("adding a clsact qdisc")?;
         self.lease
-            .note(|changes| (changes.hooks, changes.added_clsact) = (true, added))?;
+            .note(|changes| (changes.hooks, changes.added_clsact) = (true, added))
+    }
+
+    fn install_hooks(&mut self) -> io::Result<Gates> {
+        self.make_room_for_hooks()?;
         Gates::install(&mut self.lease.netlink, &self.nic, &self.lease.tap)
     }
 

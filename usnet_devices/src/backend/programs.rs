@@ -22,6 +22,7 @@ const TO_INGRESS: i32 = 1;
 
 const TAIL_CALL: Instruction = call(12);
 const REDIRECT: Instruction = call(23);
+const CHANGE_TYPE: Instruction = call(32);
 const REDIRECT_MAP: Instruction = call(51);
 const EXIT: Instruction = Instruction::new(0x95, 0, 0, 0, 0);
 
@@ -84,6 +85,16 @@ pub(super) fn gate(programs: &Map, slot: u32) -> io::Result<OwnedFd> {
 /// On the NIC's ingress: the kernel gets only what the switch gave it.
 pub(super) fn nic_ingress() -> io::Result<OwnedFd> {
     unless_switched(&[set(0, DISCARD), EXIT])
+}
+
+/// On the ingress of a macvtap's parent. The macvtap gets only a copy of each broadcast and
+/// multicast, and the original goes on to the kernel, which ignores it if it is another host's.
+pub(super) fn disown() -> io::Result<OwnedFd> {
+    const OTHER_HOST: i32 = 3;
+    bpf::load(
+        ProgramKind::TrafficControl,
+        &[set(2, OTHER_HOST), CHANGE_TYPE, set(0, CONTINUE), EXIT],
+    )
 }
 
 /// On the NIC's egress: what the kernel sends goes to the switch first.

@@ -14,6 +14,7 @@ mod poller;
 mod process;
 pub(crate) mod qdisc;
 mod retry;
+pub(crate) mod rights;
 mod seqpacket;
 pub(crate) mod socket;
 pub(crate) mod tap;
@@ -22,6 +23,7 @@ mod twin;
 
 pub use context::Context;
 pub use discard::discard;
+pub(crate) use discard::discard_later;
 pub(crate) use mapping::{Mapping, sealed_memory};
 pub(crate) use poller::event;
 pub use poller::{Alarm, Poller};

@@ -47,6 +47,13 @@ impl Raw {
             .unwrap_or([0; N])
     }
 
+    /// Overwrites the first place that holds `old` with as many other bytes.
+    pub(super) fn replace(&mut self, old: &[u8], new: &[u8]) {
+        if let Some(start) = self.0.windows(old.len()).position(|bytes| bytes == old) {
+            self.0[start..][..old.len()].copy_from_slice(new);
+        }
+    }
+
     /// `None` for a message that the parser does not know.
     pub(crate) fn parse(&self) -> Option<RouteNetlinkMessage> {
         let message = NetlinkMessage::deserialize(&self.0)

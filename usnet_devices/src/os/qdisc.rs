@@ -1,5 +1,6 @@
 //! Saving an interface's root qdisc with all that hangs from it, and putting it back.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
@@ -8,7 +9,8 @@ use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
 
 use super::netlink::{Netlink, Raw};
 
-/// Qdiscs, classes and filters, each as the kernel described it. It takes the same words back.
+/// Qdiscs, classes and filters, each as the kernel described it. It takes most back in the
+/// same words.
 #[derive(Debug, Default)]
 pub(crate) struct Tree(Vec<Raw>);
 
@@ -55,6 +57,56 @@ pub(crate) fn reset(netlink: &mut Netlink, interface: u32) -> io::Result<()> {
         .map(drop)
 }
 
+fn described(raw: &Raw) -> Option<TcMessage> {
+    use RouteNetlinkMessage::{NewQueueDiscipline, NewTrafficClass, NewTrafficFilter};
+    match raw.parse()? {
+        NewQueueDiscipline(message) | NewTrafficClass(message) | NewTrafficFilter(message) => {
+            Some(message)
+        }
+        _ => None,
+    }
+}
+
+/// htb puts a class whose parent is not there yet at the root, and says nothing.
+fn parents_first(mut classes: Vec<Raw>) -> Vec<Raw> {
+    let number = |handle: TcHandle| (handle.major, handle.minor);
+    let parents: BTreeMap<_, _> = classes
+        .iter()
+        .filter_map(described)
+        .map(|class| (number(class.header.handle), number(class.header.parent)))
+        .collect();
+    classes.sort_by_cached_key(|class| {
+        let own = described(class).map(|class| number(class.header.handle));
+        std::iter::successors(own, |class| parents.get(class).copied())
+            .take(parents.len() + 1)
+            .count()
+    });
+    classes
+}
+
+/// Mends the two common kinds that refuse their own description.
+fn make_request(raw: &mut Raw) {
+    let attribute = |len: u16, kind: u16, value: u32| {
+        [
+            &len.to_ne_bytes()[..],
+            &kind.to_ne_bytes(),
+            &value.to_ne_bytes(),
+        ]
+        .concat()
+    };
+    let is = |kind: &str| {
+        described(raw)
+            .is_some_and(|message| message.attributes.contains(&TcAttribute::Kind(kind.into())))
+    };
+    if is("htb") {
+        // `TCA_HTB_INIT` begins with a version, which must come without its minor number.
+        raw.replace(&attribute(24, 2, 0x3_0011), &attribute(24, 2, 3));
+    } else if is("u32") {
+        // `TCA_U32_FLAGS` must not say "not in hardware".
+        raw.replace(&attribute(8, 11, 1 << 3), &attribute(8, 11, 0));
+    }
+}
+
 impl Tree {
     pub(crate) fn save(netlink: &mut Netlink, interface: u32) -> io::Result<Self> {
         let on_interface = TcMessage::with_index(interface as i32);
@@ -68,9 +120,12 @@ impl Tree {
             }
         }
         if !tree.is_empty() {
-            tree.extend(netlink.dump_raw(RouteNetlinkMessage::GetTrafficClass(on_interface))?);
+            tree.extend(parents_first(
+                netlink.dump_raw(RouteNetlinkMessage::GetTrafficClass(on_interface))?,
+            ));
         }
         tree.extend(filters);
+        tree.iter_mut().for_each(make_request);
         Ok(Self(tree))
     }
 

@@ -1,7 +1,7 @@
 //! JSON messages and descriptors over a `SOCK_SEQPACKET` Unix socket.
 
 use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::time::Duration;
 
@@ -15,10 +15,10 @@ use nix::sys::time::TimeVal;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::rights::Rights;
+
 /// The longest message, in bytes.
 pub const MAX_MESSAGE_LEN: usize = 64 * 1024;
-/// The most descriptors in a message: the kernel's `SCM_MAX_FD`.
-const MAX_DESCRIPTORS: usize = 253;
 
 fn open(flags: SockFlag) -> nix::Result<OwnedFd> {
     socket::socket(
@@ -173,40 +173,22 @@ fn too_long() -> io::Error {
 /// `recvmsg`, owning every descriptor that arrives. nix hides them when the list was cut short,
 /// which would let a sender leak descriptors into this process.
 fn receive(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> nix::Result<(usize, i32, Vec<OwnedFd>)> {
-    #[repr(C)]
-    struct Rights {
-        header: libc::cmsghdr,
-        descriptors: [RawFd; MAX_DESCRIPTORS],
-    }
-    // SAFETY: Both are plain C structures, for which zero is a valid value of every field.
-    let (mut rights, mut message): (Rights, libc::msghdr) = unsafe { std::mem::zeroed() };
+    // SAFETY: It is a plain C structure, for which zero is a valid value of every field.
+    let (mut message, mut rights): (libc::msghdr, _) =
+        (unsafe { std::mem::zeroed() }, Rights::new());
     let mut vector = libc::iovec {
         iov_base: bytes.as_mut_ptr().cast(),
         iov_len: bytes.len(),
     };
     message.msg_iov = &raw mut vector;
     message.msg_iovlen = 1;
-    message.msg_control = (&raw mut rights).cast();
-    message.msg_controllen = (size_of::<libc::cmsghdr>() + 4 * MAX_DESCRIPTORS) as _;
+    rights.offer(&mut message);
     // SAFETY: `message` points only at `vector`, `bytes` and `rights`, with their true lengths.
     let len = unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, libc::MSG_CMSG_CLOEXEC) };
     let len = Errno::result(len)? as usize;
 
-    // No socket of ours asks for other ancillary data, so rights come first or not at all.
-    let header = rights.header;
-    let count = match (header.cmsg_level, header.cmsg_type) {
-        (libc::SOL_SOCKET, libc::SCM_RIGHTS) => {
-            (header.cmsg_len as usize - size_of_val(&header)) / 4
-        }
-        _ => 0,
-    };
-    // SAFETY: The kernel has just opened each of these for us, and nothing else knows of them.
-    let own = |&raw: &RawFd| unsafe { OwnedFd::from_raw_fd(raw) };
-    Ok((
-        len,
-        message.msg_flags,
-        rights.descriptors[..count].iter().map(own).collect(),
-    ))
+    // SAFETY: The kernel has just filled `message` in.
+    Ok((len, message.msg_flags, unsafe { rights.take(&message) }))
 }
 
 macro_rules! wraps_descriptor {

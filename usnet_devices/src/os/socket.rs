@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use nix::errno::Errno;
 
 use super::Mapping;
+use super::rights::Rights;
 
 /// A raw socket of the given family that receives nothing until it is bound.
 pub(crate) fn raw(family: i32) -> io::Result<OwnedFd> {
@@ -165,25 +166,28 @@ pub(crate) fn send_many(
     Ok(Errno::result(sent)? as usize)
 }
 
-/// Receives a message into each of the first `count` buffers in one call, and returns how many came.
+/// Receives a message into each buffer in one call, and returns how many came,
+/// and any descriptors. `rights` has the room for those, and says how many to ask for.
 pub(crate) fn receive_many(
     socket: BorrowedFd<'_>,
     buffers: &mut [IoSliceMut<'_>; MANY],
-    count: usize,
+    rights: &mut [Rights],
     lengths: &mut [usize; MANY],
-) -> nix::Result<usize> {
+) -> nix::Result<(usize, Vec<OwnedFd>)> {
     // SAFETY: It is a plain C structure, for which zero is a valid value of every field.
     let mut headers: [libc::mmsghdr; MANY] = unsafe { std::mem::zeroed() };
-    for (header, buffer) in headers.iter_mut().zip(buffers) {
+    for ((header, buffer), rights) in headers.iter_mut().zip(buffers).zip(&mut *rights) {
+        rights.offer(&mut header.msg_hdr);
         header.msg_hdr.msg_iov = std::ptr::from_mut(buffer).cast();
         header.msg_hdr.msg_iovlen = 1;
     }
     let (fd, count, no_timeout) = (
         socket.as_raw_fd(),
-        count.min(MANY) as u32,
+        rights.len().min(MANY) as u32,
         std::ptr::null_mut(),
     );
-    // SAFETY: Each header points at one `IoSliceMut`, which is laid out as `iovec`.
+    // SAFETY: Each of the first `count` headers points at its `Rights` and at one `IoSliceMut`,
+    // which is laid out as `iovec`.
     let received = unsafe {
         libc::recvmmsg(
             fd,
@@ -194,7 +198,13 @@ pub(crate) fn receive_many(
         )
     };
     *lengths = headers.map(|header| header.msg_len as usize);
-    Ok(Errno::result(received)? as usize)
+    let received = Errno::result(received)? as usize;
+    // SAFETY: The kernel has just filled these headers in.
+    let descriptors = headers[..received]
+        .iter()
+        .zip(&*rights)
+        .flat_map(|(header, rights)| unsafe { rights.take(&header.msg_hdr) });
+    Ok((received, descriptors.collect()))
 }
 
 /// The memory taken by what a Unix socket has sent and its receivers have not read.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smoltcp::time::Instant;
 use smoltcp::wire::{TcpControl, TcpRepr};
-use usnet_devices::packet::{Content, ETHERNET_HEADER_LEN, Mac, Packet, Transport};
+use usnet_devices::packet::{Content, ETHERNET_HEADER_LEN, Mac, Packet, Transport, is_peer};
 use usnet_devices::queue::Batch;
 use usnet_devices::{Frame, Pool};
 
@@ -68,7 +68,8 @@ impl Stack {
             Content::Ip(ip) if matches!(ip.transport, Transport::Tcp(_)) => ip,
             Content::Ip(ip)
                 if (ip.transport, ip.destination_port) != (Transport::Udp, DHCP_PORT)
-                    || ip.source.is_ipv6() =>
+                    || ip.source.is_ipv6()
+                    || !is_peer(ip.source) =>
             {
                 return None;
             }

@@ -339,13 +339,18 @@ impl Server {
             os::discard(socket);
             return true;
         }
+        let rights = Rights {
+            root: socket.peer().is_ok_and(|peer| peer.uid() == 0),
+            learns: true,
+        };
         let copy = socket.as_fd().try_clone_to_owned();
         let previous = latest.replace(socket);
         let connected = copy.and_then(|socket| {
             self.ask(Favour::Enlarge, &[socket.as_fd()])?;
             let queues = unix::open(socket, self.switched[interface].interface.mtu)?;
-            self.worker
-                .call(interface, move |plane, _| plane.replace_channel(id, queues))
+            self.worker.call(interface, move |plane, _| {
+                plane.replace_channel(id, queues, rights)
+            })
         });
         os::discard((
             previous,

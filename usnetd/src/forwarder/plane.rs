@@ -115,7 +115,13 @@ impl Plane {
     }
 
     /// Gives an endpoint another channel, and returns the one that it had.
-    pub fn replace_channel(&mut self, endpoint: EndpointId, channel: Queues) -> io::Result<Queues> {
+    pub fn replace_channel(
+        &mut self,
+        endpoint: EndpointId,
+        channel: Queues,
+        rights: Rights,
+    ) -> io::Result<Queues> {
+        self.switch.reset(endpoint, rights);
         let old = self.remove(Link::Endpoint(endpoint));
         self.add(Link::Endpoint(endpoint), channel).map(|()| old)
     }
@@ -183,6 +189,7 @@ impl Plane {
             source.awake = match (turn, source.from) {
                 (Ok(full), _) => full || !source.queue.prepare_to_sleep(),
                 (Err(error), Link::Endpoint(endpoint)) => {
+                    self.switch.reset(endpoint, Rights::default());
                     if let Some(on_failure) = self.on_failure.remove(&endpoint) {
                         on_failure(error);
                     }

@@ -25,7 +25,7 @@ const UNANSWERED: &str = "unanswered";
 const MAX_LISTED: usize = 450;
 
 #[derive(Deserialize)]
-enum Request {
+enum Message {
     /// The number is the client's own word for who it is. We take the kernel's.
     RequestUDS(String, serde::de::IgnoredAny),
     RequestNetmapPipe(String, serde::de::IgnoredAny),
@@ -158,7 +158,7 @@ impl Server {
 
     fn obey(
         &mut self,
-        request: Request,
+        request: Message,
         sender: String,
         process: i32,
         user: u32,
@@ -173,7 +173,7 @@ impl Server {
             .filter_map(|(&token, client)| Some((token, client.endpoint?.interface)))
             .collect();
         let response = match request {
-            Request::RequestUDS(ref name, _) | Request::RequestNetmapPipe(ref name, _) => {
+            Message::RequestUDS(ref name, _) | Message::RequestNetmapPipe(ref name, _) => {
                 let interface = self.interface_named(name)?;
                 own.iter()
                     .filter(|&&(_, on)| on == interface)
@@ -183,7 +183,7 @@ impl Server {
                     .transpose()
                     .map_err(|error| refusal(Code::Failed, error))?;
                 let token = self.admit(Tie::Prototype(sender, lifeline), Some(process), user)?;
-                let kind = if matches!(request, Request::RequestUDS(..)) {
+                let kind = if matches!(request, Message::RequestUDS(..)) {
                     ChannelKind::Socket
                 } else {
                     ChannelKind::Pipe
@@ -204,10 +204,10 @@ impl Server {
                     (_, descriptors) => (Response::Text("$".into()), descriptors),
                 });
             }
-            Request::AddMatch(_) if own.is_empty() => {
+            Message::AddMatch(_) if own.is_empty() => {
                 return Err(refusal(Code::Invalid, "it has no channel"));
             }
-            Request::AddMatch(wanted) => {
+            Message::AddMatch(wanted) => {
                 let claim = wanted.claim()?;
                 for (index, &(token, _)) in own.iter().enumerate() {
                     self.claim(token, claim).inspect_err(|_| {
@@ -219,18 +219,18 @@ impl Server {
                 Response::Text("OK".into())
             }
             // Its sender expects no reply, and would take an `ER` for the next request's.
-            Request::RemoveMatch(unwanted) => {
+            Message::RemoveMatch(unwanted) => {
                 if let Ok(claim) = unwanted.claim() {
                     own.iter()
                         .for_each(|&(token, _)| drop(self.release(token, claim)));
                 }
                 Response::Nothing
             }
-            Request::DeleteClient => {
+            Message::DeleteClient => {
                 own.iter().for_each(|&(token, _)| self.dismiss(token));
                 Response::Nothing
             }
-            Request::QueryUsedPorts => {
+            Message::QueryUsedPorts => {
                 let each: Vec<_> = (0..self.switched.len())
                     .map(|index| {
                         self.worker

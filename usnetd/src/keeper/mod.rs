@@ -94,7 +94,7 @@ pub fn run(config: &Config) -> io::Result<()> {
 
     let relay = prototype
         .as_ref()
-        .map(|file| relay::start(file.socket.try_clone()?.into()))
+        .map(|file| relay::start(file.socket.try_clone()?.into(), group))
         .transpose()?;
     let sockets: Vec<_> = [control.socket.as_fd()]
         .into_iter()

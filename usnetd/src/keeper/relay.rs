@@ -13,7 +13,7 @@ use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, UnixAddr, UnixCredentials, recvmsg, sendmsg,
     setsockopt, sockopt,
 };
-use nix::unistd::{setfsgid, setfsuid};
+use nix::unistd::{Gid, setfsgid, setfsuid};
 use usnet_devices::os::{self, Seqpacket};
 
 use crate::messages::{Relayed, Response};
@@ -21,16 +21,18 @@ use crate::messages::{Relayed, Response};
 const MAX_REQUEST_LEN: usize = 4096;
 /// Replies that nobody has read count against the socket's one buffer. The kernel doubles this.
 const SEND_BUFFER: usize = 32 << 20;
-/// A client with this much unread is not heard until it reads, and only so many can have any.
+/// A client with this much unread is not heard until it reads, and only so many of one
+/// user can have any.
 const MAX_UNREAD: usize = 32 << 10;
-const MAX_DEBTORS: usize = 1024;
+const MAX_DEBTORS: usize = 128;
 
 /// Starts the relay on a thread. Returns the forwarder's end; the thread ends once that is closed.
-pub(super) fn start(socket: UnixDatagram) -> io::Result<Seqpacket> {
+pub(super) fn start(socket: UnixDatagram, group: Option<Gid>) -> io::Result<Seqpacket> {
     setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER)?;
     let (ours, theirs) = Seqpacket::pair()?;
     let mut relay = Relay {
         socket,
+        group,
         forwarder: ours,
         unread: Unread::default(),
     };
@@ -42,6 +44,7 @@ pub(super) fn start(socket: UnixDatagram) -> io::Result<Seqpacket> {
 
 struct Relay {
     socket: UnixDatagram,
+    group: Option<Gid>,
     forwarder: Seqpacket,
     unread: Unread,
 }
@@ -51,13 +54,13 @@ impl Relay {
         let Some((address, peer, text)) = self.receive()? else {
             return self.forwarder.tell(&Relayed::Unreadable);
         };
-        let sender = format!("{address}");
+        let sender = (peer.uid(), address.to_string());
         self.unread.settle(os::unread_bytes(self.socket.as_fd())?);
         if !self.unread.has_credit(&sender) {
             return self.forwarder.tell(&Relayed::Unanswered);
         }
         self.forwarder.tell(&Relayed::Datagram {
-            sender: sender.clone(),
+            sender: sender.1.clone(),
             process: peer.pid(),
             user: peer.uid(),
             text,
@@ -83,6 +86,11 @@ impl Relay {
             .cmsgs()
             .ok()
             .and_then(|mut all| all.next());
+        let Some(ControlMessageOwned::ScmCredentials(peer)) = first else {
+            // It has descriptors, which whoever takes it must close.
+            os::discard(Skip(self.socket.try_clone()?));
+            return Ok(None);
+        };
         // Not in the same call: nix panics on the address of a sender that has none.
         let mut text = [0; MAX_REQUEST_LEN + 1];
         let (len, sender) = self.socket.recv_from(&mut text)?;
@@ -90,14 +98,10 @@ impl Relay {
             .as_pathname()
             .map(UnixAddr::new)
             .or(sender.as_abstract_name().map(UnixAddr::new_abstract));
-        Ok(match (address, first) {
-            (Some(Ok(address)), Some(ControlMessageOwned::ScmCredentials(peer)))
-                if len <= MAX_REQUEST_LEN =>
-            {
-                Some((address, peer, String::from_utf8_lossy(&text[..len]).into()))
-            }
-            _ => None,
-        })
+        let address = address
+            .and_then(Result::ok)
+            .filter(|_| len <= MAX_REQUEST_LEN);
+        Ok(address.map(|address| (address, peer, String::from_utf8_lossy(&text[..len]).into())))
     }
 
     /// With the client's own rights to files: its path may lead to another's socket by now.
@@ -112,16 +116,35 @@ impl Relay {
         let rights = [ControlMessage::ScmRights(&raw)];
         let (group, user) = (setfsgid(peer.gid().into()), setfsuid(peer.uid().into()));
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        let sent = sendmsg(
-            self.socket.as_raw_fd(),
-            &[IoSlice::new(bytes)],
-            &rights[..raw.len().min(1)],
-            flags,
-            Some(to),
-        );
+        let send = || {
+            sendmsg(
+                self.socket.as_raw_fd(),
+                &[IoSlice::new(bytes)],
+                &rights[..raw.len().min(1)],
+                flags,
+                Some(to),
+            )
+        };
+        let sent = match (send(), self.group) {
+            // It reached us, so it is in that group.
+            (Err(nix::errno::Errno::EACCES), Some(allowed)) => {
+                setfsgid(allowed);
+                send()
+            }
+            (sent, _) => sent,
+        };
         setfsuid(user);
         setfsgid(group);
         sent
+    }
+}
+
+/// Takes the next datagram when it is dropped.
+struct Skip(UnixDatagram);
+
+impl Drop for Skip {
+    fn drop(&mut self) {
+        let _ = nix::sys::socket::recv(self.0.as_raw_fd(), &mut [], MsgFlags::MSG_DONTWAIT);
     }
 }
 
@@ -129,7 +152,8 @@ impl Relay {
 /// to the smallest debts first: a client that reads never has more than one reply's worth.
 #[derive(Default)]
 struct Unread {
-    debts: HashMap<String, usize>,
+    /// By user and address.
+    debts: HashMap<(u32, String), usize>,
     total: usize,
 }
 
@@ -146,13 +170,14 @@ impl Unread {
         self.debts.retain(|_, debt| *debt > 0);
     }
 
-    fn has_credit(&self, client: &str) -> bool {
+    fn has_credit(&self, client: &(u32, String)) -> bool {
+        let debtors = self.debts.keys().filter(|(user, _)| *user == client.0);
         self.debts
             .get(client)
-            .map_or(self.debts.len() < MAX_DEBTORS, |&debt| debt < MAX_UNREAD)
+            .map_or(debtors.count() < MAX_DEBTORS, |&debt| debt < MAX_UNREAD)
     }
 
-    fn charge(&mut self, client: String, total: usize) {
+    fn charge(&mut self, client: (u32, String), total: usize) {
         let added = total.saturating_sub(self.total);
         *self.debts.entry(client).or_default() += added;
         self.total += added;

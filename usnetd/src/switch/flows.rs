@@ -44,7 +44,11 @@ impl Flow {
 
     /// Whether its tuple may go to a new TCP connection.
     pub(super) fn is_over(&self) -> bool {
-        !self.answered || self.finished == [true; 2]
+        !self.answered || self.is_closed()
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.finished == [true; 2]
     }
 
     pub(super) fn note(&mut self, sender: Sender, transport: Transport, now: Seconds) {

@@ -68,13 +68,19 @@ impl Switch {
         EndpointId(number as u16)
     }
 
-    /// Removes an endpoint with all that it had.
-    pub fn detach(&mut self, endpoint: EndpointId) {
+    /// Makes an endpoint another program's. It keeps its claims and nothing that it has learned.
+    pub fn reset(&mut self, endpoint: EndpointId, rights: Rights) {
         if self.rights(endpoint).learns {
             self.flows.remove_all(Link::Endpoint(endpoint));
         }
-        self.claims.remove_all(Link::Endpoint(endpoint));
         self.stations.retain(|&(_, owner)| owner != endpoint);
+        self.endpoints[usize::from(endpoint.0)] = Some(rights);
+    }
+
+    /// Removes an endpoint with all that it had.
+    pub fn detach(&mut self, endpoint: EndpointId) {
+        self.reset(endpoint, Rights::default());
+        self.claims.remove_all(Link::Endpoint(endpoint));
         self.endpoints[usize::from(endpoint.0)] = None;
     }
 

@@ -32,7 +32,15 @@ impl Switch {
             });
         };
         if let Content::Ip(ip) = &packet.content {
-            self.check_tuple(Link::Host, true, ip, now)?;
+            self.check_tuple(
+                Link::Host,
+                Rights {
+                    root: true,
+                    learns: true,
+                },
+                ip,
+                now,
+            )?;
         }
         self.route(Link::Host, &packet, frame, now)
     }
@@ -45,14 +53,14 @@ impl Switch {
         frame: &Frame,
         now: Seconds,
     ) -> Result<Verdict, Reason> {
-        let (link, Rights { root, learns }) = (Link::Endpoint(sender), self.rights(sender));
+        let (link, rights @ Rights { root, .. }) = (Link::Endpoint(sender), self.rights(sender));
         check_offload(frame, packet)?;
         match &packet.content {
             _ if !self.macs.contains(&packet.source_mac) => {
                 self.check_station(sender, root, packet)?
             }
             Content::Ip(ip) if root || self.claims.is_ours(ip.source) => {
-                self.check_tuple(link, learns, ip, now)?
+                self.check_tuple(link, rights, ip, now)?
             }
             Content::Neighbour(neighbour)
                 if root || self.is_the_hosts_word(neighbour, packet, frame) => {}
@@ -89,12 +97,13 @@ impl Switch {
             && frame.len() <= MAX_NEIGHBOUR_LEN
     }
 
-    /// A stack sends on its flows and claims and, if it `learns`, on what nobody has.
+    /// A stack sends on its flows and claims and, if it learns, on what nobody has: any protocol if
+    /// it is root, and otherwise those that have flows.
     #[inline]
     fn check_tuple(
         &mut self,
         sender: Link,
-        learns: bool,
+        rights: Rights,
         ip: &Ip,
         now: Seconds,
     ) -> Result<(), Reason> {
@@ -103,13 +112,17 @@ impl Switch {
             ip.transport,
             Transport::Tcp(_) | Transport::Udp | Transport::EchoRequest
         );
-        let mut ended = false;
+        let (mut ended, mut learns) = (false, rights.learns && (has_flows || rights.root));
         match self.flows.find(&tuple, now).filter(|_| has_flows) {
             Some(flow) if flow.owner == sender => {
                 flow.note(Sender::Owner, ip.transport, now);
                 return Ok(());
             }
-            Some(flow) if sender == Link::Host || (opens(ip) && flow.is_over()) => ended = true,
+            Some(_) if sender == Link::Host => ended = true,
+            Some(flow) if opens(ip) && flow.is_over() => {
+                // One that is only unanswered may be a connection that is being made.
+                (ended, learns) = (true, learns && flow.is_closed());
+            }
             Some(_) => return Err(Reason::Spoofed),
             None => {}
         }

@@ -1,7 +1,6 @@
 //! One smoltcp socket with an `Interface` and a `SocketSet` of its own, so that no poll ever looks
 //! at another connection.
 
-use std::net::IpAddr;
 use std::num::NonZeroUsize;
 
 use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
@@ -155,11 +154,7 @@ fn interface(tuple: &Tuple, mss: u16, now: Instant) -> Interface {
     };
     // Its random numbers go only into sequence numbers that the guard replaces.
     let mut interface = Interface::new(Config::new(HardwareAddress::Ip), &mut device, now);
-    let prefix_len = if let IpAddr::V4(_) = tuple.local {
-        32
-    } else {
-        128
-    };
+    let prefix_len = if tuple.local.is_ipv4() { 32 } else { 128 };
     interface.update_ip_addrs(|addresses| {
         addresses.extend([IpCidr::new(tuple.local.into(), prefix_len)])
     });

@@ -76,7 +76,11 @@ fn a_stack_that_learns_gets_answers_on_ports_that_nobody_has() {
         });
         case.claim(tcp(case.any, 80), BOB);
         case.kernel_connects(40_000);
-        for port in [80, 40_000] {
+        case.send(Link::Host, 40_002, SYN).unwrap();
+        let error =
+            Sample::echo(&case.host.to_string(), &case.peer.to_string(), false, 1).outgoing();
+        assert_eq!(case.judge(ALICE.link, &error.frame()), Err(Reason::Spoofed));
+        for port in [80, 40_000, 40_002] {
             assert_eq!(case.send(ALICE.link, port, SYN), Err(Reason::Spoofed));
         }
         assert_eq!(case.send(ALICE.link, 40_001, SYN), Ok(Link::Nic));
