@@ -1,6 +1,7 @@
 //! The unprivileged process: one thread forwards frames, and another serves the daemon's clients.
 
 mod capture;
+mod channels;
 mod clients;
 mod outlet;
 mod plane;

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use usnet_devices::control::{Channel, ChannelKind, Claim, Code, Protocol, Refusal, Remote};
 use usnet_devices::os::{Lifeline, Seqpacket};
 
-use super::clients::{Tie, Wanted, refusal};
+use super::channels::Wanted;
+use super::clients::{Tie, refusal};
 use super::server::Server;
 use crate::messages::{Relayed, Response};
 use crate::switch::Switch;

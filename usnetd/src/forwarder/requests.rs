@@ -10,7 +10,8 @@ use usnet_devices::control::{
 };
 use usnet_devices::queue::Capabilities;
 
-use super::clients::{Wanted, refusal};
+use super::channels::Wanted;
+use super::clients::refusal;
 use super::server::Server;
 use super::{Capture, Switched};
 use crate::messages::Favour;

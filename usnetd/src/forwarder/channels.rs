@@ -1,0 +1,233 @@
+//! Making a client an endpoint, on a ring, a pipe or a socket.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
+use std::sync::Arc;
+
+use usnet_devices::control::{Channel, ChannelKind, Code, Refusal};
+use usnet_devices::netmap::Registration;
+use usnet_devices::queue::{Capabilities, Queues};
+use usnet_devices::{os, ring, unix};
+
+use super::clients::{Client, Endpoint, Tie, failure, refusal};
+use super::server::Server;
+use super::{OnFailure, grant};
+use crate::config::Rule;
+use crate::messages::Favour;
+use crate::switch::{EndpointId, Link, Rights};
+
+/// What an endpoint asks of its channel.
+pub(super) struct Wanted<'a> {
+    pub(super) kinds: &'a [ChannelKind],
+    pub(super) pairs: usize,
+    pub(super) offloads: bool,
+}
+
+impl Server {
+    /// Gives a client an endpoint, on the first kind of channel that can be had.
+    pub(super) fn attach(
+        &mut self,
+        token: u64,
+        interface: usize,
+        wanted: &Wanted<'_>,
+    ) -> Result<(Channel, Vec<OwnedFd>), Refusal> {
+        if self.endpoint_of(token).is_ok() {
+            return Err(refusal(
+                Code::Invalid,
+                "this connection is attached already",
+            ));
+        }
+        let foreign = matches!(self.clients[&token].tie, Tie::Prototype(..));
+        let mut why_not = io::Error::other("no kind of channel was named");
+        for &kind in wanted.kinds {
+            match self.open_channel(interface, kind, wanted, foreign) {
+                Ok((queues, channel, descriptors)) => {
+                    self.add_endpoint(token, interface, kind, queues)
+                        .map_err(failure)?;
+                    return Ok((channel, descriptors));
+                }
+                Err(error) if error.kind() == io::ErrorKind::Unsupported => why_not = error,
+                Err(error) => {
+                    tracing::warn!(
+                        "{}: no {kind} for an endpoint: {error}",
+                        self.switched[interface].interface.name
+                    );
+                    why_not = error;
+                }
+            }
+        }
+        Err(failure(why_not))
+    }
+
+    fn open_channel(
+        &mut self,
+        interface: usize,
+        kind: ChannelKind,
+        wanted: &Wanted<'_>,
+        poll_sends: bool,
+    ) -> io::Result<(Queues, Channel, Vec<OwnedFd>)> {
+        let switched = &self.switched[interface];
+        let mtu = switched.interface.mtu;
+        let unsupported =
+            |why: &str| Err(io::Error::new(io::ErrorKind::Unsupported, why.to_owned()));
+        match (kind, switched.memory.clone()) {
+            (ChannelKind::Ring, _) => {
+                let takes = if wanted.offloads {
+                    Capabilities::offloading(mtu)
+                } else {
+                    Capabilities::plain(mtu)
+                };
+                let (queues, layout, descriptors) = ring::create(wanted.pairs, takes)?;
+                Ok((queues, Channel::Ring(layout), descriptors))
+            }
+            (ChannelKind::Socket, _) => {
+                let (ours, theirs) = UnixDatagram::pair()?;
+                self.ask(Favour::Enlarge, &[ours.as_fd(), theirs.as_fd()])?;
+                Ok((
+                    unix::open(ours.into(), mtu)?,
+                    Channel::Socket,
+                    vec![theirs.into()],
+                ))
+            }
+            (ChannelKind::Pipe, None) => unsupported("pipes need the netmap backend"),
+            (ChannelKind::Pipe, Some(_)) if !switched.pipes => {
+                unsupported("this usnetd hands out no pipes (--isolate)")
+            }
+            (ChannelKind::Pipe, Some(memory)) => {
+                let (ports, descriptors) = self.ask(
+                    Favour::Pipe {
+                        interface,
+                        poll_sends,
+                    },
+                    &[],
+                )?;
+                let mut ends = ports.into_iter().zip(descriptors);
+                let ((ours, device), (nmreq, theirs)) = ends
+                    .next()
+                    .zip(ends.next())
+                    .ok_or(io::ErrorKind::InvalidData)?;
+                Ok((
+                    memory.open(&ours, device, mtu)?,
+                    Channel::Pipe { nmreq },
+                    vec![theirs],
+                ))
+            }
+            _ => unsupported("that kind of channel is unknown"),
+        }
+    }
+
+    fn add_endpoint(
+        &mut self,
+        token: u64,
+        interface: usize,
+        channel: ChannelKind,
+        queues: Queues,
+    ) -> io::Result<EndpointId> {
+        let client = self
+            .clients
+            .get_mut(&token)
+            .ok_or(io::ErrorKind::NotFound)?;
+        let who = client
+            .process
+            .map_or("the configuration".into(), |process| {
+                format!("process {process} of user {}", client.user)
+            });
+        let rights = Rights {
+            root: client.user == 0,
+            learns: !matches!(client.tie, Tie::Control(_)),
+        };
+        let on_failure = match &client.tie {
+            Tie::Control(socket) => {
+                let (socket, who) = (Arc::clone(socket), who.clone());
+                Some(Box::new(move |error| {
+                    tracing::warn!("detaching {who}: {error}");
+                    socket.hang_up();
+                }) as OnFailure)
+            }
+            _ => None,
+        };
+        let id = self.worker.call(interface, move |plane, _| {
+            plane.attach(queues, rights, on_failure)
+        })?;
+        client.endpoint = Some(Endpoint {
+            interface,
+            id,
+            channel,
+        });
+        tracing::info!(
+            "{}: endpoint {} is a {channel} for {who}",
+            self.switched[interface].interface.name,
+            id.0
+        );
+        Ok(id)
+    }
+
+    /// Adds one of the configuration's endpoints. `descriptor` is the pipe's, or a listening socket.
+    pub(super) fn add_static(
+        &mut self,
+        interface: usize,
+        rules: Vec<Rule>,
+        pipe: Option<Registration>,
+        descriptor: OwnedFd,
+    ) -> io::Result<()> {
+        let switched = &self.switched[interface];
+        let (tie, channel, queues) = match pipe.zip(switched.memory.as_ref()) {
+            Some((pipe, memory)) => (
+                Tie::Static(None),
+                ChannelKind::Pipe,
+                memory.open(&pipe, descriptor, switched.interface.mtu)?,
+            ),
+            None => (
+                Tie::Static(Some((descriptor.into(), None))),
+                ChannelKind::Socket,
+                Queues::default(),
+            ),
+        };
+        let token = self
+            .admit(tie, None, 0)
+            .map_err(|refusal| io::Error::other(refusal.message))?;
+        let id = self.add_endpoint(token, interface, channel, queues)?;
+        self.worker.call(interface, move |plane, _| {
+            grant(&mut plane.switch, &rules, Link::Endpoint(id))
+        })
+    }
+
+    /// Makes a new connection a static endpoint's channel, unless the last one is still open.
+    /// Returns whether more may be waiting.
+    pub(super) fn accept_static(&mut self, token: u64) -> bool {
+        let Some(Client {
+            tie: Tie::Static(Some((listener, latest))),
+            endpoint: Some(endpoint),
+            ..
+        }) = self.clients.get_mut(&token)
+        else {
+            return false;
+        };
+        let (Ok(socket), Endpoint { interface, id, .. }) = (listener.accept(), *endpoint) else {
+            return false;
+        };
+        if latest.as_ref().is_some_and(|latest| !latest.is_hung_up()) {
+            os::discard(socket);
+            return true;
+        }
+        let rights = Rights {
+            root: socket.peer().is_ok_and(|peer| peer.uid() == 0),
+            learns: true,
+        };
+        let copy = socket.as_fd().try_clone_to_owned();
+        let previous = latest.replace(socket);
+        let connected = copy.and_then(|socket| {
+            self.ask(Favour::Enlarge, &[socket.as_fd()])?;
+            let queues = unix::open(socket, self.switched[interface].interface.mtu)?;
+            self.worker.call(interface, move |plane, _| {
+                plane.replace_channel(id, queues, rights)
+            })
+        });
+        os::discard((
+            previous,
+            connected.inspect_err(|error| tracing::warn!("static endpoint {}: {error}", id.0)),
+        ));
+        true
+    }
+}
