@@ -3,7 +3,6 @@
 use std::fs;
 use std::net::IpAddr;
 
-use nix::sys::signal::Signal;
 use usnet_tests::rig::{CLIENT, Host, Process, SERVER, Setup, Testbed, wait_until};
 
 use crate::snapshot::{assert_unchanged, settled};
@@ -191,17 +190,21 @@ pub(crate) fn the_tuning_variables_take_effect() {
     );
     crate::finish_echo(&stream, 100_000);
 
-    let threads = fs::read_dir(format!("/proc/{}/task", service.id())).unwrap();
-    let mut threads =
-        threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("status")).ok());
-    let background = threads
-        .find(|status| status.starts_with("Name:\tusnet\n"))
+    let threads = fs::read_dir(format!("/proc/{}/task", service.id()))
+        .unwrap()
+        .flatten();
+    let mut files = threads.map(|thread| thread.path().join("status"));
+    let background = files
+        .find(|file| {
+            fs::read_to_string(file).is_ok_and(|status| status.starts_with("Name:\tusnet\n"))
+        })
         .unwrap();
-    assert!(
-        background.contains("Cpus_allowed_list:\t0\n") && background.contains("State:\tR"),
-        "{background}"
-    );
-    service.stop(Signal::SIGKILL);
+    let status = || fs::read_to_string(&background).unwrap();
+    assert!(status().contains("Cpus_allowed_list:\t0\n"));
+    // With nothing to do, a thread that waits would not be found running time after time.
+    wait_until("the polling", || {
+        (0..100).all(|_| status().contains("State:\tR"))
+    });
 }
 
 pub(crate) fn a_device_that_cannot_be_had_is_an_error_that_names_the_variable() {

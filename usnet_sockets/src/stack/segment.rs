@@ -20,7 +20,7 @@ pub(super) fn ip_header_len(tuple: &Tuple) -> usize {
     if tuple.local.is_ipv4() { 20 } else { 40 }
 }
 
-/// A segment without options or payload. [`write`] fills in the ports.
+/// A segment without options or payload. [`write()`] fills in the ports.
 pub(super) fn bare(
     control: TcpControl,
     sequence: TcpSeqNumber,

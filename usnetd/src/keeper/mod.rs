@@ -243,7 +243,9 @@ impl Keeper {
                 poll_sends,
             } => self.open_pipe(interface, poll_sends),
         };
-        os::discard(sockets);
+        if !sockets.is_empty() {
+            os::discard(sockets);
+        }
         let (outcome, descriptors) = match granted.map(|ends| ends.into_iter().unzip()) {
             Ok((ports, descriptors)) => (Ok(ports), descriptors),
             Err(error) => (Err(error.to_string()), Vec::new()),
