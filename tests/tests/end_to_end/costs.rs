@@ -1,10 +1,9 @@
 //! What the system spends: counted, never timed against a rate.
 
-use std::fs;
-use std::net::UdpSocket;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
+use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use usnet_devices::Pool;
 use usnet_devices::control::{Claim, Protocol};
@@ -12,20 +11,14 @@ use usnet_devices::queue::Batch;
 use usnet_devices::testing::Sample;
 use usnet_tests::rig::{CLIENT, PATIENCE, SERVER, Setup, Testbed, wait_until};
 
+use crate::foreign::{greet, wait_for_neighbour};
 use crate::{at, echo, open_echo, ping};
 
-/// The processor time of all the threads of some processes.
+/// The processor time of some processes, with that of their threads that have ended.
 fn processor_time(processes: &[u32]) -> Duration {
-    let threads = processes
-        .iter()
-        .flat_map(|id| fs::read_dir(format!("/proc/{id}/task")).unwrap());
-    let statistics =
-        threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
-    Duration::from_nanos(
-        statistics
-            .map(|line| line.split(' ').next().unwrap().parse::<u64>().unwrap())
-            .sum(),
-    )
+    let clock = |&id: &u32| clock_getcpuclockid(Pid::from_raw(id as i32)).unwrap();
+    let time = |id| Duration::from(clock(id).now().unwrap());
+    processes.iter().map(time).sum()
 }
 
 pub(crate) fn an_idle_daemon_and_service_use_under_one_percent_of_a_core(setup: Setup) {
@@ -72,14 +65,8 @@ pub(crate) fn the_switch_makes_far_fewer_system_calls_than_it_moves_frames(setup
     endpoint
         .claim(Claim::port(Protocol::UDP, SERVER[0], 9), None)
         .unwrap();
-    let peer = bed
-        .client
-        .inside(|| UdpSocket::bind(at(CLIENT[0], 9)))
-        .unwrap();
-    peer.send_to(b"resolve", at(SERVER[0], 9)).unwrap();
-    wait_until("the neighbour", || {
-        bed.client.run("ip -4 neighbour").contains("REACHABLE")
-    });
+    let peer = greet(&bed, 9);
+    wait_for_neighbour(&bed);
 
     // Frames pile up in both directions while the forwarder is stopped.
     let (before, forwarder) = (bed.status(), endpoint.status().unwrap().forwarder);

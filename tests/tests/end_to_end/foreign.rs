@@ -23,6 +23,13 @@ pub(crate) fn greet(bed: &Testbed, port: u16) -> UdpSocket {
     peer
 }
 
+/// Until the client's kernel has resolved the server, it keeps only a few datagrams for it.
+pub(crate) fn wait_for_neighbour(bed: &Testbed) {
+    wait_until("the neighbour", || {
+        bed.client.run("ip -4 neighbour").contains("REACHABLE")
+    });
+}
+
 pub(crate) fn expect_hello(peer: &UdpSocket) {
     let mut answer = [0; 16];
     let len = peer.recv(&mut answer).unwrap();

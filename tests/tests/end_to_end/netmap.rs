@@ -145,6 +145,7 @@ pub(crate) fn pkt_gen_is_an_endpoint() {
         )
     };
     let peer = greet(&bed, 7);
+    crate::foreign::wait_for_neighbour(&bed);
     (0..300).for_each(|index| drop(peer.send_to(b"hello", at(SERVER[0], 7 + index % 2))));
     let report = pkt_gen("-f rx -n 300").success();
     assert!(report.contains("Received 30"), "{report}");
