@@ -27,6 +27,11 @@
 mod blocking;
 mod config;
 mod driver;
+mod keepalive;
 mod stack;
 
 pub use blocking::{Incoming, TcpListener, TcpStream};
+pub use keepalive::TcpKeepalive;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use stack::rig::hostile;

@@ -50,7 +50,7 @@ impl Mapping {
         })
     }
 
-    /// Maps fresh zeroed memory, for lending to the kernel.
+    /// Maps fresh zeroed memory.
     pub(crate) fn anonymous(len: usize) -> io::Result<Self> {
         let size = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
         // SAFETY: As above.

@@ -1,11 +1,13 @@
 //! Validates a frame's headers and says what it is. The one parser for the switch and the library.
 
+mod complaint;
 mod ip;
 mod neighbour;
 mod tuple;
 
 use std::net::IpAddr;
 
+pub use complaint::{Complaint, Problem};
 pub use ip::{Ip, TcpFlags, Transport};
 pub use neighbour::{Neighbour, NeighbourKind, advertisement, solicitation};
 pub use tuple::Tuple;

@@ -82,20 +82,35 @@ fn neighbour_discovery_that_crossed_a_router_is_refused() {
     assert_eq!(with(frame, 21, &[254]), Err(Unparsed::Malformed));
 }
 
+#[test]
+fn an_icmp_error_names_the_flow_that_it_quotes_if_that_is_its_receivers() {
+    for (router, cause) in [("203.0.113.1", tcp_v4()), ("2001:db8::9", tcp_v6())] {
+        let mut sample = Sample::too_big(router.parse().unwrap(), &cause, 1300);
+        let read = |sample: &Sample| parse_ip(&sample.frame()).complaint(&sample.frame());
+        let complaint = read(&sample).unwrap();
+        assert_eq!(complaint.tuple, parse_ip(&cause).outbound());
+        assert_eq!(complaint.problem, Problem::TooBig(1300));
+        sample.to = sample.from;
+        assert_eq!(read(&sample), None);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(20_000))]
 
     #[test]
     fn no_damage_to_a_frame_panics_the_parser(
-        which in 0..6_usize,
+        which in 0..8_usize,
         len in 0..150_usize,
-        scribbles in prop::collection::vec((12..86_usize, any::<u8>()), 0..4),
+        scribbles in prop::collection::vec((12..110_usize, any::<u8>()), 0..4),
     ) {
         let mut frame = match which {
             0 => tcp_v4(),
             1 => tcp_v6(),
             2 => Sample::udp("198.51.100.2:1", "198.51.100.1:2").frame(),
             3 => Sample::echo("2001:db8::2", "2001:db8::1", true, 7).frame(),
+            6 => Sample::too_big([203, 0, 113, 1].into(), &tcp_v4(), 1300).frame(),
+            7 => Sample::too_big("2001:db8::9".parse().unwrap(), &tcp_v6(), 1300).frame(),
             4 => solicit("198.51.100.2", "198.51.100.1"),
             _ => solicit("2001:db8::2", "2001:db8::1"),
         };
@@ -111,6 +126,7 @@ proptest! {
         if let Ok(Packet { content: Content::Ip(ip), .. }) = Packet::parse(&frame) {
             prop_assert!(ip.segment().end <= frame.len());
             ip.checksum_holds(&frame);
+            ip.complaint(&frame);
         }
     }
 }

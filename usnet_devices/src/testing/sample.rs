@@ -53,6 +53,8 @@ pub enum Kind {
         /// Pairs the two.
         identifier: u16,
     },
+    /// Any ICMP or ICMPv6 message, with this header.
+    Icmp([u8; 8]),
 }
 
 impl Sample {
@@ -94,6 +96,27 @@ impl Sample {
                 identifier,
             },
         )
+    }
+
+    /// An ICMP error from `router` about the frame `cause`, which it quotes in part. `header` has
+    /// its type, its code and, at the end, any MTU.
+    pub fn complaint(router: IpAddr, cause: &[u8], header: [u8; 8]) -> Self {
+        let ip = parse_ip(cause);
+        let sample = Self::new(
+            &router.to_string(),
+            &ip.source.to_string(),
+            Kind::Icmp(header),
+        );
+        sample.payload(&cause[ETHERNET_HEADER_LEN..ip.segment().start + 8])
+    }
+
+    /// The error with which `router` says that `cause` is too big for its next link.
+    pub fn too_big(router: IpAddr, cause: &[u8], mtu: u16) -> Self {
+        let ([kind, code], [high, low]) = (
+            if router.is_ipv4() { [3, 4] } else { [2, 0] },
+            mtu.to_be_bytes(),
+        );
+        Self::complaint(router, cause, [kind, code, 0, 0, 0, 0, high, low])
     }
 
     /// Sets the payload.
@@ -145,6 +168,8 @@ impl Sample {
                 let [high, low] = identifier.to_be_bytes();
                 (protocol, 2, vec![kind, 0, 0, 0, high, low, 0, 1])
             }
+            Kind::Icmp(header) if ipv4 => (protocol::ICMP, 2, header.into()),
+            Kind::Icmp(header) => (protocol::ICMPV6, 2, header.into()),
         };
         segment.extend_from_slice(&self.payload);
 

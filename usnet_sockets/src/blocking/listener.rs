@@ -6,9 +6,8 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use super::park::block_on;
 use super::{TcpStream, each_address, is_loopback};
-use crate::driver::{Accepted, Driver, Listening};
+use crate::driver::{Accepted, Driver, Listening, block_on};
 
 /// A TCP server socket, as [`std::net::TcpListener`].
 ///

@@ -1,7 +1,6 @@
 //! The blocking socket types, with the signatures of `std::net`.
 
 mod listener;
-mod park;
 mod stream;
 
 use std::io;

@@ -5,11 +5,14 @@ use std::io::{self, Read, Write};
 use std::net::{self, IpAddr, Shutdown, SocketAddr, SocketAddrV6, ToSocketAddrs};
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
+use std::task::{Poll, Waker};
 
-use super::park::block_on;
+use nix::sys::socket::{getsockopt, setsockopt, sockopt};
+
 use super::{each_address, is_loopback};
-use crate::driver::{Dialled, Driver};
-use crate::stack::Socket;
+use crate::TcpKeepalive;
+use crate::driver::{Dialled, Driver, block_on, ensure_usable};
+use crate::stack::{Instant, Options, Socket, Stack};
 
 /// A TCP connection, as [`std::net::TcpStream`]. It is closed when its last handle is dropped.
 pub struct TcpStream(Inner);
@@ -27,6 +30,24 @@ struct Switched {
 }
 
 impl Switched {
+    fn call<T>(&self, call: impl FnOnce(&Stack, Instant, &Socket) -> T) -> io::Result<T> {
+        ensure_usable()?;
+        let result = call(&self.driver.stack, self.driver.now(), &self.socket);
+        // The process may have begun to exit, and closed the socket, in between.
+        ensure_usable().map(|()| result)
+    }
+
+    fn wait<T>(
+        &self,
+        mut poll: impl FnMut(&Stack, Instant, &Socket, &Waker) -> Poll<io::Result<T>>,
+    ) -> io::Result<T> {
+        block_on(|waker| self.call(|stack, now, socket| poll(stack, now, socket, waker))?)
+    }
+
+    fn configure<T>(&self, change: impl FnOnce(&mut Options) -> T) -> io::Result<T> {
+        self.call(|stack, now, socket| stack.configure(now, socket, change))
+    }
+
     fn address(&self, address: IpAddr, port: u16) -> SocketAddr {
         match address {
             IpAddr::V4(address) if self.ipv6 => (address.to_ipv6_mapped(), port).into(),
@@ -40,7 +61,10 @@ impl Switched {
 
 impl Drop for Switched {
     fn drop(&mut self) {
-        self.driver.stack.close(self.driver.now(), &self.socket);
+        if self.call(Stack::close).is_err() {
+            // In a forked child, freeing its buffers could wait for a thread that is not there.
+            std::mem::forget(Arc::clone(&self.socket));
+        }
     }
 }
 
@@ -75,8 +99,14 @@ impl TcpStream {
             match driver.dial(peer)? {
                 Dialled::Kernel(peer) => net::TcpStream::connect(peer).map(Self::kernel),
                 Dialled::Ours(socket) => {
-                    let stream = Self::switched(driver, Arc::clone(&socket), peer.is_ipv6());
-                    block_on(|waker| driver.stack.poll_connected(&socket, waker)).map(|()| stream)
+                    let ipv6 = peer.is_ipv6();
+                    let ours = Switched {
+                        driver,
+                        socket,
+                        ipv6,
+                    };
+                    ours.wait(|stack, _, socket, waker| stack.poll_connected(socket, waker))?;
+                    Ok(Self(Inner::Switched(Arc::new(ours))))
                 }
             }
         })
@@ -110,10 +140,57 @@ impl TcpStream {
         match &self.0 {
             Inner::Kernel(stream) => stream.shutdown(how),
             Inner::Switched(ours) => {
-                ours.driver
-                    .stack
-                    .shutdown(ours.driver.now(), &ours.socket, how)
+                ours.call(|stack, now, socket| stack.shutdown(now, socket, how))?
             }
+        }
+    }
+
+    /// Turns Nagle's algorithm off, so that a small write does not wait for the one before it to be
+    /// acknowledged; or on again.
+    pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
+        match &self.0 {
+            Inner::Kernel(stream) => stream.set_nodelay(nodelay),
+            Inner::Switched(ours) => ours.configure(|options| options.nodelay = nodelay),
+        }
+    }
+
+    /// Whether Nagle's algorithm is off. At first it is on.
+    pub fn nodelay(&self) -> io::Result<bool> {
+        match &self.0 {
+            Inner::Kernel(stream) => stream.nodelay(),
+            Inner::Switched(ours) => ours.configure(|options| options.nodelay),
+        }
+    }
+
+    /// Turns keep-alive on or off. With it, an idle connection fails with `TimedOut` if the peer
+    /// has gone.
+    pub fn set_keepalive(&self, keepalive: bool) -> io::Result<()> {
+        match &self.0 {
+            Inner::Kernel(stream) => Ok(setsockopt(stream, sockopt::KeepAlive, &keepalive)?),
+            Inner::Switched(ours) => {
+                ours.configure(|options| options.keepalive.enabled = keepalive)
+            }
+        }
+    }
+
+    /// Whether keep-alive is on. At first it is off.
+    pub fn keepalive(&self) -> io::Result<bool> {
+        match &self.0 {
+            Inner::Kernel(stream) => Ok(getsockopt(stream, sockopt::KeepAlive)?),
+            Inner::Switched(ours) => ours.configure(|options| options.keepalive.enabled),
+        }
+    }
+
+    /// Turns keep-alive on, with these times.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if one is out of its range. Then nothing is changed.
+    pub fn set_tcp_keepalive(&self, params: &TcpKeepalive) -> io::Result<()> {
+        params.check()?;
+        match &self.0 {
+            Inner::Kernel(stream) => params.apply_in_kernel(stream),
+            Inner::Switched(ours) => ours.configure(|options| params.apply(options)),
         }
     }
 
@@ -131,8 +208,7 @@ impl Read for &TcpStream {
         match &self.0 {
             Inner::Kernel(stream) => (&*stream).read(buf),
             Inner::Switched(ours) => {
-                let Switched { driver, socket, .. } = &**ours;
-                block_on(|waker| driver.stack.poll_read(driver.now(), socket, buf, waker))
+                ours.wait(|stack, now, socket, waker| stack.poll_read(now, socket, buf, waker))
             }
         }
     }
@@ -141,16 +217,13 @@ impl Read for &TcpStream {
 impl Write for &TcpStream {
     /// Blocks until all of `buf` is in the socket's buffer, as a kernel socket does.
     fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
-        let Switched { driver, socket, .. } = match &self.0 {
-            Inner::Kernel(stream) => return (&*stream).write(buf),
-            Inner::Switched(ours) => &**ours,
-        };
         let mut written = 0;
-        block_on(|waker| {
-            driver
-                .stack
-                .poll_write_all(driver.now(), socket, buf, &mut written, waker)
-        })
+        match &self.0 {
+            Inner::Kernel(stream) => (&*stream).write(buf),
+            Inner::Switched(ours) => ours.wait(|stack, now, socket, waker| {
+                stack.poll_write_all(now, socket, buf, &mut written, waker)
+            }),
+        }
     }
 
     fn flush(&mut self) -> io::Result<()> {

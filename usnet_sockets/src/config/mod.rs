@@ -7,6 +7,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use usnet_devices::control::ChannelKind;
 use usnet_devices::packet::{Mac, is_peer};
@@ -15,11 +16,14 @@ use crate::stack::{Addressing, Limits, Subnets};
 
 pub(crate) const VARIABLE: &str = "USNET_SOCKETS";
 const MAX_DEVICES: usize = 16;
+const LINGER_SECONDS: usize = 30;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Config {
     pub(crate) devices: Vec<Device>,
     pub(crate) limits: Limits,
+    /// How long an exit waits for written data.
+    pub(crate) linger: Duration,
     /// The processor for the background thread.
     pub(crate) processor: Option<usize>,
     /// Whether that thread polls instead of sleeping.
@@ -112,10 +116,18 @@ impl Config {
                 .and_then(checked)
                 .map_err(|fault| format!("{VARIABLE}: {fault}"))?,
             limits: Limits {
-                buffer_len: number("SOCKET_BUFFER", 1024..=1 << 28)?.unwrap_or(defaults.buffer_len),
+                max_window: number("SOCKET_BUFFER", 1024..=1 << 28)?.unwrap_or(defaults.max_window),
+                memory: number("USNET_SOCKETS_MEMORY", 1 << 20..=1 << 46)?
+                    .or_else(|| {
+                        usize::try_from(nix::sys::sysinfo::sysinfo().ok()?.ram_total() / 4).ok()
+                    })
+                    .unwrap_or(defaults.memory),
                 backlog: number("SOCKET_BACKLOG", 1..=16_384)?.unwrap_or(defaults.backlog),
                 mtu_reduction: number("REDUCE_MTU_BY", 0..=9000)?.unwrap_or(defaults.mtu_reduction),
             },
+            linger: Duration::from_secs(
+                number("USNET_SOCKETS_LINGER", 0..=3600)?.unwrap_or(LINGER_SECONDS) as u64,
+            ),
             processor: number("BG_THREAD_PIN_CPU_ID", -1024..=1023)?,
             spin: match value("USNET_SOCKETS_WAIT")
                 .map(|text| text.to_lowercase())

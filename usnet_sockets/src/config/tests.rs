@@ -92,6 +92,8 @@ fn a_random_mac_is_local_unicast_and_new_each_time() {
 fn the_tuning_variables_are_read() {
     let set = [
         ("SOCKET_BUFFER", "8000"),
+        ("USNET_SOCKETS_MEMORY", "2000000"),
+        ("USNET_SOCKETS_LINGER", "0"),
         ("SOCKET_BACKLOG", "10"),
         ("REDUCE_MTU_BY", "50"),
         ("BG_THREAD_PIN_CPU_ID", "1"),
@@ -101,11 +103,13 @@ fn the_tuning_variables_are_read() {
     assert_eq!(
         config.limits,
         Limits {
-            buffer_len: 8000,
+            max_window: 8000,
+            memory: 2_000_000,
             backlog: 10,
             mtu_reduction: 50
         }
     );
+    assert_eq!(config.linger, Duration::ZERO);
     assert_eq!((config.processor, config.spin), (Some(1), true));
     assert_eq!(
         read(&[("BG_THREAD_PIN_CPU_ID", "-1")]).unwrap().processor,

@@ -16,7 +16,7 @@ use crate::stack::{Path, Socket};
 
 /// How many ports are added at a time, and the most there may be. That is also the most
 /// connections to one address and port; each port serves any number of destinations.
-const GROWTH: usize = 8;
+const GROWTH: usize = 16;
 const MAX_PORTS: usize = 512;
 
 /// Ports that the kernel has allotted and keeps clear of, and that the switch gives to us.

@@ -11,7 +11,7 @@ use usnet_devices::control::Claim;
 use usnet_devices::os::{self, Context};
 
 use super::attachment::Purpose;
-use super::{Driver, Token, loopback, narrowed, wide};
+use super::{Driver, Token, ensure_usable, loopback, narrowed, wide};
 use crate::stack::{Arrival, Listener, Socket};
 
 /// Listens until it is dropped.
@@ -87,6 +87,7 @@ impl Listening {
 
     pub(crate) fn poll_accept(&self, waker: &Waker) -> Poll<io::Result<Accepted>> {
         loop {
+            ensure_usable()?;
             if let Arrival::Wire(socket) = ready!(self.listener.poll_accept(waker))? {
                 return Poll::Ready(Ok(Accepted::Wire(socket)));
             }
@@ -106,6 +107,10 @@ impl Listening {
 
 impl Drop for Listening {
     fn drop(&mut self) {
+        // A forked child shares the poller and the connection to usnetd with its parent.
+        if ensure_usable().is_err() {
+            return;
+        }
         let driver = self.driver;
         driver.poller.forget(self.twin.as_fd());
         driver.twins.lock().remove(&self.token());

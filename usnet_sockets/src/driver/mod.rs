@@ -4,7 +4,9 @@ mod attachment;
 mod background;
 mod devices;
 mod dial;
+mod exit;
 mod listen;
+mod park;
 
 use std::any::Any;
 use std::collections::{BTreeSet, HashMap};
@@ -26,10 +28,14 @@ use attachment::Attachment;
 use background::Receivers;
 use devices::Opened;
 pub(crate) use dial::Dialled;
+pub(crate) use exit::ensure_usable;
 pub(crate) use listen::{Accepted, Listening};
+pub(crate) use park::block_on;
 
 /// How long a `bind` or `connect` waits for the first DHCP lease.
 const LEASE_PATIENCE: Duration = Duration::from_secs(30);
+
+static DRIVER: OnceLock<Arc<Driver>> = OnceLock::new();
 
 /// What the background thread's poller reports.
 struct Token;
@@ -47,6 +53,8 @@ impl Token {
 pub(crate) struct Driver {
     pub(crate) stack: Stack,
     epoch: std::time::Instant,
+    /// How long an exit waits for written data.
+    linger: Duration,
     poller: Poller,
     alarm: Arc<Alarm>,
     ports: Mutex<dial::Ports>,
@@ -66,8 +74,8 @@ pub(crate) struct Driver {
 impl Driver {
     /// The process's driver, which the first call starts.
     pub(crate) fn get() -> io::Result<&'static Self> {
-        static DRIVER: OnceLock<Arc<Driver>> = OnceLock::new();
         static STARTING: Mutex<()> = Mutex::new(());
+        ensure_usable()?;
         if let Some(driver) = DRIVER.get() {
             return Ok(driver);
         }
@@ -86,6 +94,7 @@ impl Driver {
         let driver = Arc::new(Self {
             stack: Stack::new(Arc::clone(&alarm).into(), config.limits),
             epoch: std::time::Instant::now(),
+            linger: config.linger,
             poller,
             alarm,
             ports: Mutex::default(),
@@ -107,6 +116,7 @@ impl Driver {
             );
         }
         driver.read_tables()?;
+        exit::install()?;
         background::spawn(Arc::clone(&driver), changes, direct, &config)?;
         Ok(driver)
     }

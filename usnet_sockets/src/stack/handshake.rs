@@ -1,80 +1,136 @@
-//! A connection that a peer has asked for and not yet confirmed. It holds no buffers.
+//! What the two SYNs settle. A connection that has got no further than this holds no buffers.
 
 use smoltcp::time::{Duration, Instant};
-use smoltcp::wire::{TcpControl, TcpRepr, TcpSeqNumber};
+use smoltcp::wire::{TcpControl, TcpSeqNumber};
 
-use super::connection::{segment_size, window_shift};
-use super::segment;
+use super::segment::{self, Header, MIN_MSS};
 
-/// The SYN-ACK is repeated after 1, 2, 4, 8 and 16 s, and given up on after 63 s, as in Linux.
-const MAX_REPEATS: u8 = 5;
+/// What one side says in its SYN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Offer {
+    pub(super) start: TcpSeqNumber,
+    pub(super) mss: u16,
+    pub(super) scale: Option<u8>,
+    pub(super) sack: bool,
+}
+
+impl Offer {
+    /// Ours, with the least window scale that can express `max_window`.
+    pub(super) fn ours(start: TcpSeqNumber, mss: usize, max_window: usize) -> Self {
+        Self {
+            start,
+            mss: mss as u16,
+            scale: Some(
+                (max_window >> 16)
+                    .checked_ilog2()
+                    .map_or(0, |log| log as u8 + 1),
+            ),
+            sack: true,
+        }
+    }
+
+    /// The peer's, with the defaults of RFC 9293 §3.7.1 and the limit of RFC 7323 §2.3.
+    pub(super) fn of(syn: &Header, ipv4: bool) -> Self {
+        let mss = syn.max_seg_size.filter(|&mss| mss != 0);
+        Self {
+            start: syn.seq_number,
+            mss: mss
+                .unwrap_or(if ipv4 { 536 } else { 1220 })
+                .max(MIN_MSS as u16),
+            scale: syn.window_scale.map(|scale| scale.min(14)),
+            sack: syn.sack_permitted,
+        }
+    }
+
+    /// The SYN that makes this offer, or the SYN-ACK that answers `theirs` with it.
+    pub(super) fn syn(&self, theirs: Option<&Self>, max_window: usize) -> Header {
+        let acknowledged = theirs.map(|theirs| theirs.start + 1);
+        let theirs = theirs.unwrap_or(self);
+        Header {
+            window_len: max_window.try_into().unwrap_or(u16::MAX),
+            window_scale: theirs.scale.and(self.scale),
+            max_seg_size: Some(self.mss),
+            sack_permitted: theirs.sack,
+            ..segment::bare(TcpControl::Syn, self.start, acknowledged)
+        }
+    }
+}
+
+/// When a SYN or SYN-ACK was sent, and how often.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Attempts {
+    /// `None` for a cookie, of which nothing is remembered.
+    latest: Option<Instant>,
+    timeouts: u8,
+    repeated: bool,
+}
+
+impl Attempts {
+    pub(super) const UNKNOWN: Self = Self {
+        latest: None,
+        timeouts: 0,
+        repeated: false,
+    };
+
+    pub(super) fn first(now: Instant) -> Self {
+        Self {
+            latest: Some(now),
+            ..Self::UNKNOWN
+        }
+    }
+
+    /// When to act next if the peer stays silent: after 1 s, then 2 s, and so on.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        Some(self.latest? + Duration::from_secs(1 << self.timeouts))
+    }
+
+    /// Counts a silence, and says whether there have been no more than `limit`.
+    pub(super) fn time_out(&mut self, now: Instant, limit: u8) -> bool {
+        (self.latest, self.repeated) = (Some(now), true);
+        self.timeouts += 1;
+        self.timeouts <= limit
+    }
+
+    /// Notes a copy that the peer has asked for.
+    pub(super) fn repeat(&mut self) {
+        self.repeated = true;
+    }
+
+    pub(super) fn timeouts(&self) -> u8 {
+        self.timeouts
+    }
+
+    /// The round trip that an answer at `now` shows, unless it could be to either of two copies.
+    pub(super) fn round_trip(&self, now: Instant) -> Option<Duration> {
+        let sent = self.latest.filter(|_| !self.repeated)?;
+        Some(now.max(sent) - sent)
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Handshake {
-    pub(super) interface: u32,
-    pub(super) our_start: TcpSeqNumber,
-    pub(super) peer_start: TcpSeqNumber,
-    our_mss: u16,
-    /// The most payload that we will put in a segment.
-    pub(super) mss: u16,
-    peer_scale: Option<u8>,
-    sack: bool,
-    repeats: u8,
+    pub(super) ours: Offer,
+    pub(super) theirs: Offer,
+    pub(super) attempts: Attempts,
 }
 
 impl Handshake {
-    pub(super) fn new(
-        interface: u32,
-        syn: &TcpRepr<'_>,
-        our_start: TcpSeqNumber,
-        our_mss: u16,
-    ) -> Self {
-        Self {
-            interface,
-            our_start,
-            peer_start: syn.seq_number,
-            our_mss,
-            mss: segment_size(our_mss, syn.max_seg_size),
-            peer_scale: syn.window_scale,
-            sack: syn.sack_permitted,
-            repeats: 0,
-        }
+    pub(super) fn syn_ack(&self, max_window: usize) -> Header {
+        self.ours.syn(Some(&self.theirs), max_window)
     }
 
-    /// What we answer, given the size of the receive buffer.
-    pub(super) fn syn_ack(&self, buffer_len: usize) -> TcpRepr<'static> {
-        TcpRepr {
-            window_len: buffer_len.try_into().unwrap_or(u16::MAX),
-            window_scale: self.peer_scale.map(|_| window_shift(buffer_len)),
-            max_seg_size: Some(self.our_mss),
-            sack_permitted: self.sack,
-            ..segment::bare(TcpControl::Syn, self.our_start, Some(self.peer_start + 1))
-        }
+    /// The most payload in a segment, either way.
+    pub(super) fn mss(&self) -> usize {
+        self.ours.mss.min(self.theirs.mss).into()
     }
 
-    /// The peer's SYN again, to bring smoltcp to where we are.
-    pub(super) fn syn(&self) -> TcpRepr<'static> {
-        TcpRepr {
-            window_scale: self.peer_scale,
-            max_seg_size: Some(self.mss),
-            sack_permitted: self.sack,
-            ..segment::bare(TcpControl::Syn, self.peer_start, None)
-        }
+    /// The scale of our windows and that of the peer's.
+    pub(super) fn scales(&self) -> (u8, u8) {
+        self.ours.scale.zip(self.theirs.scale).unwrap_or((0, 0))
     }
 
     /// Whether a segment starts within the window that our SYN-ACK offered.
     pub(super) fn in_window(&self, sequence: TcpSeqNumber) -> bool {
-        sequence > self.peer_start && sequence <= self.peer_start + usize::from(u16::MAX)
-    }
-
-    /// When to act next if the peer stays silent.
-    pub(super) fn deadline(&self, now: Instant) -> Instant {
-        now + Duration::from_secs(1 << self.repeats)
-    }
-
-    /// Counts a silence, and says whether the SYN-ACK is to be repeated once more.
-    pub(super) fn repeat(&mut self) -> bool {
-        self.repeats += 1;
-        self.repeats <= MAX_REPEATS
+        (1..=0x1_0000).contains(&sequence.0.wrapping_sub(self.theirs.start.0))
     }
 }

@@ -7,7 +7,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use nix::errno::Errno;
 use parking_lot::Mutex;
 use smoltcp::time::Instant;
 
@@ -102,18 +101,27 @@ impl Stack {
         table.listeners.retain(|_, other| !is_ours(other));
         drop(table);
 
-        let never_accepted = mem::take(&mut listener.0.lock().ready);
-        for socket in never_accepted {
-            self.operate(now, &socket, |state| {
-                state.connection.abort(now, Errno::ECONNRESET, &self.wire);
-                state.connection.abandon(now);
-            });
-        }
+        self.reset_queue(now, listener);
         accepted
             .iter()
             .filter(|socket| socket.survive())
             .map(|socket| socket.path)
             .collect()
+    }
+
+    /// Refuses all further connections.
+    pub(crate) fn unlisten_all(&self, now: Instant) {
+        let listeners = mem::take(&mut self.table.lock().listeners);
+        listeners
+            .values()
+            .for_each(|listener| self.reset_queue(now, listener));
+    }
+
+    fn reset_queue(&self, now: Instant, listener: &Listener) {
+        let never_accepted = mem::take(&mut listener.0.lock().ready);
+        never_accepted
+            .iter()
+            .for_each(|socket| self.reset(now, socket));
     }
 
     /// The connections that outlived their listener and have ended since the last call.

@@ -2,12 +2,15 @@
 //! no thread and reads no clock.
 //!
 //! Any thread may call it. Locks are taken in the order socket, table, and then one of listener,
-//! wire and the two lists; nobody is woken while one is held.
+//! wire, memory and the list; nobody is woken while one is held.
 
 mod connection;
+mod cookie;
 mod handshake;
 mod ingress;
 mod listener;
+mod memory;
+mod passive;
 mod segment;
 mod socket;
 mod table;
@@ -16,7 +19,8 @@ mod wire;
 
 use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 use std::task::Waker;
 
 use nix::errno::Errno;
@@ -28,8 +32,10 @@ use usnet_devices::os::network::{Route, StaticNeighbour};
 use usnet_devices::packet::Tuple;
 use usnet_devices::queue::Transmit;
 
-use connection::{Buffers, Remains};
+use connection::Remains;
+pub(crate) use connection::{Milestone, Options};
 pub(crate) use listener::{Arrival, Listener};
+use memory::Memory;
 pub(crate) use socket::Socket;
 use table::{Entry, Table};
 use wakeups::Wakeups;
@@ -42,9 +48,11 @@ const MAX_TIMERS: usize = 256;
 /// What the program may tune.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Limits {
-    /// The size of each connection's two buffers.
-    pub(crate) buffer_len: usize,
-    /// The most connections that wait to be accepted.
+    /// The widest window of a connection, each way.
+    pub(crate) max_window: usize,
+    /// The budget for all connections and their buffers.
+    pub(crate) memory: usize,
+    /// The most connections that wait in a listener, and the most half-open ones in all.
     pub(crate) backlog: usize,
     /// Room left in each packet for a tunnel on the way.
     pub(crate) mtu_reduction: usize,
@@ -54,7 +62,8 @@ impl Default for Limits {
     fn default() -> Self {
         // The backlog is Linux's default `somaxconn`.
         Self {
-            buffer_len: 1 << 20,
+            max_window: 4 << 20,
+            memory: 1 << 30,
             backlog: 4096,
             mtu_reduction: 0,
         }
@@ -65,10 +74,11 @@ pub(crate) struct Stack {
     limits: Limits,
     table: Mutex<Table>,
     wire: Mutex<Wire>,
-    spare_buffers: Mutex<Vec<Buffers>>,
+    memory: Arc<Memory>,
     ended_survivors: Mutex<Vec<Path>>,
     /// Keys the hash behind sequence numbers and the choice of ports.
     secret: RandomState,
+    dials: AtomicU64,
     /// Wakes whoever calls [`Self::handle_timers`].
     driver: Waker,
     /// When that will next happen unasked, in microseconds.
@@ -81,9 +91,10 @@ impl Stack {
             limits,
             table: Mutex::default(),
             wire: Mutex::new(Wire::new(limits.mtu_reduction)),
-            spare_buffers: Mutex::default(),
+            memory: Memory::new(limits.memory),
             ended_survivors: Mutex::default(),
             secret: RandomState::new(),
+            dials: AtomicU64::new(0),
             driver,
             driver_due: AtomicI64::new(i64::MIN),
         }
@@ -131,10 +142,14 @@ impl Stack {
         self.wire.lock().own_way(peer)
     }
 
+    /// All connections that have not ended.
+    pub(crate) fn sockets(&self) -> Vec<Arc<Socket>> {
+        self.table.lock().sockets().cloned().collect()
+    }
+
     /// Ends every connection with `error`.
     pub(crate) fn fail_connections(&self, now: Instant, error: Errno) {
-        let sockets: Vec<_> = self.table.lock().sockets().cloned().collect();
-        for socket in sockets {
+        for socket in self.sockets() {
             self.operate(now, &socket, |state| state.connection.fail(error));
         }
     }
@@ -157,33 +172,28 @@ impl Stack {
                     state.timer = None;
                     self.settle(now, &socket, &mut state, &mut wakeups);
                 }
-                Some((tuple, Entry::HalfOpen(mut handshake))) => {
-                    if handshake.repeat() {
-                        table.insert(
-                            tuple,
-                            Entry::HalfOpen(handshake),
-                            Some(handshake.deadline(now)),
-                        );
-                        let path = Path {
-                            interface: handshake.interface,
-                            tuple,
-                        };
-                        self.wire.lock().send_segment(
-                            now,
-                            &path,
-                            &handshake.syn_ack(self.limits.buffer_len),
-                        );
-                    } else {
-                        table.remove(tuple);
-                    }
+                Some((tuple, Entry::HalfOpen(half))) => {
+                    let interface = half.interface;
+                    self.repeat_syn_ack(now, &mut table, Path { interface, tuple }, half.handshake);
                 }
                 Some((tuple, Entry::Ended(_))) => table.remove(tuple),
             }
         }
+        let unreachable = self.wire.lock().ask_again(now);
+        for tuple in unreachable {
+            let socket = self.table.lock().socket(&tuple);
+            socket.inspect(|socket| {
+                self.operate(now, socket, |state| state.connection.note_unreachable())
+            });
+        }
         // A deadline that is set after we have looked must find a value here that makes it wake us.
         self.driver_due.store(i64::MAX, Ordering::SeqCst);
         let wire = self.wire.lock().flush(now, &mut wakeups.doorbells);
-        let deadline = wire.into_iter().chain(self.table.lock().deadline()).min();
+        let table = self.table.lock().deadline();
+        let deadline = [wire, table, self.memory.trim(now)]
+            .into_iter()
+            .flatten()
+            .min();
         self.driver_due.store(
             deadline.map_or(i64::MAX, |deadline| deadline.total_micros()),
             Ordering::SeqCst,
@@ -204,11 +214,6 @@ impl Stack {
         }
     }
 
-    fn take_buffers(&self) -> Buffers {
-        let spare = self.spare_buffers.lock().pop();
-        spare.unwrap_or_else(|| Buffers::new(self.limits.buffer_len))
-    }
-
     /// A clock and a keyed hash (RFC 6528); and beyond all that the tuple's last connection sent.
     fn first_sequence_number(
         &self,
@@ -222,5 +227,7 @@ impl Stack {
     }
 }
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod rig;
 #[cfg(test)]
 mod tests;

@@ -1,12 +1,40 @@
-//! The few TCP segments that are built here and not by smoltcp.
+//! TCP's headers, and the places in a stream that their numbers stand for.
 
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{IpProtocol, IpRepr, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber};
 use usnet_devices::packet::Tuple;
 
-pub(super) const HOP_LIMIT: u8 = 64;
-/// An IPv6 header and the longest TCP header.
-pub(super) const MAX_HEADERS_LEN: usize = 100;
+const HOP_LIMIT: u8 = 64;
+/// The most payload in a large segment. With its headers it stays under Linux's `gso_max_size`.
+pub(super) const MAX_PAYLOAD: usize = 65_000;
+/// The least that a peer can make us put in a full segment: Linux's `tcp_min_snd_mss`.
+pub(super) const MIN_MSS: usize = 48;
+
+/// A segment without its payload.
+pub(super) type Header = TcpRepr<'static>;
+
+/// How far into one direction's stream a byte is. The first is at 0, and so the SYN is at -1.
+pub(super) type Position = i64;
+
+/// Turns positions into sequence numbers and back. It holds the number of the stream's SYN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Numbering(pub(super) TcpSeqNumber);
+
+impl Numbering {
+    pub(super) fn number(self, position: Position) -> TcpSeqNumber {
+        TcpSeqNumber(self.0.0.wrapping_add((position + 1) as i32))
+    }
+
+    /// Of the positions with this number, the one closest to `near`.
+    pub(super) fn position(self, number: TcpSeqNumber, near: Position) -> Position {
+        near + Position::from(number.0.wrapping_sub(self.number(near).0))
+    }
+}
+
+/// The bytes from one position to another, or none if that is not further on.
+pub(super) fn distance(from: Position, to: Position) -> usize {
+    usize::try_from(to - from).unwrap_or(0)
+}
 
 /// Only the IPv4 header's checksum is left to smoltcp. TCP's is checked once on the way in, and
 /// left to the last link that can fill it on the way out.
@@ -20,12 +48,18 @@ pub(super) fn ip_header_len(tuple: &Tuple) -> usize {
     if tuple.local.is_ipv4() { 20 } else { 40 }
 }
 
-/// A segment without options or payload. [`write()`] fills in the ports.
+/// The payload that fits a packet of `mtu` bytes. Segments with data carry no options.
+pub(super) fn mss_for(tuple: &Tuple, mtu: usize) -> usize {
+    mtu.saturating_sub(ip_header_len(tuple) + 20)
+        .clamp(MIN_MSS, MAX_PAYLOAD)
+}
+
+/// A header without options. [`write()`] fills in the ports.
 pub(super) fn bare(
     control: TcpControl,
     sequence: TcpSeqNumber,
     acknowledged: Option<TcpSeqNumber>,
-) -> TcpRepr<'static> {
+) -> Header {
     TcpRepr {
         src_port: 0,
         dst_port: 0,
@@ -42,53 +76,67 @@ pub(super) fn bare(
     }
 }
 
-/// The answer to a segment for which there is no connection (RFC 9293 §3.10.7.1).
-pub(super) fn reset(cause: &TcpRepr<'_>) -> Option<TcpRepr<'static>> {
-    let end = cause.seq_number + cause.segment_len();
-    (cause.control != TcpControl::Rst).then(|| match cause.ack_number {
-        Some(acknowledged) => bare(TcpControl::Rst, acknowledged, None),
-        None => bare(TcpControl::Rst, TcpSeqNumber(0), Some(end)),
-    })
-}
-
-/// Writes the IP packet that carries `segment` from the tuple's local end to its remote end.
-pub(super) fn write<'a>(
-    tuple: &Tuple,
-    segment: &TcpRepr<'_>,
-    buffer: &'a mut [u8],
-) -> &'a mut [u8] {
+/// Writes the headers of `packet`, an IP packet from the tuple's local end to its remote end. What
+/// comes after them is its payload, and is left alone.
+pub(super) fn write(tuple: &Tuple, header: &Header, packet: &mut [u8]) {
     let (source, destination) = (tuple.local.into(), tuple.remote.into());
-    let ip = IpRepr::new(
-        source,
-        destination,
-        IpProtocol::Tcp,
-        segment.buffer_len(),
-        HOP_LIMIT,
-    );
-    let packet = &mut buffer[..ip.buffer_len()];
+    let len = packet.len() - ip_header_len(tuple);
+    let ip = IpRepr::new(source, destination, IpProtocol::Tcp, len, HOP_LIMIT);
     ip.emit(&mut *packet, &checksums());
-    let segment = TcpRepr {
+    let header = TcpRepr {
         src_port: tuple.local_port,
         dst_port: tuple.remote_port,
-        ..*segment
+        ..*header
     };
-    segment.emit(
+    header.emit(
         &mut TcpPacket::new_unchecked(&mut packet[ip.header_len()..]),
         &source,
         &destination,
         &checksums(),
     );
-    packet
 }
 
-/// Reads the segment of a packet whose checksum has been seen to.
-pub(super) fn read<'a>(tuple: &Tuple, packet: &'a [u8]) -> Option<TcpRepr<'a>> {
-    let tcp = TcpPacket::new_checked(packet.get(ip_header_len(tuple)..)?).ok()?;
-    TcpRepr::parse(
-        &tcp,
-        &tuple.remote.into(),
-        &tuple.local.into(),
-        &checksums(),
-    )
-    .ok()
+/// A segment that has arrived.
+pub(super) struct Segment<'a> {
+    pub(super) header: Header,
+    /// The length of its payload.
+    pub(super) len: usize,
+    /// Its IP packet, which ends with the payload. The receiver may write over it.
+    pub(super) packet: &'a mut [u8],
+}
+
+impl<'a> Segment<'a> {
+    /// Reads a packet whose checksum has been seen to.
+    pub(super) fn read(tuple: &Tuple, packet: &'a mut [u8]) -> Option<Self> {
+        let tcp = TcpPacket::new_checked(packet.get(ip_header_len(tuple)..)?).ok()?;
+        let (source, destination) = (tuple.remote.into(), tuple.local.into());
+        let parsed = TcpRepr::parse(&tcp, &source, &destination, &checksums()).ok()?;
+        Some(Self {
+            len: parsed.payload.len(),
+            header: TcpRepr {
+                payload: &[],
+                ..parsed
+            },
+            packet,
+        })
+    }
+
+    /// How many sequence numbers it takes up.
+    pub(super) fn span(&self) -> usize {
+        self.len + self.header.control.len()
+    }
+
+    /// Whether it asks for a new connection.
+    pub(super) fn opens(&self) -> bool {
+        self.header.control == TcpControl::Syn && self.header.ack_number.is_none()
+    }
+
+    /// The answer to it where there is no connection (RFC 9293 §3.10.7.1).
+    pub(super) fn reset(&self) -> Option<Header> {
+        let end = self.header.seq_number + self.span();
+        (self.header.control != TcpControl::Rst).then(|| match self.header.ack_number {
+            Some(acknowledged) => bare(TcpControl::Rst, acknowledged, None),
+            None => bare(TcpControl::Rst, TcpSeqNumber(0), Some(end)),
+        })
+    }
 }

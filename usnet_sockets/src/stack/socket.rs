@@ -4,6 +4,7 @@ use std::hash::BuildHasher;
 use std::io;
 use std::net::Shutdown;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Poll, Waker};
 
 use nix::errno::Errno;
@@ -11,15 +12,17 @@ use parking_lot::Mutex;
 use smoltcp::time::{Duration, Instant};
 use usnet_devices::packet::Tuple;
 
-use super::connection::Connection;
+use super::connection::{Connection, Milestone, Options, Outlet};
+use super::handshake::Offer;
+use super::memory::LEASE;
 use super::table::{Entry, Kind};
 use super::wakeups::{Waiters, Wakeups};
 use super::{Path, Stack};
 
 /// How long an ended connection is remembered: Linux's `TCP_TIMEWAIT_LEN`.
 const REMEMBER: Duration = Duration::from_secs(60);
-/// The most buffers that are kept, warm, for the next connections.
-const MAX_SPARE_BUFFERS: usize = 128;
+/// The most that are. Any more are forgotten at once, as in Linux.
+const MAX_REMEMBERED: usize = 65_536;
 
 pub(crate) struct Socket {
     pub(crate) path: Path,
@@ -71,13 +74,13 @@ impl Stack {
         ports: &[u16],
     ) -> io::Result<Option<Arc<Socket>>> {
         let mss = self.wire.lock().mss(&path).ok_or(Errno::ENETDOWN)?;
+        let account = self.memory.admit().ok_or(Errno::ENOBUFS)?;
         let mut table = self.table.lock();
-        if !table.has_room(Kind::Open) {
-            return Err(Errno::ENOBUFS.into());
-        }
         // An unused tuple if there is one, and otherwise that of a connection that has ended.
-        let (early, late) =
-            ports.split_at(self.secret.hash_one(now.total_micros()) as usize % (ports.len() + 1));
+        let draw = self
+            .secret
+            .hash_one(self.dials.fetch_add(1, Ordering::Relaxed));
+        let (early, late) = ports.split_at(draw as usize % ports.len().max(1));
         let tuples = late.iter().chain(early).map(|&local_port| Tuple {
             local_port,
             ..path.tuple
@@ -95,11 +98,8 @@ impl Stack {
         };
         path.tuple = tuple;
         let start = self.first_sequence_number(now, &tuple, remains);
-        let socket = Socket::new(
-            path,
-            Connection::dial(self.take_buffers(), path, start, mss, now),
-            true,
-        );
+        let ours = Offer::ours(start, mss, self.limits.max_window);
+        let socket = Socket::new(path, Connection::dial(now, account, ours), true);
         table.insert(tuple, Entry::Open(Arc::clone(&socket)), None);
         drop(table);
         self.operate(now, &socket, |_| ());
@@ -136,7 +136,7 @@ impl Stack {
     ) -> Poll<io::Result<usize>> {
         self.operate(now, socket, |state| {
             if *written == 0 || state.connection.is_open_for_writing() {
-                *written += state.connection.write(now, &bytes[*written..])?;
+                *written += state.connection.write(&bytes[*written..])?;
                 if *written < bytes.len() {
                     return register(Poll::Pending, &mut state.writers, waker);
                 }
@@ -146,12 +146,54 @@ impl Stack {
     }
 
     pub(crate) fn shutdown(&self, now: Instant, socket: &Socket, how: Shutdown) -> io::Result<()> {
-        self.operate(now, socket, |state| state.connection.shutdown(now, how))
+        self.operate(now, socket, |state| state.connection.shutdown(how))
     }
 
     /// The program has no more use for the socket.
     pub(crate) fn close(&self, now: Instant, socket: &Socket) {
         self.operate(now, socket, |state| state.connection.abandon(now));
+    }
+
+    /// Reads or changes the socket's options.
+    pub(crate) fn configure<T>(
+        &self,
+        now: Instant,
+        socket: &Socket,
+        change: impl FnOnce(&mut Options) -> T,
+    ) -> T {
+        self.operate(now, socket, |state| change(&mut state.connection.options))
+    }
+
+    /// Ready once the peer has confirmed that much of a closed socket's stream, or never will.
+    pub(crate) fn poll_past(
+        &self,
+        socket: &Socket,
+        milestone: Milestone,
+        waker: &Waker,
+    ) -> Poll<()> {
+        let mut state = socket.state.lock();
+        if state.connection.is_past(milestone) {
+            return Poll::Ready(());
+        }
+        register(Poll::Pending, &mut state.writers, waker)
+    }
+
+    /// Ends a connection at once, and tells the peer.
+    pub(crate) fn reset(&self, now: Instant, socket: &Socket) {
+        self.operate(now, socket, |state| {
+            state.connection.abort(Errno::ECONNRESET);
+            state.connection.abandon(now);
+        });
+    }
+
+    pub(super) fn outlet<'a>(&'a self, now: Instant, path: &'a Path) -> Outlet<'a> {
+        Outlet {
+            now,
+            wire: &self.wire,
+            path,
+            max_window: self.limits.max_window,
+            sent: false,
+        }
     }
 
     /// Changes a socket, and sends what follows from that on the caller's own thread.
@@ -164,8 +206,7 @@ impl Stack {
         let mut wakeups = Wakeups::default();
         let mut state = socket.state.lock();
         let result = change(&mut state);
-        self.settle(now, socket, &mut state, &mut wakeups);
-        let sent = state.connection.take_sent();
+        let sent = self.settle(now, socket, &mut state, &mut wakeups);
         drop(state);
         if sent {
             self.flush(now, &mut wakeups);
@@ -173,17 +214,18 @@ impl Stack {
         result
     }
 
-    /// Sends what is due, then brings the socket's timer, table entry and waiters up to date.
+    /// Sends what is due, then brings the socket's timer, table entry and waiters up to date. Returns
+    /// whether the wire needs a flush.
     pub(super) fn settle(
         &self,
         now: Instant,
         socket: &Socket,
         state: &mut State,
         wakeups: &mut Wakeups,
-    ) {
-        let tuple = socket.path.tuple;
-        state.connection.transmit(now, &self.wire);
-        if let Some(deadline) = state.connection.deadline(now)
+    ) -> bool {
+        let (tuple, mut outlet) = (socket.path.tuple, self.outlet(now, &socket.path));
+        state.connection.transmit(&mut outlet);
+        if let Some(deadline) = state.connection.deadline()
             && state.timer.is_none_or(|timer| deadline < timer)
         {
             state.timer = Some(deadline);
@@ -195,7 +237,7 @@ impl Stack {
         {
             let mut table = self.table.lock();
             // A peer in TIME-WAIT takes our next SYN only if its sequence number is higher.
-            if (remains.time_wait || socket.dialled) && table.has_room(Kind::Ended) {
+            if (remains.time_wait || socket.dialled) && table.count(Kind::Ended) < MAX_REMEMBERED {
                 // On a whole second, so that one wake-up forgets many.
                 let expires = Instant::from_secs((now + REMEMBER).secs() + 1);
                 table.insert(tuple, Entry::Ended(remains), Some(expires));
@@ -214,12 +256,10 @@ impl Stack {
         if !state.writers.is_empty() && state.connection.is_writable() {
             wakeups.add(&mut state.writers);
         }
-        if let Some(buffers) = state.connection.take_buffers() {
-            let mut spare = self.spare_buffers.lock();
-            if spare.len() < MAX_SPARE_BUFFERS {
-                spare.push(buffers);
-            }
+        if self.memory.is_trim_owed() {
+            self.wake_driver_by(now + LEASE, wakeups);
         }
+        outlet.sent
     }
 }
 

@@ -9,34 +9,36 @@ use smoltcp::time::Instant;
 use usnet_devices::packet::Tuple;
 
 use super::connection::Remains;
+use super::cookie::Cookies;
 use super::handshake::Handshake;
 use super::listener::Listener;
 use super::socket::Socket;
 
+/// Room for this many entries is kept when a crowd has gone.
+const SMALLEST: usize = 256;
+
 /// What a tuple is used for.
 #[derive(Clone)]
 pub(super) enum Entry {
-    HalfOpen(Handshake),
+    HalfOpen(Box<HalfOpen>),
     Open(Arc<Socket>),
     /// Kept for a while after the end, so that old segments are not taken for a new connection's.
     Ended(Remains),
 }
 
-/// The kinds of [`Entry`], each with the most that there may be.
+/// A connection that a peer has asked for and not yet confirmed.
+#[derive(Clone)]
+pub(super) struct HalfOpen {
+    pub(super) interface: u32,
+    pub(super) handshake: Handshake,
+}
+
+/// The kinds of [`Entry`].
 #[derive(Clone, Copy)]
 pub(super) enum Kind {
     HalfOpen,
     Open,
     Ended,
-}
-
-impl Kind {
-    fn limit(self) -> usize {
-        match self {
-            Self::HalfOpen | Self::Open => 16_384,
-            Self::Ended => 65_536,
-        }
-    }
 }
 
 impl Entry {
@@ -57,6 +59,7 @@ pub(super) struct Table {
     counts: [usize; 3],
     /// By port and address, which may be a wildcard.
     pub(super) listeners: BTreeMap<(u16, IpAddr), Arc<Listener>>,
+    pub(super) cookies: Cookies,
 }
 
 impl Table {
@@ -64,12 +67,20 @@ impl Table {
         self.entries.get(tuple).map(|(entry, _)| entry)
     }
 
-    pub(super) fn count(&self, kind: Kind) -> usize {
-        self.counts[kind as usize]
+    /// The entry must stay of its kind.
+    pub(super) fn get_mut(&mut self, tuple: &Tuple) -> Option<&mut Entry> {
+        self.entries.get_mut(tuple).map(|(entry, _)| entry)
     }
 
-    pub(super) fn has_room(&self, kind: Kind) -> bool {
-        self.count(kind) < kind.limit()
+    pub(super) fn socket(&self, tuple: &Tuple) -> Option<Arc<Socket>> {
+        match self.get(tuple)? {
+            Entry::Open(socket) => Some(Arc::clone(socket)),
+            _ => None,
+        }
+    }
+
+    pub(super) fn count(&self, kind: Kind) -> usize {
+        self.counts[kind as usize]
     }
 
     /// Puts `entry` in the place of whatever the tuple had.
@@ -83,6 +94,9 @@ impl Table {
     pub(super) fn remove(&mut self, tuple: Tuple) {
         let removed = self.entries.remove(&tuple);
         self.forget(tuple, removed);
+        if self.entries.capacity() > 8 * self.entries.len().max(SMALLEST) {
+            self.entries.shrink_to(2 * self.entries.len().max(SMALLEST));
+        }
     }
 
     fn forget(&mut self, tuple: Tuple, slot: Option<(Entry, Option<Instant>)>) {

@@ -7,7 +7,7 @@ mod verdict;
 
 use usnet_devices::Frame;
 use usnet_devices::packet::{
-    Content, Ip, Mac, NeighbourKind, Packet, Transport, Tuple, is_group, is_peer,
+    Complaint, Content, Ip, Mac, NeighbourKind, Packet, Transport, Tuple, is_group, is_peer,
 };
 
 pub use claims::{Claims, Denied, Holder};
@@ -197,6 +197,14 @@ impl Switch {
             }
             _ => Ok(forward(to, ip)),
         };
+        // An endpoint checks for itself that it has sent what an error quotes.
+        if let Some(Complaint { tuple, .. }) = ip.complaint(frame)
+            && let flow = self.flows.find(&tuple, now).map(|flow| flow.owner)
+            && let Some(to @ Link::Endpoint(_)) = flow.or_else(|| self.claims.holder(&tuple))
+        {
+            let hash = tuple.symmetric_hash();
+            return admit(to).and(Ok(Verdict::Forward { to, hash }));
+        }
         let tuple = ip.inbound();
         let may_answer = matches!(
             ip.transport,

@@ -1,223 +1,237 @@
-//! Segments that make smoltcp on its own panic, spin, stall or lose data.
+//! Segments that make smoltcp on its own panic, spin, stall or lose data. Each script runs against
+//! the stack, which must pass it, and against bare smoltcp, which must fail it in the way named.
 
-use std::io::ErrorKind;
-use std::net::Shutdown;
-
-use proptest::prelude::*;
-
+use super::bare::Bare;
 use super::*;
 
-fn read_all(host: &Host, socket: &Socket) -> (usize, Option<Result<Vec<u8>, ErrorKind>>) {
-    let mut total = 0;
-    loop {
-        match host.read(socket) {
-            Some(Ok(bytes)) if !bytes.is_empty() => total += bytes.len(),
-            end => return (total, end),
+/// A listener, and the program that serves its first connection.
+pub(super) trait Server: Subject {
+    fn start(addresses: [&str; 2]) -> Self;
+    fn read(&mut self) -> Read;
+    fn write(&mut self, bytes: &[u8]);
+    /// Ends the writing as soon as there is anything to call that on.
+    fn finish(&mut self);
+}
+
+struct Ours {
+    host: Host,
+    socket: Option<Arc<Socket>>,
+    finished: bool,
+}
+
+impl Subject for Ours {
+    fn run(&mut self, frame: Option<Frame>, time: Duration) -> Vec<Frame> {
+        self.host.deliver(frame);
+        self.socket = self.socket.take().or_else(|| self.host.accept());
+        if let Some(socket) = self.socket.as_ref().filter(|_| self.finished) {
+            self.host.finish(socket);
+        }
+        self.host.run(None, time)
+    }
+}
+
+impl Server for Ours {
+    fn start(addresses: [&str; 2]) -> Self {
+        Self {
+            host: Host::new(addresses, [HOST_MAC, PEER_MAC], Setup::default()),
+            socket: None,
+            finished: false,
         }
     }
+
+    fn read(&mut self) -> Read {
+        self.host.read(self.socket.as_ref().unwrap())
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        assert_eq!(
+            self.host.write(self.socket.as_ref().unwrap(), bytes),
+            Ok(bytes.len())
+        );
+    }
+
+    fn finish(&mut self) {
+        self.finished = true;
+    }
 }
 
-#[test]
-fn data_beyond_the_buffer_is_ignored() {
-    let (mut script, socket) = Script::established();
-    let mut far = script.segment(ACK).payload(&[0; 1000]);
-    far.sequence = far.sequence.wrapping_add(BUFFER_LEN as u32 + 1000);
-    script.exchange(&far);
-    script.send(ACK, b"fine");
-    assert_eq!(script.host.read(&socket), Some(Ok(b"fine".into())));
-}
-
-#[test]
-fn a_fin_acknowledged_with_a_closed_window_leaves_the_connection_quiet() {
-    let (mut script, socket) = Script::established();
-    script.host.write(&socket, b"ab").unwrap();
+fn established<S: Server>(addresses: [&str; 2]) -> Script<S> {
+    let mut script = Script::against(S::start(addresses), addresses);
+    script.handshake();
     script
-        .host
-        .stack
-        .shutdown(script.host.now, &socket, Shutdown::Write)
-        .unwrap();
+}
+
+macro_rules! faults {
+    ($($script:ident: $failure:literal,)+) => {$(
+        mod $script {
+            #[test]
+            fn holds() {
+                super::$script::<super::Ours>();
+            }
+
+            #[test]
+            #[should_panic = $failure]
+            fn fails_on_smoltcp_alone() {
+                super::$script::<super::Bare>();
+            }
+        }
+    )+};
+}
+
+faults! {
+    data_beyond_the_buffer_is_ignored: "len",
+    a_fin_acknowledged_with_a_closed_window_leaves_the_connection_quiet: "without end",
+    data_in_flight_is_sent_again_after_the_window_closed_and_opened: "stalled",
+    a_lost_fin_is_sent_again_after_three_duplicate_acks: "stalled",
+    a_fin_does_not_end_the_stream_before_all_its_data_has_been_taken: "truncated",
+    unread_data_outlasts_time_wait: "lost",
+    a_new_syn_ends_time_wait: "ignored",
+    a_reset_that_is_merely_in_the_window_closes_nothing: "closed",
+    an_acknowledgement_of_unsent_data_frees_nothing: "skipped",
+    data_with_an_old_acknowledgement_is_taken: "dropped",
+    a_close_during_the_handshake_sends_a_fin: "no FIN",
+    a_large_write_over_ipv6_is_sent: "dropped",
+}
+
+fn data_beyond_the_buffer_is_ignored<S: Server>() {
+    let mut script = established::<S>(V4);
+    let answers = script.exchange(&script.data(ACK, 140_000..141_000));
+    assert_eq!(
+        answers[0].header.sack_ranges, [None; 3],
+        "kept beyond its length"
+    );
+    script.send(ACK, b"fine");
+    assert_eq!(script.host.read(), Some(Ok(b"fine".into())));
+}
+
+fn a_fin_acknowledged_with_a_closed_window_leaves_the_connection_quiet<S: Server>() {
+    let mut script = established::<S>(V4);
+    script.host.write(b"ab");
+    script.host.finish();
+    script.seen();
+    script.window = 0;
     for len in [1, 2] {
         script.acknowledge(len);
-        script.exchange(&Sample {
-            window: 0,
-            ..script.segment(ACK)
-        });
+        script.send(ACK, b"");
     }
-    script.host.wait(5);
-    assert_eq!(script.seen().len(), 0);
+    assert_eq!(script.after(5000).len(), 0);
 }
 
-#[test]
-fn data_in_flight_is_resent_after_the_window_closed_and_opened() {
-    let (mut script, socket) = Script::established();
-    script.host.write(&socket, &[0; 1000]).unwrap();
+fn data_in_flight_is_sent_again_after_the_window_closed_and_opened<S: Server>() {
+    let mut script = established::<S>(V4);
+    script.host.write(&[0; 1000]);
+    script.seen();
     script.acknowledge(500);
     script.exchange(&Sample {
         window: 0,
         ..script.segment(ACK)
     });
-    script.send(ACK, b"");
-    script.host.wait(2);
-    assert_eq!(script.seen()[0].len, 500);
+    let sent = [
+        script.draws(&script.segment(ACK)),
+        script.sends_within(5000),
+    ]
+    .concat();
+    assert_eq!(sent.first(), Some(&(500, 1000)), "stalled");
 }
 
-#[test]
-fn a_fin_does_not_end_the_stream_before_all_its_data_has_been_taken() {
-    let (mut script, socket) = Script::established();
-    for _ in 0..BUFFER_LEN / 1024 - 1 {
-        script.send(ACK, &[0; 1024]);
-    }
-    // Too little for a window update, so the buffer has room that was never offered.
-    let host = &script.host;
-    assert!(
-        host.stack
-            .poll_read(host.now, &socket, &mut [0; 500], Waker::noop())
-            .is_ready()
-    );
-    script.send(FIN, &[0; 1400]);
-    assert_eq!(read_all(&script.host, &socket), (BUFFER_LEN - 500, None));
+fn a_lost_fin_is_sent_again_after_three_duplicate_acks<S: Server>() {
+    let mut script = established::<S>(V4);
+    script.host.finish();
+    assert_eq!(flags(&script.seen()), [FIN]);
+    let mut sent: Vec<_> = (0..3).flat_map(|_| script.send(ACK, b"")).collect();
+    sent.extend(script.after(5000));
+    assert!(flags(&sent).contains(&FIN), "stalled");
 }
 
-#[test]
-fn all_that_was_ever_offered_is_taken_although_rounding_moves_the_window_back() {
-    let (mut script, socket) = Script::established();
-    let (start, mut furthest) = (script.sequence, 3000);
-    while script.sequence.wrapping_sub(start) < furthest {
-        let len = (furthest - script.sequence.wrapping_sub(start)).min(1001);
-        script.send(ACK, &vec![0; len as usize]);
-        script.host.wait(1);
-        for ack in script.seen() {
-            furthest = furthest.max(
-                ack.acknowledgement.wrapping_sub(start) + (u32::from(ack.window) << WINDOW_SHIFT),
-            );
-        }
-    }
-    assert!(furthest as usize > BUFFER_LEN - 100);
-    assert_eq!(read_all(&script.host, &socket).0, furthest as usize);
+fn a_fin_does_not_end_the_stream_before_all_its_data_has_been_taken<S: Server>() {
+    let mut script = established::<S>(V4);
+    // Until the window, in units of at most 128 bytes, is nearly full.
+    while [script.send(ACK, &[0; 100]), script.after(50)]
+        .iter()
+        .flatten()
+        .all(|ack| ack.header.window_len > 30)
+    {}
+    script.send(FIN, &[0; 5000]);
+    let mut reads = std::iter::repeat_with(|| script.host.read());
+    let end = reads.find(|read| !matches!(read, Some(Ok(bytes)) if !bytes.is_empty()));
+    assert_eq!(end, Some(None), "truncated");
 }
 
-#[test]
-fn unread_data_outlasts_time_wait() {
-    let (mut script, socket) = Script::established();
-    script
-        .host
-        .stack
-        .shutdown(script.host.now, &socket, Shutdown::Write)
-        .unwrap();
+fn time_wait<S: Server>() -> Script<S> {
+    let mut script = established::<S>(V4);
+    script.host.finish();
+    script.seen();
     script.acknowledge(1);
     script.send(FIN, b"answer");
-    script.host.wait(300);
-    assert_eq!(read_all(&script.host, &socket), (6, Some(Ok(vec![]))));
+    script.after(100);
+    script
 }
 
-#[test]
-fn an_acknowledgement_of_unsent_data_frees_nothing() {
-    let (mut script, socket) = Script::established();
-    script.host.write(&socket, &[0; 100_000]).unwrap();
-    let sent: usize = script.seen().iter().map(|segment| segment.len).sum();
+fn unread_data_outlasts_time_wait<S: Server>() {
+    let mut script = time_wait::<S>();
+    script.after(100_000);
+    assert_eq!(script.host.read(), Some(Ok(b"answer".into())), "lost");
+    assert_eq!(script.host.read(), Some(Ok(vec![])));
+}
+
+fn a_new_syn_ends_time_wait<S: Server>() {
+    let mut script = time_wait::<S>();
+    script.sequence = script.sequence.wrapping_add(1000);
+    assert_eq!(flags(&script.syn()), [SYN | ACK], "ignored");
+}
+
+fn a_reset_that_is_merely_in_the_window_closes_nothing<S: Server>() {
+    let mut script = established::<S>(V4);
+    let challenge = script.exchange(&script.data(RST, 1000..1000));
+    assert_eq!(script.host.read(), None, "closed");
+    assert_eq!(flags(&challenge), [ACK]);
+}
+
+fn an_acknowledgement_of_unsent_data_frees_nothing<S: Server>() {
+    let mut script = Script::against(S::start(V4), V4);
+    script.window = 10;
+    script.handshake();
+    script.host.write(&[0; 100_000]);
+    assert_eq!(script.sends_within(0), [(0, 1280)]);
     let early = script.acknowledgement.wrapping_add(50_000);
     script.exchange(&Sample {
         acknowledgement: early,
         ..script.segment(ACK)
     });
-    script.acknowledge(sent as u32);
-    assert_eq!(script.send(ACK, b"")[0].sequence, script.acknowledgement);
-}
-
-#[test]
-fn a_window_that_opens_after_both_sides_closed_is_used_at_once() {
-    let (mut script, socket) = Script::established();
-    script.exchange(&Sample {
-        window: 0,
-        ..script.segment(FIN)
-    });
-    script.sequence = script.sequence.wrapping_add(1);
-    script.host.write(&socket, b"farewell").unwrap();
-    script.host.stack.close(script.host.now, &socket);
-    let sent: usize = script
-        .seen()
-        .iter()
-        .chain(&script.send(ACK, b""))
-        .map(|segment| segment.len)
-        .sum();
-    assert!(sent >= 8, "{sent}");
-}
-
-#[derive(Clone, Debug)]
-enum Step {
-    Segment {
-        flags: u8,
-        sequence: i32,
-        acknowledgement: i32,
-        window: u16,
-        len: usize,
-        options: Vec<u8>,
-    },
-    Write(usize),
-    Read,
-    Shutdown,
-    Wait(u64),
-}
-
-fn step() -> impl Strategy<Value = Step> {
-    let offset = || prop_oneof![4 => Just(0), 3 => -3..3000, 1 => 0..1_200_000, 1 => any::<i32>(), 1 => Just(i32::MIN)];
-    let flags = prop_oneof![12 => Just(ACK), 2 => Just(FIN), 1 => 0..0x40_u8];
-    let window = prop_oneof![Just(0), any::<u16>()];
-    let len = prop_oneof![Just(0), 0..1460_usize, Just(60_000)];
-    let options = prop_oneof![4 => Just(vec![]), 1 => prop::collection::vec(0..12_u8, 12)];
-    let segment = (flags, offset(), offset(), window, len, options).prop_map(
-        |(flags, sequence, acknowledgement, window, len, options)| Step::Segment {
-            flags,
-            sequence,
-            acknowledgement,
-            window,
-            len,
-            options,
-        },
+    script.acknowledge(1280);
+    assert_eq!(
+        script.draws(&script.segment(ACK)),
+        [(1280, 2560)],
+        "skipped"
     );
-    prop_oneof![
-        12 => segment,
-        2 => (0..100_000_usize).prop_map(Step::Write),
-        1 => Just(Step::Read),
-        1 => Just(Step::Shutdown),
-        2 => (0..4_u64).prop_map(Step::Wait),
-    ]
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig::with_cases(1500))]
+fn data_with_an_old_acknowledgement_is_taken<S: Server>() {
+    let mut script = established::<S>(V4);
+    let overtaken = script.segment(ACK).payload(b"late");
+    script.host.write(b"hello");
+    script.seen();
+    script.acknowledge(5);
+    script.send(ACK, b"");
+    script.exchange(&overtaken);
+    assert_eq!(script.host.read(), Some(Ok(b"late".into())), "dropped");
+}
 
-    /// A panic inside smoltcp is caught, and shows as `ConnectionAborted`.
-    #[test]
-    fn no_peer_panics_or_spins_the_stack_or_keeps_a_dropped_connection(steps in prop::collection::vec(step(), 1..50)) {
-        let (mut script, socket) = Script::established();
-        for step in steps {
-            let host = &mut script.host;
-            let mut failure = None;
-            match step {
-                Step::Segment { flags, sequence, acknowledgement, window, len, options } => {
-                    let mut sample = script.segment(flags).payload(&vec![0; len]);
-                    sample.sequence = sample.sequence.wrapping_add_signed(sequence);
-                    sample.acknowledgement = sample.acknowledgement.wrapping_add_signed(acknowledgement);
-                    (sample.window, sample.options) = (window, options);
-                    script.host.deliver([sample.frame()]);
-                }
-                Step::Write(len) => failure = host.write(&socket, &vec![0; len]).err(),
-                Step::Read => failure = host.read(&socket).and_then(Result::err),
-                Step::Shutdown => drop(host.stack.shutdown(host.now, &socket, Shutdown::Write)),
-                Step::Wait(seconds) => host.wait(seconds),
-            }
-            prop_assert_ne!(failure, Some(ErrorKind::ConnectionAborted));
-            let seen = script.seen();
-            prop_assert!(seen.iter().filter(|segment| segment.len == 0).count() < 10, "{seen:?}");
-            if let Some(last) = seen.last().filter(|last| last.flags & RST == 0) {
-                (script.sequence, script.acknowledgement) = (last.acknowledgement, last.sequence);
-            }
-        }
-        prop_assert_ne!(read_all(&script.host, &socket).1, Some(Err(ErrorKind::ConnectionAborted)));
-        script.host.stack.close(script.host.now, &socket);
-        script.host.wait(200);
-        prop_assert_eq!(script.host.counts()[0], 0);
-        prop_assert_eq!(script.host.counts()[1], usize::from(accept(&script.listener).is_some()));
-    }
+fn a_close_during_the_handshake_sends_a_fin<S: Server>() {
+    let mut script = Script::against(S::start(V4), V4);
+    script.syn();
+    script.host.finish();
+    let mut sent = script.send(ACK, b"");
+    sent.extend(script.after(5000));
+    assert!(flags(&sent).contains(&FIN), "no FIN");
+}
+
+fn a_large_write_over_ipv6_is_sent<S: Server>() {
+    let mut script = established::<S>(V6);
+    script.host.write(&[0; 10_000]);
+    assert_eq!(
+        script.seen().iter().map(|seen| seen.len).sum::<usize>(),
+        10_000,
+        "dropped"
+    );
 }

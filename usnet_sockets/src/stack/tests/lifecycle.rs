@@ -1,80 +1,17 @@
 //! Opening and closing, as a peer and as the program see them.
 
-use std::io::ErrorKind;
 use std::net::Shutdown;
 
 use usnet_devices::os::Poller;
-use usnet_devices::packet::{Content, NeighbourKind, Packet, solicitation};
 
 use super::*;
-
-#[test]
-fn the_syn_ack_offers_the_links_mss_and_the_scale_that_smoltcp_will_use() {
-    let mut script = Script::new();
-    let offered = script.syn().remove(0).options;
-    assert_eq!(offered[..7], [2, 4, 5, 180, 3, 3, WINDOW_SHIFT]);
-    script.host.dial(&[1]).unwrap();
-    assert_eq!(script.seen()[0].options[..7], offered[..7]);
-}
-
-#[test]
-fn a_closed_port_answers_with_a_reset_and_a_reset_with_nothing() {
-    let mut script = Script::new();
-    script
-        .host
-        .stack
-        .unlisten(script.host.now, &script.listener);
-    assert_eq!(flags(&script.syn()), [RST | ACK]);
-    assert_eq!(flags(&script.send(ACK, b"")), [RST]);
-    assert!(script.send(RST, b"").is_empty());
-}
-
-#[test]
-fn a_segment_with_a_wrong_checksum_is_ignored() {
-    let mut script = Script::new();
-    let mut frame = script.segment(SYN).frame();
-    frame[40] ^= 1;
-    script.host.deliver([frame]);
-    assert_eq!((script.seen().len(), script.host.counts()), (0, [0, 0, 0]));
-}
-
-#[test]
-fn an_unconfirmed_handshake_is_repeated_and_then_forgotten() {
-    let mut script = Script::new();
-    script.syn();
-    script.host.wait(64);
-    assert_eq!(flags(&script.seen()), [SYN | ACK; 5]);
-    assert_eq!(script.host.counts(), [0, 0, 0]);
-}
-
-#[test]
-fn connections_queue_in_order_up_to_the_backlog_and_the_next_waits_its_turn() {
-    let mut script = Script::new();
-    for port in 1..BACKLOG as u16 {
-        script.peer_port = port;
-        script.handshake();
-    }
-    script.peer_port = 9000;
-    script.syn();
-    let waiting = script.segment(ACK);
-    script.peer_port = 9001;
-    script.handshake();
-    script.exchange(&waiting);
-    script.peer_port = 9002;
-    assert!(script.syn().is_empty());
-    assert_eq!(script.host.counts(), [1, BACKLOG, 0]);
-
-    assert_eq!(accept(&script.listener).unwrap().path.tuple.remote_port, 1);
-    script.exchange(&waiting);
-    assert_eq!(script.host.counts(), [0, BACKLOG + 1, 0]);
-}
 
 #[test]
 fn a_segment_wakes_only_the_reader_of_its_own_socket() {
     let (mut script, first) = Script::established();
     script.peer_port += 1;
     script.handshake();
-    let sockets = [first, accept(&script.listener).unwrap()];
+    let sockets = [first, script.host.accept().unwrap()];
     let counters = sockets.each_ref().map(|socket| {
         let counter = Arc::<Counter>::default();
         let read = script.host.stack.poll_read(
@@ -136,50 +73,12 @@ fn data_that_nobody_will_read_resets_the_peer() {
 }
 
 #[test]
-fn time_wait_answers_a_repeated_fin_gives_way_to_a_new_syn_and_expires() {
-    for reused in [false, true] {
-        let (mut script, socket) = Script::established();
-        script.host.stack.close(script.host.now, &socket);
-        script.seen();
-        script.acknowledge(1);
-        let fin = script.segment(FIN);
-        assert_eq!(flags(&script.send(FIN, b"")), [ACK]);
-        assert_eq!(script.host.counts(), [0, 0, 1]);
-        assert_eq!(script.exchange(&fin)[0].acknowledgement, script.sequence);
-        if reused {
-            script.sequence = script.sequence.wrapping_add(1000);
-            script.handshake();
-        }
-        script.host.wait(62);
-        assert_eq!(script.host.counts(), [0, reused.into(), 0]);
-    }
-}
-
-#[test]
-fn dropping_a_listener_resets_its_queue_and_spares_what_was_accepted() {
-    let (mut script, socket) = Script::established();
-    let reset = script.segment(RST);
-    script.peer_port += 1;
-    script.handshake();
-    assert_eq!(
-        script
-            .host
-            .stack
-            .unlisten(script.host.now, &script.listener),
-        [socket.path]
-    );
-    assert_eq!(flags(&script.seen()), [RST | ACK]);
-    assert_eq!(script.host.stack.take_ended_survivors(), []);
-    script.exchange(&reset);
-    assert_eq!(script.host.stack.take_ended_survivors(), [socket.path]);
-}
-
-#[test]
 fn a_silent_peer_is_given_up_on_only_while_it_owes_an_answer() {
     let (mut script, socket) = Script::established();
     script.peer_port = PORT;
     let dialled = script.host.dial(&[PORT]).unwrap();
-    script.acknowledgement = script.seen()[0].sequence.wrapping_add(1);
+    let syn = script.seen().remove(0);
+    script.note_syn(&syn);
     script.send(SYN | ACK, b"");
     script.host.wait(100_000);
     assert_eq!(
@@ -197,31 +96,25 @@ fn a_silent_peer_is_given_up_on_only_while_it_owes_an_answer() {
 
 #[test]
 fn a_dial_is_refused_or_times_out() {
-    let outcome = |script: &Script, socket| {
-        script
-            .host
-            .stack
-            .poll_connected(socket, Waker::noop())
-            .map_err(|error| error.kind())
-    };
     let mut script = Script::new();
     script.peer_port = PORT;
     let (refused, ignored) = (
         script.host.dial(&[PORT]).unwrap(),
         script.host.dial(&[81]).unwrap(),
     );
-    script.acknowledgement = script.seen()[0].sequence.wrapping_add(1);
+    let syn = script.seen().remove(0);
+    script.note_syn(&syn);
     script.send(RST | ACK, b"");
     assert_eq!(
-        outcome(&script, &refused),
-        Poll::Ready(Err(ErrorKind::ConnectionRefused))
+        script.host.connected(&refused),
+        Some(Err(ErrorKind::ConnectionRefused))
     );
     script.host.wait(126);
-    assert_eq!(outcome(&script, &ignored), Poll::Pending);
+    assert_eq!(script.host.connected(&ignored), None);
     script.host.wait(2);
     assert_eq!(
-        outcome(&script, &ignored),
-        Poll::Ready(Err(ErrorKind::TimedOut))
+        script.host.connected(&ignored),
+        Some(Err(ErrorKind::TimedOut))
     );
 }
 
@@ -256,53 +149,97 @@ fn shutdown_wakes_a_blocked_reader_and_refuses_later_writes() {
 }
 
 #[test]
-fn the_first_packet_waits_for_its_neighbour() {
-    for addresses in [V4, V6] {
-        let mut host = Host::new(addresses, [HOST_MAC, PEER_MAC], Medium::default());
-        host.set_neighbours(&[]);
-        host.dial(&[1]).unwrap();
-        let asked: Vec<_> = host
-            .take_sent()
-            .iter()
-            .map(|frame| Packet::parse(frame).unwrap().content)
-            .collect();
-        assert!(
-            matches!(asked[..], [Content::Neighbour(question)] if question.kind == NeighbourKind::Solicitation(host.peer))
-        );
-
-        host.deliver(solicitation(
-            PEER_MAC,
-            host.peer,
-            host.address,
-            &mut Pool::default(),
-        ));
-        let [answer, syn] = <[Frame; 2]>::try_from(host.take_sent()).unwrap();
-        let Content::Neighbour(said) = Packet::parse(&answer).unwrap().content else {
-            panic!("{answer:?}")
-        };
-        assert_eq!(
-            (said.kind, said.address, said.mac),
-            (NeighbourKind::Advertisement, host.address, Some(HOST_MAC))
-        );
-        assert_eq!(
-            (&syn[..6], parse_ip(&syn).destination_port),
-            (&PEER_MAC[..], PORT)
-        );
+fn two_syns_that_cross_make_one_connection() {
+    for last in [ACK, SYN | ACK] {
+        let mut script = Script::new();
+        script.peer_port = PORT;
+        let socket = script.host.dial(&[PORT]).unwrap();
+        let ours = script.seen().remove(0);
+        let answer = script.syn().remove(0);
+        assert_eq!((answer.flags, answer.sequence), (SYN | ACK, ours.sequence));
+        let sequence = script.sequence.wrapping_sub(u32::from(last & SYN != 0));
+        script.exchange(&Sample {
+            sequence,
+            ..script.segment(last)
+        });
+        assert_eq!(script.host.connected(&socket), Some(Ok(())));
+        script.send(ACK, b"hello");
+        assert_eq!(script.host.read(&socket), Some(Ok(b"hello".into())));
     }
 }
 
 #[test]
-fn without_the_switch_what_is_for_another_host_or_from_none_draws_no_answer() {
-    let mut script = Script::new();
-    let mut samples = [(); 4].map(|()| script.segment(SYN));
-    samples[0].macs.1 = [2; 6];
-    samples[1].to.set_ip([198, 51, 100, 9].into());
-    samples[2].from.set_ip([127, 0, 0, 1].into());
-    samples[3].from.set_ip(script.host.address);
-    assert!(
-        samples
-            .iter()
-            .all(|sample| script.exchange(sample).is_empty())
+fn two_fins_that_cross_end_in_time_wait() {
+    let (mut script, socket) = Script::established();
+    script.host.finish(&socket);
+    assert_eq!(flags(&script.seen()), [FIN]);
+    assert_eq!(flags(&script.send(FIN, b"")), [ACK]);
+    assert_eq!(flags(&script.after(300)), [FIN]);
+    script.acknowledge(1);
+    script.send(ACK, b"");
+    assert_eq!(
+        (script.host.read(&socket), script.host.counts()),
+        (Some(Ok(vec![])), [0, 0, 1])
     );
-    assert_eq!(script.host.counts(), [0, 0, 0]);
+}
+
+#[test]
+fn what_was_written_is_delivered_before_unread_data_resets_the_peer() {
+    let mut script = Script::new();
+    script.window = 0;
+    let socket = script.open();
+    script.send(ACK, b"unread");
+    script.host.write(&socket, b"farewell").unwrap();
+    script.host.close(socket);
+    assert_eq!(flags(&script.send(ACK, b"more")), [ACK]);
+    script.window = 1000;
+    assert_eq!(script.draws(&script.segment(ACK)), [(0, 8)]);
+    script.acknowledge(8);
+    assert_eq!(flags(&script.send(ACK, b"")), [RST | ACK]);
+}
+
+#[test]
+fn a_window_that_opens_after_both_sides_closed_is_used_at_once() {
+    let (mut script, socket) = Script::established();
+    script.window = 0;
+    script.send(FIN, b"");
+    script.host.write(&socket, b"farewell").unwrap();
+    script.host.close(socket);
+    script.window = 1000;
+    let sent = script.send(ACK, b"");
+    assert_eq!((flags(&sent), sent[0].len), (vec![FIN], 8));
+}
+
+#[test]
+fn a_connection_dropped_against_a_peer_that_never_reads_is_freed_after_two_minutes() {
+    let mut script = Script::new();
+    script.window = 0;
+    let socket = script.open();
+    script.host.write(&socket, pattern(0, CHUNK)).unwrap();
+    script.host.close(socket);
+    for _ in 0..119 {
+        script.after(1000);
+        script.send(ACK, b"");
+    }
+    assert_eq!(script.host.counts(), [0, 1, 0]);
+    assert_eq!(flags(&script.after(1000)).last(), Some(&(RST | ACK)));
+    script.host.wait(3);
+    assert_eq!((script.host.counts(), script.host.memory()), ([0; 3], 0));
+}
+
+#[test]
+fn keep_alive_spares_a_peer_that_answers_and_finds_one_that_is_gone() {
+    let (mut script, socket) = Script::established();
+    let host = &script.host;
+    host.stack.configure(host.now, &socket, |options| {
+        options.keepalive.enabled = true
+    });
+    assert!(script.after(7_199_999).is_empty());
+    let probe = script.after(1).remove(0);
+    assert_eq!(probe.sequence.wrapping_add(1), script.acknowledgement);
+    script.send(ACK, b"");
+    assert_eq!(flags(&script.after(7_200_000 + 9 * 75_000 - 1)), [ACK; 9]);
+    assert_eq!(script.host.read(&socket), None);
+    script.after(1);
+    assert_eq!(script.host.read(&socket), Some(Err(ErrorKind::TimedOut)));
 }

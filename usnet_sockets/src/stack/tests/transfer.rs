@@ -1,156 +1,279 @@
-//! Two stacks echo data over a simulated link.
+//! Whole streams over the simulated network.
 
-use std::net::Shutdown;
+use proptest::prelude::*;
 
+use super::network::{Conditions, Network, delay};
 use super::*;
 
-/// Echoes `len` bytes, closes from both sides, and returns the virtual time that it took.
-fn echo([server, client]: [&str; 2], medium: Medium, len: usize) -> Duration {
-    let mut hosts = [
-        Host::new([server, client], [HOST_MAC, PEER_MAC], medium),
-        Host::new(
-            [client, server],
-            [PEER_MAC, HOST_MAC],
-            Medium {
-                seed: !medium.seed,
-                ..medium
-            },
-        ),
-    ];
-    let start = hosts[0].now;
-    let listener = hosts[0].stack.listen(&[hosts[0].address], PORT);
-    let dialled = hosts[1].dial(&[40_000]).unwrap();
-    let data: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();
-    let (mut unsent, mut echoed, mut in_server) = (&data[..], Vec::new(), Vec::new());
-    let (mut accepted, mut finished) = (None, false);
+/// More than any test gets through.
+const ENDLESS: usize = usize::MAX;
 
-    while !finished {
-        let [server, client] = &mut hosts;
-        let before = (unsent.len(), echoed.len(), in_server.len());
-        if !unsent.is_empty()
-            && client
-                .stack
-                .poll_connected(&dialled, Waker::noop())
-                .is_ready()
-        {
-            unsent = &unsent[client.write(&dialled, unsent).unwrap()..];
-            if unsent.is_empty() {
-                client
-                    .stack
-                    .shutdown(client.now, &dialled, Shutdown::Write)
-                    .unwrap();
-            }
-        }
-        accepted = accepted.or_else(|| accept(&listener));
-        if let Some(socket) = &accepted {
-            if in_server.is_empty() {
-                match server.read(socket).map(Result::unwrap) {
-                    Some(bytes) if bytes.is_empty() => {
-                        server.stack.close(server.now, &accepted.take().unwrap())
-                    }
-                    bytes => in_server = bytes.unwrap_or_default(),
-                }
-            } else {
-                in_server.drain(..server.write(socket, &in_server).unwrap());
-            }
-        }
-        if let Some(bytes) = client.read(&dialled).map(Result::unwrap) {
-            finished = bytes.is_empty();
-            echoed.extend(bytes);
-        }
-
-        let (down, up) = (server.take_sent(), client.take_sent());
-        let idle = down.is_empty()
-            && up.is_empty()
-            && before == (unsent.len(), echoed.len(), in_server.len());
-        client.deliver(down);
-        server.deliver(up);
-        let mut now = server.now + Duration::from_micros(100);
-        let deadline = hosts
+/// The bits a second that each connection's client reads in the next so many seconds.
+fn rates(network: &mut Network, seconds: u64) -> Vec<f64> {
+    let read = |network: &Network| {
+        network
+            .connections
             .iter()
-            .filter_map(|host| host.stack.handle_timers(host.now))
-            .min();
-        if idle && !finished && hosts.iter_mut().all(|host| host.sent.prepare_to_sleep()) {
-            now = now.max(deadline.expect("stalled with no timer"));
-        }
-        hosts.iter_mut().for_each(|host| host.now = now);
-        assert!(
-            now - start < Duration::from_secs(600),
-            "seed {} stalled after {} bytes",
-            medium.seed,
-            echoed.len()
-        );
-    }
-    assert!(echoed == data, "the echo differs");
-    hosts[0].now - start
+            .map(|ends| ends[1].read)
+            .collect::<Vec<_>>()
+    };
+    let before = read(network);
+    network.run(seconds);
+    read(network)
+        .iter()
+        .zip(before)
+        .map(|(after, before)| (after - before) as f64 * 8.0 / seconds as f64)
+        .collect()
 }
 
 #[test]
-fn megabytes_are_echoed_with_and_without_offloads_and_never_wait_for_a_timeout() {
+fn on_a_clean_path_nothing_waits_for_a_timeout_or_is_sent_twice() {
     for addresses in [V4, V6] {
         for capabilities in [Capabilities::plain(1500), Capabilities::offloading(1500)] {
-            let took = echo(
+            let mut network = Network::new(
                 addresses,
-                Medium {
+                Setup {
                     capabilities,
-                    ..Medium::default()
+                    ..Setup::default()
                 },
-                3_000_000,
+                delay(1),
+                0,
             );
-            assert!(took < Duration::from_secs(1), "{took}");
+            network.connect([3_000_000; 2]);
+            assert!(network.complete() < Duration::from_millis(40));
+            assert_eq!(network.pipes.map(|pipe| pipe.offered), [3_000_000; 2]);
         }
     }
 }
 
 #[test]
 fn a_full_queue_delays_frames_and_loses_none() {
-    let took = echo(
+    let mut network = Network::new(
         V4,
-        Medium {
+        Setup {
             capacity: 8,
-            ..Medium::default()
+            ..Setup::default()
         },
-        500_000,
+        delay(1),
+        0,
     );
-    assert!(took < Duration::from_secs(1), "{took}");
+    network.connect([500_000, 0]);
+    assert!(network.complete() < Duration::from_millis(100));
+    assert!(network.pipes[0].offered <= 500_000 + 2 * MSS);
 }
 
 #[test]
-fn data_survives_loss_duplication_and_reordering() {
-    let faults = Faults {
-        loss: 0.02,
-        duplication: 0.02,
-        reordering: 0.05,
+fn a_reduced_mtu_is_kept_to() {
+    let mut network = Network::new(
+        V4,
+        limited(Limits {
+            mtu_reduction: 100,
+            ..Limits::default()
+        }),
+        delay(1),
+        0,
+    );
+    network.connect([100_000, 0]);
+    network.complete();
+    assert_eq!(network.pipes[0].largest, MSS - 100);
+}
+
+#[test]
+fn a_stream_may_be_longer_than_the_space_of_sequence_numbers() {
+    let setup = Setup {
+        capabilities: Capabilities::offloading(1500),
+        limits: Limits {
+            max_window: 256 << 10,
+            ..Limits::default()
+        },
+        ..Setup::default()
     };
-    for seed in 0..40 {
-        echo(
-            [V4, V6][seed as usize % 2],
-            Medium {
-                faults,
-                seed,
-                ..Medium::default()
-            },
-            200_000,
+    let mut network = Network::new(V4, setup, delay(1), 0);
+    network.connect([(1 << 32) + 1_000_000, 0]);
+    network.complete();
+}
+
+/// A connection that has got up to speed on 10 Gbit/s with a round trip of 100 ms.
+fn long_and_fat() -> Network {
+    let (capabilities, bottleneck) = (
+        Capabilities::offloading(1500),
+        Some((10_000_000_000, Duration::from_secs(1))),
+    );
+    let mut network = Network::new(
+        V4,
+        Setup {
+            capabilities,
+            ..Setup::default()
+        },
+        Conditions {
+            bottleneck,
+            ..delay(50)
+        },
+        1,
+    );
+    network.connect([ENDLESS, 0]);
+    network.run(2);
+    network
+}
+
+#[test]
+fn one_connection_fills_a_window_of_four_megabytes() {
+    let each_round_trip = rates(&mut long_and_fat(), 1)[0] / 8.0 / 10.0;
+    assert!(each_round_trip >= 4_000_000.0, "{each_round_trip}");
+}
+
+/// Mathis and others, "The macroscopic behavior of the TCP congestion avoidance algorithm".
+#[test]
+fn at_one_percent_loss_the_rate_is_what_theory_gives_for_reno() {
+    let theory = 1.22 * MSS as f64 * 8.0 / 0.02 / 0.01_f64.sqrt();
+    for (stripped, least) in [(&[][..], 0.9), (&[3, 4], 0.6)] {
+        let conditions = Conditions {
+            loss: 0.01,
+            stripped,
+            ..delay(10)
+        };
+        let mut network = Network::new(V4, Setup::default(), conditions, 1);
+        network.connect([ENDLESS, 0]);
+        let share = rates(&mut network, 60)[0] / theory;
+        assert!(
+            (least..1.3).contains(&share),
+            "{share} without {stripped:?}"
         );
     }
 }
 
 #[test]
-fn any_buffer_size_and_a_reduced_mtu_work() {
-    for buffer_len in [1024, 65_535, 65_536, 500_000] {
-        let limits = Limits {
-            buffer_len,
-            backlog: 1,
-            mtu_reduction: 100,
-        };
-        echo(
-            V4,
-            Medium {
-                limits,
-                capabilities: Capabilities::plain(1400),
-                ..Medium::default()
+fn reordering_is_not_taken_for_loss() {
+    let bottleneck = Some((20_000_000, Duration::from_secs(10)));
+    let mut network = Network::new(
+        V4,
+        Setup::default(),
+        Conditions {
+            reordering: 0.05,
+            bottleneck,
+            ..delay(10)
+        },
+        1,
+    );
+    network.connect([10_000_000, 0]);
+    assert!(network.complete() < Duration::from_secs(5));
+    assert!(
+        network.pipes[0].offered < 10_050_000,
+        "{}",
+        network.pipes[0].offered
+    );
+}
+
+#[test]
+fn slow_start_ends_before_a_deep_queue_overflows() {
+    let bottleneck = Some((20_000_000, Duration::from_millis(400)));
+    let mut network = Network::new(
+        V4,
+        Setup::default(),
+        Conditions {
+            bottleneck,
+            ..delay(20)
+        },
+        1,
+    );
+    network.connect([5_000_000, 0]);
+    assert!(network.complete() < Duration::from_millis(2500));
+    assert!(
+        network.pipes[0].offered <= 5_000_000 + MSS,
+        "{}",
+        network.pipes[0].offered
+    );
+}
+
+#[test]
+fn cubic_regains_a_wide_window_far_sooner_than_reno_would() {
+    let mut network = long_and_fat();
+    let full = rates(&mut network, 1)[0];
+    // Slow start has left the window at twice what can be used.
+    for _ in 0..3 {
+        network.pipes[0].conditions.loss = 0.3;
+        network.run_until(Duration::from_millis(100), |_| false);
+        network.pipes[0].conditions.loss = 0.0;
+        network.run(1);
+    }
+    assert!(rates(&mut network, 1)[0] < 0.8 * full);
+    // Reno adds a segment each round trip, and would take over a minute.
+    network.run(25);
+    assert!(rates(&mut network, 1)[0] > 0.95 * full);
+}
+
+#[test]
+fn connections_that_start_apart_come_to_share_a_bottleneck_evenly_and_fill_it() {
+    let bottleneck = Some((10_000_000, Duration::from_millis(40)));
+    let mut network = Network::new(
+        V4,
+        Setup::default(),
+        Conditions {
+            bottleneck,
+            ..delay(20)
+        },
+        1,
+    );
+    for _ in 0..4 {
+        network.connect([ENDLESS, 0]);
+        network.run(5);
+    }
+    let rates = rates(&mut network, 60);
+    let sum: f64 = rates.iter().sum();
+    let jains_index = sum * sum / (4.0 * rates.iter().map(|rate| rate * rate).sum::<f64>());
+    assert!(sum > 9_000_000.0 && jains_index > 0.95, "{rates:?}");
+}
+
+fn conditions() -> impl Strategy<Value = Conditions> {
+    let chance = |most: f64| prop_oneof![Just(0.0), 0.0..most];
+    let bottleneck = prop::option::of((
+        1_000_000..100_000_000_u64,
+        (1..100_u64).prop_map(Duration::from_millis),
+    ));
+    let narrow = prop::option::weighted(0.2, (1280..1500_u16, any::<bool>()));
+    let stripped = prop::sample::select(vec![&[][..], &[], &[2], &[3], &[4], &[3, 4]]);
+    (
+        1..100_u64,
+        bottleneck,
+        [chance(0.1), chance(0.1), chance(0.3)],
+        narrow,
+        stripped,
+    )
+        .prop_map(
+            |(milliseconds, bottleneck, [loss, duplication, reordering], narrow, stripped)| {
+                Conditions {
+                    bottleneck,
+                    loss,
+                    duplication,
+                    reordering,
+                    narrow,
+                    stripped,
+                    ..delay(milliseconds)
+                }
             },
-            300_000,
-        );
+        )
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn on_any_path_every_byte_arrives_and_nothing_is_left_behind(
+        conditions in conditions(),
+        addresses in prop::sample::select(&[V4, V6][..]),
+        max_window in prop::sample::select(&[4 << 20, 4 << 20, 65_536, 10_000, 1024][..]),
+        memory in prop::sample::select(&[1 << 30, 1 << 20, 1 << 16][..]),
+        lens in prop::collection::vec([0..200_000_usize, 0..200_000], 1..4),
+        pause in 0..4_u64,
+        seed: u64,
+    ) {
+        let setup = limited(Limits { max_window, memory, ..Limits::default() });
+        let mut network = Network::new(addresses, setup, conditions, seed);
+        lens.into_iter().for_each(|lens| network.connect(lens)[0].paused = true);
+        network.run(pause);
+        network.connections.iter_mut().for_each(|ends| ends[0].paused = false);
+        network.complete();
+        network.run(200);
+        prop_assert_eq!(network.hosts.map(|host| (host.counts(), host.memory())), [([0; 3], 0); 2]);
     }
 }

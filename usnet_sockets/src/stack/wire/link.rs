@@ -5,12 +5,12 @@ use std::net::IpAddr;
 
 use smoltcp::time::Instant;
 use usnet_devices::control::Interface;
-use usnet_devices::packet::{Neighbour, NeighbourKind, Packet, advertisement};
+use usnet_devices::packet::{Neighbour, NeighbourKind, Packet, Tuple, advertisement, solicitation};
 use usnet_devices::queue::{Full, Transmit, Wakeup};
 use usnet_devices::{Frame, Offload, Pool, offload};
 
 use super::dhcp::Dhcp;
-use super::neighbours::Neighbours;
+use super::neighbours::{Due, Neighbours};
 use super::routes::Routes;
 use crate::stack::connection::RETRY;
 
@@ -127,6 +127,27 @@ impl Link {
         }
     }
 
+    pub(super) fn ask(&mut self, source: IpAddr, hop: IpAddr, pool: &mut Pool) {
+        if let Some(question) = solicitation(self.interface.mac, source, hop, pool) {
+            self.send(question, pool);
+        }
+    }
+
+    /// Repeats the questions that are due, and adds to `unreachable` the flows that wait in vain.
+    pub(super) fn ask_again(
+        &mut self,
+        now: Instant,
+        unreachable: &mut Vec<Tuple>,
+        pool: &mut Pool,
+    ) {
+        while let Some(due) = self.neighbours.pop_due(now, pool) {
+            match due {
+                Due::Ask { source, hop } => self.ask(source, hop, pool),
+                Due::Unreachable(tuples) => unreachable.extend(tuples),
+            }
+        }
+    }
+
     /// Runs the DHCP client, if there is one, on an answer or an ARP reply.
     pub(super) fn run_dhcp(&mut self, now: Instant, frame: Option<&[u8]>, pool: &mut Pool) {
         let Some((frames, lease)) = self.dhcp.as_mut().map(|dhcp| dhcp.poll(now, frame)) else {
@@ -198,9 +219,6 @@ impl Link {
         let lease_due = |link: &mut Self| link.dhcp.as_mut().and_then(|dhcp| dhcp.deadline(now));
         if lease_due(self).is_some_and(|due| due <= now) {
             self.run_dhcp(now, None, pool);
-        }
-        for question in self.neighbours.poll(now, self.interface.mac, pool) {
-            self.send(question, pool);
         }
         let all_queued = self.send_backlog(pool);
         if std::mem::take(&mut self.unflushed)

@@ -10,7 +10,6 @@ use std::net::IpAddr;
 use std::num::NonZeroU16;
 
 use smoltcp::time::Instant;
-use smoltcp::wire::TcpRepr;
 use usnet_devices::control::Interface;
 use usnet_devices::os::network::{Route, StaticNeighbour};
 use usnet_devices::packet::{
@@ -20,7 +19,7 @@ use usnet_devices::packet::{
 use usnet_devices::queue::{Transmit, Wakeup};
 use usnet_devices::{Offload, Pool, TransportChecksum, checksum};
 
-use super::segment;
+use super::segment::{self, Header};
 pub(super) use dhcp::CLIENT_PORT as DHCP_PORT;
 use link::Link;
 pub(crate) use link::{Addressing, Subnets};
@@ -57,6 +56,17 @@ fn find(links: &mut [Link], interface: u32) -> Option<&mut Link> {
     links
         .iter_mut()
         .find(|link| link.interface.index == interface)
+}
+
+/// The next hop and its link. `kernels` are the routes of a link that has none of its own.
+fn route<'a>(
+    links: &'a mut [Link],
+    kernels: &Routes,
+    path: &Path,
+) -> Option<(IpAddr, &'a mut Link)> {
+    let link = find(links, path.interface)?;
+    let routes = link.own.as_ref().map_or(kernels, |(_, routes)| routes);
+    Some((routes.next_hop(path.interface, path.tuple.remote)?, link))
 }
 
 impl Wire {
@@ -176,50 +186,43 @@ impl Wire {
     }
 
     /// The most payload that a segment can carry on the path's interface.
-    pub(super) fn mss(&mut self, path: &Path) -> Option<u16> {
-        let mtu = find(&mut self.links, path.interface)?
-            .interface
-            .mtu
-            .min(65_535);
-        Some(
-            mtu.saturating_sub(self.mtu_reduction + segment::ip_header_len(&path.tuple) + 20)
-                .max(48) as u16,
-        )
+    pub(super) fn mss(&mut self, path: &Path) -> Option<usize> {
+        let mtu = find(&mut self.links, path.interface)?.interface.mtu;
+        Some(segment::mss_for(
+            &path.tuple,
+            mtu.saturating_sub(self.mtu_reduction),
+        ))
     }
 
     pub(super) fn has_room(&mut self, interface: u32) -> bool {
         find(&mut self.links, interface).is_none_or(|link| link.send_backlog(&mut self.pool))
     }
 
-    pub(super) fn send_segment(&mut self, now: Instant, path: &Path, segment: &TcpRepr<'_>) {
-        let len = segment::ip_header_len(&path.tuple) + segment.buffer_len();
-        self.send(now, path, len, u16::MAX, |packet| {
-            segment::write(&path.tuple, segment, packet);
-        });
+    pub(super) fn send_header(&mut self, now: Instant, path: &Path, header: &Header) {
+        self.send(now, path, header, [&[], &[]], 0);
     }
 
-    /// Has `fill` write a TCP packet of `len` bytes, and sends it in segments of `mss`.
-    pub(super) fn send<R>(
+    /// Sends `payload`, which is in two parts, in segments of `mss` bytes.
+    pub(super) fn send(
         &mut self,
         now: Instant,
         path: &Path,
-        len: usize,
-        mss: u16,
-        fill: impl FnOnce(&mut [u8]) -> R,
-    ) -> R {
+        header: &Header,
+        payload: [&[u8]; 2],
+        mss: usize,
+    ) {
         let Path { interface, tuple } = *path;
-        let mut frame = self.pool.take(ETHERNET_HEADER_LEN + len);
-        let result = fill(&mut frame[ETHERNET_HEADER_LEN..]);
-        let routed = find(&mut self.links, interface).and_then(|link| {
-            let routes = link.own.as_ref().map_or(&self.routes, |(_, routes)| routes);
-            Some((routes.next_hop(interface, tuple.remote)?, link))
-        });
-        let Some((hop, link)) = routed else {
-            self.pool.recycle(frame);
-            return result;
+        let Some((hop, link)) = route(&mut self.links, &self.routes, path) else {
+            return;
         };
-
         let start = ETHERNET_HEADER_LEN + segment::ip_header_len(&tuple);
+        let len = payload[0].len() + payload[1].len();
+        let mut frame = self.pool.take(start + header.header_len() + len);
+        segment::write(&tuple, header, &mut frame[ETHERNET_HEADER_LEN..]);
+        let (first, second) = frame[start + header.header_len()..].split_at_mut(payload[0].len());
+        first.copy_from_slice(payload[0]);
+        second.copy_from_slice(payload[1]);
+
         let place = TransportChecksum {
             start: start as u16,
             field: TransportChecksum::TCP_FIELD,
@@ -231,11 +234,18 @@ impl Wire {
             (frame.len() - start) as u16,
         );
         frame[start + usize::from(place.field)..][..2].copy_from_slice(&partial.to_be_bytes());
-        let large = NonZeroU16::new(mss).filter(|_| frame.len() - start > 20 + usize::from(mss));
+        let large = NonZeroU16::new(mss as u16).filter(|_| len > mss);
         frame.offload = large.map_or(Offload::Partial(place), |mss| Offload::Segments(place, mss));
 
-        let fixed = self.fixed.get(&(interface, hop)).copied();
-        let mac = fixed.or_else(|| link.neighbours.resolve(now, hop, tuple.local));
+        let (mac, ask) = match self.fixed.get(&(interface, hop)) {
+            Some(&fixed) => (Some(fixed), false),
+            None => link
+                .neighbours
+                .resolve(now, hop, tuple.local, &mut self.pool),
+        };
+        if ask {
+            link.ask(tuple.local, hop, &mut self.pool);
+        }
         write_ethernet_header(
             &mut frame,
             link.interface.mac,
@@ -244,9 +254,24 @@ impl Wire {
         );
         match mac {
             Some(_) => link.send(frame, &mut self.pool),
-            None => link.neighbours.hold(hop, frame, &mut self.pool),
+            None => link.neighbours.hold(hop, tuple, frame, &mut self.pool),
         }
-        result
+    }
+
+    /// Notes that the path's next hop may have gone, or changed its Ethernet address.
+    pub(super) fn doubt(&mut self, now: Instant, path: &Path) {
+        if let Some((hop, link)) = route(&mut self.links, &self.routes, path) {
+            link.neighbours.doubt(now, hop);
+        }
+    }
+
+    /// Asks again for the neighbours that have not answered. Returns the flows of those given up on.
+    pub(super) fn ask_again(&mut self, now: Instant) -> Vec<Tuple> {
+        let mut unreachable = Vec::new();
+        for link in &mut self.links {
+            link.ask_again(now, &mut unreachable, &mut self.pool);
+        }
+        unreachable
     }
 
     /// Sends all that can be sent, and returns when this should be called again at the latest.

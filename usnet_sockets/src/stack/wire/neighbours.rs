@@ -1,17 +1,18 @@
 //! The Ethernet addresses of the next hops on one interface, and the frames that wait for them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use smoltcp::time::{Duration, Instant};
-use usnet_devices::packet::{Mac, solicitation};
-use usnet_devices::{Frame, Pool};
+use usnet_devices::packet::{Mac, Tuple};
+use usnet_devices::{Frame, MAX_FRAME_LEN, Pool};
 
 /// The most neighbours that are known, and that are being asked for.
 const MAX_KNOWN: usize = 4096;
-const MAX_QUESTIONS: usize = 256;
-/// The most frames that wait for answers, in all.
-const MAX_WAITING: usize = 1024;
+const MAX_QUESTIONS: usize = 1024;
+/// The most bytes of buffers that wait for one answer, and for all.
+const MAX_WAITING_EACH: usize = 2 << 20;
+const MAX_WAITING: usize = 8 << 20;
 /// RFC 4861 §10: `REACHABLE_TIME`, `RETRANS_TIMER` and `MAX_MULTICAST_SOLICIT`.
 const FRESH: Duration = Duration::from_secs(30);
 const ASK_INTERVAL: Duration = Duration::from_secs(1);
@@ -21,88 +22,148 @@ struct Question {
     /// The address of ours in whose name we ask.
     source: IpAddr,
     asked: u8,
-    next: Instant,
-    waiting: Vec<Frame>,
+    due: Instant,
+    waiting: Vec<(Tuple, Frame)>,
+    weight: usize,
 }
 
-/// Only addresses that we have asked for are learned, so a peer cannot fill the table.
+/// Only addresses that we have asked for are learned, so a peer cannot fill the table. When there
+/// are too many questions, the one that has been unanswered for longest makes room.
 #[derive(Default)]
 pub(super) struct Neighbours {
-    /// With the time of the last answer.
+    /// With the time until which each is trusted.
     known: BTreeMap<IpAddr, (Mac, Instant)>,
     questions: BTreeMap<IpAddr, Question>,
-    waiting: usize,
+    schedule: BTreeSet<(Instant, IpAddr)>,
+    weight: usize,
+}
+
+/// What [`Neighbours::pop_due`] has found.
+pub(super) enum Due {
+    Ask {
+        source: IpAddr,
+        hop: IpAddr,
+    },
+    /// These flows' next hop has not answered.
+    Unreachable(Vec<Tuple>),
 }
 
 impl Neighbours {
-    /// The address to send to. If it is unknown or old, [`Self::poll`] will ask for it.
-    pub(super) fn resolve(&mut self, now: Instant, hop: IpAddr, source: IpAddr) -> Option<Mac> {
-        let known = self.known.get(&hop);
-        if known.is_none_or(|&(_, heard)| now >= heard + FRESH)
-            && self.questions.len() < MAX_QUESTIONS
-        {
-            self.questions.entry(hop).or_insert(Question {
+    /// The address to send to, and whether the caller is to ask for it because it is unknown or old.
+    pub(super) fn resolve(
+        &mut self,
+        now: Instant,
+        hop: IpAddr,
+        source: IpAddr,
+        pool: &mut Pool,
+    ) -> (Option<Mac>, bool) {
+        let known = self.known.get(&hop).copied();
+        let ask = known.is_none_or(|(_, until)| now >= until) && !self.questions.contains_key(&hop);
+        if ask {
+            if self.questions.len() == MAX_QUESTIONS {
+                self.evict(pool);
+            }
+            let question = Question {
                 source,
-                asked: 0,
-                next: now,
+                asked: 1,
+                due: now + ASK_INTERVAL,
                 waiting: Vec::new(),
-            });
+                weight: 0,
+            };
+            self.schedule.insert((question.due, hop));
+            self.questions.insert(hop, question);
         }
-        known.map(|&(mac, _)| mac)
+        (known.map(|(mac, _)| mac), ask)
     }
 
-    /// Keeps a frame until `hop` answers, if there is room.
-    pub(super) fn hold(&mut self, hop: IpAddr, frame: Frame, pool: &mut Pool) {
+    /// Has the next frame for `hop` ask for it, unless it has only just answered.
+    pub(super) fn doubt(&mut self, now: Instant, hop: IpAddr) {
+        if let Some((_, until)) = self
+            .known
+            .get_mut(&hop)
+            .filter(|(_, until)| *until + ASK_INTERVAL <= now + FRESH)
+        {
+            *until = now;
+        }
+    }
+
+    /// Keeps a frame of `tuple` until `hop` answers, if there is room.
+    pub(super) fn hold(&mut self, hop: IpAddr, tuple: Tuple, frame: Frame, pool: &mut Pool) {
+        let weight = if frame.len() <= 2048 {
+            2048
+        } else {
+            MAX_FRAME_LEN
+        };
         match self.questions.get_mut(&hop) {
-            Some(question) if self.waiting < MAX_WAITING => {
-                self.waiting += 1;
-                question.waiting.push(frame);
+            Some(question) if question.weight + weight <= MAX_WAITING_EACH => {
+                question.waiting.push((tuple, frame));
+                question.weight += weight;
+                self.weight += weight;
             }
             _ => pool.recycle(frame),
         }
+        while self.weight > MAX_WAITING {
+            self.evict(pool);
+        }
+    }
+
+    fn evict(&mut self, pool: &mut Pool) {
+        if let Some(&(_, hop)) = self.schedule.first() {
+            self.give_up(hop, pool);
+        }
+    }
+
+    fn give_up(&mut self, hop: IpAddr, pool: &mut Pool) -> Vec<Tuple> {
+        let waiting = self.withdraw(hop).into_iter().flatten();
+        waiting
+            .map(|(tuple, frame)| {
+                pool.recycle(frame);
+                tuple
+            })
+            .collect()
+    }
+
+    fn withdraw(&mut self, hop: IpAddr) -> Option<Vec<(Tuple, Frame)>> {
+        let question = self.questions.remove(&hop)?;
+        self.schedule.remove(&(question.due, hop));
+        self.weight -= question.weight;
+        Some(question.waiting)
     }
 
     /// Takes a neighbour's word, and returns the frames that were waiting for it.
-    pub(super) fn learn(&mut self, now: Instant, address: IpAddr, mac: Mac) -> Vec<Frame> {
-        let question = self.questions.remove(&address);
-        if question.is_some() || self.known.contains_key(&address) {
-            self.known.insert(address, (mac, now));
+    pub(super) fn learn(
+        &mut self,
+        now: Instant,
+        address: IpAddr,
+        mac: Mac,
+    ) -> impl Iterator<Item = Frame> + use<> {
+        let waiting = self.withdraw(address);
+        if waiting.is_some() || self.known.contains_key(&address) {
+            self.known.insert(address, (mac, now + FRESH));
         }
         if self.known.len() > MAX_KNOWN
-            && let Some((&oldest, _)) = self.known.iter().min_by_key(|(_, (_, heard))| heard)
+            && let Some((&oldest, _)) = self.known.iter().min_by_key(|(_, (_, until))| until)
         {
             self.known.remove(&oldest);
         }
-        let waiting = question.map_or_else(Vec::new, |question| question.waiting);
-        self.waiting -= waiting.len();
-        waiting
+        waiting.into_iter().flatten().map(|(_, frame)| frame)
     }
 
-    /// Returns the questions that are due, and forgets the neighbours that never answered.
-    pub(super) fn poll(&mut self, now: Instant, our_mac: Mac, pool: &mut Pool) -> Vec<Frame> {
-        let mut frames = Vec::new();
-        self.questions.retain(|&hop, question| {
-            if now < question.next {
-                return true;
-            }
-            if question.asked == MAX_ASKED {
-                self.known.remove(&hop);
-                self.waiting -= question.waiting.len();
-                question
-                    .waiting
-                    .drain(..)
-                    .for_each(|frame| pool.recycle(frame));
-                return false;
-            }
-            question.asked += 1;
-            question.next = now + ASK_INTERVAL;
-            frames.extend(solicitation(our_mac, question.source, hop, pool));
-            true
-        });
-        frames
+    pub(super) fn pop_due(&mut self, now: Instant, pool: &mut Pool) -> Option<Due> {
+        let &(due, hop) = self.schedule.first().filter(|&&(due, _)| due <= now)?;
+        let question = self.questions.get_mut(&hop)?;
+        if question.asked == MAX_ASKED {
+            self.known.remove(&hop);
+            return Some(Due::Unreachable(self.give_up(hop, pool)));
+        }
+        (question.asked, question.due) = (question.asked + 1, now + ASK_INTERVAL);
+        self.schedule.remove(&(due, hop));
+        self.schedule.insert((question.due, hop));
+        let source = question.source;
+        Some(Due::Ask { source, hop })
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.questions.values().map(|question| question.next).min()
+        self.schedule.first().map(|&(due, _)| due)
     }
 }

@@ -152,3 +152,15 @@ fn a_further_mac_is_the_hosts_and_a_kernel_that_takes_no_part_gets_nothing() {
         assert_eq!(case.switch.audience(Audience::All, Link::Nic).count(), 0);
     });
 }
+
+#[test]
+fn an_icmp_error_goes_to_the_endpoint_whose_packet_it_quotes_and_never_to_the_kernel() {
+    for_both_versions(|mut case| {
+        case.claim(tcp(case.any, 80), ALICE);
+        case.kernel_connects(40_000);
+        for (port, expected) in [(80, TO_ALICE), (81, UNSOLICITED), (40_000, UNSOLICITED)] {
+            let error = Sample::too_big(case.stranger, &case.outbound(port, ACK).frame(), 1300);
+            assert_eq!(case.judge(Link::Nic, &error.frame()), expected);
+        }
+    });
+}

@@ -1,0 +1,94 @@
+//! ICMP and ICMPv6 errors, and the packet of ours that each quotes.
+
+use std::net::IpAddr;
+
+use nix::errno::Errno;
+
+use super::{Ip, Transport, Tuple};
+
+/// An ICMP error about a packet that this host is said to have sent. Anyone can forge one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Complaint {
+    /// The quoted packet's flow. Its ports mean something only for TCP and UDP.
+    pub tuple: Tuple,
+    /// The four bytes after the ports, which in TCP are the sequence number.
+    pub sequence: u32,
+    /// What was wrong.
+    pub problem: Problem,
+}
+
+/// What a [`Complaint`] says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Problem {
+    /// The next link has only this MTU (RFC 1191, RFC 8201).
+    TooBig(u32),
+    /// The packet cannot be delivered, and Linux would tell a program so with this error.
+    Undeliverable(Errno),
+}
+
+impl Ip {
+    /// The error that `frame`, from which this was parsed, carries about a packet from its receiver.
+    pub fn complaint(&self, frame: &[u8]) -> Option<Complaint> {
+        if self.transport != Transport::Icmp {
+            return None;
+        }
+        let (header, quoted) = frame[self.segment()].split_first_chunk()?;
+        let (problem, local, remote, protocol, transport) = if self.source.is_ipv4() {
+            let ip: &[u8; 20] = quoted.first_chunk()?;
+            let (version, header_len) = (ip[0] >> 4, usize::from(ip[0] & 15) * 4);
+            // Only the first fragment has the ports.
+            if version != 4 || header_len < 20 || (ip[6] & 0x1f, ip[7]) != (0, 0) {
+                return None;
+            }
+            let address = |at| Some(IpAddr::from(*ip.get(at..)?.first_chunk::<4>()?));
+            let transport = quoted.get(header_len..)?;
+            (in_v4(header)?, address(12)?, address(16)?, ip[9], transport)
+        } else {
+            let (ip, transport) = quoted
+                .split_first_chunk::<40>()
+                .filter(|(ip, _)| ip[0] >> 4 == 6)?;
+            let address = |at| Some(IpAddr::from(*ip.get(at..)?.first_chunk::<16>()?));
+            (in_v6(header)?, address(8)?, address(24)?, ip[6], transport)
+        };
+        let &[a, b, c, d, ref sequence @ ..] = transport.first_chunk::<8>()?;
+        (local == self.destination).then_some(Complaint {
+            tuple: Tuple {
+                protocol,
+                local,
+                local_port: u16::from_be_bytes([a, b]),
+                remote,
+                remote_port: u16::from_be_bytes([c, d]),
+            },
+            sequence: u32::from_be_bytes(*sequence),
+            problem,
+        })
+    }
+}
+
+/// RFC 792 and RFC 1812 §5.2.7.1.
+fn in_v4(header: &[u8; 8]) -> Option<Problem> {
+    Some(Problem::Undeliverable(match *header {
+        [3, 4, .., high, low] => {
+            return Some(Problem::TooBig(u16::from_be_bytes([high, low]).into()));
+        }
+        [3, 0 | 6 | 9 | 11, ..] => Errno::ENETUNREACH,
+        [3, 2, ..] => Errno::ENOPROTOOPT,
+        [3, 3, ..] => Errno::ECONNREFUSED,
+        [3, ..] | [11, 0, ..] => Errno::EHOSTUNREACH,
+        [12, ..] => Errno::EPROTO,
+        _ => return None,
+    }))
+}
+
+/// RFC 4443 §3.
+fn in_v6(header: &[u8; 8]) -> Option<Problem> {
+    Some(Problem::Undeliverable(match *header {
+        [2, _, _, _, ref mtu @ ..] => return Some(Problem::TooBig(u32::from_be_bytes(*mtu))),
+        [1, 0, ..] => Errno::ENETUNREACH,
+        [1, 1 | 5 | 6, ..] => Errno::EACCES,
+        [1, 4, ..] => Errno::ECONNREFUSED,
+        [1 | 3, ..] => Errno::EHOSTUNREACH,
+        [4, ..] => Errno::EPROTO,
+        _ => return None,
+    }))
+}

@@ -1,0 +1,85 @@
+//! A smoltcp socket keeps its buffers for life. So to change their size, the connection is played
+//! to a new one.
+
+use smoltcp::socket::tcp::State;
+
+use super::{Engine, HEADROOM, Sizes};
+use crate::stack::memory::{Account, Block, SMALL, size_for};
+use crate::stack::segment::distance;
+
+/// How many bytes are carried over at a time.
+const PIECE: usize = 8192;
+
+impl Engine {
+    /// Whether either buffer has grown.
+    pub(in crate::stack::connection) fn is_large(&self) -> bool {
+        self.sizes.receive.max(self.sizes.send) > SMALL
+    }
+
+    /// Shrinks the buffers to what they have needed since the last call.
+    pub(in crate::stack::connection) fn trim(&mut self, account: &Account) {
+        let end = self
+            .held
+            .iter()
+            .fold(self.received, |end, range| end.max(range.end));
+        let now = Sizes {
+            receive: distance(self.read, end),
+            send: self.unsent,
+        };
+        let wanted = Sizes {
+            receive: size_for(self.peaks.receive).min(self.sizes.receive),
+            send: size_for(self.peaks.send).min(self.sizes.send),
+        };
+        self.peaks = now;
+        if wanted != self.sizes
+            && let Some(receive) = account.replacement(wanted.receive)
+            && let Some(send) = account.replacement(wanted.send)
+        {
+            self.move_to(receive, send);
+        }
+    }
+
+    /// Goes on in these buffers, which have room for all that the present ones hold.
+    pub(super) fn move_to(&mut self, receive: Block, send: Block) {
+        let (state, mut buffer) = (self.state(), [0; HEADROOM + PIECE]);
+        let mut new = Self::established(receive, send, self.read);
+        new.peaks = self.peaks;
+
+        while self.unsent > 0 {
+            let piece = &mut buffer[..HEADROOM + self.unsent.min(PIECE)];
+            self.pull(piece);
+            new.append(&piece[HEADROOM..]);
+        }
+
+        // What lies beyond a gap can be read only once that is filled, and anything will do for it.
+        let mut held = self.held.to_vec();
+        held.sort_unstable_by_key(|range| range.start);
+        for range in [self.read..self.received].into_iter().chain(held) {
+            while self.received < range.start {
+                let len = distance(self.received, range.start).min(PIECE);
+                self.receive(self.received, &mut buffer[..HEADROOM + len]);
+            }
+            while self.read < range.start {
+                let len = distance(self.read, range.start).min(PIECE);
+                self.read(&mut buffer[..len]);
+            }
+            for start in range.clone().step_by(PIECE) {
+                let piece = &mut buffer[..HEADROOM + distance(start, range.end).min(PIECE)];
+                self.read(&mut piece[HEADROOM..]);
+                new.receive(start, piece);
+            }
+        }
+
+        let steps: &[fn(&mut Self)] = match state {
+            State::CloseWait => &[Self::receive_fin],
+            State::LastAck => &[Self::receive_fin, Self::send_fin],
+            State::FinWait1 => &[Self::send_fin],
+            State::FinWait2 => &[Self::send_fin, Self::fin_acknowledged],
+            State::Closing => &[Self::send_fin, Self::receive_fin],
+            _ => &[],
+        };
+        steps.iter().for_each(|step| step(&mut new));
+        assert_eq!(new.state(), state);
+        *self = new;
+    }
+}

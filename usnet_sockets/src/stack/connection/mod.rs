@@ -1,0 +1,262 @@
+//! One TCP connection from its SYN to its end. A panic inside it ends it, and nothing else.
+
+mod calls;
+mod dial;
+mod engine;
+mod guard;
+mod keepalive;
+mod outlet;
+mod receiver;
+mod sender;
+mod stream;
+
+use std::mem;
+use std::panic::{self, AssertUnwindSafe};
+
+use nix::errno::Errno;
+use smoltcp::time::{Duration, Instant};
+use smoltcp::wire::{TcpControl, TcpSeqNumber};
+use usnet_devices::packet::Problem;
+
+use super::handshake::{Handshake, Offer};
+use super::memory::Account;
+use super::segment::{self, Header, Segment};
+pub(crate) use calls::Milestone;
+use dial::Dial;
+pub(crate) use keepalive::Keepalive;
+pub(super) use outlet::Outlet;
+use stream::Stream;
+
+/// How soon a queue that was full is tried again.
+pub(super) const RETRY: Duration = Duration::from_millis(1);
+
+/// What the program may set on a connection.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Options {
+    pub(crate) nodelay: bool,
+    pub(crate) keepalive: Keepalive,
+}
+
+/// What must be remembered of a connection that has ended.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Remains {
+    pub(super) sent: TcpSeqNumber,
+    pub(super) received: TcpSeqNumber,
+    /// Whether we closed first, and must answer if the peer repeats its FIN.
+    pub(super) time_wait: bool,
+}
+
+enum Phase {
+    Dialling(Dial),
+    Open(Box<Stream>),
+    /// With the stream for as long as that has data for the program.
+    Ended(Remains, Option<Box<Stream>>),
+}
+
+pub(super) struct Connection {
+    phase: Phase,
+    account: Account,
+    pub(super) options: Options,
+    /// The latest time that it was told. Threads read the clock before they get the lock.
+    clock: Instant,
+    was_established: bool,
+    read_shut: bool,
+    abandoned: bool,
+    reset_owed: bool,
+    /// Reported once, as the kernel does.
+    error: Option<Errno>,
+}
+
+impl Connection {
+    fn new(phase: Phase, account: Account, now: Instant) -> Self {
+        Self {
+            was_established: matches!(phase, Phase::Open(_)),
+            phase,
+            account,
+            options: Options::default(),
+            clock: now,
+            read_shut: false,
+            abandoned: false,
+            reset_owed: false,
+            error: None,
+        }
+    }
+
+    /// A connection whose next [`Self::transmit`] sends a SYN.
+    pub(super) fn dial(now: Instant, account: Account, ours: Offer) -> Self {
+        Self::new(Phase::Dialling(Dial::new(ours)), account, now)
+    }
+
+    /// The connection that `last` establishes. It is still to be given that segment.
+    pub(super) fn accept(
+        outlet: &mut Outlet<'_>,
+        account: Account,
+        handshake: &Handshake,
+        last: &Header,
+    ) -> Self {
+        let stream = Box::new(Stream::new(outlet, handshake, last));
+        Self::new(Phase::Open(stream), account, outlet.now)
+    }
+
+    fn contain<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        let result = panic::catch_unwind(AssertUnwindSafe(|| work(self)));
+        if result.is_err() {
+            tracing::error!("a connection is reset after a panic in it");
+            self.abort(Errno::ECONNABORTED);
+            if let Phase::Ended(_, stream) = &mut self.phase {
+                (*stream, self.error) = (None, Some(Errno::ECONNABORTED));
+            }
+        }
+        result.ok()
+    }
+
+    fn keep_time(&mut self, outlet: &mut Outlet<'_>) {
+        self.clock = self.clock.max(outlet.now);
+        outlet.now = self.clock;
+    }
+
+    pub(super) fn receive(&mut self, outlet: &mut Outlet<'_>, segment: Segment<'_>) {
+        self.keep_time(outlet);
+        self.contain(|this| {
+            if let Err(error) = this.take(outlet, segment) {
+                this.fail(error);
+                // After the peer's FIN, a read still finds the end of the stream.
+                this.error = this.error.filter(|_| !this.is_finished_by_peer());
+            }
+            this.release_stream();
+        });
+    }
+
+    fn take(&mut self, outlet: &mut Outlet<'_>, segment: Segment<'_>) -> Result<(), Errno> {
+        if let Phase::Dialling(dial) = &mut self.phase
+            && let Some(handshake) = dial.receive(outlet, &segment)?
+        {
+            self.phase = Phase::Open(Box::new(Stream::new(outlet, &handshake, &segment.header)));
+            self.was_established = true;
+            if segment.header.control == TcpControl::Syn {
+                return Ok(());
+            }
+        }
+        match &mut self.phase {
+            Phase::Open(stream) => stream.receive(outlet, &self.account, segment),
+            _ => Ok(()),
+        }
+    }
+
+    /// Takes an ICMP error that quotes the segment with this number.
+    pub(super) fn complain(
+        &mut self,
+        outlet: &mut Outlet<'_>,
+        sequence: TcpSeqNumber,
+        problem: Problem,
+    ) {
+        self.keep_time(outlet);
+        self.contain(|this| match (&mut this.phase, problem) {
+            (Phase::Dialling(dial), Problem::Undeliverable(error))
+                if sequence == dial.ours.start =>
+            {
+                this.fail(error)
+            }
+            (Phase::Open(stream), _) => stream.complain(outlet, sequence, problem),
+            _ => {}
+        });
+    }
+
+    /// Notes that the next hop has not answered.
+    pub(super) fn note_unreachable(&mut self) {
+        match &mut self.phase {
+            Phase::Open(stream) => stream.suspect(Errno::EHOSTUNREACH),
+            _ => self.fail(Errno::EHOSTUNREACH),
+        }
+    }
+
+    /// Sends what is due.
+    pub(super) fn transmit(&mut self, outlet: &mut Outlet<'_>) {
+        self.keep_time(outlet);
+        self.contain(|this| {
+            let outcome = match &mut this.phase {
+                Phase::Dialling(dial) => dial.transmit(outlet).map(|()| None),
+                Phase::Open(stream) => stream
+                    .transmit(outlet, &this.account, &this.options)
+                    .map(|()| stream.time_wait()),
+                Phase::Ended(..) => Ok(None),
+            };
+            match outcome {
+                Ok(None) => {}
+                Ok(Some(time_wait)) => this.end(time_wait),
+                Err(error) => this.abort(error),
+            }
+            this.release_stream();
+        });
+        if let Some(Remains { sent, received, .. }) =
+            self.remains().filter(|_| mem::take(&mut self.reset_owed))
+        {
+            outlet.send(&segment::bare(TcpControl::Rst, sent, Some(received)));
+        }
+    }
+
+    /// When [`Self::transmit`] has something to do next.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        match &self.phase {
+            Phase::Dialling(dial) => dial.deadline(),
+            Phase::Open(stream) => stream.deadline(&self.options),
+            Phase::Ended(..) => None,
+        }
+    }
+
+    fn end(&mut self, time_wait: bool) {
+        let remains = match &self.phase {
+            Phase::Dialling(dial) => Remains {
+                sent: dial.ours.start + 1,
+                received: TcpSeqNumber(0),
+                time_wait,
+            },
+            Phase::Open(stream) => stream.remains(time_wait),
+            Phase::Ended(..) => return,
+        };
+        if let Phase::Open(stream) = mem::replace(&mut self.phase, Phase::Ended(remains, None)) {
+            self.phase = Phase::Ended(remains, Some(stream));
+        }
+    }
+
+    /// Frees the buffers of a connection that has ended, once nothing more will be read from them.
+    fn release_stream(&mut self) {
+        if let Phase::Ended(_, stream) = &mut self.phase {
+            stream.take_if(|stream| self.abandoned || stream.engine.unread() == 0);
+        }
+    }
+
+    /// Ends the connection without a word to the peer.
+    pub(super) fn fail(&mut self, error: Errno) {
+        if self.remains().is_none() {
+            self.error = Some(error);
+            self.end(false);
+        }
+    }
+
+    /// Ends the connection, and has the next [`Self::transmit`] tell the peer.
+    pub(super) fn abort(&mut self, error: Errno) {
+        self.reset_owed |= matches!(self.phase, Phase::Open(_));
+        self.fail(error);
+    }
+
+    /// `Some` once the connection has ended. Data may still be waiting to be read.
+    pub(super) fn remains(&self) -> Option<Remains> {
+        match self.phase {
+            Phase::Ended(remains, _) => Some(remains),
+            _ => None,
+        }
+    }
+
+    fn stream(&self) -> Option<&Stream> {
+        match &self.phase {
+            Phase::Open(stream) | Phase::Ended(_, Some(stream)) => Some(stream),
+            _ => None,
+        }
+    }
+
+    fn is_finished_by_peer(&self) -> bool {
+        self.stream()
+            .is_some_and(|stream| stream.engine.peer_finished())
+    }
+}

@@ -1,0 +1,193 @@
+//! What to send next: a repair, new data, or a probe.
+
+use std::ops::Range;
+
+use smoltcp::time::Instant;
+
+use super::{Fate, Phase, Sender};
+use crate::stack::connection::engine::Engine;
+use crate::stack::memory::Account;
+use crate::stack::segment::{MAX_PAYLOAD, Position, distance};
+
+/// The most segments in a burst, however small a peer has them be.
+const MAX_SEGMENTS: usize = 64;
+/// How many segments must be able to follow a probe of the MTU, so that its loss shows at once.
+const FOLLOWERS: usize = 3;
+
+/// What becomes of the last bytes that were written, if they do not fill a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::stack::connection) enum Push {
+    /// They wait while an earlier such segment is unacknowledged: Nagle's rule in Minshall's form.
+    Nagle,
+    Now,
+    /// They go now, with a FIN.
+    Finish,
+}
+
+/// Segments that leave in one frame.
+pub(in crate::stack::connection) struct Burst<'a> {
+    pub(in crate::stack::connection) start: Position,
+    pub(in crate::stack::connection) payload: [&'a [u8]; 2],
+    pub(in crate::stack::connection) mss: usize,
+    pub(in crate::stack::connection) fin: bool,
+    /// Whether it ends with the last byte that was written.
+    pub(in crate::stack::connection) last: bool,
+}
+
+impl Sender {
+    /// Whether anything waits to be sent, if the windows allow.
+    pub(in crate::stack::connection) fn has_work(&self, engine: &Engine, push: Push) -> bool {
+        engine.unsent() > 0
+            || self.board.total(Fate::Lost) > 0
+            || self.probe_owed
+            || (push == Push::Finish && self.fin.is_none())
+    }
+
+    /// Notes the next burst as sent, and returns it.
+    pub(in crate::stack::connection) fn next_burst(
+        &mut self,
+        now: Instant,
+        (engine, account): (&mut Engine, &Account),
+        push: Push,
+    ) -> Option<Burst<'_>> {
+        let (mss, idle) = (self.mtu.mss(), self.board.outstanding() == 0);
+        if self.timeout_at.is_none() {
+            self.congestion.resume(now, self.round_trip.timeout(), mss);
+            (self.waiting_since, self.timeout_at) = (now, Some(now + self.round_trip.timeout()));
+        }
+        let probing = std::mem::take(&mut self.probe_owed);
+        let room = match self.in_flight() {
+            _ if probing => mss,
+            0 => self.congestion.window().max(mss),
+            in_flight => self.congestion.window().saturating_sub(in_flight),
+        };
+
+        let sent_before = self.board.next();
+        let (range, mss) = if self.board.total(Fate::Lost) > 0 {
+            (self.repair(now, room)?, mss)
+        } else if let Some(fresh) = self.fresh(now, (engine, account), room, push, probing) {
+            fresh
+        } else {
+            (probing.then(|| self.repeat_tail(now))??, mss)
+        };
+        let (len, repeated) = (distance(range.start, range.end), range.start < sent_before);
+        let in_flight = self.in_flight();
+        self.congestion
+            .note_sent(&self.board, len, repeated, in_flight, mss);
+        if idle {
+            self.timeout_at = Some(now + self.round_trip.timeout());
+        }
+        self.schedule_probe(now);
+
+        let fin = self.fin.is_some_and(|fin| range.end > fin);
+        let offset = distance(self.board.acknowledged(), range.start);
+        Some(Burst {
+            start: range.start,
+            payload: self.retained.bytes(offset, len - usize::from(fin)),
+            mss,
+            fin,
+            last: range.end == self.board.next() && engine.unsent() == 0,
+        })
+    }
+
+    fn most_in_burst(&self) -> usize {
+        (MAX_PAYLOAD / self.mtu.mss()).min(MAX_SEGMENTS) * self.mtu.mss()
+    }
+
+    fn repair(&mut self, now: Instant, room: usize) -> Option<Range<Position>> {
+        let (mss, lost) = (
+            self.mtu.mss(),
+            *self
+                .board
+                .records()
+                .find(|record| record.fate == Fate::Lost)?,
+        );
+        let mut window = distance(lost.start, self.window_end);
+        if lost.start == self.board.acknowledged() {
+            // Where the peer has taken its window back, this is what asks for a new one.
+            window = window.max(mss);
+        }
+        let room = room.min(window).min(self.most_in_burst());
+        let data_len = lost.len() - usize::from(self.fin.is_some_and(|fin| lost.end > fin));
+        let len = if data_len <= room {
+            lost.len()
+        } else {
+            room - room % mss
+        };
+        (len > 0).then(|| self.repeat(now, lost.start..lost.start + len as Position))
+    }
+
+    /// Sends the last segment that may not have arrived once more (RFC 8985 §7.3).
+    fn repeat_tail(&mut self, now: Instant) -> Option<Range<Position>> {
+        let tail = *self
+            .board
+            .records()
+            .rfind(|record| record.fate == Fate::InFlight)?;
+        if self.congestion.phase() == Phase::Open {
+            self.repeated_tail = Some(tail.end);
+        }
+        Some(self.repeat(
+            now,
+            tail.start.max(tail.end - self.mtu.mss() as Position)..tail.end,
+        ))
+    }
+
+    fn repeat(&mut self, now: Instant, range: Range<Position>) -> Range<Position> {
+        self.board.repeat(now, &range);
+        self.mtu.note_outcome(now, &range, false);
+        range
+    }
+
+    /// Takes new bytes from the engine. Returns their range and the size of their segments.
+    fn fresh(
+        &mut self,
+        now: Instant,
+        (engine, account): (&mut Engine, &Account),
+        room: usize,
+        push: Push,
+        probing: bool,
+    ) -> Option<(Range<Position>, usize)> {
+        if self.fin.is_some() || self.board.is_overfull() {
+            return None;
+        }
+        let (start, unsent, mss) = (self.board.next(), engine.unsent(), self.mtu.mss());
+        let window = distance(start, self.window_end).min(self.max_retained - self.retained.len());
+        let can_follow =
+            |size| size + FOLLOWERS * mss <= unsent.min(window).min(self.congestion.window());
+        let calm = !probing && self.congestion.phase() == Phase::Open && !self.board.is_full();
+        let probe = self
+            .mtu
+            .probe_size(now)
+            .filter(|&size| calm && can_follow(size));
+        let probe = probe.filter(|&size| self.retained.reserve(account, size) == size);
+
+        let len = if let Some(size) = probe {
+            (size <= room).then(|| self.mtu.note_probe(start..start + size as Position))?;
+            size
+        } else {
+            let wanted = unsent.min(window).min(room).min(self.most_in_burst());
+            let len = self.retained.reserve(account, wanted);
+            let may_be_small = match len == unsent {
+                true => {
+                    push != Push::Nagle || probing || self.small_end <= self.board.acknowledged()
+                }
+                // No acknowledgement is coming that would make room for a full one.
+                false => len < mss && self.board.outstanding() == 0,
+            };
+            if may_be_small && len % mss > 0 {
+                self.small_end = start + len as Position;
+            }
+            if may_be_small { len } else { len - len % mss }
+        };
+        self.retained.pull(engine, len);
+        if push == Push::Finish && len == unsent {
+            engine.send_fin();
+            self.fin = Some(start + len as Position);
+        }
+        let len = len + usize::from(self.fin.is_some());
+        (len > 0).then(|| {
+            self.board.push(now, len);
+            (start..self.board.next(), probe.unwrap_or(mss))
+        })
+    }
+}

@@ -1,0 +1,236 @@
+//! Answers for the tuples that have no open connection: handshakes that peers begin, TIME-WAIT, and
+//! closed ports.
+
+use std::sync::Arc;
+
+use smoltcp::time::Instant;
+use smoltcp::wire::{TcpControl, TcpSeqNumber};
+use usnet_devices::packet::Mac;
+
+use super::connection::{Connection, Remains};
+use super::handshake::{Attempts, Handshake, Offer};
+use super::segment::{self, Header, Segment};
+use super::table::{Entry, HalfOpen, Kind, Table};
+use super::wakeups::Wakeups;
+use super::{Path, Socket, Stack};
+
+/// The SYN-ACK is repeated this often, and given up on after 63 s, as in Linux.
+const MAX_TIMEOUTS: u8 = 5;
+
+pub(super) struct Arrived<'a> {
+    pub(super) now: Instant,
+    pub(super) path: Path,
+    /// Whom its frame was for.
+    pub(super) mac: Mac,
+    pub(super) segment: &'a Segment<'a>,
+}
+
+/// What becomes of a segment.
+pub(super) enum Outcome {
+    Deliver(Arc<Socket>),
+    Answer(Header),
+    Ignore,
+}
+
+fn refuse(segment: &Segment<'_>) -> Outcome {
+    segment.reset().map_or(Outcome::Ignore, Outcome::Answer)
+}
+
+impl Stack {
+    pub(super) fn classify(&self, arrived: &Arrived<'_>, wakeups: &mut Wakeups) -> Outcome {
+        let Arrived { path, segment, .. } = arrived;
+        let table = &mut *self.table.lock();
+        match table.get_mut(&path.tuple) {
+            Some(Entry::Open(socket)) => Outcome::Deliver(Arc::clone(socket)),
+            None if !self.wire.lock().is_for_us(path, arrived.mac) => Outcome::Ignore,
+            // If the peer has started over, it resets this handshake when it sees the old SYN-ACK.
+            Some(Entry::HalfOpen(half)) if segment.header.control == TcpControl::Syn => {
+                half.handshake.attempts.repeat();
+                Outcome::Answer(half.handshake.syn_ack(self.limits.max_window))
+            }
+            Some(Entry::HalfOpen(half)) => {
+                let handshake = half.handshake;
+                self.confirm(table, arrived, &handshake, wakeups)
+            }
+            // A SYN beyond the old connection's numbers may start a new one (RFC 1122 §4.2.2.13).
+            Some(&mut Entry::Ended(remains))
+                if segment.opens() && segment.header.seq_number > remains.received =>
+            {
+                self.begin(table, arrived, Some(remains))
+            }
+            Some(&mut Entry::Ended(remains)) if remains.time_wait => {
+                time_wait(table, arrived, remains)
+            }
+            _ if segment.opens() => self.begin(table, arrived, None),
+            _ => self.redeem(table, arrived, wakeups),
+        }
+    }
+
+    fn offer(&self, path: &Path, start: TcpSeqNumber) -> Option<Offer> {
+        let mss = self.wire.lock().mss(path)?;
+        Some(Offer::ours(start, mss, self.limits.max_window))
+    }
+
+    /// Answers a SYN. One that finds the listener's queue full is ignored, so that the peer tries again.
+    fn begin(&self, table: &mut Table, arrived: &Arrived<'_>, before: Option<Remains>) -> Outcome {
+        let &Arrived {
+            now, path, segment, ..
+        } = arrived;
+        match table.listener(&path.tuple) {
+            None => return refuse(segment),
+            Some(listener) if !listener.has_room(self.limits.backlog) => return Outcome::Ignore,
+            Some(_) => {}
+        }
+        let theirs = Offer::of(&segment.header, path.tuple.local.is_ipv4());
+        let has_room = table.count(Kind::HalfOpen) < self.limits.backlog;
+        let start = match has_room {
+            true => self.first_sequence_number(now, &path.tuple, before),
+            false => table.cookies.make(now, &path.tuple, &theirs),
+        };
+        let Some(ours) = self.offer(&path, start) else {
+            return Outcome::Ignore;
+        };
+        let (interface, attempts) = (path.interface, Attempts::first(now));
+        let handshake = Handshake {
+            ours,
+            theirs,
+            attempts,
+        };
+        if has_room {
+            let half = Box::new(HalfOpen {
+                interface,
+                handshake,
+            });
+            table.insert(path.tuple, Entry::HalfOpen(half), attempts.deadline());
+        } else {
+            table.remove(path.tuple);
+        }
+        Outcome::Answer(handshake.syn_ack(self.limits.max_window))
+    }
+
+    /// Repeats a SYN-ACK that has drawn no answer, or gives up.
+    pub(super) fn repeat_syn_ack(
+        &self,
+        now: Instant,
+        table: &mut Table,
+        path: Path,
+        mut handshake: Handshake,
+    ) {
+        if !handshake.attempts.time_out(now, MAX_TIMEOUTS) {
+            return table.remove(path.tuple);
+        }
+        let half = Box::new(HalfOpen {
+            interface: path.interface,
+            handshake,
+        });
+        table.insert(
+            path.tuple,
+            Entry::HalfOpen(half),
+            handshake.attempts.deadline(),
+        );
+        self.wire
+            .lock()
+            .send_header(now, &path, &handshake.syn_ack(self.limits.max_window));
+    }
+
+    /// Takes what follows our SYN-ACK (RFC 9293 §3.10.7.4).
+    fn confirm(
+        &self,
+        table: &mut Table,
+        arrived: &Arrived<'_>,
+        handshake: &Handshake,
+        wakeups: &mut Wakeups,
+    ) -> Outcome {
+        let header = &arrived.segment.header;
+        match (header.control, header.ack_number) {
+            (TcpControl::Rst, _) if header.seq_number == handshake.theirs.start + 1 => {
+                table.remove(arrived.path.tuple);
+                Outcome::Ignore
+            }
+            (TcpControl::Rst, _) | (_, None) => Outcome::Ignore,
+            (_, Some(number)) if number != handshake.ours.start + 1 => refuse(arrived.segment),
+            _ if handshake.in_window(header.seq_number) => {
+                self.establish(table, arrived, handshake, wakeups)
+            }
+            _ => Outcome::Ignore,
+        }
+    }
+
+    /// Takes a segment that belongs to nothing that we remember, unless it returns a cookie.
+    fn redeem(&self, table: &mut Table, arrived: &Arrived<'_>, wakeups: &mut Wakeups) -> Outcome {
+        let &Arrived {
+            now, path, segment, ..
+        } = arrived;
+        if matches!(segment.header.control, TcpControl::Syn | TcpControl::Rst)
+            || table.listener(&path.tuple).is_none()
+        {
+            return refuse(segment);
+        }
+        let handshake = table
+            .cookies
+            .check(now, &path.tuple, &segment.header)
+            .and_then(|(start, theirs)| {
+                Some(Handshake {
+                    ours: self.offer(&path, start)?,
+                    theirs,
+                    attempts: Attempts::UNKNOWN,
+                })
+            });
+        match handshake {
+            Some(handshake) => self.establish(table, arrived, &handshake, wakeups),
+            // Only a stream's first segment can return the cookie, and that may be yet to come again.
+            None if segment.span() > 0 && table.cookies.are_in_use(now) => Outcome::Ignore,
+            None => refuse(segment),
+        }
+    }
+
+    fn establish(
+        &self,
+        table: &mut Table,
+        arrived: &Arrived<'_>,
+        handshake: &Handshake,
+        wakeups: &mut Wakeups,
+    ) -> Outcome {
+        let &Arrived {
+            now, path, segment, ..
+        } = arrived;
+        let Some(listener) = table.listener(&path.tuple).cloned() else {
+            table.remove(path.tuple);
+            return refuse(segment);
+        };
+        // Without room it stays as it is, and our next SYN-ACK or the peer's data brings it back.
+        let Some(account) = listener
+            .has_room(self.limits.backlog)
+            .then(|| self.memory.admit())
+            .flatten()
+        else {
+            return Outcome::Ignore;
+        };
+        let connection = Connection::accept(
+            &mut self.outlet(now, &path),
+            account,
+            handshake,
+            &segment.header,
+        );
+        let socket = Socket::new(path, connection, false);
+        table.insert(path.tuple, Entry::Open(Arc::clone(&socket)), None);
+        listener.push(Arc::clone(&socket), wakeups);
+        Outcome::Deliver(socket)
+    }
+}
+
+fn time_wait(table: &mut Table, arrived: &Arrived<'_>, remains: Remains) -> Outcome {
+    let header = &arrived.segment.header;
+    if header.control == TcpControl::Rst && header.seq_number == remains.received {
+        table.remove(arrived.path.tuple);
+    }
+    // Answering a bare acknowledgement would have two ends in TIME-WAIT answer each other for ever.
+    if header.control == TcpControl::Rst || arrived.segment.span() == 0 {
+        return Outcome::Ignore;
+    }
+    Outcome::Answer(segment::bare(
+        TcpControl::None,
+        remains.sent,
+        Some(remains.received),
+    ))
+}

@@ -1,0 +1,308 @@
+//! Turns any bytes into what a hostile peer and a program do, and checks what must always hold: no
+//! panic, no spinning, no flood of answers, no wrong byte either way, and nothing left behind.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+
+use smoltcp::time::Duration;
+use usnet_devices::packet::{advertisement, solicitation};
+use usnet_devices::testing::{PEER_MAC, Sample};
+use usnet_devices::{MAX_FRAME_LEN, Offload, Pool};
+
+use super::*;
+use crate::stack::{Limits, Socket};
+
+/// The fuzzer's bytes. After the last come zeros.
+struct Choices<'a>(&'a [u8]);
+
+impl Choices<'_> {
+    fn byte(&mut self) -> usize {
+        self.0.split_off_first().map_or(0, |&byte| byte.into())
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.byte() % choices.len()]
+    }
+
+    /// Mostly nothing, or a few bytes or segments; now and then a window or half the number space.
+    fn size(&mut self) -> usize {
+        self.pick(&[
+            0,
+            0,
+            0,
+            1,
+            1,
+            100,
+            1460,
+            1460,
+            1460,
+            1 << 12,
+            1 << 16,
+            1 << 24,
+        ]) * self.byte().max(1)
+    }
+
+    /// `position` or, mostly not far from it, another.
+    fn near(&mut self, position: usize) -> usize {
+        match self.pick(&[0, 0, 0, 1, 1, 2]) {
+            0 => position,
+            1 => position.wrapping_add(self.size() / 16),
+            _ => position.wrapping_sub(self.size() / 16),
+        }
+    }
+}
+
+struct Run {
+    script: Script,
+    socket: Arc<Socket>,
+    /// How far the program has got, and how far the stack has shown that it has.
+    read: usize,
+    written: usize,
+    received: usize,
+    sent: usize,
+    acknowledged: usize,
+    latest: Option<Seen>,
+    longest_wait: u64,
+}
+
+impl Run {
+    fn start(choices: &mut Choices<'_>) -> Self {
+        let limits = Limits {
+            max_window: choices.pick(&[4 << 20, 1024, 70_000]),
+            memory: choices.pick(&[1 << 30, 1 << 20, 1 << 15]),
+            backlog: 2,
+            ..Limits::default()
+        };
+        // A full queue is tried every millisecond, which makes a long wait slow.
+        let (capacity, longest_wait) = choices.pick(&[(1024, 700_000), (1024, 700_000), (4, 0)]);
+        let mut script = Script::with(
+            choices.pick(&[V4, V6]),
+            Setup {
+                limits,
+                capacity,
+                ..Setup::default()
+            },
+        );
+        script.options = choices
+            .pick(&[
+                &OPTIONS[..],
+                &OPTIONS,
+                &OPTIONS[..4],
+                &[2, 4, 0, 1, 4, 2, 1, 1],
+            ])
+            .into();
+        let socket = if choices.pick(&[true, false]) {
+            script.open()
+        } else {
+            script.peer_port = PORT;
+            let socket = script.host.dial(&[PORT]).unwrap();
+            let syn = script.seen().remove(0);
+            script.note_syn(&syn);
+            script.syn_with(choices.pick(&[ACK, 0]));
+            script.send(ACK, b"");
+            socket
+        };
+        Self {
+            script,
+            socket,
+            read: 0,
+            written: 0,
+            received: 0,
+            sent: 0,
+            acknowledged: 0,
+            latest: None,
+            longest_wait,
+        }
+    }
+
+    fn segment(&mut self, choices: &mut Choices<'_>) -> Sample {
+        let any_flags = choices.byte() as u8;
+        let flags = if any_flags < 248 {
+            ACK
+        } else {
+            choices.pick(&[FIN, FIN, FIN, RST, SYN, any_flags & 0x3f])
+        };
+        let (start, len) = (
+            choices.near(self.received) % (1 << 32),
+            choices.size().min(65_000) >> choices.pick(&[0, 4, 20]),
+        );
+        let acknowledged = choices.pick(&[self.acknowledged, self.sent]);
+        let acknowledged = choices.near(acknowledged);
+        if (self.acknowledged..=self.sent).contains(&acknowledged) {
+            self.acknowledged = acknowledged;
+        }
+        let blocks: Vec<_> = (0..choices.byte() % 5)
+            .map(|_| choices.near(acknowledged))
+            .collect::<Vec<_>>()
+            .into_iter()
+            .map(|start| (start, start.wrapping_add(choices.size() / 16)))
+            .collect();
+        Sample {
+            acknowledgement: self.script.starts[1].wrapping_add(acknowledged as u32),
+            window: choices.pick(&[u16::MAX, u16::MAX, 0, 1, 20]),
+            options: if blocks.is_empty() {
+                Vec::new()
+            } else {
+                self.script.sack(&blocks).options
+            },
+            // What lies before the stream's start is cut off, so the pattern must fit what follows.
+            payload: pattern(
+                (start as i32 as isize).rem_euclid(PERIOD as isize) as usize,
+                len,
+            )
+            .into(),
+            ..self.script.data(flags, start..start)
+        }
+    }
+
+    fn step(&mut self, choices: &mut Choices<'_>) {
+        let (host, socket) = (&mut self.script.host, &self.socket);
+        match choices.byte() % 32 {
+            0..4 => {
+                let written = host.write(socket, pattern(self.written, choices.size()));
+                assert_ne!(written, Err(ErrorKind::ConnectionAborted));
+                self.written += written.unwrap_or(0);
+            }
+            4..7 => self.read(choices.size().min(CHUNK)),
+            7..10 => host.pass(Duration::from_millis(choices.pick(&[
+                1,
+                3,
+                50,
+                250,
+                1100,
+                self.longest_wait,
+            ]))),
+            10 => match choices.byte() % 8 {
+                0 => host.finish(socket),
+                1 => host.close(Arc::clone(socket)),
+                2 => host.stack.configure(host.now, socket, |options| {
+                    options.keepalive.enabled ^= true
+                }),
+                _ => host
+                    .stack
+                    .configure(host.now, socket, |options| options.nodelay ^= true),
+            },
+            11 => {
+                let mtu = choices.pick(&[0, 600, 1300, 1400, 9000]);
+                let error = self
+                    .latest
+                    .as_ref()
+                    .map(|seen| Sample::too_big(host.peer, &seen.frame, mtu).frame());
+                host.deliver(error);
+            }
+            kind => {
+                let batch: Vec<_> = (0..=kind / 28 * 3)
+                    .map(|_| self.segment(choices).frame())
+                    .collect();
+                self.script.host.deliver(batch);
+            }
+        }
+        self.watch();
+    }
+
+    fn read(&mut self, len: usize) {
+        let mut bytes = vec![0; len];
+        let read = self.script.host.read_into(&self.socket, &mut bytes);
+        assert_ne!(read, Some(Err(ErrorKind::ConnectionAborted)));
+        if let Some(Ok(len @ 1..)) = read {
+            assert!(
+                bytes[..len] == *pattern(self.read, len),
+                "a wrong byte was read"
+            );
+            self.read += len;
+        }
+    }
+
+    fn watch(&mut self) {
+        let seen = self.script.seen();
+        assert!(
+            seen.iter().filter(|seen| seen.len == 0).count() < 40,
+            "{seen:?}"
+        );
+        for seen in seen
+            .into_iter()
+            .filter(|seen| seen.flags & (SYN | RST) == 0)
+        {
+            let (start, end) = self.script.place(&seen);
+            if seen.len > 0 {
+                assert!(
+                    end <= self.written && seen.frame.ends_with(pattern(start, seen.len)),
+                    "a wrong byte was sent"
+                );
+            }
+            if end <= self.written {
+                self.sent = self.sent.max(end + usize::from(seen.flags == FIN));
+            }
+            self.received = seen.acknowledgement.wrapping_sub(self.script.starts[0]) as usize;
+            self.latest = Some(seen);
+        }
+    }
+
+    fn end(self) {
+        let mut host = self.script.host;
+        host.close(self.socket);
+        host.stack.unlisten(host.now, &host.listener);
+        host.stack.disconnect_link(INTERFACE);
+        host.wait(200);
+        assert_eq!((host.counts(), host.memory()), ([0; 3], 0));
+    }
+}
+
+/// Well-formed segments with any numbers, on one connection.
+pub fn segments(bytes: &[u8]) {
+    let mut choices = Choices(bytes);
+    let mut run = Run::start(&mut choices);
+    while !choices.0.is_empty() {
+        run.step(&mut choices);
+    }
+    run.end();
+}
+
+/// Frames of each kind that the stack reads, cut and scribbled on, beside a busy connection.
+pub fn frames(bytes: &[u8]) {
+    let mut choices = Choices(bytes);
+    let mut run = Run::start(&mut choices);
+    let _ = run.script.host.write(&run.socket, pattern(0, CHUNK));
+    let (sent, pool) = (run.script.seen().remove(0).frame, &mut Pool::default());
+    run.script.host.set_tables(None, &[]);
+    while !choices.0.is_empty() {
+        let (script, peer) = (&mut run.script, PEER_MAC);
+        let mut frame = match choices.byte() % 6 {
+            0 => Sample {
+                options: OPTIONS.into(),
+                ..script.segment(SYN)
+            }
+            .frame(),
+            1 => script.sack(&[(1460, 2920)]).payload(b"data").frame(),
+            2 => Sample::too_big(script.host.peer, &sent, 1300).frame(),
+            3 => solicitation(peer, script.host.peer, script.host.address, pool).unwrap(),
+            4 => advertisement(peer, script.host.peer, None, pool),
+            _ => {
+                let len = choices.byte().min(choices.0.len());
+                pool.copy(choices.0.split_off(..len).unwrap(), Offload::Unverified)
+            }
+        };
+        for _ in 0..choices.byte() % 8 {
+            if let (Some(byte), value) = (frame.get_mut(choices.byte()), choices.byte()) {
+                *byte = value as u8;
+            }
+        }
+        frame.truncate(
+            Some(choices.byte())
+                .filter(|&len| len < 128)
+                .unwrap_or(MAX_FRAME_LEN),
+        );
+        // With the device's word for the checksum, the damage gets past it.
+        frame.offload = Offload::Verified;
+        script.host.deliver([frame]);
+        script
+            .host
+            .pass(Duration::from_millis(choices.pick(&[0, 0, 1, 1100])));
+        script.host.take_sent();
+        assert_ne!(
+            script.host.read(&run.socket),
+            Some(Err(ErrorKind::ConnectionAborted))
+        );
+    }
+    run.end();
+}

@@ -1,0 +1,121 @@
+//! The budget, and buffers that come and go.
+
+use super::network::{Network, delay};
+use super::*;
+use crate::stack::memory::CONNECTION_COST;
+
+#[test]
+fn buffers_shrink_back_within_seconds_of_the_last_byte() {
+    let mut network = Network::new(V4, Setup::default(), delay(10), 0);
+    network
+        .connect([5_000_000; 2])
+        .iter_mut()
+        .for_each(|end| end.keeps_open = true);
+    network.run_until(Duration::from_secs(10), |network| {
+        network.connections[0][0].read == 5_000_000
+    });
+    assert!(network.hosts[0].memory() > 1 << 20);
+    network.run(5);
+    assert_eq!(
+        network.hosts.each_ref().map(Host::memory),
+        [CONNECTION_COST; 2]
+    );
+    assert_eq!(network.hosts[0].run_timers(), None);
+}
+
+#[test]
+fn peers_that_never_read_stay_within_the_budget_and_starve_nobody() {
+    let budget = 4 << 20;
+    let mut network = Network::new(
+        V4,
+        limited(Limits {
+            memory: budget,
+            ..Limits::default()
+        }),
+        delay(1),
+        0,
+    );
+    (0..100).for_each(|_| {
+        network
+            .connect([300_000; 2])
+            .iter_mut()
+            .for_each(|end| end.paused = true)
+    });
+    let mut most = 0;
+    network.run_until(Duration::from_secs(5), |network| {
+        most = network
+            .hosts
+            .iter()
+            .map(Host::memory)
+            .fold(most, usize::max);
+        false
+    });
+    assert!((budget / 2..=budget).contains(&most), "{most}");
+
+    network.connect([100_000; 2]);
+    let is_served = |network: &Network| {
+        network.connections[100]
+            .iter()
+            .all(|end| end.read == 100_000)
+    };
+    network.run_until(Duration::from_secs(10), is_served);
+    assert!(is_served(&network));
+    network
+        .connections
+        .iter_mut()
+        .flatten()
+        .for_each(|end| end.paused = false);
+    network.complete();
+}
+
+#[test]
+fn a_connection_beyond_the_budget_waits_if_accepted_and_fails_if_dialled() {
+    let mut script = Script::with(
+        V4,
+        limited(Limits {
+            memory: CONNECTION_COST,
+            ..Limits::default()
+        }),
+    );
+    let first = script.open();
+    let reset = script.segment(RST);
+    script.peer_port += 1;
+    script.handshake();
+    assert_eq!(script.host.counts(), [1, 1, 0]);
+    let error = script.host.dial_to(script.host.peer, &[1]).err().unwrap();
+    assert_eq!(error.raw_os_error(), Some(Errno::ENOBUFS as i32));
+
+    script.exchange(&reset);
+    script.host.close(first);
+    script.send(ACK, b"");
+    assert!(script.host.accept().is_some());
+}
+
+#[test]
+fn buffers_move_in_every_state_in_which_data_can_wait() {
+    // Whether we finish first, whether that is acknowledged, and whether the peer finishes.
+    for (first, acknowledged, peer_finishes) in [
+        (false, false, true),
+        (true, false, false),
+        (true, true, false),
+        (true, false, true),
+    ] {
+        let (mut script, socket) = Script::established();
+        if first {
+            script.host.finish(&socket);
+        }
+        script.acknowledge(acknowledged.into());
+        script.send(if peer_finishes { FIN } else { ACK }, pattern(0, 40_000));
+        script.host.finish(&socket);
+        script.host.read_into(&socket, &mut [0; 39_000]);
+        script.host.wait(5);
+        assert_eq!(script.host.memory(), CONNECTION_COST);
+        script.acknowledge((!acknowledged).into());
+        script.send(if peer_finishes { ACK } else { FIN }, b"");
+        assert_eq!(
+            script.host.read(&socket),
+            Some(Ok(pattern(39_000, 1000).into()))
+        );
+        assert_eq!(script.host.counts(), [0, 0, first.into()]);
+    }
+}

@@ -1,0 +1,128 @@
+//! A narrow link on the way, and other ICMP errors.
+
+use super::network::{Conditions, Network, delay};
+use super::*;
+
+/// Each IP version's addresses, with the length of its headers and TCP's.
+const VERSIONS: [([&str; 2], usize); 2] = [(V4, 40), (V6, 60)];
+
+/// A connection that sends 2 Mbit/s through a link of `mtu` bytes.
+fn through(addresses: [&str; 2], mtu: u16, says_so: bool) -> Network {
+    let conditions = Conditions {
+        narrow: Some((mtu, says_so)),
+        bottleneck: Some((2_000_000, Duration::from_millis(200))),
+        ..delay(5)
+    };
+    let mut network = Network::new(addresses, Setup::default(), conditions, 0);
+    network.connect([usize::MAX, 0]);
+    network
+}
+
+#[test]
+fn a_routers_word_is_followed_within_a_round_trip_and_doubted_after_ten_minutes() {
+    for (addresses, headers) in VERSIONS {
+        let mut network = through(addresses, 1300, true);
+        let took = network.run_until(Duration::from_secs(1), |network| {
+            network.connections[0][1].read > 0
+        });
+        assert!(took < Duration::from_millis(40), "{took}");
+        network.pipes[0].conditions.narrow = None;
+        network.run(590);
+        assert_eq!(network.pipes[0].largest, 1300 - headers);
+        network.run(20);
+        assert_eq!(network.pipes[0].largest, 1500 - headers);
+    }
+}
+
+#[test]
+fn a_black_hole_is_got_through_within_a_second_and_then_measured() {
+    for (addresses, headers, mtu) in [
+        (V4, 40, 1400),
+        (V6, 60, 1400),
+        (V6, 60, 1280),
+        (V4, 40, 576),
+    ] {
+        let mut network = through(addresses, mtu, false);
+        let took = network.run_until(Duration::from_secs(10), |network| {
+            network.connections[0][1].read > 0
+        });
+        assert!(
+            took < Duration::from_secs(if mtu < 1064 { 4 } else { 1 }),
+            "{took}"
+        );
+        network.run(20);
+        let found = network.pipes[0].largest + headers;
+        assert!(
+            (mtu - 8..=mtu).contains(&(found as u16)),
+            "{found} for {mtu}"
+        );
+    }
+}
+
+#[test]
+fn an_outage_is_no_black_hole_for_long() {
+    let mut network = through(V4, 1500, false);
+    network.run(1);
+    network.pipes[0].conditions.loss = 1.0;
+    network.run(10);
+    (network.pipes[0].conditions.loss, network.pipes[0].largest) = (0.0, 0);
+    network.run_until(Duration::from_secs(20), |network| {
+        network.pipes[0].largest > 0
+    });
+    assert!(network.pipes[0].largest < MSS);
+    network.run(30);
+    assert_eq!(network.pipes[0].largest, MSS);
+}
+
+#[test]
+fn an_error_counts_only_if_it_quotes_what_is_in_flight_and_leads_no_lower_than_the_floor() {
+    for ((addresses, headers), floor) in VERSIONS.into_iter().zip([552, 1280]) {
+        let mut script = Script::with(addresses, Setup::default());
+        let (socket, router) = (script.open(), script.host.peer);
+        script.host.write(&socket, &[0; 4000]).unwrap();
+        let sent = script.seen();
+        script.acknowledge(sent[0].len);
+        script.send(ACK, b"");
+        let mut anothers = Sample::too_big(router, &sent[1].frame, 68);
+        anothers.payload[headers - 20 + 2] ^= 1;
+        for forged in [
+            Sample::too_big(router, &sent[0].frame, 68),
+            anothers,
+            Sample::too_big(router, &sent[1].frame, 1500),
+        ] {
+            assert!(script.exchange(&forged).is_empty());
+        }
+        let again = script.exchange(&Sample::too_big(router, &sent[1].frame, 68));
+        assert_eq!(
+            (again[0].sequence, again[0].len),
+            (sent[1].sequence, floor - headers)
+        );
+    }
+}
+
+#[test]
+fn unreachable_fails_a_dial_and_only_names_a_later_timeout_of_a_connection() {
+    for (addresses, kind) in [(V4, 3), (V6, 1)] {
+        let mut script = Script::with(addresses, Setup::default());
+        let socket = script.open();
+        script.host.write(&socket, b"hello").unwrap();
+        let dialled = script.host.dial(&[1]).unwrap();
+        for seen in script.seen() {
+            script.exchange(&Sample::complaint(
+                script.host.peer,
+                &seen.frame,
+                [kind, 0, 0, 0, 0, 0, 0, 0],
+            ));
+        }
+        assert_eq!(
+            script.host.connected(&dialled),
+            Some(Err(ErrorKind::NetworkUnreachable))
+        );
+        assert_eq!(script.host.read(&socket), None);
+        script.host.wait(924);
+        assert_eq!(
+            script.host.read(&socket),
+            Some(Err(ErrorKind::NetworkUnreachable))
+        );
+    }
+}
