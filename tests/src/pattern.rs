@@ -1,6 +1,7 @@
 //! Bytes in which a lost, repeated or moved piece shows.
 
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
+use std::sync::LazyLock;
 
 /// `len` bytes in which no aligned eight are the same as any other eight.
 pub fn pattern(len: usize) -> Vec<u8> {
@@ -27,4 +28,29 @@ where
     });
     assert_eq!(received.len(), len, "bytes echoed");
     assert!(received == sent, "the echo differs");
+}
+
+/// What an endless stream repeats. Its length is a prime, so no window or buffer is a multiple.
+pub static ROUND: LazyLock<Vec<u8>> = LazyLock::new(|| pattern(131_071));
+
+/// Reads repeated rounds and checks every byte, for as long as `more` says or until the stream ends.
+/// Returns how many bytes that was.
+pub fn check_rounds(
+    mut stream: impl Read,
+    mut more: impl FnMut(usize) -> bool,
+) -> io::Result<usize> {
+    let (mut buffer, mut total) = (vec![0; ROUND.len()], 0);
+    while more(total) {
+        let expected = &ROUND[total % ROUND.len()..];
+        let len = stream.read(&mut buffer[..expected.len()])?;
+        assert!(
+            buffer[..len] == expected[..len],
+            "a wrong byte after {total}"
+        );
+        total += len;
+        if len == 0 {
+            break;
+        }
+    }
+    Ok(total)
 }

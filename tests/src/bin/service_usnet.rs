@@ -1,12 +1,76 @@
-//! The test service on `usnet_sockets`.
+//! The test service on `usnet_sockets`, with two commands for what `std::net` has no call for.
+//!
+//! - `children ADDRESS` accepts a connection, starts a program, forks, and then echoes on that
+//!   connection and the next.
+//! - `keep-alive ADDRESS` connects, sets the options, and reads.
 
 #![forbid(unsafe_code)]
 
-use usnet_sockets::{TcpListener, TcpStream};
+use std::io::{self, ErrorKind, Read, Write};
+use std::process::Command;
+use std::time::Duration;
+
+use nix::sys::wait::WaitStatus;
+use usnet_devices::os::lifecycle::in_forked_child;
+use usnet_sockets::{TcpKeepalive, TcpListener, TcpStream};
 
 #[path = "../service/mod.rs"]
 mod service;
 
-fn main() -> std::io::Result<()> {
-    service::run()
+fn main() -> io::Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["children", address] => children(address),
+        ["keep-alive", address] => keep_alive(address),
+        _ => service::run(),
+    }
+}
+
+fn children(address: &str) -> io::Result<()> {
+    let inherited = || {
+        Command::new("ls")
+            .arg("/proc/self/fd")
+            .output()
+            .map(|ls| ls.stdout)
+    };
+    let (before, listener) = (inherited()?, service::listen(address)?);
+    let mut sockets = Some((listener.accept()?.0, listener));
+    assert_eq!(inherited()?, before);
+    let status = in_forked_child(|| {
+        let (mut stream, listener) = sockets.take().unwrap();
+        let errors = [
+            stream.write(b"x").err(),
+            listener.accept().err(),
+            TcpListener::bind("[::]:0").err(),
+        ];
+        i32::from(
+            errors.map(|error| error.map(|error| error.kind()))
+                != [Some(ErrorKind::Unsupported); 3],
+        )
+    })?;
+    assert!(matches!(status, WaitStatus::Exited(_, 0)), "{status:?}");
+    let (stream, listener) = sockets.unwrap();
+    service::server::answer(stream)?;
+    service::server::answer(listener.accept()?.0)
+}
+
+fn keep_alive(address: &str) -> io::Result<()> {
+    let mut stream = TcpStream::connect(address)?;
+    assert_eq!((stream.nodelay()?, stream.keepalive()?), (false, false));
+    let (second, params) = (Duration::from_secs(1), TcpKeepalive::new());
+    let refusal = stream.set_tcp_keepalive(&params.clone().with_time(second / 2));
+    assert_eq!(
+        refusal.map_err(|error| error.kind()),
+        Err(ErrorKind::InvalidInput)
+    );
+    stream.set_nodelay(true)?;
+    stream.set_tcp_keepalive(
+        &params
+            .with_time(second)
+            .with_interval(second)
+            .with_retries(2),
+    )?;
+    assert_eq!((stream.nodelay()?, stream.keepalive()?), (true, true));
+    eprintln!("connected");
+    stream.read(&mut [0]).map(drop)
 }

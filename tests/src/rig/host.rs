@@ -115,6 +115,34 @@ impl Host {
         self.run(&format!("nft {}", commands.join("; ")));
     }
 
+    /// Joins this host's `wire`, without segmentation offloads, to the bridge in `middle` as `port`.
+    pub fn join_bridge(&self, middle: &Self, port: &str, queues: usize) {
+        self.cable(middle, "wire", queues);
+        self.run("ethtool -K wire tso off gso off gro off");
+        middle.run("ip link set wire down");
+        middle.run(&format!("ip link set wire name {port} master bridge up"));
+        super::wait_until("the bridge", || {
+            middle
+                .run(&format!("bridge link show dev {port}"))
+                .contains("forwarding")
+        });
+    }
+
+    /// Makes the middle of a bridged testbed lose so many of a thousand TCP segments, each way.
+    pub fn lose(&self, per_mille: u32) {
+        self.run("nft flush ruleset; add table netdev loss");
+        for side in ["left", "right"] {
+            let chain = format!(
+                "add chain netdev loss {side} {{ type filter hook ingress device {side} priority 0; }}"
+            );
+            let rule = format!(
+                "meta l4proto tcp numgen random mod 1000 <= {} drop",
+                per_mille - 1
+            );
+            self.run(&format!("nft {chain}; add rule netdev loss {side} {rule}"));
+        }
+    }
+
     /// Takes one of this host's interfaces over in this process.
     pub fn take_over(&self, name: &str, backend: Backend) -> (Links, Held) {
         self.inside(|| {
@@ -137,21 +165,17 @@ impl Host {
         Ok(stream)
     }
 
-    /// `Tcp: InSegs`: the segments of both IP versions that this host's kernel has received.
+    /// The segments of both IP versions that this host's kernel has received.
     pub fn tcp_segments(&self) -> u64 {
-        let counters = self
-            .inside(|| fs::read_to_string("/proc/thread-self/net/snmp"))
-            .unwrap();
-        let mut lines = counters
-            .lines()
-            .filter(|line| line.starts_with("Tcp:"))
-            .map(str::split_whitespace);
-        let mut pairs = lines.next().unwrap().zip(lines.next().unwrap());
-        pairs
-            .find(|(name, _)| *name == "InSegs")
-            .unwrap()
-            .1
-            .parse()
-            .unwrap()
+        self.counter("TcpInSegs")
+    }
+
+    /// One of the kernel's counters, by the name that `nstat` gives it.
+    pub fn counter(&self, name: &str) -> u64 {
+        let report = self.run(&format!("nstat --ignore --noupdate --zeros {name}"));
+        let value = report
+            .split_once(name)
+            .and_then(|(_, rest)| rest.split_whitespace().next());
+        value.expect(&report).parse().unwrap()
     }
 }

@@ -45,3 +45,11 @@ pub fn in_guest() -> bool {
 pub fn has_netmap() -> bool {
     std::fs::exists("/dev/netmap").unwrap_or(false)
 }
+
+/// The bytes that a file in `/proc` gives in kilobytes after `label`.
+pub fn kilobytes(report: &str, label: &str) -> usize {
+    let value = report
+        .split_once(label)
+        .and_then(|(_, rest)| rest.split_whitespace().next());
+    value.expect(report).parse::<usize>().unwrap() * 1024
+}

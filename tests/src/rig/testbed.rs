@@ -45,6 +45,16 @@ impl Testbed {
         Self::around(server, client, setup)
     }
 
+    /// Makes the hosts with a third between them, which bridges its `left` to its `right`. Frames
+    /// cross it one segment at a time, so that what it drops is lost as on a real network.
+    pub fn bridged(setup: Setup) -> (Self, Host) {
+        let [server, middle, client] = [(); 3].map(|()| Host::default());
+        middle.run("ip link add name bridge up type bridge mcast_snooping 0");
+        server.join_bridge(&middle, "left", setup.queues);
+        client.join_bridge(&middle, "right", setup.queues);
+        (Self::around(server, client, setup), middle)
+    }
+
     /// Makes the hosts with the test guest's two NICs, which QEMU joins to each other and to nothing
     /// else. They can be had once.
     pub fn on_emulated_nics(setup: Setup) -> Self {

@@ -2,17 +2,22 @@
 //!
 //! - `serve ADDRESS` answers each connection on a thread, as [`server`] describes.
 //! - `serve-once ADDRESS` accepts one connection, drops the listener, and then answers it.
+//! - `serve-later ADDRESS FILE` is `serve`, but accepts nothing until the file exists.
+//! - `send ADDRESS BYTES HOW` writes the pattern and ends at once: by `return`, by `exit`, or by
+//!   returning while a `thread` is reading the stream.
 //! - `echo ADDRESS BYTES CONNECTIONS ROUNDS` checks an echo server, with that many connections at
 //!   once in each round.
 //! - `ask ADDRESS` prints both ends of a connection as it and the server see them.
 
-mod server;
+pub(super) mod server;
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
+use std::path::Path;
 use std::{env, thread};
 
-use usnet_tests::pattern::check_echo;
+use usnet_tests::pattern::{check_echo, pattern};
+use usnet_tests::rig::wait_until;
 
 use super::{TcpListener, TcpStream};
 
@@ -20,10 +25,22 @@ pub(super) fn run() -> io::Result<()> {
     let arguments: Vec<String> = env::args().skip(1).collect();
     let number = |text: &str| text.parse::<usize>().map_err(io::Error::other);
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["serve", address] => {
-            for stream in listen(address)?.incoming() {
-                let stream = stream?;
-                thread::spawn(|| server::answer(stream));
+        ["serve", address] => serve(&listen(address)?),
+        ["serve-later", address, file] => {
+            let listener = listen(address)?;
+            wait_until(file, || Path::new(file).exists());
+            serve(&listener)
+        }
+        ["send", address, bytes, how] => {
+            let mut stream = TcpStream::connect(address)?;
+            stream.write_all(&pattern(number(bytes)?))?;
+            println!("written");
+            match how {
+                "exit" => std::process::exit(0),
+                "thread" => drop(thread::spawn(move || {
+                    eprintln!("{:?}", stream.read(&mut [0]))
+                })),
+                _ => {}
             }
             Ok(())
         }
@@ -31,7 +48,7 @@ pub(super) fn run() -> io::Result<()> {
             let (stream, _) = listen(address)?.try_clone()?.accept()?;
             println!("closed");
             server::answer(stream)?;
-            // Its last words are sent, and its claim is released, in the background.
+            // So that the test sees its claim released, and not ended with the process.
             loop {
                 thread::park();
             }
@@ -52,7 +69,15 @@ pub(super) fn run() -> io::Result<()> {
     }
 }
 
-fn listen(address: &str) -> io::Result<TcpListener> {
+fn serve(listener: &TcpListener) -> io::Result<()> {
+    for stream in listener.incoming() {
+        let stream = stream?;
+        thread::spawn(|| server::answer(stream));
+    }
+    Ok(())
+}
+
+pub(super) fn listen(address: &str) -> io::Result<TcpListener> {
     let listener = TcpListener::bind(address)?;
     println!("listening on {}", listener.local_addr()?);
     Ok(listener)

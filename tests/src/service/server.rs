@@ -3,16 +3,21 @@
 //! - `G` begins an HTTP request. HTTP/1.1 is kept alive and HTTP/1.0 is not.
 //! - `E` echoes the rest.
 //! - `I` takes all that comes in, and `O` sends for as long as the peer reads.
+//! - `P` sends the pattern's round for as long as the peer reads. `C` checks that for all that comes
+//!   in, and answers with its length.
+//! - `H` echoes as many bytes as the next four say, and leaves the connection open with no thread.
 //! - `A` sends this end's address and the peer's.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
+
+use usnet_tests::pattern::{ROUND, check_rounds};
 
 use super::TcpStream;
 
 const RESPONSE: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 13\r\n\r\nHello, world\n";
 const BULK: usize = 128 * 1024;
 
-pub(super) fn answer(stream: TcpStream) -> io::Result<()> {
+pub(crate) fn answer(stream: TcpStream) -> io::Result<()> {
     let (mut reader, mut writer) = (BufReader::new(&stream), &stream);
     let Some(&mode) = reader.fill_buf()?.first() else {
         return Ok(());
@@ -21,9 +26,24 @@ pub(super) fn answer(stream: TcpStream) -> io::Result<()> {
         return http(reader, writer);
     }
     reader.consume(1);
+    match mode {
+        b'C' => return writer.write_all(check_rounds(reader, |_| true)?.to_string().as_bytes()),
+        b'H' => {
+            let mut len = [0; 4];
+            reader.read_exact(&mut len)?;
+            io::copy(
+                &mut reader.take(u32::from_be_bytes(len).into()),
+                &mut writer,
+            )?;
+            std::mem::forget(stream);
+            return Ok(());
+        }
+        _ => {}
+    }
     let mut buffer = vec![0; BULK];
     loop {
         match mode {
+            b'P' => writer.write_all(&ROUND)?,
             b'O' => writer.write_all(&buffer)?,
             b'E' | b'I' => match reader.read(&mut buffer)? {
                 0 => return Ok(()),

@@ -4,12 +4,15 @@
 
 mod control;
 mod costs;
+mod crowds;
 mod daemon;
 mod devices;
+mod endings;
 mod firewall;
 mod foreign;
 mod macvtap;
 mod netmap;
+mod paths;
 mod prototype;
 mod restarts;
 mod snapshot;
@@ -156,6 +159,18 @@ fn main() {
         control::a_client_that_never_reads_holds_nobody_up,
         control::an_endpoint_that_corrupts_its_ring_is_detached_alone,
         restarts::a_dead_holder_never_blocks_a_claim,
+        paths::streams_cross_a_lossy_link_whatever_options_linux_has,
+        paths::a_narrow_link_is_found_with_icmp_and_without,
+        paths::a_host_that_is_down_is_unreachable,
+        paths::a_neighbour_that_changes_its_ethernet_address_is_followed,
+        crowds::five_hundred_connects_wait_for_a_slow_acceptor,
+        crowds::clients_are_served_through_a_flood_of_syns,
+        crowds::health_checks_leave_no_trace,
+        crowds::an_idle_connection_is_small_after_it_has_carried_megabytes,
+        endings::what_was_written_arrives_however_the_process_ends,
+        endings::an_exit_waits_a_bounded_time_and_only_for_data,
+        endings::children_leave_the_parents_sockets_alone,
+        endings::keep_alive_finds_a_peer_that_is_gone,
         sockets::addresses_are_those_that_std_reports,
         sockets::a_bind_takes_only_its_own_addresses,
         sockets::local_peers_work_in_both_directions,

@@ -1,5 +1,7 @@
 //! The main job: a service on the host's addresses whose packets the kernel never sees.
 
+use std::net::IpAddr;
+
 use usnet_tests::rig::{CLIENT, Host, SERVER, Setup, Testbed};
 
 use crate::{at, echo, finish_echo, open_echo};
@@ -73,28 +75,41 @@ pub(crate) fn the_library_connects_out(setup: Setup) {
     assert_eq!(bed.server.tcp_segments(), 0);
 }
 
-pub(crate) fn a_peer_behind_a_router_is_served(setup: Setup) {
-    let (bed, far) = (Testbed::new(setup), Host::default());
-    let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
-    let _peer = bed.kernel_service(&far, "[::]:80");
+/// Makes the client a router between the server and a new host, and returns that and its addresses.
+pub(crate) fn beyond_a_router(bed: &Testbed) -> (Host, [IpAddr; 2]) {
+    let far = Host::default();
     bed.client.cable(&far, "beyond", 1);
     bed.client.sysctl("ipv4/ip_forward", "1");
     bed.client.sysctl("ipv6/conf/all/forwarding", "1");
-    for (version, (network, len)) in [("203.0.113.", 24), ("2001:db8:1::", 64)]
-        .into_iter()
-        .enumerate()
-    {
+    let addresses = [
+        ("203.0.113.", 24, CLIENT[0]),
+        ("2001:db8:1::", 64, CLIENT[1]),
+    ]
+    .map(|(network, len, router)| {
         bed.client
             .run(&format!("ip address add {network}1/{len} dev beyond"));
         far.run(&format!("ip address add {network}2/{len} dev beyond"));
         far.run(&format!("ip route add default via {network}1"));
-        // The service has been running since before there was such a route.
         bed.server
-            .run(&format!("ip route add default via {}", CLIENT[version]));
-        echo(&far, at(SERVER[version], 80), 1_000_000);
-        let peer = at(format!("{network}2").parse().unwrap(), 80);
-        bed.start("service_usnet", &format!("echo {peer} 100000 1 1"))
-            .success();
+            .run(&format!("ip route add default via {router}"));
+        format!("{network}2").parse().unwrap()
+    });
+    (far, addresses)
+}
+
+pub(crate) fn a_peer_behind_a_router_is_served(setup: Setup) {
+    let bed = Testbed::new(setup);
+    // The service has been running since before there was a route.
+    let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
+    let (far, addresses) = beyond_a_router(&bed);
+    let _peer = bed.kernel_service(&far, "[::]:80");
+    for (server, peer) in SERVER.into_iter().zip(addresses) {
+        echo(&far, at(server, 80), 1_000_000);
+        bed.start(
+            "service_usnet",
+            &format!("echo {} 100000 1 1", at(peer, 80)),
+        )
+        .success();
     }
     assert_eq!(bed.server.tcp_segments(), 0);
 }

@@ -4,60 +4,57 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr};
 use std::time::{Duration, Instant};
 
+use usnet_tests::pattern::{ROUND, check_rounds};
 use usnet_tests::rig::Host;
 
-/// One row of the benchmark.
-pub(crate) struct Load {
-    pub(crate) name: &'static str,
-    pub(crate) unit: &'static str,
-    /// Whether the veth pair keeps TSO, GSO and GRO as they are by default.
-    pub(crate) offloads: bool,
-    pub(crate) run: fn(&Host, SocketAddr, Duration) -> f64,
-}
+use crate::links::{Link, RIVAL};
 
-pub(crate) const LOADS: [Load; 7] = [
-    Load {
-        name: "keep-alive, wrk -c64",
-        unit: "k requests/s",
-        offloads: true,
-        run: keep_alive,
-    },
-    Load {
-        name: "short, ab -c32",
-        unit: "k requests/s",
-        offloads: true,
-        run: short,
-    },
-    Load {
-        name: "round trip, one connection",
-        unit: "µs",
-        offloads: true,
-        run: round_trip,
-    },
-    Load {
-        name: "bulk out, offloads off",
-        unit: "Gbit/s",
-        offloads: false,
-        run: bulk_out,
-    },
-    Load {
-        name: "bulk in, offloads off",
-        unit: "Gbit/s",
-        offloads: false,
-        run: bulk_in,
-    },
-    Load {
-        name: "bulk out",
-        unit: "Gbit/s",
-        offloads: true,
-        run: bulk_out,
-    },
-    Load {
-        name: "bulk in",
-        unit: "Gbit/s",
-        offloads: true,
-        run: bulk_in,
-    },
+/// One row of the benchmark: its name and unit, its link, and the load that gives its figure.
+pub(crate) struct Load(
+    pub(crate) &'static str,
+    pub(crate) &'static str,
+    pub(crate) Link,
+    pub(crate) fn(&Host, SocketAddr, Duration) -> f64,
+);
+
+pub(crate) const LOADS: [Load; 12] = [
+    Load(
+        "keep-alive, wrk -c64",
+        "k requests/s",
+        Link::Plain,
+        keep_alive,
+    ),
+    Load("short, ab -c32", "k requests/s", Link::Plain, short),
+    Load("round trip, one connection", "µs", Link::Plain, round_trip),
+    Load(
+        "bulk out, offloads off",
+        "Gbit/s",
+        Link::NoOffloads,
+        bulk_out,
+    ),
+    Load("bulk in, offloads off", "Gbit/s", Link::NoOffloads, bulk_in),
+    Load("bulk out", "Gbit/s", Link::Plain, bulk_out),
+    Load("bulk in", "Gbit/s", Link::Plain, bulk_in),
+    Load(
+        "1% loss out, CUBIC",
+        "Mbit/s",
+        Link::Lossy("cubic"),
+        checked_out,
+    ),
+    Load(
+        "1% loss in, CUBIC",
+        "Mbit/s",
+        Link::Lossy("cubic"),
+        checked_in,
+    ),
+    Load(
+        "1% loss out, BBR",
+        "Mbit/s",
+        Link::Lossy("bbr"),
+        checked_out,
+    ),
+    Load("1% loss in, BBR", "Mbit/s", Link::Lossy("bbr"), checked_in),
+    Load("share of 100 Mbit/s beside Linux", "%", Link::Shared, share),
 ];
 
 pub(crate) fn median(mut values: Vec<f64>) -> f64 {
@@ -94,7 +91,7 @@ fn short(client: &Host, server: SocketAddr, time: Duration) -> f64 {
     number_after("Requests per second:", &report) / 1e3
 }
 
-fn round_trip(client: &Host, server: SocketAddr, time: Duration) -> f64 {
+pub(crate) fn round_trip(client: &Host, server: SocketAddr, time: Duration) -> f64 {
     let mut stream = client.connect(server).unwrap();
     stream.write_all(b"E").unwrap();
     let (start, mut message, mut times) = (Instant::now(), [0; 64], Vec::new());
@@ -130,6 +127,36 @@ fn bulk_in(client: &Host, server: SocketAddr, time: Duration) -> f64 {
     stream.shutdown(Shutdown::Write).unwrap();
     assert_eq!(stream.read(&mut [0]).unwrap(), 0);
     gigabits(bytes, start)
+}
+
+fn checked_out(client: &Host, server: SocketAddr, time: Duration) -> f64 {
+    let mut stream = client.connect(server).unwrap();
+    stream.write_all(b"P").unwrap();
+    let start = Instant::now();
+    let bytes = check_rounds(&stream, |_| start.elapsed() < time).unwrap();
+    gigabits(bytes, start) * 1e3
+}
+
+fn checked_in(client: &Host, server: SocketAddr, time: Duration) -> f64 {
+    let mut stream = client.connect(server).unwrap();
+    stream.write_all(b"C").unwrap();
+    let (start, mut bytes, mut checked) = (Instant::now(), 0, String::new());
+    while start.elapsed() < time {
+        stream.write_all(&ROUND).unwrap();
+        bytes += ROUND.len();
+    }
+    stream.shutdown(Shutdown::Write).unwrap();
+    stream.read_to_string(&mut checked).unwrap();
+    assert_eq!(checked, bytes.to_string());
+    gigabits(bytes, start) * 1e3
+}
+
+fn share(client: &Host, server: SocketAddr, time: Duration) -> f64 {
+    std::thread::scope(|scope| {
+        let rival = scope.spawn(|| checked_out(client, RIVAL.parse().unwrap(), 3 * time));
+        let ours = checked_out(client, server, 3 * time);
+        100.0 * ours / (ours + rival.join().unwrap())
+    })
 }
 
 fn gigabits(bytes: usize, start: Instant) -> f64 {

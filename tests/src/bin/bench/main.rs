@@ -2,16 +2,18 @@
 
 #![forbid(unsafe_code)]
 
+mod crowds;
+mod links;
 mod loads;
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
-use nix::sys::signal::Signal;
 use usnet_tests::in_memory::{BURST, InMemory};
-use usnet_tests::rig::{SERVER, Setup, Testbed};
+use usnet_tests::rig::{SERVER, Setup};
 
+use links::{Server, Side};
 use loads::{LOADS, Load, median};
 
 /// Runs one server on the kernel's sockets and on usnet, in turn, over the same veth pair.
@@ -54,27 +56,36 @@ fn main() {
         "Backend {backend}, channel {channel}; medians of {runs} runs of {seconds} s, with the lowest and highest.\n"
     );
     println!("| Load | Unit | Kernel | usnet | usnet / kernel |\n|---|---|---|---|---|");
-    for load in LOADS.iter().filter(|load| load.name.contains(only)) {
-        let [kernel, usnet] = compare(load, setup, &options);
-        let ratio = median(usnet.clone()) / median(kernel.clone());
-        println!(
-            "| {} | {} | {} | {} | {ratio:.2} |",
-            load.name,
-            load.unit,
-            summary(kernel),
-            summary(usnet)
-        );
+    let time = Duration::from_secs(*seconds);
+    for load @ Load(name, unit, ..) in LOADS.iter().filter(|load| load.0.contains(only)) {
+        row(name, unit, compare(load, setup, *runs, time));
+    }
+    if crowds::OPEN.contains(only) {
+        crowds::open(setup, *runs, time);
+    }
+    if crowds::HALF_OPEN.contains(only) {
+        crowds::half_open(setup);
     }
     let name = "switch alone, in memory";
     if name.contains(only) {
-        let rates = (0..*runs)
-            .map(|_| switch_alone(Duration::from_secs(*seconds)))
-            .collect();
+        let rates = (0..*runs).map(|_| switch_alone(time)).collect();
         println!("| {name} | Mpps | | {} | |", summary(rates));
     }
 }
 
+fn row(name: &str, unit: &str, [kernel, usnet]: [Vec<f64>; 2]) {
+    let ratio = median(usnet.clone()) / median(kernel.clone());
+    println!(
+        "| {name} | {unit} | {} | {} | {ratio:.2} |",
+        summary(kernel),
+        summary(usnet)
+    );
+}
+
 fn summary(values: Vec<f64>) -> String {
+    if let [only] = values[..] {
+        return format!("{only:.2}");
+    }
     let extreme = |pick: fn(f64, f64) -> f64| values.iter().copied().reduce(pick).unwrap();
     format!(
         "{:.1} ({:.1} to {:.1})",
@@ -84,31 +95,24 @@ fn summary(values: Vec<f64>) -> String {
     )
 }
 
-fn compare(load: &Load, setup: Setup, options: &Options) -> [Vec<f64>; 2] {
-    let bed = Testbed::new(setup);
-    if !load.offloads {
-        for host in [&bed.server, &bed.client] {
-            host.run("ethtool -K wire tso off gso off gro off");
-        }
-    }
-    let time = Duration::from_secs(options.seconds);
-    let (mut kernel, mut usnet) = (Vec::new(), Vec::new());
+fn compare(
+    &Load(_, _, link, load): &Load,
+    setup: Setup,
+    runs: u64,
+    time: Duration,
+) -> [Vec<f64>; 2] {
+    let (bed, _others) = link.build(setup);
+    let mut results = [Vec::new(), Vec::new()];
     // Each run has a port of its own, so that none meets what another left in TIME-WAIT.
     let mut addresses = (8000..).map(|port| SocketAddr::new(SERVER[0], port));
-    for _ in 0..options.runs {
-        let address = addresses.next().unwrap();
-        let service = bed.kernel_service(&bed.server, &address.to_string());
-        kernel.push((load.run)(&bed.client, address, time));
-        drop(service);
-
-        let address = addresses.next().unwrap();
-        let mut daemon = bed.daemon();
-        let service = bed.service(&format!("serve {address}"));
-        usnet.push((load.run)(&bed.client, address, time));
-        drop(service);
-        assert!(daemon.stop(Signal::SIGTERM).success());
+    for _ in 0..runs {
+        for (side, results) in Side::BOTH.into_iter().zip(&mut results) {
+            let address = addresses.next().unwrap();
+            let _server = Server::start(&bed, side, [address]);
+            results.push(load(&bed.client, address, time));
+        }
     }
-    [kernel, usnet]
+    results
 }
 
 /// Ring to verdict to ring, on one core. Filling and emptying the rings is not timed.

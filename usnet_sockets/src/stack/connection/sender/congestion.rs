@@ -54,6 +54,8 @@ pub(super) struct Congestion {
     undo: Option<Undo>,
     /// What was sent before this filled the window. Only that makes it grow (RFC 9438 §5.8).
     filled_until: Position,
+    /// The most that has been in flight. Slow start goes to no more than twice that.
+    widest_flight: usize,
     /// When the last acknowledgement came, or sending began again.
     clock: Instant,
 }
@@ -76,6 +78,7 @@ impl Congestion {
             recovery_end: -1,
             undo: None,
             filled_until: 0,
+            widest_flight: 0,
             clock: Instant::ZERO,
         }
     }
@@ -111,6 +114,7 @@ impl Congestion {
         {
             undo.unconfirmed += len;
         }
+        self.widest_flight = self.widest_flight.max(in_flight);
         let headroom = if self.cubic.is_in_slow_start() {
             in_flight.max(mss)
         } else {
@@ -242,7 +246,8 @@ impl Congestion {
         }
         if cubic.is_in_slow_start() {
             let used = delivered.min(cubic.threshold - cubic.window);
-            cubic.window += used * growth;
+            let unproven = (2.0 * self.widest_flight as f64 - cubic.window).max(0.0);
+            cubic.window += (used * growth).min(unproven);
             delivered -= used;
         }
         if delivered > 0.0 {

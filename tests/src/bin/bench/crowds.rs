@@ -1,0 +1,136 @@
+//! What 100,000 connections cost, open and half open.
+
+use std::fs;
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, SocketAddrV4, TcpStream};
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, sockopt};
+use usnet_tests::flood::Flood;
+use usnet_tests::rig::{SERVER, Setup, Testbed, kilobytes, wait_until};
+
+use crate::links::{Server, Side};
+use crate::loads::{median, round_trip};
+use crate::row;
+
+pub(crate) const OPEN: &str = "100,000 open";
+pub(crate) const HALF_OPEN: &str = "100,000 half open";
+const COUNT: u32 = 100_000;
+/// A process may have too few descriptors for all, so the kernel's are spread over this many.
+const KERNEL_PROCESSES: u16 = 10;
+/// The ordinary clients that come during the flood.
+const CLIENTS: u32 = 1000;
+
+fn at(port: u16) -> SocketAddr {
+    SocketAddr::new(SERVER[0], port)
+}
+
+/// The server's memory and all that the kernel has in its slabs, once that has had time to settle.
+fn memory(server: &Server) -> f64 {
+    std::thread::sleep(Duration::from_secs(5));
+    let slabs = kilobytes(&fs::read_to_string("/proc/meminfo").unwrap(), "\nSlab:");
+    (server
+        .services
+        .iter()
+        .map(|service| service.memory())
+        .sum::<usize>()
+        + slabs) as f64
+}
+
+/// Has a byte echoed on a connection that the server then keeps. The client forgets its own end
+/// without a word, so that only the server's takes up memory.
+fn leave_open(index: u32, to: SocketAddr) -> io::Result<()> {
+    let from = SocketAddrV4::new(
+        [198, 51, 100, 10 + (index % 2) as u8].into(),
+        1024 + (index / 2) as u16,
+    );
+    let socket = socket::socket(
+        AddressFamily::Inet,
+        SockType::Stream,
+        SockFlag::SOCK_CLOEXEC,
+        None,
+    )?;
+    socket::bind(socket.as_raw_fd(), &SockaddrIn::from(from))?;
+    socket::connect(socket.as_raw_fd(), &socket::SockaddrStorage::from(to))?;
+    let mut stream = TcpStream::from(socket);
+    stream.write_all(b"H\0\0\0\x01x")?;
+    stream.read_exact(&mut [0])?;
+    Ok(socket::setsockopt(&stream, sockopt::TcpRepair, &1)?)
+}
+
+pub(crate) fn open(setup: Setup, runs: u64, time: Duration) {
+    let [kernel, usnet] = Side::BOTH.map(|side| {
+        let bed = Testbed::new(setup);
+        for host in [10, 11] {
+            bed.client
+                .run(&format!("ip address add 198.51.100.{host}/24 dev wire"));
+        }
+        let processes = if side == Side::Kernel {
+            KERNEL_PROCESSES
+        } else {
+            1
+        };
+        // The service on port 80 stays without the crowd.
+        let server = Server::start(&bed, side, (80..=80 + processes).map(at));
+        let before = memory(&server);
+        let port = |index| 81 + (index % u32::from(processes)) as u16;
+        bed.client
+            .inside(|| (0..COUNT).try_for_each(|index| leave_open(index, at(port(index)))))
+            .unwrap();
+        let each = (memory(&server) - before) / f64::from(COUNT) / 1e3;
+        let pairs = (0..runs).map(|_| [80, 81].map(|port| round_trip(&bed.client, at(port), time)));
+        let (alone, crowded): (Vec<_>, Vec<_>) = pairs.map(<(_, _)>::from).unzip();
+        assert_eq!(
+            bed.client.counter("TcpOutRsts"),
+            0,
+            "not all are still open"
+        );
+        (each, median(crowded) / median(alone))
+    });
+    row(
+        &format!("{OPEN}: memory for each"),
+        "KB",
+        [vec![kernel.0], vec![usnet.0]],
+    );
+    row(
+        &format!("{OPEN}: round trip of one more"),
+        "times that alone",
+        [vec![kernel.1], vec![usnet.1]],
+    );
+}
+
+pub(crate) fn half_open(setup: Setup) {
+    let [kernel, usnet] = Side::BOTH.map(|side| {
+        let bed = Testbed::new(setup);
+        let (mut flood, server) = (
+            Flood::new(&bed, at(80)),
+            Server::start(&bed, side, [at(80)]),
+        );
+        let ask = || {
+            let (mut stream, mut answer) = (bed.client.connect(at(80))?, String::new());
+            stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
+            stream.read_to_string(&mut answer).map(|_| answer)
+        };
+        let (before, mut served) = (memory(&server), 0);
+        for _ in 0..CLIENTS {
+            flood.send(COUNT / CLIENTS);
+            served += u32::from(ask().is_ok_and(|answer| answer.ends_with("Hello, world\n")));
+        }
+        wait_until("an answer to each SYN", || flood.answers() >= COUNT.into());
+        (
+            f64::from(served * 100) / f64::from(CLIENTS),
+            (memory(&server) - before) / 1e6,
+        )
+    });
+    row(
+        &format!("{HALF_OPEN}: clients served"),
+        "%",
+        [vec![kernel.0], vec![usnet.0]],
+    );
+    row(
+        &format!("{HALF_OPEN}: memory for all"),
+        "MB",
+        [vec![kernel.1], vec![usnet.1]],
+    );
+}

@@ -1,0 +1,108 @@
+//! What becomes of connections when a process ends, has children, or loses its peer.
+
+use std::io::{ErrorKind, Read};
+use std::net::{TcpListener, TcpStream};
+use std::process::Command;
+
+use nix::sys::socket::{setsockopt, sockopt};
+use usnet_tests::pattern::pattern;
+use usnet_tests::rig::{CLIENT, Host, PATIENCE, Process, SERVER, Setup, Testbed, wait_until};
+
+use crate::{at, echo};
+
+/// More than the listener's sockets take unread, and less than the library's do.
+const LEN: usize = 100_000;
+
+fn narrow_listener(host: &Host) -> TcpListener {
+    let listener = host.inside(|| TcpListener::bind("[::]:80")).unwrap();
+    setsockopt(&listener, sockopt::RcvBuf, &4096).unwrap();
+    listener
+}
+
+/// Starts a program that writes and ends, and returns when it has written.
+fn written(bed: &Testbed, listener: &TcpListener, command: &mut Command) -> (Process, TcpStream) {
+    let mut program = bed.server.spawn(command);
+    program.wait_for_text("written");
+    let stream = listener.accept().unwrap().0;
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    (program, stream)
+}
+
+fn sender(bed: &Testbed, len: usize, how: &str) -> Command {
+    bed.command(
+        "service_usnet",
+        &format!("send {} {len} {how}", at(CLIENT[0], 80)),
+    )
+}
+
+pub(crate) fn what_was_written_arrives_however_the_process_ends() {
+    let bed = Testbed::new(Setup::PACKET);
+    let (_daemon, listener) = (bed.daemon(), narrow_listener(&bed.client));
+    for how in ["return", "exit", "thread"] {
+        let (mut program, mut stream) = written(&bed, &listener, &mut sender(&bed, LEN, how));
+        let mut received = Vec::new();
+        stream.read_to_end(&mut received).unwrap();
+        assert!(received == pattern(LEN), "{how}: {} bytes", received.len());
+        program.success();
+        assert_eq!(program.stderr(), "");
+    }
+}
+
+pub(crate) fn an_exit_waits_a_bounded_time_and_only_for_data() {
+    let bed = Testbed::new(Setup::PACKET);
+    let (_daemon, listener) = (bed.daemon(), narrow_listener(&bed.client));
+    // A peer that never reads is told that it has not had everything.
+    let (mut program, mut stream) = written(
+        &bed,
+        &listener,
+        sender(&bed, LEN, "return").env("USNET_SOCKETS_LINGER", "1"),
+    );
+    program.success();
+    wait_until("the reset", || stream.peer_addr().is_err());
+    assert_eq!(
+        stream
+            .read_to_end(&mut Vec::new())
+            .map_err(|error| error.kind()),
+        Err(ErrorKind::ConnectionReset)
+    );
+
+    // One that has had all data is not waited for, although it never hears of the end.
+    let chain = "add chain inet deaf in { type filter hook input priority 0; }";
+    bed.client.run(&format!(
+        "nft add table inet deaf; {chain}; add rule inet deaf in tcp flags & fin == fin drop"
+    ));
+    let (mut program, _stream) = written(
+        &bed,
+        &listener,
+        sender(&bed, 100, "return").env("USNET_SOCKETS_LINGER", "3600"),
+    );
+    program.success();
+}
+
+pub(crate) fn children_leave_the_parents_sockets_alone() {
+    let bed = Testbed::new(Setup::PACKET);
+    let (_daemon, mut service) = (bed.daemon(), bed.service("children [::]:80"));
+    for address in SERVER {
+        echo(&bed.client, at(address, 80), 100_000);
+    }
+    service.success();
+}
+
+pub(crate) fn keep_alive_finds_a_peer_that_is_gone() {
+    let (bed, middle) = Testbed::bridged(Setup::PACKET);
+    let (_daemon, _peer) = (bed.daemon(), bed.kernel_service(&bed.client, "[::]:80"));
+    let _local = bed.kernel_service(&bed.server, "[::1]:80");
+    let [mut remote, mut local] = [&at(CLIENT[0], 80).to_string(), "[::1]:80"].map(|peer| {
+        let mut program = bed.start("service_usnet", &format!("keep-alive {peer}"));
+        program.wait_for_text("connected");
+        program
+    });
+    assert!(bed.server.run("ss --tcp --options").contains("keepalive"));
+    // More probes than may go unanswered.
+    let before = bed.client.tcp_segments();
+    wait_until("the probes", || bed.client.tcp_segments() >= before + 4);
+    assert!(remote.is_running() && local.is_running());
+    middle.lose(1000);
+    let error = remote.failure();
+    assert!(error.contains("TimedOut"), "{error}");
+}
