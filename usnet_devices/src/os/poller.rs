@@ -1,13 +1,14 @@
 //! Waiting on several descriptors, and waking a thread that does.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::ptr;
 use std::sync::Arc;
 use std::task::Wake;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 /// An edge-triggered epoll set: a token is reported once for each time something arrives.
@@ -42,15 +43,34 @@ impl Poller {
         let _ = self.0.delete(descriptor);
     }
 
-    /// Waits for tokens, for at most `timeout` rounded up to a millisecond. May return none early.
+    /// Waits for tokens, for at most `timeout`. May return none early.
     pub fn wait(&self, timeout: Option<Duration>) -> io::Result<impl Iterator<Item = u64> + use<>> {
-        let timeout = timeout.map_or(EpollTimeout::NONE, |timeout| {
-            EpollTimeout::try_from(timeout.as_micros().div_ceil(1000)).unwrap_or(EpollTimeout::MAX)
+        // `struct __kernel_timespec`, which is the same on every machine.
+        let time = timeout.map(|timeout| {
+            [
+                timeout.as_secs().min(1 << 30),
+                timeout.subsec_nanos().into(),
+            ]
         });
+        let time = time.as_ref().map_or(ptr::null(), ptr::from_ref);
         let mut events = [EpollEvent::empty(); 32];
-        let count = match self.0.wait(&mut events, timeout) {
+        let (set, list, len) = (self.0.0.as_raw_fd(), events.as_mut_ptr(), events.len());
+        // SAFETY: `list` has room for `len` events, `time` is null or outlives the call, and there
+        // is no signal mask.
+        let result = unsafe {
+            libc::syscall(
+                libc::SYS_epoll_pwait2,
+                set,
+                list,
+                len,
+                time,
+                0_usize,
+                0_usize,
+            )
+        };
+        let count = match Errno::result(result) {
             Err(Errno::EINTR) => 0,
-            result => result?,
+            result => result? as usize,
         };
         Ok(events.into_iter().take(count).map(|event| event.data()))
     }

@@ -11,7 +11,8 @@ use crate::stack::segment::{Header, Numbering, Position, distance};
 
 /// How long an acknowledgement waits for an answer to travel with: Linux's `TCP_DELACK_MIN`.
 const ACK_DELAY: Duration = Duration::from_millis(40);
-/// How long after a loss every second segment is acknowledged, and not only every batch.
+/// How long after a loss a batch is acknowledged twice. A batch can be the sender's whole window,
+/// and the loss of its only acknowledgement would cost a timeout.
 const CAUTION: Duration = Duration::from_secs(1);
 /// What our SYN offers, if the limits allow.
 const FIRST_WINDOW: usize = 65_535;
@@ -81,7 +82,7 @@ impl Receiver {
         fin: bool,
         packet: &mut [u8],
     ) -> bool {
-        let (window, had_gap) = (self.window(engine), !engine.held().is_empty());
+        let (window, gaps) = (self.window(engine), engine.held().len());
         self.note_duplicate(engine, &data);
         if engine.peer_finished() {
             return true;
@@ -112,16 +113,23 @@ impl Receiver {
             engine.receive_fin();
         }
 
-        // RFC 5681 §4.2.
-        if had_gap || (data.start, data.end) != (window.start, end) {
+        // RFC 5681 §4.2. With SACK, one acknowledgement can tell of all the segments of a block.
+        let is_plain = gaps == 0 && (data.start, data.end) == (window.start, end);
+        if !is_plain {
             self.cautious_until = now + CAUTION;
-            return true;
+            if !self.sack || self.duplicate.is_some() || engine.held().len() > gaps {
+                return true;
+            }
         }
         let owed = distance(self.acknowledged, engine.next());
-        let may_wait = self.interactive && owed <= self.mss && !fin && !self.is_nearly_shut(engine);
+        let may_wait = is_plain
+            && self.interactive
+            && owed <= self.mss
+            && !fin
+            && !self.is_nearly_shut(engine);
         let due = if may_wait { now + ACK_DELAY } else { now };
         self.ack_due = Some(self.ack_due.map_or(due, |earlier| earlier.min(due)));
-        owed > self.mss && now < self.cautious_until
+        false
     }
 
     pub(super) fn note_duplicate(&mut self, engine: &Engine, data: &Range<Position>) {
@@ -166,18 +174,18 @@ impl Receiver {
         }
     }
 
-    /// Whether a segment must go out now: to acknowledge, or because the window has doubled.
-    pub(super) fn is_ack_due(&mut self, now: Instant, engine: &Engine) -> bool {
+    /// How many segments must go out now: to acknowledge, or because the window has doubled.
+    pub(super) fn acks_due(&mut self, now: Instant, engine: &Engine) -> usize {
         if let Some(due) = self.ack_due.filter(|&due| due <= now) {
             // It has waited in vain.
             self.interactive &= self.data_at.is_none_or(|data_at| due < data_at + ACK_DELAY);
-            return true;
+            // A sender without SACK would take the second for a sign of loss.
+            return 1 + usize::from(self.sack && now < self.cautious_until);
         }
         let open = |edge| distance(engine.next(), edge);
         let (left, could) = (open(self.offered), open(self.edge(engine)));
-        !engine.peer_finished()
-            && left <= self.lead / 2
-            && could >> self.scale > (2 * left) >> self.scale
+        let has_doubled = left <= self.lead / 2 && could >> self.scale > (2 * left) >> self.scale;
+        usize::from(has_doubled && !engine.peer_finished())
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {

@@ -206,7 +206,7 @@ impl Stream {
             return Err(self.suspicion.unwrap_or(Errno::ETIMEDOUT));
         }
         self.send_data(outlet, account, options);
-        if self.receiver.is_ack_due(outlet.now, &self.engine) {
+        for _ in 0..self.receiver.acks_due(outlet.now, &self.engine) {
             self.acknowledge(outlet);
         }
         self.trim(outlet.now, account);

@@ -174,7 +174,7 @@ fn two_fins_that_cross_end_in_time_wait() {
     script.host.finish(&socket);
     assert_eq!(flags(&script.seen()), [FIN]);
     assert_eq!(flags(&script.send(FIN, b"")), [ACK]);
-    assert_eq!(flags(&script.after(300)), [FIN]);
+    assert_eq!(flags(&script.after(200)), [FIN]);
     script.acknowledge(1);
     script.send(ACK, b"");
     assert_eq!(

@@ -129,8 +129,8 @@ fn a_gateway_that_announces_a_new_address_is_followed_at_once() {
 fn a_gateway_that_moves_in_silence_is_asked_for_at_the_first_timeout() {
     let (mut host, socket, gateway) = through_gateway();
     host.write(&socket, b"hello").unwrap();
-    host.pass(Duration::from_millis(400));
-    assert_eq!(traffic(&mut host), (vec![gateway], vec![PEER_MAC; 3]));
+    host.pass(Duration::from_millis(500));
+    assert_eq!(traffic(&mut host), (vec![gateway], vec![PEER_MAC; 4]));
     announce(&mut host, gateway, NEW_MAC);
     host.pass(Duration::from_millis(400));
     assert_eq!(traffic(&mut host), (vec![], vec![NEW_MAC]));

@@ -35,6 +35,16 @@ fn a_batch_is_acknowledged_once() {
 }
 
 #[test]
+fn for_a_second_after_a_loss_a_batch_is_acknowledged_twice() {
+    let (mut script, _socket) = Script::established();
+    script.exchange(&script.data(ACK, 10..20));
+    assert_eq!(script.exchange(&script.data(ACK, 0..10)).len(), 2);
+    assert_eq!(script.exchange(&script.data(ACK, 20..30)).len(), 2);
+    script.after(1000);
+    assert_eq!(script.exchange(&script.data(ACK, 30..40)).len(), 1);
+}
+
+#[test]
 fn acknowledgements_wait_40_ms_for_an_answer_only_while_the_program_gives_one() {
     let (mut script, socket) = Script::established();
     assert_eq!(script.send(ACK, b"question").len(), 1);

@@ -121,6 +121,9 @@ fn a_lost_tail_is_probed_after_two_round_trips_and_then_repaired() {
     script.seen();
     assert_eq!(script.sends_within(21), []);
     assert_eq!(script.sends_within(1), segments([2]));
+    // The probe is lost too, and gets a second after twice as long.
+    assert_eq!(script.sends_within(43), []);
+    assert_eq!(script.sends_within(1), segments([2]));
     script.after(10);
     assert_eq!(
         script.draws(&script.sack(&[(2 * MSS, 3 * MSS)]))[0],

@@ -67,7 +67,7 @@ impl Sender {
             (self.waiting_since, self.timeouts) = (now, 0);
         }
         if news.delivered > 0 || news.loss || advanced > 0 {
-            (self.probed, self.probe_owed) = (false, false);
+            (self.probes, self.probe_owed) = (0, false);
             self.detect_loss(now, news);
             self.schedule_probe(now);
         }

@@ -55,20 +55,17 @@ impl Sender {
             self.congestion.resume(now, self.round_trip.timeout(), mss);
             (self.waiting_since, self.timeout_at) = (now, Some(now + self.round_trip.timeout()));
         }
-        let probing = std::mem::take(&mut self.probe_owed);
         let room = match self.in_flight() {
-            _ if probing => mss,
             0 => self.congestion.window().max(mss),
             in_flight => self.congestion.window().saturating_sub(in_flight),
         };
-
         let sent_before = self.board.next();
-        let (range, mss) = if self.board.total(Fate::Lost) > 0 {
+        let (range, mss) = if std::mem::take(&mut self.probe_owed) {
+            (self.probe(now)?, mss)
+        } else if self.board.total(Fate::Lost) > 0 {
             (self.repair(now, room)?, mss)
-        } else if let Some(fresh) = self.fresh(now, (engine, account), room, push, probing) {
-            fresh
         } else {
-            (probing.then(|| self.repeat_tail(now))??, mss)
+            self.fresh(now, (engine, account), room, push)?
         };
         let (len, repeated) = (distance(range.start, range.end), range.start < sent_before);
         let in_flight = self.in_flight();
@@ -117,8 +114,12 @@ impl Sender {
         (len > 0).then(|| self.repeat(now, lost.start..lost.start + len as Position))
     }
 
-    /// Sends the last segment that may not have arrived once more (RFC 8985 §7.3).
-    fn repeat_tail(&mut self, now: Instant) -> Option<Range<Position>> {
+    /// Sends a repair or else the last segment in flight, whatever the window (RFC 8985 §7.3). It is
+    /// never new data: if only an acknowledgement was lost, the peer would delay the one for that.
+    fn probe(&mut self, now: Instant) -> Option<Range<Position>> {
+        if let Some(repair) = self.repair(now, self.mtu.mss()) {
+            return Some(repair);
+        }
         let tail = *self
             .board
             .records()
@@ -145,7 +146,6 @@ impl Sender {
         (engine, account): (&mut Engine, &Account),
         room: usize,
         push: Push,
-        probing: bool,
     ) -> Option<(Range<Position>, usize)> {
         if self.fin.is_some() || self.board.is_overfull() {
             return None;
@@ -154,7 +154,7 @@ impl Sender {
         let window = distance(start, self.window_end).min(self.max_retained - self.retained.len());
         let can_follow =
             |size| size + FOLLOWERS * mss <= unsent.min(window).min(self.congestion.window());
-        let calm = !probing && self.congestion.phase() == Phase::Open && !self.board.is_full();
+        let calm = self.congestion.phase() == Phase::Open && !self.board.is_full();
         let probe = self
             .mtu
             .probe_size(now)
@@ -168,9 +168,7 @@ impl Sender {
             let wanted = unsent.min(window).min(room).min(self.most_in_burst());
             let len = self.retained.reserve(account, wanted);
             let may_be_small = match len == unsent {
-                true => {
-                    push != Push::Nagle || probing || self.small_end <= self.board.acknowledged()
-                }
+                true => push != Push::Nagle || self.small_end <= self.board.acknowledged(),
                 // No acknowledgement is coming that would make room for a full one.
                 false => len < mss && self.board.outstanding() == 0,
             };

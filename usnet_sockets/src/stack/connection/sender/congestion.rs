@@ -91,6 +91,10 @@ impl Congestion {
         self.cubic.window as usize
     }
 
+    pub(super) fn has_seen_loss(&self) -> bool {
+        self.recovery_end >= 0
+    }
+
     /// Whether nothing that is outstanding was sent before the last loss was seen (RFC 6582 §3.2).
     pub(super) fn is_past_loss(&self, board: &Scoreboard) -> bool {
         board.acknowledged() > self.recovery_end

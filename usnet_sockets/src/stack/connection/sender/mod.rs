@@ -30,8 +30,11 @@ use scoreboard::{Fate, Scoreboard};
 
 /// How long the peer may owe an answer: what Linux's `tcp_retries2` comes to.
 const PATIENCE: Duration = Duration::from_secs(924);
-/// What a tail probe waits beyond two round trips, for the peer's scheduler. It is Linux's.
+/// What a tail probe waits beyond two round trips, for the peer's scheduler. It is Linux's, but on a
+/// path that has lost something it is the jitter, down to the least.
 const PROBE_MARGIN: Duration = Duration::from_millis(2);
+const LEAST_PROBE_MARGIN: Duration = Duration::from_micros(100);
+const MAX_PROBES: u8 = 2;
 /// The least and the most that may wait to be sent, as the congestion window asks.
 const UNSENT: Range<usize> = 128 << 10..1 << 20;
 
@@ -66,11 +69,11 @@ pub(super) struct Sender {
     /// The end of the latest segment that was not full.
     small_end: Position,
     fin: Option<Position>,
-    /// The end of a tail probe that was a repetition, until we know whether it repaired a loss.
+    /// The end of the latest tail probe, until we know whether it repaired a loss.
     repeated_tail: Option<Position>,
-    /// Whether a tail probe is to be sent, and whether one has been since anything arrived.
+    /// Whether a tail probe is to be sent, and how many have been since anything arrived.
     probe_owed: bool,
-    probed: bool,
+    probes: u8,
     /// Timeouts since anything arrived.
     timeouts: u8,
     waiting_since: Instant,
@@ -109,7 +112,7 @@ impl Sender {
             fin: None,
             repeated_tail: None,
             probe_owed: false,
-            probed: false,
+            probes: 0,
             timeouts: 0,
             waiting_since: now,
             timeout_at: None,
@@ -168,24 +171,31 @@ impl Sender {
         }
     }
 
-    /// RFC 8985 §7.2. Unlike there, a probe is also sent in a recovery that has fallen silent, which
-    /// would otherwise end in a timeout whenever a last repair is lost.
+    /// RFC 8985 §7.2, with two things from QUIC (RFC 9002 §6.2), without which one more loss costs a
+    /// timeout: a probe is also sent in a recovery that has fallen silent, and it may have a second.
     fn schedule_probe(&mut self, now: Instant) {
-        let wanted = self.sack && !self.probed && self.congestion.phase() != Phase::Timeout;
-        let timeout_at = self
-            .timeout_at
-            .filter(|_| wanted && self.board.outstanding() > 0 && !self.is_window_closed());
-        self.probe_at = timeout_at
-            .zip(self.round_trip.smoothed())
-            .map(|(timeout_at, smoothed)| {
-                // The acknowledgement of a lone segment may be delayed.
-                let margin = if self.board.outstanding() <= self.mtu.mss() {
-                    MIN_MARGIN
-                } else {
-                    PROBE_MARGIN
-                };
-                timeout_at.min(now + smoothed * 2 + margin)
-            });
+        let wanted = self.sack
+            && self.probes < MAX_PROBES
+            && self.congestion.phase() != Phase::Timeout
+            && self.board.outstanding() > 0
+            && !self.is_window_closed();
+        let margin = match self.board.outstanding() <= self.mtu.mss() {
+            // The acknowledgement of a lone segment may be delayed, but not that of a duplicate.
+            true if self.probes == 0 => MIN_MARGIN,
+            _ if self.congestion.has_seen_loss() => self
+                .round_trip
+                .jitter()
+                .clamp(LEAST_PROBE_MARGIN, PROBE_MARGIN),
+            _ => PROBE_MARGIN,
+        };
+        let due = self
+            .round_trip
+            .smoothed()
+            .map(|smoothed| now + (smoothed * 2 + margin) * (1 << self.probes));
+        self.probe_at = match due.zip(self.timeout_at).filter(|_| wanted) {
+            Some((due, timeout_at)) if self.probes == 0 => Some(due.min(timeout_at)),
+            times => times.and_then(|(due, timeout_at)| (due < timeout_at).then_some(due)),
+        };
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -209,7 +219,7 @@ impl Sender {
             self.detect_loss(now, News::default());
         }
         if self.probe_at.take_if(is_due).is_some() {
-            (self.probe_owed, self.probed) = (true, true);
+            (self.probe_owed, self.probes) = (true, self.probes + 1);
             self.timeout_at = Some(now + self.round_trip.timeout());
         }
         self.timeout_at.take_if(is_due)?;

@@ -43,14 +43,21 @@ impl RoundTrip {
         self.estimate.map(|(smoothed, _)| smoothed)
     }
 
+    /// How much longer than usual a round trip may well take.
+    pub(super) fn jitter(&self) -> Duration {
+        self.estimate
+            .map_or(Duration::ZERO, |(_, variation)| variation * 4)
+    }
+
     pub(super) fn least(&self) -> Duration {
         self.least.unwrap_or(Duration::ZERO)
     }
 
     pub(super) fn timeout(&self) -> Duration {
-        let plain = self.estimate.map_or(self.guess, |(smoothed, variation)| {
-            smoothed + (variation * 4).max(MIN_MARGIN)
-        });
+        let margin = self.jitter().max(MIN_MARGIN);
+        let plain = self
+            .smoothed()
+            .map_or(self.guess, |smoothed| smoothed + margin);
         (plain * (1 << self.backoff)).min(MAX_TIMEOUT)
     }
 

@@ -1,0 +1,5 @@
+//! Runs `hostile::segments`, which the library's own tests run too.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| usnet_sockets::hostile::segments(bytes));
