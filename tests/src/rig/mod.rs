@@ -53,3 +53,9 @@ pub fn kilobytes(report: &str, label: &str) -> usize {
         .and_then(|(_, rest)| rest.split_whitespace().next());
     value.expect(report).parse::<usize>().unwrap() * 1024
 }
+
+/// A process's resident memory and page tables in bytes, without its program and the rings.
+pub fn memory_of(process: u32) -> usize {
+    let read = |file| std::fs::read_to_string(format!("/proc/{process}/{file}")).unwrap();
+    kilobytes(&read("smaps_rollup"), "\nAnonymous:") + kilobytes(&read("status"), "\nVmPTE:")
+}

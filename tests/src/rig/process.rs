@@ -7,7 +7,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
-use super::{kilobytes, wait_for, wait_until};
+use super::{wait_for, wait_until};
 
 /// A running or finished program. Dropping it kills it; if the test has failed, it also prints
 /// what the program wrote to standard error.
@@ -50,12 +50,6 @@ impl Process {
     /// What it has written to standard error so far.
     pub fn stderr(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.stderr).unwrap()).into()
-    }
-
-    /// Its resident memory and page tables, in bytes, without its program and the channel's rings.
-    pub fn memory(&self) -> usize {
-        let read = |file| fs::read_to_string(format!("/proc/{}/{file}", self.id())).unwrap();
-        kilobytes(&read("smaps_rollup"), "\nAnonymous:") + kilobytes(&read("status"), "\nVmPTE:")
     }
 
     /// Whether it has not exited.

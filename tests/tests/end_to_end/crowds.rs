@@ -8,7 +8,7 @@ use nix::libc::linger;
 use nix::sys::socket::{setsockopt, sockopt};
 use usnet_tests::flood::Flood;
 use usnet_tests::pattern::pattern;
-use usnet_tests::rig::{SERVER, Setup, Testbed, wait_until};
+use usnet_tests::rig::{SERVER, Setup, Testbed, memory_of, wait_until};
 
 use crate::{at, echo, finish_echo, open_echo};
 
@@ -98,8 +98,8 @@ pub(crate) fn an_idle_connection_is_small_after_it_has_carried_megabytes() {
     const COUNT: usize = 600;
     let bed = Testbed::new(Setup::PACKET);
     let (_daemon, service) = (bed.daemon(), bed.service("serve [::]:80"));
-    let (before, _streams) = (service.memory(), used(&bed, COUNT));
+    let (before, _streams) = (memory_of(service.id()), used(&bed, COUNT));
     wait_until("the buffers to go", || {
-        service.memory() - before <= COUNT * 16_000
+        memory_of(service.id()) - before <= COUNT * 16_000
     });
 }

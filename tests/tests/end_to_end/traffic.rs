@@ -67,7 +67,7 @@ pub(crate) fn the_library_connects_out(setup: Setup) {
     let (_daemon, _peer) = (bed.daemon(), bed.kernel_service(&bed.client, "[::]:80"));
     for address in CLIENT.map(|address| at(address, 80)) {
         // One large transfer; more connections than the first ports; the same ports over and over.
-        for load in ["20000000 1 1", "1000 20 1", "1000 2 50"] {
+        for load in ["20000000 1 1", "1000 40 1", "1000 4 50"] {
             bed.start("service_usnet", &format!("echo {address} {load}"))
                 .success();
         }

@@ -16,8 +16,10 @@ use crate::stack::{Path, Socket};
 
 /// How many ports are added at a time, and the most there may be. That is also the most
 /// connections to one address and port; each port serves any number of destinations.
-const GROWTH: usize = 16;
+const GROWTH: usize = 32;
 const MAX_PORTS: usize = 512;
+/// Up to this many, ports are added before a tuple in TIME-WAIT is used again. Each is a descriptor.
+const AMPLE: usize = 128;
 
 /// Ports that the kernel has allotted and keeps clear of, and that the switch gives to us.
 #[derive(Default)]
@@ -98,14 +100,20 @@ impl Driver {
             remote_port: peer.port(),
         };
         let mut ports = self.ports.lock();
+        let (path, mut reuse) = (Path { interface, tuple }, false);
         loop {
-            if let Some(socket) =
-                self.stack
-                    .connect(self.now(), Path { interface, tuple }, &ports.numbers)?
+            reuse |= ports.numbers.len() >= AMPLE;
+            if let Some(socket) = self
+                .stack
+                .connect(self.now(), path, &ports.numbers, reuse)?
             {
                 return Ok(Dialled::Ours(socket));
             }
-            self.add_ports(&mut ports)?;
+            if let Err(error) = self.add_ports(&mut ports)
+                && std::mem::replace(&mut reuse, true)
+            {
+                return Err(error);
+            }
         }
     }
 

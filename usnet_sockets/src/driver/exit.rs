@@ -17,6 +17,9 @@ const FIN_PATIENCE: Duration = Duration::from_millis(300);
 
 /// The thread that is running the exit handlers.
 static EXITING: OnceLock<Pid> = OnceLock::new();
+/// When the other threads may go on, in case a later exit handler waits for one of them.
+static RELEASE: OnceLock<Instant> = OnceLock::new();
+const GRACE: Duration = Duration::from_secs(1);
 
 pub(super) fn install() -> io::Result<()> {
     extern "C" fn at_exit() {
@@ -24,13 +27,14 @@ pub(super) fn install() -> io::Result<()> {
             && EXITING.set(gettid()).is_ok()
         {
             driver.finish();
+            RELEASE.get_or_init(|| Instant::now() + GRACE);
         }
     }
     lifecycle::watch_for_forks()?;
     lifecycle::at_exit(at_exit)
 }
 
-/// Fails in a forked child. While the process exits, it stops any other thread for good: under the
+/// Fails in a forked child. While the process exits, it holds any other thread back: under the
 /// kernel that would be gone before it could see its sockets closed.
 #[inline]
 pub(crate) fn ensure_usable() -> io::Result<()> {
@@ -39,8 +43,8 @@ pub(crate) fn ensure_usable() -> io::Result<()> {
             "usnet_sockets was started before this process was forked, and stays with the parent";
         return Err(io::Error::new(io::ErrorKind::Unsupported, message));
     }
-    while EXITING.get().is_some_and(|&exiting| exiting != gettid()) {
-        std::thread::park();
+    if EXITING.get().is_some_and(|&exiting| exiting != gettid()) {
+        std::thread::sleep(RELEASE.wait().saturating_duration_since(Instant::now()));
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! Takes each arriving frame to its connection, if it has one.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use smoltcp::time::Instant;
@@ -27,7 +28,10 @@ impl Stack {
         let mut wakeups = Wakeups::default();
         let mut touched = Vec::with_capacity(batch.len());
         for mut frame in batch.drain() {
-            if let Some(socket) = self.handle_frame(now, interface, &mut frame, &mut wakeups)
+            // A panic before the frame has reached a connection costs only the frame.
+            let handle =
+                AssertUnwindSafe(|| self.handle_frame(now, interface, &mut frame, &mut wakeups));
+            if let Ok(Some(socket)) = panic::catch_unwind(handle)
                 && !touched
                     .iter()
                     .rev()
@@ -77,6 +81,14 @@ impl Stack {
             &path.tuple,
             &mut frame[ETHERNET_HEADER_LEN..ip.segment().end],
         )?;
+        if let Some(socket) = segment
+            .opens()
+            .then(|| self.table.lock().socket(&path.tuple))
+            .flatten()
+        {
+            // This batch may have ended it.
+            self.settle(now, &socket, &mut socket.state.lock(), wakeups);
+        }
         let arrived = Arrived {
             now,
             path,

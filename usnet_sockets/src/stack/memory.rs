@@ -137,6 +137,11 @@ impl Account {
         (granted > size && granted >= SMALLEST_MAPPED).then(|| self.map(&mut ledger, granted))?
     }
 
+    /// Whether half of what buffers may have is taken. The rest is for connections that are getting on.
+    pub(super) fn is_scarce(&self) -> bool {
+        self.0.ledger.lock().lent >= self.0.budget / 4
+    }
+
     /// A buffer to take the place of one that is no smaller. Only the kernel can refuse it.
     pub(super) fn replacement(&self, size: usize) -> Option<Block> {
         match size {

@@ -42,7 +42,7 @@ use wakeups::Wakeups;
 use wire::Wire;
 pub(crate) use wire::{Addressing, OwnWay, Path, Subnets};
 
-/// The most timers that are handled in one go, so that frames get their turn.
+/// The most timers, and connections in line for a queue, that are handled in one go, so that frames get their turn.
 const MAX_TIMERS: usize = 256;
 
 /// What the program may tune.
@@ -177,6 +177,14 @@ impl Stack {
                     self.repeat_syn_ack(now, &mut table, Path { interface, tuple }, half.handshake);
                 }
                 Some((tuple, Entry::Ended(_))) => table.remove(tuple),
+            }
+        }
+        for tuple in std::iter::from_fn(|| self.wire.lock().unblock()).take(MAX_TIMERS) {
+            let socket = self.table.lock().socket(&tuple);
+            if let Some(socket) = socket {
+                let mut state = socket.state.lock();
+                state.blocked = false;
+                self.settle(now, &socket, &mut state, &mut wakeups);
             }
         }
         let unreachable = self.wire.lock().ask_again(now);

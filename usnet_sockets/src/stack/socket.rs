@@ -36,6 +36,8 @@ pub(super) struct State {
     writers: Waiters,
     /// When the table will look at it next. A later deadline leaves the table alone.
     pub(super) timer: Option<Instant>,
+    /// Whether it is in line for a full queue.
+    pub(super) blocked: bool,
     in_table: bool,
     outlives_listener: bool,
 }
@@ -47,6 +49,7 @@ impl Socket {
             readers: Waiters::default(),
             writers: Waiters::default(),
             timer: None,
+            blocked: false,
             in_table: true,
             outlives_listener: false,
         };
@@ -66,12 +69,13 @@ impl Socket {
 
 impl Stack {
     /// Starts a connection along `path` from one of `ports`. `None` if each of them has one to that
-    /// peer already.
+    /// peer already, or has had one of late and `reuse` is not allowed.
     pub(crate) fn connect(
         &self,
         now: Instant,
         mut path: Path,
         ports: &[u16],
+        reuse: bool,
     ) -> io::Result<Option<Arc<Socket>>> {
         let mss = self.wire.lock().mss(&path).ok_or(Errno::ENETDOWN)?;
         let account = self.memory.admit().ok_or(Errno::ENOBUFS)?;
@@ -86,7 +90,7 @@ impl Stack {
             ..path.tuple
         });
         let ended = |tuple| match table.get(&tuple) {
-            Some(Entry::Ended(remains)) => Some((tuple, Some(*remains))),
+            Some(Entry::Ended(remains)) if reuse => Some((tuple, Some(*remains))),
             _ => None,
         };
         let unused = tuples
@@ -193,6 +197,7 @@ impl Stack {
             path,
             max_window: self.limits.max_window,
             sent: false,
+            blocked: false,
         }
     }
 
@@ -225,6 +230,9 @@ impl Stack {
     ) -> bool {
         let (tuple, mut outlet) = (socket.path.tuple, self.outlet(now, &socket.path));
         state.connection.transmit(&mut outlet);
+        if outlet.blocked && !std::mem::replace(&mut state.blocked, true) {
+            self.wire.lock().block(&socket.path);
+        }
         if let Some(deadline) = state.connection.deadline()
             && state.timer.is_none_or(|timer| deadline < timer)
         {
@@ -259,7 +267,7 @@ impl Stack {
         if self.memory.is_trim_owed() {
             self.wake_driver_by(now + LEASE, wakeups);
         }
-        outlet.sent
+        outlet.sent || outlet.blocked
     }
 }
 

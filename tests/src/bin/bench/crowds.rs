@@ -30,12 +30,7 @@ fn at(port: u16) -> SocketAddr {
 fn memory(server: &Server) -> f64 {
     std::thread::sleep(Duration::from_secs(5));
     let slabs = kilobytes(&fs::read_to_string("/proc/meminfo").unwrap(), "\nSlab:");
-    (server
-        .services
-        .iter()
-        .map(|service| service.memory())
-        .sum::<usize>()
-        + slabs) as f64
+    (server.memory() + slabs) as f64
 }
 
 /// Has a byte echoed on a connection that the server then keeps. The client forgets its own end

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::net::SocketAddr;
 
 use nix::sys::signal::Signal;
-use usnet_tests::rig::{Host, Process, Setup, Testbed};
+use usnet_tests::rig::{Host, Process, Setup, Testbed, memory_of};
 
 /// The kernel's server that competes on [`Link::Shared`].
 pub(crate) const RIVAL: &str = "198.51.100.3:80";
@@ -74,7 +74,8 @@ impl Side {
 
 /// The test service, once for each address, and usnetd if that needs it.
 pub(crate) struct Server {
-    pub(crate) services: Vec<Process>,
+    services: Vec<Process>,
+    forwarder: Option<u32>,
     daemon: Option<Process>,
 }
 
@@ -90,7 +91,24 @@ impl Server {
             Side::Usnet => bed.service(&format!("serve {address}")),
         };
         let services = addresses.into_iter().map(start).collect();
-        Self { services, daemon }
+        let forwarder = daemon
+            .as_ref()
+            .map(|_| bed.control().status().unwrap().forwarder);
+        Self {
+            services,
+            forwarder,
+            daemon,
+        }
+    }
+
+    /// That of all its processes that see packets.
+    pub(crate) fn memory(&self) -> usize {
+        self.services
+            .iter()
+            .map(Process::id)
+            .chain(self.forwarder)
+            .map(memory_of)
+            .sum()
     }
 }
 

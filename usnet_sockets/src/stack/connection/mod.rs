@@ -14,7 +14,7 @@ use std::mem;
 use std::panic::{self, AssertUnwindSafe};
 
 use nix::errno::Errno;
-use smoltcp::time::{Duration, Instant};
+use smoltcp::time::Instant;
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
 use usnet_devices::packet::Problem;
 
@@ -26,9 +26,6 @@ use dial::Dial;
 pub(crate) use keepalive::Keepalive;
 pub(super) use outlet::Outlet;
 use stream::Stream;
-
-/// How soon a queue that was full is tried again.
-pub(super) const RETRY: Duration = Duration::from_millis(1);
 
 /// What the program may set on a connection.
 #[derive(Clone, Copy, Debug, Default)]

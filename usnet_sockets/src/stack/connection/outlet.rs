@@ -14,13 +14,14 @@ pub(in crate::stack) struct Outlet<'a> {
     pub(in crate::stack) max_window: usize,
     /// Whether the wire now needs a flush.
     pub(in crate::stack) sent: bool,
+    /// Whether the connection has more to send than the link's queue would take.
+    pub(in crate::stack) blocked: bool,
 }
 
 impl Outlet<'_> {
     pub(super) fn has_room(&mut self) -> bool {
-        let has_room = self.wire.lock().has_room(self.path.interface);
-        self.sent |= !has_room;
-        has_room
+        self.blocked = !self.wire.lock().has_room(self.path.interface);
+        !self.blocked
     }
 
     pub(super) fn send(&mut self, header: &Header) {

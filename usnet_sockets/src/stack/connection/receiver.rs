@@ -35,6 +35,8 @@ pub(super) struct Receiver {
     /// What has arrived twice, for the next acknowledgement to say (RFC 2883).
     duplicate: Option<Range<Position>>,
     ack_due: Option<Instant>,
+    /// The segments that wait for that.
+    unanswered: usize,
     /// Whether the program answers soon enough for acknowledgements to wait for it.
     interactive: bool,
     data_at: Option<Instant>,
@@ -57,6 +59,7 @@ impl Receiver {
             fin: None,
             duplicate: None,
             ack_due: None,
+            unanswered: 0,
             interactive: false,
             data_at: None,
             cautious_until: Instant::ZERO,
@@ -94,8 +97,8 @@ impl Receiver {
             .min(start + MAX_RECEIVED as Position);
         let mut end = data.end.min(window.end).min(most);
         if start < end {
-            let buffer_end = engine.room_to_receive(account, end);
-            self.starved |= buffer_end < end;
+            let buffer_end = engine.room_to_receive(account, start..end);
+            self.starved |= buffer_end < end && start == window.start;
             end = end.min(buffer_end);
         }
         if start < end {
@@ -121,6 +124,7 @@ impl Receiver {
                 return true;
             }
         }
+        self.unanswered += 1;
         let owed = distance(self.acknowledged, engine.next());
         let may_wait = is_plain
             && self.interactive
@@ -179,8 +183,8 @@ impl Receiver {
         if let Some(due) = self.ack_due.filter(|&due| due <= now) {
             // It has waited in vain.
             self.interactive &= self.data_at.is_none_or(|data_at| due < data_at + ACK_DELAY);
-            // A sender without SACK would take the second for a sign of loss.
-            return 1 + usize::from(self.sack && now < self.cautious_until);
+            // Never two for one segment (RFC 5681 §4.2), nor to a sender that counts duplicates.
+            return 1 + usize::from(self.unanswered > 1 && self.sack && now < self.cautious_until);
         }
         let open = |edge| distance(engine.next(), edge);
         let (left, could) = (open(self.offered), open(self.edge(engine)));
@@ -197,7 +201,10 @@ impl Receiver {
         (self.acknowledged, self.offered) = (engine.next(), self.edge(engine));
         header.ack_number = Some(self.numbering.number(self.acknowledged));
         header.window_len = (distance(self.acknowledged, self.offered) >> self.scale) as u16;
-        self.ack_due = None;
+        // Only a segment without data can tell of gaps.
+        if !self.sack || engine.held().is_empty() {
+            (self.ack_due, self.unanswered) = (None, 0);
+        }
     }
 
     /// Notes that the program's data is going out.
@@ -207,9 +214,10 @@ impl Receiver {
             .is_some_and(|data_at| now < data_at + ACK_DELAY);
     }
 
-    /// The SACK option for a segment without data.
+    /// The SACK option for a segment without data that is about to be sent.
     pub(super) fn blocks(&mut self, engine: &Engine) -> [Option<(u32, u32)>; 3] {
         let duplicate = self.duplicate.take();
+        (self.ack_due, self.unanswered) = (None, 0);
         let mut ranges = duplicate.iter().chain(engine.held()).filter(|_| self.sack);
         let number = |position| self.numbering.number(position).0 as u32;
         std::array::from_fn(|_| {

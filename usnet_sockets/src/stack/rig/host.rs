@@ -176,7 +176,7 @@ impl Host {
         };
         let interface = INTERFACE;
         self.stack
-            .connect(self.now, Path { interface, tuple }, ports)
+            .connect(self.now, Path { interface, tuple }, ports, true)
     }
 
     /// `None` while it is still being dialled.

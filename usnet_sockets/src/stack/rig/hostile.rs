@@ -1,5 +1,6 @@
 //! Turns any bytes into what a hostile peer and a program do, and checks what must always hold: no
-//! panic, no spinning, no flood of answers, no wrong byte either way, and nothing left behind.
+//! panic, no spinning, no flood of answers, no wrong byte either way, no stall, and nothing left
+//! behind.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -9,48 +10,11 @@ use usnet_devices::packet::{advertisement, solicitation};
 use usnet_devices::testing::{PEER_MAC, Sample};
 use usnet_devices::{MAX_FRAME_LEN, Offload, Pool};
 
+use super::choices::Choices;
 use super::*;
 use crate::stack::{Limits, Socket};
 
-/// The fuzzer's bytes. After the last come zeros.
-struct Choices<'a>(&'a [u8]);
-
-impl Choices<'_> {
-    fn byte(&mut self) -> usize {
-        self.0.split_off_first().map_or(0, |&byte| byte.into())
-    }
-
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.byte() % choices.len()]
-    }
-
-    /// Mostly nothing, or a few bytes or segments; now and then a window or half the number space.
-    fn size(&mut self) -> usize {
-        self.pick(&[
-            0,
-            0,
-            0,
-            1,
-            1,
-            100,
-            1460,
-            1460,
-            1460,
-            1 << 12,
-            1 << 16,
-            1 << 24,
-        ]) * self.byte().max(1)
-    }
-
-    /// `position` or, mostly not far from it, another.
-    fn near(&mut self, position: usize) -> usize {
-        match self.pick(&[0, 0, 0, 1, 1, 2]) {
-            0 => position,
-            1 => position.wrapping_add(self.size() / 16),
-            _ => position.wrapping_sub(self.size() / 16),
-        }
-    }
-}
+const SMALL_QUEUE: usize = 4;
 
 struct Run {
     script: Script,
@@ -62,6 +26,10 @@ struct Run {
     sent: usize,
     acknowledged: usize,
     latest: Option<Seen>,
+    /// Where the peer's segments have started.
+    starts: Vec<usize>,
+    /// Whether frames may be waiting behind a small queue.
+    backlogged: bool,
     longest_wait: u64,
 }
 
@@ -74,7 +42,8 @@ impl Run {
             ..Limits::default()
         };
         // A full queue is tried every millisecond, which makes a long wait slow.
-        let (capacity, longest_wait) = choices.pick(&[(1024, 700_000), (1024, 700_000), (4, 0)]);
+        let (capacity, longest_wait) =
+            choices.pick(&[(1024, 700_000), (1024, 700_000), (SMALL_QUEUE, 0)]);
         let mut script = Script::with(
             choices.pick(&[V4, V6]),
             Setup {
@@ -111,6 +80,8 @@ impl Run {
             sent: 0,
             acknowledged: 0,
             latest: None,
+            starts: Vec::new(),
+            backlogged: false,
             longest_wait,
         }
     }
@@ -126,6 +97,7 @@ impl Run {
             choices.near(self.received) % (1 << 32),
             choices.size().min(65_000) >> choices.pick(&[0, 4, 20]),
         );
+        self.starts.push(start);
         let acknowledged = choices.pick(&[self.acknowledged, self.sent]);
         let acknowledged = choices.near(acknowledged);
         if (self.acknowledged..=self.sent).contains(&acknowledged) {
@@ -215,6 +187,7 @@ impl Run {
 
     fn watch(&mut self) {
         let seen = self.script.seen();
+        self.backlogged = seen.len() == SMALL_QUEUE;
         assert!(
             seen.iter().filter(|seen| seen.len == 0).count() < 40,
             "{seen:?}"
@@ -238,12 +211,52 @@ impl Run {
         }
     }
 
+    /// Has the peer behave from now on, which must get all that was written moving.
+    fn make_amends(&mut self) {
+        // So that any acknowledgement that was being delayed has come.
+        self.script.host.pass(Duration::from_millis(500));
+        self.watch();
+        let received = self.received as i32;
+        // A window counts only from a segment that is no older than the last one that stated any.
+        self.starts
+            .retain(|&start| (1..=4 << 20).contains(&(start as i32).wrapping_sub(received)));
+        let mut idle = 0;
+        for _ in 0..40 {
+            let (sent, script) = (self.sent, &mut self.script);
+            script.acknowledgement = script.starts[1].wrapping_add(sent as u32);
+            let acks: Vec<_> = self
+                .starts
+                .iter()
+                .chain([&self.received])
+                .map(|&start| script.data(ACK, start..start).frame())
+                .collect();
+            script.host.deliver(acks);
+            script.host.pass(Duration::from_millis(1));
+            self.watch();
+            if self.sent >= self.written || self.script.host.counts()[1] == 0 {
+                return;
+            }
+            idle = if self.sent > sent || self.backlogged {
+                0
+            } else {
+                idle + 1
+            };
+            assert!(idle < 3, "it has stalled");
+        }
+    }
+
     fn end(self) {
         let mut host = self.script.host;
-        host.close(self.socket);
+        host.close(Arc::clone(&self.socket));
         host.stack.unlisten(host.now, &host.listener);
         host.stack.disconnect_link(INTERFACE);
         host.wait(200);
+        assert_ne!(
+            host.read(&self.socket),
+            Some(Err(ErrorKind::ConnectionAborted))
+        );
+        drop(self.socket);
+        host.wait(3);
         assert_eq!((host.counts(), host.memory()), ([0; 3], 0));
     }
 }
@@ -255,6 +268,7 @@ pub fn segments(bytes: &[u8]) {
     while !choices.0.is_empty() {
         run.step(&mut choices);
     }
+    run.make_amends();
     run.end();
 }
 

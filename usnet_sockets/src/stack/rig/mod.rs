@@ -4,6 +4,7 @@
 #![cfg_attr(not(fuzzing), allow(unreachable_pub))]
 #![cfg_attr(fuzzing, allow(dead_code))]
 
+mod choices;
 mod host;
 pub mod hostile;
 mod script;

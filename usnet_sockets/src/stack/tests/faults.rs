@@ -70,6 +70,7 @@ macro_rules! faults {
             }
 
             #[test]
+            #[cfg(debug_assertions)]
             #[should_panic = $failure]
             fn fails_on_smoltcp_alone() {
                 super::$script::<super::Bare>();
@@ -79,7 +80,7 @@ macro_rules! faults {
 }
 
 faults! {
-    data_beyond_the_buffer_is_ignored: "len",
+    data_beyond_the_buffer_is_ignored: "len_written == payload_len",
     a_fin_acknowledged_with_a_closed_window_leaves_the_connection_quiet: "without end",
     data_in_flight_is_sent_again_after_the_window_closed_and_opened: "stalled",
     a_lost_fin_is_sent_again_after_three_duplicate_acks: "stalled",
@@ -217,6 +218,7 @@ fn data_with_an_old_acknowledgement_is_taken<S: Server>() {
     assert_eq!(script.host.read(), Some(Ok(b"late".into())), "dropped");
 }
 
+/// The cure is that neither smoltcp nor the program gets a connection before it is established.
 fn a_close_during_the_handshake_sends_a_fin<S: Server>() {
     let mut script = Script::against(S::start(V4), V4);
     script.syn();

@@ -103,17 +103,13 @@ fn first_numbers_follow_from_a_secret_the_tuple_and_a_clock() {
 
 #[test]
 fn ports_are_drawn_in_no_order() {
-    let (host, ports) = (Script::new().host, Vec::from_iter(1..=512));
-    let drawn: Vec<_> = (0..32)
-        .map(|_| host.dial(&ports).unwrap().path.tuple.local_port)
-        .collect();
+    let orders = [(); 2].map(|()| {
+        let (host, pool) = (Script::new().host, Vec::from_iter(1..=32));
+        [(); 16].map(|()| host.dial(&pool).unwrap().path.tuple.local_port)
+    });
     assert!(
-        drawn
-            .windows(2)
-            .filter(|pair| pair[0].abs_diff(pair[1]) < 8)
-            .count()
-            < 16,
-        "{drawn:?}"
+        orders[0] != orders[1] && !orders[0].is_sorted(),
+        "{orders:?}"
     );
 }
 

@@ -243,3 +243,22 @@ fn keep_alive_spares_a_peer_that_answers_and_finds_one_that_is_gone() {
     script.after(1);
     assert_eq!(script.host.read(&socket), Some(Err(ErrorKind::TimedOut)));
 }
+
+#[test]
+fn an_exit_has_nothing_to_wait_for_but_what_is_unacknowledged() {
+    let (mut script, socket) = Script::established();
+    script.host.write(&socket, b"hello").unwrap();
+    script.host.close(Arc::clone(&socket));
+    for (len, expected) in [(4, [false, false]), (1, [true, false]), (1, [true, true])] {
+        script.acknowledge(len);
+        script.send(ACK, b"");
+        let is_past = |milestone| {
+            script
+                .host
+                .stack
+                .poll_past(&socket, milestone, Waker::noop())
+                .is_ready()
+        };
+        assert_eq!([Milestone::Data, Milestone::Fin].map(is_past), expected);
+    }
+}

@@ -211,3 +211,17 @@ fn health_checks_by_the_thousand_leave_no_trace() {
 fn time_wait_is_two_words_beside_its_tuple() {
     assert!(size_of::<Entry>() <= 16);
 }
+
+#[test]
+fn a_syn_in_the_batch_that_ends_the_tuples_last_connection_is_answered() {
+    for flags_of_last in [FIN, RST] {
+        let (mut script, socket) = Script::established();
+        script.host.finish(&socket);
+        script.acknowledge(1);
+        script.host.deliver([
+            script.segment(flags_of_last).frame(),
+            script.data(SYN, 1000..1000).frame(),
+        ]);
+        assert_eq!(flags(&script.seen()).last(), Some(&(SYN | ACK)));
+    }
+}

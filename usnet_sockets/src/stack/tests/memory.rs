@@ -24,7 +24,7 @@ fn buffers_shrink_back_within_seconds_of_the_last_byte() {
 }
 
 #[test]
-fn peers_that_never_read_stay_within_the_budget_and_starve_nobody() {
+fn peers_that_never_read_stay_within_the_budget_and_a_latecomer_is_still_served() {
     let budget = 4 << 20;
     let mut network = Network::new(
         V4,
@@ -117,5 +117,58 @@ fn buffers_move_in_every_state_in_which_data_can_wait() {
             Some(Ok(pattern(39_000, 1000).into()))
         );
         assert_eq!(script.host.counts(), [0, 0, first.into()]);
+    }
+}
+
+#[test]
+fn single_bytes_beyond_gaps_cannot_take_the_buffers_of_others() {
+    let budget = 16 << 20;
+    let mut script = Script::with(
+        V4,
+        limited(Limits {
+            memory: budget,
+            ..Limits::default()
+        }),
+    );
+    for port in 1..=300 {
+        script.peer_port = port;
+        script.handshake();
+        script.exchange(&script.data(ACK, 65_000..65_001));
+    }
+    assert_eq!(script.host.memory(), 300 * CONNECTION_COST + budget / 4);
+    script.peer_port = 999;
+    script.handshake();
+    let ack = script.send(ACK, &[0; 60_000]).remove(0);
+    assert_eq!(ack.acknowledgement, script.sequence);
+    script.host.wait(5);
+    assert!(script.host.memory() < 301 * CONNECTION_COST + budget / 4);
+}
+
+#[test]
+fn a_peer_that_reads_by_the_byte_keeps_a_dropped_connection_only_while_memory_is_ample() {
+    for (budget, open) in [(1 << 30, 2), (1 << 20, 0)] {
+        let mut script = Script::with(
+            V4,
+            limited(Limits {
+                memory: budget,
+                ..Limits::default()
+            }),
+        );
+        let mut acks = [1, 2].map(|port| {
+            script.peer_port = port;
+            let socket = script.open();
+            script.host.write(&socket, pattern(0, CHUNK)).unwrap();
+            script.host.close(socket);
+            script.seen();
+            script.segment(ACK)
+        });
+        for _ in 0..5 {
+            script.after(50_000);
+            for ack in &mut acks {
+                ack.acknowledgement = ack.acknowledgement.wrapping_add(1);
+                script.exchange(ack);
+            }
+        }
+        assert_eq!(script.host.counts()[1], open);
     }
 }

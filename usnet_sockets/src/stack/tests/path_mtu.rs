@@ -35,7 +35,7 @@ fn a_routers_word_is_followed_within_a_round_trip_and_doubted_after_ten_minutes(
 }
 
 #[test]
-fn a_black_hole_is_got_through_within_a_second_and_then_measured() {
+fn a_black_hole_is_got_through_after_a_few_timeouts_and_then_measured() {
     for (addresses, headers, mtu) in [
         (V4, 40, 1400),
         (V6, 60, 1400),

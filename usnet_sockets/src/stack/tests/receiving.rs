@@ -35,13 +35,29 @@ fn a_batch_is_acknowledged_once() {
 }
 
 #[test]
-fn for_a_second_after_a_loss_a_batch_is_acknowledged_twice() {
+fn for_a_second_after_a_loss_a_batch_of_several_is_acknowledged_twice() {
     let (mut script, _socket) = Script::established();
     script.exchange(&script.data(ACK, 10..20));
-    assert_eq!(script.exchange(&script.data(ACK, 0..10)).len(), 2);
-    assert_eq!(script.exchange(&script.data(ACK, 20..30)).len(), 2);
-    script.after(1000);
-    assert_eq!(script.exchange(&script.data(ACK, 30..40)).len(), 1);
+    assert_eq!(script.exchange(&script.data(ACK, 0..10)).len(), 1);
+    for (start, acks) in [(20, 2), (40, 1)] {
+        script
+            .host
+            .deliver([start, start + 10].map(|start| script.data(ACK, start..start + 10).frame()));
+        assert_eq!(script.after(1000).len(), acks);
+    }
+}
+
+#[test]
+fn data_that_goes_out_does_not_take_the_place_of_sack_blocks() {
+    let (mut script, socket) = Script::established();
+    script.host.write(&socket, pattern(0, CHUNK)).unwrap();
+    script.exchange(&script.data(ACK, 10..20));
+    script.acknowledge(MSS);
+    let sent = script.exchange(&script.data(ACK, 20..30));
+    assert_eq!(
+        (sent[0].len, says(&script, sent.last().unwrap())),
+        (MSS, (0, vec![(10, 30)]))
+    );
 }
 
 #[test]

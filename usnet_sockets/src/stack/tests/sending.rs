@@ -222,3 +222,53 @@ fn sack_blocks_of_one_byte_cannot_cut_the_stream_into_ever_more_pieces() {
     repairs += script.after(100).len();
     assert!((1..100).contains(&repairs), "{repairs}");
 }
+
+#[test]
+fn a_window_that_closes_and_opens_draws_one_segment_and_not_the_whole_flight() {
+    let (mut script, _socket) = sending(&OPTIONS, 10 * MSS);
+    script.exchange(&Sample {
+        window: 0,
+        ..script.segment(ACK)
+    });
+    assert_eq!(script.draws(&script.segment(ACK)), segments([0]));
+}
+
+#[test]
+fn a_late_duplicate_of_other_data_does_not_undo_a_true_loss() {
+    let (mut script, socket) = sending(&OPTIONS, 10 * MSS);
+    script.after(10);
+    script.exchange(&script.sack(&[(MSS, 10 * MSS)]));
+    acknowledge_to(&mut script, 10);
+    script.exchange(&script.sack(&[(5 * MSS, 6 * MSS)]));
+    script.host.write(&socket, pattern(0, CHUNK)).unwrap();
+    assert_eq!(script.sends_within(0).len(), 7);
+}
+
+#[test]
+fn connections_wait_in_line_for_a_full_queue_and_time_out_if_it_stays_full() {
+    let mut script = Script::with(
+        V4,
+        Setup {
+            capacity: 4,
+            ..Setup::default()
+        },
+    );
+    let sockets = [1, 2, 3, 4].map(|port| {
+        script.peer_port = port;
+        script.open()
+    });
+    for socket in &sockets {
+        script.host.write(socket, &[0; 9 * MSS]).unwrap();
+    }
+    let mut ports: Vec<_> = (0..5)
+        .flat_map(|_| script.seen())
+        .map(|seen| seen.header.dst_port)
+        .collect();
+    ports.dedup();
+    assert_eq!(ports, [1, 2, 3]);
+    script.host.wait(924);
+    assert_eq!(
+        script.host.read(&sockets[3]),
+        Some(Err(ErrorKind::TimedOut))
+    );
+}

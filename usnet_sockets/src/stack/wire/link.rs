@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::net::IpAddr;
 
-use smoltcp::time::Instant;
+use smoltcp::time::{Duration, Instant};
 use usnet_devices::control::Interface;
 use usnet_devices::packet::{Neighbour, NeighbourKind, Packet, Tuple, advertisement, solicitation};
 use usnet_devices::queue::{Full, Transmit, Wakeup};
@@ -12,8 +12,9 @@ use usnet_devices::{Frame, Offload, Pool, offload};
 use super::dhcp::Dhcp;
 use super::neighbours::{Due, Neighbours};
 use super::routes::Routes;
-use crate::stack::connection::RETRY;
 
+/// How soon a queue that was full is tried again.
+const RETRY: Duration = Duration::from_millis(1);
 /// The most frames kept for a full queue. Connections stop sending as soon as there is one, so
 /// these are the pieces of one large segment, and replies.
 const MAX_BACKLOG: usize = 2048;
@@ -42,6 +43,8 @@ pub(super) struct Link {
     /// Without one, frames are lost.
     queue: Option<Box<dyn Transmit>>,
     backlog: VecDeque<Frame>,
+    /// The connections that wait for the backlog to go, each once.
+    pub(super) blocked: VecDeque<Tuple>,
     pub(super) neighbours: Neighbours,
     /// Its own addresses and routes, unless it has the host's.
     pub(super) own: Option<(Subnets, Routes)>,
@@ -69,6 +72,7 @@ impl Link {
             addressing,
             queue: None,
             backlog: VecDeque::new(),
+            blocked: VecDeque::new(),
             neighbours: Neighbours::default(),
             unflushed: false,
         }
@@ -228,7 +232,7 @@ impl Link {
             self.unflushed = flushed.unfinished;
             doorbells.extend(Some(flushed.wakeup).filter(Wakeup::is_owed));
         }
-        let retry = (!all_queued || self.unflushed).then_some(now);
+        let retry = (!all_queued || self.unflushed || !self.blocked.is_empty()).then_some(now);
         [retry, self.neighbours.deadline(), lease_due(self)]
             .into_iter()
             .flatten()

@@ -86,14 +86,18 @@ impl Wire {
         queue: Box<dyn Transmit>,
         seed: u64,
     ) {
-        let earlier = self
+        let mut earlier = self
             .links
             .extract_if(.., |link| link.interface.index == interface.index)
             .last();
+        let blocked = earlier
+            .as_mut()
+            .map(|link| std::mem::take(&mut link.blocked));
         let same = |link: &Link| link.interface == interface && link.addressing == addressing;
         let mut link = earlier
             .filter(same)
             .unwrap_or_else(|| Link::new(interface, addressing, seed, now));
+        link.blocked = blocked.unwrap_or_default();
         link.set_queue(Some(queue), &mut self.pool);
         self.links.push(link);
     }
@@ -196,6 +200,25 @@ impl Wire {
 
     pub(super) fn has_room(&mut self, interface: u32) -> bool {
         find(&mut self.links, interface).is_none_or(|link| link.send_backlog(&mut self.pool))
+    }
+
+    /// Puts a connection in line for a link that had no room.
+    pub(super) fn block(&mut self, path: &Path) {
+        if let Some(link) = find(&mut self.links, path.interface) {
+            link.blocked.push_back(path.tuple);
+        }
+    }
+
+    /// The first in line for a link that has room now.
+    pub(super) fn unblock(&mut self) -> Option<Tuple> {
+        let mut waiting = self
+            .links
+            .iter_mut()
+            .filter(|link| !link.blocked.is_empty());
+        waiting.find_map(|link| {
+            link.send_backlog(&mut self.pool)
+                .then(|| link.blocked.pop_front())?
+        })
     }
 
     pub(super) fn send_header(&mut self, now: Instant, path: &Path, header: &Header) {

@@ -31,8 +31,10 @@ struct Sizes {
 pub(super) struct Engine {
     socket: Socket,
     sizes: Sizes,
-    /// The most that they have held since they were last trimmed.
+    /// The most that they have held in order since they were last trimmed, and the furthest that
+    /// anything has lain in the receive buffer.
     peaks: Sizes,
+    reach: usize,
     /// How far the program has read, and how far it could. smoltcp has these for sequence numbers.
     read: Position,
     received: Position,
@@ -70,6 +72,7 @@ impl Engine {
             socket,
             sizes,
             peaks: Sizes::default(),
+            reach: 0,
             read,
             received: read,
             read_when_offered: read,
@@ -133,11 +136,21 @@ impl Engine {
         self.sizes.receive
     }
 
-    /// Grows the receive buffer to reach `end` if the budget allows, and returns where it does end.
-    pub(super) fn room_to_receive(&mut self, account: &Account, end: Position) -> Position {
-        let len = distance(self.read, end);
-        self.peaks.receive = self.peaks.receive.max(len);
+    /// Grows the receive buffer to take `range` if the budget allows, and returns where it does end.
+    ///
+    /// One byte beyond a gap would claim a whole window, so that gets no memory that is scarce.
+    pub(super) fn room_to_receive(
+        &mut self,
+        account: &Account,
+        range: Range<Position>,
+    ) -> Position {
+        let (len, in_order) = (distance(self.read, range.end), range.start == self.received);
+        self.reach = self.reach.max(len);
+        if in_order {
+            self.peaks.receive = self.peaks.receive.max(len);
+        }
         if len > self.sizes.receive
+            && (in_order || !account.is_scarce())
             && let Some(receive) = account.larger(self.sizes.receive, len)
             && let Some(send) = account.replacement(self.sizes.send)
         {

@@ -16,21 +16,29 @@ impl Engine {
         self.sizes.receive.max(self.sizes.send) > SMALL
     }
 
-    /// Shrinks the buffers to what they have needed since the last call.
+    /// Shrinks the buffers to what they have needed since the last call. When memory is scarce, what
+    /// lies beyond a gap does not count, and the peer has to send it again (RFC 2018 §8).
     pub(in crate::stack::connection) fn trim(&mut self, account: &Account) {
-        let end = self
-            .held
-            .iter()
-            .fold(self.received, |end, range| end.max(range.end));
-        let now = Sizes {
-            receive: distance(self.read, end),
-            send: self.unsent,
+        let in_order = self.peaks.receive.max(self.unread());
+        let receive = if account.is_scarce() {
+            in_order
+        } else {
+            self.reach.max(in_order)
         };
         let wanted = Sizes {
-            receive: size_for(self.peaks.receive).min(self.sizes.receive),
+            receive: size_for(receive).min(self.sizes.receive),
             send: size_for(self.peaks.send).min(self.sizes.send),
         };
-        self.peaks = now;
+        self.peaks = Sizes {
+            receive: self.unread(),
+            send: self.unsent,
+        };
+        self.reach = self
+            .held
+            .iter()
+            .map(|range| distance(self.read, range.end))
+            .max()
+            .unwrap_or(0);
         if wanted != self.sizes
             && let Some(receive) = account.replacement(wanted.receive)
             && let Some(send) = account.replacement(wanted.send)
@@ -39,11 +47,11 @@ impl Engine {
         }
     }
 
-    /// Goes on in these buffers, which have room for all that the present ones hold.
+    /// Goes on in these buffers, which have room for all that the present ones hold in order.
     pub(super) fn move_to(&mut self, receive: Block, send: Block) {
         let (state, mut buffer) = (self.state(), [0; HEADROOM + PIECE]);
         let mut new = Self::established(receive, send, self.read);
-        new.peaks = self.peaks;
+        (new.peaks, new.reach) = (self.peaks, self.reach);
 
         while self.unsent > 0 {
             let piece = &mut buffer[..HEADROOM + self.unsent.min(PIECE)];
@@ -53,6 +61,7 @@ impl Engine {
 
         // What lies beyond a gap can be read only once that is filled, and anything will do for it.
         let mut held = self.held.to_vec();
+        held.retain(|range| distance(self.read, range.end) <= new.sizes.receive);
         held.sort_unstable_by_key(|range| range.start);
         for range in [self.read..self.received].into_iter().chain(held) {
             while self.received < range.start {

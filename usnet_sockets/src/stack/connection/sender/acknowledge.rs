@@ -52,9 +52,9 @@ impl Sender {
         }
 
         let reopened = was_closed && self.window_end > old_window_end.max(ack.end);
-        if reopened && advanced == 0 {
-            // The peer had no room for whatever is in flight.
-            self.board.change_all(Fate::InFlight, Fate::Lost);
+        if reopened && advanced == 0 && self.board.outstanding() > 0 {
+            // The peer had no room for what is in flight. The answer to this will show how much.
+            self.board.lose_first(self.mtu.mss());
         }
         if reopened {
             self.round_trip.forget_backoff();

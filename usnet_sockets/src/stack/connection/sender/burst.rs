@@ -35,12 +35,23 @@ pub(in crate::stack::connection) struct Burst<'a> {
 }
 
 impl Sender {
-    /// Whether anything waits to be sent, if the windows allow.
-    pub(in crate::stack::connection) fn has_work(&self, engine: &Engine, push: Push) -> bool {
-        engine.unsent() > 0
+    /// Whether anything waits to be sent. If so, the timeout is running from now at the latest.
+    pub(in crate::stack::connection) fn look_for_work(
+        &mut self,
+        now: Instant,
+        engine: &Engine,
+        push: Push,
+    ) -> bool {
+        let has_work = engine.unsent() > 0
             || self.board.total(Fate::Lost) > 0
             || self.probe_owed
-            || (push == Push::Finish && self.fin.is_none())
+            || (push == Push::Finish && self.fin.is_none());
+        if has_work && self.timeout_at.is_none() {
+            let timeout = self.round_trip.timeout();
+            self.congestion.resume(now, timeout, self.mtu.mss());
+            (self.waiting_since, self.timeout_at) = (now, Some(now + timeout));
+        }
+        has_work
     }
 
     /// Notes the next burst as sent, and returns it.
@@ -51,10 +62,6 @@ impl Sender {
         push: Push,
     ) -> Option<Burst<'_>> {
         let (mss, idle) = (self.mtu.mss(), self.board.outstanding() == 0);
-        if self.timeout_at.is_none() {
-            self.congestion.resume(now, self.round_trip.timeout(), mss);
-            (self.waiting_since, self.timeout_at) = (now, Some(now + self.round_trip.timeout()));
-        }
         let room = match self.in_flight() {
             0 => self.congestion.window().max(mss),
             in_flight => self.congestion.window().saturating_sub(in_flight),
@@ -70,7 +77,7 @@ impl Sender {
         let (len, repeated) = (distance(range.start, range.end), range.start < sent_before);
         let in_flight = self.in_flight();
         self.congestion
-            .note_sent(&self.board, len, repeated, in_flight, mss);
+            .note_sent(&self.board, &range, repeated, in_flight, mss);
         if idle {
             self.timeout_at = Some(now + self.round_trip.timeout());
         }

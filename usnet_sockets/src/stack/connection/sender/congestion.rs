@@ -40,7 +40,8 @@ pub(super) enum Phase {
 /// The state before the latest loss.
 struct Undo {
     cubic: Cubic,
-    from: Position,
+    /// What has been sent again lies within this.
+    repeated: Range<Position>,
     /// Bytes sent again that the peer has not reported as duplicates.
     unconfirmed: usize,
 }
@@ -103,11 +104,12 @@ impl Congestion {
     pub(super) fn note_sent(
         &mut self,
         board: &Scoreboard,
-        len: usize,
+        range: &Range<Position>,
         repeated: bool,
         in_flight: usize,
         mss: usize,
     ) {
+        let len = distance(range.start, range.end);
         if let Phase::Recovery { sent, .. } = &mut self.phase {
             *sent += len;
         }
@@ -117,6 +119,7 @@ impl Congestion {
             .filter(|_| repeated && self.phase != Phase::Open)
         {
             undo.unconfirmed += len;
+            undo.repeated.end = undo.repeated.end.max(range.end);
         }
         self.widest_flight = self.widest_flight.max(in_flight);
         let headroom = if self.cubic.is_in_slow_start() {
@@ -153,7 +156,7 @@ impl Congestion {
         if self.phase == Phase::Open {
             self.undo = Some(Undo {
                 cubic: self.cubic,
-                from: board.acknowledged(),
+                repeated: board.acknowledged()..board.acknowledged(),
                 unconfirmed: 0,
             });
             self.cubic.note_loss(mss as f64);
@@ -179,7 +182,7 @@ impl Congestion {
         let undo = self
             .undo
             .as_mut()
-            .filter(|undo| undo.unconfirmed > 0 && range.start >= undo.from)?;
+            .filter(|undo| undo.repeated.start <= range.start && range.end <= undo.repeated.end)?;
         undo.unconfirmed = undo
             .unconfirmed
             .saturating_sub(distance(range.start, range.end));

@@ -77,7 +77,7 @@ pub(super) struct Sender {
     /// Timeouts since anything arrived.
     timeouts: u8,
     waiting_since: Instant,
-    /// Runs while anything is outstanding, or is held up by a closed window.
+    /// Runs while anything is outstanding, or is held up by a closed window or a full queue.
     timeout_at: Option<Instant>,
     probe_at: Option<Instant>,
     reordering_at: Option<Instant>,

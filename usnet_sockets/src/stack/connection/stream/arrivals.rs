@@ -1,0 +1,118 @@
+//! The segments and ICMP errors that come for an established connection.
+
+use nix::errno::Errno;
+use smoltcp::time::Duration;
+use smoltcp::wire::{TcpControl, TcpSeqNumber};
+use usnet_devices::packet::Problem;
+
+use super::{ORPHAN_PATIENCE, Outlet, Silence, Stream};
+use crate::stack::connection::guard::{self, Expected, Placed, Verdict};
+use crate::stack::connection::sender::Acknowledgement;
+use crate::stack::memory::Account;
+use crate::stack::segment::{self, Position, Segment};
+
+/// The least time between two answers to segments that were refused: Linux's
+/// `tcp_invalid_ratelimit`. A limit for all connections together would tell on each (CVE-2016-5696).
+const CHALLENGE_INTERVAL: Duration = Duration::from_millis(500);
+
+impl Stream {
+    /// An error means that the peer has reset the connection.
+    pub(in crate::stack::connection) fn receive(
+        &mut self,
+        outlet: &mut Outlet<'_>,
+        account: &Account,
+        segment: Segment<'_>,
+    ) -> Result<(), Errno> {
+        let (now, header) = (outlet.now, &segment.header);
+        let (window, outstanding) = (
+            self.receiver.window(&self.engine),
+            self.sender.outstanding(),
+        );
+        let start = self
+            .receiver
+            .numbering
+            .position(header.seq_number, window.start);
+        let placed = Placed {
+            control: header.control,
+            data: start..start + segment.len as Position,
+            acknowledged: header
+                .ack_number
+                .map(|number| self.sender.numbering.position(number, outstanding.start)),
+        };
+        let expected = Expected {
+            window,
+            acknowledged: self.sender.oldest_acknowledgement()..outstanding.end,
+            peer_finished: self.engine.peer_finished(),
+        };
+        let answer = match guard::judge(&placed, &expected) {
+            Verdict::Reset => return Err(Errno::ECONNRESET),
+            Verdict::Ignore => false,
+            Verdict::Challenge if now < self.challenge_at => false,
+            Verdict::Challenge => {
+                self.challenge_at = now + CHALLENGE_INTERVAL;
+                true
+            }
+            Verdict::Acknowledge => {
+                self.receiver.note_duplicate(&self.engine, &placed.data);
+                true
+            }
+            Verdict::Admit(end) => {
+                let bare = segment.span() == 0;
+                (self.silence, self.suspicion) = (Silence::since(now), None);
+                self.sender.acknowledge(
+                    now,
+                    &Acknowledgement {
+                        header,
+                        end,
+                        start,
+                        bare,
+                    },
+                );
+                if let Some(until) = self
+                    .orphan_until
+                    .as_mut()
+                    .filter(|_| end > outstanding.start)
+                    && !(self.trim_at.is_some() && account.is_scarce())
+                {
+                    *until = now + ORPHAN_PATIENCE;
+                }
+                let (buffers, fin) = (
+                    (&mut self.engine, account),
+                    header.control == TcpControl::Fin,
+                );
+                let answer = !bare
+                    && self
+                        .receiver
+                        .receive(now, buffers, placed.data, fin, segment.packet);
+                if end > outstanding.start && self.sender.is_fin_acknowledged() {
+                    self.engine.fin_acknowledged();
+                }
+                answer
+            }
+        };
+        if answer {
+            self.acknowledge(outlet);
+        }
+        Ok(())
+    }
+
+    /// Takes an ICMP error that quotes `sequence`, if that is in flight (RFC 5927 §4.1). None ends an
+    /// established connection.
+    pub(in crate::stack::connection) fn complain(
+        &mut self,
+        outlet: &Outlet<'_>,
+        sequence: TcpSeqNumber,
+        problem: Problem,
+    ) {
+        let outstanding = self.sender.outstanding();
+        let position = self.sender.numbering.position(sequence, outstanding.start);
+        match problem {
+            _ if !outstanding.contains(&position) => {}
+            Problem::TooBig(mtu) => {
+                let mss = segment::mss_for(&outlet.path.tuple, mtu as usize);
+                self.sender.note_too_big(outlet.now, mss);
+            }
+            Problem::Undeliverable(error) => self.suspect(error),
+        }
+    }
+}

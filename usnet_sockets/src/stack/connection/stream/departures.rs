@@ -1,0 +1,123 @@
+//! What an established connection sends, and its timers.
+
+use nix::errno::Errno;
+use smoltcp::time::Instant;
+use smoltcp::wire::TcpControl;
+
+use super::{Outlet, Stream};
+use crate::stack::connection::Options;
+use crate::stack::connection::sender::{Expiry, Push};
+use crate::stack::memory::{Account, LEASE};
+use crate::stack::segment::{self, Position};
+
+impl Stream {
+    pub(super) fn acknowledge(&mut self, outlet: &mut Outlet<'_>) {
+        self.send_bare(outlet, self.sender.bare_position());
+    }
+
+    /// Sends a segment that the peer must answer, as it is old.
+    fn probe(&mut self, outlet: &mut Outlet<'_>) {
+        self.send_bare(outlet, self.sender.outstanding().start - 1);
+    }
+
+    fn send_bare(&mut self, outlet: &mut Outlet<'_>, position: Position) {
+        let mut header = segment::bare(
+            TcpControl::None,
+            self.sender.numbering.number(position),
+            None,
+        );
+        self.receiver.stamp(&self.engine, &mut header);
+        header.sack_ranges = self.receiver.blocks(&self.engine);
+        outlet.send(&header);
+    }
+
+    /// Sends what is due. An error means that the connection is to be reset.
+    pub(in crate::stack::connection) fn transmit(
+        &mut self,
+        outlet: &mut Outlet<'_>,
+        account: &Account,
+        options: &Options,
+    ) -> Result<(), Errno> {
+        if self.orphan_until.is_some() && self.engine.unread() > 0 {
+            self.engine.discard();
+            self.discarded = true;
+        }
+        if self.discarded && self.is_delivered() {
+            // The peer must not think that it was read (RFC 1122 §4.2.2.13).
+            return Err(Errno::ECONNRESET);
+        }
+        if !self.handle_timers(outlet, options) {
+            return Err(self.suspicion.unwrap_or(Errno::ETIMEDOUT));
+        }
+        self.send_data(outlet, account, options);
+        for _ in 0..self.receiver.acks_due(outlet.now, &self.engine) {
+            self.acknowledge(outlet);
+        }
+        self.trim(outlet.now, account);
+        Ok(())
+    }
+
+    /// Returns whether the peer is still worth waiting for.
+    fn handle_timers(&mut self, outlet: &mut Outlet<'_>, options: &Options) -> bool {
+        let now = outlet.now;
+        match self.sender.handle_timers(now) {
+            Some(Expiry::Dead) => return false,
+            Some(Expiry::Silence) => outlet.doubt_neighbour(),
+            Some(Expiry::ClosedWindow) => self.probe(outlet),
+            None if self.keepalive_at(options).is_none_or(|due| now < due) => {}
+            None if self.silence.probe(now, &options.keepalive) => self.probe(outlet),
+            None => return false,
+        }
+        self.orphan_until.is_none_or(|until| now < until)
+    }
+
+    fn keepalive_at(&self, options: &Options) -> Option<Instant> {
+        self.silence
+            .deadline(&options.keepalive)
+            .filter(|_| self.sender.deadline().is_none())
+    }
+
+    fn send_data(&mut self, outlet: &mut Outlet<'_>, account: &Account, options: &Options) {
+        let push = match () {
+            () if self.write_shut && !self.discarded => Push::Finish,
+            () if self.write_shut || options.nodelay => Push::Now,
+            () => Push::Nagle,
+        };
+        let (now, numbering) = (outlet.now, self.sender.numbering);
+        while self.sender.look_for_work(now, &self.engine, push) && outlet.has_room() {
+            let Some(burst) = self
+                .sender
+                .next_burst(now, (&mut self.engine, account), push)
+            else {
+                return;
+            };
+            let control = match (burst.fin, burst.last) {
+                (true, _) => TcpControl::Fin,
+                (false, true) => TcpControl::Psh,
+                (false, false) => TcpControl::None,
+            };
+            let mut header = segment::bare(control, numbering.number(burst.start), None);
+            self.receiver.note_answer(now);
+            self.receiver.stamp(&self.engine, &mut header);
+            outlet.send_data(&header, burst.payload, burst.mss);
+        }
+    }
+
+    fn trim(&mut self, now: Instant, account: &Account) {
+        if self.time_wait().is_none() && self.trim_at.take_if(|due| *due <= now).is_some() {
+            self.engine.trim(account);
+            self.sender.trim(account);
+            self.receiver.forget_starving();
+        }
+        if self.engine.is_large() || self.sender.is_large() || self.receiver.is_starved() {
+            self.trim_at.get_or_insert(now + LEASE);
+        }
+    }
+
+    /// When [`Self::transmit`] has something to do next.
+    pub(in crate::stack::connection) fn deadline(&self, options: &Options) -> Option<Instant> {
+        let own = [self.keepalive_at(options), self.orphan_until, self.trim_at];
+        let halves = [self.sender.deadline(), self.receiver.deadline()];
+        own.into_iter().chain(halves).flatten().min()
+    }
+}

@@ -1,0 +1,119 @@
+//! An established connection: joins the guard, the receiver and the sender to smoltcp. This file has
+//! its state, and what the program does to it.
+
+mod arrivals;
+mod departures;
+
+use nix::errno::Errno;
+use smoltcp::socket::tcp::State;
+use smoltcp::time::{Duration, Instant};
+use smoltcp::wire::TcpControl;
+
+use super::engine::Engine;
+use super::keepalive::Silence;
+use super::receiver::Receiver;
+use super::sender::Sender;
+use super::{Outlet, Remains};
+use crate::stack::handshake::Handshake;
+use crate::stack::memory::Account;
+use crate::stack::segment::Header;
+
+/// How long a dropped connection lives without the peer acknowledging anything new; and at all,
+/// if it holds memory that is scarce.
+const ORPHAN_PATIENCE: Duration = Duration::from_secs(120);
+
+pub(super) struct Stream {
+    pub(super) engine: Engine,
+    receiver: Receiver,
+    sender: Sender,
+    silence: Silence,
+    /// Whether a FIN is to follow what was written.
+    pub(super) write_shut: bool,
+    /// Once the program has dropped it, when it is given up.
+    orphan_until: Option<Instant>,
+    /// Whether data has been thrown away since then.
+    discarded: bool,
+    /// What an ICMP error or a silent neighbour has said, until the peer shows otherwise.
+    suspicion: Option<Errno>,
+    challenge_at: Instant,
+    /// When to shrink the buffers.
+    trim_at: Option<Instant>,
+}
+
+impl Stream {
+    /// `last` is the segment that completed the handshake.
+    pub(super) fn new(outlet: &mut Outlet<'_>, handshake: &Handshake, last: &Header) -> Self {
+        let (now, ipv4) = (outlet.now, outlet.path.tuple.local.is_ipv4());
+        let answers_syn = last.control == TcpControl::Syn;
+        let window =
+            usize::from(last.window_len) << if answers_syn { 0 } else { handshake.scales().1 };
+        let mut stream = Self {
+            engine: Engine::new(),
+            receiver: Receiver::new(handshake, outlet.max_window),
+            sender: Sender::new(now, handshake, ipv4, window, outlet.max_window),
+            silence: Silence::since(now),
+            write_shut: false,
+            orphan_until: None,
+            discarded: false,
+            suspicion: None,
+            challenge_at: now,
+            trim_at: None,
+        };
+        if answers_syn {
+            stream.acknowledge(outlet);
+        }
+        stream
+    }
+
+    /// Names the error for a timeout, should one follow.
+    pub(super) fn suspect(&mut self, error: Errno) {
+        self.suspicion = Some(error);
+    }
+
+    /// `Some` once both sides have finished; `true` if we did so first.
+    pub(super) fn time_wait(&self) -> Option<bool> {
+        match self.engine.state() {
+            State::TimeWait => Some(true),
+            State::Closed => Some(false),
+            _ => None,
+        }
+    }
+
+    pub(super) fn remains(&self, time_wait: bool) -> Remains {
+        Remains {
+            sent: self.sender.numbering.number(self.sender.outstanding().end),
+            received: self.receiver.numbering.number(self.engine.next()),
+            time_wait,
+        }
+    }
+
+    pub(super) fn read(&mut self, buffer: &mut [u8]) -> usize {
+        let len = self.engine.read(buffer);
+        self.receiver.note_read(&self.engine, len);
+        len
+    }
+
+    pub(super) fn write(&mut self, account: &Account, bytes: &[u8]) -> usize {
+        let room = self.sender.appetite().saturating_sub(self.engine.unsent());
+        self.engine.write(account, &bytes[..bytes.len().min(room)])
+    }
+
+    /// Whether a writer is worth waking: as in Linux, not before a third of the buffer is free.
+    pub(super) fn wants_more(&self) -> bool {
+        self.engine.unsent() <= self.sender.appetite().min(self.engine.send_size()) / 3 * 2
+    }
+
+    /// Whether the peer has acknowledged every byte that was written.
+    pub(super) fn is_delivered(&self) -> bool {
+        self.engine.unsent() == 0 && self.sender.is_drained()
+    }
+
+    pub(super) fn is_fin_acknowledged(&self) -> bool {
+        self.sender.is_fin_acknowledged()
+    }
+
+    pub(super) fn abandon(&mut self, now: Instant) {
+        self.write_shut = true;
+        self.orphan_until.get_or_insert(now + ORPHAN_PATIENCE);
+    }
+}
