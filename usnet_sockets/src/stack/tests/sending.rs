@@ -272,3 +272,16 @@ fn connections_wait_in_line_for_a_full_queue_and_time_out_if_it_stays_full() {
         Some(Err(ErrorKind::TimedOut))
     );
 }
+
+#[test]
+fn the_timeout_stays_doubled_unless_a_repair_is_answered_in_the_usual_time() {
+    for (answered_after, timeout) in [(10, 210), (100, 420)] {
+        let (mut script, socket) = sending(&OPTIONS[..4], MSS);
+        assert_eq!(script.sends_within(210 + answered_after), segments([0, 0]));
+        script.acknowledge(MSS);
+        script.send(ACK, b"");
+        script.host.write(&socket, &[0; MSS]).unwrap();
+        assert_eq!(script.sends_within(timeout - 1), segments([1]));
+        assert_eq!(script.sends_within(1), segments([1]));
+    }
+}

@@ -39,9 +39,6 @@ impl Sender {
         let mut news = self.deliver(now, ack.end, &blocks);
         news.advanced = advanced;
         self.retained.release(advanced);
-        if let Some(sample) = news.round_trip {
-            self.round_trip.measure(sample);
-        }
         let is_echo = ack.bare && advanced == 0 && self.window_end == old_window_end;
         self.judge_repetitions(ack.end, duplicate, is_echo && news.delivered == 0);
         if self.congestion.finish_recovery(&self.board) {
@@ -123,7 +120,11 @@ impl Sender {
         for block in blocks.iter().filter(|block| !block.is_empty()) {
             self.board.sack(block, &mut note);
         }
-        news.round_trip = latest.filter(|_| !ambiguous).map(|sent_at| now - sent_at);
+        match latest.map(|sent_at| now - sent_at) {
+            Some(time) if ambiguous => self.round_trip.note_ambiguous(time),
+            Some(time) => self.round_trip.measure(*news.round_trip.insert(time)),
+            None => {}
+        }
         news
     }
 

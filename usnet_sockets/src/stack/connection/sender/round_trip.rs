@@ -39,6 +39,17 @@ impl RoundTrip {
         self.backoff = 0;
     }
 
+    /// Takes the time since the later of two copies was sent. That is no sample, but if it is just
+    /// what one would be, the path has not slowed, and the next loss need not wait twice as long.
+    pub(super) fn note_ambiguous(&mut self, time: Duration) {
+        if self
+            .smoothed()
+            .is_some_and(|smoothed| (self.least()..=smoothed + self.jitter()).contains(&time))
+        {
+            self.forget_backoff();
+        }
+    }
+
     pub(super) fn smoothed(&self) -> Option<Duration> {
         self.estimate.map(|(smoothed, _)| smoothed)
     }
