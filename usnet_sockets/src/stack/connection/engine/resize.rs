@@ -63,7 +63,7 @@ impl Engine {
         let mut held = self.held.to_vec();
         held.retain(|range| distance(self.read, range.end) <= new.sizes.receive);
         held.sort_unstable_by_key(|range| range.start);
-        for range in [self.read..self.received].into_iter().chain(held) {
+        for range in std::iter::once(self.read..self.received).chain(held) {
             while self.received < range.start {
                 let len = distance(self.received, range.start).min(PIECE);
                 self.receive(self.received, &mut buffer[..HEADROOM + len]);

@@ -179,7 +179,7 @@ impl Sender {
                 // No acknowledgement is coming that would make room for a full one.
                 false => len < mss && self.board.outstanding() == 0,
             };
-            if may_be_small && len % mss > 0 {
+            if may_be_small && !len.is_multiple_of(mss) {
                 self.small_end = start + len as Position;
             }
             if may_be_small { len } else { len - len % mss }
