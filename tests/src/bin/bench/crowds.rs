@@ -74,7 +74,9 @@ pub(crate) fn open(setup: Setup, runs: u64, time: Duration) {
             .inside(|| (0..COUNT).try_for_each(|index| leave_open(index, at(port(index)))))
             .unwrap();
         let each = (memory(&server) - before) / f64::from(COUNT) / 1e3;
-        let pairs = (0..runs).map(|_| [80, 81].map(|port| round_trip(&bed.client, at(port), time)));
+        // In short turns, as the round trip depends more on where the scheduler has put the threads.
+        let pairs = (0..runs * 30)
+            .map(|_| [80, 81].map(|port| round_trip(&bed.client, at(port), time / 30)));
         let (alone, crowded): (Vec<_>, Vec<_>) = pairs.map(<(_, _)>::from).unzip();
         assert_eq!(
             bed.client.counter("TcpOutRsts"),
@@ -123,9 +125,9 @@ pub(crate) fn half_open(setup: Setup) {
         "%",
         [vec![kernel.0], vec![usnet.0]],
     );
-    row(
-        &format!("{HALF_OPEN}: memory for all"),
-        "MB",
-        [vec![kernel.1], vec![usnet.1]],
+    // The kernel's is within the noise of its slabs, so a ratio would mean nothing.
+    println!(
+        "| {HALF_OPEN}: memory for all | MB | {:.1} | {:.1} | |",
+        kernel.1, usnet.1
     );
 }

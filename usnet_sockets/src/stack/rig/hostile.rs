@@ -169,7 +169,7 @@ impl Run {
                 self.script.host.deliver(batch);
             }
         }
-        self.watch();
+        self.watch(0);
     }
 
     fn read(&mut self, len: usize) {
@@ -185,12 +185,13 @@ impl Run {
         }
     }
 
-    fn watch(&mut self) {
+    /// `provoked` segments may each have drawn an answer, beyond the few of an ordinary step.
+    fn watch(&mut self, provoked: usize) {
         let seen = self.script.seen();
         self.backlogged = seen.len() == SMALL_QUEUE;
         assert!(
-            seen.iter().filter(|seen| seen.len == 0).count() < 40,
-            "{seen:?}"
+            seen.iter().filter(|seen| seen.len == 0).count() < 40 + provoked,
+            "too many answers"
         );
         for seen in seen
             .into_iter()
@@ -215,13 +216,16 @@ impl Run {
     fn make_amends(&mut self) {
         // So that any acknowledgement that was being delayed has come.
         self.script.host.pass(Duration::from_millis(500));
-        self.watch();
+        self.watch(0);
         let received = self.received as i32;
         // A window counts only from a segment that is no older than the last one that stated any.
         self.starts
             .retain(|&start| (1..=4 << 20).contains(&(start as i32).wrapping_sub(received)));
         let mut idle = 0;
         for _ in 0..40 {
+            if self.sent >= self.written || self.script.host.counts()[1] == 0 {
+                return;
+            }
             let (sent, script) = (self.sent, &mut self.script);
             script.acknowledgement = script.starts[1].wrapping_add(sent as u32);
             let acks: Vec<_> = self
@@ -232,10 +236,7 @@ impl Run {
                 .collect();
             script.host.deliver(acks);
             script.host.pass(Duration::from_millis(1));
-            self.watch();
-            if self.sent >= self.written || self.script.host.counts()[1] == 0 {
-                return;
-            }
+            self.watch(self.starts.len());
             idle = if self.sent > sent || self.backlogged {
                 0
             } else {
