@@ -56,9 +56,9 @@ pub(crate) fn a_narrow_link_is_found_with_icmp_and_without() {
                 .split_once(" rcvmss:")
                 .and_then(|(_, rest)| rest.split(' ').next());
             let mtu = size.expect(&view).parse::<usize>().unwrap() + headers;
-            // Only the router's word gives it exactly.
+            // A search stops short if one of its probes is overtaken, and so seems lost.
             assert!(
-                (if black_hole { 1292 } else { 1300 }..=1300).contains(&mtu),
+                (if black_hole { 1100 } else { 1300 }..=1300).contains(&mtu),
                 "{view}"
             );
         }

@@ -59,7 +59,8 @@ pub(super) struct Connection {
     was_established: bool,
     read_shut: bool,
     abandoned: bool,
-    reset_owed: bool,
+    /// With what the peer had acknowledged.
+    reset_owed: Option<TcpSeqNumber>,
     /// Reported once, as the kernel does.
     error: Option<Errno>,
 }
@@ -74,7 +75,7 @@ impl Connection {
             clock: now,
             read_shut: false,
             abandoned: false,
-            reset_owed: false,
+            reset_owed: None,
             error: None,
         }
     }
@@ -185,10 +186,17 @@ impl Connection {
             }
             this.release_stream();
         });
-        if let Some(Remains { sent, received, .. }) =
-            self.remains().filter(|_| mem::take(&mut self.reset_owed))
-        {
-            outlet.send(&segment::bare(TcpControl::Rst, sent, Some(received)));
+        if let Some((acknowledged, remains)) = self.reset_owed.take().zip(self.remains()) {
+            // The peer takes only the number that it expects (RFC 5961 §3.2), which is most likely one
+            // of these. After an exit, nobody is there to answer its challenge.
+            let lost = Some(acknowledged).filter(|&number| number != remains.sent);
+            for number in [remains.sent].into_iter().chain(lost) {
+                outlet.send(&segment::bare(
+                    TcpControl::Rst,
+                    number,
+                    Some(remains.received),
+                ));
+            }
         }
     }
 
@@ -233,7 +241,9 @@ impl Connection {
 
     /// Ends the connection, and has the next [`Self::transmit`] tell the peer.
     pub(super) fn abort(&mut self, error: Errno) {
-        self.reset_owed |= matches!(self.phase, Phase::Open(_));
+        if let Phase::Open(stream) = &self.phase {
+            self.reset_owed = Some(stream.acknowledged());
+        }
         self.fail(error);
     }
 

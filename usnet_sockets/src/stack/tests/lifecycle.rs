@@ -69,6 +69,7 @@ fn data_that_nobody_will_read_resets_the_peer() {
     let (mut script, socket) = Script::established();
     script.host.stack.close(script.host.now, &socket);
     assert_eq!(flags(&script.seen()), [FIN]);
+    script.acknowledge(1);
     assert_eq!(flags(&script.send(ACK, b"late")), [RST | ACK]);
 }
 
@@ -261,4 +262,13 @@ fn an_exit_has_nothing_to_wait_for_but_what_is_unacknowledged() {
         };
         assert_eq!([Milestone::Data, Milestone::Fin].map(is_past), expected);
     }
+}
+
+#[test]
+fn a_reset_suits_the_peer_whether_or_not_the_data_in_flight_has_reached_it() {
+    let (mut script, socket) = Script::established();
+    script.host.write(&socket, b"hello").unwrap();
+    script.seen();
+    script.host.stack.reset(script.host.now, &socket);
+    assert_eq!(script.sends_within(0), [(5, 5), (0, 0)]);
 }

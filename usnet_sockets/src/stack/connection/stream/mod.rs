@@ -7,7 +7,7 @@ mod departures;
 use nix::errno::Errno;
 use smoltcp::socket::tcp::State;
 use smoltcp::time::{Duration, Instant};
-use smoltcp::wire::TcpControl;
+use smoltcp::wire::{TcpControl, TcpSeqNumber};
 
 use super::engine::Engine;
 use super::keepalive::Silence;
@@ -77,6 +77,12 @@ impl Stream {
             State::Closed => Some(false),
             _ => None,
         }
+    }
+
+    pub(super) fn acknowledged(&self) -> TcpSeqNumber {
+        self.sender
+            .numbering
+            .number(self.sender.outstanding().start)
     }
 
     pub(super) fn remains(&self, time_wait: bool) -> Remains {
