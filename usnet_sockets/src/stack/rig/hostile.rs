@@ -223,7 +223,8 @@ impl Run {
             .retain(|&start| (1..=4 << 20).contains(&(start as i32).wrapping_sub(received)));
         let mut idle = 0;
         for _ in 0..40 {
-            if self.sent >= self.written || self.script.host.counts()[1] == 0 {
+            if self.sent >= self.written || self.socket.state.lock().connection.remains().is_some()
+            {
                 return;
             }
             let (sent, script) = (self.sent, &mut self.script);

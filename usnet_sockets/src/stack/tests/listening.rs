@@ -225,3 +225,20 @@ fn a_syn_in_the_batch_that_ends_the_tuples_last_connection_is_answered() {
         assert_eq!(flags(&script.seen()).last(), Some(&(SYN | ACK)));
     }
 }
+
+#[test]
+fn a_connection_that_takes_over_a_tuple_gets_none_of_the_last_ones_data() {
+    let mut script = Script::new();
+    script.window = 0;
+    let old = script.open();
+    script.host.write(&old, b"for the first").unwrap();
+    script.send(RST, b"");
+    script.window = 1000;
+    let new = script.open();
+    script.host.write(&new, b"new").unwrap();
+    assert_eq!(script.sends_within(0), [(0, 3)]);
+    assert_eq!(
+        script.host.read(&old),
+        Some(Err(ErrorKind::ConnectionReset))
+    );
+}
