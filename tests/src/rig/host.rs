@@ -173,9 +173,6 @@ impl Host {
     /// One of the kernel's counters, by the name that `nstat` gives it.
     pub fn counter(&self, name: &str) -> u64 {
         let report = self.run(&format!("nstat --ignore --noupdate --zeros {name}"));
-        let value = report
-            .split_once(name)
-            .and_then(|(_, rest)| rest.split_whitespace().next());
-        value.expect(&report).parse().unwrap()
+        super::number_after(name, &report)
     }
 }

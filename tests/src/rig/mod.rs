@@ -6,6 +6,7 @@ mod programs;
 mod setup;
 mod testbed;
 
+use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 pub use host::{Held, Host};
@@ -46,12 +47,19 @@ pub fn has_netmap() -> bool {
     std::fs::exists("/dev/netmap").unwrap_or(false)
 }
 
-/// The bytes that a file in `/proc` gives in kilobytes after `label`.
-pub fn kilobytes(report: &str, label: &str) -> usize {
-    let value = report
+/// The number that follows `label` in a program's report.
+#[track_caller]
+pub fn number_after<T: FromStr>(label: &str, report: &str) -> T {
+    let word = report
         .split_once(label)
         .and_then(|(_, rest)| rest.split_whitespace().next());
-    value.expect(report).parse::<usize>().unwrap() * 1024
+    word.and_then(|word| word.parse().ok())
+        .unwrap_or_else(|| panic!("no number after {label:?} in {report}"))
+}
+
+/// The bytes that a file in `/proc` gives in kilobytes after `label`.
+pub fn kilobytes(report: &str, label: &str) -> usize {
+    number_after::<usize>(label, report) * 1024
 }
 
 /// A process's resident memory and page tables in bytes, without its program and the rings.

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use usnet_tests::pattern::check_rounds;
-use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed};
+use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed, number_after};
 
 use crate::traffic::beyond_a_router;
 use crate::{at, echo, finish_echo, open_echo, ping};
@@ -52,10 +52,7 @@ pub(crate) fn a_narrow_link_is_found_with_icmp_and_without() {
                 "ss --tcp --info state established src {}",
                 stream.local_addr().unwrap()
             ));
-            let size = view
-                .split_once(" rcvmss:")
-                .and_then(|(_, rest)| rest.split(' ').next());
-            let mtu = size.expect(&view).parse::<usize>().unwrap() + headers;
+            let mtu = number_after::<usize>(" rcvmss:", &view) + headers;
             // A search stops short if one of its probes is overtaken, and so seems lost.
             assert!(
                 (if black_hole { 1100 } else { 1300 }..=1300).contains(&mtu),

@@ -81,21 +81,21 @@ impl Stack {
             &path.tuple,
             &mut frame[ETHERNET_HEADER_LEN..ip.segment().end],
         )?;
-        if let Some(socket) = segment
-            .opens()
-            .then(|| self.table.lock().socket(&path.tuple))
-            .flatten()
-        {
-            // This batch may have ended it.
-            self.settle(now, &socket, &mut socket.state.lock(), wakeups);
-        }
         let arrived = Arrived {
             now,
             path,
             mac: parsed.destination_mac,
             segment: &segment,
         };
-        match self.classify(&arrived, wakeups) {
+        let mut outcome = self.classify(&arrived, wakeups);
+        if let Outcome::Deliver(socket) = &outcome
+            && segment.opens()
+        {
+            // This batch may have ended it.
+            self.settle(now, socket, &mut socket.state.lock(), wakeups);
+            outcome = self.classify(&arrived, wakeups);
+        }
+        match outcome {
             Outcome::Deliver(socket) => {
                 let outlet = &mut self.outlet(now, &socket.path);
                 socket.state.lock().connection.receive(outlet, segment);

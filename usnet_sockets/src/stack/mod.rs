@@ -42,7 +42,8 @@ use wakeups::Wakeups;
 use wire::Wire;
 pub(crate) use wire::{Addressing, OwnWay, Path, Subnets};
 
-/// The most timers, and connections in line for a queue, that are handled in one go, so that frames get their turn.
+/// The most timers, and connections in line for a queue, that are handled in one go, so that frames
+/// get their turn.
 const MAX_TIMERS: usize = 256;
 
 /// What the program may tune.

@@ -36,6 +36,15 @@ fn refuse(segment: &Segment<'_>) -> Outcome {
     segment.reset().map_or(Outcome::Ignore, Outcome::Answer)
 }
 
+/// Keeps a handshake until its SYN-ACK is next due.
+fn remember(table: &mut Table, Path { interface, tuple }: Path, handshake: Handshake) {
+    let half = Box::new(HalfOpen {
+        interface,
+        handshake,
+    });
+    table.insert(tuple, Entry::HalfOpen(half), handshake.attempts.deadline());
+}
+
 impl Stack {
     pub(super) fn classify(&self, arrived: &Arrived<'_>, wakeups: &mut Wakeups) -> Outcome {
         let Arrived { path, segment, .. } = arrived;
@@ -90,18 +99,13 @@ impl Stack {
         let Some(ours) = self.offer(&path, start) else {
             return Outcome::Ignore;
         };
-        let (interface, attempts) = (path.interface, Attempts::first(now));
         let handshake = Handshake {
             ours,
             theirs,
-            attempts,
+            attempts: Attempts::first(now),
         };
         if has_room {
-            let half = Box::new(HalfOpen {
-                interface,
-                handshake,
-            });
-            table.insert(path.tuple, Entry::HalfOpen(half), attempts.deadline());
+            remember(table, path, handshake);
         } else {
             table.remove(path.tuple);
         }
@@ -119,15 +123,7 @@ impl Stack {
         if !handshake.attempts.time_out(now, MAX_TIMEOUTS) {
             return table.remove(path.tuple);
         }
-        let half = Box::new(HalfOpen {
-            interface: path.interface,
-            handshake,
-        });
-        table.insert(
-            path.tuple,
-            Entry::HalfOpen(half),
-            handshake.attempts.deadline(),
-        );
+        remember(table, path, handshake);
         self.wire
             .lock()
             .send_header(now, &path, &handshake.syn_ack(self.limits.max_window));

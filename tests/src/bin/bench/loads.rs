@@ -5,7 +5,7 @@ use std::net::{Shutdown, SocketAddr};
 use std::time::{Duration, Instant};
 
 use usnet_tests::pattern::{ROUND, check_rounds};
-use usnet_tests::rig::Host;
+use usnet_tests::rig::{Host, number_after};
 
 use crate::links::{Link, RIVAL};
 
@@ -62,14 +62,6 @@ pub(crate) fn median(mut values: Vec<f64>) -> f64 {
     (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
 
-fn number_after(label: &str, report: &str) -> f64 {
-    let rest = report
-        .split_once(label)
-        .unwrap_or_else(|| panic!("no {label:?} in {report}"))
-        .1;
-    rest.split_whitespace().next().unwrap().parse().unwrap()
-}
-
 fn keep_alive(client: &Host, server: SocketAddr, time: Duration) -> f64 {
     let report = client.run(&format!(
         "wrk -t1 -c64 -d{}s http://{server}/",
@@ -79,7 +71,7 @@ fn keep_alive(client: &Host, server: SocketAddr, time: Duration) -> f64 {
         !report.contains("Socket errors") && !report.contains("Non-2xx"),
         "{report}"
     );
-    number_after("Requests/sec:", &report) / 1e3
+    number_after::<f64>("Requests/sec:", &report) / 1e3
 }
 
 fn short(client: &Host, server: SocketAddr, time: Duration) -> f64 {
@@ -87,8 +79,11 @@ fn short(client: &Host, server: SocketAddr, time: Duration) -> f64 {
         "ab -q -c32 -t{} -n2000000 http://{server}/",
         time.as_secs()
     ));
-    assert!(number_after("Failed requests:", &report) == 0.0, "{report}");
-    number_after("Requests per second:", &report) / 1e3
+    assert!(
+        number_after::<f64>("Failed requests:", &report) == 0.0,
+        "{report}"
+    );
+    number_after::<f64>("Requests per second:", &report) / 1e3
 }
 
 pub(crate) fn round_trip(client: &Host, server: SocketAddr, time: Duration) -> f64 {

@@ -121,7 +121,6 @@ impl Connection {
                 // After the peer's FIN, a read still finds the end of the stream.
                 this.error = this.error.filter(|_| !this.is_finished_by_peer());
             }
-            this.release_stream();
         });
     }
 

@@ -38,7 +38,6 @@ impl Outlet<'_> {
 
     /// Has the next hop asked for its Ethernet address again (RFC 4861 §7.3.1).
     pub(super) fn doubt_neighbour(&mut self) {
-        self.sent = true;
         self.wire.lock().doubt(self.now, self.path);
     }
 }

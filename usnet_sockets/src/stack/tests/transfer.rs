@@ -8,6 +8,10 @@ use super::*;
 /// More than any test gets through.
 const ENDLESS: usize = usize::MAX;
 
+fn over(conditions: Conditions) -> Network {
+    Network::new(V4, Setup::default(), conditions, 1)
+}
+
 /// The bits a second that each connection's client reads in the next so many seconds.
 fn rates(network: &mut Network, seconds: u64) -> Vec<f64> {
     let read = |network: &Network| {
@@ -132,7 +136,7 @@ fn at_one_percent_loss_the_rate_is_what_theory_gives_for_reno() {
             stripped,
             ..delay(10)
         };
-        let mut network = Network::new(V4, Setup::default(), conditions, 1);
+        let mut network = over(conditions);
         network.connect([ENDLESS, 0]);
         let share = rates(&mut network, 60)[0] / theory;
         assert!(
@@ -145,16 +149,11 @@ fn at_one_percent_loss_the_rate_is_what_theory_gives_for_reno() {
 #[test]
 fn reordering_is_not_taken_for_loss() {
     let bottleneck = Some((20_000_000, Duration::from_secs(10)));
-    let mut network = Network::new(
-        V4,
-        Setup::default(),
-        Conditions {
-            reordering: 0.05,
-            bottleneck,
-            ..delay(10)
-        },
-        1,
-    );
+    let mut network = over(Conditions {
+        reordering: 0.05,
+        bottleneck,
+        ..delay(10)
+    });
     network.connect([10_000_000, 0]);
     assert!(network.complete() < Duration::from_secs(5));
     assert!(
@@ -167,15 +166,10 @@ fn reordering_is_not_taken_for_loss() {
 #[test]
 fn slow_start_ends_before_a_deep_queue_overflows() {
     let bottleneck = Some((20_000_000, Duration::from_millis(400)));
-    let mut network = Network::new(
-        V4,
-        Setup::default(),
-        Conditions {
-            bottleneck,
-            ..delay(20)
-        },
-        1,
-    );
+    let mut network = over(Conditions {
+        bottleneck,
+        ..delay(20)
+    });
     network.connect([5_000_000, 0]);
     assert!(network.complete() < Duration::from_millis(2500));
     assert!(
@@ -205,15 +199,10 @@ fn cubic_regains_a_wide_window_far_sooner_than_reno_would() {
 #[test]
 fn connections_that_start_apart_come_to_share_a_bottleneck_evenly_and_fill_it() {
     let bottleneck = Some((10_000_000, Duration::from_millis(40)));
-    let mut network = Network::new(
-        V4,
-        Setup::default(),
-        Conditions {
-            bottleneck,
-            ..delay(20)
-        },
-        1,
-    );
+    let mut network = over(Conditions {
+        bottleneck,
+        ..delay(20)
+    });
     for _ in 0..4 {
         network.connect([ENDLESS, 0]);
         network.run(5);
