@@ -4,16 +4,31 @@ use std::sync::Arc;
 
 use usnet_devices::control::{Claim, Protocol};
 use usnet_devices::os::Poller;
+use usnet_devices::os::network::Addresses;
 use usnet_devices::packet::TcpFlags;
 use usnet_devices::queue::{Batch, Capabilities, Queues};
 use usnet_devices::testing::{HOST_MAC, Sample};
 use usnet_devices::{Frame, Pool, ring};
-use usnetd::forwarder::Plane;
-use usnetd::switch::{Holder, Link, Rights, Switch};
+use usnetd::forwarder::{Carrier, Plane};
+use usnetd::switch::{InterfaceId, Link, Rights, Settings, Switch};
 
 /// How many frames [`InMemory::offer`] sends.
 pub const BURST: usize = 512;
 const FLOWS: u16 = 8;
+/// The one interface.
+pub const WIRE: InterfaceId = InterfaceId(0);
+
+/// A switch for a host that has 198.51.100.1 and 2001:db8::1.
+pub fn switch() -> Switch {
+    let mut switch = Switch::new(Settings::default());
+    switch.clear_interface(WIRE);
+    switch.set_macs(WIRE, vec![HOST_MAC]);
+    switch.set_addresses(Addresses {
+        own: crate::rig::SERVER.into(),
+        broadcast: Vec::new(),
+    });
+    switch
+}
 
 /// A plane, and the far ends of its NIC link and of one endpoint's channel.
 pub struct InMemory {
@@ -34,22 +49,25 @@ fn channel() -> (Queues, Queues) {
 impl Default for InMemory {
     fn default() -> Self {
         let ((nic, wire), (host, _), (attached, endpoint)) = (channel(), channel(), channel());
-        let mut switch = Switch::new(vec![HOST_MAC], true);
-        switch
-            .claims
-            .set_addresses(&["198.51.100.1".parse().unwrap()]);
-        let mut plane = Plane::new(switch, nic, host, Arc::new(Poller::new().unwrap()), 0).unwrap();
-        let holder = Holder {
-            link: Link::Endpoint(plane.attach(attached, Rights::default(), None).unwrap()),
-            user: 0,
+        let mut plane = Plane::new(switch(), Arc::new(Poller::new().unwrap()), None);
+        let carrier = Carrier {
+            nic: WIRE,
+            vlan: None,
+            mtu: 1500,
         };
+        plane.set_carrier(WIRE, Some(carrier));
+        plane.add(WIRE, Link::Nic, nic).unwrap();
+        plane.add(WIRE, Link::Host, host).unwrap();
+        let id = plane.attach(WIRE, attached, Rights::of(0), None).unwrap();
         let claim = Claim::port(Protocol::TCP, [0; 4].into(), 80);
-        plane.switch.claims.add(claim, holder).unwrap();
+        plane.switch().claim(id, claim, false).unwrap();
         // The kernel has a flow too, so that each frame pays for a look-up in that table.
-        let kernels = Sample::udp("198.51.100.1:53", "198.51.100.2:53")
+        let mut kernels = Sample::udp("198.51.100.1:53", "198.51.100.2:53")
             .outgoing()
             .frame();
-        plane.switch.judge(Link::Host, &kernels, 0);
+        plane
+            .switch()
+            .judge(WIRE, Link::Host, &mut kernels, 0, &mut Pool::default());
         let frame = |port| {
             Sample::tcp(
                 &format!("198.51.100.2:{port}"),
@@ -84,7 +102,7 @@ impl InMemory {
     /// Has the switch forward all that is waiting.
     pub fn forward(&mut self) {
         self.plane.wake(0);
-        while self.plane.round(0).unwrap() {}
+        while self.plane.round(0) {}
     }
 
     /// Empties the endpoint's ring, and returns how many frames were in it.

@@ -76,6 +76,15 @@ pub enum Offload {
     Partial(TransportChecksum),
     /// As `Partial`, and the payload is to be cut into pieces of the given size.
     Segments(TransportChecksum, NonZeroU16),
+    /// As `Unverified`, and the datagram was put together from fragments, so it may be longer than
+    /// the MTU. No queue carries this: [`fit`](crate::offload::fit) sees to it.
+    Reassembled {
+        /// The longest IP packet to cut it into. Without one, it stays whole where a link can take
+        /// large segments.
+        size: Option<NonZeroU16>,
+        /// What its fragments will be known by.
+        identification: u32,
+    },
 }
 
 /// Where an unfinished checksum starts and where it belongs.

@@ -17,6 +17,8 @@ use crate::{Frame, MAX_FRAME_LEN, Pool, os};
 const SEND_BUFFER: usize = 2 << 20;
 /// How many flushes in a row may move nothing before the waiting frames are given up.
 const MAX_STALLS: u8 = 100;
+/// The MTU may rise to this while the channel is open.
+const JUMBO_MTU: usize = 9216;
 
 /// Lets a socket have a window's worth of frames under way, which takes `CAP_NET_ADMIN`.
 pub fn enlarge(socket: BorrowedFd<'_>) -> io::Result<()> {
@@ -36,7 +38,7 @@ pub fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
         has_end: getsockopt(&socket, sockopt::SockType)? == SockType::SeqPacket,
         socket,
         // One byte more shows that a message was too long.
-        room: (mtu + ETHERNET_HEADER_LEN + 1).min(MAX_FRAME_LEN),
+        room: (mtu.max(JUMBO_MTU) + ETHERNET_HEADER_LEN + 1).min(MAX_FRAME_LEN),
         empty: Vec::with_capacity(MANY),
         rights: (0..MANY).map(|_| Rights::new()).collect(),
         drained: false,

@@ -3,64 +3,111 @@
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-use usnet_devices::backend::Handover;
+use usnet_devices::backend::{Growth, Handover};
+use usnet_devices::control::{Claim, Interface, Refusal};
 use usnet_devices::netmap::Registration;
-use usnet_devices::packet::Mac;
+use usnet_devices::os::network::Addresses;
+use usnet_devices::packet::{Mac, Prefix, Vlan};
 
 use crate::config::Rule;
 use crate::privileges::Account;
+use crate::switch::{Connection, Settings};
 
-/// The most addresses that fit in one message.
+/// The most NICs, and VLANs on all of them: the status of all must fit in one message.
+pub(crate) const MAX_NICS: usize = 16;
+pub(crate) const MAX_VLANS: usize = 32;
+/// The most addresses, and connections, that fit in one message.
 pub(crate) const MAX_ADDRESSES: usize = 1024;
+pub(crate) const MAX_CONNECTIONS: usize = 256;
 
-/// From the keeper. All kinds down to `Confine` set the forwarder up, and then comes `Serve`.
+/// The keeper's first message. The capture file comes along, if there is one.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Start {
+    /// Whom to become before anything else.
+    pub(crate) account: Account,
+    pub(crate) policy: Policy,
+}
+
+/// What holds on all interfaces.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Policy {
+    pub(crate) settings: Settings,
+    /// Whether endpoints may have netmap pipes.
+    pub(crate) pipes: bool,
+    /// Further Ethernet addresses of the host's.
+    pub(crate) macs: Vec<Mac>,
+    /// The addresses that users may have as their own.
+    pub(crate) leave: Vec<(u32, Prefix)>,
+}
+
+/// From the keeper. A NIC's number is its place in the configuration. The first five kinds are
+/// answered by [`Report::Done`].
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
-    /// Open these queues. Their descriptors come along.
-    Interface {
+    /// Open a NIC's queues, whose descriptors come along.
+    Open {
+        nic: usize,
         handover: Handover,
-        /// Whether the kernel takes part.
-        kernel: bool,
-        /// Whether endpoints may have netmap pipes.
-        pipes: bool,
-        macs: Vec<Mac>,
         allow_kernel: Vec<Rule>,
+        /// Whether its last daemon was killed.
+        inherited: bool,
+    },
+    /// Open further queues of a NIC.
+    Grow { nic: usize, growth: Growth },
+    /// Close a NIC's queues. Its endpoints and claims wait for it to come back.
+    Close { nic: usize },
+    /// An open NIC, and the VLANs on it, are now like this.
+    Describe {
+        nic: usize,
+        interface: Interface,
+        vlans: Vec<(Vlan, Interface)>,
     },
     /// Add an endpoint on the pipe, or else the listening socket, that comes along.
     Static {
-        interface: usize,
+        nic: usize,
         rules: Vec<Rule>,
         pipe: Option<Registration>,
     },
-    /// Write frames to the file that comes along.
-    Capture,
-    /// The host's addresses are now these. It may come at any time.
-    Addresses(Vec<IpAddr>),
-    /// Give up all privileges, start forwarding, and report.
-    Confine(Account),
+    /// The host's addresses are now these.
+    Addresses(Addresses),
+    /// The kernel has these connections. With `adopt`, they may be older than the switch.
+    Connections { list: Vec<Connection>, adopt: bool },
     /// Traffic is diverted. The control socket comes along, and then the relay's if there is one.
     Serve,
     /// The outcome of the last [`Favour`].
-    Granted(Result<Vec<Registration>, String>),
+    Granted(Result<Vec<Registration>, Refusal>),
 }
 
 /// From the forwarder, which the keeper does not trust.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Report {
-    /// The outcome of the start.
-    Started(Result<(), String>),
+    /// The outcome of the start, or of an order.
+    Done(Result<(), String>),
     Asks(Favour),
 }
 
 /// What the forwarder lacks the privileges for.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Favour {
-    /// Keep the wire from the listening socket that comes along.
-    Shield,
+    /// Say whether the kernel would let a client have a port. The client's socket on it may come
+    /// along, to be kept from the wire.
+    Vet(Application),
+    /// Have the host in just these multicast groups, for the endpoints on the interface with this index.
+    Join { interface: u32, groups: Vec<IpAddr> },
     /// Enlarge the buffers of the sockets that come along.
     Enlarge,
     /// Open a new pipe: the switch's end, then the endpoint's.
-    Pipe { interface: usize, poll_sends: bool },
+    Pipe { nic: usize, poll_sends: bool },
+}
+
+/// A claim, and who makes it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Application {
+    pub(crate) claim: Claim,
+    pub(crate) user: u32,
+    pub(crate) process: Option<i32>,
+    /// Whether the user may have the address even if the host does not.
+    pub(crate) may_own: bool,
 }
 
 /// From the keeper's relay of the prototype's socket. Only a `Datagram` is answered.

@@ -41,6 +41,19 @@ pub(crate) fn group(name: &str) -> io::Result<Gid> {
     }
 }
 
+/// Looks a user up by name or number.
+pub(crate) fn user(name: &str) -> io::Result<u32> {
+    match (User::from_name(name)?, name.parse()) {
+        (Some(user), _) => Ok(user.uid.as_raw()),
+        (None, Ok(number)) => Ok(number),
+        (None, Err(_)) => Err(no_such_user()),
+    }
+}
+
+fn no_such_user() -> io::Error {
+    io::Error::new(io::ErrorKind::NotFound, "no such user")
+}
+
 /// A user other than root, and that user's group.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Account {
@@ -51,11 +64,7 @@ pub(crate) struct Account {
 impl Account {
     /// Looks a user up by name or number.
     pub(crate) fn find(name: &str) -> io::Result<Self> {
-        let user = match (User::from_name(name)?, name.parse()) {
-            (None, Ok(number)) => User::from_uid(Uid::from_raw(number))?,
-            (user, _) => user,
-        };
-        let user = user.ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, "no such user"))?;
+        let user = User::from_uid(Uid::from_raw(user(name)?))?.ok_or_else(no_such_user)?;
         if user.uid.is_root() {
             return Err(io::Error::other("packets must not be parsed as root"));
         }

@@ -1,8 +1,9 @@
-//! The test service on `usnet_sockets`, with two commands for what `std::net` has no call for.
+//! The test service on `usnet_sockets`, with commands for what `std::net` has no call for.
 //!
 //! - `children ADDRESS` accepts a connection, starts a program, forks, and then echoes on that
 //!   connection and the next.
 //! - `keep-alive ADDRESS` connects, sets the options, and reads.
+//! - `share ADDRESS` serves beside other processes, and reports each connection.
 
 #![forbid(unsafe_code)]
 
@@ -22,6 +23,7 @@ fn main() -> io::Result<()> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["children", address] => children(address),
         ["keep-alive", address] => keep_alive(address),
+        ["share", address] => share(address),
         _ => service::run(),
     }
 }
@@ -73,4 +75,14 @@ fn keep_alive(address: &str) -> io::Result<()> {
     assert_eq!((stream.nodelay()?, stream.keepalive()?), (true, true));
     eprintln!("connected");
     stream.read(&mut [0]).map(drop)
+}
+
+fn share(address: &str) -> io::Result<()> {
+    let listener = TcpListener::bind_reuse_port(address)?;
+    println!("listening");
+    loop {
+        let (stream, peer) = listener.accept()?;
+        println!("accepted {peer}");
+        std::thread::spawn(|| service::server::answer(stream));
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::net::{SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::panic::resume_unwind;
 use std::process::Command;
@@ -163,6 +163,21 @@ impl Host {
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.set_write_timeout(Some(PATIENCE))?;
         Ok(stream)
+    }
+
+    /// Binds with the kernel's stack. No call on the socket waits for ever.
+    pub fn udp(&self, address: SocketAddr) -> UdpSocket {
+        let socket = self.inside(|| UdpSocket::bind(address)).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket
+    }
+
+    /// Starts a DHCP server on `wire`.
+    pub fn dnsmasq(&self, options: &str) -> Process {
+        let fixed = "--no-daemon --conf-file=/dev/null --port=0 --interface=wire --leasefile-ro --no-ping --log-facility=-";
+        let mut server = self.start(&format!("dnsmasq {fixed} {options}"));
+        server.wait_for_text("IP range");
+        server
     }
 
     /// The segments of both IP versions that this host's kernel has received.

@@ -1,6 +1,7 @@
 //! Test hosts, the cable between them, and the real programs that run on them.
 
 mod host;
+mod injector;
 mod process;
 mod programs;
 mod setup;
@@ -10,6 +11,7 @@ use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 pub use host::{Held, Host};
+pub use injector::Injector;
 pub use process::Process;
 pub use programs::program;
 pub use setup::Setup;

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 /// Names a directory in which they have been built already, so that root need not run cargo.
 const BUILT: &str = "USNET_PROGRAMS";
 
-/// The path of `usnetd`, `usnetctl`, `service_kernel`, `service_usnet` or `examples/hello`.
+/// The path of `usnetd`, `usnetctl`, one of those in `src/bin`, or `examples/hello`.
 pub fn program(name: &str) -> PathBuf {
     static DIRECTORY: LazyLock<PathBuf> =
         LazyLock::new(|| env::var_os(BUILT).map_or_else(build, PathBuf::from));

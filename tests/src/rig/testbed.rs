@@ -182,6 +182,13 @@ impl Testbed {
         Client::connect(&self.socket()).unwrap()
     }
 
+    /// The device that has the server's addresses while the daemon runs.
+    pub fn device(&self) -> String {
+        let index = self.status().interface.index;
+        let name = self.server.inside(|| nix::net::if_::if_indextoname(index));
+        name.unwrap().into_string().unwrap()
+    }
+
     /// The daemon's report on `wire`.
     pub fn status(&self) -> InterfaceStatus {
         self.control().status().unwrap().interfaces.remove(0)

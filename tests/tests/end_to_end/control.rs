@@ -149,7 +149,7 @@ pub(crate) fn a_long_list_of_ports_comes_whole() {
     let _channel = endpoint.attach("wire", &[]).unwrap();
     let address = "2001:db8:ffff:ffff:ffff:ffff:ffff:ffff".parse().unwrap();
     let remote = Some(usnet_devices::control::Remote {
-        address,
+        address: std::net::IpAddr::into(address),
         port: Some(65_535),
     });
     let claims: Vec<_> = (60_000..61_000)

@@ -206,14 +206,6 @@ pub(crate) fn the_operators_own_qdisc_and_filters_stay() {
     assert_unchanged(&bed, &before);
 }
 
-pub(crate) fn the_daemon_ends_with_its_interface(setup: Setup) {
-    let bed = Testbed::new(setup);
-    let mut daemon = bed.daemon();
-    bed.server.run("ip link delete wire");
-    assert_eq!(daemon.wait().code(), Some(1));
-    assert!(!bed.server.run("ip link").contains("usnet"));
-}
-
 pub(crate) fn auto_takes_the_best_backend_on_an_emulated_nic() {
     let bed = Testbed::on_emulated_nics(Setup {
         backend: "auto",

@@ -125,11 +125,7 @@ pub(crate) fn an_address_of_ones_own_works_through_the_daemon(setup: Setup) {
 
 /// A DHCP server that leases one address, to be renewed every four seconds.
 fn dhcp_server(host: &Host) -> Process {
-    let options = "--no-daemon --conf-file=/dev/null --port=0 --interface=wire --leasefile-ro --no-ping --log-facility=- \
-                   --dhcp-range=198.51.100.50,198.51.100.50,2m --dhcp-option=option:T1,4 --dhcp-option=option:T2,100";
-    let mut server = host.start(&format!("dnsmasq {options}"));
-    server.wait_for_text("DHCP, IP range");
-    server
+    host.dnsmasq("--dhcp-range=198.51.100.50,198.51.100.50,2m --dhcp-option=option:T1,4 --dhcp-option=option:T2,100")
 }
 
 pub(crate) fn dhcp_gives_an_address_and_renews_it(devices: &str) {

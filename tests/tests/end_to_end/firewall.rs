@@ -2,10 +2,6 @@
 
 use std::net::UdpSocket;
 
-use usnet_devices::Pool;
-use usnet_devices::backend::Backend;
-use usnet_devices::packet::TcpFlags;
-use usnet_devices::testing::Sample;
 use usnet_tests::rig::{CLIENT, PATIENCE, SERVER, Setup, Testbed, wait_until};
 
 use crate::{at, echo};
@@ -41,7 +37,7 @@ pub(crate) fn the_kernels_ports_cannot_be_reached(setup: Setup) {
     let _sshd = bed.kernel_service(&bed.server, "[::]:22");
     let datagrams = bed.server.inside(|| UdpSocket::bind("[::]:53")).unwrap();
     datagrams.set_nonblocking(true).unwrap();
-    let _daemon = bed.daemon();
+    let _daemon = bed.daemon_with("--silent");
     let expect_drop = |probe: &mut dyn FnMut()| {
         let before = bed.status().dropped["unsolicited"];
         probe();
@@ -91,20 +87,4 @@ pub(crate) fn the_kernels_ports_cannot_be_reached(setup: Setup) {
     assert!(datagrams.recv(&mut [0]).is_err());
     // The port is there, and open to the host itself.
     echo(&bed.server, at(SERVER[0], 22), 100);
-}
-
-pub(crate) fn a_tagged_frame_does_not_pass_for_an_untagged_one() {
-    let bed = Testbed::new(Setup::PACKET);
-    let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
-    let (mut links, _held) = bed.client.take_over("wire", Backend::Packet);
-    let wire = &mut links.nic.transmit[0];
-
-    let mut syn = Sample::tcp("198.51.100.2:999", "198.51.100.1:80", TcpFlags::SYN);
-    syn.macs.1 = bed.status().interface.mac;
-    let (syn, mut pool) = (syn.frame(), Pool::default());
-    let tagged = [&syn[..12], &[0x81, 0, 0, 7], &syn[12..]].concat();
-    wire.enqueue(pool.copy(&tagged, syn.offload), &mut pool)
-        .unwrap();
-    wire.flush(&mut pool);
-    wait_until("the drop", || bed.status().dropped["vlan"] == 1);
 }

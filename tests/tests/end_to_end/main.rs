@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod changes;
 mod control;
 mod costs;
 mod crowds;
@@ -10,14 +11,18 @@ mod devices;
 mod endings;
 mod firewall;
 mod foreign;
+mod kernel;
 mod macvtap;
 mod netmap;
 mod paths;
 mod prototype;
 mod restarts;
+mod shield;
 mod snapshot;
 mod sockets;
+mod tenants;
 mod traffic;
+mod upkeep;
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
@@ -62,10 +67,11 @@ fn with_four_queues_too() -> impl Iterator<Item = Setup> {
 
 fn main() {
     let mut suite = Suite::default();
-    // First, because it takes a minute.
+    // First, because they take up to a minute.
     privileged!(
         suite,
-        restarts::sockets_fail_once_the_daemon_has_been_gone_for_a_minute
+        restarts::sockets_fail_once_the_daemon_has_been_gone_for_a_minute,
+        kernel::an_idle_socket_keeps_its_flow_when_others_have_expired,
     );
     privileged!(suite, for with_four_queues_too() =>
         traffic::twenty_megabytes_are_echoed_and_the_kernel_sees_no_segment,
@@ -82,25 +88,52 @@ fn main() {
         costs::a_lone_request_waits_for_no_later_packet,
         restarts::a_killed_service_gets_its_port_back_at_once,
         restarts::a_service_outlives_its_daemon,
+        tenants::a_stopped_endpoint_and_a_flooding_one_harm_only_themselves,
     );
     privileged!(suite, for backends() =>
         firewall::the_kernels_ports_cannot_be_reached,
         daemon::a_signal_hands_the_interface_back_as_it_was,
         daemon::a_killed_daemon_leaves_the_host_reachable_and_the_next_cleans_up,
-        daemon::the_daemon_ends_with_its_interface,
         devices::an_address_of_ones_own_works_through_the_daemon,
         foreign::the_python_example_is_a_stack,
         foreign::a_static_socket_keeps_its_ports_from_one_program_to_the_next,
         foreign::without_host_rings_a_service_answers_for_the_host,
         prototype::a_stack_written_for_it_works,
+        shield::no_unsolicited_frame_reaches_prerouting,
+        kernel::connections_from_before_the_start_carry_on,
+        kernel::long_datagrams_cross_both_ways,
+        kernel::the_switch_answers_pings_closed_ports_and_a_dead_service,
+        upkeep::a_dhcp_client_gets_the_first_address_and_renews_it,
+        upkeep::slaac_and_dhcpv6_give_addresses,
+        upkeep::groups_reach_those_who_joined_and_the_kernel_answers_queries,
+        tenants::stacks_with_their_own_addresses_meet_within_the_switch,
+        changes::connections_outlast_a_link_that_goes_down_and_a_new_ethernet_address,
+        changes::an_interface_disappears_and_comes_back,
+    );
+    // netmap allows neither change, and the guest's Linux 6.1 no jumbo frames on AF_XDP.
+    let changeable = || {
+        pairings()
+            .into_iter()
+            .filter(|setup| setup.backend != "netmap")
+    };
+    privileged!(suite, for changeable().filter(|setup| !in_guest() || setup.backend != "xdp") =>
+        changes::the_mtu_rises_to_9000_and_falls,
+    );
+    privileged!(suite, for changeable().filter(|setup| setup.channel.is_empty()) =>
+        changes::new_queues_are_served,
     );
     privileged!(suite, for [Setup::PACKET, Setup::XDP] =>
         costs::the_switch_makes_far_fewer_system_calls_than_it_moves_frames,
     );
     privileged!(suite, for ["macvtap", "usnetd"] => devices::dhcp_gives_an_address_and_renews_it);
     if in_guest() {
+        // Not every kernel that the tests run on has VLAN devices.
+        privileged!(suite, for backends().into_iter().filter(|setup| setup.backend != "macvtap") =>
+            changes::a_vlan_is_switched_while_the_host_is_on_it,
+        );
         privileged!(
             suite,
+            changes::a_vlan_is_no_way_round_a_macvtap,
             daemon::auto_takes_the_best_backend_on_an_emulated_nic
         );
     }
@@ -133,7 +166,16 @@ fn main() {
     }
     privileged!(
         suite,
-        firewall::a_tagged_frame_does_not_pass_for_an_untagged_one,
+        kernel::a_containers_translated_connections_are_adopted_from_conntrack,
+        kernel::the_kernel_learns_of_a_narrow_path_and_of_a_closed_port,
+        kernel::no_segment_of_a_lossy_connection_is_taken_for_a_forgery,
+        kernel::one_tuple_serves_connection_after_connection,
+        kernel::ports_are_opened_by_range_and_source,
+        tenants::low_ports_need_what_the_kernel_would_ask,
+        tenants::nobody_takes_the_port_of_another_users_kernel_socket,
+        tenants::an_address_of_ones_own_needs_leave,
+        tenants::processes_share_a_listening_port_and_keep_their_connections,
+        changes::connections_follow_the_routes_from_one_interface_to_another,
         macvtap::addresses_and_routes_come_back_however_the_daemon_ends,
         foreign::the_prototypes_file_configures_the_daemon,
         prototype::bad_requests_get_er_or_are_counted_and_claim_nothing,

@@ -229,7 +229,7 @@ pub(crate) fn a_dead_client_is_noticed_and_only_root_claims_a_protocol() {
     let mut python = Command::new("/usr/bin/python3");
     python.args(["-c", script]).arg(socket_path(&bed)).args([
         UDS,
-        &add(FIELDS),
+        &add(&FIELDS.replace(":7,", ":7000,")),
         &add(&FIELDS.replace(":7,", ":null,")),
     ]);
     python.current_dir(own).uid(4001).gid(4000);

@@ -39,6 +39,8 @@ pub struct Links {
     pub host: Queues,
     /// On netmap, the memory in which pipes are opened.
     pub memory: Option<Memory>,
+    /// The greatest MTU that the queues can carry, if there is one.
+    pub max_mtu: Option<usize>,
 }
 
 impl Handover {
@@ -52,20 +54,19 @@ impl Handover {
         self.backend
     }
 
-    /// Opens the queues. Using them takes no privileges; opening `xdp`'s takes `CAP_IPC_LOCK`, or
-    /// leave to lock 16 MiB for each queue.
+    /// Opens the queues, which takes no privileges.
     pub fn open(&self, mut descriptors: Vec<OwnedFd>) -> io::Result<Links> {
-        let Interface { index, mtu, .. } = self.interface;
+        let mtu = self.interface.mtu;
         let mut last = || {
             descriptors.pop().ok_or_else(|| {
                 io::Error::new(io::ErrorKind::InvalidInput, "a descriptor is missing")
             })
         };
         let host = last()?;
-        let nic = match &self.details {
-            Details::Packet => packet::open(last()?, mtu)?,
-            Details::Macvtap => tap::open(last()?, mtu)?,
-            Details::Xdp(settings) => xdp::open(descriptors, index, mtu, *settings)?,
+        let (nic, max_mtu) = match &self.details {
+            Details::Packet => (packet::open(last()?, mtu)?, None),
+            Details::Macvtap => (tap::open(last()?, mtu)?, None),
+            Details::Xdp(settings) => settings.open(descriptors)?,
             Details::Netmap {
                 nic: nic_port,
                 host: host_port,
@@ -84,6 +85,8 @@ impl Handover {
                     nic,
                     host,
                     memory: Some(memory),
+                    // netmap itself refuses a new MTU.
+                    max_mtu: None,
                 });
             }
         };
@@ -91,6 +94,7 @@ impl Handover {
             nic,
             host: tap::open(host, mtu)?,
             memory: None,
+            max_mtu,
         })
     }
 }

@@ -40,6 +40,8 @@ pub(super) struct Lease {
     pub(super) device: OwnedFd,
     /// Too large for the alias, so only its owner can put a configured root qdisc back.
     pub(super) qdiscs: qdisc::Tree,
+    /// Whether the last owner was killed.
+    pub(super) inherited: bool,
     nic: u32,
     changes: Changes,
 }
@@ -53,6 +55,7 @@ impl Lease {
             lease.undo()?;
             drop(lease);
             lease = Self::attach(nic)?;
+            lease.inherited = true;
         }
         Ok(lease)
     }
@@ -78,6 +81,7 @@ impl Lease {
             tap,
             device,
             qdiscs: qdisc::Tree::default(),
+            inherited: false,
             nic,
             changes,
         })
@@ -94,6 +98,12 @@ impl Lease {
             .iter()
             .filter_map(nic)
             .collect())
+    }
+
+    /// Whether someone has deleted the TAP.
+    pub(super) fn has_lost_tap(&mut self) -> bool {
+        Link::by_index(&mut self.netlink, self.tap.index)
+            .is_err_and(|error| error.kind() == ErrorKind::NotFound)
     }
 
     /// Notes a change that is about to be made.
@@ -133,6 +143,9 @@ impl Lease {
             }
         }
         self.changes = Changes::default();
+        if self.has_lost_tap() {
+            return Ok(());
+        }
         self.tap
             .set(&mut self.netlink, LinkAttribute::IfAlias("{}".into()))?;
         tap::persist(self.device.as_fd(), false)

@@ -4,6 +4,7 @@
 //! backend, and passes the [`Handover`] on. The other calls [`Handover::open`]. Only then does
 //! [`Takeover::engage`] divert the traffic, so that as little as possible is lost at the start.
 
+mod following;
 mod handover;
 mod hooks;
 mod lease;
@@ -31,6 +32,7 @@ use handover::Details;
 pub use handover::{Handover, Links};
 use hooks::Gates;
 use lease::Lease;
+pub use xdp::Settings as Growth;
 
 /// netmap buffers that frames may be lent. Without one, a frame is copied.
 const SPARE_BUFFERS: u32 = 1024;
@@ -69,9 +71,7 @@ impl fmt::Display for Backend {
 /// What a backend holds that ends with the process.
 enum Hold {
     Hooks(Gates, Option<xdp::Redirect>),
-    Macvtap {
-        _device: Macvtap,
-    },
+    Macvtap(Macvtap),
     /// The descriptors themselves hold the NIC.
     Netmap,
 }
@@ -110,10 +110,9 @@ impl Takeover {
         Ok(Lease::taken()?.into_iter().map(release).collect())
     }
 
-    /// Whether the NIC has been removed.
-    pub fn is_gone(&mut self) -> bool {
-        Link::by_index(&mut self.lease.netlink, self.nic.index)
-            .is_err_and(|error| error.kind() == ErrorKind::NotFound)
+    /// Whether the last owner was killed.
+    pub fn is_inherited(&self) -> bool {
+        self.lease.inherited
     }
 
     /// The NIC's name.
@@ -133,10 +132,14 @@ impl Takeover {
 
     /// Sets a backend up. After an error the NIC is as it was.
     pub fn prepare(&mut self, backend: Backend) -> io::Result<(Handover, Vec<OwnedFd>)> {
-        self.set_up(backend).or_else(|error| {
-            self.hold = None;
-            self.lease.undo().and(Err(error))
-        })
+        self.set_up(backend)
+            .or_else(|error| self.retreat().and(Err(error)))
+    }
+
+    /// Undoes [`Self::prepare`], whose queues must be closed, so that another backend can be tried.
+    pub fn retreat(&mut self) -> io::Result<()> {
+        self.hold = None;
+        self.lease.undo()
     }
 
     fn set_up(&mut self, backend: Backend) -> io::Result<(Handover, Vec<OwnedFd>)> {
@@ -155,13 +158,21 @@ impl Takeover {
             Backend::Xdp { zero_copy } => {
                 self.disable(Offloads::Receive)?;
                 let gates = self.install_hooks()?;
-                let (redirect, settings, mut descriptors) =
-                    xdp::Redirect::attach(&self.nic, zero_copy)?;
+                let mut redirect = xdp::Redirect::attach(&self.nic, zero_copy)?;
+                let (settings, mut descriptors) =
+                    redirect.extend(&self.nic)?.ok_or(ErrorKind::NotFound)?;
                 self.hold = Some(Hold::Hooks(gates, Some(redirect)));
                 descriptors.push(self.lease.device.try_clone()?);
                 (Details::Xdp(settings), descriptors)
             }
             Backend::Macvtap => {
+                if let Some((_, device)) = self.vlan_devices()?.first() {
+                    let why = format!(
+                        "{} is a VLAN on it, which macvtap cannot switch",
+                        device.name
+                    );
+                    return Err(io::Error::new(ErrorKind::Unsupported, why));
+                }
                 self.disable(Offloads::Gro)?;
                 self.make_room_for_hooks()?;
                 let Lease { netlink, tap, .. } = &mut self.lease;
@@ -174,7 +185,7 @@ impl Takeover {
                 interface.index = tap.index;
                 let (macvtap, device) =
                     Macvtap::create(&self.nic, None).context("creating a macvtap")?;
-                self.hold = Some(Hold::Macvtap { _device: macvtap });
+                self.hold = Some(Hold::Macvtap(macvtap));
                 (
                     Details::Macvtap,
                     vec![device, self.lease.device.try_clone()?],
@@ -247,7 +258,7 @@ impl Takeover {
                 gates.shut()?;
                 redirect.as_mut().map_or(Ok(()), xdp::Redirect::engage)
             }
-            Some(Hold::Macvtap { .. }) => {
+            Some(Hold::Macvtap(_)) => {
                 self.lease.note(|changes| changes.moved_addresses = true)?;
                 migration::migrate(&mut self.lease.netlink, &self.nic, &self.lease.tap)
             }

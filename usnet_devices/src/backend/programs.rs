@@ -1,9 +1,11 @@
-//! The BPF programs that steer frames. They read a mark or a queue number, never the frame.
+//! The BPF programs that steer frames. They read what the kernel has noted about a frame, such as
+//! its mark or its queue. Only [`disown`] reads two bytes of the frame itself.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use crate::os::bpf::{self, Instruction, Map, ProgramKind};
+use crate::packet::ethertype;
 
 /// Marks a frame that the switch sent, to the wire or to the kernel. The hook that sees the mark
 /// clears it, so routing and firewall rules never do.
@@ -89,12 +91,39 @@ pub(super) fn nic_ingress() -> io::Result<OwnedFd> {
 
 /// On the ingress of a macvtap's parent. The macvtap gets only a copy of each broadcast and
 /// multicast, and the original goes on to the kernel, which ignores it if it is another host's.
+///
+/// Two kinds are dropped, which the kernel would handle before the macvtap has them: tagged frames,
+/// which go to any VLAN device, and IPv4 fragments for a group, which it reassembles.
 pub(super) fn disown() -> io::Result<OwnedFd> {
+    /// Offsets in `struct __sk_buff`, and of IPv4's flags and fragment offset in a frame.
+    const KIND: i16 = 4;
+    const PROTOCOL: i16 = 16;
+    const HAS_TAG: i16 = 20;
+    const FRAGMENT: i32 = 20;
+    const THIS_HOST: i32 = 0;
     const OTHER_HOST: i32 = 3;
-    bpf::load(
-        ProgramKind::TrafficControl,
-        &[set(2, OTHER_HOST), CHANGE_TYPE, set(0, CONTINUE), EXIT],
-    )
+    let skip_if_equal = |register, value, count| Instruction::new(0x15, register, 0, count, value);
+    let code = [
+        // Reading the frame takes the context in register 6.
+        Instruction::new(0xbf, 6, 1, 0, 0),
+        read_context(7, KIND),
+        read_context(8, PROTOCOL),
+        read_context(2, HAS_TAG),
+        skip_unless_equal(2, 0, 9),
+        set(2, OTHER_HOST),
+        CHANGE_TYPE,
+        skip_if_equal(7, THIS_HOST, 4),
+        skip_if_equal(7, OTHER_HOST, 3),
+        skip_unless_equal(8, ethertype::IPV4.to_be().into(), 2),
+        // Loads 16 bits, and skips if any of those that mark a fragment is set.
+        Instruction::new(0x28, 0, 0, 0, FRAGMENT),
+        Instruction::new(0x45, 0, 0, 2, 0x3fff),
+        set(0, CONTINUE),
+        EXIT,
+        set(0, DISCARD),
+        EXIT,
+    ];
+    bpf::load(ProgramKind::TrafficControl, &code)
 }
 
 /// On the NIC's egress: what the kernel sends goes to the switch first.

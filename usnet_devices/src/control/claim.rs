@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::packet::protocol;
+use crate::packet::{Prefix, protocol};
 
 /// A local port, on one address or on all of the host's addresses of one IP version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -18,11 +18,17 @@ pub struct Claim {
     /// Narrows the claim to one peer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub remote: Option<Remote>,
-    /// The local address. `0.0.0.0` and `::` stand for all of their own version.
+    /// The local address. `0.0.0.0` and `::` stand for all of their own version. A multicast
+    /// address joins that group.
     pub address: IpAddr,
 }
 
 impl Claim {
+    /// Whether it is for a group's packets, which any number of stacks may have.
+    pub fn joins_group(&self) -> bool {
+        self.address.is_multicast()
+    }
+
     /// A claim on one port, for any peer.
     pub fn port(protocol: Protocol, address: IpAddr, port: u16) -> Self {
         Self {
@@ -37,8 +43,8 @@ impl Claim {
 /// The peer to which a claim is narrowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Remote {
-    /// Its address.
-    pub address: IpAddr,
+    /// Its address, or a range of them.
+    pub address: Prefix,
     /// Its port, unless any will do.
     pub port: Option<u16>,
 }
@@ -58,20 +64,29 @@ impl Protocol {
     /// ICMP for IPv6.
     pub const ICMPV6: Self = Self(protocol::ICMPV6);
 
-    const NAMES: [(&str, u8); 8] = [
+    /// All that no claim on a protocol takes. IANA has reserved the number.
+    pub const ANY: Self = Self(255);
+
+    const NAMES: [(&str, u8); 14] = [
         ("icmp", 1),
+        ("igmp", 2),
         ("tcp", 6),
         ("udp", 17),
+        ("dccp", 33),
         ("gre", 47),
         ("esp", 50),
         ("ah", 51),
         ("icmpv6", 58),
+        ("ospf", 89),
+        ("vrrp", 112),
         ("sctp", 132),
+        ("udplite", 136),
+        ("any", 255),
     ];
 
     /// Whether the switch reads its ports.
     pub fn has_ports(self) -> bool {
-        self == Self::TCP || self == Self::UDP
+        protocol::has_ports(self.0)
     }
 }
 
@@ -120,7 +135,7 @@ impl fmt::Display for Claim {
             "{} {}",
             self.protocol,
             Remote {
-                address: self.address,
+                address: self.address.into(),
                 port: self.port
             }
         )?;
@@ -131,9 +146,9 @@ impl fmt::Display for Claim {
 
 impl fmt::Display for Remote {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.address {
-            IpAddr::V4(address) => write!(f, "{address}:")?,
-            IpAddr::V6(address) => write!(f, "[{address}]:")?,
+        match self.address.first() {
+            IpAddr::V4(_) => write!(f, "{}:", self.address)?,
+            IpAddr::V6(_) => write!(f, "[{}]:", self.address)?,
         }
         match self.port {
             Some(port) => port.fmt(f),

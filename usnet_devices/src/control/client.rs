@@ -71,6 +71,7 @@ impl Client {
                     Code::Version => ErrorKind::Unsupported,
                     Code::NotFound => ErrorKind::NotFound,
                     Code::InUse => ErrorKind::AddrInUse,
+                    Code::Denied => ErrorKind::PermissionDenied,
                     Code::Limit => ErrorKind::QuotaExceeded,
                     Code::Failed => ErrorKind::Other,
                 };
@@ -119,10 +120,31 @@ impl Client {
 
     /// The interfaces that the switch holds.
     pub fn interfaces(&mut self) -> io::Result<Vec<Interface>> {
-        match self.call(Request::Interfaces, &[])?.0 {
+        let reply = self.call(Request::Interfaces, &[])?.0;
+        self.listed(reply)
+    }
+
+    fn listed(&self, reply: Reply) -> io::Result<Vec<Interface>> {
+        match reply {
             Reply::Interfaces { interfaces } => Ok(interfaces),
             reply => Err(self.unexpected(&reply)),
         }
+    }
+
+    /// As [`Self::interfaces`]. From now on the connection serves only [`Self::news`].
+    pub fn watch(&mut self) -> io::Result<Vec<Interface>> {
+        let reply = self.call(Request::Watch, &[])?.0;
+        self.listed(reply)
+    }
+
+    /// The interfaces, if they have changed since the last call. It does not wait.
+    pub fn news(&mut self) -> io::Result<Option<Vec<Interface>>> {
+        let mut latest = None;
+        while self.socket.is_readable() {
+            let (reply, _) = self.socket.receive().map_err(|error| self.lost(error))?;
+            latest = Some(self.listed(reply)?);
+        }
+        Ok(latest)
     }
 
     /// Becomes an endpoint on `interface`, with one queue each way on the first of `channels` that
@@ -156,10 +178,17 @@ impl Client {
         Ok(Attached { queues, kernel })
     }
 
-    /// Claims a port. `twin` is the kernel's listening socket on it, which from now on ignores the
-    /// switch's interfaces.
+    /// Claims a port. `twin` is the kernel's listening or UDP socket on it, which from now on ignores
+    /// the switch's interfaces.
     pub fn claim(&mut self, claim: Claim, twin: Option<BorrowedFd<'_>>) -> io::Result<()> {
-        self.order(Request::Claim(claim), twin.as_slice())
+        let shared = false;
+        self.order(Request::Claim { claim, shared }, twin.as_slice())
+    }
+
+    /// As [`Self::claim`], for a share of the port's flows.
+    pub fn share(&mut self, claim: Claim, twin: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        let shared = true;
+        self.order(Request::Claim { claim, shared }, twin.as_slice())
     }
 
     /// Gives a claim up. Frames that were flushed before are still sent.

@@ -4,6 +4,7 @@ mod claim;
 mod client;
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -45,6 +46,8 @@ pub struct Versioned<T> {
 pub enum Request {
     /// Names the interfaces that the switch holds.
     Interfaces,
+    /// As `Interfaces`, and the reply comes again after each change. No request may follow.
+    Watch,
     /// Makes this connection an endpoint on one interface.
     Attach {
         /// The interface's name.
@@ -59,8 +62,15 @@ pub enum Request {
         #[serde(default)]
         channels: Vec<ChannelKind>,
     },
-    /// Gives a port to this endpoint. A listening kernel socket may come along, to be shielded.
-    Claim(Claim),
+    /// Gives a port to this endpoint. The kernel's socket on that port may come along, to be shielded.
+    Claim {
+        /// What is claimed.
+        #[serde(flatten)]
+        claim: Claim,
+        /// Whether the user's other endpoints may have it too, each with its share of the flows.
+        #[serde(default)]
+        shared: bool,
+    },
     /// Gives a port up.
     Release(Claim),
     /// Reports on the daemon.
@@ -115,6 +125,23 @@ pub struct Refusal {
     pub message: String,
 }
 
+impl Refusal {
+    /// The message may quote a request, and is cut short enough to send.
+    pub fn new(code: Code, message: impl ToString) -> Self {
+        Self {
+            code,
+            message: message.to_string().chars().take(400).collect(),
+        }
+    }
+}
+
+impl From<io::Error> for Refusal {
+    fn from(error: io::Error) -> Self {
+        let full = error.kind() == io::ErrorKind::QuotaExceeded;
+        Self::new(if full { Code::Limit } else { Code::Failed }, error)
+    }
+}
+
 /// The kinds of refusal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -128,6 +155,8 @@ pub enum Code {
     NotFound,
     /// Someone else has the port.
     InUse,
+    /// The client lacks the right.
+    Denied,
     /// A table is full.
     Limit,
     /// Anything else, including codes that a later daemon adds.
@@ -212,6 +241,8 @@ pub struct Status {
     pub forwarder: u32,
     /// The user id of the forwarder.
     pub user: u32,
+    /// The flows in the table, which all interfaces share.
+    pub flows: usize,
     /// One entry for each interface.
     pub interfaces: Vec<InterfaceStatus>,
     /// What came of the datagrams on the prototype's socket, if that is open.
@@ -228,7 +259,7 @@ pub struct InterfaceStatus {
     /// Which interface.
     #[serde(flatten)]
     pub interface: Interface,
-    /// The backend's name.
+    /// The backend's name; `none` while the interface is gone.
     pub backend: String,
     /// The NIC link's queues.
     pub queues: usize,
@@ -236,10 +267,10 @@ pub struct InterfaceStatus {
     pub endpoints: usize,
     /// The claims in force.
     pub claims: usize,
-    /// The flows in the table.
-    pub flows: usize,
     /// Frames to and from `nic`, `host` and `endpoints`.
     pub frames: BTreeMap<String, Traffic>,
+    /// The pings, and the packets for closed ports, that the switch has answered itself.
+    pub answered: u64,
     /// Dropped frames, by reason.
     pub dropped: BTreeMap<String, u64>,
 }

@@ -1,8 +1,12 @@
-//! Does in software what the next link cannot: finishes checksums and cuts large segments.
+//! Does in software what the next link cannot: finishes checksums, and cuts large segments and
+//! datagrams.
+
+mod fragments;
 
 use crate::packet::{ETHERNET_HEADER_LEN, TcpFlags, ethertype};
 use crate::queue::Capabilities;
 use crate::{Frame, Offload, Pool, TransportChecksum, checksum};
+pub(crate) use fragments::rewrite_ip_header;
 
 const UDP_HEADER_LEN: usize = 8;
 
@@ -23,6 +27,24 @@ pub fn fit(
     pool: &mut Pool,
     mut emit: impl FnMut(Frame, &mut Pool),
 ) -> Result<(), Unfit> {
+    if let Offload::Reassembled {
+        size,
+        identification,
+    } = frame.offload
+    {
+        frame.offload = Offload::Unverified;
+        let limit = match size {
+            None if link.tcp_segmentation => usize::MAX,
+            size => size.map_or(link.mtu, |size| link.mtu.min(size.get().into())),
+        };
+        if network_header(&frame).is_some_and(|(start, _)| frame.len() - start <= limit) {
+            emit(frame, pool);
+            return Ok(());
+        }
+        let outcome = fragments::cut(&frame, limit, identification, pool, emit);
+        pool.recycle(frame);
+        return outcome;
+    }
     match prepare(&mut frame, link) {
         Ok(None) => {
             emit(frame, pool);

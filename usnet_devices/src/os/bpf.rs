@@ -110,13 +110,17 @@ impl AsFd for Map {
 /// Loads a program, which `bpftool` and `tc` then show under the name `usnetd`.
 pub(crate) fn load(kind: ProgramKind, code: &[Instruction]) -> io::Result<OwnedFd> {
     const PROG_LOAD: i32 = 5;
+    /// `BPF_F_XDP_HAS_FRAGS`, without which a driver allows no MTU above a page.
+    const TAKES_SEVERAL_BUFFERS: u32 = 1 << 5;
     #[repr(C)]
     struct Load {
         kind: u32,
         count: u32,
         code: u64,
         licence: u64,
-        log_version_and_flags: [u64; 3],
+        log: [u64; 2],
+        version: u32,
+        flags: u32,
         name: [u8; 16],
     }
     let mut load = Load {
@@ -124,7 +128,12 @@ pub(crate) fn load(kind: ProgramKind, code: &[Instruction]) -> io::Result<OwnedF
         count: code.len() as u32,
         code: code.as_ptr() as u64,
         licence: c"MIT OR Apache-2.0".as_ptr() as u64,
-        log_version_and_flags: [0; 3],
+        log: [0; 2],
+        version: 0,
+        flags: match kind {
+            ProgramKind::Xdp => TAKES_SEVERAL_BUFFERS,
+            ProgramKind::TrafficControl => 0,
+        },
         name: *b"usnetd\0\0\0\0\0\0\0\0\0\0",
     };
     // SAFETY: `code` holds `count` instructions, the licence ends in a NUL, and there is no log.

@@ -6,14 +6,14 @@ use std::net::IpAddr;
 use netlink_packet_core::NLM_F_CREATE;
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{
-    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType,
-    LinkMessage,
+    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoVlan, LinkAttribute, LinkFlags,
+    LinkInfo, LinkLayerType, LinkMessage,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 
 use super::netlink::Netlink;
 use crate::control::Interface;
-use crate::packet::Mac;
+use crate::packet::{Mac, Vlan};
 
 /// What the kernel says about an interface.
 #[derive(Clone, Debug, Default)]
@@ -29,6 +29,8 @@ pub(crate) struct Link {
     pub(crate) kind: Option<String>,
     /// The index of the interface that it is stacked on, if that is in the same namespace.
     pub(crate) parent: Option<u32>,
+    /// Which of its parent's VLANs it is.
+    pub(crate) vlan: Option<Vlan>,
 }
 
 fn missing() -> io::Error {
@@ -36,6 +38,18 @@ fn missing() -> io::Error {
         io::ErrorKind::NotFound,
         "no such interface; `ip link` lists them",
     )
+}
+
+fn vlan(facts: &[InfoVlan]) -> Vlan {
+    let mut vlan = Vlan { protocol: 0, id: 0 };
+    for fact in facts {
+        match *fact {
+            InfoVlan::Id(id) => vlan.id = id,
+            InfoVlan::Protocol(protocol) => vlan.protocol = protocol.into(),
+            _ => {}
+        }
+    }
+    vlan
 }
 
 impl Link {
@@ -92,10 +106,13 @@ impl Link {
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu as usize,
                 LinkAttribute::Link(parent) if !elsewhere => link.parent = Some(parent),
                 LinkAttribute::LinkInfo(details) => {
-                    link.kind = details.iter().find_map(|detail| match detail {
-                        LinkInfo::Kind(kind) => Some(kind.to_string()),
-                        _ => None,
-                    });
+                    for detail in details {
+                        match detail {
+                            LinkInfo::Kind(kind) => link.kind = Some(kind.to_string()),
+                            LinkInfo::Data(InfoData::Vlan(facts)) => link.vlan = Some(vlan(&facts)),
+                            _ => {}
+                        }
+                    }
                 }
                 _ => {}
             }

@@ -57,6 +57,12 @@ impl Macvtap {
         })
     }
 
+    /// The kernel lowers it with its parent's, but does not raise it.
+    pub(crate) fn set_mtu(&mut self, mtu: usize) -> io::Result<()> {
+        self.link
+            .set(&mut self.netlink, LinkAttribute::Mtu(mtu as u32))
+    }
+
     fn try_create(parent: &Link, mac: Option<Mac>) -> io::Result<(Self, OwnedFd)> {
         let namespace = aside(|| {
             unshare(CloneFlags::CLONE_NEWNET).context("making a network namespace")?;

@@ -61,18 +61,6 @@ impl Mapping {
         })
     }
 
-    /// Cuts the mapping at a page boundary, and returns the part from there on.
-    pub(crate) fn split_off(&mut self, offset: usize) -> Self {
-        assert!(
-            offset.is_multiple_of(64 * 1024),
-            "not a page boundary everywhere"
-        );
-        let len = self.len - offset;
-        let start = self.at(offset, len);
-        self.len = offset;
-        Self { start, len }
-    }
-
     /// The address and length, for telling the kernel.
     pub(super) fn extent(&self) -> (u64, u64) {
         (self.start.as_ptr() as u64, self.len as u64)

@@ -1,11 +1,11 @@
-//! Requests to the kernel over rtnetlink, and its notifications.
+//! Requests to the kernel over netlink, and its notifications.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage,
-    NetlinkPayload,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader,
+    NetlinkMessage, NetlinkPayload, NetlinkSerializable,
 };
 use netlink_packet_route::RouteNetlinkMessage;
 use nix::errno::Errno;
@@ -28,7 +28,7 @@ const SEQUENCE: usize = 8;
 pub(crate) struct Raw(Vec<u8>);
 
 impl Raw {
-    fn new(message: RouteNetlinkMessage) -> Self {
+    fn new(message: impl NetlinkSerializable) -> Self {
         let mut message = NetlinkMessage::new(
             NetlinkHeader::default(),
             NetlinkPayload::InnerMessage(message),
@@ -55,7 +55,7 @@ impl Raw {
     }
 
     /// `None` for a message that the parser does not know.
-    pub(crate) fn parse(&self) -> Option<RouteNetlinkMessage> {
+    pub(crate) fn parse<T: NetlinkDeserializable>(&self) -> Option<T> {
         let message = NetlinkMessage::deserialize(&self.0)
             .inspect_err(|error| tracing::warn!("ignoring a netlink message: {error}"));
         match message.ok()?.payload {
@@ -65,9 +65,9 @@ impl Raw {
     }
 }
 
-/// A socket to the kernel's routing subsystem.
+/// A socket to one of the kernel's subsystems; unless it says otherwise, that of routing.
 #[derive(Debug)]
-pub(crate) struct Netlink {
+pub struct Netlink {
     socket: OwnedFd,
     buffer: Vec<u8>,
     sequence: u32,
@@ -80,7 +80,16 @@ impl Netlink {
 
     /// A socket that gets the notifications of the given `RTMGRP_*` groups.
     pub(super) fn subscribe(groups: u32) -> io::Result<Self> {
-        let (family, protocol) = (AddressFamily::Netlink, SockProtocol::NetlinkRoute);
+        Self::bind(SockProtocol::NetlinkRoute, groups)
+    }
+
+    /// A socket to another subsystem.
+    pub fn to(protocol: SockProtocol) -> io::Result<Self> {
+        Self::bind(protocol, 0)
+    }
+
+    fn bind(protocol: SockProtocol, groups: u32) -> io::Result<Self> {
+        let family = AddressFamily::Netlink;
         let socket = socket::socket(family, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol)?;
         socket::bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
         Ok(Self {
@@ -134,14 +143,35 @@ impl Netlink {
         self.exchange(request, NLM_F_DUMP)
     }
 
-    fn exchange(&mut self, Raw(mut request): Raw, flags: u16) -> io::Result<Vec<Raw>> {
+    /// Lists a table that may be too long to hold, or to stand still, an entry at a time.
+    pub fn visit<T: NetlinkSerializable + NetlinkDeserializable>(
+        &mut self,
+        request: T,
+        mut visit: impl FnMut(T),
+    ) -> io::Result<()> {
+        self.converse(Raw::new(request), NLM_F_DUMP, |answer| {
+            answer.parse().map_or((), &mut visit)
+        })
+    }
+
+    fn exchange(&mut self, request: Raw, flags: u16) -> io::Result<Vec<Raw>> {
+        let mut answers = Vec::new();
+        self.converse(request, flags, |answer| answers.push(answer))?;
+        Ok(answers)
+    }
+
+    fn converse(
+        &mut self,
+        Raw(mut request): Raw,
+        flags: u16,
+        mut take: impl FnMut(Raw),
+    ) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let sequence = self.sequence.to_ne_bytes();
         request[FLAGS..][..2].copy_from_slice(&(flags | NLM_F_REQUEST).to_ne_bytes());
         request[SEQUENCE..][..4].copy_from_slice(&sequence);
         socket::send(self.socket.as_raw_fd(), &request, MsgFlags::empty())?;
 
-        let mut answers = Vec::new();
         loop {
             for message in self.receive(MsgFlags::empty())? {
                 if message.field(SEQUENCE) != sequence {
@@ -152,11 +182,11 @@ impl Netlink {
                     u16::from_ne_bytes(message.field(KIND)).into()
                 {
                     return match i32::from_ne_bytes(message.field(HEADER_LEN)) {
-                        0.. => Ok(answers),
+                        0.. => Ok(()),
                         code => Err(io::Error::from_raw_os_error(-code)),
                     };
                 }
-                answers.push(message);
+                take(message);
             }
         }
     }

@@ -1,5 +1,6 @@
 //! The kernel's addresses, routes and static neighbours, and word of when they change.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -14,9 +15,19 @@ use netlink_packet_route::route::{
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use nix::errno::Errno;
 use nix::sys::socket::MsgFlags;
+use serde::{Deserialize, Serialize};
 
 use super::netlink::Netlink;
-use crate::packet::{Mac, is_peer};
+use crate::packet::{Mac, Prefix, is_peer};
+
+/// The addresses on all interfaces.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Addresses {
+    /// Those that another host could send to, sorted.
+    pub own: Vec<IpAddr>,
+    /// The broadcast addresses of their subnets, sorted.
+    pub broadcast: Vec<Ipv4Addr>,
+}
 
 /// A way to a range of addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,9 +79,9 @@ impl Tables {
         Netlink::open().map(Self)
     }
 
-    /// The addresses on all interfaces that another host could send to, sorted.
-    pub fn addresses(&mut self) -> io::Result<Vec<IpAddr>> {
-        let mut addresses = Vec::new();
+    /// The addresses on all interfaces.
+    pub fn addresses(&mut self) -> io::Result<Addresses> {
+        let (mut own, mut broadcast) = (BTreeSet::new(), BTreeSet::new());
         for answer in self
             .0
             .dump(RouteNetlinkMessage::GetAddress(AddressMessage::default()))?
@@ -85,14 +96,26 @@ impl Tables {
                 match attribute {
                     AddressAttribute::Local(address) => ours = Some(address),
                     AddressAttribute::Address(address) => ours = ours.or(Some(address)),
+                    AddressAttribute::Broadcast(address) => drop(broadcast.insert(address)),
                     _ => {}
                 }
             }
-            addresses.extend(ours.filter(|&address| is_peer(address)));
+            let Some(ours) = ours.filter(|&address| is_peer(address)) else {
+                continue;
+            };
+            own.insert(ours);
+            // A subnet of two addresses has no broadcast (RFC 3021).
+            if let bits @ ..31 = message.header.prefix_len
+                && let IpAddr::V4(last) = Prefix::new(ours, bits).last()
+            {
+                broadcast.insert(last);
+            }
         }
-        addresses.sort();
-        addresses.dedup();
-        Ok(addresses)
+        broadcast.retain(|&address| !own.contains(&address.into()));
+        Ok(Addresses {
+            own: own.into_iter().collect(),
+            broadcast: broadcast.into_iter().collect(),
+        })
     }
 
     /// The unicast routes of the main table, one for each next hop.

@@ -1,9 +1,11 @@
 //! The socket calls that nix does not wrap.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::net::IpAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType};
 
 use super::Mapping;
 use super::rights::Rights;
@@ -49,6 +51,45 @@ pub(crate) fn option<const N: usize>(
     // SAFETY: The kernel writes at most `len` bytes at `pointer`.
     Errno::result(unsafe { libc::getsockopt(fd, level, name, pointer, &mut len) })?;
     Ok(value)
+}
+
+/// The number by which the kernel's socket table knows the socket, and no other ever.
+pub fn cookie(socket: BorrowedFd<'_>) -> io::Result<u64> {
+    option(socket, libc::SOL_SOCKET, libc::SO_COOKIE).map(u64::from_ne_bytes)
+}
+
+/// Makes the host a member of a multicast group until the result is dropped. The socket has no
+/// port, so it gets nothing.
+pub fn join_group(interface: u32, group: IpAddr) -> io::Result<OwnedFd> {
+    let open =
+        |family| nix::sys::socket::socket(family, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None);
+    // `struct ip_mreqn` and `struct ipv6_mreq`.
+    match group {
+        IpAddr::V4(group) => {
+            let socket = open(AddressFamily::Inet)?;
+            let request = [u32::from_ne_bytes(group.octets()), 0, interface];
+            set_option(
+                socket.as_fd(),
+                libc::SOL_IP,
+                libc::IP_ADD_MEMBERSHIP,
+                request,
+            )?;
+            Ok(socket)
+        }
+        IpAddr::V6(group) => {
+            let (socket, octets) = (open(AddressFamily::Inet6)?, group.octets());
+            let word = |index| octets.as_chunks().0.get(index).copied();
+            let request: [u32; 5] =
+                std::array::from_fn(|index| word(index).map_or(interface, u32::from_ne_bytes));
+            set_option(
+                socket.as_fd(),
+                libc::SOL_IPV6,
+                libc::IPV6_ADD_MEMBERSHIP,
+                request,
+            )?;
+            Ok(socket)
+        }
+    }
 }
 
 /// Makes the socket drop each packet for which the kernel's `datum` (an `SKF_AD_*` offset) is one

@@ -3,18 +3,19 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use nix::sys::socket::{getsockopt, sockopt};
+use nix::sys::socket::{SockType, getsockopt, sockopt};
 
-/// Makes a listening socket ignore all that arrives on `interfaces`, for the rest of its life.
+/// Makes a listening or UDP socket ignore all that arrives on `interfaces`, for the rest of its life.
 ///
 /// It then serves no peer there, and resets none, even when nothing stands between the NIC and the
 /// kernel. Recent kernels ask for `CAP_NET_ADMIN` to put a filter on a TCP socket.
-pub fn shield(listener: BorrowedFd<'_>, interfaces: &[u32]) -> io::Result<()> {
-    if !getsockopt(&listener, sockopt::AcceptConn)? {
+pub fn shield(twin: BorrowedFd<'_>, interfaces: &[u32]) -> io::Result<()> {
+    let datagrams = getsockopt(&twin, sockopt::SockType)? == SockType::Datagram;
+    if !datagrams && !getsockopt(&twin, sockopt::AcceptConn)? {
         return Err(io::Error::new(
             io::ErrorKind::InvalidInput,
             "the socket is not listening",
         ));
     }
-    super::socket::drop_where(listener, libc::SKF_AD_IFINDEX, interfaces)
+    super::socket::drop_where(twin, libc::SKF_AD_IFINDEX, interfaces)
 }

@@ -4,12 +4,14 @@ use std::net::IpAddr;
 
 use nix::errno::Errno;
 
+use super::ip::identify;
+use super::options::{self, FRAGMENT};
 use super::{Ip, Transport, Tuple};
 
 /// An ICMP error about a packet that this host is said to have sent. Anyone can forge one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Complaint {
-    /// The quoted packet's flow. Its ports mean something only for TCP and UDP.
+    /// The quoted packet's flow.
     pub tuple: Tuple,
     /// The four bytes after the ports, which in TCP are the sequence number.
     pub sequence: u32,
@@ -48,20 +50,41 @@ impl Ip {
                 .split_first_chunk::<40>()
                 .filter(|(ip, _)| ip[0] >> 4 == 6)?;
             let address = |at| Some(IpAddr::from(*ip.get(at..)?.first_chunk::<16>()?));
-            (in_v6(header)?, address(8)?, address(24)?, ip[6], transport)
+            let (protocol, transport) = skip_extensions(ip[6], transport)?;
+            (
+                in_v6(header)?,
+                address(8)?,
+                address(24)?,
+                protocol,
+                transport,
+            )
         };
-        let &[a, b, c, d, ref sequence @ ..] = transport.first_chunk::<8>()?;
-        (local == self.destination).then_some(Complaint {
+        let [_, _, _, _, sequence @ ..] = transport.first_chunk::<8>()?;
+        let (kind, local_port, remote_port) =
+            identify(protocol, local.is_ipv4(), transport).ok()?;
+        // No flow starts with other ICMP, and no error is about an error (RFC 1122 §3.2.2).
+        let has_flow = matches!(kind, Transport::Other | Transport::EchoRequest);
+        (local == self.destination && has_flow).then_some(Complaint {
             tuple: Tuple {
                 protocol,
                 local,
-                local_port: u16::from_be_bytes([a, b]),
+                local_port,
                 remote,
-                remote_port: u16::from_be_bytes([c, d]),
+                remote_port,
             },
             sequence: u32::from_be_bytes(*sequence),
             problem,
         })
+    }
+}
+
+/// The upper layer of a quoted IPv6 packet or first fragment.
+fn skip_extensions(first: u8, payload: &[u8]) -> Option<(u8, &[u8])> {
+    let chain = options::walk_v6(first, payload).ok()?;
+    match (chain.protocol, &payload[chain.len..]) {
+        (FRAGMENT, [protocol, _, 0, 0 | 1, _, _, _, _, rest @ ..]) => Some((*protocol, rest)),
+        (FRAGMENT, _) => None,
+        whole => Some(whole),
     }
 }
 

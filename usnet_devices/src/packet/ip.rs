@@ -4,10 +4,13 @@ use std::net::IpAddr;
 
 use smoltcp::wire::{Ipv4Packet, Ipv6Packet, TcpPacket, UdpPacket};
 
-use super::{ETHERNET_HEADER_LEN, Tuple, Unparsed, protocol};
-use crate::{Frame, Offload, TransportChecksum, checksum};
+use super::options::{self, Chain, FRAGMENT};
+use super::{
+    Content, Datagram, ETHERNET_HEADER_LEN, Fragment, TcpFlags, Tuple, Unparsed, protocol,
+};
+use crate::{TransportChecksum, checksum};
 
-/// An unfragmented IP packet with no options or extension headers.
+/// An unfragmented IP packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ip {
     /// The sender's address.
@@ -24,6 +27,9 @@ pub struct Ip {
     pub transport: Transport,
     /// The length of the transport header and payload, without Ethernet's padding.
     pub segment_len: u16,
+    /// Where they start in the frame.
+    start: u16,
+    pub(super) router_alert: bool,
 }
 
 /// The kinds of transport header that are told apart.
@@ -39,112 +45,138 @@ pub enum Transport {
     EchoReply,
     /// Any other ICMP or ICMPv6 message.
     Icmp,
-    /// A protocol whose header is not read.
+    /// A protocol of whose header at most the ports are read.
     Other,
 }
 
-/// The flag bits of a TCP header.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TcpFlags(pub u8);
-
-impl TcpFlags {
-    /// No more data from the sender.
-    pub const FIN: u8 = 0x01;
-    /// Synchronise sequence numbers.
-    pub const SYN: u8 = 0x02;
-    /// Reset the connection.
-    pub const RST: u8 = 0x04;
-    /// Push.
-    pub const PSH: u8 = 0x08;
-    /// The acknowledgement number is valid.
-    pub const ACK: u8 = 0x10;
-    /// Congestion window reduced.
-    pub const CWR: u8 = 0x80;
-
-    /// Whether any of `bits` is set.
-    pub fn has(self, bits: u8) -> bool {
-        self.0 & bits != 0
+#[inline]
+pub(super) fn parse_v4(frame: &[u8]) -> Result<Content, Unparsed> {
+    let bytes = &frame[ETHERNET_HEADER_LEN..];
+    let packet = Ipv4Packet::new_checked(bytes)?;
+    let header_len = usize::from(packet.header_len());
+    // The first of the flags is reserved.
+    if packet.version() != 4 || header_len < 20 || bytes[6] & 0x80 != 0 {
+        return Err(Unparsed::Malformed);
     }
-
-    /// Whether the segment asks for a new connection.
-    pub fn opens(self) -> bool {
-        self.has(Self::SYN) && !self.has(Self::ACK)
+    if checksum::sum(&bytes[..header_len]) != 0xffff {
+        return Err(Unparsed::Checksum);
     }
+    let chain = Chain {
+        protocol: packet.next_header().into(),
+        ..match header_len {
+            20 => Chain::default(),
+            _ => options::check_v4(&bytes[20..header_len])?,
+        }
+    };
+    let (source, destination) = (packet.src_addr().into(), packet.dst_addr().into());
+    let start = ETHERNET_HEADER_LEN + header_len;
+    if packet.more_frags() || packet.frag_offset() != 0 {
+        return Ok(Content::Fragment(Fragment {
+            datagram: Datagram {
+                source,
+                destination,
+                identification: u32::from(chain.protocol) << 16 | u32::from(packet.ident()),
+            },
+            protocol: chain.protocol,
+            offset: packet.frag_offset(),
+            more: packet.more_frags(),
+            start: start as u16,
+            len: packet.payload().len() as u16,
+        }));
+    }
+    Ip::parse(source, destination, chain, start, packet.payload()).map(Content::Ip)
+}
+
+#[inline]
+pub(super) fn parse_v6(frame: &[u8]) -> Result<Content, Unparsed> {
+    let packet = Ipv6Packet::new_checked(&frame[ETHERNET_HEADER_LEN..])?;
+    if packet.version() != 6 {
+        return Err(Unparsed::Malformed);
+    }
+    let (source, destination) = (packet.src_addr().into(), packet.dst_addr().into());
+    let chain = options::walk_v6(packet.next_header().into(), packet.payload())?;
+    let start = ETHERNET_HEADER_LEN + 40 + chain.len;
+    let rest = &packet.payload()[chain.len..];
+    if chain.protocol != FRAGMENT {
+        return Ip::parse(source, destination, chain, start, rest).map(Content::Ip);
+    }
+    let (&[protocol, _, high, low, identification @ ..], payload) =
+        rest.split_first_chunk::<8>().ok_or(Unparsed::Malformed)?;
+    Ok(Content::Fragment(Fragment {
+        datagram: Datagram {
+            source,
+            destination,
+            identification: u32::from_be_bytes(identification),
+        },
+        protocol,
+        offset: u16::from_be_bytes([high, low]) & !7,
+        more: low & 1 != 0,
+        start: start as u16 + 8,
+        len: payload.len() as u16,
+    }))
+}
+
+/// The kind of a transport header and its two ports, by its first eight bytes. An echo's identifier
+/// stands in for the port of whoever asked.
+#[inline]
+pub(super) fn identify(
+    protocol: u8,
+    ipv4: bool,
+    segment: &[u8],
+) -> Result<(Transport, u16, u16), Unparsed> {
+    let (request, reply) = match (protocol, ipv4) {
+        (protocol::ICMP, true) => (8, 0),
+        (protocol::ICMPV6, false) => (128, 129),
+        _ if protocol::has_ports(protocol) => {
+            let &[a, b, c, d, ..] = segment.first_chunk::<8>().ok_or(Unparsed::Malformed)?;
+            let (source, destination) = (u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d]));
+            return Ok((Transport::Other, source, destination));
+        }
+        _ => return Ok((Transport::Other, 0, 0)),
+    };
+    let header: &[u8; 8] = segment.first_chunk().ok_or(Unparsed::Malformed)?;
+    let identifier = u16::from_be_bytes([header[4], header[5]]);
+    Ok(match header[0] {
+        kind if kind == request => (Transport::EchoRequest, identifier, 0),
+        kind if kind == reply => (Transport::EchoReply, 0, identifier),
+        _ => (Transport::Icmp, 0, 0),
+    })
 }
 
 impl Ip {
     #[inline]
-    pub(super) fn parse_v4(frame: &[u8]) -> Result<Self, Unparsed> {
-        let bytes = &frame[ETHERNET_HEADER_LEN..];
-        let packet = Ipv4Packet::new_checked(bytes)?;
-        if packet.version() != 4 || packet.header_len() < 20 {
-            return Err(Unparsed::Malformed);
-        }
-        if packet.header_len() > 20 {
-            return Err(Unparsed::Options);
-        }
-        if checksum::sum(&bytes[..20]) != 0xffff {
-            return Err(Unparsed::Checksum);
-        }
-        if packet.more_frags() || packet.frag_offset() != 0 {
-            return Err(Unparsed::Fragment);
-        }
-        let (source, destination) = (packet.src_addr().into(), packet.dst_addr().into());
-        Self::parse_transport(
-            source,
-            destination,
-            packet.next_header().into(),
-            packet.payload(),
-        )
-    }
-
-    #[inline]
-    pub(super) fn parse_v6(frame: &[u8]) -> Result<Self, Unparsed> {
-        let packet = Ipv6Packet::new_checked(&frame[ETHERNET_HEADER_LEN..])?;
-        if packet.version() != 6 {
-            return Err(Unparsed::Malformed);
-        }
-        let (source, destination) = (packet.src_addr().into(), packet.dst_addr().into());
-        match packet.next_header().into() {
-            44 => Err(Unparsed::Fragment),
-            // Hop-by-hop options, routing, destination options, mobility (RFC 8200 §4, RFC 6275).
-            0 | 43 | 60 | 135 => Err(Unparsed::Options),
-            protocol => Self::parse_transport(source, destination, protocol, packet.payload()),
-        }
-    }
-
-    #[inline]
-    fn parse_transport(
+    fn parse(
         source: IpAddr,
         destination: IpAddr,
-        protocol: u8,
+        chain: Chain,
+        start: usize,
         segment: &[u8],
     ) -> Result<Self, Unparsed> {
-        let (transport, source_port, destination_port) = match (protocol, source) {
-            (protocol::TCP, _) => {
-                let tcp = TcpPacket::new_checked(segment)?;
-                let flags = TcpFlags(segment[13]);
-                (Transport::Tcp(flags), tcp.src_port(), tcp.dst_port())
+        let (transport, source_port, destination_port) =
+            identify(chain.protocol, source.is_ipv4(), segment)?;
+        let transport = match chain.protocol {
+            protocol::TCP => {
+                TcpPacket::new_checked(segment)?;
+                Transport::Tcp(TcpFlags(segment[13]))
             }
-            (protocol::UDP, _) => {
-                let udp = UdpPacket::new_checked(segment)?;
-                if usize::from(udp.len()) != segment.len() {
-                    return Err(Unparsed::Malformed);
-                }
-                (Transport::Udp, udp.src_port(), udp.dst_port())
+            protocol::UDP
+                if usize::from(UdpPacket::new_checked(segment)?.len()) == segment.len() =>
+            {
+                Transport::Udp
             }
-            (protocol::ICMP, IpAddr::V4(_)) => parse_icmp(segment, 8, 0)?,
-            (protocol::ICMPV6, IpAddr::V6(_)) => parse_icmp(segment, 128, 129)?,
-            _ => (Transport::Other, 0, 0),
+            protocol::UDP => return Err(Unparsed::Malformed),
+            _ => transport,
         };
         Ok(Self {
             source,
             destination,
-            protocol,
+            protocol: chain.protocol,
             source_port,
             destination_port,
             transport,
             segment_len: segment.len() as u16,
+            start: start as u16,
+            router_alert: chain.router_alert,
         })
     }
 
@@ -169,8 +201,19 @@ impl Ip {
     /// Where the transport header and payload lie in the frame.
     #[inline]
     pub fn segment(&self) -> std::ops::Range<usize> {
-        let start = ETHERNET_HEADER_LEN + if self.source.is_ipv4() { 20 } else { 40 };
+        let start = usize::from(self.start);
         start..start + usize::from(self.segment_len)
+    }
+
+    /// Whether it has IPv4 options or IPv6 extension headers.
+    #[inline]
+    pub fn has_options(&self) -> bool {
+        usize::from(self.start) > ETHERNET_HEADER_LEN + ip_header_len(self.source)
+    }
+
+    /// The hop limit or time to live in `frame`, from which this was parsed.
+    pub(super) fn hop_limit(&self, frame: &[u8]) -> u8 {
+        frame[ETHERNET_HEADER_LEN + if self.source.is_ipv4() { 8 } else { 7 }]
     }
 
     /// Where the checksum lies, if this is TCP or UDP.
@@ -181,7 +224,7 @@ impl Ip {
             Transport::Udp => TransportChecksum::UDP_FIELD,
             _ => return None,
         };
-        let start = self.segment().start as u16;
+        let start = self.start;
         Some(TransportChecksum { start, field })
     }
 
@@ -194,34 +237,10 @@ impl Ip {
             self.segment_len,
         )
     }
-
-    /// Whether the transport checksum of `frame`, from which this was parsed, is right, or the
-    /// device vouches for it. Protocols that are not read pass.
-    pub fn checksum_holds(&self, frame: &Frame) -> bool {
-        frame.offload != Offload::Unverified || self.checksum_is_right(frame)
-    }
-
-    pub(super) fn checksum_is_right(&self, frame: &[u8]) -> bool {
-        let segment = &frame[self.segment()];
-        let ipv4 = self.source.is_ipv4();
-        let pseudo_header = match self.transport {
-            Transport::Other => return true,
-            // UDP may go without a checksum over IPv4 only (RFC 768, RFC 8200 §8.1).
-            Transport::Udp if segment[6..8] == [0, 0] => return ipv4,
-            Transport::EchoRequest | Transport::EchoReply | Transport::Icmp if ipv4 => 0,
-            _ => self.pseudo_header(),
-        };
-        checksum::add(&[pseudo_header, checksum::sum(segment)]) == 0xffff
-    }
 }
 
-/// An echo's identifier stands in for the port of whoever asked.
-fn parse_icmp(message: &[u8], request: u8, reply: u8) -> Result<(Transport, u16, u16), Unparsed> {
-    let header: &[u8; 8] = message.first_chunk().ok_or(Unparsed::Malformed)?;
-    let identifier = u16::from_be_bytes([header[4], header[5]]);
-    Ok(match header[0] {
-        kind if kind == request => (Transport::EchoRequest, identifier, 0),
-        kind if kind == reply => (Transport::EchoReply, 0, identifier),
-        _ => (Transport::Icmp, 0, 0),
-    })
+/// The length of an IP header without options, in the version of `address`.
+#[inline]
+pub fn ip_header_len(address: IpAddr) -> usize {
+    if address.is_ipv4() { 20 } else { 40 }
 }

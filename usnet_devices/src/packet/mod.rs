@@ -1,16 +1,32 @@
 //! Validates a frame's headers and says what it is. The one parser for the switch and the library.
 
+pub mod answer;
 mod complaint;
+mod fragment;
 mod ip;
 mod neighbour;
+mod options;
+mod prefix;
+mod reassembly;
+mod scrutiny;
+mod tcp;
 mod tuple;
+mod upkeep;
+mod vlan;
 
 use std::net::IpAddr;
 
 pub use complaint::{Complaint, Problem};
-pub use ip::{Ip, TcpFlags, Transport};
+pub use fragment::{Datagram, Fragment};
+pub use ip::{Ip, Transport, ip_header_len};
 pub use neighbour::{Neighbour, NeighbourKind, advertisement, solicitation};
+pub(crate) use options::FRAGMENT as FRAGMENT_HEADER;
+pub use prefix::Prefix;
+pub use reassembly::{Progress, Reassembly};
+pub use tcp::{TcpFlags, TcpHeader};
 pub use tuple::Tuple;
+pub use upkeep::Dhcp;
+pub use vlan::{Tag, Vlan};
 
 /// An Ethernet address.
 pub type Mac = [u8; 6];
@@ -23,6 +39,7 @@ pub(crate) mod ethertype {
     pub(crate) const ARP: u16 = 0x0806;
     pub(crate) const VLAN: u16 = 0x8100;
     pub(crate) const IPV6: u16 = 0x86dd;
+    pub(crate) const EAPOL: u16 = 0x888e;
     pub(crate) const SERVICE_VLAN: u16 = 0x88a8;
 }
 
@@ -30,12 +47,20 @@ pub(crate) mod ethertype {
 pub mod protocol {
     /// ICMP for IPv4.
     pub const ICMP: u8 = 1;
+    /// IGMP.
+    pub const IGMP: u8 = 2;
     /// TCP.
     pub const TCP: u8 = 6;
     /// UDP.
     pub const UDP: u8 = 17;
     /// ICMP for IPv6.
     pub const ICMPV6: u8 = 58;
+
+    /// Whether its header starts with two ports: TCP, UDP, DCCP, SCTP and UDP-Lite.
+    #[inline]
+    pub fn has_ports(protocol: u8) -> bool {
+        matches!(protocol, TCP | UDP | 33 | 132 | 136)
+    }
 }
 
 /// A frame whose headers are whole and consistent.
@@ -54,8 +79,12 @@ pub struct Packet {
 pub enum Content {
     /// ARP, or IPv6 neighbour discovery.
     Neighbour(Neighbour),
-    /// Any other IP packet.
+    /// Any other whole IP packet.
     Ip(Ip),
+    /// A piece of one.
+    Fragment(Fragment),
+    /// Port authentication (IEEE 802.1X).
+    Eapol,
 }
 
 /// Why a frame was not understood.
@@ -63,15 +92,15 @@ pub enum Content {
 pub enum Unparsed {
     /// A header is cut short, or contradicts itself or another.
     Malformed,
-    /// The checksum of an IPv4 header or of neighbour discovery is wrong.
+    /// A checksum is wrong.
     Checksum,
     /// The frame has a VLAN tag.
     Vlan,
-    /// The frame carries neither IP nor ARP.
+    /// The frame carries none of IP, ARP and EAPOL.
     Ethertype,
-    /// The packet is a fragment.
-    Fragment,
-    /// The packet has IPv4 options or IPv6 extension headers.
+    /// The packet names routers that it is to pass.
+    SourceRoute,
+    /// The packet has an IPv4 or IPv6 option that we do not know.
     Options,
 }
 
@@ -82,16 +111,18 @@ impl From<smoltcp::wire::Error> for Unparsed {
 }
 
 impl Packet {
-    /// Parses an Ethernet frame. The transport checksum is left to [`Ip::checksum_holds`].
+    /// Parses an Ethernet frame. What takes reading all of it is left to [`Ip::scrutinise`].
     #[inline]
     pub fn parse(frame: &[u8]) -> Result<Self, Unparsed> {
         let ethernet = smoltcp::wire::EthernetFrame::new_checked(frame)?;
         let content = match u16::from(ethernet.ethertype()) {
-            ethertype::IPV4 => Content::Ip(Ip::parse_v4(frame)?),
-            ethertype::IPV6 => {
-                let ip = Ip::parse_v6(frame)?;
-                Neighbour::parse_discovery(&ip, frame)?.map_or(Content::Ip(ip), Content::Neighbour)
-            }
+            ethertype::IPV4 => ip::parse_v4(frame)?,
+            ethertype::IPV6 => match ip::parse_v6(frame)? {
+                Content::Ip(ip) => Neighbour::parse_discovery(&ip, frame)?
+                    .map_or(Content::Ip(ip), Content::Neighbour),
+                fragment => fragment,
+            },
+            ethertype::EAPOL => check_eapol(ethernet.payload()).map(|()| Content::Eapol)?,
             ethertype::ARP => Content::Neighbour(Neighbour::parse_arp(ethernet.payload())?),
             ethertype::VLAN | ethertype::SERVICE_VLAN => return Err(Unparsed::Vlan),
             _ => return Err(Unparsed::Ethertype),
@@ -101,6 +132,18 @@ impl Packet {
             source_mac: ethernet.src_addr().0,
             content,
         })
+    }
+}
+
+/// Its version, its type and the length of its body (IEEE 802.1X §11.3).
+fn check_eapol(bytes: &[u8]) -> Result<(), Unparsed> {
+    match *bytes {
+        [1..=3, 0..=8, high, low, ref body @ ..]
+            if usize::from(u16::from_be_bytes([high, low])) <= body.len() =>
+        {
+            Ok(())
+        }
+        _ => Err(Unparsed::Malformed),
     }
 }
 

@@ -8,7 +8,9 @@ use smoltcp::wire::{
     Ipv6Packet, Ipv6Repr, NdiscNeighborFlags, NdiscRepr, RawHardwareAddress,
 };
 
-use super::{ETHERNET_HEADER_LEN, Ip, Mac, Transport, Unparsed, ethertype, write_ethernet_header};
+use super::{
+    ETHERNET_HEADER_LEN, Ip, Mac, Transport, Unparsed, ethertype, is_peer, write_ethernet_header,
+};
 use crate::{Frame, Pool};
 
 /// A hop limit that no router has lowered proves that the sender is on the link (RFC 4861 §3.1).
@@ -69,44 +71,71 @@ impl Neighbour {
             return Ok(None);
         }
         // The checks of RFC 4861 §6.1 and §7.1.
-        let hop_limit = Ipv6Packet::new_unchecked(&frame[ETHERNET_HEADER_LEN..]).hop_limit();
-        if hop_limit != ON_LINK_HOP_LIMIT || message[1] != 0 {
+        if ip.hop_limit(frame) != ON_LINK_HOP_LIMIT || message[1] != 0 || ip.has_options() {
             return Err(Unparsed::Malformed);
         }
         if !ip.checksum_is_right(frame) {
             return Err(Unparsed::Checksum);
         }
         let link_local = matches!(ip.source, IpAddr::V6(source) if source.is_unicast_link_local());
-        let (kind, address, mac) = match NdiscRepr::parse(&Icmpv6Packet::new_checked(message)?)? {
-            NdiscRepr::NeighborSolicit {
-                target_addr,
-                lladdr,
-            } if !target_addr.is_multicast() => (
-                NeighbourKind::Solicitation(target_addr.into()),
-                ip.source,
-                lladdr,
-            ),
-            NdiscRepr::NeighborAdvert {
-                target_addr,
-                lladdr,
-                ..
-            } => (NeighbourKind::Advertisement, target_addr.into(), lladdr),
-            NdiscRepr::RouterSolicit { lladdr } => (NeighbourKind::Router, ip.source, lladdr),
-            NdiscRepr::RouterAdvert { lladdr, .. } if link_local => {
-                (NeighbourKind::Router, ip.source, lladdr)
+        let fixed_len = [8, 16, 24, 24][usize::from(message[0] - 133)];
+        let (fixed, options) = message
+            .split_at_checked(fixed_len)
+            .ok_or(Unparsed::Malformed)?;
+        let mac = find_mac(options, if message[0] == 136 { 2 } else { 1 })?;
+        let target = fixed[8..].first_chunk::<16>().map(|&bytes| bytes.into());
+        let target = target.filter(|&target| is_peer(target));
+        let (anonymous, to_group) = (ip.source.is_unspecified(), ip.destination.is_multicast());
+        let solicited = fixed[4] & 0x40 != 0;
+        let (kind, address) = match (message[0], target) {
+            _ if anonymous && (mac.is_some() || !to_group) => return Err(Unparsed::Malformed),
+            (133, _) => (NeighbourKind::Router, ip.source),
+            (134, _) if link_local => (NeighbourKind::Router, ip.source),
+            (135, Some(target)) => (NeighbourKind::Solicitation(target), ip.source),
+            (136, Some(target)) if is_peer(ip.source) && !(solicited && to_group) => {
+                (NeighbourKind::Advertisement, target)
             }
             _ => return Err(Unparsed::Malformed),
         };
-        let mac = mac.map(|mac| Mac::try_from(mac.as_bytes())).transpose();
-        Self::checked(kind, address, mac.map_err(|_| Unparsed::Malformed)?).map(Some)
+        Self::checked(kind, address, mac).map(Some)
     }
 
     fn checked(kind: NeighbourKind, address: IpAddr, mac: Option<Mac>) -> Result<Self, Unparsed> {
-        if address.is_multicast() || mac == Some(EthernetAddress::BROADCAST.0) {
+        if !(is_peer(address) || address.is_unspecified())
+            || mac == Some(EthernetAddress::BROADCAST.0)
+        {
             return Err(Unparsed::Malformed);
         }
         Ok(Self { kind, address, mac })
     }
+}
+
+/// Checks the options (RFC 4861 §4.6), and returns the Ethernet address in the one of type `wanted`.
+/// Receivers disagree on which of two counts, so there may be only one.
+fn find_mac(mut options: &[u8], wanted: u8) -> Result<Option<Mac>, Unparsed> {
+    let mut mac = None;
+    while !options.is_empty() {
+        let len = 8 * usize::from(*options.get(1).ok_or(Unparsed::Malformed)?);
+        let sound = match *options.split_off(..len).ok_or(Unparsed::Malformed)? {
+            [kind, 1, a, b, c, d, e, f] if kind == wanted => {
+                mac.replace([a, b, c, d, e, f]).is_none()
+            }
+            // Link-layer addresses and the MTU.
+            [1 | 2 | 5, units, ..] => units == 1,
+            // A prefix, and a route (RFC 4191 §2.3).
+            [3, units, bits, ..] => units == 4 && bits <= 128,
+            [24, units, bits, ..] => units <= 3 && bits <= 64 * (units - 1),
+            // DNS servers and a search list (RFC 8106 §5).
+            [25, units, ..] => units >= 3 && units % 2 == 1,
+            [31, units, ..] => units >= 2,
+            [] => false,
+            _ => true,
+        };
+        if !sound {
+            return Err(Unparsed::Malformed);
+        }
+    }
+    Ok(mac)
 }
 
 /// Builds the frame in which `source` at `mac` asks who has `target`. `None` if the two addresses

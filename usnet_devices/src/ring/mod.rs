@@ -192,6 +192,8 @@ impl Receive for Receiver {
     }
 }
 
+#[cfg(any(test, fuzzing))]
+pub mod hostile;
 #[cfg(test)]
 mod model;
 #[cfg(test)]

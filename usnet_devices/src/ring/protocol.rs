@@ -189,7 +189,7 @@ impl<M: Memory> Consumer<M> {
 #[inline]
 fn encode(frame: &Frame) -> [u8; HEADER_LEN as usize] {
     let (state, start, field, size) = match frame.offload {
-        Offload::Unverified => (0, 0, 0, 0),
+        Offload::Unverified | Offload::Reassembled { .. } => (0, 0, 0, 0),
         Offload::Verified => (1, 0, 0, 0),
         Offload::Partial(place) => (2, place.start, place.field, 0),
         Offload::Segments(place, size) => (2, place.start, place.field, size.get()),

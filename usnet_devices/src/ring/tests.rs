@@ -4,10 +4,9 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use proptest::prelude::*;
 
 use super::*;
-use crate::{MAX_FRAME_LEN, Offload};
+use crate::Offload;
 
 const LINK: Capabilities = Capabilities::offloading(1500);
 /// The offset in the file of the ring that leads to the switch.
@@ -93,31 +92,14 @@ fn a_layout_that_does_not_match_the_file_is_refused() {
     assert!(open(layout, descriptors, LINK).is_err());
 }
 
-proptest! {
-    #[test]
-    fn scribbling_never_panics_the_switch_or_costs_it_a_buffer(
-        scribbles in prop::collection::vec(
-            (
-                prop::sample::select(vec![0, TO_SWITCH]),
-                prop_oneof![(0..3_u64).prop_map(|word| word * 128), (0..64_u64).prop_map(|word| CONTROL_LEN as u64 + word * 4)],
-                prop_oneof![any::<u32>(), 0..3_u32, (0..5000_u32).prop_map(|cells| cells * 16)],
-                0..MAX_FRAME_LEN,
-            ),
-            1..40,
-        ),
-    ) {
-        let (mut switch, file, _) = hostile();
-        let (mut pool, mut batch) = (Pool::default(), Batch::default());
-        for (ring, offset, value, len) in scribbles {
-            file.write_all_at(&value.to_ne_bytes(), ring + offset).unwrap();
-            let _ = switch.receive[0].dequeue(&mut batch, &mut pool);
-            batch.drain().for_each(|frame| pool.recycle(frame));
-            switch.receive[0].prepare_to_sleep();
-            if let Err(Full(frame)) = switch.transmit[0].enqueue(pool.take(len), &mut pool) {
-                pool.recycle(frame);
-            }
-            switch.transmit[0].flush(&mut pool);
-        }
-        prop_assert_eq!(pool.outstanding(), 0);
-    }
+#[test]
+fn scribbling_never_panics_the_switch_or_costs_it_a_buffer() {
+    let mut dice = fastrand::Rng::with_seed(5);
+    let mut script = || Vec::from_iter((0..2000).map(|_| dice.u8(..)));
+    assert!(
+        (0..1000)
+            .map(|_| hostile::scribble(&script()))
+            .sum::<usize>()
+            > 500
+    );
 }

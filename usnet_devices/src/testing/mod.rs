@@ -3,7 +3,9 @@
 mod checking;
 mod lossy;
 mod pipes;
+pub mod reshape;
 mod sample;
+pub mod upkeep;
 
 pub use checking::{Ledger, Operation};
 pub use lossy::{Faults, Lossy};

@@ -33,6 +33,8 @@ pub struct Sample {
     pub window: u16,
     /// TCP's options, a multiple of four bytes.
     pub options: Vec<u8>,
+    /// The hop limit, or time to live.
+    pub hop_limit: u8,
     /// The transport protocol.
     pub kind: Kind,
     /// What follows the transport header.
@@ -55,10 +57,13 @@ pub enum Kind {
     },
     /// Any ICMP or ICMPv6 message, with this header.
     Icmp([u8; 8]),
+    /// This protocol, with no header but what the payload has.
+    Raw(u8),
 }
 
 impl Sample {
-    fn new(from: &str, to: &str, kind: Kind) -> Self {
+    /// A packet of any kind.
+    pub fn new(from: &str, to: &str, kind: Kind) -> Self {
         let parse = |text: &str| {
             text.parse()
                 .unwrap_or_else(|_| SocketAddr::new(text.parse().expect("an address"), 0))
@@ -71,6 +76,7 @@ impl Sample {
             acknowledgement: 0,
             window: u16::MAX,
             options: Vec::new(),
+            hop_limit: 64,
             kind,
             payload: Vec::new(),
         }
@@ -125,6 +131,24 @@ impl Sample {
         self
     }
 
+    /// Sets TCP's sequence and acknowledgement numbers.
+    pub fn numbers(mut self, sequence: u32, acknowledgement: u32) -> Self {
+        (self.sequence, self.acknowledgement) = (sequence, acknowledgement);
+        self
+    }
+
+    /// Sets the hop limit.
+    pub fn hops(mut self, hop_limit: u8) -> Self {
+        self.hop_limit = hop_limit;
+        self
+    }
+
+    /// Addresses the frame to all.
+    pub fn broadcast(mut self) -> Self {
+        self.macs.1 = [0xff; 6];
+        self
+    }
+
     /// Makes the host the Ethernet sender.
     pub fn outgoing(mut self) -> Self {
         self.macs = (HOST_MAC, PEER_MAC);
@@ -170,11 +194,18 @@ impl Sample {
             }
             Kind::Icmp(header) if ipv4 => (protocol::ICMP, 2, header.into()),
             Kind::Icmp(header) => (protocol::ICMPV6, 2, header.into()),
+            Kind::Raw(protocol) => (protocol, 2, Vec::new()),
         };
         segment.extend_from_slice(&self.payload);
 
         let (source, destination) = (self.from.ip().into(), self.to.ip().into());
-        let ip = IpRepr::new(source, destination, protocol.into(), segment.len(), 64);
+        let ip = IpRepr::new(
+            source,
+            destination,
+            protocol.into(),
+            segment.len(),
+            self.hop_limit,
+        );
         let start = ETHERNET_HEADER_LEN + ip.header_len();
         let mut frame = Pool::default().take(start + segment.len());
         write_ethernet_header(&mut frame, self.macs.0, self.macs.1, ipv4);
@@ -183,7 +214,9 @@ impl Sample {
             &ChecksumCapabilities::default(),
         );
         frame[start..].copy_from_slice(&segment);
-        repair_checksum(&mut frame, start, field, protocol);
+        if !matches!(self.kind, Kind::Raw(other) if other != protocol::IGMP) {
+            repair_checksum(&mut frame, start, field, protocol);
+        }
         frame
     }
 
@@ -209,7 +242,7 @@ pub fn repair_checksum(frame: &mut [u8], start: usize, field: usize, protocol: u
     };
     let len = (frame.len() - start) as u16;
     let pseudo_header = match protocol {
-        protocol::ICMP => 0,
+        protocol::ICMP | protocol::IGMP => 0,
         _ => checksum::pseudo_header(address(0), address(1), protocol, len),
     };
     frame[start + field..][..2].fill(0);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use super::{TcpStream, each_address, is_loopback};
-use crate::driver::{Accepted, Driver, Listening, block_on};
+use crate::driver::{Accepted, Driver, Listening, block_on, kernel_listener};
 
 /// A TCP server socket, as [`std::net::TcpListener`].
 ///
@@ -29,13 +29,28 @@ impl TcpListener {
     /// Those of [`std::net::TcpListener::bind`]. For any address but a loopback address, also one
     /// that names `usnetd` and its control socket if the daemon cannot be reached.
     pub fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<TcpListener> {
+        Self::listen(addr, false)
+    }
+
+    /// As [`bind`](Self::bind), with `SO_REUSEPORT`: other processes of the same user that bind in
+    /// this way listen there too, and each gets a share of the connections.
+    ///
+    /// # Errors
+    ///
+    /// Also `AddrInUse` if this process listens there already.
+    pub fn bind_reuse_port<A: ToSocketAddrs>(addr: A) -> io::Result<TcpListener> {
+        Self::listen(addr, true)
+    }
+
+    fn listen<A: ToSocketAddrs>(addr: A, shared: bool) -> io::Result<TcpListener> {
         each_address(addr, |address| {
             if is_loopback(address) {
-                return net::TcpListener::bind(address).map(Inner::Loopback);
+                return kernel_listener(address, shared).map(Inner::Loopback);
             }
             Ok(Inner::Switched(Arc::new(Listening::bind(
                 Driver::get()?,
                 address,
+                shared,
             )?)))
         })
         .map(Self)

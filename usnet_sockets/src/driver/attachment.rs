@@ -2,77 +2,46 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, TcpListener};
 use std::os::fd::AsFd;
-use std::sync::Arc;
 
 use usnet_devices::control::{self, Claim, Client, Interface};
-use usnet_devices::direct;
-use usnet_devices::os::Context;
 use usnet_devices::os::network::Tables;
+use usnet_devices::os::{Context, Poller};
 
+use super::Token;
 use super::devices::Opened;
+use super::endpoint::{Endpoint, Purpose};
 use crate::config::{Device, Name, VARIABLE, Way};
-use crate::stack::{Addressing, Listener};
 
-/// What a claim is for.
-#[derive(Clone)]
-pub(super) enum Purpose {
-    /// A listener, with its kernel twin.
-    Listening(Arc<Listener>, Arc<TcpListener>),
-    /// Outgoing connections.
-    Dialling,
-    /// One connection, on the link with this index, that has outlived its listener.
-    Surviving(u32),
-}
-
-pub(super) struct Endpoint {
-    pub(super) client: Client,
-    /// The index of its link in the stack.
-    pub(super) link: u32,
-    /// The addresses on which it claims, unless those are the host's. None at all with an Ethernet
-    /// address of its own, for which the switch gives it everything.
-    addresses: Option<Vec<IpAddr>>,
-    _accepted_mac: Option<Box<dyn std::any::Any + Send>>,
-}
-
-impl Endpoint {
-    fn translate(&self, claim: Claim) -> Vec<Claim> {
-        let covered = |own: &&IpAddr| {
-            **own == claim.address
-                || (claim.address.is_unspecified() && own.is_ipv4() == claim.address.is_ipv4())
-        };
-        self.addresses.as_ref().map_or(vec![claim], |own| {
-            own.iter()
-                .filter(covered)
-                .map(|&address| Claim { address, ..claim })
-                .collect()
-        })
-    }
-
-    fn claim(&mut self, claim: Claim, purpose: &Purpose) -> io::Result<()> {
-        self.translate(claim)
-            .into_iter()
-            .try_for_each(|claim| match purpose {
-                Purpose::Listening(_, twin) => self.client.claim(claim, Some(twin.as_fd())),
-                Purpose::Surviving(link) if *link != self.link => Ok(()),
-                Purpose::Dialling | Purpose::Surviving(_) => self.client.claim(claim, None),
-            })
-    }
+/// What the stack must do to keep up with the attachment.
+pub(super) enum Change {
+    /// This link has lost its channel, and may get another.
+    Cut(u32),
+    /// The interface of this link is no longer switched.
+    Gone(u32),
+    /// A link has another MTU or Ethernet address.
+    Altered(Interface),
+    Added(Opened),
 }
 
 /// This process as an endpoint on each of the switch's interfaces that it wants.
 pub(super) struct Attachment {
     /// The configuration's devices, of which only usnetd's matter here.
     devices: Vec<Device>,
+    /// The connection on which the daemon tells of its interfaces, and what it told last.
+    pub(super) watcher: Option<Client>,
+    held: Vec<Interface>,
     /// Empty while there is no daemon.
     pub(super) endpoints: Vec<Endpoint>,
+    /// The links that the stack has, with or without a channel.
+    links: Vec<u32>,
     /// The truth about our claims. The daemon's copy ends with each connection.
     claims: BTreeMap<Claim, Purpose>,
 }
 
-fn choose(held: &[Interface], wanted: Option<&Name>) -> io::Result<Vec<Interface>> {
-    let (found, name) = match wanted {
+/// The interface of the default route is looked up once, and wanted by its name from then on.
+fn choose(held: &[Interface], wanted: &mut Option<Name>) -> io::Result<Vec<Interface>> {
+    let (found, name) = match &*wanted {
         None => return Ok(held.into()),
         Some(Name::Given(name)) => (
             held.iter().find(|interface| interface.name == *name),
@@ -86,73 +55,165 @@ fn choose(held: &[Interface], wanted: Option<&Name>) -> io::Result<Vec<Interface
             )
         }
     };
-    found
-        .map(|interface| vec![interface.clone()])
-        .ok_or_else(|| io::Error::new(ErrorKind::NotFound, format!("usnetd does not hold {name}")))
+    let found = found.ok_or_else(|| {
+        io::Error::new(ErrorKind::NotFound, format!("usnetd does not hold {name}"))
+    })?;
+    *wanted = Some(Name::Given(found.name.clone()));
+    Ok(vec![found.clone()])
 }
 
 impl Attachment {
     pub(super) fn new(devices: Vec<Device>) -> Self {
         Self {
             devices,
+            watcher: None,
+            held: Vec::new(),
             endpoints: Vec::new(),
+            links: Vec::new(),
             claims: BTreeMap::new(),
         }
     }
 
-    pub(super) fn is_whole(&self) -> bool {
-        let needed = self
-            .devices
-            .iter()
-            .any(|device| matches!(device.way, Way::Usnetd { .. }));
-        !needed
-            || (!self.endpoints.is_empty()
-                && !self
-                    .endpoints
-                    .iter()
-                    .any(|endpoint| endpoint.client.is_lost()))
+    /// Follows the daemon's interfaces, or attaches to a new daemon, and notes in `changes` what
+    /// that did. After an error there is no daemon.
+    pub(super) fn refresh(&mut self, poller: &Poller, changes: &mut Vec<Change>) -> io::Result<()> {
+        let uses_daemon = |device: &Device| matches!(device.way, Way::Usnetd { .. });
+        if !self.devices.iter().any(uses_daemon) {
+            return Ok(());
+        }
+        match self.watcher.as_mut().map(Client::news) {
+            Some(Ok(None)) if !self.endpoints.iter().any(Endpoint::is_lost) => return Ok(()),
+            Some(Ok(news)) => {
+                if let Some(held) = news {
+                    self.held = held;
+                }
+                return self.reconcile(false, poller, changes);
+            }
+            Some(Err(_)) | None => self.detach(changes),
+        }
+        let mut watcher = Client::connect(&control::socket_path())?;
+        self.held = watcher.watch()?;
+        poller.watch(watcher.as_fd(), Token::DAEMON)?;
+        self.reconcile(true, poller, changes)
+            .inspect_err(|_| self.detach(changes))?;
+        self.watcher = Some(watcher);
+        Ok(())
     }
 
-    /// Attaches anew and makes all claims again. Returns each endpoint's link.
-    pub(super) fn attach(&mut self) -> io::Result<Vec<Opened>> {
-        let held = Client::connect(&control::socket_path())?.interfaces()?;
-        let (mut endpoints, mut links) = (Vec::<Endpoint>::new(), Vec::new());
-        for (place, device) in self.devices.iter().enumerate() {
-            let Way::Usnetd { interface, .. } = &device.way else {
-                continue;
-            };
-            for under in choose(&held, interface.as_ref()).context(VARIABLE)? {
-                let (mut endpoint, link) = attach_one(place, device, under)?;
-                if endpoints.iter().any(|other| other.link == endpoint.link) {
-                    return Err(io::Error::new(
-                        ErrorKind::InvalidInput,
-                        format!("{VARIABLE}: {} is named twice", link.interface.name),
-                    ));
+    fn detach(&mut self, changes: &mut Vec<Change>) {
+        self.watcher = None;
+        changes.extend(
+            self.endpoints
+                .drain(..)
+                .map(|endpoint| Change::Cut(endpoint.link)),
+        );
+    }
+
+    /// Has one endpoint on each wanted interface. Unless the daemon `is_new`, trouble with one
+    /// interface leaves the others alone.
+    fn reconcile(
+        &mut self,
+        is_new: bool,
+        poller: &Poller,
+        changes: &mut Vec<Change>,
+    ) -> io::Result<()> {
+        let mut wanted = Vec::new();
+        for (place, device) in self.devices.iter_mut().enumerate() {
+            if let Way::Usnetd { interface, .. } = &mut device.way {
+                match choose(&self.held, interface).context(VARIABLE) {
+                    Err(error) if is_new => return Err(error),
+                    chosen => {
+                        wanted.extend(chosen.into_iter().flatten().map(|under| (place, under)))
+                    }
                 }
-                self.replay(&mut endpoint)?;
-                endpoints.push(endpoint);
-                links.push(link);
             }
         }
-        self.endpoints = endpoints;
-        Ok(links)
+        let is_on = |endpoint: &Endpoint, (place, under): &(usize, Interface)| {
+            (endpoint.place, endpoint.under.index) == (*place, under.index)
+        };
+        let ended = self.endpoints.extract_if(.., |endpoint| {
+            endpoint.is_lost() || !wanted.iter().any(|wanted| is_on(endpoint, wanted))
+        });
+        changes.extend(ended.map(|endpoint| Change::Cut(endpoint.link)));
+        let link_of = |(place, under): &(usize, Interface)| {
+            self.devices[*place].interface(*place, under.clone())
+        };
+        let links: Vec<_> = wanted.iter().map(link_of).collect();
+        let gone = self
+            .links
+            .iter()
+            .filter(|&&old| links.iter().all(|link| link.index != old));
+        changes.extend(gone.map(|&old| Change::Gone(old)));
+        self.links = links.iter().map(|link| link.index).collect();
+
+        for (wanted, link) in wanted.into_iter().zip(links) {
+            match self
+                .endpoints
+                .iter_mut()
+                .find(|endpoint| is_on(endpoint, &wanted))
+            {
+                Some(endpoint) if endpoint.under == wanted.1 => {}
+                Some(endpoint) => {
+                    endpoint.under = wanted.1;
+                    changes.push(Change::Altered(link));
+                }
+                None => match self.attach(wanted, is_new, poller) {
+                    Ok(opened) => changes.push(Change::Added(opened)),
+                    Err(error) if is_new => return Err(error),
+                    Err(error) => tracing::error!("nothing is served on {}: {error}", link.name),
+                },
+            }
+        }
+        Ok(())
     }
 
-    fn replay(&self, endpoint: &mut Endpoint) -> io::Result<()> {
+    /// Adds an endpoint, and makes all claims on it.
+    fn attach(
+        &mut self,
+        (place, under): (usize, Interface),
+        is_new: bool,
+        poller: &Poller,
+    ) -> io::Result<Opened> {
+        let (mut endpoint, link) = Endpoint::attach(place, &self.devices[place], under)?;
+        if self
+            .endpoints
+            .iter()
+            .any(|other| other.link == endpoint.link)
+        {
+            return Err(io::Error::new(
+                ErrorKind::InvalidInput,
+                format!("{VARIABLE}: {} is named twice", link.interface.name),
+            ));
+        }
         for (&claim, purpose) in &self.claims {
             match endpoint.claim(claim, purpose) {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::NotConnected => return Err(error),
-                // It was taken while the daemon was away. The other sockets carry on.
+                // Another was first. The other sockets carry on.
                 Err(error) => {
-                    tracing::error!("could not claim {claim} again: {error}");
-                    if let Purpose::Listening(listener, _) = purpose {
+                    tracing::error!(
+                        "could not claim {claim} on {}: {error}",
+                        link.interface.name
+                    );
+                    if let (Purpose::Listening { listener, .. }, true) = (purpose, is_new) {
                         listener.fail(&error);
                     }
                 }
             }
         }
-        Ok(())
+        poller.watch_hangup(endpoint.client.as_fd(), Token::DAEMON)?;
+        self.endpoints.push(endpoint);
+        Ok(link)
+    }
+
+    /// Whether we have this port already, on any address of that IP version that overlaps.
+    pub(super) fn has(&self, claim: &Claim) -> bool {
+        self.claims.iter().any(|(held, purpose)| {
+            let either = held.address.is_unspecified() || claim.address.is_unspecified();
+            matches!(purpose, Purpose::Listening { .. })
+                && (held.port, held.address.is_ipv4()) == (claim.port, claim.address.is_ipv4())
+                && (either || held.address == claim.address)
+        })
     }
 
     /// Makes all of `claims`, or none.
@@ -168,7 +229,7 @@ impl Attachment {
                 // It is made when the next daemon comes. But an unshielded twin would serve the wire.
                 Err(error)
                     if error.kind() == ErrorKind::NotConnected
-                        && !matches!(purpose, Purpose::Listening(..)) => {}
+                        && !matches!(purpose, Purpose::Listening { .. }) => {}
                 Err(error) => {
                     self.release(claims);
                     return Err(error);
@@ -184,10 +245,7 @@ impl Attachment {
             .filter(|claim| self.claims.remove(claim).is_some())
         {
             for endpoint in &mut self.endpoints {
-                for claim in endpoint.translate(claim) {
-                    // It fails only where the daemon does not have the claim anyway.
-                    let _ = endpoint.client.release(claim);
-                }
+                endpoint.release(claim);
             }
         }
     }
@@ -195,69 +253,11 @@ impl Attachment {
     /// Makes every listener fail, and forgets its claims.
     pub(super) fn fail_listeners(&mut self, error: &io::Error) {
         self.claims.retain(|_, purpose| match purpose {
-            Purpose::Listening(listener, _) => {
+            Purpose::Listening { listener, .. } => {
                 listener.fail(error);
                 false
             }
             _ => true,
         });
     }
-}
-
-fn attach_one(place: usize, device: &Device, under: Interface) -> io::Result<(Endpoint, Opened)> {
-    if device.has_own_addresses() && !nix::unistd::geteuid().is_root() {
-        let message = format!("{VARIABLE}: usnetd lets only root have an address of its own");
-        return Err(io::Error::new(ErrorKind::PermissionDenied, message));
-    }
-    let channels = if let Way::Usnetd { channels, .. } = &device.way {
-        &channels[..]
-    } else {
-        &[]
-    };
-    let mut client = Client::connect(&control::socket_path())?;
-    let attached = client.attach(&under.name, channels)?;
-    let (addresses, addressing) = match (&device.addressing, device.mac) {
-        (own, Some(_)) => (Some(Vec::new()), own.clone()),
-        (own @ Addressing::Static(subnets), None) => (
-            Some(
-                subnets
-                    .addresses
-                    .iter()
-                    .map(|&(address, _)| address)
-                    .collect(),
-            ),
-            own.clone(),
-        ),
-        _ => (
-            None,
-            if attached.kernel {
-                Addressing::Shared
-            } else {
-                Addressing::Copied
-            },
-        ),
-    };
-    let _accepted_mac = device
-        .mac
-        .map(|mac| direct::accept_mac(under.index, mac))
-        .transpose()?;
-    // The daemon shields a twin when it gets a claim with it.
-    let parent = addresses.is_some().then_some(under.index);
-    let interface = device.interface(place, under);
-    let endpoint = Endpoint {
-        client,
-        link: interface.index,
-        addresses,
-        _accepted_mac,
-    };
-    Ok((
-        endpoint,
-        Opened {
-            interface,
-            addressing,
-            queues: attached.queues,
-            parent,
-            made: None,
-        },
-    ))
 }

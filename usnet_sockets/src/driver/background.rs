@@ -154,37 +154,45 @@ impl Background<'_> {
             .iter_mut()
             .try_for_each(&mut take)
             .context("its device is gone")?;
-        if let Err(error) = self.channels.iter_mut().try_for_each(take) {
-            tracing::warn!("the channel from usnetd is broken: {error}");
-            self.replace_channels(Vec::new())?;
-            // Unless these were an earlier attachment's.
+        let failure = |channel: &mut (u32, _)| take(channel).err().map(|error| (channel.0, error));
+        if let Some((link, error)) = self.channels.iter_mut().find_map(failure) {
+            tracing::warn!("a channel from usnetd is broken: {error}");
+            self.replace_channel(link, Vec::new())?;
+            // Unless it was an earlier endpoint's.
             let attachment = self.driver.attachment.lock();
-            if self.driver.new_receivers.lock().is_none() {
-                attachment
-                    .endpoints
-                    .iter()
-                    .for_each(|endpoint| endpoint.client.hang_up());
-            }
+            let replaced = self
+                .driver
+                .new_receivers
+                .lock()
+                .iter()
+                .any(|new| new.0 == link);
+            let mut endpoints = attachment.endpoints.iter();
+            let endpoint = endpoints.find(|endpoint| endpoint.link == link && !replaced);
+            endpoint.inspect(|endpoint| endpoint.client.hang_up());
         }
         Ok(any)
     }
 
-    fn replace_channels(&mut self, channels: Receivers) -> io::Result<()> {
-        self.channels
-            .iter()
-            .for_each(|(_, queue)| self.driver.poller.forget(queue.readiness()));
-        self.channels = channels;
-        self.channels
-            .iter()
-            .try_for_each(|(_, queue)| self.driver.poller.watch(queue.readiness(), Token::FRAMES))
+    fn replace_channel(&mut self, link: u32, queues: Receivers) -> io::Result<()> {
+        let poller = &self.driver.poller;
+        for (_, queue) in self.channels.extract_if(.., |(of, _)| *of == link) {
+            poller.forget(queue.readiness());
+        }
+        for queue in queues {
+            poller.watch(queue.1.readiness(), Token::FRAMES)?;
+            self.channels.push(queue);
+        }
+        Ok(())
     }
 
     fn handle(&mut self, token: u64) -> io::Result<()> {
         match token {
             Token::FRAMES => {}
             Token::ALARM => {
-                let channels = self.driver.new_receivers.lock().take();
-                channels.map_or(Ok(()), |channels| self.replace_channels(channels))?;
+                let news = std::mem::take(&mut *self.driver.new_receivers.lock());
+                for (link, queues) in news {
+                    self.replace_channel(link, queues)?;
+                }
                 self.to_release
                     .append(&mut self.driver.stack.take_ended_survivors());
                 if self.driver.lost_daemon.swap(false, Ordering::SeqCst)
@@ -193,7 +201,7 @@ impl Background<'_> {
                     self.maintain_at.get_or_insert_with(Instant::now);
                 }
             }
-            Token::HANGUP => self.maintain_at = Some(Instant::now()),
+            Token::DAEMON => self.maintain_at = Some(Instant::now()),
             Token::TABLES => {
                 if self.changes.take()
                     && let Err(error) = self.driver.read_tables()

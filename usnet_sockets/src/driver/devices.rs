@@ -12,7 +12,7 @@ use crate::stack::Addressing;
 
 /// A link with addresses of its own is known by this plus its place in the configuration. One with
 /// the host's is known by the kernel's index, which the kernel's routes name.
-const FIRST_OWN_INDEX: u32 = 2_000_000_000;
+pub(super) const FIRST_OWN_INDEX: u32 = 2_000_000_000;
 
 /// A link that is ready for the stack.
 pub(super) struct Opened {

@@ -10,7 +10,7 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, Sock
 use usnet_devices::os::network::Way;
 use usnet_devices::packet::{Tuple, protocol};
 
-use super::attachment::Purpose;
+use super::endpoint::Purpose;
 use super::{Driver, loopback, wide};
 use crate::stack::{Path, Socket};
 

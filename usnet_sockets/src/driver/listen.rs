@@ -6,11 +6,14 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
-use nix::sys::socket::{getsockopt, sockopt};
+use nix::sys::socket::{
+    self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, getsockopt, setsockopt,
+    sockopt,
+};
 use usnet_devices::control::Claim;
 use usnet_devices::os::{self, Context};
 
-use super::attachment::Purpose;
+use super::endpoint::Purpose;
 use super::{Driver, Token, ensure_usable, loopback, narrowed, wide};
 use crate::stack::{Arrival, Listener, Socket};
 
@@ -29,15 +32,39 @@ pub(crate) enum Accepted {
     Kernel(TcpStream, SocketAddr),
 }
 
+/// The kernel's listener, as std makes it, and if `shared` with `SO_REUSEPORT`.
+pub(crate) fn kernel_listener(address: SocketAddr, shared: bool) -> io::Result<TcpListener> {
+    if !shared {
+        return TcpListener::bind(address);
+    }
+    let family = match address {
+        SocketAddr::V4(_) => AddressFamily::Inet,
+        SocketAddr::V6(_) => AddressFamily::Inet6,
+    };
+    let listener = socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+    setsockopt(&listener, sockopt::ReuseAddr, &true)?;
+    setsockopt(&listener, sockopt::ReusePort, &true)?;
+    socket::bind(listener.as_raw_fd(), &SockaddrStorage::from(address))?;
+    socket::listen(&listener, Backlog::MAXALLOWABLE)?;
+    Ok(listener.into())
+}
+
 impl Listening {
-    pub(crate) fn bind(driver: &'static Driver, address: SocketAddr) -> io::Result<Self> {
+    pub(crate) fn bind(
+        driver: &'static Driver,
+        address: SocketAddr,
+        shared: bool,
+    ) -> io::Result<Self> {
         // First, so that without a daemon the kernel does not listen for even a moment.
         let is_own = driver.get_ready()?.contains(&address.ip().to_canonical());
         let mut attachment = driver.attachment.lock();
         driver.ensure_attached(&mut attachment)?;
         // The kernel cannot bind an address that is ours alone.
         let stand_in = SocketAddr::new(loopback(address.ip().to_canonical()), address.port());
-        let twin = Arc::new(TcpListener::bind(if is_own { stand_in } else { address })?);
+        let twin = Arc::new(kernel_listener(
+            if is_own { stand_in } else { address },
+            shared,
+        )?);
         twin.set_nonblocking(true)?;
         let mut bound = address;
         bound.set_port(twin.local_addr()?.port());
@@ -48,11 +75,19 @@ impl Listening {
             addresses.push(Ipv4Addr::UNSPECIFIED.into());
         }
 
-        let listener = driver.stack.listen(&addresses, bound.port());
         let claims = wide(&addresses, bound.port());
+        if shared && claims.iter().any(|claim| attachment.has(claim)) {
+            let why = "this process listens there already; share that listener between threads";
+            return Err(io::Error::new(ErrorKind::AddrInUse, why));
+        }
+        let listener = driver.stack.listen(&addresses, bound.port());
         let claimed = attachment.claim(
             &claims,
-            &Purpose::Listening(Arc::clone(&listener), Arc::clone(&twin)),
+            &Purpose::Listening {
+                listener: Arc::clone(&listener),
+                twin: Arc::clone(&twin),
+                shared,
+            },
         );
         let mut exposed: Vec<_> = driver.exposed.lock().iter().copied().collect();
         let shielded = is_own || exposed.is_empty();
@@ -67,6 +102,8 @@ impl Listening {
             claims,
         };
         claimed?;
+        // The switch lets us speak for an address only once we have claimed a port on it.
+        driver.stack.announce(driver.now());
         if !shielded {
             os::shield(listening.twin.as_fd(), &exposed)
                 .context("keeping the kernel's socket on this port from the wire")?;

@@ -4,6 +4,7 @@ mod attachment;
 mod background;
 mod devices;
 mod dial;
+mod endpoint;
 mod exit;
 mod listen;
 mod park;
@@ -12,7 +13,6 @@ use std::any::Any;
 use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -24,12 +24,12 @@ use usnet_devices::os::{Alarm, Context, Poller};
 
 use crate::config::{Config, VARIABLE};
 use crate::stack::{Instant, Listener, Path, Stack};
-use attachment::Attachment;
+use attachment::{Attachment, Change};
 use background::Receivers;
 use devices::Opened;
 pub(crate) use dial::Dialled;
 pub(crate) use exit::ensure_usable;
-pub(crate) use listen::{Accepted, Listening};
+pub(crate) use listen::{Accepted, Listening, kernel_listener};
 pub(crate) use park::block_on;
 
 /// How long a `bind` or `connect` waits for the first DHCP lease.
@@ -43,7 +43,8 @@ struct Token;
 impl Token {
     const FRAMES: u64 = 0;
     const ALARM: u64 = 1;
-    const HANGUP: u64 = 2;
+    /// One of our connections to it has ended, or brings news.
+    const DAEMON: u64 = 2;
     const TABLES: u64 = 3;
     /// A listener's twin is this plus its descriptor.
     const FIRST_TWIN: u64 = 4;
@@ -59,8 +60,8 @@ pub(crate) struct Driver {
     alarm: Arc<Alarm>,
     ports: Mutex<dial::Ports>,
     attachment: Mutex<Attachment>,
-    /// On their way to the background thread, to replace those that it has.
-    new_receivers: Mutex<Option<Receivers>>,
+    /// On their way to the background thread, each to replace those that it has for a link.
+    new_receivers: Mutex<Vec<(u32, Receivers)>>,
     twins: Mutex<HashMap<u64, Arc<Listener>>>,
     tables: Mutex<Tables>,
     /// Set when the daemon was found gone, so that the background thread looks for it.
@@ -171,39 +172,41 @@ impl Driver {
     fn read_tables(&self) -> io::Result<()> {
         let mut tables = self.tables.lock();
         self.stack.set_tables(
-            tables.addresses()?,
+            tables.addresses()?.own,
             &tables.routes()?,
             &tables.static_neighbours()?,
         );
         Ok(())
     }
 
-    /// Makes one attempt to attach, unless the attachment is whole.
+    /// Brings the attachment up to date, with one attempt to attach if there is no daemon.
     fn ensure_attached(&self, attachment: &mut Attachment) -> io::Result<()> {
-        if attachment.is_whole() {
-            return Ok(());
-        }
+        let (had_daemon, mut changes) = (attachment.watcher.is_some(), Vec::new());
+        let outcome = attachment.refresh(&self.poller, &mut changes);
         // Closing the connections also withdraws the poller's word of their end.
-        self.lost_daemon
-            .fetch_or(!attachment.endpoints.is_empty(), Ordering::SeqCst);
-        attachment
-            .endpoints
-            .drain(..)
-            .for_each(|endpoint| self.stack.disconnect_link(endpoint.link));
-        let mut receivers = Vec::new();
-        let attached = attachment.attach().and_then(|links| {
-            for link in links {
-                tracing::info!("attached to usnetd on {}", link.interface.name);
-                receivers.extend(self.add_link(link));
+        let lost = had_daemon && outcome.is_err();
+        self.lost_daemon.fetch_or(lost, Ordering::SeqCst);
+        if lost || !changes.is_empty() {
+            changes.into_iter().for_each(|change| self.apply(change));
+            self.alarm.ring();
+        }
+        outcome
+    }
+
+    fn apply(&self, change: Change) {
+        let receivers = match change {
+            Change::Altered(interface) => return self.stack.alter_link(interface),
+            Change::Gone(link) => return self.stack.remove_link(link),
+            Change::Cut(link) => {
+                self.stack.disconnect_link(link);
+                (link, Vec::new())
             }
-            attachment.endpoints.iter().try_for_each(|endpoint| {
-                self.poller
-                    .watch_hangup(endpoint.client.as_fd(), Token::HANGUP)
-            })
-        });
-        *self.new_receivers.lock() = Some(receivers);
-        self.alarm.ring();
-        attached
+            Change::Added(link) => {
+                tracing::info!("attached to usnetd on {}", link.interface.name);
+                (link.interface.index, self.add_link(link))
+            }
+        };
+        self.new_receivers.lock().push(receivers);
     }
 }
 
@@ -216,7 +219,7 @@ fn wide(addresses: &[IpAddr], port: u16) -> Vec<Claim> {
 
 fn narrowed(Path { tuple, .. }: &Path) -> Claim {
     let remote = Some(Remote {
-        address: tuple.remote,
+        address: tuple.remote.into(),
         port: Some(tuple.remote_port),
     });
     Claim {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smoltcp::time::Instant;
 use smoltcp::wire::TcpSeqNumber;
-use usnet_devices::packet::{Complaint, Content, ETHERNET_HEADER_LEN, Packet, Transport, is_peer};
+use usnet_devices::packet::{Complaint, Content, Packet, Transport, ip_header_len, is_peer};
 use usnet_devices::queue::Batch;
 use usnet_devices::{Frame, Pool};
 
@@ -68,6 +68,7 @@ impl Stack {
             {
                 return None;
             }
+            Content::Fragment(_) | Content::Eapol => return None,
             _ => {
                 self.wire.lock().hear(now, interface, &parsed, frame);
                 return None;
@@ -77,10 +78,8 @@ impl Stack {
             interface,
             tuple: ip.inbound(),
         };
-        let segment = Segment::read(
-            &path.tuple,
-            &mut frame[ETHERNET_HEADER_LEN..ip.segment().end],
-        )?;
+        let start = ip.segment().start - ip_header_len(ip.source);
+        let segment = Segment::read(&path.tuple, &mut frame[start..ip.segment().end])?;
         let arrived = Arrived {
             now,
             path,

@@ -120,6 +120,23 @@ impl Stack {
         self.wire.lock().disconnect(interface);
     }
 
+    /// Gives an interface another MTU or Ethernet address.
+    pub(crate) fn alter_link(&self, interface: Interface) {
+        self.wire.lock().alter(interface);
+    }
+
+    /// Forgets an interface. Its connections carry on by another, if the routes lead there.
+    pub(crate) fn remove_link(&self, interface: u32) {
+        self.wire.lock().remove(interface);
+    }
+
+    /// Tells the neighbours where the addresses are that are ours and not the host's.
+    pub(crate) fn announce(&self, now: Instant) {
+        let mut wakeups = Wakeups::default();
+        self.wire.lock().announce();
+        self.flush(now, &mut wakeups);
+    }
+
     pub(crate) fn has_link(&self, interface: u32) -> bool {
         self.wire.lock().has_link(interface)
     }

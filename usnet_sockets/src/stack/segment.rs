@@ -45,7 +45,7 @@ pub(super) fn checksums() -> ChecksumCapabilities {
 }
 
 pub(super) fn ip_header_len(tuple: &Tuple) -> usize {
-    if tuple.local.is_ipv4() { 20 } else { 40 }
+    usnet_devices::packet::ip_header_len(tuple.local)
 }
 
 /// The payload that fits a packet of `mtu` bytes. Segments with data carry no options.

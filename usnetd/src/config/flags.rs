@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum};
 use usnet_devices::control::{DEFAULT_SOCKET, SOCKET_VARIABLE};
-use usnet_devices::packet::{Mac, parse_mac};
+use usnet_devices::packet::{Mac, Prefix, parse_mac};
 
 use super::prototype;
-use super::rule::{Rule, Static};
+use super::rule::{self, Rule, Static};
 
 /// Shares a NIC and its addresses between userspace network stacks and a firewalled kernel.
 ///
@@ -35,9 +35,18 @@ pub struct Flags {
     #[arg(long, value_name = "GROUP")]
     pub(super) allow_group: Option<String>,
 
-    /// Opens the kernel to tcp:22, udp:60000-61000, icmp, or a protocol's name or number
-    #[arg(long, value_name = "RULE", value_delimiter = ',')]
+    /// Opens the kernel to tcp:22, udp:60000-61000, icmp, or a protocol's name or number; with
+    /// @198.51.100.0/24 at its end, for those peers only
+    #[arg(long, value_name = "RULE[@CIDR]", value_delimiter = ',', value_parser = Rule::with_source)]
     pub(super) allow_kernel: Vec<Rule>,
+
+    /// Lets a user's endpoints have these IP addresses as their own
+    #[arg(long, value_name = "USER@CIDR", value_delimiter = ',', value_parser = rule::leave)]
+    pub(super) allow_address: Vec<(String, Prefix)>,
+
+    /// Answers no ping, and nothing that is sent to a closed port
+    #[arg(long)]
+    pub(super) silent: bool,
 
     /// The user, by name or number, that the process which parses packets runs as
     #[arg(long, default_value = "nobody")]

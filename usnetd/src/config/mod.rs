@@ -8,17 +8,19 @@ use std::io::{self, Read};
 use std::path::PathBuf;
 
 use usnet_devices::os::Context;
-use usnet_devices::packet::{Mac, parse_mac};
+use usnet_devices::packet::{Mac, Prefix, parse_mac};
 
 pub(crate) use flags::Choice;
 pub use flags::Flags;
 use prototype::Settings;
 pub(crate) use rule::{Rule, Static};
 
-/// The most interfaces: the status of all of them must fit in one message.
-const MAX_INTERFACES: usize = 16;
+use crate::messages::MAX_NICS;
+
 /// The most static endpoints, and further Ethernet addresses.
 const MAX_STATIC: usize = 64;
+/// The most rules for the kernel, and leaves to have addresses: each list must fit in a message.
+const MAX_RULES: usize = 512;
 const MAX_FILE_LEN: u64 = 1 << 20;
 
 /// What the daemon is to do.
@@ -31,6 +33,8 @@ pub struct Config {
     pub(crate) allow_group: Option<String>,
     /// Each for one interface, or for all.
     pub(crate) allow_kernel: Vec<(Option<String>, Rule)>,
+    pub(crate) allow_address: Vec<(String, Prefix)>,
+    pub(crate) silent: bool,
     pub(crate) user: String,
     pub(crate) statics: Vec<Static>,
     pub(crate) isolate: bool,
@@ -111,6 +115,8 @@ impl Config {
                     .collect(),
                 opened.collect(),
             ),
+            allow_address: flags.allow_address,
+            silent: flags.silent,
             user: flags.user,
             statics,
             isolate: flags.isolate,
@@ -146,11 +152,15 @@ impl Config {
                 format!("the interface {} is given twice", names[index])
             } else if names.is_empty() && !self.release {
                 "no interface is given; name one with --interface".into()
-            } else if names.len() > MAX_INTERFACES {
-                format!("at most {MAX_INTERFACES} interfaces")
+            } else if names.len() > MAX_NICS {
+                format!("at most {MAX_NICS} interfaces")
             } else if self.statics.len().max(self.macs.len()) > MAX_STATIC {
                 format!(
                     "at most {MAX_STATIC} static endpoints, and as many further Ethernet addresses"
+                )
+            } else if self.allow_kernel.len().max(self.allow_address.len()) > MAX_RULES {
+                format!(
+                    "at most {MAX_RULES} values of --allow-kernel, and as many of --allow-address"
                 )
             } else if let Some(stranger) = named.find(|name| !names.contains(name)) {
                 format!("ports are given for {stranger}, which is not one of the interfaces")

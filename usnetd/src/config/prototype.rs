@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::Path;
 
+use usnet_devices::control::Protocol;
+
 use super::rule::Rule;
 
 /// Where the prototype's clients look for the daemon.
@@ -146,10 +148,7 @@ pub(super) fn entry(text: &str) -> Result<(String, Rule), String> {
     let [interface, protocol, rest @ ..] = &parts[..] else {
         return Err(format!("{text:?} is not like eth0:TCP:22 or eth0:ICMP"));
     };
-    let with_port = protocol
-        .parse::<usnet_devices::control::Protocol>()?
-        .has_ports()
-        && !rest.is_empty();
+    let with_port = [Protocol::TCP, Protocol::UDP].contains(&protocol.parse()?) && !rest.is_empty();
     let (mut rule, remote) = match with_port {
         true => (
             format!("{protocol}:{}", rest[0]).parse::<Rule>()?,
@@ -162,7 +161,8 @@ pub(super) fn entry(text: &str) -> Result<(String, Rule), String> {
         let address = remote
             .parse()
             .ok()
-            .filter(|address: &IpAddr| !address.is_unspecified());
+            .filter(|address: &IpAddr| !address.is_unspecified())
+            .map(Into::into);
         rule.remote = Some(address.ok_or_else(|| format!("{remote:?} is not a peer's address"))?);
     }
     Ok(((*interface).into(), rule))

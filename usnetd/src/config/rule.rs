@@ -7,14 +7,15 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use usnet_devices::control::{Claim, Protocol, Remote};
+use usnet_devices::packet::{Prefix, is_peer};
 
 /// Some ports or a whole protocol, on all of the host's addresses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Rule {
     protocol: Protocol,
     ports: Option<RangeInclusive<u16>>,
-    /// The one peer that it is for.
-    pub(super) remote: Option<IpAddr>,
+    /// The only peers that it is for.
+    pub(super) remote: Option<Prefix>,
 }
 
 impl FromStr for Rule {
@@ -34,7 +35,7 @@ impl FromStr for Rule {
         };
         let ports = match ports.map(|ports| ports.split_once('-').unwrap_or((ports, ports))) {
             // A forgotten port must not open them all.
-            None if protocol.has_ports() => {
+            None if [Protocol::TCP, Protocol::UDP].contains(&protocol) => {
                 return Err(format!(
                     "{protocol} needs a port or a range, as in {protocol}:53"
                 ));
@@ -55,12 +56,27 @@ impl FromStr for Rule {
 }
 
 impl Rule {
+    /// Reads a rule that may end in `@` and the peers that it is for.
+    pub(super) fn with_source(text: &str) -> Result<Self, String> {
+        let Some((rule, source)) = text.split_once('@') else {
+            return text.parse();
+        };
+        let source: Prefix = source.parse()?;
+        if source.is_single() && !is_peer(source.first()) {
+            return Err(format!("no peer has the address {source}"));
+        }
+        Ok(Self {
+            remote: Some(source),
+            ..rule.parse()?
+        })
+    }
+
     /// One for each port and IP version. `icmp` covers ICMPv6 too.
     pub(crate) fn claims(&self) -> impl Iterator<Item = Claim> {
         let versions: [IpAddr; 2] = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
         let versions = versions.into_iter().filter(|any| {
             self.remote
-                .is_none_or(|remote| remote.is_ipv4() == any.is_ipv4())
+                .is_none_or(|remote| remote.first().is_ipv4() == any.is_ipv4())
         });
         versions.flat_map(|address| {
             let protocol = if self.protocol == Protocol::ICMP && address.is_ipv6() {
@@ -120,4 +136,12 @@ impl Static {
             ..Self::pipe(rules)?
         })
     }
+}
+
+/// Reads `USER@CIDR`: the addresses that a user's endpoints may have as their own.
+pub(super) fn leave(text: &str) -> Result<(String, Prefix), String> {
+    let split = text.rsplit_once('@').filter(|(user, _)| !user.is_empty());
+    let (user, addresses) =
+        split.ok_or("expected a user and addresses, as in web@198.51.100.80")?;
+    Ok((user.trim().into(), addresses.parse()?))
 }

@@ -10,12 +10,12 @@ use usnet_devices::netmap::Registration;
 use usnet_devices::queue::{Capabilities, Queues};
 use usnet_devices::{os, ring, unix};
 
-use super::clients::{Client, Endpoint, Tie, failure, refusal};
+use super::clients::{Client, Endpoint, Tie};
 use super::server::Server;
 use super::{OnFailure, grant};
 use crate::config::Rule;
 use crate::messages::Favour;
-use crate::switch::{EndpointId, Link, Rights};
+use crate::switch::{EndpointId, InterfaceId, Link};
 
 /// What an endpoint asks of its channel.
 pub(super) struct Wanted<'a> {
@@ -24,16 +24,20 @@ pub(super) struct Wanted<'a> {
     pub(super) offloads: bool,
 }
 
+fn unable(refusal: Refusal) -> io::Error {
+    io::Error::other(refusal.message)
+}
+
 impl Server {
     /// Gives a client an endpoint, on the first kind of channel that can be had.
     pub(super) fn attach(
         &mut self,
         token: u64,
-        interface: usize,
+        interface: InterfaceId,
         wanted: &Wanted<'_>,
     ) -> Result<(Channel, Vec<OwnedFd>), Refusal> {
         if self.endpoint_of(token).is_ok() {
-            return Err(refusal(
+            return Err(Refusal::new(
                 Code::Invalid,
                 "this connection is attached already",
             ));
@@ -43,35 +47,40 @@ impl Server {
         for &kind in wanted.kinds {
             match self.open_channel(interface, kind, wanted, foreign) {
                 Ok((queues, channel, descriptors)) => {
-                    self.add_endpoint(token, interface, kind, queues)
-                        .map_err(failure)?;
+                    self.add_endpoint(token, interface, kind, queues)?;
                     return Ok((channel, descriptors));
                 }
                 Err(error) if error.kind() == io::ErrorKind::Unsupported => why_not = error,
                 Err(error) => {
                     tracing::warn!(
                         "{}: no {kind} for an endpoint: {error}",
-                        self.switched[interface].interface.name
+                        self.switched[&interface].interface.name
                     );
                     why_not = error;
                 }
             }
         }
-        Err(failure(why_not))
+        Err(why_not.into())
     }
 
     fn open_channel(
         &mut self,
-        interface: usize,
+        interface: InterfaceId,
         kind: ChannelKind,
         wanted: &Wanted<'_>,
         poll_sends: bool,
     ) -> io::Result<(Queues, Channel, Vec<OwnedFd>)> {
-        let switched = &self.switched[interface];
-        let mtu = switched.interface.mtu;
+        let (mtu, nic) = (
+            self.switched[&interface].interface.mtu,
+            self.switched[&interface].nic,
+        );
+        let memory = self
+            .opened
+            .get(&nic)
+            .and_then(|opened| opened.memory.clone());
         let unsupported =
             |why: &str| Err(io::Error::new(io::ErrorKind::Unsupported, why.to_owned()));
-        match (kind, switched.memory.clone()) {
+        match (kind, memory) {
             (ChannelKind::Ring, _) => {
                 let takes = if wanted.offloads {
                     Capabilities::offloading(mtu)
@@ -83,7 +92,8 @@ impl Server {
             }
             (ChannelKind::Socket, _) => {
                 let (ours, theirs) = UnixDatagram::pair()?;
-                self.ask(Favour::Enlarge, &[ours.as_fd(), theirs.as_fd()])?;
+                self.ask(Favour::Enlarge, &[ours.as_fd(), theirs.as_fd()])
+                    .map_err(unable)?;
                 Ok((
                     unix::open(ours.into(), mtu)?,
                     Channel::Socket,
@@ -91,17 +101,15 @@ impl Server {
                 ))
             }
             (ChannelKind::Pipe, None) => unsupported("pipes need the netmap backend"),
-            (ChannelKind::Pipe, Some(_)) if !switched.pipes => {
+            (ChannelKind::Pipe, Some(_)) if !self.policy.pipes => {
                 unsupported("this usnetd hands out no pipes (--isolate)")
             }
             (ChannelKind::Pipe, Some(memory)) => {
-                let (ports, descriptors) = self.ask(
-                    Favour::Pipe {
-                        interface,
-                        poll_sends,
-                    },
-                    &[],
-                )?;
+                let favour = Favour::Pipe {
+                    nic: nic.0,
+                    poll_sends,
+                };
+                let (ports, descriptors) = self.ask(favour, &[]).map_err(unable)?;
                 let mut ends = ports.into_iter().zip(descriptors);
                 let ((ours, device), (nmreq, theirs)) = ends
                     .next()
@@ -120,10 +128,11 @@ impl Server {
     fn add_endpoint(
         &mut self,
         token: u64,
-        interface: usize,
+        interface: InterfaceId,
         channel: ChannelKind,
         queues: Queues,
     ) -> io::Result<EndpointId> {
+        let rights = self.rights(&self.clients[&token]);
         let client = self
             .clients
             .get_mut(&token)
@@ -133,10 +142,6 @@ impl Server {
             .map_or("the configuration".into(), |process| {
                 format!("process {process} of user {}", client.user)
             });
-        let rights = Rights {
-            root: client.user == 0,
-            learns: !matches!(client.tie, Tie::Control(_)),
-        };
         let on_failure = match &client.tie {
             Tie::Control(socket) => {
                 let (socket, who) = (Arc::clone(socket), who.clone());
@@ -147,9 +152,9 @@ impl Server {
             }
             _ => None,
         };
-        let id = self.worker.call(interface, move |plane, _| {
-            plane.attach(queues, rights, on_failure)
-        })?;
+        let id = self
+            .worker
+            .call(move |plane, _| plane.attach(interface, queues, rights, on_failure))?;
         client.endpoint = Some(Endpoint {
             interface,
             id,
@@ -157,7 +162,7 @@ impl Server {
         });
         tracing::info!(
             "{}: endpoint {} is a {channel} for {who}",
-            self.switched[interface].interface.name,
+            self.switched[&interface].interface.name,
             id.0
         );
         Ok(id)
@@ -166,13 +171,13 @@ impl Server {
     /// Adds one of the configuration's endpoints. `descriptor` is the pipe's, or a listening socket.
     pub(super) fn add_static(
         &mut self,
-        interface: usize,
+        interface: InterfaceId,
         rules: Vec<Rule>,
         pipe: Option<Registration>,
         descriptor: OwnedFd,
     ) -> io::Result<()> {
-        let switched = &self.switched[interface];
-        let (tie, channel, queues) = match pipe.zip(switched.memory.as_ref()) {
+        let switched = &self.switched[&interface];
+        let (tie, channel, queues) = match pipe.zip(self.opened[&interface].memory.as_ref()) {
             Some((pipe, memory)) => (
                 Tie::Static(None),
                 ChannelKind::Pipe,
@@ -184,13 +189,10 @@ impl Server {
                 Queues::default(),
             ),
         };
-        let token = self
-            .admit(tie, None, 0)
-            .map_err(|refusal| io::Error::other(refusal.message))?;
+        let token = self.admit(tie, None, 0).map_err(unable)?;
         let id = self.add_endpoint(token, interface, channel, queues)?;
-        self.worker.call(interface, move |plane, _| {
-            grant(&mut plane.switch, &rules, Link::Endpoint(id))
-        })
+        self.worker
+            .call(move |plane, _| grant(plane.switch(), interface, &rules, Link::Endpoint(id)))
     }
 
     /// Makes a new connection a static endpoint's channel, unless the last one is still open.
@@ -199,6 +201,8 @@ impl Server {
         let Some(Client {
             tie: Tie::Static(Some((listener, latest))),
             endpoint: Some(endpoint),
+            process,
+            user,
             ..
         }) = self.clients.get_mut(&token)
         else {
@@ -211,17 +215,24 @@ impl Server {
             os::discard(socket);
             return true;
         }
-        let rights = Rights {
-            root: socket.peer().is_ok_and(|peer| peer.uid() == 0),
-            learns: true,
-        };
+        let peer = socket.peer().ok();
+        (*process, *user) = (
+            peer.map(|peer| peer.pid()),
+            peer.map_or(u32::MAX, |peer| peer.uid()),
+        );
         let copy = socket.as_fd().try_clone_to_owned();
         let previous = latest.replace(socket);
+        let rights = self.rights(&self.clients[&token]);
         let connected = copy.and_then(|socket| {
-            self.ask(Favour::Enlarge, &[socket.as_fd()])?;
-            let queues = unix::open(socket, self.switched[interface].interface.mtu)?;
-            self.worker.call(interface, move |plane, _| {
-                plane.replace_channel(id, queues, rights)
+            self.ask(Favour::Enlarge, &[socket.as_fd()])
+                .map_err(unable)?;
+            let queues = unix::open(socket, self.switched[&interface].interface.mtu)?;
+            self.worker.call(move |plane, _| {
+                plane.switch().reset(id, rights);
+                let old = plane.remove(interface, Link::Endpoint(id));
+                plane
+                    .add(interface, Link::Endpoint(id), queues)
+                    .map(|()| old)
             })
         });
         os::discard((

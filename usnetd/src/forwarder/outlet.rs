@@ -1,107 +1,184 @@
-//! The sending side of one interface's links, and the count of what was sent and dropped.
+//! The sending side of all links, and the count of what was sent and dropped on each interface.
 
 use std::mem;
 
 use usnet_devices::control::Traffic;
+use usnet_devices::packet::{Tag, Vlan};
 use usnet_devices::queue::{Capabilities, Full, Transmit};
 use usnet_devices::{Frame, Pool, offload};
 
-use crate::switch::{Link, Reason};
+use crate::messages::{MAX_NICS, MAX_VLANS};
+use crate::switch::{InterfaceId, Link, Reason};
 
-/// Dropped frames, by reason.
-#[derive(Debug, Default)]
-pub struct Drops([u64; Reason::ALL.len()]);
+/// What has become of one interface's frames.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    /// On the NIC link, the host link, and all endpoints together.
+    pub traffic: [Traffic; 3],
+    /// Those that the switch answered itself.
+    pub answered: u64,
+    drops: [u64; Reason::ALL.len()],
+}
 
-impl Drops {
+impl Counts {
     #[inline]
-    pub(super) fn count(&mut self, reason: Reason, frames: u64) {
-        self.0[reason as usize] += frames;
+    pub(super) fn drop(&mut self, reason: Reason, frames: u64) {
+        self.drops[reason as usize] += frames;
     }
 
-    /// The name and count of every reason.
-    pub fn by_name(&self) -> impl Iterator<Item = (&'static str, u64)> {
+    #[inline]
+    pub(super) fn on(&mut self, link: Link) -> &mut Traffic {
+        &mut self.traffic[match link {
+            Link::Nic => 0,
+            Link::Host => 1,
+            Link::Endpoint(_) => 2,
+        }]
+    }
+
+    /// The name of every reason, and how many frames were dropped for it.
+    pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> {
         Reason::ALL
             .iter()
-            .map(|&(reason, name)| (name, self.0[reason as usize]))
+            .map(|&(reason, name)| (name, self.drops[reason as usize]))
     }
+}
+
+/// How an interface's frames travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Carrier {
+    /// The NIC whose links they use. Only the first 16 interfaces are NICs.
+    pub nic: InterfaceId,
+    /// What they are tagged with there.
+    pub vlan: Option<Vlan>,
+    /// The longest IP packet.
+    pub mtu: usize,
 }
 
 struct Outlet {
     queue: Box<dyn Transmit>,
     capabilities: Capabilities,
+    /// Where its losses are counted.
+    interface: InterfaceId,
     unflushed: bool,
 }
 
-#[derive(Default)]
 pub(super) struct Outlets {
     /// Each link's queues, indexed by [`slot`].
     links: Vec<Vec<Outlet>>,
     /// The link and queue of each outlet that needs a flush.
     unflushed: Vec<(usize, usize)>,
-    traffic: [Traffic; 3],
-    pub(super) drops: Drops,
+    /// By interface, as are the counts.
+    pub(super) carriers: Vec<Option<Carrier>>,
+    pub(super) counts: Vec<Counts>,
+}
+
+impl Default for Outlets {
+    fn default() -> Self {
+        Self {
+            links: Vec::from_iter((0..2 * MAX_NICS).map(|_| Vec::new())),
+            unflushed: Vec::new(),
+            carriers: vec![None; MAX_NICS + MAX_VLANS],
+            counts: vec![Counts::default(); MAX_NICS + MAX_VLANS],
+        }
+    }
 }
 
 #[inline]
-fn slot(link: Link) -> usize {
+fn slot(nic: InterfaceId, link: Link) -> usize {
     match link {
-        Link::Nic => 0,
-        Link::Host => 1,
-        Link::Endpoint(endpoint) => 2 + usize::from(endpoint.0),
+        Link::Nic => 2 * nic.0,
+        Link::Host => 2 * nic.0 + 1,
+        Link::Endpoint(endpoint) => 2 * MAX_NICS + usize::from(endpoint.0),
     }
 }
 
+/// Where a frame is being forwarded.
+#[derive(Clone, Copy)]
+pub(super) struct Lane {
+    pub(super) interface: InterfaceId,
+    /// The tag that it came with, which keeps its priority.
+    pub(super) tag: Option<Tag>,
+}
+
 impl Outlets {
-    pub(super) fn add(&mut self, link: Link, queues: Vec<Box<dyn Transmit>>) {
+    pub(super) fn add(
+        &mut self,
+        interface: InterfaceId,
+        link: Link,
+        queues: Vec<Box<dyn Transmit>>,
+    ) {
+        let slot = slot(interface, link);
         self.links
-            .resize_with(self.links.len().max(slot(link) + 1), Vec::new);
-        let outlet = |queue: Box<dyn Transmit>| Outlet {
+            .resize_with(self.links.len().max(slot + 1), Vec::new);
+        self.links[slot].extend(queues.into_iter().map(|queue| Outlet {
             capabilities: queue.capabilities(),
             queue,
+            interface,
             unflushed: false,
-        };
-        self.links[slot(link)] = queues.into_iter().map(outlet).collect();
+        }));
     }
 
-    pub(super) fn remove(&mut self, link: Link) -> Vec<Box<dyn Transmit>> {
-        self.unflushed
-            .retain(|&(unflushed, _)| unflushed != slot(link));
-        self.links[slot(link)]
+    pub(super) fn remove(&mut self, interface: InterfaceId, link: Link) -> Vec<Box<dyn Transmit>> {
+        let slot = slot(interface, link);
+        self.unflushed.retain(|&(unflushed, _)| unflushed != slot);
+        self.links[slot]
             .drain(..)
             .map(|outlet| outlet.queue)
             .collect()
     }
 
-    /// Enqueues a frame on an attached link, or drops it: a full link holds up nobody else.
-    #[inline]
-    pub(super) fn send(&mut self, to: Link, hash: u32, frame: Frame, pool: &mut Pool) {
-        let queues = &mut self.links[slot(to)];
-        let index = if queues.len() <= 1 {
-            0
-        } else {
-            hash as usize % queues.len()
+    /// The interface that a NIC's frame with this tag belongs to.
+    pub(super) fn interface_of(&self, nic: InterfaceId, tag: Tag) -> Option<InterfaceId> {
+        let vlan = Some(tag.vlan()).filter(|vlan| vlan.id != 0);
+        let carries = |carrier: &Option<Carrier>| {
+            carrier.is_some_and(|carrier| (carrier.nic, carrier.vlan) == (nic, vlan))
         };
-        let Some(outlet) = queues.get_mut(index) else {
-            // A static endpoint to which no program has connected.
-            self.drops.count(Reason::LinkError, 1);
+        self.carriers.iter().position(carries).map(InterfaceId)
+    }
+
+    /// Enqueues a frame on a link, or drops it: a full link holds up nobody else.
+    #[inline]
+    pub(super) fn send(&mut self, lane: Lane, to: Link, hash: u32, frame: Frame, pool: &mut Pool) {
+        let counts = &mut self.counts[lane.interface.0];
+        let found = self.carriers[lane.interface.0].and_then(|carrier| {
+            let slot = slot(carrier.nic, to);
+            let queues = &mut self.links[slot];
+            let index = match queues.len() {
+                ..=1 => 0,
+                len => hash as usize % len,
+            };
+            Some((carrier, (slot, index), queues.get_mut(index)?))
+        });
+        // A NIC that is gone, or a static endpoint to which no program has connected.
+        let Some((carrier, place, outlet)) = found else {
+            counts.drop(Reason::LinkError, 1);
             return pool.recycle(frame);
         };
+        // The kernel gets a tag only for a VLAN that it is on, and an endpoint never.
+        let tag = match (to, carrier.vlan) {
+            (Link::Endpoint(_), _) | (Link::Host, None) => None,
+            (_, vlan) => lane.tag.or(vlan.map(Tag::from)),
+        };
+        let frame = match tag {
+            None => frame,
+            Some(tag) => match tag.put(frame, pool) {
+                Some(tagged) => tagged,
+                None => return counts.drop(Reason::TooBig, 1),
+            },
+        };
         if !mem::replace(&mut outlet.unflushed, true) {
-            self.unflushed.push((slot(to), index));
+            self.unflushed.push(place);
         }
-        let (traffic, drops) = (&mut self.traffic[slot(to).min(2)], &mut self.drops);
-        let fitted = offload::fit(frame, outlet.capabilities, pool, |frame, pool| match outlet
-            .queue
-            .enqueue(frame, pool)
-        {
-            Ok(()) => traffic.sent += 1,
+        outlet.capabilities.mtu = carrier.mtu;
+        let enqueue = |frame, pool: &mut Pool| match outlet.queue.enqueue(frame, pool) {
+            Ok(()) => counts.on(to).sent += 1,
             Err(Full(frame)) => {
-                drops.count(Reason::LinkFull, 1);
+                counts.drop(Reason::LinkFull, 1);
                 pool.recycle(frame);
             }
-        });
-        if let Err(unfit) = fitted {
-            drops.count(unfit.into(), 1);
+        };
+        if let Err(unfit) = offload::fit(frame, outlet.capabilities, pool, enqueue) {
+            counts.drop(unfit.into(), 1);
         }
     }
 
@@ -109,7 +186,7 @@ impl Outlets {
         self.unflushed.retain(|&(link, index)| {
             let outlet = &mut self.links[link][index];
             let flushed = outlet.queue.flush(pool);
-            self.drops.count(Reason::LinkError, flushed.lost);
+            self.counts[outlet.interface.0].drop(Reason::LinkError, flushed.lost);
             outlet.unflushed = flushed.unfinished;
             flushed.unfinished
         });
@@ -117,13 +194,5 @@ impl Outlets {
 
     pub(super) fn is_stalled(&self) -> bool {
         !self.unflushed.is_empty()
-    }
-
-    pub(super) fn traffic(&mut self, link: Link) -> &mut Traffic {
-        &mut self.traffic[slot(link).min(2)]
-    }
-
-    pub(super) fn totals(&self) -> [Traffic; 3] {
-        self.traffic
     }
 }

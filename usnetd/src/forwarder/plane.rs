@@ -1,4 +1,4 @@
-//! Moves one interface's frames: from each queue in turn, past the switch, to the next link.
+//! Moves the frames of all interfaces: a batch from each queue in turn.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -6,16 +6,18 @@ use std::mem;
 use std::sync::Arc;
 
 use usnet_devices::Pool;
-use usnet_devices::control::Traffic;
-use usnet_devices::os::Poller;
+use usnet_devices::os::{Alarm, Poller};
+use usnet_devices::packet::Tuple;
 use usnet_devices::queue::{Batch, Queues, Receive};
 
 use super::Capture;
-use super::outlet::{Drops, Outlets};
-use crate::switch::{EndpointId, Link, Reason, Rights, Seconds, Switch, Verdict};
+use super::dispatch::Dispatch;
+use super::outlet::{Carrier, Counts, Outlets};
+use crate::switch::{EndpointId, InterfaceId, Link, Reason, Rights, Seconds, Switch};
 
-/// The most endpoints on one interface.
+/// The most endpoints on one interface, and of one user other than root.
 const MAX_ENDPOINTS: usize = 256;
+const MAX_ENDPOINTS_EACH: usize = 64;
 /// The most batches taken from an endpoint out of turn, before it gives something up.
 const MAX_DRAIN: usize = 64;
 
@@ -23,130 +25,130 @@ const MAX_DRAIN: usize = 64;
 pub type OnFailure = Box<dyn FnOnce(io::Error) + Send>;
 
 struct Source {
+    interface: InterfaceId,
     from: Link,
     queue: Box<dyn Receive>,
     /// Whether it is in the list of sources that get a turn.
     awake: bool,
 }
 
-/// One interface's switch and links.
+/// The switch and its links.
 pub struct Plane {
-    /// Decides where frames go.
-    pub switch: Switch,
+    dispatch: Dispatch,
     poller: Arc<Poller>,
-    /// A source's token is its index in `sources` plus this.
-    first_token: u64,
+    /// A source's token is its index.
     sources: Vec<Option<Source>>,
     /// Only these cost anything in a round.
     awake: Vec<usize>,
-    outlets: Outlets,
     on_failure: BTreeMap<EndpointId, OnFailure>,
     pub(super) capture: Option<Capture>,
     batch: Batch,
-    pool: Pool,
 }
 
 impl Plane {
-    /// Forwards between `nic` and `host`. `poller` will report tokens from `first_token` on, which
-    /// are to be passed to [`Self::wake`].
-    pub fn new(
-        switch: Switch,
-        nic: Queues,
-        host: Queues,
-        poller: Arc<Poller>,
-        first_token: u64,
-    ) -> io::Result<Self> {
-        let mut plane = Self {
-            switch,
+    /// A plane without links. `poller` will report tokens that are to be passed to [`Self::wake`].
+    /// `on_asking` rings when there are [questions](Self::questions).
+    pub fn new(switch: Switch, poller: Arc<Poller>, on_asking: Option<Alarm>) -> Self {
+        Self {
+            dispatch: Dispatch {
+                switch,
+                outlets: Outlets::default(),
+                pool: Pool::default(),
+                asking: BTreeMap::new(),
+                on_asking,
+            },
             poller,
-            first_token,
             sources: Vec::new(),
             awake: Vec::new(),
-            outlets: Outlets::default(),
             on_failure: BTreeMap::new(),
             capture: None,
             batch: Batch::default(),
-            pool: Pool::default(),
-        };
-        plane.add(Link::Nic, nic)?;
-        plane.add(Link::Host, host)?;
-        Ok(plane)
+        }
     }
 
-    fn add(&mut self, from: Link, queues: Queues) -> io::Result<()> {
-        self.outlets.add(from, queues.transmit);
+    /// Decides where frames go.
+    pub fn switch(&mut self) -> &mut Switch {
+        &mut self.dispatch.switch
+    }
+
+    /// Says how an interface's frames travel. Without a carrier it is gone, and so are its counts.
+    pub fn set_carrier(&mut self, interface: InterfaceId, carrier: Option<Carrier>) {
+        self.dispatch.outlets.carriers[interface.0] = carrier;
+        if carrier.is_none() {
+            self.dispatch.outlets.counts[interface.0] = Counts::default();
+        }
+    }
+
+    /// Gives a link further queues.
+    pub fn add(&mut self, interface: InterfaceId, from: Link, queues: Queues) -> io::Result<()> {
+        self.dispatch.outlets.add(interface, from, queues.transmit);
         for queue in queues.receive {
-            let index = self
-                .sources
-                .iter()
-                .position(Option::is_none)
-                .unwrap_or(self.sources.len());
+            let free = self.sources.iter().position(Option::is_none);
+            let index = free.unwrap_or(self.sources.len());
             self.sources
                 .resize_with(self.sources.len().max(index + 1), || None);
-            self.poller
-                .watch(queue.readiness(), self.first_token + index as u64)?;
+            self.poller.watch(queue.readiness(), index as u64)?;
             self.sources[index] = Some(Source {
+                interface,
                 from,
                 queue,
                 awake: false,
             });
-            self.wake_source(index);
+            self.wake(index as u64);
         }
         Ok(())
     }
 
-    /// Adds an endpoint. The error is `QuotaExceeded` if there are too many.
-    pub fn attach(
-        &mut self,
-        channel: Queues,
-        rights: Rights,
-        on_failure: Option<OnFailure>,
-    ) -> io::Result<EndpointId> {
-        if self.switch.endpoints().count() >= MAX_ENDPOINTS {
-            let message = format!("at most {MAX_ENDPOINTS} endpoints on an interface");
-            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, message));
-        }
-        let endpoint = self.switch.attach(rights);
-        self.add(Link::Endpoint(endpoint), channel)
-            .inspect_err(|_| drop(self.detach(endpoint)))?;
-        self.on_failure
-            .extend(on_failure.map(|on_failure| (endpoint, on_failure)));
-        Ok(endpoint)
-    }
-
-    /// Gives an endpoint another channel, and returns the one that it had.
-    pub fn replace_channel(
-        &mut self,
-        endpoint: EndpointId,
-        channel: Queues,
-        rights: Rights,
-    ) -> io::Result<Queues> {
-        self.switch.reset(endpoint, rights);
-        let old = self.remove(Link::Endpoint(endpoint));
-        self.add(Link::Endpoint(endpoint), channel).map(|()| old)
-    }
-
-    /// Removes an endpoint and its claims. Returns its channel, which is slow to drop.
-    pub fn detach(&mut self, endpoint: EndpointId) -> Queues {
-        self.switch.detach(endpoint);
-        self.on_failure.remove(&endpoint);
-        self.remove(Link::Endpoint(endpoint))
-    }
-
-    fn remove(&mut self, link: Link) -> Queues {
+    /// Takes a link's queues away, and returns them, since they are slow to drop.
+    pub fn remove(&mut self, interface: InterfaceId, link: Link) -> Queues {
+        let is_it = |source: &mut Source| (source.interface, source.from) == (interface, link);
         let sources = self
             .sources
             .iter_mut()
-            .filter_map(|slot| slot.take_if(|source| source.from == link));
+            .filter_map(|slot| slot.take_if(is_it));
         let receive: Vec<_> = sources.map(|source| source.queue).collect();
         receive
             .iter()
             .for_each(|queue| self.poller.forget(queue.readiness()));
         self.awake.retain(|&index| self.sources[index].is_some());
+        if let Link::Endpoint(endpoint) = link {
+            self.dispatch.asking.remove(&endpoint);
+        }
         Queues {
             receive,
-            transmit: self.outlets.remove(link),
+            transmit: self.dispatch.outlets.remove(interface, link),
         }
+    }
+
+    /// Adds an endpoint. The error is `QuotaExceeded` if there are too many.
+    pub fn attach(
+        &mut self,
+        interface: InterfaceId,
+        channel: Queues,
+        rights: Rights,
+        on_failure: Option<OnFailure>,
+    ) -> io::Result<EndpointId> {
+        let all = || self.dispatch.switch.endpoints(interface);
+        let own = all().filter(|other| other.user == rights.user).count();
+        if all().count() >= MAX_ENDPOINTS || (rights.user != 0 && own >= MAX_ENDPOINTS_EACH) {
+            let message = format!(
+                "at most {MAX_ENDPOINTS_EACH} endpoints for a user and {MAX_ENDPOINTS} in all on an interface"
+            );
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, message));
+        }
+        let endpoint = self.switch().attach(interface, rights);
+        self.add(interface, Link::Endpoint(endpoint), channel)
+            .inspect_err(|_| drop(self.detach(interface, endpoint, 0)))?;
+        self.on_failure
+            .extend(on_failure.map(|on_failure| (endpoint, on_failure)));
+        Ok(endpoint)
+    }
+
+    /// Removes an endpoint and its claims, and returns its channel.
+    pub fn detach(&mut self, interface: InterfaceId, endpoint: EndpointId, now: Seconds) -> Queues {
+        self.switch().detach(endpoint, now);
+        self.on_failure.remove(&endpoint);
+        self.remove(interface, Link::Endpoint(endpoint))
     }
 
     /// Forwards what an endpoint has sent so far, while it still has the claims to send it.
@@ -156,29 +158,42 @@ impl Plane {
                 .as_ref()
                 .is_some_and(|source| source.from == Link::Endpoint(endpoint))
             {
-                self.wake_source(index);
+                self.wake(index as u64);
                 // An error comes again in its regular turn.
                 (0..MAX_DRAIN).find(|_| !matches!(self.take_turn(index, now), Ok(true)));
             }
         }
     }
 
-    /// Gives turns to the source that the poller has reported.
-    pub fn wake(&mut self, token: u64) {
-        self.wake_source((token - self.first_token) as usize);
+    /// For each endpoint that has any, the oldest flow on whose port the keeper has to rule.
+    pub(super) fn questions(&self) -> Vec<(EndpointId, Tuple)> {
+        let asking = self.dispatch.asking.iter();
+        asking.map(|(&id, frames)| (id, frames[0].0)).collect()
     }
 
-    fn wake_source(&mut self, index: usize) {
-        if let Some(Some(source)) = self.sources.get_mut(index)
+    /// Takes the keeper's ruling on one of those.
+    pub(super) fn settle(
+        &mut self,
+        interface: InterfaceId,
+        (sender, tuple): (EndpointId, Tuple),
+        permitted: bool,
+        now: Seconds,
+    ) {
+        self.dispatch
+            .settle(interface, sender, tuple, permitted, now);
+    }
+
+    /// Gives turns to the source that the poller has reported.
+    pub fn wake(&mut self, token: u64) {
+        if let Some(Some(source)) = self.sources.get_mut(token as usize)
             && !mem::replace(&mut source.awake, true)
         {
-            self.awake.push(index);
+            self.awake.push(token as usize);
         }
     }
 
-    /// Gives each source that is awake one turn, and says whether any still is. An error means
-    /// that the NIC link or the host link is broken.
-    pub fn round(&mut self, now: Seconds) -> io::Result<bool> {
+    /// Gives each source that is awake one turn, and says whether any still is.
+    pub fn round(&mut self, now: Seconds) -> bool {
         let mut kept = 0;
         for position in 0..self.awake.len() {
             let index = self.awake[position];
@@ -189,72 +204,61 @@ impl Plane {
             source.awake = match (turn, source.from) {
                 (Ok(full), _) => full || !source.queue.prepare_to_sleep(),
                 (Err(error), Link::Endpoint(endpoint)) => {
-                    self.switch.reset(endpoint, Rights::default());
+                    self.dispatch.switch.reset(endpoint, Rights::of(u32::MAX));
                     if let Some(on_failure) = self.on_failure.remove(&endpoint) {
                         on_failure(error);
                     }
                     false
                 }
-                (Err(error), _) => return Err(error),
+                // Its device is down or gone, which the keeper hears of too.
+                (Err(error), link) => {
+                    tracing::debug!("reading from {link}: {error}");
+                    false
+                }
             };
             self.awake[kept] = index;
             kept += usize::from(source.awake);
         }
         self.awake.truncate(kept);
-        self.outlets.flush(&mut self.pool);
-        Ok(kept > 0)
+        self.dispatch.outlets.flush(&mut self.dispatch.pool);
+        kept > 0
     }
 
     /// Whether a device has frames that only another round will move.
     pub fn is_stalled(&self) -> bool {
-        self.outlets.is_stalled()
+        self.dispatch.outlets.is_stalled()
     }
 
     /// Forwards one batch, and says whether it was full.
     fn take_turn(&mut self, index: usize, now: Seconds) -> io::Result<bool> {
-        let Some(source) = &mut self.sources[index] else {
+        let (Some(source), dispatch) = (&mut self.sources[index], &mut self.dispatch) else {
             return Ok(false);
         };
-        let result = source.queue.dequeue(&mut self.batch, &mut self.pool);
+        let result = source.queue.dequeue(&mut self.batch, &mut dispatch.pool);
         let full = self.batch.is_full();
-        self.outlets.traffic(source.from).received += self.batch.len() as u64;
         if let Some(capture) = &self.capture {
             self.batch.iter().for_each(|frame| capture.record(frame));
         }
         for frame in self.batch.drain() {
-            match self.switch.judge(source.from, &frame, now) {
-                Verdict::Forward { to, hash } => self.outlets.send(to, hash, frame, &mut self.pool),
-                Verdict::Flood(audience) => {
-                    for to in self.switch.audience(audience, source.from) {
-                        let copy = self.pool.copy(&frame, frame.offload);
-                        self.outlets.send(to, 0, copy, &mut self.pool);
-                    }
-                    self.pool.recycle(frame);
-                }
-                Verdict::Drop(reason) => {
-                    self.outlets.drops.count(reason, 1);
-                    self.pool.recycle(frame);
-                }
-            }
+            dispatch.forward(source.interface, source.from, frame, now);
         }
-        self.outlets.flush(&mut self.pool);
+        dispatch.outlets.flush(&mut dispatch.pool);
         result.map(|()| full)
     }
 
-    /// The frames moved on the NIC link, the host link, and all endpoints together.
-    pub fn traffic(&self) -> [Traffic; 3] {
-        self.outlets.totals()
-    }
-
-    /// The frames dropped so far, by reason.
-    pub fn drops(&mut self) -> &Drops {
-        let lost = self
-            .sources
-            .iter_mut()
-            .flatten()
-            .map(|source| source.queue.take_lost())
-            .sum();
-        self.outlets.drops.count(Reason::Overrun, lost);
-        &self.outlets.drops
+    /// What has become of an interface's frames so far.
+    pub fn counts(&mut self, interface: InterfaceId) -> Counts {
+        let sources = self.sources.iter_mut().flatten();
+        let own = sources.filter(|source| source.interface == interface);
+        let counts = &mut self.dispatch.outlets.counts[interface.0];
+        counts.drop(
+            Reason::Overrun,
+            own.map(|source| source.queue.take_lost()).sum(),
+        );
+        counts.drop(
+            Reason::Incomplete,
+            self.dispatch.switch.take_abandoned(interface),
+        );
+        *counts
     }
 }

@@ -10,10 +10,10 @@ use usnet_devices::control::{Channel, ChannelKind, Claim, Code, Protocol, Refusa
 use usnet_devices::os::{Lifeline, Seqpacket};
 
 use super::channels::Wanted;
-use super::clients::{Tie, refusal};
+use super::clients::Tie;
 use super::server::Server;
 use crate::messages::{Relayed, Response};
-use crate::switch::Switch;
+use crate::switch::{InterfaceId, Switch};
 
 /// What can come of a datagram.
 pub(super) const OUTCOMES: [&str; 4] = [SERVED, REFUSED, MALFORMED, UNANSWERED];
@@ -76,10 +76,10 @@ impl Match {
         let address = IpAddr::from(self.dst_addr);
         // The prototype had no wildcards, so these never meant one.
         if address.is_unspecified() || (self.src_addr.is_none() && self.src_port.is_some()) {
-            return Err(refusal(Code::Invalid, "an address is missing"));
+            return Err(Refusal::new(Code::Invalid, "an address is missing"));
         }
         let remote = self.src_addr.map(|address| Remote {
-            address: address.into(),
+            address: IpAddr::from(address).into(),
             port: self.src_port,
         });
         Ok(Claim {
@@ -99,19 +99,14 @@ enum Answer {
 }
 
 /// The local ends of claims for any peer, and of narrowed claims and flows.
-fn used_ports(switch: &Switch) -> [Used; 2] {
+fn used_ports(switch: &Switch, interface: InterfaceId) -> [Used; 2] {
     let mut used = [Used::new(), Used::new()];
-    for (claim, _) in switch.claims.after(None).take(4 * MAX_LISTED) {
+    for (claim, _) in switch.claims(interface).after(None).take(4 * MAX_LISTED) {
         let covered = |address: &&IpAddr| {
             claim.address.is_unspecified() && address.is_ipv4() == claim.address.is_ipv4()
         };
         let named = Some(&claim.address).filter(|address| !address.is_unspecified());
-        let addresses = switch
-            .claims
-            .addresses()
-            .iter()
-            .filter(covered)
-            .chain(named);
+        let addresses = switch.addresses().iter().filter(covered).chain(named);
         let list = &mut used[usize::from(claim.remote.is_some())];
         let room = MAX_LISTED.saturating_sub(list.len());
         list.extend(
@@ -182,7 +177,7 @@ impl Server {
                 let lifeline = (process > 0)
                     .then(|| Lifeline::of(process))
                     .transpose()
-                    .map_err(|error| refusal(Code::Failed, error))?;
+                    .map_err(|error| Refusal::new(Code::Failed, error))?;
                 let token = self.admit(Tie::Prototype(sender, lifeline), Some(process), user)?;
                 let kind = if matches!(request, Message::RequestUDS(..)) {
                     ChannelKind::Socket
@@ -206,12 +201,12 @@ impl Server {
                 });
             }
             Message::AddMatch(_) if own.is_empty() => {
-                return Err(refusal(Code::Invalid, "it has no channel"));
+                return Err(Refusal::new(Code::Invalid, "it has no channel"));
             }
             Message::AddMatch(wanted) => {
                 let claim = wanted.claim()?;
                 for (index, &(token, _)) in own.iter().enumerate() {
-                    self.claim(token, claim).inspect_err(|_| {
+                    self.claim(token, claim, false, None).inspect_err(|_| {
                         own[..index]
                             .iter()
                             .for_each(|&(token, _)| drop(self.release(token, claim)))
@@ -232,10 +227,12 @@ impl Server {
                 Response::Nothing
             }
             Message::QueryUsedPorts => {
-                let each: Vec<_> = (0..self.switched.len())
-                    .map(|index| {
+                let each: Vec<_> = self
+                    .switched
+                    .keys()
+                    .map(|&id| {
                         self.worker
-                            .call(index, |plane, _| used_ports(&plane.switch))
+                            .call(move |plane, _| used_ports(plane.switch(), id))
                     })
                     .collect();
                 let [listening, connected] = [0, 1].map(|list| {
@@ -249,7 +246,7 @@ impl Server {
                     listening,
                     connected,
                 });
-                Response::Text(answer.map_err(|error| refusal(Code::Failed, error))?)
+                Response::Text(answer.map_err(|error| Refusal::new(Code::Failed, error))?)
             }
         };
         Ok((response, Vec::new()))

@@ -10,11 +10,9 @@ use usnet_devices::control::{
 };
 use usnet_devices::queue::Capabilities;
 
+use super::Capture;
 use super::channels::Wanted;
-use super::clients::refusal;
 use super::server::Server;
-use super::{Capture, Switched};
-use crate::messages::Favour;
 use crate::switch::Holder;
 
 /// The most claims in one reply: they fit in a message even with the longest addresses.
@@ -28,21 +26,21 @@ impl Server {
         twin: Option<BorrowedFd<'_>>,
     ) -> Result<(Reply, Vec<OwnedFd>), Refusal> {
         if message.get("version").and_then(Value::as_u64) != Some(VERSION.into()) {
-            return Err(refusal(
+            return Err(Refusal::new(
                 Code::Version,
                 format_args!("this usnetd speaks \"version\": {VERSION}"),
             ));
         }
         let request = Versioned::<Request>::deserialize(message)
-            .map_err(|error| refusal(Code::Invalid, error))?;
+            .map_err(|error| Refusal::new(Code::Invalid, error))?;
         let reply = match request.body {
-            Request::Interfaces => Reply::Interfaces {
-                interfaces: self
-                    .switched
-                    .iter()
-                    .map(|switched| switched.interface.clone())
-                    .collect(),
-            },
+            Request::Interfaces => self.interfaces(),
+            Request::Watch => {
+                self.clients
+                    .entry(token)
+                    .and_modify(|client| client.watches = true);
+                self.interfaces()
+            }
             Request::Attach {
                 interface,
                 pairs,
@@ -64,9 +62,7 @@ impl Server {
                         offloads,
                     },
                 )?;
-                let Switched {
-                    interface, kernel, ..
-                } = &self.switched[interface];
+                let interface = &self.switched[&interface].interface;
                 let capabilities = match channel {
                     Channel::Ring(_) => Capabilities::offloading(interface.mtu),
                     _ => Capabilities::plain(interface.mtu),
@@ -75,57 +71,46 @@ impl Server {
                     Reply::Attached {
                         capabilities,
                         channel,
-                        kernel: *kernel,
+                        kernel: self.policy.settings.kernel,
                     },
                     descriptors,
                 ));
             }
-            Request::Claim(claim) => {
-                if let Some(twin) = twin {
-                    let cause = |error| {
-                        refusal(
-                            Code::Failed,
-                            format_args!("{claim}: shielding its kernel socket: {error}"),
-                        )
-                    };
-                    self.ask(Favour::Shield, &[twin]).map_err(cause)?;
-                }
-                self.claim(token, claim).map(|()| Reply::Done)?
-            }
+            Request::Claim { claim, shared } => self
+                .claim(token, claim, shared, twin)
+                .map(|()| Reply::Done)?,
             Request::Release(claim) => self.release(token, claim).map(|()| Reply::Done)?,
             Request::Status => Reply::Status(self.status()),
             Request::Ports { interface, after } => self.ports(&interface, after)?,
-            _ => return Err(refusal(Code::Invalid, "unknown request")),
+            _ => return Err(Refusal::new(Code::Invalid, "unknown request")),
         };
         Ok((reply, Vec::new()))
     }
 
     fn status(&self) -> Status {
-        let interfaces = self.switched.iter().enumerate().map(|(index, switched)| {
-            let (interface, backend, queues) = (
-                switched.interface.clone(),
-                switched.backend.clone(),
-                switched.queues,
-            );
-            self.worker.call(index, move |plane, _| {
-                let dropped = plane
-                    .drops()
-                    .by_name()
-                    .map(|(name, count)| (name.into(), count))
-                    .collect();
+        let interfaces = self.switched.iter().map(|(&id, switched)| {
+            let (interface, opened) = (switched.interface.clone(), self.opened.get(&switched.nic));
+            let (backend, queues) = opened.map_or(("none".into(), 0), |opened| {
+                (opened.backend.clone(), opened.queues)
+            });
+            self.worker.call(move |plane, _| {
+                let (counts, switch) = (plane.counts(id), plane.switch());
                 InterfaceStatus {
                     interface,
                     backend,
                     queues,
-                    endpoints: plane.switch.endpoints().count(),
-                    claims: plane.switch.claims.count(),
-                    flows: plane.switch.flows().len(),
+                    endpoints: switch.endpoints(id).count(),
+                    claims: switch.claims(id).count(),
                     frames: ["nic", "host", "endpoints"]
                         .map(String::from)
                         .into_iter()
-                        .zip(plane.traffic())
+                        .zip(counts.traffic)
                         .collect(),
-                    dropped,
+                    answered: counts.answered,
+                    dropped: counts
+                        .drops()
+                        .map(|(name, count)| (name.into(), count))
+                        .collect(),
                 }
             })
         });
@@ -135,6 +120,7 @@ impl Server {
             keeper: std::os::unix::process::parent_id(),
             forwarder: std::process::id(),
             user: nix::unistd::getuid().as_raw(),
+            flows: self.worker.call(|plane, _| plane.switch().flow_count()),
             interfaces: interfaces.collect(),
             prototype: self.datagrams.clone(),
             capture: self.capture.iter().flat_map(Capture::counts).collect(),
@@ -143,13 +129,19 @@ impl Server {
 
     fn ports(&self, name: &str, after: Option<Claim>) -> Result<Reply, Refusal> {
         let interface = self.interface_named(name)?;
-        let page: Vec<_> = self.worker.call(interface, move |plane, _| {
-            plane.switch.claims.after(after).take(PAGE).collect()
+        let page = self.worker.call(move |plane, _| {
+            let mut page = Vec::new();
+            // The holders of one claim stay together, since the next page starts after it.
+            for (claim, holders) in plane.switch().claims(interface).after(after) {
+                if page.len() + holders.len() > PAGE {
+                    break;
+                }
+                page.extend(holders.iter().map(|&holder| (claim, holder)));
+            }
+            page
         });
         let port = |(claim, holder): (Claim, Holder)| {
-            let client = self
-                .client_of(interface, holder.link)
-                .map(|(_, client)| client);
+            let client = self.client_of(holder.link).map(|(_, client)| client);
             let endpoint = client.and_then(|client| client.endpoint);
             Port {
                 claim,

@@ -1,6 +1,6 @@
 //! The control thread's loop: the keeper, new connections, and one message from each client in turn.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -8,24 +8,34 @@ use std::time::{Duration, Instant};
 
 use usnet_devices::control::{Code, Refusal, Reply};
 use usnet_devices::netmap::Registration;
-use usnet_devices::os::{self, Poller, Seqpacket, SeqpacketListener};
+use usnet_devices::os::{self, Alarm, Poller, Seqpacket, SeqpacketListener};
 
+use super::Capture;
 use super::clients::{Client, Tie};
-use super::{Capture, Switched, Worker, out_of_turn};
-use crate::messages::{Favour, Order, Report};
+use super::interfaces::{Opened, Switched};
+use super::worker::Worker;
+use crate::messages::{Favour, Order, Policy, Report};
+use crate::switch::{InterfaceId, Switch};
 
 const KEEPER: u64 = 0;
 const LISTENER: u64 = 1;
 const RELAY: u64 = 2;
-pub(super) const FIRST_CLIENT: u64 = 3;
+const QUESTIONS: u64 = 3;
+const FIRST_CLIENT: u64 = 4;
 
-type Granted = (Vec<Registration>, Vec<OwnedFd>);
+type Granted = Result<(Vec<Registration>, Vec<OwnedFd>), Refusal>;
 
 pub(super) struct Server {
     keeper: Seqpacket,
+    /// Orders that came while a favour was awaited. The keeper waits for the outcome of each.
+    deferred: VecDeque<(Order, Vec<OwnedFd>)>,
+    listener: Option<SeqpacketListener>,
+    relay: Option<Arc<Seqpacket>>,
+    pub(super) policy: Policy,
     pub(super) poller: Poller,
     pub(super) worker: Worker,
-    pub(super) switched: Vec<Switched>,
+    pub(super) switched: BTreeMap<InterfaceId, Switched>,
+    pub(super) opened: BTreeMap<InterfaceId, Opened>,
     pub(super) capture: Option<Capture>,
     pub(super) started: Instant,
     /// By token, which is never used twice.
@@ -38,15 +48,21 @@ pub(super) struct Server {
 impl Server {
     pub(super) fn new(
         keeper: Seqpacket,
-        worker: Worker,
-        switched: Vec<Switched>,
+        policy: Policy,
         capture: Option<Capture>,
     ) -> io::Result<Self> {
+        let (poller, switch) = (Poller::new()?, Switch::new(policy.settings));
+        poller.watch(keeper.as_fd(), KEEPER)?;
         Ok(Self {
             keeper,
-            poller: Poller::new()?,
-            worker,
-            switched,
+            deferred: VecDeque::new(),
+            listener: None,
+            relay: None,
+            policy,
+            worker: Worker::start(switch, capture.clone(), Alarm::new(&poller, QUESTIONS)?)?,
+            poller,
+            switched: BTreeMap::new(),
+            opened: BTreeMap::new(),
             capture,
             started: Instant::now(),
             clients: BTreeMap::new(),
@@ -57,23 +73,6 @@ impl Server {
 
     /// Takes one message from each socket that has any, round after round.
     pub(super) fn run(mut self) -> io::Result<()> {
-        let (order, descriptors) = self.keeper.receive()?;
-        let mut descriptors = descriptors.into_iter();
-        let (Order::Serve, Some(listener)) =
-            (&order, descriptors.next().map(SeqpacketListener::from))
-        else {
-            return Err(out_of_turn(&order));
-        };
-        let relay = descriptors.next().map(Seqpacket::from);
-        self.poller.watch(self.keeper.as_fd(), KEEPER)?;
-        self.poller.watch(listener.as_fd(), LISTENER)?;
-        if let Some(relay) = &relay {
-            self.poller.watch(relay.as_fd(), RELAY)?;
-            self.datagrams = super::prototype::OUTCOMES
-                .map(|outcome| (outcome.into(), 0))
-                .into();
-        }
-
         let mut ready = BTreeSet::new();
         loop {
             ready.extend(
@@ -81,54 +80,106 @@ impl Server {
                     .wait((!ready.is_empty()).then_some(Duration::ZERO))?,
             );
             for token in std::mem::take(&mut ready) {
-                let more = match (token, &relay) {
+                let more = match (token, self.relay.clone()) {
                     (KEEPER, _) => self.keeper.is_readable() && self.hear_keeper()?.is_none(),
-                    (LISTENER, _) => self.accept(&listener),
+                    (LISTENER, _) => self.accept(),
                     (RELAY, Some(relay)) => {
-                        relay.is_readable() && self.hear_relay(relay).map(|()| true)?
+                        relay.is_readable() && self.hear_relay(&relay).map(|()| true)?
                     }
+                    (QUESTIONS, _) => self.settle_questions(),
                     _ => self.hear_client(token),
                 };
                 ready.extend(more.then_some(token));
+                while let Some((order, descriptors)) = self.deferred.pop_front() {
+                    self.obey_keeper(order, descriptors)?;
+                }
             }
         }
     }
 
     /// Takes one message from the keeper, and returns it if it answers a request for a favour.
-    fn hear_keeper(&mut self) -> io::Result<Option<Result<Granted, String>>> {
+    fn hear_keeper(&mut self) -> io::Result<Option<Granted>> {
         match self.keeper.receive()? {
-            (Order::Addresses(addresses), _) => {
-                for interface in 0..self.switched.len() {
-                    let addresses = addresses.clone();
-                    self.worker.call(interface, move |plane, _| {
-                        plane.switch.claims.set_addresses(&addresses)
-                    });
-                }
-                Ok(None)
-            }
             (Order::Granted(outcome), descriptors) => {
-                Ok(Some(outcome.map(|ports| (ports, descriptors))))
+                return Ok(Some(outcome.map(|ports| (ports, descriptors))));
             }
-            (order, _) => Err(out_of_turn(&order)),
+            (Order::Addresses(addresses), _) => self
+                .worker
+                .call(move |plane, _| plane.switch().set_addresses(addresses)),
+            (Order::Connections { list, adopt }, _) => self
+                .worker
+                .call(move |plane, now| plane.switch().vouch(&list, adopt, now)),
+            // It may take away the very client whose request is in hand.
+            other => self.deferred.push_back(other),
         }
+        Ok(None)
+    }
+
+    fn obey_keeper(&mut self, order: Order, mut descriptors: Vec<OwnedFd>) -> io::Result<()> {
+        let outcome = match order {
+            Order::Open {
+                nic,
+                handover,
+                allow_kernel,
+                inherited,
+            } => self.open(
+                InterfaceId(nic),
+                &handover,
+                descriptors,
+                allow_kernel,
+                inherited,
+            ),
+            Order::Grow { nic, growth } => self.grow(InterfaceId(nic), growth, descriptors),
+            Order::Close { nic } => {
+                self.close(InterfaceId(nic));
+                Ok(())
+            }
+            Order::Describe {
+                nic,
+                interface,
+                vlans,
+            } => self.describe(InterfaceId(nic), interface, vlans),
+            Order::Static { nic, rules, pipe } => {
+                let descriptor = descriptors.pop().ok_or(ErrorKind::InvalidData)?;
+                self.add_static(InterfaceId(nic), rules, pipe, descriptor)
+            }
+            Order::Serve => return self.serve(descriptors),
+            _ => return Err(ErrorKind::InvalidData.into()),
+        };
+        let outcome = outcome.map_err(|error| error.to_string());
+        self.keeper.tell(&Report::Done(outcome))
+    }
+
+    fn serve(&mut self, descriptors: Vec<OwnedFd>) -> io::Result<()> {
+        let mut descriptors = descriptors.into_iter();
+        let listener = descriptors.next().ok_or(ErrorKind::InvalidData)?;
+        self.poller.watch(listener.as_fd(), LISTENER)?;
+        self.listener = Some(listener.into());
+        if let Some(relay) = descriptors.next() {
+            self.poller.watch(relay.as_fd(), RELAY)?;
+            self.relay = Some(Arc::new(relay.into()));
+            self.datagrams = super::prototype::OUTCOMES
+                .map(|outcome| (outcome.into(), 0))
+                .into();
+        }
+        Ok(())
     }
 
     /// Has the keeper do what takes privileges.
-    pub(super) fn ask(
-        &mut self,
-        favour: Favour,
-        descriptors: &[BorrowedFd<'_>],
-    ) -> io::Result<Granted> {
+    pub(super) fn ask(&mut self, favour: Favour, descriptors: &[BorrowedFd<'_>]) -> Granted {
         self.keeper.send(&Report::Asks(favour), descriptors)?;
         loop {
             if let Some(outcome) = self.hear_keeper()? {
-                return outcome.map_err(io::Error::other);
+                return outcome;
             }
         }
     }
 
     /// Returns whether more connections may be waiting.
-    fn accept(&mut self, listener: &SeqpacketListener) -> bool {
+    fn accept(&mut self) -> bool {
+        let Some(listener) = &self.listener else {
+            return false;
+        };
         match listener
             .accept()
             .and_then(|socket| Ok((socket.peer()?, Arc::new(socket))))
@@ -154,7 +205,7 @@ impl Server {
     }
 
     /// Sees to one event of a client's, and returns whether more may be waiting.
-    fn hear_client(&mut self, token: u64) -> bool {
+    pub(super) fn hear_client(&mut self, token: u64) -> bool {
         let alive = match self.clients.get(&token).map(|client| &client.tie) {
             Some(Tie::Control(socket)) => match self.hear_request(token, &Arc::clone(socket)) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
@@ -174,10 +225,9 @@ impl Server {
         let mut descriptors = Vec::new();
         let answer = match socket.receive_into(&mut descriptors) {
             Ok(request) => self.answer(token, request, descriptors.last().map(AsFd::as_fd)),
-            Err(error) if error.kind() == ErrorKind::InvalidData => Err(Refusal {
-                code: Code::Invalid,
-                message: error.to_string(),
-            }),
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                Err(Refusal::new(Code::Invalid, error))
+            }
             Err(error) => return Err(error),
         };
         // Before the reply: a copy of a twin would keep its port from being bound again.

@@ -8,8 +8,6 @@ use std::time::Duration;
 
 use usnet_devices::os::{Context, Lifeline, Seqpacket};
 
-use crate::messages::Report;
-
 /// How long the forwarder may leave the keeper waiting before it counts as dead.
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -35,19 +33,6 @@ impl Forwarder {
             socket,
             process: command.spawn().context("starting the forwarder")?,
         })
-    }
-
-    /// Waits until it is forwarding. `ordered` is the outcome of sending it its orders, which
-    /// fails if it has given up on an earlier one.
-    pub(super) fn await_start(&mut self, ordered: io::Result<()>) -> io::Result<()> {
-        let report = self.socket.receive().or_else(|error| match error.kind() {
-            io::ErrorKind::ConnectionReset => self.socket.receive(),
-            _ => Err(error),
-        });
-        match report {
-            Ok((Report::Started(outcome), _)) => outcome.map_err(io::Error::other).and(ordered),
-            _ => Err(self.failure()),
-        }
     }
 
     /// Ends a forwarder that has died or misbehaved, and says which.

@@ -1,36 +1,40 @@
 //! The privileged process: takes the interfaces over, keeps the forwarder informed, and puts
 //! everything back. It never sees a packet.
 
+mod census;
 mod child;
 mod choice;
+mod favours;
+mod nics;
 mod relay;
 mod socket;
 mod start;
+mod vetting;
 
-use std::any::Any;
-use std::io::{self, ErrorKind};
+use std::collections::BTreeMap;
+use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use usnet_devices::backend::Takeover;
-use usnet_devices::netmap::{Part, Registration};
-use usnet_devices::os::network::{Changes, Tables};
-use usnet_devices::os::{self, Context, Poller};
-use usnet_devices::unix;
+use usnet_devices::os::network::{Addresses, Changes, Tables};
+use usnet_devices::os::{Context, Poller};
 
-use crate::config::{Choice, Config};
-use crate::messages::{Favour, MAX_ADDRESSES, Order, Report};
+use crate::config::Config;
+use crate::messages::{MAX_ADDRESSES, MAX_CONNECTIONS, Order, Policy, Report, Start};
 use crate::privileges::{self, Account};
+use crate::switch::{Connection, Settings};
 use child::Forwarder;
+use nics::Nic;
 use socket::{Kind, SocketFile};
-use start::Failure;
 
-/// The pipes that endpoints ask for have numbers below this, clear of the static ones.
-const PIPE_IDS: u16 = 4000;
+/// How often we look for what no notification tells of: a new queue, or that a NIC can now be had.
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The signals that the keeper takes in hand.
 pub(crate) fn signals() -> SigSet {
@@ -43,6 +47,24 @@ pub fn run(config: &Config) -> io::Result<()> {
     let group =
         |name: &String| privileges::group(name).context(format_args!("--allow-group {name}"));
     let group = config.allow_group.as_ref().map(group).transpose()?;
+    let leave = |(name, addresses): &(String, _)| {
+        let user = privileges::user(name).context(format_args!("--allow-address {name}"))?;
+        Ok((user, *addresses))
+    };
+    let policy = Policy {
+        settings: Settings {
+            kernel: config.kernel,
+            silent: config.silent,
+            ..Settings::default()
+        },
+        pipes: !config.isolate,
+        macs: config.macs.clone(),
+        leave: config
+            .allow_address
+            .iter()
+            .map(leave)
+            .collect::<io::Result<_>>()?,
+    };
     privileges::require()?;
     // From here on a signal waits until we can act on it and clean up.
     signals().thread_block()?;
@@ -74,23 +96,7 @@ pub fn run(config: &Config) -> io::Result<()> {
         .collect::<Result<Vec<_>, _>>()?;
 
     let listeners: Vec<_> = statics.iter().map(|file| &file.socket).collect();
-    let mut started = keeper.start(
-        config,
-        if config.has_pipes() {
-            Choice::Netmap
-        } else {
-            config.backend
-        },
-        account,
-        &listeners,
-    );
-    if let Err(Failure::Unusable(error)) = started {
-        tracing::warn!("falling back to the packet backend: {error}");
-        drop(keeper);
-        keeper = Keeper::new(config)?;
-        started = keeper.start(config, Choice::Packet, account, &listeners);
-    }
-    started.map_err(|(Failure::Unusable(error) | Failure::Other(error))| error)?;
+    keeper.start(&Start { account, policy }, &listeners)?;
 
     let relay = prototype
         .as_ref()
@@ -130,59 +136,134 @@ fn release(names: &[String]) -> io::Result<()> {
     })
 }
 
-struct Keeper {
+struct Keeper<'a> {
+    config: &'a Config,
     // Dropped in this order, for the takeovers that the forwarder's queues hold.
     forwarder: Forwarder,
-    takeovers: Vec<Takeover>,
-    accepted_macs: Vec<Box<dyn Any + Send>>,
+    /// In the order of the configuration.
+    nics: Vec<Nic>,
+    /// By the interface's index and the group.
+    memberships: BTreeMap<(u32, IpAddr), OwnedFd>,
     changes: Changes,
     tables: Tables,
     /// As the forwarder knows them.
-    addresses: Vec<IpAddr>,
+    addresses: Addresses,
     last_pipe: u16,
+    /// Whether the forwarder has died, or broken the rules.
+    is_lost: bool,
 }
 
-impl Drop for Keeper {
+impl Drop for Keeper<'_> {
     /// Where it can be, the kernel has an interface back before forwarding stops.
     fn drop(&mut self) {
-        self.takeovers.retain(Takeover::is_held_by_queues);
+        self.memberships.clear();
+        for nic in &mut self.nics {
+            nic.takeover.take_if(|held| !held.is_held_by_queues());
+        }
     }
 }
 
-impl Keeper {
-    fn new(config: &Config) -> io::Result<Self> {
+impl<'a> Keeper<'a> {
+    fn new(config: &'a Config) -> io::Result<Self> {
+        let reserve = |name: &String| Takeover::new(name).map(Nic::from).context(name);
         Ok(Self {
-            takeovers: config
+            config,
+            nics: config
                 .interfaces
                 .iter()
-                .map(|name| Takeover::new(name).context(name))
+                .map(reserve)
                 .collect::<Result<_, _>>()?,
             forwarder: Forwarder::spawn(config.log.as_deref())?,
-            accepted_macs: Vec::new(),
+            memberships: BTreeMap::new(),
             changes: Changes::subscribe()?,
             tables: Tables::open()?,
-            addresses: Vec::new(),
+            addresses: Addresses::default(),
             last_pipe: 0,
+            is_lost: false,
         })
+    }
+
+    /// Passes on an outcome of talking to the forwarder. After an error there is no forwarder.
+    fn talk<T>(&mut self, outcome: io::Result<T>) -> io::Result<T> {
+        self.is_lost |= outcome.is_err();
+        outcome.map_err(|_| self.forwarder.failure())
+    }
+
+    fn tell(&mut self, order: &Order) -> io::Result<()> {
+        self.talk(self.forwarder.socket.tell(order))
+    }
+
+    /// Sends an order and waits for its outcome, doing the favours that are asked meanwhile.
+    fn order(
+        &mut self,
+        order: &impl serde::Serialize,
+        descriptors: Vec<OwnedFd>,
+    ) -> io::Result<()> {
+        self.talk(self.forwarder.socket.send(order, &descriptors))?;
+        // Our copies must go, or a NIC would stay netmap's after the forwarder has gone.
+        drop(descriptors);
+        loop {
+            if let Some(outcome) = self.hear_forwarder()? {
+                return outcome.map_err(io::Error::other);
+            }
+        }
+    }
+
+    /// Takes one report, and returns it if it is the outcome of an order.
+    fn hear_forwarder(&mut self) -> io::Result<Option<Result<(), String>>> {
+        match self.talk(self.forwarder.socket.receive())? {
+            (Report::Done(outcome), _) => Ok(Some(outcome)),
+            (Report::Asks(favour), sockets) => self.grant(favour, sockets).map(|()| None),
+        }
     }
 
     fn follow_addresses(&mut self) -> io::Result<()> {
         let mut addresses = self.tables.addresses().context("listing addresses")?;
-        if addresses.len() > MAX_ADDRESSES {
+        if addresses.own.len() > MAX_ADDRESSES {
             tracing::warn!(
                 "endpoints can use only the first {MAX_ADDRESSES} of {} addresses",
-                addresses.len()
+                addresses.own.len()
             );
-            addresses.truncate(MAX_ADDRESSES);
         }
+        addresses.own.truncate(MAX_ADDRESSES);
+        addresses.broadcast.truncate(MAX_ADDRESSES);
         if addresses != self.addresses {
             self.addresses.clone_from(&addresses);
-            self.forwarder.socket.tell(&Order::Addresses(addresses))?;
+            self.tell(&Order::Addresses(addresses))?;
         }
         Ok(())
     }
 
-    /// Serves the forwarder until a signal says to stop.
+    /// Tells the forwarder of the kernel's connections: of those that have sockets, and with `adopt`
+    /// also of those that only conntrack knows, whose flows then have timers as good as its own.
+    fn take_census(&mut self, adopt: bool) -> io::Result<()> {
+        let (mut page, mut sent) = (Vec::new(), Ok(()));
+        let mut send = |list| {
+            if sent.is_ok() {
+                sent = self
+                    .forwarder
+                    .socket
+                    .tell(&Order::Connections { list, adopt });
+            }
+        };
+        let mut add = |connection: Connection| {
+            page.push(connection);
+            if page.len() == MAX_CONNECTIONS {
+                send(std::mem::take(&mut page));
+            }
+        };
+        let own = &self.addresses.own;
+        let mut listed = census::sockets(own, &mut add).context("reading the kernel's sockets");
+        if adopt {
+            listed = listed.and(census::tracked(own, &mut add).context("reading conntrack"));
+        }
+        if !page.is_empty() {
+            send(page);
+        }
+        self.talk(sent).and(listed)
+    }
+
+    /// Serves the forwarder and follows the host, until a signal says to stop.
     fn watch(&mut self) -> io::Result<Signal> {
         let signals =
             SignalFd::with_flags(&signals(), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
@@ -194,6 +275,7 @@ impl Keeper {
         ] {
             poller.watch(descriptor, 0)?;
         }
+        let (mut next_look, mut next_census) = (Instant::now(), Instant::now() + census::INTERVAL);
         loop {
             while let Some(signal) = signals.read_signal()? {
                 match Signal::try_from(signal.ssi_signo as i32)? {
@@ -201,86 +283,30 @@ impl Keeper {
                     signal => return Ok(signal),
                 }
             }
-            if self.changes.take() {
-                for held in &mut self.takeovers {
-                    if held.is_gone() {
-                        return Err(io::Error::other(format!(
-                            "{}: the interface has disappeared",
-                            held.name()
-                        )));
-                    }
-                }
+            let now = Instant::now();
+            let (changed, look) = (self.changes.take(), now >= next_look);
+            if changed {
                 self.follow_addresses()?;
             }
-            if self.forwarder.socket.is_readable() {
-                self.hear_forwarder()
-                    .map_err(|_| self.forwarder.failure())?;
-            } else {
-                poller.wait(None).map(drop)?;
+            if changed || look {
+                next_look = now + LOOK_INTERVAL;
+                self.follow_nics(changed)?;
+            }
+            if now >= next_census {
+                next_census = now + census::INTERVAL;
+                match self.take_census(false) {
+                    Err(error) if !self.is_lost => tracing::warn!("{error}"),
+                    outcome => outcome?,
+                }
+            }
+            if !self.forwarder.socket.is_readable() {
+                let looks = self.nics.iter().any(Nic::needs_looking_at);
+                let until = next_census.min(if looks { next_look } else { next_census });
+                let timeout = until.saturating_duration_since(Instant::now());
+                poller.wait(Some(timeout)).map(drop)?;
+            } else if self.hear_forwarder()?.is_some() {
+                return Err(self.forwarder.failure());
             }
         }
-    }
-
-    fn hear_forwarder(&mut self) -> io::Result<()> {
-        let (Report::Asks(favour), sockets) = self.forwarder.socket.receive()? else {
-            return Err(ErrorKind::InvalidData.into());
-        };
-        let granted = match favour {
-            Favour::Shield => {
-                let interfaces: Vec<_> =
-                    self.takeovers.iter().flat_map(Takeover::indexes).collect();
-                sockets
-                    .iter()
-                    .try_for_each(|twin| os::shield(twin.as_fd(), &interfaces))
-                    .map(|()| Vec::new())
-            }
-            Favour::Enlarge => sockets
-                .iter()
-                .try_for_each(|socket| unix::enlarge(socket.as_fd()))
-                .map(|()| Vec::new()),
-            Favour::Pipe {
-                interface,
-                poll_sends,
-            } => self.open_pipe(interface, poll_sends),
-        };
-        if !sockets.is_empty() {
-            os::discard(sockets);
-        }
-        let (outcome, descriptors) = match granted.map(|ends| ends.into_iter().unzip()) {
-            Ok((ports, descriptors)) => (Ok(ports), descriptors),
-            Err(error) => (Err(error.to_string()), Vec::new()),
-        };
-        self.forwarder
-            .socket
-            .send(&Order::Granted(outcome), &descriptors)
-    }
-
-    /// Opens both ends of a pipe of which neither is open: one that is would deliver the frames of
-    /// an earlier endpoint, or let that endpoint read the new one's.
-    fn open_pipe(
-        &mut self,
-        interface: usize,
-        poll_sends: bool,
-    ) -> io::Result<Vec<(Registration, OwnedFd)>> {
-        let takeover = self
-            .takeovers
-            .get(interface)
-            .ok_or(ErrorKind::InvalidInput)?;
-        for _ in 0..PIPE_IDS {
-            self.last_pipe = (self.last_pipe + 1) % PIPE_IDS;
-            let ends = [
-                (Part::Slave(self.last_pipe), false),
-                (Part::Master(self.last_pipe), poll_sends),
-            ];
-            match ends
-                .into_iter()
-                .map(|(end, poll_sends)| takeover.open_pipe(end, poll_sends))
-                .collect()
-            {
-                Err::<_, io::Error>(error) if error.kind() == ErrorKind::ResourceBusy => {}
-                opened => return opened,
-            }
-        }
-        Err(ErrorKind::ResourceBusy.into())
     }
 }

@@ -1,243 +1,275 @@
 //! Decides where each frame goes. Pure: a frame and the time go in, and a verdict comes out.
+//!
+//! This file keeps the switch's tables. The modules `judge`, `inbound`, `outbound`, `groups` and
+//! `answers` apply them.
 
+mod addresses;
+mod allowance;
+mod answers;
 mod claims;
+mod endpoint;
 mod flows;
+mod groups;
+#[cfg(any(test, fuzzing))]
+pub mod hostile;
+mod inbound;
+mod interface;
+mod judge;
 mod outbound;
 mod verdict;
 
-use usnet_devices::Frame;
-use usnet_devices::packet::{
-    Complaint, Content, Ip, Mac, NeighbourKind, Packet, Transport, Tuple, is_group, is_peer,
-};
+use std::net::IpAddr;
+
+use usnet_devices::control::Claim;
+use usnet_devices::os::network::Addresses;
+use usnet_devices::packet::{Mac, Reassembly, Tuple, is_peer};
 
 pub use claims::{Claims, Denied, Holder};
-use flows::{Flows, Sender};
-pub use verdict::{Audience, EndpointId, Link, Reason, Verdict};
+use endpoint::Endpoint;
+pub use endpoint::Rights;
+pub use flows::{Connection, MAX_FLOWS};
+use flows::{Flow, Flows};
+use interface::Interface;
+pub use verdict::{EndpointId, InterfaceId, Link, Reason, Verdict};
 
 /// Time on a clock that never goes back.
 pub type Seconds = u32;
 
-/// What an endpoint may do beyond sending from its claims on the host's addresses.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Rights {
-    /// It may have Ethernet and IP addresses of its own.
-    pub root: bool,
-    /// It may send from ports that nobody has, and gets the answers.
-    pub learns: bool,
+/// The room for the wire's fragments, and again for the kernel's. Linux gives itself 4 MiB.
+const FRAGMENT_ROOM: usize = 16 << 20;
+
+/// What the operator has chosen for the whole switch.
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Settings {
+    /// Whether the kernel takes part at all.
+    pub kernel: bool,
+    /// Whether pings and packets for closed ports go unanswered.
+    pub silent: bool,
+    /// The most flows.
+    pub flows: usize,
 }
 
-/// The switch of one interface.
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            kernel: true,
+            silent: false,
+            flows: MAX_FLOWS,
+        }
+    }
+}
+
+/// The switch of all interfaces.
 #[derive(Debug)]
 pub struct Switch {
-    /// The host's Ethernet addresses.
-    macs: Vec<Mac>,
-    /// Whether the kernel takes part at all.
-    kernel: bool,
-    /// Who has which port.
-    pub claims: Claims,
-    flows: Flows,
+    settings: Settings,
+    host: addresses::Host,
+    /// By number.
+    interfaces: Vec<Interface>,
     /// By number; `None` where that is free.
-    endpoints: Vec<Option<Rights>>,
-    /// The endpoints that have an Ethernet address of their own, one each.
-    stations: Vec<(Mac, EndpointId)>,
+    endpoints: Vec<Option<Endpoint>>,
+    flows: Flows,
+    /// The wire's, and the kernel's.
+    fragments: [Reassembly; 2],
+    audience: Vec<Link>,
 }
 
 impl Switch {
-    /// A switch for a host with these Ethernet addresses, and no IP addresses yet.
-    pub fn new(macs: Vec<Mac>, kernel: bool) -> Self {
+    /// A switch with no interfaces, for a host with no addresses yet.
+    pub fn new(settings: Settings) -> Self {
         Self {
-            macs,
-            kernel,
-            claims: Claims::default(),
-            flows: Flows::default(),
+            settings,
+            host: addresses::Host::default(),
+            interfaces: Vec::new(),
             endpoints: Vec::new(),
-            stations: Vec::new(),
+            flows: Flows::new(settings.flows),
+            fragments: [(); 2].map(|()| Reassembly::new(FRAGMENT_ROOM)),
+            audience: Vec::new(),
         }
+    }
+
+    /// Sets the host's addresses.
+    pub fn set_addresses(&mut self, addresses: Addresses) {
+        self.host = addresses::Host::new(addresses);
+    }
+
+    /// The host's addresses.
+    pub fn addresses(&self) -> &[IpAddr] {
+        self.host.all()
+    }
+
+    /// Makes an interface one without claims. No endpoint may be attached to it.
+    pub fn clear_interface(&mut self, id: InterfaceId) {
+        let len = self.interfaces.len().max(id.0 + 1);
+        self.interfaces.resize_with(len, Interface::default);
+        self.interfaces[id.0] = Interface::default();
+    }
+
+    /// Notes that an interface's frames come from now on. `inherited` says that the last daemon on it
+    /// was killed.
+    pub fn take_over(&mut self, id: InterfaceId, inherited: bool, now: Seconds) {
+        let interface = &mut self.interfaces[id.0];
+        (interface.since, interface.inherited) = (now, inherited);
+    }
+
+    /// Sets the host's Ethernet addresses on an interface.
+    pub fn set_macs(&mut self, id: InterfaceId, macs: Vec<Mac>) {
+        self.interfaces[id.0].macs = macs;
     }
 
     /// Adds an endpoint under the lowest free number.
-    pub fn attach(&mut self, rights: Rights) -> EndpointId {
-        let number = self
-            .endpoints
-            .iter()
-            .position(Option::is_none)
-            .unwrap_or(self.endpoints.len());
-        self.endpoints
-            .resize(self.endpoints.len().max(number + 1), None);
-        self.endpoints[number] = Some(rights);
-        EndpointId(number as u16)
+    pub fn attach(&mut self, interface: InterfaceId, rights: Rights) -> EndpointId {
+        let free = self.endpoints.iter().position(Option::is_none);
+        let number = free.unwrap_or_else(|| {
+            self.endpoints.push(None);
+            self.endpoints.len() - 1
+        });
+        self.endpoints[number] = Some(Endpoint::new(interface, rights));
+        let id = EndpointId(number as u16);
+        self.interfaces[interface.0].endpoints.push(id);
+        id
+    }
+
+    #[inline]
+    fn endpoint(&self, id: EndpointId) -> &Endpoint {
+        let endpoint = self.endpoints[usize::from(id.0)].as_ref();
+        endpoint.expect("a number is used only while it is attached")
     }
 
     /// Makes an endpoint another program's. It keeps its claims and nothing that it has learned.
-    pub fn reset(&mut self, endpoint: EndpointId, rights: Rights) {
-        if self.rights(endpoint).learns {
-            self.flows.remove_all(Link::Endpoint(endpoint));
-        }
-        self.stations.retain(|&(_, owner)| owner != endpoint);
-        self.endpoints[usize::from(endpoint.0)] = Some(rights);
+    pub fn reset(&mut self, id: EndpointId, rights: Rights) {
+        let interface = self.endpoint(id).interface;
+        self.flows.remove_all(id);
+        let stations = &mut self.interfaces[interface.0].stations;
+        stations.retain(|&(_, owner)| owner != id);
+        self.endpoints[usize::from(id.0)] = Some(Endpoint::new(interface, rights));
     }
 
     /// Removes an endpoint with all that it had.
-    pub fn detach(&mut self, endpoint: EndpointId) {
-        self.reset(endpoint, Rights::default());
-        self.claims.remove_all(Link::Endpoint(endpoint));
-        self.endpoints[usize::from(endpoint.0)] = None;
+    pub fn detach(&mut self, id: EndpointId, now: Seconds) {
+        let interface = self.endpoint(id).interface;
+        self.interfaces[interface.0].remove(id, now);
+        self.flows.remove_all(id);
+        self.endpoints[usize::from(id.0)] = None;
     }
 
-    /// The attached endpoints.
-    pub fn endpoints(&self) -> impl Iterator<Item = EndpointId> {
-        (0..)
-            .zip(&self.endpoints)
-            .filter(|(_, slot)| slot.is_some())
-            .map(|(number, _)| EndpointId(number))
+    /// The rights of each endpoint on an interface.
+    pub fn endpoints(&self, interface: InterfaceId) -> impl Iterator<Item = &Rights> {
+        let ids = self.interfaces[interface.0].endpoints.iter();
+        ids.map(|&id| &self.endpoint(id).rights)
     }
 
-    #[inline]
-    fn rights(&self, endpoint: EndpointId) -> Rights {
-        self.endpoints
-            .get(usize::from(endpoint.0))
-            .copied()
-            .flatten()
-            .unwrap_or_default()
+    /// Who has which port on an interface.
+    pub fn claims(&self, interface: InterfaceId) -> &Claims {
+        &self.interfaces[interface.0].claims
     }
 
-    #[inline]
-    fn station(&self, mac: Mac) -> Option<EndpointId> {
-        self.stations
-            .iter()
-            .find(|(known, _)| *known == mac)
-            .map(|&(_, owner)| owner)
+    /// Gives a link what the operator has set aside for it.
+    pub fn grant(
+        &mut self,
+        interface: InterfaceId,
+        claim: Claim,
+        link: Link,
+    ) -> Result<(), Denied> {
+        let holder = Holder {
+            link,
+            user: 0,
+            share: None,
+            own_address: false,
+        };
+        self.interfaces[interface.0].claims.add(claim, holder)
     }
 
-    /// The links that a flooded frame from `sender` goes to.
-    pub fn audience(&self, audience: Audience, sender: Link) -> impl Iterator<Item = Link> {
-        let all = audience != Audience::Stations;
-        let ends = [
-            (Link::Nic, all),
-            (Link::Host, audience == Audience::All && self.kernel),
-        ];
-        let endpoints = self.endpoints().filter(move |&endpoint| {
-            all || self.stations.iter().any(|&(_, owner)| owner == endpoint)
-        });
-        let ends = ends
-            .into_iter()
-            .filter_map(|(link, included)| included.then_some(link));
-        ends.chain(endpoints.map(Link::Endpoint))
-            .filter(move |&link| link != sender)
+    /// Gives an endpoint what it asks for, as far as the switch's own tables decide that.
+    pub fn claim(&mut self, id: EndpointId, claim: Claim, shared: bool) -> Result<(), Denied> {
+        let Endpoint {
+            interface, rights, ..
+        } = self.endpoint(id);
+        let holder = Holder {
+            link: Link::Endpoint(id),
+            user: rights.user,
+            share: shared.then_some(rights.process),
+            own_address: is_peer(claim.address)
+                && !self.host.has(claim.address)
+                && rights.may_own(claim.address),
+        };
+        let interface = interface.0;
+        self.interfaces[interface].claims.add(claim, holder)
+    }
+
+    /// Ends a claim, and says whether the endpoint had it.
+    pub fn release(&mut self, id: EndpointId, claim: &Claim) -> bool {
+        let interface = self.endpoint(id).interface.0;
+        let claims = &mut self.interfaces[interface].claims;
+        claims.remove(claim, Link::Endpoint(id))
+    }
+
+    /// Lets an endpoint have the flow for which the verdict was [`Verdict::Ask`], if it is still free.
+    pub fn permit(&mut self, id: EndpointId, tuple: Tuple, now: Seconds) {
+        let Endpoint {
+            interface, rights, ..
+        } = self.endpoint(id);
+        let flow = Flow::new(Link::Endpoint(id), rights.user, now);
+        if self.lookup(*interface, &tuple).is_none() && self.flows.find(&tuple, now).is_none() {
+            self.flows.add(tuple, flow, now);
+        }
+    }
+
+    /// Keeps the flows of these connections alive, and with `adopt` makes those that are missing.
+    pub fn vouch(&mut self, connections: &[Connection], adopt: bool, now: Seconds) {
+        for connection in connections {
+            self.flows.vouch(connection, adopt, now);
+        }
     }
 
     /// The flows in the table.
-    pub fn flows(&self) -> impl ExactSizeIterator<Item = &Tuple> {
+    pub fn flows(&self) -> impl Iterator<Item = &Tuple> {
         self.flows.tuples()
     }
 
-    /// Frees the room of expired flows. They stop matching whether or not this is called.
-    pub fn expire(&mut self, now: Seconds) {
-        self.flows.expire(now);
+    /// How many those are.
+    pub fn flow_count(&self) -> usize {
+        self.flows.len()
     }
 
-    /// Judges a frame that came from `from`.
+    /// Frees some room of what has expired, which stops counting whether or not this is called.
+    /// Returns whether anything is left that may expire.
+    pub fn sweep(&mut self, now: Seconds) -> bool {
+        self.flows.sweep(now);
+        let mut waiting = 0;
+        for table in self.fragment_tables() {
+            table.expire(now);
+            waiting += table.memory();
+        }
+        waiting + self.flows.len() > 0
+    }
+
+    /// How many of an interface's fragments have been given up since the last call.
+    pub fn take_abandoned(&mut self, interface: InterfaceId) -> u64 {
+        let tables = self.fragment_tables();
+        tables
+            .map(|table| table.take_abandoned(interface.0 as u16))
+            .sum()
+    }
+
+    fn fragment_tables(&mut self) -> impl Iterator<Item = &mut Reassembly> {
+        let endpoints = self.endpoints.iter_mut().flatten();
+        endpoints
+            .map(|endpoint| &mut endpoint.fragments)
+            .chain(&mut self.fragments)
+    }
+
+    /// The links that the last [`Verdict::Flood`] is for.
+    pub fn audience(&self) -> &[Link] {
+        &self.audience
+    }
+
+    /// The most specific claim that covers a unicast tuple.
     #[inline]
-    pub fn judge(&mut self, from: Link, frame: &Frame, now: Seconds) -> Verdict {
-        let verdict = match (from, Packet::parse(frame)) {
-            (Link::Host, packet) => self.judge_kernel(packet.ok(), frame, now),
-            (_, Err(unparsed)) => Err(unparsed.into()),
-            (Link::Nic, Ok(packet)) => self.judge_wire(&packet, frame, now),
-            (Link::Endpoint(sender), Ok(packet)) => {
-                self.judge_endpoint(sender, &packet, frame, now)
-            }
-        };
-        verdict.unwrap_or_else(Verdict::Drop)
+    fn lookup(&self, interface: InterfaceId, tuple: &Tuple) -> Option<claims::Found<'_>> {
+        let claims = &self.interfaces[interface.0].claims;
+        claims.covering(tuple, self.host.has(tuple.local)).next()
     }
-
-    #[inline]
-    fn judge_wire(
-        &mut self,
-        packet: &Packet,
-        frame: &Frame,
-        now: Seconds,
-    ) -> Result<Verdict, Reason> {
-        match &packet.content {
-            Content::Neighbour(neighbour) if neighbour.kind != NeighbourKind::Router => {
-                Ok(Verdict::Flood(Audience::All))
-            }
-            Content::Neighbour(_) if self.kernel => Ok(Verdict::Forward {
-                to: Link::Host,
-                hash: 0,
-            }),
-            Content::Neighbour(_) => Err(Reason::NoKernel),
-            Content::Ip(ip) if !is_peer(ip.source) || self.claims.is_ours(ip.source) => {
-                Err(Reason::Martian)
-            }
-            // A station may be waiting for DHCP.
-            Content::Ip(_) if is_group(packet.destination_mac) && !self.stations.is_empty() => {
-                Ok(Verdict::Flood(Audience::Stations))
-            }
-            Content::Ip(ip) => self.deliver(packet, ip, frame, now),
-        }
-    }
-
-    /// Finds the stack on this host that a packet is for: by station, by flow, and then by claim.
-    #[inline]
-    fn deliver(
-        &mut self,
-        packet: &Packet,
-        ip: &Ip,
-        frame: &Frame,
-        now: Seconds,
-    ) -> Result<Verdict, Reason> {
-        if let Some(station) = self.station(packet.destination_mac) {
-            return Ok(forward(Link::Endpoint(station), ip));
-        }
-        // An endpoint checks the checksum itself. The kernel may have further Ethernet addresses.
-        let admit = |to| match to {
-            Link::Host if !ip.checksum_holds(frame) => Err(Reason::BadChecksum),
-            Link::Endpoint(_) if !self.macs.contains(&packet.destination_mac) => {
-                Err(Reason::Unsolicited)
-            }
-            _ => Ok(forward(to, ip)),
-        };
-        // An endpoint checks for itself that it has sent what an error quotes.
-        if let Some(Complaint { tuple, .. }) = ip.complaint(frame)
-            && let flow = self.flows.find(&tuple, now).map(|flow| flow.owner)
-            && let Some(to @ Link::Endpoint(_)) = flow.or_else(|| self.claims.holder(&tuple))
-        {
-            let hash = tuple.symmetric_hash();
-            return admit(to).and(Ok(Verdict::Forward { to, hash }));
-        }
-        let tuple = ip.inbound();
-        let may_answer = matches!(
-            ip.transport,
-            Transport::Tcp(_) | Transport::Udp | Transport::EchoReply
-        );
-        let flow = self.flows.find(&tuple, now).filter(|_| may_answer);
-        match flow {
-            None => admit(self.claims.holder(&tuple).ok_or(Reason::Unsolicited)?),
-            // A request for a connection is never an answer, so no flow opens a listening port.
-            Some(flow) if !opens(ip) => {
-                admit(flow.owner).inspect(|_| flow.note(Sender::Peer, ip.transport, now))
-            }
-            Some(flow) => {
-                let holder = self
-                    .claims
-                    .holder(&tuple)
-                    .filter(|&holder| holder == flow.owner || flow.is_over());
-                admit(holder.ok_or(Reason::Unsolicited)?).inspect(|_| self.flows.remove(&tuple))
-            }
-        }
-    }
-}
-
-#[inline]
-fn forward(to: Link, ip: &Ip) -> Verdict {
-    Verdict::Forward {
-        to,
-        hash: ip.inbound().symmetric_hash(),
-    }
-}
-
-fn opens(ip: &Ip) -> bool {
-    matches!(ip.transport, Transport::Tcp(flags) if flags.opens())
 }
 
 #[cfg(test)]

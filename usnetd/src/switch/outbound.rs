@@ -1,177 +1,191 @@
 //! Frames from the kernel and from endpoints: may the sender send this, and where does it go?
 
+use std::net::IpAddr;
+
 use usnet_devices::packet::{
-    Content, Ip, Neighbour, NeighbourKind, Packet, Transport, is_group, is_peer,
+    Content, Neighbour, NeighbourKind, Packet, TcpFlags, Transport, is_group, is_peer,
 };
 use usnet_devices::{Frame, Offload};
 
-use super::flows::Sender;
-use super::{Audience, EndpointId, Link, Reason, Rights, Seconds, Switch, Verdict, forward, opens};
+use super::claims::Scope;
+use super::judge::{Arrival, Case, Decision};
+use super::{EndpointId, Flow, Link, Reason, Switch, Verdict};
 
 /// The least payload in the pieces of an endpoint's large segment, as Linux's `tcp_min_snd_mss`.
 /// It bounds the work that one frame can cause.
 const MIN_SEGMENT_SIZE: u16 = 48;
-/// A solicitation or advertisement with one option. Receivers disagree on which of two counts.
-const MAX_NEIGHBOUR_LEN: usize = 14 + 40 + 24 + 8;
+/// The most messages about neighbours from one endpoint in a second.
+const MAX_FLOODS: u32 = 4096;
 
 impl Switch {
-    /// The kernel may send anything, even what we cannot read.
-    pub(super) fn judge_kernel(
-        &mut self,
-        packet: Option<Packet>,
-        frame: &Frame,
-        now: Seconds,
-    ) -> Result<Verdict, Reason> {
-        if !self.kernel {
-            return Err(Reason::NoKernel);
-        }
-        let Some(packet) = packet else {
-            return Ok(Verdict::Forward {
-                to: Link::Nic,
-                hash: 0,
-            });
-        };
-        if let Content::Ip(ip) = &packet.content {
-            self.check_tuple(
-                Link::Host,
-                Rights {
-                    root: true,
-                    learns: true,
-                },
-                ip,
-                now,
-            )?;
-        }
-        self.route(Link::Host, &packet, frame, now)
-    }
-
+    /// Checks the addresses that an endpoint's frame speaks in the name of.
     #[inline]
-    pub(super) fn judge_endpoint(
+    pub(super) fn check_sender(
         &mut self,
+        at: Arrival,
         sender: EndpointId,
         packet: &Packet,
         frame: &Frame,
-        now: Seconds,
-    ) -> Result<Verdict, Reason> {
-        let (link, rights @ Rights { root, .. }) = (Link::Endpoint(sender), self.rights(sender));
+    ) -> Result<(), Reason> {
         check_offload(frame, packet)?;
-        match &packet.content {
-            _ if !self.macs.contains(&packet.source_mac) => {
-                self.check_station(sender, root, packet)?
+        let is_station = !self.interfaces[at.interface.0]
+            .macs
+            .contains(&packet.source_mac);
+        let honest = match &packet.content {
+            Content::Ip(ip) if is_station => self.is_vacant(at, ip.source),
+            Content::Ip(ip) => {
+                self.host.has(ip.source) || self.endpoint(sender).rights.may_own(ip.source)
             }
-            Content::Ip(ip) if root || self.claims.is_ours(ip.source) => {
-                self.check_tuple(link, rights, ip, now)?
+            Content::Neighbour(neighbour) => {
+                let endpoint = self.endpoints[usize::from(sender.0)].as_mut();
+                if !endpoint.is_some_and(|endpoint| endpoint.floods.take(MAX_FLOODS, at.now)) {
+                    return Err(Reason::RateLimit);
+                }
+                let names_itself = neighbour.mac.is_none_or(|mac| mac == packet.source_mac);
+                names_itself
+                    && match is_station {
+                        true => self.is_vacant(at, neighbour.address),
+                        false => self.speaks_for_itself(at, sender, neighbour, frame),
+                    }
             }
-            Content::Neighbour(neighbour)
-                if root || self.is_the_hosts_word(neighbour, packet, frame) => {}
-            _ => return Err(Reason::Spoofed),
-        }
-        self.route(link, packet, frame, now)
+            _ => true,
+        };
+        (honest && (!is_station || self.register_station(at, sender, packet)))
+            .then_some(())
+            .ok_or(Reason::Spoofed)
+    }
+
+    /// Whether no other stack here has the address.
+    fn is_vacant(&self, at: Arrival, address: IpAddr) -> bool {
+        let mut owners = self.interfaces[at.interface.0].claims.owners(address);
+        (is_peer(address) || address.is_unspecified())
+            && !self.host.has(address)
+            && owners.all(|owner| owner == at.from)
     }
 
     /// Root's endpoint that sends from an Ethernet address of its own is a host of its own, and
     /// gets all frames for that address.
-    fn check_station(
-        &mut self,
+    fn register_station(&mut self, at: Arrival, sender: EndpointId, packet: &Packet) -> bool {
+        let (mac, root) = (packet.source_mac, self.endpoint(sender).rights.user == 0);
+        let interface = &mut self.interfaces[at.interface.0];
+        if interface.station(mac).is_none() && root && !is_group(mac) {
+            interface.stations.retain(|&(_, owner)| owner != sender);
+            interface.stations.push((mac, sender));
+        }
+        interface.station(mac) == Some(at.from)
+    }
+
+    /// Whether the message says only that an address which the endpoint uses is here.
+    fn speaks_for_itself(
+        &self,
+        at: Arrival,
         sender: EndpointId,
-        root: bool,
-        packet: &Packet,
-    ) -> Result<(), Reason> {
-        let mac = packet.source_mac;
-        match self.stations.iter().find(|(known, _)| *known == mac) {
-            Some(&(_, owner)) if owner == sender => {}
-            None if root && !is_group(mac) => {
-                self.stations.retain(|&(_, owner)| owner != sender);
-                self.stations.push((mac, sender));
-            }
-            _ => return Err(Reason::Spoofed),
-        }
-        Ok(())
-    }
-
-    /// Whether the message says only what the kernel would: that the host's address is here.
-    fn is_the_hosts_word(&self, neighbour: &Neighbour, packet: &Packet, frame: &Frame) -> bool {
-        neighbour.kind != NeighbourKind::Router
-            && neighbour.mac == Some(packet.source_mac)
-            && self.claims.is_ours(neighbour.address)
-            && frame.len() <= MAX_NEIGHBOUR_LEN
-    }
-
-    /// A stack sends on its flows and claims and, if it learns, on what nobody has: any protocol if
-    /// it is root, and otherwise those that have flows.
-    #[inline]
-    fn check_tuple(
-        &mut self,
-        sender: Link,
-        rights: Rights,
-        ip: &Ip,
-        now: Seconds,
-    ) -> Result<(), Reason> {
-        let tuple = ip.outbound();
-        let has_flows = matches!(
-            ip.transport,
-            Transport::Tcp(_) | Transport::Udp | Transport::EchoRequest
-        );
-        let (mut ended, mut learns) = (false, rights.learns && (has_flows || rights.root));
-        match self.flows.find(&tuple, now).filter(|_| has_flows) {
-            Some(flow) if flow.owner == sender => {
-                flow.note(Sender::Owner, ip.transport, now);
-                return Ok(());
-            }
-            Some(_) if sender == Link::Host => ended = true,
-            Some(flow) if opens(ip) && flow.is_over() => {
-                // One that is only unanswered may be a connection that is being made.
-                (ended, learns) = (true, learns && flow.is_closed());
-            }
-            Some(_) => return Err(Reason::Spoofed),
-            None => {}
-        }
-        match self.claims.holder(&tuple) {
-            Some(holder) if holder == sender => {
-                if ended {
-                    self.flows.remove(&tuple);
-                }
-                Ok(())
-            }
-            holder if learns && (holder.is_none() || sender == Link::Host) => {
-                let has_room =
-                    !is_peer(ip.destination) || self.flows.learn(tuple, sender, ip.transport, now);
-                has_room.then_some(()).ok_or(Reason::FlowTableFull)
-            }
-            _ => Err(Reason::Spoofed),
-        }
+        neighbour: &Neighbour,
+        frame: &[u8],
+    ) -> bool {
+        let (rights, claims) = (&self.endpoint(sender).rights, self.claims(at.interface));
+        let uses = |address| {
+            self.host.has(address)
+                || claims.owners(address).any(|owner| owner == at.from)
+                || (rights.learns && rights.may_own(address) && self.is_vacant(at, address))
+        };
+        // An advertisement has a source address beside the one that it is about.
+        let source = frame.get(22..).and_then(<[u8]>::first_chunk::<16>);
+        let source = source.filter(|_| neighbour.address.is_ipv6());
+        (neighbour.kind != NeighbourKind::Router || rights.user == 0)
+            && uses(neighbour.address)
+            && source.is_none_or(|&source| uses(source.into()))
     }
 
     /// To the wire, unless it is for another stack on this host.
     #[inline]
-    fn route(
-        &mut self,
-        sender: Link,
-        packet: &Packet,
-        frame: &Frame,
-        now: Seconds,
-    ) -> Result<Verdict, Reason> {
-        let to = packet.destination_mac;
-        match &packet.content {
-            Content::Neighbour(neighbour) if neighbour.kind == NeighbourKind::Router => {
-                Ok(Verdict::Forward {
-                    to: Link::Nic,
-                    hash: 0,
-                })
+    pub(super) fn judge_local(&mut self, case: Case<'_>) -> Result<Decision, Reason> {
+        let Case { at, packet, ip, .. } = case;
+        let interface = &mut self.interfaces[at.interface.0];
+        let request = ip
+            .dhcp(case.frame)
+            .filter(|dhcp| dhcp.asks && at.from == Link::Host);
+        if let Some(request) = request {
+            interface.expect_reply(request, at.now);
+        } else if interface.station(packet.source_mac) != Some(at.from)
+            && let Some(verdict) = self.check_tuple(case)?
+        {
+            return Ok(Decision::Verdict(verdict));
+        }
+        let (interface, to) = (&self.interfaces[at.interface.0], packet.destination_mac);
+        if is_group(to) {
+            self.spread(case).map(Decision::Verdict)
+        } else if interface.macs.contains(&to) || interface.station(to).is_some() {
+            self.deliver(case)
+        } else {
+            Ok(case.forward(Link::Nic))
+        }
+    }
+
+    /// A stack sends on its flows and claims and, if it learns, on what nobody has. Returns a
+    /// verdict only if that is not yet known.
+    #[inline]
+    fn check_tuple(&mut self, case: Case<'_>) -> Result<Option<Verdict>, Reason> {
+        let Case { at, ip, frame, .. } = case;
+        let tuple = ip.outbound();
+        // A reset, an error or an echo reply is itself an answer, and opens nothing.
+        let (has_flows, opens, expects_answer) = match ip.transport {
+            Transport::Tcp(flags) => (true, flags.opens(), !flags.has(TcpFlags::RST)),
+            Transport::EchoReply | Transport::Icmp => (false, false, false),
+            _ => (true, false, true),
+        };
+        let slot = has_flows.then(|| self.flows.find(&tuple, at.now)).flatten();
+        if let Some(slot) = slot.filter(|&slot| self.flows[slot].owner == at.from) {
+            self.flows[slot].send(ip, frame, at.now);
+            return Ok(None);
+        }
+        let found = self.lookup(at.interface, &tuple);
+        let held = found.and_then(|found| found.held_by(at.from));
+        let for_port = found.is_some_and(|found| found.scope == Scope::Port);
+        let shares = held.is_some_and(|held| held.share.is_some());
+        let settling = || self.interfaces[at.interface.0].is_settling(at.now);
+        if let Some(flow) = slot.map(|slot| &self.flows[slot]) {
+            // One that is only unanswered may be a connection that is being made.
+            let yields = match found.and_then(|found| found.held_by(flow.owner)) {
+                Some(_) if shares => expects_answer && !flow.is_established(),
+                _ => opens && (flow.is_closed() || (held.is_some() && !flow.is_established())),
+            };
+            yields.then_some(()).ok_or(Reason::Spoofed)?;
+        }
+        let (user, learns) = match (at.from, held) {
+            // After a restart, the first to share the port again gets the others' segments.
+            (_, Some(_)) if shares && !expects_answer && settling() => {
+                return Err(Reason::Unsolicited);
             }
-            // The kernel would take its own address in another's mouth for a forgery.
-            Content::Neighbour(neighbour) if self.claims.is_ours(neighbour.address) => {
-                Ok(Verdict::Flood(Audience::AllButKernel))
+            (Link::Host, Some(_)) => (0, !for_port),
+            (_, Some(held)) => {
+                let pins = matches!(ip.transport, Transport::Tcp(flags) if opens || !flags.has(TcpFlags::SYN));
+                (held.user, shares && pins)
             }
-            Content::Neighbour(_) => Ok(Verdict::Flood(Audience::All)),
-            Content::Ip(ip) if self.macs.contains(&to) || self.station(to).is_some() => {
-                match self.deliver(packet, ip, frame, now)? {
-                    Verdict::Forward { to, .. } if to == sender => Err(Reason::Unsolicited),
-                    verdict => Ok(verdict),
+            // NAT picks its ports with no regard for sockets, so a new connection gets its own tuple.
+            (Link::Host, None) if !for_port || opens => (0, true),
+            (Link::Endpoint(sender), None) if found.is_none() => {
+                let rights = &self.endpoint(sender).rights;
+                match (rights.learns, rights.user, ip.transport) {
+                    (true, 0, _) | (true, _, Transport::EchoRequest) => (rights.user, true),
+                    (true, _, Transport::Tcp(_) | Transport::Udp) if expects_answer => {
+                        slot.inspect(|&ended| self.flows.remove(ended));
+                        return Ok(Some(Verdict::Ask(tuple)));
+                    }
+                    _ => return Err(Reason::Spoofed),
                 }
             }
-            Content::Ip(ip) => Ok(forward(Link::Nic, ip)),
+            _ => return Err(Reason::Spoofed),
+        };
+        slot.inspect(|&ended| self.flows.remove(ended));
+        if learns && expects_answer && is_peer(ip.destination) {
+            let mut flow = Flow::new(at.from, user, at.now);
+            flow.send(ip, frame, at.now);
+            if self.flows.add(tuple, flow, at.now).is_none() && held.is_none() {
+                return Err(Reason::FlowTableFull);
+            }
         }
+        Ok(None)
     }
 }
 
@@ -180,7 +194,7 @@ impl Switch {
 #[inline]
 fn check_offload(frame: &Frame, packet: &Packet) -> Result<(), Reason> {
     let place = match frame.offload {
-        Offload::Unverified | Offload::Verified => return Ok(()),
+        Offload::Unverified | Offload::Verified | Offload::Reassembled { .. } => return Ok(()),
         Offload::Partial(place) => place,
         Offload::Segments(place, size) if size.get() >= MIN_SEGMENT_SIZE => place,
         _ => return Err(Reason::BadOffload),

@@ -1,13 +1,17 @@
 //! What the switch decides about a frame.
 
 use usnet_devices::offload::Unfit;
-use usnet_devices::packet::Unparsed;
+use usnet_devices::packet::{Tuple, Unparsed};
+
+/// A NIC, or a VLAN on one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct InterfaceId(pub usize);
 
 /// An attached endpoint. The number is used again after the endpoint has gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct EndpointId(pub u16);
 
-/// Anything that the switch forwards to.
+/// Anything that the switch forwards to. The first two are those of the frame's interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Link {
     /// The wire.
@@ -28,17 +32,6 @@ impl std::fmt::Display for Link {
     }
 }
 
-/// Who gets a flooded frame. Its sender never does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Audience {
-    /// The wire, the kernel and every endpoint.
-    All,
-    /// The wire and every endpoint.
-    AllButKernel,
-    /// The endpoints that have an Ethernet address of their own.
-    Stations,
-}
-
 /// Where a frame goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -49,8 +42,18 @@ pub enum Verdict {
         /// The flow's symmetric hash.
         hash: u32,
     },
-    /// To several links.
-    Flood(Audience),
+    /// To each link of the [audience](super::Switch::audience).
+    Flood,
+    /// Back to its sender, for it is now the switch's answer.
+    Answer {
+        /// Whether it says that the port is closed.
+        refuses: bool,
+    },
+    /// The switch has kept a copy of this fragment.
+    Hold,
+    /// An endpoint's frame is to be judged again, after the keeper has said whether its user may
+    /// have the port, and the flow has been [permitted](super::Switch::permit).
+    Ask(Tuple),
     /// Nowhere.
     Drop(Reason),
 }
@@ -73,20 +76,28 @@ macro_rules! reasons {
 reasons! {
     /// It belongs to no flow and no claim.
     Unsolicited = "unsolicited",
+    /// Its numbers do not fit the TCP connection that has its tuple.
+    OutOfWindow = "out_of_window",
     /// A header is cut short or contradicts itself.
     Malformed = "malformed",
     /// A checksum is wrong.
     BadChecksum = "bad_checksum",
     /// No other host can have its source address.
     Martian = "martian",
-    /// It has a VLAN tag.
+    /// It has the tag of a VLAN that the host is not on, or several tags.
     Vlan = "vlan",
-    /// It carries neither IP nor ARP.
+    /// It carries none of IP, ARP and EAPOL.
     Ethertype = "ethertype",
-    /// It is a fragment.
-    Fragment = "fragment",
-    /// It has IPv4 options or IPv6 extension headers.
+    /// It is a fragment that overlaps or contradicts another, or holds what may not be fragmented.
+    BadFragment = "bad_fragment",
+    /// It is a fragment whose datagram was given up.
+    Incomplete = "incomplete",
+    /// It names routers that it is to pass.
+    SourceRoute = "source_route",
+    /// It has an IPv4 or IPv6 option that we do not know.
     IpOptions = "ip_options",
+    /// An endpoint sent too many of its kind.
+    RateLimit = "rate_limit",
     /// An endpoint sent it from an address or port that it does not hold.
     Spoofed = "spoofed",
     /// Its offload metadata does not describe it.
@@ -112,7 +123,7 @@ impl From<Unparsed> for Reason {
             Unparsed::Checksum => Self::BadChecksum,
             Unparsed::Vlan => Self::Vlan,
             Unparsed::Ethertype => Self::Ethertype,
-            Unparsed::Fragment => Self::Fragment,
+            Unparsed::SourceRoute => Self::SourceRoute,
             Unparsed::Options => Self::IpOptions,
         }
     }

@@ -62,7 +62,7 @@ pub(crate) fn median(mut values: Vec<f64>) -> f64 {
     (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
 
-fn keep_alive(client: &Host, server: SocketAddr, time: Duration) -> f64 {
+pub(crate) fn keep_alive(client: &Host, server: SocketAddr, time: Duration) -> f64 {
     let report = client.run(&format!(
         "wrk -t1 -c64 -d{}s http://{server}/",
         time.as_secs()

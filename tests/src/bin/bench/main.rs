@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod crowds;
+mod firewall;
 mod links;
 mod loads;
 
@@ -65,6 +66,12 @@ fn main() {
     }
     if crowds::HALF_OPEN.contains(only) {
         crowds::half_open(setup);
+    }
+    if firewall::FLOODED.contains(only) {
+        firewall::flooded(setup, *runs, time);
+    }
+    if firewall::FLOWS.contains(only) {
+        firewall::flows();
     }
     let name = "switch alone, in memory";
     if name.contains(only) {

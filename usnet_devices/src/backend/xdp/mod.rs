@@ -11,18 +11,21 @@ use serde::{Deserialize, Serialize};
 use super::programs;
 use crate::os::bpf::{self, Map, MapKind};
 use crate::os::link::Link;
-use crate::os::{Context, ethtool, socket};
+use crate::os::{self, Context, Mapping, ethtool, socket};
 use crate::packet::ETHERNET_HEADER_LEN;
-pub(super) use queues::open;
 
 /// One message hands all the sockets over, and holds at most 253 descriptors.
 const MAX_QUEUES: u32 = 250;
 /// What a chunk holds beside the IP packet: `XDP_PACKET_HEADROOM`, Ethernet's header and two tags.
 const OVERHEAD: usize = 256 + ETHERNET_HEADER_LEN + 8;
 
-/// How the sockets are to be bound.
+/// How the sockets for some of a NIC's queues are to be bound. Their descriptors are followed by
+/// that of their memory.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Settings {
+pub struct Settings {
+    interface: u32,
+    mtu: usize,
+    first_queue: u32,
     transmit_queues: u32,
     chunk_len: u32,
     zero_copy: bool,
@@ -30,65 +33,84 @@ pub(super) struct Settings {
     veth: bool,
 }
 
+impl Settings {
+    /// The length of each half of a socket's memory.
+    fn half(self) -> usize {
+        ring::ENTRIES as usize * self.chunk_len as usize
+    }
+}
+
 /// The XDP program on a NIC. Dropping it, or the death of the process, detaches it.
 pub(super) struct Redirect {
     _link: OwnedFd,
     map: Map,
-    sockets: Vec<OwnedFd>,
+    zero_copy: bool,
+    /// How many queues have a socket, and the last of those, which get no frames yet.
+    queues: u32,
+    waiting: Vec<OwnedFd>,
 }
 
 impl Redirect {
     /// Attaches the program, which passes every frame on until [`Self::engage`].
-    ///
-    /// The sockets are left for [`open`] to bind, as Linux 6.1 maps the rings of an unbound one only.
-    pub(super) fn attach(
-        nic: &Link,
-        zero_copy: bool,
-    ) -> io::Result<(Self, Settings, Vec<OwnedFd>)> {
-        let unsupported = |why: String| io::Error::new(io::ErrorKind::Unsupported, why);
-        let chunk_len = (nic.mtu + OVERHEAD).next_power_of_two().max(2048) as u32;
-        if chunk_len > 4096 {
-            return Err(unsupported(format!("its MTU is above {}", 4096 - OVERHEAD)));
-        }
-        let (receive_queues, transmit_queues) = ethtool::queues(&nic.name)?;
-        if receive_queues > MAX_QUEUES {
-            return Err(unsupported(format!("it has more than {MAX_QUEUES} queues")));
-        }
-        let sockets = (0..receive_queues).map(|_| socket::raw(libc::AF_XDP));
-        let sockets: Vec<_> = sockets
-            .collect::<Result<_, _>>()
-            .context("opening AF_XDP")?;
-        let copies = sockets
-            .iter()
-            .map(OwnedFd::try_clone)
-            .collect::<Result<_, _>>()?;
-        let map = Map::new(MapKind::XdpSockets, receive_queues).context("creating a BPF map")?;
+    pub(super) fn attach(nic: &Link, zero_copy: bool) -> io::Result<Self> {
+        let map = Map::new(MapKind::XdpSockets, MAX_QUEUES).context("creating a BPF map")?;
         let program = programs::xdp(&map).context("loading BPF")?;
         // Never generic XDP: it drops large segments, and would see what we give the kernel.
         let link =
             bpf::attach_xdp(program.as_fd(), nic.index).context("attaching XDP in its driver")?;
-        let veth = nic.kind.as_deref() == Some("veth");
-        let settings = Settings {
-            transmit_queues,
-            chunk_len,
+        Ok(Self {
+            _link: link,
+            map,
             zero_copy,
-            veth,
+            queues: 0,
+            waiting: Vec::new(),
+        })
+    }
+
+    /// Makes a socket for each queue that has none, and locks its memory, which takes privileges.
+    ///
+    /// The sockets are left for [`Settings::open`] to bind, as Linux 6.1 maps the rings of an unbound
+    /// one only.
+    pub(super) fn extend(&mut self, nic: &Link) -> io::Result<Option<(Settings, Vec<OwnedFd>)>> {
+        self.queues -= self.waiting.drain(..).len() as u32;
+        let (receive_queues, transmit_queues) = ethtool::queues(&nic.name)?;
+        if receive_queues > MAX_QUEUES {
+            let why = format!("it has more than {MAX_QUEUES} queues");
+            return Err(io::Error::new(io::ErrorKind::Unsupported, why));
+        }
+        let count = receive_queues.saturating_sub(self.queues) as usize;
+        if count == 0 {
+            return Ok(None);
+        }
+        let settings = Settings {
+            interface: nic.index,
+            mtu: nic.mtu,
+            first_queue: self.queues,
+            transmit_queues,
+            chunk_len: (nic.mtu + OVERHEAD).next_power_of_two().clamp(2048, 4096) as u32,
+            zero_copy: self.zero_copy,
+            veth: nic.kind.as_deref() == Some("veth"),
         };
-        Ok((
-            Self {
-                _link: link,
-                map,
-                sockets,
-            },
-            settings,
-            copies,
-        ))
+        let len = 2 * settings.half();
+        let file = os::sealed_memory(c"usnet-xdp", (count * len) as u64)?;
+        let mut descriptors = Vec::new();
+        for place in 0..count {
+            let socket = socket::raw(libc::AF_XDP).context("opening AF_XDP")?;
+            let memory = Mapping::shared(file.as_fd(), (place * len) as u64, len)?;
+            socket::register_umem(socket.as_fd(), &memory, settings.chunk_len)
+                .context("locking AF_XDP memory")?;
+            descriptors.push(socket.try_clone()?);
+            self.waiting.push(socket);
+            self.queues += 1;
+        }
+        descriptors.push(file);
+        Ok(Some((settings, descriptors)))
     }
 
     /// Sends each queue's frames to its socket, which must be bound by now.
     pub(super) fn engage(&mut self) -> io::Result<()> {
-        (0..)
-            .zip(self.sockets.drain(..))
+        (self.queues - self.waiting.len() as u32..)
+            .zip(self.waiting.drain(..))
             .try_for_each(|(queue, socket)| self.map.set(queue, socket.as_fd()))
     }
 }

@@ -7,66 +7,82 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv, send};
 
-use super::Settings;
-use super::ring::{ENTRIES, Kind, Ring};
+use super::ring::{Kind, Ring};
+use super::{OVERHEAD, Settings};
 use crate::os::{Context, Mapping, socket, while_busy};
 use crate::packet::{Content, Packet};
 use crate::queue::{Batch, Capabilities, Flushed, Full, Queues, Receive, Transmit};
-use crate::{Frame, Offload, Pool};
+use crate::{Frame, MAX_FRAME_LEN, Offload, Pool};
 
-/// Gives each socket its memory and rings, and binds it to its queue.
-pub(in crate::backend) fn open(
-    sockets: Vec<OwnedFd>,
-    interface: u32,
-    mtu: usize,
-    settings: Settings,
-) -> io::Result<Queues> {
-    let mut queues = Queues::default();
-    for (queue, socket) in (0..).zip(sockets) {
-        let (chunk_len, fd) = (settings.chunk_len as usize, socket.as_fd());
-        let half = ENTRIES as usize * chunk_len;
-        let mut memory = Mapping::anonymous(2 * half)?;
-        socket::register_umem(fd, &memory, settings.chunk_len).context("locking AF_XDP memory")?;
-        let sender = Sender {
-            socket: socket.try_clone()?,
-            memory: memory.split_off(half),
-            transmit: Ring::new(fd, Kind::Transmit)?,
-            completion: Ring::new(fd, Kind::Completion)?,
-            free: (0..half).step_by(chunk_len).collect(),
-            base: half,
-            chunk_len,
-            mtu,
-            lost: 0,
-        };
-        let (receive, mut fill) = (Ring::new(fd, Kind::Receive)?, Ring::new(fd, Kind::Fill)?);
-        sender
-            .free
-            .iter()
-            .for_each(|&chunk| fill.push((chunk as u64).to_ne_bytes()));
-        fill.publish();
+/// `XDP_USE_SG`, from Linux 6.6: a frame may fill several chunks.
+const SEVERAL_CHUNKS: u16 = 1 << 4;
+/// `XDP_PKT_CONTD`: the frame goes on in the next descriptor.
+const CONTINUED: u32 = 1;
 
-        let (mode, name) = match settings.zero_copy {
+impl Settings {
+    /// Gives each socket its rings, and binds it to its queue. Also returns the greatest MTU that
+    /// the queues can carry, if there is one.
+    pub fn open(self, mut sockets: Vec<OwnedFd>) -> io::Result<(Queues, Option<usize>)> {
+        let file = sockets.pop().ok_or(io::ErrorKind::InvalidInput)?;
+        let (chunk_len, half) = (self.chunk_len as usize, self.half());
+        let (mut queues, mut limit) = (Queues::default(), None);
+        for (place, socket) in sockets.into_iter().enumerate() {
+            let (queue, fd) = (self.first_queue + place as u32, socket.as_fd());
+            let map =
+                |part| Mapping::shared(file.as_fd(), ((2 * place + part) * half) as u64, half);
+            let mut sender = Sender {
+                socket: socket.try_clone()?,
+                memory: map(1)?,
+                transmit: Ring::new(fd, Kind::Transmit)?,
+                completion: Ring::new(fd, Kind::Completion)?,
+                free: (0..half).step_by(chunk_len).collect(),
+                settings: self,
+                longest: MAX_FRAME_LEN,
+                lost: 0,
+            };
+            let (receive, mut fill) = (Ring::new(fd, Kind::Receive)?, Ring::new(fd, Kind::Fill)?);
+            sender
+                .free
+                .iter()
+                .for_each(|&chunk| fill.push((chunk as u64).to_ne_bytes()));
+            fill.publish();
+            if self.bind(fd, queue, SEVERAL_CHUNKS).is_err() {
+                self.bind(fd, queue, 0)?;
+                (sender.longest, limit) = (chunk_len, Some(chunk_len - OVERHEAD));
+            }
+            if queue < self.transmit_queues {
+                queues.transmit.push(Box::new(sender));
+            }
+            queues.receive.push(Box::new(Receiver {
+                socket,
+                memory: map(0)?,
+                receive,
+                fill,
+                settings: self,
+                begun: None,
+                lost: 0,
+            }));
+        }
+        match limit.filter(|&limit| self.mtu > limit) {
+            None => Ok((queues, limit)),
+            Some(limit) => Err(io::Error::new(
+                io::ErrorKind::Unsupported,
+                format!("an MTU above {limit} needs Linux 6.6 and a driver that takes it"),
+            )),
+        }
+    }
+
+    fn bind(self, socket: BorrowedFd<'_>, queue: u32, flags: u16) -> io::Result<()> {
+        let (mode, name) = match self.zero_copy {
             true => (libc::XDP_ZEROCOPY, "zero-copy"),
             false => (libc::XDP_COPY, "copy"),
         };
+        let flags = flags | mode | libc::XDP_USE_NEED_WAKEUP;
         // A queue stays busy for some milliseconds after its last socket was closed.
-        while_busy(|| socket::bind_xdp(fd, interface, queue, mode | libc::XDP_USE_NEED_WAKEUP))
-            .context(format_args!(
-                "binding AF_XDP to queue {queue} in {name} mode"
-            ))?;
-        if queue < settings.transmit_queues {
-            queues.transmit.push(Box::new(sender));
-        }
-        queues.receive.push(Box::new(Receiver {
-            socket,
-            memory,
-            receive,
-            fill,
-            settings,
-            lost: 0,
-        }));
+        while_busy(|| socket::bind_xdp(socket, self.interface, queue, flags)).context(format_args!(
+            "binding AF_XDP to queue {queue} in {name} mode"
+        ))
     }
-    Ok(queues)
 }
 
 struct Receiver {
@@ -75,6 +91,8 @@ struct Receiver {
     receive: Ring<16>,
     fill: Ring<8>,
     settings: Settings,
+    /// A frame whose last chunk is still to come, and how much of it is there.
+    begun: Option<(Frame, usize)>,
     /// The kernel's count of lost frames when we last looked.
     lost: u64,
 }
@@ -86,11 +104,23 @@ impl Receive for Receiver {
                 break;
             }
             // `struct xdp_desc`.
-            let [address @ .., a, b, c, d, _, _, _, _] = self.receive.pop();
-            let mut frame = pool.take(u32::from_ne_bytes([a, b, c, d]) as usize);
+            let [address @ .., a, b, c, d, e, f, g, h] = self.receive.pop();
+            let len = u32::from_ne_bytes([a, b, c, d]) as usize;
+            let continued = u32::from_ne_bytes([e, f, g, h]) & CONTINUED != 0;
+            let (mut frame, start) = self
+                .begun
+                .take()
+                .unwrap_or_else(|| (pool.take(if continued { MAX_FRAME_LEN } else { len }), 0));
+            // One that is too long for any link is cut short, and the parser refuses it.
+            let end = frame.len().min(start + len);
             self.memory
-                .read(u64::from_ne_bytes(address) as usize, &mut frame);
+                .read(u64::from_ne_bytes(address) as usize, &mut frame[start..end]);
             self.fill.push(address);
+            if continued {
+                self.begun = Some((frame, end));
+                continue;
+            }
+            frame.truncate(end);
             if self.settings.veth {
                 frame.offload = guess_offload(&frame).unwrap_or_default();
             }
@@ -144,10 +174,9 @@ struct Sender {
     completion: Ring<8>,
     /// The offsets in `memory` of the chunks that we hold.
     free: Vec<usize>,
-    /// Where `memory` starts in the kernel's view.
-    base: usize,
-    chunk_len: usize,
-    mtu: usize,
+    settings: Settings,
+    /// The longest frame that the socket takes.
+    longest: usize,
     lost: u64,
 }
 
@@ -166,7 +195,7 @@ impl Sender {
         }
         for _ in 0..self.completion.outstanding() {
             self.free
-                .push(u64::from_ne_bytes(self.completion.pop()) as usize - self.base);
+                .push(u64::from_ne_bytes(self.completion.pop()) as usize - self.settings.half());
         }
         self.completion.publish();
         self.transmit.outstanding() > 0 && self.transmit.needs_wakeup()
@@ -175,24 +204,30 @@ impl Sender {
 
 impl Transmit for Sender {
     fn capabilities(&self) -> Capabilities {
-        Capabilities::plain(self.mtu)
+        Capabilities::plain(self.settings.mtu)
     }
 
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full> {
-        if self.free.is_empty() {
+        let chunks = frame.chunks(self.settings.chunk_len as usize);
+        if self.free.len() < chunks.len() {
             self.kick();
         }
-        if frame.len() > self.chunk_len {
+        if frame.len() > self.longest {
             self.lost += 1;
         } else {
-            let Some(chunk) = self.free.pop() else {
+            let Some(kept) = self.free.len().checked_sub(chunks.len()) else {
                 return Err(Full(frame));
             };
-            self.memory.write(chunk, &frame);
-            let mut descriptor = [0; 16];
-            descriptor[..8].copy_from_slice(&((self.base + chunk) as u64).to_ne_bytes());
-            descriptor[8..12].copy_from_slice(&(frame.len() as u32).to_ne_bytes());
-            self.transmit.push(descriptor);
+            let left = (0..chunks.len()).rev();
+            for ((bytes, chunk), left) in chunks.zip(self.free.drain(kept..)).zip(left) {
+                self.memory.write(chunk, bytes);
+                let address = (self.settings.half() + chunk) as u64;
+                let mut descriptor = [0; 16];
+                descriptor[..8].copy_from_slice(&address.to_ne_bytes());
+                descriptor[8..12].copy_from_slice(&(bytes.len() as u32).to_ne_bytes());
+                descriptor[12..].copy_from_slice(&(CONTINUED * u32::from(left > 0)).to_ne_bytes());
+                self.transmit.push(descriptor);
+            }
         }
         pool.recycle(frame);
         Ok(())

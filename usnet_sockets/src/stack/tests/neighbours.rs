@@ -19,7 +19,7 @@ fn traffic(host: &mut Host) -> (Vec<IpAddr>, Vec<Mac>) {
                 NeighbourKind::Solicitation(target) => asked.push(target),
                 kind => panic!("{kind:?}"),
             },
-            Content::Ip(_) => macs.push(packet.destination_mac),
+            _ => macs.push(packet.destination_mac),
         }
     }
     (asked, macs)

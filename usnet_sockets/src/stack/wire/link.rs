@@ -84,7 +84,7 @@ impl Link {
     }
 
     /// Tells the neighbours, and the switch, where our own addresses are now.
-    fn announce(&mut self, pool: &mut Pool) {
+    pub(super) fn announce(&mut self, pool: &mut Pool) {
         for (address, _) in self
             .own
             .as_ref()
@@ -178,8 +178,10 @@ impl Link {
             return pool.recycle(frame);
         };
         self.unflushed = true;
+        let mut capabilities = queue.capabilities();
+        capabilities.mtu = self.interface.mtu;
         // A frame that fits no link is lost, as it would be on the way.
-        let _ = offload::fit(frame, queue.capabilities(), pool, |frame, pool| {
+        let _ = offload::fit(frame, capabilities, pool, |frame, pool| {
             let refused = if self.backlog.is_empty() {
                 queue.enqueue(frame, pool)
             } else {

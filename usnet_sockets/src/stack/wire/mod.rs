@@ -5,6 +5,7 @@ mod link;
 mod neighbours;
 mod routes;
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::num::NonZeroU16;
@@ -25,7 +26,7 @@ use link::Link;
 pub(crate) use link::{Addressing, Subnets};
 use routes::Routes;
 
-/// A connection's tuple, and the interface that its packets use.
+/// A connection's tuple, and the interface that it began on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Path {
     pub(crate) interface: u32,
@@ -44,6 +45,8 @@ pub(crate) struct OwnWay {
 #[derive(Default)]
 pub(super) struct Wire {
     links: Vec<Link>,
+    /// The connections that were in line for a link that is gone.
+    stranded: Vec<Tuple>,
     /// The kernel's, as are the next two.
     addresses: Vec<IpAddr>,
     routes: Routes,
@@ -58,15 +61,32 @@ fn find(links: &mut [Link], interface: u32) -> Option<&mut Link> {
         .find(|link| link.interface.index == interface)
 }
 
-/// The next hop and its link. `kernels` are the routes of a link that has none of its own.
+/// The next hop and its link. `kernels` are the routes of the links that have none of their own.
+///
+/// Of those, the longest prefix wins, as in the kernel. Between equals a connection keeps to its own
+/// link: policy rules, which we do not read, may have sent it there.
 fn route<'a>(
     links: &'a mut [Link],
     kernels: &Routes,
     path: &Path,
 ) -> Option<(IpAddr, &'a mut Link)> {
-    let link = find(links, path.interface)?;
-    let routes = link.own.as_ref().map_or(kernels, |(_, routes)| routes);
-    Some((routes.next_hop(path.interface, path.tuple.remote)?, link))
+    let peer = path.tuple.remote;
+    let is_bound = matches!(peer, IpAddr::V6(peer) if peer.is_unicast_link_local())
+        || find(links, path.interface).is_some_and(|link| link.own.is_some());
+    let candidates = links.iter_mut().filter_map(|link| {
+        let is_first = link.interface.index == path.interface;
+        let routes = match &link.own {
+            _ if is_bound && !is_first => return None,
+            Some((_, routes)) if is_first => routes,
+            Some(_) => return None,
+            None => kernels,
+        };
+        let route = routes.best(link.interface.index, peer)?;
+        let rank = (route.prefix_len, is_first, Reverse(route.metric));
+        Some((rank, route.gateway.unwrap_or(peer), link))
+    });
+    let (_, hop, link) = candidates.max_by_key(|&(rank, ..)| rank)?;
+    Some((hop, link))
 }
 
 impl Wire {
@@ -105,6 +125,25 @@ impl Wire {
     pub(super) fn disconnect(&mut self, interface: u32) {
         if let Some(link) = find(&mut self.links, interface) {
             link.set_queue(None, &mut self.pool);
+        }
+    }
+
+    pub(super) fn alter(&mut self, interface: Interface) {
+        if let Some(link) = find(&mut self.links, interface.index) {
+            link.interface = interface;
+        }
+    }
+
+    pub(super) fn remove(&mut self, interface: u32) {
+        let gone = self
+            .links
+            .extract_if(.., |link| link.interface.index == interface);
+        self.stranded.extend(gone.flat_map(|link| link.blocked));
+    }
+
+    pub(super) fn announce(&mut self) {
+        for link in &mut self.links {
+            link.announce(&mut self.pool);
         }
     }
 
@@ -204,13 +243,17 @@ impl Wire {
 
     /// Puts a connection in line for a link that had no room.
     pub(super) fn block(&mut self, path: &Path) {
-        if let Some(link) = find(&mut self.links, path.interface) {
-            link.blocked.push_back(path.tuple);
+        match find(&mut self.links, path.interface) {
+            Some(link) => link.blocked.push_back(path.tuple),
+            None => self.stranded.push(path.tuple),
         }
     }
 
     /// The first in line for a link that has room now.
     pub(super) fn unblock(&mut self) -> Option<Tuple> {
+        if let Some(stranded) = self.stranded.pop() {
+            return Some(stranded);
+        }
         let mut waiting = self
             .links
             .iter_mut()
@@ -234,7 +277,7 @@ impl Wire {
         payload: [&[u8]; 2],
         mss: usize,
     ) {
-        let Path { interface, tuple } = *path;
+        let tuple = path.tuple;
         let Some((hop, link)) = route(&mut self.links, &self.routes, path) else {
             return;
         };
@@ -257,10 +300,14 @@ impl Wire {
             (frame.len() - start) as u16,
         );
         frame[start + usize::from(place.field)..][..2].copy_from_slice(&partial.to_be_bytes());
+        // The MTU may have fallen since the connection began.
+        let room =
+            (link.interface.mtu + ETHERNET_HEADER_LEN).saturating_sub(start + header.header_len());
+        let mss = mss.min(room);
         let large = NonZeroU16::new(mss as u16).filter(|_| len > mss);
         frame.offload = large.map_or(Offload::Partial(place), |mss| Offload::Segments(place, mss));
 
-        let (mac, ask) = match self.fixed.get(&(interface, hop)) {
+        let (mac, ask) = match self.fixed.get(&(link.interface.index, hop)) {
             Some(&fixed) => (Some(fixed), false),
             None => link
                 .neighbours
@@ -302,6 +349,7 @@ impl Wire {
         self.links
             .iter_mut()
             .filter_map(|link| link.flush(now, doorbells, &mut self.pool))
+            .chain((!self.stranded.is_empty()).then_some(now))
             .min()
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use usnet_devices::os::network::Route;
+use usnet_devices::packet::Prefix;
 
 use super::Subnets;
 
@@ -16,16 +17,7 @@ pub(super) struct Routes {
 }
 
 pub(super) fn network(address: IpAddr, prefix_len: u8) -> IpAddr {
-    match address {
-        IpAddr::V4(address) => {
-            let host = u32::MAX.checked_shr(prefix_len.into()).unwrap_or(0);
-            IpAddr::V4((address.to_bits() & !host).into())
-        }
-        IpAddr::V6(address) => {
-            let host = u128::MAX.checked_shr(prefix_len.into()).unwrap_or(0);
-            IpAddr::V6((address.to_bits() & !host).into())
-        }
-    }
+    Prefix::new(address, prefix_len).first()
 }
 
 impl Routes {
@@ -64,12 +56,15 @@ impl Routes {
         Self::new(&on_link.chain(beyond).collect::<Vec<_>>())
     }
 
-    pub(super) fn next_hop(&self, interface: u32, destination: IpAddr) -> Option<IpAddr> {
+    pub(super) fn best(&self, interface: u32, destination: IpAddr) -> Option<&Route> {
         let mut longest_first = self.lengths[usize::from(destination.is_ipv6())]
             .iter()
             .rev();
-        let route = longest_first
-            .find_map(|&len| self.table.get(&(interface, network(destination, len), len)))?;
+        longest_first.find_map(|&len| self.table.get(&(interface, network(destination, len), len)))
+    }
+
+    pub(super) fn next_hop(&self, interface: u32, destination: IpAddr) -> Option<IpAddr> {
+        let route = self.best(interface, destination)?;
         Some(route.gateway.unwrap_or(destination))
     }
 }

@@ -13,11 +13,12 @@ pub(crate) fn status(status: &Status) -> String {
         uptime,
         keeper,
         forwarder,
+        flows,
         ..
     } = status;
     let user = user_name(status.user);
     let daemon = format!(
-        "usnetd {release}, up {uptime} s; keeper {keeper}, forwarder {forwarder} as {user}"
+        "usnetd {release}, up {uptime} s; keeper {keeper}, forwarder {forwarder} as {user}; flows {flows}"
     );
     let counts = [
         ("PROTOTYPE", "DATAGRAMS", &status.prototype),
@@ -47,11 +48,11 @@ fn interface(status: &InterfaceStatus) -> String {
         queues,
         endpoints,
         claims,
-        flows,
+        answered,
         ..
     } = status;
     let summary = format!(
-        "{}: backend {backend}, queues {queues}, MTU {}, endpoints {endpoints}, claims {claims}, flows {flows}",
+        "{}: backend {backend}, queues {queues}, MTU {}, endpoints {endpoints}, claims {claims}, answered {answered}",
         interface.name, interface.mtu
     );
     let frames = status.frames.iter().rev();
@@ -79,7 +80,7 @@ pub(crate) fn ports(ports: &[Listed]) -> String {
             interface.clone(),
             port.claim.protocol.to_string(),
             Remote {
-                address: port.claim.address,
+                address: port.claim.address.into(),
                 port: port.claim.port,
             }
             .to_string(),

@@ -1,8 +1,11 @@
 //! What the parser accepts and refuses.
 
+mod reassembly;
+
 use proptest::prelude::*;
 
 use super::*;
+use crate::testing::reshape::{with_extension, with_options};
 use crate::testing::{PEER_MAC, Sample, parse_ip};
 use crate::{Frame, Pool};
 
@@ -41,11 +44,83 @@ fn both_directions_of_a_flow_give_one_tuple_and_one_hash() {
 fn each_unsupported_frame_names_its_cause() {
     assert_eq!(with(tcp_v4(), 12, &[0x81, 0]), Err(Unparsed::Vlan));
     assert_eq!(with(tcp_v4(), 12, &[0x88, 0xcc]), Err(Unparsed::Ethertype));
-    assert_eq!(with(tcp_v4(), 14, &[0x46]), Err(Unparsed::Options));
     assert_eq!(with(tcp_v4(), 22, &[1]), Err(Unparsed::Checksum));
     assert_eq!(with(tcp_v4(), 46, &[0xf0]), Err(Unparsed::Malformed));
-    assert_eq!(with(tcp_v6(), 20, &[44]), Err(Unparsed::Fragment));
-    assert_eq!(with(tcp_v6(), 20, &[43]), Err(Unparsed::Options));
+    assert_eq!(with(tcp_v6(), 20, &[43]), Err(Unparsed::SourceRoute));
+}
+
+#[test]
+fn only_options_that_are_understood_and_whole_pass() {
+    use Unparsed::{Malformed, Options, SourceRoute};
+    let port = |frame: Frame| Packet::parse(&frame).map(|_| parse_ip(&frame).destination_port);
+    for (options, expected) in [
+        (&[1, 1, 148, 4, 0, 0][..], Ok(80)),
+        (
+            &[7, 7, 8, 0, 0, 0, 0, 68, 12, 5, 1, 0, 0, 0, 0, 0, 0, 0, 0],
+            Ok(80),
+        ),
+        (&[131, 7, 4, 203, 0, 113, 1], Err(SourceRoute)),
+        (&[137, 7, 8, 203, 0, 113, 1], Err(SourceRoute)),
+        (&[134, 4, 0, 0], Err(Options)),
+        (&[7, 8, 4, 0], Err(Malformed)),
+        (&[7, 7, 6, 0, 0, 0, 0], Err(Malformed)),
+        (&[7, 1, 0, 0], Err(Malformed)),
+        (&[148, 4, 0, 0, 148, 4, 0, 0], Err(Malformed)),
+    ] {
+        assert_eq!(
+            port(with_options(&tcp_v4(), options)),
+            expected,
+            "{options:?}"
+        );
+    }
+    const PADDING: &[u8] = &[1, 4, 0, 0, 0, 0];
+    for (chain, expected) in [
+        (
+            &[(0, &[5, 2, 0, 0, 0, 0][..]), (60, PADDING), (60, PADDING)][..],
+            Ok(80),
+        ),
+        (&[(60, PADDING), (0, PADDING)], Err(Malformed)),
+        (&[(60, PADDING); 3], Err(Malformed)),
+        (
+            &[(60, PADDING), (43, &[4, 0, 0, 0, 0, 0])],
+            Err(SourceRoute),
+        ),
+        (&[(60, &[1, 4, 0, 0, 0, 9])], Err(Malformed)),
+        (&[(60, &[1, 5, 0, 0, 0, 0])], Err(Malformed)),
+        (&[(60, &[0; 14])], Err(Malformed)),
+        (&[(0, &[194, 4, 0, 1, 0, 0])], Err(Options)),
+    ] {
+        let wrap = |frame: Frame, &(kind, body): &(u8, &[u8])| with_extension(&frame, kind, body);
+        assert_eq!(
+            port(chain.iter().rev().fold(tcp_v6(), wrap)),
+            expected,
+            "{chain:?}"
+        );
+    }
+}
+
+#[test]
+fn a_prefix_is_read_only_if_it_is_exact() {
+    let read = |text: &str| {
+        text.parse::<Prefix>()
+            .map(|prefix| (prefix.to_string(), prefix.last().to_string()))
+    };
+    assert_eq!(
+        read("198.51.100.0 / 24"),
+        Ok(("198.51.100.0/24".into(), "198.51.100.255".into()))
+    );
+    assert_eq!(
+        read("2001:DB8::1/128"),
+        Ok(("2001:db8::1".into(), "2001:db8::1".into()))
+    );
+    for (text, word) in [
+        ("198.51.100.7/24", "198.51.100.0/24"),
+        ("::/129", "128"),
+        ("web", "not an address"),
+    ] {
+        assert!(read(text).unwrap_err().contains(word), "{text}");
+    }
+    assert!(!Prefix::new([0; 4].into(), 0).contains([0; 16].into()));
 }
 
 #[test]

@@ -1,0 +1,65 @@
+//! An endpoint that has no stack and shows no kernel socket, to be run as any user.
+//!
+//! - `claim PROTOCOL ADDRESS` claims a port on `wire`, and exits.
+//! - `flood FROM TO SECONDS` claims a UDP port and sends from it as fast as its ring takes frames.
+//!   They are addressed to an Ethernet address that nobody has.
+//! - `static PATH FROM TO` sends one datagram to all on a static socket, and stays.
+
+#![forbid(unsafe_code)]
+
+use std::error::Error;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use usnet_devices::Pool;
+use usnet_devices::control::{Claim, Client, Protocol, socket_path};
+use usnet_devices::os::Seqpacket;
+use usnet_devices::queue::Full;
+use usnet_devices::testing::Sample;
+use usnet_tests::rig::PATIENCE;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let mut daemon = Client::connect(&socket_path())?;
+    let mac = daemon.interfaces()?[0].mac;
+    let mut attach = |protocol, address: &str| -> Result<_, Box<dyn Error>> {
+        let (address, channel): (SocketAddr, _) = (address.parse()?, daemon.attach("wire", &[])?);
+        daemon.claim(Claim::port(protocol, address.ip(), address.port()), None)?;
+        Ok(channel.queues)
+    };
+    let datagram = |from, to, receiver| {
+        let mut sample = Sample::udp(from, to).payload(&[0; 22]);
+        sample.macs = (mac, receiver);
+        sample.frame()
+    };
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["claim", protocol, address] => drop(attach(protocol.parse()?, address)?),
+        ["flood", from, to, seconds] => {
+            let (mut queues, frame) = (attach(Protocol::UDP, from)?, datagram(from, to, [2; 6]));
+            let (queue, pool) = (&mut queues.transmit[0], &mut Pool::default());
+            let end = Instant::now() + Duration::from_secs(seconds.parse()?);
+            println!("flooding");
+            while Instant::now() < end {
+                let refused = std::iter::repeat_with(|| {
+                    queue.enqueue(pool.copy(&frame, frame.offload), pool)
+                })
+                .take(1 << 16)
+                .find_map(Result::err);
+                queue.flush(pool);
+                // The ring holds far more than the switch takes meanwhile, so it never runs dry.
+                if let Some(Full(frame)) = refused {
+                    pool.recycle(frame);
+                    std::thread::sleep(Duration::from_millis(2));
+                }
+            }
+        }
+        ["static", path, from, to] => {
+            let socket = Seqpacket::connect(Path::new(path), PATIENCE)?;
+            nix::unistd::write(&socket, &datagram(from, to, [0xff; 6]))?;
+            std::thread::sleep(PATIENCE);
+        }
+        _ => return Err("unknown command".into()),
+    }
+    Ok(())
+}

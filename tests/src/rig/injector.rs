@@ -1,0 +1,48 @@
+//! Frames of any kind onto a test host's cable.
+
+use usnet_devices::backend::{Backend, Links};
+use usnet_devices::packet::Mac;
+use usnet_devices::queue::Batch;
+use usnet_devices::testing::HOST_MAC;
+use usnet_devices::{Offload, Pool};
+
+use super::{Held, Host, wait_until};
+
+/// A host's interface, which its kernel can neither hear nor use meanwhile.
+pub struct Injector {
+    links: Links,
+    pool: Pool,
+    _held: Held,
+}
+
+impl Injector {
+    /// Takes the interface over.
+    pub fn on(host: &Host, name: &str) -> Self {
+        let (links, _held) = host.take_over(name, Backend::Packet);
+        let pool = Pool::default();
+        Self { links, pool, _held }
+    }
+
+    /// Sends a sample frame. One for the host under test goes to `mac`.
+    pub fn send(&mut self, mac: Mac, frame: &[u8]) {
+        let mut frame = self.pool.copy(frame, Offload::Unverified);
+        if frame.starts_with(&HOST_MAC) {
+            frame[..6].copy_from_slice(&mac);
+        }
+        let wire = &mut self.links.nic.transmit[0];
+        wire.enqueue(frame, &mut self.pool).unwrap();
+        assert_eq!(wire.flush(&mut self.pool).lost, 0);
+    }
+
+    /// Waits until such a frame arrives.
+    #[track_caller]
+    pub fn wait_for(&mut self, wanted: impl Fn(&[u8]) -> bool) {
+        wait_until("the frame", || {
+            let mut batch = Batch::default();
+            self.links.nic.receive[0]
+                .dequeue(&mut batch, &mut self.pool)
+                .unwrap();
+            batch.iter().any(|frame| wanted(frame))
+        });
+    }
+}

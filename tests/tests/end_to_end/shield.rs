@@ -1,0 +1,255 @@
+//! Unsolicited frames of every kind, and the kernel's prerouting hook.
+
+use std::net::{IpAddr, UdpSocket};
+
+use usnet_devices::Frame;
+use usnet_devices::packet::{Mac, TcpFlags};
+use usnet_devices::testing::reshape::{
+    fragment, fragments, frame_of, tagged, with_extension, with_options,
+};
+use usnet_devices::testing::{Kind, Sample, upkeep};
+use usnet_tests::rig::{
+    CLIENT, Injector, PATIENCE, SERVER, Setup, Testbed, number_after, wait_until,
+};
+
+use crate::{at, open_echo, ping};
+
+/// The one port that is open, and only to the client.
+const OPEN: u16 = 9;
+/// The kernel has sent a datagram from this port, to the same.
+const ASKED: u16 = 4000;
+
+/// `connected` is the port of the kernel's connection to the client's port 80.
+fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
+    let (server, client, ipv4) = (SERVER[version], CLIENT[version], version == 0);
+    let pick = |v4: &str, v6: &str| -> IpAddr { if ipv4 { v4 } else { v6 }.parse().unwrap() };
+    let (stranger, all) = (
+        pick("203.0.113.9", "2001:db8:1::9"),
+        pick("224.0.0.1", "ff02::1"),
+    );
+    let packet = |from, to, kind| {
+        Sample::new(
+            &at(client, from).to_string(),
+            &at(server, to).to_string(),
+            kind,
+        )
+    };
+    let from = |source, mut sample: Sample| {
+        sample.from.set_ip(source);
+        sample
+    };
+    let (to_open, answer) = (
+        packet(1, OPEN, Kind::Udp),
+        packet(ASKED, ASKED, Kind::Udp).payload(&[0; 64]),
+    );
+
+    // Whole packets that answer nothing.
+    let mut samples: Vec<_> = (0..64)
+        .map(|flags| packet(1, 22, Kind::Tcp(flags)))
+        .collect();
+    samples.extend([true, false].map(|request| {
+        packet(
+            0,
+            0,
+            Kind::Echo {
+                request,
+                identifier: 1,
+            },
+        )
+    }));
+    samples.extend([
+        packet(1, 53, Kind::Udp),
+        packet(ASKED + 1, ASKED, Kind::Udp),
+    ]);
+    samples.extend((0..=255).map(|protocol| packet(0, 0, Kind::Raw(protocol)).payload(&[0; 32])));
+    let icmp = |kind| packet(0, 0, Kind::Icmp([kind, 0, 0, 0, 0, 0, 0, 0])).payload(&[0; 48]);
+    samples.extend((0..=255).map(icmp));
+    samples.push(icmp(137).hops(255));
+    // An error about no flow; a live connection's tuple with the wrong flags.
+    let never_sent = Sample::udp(&at(server, 1).to_string(), &at(client, 1).to_string());
+    samples.push(Sample::too_big(client, &never_sent.frame(), 1280));
+    samples.extend(
+        [0, TcpFlags::SYN, TcpFlags::SYN | TcpFlags::FIN]
+            .map(|flags| packet(80, connected, Kind::Tcp(flags))),
+    );
+    // The open port from outside its prefix, and from impossible sources.
+    samples.extend(
+        [stranger, server, all, pick("127.0.0.1", "::1")]
+            .map(|source| from(source, to_open.clone())),
+    );
+    // Groups.
+    for group in [
+        all,
+        pick("255.255.255.255", "ff02::2"),
+        pick("198.51.100.255", "ff02::fb"),
+    ] {
+        for mut sample in [
+            packet(1, 53, Kind::Udp),
+            icmp(if ipv4 { 8 } else { 128 }),
+            answer.clone(),
+        ] {
+            sample.to.set_ip(group);
+            samples.extend([sample.clone(), sample.broadcast()]);
+        }
+    }
+    samples.push(answer.clone().broadcast());
+    samples.extend([upkeep::dhcp(false, 1), upkeep::dhcp_v6(false, 1)]);
+    samples.extend([
+        upkeep::router_advertisement(&[]).hops(64),
+        upkeep::router_advertisement(&[1, 0, 0, 0, 0, 0, 0, 0]),
+    ]);
+    let mut frames: Vec<_> = samples.iter().map(Sample::frame).collect();
+    frames.extend(upkeep::membership_queries(64));
+
+    // What would pass, but for a flaw.
+    for good in [to_open.frame(), answer.frame()] {
+        let mut damaged = frame_of(&good);
+        *damaged.last_mut().unwrap() ^= 1;
+        frames.extend([damaged, frame_of(&good[..good.len() - 1])]);
+        frames.extend([0x8100, 0x88a8].map(|protocol| tagged(&good, protocol, 7)));
+        frames.push(tagged(&tagged(&good, 0x8100, 0), 0x8100, 0));
+        if ipv4 {
+            let route = |kind| [kind, 7, 8, 203, 0, 113, 9];
+            let options = [&route(131)[..], &route(137), &[7, 9, 4, 0], &[134, 4, 0, 0]];
+            frames.extend(options.map(|options| with_options(&good, options)));
+        } else {
+            let padded = with_extension(&good, 0, &[1, 4, 0, 0, 0, 0]);
+            frames.extend([0, 2, 4].map(|kind| with_extension(&good, 43, &[kind, 0, 0, 0, 0, 0])));
+            frames.push(with_extension(&good, 60, &[30, 4, 0, 0, 0, 0]));
+            frames.push(with_extension(&padded, 60, &[1, 4, 0, 0, 0, 0]));
+        }
+    }
+    // A priority tag, and fragments, around what is unsolicited.
+    for closed in [
+        packet(1, 22, Kind::Tcp(TcpFlags::SYN)),
+        packet(1, 53, Kind::Udp),
+    ] {
+        let mut to_all = closed.clone().broadcast().payload(&[0; 64]);
+        to_all.to.set_ip(all);
+        let closed = closed.payload(&[0; 64]).frame();
+        frames.push(tagged(&closed, 0x8100, 0));
+        frames.extend(fragments(&closed, 1, 8).into_iter().rev());
+        frames.extend(fragments(&to_all.frame(), 2, 32));
+    }
+    // Fragments of an answer that overlap, and that never end; an advertisement in fragments.
+    frames.extend([0..32, 24..48, 32..99].map(|bytes| fragment(&answer.frame(), 3, bytes)));
+    frames.push(fragment(&answer.frame(), 4, 0..32));
+    frames.extend(fragments(&upkeep::router_advertisement(&[]).frame(), 5, 8));
+    frames
+}
+
+fn prerouted(bed: &Testbed) -> usize {
+    number_after(
+        "packets",
+        &bed.server.run("nft list counter inet watch seen"),
+    )
+}
+
+/// Sends the frames, and then one to the open port. Returns how many others the hook saw.
+fn bombard(
+    bed: &Testbed,
+    injector: &mut Injector,
+    mac: Mac,
+    frames: &[Frame],
+    marks: &UdpSocket,
+) -> usize {
+    bed.server.run("nft reset counter inet watch seen");
+    let mark = Sample::udp(
+        &at(CLIENT[0], 1).to_string(),
+        &at(SERVER[0], OPEN).to_string(),
+    );
+    let (mark, mut count) = (mark.payload(b"mark").frame(), 0);
+    // A few at a time, so that no queue on the way overflows.
+    for some in frames.chunks(50) {
+        some.iter()
+            .chain([&mark])
+            .for_each(|frame| injector.send(mac, frame));
+        while marks.recv(&mut [0; 99]).unwrap() != 4 {}
+        count += 1;
+    }
+    prerouted(bed) - count
+}
+
+pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
+    let bed = Testbed::new(setup);
+    let _servers = [(&bed.server, "[::]:22"), (&bed.client, "[::]:80")]
+        .map(|(host, port)| bed.kernel_service(host, port));
+    let [marks, asker, _resolver] = [OPEN, ASKED, 53].map(|port| {
+        bed.server
+            .inside(|| UdpSocket::bind(format!("[::]:{port}")))
+            .unwrap()
+    });
+    marks.set_read_timeout(Some(PATIENCE)).unwrap();
+    let open = CLIENT
+        .map(|client| format!("udp:{OPEN}@{client}"))
+        .join(",");
+    let mut daemon = bed.daemon_with(&format!("--allow-kernel {open}"));
+    let mac = bed.status().interface.mac;
+    let streams = CLIENT.map(|client| open_echo(&bed.server, at(client, 80)));
+    streams.iter().for_each(ping);
+    let ports = streams
+        .each_ref()
+        .map(|stream| stream.local_addr().unwrap().port());
+    let mut frames: Vec<_> = (0..2)
+        .flat_map(|version| unsolicited(version, ports[version]))
+        .collect();
+
+    // From here on the client's kernel is mute. Neighbour discovery is not what is being tested.
+    let mut injector = Injector::on(&bed.client, "wire");
+    let chain = "add chain inet watch early { type filter hook prerouting priority -500; }";
+    bed.server.run(&format!("nft add table inet watch; add counter inet watch seen; {chain}; add rule inet watch early counter name seen"));
+    for client in CLIENT {
+        asker.send_to(b"?", at(client, ASKED)).unwrap();
+    }
+    wait_until("the flows", || bed.control().status().unwrap().flows == 4);
+    assert_eq!(bombard(&bed, &mut injector, mac, &frames, &marks), 0);
+    assert_eq!(
+        ["IpReasmReqds", "Ip6ReasmReqds"].map(|name| bed.server.counter(name)),
+        [0; 2]
+    );
+
+    // Of two numbers half the space apart, one at least is outside the connection's window.
+    let wild = [0, 1 << 31].map(|number| {
+        let (from, to) = (
+            at(CLIENT[0], 80).to_string(),
+            at(SERVER[0], ports[0]).to_string(),
+        );
+        Sample::tcp(&from, &to, TcpFlags::ACK)
+            .numbers(number, number)
+            .frame()
+    });
+    assert!(bombard(&bed, &mut injector, mac, &wild, &marks) < 2);
+    let dropped = bed.status().dropped;
+    for reason in [
+        "unsolicited",
+        "out_of_window",
+        "malformed",
+        "bad_checksum",
+        "martian",
+        "bad_fragment",
+        "source_route",
+        "ip_options",
+    ] {
+        assert!(dropped[reason] > 0, "{reason}");
+    }
+
+    // The same flaws apart, those packets do pass; and so does nearly all, without the switch.
+    let good = (0..2).flat_map(|version| {
+        let [from, to] = [CLIENT, SERVER].map(|host| at(host[version], ASKED).to_string());
+        let answer = Sample::udp(&from, &to).payload(&[0; 64]).frame();
+        let with_harmless_options = match version {
+            0 => with_options(&answer, &[1, 7, 7, 4, 0, 0, 0, 0]),
+            _ => with_extension(&answer, 60, &[1, 4, 0, 0, 0, 0]),
+        };
+        let priority = (setup.backend != "macvtap").then(|| tagged(&answer, 0x8100, 0xa000));
+        let others = [with_harmless_options, priority.unwrap_or(frame_of(&answer))];
+        fragments(&answer, 6, 8).into_iter().chain(others)
+    });
+    assert_eq!(
+        bombard(&bed, &mut injector, mac, &Vec::from_iter(good), &marks),
+        6
+    );
+    daemon.stop(nix::sys::signal::Signal::SIGTERM);
+    frames.retain(|frame| frame[12] != 0x81);
+    assert!(bombard(&bed, &mut injector, mac, &frames, &marks) > frames.len() * 9 / 10);
+}

@@ -1,0 +1,77 @@
+//! Keeps a takeover up with the changes that the operator makes to its NIC.
+
+use std::io::{self, ErrorKind};
+use std::mem;
+use std::os::fd::OwnedFd;
+
+use netlink_packet_route::link::LinkAttribute;
+
+use super::{Growth, Hold, Takeover};
+use crate::control::Interface;
+use crate::os::link::Link;
+use crate::packet::Vlan;
+
+impl Takeover {
+    /// Reads the NIC's state again, and passes it on to what stands in for the NIC. Returns `false`
+    /// if the NIC or its TAP is gone.
+    pub fn follow(&mut self) -> io::Result<bool> {
+        let now = match Link::by_index(&mut self.lease.netlink, self.nic.index) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+            _ if self.lease.has_lost_tap() => return Ok(false),
+            link => link?,
+        };
+        let before = mem::replace(&mut self.nic, now);
+        if let (Some(Hold::Macvtap(macvtap)), Some(mac)) = (&mut self.hold, self.nic.mac)
+            && (before.mtu, before.mac) != (self.nic.mtu, self.nic.mac)
+        {
+            let (netlink, tap) = (&mut self.lease.netlink, &self.lease.tap);
+            macvtap.set_mtu(self.nic.mtu)?;
+            tap.set(netlink, LinkAttribute::Mtu(self.nic.mtu as u32))?;
+            if before.mac != self.nic.mac {
+                tap.set(netlink, LinkAttribute::Address(mac.into()))?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// The interface as endpoints are to know it. Its index is the one that the kernel's routes use.
+    pub fn interface(&self) -> io::Result<Interface> {
+        let index = match self.hold {
+            Some(Hold::Macvtap(_)) => self.lease.tap.index,
+            _ => self.nic.index,
+        };
+        Ok(Interface {
+            index,
+            ..self.nic.interface()?
+        })
+    }
+
+    pub(super) fn vlan_devices(&mut self) -> io::Result<Vec<(Vlan, Interface)>> {
+        let links = Link::all(&mut self.lease.netlink)?.into_iter();
+        let on_nic = links.filter(|link| link.parent == Some(self.nic.index));
+        Ok(on_nic
+            .filter_map(|link| link.vlan.zip(link.interface().ok()))
+            .collect())
+    }
+
+    /// The VLAN devices on the NIC whose frames pass the backend.
+    pub fn vlans(&mut self) -> io::Result<Vec<(Vlan, Interface)>> {
+        match self.hold {
+            Some(Hold::Macvtap(_)) => Ok(Vec::new()),
+            _ => self.vlan_devices(),
+        }
+    }
+
+    /// Whether each of the NIC's queues is opened by itself. No notification tells of a new one.
+    pub fn counts_queues(&self) -> bool {
+        matches!(self.hold, Some(Hold::Hooks(_, Some(_))))
+    }
+
+    /// Prepares the queues that the NIC has gained. Once they are open, [`Self::engage`] again.
+    pub fn grow(&mut self) -> io::Result<Option<(Growth, Vec<OwnedFd>)>> {
+        match &mut self.hold {
+            Some(Hold::Hooks(_, Some(redirect))) => redirect.extend(&self.nic),
+            _ => Ok(None),
+        }
+    }
+}

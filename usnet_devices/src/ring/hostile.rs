@@ -1,0 +1,76 @@
+//! Turns any bytes into what a hostile endpoint writes over its ring, for tests and the fuzzer.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use super::{CONTROL_LEN, RING_BYTES, create};
+use crate::offload::fit;
+use crate::queue::{Batch, Capabilities, Full};
+use crate::{MAX_FRAME_LEN, Pool};
+
+/// Checks that the switch's end neither panics nor loses a buffer, and that no false metadata makes
+/// a frame for the wire too long. Returns how many frames it took from the ring.
+pub fn scribble(mut script: &[u8]) -> usize {
+    let (mut switch, _, mut descriptors) = create(1, Capabilities::offloading(1500)).unwrap();
+    let file = File::from(descriptors.remove(0));
+    let (mut pool, mut batch, mut taken) = (Pool::default(), Batch::default(), 0);
+    let (control, mut head) = (CONTROL_LEN as u64, 0_u32);
+    let to_switch = control + u64::from(RING_BYTES);
+    while let Some((&[action, high, low], rest)) = script.split_first_chunk() {
+        let number = u16::from_be_bytes([high, low]);
+        let bytes;
+        (bytes, script) = rest.split_at(rest.len().min(usize::from(action >> 3) * 4));
+        let write = |bytes: &[u8], offset| file.write_all_at(bytes, offset).unwrap();
+        let place = to_switch + control + u64::from(head % RING_BYTES);
+        match action & 7 {
+            // Any of the shared words of either ring.
+            0 => write(
+                bytes,
+                u64::from(high % 2) * to_switch + u64::from(low % 3) * 128,
+            ),
+            // The next record, with or without a header that makes sense, and a head just past it.
+            1 => write(&bytes[..bytes.len().min(16)], place),
+            2..=4 => {
+                let kind = u16::from(action & 7) - 2;
+                write(&bytes[..bytes.len().min(12)], place + 4);
+                write(
+                    &[
+                        u32::from(number).to_le_bytes(),
+                        u32::from(kind).to_le_bytes(),
+                    ]
+                    .as_flattened()[..6],
+                    place,
+                );
+                if head % RING_BYTES < RING_BYTES - 256 {
+                    write(bytes.get(8..).unwrap_or_default(), place + 16);
+                }
+                head = head.wrapping_add(16 + u32::from(number).next_multiple_of(16));
+                write(&head.to_ne_bytes(), to_switch);
+            }
+            5 => write(&head.wrapping_add(number.into()).to_ne_bytes(), to_switch),
+            _ => {
+                let frame = pool.take(usize::from(number).min(MAX_FRAME_LEN));
+                if let Err(Full(frame)) = switch.transmit[0].enqueue(frame, &mut pool) {
+                    pool.recycle(frame);
+                }
+                switch.transmit[0].flush(&mut pool);
+            }
+        }
+        let _ = switch.receive[0].dequeue(&mut batch, &mut pool);
+        taken += batch.len();
+        for frame in batch.drain() {
+            let _ = fit(
+                frame,
+                Capabilities::plain(1500),
+                &mut pool,
+                |piece, pool| {
+                    assert!(piece.len() <= 1522);
+                    pool.recycle(piece);
+                },
+            );
+        }
+        switch.receive[0].prepare_to_sleep();
+    }
+    assert_eq!(pool.outstanding(), 0);
+    taken
+}

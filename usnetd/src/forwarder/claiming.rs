@@ -1,0 +1,104 @@
+//! Clients' claims, and the flows that some may start without one: the keeper rules on the port,
+//! and then the switch.
+
+use std::os::fd::BorrowedFd;
+
+use usnet_devices::control::{Claim, Code, Protocol, Refusal};
+
+use super::clients::Endpoint;
+use super::server::Server;
+use crate::messages::{Application, Favour};
+use crate::switch::{Denied, Link};
+
+impl Server {
+    fn vet(
+        &mut self,
+        token: u64,
+        claim: Claim,
+        twin: Option<BorrowedFd<'_>>,
+    ) -> Result<(), Refusal> {
+        let client = &self.clients[&token];
+        let application = Application {
+            claim,
+            user: client.user,
+            process: client.process,
+            may_own: self.rights(client).may_own(claim.address),
+        };
+        self.ask(Favour::Vet(application), twin.as_slice())
+            .map(drop)
+    }
+
+    pub(super) fn claim(
+        &mut self,
+        token: u64,
+        claim: Claim,
+        shared: bool,
+        twin: Option<BorrowedFd<'_>>,
+    ) -> Result<(), Refusal> {
+        let Endpoint { interface, id, .. } = self.endpoint_of(token)?;
+        let is_known = self.worker.call(move |plane, _| {
+            plane
+                .switch()
+                .claims(interface)
+                .has_port(Link::Endpoint(id), &claim)
+        });
+        if twin.is_some() || !is_known {
+            self.vet(token, claim, twin)?;
+        }
+        while let Err(denied) = self
+            .worker
+            .call(move |plane, _| plane.switch().claim(id, claim, shared))
+        {
+            let rival = match denied {
+                Denied::Refused(refusal) => return Err(refusal),
+                Denied::Held(rival) => rival,
+            };
+            // A service that was killed and started again can get here before its death does.
+            match self.client_of(rival) {
+                Some((dead, client)) if client.tie.is_cut() => self.dismiss(dead),
+                _ => {
+                    let why = format_args!("{claim} is held by {rival}");
+                    return Err(Refusal::new(Code::InUse, why));
+                }
+            }
+        }
+        if claim.joins_group() {
+            self.follow_groups(interface)
+                .inspect_err(|_| drop(self.release(token, claim)))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn release(&mut self, token: u64, claim: Claim) -> Result<(), Refusal> {
+        let Endpoint { interface, id, .. } = self.endpoint_of(token)?;
+        let released = self.worker.call(move |plane, now| {
+            plane.drain(id, now);
+            plane.switch().release(id, &claim)
+        });
+        if claim.joins_group() {
+            self.mend_groups(interface);
+        }
+        let why = format_args!("this endpoint does not hold {claim}");
+        released
+            .then_some(())
+            .ok_or_else(|| Refusal::new(Code::NotFound, why))
+    }
+
+    /// Rules on one new flow of each endpoint that waits for that. Returns whether there were any.
+    pub(super) fn settle_questions(&mut self) -> bool {
+        let questions = self.worker.call(|plane, _| plane.questions());
+        for &question @ (id, tuple) in &questions {
+            let Some((token, Some(Endpoint { interface, .. }))) = self
+                .client_of(Link::Endpoint(id))
+                .map(|(token, client)| (token, client.endpoint))
+            else {
+                continue;
+            };
+            let claim = Claim::port(Protocol(tuple.protocol), tuple.local, tuple.local_port);
+            let permitted = self.vet(token, claim, None).is_ok();
+            self.worker
+                .call(move |plane, now| plane.settle(interface, question, permitted, now));
+        }
+        !questions.is_empty()
+    }
+}

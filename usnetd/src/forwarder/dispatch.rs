@@ -1,0 +1,122 @@
+//! Takes one frame past the switch, and carries the verdict out.
+
+use std::collections::BTreeMap;
+
+use usnet_devices::os::Alarm;
+use usnet_devices::packet::{Tag, Tuple};
+use usnet_devices::{Frame, Pool};
+
+use super::outlet::{Lane, Outlets};
+use crate::switch::{EndpointId, InterfaceId, Link, Reason, Seconds, Switch, Verdict};
+
+/// The most frames of one endpoint that wait for the keeper's word on their ports.
+const MAX_ASKING: usize = 32;
+
+/// The switch, and all that its verdicts need.
+pub(super) struct Dispatch {
+    pub(super) switch: Switch,
+    pub(super) outlets: Outlets,
+    pub(super) pool: Pool,
+    /// No list is empty.
+    pub(super) asking: BTreeMap<EndpointId, Vec<(Tuple, Frame)>>,
+    /// Tells the control thread of those.
+    pub(super) on_asking: Option<Alarm>,
+}
+
+impl Dispatch {
+    /// Forwards a frame from one of `interface`'s links. A NIC's links carry its VLANs too.
+    #[inline]
+    pub(super) fn forward(
+        &mut self,
+        interface: InterfaceId,
+        from: Link,
+        mut frame: Frame,
+        now: Seconds,
+    ) {
+        let tag = match from {
+            Link::Endpoint(_) => None,
+            _ => Tag::take(&mut frame),
+        };
+        let found = tag.map_or(Some(interface), |tag| {
+            self.outlets.interface_of(interface, tag)
+        });
+        let lane = Lane {
+            interface: found.unwrap_or(interface),
+            tag,
+        };
+        self.outlets.counts[lane.interface.0].on(from).received += 1;
+        let verdict = match found {
+            Some(found) => self
+                .switch
+                .judge(found, from, &mut frame, now, &mut self.pool),
+            None => self.switch.judge_stray(from),
+        };
+        self.carry_out(lane, from, verdict, frame);
+    }
+
+    #[inline]
+    fn carry_out(&mut self, lane: Lane, from: Link, verdict: Verdict, frame: Frame) {
+        let (outlets, pool) = (&mut self.outlets, &mut self.pool);
+        let counts = &mut outlets.counts[lane.interface.0];
+        match (verdict, from) {
+            (Verdict::Forward { to, hash }, _) => return outlets.send(lane, to, hash, frame, pool),
+            (Verdict::Answer { refuses }, _) => {
+                counts.answered += 1;
+                counts.drop(Reason::Unsolicited, refuses.into());
+                return outlets.send(lane, from, 0, frame, pool);
+            }
+            (Verdict::Flood, _) => {
+                for &to in self.switch.audience() {
+                    outlets.send(lane, to, 0, pool.copy(&frame, frame.offload), pool);
+                }
+            }
+            (Verdict::Hold, _) => {}
+            (Verdict::Ask(tuple), Link::Endpoint(sender))
+                if self.asking.get(&sender).map_or(0, Vec::len) < MAX_ASKING =>
+            {
+                self.asking.entry(sender).or_default().push((tuple, frame));
+                return self.on_asking.iter().for_each(Alarm::ring);
+            }
+            (Verdict::Ask(_), _) => counts.drop(Reason::RateLimit, 1),
+            (Verdict::Drop(reason), _) => counts.drop(reason, 1),
+        }
+        pool.recycle(frame);
+    }
+
+    /// Sends or drops the frames that wait for the keeper's word on `tuple`.
+    pub(super) fn settle(
+        &mut self,
+        interface: InterfaceId,
+        sender: EndpointId,
+        tuple: Tuple,
+        permitted: bool,
+        now: Seconds,
+    ) {
+        let waiting = self.asking.remove(&sender).into_iter().flatten();
+        let (these, others): (Vec<_>, Vec<_>) = waiting.partition(|(of, _)| *of == tuple);
+        self.asking
+            .extend((!others.is_empty()).then_some((sender, others)));
+        if permitted && !these.is_empty() {
+            self.switch.permit(sender, tuple, now);
+        }
+        let (from, lane) = (
+            Link::Endpoint(sender),
+            Lane {
+                interface,
+                tag: None,
+            },
+        );
+        for (_, mut frame) in these {
+            let verdict = match self
+                .switch
+                .judge(interface, from, &mut frame, now, &mut self.pool)
+            {
+                Verdict::Ask(_) if permitted => Verdict::Drop(Reason::FlowTableFull),
+                Verdict::Ask(_) => Verdict::Drop(Reason::Spoofed),
+                verdict => verdict,
+            };
+            self.carry_out(lane, from, verdict, frame);
+        }
+        self.outlets.flush(&mut self.pool);
+    }
+}

@@ -1,0 +1,73 @@
+//! What the switch says in the kernel's place: that the host is there, and that a port is closed.
+
+use usnet_devices::packet::{TcpFlags, Transport, answer, is_group};
+use usnet_devices::{Frame, Pool};
+
+use super::interface::Own;
+use super::judge::Case;
+use super::{Reason, Switch, Verdict};
+
+impl Switch {
+    /// The answer to a unicast packet that is for no stack. Errors and resets get none.
+    #[cold]
+    pub(super) fn answer(
+        &mut self,
+        case: Case<'_>,
+        pool: &mut Pool,
+    ) -> Result<(Frame, Verdict), Reason> {
+        let Case {
+            at,
+            packet,
+            ip,
+            frame,
+        } = case;
+        if self.settings.silent || is_group(packet.source_mac) || !self.is_answered(case) {
+            return Err(Reason::Unsolicited);
+        }
+        ip.scrutinise(frame)?;
+        if !self.interfaces[at.interface.0]
+            .answers
+            .take(ip.source, at.now)
+        {
+            return Err(Reason::Unsolicited);
+        }
+        let refuses = ip.transport != Transport::EchoRequest;
+        let answer = match ip.tcp(frame) {
+            Some(tcp) => answer::reset(packet, ip, &tcp, pool),
+            None if refuses => answer::port_unreachable(packet, ip, frame, pool),
+            None => answer::echo_reply(packet, ip, frame, pool),
+        };
+        Ok((answer, Verdict::Answer { refuses }))
+    }
+
+    fn is_answered(&self, Case { at, packet, ip, .. }: Case<'_>) -> bool {
+        let (interface, mac) = (&self.interfaces[at.interface.0], packet.destination_mac);
+        let at_host = interface.macs.contains(&mac);
+        let is_here = at_host
+            && (self.host.has(ip.destination)
+                || interface.claims.owners(ip.destination).next().is_some());
+        let was_here = || {
+            let own = match at_host {
+                true => Own::Ip(ip.destination),
+                false => Own::Ethernet(mac),
+            };
+            interface.has_lost(own, at.now)
+        };
+        let settling = interface.is_settling(at.now);
+        // Services that a killed daemon had are on their way back, and other ones take a moment.
+        let awaits_claims = settling && interface.inherited;
+        match ip.transport {
+            Transport::EchoRequest => is_here,
+            Transport::Udp => is_here && !awaits_claims,
+            Transport::Tcp(flags) if flags.has(TcpFlags::RST) => false,
+            Transport::Tcp(flags) if flags.opens() => {
+                is_here && !awaits_claims && at.now > interface.since
+            }
+            Transport::Tcp(_) if is_here && settling => {
+                interface.has_lost(Own::Port(ip.destination_port), at.now)
+            }
+            Transport::Tcp(_) => is_here || was_here(),
+            _ => false,
+        }
+    }
+}

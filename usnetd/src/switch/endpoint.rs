@@ -1,0 +1,61 @@
+//! What the switch knows about one endpoint.
+
+use std::net::IpAddr;
+
+use usnet_devices::packet::{Prefix, Reassembly};
+
+use super::InterfaceId;
+use super::allowance::Allowance;
+
+/// The room for an endpoint's fragments, which no other's can take.
+const FRAGMENT_ROOM: usize = 256 << 10;
+
+/// Whose an endpoint is, and what it may do beyond sending from its claims on the host's addresses.
+#[derive(Clone, Debug)]
+pub struct Rights {
+    /// The user that the kernel vouched for. Root may have any addresses of its own.
+    pub user: u32,
+    /// Its process, or 0.
+    pub process: u32,
+    /// It may send from ports that nobody has, and gets the answers.
+    pub learns: bool,
+    /// The IP addresses that the operator lets it have.
+    pub addresses: Vec<Prefix>,
+}
+
+impl Rights {
+    /// No more than any endpoint of this user has.
+    pub fn of(user: u32) -> Self {
+        Self {
+            user,
+            process: 0,
+            learns: false,
+            addresses: Vec::new(),
+        }
+    }
+
+    /// Whether it may have an address that is not the host's.
+    pub fn may_own(&self, address: IpAddr) -> bool {
+        self.user == 0 || self.addresses.iter().any(|range| range.contains(address))
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Endpoint {
+    pub(super) interface: InterfaceId,
+    pub(super) rights: Rights,
+    pub(super) fragments: Reassembly,
+    /// For messages about neighbours, of which every stack gets a copy.
+    pub(super) floods: Allowance,
+}
+
+impl Endpoint {
+    pub(super) fn new(interface: InterfaceId, rights: Rights) -> Self {
+        Self {
+            interface,
+            rights,
+            fragments: Reassembly::new(FRAGMENT_ROOM),
+            floods: Allowance::default(),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! One flow: whose it is, how far it has come, and when it ends.
+
+use usnet_devices::packet::{Complaint, Ip, Transport, protocol};
+
+use super::tcp::Tracker;
+use super::{Link, Seconds};
+
+/// How long a flow outlives its last packet, as in conntrack.
+const UDP_ANSWERED: Seconds = 120;
+const UNANSWERED_OR_ECHO: Seconds = 30;
+const OTHER_PROTOCOLS: Seconds = 600;
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::switch) struct Flow {
+    pub(in crate::switch) owner: Link,
+    /// Whose allowance an endpoint's flow counts against.
+    pub(super) user: u32,
+    pub(super) expires: Seconds,
+    /// Whether the owner, and the peer, have taken part.
+    heard: [bool; 2],
+    tcp: Tracker,
+}
+
+impl Flow {
+    pub(in crate::switch) fn new(owner: Link, user: u32, now: Seconds) -> Self {
+        Self {
+            owner,
+            user,
+            expires: now.saturating_add(UNANSWERED_OR_ECHO),
+            heard: [false; 2],
+            tcp: Tracker::default(),
+        }
+    }
+
+    /// One of the kernel's that began before the switch did.
+    pub(super) fn adopted(expires: Seconds) -> Self {
+        Self {
+            expires,
+            heard: [true; 2],
+            ..Self::new(Link::Host, 0, 0)
+        }
+    }
+
+    /// Whether both ends have spoken, and it has not been closed.
+    pub(in crate::switch) fn is_established(&self) -> bool {
+        self.heard == [true; 2] && !self.is_closed()
+    }
+
+    pub(in crate::switch) fn is_closed(&self) -> bool {
+        self.tcp.is_closed()
+    }
+
+    /// Notes a packet from the owner.
+    #[inline]
+    pub(in crate::switch) fn send(&mut self, ip: &Ip, frame: &[u8], now: Seconds) {
+        let is_new = ip.tcp(frame).is_some_and(|tcp| self.tcp.send(&tcp));
+        self.heard = [true, self.heard[1] && !is_new];
+        self.renew(ip, now);
+    }
+
+    /// Notes a packet from the peer, or returns `false` if it cannot belong to the flow.
+    #[inline]
+    pub(in crate::switch) fn receive(&mut self, ip: &Ip, frame: &[u8], now: Seconds) -> bool {
+        let Some(takes_part) = ip
+            .tcp(frame)
+            .map_or(Some(true), |tcp| self.tcp.receive(&tcp))
+        else {
+            return false;
+        };
+        self.heard[1] |= takes_part;
+        // What anyone could have sent keeps no flow alive, though it may end one sooner.
+        let before = self.expires;
+        self.renew(ip, now);
+        if !takes_part {
+            self.expires = self.expires.min(before);
+        }
+        true
+    }
+
+    /// Whether an ICMP error can be about a packet of this flow (RFC 5927 §4.1).
+    pub(in crate::switch) fn explains(&self, complaint: &Complaint) -> bool {
+        complaint.tuple.protocol != protocol::TCP || self.tcp.may_be_in_flight(complaint.sequence)
+    }
+
+    fn renew(&mut self, ip: &Ip, now: Seconds) {
+        let answered = self.heard == [true; 2];
+        self.expires = now.saturating_add(match ip.transport {
+            Transport::Tcp(_) => self.tcp.life(answered),
+            Transport::Udp if answered => UDP_ANSWERED,
+            Transport::Other => OTHER_PROTOCOLS,
+            _ => UNANSWERED_OR_ECHO,
+        });
+    }
+}

@@ -1,0 +1,230 @@
+//! The table of flows: what stacks have sent without a claim, so that they get the answers.
+//!
+//! All interfaces share it, since an answer may come by another than the question left by. It is a
+//! chained hash table that never grows its buckets, so no frame waits for a rehash. The hash is
+//! SipHash with a random key, so a peer cannot aim at it.
+
+mod flow;
+mod tcp;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, RandomState};
+use std::num::NonZeroU32;
+use std::ops::{Index, IndexMut};
+
+use serde::{Deserialize, Serialize};
+use usnet_devices::packet::Tuple;
+
+use super::{EndpointId, Link, Seconds};
+pub(super) use flow::Flow;
+
+/// The most flows. Endpoints get half of them at most, and those of one user a quarter.
+pub const MAX_FLOWS: usize = 1 << 20;
+/// How many entries a new flow looks at for one that makes room.
+const EVICTION_TRIES: usize = 64;
+/// How many entries one sweep looks at.
+const SWEEP: usize = 1 << 14;
+
+/// The kernel's word that it has a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Connection {
+    /// As it is on the wire.
+    pub tuple: Tuple,
+    /// How long the word holds.
+    pub life: Seconds,
+}
+
+/// A flow's place in the table, counted from 1. It holds until the table is next changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Slot(NonZeroU32);
+
+impl Slot {
+    fn at(index: usize) -> Self {
+        Self(NonZeroU32::MIN.saturating_add(index as u32))
+    }
+
+    fn index(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
+
+#[derive(Debug)]
+struct Entry {
+    tuple: Tuple,
+    flow: Flow,
+    next: Option<Slot>,
+}
+
+#[derive(Debug)]
+pub(super) struct Flows {
+    key: RandomState,
+    /// The first slot of each chain, or 0. Untouched pages of zeros take no memory.
+    heads: Vec<u32>,
+    entries: Vec<Option<Entry>>,
+    free: Vec<Slot>,
+    /// Where the last sweep or eviction stopped.
+    hand: usize,
+    of_endpoints: BTreeSet<(EndpointId, Slot)>,
+    of_users: BTreeMap<u32, usize>,
+}
+
+impl Flows {
+    pub(super) fn new(capacity: usize) -> Self {
+        Self {
+            key: RandomState::new(),
+            heads: vec![0; capacity.next_power_of_two()],
+            entries: Vec::with_capacity(capacity.next_power_of_two()),
+            free: Vec::new(),
+            hand: 0,
+            of_endpoints: BTreeSet::new(),
+            of_users: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.entries.len() - self.free.len()
+    }
+
+    #[inline]
+    fn bucket(&self, tuple: &Tuple) -> usize {
+        self.key.hash_one(tuple) as usize & (self.heads.len() - 1)
+    }
+
+    #[inline]
+    fn chain(&self, bucket: usize) -> impl Iterator<Item = (Slot, &Entry)> {
+        let visit = |slot: Option<Slot>| Some((slot?, self.entries[slot?.index()].as_ref()?));
+        let first = NonZeroU32::new(self.heads[bucket]).map(Slot);
+        std::iter::successors(visit(first), move |(_, entry)| visit(entry.next))
+    }
+
+    /// The live flow with this tuple.
+    #[inline]
+    pub(super) fn find(&mut self, tuple: &Tuple, now: Seconds) -> Option<Slot> {
+        if self.len() == 0 {
+            return None;
+        }
+        let (slot, entry) = self
+            .chain(self.bucket(tuple))
+            .find(|(_, entry)| entry.tuple == *tuple)?;
+        if entry.flow.expires > now {
+            return Some(slot);
+        }
+        self.remove(slot);
+        None
+    }
+
+    /// Adds a flow for a tuple that [`Self::find`] has not found. `None` if there is no room.
+    pub(super) fn add(&mut self, tuple: Tuple, flow: Flow, now: Seconds) -> Option<Slot> {
+        let capacity = self.heads.len();
+        let has_room = match flow.owner {
+            Link::Endpoint(_) => {
+                let own = self.of_users.get(&flow.user).copied().unwrap_or(0);
+                self.len() < capacity
+                    && self.of_endpoints.len() < capacity / 2
+                    && (own < capacity / 4 || flow.user == 0)
+            }
+            _ => self.len() < capacity || self.evict(now),
+        };
+        has_room.then_some(())?;
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.entries.push(None);
+            Slot::at(self.entries.len() - 1)
+        });
+        if let Link::Endpoint(endpoint) = flow.owner {
+            self.of_endpoints.insert((endpoint, slot));
+            *self.of_users.entry(flow.user).or_default() += 1;
+        }
+        let bucket = self.bucket(&tuple);
+        let next = std::mem::replace(&mut self.heads[bucket], slot.0.get());
+        let next = NonZeroU32::new(next).map(Slot);
+        self.entries[slot.index()] = Some(Entry { tuple, flow, next });
+        Some(slot)
+    }
+
+    /// Removes a flow that is over, or was never answered. An established one never makes room.
+    fn evict(&mut self, now: Seconds) -> bool {
+        let is_spare = |flow: &Flow| flow.expires <= now || !flow.is_established();
+        (0..EVICTION_TRIES).any(|_| self.remove_next_if(is_spare))
+    }
+
+    fn remove_next_if(&mut self, condition: impl Fn(&Flow) -> bool) -> bool {
+        self.hand = (self.hand + 1) % self.entries.len();
+        let found = self.entries[self.hand]
+            .as_ref()
+            .is_some_and(|entry| condition(&entry.flow));
+        if found {
+            self.remove(Slot::at(self.hand));
+        }
+        found
+    }
+
+    pub(super) fn remove(&mut self, slot: Slot) {
+        let Some(Entry { tuple, flow, next }) = &self.entries[slot.index()] else {
+            return;
+        };
+        let (bucket, flow, next) = (self.bucket(tuple), *flow, *next);
+        let before = self
+            .chain(bucket)
+            .find(|(_, entry)| entry.next == Some(slot))
+            .map(|(before, _)| before);
+        match before.and_then(|before| self.entries[before.index()].as_mut()) {
+            Some(before) => before.next = next,
+            None => self.heads[bucket] = next.map_or(0, |next| next.0.get()),
+        }
+        self.entries[slot.index()] = None;
+        self.free.push(slot);
+        if let Link::Endpoint(endpoint) = flow.owner {
+            self.of_endpoints.remove(&(endpoint, slot));
+            self.of_users.entry(flow.user).and_modify(|own| *own -= 1);
+        }
+    }
+
+    pub(super) fn remove_all(&mut self, owner: EndpointId) {
+        while let Some(&(next, slot)) = self.of_endpoints.range((owner, Slot::at(0))..).next()
+            && next == owner
+        {
+            self.remove(slot);
+        }
+    }
+
+    /// Keeps the kernel's flow alive, and with `adopt` makes it if there is none.
+    pub(super) fn vouch(&mut self, connection: &Connection, adopt: bool, now: Seconds) {
+        let until = now.saturating_add(connection.life);
+        match self.find(&connection.tuple, now) {
+            Some(slot) if self[slot].owner == Link::Host => {
+                self[slot].expires = self[slot].expires.max(until);
+            }
+            None if adopt => drop(self.add(connection.tuple, Flow::adopted(until), now)),
+            _ => {}
+        }
+    }
+
+    /// Frees the expired flows in the next part of the table.
+    pub(super) fn sweep(&mut self, now: Seconds) {
+        for _ in 0..self.entries.len().min(SWEEP) {
+            self.remove_next_if(|flow| flow.expires <= now);
+        }
+    }
+
+    pub(super) fn tuples(&self) -> impl Iterator<Item = &Tuple> {
+        self.entries.iter().flatten().map(|entry| &entry.tuple)
+    }
+}
+
+impl Index<Slot> for Flows {
+    type Output = Flow;
+
+    #[inline]
+    fn index(&self, slot: Slot) -> &Flow {
+        let entry = self.entries[slot.index()].as_ref();
+        &entry.expect("a slot is used only while it holds").flow
+    }
+}
+
+impl IndexMut<Slot> for Flows {
+    #[inline]
+    fn index_mut(&mut self, slot: Slot) -> &mut Flow {
+        let entry = self.entries[slot.index()].as_mut();
+        &mut entry.expect("a slot is used only while it holds").flow
+    }
+}

@@ -1,0 +1,71 @@
+//! Frames for several stacks: broadcasts, multicasts, and messages about neighbours.
+
+use usnet_devices::packet::{Neighbour, Transport};
+
+use super::claims::Scope;
+use super::judge::{Arrival, Case};
+use super::{Link, Reason, Switch, Verdict};
+
+impl Switch {
+    /// Starts the audience with the wire and, of the endpoints, either all or the stations.
+    fn gather(&mut self, at: Arrival, everyone: bool) {
+        let interface = &self.interfaces[at.interface.0];
+        let stations = interface.stations.iter().map(|&(_, station)| station);
+        let all = interface.endpoints.iter().copied().filter(|_| everyone);
+        self.audience.clear();
+        self.audience.push(Link::Nic);
+        self.audience
+            .extend(stations.chain(all).map(Link::Endpoint));
+    }
+
+    fn flood(&mut self, at: Arrival, to_kernel: bool) -> Result<Verdict, Reason> {
+        self.audience.retain(|&link| link != Link::Host);
+        self.audience
+            .extend((to_kernel && self.settings.kernel).then_some(Link::Host));
+        self.audience.retain(|&link| link != at.from);
+        self.audience.sort_unstable();
+        self.audience.dedup();
+        (!self.audience.is_empty())
+            .then_some(Verdict::Flood)
+            .ok_or(Reason::Unsolicited)
+    }
+
+    pub(super) fn spread_neighbour(
+        &mut self,
+        at: Arrival,
+        neighbour: &Neighbour,
+    ) -> Result<Verdict, Reason> {
+        self.gather(at, true);
+        // The kernel would take its own address in an endpoint's mouth for a forgery.
+        self.flood(
+            at,
+            at.from == Link::Nic || !self.host.has(neighbour.address),
+        )
+    }
+
+    /// Gives a packet for a group, or in a frame for one, to all who have asked for it.
+    pub(super) fn spread(&mut self, case: Case<'_>) -> Result<Verdict, Reason> {
+        let Case { at, ip, frame, .. } = case;
+        let is_query = ip.is_membership_query(frame);
+        self.gather(at, is_query);
+        // Nothing else for one host may come in a frame for many (RFC 1122 §3.3.6).
+        if self.host.is_group(ip.destination) && !matches!(ip.transport, Transport::Tcp(_)) {
+            let (tuple, mut taken) = (ip.inbound(), false);
+            for found in self.interfaces[at.interface.0]
+                .claims
+                .covering(&tuple, true)
+            {
+                taken |= found.scope != Scope::Rest;
+                if found.scope != Scope::Rest || !taken {
+                    let links = found.holders.iter().map(|holder| holder.link);
+                    self.audience.extend(links);
+                }
+            }
+        }
+        let wanted = is_query || self.answers_dhcp(case) || self.audience.contains(&Link::Host);
+        let is_ours = at.from != Link::Nic && self.host.has(ip.source);
+        let admitted = wanted.then(|| self.admit(case, Link::Host));
+        self.flood(at, admitted == Some(Ok(())) && !is_ours)
+            .map_err(|reason| admitted.and_then(Result::err).unwrap_or(reason))
+    }
+}

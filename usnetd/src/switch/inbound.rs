@@ -1,0 +1,118 @@
+//! Finds the stack on this host that a packet is for.
+
+use usnet_devices::packet::{Complaint, TcpFlags, Transport, is_group};
+
+use super::judge::{Case, Decision};
+use super::{Flow, Link, Reason, Switch, Verdict};
+
+impl Switch {
+    #[inline]
+    pub(super) fn judge_wire(&mut self, case: Case<'_>) -> Result<Decision, Reason> {
+        let (source, to_group) = (case.ip.source, self.host.is_group(case.ip.destination));
+        // A DHCP client has no address yet, and a switch that asks about groups may have none.
+        let anonymous = to_group && source.is_unspecified() && source.is_ipv4();
+        if !self.host.is_another(source) && !anonymous {
+            return Err(Reason::Martian);
+        }
+        if to_group || is_group(case.packet.destination_mac) {
+            return self.spread(case).map(Decision::Verdict);
+        }
+        self.deliver(case)
+    }
+
+    /// Delivers a unicast packet: by station, by what it answers, and then by claim.
+    #[inline]
+    pub(super) fn deliver(&mut self, case: Case<'_>) -> Result<Decision, Reason> {
+        let Case { at, ip, frame, .. } = case;
+        if let Some(station) = self.interfaces[at.interface.0].station(case.packet.destination_mac)
+        {
+            return Ok(case.forward(station));
+        }
+        if self.answers_dhcp(case) {
+            return self
+                .admit(case, Link::Host)
+                .map(|()| case.forward(Link::Host));
+        }
+        if let Some(complaint) = ip.complaint(frame)
+            && let Some(to) = self.accused(case, &complaint)
+        {
+            let hash = complaint.tuple.symmetric_hash();
+            let verdict = Decision::Verdict(Verdict::Forward { to, hash });
+            return self.admit(case, to).map(|()| verdict);
+        }
+        let tuple = ip.inbound();
+        let may_answer = !matches!(ip.transport, Transport::EchoRequest | Transport::Icmp);
+        let slot = may_answer
+            .then(|| self.flows.find(&tuple, at.now))
+            .flatten();
+        if let Some(slot) = slot {
+            let owner = self.flows[slot].owner;
+            self.admit(case, owner)?;
+            if self.flows[slot].receive(ip, frame, at.now) {
+                return Ok(case.forward(owner));
+            }
+            if !matches!(ip.transport, Transport::Tcp(flags) if flags.opens()) {
+                return Err(Reason::OutOfWindow);
+            }
+            // A request for a connection is no answer, so no flow opens a listening port. But it is
+            // for the connection's own stack to say whether that still lives (RFC 5961 §4.2).
+            if self.flows[slot].is_established() {
+                let found = self.lookup(at.interface, &tuple);
+                let listens = found.and_then(|found| found.held_by(owner));
+                return listens
+                    .map(|_| case.forward(owner))
+                    .ok_or(Reason::Unsolicited);
+            }
+        }
+        let Some(found) = self.lookup(at.interface, &tuple) else {
+            let may_live = slot.is_some_and(|slot| !self.flows[slot].is_closed());
+            return (!may_live)
+                .then_some(Decision::Unclaimed)
+                .ok_or(Reason::Unsolicited);
+        };
+        let holder = found.pick(&tuple);
+        self.admit(case, holder.link)?;
+        if let Some(ended) = slot {
+            self.flows.remove(ended);
+        }
+        // A connection stays with its share's holder whoever comes later. A SYN costs no flow.
+        if holder.share.is_some()
+            && matches!(ip.transport, Transport::Tcp(flags) if !flags.has(TcpFlags::SYN | TcpFlags::RST))
+            && !self.interfaces[at.interface.0].is_settling(at.now)
+        {
+            let mut flow = Flow::new(holder.link, holder.user, at.now);
+            flow.receive(ip, frame, at.now);
+            self.flows.add(tuple, flow, at.now);
+        }
+        Ok(case.forward(holder.link))
+    }
+
+    /// The kernel gets only what has passed every check, and may have further Ethernet addresses.
+    /// An endpoint checks for itself.
+    #[inline]
+    pub(super) fn admit(&self, case: Case<'_>, to: Link) -> Result<(), Reason> {
+        let macs = &self.interfaces[case.at.interface.0].macs;
+        match to {
+            Link::Host if !self.settings.kernel => Err(Reason::NoKernel),
+            Link::Host => Ok(case.ip.scrutinise(case.frame)?),
+            _ if macs.contains(&case.packet.destination_mac) => Ok(()),
+            _ => Err(Reason::Unsolicited),
+        }
+    }
+
+    #[inline]
+    pub(super) fn answers_dhcp(&self, Case { at, ip, frame, .. }: Case<'_>) -> bool {
+        let interface = &self.interfaces[at.interface.0];
+        ip.dhcp(frame)
+            .is_some_and(|reply| interface.expects(reply, at.now))
+    }
+
+    /// The stack that can have sent what an ICMP error quotes. One with a claim checks the rest.
+    fn accused(&mut self, Case { at, .. }: Case<'_>, complaint: &Complaint) -> Option<Link> {
+        let tuple = &complaint.tuple;
+        match self.flows.find(tuple, at.now).map(|slot| &self.flows[slot]) {
+            Some(flow) => flow.explains(complaint).then_some(flow.owner),
+            None => Some(self.lookup(at.interface, tuple)?.pick(tuple).link),
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! Who may have a claim, and what it covers.
+
+use usnet_devices::packet::Prefix;
+
+use super::*;
+
+fn code(outcome: Result<(), Denied>) -> Option<Code> {
+    match outcome {
+        Err(Denied::Refused(refusal)) => Some(refusal.code),
+        _ => None,
+    }
+}
+
+#[test]
+fn a_wildcard_claim_covers_the_hosts_own_addresses_until_it_is_released() {
+    for_both_versions(|mut case| {
+        case.claim(ALICE, tcp(case.any, 80));
+        assert_eq!(
+            (case.wire(80, SYN), case.wire(81, SYN)),
+            (Ok(ALICE), UNSOLICITED)
+        );
+        let (mut routed, mut overheard) = (case.inbound(80, SYN), case.inbound(80, SYN));
+        routed.to.set_ip(case.stranger);
+        overheard.macs.1 = [2; 6];
+        for sample in [routed, overheard, case.exchange(80, Kind::Udp)[1].clone()] {
+            assert_eq!(case.arrives(&sample), UNSOLICITED);
+        }
+        assert!(!case.switch.release(id(BOB), &tcp(case.any, 80)));
+        assert!(case.switch.release(id(ALICE), &tcp(case.any, 80)));
+        assert_eq!(case.wire(80, SYN), UNSOLICITED);
+    });
+}
+
+#[test]
+fn overlapping_claims_go_to_the_first_endpoint_until_it_is_gone() {
+    for_both_versions(|mut case| {
+        let (any, host) = (case.any, case.host);
+        for (port, first, second) in [
+            (1, any, any),
+            (2, any, host),
+            (3, host, any),
+            (4, host, host),
+        ] {
+            case.claim(ALICE, tcp(first, port));
+            case.claim(ALICE, tcp(first, port));
+            for other in [ALICE_TOO, BOB, ROOT] {
+                assert_eq!(
+                    case.try_claim(other, tcp(second, port)),
+                    Err(Denied::Held(ALICE))
+                );
+            }
+        }
+        case.switch.detach(id(ALICE), case.now);
+        case.claim(BOB, tcp(any, 1));
+        assert_eq!(case.switch.claims(WIRE).count(), 1);
+    });
+}
+
+#[test]
+fn the_two_ip_versions_of_a_port_are_claimed_apart() {
+    let [mut case, other] = cases();
+    case.claim(ALICE, tcp(other.any, 80));
+    assert_eq!(case.try_claim(BOB, tcp(case.any, 80)), Ok(()));
+}
+
+#[test]
+fn a_narrowed_claim_wins_but_is_only_for_the_same_user_or_root_to_make() {
+    for_both_versions(|mut case| {
+        for (port, inner) in [(80, ALICE_TOO), (81, ROOT)] {
+            case.claim(ALICE, tcp(case.any, port));
+            assert_eq!(
+                case.try_claim(BOB, case.narrowed(port)),
+                Err(Denied::Held(ALICE))
+            );
+            case.claim(inner, case.narrowed(port));
+            let mut other = case.inbound(port, SYN);
+            other.from.set_port(1000);
+            assert_eq!(
+                (case.wire(port, ACK), case.arrives(&other)),
+                (Ok(inner), Ok(ALICE))
+            );
+            assert_eq!(case.send(ALICE, port, ACK), SPOOFED);
+        }
+        // Nor can one lie in wait for another user's port.
+        case.claim(BOB, case.narrowed(82));
+        assert_eq!(
+            case.try_claim(ALICE, tcp(case.any, 82)),
+            Err(Denied::Held(BOB))
+        );
+    });
+}
+
+#[test]
+fn a_port_is_opened_to_the_kernel_for_a_prefix_and_needs_no_flows() {
+    for_both_versions(|mut case| {
+        let address = Prefix::new(case.peer, if case.peer.is_ipv4() { 24 } else { 64 });
+        let remote = Some(Remote {
+            address,
+            port: None,
+        });
+        case.claim(
+            Link::Host,
+            Claim {
+                remote,
+                ..tcp(case.any, 22)
+            },
+        );
+        assert_eq!(case.wire(22, SYN), TO_KERNEL);
+        assert_eq!(case.send(Link::Host, 22, SYN | ACK), OUT);
+        assert_eq!(case.switch.flow_count(), 0);
+        let mut stranger = case.inbound(22, SYN);
+        stranger.from.set_ip(case.stranger);
+        assert_eq!(case.arrives(&stranger), UNSOLICITED);
+        assert_eq!(
+            case.try_claim(ALICE, case.narrowed(22)),
+            Err(Denied::Held(Link::Host))
+        );
+    });
+}
+
+#[test]
+fn root_may_claim_a_whole_protocol_or_all_that_nothing_else_matches() {
+    for_both_versions(|mut case| {
+        let rest = case.attach(Rights::of(0));
+        for (link, claim) in [
+            (ROOT, whole(Protocol::TCP, case.any)),
+            (rest, whole(Protocol::ANY, case.any)),
+        ] {
+            assert_eq!(code(case.try_claim(ALICE, claim)), Some(Code::Denied));
+            case.claim(link, claim);
+        }
+        case.claim(ALICE, tcp(case.host, 80));
+        case.kernel_connects(1);
+        assert_eq!(
+            [80, 81, 1].map(|port| case.wire(port, ACK)),
+            [Ok(ALICE), Ok(ROOT), TO_KERNEL]
+        );
+        assert_eq!(
+            [80, 81, 1].map(|port| case.send(ROOT, port, ACK)),
+            [SPOOFED, OUT, SPOOFED]
+        );
+        let [question, answer] = case.exchange(0, Kind::Raw(47));
+        assert_eq!(
+            (case.judge(rest, question.frame()), case.arrives(&answer)),
+            (OUT, Ok(rest))
+        );
+    });
+}
+
+#[test]
+fn senseless_claims_are_refused_and_a_user_has_only_so_many() {
+    for_both_versions(|mut case| {
+        let ports_of_gre = Claim::port(Protocol(47), case.any, 1);
+        for claim in [
+            tcp(case.host, 0),
+            tcp("::1".parse().unwrap(), 80),
+            tcp(case.group, 80),
+            ports_of_gre,
+        ] {
+            assert_eq!(code(case.try_claim(ROOT, claim)), Some(Code::Invalid));
+        }
+        for port in 1..=32_768 {
+            case.claim(ALICE, tcp(case.host, port));
+            case.claim(ALICE_TOO, udp(case.host, port));
+        }
+        assert_eq!(
+            code(case.try_claim(ALICE, tcp(case.host, 32_769))),
+            Some(Code::Limit)
+        );
+        case.claim(BOB, tcp(case.host, 32_769));
+    });
+}
+
+#[test]
+fn a_shared_port_is_split_by_flow_and_a_connection_stays_where_it_is() {
+    for_both_versions(|mut case| {
+        let (claim, from) = (tcp(case.any, 80), |case: &mut Case, port, flags| {
+            let mut sample = case.inbound(80, flags);
+            sample.from.set_port(port);
+            case.arrives(&sample).unwrap()
+        });
+        case.switch.claim(id(ALICE), claim, true).unwrap();
+        assert!((1..=10).all(|port| from(&mut case, port, ACK) == ALICE));
+        assert_eq!(
+            case.switch.claim(id(BOB), claim, true),
+            Err(Denied::Held(ALICE))
+        );
+        assert_eq!(case.try_claim(ALICE_TOO, claim), Err(Denied::Held(ALICE)));
+        case.switch.claim(id(ALICE_TOO), claim, true).unwrap();
+
+        assert!((1..=10).all(|port| from(&mut case, port, ACK) == ALICE));
+        let shares: Vec<_> = (1000..2000)
+            .map(|port| from(&mut case, port, SYN))
+            .collect();
+        assert!((400..600).contains(&shares.iter().filter(|&&link| link == ALICE).count()));
+        assert_eq!(case.switch.flow_count(), 10);
+        assert!(
+            (1000..2000)
+                .zip(shares)
+                .all(|(port, link)| from(&mut case, port, ACK) == link)
+        );
+        case.switch.detach(id(ALICE), case.now);
+        assert!((1..2000).all(|port| from(&mut case, port, SYN) == ALICE_TOO));
+    });
+}
+
+#[test]
+fn after_a_restart_no_sharer_resets_the_connections_of_another() {
+    for_both_versions(|mut case| {
+        case.switch.take_over(WIRE, true, case.now);
+        case.switch
+            .claim(id(ALICE), tcp(case.any, 80), true)
+            .unwrap();
+        assert_eq!(
+            (case.wire(80, ACK), case.send(ALICE, 80, RST)),
+            (Ok(ALICE), UNSOLICITED)
+        );
+        case.switch
+            .claim(id(ALICE_TOO), tcp(case.any, 80), true)
+            .unwrap();
+        assert_eq!(
+            (case.send(ALICE_TOO, 80, ACK), case.wire(80, ACK)),
+            (OUT, Ok(ALICE_TOO))
+        );
+    });
+}

@@ -1,0 +1,121 @@
+//! Broadcasts, multicasts, and what keeps the host configured.
+
+use usnet_devices::testing::upkeep;
+
+use super::*;
+
+const EVERYONE: [Link; 5] = [Link::Host, ALICE, ALICE_TOO, BOB, ROOT];
+
+fn to_group(case: &Case, group: IpAddr, port: u16) -> Frame {
+    Sample::udp(&at(case.peer, 999), &at(group, port))
+        .broadcast()
+        .frame()
+}
+
+#[test]
+fn a_multicast_goes_to_all_who_have_the_port_or_have_joined() {
+    for_both_versions(|mut case| {
+        let group = case.group;
+        assert_eq!(case.audience(Link::Nic, to_group(&case, group, 5000)), []);
+        case.claim(ALICE, udp(case.any, 5000));
+        case.claim(ALICE_TOO, udp(group, 5000));
+        case.claim(BOB, udp(group, 5000));
+        case.claim(BOB, udp(case.host, 5001));
+        case.claim(ROOT, whole(Protocol::ANY, case.any));
+        case.claim(Link::Host, udp(case.any, 5353));
+        for (port, expected) in [
+            (5000, &[ALICE, ALICE_TOO, BOB][..]),
+            (5001, &[ROOT]),
+            (5353, &[Link::Host]),
+        ] {
+            assert_eq!(
+                case.audience(Link::Nic, to_group(&case, group, port)),
+                expected
+            );
+        }
+        let own = Sample::udp(&at(case.host, 5000), &at(group, 5000))
+            .outgoing()
+            .broadcast();
+        assert_eq!(
+            case.audience(ALICE, own.frame()),
+            [Link::Nic, ALICE_TOO, BOB]
+        );
+        assert!(
+            case.switch
+                .claims(WIRE)
+                .groups()
+                .all(|joined| joined == group)
+        );
+    });
+}
+
+#[test]
+fn a_broadcast_reaches_the_kernel_only_where_that_is_allowed() {
+    let [mut case, _] = cases();
+    case.claim(ALICE, udp(case.any, 5000));
+    case.claim(Link::Host, udp(case.any, 67));
+    case.judge(Link::Host, case.exchange(53, Kind::Udp)[0].frame())
+        .unwrap();
+    for address in [[255; 4], [198, 51, 100, 255]] {
+        for (port, expected) in [(5000, &[ALICE][..]), (67, &[Link::Host]), (53, &[])] {
+            assert_eq!(
+                case.audience(Link::Nic, to_group(&case, address.into(), port)),
+                expected
+            );
+        }
+    }
+    assert_eq!(
+        case.audience(Link::Nic, upkeep::dhcp(true, 1).frame()),
+        [Link::Host]
+    );
+    // A packet for one host in a frame for all.
+    assert_eq!(case.audience(Link::Nic, to_group(&case, case.host, 53)), []);
+}
+
+#[test]
+fn queries_and_router_advertisements_pass_only_from_the_link_and_well_formed() {
+    let [mut case, _] = cases();
+    for (query, routed) in upkeep::membership_queries(1)
+        .into_iter()
+        .zip(upkeep::membership_queries(63))
+    {
+        let mut damaged = reshape::frame_of(&query);
+        *damaged.last_mut().unwrap() ^= 1;
+        assert_eq!(case.audience(Link::Nic, query), EVERYONE);
+        assert_eq!(case.audience(Link::Nic, routed), []);
+        assert_eq!(case.audience(Link::Nic, damaged), []);
+    }
+    let mtu = [5, 1, 0, 0, 0, 0, 5, 220];
+    assert_eq!(
+        case.audience(Link::Nic, upkeep::router_advertisement(&mtu).frame()),
+        EVERYONE
+    );
+    let good = upkeep::router_advertisement(&mtu);
+    let global = Sample {
+        from: "[2001:db8::2]:0".parse().unwrap(),
+        ..good.clone()
+    };
+    let options = [
+        [5, 0, 0, 0, 0, 0, 0, 0],
+        [5, 2, 0, 0, 0, 0, 0, 0],
+        [3, 1, 64, 0, 0, 0, 0, 0],
+    ];
+    let bad = options.map(|option| upkeep::router_advertisement(&option));
+    for sample in bad.into_iter().chain([good.clone().hops(254), global]) {
+        assert_eq!(case.arrives(&sample), Err(Reason::Malformed), "{sample:?}");
+    }
+    let alone = reshape::fragment(&good.frame(), 1, 0..1000);
+    assert_eq!(case.judge(Link::Nic, alone), Err(Reason::BadFragment));
+}
+
+#[test]
+fn eapol_is_for_the_kernel_alone() {
+    let [mut case, _] = cases();
+    assert_eq!(case.judge(Link::Nic, upkeep::eapol(5)), TO_KERNEL);
+    assert_eq!(
+        case.judge(Link::Nic, upkeep::eapol(6)),
+        Err(Reason::Malformed)
+    );
+    assert_eq!(case.judge(Link::Host, upkeep::eapol(5)), OUT);
+    assert!(case.judge(ALICE, upkeep::eapol(5)).is_err());
+}
