@@ -202,10 +202,13 @@ pub(crate) fn a_vlan_is_switched_while_the_host_is_on_it(setup: Setup) {
         let interfaces = bed.control().status().unwrap().interfaces.into_iter();
         Vec::from_iter(interfaces.map(|status| (status.interface.name, status.claims)))
     };
-    for protocol in ["802.1q", "802.1ad"] {
+    // AF_PACKET leaves room beyond the MTU only for the first kind of tag.
+    for (protocol, mtu) in [("802.1q", 1500), ("802.1ad", 1496)] {
         on_both(
             &bed,
-            &format!("ip link add link wire name seven up type vlan protocol {protocol} id 7"),
+            &format!(
+                "ip link add link wire name seven mtu {mtu} up type vlan protocol {protocol} id 7"
+            ),
         );
         add_addresses(&bed, ["seven"; 2], "203.0.113");
         wait_until("the claims", || names().contains(&("seven".into(), 2)));

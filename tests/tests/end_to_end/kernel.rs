@@ -114,9 +114,10 @@ pub(crate) fn an_idle_socket_keeps_its_flow_when_others_have_expired() {
 pub(crate) fn the_kernel_learns_of_a_narrow_path_and_of_a_closed_port() {
     let bed = Testbed::new(Setup::PACKET);
     let (far, addresses) = beyond_a_router(&bed);
-    bed.client.run("ip link set beyond mtu 1300");
     let (_daemon, _peer) = (bed.daemon(), bed.kernel_service(&far, "[::]:80"));
     for address in addresses {
+        bed.client
+            .run(&format!("ip route add {address} dev beyond mtu lock 1300"));
         echo(&bed.server, at(address, 80), 1_000_000);
         assert!(
             bed.server

@@ -54,15 +54,17 @@ pub(crate) fn low_ports_need_what_the_kernel_would_ask() {
     let claim = "claim udp 0.0.0.0:53";
     let needs = "ports under 1024 need CAP_NET_BIND_SERVICE";
     assert_refused(run_as(&bed, ALICE, "bare_endpoint", claim), needs);
-    // Anyone has every capability in a user namespace of their own.
-    assert_refused(
-        wrapped(
-            &bed,
-            "unshare --user --map-root-user",
-            "bare_endpoint",
-            claim,
-        ),
-        needs,
+    // Anyone has every capability in a user namespace of their own, where they may make one.
+    let contained = wrapped(
+        &bed,
+        "unshare --user --map-root-user",
+        "bare_endpoint",
+        claim,
+    )
+    .failure();
+    assert!(
+        contained.contains(needs) || contained.contains("unshare failed"),
+        "{contained}"
     );
 
     let capable = "--inh-caps +net_bind_service --ambient-caps +net_bind_service";

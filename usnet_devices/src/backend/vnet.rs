@@ -2,8 +2,7 @@
 
 use std::num::NonZeroU16;
 
-use crate::offload::Layout;
-use crate::packet::{Content, Packet};
+use crate::offload::{Layout, partial_checksum};
 use crate::{Frame, Offload, TransportChecksum};
 
 pub(super) const LEN: usize = 10;
@@ -52,11 +51,8 @@ pub(super) fn decode(header: [u8; LEN], tag_len: u16, frame: &mut Frame) {
 
 /// A NIC that merges segments checks each one, and leaves a checksum that fits none.
 fn merged(frame: &mut Frame, size: NonZeroU16) -> Option<Offload> {
-    let Content::Ip(ip) = Packet::parse(frame).ok()?.content else {
-        return None;
-    };
-    let place = ip.checksum_place()?;
-    frame[place.position()..][..2].copy_from_slice(&ip.pseudo_header().to_be_bytes());
+    let (place, partial) = partial_checksum(frame)?;
+    frame[place.position()..][..2].copy_from_slice(&partial);
     Some(Offload::Segments(place, size))
 }
 

@@ -3,7 +3,7 @@
 
 mod fragments;
 
-use crate::packet::{ETHERNET_HEADER_LEN, TcpFlags, ethertype};
+use crate::packet::{Content, ETHERNET_HEADER_LEN, Packet, TcpFlags, ethertype};
 use crate::queue::Capabilities;
 use crate::{Frame, Offload, Pool, TransportChecksum, checksum};
 pub(crate) use fragments::rewrite_ip_header;
@@ -118,6 +118,18 @@ pub(crate) fn network_header(frame: &[u8]) -> Option<(usize, u16)> {
             other => return Some((start, other)),
         }
     }
+}
+
+/// Where a TCP or UDP frame has its checksum, and what that holds while it is partial.
+pub(crate) fn partial_checksum(frame: &[u8]) -> Option<(TransportChecksum, [u8; 2])> {
+    // The parser takes no tags, and what it then finds in the place of the addresses does not matter.
+    let tags = network_header(frame)?.0 - ETHERNET_HEADER_LEN;
+    let Content::Ip(ip) = Packet::parse(&frame[tags..]).ok()?.content else {
+        return None;
+    };
+    let mut place = ip.checksum_place()?;
+    place.start = place.start.checked_add(tags.try_into().ok()?)?;
+    Some((place, ip.pseudo_header().to_be_bytes()))
 }
 
 /// Where the headers of a large segment lie, all checked to be within the frame.

@@ -9,8 +9,8 @@ use nix::sys::socket::{MsgFlags, recv, send};
 
 use super::ring::{Kind, Ring};
 use super::{OVERHEAD, Settings};
+use crate::offload::partial_checksum;
 use crate::os::{Context, Mapping, socket, while_busy};
-use crate::packet::{Content, Packet};
 use crate::queue::{Batch, Capabilities, Flushed, Full, Queues, Receive, Transmit};
 use crate::{Frame, MAX_FRAME_LEN, Offload, Pool};
 
@@ -159,12 +159,8 @@ impl Receive for Receiver {
 
 /// Recognises a checksum field that holds just the sum of the pseudo-header.
 fn guess_offload(frame: &[u8]) -> Option<Offload> {
-    let Content::Ip(ip) = Packet::parse(frame).ok()?.content else {
-        return None;
-    };
-    let place = ip.checksum_place()?;
-    (frame[place.position()..][..2] == ip.pseudo_header().to_be_bytes())
-        .then_some(Offload::Partial(place))
+    let (place, partial) = partial_checksum(frame)?;
+    (frame[place.position()..][..2] == partial).then_some(Offload::Partial(place))
 }
 
 struct Sender {
