@@ -7,7 +7,7 @@
 mod flow;
 mod tcp;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
@@ -21,7 +21,7 @@ pub(super) use flow::Flow;
 /// The most flows. Endpoints get half of them at most, and those of one user a quarter.
 pub const MAX_FLOWS: usize = 1 << 20;
 /// How many entries a new flow looks at for one that makes room.
-const EVICTION_TRIES: usize = 64;
+const EVICTION_TRIES: usize = 4096;
 /// How many entries one sweep looks at.
 const SWEEP: usize = 1 << 14;
 
@@ -62,7 +62,9 @@ pub(super) struct Flows {
     heads: Vec<u32>,
     entries: Vec<Option<Entry>>,
     free: Vec<Slot>,
-    /// Where the last sweep or eviction stopped.
+    /// The slots of the latest flows, oldest first, less those that an eviction has passed over.
+    ages: VecDeque<Slot>,
+    /// Where the last sweep stopped.
     hand: usize,
     of_endpoints: BTreeSet<(EndpointId, Slot)>,
     of_users: BTreeMap<u32, usize>,
@@ -75,6 +77,7 @@ impl Flows {
             heads: vec![0; capacity.next_power_of_two()],
             entries: Vec::with_capacity(capacity.next_power_of_two()),
             free: Vec::new(),
+            ages: VecDeque::with_capacity(capacity.next_power_of_two()),
             hand: 0,
             of_endpoints: BTreeSet::new(),
             of_users: BTreeMap::new(),
@@ -134,6 +137,10 @@ impl Flows {
             self.of_endpoints.insert((endpoint, slot));
             *self.of_users.entry(flow.user).or_default() += 1;
         }
+        if self.ages.len() == capacity {
+            self.ages.pop_front();
+        }
+        self.ages.push_back(slot);
         let bucket = self.bucket(&tuple);
         let next = std::mem::replace(&mut self.heads[bucket], slot.0.get());
         let next = NonZeroU32::new(next).map(Slot);
@@ -141,19 +148,21 @@ impl Flows {
         Some(slot)
     }
 
-    /// Removes a flow that is over, or was never answered. An established one never makes room.
+    /// Removes the oldest flow that is over, or was never answered. An established one never makes
+    /// room, and is not looked at again: once it closes, its timer ends it.
     fn evict(&mut self, now: Seconds) -> bool {
         let is_spare = |flow: &Flow| flow.expires <= now || !flow.is_established();
-        (0..EVICTION_TRIES).any(|_| self.remove_next_if(is_spare))
+        (0..self.ages.len().min(EVICTION_TRIES)).any(|_| {
+            let oldest = self.ages.pop_front();
+            oldest.is_some_and(|slot| self.remove_if(slot, is_spare))
+        })
     }
 
-    fn remove_next_if(&mut self, condition: impl Fn(&Flow) -> bool) -> bool {
-        self.hand = (self.hand + 1) % self.entries.len();
-        let found = self.entries[self.hand]
-            .as_ref()
-            .is_some_and(|entry| condition(&entry.flow));
+    fn remove_if(&mut self, slot: Slot, condition: impl Fn(&Flow) -> bool) -> bool {
+        let entry = self.entries[slot.index()].as_ref();
+        let found = entry.is_some_and(|entry| condition(&entry.flow));
         if found {
-            self.remove(Slot::at(self.hand));
+            self.remove(slot);
         }
         found
     }
@@ -202,7 +211,8 @@ impl Flows {
     /// Frees the expired flows in the next part of the table.
     pub(super) fn sweep(&mut self, now: Seconds) {
         for _ in 0..self.entries.len().min(SWEEP) {
-            self.remove_next_if(|flow| flow.expires <= now);
+            self.hand = (self.hand + 1) % self.entries.len();
+            self.remove_if(Slot::at(self.hand), |flow| flow.expires <= now);
         }
     }
 
