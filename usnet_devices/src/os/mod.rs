@@ -1,6 +1,7 @@
 //! The kernel's interfaces behind safe types. The only module that may use `unsafe`.
 
 pub(crate) mod bpf;
+mod changes;
 mod context;
 mod discard;
 pub(crate) mod ethtool;

@@ -1,9 +1,8 @@
-//! The kernel's addresses, routes and static neighbours, and word of when they change.
+//! The kernel's addresses, routes and static neighbours.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::neighbour::{
@@ -14,9 +13,9 @@ use netlink_packet_route::route::{
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use nix::errno::Errno;
-use nix::sys::socket::MsgFlags;
 use serde::{Deserialize, Serialize};
 
+pub use super::changes::Changes;
 use super::netlink::Netlink;
 use crate::packet::{Mac, Prefix, is_peer};
 
@@ -273,49 +272,4 @@ fn static_neighbour(answer: RouteNetlinkMessage) -> Option<StaticNeighbour> {
         address: address?,
         mac: mac?,
     })
-}
-
-/// Becomes readable when something that [`Tables`] reports may have changed.
-#[derive(Debug)]
-pub struct Changes(Netlink);
-
-impl Changes {
-    /// Subscribes. Do so before reading the tables, or a change in between is missed.
-    pub fn subscribe() -> io::Result<Self> {
-        // A link that goes down takes its IPv4 routes with it, and only the link is announced.
-        let groups = libc::RTMGRP_LINK
-            | libc::RTMGRP_NEIGH
-            | libc::RTMGRP_IPV4_IFADDR
-            | libc::RTMGRP_IPV6_IFADDR
-            | libc::RTMGRP_IPV4_ROUTE
-            | libc::RTMGRP_IPV6_ROUTE;
-        Netlink::subscribe(groups as u32).map(Self)
-    }
-
-    /// Reads all notifications, and says whether the tables should be read again.
-    pub fn take(&mut self) -> bool {
-        let mut changed = false;
-        loop {
-            match self.0.receive(MsgFlags::MSG_DONTWAIT) {
-                Ok(messages) => {
-                    changed |= messages.iter().any(|message| match message.parse() {
-                        Some(
-                            RouteNetlinkMessage::NewNeighbour(neighbour)
-                            | RouteNetlinkMessage::GetNeighbour(neighbour),
-                        ) => neighbour.header.state == NeighbourState::Permanent,
-                        _ => true,
-                    });
-                }
-                // Notifications were lost.
-                Err(Errno::ENOBUFS) => changed = true,
-                Err(_) => return changed,
-            }
-        }
-    }
-}
-
-impl AsFd for Changes {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
 }

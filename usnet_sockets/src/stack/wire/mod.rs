@@ -4,8 +4,8 @@ mod dhcp;
 mod link;
 mod neighbours;
 mod routes;
+mod ways;
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::num::NonZeroU16;
@@ -25,20 +25,14 @@ pub(super) use dhcp::CLIENT_PORT as DHCP_PORT;
 use link::Link;
 pub(crate) use link::{Addressing, Subnets};
 use routes::Routes;
+pub(crate) use ways::OwnWay;
+use ways::{find, route};
 
 /// A connection's tuple, and the interface that it began on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Path {
     pub(crate) interface: u32,
     pub(crate) tuple: Tuple,
-}
-
-/// How one of the links with addresses of their own reaches a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct OwnWay {
-    pub(crate) interface: u32,
-    pub(crate) source: IpAddr,
-    pub(crate) by_gateway: bool,
 }
 
 /// The sending side of all interfaces. A packet for one that is not there is lost.
@@ -53,40 +47,6 @@ pub(super) struct Wire {
     fixed: BTreeMap<(u32, IpAddr), Mac>,
     mtu_reduction: usize,
     pool: Pool,
-}
-
-fn find(links: &mut [Link], interface: u32) -> Option<&mut Link> {
-    links
-        .iter_mut()
-        .find(|link| link.interface.index == interface)
-}
-
-/// The next hop and its link. `kernels` are the routes of the links that have none of their own.
-///
-/// Of those, the longest prefix wins, as in the kernel. Between equals a connection keeps to its own
-/// link: policy rules, which we do not read, may have sent it there.
-fn route<'a>(
-    links: &'a mut [Link],
-    kernels: &Routes,
-    path: &Path,
-) -> Option<(IpAddr, &'a mut Link)> {
-    let peer = path.tuple.remote;
-    let is_bound = matches!(peer, IpAddr::V6(peer) if peer.is_unicast_link_local())
-        || find(links, path.interface).is_some_and(|link| link.own.is_some());
-    let candidates = links.iter_mut().filter_map(|link| {
-        let is_first = link.interface.index == path.interface;
-        let routes = match &link.own {
-            _ if is_bound && !is_first => return None,
-            Some((_, routes)) if is_first => routes,
-            Some(_) => return None,
-            None => kernels,
-        };
-        let route = routes.best(link.interface.index, peer)?;
-        let rank = (route.prefix_len, is_first, Reverse(route.metric));
-        Some((rank, route.gateway.unwrap_or(peer), link))
-    });
-    let (_, hop, link) = candidates.max_by_key(|&(rank, ..)| rank)?;
-    Some((hop, link))
 }
 
 impl Wire {
@@ -175,31 +135,6 @@ impl Wire {
         each()
             .all(|addresses| !addresses.is_empty())
             .then(|| each().flatten().map(|&(address, _)| address).collect())
-    }
-
-    /// The first link with `peer` in its own subnet, or else the first with a gateway.
-    pub(super) fn own_way(&self, peer: IpAddr) -> Option<OwnWay> {
-        let way = |link: &Link| {
-            let ((subnets, routes), interface) = (link.own.as_ref()?, link.interface.index);
-            let hop = routes.next_hop(interface, peer)?;
-            let same_version = || {
-                subnets
-                    .addresses
-                    .iter()
-                    .filter(|(own, _)| own.is_ipv4() == peer.is_ipv4())
-            };
-            let beside_hop = same_version()
-                .find(|&&(own, len)| routes::network(own, len) == routes::network(hop, len));
-            Some(OwnWay {
-                interface,
-                source: beside_hop.or(same_version().next())?.0,
-                by_gateway: hop != peer,
-            })
-        };
-        self.links
-            .iter()
-            .filter_map(way)
-            .min_by_key(|way| way.by_gateway)
     }
 
     /// Whether a segment without a connection is ours to answer. Without the switch, anything comes.

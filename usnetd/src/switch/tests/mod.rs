@@ -1,5 +1,6 @@
 //! The switch's rules, each for both IP versions.
 
+mod agreement;
 mod answers;
 mod claims;
 mod endpoints;

@@ -1,16 +1,14 @@
-//! The switch against the rules as the manual states them, with lists in place of tables.
+//! The rules as the manual states them, with lists in place of tables.
 
 use std::cmp::Reverse;
 
-use usnet_devices::packet::{Prefix, Tuple};
+use usnet_devices::packet::Tuple;
 
 use super::*;
 
-const ENDPOINTS: [Link; 4] = [ALICE, ALICE_TOO, BOB, ROOT];
-/// Beyond every window.
-const WILD: u32 = 1 << 30;
+pub(super) const ENDPOINTS: [Link; 4] = [ALICE, ALICE_TOO, BOB, ROOT];
 
-fn user(link: Link) -> u32 {
+pub(super) fn user(link: Link) -> u32 {
     let place = ENDPOINTS.iter().position(|&other| other == link);
     place.map_or(0, |place| USERS[place])
 }
@@ -107,8 +105,8 @@ impl Flow {
 }
 
 #[derive(Default)]
-struct Model {
-    claims: Vec<(Claim, Link)>,
+pub(super) struct Model {
+    pub(super) claims: Vec<(Claim, Link)>,
     flows: Vec<(Tuple, Flow)>,
 }
 
@@ -132,7 +130,7 @@ fn includes(wide: Option<Remote>, narrow: Option<Remote>) -> bool {
 }
 
 impl Model {
-    fn claim(&mut self, claim: Claim, link: Link) -> bool {
+    pub(super) fn claim(&mut self, claim: Claim, link: Link) -> bool {
         let for_root =
             claim.port.is_none() || claim.remote.is_some_and(|peer| !peer.address.is_single());
         let in_the_way = |&(held, rival): &(Claim, Link)| {
@@ -182,7 +180,7 @@ impl Model {
     }
 
     /// Whether the packet may leave.
-    fn send(&mut self, from: Link, tuple: Tuple, kind: Kind, now: Seconds) -> bool {
+    pub(super) fn send(&mut self, from: Link, tuple: Tuple, kind: Kind, now: Seconds) -> bool {
         let is_reply = matches!(kind, Kind::Echo { request: false, .. });
         let (holder, mut place) = (
             self.holder(&tuple),
@@ -215,7 +213,13 @@ impl Model {
     }
 
     /// Who gets the packet.
-    fn receive(&mut self, tuple: Tuple, kind: Kind, wild: bool, now: Seconds) -> Option<Link> {
+    pub(super) fn receive(
+        &mut self,
+        tuple: Tuple,
+        kind: Kind,
+        wild: bool,
+        now: Seconds,
+    ) -> Option<Link> {
         let holder = self.holder(&tuple).map(|(_, link)| link);
         let is_request = matches!(kind, Kind::Echo { request: true, .. });
         let Some(place) = self.flow(tuple, now).filter(|_| !is_request) else {
@@ -240,159 +244,5 @@ impl Model {
         let holder = holder?;
         self.flows.remove(place);
         Some(holder)
-    }
-}
-
-fn random_claim(case: &Case, dice: &mut fastrand::Rng) -> Claim {
-    let peer = dice.choice([case.peer, case.stranger]).unwrap();
-    let remote = match dice.u8(..6) {
-        0 => Some(Remote {
-            address: peer.into(),
-            port: Some(dice.u16(1..=2)),
-        }),
-        1 => Some(Remote {
-            address: peer.into(),
-            port: None,
-        }),
-        2 => Some(Remote {
-            address: Prefix::new(peer, dice.choice([0, 3, 24]).unwrap()),
-            port: None,
-        }),
-        _ => None,
-    };
-    let address = dice.choice([case.any, case.host]).unwrap();
-    let protocol = dice
-        .choice([Protocol::TCP, Protocol::TCP, Protocol::UDP])
-        .unwrap();
-    match dice.u8(..12) {
-        0 => whole(Protocol::ANY, address),
-        1 => Claim {
-            remote,
-            ..whole(protocol, address)
-        },
-        _ => Claim {
-            remote,
-            ..Claim::port(protocol, address, dice.u16(1..=2))
-        },
-    }
-}
-
-/// Returns how many packets went to the kernel, nowhere, to the wire and to an endpoint.
-fn run(seed: u64) -> [usize; 4] {
-    let mut dice = fastrand::Rng::with_seed(seed);
-    let mut case = dice.choice(cases()).unwrap();
-    let (mut model, mut tally) = (Model::default(), [0; 4]);
-    for step in 0..600 {
-        let link = dice
-            .choice(
-                [Link::Host]
-                    .into_iter()
-                    .chain(ENDPOINTS)
-                    .collect::<Vec<_>>(),
-            )
-            .unwrap();
-        match dice.u8(..50) {
-            0 | 1 => {
-                let claim = random_claim(&case, &mut dice);
-                let granted = case.try_claim(link, claim).is_ok();
-                assert_eq!(
-                    granted,
-                    model.claim(claim, link),
-                    "seed {seed}, step {step}: {claim} for {link}"
-                );
-            }
-            2 if link != Link::Host => {
-                model.claims.retain(|&(_, holder)| holder != link);
-                case.switch.detach(id(link), case.now);
-                assert_eq!(case.attach(Rights::of(user(link))), link);
-            }
-            3 => {
-                case.now += dice.choice([1, 29, 30, 90, 119, 299, 600]).unwrap();
-                case.switch.sweep(case.now);
-            }
-            _ => {
-                let from = dice
-                    .choice([Link::Nic, Link::Nic, Link::Host, link])
-                    .unwrap();
-                let flags = dice
-                    .choice([SYN, SYN, SYN | ACK, SYN | ACK, ACK, ACK, FIN | ACK, RST])
-                    .unwrap();
-                let kind = match dice.u8(..10) {
-                    0 => Kind::Udp,
-                    1 => Kind::Raw(47),
-                    2 => Kind::Echo {
-                        request: dice.bool(),
-                        identifier: dice.u16(..2),
-                    },
-                    _ if from == Link::Nic && flags == RST && dice.bool() => Kind::Tcp(RST | ACK),
-                    _ => Kind::Tcp(flags),
-                };
-                let port = dice.u16(1..=3);
-                let peer = dice.choice([
-                    at(case.peer, 1),
-                    at(case.peer, 1),
-                    at(case.peer, 2),
-                    at(case.stranger, 1),
-                ]);
-                let peer = peer.unwrap().parse().unwrap();
-                // A bare SYN has no number that could be wrong.
-                let wild = from == Link::Nic && flags != SYN && dice.u8(..5) == 0;
-                let sample = match from {
-                    Link::Nic if wild => Sample {
-                        from: peer,
-                        ..case.inbound(port, flags).numbers(WILD, WILD)
-                    },
-                    Link::Nic => Sample {
-                        from: peer,
-                        ..case.inbound(port, flags)
-                    },
-                    _ => Sample {
-                        to: peer,
-                        ..case.outbound(port, flags)
-                    },
-                };
-                let payload = &[0; 24][..if matches!(kind, Kind::Tcp(_)) { 0 } else { 24 }];
-                let frame = Sample { kind, ..sample }.payload(payload).frame();
-                let ip = parse_ip(&frame);
-                let expected = match from {
-                    Link::Nic => model.receive(ip.inbound(), kind, wild, case.now),
-                    _ => model
-                        .send(from, ip.outbound(), kind, case.now)
-                        .then_some(Link::Nic),
-                };
-                // Fragments, in any order, make no difference.
-                let mut pieces = if dice.u8(..8) == 0 {
-                    reshape::fragments(&frame, step, 8)
-                } else {
-                    vec![frame]
-                };
-                dice.shuffle(&mut pieces);
-                let verdicts: Vec<_> = pieces
-                    .into_iter()
-                    .map(|piece| case.verdict(from, piece))
-                    .collect();
-                let found = match verdicts.last() {
-                    Some(&Verdict::Forward { to, .. }) => Some(to),
-                    _ => None,
-                };
-                assert_eq!(
-                    found, expected,
-                    "seed {seed}, step {step}: {ip:?} from {from}"
-                );
-                let places = [Some(Link::Host), None, Some(Link::Nic)];
-                tally[places.iter().position(|&place| place == found).unwrap_or(3)] += 1;
-            }
-        }
-    }
-    tally
-}
-
-#[test]
-fn the_switch_agrees_with_the_model() {
-    let seeds = std::env::var("USNET_MODEL_SEEDS").map_or(500, |seeds| seeds.parse().unwrap());
-    let tallies: Vec<_> = (0..seeds).map(run).collect();
-    for outcome in 0..4 {
-        let count: usize = tallies.iter().map(|tally| tally[outcome]).sum();
-        assert!(count > 20 * seeds as usize, "outcome {outcome} is rare");
     }
 }
