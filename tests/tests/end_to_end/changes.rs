@@ -195,7 +195,7 @@ pub(crate) fn connections_follow_the_routes_from_one_interface_to_another() {
 pub(crate) fn a_vlan_is_switched_while_the_host_is_on_it(setup: Setup) {
     let bed = Testbed::new(setup);
     let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
-    // A veth peer passes a tag on beside the frame, where XDP and netmap do not look.
+    // A veth peer passes a tag on beside the frame, where XDP does not look.
     bed.client
         .run("ethtool -K wire txvlan off tx-vlan-stag-hw-insert off");
     let names = || {
@@ -227,17 +227,21 @@ pub(crate) fn a_vlan_is_switched_while_the_host_is_on_it(setup: Setup) {
     wait_until("the drop", || bed.status().dropped["vlan"] > before);
 }
 
-pub(crate) fn a_vlan_is_no_way_round_a_macvtap() {
-    let bed = Testbed::new(Setup::MACVTAP);
+pub(crate) fn a_vlan_is_no_way_round_a_backend_that_cannot_switch_it(setup: Setup) {
+    let bed = Testbed::new(setup);
     let add = |host: &Host| host.run("ip link add link wire name seven up type vlan id 7");
     add(&bed.server);
     let error = bed
-        .start("usnetd", "--interface wire --backend macvtap")
+        .start(
+            "usnetd",
+            &format!("--interface wire --backend {}", setup.backend),
+        )
         .failure();
     assert!(error.contains("seven is a VLAN"), "{error}");
     bed.server.run("ip link delete seven");
-    let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
+    let (mut daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
     add(&bed.server);
+    daemon.wait_for_text("seven is a VLAN");
     add(&bed.client);
     add_addresses(&bed, ["seven"; 2], "203.0.113");
     assert!(

@@ -128,12 +128,14 @@ fn main() {
     privileged!(suite, for ["macvtap", "usnetd"] => devices::dhcp_gives_an_address_and_renews_it);
     if in_guest() {
         // Not every kernel that the tests run on has VLAN devices.
-        privileged!(suite, for backends().into_iter().filter(|setup| setup.backend != "macvtap") =>
+        privileged!(suite, for [Setup::PACKET, Setup::XDP] =>
             changes::a_vlan_is_switched_while_the_host_is_on_it,
+        );
+        privileged!(suite, for backends().split_off(2) =>
+            changes::a_vlan_is_no_way_round_a_backend_that_cannot_switch_it,
         );
         privileged!(
             suite,
-            changes::a_vlan_is_no_way_round_a_macvtap,
             daemon::auto_takes_the_best_backend_on_an_emulated_nic
         );
     }

@@ -241,7 +241,9 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
             0 => with_options(&answer, &[1, 7, 7, 4, 0, 0, 0, 0]),
             _ => with_extension(&answer, 60, &[1, 4, 0, 0, 0, 0]),
         };
-        let priority = (setup.backend != "macvtap").then(|| tagged(&answer, 0x8100, 0xa000));
+        let priority = ["packet", "xdp"]
+            .contains(&setup.backend)
+            .then(|| tagged(&answer, 0x8100, 0xa000));
         let others = [with_harmless_options, priority.unwrap_or(frame_of(&answer))];
         fragments(&answer, 6, 8).into_iter().chain(others)
     });

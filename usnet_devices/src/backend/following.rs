@@ -46,7 +46,7 @@ impl Takeover {
         })
     }
 
-    pub(super) fn vlan_devices(&mut self) -> io::Result<Vec<(Vlan, Interface)>> {
+    fn vlan_devices(&mut self) -> io::Result<Vec<(Vlan, Interface)>> {
         let links = Link::all(&mut self.lease.netlink)?.into_iter();
         let on_nic = links.filter(|link| link.parent == Some(self.nic.index));
         Ok(on_nic
@@ -54,11 +54,21 @@ impl Takeover {
             .collect())
     }
 
-    /// The VLAN devices on the NIC whose frames pass the backend.
+    pub(super) fn refuse_vlans(&mut self) -> io::Result<()> {
+        self.vlan_devices()?.first().map_or(Ok(()), |(_, device)| {
+            let why = format!(
+                "{} is a VLAN on it, which only xdp and packet can switch",
+                device.name
+            );
+            Err(io::Error::new(ErrorKind::Unsupported, why))
+        })
+    }
+
+    /// The VLAN devices on the NIC. The error is `Unsupported` if the backend drops their frames.
     pub fn vlans(&mut self) -> io::Result<Vec<(Vlan, Interface)>> {
         match self.hold {
-            Some(Hold::Macvtap(_)) => Ok(Vec::new()),
-            _ => self.vlan_devices(),
+            Some(Hold::Hooks(..)) => self.vlan_devices(),
+            _ => self.refuse_vlans().map(|()| Vec::new()),
         }
     }
 

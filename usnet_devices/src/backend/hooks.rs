@@ -5,7 +5,7 @@
 //! descriptor for it closes: if the process is killed, the gates stand open.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use netlink_packet_route::link::LinkFlags;
 
@@ -57,9 +57,13 @@ impl Gates {
     }
 }
 
-/// Keeps from the kernel what a macvtap on the NIC lets pass.
-pub(super) fn install_under_macvtap(netlink: &mut Netlink, nic: &Link) -> io::Result<()> {
-    let program = programs::disown().context("loading BPF")?;
+/// Keeps from the kernel what a macvtap or netmap lets pass.
+pub(super) fn install_guard(
+    netlink: &mut Netlink,
+    nic: &Link,
+    program: io::Result<OwnedFd>,
+) -> io::Result<()> {
+    let program = program.context("loading BPF")?;
     tc::set_filter(netlink, nic.index, Direction::Ingress, program.as_fd()).context(ADDING)
 }
 

@@ -166,17 +166,11 @@ impl Takeover {
                 (Details::Xdp(settings), descriptors)
             }
             Backend::Macvtap => {
-                if let Some((_, device)) = self.vlan_devices()?.first() {
-                    let why = format!(
-                        "{} is a VLAN on it, which macvtap cannot switch",
-                        device.name
-                    );
-                    return Err(io::Error::new(ErrorKind::Unsupported, why));
-                }
+                self.refuse_vlans()?;
                 self.disable(Offloads::Gro)?;
                 self.make_room_for_hooks()?;
                 let Lease { netlink, tap, .. } = &mut self.lease;
-                hooks::install_under_macvtap(netlink, &self.nic)?;
+                hooks::install_guard(netlink, &self.nic, programs::disown())?;
                 tap.set(netlink, LinkAttribute::Address(interface.mac.into()))?;
                 tap.set(netlink, LinkAttribute::Mtu(interface.mtu as u32))?;
                 migration::copy_settings(&self.nic, tap);
@@ -228,6 +222,13 @@ impl Takeover {
                 "it is down, and netmap would block until it is up",
             ));
         }
+        self.refuse_vlans()?;
+        self.make_room_for_hooks()?;
+        hooks::install_guard(
+            &mut self.lease.netlink,
+            &self.nic,
+            programs::untagged_only(),
+        )?;
         self.disable(Offloads::All)?;
         let root = qdisc::root(&mut self.lease.netlink, self.nic.index)?;
         self.lease.qdiscs = qdisc::Tree::save(&mut self.lease.netlink, self.nic.index)?;

@@ -14,6 +14,8 @@ pub(super) const SWITCHED: u32 = 0x7573_6e64;
 /// The offsets of `mark` in `struct __sk_buff` and of `rx_queue_index` in `struct xdp_md`.
 const MARK: i16 = 8;
 const QUEUE: i16 = 16;
+/// That of `vlan_present` in `struct __sk_buff`.
+const HAS_TAG: i16 = 20;
 
 /// `TC_ACT_UNSPEC`: go on to the operator's own filters.
 const CONTINUE: i32 = -1;
@@ -89,6 +91,19 @@ pub(super) fn nic_ingress() -> io::Result<OwnedFd> {
     unless_switched(&[set(0, DISCARD), EXIT])
 }
 
+/// On the ingress of a NIC under netmap's generic adapter, which gets a frame only after any VLAN
+/// device has had its turn.
+pub(super) fn untagged_only() -> io::Result<OwnedFd> {
+    let code = [
+        read_context(2, HAS_TAG),
+        set(0, DISCARD),
+        skip_unless_equal(2, 0, 1),
+        set(0, CONTINUE),
+        EXIT,
+    ];
+    bpf::load(ProgramKind::TrafficControl, &code)
+}
+
 /// On the ingress of a macvtap's parent. The macvtap gets only a copy of each broadcast and
 /// multicast, and the original goes on to the kernel, which ignores it if it is another host's.
 ///
@@ -98,7 +113,6 @@ pub(super) fn disown() -> io::Result<OwnedFd> {
     /// Offsets in `struct __sk_buff`, and of IPv4's flags and fragment offset in a frame.
     const KIND: i16 = 4;
     const PROTOCOL: i16 = 16;
-    const HAS_TAG: i16 = 20;
     const FRAGMENT: i32 = 20;
     const THIS_HOST: i32 = 0;
     const OTHER_HOST: i32 = 3;

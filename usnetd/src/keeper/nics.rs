@@ -104,7 +104,13 @@ impl Keeper<'_> {
     /// Tells the forwarder of an open NIC and its VLANs, if that is news.
     fn describe(&mut self, nic: usize) -> io::Result<()> {
         let takeover = self.takeover(nic)?;
-        let (interface, mut vlans) = (takeover.interface()?, takeover.vlans()?);
+        let (interface, (mut vlans, outcome)) = (
+            takeover.interface()?,
+            match takeover.vlans() {
+                Err(error) if error.kind() == ErrorKind::Unsupported => (Vec::new(), Err(error)),
+                vlans => (vlans?, Ok(())),
+            },
+        );
         // A tag with the number 0 gives only a priority.
         vlans.retain(|(vlan, _)| vlan.id != 0);
         let named = |name| self.config.interfaces.contains(name);
@@ -129,7 +135,7 @@ impl Keeper<'_> {
         vlans.truncate(room);
         vlans.sort_by_key(|&(vlan, _)| vlan);
         if (known.interface.as_ref(), &known.vlans) == (Some(&interface), &vlans) {
-            return Ok(());
+            return outcome;
         }
         (known.interface, known.vlans) = (Some(interface.clone()), vlans.clone());
         let order = Order::Describe {
@@ -137,7 +143,7 @@ impl Keeper<'_> {
             interface,
             vlans,
         };
-        self.order(&order, Vec::new())
+        self.order(&order, Vec::new()).and(outcome)
     }
 
     /// Sees to every NIC. Trouble with one is logged, and leaves the others alone.
