@@ -262,3 +262,25 @@ impl Plane {
         *counts
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::switch::Settings;
+
+    #[test]
+    fn a_user_has_64_endpoints_on_an_interface_and_all_together_256() {
+        let (wire, switch) = (InterfaceId(0), Switch::new(Settings::default()));
+        let mut plane = Plane::new(switch, Arc::new(Poller::new().unwrap()), None);
+        plane.switch().clear_interface(wire);
+        let counts = [1000, 1001, 0].map(|user| {
+            let attach = |_: &u16| {
+                plane
+                    .attach(wire, Queues::default(), Rights::of(user), None)
+                    .is_ok()
+            };
+            (0..300).filter(attach).count()
+        });
+        assert_eq!(counts, [64, 64, 128]);
+    }
+}
