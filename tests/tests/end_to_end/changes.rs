@@ -3,11 +3,15 @@
 use std::io::{ErrorKind, Write};
 use std::net::IpAddr;
 
+use nix::sys::signal::Signal;
 use usnet_devices::packet::TcpFlags;
 use usnet_devices::testing::{Sample, reshape};
 use usnet_tests::pattern::check_rounds;
-use usnet_tests::rig::{CLIENT, Host, Injector, SERVER, Setup, Testbed, number_after, wait_until};
+use usnet_tests::rig::{
+    CLIENT, Host, Injector, Process, SERVER, Setup, Testbed, number_after, wait_until,
+};
 
+use crate::devices::serve_on;
 use crate::{at, echo, finish_echo, open_echo, ping};
 
 fn on_both(bed: &Testbed, line: &str) {
@@ -148,8 +152,43 @@ pub(crate) fn an_interface_disappears_and_comes_back(setup: Setup) {
         finish_echo(&stream, 100_000);
     }
     assert_switched(&bed, SERVER[0], CLIENT[0]);
-    assert!(daemon.stop(nix::sys::signal::Signal::SIGTERM).success());
+    assert!(daemon.stop(Signal::SIGTERM).success());
     assert!(!bed.server.run("ip link").contains("usnet"));
+}
+
+pub(crate) fn a_hold_that_is_taken_away_is_renewed_and_a_new_name_changes_nothing() {
+    let bed = Testbed::new(Setup::PACKET);
+    let (mut daemon, _service) = (bed.daemon(), serve_on(&bed, "usnetd:wire", "[::]:80"));
+    let stream = open_echo(&bed.client, at(SERVER[0], 80));
+    let tap = format!("usnet{}", bed.status().interface.index);
+    let takeovers = |daemon: &Process| daemon.stderr().matches("wire: backend").count();
+    for (count, line) in (2..).zip([
+        "tc qdisc delete dev wire clsact".into(),
+        format!("ip link set {tap} down"),
+        format!("ip link delete {tap}"),
+    ]) {
+        bed.server.run(&line);
+        wait_until(&line, || takeovers(&daemon) == count);
+        ping(&stream);
+    }
+    assert_switched(&bed, SERVER[0], CLIENT[0]);
+
+    // Another's qdisc is in the way for a while.
+    daemon.signal(Signal::SIGSTOP);
+    bed.server.run("tc qdisc delete dev wire clsact");
+    bed.server.run("tc qdisc add dev wire ingress");
+    daemon.signal(Signal::SIGCONT);
+    daemon.wait_for_text("the kernel has it, unshielded");
+    bed.server.run("tc qdisc delete dev wire ingress");
+    wait_until("the next try", || takeovers(&daemon) == 5);
+
+    for change in ["wire down", "wire name renamed up"] {
+        bed.server.run(&format!("ip link set {change}"));
+    }
+    wait_until("the name", || bed.status().interface.name == "renamed");
+    finish_echo(&stream, 100_000);
+    bed.server.run("ip link add wire type veth");
+    daemon.wait_for_text("what now has its name is unshielded");
 }
 
 pub(crate) fn connections_follow_the_routes_from_one_interface_to_another() {

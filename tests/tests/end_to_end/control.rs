@@ -221,6 +221,13 @@ pub(crate) fn a_descriptor_that_is_slow_to_close_holds_nobody_up() {
     channel.send(&"not a frame", &[lingering()]).unwrap();
     kill(forwarder, Signal::SIGCONT).unwrap();
     assert_eq!(socket.receive::<Value>().unwrap().0["reply"], "status");
+    // No thread is left behind that waits for either.
+    wait_until("the closes", || {
+        std::fs::read_dir(format!("/proc/{forwarder}/task"))
+            .unwrap()
+            .count()
+            == 2
+    });
     let _service = bed.service("serve [::]:80");
     echo(&bed.client, at(SERVER[0], 80), 1000);
 }

@@ -177,6 +177,7 @@ fn main() {
         tenants::nobody_takes_the_port_of_another_users_kernel_socket,
         tenants::an_address_of_ones_own_needs_leave,
         tenants::processes_share_a_listening_port_and_keep_their_connections,
+        changes::a_hold_that_is_taken_away_is_renewed_and_a_new_name_changes_nothing,
         changes::connections_follow_the_routes_from_one_interface_to_another,
         macvtap::addresses_and_routes_come_back_however_the_daemon_ends,
         foreign::the_prototypes_file_configures_the_daemon,

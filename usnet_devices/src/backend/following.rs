@@ -9,15 +9,16 @@ use netlink_packet_route::link::LinkAttribute;
 use super::{Growth, Hold, Takeover};
 use crate::control::Interface;
 use crate::os::link::Link;
+use crate::os::tc::{self, Direction};
 use crate::packet::Vlan;
 
 impl Takeover {
     /// Reads the NIC's state again, and passes it on to what stands in for the NIC. Returns `false`
-    /// if the NIC or its TAP is gone.
+    /// if the NIC is gone, or someone has taken away what holds it.
     pub fn follow(&mut self) -> io::Result<bool> {
         let now = match Link::by_index(&mut self.lease.netlink, self.nic.index) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
-            _ if self.lease.has_lost_tap() => return Ok(false),
+            _ if self.lease.has_lost_tap() || !self.is_intact()? => return Ok(false),
             link => link?,
         };
         let before = mem::replace(&mut self.nic, now);
@@ -32,6 +33,19 @@ impl Takeover {
             }
         }
         Ok(true)
+    }
+
+    fn is_intact(&mut self) -> io::Result<bool> {
+        let (netlink, nic) = (&mut self.lease.netlink, self.nic.index);
+        let guarded = tc::filters(netlink, nic, Direction::Ingress)?.ours;
+        Ok(match self.hold {
+            Some(Hold::Hooks(..)) => {
+                guarded
+                    && tc::filters(netlink, nic, Direction::Egress)?.ours
+                    && Link::by_index(netlink, self.lease.tap.index).is_ok_and(|tap| tap.is_up)
+            }
+            _ => guarded,
+        })
     }
 
     /// The interface as endpoints are to know it. Its index is the one that the kernel's routes use.

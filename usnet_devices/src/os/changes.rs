@@ -17,6 +17,15 @@ pub struct Changes(Netlink);
 impl Changes {
     /// Subscribes. Do so before reading the tables, or a change in between is missed.
     pub fn subscribe() -> io::Result<Self> {
+        Self::with(0)
+    }
+
+    /// As [`Self::subscribe`], and to changes of qdiscs and their filters too.
+    pub fn subscribe_with_filters() -> io::Result<Self> {
+        Self::with(libc::RTMGRP_TC)
+    }
+
+    fn with(more: i32) -> io::Result<Self> {
         // A link that goes down takes its IPv4 routes with it, and only the link is announced.
         let groups = libc::RTMGRP_LINK
             | libc::RTMGRP_NEIGH
@@ -24,7 +33,7 @@ impl Changes {
             | libc::RTMGRP_IPV6_IFADDR
             | libc::RTMGRP_IPV4_ROUTE
             | libc::RTMGRP_IPV6_ROUTE;
-        Netlink::subscribe(groups as u32).map(Self)
+        Netlink::subscribe((groups | more) as u32).map(Self)
     }
 
     /// Reads all notifications, and says whether the tables should be read again.

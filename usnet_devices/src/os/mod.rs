@@ -25,8 +25,8 @@ pub(crate) mod tc;
 mod twin;
 
 pub use context::Context;
-pub use discard::discard;
 pub(crate) use discard::discard_later;
+pub use discard::{discard, interrupt_lingering};
 pub(crate) use mapping::{Mapping, sealed_memory};
 pub use netlink::Netlink;
 pub use pages::Pages;

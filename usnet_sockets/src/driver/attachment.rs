@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use usnet_devices::control::{self, Claim, Client, Interface};
 use usnet_devices::os::network::Tables;
@@ -12,6 +13,9 @@ use super::Token;
 use super::devices::Opened;
 use super::endpoint::{Endpoint, Purpose};
 use crate::config::{Device, Name, VARIABLE, Way};
+
+/// How soon an interface on which we got no endpoint is tried again.
+const RETRY: Duration = Duration::from_secs(1);
 
 /// What the stack must do to keep up with the attachment.
 pub(super) enum Change {
@@ -33,16 +37,26 @@ pub(super) struct Attachment {
     held: Vec<Interface>,
     /// Empty while there is no daemon.
     pub(super) endpoints: Vec<Endpoint>,
+    /// When to try again for those that are missing.
+    pub(super) retry_at: Option<Instant>,
     /// The links that the stack has, with or without a channel.
     links: Vec<u32>,
     /// The truth about our claims. The daemon's copy ends with each connection.
     claims: BTreeMap<Claim, Purpose>,
 }
 
-/// The interface of the default route is looked up once, and wanted by its name from then on.
-fn choose(held: &[Interface], wanted: &mut Option<Name>) -> io::Result<Vec<Interface>> {
+/// The interface of the default route is looked up once, and wanted by its name from then on. The
+/// one that we are on, by its `index`, may have been renamed.
+fn choose(
+    held: &[Interface],
+    wanted: &mut Option<Name>,
+    index: Option<u32>,
+) -> io::Result<Vec<Interface>> {
     let (found, name) = match &*wanted {
         None => return Ok(held.into()),
+        Some(_) if let Some(same) = held.iter().find(|held| Some(held.index) == index) => {
+            return Ok(vec![same.clone()]);
+        }
         Some(Name::Given(name)) => (
             held.iter().find(|interface| interface.name == *name),
             &name[..],
@@ -69,6 +83,7 @@ impl Attachment {
             watcher: None,
             held: Vec::new(),
             endpoints: Vec::new(),
+            retry_at: None,
             links: Vec::new(),
             claims: BTreeMap::new(),
         }
@@ -81,8 +96,11 @@ impl Attachment {
         if !self.devices.iter().any(uses_daemon) {
             return Ok(());
         }
+        let is_due = self.retry_at.is_some_and(|due| due <= Instant::now());
         match self.watcher.as_mut().map(Client::news) {
-            Some(Ok(None)) if !self.endpoints.iter().any(Endpoint::is_lost) => return Ok(()),
+            Some(Ok(None)) if !is_due && !self.endpoints.iter().any(Endpoint::is_lost) => {
+                return Ok(());
+            }
             Some(Ok(news)) => {
                 if let Some(held) = news {
                     self.held = held;
@@ -117,10 +135,15 @@ impl Attachment {
         poller: &Poller,
         changes: &mut Vec<Change>,
     ) -> io::Result<()> {
-        let mut wanted = Vec::new();
+        let (mut wanted, is_retry) = (Vec::new(), self.retry_at.take().is_some());
         for (place, device) in self.devices.iter_mut().enumerate() {
             if let Way::Usnetd { interface, .. } = &mut device.way {
-                match choose(&self.held, interface).context(VARIABLE) {
+                let mut own = self
+                    .endpoints
+                    .iter()
+                    .filter(|endpoint| endpoint.place == place);
+                let index = own.next().map(|endpoint| endpoint.under.index);
+                match choose(&self.held, interface, index).context(VARIABLE) {
                     Err(error) if is_new => return Err(error),
                     chosen => {
                         wanted.extend(chosen.into_iter().flatten().map(|under| (place, under)))
@@ -160,7 +183,12 @@ impl Attachment {
                 None => match self.attach(wanted, is_new, poller) {
                     Ok(opened) => changes.push(Change::Added(opened)),
                     Err(error) if is_new => return Err(error),
-                    Err(error) => tracing::error!("nothing is served on {}: {error}", link.name),
+                    Err(error) => {
+                        self.retry_at = Some(Instant::now() + RETRY);
+                        if !is_retry {
+                            tracing::error!("nothing is served on {} for now: {error}", link.name);
+                        }
+                    }
                 },
             }
         }

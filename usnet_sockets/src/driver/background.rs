@@ -228,7 +228,7 @@ impl Background<'_> {
         }
         let Err(error) = self.driver.ensure_attached(&mut attachment) else {
             self.lost_at = None;
-            return false;
+            return attachment.retry_at.is_some();
         };
         let lost_at = *self.lost_at.get_or_insert_with(|| {
             tracing::warn!("waiting up to {PATIENCE:?} for usnetd: {error}");

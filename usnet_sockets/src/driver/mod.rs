@@ -64,7 +64,7 @@ pub(crate) struct Driver {
     new_receivers: Mutex<Vec<(u32, Receivers)>>,
     twins: Mutex<HashMap<u64, Arc<Listener>>>,
     tables: Mutex<Tables>,
-    /// Set when the daemon was found gone, so that the background thread looks for it.
+    /// Set when the daemon or an endpoint was found gone, so that the background thread looks for it.
     lost_daemon: AtomicBool,
     /// The kernel's indexes of the interfaces on which we shield twins ourselves.
     exposed: Mutex<BTreeSet<u32>>,
@@ -182,9 +182,10 @@ impl Driver {
     /// Brings the attachment up to date, with one attempt to attach if there is no daemon.
     fn ensure_attached(&self, attachment: &mut Attachment) -> io::Result<()> {
         let (had_daemon, mut changes) = (attachment.watcher.is_some(), Vec::new());
+        let was_whole = attachment.retry_at.is_none();
         let outcome = attachment.refresh(&self.poller, &mut changes);
         // Closing the connections also withdraws the poller's word of their end.
-        let lost = had_daemon && outcome.is_err();
+        let lost = (had_daemon && outcome.is_err()) || (was_whole && attachment.retry_at.is_some());
         self.lost_daemon.fetch_or(lost, Ordering::SeqCst);
         if lost || !changes.is_empty() {
             changes.into_iter().for_each(|change| self.apply(change));

@@ -22,6 +22,7 @@ fn main() -> ExitCode {
 }
 
 fn run(flags: Flags) -> io::Result<()> {
+    usnet_devices::os::interrupt_lingering()?;
     if flags.forwarder {
         start_log(std::env::var("RUST_LOG").ok().as_deref())?;
         return usnetd::forwarder::run();

@@ -36,12 +36,9 @@ impl Server {
         twin: Option<BorrowedFd<'_>>,
     ) -> Result<(), Refusal> {
         let Endpoint { interface, id, .. } = self.endpoint_of(token)?;
-        let is_known = self.worker.call(move |plane, _| {
-            plane
-                .switch()
-                .claims(interface)
-                .has_port(Link::Endpoint(id), &claim)
-        });
+        let is_known = self
+            .worker
+            .call(move |plane, _| plane.switch().has_port(id, &claim));
         if twin.is_some() || !is_known {
             self.vet(token, claim, twin)?;
         }

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::io::{self, ErrorKind};
+use std::time::{Duration, Instant};
 
 use usnet_devices::backend::{Backend, Takeover};
 use usnet_devices::control::Interface;
@@ -15,6 +16,10 @@ use super::choice::{self, Circumstances};
 use crate::config::Choice;
 use crate::messages::{MAX_VLANS, Order};
 
+/// The pause after a failure to take a NIC again doubles, from a second up to this. Each try is
+/// itself a change that we hear of, and may reset the NIC.
+const MAX_PAUSE: Duration = Duration::from_secs(16);
+
 /// One of the configuration's interfaces.
 #[derive(Default)]
 pub(super) struct Nic {
@@ -26,6 +31,8 @@ pub(super) struct Nic {
     vlans: Vec<(Vlan, Interface)>,
     /// What was last logged, so that it is not logged again at every try.
     trouble: Option<String>,
+    /// When taking it again last failed, and the pause before the next try.
+    failure: Option<(Instant, Duration)>,
 }
 
 impl From<Takeover> for Nic {
@@ -171,35 +178,67 @@ impl Keeper<'_> {
             && again
             && !takeover.follow()?
         {
-            tracing::warn!("{name} has disappeared; it is taken over again when it is back");
+            tracing::warn!(
+                "{name} or our hold on it is gone; it is taken again as soon as it can be"
+            );
             self.close(nic)?;
         }
-        let Some(takeover) = &mut self.nics[nic].takeover else {
-            return match nix::net::if_::if_nametoindex(name.as_str()) {
-                Ok(_) => self
+        let bearer = nix::net::if_::if_nametoindex(name.as_str()).ok();
+        let Some(takeover) = &self.nics[nic].takeover else {
+            return match (bearer, &self.nics[nic]) {
+                (None, _) => {
+                    self.nics[nic].failure = None;
+                    Ok(())
+                }
+                (
+                    _,
+                    Nic {
+                        failure: Some((at, pause)),
+                        trouble: Some(trouble),
+                        ..
+                    },
+                ) if at.elapsed() < *pause => Err(io::Error::other(trouble.clone())),
+                _ => self
                     .take_again(nic)
                     .context("the kernel has it, unshielded"),
-                Err(_) => Ok(()),
             };
         };
-        if let Some((growth, descriptors)) = takeover.grow()? {
+        let usurped = bearer.is_some_and(|index| index != takeover.indexes()[0]);
+        let why = format!(
+            "we hold it as {}, and what now has its name is unshielded",
+            takeover.name()
+        );
+        let (grown, described) = (self.grow(nic), again.then(|| self.describe(nic)));
+        grown.and(described.unwrap_or(Ok(())))?;
+        (!usurped).then_some(()).ok_or(io::Error::other(why))
+    }
+
+    fn grow(&mut self, nic: usize) -> io::Result<()> {
+        if let Some((growth, descriptors)) = self.takeover(nic)?.grow()? {
             self.order(&Order::Grow { nic, growth }, descriptors)?;
             self.takeover(nic)?.engage()?;
-            tracing::info!("{name}: its new queues are open");
+            tracing::info!("{}: its new queues are open", self.config.interfaces[nic]);
         }
-        match again {
-            true => self.describe(nic),
-            false => Ok(()),
-        }
+        Ok(())
     }
 
     fn take_again(&mut self, nic: usize) -> io::Result<()> {
-        self.nics[nic].takeover = Some(Takeover::new(&self.config.interfaces[nic])?);
-        let taken = self.open(nic).and_then(|line| {
+        let pause = self.nics[nic]
+            .failure
+            .take()
+            .map(|(_, pause)| MAX_PAUSE.min(2 * pause));
+        let taken = Takeover::new(&self.config.interfaces[nic]).and_then(|takeover| {
+            self.nics[nic].takeover = Some(takeover);
+            let line = self.open(nic)?;
             self.takeover(nic)?.engage()?;
             self.take_census(true).map(|()| tracing::info!("{line}"))
         });
-        taken.or_else(|error| self.close(nic).and(Err(error)))
+        if taken.is_err() {
+            self.close(nic)?;
+            self.nics[nic].failure =
+                Some((Instant::now(), pause.unwrap_or(Duration::from_secs(1))));
+        }
+        taken
     }
 
     fn close(&mut self, nic: usize) -> io::Result<()> {

@@ -8,6 +8,8 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::UnixDatagram;
+use std::sync::Arc;
+use std::time::Duration;
 
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, UnixAddr, UnixCredentials, recvmsg, sendmsg,
@@ -31,7 +33,7 @@ pub(super) fn start(socket: UnixDatagram, group: Option<Gid>) -> io::Result<Seqp
     setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER)?;
     let (ours, theirs) = Seqpacket::pair()?;
     let mut relay = Relay {
-        socket,
+        socket: Arc::new(socket),
         group,
         forwarder: ours,
         unread: Unread::default(),
@@ -43,7 +45,7 @@ pub(super) fn start(socket: UnixDatagram, group: Option<Gid>) -> io::Result<Seqp
 }
 
 struct Relay {
-    socket: UnixDatagram,
+    socket: Arc<UnixDatagram>,
     group: Option<Gid>,
     forwarder: Seqpacket,
     unread: Unread,
@@ -88,7 +90,10 @@ impl Relay {
             .and_then(|mut all| all.next());
         let Some(ControlMessageOwned::ScmCredentials(peer)) = first else {
             // It has descriptors, which whoever takes it must close.
-            os::discard(Skip(self.socket.try_clone()?));
+            if !os::discard(Skip(Arc::clone(&self.socket))) {
+                // It may be there still.
+                std::thread::sleep(Duration::from_millis(100));
+            }
             return Ok(None);
         };
         // Not in the same call: nix panics on the address of a sender that has none.
@@ -140,7 +145,7 @@ impl Relay {
 }
 
 /// Takes the next datagram when it is dropped.
-struct Skip(UnixDatagram);
+struct Skip(Arc<UnixDatagram>);
 
 impl Drop for Skip {
     fn drop(&mut self) {

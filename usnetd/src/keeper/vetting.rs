@@ -90,15 +90,16 @@ fn first_unprivileged_port() -> u16 {
         .unwrap_or(1024)
 }
 
-/// Whether the process has the capability in our user namespace, and is still that user's: anyone
-/// can make a namespace and have them all there, or run a program that is set-user-id.
+/// Whether the process was handed the capability, in our user namespace. Anyone can make a namespace
+/// and have them all there, or connect and then run a program that has it from its file; but that
+/// clears the ambient set.
 fn is_capable(application: &Application) -> bool {
     let check = |process: i32| {
         let read = |file| fs::read_to_string(format!("/proc/{process}/{file}")).ok();
         let status = read("status")?;
         let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
         let mut users = field("Uid:")?.split_whitespace();
-        let capabilities = u64::from_str_radix(field("CapEff:")?.trim(), 16).ok()?;
+        let capabilities = u64::from_str_radix(field("CapAmb:")?.trim(), 16).ok()?;
         // Read second: a process can leave our namespace, but never come back.
         let ours = read("uid_map")? == fs::read_to_string("/proc/self/uid_map").ok()?;
         Some(

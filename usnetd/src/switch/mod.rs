@@ -197,6 +197,12 @@ impl Switch {
         self.interfaces[interface].claims.add(claim, holder)
     }
 
+    /// Whether the endpoint is known to have the claim's port and address, for some peers.
+    pub fn has_port(&self, id: EndpointId, claim: &Claim) -> bool {
+        let claims = self.claims(self.endpoint(id).interface);
+        claims.has_port(Link::Endpoint(id), claim, self.host.has(claim.address))
+    }
+
     /// Ends a claim, and says whether the endpoint had it.
     pub fn release(&mut self, id: EndpointId, claim: &Claim) -> bool {
         let interface = self.endpoint(id).interface.0;

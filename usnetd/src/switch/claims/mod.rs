@@ -140,8 +140,8 @@ impl Claims {
         })
     }
 
-    /// Whether `link` has a claim for any peer on the port, or a narrowed one on the same address.
-    pub fn has_port(&self, link: Link, claim: &Claim) -> bool {
+    /// Whether one of the first few claims of `link` on the port covers the address.
+    pub(super) fn has_port(&self, link: Link, claim: &Claim, the_hosts: bool) -> bool {
         let first = Claim {
             remote: None,
             address: std::net::Ipv4Addr::UNSPECIFIED.into(),
@@ -150,7 +150,8 @@ impl Claims {
         let own = self.by_link.get(&link).into_iter();
         own.flat_map(|own| own.range(first..).take(8)).any(|held| {
             (held.protocol, held.port) == (claim.protocol, claim.port)
-                && [claim.address, shape::wildcard(claim.address)].contains(&held.address)
+                && (held.address == claim.address
+                    || (the_hosts && held.address == shape::wildcard(claim.address)))
         })
     }
 
