@@ -25,7 +25,7 @@ pub fn switch() -> Switch {
     switch.set_macs(WIRE, vec![HOST_MAC]);
     switch.set_addresses(Addresses {
         own: crate::rig::SERVER.into(),
-        broadcast: Vec::new(),
+        ..Addresses::default()
     });
     switch
 }

@@ -1,8 +1,8 @@
 //! An endpoint that has no stack and shows no kernel socket, to be run as any user.
 //!
 //! - `claim PROTOCOL ADDRESS` claims a port on `wire`, and exits.
-//! - `flood FROM TO SECONDS` claims a UDP port and sends from it as fast as its ring takes frames.
-//!   They are addressed to an Ethernet address that nobody has.
+//! - `flood FROM TO SECONDS BYTES` claims a UDP port and sends from it as fast as its ring takes frames.
+//!   They are addressed to an Ethernet address that nobody has, and are to be cut every 500 bytes.
 //! - `static PATH FROM TO` sends one datagram to all on a static socket, and stays.
 
 #![forbid(unsafe_code)]
@@ -28,15 +28,18 @@ fn main() -> Result<(), Box<dyn Error>> {
         daemon.claim(Claim::port(protocol, address.ip(), address.port()), None)?;
         Ok(channel.queues)
     };
-    let datagram = |from, to, receiver| {
-        let mut sample = Sample::udp(from, to).payload(&[0; 22]);
+    let datagram = |from, to, receiver, len| {
+        let mut sample = Sample::udp(from, to).payload(&vec![0; len]);
         sample.macs = (mac, receiver);
-        sample.frame()
+        sample
     };
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["claim", protocol, address] => drop(attach(protocol.parse()?, address)?),
-        ["flood", from, to, seconds] => {
-            let (mut queues, frame) = (attach(Protocol::UDP, from)?, datagram(from, to, [2; 6]));
+        ["flood", from, to, seconds, bytes] => {
+            let (mut queues, frame) = (
+                attach(Protocol::UDP, from)?,
+                datagram(from, to, [2; 6], bytes.parse()?).segments(500),
+            );
             let (queue, pool) = (&mut queues.transmit[0], &mut Pool::default());
             let end = Instant::now() + Duration::from_secs(seconds.parse()?);
             println!("flooding");
@@ -56,7 +59,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         ["static", path, from, to] => {
             let socket = Seqpacket::connect(Path::new(path), PATIENCE)?;
-            nix::unistd::write(&socket, &datagram(from, to, [0xff; 6]))?;
+            nix::unistd::write(&socket, &datagram(from, to, [0xff; 6], 22).frame())?;
             std::thread::sleep(PATIENCE);
         }
         _ => return Err("unknown command".into()),

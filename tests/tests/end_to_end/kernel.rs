@@ -93,6 +93,22 @@ pub(crate) fn a_containers_translated_connections_are_adopted_from_conntrack() {
     echo(&container, at(CLIENT[0], 80), 1_000_000);
 }
 
+pub(crate) fn a_long_ipv6_answer_reaches_a_container_through_nat() {
+    let (bed, container) = (Testbed::new(Setup::PACKET), Host::default());
+    let _daemon = bed.daemon();
+    bed.server.cable(&container, "inner", 1);
+    bed.server.sysctl("ipv6/conf/all/forwarding", "1");
+    bed.server.run("ip address add 2001:db8:1::1/64 dev inner");
+    container.run("ip address add 2001:db8:1::2/64 dev inner");
+    container.run("ip route add default via 2001:db8:1::1");
+    let chain = "add chain ip6 nat out { type nat hook postrouting priority 100; }";
+    bed.server.run(&format!(
+        "nft add table ip6 nat; {chain}; add rule ip6 nat out oifname wire masquerade"
+    ));
+    let (near, far, asker) = udp_pair(&container, &bed.client, CLIENT[1]);
+    assert_arrives(&far, asker, &near, 5000);
+}
+
 pub(crate) fn an_idle_socket_keeps_its_flow_when_others_have_expired() {
     let bed = Testbed::new(Setup::PACKET);
     let _daemon = bed.daemon();

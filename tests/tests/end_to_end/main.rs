@@ -169,6 +169,7 @@ fn main() {
     privileged!(
         suite,
         kernel::a_containers_translated_connections_are_adopted_from_conntrack,
+        kernel::a_long_ipv6_answer_reaches_a_container_through_nat,
         kernel::the_kernel_learns_of_a_narrow_path_and_of_a_closed_port,
         kernel::no_segment_of_a_lossy_connection_is_taken_for_a_forgery,
         kernel::one_tuple_serves_connection_after_connection,

@@ -220,7 +220,7 @@ pub(crate) fn a_stopped_endpoint_and_a_flooding_one_harm_only_themselves(setup: 
     });
     let mut flooder = bed.start(
         "bare_endpoint",
-        &format!("flood {} {} 100", at(SERVER[0], 7), at(CLIENT[0], 7)),
+        &format!("flood {} {} 100 22", at(SERVER[0], 7), at(CLIENT[0], 7)),
     );
     flooder.wait_for_text("flooding");
     echo(&bed.client, at(SERVER[0], 80), 1_000_000);

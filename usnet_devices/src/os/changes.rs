@@ -20,9 +20,9 @@ impl Changes {
         Self::with(0)
     }
 
-    /// As [`Self::subscribe`], and to changes of qdiscs and their filters too.
-    pub fn subscribe_with_filters() -> io::Result<Self> {
-        Self::with(libc::RTMGRP_TC)
+    /// As [`Self::subscribe`], and to changes of tc filters and of IPv6's forwarding too.
+    pub fn subscribe_widely() -> io::Result<Self> {
+        Self::with(libc::RTMGRP_TC | 1 << (libc::RTNLGRP_IPV6_NETCONF - 1))
     }
 
     fn with(more: i32) -> io::Result<Self> {
@@ -42,12 +42,18 @@ impl Changes {
         loop {
             match self.0.receive(MsgFlags::MSG_DONTWAIT) {
                 Ok(messages) => {
-                    changed |= messages.iter().any(|message| match message.parse() {
-                        Some(
-                            RouteNetlinkMessage::NewNeighbour(neighbour)
-                            | RouteNetlinkMessage::GetNeighbour(neighbour),
-                        ) => neighbour.header.state == NeighbourState::Permanent,
-                        _ => true,
+                    changed |= messages.iter().any(|message| {
+                        match message
+                            .is_about_neighbours()
+                            .then(|| message.parse())
+                            .flatten()
+                        {
+                            Some(
+                                RouteNetlinkMessage::NewNeighbour(neighbour)
+                                | RouteNetlinkMessage::GetNeighbour(neighbour),
+                            ) => neighbour.header.state == NeighbourState::Permanent,
+                            _ => true,
+                        }
                     });
                 }
                 // Notifications were lost.

@@ -54,6 +54,10 @@ impl Raw {
         }
     }
 
+    pub(super) fn is_about_neighbours(&self) -> bool {
+        [libc::RTM_NEWNEIGH, libc::RTM_GETNEIGH].contains(&u16::from_ne_bytes(self.field(KIND)))
+    }
+
     /// `None` for a message that the parser does not know.
     pub(crate) fn parse<T: NetlinkDeserializable>(&self) -> Option<T> {
         let message = NetlinkMessage::deserialize(&self.0)

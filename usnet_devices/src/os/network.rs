@@ -26,6 +26,8 @@ pub struct Addresses {
     pub own: Vec<IpAddr>,
     /// The broadcast addresses of their subnets, sorted.
     pub broadcast: Vec<Ipv4Addr>,
+    /// Whether an IPv6 packet for one of them may be translated and routed on.
+    pub forwards_ipv6: bool,
 }
 
 /// A way to a range of addresses.
@@ -114,6 +116,8 @@ impl Tables {
         Ok(Addresses {
             own: own.into_iter().collect(),
             broadcast: broadcast.into_iter().collect(),
+            forwards_ipv6: std::fs::read("/proc/sys/net/ipv6/conf/all/forwarding")
+                .is_ok_and(|value| !value.starts_with(b"0")),
         })
     }
 

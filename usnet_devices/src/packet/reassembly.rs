@@ -130,8 +130,10 @@ pub struct Reassembly {
     /// By the time at which each is given up, and then in the order of their arrival.
     ages: BTreeMap<(u32, u64), (u16, Datagram)>,
     arrivals: u64,
-    /// Starts at a random number, and gives each whole datagram its identification.
+    /// A whole datagram's identification is this plus a keyed hash of its receiver, so that no
+    /// receiver can tell another's (RFC 7739 §5.3).
     joined: u32,
+    key: RandomState,
     room: usize,
     cost: usize,
     /// Fragments, by link.
@@ -145,7 +147,8 @@ impl Reassembly {
             partials: BTreeMap::new(),
             ages: BTreeMap::new(),
             arrivals: 0,
-            joined: RandomState::new().hash_one(0) as u32,
+            joined: 0,
+            key: RandomState::new(),
             room,
             cost: 0,
             abandoned: BTreeMap::new(),
@@ -179,9 +182,10 @@ impl Reassembly {
         }
         if partial.len == Some(partial.received) {
             self.joined = self.joined.wrapping_add(1);
-            let ipv4 = fragment.datagram.source.is_ipv4();
+            let to = fragment.datagram.destination;
+            let identification = self.joined.wrapping_add(self.key.hash_one(to) as u32);
             return partial
-                .join(ipv4, self.joined, pool)
+                .join(to.is_ipv4(), identification, pool)
                 .map_or(Progress::Refused, Progress::Whole);
         }
         self.cost += partial.cost();

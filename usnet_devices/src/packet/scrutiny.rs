@@ -52,7 +52,8 @@ impl Ip {
             return true;
         };
         Some(place) == self.checksum_place()
-            || (matches!(self.transport, Transport::Udp | Transport::Other)
+            || (frame.offload == Offload::Partial(place)
+                && matches!(self.transport, Transport::Udp | Transport::Other)
                 && place.position() >= self.segment().start + 8)
     }
 }

@@ -153,6 +153,7 @@ impl Plane {
 
     /// Forwards what an endpoint has sent so far, while it still has the claims to send it.
     pub fn drain(&mut self, endpoint: EndpointId, now: Seconds) {
+        let mut turns = 0..MAX_DRAIN;
         for index in 0..self.sources.len() {
             if self.sources[index]
                 .as_ref()
@@ -160,7 +161,7 @@ impl Plane {
             {
                 self.wake(index as u64);
                 // An error comes again in its regular turn.
-                (0..MAX_DRAIN).find(|_| !matches!(self.take_turn(index, now), Ok(true)));
+                turns.find(|_| !matches!(self.take_turn(index, now), Ok(true)));
             }
         }
     }

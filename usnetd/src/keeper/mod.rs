@@ -171,7 +171,7 @@ impl<'a> Keeper<'a> {
                 .collect::<Result<_, _>>()?,
             forwarder: Forwarder::spawn(config.log.as_deref())?,
             memberships: BTreeMap::new(),
-            changes: Changes::subscribe_with_filters()?,
+            changes: Changes::subscribe_widely()?,
             tables: Tables::open()?,
             addresses: Addresses::default(),
             last_pipe: 0,

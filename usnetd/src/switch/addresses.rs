@@ -24,6 +24,12 @@ impl Host {
         self.0.own.binary_search(&address).is_ok()
     }
 
+    /// Whether a long datagram for this address can stay whole. One that NAT passes on must fit the
+    /// next link, and the kernel cuts only IPv4 to that end.
+    pub(super) fn keeps(&self, address: IpAddr) -> bool {
+        self.has(address) && (address.is_ipv4() || !self.0.forwards_ipv6)
+    }
+
     /// Whether it is a multicast or broadcast address.
     #[inline]
     pub(super) fn is_group(&self, address: IpAddr) -> bool {

@@ -5,7 +5,6 @@ use std::net::IpAddr;
 use usnet_devices::packet::{Prefix, Reassembly};
 
 use super::InterfaceId;
-use super::allowance::Allowance;
 
 /// The room for an endpoint's fragments, which no other's can take.
 const FRAGMENT_ROOM: usize = 256 << 10;
@@ -45,8 +44,6 @@ pub(super) struct Endpoint {
     pub(super) interface: InterfaceId,
     pub(super) rights: Rights,
     pub(super) fragments: Reassembly,
-    /// For messages about neighbours, of which every stack gets a copy.
-    pub(super) floods: Allowance,
 }
 
 impl Endpoint {
@@ -55,7 +52,6 @@ impl Endpoint {
             interface,
             rights,
             fragments: Reassembly::new(FRAGMENT_ROOM),
-            floods: Allowance::default(),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use usnet_devices::packet::{Neighbour, Transport};
 
+use super::allowance::Extra;
 use super::claims::Scope;
 use super::judge::{Arrival, Case};
 use super::{Link, Reason, Switch, Verdict};
@@ -18,13 +19,15 @@ impl Switch {
             .extend(stations.chain(all).map(Link::Endpoint));
     }
 
-    fn flood(&mut self, at: Arrival, to_kernel: bool) -> Result<Verdict, Reason> {
+    fn flood(&mut self, at: Arrival, len: usize, to_kernel: bool) -> Result<Verdict, Reason> {
         self.audience.retain(|&link| link != Link::Host);
         self.audience
             .extend((to_kernel && self.settings.kernel).then_some(Link::Host));
         self.audience.retain(|&link| link != at.from);
         self.audience.sort_unstable();
         self.audience.dedup();
+        let copies = self.audience.len().saturating_sub(1);
+        self.charge(at, Extra::Copies, copies * (1 + len / 128))?;
         (!self.audience.is_empty())
             .then_some(Verdict::Flood)
             .ok_or(Reason::Unsolicited)
@@ -34,11 +37,14 @@ impl Switch {
         &mut self,
         at: Arrival,
         neighbour: &Neighbour,
+        len: usize,
     ) -> Result<Verdict, Reason> {
+        self.charge(at, Extra::Neighbours, 1)?;
         self.gather(at, true);
         // The kernel would take its own address in an endpoint's mouth for a forgery.
         self.flood(
             at,
+            len,
             at.from == Link::Nic || !self.host.has(neighbour.address),
         )
     }
@@ -65,7 +71,7 @@ impl Switch {
         let wanted = is_query || self.answers_dhcp(case) || self.audience.contains(&Link::Host);
         let is_ours = at.from != Link::Nic && self.host.has(ip.source);
         let admitted = wanted.then(|| self.admit(case, Link::Host));
-        self.flood(at, admitted == Some(Ok(())) && !is_ours)
+        self.flood(at, frame.len(), admitted == Some(Ok(())) && !is_ours)
             .map_err(|reason| admitted.and_then(Result::err).unwrap_or(reason))
     }
 }

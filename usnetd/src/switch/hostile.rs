@@ -146,7 +146,7 @@ pub fn frames(mut script: &[u8]) -> usize {
     switch.set_macs(WIRE, vec![HOST_MAC]);
     switch.set_addresses(Addresses {
         own: own.into(),
-        broadcast: Vec::new(),
+        ..Addresses::default()
     });
     let endpoint = switch.attach(WIRE, Rights::of(1000));
     for address in own {

@@ -2,6 +2,7 @@
 
 use usnet_devices::packet::{Complaint, TcpFlags, Transport, is_group};
 
+use super::claims::Scope;
 use super::judge::{Case, Decision};
 use super::{Flow, Link, Reason, Switch, Verdict};
 
@@ -43,15 +44,23 @@ impl Switch {
         let tuple = ip.inbound();
         let may_answer = !matches!(ip.transport, Transport::EchoRequest | Transport::Icmp);
         let slot = may_answer
-            .then(|| self.flows.find(&tuple, at.now))
+            .then(|| self.flows.find(&tuple, at.interface, at.now))
             .flatten();
         if let Some(slot) = slot {
             let owner = self.flows[slot].owner;
             self.admit(case, owner)?;
-            if self.flows[slot].receive(ip, frame, at.now) {
+            let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.opens());
+            // No flow that lies in wait takes a new connection from whoever has the port.
+            let is_anothers = || {
+                let found = self.lookup(at.interface, &tuple);
+                found.is_some_and(|found| {
+                    found.scope == Scope::Port && found.held_by(owner).is_none()
+                })
+            };
+            if !(opens && is_anothers()) && self.flows[slot].receive(ip, frame, at.now) {
                 return Ok(case.forward(owner));
             }
-            if !matches!(ip.transport, Transport::Tcp(flags) if flags.opens()) {
+            if !opens {
                 return Err(Reason::OutOfWindow);
             }
             // A request for a connection is no answer, so no flow opens a listening port. But it is
@@ -80,7 +89,7 @@ impl Switch {
             && matches!(ip.transport, Transport::Tcp(flags) if !flags.has(TcpFlags::SYN | TcpFlags::RST))
             && !self.interfaces[at.interface.0].is_settling(at.now)
         {
-            let mut flow = Flow::new(holder.link, holder.user, at.now);
+            let mut flow = Flow::new(holder.link, holder.user, at.interface, at.now);
             flow.receive(ip, frame, at.now);
             self.flows.add(tuple, flow, at.now);
         }
@@ -110,7 +119,11 @@ impl Switch {
     /// The stack that can have sent what an ICMP error quotes. One with a claim checks the rest.
     fn accused(&mut self, Case { at, .. }: Case<'_>, complaint: &Complaint) -> Option<Link> {
         let tuple = &complaint.tuple;
-        match self.flows.find(tuple, at.now).map(|slot| &self.flows[slot]) {
+        match self
+            .flows
+            .find(tuple, at.interface, at.now)
+            .map(|slot| &self.flows[slot])
+        {
             Some(flow) => flow.explains(complaint).then_some(flow.owner),
             None => Some(self.lookup(at.interface, tuple)?.pick(tuple).link),
         }

@@ -62,6 +62,8 @@ pub(super) struct Interface {
     pub(super) since: Seconds,
     /// Whether it took over from a daemon that was killed.
     pub(super) inherited: bool,
+    /// The endpoints that were there before that. One that leaves soon after may be attaching anew.
+    carried_over: Vec<EndpointId>,
     requests: Recent<(u32, bool)>,
     departed: Recent<Own>,
 }
@@ -71,6 +73,12 @@ impl Interface {
     pub(super) fn station(&self, mac: Mac) -> Option<Link> {
         let found = self.stations.iter().find(|(known, _)| *known == mac);
         found.map(|&(_, owner)| Link::Endpoint(owner))
+    }
+
+    pub(super) fn take_over(&mut self, inherited: bool, now: Seconds) {
+        (self.since, self.inherited) = (now, inherited);
+        self.carried_over.clone_from(&self.endpoints);
+        self.departed = Recent::default();
     }
 
     /// Notes the kernel's DHCP request.
@@ -87,11 +95,21 @@ impl Interface {
     /// Takes an endpoint's claims and addresses away.
     pub(super) fn remove(&mut self, endpoint: EndpointId, now: Seconds) {
         let link = Link::Endpoint(endpoint);
+        let was_there = self
+            .carried_over
+            .extract_if(.., |old| *old == endpoint)
+            .count()
+            > 0;
+        let most = if was_there && self.is_settling(now) {
+            0
+        } else {
+            MAX_DEPARTED
+        };
         let ports = self.claims.ports_of(link).filter(|_| self.is_settling(now));
         let addresses = self.claims.addresses_of(link).map(Own::Ip);
         let macs = self.stations.iter().filter(|(_, owner)| *owner == endpoint);
         let had = macs.map(|&(mac, _)| Own::Ethernet(mac)).chain(addresses);
-        for own in Vec::from_iter(had.chain(ports.map(Own::Port)).take(MAX_DEPARTED)) {
+        for own in Vec::from_iter(had.chain(ports.map(Own::Port)).take(most)) {
             let until = now.saturating_add(DEPARTED_LIFE);
             self.departed.note(own, until, MAX_DEPARTED);
         }

@@ -92,7 +92,15 @@ impl Switch {
         }
         let ip = match &packet.content {
             Content::Ip(ip) => ip,
-            Content::Neighbour(neighbour) => return self.spread_neighbour(at, neighbour),
+            // Work that is left to be done on these would change them after they were checked.
+            _ if at.from == Link::Nic
+                && matches!(frame.offload, Offload::Partial(_) | Offload::Segments(..)) =>
+            {
+                return Err(Reason::BadOffload);
+            }
+            Content::Neighbour(neighbour) => {
+                return self.spread_neighbour(at, neighbour, frame.len());
+            }
             // Only the kernel's host has a supplicant.
             _ => {
                 return match at.from {
@@ -159,7 +167,7 @@ impl Switch {
         // fit the next link. Everything else stays whole where it can.
         let destination = fragment.datagram.destination;
         let ends_here = match verdict {
-            Verdict::Forward { to: Link::Host, .. } => self.host.has(destination),
+            Verdict::Forward { to: Link::Host, .. } => self.host.keeps(destination),
             Verdict::Forward { to, .. } => to != Link::Nic,
             Verdict::Flood => at.from == Link::Nic,
             _ => false,

@@ -18,6 +18,7 @@ mod judge;
 mod outbound;
 mod verdict;
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use usnet_devices::control::Claim;
@@ -72,6 +73,8 @@ pub struct Switch {
     /// The wire's, and the kernel's.
     fragments: [Reassembly; 2],
     audience: Vec<Link>,
+    /// By user.
+    extras: BTreeMap<u32, allowance::Extras>,
 }
 
 impl Switch {
@@ -85,6 +88,7 @@ impl Switch {
             flows: Flows::new(settings.flows),
             fragments: [(); 2].map(|()| Reassembly::new(FRAGMENT_ROOM)),
             audience: Vec::new(),
+            extras: BTreeMap::new(),
         }
     }
 
@@ -108,8 +112,7 @@ impl Switch {
     /// Notes that an interface's frames come from now on. `inherited` says that the last daemon on it
     /// was killed.
     pub fn take_over(&mut self, id: InterfaceId, inherited: bool, now: Seconds) {
-        let interface = &mut self.interfaces[id.0];
-        (interface.since, interface.inherited) = (now, inherited);
+        self.interfaces[id.0].take_over(inherited, now);
     }
 
     /// Sets the host's Ethernet addresses on an interface.
@@ -139,7 +142,7 @@ impl Switch {
     /// Makes an endpoint another program's. It keeps its claims and nothing that it has learned.
     pub fn reset(&mut self, id: EndpointId, rights: Rights) {
         let interface = self.endpoint(id).interface;
-        self.flows.remove_all(id);
+        self.flows.remove_all(id, None);
         let stations = &mut self.interfaces[interface.0].stations;
         stations.retain(|&(_, owner)| owner != id);
         self.endpoints[usize::from(id.0)] = Some(Endpoint::new(interface, rights));
@@ -149,7 +152,7 @@ impl Switch {
     pub fn detach(&mut self, id: EndpointId, now: Seconds) {
         let interface = self.endpoint(id).interface;
         self.interfaces[interface.0].remove(id, now);
-        self.flows.remove_all(id);
+        self.flows.remove_all(id, None);
         self.endpoints[usize::from(id.0)] = None;
     }
 
@@ -194,7 +197,32 @@ impl Switch {
                 && rights.may_own(claim.address),
         };
         let interface = interface.0;
+        if let Some(rival) = self.rival_elsewhere(interface, &claim, &holder) {
+            return Err(Denied::Held(rival));
+        }
         self.interfaces[interface].claims.add(claim, holder)
+    }
+
+    /// Another user's hold on the port that the interface's own claims do not show: a claim on another
+    /// interface, since all share the host's addresses; or flows, which would win over the claim.
+    fn rival_elsewhere(&self, interface: usize, claim: &Claim, holder: &Holder) -> Option<Link> {
+        if holder.own_address || claim.joins_group() {
+            return None;
+        }
+        let port = Some((claim.protocol.0, claim.port?));
+        let mut others = (0..)
+            .zip(&self.interfaces)
+            .filter(|&(other, _)| other != interface);
+        let has_flows = |(number, other): (u16, &Option<Endpoint>)| {
+            let id = other
+                .as_ref()
+                .filter(|other| other.rights.user != holder.user)
+                .and(Some(EndpointId(number)))?;
+            self.flows.any_of(id, port).and(Some(Link::Endpoint(id)))
+        };
+        others
+            .find_map(|(_, other)| other.claims.rival(claim, holder, true))
+            .or_else(|| (0..).zip(&self.endpoints).find_map(has_flows))
     }
 
     /// Whether the endpoint is known to have the claim's port and address, for some peers.
@@ -207,7 +235,11 @@ impl Switch {
     pub fn release(&mut self, id: EndpointId, claim: &Claim) -> bool {
         let interface = self.endpoint(id).interface.0;
         let claims = &mut self.interfaces[interface].claims;
-        claims.remove(claim, Link::Endpoint(id))
+        let holder = claims.remove(claim, Link::Endpoint(id));
+        if let Some((_, port)) = holder.and_then(|holder| holder.share).zip(claim.port) {
+            self.flows.remove_all(id, Some((claim.protocol.0, port)));
+        }
+        holder.is_some()
     }
 
     /// Lets an endpoint have the flow for which the verdict was [`Verdict::Ask`], if it is still free.
@@ -215,8 +247,10 @@ impl Switch {
         let Endpoint {
             interface, rights, ..
         } = self.endpoint(id);
-        let flow = Flow::new(Link::Endpoint(id), rights.user, now);
-        if self.lookup(*interface, &tuple).is_none() && self.flows.find(&tuple, now).is_none() {
+        let flow = Flow::new(Link::Endpoint(id), rights.user, *interface, now);
+        if self.lookup(*interface, &tuple).is_none()
+            && self.flows.find(&tuple, *interface, now).is_none()
+        {
             self.flows.add(tuple, flow, now);
         }
     }
@@ -242,6 +276,7 @@ impl Switch {
     /// Returns whether anything is left that may expire.
     pub fn sweep(&mut self, now: Seconds) -> bool {
         self.flows.sweep(now);
+        self.extras.retain(|_, extras| extras.counts(now));
         let mut waiting = 0;
         for table in self.fragment_tables() {
             table.expire(now);
@@ -268,6 +303,27 @@ impl Switch {
     /// The links that the last [`Verdict::Flood`] is for.
     pub fn audience(&self) -> &[Link] {
         &self.audience
+    }
+
+    /// Counts work that an endpoint's frame causes beyond its own forwarding, unless its user has
+    /// caused too much of that kind.
+    fn charge(
+        &mut self,
+        at: judge::Arrival,
+        extra: allowance::Extra,
+        amount: usize,
+    ) -> Result<(), Reason> {
+        let Link::Endpoint(sender) = at.from else {
+            return Ok(());
+        };
+        let user = self.endpoint(sender).rights.user;
+        let allowed = user == 0
+            || self
+                .extras
+                .entry(user)
+                .or_default()
+                .take(extra, amount, at.now);
+        allowed.then_some(()).ok_or(Reason::RateLimit)
     }
 
     /// The most specific claim that covers a unicast tuple.

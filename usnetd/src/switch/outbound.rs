@@ -7,15 +7,18 @@ use usnet_devices::packet::{
 };
 use usnet_devices::{Frame, Offload};
 
+use super::allowance::Extra;
 use super::claims::Scope;
 use super::judge::{Arrival, Case, Decision};
 use super::{EndpointId, Flow, Link, Reason, Switch, Verdict};
 
 /// The least payload in the pieces of an endpoint's large segment, as Linux's `tcp_min_snd_mss`.
-/// It bounds the work that one frame can cause.
+/// It bounds the work that one frame can cause. Less than the second, which is IPv4's default less
+/// TCP's options, counts against an allowance.
 const MIN_SEGMENT_SIZE: u16 = 48;
-/// The most messages about neighbours from one endpoint in a second.
-const MAX_FLOODS: u32 = 4096;
+const COMMON_SEGMENT_SIZE: u16 = 496;
+/// Where Linux's ephemeral ports begin by default, in a container too.
+const FIRST_EPHEMERAL: u16 = 32_768;
 
 impl Switch {
     /// Checks the addresses that an endpoint's frame speaks in the name of.
@@ -28,6 +31,15 @@ impl Switch {
         frame: &Frame,
     ) -> Result<(), Reason> {
         check_offload(frame, packet)?;
+        if let Offload::Segments(_, size) = frame.offload
+            && size.get() < COMMON_SEGMENT_SIZE
+        {
+            self.charge(
+                at,
+                Extra::TinySegments,
+                frame.len() / usize::from(size.get()),
+            )?;
+        }
         let is_station = !self.interfaces[at.interface.0]
             .macs
             .contains(&packet.source_mac);
@@ -37,10 +49,6 @@ impl Switch {
                 self.host.has(ip.source) || self.endpoint(sender).rights.may_own(ip.source)
             }
             Content::Neighbour(neighbour) => {
-                let endpoint = self.endpoints[usize::from(sender.0)].as_mut();
-                if !endpoint.is_some_and(|endpoint| endpoint.floods.take(MAX_FLOODS, at.now)) {
-                    return Err(Reason::RateLimit);
-                }
                 let names_itself = neighbour.mac.is_none_or(|mac| mac == packet.source_mac);
                 names_itself
                     && match is_station {
@@ -134,7 +142,9 @@ impl Switch {
             Transport::EchoReply | Transport::Icmp => (false, false, false),
             _ => (true, false, true),
         };
-        let slot = has_flows.then(|| self.flows.find(&tuple, at.now)).flatten();
+        let slot = has_flows
+            .then(|| self.flows.find(&tuple, at.interface, at.now))
+            .flatten();
         if let Some(slot) = slot.filter(|&slot| self.flows[slot].owner == at.from) {
             self.flows[slot].send(ip, frame, at.now);
             return Ok(None);
@@ -162,8 +172,11 @@ impl Switch {
                 let pins = matches!(ip.transport, Transport::Tcp(flags) if opens || !flags.has(TcpFlags::SYN));
                 (held.user, shares && pins)
             }
-            // NAT picks its ports with no regard for sockets, so a new connection gets its own tuple.
-            (Link::Host, None) if !for_port || opens => (0, true),
+            // NAT keeps a container's port with no regard for the host's sockets. So where that may be
+            // chance, a new connection gets its own tuple.
+            (Link::Host, None) if !for_port || (opens && tuple.local_port >= FIRST_EPHEMERAL) => {
+                (0, true)
+            }
             (Link::Endpoint(sender), None) if found.is_none() => {
                 let rights = &self.endpoint(sender).rights;
                 match (rights.learns, rights.user, ip.transport) {
@@ -179,7 +192,7 @@ impl Switch {
         };
         slot.inspect(|&ended| self.flows.remove(ended));
         if learns && expects_answer && is_peer(ip.destination) {
-            let mut flow = Flow::new(at.from, user, at.now);
+            let mut flow = Flow::new(at.from, user, at.interface, at.now);
             flow.send(ip, frame, at.now);
             if self.flows.add(tuple, flow, at.now).is_none() && held.is_none() {
                 return Err(Reason::FlowTableFull);

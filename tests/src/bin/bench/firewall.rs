@@ -76,17 +76,17 @@ pub(crate) fn flows() {
 }
 
 /// One service's keep-alive requests, alone and while another endpoint's ring never runs dry.
-pub(crate) fn flooded(setup: Setup, runs: u64, time: Duration) {
+pub(crate) fn flooded(setup: Setup, runs: u64, time: Duration, bytes: usize) {
     let (bed, address) = (Testbed::new(setup), SocketAddr::new(SERVER[0], 80));
     let _server = Server::start(&bed, Side::Usnet, [address]);
     let flood = format!(
-        "flood {}:7 {}:7 {}",
+        "flood {}:7 {}:7 {} {bytes}",
         SERVER[0],
         CLIENT[0],
         time.as_secs() + 5
     );
     let (mut shares, mut floods) = (Vec::new(), Vec::new());
-    let forwarded = || bed.status().frames["endpoints"].received as f64;
+    let forwarded = || bed.status().frames["nic"].sent as f64;
     for _ in 0..runs {
         let alone = keep_alive(&bed.client, address, time);
         let mut flooder = bed.start("bare_endpoint", &flood);
@@ -96,11 +96,11 @@ pub(crate) fn flooded(setup: Setup, runs: u64, time: Duration) {
         floods.push((forwarded() - before) / time.as_secs_f64() / 1e3);
     }
     println!(
-        "| {FLOODED}: keep-alive requests | % of alone | | {} | |",
+        "| {FLOODED} of {bytes} B: keep-alive requests | % of alone | | {} | |",
         summary(shares)
     );
     println!(
-        "| {FLOODED}: frames from both endpoints | k/s | | {:.0} | |",
+        "| {FLOODED} of {bytes} B: all frames to the wire | k/s | | {:.0} | |",
         median(floods)
     );
 }

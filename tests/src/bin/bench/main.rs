@@ -68,7 +68,9 @@ fn main() {
         crowds::half_open(setup);
     }
     if firewall::FLOODED.contains(only) {
-        firewall::flooded(setup, *runs, time);
+        for bytes in [22, 64_000] {
+            firewall::flooded(setup, *runs, time, bytes);
+        }
     }
     if firewall::FLOWS.contains(only) {
         firewall::flows();

@@ -104,7 +104,7 @@ impl Claims {
         if others.iter().any(|other| other.link == holder.link) {
             return Ok(());
         }
-        if let Some(rival) = self.rival(&claim, &holder) {
+        if let Some(rival) = self.rival(&claim, &holder, false) {
             return Err(Denied::Held(rival));
         }
         if let Some(why) = self.limit(&claim, holder.user, others.len()) {
@@ -138,8 +138,14 @@ impl Claims {
         )
     }
 
-    /// Another link whose claim on the same port stands in the way.
-    fn rival(&self, claim: &Claim, holder: &Holder) -> Option<Link> {
+    /// Another link whose claim on the same port stands in the way. With `foreign`, only another
+    /// user's does.
+    pub(in crate::switch) fn rival(
+        &self,
+        claim: &Claim,
+        holder: &Holder,
+        foreign: bool,
+    ) -> Option<Link> {
         if claim.joins_group() {
             return None;
         }
@@ -169,7 +175,9 @@ impl Claims {
         let around = wider
             .flat_map(|remote| from(remote).take_while(move |(held, _)| held.remote == remote));
         within.chain(around).find_map(|(held, rivals)| {
-            let clashes = |rival: &&Holder| clash((claim, holder), (held, rival));
+            let clashes = |rival: &&Holder| {
+                !(foreign && rival.user == holder.user) && clash((claim, holder), (held, rival))
+            };
             rivals.iter().find(clashes).map(|rival| rival.link)
         })
     }

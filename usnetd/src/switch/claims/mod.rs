@@ -100,20 +100,16 @@ impl Claims {
         }
     }
 
-    /// Ends a claim, and says whether the link had it.
-    pub(super) fn remove(&mut self, claim: &Claim, link: Link) -> bool {
-        let Some(holders) = self.table.get_mut(claim) else {
-            return false;
-        };
-        let Some(holder) = holders.extract_if(.., |held| held.link == link).next() else {
-            return false;
-        };
+    /// Ends a claim, if the link had it.
+    pub(super) fn remove(&mut self, claim: &Claim, link: Link) -> Option<Holder> {
+        let holders = self.table.get_mut(claim)?;
+        let holder = holders.extract_if(.., |held| held.link == link).next()?;
         if holders.is_empty() {
             self.table.remove(claim);
         }
         self.by_link.get_mut(&link).map(|own| own.remove(claim));
         self.account(claim, holder, -1);
-        true
+        Some(holder)
     }
 
     pub(super) fn remove_all(&mut self, link: Link) {

@@ -3,7 +3,7 @@
 use usnet_devices::packet::{Complaint, Ip, Transport, protocol};
 
 use super::tcp::Tracker;
-use super::{Link, Seconds};
+use super::{InterfaceId, Link, Seconds};
 
 /// How long a flow outlives its last packet, as in conntrack.
 const UDP_ANSWERED: Seconds = 120;
@@ -15,6 +15,8 @@ pub(in crate::switch) struct Flow {
     pub(in crate::switch) owner: Link,
     /// Whose allowance an endpoint's flow counts against.
     pub(super) user: u32,
+    /// An endpoint's flow counts only on its interface.
+    interface: u8,
     pub(super) expires: Seconds,
     /// Whether the owner, and the peer, have taken part.
     heard: [bool; 2],
@@ -22,10 +24,16 @@ pub(in crate::switch) struct Flow {
 }
 
 impl Flow {
-    pub(in crate::switch) fn new(owner: Link, user: u32, now: Seconds) -> Self {
+    pub(in crate::switch) fn new(
+        owner: Link,
+        user: u32,
+        interface: InterfaceId,
+        now: Seconds,
+    ) -> Self {
         Self {
             owner,
             user,
+            interface: interface.0 as u8,
             expires: now.saturating_add(UNANSWERED_OR_ECHO),
             heard: [false; 2],
             tcp: Tracker::default(),
@@ -37,8 +45,13 @@ impl Flow {
         Self {
             expires,
             heard: [true; 2],
-            ..Self::new(Link::Host, 0, 0)
+            ..Self::new(Link::Host, 0, InterfaceId(0), 0)
         }
+    }
+
+    #[inline]
+    pub(super) fn counts_on(&self, interface: Option<InterfaceId>) -> bool {
+        self.owner == Link::Host || interface == Some(InterfaceId(self.interface.into()))
     }
 
     /// Whether both ends have spoken, and it has not been closed.

@@ -1,6 +1,6 @@
 //! The table of flows: what stacks have sent without a claim, so that they get the answers.
 //!
-//! All interfaces share it, since an answer may come by another than the question left by. It is a
+//! All interfaces share it, since an answer to the kernel may come by another than the question left by. It is a
 //! chained hash table that never grows its buckets, so no frame waits for a rehash. The hash is
 //! SipHash with a random key, so a peer cannot aim at it.
 
@@ -15,7 +15,7 @@ use std::ops::{Index, IndexMut};
 use serde::{Deserialize, Serialize};
 use usnet_devices::packet::Tuple;
 
-use super::{EndpointId, Link, Seconds};
+use super::{EndpointId, InterfaceId, Link, Seconds};
 pub(super) use flow::Flow;
 
 /// The most flows. Endpoints get half of them at most, and those of one user a quarter.
@@ -66,7 +66,8 @@ pub(super) struct Flows {
     ages: VecDeque<Slot>,
     /// Where the last sweep stopped.
     hand: usize,
-    of_endpoints: BTreeSet<(EndpointId, Slot)>,
+    /// With the protocol and the local port of each.
+    of_endpoints: BTreeSet<(EndpointId, (u8, u16), Slot)>,
     of_users: BTreeMap<u32, usize>,
 }
 
@@ -100,15 +101,21 @@ impl Flows {
         std::iter::successors(visit(first), move |(_, entry)| visit(entry.next))
     }
 
-    /// The live flow with this tuple.
+    /// The live flow with this tuple: the kernel's, or that of an endpoint on `interface`.
     #[inline]
-    pub(super) fn find(&mut self, tuple: &Tuple, now: Seconds) -> Option<Slot> {
+    pub(super) fn find(
+        &mut self,
+        tuple: &Tuple,
+        interface: impl Into<Option<InterfaceId>>,
+        now: Seconds,
+    ) -> Option<Slot> {
         if self.len() == 0 {
             return None;
         }
+        let interface = interface.into();
         let (slot, entry) = self
             .chain(self.bucket(tuple))
-            .find(|(_, entry)| entry.tuple == *tuple)?;
+            .find(|(_, entry)| entry.tuple == *tuple && entry.flow.counts_on(interface))?;
         if entry.flow.expires > now {
             return Some(slot);
         }
@@ -134,7 +141,8 @@ impl Flows {
             Slot::at(self.entries.len() - 1)
         });
         if let Link::Endpoint(endpoint) = flow.owner {
-            self.of_endpoints.insert((endpoint, slot));
+            self.of_endpoints
+                .insert((endpoint, (tuple.protocol, tuple.local_port), slot));
             *self.of_users.entry(flow.user).or_default() += 1;
         }
         if self.ages.len() == capacity {
@@ -171,6 +179,7 @@ impl Flows {
         let Some(Entry { tuple, flow, next }) = &self.entries[slot.index()] else {
             return;
         };
+        let port = (tuple.protocol, tuple.local_port);
         let (bucket, flow, next) = (self.bucket(tuple), *flow, *next);
         let before = self
             .chain(bucket)
@@ -183,15 +192,20 @@ impl Flows {
         self.entries[slot.index()] = None;
         self.free.push(slot);
         if let Link::Endpoint(endpoint) = flow.owner {
-            self.of_endpoints.remove(&(endpoint, slot));
+            self.of_endpoints.remove(&(endpoint, port, slot));
             self.of_users.entry(flow.user).and_modify(|own| *own -= 1);
         }
     }
 
-    pub(super) fn remove_all(&mut self, owner: EndpointId) {
-        while let Some(&(next, slot)) = self.of_endpoints.range((owner, Slot::at(0))..).next()
-            && next == owner
-        {
+    /// One of an endpoint's flows: on this protocol and local port, or on any.
+    pub(super) fn any_of(&self, owner: EndpointId, port: Option<(u8, u16)>) -> Option<Slot> {
+        let first = (owner, port.unwrap_or_default(), Slot::at(0));
+        let &(next, its_port, slot) = self.of_endpoints.range(first..).next()?;
+        (next == owner && port.is_none_or(|port| port == its_port)).then_some(slot)
+    }
+
+    pub(super) fn remove_all(&mut self, owner: EndpointId, port: Option<(u8, u16)>) {
+        while let Some(slot) = self.any_of(owner, port) {
             self.remove(slot);
         }
     }
@@ -199,8 +213,8 @@ impl Flows {
     /// Keeps the kernel's flow alive, and with `adopt` makes it if there is none.
     pub(super) fn vouch(&mut self, connection: &Connection, adopt: bool, now: Seconds) {
         let until = now.saturating_add(connection.life);
-        match self.find(&connection.tuple, now) {
-            Some(slot) if self[slot].owner == Link::Host => {
+        match self.find(&connection.tuple, None, now) {
+            Some(slot) => {
                 self[slot].expires = self[slot].expires.max(until);
             }
             None if adopt => drop(self.add(connection.tuple, Flow::adopted(until), now)),

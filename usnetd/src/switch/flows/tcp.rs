@@ -17,12 +17,16 @@ const RESET: Seconds = 30;
 
 /// How far an acknowledgement may lag behind at least, whatever the peer's window.
 const LEAST_LAG: u32 = 66_000;
+/// What stands in for the window of a connection that was picked up.
+const NEAR: u32 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Phase {
-    /// Picked up in mid-stream. The window scale and what is in flight are unknown, so no number
-    /// can be checked.
+    /// Begun before we saw it, and the owner has not spoken since.
     #[default]
+    Unheard,
+    /// Picked up in mid-stream. The window scale and what is in flight are unknown, so no segment
+    /// can be refused for its numbers.
     PickedUp,
     SynSent,
     SynReceived,
@@ -97,7 +101,7 @@ impl Tracker {
         self.finished[0] |= flags.has(TcpFlags::FIN);
         match self.phase {
             // It acknowledges a SYN that came by a way that we do not see.
-            Phase::PickedUp | Phase::SynSent => {
+            Phase::Unheard | Phase::PickedUp | Phase::SynSent => {
                 (self.phase, self.expected) = (Phase::PickedUp, segment.acknowledgement);
                 return false;
             }
@@ -144,7 +148,14 @@ impl Tracker {
             // (RFC 9293 §3.5.1).
             Phase::SynSent => return (segment.end == segment.sequence).then_some(false),
             _ if flags.opens() => return None,
-            Phase::PickedUp => {}
+            // No blind guess ends such a flow.
+            Phase::Unheard | Phase::PickedUp => {
+                let distance = (segment.sequence.wrapping_sub(self.expected) as i32).unsigned_abs();
+                let is_near = self.phase == Phase::PickedUp && distance <= NEAR;
+                if flags.has(TcpFlags::RST | TcpFlags::FIN) && !is_near {
+                    return Some(false);
+                }
+            }
             _ => self.fits_windows(segment).then_some(())?,
         }
         if flags.has(TcpFlags::RST) {
@@ -168,7 +179,7 @@ impl Tracker {
     /// Whether the owner has lately sent this number, or is about to.
     pub(super) fn may_be_in_flight(&self, number: u32) -> bool {
         let low = match self.phase {
-            Phase::PickedUp => return true,
+            Phase::Unheard | Phase::PickedUp => return true,
             Phase::SynSent => self.first,
             _ => self.sent.wrapping_sub(self.widest[1].max(LEAST_LAG) + 1),
         };

@@ -37,7 +37,7 @@ fn random_claim(case: &Case, dice: &mut fastrand::Rng) -> Claim {
         },
         _ => Claim {
             remote,
-            ..Claim::port(protocol, address, dice.u16(1..=2))
+            ..Claim::port(protocol, address, dice.choice([1, 40_000]).unwrap())
         },
     }
 }
@@ -92,7 +92,7 @@ fn run(seed: u64) -> [usize; 4] {
                     _ if from == Link::Nic && flags == RST && dice.bool() => Kind::Tcp(RST | ACK),
                     _ => Kind::Tcp(flags),
                 };
-                let port = dice.u16(1..=3);
+                let port = dice.choice([1, 40_000, 3]).unwrap();
                 let peer = dice.choice([
                     at(case.peer, 1),
                     at(case.peer, 1),

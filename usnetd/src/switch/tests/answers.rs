@@ -139,10 +139,11 @@ fn no_connection_is_reset_while_its_service_may_be_on_its_way_back() {
 #[test]
 fn the_peers_of_a_dead_endpoint_are_reset_whichever_addresses_it_had() {
     for_both_versions(|mut case| {
+        case.claim(BOB, tcp(case.any, 79));
         case.switch.take_over(WIRE, false, case.now);
-        let station = case.attach(Rights::of(0));
-        case.claim(ALICE, tcp(case.any, 80));
-        case.claim(ROOT, tcp(case.stranger, 81));
+        let [service, addressed, station] = [1000, 0, 0].map(|user| case.attach(Rights::of(user)));
+        case.claim(service, tcp(case.any, 80));
+        case.claim(addressed, tcp(case.stranger, 81));
         let [shared, mut own, mut to_station] = [80, 81, 82].map(|port| case.inbound(port, ACK));
         own.to.set_ip(case.stranger);
         to_station.macs.1 = OWN_MAC;
@@ -150,10 +151,14 @@ fn the_peers_of_a_dead_endpoint_are_reset_whichever_addresses_it_had() {
         announcement.macs.0 = OWN_MAC;
         announcement.from.set_ip(case.any);
         case.verdict(station, announcement.frame());
-        for (link, segment) in [(ALICE, shared), (ROOT, own), (station, to_station)] {
+        for (link, segment) in [(service, shared), (addressed, own), (station, to_station)] {
             assert_eq!(case.arrives(&segment), Ok(link));
             case.switch.detach(id(link), case.now);
             assert!(is_answered(&mut case, &segment), "{link}");
         }
+        // This one may only be moving to the interface that has come back.
+        case.switch.detach(id(BOB), case.now);
+        let segment = case.inbound(79, ACK);
+        assert!(!is_answered(&mut case, &segment));
     });
 }

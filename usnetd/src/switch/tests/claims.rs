@@ -224,3 +224,24 @@ fn after_a_restart_no_sharer_resets_the_connections_of_another() {
         );
     });
 }
+
+#[test]
+fn no_flow_and_no_other_interface_is_a_way_to_another_users_port() {
+    for_both_versions(|mut case| {
+        let claim = tcp(case.any, 80);
+        case.switch.claim(id(BOB), claim, true).unwrap();
+        case.send(BOB, 80, SYN).unwrap();
+        case.switch.release(id(BOB), &claim);
+        case.claim(ALICE, claim);
+        assert_eq!(
+            (case.send(BOB, 80, SYN), case.wire(80, SYN)),
+            (SPOOFED, Ok(ALICE))
+        );
+
+        case.switch.clear_interface(InterfaceId(1));
+        for (user, expected) in [(1001, Err(Denied::Held(ALICE))), (1000, Ok(()))] {
+            let there = case.switch.attach(InterfaceId(1), Rights::of(user));
+            assert_eq!(case.switch.claim(there, claim, false), expected);
+        }
+    });
+}

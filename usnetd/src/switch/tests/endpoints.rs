@@ -34,7 +34,7 @@ fn an_endpoint_sends_only_from_what_it_holds() {
 }
 
 #[test]
-fn the_kernel_takes_from_a_claimed_port_only_the_tuple_of_a_new_connection() {
+fn the_kernel_takes_from_a_claimed_port_only_a_new_connection_on_an_ephemeral_one() {
     for_both_versions(|mut case| {
         case.claim(ALICE, tcp(case.any, 80));
         case.claim(ALICE, udp(case.any, 80));
@@ -50,7 +50,11 @@ fn the_kernel_takes_from_a_claimed_port_only_the_tuple_of_a_new_connection() {
             (case.send(Link::Host, 80, ACK), case.wire(80, ACK)),
             (SPOOFED, Ok(ALICE))
         );
-        case.kernel_connects(80);
+        assert_eq!(case.send(Link::Host, 80, SYN), SPOOFED);
+        case.claim(ALICE, tcp(case.any, 40_000));
+        case.send(Link::Host, 40_000, SYN).unwrap();
+        assert_eq!(case.wire(40_000, SYN), Ok(ALICE));
+        case.kernel_connects(40_000);
     });
 }
 
@@ -76,6 +80,10 @@ fn a_stack_that_learns_gets_ports_that_nobody_has_once_the_keeper_agrees() {
         assert_eq!(
             (case.send(carol, 40_001, SYN), case.wire(40_001, SYN | ACK)),
             (OUT, Ok(carol))
+        );
+        assert_eq!(
+            case.try_claim(BOB, tcp(case.any, 40_001)),
+            Err(Denied::Held(carol))
         );
         case.switch.detach(id(carol), case.now);
         assert_eq!(case.wire(40_001, ACK), UNSOLICITED);
@@ -189,9 +197,9 @@ fn every_stack_hears_of_neighbours_and_an_endpoint_forges_no_word_about_them() {
             assert_eq!(case.judge(ROOT, reshape::frame_of(&forged)), SPOOFED);
             assert_eq!(case.judge(ALICE, forged), SPOOFED);
         }
-        let passed = (0..5000)
+        let passed = (0..10_000)
             .filter(|_| case.verdict(BOB, case.ask(HOST_MAC, case.host)) == Verdict::Flood);
-        assert_eq!(passed.count(), 4096);
+        assert_eq!(passed.count(), 8192);
     });
 }
 
@@ -211,5 +219,31 @@ fn offload_metadata_cannot_rewrite_a_checked_header_or_multiply_the_work() {
             field: 14,
         });
         assert_eq!(case.judge(ALICE, frame), Err(Reason::BadOffload));
+    });
+}
+
+#[test]
+fn a_user_causes_only_so_many_tiny_segments_and_copies() {
+    for_both_versions(|mut case| {
+        for link in [ALICE, ALICE_TOO, BOB] {
+            case.claim(link, udp(case.group, 7));
+        }
+        case.claim(ALICE, udp(case.any, 7));
+        let unicast = case.exchange(7, Kind::Udp)[0].clone().payload(&[0; 48_000]);
+        let mut multicast = unicast.clone().broadcast();
+        multicast.to = SocketAddr::new(case.group, 7);
+        for (sample, size, expected) in [
+            (&unicast, 48, 32),
+            (&multicast, 1400, 1394),
+            (&unicast, 1400, 2000),
+        ] {
+            let passes = |_: &u16| {
+                !matches!(
+                    case.verdict(ALICE, sample.segments(size)),
+                    Verdict::Drop(Reason::RateLimit)
+                )
+            };
+            assert_eq!((0..2000).filter(passes).count(), expected);
+        }
     });
 }

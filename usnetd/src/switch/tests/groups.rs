@@ -104,6 +104,13 @@ fn queries_and_router_advertisements_pass_only_from_the_link_and_well_formed() {
     for sample in bad.into_iter().chain([good.clone().hops(254), global]) {
         assert_eq!(case.arrives(&sample), Err(Reason::Malformed), "{sample:?}");
     }
+    let mut to_be_cut = good.frame();
+    let place = usnet_devices::TransportChecksum {
+        start: 62,
+        field: 6,
+    };
+    to_be_cut.offload = Offload::Segments(place, 4.try_into().unwrap());
+    assert_eq!(case.judge(Link::Nic, to_be_cut), Err(Reason::BadOffload));
     let alone = reshape::fragment(&good.frame(), 1, 0..1000);
     assert_eq!(case.judge(Link::Nic, alone), Err(Reason::BadFragment));
 }

@@ -80,6 +80,7 @@ fn cases() -> [Case; 2] {
         switch.set_addresses(Addresses {
             own: vec![versions[1][0], versions[0][0]],
             broadcast: vec![[198, 51, 100, 255].into()],
+            forwards_ipv6: false,
         });
         for (process, user) in (1..).zip(USERS) {
             switch.attach(

@@ -94,6 +94,7 @@ impl Flow {
             (Stage::Dialling, _) => (flags == ACK).then_some(false),
             (_, SYN) => None,
             (Stage::Answering | Stage::Open, _) if wild => None,
+            _ if wild && flags & (RST | FIN) != 0 => Some(false),
             _ => {
                 self.doubtful = flags & RST != 0;
                 self.reset |= self.doubtful && !wild;
@@ -198,7 +199,7 @@ impl Model {
         if place.is_none() {
             match holder.filter(|(claim, _)| claim.port.is_some()) {
                 Some((_, Link::Host)) => return true,
-                Some(_) if !opens => return false,
+                Some(_) if !opens || tuple.local_port < 32_768 => return false,
                 _ if is_reply || matches!(kind, Kind::Tcp(RST)) => return true,
                 _ => place = Some(self.flows.len()),
             }
@@ -220,6 +221,9 @@ impl Model {
         wild: bool,
         now: Seconds,
     ) -> Option<Link> {
+        let is_anothers = self
+            .holder(&tuple)
+            .is_some_and(|(claim, link)| claim.port.is_some() && link != Link::Host);
         let holder = self.holder(&tuple).map(|(_, link)| link);
         let is_request = matches!(kind, Kind::Echo { request: true, .. });
         let Some(place) = self.flow(tuple, now).filter(|_| !is_request) else {
@@ -227,7 +231,9 @@ impl Model {
         };
         let flow = &mut self.flows[place].1;
         let belongs = if let Kind::Tcp(flags) = kind {
-            flow.receive(flags, wild)
+            (flags != SYN || !is_anothers)
+                .then(|| flow.receive(flags, wild))
+                .flatten()
         } else {
             Some(true)
         };
