@@ -108,6 +108,11 @@ pub(crate) fn new_queues_are_served(setup: Setup) {
         bed.status().queues,
         if setup.backend == "xdp" { 4 } else { 1 }
     );
+    bed.client.run("ethtool -L wire tx 2");
+    // Linux takes no queue from an AF_XDP socket.
+    let fewer = bed.server.start("ethtool -L wire rx 2").wait();
+    assert_eq!(fewer.success(), setup.backend != "xdp");
+    (0..32).for_each(|_| echo(&bed.client, at(SERVER[0], 80), 1000));
     assert_switched(&bed, SERVER[0], CLIENT[0]);
 }
 

@@ -2,12 +2,12 @@
 
 use std::net::{IpAddr, UdpSocket};
 
-use usnet_devices::Frame;
-use usnet_devices::packet::{Mac, TcpFlags};
+use usnet_devices::packet::{Mac, TcpFlags, solicitation};
 use usnet_devices::testing::reshape::{
     fragment, fragments, frame_of, tagged, with_extension, with_options,
 };
 use usnet_devices::testing::{Kind, Sample, upkeep};
+use usnet_devices::{Frame, Pool};
 use usnet_tests::rig::{
     CLIENT, Injector, PATIENCE, SERVER, Setup, Testbed, number_after, wait_until,
 };
@@ -18,6 +18,8 @@ use crate::{at, open_echo, ping};
 const OPEN: u16 = 9;
 /// The kernel has sent a datagram from this port, to the same.
 const ASKED: u16 = 4000;
+/// So few frames overflow no queue on the way.
+const AT_A_TIME: usize = 50;
 
 /// `connected` is the port of the kernel's connection to the client's port 80.
 fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
@@ -93,6 +95,12 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
         }
     }
     samples.push(answer.clone().broadcast());
+    // An open TCP port, with flags or options that make no sense.
+    samples.push(packet(1, OPEN, Kind::Tcp(TcpFlags::SYN | TcpFlags::FIN)));
+    samples.extend([[2, 3, 0, 0], [1, 1, 8, 10]].map(|options| Sample {
+        options: options.into(),
+        ..packet(1, OPEN, Kind::Tcp(TcpFlags::SYN))
+    }));
     samples.extend([upkeep::dhcp(false, 1), upkeep::dhcp_v6(false, 1)]);
     samples.extend([
         upkeep::router_advertisement(&[]).hops(64),
@@ -100,6 +108,15 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
     ]);
     let mut frames: Vec<_> = samples.iter().map(Sample::frame).collect();
     frames.extend(upkeep::membership_queries(64));
+    // What is not IP: EAPOL that is cut short, other ethertypes, and a garbled question for a neighbour.
+    let eapol = upkeep::eapol(99);
+    frames.extend(
+        [[0x88, 0xcc], [0x88, 0x47], [0, 9]]
+            .map(|kind| frame_of(&[&eapol[..12], &kind, &eapol[14..]].concat())),
+    );
+    let mut question = solicitation([2; 6], client, server, &mut Pool::default()).unwrap();
+    question[21] = 99;
+    frames.extend([eapol, question]);
 
     // What would pass, but for a flaw.
     for good in [to_open.frame(), answer.frame()] {
@@ -159,8 +176,7 @@ fn bombard(
         &at(SERVER[0], OPEN).to_string(),
     );
     let (mark, mut count) = (mark.payload(b"mark").frame(), 0);
-    // A few at a time, so that no queue on the way overflows.
-    for some in frames.chunks(50) {
+    for some in frames.chunks(AT_A_TIME) {
         some.iter()
             .chain([&mark])
             .for_each(|frame| injector.send(mac, frame));
@@ -181,7 +197,7 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
     });
     marks.set_read_timeout(Some(PATIENCE)).unwrap();
     let open = CLIENT
-        .map(|client| format!("udp:{OPEN}@{client}"))
+        .map(|client| format!("udp:{OPEN}@{client},tcp:{OPEN}@{client}"))
         .join(",");
     let mut daemon = bed.daemon_with(&format!("--allow-kernel {open}"));
     let mac = bed.status().interface.mac;
@@ -190,7 +206,7 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
     let ports = streams
         .each_ref()
         .map(|stream| stream.local_addr().unwrap().port());
-    let mut frames: Vec<_> = (0..2)
+    let frames: Vec<_> = (0..2)
         .flat_map(|version| unsolicited(version, ports[version]))
         .collect();
 
@@ -202,23 +218,23 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
         asker.send_to(b"?", at(client, ASKED)).unwrap();
     }
     wait_until("the flows", || bed.control().status().unwrap().flows == 4);
+    let to_kernel = || bed.status().frames["host"].sent as usize;
+    let before = to_kernel();
     assert_eq!(bombard(&bed, &mut injector, mac, &frames, &marks), 0);
+    // That hook sees only IP, and no VLAN that the host is not on.
+    assert_eq!(to_kernel() - before, frames.len().div_ceil(AT_A_TIME));
     assert_eq!(
         ["IpReasmReqds", "Ip6ReasmReqds"].map(|name| bed.server.counter(name)),
         [0; 2]
     );
 
-    // Of two numbers half the space apart, one at least is outside the connection's window.
-    let wild = [0, 1 << 31].map(|number| {
-        let (from, to) = (
-            at(CLIENT[0], 80).to_string(),
-            at(SERVER[0], ports[0]).to_string(),
-        );
-        Sample::tcp(&from, &to, TcpFlags::ACK)
-            .numbers(number, number)
-            .frame()
+    // A guess hits both of a connection's windows once in a billion runs.
+    let wild = [0, 1].map(|version| {
+        let [from, to] = [at(CLIENT[version], 80), at(SERVER[version], ports[version])]
+            .map(|end| end.to_string());
+        Sample::tcp(&from, &to, TcpFlags::ACK).frame()
     });
-    assert!(bombard(&bed, &mut injector, mac, &wild, &marks) < 2);
+    assert_eq!(bombard(&bed, &mut injector, mac, &wild, &marks), 0);
     let dropped = bed.status().dropped;
     for reason in [
         "unsolicited",
@@ -229,9 +245,13 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
         "bad_fragment",
         "source_route",
         "ip_options",
+        "ethertype",
     ] {
         assert!(dropped[reason] > 0, "{reason}");
     }
+
+    let sees_tags = ["packet", "xdp"].contains(&setup.backend);
+    assert_eq!(dropped["vlan"] > 0, sees_tags);
 
     // The same flaws apart, those packets do pass; and so does nearly all, without the switch.
     let good = (0..2).flat_map(|version| {
@@ -241,9 +261,7 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
             0 => with_options(&answer, &[1, 7, 7, 4, 0, 0, 0, 0]),
             _ => with_extension(&answer, 60, &[1, 4, 0, 0, 0, 0]),
         };
-        let priority = ["packet", "xdp"]
-            .contains(&setup.backend)
-            .then(|| tagged(&answer, 0x8100, 0xa000));
+        let priority = sees_tags.then(|| tagged(&answer, 0x8100, 0xa000));
         let others = [with_harmless_options, priority.unwrap_or(frame_of(&answer))];
         fragments(&answer, 6, 8).into_iter().chain(others)
     });
@@ -252,6 +270,5 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
         6
     );
     daemon.stop(nix::sys::signal::Signal::SIGTERM);
-    frames.retain(|frame| frame[12] != 0x81);
     assert!(bombard(&bed, &mut injector, mac, &frames, &marks) > frames.len() * 9 / 10);
 }

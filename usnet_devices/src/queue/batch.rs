@@ -10,6 +10,7 @@ use crate::Frame;
 pub struct Batch {
     frames: Vec<Frame>,
     bytes: usize,
+    limit: usize,
 }
 
 impl Batch {
@@ -18,16 +19,21 @@ impl Batch {
     /// A batch is full once it has this many bytes.
     pub const FULL_BYTES: usize = 192 * 1024;
 
+    /// Makes it full with fewer frames than the most, though with one at least.
+    pub fn limit_to(&mut self, frames: usize) {
+        self.limit = frames.clamp(1, Self::MAX_FRAMES);
+    }
+
     /// Whether no more frames may be added.
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.frames.len() >= Self::MAX_FRAMES || self.bytes >= Self::FULL_BYTES
+        self.frames.len() >= self.limit || self.bytes >= Self::FULL_BYTES
     }
 
     /// How many more frames of up to `len` bytes may be added.
     pub(crate) fn room_for(&self, len: usize) -> usize {
         let by_bytes = Self::FULL_BYTES.saturating_sub(self.bytes).div_ceil(len);
-        by_bytes.min(Self::MAX_FRAMES - self.frames.len())
+        by_bytes.min(self.limit.saturating_sub(self.frames.len()))
     }
 
     /// Adds a frame to a batch that is not full.
@@ -51,6 +57,7 @@ impl Default for Batch {
         Self {
             frames: Vec::with_capacity(Self::MAX_FRAMES),
             bytes: 0,
+            limit: Self::MAX_FRAMES,
         }
     }
 }

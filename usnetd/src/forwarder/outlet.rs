@@ -70,6 +70,8 @@ pub(super) struct Outlets {
     /// By interface, as are the counts.
     pub(super) carriers: Vec<Option<Carrier>>,
     pub(super) counts: Vec<Counts>,
+    /// The frames offered to any link since this was last cleared.
+    pub(super) offered: usize,
 }
 
 impl Default for Outlets {
@@ -77,6 +79,7 @@ impl Default for Outlets {
         Self {
             links: Vec::from_iter((0..2 * MAX_NICS).map(|_| Vec::new())),
             unflushed: Vec::new(),
+            offered: 0,
             carriers: vec![None; MAX_NICS + MAX_VLANS],
             counts: vec![Counts::default(); MAX_NICS + MAX_VLANS],
         }
@@ -170,11 +173,14 @@ impl Outlets {
             self.unflushed.push(place);
         }
         outlet.capabilities.mtu = carrier.mtu;
-        let enqueue = |frame, pool: &mut Pool| match outlet.queue.enqueue(frame, pool) {
-            Ok(()) => counts.on(to).sent += 1,
-            Err(Full(frame)) => {
-                counts.drop(Reason::LinkFull, 1);
-                pool.recycle(frame);
+        let enqueue = |frame, pool: &mut Pool| {
+            self.offered += 1;
+            match outlet.queue.enqueue(frame, pool) {
+                Ok(()) => counts.on(to).sent += 1,
+                Err(Full(frame)) => {
+                    counts.drop(Reason::LinkFull, 1);
+                    pool.recycle(frame);
+                }
             }
         };
         if let Err(unfit) = offload::fit(frame, outlet.capabilities, pool, enqueue) {

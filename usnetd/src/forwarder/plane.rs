@@ -30,6 +30,8 @@ struct Source {
     queue: Box<dyn Receive>,
     /// Whether it is in the list of sources that get a turn.
     awake: bool,
+    /// How many frames it gets in a turn.
+    share: usize,
 }
 
 /// The switch and its links.
@@ -93,6 +95,7 @@ impl Plane {
                 from,
                 queue,
                 awake: false,
+                share: Batch::MAX_FRAMES,
             });
             self.wake(index as u64);
         }
@@ -161,7 +164,7 @@ impl Plane {
             {
                 self.wake(index as u64);
                 // An error comes again in its regular turn.
-                turns.find(|_| !matches!(self.take_turn(index, now), Ok(true)));
+                turns.find(|_| !matches!(self.take_turn(index, false, now), Ok(true)));
             }
         }
     }
@@ -198,7 +201,7 @@ impl Plane {
         let mut kept = 0;
         for position in 0..self.awake.len() {
             let index = self.awake[position];
-            let turn = self.take_turn(index, now);
+            let turn = self.take_turn(index, true, now);
             let Some(source) = &mut self.sources[index] else {
                 continue;
             };
@@ -230,13 +233,20 @@ impl Plane {
         self.dispatch.outlets.is_stalled()
     }
 
-    /// Forwards one batch, and says whether it was full.
-    fn take_turn(&mut self, index: usize, now: Seconds) -> io::Result<bool> {
+    /// Forwards one batch, and says whether it was full. With `fair`, an endpoint whose frames each
+    /// become many, by being cut or copied, gets so few that they make about one batch.
+    fn take_turn(&mut self, index: usize, fair: bool, now: Seconds) -> io::Result<bool> {
         let (Some(source), dispatch) = (&mut self.sources[index], &mut self.dispatch) else {
             return Ok(false);
         };
+        let is_limited = fair && matches!(source.from, Link::Endpoint(_));
+        self.batch.limit_to(if is_limited {
+            source.share
+        } else {
+            Batch::MAX_FRAMES
+        });
         let result = source.queue.dequeue(&mut self.batch, &mut dispatch.pool);
-        let full = self.batch.is_full();
+        let (full, taken) = (self.batch.is_full(), self.batch.len());
         if let Some(capture) = &self.capture {
             self.batch.iter().for_each(|frame| capture.record(frame));
         }
@@ -244,6 +254,11 @@ impl Plane {
             dispatch.forward(source.interface, source.from, frame, now);
         }
         dispatch.outlets.flush(&mut dispatch.pool);
+        // It falls at once and rises slowly, so that a change of frames gains nothing.
+        let due = (Batch::MAX_FRAMES * taken).checked_div(mem::take(&mut dispatch.outlets.offered));
+        source.share = due.map_or(source.share, |due| {
+            due.clamp(1, source.share + 1).min(Batch::MAX_FRAMES)
+        });
         result.map(|()| full)
     }
 

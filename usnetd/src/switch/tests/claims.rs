@@ -245,3 +245,18 @@ fn no_flow_and_no_other_interface_is_a_way_to_another_users_port() {
         }
     });
 }
+
+#[test]
+fn a_user_joins_64_groups_and_64_endpoints_share_a_claim() {
+    let [mut case, _] = cases();
+    let joined = (1..100).filter(|&last| {
+        case.try_claim(ALICE, udp([233, 252, 0, last].into(), 1))
+            .is_ok()
+    });
+    assert_eq!(joined.count(), 64);
+    let shared = (0..100).filter(|_| {
+        let endpoint = case.switch.attach(WIRE, Rights::of(0));
+        case.switch.claim(endpoint, tcp(case.any, 80), true).is_ok()
+    });
+    assert_eq!(shared.count(), 64);
+}
