@@ -7,7 +7,7 @@ use usnet_tests::pattern::pattern;
 use usnet_tests::rig::{CLIENT, Host, SERVER, Setup, Testbed, wait_until};
 
 use crate::traffic::beyond_a_router;
-use crate::{at, echo, finish_echo, open_echo, ping};
+use crate::{assert_reset, at, echo, finish_echo, open_echo, ping};
 
 fn udp_pair(near: &Host, far: &Host, to: IpAddr) -> (UdpSocket, UdpSocket, SocketAddr) {
     let (far, near) = (far.udp(at(to, 0)), near.udp("[::]:0".parse().unwrap()));
@@ -231,12 +231,8 @@ pub(crate) fn the_switch_answers_pings_closed_ports_and_a_dead_service(setup: Se
     streams.iter().for_each(ping);
     drop(service);
     wait_until("its end", || bed.status().endpoints == 0);
-    for (server, mut stream) in SERVER.into_iter().zip(streams) {
-        stream.write_all(b"still there?").unwrap();
-        assert_eq!(
-            stream.read(&mut [0]).unwrap_err().kind(),
-            ErrorKind::ConnectionReset
-        );
+    for (server, stream) in SERVER.into_iter().zip(streams) {
+        assert_reset(&stream);
         assert_eq!(
             bed.client.connect(at(server, 81)).unwrap_err().kind(),
             ErrorKind::ConnectionRefused

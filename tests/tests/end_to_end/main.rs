@@ -257,3 +257,14 @@ fn ping(mut stream: &TcpStream) {
     stream.read_exact(&mut received).unwrap();
     assert_eq!(sent, received);
 }
+
+/// The other end is dead. A late acknowledgement may have drawn the reset before we write.
+fn assert_reset(mut stream: &TcpStream) {
+    let outcome = stream
+        .write_all(b"still there?")
+        .and_then(|()| stream.read(&mut [0]));
+    assert_eq!(
+        outcome.unwrap_err().kind(),
+        std::io::ErrorKind::ConnectionReset
+    );
+}

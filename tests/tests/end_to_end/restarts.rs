@@ -1,6 +1,6 @@
 //! Either side dies, and the other carries on.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use usnet_devices::control::{Claim, Protocol};
 use usnet_tests::rig::{SERVER, Setup, Testbed, wait_until};
 
-use crate::{at, echo, finish_echo, open_echo, ping};
+use crate::{assert_reset, at, echo, finish_echo, open_echo, ping};
 
 pub(crate) fn a_killed_service_gets_its_port_back_at_once(setup: Setup) {
     let bed = Testbed::new(setup);
@@ -18,13 +18,7 @@ pub(crate) fn a_killed_service_gets_its_port_back_at_once(setup: Setup) {
     let mut old: Option<TcpStream> = None;
     for _ in 0..10 {
         let mut service = bed.service("serve [::]:80");
-        if let Some(mut old) = old {
-            old.write_all(b"still there?").unwrap();
-            assert_eq!(
-                old.read(&mut [0]).unwrap_err().kind(),
-                ErrorKind::ConnectionReset
-            );
-        }
+        old.iter().for_each(assert_reset);
         let stream = open_echo(&bed.client, at(SERVER[0], 80));
         ping(&stream);
         old = Some(stream);
