@@ -42,7 +42,11 @@ pub fn check_rounds(
     let (mut buffer, mut total) = (vec![0; ROUND.len()], 0);
     while more(total) {
         let expected = &ROUND[total % ROUND.len()..];
-        let len = stream.read(&mut buffer[..expected.len()])?;
+        let len = match stream.read(&mut buffer[..expected.len()]) {
+            // A read with a timeout is not restarted, and other tests' children end at any time.
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            outcome => outcome?,
+        };
         assert!(
             buffer[..len] == expected[..len],
             "a wrong byte after {total}"

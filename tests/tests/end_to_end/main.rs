@@ -171,7 +171,7 @@ fn main() {
         kernel::a_containers_translated_connections_are_adopted_from_conntrack,
         kernel::a_long_ipv6_answer_reaches_a_container_through_nat,
         kernel::the_kernel_learns_of_a_narrow_path_and_of_a_closed_port,
-        kernel::no_segment_of_a_lossy_connection_is_taken_for_a_forgery,
+        kernel::a_lossy_connection_stays_within_its_tracked_windows,
         kernel::one_tuple_serves_connection_after_connection,
         kernel::ports_are_opened_by_range_and_source,
         tenants::low_ports_need_what_the_kernel_would_ask,
