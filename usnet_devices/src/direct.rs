@@ -75,6 +75,23 @@ pub fn accept_mac(interface: u32, mac: Mac) -> io::Result<Box<dyn Any + Send>> {
 }
 
 impl Device {
+    /// The queues of a device that the program has made.
+    pub fn on(queues: Queues) -> io::Result<Self> {
+        let Some(first) = queues.transmit.first() else {
+            return Err(io::Error::new(
+                ErrorKind::InvalidInput,
+                "the device has no transmit queue",
+            ));
+        };
+        Ok(Self {
+            mtu: first.capabilities().mtu,
+            queues,
+            parent: None,
+            mac: None,
+            made: None,
+        })
+    }
+
     /// Opens a netmap port. Its parent is the interface in its name, unless another is given.
     pub fn netmap(name: &str, parent: Option<&str>) -> io::Result<Self> {
         netmap::check_available()?;

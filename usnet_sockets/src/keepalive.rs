@@ -1,13 +1,11 @@
 //! `TcpKeepalive`.
 
 use std::io;
-use std::net::TcpStream;
 use std::time::Duration;
 
-use nix::errno::Errno;
-use nix::sys::socket::{setsockopt, sockopt};
+use rustix::io::Errno;
 
-use crate::stack::Options;
+use crate::socket::Socket;
 
 /// Linux's limits on the times, in seconds, and on the number of probes.
 const MAX_SECONDS: u64 = 32_767;
@@ -67,34 +65,35 @@ impl TcpKeepalive {
         }
     }
 
-    pub(crate) fn check(&self) -> io::Result<()> {
+    pub(crate) fn set_on(&self, socket: &dyn Socket) -> io::Result<()> {
         let mut times = self.time.iter().chain(&self.interval);
         let valid = times.all(|time| (1..=MAX_SECONDS).contains(time))
             && self
                 .retries
                 .is_none_or(|retries| (1..=MAX_RETRIES).contains(&retries));
-        valid.then_some(()).ok_or(Errno::EINVAL.into())
-    }
+        valid.then_some(()).ok_or(Errno::INVAL)?;
 
-    pub(crate) fn apply(&self, Options { keepalive, .. }: &mut Options) {
-        let duration = smoltcp::time::Duration::from_secs;
-        keepalive.enabled = true;
-        keepalive.idle = self.time.map_or(keepalive.idle, duration);
-        keepalive.interval = self.interval.map_or(keepalive.interval, duration);
-        keepalive.probes = self.retries.unwrap_or(keepalive.probes);
-    }
-
-    pub(crate) fn apply_in_kernel(&self, stream: &TcpStream) -> io::Result<()> {
-        setsockopt(stream, sockopt::KeepAlive, &true)?;
-        if let Some(time) = self.time {
-            setsockopt(stream, sockopt::TcpKeepIdle, &(time as u32))?;
-        }
-        if let Some(interval) = self.interval {
-            setsockopt(stream, sockopt::TcpKeepInterval, &(interval as u32))?;
-        }
-        if let Some(retries) = self.retries {
-            setsockopt(stream, sockopt::TcpKeepCount, &retries)?;
-        }
-        Ok(())
+        let [time, interval] = [self.time, self.interval].map(|time| time.map(Duration::from_secs));
+        let params = socket2::TcpKeepalive::new();
+        let params = time
+            .into_iter()
+            .fold(params, socket2::TcpKeepalive::with_time);
+        let params = interval
+            .into_iter()
+            .fold(params, socket2::TcpKeepalive::with_interval);
+        let params = self
+            .retries
+            .into_iter()
+            .fold(params, socket2::TcpKeepalive::with_retries);
+        socket.set(
+            |kernel| kernel.set_tcp_keepalive(&params),
+            |options| {
+                let keepalive = &mut options.keepalive;
+                keepalive.enabled = true;
+                keepalive.idle = time.unwrap_or(keepalive.idle);
+                keepalive.interval = interval.unwrap_or(keepalive.interval);
+                keepalive.probes = self.retries.unwrap_or(keepalive.probes);
+            },
+        )
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use nix::sys::wait::WaitStatus;
 use usnet_devices::os::lifecycle::in_forked_child;
-use usnet_sockets::{TcpKeepalive, TcpListener, TcpStream};
+use usnet_sockets::{TcpKeepalive, TcpListener, TcpSocket, TcpStream};
 
 #[path = "../service/mod.rs"]
 mod service;
@@ -78,7 +78,10 @@ fn keep_alive(address: &str) -> io::Result<()> {
 }
 
 fn share(address: &str) -> io::Result<()> {
-    let listener = TcpListener::bind_reuse_port(address)?;
+    let socket = TcpSocket::new_v6()?;
+    socket.set_reuse_port(true)?;
+    socket.bind(address.parse().map_err(io::Error::other)?)?;
+    let listener = socket.listen(1024)?;
     println!("listening");
     loop {
         let (stream, peer) = listener.accept()?;

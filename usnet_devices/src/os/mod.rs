@@ -5,6 +5,8 @@ mod changes;
 mod context;
 mod discard;
 pub(crate) mod ethtool;
+#[cfg(feature = "host-names")]
+mod host_name;
 pub mod lifecycle;
 pub(crate) mod link;
 pub(crate) mod macvtap;
@@ -27,6 +29,8 @@ mod twin;
 pub use context::Context;
 pub(crate) use discard::discard_later;
 pub use discard::{discard, interrupt_lingering};
+#[cfg(feature = "host-names")]
+pub use host_name::{HostName, host_name};
 pub(crate) use mapping::{Mapping, sealed_memory};
 pub use netlink::Netlink;
 pub use pages::Pages;

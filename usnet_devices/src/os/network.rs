@@ -59,7 +59,7 @@ pub struct StaticNeighbour {
 /// How the kernel would reach one address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
-    /// The address is this host's own, or is not that of a single host.
+    /// The address is this host's own.
     Local,
     /// Out of an interface, from a source address.
     Out {
@@ -67,6 +67,8 @@ pub enum Way {
         interface: u32,
         /// The address that the kernel would send from.
         source: IpAddr,
+        /// Whether the address is that of all hosts on the link.
+        broadcast: bool,
     },
 }
 
@@ -176,15 +178,23 @@ impl Tables {
 
     /// Asks the kernel how it would reach `destination`, on the interface `scope` unless that is
     /// zero. Fails as `connect` would if there is no way.
-    pub fn way_to(&mut self, destination: IpAddr, scope: u32) -> io::Result<Way> {
+    pub fn way_to(
+        &mut self,
+        destination: IpAddr,
+        scope: u32,
+        from: Option<IpAddr>,
+    ) -> io::Result<Way> {
         let mut request = RouteMessage::default();
-        (
-            request.header.address_family,
-            request.header.destination_prefix_length,
-        ) = match destination {
+        let (family, bits) = match destination {
             IpAddr::V4(_) => (AddressFamily::Inet, 32),
             IpAddr::V6(_) => (AddressFamily::Inet6, 128),
         };
+        request.header.address_family = family;
+        request.header.destination_prefix_length = bits;
+        if let Some(from) = from {
+            request.header.source_prefix_length = bits;
+            request.attributes.push(RouteAttribute::Source(from.into()));
+        }
         request
             .attributes
             .push(RouteAttribute::Destination(destination.into()));
@@ -198,9 +208,11 @@ impl Tables {
         let Some(RouteNetlinkMessage::NewRoute(route)) = answer else {
             return Err(Errno::ENETUNREACH.into());
         };
-        if route.header.kind != RouteType::Unicast {
-            return Ok(Way::Local);
-        }
+        let broadcast = match route.header.kind {
+            RouteType::Unicast | RouteType::Multicast => false,
+            RouteType::Broadcast => true,
+            _ => return Ok(Way::Local),
+        };
         let (mut interface, mut source) = (None, None);
         for attribute in &route.attributes {
             match attribute {
@@ -209,8 +221,12 @@ impl Tables {
                 _ => {}
             }
         }
-        let (interface, source) = interface.zip(source).ok_or(Errno::EADDRNOTAVAIL)?;
-        Ok(Way::Out { interface, source })
+        let (interface, source) = interface.zip(from.or(source)).ok_or(Errno::EADDRNOTAVAIL)?;
+        Ok(Way::Out {
+            interface,
+            source,
+            broadcast,
+        })
     }
 }
 

@@ -15,7 +15,17 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 #[derive(Debug)]
 pub struct Poller(Epoll);
 
+impl AsFd for Poller {
+    /// Readable while there are tokens to report.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.0.as_fd()
+    }
+}
+
 impl Poller {
+    /// The most tokens from one [`Self::wait`].
+    pub const MAX_TOKENS: usize = 32;
+
     /// An empty set.
     pub fn new() -> io::Result<Self> {
         Ok(Self(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?))
@@ -29,6 +39,14 @@ impl Poller {
     /// Reports `token` only when the other end of the connection is closed.
     pub fn watch_hangup(&self, descriptor: BorrowedFd<'_>, token: u64) -> io::Result<()> {
         self.add(descriptor, EpollFlags::EPOLLRDHUP, token)
+    }
+
+    /// Reports the `token` of a watched descriptor also whenever it gets room to write.
+    pub fn watch_room_too(&self, descriptor: BorrowedFd<'_>, token: u64) -> io::Result<()> {
+        let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
+        Ok(self
+            .0
+            .modify(descriptor, &mut EpollEvent::new(flags, token))?)
     }
 
     fn add(&self, descriptor: BorrowedFd<'_>, flags: EpollFlags, token: u64) -> io::Result<()> {
@@ -53,7 +71,7 @@ impl Poller {
             ]
         });
         let time = time.as_ref().map_or(ptr::null(), ptr::from_ref);
-        let mut events = [EpollEvent::empty(); 32];
+        let mut events = [EpollEvent::empty(); Self::MAX_TOKENS];
         let (set, list, len) = (self.0.0.as_raw_fd(), events.as_mut_ptr(), events.len());
         // SAFETY: `list` has room for `len` events, `time` is null or outlives the call, and there
         // is no signal mask.

@@ -17,6 +17,8 @@ pub struct Complaint {
     pub sequence: u32,
     /// What was wrong.
     pub problem: Problem,
+    /// Whether Linux takes it for a passing trouble, of which a UDP socket hears nothing.
+    pub is_soft: bool,
 }
 
 /// What a [`Complaint`] says.
@@ -74,6 +76,10 @@ impl Ip {
             },
             sequence: u32::from_be_bytes(*sequence),
             problem,
+            is_soft: match local {
+                IpAddr::V4(_) => matches!(header, [3, 0 | 1 | 5 | 11 | 12, ..] | [11, ..]),
+                IpAddr::V6(_) => matches!(header, [1, 0 | 2 | 3, ..] | [3, ..]),
+            },
         })
     }
 }
@@ -97,6 +103,9 @@ fn in_v4(header: &[u8; 8]) -> Option<Problem> {
         [3, 0 | 6 | 9 | 11, ..] => Errno::ENETUNREACH,
         [3, 2, ..] => Errno::ENOPROTOOPT,
         [3, 3, ..] => Errno::ECONNREFUSED,
+        [3, 5, ..] => Errno::EOPNOTSUPP,
+        [3, 7, ..] => Errno::EHOSTDOWN,
+        [3, 8, ..] => Errno::ENONET,
         [3, ..] | [11, 0, ..] => Errno::EHOSTUNREACH,
         [12, ..] => Errno::EPROTO,
         _ => return None,

@@ -163,6 +163,20 @@ pub fn is_group(mac: Mac) -> bool {
     mac[0] & 1 != 0
 }
 
+/// The Ethernet address of a multicast group (RFC 1112 §6.4, RFC 2464 §7).
+pub fn group_mac(group: IpAddr) -> Mac {
+    match group {
+        IpAddr::V4(group) => {
+            let [_, a, b, c] = group.octets();
+            [0x01, 0x00, 0x5e, a & 0x7f, b, c]
+        }
+        IpAddr::V6(group) => {
+            let [.., a, b, c, d] = group.octets();
+            [0x33, 0x33, a, b, c, d]
+        }
+    }
+}
+
 /// Reads one station's Ethernet address, with colons or hyphens between its bytes.
 pub fn parse_mac(text: &str) -> Result<Mac, String> {
     let byte = |digits: &str| {

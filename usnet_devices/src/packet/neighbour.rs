@@ -226,7 +226,7 @@ fn arp(from: (Mac, Ipv4Addr), to: (Option<Mac>, Ipv4Addr), pool: &mut Pool) -> F
     frame
 }
 
-/// Without an Ethernet address the receiver is a group (RFC 2464 §7).
+/// Without an Ethernet address the receiver is a group.
 fn discovery(
     from: (Mac, Ipv6Addr),
     to: (Option<Mac>, Ipv6Addr),
@@ -243,11 +243,10 @@ fn discovery(
     };
     let mut frame = pool.take(ETHERNET_HEADER_LEN + ip.buffer_len() + ip.payload_len);
     frame.fill(0);
-    let [.., a, b, c, d] = to.1.octets();
     write_ethernet_header(
         &mut frame,
         from.0,
-        to.0.unwrap_or([0x33, 0x33, a, b, c, d]),
+        to.0.unwrap_or(super::group_mac(to.1.into())),
         false,
     );
     let mut packet = Ipv6Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);

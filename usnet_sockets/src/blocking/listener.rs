@@ -1,24 +1,27 @@
 //! `TcpListener` and `Incoming`.
 
 use std::iter::FusedIterator;
-use std::net::{self, SocketAddr, ToSocketAddrs};
-use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use super::{TcpStream, each_address, is_loopback};
-use crate::driver::{Accepted, Driver, Listening, block_on, kernel_listener};
+use super::{Stack, TcpStream};
+use crate::socket::settings::methods;
+use crate::socket::{Listener, Socket};
 
 /// A TCP server socket, as [`std::net::TcpListener`].
 ///
 /// Peers on the wire are served by the userspace stack, and local ones by a kernel socket on the
-/// same port. Both arrive through [`accept`](Self::accept).
-pub struct TcpListener(Inner);
-
-enum Inner {
-    Loopback(net::TcpListener),
-    Switched(Arc<Listening>),
-}
+/// same port. Both arrive through [`accept`](Self::accept). For options that must be set before
+/// listening, see [`TcpSocket`](crate::TcpSocket).
+///
+/// ```no_run
+/// let listener = usnet_sockets::TcpListener::bind("[::]:8080")?;
+/// let (_stream, peer) = listener.accept()?;
+/// println!("{peer} has come");
+/// # Ok::<(), std::io::Error>(())
+/// ```
+pub struct TcpListener(pub(crate) Arc<dyn Listener>);
 
 impl TcpListener {
     /// Listens on the first of the addresses that can be bound. Port 0 asks for a free port, and
@@ -29,47 +32,21 @@ impl TcpListener {
     /// Those of [`std::net::TcpListener::bind`]. For any address but a loopback address, also one
     /// that names `usnetd` and its control socket if the daemon cannot be reached.
     pub fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<TcpListener> {
-        Self::listen(addr, false)
+        Stack::global().listen(addr)
     }
 
-    /// As [`bind`](Self::bind), with `SO_REUSEPORT`: other processes of the same user that bind in
-    /// this way listen there too, and each gets a share of the connections.
-    ///
-    /// # Errors
-    ///
-    /// Also `AddrInUse` if this process listens there already.
-    pub fn bind_reuse_port<A: ToSocketAddrs>(addr: A) -> io::Result<TcpListener> {
-        Self::listen(addr, true)
+    pub(crate) fn socket(&self) -> &dyn Socket {
+        &*self.0
     }
 
-    fn listen<A: ToSocketAddrs>(addr: A, shared: bool) -> io::Result<TcpListener> {
-        each_address(addr, |address| {
-            if is_loopback(address) {
-                return kernel_listener(address, shared).map(Inner::Loopback);
-            }
-            Ok(Inner::Switched(Arc::new(Listening::bind(
-                Driver::get()?,
-                address,
-                shared,
-            )?)))
-        })
-        .map(Self)
-    }
-
-    /// The address that this listens on.
-    pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        match &self.0 {
-            Inner::Loopback(listener) => listener.local_addr(),
-            Inner::Switched(listening) => Ok(listening.bound),
-        }
+    #[cfg(any(feature = "tokio", feature = "mio"))]
+    pub(crate) fn shared(&self) -> Arc<dyn Socket> {
+        Arc::clone(&self.0) as _
     }
 
     /// Another handle on the same socket. It listens until all handles are dropped.
     pub fn try_clone(&self) -> io::Result<TcpListener> {
-        Ok(Self(match &self.0 {
-            Inner::Loopback(listener) => Inner::Loopback(listener.try_clone()?),
-            Inner::Switched(listening) => Inner::Switched(Arc::clone(listening)),
-        }))
+        Arc::clone(&self.0).duplicate().map(Self)
     }
 
     /// Waits for a connection, and returns it with the peer's address.
@@ -78,42 +55,36 @@ impl TcpListener {
     ///
     /// `NetworkDown` once `usnetd` has been gone for 60 seconds.
     pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
-        let (stream, peer) = match &self.0 {
-            Inner::Loopback(listener) => listener.accept()?,
-            Inner::Switched(listening) => match block_on(|waker| listening.poll_accept(waker))? {
-                Accepted::Kernel(stream, peer) => (stream, peer),
-                Accepted::Wire(socket) => {
-                    let stream =
-                        TcpStream::switched(listening.driver, socket, listening.bound.is_ipv6());
-                    let peer = stream.peer_addr()?;
-                    return Ok((stream, peer));
-                }
-            },
-        };
-        Ok((TcpStream::kernel(stream), peer))
+        self.0
+            .accept()
+            .map(|(stream, peer)| (TcpStream(stream), peer))
     }
 
     /// An endless iterator that calls [`accept`](Self::accept).
     pub fn incoming(&self) -> Incoming<'_> {
         Incoming { listener: self }
     }
+
+    /// Fails, as std's does: the socket is bound already.
+    #[deprecated = "this option can only be set before the socket is bound; use TcpSocket"]
+    pub fn set_only_v6(&self, only_v6: bool) -> io::Result<()> {
+        self.socket().ask(|kernel| kernel.set_only_v6(only_v6))
+    }
+
+    /// Whether it leaves IPv4 alone.
+    #[deprecated = "this option can only be set before the socket is bound; use TcpSocket"]
+    pub fn only_v6(&self) -> io::Result<bool> {
+        self.socket().ask(|kernel| kernel.only_v6())
+    }
+
+    methods!(basics, nonblocking, ttl);
 }
 
 impl fmt::Debug for TcpListener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            Inner::Loopback(listener) => listener.fmt(f),
-            Inner::Switched(listening) => f
-                .debug_struct("TcpListener")
-                .field("addr", &listening.bound)
-                .finish(),
-        }
+        self.socket().describe(f, "TcpListener", None)
     }
 }
-
-// As std's: no call runs the program's code while it holds a lock.
-impl UnwindSafe for TcpListener {}
-impl RefUnwindSafe for TcpListener {}
 
 /// The connections of a [`TcpListener`], as [`std::net::Incoming`]. It never ends.
 #[derive(Debug)]

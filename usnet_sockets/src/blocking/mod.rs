@@ -1,35 +1,30 @@
-//! The blocking socket types, with the signatures of `std::net`.
+//! The blocking socket types, with the signatures of `std::net`, and the stacks that make them.
 
+mod builder;
 mod listener;
+mod stack;
 mod stream;
+mod udp;
+mod unbound;
 
-use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
-
+pub use builder::StackBuilder;
 pub use listener::{Incoming, TcpListener};
+pub use stack::Stack;
 pub use stream::TcpStream;
+#[cfg(feature = "mio")]
+pub(crate) use stream::impl_read_and_write;
+pub use udp::UdpSocket;
+pub use unbound::{TcpSocket, UnboundUdpSocket};
 
-/// Tries each address in turn, and returns the first success or the last error.
-fn each_address<T>(
-    addresses: impl ToSocketAddrs,
-    mut attempt: impl FnMut(SocketAddr) -> io::Result<T>,
-) -> io::Result<T> {
-    let mut failure = None;
-    for address in addresses.to_socket_addrs()? {
-        match attempt(address) {
-            Ok(socket) => return Ok(socket),
-            Err(error) => failure = Some(error),
+/// Lets [`poll`](crate::poll()) wait for a type.
+macro_rules! pollable {
+    ($($kind:ty),+) => {$(
+        impl<'a> From<&'a $kind> for crate::PollSource<'a> {
+            fn from(socket: &'a $kind) -> Self {
+                Self(socket.socket().waitable())
+            }
         }
-    }
-    Err(failure.unwrap_or_else(|| {
-        io::Error::new(
-            io::ErrorKind::InvalidInput,
-            "could not resolve to any addresses",
-        )
-    }))
+    )+};
 }
 
-/// No packet from a wire can have this address, so it is the kernel's alone.
-fn is_loopback(address: SocketAddr) -> bool {
-    address.ip().to_canonical().is_loopback()
-}
+pollable!(TcpListener, TcpStream, UdpSocket);

@@ -7,9 +7,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use usnet_devices::control::ChannelKind;
+use usnet_devices::control::{self, ChannelKind};
 use usnet_devices::packet::{Mac, is_peer};
 
 use crate::stack::{Addressing, Limits, Subnets};
@@ -17,14 +18,25 @@ use crate::stack::{Addressing, Limits, Subnets};
 pub(crate) const VARIABLE: &str = "USNET_SOCKETS";
 const MAX_DEVICES: usize = 16;
 const LINGER_SECONDS: usize = 30;
+const DEFAULT_DEVICE: &str = if cfg!(feature = "host") {
+    "host"
+} else {
+    "usnetd"
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Config {
+    /// None at all means the kernel's sockets.
     pub(crate) devices: Vec<Device>,
+    /// Where they were named, for errors to say.
+    pub(crate) origin: &'static str,
+    pub(crate) control_socket: PathBuf,
     pub(crate) limits: Limits,
     /// How long an exit waits for written data.
     pub(crate) linger: Duration,
-    /// The processor for the background thread.
+    /// Whether there is a background thread.
+    pub(crate) thread: bool,
+    /// The processor for it.
     pub(crate) processor: Option<usize>,
     /// Whether that thread polls instead of sleeping.
     pub(crate) spin: bool,
@@ -56,6 +68,8 @@ pub(crate) enum Way {
     /// With the kernel's addresses on its other side.
     NewTap(Vec<IpAddr>),
     Tap(String),
+    /// On queues that the program has made.
+    Given,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -74,9 +88,29 @@ pub(crate) fn random_mac() -> Mac {
 impl Config {
     /// The error names the variable and the fault.
     pub(crate) fn from_environment() -> io::Result<Self> {
-        let variable =
-            |name: &str| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
-        Self::read(variable).map_err(|fault| io::Error::new(io::ErrorKind::InvalidInput, fault))
+        Self::read(environment).map_err(invalid)
+    }
+
+    /// For a stack that is built by hand: the devices in `named`, and one for each of `given`, which
+    /// are lists of options. The environment does the tuning.
+    pub(crate) fn by_hand(named: &[String], given: &[String]) -> io::Result<Self> {
+        let origin = "StackBuilder";
+        let devices = match (named, given) {
+            ([], []) => parse(DEFAULT_DEVICE),
+            ([only], []) => parse(only),
+            _ => named
+                .iter()
+                .map(|text| list(text))
+                .chain(given.iter().map(|options| Ok(vec![short::given(options)?])))
+                .collect::<Result<Vec<_>, _>>()
+                .and_then(|lists| checked(lists.concat())),
+        };
+        let tuning = Self::read(|name| environment(name).filter(|_| name != VARIABLE));
+        Ok(Self {
+            devices: devices.map_err(|fault| invalid(format!("{origin}: {fault}")))?,
+            origin,
+            ..tuning.map_err(invalid)?
+        })
     }
 
     fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
@@ -104,17 +138,19 @@ impl Config {
                 .transpose()
                 .map(|number| number.and_then(|number| usize::try_from(number).ok()))
         };
-        let text = value(VARIABLE).unwrap_or("usnetd".into());
-        let devices = if text.starts_with(['{', '[', '"']) {
-            prototype::parse(&text)
-        } else {
-            short::parse(&text)
+        let flag = |name: &str| {
+            let parse = |text: String| {
+                let fault = |_| format!("{name}: {text:?} is neither true nor false");
+                text.to_lowercase().parse::<bool>().map_err(fault)
+            };
+            value(name).map(parse).transpose()
         };
         let defaults = Limits::default();
         Ok(Self {
-            devices: devices
-                .and_then(checked)
+            devices: parse(value(VARIABLE).as_deref().unwrap_or(DEFAULT_DEVICE))
                 .map_err(|fault| format!("{VARIABLE}: {fault}"))?,
+            origin: VARIABLE,
+            control_socket: control::socket_path(),
             limits: Limits {
                 max_window: number("SOCKET_BUFFER", 1024..=1 << 28)?.unwrap_or(defaults.max_window),
                 memory: number("USNET_SOCKETS_MEMORY", 1 << 20..=1 << 46)?
@@ -129,19 +165,32 @@ impl Config {
                 number("USNET_SOCKETS_LINGER", 0..=3600)?.unwrap_or(LINGER_SECONDS) as u64,
             ),
             processor: number("BG_THREAD_PIN_CPU_ID", -1024..=1023)?,
-            spin: match value("USNET_SOCKETS_WAIT")
-                .map(|text| text.to_lowercase())
-                .as_deref()
-            {
-                None | Some("true") => false,
-                Some("false") => true,
-                Some(other) => {
-                    return Err(format!(
-                        "USNET_SOCKETS_WAIT: {other:?} is neither true nor false"
-                    ));
-                }
-            },
+            thread: flag("USNET_SOCKETS_THREAD")?.unwrap_or(!cfg!(feature = "single")),
+            spin: flag("USNET_SOCKETS_WAIT")? == Some(false),
         })
+    }
+}
+
+fn environment(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
+fn invalid(fault: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, fault)
+}
+
+/// A whole value of the variable.
+fn parse(text: &str) -> Result<Vec<Device>, String> {
+    match text.trim().eq_ignore_ascii_case("host") {
+        true => Ok(Vec::new()),
+        false => list(text).and_then(checked),
+    }
+}
+
+fn list(text: &str) -> Result<Vec<Device>, String> {
+    match text.trim_start().starts_with(['{', '[', '"']) {
+        true => prototype::parse(text),
+        false => short::parse(text),
     }
 }
 
@@ -206,6 +255,9 @@ impl Device {
             (Way::Macvtap(_), Some(_), _) => "a macvtap that exists has its own Ethernet address",
             (Way::NewTap(_) | Way::Tap(_), _, Addressing::Copied) => {
                 "a TAP has no parent to copy addresses from; give an address"
+            }
+            (Way::Given, _, Addressing::Copied) => {
+                "queues have no addresses to copy; give an address"
             }
             (Way::NewTap(kernel), _, Addressing::Dhcp) if !kernel.is_empty() => {
                 "with DHCP the kernel's subnet on a new TAP is unknown"

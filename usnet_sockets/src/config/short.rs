@@ -37,7 +37,7 @@ fn device(text: &str) -> Result<Device, String> {
             Name::Given(name)
         }
     });
-    let mut way = match (&*kind.to_lowercase(), name) {
+    let way = match (&*kind.to_lowercase(), name) {
         (_, Some(name)) if name.is_empty() => {
             return Err("a name is missing after the colon".into());
         }
@@ -54,11 +54,28 @@ fn device(text: &str) -> Result<Device, String> {
         },
         ("tap", None) => Way::NewTap(Vec::new()),
         ("tap", Some(name)) => Way::Tap(name),
-        _ => return Err("the kinds of device are usnetd, netmap, macvtap and tap".into()),
+        ("host", _) => return Err("host stands alone, and takes no name or option".into()),
+        _ => {
+            return Err(
+                "the kinds of device are usnetd, netmap, macvtap and tap; or say host".into(),
+            );
+        }
     };
+    with_options(way, parts)
+}
 
+/// A device on the program's own queues.
+pub(super) fn given(options: &str) -> Result<Device, String> {
+    let options = options.split(',').map(str::trim);
+    with_options(Way::Given, options.filter(|option| !option.is_empty()))
+}
+
+fn with_options<'a>(
+    mut way: Way,
+    options: impl Iterator<Item = &'a str>,
+) -> Result<Device, String> {
     let (mut mac, mut subnets, mut method) = (None, Subnets::default(), None);
-    for option in parts {
+    for option in options {
         let (key, value) = option.split_once('=').unwrap_or((option, ""));
         match (&*key.to_lowercase(), &*value.to_lowercase(), &mut way) {
             ("mac", "copy", _) => mac = None,

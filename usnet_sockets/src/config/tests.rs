@@ -168,3 +168,20 @@ proptest! {
         prop_assert!(devices(&text).err().is_none_or(|fault| fault.starts_with(VARIABLE)));
     }
 }
+
+#[test]
+fn host_stands_alone_and_the_thread_can_be_done_without() {
+    assert_eq!(devices(" Host "), Ok(Vec::new()));
+    assert!(
+        devices("host usnetd")
+            .unwrap_err()
+            .contains("host stands alone")
+    );
+    let thread = |value| read(&[("USNET_SOCKETS_THREAD", value)]).map(|config| config.thread);
+    assert_eq!([thread("FALSE"), thread("true")], [Ok(false), Ok(true)]);
+    assert!(
+        thread("1")
+            .unwrap_err()
+            .starts_with("USNET_SOCKETS_THREAD: ")
+    );
+}

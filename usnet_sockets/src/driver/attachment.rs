@@ -5,14 +5,15 @@ use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use usnet_devices::control::{self, Claim, Client, Interface};
+use usnet_devices::control::{Claim, Client, Interface};
 use usnet_devices::os::network::Tables;
 use usnet_devices::os::{Context, Poller};
 
 use super::Token;
 use super::devices::Opened;
 use super::endpoint::{Endpoint, Purpose};
-use crate::config::{Device, Name, VARIABLE, Way};
+use crate::config::{Config, Device, Name, Way};
+use crate::events::Key;
 
 /// How soon an interface on which we got no endpoint is tried again.
 const RETRY: Duration = Duration::from_secs(1);
@@ -30,8 +31,8 @@ pub(super) enum Change {
 
 /// This process as an endpoint on each of the switch's interfaces that it wants.
 pub(super) struct Attachment {
-    /// The configuration's devices, of which only usnetd's matter here.
-    devices: Vec<Device>,
+    /// Of its devices, only usnetd's matter here.
+    config: Config,
     /// The connection on which the daemon tells of its interfaces, and what it told last.
     pub(super) watcher: Option<Client>,
     held: Vec<Interface>,
@@ -41,8 +42,9 @@ pub(super) struct Attachment {
     pub(super) retry_at: Option<Instant>,
     /// The links that the stack has, with or without a channel.
     links: Vec<u32>,
-    /// The truth about our claims. The daemon's copy ends with each connection.
-    claims: BTreeMap<Claim, Purpose>,
+    /// The truth about our claims. The daemon's copy ends with each connection. Sockets that
+    /// share a claim are told apart by their keys; it is released with the last.
+    claims: BTreeMap<Claim, Vec<(Option<Key>, Purpose)>>,
 }
 
 /// The interface of the default route is looked up once, and wanted by its name from then on. The
@@ -77,9 +79,9 @@ fn choose(
 }
 
 impl Attachment {
-    pub(super) fn new(devices: Vec<Device>) -> Self {
+    pub(super) fn new(config: Config) -> Self {
         Self {
-            devices,
+            config,
             watcher: None,
             held: Vec::new(),
             endpoints: Vec::new(),
@@ -93,7 +95,7 @@ impl Attachment {
     /// that did. After an error there is no daemon.
     pub(super) fn refresh(&mut self, poller: &Poller, changes: &mut Vec<Change>) -> io::Result<()> {
         let uses_daemon = |device: &Device| matches!(device.way, Way::Usnetd { .. });
-        if !self.devices.iter().any(uses_daemon) {
+        if !self.config.devices.iter().any(uses_daemon) {
             return Ok(());
         }
         let is_due = self.retry_at.is_some_and(|due| due <= Instant::now());
@@ -109,7 +111,7 @@ impl Attachment {
             }
             Some(Err(_)) | None => self.detach(changes),
         }
-        let mut watcher = Client::connect(&control::socket_path())?;
+        let mut watcher = Client::connect(&self.config.control_socket)?;
         self.held = watcher.watch()?;
         poller.watch(watcher.as_fd(), Token::DAEMON)?;
         self.reconcile(true, poller, changes)
@@ -136,14 +138,14 @@ impl Attachment {
         changes: &mut Vec<Change>,
     ) -> io::Result<()> {
         let (mut wanted, is_retry) = (Vec::new(), self.retry_at.take().is_some());
-        for (place, device) in self.devices.iter_mut().enumerate() {
+        for (place, device) in self.config.devices.iter_mut().enumerate() {
             if let Way::Usnetd { interface, .. } = &mut device.way {
                 let mut own = self
                     .endpoints
                     .iter()
                     .filter(|endpoint| endpoint.place == place);
                 let index = own.next().map(|endpoint| endpoint.under.index);
-                match choose(&self.held, interface, index).context(VARIABLE) {
+                match choose(&self.held, interface, index).context(self.config.origin) {
                     Err(error) if is_new => return Err(error),
                     chosen => {
                         wanted.extend(chosen.into_iter().flatten().map(|under| (place, under)))
@@ -159,7 +161,7 @@ impl Attachment {
         });
         changes.extend(ended.map(|endpoint| Change::Cut(endpoint.link)));
         let link_of = |(place, under): &(usize, Interface)| {
-            self.devices[*place].interface(*place, under.clone())
+            self.config.devices[*place].interface(*place, under.clone())
         };
         let links: Vec<_> = wanted.iter().map(link_of).collect();
         let gone = self
@@ -202,7 +204,7 @@ impl Attachment {
         is_new: bool,
         poller: &Poller,
     ) -> io::Result<Opened> {
-        let (mut endpoint, link) = Endpoint::attach(place, &self.devices[place], under)?;
+        let (mut endpoint, link) = Endpoint::attach(place, &self.config, under)?;
         if self
             .endpoints
             .iter()
@@ -210,10 +212,17 @@ impl Attachment {
         {
             return Err(io::Error::new(
                 ErrorKind::InvalidInput,
-                format!("{VARIABLE}: {} is named twice", link.interface.name),
+                format!(
+                    "{}: {} is named twice",
+                    self.config.origin, link.interface.name
+                ),
             ));
         }
-        for (&claim, purpose) in &self.claims {
+        let held = self
+            .claims
+            .iter()
+            .flat_map(|(&claim, holders)| holders.iter().map(move |(_, purpose)| (claim, purpose)));
+        for (claim, purpose) in held {
             match endpoint.claim(claim, purpose) {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::NotConnected => return Err(error),
@@ -223,8 +232,8 @@ impl Attachment {
                         "could not claim {claim} on {}: {error}",
                         link.interface.name
                     );
-                    if let (Purpose::Listening { listener, .. }, true) = (purpose, is_new) {
-                        listener.fail(&error);
+                    if let (Purpose::Bound { twin, .. }, true) = (purpose, is_new) {
+                        twin.inbox.fail(&error);
                     }
                 }
             }
@@ -234,20 +243,18 @@ impl Attachment {
         Ok(link)
     }
 
-    /// Whether we have this port already, on any address of that IP version that overlaps.
-    pub(super) fn has(&self, claim: &Claim) -> bool {
-        self.claims.iter().any(|(held, purpose)| {
-            let either = held.address.is_unspecified() || claim.address.is_unspecified();
-            matches!(purpose, Purpose::Listening { .. })
-                && (held.port, held.address.is_ipv4()) == (claim.port, claim.address.is_ipv4())
-                && (either || held.address == claim.address)
-        })
-    }
-
-    /// Makes all of `claims`, or none.
-    pub(super) fn claim(&mut self, claims: &[Claim], purpose: &Purpose) -> io::Result<()> {
-        for &claim in claims {
-            self.claims.insert(claim, purpose.clone());
+    /// Makes all of `claims` for `holder`, or none.
+    pub(super) fn claim(
+        &mut self,
+        claims: &[Claim],
+        holder: Option<Key>,
+        purpose: &Purpose,
+    ) -> io::Result<()> {
+        for (place, &claim) in claims.iter().enumerate() {
+            self.claims
+                .entry(claim)
+                .or_default()
+                .push((holder, purpose.clone()));
             match self
                 .endpoints
                 .iter_mut()
@@ -257,9 +264,9 @@ impl Attachment {
                 // It is made when the next daemon comes. But an unshielded twin would serve the wire.
                 Err(error)
                     if error.kind() == ErrorKind::NotConnected
-                        && !matches!(purpose, Purpose::Listening { .. }) => {}
+                        && !matches!(purpose, Purpose::Bound { .. }) => {}
                 Err(error) => {
-                    self.release(claims);
+                    self.release(&claims[..=place], holder);
                     return Err(error);
                 }
             }
@@ -267,25 +274,32 @@ impl Attachment {
         Ok(())
     }
 
-    pub(super) fn release(&mut self, claims: &[Claim]) {
-        for &claim in claims
-            .iter()
-            .filter(|claim| self.claims.remove(claim).is_some())
-        {
-            for endpoint in &mut self.endpoints {
-                endpoint.release(claim);
+    pub(super) fn release(&mut self, claims: &[Claim], holder: Option<Key>) {
+        for claim in claims {
+            let Some(holders) = self.claims.get_mut(claim) else {
+                continue;
+            };
+            holders.extract_if(.., |(key, _)| *key == holder).next();
+            if holders.is_empty() {
+                self.claims.remove(claim);
+                self.endpoints
+                    .iter_mut()
+                    .for_each(|endpoint| endpoint.release(*claim));
             }
         }
     }
 
-    /// Makes every listener fail, and forgets its claims.
-    pub(super) fn fail_listeners(&mut self, error: &io::Error) {
-        self.claims.retain(|_, purpose| match purpose {
-            Purpose::Listening { listener, .. } => {
-                listener.fail(error);
-                false
-            }
-            _ => true,
+    /// Makes every listener and UDP socket fail, and forgets its claims.
+    pub(super) fn fail_ports(&mut self, error: &io::Error) {
+        self.claims.retain(|_, holders| {
+            holders.retain(|(_, purpose)| match purpose {
+                Purpose::Bound { twin, .. } => {
+                    twin.inbox.fail(error);
+                    false
+                }
+                _ => true,
+            });
+            !holders.is_empty()
         });
     }
 }

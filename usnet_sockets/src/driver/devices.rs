@@ -56,14 +56,19 @@ fn resolve(name: &Name) -> io::Result<String> {
     }
 }
 
-/// Opens a device that needs no daemon. `None` for one that does.
-pub(super) fn open(place: usize, wanted: &Device) -> io::Result<Option<Opened>> {
+/// Opens a device that needs no daemon. `None` for one that does. `given` has the program's own.
+pub(super) fn open(
+    place: usize,
+    wanted: &Device,
+    given: &mut impl Iterator<Item = Queues>,
+) -> io::Result<Option<Opened>> {
     let device = match &wanted.way {
         Way::Usnetd { .. } => return Ok(None),
         Way::Netmap { port, parent } => direct::Device::netmap(&resolve(port)?, parent.as_deref())?,
         Way::NewMacvtap { parent } => {
             direct::Device::create_macvtap(&resolve(parent)?, wanted.mac)?
         }
+        Way::Given => direct::Device::on(given.next().unwrap_or_default())?,
         Way::Macvtap(name) => direct::Device::open_macvtap(name)?,
         Way::Tap(name) => direct::Device::open_tap(name)?,
         Way::NewTap(kernel) => {

@@ -1,17 +1,17 @@
-//! Outgoing connections: which stack carries one, and the pool of ports that ours draws on.
+//! The local port of an outgoing connection: one from the pool, or the program's own.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, SockaddrIn6, sockopt};
-use usnet_devices::os::network::Way;
-use usnet_devices::packet::{Tuple, protocol};
+use usnet_devices::control::Protocol;
 
 use super::endpoint::Purpose;
-use super::{Driver, loopback, wide};
+use super::{Driver, narrowed, wide};
+use crate::options::Options;
 use crate::stack::{Path, Socket};
 
 /// How many ports are added at a time, and the most there may be. That is also the most
@@ -26,13 +26,6 @@ const AMPLE: usize = 128;
 pub(super) struct Ports {
     numbers: Vec<u16>,
     twins: Vec<OwnedFd>,
-}
-
-pub(crate) enum Dialled {
-    /// Its SYN has been sent.
-    Ours(Arc<Socket>),
-    /// It is the kernel's to make: the peer is on this host, or behind none of our devices.
-    Kernel(SocketAddr),
 }
 
 /// Binds a kernel socket that never listens to a free port of both IP versions.
@@ -57,57 +50,31 @@ fn reserve() -> nix::Result<(OwnedFd, u16)> {
 }
 
 impl Driver {
-    pub(crate) fn dial(&self, peer: SocketAddr) -> io::Result<Dialled> {
-        let (remote, scope) = match peer {
-            SocketAddr::V6(peer) if peer.ip().is_unicast_link_local() => match peer.scope_id() {
-                0 => return Err(Errno::EINVAL.into()),
-                scope => (IpAddr::V6(*peer.ip()), scope),
-            },
-            _ => (peer.ip().to_canonical(), 0),
-        };
-        let kernels = self.tables.lock().way_to(remote, scope);
-        if matches!(kernels, Ok(Way::Local)) {
-            return Ok(Dialled::Kernel(peer));
+    /// Sends the SYN from the path's own port, under a claim for that one connection.
+    pub(super) fn dial_bound(&self, path: Path, options: Options) -> io::Result<Arc<Socket>> {
+        let claims = [narrowed(&path)];
+        self.attachment
+            .lock()
+            .claim(&claims, None, &Purpose::OnLink(path.interface))?;
+        let socket = self
+            .stack
+            .connect(self.now(), path, &[path.tuple.local_port], true, options);
+        if !matches!(&socket, Ok(Some(socket)) if socket.report_end()) {
+            self.attachment.lock().release(&claims, None);
         }
-        if self.get_ready()?.contains(&remote) {
-            // Our own listeners' twins are there.
-            return Ok(Dialled::Kernel(SocketAddr::new(
-                loopback(remote),
-                peer.port(),
-            )));
-        }
-        let (interface, source) = match (self.stack.own_way(remote), kernels) {
-            (Some(own), _) if !own.by_gateway => (own.interface, own.source),
-            (_, Ok(Way::Out { interface, source })) if self.stack.has_link(interface) => {
-                (interface, source)
-            }
-            (Some(own), _) => (own.interface, own.source),
-            (None, way) => {
-                way?;
-                tracing::info!("the kernel connects to {peer}: none of our devices leads there");
-                return Ok(Dialled::Kernel(peer));
-            }
-        };
-        if peer.port() == 0 {
-            return Err(Errno::ECONNREFUSED.into());
-        }
+        Ok(socket?.ok_or(Errno::EADDRNOTAVAIL)?)
+    }
 
-        let tuple = Tuple {
-            protocol: protocol::TCP,
-            local: source,
-            local_port: 0,
-            remote,
-            remote_port: peer.port(),
-        };
-        let mut ports = self.ports.lock();
-        let (path, mut reuse) = (Path { interface, tuple }, false);
+    /// Sends the SYN from a port of the pool.
+    pub(super) fn dial(&self, path: Path, options: Options) -> io::Result<Arc<Socket>> {
+        let (mut ports, mut reuse) = (self.ports.lock(), false);
         loop {
             reuse |= ports.numbers.len() >= AMPLE;
-            if let Some(socket) = self
-                .stack
-                .connect(self.now(), path, &ports.numbers, reuse)?
+            if let Some(socket) =
+                self.stack
+                    .connect(self.now(), path, &ports.numbers, reuse, options)?
             {
-                return Ok(Dialled::Ours(socket));
+                return Ok(socket);
             }
             if let Err(error) = self.add_ports(&mut ports)
                 && std::mem::replace(&mut reuse, true)
@@ -123,12 +90,13 @@ impl Driver {
         for _ in 0..GROWTH.min(MAX_PORTS - before) {
             let claimed = reserve().map_err(io::Error::from).and_then(|(twin, port)| {
                 let claims = wide(
+                    Protocol::TCP,
                     &[Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()],
                     port,
                 );
                 self.attachment
                     .lock()
-                    .claim(&claims, &Purpose::Dialling)
+                    .claim(&claims, None, &Purpose::Dialling)
                     .map(|()| (twin, port))
             });
             match claimed {

@@ -1,30 +1,31 @@
 //! This process as an endpoint on one of usnetd's interfaces.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, TcpListener};
+use std::net::IpAddr;
 use std::os::fd::AsFd;
-use std::sync::Arc;
 
-use usnet_devices::control::{self, Claim, Client, Interface};
+use usnet_devices::control::{Claim, Client, Interface};
 use usnet_devices::direct;
 
 use super::devices::{FIRST_OWN_INDEX, Opened};
-use crate::config::{Device, VARIABLE, Way};
-use crate::stack::{Addressing, Listener};
+use super::twin::Twin;
+use crate::config::{Config, Way};
+use crate::stack::Addressing;
 
 /// What a claim is for.
 #[derive(Clone)]
 pub(super) enum Purpose {
-    Listening {
-        listener: Arc<Listener>,
-        twin: Arc<TcpListener>,
-        /// Whether other processes may listen there too.
+    /// A listener or a UDP socket.
+    Bound {
+        twin: Twin,
+        /// Whether other processes may have the port too.
         shared: bool,
     },
     /// Outgoing connections.
     Dialling,
-    /// One connection, begun on the link with this index, that has outlived its listener.
-    Surviving(u32),
+    /// What belongs to the link with this index: a group, or one connection that has a port of
+    /// its own or has outlived its listener.
+    OnLink(u32),
 }
 
 pub(super) struct Endpoint {
@@ -43,20 +44,21 @@ pub(super) struct Endpoint {
 impl Endpoint {
     pub(super) fn attach(
         place: usize,
-        device: &Device,
+        config: &Config,
         under: Interface,
     ) -> io::Result<(Self, Opened)> {
+        let (device, origin) = (&config.devices[place], config.origin);
         let is_root = nix::unistd::geteuid().is_root();
         if device.mac.is_some() && !is_root {
             let message =
-                format!("{VARIABLE}: usnetd lets only root have an Ethernet address of its own");
+                format!("{origin}: usnetd lets only root have an Ethernet address of its own");
             return Err(io::Error::new(ErrorKind::PermissionDenied, message));
         }
         let channels = match &device.way {
             Way::Usnetd { channels, .. } => &channels[..],
             _ => &[],
         };
-        let mut client = Client::connect(&control::socket_path())?;
+        let mut client = Client::connect(&config.control_socket)?;
         let attached = client.attach(&under.name, channels)?;
         let (addresses, addressing) = match (&device.addressing, device.mac) {
             (own, Some(_)) => (Some(Vec::new()), own.clone()),
@@ -94,7 +96,15 @@ impl Endpoint {
         self.client.is_lost()
     }
 
+    /// Whether it has an Ethernet address of its own, and so may send anything.
+    pub(super) fn is_station(&self) -> bool {
+        self.addresses.as_ref().is_some_and(Vec::is_empty)
+    }
+
     fn translate(&self, claim: Claim) -> Vec<Claim> {
+        if claim.joins_group() && !self.is_station() {
+            return vec![claim];
+        }
         let covered = |own: &&IpAddr| {
             **own == claim.address
                 || (claim.address.is_unspecified() && own.is_ipv4() == claim.address.is_ipv4())
@@ -111,17 +121,22 @@ impl Endpoint {
         self.translate(claim)
             .into_iter()
             .try_for_each(|claim| match purpose {
-                Purpose::Listening {
-                    twin, shared: true, ..
-                } => self.client.share(claim, Some(twin.as_fd())),
-                Purpose::Listening { twin, .. } => self.client.claim(claim, Some(twin.as_fd())),
+                Purpose::Bound { twin, shared } => {
+                    let twin = twin.socket.upgrade();
+                    let ask = if *shared {
+                        Client::share
+                    } else {
+                        Client::claim
+                    };
+                    ask(&mut self.client, claim, twin.as_ref().map(AsFd::as_fd))
+                }
                 // A connection on the host's addresses moves between their links with the routes.
-                &Purpose::Surviving(link)
+                &Purpose::OnLink(link)
                     if link != self.link && link.max(self.link) >= FIRST_OWN_INDEX =>
                 {
                     Ok(())
                 }
-                Purpose::Dialling | Purpose::Surviving(_) => self.client.claim(claim, None),
+                Purpose::Dialling | Purpose::OnLink(_) => self.client.claim(claim, None),
             })
     }
 

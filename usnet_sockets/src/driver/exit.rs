@@ -2,17 +2,21 @@
 //! process that has exited is done here, just before it does.
 
 use std::io;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use nix::unistd::{Pid, gettid};
+use parking_lot::Mutex;
 use usnet_devices::os::lifecycle;
 
-use super::park::block_until;
-use super::{DRIVER, Driver};
-use crate::stack::Milestone;
+use super::Driver;
+use super::stream::Watched;
+use crate::events::Events;
+use crate::poll::wait_until;
+use crate::socket::{Waitable, lending};
 
 /// How long the end of a stream is waited for, once its data has arrived. It allows for one loss.
+/// Datagrams get as long to find their neighbours.
 const FIN_PATIENCE: Duration = Duration::from_millis(300);
 
 /// The thread that is running the exit handlers.
@@ -21,23 +25,41 @@ static EXITING: OnceLock<Pid> = OnceLock::new();
 static RELEASE: OnceLock<Instant> = OnceLock::new();
 const GRACE: Duration = Duration::from_secs(1);
 
-pub(super) fn install() -> io::Result<()> {
+/// `None` until the handlers are installed.
+static DRIVERS: Mutex<Option<Vec<Weak<Driver>>>> = Mutex::new(None);
+
+pub(super) fn register(driver: &Arc<Driver>) -> io::Result<()> {
     extern "C" fn at_exit() {
-        if let Some(driver) = DRIVER.get().filter(|_| !lifecycle::is_forked())
-            && EXITING.set(gettid()).is_ok()
-        {
-            driver.finish();
+        if !is_barred() && EXITING.set(gettid()).is_ok() {
+            let drivers = DRIVERS.lock().clone().unwrap_or_default();
+            drivers
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|driver| driver.finish());
             RELEASE.get_or_init(|| Instant::now() + GRACE);
         }
     }
-    lifecycle::watch_for_forks()?;
-    lifecycle::at_exit(at_exit)
+    let mut drivers = DRIVERS.lock();
+    if drivers.is_none() {
+        lifecycle::watch_for_forks()?;
+        lifecycle::at_exit(at_exit)?;
+    }
+    let drivers = drivers.get_or_insert_default();
+    drivers.retain(|known| known.strong_count() > 0);
+    drivers.push(Arc::downgrade(driver));
+    Ok(())
+}
+
+/// Whether this thread must take none of the stack's locks. Its next call will fail, and say why.
+#[inline]
+pub(super) fn is_barred() -> bool {
+    lifecycle::is_forked() || lending::ensure_outside().is_err()
 }
 
 /// Fails in a forked child. While the process exits, it holds any other thread back: under the
 /// kernel that would be gone before it could see its sockets closed.
 #[inline]
-pub(crate) fn ensure_usable() -> io::Result<()> {
+pub(super) fn ensure_usable() -> io::Result<()> {
     if lifecycle::is_forked() {
         let message =
             "usnet_sockets was started before this process was forked, and stays with the parent";
@@ -51,26 +73,33 @@ pub(crate) fn ensure_usable() -> io::Result<()> {
 
 impl Driver {
     /// Closes every socket, and waits for the peers to get what was written.
-    fn finish(&self) {
+    pub(super) fn finish(self: &Arc<Self>) {
         self.stack.unlisten_all(self.now());
-        let sockets = self.stack.sockets();
-        sockets
+        let watched = |socket| Watched {
+            driver: Arc::clone(self),
+            socket,
+        };
+        let sockets: Vec<_> = self.stack.sockets().into_iter().map(watched).collect();
+        for Watched { socket, .. } in &sockets {
+            self.stack.close(self.now(), socket);
+        }
+        let reaches = |socket: &Watched, milestone, deadline| {
+            wait_until(Waitable::Ours(socket), milestone, Some(deadline)).unwrap_or(false)
+        };
+        let deadline = Instant::now() + self.linger;
+        for late in sockets
             .iter()
-            .for_each(|socket| self.stack.close(self.now(), socket));
-        for (milestone, patience) in [
-            (Milestone::Data, self.linger),
-            (Milestone::Fin, FIN_PATIENCE.min(self.linger)),
-        ] {
-            let deadline = Instant::now() + patience;
-            for socket in &sockets {
-                let reached = block_until(deadline, |waker| {
-                    self.stack.poll_past(socket, milestone, waker)
-                });
-                if reached.is_none() && milestone == Milestone::Data {
-                    // The peer must not take a part for the whole, or wait for the rest.
-                    self.stack.reset(self.now(), socket);
-                }
-            }
+            .filter(|it| !reaches(it, Events::DELIVERED, deadline))
+        {
+            // The peer must not take a part for the whole, or wait for the rest.
+            self.stack.reset(self.now(), &late.socket);
+        }
+        let deadline = Instant::now() + FIN_PATIENCE.min(self.linger);
+        for socket in &sockets {
+            reaches(socket, Events::FINISHED, deadline);
+        }
+        while self.stack.is_sending(None) && Instant::now() < deadline {
+            self.pause();
         }
     }
 }

@@ -1,166 +1,115 @@
-//! A listening port: its kernel twin, its claims, and its queue in the stack.
+//! A listener that serves the wire by our stack, and other peers by its twin.
 
-use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{AsFd, AsRawFd};
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
-use std::task::{Poll, Waker, ready};
 
-use nix::sys::socket::{
-    self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, getsockopt, setsockopt,
-    sockopt,
-};
-use usnet_devices::control::Claim;
-use usnet_devices::os::{self, Context};
+use socket2::SockRef;
+use usnet_devices::control::Protocol;
 
 use super::endpoint::Purpose;
-use super::{Driver, Token, ensure_usable, loopback, narrowed, wide};
-use crate::stack::{Arrival, Listener, Socket};
+use super::running::Running;
+use super::stream::Connected;
+use super::twin::{Binding, covered};
+use super::{ensure_usable, narrowed};
+use crate::events::Events;
+use crate::options::Options;
+use crate::socket::{Bound, Listener, Socket, Stream, Waitable};
+use crate::stack::{self, Arrival};
 
-/// Listens until it is dropped.
-pub(crate) struct Listening {
-    pub(crate) driver: &'static Driver,
-    /// Holds the port in the kernel, and serves the peers that do not come through the switch.
-    twin: Arc<TcpListener>,
-    pub(crate) bound: SocketAddr,
-    listener: Arc<Listener>,
-    claims: Vec<Claim>,
+struct Listening {
+    binding: Binding<TcpListener, Arc<stack::Socket>>,
+    listener: Arc<stack::Listener>,
 }
 
-pub(crate) enum Accepted {
-    Wire(Arc<Socket>),
-    Kernel(TcpStream, SocketAddr),
+impl RefUnwindSafe for Listening {}
+
+pub(super) fn listen(
+    running: Arc<Running>,
+    bound: Bound,
+    backlog: usize,
+) -> io::Result<Arc<dyn Listener>> {
+    let Bound {
+        twin,
+        address,
+        options,
+    } = bound;
+    // The daemon may have gone since the `bind`, and the kernel must not listen without it.
+    running.enter().and_then(|()| running.get_ready())?;
+    let (addresses, shared) = (covered(&twin, address)?, twin.reuse_port()?);
+    twin.listen(backlog.try_into().unwrap_or(i32::MAX))?;
+    let listener = running
+        .stack
+        .listen(&addresses, address.port(), backlog, options);
+    let binding = Binding::new(running, twin.into(), Arc::clone(&listener.inbox), address);
+    let mut listening = Listening { binding, listener };
+    listening.binding.claim(Protocol::TCP, &addresses, shared)?;
+    Ok(Arc::new(listening))
 }
 
-/// The kernel's listener, as std makes it, and if `shared` with `SO_REUSEPORT`.
-pub(crate) fn kernel_listener(address: SocketAddr, shared: bool) -> io::Result<TcpListener> {
-    if !shared {
-        return TcpListener::bind(address);
+impl Socket for Listening {
+    fn waitable(&self) -> Waitable<'_> {
+        Waitable::Ours(&self.binding)
     }
-    let family = match address {
-        SocketAddr::V4(_) => AddressFamily::Inet,
-        SocketAddr::V6(_) => AddressFamily::Inet6,
-    };
-    let listener = socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
-    setsockopt(&listener, sockopt::ReuseAddr, &true)?;
-    setsockopt(&listener, sockopt::ReusePort, &true)?;
-    socket::bind(listener.as_raw_fd(), &SockaddrStorage::from(address))?;
-    socket::listen(&listener, Backlog::MAXALLOWABLE)?;
-    Ok(listener.into())
+
+    fn kernel(&self) -> Option<SockRef<'_>> {
+        Some((&*self.binding.twin).into())
+    }
+
+    fn configure(&self, change: &mut dyn FnMut(&mut Options)) -> io::Result<()> {
+        self.binding.configure(change)
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        Ok(self.binding.address)
+    }
+
+    fn take_error(&self) -> io::Result<Option<io::Error>> {
+        self.binding.take_error()
+    }
 }
 
-impl Listening {
-    pub(crate) fn bind(
-        driver: &'static Driver,
-        address: SocketAddr,
-        shared: bool,
-    ) -> io::Result<Self> {
-        // First, so that without a daemon the kernel does not listen for even a moment.
-        let is_own = driver.get_ready()?.contains(&address.ip().to_canonical());
-        let mut attachment = driver.attachment.lock();
-        driver.ensure_attached(&mut attachment)?;
-        // The kernel cannot bind an address that is ours alone.
-        let stand_in = SocketAddr::new(loopback(address.ip().to_canonical()), address.port());
-        let twin = Arc::new(kernel_listener(
-            if is_own { stand_in } else { address },
-            shared,
-        )?);
-        twin.set_nonblocking(true)?;
-        let mut bound = address;
-        bound.set_port(twin.local_addr()?.port());
-        let mut addresses = vec![bound.ip().to_canonical()];
-        if matches!(addresses[0], IpAddr::V6(any) if any.is_unspecified())
-            && !getsockopt(&*twin, sockopt::Ipv6V6Only)?
-        {
-            addresses.push(Ipv4Addr::UNSPECIFIED.into());
-        }
+impl Listener for Listening {
+    fn duplicate(self: Arc<Self>) -> io::Result<Arc<dyn Listener>> {
+        Ok(self)
+    }
 
-        let claims = wide(&addresses, bound.port());
-        if shared && claims.iter().any(|claim| attachment.has(claim)) {
-            let why = "this process listens there already; share that listener between threads";
-            return Err(io::Error::new(ErrorKind::AddrInUse, why));
-        }
-        let listener = driver.stack.listen(&addresses, bound.port());
-        let claimed = attachment.claim(
-            &claims,
-            &Purpose::Listening {
-                listener: Arc::clone(&listener),
-                twin: Arc::clone(&twin),
-                shared,
-            },
-        );
-        let mut exposed: Vec<_> = driver.exposed.lock().iter().copied().collect();
-        let shielded = is_own || exposed.is_empty();
-        // A socket has one filter, so ours must repeat the daemon's.
-        exposed.extend(attachment.endpoints.iter().map(|endpoint| endpoint.link));
-        drop(attachment);
-        let listening = Self {
-            driver,
-            bound,
+    fn accept(&self) -> io::Result<(Arc<dyn Stream>, SocketAddr)> {
+        let Binding {
+            running,
             twin,
-            listener,
-            claims,
-        };
-        claimed?;
-        // The switch lets us speak for an address only once we have claimed a port on it.
-        driver.stack.announce(driver.now());
-        if !shielded {
-            os::shield(listening.twin.as_fd(), &exposed)
-                .context("keeping the kernel's socket on this port from the wire")?;
-        }
-        driver
-            .twins
-            .lock()
-            .insert(listening.token(), Arc::clone(&listening.listener));
-        driver
-            .poller
-            .watch(listening.twin.as_fd(), listening.token())?;
-        Ok(listening)
-    }
-
-    fn token(&self) -> u64 {
-        Token::FIRST_TWIN + self.twin.as_raw_fd() as u64
-    }
-
-    pub(crate) fn poll_accept(&self, waker: &Waker) -> Poll<io::Result<Accepted>> {
-        loop {
-            ensure_usable()?;
-            if let Arrival::Wire(socket) = ready!(self.listener.poll_accept(waker))? {
-                return Poll::Ready(Ok(Accepted::Wire(socket)));
+            inbox,
+            address,
+            ..
+        } = &self.binding;
+        let take = || inbox.take(false, || Listener::accept(&**twin));
+        Ok(match self.binding.retry(Events::READABLE, take)? {
+            Arrival::Twin(accepted) => accepted,
+            Arrival::Wire(socket) => {
+                let stream = Connected::new(Arc::clone(running), socket, address.is_ipv6());
+                let peer = stream.peer();
+                (Arc::new(stream), peer)
             }
-            match self.twin.accept() {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                result => {
-                    // There may be more, and the poller reports only new ones.
-                    self.listener.announce_twin();
-                    return Poll::Ready(
-                        result.map(|(stream, peer)| Accepted::Kernel(stream, peer)),
-                    );
-                }
-            }
-        }
+        })
     }
 }
 
 impl Drop for Listening {
     fn drop(&mut self) {
-        // A forked child shares the poller and the connection to usnetd with its parent.
         if ensure_usable().is_err() {
             return;
         }
-        let driver = self.driver;
-        driver.poller.forget(self.twin.as_fd());
-        driver.twins.lock().remove(&self.token());
         // Accepted connections live on, each under a claim of its own, so that the port is free
         // for another process at once.
+        let driver = &*self.binding.running;
         let mut attachment = driver.attachment.lock();
         for path in driver.stack.unlisten(driver.now(), &self.listener) {
             if let Err(error) =
-                attachment.claim(&[narrowed(&path)], &Purpose::Surviving(path.interface))
+                attachment.claim(&[narrowed(&path)], None, &Purpose::OnLink(path.interface))
             {
                 tracing::error!("a connection is lost with its listener: {error}");
             }
         }
-        attachment.release(&self.claims);
     }
 }

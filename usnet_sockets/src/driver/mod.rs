@@ -1,43 +1,47 @@
-//! Joins the process's one stack to the outside: usnetd, the kernel's tables, a clock and a thread.
+//! Joins a stack to the outside: usnetd, the kernel's tables and sockets, a clock and a thread.
 
 mod attachment;
-mod background;
+mod datagrams;
 mod devices;
 mod dial;
 mod endpoint;
 mod exit;
+mod groups;
 mod listen;
-mod park;
+mod pump;
+mod running;
+mod stream;
+mod turns;
+mod twin;
+mod ways;
 
 use std::any::Any;
 use std::collections::{BTreeSet, HashMap};
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use usnet_devices::control::{Claim, Protocol, Remote};
 use usnet_devices::os::network::{Changes, Tables};
 use usnet_devices::os::{Alarm, Context, Poller};
+use usnet_devices::queue::Queues;
 
-use crate::config::{Config, VARIABLE};
-use crate::stack::{Instant, Listener, Path, Stack};
+use crate::config::Config;
+use crate::stack::{Instant, Path, Stack};
 use attachment::{Attachment, Change};
-use background::Receivers;
 use devices::Opened;
-pub(crate) use dial::Dialled;
-pub(crate) use exit::ensure_usable;
-pub(crate) use listen::{Accepted, Listening, kernel_listener};
-pub(crate) use park::block_on;
+use exit::ensure_usable;
+use pump::{Pump, Receivers};
+pub(crate) use running::{by_hand, process_wide};
 
 /// How long a `bind` or `connect` waits for the first DHCP lease.
 const LEASE_PATIENCE: Duration = Duration::from_secs(30);
 
-static DRIVER: OnceLock<Arc<Driver>> = OnceLock::new();
-
-/// What the background thread's poller reports.
+/// What the poller reports.
 struct Token;
 
 impl Token {
@@ -46,26 +50,38 @@ impl Token {
     /// One of our connections to it has ended, or brings news.
     const DAEMON: u64 = 2;
     const TABLES: u64 = 3;
-    /// A listener's twin is this plus its descriptor.
+    /// A twin is this plus its descriptor.
     const FIRST_TWIN: u64 = 4;
 }
 
-/// Locks are taken in the order `ports`, `attachment`, and then any other.
-pub(crate) struct Driver {
-    pub(crate) stack: Stack,
+/// Locks are taken in the order `pump`, `ports`, `attachment`, and then any other.
+struct Driver {
+    stack: Stack,
     epoch: std::time::Instant,
+    /// What the errors about its devices name.
+    origin: &'static str,
     /// How long an exit waits for written data.
     linger: Duration,
     poller: Poller,
     alarm: Arc<Alarm>,
+    /// Until a thread takes it, or it fails.
+    pump: Mutex<Option<Pump>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    processor: Option<usize>,
+    /// Whether it is the callers who work the pump.
+    is_undriven: AtomicBool,
+    is_stopped: AtomicBool,
+    failure: OnceLock<String>,
     ports: Mutex<dial::Ports>,
     attachment: Mutex<Attachment>,
-    /// On their way to the background thread, each to replace those that it has for a link.
+    /// On their way to the pump, each to replace those that it has for a link.
     new_receivers: Mutex<Vec<(u32, Receivers)>>,
-    twins: Mutex<HashMap<u64, Arc<Listener>>>,
+    twins: Mutex<HashMap<u64, twin::Twin>>,
+    parted: Mutex<Vec<twin::Parted>>,
     tables: Mutex<Tables>,
-    /// Set when the daemon or an endpoint was found gone, so that the background thread looks for it.
-    lost_daemon: AtomicBool,
+    courses: Mutex<ways::Courses>,
+    /// Set when the pump is to see to the attachment, as when the daemon was found gone.
+    needs_upkeep: AtomicBool,
     /// The kernel's indexes of the interfaces on which we shield twins ourselves.
     exposed: Mutex<BTreeSet<u32>>,
     /// What was made for the devices.
@@ -73,56 +89,57 @@ pub(crate) struct Driver {
 }
 
 impl Driver {
-    /// The process's driver, which the first call starts.
-    pub(crate) fn get() -> io::Result<&'static Self> {
-        static STARTING: Mutex<()> = Mutex::new(());
-        ensure_usable()?;
-        if let Some(driver) = DRIVER.get() {
-            return Ok(driver);
-        }
-        let _turn = STARTING.lock();
-        if let Some(driver) = DRIVER.get() {
-            return Ok(driver);
-        }
-        let driver = Self::start(Config::from_environment()?)?;
-        Ok(DRIVER.get_or_init(|| driver))
-    }
-
-    fn start(config: Config) -> io::Result<Arc<Self>> {
+    /// `queues` are for the devices that the program has made, in their order.
+    fn start(config: Config, queues: Vec<Queues>) -> io::Result<Arc<Self>> {
         let poller = Poller::new()?;
         let alarm = Arc::new(Alarm::new(&poller, Token::ALARM)?);
         let changes = Changes::subscribe()?;
         let driver = Arc::new(Self {
             stack: Stack::new(Arc::clone(&alarm).into(), config.limits),
             epoch: std::time::Instant::now(),
+            origin: config.origin,
             linger: config.linger,
             poller,
             alarm,
+            pump: Mutex::default(),
+            thread: Mutex::default(),
+            processor: config.processor,
+            is_undriven: AtomicBool::new(!config.thread),
+            is_stopped: AtomicBool::new(false),
+            failure: OnceLock::new(),
             ports: Mutex::default(),
-            attachment: Mutex::new(Attachment::new(config.devices.clone())),
+            attachment: Mutex::new(Attachment::new(config.clone())),
             new_receivers: Mutex::default(),
             twins: Mutex::default(),
+            parted: Mutex::default(),
             tables: Mutex::new(Tables::open()?),
-            lost_daemon: AtomicBool::new(false),
+            courses: Mutex::default(),
+            needs_upkeep: AtomicBool::new(false),
             exposed: Mutex::default(),
             made: Mutex::default(),
         });
-        let mut direct = Vec::new();
+        let (mut direct, mut queues) = (Vec::new(), queues.into_iter());
         for (place, device) in config.devices.iter().enumerate() {
             direct.extend(
-                devices::open(place, device)
-                    .context(VARIABLE)?
+                devices::open(place, device, &mut queues)
+                    .context(config.origin)?
                     .into_iter()
                     .flat_map(|link| driver.add_link(link)),
             );
         }
         driver.read_tables()?;
-        exit::install()?;
-        background::spawn(Arc::clone(&driver), changes, direct, &config)?;
+        *driver.pump.lock() = Some(Pump::new(&driver.poller, changes, direct, &config)?);
+        exit::register(&driver)?;
+        match config.thread {
+            true => driver.spawn()?,
+            false => tracing::info!(
+                "there is no background thread: the stack gets on only within its calls"
+            ),
+        }
         Ok(driver)
     }
 
-    /// Returns its receive queues, for the background thread.
+    /// Returns its receive queues, for the pump.
     fn add_link(&self, link: Opened) -> Receivers {
         let Opened {
             interface,
@@ -145,37 +162,35 @@ impl Driver {
             .collect()
     }
 
-    /// Attaches if need be, and waits for DHCP. Returns the addresses that are not the host's.
-    fn get_ready(&self) -> io::Result<Vec<IpAddr>> {
+    /// Attaches if need be, and waits for DHCP.
+    fn get_ready(&self) -> io::Result<()> {
+        if let Some(failure) = self.failure.get() {
+            return Err(io::Error::new(ErrorKind::NetworkDown, failure.clone()));
+        }
         self.ensure_attached(&mut self.attachment.lock())?;
         let start = std::time::Instant::now();
-        loop {
-            match self.stack.own_addresses() {
-                Some(addresses) => return Ok(addresses),
-                None if start.elapsed() < LEASE_PATIENCE => {
-                    std::thread::sleep(Duration::from_millis(10))
-                }
-                None => {
-                    return Err(io::Error::new(
-                        io::ErrorKind::TimedOut,
-                        format!("{VARIABLE}: no DHCP lease in {LEASE_PATIENCE:?}"),
-                    ));
-                }
+        while self.stack.awaits_lease() {
+            if start.elapsed() > LEASE_PATIENCE {
+                let message = format!("{}: no DHCP lease in {LEASE_PATIENCE:?}", self.origin);
+                return Err(io::Error::new(ErrorKind::TimedOut, message));
             }
+            self.pause();
         }
+        Ok(())
     }
 
-    pub(crate) fn now(&self) -> Instant {
+    fn now(&self) -> Instant {
         Instant::from_micros(self.epoch.elapsed().as_micros() as i64)
     }
 
     fn read_tables(&self) -> io::Result<()> {
         let mut tables = self.tables.lock();
         self.stack.set_tables(
-            tables.addresses()?.own,
+            tables.addresses()?,
             &tables.routes()?,
             &tables.static_neighbours()?,
         );
+        self.courses.lock().clear();
         Ok(())
     }
 
@@ -186,9 +201,10 @@ impl Driver {
         let outcome = attachment.refresh(&self.poller, &mut changes);
         // Closing the connections also withdraws the poller's word of their end.
         let lost = (had_daemon && outcome.is_err()) || (was_whole && attachment.retry_at.is_some());
-        self.lost_daemon.fetch_or(lost, Ordering::SeqCst);
+        self.needs_upkeep.fetch_or(lost, Ordering::SeqCst);
         if lost || !changes.is_empty() {
             changes.into_iter().for_each(|change| self.apply(change));
+            self.courses.lock().clear();
             self.alarm.ring();
         }
         outcome
@@ -211,10 +227,10 @@ impl Driver {
     }
 }
 
-fn wide(addresses: &[IpAddr], port: u16) -> Vec<Claim> {
+fn wide(protocol: Protocol, addresses: &[IpAddr], port: u16) -> Vec<Claim> {
     addresses
         .iter()
-        .map(|&address| Claim::port(Protocol::TCP, address, port))
+        .map(|&address| Claim::port(protocol, address, port))
         .collect()
 }
 
@@ -229,10 +245,23 @@ fn narrowed(Path { tuple, .. }: &Path) -> Claim {
     }
 }
 
-fn loopback(like: IpAddr) -> IpAddr {
-    if like.is_ipv4() {
-        Ipv4Addr::LOCALHOST.into()
-    } else {
-        Ipv6Addr::LOCALHOST.into()
+/// The same port on loopback, in the same form.
+fn loopback(mut address: SocketAddr) -> SocketAddr {
+    address.set_ip(match (address.ip().to_canonical(), address.is_ipv4()) {
+        (IpAddr::V4(_), true) => Ipv4Addr::LOCALHOST.into(),
+        (IpAddr::V4(_), false) => Ipv4Addr::LOCALHOST.to_ipv6_mapped().into(),
+        (IpAddr::V6(_), _) => Ipv6Addr::LOCALHOST.into(),
+    });
+    SocketAddr::new(address.ip(), address.port())
+}
+
+/// An address on `interface` as the program sees it. On an IPv6 socket, IPv4 appears mapped.
+fn present(ipv6: bool, interface: u32, address: IpAddr, port: u16) -> SocketAddr {
+    match address {
+        IpAddr::V4(address) if ipv6 => (address.to_ipv6_mapped(), port).into(),
+        IpAddr::V6(address) if ways::needs_scope(address) => {
+            SocketAddrV6::new(address, port, 0, interface).into()
+        }
+        address => (address, port).into(),
     }
 }

@@ -1,11 +1,13 @@
-//! Takes each arriving frame to its connection, if it has one.
+//! Takes each arriving frame to its connection or its UDP port, if it has one.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use smoltcp::time::Instant;
 use smoltcp::wire::TcpSeqNumber;
-use usnet_devices::packet::{Complaint, Content, Packet, Transport, ip_header_len, is_peer};
+use usnet_devices::packet::{
+    Complaint, Content, Packet, Progress, Transport, ip_header_len, is_peer, protocol,
+};
 use usnet_devices::queue::Batch;
 use usnet_devices::{Frame, Pool};
 
@@ -29,8 +31,9 @@ impl Stack {
         let mut touched = Vec::with_capacity(batch.len());
         for mut frame in batch.drain() {
             // A panic before the frame has reached a connection costs only the frame.
-            let handle =
-                AssertUnwindSafe(|| self.handle_frame(now, interface, &mut frame, &mut wakeups));
+            let handle = AssertUnwindSafe(|| {
+                self.handle_frame(now, interface, &mut frame, pool, &mut wakeups)
+            });
             if let Ok(Some(socket)) = panic::catch_unwind(handle)
                 && !touched
                     .iter()
@@ -52,27 +55,54 @@ impl Stack {
         now: Instant,
         interface: u32,
         frame: &mut Frame,
+        pool: &mut Pool,
         wakeups: &mut Wakeups,
     ) -> Option<Arc<Socket>> {
-        let parsed = Packet::parse(frame).ok()?;
+        let mut parsed = Packet::parse(frame).ok()?;
+        if let Content::Fragment(fragment) = parsed.content {
+            let seconds = now.secs() as u32;
+            let progress =
+                self.fragments
+                    .lock()
+                    .add(interface as u16, &fragment, frame, seconds, pool);
+            let Progress::Whole(whole) = progress else {
+                return None;
+            };
+            pool.recycle(std::mem::replace(frame, whole));
+            // No fragment holds another, or neighbour discovery (RFC 6980 §5).
+            parsed = Packet::parse(frame)
+                .ok()
+                .filter(|whole| matches!(whole.content, Content::Ip(_)))?;
+        }
         let ip = match parsed.content {
             Content::Ip(ip) if !ip.checksum_holds(frame) => return None,
             Content::Ip(ip) if matches!(ip.transport, Transport::Tcp(_)) => ip,
-            Content::Ip(ip) if ip.transport == Transport::Icmp => {
-                return self.handle_complaint(now, &ip.complaint(frame)?);
-            }
-            Content::Ip(ip)
-                if (ip.transport, ip.destination_port) != (Transport::Udp, DHCP_PORT)
-                    || ip.source.is_ipv6()
-                    || !is_peer(ip.source) =>
-            {
+            Content::Ip(ip) if ip.transport == Transport::Udp => {
+                if ip.destination_port == DHCP_PORT && ip.source.is_ipv4() && is_peer(ip.source) {
+                    self.wire.lock().hear(now, interface, &parsed, frame);
+                }
+                self.handle_datagram(now, interface, (&parsed, &ip), frame, wakeups);
                 return None;
             }
-            Content::Fragment(_) | Content::Eapol => return None,
-            _ => {
+            Content::Ip(ip) if ip.is_membership_query(frame) => {
+                self.wire
+                    .lock()
+                    .answer_query(now, interface, ip.destination);
+                return None;
+            }
+            Content::Ip(ip) => {
+                let complaint = ip.complaint(frame)?;
+                if complaint.tuple.protocol == protocol::UDP {
+                    self.handle_udp_complaint(now, interface, &complaint, wakeups);
+                    return None;
+                }
+                return self.handle_complaint(now, &complaint);
+            }
+            Content::Neighbour(_) => {
                 self.wire.lock().hear(now, interface, &parsed, frame);
                 return None;
             }
+            Content::Fragment(_) | Content::Eapol => return None,
         };
         let path = Path {
             interface,
@@ -100,7 +130,9 @@ impl Stack {
                 socket.state.lock().connection.receive(outlet, segment);
                 return Some(socket);
             }
-            Outcome::Answer(answer) => self.wire.lock().send_header(now, &path, &answer),
+            Outcome::Answer(answer, marks) => {
+                self.wire.lock().send_header(now, &path, marks, &answer)
+            }
             Outcome::Ignore => {}
         }
         None

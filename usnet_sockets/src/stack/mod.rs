@@ -1,12 +1,14 @@
 //! The TCP/IP stack. Pure: frames and the time go in, and frames and wake-ups come out. It starts
 //! no thread and reads no clock.
 //!
-//! Any thread may call it. Locks are taken in the order socket, table, and then one of listener,
-//! wire, memory and the list; nobody is woken while one is held.
+//! Any thread may call it. Locks are taken in the order socket, table or UDP ports, and then one
+//! of the others; nobody is woken while one is held.
 
+mod calls;
 mod connection;
 mod cookie;
 mod handshake;
+mod inbox;
 mod ingress;
 mod listener;
 mod memory;
@@ -14,11 +16,12 @@ mod passive;
 mod segment;
 mod socket;
 mod table;
+mod udp;
 mod wakeups;
 mod wire;
 
 use std::hash::{BuildHasher, RandomState};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 use std::task::Waker;
@@ -28,23 +31,35 @@ use parking_lot::Mutex;
 pub(crate) use smoltcp::time::Instant;
 use smoltcp::wire::TcpSeqNumber;
 use usnet_devices::control::Interface;
-use usnet_devices::os::network::{Route, StaticNeighbour};
-use usnet_devices::packet::Tuple;
+use usnet_devices::os::network::{Addresses, Route, StaticNeighbour};
+use usnet_devices::packet::{Reassembly, Tuple, protocol};
 use usnet_devices::queue::Transmit;
 
 use connection::Remains;
-pub(crate) use connection::{Milestone, Options};
-pub(crate) use listener::{Arrival, Listener};
+pub(crate) use inbox::{Arrival, Inbox, Twinned};
+pub(crate) use listener::Listener;
 use memory::Memory;
 pub(crate) use socket::Socket;
 use table::{Entry, Table};
+use udp::Ports;
+pub(crate) use udp::{Datagram, Port};
 use wakeups::Wakeups;
 use wire::Wire;
-pub(crate) use wire::{Addressing, OwnWay, Path, Subnets};
+pub(crate) use wire::{Addressing, Cast, OwnWay, Path, Subnets};
 
 /// The most timers, and connections in line for a queue, that are handled in one go, so that frames
 /// get their turn.
 const MAX_TIMERS: usize = 256;
+/// The bytes for datagrams that are not yet whole: Linux's `ipfrag_high_thresh`.
+const FRAGMENT_ROOM: usize = 4 << 20;
+
+/// The address that stands for all of the same IP version.
+pub(crate) fn wildcard(like: IpAddr) -> IpAddr {
+    match like {
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    }
+}
 
 /// What the program may tune.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +78,7 @@ impl Default for Limits {
     fn default() -> Self {
         // The backlog is Linux's default `somaxconn`.
         Self {
-            max_window: 4 << 20,
+            max_window: crate::options::WINDOW,
             memory: 1 << 30,
             backlog: 4096,
             mtu_reduction: 0,
@@ -72,11 +87,13 @@ impl Default for Limits {
 }
 
 pub(crate) struct Stack {
-    limits: Limits,
+    pub(crate) limits: Limits,
     table: Mutex<Table>,
     wire: Mutex<Wire>,
     memory: Arc<Memory>,
-    ended_survivors: Mutex<Vec<Path>>,
+    ports: Mutex<Ports>,
+    fragments: Mutex<Reassembly>,
+    ended_claimants: Mutex<Vec<Path>>,
     /// Keys the hash behind sequence numbers and the choice of ports.
     secret: RandomState,
     dials: AtomicU64,
@@ -93,7 +110,9 @@ impl Stack {
             table: Mutex::default(),
             wire: Mutex::new(Wire::new(limits.mtu_reduction)),
             memory: Memory::new(limits.memory),
-            ended_survivors: Mutex::default(),
+            ports: Mutex::default(),
+            fragments: Mutex::new(Reassembly::new(FRAGMENT_ROOM)),
+            ended_claimants: Mutex::default(),
             secret: RandomState::new(),
             dials: AtomicU64::new(0),
             driver,
@@ -144,20 +163,33 @@ impl Stack {
     /// Sets what the kernel has.
     pub(crate) fn set_tables(
         &self,
-        addresses: Vec<IpAddr>,
+        addresses: Addresses,
         routes: &[Route],
         neighbours: &[StaticNeighbour],
     ) {
         self.wire.lock().set_tables(addresses, routes, neighbours);
     }
 
-    /// The addresses that are ours and not the host's. `None` while a link waits for its lease.
-    pub(crate) fn own_addresses(&self) -> Option<Vec<IpAddr>> {
-        self.wire.lock().own_addresses()
+    /// Whether the address is ours and not the host's.
+    pub(crate) fn is_own(&self, address: IpAddr) -> bool {
+        self.wire
+            .lock()
+            .own()
+            .flatten()
+            .any(|&(own, _)| own == address)
     }
 
-    pub(crate) fn own_way(&self, peer: IpAddr) -> Option<OwnWay> {
-        self.wire.lock().own_way(peer)
+    pub(crate) fn awaits_lease(&self) -> bool {
+        self.wire.lock().own().any(Vec::is_empty)
+    }
+
+    pub(crate) fn own_way(
+        &self,
+        peer: IpAddr,
+        source: Option<IpAddr>,
+        scope: u32,
+    ) -> Option<OwnWay> {
+        self.wire.lock().own_way(peer, source, scope)
     }
 
     /// All connections that have not ended.
@@ -198,6 +230,9 @@ impl Stack {
             }
         }
         for tuple in std::iter::from_fn(|| self.wire.lock().unblock()).take(MAX_TIMERS) {
+            if tuple.protocol == protocol::UDP {
+                self.unblock_ports(tuple.local_port, &mut wakeups);
+            }
             let socket = self.table.lock().socket(&tuple);
             if let Some(socket) = socket {
                 let mut state = socket.state.lock();
@@ -212,6 +247,7 @@ impl Stack {
                 self.operate(now, socket, |state| state.connection.note_unreachable())
             });
         }
+        self.fragments.lock().expire(now.secs() as u32);
         // A deadline that is set after we have looked must find a value here that makes it wake us.
         self.driver_due.store(i64::MAX, Ordering::SeqCst);
         let wire = self.wire.lock().flush(now, &mut wakeups.doorbells);
@@ -229,7 +265,7 @@ impl Stack {
 
     fn wake_driver_by(&self, deadline: Instant, wakeups: &mut Wakeups) {
         if deadline.total_micros() < self.driver_due.load(Ordering::SeqCst) {
-            wakeups.add_one(&self.driver);
+            wakeups.add(&self.driver);
         }
     }
 

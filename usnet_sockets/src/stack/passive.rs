@@ -13,6 +13,7 @@ use super::segment::{self, Header, Segment};
 use super::table::{Entry, HalfOpen, Kind, Table};
 use super::wakeups::Wakeups;
 use super::{Path, Socket, Stack};
+use crate::options::Marks;
 
 /// The SYN-ACK is repeated this often, and given up on after 63 s, as in Linux.
 const MAX_TIMEOUTS: u8 = 5;
@@ -28,12 +29,14 @@ pub(super) struct Arrived<'a> {
 /// What becomes of a segment.
 pub(super) enum Outcome {
     Deliver(Arc<Socket>),
-    Answer(Header),
+    Answer(Header, Marks),
     Ignore,
 }
 
 fn refuse(segment: &Segment<'_>) -> Outcome {
-    segment.reset().map_or(Outcome::Ignore, Outcome::Answer)
+    segment.reset().map_or(Outcome::Ignore, |reset| {
+        Outcome::Answer(reset, Marks::default())
+    })
 }
 
 /// Keeps a handshake until its SYN-ACK is next due.
@@ -55,7 +58,8 @@ impl Stack {
             // If the peer has started over, it resets this handshake when it sees the old SYN-ACK.
             Some(Entry::HalfOpen(half)) if segment.header.control == TcpControl::Syn => {
                 half.handshake.attempts.repeat();
-                Outcome::Answer(half.handshake.syn_ack(self.limits.max_window))
+                let handshake = half.handshake;
+                self.syn_ack(table, path, &handshake)
             }
             Some(Entry::HalfOpen(half)) => {
                 let handshake = half.handshake;
@@ -85,9 +89,9 @@ impl Stack {
         let &Arrived {
             now, path, segment, ..
         } = arrived;
-        match table.listener(&path.tuple) {
+        match table.listener(&path) {
             None => return refuse(segment),
-            Some(listener) if !listener.has_room(self.limits.backlog) => return Outcome::Ignore,
+            Some(listener) if !listener.has_room() => return Outcome::Ignore,
             Some(_) => {}
         }
         let theirs = Offer::of(&segment.header, path.tuple.local.is_ipv4());
@@ -109,7 +113,15 @@ impl Stack {
         } else {
             table.remove(path.tuple);
         }
-        Outcome::Answer(handshake.syn_ack(self.limits.max_window))
+        self.syn_ack(table, &path, &handshake)
+    }
+
+    /// It has the window and the marks that the listener's options ask for.
+    fn syn_ack(&self, table: &Table, path: &Path, handshake: &Handshake) -> Outcome {
+        let options = table.listener(path).map(|listener| listener.options());
+        let options = options.unwrap_or_default();
+        let window = options.window(self.limits.max_window);
+        Outcome::Answer(handshake.syn_ack(window), options.marks)
     }
 
     /// Repeats a SYN-ACK that has drawn no answer, or gives up.
@@ -124,9 +136,9 @@ impl Stack {
             return table.remove(path.tuple);
         }
         remember(table, path, handshake);
-        self.wire
-            .lock()
-            .send_header(now, &path, &handshake.syn_ack(self.limits.max_window));
+        if let Outcome::Answer(header, marks) = self.syn_ack(table, &path, &handshake) {
+            self.wire.lock().send_header(now, &path, marks, &header);
+        }
     }
 
     /// Takes what follows our SYN-ACK (RFC 9293 §3.10.7.4).
@@ -158,7 +170,7 @@ impl Stack {
             now, path, segment, ..
         } = arrived;
         if matches!(segment.header.control, TcpControl::Syn | TcpControl::Rst)
-            || table.listener(&path.tuple).is_none()
+            || table.listener(&path).is_none()
         {
             return refuse(segment);
         }
@@ -190,21 +202,18 @@ impl Stack {
         let &Arrived {
             now, path, segment, ..
         } = arrived;
-        let Some(listener) = table.listener(&path.tuple).cloned() else {
+        let Some(listener) = table.listener(&path).cloned() else {
             table.remove(path.tuple);
             return refuse(segment);
         };
         // Without room it stays as it is, and our next SYN-ACK or the peer's data brings it back.
-        let Some(account) = listener
-            .has_room(self.limits.backlog)
-            .then(|| self.memory.admit())
-            .flatten()
-        else {
+        let Some(account) = listener.has_room().then(|| self.memory.admit()).flatten() else {
             return Outcome::Ignore;
         };
         let connection = Connection::accept(
             &mut self.outlet(now, &path),
             account,
+            listener.options(),
             handshake,
             &segment.header,
         );
@@ -224,9 +233,6 @@ fn time_wait(table: &mut Table, arrived: &Arrived<'_>, remains: Remains) -> Outc
     if header.control == TcpControl::Rst || arrived.segment.span() == 0 {
         return Outcome::Ignore;
     }
-    Outcome::Answer(segment::bare(
-        TcpControl::None,
-        remains.sent,
-        Some(remains.received),
-    ))
+    let answer = segment::bare(TcpControl::None, remains.sent, Some(remains.received));
+    Outcome::Answer(answer, Marks::default())
 }

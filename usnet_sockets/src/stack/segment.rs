@@ -1,10 +1,11 @@
 //! TCP's headers, and the places in a stream that their numbers stand for.
 
 use smoltcp::phy::ChecksumCapabilities;
-use smoltcp::wire::{IpProtocol, IpRepr, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber};
+use smoltcp::wire::{IpRepr, Ipv4Packet, Ipv6Packet, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber};
 use usnet_devices::packet::Tuple;
 
-const HOP_LIMIT: u8 = 64;
+use crate::options::Marks;
+
 /// The most payload in a large segment. With its headers it stays under Linux's `gso_max_size`.
 pub(super) const MAX_PAYLOAD: usize = 65_000;
 /// The least that a peer can make us put in a full segment: Linux's `tcp_min_snd_mss`.
@@ -76,20 +77,46 @@ pub(super) fn bare(
     }
 }
 
-/// Writes the headers of `packet`, an IP packet from the tuple's local end to its remote end. What
-/// comes after them is its payload, and is left alone.
-pub(super) fn write(tuple: &Tuple, header: &Header, packet: &mut [u8]) {
+/// Writes the IP header of `packet`, which goes from the tuple's local end to its remote end.
+pub(super) fn write_ip(tuple: &Tuple, marks: Marks, packet: &mut [u8]) {
     let (source, destination) = (tuple.local.into(), tuple.remote.into());
-    let len = packet.len() - ip_header_len(tuple);
-    let ip = IpRepr::new(source, destination, IpProtocol::Tcp, len, HOP_LIMIT);
-    ip.emit(&mut *packet, &checksums());
+    let (len, version) = (
+        packet.len() - ip_header_len(tuple),
+        usize::from(tuple.local.is_ipv6()),
+    );
+    IpRepr::new(
+        source,
+        destination,
+        tuple.protocol.into(),
+        len,
+        marks.hop_limit[version],
+    )
+    .emit(&mut *packet, &checksums());
+    match marks.traffic_class[version] {
+        0 => {}
+        class if tuple.local.is_ipv6() => {
+            Ipv6Packet::new_unchecked(packet).set_traffic_class(class)
+        }
+        class => {
+            packet[1] = class;
+            Ipv4Packet::new_unchecked(packet).fill_checksum();
+        }
+    }
+}
+
+/// Writes the IP and TCP headers of `packet`. What comes after them is its payload, and is left alone.
+pub(super) fn write(tuple: &Tuple, mut marks: Marks, header: &Header, packet: &mut [u8]) {
+    let (source, destination) = (tuple.local.into(), tuple.remote.into());
+    // The last two bits would say that we take part in ECN.
+    marks.traffic_class = marks.traffic_class.map(|class| class & !3);
+    write_ip(tuple, marks, packet);
     let header = TcpRepr {
         src_port: tuple.local_port,
         dst_port: tuple.remote_port,
         ..*header
     };
     header.emit(
-        &mut TcpPacket::new_unchecked(&mut packet[ip.header_len()..]),
+        &mut TcpPacket::new_unchecked(&mut packet[ip_header_len(tuple)..]),
         &source,
         &destination,
         &checksums(),

@@ -1,23 +1,24 @@
-//! A connection behind its own lock, and the calls that a program makes on it.
+//! A connection behind its own lock: its beginning, and what follows each change to it.
 
 use std::hash::BuildHasher;
 use std::io;
-use std::net::Shutdown;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::task::{Poll, Waker};
+use std::task::Poll;
 
 use nix::errno::Errno;
 use parking_lot::Mutex;
 use smoltcp::time::{Duration, Instant};
 use usnet_devices::packet::Tuple;
 
-use super::connection::{Connection, Milestone, Options, Outlet};
+use super::connection::{Connection, Outlet};
 use super::handshake::Offer;
 use super::memory::LEASE;
 use super::table::{Entry, Kind};
 use super::wakeups::{Waiters, Wakeups};
 use super::{Path, Stack};
+use crate::events::{Events, Key, Waiter};
+use crate::options::{Marks, Options};
 
 /// How long an ended connection is remembered: Linux's `TCP_TIMEWAIT_LEN`.
 const REMEMBER: Duration = Duration::from_secs(60);
@@ -26,32 +27,31 @@ const MAX_REMEMBERED: usize = 65_536;
 
 pub(crate) struct Socket {
     pub(crate) path: Path,
-    dialled: bool,
+    pub(super) dialled: bool,
     pub(super) state: Mutex<State>,
 }
 
 pub(super) struct State {
     pub(super) connection: Connection,
-    readers: Waiters,
-    writers: Waiters,
+    pub(super) waiters: Waiters,
     /// When the table will look at it next. A later deadline leaves the table alone.
     pub(super) timer: Option<Instant>,
     /// Whether it is in line for a full queue.
     pub(super) blocked: bool,
     in_table: bool,
-    outlives_listener: bool,
+    /// Whether it has a claim of its own, so that the driver must hear of its end.
+    claimed: bool,
 }
 
 impl Socket {
     pub(super) fn new(path: Path, connection: Connection, dialled: bool) -> Arc<Self> {
         let state = State {
             connection,
-            readers: Waiters::default(),
-            writers: Waiters::default(),
+            waiters: Waiters::default(),
             timer: None,
             blocked: false,
             in_table: true,
-            outlives_listener: false,
+            claimed: false,
         };
         Arc::new(Self {
             path,
@@ -60,10 +60,39 @@ impl Socket {
         })
     }
 
-    /// Notes that its listener is gone. `false` if it has ended, or was noted before.
-    pub(super) fn survive(&self) -> bool {
+    /// Has [`Stack::take_ended_claimants`] report its end. `false` if it has ended, or is reported
+    /// already.
+    pub(crate) fn report_end(&self) -> bool {
         let mut state = self.state.lock();
-        state.in_table && !self.dialled && !std::mem::replace(&mut state.outlives_listener, true)
+        state.in_table && !std::mem::replace(&mut state.claimed, true)
+    }
+
+    /// Ready once the handshake has succeeded or failed.
+    pub(crate) fn poll_connected(&self) -> Poll<io::Result<()>> {
+        self.state.lock().connection.poll_connected()
+    }
+
+    /// Whether it is established, and has not ended.
+    pub(crate) fn is_open(&self) -> bool {
+        self.state.lock().connection.is_open()
+    }
+
+    pub(crate) fn options(&self) -> Options {
+        self.state.lock().connection.options
+    }
+
+    pub(crate) fn take_error(&self) -> Option<io::Error> {
+        self.state.lock().connection.take_error()
+    }
+
+    pub(crate) fn watch(&self, waiter: Waiter<'_>) -> Events {
+        let mut state = self.state.lock();
+        let events = state.connection.events();
+        state.waiters.watch(events, waiter)
+    }
+
+    pub(crate) fn forget(&self, key: Key) {
+        let _forgotten = self.state.lock().waiters.forget(key);
     }
 }
 
@@ -76,6 +105,7 @@ impl Stack {
         mut path: Path,
         ports: &[u16],
         reuse: bool,
+        options: Options,
     ) -> io::Result<Option<Arc<Socket>>> {
         let mss = self.wire.lock().mss(&path).ok_or(Errno::ENETDOWN)?;
         let account = self.memory.admit().ok_or(Errno::ENOBUFS)?;
@@ -103,91 +133,11 @@ impl Stack {
         path.tuple = tuple;
         let start = self.first_sequence_number(now, &tuple, remains);
         let ours = Offer::ours(start, mss, self.limits.max_window);
-        let socket = Socket::new(path, Connection::dial(now, account, ours), true);
+        let socket = Socket::new(path, Connection::dial(now, account, options, ours), true);
         table.insert(tuple, Entry::Open(Arc::clone(&socket)), None);
         drop(table);
         self.operate(now, &socket, |_| ());
         Ok(Some(socket))
-    }
-
-    pub(crate) fn poll_connected(&self, socket: &Socket, waker: &Waker) -> Poll<io::Result<()>> {
-        let mut state = socket.state.lock();
-        let result = state.connection.poll_connected();
-        register(result, &mut state.writers, waker)
-    }
-
-    pub(crate) fn poll_read(
-        &self,
-        now: Instant,
-        socket: &Socket,
-        buffer: &mut [u8],
-        waker: &Waker,
-    ) -> Poll<io::Result<usize>> {
-        self.operate(now, socket, |state| {
-            register(state.connection.read(buffer), &mut state.readers, waker)
-        })
-    }
-
-    /// Writes `bytes` from `written` on, and advances that. Ready once all are taken, or once the
-    /// connection has failed: then with what was taken, if anything, and the error stays for later.
-    pub(crate) fn poll_write_all(
-        &self,
-        now: Instant,
-        socket: &Socket,
-        bytes: &[u8],
-        written: &mut usize,
-        waker: &Waker,
-    ) -> Poll<io::Result<usize>> {
-        self.operate(now, socket, |state| {
-            if *written == 0 || state.connection.is_open_for_writing() {
-                *written += state.connection.write(&bytes[*written..])?;
-                if *written < bytes.len() {
-                    return register(Poll::Pending, &mut state.writers, waker);
-                }
-            }
-            Poll::Ready(Ok(*written))
-        })
-    }
-
-    pub(crate) fn shutdown(&self, now: Instant, socket: &Socket, how: Shutdown) -> io::Result<()> {
-        self.operate(now, socket, |state| state.connection.shutdown(how))
-    }
-
-    /// The program has no more use for the socket.
-    pub(crate) fn close(&self, now: Instant, socket: &Socket) {
-        self.operate(now, socket, |state| state.connection.abandon(now));
-    }
-
-    /// Reads or changes the socket's options.
-    pub(crate) fn configure<T>(
-        &self,
-        now: Instant,
-        socket: &Socket,
-        change: impl FnOnce(&mut Options) -> T,
-    ) -> T {
-        self.operate(now, socket, |state| change(&mut state.connection.options))
-    }
-
-    /// Ready once the peer has confirmed that much of a closed socket's stream, or never will.
-    pub(crate) fn poll_past(
-        &self,
-        socket: &Socket,
-        milestone: Milestone,
-        waker: &Waker,
-    ) -> Poll<()> {
-        let mut state = socket.state.lock();
-        if state.connection.is_past(milestone) {
-            return Poll::Ready(());
-        }
-        register(Poll::Pending, &mut state.writers, waker)
-    }
-
-    /// Ends a connection at once, and tells the peer.
-    pub(crate) fn reset(&self, now: Instant, socket: &Socket) {
-        self.operate(now, socket, |state| {
-            state.connection.abort(Errno::ECONNRESET);
-            state.connection.abandon(now);
-        });
     }
 
     pub(super) fn outlet<'a>(&'a self, now: Instant, path: &'a Path) -> Outlet<'a> {
@@ -196,6 +146,7 @@ impl Stack {
             wire: &self.wire,
             path,
             max_window: self.limits.max_window,
+            marks: Marks::default(),
             sent: false,
             blocked: false,
         }
@@ -253,27 +204,17 @@ impl Stack {
             } else {
                 table.remove(tuple);
             }
-            if state.outlives_listener {
-                self.ended_survivors.lock().push(socket.path);
-                wakeups.add_one(&self.driver);
+            if state.claimed {
+                self.ended_claimants.lock().push(socket.path);
+                wakeups.add(&self.driver);
             }
         }
-        if !state.readers.is_empty() && state.connection.is_readable() {
-            wakeups.add(&mut state.readers);
-        }
-        if !state.writers.is_empty() && state.connection.is_writable() {
-            wakeups.add(&mut state.writers);
+        if !state.waiters.is_empty() {
+            state.waiters.tell(state.connection.events(), wakeups);
         }
         if self.memory.is_trim_owed() {
             self.wake_driver_by(now + LEASE, wakeups);
         }
         outlet.sent || outlet.blocked
     }
-}
-
-fn register<T>(result: Poll<T>, waiters: &mut Waiters, waker: &Waker) -> Poll<T> {
-    if result.is_pending() {
-        waiters.add(waker);
-    }
-    result
 }

@@ -2,7 +2,8 @@
 //! for [`Table::sockets`].
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::hash::BuildHasher;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use smoltcp::time::Instant;
@@ -13,6 +14,7 @@ use super::cookie::Cookies;
 use super::handshake::Handshake;
 use super::listener::Listener;
 use super::socket::Socket;
+use super::{Path, wildcard};
 
 /// Room for this many entries is kept when a crowd has gone.
 const SMALLEST: usize = 256;
@@ -58,7 +60,7 @@ pub(super) struct Table {
     timers: BTreeSet<(Instant, Tuple)>,
     counts: [usize; 3],
     /// By port and address, which may be a wildcard.
-    pub(super) listeners: BTreeMap<(u16, IpAddr), Arc<Listener>>,
+    pub(super) listeners: BTreeMap<(u16, IpAddr), Vec<Arc<Listener>>>,
     pub(super) cookies: Cookies,
 }
 
@@ -131,15 +133,19 @@ impl Table {
         Some((tuple, entry.clone()))
     }
 
-    pub(super) fn listener(&self, tuple: &Tuple) -> Option<&Arc<Listener>> {
-        let any = if tuple.local.is_ipv4() {
-            Ipv4Addr::UNSPECIFIED.into()
-        } else {
-            Ipv6Addr::UNSPECIFIED.into()
-        };
-        [tuple.local, any]
+    /// Who gets a new connection: of those on its address, or else on the wildcard, one by a hash.
+    pub(super) fn listener(&self, Path { interface, tuple }: &Path) -> Option<&Arc<Listener>> {
+        [tuple.local, wildcard(tuple.local)]
             .into_iter()
-            .find_map(|address| self.listeners.get(&(tuple.local_port, address)))
+            .find_map(|address| {
+                let sharers = self.listeners.get(&(tuple.local_port, address))?;
+                let first = match sharers.len() {
+                    1 => 0,
+                    count => self.entries.hasher().hash_one(tuple) as usize % count,
+                };
+                let mut in_turn = sharers[first..].iter().chain(&sharers[..first]);
+                in_turn.find(|listener| listener.options().marks.allow(*interface))
+            })
     }
 
     pub(super) fn sockets(&self) -> impl Iterator<Item = &Arc<Socket>> {

@@ -4,14 +4,69 @@ use std::task::Waker;
 
 use usnet_devices::queue::Wakeup;
 
-/// The tasks or threads that wait for one thing on one socket; each is listed once.
+use crate::events::{Events, Key, Waiter};
+
+/// The tasks or threads that wait on one socket, one for each key.
 #[derive(Default)]
-pub(super) struct Waiters(Vec<Waker>);
+pub(super) struct Waiters(Vec<Entry>);
+
+struct Entry {
+    key: Key,
+    interest: Events,
+    waker: Waker,
+    /// For one that stays after it is woken: what it was told, for as long as that holds.
+    told: Option<Events>,
+}
 
 impl Waiters {
-    pub(super) fn add(&mut self, waker: &Waker) {
-        if !self.0.iter().any(|waiting| waiting.will_wake(waker)) {
-            self.0.push(waker.clone());
+    /// Returns those of `events` that interest the waiter, and lists it unless that ends its wait.
+    pub(super) fn watch(&mut self, events: Events, waiter: Waiter<'_>) -> Events {
+        let (key, interest) = (waiter.key, waiter.interest);
+        let found = events & interest;
+        if found.is_empty() || waiter.stays {
+            let told = waiter.stays.then_some(found);
+            match self.0.iter_mut().find(|entry| entry.key == key) {
+                Some(entry) => {
+                    (entry.interest, entry.told) = (interest, told);
+                    entry.waker.clone_from(waiter.waker);
+                }
+                None => self.0.push(Entry {
+                    key,
+                    interest,
+                    waker: waiter.waker.clone(),
+                    told,
+                }),
+            }
+        }
+        found
+    }
+
+    /// Returns the waker, to be dropped once no lock is held.
+    pub(super) fn forget(&mut self, key: Key) -> Option<Waker> {
+        let place = self.0.iter().position(|entry| entry.key == key)?;
+        Some(self.0.swap_remove(place).waker)
+    }
+
+    /// Wakes those for whom `events` holds news.
+    pub(super) fn tell(&mut self, events: Events, wakeups: &mut Wakeups) {
+        let done = self.0.extract_if(.., |entry| {
+            entry.told.is_none() && !(events & entry.interest).is_empty()
+        });
+        wakeups.wakers.extend(done.map(|entry| entry.waker));
+        for entry in &mut self.0 {
+            let found = events & entry.interest;
+            if let Some(told) = &mut entry.told
+                && !std::mem::replace(told, found).contains(found)
+            {
+                wakeups.add(&entry.waker);
+            }
+        }
+    }
+
+    /// Makes `events` news again.
+    pub(super) fn expect(&mut self, events: Events) {
+        for told in self.0.iter_mut().filter_map(|entry| entry.told.as_mut()) {
+            *told = told.without(events);
         }
     }
 
@@ -28,11 +83,7 @@ pub(super) struct Wakeups {
 }
 
 impl Wakeups {
-    pub(super) fn add(&mut self, waiters: &mut Waiters) {
-        self.wakers.append(&mut waiters.0);
-    }
-
-    pub(super) fn add_one(&mut self, waker: &Waker) {
+    pub(super) fn add(&mut self, waker: &Waker) {
         self.wakers.push(waker.clone());
     }
 }

@@ -2,8 +2,10 @@
 
 use std::net::IpAddr;
 
+use nix::errno::Errno;
 use usnet_devices::packet::{
-    Content, Neighbour, NeighbourKind, Packet, TcpFlags, Transport, is_group, is_peer,
+    Content, Neighbour, NeighbourKind, Packet, Problem, TcpFlags, Transport, is_group, is_peer,
+    protocol,
 };
 use usnet_devices::{Frame, Offload};
 
@@ -177,6 +179,8 @@ impl Switch {
             (Link::Host, None) if !for_port || (opens && tuple.local_port >= FIRST_EPHEMERAL) => {
                 (0, true)
             }
+            (Link::Host, None) if self.host.is_group(ip.destination) => return Err(Reason::Looped),
+            (Link::Endpoint(_), None) if self.refuses_its_own(case) => return Ok(None),
             (Link::Endpoint(sender), None) if found.is_none() => {
                 let rights = &self.endpoint(sender).rights;
                 match (rights.learns, rights.user, ip.transport) {
@@ -199,6 +203,17 @@ impl Switch {
             }
         }
         Ok(None)
+    }
+
+    /// Whether this says that nobody takes a datagram which came to the sender's own port.
+    fn refuses_its_own(&self, Case { at, ip, frame, .. }: Case<'_>) -> bool {
+        ip.complaint(frame).is_some_and(|complaint| {
+            let tuple = complaint.tuple.reversed();
+            let found = self.lookup(at.interface, &tuple);
+            complaint.problem == Problem::Undeliverable(Errno::ECONNREFUSED)
+                && (tuple.protocol, tuple.local) == (protocol::UDP, ip.source)
+                && found.is_some_and(|found| found.held_by(at.from).is_some())
+        })
     }
 }
 

@@ -100,6 +100,9 @@ reasons! {
     RateLimit = "rate_limit",
     /// An endpoint sent it from an address or port that it does not hold.
     Spoofed = "spoofed",
+    /// The kernel sent it to a group from an endpoint's port. That is how the endpoint reaches the
+    /// kernel's own members, and the wire has had its copy.
+    Looped = "looped",
     /// Its offload metadata does not describe it.
     BadOffload = "bad_offload",
     /// It is longer than the MTU.

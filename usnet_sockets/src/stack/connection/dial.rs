@@ -5,6 +5,7 @@ use smoltcp::time::Instant;
 use smoltcp::wire::TcpControl;
 
 use super::Outlet;
+use crate::options::Options;
 use crate::stack::handshake::{Attempts, Handshake, Offer};
 use crate::stack::segment::Segment;
 
@@ -32,14 +33,22 @@ impl Dial {
     }
 
     /// Sends the SYN if that is due.
-    pub(super) fn transmit(&mut self, outlet: &mut Outlet<'_>) -> Result<(), Errno> {
+    pub(super) fn transmit(
+        &mut self,
+        outlet: &mut Outlet<'_>,
+        options: &Options,
+    ) -> Result<(), Errno> {
         match self.deadline() {
             None => self.attempts = Attempts::first(outlet.now),
             Some(deadline) if outlet.now < deadline => return Ok(()),
             Some(_) if self.attempts.time_out(outlet.now, MAX_TIMEOUTS) => outlet.doubt_neighbour(),
             Some(_) => return Err(Errno::ETIMEDOUT),
         }
-        outlet.send(&self.ours.syn(self.theirs.as_ref(), outlet.max_window));
+        outlet.send(
+            &self
+                .ours
+                .syn(self.theirs.as_ref(), options.window(outlet.max_window)),
+        );
         Ok(())
     }
 
@@ -47,6 +56,7 @@ impl Dial {
     pub(super) fn receive(
         &mut self,
         outlet: &mut Outlet<'_>,
+        options: &Options,
         segment: &Segment<'_>,
     ) -> Result<Option<Handshake>, Errno> {
         let header = &segment.header;
@@ -74,7 +84,11 @@ impl Dial {
             (TcpControl::Syn, None) => {
                 self.theirs = Some(offer);
                 self.attempts.repeat();
-                outlet.send(&self.ours.syn(Some(&offer), outlet.max_window));
+                outlet.send(
+                    &self
+                        .ours
+                        .syn(Some(&offer), options.window(outlet.max_window)),
+                );
             }
             (_, Some(true)) => {
                 return Ok(crossed.filter(|crossed| crossed.in_window(header.seq_number)));

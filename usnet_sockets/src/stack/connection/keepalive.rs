@@ -1,26 +1,8 @@
 //! Asking an idle connection's peer whether it is still there (RFC 9293 §3.8.4).
 
-use smoltcp::time::{Duration, Instant};
+use smoltcp::time::Instant;
 
-/// As the socket options of the same purpose, with Linux's defaults.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Keepalive {
-    pub(crate) enabled: bool,
-    pub(crate) idle: Duration,
-    pub(crate) interval: Duration,
-    pub(crate) probes: u32,
-}
-
-impl Default for Keepalive {
-    fn default() -> Self {
-        Self {
-            enabled: false,
-            idle: Duration::from_secs(7200),
-            interval: Duration::from_secs(75),
-            probes: 9,
-        }
-    }
-}
+use crate::options::Keepalive;
 
 /// How long the peer has said nothing.
 pub(super) struct Silence {
@@ -43,7 +25,7 @@ impl Silence {
         } else {
             keepalive.interval
         };
-        keepalive.enabled.then(|| self.since + wait)
+        keepalive.enabled.then(|| self.since + wait.into())
     }
 
     /// Counts one more probe, and says whether that is to be sent. Otherwise the peer is dead.

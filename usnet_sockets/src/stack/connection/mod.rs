@@ -21,18 +21,10 @@ use usnet_devices::packet::Problem;
 use super::handshake::{Handshake, Offer};
 use super::memory::Account;
 use super::segment::{self, Header, Segment};
-pub(crate) use calls::Milestone;
+use crate::options::Options;
 use dial::Dial;
-pub(crate) use keepalive::Keepalive;
 pub(super) use outlet::Outlet;
 use stream::Stream;
-
-/// What the program may set on a connection.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Options {
-    pub(crate) nodelay: bool,
-    pub(crate) keepalive: Keepalive,
-}
 
 /// What must be remembered of a connection that has ended.
 #[derive(Clone, Copy, Debug)]
@@ -57,7 +49,8 @@ pub(super) struct Connection {
     /// The latest time that it was told. Threads read the clock before they get the lock.
     clock: Instant,
     was_established: bool,
-    read_shut: bool,
+    /// Whether the peer's FIN has come. This outlasts the stream.
+    peer_finished: bool,
     abandoned: bool,
     /// With what the peer had acknowledged.
     reset_owed: Option<TcpSeqNumber>,
@@ -66,14 +59,14 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    fn new(phase: Phase, account: Account, now: Instant) -> Self {
+    fn new(phase: Phase, account: Account, options: Options, now: Instant) -> Self {
         Self {
             was_established: matches!(phase, Phase::Open(_)),
             phase,
             account,
-            options: Options::default(),
+            options,
             clock: now,
-            read_shut: false,
+            peer_finished: false,
             abandoned: false,
             reset_owed: None,
             error: None,
@@ -81,19 +74,20 @@ impl Connection {
     }
 
     /// A connection whose next [`Self::transmit`] sends a SYN.
-    pub(super) fn dial(now: Instant, account: Account, ours: Offer) -> Self {
-        Self::new(Phase::Dialling(Dial::new(ours)), account, now)
+    pub(super) fn dial(now: Instant, account: Account, options: Options, ours: Offer) -> Self {
+        Self::new(Phase::Dialling(Dial::new(ours)), account, options, now)
     }
 
     /// The connection that `last` establishes. It is still to be given that segment.
     pub(super) fn accept(
         outlet: &mut Outlet<'_>,
         account: Account,
+        options: Options,
         handshake: &Handshake,
         last: &Header,
     ) -> Self {
-        let stream = Box::new(Stream::new(outlet, handshake, last));
-        Self::new(Phase::Open(stream), account, outlet.now)
+        let stream = Box::new(Stream::new(outlet, &options, handshake, last));
+        Self::new(Phase::Open(stream), account, options, outlet.now)
     }
 
     fn contain<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Option<T> {
@@ -103,32 +97,41 @@ impl Connection {
             self.abort(Errno::ECONNABORTED);
             if let Phase::Ended(_, stream) = &mut self.phase {
                 (*stream, self.error) = (None, Some(Errno::ECONNABORTED));
+                self.peer_finished = false;
             }
         }
         result.ok()
     }
 
-    fn keep_time(&mut self, outlet: &mut Outlet<'_>) {
+    fn prepare(&mut self, outlet: &mut Outlet<'_>) {
         self.clock = self.clock.max(outlet.now);
-        outlet.now = self.clock;
+        (outlet.now, outlet.marks) = (self.clock, self.options.marks);
     }
 
     pub(super) fn receive(&mut self, outlet: &mut Outlet<'_>, segment: Segment<'_>) {
-        self.keep_time(outlet);
+        self.prepare(outlet);
         self.contain(|this| {
             if let Err(error) = this.take(outlet, segment) {
-                this.fail(error);
-                // After the peer's FIN, a read still finds the end of the stream.
-                this.error = this.error.filter(|_| !this.is_finished_by_peer());
+                // Linux's word for a reset in CLOSE-WAIT.
+                let may_write = this.peer_finished && this.is_open_for_writing();
+                this.fail(if may_write { Errno::EPIPE } else { error });
             }
+            this.peer_finished |= this
+                .stream()
+                .is_some_and(|stream| stream.engine.peer_finished());
         });
     }
 
     fn take(&mut self, outlet: &mut Outlet<'_>, segment: Segment<'_>) -> Result<(), Errno> {
         if let Phase::Dialling(dial) = &mut self.phase
-            && let Some(handshake) = dial.receive(outlet, &segment)?
+            && let Some(handshake) = dial.receive(outlet, &self.options, &segment)?
         {
-            self.phase = Phase::Open(Box::new(Stream::new(outlet, &handshake, &segment.header)));
+            self.phase = Phase::Open(Box::new(Stream::new(
+                outlet,
+                &self.options,
+                &handshake,
+                &segment.header,
+            )));
             self.was_established = true;
             if segment.header.control == TcpControl::Syn {
                 return Ok(());
@@ -147,7 +150,7 @@ impl Connection {
         sequence: TcpSeqNumber,
         problem: Problem,
     ) {
-        self.keep_time(outlet);
+        self.prepare(outlet);
         self.contain(|this| match (&mut this.phase, problem) {
             (Phase::Dialling(dial), Problem::Undeliverable(error))
                 if sequence == dial.ours.start =>
@@ -169,10 +172,10 @@ impl Connection {
 
     /// Sends what is due.
     pub(super) fn transmit(&mut self, outlet: &mut Outlet<'_>) {
-        self.keep_time(outlet);
+        self.prepare(outlet);
         self.contain(|this| {
             let outcome = match &mut this.phase {
-                Phase::Dialling(dial) => dial.transmit(outlet).map(|()| None),
+                Phase::Dialling(dial) => dial.transmit(outlet, &this.options).map(|()| None),
                 Phase::Open(stream) => stream
                     .transmit(outlet, &this.account, &this.options)
                     .map(|()| stream.time_wait()),
@@ -259,10 +262,5 @@ impl Connection {
             Phase::Open(stream) | Phase::Ended(_, Some(stream)) => Some(stream),
             _ => None,
         }
-    }
-
-    fn is_finished_by_peer(&self) -> bool {
-        self.stream()
-            .is_some_and(|stream| stream.engine.peer_finished())
     }
 }

@@ -25,6 +25,8 @@ pub(super) struct Receiver {
     /// How far ahead of the reader the peer may get. It only grows, and up to `max_lead`.
     lead: usize,
     max_lead: usize,
+    /// The program's limit on that. Lowering it takes back nothing that was offered.
+    pub(super) cap: usize,
     /// Whether the budget has refused a buffer for that, so that the window is what the buffer holds.
     starved: bool,
     /// What our latest segment acknowledged, and where its window ended.
@@ -44,8 +46,8 @@ pub(super) struct Receiver {
 }
 
 impl Receiver {
-    pub(super) fn new(handshake: &Handshake, max_window: usize) -> Self {
-        let (scale, lead) = (handshake.scales().0, max_window.min(FIRST_WINDOW));
+    pub(super) fn new(handshake: &Handshake, max_window: usize, cap: usize) -> Self {
+        let (scale, lead) = (handshake.scales().0, cap.min(FIRST_WINDOW));
         Self {
             numbering: Numbering(handshake.theirs.start),
             scale,
@@ -53,6 +55,7 @@ impl Receiver {
             mss: handshake.mss(),
             lead,
             max_lead: max_window.min(usize::from(u16::MAX) << scale),
+            cap,
             starved: false,
             acknowledged: 0,
             offered: lead as Position,
@@ -152,7 +155,9 @@ impl Receiver {
     /// Notes that the program has read `len` bytes. The window grows while it keeps up.
     pub(super) fn note_read(&mut self, engine: &Engine, len: usize) {
         if engine.unread() <= self.lead / 4 {
-            self.lead = (self.lead + 2 * len).min(self.max_lead);
+            self.lead = (self.lead + 2 * len)
+                .min(self.max_lead)
+                .min(self.cap.max(self.lead));
         }
     }
 
@@ -171,8 +176,9 @@ impl Receiver {
             true => self.lead.min(engine.receive_size()),
             false => self.lead,
         };
-        let edge = engine.read_so_far() + lead as Position;
-        match distance(self.offered, edge) < self.mss.min(lead / 2) {
+        let ahead = |len: usize| engine.read_so_far() + len as Position;
+        let edge = ahead(lead).min(ahead(self.cap).max(self.offered));
+        match distance(self.offered, edge) < self.mss.min(lead.min(self.cap) / 2) {
             true => edge.min(self.offered),
             false => edge,
         }
@@ -205,6 +211,18 @@ impl Receiver {
         if !self.sack || engine.held().is_empty() {
             (self.ack_due, self.unanswered) = (None, 0);
         }
+    }
+
+    /// Whether acknowledgements do not wait for the program's answer. As `TCP_QUICKACK`, a `change`
+    /// holds only until the program shows otherwise.
+    pub(super) fn quick_ack(&mut self, change: Option<bool>) -> bool {
+        if let Some(quick) = change {
+            self.interactive = !quick;
+            self.ack_due = self
+                .ack_due
+                .map(|due| if quick { Instant::ZERO } else { due });
+        }
+        !self.interactive
     }
 
     /// Notes that the program's data is going out.

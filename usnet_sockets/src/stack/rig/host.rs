@@ -1,18 +1,19 @@
 //! A stack that listens, and the far end of its transmit queue.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use smoltcp::time::{Duration, Instant};
 use usnet_devices::control::Interface;
-use usnet_devices::os::network::{Route, StaticNeighbour};
+use usnet_devices::os::network::{Addresses, Route, StaticNeighbour};
 use usnet_devices::packet::{Mac, Tuple, protocol};
 use usnet_devices::queue::{Batch, Capabilities, Receive, Transmit, loopback};
 use usnet_devices::{Frame, Pool};
 
 use super::{CHUNK, INTERFACE, PORT};
+use crate::options::Options;
 use crate::stack::table::Kind;
 use crate::stack::{Addressing, Arrival, Limits, Listener, Path, Socket, Stack};
 
@@ -59,7 +60,7 @@ impl Host {
         let (address, peer) = (address.parse().unwrap(), peer.parse().unwrap());
         let stack = Stack::new(Waker::noop().clone(), setup.limits);
         let host = Self {
-            listener: stack.listen(&[address], PORT),
+            listener: stack.listen(&[address], PORT, usize::MAX, Options::default()),
             stack,
             sent,
             address,
@@ -104,8 +105,11 @@ impl Host {
             gateway,
             metric: 0,
         };
-        self.stack
-            .set_tables(vec![self.address], &[route], neighbours);
+        let addresses = Addresses {
+            own: vec![self.address],
+            ..Addresses::default()
+        };
+        self.stack.set_tables(addresses, &[route], neighbours);
     }
 
     pub(in crate::stack) fn take_sent(&mut self) -> Vec<Frame> {
@@ -152,8 +156,12 @@ impl Host {
     }
 
     pub(in crate::stack) fn accept(&self) -> Option<Arc<Socket>> {
-        match self.listener.poll_accept(Waker::noop()) {
-            Poll::Ready(Ok(Arrival::Wire(socket))) => Some(socket),
+        match self
+            .listener
+            .inbox
+            .take(false, || Err::<(), _>(ErrorKind::WouldBlock.into()))
+        {
+            Ok(Arrival::Wire(socket)) => Some(socket),
             _ => None,
         }
     }
@@ -175,13 +183,18 @@ impl Host {
             remote_port: PORT,
         };
         let interface = INTERFACE;
-        self.stack
-            .connect(self.now, Path { interface, tuple }, ports, true)
+        self.stack.connect(
+            self.now,
+            Path { interface, tuple },
+            ports,
+            true,
+            Options::default(),
+        )
     }
 
     /// `None` while it is still being dialled.
     pub(in crate::stack) fn connected(&self, socket: &Socket) -> Option<Result<(), ErrorKind>> {
-        match self.stack.poll_connected(socket, Waker::noop()) {
+        match socket.poll_connected() {
             Poll::Ready(result) => Some(result.map_err(|error| error.kind())),
             Poll::Pending => None,
         }
@@ -190,11 +203,11 @@ impl Host {
     pub(in crate::stack) fn read_into(
         &self,
         socket: &Socket,
-        buffer: &mut [u8],
+        mut buffer: &mut [u8],
     ) -> Option<Result<usize, ErrorKind>> {
         match self
             .stack
-            .poll_read(self.now, socket, buffer, Waker::noop())
+            .read(self.now, socket, &mut |bytes| buffer.write(bytes).unwrap())
         {
             Poll::Ready(result) => Some(result.map_err(|error| error.kind())),
             Poll::Pending => None,
@@ -215,13 +228,12 @@ impl Host {
         socket: &Socket,
         bytes: &[u8],
     ) -> Result<usize, ErrorKind> {
-        let mut written = 0;
         match self
             .stack
-            .poll_write_all(self.now, socket, bytes, &mut written, Waker::noop())
+            .write(self.now, socket, [bytes].into_iter(), false)
         {
-            Poll::Ready(Err(error)) => Err(error.kind()),
-            _ => Ok(written),
+            Poll::Ready(result) => result.map_err(|error| error.kind()),
+            Poll::Pending => Ok(0),
         }
     }
 

@@ -3,15 +3,19 @@
 //! behind.
 
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use smoltcp::time::Duration;
 use usnet_devices::packet::{advertisement, solicitation};
+use usnet_devices::testing::reshape::fragments;
+use usnet_devices::testing::upkeep::membership_queries;
 use usnet_devices::testing::{PEER_MAC, Sample};
 use usnet_devices::{MAX_FRAME_LEN, Offload, Pool};
 
 use super::choices::Choices;
 use super::*;
+use crate::options::Options;
 use crate::stack::{Limits, Socket};
 
 const SMALL_QUEUE: usize = 4;
@@ -281,9 +285,23 @@ pub fn frames(bytes: &[u8]) {
     let _ = run.script.host.write(&run.socket, pattern(0, CHUNK));
     let (sent, pool) = (run.script.seen().remove(0).frame, &mut Pool::default());
     run.script.host.set_tables(None, &[]);
+    let host = &run.script.host;
+    let port = host
+        .stack
+        .bind(&[host.address], PORT, false, Options::default());
+    let [from, to] = [host.peer, host.address].map(|end| SocketAddr::new(end, PORT).to_string());
+    let datagram = Sample::udp(&from, &to).payload(pattern(0, 100)).frame();
+    let answer = Sample::udp(&to, &from).frame();
     while !choices.0.is_empty() {
         let (script, peer) = (&mut run.script, PEER_MAC);
-        let mut frame = match choices.byte() % 6 {
+        let mut frame = match choices.byte() % 10 {
+            6 => pool.copy(&datagram, Offload::Unverified),
+            7 => fragments(&datagram, 1, 48).swap_remove(choices.byte() % 3),
+            8 => Sample::too_big(script.host.peer, &answer, 1300).frame(),
+            9 => membership_queries(1)
+                .into_iter()
+                .nth(choices.byte() % 2)
+                .unwrap(),
             0 => Sample {
                 options: OPTIONS.into(),
                 ..script.segment(SYN)
@@ -315,6 +333,7 @@ pub fn frames(bytes: &[u8]) {
             .host
             .pass(Duration::from_millis(choices.pick(&[0, 0, 1, 1100])));
         script.host.take_sent();
+        let _ = port.inbox.take(false, || Ok(()));
         assert_ne!(
             script.host.read(&run.socket),
             Some(Err(ErrorKind::ConnectionAborted))

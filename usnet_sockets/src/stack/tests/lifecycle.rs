@@ -14,13 +14,12 @@ fn a_segment_wakes_only_the_reader_of_its_own_socket() {
     let sockets = [first, script.host.accept().unwrap()];
     let counters = sockets.each_ref().map(|socket| {
         let counter = Arc::<Counter>::default();
-        let read = script.host.stack.poll_read(
-            script.host.now,
-            socket,
-            &mut [0],
-            &Arc::clone(&counter).into(),
+        let waker = Arc::clone(&counter).into();
+        assert!(
+            socket
+                .watch(Waiter::once(Key::new(), Events::READABLE, &waker))
+                .is_empty()
         );
-        assert!(read.is_pending());
         counter
     });
     script.send(ACK, b"hello");
@@ -136,10 +135,11 @@ fn a_port_is_dialled_from_again_only_after_its_connection_ended_and_with_higher_
 fn shutdown_wakes_a_blocked_reader_and_refuses_later_writes() {
     let (script, socket) = Script::established();
     let (host, counter) = (&script.host, Arc::<Counter>::default());
+    let waker = Arc::clone(&counter).into();
     assert!(
-        host.stack
-            .poll_read(host.now, &socket, &mut [0], &Arc::clone(&counter).into())
-            .is_pending()
+        socket
+            .watch(Waiter::once(Key::new(), Events::READABLE, &waker))
+            .is_empty()
     );
     host.stack
         .shutdown(host.now, &socket, Shutdown::Both)
@@ -254,13 +254,9 @@ fn an_exit_has_nothing_to_wait_for_but_what_is_unacknowledged() {
         script.acknowledge(len);
         script.send(ACK, b"");
         let is_past = |milestone| {
-            script
-                .host
-                .stack
-                .poll_past(&socket, milestone, Waker::noop())
-                .is_ready()
+            socket.watch(Waiter::once(Key::new(), milestone, Waker::noop())) == milestone
         };
-        assert_eq!([Milestone::Data, Milestone::Fin].map(is_past), expected);
+        assert_eq!([Events::DELIVERED, Events::FINISHED].map(is_past), expected);
     }
 }
 

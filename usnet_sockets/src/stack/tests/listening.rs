@@ -117,9 +117,9 @@ fn dropping_a_listener_resets_its_queue_and_spares_what_was_accepted() {
         [socket.path]
     );
     assert_eq!(flags(&script.seen()), [RST | ACK]);
-    assert_eq!(script.host.stack.take_ended_survivors(), []);
+    assert_eq!(script.host.stack.take_ended_claimants(), []);
     script.exchange(&reset);
-    assert_eq!(script.host.stack.take_ended_survivors(), [socket.path]);
+    assert_eq!(script.host.stack.take_ended_claimants(), [socket.path]);
 }
 
 #[test]

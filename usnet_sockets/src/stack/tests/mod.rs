@@ -12,6 +12,8 @@ mod path_mtu;
 mod receiving;
 mod sending;
 mod transfer;
+mod udp;
+mod waiting;
 
 use std::io::ErrorKind;
 use std::sync::atomic::AtomicUsize;
@@ -24,6 +26,8 @@ use usnet_devices::{Frame, Pool};
 
 use super::rig::*;
 use super::*;
+use crate::events::{Events, Key, Waiter};
+use crate::options::Options;
 
 /// What the script's SYN and a link of 1500 bytes come to over IPv4.
 const MSS: usize = 1460;

@@ -1,11 +1,15 @@
 //! One interface: its queue, its neighbours, and the addresses that it answers for.
 
-use std::collections::VecDeque;
-use std::net::IpAddr;
+use std::collections::{BTreeMap, VecDeque};
+use std::net::{IpAddr, Ipv4Addr};
 
 use smoltcp::time::{Duration, Instant};
 use usnet_devices::control::Interface;
-use usnet_devices::packet::{Neighbour, NeighbourKind, Packet, Tuple, advertisement, solicitation};
+use usnet_devices::os::network::Addresses;
+use usnet_devices::packet::{
+    Mac, Neighbour, NeighbourKind, Packet, Prefix, Tuple, advertisement, solicitation,
+    write_ethernet_header,
+};
 use usnet_devices::queue::{Full, Transmit, Wakeup};
 use usnet_devices::{Frame, Offload, Pool, offload};
 
@@ -102,6 +106,32 @@ impl Link {
         }
     }
 
+    /// Its own addresses, or else the host's.
+    pub(super) fn addresses<'a>(&'a self, hosts: &'a Addresses) -> impl Iterator<Item = IpAddr> {
+        let own = self.own.iter().flat_map(|(subnets, _)| &subnets.addresses);
+        let hosts = hosts.own.iter().filter(|_| self.own.is_none());
+        own.map(|(address, _)| address).chain(hosts).copied()
+    }
+
+    pub(super) fn is_broadcast(&self, address: Ipv4Addr, hosts: &Addresses) -> bool {
+        // A subnet of two addresses has no broadcast (RFC 3021).
+        let ends_it =
+            |&(own, len): &(IpAddr, u8)| len < 31 && Prefix::new(own, len).last() == address;
+        address.is_broadcast()
+            || match &self.own {
+                Some((subnets, _)) => subnets.addresses.iter().any(ends_it),
+                None => hosts.broadcast.contains(&address),
+            }
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        self.queue.is_some()
+    }
+
+    pub(super) fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
     pub(super) fn hear_neighbour(
         &mut self,
         now: Instant,
@@ -131,7 +161,37 @@ impl Link {
         }
     }
 
-    pub(super) fn ask(&mut self, source: IpAddr, hop: IpAddr, pool: &mut Pool) {
+    /// Sends a frame of `tuple` to `hop`, once that has given its Ethernet address unless it is `fixed`.
+    pub(super) fn send_by(
+        &mut self,
+        now: Instant,
+        hop: IpAddr,
+        tuple: Tuple,
+        mut frame: Frame,
+        fixed: &BTreeMap<(u32, IpAddr), Mac>,
+        pool: &mut Pool,
+    ) {
+        let (mac, ask) = match fixed.get(&(self.interface.index, hop)) {
+            Some(&fixed) => (Some(fixed), false),
+            None => self.neighbours.resolve(now, hop, tuple.local, pool),
+        };
+        if ask {
+            self.ask(tuple.local, hop, pool);
+        }
+        let ipv4 = tuple.local.is_ipv4();
+        write_ethernet_header(
+            &mut frame,
+            self.interface.mac,
+            mac.unwrap_or_default(),
+            ipv4,
+        );
+        match mac {
+            Some(_) => self.send(frame, pool),
+            None => self.neighbours.hold(hop, tuple, frame, pool),
+        }
+    }
+
+    fn ask(&mut self, source: IpAddr, hop: IpAddr, pool: &mut Pool) {
         if let Some(question) = solicitation(self.interface.mac, source, hop, pool) {
             self.send(question, pool);
         }

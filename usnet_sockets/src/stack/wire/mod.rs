@@ -1,6 +1,8 @@
 //! From an IP packet to a frame in a queue: route, neighbour, Ethernet header and offloads.
 
+mod datagrams;
 mod dhcp;
+mod groups;
 mod link;
 mod neighbours;
 mod routes;
@@ -12,16 +14,20 @@ use std::num::NonZeroU16;
 
 use smoltcp::time::Instant;
 use usnet_devices::control::Interface;
-use usnet_devices::os::network::{Route, StaticNeighbour};
+use usnet_devices::os::network::{Addresses, Route, StaticNeighbour};
 use usnet_devices::packet::{
     Content, ETHERNET_HEADER_LEN, Mac, NeighbourKind, Packet, Tuple, is_peer, protocol,
-    write_ethernet_header,
 };
 use usnet_devices::queue::{Transmit, Wakeup};
 use usnet_devices::{Offload, Pool, TransportChecksum, checksum};
 
 use super::segment::{self, Header};
+use crate::options::Marks;
+pub(crate) use datagrams::Cast;
+use datagrams::Datagrams;
+pub(super) use datagrams::UDP_HEADER_LEN;
 pub(super) use dhcp::CLIENT_PORT as DHCP_PORT;
+use groups::Groups;
 use link::Link;
 pub(crate) use link::{Addressing, Subnets};
 use routes::Routes;
@@ -42,9 +48,11 @@ pub(super) struct Wire {
     /// The connections that were in line for a link that is gone.
     stranded: Vec<Tuple>,
     /// The kernel's, as are the next two.
-    addresses: Vec<IpAddr>,
+    addresses: Addresses,
     routes: Routes,
     fixed: BTreeMap<(u32, IpAddr), Mac>,
+    groups: Groups,
+    datagrams: Datagrams,
     mtu_reduction: usize,
     pool: Pool,
 }
@@ -109,7 +117,7 @@ impl Wire {
 
     pub(super) fn set_tables(
         &mut self,
-        addresses: Vec<IpAddr>,
+        addresses: Addresses,
         routes: &[Route],
         fixed: &[StaticNeighbour],
     ) {
@@ -124,23 +132,16 @@ impl Wire {
         find(&mut self.links, interface).is_some()
     }
 
-    /// The addresses that are ours and not the host's. `None` while a link waits for its lease.
-    pub(super) fn own_addresses(&self) -> Option<Vec<IpAddr>> {
-        let each = || {
-            self.links
-                .iter()
-                .filter_map(|link| link.own.as_ref())
-                .map(|(subnets, _)| &subnets.addresses)
-        };
-        each()
-            .all(|addresses| !addresses.is_empty())
-            .then(|| each().flatten().map(|&(address, _)| address).collect())
+    /// The addresses of each link that has its own. There are none while it waits for its lease.
+    pub(super) fn own(&self) -> impl Iterator<Item = &Vec<(IpAddr, u8)>> {
+        let own = self.links.iter().filter_map(|link| link.own.as_ref());
+        own.map(|(subnets, _)| &subnets.addresses)
     }
 
     /// Whether a segment without a connection is ours to answer. Without the switch, anything comes.
     pub(super) fn is_for_us(&mut self, path: &Path, mac: Mac) -> bool {
         find(&mut self.links, path.interface).is_some_and(|link| {
-            let ours = |address| link.answers_for(address, &self.addresses);
+            let ours = |address| link.answers_for(address, &self.addresses.own);
             link.addressing == Addressing::Shared
                 || (mac == link.interface.mac
                     && ours(path.tuple.local)
@@ -155,7 +156,7 @@ impl Wire {
             return;
         };
         if let Content::Neighbour(neighbour) = &packet.content {
-            link.hear_neighbour(now, packet, neighbour, &self.addresses, &mut self.pool);
+            link.hear_neighbour(now, packet, neighbour, &self.addresses.own, &mut self.pool);
             if neighbour.kind != NeighbourKind::Advertisement || neighbour.address.is_ipv6() {
                 return;
             }
@@ -199,8 +200,8 @@ impl Wire {
         })
     }
 
-    pub(super) fn send_header(&mut self, now: Instant, path: &Path, header: &Header) {
-        self.send(now, path, header, [&[], &[]], 0);
+    pub(super) fn send_header(&mut self, now: Instant, path: &Path, marks: Marks, header: &Header) {
+        self.send(now, path, marks, header, [&[], &[]], 0);
     }
 
     /// Sends `payload`, which is in two parts, in segments of `mss` bytes.
@@ -208,18 +209,19 @@ impl Wire {
         &mut self,
         now: Instant,
         path: &Path,
+        marks: Marks,
         header: &Header,
         payload: [&[u8]; 2],
         mss: usize,
     ) {
         let tuple = path.tuple;
-        let Some((hop, link)) = route(&mut self.links, &self.routes, path) else {
+        let Some((hop, link)) = route(&mut self.links, &self.routes, path, marks) else {
             return;
         };
         let start = ETHERNET_HEADER_LEN + segment::ip_header_len(&tuple);
         let len = payload[0].len() + payload[1].len();
         let mut frame = self.pool.take(start + header.header_len() + len);
-        segment::write(&tuple, header, &mut frame[ETHERNET_HEADER_LEN..]);
+        segment::write(&tuple, marks, header, &mut frame[ETHERNET_HEADER_LEN..]);
         let (first, second) = frame[start + header.header_len()..].split_at_mut(payload[0].len());
         first.copy_from_slice(payload[0]);
         second.copy_from_slice(payload[1]);
@@ -242,30 +244,12 @@ impl Wire {
         let large = NonZeroU16::new(mss as u16).filter(|_| len > mss);
         frame.offload = large.map_or(Offload::Partial(place), |mss| Offload::Segments(place, mss));
 
-        let (mac, ask) = match self.fixed.get(&(link.interface.index, hop)) {
-            Some(&fixed) => (Some(fixed), false),
-            None => link
-                .neighbours
-                .resolve(now, hop, tuple.local, &mut self.pool),
-        };
-        if ask {
-            link.ask(tuple.local, hop, &mut self.pool);
-        }
-        write_ethernet_header(
-            &mut frame,
-            link.interface.mac,
-            mac.unwrap_or_default(),
-            tuple.local.is_ipv4(),
-        );
-        match mac {
-            Some(_) => link.send(frame, &mut self.pool),
-            None => link.neighbours.hold(hop, tuple, frame, &mut self.pool),
-        }
+        link.send_by(now, hop, tuple, frame, &self.fixed, &mut self.pool);
     }
 
     /// Notes that the path's next hop may have gone, or changed its Ethernet address.
-    pub(super) fn doubt(&mut self, now: Instant, path: &Path) {
-        if let Some((hop, link)) = route(&mut self.links, &self.routes, path) {
+    pub(super) fn doubt(&mut self, now: Instant, path: &Path, marks: Marks) {
+        if let Some((hop, link)) = route(&mut self.links, &self.routes, path, marks) {
             link.neighbours.doubt(now, hop);
         }
     }

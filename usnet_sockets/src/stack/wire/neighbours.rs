@@ -107,6 +107,15 @@ impl Neighbours {
         }
     }
 
+    /// The flows of the frames that wait.
+    pub(super) fn waiting(&self) -> impl Iterator<Item = &Tuple> {
+        let waiting = self
+            .questions
+            .values()
+            .flat_map(|question| &question.waiting);
+        waiting.map(|(tuple, _)| tuple)
+    }
+
     fn evict(&mut self, pool: &mut Pool) {
         if let Some(&(_, hop)) = self.schedule.first() {
             self.give_up(hop, pool);

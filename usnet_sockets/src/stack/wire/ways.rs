@@ -5,14 +5,17 @@ use std::net::IpAddr;
 
 use super::link::Link;
 use super::routes::{self, Routes};
-use super::{Path, Wire};
+use super::{Cast, Path, Wire};
+use crate::options::Marks;
 
 /// How one of the links with addresses of their own reaches a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct OwnWay {
     pub(crate) interface: u32,
     pub(crate) source: IpAddr,
-    pub(crate) by_gateway: bool,
+    pub(crate) cast: Cast,
+    /// Whether the peer is in the link's own subnet.
+    pub(crate) is_near: bool,
 }
 
 pub(super) fn find(links: &mut [Link], interface: u32) -> Option<&mut Link> {
@@ -29,9 +32,11 @@ pub(super) fn route<'a>(
     links: &'a mut [Link],
     kernels: &Routes,
     path: &Path,
+    marks: Marks,
 ) -> Option<(IpAddr, &'a mut Link)> {
     let peer = path.tuple.remote;
-    let is_bound = matches!(peer, IpAddr::V6(peer) if peer.is_unicast_link_local())
+    let is_bound = marks.device.is_some()
+        || matches!(peer, IpAddr::V6(peer) if peer.is_unicast_link_local())
         || find(links, path.interface).is_some_and(|link| link.own.is_some());
     let candidates = links.iter_mut().filter_map(|link| {
         let is_first = link.interface.index == path.interface;
@@ -50,28 +55,42 @@ pub(super) fn route<'a>(
 }
 
 impl Wire {
-    /// The first link with `peer` in its own subnet, or else the first with a gateway.
-    pub(in crate::stack) fn own_way(&self, peer: IpAddr) -> Option<OwnWay> {
+    /// The first link with `peer` in its own subnet, or else the first that leads there at all. It
+    /// must have the address `source`, if that is given, and the index `scope` unless that is zero.
+    pub(in crate::stack) fn own_way(
+        &self,
+        peer: IpAddr,
+        source: Option<IpAddr>,
+        scope: u32,
+    ) -> Option<OwnWay> {
         let way = |link: &Link| {
             let ((subnets, routes), interface) = (link.own.as_ref()?, link.interface.index);
-            let hop = routes.next_hop(interface, peer)?;
-            let same_version = || {
-                subnets
-                    .addresses
-                    .iter()
-                    .filter(|(own, _)| own.is_ipv4() == peer.is_ipv4())
+            let cast = match peer {
+                _ if peer.is_multicast() => Cast::Multicast,
+                IpAddr::V4(peer) if link.is_broadcast(peer, &self.addresses) => Cast::Broadcast,
+                _ => Cast::Unicast,
             };
-            let beside_hop = same_version()
+            let hop = match cast {
+                Cast::Unicast => routes.next_hop(interface, peer)?,
+                _ => peer,
+            };
+            let mut usable = subnets.addresses.iter().filter(|&&(own, _)| {
+                own.is_ipv4() == peer.is_ipv4() && source.is_none_or(|source| source == own)
+            });
+            let beside_hop = usable
+                .clone()
                 .find(|&&(own, len)| routes::network(own, len) == routes::network(hop, len));
             Some(OwnWay {
                 interface,
-                source: beside_hop.or(same_version().next())?.0,
-                by_gateway: hop != peer,
+                source: beside_hop.or(usable.next())?.0,
+                cast,
+                is_near: hop == peer && (cast == Cast::Unicast || beside_hop.is_some()),
             })
         };
-        self.links
+        let links = self
+            .links
             .iter()
-            .filter_map(way)
-            .min_by_key(|way| way.by_gateway)
+            .filter(|link| scope == 0 || link.interface.index == scope);
+        links.filter_map(way).min_by_key(|way| !way.is_near)
     }
 }

@@ -162,3 +162,18 @@ fn the_peers_of_a_dead_endpoint_are_reset_whichever_addresses_it_had() {
         assert!(!is_answered(&mut case, &segment));
     });
 }
+
+#[test]
+fn an_endpoint_may_refuse_a_datagram_for_its_own_port_and_send_no_other_error() {
+    for_both_versions(|mut case| {
+        case.claim(ALICE, udp(case.any, 5000));
+        let cause = Sample::udp(&at(case.peer, 999), &at(case.host, 5000)).frame();
+        let [kind, code] = if case.host.is_ipv4() { [3, 3] } else { [1, 4] };
+        let refusal =
+            Sample::complaint(case.host, &cause, [kind, code, 0, 0, 0, 0, 0, 0]).outgoing();
+        assert_eq!(case.judge(ALICE, refusal.frame()), OUT);
+        assert_eq!(case.judge(BOB, refusal.frame()), SPOOFED);
+        let too_big = Sample::too_big(case.host, &cause, 1300).outgoing();
+        assert_eq!(case.judge(ALICE, too_big.frame()), SPOOFED);
+    });
+}

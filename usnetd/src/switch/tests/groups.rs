@@ -126,3 +126,13 @@ fn eapol_is_for_the_kernel_alone() {
     assert_eq!(case.judge(Link::Host, upkeep::eapol(5)), OUT);
     assert!(case.judge(ALICE, upkeep::eapol(5)).is_err());
 }
+
+#[test]
+fn what_the_kernel_loops_back_for_an_endpoint_goes_no_further() {
+    for_both_versions(|mut case| {
+        case.claim(ALICE, udp(case.any, 5000));
+        let copy = Sample::udp(&at(case.host, 5000), &at(case.group, 5000));
+        let outcome = case.judge(Link::Host, copy.outgoing().broadcast().frame());
+        assert_eq!(outcome, Err(Reason::Looped));
+    });
+}

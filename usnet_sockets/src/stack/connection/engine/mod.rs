@@ -7,9 +7,10 @@ mod held;
 mod resize;
 mod socket;
 
+use std::io::Write;
 use std::ops::Range;
 
-use smoltcp::socket::tcp::State;
+use smoltcp::socket::tcp::{self, State};
 use smoltcp::wire::{TcpControl, TcpPacket, TcpSeqNumber};
 
 use crate::stack::memory::{Account, Block};
@@ -186,22 +187,34 @@ impl Engine {
         self.reopen();
     }
 
-    pub(super) fn read(&mut self, buffer: &mut [u8]) -> usize {
-        let len = self
-            .socket
-            .call(|socket| socket.recv_slice(buffer).unwrap_or(0));
-        self.read += len as Position;
-        len
+    /// Shows `take` each piece of the unread bytes, for as long as it takes all of one.
+    pub(super) fn read_with(&mut self, take: &mut dyn FnMut(&[u8]) -> usize) -> usize {
+        let (before, mut wants_more) = (self.read, true);
+        while wants_more && self.unread() > 0 {
+            let offer = |bytes: &mut [u8]| {
+                let len = take(bytes);
+                (len, (len, len == bytes.len()))
+            };
+            let taken = self.socket.call(|socket| socket.recv(offer));
+            let (len, whole) = taken.expect("smoltcp keeps back what has arrived");
+            self.read += len as Position;
+            wants_more = whole && len > 0;
+        }
+        distance(before, self.read)
+    }
+
+    fn read(&mut self, mut buffer: &mut [u8]) -> usize {
+        self.read_with(&mut |bytes| buffer.write(bytes).unwrap_or(0))
+    }
+
+    pub(super) fn peek(&mut self, buffer: &mut [u8]) -> usize {
+        self.socket
+            .call(|socket| socket.peek_slice(buffer).unwrap_or(0))
     }
 
     /// Reads all that there is, and throws it away.
     pub(super) fn discard(&mut self) {
-        while let Ok(len @ 1..) = self
-            .socket
-            .call(|socket| socket.recv(|bytes| (bytes.len(), bytes.len())))
-        {
-            self.read += len as Position;
-        }
+        self.read_with(&mut <[u8]>::len);
     }
 
     pub(super) fn unsent(&self) -> usize {
@@ -213,9 +226,9 @@ impl Engine {
         self.sizes.send
     }
 
-    /// Takes as many of `bytes` as the budget gives it room for.
-    pub(super) fn write(&mut self, account: &Account, bytes: &[u8]) -> usize {
-        let len = self.unsent + bytes.len();
+    /// How many of `wanted` further bytes the budget gives it room for.
+    fn room_to_send(&mut self, account: &Account, wanted: usize) -> usize {
+        let len = self.unsent + wanted;
         self.peaks.send = self.peaks.send.max(len);
         if len > self.sizes.send
             && let Some(send) = account.larger(self.sizes.send, len)
@@ -223,16 +236,45 @@ impl Engine {
         {
             self.move_to(receive, send);
         }
-        self.append(&bytes[..bytes.len().min(self.sizes.send - self.unsent)])
+        wanted.min(self.sizes.send - self.unsent)
+    }
+
+    /// Takes as many of `bytes` as the budget gives it room for.
+    pub(super) fn write(&mut self, account: &Account, bytes: &[u8]) -> usize {
+        let room = self.room_to_send(account, bytes.len());
+        self.append(&bytes[..room])
+    }
+
+    /// Lends `fill` from 1 to `wanted` bytes of the buffer, if there are any.
+    pub(super) fn write_in_place(
+        &mut self,
+        account: &Account,
+        wanted: usize,
+        fill: &mut dyn FnMut(&mut [u8]) -> usize,
+    ) -> Option<usize> {
+        let room = self.room_to_send(account, wanted);
+        let lend = |free: &mut [u8]| {
+            let len = free.len().min(room);
+            // It may hold another connection's old data.
+            free[..len].fill(0);
+            let used = fill(&mut free[..len]);
+            (used, used)
+        };
+        (room > 0).then(|| self.enqueue(|socket| socket.send(lend)))
     }
 
     fn append(&mut self, bytes: &[u8]) -> usize {
+        self.enqueue(|socket| socket.send_slice(bytes))
+    }
+
+    fn enqueue(
+        &mut self,
+        send: impl FnOnce(&mut tcp::Socket<'_>) -> Result<usize, tcp::SendError>,
+    ) -> usize {
         if self.socket.look(|socket| socket.send_queue()) > self.unsent {
             self.signal(TcpControl::None, 0);
         }
-        let len = self
-            .socket
-            .call(|socket| socket.send_slice(bytes).unwrap_or(0));
+        let len = self.socket.call(send).unwrap_or(0);
         self.unsent += len;
         len
     }

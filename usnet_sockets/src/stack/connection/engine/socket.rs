@@ -14,6 +14,7 @@ use smoltcp::time::Instant;
 use smoltcp::wire::{HardwareAddress, IpCidr};
 use usnet_devices::packet::{Tuple, protocol};
 
+use crate::options::Marks;
 use crate::stack::memory::Block;
 use crate::stack::segment::{self, Header};
 
@@ -88,7 +89,7 @@ impl Socket {
     /// Gives it the segment that `header` makes when written over the start of `packet`. Any answer
     /// is thrown away.
     pub(super) fn feed(&mut self, header: &Header, packet: &mut [u8]) {
-        segment::write(&TUPLE, header, packet);
+        segment::write(&TUPLE, Marks::default(), header, packet);
         let mut answer = [0; BARE_LEN];
         let mut device = Adapter::new(Some(packet), &mut answer);
         self.sockets.with_dependent_mut(|_, sockets| {

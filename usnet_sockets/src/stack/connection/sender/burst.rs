@@ -158,7 +158,8 @@ impl Sender {
             return None;
         }
         let (start, unsent, mss) = (self.board.next(), engine.unsent(), self.mtu.mss());
-        let window = distance(start, self.window_end).min(self.max_retained - self.retained.len());
+        let window = distance(start, self.window_end)
+            .min(self.max_retained.saturating_sub(self.retained.len()));
         let can_follow =
             |size| size + FOLLOWERS * mss <= unsent.min(window).min(self.congestion.window());
         let calm = self.congestion.phase() == Phase::Open && !self.board.is_full();

@@ -53,8 +53,8 @@ pub(super) struct Sender {
     scale: u8,
     sack: bool,
     retained: Retained,
-    /// The most that is kept.
-    max_retained: usize,
+    /// The most that is kept. The program may lower it.
+    pub(super) max_retained: usize,
     board: Scoreboard,
     round_trip: RoundTrip,
     congestion: Congestion,

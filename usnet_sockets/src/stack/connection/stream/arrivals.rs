@@ -76,11 +76,16 @@ impl Stream {
                 {
                     *until = now + ORPHAN_PATIENCE;
                 }
+                // Nobody will read it, and Linux resets too (RFC 1122 §4.2.2.13).
+                let is_new = placed.data.end > self.engine.next() && segment.len > 0;
+                let refused = self.read_shut && self.write_shut && is_new;
+                self.discarded |= refused;
                 let (buffers, fin) = (
                     (&mut self.engine, account),
                     header.control == TcpControl::Fin,
                 );
                 let answer = !bare
+                    && !refused
                     && self
                         .receiver
                         .receive(now, buffers, placed.data, fin, segment.packet);

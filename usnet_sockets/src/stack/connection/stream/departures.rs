@@ -5,7 +5,7 @@ use smoltcp::time::Instant;
 use smoltcp::wire::TcpControl;
 
 use super::{Outlet, Stream};
-use crate::stack::connection::Options;
+use crate::options::Options;
 use crate::stack::connection::sender::{Expiry, Push};
 use crate::stack::memory::{Account, LEASE};
 use crate::stack::segment::{self, Position};
@@ -38,6 +38,7 @@ impl Stream {
         account: &Account,
         options: &Options,
     ) -> Result<(), Errno> {
+        self.obey(outlet, options);
         if self.orphan_until.is_some() && self.engine.unread() > 0 {
             self.engine.discard();
             self.discarded = true;

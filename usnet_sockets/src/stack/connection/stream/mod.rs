@@ -14,6 +14,7 @@ use super::keepalive::Silence;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::{Outlet, Remains};
+use crate::options::Options;
 use crate::stack::handshake::Handshake;
 use crate::stack::memory::Account;
 use crate::stack::segment::Header;
@@ -21,17 +22,21 @@ use crate::stack::segment::Header;
 /// How long a dropped connection lives without the peer acknowledging anything new; and at all,
 /// if it holds memory that is scarce.
 const ORPHAN_PATIENCE: Duration = Duration::from_secs(120);
+/// The most of the send buffer that the program gets to fill at a time. It is cleared for that.
+const MAX_LENT: usize = 16 * 1024;
 
 pub(super) struct Stream {
     pub(super) engine: Engine,
     receiver: Receiver,
     sender: Sender,
     silence: Silence,
+    /// Whether a read finds the end of the stream instead of waiting.
+    pub(super) read_shut: bool,
     /// Whether a FIN is to follow what was written.
     pub(super) write_shut: bool,
     /// Once the program has dropped it, when it is given up.
     orphan_until: Option<Instant>,
-    /// Whether data has been thrown away since then.
+    /// Whether data has been thrown away, because it came after that or after both were shut.
     discarded: bool,
     /// What an ICMP error or a silent neighbour has said, until the peer shows otherwise.
     suspicion: Option<Errno>,
@@ -42,16 +47,26 @@ pub(super) struct Stream {
 
 impl Stream {
     /// `last` is the segment that completed the handshake.
-    pub(super) fn new(outlet: &mut Outlet<'_>, handshake: &Handshake, last: &Header) -> Self {
+    pub(super) fn new(
+        outlet: &mut Outlet<'_>,
+        options: &Options,
+        handshake: &Handshake,
+        last: &Header,
+    ) -> Self {
         let (now, ipv4) = (outlet.now, outlet.path.tuple.local.is_ipv4());
         let answers_syn = last.control == TcpControl::Syn;
         let window =
             usize::from(last.window_len) << if answers_syn { 0 } else { handshake.scales().1 };
         let mut stream = Self {
             engine: Engine::new(),
-            receiver: Receiver::new(handshake, outlet.max_window),
+            receiver: Receiver::new(
+                handshake,
+                outlet.max_window,
+                options.window(outlet.max_window),
+            ),
             sender: Sender::new(now, handshake, ipv4, window, outlet.max_window),
             silence: Silence::since(now),
+            read_shut: false,
             write_shut: false,
             orphan_until: None,
             discarded: false,
@@ -59,10 +74,17 @@ impl Stream {
             challenge_at: now,
             trim_at: None,
         };
+        stream.obey(outlet, options);
         if answers_syn {
             stream.acknowledge(outlet);
         }
         stream
+    }
+
+    /// Keeps to the buffer sizes that the program has set.
+    fn obey(&mut self, outlet: &Outlet<'_>, options: &Options) {
+        self.receiver.cap = options.window(outlet.max_window);
+        self.sender.max_retained = options.send_window(outlet.max_window);
     }
 
     /// Names the error for a timeout, should one follow.
@@ -93,15 +115,33 @@ impl Stream {
         }
     }
 
-    pub(super) fn read(&mut self, buffer: &mut [u8]) -> usize {
-        let len = self.engine.read(buffer);
+    pub(super) fn read(&mut self, take: &mut dyn FnMut(&[u8]) -> usize) -> usize {
+        let len = self.engine.read_with(take);
         self.receiver.note_read(&self.engine, len);
         len
     }
 
+    fn room(&self) -> usize {
+        self.sender.appetite().saturating_sub(self.engine.unsent())
+    }
+
     pub(super) fn write(&mut self, account: &Account, bytes: &[u8]) -> usize {
-        let room = self.sender.appetite().saturating_sub(self.engine.unsent());
-        self.engine.write(account, &bytes[..bytes.len().min(room)])
+        self.engine
+            .write(account, &bytes[..bytes.len().min(self.room())])
+    }
+
+    /// `None` if there is no room.
+    pub(super) fn write_in_place(
+        &mut self,
+        account: &Account,
+        fill: &mut dyn FnMut(&mut [u8]) -> usize,
+    ) -> Option<usize> {
+        self.engine
+            .write_in_place(account, self.room().min(MAX_LENT), fill)
+    }
+
+    pub(super) fn quick_ack(&mut self, change: Option<bool>) -> bool {
+        self.receiver.quick_ack(change)
     }
 
     /// Whether a writer is worth waking: as in Linux, not before a third of the buffer is free.

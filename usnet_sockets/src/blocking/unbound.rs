@@ -1,0 +1,127 @@
+//! `TcpSocket` and `UnboundUdpSocket`, for the options that must be set before a socket is used.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+use std::{fmt, io};
+
+use super::{Stack, TcpListener, TcpStream, UdpSocket};
+use crate::socket::settings::methods;
+use crate::socket::{Socket, Unbound};
+
+/// A TCP socket that neither listens nor is connected yet: what servers take from socket2, under
+/// its names. A listener passes its options on to its connections.
+///
+/// ```no_run
+/// let socket = usnet_sockets::TcpSocket::new_v6()?;
+/// socket.set_only_v6(false)?;
+/// socket.set_reuse_port(true)?;
+/// socket.set_keepalive(true)?;
+/// socket.bind("[::]:8080".parse()?)?;
+/// let listener = socket.listen(1024)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct TcpSocket(pub(crate) Unbound);
+
+impl TcpSocket {
+    /// One for IPv4.
+    pub fn new_v4() -> io::Result<TcpSocket> {
+        Stack::global().tcp_v4()
+    }
+
+    /// One for IPv6, and unless [`set_only_v6`](Self::set_only_v6) for mapped IPv4 addresses.
+    pub fn new_v6() -> io::Result<TcpSocket> {
+        Stack::global().tcp_v6()
+    }
+
+    fn socket(&self) -> &dyn Socket {
+        &self.0
+    }
+
+    /// Sets the address to listen on or to connect from. The errors are those of
+    /// [`TcpListener::bind`].
+    pub fn bind(&self, addr: SocketAddr) -> io::Result<()> {
+        self.0.bind(addr)
+    }
+
+    /// Listens, with room for `backlog` connections to wait, up to `SOCKET_BACKLOG`.
+    pub fn listen(self, backlog: u32) -> io::Result<TcpListener> {
+        self.0.listen(backlog).map(TcpListener)
+    }
+
+    /// Connects. A non-blocking socket returns at once: it becomes writable when the handshake is
+    /// over, and `take_error` says whether that has failed.
+    pub fn connect(self, addr: SocketAddr) -> io::Result<TcpStream> {
+        self.0.connect(addr, None).map(TcpStream)
+    }
+
+    /// Connects, or fails with `TimedOut` after `timeout`, which must not be zero.
+    pub fn connect_timeout(self, addr: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
+        self.0.connect(addr, Some(timeout)).map(TcpStream)
+    }
+
+    methods!(
+        basics,
+        nonblocking,
+        only_v6,
+        nodelay,
+        keepalive,
+        linger,
+        buffers,
+        ttl,
+        hops,
+        classes,
+        device
+    );
+    methods!(@reuse set_reuse_address reuse_address set_reuse_port reuse_port);
+}
+
+/// A UDP socket that has no address yet, for the options that must come first.
+///
+/// ```no_run
+/// let socket = usnet_sockets::UnboundUdpSocket::new_v4()?;
+/// socket.set_reuse_address(true)?;
+/// let socket = socket.bind("0.0.0.0:5353".parse()?)?;
+/// socket.join_multicast_v4(&"224.0.0.251".parse()?, &"0.0.0.0".parse()?)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct UnboundUdpSocket(pub(crate) Unbound);
+
+impl UnboundUdpSocket {
+    /// One for IPv4.
+    pub fn new_v4() -> io::Result<UnboundUdpSocket> {
+        Stack::global().udp_v4()
+    }
+
+    /// One for IPv6, and unless [`set_only_v6`](Self::set_only_v6) for mapped IPv4 addresses.
+    pub fn new_v6() -> io::Result<UnboundUdpSocket> {
+        Stack::global().udp_v6()
+    }
+
+    fn socket(&self) -> &dyn Socket {
+        &self.0
+    }
+
+    /// Binds it, as [`UdpSocket::bind`] does.
+    pub fn bind(self, addr: SocketAddr) -> io::Result<UdpSocket> {
+        self.0.bind(addr)?;
+        let stack = self.0.stack.clone();
+        self.0
+            .into_datagrams()
+            .map(|inner| UdpSocket { inner, stack })
+    }
+
+    methods!(only_v6, device);
+    methods!(@reuse set_reuse_address reuse_address set_reuse_port reuse_port);
+}
+
+impl fmt::Debug for TcpSocket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.socket().describe(f, "TcpSocket", None)
+    }
+}
+
+impl fmt::Debug for UnboundUdpSocket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.socket().describe(f, "UnboundUdpSocket", None)
+    }
+}

@@ -1,0 +1,252 @@
+//! The work that goes on beside the program's calls: takes frames, runs timers, and gets the daemon
+//! back when it is lost.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use usnet_devices::Pool;
+use usnet_devices::os::network::Changes;
+use usnet_devices::os::{Context, Poller};
+use usnet_devices::queue::{Batch, Receive};
+
+use super::{Driver, Token, narrowed};
+use crate::config::Config;
+use crate::stack::Path;
+
+/// How long sockets wait for a lost daemon before they fail, and how often it is looked for.
+const PATIENCE: Duration = Duration::from_secs(60);
+const RETRY: Duration = Duration::from_millis(50);
+/// The most batches in a row before timers and descriptors get a turn.
+const MAX_BATCHES: usize = 8;
+/// The timer is not set again for a deadline that is earlier by less than this.
+const SLACK: Duration = Duration::from_micros(50);
+
+/// Each channel's receive queues, with the index of its interface.
+pub(super) type Receivers = Vec<(u32, Box<dyn Receive>)>;
+
+pub(super) struct Pump {
+    changes: Changes,
+    /// Those of the devices that need no daemon, and those of its channels.
+    direct: Receivers,
+    channels: Receivers,
+    batch: Batch,
+    pool: Pool,
+    /// When to see to the attachment next.
+    maintain_at: Option<Instant>,
+    lost_at: Option<Instant>,
+    to_release: Vec<Path>,
+    /// Whether the thread polls instead of sleeping.
+    spin: bool,
+    /// Without a thread: what makes the poller readable when a turn is due, and when it will.
+    timer: Option<TimerFd>,
+    timer_at: Option<Instant>,
+}
+
+impl Pump {
+    pub(super) fn new(
+        poller: &Poller,
+        changes: Changes,
+        direct: Receivers,
+        config: &Config,
+    ) -> io::Result<Self> {
+        poller.watch(changes.as_fd(), Token::TABLES)?;
+        direct
+            .iter()
+            .try_for_each(|(_, queue)| poller.watch(queue.readiness(), Token::FRAMES))?;
+        let timer = (!config.thread)
+            .then(|| TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC));
+        let timer = timer.transpose()?;
+        timer
+            .iter()
+            .try_for_each(|timer| poller.watch(timer.as_fd(), Token::FRAMES))?;
+        Ok(Self {
+            changes,
+            direct,
+            channels: Vec::new(),
+            batch: Batch::default(),
+            pool: Pool::default(),
+            maintain_at: None,
+            lost_at: None,
+            to_release: Vec::new(),
+            spin: config.spin,
+            timer,
+            timer_at: None,
+        })
+    }
+
+    /// Works until the stack is stopped.
+    pub(super) fn run(mut self, driver: &Driver) -> io::Result<()> {
+        while !driver.is_stopped.load(Ordering::SeqCst) {
+            let timeout = self.work(driver, self.spin)?;
+            self.wait(driver, timeout)?;
+        }
+        Ok(())
+    }
+
+    /// Does what there is to do now, and leaves the poller to become readable when there is more.
+    pub(super) fn turn(&mut self, driver: &Driver) -> io::Result<()> {
+        let is_crowded = self.wait(driver, Some(Duration::ZERO))? == Poller::MAX_TOKENS;
+        let (timeout, now) = (self.work(driver, false)?, Instant::now());
+        if is_crowded || timeout == Some(Duration::ZERO) {
+            driver.alarm.ring();
+        } else if let Some((timer, timeout)) = self.timer.as_ref().zip(timeout)
+            && self
+                .timer_at
+                .is_none_or(|set| set <= now || now + timeout + SLACK < set)
+        {
+            timer.set(
+                Expiration::OneShot(timeout.into()),
+                TimerSetTimeFlags::empty(),
+            )?;
+            self.timer_at = Some(now + timeout);
+        }
+        Ok(())
+    }
+
+    /// Returns how long it may sleep.
+    fn work(&mut self, driver: &Driver, spin: bool) -> io::Result<Option<Duration>> {
+        for _ in 0..MAX_BATCHES {
+            if !self.take_frames(driver)? {
+                break;
+            }
+        }
+        if self.maintain_at.is_some_and(|due| due <= Instant::now()) {
+            self.maintain_at = self.maintain(driver).then(|| Instant::now() + RETRY);
+        }
+
+        let now = driver.now();
+        let timers = driver
+            .stack
+            .handle_timers(now)
+            .map(|due| (due.max(now) - now).into());
+        let upkeep = self
+            .maintain_at
+            .map(|due| due.saturating_duration_since(Instant::now()));
+        let mut queues = self.direct.iter_mut().chain(&mut self.channels);
+        Ok(
+            match !spin && queues.all(|(_, queue)| queue.prepare_to_sleep()) {
+                true => timers.into_iter().chain(upkeep).min(),
+                false => Some(Duration::ZERO),
+            },
+        )
+    }
+
+    /// Returns how many tokens there were.
+    fn wait(&mut self, driver: &Driver, timeout: Option<Duration>) -> io::Result<usize> {
+        let mut tokens = driver.poller.wait(timeout)?;
+        driver.stack.driver_is_awake();
+        tokens.try_fold(0, |count, token| {
+            self.handle(driver, token).map(|()| count + 1)
+        })
+    }
+
+    /// Takes one batch from each queue, and says whether there were any frames.
+    fn take_frames(&mut self, driver: &Driver) -> io::Result<bool> {
+        let mut any = false;
+        let mut take = |(interface, queue): &mut (u32, Box<dyn Receive>)| {
+            let result = queue.dequeue(&mut self.batch, &mut self.pool);
+            if !self.batch.is_empty() {
+                any = true;
+                driver.stack.handle_frames(
+                    driver.now(),
+                    *interface,
+                    &mut self.batch,
+                    &mut self.pool,
+                );
+            }
+            result
+        };
+        self.direct
+            .iter_mut()
+            .try_for_each(&mut take)
+            .context("its device is gone")?;
+        let failure = |channel: &mut (u32, _)| take(channel).err().map(|error| (channel.0, error));
+        if let Some((link, error)) = self.channels.iter_mut().find_map(failure) {
+            tracing::warn!("a channel from usnetd is broken: {error}");
+            self.replace_channel(driver, link, Vec::new())?;
+            // Unless it was an earlier endpoint's.
+            let attachment = driver.attachment.lock();
+            let replaced = driver.new_receivers.lock().iter().any(|new| new.0 == link);
+            let mut endpoints = attachment.endpoints.iter();
+            let endpoint = endpoints.find(|endpoint| endpoint.link == link && !replaced);
+            endpoint.inspect(|endpoint| endpoint.client.hang_up());
+        }
+        Ok(any)
+    }
+
+    fn replace_channel(&mut self, driver: &Driver, link: u32, queues: Receivers) -> io::Result<()> {
+        let poller = &driver.poller;
+        for (_, queue) in self.channels.extract_if(.., |(of, _)| *of == link) {
+            poller.forget(queue.readiness());
+        }
+        for queue in queues {
+            poller.watch(queue.1.readiness(), Token::FRAMES)?;
+            self.channels.push(queue);
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, driver: &Driver, token: u64) -> io::Result<()> {
+        match token {
+            Token::FRAMES => {}
+            Token::ALARM => {
+                let news = std::mem::take(&mut *driver.new_receivers.lock());
+                for (link, queues) in news {
+                    self.replace_channel(driver, link, queues)?;
+                }
+                self.to_release
+                    .append(&mut driver.stack.take_ended_claimants());
+                if driver.needs_upkeep.swap(false, Ordering::SeqCst) || !self.to_release.is_empty()
+                {
+                    self.maintain_at.get_or_insert_with(Instant::now);
+                }
+            }
+            Token::DAEMON => self.maintain_at = Some(Instant::now()),
+            Token::TABLES => {
+                if self.changes.take()
+                    && let Err(error) = driver.read_tables()
+                {
+                    tracing::warn!("keeping the old routes: {error}");
+                }
+            }
+            twin => driver.hear_twin(twin),
+        }
+        Ok(())
+    }
+
+    /// Releases claims and attaches again, as needed. Returns whether to come back.
+    fn maintain(&mut self, driver: &Driver) -> bool {
+        // Frames must not wait for another thread's talk with the daemon.
+        let Some(mut attachment) = driver.attachment.try_lock() else {
+            return true;
+        };
+        for path in self.to_release.drain(..) {
+            attachment.release(&[narrowed(&path)], None);
+        }
+        let is_parting = driver.release_parted(&mut attachment);
+        let Err(error) = driver.ensure_attached(&mut attachment) else {
+            self.lost_at = None;
+            return is_parting || attachment.retry_at.is_some();
+        };
+        let lost_at = *self.lost_at.get_or_insert_with(|| {
+            tracing::warn!("waiting up to {PATIENCE:?} for usnetd: {error}");
+            Instant::now()
+        });
+        if lost_at.elapsed() < PATIENCE {
+            return true;
+        }
+        self.lost_at = None;
+        let error = io::Error::new(
+            io::ErrorKind::NetworkDown,
+            format!("gave up after {PATIENCE:?}: {error}"),
+        );
+        tracing::error!("{error}");
+        attachment.fail_ports(&error);
+        driver.stack.fail_connections(driver.now(), Errno::ENETDOWN);
+        false
+    }
+}

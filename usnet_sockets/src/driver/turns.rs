@@ -1,0 +1,133 @@
+//! Who works the pump: a background thread, or else the callers, each for one turn.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::unistd::Pid;
+use usnet_devices::os::Context;
+
+use super::{Driver, ensure_usable};
+use crate::socket::{Drive, lending};
+
+impl Driver {
+    /// Begins each of the program's calls.
+    #[inline]
+    pub(super) fn enter(&self) -> io::Result<()> {
+        ensure_usable()?;
+        lending::ensure_outside()?;
+        self.turn();
+        Ok(())
+    }
+
+    pub(super) fn undriven(self: &Arc<Self>) -> Option<Arc<dyn Drive>> {
+        self.is_undriven
+            .load(Ordering::SeqCst)
+            .then(|| Arc::clone(self) as _)
+    }
+
+    /// Lets a moment pass in which the stack gets on.
+    pub(super) fn pause(&self) {
+        thread::sleep(Duration::from_millis(1));
+        self.turn();
+    }
+
+    /// Starts the background thread, unless it runs.
+    pub(super) fn spawn(self: &Arc<Self>) -> io::Result<()> {
+        let mut running = self.thread.lock();
+        if running.is_some() {
+            return Ok(());
+        }
+        let driver = Arc::clone(self);
+        let work = move || {
+            driver.is_undriven.store(false, Ordering::SeqCst);
+            let pump = driver.pump.lock().take();
+            pump.map(|pump| driver.guard(|| pump.run(&driver)));
+        };
+
+        // The thread inherits its processors and its signal mask, so no signal ever goes to it.
+        let (this, mut pinned) = (Pid::from_raw(0), CpuSet::new());
+        let processors = self.processor.map(|processor| {
+            let before = sched_getaffinity(this)?;
+            pinned
+                .set(processor)
+                .and_then(|()| sched_setaffinity(this, &pinned))
+                .map(|()| before)
+        });
+        let processors = processors
+            .transpose()
+            .context("BG_THREAD_PIN_CPU_ID: no such processor for this process")?;
+        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+        let spawned = thread::Builder::new().name("usnet".into()).spawn(work);
+        mask.thread_set_mask()?;
+        processors.map_or(Ok(()), |before| sched_setaffinity(this, &before))?;
+        *running = Some(spawned?);
+        Ok(())
+    }
+
+    /// If the pump ever stops by itself, all sockets fail. Returns whether it goes on.
+    fn guard(&self, work: impl FnOnce() -> io::Result<()>) -> bool {
+        let outcome = panic::catch_unwind(AssertUnwindSafe(work))
+            .unwrap_or_else(|_| Err(io::Error::other("it panicked")));
+        let Err(error) = outcome.context("usnet_sockets has stopped taking frames") else {
+            return true;
+        };
+        tracing::error!("{error}");
+        self.is_undriven.store(false, Ordering::SeqCst);
+        self.failure.get_or_init(|| error.to_string());
+        self.attachment.lock().fail_ports(&error);
+        self.stack.fail_connections(self.now(), Errno::ENETDOWN);
+        false
+    }
+
+    /// Delivers what was written, as an exit does, and ends the thread.
+    pub(super) fn stop(self: &Arc<Self>) {
+        let thread = self.thread.lock().take();
+        // A waker may own a socket, and be dropped there.
+        let is_here = thread
+            .as_ref()
+            .is_some_and(|it| it.thread().id() == thread::current().id());
+        if !is_here {
+            self.finish();
+        }
+        self.is_stopped.store(true, Ordering::SeqCst);
+        self.is_undriven.store(false, Ordering::SeqCst);
+        self.alarm.ring();
+        if let Some(thread) = thread.filter(|_| !is_here) {
+            // Its panics are caught.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drive for Driver {
+    #[inline]
+    fn turn(&self) -> bool {
+        if !self.is_undriven.load(Ordering::SeqCst)
+            || ensure_usable()
+                .and_then(|()| lending::ensure_outside())
+                .is_err()
+        {
+            return false;
+        }
+        let mut place = self.pump.lock();
+        place.take_if(|pump| !self.guard(|| pump.turn(self)));
+        place.is_some()
+    }
+
+    fn readiness(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+
+    #[cfg(feature = "mio")]
+    fn start_thread(self: Arc<Self>) -> io::Result<()> {
+        self.spawn()
+    }
+}

@@ -1,0 +1,83 @@
+//! A connector that puts the clients of hyper and tonic on our sockets.
+
+use std::io::{self, ErrorKind};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use http::Uri;
+use hyper_util::rt::TokioIo;
+
+use crate::tokio::TcpStream;
+
+/// Takes the place of hyper-util's `HttpConnector`. It tries a name's addresses in turn, and turns
+/// Nagle's algorithm off.
+///
+/// ```no_run
+/// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+/// use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+///
+/// let client = Client::builder(TokioExecutor::new()).build::<_, String>(usnet_sockets::hyper::Connector::new());
+/// println!("{}", client.get("http://example.org/".parse()?).await?.status());
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Connector {
+    takes_any_scheme: bool,
+}
+
+impl Connector {
+    /// One for `http://` only, so that nothing meant for TLS goes out in the clear.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// With `false` it takes any scheme, for a connector around it that adds TLS.
+    pub fn enforce_http(&mut self, is_enforced: bool) {
+        self.takes_any_scheme = !is_enforced;
+    }
+
+    fn destination(&self, uri: &Uri) -> io::Result<(String, u16)> {
+        let refuse = |why| {
+            io::Error::new(
+                ErrorKind::InvalidInput,
+                format!("cannot connect to {uri}: {why}"),
+            )
+        };
+        let port = match uri.scheme_str() {
+            Some("http") => 80,
+            _ if !self.takes_any_scheme => return Err(refuse("the scheme is not http")),
+            Some("https") => 443,
+            _ => uri.port_u16().ok_or_else(|| refuse("it has no port"))?,
+        };
+        let host = uri.host().ok_or_else(|| refuse("it has no host"))?;
+        Ok((
+            host.trim_matches(['[', ']']).into(),
+            uri.port_u16().unwrap_or(port),
+        ))
+    }
+}
+
+impl tower_service::Service<Uri> for Connector {
+    type Response = TokioIo<TcpStream>;
+    type Error = io::Error;
+    type Future = Pin<Box<dyn Future<Output = io::Result<Self::Response>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, uri: Uri) -> Self::Future {
+        let destination = self.destination(&uri);
+        Box::pin(async move {
+            let stream = TcpStream::connect(destination?).await?;
+            stream.set_nodelay(true).map(|()| TokioIo::new(stream))
+        })
+    }
+}
+
+#[cfg(unix)]
+impl hyper_util::client::legacy::connect::Connection for TcpStream {
+    fn connected(&self) -> hyper_util::client::legacy::connect::Connected {
+        hyper_util::client::legacy::connect::Connected::new()
+    }
+}

@@ -1,0 +1,180 @@
+//! Looks names up with hickory, over our own sockets. As glibc does, it reads its files for each
+//! question and remembers no answer.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+use std::{fmt, panic, thread};
+
+use hickory_resolver::config::{LookupIpStrategy, ResolveHosts};
+use hickory_resolver::net::runtime::iocompat::AsyncIoTokioAsStd;
+use hickory_resolver::net::runtime::{DnsUdpSocket, RuntimeProvider, TokioHandle, TokioTime};
+use hickory_resolver::proto::op::Query;
+use hickory_resolver::proto::rr::{Name, RecordType};
+use hickory_resolver::{Hosts, Resolver};
+use tokio::io::ReadBuf;
+use usnet_devices::os::{HostName, host_name};
+
+use crate::Stack;
+use crate::tokio::{TcpStream, UdpSocket};
+
+/// For a connection to a server, unless hickory says how long.
+const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+
+pub(crate) struct Question {
+    stack: Stack,
+    host: String,
+    port: u16,
+}
+
+fn failure(host: &str, why: impl fmt::Display) -> io::Error {
+    io::Error::other(format!(
+        "failed to lookup address information: {host}: {why}"
+    ))
+}
+
+impl Question {
+    /// `None` if std needs no resolver for `address`, or the sockets are the kernel's anyway.
+    pub(crate) fn new<A: ?Sized>(stack: &Stack, address: &A) -> io::Result<Option<Self>> {
+        let parts = host_name(address).and_then(|name| match name {
+            HostName::Apart(host, port) => Some((host, port)),
+            HostName::Joined(text) => {
+                let (host, port) = text.rsplit_once(':')?;
+                Some((host, port.parse().ok()?))
+            }
+        });
+        let is_numeric = |host: &str| host.contains(':') || host.parse::<IpAddr>().is_ok();
+        Ok(match parts {
+            Some((host, port)) if !is_numeric(host) && stack.carrier()?.is_some() => Some(Self {
+                stack: stack.clone(),
+                host: host.into(),
+                port,
+            }),
+            _ => None,
+        })
+    }
+
+    /// Asks on a thread and a runtime of its own, so that the caller may be on any or none.
+    pub(crate) fn ask_blocking(self) -> io::Result<Vec<SocketAddr>> {
+        let asking = thread::Builder::new().spawn(|| self.ask())?;
+        asking
+            .join()
+            .unwrap_or_else(|panic| panic::resume_unwind(panic))
+    }
+
+    /// Blocks a thread that is on no runtime.
+    pub(crate) fn ask(self) -> io::Result<Vec<SocketAddr>> {
+        let name =
+            Name::from_str_relaxed(&self.host).map_err(|error| failure(&self.host, error))?;
+        let mut found = in_hosts_file(&name);
+        if found.is_empty() {
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()?;
+            found = runtime.block_on(self.ask_servers(name))?;
+        }
+        Ok(found
+            .into_iter()
+            .map(|address| (address, self.port).into())
+            .collect())
+    }
+
+    async fn ask_servers(&self, name: Name) -> io::Result<Vec<IpAddr>> {
+        let sockets = Sockets(self.stack.clone(), TokioHandle::default());
+        let mut builder = Resolver::builder(sockets)
+            .map_err(|error| failure(&self.host, format_args!("/etc/resolv.conf: {error}")))?;
+        let options = builder.options_mut();
+        options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
+        options.use_hosts_file = ResolveHosts::Never;
+        let found = async { builder.build()?.lookup_ip(name).await }.await;
+        Ok(found
+            .map_err(|error| failure(&self.host, error))?
+            .iter()
+            .collect())
+    }
+}
+
+/// hickory would still ask the servers for the IP version that the file lacks.
+fn in_hosts_file(name: &Name) -> Vec<IpAddr> {
+    let hosts = Hosts::from_system().unwrap_or_default();
+    let queries =
+        [RecordType::A, RecordType::AAAA].map(|kind| Query::query(name.to_lowercase(), kind));
+    let lookups: Vec<_> = queries
+        .iter()
+        .filter_map(|query| hosts.lookup_static_host(query))
+        .collect();
+    let records = lookups.iter().flat_map(|lookup| lookup.answers());
+    records.filter_map(|record| record.data.ip_addr()).collect()
+}
+
+#[derive(Clone)]
+struct Sockets(Stack, TokioHandle);
+
+type Made<T> = Pin<Box<dyn Send + Future<Output = io::Result<T>>>>;
+
+impl RuntimeProvider for Sockets {
+    type Handle = TokioHandle;
+    type Timer = TokioTime;
+    type Udp = Asker;
+    type Tcp = AsyncIoTokioAsStd<TcpStream>;
+
+    fn create_handle(&self) -> TokioHandle {
+        self.1.clone()
+    }
+
+    fn connect_tcp(
+        &self,
+        server: SocketAddr,
+        _: Option<SocketAddr>,
+        timeout: Option<Duration>,
+    ) -> Made<Self::Tcp> {
+        let stack = self.0.clone();
+        Box::pin(async move {
+            let connecting = TcpStream::connect_on(&stack, server);
+            let stream =
+                tokio::time::timeout(timeout.unwrap_or(CONNECT_PATIENCE), connecting).await??;
+            stream.set_nodelay(true).map(|()| AsyncIoTokioAsStd(stream))
+        })
+    }
+
+    fn bind_udp(&self, mut local: SocketAddr, server: SocketAddr) -> Made<Asker> {
+        // A server on this host needs no daemon.
+        if server.ip().is_loopback() {
+            local.set_ip(server.ip());
+        }
+        let socket = self.0.bind_udp(local);
+        Box::pin(async move {
+            let socket = socket?;
+            socket.connect(server)?;
+            UdpSocket::from_std(socket).map(Asker)
+        })
+    }
+}
+
+/// It is connected, so that it takes nothing from other addresses.
+struct Asker(UdpSocket);
+
+impl DnsUdpSocket for Asker {
+    type Time = TokioTime;
+
+    fn poll_recv_from(
+        &self,
+        cx: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<(usize, SocketAddr)>> {
+        let mut buffer = ReadBuf::new(buffer);
+        let received = self.0.poll_recv_from(cx, &mut buffer);
+        received.map_ok(|from| (buffer.filled().len(), from))
+    }
+
+    fn poll_send_to(
+        &self,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+        to: SocketAddr,
+    ) -> Poll<io::Result<usize>> {
+        self.0.poll_send_to(cx, bytes, to)
+    }
+}

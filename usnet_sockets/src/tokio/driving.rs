@@ -1,0 +1,45 @@
+//! A stack without a background thread is driven by a task on each runtime that has one of its sockets.
+
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::runtime::{Handle, Id};
+
+use super::reactor::register;
+use crate::socket::Drive;
+
+/// Each with the stack's address.
+static TASKS: Mutex<Vec<(Id, usize)>> = Mutex::new(Vec::new());
+
+/// Is in `TASKS` for as long as its task lives.
+struct Listed((Id, usize));
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        TASKS.lock().retain(|&task| task != self.0);
+    }
+}
+
+#[track_caller]
+pub(super) fn start(stack: Arc<dyn Drive>) -> io::Result<()> {
+    let runtime = Handle::current();
+    let task = (runtime.id(), Arc::as_ptr(&stack).addr());
+    let mut tasks = TASKS.lock();
+    if tasks.contains(&task) {
+        return Ok(());
+    }
+    let readiness = register(stack.readiness(), Arc::clone(&stack))?;
+    tasks.push(task);
+    drop(tasks);
+    let listed = Listed(task);
+    runtime.spawn(async move {
+        let _listed = listed;
+        while stack.turn()
+            && let Ok(mut ready) = readiness.readable().await
+        {
+            ready.clear_ready();
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,50 @@
+//! Tokio's `TcpListener`.
+
+use std::io;
+use std::net::SocketAddr;
+use std::task::{Context, Poll};
+
+use tokio::io::Interest;
+
+use super::reactor::Reactor;
+use super::{TcpStream, ToSocketAddrs, conversions, lookup_host};
+use crate::names::first_success;
+use crate::socket::settings::methods;
+
+/// A TCP server socket, as [`tokio::net::TcpListener`]. See the [module](super) for an example.
+pub struct TcpListener {
+    reactor: Reactor,
+    socket: crate::TcpListener,
+}
+
+conversions!(TcpListener);
+
+impl TcpListener {
+    /// As [`crate::TcpListener::bind`]. It blocks the thread for one exchange with usnetd.
+    pub async fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<TcpListener> {
+        Self::from_std(first_success(
+            lookup_host(addr).await?,
+            crate::TcpListener::bind,
+        )?)
+    }
+
+    fn try_accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        let (stream, peer) = self.socket.accept()?;
+        Ok((TcpStream::from_std(stream)?, peer))
+    }
+
+    /// Waits for a connection, and returns it with the peer's address. It is cancel safe.
+    pub async fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        self.reactor
+            .run(Interest::READABLE, || self.try_accept())
+            .await
+    }
+
+    /// Takes a connection if one is waiting. Only the task that called last is woken.
+    pub fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<io::Result<(TcpStream, SocketAddr)>> {
+        self.reactor
+            .poll(cx, Interest::READABLE, || self.try_accept())
+    }
+
+    methods!(basics, ttl);
+}

@@ -1,0 +1,70 @@
+//! Tokio's `TcpSocket`.
+
+use std::net::SocketAddr;
+use std::{fmt, io};
+
+use super::{TcpListener, TcpStream};
+use crate::socket::Socket;
+use crate::socket::settings::methods;
+
+/// A TCP socket that neither listens nor is connected yet, as [`tokio::net::TcpSocket`], with the
+/// further options of [`crate::TcpSocket`].
+///
+/// ```no_run
+/// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+/// let socket = usnet_sockets::tokio::TcpSocket::new_v4()?;
+/// socket.bind("198.51.100.1:0".parse()?)?;
+/// let stream = socket.connect("198.51.100.2:80".parse()?).await?;
+/// # Ok(()) }
+/// ```
+pub struct TcpSocket(crate::TcpSocket);
+
+impl TcpSocket {
+    /// One for IPv4.
+    pub fn new_v4() -> io::Result<TcpSocket> {
+        crate::TcpSocket::new_v4().map(Self)
+    }
+
+    /// One for IPv6.
+    pub fn new_v6() -> io::Result<TcpSocket> {
+        crate::TcpSocket::new_v6().map(Self)
+    }
+
+    fn socket(&self) -> &dyn Socket {
+        &self.0.0
+    }
+
+    /// Sets the address to listen on or to connect from.
+    pub fn bind(&self, addr: SocketAddr) -> io::Result<()> {
+        self.0.bind(addr)
+    }
+
+    /// Listens, with room for `backlog` connections to wait, up to `SOCKET_BACKLOG`.
+    pub fn listen(self, backlog: u32) -> io::Result<TcpListener> {
+        TcpListener::from_std(self.0.listen(backlog)?)
+    }
+
+    /// Connects. Dropping the future gives the attempt up.
+    pub async fn connect(self, addr: SocketAddr) -> io::Result<TcpStream> {
+        self.0.set_nonblocking(true)?;
+        TcpStream::established(self.0.connect(addr)?).await
+    }
+
+    methods!(
+        basics, only_v6, nodelay, keepalive, linger, ttl, hops, classes, device
+    );
+    methods!(@sizes u32);
+    methods!(@reuse set_reuseaddr reuseaddr set_reuseport reuseport);
+}
+
+impl From<crate::TcpSocket> for TcpSocket {
+    fn from(socket: crate::TcpSocket) -> Self {
+        Self(socket)
+    }
+}
+
+impl fmt::Debug for TcpSocket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

@@ -1,0 +1,239 @@
+//! Tokio's `TcpStream`.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
+use std::net::{Shutdown, SocketAddr};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::BufMut;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+
+use super::reactor::Reactor;
+use super::{ToSocketAddrs, conversions, lookup_host, readiness};
+use crate::Stack;
+use crate::names::no_addresses;
+use crate::socket::settings::methods;
+
+/// A TCP connection, as [`tokio::net::TcpStream`].
+///
+/// ```no_run
+/// # async fn example() -> std::io::Result<()> {
+/// use tokio::io::{AsyncReadExt, AsyncWriteExt};
+///
+/// let mut stream = usnet_sockets::tokio::TcpStream::connect("198.51.100.2:80").await?;
+/// stream.write_all(b"GET / HTTP/1.0\r\n\r\n").await?;
+/// stream.read_to_end(&mut Vec::new()).await?;
+/// # Ok(()) }
+/// ```
+pub struct TcpStream {
+    reactor: Reactor,
+    socket: crate::TcpStream,
+}
+
+conversions!(TcpStream);
+
+impl TcpStream {
+    /// As [`crate::TcpStream::connect`]. Dropping the future gives the attempt up.
+    pub async fn connect<A: ToSocketAddrs>(addr: A) -> io::Result<TcpStream> {
+        let mut failure = None;
+        for peer in Vec::from_iter(lookup_host(addr).await?) {
+            match Self::connect_on(&Stack::global(), peer).await {
+                Ok(stream) => return Ok(stream),
+                Err(error) => failure = Some(error),
+            }
+        }
+        Err(failure.unwrap_or_else(no_addresses))
+    }
+
+    pub(crate) async fn connect_on(stack: &Stack, peer: SocketAddr) -> io::Result<TcpStream> {
+        Self::established(crate::TcpStream(crate::socket::connect(
+            stack, peer, true, None,
+        )?))
+        .await
+    }
+
+    /// Waits for the end of the handshake.
+    pub(super) async fn established(connecting: crate::TcpStream) -> io::Result<TcpStream> {
+        let stream = Self::from_std(connecting)?;
+        stream.writable().await?;
+        stream.take_error()?.map_or(Ok(stream), Err)
+    }
+
+    /// The address of the other end.
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        self.socket.peer_addr()
+    }
+
+    /// Waits for bytes, and leaves them to be read again. It is cancel safe.
+    pub async fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
+        self.reactor
+            .run(Interest::READABLE, || self.socket.peek(buf))
+            .await
+    }
+
+    /// As [`peek`](Self::peek). Only the task that called last is woken.
+    pub fn poll_peek(
+        &self,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<usize>> {
+        let peek = || {
+            self.socket
+                .peek(buf.initialize_unfilled())
+                .inspect(|&len| buf.advance(len))
+        };
+        self.reactor.poll(cx, Interest::READABLE, peek)
+    }
+
+    /// As [`readable`](Self::readable). Only the task that called last is woken.
+    pub fn poll_read_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.reactor.poll_ready(cx, Interest::READABLE)
+    }
+
+    /// As [`writable`](Self::writable). Only the task that called last is woken.
+    pub fn poll_write_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.reactor.poll_ready(cx, Interest::WRITABLE)
+    }
+
+    /// Reads what is there, or fails with `WouldBlock`.
+    pub fn try_read(&self, buf: &mut [u8]) -> io::Result<usize> {
+        self.reactor
+            .try_now(Interest::READABLE, || self.socket.0.read(buf))
+    }
+
+    /// As [`try_read`](Self::try_read), into several buffers.
+    pub fn try_read_vectored(&self, bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        self.reactor
+            .try_now(Interest::READABLE, || self.socket.0.read_vectored(bufs))
+    }
+
+    /// As [`try_read`](Self::try_read), and advances `buf`.
+    pub fn try_read_buf<B: BufMut>(&self, buf: &mut B) -> io::Result<usize> {
+        self.reactor.try_now(Interest::READABLE, || {
+            self.socket
+                .0
+                .read_into(buf.chunk_mut().len(), &mut |bytes| buf.put_slice(bytes))
+        })
+    }
+
+    /// Writes what there is room for, or fails with `WouldBlock`.
+    pub fn try_write(&self, buf: &[u8]) -> io::Result<usize> {
+        self.reactor
+            .try_now(Interest::WRITABLE, || self.socket.0.write(buf))
+    }
+
+    /// As [`try_write`](Self::try_write), from several buffers.
+    pub fn try_write_vectored(&self, bufs: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.reactor
+            .try_now(Interest::WRITABLE, || self.socket.0.write_vectored(bufs))
+    }
+
+    /// Whether acknowledgements go out without waiting for an answer: `TCP_QUICKACK`.
+    #[cfg(target_os = "linux")]
+    pub fn quickack(&self) -> io::Result<bool> {
+        self.socket.0.quick_ack(None)
+    }
+
+    /// Sets that, until the traffic shows otherwise.
+    #[cfg(target_os = "linux")]
+    pub fn set_quickack(&self, quickack: bool) -> io::Result<()> {
+        self.socket.0.quick_ack(Some(quickack)).map(drop)
+    }
+
+    readiness!();
+    methods!(basics, nodelay, ttl, keepalive, linger, buffers);
+
+    pub(super) fn poll_receive(
+        &self,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let read = || {
+            self.socket
+                .0
+                .read_into(buf.remaining(), &mut |bytes| buf.put_slice(bytes))
+        };
+        self.reactor.poll(cx, Interest::READABLE, read).map_ok(drop)
+    }
+
+    pub(super) fn poll_send(&self, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.reactor
+            .poll(cx, Interest::WRITABLE, || self.socket.0.write(buf))
+    }
+
+    pub(super) fn poll_send_parts(
+        &self,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.reactor.poll(cx, Interest::WRITABLE, || {
+            self.socket.0.write_vectored(bufs)
+        })
+    }
+
+    pub(super) fn finish(&self) -> io::Result<()> {
+        match self.socket.shutdown(Shutdown::Write) {
+            Err(error) if error.kind() == ErrorKind::NotConnected => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
+
+impl AsRef<Self> for TcpStream {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+/// For a type that is `AsRef<TcpStream>`, as is the next.
+macro_rules! impl_async_read {
+    ($kind:ty) => {
+        impl AsyncRead for $kind {
+            fn poll_read(
+                self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                buf: &mut ReadBuf<'_>,
+            ) -> Poll<io::Result<()>> {
+                (*self).as_ref().poll_receive(cx, buf)
+            }
+        }
+    };
+}
+
+macro_rules! impl_async_write {
+    ($kind:ty) => {
+        impl AsyncWrite for $kind {
+            fn poll_write(
+                self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                buf: &[u8],
+            ) -> Poll<io::Result<usize>> {
+                (*self).as_ref().poll_send(cx, buf)
+            }
+
+            fn poll_write_vectored(
+                self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                bufs: &[IoSlice<'_>],
+            ) -> Poll<io::Result<usize>> {
+                (*self).as_ref().poll_send_parts(cx, bufs)
+            }
+
+            fn is_write_vectored(&self) -> bool {
+                true
+            }
+
+            fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+                Poll::Ready(Ok(()))
+            }
+
+            fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+                Poll::Ready((*self).as_ref().finish())
+            }
+        }
+    };
+}
+
+impl_async_read!(TcpStream);
+impl_async_write!(TcpStream);
+pub(super) use {impl_async_read, impl_async_write};

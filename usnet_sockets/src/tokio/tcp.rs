@@ -1,0 +1,157 @@
+//! The halves of a [`TcpStream`], as in [`tokio::net::tcp`].
+
+use std::error::Error;
+use std::fmt;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::BufMut;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, Ready};
+
+use super::TcpStream;
+use super::stream::{impl_async_read, impl_async_write};
+
+/// The reading half that [`TcpStream::split`] lends.
+#[derive(Debug)]
+pub struct ReadHalf<'a>(&'a TcpStream);
+
+/// The writing half that [`TcpStream::split`] lends.
+#[derive(Debug)]
+pub struct WriteHalf<'a>(&'a TcpStream);
+
+/// The reading half from [`TcpStream::into_split`].
+#[derive(Debug)]
+pub struct OwnedReadHalf(Arc<TcpStream>);
+
+/// The writing half from [`TcpStream::into_split`]. Dropping it ends the stream's writing.
+#[derive(Debug)]
+pub struct OwnedWriteHalf(Arc<TcpStream>, bool);
+
+/// Two halves that are not of one stream.
+#[derive(Debug)]
+pub struct ReuniteError(pub OwnedReadHalf, pub OwnedWriteHalf);
+
+impl fmt::Display for ReuniteError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("tried to reunite halves that are not from the same socket")
+    }
+}
+
+impl Error for ReuniteError {}
+
+impl TcpStream {
+    /// Lends it as two halves, to read and write at once within a task.
+    pub fn split(&mut self) -> (ReadHalf<'_>, WriteHalf<'_>) {
+        (ReadHalf(self), WriteHalf(self))
+    }
+
+    /// Makes two halves of it, which can go to different tasks.
+    pub fn into_split(self) -> (OwnedReadHalf, OwnedWriteHalf) {
+        let stream = Arc::new(self);
+        (
+            OwnedReadHalf(Arc::clone(&stream)),
+            OwnedWriteHalf(stream, true),
+        )
+    }
+}
+
+impl OwnedReadHalf {
+    /// Puts the stream together again.
+    pub fn reunite(self, other: OwnedWriteHalf) -> Result<TcpStream, ReuniteError> {
+        if !Arc::ptr_eq(&self.0, &other.0) {
+            return Err(ReuniteError(self, other));
+        }
+        other.forget();
+        Ok(Arc::into_inner(self.0).expect("a stream has two halves"))
+    }
+}
+
+impl OwnedWriteHalf {
+    /// Puts the stream together again.
+    pub fn reunite(self, other: OwnedReadHalf) -> Result<TcpStream, ReuniteError> {
+        other.reunite(self)
+    }
+
+    /// Drops it without ending the stream's writing.
+    pub fn forget(mut self) {
+        self.1 = false;
+    }
+}
+
+impl Drop for OwnedWriteHalf {
+    fn drop(&mut self) {
+        if self.1 {
+            let _ = self.0.finish();
+        }
+    }
+}
+
+/// Passes calls on to the stream.
+macro_rules! forward {
+    ($([$($async:ident)? $(. $await:ident)?] $name:ident($($argument:ident: $kind:ty),*) -> $result:ty;)+) => {$(
+        #[doc = concat!("See [`TcpStream::", stringify!($name), "`].")]
+        pub $($async)? fn $name(&self, $($argument: $kind),*) -> io::Result<$result> {
+            self.0.$name($($argument),*)$(.$await)?
+        }
+    )+};
+}
+
+macro_rules! half {
+    ($kind:ty, $($methods:tt)+) => {
+        impl $kind {
+            forward! {
+                [async.await] ready(interest: Interest) -> Ready;
+                [] peer_addr() -> SocketAddr;
+                [] local_addr() -> SocketAddr;
+            }
+            $($methods)+
+        }
+
+        impl AsRef<TcpStream> for $kind {
+            fn as_ref(&self) -> &TcpStream {
+                &self.0
+            }
+        }
+    };
+}
+
+macro_rules! halves {
+    ($($read:ty, $write:ty);+) => {$(
+        half! { $read,
+            forward! {
+                [async.await] readable() -> ();
+                [] try_read(buf: &mut [u8]) -> usize;
+                [] try_read_vectored(bufs: &mut [IoSliceMut<'_>]) -> usize;
+            }
+
+            /// See [`TcpStream::try_read_buf`].
+            pub fn try_read_buf<B: BufMut>(&self, buf: &mut B) -> io::Result<usize> {
+                self.0.try_read_buf(buf)
+            }
+
+            /// See [`TcpStream::peek`].
+            pub async fn peek(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+                self.0.peek(buf).await
+            }
+
+            /// See [`TcpStream::poll_peek`].
+            pub fn poll_peek(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<usize>> {
+                self.0.poll_peek(cx, buf)
+            }
+        }
+        half! { $write,
+            forward! {
+                [async.await] writable() -> ();
+                [] try_write(buf: &[u8]) -> usize;
+                [] try_write_vectored(bufs: &[IoSlice<'_>]) -> usize;
+            }
+        }
+        impl_async_read!($read);
+        impl_async_write!($write);
+    )+};
+}
+
+halves!(ReadHalf<'_>, WriteHalf<'_>; OwnedReadHalf, OwnedWriteHalf);

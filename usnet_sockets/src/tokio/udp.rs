@@ -1,0 +1,230 @@
+//! Tokio's `UdpSocket`.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::task::{Context, Poll};
+
+use bytes::BufMut;
+use tokio::io::{Interest, ReadBuf};
+
+use super::reactor::Reactor;
+use super::{ToSocketAddrs, conversions, lookup_host, readiness, resolve};
+use crate::names::{first_address, first_success};
+use crate::socket::settings::methods;
+
+/// What ends the wait for a datagram.
+const ARRIVAL: Interest = Interest::READABLE.add(Interest::ERROR);
+
+/// A UDP socket, as [`tokio::net::UdpSocket`].
+///
+/// Any number of tasks may wait in its `async` calls, which are cancel safe. A `poll_` call wakes
+/// only the task that called last, and a `try_` call fails with `WouldBlock` instead of waiting.
+///
+/// ```no_run
+/// # async fn example() -> std::io::Result<()> {
+/// let socket = usnet_sockets::tokio::UdpSocket::bind("[::]:7").await?;
+/// let mut buffer = [0; 1500];
+/// let (len, peer) = socket.recv_from(&mut buffer).await?;
+/// socket.send_to(&buffer[..len], peer).await?;
+/// # Ok(()) }
+/// ```
+pub struct UdpSocket {
+    reactor: Reactor,
+    socket: crate::UdpSocket,
+}
+
+conversions!(UdpSocket);
+
+/// Adds the three forms of a call that receives, and of the one that leaves the sender out.
+macro_rules! receiving {
+    ($peek:literal, $from:ident $try_from:ident $poll_from:ident, $plain:ident $try:ident $poll:ident) => {
+        #[doc = concat!("As [`crate::UdpSocket::", stringify!($from), "`].")]
+        pub async fn $from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+            self.reactor
+                .run(ARRIVAL, || self.socket.receive(buf, $peek))
+                .await
+        }
+
+        #[doc = concat!("The `try_` form of [`Self::", stringify!($from), "`].")]
+        pub fn $try_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+            self.reactor
+                .try_now(Interest::READABLE, || self.socket.receive(buf, $peek))
+        }
+
+        #[doc = concat!("The `poll_` form of [`Self::", stringify!($from), "`].")]
+        pub fn $poll_from(
+            &self,
+            cx: &mut Context<'_>,
+            buf: &mut ReadBuf<'_>,
+        ) -> Poll<io::Result<SocketAddr>> {
+            let receive = || {
+                self.socket
+                    .inner
+                    .receive(buf.remaining(), $peek, &mut |bytes| buf.put_slice(bytes))
+            };
+            self.reactor
+                .poll(cx, ARRIVAL, receive)
+                .map_ok(|(_, from)| from)
+        }
+
+        #[doc = concat!("As [`crate::UdpSocket::", stringify!($plain), "`].")]
+        pub async fn $plain(&self, buf: &mut [u8]) -> io::Result<usize> {
+            self.$from(buf).await.map(|(len, _)| len)
+        }
+
+        #[doc = concat!("The `try_` form of [`Self::", stringify!($plain), "`].")]
+        pub fn $try(&self, buf: &mut [u8]) -> io::Result<usize> {
+            self.$try_from(buf).map(|(len, _)| len)
+        }
+
+        #[doc = concat!("The `poll_` form of [`Self::", stringify!($plain), "`].")]
+        pub fn $poll(&self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+            self.$poll_from(cx, buf).map_ok(drop)
+        }
+    };
+}
+
+impl UdpSocket {
+    /// As [`crate::UdpSocket::bind`]. It blocks the thread for one exchange with usnetd.
+    pub async fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<UdpSocket> {
+        Self::from_std(first_success(
+            lookup_host(addr).await?,
+            crate::UdpSocket::bind,
+        )?)
+    }
+
+    /// As [`crate::UdpSocket::connect`].
+    pub async fn connect<A: ToSocketAddrs>(&self, addr: A) -> io::Result<()> {
+        let peers = resolve(self.socket.stack.clone(), addr).await?;
+        first_success(peers, |peer| self.socket.connect(peer))
+    }
+
+    /// The address that it is connected to.
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        self.socket.peer_addr()
+    }
+
+    /// As [`crate::UdpSocket::send`].
+    pub async fn send(&self, buf: &[u8]) -> io::Result<usize> {
+        self.reactor
+            .run(Interest::WRITABLE, || self.socket.send(buf))
+            .await
+    }
+
+    /// The `try_` form of [`Self::send`].
+    pub fn try_send(&self, buf: &[u8]) -> io::Result<usize> {
+        self.reactor
+            .try_now(Interest::WRITABLE, || self.socket.send(buf))
+    }
+
+    /// The `poll_` form of [`Self::send`].
+    pub fn poll_send(&self, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.reactor
+            .poll(cx, Interest::WRITABLE, || self.socket.send(buf))
+    }
+
+    /// As [`crate::UdpSocket::send_to`].
+    pub async fn send_to<A: ToSocketAddrs>(&self, buf: &[u8], addr: A) -> io::Result<usize> {
+        let target = first_address(resolve(self.socket.stack.clone(), addr).await?)?;
+        self.reactor
+            .run(Interest::WRITABLE, || self.socket.send_to(buf, target))
+            .await
+    }
+
+    /// The `try_` form of [`Self::send_to`].
+    pub fn try_send_to(&self, buf: &[u8], target: SocketAddr) -> io::Result<usize> {
+        self.reactor
+            .try_now(Interest::WRITABLE, || self.socket.send_to(buf, target))
+    }
+
+    /// The `poll_` form of [`Self::send_to`].
+    pub fn poll_send_to(
+        &self,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+        target: SocketAddr,
+    ) -> Poll<io::Result<usize>> {
+        self.reactor
+            .poll(cx, Interest::WRITABLE, || self.socket.send_to(buf, target))
+    }
+
+    /// The `poll_` form of [`Self::writable`].
+    pub fn poll_send_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.reactor.poll_ready(cx, Interest::WRITABLE)
+    }
+
+    /// The `poll_` form of [`Self::readable`].
+    pub fn poll_recv_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.reactor.poll_ready(cx, Interest::READABLE)
+    }
+
+    receiving!(false, recv_from try_recv_from poll_recv_from, recv try_recv poll_recv);
+    receiving!(true, peek_from try_peek_from poll_peek_from, peek try_peek poll_peek);
+
+    fn receive_buf(&self, buf: &mut impl BufMut) -> io::Result<(usize, SocketAddr)> {
+        self.socket
+            .inner
+            .receive(buf.chunk_mut().len(), false, &mut |bytes| {
+                buf.put_slice(bytes)
+            })
+    }
+
+    /// As [`Self::recv_from`], and advances `buf`.
+    pub async fn recv_buf_from<B: BufMut>(&self, buf: &mut B) -> io::Result<(usize, SocketAddr)> {
+        self.reactor.run(ARRIVAL, || self.receive_buf(buf)).await
+    }
+
+    /// The `try_` form of [`Self::recv_buf_from`].
+    pub fn try_recv_buf_from<B: BufMut>(&self, buf: &mut B) -> io::Result<(usize, SocketAddr)> {
+        self.reactor
+            .try_now(Interest::READABLE, || self.receive_buf(buf))
+    }
+
+    /// As [`Self::recv`], and advances `buf`.
+    pub async fn recv_buf<B: BufMut>(&self, buf: &mut B) -> io::Result<usize> {
+        self.recv_buf_from(buf).await.map(|(len, _)| len)
+    }
+
+    /// The `try_` form of [`Self::recv_buf`].
+    pub fn try_recv_buf<B: BufMut>(&self, buf: &mut B) -> io::Result<usize> {
+        self.try_recv_buf_from(buf).map(|(len, _)| len)
+    }
+
+    /// Waits for a datagram, says who has sent it, and leaves it to be received.
+    pub async fn peek_sender(&self) -> io::Result<SocketAddr> {
+        self.peek_from(&mut []).await.map(|(_, from)| from)
+    }
+
+    /// The `try_` form of [`Self::peek_sender`].
+    pub fn try_peek_sender(&self) -> io::Result<SocketAddr> {
+        self.try_peek_from(&mut []).map(|(_, from)| from)
+    }
+
+    /// The `poll_` form of [`Self::peek_sender`].
+    pub fn poll_peek_sender(&self, cx: &mut Context<'_>) -> Poll<io::Result<SocketAddr>> {
+        self.poll_peek_from(cx, &mut ReadBuf::new(&mut []))
+    }
+
+    /// As [`crate::UdpSocket::join_multicast_v4`].
+    pub fn join_multicast_v4(&self, multiaddr: Ipv4Addr, interface: Ipv4Addr) -> io::Result<()> {
+        self.socket.join_multicast_v4(&multiaddr, &interface)
+    }
+
+    /// As [`crate::UdpSocket::join_multicast_v6`].
+    pub fn join_multicast_v6(&self, multiaddr: &Ipv6Addr, interface: u32) -> io::Result<()> {
+        self.socket.join_multicast_v6(multiaddr, interface)
+    }
+
+    /// As [`crate::UdpSocket::leave_multicast_v4`].
+    pub fn leave_multicast_v4(&self, multiaddr: Ipv4Addr, interface: Ipv4Addr) -> io::Result<()> {
+        self.socket.leave_multicast_v4(&multiaddr, &interface)
+    }
+
+    /// As [`crate::UdpSocket::leave_multicast_v6`].
+    pub fn leave_multicast_v6(&self, multiaddr: &Ipv6Addr, interface: u32) -> io::Result<()> {
+        self.socket.leave_multicast_v6(multiaddr, interface)
+    }
+
+    readiness!();
+    methods!(basics, ttl, hops, classes, groups, buffers, device);
+}
