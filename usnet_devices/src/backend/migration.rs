@@ -11,7 +11,7 @@ use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE};
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourMessage, NeighbourState};
 use netlink_packet_route::route::{
-    RouteAttribute, RouteFlags, RouteMessage, RouteNextHopFlags, RouteProtocol,
+    RouteAttribute, RouteFlags, RouteMessage, RouteNextHopFlags, RouteProtocol, RouteType,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
@@ -101,6 +101,32 @@ pub(super) fn migrate(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Resu
         let _ = netlink.request(removal, 0);
     }
     Ok(())
+}
+
+/// Every interface has a route for IPv6's groups, and the kernel takes the first of them. If that is
+/// `from`'s, which has no address any more, `to` gets a better one.
+pub(super) fn draw_multicast(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Result<()> {
+    let all = netlink.dump(Message::GetRoute(RouteMessage::default()))?;
+    let first = all.into_iter().find_map(|answer| match answer {
+        Message::NewRoute(route)
+            if route.header.kind == RouteType::Multicast
+                && route.header.address_family == AddressFamily::Inet6 =>
+        {
+            Some(route)
+        }
+        _ => None,
+    });
+    let Some(route) = first.filter(|route| route.attributes.iter().any(|it| uses(it, from))) else {
+        return Ok(());
+    };
+    let mut better = move_route(&route, from, to);
+    for attribute in &mut better.attributes {
+        if let RouteAttribute::Priority(metric) = attribute {
+            *metric = metric.saturating_sub(1).max(1);
+        }
+    }
+    let added = netlink.request(Message::NewRoute(better), NLM_F_CREATE);
+    added.map(drop).context("adding a route for IPv6's groups")
 }
 
 fn addresses(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<AddressMessage>> {

@@ -261,7 +261,9 @@ impl Takeover {
             }
             Some(Hold::Macvtap(_)) => {
                 self.lease.note(|changes| changes.moved_addresses = true)?;
-                migration::migrate(&mut self.lease.netlink, &self.nic, &self.lease.tap)
+                let (netlink, tap) = (&mut self.lease.netlink, &self.lease.tap);
+                migration::migrate(netlink, &self.nic, tap)?;
+                migration::draw_multicast(netlink, &self.nic, tap)
             }
             Some(Hold::Netmap) | None => Ok(()),
         }

@@ -14,7 +14,8 @@ pub(super) const SWITCHED: u32 = 0x7573_6e64;
 /// The offsets of `mark` in `struct __sk_buff` and of `rx_queue_index` in `struct xdp_md`.
 const MARK: i16 = 8;
 const QUEUE: i16 = 16;
-/// That of `vlan_present` in `struct __sk_buff`.
+/// Those of `pkt_type` and `vlan_present` in `struct __sk_buff`.
+const KIND: i16 = 4;
 const HAS_TAG: i16 = 20;
 
 /// `TC_ACT_UNSPEC`: go on to the operator's own filters.
@@ -86,9 +87,17 @@ pub(super) fn gate(programs: &Map, slot: u32) -> io::Result<OwnedFd> {
     )
 }
 
-/// On the NIC's ingress: the kernel gets only what the switch gave it.
+/// On the NIC's ingress: the kernel gets only what the switch gave it, and the copies of its own
+/// broadcasts and multicasts that it loops back. No frame from a wire is of that kind.
 pub(super) fn nic_ingress() -> io::Result<OwnedFd> {
-    unless_switched(&[set(0, DISCARD), EXIT])
+    const LOOPED: i32 = 5;
+    unless_switched(&[
+        read_context(2, KIND),
+        set(0, DISCARD),
+        skip_unless_equal(2, LOOPED, 1),
+        set(0, CONTINUE),
+        EXIT,
+    ])
 }
 
 /// On the ingress of a NIC under netmap's generic adapter, which gets a frame only after any VLAN
@@ -111,7 +120,6 @@ pub(super) fn untagged_only() -> io::Result<OwnedFd> {
 /// which go to any VLAN device, and IPv4 fragments for a group, which it reassembles.
 pub(super) fn disown() -> io::Result<OwnedFd> {
     /// Offsets in `struct __sk_buff`, and of IPv4's flags and fragment offset in a frame.
-    const KIND: i16 = 4;
     const PROTOCOL: i16 = 16;
     const FRAGMENT: i32 = 20;
     const THIS_HOST: i32 = 0;
