@@ -39,7 +39,8 @@ need() {
 need_test_tools() {
     need ip:iproute2 ethtool:ethtool curl:curl ping:iputils-ping ab:apache2-utils strace:strace \
         nft:nftables tcpdump:tcpdump dnsmasq:dnsmasq-base dhclient:isc-dhcp-client \
-        /usr/share/doc/busybox-static:busybox-static /usr/bin/python3:python3
+        /usr/share/doc/busybox-static:busybox-static /usr/bin/python3:python3 openssl:openssl \
+        /usr/share/doc/python3-websockets:python3-websockets /usr/share/doc/python3-grpcio:python3-grpcio
 }
 
 # need_rust: makes sure of a linker and a new enough Rust, and sets `target` to cargo's directory.

@@ -66,14 +66,12 @@ pub(crate) fn first_success<T>(
             Err(error) => failure = Some(error),
         }
     }
-    Err(failure.unwrap_or_else(no_addresses))
-}
-
-pub(crate) fn no_addresses() -> io::Error {
-    io::Error::new(
-        ErrorKind::InvalidInput,
-        "could not resolve to any addresses",
-    )
+    Err(failure.unwrap_or_else(|| {
+        io::Error::new(
+            ErrorKind::InvalidInput,
+            "could not resolve to any addresses",
+        )
+    }))
 }
 
 /// Where a datagram goes.

@@ -4,6 +4,8 @@
 //!   connection and the next.
 //! - `keep-alive ADDRESS` connects, sets the options, and reads.
 //! - `share ADDRESS` serves beside other processes, and reports each connection.
+//! - `resolve NAME:PORT` prints the addresses.
+//! - `tell ADDRESS` sends one datagram, and exits with the socket open.
 
 #![forbid(unsafe_code)]
 
@@ -13,7 +15,9 @@ use std::time::Duration;
 
 use nix::sys::wait::WaitStatus;
 use usnet_devices::os::lifecycle::in_forked_child;
-use usnet_sockets::{TcpKeepalive, TcpListener, TcpSocket, TcpStream};
+use usnet_sockets::{
+    TcpKeepalive, TcpListener, TcpSocket, TcpStream, UdpSocket, UsnetToSocketAddrs,
+};
 
 #[path = "../service/mod.rs"]
 mod service;
@@ -24,6 +28,14 @@ fn main() -> io::Result<()> {
         ["children", address] => children(address),
         ["keep-alive", address] => keep_alive(address),
         ["share", address] => share(address),
+        ["resolve", name] => name
+            .usnet_to_socket_addrs()
+            .map(|all| all.for_each(|one| println!("{one}"))),
+        ["tell", address] => {
+            let socket = UdpSocket::bind("[::]:0")?;
+            socket.send_to(b"told", address)?;
+            std::process::exit(0)
+        }
         _ => service::run(),
     }
 }

@@ -43,6 +43,11 @@ impl Default for Host {
 }
 
 impl Host {
+    /// The host that another process has, by its [path](Self::path).
+    pub fn at(path: &str) -> Self {
+        Self(File::open(path).unwrap())
+    }
+
     /// Runs `work` on a thread that is on this host. Its sockets and children stay there.
     pub fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let enter = || {
@@ -77,7 +82,7 @@ impl Host {
     }
 
     /// How `ip` can name the namespace.
-    pub(super) fn path(&self) -> String {
+    pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
 

@@ -15,7 +15,7 @@ pub use injector::Injector;
 pub use process::Process;
 pub use programs::program;
 pub use setup::Setup;
-pub use testbed::{CLIENT, SERVER, Testbed};
+pub use testbed::{CLIENT, SECOND, SERVER, SILENT, Testbed};
 
 /// How long anything may take before it counts as hung. No test passes by waiting this long.
 pub const PATIENCE: Duration = Duration::from_secs(100);

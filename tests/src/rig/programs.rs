@@ -3,15 +3,24 @@
 use std::env;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Once};
 
 /// Names a directory in which they have been built already, so that root need not run cargo.
 const BUILT: &str = "USNET_PROGRAMS";
 
-/// The path of `usnetd`, `usnetctl`, one of those in `src/bin`, or `examples/hello`.
+/// The path of `usnetd`, `usnetctl`, one of those in `src/bin`, one of the library's `examples/`, or
+/// one that `scripts/build-outside` puts in `outside/`.
 pub fn program(name: &str) -> PathBuf {
     static DIRECTORY: LazyLock<PathBuf> =
         LazyLock::new(|| env::var_os(BUILT).map_or_else(build, PathBuf::from));
+    static OUTSIDE: Once = Once::new();
+    if name.starts_with("outside/") && env::var_os(BUILT).is_none() {
+        let mut script = Command::new(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/../scripts/build-outside"
+        ));
+        OUTSIDE.call_once(|| assert!(script.arg(&*DIRECTORY).status().unwrap().success()));
+    }
     DIRECTORY.join(name)
 }
 

@@ -24,6 +24,10 @@ const fn addresses(host: u8) -> [IpAddr; 2] {
 pub const SERVER: [IpAddr; 2] = addresses(1);
 /// The client's IPv4 and IPv6 address.
 pub const CLIENT: [IpAddr; 2] = addresses(2);
+/// Further addresses on their link, for a test to give to the server, and to nobody.
+pub const SECOND: [IpAddr; 2] = addresses(7);
+/// See [`SECOND`].
+pub const SILENT: [IpAddr; 2] = addresses(9);
 
 /// Two hosts, joined by a veth pair called `wire` that has its default offloads. For
 /// netmap the client's are off.

@@ -13,13 +13,17 @@ mod firewall;
 mod foreign;
 mod kernel;
 mod macvtap;
+mod names;
 mod netmap;
+mod parity;
 mod paths;
+mod programs;
 mod prototype;
 mod restarts;
 mod shield;
 mod snapshot;
 mod sockets;
+mod stacks;
 mod tenants;
 mod traffic;
 mod upkeep;
@@ -125,6 +129,10 @@ fn main() {
     privileged!(suite, for [Setup::PACKET, Setup::XDP] =>
         costs::the_switch_makes_far_fewer_system_calls_than_it_moves_frames,
     );
+    privileged!(suite, for parity::cases(pairings()) => parity::results_equal_the_kernels);
+    privileged!(suite, for ["macvtap:wire,mac=random", "usnetd:wire,mac=random", "usnetd:wire"] =>
+        stacks::udp_and_groups_work_on_addresses_of_ones_own,
+    );
     privileged!(suite, for ["macvtap", "usnetd"] => devices::dhcp_gives_an_address_and_renews_it);
     if in_guest() {
         // Not every kernel that the tests run on has VLAN devices.
@@ -225,6 +233,18 @@ fn main() {
         sockets::a_connection_outlives_its_listener_and_the_port_is_free,
         sockets::an_address_that_is_added_later_is_served,
         sockets::each_interface_is_served_by_its_own_stack,
+        stacks::two_in_one_process_serve_and_each_gives_its_device_back,
+        stacks::a_connected_udp_socket_outlives_its_daemon,
+        stacks::a_datagram_that_is_sent_just_before_the_exit_arrives,
+        names::they_come_from_the_hosts_file_and_then_from_the_servers,
+        names::no_server_is_built_in,
+        programs::axum_knows_the_peer_and_echoes_on_a_websocket,
+        programs::rustls_serves_http_2_and_http_1,
+        programs::tonic_serves_and_calls_grpc,
+        programs::hypers_client_fetches,
+        programs::tiny_http_and_rouille_serve_with_only_the_imports_swapped,
+        programs::projects_outside_the_checkout_serve,
+        programs::the_feature_host_changes_only_the_default_and_says_so,
     );
     suite.run()
 }

@@ -18,7 +18,7 @@ use super::{Driver, ensure_usable, loopback, present};
 use crate::events::{Events, Key, Waiter};
 use crate::options::Options;
 use crate::poll::{retry, wait_for};
-use crate::socket::{Dialled, Drive, Socket, Stream, Waitable, Watch};
+use crate::socket::{Dialled, Drive, Socket, Stream, Waitable, Watch, timed_out};
 use crate::stack::{self, Instant, Path, Stack};
 
 /// What is waited for on a connection.
@@ -78,9 +78,7 @@ pub(super) fn dial(
         let attempt = || stream.poll(|_, _, socket| socket.poll_connected());
         retry(stream.waitable(), Events::WRITABLE, || timeout, attempt).map_err(
             |error| match error.kind() {
-                ErrorKind::WouldBlock => {
-                    io::Error::new(ErrorKind::TimedOut, "connection timed out")
-                }
+                ErrorKind::WouldBlock => timed_out(),
                 _ => error,
             },
         )?;
@@ -130,6 +128,35 @@ impl Connected {
     ) -> io::Result<T> {
         let patience = || self.watched.socket.options().patience(interest);
         retry(self.waitable(), interest, patience, || self.poll(&mut poll))
+    }
+
+    /// Linux reports no timeout to a read into an empty buffer.
+    fn excuse(&self, is_empty: bool, outcome: io::Result<usize>) -> io::Result<usize> {
+        let has_waited = |error: &io::Error| {
+            error.kind() == ErrorKind::WouldBlock && !self.watched.socket.options().nonblocking
+        };
+        outcome.or_else(|error| (is_empty && has_waited(&error)).then_some(0).ok_or(error))
+    }
+
+    /// Takes all of `parts`, unless the connection fails or the options say to give up. Then it
+    /// returns what it has taken, if anything.
+    fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        let (total, mut written) = (parts.iter().map(|part| part.len()).sum::<usize>(), 0);
+        let outcome = self.wait(Events::WRITABLE, |stack, now, socket| {
+            loop {
+                let rest = parts.iter().scan(written, |skip, part| {
+                    let skipped = part.len().min(*skip);
+                    *skip -= skipped;
+                    Some(&part[skipped..])
+                });
+                let len = std::task::ready!(stack.write(now, socket, rest, written > 0))?;
+                written += len;
+                if len == 0 || written == total {
+                    return Poll::Ready(Ok(written));
+                }
+            }
+        });
+        if written > 0 { Ok(written) } else { outcome }
     }
 }
 
@@ -190,7 +217,11 @@ impl Stream for Connected {
     }
 
     fn read(&self, mut buffer: &mut [u8]) -> io::Result<usize> {
-        self.read_in_place(&mut |bytes| buffer.write(bytes).unwrap_or(0))
+        let is_empty = buffer.is_empty();
+        self.excuse(
+            is_empty,
+            self.read_in_place(&mut |bytes| buffer.write(bytes).unwrap_or(0)),
+        )
     }
 
     fn read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
@@ -230,34 +261,21 @@ impl Stream for Connected {
     }
 
     fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.wait(Events::READABLE, |stack, now, socket| {
+        let outcome = self.wait(Events::READABLE, |stack, now, socket| {
             stack.peek(now, socket, buffer)
-        })
+        });
+        self.excuse(buffer.is_empty(), outcome)
     }
 
     fn write(&self, bytes: &[u8]) -> io::Result<usize> {
-        self.write_vectored(&[IoSlice::new(bytes)])
+        self.send(&[IoSlice::new(bytes)])
     }
 
-    /// Takes all of `parts`, unless the connection fails or the options say to give up. Then it
-    /// returns what it has taken, if anything.
     fn write_vectored(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        let (total, mut written) = (parts.iter().map(|part| part.len()).sum::<usize>(), 0);
-        let outcome = self.wait(Events::WRITABLE, |stack, now, socket| {
-            loop {
-                let rest = parts.iter().scan(written, |skip, part| {
-                    let skipped = part.len().min(*skip);
-                    *skip -= skipped;
-                    Some(&part[skipped..])
-                });
-                let len = std::task::ready!(stack.write(now, socket, rest, written > 0))?;
-                written += len;
-                if len == 0 || written == total {
-                    return Poll::Ready(Ok(written));
-                }
-            }
-        });
-        if written > 0 { Ok(written) } else { outcome }
+        match parts.iter().all(|part| part.is_empty()) {
+            true => Ok(0),
+            false => self.send(parts),
+        }
     }
 
     fn write_in_place(&self, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> io::Result<usize> {

@@ -16,6 +16,8 @@ use socket2::SockRef;
 
 use crate::events::{Events, Key, Waiter};
 use crate::options::Options;
+#[cfg(target_os = "linux")]
+pub(crate) use unbound::timed_out;
 pub(crate) use unbound::{Unbound, connect};
 
 pub(crate) trait Socket: Send + Sync + RefUnwindSafe {

@@ -131,7 +131,7 @@ macro_rules! methods {
         #[doc = concat!("Makes ", $what, " give up with `WouldBlock` after this long. Zero is `InvalidInput`.")]
         pub fn $set(&self, dur: Option<std::time::Duration>) -> std::io::Result<()> {
             let kept = $crate::socket::settings::in_ticks(dur)?;
-            self.socket().set(|kernel| kernel.$set(dur), |ours| ours.$get = kept)
+            self.socket().set(|kernel| kernel.$set(kept), |ours| ours.$get = kept)
         }
 
         #[doc = concat!("The timeout for ", $what, ", rounded up to the kernel's tick. At first there is none.")]

@@ -111,7 +111,14 @@ impl Unbound {
             }
         }
         let outcome = match timeout.filter(|_| !options.nonblocking) {
-            Some(timeout) => self.kernel.connect_timeout(&peer.into(), timeout),
+            Some(timeout) => self
+                .kernel
+                .connect_timeout(&peer.into(), timeout)
+                .map_err(|error| {
+                    let is_ours =
+                        error.kind() == ErrorKind::TimedOut && error.raw_os_error().is_none();
+                    if is_ours { timed_out() } else { error }
+                }),
             None => Ok(
                 rustix::io::retry_on_intr(|| rustix::net::connect(&self.kernel, &peer)).or_else(
                     |error| match error {
@@ -151,6 +158,11 @@ pub(crate) fn connect(
     let socket = Unbound::new(&Stack::KERNEL, peer.is_ipv6(), Type::STREAM)?;
     (&socket as &dyn Socket).set_nonblocking(nonblocking)?;
     socket.connect(peer, timeout)
+}
+
+/// In std's words, as is the next.
+pub(crate) fn timed_out() -> io::Error {
+    io::Error::new(ErrorKind::TimedOut, "connection timed out")
 }
 
 pub(super) fn zero_timeout() -> io::Error {

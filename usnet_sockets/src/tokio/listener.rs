@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use tokio::io::Interest;
 
 use super::reactor::Reactor;
-use super::{TcpStream, ToSocketAddrs, conversions, lookup_host};
+use super::{TcpStream, ToSocketAddrs, candidates, conversions};
 use crate::names::first_success;
 use crate::socket::settings::methods;
 
@@ -23,7 +23,7 @@ impl TcpListener {
     /// As [`crate::TcpListener::bind`]. It blocks the thread for one exchange with usnetd.
     pub async fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<TcpListener> {
         Self::from_std(first_success(
-            lookup_host(addr).await?,
+            candidates(crate::Stack::global(), addr).await?,
             crate::TcpListener::bind,
         )?)
     }

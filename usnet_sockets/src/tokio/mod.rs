@@ -62,6 +62,23 @@ async fn resolve<T: ToSocketAddrs>(
         .chain(Vec::new()))
 }
 
+/// The addresses to try in turn. There is at least one.
+async fn candidates<T: ToSocketAddrs>(
+    stack: Stack,
+    name: T,
+) -> io::Result<std::vec::IntoIter<SocketAddr>> {
+    let found = Vec::from_iter(resolve(stack, name).await?);
+    let none = || {
+        io::Error::new(
+            io::ErrorKind::InvalidInput,
+            "could not resolve to any address",
+        )
+    };
+    (!found.is_empty())
+        .then(|| found.into_iter())
+        .ok_or_else(none)
+}
+
 /// Adds the conversions to a type that is made of the blocking one and a `Reactor`.
 macro_rules! conversions {
     ($name:ident) => {

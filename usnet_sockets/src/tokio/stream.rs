@@ -9,9 +9,8 @@ use bytes::BufMut;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
 use super::reactor::Reactor;
-use super::{ToSocketAddrs, conversions, lookup_host, readiness};
+use super::{ToSocketAddrs, candidates, conversions, readiness};
 use crate::Stack;
-use crate::names::no_addresses;
 use crate::socket::settings::methods;
 
 /// A TCP connection, as [`tokio::net::TcpStream`].
@@ -35,14 +34,14 @@ conversions!(TcpStream);
 impl TcpStream {
     /// As [`crate::TcpStream::connect`]. Dropping the future gives the attempt up.
     pub async fn connect<A: ToSocketAddrs>(addr: A) -> io::Result<TcpStream> {
-        let mut failure = None;
-        for peer in Vec::from_iter(lookup_host(addr).await?) {
-            match Self::connect_on(&Stack::global(), peer).await {
-                Ok(stream) => return Ok(stream),
-                Err(error) => failure = Some(error),
+        let mut outcome = Err(ErrorKind::InvalidInput.into());
+        for peer in candidates(Stack::global(), addr).await? {
+            outcome = Self::connect_on(&Stack::global(), peer).await;
+            if outcome.is_ok() {
+                break;
             }
         }
-        Err(failure.unwrap_or_else(no_addresses))
+        outcome
     }
 
     pub(crate) async fn connect_on(stack: &Stack, peer: SocketAddr) -> io::Result<TcpStream> {

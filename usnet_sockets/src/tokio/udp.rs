@@ -8,7 +8,7 @@ use bytes::BufMut;
 use tokio::io::{Interest, ReadBuf};
 
 use super::reactor::Reactor;
-use super::{ToSocketAddrs, conversions, lookup_host, readiness, resolve};
+use super::{ToSocketAddrs, candidates, conversions, readiness, resolve};
 use crate::names::{first_address, first_success};
 use crate::socket::settings::methods;
 
@@ -88,14 +88,14 @@ impl UdpSocket {
     /// As [`crate::UdpSocket::bind`]. It blocks the thread for one exchange with usnetd.
     pub async fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<UdpSocket> {
         Self::from_std(first_success(
-            lookup_host(addr).await?,
+            candidates(crate::Stack::global(), addr).await?,
             crate::UdpSocket::bind,
         )?)
     }
 
     /// As [`crate::UdpSocket::connect`].
     pub async fn connect<A: ToSocketAddrs>(&self, addr: A) -> io::Result<()> {
-        let peers = resolve(self.socket.stack.clone(), addr).await?;
+        let peers = candidates(self.socket.stack.clone(), addr).await?;
         first_success(peers, |peer| self.socket.connect(peer))
     }
 

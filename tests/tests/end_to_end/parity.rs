@@ -1,0 +1,117 @@
+//! The differential suite: the scenarios of the `parity` program give the same on both sides.
+
+use std::fmt;
+
+use usnet_tests::rig::{SECOND, SILENT, Setup, Testbed};
+
+/// One group of scenarios, over one IP version.
+#[derive(Clone, Copy)]
+pub(crate) struct Case {
+    pub(crate) group: &'static str,
+    pub(crate) version: u8,
+    pub(crate) setup: Setup,
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}_v{}_{}", self.group, self.version, self.setup)
+    }
+}
+
+/// All groups on one setup, and those with UDP on the others too, where frames take other ways.
+pub(crate) fn cases(setups: Vec<Setup>) -> impl Iterator<Item = Case> {
+    let all = ["tcp", "tokio", "mio"].map(|group| (group, Setup::PACKET));
+    let udp = setups
+        .into_iter()
+        .flat_map(|setup| [("udp", setup), ("local", setup)]);
+    let udp = udp.filter(|(group, setup)| *group == "udp" || setup.channel.is_empty());
+    let both = |(group, setup)| {
+        [4, 6].map(|version| Case {
+            group,
+            version,
+            setup,
+        })
+    };
+    all.into_iter().chain(udp).flat_map(both)
+}
+
+fn testbed(setup: Setup) -> Testbed {
+    let bed = Testbed::new(setup);
+    let (server, client) = (&bed.server, &bed.client);
+    server.run(&format!("ip address add {}/24 dev wire", SECOND[0]));
+    server.run(&format!(
+        "ip address add {}/64 dev wire nodad preferred_lft 0",
+        SECOND[1]
+    ));
+    for silent in SILENT {
+        server.run(&format!(
+            "ip neighbour add {silent} lladdr 02:00:00:00:00:09 dev wire"
+        ));
+    }
+    for host in [server, client] {
+        host.run("ip route add 224.0.0.0/4 dev wire");
+        for limit in ["ipv4/icmp_ratelimit", "ipv6/icmp/ratelimit"] {
+            host.sysctl(limit, "0");
+        }
+    }
+    bed
+}
+
+fn play(
+    bed: &Testbed,
+    Case { group, version, .. }: Case,
+    side: &str,
+    variables: &[(&str, &str)],
+) -> String {
+    let mut command = bed.command(
+        "parity",
+        &format!("{side} {group} {version} {}", bed.client.path()),
+    );
+    let mut playing = bed.server.spawn(command.envs(variables.iter().copied()));
+    let (status, notes) = (playing.wait(), playing.stdout());
+    let last: Vec<_> = notes.lines().rev().take(4).collect();
+    assert!(
+        status.success(),
+        "{side} {variables:?}: {status} after {last:#?}"
+    );
+    notes
+}
+
+fn assert_same(expected: &str, found: &str, what: &str) {
+    let mut scenario = "";
+    let differences = expected
+        .lines()
+        .zip(found.lines())
+        .filter_map(|(std, ours)| {
+            scenario = if std.starts_with(' ') { scenario } else { std };
+            (std != ours).then(|| format!("{scenario}\nstd {std}\nours{ours}\n"))
+        });
+    let differences: String = differences.take(20).collect();
+    assert!(expected == found, "{what}:\n{differences}");
+}
+
+pub(crate) fn results_equal_the_kernels(case: Case) {
+    let expected = play(&testbed(case.setup), case, "std", &[]);
+    assert!(expected.lines().count() > 40, "{expected}");
+    for thread in ["true", "false"] {
+        let bed = testbed(case.setup);
+        let _daemon = bed.daemon();
+        let found = play(&bed, case, "usnet", &[("USNET_SOCKETS_THREAD", thread)]);
+        assert_same(&expected, &found, &format!("with the thread: {thread}"));
+        if case.group != "local" {
+            let heard = ["TcpInSegs", "UdpInDatagrams", "Udp6InDatagrams"]
+                .map(|name| bed.server.counter(name));
+            assert_eq!(heard, [0; 3]);
+        }
+        if case.group == "udp" {
+            assert_eq!(bed.status().dropped.get("spoofed").unwrap_or(&0), &0);
+        }
+    }
+    let found = play(
+        &testbed(case.setup),
+        case,
+        "usnet",
+        &[("USNET_SOCKETS", "host")],
+    );
+    assert_same(&expected, &found, "on the host's sockets");
+}

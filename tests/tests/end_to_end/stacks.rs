@@ -1,0 +1,156 @@
+//! Stacks that are built by hand in this process, and UDP where the kernel has nothing to compare.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use nix::sys::signal::Signal;
+use usnet_sockets::{Stack, UdpSocket};
+use usnet_tests::pattern::pattern;
+use usnet_tests::rig::{CLIENT, Host, PATIENCE, SERVER, Setup, Testbed, wait_until};
+
+use crate::at;
+
+const OWN: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 51, 100, 77));
+const GROUPS: [&str; 2] = ["233.252.0.1", "ff05::db8:0:1"];
+
+fn build(bed: &Testbed, devices: &str) -> Stack {
+    Stack::builder()
+        .devices(devices)
+        .control_socket(bed.socket())
+        .build()
+        .unwrap()
+}
+
+fn bind(stack: &Stack, address: &str) -> UdpSocket {
+    let socket = stack.bind_udp(address).unwrap();
+    socket
+        .set_read_timeout(Some(PATIENCE))
+        .map(|()| socket)
+        .unwrap()
+}
+
+/// A long datagram from a connected kernel socket on `from`, and back.
+fn exchange(ours: &UdpSocket, from: &Host, to: SocketAddr) {
+    let (theirs, mut buffer) = (
+        from.udp(at(
+            if to.is_ipv4() {
+                [0; 4].into()
+            } else {
+                [0; 16].into()
+            },
+            0,
+        )),
+        vec![0; 9000],
+    );
+    theirs
+        .connect(to)
+        .and_then(|()| theirs.send(&pattern(5000)))
+        .unwrap();
+    let (len, peer) = ours.recv_from(&mut buffer).unwrap();
+    ours.send_to(&buffer[..len], peer).unwrap();
+    assert!(theirs.recv(&mut buffer).unwrap() == 5000 && buffer[..5000] == pattern(5000));
+}
+
+pub(crate) fn two_in_one_process_serve_and_each_gives_its_device_back() {
+    let bed = Testbed::new(Setup::PACKET);
+    let _daemon = bed.daemon();
+    bed.server.inside(|| {
+        let (switched, tap) = (
+            build(&bed, "usnetd"),
+            build(&bed, "tap,address=203.0.113.2/24,kernel=203.0.113.1"),
+        );
+        for (stack, from, to) in [
+            (&switched, &bed.client, at(SERVER[0], 80)),
+            (&tap, &bed.server, at([203, 0, 113, 2].into(), 81)),
+        ] {
+            let listener = stack.listen(to).unwrap();
+            from.connect(to).unwrap().write_all(b"hello").unwrap();
+            assert_eq!(
+                listener
+                    .accept()
+                    .unwrap()
+                    .0
+                    .read_to_end(&mut Vec::new())
+                    .unwrap(),
+                5
+            );
+            exchange(&bind(stack, &format!("0.0.0.0:{}", to.port())), from, to);
+        }
+        assert!(bed.server.run("ip link").contains("ustap"));
+        drop((switched, tap));
+        assert!(!bed.server.run("ip link").contains("ustap0"));
+    });
+    wait_until("the endpoint to go", || bed.status().endpoints == 0);
+}
+
+pub(crate) fn udp_and_groups_work_on_addresses_of_ones_own(device: &str) {
+    let (bed, middle) = Testbed::bridged(Setup::PACKET);
+    middle.run("ip link set bridge type bridge mcast_snooping 1");
+    bed.client.run("ip route add 224.0.0.0/4 dev wire");
+    let _daemon = device.starts_with("usnetd").then(|| bed.daemon());
+    bed.server.inside(|| {
+        let stack = build(
+            &bed,
+            &format!("{device},address={OWN}/24,address=2001:db8::77/64"),
+        );
+        let ours = bind(&stack, "[::]:5000");
+        for to in [at(OWN, 5000), "[2001:db8::77]:5000".parse().unwrap()] {
+            exchange(&ours, &bed.client, to);
+        }
+        ours.join_multicast_v4(&GROUPS[0].parse().unwrap(), &Ipv4Addr::UNSPECIFIED)
+            .unwrap();
+        ours.join_multicast_v6(&GROUPS[1].parse().unwrap(), 0)
+            .unwrap();
+        for (group, client) in GROUPS.into_iter().zip(CLIENT) {
+            wait_until("the bridge to hear of it", || {
+                middle.run("bridge mdb").contains(group)
+            });
+            bed.client
+                .udp(at(client, 0))
+                .send_to(b"group", (group, 5000))
+                .unwrap();
+            assert_eq!(
+                ours.recv_from(&mut [0; 9]).unwrap().1.ip().to_canonical(),
+                client
+            );
+        }
+    });
+}
+
+pub(crate) fn a_connected_udp_socket_outlives_its_daemon() {
+    let bed = Testbed::new(Setup::PACKET);
+    let (mut daemon, theirs) = (bed.daemon(), bed.client.udp(at(CLIENT[0], 7)));
+    bed.server.inside(|| {
+        let ours = bind(&build(&bed, "usnetd"), "0.0.0.0:5000");
+        ours.connect(at(CLIENT[0], 7)).unwrap();
+        daemon.stop(Signal::SIGTERM);
+        theirs
+            .send_to(b"for the kernel", at(SERVER[0], 5000))
+            .unwrap();
+        let _daemon = bed.daemon();
+        wait_until("the claim", || bed.status().claims == 1);
+        theirs.send_to(b"in", at(SERVER[0], 5000)).unwrap();
+        assert_eq!(ours.recv(&mut [0; 99]).unwrap(), 2);
+        ours.send(b"out").unwrap();
+        assert_eq!(theirs.recv(&mut [0; 9]).unwrap(), 3);
+    });
+    assert_eq!(bed.server.counter("UdpInDatagrams"), 0);
+}
+
+pub(crate) fn a_datagram_that_is_sent_just_before_the_exit_arrives() {
+    let bed = Testbed::new(Setup::PACKET);
+    let _daemon = bed.daemon();
+    for (client, thread) in CLIENT
+        .into_iter()
+        .flat_map(|it| [(at(it, 7), "true"), (at(it, 7), "false")])
+    {
+        let (theirs, mut command) = (
+            bed.client.udp(client),
+            bed.command("service_usnet", &format!("tell {client}")),
+        );
+        bed.server
+            .spawn(command.env("USNET_SOCKETS_THREAD", thread))
+            .success();
+        assert_eq!(theirs.recv(&mut [0; 9]).unwrap(), 4);
+    }
+}
