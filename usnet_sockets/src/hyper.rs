@@ -10,7 +10,7 @@ use hyper_util::rt::TokioIo;
 use crate::tokio::TcpStream;
 
 /// Takes the place of hyper-util's `HttpConnector`. It tries a name's addresses in turn, and turns
-/// Nagle's algorithm off.
+/// Nagle's algorithm off. Responses carry no `HttpInfo`, which only hyper-util can make.
 ///
 /// ```no_run
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {

@@ -35,7 +35,7 @@
 //! does without the background thread ([`StackBuilder::background_thread`]).
 //!
 //! Off Linux all sockets are the kernel's. Off Unix the types are std's and Tokio's own, and only
-//! `net` and `tokio` are there.
+//! `net`, `tokio` and `hyper` are there.
 
 #![forbid(unsafe_code)]
 // What only our own stack uses.

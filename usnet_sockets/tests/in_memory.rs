@@ -189,3 +189,13 @@ fn a_bad_description_is_an_error_that_says_why() {
     );
     assert!(fault(Stack::builder().devices("tap:")).contains("a name is missing"));
 }
+
+#[test]
+fn a_listener_can_be_dropped_within_a_closure() {
+    let [a, b] = stacks(true);
+    let listener = b.listen("203.0.113.2:0").unwrap();
+    let mut theirs = a.connect(listener.local_addr().unwrap()).unwrap();
+    let ours = listener.accept().unwrap().0;
+    ours.write_no_copy(|_| (1, drop(listener))).unwrap();
+    assert_eq!(theirs.read(&mut [0; 9]).unwrap(), 1);
+}

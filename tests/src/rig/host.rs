@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::net::{SocketAddr, TcpStream, UdpSocket};
+use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::panic::resume_unwind;
 use std::process::Command;
@@ -188,6 +188,21 @@ impl Host {
     /// The segments of both IP versions that this host's kernel has received.
     pub fn tcp_segments(&self) -> u64 {
         self.counter("TcpInSegs")
+    }
+
+    /// Counts from now on the segments and datagrams from `peers` that reach this host's IP layer.
+    pub fn count_arrivals(&self, [v4, v6]: [IpAddr; 2]) -> impl Fn() -> u64 + '_ {
+        let chain = "add chain inet arrivals early { type filter hook prerouting priority -400; }";
+        let rules = [format!("ip saddr {v4}"), format!("ip6 saddr {v6}")].map(|from| {
+            format!(
+                "add rule inet arrivals early {from} meta l4proto {{ tcp, udp }} counter name seen"
+            )
+        });
+        self.run(&format!(
+            "nft add table inet arrivals; add counter inet arrivals seen; {chain}; {}",
+            rules.join("; ")
+        ));
+        || super::number_after("packets", &self.run("nft list counter inet arrivals seen"))
     }
 
     /// One of the kernel's counters, by the name that `nstat` gives it.

@@ -237,6 +237,8 @@ fn main() {
         stacks::a_connected_udp_socket_outlives_its_daemon,
         stacks::a_datagram_that_is_sent_just_before_the_exit_arrives,
         names::they_come_from_the_hosts_file_and_then_from_the_servers,
+        names::without_the_feature_the_system_resolves_them,
+        stacks::a_port_is_shared_between_endpoints_and_taken_over_from_the_kernel,
         names::no_server_is_built_in,
         programs::axum_knows_the_peer_and_echoes_on_a_websocket,
         programs::rustls_serves_http_2_and_http_1,

@@ -1,11 +1,12 @@
-//! Names are resolved over the library's own sockets, with the feature `resolver`.
+//! Names are resolved over the library's own sockets, with the feature `resolver`, and
+//! without it by the system.
 
 use std::fs;
 use std::process::Command;
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
-use usnet_tests::rig::{CLIENT, Host, Process, Setup, Testbed};
+use usnet_tests::rig::{CLIENT, Host, Process, SERVER, Setup, Testbed};
 
 /// Starts a program that finds these texts in `/etc/hosts` and `/etc/resolv.conf`.
 fn start_with(bed: &Testbed, texts: [&str; 2], mut command: Command) -> Process {
@@ -42,7 +43,7 @@ fn name_server(host: &Host) -> Process {
         .collect();
     let fixed = "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --local=/test/ --log-facility=- --log-queries";
     let mut server = host.start(&format!(
-        "dnsmasq {fixed} --host-record=peer.test,{},{}{many}",
+        "dnsmasq {fixed} --host-record=service.test,198.51.100.1 --host-record=peer.test,{},{}{many}",
         CLIENT[0], CLIENT[1]
     ));
     server.wait_for_text("started");
@@ -56,6 +57,7 @@ pub(crate) fn they_come_from_the_hosts_file_and_then_from_the_servers() {
         name_server(&bed.client),
         bed.kernel_service(&bed.client, "[::]:80"),
     );
+    let arrivals = bed.server.count_arrivals(CLIENT);
     for address in CLIENT {
         let conf = format!("search test\nnameserver {address}\n");
         let run = |program, arguments| {
@@ -84,9 +86,7 @@ pub(crate) fn they_come_from_the_hosts_file_and_then_from_the_servers() {
         );
     }
     assert!(server.stderr().contains("peer.test") && !server.stderr().contains("listed"));
-    let heard =
-        ["TcpInSegs", "UdpInDatagrams", "Udp6InDatagrams"].map(|name| bed.server.counter(name));
-    assert_eq!(heard, [0; 3]);
+    assert_eq!(arrivals(), 0);
 }
 
 pub(crate) fn no_server_is_built_in() {
@@ -108,4 +108,24 @@ pub(crate) fn no_server_is_built_in() {
         "{unknown}"
     );
     assert_eq!(bed.status().frames["endpoints"].received, 0);
+}
+
+pub(crate) fn without_the_feature_the_system_resolves_them() {
+    let bed = Testbed::new(Setup::PACKET);
+    let (_daemon, _server) = (bed.daemon(), name_server(&bed.client));
+    let (arrivals, conf) = (
+        bed.server.count_arrivals(CLIENT),
+        format!("nameserver {}\n", CLIENT[0]),
+    );
+    let mut service = start_with(
+        &bed,
+        ["", &conf],
+        bed.command("outside/from_git", "service.test:80"),
+    );
+    service.wait_for_text("listening");
+    assert!(arrivals() > 0);
+    assert_eq!(
+        crate::programs::curl(&bed, &format!("http://{}/", SERVER[0])),
+        "served\n"
+    );
 }

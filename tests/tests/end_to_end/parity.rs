@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use usnet_tests::rig::{SECOND, SILENT, Setup, Testbed};
+use usnet_tests::rig::{CLIENT, SECOND, SILENT, Setup, Testbed};
 
 /// One group of scenarios, over one IP version.
 #[derive(Clone, Copy)]
@@ -95,23 +95,17 @@ pub(crate) fn results_equal_the_kernels(case: Case) {
     assert!(expected.lines().count() > 40, "{expected}");
     for thread in ["true", "false"] {
         let bed = testbed(case.setup);
-        let _daemon = bed.daemon();
+        let (_daemon, arrivals) = (bed.daemon(), bed.server.count_arrivals(CLIENT));
         let found = play(&bed, case, "usnet", &[("USNET_SOCKETS_THREAD", thread)]);
         assert_same(&expected, &found, &format!("with the thread: {thread}"));
-        if case.group != "local" {
-            let heard = ["TcpInSegs", "UdpInDatagrams", "Udp6InDatagrams"]
-                .map(|name| bed.server.counter(name));
-            assert_eq!(heard, [0; 3]);
-        }
+        assert_eq!(arrivals(), 0);
         if case.group == "udp" {
             assert_eq!(bed.status().dropped.get("spoofed").unwrap_or(&0), &0);
         }
     }
-    let found = play(
-        &testbed(case.setup),
-        case,
-        "usnet",
-        &[("USNET_SOCKETS", "host")],
-    );
+    let bed = testbed(case.setup);
+    let arrivals = bed.server.count_arrivals(CLIENT);
+    let found = play(&bed, case, "usnet", &[("USNET_SOCKETS", "host")]);
+    assert!(arrivals() > 0);
     assert_same(&expected, &found, "on the host's sockets");
 }

@@ -64,16 +64,15 @@ pub(crate) fn two_in_one_process_serve_and_each_gives_its_device_back() {
             (&tap, &bed.server, at([203, 0, 113, 2].into(), 81)),
         ] {
             let listener = stack.listen(to).unwrap();
-            from.connect(to).unwrap().write_all(b"hello").unwrap();
-            assert_eq!(
-                listener
-                    .accept()
-                    .unwrap()
-                    .0
-                    .read_to_end(&mut Vec::new())
-                    .unwrap(),
-                5
-            );
+            let (mut theirs, ours) = (from.connect(to).unwrap(), listener.accept().unwrap().0);
+            theirs.write_all(b"hello").unwrap();
+            let text = ours
+                .read_no_copy(|bytes| (bytes.len(), bytes.to_vec()))
+                .unwrap();
+            ours.write_no_copy(|room| ((&text[..]).read(room).unwrap(), ()))
+                .unwrap();
+            drop(ours);
+            assert_eq!(std::io::read_to_string(theirs).unwrap(), "hello");
             exchange(&bind(stack, &format!("0.0.0.0:{}", to.port())), from, to);
         }
         assert!(bed.server.run("ip link").contains("ustap"));
@@ -134,7 +133,6 @@ pub(crate) fn a_connected_udp_socket_outlives_its_daemon() {
         ours.send(b"out").unwrap();
         assert_eq!(theirs.recv(&mut [0; 9]).unwrap(), 3);
     });
-    assert_eq!(bed.server.counter("UdpInDatagrams"), 0);
 }
 
 pub(crate) fn a_datagram_that_is_sent_just_before_the_exit_arrives() {
@@ -153,4 +151,40 @@ pub(crate) fn a_datagram_that_is_sent_just_before_the_exit_arrives() {
             .success();
         assert_eq!(theirs.recv(&mut [0; 9]).unwrap(), 4);
     }
+}
+
+pub(crate) fn a_port_is_shared_between_endpoints_and_taken_over_from_the_kernel() {
+    let bed = Testbed::new(Setup::PACKET);
+    let (_daemon, here) = (bed.daemon(), at(SERVER[0], 5000));
+    let peers: Vec<_> = (1..=16)
+        .map(|port| bed.client.udp(at(CLIENT[0], port)))
+        .collect();
+    let round_trip = |peer: &std::net::UdpSocket, send: &dyn Fn(SocketAddr), receive: &dyn Fn()| {
+        send(peer.local_addr().unwrap());
+        peer.recv(&mut [0])
+            .and_then(|_| peer.send_to(b"x", here))
+            .unwrap();
+        receive();
+    };
+    let kernels = bed.server.udp(here);
+    round_trip(&peers[0], &|to| _ = kernels.send_to(b"x", to), &|| {
+        _ = kernels.recv(&mut [0]).unwrap()
+    });
+    drop(kernels);
+
+    bed.server.inside(|| {
+        let sharers = [(); 2].map(|()| {
+            let socket = build(&bed, "usnetd").udp_v4().unwrap();
+            socket
+                .set_reuse_port(true)
+                .and_then(|()| socket.bind(here))
+                .unwrap()
+        });
+        let ours = &sharers[0];
+        ours.set_read_timeout(Some(PATIENCE)).unwrap();
+        for peer in &peers {
+            let send = |to| _ = ours.connect(to).and_then(|()| ours.send(b"x")).unwrap();
+            round_trip(peer, &send, &|| _ = ours.recv(&mut [0]).unwrap());
+        }
+    });
 }

@@ -21,8 +21,8 @@ pub fn host_name<T: ?Sized>(address: &T) -> Option<HostName<'_>> {
             }
         )+};
     }
-    look_at!(str, &str, &&str, String, &String, &&String => |text| HostName::Joined(text));
-    look_at!((&str, u16), &(&str, u16), (String, u16), &(String, u16)
+    look_at!(str, &str, &&str, &&&str, String, &String, &&String => |text| HostName::Joined(text));
+    look_at!((&str, u16), &(&str, u16), &&(&str, u16), (String, u16), &(String, u16), &&(String, u16)
         => |(host, port)| HostName::Apart(host, *port));
     None
 }

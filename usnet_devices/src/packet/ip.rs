@@ -212,7 +212,8 @@ impl Ip {
     }
 
     /// The hop limit or time to live in `frame`, from which this was parsed.
-    pub(super) fn hop_limit(&self, frame: &[u8]) -> u8 {
+    #[inline]
+    pub fn hop_limit(&self, frame: &[u8]) -> u8 {
         frame[ETHERNET_HEADER_LEN + if self.source.is_ipv4() { 8 } else { 7 }]
     }
 

@@ -157,6 +157,12 @@ pub fn is_peer(address: IpAddr) -> bool {
     !(special || address.is_unspecified() || address.is_loopback() || address.is_multicast())
 }
 
+/// Whether the address is that of an IPv6 group which never leaves a host (RFC 4291 §2.7).
+#[inline]
+pub fn is_interface_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(group) if group.is_multicast() && group.octets()[1] & 15 <= 1)
+}
+
 /// Whether an Ethernet address names a group, or all.
 #[inline]
 pub fn is_group(mac: Mac) -> bool {

@@ -76,8 +76,8 @@ impl TcpStream {
     /// the end of the stream, none. `f` returns how many it has used, and a value to pass on. What
     /// it leaves is shown again, and need not grow: a piece ends where the buffer wraps.
     ///
-    /// The stack waits while `f` runs, so keep it short. Within it, calls on our sockets fail with
-    /// `Deadlock`. On a kernel socket the bytes are copied after all.
+    /// The stack waits while `f` runs, so keep it short. Within it, calls on our stack's sockets
+    /// fail with `Deadlock`. On a kernel socket, as for a local peer, the bytes are copied after all.
     ///
     /// # Panics
     ///
@@ -98,7 +98,8 @@ impl TcpStream {
 
     /// Waits for room as `write` does, and lends `f` from 1 to 16,384 zeroed bytes of the socket's
     /// buffer. `f` returns how many of them are to be sent, and a value to pass on. The rest is as
-    /// for [`read_no_copy`](Self::read_no_copy).
+    /// for [`read_no_copy`](Self::read_no_copy). A kernel socket that turns out to have less room than
+    /// it said waits for the rest, even if it is non-blocking.
     ///
     /// ```no_run
     /// # let stream = usnet_sockets::TcpStream::connect("198.51.100.2:80")?;
@@ -118,6 +119,8 @@ impl TcpStream {
         timeouts,
         nodelay,
         ttl,
+        hops,
+        classes,
         keepalive,
         linger,
         buffers

@@ -8,8 +8,8 @@ use super::{Stack, TcpListener, TcpStream, UdpSocket};
 use crate::socket::settings::methods;
 use crate::socket::{Socket, Unbound};
 
-/// A TCP socket that neither listens nor is connected yet: what servers take from socket2, under
-/// its names. A listener passes its options on to its connections.
+/// A TCP socket that neither listens nor is connected yet: what servers take from socket2.
+/// A listener passes its options on to its connections.
 ///
 /// ```no_run
 /// let socket = usnet_sockets::TcpSocket::new_v6()?;
@@ -54,7 +54,8 @@ impl TcpSocket {
         self.0.connect(addr, None).map(TcpStream)
     }
 
-    /// Connects, or fails with `TimedOut` after `timeout`, which must not be zero.
+    /// Connects, or fails with `TimedOut` after `timeout`, which must not be zero. The stream is
+    /// blocking, whatever the socket was.
     pub fn connect_timeout(self, addr: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
         self.0.connect(addr, Some(timeout)).map(TcpStream)
     }

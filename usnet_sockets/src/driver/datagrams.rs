@@ -2,32 +2,37 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::os::fd::AsFd;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use nix::errno::Errno;
 use parking_lot::Mutex;
 use socket2::SockRef;
-use usnet_devices::control::Protocol;
+use usnet_devices::control::{Claim, Protocol};
 use usnet_devices::packet::{Tuple, protocol};
 
+use super::endpoint::Purpose;
 use super::groups::Memberships;
 use super::running::Running;
 use super::twin::{Binding, covered};
 use super::ways::{Course, Errand, specified};
-use super::{ensure_usable, loopback, present};
+use super::{ensure_usable, loopback, narrowed, present};
 use crate::events::Events;
 use crate::options::Options;
 use crate::socket::{Bound, Datagrams, Group, Socket, Waitable, may_cross};
 use crate::stack::{Arrival, Cast, Datagram, Path, Port, wildcard};
 
-/// The most datagrams from strangers that one attempt to receive throws away.
-const MAX_STRANGERS: usize = 64;
+/// While a socket is connected to the wire, its twin is connected to this port of the host. It then
+/// refuses local senders, and the switch finds no flow of the kernel's in it.
+const DISCARD_PORT: u16 = 9;
 
 struct Udp {
     binding: Binding<UdpSocket, Datagram>,
     port: Arc<Port>,
     only_v6: bool,
+    /// Whether other processes may have the port too.
+    shared: bool,
     /// Whether it is bound to a broadcast or multicast address, which nothing can be sent from.
     is_for_group: bool,
     ends: Mutex<Ends>,
@@ -39,9 +44,10 @@ struct Ends {
     /// Connecting makes a wildcard specific.
     local: SocketAddr,
     peer: Option<SocketAddr>,
-    /// Whether the twin is connected to that peer. It never is to one on the wire, as the switch
-    /// would give that flow to the kernel.
+    /// Whether it is the twin that reaches the peer.
     by_twin: bool,
+    /// Keeps the peer's datagrams from the other processes on a shared port.
+    claim: Option<Claim>,
 }
 
 impl RefUnwindSafe for Udp {}
@@ -67,11 +73,13 @@ pub(super) fn bind(running: Arc<Running>, bound: Bound) -> io::Result<Arc<dyn Da
         binding: Binding::new(running, twin.into(), Arc::clone(&port.inbox), address),
         port,
         only_v6,
+        shared,
         is_for_group: is_broadcast || addresses[0].is_multicast(),
         ends: Mutex::new(Ends {
             local: address,
             peer: None,
             by_twin: false,
+            claim: None,
         }),
         memberships: Mutex::default(),
     };
@@ -103,6 +111,14 @@ impl Udp {
         local: SocketAddr,
         peer: SocketAddr,
     ) -> io::Result<Result<(Path, Cast), SocketAddr>> {
+        // As in Linux, an IPv6 peer has not settled which address IPv4 is sent from.
+        let is_unsettled =
+            peer.ip().to_canonical().is_ipv4() && local.ip().to_canonical().is_ipv6();
+        let local = if is_unsettled {
+            self.binding.address
+        } else {
+            local
+        };
         if !may_cross(local, self.only_v6, peer) {
             return Ok(Err(peer));
         }
@@ -151,7 +167,12 @@ impl Udp {
         if to.is_some() && peer.port() == 0 {
             return twin.send_to(payload, peer);
         }
-        let outcome = match self.way(ends.local, peer)? {
+        let way = self.way(ends.local, peer)?;
+        // The routes have changed since it was connected.
+        if to.is_none() && way.is_err() != ends.by_twin {
+            self.connect(peer)?;
+        }
+        let outcome = match way {
             Ok(way) => {
                 if running
                     .stack
@@ -162,36 +183,60 @@ impl Udp {
                 }
                 return Ok(payload.len());
             }
-            Err(_) if to.is_none() && ends.by_twin => twin.send(payload),
+            Err(_) if to.is_none() => twin.send(payload),
             Err(peer) => twin.send_to(payload, peer),
         };
         if matches!(&outcome, Err(error) if error.kind() == ErrorKind::WouldBlock) {
             inbox.block();
             running
                 .poller
-                .watch_room_too(std::os::fd::AsFd::as_fd(twin), self.binding.token())?;
+                .watch_room_too(twin.as_fd(), self.binding.token())?;
         }
         outcome
     }
 
-    /// The twin's next datagram that is from the peer, or from anyone.
-    fn ask_twin(
-        &self,
-        limit: usize,
-        peek: bool,
-        put: &mut dyn FnMut(&[u8]),
-    ) -> io::Result<(usize, SocketAddr)> {
-        let (twin, ends) = (&*self.binding.twin, *self.ends.lock());
-        let Some(peer) = ends.peer.filter(|_| !ends.by_twin) else {
-            return twin.receive(limit, peek, put);
-        };
-        for _ in 0..MAX_STRANGERS {
-            if twin.peek_from(&mut [])?.1 == peer {
-                return twin.receive(limit, peek, put);
-            }
-            twin.recv(&mut [])?;
+    /// The ends of a socket with the address `local` that is to be connected along `path`.
+    fn connect_to_wire(&self, local: SocketAddr, path: Path, cast: Cast) -> io::Result<Ends> {
+        let (
+            Binding {
+                running, twin, key, ..
+            },
+            Path { interface, tuple },
+        ) = (&self.binding, path);
+        let show = |address, port| present(local.is_ipv6(), interface, address, port);
+        let discard = show(tuple.local, DISCARD_PORT);
+        twin.connect(if running.stack.is_own(tuple.local) {
+            loopback(discard)
+        } else {
+            discard
+        })?;
+        let claim = (self.shared && cast == Cast::Unicast && tuple.remote_port != 0)
+            .then(|| narrowed(&path));
+        running.attachment.lock().claim(
+            claim.as_slice(),
+            Some(*key),
+            &Purpose::OnLink(interface),
+        )?;
+        Ok(Ends {
+            local: if self.is_for_group {
+                local
+            } else {
+                show(tuple.local, tuple.local_port)
+            },
+            peer: Some(show(tuple.remote, tuple.remote_port)),
+            by_twin: false,
+            claim,
+        })
+    }
+
+    fn release(&self, claim: Option<Claim>) {
+        if let Some(claim) = claim {
+            self.binding
+                .running
+                .attachment
+                .lock()
+                .release(&[claim], Some(self.binding.key));
         }
-        Err(Errno::EAGAIN.into())
     }
 }
 
@@ -231,15 +276,8 @@ impl Datagrams for Udp {
             self.errand(local, peer, &self.binding.options())
                 .check_scope()?;
         }
-        *ends = match self.way(local, peer)? {
-            Ok((Path { interface, tuple }, _)) => {
-                let show = |address, port| present(local.is_ipv6(), interface, address, port);
-                Ends {
-                    local: show(tuple.local, tuple.local_port),
-                    peer: Some(show(tuple.remote, tuple.remote_port)),
-                    by_twin: false,
-                }
-            }
+        let connected = match self.way(local, peer)? {
+            Ok((path, cast)) => self.connect_to_wire(local, path, cast)?,
             Err(instead) => {
                 twin.connect(instead)?;
                 Ends {
@@ -252,9 +290,11 @@ impl Datagrams for Udp {
                             .unwrap_or(peer),
                     ),
                     by_twin: true,
+                    claim: None,
                 }
             }
         };
+        self.release(std::mem::replace(&mut *ends, connected).claim);
         let remote = ends
             .peer
             .map(|peer| SocketAddr::new(peer.ip().to_canonical(), peer.port()));
@@ -287,7 +327,7 @@ impl Datagrams for Udp {
         let take = || {
             self.binding
                 .inbox
-                .take(peek, || self.ask_twin(limit, peek, put))
+                .take(peek, || self.binding.twin.receive(limit, peek, put))
         };
         Ok(match self.binding.retry(Events::READABLE, take)? {
             Arrival::Twin(received) => received,
@@ -317,6 +357,7 @@ impl Datagrams for Udp {
 impl Drop for Udp {
     fn drop(&mut self) {
         if ensure_usable().is_ok() {
+            self.release(self.ends.lock().claim);
             self.memberships.get_mut().leave_all(&self.binding);
             self.binding.running.stack.unbind(&self.port);
         }

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 
-use usnet_devices::control::{Claim, Client, Interface};
+use usnet_devices::control::{Claim, Client, Interface, Protocol};
 use usnet_devices::direct;
 
 use super::devices::{FIRST_OWN_INDEX, Opened};
@@ -23,8 +23,8 @@ pub(super) enum Purpose {
     },
     /// Outgoing connections.
     Dialling,
-    /// What belongs to the link with this index: a group, or one connection that has a port of
-    /// its own or has outlived its listener.
+    /// What belongs to the link with this index: a group, a UDP socket's peer, or one connection
+    /// that has a port of its own or has outlived its listener.
     OnLink(u32),
 }
 
@@ -135,6 +135,10 @@ impl Endpoint {
                     if link != self.link && link.max(self.link) >= FIRST_OWN_INDEX =>
                 {
                     Ok(())
+                }
+                // A connected UDP socket, on a port that it shares.
+                Purpose::OnLink(_) if claim.protocol == Protocol::UDP => {
+                    self.client.share(claim, None)
                 }
                 Purpose::Dialling | Purpose::OnLink(_) => self.client.claim(claim, None),
             })

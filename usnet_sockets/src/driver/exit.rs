@@ -32,10 +32,12 @@ pub(super) fn register(driver: &Arc<Driver>) -> io::Result<()> {
     extern "C" fn at_exit() {
         if !is_barred() && EXITING.set(gettid()).is_ok() {
             let drivers = DRIVERS.lock().clone().unwrap_or_default();
-            drivers
-                .iter()
-                .filter_map(Weak::upgrade)
-                .for_each(|driver| driver.finish());
+            let drivers: Vec<_> = drivers.iter().filter_map(Weak::upgrade).collect();
+            // They may be each other's peers, and no other thread is left to drive them.
+            for other in drivers.iter().filter(|_| drivers.len() > 1) {
+                let _ = other.spawn();
+            }
+            drivers.iter().for_each(Driver::finish);
             RELEASE.get_or_init(|| Instant::now() + GRACE);
         }
     }

@@ -241,7 +241,7 @@ fn narrowed(Path { tuple, .. }: &Path) -> Claim {
     });
     Claim {
         remote,
-        ..Claim::port(Protocol::TCP, tuple.local, tuple.local_port)
+        ..Claim::port(Protocol(tuple.protocol), tuple.local, tuple.local_port)
     }
 }
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use usnet_devices::queue::Queues;
 
+use super::ways::scope_of;
 use super::{Driver, datagrams, ensure_usable, listen, loopback, stream};
 use crate::config::{Config, VARIABLE};
 use crate::options::Options;
@@ -59,6 +60,13 @@ fn start(config: Config, queues: Vec<Queues>) -> io::Result<Option<Arc<Running>>
     Ok(Some(Arc::new(Running(Driver::start(config, queues)?))))
 }
 
+/// Binding an address that belongs to one link keeps the socket to that link.
+fn scoped(mut bound: Bound) -> Bound {
+    let device = &mut bound.options.marks.device;
+    *device = scope_of(bound.address).or(*device);
+    bound
+}
+
 impl Deref for Running {
     type Target = Driver;
 
@@ -89,11 +97,11 @@ impl Carrier for Running {
     }
 
     fn listen(self: Arc<Self>, bound: Bound, backlog: usize) -> io::Result<Arc<dyn Listener>> {
-        listen::listen(self, bound, backlog)
+        listen::listen(self, scoped(bound), backlog)
     }
 
     fn bind_udp(self: Arc<Self>, bound: Bound) -> io::Result<Arc<dyn Datagrams>> {
-        datagrams::bind(self, bound)
+        datagrams::bind(self, scoped(bound))
     }
 
     fn dial(

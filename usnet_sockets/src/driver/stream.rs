@@ -174,6 +174,14 @@ impl Watch for Watched {
         }
     }
 
+    fn hush(&self, events: Events, hushed: bool) {
+        if !is_barred() {
+            self.driver
+                .stack
+                .hush(self.driver.now(), &self.socket, events, hushed);
+        }
+    }
+
     fn undriven(&self) -> Option<Arc<dyn Drive>> {
         self.driver.undriven()
     }

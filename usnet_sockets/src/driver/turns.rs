@@ -41,6 +41,7 @@ impl Driver {
 
     /// Starts the background thread, unless it runs.
     pub(super) fn spawn(self: &Arc<Self>) -> io::Result<()> {
+        ensure_usable()?;
         let mut running = self.thread.lock();
         if running.is_some() {
             return Ok(());
@@ -118,7 +119,8 @@ impl Drive for Driver {
             return false;
         }
         let mut place = self.pump.lock();
-        place.take_if(|pump| !self.guard(|| pump.turn(self)));
+        // It uses wakers and drops them, and one may own a socket.
+        lending::inside(|| place.take_if(|pump| !self.guard(|| pump.turn(self))));
         place.is_some()
     }
 

@@ -16,6 +16,7 @@ use usnet_devices::os::{self, Context};
 
 use super::attachment::Attachment;
 use super::endpoint::Purpose;
+use super::exit::is_barred;
 use super::running::Running;
 use super::{Driver, Token, ensure_usable, wide};
 use crate::events::{Events, Key, Waiter};
@@ -173,7 +174,7 @@ impl<K: AsFd, T> Binding<K, T> {
 
 impl<K: AsFd + Send + Sync, T: Send> Watch for Binding<K, T> {
     fn watch(&self, waiter: Waiter<'_>) -> Events {
-        if super::exit::is_barred() {
+        if is_barred() {
             return waiter.interest;
         }
         self.inbox.watch(waiter, || {
@@ -182,8 +183,14 @@ impl<K: AsFd + Send + Sync, T: Send> Watch for Binding<K, T> {
     }
 
     fn forget(&self, key: Key) {
-        if !super::exit::is_barred() {
+        if !is_barred() {
             self.inbox.forget(key);
+        }
+    }
+
+    fn hush(&self, events: Events, hushed: bool) {
+        if !is_barred() {
+            self.inbox.hush(events, hushed);
         }
     }
 

@@ -46,6 +46,15 @@ pub(super) fn needs_scope(address: Ipv6Addr) -> bool {
         || matches!(address.octets(), [0xff, scope, ..] if scope & 15 <= 2)
 }
 
+pub(super) fn scope_of(address: SocketAddr) -> Option<u32> {
+    match address {
+        SocketAddr::V6(address) if needs_scope(*address.ip()) => {
+            Some(address.scope_id()).filter(|&id| id != 0)
+        }
+        _ => None,
+    }
+}
+
 /// `None` for a wildcard.
 pub(super) fn specified(address: IpAddr) -> Option<IpAddr> {
     Some(address.to_canonical()).filter(|address| !address.is_unspecified())
@@ -54,12 +63,6 @@ pub(super) fn specified(address: IpAddr) -> Option<IpAddr> {
 impl Errand {
     /// For a socket with the address `local`, which may keep to a `device`.
     pub(super) fn new(local: Option<SocketAddr>, peer: SocketAddr, device: Option<u32>) -> Self {
-        let scope_of = |address| match address {
-            SocketAddr::V6(address) if needs_scope(*address.ip()) => {
-                Some(address.scope_id()).filter(|&id| id != 0)
-            }
-            _ => None,
-        };
         Self {
             peer: peer.ip().to_canonical(),
             source: local.and_then(|local| specified(local.ip())),

@@ -143,6 +143,11 @@ impl TcpStream {
 }
 
 impl UdpSocket {
+    /// Whether it leaves IPv4 alone.
+    pub fn only_v6(&self) -> io::Result<bool> {
+        self.socket.socket().ask(|kernel| kernel.only_v6())
+    }
+
     /// As [`crate::UdpSocket::bind`].
     pub fn bind(addr: SocketAddr) -> io::Result<UdpSocket> {
         Self::nonblocking(crate::UdpSocket::bind(addr)?)

@@ -11,11 +11,19 @@ thread_local!(static IS_LENDING: Cell<bool> = const { Cell::new(false) });
 
 /// Fails within such a closure, where waiting for any socket's lock could be waiting for ever.
 pub(crate) fn ensure_outside() -> io::Result<()> {
-    let message = "no socket can be used within read_no_copy or write_no_copy";
+    let message = "our sockets cannot be used within read_no_copy, write_no_copy or a waker";
     match IS_LENDING.get() {
         true => Err(io::Error::new(ErrorKind::Deadlock, message)),
         false => Ok(()),
     }
+}
+
+/// Does `work`, which may run the program's code while it holds a lock, and does not panic.
+pub(crate) fn inside<T>(work: impl FnOnce() -> T) -> T {
+    let was_lending = IS_LENDING.replace(true);
+    let result = work();
+    IS_LENDING.set(was_lending);
+    result
 }
 
 /// Returns how many of `len` bytes the closure has used. Its panic is kept out of the stack.
@@ -24,13 +32,12 @@ fn lend<R>(
     outcome: &mut Option<thread::Result<R>>,
     closure: impl FnOnce() -> (usize, R),
 ) -> usize {
-    let was_lending = IS_LENDING.replace(true);
-    let result = panic::catch_unwind(AssertUnwindSafe(|| {
+    let checked = AssertUnwindSafe(|| {
         let (used, value) = closure();
         assert!(used <= len, "the closure has used {used} bytes of {len}");
         (used, value)
-    }));
-    IS_LENDING.set(was_lending);
+    });
+    let result = inside(|| panic::catch_unwind(checked));
     let used = result.as_ref().map_or(0, |&(used, _)| used);
     *outcome = Some(result.map(|(_, value)| value));
     used

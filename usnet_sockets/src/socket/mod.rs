@@ -49,6 +49,10 @@ pub(crate) trait Watch: Sync {
 
     fn forget(&self, key: Key);
 
+    /// Keeps `events` from waiters until there is more of them, or undoes that.
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
+    fn hush(&self, _events: Events, _hushed: bool) {}
+
     /// Its stack, if that gets on only while a waiter drives it.
     fn undriven(&self) -> Option<Arc<dyn Drive>>;
 }

@@ -43,18 +43,22 @@ impl dyn Socket + '_ {
         kernel(&*self.kernel().ok_or(Errno::NOPROTOOPT)?)
     }
 
-    /// Sets an option whose value the kernel rounds or clamps. Without a socket of its own to do
-    /// that, one is made for the purpose.
-    pub(crate) fn set_size(
+    /// Sets an option that the kernel checks, rounds or clamps, and gives `ours` what it has kept.
+    /// Without a socket of its own to do that, one is made for the purpose.
+    pub(crate) fn set_as_kept<T: Copy>(
         &self,
-        kernel: impl FnOnce(&Kernel) -> io::Result<usize>,
-        ours: impl Fn(&mut Options) -> &mut Option<usize>,
+        kernel: impl FnOnce(&Kernel) -> io::Result<T>,
+        ours: impl Fn(&mut Options, T),
     ) -> io::Result<()> {
-        let size = match self.kernel() {
+        let kept = match self.kernel() {
             Some(socket) => kernel(&socket),
-            None => kernel(&Kernel::new(Domain::IPV4, Type::STREAM, None)?),
+            None => kernel(&Kernel::new(
+                Domain::for_address(self.local_addr()?),
+                Type::STREAM,
+                None,
+            )?),
         }?;
-        self.configure(&mut |options| *ours(options) = Some(size))
+        self.configure(&mut |options| ours(options, kept))
     }
 
     pub(crate) fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
@@ -167,20 +171,20 @@ macro_rules! methods {
     (@byte $set:ident $get:ident $what:literal, $kernel_set:ident $kernel_get:ident, $ours:ident => $field:expr) => {
         #[doc = concat!("Sets ", $what, ".")]
         pub fn $set(&self, value: u32) -> std::io::Result<()> {
-            let kept = self.socket().ask(|kernel| kernel.$kernel_set(value).and_then(|()| kernel.$kernel_get()))?;
-            self.socket().configure(&mut |$ours| $field = kept as u8)
+            let kernel = |kernel: &socket2::Socket| kernel.$kernel_set(value).and_then(|()| kernel.$kernel_get());
+            self.socket().set_as_kept(kernel, |$ours, kept| $field = kept as u8)
         }
 
         #[doc = concat!("Returns ", $what, ".")]
         pub fn $get(&self) -> std::io::Result<u32> {
-            self.socket().ask(|kernel| kernel.$kernel_get())
+            self.socket().get(|kernel| kernel.$kernel_get(), |$ours| $field.into())
         }
     };
     (@size $set:ident $get:ident $field:ident $size:ty, $what:literal) => {
         #[doc = concat!("Limits ", $what, ". Linux doubles the number, and keeps it within its own limits.")]
         pub fn $set(&self, size: $size) -> std::io::Result<()> {
             let kernel = |kernel: &socket2::Socket| kernel.$set(size as usize).and_then(|()| kernel.$get());
-            self.socket().set_size(kernel, |ours| &mut ours.$field)
+            self.socket().set_as_kept(kernel, |ours, kept| ours.$field = Some(kept))
         }
 
         #[doc = concat!("The limit on ", $what, ". On a connection that has none set, it is `SOCKET_BUFFER`'s default.")]

@@ -98,6 +98,10 @@ impl Unbound {
         if timeout == Some(Duration::ZERO) {
             return Err(zero_timeout());
         }
+        // As socket2 does.
+        if timeout.is_some() {
+            (&self as &dyn Socket).set_nonblocking(false)?;
+        }
         let (options, from) = (*self.options.lock(), self.bound.get().map(|bound| bound.0));
         let only_v6 = self.ipv6 && self.kernel.only_v6()?;
         if self.ipv6 == peer.is_ipv6()
@@ -110,7 +114,7 @@ impl Unbound {
                 Dialled::Kernel(instead) => peer = instead,
             }
         }
-        let outcome = match timeout.filter(|_| !options.nonblocking) {
+        let outcome = match timeout {
             Some(timeout) => self
                 .kernel
                 .connect_timeout(&peer.into(), timeout)

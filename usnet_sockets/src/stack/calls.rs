@@ -76,6 +76,10 @@ impl Stack {
         })
     }
 
+    pub(crate) fn hush(&self, now: Instant, socket: &Socket, events: Events, hushed: bool) {
+        self.operate(now, socket, |state| state.waiters.hush(events, hushed));
+    }
+
     /// Whether acknowledgements go out at once, after `change` if there is one.
     #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
     pub(crate) fn quick_ack(&self, now: Instant, socket: &Socket, change: Option<bool>) -> bool {

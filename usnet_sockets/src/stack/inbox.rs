@@ -26,6 +26,8 @@ pub(super) struct Contents<T> {
     waiters: Waiters,
     /// What the twin may have to report.
     twin: Events,
+    /// How often the driver has told of it, so that an older answer overrules nothing.
+    heard: u64,
     /// While both have something waiting, the two sources take turns.
     twins_turn: bool,
     /// Whether a datagram found no room to leave, and none has been made since.
@@ -46,6 +48,12 @@ impl<T> Contents<T> {
     pub(super) fn push(&mut self, item: T, weight: usize) {
         self.queue.push_back((item, weight));
         self.weight += weight;
+        self.waiters.expect(Events::READABLE);
+    }
+
+    /// Takes what the twin has said after the driver had told of it `heard` times.
+    fn note_twin(&mut self, heard: u64, events: Events) {
+        self.twin = events | self.twin.when(self.heard != heard);
     }
 
     pub(super) fn pop(&mut self) -> Option<T> {
@@ -71,6 +79,7 @@ impl<T> Inbox<T> {
             options,
             waiters: Waiters::default(),
             twin: Events::NONE,
+            heard: 0,
             twins_turn: false,
             blocked: false,
             error: None,
@@ -122,37 +131,51 @@ impl<T> Inbox<T> {
             let item = (!contents.twins_turn)
                 .then(|| from_queue(contents))
                 .flatten();
-            if item.is_none() {
-                contents.twin = Events::NONE;
-            }
-            io::Result::Ok(item)
+            io::Result::Ok(item.ok_or(contents.heard))
         })?;
-        if let Some(item) = first {
-            return Ok(Arrival::Wire(item));
-        }
+        let heard = match first {
+            Ok(item) => return Ok(Arrival::Wire(item)),
+            Err(heard) => heard,
+        };
         let outcome = ask_twin();
         self.change(|contents| match outcome {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => match from_queue(contents) {
-                Some(item) => Ok(Arrival::Wire(item)),
-                None => contents.check().and(Err(error)),
-            },
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                contents.note_twin(heard, Events::NONE);
+                match from_queue(contents) {
+                    Some(item) => Ok(Arrival::Wire(item)),
+                    None => contents.check().and(Err(error)),
+                }
+            }
             outcome => {
                 // There may be more, and the poller reports only what is new.
-                (contents.twin, contents.twins_turn) = (contents.twin | Events::READABLE, peek);
+                contents.note_twin(heard, Events::READABLE);
+                contents.twins_turn = peek;
                 outcome.map(Arrival::Twin)
             }
         })
     }
 
     /// As [`Waiters::watch`]. `ask_twin` says what holds for that now, and is called without the lock.
-    pub(crate) fn watch(&self, waiter: Waiter<'_>, ask_twin: impl FnOnce() -> Events) -> Events {
-        self.change(|contents| contents.twin = Events::NONE);
-        let twin = ask_twin();
-        self.change(|contents| {
-            contents.twin = contents.twin | twin;
-            let events = contents.events();
-            contents.waiters.watch(events, waiter)
-        })
+    pub(crate) fn watch(&self, waiter: Waiter<'_>, ask_twin: impl Fn() -> Events) -> Events {
+        loop {
+            let heard = self.look(|contents| contents.heard);
+            let twin = ask_twin();
+            // If the driver has spoken meanwhile, either of us may be out of date.
+            let found = self.change(|contents| {
+                (contents.heard == heard || !twin.is_empty()).then(|| {
+                    contents.twin = twin;
+                    let events = contents.events();
+                    contents.waiters.watch(events, waiter)
+                })
+            });
+            if let Some(found) = found {
+                return found;
+            }
+        }
+    }
+
+    pub(crate) fn hush(&self, events: Events, hushed: bool) {
+        self.change(|contents| contents.waiters.hush(events, hushed));
     }
 
     pub(crate) fn forget(&self, key: Key) {
@@ -186,6 +209,8 @@ impl<T: Send> Twinned for Inbox<T> {
     fn hear_twin(&self, events: Events) {
         self.change(|contents| {
             contents.twin = contents.twin | events.without(Events::WRITABLE);
+            contents.heard += 1;
+            contents.waiters.expect(events & Events::READABLE);
             contents.blocked &= !events.contains(Events::WRITABLE);
         });
     }

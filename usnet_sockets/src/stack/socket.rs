@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 
 use nix::errno::Errno;
@@ -14,6 +14,7 @@ use usnet_devices::packet::Tuple;
 use super::connection::{Connection, Outlet};
 use super::handshake::Offer;
 use super::memory::LEASE;
+use super::segment::Position;
 use super::table::{Entry, Kind};
 use super::wakeups::{Waiters, Wakeups};
 use super::{Path, Stack};
@@ -28,6 +29,9 @@ const MAX_REMEMBERED: usize = 65_536;
 pub(crate) struct Socket {
     pub(crate) path: Path,
     pub(super) dialled: bool,
+    /// Set by the first of its end and a claim of its own. It is not behind the lock, which the
+    /// program may hold while it drops a listener.
+    is_spoken_for: AtomicBool,
     pub(super) state: Mutex<State>,
 }
 
@@ -39,8 +43,8 @@ pub(super) struct State {
     /// Whether it is in line for a full queue.
     pub(super) blocked: bool,
     in_table: bool,
-    /// Whether it has a claim of its own, so that the driver must hear of its end.
-    claimed: bool,
+    /// How much had arrived when the waiters were last told.
+    received: Position,
 }
 
 impl Socket {
@@ -51,11 +55,12 @@ impl Socket {
             timer: None,
             blocked: false,
             in_table: true,
-            claimed: false,
+            received: 0,
         };
         Arc::new(Self {
             path,
             dialled,
+            is_spoken_for: AtomicBool::new(false),
             state: Mutex::new(state),
         })
     }
@@ -63,8 +68,7 @@ impl Socket {
     /// Has [`Stack::take_ended_claimants`] report its end. `false` if it has ended, or is reported
     /// already.
     pub(crate) fn report_end(&self) -> bool {
-        let mut state = self.state.lock();
-        state.in_table && !std::mem::replace(&mut state.claimed, true)
+        !self.is_spoken_for.swap(true, Ordering::SeqCst)
     }
 
     /// Ready once the handshake has succeeded or failed.
@@ -204,10 +208,15 @@ impl Stack {
             } else {
                 table.remove(tuple);
             }
-            if state.claimed {
+            if socket.is_spoken_for.swap(true, Ordering::SeqCst) {
                 self.ended_claimants.lock().push(socket.path);
                 wakeups.add(&self.driver);
             }
+        }
+        if let Some(received) = state.connection.received()
+            && std::mem::replace(&mut state.received, received) != received
+        {
+            state.waiters.expect(Events::READABLE);
         }
         if !state.waiters.is_empty() {
             state.waiters.tell(state.connection.events(), wakeups);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 use smoltcp::time::Instant;
-use usnet_devices::packet::{Complaint, Ip, Packet, Problem};
+use usnet_devices::packet::{Complaint, Ip, Packet, Problem, is_interface_local};
 
 use super::inbox::Inbox;
 use super::wakeups::Wakeups;
@@ -164,21 +164,23 @@ impl Stack {
             }
             return Err(Errno::EAGAIN.into());
         }
-        if marks.hop_limit[version] > 0 {
+        let is_switched = wire.is_beside_kernel(path.interface);
+        let stays_here = marks.hop_limit[version] == 0 || is_interface_local(tuple.remote);
+        // The switch gives such a datagram to the other endpoints, and not to the wire.
+        if !stays_here || (is_switched && cast == Cast::Multicast) {
             wire.send_datagram(now, &path, cast, marks, payload);
         }
         let loops =
             cast == Cast::Broadcast || (cast == Cast::Multicast && multicast.loops[version]);
         let is_ours =
             loops && (cast == Cast::Broadcast || wire.is_member(path.interface, tuple.remote));
-        let is_kernels = loops && wire.is_beside_kernel(path.interface);
         drop(wire);
         if is_ours {
             let tuple = tuple.reversed();
             self.deliver(&Path { tuple, ..path }, cast, payload, &mut wakeups);
         }
         self.flush(now, &mut wakeups);
-        Ok(is_kernels)
+        Ok(loops && is_switched)
     }
 
     pub(super) fn unblock_ports(&self, number: u16, wakeups: &mut Wakeups) {

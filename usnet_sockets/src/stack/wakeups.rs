@@ -8,7 +8,11 @@ use crate::events::{Events, Key, Waiter};
 
 /// The tasks or threads that wait on one socket, one for each key.
 #[derive(Default)]
-pub(super) struct Waiters(Vec<Entry>);
+pub(super) struct Waiters {
+    entries: Vec<Entry>,
+    /// What a caller has found of no use, and so is not reported until there is more of it.
+    hushed: Events,
+}
 
 struct Entry {
     key: Key,
@@ -22,15 +26,15 @@ impl Waiters {
     /// Returns those of `events` that interest the waiter, and lists it unless that ends its wait.
     pub(super) fn watch(&mut self, events: Events, waiter: Waiter<'_>) -> Events {
         let (key, interest) = (waiter.key, waiter.interest);
-        let found = events & interest;
+        let found = events.without(self.hushed) & interest;
         if found.is_empty() || waiter.stays {
             let told = waiter.stays.then_some(found);
-            match self.0.iter_mut().find(|entry| entry.key == key) {
+            match self.entries.iter_mut().find(|entry| entry.key == key) {
                 Some(entry) => {
                     (entry.interest, entry.told) = (interest, told);
                     entry.waker.clone_from(waiter.waker);
                 }
-                None => self.0.push(Entry {
+                None => self.entries.push(Entry {
                     key,
                     interest,
                     waker: waiter.waker.clone(),
@@ -43,17 +47,19 @@ impl Waiters {
 
     /// Returns the waker, to be dropped once no lock is held.
     pub(super) fn forget(&mut self, key: Key) -> Option<Waker> {
-        let place = self.0.iter().position(|entry| entry.key == key)?;
-        Some(self.0.swap_remove(place).waker)
+        let place = self.entries.iter().position(|entry| entry.key == key)?;
+        Some(self.entries.swap_remove(place).waker)
     }
 
     /// Wakes those for whom `events` holds news.
     pub(super) fn tell(&mut self, events: Events, wakeups: &mut Wakeups) {
-        let done = self.0.extract_if(.., |entry| {
+        self.hushed = self.hushed & events;
+        let events = events.without(self.hushed);
+        let done = self.entries.extract_if(.., |entry| {
             entry.told.is_none() && !(events & entry.interest).is_empty()
         });
         wakeups.wakers.extend(done.map(|entry| entry.waker));
-        for entry in &mut self.0 {
+        for entry in &mut self.entries {
             let found = events & entry.interest;
             if let Some(told) = &mut entry.told
                 && !std::mem::replace(told, found).contains(found)
@@ -65,13 +71,27 @@ impl Waiters {
 
     /// Makes `events` news again.
     pub(super) fn expect(&mut self, events: Events) {
-        for told in self.0.iter_mut().filter_map(|entry| entry.told.as_mut()) {
+        self.hushed = self.hushed.without(events);
+        for told in self
+            .entries
+            .iter_mut()
+            .filter_map(|entry| entry.told.as_mut())
+        {
             *told = told.without(events);
         }
     }
 
+    /// Hushes `events`, or makes them news again. [`Self::tell`] must follow.
+    pub(super) fn hush(&mut self, events: Events, hushed: bool) {
+        match hushed {
+            true => self.hushed = self.hushed | events,
+            false => self.expect(events),
+        }
+    }
+
+    /// Whether [`Self::tell`] has nothing to do.
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.entries.is_empty() && self.hushed.is_empty()
     }
 }
 

@@ -21,9 +21,7 @@ impl Drop for Listed {
     }
 }
 
-#[track_caller]
-pub(super) fn start(stack: Arc<dyn Drive>) -> io::Result<()> {
-    let runtime = Handle::current();
+pub(super) fn start(runtime: &Handle, stack: Arc<dyn Drive>) -> io::Result<()> {
     let task = (runtime.id(), Arc::as_ptr(&stack).addr());
     let mut tasks = TASKS.lock();
     if tasks.contains(&task) {

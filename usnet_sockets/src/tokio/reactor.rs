@@ -8,6 +8,7 @@ use std::task::{Context, Poll, Waker, ready};
 
 use tokio::io::unix::AsyncFd;
 use tokio::io::{Interest, Ready};
+use tokio::runtime::Handle;
 use tokio::task::coop;
 
 use super::driving;
@@ -106,11 +107,13 @@ fn poll_ours<R>(
 impl Reactor {
     #[track_caller]
     pub(super) fn new(socket: Arc<dyn Socket>) -> io::Result<Self> {
+        // It panics outside a runtime as Tokio does, whichever stack has the socket.
+        let runtime = Handle::current();
         let registered = match socket.waitable() {
             Waitable::Descriptor(descriptor) => Some(register(descriptor, Arc::clone(&socket))?),
             Waitable::Ours(ours) => ours
                 .undriven()
-                .map_or(Ok(()), driving::start)
+                .map_or(Ok(()), |stack| driving::start(&runtime, stack))
                 .map(|()| None)?,
         };
         let keys = [Key::new(), Key::new()];
@@ -160,7 +163,10 @@ impl Reactor {
         cx: &mut Context<'_>,
         interest: Interest,
     ) -> Poll<io::Result<()>> {
-        self.poll(cx, interest, || self.try_if_ready(interest, || Ok(())))
+        self.poll(cx, interest, || {
+            self.either()
+                .map_or_else(|ours| ready_now(ours, interest).map(drop), |_| Ok(()))
+        })
     }
 
     /// Makes a call until it does not block. Any number of tasks may wait in this at once.
@@ -202,15 +208,24 @@ impl Reactor {
         }
     }
 
+    /// Makes the program's own call. As in Tokio, its `WouldBlock` means to wait for what is new.
     pub(super) fn try_if_ready<R>(
         &self,
         interest: Interest,
         call: impl FnOnce() -> io::Result<R>,
     ) -> io::Result<R> {
-        if let Err(ours) = self.either() {
-            ready_now(ours, interest)?;
+        let Err(ours) = self.either() else {
+            return self.try_now(interest, call);
+        };
+        ready_now(ours, interest)?;
+        // Beforehand, so that what comes during the call ends it.
+        let tried = events(interest) & (Events::READABLE | Events::WRITABLE);
+        ours.hush(tried, true);
+        let outcome = call();
+        if !matches!(&outcome, Err(error) if error.kind() == ErrorKind::WouldBlock) {
+            ours.hush(tried, false);
         }
-        self.try_now(interest, call)
+        outcome
     }
 }
 
@@ -225,6 +240,7 @@ impl Drop for Reactor {
     fn drop(&mut self) {
         if let Err(ours) = self.either() {
             self.keys.into_iter().for_each(|key| ours.forget(key));
+            ours.hush(Events::READABLE | Events::WRITABLE, false);
         }
     }
 }

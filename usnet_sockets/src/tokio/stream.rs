@@ -140,7 +140,9 @@ impl TcpStream {
     }
 
     readiness!();
-    methods!(basics, nodelay, ttl, keepalive, linger, buffers);
+    methods!(
+        basics, nodelay, ttl, hops, classes, keepalive, linger, buffers
+    );
 
     pub(super) fn poll_receive(
         &self,

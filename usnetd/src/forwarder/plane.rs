@@ -154,17 +154,20 @@ impl Plane {
         self.remove(interface, Link::Endpoint(endpoint))
     }
 
-    /// Forwards what an endpoint has sent so far, while it still has the claims to send it.
+    /// Forwards what an endpoint has sent so far, while it still has the claims to send it; and what
+    /// the kernel has, which may be the endpoint's looped copies.
     pub fn drain(&mut self, endpoint: EndpointId, now: Seconds) {
-        let mut turns = 0..MAX_DRAIN;
-        for index in 0..self.sources.len() {
-            if self.sources[index]
-                .as_ref()
-                .is_some_and(|source| source.from == Link::Endpoint(endpoint))
-            {
-                self.wake(index as u64);
-                // An error comes again in its regular turn.
-                turns.find(|_| !matches!(self.take_turn(index, false, now), Ok(true)));
+        for link in [Link::Endpoint(endpoint), Link::Host] {
+            let mut turns = 0..MAX_DRAIN;
+            for index in 0..self.sources.len() {
+                if self.sources[index]
+                    .as_ref()
+                    .is_some_and(|source| source.from == link)
+                {
+                    self.wake(index as u64);
+                    // An error comes again in its regular turn.
+                    turns.find(|_| !matches!(self.take_turn(index, false, now), Ok(true)));
+                }
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Frames for several stacks: broadcasts, multicasts, and messages about neighbours.
 
-use usnet_devices::packet::{Neighbour, Transport};
+use usnet_devices::packet::{Neighbour, Transport, is_interface_local};
 
 use super::allowance::Extra;
 use super::claims::Scope;
@@ -54,6 +54,9 @@ impl Switch {
         let Case { at, ip, frame, .. } = case;
         let is_query = ip.is_membership_query(frame);
         self.gather(at, is_query);
+        if ip.hop_limit(frame) == 0 || is_interface_local(ip.destination) {
+            self.audience.retain(|&link| link != Link::Nic);
+        }
         // Nothing else for one host may come in a frame for many (RFC 1122 §3.3.6).
         if self.host.is_group(ip.destination) && !matches!(ip.transport, Transport::Tcp(_)) {
             let (tuple, mut taken) = (ip.inbound(), false);

@@ -1,9 +1,10 @@
 //! Finds the stack on this host that a packet is for.
 
-use usnet_devices::packet::{Complaint, TcpFlags, Transport, is_group};
+use usnet_devices::packet::{Complaint, TcpFlags, Transport, Tuple, is_group, is_interface_local};
 
-use super::claims::Scope;
-use super::judge::{Case, Decision};
+use super::claims::{Found, Scope};
+use super::flows::Slot;
+use super::judge::{Arrival, Case, Decision};
 use super::{Flow, Link, Reason, Switch, Verdict};
 
 impl Switch {
@@ -12,13 +13,28 @@ impl Switch {
         let (source, to_group) = (case.ip.source, self.host.is_group(case.ip.destination));
         // A DHCP client has no address yet, and a switch that asks about groups may have none.
         let anonymous = to_group && source.is_unspecified() && source.is_ipv4();
-        if !self.host.is_another(source) && !anonymous {
+        if (!self.host.is_another(source) && !anonymous) || is_interface_local(case.ip.destination)
+        {
             return Err(Reason::Martian);
         }
         if to_group || is_group(case.packet.destination_mac) {
             return self.spread(case).map(Decision::Verdict);
         }
         self.deliver(case)
+    }
+
+    /// UDP has no word for the end. But if an endpoint has since been granted the port, the kernel's
+    /// socket is gone, and so is its flow.
+    #[inline]
+    pub(super) fn flow_of(&mut self, tuple: &Tuple, at: Arrival) -> Option<Slot> {
+        let slot = self.flows.find(tuple, at.interface, at.now)?;
+        let is_taken =
+            |found: Found<'_>| found.scope == Scope::Port && found.held_by(Link::Host).is_none();
+        if self.flows[slot].is_sockets && self.lookup(at.interface, tuple).is_some_and(is_taken) {
+            self.flows.remove(slot);
+            return None;
+        }
+        Some(slot)
     }
 
     /// Delivers a unicast packet: by station, by what it answers, and then by claim.
@@ -43,9 +59,7 @@ impl Switch {
         }
         let tuple = ip.inbound();
         let may_answer = !matches!(ip.transport, Transport::EchoRequest | Transport::Icmp);
-        let slot = may_answer
-            .then(|| self.flows.find(&tuple, at.interface, at.now))
-            .flatten();
+        let slot = may_answer.then(|| self.flow_of(&tuple, at)).flatten();
         if let Some(slot) = slot {
             let owner = self.flows[slot].owner;
             self.admit(case, owner)?;
@@ -119,11 +133,7 @@ impl Switch {
     /// The stack that can have sent what an ICMP error quotes. One with a claim checks the rest.
     fn accused(&mut self, Case { at, .. }: Case<'_>, complaint: &Complaint) -> Option<Link> {
         let tuple = &complaint.tuple;
-        match self
-            .flows
-            .find(tuple, at.interface, at.now)
-            .map(|slot| &self.flows[slot])
-        {
+        match self.flow_of(tuple, at).map(|slot| &self.flows[slot]) {
             Some(flow) => flow.explains(complaint).then_some(flow.owner),
             None => Some(self.lookup(at.interface, tuple)?.pick(tuple).link),
         }

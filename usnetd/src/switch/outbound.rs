@@ -4,13 +4,13 @@ use std::net::IpAddr;
 
 use nix::errno::Errno;
 use usnet_devices::packet::{
-    Content, Neighbour, NeighbourKind, Packet, Problem, TcpFlags, Transport, is_group, is_peer,
-    protocol,
+    Content, Neighbour, NeighbourKind, Packet, Problem, TcpFlags, Transport, Tuple, is_group,
+    is_peer, protocol,
 };
 use usnet_devices::{Frame, Offload};
 
 use super::allowance::Extra;
-use super::claims::Scope;
+use super::claims::{Found, Holder, Scope};
 use super::judge::{Arrival, Case, Decision};
 use super::{EndpointId, Flow, Link, Reason, Switch, Verdict};
 
@@ -144,15 +144,17 @@ impl Switch {
             Transport::EchoReply | Transport::Icmp => (false, false, false),
             _ => (true, false, true),
         };
-        let slot = has_flows
-            .then(|| self.flows.find(&tuple, at.interface, at.now))
-            .flatten();
+        let slot = has_flows.then(|| self.flow_of(&tuple, at)).flatten();
         if let Some(slot) = slot.filter(|&slot| self.flows[slot].owner == at.from) {
             self.flows[slot].send(ip, frame, at.now);
             return Ok(None);
         }
         let found = self.lookup(at.interface, &tuple);
-        let held = found.and_then(|found| found.held_by(at.from));
+        let held = found.and_then(|found| {
+            found
+                .held_by(at.from)
+                .or_else(|| self.beside(at, &tuple, found))
+        });
         let for_port = found.is_some_and(|found| found.scope == Scope::Port);
         let shares = held.is_some_and(|held| held.share.is_some());
         let settling = || self.interfaces[at.interface.0].is_settling(at.now);
@@ -203,6 +205,20 @@ impl Switch {
             }
         }
         Ok(None)
+    }
+
+    /// The sender's wider claim on a UDP port that it shares with those who were `found`.
+    #[cold]
+    fn beside(&self, at: Arrival, tuple: &Tuple, found: Found<'_>) -> Option<Holder> {
+        let (claims, narrower) = (self.claims(at.interface), found.holders[0]);
+        let mut wider = claims.covering(tuple, self.host.has(tuple.local));
+        wider
+            .find_map(|wider| wider.held_by(at.from))
+            .filter(|own| {
+                tuple.protocol == protocol::UDP
+                    && own.user == narrower.user
+                    && own.share.and(narrower.share).is_some()
+            })
     }
 
     /// Whether this says that nobody takes a datagram which came to the sender's own port.

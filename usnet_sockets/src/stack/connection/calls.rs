@@ -12,6 +12,7 @@ use super::stream::Stream;
 use super::{Connection, Phase};
 use crate::events::Events;
 use crate::stack::memory::Account;
+use crate::stack::segment::Position;
 
 impl Connection {
     /// As Linux's `tcp_poll`, and how far the peer has confirmed our stream.
@@ -29,6 +30,11 @@ impl Connection {
             }
             Phase::Ended(..) => Events::ENDED | Events::ERROR.when(self.error.is_some()),
         }
+    }
+
+    /// How far the peer's stream has come.
+    pub(in crate::stack) fn received(&self) -> Option<Position> {
+        self.stream().map(|stream| stream.engine.next())
     }
 
     pub(in crate::stack) fn is_open(&self) -> bool {

@@ -7,10 +7,10 @@ use std::num::NonZeroU16;
 
 use smoltcp::time::{Duration, Instant};
 use usnet_devices::packet::{
-    ETHERNET_HEADER_LEN, Ip, Mac, Packet, answer, group_mac, is_group, is_peer, protocol,
-    write_ethernet_header,
+    Content, ETHERNET_HEADER_LEN, Ip, Mac, Packet, Tuple, answer, group_mac, is_group,
+    is_interface_local, is_peer, protocol, write_ethernet_header,
 };
-use usnet_devices::{Offload, TransportChecksum, checksum};
+use usnet_devices::{Frame, Offload, TransportChecksum, checksum};
 
 use super::ways::{find, route};
 use super::{Addressing, Path, Wire};
@@ -132,6 +132,7 @@ impl Wire {
         let (to, from) = (path.tuple.local, path.tuple.remote);
         let link = find(&mut self.links, path.interface)?;
         let cast = match to {
+            _ if is_interface_local(to) && link.addressing != Addressing::Shared => return None,
             _ if to.is_multicast() => Cast::Multicast,
             IpAddr::V4(to) if link.is_broadcast(to, &self.addresses) => Cast::Broadcast,
             _ => return self.is_for_us(path, mac).then_some(Cast::Unicast),
@@ -172,12 +173,15 @@ impl Wire {
     }
 
     pub(in crate::stack) fn holds_datagrams(&self, port: Option<u16>) -> bool {
+        let is_meant = |tuple: &Tuple| {
+            tuple.protocol == protocol::UDP && port.is_none_or(|port| port == tuple.local_port)
+        };
+        let may_be_meant = |frame: &Frame| match Packet::parse(frame).map(|packet| packet.content) {
+            Ok(Content::Ip(ip)) => is_meant(&ip.outbound()),
+            other => matches!(other, Ok(Content::Fragment(_))),
+        };
         self.links.iter().any(|link| {
-            link.has_backlog()
-                || link.neighbours.waiting().any(|tuple| {
-                    tuple.protocol == protocol::UDP
-                        && port.is_none_or(|port| port == tuple.local_port)
-                })
+            link.backlog.iter().any(may_be_meant) || link.neighbours.waiting().any(is_meant)
         })
     }
 }

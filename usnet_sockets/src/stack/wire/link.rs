@@ -46,7 +46,7 @@ pub(super) struct Link {
     pub(super) addressing: Addressing,
     /// Without one, frames are lost.
     queue: Option<Box<dyn Transmit>>,
-    backlog: VecDeque<Frame>,
+    pub(super) backlog: VecDeque<Frame>,
     /// The connections that wait for the backlog to go, each once.
     pub(super) blocked: VecDeque<Tuple>,
     pub(super) neighbours: Neighbours,
@@ -126,10 +126,6 @@ impl Link {
 
     pub(super) fn is_connected(&self) -> bool {
         self.queue.is_some()
-    }
-
-    pub(super) fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty()
     }
 
     pub(super) fn hear_neighbour(

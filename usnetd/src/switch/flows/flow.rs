@@ -20,6 +20,8 @@ pub(in crate::switch) struct Flow {
     pub(super) expires: Seconds,
     /// Whether the owner, and the peer, have taken part.
     heard: [bool; 2],
+    /// Whether it is UDP from one of the kernel's own sockets, and not from a container behind NAT.
+    pub(in crate::switch) is_sockets: bool,
     tcp: Tracker,
 }
 
@@ -36,6 +38,7 @@ impl Flow {
             interface: interface.0 as u8,
             expires: now.saturating_add(UNANSWERED_OR_ECHO),
             heard: [false; 2],
+            is_sockets: false,
             tcp: Tracker::default(),
         }
     }
@@ -68,6 +71,10 @@ impl Flow {
     pub(in crate::switch) fn send(&mut self, ip: &Ip, frame: &[u8], now: Seconds) {
         let is_new = ip.tcp(frame).is_some_and(|tcp| self.tcp.send(&tcp));
         self.heard = [true, self.heard[1] && !is_new];
+        // What was routed has lost a hop. A container that makes up for that harms only itself.
+        self.is_sockets = ip.transport == Transport::Udp
+            && self.owner == Link::Host
+            && matches!(ip.hop_limit(frame), 64 | 128 | 255);
         self.renew(ip, now);
     }
 

@@ -260,3 +260,40 @@ fn a_user_joins_64_groups_and_64_endpoints_share_a_claim() {
     });
     assert_eq!(shared.count(), 64);
 }
+
+#[test]
+fn all_who_share_a_udp_port_may_send_from_it_whoever_has_narrowed_their_claim() {
+    for_both_versions(|mut case| {
+        let narrowed = Claim {
+            protocol: Protocol::UDP,
+            ..case.narrowed(5000)
+        };
+        for (link, claim) in [(ALICE, udp(case.any, 5000)), (ALICE_TOO, narrowed)] {
+            case.switch.claim(id(link), claim, true).unwrap();
+        }
+        let [out, back] = case.exchange(5000, Kind::Udp);
+        assert_eq!(case.arrives(&back), Ok(ALICE_TOO));
+        assert_eq!(
+            [ALICE, ALICE_TOO, BOB].map(|link| case.judge(link, out.frame())),
+            [OUT, OUT, SPOOFED]
+        );
+
+        case.switch
+            .claim(id(ALICE), udp(case.any, 5001), true)
+            .unwrap();
+        case.switch
+            .claim(
+                id(ROOT),
+                Claim {
+                    port: Some(5001),
+                    ..narrowed
+                },
+                true,
+            )
+            .unwrap();
+        assert_eq!(
+            case.judge(ALICE, case.exchange(5001, Kind::Udp)[0].frame()),
+            SPOOFED
+        );
+    });
+}

@@ -270,3 +270,25 @@ fn a_kernel_that_takes_no_part_gets_nothing() {
         );
     });
 }
+
+#[test]
+fn a_claim_ends_the_udp_flow_of_a_kernel_socket_and_not_that_of_a_container() {
+    for_both_versions(|mut case| {
+        for (port, hops, to, sent) in [
+            (40_000, 64, Ok(ALICE), OUT),
+            (40_001, 63, TO_KERNEL, SPOOFED),
+        ] {
+            let [out, back] = case.exchange(port, Kind::Udp);
+            let out = out.hops(hops);
+            assert_eq!(
+                (case.judge(Link::Host, out.frame()), case.arrives(&back)),
+                (OUT, TO_KERNEL)
+            );
+            case.claim(ALICE, udp(case.any, port));
+            assert_eq!(
+                (case.arrives(&back), case.judge(ALICE, out.frame())),
+                (to, sent)
+            );
+        }
+    });
+}

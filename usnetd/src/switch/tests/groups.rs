@@ -136,3 +136,22 @@ fn what_the_kernel_loops_back_for_an_endpoint_goes_no_further() {
         assert_eq!(outcome, Err(Reason::Looped));
     });
 }
+
+#[test]
+fn a_multicast_that_is_for_this_host_only_crosses_no_wire() {
+    let [_, mut case] = cases();
+    let local = "ff01::db8:0:1".parse().unwrap();
+    case.claim(ALICE, udp(case.any, 5000));
+    case.claim(BOB, udp(case.any, 5001));
+    for (group, hops) in [(case.group, 0), (local, 1)] {
+        let own = Sample::udp(&at(case.host, 5000), &at(group, 5001)).hops(hops);
+        assert_eq!(
+            case.audience(ALICE, own.outgoing().broadcast().frame()),
+            [BOB]
+        );
+    }
+    assert_eq!(
+        case.judge(Link::Nic, to_group(&case, local, 5001)),
+        Err(Reason::Martian)
+    );
+}

@@ -176,7 +176,14 @@ impl Model {
     }
 
     fn flow(&mut self, tuple: Tuple, now: Seconds) -> Option<usize> {
-        self.flows.retain(|(_, flow)| flow.until > now);
+        let is_taken = self
+            .holder(&tuple)
+            .is_some_and(|(claim, link)| claim.port.is_some() && link != Link::Host);
+        let is_over = |known: &Tuple| {
+            *known == tuple && is_taken && Protocol(tuple.protocol) == Protocol::UDP
+        };
+        self.flows
+            .retain(|(known, flow)| flow.until > now && !is_over(known));
         self.flows.iter().position(|(known, _)| *known == tuple)
     }
 

@@ -18,7 +18,8 @@ pub(super) async fn all(s: &Scene) {
         readiness,
         cancelled,
         yielding,
-        borrowed_halves,
+        both_kinds_of_halves,
+        waiting_for_more,
         owned_halves,
         endings,
         sockets,
@@ -52,7 +53,7 @@ async fn listening(s: &Scene) {
         listener.take_error(),
         TcpListener::bind(s.here(8400)).await
     );
-    see!(timeout(BRIEF, listener.accept()).await.is_err());
+    sure!(timeout(BRIEF, listener.accept()).await.is_err());
     let tasks = [(); 3]
         .map(|()| Arc::clone(&listener))
         .map(|it| tokio::spawn(async move { it.accept().await }));
@@ -79,7 +80,7 @@ async fn failures_to_connect(s: &Scene) {
         TcpStream::connect(&[][..]).await,
         TcpStream::connect(&[s.closed, address][..]).await.map(drop)
     );
-    see!(timeout(BRIEF, TcpStream::connect(s.silent)).await.is_err());
+    sure!(timeout(BRIEF, TcpStream::connect(s.silent)).await.is_err());
     note!(
         tokio_net::lookup_host((s.there.to_string(), 80))
             .await
@@ -188,7 +189,7 @@ async fn cancelled(s: &Scene) {
     }
     // One of two waits in the same task is given up, and the other must still be woken.
     let give_up = async {
-        see!(timeout(BRIEF, ours.readable()).await.is_err());
+        sure!(timeout(BRIEF, ours.readable()).await.is_err());
         theirs.write_all(b"whole").unwrap();
     };
     note!(
@@ -207,44 +208,89 @@ async fn yielding(s: &Scene) {
     let (mut ours, mut theirs) = pair(s).await;
     theirs.write_all(&[0; 1000]).unwrap();
     ours.readable().await.unwrap();
-    see!(
+    sure!(
         yields(async || _ = ours.read_u8().await.unwrap()).await,
         yields(async || ours.write_u8(0).await.unwrap()).await
     );
 }
 
-async fn borrowed_halves(s: &Scene) {
+/// Makes every call of a stream's two halves, of either kind.
+macro_rules! use_halves {
+    ($s:ident, $reader:ident, $writer:ident, $theirs:ident) => {
+        note!(
+            $writer.writable().await,
+            $writer.ready(Interest::WRITABLE).await,
+            $writer.try_write(b"a")
+        );
+        note!(
+            $writer.try_write_vectored(&[IoSlice::new(b"b")]),
+            $writer.write_vectored(&[IoSlice::new(b"c")]).await
+        );
+        note!(
+            $writer.write(b"d").await,
+            $writer.flush().await,
+            $writer.shutdown().await
+        );
+        note!(
+            $s.far(|| $theirs.read_to_end(&mut Vec::new())),
+            $theirs.write(b"12345")
+        );
+        note!(
+            $reader.readable().await,
+            $reader.ready(Interest::READABLE).await,
+            $reader.peek(&mut [0; 2]).await
+        );
+        note!(
+            poll_fn(|cx| $reader.poll_peek(cx, &mut ReadBuf::new(&mut [0]))).await,
+            $reader.try_read(&mut [0])
+        );
+        note!(
+            $reader.try_read_vectored(&mut [IoSliceMut::new(&mut [0])]),
+            $reader.try_read_buf(&mut &mut [0][..])
+        );
+        note!(
+            text(&mut $reader).await,
+            $reader.as_ref().nodelay(),
+            $writer.as_ref().nodelay()
+        );
+        sure!($reader.local_addr().unwrap() == $writer.local_addr().unwrap());
+        sure!($reader.peer_addr().unwrap() == $writer.peer_addr().unwrap());
+        sure!(format!("{:?}", $reader).contains(&$reader.peer_addr().unwrap().to_string()));
+    };
+}
+
+async fn both_kinds_of_halves(s: &Scene) {
     let (mut ours, mut theirs) = pair(s).await;
     let (mut reader, mut writer): (ReadHalf<'_>, WriteHalf<'_>) = ours.split();
-    note!(
-        writer.writable().await,
-        writer.ready(Interest::WRITABLE).await,
-        writer.try_write(b"a"),
-        writer.try_write_vectored(&[IoSlice::new(b"b")])
+    use_halves!(s, reader, writer, theirs);
+    let (ours, mut theirs) = pair(s).await;
+    let (mut reader, mut writer) = ours.into_split();
+    use_halves!(s, reader, writer, theirs);
+}
+
+/// A call that has no use for what is there waits for more, and is not made again and again.
+async fn waiting_for_more(s: &Scene) {
+    let (ours, mut theirs) = pair(s).await;
+    let calls = std::cell::Cell::new(0);
+    let too_little = || {
+        calls.set(calls.get() + 1);
+        Err::<(), _>(io::ErrorKind::WouldBlock.into())
+    };
+    theirs.write_all(b"half").unwrap();
+    ours.readable().await.unwrap();
+    sure!(
+        timeout(BRIEF, ours.async_io(Interest::READABLE, too_little))
+            .await
+            .is_err()
+    );
+    sure!(
+        timeout(BRIEF, ours.readable()).await.is_err(),
+        (1..=2).contains(&calls.get())
     );
     note!(
-        writer.write(b"c").await,
-        writer.shutdown().await,
-        s.far(|| theirs.read_to_end(&mut Vec::new())),
-        theirs.write(b"12345")
-    );
-    note!(
-        reader.readable().await,
-        reader.ready(Interest::READABLE).await,
-        reader.peek(&mut [0; 2]).await
-    );
-    note!(
-        poll_fn(|cx| reader.poll_peek(cx, &mut ReadBuf::new(&mut [0]))).await,
-        reader.try_read(&mut [0])
-    );
-    note!(
-        reader.try_read_vectored(&mut [IoSliceMut::new(&mut [0])]),
-        reader.try_read_buf(&mut &mut [0][..]),
-        text(&mut reader).await
-    );
-    see!(
-        reader.local_addr().unwrap() == writer.local_addr().unwrap(),
-        reader.peer_addr().unwrap() == writer.as_ref().peer_addr().unwrap()
+        theirs.write(b"rest"),
+        ours.readable().await,
+        ours.try_read(&mut [0; 9])
     );
 }
 
@@ -377,7 +423,7 @@ async fn conversions(s: &Scene) {
         listener.into_std().unwrap().accept(),
         theirs.write(b"again")
     );
-    note!(text(TcpStream::from_std(ours).unwrap()).await);
+    note!(text(TcpStream::try_from(ours).unwrap()).await);
 }
 
 async fn crowded(s: &Scene) {

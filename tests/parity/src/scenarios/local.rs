@@ -17,6 +17,14 @@ pub(super) fn all(s: &Scene) {
 }
 
 fn connections(s: &Scene) {
+    let by_name = TcpListener::bind("localhost:8201").unwrap();
+    sure!(
+        TcpStream::connect(("localhost", 8201))
+            .unwrap()
+            .peer_addr()
+            .unwrap()
+            == by_name.local_addr().unwrap()
+    );
     let listener = TcpListener::bind((s.any, 8200)).unwrap();
     note!(listener.set_nonblocking(true), listener.set_ttl(9));
     for address in [s.loopback, s.here] {
@@ -58,7 +66,7 @@ fn datagrams(s: &Scene) {
         ours.send_to(b"self", s.here(9200)).unwrap();
         theirs.send_to(b"far", s.here(9200)).unwrap();
     }
-    see!(
+    sure!(
         (0..20)
             .all(|_| ours.peek_from(&mut [0; 9]).unwrap() == ours.recv_from(&mut [0; 9]).unwrap())
     );
@@ -74,11 +82,13 @@ fn connected_datagrams(s: &Scene) {
         ours.send(b"x"),
         receive(&ours)
     );
+    let stranger = KernelUdp::bind(s.here(0)).unwrap();
     note!(
         ours.connect(far),
-        KernelUdp::bind(s.here(0))
-            .unwrap()
-            .send_to(b"ignored", s.here(9202))
+        stranger.connect(s.here(9202)),
+        stranger.send(b"refused"),
+        stranger.recv(&mut [0]),
+        Ok(state(&ours))
     );
     note!(
         theirs.send_to(b"taken", s.here(9202)),
@@ -110,6 +120,12 @@ fn looped_groups(s: &Scene) {
     note!(receive(&ours), kernels.recv(&mut [0; 9]));
     note!(
         kernels.send_to(b"from the kernel", (s.group, 9203)),
+        receive(&ours)
+    );
+    note!(
+        sender.set_multicast_ttl_v4(0),
+        options(&sender).set_multicast_hops_v6(0),
+        sender.send_to(b"here only", (s.group, 9203)),
         receive(&ours)
     );
     if !s.ipv6 {

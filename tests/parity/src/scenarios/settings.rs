@@ -10,6 +10,7 @@ pub(super) fn all(s: &Scene) {
     play!(
         s,
         inherited,
+        reported,
         marks_on_the_wire,
         backlog,
         address_reused,
@@ -70,6 +71,55 @@ fn inherited(s: &Scene) {
     }
 }
 
+fn reported(s: &Scene) {
+    let it = tcp_socket(s);
+    note!(
+        it.take_error(),
+        it.set_keepalive(true),
+        it.keepalive(),
+        it.reuse_port(),
+        it.set_zero_linger(),
+        it.linger()
+    );
+    note!(
+        set_all(&it),
+        it.nodelay(),
+        it.ttl(),
+        it.send_buffer_size(),
+        it.set_tos_v4(43),
+        it.tos_v4()
+    );
+    note!(
+        it.set_tclass_v6(43),
+        it.tclass_v6(),
+        it.set_unicast_hops_v6(256),
+        it.set_unicast_hops_v6(9),
+        it.unicast_hops_v6()
+    );
+    note!(
+        it.set_nonblocking(true),
+        it.connect_timeout(s.silent, BRIEF)
+            .map_err(|error| error.kind().into())
+    );
+
+    let it = udp_socket(s);
+    note!(
+        it.bind_device(Some(b"lo")),
+        it.device(),
+        it.bind_device(None),
+        it.device()
+    );
+    let bound = it.bind(s.here(0)).unwrap();
+    let it = options(&bound);
+    note!(
+        it.bind_device(Some(b"wire")),
+        it.device(),
+        it.set_send_buffer_size(9000),
+        it.send_buffer_size()
+    );
+    note!(it.multicast_hops_v6(), it.unicast_hops_v6(), it.tclass_v6());
+}
+
 fn marks_on_the_wire(s: &Scene) {
     let mark = |socket: &TcpSocket| match s.ipv6 {
         true => socket
@@ -78,14 +128,20 @@ fn marks_on_the_wire(s: &Scene) {
         false => socket.set_ttl(7).and(socket.set_tos_v4(10 << 2)),
     };
     let (listener, mut kept) = (listen(s, 8101, mark).unwrap(), Vec::new());
-    see!(s.marked("tcp sport 8101", (7, 10), || {
+    sure!(s.marked("tcp sport 8101", (7, 10), || {
         let (theirs, mut ours) = (s.far_connect(s.here(8101)), listener.accept().unwrap().0);
         note!(ours.write(b"marked"), s.far(|| read(&theirs)));
         kept.push((ours, theirs));
     }));
     let (ours, theirs) = &mut kept[0];
-    ours.set_ttl(5).unwrap();
-    see!(s.marked("tcp sport 8101", (5, 10), || note!(
+    note!(
+        ours.set_ttl(5),
+        options(ours).set_unicast_hops_v6(5),
+        options(ours).set_tos_v4(11 << 2),
+        options(ours).set_tclass_v6(11 << 2)
+    );
+    note!(options(ours).tos_v4());
+    sure!(s.marked("tcp sport 8101", (5, 11), || note!(
         ours.write(b"again"),
         s.far(|| read(&*theirs))
     )));
@@ -270,7 +326,11 @@ fn on_a_connection(_: &Scene, ours: TcpStream, _theirs: Far) {
     );
     note!(
         it.set_tcp_keepalive(&TcpKeepalive::new().with_retries(0)),
-        it.set_tcp_keepalive(&TcpKeepalive::new().with_retries(3))
+        it.set_tcp_keepalive(
+            &TcpKeepalive::new()
+                .with_retries(3)
+                .with_interval(Duration::from_secs(5))
+        )
     );
     for size in [0, 50_000, 1 << 30] {
         note!(
@@ -298,10 +358,8 @@ fn linger_runs_out(s: &Scene, ours: TcpStream, theirs: Far) {
     ours.set_write_timeout(Some(BRIEF)).unwrap();
     let ((taken, _), start) = (fill(&ours), Instant::now());
     drop(ours);
-    note!(
-        Ok(start.elapsed() > Duration::from_millis(900)),
-        delivers(s, &theirs, taken)
-    );
+    sure!(start.elapsed() > Duration::from_millis(900));
+    note!(delivers(s, &theirs, taken));
 }
 
 fn small_buffers(s: &Scene, ours: TcpStream, theirs: Far) {

@@ -71,6 +71,18 @@ impl TcpSocket {
         self.0.set_ttl_v4(ttl)
     }
 
+    fn nodelay(&self) -> io::Result<bool> {
+        self.0.tcp_nodelay()
+    }
+
+    fn ttl(&self) -> io::Result<u32> {
+        self.0.ttl_v4()
+    }
+
+    fn set_zero_linger(&self) -> io::Result<()> {
+        self.0.set_linger(Some(Duration::ZERO))
+    }
+
     fn listen(self, backlog: u32) -> io::Result<net::TcpListener> {
         self.0.listen(backlog as i32).map(|()| self.0.into())
     }

@@ -24,6 +24,14 @@ macro_rules! see {
     )+}};
 }
 
+/// Prints what must be so on both sides.
+macro_rules! sure {
+    ($($fact:expr),+ $(,)?) => {{$(
+        assert!($fact);
+        println!("  {}: {}", line!(), stringify!($fact).split_whitespace().collect::<String>());
+    )+}};
+}
+
 /// A timeout that is meant to run out.
 pub(crate) const BRIEF: Duration = Duration::from_millis(30);
 
@@ -112,14 +120,9 @@ impl Scene {
         (buffer[..len].into(), from)
     }
 
-    /// Whether any packet that `work` sends to the far end and that matches `all` has the hop limit
-    /// and the DSCP given, and whether any has not.
-    pub(crate) fn marked(
-        &self,
-        all: &str,
-        (hops, dscp): (u8, u8),
-        work: impl FnOnce(),
-    ) -> (bool, bool) {
+    /// Whether `work` sends packets to the far end that match `all`, and each has the hop limit and
+    /// the DSCP given.
+    pub(crate) fn marked(&self, all: &str, (hops, dscp): (u8, u8), work: impl FnOnce()) -> bool {
         let marks = match self.ipv6 {
             true => format!("ip6 hoplimit {hops} ip6 dscp {dscp}"),
             false => format!("ip ttl {hops} ip dscp {dscp}"),
@@ -137,7 +140,7 @@ impl Scene {
             .lines()
             .filter(|line| line.contains("packets"))
             .map(|line| number_after::<u64>("packets", line) > 0);
-        (counts.next().unwrap(), counts.next().unwrap())
+        counts.next().unwrap() && !counts.next().unwrap()
     }
 }
 

@@ -32,7 +32,7 @@ fn addresses(_: &Scene, ours: TcpStream, theirs: Far) {
         peer.ip(),
         (local, peer) == (theirs.peer_addr().unwrap(), theirs.local_addr().unwrap())
     );
-    see!(format!("{ours:?}").starts_with(&format!("TcpStream {{ addr: {local}, peer: {peer}")));
+    sure!(format!("{ours:?}").starts_with(&format!("TcpStream {{ addr: {local}, peer: {peer}")));
 }
 
 fn options_and_their_limits(_: &Scene, ours: TcpStream, _theirs: Far) {
@@ -107,8 +107,8 @@ fn read_timed_out(_: &Scene, ours: TcpStream, mut theirs: Far) {
     ours.set_read_timeout(Some(BRIEF)).unwrap();
     let start = Instant::now();
     note!(read(&ours), ours.peek(&mut [0]), ours.take_error());
-    // The kernel's first tick may be a short one.
-    see!(start.elapsed() >= BRIEF);
+    // Each of the two may begin with a tick that is short.
+    sure!(start.elapsed() >= 2 * (BRIEF - Duration::from_millis(10)));
     ours.set_read_timeout(None).unwrap();
     theirs.write_all(b"late").unwrap();
     note!(read(&ours));

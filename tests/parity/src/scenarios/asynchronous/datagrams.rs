@@ -125,7 +125,7 @@ async fn connected(s: &Scene) {
         Ok(buffer)
     );
     note!(
-        UdpSocket::from_std(ours.into_std().unwrap())
+        UdpSocket::try_from(ours.into_std().unwrap())
             .unwrap()
             .send(b"again")
             .await
@@ -156,7 +156,7 @@ async fn several_receivers(s: &Scene) {
 async fn yielding(s: &Scene) {
     let (ours, _) = bound(s).await;
     ours.writable().await.unwrap();
-    see!(yields(async || _ = ours.send_to(b"x", s.silent).await.unwrap()).await);
+    sure!(yields(async || _ = ours.send_to(b"x", s.silent).await.unwrap()).await);
 }
 
 async fn options_and_groups(s: &Scene) {

@@ -43,7 +43,7 @@ fn unconnected(s: &Scene) {
         ours.take_error(),
         ours.send(b"x")
     );
-    see!(format!("{ours:?}").starts_with(&format!("UdpSocket {{ addr: {}", s.here(9000))));
+    sure!(format!("{ours:?}").starts_with(&format!("UdpSocket {{ addr: {}", s.here(9000))));
     note!(
         ours.send_to(b"out", far),
         Ok(s.far_receive(&theirs)),
@@ -228,6 +228,13 @@ fn both_versions(s: &Scene) {
         ours.local_addr()
     );
 
+    if s.ipv6 {
+        note!(
+            ours.send_to(b"x", "198.51.100.2:9"),
+            ours.connect("198.51.100.2:9")
+        );
+    }
+
     let only = UnboundUdpSocket::new_v6().unwrap();
     note!(only.set_only_v6(true), only.only_v6());
     let only = only.bind("[::]:0".parse().unwrap());
@@ -303,7 +310,7 @@ fn marks_on_the_wire(s: &Scene) {
         options(&ours).set_tclass_v6(10 << 2),
         options(&ours).tos_v4()
     );
-    see!(s.marked("udp sport 9005", (7, 10), || note!(
+    sure!(s.marked("udp sport 9005", (7, 10), || note!(
         ours.send_to(b"x", far),
         Ok(s.far_receive(&theirs))
     )));
@@ -322,5 +329,5 @@ fn overflowing(s: &Scene) {
         receive(&last),
         ours.set_nonblocking(true)
     );
-    see!((5..=20).contains(&std::iter::from_fn(|| receive(&ours).ok()).count()));
+    sure!((5..=20).contains(&std::iter::from_fn(|| receive(&ours).ok()).count()));
 }

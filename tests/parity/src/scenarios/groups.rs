@@ -144,7 +144,7 @@ fn sending(s: &Scene) {
             Ok(s.far_receive(&theirs)).map(|(got, from)| (got == pattern(len), from))
         )
     };
-    see!(s.marked("udp sport 9104", (1, 0), || send(10)));
+    sure!(s.marked("udp sport 9104", (1, 0), || send(10)));
     note!(
         ours.set_multicast_ttl_v4(4),
         options(&ours).set_multicast_hops_v6(4)
@@ -153,7 +153,7 @@ fn sending(s: &Scene) {
         options(&ours).set_multicast_if_v4(&[198, 51, 100, 7].into()),
         options(&ours).set_multicast_if_v6(wire())
     );
-    see!(s.marked("udp sport 9104", (4, 0), || send(5000)));
+    sure!(s.marked("udp sport 9104", (4, 0), || send(5000)));
     // Once each, although the kernel has looped a copy back.
     note!(
         ours.connect((s.group, 9105)),

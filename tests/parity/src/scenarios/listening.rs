@@ -33,7 +33,7 @@ fn accepting(s: &Scene) {
         listener.set_ttl(9),
         listener.ttl()
     );
-    see!(format!("{listener:?}").starts_with(&format!(
+    sure!(format!("{listener:?}").starts_with(&format!(
         "TcpListener {{ addr: {}",
         SocketAddr::new(s.any, 8000)
     )));

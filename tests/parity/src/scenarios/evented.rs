@@ -66,6 +66,13 @@ fn serving(s: &Scene) {
             next(&mut poll, 1, Interest::READABLE);
             note!(read(&ours), read(&ours));
         }
+        // More comes while it is readable.
+        for _ in 0..2 {
+            theirs.write_all(b"more").unwrap();
+            next(&mut poll, 1, Interest::READABLE);
+        }
+        s.until(|| ours.peek(&mut [0; 9]).unwrap() == 8);
+        note!(read(&ours));
         note!(
             poll.registry()
                 .reregister(&mut ours, Token(2), Interest::WRITABLE)
@@ -136,4 +143,5 @@ fn datagrams(s: &Scene) {
             Ok(s.far_receive(&theirs))
         );
     }
+    note!(ours.only_v6(), super::UdpSocket::from(ours).recv(&mut [0]));
 }

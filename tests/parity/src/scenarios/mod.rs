@@ -114,11 +114,12 @@ fn fill(mut stream: impl Write) -> (usize, io::Result<()>) {
     }
 }
 
-/// Whether the far end gets `len` bytes of the pattern, and then the end of the stream.
-fn delivers(s: &Scene, mut theirs: &Far, len: usize) -> io::Result<bool> {
+/// The far end must get `len` bytes of the pattern, and then the end of the stream.
+fn delivers(s: &Scene, mut theirs: &Far, len: usize) -> io::Result<()> {
     let mut all = Vec::new();
     s.far(|| theirs.read_to_end(&mut all))?;
-    Ok(all == pattern(len))
+    assert!(all == pattern(len), "{} of {len} bytes", all.len());
+    Ok(())
 }
 
 fn has_ended(stream: &TcpStream) -> bool {
