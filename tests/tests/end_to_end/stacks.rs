@@ -77,7 +77,10 @@ pub(crate) fn two_in_one_process_serve_and_each_gives_its_device_back() {
         }
         assert!(bed.server.run("ip link").contains("ustap"));
         drop((switched, tap));
-        assert!(!bed.server.run("ip link").contains("ustap0"));
+        // Another test's child holds our descriptors until it has started its program.
+        wait_until("the TAP to go", || {
+            !bed.server.run("ip link").contains("ustap")
+        });
     });
     wait_until("the endpoint to go", || bed.status().endpoints == 0);
 }
@@ -140,7 +143,7 @@ pub(crate) fn a_datagram_that_is_sent_just_before_the_exit_arrives() {
     let _daemon = bed.daemon();
     for (client, thread) in CLIENT
         .into_iter()
-        .flat_map(|it| [(at(it, 7), "true"), (at(it, 7), "false")])
+        .flat_map(|it| [(at(it, 7), "true"), (at(it, 8), "false")])
     {
         let (theirs, mut command) = (
             bed.client.udp(client),
@@ -171,6 +174,9 @@ pub(crate) fn a_port_is_shared_between_endpoints_and_taken_over_from_the_kernel(
         _ = kernels.recv(&mut [0]).unwrap()
     });
     drop(kernels);
+    wait_until("the port to be free", || {
+        !bed.server.run("ss --udp --all --numeric").contains(":5000")
+    });
 
     bed.server.inside(|| {
         let sharers = [(); 2].map(|()| {

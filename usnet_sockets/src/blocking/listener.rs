@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use super::{Stack, TcpStream};
-use crate::socket::settings::methods;
+use crate::socket::methods;
 use crate::socket::{Listener, Socket};
 
 /// A TCP server socket, as [`std::net::TcpListener`].

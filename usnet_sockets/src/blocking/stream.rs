@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Stack;
-use crate::socket::settings::methods;
+use crate::socket::methods;
 use crate::socket::{Socket, Stream, lending};
 
 /// A TCP connection, as [`std::net::TcpStream`], with socket2's options for one. It is closed when

@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use super::Stack;
 use crate::names::{each_address, first_address, resolve};
-use crate::socket::settings::methods;
+use crate::socket::methods;
 use crate::socket::{Datagrams, Group, Socket};
 
 /// A UDP socket, as [`std::net::UdpSocket`], with socket2's options for one.

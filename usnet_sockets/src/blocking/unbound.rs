@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::{Stack, TcpListener, TcpStream, UdpSocket};
-use crate::socket::settings::methods;
+use crate::socket::methods;
 use crate::socket::{Socket, Unbound};
 
 /// A TCP socket that neither listens nor is connected yet: what servers take from socket2.

@@ -1,17 +1,23 @@
-//! The local port of an outgoing connection: one from the pool, or the program's own.
+//! Outgoing connections, from a port of the pool or the program's own.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, SockaddrIn6, sockopt};
 use usnet_devices::control::Protocol;
+use usnet_devices::packet::{Tuple, protocol};
 
 use super::endpoint::Purpose;
-use super::{Driver, narrowed, wide};
+use super::running::Running;
+use super::stream::Connected;
+use super::ways::{Course, Errand};
+use super::{Driver, loopback, narrowed, wide};
 use crate::options::Options;
+use crate::socket::Dialled;
 use crate::stack::{Path, Socket};
 
 /// How many ports are added at a time, and the most there may be. That is also the most
@@ -26,6 +32,42 @@ const AMPLE: usize = 128;
 pub(super) struct Ports {
     numbers: Vec<u16>,
     twins: Vec<OwnedFd>,
+}
+
+pub(super) fn dial(
+    running: Arc<Running>,
+    peer: SocketAddr,
+    from: Option<(SocketAddr, &socket2::Socket)>,
+    options: Options,
+    timeout: Option<Duration>,
+) -> io::Result<Dialled> {
+    running.enter()?;
+    let errand = Errand::new(from.map(|from| from.0), peer, options.marks.device);
+    errand.check_scope()?;
+    let (interface, local) = match running.connection_course(errand)? {
+        Course::Kernel => return Ok(Dialled::Kernel(peer)),
+        Course::Loopback => return Ok(Dialled::Kernel(loopback(peer))),
+        Course::Ours { .. } if peer.port() == 0 => return Err(Errno::ECONNREFUSED.into()),
+        Course::Ours {
+            interface, source, ..
+        } => (interface, source),
+    };
+    let tuple = Tuple {
+        protocol: protocol::TCP,
+        local,
+        local_port: from.map_or(0, |from| from.0.port()),
+        remote: errand.peer,
+        remote_port: peer.port(),
+    };
+    let twin = from.map(|from| from.1.try_clone()).transpose()?;
+    let dial = if twin.is_some() {
+        Driver::dial_bound
+    } else {
+        Driver::dial
+    };
+    let socket = dial(&running, Path { interface, tuple }, options)?;
+    let stream = Connected::new(running, socket, peer.is_ipv6()).establish(twin, timeout)?;
+    Ok(Dialled::Ours(Arc::new(stream)))
 }
 
 /// Binds a kernel socket that never listens to a free port of both IP versions.
@@ -51,7 +93,7 @@ fn reserve() -> nix::Result<(OwnedFd, u16)> {
 
 impl Driver {
     /// Sends the SYN from the path's own port, under a claim for that one connection.
-    pub(super) fn dial_bound(&self, path: Path, options: Options) -> io::Result<Arc<Socket>> {
+    fn dial_bound(&self, path: Path, options: Options) -> io::Result<Arc<Socket>> {
         let claims = [narrowed(&path)];
         self.attachment
             .lock()
@@ -66,7 +108,7 @@ impl Driver {
     }
 
     /// Sends the SYN from a port of the pool.
-    pub(super) fn dial(&self, path: Path, options: Options) -> io::Result<Arc<Socket>> {
+    fn dial(&self, path: Path, options: Options) -> io::Result<Arc<Socket>> {
         let (mut ports, mut reuse) = (self.ports.lock(), false);
         loop {
             reuse |= ports.numbers.len() >= AMPLE;

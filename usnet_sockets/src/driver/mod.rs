@@ -6,7 +6,6 @@ mod devices;
 mod dial;
 mod endpoint;
 mod exit;
-mod groups;
 mod listen;
 mod pump;
 mod running;

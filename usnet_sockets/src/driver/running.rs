@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use usnet_devices::queue::Queues;
 
 use super::ways::scope_of;
-use super::{Driver, datagrams, ensure_usable, listen, loopback, stream};
+use super::{Driver, datagrams, dial, ensure_usable, listen, loopback};
 use crate::config::{Config, VARIABLE};
 use crate::options::Options;
 use crate::socket::{Bound, Carrier, Datagrams, Dialled, Drive, Listener};
@@ -111,7 +111,7 @@ impl Carrier for Running {
         options: Options,
         timeout: Option<Duration>,
     ) -> io::Result<Dialled> {
-        stream::dial(self, peer, from, options, timeout)
+        dial::dial(self, peer, from, options, timeout)
     }
 
     fn undriven(&self) -> Option<Arc<dyn Drive>> {

@@ -9,16 +9,14 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use socket2::SockRef;
-use usnet_devices::packet::{Tuple, protocol};
 
 use super::exit::is_barred;
 use super::running::Running;
-use super::ways::{Course, Errand};
-use super::{Driver, ensure_usable, loopback, present};
+use super::{Driver, ensure_usable, present};
 use crate::events::{Events, Key, Waiter};
 use crate::options::Options;
 use crate::poll::{retry, wait_for};
-use crate::socket::{Dialled, Drive, Socket, Stream, Waitable, Watch, timed_out};
+use crate::socket::{Drive, Socket, Stream, Waitable, Watch, timed_out};
 use crate::stack::{self, Instant, Path, Stack};
 
 /// What is waited for on a connection.
@@ -40,52 +38,6 @@ pub(super) struct Connected {
 // As for `Running`.
 impl RefUnwindSafe for Connected {}
 
-pub(super) fn dial(
-    running: Arc<Running>,
-    peer: SocketAddr,
-    from: Option<(SocketAddr, &socket2::Socket)>,
-    options: Options,
-    timeout: Option<Duration>,
-) -> io::Result<Dialled> {
-    running.enter()?;
-    let errand = Errand::new(from.map(|from| from.0), peer, options.marks.device);
-    errand.check_scope()?;
-    let (interface, local) = match running.connection_course(errand)? {
-        Course::Kernel => return Ok(Dialled::Kernel(peer)),
-        Course::Loopback => return Ok(Dialled::Kernel(loopback(peer))),
-        Course::Ours { .. } if peer.port() == 0 => return Err(Errno::ECONNREFUSED.into()),
-        Course::Ours {
-            interface, source, ..
-        } => (interface, source),
-    };
-    let tuple = Tuple {
-        protocol: protocol::TCP,
-        local,
-        local_port: from.map_or(0, |from| from.0.port()),
-        remote: errand.peer,
-        remote_port: peer.port(),
-    };
-    let twin = from.map(|from| from.1.try_clone()).transpose()?;
-    let dial = if twin.is_some() {
-        Driver::dial_bound
-    } else {
-        Driver::dial
-    };
-    let socket = dial(&running, Path { interface, tuple }, options)?;
-    let mut stream = Connected::new(running, socket, peer.is_ipv6());
-    stream._twin = twin;
-    if !options.nonblocking {
-        let attempt = || stream.poll(|_, _, socket| socket.poll_connected());
-        retry(stream.waitable(), Events::WRITABLE, || timeout, attempt).map_err(
-            |error| match error.kind() {
-                ErrorKind::WouldBlock => timed_out(),
-                _ => error,
-            },
-        )?;
-    }
-    Ok(Dialled::Ours(Arc::new(stream)))
-}
-
 impl Connected {
     pub(super) fn new(running: Arc<Running>, socket: Arc<stack::Socket>, ipv6: bool) -> Self {
         let driver = Arc::clone(&running.0);
@@ -94,6 +46,25 @@ impl Connected {
             ipv6,
             _twin: None,
             _running: running,
+        }
+    }
+
+    /// Holds a port that the program has chosen, and unless the options say not to block, waits for the
+    /// handshake until `timeout` is over.
+    pub(super) fn establish(
+        mut self,
+        twin: Option<socket2::Socket>,
+        timeout: Option<Duration>,
+    ) -> io::Result<Self> {
+        self._twin = twin;
+        let patience = || timeout;
+        let attempt = || self.poll(|_, _, socket| socket.poll_connected());
+        if self.watched.socket.options().nonblocking {
+            return Ok(self);
+        }
+        match retry(self.waitable(), Events::WRITABLE, patience, attempt) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Err(timed_out()),
+            outcome => outcome.map(|()| self),
         }
     }
 

@@ -3,6 +3,7 @@
 
 mod kernel;
 pub(crate) mod lending;
+mod methods;
 pub(crate) mod settings;
 mod unbound;
 
@@ -16,6 +17,7 @@ use socket2::SockRef;
 
 use crate::events::{Events, Key, Waiter};
 use crate::options::Options;
+pub(crate) use methods::methods;
 #[cfg(target_os = "linux")]
 pub(crate) use unbound::timed_out;
 pub(crate) use unbound::{Unbound, connect};

@@ -9,7 +9,7 @@ use tokio::io::Interest;
 use super::reactor::Reactor;
 use super::{TcpStream, ToSocketAddrs, candidates, conversions};
 use crate::names::first_success;
-use crate::socket::settings::methods;
+use crate::socket::methods;
 
 /// A TCP server socket, as [`tokio::net::TcpListener`]. See the [module](super) for an example.
 pub struct TcpListener {

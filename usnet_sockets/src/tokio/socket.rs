@@ -5,7 +5,7 @@ use std::{fmt, io};
 
 use super::{TcpListener, TcpStream};
 use crate::socket::Socket;
-use crate::socket::settings::methods;
+use crate::socket::methods;
 
 /// A TCP socket that neither listens nor is connected yet, as [`tokio::net::TcpSocket`], with the
 /// further options of [`crate::TcpSocket`].

@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use super::reactor::Reactor;
 use super::{ToSocketAddrs, candidates, conversions, readiness};
 use crate::Stack;
-use crate::socket::settings::methods;
+use crate::socket::methods;
 
 /// A TCP connection, as [`tokio::net::TcpStream`].
 ///

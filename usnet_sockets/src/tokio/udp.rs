@@ -10,7 +10,7 @@ use tokio::io::{Interest, ReadBuf};
 use super::reactor::Reactor;
 use super::{ToSocketAddrs, candidates, conversions, readiness, resolve};
 use crate::names::{first_address, first_success};
-use crate::socket::settings::methods;
+use crate::socket::methods;
 
 /// What ends the wait for a datagram.
 const ARRIVAL: Interest = Interest::READABLE.add(Interest::ERROR);

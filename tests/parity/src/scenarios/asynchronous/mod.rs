@@ -1,6 +1,7 @@
 //! Tokio's sockets, on both of its runtimes.
 
 mod datagrams;
+mod halves;
 mod streams;
 
 use std::future::poll_fn;
@@ -32,6 +33,7 @@ pub(super) fn all(s: &Scene) {
         let runtime = builder.worker_threads(2).enable_all().build().unwrap();
         runtime.block_on(async {
             streams::all(s).await;
+            halves::all(s).await;
             datagrams::all(s).await;
         });
     }

@@ -6,7 +6,6 @@ use std::time::Duration;
 use tokio::io::AsyncWrite;
 
 use super::super::{delivers, read};
-use super::tokio_net::tcp::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, ReuniteError, WriteHalf};
 use super::*;
 
 pub(super) async fn all(s: &Scene) {
@@ -18,9 +17,7 @@ pub(super) async fn all(s: &Scene) {
         readiness,
         cancelled,
         yielding,
-        both_kinds_of_halves,
         waiting_for_more,
-        owned_halves,
         endings,
         sockets,
         conversions,
@@ -28,7 +25,7 @@ pub(super) async fn all(s: &Scene) {
     );
 }
 
-async fn pair(s: &Scene) -> (TcpStream, Far) {
+pub(super) async fn pair(s: &Scene) -> (TcpStream, Far) {
     let (listener, address) = s.far_listener();
     (
         is_send(TcpStream::connect(address.to_string()))
@@ -38,7 +35,7 @@ async fn pair(s: &Scene) -> (TcpStream, Far) {
     )
 }
 
-async fn text(mut stream: impl AsyncReadExt + Unpin) -> io::Result<String> {
+pub(super) async fn text(mut stream: impl AsyncReadExt + Unpin) -> io::Result<String> {
     let mut buffer = Vec::with_capacity(100);
     stream.read_buf(&mut buffer).await?;
     Ok(String::from_utf8(buffer).unwrap())
@@ -214,60 +211,6 @@ async fn yielding(s: &Scene) {
     );
 }
 
-/// Makes every call of a stream's two halves, of either kind.
-macro_rules! use_halves {
-    ($s:ident, $reader:ident, $writer:ident, $theirs:ident) => {
-        note!(
-            $writer.writable().await,
-            $writer.ready(Interest::WRITABLE).await,
-            $writer.try_write(b"a")
-        );
-        note!(
-            $writer.try_write_vectored(&[IoSlice::new(b"b")]),
-            $writer.write_vectored(&[IoSlice::new(b"c")]).await
-        );
-        note!(
-            $writer.write(b"d").await,
-            $writer.flush().await,
-            $writer.shutdown().await
-        );
-        note!(
-            $s.far(|| $theirs.read_to_end(&mut Vec::new())),
-            $theirs.write(b"12345")
-        );
-        note!(
-            $reader.readable().await,
-            $reader.ready(Interest::READABLE).await,
-            $reader.peek(&mut [0; 2]).await
-        );
-        note!(
-            poll_fn(|cx| $reader.poll_peek(cx, &mut ReadBuf::new(&mut [0]))).await,
-            $reader.try_read(&mut [0])
-        );
-        note!(
-            $reader.try_read_vectored(&mut [IoSliceMut::new(&mut [0])]),
-            $reader.try_read_buf(&mut &mut [0][..])
-        );
-        note!(
-            text(&mut $reader).await,
-            $reader.as_ref().nodelay(),
-            $writer.as_ref().nodelay()
-        );
-        sure!($reader.local_addr().unwrap() == $writer.local_addr().unwrap());
-        sure!($reader.peer_addr().unwrap() == $writer.peer_addr().unwrap());
-        sure!(format!("{:?}", $reader).contains(&$reader.peer_addr().unwrap().to_string()));
-    };
-}
-
-async fn both_kinds_of_halves(s: &Scene) {
-    let (mut ours, mut theirs) = pair(s).await;
-    let (mut reader, mut writer): (ReadHalf<'_>, WriteHalf<'_>) = ours.split();
-    use_halves!(s, reader, writer, theirs);
-    let (ours, mut theirs) = pair(s).await;
-    let (mut reader, mut writer) = ours.into_split();
-    use_halves!(s, reader, writer, theirs);
-}
-
 /// A call that has no use for what is there waits for more, and is not made again and again.
 async fn waiting_for_more(s: &Scene) {
     let (ours, mut theirs) = pair(s).await;
@@ -292,41 +235,6 @@ async fn waiting_for_more(s: &Scene) {
         ours.readable().await,
         ours.try_read(&mut [0; 9])
     );
-}
-
-async fn owned_halves(s: &Scene) {
-    let ((first, mut theirs), (second, far)) = (pair(s).await, pair(s).await);
-    let ((reader, writer), (other_reader, other_writer)) =
-        (first.into_split(), second.into_split());
-    let mismatch = reader.reunite(other_writer).unwrap_err();
-    see!(mismatch.to_string());
-    let ReuniteError(reader, other_writer) = mismatch;
-    let (mut reader, mut writer): (OwnedReadHalf, OwnedWriteHalf) =
-        writer.reunite(reader).unwrap().into_split();
-    let echo = tokio::spawn(async move { tokio::io::copy(&mut reader, &mut writer).await });
-    let feeder = theirs.try_clone().unwrap();
-    std::thread::spawn(move || {
-        (&feeder)
-            .write_all(&pattern(5 << 20))
-            .and_then(|()| feeder.shutdown(std::net::Shutdown::Write))
-    });
-    let checker = std::thread::spawn(move || {
-        let mut all = Vec::new();
-        theirs
-            .read_to_end(&mut all)
-            .map(|_| all == pattern(5 << 20))
-    });
-    note!(echo.await.unwrap(), s.far(|| checker.join().unwrap()));
-
-    other_writer.forget();
-    note!(
-        other_reader.as_ref().try_write(b"still open"),
-        s.far(|| read(&far))
-    );
-    let (ours, far) = pair(s).await;
-    let (_reader, writer) = ours.into_split();
-    drop(writer);
-    note!(s.far(|| read(&far)));
 }
 
 async fn endings(s: &Scene) {

@@ -7,10 +7,10 @@ use std::net::{IpAddr, UdpSocket};
 use nix::errno::Errno;
 use usnet_devices::control::{Claim, Protocol};
 
-use super::devices::FIRST_OWN_INDEX;
-use super::endpoint::Purpose;
-use super::twin::Binding;
-use super::ways::{Course, Errand, specified};
+use crate::driver::devices::FIRST_OWN_INDEX;
+use crate::driver::endpoint::Purpose;
+use crate::driver::twin::Binding;
+use crate::driver::ways::{Course, Errand, specified};
 use crate::socket::{Datagrams, Group};
 use crate::stack::Datagram;
 
