@@ -24,7 +24,9 @@ pub(crate) fn cases(setups: Vec<Setup>) -> impl Iterator<Item = Case> {
     let udp = setups
         .into_iter()
         .flat_map(|setup| [("udp", setup), ("local", setup)]);
-    let udp = udp.filter(|(group, setup)| *group == "udp" || setup.channel.is_empty());
+    // netmap's generic adapter takes what the kernel loops back to itself.
+    let has_local = |setup: &Setup| setup.channel.is_empty() && setup.backend != "netmap";
+    let udp = udp.filter(move |(group, setup)| *group == "udp" || has_local(setup));
     let both = |(group, setup)| {
         [4, 6].map(|version| Case {
             group,
