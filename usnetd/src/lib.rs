@@ -1,15 +1,21 @@
-//! The inside of `usnetd`, as a library so that the benchmark and the tests can reach it. It is not
-//! an interface for other programs: they use the control socket.
+//! The inside of `usnetd`, as a library so that `usnetctl`, the benchmark and the tests can reach
+//! it. It is not an interface for other programs: they use the control socket.
 //!
-//! The `keeper` is privileged and never sees a packet. It starts the `forwarder`, which is not
-//! privileged and runs one [`switch`] for each interface.
+//! The `keeper` is privileged and never sees a packet. It starts the `forwarder`, which is confined
+//! and runs the [`switch`], and for `--pcap` a recorder.
 
 #![forbid(unsafe_code)]
 #![doc(hidden)]
 
+pub mod admin;
+pub mod capture;
 pub mod config;
 pub mod forwarder;
 pub mod keeper;
+pub mod listeners;
+pub mod log;
 mod messages;
-mod privileges;
+pub mod permits;
+pub mod privileges;
+mod sockets;
 pub mod switch;

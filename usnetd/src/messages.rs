@@ -1,26 +1,41 @@
 //! What the keeper and the forwarder say to each other.
 
+use std::ffi::CStr;
+use std::io;
 use std::net::IpAddr;
+use std::os::fd::AsFd;
 
 use serde::{Deserialize, Serialize};
 use usnet_devices::backend::{Growth, Handover};
-use usnet_devices::control::{Claim, Interface, Refusal};
+use usnet_devices::control::{Claim, Filter, Interface, Refusal};
 use usnet_devices::netmap::Registration;
+use usnet_devices::os::Seqpacket;
 use usnet_devices::os::network::Addresses;
 use usnet_devices::packet::{Mac, Prefix, Vlan};
 
-use crate::config::Rule;
+use crate::config::OnCrash;
+use crate::permits::Permit;
 use crate::privileges::Account;
 use crate::switch::{Connection, Settings};
 
 /// The most NICs, and VLANs on all of them: the status of all must fit in one message.
 pub(crate) const MAX_NICS: usize = 16;
 pub(crate) const MAX_VLANS: usize = 32;
-/// The most addresses, and connections, that fit in one message.
+/// The most addresses, connections and permits that fit in one message.
 pub(crate) const MAX_ADDRESSES: usize = 1024;
 pub(crate) const MAX_CONNECTIONS: usize = 256;
+pub(crate) const MAX_PERMITS: usize = 64;
 
-/// The keeper's first message. The capture file comes along, if there is one.
+/// The first step of a process that the keeper has started. Returns its socket to the keeper.
+pub(crate) fn keeper_of_helper(name: &CStr) -> io::Result<Seqpacket> {
+    // Signals are the keeper's to act on. A terminal sends them to all of us.
+    crate::keeper::signals().thread_block()?;
+    // Otherwise `ps` shows the name of the link that we were started by.
+    nix::sys::prctl::set_name(name)?;
+    Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+}
+
+/// The keeper's first message.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Start {
     /// Whom to become before anything else.
@@ -38,17 +53,30 @@ pub(crate) struct Policy {
     pub(crate) macs: Vec<Mac>,
     /// The addresses that users may have as their own.
     pub(crate) leave: Vec<(u32, Prefix)>,
+    /// How many forwarders have failed before this one.
+    pub(crate) crashes: u64,
 }
 
-/// From the keeper. A NIC's number is its place in the configuration. The first five kinds are
-/// answered by [`Report::Done`].
+/// From the keeper. A NIC's number is its place in the configuration. All but the last four kinds
+/// are answered by [`Report::Done`].
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
+    /// Show that both threads are at work.
+    Ping,
+    /// These settings hold from now on.
+    Adjust {
+        silent: bool,
+        on_crash: OnCrash,
+        log: String,
+    },
+    /// A part of the operator's permits. With the last, they replace those in force, or none does.
+    Permits { list: Vec<Permit>, is_last: bool },
+    /// End the capture for `--pcap`, and begin this one on the socket that comes along.
+    Capture(Option<Filter>),
     /// Open a NIC's queues, whose descriptors come along.
     Open {
         nic: usize,
         handover: Handover,
-        allow_kernel: Vec<Rule>,
         /// Whether its last daemon was killed.
         inherited: bool,
     },
@@ -65,7 +93,7 @@ pub(crate) enum Order {
     /// Add an endpoint on the pipe, or else the listening socket, that comes along.
     Static {
         nic: usize,
-        rules: Vec<Rule>,
+        name: String,
         pipe: Option<Registration>,
     },
     /// The host's addresses are now these.

@@ -1,4 +1,4 @@
-//! The privileges that the keeper needs, and how the forwarder gives them up.
+//! The privileges that the keeper needs, and how its helpers give them up.
 
 use std::io;
 
@@ -7,8 +7,8 @@ use nix::unistd::{self, Gid, Group, Uid, User};
 use serde::{Deserialize, Serialize};
 use usnet_devices::os::Context;
 
-/// Fails, naming what is missing, unless this process can do the keeper's work.
-pub(crate) fn require() -> io::Result<()> {
+/// The capabilities that the keeper needs and this process lacks.
+pub fn missing() -> io::Result<Vec<String>> {
     let held = caps::read(None, CapSet::Effective).map_err(io::Error::other)?;
     let needed = [
         Capability::CAP_NET_ADMIN,
@@ -17,19 +17,32 @@ pub(crate) fn require() -> io::Result<()> {
         Capability::CAP_SETUID,
         Capability::CAP_SETGID,
     ];
-    let missing: Vec<String> = needed
-        .iter()
-        .filter(|need| !held.contains(need))
-        .map(|need| need.to_string())
-        .collect();
+    let lacking = needed.iter().filter(|need| !held.contains(need));
+    Ok(lacking.map(ToString::to_string).collect())
+}
+
+/// Fails, naming what is missing, unless this process can do the keeper's work.
+pub(crate) fn require() -> io::Result<()> {
+    let missing = missing()?.join(", ");
     if missing.is_empty() {
         return Ok(());
     }
-    let message = format!(
-        "missing privileges ({}); run it as root",
-        missing.join(", ")
-    );
+    let message = format!("missing privileges ({missing}); run it as root");
     Err(io::Error::new(io::ErrorKind::PermissionDenied, message))
+}
+
+/// Gives up all other capabilities for good. They belong to each thread, so there must be only one.
+pub(crate) fn keep_only(kept: &[Capability]) -> io::Result<()> {
+    let limit = || {
+        let mut held = caps::read(None, CapSet::Effective)?;
+        held.retain(|capability| kept.contains(capability));
+        caps::clear(None, CapSet::Ambient)?;
+        caps::clear(None, CapSet::Inheritable)?;
+        caps::set(None, CapSet::Effective, &held)?;
+        caps::set(None, CapSet::Permitted, &held)
+    };
+    limit().map_err(io::Error::other)?;
+    Ok(nix::sys::prctl::set_no_new_privs()?)
 }
 
 /// Looks a group up by name or number.
@@ -74,22 +87,15 @@ impl Account {
         })
     }
 
-    /// Becomes this user for good, with no capabilities. Those belong to each thread, so there
-    /// must be only one.
+    /// Becomes this user for good, with no capabilities.
     pub(crate) fn assume(self) -> io::Result<()> {
         let (user, group) = (Uid::from_raw(self.user), Gid::from_raw(self.group));
         unistd::setgroups(&[]).context("leaving root's groups")?;
         unistd::setresgid(group, group, group).context("changing group")?;
         unistd::setresuid(user, user, user).context("changing user")?;
         // Leaving root clears them, but leaving another user that was granted some does not.
-        for set in [
-            CapSet::Ambient,
-            CapSet::Inheritable,
-            CapSet::Effective,
-            CapSet::Permitted,
-        ] {
-            caps::clear(None, set).map_err(io::Error::other)?;
-        }
-        Ok(nix::sys::prctl::set_no_new_privs()?)
+        keep_only(&[])?;
+        // The user's other processes must not read its memory.
+        Ok(nix::sys::prctl::set_dumpable(false)?)
     }
 }

@@ -154,7 +154,7 @@ impl Host {
             let mut takeover = Takeover::new(name).unwrap();
             let (handover, descriptors) = takeover.prepare(backend).unwrap();
             let links = handover.open(descriptors).unwrap();
-            takeover.engage().unwrap();
+            takeover.engage(false).unwrap();
             (
                 links,
                 Held(Self(self.0.try_clone().unwrap()), Some(takeover)),

@@ -61,7 +61,7 @@ pub(crate) fn usnetctl_shows_status_and_ports() {
     assert_eq!(
         rows[1..],
         ["0.0.0.0:80", "[::]:80"]
-            .map(|local| ["wire", "tcp", local, "*", "0", "ring", &id, "root"])
+            .map(|local| ["wire", "tcp", local, "*", "0", "ring", &id, "root", "-"])
     );
     let ports: Value =
         serde_json::from_str(&bed.start("usnetctl", "--json ports").success()).unwrap();

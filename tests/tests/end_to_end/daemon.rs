@@ -2,8 +2,7 @@
 
 use std::fs;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use usnet_tests::rig::{SERVER, Setup, Testbed, wait_until};
 
 use crate::snapshot::{assert_unchanged, settled, snapshot};
@@ -89,24 +88,19 @@ pub(crate) fn the_forwarder_has_no_privileges() {
             ["CapPrm:", "CapEff:", "CapInh:", "CapAmb:"].map(field),
             ["0000000000000000"; 4]
         );
-        assert_eq!([field("Groups:"), field("NoNewPrivs:")], ["", "1"]);
+        assert_eq!(
+            ["Groups:", "NoNewPrivs:", "Seccomp:"].map(field),
+            ["", "1", "2"]
+        );
     }
-}
-
-pub(crate) fn a_dead_forwarder_ends_the_daemon_cleanly() {
-    let (bed, before) = settled(Setup::PACKET);
-    let mut daemon = bed.daemon();
-    kill(
-        Pid::from_raw(bed.control().status().unwrap().forwarder as i32),
-        Signal::SIGABRT,
-    )
-    .unwrap();
+    let report = bed.start("usnetctl", "status").success();
     assert!(
-        daemon
-            .failure()
-            .contains("usnetd: the forwarder failed (signal: 6")
+        report.contains("as nobody")
+            && report.contains("no capabilities, no new privileges, seccomp, "),
+        "{report}"
     );
-    assert_unchanged(&bed, &before);
+    // Debian's kernel has it.
+    assert!(status.confinement.landlock.is_some() || !usnet_tests::rig::in_guest());
 }
 
 pub(crate) fn a_start_that_cannot_work_says_why_in_one_line_and_changes_nothing() {

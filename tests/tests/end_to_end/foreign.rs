@@ -148,7 +148,7 @@ pub(crate) fn the_prototypes_file_configures_the_daemon() {
         reader.wait();
         reader.stdout().contains("> 198.51.100.1.23: Flags [S]")
     });
-    assert!(bed.control().status().unwrap().capture["written"] > 0);
+    assert!(bed.control().status().unwrap().capture.written > 0);
 }
 
 pub(crate) fn without_host_rings_a_service_answers_for_the_host(setup: Setup) {

@@ -202,7 +202,6 @@ fn main() {
         devices::a_device_that_cannot_be_had_is_an_error_that_names_the_variable,
         control::a_descriptor_that_is_slow_to_close_holds_nobody_up,
         daemon::the_forwarder_has_no_privileges,
-        daemon::a_dead_forwarder_ends_the_daemon_cleanly,
         daemon::a_start_that_cannot_work_says_why_in_one_line_and_changes_nothing,
         daemon::a_second_daemon_is_turned_away,
         daemon::the_operators_own_qdisc_and_filters_stay,

@@ -22,7 +22,7 @@ impl Takeover {
             link => link?,
         };
         let before = mem::replace(&mut self.nic, now);
-        if let (Some(Hold::Macvtap(macvtap)), Some(mac)) = (&mut self.hold, self.nic.mac)
+        if let (Some(Hold::Macvtap(macvtap, _)), Some(mac)) = (&mut self.hold, self.nic.mac)
             && (before.mtu, before.mac) != (self.nic.mtu, self.nic.mac)
         {
             let (netlink, tap) = (&mut self.lease.netlink, &self.lease.tap);
@@ -51,7 +51,7 @@ impl Takeover {
     /// The interface as endpoints are to know it. Its index is the one that the kernel's routes use.
     pub fn interface(&self) -> io::Result<Interface> {
         let index = match self.hold {
-            Some(Hold::Macvtap(_)) => self.lease.tap.index,
+            Some(Hold::Macvtap(..)) => self.lease.tap.index,
             _ => self.nic.index,
         };
         Ok(Interface {
@@ -86,15 +86,10 @@ impl Takeover {
         }
     }
 
-    /// Whether each of the NIC's queues is opened by itself. No notification tells of a new one.
-    pub fn counts_queues(&self) -> bool {
-        matches!(self.hold, Some(Hold::Hooks(_, Some(_))))
-    }
-
     /// Prepares the queues that the NIC has gained. Once they are open, [`Self::engage`] again.
     pub fn grow(&mut self) -> io::Result<Option<(Growth, Vec<OwnedFd>)>> {
         match &mut self.hold {
-            Some(Hold::Hooks(_, Some(redirect))) => redirect.extend(&self.nic),
+            Some(Hold::Hooks(Some(redirect))) => redirect.extend(&self.nic),
             _ => Ok(None),
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! Both are the NIC's TAP. Its name follows from the NIC's index, only one process can be attached
 //! to it, and each change is noted in its alias before it is made. If the owner is killed, the TAP
-//! stays, and the next owner begins by undoing what it says.
+//! stays, and the next owner either undoes what it says or, if the NIC was left shut, carries on.
 
 use std::io::{self, ErrorKind};
 use std::mem;
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::{hooks, migration};
 use crate::os::link::Link;
 use crate::os::netlink::Netlink;
-use crate::os::{Context, ethtool, qdisc, tap, while_busy};
+use crate::os::{Context, ethtool, qdisc, tap, tc, while_busy};
 
 const TAP_PREFIX: &str = "usnet";
 /// The TAP's index is the NIC's plus this, so that it is the same after a restart.
@@ -31,26 +31,40 @@ pub(super) struct Changes {
     /// The root qdisc, as [`qdisc::root`] gave it.
     pub(super) root_qdisc: Option<String>,
     pub(super) moved_addresses: bool,
+    /// The name of the backend that they were made for.
+    pub(super) backend: String,
+    /// Whether the NIC is to stay shut when its owner is gone.
+    pub(super) closed: bool,
 }
 
-/// Dropping it undoes all changes and removes the TAP.
+/// The TAP of the NIC with this index, and what it has noted, if there is one.
+pub(super) fn record(netlink: &mut Netlink, nic: u32) -> Option<(Link, Changes)> {
+    let tap = Link::by_index(netlink, INDEX_OFFSET + nic).ok()?;
+    let changes = serde_json::from_str(&tap.alias).unwrap_or_default();
+    Some((tap, changes))
+}
+
+/// Unless the NIC is to stay shut, dropping it undoes all changes and removes the TAP.
 pub(super) struct Lease {
     pub(super) netlink: Netlink,
     pub(super) tap: Link,
     pub(super) device: OwnedFd,
     /// Too large for the alias, so only its owner can put a configured root qdisc back.
     pub(super) qdiscs: qdisc::Tree,
-    /// Whether the last owner was killed.
+    /// Whether the last owner did not hand the NIC back.
     pub(super) inherited: bool,
     nic: u32,
-    changes: Changes,
+    /// To be altered by [`Self::note`].
+    pub(super) changes: Changes,
 }
 
 impl Lease {
     /// The error is `ResourceBusy` if a live process has it.
     pub(super) fn take(nic: u32) -> io::Result<Self> {
         let mut lease = Self::attach(nic)?;
-        if !lease.tap.alias.is_empty() {
+        if lease.changes.closed {
+            lease.inherited = true;
+        } else if !lease.tap.alias.is_empty() {
             tracing::info!("cleaning up after a usnetd that was killed");
             lease.undo()?;
             drop(lease);
@@ -116,31 +130,66 @@ impl Lease {
         tap::persist(self.device.as_fd(), true)
     }
 
+    /// It may have been renamed. If it is gone, so is all that we did to it.
+    fn nic(&mut self) -> io::Result<Option<Link>> {
+        match Link::by_index(&mut self.netlink, self.nic) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            nic => nic.map(Some),
+        }
+    }
+
+    /// netmap's generic adapter replaces the root qdisc, and leaves a `pfifo` behind.
+    pub(super) fn restore_qdisc(&mut self) -> io::Result<()> {
+        let Some((before, nic)) = self.changes.root_qdisc.clone().zip(self.nic()?) else {
+            return Ok(());
+        };
+        let (tree, netlink) = (mem::take(&mut self.qdiscs), &mut self.netlink);
+        let now = qdisc::root(netlink, nic.index)?;
+        if now != before {
+            if !now.is_empty() {
+                qdisc::reset(netlink, nic.index)?;
+            }
+            if !before.is_empty() && !tree.restore(netlink, nic.index)? {
+                tracing::warn!(
+                    "{}: the qdisc {before} could not be put back whole; set it up again",
+                    nic.name
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Undoes all but the filters.
+    fn restore(&mut self, nic: &Link) -> io::Result<()> {
+        if self.changes.moved_addresses {
+            migration::migrate(&mut self.netlink, &self.tap, nic)?;
+        }
+        self.restore_qdisc().context("restoring the qdisc")?;
+        match &self.changes.offloads[..] {
+            [] => Ok(()),
+            offloads => ethtool::restore(&nic.name, offloads).context("restoring offloads"),
+        }
+    }
+
+    /// Makes the NIC and the TAP ready for any backend, and leaves the NIC's filters as they are.
+    pub(super) fn unwind(&mut self, nic: &Link) -> io::Result<()> {
+        self.restore(nic)?;
+        tc::remove_qdisc(&mut self.netlink, self.tap.index)?;
+        self.tap.take_down(&mut self.netlink)?;
+        self.note(|changes| {
+            (changes.offloads, changes.backend) = Default::default();
+            (changes.root_qdisc, changes.moved_addresses) = (None, false);
+        })
+    }
+
     /// Puts the NIC back as it was. After an error the record stays, for another try.
     pub(super) fn undo(&mut self) -> io::Result<()> {
-        let Self {
-            netlink, changes, ..
-        } = self;
-        // It may have been renamed. If it is gone, so is all that we did to it.
-        match Link::by_index(netlink, self.nic) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            nic => {
-                let nic = nic?;
-                if changes.hooks {
-                    hooks::remove(netlink, nic.index, changes.added_clsact)
-                        .context("removing tc filters")?;
-                }
-                if changes.moved_addresses {
-                    migration::migrate(netlink, &self.tap, &nic)?;
-                }
-                if let Some(before) = &changes.root_qdisc {
-                    restore_qdisc(netlink, &nic, before, mem::take(&mut self.qdiscs))
-                        .context("restoring the qdisc")?;
-                }
-                if !changes.offloads.is_empty() {
-                    ethtool::restore(&nic.name, &changes.offloads).context("restoring offloads")?;
-                }
+        if let Some(nic) = self.nic()? {
+            if self.changes.hooks {
+                hooks::remove(&mut self.netlink, nic.index, self.changes.added_clsact)
+                    .context("removing tc filters")?;
             }
+            self.restore(&nic)?;
         }
         self.changes = Changes::default();
         if self.has_lost_tap() {
@@ -152,31 +201,11 @@ impl Lease {
     }
 }
 
-/// netmap's generic adapter replaces the root qdisc, and leaves a `pfifo` behind.
-fn restore_qdisc(
-    netlink: &mut Netlink,
-    nic: &Link,
-    before: &str,
-    tree: qdisc::Tree,
-) -> io::Result<()> {
-    let now = qdisc::root(netlink, nic.index)?;
-    if now != before {
-        if !now.is_empty() {
-            qdisc::reset(netlink, nic.index)?;
-        }
-        if !before.is_empty() && !tree.restore(netlink, nic.index)? {
-            tracing::warn!(
-                "{}: the qdisc {before} could not be put back whole; set it up again",
-                nic.name
-            );
-        }
-    }
-    Ok(())
-}
-
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Err(error) = self.undo() {
+        // Without the NIC, or without the record, no later owner could carry on.
+        let lasts = self.changes.closed && !matches!(self.nic(), Ok(None)) && !self.has_lost_tap();
+        if !lasts && let Err(error) = self.undo() {
             tracing::error!(
                 "interface {} is not as it was ({error}); `usnetd --release` tries again",
                 self.nic

@@ -11,6 +11,8 @@ mod lease;
 mod migration;
 mod packet;
 mod programs;
+mod setup;
+mod survey;
 pub(crate) mod tap;
 mod vnet;
 mod xdp;
@@ -19,23 +21,19 @@ use std::fmt;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 
-use netlink_packet_route::link::{LinkAttribute, LinkFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::netmap::{self, Part, Registration, Wishes};
-use crate::os::ethtool::{self, Offloads};
+use crate::netmap::{Part, Registration, Wishes};
+use crate::os::bpf::Map;
 use crate::os::link::Link;
 use crate::os::macvtap::Macvtap;
 use crate::os::netlink::Netlink;
-use crate::os::{Context, qdisc, tc, while_busy};
-use handover::Details;
+use crate::os::{Context, tc};
 pub use handover::{Handover, Links};
-use hooks::Gates;
+use hooks::Duty;
 use lease::Lease;
+pub use survey::{Custody, Survey, probe};
 pub use xdp::Settings as Growth;
-
-/// netmap buffers that frames may be lent. Without one, a frame is copied.
-const SPARE_BUFFERS: u32 = 1024;
 
 /// A way to reach a NIC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,49 +68,79 @@ impl fmt::Display for Backend {
 
 /// What a backend holds that ends with the process.
 enum Hold {
-    Hooks(Gates, Option<xdp::Redirect>),
-    Macvtap(Macvtap),
-    /// The descriptors themselves hold the NIC.
-    Netmap,
+    Hooks(Option<xdp::Redirect>),
+    Macvtap(Macvtap, OwnedFd),
+    /// With our own copies of its descriptors, the NIC stays netmap's when the queues close.
+    Netmap {
+        _descriptors: Vec<OwnedFd>,
+    },
 }
 
-/// The privileged side's hold on one NIC. Dropping it hands the NIC back as it was; on netmap, the
-/// queues must be closed first.
+/// The privileged side's hold on one NIC. Dropping it hands the NIC back as it was, unless that was
+/// [engaged](Self::engage) as closed; on netmap, the queues must be closed first.
 pub struct Takeover {
     // Dropped in this order: veth ties its offloads to having an XDP program.
+    gates: Option<Map>,
     hold: Option<Hold>,
     lease: Lease,
     nic: Link,
+    /// Whether the kernel is cut off from the wire, and must stay so whatever is set up next.
+    is_shut: bool,
+}
+
+impl Drop for Takeover {
+    fn drop(&mut self) {
+        if self.lease.changes.closed
+            && self.is_held_by_queues()
+            && let Err(error) = self.let_go()
+        {
+            tracing::error!("{} may not stay shut: {error}", self.nic.name);
+        }
+    }
 }
 
 impl Takeover {
     /// Reserves the interface called `name`. It changes nothing, but to undo what an earlier owner
-    /// that was killed has left.
+    /// that was killed has left open.
     pub fn new(name: &str) -> io::Result<Self> {
         let nic = Link::by_name(&mut Netlink::open()?, name)?;
         nic.interface()?;
+        let lease = Lease::take(nic.index)?;
         Ok(Self {
+            gates: None,
             hold: None,
-            lease: Lease::take(nic.index)?,
+            is_shut: lease.changes.closed,
+            lease,
             nic,
         })
     }
 
-    /// Undoes what killed owners have left on any interface. Returns each interface that is or was
+    /// Puts the NIC back as it was before any owner had it.
+    pub fn hand_back(mut self) -> io::Result<()> {
+        (self.gates, self.hold) = (None, None);
+        self.lease.undo()
+    }
+
+    /// Undoes what earlier owners have left on any interface. Returns each interface that is or was
     /// held, with the outcome.
     pub fn release_all() -> io::Result<Vec<(String, io::Result<()>)>> {
         let mut netlink = Netlink::open()?;
         let release = |nic: u32| {
             let name = Link::by_index(&mut netlink, nic)
                 .map_or_else(|_| format!("interface {nic}"), |link| link.name);
-            (name, Lease::take(nic).map(drop))
+            (name, Lease::take(nic).and_then(|mut lease| lease.undo()))
         };
         Ok(Lease::taken()?.into_iter().map(release).collect())
     }
 
-    /// Whether the last owner was killed.
+    /// Whether it had a switch before, which did not hand it back.
     pub fn is_inherited(&self) -> bool {
-        self.lease.inherited
+        self.lease.inherited || self.is_shut
+    }
+
+    /// Whether the NIC stays shut when this is dropped.
+    pub fn is_closed(&self) -> bool {
+        self.lease.changes.closed
     }
 
     /// The NIC's name.
@@ -130,155 +158,86 @@ impl Takeover {
         self.nic.kind.as_deref()
     }
 
-    /// Sets a backend up. After an error the NIC is as it was.
+    /// Sets a backend up, in place of any whose queues have been closed. A NIC that is shut stays so
+    /// throughout; after an error, another is as it was.
     pub fn prepare(&mut self, backend: Backend) -> io::Result<(Handover, Vec<OwnedFd>)> {
-        self.set_up(backend)
+        self.make_way(backend)
+            .and_then(|()| self.set_up(backend))
             .or_else(|error| self.retreat().and(Err(error)))
+    }
+
+    /// What the same backend has set up is kept, as far as its new queues can use it.
+    fn make_way(&mut self, backend: Backend) -> io::Result<()> {
+        match backend {
+            _ if !self.is_shut => Ok(()),
+            _ if self.lease.changes.backend != backend.to_string() => self.retreat(),
+            Backend::Netmap { .. } => self.let_go(),
+            _ => Ok(()),
+        }
+    }
+
+    /// Ends the backend's hold, without letting the wire at the kernel.
+    fn let_go(&mut self) -> io::Result<()> {
+        self.assign(Duty::Seal, self.lease.changes.closed)?;
+        self.hold = None;
+        self.lease.restore_qdisc()
     }
 
     /// Undoes [`Self::prepare`], whose queues must be closed, so that another backend can be tried.
     pub fn retreat(&mut self) -> io::Result<()> {
+        if self.is_shut {
+            return self.let_go().and_then(|()| self.lease.unwind(&self.nic));
+        }
         self.hold = None;
         self.lease.undo()
     }
 
-    fn set_up(&mut self, backend: Backend) -> io::Result<(Handover, Vec<OwnedFd>)> {
-        let mut interface = self.nic.interface()?;
-        let (details, descriptors) = match backend {
-            Backend::Packet => {
-                self.disable(Offloads::Gro)?;
-                self.hold = Some(Hold::Hooks(self.install_hooks()?, None));
-                let socket =
-                    packet::prepare(self.nic.index, self.nic.mtu).context("opening AF_PACKET")?;
-                (
-                    Details::Packet,
-                    vec![socket, self.lease.device.try_clone()?],
-                )
-            }
-            Backend::Xdp { zero_copy } => {
-                self.disable(Offloads::Receive)?;
-                let gates = self.install_hooks()?;
-                let mut redirect = xdp::Redirect::attach(&self.nic, zero_copy)?;
-                let (settings, mut descriptors) =
-                    redirect.extend(&self.nic)?.ok_or(ErrorKind::NotFound)?;
-                self.hold = Some(Hold::Hooks(gates, Some(redirect)));
-                descriptors.push(self.lease.device.try_clone()?);
-                (Details::Xdp(settings), descriptors)
-            }
-            Backend::Macvtap => {
-                self.refuse_vlans()?;
-                self.disable(Offloads::Gro)?;
-                self.make_room_for_hooks()?;
-                let Lease { netlink, tap, .. } = &mut self.lease;
-                hooks::install_guard(netlink, &self.nic, programs::disown())?;
-                tap.set(netlink, LinkAttribute::Address(interface.mac.into()))?;
-                tap.set(netlink, LinkAttribute::Mtu(interface.mtu as u32))?;
-                migration::copy_settings(&self.nic, tap);
-                tap.bring_up(netlink, LinkFlags::empty())
-                    .context("bringing the TAP up")?;
-                interface.index = tap.index;
-                let (macvtap, device) =
-                    Macvtap::create(&self.nic, None).context("creating a macvtap")?;
-                self.hold = Some(Hold::Macvtap(macvtap));
-                (
-                    Details::Macvtap,
-                    vec![device, self.lease.device.try_clone()?],
-                )
-            }
-            Backend::Netmap { zero_copy } => self.register(zero_copy)?,
-        };
-        Ok((
-            Handover {
-                interface,
-                backend,
-                details,
-            },
-            descriptors,
-        ))
+    fn assign(&mut self, duty: Duty, lasting: bool) -> io::Result<()> {
+        let (netlink, nic) = (&mut self.lease.netlink, self.nic.index);
+        let added = tc::ensure_qdisc(netlink, nic).context("adding a clsact qdisc")?;
+        self.lease.note(|changes| {
+            changes.hooks = true;
+            changes.added_clsact |= added;
+        })?;
+        self.gates = Some(hooks::assign(&mut self.lease.netlink, nic, duty, lasting)?);
+        Ok(())
     }
 
-    fn disable(&mut self, offloads: Offloads) -> io::Result<()> {
-        let before = ethtool::requested(&self.nic.name).context("reading its offloads")?;
-        self.lease.note(|changes| changes.offloads = before)?;
-        ethtool::disable(&self.nic.name, offloads).context("turning offloads off")
-    }
-
-    fn make_room_for_hooks(&mut self) -> io::Result<()> {
-        let added = tc::ensure_qdisc(&mut self.lease.netlink, self.nic.index)
-            .context("adding a clsact qdisc")?;
-        self.lease
-            .note(|changes| (changes.hooks, changes.added_clsact) = (true, added))
-    }
-
-    fn install_hooks(&mut self) -> io::Result<Gates> {
-        self.make_room_for_hooks()?;
-        Gates::install(&mut self.lease.netlink, &self.nic, &self.lease.tap)
-    }
-
-    fn register(&mut self, zero_copy: bool) -> io::Result<(Details, Vec<OwnedFd>)> {
-        netmap::check_available()?;
-        if !self.nic.is_up {
-            return Err(io::Error::other(
-                "it is down, and netmap would block until it is up",
-            ));
+    /// Diverts all traffic to the queues, which must be open by now. If it is `closed`, the kernel
+    /// stays cut off when this process ends, though on netmap not if that is killed.
+    pub fn engage(&mut self, closed: bool) -> io::Result<()> {
+        // The record never calls a NIC open that is shut: the next owner would begin by undoing it.
+        self.lease.note(|changes| changes.closed |= closed)?;
+        match self.hold {
+            Some(Hold::Hooks(_)) => self.assign(Duty::Divert(self.lease.tap.index), closed)?,
+            Some(Hold::Macvtap(..)) => self.assign(Duty::BesideMacvtap, true)?,
+            Some(Hold::Netmap { .. }) => self.assign(Duty::BesideNetmap, true)?,
+            None => return Err(io::Error::other("no backend is prepared")),
         }
-        self.refuse_vlans()?;
-        self.make_room_for_hooks()?;
-        hooks::install_guard(
-            &mut self.lease.netlink,
-            &self.nic,
-            programs::untagged_only(),
-        )?;
-        self.disable(Offloads::All)?;
-        let root = qdisc::root(&mut self.lease.netlink, self.nic.index)?;
-        self.lease.qdiscs = qdisc::Tree::save(&mut self.lease.netlink, self.nic.index)?;
-        self.lease.note(|changes| changes.root_qdisc = Some(root))?;
-        let open = |part, spare_buffers| {
-            while_busy(|| {
-                Registration::open(
-                    &self.nic.name,
-                    part,
-                    Wishes {
-                        spare_buffers,
-                        poll_sends: false,
-                    },
-                )
-            })
-            .context("opening it in netmap")
-        };
-        let (nic, nic_device) = open(Part::All, if zero_copy { SPARE_BUFFERS } else { 0 })?;
-        let (host, host_device) = open(Part::Host, 0)?;
-        self.hold = Some(Hold::Netmap);
-        Ok((Details::Netmap { nic, host }, vec![nic_device, host_device]))
-    }
-
-    /// Diverts all traffic to the queues, which must be open by now.
-    pub fn engage(&mut self) -> io::Result<()> {
+        self.is_shut = true;
         match &mut self.hold {
-            Some(Hold::Hooks(gates, redirect)) => {
-                gates.shut()?;
-                redirect.as_mut().map_or(Ok(()), xdp::Redirect::engage)
-            }
-            Some(Hold::Macvtap(_)) => {
+            Some(Hold::Hooks(Some(redirect))) => redirect.engage()?,
+            Some(Hold::Macvtap(..)) => {
                 self.lease.note(|changes| changes.moved_addresses = true)?;
                 let (netlink, tap) = (&mut self.lease.netlink, &self.lease.tap);
                 migration::migrate(netlink, &self.nic, tap)?;
-                migration::draw_multicast(netlink, &self.nic, tap)
+                migration::draw_multicast(netlink, &self.nic, tap)?;
             }
-            Some(Hold::Netmap) | None => Ok(()),
+            _ => {}
         }
+        self.lease.note(|changes| changes.closed = closed)
     }
 
     /// Whether the NIC can be handed back only once the queues are closed.
     pub fn is_held_by_queues(&self) -> bool {
-        matches!(self.hold, Some(Hold::Netmap))
+        matches!(self.hold, Some(Hold::Netmap { .. }))
     }
 
     /// Opens one end of a netmap pipe in the NIC's region. The error is `ResourceBusy` if anyone
     /// still has that end open.
     pub fn open_pipe(&self, end: Part, poll_sends: bool) -> io::Result<(Registration, OwnedFd)> {
         match self.hold {
-            Some(Hold::Netmap) => Registration::open(
+            Some(Hold::Netmap { .. }) => Registration::open(
                 &self.nic.name,
                 end,
                 Wishes {

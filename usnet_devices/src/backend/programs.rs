@@ -87,6 +87,11 @@ pub(super) fn gate(programs: &Map, slot: u32) -> io::Result<OwnedFd> {
     )
 }
 
+/// Drops every frame.
+pub(super) fn discard() -> io::Result<OwnedFd> {
+    bpf::load(ProgramKind::TrafficControl, &[set(0, DISCARD), EXIT])
+}
+
 /// On the NIC's ingress: the kernel gets only what the switch gave it, and the copies of its own
 /// broadcasts and multicasts that it loops back. No frame from a wire is of that kind.
 pub(super) fn nic_ingress() -> io::Result<OwnedFd> {

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{
-    Attached, Channel, ChannelKind, Claim, Code, Interface, Port, Reply, Request, SOCKET_VARIABLE,
-    Status, VERSION, Versioned,
+    Attached, CaptureCounts, Channel, ChannelKind, Claim, Code, EndpointStatus, Explanation,
+    Filter, FlowStatus, Interface, Port, Question, Reply, Request, SOCKET_VARIABLE, Status,
+    VERSION, Versioned,
 };
 use crate::os::Seqpacket;
 use crate::{netmap, ring, unix};
@@ -223,6 +224,54 @@ impl Client {
                 Reply::Ports { ports } => all.extend(ports),
                 reply => return Err(self.unexpected(&reply)),
             }
+        }
+    }
+
+    /// All endpoints.
+    pub fn endpoints(&mut self) -> io::Result<Vec<EndpointStatus>> {
+        let mut all = Vec::<EndpointStatus>::new();
+        loop {
+            let after = all.last().map(|last| last.endpoint);
+            match self.call(Request::Endpoints { after }, &[])?.0 {
+                Reply::Endpoints { endpoints } if endpoints.is_empty() => return Ok(all),
+                Reply::Endpoints { endpoints } => all.extend(endpoints),
+                reply => return Err(self.unexpected(&reply)),
+            }
+        }
+    }
+
+    /// Visits the flows that this user may see. One that begins or ends meanwhile may be missed.
+    pub fn flows(&mut self, mut visit: impl FnMut(FlowStatus) -> io::Result<()>) -> io::Result<()> {
+        let mut place = Some(0);
+        while let Some(from) = place {
+            place = match self.call(Request::Flows { from }, &[])?.0 {
+                Reply::Flows { flows, next } => {
+                    flows.into_iter().try_for_each(&mut visit).map(|()| next)?
+                }
+                reply => return Err(self.unexpected(&reply)),
+            };
+        }
+        Ok(())
+    }
+
+    /// What would become of a packet on each interface.
+    pub fn explain(&mut self, question: Question) -> io::Result<Vec<Explanation>> {
+        match self.call(Request::Explain(question), &[])?.0 {
+            Reply::Explanations { explanations } => Ok(explanations),
+            reply => Err(self.unexpected(&reply)),
+        }
+    }
+
+    /// Has frames copied to `outlet`, a `SOCK_SEQPACKET` socket that does not block.
+    pub fn capture(&mut self, filter: Filter, outlet: BorrowedFd<'_>) -> io::Result<()> {
+        self.order(Request::Capture(filter), &[outlet])
+    }
+
+    /// Ends that.
+    pub fn end_capture(&mut self) -> io::Result<CaptureCounts> {
+        match self.call(Request::EndCapture, &[])?.0 {
+            Reply::Captured(counts) => Ok(counts),
+            reply => Err(self.unexpected(&reply)),
         }
     }
 }

@@ -1,7 +1,9 @@
 //! The messages on usnetd's control socket, and a client. `docs/protocol.md` describes them.
 
+mod capture;
 mod claim;
 mod client;
+mod inspection;
 mod status;
 
 use std::io;
@@ -9,9 +11,11 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+pub use capture::{CaptureCounts, Filter, LinkName};
 pub use claim::{Claim, Protocol, Remote};
 pub use client::Client;
-pub use status::{InterfaceStatus, Port, Status, Traffic};
+pub use inspection::{EndpointStatus, Explanation, FlowStatus, Question};
+pub use status::{Confinement, InterfaceStatus, Port, Status, Traffic};
 
 use crate::packet::Mac;
 use crate::queue::Capabilities;
@@ -83,6 +87,23 @@ pub enum Request {
         /// The last claim of the previous page.
         after: Option<Claim>,
     },
+    /// Lists the endpoints, a page at a time.
+    Endpoints {
+        /// The number of the last one on the previous page.
+        after: Option<u16>,
+    },
+    /// Lists the flows that the client may see, a page at a time.
+    Flows {
+        /// The previous page's `next`.
+        #[serde(default)]
+        from: usize,
+    },
+    /// Says what would become of a packet.
+    Explain(Question),
+    /// Copies frames to the socket that comes along, while this connection lasts. For root.
+    Capture(Filter),
+    /// Ends that.
+    EndCapture,
 }
 
 /// What the daemon answers.
@@ -115,6 +136,25 @@ pub enum Reply {
         /// In order. Empty after the last page.
         ports: Vec<Port>,
     },
+    /// The answer to [`Request::Endpoints`].
+    Endpoints {
+        /// In order. Empty after the last page.
+        endpoints: Vec<EndpointStatus>,
+    },
+    /// The answer to [`Request::Flows`].
+    Flows {
+        /// There may be none, although more follow.
+        flows: Vec<FlowStatus>,
+        /// Where the next page starts, if there is one.
+        next: Option<usize>,
+    },
+    /// The answer to [`Request::Explain`].
+    Explanations {
+        /// One for each interface.
+        explanations: Vec<Explanation>,
+    },
+    /// The answer to [`Request::EndCapture`].
+    Captured(CaptureCounts),
 }
 
 /// Why a request was refused.

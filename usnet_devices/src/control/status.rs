@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ChannelKind, Claim, Interface};
+use super::{CaptureCounts, ChannelKind, Claim, Interface};
 
 /// The state of the daemon.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     /// The daemon's release.
     pub release: String,
-    /// Seconds since forwarding began.
+    /// Seconds since this forwarder began, and with it all counts.
     pub uptime: u64,
     /// The process id of the keeper.
     pub keeper: u32,
@@ -19,6 +19,12 @@ pub struct Status {
     pub forwarder: u32,
     /// The user id of the forwarder.
     pub user: u32,
+    /// What the forwarder is confined by.
+    pub confinement: Confinement,
+    /// Whether the interfaces are `open` or `closed` to the kernel if the daemon is killed.
+    pub on_crash: String,
+    /// How often this keeper has had to replace its forwarder.
+    pub crashes: u64,
     /// The flows in the table, which all interfaces share.
     pub flows: usize,
     /// One entry for each interface.
@@ -26,9 +32,21 @@ pub struct Status {
     /// What came of the datagrams on the prototype's socket, if that is open.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub prototype: BTreeMap<String, u64>,
-    /// Frames `written` to the capture file and `lost` on the way, if there is one.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub capture: BTreeMap<String, u64>,
+    /// The frames of all captures so far.
+    pub capture: CaptureCounts,
+}
+
+/// What keeps the forwarder from the rest of the host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Confinement {
+    /// Whether it has no capability.
+    pub no_capabilities: bool,
+    /// Whether it can gain no privilege.
+    pub no_new_privileges: bool,
+    /// Whether its system calls are filtered.
+    pub seccomp: bool,
+    /// The version of Landlock that keeps it from all files, if the kernel has one.
+    pub landlock: Option<u8>,
 }
 
 /// The state of one interface's switch.
@@ -76,4 +94,7 @@ pub struct Port {
     pub process: Option<i32>,
     /// That process's user id.
     pub user: u32,
+    /// `configuration` or `usnetctl`, if the operator has set it aside.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub granted_by: Option<String>,
 }

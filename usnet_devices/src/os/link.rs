@@ -25,6 +25,10 @@ pub(crate) struct Link {
     pub(crate) mac: Option<Mac>,
     pub(crate) mtu: usize,
     pub(crate) is_up: bool,
+    /// A TAP has it while a process is attached.
+    pub(crate) has_carrier: bool,
+    /// The index of the bridge or bond that it is part of.
+    pub(crate) master: Option<u32>,
     /// The kind of a software device, such as `veth`. A NIC with a driver of its own has none.
     pub(crate) kind: Option<String>,
     /// The index of the interface that it is stacked on, if that is in the same namespace.
@@ -103,6 +107,8 @@ impl Link {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::IfAlias(alias) => link.alias = alias,
                 LinkAttribute::Address(mac) if ethernet => link.mac = mac.try_into().ok(),
+                LinkAttribute::Carrier(carrier) => link.has_carrier = carrier != 0,
+                LinkAttribute::Controller(master) => link.master = Some(master),
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu as usize,
                 LinkAttribute::Link(parent) if !elsewhere => link.parent = Some(parent),
                 LinkAttribute::LinkInfo(details) => {
@@ -167,6 +173,15 @@ impl Link {
             netlink.request(RouteNetlinkMessage::SetLink(request), 0)?;
         }
         Ok(())
+    }
+
+    /// Undoes [`Self::bring_up`] with `Noarp`. The interface's routes go with it.
+    pub(crate) fn take_down(&self, netlink: &mut Netlink) -> io::Result<()> {
+        let mut request = self.message();
+        request.header.change_mask = LinkFlags::Up | LinkFlags::Noarp;
+        netlink
+            .request(RouteNetlinkMessage::SetLink(request), 0)
+            .map(drop)
     }
 
     pub(crate) fn add_address(

@@ -33,6 +33,7 @@ pub use discard::{discard, interrupt_lingering};
 pub use host_name::{HostName, host_name};
 pub(crate) use mapping::{Mapping, sealed_memory};
 pub use netlink::Netlink;
+pub use netmap::SYNC_REQUESTS as NETMAP_SYNC_REQUESTS;
 pub use pages::Pages;
 pub(crate) use poller::event;
 pub use poller::{Alarm, Poller};

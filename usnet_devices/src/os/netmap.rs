@@ -17,6 +17,9 @@ const DEVICE: &str = "/dev/netmap";
 /// The size of `struct nmreq`.
 pub(crate) const REQUEST_LEN: usize = size_of::<nmreq>();
 
+/// The only requests that are made on an open port.
+pub const SYNC_REQUESTS: [u64; 2] = [NIOCTXSYNC as u64, NIOCRXSYNC as u64];
+
 pub(crate) fn open_device() -> io::Result<OwnedFd> {
     let device = File::options()
         .read(true)

@@ -18,6 +18,8 @@ const HANDLE: TcHandle = TcHandle {
     minor: 0x7573,
 };
 
+const INGRESS_ONLY: &str = "it has an `ingress` qdisc, with no egress hook; use `clsact` instead";
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Direction {
     Ingress,
@@ -68,11 +70,9 @@ pub(crate) fn ensure_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<
     match netlink.request(add.clone(), NLM_F_CREATE | NLM_F_EXCL) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             // A change of nothing succeeds only if the qdisc in that place is of the same kind.
-            netlink.request(add, 0).map_err(|_| {
-                io::Error::other(
-                    "it has an `ingress` qdisc, with no egress hook; use `clsact` instead",
-                )
-            })?;
+            netlink
+                .request(add, 0)
+                .map_err(|_| io::Error::other(INGRESS_ONLY))?;
             Ok(false)
         }
         result => result.map(|_| true),
@@ -128,6 +128,8 @@ pub(crate) struct Filters {
     pub(crate) ours: bool,
     /// Whether anyone else has one.
     pub(crate) others: bool,
+    /// Whether one of those has our priority.
+    pub(crate) rival: bool,
 }
 
 pub(crate) fn filters(
@@ -148,7 +150,24 @@ pub(crate) fn filters(
         } else if filter.header.handle != TcHandle::UNSPEC {
             // Without a handle it is the heading of a priority, not a filter.
             found.others = true;
+            found.rival |= filter.header.info >> 16 == PRIORITY;
         }
     }
     Ok(found)
+}
+
+/// What stands in the way of our filters.
+pub(crate) fn obstacle(netlink: &mut Netlink, interface: u32) -> io::Result<Option<&'static str>> {
+    let is_ingress = |answer: &RouteNetlinkMessage| {
+        matches!(answer, RouteNetlinkMessage::NewQueueDiscipline(qdisc)
+            if qdisc.header.index == interface as i32
+                && qdisc.attributes.contains(&TcAttribute::Kind("ingress".into())))
+    };
+    let qdiscs = netlink.dump(RouteNetlinkMessage::GetQueueDiscipline(TcMessage::default()))?;
+    if qdiscs.iter().any(is_ingress) {
+        return Ok(Some(INGRESS_ONLY));
+    }
+    let rival = filters(netlink, interface, Direction::Ingress)?.rival
+        || filters(netlink, interface, Direction::Egress)?.rival;
+    Ok(rival.then_some("it has a tc filter at priority 1; move that to 2 or later"))
 }

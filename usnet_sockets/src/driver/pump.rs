@@ -20,6 +20,8 @@ use crate::stack::Path;
 /// How long sockets wait for a lost daemon before they fail, and how often it is looked for.
 const PATIENCE: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_millis(50);
+/// In the first second it is looked for more often, since a restart takes less than that.
+const EAGER_RETRY: Duration = Duration::from_millis(5);
 /// The most batches in a row before timers and descriptors get a turn.
 const MAX_BATCHES: usize = 8;
 /// The timer is not set again for a deadline that is earlier by less than this.
@@ -115,7 +117,10 @@ impl Pump {
             }
         }
         if self.maintain_at.is_some_and(|due| due <= Instant::now()) {
-            self.maintain_at = self.maintain(driver).then(|| Instant::now() + RETRY);
+            self.maintain_at = self.maintain(driver).then(|| {
+                let is_eager = self.lost_at.is_some_and(|at| at.elapsed().as_secs() == 0);
+                Instant::now() + if is_eager { EAGER_RETRY } else { RETRY }
+            });
         }
 
         let now = driver.now();

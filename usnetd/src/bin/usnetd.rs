@@ -1,4 +1,4 @@
-//! The daemon's entry point, for both of its processes.
+//! The daemon's entry point, for all of its processes.
 
 #![forbid(unsafe_code)]
 
@@ -6,51 +6,26 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
-use usnetd::config::{Config, Flags};
+use usnetd::config::{Flags, Role};
+use usnetd::keeper::Failure;
+use usnetd::{capture, forwarder, keeper, log};
 
 fn main() -> ExitCode {
-    match run(Flags::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let _ = writeln!(io::stderr(), "usnetd: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    run(&Flags::parse()).map_or_else(
+        |failure| {
+            let _ = io::stderr().write_all(log::last_words(&failure.error).as_bytes());
+            failure.status()
+        },
+        |()| ExitCode::SUCCESS,
+    )
 }
 
-fn run(flags: Flags) -> io::Result<()> {
-    usnet_devices::os::interrupt_lingering()?;
-    if flags.forwarder {
-        start_log(std::env::var("RUST_LOG").ok().as_deref())?;
-        return usnetd::forwarder::run();
+fn run(flags: &Flags) -> Result<(), Failure> {
+    usnet_devices::os::interrupt_lingering().map_err(io::Error::from)?;
+    log::start();
+    match flags.role {
+        Some(Role::Forwarder) => Ok(forwarder::run()?),
+        Some(Role::Recorder) => Ok(capture::recorder::run()?),
+        None => keeper::run(flags),
     }
-    let config = Config::load(flags)?;
-    start_log(config.log.as_deref())?;
-    config
-        .warnings
-        .iter()
-        .for_each(|warning| tracing::warn!("{warning}"));
-    usnetd::keeper::run(&config)
-}
-
-fn start_log(filter: Option<&str>) -> io::Result<()> {
-    let filter = match filter {
-        Some(text) => text
-            .parse()
-            .map_err(|error| io::Error::other(format!("RUST_LOG: {error}")))?,
-        None => Targets::new().with_default(Level::INFO),
-    };
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .with_ansi(false);
-    // Reporting a failed write on standard error would panic.
-    tracing_subscriber::registry()
-        .with(lines.log_internal_errors(false))
-        .with(filter)
-        .init();
-    Ok(())
 }

@@ -1,30 +1,35 @@
 //! usnetd's command line.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Parser, ValueEnum};
+use serde::{Deserialize, Serialize};
 use usnet_devices::control::{DEFAULT_SOCKET, SOCKET_VARIABLE};
 use usnet_devices::packet::{Mac, Prefix, parse_mac};
 
 use super::prototype;
 use super::rule::{self, Rule, Static};
+use crate::{capture, log};
 
 /// Shares a NIC and its addresses between userspace network stacks and a firewalled kernel.
 ///
 /// While it runs, the kernel's listening ports, sshd's too, cannot be reached through that NIC
 /// unless --allow-kernel opens them.
+///
+/// SIGHUP reads CONFIG again. SIGTERM and SIGINT hand the interfaces back. SIGUSR2 ends the daemon
+/// for a restart: it leaves the interfaces as --on-crash says, and what usnetctl has allowed in force.
 #[derive(Debug, Parser)]
 #[command(name = "usnetd", version)]
 pub struct Flags {
-    /// A file of the prototype's KEY=value settings
+    /// A TOML file whose keys follow the options, or one of the prototype's KEY=value settings
     pub(super) config: Option<PathBuf>,
 
     /// An interface to take over; may be given up to 16 times
-    #[arg(long = "interface", value_name = "IF")]
+    #[arg(long = "interface", value_name = "IF", value_delimiter = ',', value_parser = rule::interface)]
     pub(super) interfaces: Vec<String>,
 
     /// How to reach the NIC
-    #[arg(long, value_enum, default_value = "auto")]
+    #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     pub(super) backend: Choice,
 
     /// Where services and usnetctl reach the daemon
@@ -52,6 +57,10 @@ pub struct Flags {
     #[arg(long, default_value = "nobody")]
     pub(super) user: String,
 
+    /// What becomes of the interfaces if the whole daemon is killed
+    #[arg(long, value_enum, ignore_case = true, default_value = "open")]
+    pub(super) on_crash: OnCrash,
+
     /// Gives ports to a netmap pipe: the first is netmap:IF{4094, the next netmap:IF{4093
     #[arg(long = "static-pipe", value_name = "IF:RULE,...", value_parser = Static::pipe)]
     pub(super) static_pipes: Vec<Static>,
@@ -77,24 +86,61 @@ pub struct Flags {
     pub(super) no_host_rings: bool,
 
     /// A further Ethernet address to treat as this host's
-    #[arg(long = "add-mac", value_name = "MAC", value_parser = parse_mac)]
+    #[arg(long = "add-mac", value_name = "MAC", value_delimiter = ',', value_parser = parse_mac)]
     pub(super) macs: Vec<Mac>,
-
-    /// Writes every frame that the switch takes to a file
-    #[arg(long, value_name = "FILE")]
-    pub(super) pcap: Option<PathBuf>,
 
     /// Also speaks the 2019 prototype's protocol, by default at /run/usnetd.socket
     #[arg(long, value_name = "PATH", num_args = 0..=1, default_missing_value = prototype::SOCKET)]
     pub(super) prototype_socket: Option<PathBuf>,
 
+    /// How much is logged: off, error, warn, info (the default, unless RUST_LOG is set) or debug
+    #[arg(long, value_name = "LEVEL", value_parser = log::parse_filter)]
+    pub(super) log: Option<String>,
+
+    /// Checks the settings, changes nothing, and exits
+    #[arg(long, conflicts_with = "release")]
+    pub(crate) check: bool,
+
     /// Undoes what a killed usnetd has left on the given interfaces, or on all, and exits
     #[arg(long)]
-    pub(super) release: bool,
+    pub(crate) release: bool,
 
-    /// Be the forwarder of the keeper that is on standard input
-    #[arg(long, hide = true)]
-    pub forwarder: bool,
+    /// Be a helper of the keeper that is on standard input
+    #[arg(long, hide = true, value_enum)]
+    pub role: Option<Role>,
+
+    /// Writes the frames that the switch takes to a file, each with its verdict
+    #[arg(long, value_name = "FILE", help_heading = "Capture")]
+    pub(super) pcap: Option<PathBuf>,
+
+    #[command(flatten, next_help_heading = "Capture")]
+    pub(super) capture: capture::Options,
+}
+
+impl Flags {
+    /// The control socket, unless the file names another.
+    pub(crate) fn control_socket(&self) -> &Path {
+        &self.control_socket
+    }
+}
+
+/// The processes that the keeper starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Role {
+    /// Parses and forwards frames.
+    Forwarder,
+    /// Writes the file of `--pcap`.
+    Recorder,
+}
+
+/// The values of `--on-crash`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub(crate) enum OnCrash {
+    /// The kernel has them back, unshielded
+    #[default]
+    Open,
+    /// They stay shut until the next start or --release, and connections wait
+    Closed,
 }
 
 /// The values of `--backend`.

@@ -1,179 +1,249 @@
-//! The daemon's settings. A flag wins over a variable, and a variable over the file.
+//! The daemon's settings, and what they must agree on.
 
+mod file;
 mod flags;
+mod merge;
 mod prototype;
 mod rule;
+mod source;
 
-use std::io::{self, Read};
+use std::io;
 use std::path::PathBuf;
 
+use nix::unistd::Gid;
 use usnet_devices::os::Context;
-use usnet_devices::packet::{Mac, Prefix, parse_mac};
+use usnet_devices::packet::{Mac, Prefix};
 
-pub(crate) use flags::Choice;
-pub use flags::Flags;
-use prototype::Settings;
-pub(crate) use rule::{Rule, Static};
+pub(crate) use flags::{Choice, OnCrash};
+pub use flags::{Flags, Role};
+pub use rule::Rule;
+pub(crate) use rule::Static;
+pub(crate) use source::Document;
 
+use crate::capture;
 use crate::messages::MAX_NICS;
+use crate::permits::{Origin, Permit, Target};
+use crate::privileges::{self, Account};
 
 /// The most static endpoints, and further Ethernet addresses.
 const MAX_STATIC: usize = 64;
-/// The most rules for the kernel, and leaves to have addresses: each list must fit in a message.
+/// The most rules for the kernel, rules for static endpoints, and leaves to have addresses.
 const MAX_RULES: usize = 512;
-const MAX_FILE_LEN: u64 = 1 << 20;
+/// The number of the first static pipe; those of the next count down, as in the prototype.
+const FIRST_STATIC_PIPE: u16 = 4094;
 
 /// What the daemon is to do.
 #[derive(Debug, PartialEq)]
-pub struct Config {
+pub(crate) struct Config {
+    pub(crate) layout: Layout,
+    pub(crate) control_socket: PathBuf,
+    allow_group: Option<String>,
+    /// Each for one interface, or for all.
+    allow_kernel: Vec<(Option<String>, Rule)>,
+    pub(crate) silent: bool,
+    pub(crate) on_crash: OnCrash,
+    pub(crate) pcap: Option<(PathBuf, capture::Options)>,
+    pub(crate) log: String,
+    pub(crate) warnings: Vec<String>,
+    /// The file that it was read from.
+    pub(crate) document: Option<Document>,
+    places: merge::Places,
+}
+
+/// The settings that only a new forwarder can take up.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Layout {
     pub(crate) interfaces: Vec<String>,
     pub(crate) backend: Choice,
-    pub(crate) control_socket: PathBuf,
+    user: String,
     pub(crate) prototype_socket: Option<PathBuf>,
-    pub(crate) allow_group: Option<String>,
-    /// Each for one interface, or for all.
-    pub(crate) allow_kernel: Vec<(Option<String>, Rule)>,
-    pub(crate) allow_address: Vec<(String, Prefix)>,
-    pub(crate) silent: bool,
-    pub(crate) user: String,
-    pub(crate) statics: Vec<Static>,
+    allow_address: Vec<(String, Prefix)>,
+    statics: Vec<Static>,
     pub(crate) isolate: bool,
     pub(crate) netmap_zero_copy: bool,
     pub(crate) xdp_zero_copy: bool,
     pub(crate) kernel: bool,
     pub(crate) macs: Vec<Mac>,
-    pub(crate) pcap: Option<PathBuf>,
-    pub(crate) release: bool,
-    /// The log filter.
-    pub log: Option<String>,
-    /// To be logged once there is a log.
-    pub warnings: Vec<String>,
 }
 
-fn or_else<T>(flag: Vec<T>, fallback: Vec<T>) -> Vec<T> {
-    if flag.is_empty() { fallback } else { flag }
+/// Settings that can be run with, and the users and the group that they name.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub(crate) config: Config,
+    pub(crate) account: Account,
+    pub(crate) group: Option<Gid>,
+    pub(crate) leave: Vec<(u32, Prefix)>,
 }
 
-impl Config {
-    /// Adds the environment and the file to the flags, and checks the whole.
-    pub fn load(flags: Flags) -> io::Result<Self> {
-        let mut bytes = Vec::new();
-        if let Some(path) = &flags.config {
-            std::fs::File::open(path)
-                .and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes))
-                .context(path.display())?;
-            if bytes.len() as u64 > MAX_FILE_LEN || bytes.contains(&0) {
-                return Err(io::Error::other(format!(
-                    "{}: expected at most 1 MiB of UTF-8 text",
-                    path.display()
-                )));
-            }
-        }
-        let variable =
-            |key: &str| std::env::var_os(key).map(|value| value.to_string_lossy().into());
-        Self::merge(flags, &String::from_utf8_lossy(&bytes), variable)
-            .map_err(|fault| io::Error::new(io::ErrorKind::InvalidInput, fault))
-    }
+/// A static endpoint, with the name that permits and listings know it by.
+pub(crate) struct Fixture<'a> {
+    pub(crate) name: String,
+    /// Its number, if it is a pipe.
+    pub(crate) pipe: u16,
+    pub(crate) endpoint: &'a Static,
+}
 
-    fn merge(
-        flags: Flags,
-        file: &str,
-        variable: impl Fn(&str) -> Option<String>,
-    ) -> Result<Self, String> {
-        let old = Settings::read(flags.config.as_deref().map(|path| (path, file)), variable)?;
-        let old_interfaces = old.list("INTERFACES", |name| Ok(name.to_owned()))?;
-        // Whoever names the interfaces in the prototype's way has its clients too.
-        let old_socket = (flags.interfaces.is_empty() && !old_interfaces.is_empty())
-            .then(|| prototype::SOCKET.into());
-        let opened = old
-            .list("DEBUG_PORTS", prototype::entry)?
-            .into_iter()
-            .map(|(interface, rule)| (Some(interface), rule));
-        let pipes = old.list("STATIC_PIPES", prototype::entry)?.into_iter();
-        let mut statics = or_else(
-            flags.static_pipes,
-            pipes
-                .map(|(interface, rule)| Static {
-                    interface,
-                    rules: vec![rule],
-                    socket: None,
-                })
-                .collect(),
-        );
-        statics.extend(flags.static_sockets);
-        let config = Self {
-            interfaces: or_else(flags.interfaces, old_interfaces),
-            backend: flags.backend,
-            control_socket: flags.control_socket,
-            prototype_socket: flags.prototype_socket.or(old_socket),
-            allow_group: flags.allow_group.or(old.text("ALLOW_GID")?),
-            allow_kernel: or_else(
-                flags
-                    .allow_kernel
-                    .into_iter()
-                    .map(|rule| (None, rule))
-                    .collect(),
-                opened.collect(),
-            ),
-            allow_address: flags.allow_address,
-            silent: flags.silent,
-            user: flags.user,
-            statics,
-            isolate: flags.isolate,
-            netmap_zero_copy: !(flags.no_zero_copy || old.switch("NO_ZERO_COPY")?),
-            xdp_zero_copy: flags.xdp_zero_copy,
-            kernel: !(flags.no_host_rings || old.switch("NO_HOST_RINGS")?),
-            macs: or_else(flags.macs, old.list("ADD_MACS", parse_mac)?),
-            pcap: flags.pcap.or(old.text("PCAP_LOG")?.map(PathBuf::from)),
-            release: flags.release,
-            log: old.text("RUST_LOG")?,
-            warnings: old.warnings,
-        };
-        config.fault().map_or(Ok(config), Err)
+impl Layout {
+    pub(crate) fn fixtures(&self) -> impl Iterator<Item = Fixture<'_>> {
+        // The pipes come first.
+        let numbered = self.statics.iter().zip((0..=FIRST_STATIC_PIPE).rev());
+        numbered.map(|(endpoint, pipe)| Fixture {
+            name: match &endpoint.socket {
+                Some(path) => path.display().to_string(),
+                None => format!("netmap:{}{{{pipe}", endpoint.interface),
+            },
+            pipe,
+            endpoint,
+        })
     }
 
     pub(crate) fn has_pipes(&self) -> bool {
-        self.statics
-            .iter()
-            .any(|endpoint| endpoint.socket.is_none())
+        (self.statics.iter()).any(|endpoint| endpoint.socket.is_none())
+    }
+}
+
+impl Config {
+    /// Puts this process's command line and environment together with a file.
+    pub(crate) fn merge(document: Option<Document>) -> io::Result<Self> {
+        let source = source::Source {
+            arguments: std::env::args_os().skip(1).collect(),
+            document,
+            variable: &|key| std::env::var_os(key).map(|value| value.to_string_lossy().into()),
+        };
+        source.merge().map_err(io::Error::other)
+    }
+
+    /// Checks that the settings can be run with, and looks their names up.
+    pub(crate) fn vet(self) -> io::Result<Plan> {
+        if let Some(fault) = self.fault() {
+            return Err(io::Error::other(fault));
+        }
+        let about = |option, name: &str| match self.places.of(option) {
+            flag if flag.starts_with("--") => format!("{flag} {name}"),
+            place => format!("{place}: {name}"),
+        };
+        let group = |name: &String| privileges::group(name).context(about("allow_group", name));
+        let leave = self.layout.allow_address.iter().map(|(name, addresses)| {
+            let user = privileges::user(name).context(about("allow_address", name))?;
+            Ok((user, *addresses))
+        });
+        let user = &self.layout.user;
+        Ok(Plan {
+            account: Account::find(user).context(about("user", user))?,
+            group: self.allow_group.as_ref().map(group).transpose()?,
+            leave: leave.collect::<io::Result<_>>()?,
+            config: self,
+        })
+    }
+
+    /// Where the interfaces were named.
+    pub(crate) fn place_of_interfaces(&self) -> &str {
+        self.places.of("interfaces")
+    }
+
+    /// The ports that the settings give to the kernel and to static endpoints.
+    pub(crate) fn permits(&self) -> Vec<Permit> {
+        let permit = |rule: &Rule, interface, to| Permit {
+            rule: rule.clone(),
+            interface,
+            to: Some(to),
+            origin: Origin::Configuration,
+        };
+        let opened = self.allow_kernel.iter();
+        let opened = opened.map(|(only, rule)| permit(rule, only.clone(), Target::Kernel));
+        let mut permits = Vec::from_iter(opened);
+        for Fixture { name, endpoint, .. } in self.layout.fixtures() {
+            let (on, to) = (Some(endpoint.interface.clone()), Target::Fixture(name));
+            let rules = endpoint.rules.iter();
+            permits.extend(rules.map(|rule| permit(rule, on.clone(), to.clone())));
+        }
+        permits
     }
 
     fn fault(&self) -> Option<String> {
-        let names = &self.interfaces;
-        let opened = self
-            .allow_kernel
-            .iter()
-            .filter_map(|(interface, _)| interface.as_ref());
-        let mut named = opened.chain(self.statics.iter().map(|endpoint| &endpoint.interface));
-        Some(
-            if let Some(index) =
-                (1..names.len()).find(|&index| names[..index].contains(&names[index]))
-            {
-                format!("the interface {} is given twice", names[index])
-            } else if names.is_empty() && !self.release {
-                "no interface is given; name one with --interface".into()
-            } else if names.len() > MAX_NICS {
-                format!("at most {MAX_NICS} interfaces")
-            } else if self.statics.len().max(self.macs.len()) > MAX_STATIC {
-                format!(
-                    "at most {MAX_STATIC} static endpoints, and as many further Ethernet addresses"
-                )
-            } else if self.allow_kernel.len().max(self.allow_address.len()) > MAX_RULES {
-                format!(
-                    "at most {MAX_RULES} values of --allow-kernel, and as many of --allow-address"
-                )
-            } else if let Some(stranger) = named.find(|name| !names.contains(name)) {
-                format!("ports are given for {stranger}, which is not one of the interfaces")
-            } else if self.xdp_zero_copy && self.backend != Choice::Xdp {
-                "--xdp-zero-copy needs --backend xdp".into()
-            } else if self.has_pipes() && !matches!(self.backend, Choice::Auto | Choice::Netmap) {
-                "static pipes need the netmap backend; --static-socket works on all".into()
-            } else if !self.kernel && !self.allow_kernel.is_empty() {
-                "ports are opened to the kernel, which is to get nothing (no host rings)".into()
-            } else {
-                return None;
-            },
-        )
+        let (layout, names) = (&self.layout, &self.layout.interfaces);
+        if names.is_empty() {
+            return Some(match &self.document {
+                Some(file) => format!(
+                    "{}: no interface is given; name one, as in interfaces = [\"eth0\"]",
+                    file.path.display()
+                ),
+                None => "no interface is given; name one with --interface".into(),
+            });
+        }
+        let twice = (1..names.len()).find(|&index| names[..index].contains(&names[index]));
+        let kind_of = |endpoint: &Static| match endpoint.socket {
+            Some(_) => "static_sockets",
+            None => "static_pipes",
+        };
+        let opened = (self.allow_kernel.iter()).filter_map(|(only, _)| only.as_ref());
+        let statics = (layout.statics.iter()).map(|each| (kind_of(each), &each.interface));
+        let mut named = opened.map(|name| ("allow_kernel", name)).chain(statics);
+        let static_rules = layout.statics.iter().map(|each| each.rules.len()).sum();
+        let any_static = layout.statics.last().map_or("", kind_of);
+        let bounds = [
+            ("interfaces", names.len(), MAX_NICS, "interfaces"),
+            ("macs", layout.macs.len(), MAX_STATIC, "addresses"),
+            ("allow_kernel", self.allow_kernel.len(), MAX_RULES, "rules"),
+            (
+                "allow_address",
+                layout.allow_address.len(),
+                MAX_RULES,
+                "values",
+            ),
+            (
+                any_static,
+                layout.statics.len(),
+                MAX_STATIC,
+                "static endpoints",
+            ),
+            (
+                any_static,
+                static_rules,
+                MAX_RULES,
+                "rules of static endpoints",
+            ),
+        ];
+        let paths = (layout.statics.iter()).filter_map(|each| each.socket.as_ref());
+        let mut paths = paths.chain(&layout.prototype_socket);
+        let mut taken = vec![&self.control_socket];
+        let path_twice = paths.find(|path| {
+            taken.push(path);
+            taken[..taken.len() - 1].contains(path)
+        });
+        let exceeded = bounds.into_iter().find(|(_, count, most, _)| count > most);
+        let (option, fault) = if let Some(index) = twice {
+            ("interfaces", format!("{} is given twice", names[index]))
+        } else if let Some((option, _, most, what)) = exceeded {
+            (option, format!("at most {most} {what}"))
+        } else if let Some((option, name)) = named.find(|(_, name)| !names.contains(name)) {
+            (
+                option,
+                format!("it names {name}, which is not one of the interfaces"),
+            )
+        } else if let Some(path) = path_twice {
+            let option = match layout.prototype_socket.as_ref() == Some(path) {
+                true => "prototype_socket",
+                false => "static_sockets",
+            };
+            (
+                option,
+                format!("two sockets are to be at {}", path.display()),
+            )
+        } else if layout.xdp_zero_copy && layout.backend != Choice::Xdp {
+            ("xdp_zero_copy", "it needs the backend xdp".into())
+        } else if layout.has_pipes() && !matches!(layout.backend, Choice::Auto | Choice::Netmap) {
+            let fault = "static pipes need the netmap backend; --static-socket works on all";
+            ("static_pipes", fault.into())
+        } else if !layout.kernel && !self.allow_kernel.is_empty() {
+            let fault = "ports are opened to the kernel, which is to get nothing (no host rings)";
+            ("allow_kernel", fault.into())
+        } else if let Some(claim) = crate::permits::given_twice(&self.permits(), names) {
+            (any_static, format!("{claim} is given away twice"))
+        } else {
+            return None;
+        };
+        Some(format!("{}: {fault}", self.places.of(option)))
     }
 }
 

@@ -23,6 +23,29 @@ const KEYS: [&str; 9] = [
     "RUST_LOG",
 ];
 
+/// The option that each of those stands for.
+const OPTIONS: [&str; 9] = [
+    "interfaces",
+    "allow_group",
+    "allow_kernel",
+    "static_pipes",
+    "macs",
+    "no_host_rings",
+    "no_zero_copy",
+    "pcap",
+    "log",
+];
+
+/// Whether a file is in the prototype's format, and not TOML.
+pub(super) fn recognises(path: &Path, text: &str) -> bool {
+    let is_its = |line: &str| match assignment(line.trim()) {
+        Ok(Some((key, value))) => KEYS.contains(&key) && !value.trim_start().starts_with('['),
+        _ => false,
+    };
+    let is_toml = |ending: &std::ffi::OsStr| ending.eq_ignore_ascii_case("toml");
+    !path.extension().is_some_and(is_toml) && text.lines().any(is_its)
+}
+
 /// Each setting's value, and where it was found.
 #[derive(Debug, Default)]
 pub(super) struct Settings {
@@ -38,8 +61,7 @@ impl Settings {
     ) -> Result<Self, String> {
         let mut settings = Self::default();
         if let Some((path, text)) = file {
-            let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-            for (number, line) in (1..).zip(text.split(['\n', '\r']).map(str::trim)) {
+            for (number, line) in (1..).zip(text.lines().map(str::trim)) {
                 let place = format!("{}:{number}", path.display());
                 let Some((key, value)) =
                     assignment(line).map_err(|fault| format!("{place}: {fault}"))?
@@ -64,6 +86,13 @@ impl Settings {
                 .filter_map(|&key| Some((key, (variable(key)?, key.into())))),
         );
         Ok(settings)
+    }
+
+    /// Where an option was given in the prototype's way, if it was.
+    pub(super) fn place(&self, option: &str) -> Option<&str> {
+        let (key, _) = KEYS.iter().zip(OPTIONS).find(|(_, its)| *its == option)?;
+        let (value, place) = self.values.get(key)?;
+        (!value.trim().is_empty()).then_some(place)
     }
 
     /// An empty value counts as none.

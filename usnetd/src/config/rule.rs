@@ -1,5 +1,6 @@
 //! Ports as the operator writes them, and the endpoints that the configuration makes.
 
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -11,7 +12,8 @@ use usnet_devices::packet::{Prefix, is_peer};
 
 /// Some ports or a whole protocol, on all of the host's addresses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Rule {
+#[serde(try_from = "String", into = "String")]
+pub struct Rule {
     protocol: Protocol,
     ports: Option<RangeInclusive<u16>>,
     /// The only peers that it is for.
@@ -55,20 +57,63 @@ impl FromStr for Rule {
     }
 }
 
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.protocol.fmt(f)?;
+        match self.ports.clone().map(RangeInclusive::into_inner) {
+            Some((first, last)) if first == last => write!(f, ":{first}")?,
+            Some((first, last)) => write!(f, ":{first}-{last}")?,
+            None => {}
+        }
+        self.remote.map_or(Ok(()), |peers| write!(f, "@{peers}"))
+    }
+}
+
+impl TryFrom<String> for Rule {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        Self::with_source(&text)
+    }
+}
+
+impl From<Rule> for String {
+    fn from(rule: Rule) -> Self {
+        rule.to_string()
+    }
+}
+
 impl Rule {
     /// Reads a rule that may end in `@` and the peers that it is for.
-    pub(super) fn with_source(text: &str) -> Result<Self, String> {
-        let Some((rule, source)) = text.split_once('@') else {
-            return text.parse();
-        };
-        let source: Prefix = source.parse()?;
+    pub fn with_source(text: &str) -> Result<Self, String> {
+        match text.split_once('@') {
+            Some((rule, source)) => rule.parse::<Self>()?.narrowed(source.trim().parse()?),
+            None => text.parse(),
+        }
+    }
+
+    /// The same ports, for these peers only.
+    pub fn narrowed(self, source: Prefix) -> Result<Self, String> {
+        if self.remote.is_some() {
+            return Err(format!("{self} names its peers already"));
+        }
         if source.is_single() && !is_peer(source.first()) {
             return Err(format!("no peer has the address {source}"));
         }
         Ok(Self {
             remote: Some(source),
-            ..rule.parse()?
+            ..self
         })
+    }
+
+    /// Whether it has all of `other`'s claims.
+    pub(crate) fn includes(&self, other: &Self) -> bool {
+        let within = |(ours, theirs): (&RangeInclusive<u16>, &RangeInclusive<u16>)| {
+            ours.contains(theirs.start()) && ours.contains(theirs.end())
+        };
+        let both = self.ports.as_ref().zip(other.ports.as_ref());
+        (self.protocol, self.remote) == (other.protocol, other.remote)
+            && both.map_or(self.ports == other.ports, within)
     }
 
     /// One for each port and IP version. `icmp` covers ICMPv6 too.
@@ -114,6 +159,18 @@ pub(crate) struct Static {
     pub(crate) socket: Option<PathBuf>,
 }
 
+/// Reads an interface's name.
+pub(super) fn interface(text: &str) -> Result<String, String> {
+    let name = text.trim();
+    let is_barred = |letter: char| letter.is_whitespace() || "/:".contains(letter);
+    if !(1..16).contains(&name.len()) || name.contains(is_barred) {
+        return Err(format!(
+            "{name:?} is not an interface's name: 1 to 15 bytes, with no space, slash or colon"
+        ));
+    }
+    Ok(name.into())
+}
+
 impl Static {
     pub(super) fn pipe(text: &str) -> Result<Self, String> {
         let (interface, rules) = text
@@ -121,7 +178,7 @@ impl Static {
             .ok_or("expected an interface and rules, as in eth0:tcp:80,udp:53")?;
         let rules = rules.split(',').map(str::parse).collect::<Result<_, _>>()?;
         Ok(Self {
-            interface: interface.into(),
+            interface: self::interface(interface)?,
             rules,
             socket: None,
         })
@@ -132,7 +189,7 @@ impl Static {
         let (rules, path) =
             split.ok_or("expected a path after the rules, as in eth0:udp:53@/run/dns.frames")?;
         Ok(Self {
-            socket: Some(path.into()),
+            socket: Some(path.trim().into()),
             ..Self::pipe(rules)?
         })
     }
@@ -143,5 +200,5 @@ pub(super) fn leave(text: &str) -> Result<(String, Prefix), String> {
     let split = text.rsplit_once('@').filter(|(user, _)| !user.is_empty());
     let (user, addresses) =
         split.ok_or("expected a user and addresses, as in web@198.51.100.80")?;
-    Ok((user.trim().into(), addresses.parse()?))
+    Ok((user.trim().into(), addresses.trim().parse()?))
 }

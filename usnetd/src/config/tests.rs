@@ -1,18 +1,41 @@
 //! Flags, variables and files, read into one configuration.
 
-use clap::Parser;
+use std::path::Path;
 
 use super::*;
 
+fn read_as(
+    name: &str,
+    flags: &str,
+    file: &[u8],
+    variables: &[(&str, &str)],
+) -> Result<Config, String> {
+    let variable = |key: &str| {
+        let found = variables.iter().find(|(name, _)| *name == key);
+        found.map(|(_, value)| (*value).into())
+    };
+    let source = source::Source {
+        arguments: [name]
+            .into_iter()
+            .chain(flags.split_whitespace())
+            .map(Into::into)
+            .collect(),
+        document: Some(Document::decode(Path::new(name), file).unwrap()),
+        variable: &variable,
+    };
+    let config = Config {
+        document: None,
+        ..source.merge()?
+    };
+    config.fault().map_or(Ok(config), Err)
+}
+
 fn read(flags: &str, file: &str, variables: &[(&str, &str)]) -> Result<Config, String> {
-    let flags = Flags::try_parse_from(format!("usnetd old.conf {flags}").split_whitespace())
-        .map_err(|error| error.to_string())?;
-    Config::merge(flags, file, |key| {
-        variables
-            .iter()
-            .find(|(name, _)| *name == key)
-            .map(|(_, value)| (*value).into())
-    })
+    read_as("old.conf", flags, file.as_bytes(), variables)
+}
+
+fn toml(flags: &str, file: &str) -> Result<Config, String> {
+    read_as("a.toml", flags, file.as_bytes(), &[])
 }
 
 fn claims(rule: &Rule) -> String {
@@ -28,11 +51,14 @@ const FILE: &str = "INTERFACES=eth0,eth1\nALLOW_GID=100\nDEBUG_PORTS=eth0:TCP:22
 #[test]
 fn each_of_the_prototypes_keys_has_its_effect() {
     let config = read("", FILE, &[]).unwrap();
-    assert_eq!(config.interfaces, ["eth0", "eth1"]);
-    assert_eq!(config.prototype_socket, Some("/run/usnetd.socket".into()));
+    assert_eq!(config.layout.interfaces, ["eth0", "eth1"]);
     assert_eq!(
-        (config.allow_group.as_deref(), config.log.as_deref()),
-        (Some("100"), Some("warn"))
+        config.layout.prototype_socket,
+        Some("/run/usnetd.socket".into())
+    );
+    assert_eq!(
+        (config.allow_group.as_deref(), config.log.as_str()),
+        (Some("100"), "warn")
     );
     let opened: Vec<_> = config
         .allow_kernel
@@ -47,17 +73,20 @@ fn each_of_the_prototypes_keys_has_its_effect() {
         ]
     );
     assert_eq!(
-        claims(&config.statics[0].rules[0]),
+        claims(&config.layout.statics[0].rules[0]),
         "udp 0.0.0.0:53 from 198.51.100.9:*"
     );
+    assert_eq!(config.layout.macs, [[2, 0, 0, 0, 0, 7]]);
+    let (path, options) = config.pcap.unwrap();
     assert_eq!(
-        (config.macs, config.pcap),
-        (vec![[2, 0, 0, 0, 0, 7]], Some("a#b.pcap".into()))
+        (path, options.format),
+        ("a#b.pcap".into(), Some(capture::Format::Pcap))
     );
-    assert!(config.kernel && !config.netmap_zero_copy);
+    assert!(config.layout.kernel && !config.layout.netmap_zero_copy);
     assert!(
         !read("--interface eth0", "NO_HOST_RINGS=true", &[])
             .unwrap()
+            .layout
             .kernel
     );
 }
@@ -80,10 +109,13 @@ fn a_file_as_people_save_it_reads_like_a_clean_one() {
 #[test]
 fn a_flag_wins_over_a_variable_and_a_variable_over_the_file() {
     let (file, variables) = ("INTERFACES=file", [("INTERFACES", "variable")]);
-    assert_eq!(read("", file, &variables).unwrap().interfaces, ["variable"]);
+    assert_eq!(
+        read("", file, &variables).unwrap().layout.interfaces,
+        ["variable"]
+    );
     let config = read("--interface flag", file, &variables).unwrap();
     assert_eq!(
-        (config.interfaces, config.prototype_socket),
+        (config.layout.interfaces, config.layout.prototype_socket),
         (vec!["flag".into()], None)
     );
 }
@@ -97,7 +129,7 @@ fn rules_cover_both_ip_versions() {
     )
     .unwrap();
     assert_eq!(
-        config.statics[0]
+        config.layout.statics[0]
             .rules
             .iter()
             .map(claims)
@@ -147,4 +179,138 @@ fn each_fault_is_named_with_its_place_and_never_widens_a_rule() {
         let fault = read(flags, &format!("INTERFACES=eth0\n{line}"), &[]).unwrap_err();
         assert!(fault.contains(expected), "{fault}");
     }
+}
+
+const CLEAN: &str = r#"interfaces = ["eth0"]
+allow_kernel = ["tcp:22", "udp:53@198.51.100.0/24"]
+allow_group = "100"
+on_crash = "closed"
+silent = true
+prototype_socket = true
+pcap = "a b.pcapng"
+pcap_ports = [80]
+"#;
+
+#[test]
+fn a_key_says_what_its_flag_does() {
+    let flags = "--interface eth0 --allow-kernel tcp:22,udp:53@198.51.100.0/24 --allow-group 100 \
+        --on-crash closed --silent --pcap-port 80 --prototype-socket";
+    let config = toml("", CLEAN).unwrap();
+    assert_eq!(toml(flags, "pcap = 'a b.pcapng'").as_ref(), Ok(&config));
+    assert!(config.silent && config.on_crash == OnCrash::Closed && config.permits().len() == 2);
+}
+
+#[test]
+fn toml_as_people_save_it_reads_like_a_clean_one() {
+    let untidy = "\u{feff}# usnetd\r\n\tinterface = ' eth0 '  \r\n\r\n\
+        allow-kernel = \"TCP:22, Udp : 53 @ 198.51.100.0/24,\"\r\nallow_group = 100\r\n\
+        On_Crash = ['CLOSED']\r\nsilent = true\r\nisolate = false\r\nprototype_socket = true\r\n\
+        pcap = 'a b.pcapng'\r\npcap_port = 0x50";
+    assert_eq!(toml("", untidy), toml("", CLEAN));
+    let wide = Vec::from_iter(untidy.encode_utf16().flat_map(u16::to_le_bytes));
+    assert_eq!(read_as("usnetd.conf", "", &wide, &[]), toml("", CLEAN));
+}
+
+#[test]
+fn what_wins_over_a_key_is_named() {
+    let (flags, variables) = ("--on-crash open", [("ALLOW_GID", "7")]);
+    let config = read_as("a.toml", flags, CLEAN.as_bytes(), &variables).unwrap();
+    assert_eq!(
+        (config.on_crash, config.allow_group),
+        (OnCrash::Open, Some("7".into()))
+    );
+    assert_eq!(
+        config.warnings,
+        [
+            "a.toml:3: allow_group: ignored, since ALLOW_GID is given",
+            "a.toml:4: on_crash: ignored, since --on-crash is given"
+        ]
+    );
+}
+
+#[test]
+fn each_fault_in_toml_names_the_file_the_line_and_the_key() {
+    for (lines, expected) in [
+        (
+            "alow_kernel = 'tcp:22'",
+            "2: alow_kernel: unknown key; did you mean allow_kernel?",
+        ),
+        ("release = true", "2: release: unknown key"),
+        ("[usnetd]\nsilent = true", "2: usnetd: unknown key"),
+        (
+            "allow_kernel = [\n'tcp:22',\n'tcp']",
+            "4: allow_kernel: tcp needs a port",
+        ),
+        (
+            "allow_kernel = [22]",
+            "2: allow_kernel: 22 would be an IP protocol",
+        ),
+        ("allow_kernel = tcp:22", "2: allow_kernel: "),
+        (
+            "backend = 'dpdk'",
+            "2: backend: \"dpdk\" is none of auto, netmap",
+        ),
+        (
+            "backend = ['xdp', 'packet']",
+            "2: backend: expected one value",
+        ),
+        ("silent = 'no'", "2: silent: expected true or false"),
+        ("user = true", "2: user: expected text"),
+        ("user = ''", "2: user: it is empty"),
+        ("log = 'verbose'", "2: log: \"verbose\" is none of"),
+        (
+            "pcap_max_size = '1T'",
+            "2: pcap_max_size: \"1T\" is not a size",
+        ),
+        (
+            "interface = 'eth1'",
+            "2: interface: it is set already, at a.toml:1",
+        ),
+        ("interfaces = 'eth1'", "2: interfaces: duplicate key"),
+        (
+            "xdp_zero_copy = true",
+            "2: xdp_zero_copy: it needs the backend xdp",
+        ),
+        (
+            "allow_kernel = 'udp:7'\nstatic_socket = 'eth0:udp:7@/a'",
+            "3: static_socket: udp 0.0.0.0:7 is given away twice",
+        ),
+        (
+            "static_sockets = ['eth0:gre@/a', 'eth0:esp@/a']",
+            "2: static_sockets: two sockets",
+        ),
+        ("user = 'no-such'", "2: user: no-such: no such user"),
+    ] {
+        let plan = toml("", &format!("interfaces = 'eth0'\n{lines}"));
+        let fault = plan.and_then(|config| config.vet().map_err(|error| error.to_string()));
+        let fault = fault.unwrap_err();
+        assert!(fault.starts_with(&format!("a.toml:{expected}")), "{fault}");
+    }
+}
+
+#[test]
+fn the_examples_load_as_they_are_and_with_every_key_that_they_suggest() {
+    let examples = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../config")).unwrap();
+    let texts = examples.map(|entry| std::fs::read_to_string(entry.unwrap().path()).unwrap());
+    let mut all = String::new();
+    for text in texts {
+        toml("--interface eth0,eth1", &text).unwrap();
+        let bare = |line: &str| match line.strip_prefix('#') {
+            Some(rest) if rest.starts_with(char::is_alphabetic) => format!("\n{rest}"),
+            _ => format!("\n{line}"),
+        };
+        let text = String::from_iter(text.lines().map(bare));
+        toml("", &text).unwrap();
+        all += &text;
+    }
+    let options = <Flags as clap::CommandFactory>::command();
+    let names = options.get_arguments().filter_map(clap::Arg::get_long);
+    let left_out = names.filter(|name| !all.contains(&format!("\n{}", name.replace('-', "_"))));
+    assert_eq!(Vec::from_iter(left_out), ["check", "release", "role"]);
+}
+
+#[test]
+fn the_packages_file_takes_no_interface() {
+    let fault = toml("", include_str!("../../../config/usnetd.toml")).unwrap_err();
+    assert!(fault.contains("no interface is given"), "{fault}");
 }

@@ -10,10 +10,9 @@ use usnet_devices::netmap::Registration;
 use usnet_devices::queue::{Capabilities, Queues};
 use usnet_devices::{os, ring, unix};
 
+use super::OnFailure;
 use super::clients::{Client, Endpoint, Tie};
 use super::server::Server;
-use super::{OnFailure, grant};
-use crate::config::Rule;
 use crate::messages::Favour;
 use crate::switch::{EndpointId, InterfaceId, Link};
 
@@ -47,7 +46,13 @@ impl Server {
         for &kind in wanted.kinds {
             match self.open_channel(interface, kind, wanted, foreign) {
                 Ok((queues, channel, descriptors)) => {
-                    self.add_endpoint(token, interface, kind, queues)?;
+                    let id = self.add_endpoint(token, interface, kind, queues)?;
+                    if let Err(error) = self.regrant(&[(interface, Link::Endpoint(id))]) {
+                        tracing::warn!(
+                            "endpoint {} lacks a port that it was allowed: {error}",
+                            id.0
+                        );
+                    }
                     return Ok((channel, descriptors));
                 }
                 Err(error) if error.kind() == io::ErrorKind::Unsupported => why_not = error,
@@ -172,34 +177,33 @@ impl Server {
     pub(super) fn add_static(
         &mut self,
         interface: InterfaceId,
-        rules: Vec<Rule>,
+        name: String,
         pipe: Option<Registration>,
         descriptor: OwnedFd,
     ) -> io::Result<()> {
         let switched = &self.switched[&interface];
         let (tie, channel, queues) = match pipe.zip(self.opened[&interface].memory.as_ref()) {
             Some((pipe, memory)) => (
-                Tie::Static(None),
+                Tie::Static(name, None),
                 ChannelKind::Pipe,
                 memory.open(&pipe, descriptor, switched.interface.mtu)?,
             ),
             None => (
-                Tie::Static(Some((descriptor.into(), None))),
+                Tie::Static(name, Some((descriptor.into(), None))),
                 ChannelKind::Socket,
                 Queues::default(),
             ),
         };
         let token = self.admit(tie, None, 0).map_err(unable)?;
         let id = self.add_endpoint(token, interface, channel, queues)?;
-        self.worker
-            .call(move |plane, _| grant(plane.switch(), interface, &rules, Link::Endpoint(id)))
+        self.regrant(&[(interface, Link::Endpoint(id))])
     }
 
     /// Makes a new connection a static endpoint's channel, unless the last one is still open.
     /// Returns whether more may be waiting.
     pub(super) fn accept_static(&mut self, token: u64) -> bool {
         let Some(Client {
-            tie: Tie::Static(Some((listener, latest))),
+            tie: Tie::Static(_, Some((listener, latest))),
             endpoint: Some(endpoint),
             process,
             user,

@@ -20,8 +20,8 @@ pub(super) enum Tie {
     Control(Arc<Seqpacket>),
     /// Its socket's address, and its process unless that is in another PID namespace.
     Prototype(String, Option<Lifeline>),
-    /// The configuration: a pipe, or a listening socket with its latest connection.
-    Static(Option<(SeqpacketListener, Option<Seqpacket>)>),
+    /// The configuration, by a name: a pipe, or a listening socket with its latest connection.
+    Static(String, Option<(SeqpacketListener, Option<Seqpacket>)>),
 }
 
 impl Tie {
@@ -29,7 +29,7 @@ impl Tie {
         match self {
             Self::Control(socket) => Some(socket.as_fd()),
             Self::Prototype(_, lifeline) => lifeline.as_ref().map(AsFd::as_fd),
-            Self::Static(socket) => socket.as_ref().map(|(listener, _)| listener.as_fd()),
+            Self::Static(_, socket) => socket.as_ref().map(|(listener, _)| listener.as_fd()),
         }
     }
 
@@ -39,7 +39,7 @@ impl Tie {
             Self::Prototype(_, lifeline) => lifeline
                 .as_ref()
                 .is_some_and(|process| process.ends_within(Duration::ZERO)),
-            Self::Static(_) => false,
+            Self::Static(..) => false,
         }
     }
 }
@@ -58,6 +58,7 @@ pub(super) struct Client {
     pub(super) endpoint: Option<Endpoint>,
     /// Whether it is told when the interfaces change.
     pub(super) watches: bool,
+    pub(super) captures: bool,
 }
 
 impl Server {
@@ -88,6 +89,7 @@ impl Server {
                 user,
                 endpoint: None,
                 watches: false,
+                captures: false,
             },
         );
         Ok(token)
@@ -120,6 +122,7 @@ impl Server {
 
     /// Ends a client, with its endpoint and claims.
     pub(super) fn dismiss(&mut self, token: u64) {
+        let _ = self.end_capture(token);
         let Some(client) = self.clients.remove(&token) else {
             return;
         };
@@ -137,6 +140,7 @@ impl Server {
                 plane.drain(id, now);
                 plane.detach(interface, id, now)
             });
+            self.grants.forget((interface, Link::Endpoint(id)));
             self.mend_groups(interface);
             channel
         });

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use usnet_devices::control::LinkName;
 use usnet_devices::os::Alarm;
 use usnet_devices::packet::{Tag, Tuple};
 use usnet_devices::{Frame, Pool};
 
+use super::capture::{Captures, Sighting};
 use super::outlet::{Lane, Outlets};
 use crate::switch::{EndpointId, InterfaceId, Link, Reason, Seconds, Switch, Verdict};
 
@@ -17,6 +19,7 @@ pub(super) struct Dispatch {
     pub(super) switch: Switch,
     pub(super) outlets: Outlets,
     pub(super) pool: Pool,
+    pub(super) captures: Captures,
     /// No list is empty.
     pub(super) asking: BTreeMap<EndpointId, Vec<(Tuple, Frame)>>,
     /// Tells the control thread of those.
@@ -45,13 +48,70 @@ impl Dispatch {
             tag,
         };
         self.outlets.counts[lane.interface.0].on(from).received += 1;
+        let seen = self.copy_for_capture(&frame);
         let verdict = match found {
             Some(found) => self
                 .switch
                 .judge(found, from, &mut frame, now, &mut self.pool),
             None => self.switch.judge_stray(from),
         };
+        match seen {
+            None => self.carry_out(lane, from, verdict, frame),
+            Some(seen) => self.carry_out_and_record(lane, from, verdict, frame, seen),
+        }
+    }
+
+    /// Judging may put another frame in its place, and sending gives it away.
+    #[inline]
+    fn copy_for_capture(&mut self, frame: &Frame) -> Option<Frame> {
+        (self.captures.is_on()).then(|| self.pool.copy(frame, frame.offload))
+    }
+
+    /// What was dropped is read off the counts, so that nothing else need know of captures.
+    #[cold]
+    fn carry_out_and_record(
+        &mut self,
+        lane: Lane,
+        from: Link,
+        verdict: Verdict,
+        frame: Frame,
+        seen: Frame,
+    ) {
+        let is_answer = matches!(verdict, Verdict::Answer { .. });
+        let answer = is_answer.then(|| self.pool.copy(&frame, frame.offload));
+        let before = self.outlets.counts[lane.interface.0];
         self.carry_out(lane, from, verdict, frame);
+        let dropped = self.outlets.counts[lane.interface.0].dropped_since(&before);
+        let (to, verdict) = match (&verdict, dropped) {
+            (Verdict::Forward { to, basis, .. }, _) => {
+                (std::slice::from_ref(to), ("forward", basis.name()))
+            }
+            (Verdict::Flood, _) => (self.switch.audience(), ("forward", "group")),
+            (Verdict::Answer { refuses: true }, _) => (&[][..], ("refuse", "unsolicited")),
+            (Verdict::Answer { .. }, _) => (&[][..], ("answer", "echo")),
+            (Verdict::Hold, _) => (&[][..], ("hold", "fragment")),
+            (_, Some(reason)) => (&[][..], ("drop", reason.name())),
+            // It is recorded once the keeper has ruled on it.
+            (_, None) => return self.pool.recycle(seen),
+        };
+        let sighting = Sighting {
+            lane,
+            from: from.into(),
+            to,
+            verdict,
+            dropped,
+        };
+        self.captures.record(&sighting, seen, &mut self.pool);
+        if let Some(answer) = answer {
+            let sighting = Sighting {
+                lane,
+                from: LinkName::Switch,
+                to: &[from],
+                verdict: ("forward", "answer"),
+                dropped: None,
+            };
+            self.captures.record(&sighting, answer, &mut self.pool);
+        }
     }
 
     #[inline]
@@ -59,7 +119,9 @@ impl Dispatch {
         let (outlets, pool) = (&mut self.outlets, &mut self.pool);
         let counts = &mut outlets.counts[lane.interface.0];
         match (verdict, from) {
-            (Verdict::Forward { to, hash }, _) => return outlets.send(lane, to, hash, frame, pool),
+            (Verdict::Forward { to, hash, .. }, _) => {
+                return outlets.send(lane, to, hash, frame, pool);
+            }
             (Verdict::Answer { refuses }, _) => {
                 counts.answered += 1;
                 counts.drop(Reason::Unsolicited, refuses.into());
@@ -77,8 +139,8 @@ impl Dispatch {
                 self.asking.entry(sender).or_default().push((tuple, frame));
                 return self.on_asking.iter().for_each(Alarm::ring);
             }
-            (Verdict::Ask(_), _) => counts.drop(Reason::RateLimit, 1),
-            (Verdict::Drop(reason), _) => counts.drop(reason, 1),
+            (Verdict::Ask(_), _) => outlets.refuse(lane, from, Reason::RateLimit),
+            (Verdict::Drop(reason), _) => outlets.refuse(lane, from, reason),
         }
         pool.recycle(frame);
     }
@@ -107,6 +169,7 @@ impl Dispatch {
             },
         );
         for (_, mut frame) in these {
+            let seen = self.copy_for_capture(&frame);
             let verdict = match self
                 .switch
                 .judge(interface, from, &mut frame, now, &mut self.pool)
@@ -115,7 +178,10 @@ impl Dispatch {
                 Verdict::Ask(_) => Verdict::Drop(Reason::Spoofed),
                 verdict => verdict,
             };
-            self.carry_out(lane, from, verdict, frame);
+            match seen {
+                None => self.carry_out(lane, from, verdict, frame),
+                Some(seen) => self.carry_out_and_record(lane, from, verdict, frame, seen),
+            }
         }
         self.outlets.flush(&mut self.pool);
     }

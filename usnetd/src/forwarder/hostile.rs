@@ -26,6 +26,12 @@ const MEMBERS: &[&str] = &[
     r#""version":1,"request":"ports","interface":"wire""#,
     r#""version":1,"request":"status""#,
     r#""version":1,"request":"watch""#,
+    r#""version":1,"request":"endpoints""#,
+    r#""version":1,"request":"flows","from":18446744073709551615"#,
+    r#""version":1,"request":"explain","protocol":"tcp","source":"203.0.113.9","destination":"198.51.100.1""#,
+    r#""version":1,"request":"capture""#,
+    r#""version":1,"request":"end_capture""#,
+    r#""destination":"ff0e::db8:0:1","source":"::""#,
     r#""version":2"#,
     r#""interface":"seven""#,
     r#""channels":["pipe","x","socket"]"#,
@@ -63,7 +69,7 @@ static SERVER: LazyLock<Mutex<Server>> = LazyLock::new(|| {
             keeper.tell(&Order::Granted(Ok(Vec::new()))).unwrap();
         }
     });
-    let mut server = Server::new(ours, Policy::default(), None).unwrap();
+    let mut server = Server::new(ours, Policy::default(), Default::default()).unwrap();
     let interface = |name: &str, index| Interface {
         name: name.into(),
         index,
@@ -161,7 +167,7 @@ pub fn messages(script: &[u8]) -> usize {
 fn no_messages_panic_the_server_or_outlast_their_client() {
     let mut dice = fastrand::Rng::with_seed(5);
     let mut line = || {
-        let request = 132 + dice.u8(..6);
+        let request = (128_u8.next_multiple_of(MEMBERS.len() as u8)) + dice.u8(..11);
         let changes = Vec::from_iter((0..dice.u8(..3)).map(|_| dice.u8(120..)));
         [&[dice.u8(16..32), request][..], &changes, b"\n"].concat()
     };

@@ -9,10 +9,9 @@ use usnet_devices::control::{Code, Interface, Refusal, Reply};
 use usnet_devices::netmap::Memory;
 use usnet_devices::packet::Vlan;
 
+use super::Carrier;
 use super::clients::Tie;
 use super::server::Server;
-use super::{Carrier, grant};
-use crate::config::Rule;
 use crate::messages::{Favour, MAX_NICS, MAX_VLANS};
 use crate::switch::{InterfaceId, Link};
 
@@ -35,8 +34,6 @@ pub(super) struct Opened {
     pub(super) memory: Option<Memory>,
     max_mtu: Option<usize>,
     inherited: bool,
-    /// Its VLANs get these too.
-    allow_kernel: Vec<Rule>,
 }
 
 impl Server {
@@ -68,7 +65,6 @@ impl Server {
         nic: InterfaceId,
         handover: &Handover,
         descriptors: Vec<OwnedFd>,
-        allow_kernel: Vec<Rule>,
         inherited: bool,
     ) -> io::Result<()> {
         let mut links = handover.open(descriptors)?;
@@ -78,7 +74,6 @@ impl Server {
             memory: links.memory.take(),
             max_mtu: links.max_mtu,
             inherited,
-            allow_kernel,
         };
         self.opened.insert(nic, opened);
         let outcome = self.update(nic, nic, None, handover.interface().clone());
@@ -154,10 +149,8 @@ impl Server {
         vlan: Option<Vlan>,
         interface: Interface,
     ) -> io::Result<()> {
-        let (opened, before) = (&self.opened[&nic], self.switched.remove(&id));
-        let fresh = before
-            .is_none()
-            .then(|| (opened.allow_kernel.clone(), opened.inherited));
+        let (inherited, before) = (self.opened[&nic].inherited, self.switched.remove(&id));
+        let (is_new, name) = (before.is_none(), interface.name.clone());
         let macs = [&[interface.mac], &self.policy.macs[..]].concat();
         let (mtu, index) = (interface.mtu, interface.index);
         let same_device = before.filter(|before| before.interface.index == index);
@@ -168,16 +161,18 @@ impl Server {
             groups: same_device.map_or(Vec::new(), |before| before.groups),
         };
         self.switched.insert(id, switched);
-        self.worker.call(move |plane, now| {
-            if let Some((rules, inherited)) = fresh {
+        if is_new {
+            self.worker.call(move |plane, now| {
                 plane.switch().clear_interface(id);
                 plane.switch().take_over(id, inherited, now);
-                grant(plane.switch(), id, &rules, Link::Host)?;
-            }
+            });
+            self.regrant(&[(id, Link::Host)])?;
+        }
+        self.worker.call(move |plane, _| {
             plane.switch().set_macs(id, macs);
+            plane.captures().names.insert(id, name);
             plane.set_carrier(id, Some(Carrier { nic, vlan, mtu }));
-            Ok::<_, io::Error>(())
-        })?;
+        });
         self.mend_groups(id);
         Ok(())
     }
@@ -195,6 +190,7 @@ impl Server {
                 self.dismiss(token);
             }
             self.switched.remove(&id);
+            self.grants.forget((id, Link::Host));
             self.worker.call(move |plane, _| {
                 plane.set_carrier(id, None);
                 plane.switch().clear_interface(id);

@@ -35,6 +35,12 @@ impl Counts {
         }]
     }
 
+    /// A reason whose count has grown.
+    pub(super) fn dropped_since(&self, before: &Self) -> Option<Reason> {
+        let mut reasons = Reason::ALL.iter().map(|&(reason, _)| reason);
+        reasons.find(|&reason| self.drops[reason as usize] != before.drops[reason as usize])
+    }
+
     /// The name of every reason, and how many frames were dropped for it.
     pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> {
         Reason::ALL
@@ -62,9 +68,22 @@ struct Outlet {
     unflushed: bool,
 }
 
+/// What has become of one link's frames.
+#[derive(Clone, Copy, Default)]
+pub(super) struct LinkCounts {
+    pub(super) frames: Traffic,
+    pub(super) dropped: Traffic,
+}
+
+#[derive(Default)]
+struct Exit {
+    queues: Vec<Outlet>,
+    counts: LinkCounts,
+}
+
 pub(super) struct Outlets {
-    /// Each link's queues, indexed by [`slot`].
-    links: Vec<Vec<Outlet>>,
+    /// Indexed by [`slot`].
+    links: Vec<Exit>,
     /// The link and queue of each outlet that needs a flush.
     unflushed: Vec<(usize, usize)>,
     /// By interface, as are the counts.
@@ -77,7 +96,7 @@ pub(super) struct Outlets {
 impl Default for Outlets {
     fn default() -> Self {
         Self {
-            links: Vec::from_iter((0..2 * MAX_NICS).map(|_| Vec::new())),
+            links: Vec::from_iter((0..2 * MAX_NICS).map(|_| Exit::default())),
             unflushed: Vec::new(),
             offered: 0,
             carriers: vec![None; MAX_NICS + MAX_VLANS],
@@ -112,22 +131,40 @@ impl Outlets {
     ) {
         let slot = slot(interface, link);
         self.links
-            .resize_with(self.links.len().max(slot + 1), Vec::new);
-        self.links[slot].extend(queues.into_iter().map(|queue| Outlet {
-            capabilities: queue.capabilities(),
-            queue,
-            interface,
-            unflushed: false,
-        }));
+            .resize_with(self.links.len().max(slot + 1), Exit::default);
+        self.links[slot]
+            .queues
+            .extend(queues.into_iter().map(|queue| Outlet {
+                capabilities: queue.capabilities(),
+                queue,
+                interface,
+                unflushed: false,
+            }));
     }
 
     pub(super) fn remove(&mut self, interface: InterfaceId, link: Link) -> Vec<Box<dyn Transmit>> {
         let slot = slot(interface, link);
         self.unflushed.retain(|&(unflushed, _)| unflushed != slot);
         self.links[slot]
+            .queues
             .drain(..)
             .map(|outlet| outlet.queue)
             .collect()
+    }
+
+    /// The counts of an endpoint, or of a NIC's link.
+    #[inline]
+    pub(super) fn counts_of(&mut self, nic: InterfaceId, link: Link) -> &mut LinkCounts {
+        &mut self.links[slot(nic, link)].counts
+    }
+
+    /// Counts a frame that the switch has refused.
+    #[inline]
+    pub(super) fn refuse(&mut self, lane: Lane, from: Link, reason: Reason) {
+        self.counts[lane.interface.0].drop(reason, 1);
+        if let Link::Endpoint(_) = from {
+            self.counts_of(lane.interface, from).dropped.received += 1;
+        }
     }
 
     /// The interface that a NIC's frame with this tag belongs to.
@@ -145,15 +182,16 @@ impl Outlets {
         let counts = &mut self.counts[lane.interface.0];
         let found = self.carriers[lane.interface.0].and_then(|carrier| {
             let slot = slot(carrier.nic, to);
-            let queues = &mut self.links[slot];
+            let Exit { queues, counts } = &mut self.links[slot];
             let index = match queues.len() {
                 ..=1 => 0,
                 len => hash as usize % len,
             };
-            Some((carrier, (slot, index), queues.get_mut(index)?))
+            counts.dropped.sent += u64::from(queues.is_empty());
+            Some((carrier, (slot, index), queues.get_mut(index)?, counts))
         });
         // A NIC that is gone, or a static endpoint to which no program has connected.
-        let Some((carrier, place, outlet)) = found else {
+        let Some((carrier, place, outlet, own)) = found else {
             counts.drop(Reason::LinkError, 1);
             return pool.recycle(frame);
         };
@@ -176,8 +214,12 @@ impl Outlets {
         let enqueue = |frame, pool: &mut Pool| {
             self.offered += 1;
             match outlet.queue.enqueue(frame, pool) {
-                Ok(()) => counts.on(to).sent += 1,
+                Ok(()) => {
+                    counts.on(to).sent += 1;
+                    own.frames.sent += 1;
+                }
                 Err(Full(frame)) => {
+                    own.dropped.sent += 1;
                     counts.drop(Reason::LinkFull, 1);
                     pool.recycle(frame);
                 }
@@ -190,8 +232,10 @@ impl Outlets {
 
     pub(super) fn flush(&mut self, pool: &mut Pool) {
         self.unflushed.retain(|&(link, index)| {
-            let outlet = &mut self.links[link][index];
+            let Exit { queues, counts } = &mut self.links[link];
+            let outlet = &mut queues[index];
             let flushed = outlet.queue.flush(pool);
+            counts.dropped.sent += flushed.lost;
             self.counts[outlet.interface.0].drop(Reason::LinkError, flushed.lost);
             outlet.unflushed = flushed.unfinished;
             flushed.unfinished

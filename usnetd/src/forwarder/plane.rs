@@ -10,9 +10,9 @@ use usnet_devices::os::{Alarm, Poller};
 use usnet_devices::packet::Tuple;
 use usnet_devices::queue::{Batch, Queues, Receive};
 
-use super::Capture;
+use super::capture::Captures;
 use super::dispatch::Dispatch;
-use super::outlet::{Carrier, Counts, Outlets};
+use super::outlet::{Carrier, Counts, LinkCounts, Outlets};
 use crate::switch::{EndpointId, InterfaceId, Link, Reason, Rights, Seconds, Switch};
 
 /// The most endpoints on one interface, and of one user other than root.
@@ -43,7 +43,6 @@ pub struct Plane {
     /// Only these cost anything in a round.
     awake: Vec<usize>,
     on_failure: BTreeMap<EndpointId, OnFailure>,
-    pub(super) capture: Option<Capture>,
     batch: Batch,
 }
 
@@ -56,6 +55,7 @@ impl Plane {
                 switch,
                 outlets: Outlets::default(),
                 pool: Pool::default(),
+                captures: Captures::default(),
                 asking: BTreeMap::new(),
                 on_asking,
             },
@@ -63,7 +63,6 @@ impl Plane {
             sources: Vec::new(),
             awake: Vec::new(),
             on_failure: BTreeMap::new(),
-            capture: None,
             batch: Batch::default(),
         }
     }
@@ -71,6 +70,14 @@ impl Plane {
     /// Decides where frames go.
     pub fn switch(&mut self) -> &mut Switch {
         &mut self.dispatch.switch
+    }
+
+    pub(super) fn captures(&mut self) -> &mut Captures {
+        &mut self.dispatch.captures
+    }
+
+    pub(super) fn counts_of(&mut self, interface: InterfaceId, link: Link) -> &mut LinkCounts {
+        self.dispatch.outlets.counts_of(interface, link)
     }
 
     /// Says how an interface's frames travel. Without a carrier it is gone, and so are its counts.
@@ -151,6 +158,7 @@ impl Plane {
     pub fn detach(&mut self, interface: InterfaceId, endpoint: EndpointId, now: Seconds) -> Queues {
         self.switch().detach(endpoint, now);
         self.on_failure.remove(&endpoint);
+        *self.counts_of(interface, Link::Endpoint(endpoint)) = LinkCounts::default();
         self.remove(interface, Link::Endpoint(endpoint))
     }
 
@@ -228,6 +236,7 @@ impl Plane {
         }
         self.awake.truncate(kept);
         self.dispatch.outlets.flush(&mut self.dispatch.pool);
+        self.dispatch.captures.flush();
         kept > 0
     }
 
@@ -250,9 +259,8 @@ impl Plane {
         });
         let result = source.queue.dequeue(&mut self.batch, &mut dispatch.pool);
         let (full, taken) = (self.batch.is_full(), self.batch.len());
-        if let Some(capture) = &self.capture {
-            self.batch.iter().for_each(|frame| capture.record(frame));
-        }
+        let counts = dispatch.outlets.counts_of(source.interface, source.from);
+        counts.frames.received += taken as u64;
         for frame in self.batch.drain() {
             dispatch.forward(source.interface, source.from, frame, now);
         }

@@ -5,25 +5,21 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use serde::Deserialize;
 use serde_json::Value;
 use usnet_devices::control::{
-    Channel, ChannelKind, Claim, Code, InterfaceStatus, Port, Refusal, Reply, Request, Status,
-    VERSION, Versioned,
+    CaptureCounts, Channel, ChannelKind, Code, Filter, Refusal, Reply, Request, VERSION, Versioned,
 };
+use usnet_devices::os;
 use usnet_devices::queue::Capabilities;
 
-use super::Capture;
+use super::capture::MAX_CAPTURES;
 use super::channels::Wanted;
 use super::server::Server;
-use crate::switch::Holder;
-
-/// The most claims in one reply: they fit in a message even with the longest addresses.
-const PAGE: usize = 200;
 
 impl Server {
     pub(super) fn answer(
         &mut self,
         token: u64,
         message: Value,
-        twin: Option<BorrowedFd<'_>>,
+        socket: Option<BorrowedFd<'_>>,
     ) -> Result<(Reply, Vec<OwnedFd>), Refusal> {
         if message.get("version").and_then(Value::as_u64) != Some(VERSION.into()) {
             return Err(Refusal::new(
@@ -33,6 +29,7 @@ impl Server {
         }
         let request = Versioned::<Request>::deserialize(message)
             .map_err(|error| Refusal::new(Code::Invalid, error))?;
+        let user = self.clients[&token].user;
         let reply = match request.body {
             Request::Interfaces => self.interfaces(),
             Request::Watch => {
@@ -77,82 +74,66 @@ impl Server {
                 ));
             }
             Request::Claim { claim, shared } => self
-                .claim(token, claim, shared, twin)
+                .claim(token, claim, shared, socket)
                 .map(|()| Reply::Done)?,
             Request::Release(claim) => self.release(token, claim).map(|()| Reply::Done)?,
             Request::Status => Reply::Status(self.status()),
             Request::Ports { interface, after } => self.ports(&interface, after)?,
+            Request::Endpoints { after } => self.endpoints(after),
+            Request::Flows { from } => self.worker.call(move |plane, now| {
+                let (flows, next) = plane.switch().flow_page(from, user, now);
+                Reply::Flows { flows, next }
+            }),
+            Request::Explain(question) => self.explain(question, user)?,
+            Request::Capture(filter) => {
+                self.capture(token, filter, socket).map(|()| Reply::Done)?
+            }
+            Request::EndCapture => Reply::Captured(self.end_capture(token)?),
             _ => return Err(Refusal::new(Code::Invalid, "unknown request")),
         };
         Ok((reply, Vec::new()))
     }
 
-    fn status(&self) -> Status {
-        let interfaces = self.switched.iter().map(|(&id, switched)| {
-            let (interface, opened) = (switched.interface.clone(), self.opened.get(&switched.nic));
-            let (backend, queues) = opened.map_or(("none".into(), 0), |opened| {
-                (opened.backend.clone(), opened.queues)
-            });
-            self.worker.call(move |plane, _| {
-                let (counts, switch) = (plane.counts(id), plane.switch());
-                InterfaceStatus {
-                    interface,
-                    backend,
-                    queues,
-                    endpoints: switch.endpoints(id).count(),
-                    claims: switch.claims(id).count(),
-                    frames: ["nic", "host", "endpoints"]
-                        .map(String::from)
-                        .into_iter()
-                        .zip(counts.traffic)
-                        .collect(),
-                    answered: counts.answered,
-                    dropped: counts
-                        .drops()
-                        .map(|(name, count)| (name.into(), count))
-                        .collect(),
-                }
-            })
-        });
-        Status {
-            release: env!("CARGO_PKG_VERSION").into(),
-            uptime: self.started.elapsed().as_secs(),
-            keeper: std::os::unix::process::parent_id(),
-            forwarder: std::process::id(),
-            user: nix::unistd::getuid().as_raw(),
-            flows: self.worker.call(|plane, _| plane.switch().flow_count()),
-            interfaces: interfaces.collect(),
-            prototype: self.datagrams.clone(),
-            capture: self.capture.iter().flat_map(Capture::counts).collect(),
+    fn capture(
+        &mut self,
+        token: u64,
+        filter: Filter,
+        outlet: Option<BorrowedFd<'_>>,
+    ) -> Result<(), Refusal> {
+        let client = &self.clients[&token];
+        if client.user != 0 {
+            return Err(Refusal::new(
+                Code::Denied,
+                "only root may capture; use sudo",
+            ));
         }
+        let Some(outlet) = outlet.filter(|_| !client.captures) else {
+            let why = "a connection has one capture, whose socket must come along";
+            return Err(Refusal::new(Code::Invalid, why));
+        };
+        if self.clients.values().filter(|other| other.captures).count() >= MAX_CAPTURES {
+            let why = format_args!("at most {MAX_CAPTURES} captures at once");
+            return Err(Refusal::new(Code::Limit, why));
+        }
+        for name in &filter.interfaces {
+            self.interface_named(name)?;
+        }
+        let outlet = outlet.try_clone_to_owned()?;
+        (self.worker).call(move |plane, _| plane.captures().begin(token, filter, outlet));
+        (self.clients.entry(token)).and_modify(|client| client.captures = true);
+        Ok(())
     }
 
-    fn ports(&self, name: &str, after: Option<Claim>) -> Result<Reply, Refusal> {
-        let interface = self.interface_named(name)?;
-        let page = self.worker.call(move |plane, _| {
-            let mut page = Vec::new();
-            // The holders of one claim stay together, since the next page starts after it.
-            for (claim, holders) in plane.switch().claims(interface).after(after) {
-                if page.len() + holders.len() > PAGE {
-                    break;
-                }
-                page.extend(holders.iter().map(|&holder| (claim, holder)));
-            }
-            page
+    pub(super) fn end_capture(&mut self, token: u64) -> Result<CaptureCounts, Refusal> {
+        let client = self.clients.get_mut(&token);
+        let had_one = client.is_some_and(|client| std::mem::take(&mut client.captures));
+        let ended = had_one.then(|| {
+            self.worker
+                .call(move |plane, _| plane.captures().end(token))
         });
-        let port = |(claim, holder): (Claim, Holder)| {
-            let client = self.client_of(holder.link).map(|(_, client)| client);
-            let endpoint = client.and_then(|client| client.endpoint);
-            Port {
-                claim,
-                endpoint: endpoint.map(|endpoint| endpoint.id.0.into()),
-                channel: endpoint.map(|endpoint| endpoint.channel),
-                process: client.and_then(|client| client.process),
-                user: holder.user,
-            }
-        };
-        Ok(Reply::Ports {
-            ports: page.into_iter().map(port).collect(),
-        })
+        let why = || Refusal::new(Code::NotFound, "this connection has no capture");
+        let (counts, outlet) = ended.flatten().ok_or_else(why)?;
+        os::discard(outlet);
+        Ok(counts)
     }
 }

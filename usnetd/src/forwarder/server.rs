@@ -6,14 +6,15 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use usnet_devices::control::{Code, Refusal, Reply};
+use usnet_devices::control::{Code, Confinement, Refusal, Reply};
 use usnet_devices::netmap::Registration;
 use usnet_devices::os::{self, Alarm, Poller, Seqpacket, SeqpacketListener};
 
-use super::Capture;
 use super::clients::{Client, Tie};
+use super::grants::Grants;
 use super::interfaces::{Opened, Switched};
 use super::worker::Worker;
+use crate::config::OnCrash;
 use crate::messages::{Favour, Order, Policy, Report};
 use crate::switch::{InterfaceId, Switch};
 
@@ -36,7 +37,9 @@ pub(super) struct Server {
     pub(super) worker: Worker,
     pub(super) switched: BTreeMap<InterfaceId, Switched>,
     pub(super) opened: BTreeMap<InterfaceId, Opened>,
-    pub(super) capture: Option<Capture>,
+    pub(super) grants: Grants,
+    pub(super) confinement: Confinement,
+    pub(super) on_crash: OnCrash,
     pub(super) started: Instant,
     /// By token, which is never used twice.
     pub(super) clients: BTreeMap<u64, Client>,
@@ -49,7 +52,7 @@ impl Server {
     pub(super) fn new(
         keeper: Seqpacket,
         policy: Policy,
-        capture: Option<Capture>,
+        confinement: Confinement,
     ) -> io::Result<Self> {
         let (poller, switch) = (Poller::new()?, Switch::new(policy.settings));
         poller.watch(keeper.as_fd(), KEEPER)?;
@@ -59,11 +62,13 @@ impl Server {
             listener: None,
             relay: None,
             policy,
-            worker: Worker::start(switch, capture.clone(), Alarm::new(&poller, QUESTIONS)?)?,
+            worker: Worker::start(switch, Alarm::new(&poller, QUESTIONS)?)?,
             poller,
             switched: BTreeMap::new(),
             opened: BTreeMap::new(),
-            capture,
+            grants: Grants::default(),
+            confinement,
+            on_crash: OnCrash::default(),
             started: Instant::now(),
             clients: BTreeMap::new(),
             next_token: FIRST_CLIENT,
@@ -117,18 +122,30 @@ impl Server {
 
     fn obey_keeper(&mut self, order: Order, mut descriptors: Vec<OwnedFd>) -> io::Result<()> {
         let outcome = match order {
+            Order::Ping => self.worker.call(|_, _| Ok(())),
+            Order::Adjust {
+                silent,
+                on_crash,
+                log,
+            } => {
+                crate::log::set_filter(&log);
+                self.on_crash = on_crash;
+                (self.worker).call(move |plane, _| plane.switch().set_silent(silent));
+                Ok(())
+            }
+            Order::Permits { list, is_last } => self.take_permits(list, is_last),
+            Order::Capture(filter) => self.worker.call(move |plane, _| {
+                plane.captures().end(KEEPER);
+                if let Some((filter, outlet)) = filter.zip(descriptors.pop()) {
+                    plane.captures().begin(KEEPER, filter, outlet);
+                }
+                Ok(())
+            }),
             Order::Open {
                 nic,
                 handover,
-                allow_kernel,
                 inherited,
-            } => self.open(
-                InterfaceId(nic),
-                &handover,
-                descriptors,
-                allow_kernel,
-                inherited,
-            ),
+            } => self.open(InterfaceId(nic), &handover, descriptors, inherited),
             Order::Grow { nic, growth } => self.grow(InterfaceId(nic), growth, descriptors),
             Order::Close { nic } => {
                 self.close(InterfaceId(nic));
@@ -139,9 +156,9 @@ impl Server {
                 interface,
                 vlans,
             } => self.describe(InterfaceId(nic), interface, vlans),
-            Order::Static { nic, rules, pipe } => {
+            Order::Static { nic, name, pipe } => {
                 let descriptor = descriptors.pop().ok_or(ErrorKind::InvalidData)?;
-                self.add_static(InterfaceId(nic), rules, pipe, descriptor)
+                self.add_static(InterfaceId(nic), name, pipe, descriptor)
             }
             Order::Serve => return self.serve(descriptors),
             _ => return Err(ErrorKind::InvalidData.into()),
@@ -211,7 +228,7 @@ impl Server {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
                 outcome => outcome.is_ok(),
             },
-            Some(Tie::Static(_)) => return self.accept_static(token),
+            Some(Tie::Static(..)) => return self.accept_static(token),
             // Its process has exited.
             Some(Tie::Prototype(..)) | None => false,
         };

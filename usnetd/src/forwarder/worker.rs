@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use usnet_devices::os::{Alarm, Poller};
 
-use super::{Capture, Plane};
+use super::Plane;
 use crate::switch::{Seconds, Switch};
 
 const JOBS: u64 = u64::MAX;
@@ -25,15 +25,10 @@ pub(super) struct Worker {
 
 impl Worker {
     /// Starts forwarding. If that ever stops, the process exits.
-    pub(super) fn start(
-        switch: Switch,
-        capture: Option<Capture>,
-        on_asking: Alarm,
-    ) -> io::Result<Self> {
+    pub(super) fn start(switch: Switch, on_asking: Alarm) -> io::Result<Self> {
         let poller = Arc::new(Poller::new()?);
         let alarm = Alarm::new(&poller, JOBS)?;
         let mut plane = Plane::new(switch, Arc::clone(&poller), Some(on_asking));
-        plane.capture = capture;
         let (jobs, inbox) = mpsc::sync_channel(1);
         std::thread::Builder::new()
             .name("usnetd-worker".into())

@@ -11,10 +11,7 @@ use netlink_packet_netfilter::conntrack::{
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
-use netlink_packet_sock_diag::inet::{
-    ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags,
-};
-use netlink_packet_sock_diag::{AF_INET, AF_INET6, SockDiagMessage};
+use netlink_packet_sock_diag::inet::{ExtensionFlags, StateFlags};
 use nix::sys::socket::SockProtocol;
 use usnet_devices::os::Netlink;
 use usnet_devices::packet::{Tuple, is_peer, protocol};
@@ -28,38 +25,6 @@ const LIFE: Seconds = 3 * INTERVAL.as_secs() as Seconds;
 /// `CTA_PROTO_ICMP_ID` and `CTA_PROTO_ICMPV6_ID`.
 const ECHO_IDENTIFIERS: [u16; 2] = [4, 7];
 
-/// Visits the sockets of both IP versions in the given states. The kernel may leave out those on
-/// other ports than `port`, unless that is 0.
-pub(super) fn visit(
-    protocol: u8,
-    states: StateFlags,
-    port: u16,
-    mut visit: impl FnMut(InetResponse),
-) -> io::Result<()> {
-    let mut netlink = Netlink::to(SockProtocol::NetlinkSockDiag)?;
-    for (family, any) in [
-        (AF_INET, SocketId::new_v4()),
-        (AF_INET6, SocketId::new_v6()),
-    ] {
-        let request = SockDiagMessage::InetRequest(InetRequest {
-            family,
-            protocol,
-            extensions: ExtensionFlags::empty(),
-            states: states.clone(),
-            socket_id: SocketId {
-                source_port: port,
-                ..any
-            },
-        });
-        netlink.visit(request, |answer| {
-            if let SockDiagMessage::InetResponse(socket) = answer {
-                visit(*socket);
-            }
-        })?;
-    }
-    Ok(())
-}
-
 fn is_with_another(tuple: &Tuple, own: &[IpAddr]) -> bool {
     is_peer(tuple.local) && is_peer(tuple.remote) && own.binary_search(&tuple.remote).is_err()
 }
@@ -72,7 +37,7 @@ pub(super) fn sockets(own: &[IpAddr], mut add: impl FnMut(Connection)) -> io::Re
         (protocol::TCP, connections),
         (protocol::UDP, StateFlags::ESTABLISHED),
     ] {
-        visit(protocol, states, 0, |socket| {
+        crate::sockets::visit(protocol, states, 0, ExtensionFlags::empty(), |socket| {
             let id = socket.header.socket_id;
             let tuple = Tuple {
                 protocol,

@@ -1,70 +1,85 @@
-//! The keeper's handle on the forwarder process.
+//! The keeper's handle on a process of its own.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use usnet_devices::os::{Context, Lifeline, Seqpacket};
 
-/// How long the forwarder may leave the keeper waiting before it counts as dead.
-const PATIENCE: Duration = Duration::from_secs(30);
+use crate::log::JOURNAL_VARIABLE;
 
-/// A running forwarder. Dropping it ends the process.
-pub(super) struct Forwarder {
+/// How long a helper may leave the keeper waiting before it counts as dead.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+/// A running helper. Dropping it ends the process.
+pub(super) struct Helper {
     pub(super) socket: Seqpacket,
+    role: &'static str,
     process: Child,
 }
 
-impl Forwarder {
+impl Helper {
     /// Runs this program again, so that it starts with none of the keeper's memory or descriptors.
-    pub(super) fn spawn(log: Option<&str>) -> io::Result<Self> {
+    /// It is the keeper's own file, even if a new release has been installed since.
+    pub(super) fn spawn(role: &'static str) -> io::Result<Self> {
         let (socket, theirs) = Seqpacket::pair()?;
         socket.set_patience(PATIENCE)?;
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("usnetd").arg("--forwarder").current_dir("/");
         command
-            .env_clear()
-            .envs(log.map(|filter| ("RUST_LOG", filter)));
-        command.envs(std::env::var_os("RUST_BACKTRACE").map(|value| ("RUST_BACKTRACE", value)));
+            .arg0("usnetd")
+            .args(["--role", role])
+            .current_dir("/");
+        let passed_on = ["RUST_BACKTRACE", JOURNAL_VARIABLE].into_iter();
+        let passed_on = passed_on.filter_map(|name| Some((name, std::env::var_os(name)?)));
+        command.env_clear().envs(passed_on);
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        let process = command
+            .spawn()
+            .context(format_args!("starting the {role}"))?;
         Ok(Self {
             socket,
-            process: command.spawn().context("starting the forwarder")?,
+            role,
+            process,
         })
     }
 
-    /// Ends a forwarder that has died or misbehaved, and says which.
-    pub(super) fn failure(&mut self) -> io::Error {
-        io::Error::other(match self.end() {
-            Ok(status) => format!("the forwarder failed ({status})"),
-            Err(error) => format!("the forwarder failed: {error}"),
+    /// Whether it has exited, or does within `patience`.
+    pub(super) fn ends_within(&mut self, patience: Duration) -> bool {
+        matches!(self.process.try_wait(), Ok(Some(_)))
+            || Lifeline::of(self.process.id() as i32).is_ok_and(|it| it.ends_within(patience))
+    }
+
+    /// Ends a helper that has died or misbehaved, and says which. `symptom` is how that showed.
+    pub(super) fn failure(mut self, symptom: &io::Error) -> io::Error {
+        let role = self.role;
+        io::Error::other(match (symptom.kind(), self.end()) {
+            (io::ErrorKind::WouldBlock, _) => format!("the {role} gave no answer in {PATIENCE:?}"),
+            (io::ErrorKind::InvalidData, _) => format!("the {role} broke the rules"),
+            (_, Ok(status)) => format!("the {role} failed ({status})"),
+            (_, Err(error)) => format!("the {role} failed: {error}"),
         })
     }
 
-    fn end(&mut self) -> io::Result<std::process::ExitStatus> {
+    fn end(&mut self) -> io::Result<ExitStatus> {
         // It holds no state. Without the right to signal it, hanging up ends it too.
         let _ = self.process.kill();
         self.socket.hang_up();
-        if let Some(status) = self.process.try_wait()? {
-            return Ok(status);
-        }
         // netmap lets no process die that is polling an interface which is down.
-        if Lifeline::of(self.process.id() as i32)?.ends_within(PATIENCE) {
-            self.process.wait()
-        } else {
-            Err(io::Error::other(
+        match self.ends_within(PATIENCE / 3) {
+            true => self.process.wait(),
+            false => Err(io::Error::other(
                 "it does not exit; on netmap, bring the interface up",
-            ))
+            )),
         }
     }
 }
 
-impl Drop for Forwarder {
+impl Drop for Helper {
     fn drop(&mut self) {
         if let Err(error) = self.end() {
-            tracing::error!("the forwarder is left behind: {error}");
+            tracing::error!("the {} is left behind: {error}", self.role);
         }
     }
 }

@@ -5,12 +5,12 @@ use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
-use usnet_devices::control::Refusal;
+use usnet_devices::control::{Code, Refusal};
 use usnet_devices::netmap::{Part, Registration};
 use usnet_devices::os::{self, Context};
 use usnet_devices::unix;
 
-use super::nics::Nic;
+use super::nic::Nic;
 use super::{Keeper, vetting};
 use crate::messages::{Application, Favour, Order};
 
@@ -19,7 +19,7 @@ const PIPE_IDS: u16 = 4000;
 /// The most memberships of groups on all interfaces. Each is a descriptor.
 const MAX_MEMBERSHIPS: usize = 2048;
 
-impl Keeper<'_> {
+impl Keeper {
     /// Does a favour, and tells the forwarder the outcome.
     pub(super) fn grant(&mut self, favour: Favour, sockets: Vec<OwnedFd>) -> io::Result<()> {
         let mut ends = Vec::new();
@@ -29,6 +29,9 @@ impl Keeper<'_> {
             Favour::Enlarge => sockets
                 .iter()
                 .try_for_each(|socket| Ok(unix::enlarge(socket.as_fd())?)),
+            Favour::Pipe { .. } if self.plan.config.layout.isolate => {
+                Err(Refusal::new(Code::Denied, "no pipes are handed out"))
+            }
             Favour::Pipe { nic, poll_sends } => self
                 .open_pipe(nic, poll_sends)
                 .map(|opened| ends = opened)
@@ -39,7 +42,7 @@ impl Keeper<'_> {
         }
         let (ports, descriptors): (Vec<_>, Vec<_>) = ends.into_iter().unzip();
         let order = Order::Granted(granted.map(|()| ports));
-        self.talk(self.forwarder.socket.send(&order, &descriptors))
+        self.talk(|socket| socket.send(&order, &descriptors))
     }
 
     fn indexes(&self) -> Vec<u32> {

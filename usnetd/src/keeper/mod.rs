@@ -1,14 +1,22 @@
-//! The privileged process: takes the interfaces over, keeps the forwarder informed, and puts
-//! everything back. It never sees a packet.
+//! The privileged process: takes the interfaces over, keeps a forwarder running and informed, and
+//! puts everything back. It never sees a packet.
 
 mod census;
+mod check;
 mod child;
 mod choice;
+mod doors;
+mod ending;
 mod favours;
+mod launch;
+mod ledger;
+mod nic;
 mod nics;
+mod orders;
+mod recording;
 mod relay;
+mod settings;
 mod socket;
-mod start;
 mod vetting;
 mod watch;
 
@@ -16,200 +24,148 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::rc::Rc;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
-use usnet_devices::backend::Takeover;
-use usnet_devices::os::Context;
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use sd_notify::NotifyState;
 use usnet_devices::os::network::{Addresses, Changes, Tables};
+use usnet_devices::os::{Context, Poller};
 
-use crate::config::Config;
-use crate::messages::{Order, Policy, Report, Start};
-use crate::privileges::{self, Account};
-use crate::switch::Settings;
-use child::Forwarder;
-use nics::Nic;
-use socket::{Kind, SocketFile};
+use crate::config::{Config, Document, Flags, Plan};
+use crate::privileges;
+use doors::Doors;
+use ending::Ending;
+pub use ending::Failure;
+use launch::{Forwarder, Rigour};
+use ledger::Ledger;
+use nic::Nic;
+use recording::Recording;
 
 /// The signals that the keeper takes in hand.
 pub(crate) fn signals() -> SigSet {
-    Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP
+    Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP | Signal::SIGUSR2
 }
 
-/// Runs the daemon until it is told to stop. Whatever the outcome, the host is left as it was.
-pub fn run(config: &Config) -> io::Result<()> {
-    let account = Account::find(&config.user).context(format_args!("--user {}", config.user))?;
-    let group =
-        |name: &String| privileges::group(name).context(format_args!("--allow-group {name}"));
-    let group = config.allow_group.as_ref().map(group).transpose()?;
-    let leave = |(name, addresses): &(String, _)| {
-        let user = privileges::user(name).context(format_args!("--allow-address {name}"))?;
-        Ok((user, *addresses))
-    };
-    let policy = Policy {
-        settings: Settings {
-            kernel: config.kernel,
-            silent: config.silent,
-            ..Settings::default()
-        },
-        pipes: !config.isolate,
-        macs: config.macs.clone(),
-        leave: config
-            .allow_address
-            .iter()
-            .map(leave)
-            .collect::<io::Result<_>>()?,
+/// Tells systemd, if that has started us.
+fn notify(states: &[NotifyState<'_>]) {
+    if let Err(error) = sd_notify::notify(states) {
+        tracing::debug!("notifying systemd: {error}");
+    }
+}
+
+/// Does what the flags say. For the most part, that is to run the daemon until it is told to stop.
+pub fn run(flags: &Flags) -> Result<(), Failure> {
+    let config = Document::named_by(flags).and_then(Config::merge);
+    if flags.check {
+        return Ok(check::run(config?.vet()?)?);
+    }
+    // From here on a signal waits until we can act on it and clean up.
+    signals().thread_block().map_err(io::Error::from)?;
+    let control = (config.as_ref()).map_or(flags.control_socket(), |given| &given.control_socket);
+    let ledger = Ledger::read(control);
+    if flags.release {
+        return Ok(ending::release(&config?.layout.interfaces, &ledger)?);
+    }
+    // A mistake in the file must not leave a host shut that was reachable before the restart.
+    let earlier = ledger
+        .document_of_shut_daemon()
+        .filter(|it| it.is_named_by(flags));
+    let earlier = earlier.and_then(|it| Config::merge(Some(it.clone())).ok()?.vet().ok());
+    serve(config.and_then(Config::vet), earlier, ledger.clone())
+        .or_else(|error| ending::fail(error, &ledger))
+}
+
+fn serve(plan: io::Result<Plan>, earlier: Option<Plan>, ledger: Ledger) -> io::Result<()> {
+    let fall_back =
+        |error: &io::Error| tracing::error!("{error}; the earlier settings stay in force");
+    let (plan, earlier, rigour) = match (plan, earlier) {
+        (Ok(plan), earlier) => (plan, earlier, Rigour::AllOrNothing),
+        (Err(error), None) => return Err(error),
+        (Err(error), Some(earlier)) => {
+            fall_back(&error);
+            (earlier, None, Rigour::WhatCanBeHad)
+        }
     };
     privileges::require()?;
-    // From here on a signal waits until we can act on it and clean up.
-    signals().thread_block()?;
-    if config.release {
-        return release(&config.interfaces);
-    }
     // Each client costs the forwarder descriptors.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    let control = plan.config.control_socket.clone();
+    let about = format!("socket {}", control.display());
+    socket::check_vacant(&control).context(&about)?;
 
-    let about = |path: &PathBuf| format!("socket {}", path.display());
-    socket::check_vacant(&config.control_socket).context(about(&config.control_socket))?;
-    // Declared first, so that the sockets stay until the interfaces are handed back.
-    let (control, prototype, statics);
-    let mut keeper = Keeper::new(config)?;
-    let bind = |path: &PathBuf, kind| SocketFile::bind(path, kind, group).context(about(path));
-    control = bind(&config.control_socket, Kind::Connections)?;
-    prototype = config
-        .prototype_socket
-        .as_ref()
-        .map(|path| bind(path, Kind::Datagrams))
-        .transpose()?;
-    let paths = config
-        .statics
-        .iter()
-        .filter_map(|endpoint| endpoint.socket.as_ref());
-    statics = paths
-        .map(|path| bind(path, Kind::Connections))
-        .collect::<Result<Vec<_>, _>>()?;
-
-    let listeners: Vec<_> = statics.iter().map(|file| &file.socket).collect();
-    keeper.start(&Start { account, policy }, &listeners)?;
-
-    let relay = prototype
-        .as_ref()
-        .map(|file| relay::start(file.socket.try_clone()?.into(), group))
-        .transpose()?;
-    let sockets: Vec<_> = [control.socket.as_fd()]
-        .into_iter()
-        .chain(relay.as_ref().map(AsFd::as_fd))
-        .collect();
-    keeper.forwarder.socket.send(&Order::Serve, &sockets)?;
-    drop(relay);
-    tracing::info!(
-        "forwarding; the control {} is open",
-        about(&config.control_socket)
-    );
-    let signal = keeper.watch()?;
-    tracing::info!("{signal}: handing back {}", config.interfaces.join(", "));
-    Ok(())
-}
-
-/// Undoes what a killed daemon has left on the named interfaces, or on all.
-fn release(names: &[String]) -> io::Result<()> {
-    let outcomes = match names {
-        [] => Takeover::release_all()?,
-        names => names
-            .iter()
-            .map(|name| (name.clone(), Takeover::new(name).map(drop)))
-            .collect(),
+    let mut keeper = Keeper::new(plan, ledger)?;
+    let started = match (keeper.converge(rigour), earlier) {
+        (Err(error), Some(earlier)) => {
+            fall_back(&error);
+            keeper.plan = Rc::new(earlier);
+            keeper.converge(Rigour::WhatCanBeHad)
+        }
+        (outcome, _) => outcome,
     };
-    if outcomes.is_empty() {
-        tracing::info!("there is nothing to release");
+    if let Err(error) = started {
+        keeper.end(Ending::FalseStart);
+        return Err(error);
     }
-    outcomes.into_iter().try_for_each(|(name, outcome)| {
-        outcome
-            .context(&name)
-            .map(|()| tracing::info!("{name} is the kernel's"))
-    })
+    keeper.settle();
+    tracing::info!("forwarding; the control {about} is open");
+    notify(&[NotifyState::Ready]);
+    let ending = keeper.watch();
+    notify(&[NotifyState::Stopping]);
+    keeper.end(*ending.as_ref().unwrap_or(&Ending::Pause));
+    ending.map(drop)
 }
 
-struct Keeper<'a> {
-    config: &'a Config,
-    // Dropped in this order, for the takeovers that the forwarder's queues hold.
-    forwarder: Forwarder,
-    /// In the order of the configuration.
+struct Keeper {
+    plan: Rc<Plan>,
+    // Dropped in this order: netmap's takeovers are held by the forwarder's queues, and the sockets
+    // stay until the interfaces are handed back.
+    /// `None` once it has died, or broken the rules.
+    forwarder: Option<Forwarder>,
+    /// By their numbers in orders.
     nics: Vec<Nic>,
+    /// Held for settings that are not in force yet, or not any more.
+    spare: Vec<Nic>,
+    recording: Option<Recording>,
+    doors: Doors,
+    ledger: Ledger,
     /// By the interface's index and the group.
     memberships: BTreeMap<(u32, IpAddr), OwnedFd>,
+    poller: Poller,
+    signals: SignalFd,
     changes: Changes,
     tables: Tables,
     /// As the forwarder knows them.
     addresses: Addresses,
     last_pipe: u16,
-    /// Whether the forwarder has died, or broken the rules.
-    is_lost: bool,
+    crashes: u64,
 }
 
-impl Drop for Keeper<'_> {
-    /// Where it can be, the kernel has an interface back before forwarding stops.
-    fn drop(&mut self) {
-        self.memberships.clear();
-        for nic in &mut self.nics {
-            nic.takeover.take_if(|held| !held.is_held_by_queues());
-        }
-    }
-}
-
-impl<'a> Keeper<'a> {
-    fn new(config: &'a Config) -> io::Result<Self> {
-        let reserve = |name: &String| Takeover::new(name).map(Nic::from).context(name);
+impl Keeper {
+    fn new(plan: Plan, ledger: Ledger) -> io::Result<Self> {
+        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+        let (poller, signals) = (Poller::new()?, SignalFd::with_flags(&signals(), flags)?);
+        let changes = Changes::subscribe_widely()?;
+        poller.watch(signals.as_fd(), 0)?;
+        poller.watch(changes.as_fd(), 0)?;
         Ok(Self {
-            config,
-            nics: config
-                .interfaces
-                .iter()
-                .map(reserve)
-                .collect::<Result<_, _>>()?,
-            forwarder: Forwarder::spawn(config.log.as_deref())?,
+            plan: Rc::new(plan),
+            forwarder: None,
+            nics: Vec::new(),
+            spare: Vec::new(),
+            recording: None,
+            doors: Doors::default(),
+            ledger,
             memberships: BTreeMap::new(),
-            changes: Changes::subscribe_widely()?,
+            poller,
+            signals,
+            changes,
             tables: Tables::open()?,
             addresses: Addresses::default(),
             last_pipe: 0,
-            is_lost: false,
+            crashes: 0,
         })
-    }
-
-    /// Passes on an outcome of talking to the forwarder. After an error there is no forwarder.
-    fn talk<T>(&mut self, outcome: io::Result<T>) -> io::Result<T> {
-        self.is_lost |= outcome.is_err();
-        outcome.map_err(|_| self.forwarder.failure())
-    }
-
-    fn tell(&mut self, order: &Order) -> io::Result<()> {
-        self.talk(self.forwarder.socket.tell(order))
-    }
-
-    /// Sends an order and waits for its outcome, doing the favours that are asked meanwhile.
-    fn order(
-        &mut self,
-        order: &impl serde::Serialize,
-        descriptors: Vec<OwnedFd>,
-    ) -> io::Result<()> {
-        self.talk(self.forwarder.socket.send(order, &descriptors))?;
-        // Our copies must go, or a NIC would stay netmap's after the forwarder has gone.
-        drop(descriptors);
-        loop {
-            if let Some(outcome) = self.hear_forwarder()? {
-                return outcome.map_err(io::Error::other);
-            }
-        }
-    }
-
-    /// Takes one report, and returns it if it is the outcome of an order.
-    fn hear_forwarder(&mut self) -> io::Result<Option<Result<(), String>>> {
-        match self.talk(self.forwarder.socket.receive())? {
-            (Report::Done(outcome), _) => Ok(Some(outcome)),
-            (Report::Asks(favour), sockets) => self.grant(favour, sockets).map(|()| None),
-        }
     }
 }

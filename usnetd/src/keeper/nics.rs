@@ -1,76 +1,38 @@
 //! Taking each NIC over, and following it as it changes, goes and comes back.
 
-use std::any::Any;
 use std::io::{self, ErrorKind};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use usnet_devices::backend::{Backend, Takeover};
-use usnet_devices::control::Interface;
 use usnet_devices::direct::accept_mac;
 use usnet_devices::netmap;
 use usnet_devices::os::Context;
-use usnet_devices::packet::Vlan;
 
 use super::Keeper;
 use super::choice::{self, Circumstances};
-use crate::config::Choice;
+use super::nic::{Nic, is_left_shut};
+use crate::config::{Choice, OnCrash};
 use crate::messages::{MAX_VLANS, Order};
 
 /// The pause after a failure to take a NIC again doubles, from a second up to this. Each try is
 /// itself a change that we hear of, and may reset the NIC.
 const MAX_PAUSE: Duration = Duration::from_secs(16);
 
-/// One of the configuration's interfaces.
-#[derive(Default)]
-pub(super) struct Nic {
-    /// `None` while it is gone, or cannot be had.
-    pub(super) takeover: Option<Takeover>,
-    accepted_macs: Vec<Box<dyn Any + Send>>,
-    /// As the forwarder knows them.
-    interface: Option<Interface>,
-    vlans: Vec<(Vlan, Interface)>,
-    /// What was last logged, so that it is not logged again at every try.
-    trouble: Option<String>,
-    /// When taking it again last failed, and the pause before the next try.
-    failure: Option<(Instant, Duration)>,
-}
-
-impl From<Takeover> for Nic {
-    fn from(takeover: Takeover) -> Self {
-        Self {
-            takeover: Some(takeover),
-            ..Self::default()
-        }
-    }
-}
-
-impl Nic {
-    pub(super) fn needs_looking_at(&self) -> bool {
-        self.trouble.is_some() || self.takeover.as_ref().is_some_and(Takeover::counts_queues)
-    }
-
-    /// The indexes of the interfaces on which the kernel may see its frames.
-    pub(super) fn indexes(&self) -> impl Iterator<Item = u32> {
-        let vlans = self.vlans.iter().map(|(_, vlan)| vlan.index);
-        self.takeover
-            .iter()
-            .flat_map(Takeover::indexes)
-            .chain(vlans)
-    }
-}
-
-impl Keeper<'_> {
+impl Keeper {
     pub(super) fn takeover(&mut self, nic: usize) -> io::Result<&mut Takeover> {
         let held = self.nics.get_mut(nic).and_then(|nic| nic.takeover.as_mut());
         held.ok_or_else(|| io::Error::new(ErrorKind::NotFound, "the interface is gone"))
     }
 
-    /// Has the forwarder open a NIC that is reserved. Returns a line for the log.
-    pub(super) fn open(&mut self, nic: usize) -> io::Result<String> {
-        let config = self.config;
+    /// Has the forwarder open a NIC that is reserved. Returns lines for the log.
+    pub(super) fn open(&mut self, nic: usize) -> io::Result<Vec<String>> {
+        let plan = Rc::clone(&self.plan);
+        let config = &plan.config.layout;
         let kind = self.takeover(nic)?.virtual_kind().map(str::to_owned);
         let circumstances = Circumstances {
-            has_netmap: netmap::check_available().is_ok(),
+            // It cannot keep an interface shut.
+            has_netmap: plan.config.on_crash == OnCrash::Open && netmap::check_available().is_ok(),
             virtual_kind: kind.as_deref(),
             netmap_zero_copy: config.netmap_zero_copy,
             xdp_zero_copy: config.xdp_zero_copy,
@@ -85,23 +47,35 @@ impl Keeper<'_> {
         let index = self.takeover(nic)?.indexes()[0];
         let accepted = config.macs.iter().map(|&mac| accept_mac(index, mac));
         self.nics[nic].accepted_macs = accepted.collect::<Result<_, _>>()?;
+        self.nics[nic].backend = Some(backend);
         self.describe(nic)?;
-        Ok(format!(
-            "{}: backend {backend}: {why}",
-            config.interfaces[nic]
-        ))
+        let line = format!("{}: backend {backend}: {why}", self.nics[nic].name);
+        Ok([vec![line], self.add_fixtures(nic)?].concat())
+    }
+
+    fn engage(&mut self, nic: usize) -> io::Result<()> {
+        let closed = self.plan.config.on_crash == OnCrash::Closed;
+        self.takeover(nic)?.engage(closed)
+    }
+
+    /// Diverts the traffic of the NICs that are open, and adopts the kernel's connections that were
+    /// made while it went past us, or through a port that is open no longer.
+    pub(super) fn engage_all(&mut self) -> io::Result<()> {
+        for nic in 0..self.nics.len() {
+            if self.nics[nic].takeover.is_some() {
+                let name = self.nics[nic].name.clone();
+                (self.engage(nic)).context(format_args!("{name}: diverting its traffic"))?;
+            }
+        }
+        self.take_census(true)
     }
 
     fn hand_over(&mut self, nic: usize, backend: Backend) -> io::Result<()> {
-        let name = &self.config.interfaces[nic];
-        let rules = self.config.allow_kernel.iter();
-        let rules = rules.filter(|(only, _)| only.as_ref().is_none_or(|only| only == name));
         let takeover = self.takeover(nic)?;
         let (handover, descriptors) = takeover.prepare(backend)?;
         let order = Order::Open {
             nic,
             handover,
-            allow_kernel: rules.map(|(_, rule)| rule.clone()).collect(),
             inherited: takeover.is_inherited(),
         };
         self.order(&order, descriptors)
@@ -120,7 +94,7 @@ impl Keeper<'_> {
         );
         // A tag with the number 0 gives only a priority.
         vlans.retain(|(vlan, _)| vlan.id != 0);
-        let named = |name| self.config.interfaces.contains(name);
+        let named = |name| self.plan.config.layout.interfaces.contains(name);
         if let Some((_, vlan)) = vlans.iter().find(|(_, vlan)| named(&vlan.name)) {
             let why = format!(
                 "its VLAN {} is switched with it; name only one of the two",
@@ -155,16 +129,16 @@ impl Keeper<'_> {
 
     /// Sees to every NIC. Trouble with one is logged, and leaves the others alone.
     pub(super) fn follow_nics(&mut self, changed: bool) -> io::Result<()> {
-        for (nic, name) in self.config.interfaces.iter().enumerate() {
+        for nic in 0..self.nics.len() {
             let trouble = match self.follow(nic, changed) {
-                Err(error) if self.is_lost => return Err(error),
+                Err(error) if self.forwarder.is_none() => return Err(error),
                 outcome => outcome.err().map(|error| error.to_string()),
             };
             if let Some(error) = trouble
                 .as_ref()
                 .filter(|_| trouble != self.nics[nic].trouble)
             {
-                tracing::error!("{name}: {error}");
+                tracing::error!("{}: {error}", self.nics[nic].name);
             }
             self.nics[nic].trouble = trouble;
         }
@@ -172,7 +146,7 @@ impl Keeper<'_> {
     }
 
     fn follow(&mut self, nic: usize, changed: bool) -> io::Result<()> {
-        let name = &self.config.interfaces[nic];
+        let name = &self.nics[nic].name.clone();
         let again = changed || self.nics[nic].trouble.is_some();
         if let Some(takeover) = &mut self.nics[nic].takeover
             && again
@@ -198,9 +172,10 @@ impl Keeper<'_> {
                         ..
                     },
                 ) if at.elapsed() < *pause => Err(io::Error::other(trouble.clone())),
-                _ => self
-                    .take_again(nic)
-                    .context("the kernel has it, unshielded"),
+                _ => self.take_again(nic).context(match is_left_shut(name) {
+                    true => "it stays shut",
+                    false => "the kernel has it, unshielded",
+                }),
             };
         };
         let usurped = bearer.is_some_and(|index| index != takeover.indexes()[0]);
@@ -216,8 +191,8 @@ impl Keeper<'_> {
     fn grow(&mut self, nic: usize) -> io::Result<()> {
         if let Some((growth, descriptors)) = self.takeover(nic)?.grow()? {
             self.order(&Order::Grow { nic, growth }, descriptors)?;
-            self.takeover(nic)?.engage()?;
-            tracing::info!("{}: its new queues are open", self.config.interfaces[nic]);
+            self.engage(nic)?;
+            tracing::info!("{}: its new queues are open", self.nics[nic].name);
         }
         Ok(())
     }
@@ -227,11 +202,12 @@ impl Keeper<'_> {
             .failure
             .take()
             .map(|(_, pause)| MAX_PAUSE.min(2 * pause));
-        let taken = Takeover::new(&self.config.interfaces[nic]).and_then(|takeover| {
+        let taken = Takeover::new(&self.nics[nic].name).and_then(|takeover| {
             self.nics[nic].takeover = Some(takeover);
-            let line = self.open(nic)?;
-            self.takeover(nic)?.engage()?;
-            self.take_census(true).map(|()| tracing::info!("{line}"))
+            let news = self.open(nic)?;
+            self.engage(nic)?;
+            news.iter().for_each(|line| tracing::info!("{line}"));
+            self.take_census(true)
         });
         if taken.is_err() {
             self.close(nic)?;
@@ -241,12 +217,12 @@ impl Keeper<'_> {
         taken
     }
 
-    fn close(&mut self, nic: usize) -> io::Result<()> {
+    pub(super) fn close(&mut self, nic: usize) -> io::Result<()> {
         self.order(&Order::Close { nic }, Vec::new())?;
         let trouble = self.nics[nic].trouble.take();
         self.nics[nic] = Nic {
             trouble,
-            ..Nic::default()
+            ..Nic::absent(&self.nics[nic].name)
         };
         Ok(())
     }

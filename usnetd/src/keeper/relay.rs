@@ -9,8 +9,10 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, UnixAddr, UnixCredentials, recvmsg, sendmsg,
     setsockopt, sockopt,
@@ -28,30 +30,56 @@ const SEND_BUFFER: usize = 32 << 20;
 const MAX_UNREAD: usize = 32 << 10;
 const MAX_DEBTORS: usize = 128;
 
-/// Starts the relay on a thread. Returns the forwarder's end; the thread ends once that is closed.
-pub(super) fn start(socket: UnixDatagram, group: Option<Gid>) -> io::Result<Seqpacket> {
-    setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER)?;
-    let (ours, theirs) = Seqpacket::pair()?;
-    let mut relay = Relay {
-        socket: Arc::new(socket),
-        group,
-        forwarder: ours,
-        unread: Unread::default(),
-    };
-    std::thread::Builder::new()
-        .name("usnetd-relay".into())
-        .spawn(move || while relay.carry_one().is_ok() {})?;
-    Ok(theirs)
+/// The thread that serves one forwarder. Dropping this ends it.
+pub(super) struct Relay(Arc<Seqpacket>, Option<JoinHandle<()>>);
+
+impl Relay {
+    /// Returns the forwarder's end too.
+    pub(super) fn start(socket: OwnedFd, group: Option<Gid>) -> io::Result<(Self, OwnedFd)> {
+        setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER)?;
+        let (ours, theirs) = Seqpacket::pair()?;
+        let ours = Arc::new(ours);
+        let mut carrier = Carrier {
+            unread: Unread {
+                total: os::unread_bytes(socket.as_fd())?,
+                ..Unread::default()
+            },
+            socket: Arc::new(socket.into()),
+            group,
+            forwarder: Arc::clone(&ours),
+        };
+        let thread = std::thread::Builder::new()
+            .name("usnetd-relay".into())
+            .spawn(move || while carrier.wait() && carrier.carry_one().is_ok() {})?;
+        Ok((Self(ours, Some(thread)), theirs.into()))
+    }
 }
 
-struct Relay {
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.0.hang_up();
+        self.1.take().map(JoinHandle::join);
+    }
+}
+
+struct Carrier {
     socket: Arc<UnixDatagram>,
     group: Option<Gid>,
-    forwarder: Seqpacket,
+    forwarder: Arc<Seqpacket>,
     unread: Unread,
 }
 
-impl Relay {
+impl Carrier {
+    /// Waits for a datagram, and says whether the forwarder is still there.
+    fn wait(&self) -> bool {
+        let mut both = [
+            PollFd::new(self.socket.as_fd(), PollFlags::POLLIN),
+            PollFd::new(self.forwarder.as_fd(), PollFlags::empty()),
+        ];
+        while poll(&mut both, PollTimeout::NONE) == Err(nix::errno::Errno::EINTR) {}
+        both[1].any() == Some(false)
+    }
+
     fn carry_one(&mut self) -> io::Result<()> {
         let Some((address, peer, text)) = self.receive()? else {
             return self.forwarder.tell(&Relayed::Unreadable);

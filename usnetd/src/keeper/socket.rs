@@ -9,14 +9,17 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::fcntl::AT_FDCWD;
 use nix::sys::socket::{UnixAddr, setsockopt, sockopt};
-use nix::sys::stat::{Mode, umask};
+use nix::sys::stat::{FchmodatFlags, Mode, fchmodat, umask};
 use nix::unistd::Gid;
 use usnet_devices::os::{Context, Seqpacket, SeqpacketListener, while_busy};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
     Connections,
+    /// As those, for root's commands.
+    Admin,
     /// The prototype's, with the sender's credentials on each.
     Datagrams,
 }
@@ -25,6 +28,7 @@ pub(super) enum Kind {
 pub(super) struct SocketFile {
     pub(super) socket: OwnedFd,
     path: PathBuf,
+    kind: Kind,
     inode: u64,
     _directories: Made,
 }
@@ -97,16 +101,15 @@ impl SocketFile {
             .context("locking its directory")?;
         check_vacant(&path)?;
         let _ = fs::remove_file(&path);
-        let for_group = if group.is_some() { 0 } else { 0o070 };
         let socket = match kind {
-            Kind::Connections => {
-                with_umask(0o117 | for_group, || SeqpacketListener::bind(&path))?.into()
+            Kind::Connections | Kind::Admin => {
+                with_umask(0o177, || SeqpacketListener::bind(&path))?.into()
             }
             Kind::Datagrams => {
                 let socket = UnixDatagram::unbound()?;
                 setsockopt(&socket, sockopt::PassCred, &true)?;
                 let address = UnixAddr::new(&path)?;
-                with_umask(0o007, || {
+                with_umask(0o177, || {
                     nix::sys::socket::bind(socket.as_raw_fd(), &address)
                 })?;
                 socket.into()
@@ -116,15 +119,32 @@ impl SocketFile {
         let socket = Self {
             socket,
             path,
+            kind,
             inode,
             _directories: directories,
         };
-        std::os::unix::fs::lchown(&socket.path, None, group.map(Gid::as_raw))?;
-        Ok(socket)
+        socket.admit(group).map(|()| socket)
+    }
+
+    /// Lets `group` in beside root, and no other from now on.
+    pub(super) fn admit(&self, group: Option<Gid>) -> io::Result<()> {
+        let mode = Mode::from_bits_truncate(match (self.kind, group) {
+            (Kind::Datagrams, _) => 0o770,
+            (_, Some(_)) => 0o660,
+            (_, None) => 0o600,
+        });
+        let group = group.unwrap_or_else(Gid::effective);
+        std::os::unix::fs::lchown(&self.path, None, Some(group.as_raw()))?;
+        Ok(fchmodat(
+            AT_FDCWD,
+            &self.path,
+            mode,
+            FchmodatFlags::NoFollowSymlink,
+        )?)
     }
 }
 
-/// The keeper has one thread, so nothing else makes a file meanwhile.
+/// None of the keeper's other threads makes a file.
 fn with_umask<T>(mask: u32, make: impl FnOnce() -> T) -> T {
     let previous = umask(Mode::from_bits_truncate(mask));
     let made = make();

@@ -4,12 +4,12 @@ use std::fs;
 use std::net::IpAddr;
 
 use netlink_packet_sock_diag::inet::nlas::Nla;
-use netlink_packet_sock_diag::inet::{InetResponse, StateFlags};
+use netlink_packet_sock_diag::inet::{ExtensionFlags, InetResponse, StateFlags};
 use usnet_devices::control::{Code, Protocol, Refusal};
 use usnet_devices::os::Context;
 
-use super::census;
 use crate::messages::Application;
+use crate::sockets;
 
 /// A TCP socket that is bound and neither listens nor is connected. Linux lists those from 6.8.
 const ONLY_BOUND: StateFlags = StateFlags::from_bits_retain(1 << 13);
@@ -31,15 +31,21 @@ pub(super) fn vet(
         _ => return Ok(()),
     };
     let (mut twin_address, mut rival) = (None, None);
-    census::visit(claim.protocol.0, states, port, |socket| {
-        let id = &socket.header.socket_id;
-        if id.source_port != port {
-        } else if twin == Some(cookie(id.cookie)) {
-            twin_address = Some(id.source_address.to_canonical());
-        } else if socket.header.uid != user && overlaps(&socket, claim.address, is_hosts) {
-            rival = Some(socket.header.uid);
-        }
-    })
+    sockets::visit(
+        claim.protocol.0,
+        states,
+        port,
+        ExtensionFlags::empty(),
+        |socket| {
+            let id = &socket.header.socket_id;
+            if id.source_port != port {
+            } else if twin == Some(cookie(id.cookie)) {
+                twin_address = Some(id.source_address.to_canonical());
+            } else if socket.header.uid != user && overlaps(&socket, claim.address, is_hosts) {
+                rival = Some(socket.header.uid);
+            }
+        },
+    )
     .context("reading the kernel's sockets")?;
 
     // With a socket there, the client waits for an address that the host has lost or will get.

@@ -1,11 +1,13 @@
 //! What the switch says in the kernel's place: that the host is there, and that a port is closed.
 
+use std::net::IpAddr;
+
 use usnet_devices::packet::{TcpFlags, Transport, answer, is_group};
 use usnet_devices::{Frame, Pool};
 
 use super::interface::Own;
 use super::judge::Case;
-use super::{Reason, Switch, Verdict};
+use super::{InterfaceId, Reason, Switch, Verdict};
 
 impl Switch {
     /// The answer to a unicast packet that is for no stack. Errors and resets get none.
@@ -40,12 +42,15 @@ impl Switch {
         Ok((answer, Verdict::Answer { refuses }))
     }
 
+    /// Whether the host has the address, or an endpoint on the interface.
+    pub(super) fn is_here(&self, interface: InterfaceId, address: IpAddr) -> bool {
+        self.host.has(address) || self.claims(interface).owners(address).next().is_some()
+    }
+
     fn is_answered(&self, Case { at, packet, ip, .. }: Case<'_>) -> bool {
         let (interface, mac) = (&self.interfaces[at.interface.0], packet.destination_mac);
         let at_host = interface.macs.contains(&mac);
-        let is_here = at_host
-            && (self.host.has(ip.destination)
-                || interface.claims.owners(ip.destination).next().is_some());
+        let is_here = at_host && self.is_here(at.interface, ip.destination);
         let was_here = || {
             let own = match at_host {
                 true => Own::Ip(ip.destination),
@@ -66,7 +71,8 @@ impl Switch {
             Transport::Tcp(_) if is_here && settling => {
                 interface.has_lost(Own::Port(ip.destination_port), at.now)
             }
-            Transport::Tcp(_) => is_here || was_here(),
+            Transport::Tcp(_) if is_here => !interface.is_adopting(at.now),
+            Transport::Tcp(_) => was_here(),
             _ => false,
         }
     }

@@ -3,7 +3,6 @@
 use usnet_devices::packet::{Neighbour, Transport, is_interface_local};
 
 use super::allowance::Extra;
-use super::claims::Scope;
 use super::judge::{Arrival, Case};
 use super::{Link, Reason, Switch, Verdict};
 
@@ -59,17 +58,8 @@ impl Switch {
         }
         // Nothing else for one host may come in a frame for many (RFC 1122 §3.3.6).
         if self.host.is_group(ip.destination) && !matches!(ip.transport, Transport::Tcp(_)) {
-            let (tuple, mut taken) = (ip.inbound(), false);
-            for found in self.interfaces[at.interface.0]
-                .claims
-                .covering(&tuple, true)
-            {
-                taken |= found.scope != Scope::Rest;
-                if found.scope != Scope::Rest || !taken {
-                    let links = found.holders.iter().map(|holder| holder.link);
-                    self.audience.extend(links);
-                }
-            }
+            let (claims, tuple) = (&self.interfaces[at.interface.0].claims, ip.inbound());
+            self.audience.extend(claims.members(&tuple));
         }
         let wanted = is_query || self.answers_dhcp(case) || self.audience.contains(&Link::Host);
         let is_ours = at.from != Link::Nic && self.host.has(ip.source);

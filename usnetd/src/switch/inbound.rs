@@ -1,20 +1,19 @@
 //! Finds the stack on this host that a packet is for.
 
+use std::net::IpAddr;
+
 use usnet_devices::packet::{Complaint, TcpFlags, Transport, Tuple, is_group, is_interface_local};
 
 use super::claims::{Found, Scope};
 use super::flows::Slot;
 use super::judge::{Arrival, Case, Decision};
-use super::{Flow, Link, Reason, Switch, Verdict};
+use super::{Basis, Flow, InterfaceId, Link, Reason, Switch, Verdict};
 
 impl Switch {
     #[inline]
     pub(super) fn judge_wire(&mut self, case: Case<'_>) -> Result<Decision, Reason> {
-        let (source, to_group) = (case.ip.source, self.host.is_group(case.ip.destination));
-        // A DHCP client has no address yet, and a switch that asks about groups may have none.
-        let anonymous = to_group && source.is_unspecified() && source.is_ipv4();
-        if (!self.host.is_another(source) && !anonymous) || is_interface_local(case.ip.destination)
-        {
+        let to_group = self.host.is_group(case.ip.destination);
+        if self.is_martian(case.ip.source, case.ip.destination, to_group) {
             return Err(Reason::Martian);
         }
         if to_group || is_group(case.packet.destination_mac) {
@@ -23,18 +22,30 @@ impl Switch {
         self.deliver(case)
     }
 
-    /// UDP has no word for the end. But if an endpoint has since been granted the port, the kernel's
-    /// socket is gone, and so is its flow.
+    #[inline]
+    pub(super) fn is_martian(&self, source: IpAddr, destination: IpAddr, to_group: bool) -> bool {
+        // A DHCP client has no address yet, and a switch that asks about groups may have none.
+        let anonymous = to_group && source.is_unspecified() && source.is_ipv4();
+        !(self.host.is_another(source) || anonymous) || is_interface_local(destination)
+    }
+
     #[inline]
     pub(super) fn flow_of(&mut self, tuple: &Tuple, at: Arrival) -> Option<Slot> {
         let slot = self.flows.find(tuple, at.interface, at.now)?;
-        let is_taken =
-            |found: Found<'_>| found.scope == Scope::Port && found.held_by(Link::Host).is_none();
-        if self.flows[slot].is_sockets && self.lookup(at.interface, tuple).is_some_and(is_taken) {
+        if self.is_superseded(&self.flows[slot], tuple, at.interface) {
             self.flows.remove(slot);
             return None;
         }
         Some(slot)
+    }
+
+    /// UDP has no word for the end. But if an endpoint has since been granted the port, the kernel's
+    /// socket is gone, and so is its flow.
+    #[inline]
+    pub(super) fn is_superseded(&self, flow: &Flow, tuple: &Tuple, on: InterfaceId) -> bool {
+        let is_taken =
+            |found: Found<'_>| found.scope == Scope::Port && found.held_by(Link::Host).is_none();
+        flow.is_sockets && self.lookup(on, tuple).is_some_and(is_taken)
     }
 
     /// Delivers a unicast packet: by station, by what it answers, and then by claim.
@@ -43,18 +54,18 @@ impl Switch {
         let Case { at, ip, frame, .. } = case;
         if let Some(station) = self.interfaces[at.interface.0].station(case.packet.destination_mac)
         {
-            return Ok(case.forward(station));
+            return Ok(case.forward(station, Basis::Station));
         }
         if self.answers_dhcp(case) {
             return self
                 .admit(case, Link::Host)
-                .map(|()| case.forward(Link::Host));
+                .map(|()| case.forward(Link::Host, Basis::Upkeep));
         }
         if let Some(complaint) = ip.complaint(frame)
             && let Some(to) = self.accused(case, &complaint)
         {
-            let hash = complaint.tuple.symmetric_hash();
-            let verdict = Decision::Verdict(Verdict::Forward { to, hash });
+            let (hash, basis) = (complaint.tuple.symmetric_hash(), Basis::Complaint);
+            let verdict = Decision::Verdict(Verdict::Forward { to, hash, basis });
             return self.admit(case, to).map(|()| verdict);
         }
         let tuple = ip.inbound();
@@ -72,7 +83,7 @@ impl Switch {
                 })
             };
             if !(opens && is_anothers()) && self.flows[slot].receive(ip, frame, at.now) {
-                return Ok(case.forward(owner));
+                return Ok(case.forward(owner, Basis::Flow));
             }
             if !opens {
                 return Err(Reason::OutOfWindow);
@@ -83,7 +94,7 @@ impl Switch {
                 let found = self.lookup(at.interface, &tuple);
                 let listens = found.and_then(|found| found.held_by(owner));
                 return listens
-                    .map(|_| case.forward(owner))
+                    .map(|_| case.forward(owner, Basis::Claim))
                     .ok_or(Reason::Unsolicited);
             }
         }
@@ -107,7 +118,7 @@ impl Switch {
             flow.receive(ip, frame, at.now);
             self.flows.add(tuple, flow, at.now);
         }
-        Ok(case.forward(holder.link))
+        Ok(case.forward(holder.link, Basis::Claim))
     }
 
     /// The kernel gets only what has passed every check, and may have further Ethernet addresses.

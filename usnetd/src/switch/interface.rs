@@ -14,6 +14,8 @@ const REQUEST_LIFE: Seconds = 60;
 /// The most addresses of dead endpoints that are remembered, and how long.
 const MAX_DEPARTED: usize = 256;
 const DEPARTED_LIFE: Seconds = 600;
+/// How long connections are given to be adopted, or claimed again.
+const SETTLING: Seconds = 5;
 
 /// What an endpoint had to itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,8 +62,10 @@ pub(super) struct Interface {
     pub(super) answers: Answers,
     /// When the switch took it over.
     pub(super) since: Seconds,
-    /// Whether it took over from a daemon that was killed.
+    /// Whether it took over from a switch that did not hand it back.
     pub(super) inherited: bool,
+    /// When a port was last closed to the kernel.
+    pub(super) revoked: Option<Seconds>,
     /// The endpoints that were there before that. One that leaves soon after may be attaching anew.
     carried_over: Vec<EndpointId>,
     requests: Recent<(u32, bool)>,
@@ -124,6 +128,12 @@ impl Interface {
 
     /// Whether connections may still be on their way to being adopted, or claimed again.
     pub(super) fn is_settling(&self, now: Seconds) -> bool {
-        now <= self.since.saturating_add(5)
+        now <= self.since.saturating_add(SETTLING)
+    }
+
+    /// Whether the connections on a port that was closed may still be on their way to being adopted.
+    pub(super) fn is_adopting(&self, now: Seconds) -> bool {
+        self.revoked
+            .is_some_and(|at| now <= at.saturating_add(SETTLING))
     }
 }

@@ -3,7 +3,7 @@
 use usnet_devices::packet::{Content, Fragment, Ip, Packet, Progress};
 use usnet_devices::{Frame, Offload, Pool};
 
-use super::{InterfaceId, Link, Reason, Seconds, Switch, Verdict};
+use super::{Basis, InterfaceId, Link, Reason, Seconds, Switch, Verdict};
 
 /// However small a peer's fragments were, ours are this long at least: IPv6's least MTU.
 const LEAST_CUT: u16 = 1280;
@@ -27,10 +27,11 @@ pub(super) struct Case<'a> {
 
 impl Case<'_> {
     #[inline]
-    pub(super) fn forward(&self, to: Link) -> Decision {
+    pub(super) fn forward(&self, to: Link, basis: Basis) -> Decision {
         Decision::Verdict(Verdict::Forward {
             to,
             hash: self.ip.inbound().symmetric_hash(),
+            basis,
         })
     }
 }
@@ -104,7 +105,7 @@ impl Switch {
             // Only the kernel's host has a supplicant.
             _ => {
                 return match at.from {
-                    Link::Nic if self.settings.kernel => Ok(unhashed(Link::Host)),
+                    Link::Nic if self.settings.kernel => Ok(unhashed(Link::Host, Basis::Upkeep)),
                     Link::Nic => Err(Reason::NoKernel),
                     _ => unreadable(at.from, Reason::Ethertype),
                 };
@@ -182,14 +183,14 @@ impl Switch {
     }
 }
 
-pub(super) fn unhashed(to: Link) -> Verdict {
-    Verdict::Forward { to, hash: 0 }
+fn unhashed(to: Link, basis: Basis) -> Verdict {
+    Verdict::Forward { to, hash: 0, basis }
 }
 
 /// The kernel may send anything, even what we cannot read.
 fn unreadable(from: Link, reason: Reason) -> Result<Verdict, Reason> {
     match from {
-        Link::Host => Ok(unhashed(Link::Nic)),
+        Link::Host => Ok(unhashed(Link::Nic, Basis::Outgoing)),
         _ => Err(reason),
     }
 }

@@ -8,6 +8,7 @@ mod allowance;
 mod answers;
 mod claims;
 mod endpoint;
+mod explain;
 mod flows;
 mod groups;
 #[cfg(any(test, fuzzing))]
@@ -21,17 +22,19 @@ mod verdict;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use usnet_devices::control::Claim;
+use usnet_devices::control::{Claim, FlowStatus};
 use usnet_devices::os::network::Addresses;
 use usnet_devices::packet::{Mac, Reassembly, Tuple, is_peer};
 
+use claims::Title;
 pub use claims::{Claims, Denied, Holder};
 use endpoint::Endpoint;
 pub use endpoint::Rights;
+pub use explain::{Fate, Ground, Prospect};
 pub use flows::{Connection, MAX_FLOWS};
 use flows::{Flow, Flows};
 use interface::Interface;
-pub use verdict::{EndpointId, InterfaceId, Link, Reason, Verdict};
+pub use verdict::{Basis, EndpointId, InterfaceId, Link, Reason, Verdict};
 
 /// Time on a clock that never goes back.
 pub type Seconds = u32;
@@ -90,6 +93,11 @@ impl Switch {
             audience: Vec::new(),
             extras: BTreeMap::new(),
         }
+    }
+
+    /// Says whether pings and packets for closed ports go unanswered.
+    pub fn set_silent(&mut self, silent: bool) {
+        self.settings.silent = silent;
     }
 
     /// Sets the host's addresses.
@@ -179,8 +187,19 @@ impl Switch {
             user: 0,
             share: None,
             own_address: false,
+            titles: Title::Granted.alone(),
         };
         self.interfaces[interface.0].claims.add(claim, holder)
+    }
+
+    /// Undoes [`Self::grant`]. The kernel's connections there have no flows, so they are not reset
+    /// before they can have been adopted.
+    pub fn revoke(&mut self, interface: InterfaceId, claim: &Claim, link: Link, now: Seconds) {
+        let interface = &mut self.interfaces[interface.0];
+        interface.claims.give_up(claim, link, Title::Granted);
+        if link == Link::Host {
+            interface.revoked = Some(now);
+        }
     }
 
     /// Gives an endpoint what it asks for, as far as the switch's own tables decide that.
@@ -195,6 +214,7 @@ impl Switch {
             own_address: is_peer(claim.address)
                 && !self.host.has(claim.address)
                 && rights.may_own(claim.address),
+            titles: Title::Asked.alone(),
         };
         let interface = interface.0;
         if let Some(rival) = self.rival_elsewhere(interface, &claim, &holder) {
@@ -235,7 +255,7 @@ impl Switch {
     pub fn release(&mut self, id: EndpointId, claim: &Claim) -> bool {
         let interface = self.endpoint(id).interface.0;
         let claims = &mut self.interfaces[interface].claims;
-        let holder = claims.remove(claim, Link::Endpoint(id));
+        let holder = claims.give_up(claim, Link::Endpoint(id), Title::Asked);
         if let Some((_, port)) = holder.and_then(|holder| holder.share).zip(claim.port) {
             self.flows.remove_all(id, Some((claim.protocol.0, port)));
         }
@@ -267,7 +287,17 @@ impl Switch {
         self.flows.tuples()
     }
 
-    /// How many those are.
+    /// Some of the flows that `viewer` may see, and where the next page starts if there is one.
+    pub fn flow_page(
+        &self,
+        from: usize,
+        viewer: u32,
+        now: Seconds,
+    ) -> (Vec<FlowStatus>, Option<usize>) {
+        self.flows.page(from, viewer, now)
+    }
+
+    /// How many flows there are.
     pub fn flow_count(&self) -> usize {
         self.flows.len()
     }

@@ -12,7 +12,7 @@ use usnet_devices::{Frame, Offload};
 use super::allowance::Extra;
 use super::claims::{Found, Holder, Scope};
 use super::judge::{Arrival, Case, Decision};
-use super::{EndpointId, Flow, Link, Reason, Switch, Verdict};
+use super::{Basis, EndpointId, Flow, Link, Reason, Switch, Verdict};
 
 /// The least payload in the pieces of an endpoint's large segment, as Linux's `tcp_min_snd_mss`.
 /// It bounds the work that one frame can cause. Less than the second, which is IPv4's default less
@@ -128,7 +128,7 @@ impl Switch {
         } else if interface.macs.contains(&to) || interface.station(to).is_some() {
             self.deliver(case)
         } else {
-            Ok(case.forward(Link::Nic))
+            Ok(case.forward(Link::Nic, Basis::Outgoing))
         }
     }
 

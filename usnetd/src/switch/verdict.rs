@@ -1,5 +1,6 @@
 //! What the switch decides about a frame.
 
+use usnet_devices::control::LinkName;
 use usnet_devices::offload::Unfit;
 use usnet_devices::packet::{Tuple, Unparsed};
 
@@ -32,6 +33,47 @@ impl std::fmt::Display for Link {
     }
 }
 
+impl From<Link> for LinkName {
+    fn from(link: Link) -> Self {
+        match link {
+            Link::Nic => Self::Nic,
+            Link::Host => Self::Host,
+            Link::Endpoint(endpoint) => Self::Endpoint(endpoint.0),
+        }
+    }
+}
+
+/// Why a frame is forwarded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    /// It belongs to a flow.
+    Flow,
+    /// A claim covers it.
+    Claim,
+    /// It is an ICMP error about a flow or a claim.
+    Complaint,
+    /// It is for an endpoint's own Ethernet address.
+    Station,
+    /// It is DHCP's or EAPOL's.
+    Upkeep,
+    /// Its sender may send it.
+    Outgoing,
+}
+
+impl Basis {
+    /// As a capture has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Flow => "flow",
+            Self::Claim => "claim",
+            Self::Complaint => "icmp_error",
+            Self::Station => "station",
+            Self::Upkeep => "upkeep",
+            Self::Outgoing => "outgoing",
+        }
+    }
+}
+
 /// Where a frame goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -41,6 +83,8 @@ pub enum Verdict {
         to: Link,
         /// The flow's symmetric hash.
         hash: u32,
+        /// Why.
+        basis: Basis,
     },
     /// To each link of the [audience](super::Switch::audience).
     Flood,
@@ -69,6 +113,11 @@ macro_rules! reasons {
         impl Reason {
             /// Every reason with its name in `usnetctl status`, in the order of their numbers.
             pub const ALL: &[(Self, &str)] = &[$((Self::$variant, $name),)*];
+
+            /// Its name.
+            pub fn name(self) -> &'static str {
+                Self::ALL[self as usize].1
+            }
         }
     };
 }

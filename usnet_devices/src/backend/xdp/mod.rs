@@ -67,6 +67,16 @@ impl Redirect {
         })
     }
 
+    /// Starts again, after all sockets have been closed, which takes them out of the map.
+    pub(super) fn without_sockets(self, zero_copy: bool) -> Self {
+        Self {
+            zero_copy,
+            queues: 0,
+            waiting: Vec::new(),
+            ..self
+        }
+    }
+
     /// Makes a socket for each queue that has none, and locks its memory, which takes privileges.
     ///
     /// The sockets are left for [`Settings::open`] to bind, as Linux 6.1 maps the rings of an unbound

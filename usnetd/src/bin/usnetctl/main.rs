@@ -1,85 +1,89 @@
-//! `usnetctl`: asks a running usnetd what it is doing.
+//! `usnetctl`: shows what a running usnetd is doing, and changes its firewall.
 
 #![forbid(unsafe_code)]
 
-mod render;
+mod capture;
+mod doctor;
+mod firewall;
+mod listings;
+mod manuals;
+mod metrics;
+mod options;
+mod table;
 
-use std::io::{self, Write};
-use std::path::PathBuf;
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::Parser;
 use serde::Serialize;
-use usnet_devices::control::{Client, DEFAULT_SOCKET, Port, SOCKET_VARIABLE};
+use usnet_devices::control::Client;
+use usnetd::log::printable;
 
-/// Asks a running usnetd what it is doing.
-#[derive(Parser)]
-#[command(name = "usnetctl", version)]
-struct Options {
-    /// Where the daemon listens
-    #[arg(long, global = true, value_name = "PATH", env = SOCKET_VARIABLE, default_value = DEFAULT_SOCKET)]
-    control_socket: PathBuf,
-
-    /// Print JSON, for scripts
-    #[arg(long, global = true)]
-    json: bool,
-
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Show interfaces, counters and drops; succeeds once frames are being forwarded
-    Status,
-    /// List the ports that endpoints have claimed
-    Ports,
-}
-
-/// A line of `usnetctl ports`.
-#[derive(Serialize)]
-struct Listed {
-    interface: String,
-    #[serde(flatten)]
-    port: Port,
-}
+use options::{Command, Options};
 
 fn main() -> ExitCode {
-    match run(&Options::parse()).and_then(|text| writeln!(io::stdout(), "{text}")) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            let _ = writeln!(io::stderr(), "usnetctl: {error}");
+    let options = Options::parse();
+    let mut output = Output {
+        stream: BufWriter::new(io::stdout()),
+        is_json: options.json,
+    };
+    let outcome = run(options, &mut output);
+    match output.stream.flush().and(outcome) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            tell(&error.to_string());
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,
     }
 }
 
-fn run(options: &Options) -> io::Result<String> {
-    fn show<T: Serialize + ?Sized>(
-        value: &T,
-        json: bool,
-        text: fn(&T) -> String,
-    ) -> io::Result<String> {
-        Ok(if json {
-            serde_json::to_string_pretty(value)?
-        } else {
-            text(value)
-        })
-    }
+/// Says something to the operator that is no part of the output.
+fn tell(text: &str) {
+    let _ = writeln!(io::stderr(), "usnetctl: {}", printable(text));
+}
 
-    let mut daemon = Client::connect(&options.control_socket)?;
-    match options.command {
-        Command::Status => show(&daemon.status()?, options.json, render::status),
-        Command::Ports => {
-            let mut all = Vec::new();
-            for interface in daemon.interfaces()? {
-                let ports = daemon.ports(&interface.name)?;
-                all.extend(ports.into_iter().map(|port| Listed {
-                    interface: interface.name.clone(),
-                    port,
-                }));
-            }
-            show(&all[..], options.json, render::ports)
+/// Standard output.
+struct Output {
+    stream: BufWriter<io::Stdout>,
+    is_json: bool,
+}
+
+impl Output {
+    fn show<T: Serialize + ?Sized>(&mut self, value: &T, text: fn(&T) -> String) -> io::Result<()> {
+        if !self.is_json {
+            return writeln!(self.stream, "{}", text(value));
         }
+        // serde escapes only ASCII's control characters.
+        for letter in serde_json::to_string_pretty(value)?.chars() {
+            match letter {
+                ..='~' => write!(self.stream, "{letter}")?,
+                _ => (letter.encode_utf16(&mut [0; 2]).iter())
+                    .try_for_each(|unit| write!(self.stream, "\\u{unit:04x}"))?,
+            }
+        }
+        writeln!(self.stream)
+    }
+}
+
+fn run(options: Options, output: &mut Output) -> io::Result<()> {
+    let control = &options.control_socket;
+    let daemon = || Client::connect(control);
+    match options.command {
+        Command::Status => output.show(&daemon()?.status()?, listings::status),
+        Command::Endpoints => listings::endpoints(&mut daemon()?, output),
+        Command::Ports => listings::ports(&mut daemon()?, output),
+        Command::Flows => listings::flows(&mut daemon()?, output),
+        Command::Metrics { file } => metrics::run(daemon(), file.as_deref(), output),
+        Command::Reload => firewall::reload(control),
+        Command::Doctor { interfaces } => doctor::run(control, interfaces, output),
+        Command::Allow { ports, to } => firewall::allow(control, ports, to),
+        Command::Revoke(ports) => firewall::revoke(control, ports),
+        Command::Capture(wish) => capture::run(daemon()?, wish),
+        Command::Explain {
+            protocol,
+            source,
+            destination,
+        } => firewall::explain(&mut daemon()?, protocol, [source, destination], output),
+        Command::Manuals { directory } => manuals::write(&directory),
     }
 }

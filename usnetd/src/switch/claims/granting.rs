@@ -82,7 +82,7 @@ fn clash((claim, holder): (&Claim, &Holder), (held, rival): (&Claim, &Holder)) -
 }
 
 impl Claims {
-    /// Grants a claim. Asking again for one that the link has changes nothing.
+    /// Grants a claim. One that the link has already gets the further title.
     pub(in crate::switch) fn add(
         &mut self,
         claim: Claim,
@@ -100,10 +100,11 @@ impl Claims {
         if let Some(why) = for_root(&claim).filter(|_| holder.user != 0) {
             return refuse(Code::Denied, why);
         }
-        let others = self.table.get(&claim).map_or(&[][..], Vec::as_slice);
-        if others.iter().any(|other| other.link == holder.link) {
+        if let Some(held) = self.holding(&claim, holder.link) {
+            held.titles = [0, 1].map(|title| held.titles[title] || holder.titles[title]);
             return Ok(());
         }
+        let others = self.table.get(&claim).map_or(&[][..], Vec::as_slice);
         if let Some(rival) = self.rival(&claim, &holder, false) {
             return Err(Denied::Held(rival));
         }

@@ -27,6 +27,26 @@ pub struct Holder {
     pub(super) share: Option<u32>,
     /// Whether the address is the holder's own. Otherwise the claim counts only while the host has it.
     pub(super) own_address: bool,
+    /// It holds the claim for as long as it has one of these.
+    pub(super) titles: Titles,
+}
+
+/// Why a link has a claim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Title {
+    /// It has asked for it.
+    Asked,
+    /// The operator has set it aside.
+    Granted,
+}
+
+/// Whether it has each [`Title`].
+pub(super) type Titles = [bool; 2];
+
+impl Title {
+    pub(super) fn alone(self) -> Titles {
+        [self == Self::Asked, self == Self::Granted]
+    }
 }
 
 /// The claim that covers a tuple.
@@ -88,9 +108,15 @@ impl Claims {
     }
 
     fn account(&mut self, claim: &Claim, holder: Holder, step: isize) {
-        let mut shapes = self.shapes.drain(..).collect();
-        tally(&mut shapes, Shape::of(claim), step);
-        self.shapes.extend(shapes);
+        let shape = Shape::of(claim);
+        match self
+            .shapes
+            .binary_search_by_key(&shape, |&(known, _)| known)
+        {
+            Ok(place) if self.shapes[place].1 == 1 && step < 0 => drop(self.shapes.remove(place)),
+            Ok(place) => self.shapes[place].1 = self.shapes[place].1.saturating_add_signed(step),
+            Err(place) => self.shapes.insert(place, (shape, 1)),
+        }
         tally(&mut self.by_user, holder.user, step);
         if holder.own_address {
             tally(&mut self.own_addresses, (claim.address, holder.link), step);
@@ -100,8 +126,22 @@ impl Claims {
         }
     }
 
-    /// Ends a claim, if the link had it.
-    pub(super) fn remove(&mut self, claim: &Claim, link: Link) -> Option<Holder> {
+    fn holding(&mut self, claim: &Claim, link: Link) -> Option<&mut Holder> {
+        let holders = self.table.get_mut(claim)?;
+        holders.iter_mut().find(|held| held.link == link)
+    }
+
+    /// Takes a title away, if the link had it. The claim ends with the last.
+    pub(super) fn give_up(&mut self, claim: &Claim, link: Link, title: Title) -> Option<Holder> {
+        let holder = self.holding(claim, link)?;
+        std::mem::take(&mut holder.titles[title as usize]).then_some(())?;
+        match holder.titles {
+            [false, false] => self.remove(claim, link),
+            _ => Some(*holder),
+        }
+    }
+
+    fn remove(&mut self, claim: &Claim, link: Link) -> Option<Holder> {
         let holders = self.table.get_mut(claim)?;
         let holder = holders.extract_if(.., |held| held.link == link).next()?;
         if holders.is_empty() {
@@ -134,6 +174,23 @@ impl Claims {
             let scope = shape.scope;
             (the_hosts || holders[0].own_address).then_some(Found { holders, scope })
         })
+    }
+
+    /// The links that have asked for a packet to a group, some more than once.
+    pub(super) fn members(&self, tuple: &Tuple) -> impl Iterator<Item = Link> {
+        let mut taken = false;
+        let wanted = self.covering(tuple, true).filter(move |found| {
+            taken |= found.scope != Scope::Rest;
+            found.scope != Scope::Rest || !taken
+        });
+        wanted.flat_map(|found| found.holders.iter().map(|holder| holder.link))
+    }
+
+    /// The claim that was `found` for `tuple`.
+    pub(super) fn claim_of(&self, tuple: &Tuple, found: Found<'_>) -> Option<Claim> {
+        let mut candidates = self.shapes.iter().map(|(shape, _)| shape.around(tuple));
+        let is_it = |holders: &Vec<Holder>| std::ptr::eq(&holders[..], found.holders);
+        candidates.find(|claim| self.table.get(claim).is_some_and(is_it))
     }
 
     /// Whether one of the first few claims of `link` on the port covers the address.
@@ -182,6 +239,11 @@ impl Claims {
         self.table
             .range((start, Bound::Unbounded))
             .map(|(claim, holders)| (*claim, &holders[..]))
+    }
+
+    /// How many claims one link has.
+    pub fn count_of(&self, link: Link) -> usize {
+        self.by_link.get(&link).map_or(0, BTreeSet::len)
     }
 
     /// How many claims there are.

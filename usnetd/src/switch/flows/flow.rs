@@ -1,6 +1,7 @@
 //! One flow: whose it is, how far it has come, and when it ends.
 
-use usnet_devices::packet::{Complaint, Ip, Transport, protocol};
+use usnet_devices::control::{FlowStatus, Protocol};
+use usnet_devices::packet::{Complaint, Ip, Transport, Tuple, protocol};
 
 use super::tcp::Tracker;
 use super::{InterfaceId, Link, Seconds};
@@ -64,6 +65,28 @@ impl Flow {
 
     pub(in crate::switch) fn is_closed(&self) -> bool {
         self.tcp.is_closed()
+    }
+
+    /// The kernel's flows count as root's.
+    pub(in crate::switch) fn is_shown_to(&self, viewer: u32) -> bool {
+        viewer == 0 || viewer == self.user
+    }
+
+    pub(in crate::switch) fn status(&self, tuple: &Tuple, now: Seconds) -> FlowStatus {
+        let state = match (self.is_closed(), self.is_established()) {
+            (true, _) => "closed",
+            (_, true) => "established",
+            _ => "unanswered",
+        };
+        FlowStatus {
+            protocol: Protocol(tuple.protocol),
+            local: (tuple.local, tuple.local_port).into(),
+            remote: (tuple.remote, tuple.remote_port).into(),
+            owner: self.owner.into(),
+            user: self.user,
+            state: state.into(),
+            expires: self.expires.saturating_sub(now),
+        }
     }
 
     /// Notes a packet from the owner.

@@ -13,6 +13,7 @@ use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
+use usnet_devices::control::FlowStatus;
 use usnet_devices::packet::Tuple;
 
 use super::{EndpointId, InterfaceId, Link, Seconds};
@@ -24,6 +25,9 @@ pub const MAX_FLOWS: usize = 1 << 20;
 const EVICTION_TRIES: usize = 4096;
 /// How many entries one sweep looks at.
 const SWEEP: usize = 1 << 14;
+/// How many entries one page of a listing looks at, and how many flows fit in its message.
+const PAGE_REACH: usize = 4096;
+const PAGE: usize = 256;
 
 /// The kernel's word that it has a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,6 +105,15 @@ impl Flows {
         std::iter::successors(visit(first), move |(_, entry)| visit(entry.next))
     }
 
+    #[inline]
+    fn locate(&self, tuple: &Tuple, interface: Option<InterfaceId>) -> Option<(Slot, &Entry)> {
+        if self.len() == 0 {
+            return None;
+        }
+        self.chain(self.bucket(tuple))
+            .find(|(_, entry)| entry.tuple == *tuple && entry.flow.counts_on(interface))
+    }
+
     /// The live flow with this tuple: the kernel's, or that of an endpoint on `interface`.
     #[inline]
     pub(super) fn find(
@@ -109,18 +122,39 @@ impl Flows {
         interface: impl Into<Option<InterfaceId>>,
         now: Seconds,
     ) -> Option<Slot> {
-        if self.len() == 0 {
-            return None;
-        }
-        let interface = interface.into();
-        let (slot, entry) = self
-            .chain(self.bucket(tuple))
-            .find(|(_, entry)| entry.tuple == *tuple && entry.flow.counts_on(interface))?;
+        let (slot, entry) = self.locate(tuple, interface.into())?;
         if entry.flow.expires > now {
             return Some(slot);
         }
         self.remove(slot);
         None
+    }
+
+    /// As [`Self::find`], but it leaves one that has expired where it is.
+    pub(super) fn peek(&self, tuple: &Tuple, on: InterfaceId, now: Seconds) -> Option<&Flow> {
+        let (_, entry) = self.locate(tuple, Some(on))?;
+        (entry.flow.expires > now).then_some(&entry.flow)
+    }
+
+    /// The live flows that `viewer` may see in the next part of the table, and where that ends.
+    pub(super) fn page(
+        &self,
+        from: usize,
+        viewer: u32,
+        now: Seconds,
+    ) -> (Vec<FlowStatus>, Option<usize>) {
+        let (mut page, mut next) = (Vec::new(), from);
+        for entry in self.entries.iter().skip(from).take(PAGE_REACH) {
+            if page.len() == PAGE {
+                break;
+            }
+            next += 1;
+            let shown = entry
+                .iter()
+                .filter(|entry| entry.flow.expires > now && entry.flow.is_shown_to(viewer));
+            page.extend(shown.map(|entry| entry.flow.status(&entry.tuple, now)));
+        }
+        (page, (next < self.entries.len()).then_some(next))
     }
 
     /// Adds a flow for a tuple that [`Self::find`] has not found. `None` if there is no room.

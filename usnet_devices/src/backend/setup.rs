@@ -1,0 +1,124 @@
+//! What each backend does to a NIC before its queues can be opened.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+
+use netlink_packet_route::link::{LinkAttribute, LinkFlags};
+
+use super::handover::Details;
+use super::hooks::{self, Duty};
+use super::{Backend, Handover, Hold, Takeover, migration, packet, xdp};
+use crate::netmap::{self, Part, Registration, Wishes};
+use crate::os::ethtool::{self, Offloads};
+use crate::os::macvtap::Macvtap;
+use crate::os::{Context, qdisc, while_busy};
+
+/// netmap buffers that frames may be lent. Without one, a frame is copied.
+const SPARE_BUFFERS: u32 = 1024;
+
+type Prepared = io::Result<(Details, Vec<OwnedFd>)>;
+
+impl Takeover {
+    pub(super) fn set_up(&mut self, backend: Backend) -> io::Result<(Handover, Vec<OwnedFd>)> {
+        self.lease
+            .note(|changes| changes.backend = backend.to_string())?;
+        if !self.is_shut {
+            // So that we learn now if another's filter is in the way.
+            self.assign(Duty::Pass, false)?;
+        }
+        let (details, descriptors) = match backend {
+            Backend::Packet => self.set_up_packet(),
+            Backend::Xdp { zero_copy } => self.set_up_xdp(zero_copy),
+            Backend::Macvtap => self.set_up_macvtap(),
+            Backend::Netmap { zero_copy } => self.set_up_netmap(zero_copy),
+        }?;
+        let handover = Handover {
+            interface: self.interface()?,
+            backend,
+            details,
+        };
+        Ok((handover, descriptors))
+    }
+
+    fn disable(&mut self, offloads: Offloads) -> io::Result<()> {
+        if self.lease.changes.offloads.is_empty() {
+            let before = ethtool::requested(&self.nic.name).context("reading its offloads")?;
+            self.lease.note(|changes| changes.offloads = before)?;
+        }
+        ethtool::disable(&self.nic.name, offloads).context("turning offloads off")
+    }
+
+    fn set_up_packet(&mut self) -> Prepared {
+        self.disable(Offloads::Gro)?;
+        hooks::join_tap(&mut self.lease.netlink, &self.nic, &self.lease.tap)?;
+        self.hold = Some(Hold::Hooks(None));
+        let socket = packet::prepare(self.nic.index, self.nic.mtu).context("opening AF_PACKET")?;
+        Ok((
+            Details::Packet,
+            vec![socket, self.lease.device.try_clone()?],
+        ))
+    }
+
+    fn set_up_xdp(&mut self, zero_copy: bool) -> Prepared {
+        self.disable(Offloads::Receive)?;
+        hooks::join_tap(&mut self.lease.netlink, &self.nic, &self.lease.tap)?;
+        // Many drivers reset the NIC when a program is attached.
+        let mut redirect = match self.hold.take() {
+            Some(Hold::Hooks(Some(redirect))) => redirect.without_sockets(zero_copy),
+            _ => xdp::Redirect::attach(&self.nic, zero_copy)?,
+        };
+        let (settings, mut descriptors) = redirect.extend(&self.nic)?.ok_or(ErrorKind::NotFound)?;
+        self.hold = Some(Hold::Hooks(Some(redirect)));
+        descriptors.push(self.lease.device.try_clone()?);
+        Ok((Details::Xdp(settings), descriptors))
+    }
+
+    fn set_up_macvtap(&mut self) -> Prepared {
+        self.refuse_vlans()?;
+        self.disable(Offloads::Gro)?;
+        // Setting its Ethernet address again would flush the neighbours that it has been given.
+        if !self.lease.changes.moved_addresses {
+            let (netlink, tap, nic) = (&mut self.lease.netlink, &self.lease.tap, &self.nic);
+            tap.set(netlink, LinkAttribute::Address(nic.interface()?.mac.into()))?;
+            tap.set(netlink, LinkAttribute::Mtu(nic.mtu as u32))?;
+            migration::copy_settings(nic, tap);
+            tap.bring_up(netlink, LinkFlags::empty())
+                .context("bringing the TAP up")?;
+        }
+        let (macvtap, device) = match self.hold.take() {
+            Some(Hold::Macvtap(macvtap, device)) => (macvtap, device),
+            _ => Macvtap::create(&self.nic, None).context("creating a macvtap")?,
+        };
+        let descriptors = vec![device.try_clone()?, self.lease.device.try_clone()?];
+        self.hold = Some(Hold::Macvtap(macvtap, device));
+        Ok((Details::Macvtap, descriptors))
+    }
+
+    fn set_up_netmap(&mut self, zero_copy: bool) -> Prepared {
+        netmap::check_available()?;
+        if !self.nic.is_up {
+            return Err(io::Error::other(
+                "it is down, and netmap would block until it is up",
+            ));
+        }
+        self.refuse_vlans()?;
+        self.disable(Offloads::All)?;
+        let root = qdisc::root(&mut self.lease.netlink, self.nic.index)?;
+        self.lease.qdiscs = qdisc::Tree::save(&mut self.lease.netlink, self.nic.index)?;
+        self.lease.note(|changes| changes.root_qdisc = Some(root))?;
+        let open = |part, spare_buffers| {
+            let wishes = Wishes {
+                spare_buffers,
+                poll_sends: false,
+            };
+            while_busy(|| Registration::open(&self.nic.name, part, wishes))
+                .context("opening it in netmap")
+        };
+        let (nic, nic_device) = open(Part::All, if zero_copy { SPARE_BUFFERS } else { 0 })?;
+        let (host, host_device) = open(Part::Host, 0)?;
+        self.hold = Some(Hold::Netmap {
+            _descriptors: vec![nic_device.try_clone()?, host_device.try_clone()?],
+        });
+        Ok((Details::Netmap { nic, host }, vec![nic_device, host_device]))
+    }
+}

@@ -1,0 +1,87 @@
+//! Looks at what a takeover depends on, and changes nothing.
+
+use std::fs::File;
+use std::io;
+
+use super::{Backend, lease, programs};
+use crate::netmap;
+use crate::os::link::Link;
+use crate::os::netlink::Netlink;
+use crate::os::{Context, ethtool, socket, tc};
+
+/// Fails, saying what is missing, unless this kernel lets this process use the backend on some NIC.
+pub fn probe(backend: Backend) -> io::Result<()> {
+    const TUN: &str = "/dev/net/tun";
+    File::open(TUN).context(TUN)?;
+    programs::discard().context("loading BPF")?;
+    match backend {
+        Backend::Packet => socket::raw(libc::AF_PACKET).map(drop).context("AF_PACKET"),
+        Backend::Xdp { .. } => socket::raw(libc::AF_XDP).map(drop).context("AF_XDP"),
+        Backend::Netmap { .. } => netmap::check_available(),
+        Backend::Macvtap => {
+            let devices = std::fs::read_to_string("/proc/devices")?;
+            let is_there = devices.lines().any(|line| line.ends_with(" macvtap"));
+            let why = "its module is not loaded";
+            is_there.then_some(()).ok_or(io::Error::other(why))
+        }
+    }
+}
+
+/// Who has an interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Custody {
+    /// The kernel, as if usnetd had never run.
+    Kernel,
+    /// A running usnetd.
+    Daemon,
+    /// One that is gone has left its changes.
+    Abandoned {
+        /// Whether they cut the kernel off.
+        shut: bool,
+    },
+}
+
+/// The state of one Ethernet interface.
+#[derive(Debug)]
+pub struct Survey {
+    /// Who has it.
+    pub custody: Custody,
+    /// Whether the operator has brought it up.
+    pub is_up: bool,
+    /// Whether it has a link.
+    pub has_carrier: bool,
+    /// Its MTU.
+    pub mtu: usize,
+    /// The bridge or bond that it is part of.
+    pub master: Option<String>,
+    /// Whether generic receive offload is on.
+    pub gro: bool,
+    /// What stands in the way of our filters.
+    pub obstacle: Option<&'static str>,
+}
+
+impl Survey {
+    /// Looks at the interface called `name`.
+    pub fn of(name: &str) -> io::Result<Self> {
+        let netlink = &mut Netlink::open()?;
+        let nic = Link::by_name(netlink, name)?;
+        nic.interface()?;
+        let custody = match lease::record(netlink, nic.index) {
+            None => Custody::Kernel,
+            Some((tap, _)) if tap.has_carrier => Custody::Daemon,
+            Some((_, changes)) => Custody::Abandoned {
+                shut: changes.closed || changes.moved_addresses,
+            },
+        };
+        let master = nic.master.map(|index| Link::by_index(netlink, index));
+        Ok(Self {
+            custody,
+            is_up: nic.is_up,
+            has_carrier: nic.has_carrier,
+            mtu: nic.mtu,
+            master: master.transpose()?.map(|master| master.name),
+            gro: ethtool::gro(name)?,
+            obstacle: tc::obstacle(netlink, nic.index)?,
+        })
+    }
+}

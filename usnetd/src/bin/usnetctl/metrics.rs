@@ -1,0 +1,196 @@
+//! `metrics`: Prometheus's text format 0.0.4, which is what node_exporter reads from files.
+
+use std::fmt::Write as _;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use usnet_devices::control::{Client, EndpointStatus, InterfaceStatus, Status, Traffic};
+use usnet_devices::os::Context;
+use usnetd::log::printable;
+
+use crate::Output;
+
+type Sample = (Vec<(&'static str, String)>, u64);
+
+/// With a `file`, a daemon that does not answer is no error: the file must not go on saying that it does.
+pub(crate) fn run(
+    daemon: io::Result<Client>,
+    file: Option<&Path>,
+    output: &mut Output,
+) -> io::Result<()> {
+    if output.is_json {
+        return Err(io::Error::other(
+            "for the counters as JSON, use `usnetctl status --json`",
+        ));
+    }
+    let report = daemon.and_then(|mut daemon| Ok((daemon.status()?, daemon.endpoints()?)));
+    let mut text = Text::default();
+    text.family(
+        "up",
+        "Whether the daemon answers.",
+        [(vec![], report.is_ok().into())],
+    );
+    match (report, file) {
+        (Ok((status, endpoints)), _) => {
+            text.daemon(&status);
+            text.interfaces(&status.interfaces);
+            text.endpoints(&endpoints);
+        }
+        (Err(error), None) => return Err(error),
+        (Err(error), Some(_)) => crate::tell(&error.to_string()),
+    }
+    match file {
+        None => output.stream.write_all(text.0.as_bytes()),
+        Some(path) => replace(path, &text.0).context(path.display()),
+    }
+}
+
+fn replace(path: &Path, text: &str) -> io::Result<()> {
+    if fs::symlink_metadata(path).is_ok_and(|old| !old.is_file()) {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let draft = path.with_added_extension("new");
+    let _ = fs::remove_file(&draft);
+    let mut file = File::create_new(&draft)?;
+    file.set_permissions(PermissionsExt::from_mode(0o644))?;
+    file.write_all(text.as_bytes())?;
+    fs::rename(draft, path)
+}
+
+fn both_ways(labels: &[(&'static str, String)], traffic: Traffic) -> [Sample; 2] {
+    [("received", traffic.received), ("sent", traffic.sent)]
+        .map(|(way, frames)| ([labels, &[("direction", way.into())]].concat(), frames))
+}
+
+#[derive(Default)]
+struct Text(String);
+
+impl Text {
+    /// A name that ends in `_total` is a counter's.
+    fn family(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = Sample>) {
+        let kind = if name.ends_with("_total") {
+            "counter"
+        } else {
+            "gauge"
+        };
+        let _ = writeln!(
+            self.0,
+            "# HELP usnetd_{name} {help}\n# TYPE usnetd_{name} {kind}"
+        );
+        for (labels, value) in samples {
+            let quoted = |text: &str| printable(text).replace('\\', "\\\\").replace('"', "\\\"");
+            let pairs = labels
+                .iter()
+                .map(|(key, text)| format!("{key}=\"{}\"", quoted(text)));
+            let _ = match Vec::from_iter(pairs).join(",") {
+                pairs if pairs.is_empty() => writeln!(self.0, "usnetd_{name} {value}"),
+                pairs => writeln!(self.0, "usnetd_{name}{{{pairs}}} {value}"),
+            };
+        }
+    }
+
+    fn daemon(&mut self, status: &Status) {
+        let only = |value| [(vec![], value)];
+        let by_outcome = |(outcome, count): (&str, u64)| (vec![("outcome", outcome.into())], count);
+        let facts = vec![
+            ("release", status.release.clone()),
+            ("on_crash", status.on_crash.clone()),
+        ];
+        let captured = [
+            ("written", status.capture.written),
+            ("lost", status.capture.lost),
+        ];
+        let datagrams = status
+            .prototype
+            .iter()
+            .map(|(outcome, &n)| by_outcome((outcome, n)));
+        self.family("info", "The release and its settings.", [(facts, 1)]);
+        self.family(
+            "uptime_seconds",
+            "Since the forwarder began, and with it the counts of frames.",
+            only(status.uptime),
+        );
+        self.family(
+            "forwarder_crashes_total",
+            "Forwarders that have failed.",
+            only(status.crashes),
+        );
+        self.family("flows", "Flows in the table.", only(status.flows as u64));
+        self.family(
+            "captured_frames_total",
+            "Frames that captures have matched.",
+            captured.map(by_outcome),
+        );
+        self.family(
+            "prototype_datagrams_total",
+            "Datagrams on the prototype's socket.",
+            datagrams,
+        );
+    }
+
+    fn interfaces(&mut self, all: &[InterfaceStatus]) {
+        let on = |it: &InterfaceStatus| ("interface", it.interface.name.clone());
+        let each = |value: fn(&InterfaceStatus) -> u64| {
+            all.iter().map(move |it| (vec![on(it)], value(it)))
+        };
+        let frames = all.iter().flat_map(|it| {
+            let links = it.frames.iter();
+            links.flat_map(|(link, &frames)| both_ways(&[on(it), ("link", link.clone())], frames))
+        });
+        let dropped = all.iter().flat_map(|it| {
+            (it.dropped.iter())
+                .map(|(reason, &count)| (vec![on(it), ("reason", reason.clone())], count))
+        });
+        self.family(
+            "interface_up",
+            "Whether the switch holds the interface.",
+            each(|it| (it.backend != "none").into()),
+        );
+        self.family(
+            "endpoints",
+            "Attached endpoints.",
+            each(|it| it.endpoints as u64),
+        );
+        self.family("claims", "Claims in force.", each(|it| it.claims as u64));
+        self.family(
+            "frames_total",
+            "Frames that the switch has received from a kind of link, or sent to it.",
+            frames,
+        );
+        self.family(
+            "answered_frames_total",
+            "Pings and packets for closed ports that the switch has answered.",
+            each(|it| it.answered),
+        );
+        self.family(
+            "dropped_frames_total",
+            "Frames that the switch has dropped.",
+            dropped,
+        );
+    }
+
+    fn endpoints(&mut self, all: &[EndpointStatus]) {
+        let each = |traffic: fn(&EndpointStatus) -> Traffic| {
+            all.iter().flat_map(move |it| {
+                let labels = [
+                    ("interface", it.interface.clone()),
+                    ("endpoint", it.endpoint.to_string()),
+                    ("user", it.user.to_string()),
+                ];
+                both_ways(&labels, traffic(it))
+            })
+        };
+        self.family(
+            "endpoint_frames_total",
+            "Frames that the switch has received from an endpoint, or sent to it.",
+            each(|it| it.frames),
+        );
+        self.family(
+            "endpoint_dropped_frames_total",
+            "An endpoint's frames that were refused, and those for it that were lost.",
+            each(|it| it.dropped),
+        );
+    }
+}

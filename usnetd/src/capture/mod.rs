@@ -1,0 +1,12 @@
+//! Captures. The forwarder sends [`Record`]s down a socket that it never waits for, and `usnetctl`
+//! or the [`recorder`] writes them to a file or a pipe.
+
+mod encoder;
+mod options;
+mod record;
+pub mod recorder;
+mod writer;
+
+pub use options::{Format, Options};
+pub(crate) use record::{BATCH_LEN, Record};
+pub use writer::{Earlier, Writer, channel};

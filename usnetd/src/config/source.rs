@@ -1,0 +1,72 @@
+//! What the settings are read from: the command line, and the text of the file that it names.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use usnet_devices::os::Context;
+
+use super::Flags;
+
+const MAX_FILE_LEN: u64 = 1 << 20;
+
+/// A file's text, without a byte order mark and with Unix line endings.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Document {
+    pub(super) path: PathBuf,
+    pub(super) text: String,
+}
+
+impl Document {
+    /// Reads the file that the flags name, if they do.
+    pub(crate) fn named_by(flags: &Flags) -> io::Result<Option<Self>> {
+        flags.config.as_deref().map(Self::read).transpose()
+    }
+
+    pub(crate) fn is_named_by(&self, flags: &Flags) -> bool {
+        flags.config.as_ref() == Some(&self.path)
+    }
+
+    /// The file as it is now.
+    pub(crate) fn read_again(&self) -> io::Result<Self> {
+        Self::read(&self.path)
+    }
+
+    fn read(path: &Path) -> io::Result<Self> {
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes))
+            .and_then(|_| Self::decode(path, &bytes))
+            .context(path.display())
+    }
+
+    pub(super) fn decode(path: &Path, bytes: &[u8]) -> io::Result<Self> {
+        let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+            let units = bytes.as_chunks().0.iter().map(|&pair| unit(pair));
+            String::from_utf16_lossy(&Vec::from_iter(units))
+        };
+        let text = match bytes {
+            [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+            [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+            // A comment in another encoding does no harm.
+            [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
+        };
+        if bytes.len() as u64 > MAX_FILE_LEN || text.contains('\0') {
+            return Err(io::Error::other("expected at most 1 MiB of text"));
+        }
+        Ok(Self {
+            path: path.into(),
+            text: text.replace("\r\n", "\n").replace('\r', "\n"),
+        })
+    }
+}
+
+/// All that one configuration is made from.
+pub(super) struct Source<'a> {
+    /// The command line, without the program's name.
+    pub(super) arguments: Vec<OsString>,
+    pub(super) document: Option<Document>,
+    pub(super) variable: &'a dyn Fn(&str) -> Option<String>,
+}

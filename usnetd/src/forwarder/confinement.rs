@@ -1,0 +1,200 @@
+//! Shuts the forwarder in, before it has a second thread or has read a packet.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use landlock::{ABI, Access, AccessFs, AccessNet, LandlockStatus, Ruleset, RulesetAttr, Scope};
+use nix::libc;
+use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule,
+};
+use usnet_devices::control::Confinement;
+use usnet_devices::os::{Context, NETMAP_SYNC_REQUESTS};
+
+use crate::privileges::Account;
+
+/// Allowed with any arguments. Each works on descriptors, memory or threads that the process has.
+const ALLOWED: &[libc::c_long] = &[
+    libc::SYS_read,
+    libc::SYS_readv,
+    libc::SYS_write,
+    libc::SYS_writev,
+    libc::SYS_close,
+    libc::SYS_recvfrom,
+    libc::SYS_recvmsg,
+    libc::SYS_recvmmsg,
+    libc::SYS_sendto,
+    libc::SYS_sendmsg,
+    libc::SYS_sendmmsg,
+    libc::SYS_accept4,
+    libc::SYS_shutdown,
+    libc::SYS_getsockopt,
+    libc::SYS_epoll_create1,
+    libc::SYS_epoll_ctl,
+    libc::SYS_epoll_pwait2,
+    libc::SYS_eventfd2,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_poll,
+    libc::SYS_ppoll,
+    libc::SYS_pidfd_open,
+    libc::SYS_memfd_create,
+    libc::SYS_ftruncate,
+    libc::SYS_fstat,
+    libc::SYS_brk,
+    libc::SYS_madvise,
+    libc::SYS_mremap,
+    libc::SYS_munmap,
+    libc::SYS_futex,
+    libc::SYS_rseq,
+    libc::SYS_set_robust_list,
+    libc::SYS_sched_getaffinity,
+    libc::SYS_sched_yield,
+    libc::SYS_sigaltstack,
+    libc::SYS_rt_sigaction,
+    libc::SYS_rt_sigprocmask,
+    libc::SYS_rt_sigreturn,
+    libc::SYS_restart_syscall,
+    libc::SYS_timer_create,
+    libc::SYS_timer_settime,
+    libc::SYS_timer_delete,
+    libc::SYS_clock_gettime,
+    libc::SYS_clock_nanosleep,
+    libc::SYS_nanosleep,
+    libc::SYS_getrandom,
+    libc::SYS_getpid,
+    libc::SYS_getppid,
+    libc::SYS_gettid,
+    libc::SYS_getuid,
+    libc::SYS_exit,
+    libc::SYS_exit_group,
+];
+
+/// These fail with `ENOSYS`. The C library and a backtrace try them, and can do without.
+const ABSENT: &[libc::c_long] = &[
+    // Its flags are in memory, where no filter can read them.
+    libc::SYS_clone3,
+    libc::SYS_openat,
+    libc::SYS_newfstatat,
+    libc::SYS_statx,
+    libc::SYS_getcwd,
+    libc::SYS_readlinkat,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_open,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_readlink,
+];
+
+/// Becomes `account` with no capabilities, and gives up all files and most system calls.
+pub(super) fn enter(account: Account) -> io::Result<Confinement> {
+    account.assume()?;
+    let landlock = give_up_files().map_err(io::Error::other);
+    let landlock = landlock.context("entering Landlock")?;
+    let held = caps::read(None, caps::CapSet::Permitted).map_err(io::Error::other)?;
+    let confinement = Confinement {
+        no_capabilities: held.is_empty(),
+        no_new_privileges: nix::sys::prctl::get_no_new_privs()?,
+        seccomp: true,
+        landlock,
+    };
+    let filtered = filter_system_calls().map_err(io::Error::other);
+    filtered.context("installing the seccomp filter")?;
+    Ok(confinement)
+}
+
+/// Returns the version of Landlock that is in force, if the kernel has one.
+fn give_up_files() -> Result<Option<u8>, landlock::RulesetError> {
+    let newest = ABI::V9;
+    let rules = Ruleset::default()
+        .handle_access(AccessFs::from_all(newest))?
+        .handle_access(AccessNet::from_all(newest))?
+        .scope(Scope::from_all(newest))?;
+    Ok(match rules.create()?.restrict_self()?.landlock {
+        LandlockStatus::Available { effective_abi, .. } => Some(effective_abi.min(newest) as u8),
+        _ => None,
+    })
+}
+
+/// Any call that is neither allowed nor absent kills the process.
+fn filter_system_calls() -> Result<(), seccompiler::Error> {
+    let any_of = |values: &[u64]| Vec::from_iter(values.iter().map(|&value| (Eq, value)));
+    let bit = |bit: libc::c_int, is_set: bool| {
+        vec![(MaskedEq(bit as u64), if is_set { bit as u64 } else { 0 })]
+    };
+    let commands = [libc::F_GETFD, libc::F_DUPFD_CLOEXEC, libc::F_ADD_SEALS];
+    // The call, the place of an argument, and what that may be.
+    let narrowed = [
+        (libc::SYS_mmap, 2, bit(libc::PROT_EXEC, false)),
+        (libc::SYS_mprotect, 2, bit(libc::PROT_EXEC, false)),
+        (libc::SYS_clone, 0, bit(libc::CLONE_THREAD, true)),
+        (libc::SYS_tgkill, 0, any_of(&[std::process::id().into()])),
+        (libc::SYS_prctl, 0, any_of(&[libc::PR_SET_NAME as u64])),
+        (libc::SYS_fcntl, 1, any_of(&commands.map(|n| n as u64))),
+        (libc::SYS_ioctl, 1, any_of(&NETMAP_SYNC_REQUESTS)),
+        (libc::SYS_socketpair, 0, any_of(&[libc::AF_UNIX as u64])),
+        (libc::SYS_setsockopt, 1, any_of(&[libc::SOL_XDP as u64])),
+        // A packet socket's address is longer, so none can be moved to another interface.
+        (
+            libc::SYS_bind,
+            2,
+            any_of(&[size_of::<libc::sockaddr_xdp>() as u64]),
+        ),
+    ];
+    let whole =
+        |calls: &[libc::c_long]| BTreeMap::from_iter(calls.iter().map(|&call| (call, Vec::new())));
+    let mut known = whole(&[ALLOWED, ABSENT].concat());
+    for (call, place, choices) in narrowed {
+        for (test, value) in choices {
+            let condition = SeccompCondition::new(place, SeccompCmpArgLen::Dword, test, value)?;
+            (known.entry(call).or_default()).push(SeccompRule::new(vec![condition])?);
+        }
+    }
+    let absent = SeccompAction::Errno(libc::ENOSYS as u32);
+    // The stricter answer of the two counts.
+    for (calls, otherwise, then) in [
+        (whole(ABSENT), SeccompAction::Allow, absent),
+        (known, SeccompAction::KillProcess, SeccompAction::Allow),
+    ] {
+        let filter =
+            SeccompFilter::new(calls, otherwise, then, std::env::consts::ARCH.try_into()?)?;
+        seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+
+    use super::*;
+
+    const DEED: &str = "USNET_TEST_DEED";
+
+    /// Does one thing under the filter, in a process of its own.
+    #[test]
+    fn the_filter_lets_threads_start_and_kills_for_anything_new() {
+        if let Ok(deed) = std::env::var(DEED) {
+            filter_system_calls().unwrap();
+            let done = match &*deed {
+                "thread" => std::thread::spawn(|| ()).join().is_ok(),
+                "file" => std::fs::File::open("/").is_ok(),
+                "socket" => std::os::unix::net::UnixDatagram::unbound().is_ok(),
+                "signal" => nix::sys::signal::kill(nix::unistd::getppid(), None).is_ok(),
+                _ => Command::new("/bin/true").status().is_ok(),
+            };
+            std::process::exit(if done { 10 } else { 11 });
+        }
+        let outcome = |deed| {
+            let mut again = Command::new(std::env::current_exe().unwrap());
+            again.arg("the_filter_lets_threads_start").env(DEED, deed);
+            let scratch = tempfile::tempdir().unwrap();
+            let status = again.current_dir(&scratch).output().unwrap().status;
+            status.code().or(status.signal()).unwrap()
+        };
+        assert_eq!(
+            ["thread", "file", "socket", "signal", "program"].map(outcome),
+            [10, 11, libc::SIGSYS, libc::SIGSYS, libc::SIGSYS]
+        );
+    }
+}

@@ -1,0 +1,172 @@
+//! What the forwarder tells about itself: its status, ports and endpoints, and a packet's prospects.
+
+use usnet_devices::control::{
+    Claim, Code, EndpointStatus, Explanation, InterfaceStatus, Port, Question, Refusal, Reply,
+    Status,
+};
+
+use super::clients::Tie;
+use super::server::Server;
+use crate::config::OnCrash;
+use crate::permits::Origin;
+use crate::switch::{Fate, Ground, Holder, InterfaceId, Link, Reason};
+
+/// The most claims, and endpoints, in one reply: they fit in a message even with the longest names.
+const PAGE: usize = 200;
+const ENDPOINT_PAGE: usize = 48;
+
+impl Server {
+    pub(super) fn status(&self) -> Status {
+        let interfaces = self.switched.iter().map(|(&id, switched)| {
+            let (interface, opened) = (switched.interface.clone(), self.opened.get(&switched.nic));
+            let (backend, queues) = opened.map_or(("none".into(), 0), |opened| {
+                (opened.backend.clone(), opened.queues)
+            });
+            self.worker.call(move |plane, _| {
+                let (counts, switch) = (plane.counts(id), plane.switch());
+                InterfaceStatus {
+                    interface,
+                    backend,
+                    queues,
+                    endpoints: switch.endpoints(id).count(),
+                    claims: switch.claims(id).count(),
+                    frames: ["nic", "host", "endpoints"]
+                        .map(String::from)
+                        .into_iter()
+                        .zip(counts.traffic)
+                        .collect(),
+                    answered: counts.answered,
+                    dropped: counts
+                        .drops()
+                        .map(|(name, count)| (name.into(), count))
+                        .collect(),
+                }
+            })
+        });
+        Status {
+            release: env!("CARGO_PKG_VERSION").into(),
+            uptime: self.started.elapsed().as_secs(),
+            keeper: std::os::unix::process::parent_id(),
+            forwarder: std::process::id(),
+            user: nix::unistd::getuid().as_raw(),
+            flows: self.worker.call(|plane, _| plane.switch().flow_count()),
+            interfaces: interfaces.collect(),
+            prototype: self.datagrams.clone(),
+            capture: self.worker.call(|plane, _| plane.captures().counts),
+            confinement: self.confinement,
+            on_crash: match self.on_crash {
+                OnCrash::Open => "open".into(),
+                OnCrash::Closed => "closed".into(),
+            },
+            crashes: self.policy.crashes,
+        }
+    }
+
+    pub(super) fn ports(&self, name: &str, after: Option<Claim>) -> Result<Reply, Refusal> {
+        let interface = self.interface_named(name)?;
+        let page = self.worker.call(move |plane, _| {
+            let mut page = Vec::new();
+            // The holders of one claim stay together, since the next page starts after it.
+            for (claim, holders) in plane.switch().claims(interface).after(after) {
+                if page.len() + holders.len() > PAGE {
+                    break;
+                }
+                page.extend(holders.iter().map(|&holder| (claim, holder)));
+            }
+            page
+        });
+        let port = |(claim, holder): (Claim, Holder)| {
+            let client = self.client_of(holder.link).map(|(_, client)| client);
+            let endpoint = client.and_then(|client| client.endpoint);
+            Port {
+                claim,
+                endpoint: endpoint.map(|endpoint| endpoint.id.0.into()),
+                channel: endpoint.map(|endpoint| endpoint.channel),
+                process: client.and_then(|client| client.process),
+                user: holder.user,
+                granted_by: (self.grants.origin((interface, holder.link), &claim))
+                    .map(|origin| origin.name().into()),
+            }
+        };
+        Ok(Reply::Ports {
+            ports: page.into_iter().map(port).collect(),
+        })
+    }
+
+    pub(super) fn endpoints(&self, after: Option<u16>) -> Reply {
+        let attached =
+            (self.clients.values()).filter_map(|client| Some((client.endpoint?, client)));
+        let mut page = Vec::from_iter(attached.filter(|(own, _)| Some(own.id.0) > after));
+        page.sort_by_key(|(own, _)| own.id);
+        page.truncate(ENDPOINT_PAGE);
+        let links =
+            Vec::from_iter((page.iter()).map(|(own, _)| (own.interface, Link::Endpoint(own.id))));
+        let counts = self.worker.call(move |plane, _| {
+            Vec::from_iter(links.into_iter().map(|(interface, link)| {
+                let claims = plane.switch().claims(interface).count_of(link);
+                (claims, *plane.counts_of(interface, link))
+            }))
+        });
+        let endpoints = page.into_iter().zip(counts);
+        let endpoints = endpoints.map(|((own, client), (claims, counts))| EndpointStatus {
+            endpoint: own.id.0,
+            interface: self.switched[&own.interface].interface.name.clone(),
+            channel: own.channel,
+            process: client.process,
+            user: client.user,
+            fixture: match &client.tie {
+                Tie::Static(name, _) => Some(name.clone()),
+                _ => None,
+            },
+            claims,
+            frames: counts.frames,
+            dropped: counts.dropped,
+        });
+        Reply::Endpoints {
+            endpoints: endpoints.collect(),
+        }
+    }
+
+    pub(super) fn explain(&self, question: Question, viewer: u32) -> Result<Reply, Refusal> {
+        if question.source.is_ipv4() != question.destination.is_ipv4() {
+            let why = "the source and the destination are of different IP versions";
+            return Err(Refusal::new(Code::Invalid, why));
+        }
+        let explanations = self.present().map(|(id, interface)| {
+            let (from, fate, ground) = (self.worker)
+                .call(move |plane, now| plane.switch().explain(id, &question, viewer, now));
+            let (verdict, to, dropped) = match fate {
+                Fate::Forward(to) => ("forward", to, None),
+                Fate::Answer { refuses: true } => ("refuse", vec![from], Some(Reason::Unsolicited)),
+                Fate::Answer { refuses: false } => ("answer", vec![from], None),
+                Fate::Drop(reason) => ("drop", Vec::new(), Some(reason)),
+            };
+            Explanation {
+                interface: interface.name.clone(),
+                from: from.into(),
+                verdict: verdict.into(),
+                to: to.into_iter().map(Into::into).collect(),
+                dropped_as: dropped.map(|reason| reason.name().into()),
+                rule: self.in_words(id, ground),
+            }
+        });
+        Ok(Reply::Explanations {
+            explanations: explanations.collect(),
+        })
+    }
+
+    fn in_words(&self, interface: InterfaceId, ground: Ground) -> String {
+        match ground {
+            Ground::Flow(flow) => format!(
+                "it belongs to the flow {} {} with {} ({}; ends in {} s if idle)",
+                flow.protocol, flow.local, flow.remote, flow.state, flow.expires
+            ),
+            Ground::Claim(claim, link) => match self.grants.origin((interface, link), &claim) {
+                Some(Origin::Configuration) => format!("the configuration allows {claim}"),
+                Some(Origin::Usnetctl) => format!("usnetctl has allowed {claim}"),
+                None => format!("{link} has claimed {claim}"),
+            },
+            Ground::Other(words) => words.into(),
+        }
+    }
+}

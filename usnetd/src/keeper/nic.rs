@@ -1,0 +1,101 @@
+//! One of the configuration's interfaces, and the keeper's hold on it.
+
+use std::any::Any;
+use std::io;
+use std::time::{Duration, Instant};
+
+use usnet_devices::backend::{Backend, Custody, Survey, Takeover};
+use usnet_devices::control::Interface;
+use usnet_devices::packet::Vlan;
+
+use crate::config::OnCrash;
+
+#[derive(Default)]
+pub(super) struct Nic {
+    pub(super) name: String,
+    /// `None` while it is gone, or cannot be had.
+    pub(super) takeover: Option<Takeover>,
+    /// Whether an earlier daemon had left it shut.
+    pub(super) was_shut: bool,
+    pub(super) backend: Option<Backend>,
+    pub(super) accepted_macs: Vec<Box<dyn Any + Send>>,
+    /// As the forwarder knows them.
+    pub(super) interface: Option<Interface>,
+    pub(super) vlans: Vec<(Vlan, Interface)>,
+    /// What was last logged, so that it is not logged again at every try.
+    pub(super) trouble: Option<String>,
+    /// When taking it again last failed, and the pause before the next try.
+    pub(super) failure: Option<(Instant, Duration)>,
+}
+
+/// Whether the kernel is cut off from an interface that no daemon holds.
+pub(super) fn is_left_shut(name: &str) -> bool {
+    Survey::of(name).is_ok_and(|survey| survey.custody == Custody::Abandoned { shut: true })
+}
+
+impl Nic {
+    pub(super) fn absent(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn reserve(name: &str) -> io::Result<Self> {
+        let takeover = Takeover::new(name)?;
+        Ok(Self {
+            was_shut: takeover.is_closed(),
+            takeover: Some(takeover),
+            ..Self::absent(name)
+        })
+    }
+
+    pub(super) fn for_new_forwarder(self) -> Self {
+        Self {
+            interface: None,
+            vlans: Vec::new(),
+            ..self
+        }
+    }
+
+    /// Gives it to the kernel, even if it is an earlier daemon that has left it shut.
+    pub(super) fn hand_back(&mut self) {
+        let left = || is_left_shut(&self.name).then(|| Takeover::new(&self.name));
+        let takeover = self.takeover.take().map(Ok).or_else(left);
+        if let Some(Err(error)) = takeover.map(|held| held?.hand_back()) {
+            let name = &self.name;
+            tracing::error!("{name} is not as it was ({error}); `usnetd --release` tries again");
+        }
+    }
+
+    /// Its own name, and those of its VLANs.
+    pub(super) fn names(&self) -> impl Iterator<Item = &String> {
+        let vlans = self.vlans.iter().map(|(_, vlan)| &vlan.name);
+        [&self.name].into_iter().chain(vlans)
+    }
+
+    /// The indexes of the interfaces on which the kernel may see its frames.
+    pub(super) fn indexes(&self) -> impl Iterator<Item = u32> {
+        let vlans = self.vlans.iter().map(|(_, vlan)| vlan.index);
+        self.takeover
+            .iter()
+            .flat_map(Takeover::indexes)
+            .chain(vlans)
+    }
+
+    /// Where its backend cannot do as `--on-crash` says.
+    pub(super) fn caveat(&self, on_crash: OnCrash) -> Option<String> {
+        let caveat = match (self.backend?, on_crash) {
+            (Backend::Netmap { .. }, OnCrash::Closed) => {
+                "netmap cannot do --on-crash closed: if the keeper is killed, the kernel has the \
+                 interface back, unshielded, until the next start"
+            }
+            (Backend::Macvtap, OnCrash::Open) => {
+                "macvtap cannot do --on-crash open: if the keeper is killed, the host cannot be \
+                 reached until the next start or `usnetd --release`"
+            }
+            _ => return None,
+        };
+        Some(format!("{}: {caveat}", self.name))
+    }
+}

@@ -1,0 +1,72 @@
+//! Talking to the forwarder, which may have been taken over and may say anything.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+
+use usnet_devices::os::{self, Seqpacket};
+
+use super::Keeper;
+use crate::log::printable;
+use crate::messages::{Order, Report};
+
+/// An honest forwarder asks for at most one for each endpoint before it sees to an order.
+const MAX_FAVOURS: usize = 20_000;
+/// The most letters of its reason for a failure that are passed on.
+const MAX_REASON: usize = 400;
+
+impl Keeper {
+    /// After an error there is no forwarder.
+    pub(super) fn talk<T>(
+        &mut self,
+        talk: impl FnOnce(&Seqpacket) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let Some(forwarder) = &self.forwarder else {
+            return Err(io::Error::other("there is no forwarder at present"));
+        };
+        talk(&forwarder.helper.socket).map_err(|symptom| self.lose_forwarder(symptom))
+    }
+
+    pub(super) fn lose_forwarder(&mut self, symptom: io::Error) -> io::Error {
+        let lost = self.forwarder.take();
+        self.crashes += u64::from(lost.is_some());
+        lost.map(|lost| lost.helper.failure(&symptom))
+            .unwrap_or(symptom)
+    }
+
+    pub(super) fn tell(&mut self, order: &Order) -> io::Result<()> {
+        self.talk(|socket| socket.tell(order))
+    }
+
+    /// Sends an order and waits for its outcome, doing the favours that are asked meanwhile.
+    pub(super) fn order(
+        &mut self,
+        order: &impl serde::Serialize,
+        descriptors: Vec<OwnedFd>,
+    ) -> io::Result<()> {
+        self.talk(|socket| socket.send(order, &descriptors))?;
+        // Our copies must go, or a NIC would stay netmap's after the forwarder has gone.
+        drop(descriptors);
+        for _ in 0..MAX_FAVOURS {
+            if let Some(outcome) = self.hear_forwarder()? {
+                let short = |reason: String| String::from_iter(reason.chars().take(MAX_REASON));
+                return outcome.map_err(|reason| io::Error::other(printable(&short(reason))));
+            }
+        }
+        Err(self.lose_forwarder(ErrorKind::InvalidData.into()))
+    }
+
+    /// Takes one report, and returns it if it is the outcome of an order.
+    pub(super) fn hear_forwarder(&mut self) -> io::Result<Option<Result<(), String>>> {
+        let mut sockets = Vec::new();
+        let report = self.talk(|socket| socket.receive_into(&mut sockets));
+        let outcome = match report {
+            Ok(Report::Asks(favour)) => return self.grant(favour, sockets).map(|()| None),
+            Ok(Report::Done(outcome)) => Ok(Some(outcome)),
+            Err(error) => Err(error),
+        };
+        if !sockets.is_empty() {
+            os::discard(sockets);
+        }
+        outcome
+    }
+}

@@ -1,0 +1,125 @@
+//! The log on standard error: one line for each event, whatever text others have supplied.
+
+use std::fmt::{self, Display};
+use std::io;
+use std::sync::{LazyLock, OnceLock};
+
+use tracing::{Event, Level};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::{Registry, reload};
+
+/// systemd puts the device and inode of the journal's stream in this variable.
+pub(crate) const JOURNAL_VARIABLE: &str = "JOURNAL_STREAM";
+
+static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
+static IS_JOURNAL: LazyLock<bool> = LazyLock::new(|| {
+    let ours = nix::sys::stat::fstat(io::stderr());
+    let ours = ours.map(|stream| format!("{}:{}", stream.st_dev, stream.st_ino));
+    ours.is_ok_and(|ours| std::env::var(JOURNAL_VARIABLE) == Ok(ours))
+});
+
+/// Escapes whatever could move a terminal's cursor, start a line or reorder one.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for letter in text.chars() {
+        match letter {
+            '"' | '\'' | '\\' => shown.push(letter),
+            _ => shown.extend(letter.escape_debug()),
+        }
+    }
+    shown
+}
+
+/// Starts the log, at the level `info`.
+pub fn start() {
+    LazyLock::force(&IS_JOURNAL);
+    let (filter, handle) = reload::Layer::new(Targets::new().with_default(Level::INFO));
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr);
+    // Reporting a failed write on standard error would panic.
+    let lines = lines.log_internal_errors(false).event_format(Line);
+    tracing_subscriber::registry()
+        .with(filter)
+        .with(lines)
+        .init();
+    FILTER.get_or_init(|| handle);
+}
+
+/// Checks a filter, such as `debug` or `info,usnetd::keeper=debug`.
+pub(crate) fn parse_filter(text: &str) -> Result<String, String> {
+    // A bare word would pass for a module's name, and so a misspelt level would silence the log.
+    let is_level = |word: &str| word.parse::<tracing::level_filters::LevelFilter>().is_ok();
+    let is_known = |part: &str| part.contains('=') || part.starts_with("usnet") || is_level(part);
+    let parts = Vec::from_iter(text.split(',').map(str::trim));
+    if let Some(word) = parts.iter().find(|part| !is_known(part)) {
+        return Err(format!(
+            "{word:?} is none of off, error, warn, info, debug and trace"
+        ));
+    }
+    let filter = parts.join(",");
+    let parsed = filter.parse::<Targets>();
+    parsed.map(|_| filter).map_err(|error| error.to_string())
+}
+
+/// Applies a filter that has been checked.
+pub(crate) fn set_filter(filter: &str) {
+    if let (Some(handle), Ok(targets)) = (FILTER.get(), filter.parse::<Targets>()) {
+        let _ = handle.reload(targets);
+    }
+}
+
+/// The line with which a process says why it ends. No filter holds it back.
+pub fn last_words(error: &impl Display) -> String {
+    let start = if *IS_JOURNAL { "<3>" } else { "usnetd: " };
+    format!("{start}{}\n", printable(&error.to_string()))
+}
+
+struct Line;
+
+impl<S, N> FormatEvent<S, N> for Line
+where
+    S: tracing::Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut line: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
+        let level = *event.metadata().level();
+        if *IS_JOURNAL {
+            // It adds the time, and takes syslog's priority from here (sd-daemon(3)).
+            let priority = match level {
+                Level::ERROR => 3,
+                Level::WARN => 4,
+                Level::INFO => 6,
+                _ => 7,
+            };
+            write!(line, "<{priority}>")?;
+        } else {
+            SystemTime.format_time(&mut line)?;
+            write!(line, " {level:>5} ")?;
+        }
+        let mut text = String::new();
+        context.format_fields(Writer::new(&mut text), event)?;
+        writeln!(line, "{}", printable(&text))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_cannot_steer_a_terminal_or_forge_a_line() {
+        assert_eq!(
+            printable("a\n<3>\x1b[2J\u{9b}\u{202e} \"gr\u{fc}n\""),
+            "a\\n<3>\\u{1b}[2J\\u{9b}\\u{202e} \"gr\u{fc}n\""
+        );
+    }
+}

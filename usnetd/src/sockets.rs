@@ -1,0 +1,43 @@
+//! Reads the kernel's table of sockets.
+
+use std::io;
+
+use netlink_packet_sock_diag::inet::{
+    ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags,
+};
+use netlink_packet_sock_diag::{AF_INET, AF_INET6, SockDiagMessage};
+use nix::sys::socket::SockProtocol;
+use usnet_devices::os::Netlink;
+
+/// Visits the sockets of both IP versions in the given states. The kernel may leave out those on
+/// other ports than `port`, unless that is 0.
+pub(crate) fn visit(
+    protocol: u8,
+    states: StateFlags,
+    port: u16,
+    extensions: ExtensionFlags,
+    mut visit: impl FnMut(InetResponse),
+) -> io::Result<()> {
+    let mut netlink = Netlink::to(SockProtocol::NetlinkSockDiag)?;
+    for (family, any) in [
+        (AF_INET, SocketId::new_v4()),
+        (AF_INET6, SocketId::new_v6()),
+    ] {
+        let request = SockDiagMessage::InetRequest(InetRequest {
+            family,
+            protocol,
+            extensions: extensions.clone(),
+            states: states.clone(),
+            socket_id: SocketId {
+                source_port: port,
+                ..any
+            },
+        });
+        netlink.visit(request, |answer| {
+            if let SockDiagMessage::InetResponse(socket) = answer {
+                visit(*socket);
+            }
+        })?;
+    }
+    Ok(())
+}

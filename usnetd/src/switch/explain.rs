@@ -1,0 +1,154 @@
+//! What would become of a well-formed packet, without anything being changed.
+//!
+//! On a flow it is taken to fit that flow, and otherwise to begin an exchange: a SYN, or a ping. The
+//! switch is taken to have settled. The tests hold this against the verdicts on real frames.
+
+use usnet_devices::control::{Claim, FlowStatus, Question};
+use usnet_devices::packet::{Tuple, protocol};
+
+use super::claims::Scope;
+use super::{InterfaceId, Link, Reason, Seconds, Switch};
+
+/// What the switch would do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// It would go to these links.
+    Forward(Vec<Link>),
+    /// The switch would answer it.
+    Answer {
+        /// Whether to say that the port is closed.
+        refuses: bool,
+    },
+    /// It would go nowhere.
+    Drop(Reason),
+}
+
+/// What decides that.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Ground {
+    /// It belongs to this flow.
+    Flow(FlowStatus),
+    /// This link's claim covers it.
+    Claim(Claim, Link),
+    /// Anything else, in words.
+    Other(&'static str),
+}
+
+/// The link that a packet would come from, what would become of it, and why.
+pub type Prospect = (Link, Fate, Ground);
+
+impl Switch {
+    /// Flows that `viewer` may not see are left out of account.
+    pub fn explain(
+        &self,
+        interface: InterfaceId,
+        question: &Question,
+        viewer: u32,
+        now: Seconds,
+    ) -> Prospect {
+        let arriving = Tuple {
+            protocol: question.protocol.0,
+            local: question.destination,
+            local_port: question.destination_port,
+            remote: question.source,
+            remote_port: question.source_port,
+        };
+        let flow = |tuple: &Tuple| {
+            let flow = self.flows.peek(tuple, interface, now)?;
+            let counts = flow.is_shown_to(viewer) && !self.is_superseded(flow, tuple, interface);
+            counts.then(|| (flow.owner, Ground::Flow(flow.status(tuple, now))))
+        };
+        let leaves = self.is_here(interface, question.source)
+            && !self.is_here(interface, question.destination);
+        let (from, (fate, ground)) = if leaves {
+            let tuple = arriving.reversed();
+            let (from, ground) = flow(&tuple).unwrap_or_else(|| self.sender(interface, &tuple));
+            (from, (Fate::Forward(vec![Link::Nic]), ground))
+        } else {
+            (Link::Nic, self.receiver(interface, &arriving, flow))
+        };
+        let needs_kernel = from == Link::Host || fate == Fate::Forward(vec![Link::Host]);
+        match needs_kernel && !self.settings.kernel {
+            true => (
+                from,
+                Fate::Drop(Reason::NoKernel),
+                Ground::Other("the kernel takes no part"),
+            ),
+            false => (from, fate, ground),
+        }
+    }
+
+    fn claimant(&self, interface: InterfaceId, tuple: &Tuple) -> Option<(Link, Scope, Ground)> {
+        let found = self.lookup(interface, tuple)?;
+        let claim = self.claims(interface).claim_of(tuple, found)?;
+        let link = found.pick(tuple).link;
+        Some((link, found.scope, Ground::Claim(claim, link)))
+    }
+
+    /// The stack that may send on a tuple which has no flow.
+    fn sender(&self, interface: InterfaceId, tuple: &Tuple) -> (Link, Ground) {
+        match self.claimant(interface, tuple) {
+            Some((link, Scope::Port, ground)) => (link, ground),
+            _ => (
+                Link::Host,
+                Ground::Other("nobody has claimed that port, so it starts a flow of the kernel's"),
+            ),
+        }
+    }
+
+    fn receiver(
+        &self,
+        interface: InterfaceId,
+        tuple: &Tuple,
+        flow: impl Fn(&Tuple) -> Option<(Link, Ground)>,
+    ) -> (Fate, Ground) {
+        let unsolicited = |why| (Fate::Drop(Reason::Unsolicited), Ground::Other(why));
+        let to_group = self.host.is_group(tuple.local);
+        if self.is_martian(tuple.remote, tuple.local, to_group) {
+            let why = "no packet from the wire can have those addresses";
+            return (Fate::Drop(Reason::Martian), Ground::Other(why));
+        }
+        if to_group {
+            let members = self.claims(interface).members(tuple);
+            let mut members = Vec::from_iter(members.filter(|_| tuple.protocol != protocol::TCP));
+            members.sort_unstable();
+            members.dedup();
+            return match members.is_empty() {
+                true => unsolicited("nobody has claimed that port for a group's packets"),
+                false => (
+                    Fate::Forward(members),
+                    Ground::Other("each has a claim that covers the group"),
+                ),
+            };
+        }
+        let claimant = || {
+            self.claimant(interface, tuple)
+                .map(|(link, _, ground)| (link, ground))
+        };
+        if let Some((link, ground)) = flow(tuple).or_else(claimant) {
+            return (Fate::Forward(vec![link]), ground);
+        }
+        let answer = |refuses, why| (Fate::Answer { refuses }, Ground::Other(why));
+        let echo = match tuple.local.is_ipv4() {
+            true => protocol::ICMP,
+            false => protocol::ICMPV6,
+        };
+        match tuple.protocol {
+            _ if !self.is_here(interface, tuple.local) => {
+                unsolicited("no flow has it, and the destination is no address of this host's")
+            }
+            _ if self.settings.silent => {
+                unsolicited("no flow and no claim has it, and the switch is silent")
+            }
+            protocol::TCP => answer(true, "no flow and no claim has it, so it gets a reset"),
+            protocol::UDP => answer(
+                true,
+                "no flow and no claim has it, so it gets \"port unreachable\"",
+            ),
+            other if other == echo => {
+                answer(false, "nobody has claimed pings, so the switch replies")
+            }
+            _ => unsolicited("no flow and no claim has it"),
+        }
+    }
+}
