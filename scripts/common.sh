@@ -40,7 +40,9 @@ need_test_tools() {
     need ip:iproute2 ethtool:ethtool curl:curl ping:iputils-ping ab:apache2-utils strace:strace \
         nft:nftables tcpdump:tcpdump dnsmasq:dnsmasq-base dhclient:isc-dhcp-client \
         /usr/share/doc/busybox-static:busybox-static /usr/bin/python3:python3 openssl:openssl \
-        /usr/share/doc/python3-websockets:python3-websockets /usr/share/doc/python3-grpcio:python3-grpcio
+        /usr/share/doc/python3-websockets:python3-websockets /usr/share/doc/python3-grpcio:python3-grpcio \
+        tshark:tshark wrk:wrk systemd-nspawn:systemd-container \
+        /usr/share/doc/python3-prometheus-client:python3-prometheus-client
 }
 
 # need_rust: makes sure of a linker and a new enough Rust, and sets `target` to cargo's directory.

@@ -9,4 +9,6 @@ pub mod flood;
 pub mod harness;
 pub mod in_memory;
 pub mod pattern;
+pub mod probe;
 pub mod rig;
+pub mod upheaval;

@@ -48,7 +48,12 @@ pub fn call(control: &Path, body: Command) -> io::Result<Vec<String>> {
         Ok(socket) => socket,
     };
     let version = VERSION;
-    let outcome = (socket.tell(&Versioned { version, body })).and_then(|()| socket.receive());
+    // A daemon that turns us away says why and hangs up, perhaps before we have asked.
+    let _ = socket.tell(&Versioned { version, body });
+    let outcome = socket.receive().or_else(|error| match error.kind() {
+        ErrorKind::ConnectionReset => socket.receive(),
+        _ => Err(error),
+    });
     let (outcome, _): (Outcome, _) = outcome.context("usnetd gave no answer")?;
     outcome.map_err(io::Error::other)
 }

@@ -1,11 +1,14 @@
 //! The kernel's listeners that the switch keeps from the wire, by name.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::fs;
 use std::io;
 use std::net::IpAddr;
-use std::path::Path;
+use std::os::unix::fs::DirEntryExt;
+use std::path::{Path, PathBuf};
 
+use netlink_packet_core::Nla as _;
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, StateFlags};
 use usnet_devices::control::{Claim, Client, Protocol};
@@ -14,6 +17,8 @@ use crate::sockets;
 
 /// The most listeners that are named.
 const MAX_NAMED: usize = 64;
+/// The most cgroups that are looked through for their names.
+const MAX_CGROUPS: usize = 65_536;
 const SSH: (Protocol, u16) = (Protocol::TCP, 22);
 /// DHCP's clients get their replies without a rule.
 const DHCP_CLIENTS: [u16; 2] = [68, 546];
@@ -29,6 +34,7 @@ pub struct Unreachable {
     pub may_be_twin: bool,
     interfaces: Vec<String>,
     inode: u32,
+    cgroup: Option<u64>,
 }
 
 /// Asks the daemon.
@@ -90,6 +96,7 @@ pub fn unreachable(claims: &Claims) -> io::Result<Vec<Unreachable>> {
                 may_be_twin: socket.nlas.iter().any(has_filter),
                 interfaces: shut.map(|(name, _)| name.clone()).collect(),
                 inode: socket.header.inode,
+                cgroup: socket.nlas.iter().find_map(cgroup_id),
             };
             if !listener.interfaces.is_empty() {
                 found.entry(listener.port).or_insert(listener);
@@ -97,6 +104,31 @@ pub fn unreachable(claims: &Claims) -> io::Result<Vec<Unreachable>> {
         })?;
     }
     Ok(found.into_values().collect())
+}
+
+fn cgroup_id(attribute: &Nla) -> Option<u64> {
+    const INET_DIAG_CGROUP_ID: u16 = 21;
+    let mut id = [0; 8];
+    (attribute.kind() == INET_DIAG_CGROUP_ID && attribute.value_len() == id.len()).then(|| {
+        attribute.emit_value(&mut id);
+        u64::from_ne_bytes(id)
+    })
+}
+
+/// The names of the cgroups by their ids. Under systemd those are its units, and anyone may look.
+fn cgroups() -> BTreeMap<u64, String> {
+    let mounts = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(PathBuf::from);
+    let mut left = Vec::from(mounts);
+    left.retain(|mount| mount.join("cgroup.controllers").exists());
+    let mut names = BTreeMap::new();
+    while let Some(directory) = left.pop().filter(|_| names.len() < MAX_CGROUPS) {
+        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        for entry in entries.filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir())) {
+            names.insert(entry.ino(), entry.file_name().to_string_lossy().into());
+            left.push(entry.path());
+        }
+    }
+    names
 }
 
 /// The name and id of a process that has each of these sockets, as far as we may look.
@@ -129,13 +161,13 @@ pub fn process_name(process: u32) -> Option<String> {
 
 /// A warning for each, with SSH first.
 pub fn describe(listeners: &[Unreachable]) -> Vec<String> {
-    let owners = owners(listeners);
+    let (owners, cgroups) = (owners(listeners), LazyCell::new(cgroups));
     let warnings = listeners.iter().map(|listener| {
         let ((protocol, port), owner) = (listener.port, owners.get(&listener.inode));
-        let is_ssh = listener.port == SSH || owner.is_some_and(|(name, _)| name == "sshd");
-        let who = owner.map_or("a kernel socket".into(), |(name, process)| {
-            format!("{name} (process {process})")
-        });
+        let process = owner.map(|(name, process)| format!("{name} (process {process})"));
+        let who = process.or_else(|| cgroups.get(&listener.cgroup?).cloned());
+        let who = who.unwrap_or_else(|| "a kernel socket".into());
+        let is_ssh = listener.port == SSH || ["sshd", "ssh."].iter().any(|it| who.starts_with(it));
         let warning = format!(
             "{}{who} listens on {protocol}:{port}, which cannot be reached through {}; \
              to open it, add {protocol}:{port} to --allow-kernel",

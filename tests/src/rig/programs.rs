@@ -8,18 +8,20 @@ use std::sync::{LazyLock, Once};
 /// Names a directory in which they have been built already, so that root need not run cargo.
 const BUILT: &str = "USNET_PROGRAMS";
 
-/// The path of `usnetd`, `usnetctl`, one of those in `src/bin`, one of the library's `examples/`, or
-/// one that `scripts/build-outside` puts in `outside/`.
+/// The path of `usnetd`, `usnetctl`, one of those in `src/bin`, one of the library's `examples/`,
+/// what `scripts/build-outside` puts in `outside/`, or the image of `scripts/build-container`.
 pub fn program(name: &str) -> PathBuf {
     static DIRECTORY: LazyLock<PathBuf> =
         LazyLock::new(|| env::var_os(BUILT).map_or_else(build, PathBuf::from));
-    static OUTSIDE: Once = Once::new();
-    if name.starts_with("outside/") && env::var_os(BUILT).is_none() {
-        let mut script = Command::new(concat!(
-            env!("CARGO_MANIFEST_DIR"),
-            "/../scripts/build-outside"
+    static SCRIPTS: [(&str, Once); 2] = [("outside", Once::new()), ("container", Once::new())];
+    for (part, once) in SCRIPTS.iter().filter(|(part, _)| name.starts_with(part)) {
+        let mut script = Command::new(format!(
+            "{}/../scripts/build-{part}",
+            env!("CARGO_MANIFEST_DIR")
         ));
-        OUTSIDE.call_once(|| assert!(script.arg(&*DIRECTORY).status().unwrap().success()));
+        if env::var_os(BUILT).is_none() {
+            once.call_once(|| assert!(script.arg(&*DIRECTORY).status().unwrap().success()));
+        }
     }
     DIRECTORY.join(name)
 }

@@ -181,6 +181,34 @@ impl Testbed {
         service
     }
 
+    /// Runs `usnetctl`, which must succeed, and returns its output.
+    #[track_caller]
+    pub fn ctl(&self, arguments: &str) -> String {
+        self.start("usnetctl", arguments).success()
+    }
+
+    /// As [`Self::ctl`], with `--json`.
+    #[track_caller]
+    pub fn json(&self, arguments: &str) -> serde_json::Value {
+        serde_json::from_str(&self.ctl(&format!("--json {arguments}"))).unwrap()
+    }
+
+    /// Runs a shell's command line on the server, in the scratch space, with our programs in its path.
+    pub fn shell(&self, line: &str) -> Process {
+        let path = format!(
+            "{}:{}",
+            program("").display(),
+            std::env::var("PATH").unwrap()
+        );
+        let mut shell = self.command_at("bash".into(), "-o pipefail -ec");
+        self.server.spawn(
+            shell
+                .arg(line)
+                .env("PATH", path)
+                .current_dir(&self.directory),
+        )
+    }
+
     /// A connection to the control socket.
     pub fn control(&self) -> Client {
         Client::connect(&self.socket()).unwrap()

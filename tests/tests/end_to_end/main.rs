@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod capture;
 mod changes;
 mod control;
 mod costs;
@@ -11,6 +12,8 @@ mod devices;
 mod endings;
 mod firewall;
 mod foreign;
+mod inspection;
+mod installed;
 mod kernel;
 mod macvtap;
 mod names;
@@ -19,7 +22,9 @@ mod parity;
 mod paths;
 mod programs;
 mod prototype;
+mod recovery;
 mod restarts;
+mod settings;
 mod shield;
 mod snapshot;
 mod sockets;
@@ -31,10 +36,12 @@ mod upkeep;
 use std::io::{Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use usnet_tests::harness::Suite;
 use usnet_tests::pattern::{check_echo, pattern};
 use usnet_tests::privileged;
-use usnet_tests::rig::{Host, Setup, has_netmap, in_guest};
+use usnet_tests::rig::{Host, SERVER, Setup, Testbed, has_netmap, in_guest, wait_until};
 
 /// Each backend, with the channel that it gives unasked.
 fn backends() -> Vec<Setup> {
@@ -76,6 +83,8 @@ fn main() {
         suite,
         restarts::sockets_fail_once_the_daemon_has_been_gone_for_a_minute,
         kernel::an_idle_socket_keeps_its_flow_when_others_have_expired,
+        recovery::fifty_restarts_under_load_go_unnoticed,
+        recovery::a_forwarder_that_hangs_is_replaced,
     );
     privileged!(suite, for with_four_queues_too() =>
         traffic::twenty_megabytes_are_echoed_and_the_kernel_sees_no_segment,
@@ -96,6 +105,8 @@ fn main() {
     );
     privileged!(suite, for backends() =>
         firewall::the_kernels_ports_cannot_be_reached,
+        recovery::a_crashed_forwarder_is_replaced_and_connections_live,
+        recovery::closed_keeps_the_interface_shut_until_a_start_or_a_release,
         daemon::a_signal_hands_the_interface_back_as_it_was,
         daemon::a_killed_daemon_leaves_the_host_reachable_and_the_next_cleans_up,
         devices::an_address_of_ones_own_works_through_the_daemon,
@@ -129,6 +140,7 @@ fn main() {
     privileged!(suite, for [Setup::PACKET, Setup::XDP] =>
         costs::the_switch_makes_far_fewer_system_calls_than_it_moves_frames,
     );
+    privileged!(suite, for [Setup::XDP, Setup::MACVTAP] => recovery::each_kind_of_restart_goes_unnoticed);
     privileged!(suite, for parity::cases(pairings()) => parity::results_equal_the_kernels);
     privileged!(suite, for ["macvtap:wire,mac=random", "usnetd:wire,mac=random", "usnetd:wire"] =>
         stacks::udp_and_groups_work_on_addresses_of_ones_own,
@@ -145,6 +157,12 @@ fn main() {
         privileged!(
             suite,
             daemon::auto_takes_the_best_backend_on_an_emulated_nic
+        );
+    } else {
+        privileged!(
+            suite,
+            installed::the_package_runs_under_systemd_from_install_to_removal,
+            installed::what_cargo_installs_does_the_main_job,
         );
     }
     if has_netmap() {
@@ -205,6 +223,25 @@ fn main() {
         daemon::a_start_that_cannot_work_says_why_in_one_line_and_changes_nothing,
         daemon::a_second_daemon_is_turned_away,
         daemon::the_operators_own_qdisc_and_filters_stay,
+        recovery::the_probe_is_seen_where_the_kernel_gets_the_interface_back,
+        recovery::a_restart_with_a_bad_file_keeps_the_earlier_settings,
+        recovery::a_forwarder_that_cannot_start_again_ends_the_daemon_with_the_interface_shut,
+        settings::check_names_faults_and_touches_nothing,
+        settings::the_start_names_each_listener_that_it_cuts_off,
+        settings::a_reload_applies_changes_and_drops_no_connection,
+        settings::a_reload_that_cannot_work_leaves_the_old_settings,
+        settings::what_is_allowed_lasts_until_the_daemon_is_stopped,
+        settings::ports_are_allowed_to_an_endpoint,
+        settings::only_root_changes_the_firewall_captures_or_sees_others_flows,
+        inspection::endpoints_are_listed_with_their_names_escaped,
+        inspection::a_long_list_of_flows_comes_whole_and_a_closed_pipe_is_quiet,
+        inspection::explain_names_the_rule,
+        inspection::doctor_says_what_to_fix,
+        inspection::prometheus_reads_the_metrics,
+        capture::each_frame_has_its_link_direction_and_verdict,
+        capture::filters_choose_and_a_pipe_leads_to_tcpdump,
+        capture::the_daemons_file_is_rotated_and_outlasts_a_forwarder,
+        capture::a_slow_reader_and_a_full_disk_lose_only_captured_frames,
         control::usnetctl_shows_status_and_ports,
         control::only_root_and_the_allowed_group_get_in,
         control::bad_requests_are_refused_with_the_reason,
@@ -288,4 +325,28 @@ fn assert_reset(mut stream: &TcpStream) {
         outcome.unwrap_err().kind(),
         std::io::ErrorKind::ConnectionReset
     );
+}
+
+/// Whether the switch lets a connection to this port of the server through.
+fn is_open(bed: &Testbed, port: u16) -> bool {
+    match bed.client.connect(at(SERVER[0], port)) {
+        Ok(_) => true,
+        Err(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => false,
+        Err(error) => panic!("port {port}: {error}"),
+    }
+}
+
+/// Kills the forwarder, and waits for the next.
+fn crash_forwarder(bed: &Testbed, signal: Signal) {
+    let before = bed.control().status().unwrap();
+    kill(Pid::from_raw(before.forwarder as i32), signal).unwrap();
+    wait_until("another forwarder", || {
+        (bed.control().status()).is_ok_and(|now| now.crashes == before.crashes + 1)
+    });
+}
+
+#[track_caller]
+fn assert_has(text: &str, parts: &[&str]) {
+    let missing = parts.iter().find(|part| !text.contains(**part));
+    assert!(missing.is_none(), "no {missing:?} in:\n{text}");
 }

@@ -25,7 +25,13 @@ const OUTBOUND: u32 = 2;
 pub(super) struct Encoder {
     snaplen: u32,
     /// For pcapng.
-    section: Option<(PcapNgWriter<Vec<u8>>, BTreeMap<String, u32>)>,
+    section: Option<Section>,
+}
+
+struct Section {
+    writer: PcapNgWriter<Vec<u8>>,
+    /// The number of each link that has been described.
+    links: BTreeMap<String, u32>,
 }
 
 fn classic(snaplen: u32, bytes: &mut Vec<u8>) -> io::Result<PcapWriter<&mut Vec<u8>>> {
@@ -44,9 +50,9 @@ impl Encoder {
         let section = match options.format {
             Some(Format::Pcap) => classic(snaplen, bytes).map(|_| None)?,
             Some(Format::Pcapng) | None => {
-                let mut writer = PcapNgWriter::new(Vec::new()).map_err(io::Error::other)?;
-                bytes.append(writer.get_mut());
-                Some((writer, BTreeMap::new()))
+                let mut section = Section::begin(snaplen)?;
+                bytes.append(section.writer.get_mut());
+                Some(section)
             }
         };
         Ok(Self { snaplen, section })
@@ -54,7 +60,7 @@ impl Encoder {
 
     pub(super) fn add(&mut self, record: &Record<'_>, bytes: &mut Vec<u8>) -> io::Result<()> {
         let kept = &record.bytes[..record.bytes.len().min(self.snaplen as usize)];
-        let Some((writer, links)) = &mut self.section else {
+        let Some(section) = &mut self.section else {
             // pcap-file writes a packet only after a header.
             let (mut file, packet) = (
                 Vec::new(),
@@ -65,25 +71,11 @@ impl Encoder {
             bytes.extend(&file[file.len() - length.map_err(io::Error::other)?..]);
             return Ok(());
         };
-        if !links.contains_key(record.source) {
-            if links.len() == MAX_LINKS {
-                *writer = PcapNgWriter::new(Vec::new()).map_err(io::Error::other)?;
-                links.clear();
-            }
-            let nanoseconds = InterfaceTsResolution::new(false, 9).map_err(io::Error::other)?;
-            let link = InterfaceDescriptionBlock {
-                linktype: DataLink::ETHERNET,
-                snaplen: self.snaplen,
-                options: vec![
-                    InterfaceDescriptionOption::IfName(printable(record.source).into()),
-                    InterfaceDescriptionOption::IfTsResol(nanoseconds),
-                ],
-            };
-            writer.write_pcapng_block(link).map_err(io::Error::other)?;
-            links.insert(record.source.into(), links.len() as u32);
+        if section.links.len() == MAX_LINKS {
+            *section = Section::begin(self.snaplen)?;
         }
         let frame = EnhancedPacketBlock {
-            interface_id: links[record.source],
+            interface_id: section.link(record.source, self.snaplen)?,
             timestamp: record.time,
             original_len: record.length,
             data: kept.into(),
@@ -92,8 +84,43 @@ impl Encoder {
                 EnhancedPacketOption::Common(CommonOption::Comment(printable(record.note).into())),
             ],
         };
-        writer.write_pcapng_block(frame).map_err(io::Error::other)?;
-        bytes.append(writer.get_mut());
+        section
+            .writer
+            .write_pcapng_block(frame)
+            .map_err(io::Error::other)?;
+        bytes.append(section.writer.get_mut());
         Ok(())
+    }
+}
+
+impl Section {
+    fn begin(snaplen: u32) -> io::Result<Self> {
+        let mut section = Self {
+            writer: PcapNgWriter::new(Vec::new()).map_err(io::Error::other)?,
+            links: BTreeMap::new(),
+        };
+        // libpcap opens no file that describes none, even if it has no frame.
+        section.link("usnetd", snaplen).map(|_| section)
+    }
+
+    fn link(&mut self, name: &str, snaplen: u32) -> io::Result<u32> {
+        if let Some(&number) = self.links.get(name) {
+            return Ok(number);
+        }
+        let nanoseconds = InterfaceTsResolution::new(false, 9).map_err(io::Error::other)?;
+        let link = InterfaceDescriptionBlock {
+            linktype: DataLink::ETHERNET,
+            snaplen,
+            options: vec![
+                InterfaceDescriptionOption::IfName(printable(name).into()),
+                InterfaceDescriptionOption::IfTsResol(nanoseconds),
+            ],
+        };
+        self.writer
+            .write_pcapng_block(link)
+            .map_err(io::Error::other)?;
+        let number = self.links.len() as u32;
+        self.links.insert(name.into(), number);
+        Ok(number)
     }
 }

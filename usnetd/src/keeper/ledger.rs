@@ -38,6 +38,8 @@ pub(super) struct Entries {
 pub(super) struct Ledger {
     path: PathBuf,
     pub(super) entries: Entries,
+    /// Why the file that was there does not count.
+    pub(super) fault: Option<String>,
 }
 
 impl Ledger {
@@ -50,18 +52,18 @@ impl Ledger {
             boot: boot.trim().into(),
             ..Entries::default()
         };
-        let entries = match load(&path) {
-            Ok(entries) if entries.boot == empty.boot => entries,
+        let (entries, fault) = match load(&path) {
+            Ok(entries) if entries.boot == empty.boot => (entries, None),
             Err(error) if !is_absent(&error) => {
-                tracing::warn!(
-                    "{}: {error}; what usnetctl had allowed is lost",
-                    path.display()
-                );
-                empty
+                (empty, Some(format!("{}: {error}", path.display())))
             }
-            _ => empty,
+            _ => (empty, None),
         };
-        Self { path, entries }
+        Self {
+            path,
+            entries,
+            fault,
+        }
     }
 
     pub(super) fn document_of_shut_daemon(&self) -> Option<&Document> {

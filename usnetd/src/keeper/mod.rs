@@ -68,6 +68,9 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     if flags.release {
         return Ok(ending::release(&config?.layout.interfaces, &ledger)?);
     }
+    if let Some(fault) = &ledger.fault {
+        tracing::warn!("{fault}; what usnetctl had allowed is lost");
+    }
     // A mistake in the file must not leave a host shut that was reachable before the restart.
     let earlier = ledger
         .document_of_shut_daemon()

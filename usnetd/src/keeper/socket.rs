@@ -134,7 +134,9 @@ impl SocketFile {
             (_, None) => 0o600,
         });
         let group = group.unwrap_or_else(Gid::effective);
-        std::os::unix::fs::lchown(&self.path, None, Some(group.as_raw()))?;
+        std::os::unix::fs::lchown(&self.path, None, Some(group.as_raw())).context(format_args!(
+            "giving it to group {group}, which takes being in it, or CAP_CHOWN"
+        ))?;
         Ok(fchmodat(
             AT_FDCWD,
             &self.path,

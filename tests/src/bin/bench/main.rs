@@ -6,6 +6,7 @@ mod crowds;
 mod firewall;
 mod links;
 mod loads;
+mod operations;
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -33,7 +34,7 @@ struct Options {
     /// The length of each run
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..=60))]
     seconds: u64,
-    /// Run only the rows whose name contains this
+    /// Run only the rows whose name contains this; `soak` runs ten minutes of churn instead
     #[arg(default_value = "")]
     only: String,
 }
@@ -52,6 +53,9 @@ fn main() {
         channel: channel.clone().unwrap_or_default().leak(),
         ..Setup::PACKET
     };
+    if only == operations::SOAK {
+        return operations::soak(setup);
+    }
     let channel = setup.expected_channel();
     println!(
         "Backend {backend}, channel {channel}; medians of {runs} runs of {seconds} s, with the lowest and highest.\n"
@@ -74,6 +78,12 @@ fn main() {
     }
     if firewall::FLOWS.contains(only) {
         firewall::flows();
+    }
+    if operations::LISTING.contains(only) {
+        operations::listing(setup);
+    }
+    if operations::RESTARTS.contains(only) {
+        operations::restarts(setup);
     }
     let name = "switch alone, in memory";
     if name.contains(only) {

@@ -8,7 +8,7 @@ use super::*;
 /// Beyond every window.
 const WILD: u32 = 1 << 30;
 
-fn random_claim(case: &Case, dice: &mut fastrand::Rng) -> Claim {
+pub(super) fn random_claim(case: &Case, dice: &mut fastrand::Rng) -> Claim {
     let peer = dice.choice([case.peer, case.stranger]).unwrap();
     let remote = match dice.u8(..6) {
         0 => Some(Remote {

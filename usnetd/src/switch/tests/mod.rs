@@ -4,6 +4,7 @@ mod agreement;
 mod answers;
 mod claims;
 mod endpoints;
+mod explanations;
 mod flows;
 mod fragments;
 mod groups;

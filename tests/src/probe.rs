@@ -1,0 +1,70 @@
+//! Knocks without pause on a kernel port that must stay shielded.
+
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use crate::rig::{SERVER, Testbed};
+
+const PORT: u16 = 5432;
+const INTERVAL: Duration = Duration::from_millis(1);
+
+/// The server's kernel listens on a TCP and a UDP port, and the client tries both every millisecond.
+pub struct Probe {
+    listeners: (TcpListener, UdpSocket),
+    is_over: Arc<AtomicBool>,
+    thread: Option<JoinHandle<(u64, u64)>>,
+}
+
+impl Probe {
+    /// Call it while the daemon runs.
+    pub fn start(bed: &Testbed) -> Self {
+        let any = SocketAddr::from(([0_u16; 8], PORT));
+        let listen = || {
+            (
+                TcpListener::bind(any).unwrap(),
+                UdpSocket::bind(any).unwrap(),
+            )
+        };
+        let (listeners, is_over) = (bed.server.inside(listen), Arc::new(AtomicBool::new(false)));
+        let ends = Arc::clone(&is_over);
+        let knock = move || {
+            let (socket, mut knocks, mut connected) = (UdpSocket::bind("[::]:0").unwrap(), 0, 0);
+            while !ends.load(Ordering::Relaxed) {
+                let to = SocketAddr::new(SERVER[knocks as usize % 2], PORT);
+                let _ = socket.send_to(b"?", to);
+                match TcpStream::connect_timeout(&to, INTERVAL) {
+                    Err(error) if error.kind() == ErrorKind::TimedOut => {}
+                    Err(_) => thread::sleep(INTERVAL),
+                    Ok(_) => connected += 1,
+                }
+                knocks += 1;
+            }
+            (knocks, connected)
+        };
+        Self {
+            listeners,
+            is_over,
+            thread: Some(bed.client.inside(|| thread::spawn(knock))),
+        }
+    }
+
+    /// How often it has knocked, and how many of those the kernel has seen.
+    pub fn finish(mut self) -> (u64, u64) {
+        self.is_over.store(true, Ordering::Relaxed);
+        let (knocks, connected) = self.thread.take().unwrap().join().unwrap();
+        let datagrams = &self.listeners.1;
+        datagrams.set_nonblocking(true).unwrap();
+        let received = std::iter::from_fn(|| datagrams.recv(&mut [0]).ok());
+        (knocks, connected + received.count() as u64)
+    }
+}
+
+impl Drop for Probe {
+    fn drop(&mut self) {
+        self.is_over.store(true, Ordering::Relaxed);
+    }
+}

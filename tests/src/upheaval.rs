@@ -1,0 +1,156 @@
+//! Restart after restart with `--on-crash closed`, under loads that would notice.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::pattern::check_rounds;
+use crate::probe::Probe;
+use crate::rig::{CLIENT, Process, SERVER, Setup, Testbed, wait_until};
+
+const FLAGS: &str = "--on-crash closed --allow-kernel tcp:22";
+/// Between two restarts each load makes so many steps, and so has recovered.
+const STEPS: u64 = 20;
+
+/// What came of it. It panics for a failed request, a wrong byte, or a probe that the kernel saw.
+#[derive(Debug)]
+pub struct Outcome {
+    /// wrk's.
+    pub requests: u64,
+    /// Checked in the bulk transfer.
+    pub bytes: usize,
+    /// Of the shielded port.
+    pub probes: u64,
+    /// The longest that a service's connection waited for an echo, the kernel's incoming one, the
+    /// kernel's outgoing one, and the bulk transfer for more bytes.
+    pub pauses: [Duration; 4],
+}
+
+/// Counts a load's steps, and times the longest.
+#[derive(Default)]
+struct Pulse {
+    steps: AtomicU64,
+    longest: AtomicU64,
+}
+
+impl Pulse {
+    fn beat(&self, since: Instant) {
+        self.longest
+            .fetch_max(since.elapsed().as_micros() as u64, Relaxed);
+        self.steps.fetch_add(1, Relaxed);
+    }
+}
+
+/// Tells the loads to end, also when the test fails.
+struct Ending<'a>(&'a AtomicBool);
+
+impl Drop for Ending<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+fn converse(mut stream: TcpStream, pulse: &Pulse, is_over: &AtomicBool) {
+    stream.write_all(b"E").unwrap();
+    for number in (0_u64..).take_while(|_| !is_over.load(Relaxed)) {
+        let (start, mut echo) = (Instant::now(), [0; 8]);
+        stream.write_all(&number.to_be_bytes()).unwrap();
+        stream.read_exact(&mut echo).unwrap();
+        assert_eq!(u64::from_be_bytes(echo), number);
+        pulse.beat(start);
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// In turn: a clean restart, SIGKILL for the keeper, for the forwarder, and for both.
+fn restart(bed: &Testbed, daemon: &mut Process, number: usize) {
+    let forwarder = bed.control().status().unwrap().forwarder;
+    let kill_forwarder = || kill(Pid::from_raw(forwarder as i32), Signal::SIGKILL).unwrap();
+    match number % 4 {
+        0 => assert!(daemon.stop(Signal::SIGUSR2).success()),
+        1 => drop(daemon.stop(Signal::SIGKILL)),
+        2 => {
+            kill_forwarder();
+            let is_new = || {
+                bed.control()
+                    .status()
+                    .is_ok_and(|now| now.forwarder != forwarder)
+            };
+            return wait_until("another forwarder", is_new);
+        }
+        _ => {
+            daemon.signal(Signal::SIGSTOP);
+            kill_forwarder();
+            daemon.stop(Signal::SIGKILL);
+        }
+    }
+    *daemon = bed.daemon_with(FLAGS);
+}
+
+/// Restarts the daemon so many times.
+pub fn run(setup: Setup, restarts: usize) -> Outcome {
+    let bed = Testbed::new(setup);
+    let (mut daemon, _service) = (bed.daemon_with(FLAGS), bed.service("serve [::]:80"));
+    let _kernels = [&bed.server, &bed.client].map(|host| bed.kernel_service(host, "[::]:22"));
+    let to = |address, port| SocketAddr::new(address, port);
+    let conversations = [
+        bed.client.connect(to(SERVER[1], 80)),
+        bed.client.connect(to(SERVER[0], 22)),
+        bed.server.connect(to(CLIENT[0], 22)),
+    ];
+    let mut bulk = bed.client.connect(to(SERVER[0], 80)).unwrap();
+    bulk.write_all(b"P").unwrap();
+    let wrk = format!("wrk -t1 -c16 -d20m --timeout 100s http://{}/", SERVER[0]);
+    let (mut wrk, probe) = (bed.client.start(&wrk), Probe::start(&bed));
+    let (pulses, is_over) = ([(); 4].map(|()| Pulse::default()), &AtomicBool::new(false));
+
+    let bytes = thread::scope(|scope| {
+        let ending = Ending(is_over);
+        for (stream, pulse) in conversations.into_iter().zip(&pulses) {
+            scope.spawn(move || converse(stream.unwrap(), pulse, is_over));
+        }
+        let transfer = scope.spawn(|| {
+            let mut last = Instant::now();
+            check_rounds(&bulk, |_| {
+                pulses[3].beat(std::mem::replace(&mut last, Instant::now()));
+                !is_over.load(Relaxed)
+            })
+        });
+        let recover = || {
+            for pulse in &pulses {
+                let goal = pulse.steps.load(Relaxed) + STEPS;
+                wait_until("each load to move", || pulse.steps.load(Relaxed) >= goal);
+            }
+        };
+        for number in 0..restarts {
+            recover();
+            restart(&bed, &mut daemon, number);
+        }
+        recover();
+        drop(ending);
+        transfer.join().unwrap().unwrap()
+    });
+
+    wrk.signal(Signal::SIGINT);
+    let report = wrk.success();
+    assert!(
+        !report.contains("Socket errors") && !report.contains("Non-2xx"),
+        "{report}"
+    );
+    let requests = report
+        .lines()
+        .find_map(|line| line.trim().split_once(" requests in"));
+    let (probes, seen) = probe.finish();
+    assert_eq!(seen, 0, "probes that reached the kernel");
+    Outcome {
+        requests: requests.unwrap().0.parse().unwrap(),
+        bytes,
+        probes,
+        pauses: pulses.map(|pulse| Duration::from_micros(pulse.longest.into_inner())),
+    }
+}

@@ -1,0 +1,223 @@
+//! The main job from installed files: the Debian package under systemd, and `cargo install`.
+
+use std::fs;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use usnet_devices::control::SOCKET_VARIABLE;
+use usnet_tests::probe::Probe;
+use usnet_tests::rig::{
+    Process, SERVER, Setup, Testbed, number_after, program, wait_for, wait_until,
+};
+
+use crate::snapshot::{assert_unchanged, settled, snapshot};
+use crate::{assert_has, at, echo, finish_echo, is_open, open_echo, ping};
+
+pub(crate) fn what_cargo_installs_does_the_main_job() {
+    let bed = Testbed::new(Setup::PACKET);
+    let mut daemon = bed.start("outside/installed/bin/usnetd", "--interface wire");
+    daemon.wait_for_text("forwarding;");
+    let (_service, _sshd) = (
+        bed.service("serve [::]:80"),
+        bed.kernel_service(&bed.server, "[::]:22"),
+    );
+    echo(&bed.client, at(SERVER[0], 80), 1_000_000);
+    assert!(!is_open(&bed, 22) && bed.server.tcp_segments() == 0);
+    assert_has(
+        &bed.start("outside/installed/bin/usnetctl", "ports")
+            .success(),
+        &["[::]:80"],
+    );
+}
+
+/// A Debian with systemd as its first process, on the server's network.
+struct Container<'a> {
+    bed: &'a Testbed,
+    nspawn: Process,
+    init: String,
+}
+
+impl<'a> Container<'a> {
+    fn boot(bed: &'a Testbed) -> Self {
+        let unpack = format!(
+            "mkdir tree; tar -xf {} -C tree; cp {} tree/; cp {} tree/usr/local/bin/my-service; cp {} tree/usr/local/bin/kernel-service",
+            program("container.tar").display(),
+            program("outside/usnetd.deb").display(),
+            program("service_usnet").display(),
+            program("service_kernel").display(),
+        );
+        bed.shell(&unpack).success();
+        let name = bed.directory.path().file_name().unwrap().display();
+        let mut nspawn = bed.shell(&format!(
+            "exec systemd-nspawn --quiet --boot --directory tree --machine {name} --register no --keep-unit \
+             --link-journal no --console read-only --network-namespace-path {} \
+             --capability CAP_NET_ADMIN,CAP_BPF --system-call-filter bpf",
+            bed.server.path()
+        ));
+        let children = format!("/proc/{0}/task/{0}/children", nspawn.id());
+        let init = wait_for("systemd", || {
+            assert!(nspawn.is_running());
+            let children = fs::read_to_string(&children).unwrap();
+            let is_it = |id: &&str| {
+                fs::exists(format!("/proc/{id}/root/run/systemd/private")).unwrap_or(false)
+                    && fs::read_to_string(format!("/proc/{id}/comm"))
+                        .is_ok_and(|name| name == "systemd\n")
+            };
+            children.split_whitespace().find(is_it).map(String::from)
+        });
+        let container = Self { bed, nspawn, init };
+        container.start("systemctl is-system-running --wait").wait();
+        container
+    }
+
+    fn start(&self, line: &str) -> Process {
+        let mut enter = Command::new("nsenter");
+        enter.args(["--all", "--target", &self.init, "bash", "-ec", line]);
+        let enter = enter
+            .env("PATH", "/usr/sbin:/usr/bin")
+            .env_remove(SOCKET_VARIABLE);
+        self.bed.server.spawn(enter)
+    }
+
+    #[track_caller]
+    fn run(&self, line: &str) -> String {
+        self.start(line).success()
+    }
+
+    fn keeper(&self) -> u32 {
+        number_after("=", &self.run("systemctl show --property MainPID usnetd"))
+    }
+
+    #[track_caller]
+    fn wait_for_journal(&self, priority: &str, text: &str) {
+        let read =
+            format!("journalctl --output cat --unit usnetd --priority {priority}..{priority}");
+        wait_until(text, || self.run(&read).contains(text));
+    }
+}
+
+impl Drop for Container<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let mut journal = self.start("journalctl --lines 30");
+            journal.wait();
+            eprintln!("{}", journal.stdout());
+        }
+        self.nspawn.stop(Signal::SIGTERM);
+    }
+}
+
+pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
+    let (bed, _) = settled(Setup::PACKET);
+    let host = Container::boot(&bed);
+    let (before, examples) = (snapshot(&bed), "/usr/share/doc/usnetd/examples");
+    host.run("dpkg --install /usnetd.deb");
+    assert_eq!(
+        host.start("systemctl is-enabled usnetd").wait().code(),
+        Some(1)
+    );
+    host.start("systemctl start usnetd").failure();
+    host.wait_for_journal("err", "/etc/usnet/usnetd.toml: no interface is given");
+    assert_unchanged(&bed, &before);
+
+    let manual = host.run("zcat /usr/share/man/man8/usnet{d,ctl,ctl-capture}.8.gz");
+    assert_has(&manual, &[r"\-\-on\-crash", "doctor", r"\-\-snaplen"]);
+    let complete = ". /usr/share/bash-completion/completions/usnetctl; COMP_WORDS=(usnetctl expl) COMP_CWORD=1";
+    assert_eq!(
+        host.run(&format!(
+            "{complete}; _usnetctl usnetctl expl usnetctl; echo $COMPREPLY"
+        )),
+        "explain\n"
+    );
+    host.run("systemd-analyze verify --man=no /lib/systemd/system/usnetd*");
+    host.run(
+        "systemd-analyze security --offline yes --threshold 25 /lib/systemd/system/usnetd.service",
+    );
+
+    let edit = |from: &str, to: &str| {
+        host.run(&format!(
+            "sed -i 's/^{from}.*/{to}/' /etc/usnet/usnetd.toml"
+        ))
+    };
+    edit("#interfaces", r#"interfaces = ["wire"]"#);
+    edit(
+        "#pcap =",
+        r#"pcap = "\/var\/log\/usnetd\/a.pcapng"\npcap_snaplen = 64"#,
+    );
+    host.run(&format!(
+        "cd /etc/systemd/system; sed 's/my-service$/& serve [::]:80/' {examples}/my-service.service >my-service.service
+        for port in 22 3306; do printf '[Service]\nExecStart=kernel-service serve [::]:%s' $port >port$port.service; done
+        mkdir usnetd.service.d; printf '[Service]\nWatchdogSec=10' >usnetd.service.d/watchdog.conf
+        systemctl daemon-reload; systemctl start port22 port3306"
+    ));
+    wait_until("the listeners", || {
+        bed.server.run("ss -Hlnt").lines().count() == 2
+    });
+    host.run("systemctl enable --now usnetd; usnetctl status; usnetctl allow udp:53; systemctl start my-service");
+    host.wait_for_journal("warning", "port3306.service listens on tcp:3306");
+    assert_has(
+        &host.run("usnetctl status"),
+        &["as usnetd;", "seccomp", "on a crash: closed"],
+    );
+    wait_until("the service", || {
+        host.run("usnetctl ports").contains("[::]:80")
+    });
+    let (streams, probe) = (
+        [80, 22].map(|port| open_echo(&bed.client, at(SERVER[0], port))),
+        Probe::start(&bed),
+    );
+
+    let is_replaced_by = |cause: &str| {
+        let keeper = host.keeper();
+        host.run(cause);
+        wait_until(cause, || ![0, keeper].contains(&host.keeper()));
+        host.run("systemctl start usnetd");
+        streams.iter().for_each(ping);
+    };
+    streams.iter().for_each(ping);
+    is_replaced_by("systemctl restart usnetd");
+    is_replaced_by("systemctl kill --signal KILL usnetd");
+    is_replaced_by("systemctl kill --signal STOP --kill-whom main usnetd");
+    host.run("rm /etc/systemd/system/usnetd.service.d/watchdog.conf");
+    is_replaced_by("dpkg --install /usnetd.deb");
+
+    edit("#backend", "backend = 7");
+    host.start("systemctl reload usnetd").failure();
+    is_replaced_by("systemctl restart usnetd");
+    host.wait_for_journal("err", "the earlier settings stay in force");
+    edit("backend", r#"backend = "xdp""#);
+    assert_has(
+        &host.run("systemctl reload usnetd; usnetctl status"),
+        &["backend xdp"],
+    );
+    is_replaced_by("systemctl restart usnetd");
+    assert_has(&host.run("usnetctl ports"), &["[::]:53"]);
+    streams
+        .iter()
+        .for_each(|stream| finish_echo(stream, 1_000_000));
+    assert_eq!(probe.finish().1, 0);
+
+    let metrics = "/var/lib/prometheus/node-exporter";
+    host.run(&format!(
+        "mkdir -p {metrics}; systemctl start usnetd-metrics.timer"
+    ));
+    let scrape = format!("cat {metrics}/usnetd.prom || true");
+    wait_until("the metrics", || host.run(&scrape).contains("usnetd_up 1"));
+
+    host.run("systemctl stop usnetd");
+    assert_unchanged(&bed, &before);
+    assert!(is_open(&bed, 3306));
+
+    edit("backend", r#"backend = "macvtap""#);
+    host.run(&format!(
+        "cp {examples}/macvtap.conf /etc/systemd/system/usnetd.service.d; systemctl daemon-reload"
+    ));
+    assert!(
+        !host
+            .run("systemctl start usnetd; usnetctl ports")
+            .contains("[::]:53")
+    );
+    echo(&bed.client, at(SERVER[1], 80), 100_000);
+    host.run("dpkg --remove usnetd");
+    assert_unchanged(&bed, &before);
+}
