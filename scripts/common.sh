@@ -45,6 +45,33 @@ need_test_tools() {
         /usr/share/doc/python3-prometheus-client:python3-prometheus-client
 }
 
+need_guest_tools() {
+    need qemu-system-x86_64:qemu-system-x86 /usr/share/doc/busybox-static:busybox-static cpio:cpio \
+        depmod:kmod xz:xz-utils
+}
+
+# aside COMMAND...: starts it in the background, and holds its output back.
+aside_ids=() aside_logs=()
+aside() {
+    aside_logs+=("$(mktemp)")
+    "$@" >"${aside_logs[-1]}" 2>&1 &
+    aside_ids+=($!)
+    trap 'for id in "${aside_ids[@]}"; do pkill --parent "$id" || true; done; rm -f "${aside_logs[@]}"' EXIT
+}
+
+# finish_aside [COUNT]: waits for all of those, or the oldest, shows their output, and fails if one did.
+finish_aside() {
+    local left=${1:-${#aside_ids[@]}} status
+    while ((left--)); do
+        status=0
+        wait "${aside_ids[0]}" || status=$?
+        cat "${aside_logs[0]}"
+        rm "${aside_logs[0]}"
+        aside_ids=("${aside_ids[@]:1}") aside_logs=("${aside_logs[@]:1}")
+        ((status == 0)) || return "$status"
+    done
+}
+
 # need_rust: makes sure of a linker and a new enough Rust, and sets `target` to cargo's directory.
 need_rust() {
     need cc:gcc /usr/include/stdio.h:libc6-dev

@@ -43,18 +43,11 @@ impl Document {
     }
 
     pub(super) fn decode(path: &Path, bytes: &[u8]) -> io::Result<Self> {
-        let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-            let units = bytes.as_chunks().0.iter().map(|&pair| unit(pair));
-            String::from_utf16_lossy(&Vec::from_iter(units))
-        };
-        let text = match bytes {
-            [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-            [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-            // A comment in another encoding does no harm.
-            [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
-        };
+        // A comment in another encoding does no harm.
+        let text = String::from_utf8_lossy(bytes);
+        let text = text.trim_start_matches('\u{feff}');
         if bytes.len() as u64 > MAX_FILE_LEN || text.contains('\0') {
-            return Err(io::Error::other("expected at most 1 MiB of text"));
+            return Err(io::Error::other("expected at most 1 MiB of UTF-8 text"));
         }
         Ok(Self {
             path: path.into(),

@@ -207,8 +207,7 @@ fn toml_as_people_save_it_reads_like_a_clean_one() {
         On_Crash = ['CLOSED']\r\nsilent = true\r\nisolate = false\r\nprototype_socket = true\r\n\
         pcap = 'a b.pcapng'\r\npcap_port = 0x50";
     assert_eq!(toml("", untidy), toml("", CLEAN));
-    let wide = Vec::from_iter(untidy.encode_utf16().flat_map(u16::to_le_bytes));
-    assert_eq!(read_as("usnetd.conf", "", &wide, &[]), toml("", CLEAN));
+    assert_eq!(read("", untidy, &[]), toml("", CLEAN));
 }
 
 #[test]
