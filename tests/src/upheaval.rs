@@ -120,6 +120,7 @@ pub fn run(setup: Setup, restarts: usize) -> Outcome {
                 pulses[3].beat(std::mem::replace(&mut last, Instant::now()));
                 !is_over.load(Relaxed)
             })
+            .expect("the bulk transfer")
         });
         let recover = || {
             for pulse in &pulses {
@@ -133,7 +134,7 @@ pub fn run(setup: Setup, restarts: usize) -> Outcome {
         }
         recover();
         drop(ending);
-        transfer.join().unwrap().unwrap()
+        transfer.join().unwrap()
     });
 
     wrk.signal(Signal::SIGINT);

@@ -109,13 +109,19 @@ impl Attachment {
                 }
                 return self.reconcile(false, poller, changes);
             }
-            Some(Err(_)) | None => self.detach(changes),
+            Some(Err(_)) | None => {}
         }
+        // A dying daemon's connections close one by one, so an endpoint may be the next one's
+        // already. Giving that up would look like our death, and have our connections reset.
+        self.watch(poller, changes)
+            .inspect_err(|_| self.detach(changes))
+    }
+
+    fn watch(&mut self, poller: &Poller, changes: &mut Vec<Change>) -> io::Result<()> {
         let mut watcher = Client::connect(&self.config.control_socket)?;
         self.held = watcher.watch()?;
         poller.watch(watcher.as_fd(), Token::DAEMON)?;
-        self.reconcile(true, poller, changes)
-            .inspect_err(|_| self.detach(changes))?;
+        self.reconcile(true, poller, changes)?;
         self.watcher = Some(watcher);
         Ok(())
     }
