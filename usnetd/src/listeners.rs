@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use netlink_packet_core::Nla as _;
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, StateFlags};
+use usnet_devices::backend::Survey;
 use usnet_devices::control::{Claim, Client, Protocol};
 
 use crate::sockets;
@@ -30,11 +31,20 @@ pub type Claims = BTreeMap<String, Vec<Claim>>;
 pub struct Unreachable {
     /// The port.
     pub port: (Protocol, u16),
-    /// Whether it has a filter, as has the socket of a service that is about to attach again.
-    pub may_be_twin: bool,
+    /// Why it may be none that the wire should reach.
+    pub doubt: Option<Doubt>,
     interfaces: Vec<String>,
     inode: u32,
     cgroup: Option<u64>,
+}
+
+/// What else a socket may be.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Doubt {
+    /// A service's twin, since it has a filter or some other option that takes memory.
+    Twin,
+    /// A client's, since it is on an ephemeral UDP port. But so are WireGuard's and mosh's.
+    Client,
 }
 
 /// Asks the daemon.
@@ -49,7 +59,13 @@ pub fn claims(control: &Path) -> io::Result<Claims> {
 
 /// The addresses of the interfaces that are not switched. A socket on one is not meant for the wire.
 fn elsewhere(switched: &Claims) -> io::Result<Vec<IpAddr>> {
-    let is_switched = |name: &str| switched.contains_key(name) || name.starts_with("usnet");
+    let vlans = switched.keys().filter_map(|name| Survey::of(name).ok());
+    let vlans = Vec::from_iter(vlans.flat_map(|survey| survey.vlans));
+    let is_switched = |label: &str| {
+        // An address may have a label such as `eth0:1`.
+        let name = label.split(':').next().unwrap_or(label).to_owned();
+        switched.contains_key(&name) || vlans.contains(&name) || name.starts_with("usnet")
+    };
     let others = nix::ifaddrs::getifaddrs()?.filter(|entry| !is_switched(&entry.interface_name));
     let addresses = others.filter_map(|entry| {
         let address = entry.address?;
@@ -59,7 +75,6 @@ fn elsewhere(switched: &Claims) -> io::Result<Vec<IpAddr>> {
     Ok(addresses.collect())
 }
 
-/// A UDP socket on one of these is most likely a client's.
 fn ephemeral_ports() -> Option<std::ops::RangeInclusive<u16>> {
     let range = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
     let mut ends = range.split_whitespace().map(str::parse);
@@ -77,14 +92,14 @@ pub fn unreachable(claims: &Claims) -> io::Result<Vec<Unreachable>> {
         sockets::visit(protocol.0, states, 0, ExtensionFlags::SKMEMINFO, |socket| {
             let id = &socket.header.socket_id;
             let (address, port) = (id.source_address.to_canonical(), id.source_port);
-            let is_clients = DHCP_CLIENTS.contains(&port)
-                || ephemeral.as_ref().is_some_and(|all| all.contains(&port));
+            let is_udp = protocol == Protocol::UDP;
             if address.is_loopback()
                 || elsewhere.contains(&address)
-                || (protocol == Protocol::UDP && is_clients)
+                || (is_udp && DHCP_CLIENTS.contains(&port))
             {
                 return;
             }
+            let is_ephemeral = is_udp && ephemeral.as_ref().is_some_and(|all| all.contains(&port));
             let covers = |claim: &Claim| {
                 [protocol, Protocol::ANY].contains(&claim.protocol)
                     && claim.port.is_none_or(|its| its == port)
@@ -93,7 +108,8 @@ pub fn unreachable(claims: &Claims) -> io::Result<Vec<Unreachable>> {
             let has_filter = |nla: &Nla| matches!(nla, Nla::MemInfo(memory) if memory.options > 0);
             let listener = Unreachable {
                 port: (protocol, port),
-                may_be_twin: socket.nlas.iter().any(has_filter),
+                doubt: (socket.nlas.iter().any(has_filter).then_some(Doubt::Twin))
+                    .or(is_ephemeral.then_some(Doubt::Client)),
                 interfaces: shut.map(|(name, _)| name.clone()).collect(),
                 inode: socket.header.inode,
                 cgroup: socket.nlas.iter().find_map(cgroup_id),
@@ -159,26 +175,38 @@ pub fn process_name(process: u32) -> Option<String> {
     Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into())
 }
 
-/// A warning for each, with SSH first.
+/// A warning for each, with SSH first, and then one for all that are in doubt.
 pub fn describe(listeners: &[Unreachable]) -> Vec<String> {
     let (owners, cgroups) = (owners(listeners), LazyCell::new(cgroups));
-    let warnings = listeners.iter().map(|listener| {
+    let (mut warnings, mut doubtful) = (Vec::new(), Vec::new());
+    for listener in listeners {
         let ((protocol, port), owner) = (listener.port, owners.get(&listener.inode));
         let process = owner.map(|(name, process)| format!("{name} (process {process})"));
         let who = process.or_else(|| cgroups.get(&listener.cgroup?).cloned());
         let who = who.unwrap_or_else(|| "a kernel socket".into());
-        let is_ssh = listener.port == SSH || ["sshd", "ssh."].iter().any(|it| who.starts_with(it));
         let warning = format!(
-            "{}{who} listens on {protocol}:{port}, which cannot be reached through {}; \
+            "{who} listens on {protocol}:{port}, which cannot be reached through {}; \
              to open it, add {protocol}:{port} to --allow-kernel",
-            if is_ssh { "NEW SSH LOGINS FAIL: " } else { "" },
             listener.interfaces.join(", "),
         );
-        (!is_ssh, warning)
-    });
-    let mut warnings = Vec::from_iter(warnings);
-    warnings.sort_by_key(|&(is_later, _)| is_later);
-    let rest = warnings.split_off(warnings.len().min(MAX_NAMED)).len();
-    let rest = (rest > 0).then(|| format!("{rest} more of the kernel's ports cannot be reached"));
-    (warnings.into_iter().map(|(_, text)| text).chain(rest)).collect()
+        if listener.port == SSH || ["sshd", "ssh."].iter().any(|it| who.starts_with(it)) {
+            warnings.insert(0, format!("NEW SSH LOGINS FAIL: {warning}"));
+        } else if listener.doubt.is_some() {
+            doubtful.push(format!("{protocol}:{port} of {who}"));
+        } else {
+            warnings.push(warning);
+        }
+    }
+    for list in [&mut warnings, &mut doubtful] {
+        let rest = list.split_off(list.len().min(MAX_NAMED)).len();
+        list.extend((rest > 0).then(|| format!("and {rest} more")));
+    }
+    warnings.extend((!doubtful.is_empty()).then(|| {
+        let harmless = "which does no harm to a client or a service on usnet, but does to a VPN";
+        format!(
+            "these ports get only answers, {harmless}: {}",
+            doubtful.join(", ")
+        )
+    }));
+    warnings
 }

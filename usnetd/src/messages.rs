@@ -53,6 +53,8 @@ pub(crate) struct Policy {
     pub(crate) macs: Vec<Mac>,
     /// The addresses that users may have as their own.
     pub(crate) leave: Vec<(u32, Prefix)>,
+    /// The names of the NICs, by their numbers.
+    pub(crate) nics: Vec<String>,
     /// How many forwarders have failed before this one.
     pub(crate) crashes: u64,
 }

@@ -93,6 +93,20 @@ pub(crate) fn claims_of<'a>(
     claims
 }
 
+/// What anyone has in the end on one interface.
+pub(crate) fn claims_on(interface: &str, permits: &[Permit]) -> Vec<Claim> {
+    let mut claims = BTreeSet::new();
+    for permit in permits.iter().filter(|permit| permit.is_for(&[interface])) {
+        for claim in permit.rule.claims() {
+            match permit.to {
+                Some(_) => claims.insert(claim),
+                None => claims.remove(&claim),
+            };
+        }
+    }
+    claims.into_iter().collect()
+}
+
 /// A claim that goes to two targets on one of the interfaces, in a list that takes nothing back.
 pub(crate) fn given_twice(permits: &[Permit], interfaces: &[String]) -> Option<Claim> {
     interfaces.iter().find_map(|name| {

@@ -4,6 +4,8 @@
 
 use std::net::{TcpListener, TcpStream};
 
+use tokio::net::TcpListener as AsyncListener;
+
 #[path = "../service/mod.rs"]
 mod service;
 

@@ -1,6 +1,7 @@
 //! One program that is built twice, on the socket types that its parent module imports.
 //!
 //! - `serve ADDRESS` answers each connection on a thread, as [`server`] describes.
+//! - `axum ADDRESS` answers HTTP with axum, on Tokio's default runtime.
 //! - `serve-once ADDRESS` accepts one connection, drops the listener, and then answers it.
 //! - `serve-later ADDRESS FILE` is `serve`, but accepts nothing until the file exists.
 //! - `send ADDRESS BYTES HOW` writes the pattern and ends at once: by `return`, by `exit`, or by
@@ -19,13 +20,14 @@ use std::{env, thread};
 use usnet_tests::pattern::{check_echo, pattern};
 use usnet_tests::rig::wait_until;
 
-use super::{TcpListener, TcpStream};
+use super::{AsyncListener, TcpListener, TcpStream};
 
 pub(super) fn run() -> io::Result<()> {
     let arguments: Vec<String> = env::args().skip(1).collect();
     let number = |text: &str| text.parse::<usize>().map_err(io::Error::other);
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["serve", address] => serve(&listen(address)?),
+        ["axum", address] => tokio::runtime::Runtime::new()?.block_on(axum(address)),
         ["serve-later", address, file] => {
             let listener = listen(address)?;
             wait_until(file, || Path::new(file).exists());
@@ -75,6 +77,13 @@ fn serve(listener: &TcpListener) -> io::Result<()> {
         thread::spawn(|| server::answer(stream));
     }
     Ok(())
+}
+
+async fn axum(address: &str) -> io::Result<()> {
+    let listener = AsyncListener::bind(address).await?;
+    println!("listening on {}", listener.local_addr()?);
+    let hello = axum::routing::get(async || "Hello, world\n");
+    axum::serve(listener, axum::Router::new().route("/", hello)).await
 }
 
 pub(super) fn listen(address: &str) -> io::Result<TcpListener> {

@@ -207,6 +207,13 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
     host.run("systemctl stop usnetd");
     assert_unchanged(&bed, &before);
     assert!(is_open(&bed, 3306));
+    // Also when the daemon does not act on the signal, and has to be killed.
+    host.run(
+        "printf '[Service]\\nKillSignal=SIGKILL' >/etc/systemd/system/usnetd.service.d/stop.conf",
+    );
+    host.run("systemctl daemon-reload; systemctl start usnetd");
+    host.run("systemctl stop usnetd; rm /etc/systemd/system/usnetd.service.d/stop.conf");
+    assert_unchanged(&bed, &before);
 
     edit("backend", r#"backend = "macvtap""#);
     host.run(&format!(

@@ -135,9 +135,17 @@ pub(crate) fn a_restart_with_a_bad_file_keeps_the_earlier_settings() {
         daemon.wait_for_text("forwarding;");
         daemon
     };
-    let mut daemon = start("interfaces = 'wire'\nallow_kernel = 'tcp:22'");
+    let disk = bed.directory.path().join("disk");
+    fs::create_dir(&disk).unwrap();
+    let good = format!(
+        "interfaces = 'wire'\nallow_kernel = 'tcp:22'\npcap = {:?}",
+        disk.join("a")
+    );
+    let mut daemon = start(&good);
+    fs::remove_dir_all(disk).unwrap();
     let probe = Probe::start(&bed);
     for (text, fault) in [
+        (&*good, "going on without that capture"),
         ("interfaces = wire", "a.toml:1"),
         ("interfaces = 'wier'", "wier"),
     ] {
@@ -166,7 +174,7 @@ pub(crate) fn a_forwarder_that_cannot_start_again_ends_the_daemon_with_the_inter
     bed.server
         .run(&format!("prlimit --pid {} --nofile=3", daemon.id()));
     kill(Pid::from_raw(forwarder as i32), Signal::SIGKILL).unwrap();
-    assert!(!daemon.wait().success());
+    assert_eq!(daemon.wait().code(), Some(75));
     assert_eq!(daemon.stderr().matches("trying again").count(), 4);
     assert_has(&bed.server.run("tc filter show dev wire ingress"), &["bpf"]);
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use nix::sys::signal::Signal;
 use serde_json::json;
+use usnet_devices::control::{Claim, Protocol, Remote};
 use usnet_tests::probe::Probe;
 use usnet_tests::rig::{CLIENT, Process, SERVER, Setup, Testbed, wait_until};
 
@@ -58,7 +59,7 @@ pub(crate) fn the_start_names_each_listener_that_it_cuts_off() {
     sshd.wait_for_text("listening");
 
     let mut daemon = bed.daemon_with("--allow-kernel tcp:443");
-    daemon.wait_for_text("udp:53");
+    daemon.wait_for_text("does to a VPN: udp:40000 of end_to_end");
     let log = daemon.stderr();
     let warnings = Vec::from_iter(
         log.lines()
@@ -165,6 +166,14 @@ pub(crate) fn a_reload_that_cannot_work_leaves_the_old_settings() {
     write(
         &bed,
         "interfaces = 'wire'\nbackend = 'packet'\nallow_kernel = 'tcp:23-80'",
+    );
+    assert_has(
+        &bed.start("usnetctl", "reload").failure(),
+        &[":80 is held by endpoint 0"],
+    );
+    write(
+        &bed,
+        "interfaces = 'wire'\nbackend = 'xdp'\nallow_kernel = 'tcp:80'",
     );
     assert_has(
         &bed.start("usnetctl", "reload").failure(),
@@ -294,6 +303,14 @@ pub(crate) fn only_root_changes_the_firewall_captures_or_sees_others_flows() {
     // Not even if the socket's mode has been changed.
     bed.shell("chmod 666 run/control.admin").success();
     assert_has(&member("allow tcp:22").failure(), &["only root"]);
+    let (mut other, mut claim) = (bed.control(), Claim::port(Protocol::TCP, SERVER[0], 80));
+    claim.remote = Some(Remote {
+        address: CLIENT[0].into(),
+        port: Some(9),
+    });
+    let _channel = other.attach("wire", &[]).unwrap();
+    other.claim(claim, None).unwrap();
+    assert_has(&bed.ctl("ports"), &["198.51.100.2:9"]);
     assert_eq!(member("--json ports").success().trim(), "[]");
 
     bed.server

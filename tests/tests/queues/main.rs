@@ -10,7 +10,7 @@ use usnet_devices::queue::Batch;
 use usnet_devices::testing::simulated_pipes;
 use usnet_devices::{Offload, Pool};
 use usnet_tests::harness::Suite;
-use usnet_tests::in_memory::{BURST, InMemory};
+use usnet_tests::in_memory::{BURST, InMemory, Traffic};
 use usnet_tests::rig::has_netmap;
 
 use conformance::{FOR_ALL, FOR_BOUNDED, FOR_IN_MEMORY, Test, steady_traffic_allocates_nothing};
@@ -49,7 +49,7 @@ fn main() {
 }
 
 fn forwarding_allocates_nothing() {
-    let mut switch = InMemory::default();
+    let mut switch = InMemory::new(Traffic::Claimed(8));
     let mut burst = || {
         switch.offer();
         let allocations = allocation_counter::measure(|| switch.forward()).count_total;

@@ -32,7 +32,7 @@ use crate::os::{Context, tc};
 pub use handover::{Handover, Links};
 use hooks::Duty;
 use lease::Lease;
-pub use survey::{Custody, Survey, probe};
+pub use survey::{Custody, Survey, left_shut, probe};
 pub use xdp::Settings as Growth;
 
 /// A way to reach a NIC.

@@ -41,6 +41,28 @@ pub enum Custody {
     },
 }
 
+impl Custody {
+    fn of(netlink: &mut Netlink, nic: u32) -> Self {
+        match lease::record(netlink, nic) {
+            None => Self::Kernel,
+            Some((tap, _)) if tap.has_carrier => Self::Daemon,
+            Some((_, changes)) => Self::Abandoned {
+                shut: changes.closed || changes.moved_addresses,
+            },
+        }
+    }
+}
+
+/// The index and name of each interface that no daemon holds, and that the kernel is cut off from.
+pub fn left_shut() -> io::Result<Vec<(u32, String)>> {
+    let (netlink, mut taken) = (&mut Netlink::open()?, lease::Lease::taken()?);
+    taken.retain(|&nic| Custody::of(netlink, nic) == Custody::Abandoned { shut: true });
+    let links = taken
+        .into_iter()
+        .filter_map(|nic| Link::by_index(netlink, nic).ok());
+    Ok(links.map(|link| (link.index, link.name)).collect())
+}
+
 /// The state of one Ethernet interface.
 #[derive(Debug)]
 pub struct Survey {
@@ -54,6 +76,8 @@ pub struct Survey {
     pub mtu: usize,
     /// The bridge or bond that it is part of.
     pub master: Option<String>,
+    /// The names of the VLAN devices on it.
+    pub vlans: Vec<String>,
     /// Whether generic receive offload is on.
     pub gro: bool,
     /// What stands in the way of our filters.
@@ -66,16 +90,12 @@ impl Survey {
         let netlink = &mut Netlink::open()?;
         let nic = Link::by_name(netlink, name)?;
         nic.interface()?;
-        let custody = match lease::record(netlink, nic.index) {
-            None => Custody::Kernel,
-            Some((tap, _)) if tap.has_carrier => Custody::Daemon,
-            Some((_, changes)) => Custody::Abandoned {
-                shut: changes.closed || changes.moved_addresses,
-            },
-        };
+        let on_it = Link::all(netlink)?.into_iter();
+        let on_it = on_it.filter(|link| link.vlan.is_some() && link.parent == Some(nic.index));
         let master = nic.master.map(|index| Link::by_index(netlink, index));
         Ok(Self {
-            custody,
+            custody: Custody::of(netlink, nic.index),
+            vlans: on_it.map(|link| link.name).collect(),
             is_up: nic.is_up,
             has_carrier: nic.has_carrier,
             mtu: nic.mtu,

@@ -257,7 +257,7 @@ pub struct Attached {
 }
 
 /// An interface that the switch holds.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Interface {
     /// The kernel's name for it.
     pub name: String,

@@ -50,7 +50,7 @@ pub struct Confinement {
 }
 
 /// The state of one interface's switch.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct InterfaceStatus {
     /// Which interface.
     #[serde(flatten)]

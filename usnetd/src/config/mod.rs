@@ -29,6 +29,8 @@ use crate::privileges::{self, Account};
 const MAX_STATIC: usize = 64;
 /// The most rules for the kernel, rules for static endpoints, and leaves to have addresses.
 const MAX_RULES: usize = 512;
+/// The room in `struct sockaddr_un`.
+const MAX_SOCKET_PATH: usize = 107;
 /// The number of the first static pipe; those of the next count down, as in the prototype.
 const FIRST_STATIC_PIPE: u16 = 4094;
 
@@ -136,9 +138,24 @@ impl Config {
         })
     }
 
-    /// Where the interfaces were named.
-    pub(crate) fn place_of_interfaces(&self) -> &str {
-        self.places.of("interfaces")
+    /// Where the option with this id was given.
+    pub(crate) fn place_of(&self, option: &str) -> &str {
+        self.places.of(option)
+    }
+
+    /// A warning, if the capture is for an interface that is not one of these.
+    pub(crate) fn idle_capture(&self, switched: &[String]) -> Option<String> {
+        let name = self
+            .pcap
+            .as_ref()?
+            .1
+            .on
+            .iter()
+            .find(|name| !switched.contains(name))?;
+        Some(format!(
+            "{}: {name} is not switched at present",
+            self.place_of("on")
+        ))
     }
 
     /// The ports that the settings give to the kernel and to static endpoints.
@@ -230,6 +247,12 @@ impl Config {
                 option,
                 format!("two sockets are to be at {}", path.display()),
             )
+        } else if crate::admin::socket_path(&self.control_socket)
+            .as_os_str()
+            .len()
+            > MAX_SOCKET_PATH
+        {
+            ("control_socket", "the path is too long for a socket".into())
         } else if layout.xdp_zero_copy && layout.backend != Choice::Xdp {
             ("xdp_zero_copy", "it needs the backend xdp".into())
         } else if layout.has_pipes() && !matches!(layout.backend, Choice::Auto | Choice::Netmap) {

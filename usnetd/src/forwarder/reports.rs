@@ -1,8 +1,8 @@
 //! What the forwarder tells about itself: its status, ports and endpoints, and a packet's prospects.
 
 use usnet_devices::control::{
-    Claim, Code, EndpointStatus, Explanation, InterfaceStatus, Port, Question, Refusal, Reply,
-    Status,
+    Claim, Code, EndpointStatus, Explanation, Interface, InterfaceStatus, Port, Question, Refusal,
+    Reply, Status,
 };
 
 use super::clients::Tie;
@@ -14,6 +14,11 @@ use crate::switch::{Fate, Ground, Holder, InterfaceId, Link, Reason};
 /// The most claims, and endpoints, in one reply: they fit in a message even with the longest names.
 const PAGE: usize = 200;
 const ENDPOINT_PAGE: usize = 48;
+
+/// Such a claim tells as much as a flow does.
+fn is_connection(claim: &Claim) -> bool {
+    claim.remote.is_some_and(|peer| peer.port.is_some())
+}
 
 impl Server {
     pub(super) fn status(&self) -> Status {
@@ -43,6 +48,16 @@ impl Server {
                 }
             })
         });
+        let nics = (0..).map(InterfaceId).zip(&self.policy.nics);
+        let never_had = nics.filter(|(id, _)| !self.switched.contains_key(id));
+        let never_had = never_had.map(|(_, name)| InterfaceStatus {
+            interface: Interface {
+                name: name.clone(),
+                ..Interface::default()
+            },
+            backend: "none".into(),
+            ..InterfaceStatus::default()
+        });
         Status {
             release: env!("CARGO_PKG_VERSION").into(),
             uptime: self.started.elapsed().as_secs(),
@@ -50,7 +65,7 @@ impl Server {
             forwarder: std::process::id(),
             user: nix::unistd::getuid().as_raw(),
             flows: self.worker.call(|plane, _| plane.switch().flow_count()),
-            interfaces: interfaces.collect(),
+            interfaces: interfaces.chain(never_had).collect(),
             prototype: self.datagrams.clone(),
             capture: self.worker.call(|plane, _| plane.captures().counts),
             confinement: self.confinement,
@@ -62,7 +77,12 @@ impl Server {
         }
     }
 
-    pub(super) fn ports(&self, name: &str, after: Option<Claim>) -> Result<Reply, Refusal> {
+    pub(super) fn ports(
+        &self,
+        name: &str,
+        after: Option<Claim>,
+        viewer: u32,
+    ) -> Result<Reply, Refusal> {
         let interface = self.interface_named(name)?;
         let page = self.worker.call(move |plane, _| {
             let mut page = Vec::new();
@@ -71,7 +91,10 @@ impl Server {
                 if page.len() + holders.len() > PAGE {
                     break;
                 }
-                page.extend(holders.iter().map(|&holder| (claim, holder)));
+                let shown = holders
+                    .iter()
+                    .filter(|it| [0, it.user].contains(&viewer) || !is_connection(&claim));
+                page.extend(shown.map(|&holder| (claim, holder)));
             }
             page
         });
@@ -147,7 +170,7 @@ impl Server {
                 verdict: verdict.into(),
                 to: to.into_iter().map(Into::into).collect(),
                 dropped_as: dropped.map(|reason| reason.name().into()),
-                rule: self.in_words(id, ground),
+                rule: self.in_words(id, ground, viewer),
             }
         });
         Ok(Reply::Explanations {
@@ -155,7 +178,7 @@ impl Server {
         })
     }
 
-    fn in_words(&self, interface: InterfaceId, ground: Ground) -> String {
+    fn in_words(&self, interface: InterfaceId, ground: Ground, viewer: u32) -> String {
         match ground {
             Ground::Flow(flow) => format!(
                 "it belongs to the flow {} {} with {} ({}; ends in {} s if idle)",
@@ -164,6 +187,7 @@ impl Server {
             Ground::Claim(claim, link) => match self.grants.origin((interface, link), &claim) {
                 Some(Origin::Configuration) => format!("the configuration allows {claim}"),
                 Some(Origin::Usnetctl) => format!("usnetctl has allowed {claim}"),
+                None if viewer != 0 => format!("{link} has claimed that port"),
                 None => format!("{link} has claimed {claim}"),
             },
             Ground::Other(words) => words.into(),

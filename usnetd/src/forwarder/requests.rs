@@ -78,7 +78,7 @@ impl Server {
                 .map(|()| Reply::Done)?,
             Request::Release(claim) => self.release(token, claim).map(|()| Reply::Done)?,
             Request::Status => Reply::Status(self.status()),
-            Request::Ports { interface, after } => self.ports(&interface, after)?,
+            Request::Ports { interface, after } => self.ports(&interface, after, user)?,
             Request::Endpoints { after } => self.endpoints(after),
             Request::Flows { from } => self.worker.call(move |plane, now| {
                 let (flows, next) = plane.switch().flow_page(from, user, now);

@@ -5,26 +5,40 @@ use std::io::{self, Write};
 use usnet_devices::backend::Survey;
 
 use crate::config::Plan;
-use crate::listeners::{self, Claims};
-use crate::permits::Permit;
+use crate::listeners;
 
 /// What is amiss on this host is only a warning: the file may be meant for another.
 pub(super) fn run(Plan { config, .. }: Plan) -> io::Result<()> {
-    let (mut warnings, mut claims) = (config.warnings.clone(), Claims::new());
+    let (mut warnings, mut present) = (config.warnings.clone(), Vec::new());
+    let mut switched = config.layout.interfaces.clone();
     for name in &config.layout.interfaces {
-        if let Err(error) = Survey::of(name) {
-            warnings.push(format!("{}: {name}: {error}", config.place_of_interfaces()));
-            continue;
+        match Survey::of(name) {
+            Ok(survey) => {
+                present.push(name);
+                switched.extend(survey.vlans);
+            }
+            Err(error) => warnings.push(format!(
+                "{}: {name}: {error}",
+                config.place_of("interfaces")
+            )),
         }
-        let mut permits = config.permits();
-        permits.retain(|permit| permit.is_for(&[name]));
-        let given = permits.iter().flat_map(|Permit { rule, .. }| rule.claims());
-        claims.insert(name.clone(), given.collect());
     }
-    let mut shut = listeners::unreachable(&claims).unwrap_or_default();
-    shut.retain(|listener| !listener.may_be_twin);
-    let after_start = listeners::describe(&shut).into_iter();
-    warnings.extend(after_start.map(|warning| format!("with these settings, {warning}")));
+    warnings.extend(config.idle_capture(&switched));
+    if let Some((file, _)) = &config.pcap
+        && let Some(directory) = std::path::absolute(file)?
+            .parent()
+            .filter(|it| !it.exists())
+    {
+        let (place, directory) = (config.place_of("pcap"), directory.display());
+        warnings.push(format!("{place}: {directory} does not exist at present"));
+    }
+    let claims = super::warnings::claims(present.into_iter(), &config.permits());
+    let after_start = listeners::describe(&listeners::unreachable(&claims).unwrap_or_default());
+    warnings.extend(
+        after_start
+            .iter()
+            .map(|it| format!("with these settings, {it}")),
+    );
     warnings
         .iter()
         .for_each(|warning| tracing::warn!("{warning}"));

@@ -7,11 +7,11 @@ use std::process::ExitCode;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::SignalFd;
-use usnet_devices::backend::Takeover;
+use usnet_devices::backend::{Takeover, left_shut};
 use usnet_devices::os::Context;
 
 use super::ledger::Ledger;
-use super::nic::{Nic, is_left_shut};
+use super::nic::Nic;
 use super::{Keeper, socket};
 use crate::privileges;
 
@@ -83,23 +83,26 @@ impl Keeper {
     }
 }
 
-/// Tells of the interfaces that a failure leaves shut.
+/// Tells of the interfaces that a failure leaves shut. Where it cannot look, there may be some.
 pub(super) fn fail(error: io::Error, ledger: &Ledger) -> Result<(), Failure> {
-    let ledger = ledger.read_again();
-    let mut shut = ledger.entries.interfaces.clone();
-    shut.retain(|name| is_left_shut(name));
-    if shut.is_empty() {
+    let shut = left_shut().map(|all| Vec::from_iter(all.into_iter().map(|(_, name)| name)));
+    if shut.as_ref().is_ok_and(Vec::is_empty) {
         return Err(error.into());
     }
     // systemd starts us again and again, and `systemctl stop` needs a process to signal.
-    if std::env::var_os("NOTIFY_SOCKET").is_some() && is_told_to_stop()? {
+    if let Ok(shut) = &shut
+        && std::env::var_os("NOTIFY_SOCKET").is_some()
+        && is_told_to_stop().unwrap_or(false)
+    {
         tracing::error!("{error}");
-        return Ok(release(&shut, &ledger)?);
+        return Ok(release(shut, ledger)?);
     }
-    let shut = shut.join(", ");
+    let shut = shut.map_or("an interface may stay".into(), |all| {
+        all.join(", ") + " stays"
+    });
     let advice = "until the next start, or `usnetd --release`";
     Err(Failure {
-        error: io::Error::other(format!("{error}; {shut} stays shut {advice}")),
+        error: io::Error::other(format!("{error}; {shut} shut {advice}")),
         leaves_shut: true,
     })
 }
@@ -135,9 +138,7 @@ pub(super) fn release(names: &[String], ledger: &Ledger) -> io::Result<()> {
         outcome.context(&name)?;
         tracing::info!("{name} is the kernel's");
     }
-    let are_all =
-        names.is_empty() || (ledger.entries.interfaces.iter()).all(|it| names.contains(it));
-    if are_all && socket::check_vacant(&ledger.control_socket()).is_ok() {
+    if left_shut()?.is_empty() && socket::check_vacant(&ledger.control_socket()).is_ok() {
         ledger.remove();
     }
     Ok(())

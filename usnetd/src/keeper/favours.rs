@@ -58,6 +58,7 @@ impl Keeper {
             .map(shield)
             .transpose()
             .context(format_args!("{claim}: shielding its kernel socket"))?;
+        twin.inspect(|_| self.twins.note(&claim));
         // The client may have seen an address before we have.
         if !claim.address.is_unspecified() && !self.addresses.own.contains(&claim.address) {
             self.follow_addresses()?;

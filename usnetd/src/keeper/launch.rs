@@ -71,6 +71,7 @@ impl Keeper {
             pipes: !layout.isolate,
             macs: layout.macs.clone(),
             leave: plan.leave.clone(),
+            nics: layout.interfaces.clone(),
             crashes: self.crashes,
         };
         let account = plan.account;

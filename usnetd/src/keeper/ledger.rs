@@ -26,8 +26,8 @@ pub(super) struct Entries {
     boot: String,
     /// What `usnetctl` has allowed and revoked.
     pub(super) amendments: Vec<Permit>,
-    /// The interfaces that are held.
-    pub(super) interfaces: Vec<String>,
+    /// The indexes of the interfaces that are held.
+    pub(super) interfaces: Vec<u32>,
     /// Whether those stay shut without a daemon.
     pub(super) closed: bool,
     /// The file whose settings are in force.
@@ -68,11 +68,6 @@ impl Ledger {
 
     pub(super) fn document_of_shut_daemon(&self) -> Option<&Document> {
         (self.entries.document.as_ref()).filter(|_| self.entries.closed)
-    }
-
-    /// The file as it is now.
-    pub(super) fn read_again(&self) -> Self {
-        Self::read(&self.control_socket())
     }
 
     pub(super) fn control_socket(&self) -> PathBuf {
@@ -134,7 +129,7 @@ mod tests {
         {"rule":"gre","interface":"eth0","to":{"process":{"id":9,"user":33}},"origin":"usnetctl"},
         {"rule":"udp:7-9","interface":"eth0","to":{"fixture":"/run/a"},"origin":"usnetctl"},
         {"rule":"icmp","interface":null,"to":null,"origin":"usnetctl"}],
-        "interfaces":["eth0"],"closed":true,"document":{"path":"/etc/a.toml","text":"silent=true"}}"#;
+        "interfaces":[2],"closed":true,"document":{"path":"/etc/a.toml","text":"silent=true"}}"#;
 
     #[test]
     fn format_1_is_read_whole_unless_another_could_have_written_it() {

@@ -18,6 +18,7 @@ mod relay;
 mod settings;
 mod socket;
 mod vetting;
+mod warnings;
 mod watch;
 
 use std::collections::BTreeMap;
@@ -42,6 +43,7 @@ use launch::{Forwarder, Rigour};
 use ledger::Ledger;
 use nic::Nic;
 use recording::Recording;
+use warnings::Twins;
 
 /// The signals that the keeper takes in hand.
 pub(crate) fn signals() -> SigSet {
@@ -66,6 +68,11 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     let control = (config.as_ref()).map_or(flags.control_socket(), |given| &given.control_socket);
     let ledger = Ledger::read(control);
     if flags.release {
+        // A bad file must not stand in the way of that.
+        let config = config.or_else(|error| {
+            tracing::warn!("{error}; going on without the file");
+            Config::merge(None)
+        });
         return Ok(ending::release(&config?.layout.interfaces, &ledger)?);
     }
     if let Some(fault) = &ledger.fault {
@@ -142,6 +149,8 @@ struct Keeper {
     tables: Tables,
     /// As the forwarder knows them.
     addresses: Addresses,
+    /// The ports whose kernel sockets are known to be services' twins.
+    twins: Twins,
     last_pipe: u16,
     crashes: u64,
 }
@@ -167,6 +176,7 @@ impl Keeper {
             changes,
             tables: Tables::open()?,
             addresses: Addresses::default(),
+            twins: Twins::default(),
             last_pipe: 0,
             crashes: 0,
         })

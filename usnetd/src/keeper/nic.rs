@@ -4,7 +4,7 @@ use std::any::Any;
 use std::io;
 use std::time::{Duration, Instant};
 
-use usnet_devices::backend::{Backend, Custody, Survey, Takeover};
+use usnet_devices::backend::{Backend, Takeover, left_shut};
 use usnet_devices::control::Interface;
 use usnet_devices::packet::Vlan;
 
@@ -30,7 +30,7 @@ pub(super) struct Nic {
 
 /// Whether the kernel is cut off from an interface that no daemon holds.
 pub(super) fn is_left_shut(name: &str) -> bool {
-    Survey::of(name).is_ok_and(|survey| survey.custody == Custody::Abandoned { shut: true })
+    left_shut().is_ok_and(|all| all.iter().any(|(_, shut)| shut == name))
 }
 
 impl Nic {

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use usnet_devices::os::{self, Seqpacket};
 
@@ -9,8 +10,8 @@ use super::Keeper;
 use crate::log::printable;
 use crate::messages::{Order, Report};
 
-/// An honest forwarder asks for at most one for each endpoint before it sees to an order.
-const MAX_FAVOURS: usize = 20_000;
+/// How long a forwarder may ask for favours before it sees to an order.
+const DEADLINE: Duration = Duration::from_secs(20);
 /// The most letters of its reason for a failure that are passed on.
 const MAX_REASON: usize = 400;
 
@@ -46,7 +47,8 @@ impl Keeper {
         self.talk(|socket| socket.send(order, &descriptors))?;
         // Our copies must go, or a NIC would stay netmap's after the forwarder has gone.
         drop(descriptors);
-        for _ in 0..MAX_FAVOURS {
+        let start = Instant::now();
+        while start.elapsed() < DEADLINE {
             if let Some(outcome) = self.hear_forwarder()? {
                 let short = |reason: String| String::from_iter(reason.chars().take(MAX_REASON));
                 return outcome.map_err(|reason| io::Error::other(printable(&short(reason))));

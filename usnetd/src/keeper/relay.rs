@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use caps::{CapSet, Capability};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, UnixAddr, UnixCredentials, recvmsg, sendmsg,
@@ -31,7 +32,7 @@ const MAX_UNREAD: usize = 32 << 10;
 const MAX_DEBTORS: usize = 128;
 
 /// The thread that serves one forwarder. Dropping this ends it.
-pub(super) struct Relay(Arc<Seqpacket>, Option<JoinHandle<()>>);
+pub(super) struct Relay(Arc<Seqpacket>, Option<JoinHandle<Option<()>>>);
 
 impl Relay {
     /// Returns the forwarder's end too.
@@ -50,7 +51,14 @@ impl Relay {
         };
         let thread = std::thread::Builder::new()
             .name("usnetd-relay".into())
-            .spawn(move || while carrier.wait() && carrier.carry_one().is_ok() {})?;
+            .spawn(move || {
+                // Only root loses this by taking on a client's rights to files.
+                if !nix::unistd::geteuid().is_root() {
+                    caps::drop(None, CapSet::Effective, Capability::CAP_DAC_OVERRIDE).ok()?;
+                }
+                while carrier.wait() && carrier.carry_one().is_ok() {}
+                Some(())
+            })?;
         Ok((Self(ours, Some(thread)), theirs.into()))
     }
 }

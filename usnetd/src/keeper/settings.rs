@@ -2,14 +2,14 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::net::if_::if_nametoindex;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::unistd::Pid;
 use sd_notify::NotifyState;
+use usnet_devices::backend::left_shut;
 use usnet_devices::control::{VERSION, Versioned};
 use usnet_devices::os::{Context, Seqpacket};
 
@@ -18,12 +18,9 @@ use super::nic::Nic;
 use super::{Keeper, notify};
 use crate::admin::{self, Command, Outcome};
 use crate::config::{Config, Document, OnCrash};
+use crate::log;
 use crate::messages::{MAX_PERMITS, Order};
 use crate::permits::{self, Origin, Permit, Target};
-use crate::{listeners, log};
-
-/// How long services are given to attach again, before their twins count as the kernel's listeners.
-const REATTACHING: Duration = Duration::from_secs(1);
 
 impl Keeper {
     /// Sets up what the plan needs, and keeps what an earlier one did until [`Self::settle`]. So after
@@ -40,10 +37,19 @@ impl Keeper {
             }
         }
         self.doors.open(&plan, &self.poller)?;
-        self.renew_recording()?;
+        match self.renew_recording() {
+            Err(error) if rigour == Rigour::WhatCanBeHad => {
+                tracing::error!("{error}; going on without that capture");
+            }
+            outcome => outcome?,
+        }
         match &self.forwarder {
             Some(running) if running.layout == plan.config.layout => {
                 self.instruct().and_then(|()| self.engage_all())
+            }
+            // Only the old forwarder knows whether a new rule takes a port from a service.
+            Some(_) if rigour == Rigour::AllOrNothing => {
+                self.instruct().and_then(|()| self.launch(rigour))
             }
             _ => self.launch(rigour),
         }
@@ -55,11 +61,16 @@ impl Keeper {
         let plan = Rc::clone(&self.plan);
         let (config, entries) = (&plan.config, &mut self.ledger.entries);
         let names = &config.layout.interfaces;
-        let before = std::mem::replace(&mut entries.interfaces, names.clone());
-        let others = before.iter().filter(|name| !names.contains(name));
-        let held = std::mem::take(&mut self.spare).into_iter();
-        held.chain(others.map(|name| Nic::absent(name)))
-            .for_each(|mut nic| nic.hand_back());
+        let mut others = left_shut().unwrap_or_default();
+        others.retain(|(index, name)| entries.interfaces.contains(index) && !names.contains(name));
+        let others = others.iter().map(|(_, name)| Nic::absent(name));
+        (self.spare.drain(..).chain(others)).for_each(|mut nic| nic.hand_back());
+        let index = |nic: &Nic| {
+            nic.indexes()
+                .next()
+                .or_else(|| if_nametoindex(&*nic.name).ok())
+        };
+        entries.interfaces = self.nics.iter().filter_map(index).collect();
         self.doors.close_others(&plan);
 
         entries.closed = config.on_crash == OnCrash::Closed;
@@ -75,6 +86,8 @@ impl Keeper {
                 .iter()
                 .filter_map(|nic| nic.caveat(config.on_crash)),
         );
+        let switched = Vec::from_iter(self.nics.iter().flat_map(Nic::names).cloned());
+        warnings.extend(config.idle_capture(&switched));
         warnings.extend(self.ledger.write().err().map(|error| error.to_string()));
         warnings
             .iter()
@@ -83,7 +96,7 @@ impl Keeper {
             "switching {}",
             names.join(", ")
         ))]);
-        warn_of_listeners(config.control_socket.clone());
+        self.warn_of_listeners();
         warnings
     }
 
@@ -205,26 +218,4 @@ impl Keeper {
 fn has_lapsed(permit: &Permit) -> bool {
     let is_gone = |id| nix::sys::signal::kill(Pid::from_raw(id), None) == Err(Errno::ESRCH);
     matches!(permit.to, Some(Target::Process { id, .. }) if is_gone(id))
-}
-
-/// On a thread, since finding their names takes a look at every process.
-fn warn_of_listeners(control: PathBuf) {
-    let warn = move |twins: bool| -> io::Result<bool> {
-        let all = listeners::unreachable(&listeners::claims(&control)?)?.into_iter();
-        let (these, others): (Vec<_>, Vec<_>) = all.partition(|it| it.may_be_twin == twins);
-        (listeners::describe(&these).iter()).for_each(|warning| tracing::warn!("{warning}"));
-        Ok(!others.is_empty())
-    };
-    let _ = std::thread::Builder::new().spawn(move || {
-        let outcome = warn(false).and_then(|has_twins| match has_twins {
-            true => {
-                std::thread::sleep(REATTACHING);
-                warn(true)
-            }
-            false => Ok(false),
-        });
-        if let Err(error) = outcome {
-            tracing::debug!("listing the kernel's listeners: {error}");
-        }
-    });
 }

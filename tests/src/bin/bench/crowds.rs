@@ -10,9 +10,9 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, sock
 use usnet_tests::flood::Flood;
 use usnet_tests::rig::{SERVER, Setup, Testbed, kilobytes, wait_until};
 
+use crate::figures::{median, row};
 use crate::links::{Server, Side};
-use crate::loads::{median, round_trip};
-use crate::row;
+use crate::loads::round_trips;
 
 pub(crate) const OPEN: &str = "100,000 open";
 pub(crate) const HALF_OPEN: &str = "100,000 half open";
@@ -76,7 +76,7 @@ pub(crate) fn open(setup: Setup, runs: u64, time: Duration) {
         let each = (memory(&server) - before) / f64::from(COUNT) / 1e3;
         // In short turns, as the round trip depends more on where the scheduler has put the threads.
         let pairs = (0..runs * 30)
-            .map(|_| [80, 81].map(|port| round_trip(&bed.client, at(port), time / 30)));
+            .map(|_| [80, 81].map(|port| round_trips(&bed.client, at(port), time / 30).latency[0]));
         let (alone, crowded): (Vec<_>, Vec<_>) = pairs.map(<(_, _)>::from).unzip();
         assert_eq!(
             bed.client.counter("TcpOutRsts"),

@@ -10,9 +10,9 @@ use usnet_tests::in_memory::{WIRE, switch};
 use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed, memory_of};
 use usnetd::switch::{Link, MAX_FLOWS, Verdict};
 
+use crate::figures::{median, summary};
 use crate::links::{Server, Side};
-use crate::loads::{keep_alive, median};
-use crate::summary;
+use crate::loads;
 
 pub(crate) const FLOWS: &str = "a million flows";
 pub(crate) const FLOODED: &str = "beside a flood";
@@ -86,6 +86,10 @@ pub(crate) fn flooded(setup: Setup, runs: u64, time: Duration, bytes: usize) {
         time.as_secs() + 5
     );
     let (mut shares, mut floods) = (Vec::new(), Vec::new());
+    let keep_alive = |client, address, time| {
+        let tally = loads::keep_alive::<64>(client, address, time);
+        tally.work / tally.seconds
+    };
     let forwarded = || bed.status().frames["nic"].sent as f64;
     for _ in 0..runs {
         let alone = keep_alive(&bed.client, address, time);

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::net::SocketAddr;
 
 use nix::sys::signal::Signal;
-use usnet_tests::rig::{Host, Process, Setup, Testbed, memory_of};
+use usnet_tests::rig::{CLIENT, Host, Process, Setup, Testbed, memory_of, wait_until};
 
 /// The kernel's server that competes on [`Link::Shared`].
 pub(crate) const RIVAL: &str = "198.51.100.3:80";
@@ -66,6 +66,10 @@ impl Link {
 pub(crate) enum Side {
     Kernel,
     Usnet,
+    /// The kernel's sockets, behind usnetd.
+    Switched,
+    /// The kernel's sockets in a further namespace, to which pasta forwards the port.
+    Pasta,
 }
 
 impl Side {
@@ -85,10 +89,57 @@ impl Server {
         side: Side,
         addresses: impl IntoIterator<Item = SocketAddr>,
     ) -> Self {
-        let daemon = (side == Side::Usnet).then(|| bed.daemon());
-        let start = |address: SocketAddr| match side {
-            Side::Kernel => bed.kernel_service(&bed.server, &address.to_string()),
-            Side::Usnet => bed.service(&format!("serve {address}")),
+        Self::run(bed, side, "serve", addresses)
+    }
+
+    /// Whether pasta runs here.
+    pub(crate) fn has_pasta(setup: Setup) -> bool {
+        let mut pasta = Self::pasta(&Testbed::new(setup), 80, "true");
+        let works = pasta.wait().success();
+        if !works {
+            eprintln!("Leaving pasta out: {}", pasta.stderr());
+        }
+        works
+    }
+
+    fn pasta(bed: &Testbed, port: u16, line: &str) -> Process {
+        // It copies the addresses of the interface that has the default route.
+        let route = format!("ip route replace default via {}", CLIENT[0]);
+        let options =
+            "--foreground --quiet --runas 0 --ipv4-only --config-net -u none -T none -U none";
+        bed.shell(&format!(
+            "{route}; exec pasta {options} -t {port} -- setpriv --pdeathsig KILL {line}"
+        ))
+    }
+
+    /// `command` is the test service's.
+    pub(crate) fn run(
+        bed: &Testbed,
+        side: Side,
+        command: &str,
+        addresses: impl IntoIterator<Item = SocketAddr>,
+    ) -> Self {
+        let daemon = match side {
+            Side::Usnet => Some(bed.daemon()),
+            Side::Switched => Some(bed.daemon_with("--allow-kernel tcp:8000-8999")),
+            Side::Kernel | Side::Pasta => None,
+        };
+        let start = |address: SocketAddr| {
+            let mut service = match (side, address.port()) {
+                (Side::Usnet, _) => bed.start("service_usnet", &format!("{command} {address}")),
+                (Side::Pasta, port) => Self::pasta(
+                    bed,
+                    port,
+                    &format!("service_kernel {command} 0.0.0.0:{port}"),
+                ),
+                _ => bed.start("service_kernel", &format!("{command} {address}")),
+            };
+            service.wait_for_text("listening");
+            if side == Side::Pasta {
+                let ask = format!("curl --silent --max-time 1 --noproxy * http://{address}/");
+                wait_until("pasta", || bed.client.start(&ask).wait().success());
+            }
+            service
         };
         let services = addresses.into_iter().map(start).collect();
         let forwarder = daemon

@@ -1,159 +1,153 @@
 //! What the client does to the server, each for a bounded time.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use usnet_tests::pattern::{ROUND, check_rounds};
 use usnet_tests::rig::{Host, number_after};
 
-use crate::links::{Link, RIVAL};
+use crate::figures::percentile;
+use crate::links::RIVAL;
 
-/// One row of the benchmark: its name and unit, its link, and the load that gives its figure.
-pub(crate) struct Load(
-    pub(crate) &'static str,
-    pub(crate) &'static str,
-    pub(crate) Link,
-    pub(crate) fn(&Host, SocketAddr, Duration) -> f64,
-);
+/// A stream is read and written in pieces of this size, and its latency is the time for one.
+const PIECE: usize = 128 * 1024;
 
-pub(crate) const LOADS: [Load; 12] = [
-    Load(
-        "keep-alive, wrk -c64",
-        "k requests/s",
-        Link::Plain,
-        keep_alive,
-    ),
-    Load("short, ab -c32", "k requests/s", Link::Plain, short),
-    Load("round trip, one connection", "µs", Link::Plain, round_trip),
-    Load(
-        "bulk out, offloads off",
-        "Gbit/s",
-        Link::NoOffloads,
-        bulk_out,
-    ),
-    Load("bulk in, offloads off", "Gbit/s", Link::NoOffloads, bulk_in),
-    Load("bulk out", "Gbit/s", Link::Plain, bulk_out),
-    Load("bulk in", "Gbit/s", Link::Plain, bulk_in),
-    Load(
-        "1% loss out, CUBIC",
-        "Mbit/s",
-        Link::Lossy("cubic"),
-        checked_out,
-    ),
-    Load(
-        "1% loss in, CUBIC",
-        "Mbit/s",
-        Link::Lossy("cubic"),
-        checked_in,
-    ),
-    Load(
-        "1% loss out, BBR",
-        "Mbit/s",
-        Link::Lossy("bbr"),
-        checked_out,
-    ),
-    Load("1% loss in, BBR", "Mbit/s", Link::Lossy("bbr"), checked_in),
-    Load("share of 100 Mbit/s beside Linux", "%", Link::Shared, share),
-];
+pub(crate) type Load = fn(&Host, SocketAddr, Duration) -> Tally;
 
-pub(crate) fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+/// What a load has got done.
+pub(crate) struct Tally {
+    /// Requests, or bytes.
+    pub(crate) work: f64,
+    pub(crate) seconds: f64,
+    /// The median and the 99th percentile, in microseconds.
+    pub(crate) latency: [f64; 2],
 }
 
-pub(crate) fn keep_alive(client: &Host, server: SocketAddr, time: Duration) -> f64 {
+pub(crate) fn keep_alive<const CONNECTIONS: u32>(
+    client: &Host,
+    server: SocketAddr,
+    time: Duration,
+) -> Tally {
+    let (seconds, limit) = (time.as_secs(), 2 * CONNECTIONS);
     let report = client.run(&format!(
-        "wrk -t1 -c64 -d{}s http://{server}/",
-        time.as_secs()
+        "prlimit --nofile={limit} wrk --latency -t1 -c{CONNECTIONS} -d{seconds}s --timeout 10s http://{server}/"
     ));
     assert!(
         !report.contains("Socket errors") && !report.contains("Non-2xx"),
         "{report}"
     );
-    number_after::<f64>("Requests/sec:", &report) / 1e3
+    let latency = [" 50%", " 99%"].map(|label| {
+        let text: String = number_after(label, report.split_once("Distribution").unwrap().1);
+        let units = [("us", 1.0), ("ms", 1e3), ("s", 1e6)].into_iter();
+        let mut read = units
+            .filter_map(|(unit, size)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * size));
+        read.next().unwrap()
+    });
+    let work = report
+        .lines()
+        .find_map(|line| line.trim().split_once(" requests in"));
+    let work = work.unwrap().0.parse().unwrap();
+    Tally {
+        work,
+        seconds: work / number_after::<f64>("Requests/sec:", &report),
+        latency,
+    }
 }
 
-fn short(client: &Host, server: SocketAddr, time: Duration) -> f64 {
+pub(crate) fn short(client: &Host, server: SocketAddr, time: Duration) -> Tally {
+    let (seconds, table) = (time.as_secs(), tempfile::NamedTempFile::new().unwrap());
+    let path = table.path().display();
     let report = client.run(&format!(
-        "ab -q -c32 -t{} -n2000000 http://{server}/",
-        time.as_secs()
+        "ab -q -c32 -t{seconds} -n2000000 -e {path} http://{server}/"
     ));
     assert!(
         number_after::<f64>("Failed requests:", &report) == 0.0,
         "{report}"
     );
-    number_after::<f64>("Requests per second:", &report) / 1e3
+    let table = std::fs::read_to_string(&table).unwrap();
+    Tally {
+        work: number_after("Complete requests:", &report),
+        seconds: number_after("Time taken for tests:", &report),
+        latency: ["\n50,", "\n99,"].map(|label| 1e3 * number_after::<f64>(label, &table)),
+    }
 }
 
-pub(crate) fn round_trip(client: &Host, server: SocketAddr, time: Duration) -> f64 {
+/// A connection on which the test service does as `mode` says.
+fn open(client: &Host, server: SocketAddr, mode: u8) -> TcpStream {
     let mut stream = client.connect(server).unwrap();
-    stream.write_all(b"E").unwrap();
-    let (start, mut message, mut times) = (Instant::now(), [0; 64], Vec::new());
-    while start.elapsed() < time {
-        let sent = Instant::now();
-        stream.write_all(&message).unwrap();
-        stream.read_exact(&mut message).unwrap();
-        times.push(sent.elapsed().as_secs_f64() * 1e6);
-    }
-    median(times)
+    stream.write_all(&[mode]).unwrap();
+    stream
 }
 
-fn bulk_out(client: &Host, server: SocketAddr, time: Duration) -> f64 {
-    let mut stream = client.connect(server).unwrap();
-    stream.write_all(b"O").unwrap();
-    let (start, mut buffer, mut bytes) = (Instant::now(), vec![0; 128 * 1024], 0);
-    while start.elapsed() < time {
-        stream.read_exact(&mut buffer).unwrap();
-        bytes += buffer.len();
+/// Takes step after step, each of which does so much work, and then ends.
+fn repeat(time: Duration, work: usize, mut step: impl FnMut(), end: impl FnOnce(usize)) -> Tally {
+    let (start, mut times) = (Instant::now(), Vec::new());
+    let mut last = start;
+    while last - start < time {
+        step();
+        let before = std::mem::replace(&mut last, Instant::now());
+        times.push((last - before).as_secs_f64() * 1e6);
     }
-    gigabits(bytes, start)
+    end(work * times.len());
+    Tally {
+        work: (work * times.len()) as f64,
+        seconds: start.elapsed().as_secs_f64(),
+        latency: [0.5, 0.99].map(|share| percentile(times.clone(), share)),
+    }
 }
 
-fn bulk_in(client: &Host, server: SocketAddr, time: Duration) -> f64 {
-    let mut stream = client.connect(server).unwrap();
-    stream.write_all(b"I").unwrap();
-    let (start, buffer, mut bytes) = (Instant::now(), vec![0; 128 * 1024], 0);
-    while start.elapsed() < time {
-        stream.write_all(&buffer).unwrap();
-        bytes += buffer.len();
-    }
-    // The server closes once it has read it all.
+pub(crate) fn round_trips(client: &Host, server: SocketAddr, time: Duration) -> Tally {
+    let (mut stream, mut message) = (open(client, server, b'E'), [0; 64]);
+    let exchange = || {
+        (stream.write_all(&message))
+            .and_then(|()| stream.read_exact(&mut message))
+            .unwrap()
+    };
+    repeat(time, 1, exchange, drop)
+}
+
+pub(crate) fn stream_out(client: &Host, server: SocketAddr, time: Duration) -> Tally {
+    let (mut stream, mut buffer) = (open(client, server, b'O'), vec![0; PIECE]);
+    repeat(
+        time,
+        PIECE,
+        || stream.read_exact(&mut buffer).unwrap(),
+        drop,
+    )
+}
+
+/// Ends our stream, and returns the server's answer, which comes once it has read it all.
+fn conclude(mut stream: &TcpStream) -> String {
     stream.shutdown(Shutdown::Write).unwrap();
-    assert_eq!(stream.read(&mut [0]).unwrap(), 0);
-    gigabits(bytes, start)
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).unwrap();
+    answer
 }
 
-fn checked_out(client: &Host, server: SocketAddr, time: Duration) -> f64 {
-    let mut stream = client.connect(server).unwrap();
-    stream.write_all(b"P").unwrap();
-    let start = Instant::now();
-    let bytes = check_rounds(&stream, |_| start.elapsed() < time).unwrap();
-    gigabits(bytes, start) * 1e3
+pub(crate) fn stream_in(client: &Host, server: SocketAddr, time: Duration) -> Tally {
+    let (stream, buffer) = (open(client, server, b'I'), vec![0; PIECE]);
+    let step = || (&stream).write_all(&buffer).unwrap();
+    repeat(time, PIECE, step, |_| assert_eq!(conclude(&stream), ""))
 }
 
-fn checked_in(client: &Host, server: SocketAddr, time: Duration) -> f64 {
-    let mut stream = client.connect(server).unwrap();
-    stream.write_all(b"C").unwrap();
-    let (start, mut bytes, mut checked) = (Instant::now(), 0, String::new());
-    while start.elapsed() < time {
-        stream.write_all(&ROUND).unwrap();
-        bytes += ROUND.len();
-    }
-    stream.shutdown(Shutdown::Write).unwrap();
-    stream.read_to_string(&mut checked).unwrap();
-    assert_eq!(checked, bytes.to_string());
-    gigabits(bytes, start) * 1e3
+pub(crate) fn checked_out(client: &Host, server: SocketAddr, time: Duration) -> Tally {
+    let stream = open(client, server, b'P');
+    let step = || _ = check_rounds(&stream, |read| read < ROUND.len()).unwrap();
+    repeat(time, ROUND.len(), step, drop)
 }
 
-fn share(client: &Host, server: SocketAddr, time: Duration) -> f64 {
-    std::thread::scope(|scope| {
-        let rival = scope.spawn(|| checked_out(client, RIVAL.parse().unwrap(), 3 * time));
-        let ours = checked_out(client, server, 3 * time);
-        100.0 * ours / (ours + rival.join().unwrap())
+pub(crate) fn checked_in(client: &Host, server: SocketAddr, time: Duration) -> Tally {
+    let stream = open(client, server, b'C');
+    let step = || (&stream).write_all(&ROUND).unwrap();
+    repeat(time, ROUND.len(), step, |sent| {
+        assert_eq!(conclude(&stream), sent.to_string())
     })
 }
 
-fn gigabits(bytes: usize, start: Instant) -> f64 {
-    bytes as f64 * 8e-9 / start.elapsed().as_secs_f64()
+pub(crate) fn beside_rival(client: &Host, server: SocketAddr, time: Duration) -> Tally {
+    std::thread::scope(|scope| {
+        scope.spawn(|| checked_out(client, RIVAL.parse().unwrap(), 3 * time));
+        checked_out(client, server, 3 * time)
+    })
 }

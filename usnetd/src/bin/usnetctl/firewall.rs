@@ -40,8 +40,7 @@ fn change(control: &Path, command: Command) -> io::Result<()> {
     let cut_off = || listeners::claims(control).and_then(|all| listeners::unreachable(&all));
     let before = cut_off().unwrap_or_default();
     let warnings = admin::call(control, command)?;
-    let is_new =
-        |now: &Unreachable| !now.may_be_twin && before.iter().all(|it| it.port != now.port);
+    let is_new = |now: &Unreachable| before.iter().all(|it| it.port != now.port);
     let new = Vec::from_iter(cut_off().into_iter().flatten().filter(is_new));
     for warning in warnings.into_iter().chain(listeners::describe(&new)) {
         tell(&format!("warning: {warning}"));

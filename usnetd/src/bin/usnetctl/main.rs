@@ -69,7 +69,14 @@ fn run(options: Options, output: &mut Output) -> io::Result<()> {
     let control = &options.control_socket;
     let daemon = || Client::connect(control);
     match options.command {
-        Command::Status => output.show(&daemon()?.status()?, listings::status),
+        Command::Status => {
+            let status = daemon()?.status()?;
+            output.show(&status, listings::status)?;
+            let forwards = status.interfaces.iter().any(|it| it.backend != "none");
+            forwards
+                .then_some(())
+                .ok_or(io::Error::other("the daemon holds no interface at present"))
+        }
         Command::Endpoints => listings::endpoints(&mut daemon()?, output),
         Command::Ports => listings::ports(&mut daemon()?, output),
         Command::Flows => listings::flows(&mut daemon()?, output),

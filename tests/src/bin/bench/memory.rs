@@ -1,0 +1,97 @@
+//! The switch and the ring in memory, with 64-byte frames.
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use usnet_devices::queue::{Batch, Capabilities};
+use usnet_devices::{Pool, ring};
+use usnet_tests::in_memory::{BURST, InMemory, Traffic};
+
+use crate::Plan;
+use crate::figures::summary;
+
+pub(crate) fn run(plan: &Plan) {
+    let row = |name: &str, unit, target, measure: &dyn Fn() -> f64| {
+        if plan.wants(name) {
+            let figures = (0..plan.runs).map(|_| measure()).collect();
+            println!("| {name} | {unit} | {} | {target} |", summary(figures));
+        }
+    };
+    let time = plan.time / 2;
+    let alone = |traffic| forward(InMemory::new(traffic), time);
+    row("in memory, 8 flows of a service", "Mpps", "14.88", &|| {
+        alone(Traffic::Claimed(8))
+    });
+    row(
+        "in memory, 100,000 flows of a service",
+        "Mpps",
+        "7",
+        &|| alone(Traffic::Claimed(100_000)),
+    );
+    row(
+        "in memory, 100,000 flows of the kernel",
+        "Mpps",
+        "7",
+        &|| alone(Traffic::Tracked(100_000)),
+    );
+    for (side, name) in ["in memory, enqueue", "in memory, dequeue"]
+        .into_iter()
+        .enumerate()
+    {
+        row(name, "cycles", "under 30", &|| ring(time)[side] / cycle());
+    }
+}
+
+/// Ring to verdict to ring. Filling and emptying the rings is not timed.
+fn forward(mut switch: InMemory, time: Duration) -> f64 {
+    let (start, mut frames, mut busy) = (Instant::now(), 0, Duration::ZERO);
+    while start.elapsed() < time {
+        switch.offer();
+        let before = Instant::now();
+        switch.forward();
+        busy += before.elapsed();
+        assert_eq!(switch.collect(), BURST);
+        frames += BURST;
+    }
+    frames as f64 / busy.as_secs_f64() / 1e6
+}
+
+/// The seconds for one buffer in and for one out, in batches of 32, with the copy and its share of
+/// the flush. 16 batches are timed together, since the clock takes longer than a buffer.
+fn ring(time: Duration) -> [f64; 2] {
+    const BATCHES: usize = 16;
+    let (link, pool) = (Capabilities::plain(1500), &mut Pool::default());
+    let (mut near, layout, descriptors) = ring::create(1, link).unwrap();
+    let mut far = ring::open(layout, descriptors, link).unwrap();
+    let mut batches = [(); BATCHES].map(|()| Batch::default());
+    for batch in &mut batches {
+        batch.limit_to(32);
+        (0..32).for_each(|_| batch.push(pool.take(64)));
+    }
+    let (start, mut frames, mut busy) = (Instant::now(), 0, [Duration::ZERO; 2]);
+    while start.elapsed() < time {
+        let first = Instant::now();
+        for batch in &mut batches {
+            batch
+                .drain()
+                .for_each(|frame| near.transmit[0].enqueue(frame, pool).unwrap());
+            near.transmit[0].flush(pool);
+        }
+        let second = Instant::now();
+        for batch in &mut batches {
+            far.receive[0].dequeue(batch, pool).unwrap();
+        }
+        busy = [busy[0] + (second - first), busy[1] + second.elapsed()];
+        assert!(batches.iter().all(Batch::is_full));
+        frames += 32 * BATCHES;
+    }
+    busy.map(|busy| busy.as_secs_f64() / frames as f64)
+}
+
+/// The seconds of one cycle, from a chain of instructions that each take one.
+fn cycle() -> f64 {
+    const STEPS: u32 = 50_000_000;
+    let (start, step) = (Instant::now(), black_box(7_u64));
+    black_box((0..STEPS).fold(1_u64, |value, _| value.rotate_left(5).wrapping_add(step)));
+    start.elapsed().as_secs_f64() / f64::from(2 * STEPS)
+}

@@ -1,0 +1,63 @@
+//! More frames from the wire than the switch can carry.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use nix::sys::socket::{setsockopt, sockopt};
+use usnet_tests::rig::{CLIENT, SERVER, Testbed};
+
+use crate::Plan;
+use crate::figures::{median, short, summary};
+
+const NAME: &str = "overload";
+/// The payload of a 64-byte frame, and how many of those the client's kernel cuts from one call.
+const PAYLOAD: usize = 22;
+const BURST: usize = 64;
+
+/// The frames are for the kernel, which costs the switch the most: a system call for each. So a
+/// client on the other core can offer twice as many as it carries.
+pub(crate) fn run(plan: &Plan) {
+    if !plan.wants(NAME) {
+        return;
+    }
+    let (bed, to) = (Testbed::new(plan.setup), SocketAddr::new(SERVER[0], 9));
+    bed.client.run("ethtool -K wire tx-udp-segmentation off");
+    let (_daemon, _sink) = (bed.daemon_with("--allow-kernel udp:9"), bed.server.udp(to));
+    let socket = bed.client.udp(SocketAddr::new(CLIENT[0], 9));
+    setsockopt(&socket, sockopt::UdpGsoSegment, &(PAYLOAD as i32)).unwrap();
+    // Returns what was offered and what was carried, in frames a second.
+    let offer = |rate: f64, time: Duration| {
+        let carried = || bed.status().frames["host"].sent as f64;
+        let (start, before, mut sent) = (Instant::now(), carried(), 0.0);
+        while start.elapsed() < time {
+            if sent < rate * start.elapsed().as_secs_f64() {
+                sent += socket
+                    .send_to(&[0; PAYLOAD * BURST], to)
+                    .map_or(0.0, |_| BURST as f64);
+            }
+        }
+        let (carried, seconds) = (carried() - before, start.elapsed().as_secs_f64());
+        std::thread::sleep(Duration::from_millis(100));
+        (sent / seconds, carried / seconds)
+    };
+    let mut figures = [(); 3].map(|()| Vec::new());
+    for _ in 0..plan.runs {
+        let (_, rough) = offer(f64::MAX, plan.time / 4);
+        let steps = [0.9, 1.0, 1.1, 1.25].map(|share| offer(share * rough, plan.time / 4).1);
+        let peak = steps.into_iter().fold(0.0, f64::max);
+        let (offered, carried) = offer(2.0 * peak, plan.time / 2);
+        for (list, figure) in
+            figures
+                .iter_mut()
+                .zip([peak / 1e6, offered / peak, 100.0 * carried / peak])
+        {
+            list.push(figure);
+        }
+    }
+    let [peak, offered, carried] = figures;
+    let (peak, offered) = (short(median(peak)), short(median(offered)));
+    println!(
+        "| {NAME}: offered {offered} times its peak of {peak} Mpps | % of the peak | {} | 90 |",
+        summary(carried)
+    );
+}

@@ -1,0 +1,225 @@
+//! The same server, client and link for each side, in turn.
+
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use usnet_tests::rig::SERVER;
+
+use crate::Plan;
+use crate::chart::Bar;
+use crate::figures::{median, row, short, summary};
+use crate::links::{Link, Server, Side};
+use crate::loads::{self, Load, Tally};
+
+struct Row {
+    name: &'static str,
+    link: Link,
+    /// The test service's command.
+    server: &'static str,
+    load: Load,
+    ours: Side,
+}
+
+const fn threads(name: &'static str, link: Link, load: Load) -> Row {
+    Row {
+        name,
+        link,
+        server: "serve",
+        load,
+        ours: Side::Usnet,
+    }
+}
+
+const fn axum(name: &'static str, load: Load) -> Row {
+    Row {
+        server: "axum",
+        ..threads(name, Link::Plain, load)
+    }
+}
+
+const fn switched(name: &'static str, load: Load) -> Row {
+    Row {
+        ours: Side::Switched,
+        ..threads(name, Link::Plain, load)
+    }
+}
+
+/// The name of a rate's unit and how much work a second that is; and the same for processor time.
+struct Units((&'static str, f64), (&'static str, f64));
+const REQUESTS: Units = Units(("k requests/s", 1e3), ("µs a request", 1e-6));
+const BYTES: Units = Units(("Gbit/s", 1.25e8), ("s a GB", 1e-9));
+
+/// With the least ratio that each aims at.
+const TARGETS: [(Row, Units, f64); 12] = [
+    (
+        axum("axum, wrk -c64", loads::keep_alive::<64>),
+        REQUESTS,
+        1.2,
+    ),
+    (
+        axum("axum, wrk -c1000", loads::keep_alive::<1000>),
+        REQUESTS,
+        1.2,
+    ),
+    (axum("axum, ab -c32", loads::short), REQUESTS, 1.0),
+    (
+        threads("threads, wrk -c64", Link::Plain, loads::keep_alive::<64>),
+        REQUESTS,
+        1.0,
+    ),
+    (
+        threads("threads, ab -c32", Link::Plain, loads::short),
+        REQUESTS,
+        1.0,
+    ),
+    (
+        threads("one connection", Link::Plain, loads::round_trips),
+        REQUESTS,
+        0.6,
+    ),
+    (
+        threads(
+            "stream out, no offloads",
+            Link::NoOffloads,
+            loads::stream_out,
+        ),
+        BYTES,
+        1.2,
+    ),
+    (
+        threads("stream in, no offloads", Link::NoOffloads, loads::stream_in),
+        BYTES,
+        1.0,
+    ),
+    (
+        threads("stream out, offloads", Link::Plain, loads::stream_out),
+        BYTES,
+        0.6,
+    ),
+    (
+        threads("stream in, offloads", Link::Plain, loads::stream_in),
+        BYTES,
+        0.6,
+    ),
+    (
+        switched("kernel through the switch, out", loads::stream_out),
+        BYTES,
+        0.4,
+    ),
+    (
+        switched("kernel through the switch, in", loads::stream_in),
+        BYTES,
+        0.4,
+    ),
+];
+
+const MEGABITS: (&str, f64) = ("Mbit/s", 1.25e5);
+const HARD_PATHS: [Row; 5] = [
+    threads(
+        "1% loss out, CUBIC",
+        Link::Lossy("cubic"),
+        loads::checked_out,
+    ),
+    threads("1% loss in, CUBIC", Link::Lossy("cubic"), loads::checked_in),
+    threads("1% loss out, BBR", Link::Lossy("bbr"), loads::checked_out),
+    threads("1% loss in, BBR", Link::Lossy("bbr"), loads::checked_in),
+    threads(
+        "100 Mbit/s shared with Linux",
+        Link::Shared,
+        loads::beside_rival,
+    ),
+];
+
+/// One run, and the seconds that all processors together were busy for it.
+type Run = (Tally, f64);
+
+/// How many processors there are, and for how long they have been idle or taken by the hypervisor.
+fn unused_seconds() -> (usize, f64) {
+    let report = std::fs::read_to_string("/proc/stat").unwrap();
+    let ticks = report
+        .split_whitespace()
+        .skip(1)
+        .map_while(|word| word.parse::<f64>().ok());
+    let unused = (0..)
+        .zip(ticks)
+        .filter(|(place, _)| [3, 4, 7].contains(place));
+    let processors = report
+        .lines()
+        .filter(|line| line.starts_with("cpu"))
+        .count()
+        - 1;
+    (processors, unused.map(|(_, ticks)| ticks / 100.0).sum())
+}
+
+fn race(plan: &Plan, row: &Row, sides: &[Side]) -> Vec<Vec<Run>> {
+    let (bed, _others) = row.link.build(plan.setup);
+    let mut results = Vec::from_iter(sides.iter().map(|_| Vec::new()));
+    // Each run has a port of its own, so that none meets what another left in TIME-WAIT.
+    let mut addresses = (8000..).map(|port| SocketAddr::new(SERVER[0], port));
+    for _ in 0..plan.runs {
+        for (&side, results) in sides.iter().zip(&mut results) {
+            let address = addresses.next().unwrap();
+            let _server = Server::run(&bed, side, row.server, [address]);
+            let (start, (processors, before)) = (Instant::now(), unused_seconds());
+            let tally = (row.load)(&bed.client, address, plan.time);
+            let all = start.elapsed().as_secs_f64() * processors as f64;
+            results.push((tally, all - (unused_seconds().1 - before)));
+        }
+    }
+    results
+}
+
+fn rates(runs: &[Run], unit: f64) -> Vec<f64> {
+    runs.iter()
+        .map(|(tally, _)| tally.work / tally.seconds / unit)
+        .collect()
+}
+
+pub(crate) fn targets(plan: &Plan, with_pasta: bool) -> Vec<Bar> {
+    let with_pasta = with_pasta && Server::has_pasta(plan.setup);
+    println!(
+        "| Work | Unit | Kernel | usnet | pasta | usnet / kernel | Target | CPU | p50, µs | p99, µs |"
+    );
+    println!("|---|---|---|---|---|---|---|---|---|---|");
+    let wanted = TARGETS.iter().filter(|(row, ..)| plan.wants(row.name));
+    let bars = wanted.map(|(row, Units(rate, cost), target)| {
+        let sides = [Side::Kernel, row.ours, Side::Pasta];
+        let all = race(plan, row, &sides[..2 + usize::from(with_pasta && row.ours == Side::Usnet)]);
+        let ratio = |side: usize| Some(median(rates(all.get(side)?, 1.0)) / median(rates(&all[0], 1.0)));
+        let each = |figure: &dyn Fn(&Run) -> f64| {
+            let medians = all.iter().map(|runs| short(median(runs.iter().map(figure).collect())));
+            Vec::from_iter(medians).join(" / ")
+        };
+        let [kernel, usnet] = [0, 1].map(|side| summary(rates(&all[side], rate.1)));
+        let pasta = all.get(2).map_or(String::new(), |runs| short(median(rates(runs, rate.1))));
+        let bar = Bar {
+            name: row.name,
+            usnet: ratio(1).unwrap(),
+            pasta: ratio(2),
+            target: *target,
+        };
+        let (ratio, missed) = (bar.usnet, if bar.usnet < bar.target { ", missed" } else { "" });
+        println!(
+            "| {} | {} | {kernel} | {usnet} | {pasta} | **{ratio:.2}** | {target:.1}{missed} | {} {} | {} | {} |",
+            row.name,
+            rate.0,
+            each(&|(tally, busy)| busy / tally.work / cost.1),
+            cost.0,
+            each(&|(tally, _)| tally.latency[0]),
+            each(&|(tally, _)| tally.latency[1]),
+        );
+        bar
+    });
+    bars.collect()
+}
+
+pub(crate) fn hard_paths(plan: &Plan) {
+    for it in HARD_PATHS.iter().filter(|it| plan.wants(it.name)) {
+        let all = race(plan, it, &Side::BOTH);
+        row(
+            it.name,
+            MEGABITS.0,
+            [0, 1].map(|side| rates(&all[side], MEGABITS.1)),
+        );
+    }
+}
