@@ -2,15 +2,16 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use usnet_devices::control::{Claim, Protocol};
-use usnet_devices::os::Poller;
 use usnet_devices::os::network::Addresses;
+use usnet_devices::os::{Alarm, Poller};
 use usnet_devices::packet::TcpFlags;
-use usnet_devices::queue::{Batch, Capabilities, Queues};
-use usnet_devices::testing::{HOST_MAC, Sample};
+use usnet_devices::queue::{Batch, Capabilities, Lull, Queues, Receive, Transmit};
+use usnet_devices::testing::{HOST_MAC, Sample, parse_ip};
 use usnet_devices::{Offload, Pool, ring};
-use usnetd::forwarder::{Carrier, Plane};
+use usnetd::forwarder::{Carrier, Mail, Pace, Plane, Share};
 use usnetd::switch::{InterfaceId, Link, Rights, Settings, Switch};
 
 /// How many frames [`InMemory::offer`] sends.
@@ -20,7 +21,17 @@ pub const WIRE: InterfaceId = InterfaceId(0);
 
 /// A switch for a host that has 198.51.100.1 and 2001:db8::1.
 pub fn switch() -> Switch {
-    let mut switch = Switch::new(Settings::default());
+    switch_of(0, 1)
+}
+
+fn switch_of(worker: usize, workers: usize) -> Switch {
+    let mut switch = Switch::of_worker(
+        Settings {
+            workers,
+            ..Settings::default()
+        },
+        worker,
+    );
     switch.clear_interface(WIRE);
     switch.set_macs(WIRE, vec![HOST_MAC]);
     switch.set_addresses(Addresses {
@@ -39,105 +50,151 @@ pub enum Traffic {
     Tracked(u32),
 }
 
-/// A plane, and the far ends of its NIC link and of the link that the frames are for.
+/// One worker's plane, and the far ends of its queues: of the NIC link, and of the link that the
+/// frames are for.
 pub struct InMemory {
     plane: Plane,
-    wire: Queues,
-    receiver: Queues,
+    wire: Box<dyn Transmit>,
+    receiver: Box<dyn Receive>,
     /// In the order in which they are offered, again and again.
     frames: std::iter::Cycle<std::vec::IntoIter<[u8; 64]>>,
     batch: Batch,
     pool: Pool,
 }
 
-fn channel() -> (Queues, Queues) {
+/// Each worker's share of a link, and the link's far end.
+fn channel(workers: usize) -> (Vec<Share>, Queues) {
     let link = Capabilities::offloading(1500);
-    let (near, layout, descriptors) = ring::create(1, link).unwrap();
-    (near, ring::open(layout, descriptors, link).unwrap())
+    let (near, layout, descriptors) = ring::create(workers, link).unwrap();
+    (
+        Share::deal(near, 0, workers),
+        ring::open(layout, descriptors, link).unwrap(),
+    )
+}
+
+/// A data segment from the wire. For another port than 80 the kernel makes the connection first.
+fn connect(switch: &mut Switch, number: u32, port: u16) -> [u8; 64] {
+    let peer = SocketAddr::from((
+        [203, 0, 113, (1 + number % 250) as u8],
+        1 + (number / 250) as u16,
+    ));
+    let (peer, host) = (peer.to_string(), format!("198.51.100.1:{port}"));
+    let inbound = |flags| Sample::tcp(&peer, &host, flags);
+    let outbound = |flags| Sample::tcp(&host, &peer, flags).outgoing();
+    let handshake = [
+        (Link::Host, outbound(TcpFlags::SYN).numbers(0, 0)),
+        (
+            Link::Nic,
+            inbound(TcpFlags::SYN | TcpFlags::ACK).numbers(0, 1),
+        ),
+        (Link::Host, outbound(TcpFlags::ACK).numbers(1, 1)),
+    ];
+    for (from, segment) in handshake.into_iter().filter(|_| port != 80) {
+        switch.judge(WIRE, from, &mut segment.frame(), 0, &mut Pool::default());
+    }
+    let data = inbound(TcpFlags::ACK)
+        .numbers(1, 1)
+        .payload(&[0; 10])
+        .frame();
+    (*data).try_into().unwrap()
 }
 
 impl InMemory {
-    /// Either way the kernel has a flow, so that each frame pays for a look-up in that table.
+    /// A lone worker.
     pub fn new(traffic: Traffic) -> Self {
-        let ((nic, wire), (host, kernel), (attached, endpoint)) = (channel(), channel(), channel());
-        let mut plane = Plane::new(switch(), Arc::new(Poller::new().unwrap()), None);
-        let carrier = Carrier {
-            nic: WIRE,
-            vlan: None,
-            mtu: 1500,
-        };
-        plane.set_carrier(WIRE, Some(carrier));
-        plane.add(WIRE, Link::Nic, nic).unwrap();
-        plane.add(WIRE, Link::Host, host).unwrap();
-        let id = plane.attach(WIRE, attached, Rights::of(0), None).unwrap();
-        let claim = Claim::port(Protocol::TCP, [0; 4].into(), 80);
-        plane.switch().claim(id, claim, false).unwrap();
-        let pool = &mut Pool::default();
-        let mut connect = |number: u32, port| {
-            let peer = SocketAddr::from((
-                [203, 0, 113, (1 + number % 250) as u8],
-                1 + (number / 250) as u16,
-            ));
-            let (peer, host) = (peer.to_string(), format!("198.51.100.1:{port}"));
-            let inbound = |flags| Sample::tcp(&peer, &host, flags);
-            let outbound = |flags| Sample::tcp(&host, &peer, flags).outgoing();
-            let handshake = [
-                (Link::Host, outbound(TcpFlags::SYN).numbers(0, 0)),
-                (
-                    Link::Nic,
-                    inbound(TcpFlags::SYN | TcpFlags::ACK).numbers(0, 1),
-                ),
-                (Link::Host, outbound(TcpFlags::ACK).numbers(1, 1)),
-            ];
-            for (from, segment) in handshake.into_iter().filter(|_| port != 80) {
-                plane
-                    .switch()
-                    .judge(WIRE, from, &mut segment.frame(), 0, pool);
-            }
-            let data = inbound(TcpFlags::ACK)
-                .numbers(1, 1)
-                .payload(&[0; 10])
-                .frame();
-            <[u8; 64]>::try_from(&*data).unwrap()
-        };
-        connect(0, 40_001);
-        let (flows, port, receiver) = match traffic {
+        Self::workers(1, traffic, true).remove(0)
+    }
+
+    /// So many workers, each with a queue of each link. If the NIC `steers`, each gets the frames of
+    /// its own flows, and otherwise any. The kernel has flows, so each frame pays for that look-up.
+    pub fn workers(count: usize, traffic: Traffic, steers: bool) -> Vec<Self> {
+        let pollers = Vec::from_iter((0..count).map(|_| Arc::new(Poller::new().unwrap())));
+        let mails = Mail::between(
+            pollers
+                .iter()
+                .map(|it| Alarm::new(it, u64::MAX).unwrap())
+                .collect(),
+        );
+        let [
+            (mut nic, mut wire),
+            (mut host, kernel),
+            (mut attached, endpoint),
+        ] = [count; 3].map(channel);
+        let (flows, port, mut receiver) = match traffic {
             Traffic::Claimed(flows) => (flows, 80, endpoint),
             Traffic::Tracked(flows) => (flows, 40_000, kernel),
         };
-        let frames = Vec::from_iter((0..flows).map(|number| connect(number, port)));
-        let mut dice = fastrand::Rng::with_seed(1);
-        let drawn = (0..4 * frames.len().max(BURST)).map(|_| frames[dice.usize(..frames.len())]);
-        Self {
-            plane,
-            wire,
-            receiver,
-            frames: Vec::from_iter(drawn).into_iter().cycle(),
-            batch: Batch::default(),
-            pool: Pool::default(),
-        }
+        let worker = |(number, (poller, mail))| {
+            let mut plane = Plane::new(
+                switch_of(number, count),
+                poller,
+                mail,
+                Lull::new(Duration::ZERO),
+                None,
+            );
+            let carrier = Carrier {
+                nic: WIRE,
+                vlan: None,
+                mtu: 1500,
+            };
+            plane.set_carrier(WIRE, Some(carrier));
+            let id = plane.attach(WIRE, Rights::of(0), None);
+            for (link, shares) in [
+                (Link::Nic, &mut nic),
+                (Link::Host, &mut host),
+                (Link::Endpoint(id), &mut attached),
+            ] {
+                plane.add(WIRE, link, shares.remove(0)).unwrap();
+            }
+            let (switch, claim) = (
+                plane.switch(),
+                Claim::port(Protocol::TCP, [0; 4].into(), 80),
+            );
+            switch.claim(id, claim, false).unwrap();
+            (0..8).for_each(|number| _ = connect(switch, number, 40_001));
+            let mut frames = Vec::from_iter((0..flows).map(|number| connect(switch, number, port)));
+            frames
+                .retain(|frame| !steers || switch.worker_of(&parse_ip(frame).inbound()) == number);
+            let mut dice = fastrand::Rng::with_seed(1);
+            let drawn =
+                (0..4 * frames.len().max(BURST)).map(|_| frames[dice.usize(..frames.len())]);
+            Self {
+                plane,
+                wire: wire.transmit.remove(0),
+                receiver: receiver.receive.remove(0),
+                frames: Vec::from_iter(drawn).into_iter().cycle(),
+                batch: Batch::default(),
+                pool: Pool::default(),
+            }
+        };
+        pollers
+            .into_iter()
+            .zip(mails)
+            .enumerate()
+            .map(worker)
+            .collect()
     }
 
     /// Puts a burst of 64-byte frames on the wire.
     pub fn offer(&mut self) {
         for frame in self.frames.by_ref().take(BURST) {
             let copy = self.pool.copy(&frame, Offload::Unverified);
-            self.wire.transmit[0].enqueue(copy, &mut self.pool).unwrap();
+            self.wire.enqueue(copy, &mut self.pool).unwrap();
         }
-        self.wire.transmit[0].flush(&mut self.pool);
+        self.wire.flush(&mut self.pool);
     }
 
     /// Has the switch forward all that is waiting.
     pub fn forward(&mut self) {
         self.plane.wake(0);
-        while self.plane.round(0) {}
+        while self.plane.round(Duration::ZERO) != Pace::Asleep {}
     }
 
     /// Empties the receiver's ring, and returns how many frames were in it.
     pub fn collect(&mut self) -> usize {
         let mut count = 0;
         loop {
-            self.receiver.receive[0]
+            self.receiver
                 .dequeue(&mut self.batch, &mut self.pool)
                 .unwrap();
             if self.batch.is_empty() {

@@ -3,23 +3,32 @@
 use std::net::IpAddr;
 
 /// The one's-complement sum of `bytes`, read as big-endian 16-bit words.
+#[inline]
 pub fn sum(bytes: &[u8]) -> u16 {
     // The sum does not depend on byte order or word size (RFC 1071 §2), so add native 32-bit
     // words, which the compiler vectorises, and swap once at the end.
     let (words, rest) = bytes.as_chunks::<4>();
-    let mut last = [0; 4];
-    last[..rest.len()].copy_from_slice(rest);
-    let widen = |word: &[u8; 4]| u64::from(u32::from_ne_bytes(*word));
-    let total = words.iter().map(widen).sum::<u64>() + widen(&last);
-    u16::from_be(fold(total))
+    let total: u64 = words
+        .iter()
+        .map(|&word| u64::from(u32::from_ne_bytes(word)))
+        .sum();
+    let last = u32::from_ne_bytes(match *rest {
+        [a] => [a, 0, 0, 0],
+        [a, b] => [a, b, 0, 0],
+        [a, b, c] => [a, b, c, 0],
+        _ => [0; 4],
+    });
+    u16::from_be(fold(total + u64::from(last)))
 }
 
 /// Adds sums together.
+#[inline]
 pub fn add(sums: &[u16]) -> u16 {
     fold(sums.iter().copied().map(u64::from).sum())
 }
 
 /// The sum of the pseudo-header of a transport segment that is `len` bytes long.
+#[inline]
 pub fn pseudo_header(source: IpAddr, destination: IpAddr, protocol: u8, len: u16) -> u16 {
     let address = |address| match address {
         IpAddr::V4(address) => sum(&address.octets()),
@@ -28,11 +37,12 @@ pub fn pseudo_header(source: IpAddr, destination: IpAddr, protocol: u8, len: u16
     add(&[address(source), address(destination), protocol.into(), len])
 }
 
-fn fold(mut total: u64) -> u16 {
-    while total > 0xffff {
-        total = (total >> 16) + (total & 0xffff);
-    }
-    total as u16
+#[inline]
+fn fold(total: u64) -> u16 {
+    let (half, carry) = (total as u32).overflowing_add((total >> 32) as u32);
+    let half = half + u32::from(carry);
+    // The upper half of that sum has the carry of the lower.
+    (half.wrapping_add(half.rotate_left(16)) >> 16) as u16
 }
 
 #[cfg(test)]

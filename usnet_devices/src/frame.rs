@@ -27,6 +27,16 @@ pub(crate) enum Buffer {
 }
 
 impl Frame {
+    /// The size of its buffer.
+    #[doc(hidden)]
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        match &self.buffer {
+            Buffer::Heap(bytes) => bytes.len(),
+            Buffer::Netmap(loan) => loan.bytes().len(),
+        }
+    }
+
     /// Cuts the frame to at most `len` bytes.
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);

@@ -2,16 +2,20 @@
 //!
 //! It does not use `thread::park`, whose token belongs to the program.
 
+use std::cell::Cell;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
 use crate::events::Key;
+
+/// How long a thread polls before it sleeps. Being woken would take about as long.
+const LULL: Duration = Duration::from_micros(100);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum State {
@@ -44,6 +48,8 @@ pub(crate) struct Parker {
     signal: Arc<Signal>,
     pub(crate) waker: Waker,
     pub(crate) key: Key,
+    /// Whether its last sleep was short, so that the next is likely to be.
+    is_brisk: Cell<bool>,
 }
 
 impl Parker {
@@ -53,6 +59,7 @@ impl Parker {
             waker: Arc::clone(&signal).into(),
             signal,
             key: Key::new(),
+            is_brisk: Cell::new(false),
         }
     }
 
@@ -68,12 +75,19 @@ impl Parker {
     /// Returns once the waker has been used since the last sleep, or at `deadline`.
     pub(crate) fn sleep(&self, deadline: Option<Instant>) {
         let Signal { state, changed, .. } = &*self.signal;
-        let (mut state, is_quiet) = (state.lock(), |state: &mut State| *state != State::Raised);
+        static KNOB: std::sync::LazyLock<Duration> =
+            std::sync::LazyLock::new(|| crate::knob("PARK_LULL", LULL));
+        let (start, is_quiet) = (Instant::now(), |state: &mut State| *state != State::Raised);
+        while self.is_brisk.get() && is_quiet(&mut state.lock()) && start.elapsed() < *KNOB {
+            std::thread::yield_now();
+        }
+        let mut state = state.lock();
         match deadline {
             Some(deadline) => _ = changed.wait_while_until(&mut state, is_quiet, deadline),
             None => changed.wait_while(&mut state, is_quiet),
         }
         *state = State::Quiet;
+        self.is_brisk.set(start.elapsed() < 2 * *KNOB);
     }
 
     /// The descriptor that the waker makes readable during [`Self::sleep_in`].

@@ -21,6 +21,8 @@ use crate::switch::{Connection, Settings};
 /// The most NICs, and VLANs on all of them: the status of all must fit in one message.
 pub(crate) const MAX_NICS: usize = 16;
 pub(crate) const MAX_VLANS: usize = 32;
+/// The most workers: a channel has at most as many rings.
+pub(crate) const MAX_WORKERS: usize = usnet_devices::ring::MAX_PAIRS;
 /// The most addresses, connections and permits that fit in one message.
 pub(crate) const MAX_ADDRESSES: usize = 1024;
 pub(crate) const MAX_CONNECTIONS: usize = 256;
@@ -53,6 +55,10 @@ pub(crate) struct Policy {
     pub(crate) macs: Vec<Mac>,
     /// The addresses that users may have as their own.
     pub(crate) leave: Vec<(u32, Prefix)>,
+    /// The processors that the workers are pinned to in turn, if any.
+    pub(crate) processors: Vec<usize>,
+    /// Whether the workers never sleep.
+    pub(crate) busy_poll: bool,
     /// The names of the NICs, by their numbers.
     pub(crate) nics: Vec<String>,
     /// How many forwarders have failed before this one.

@@ -5,6 +5,7 @@
 //! - `keep-alive ADDRESS` connects, sets the options, and reads.
 //! - `share ADDRESS` serves beside other processes, and reports each connection.
 //! - `resolve NAME:PORT` prints the addresses.
+//! - `reflect ADDRESS` sends each datagram back.
 //! - `tell ADDRESS` sends one datagram, and exits with the socket open.
 
 #![forbid(unsafe_code)]
@@ -32,6 +33,7 @@ fn main() -> io::Result<()> {
         ["resolve", name] => name
             .usnet_to_socket_addrs()
             .map(|all| all.for_each(|one| println!("{one}"))),
+        ["reflect", address] => reflect(address),
         ["tell", address] => {
             let socket = UdpSocket::bind("[::]:0")?;
             socket.send_to(b"told", address)?;
@@ -100,5 +102,14 @@ fn share(address: &str) -> io::Result<()> {
         let (stream, peer) = listener.accept()?;
         println!("accepted {peer}");
         std::thread::spawn(|| service::server::answer(stream));
+    }
+}
+
+fn reflect(address: &str) -> io::Result<()> {
+    let (socket, mut buffer) = (UdpSocket::bind(address)?, [0; 65_536]);
+    println!("listening");
+    loop {
+        let (len, peer) = socket.recv_from(&mut buffer)?;
+        socket.send_to(&buffer[..len], peer)?;
     }
 }

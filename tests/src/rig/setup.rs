@@ -13,6 +13,8 @@ pub struct Setup {
     pub flag: &'static str,
     /// The veth pair's queues each way.
     pub queues: usize,
+    /// The switch's workers, and a service's shards.
+    pub threads: (usize, usize),
 }
 
 impl Setup {
@@ -22,6 +24,7 @@ impl Setup {
         channel: "",
         flag: "",
         queues: 1,
+        threads: (1, 1),
     };
     /// The `xdp` backend.
     pub const XDP: Self = Self {
@@ -59,9 +62,11 @@ impl fmt::Display for Setup {
             self.flag.replace("--", "_").replace('-', "_")
         )?;
         if self.queues > 1 {
-            write!(f, "_{}_queues", self.queues)
-        } else {
-            Ok(())
+            write!(f, "_{}_queues", self.queues)?;
+        }
+        match self.threads {
+            (1, 1) => Ok(()),
+            (workers, shards) => write!(f, "_{workers}_workers_{shards}_shards"),
         }
     }
 }

@@ -140,6 +140,7 @@ impl Testbed {
                 format!("usnetd,channel={}", self.setup.channel),
             );
         }
+        command.env("USNET_SOCKETS_SHARDS", self.setup.threads.1.to_string());
         command
     }
 
@@ -150,13 +151,12 @@ impl Testbed {
 
     /// Starts usnetd on `wire` with further `arguments`, and waits until it forwards.
     pub fn daemon_with(&self, arguments: &str) -> Process {
-        let mut daemon = self.start(
-            "usnetd",
-            &format!(
-                "--interface wire --backend {} {} {arguments}",
-                self.setup.backend, self.setup.flag
-            ),
-        );
+        let Setup { backend, flag, .. } = self.setup;
+        let mut line = format!("--interface wire --backend {backend} {flag} {arguments}");
+        if self.setup.threads.0 > 1 {
+            line += &format!(" --workers {}", self.setup.threads.0);
+        }
+        let mut daemon = self.start("usnetd", &line);
         daemon.wait_for_text("forwarding;");
         daemon
     }

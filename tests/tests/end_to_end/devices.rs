@@ -1,11 +1,11 @@
 //! The library's choice of device, with and without the daemon.
 
-use std::fs;
 use std::net::IpAddr;
 
 use usnet_tests::rig::{CLIENT, Host, Process, SERVER, Setup, Testbed, wait_until};
 
 use crate::snapshot::{assert_unchanged, settled};
+use crate::workers::{status, threads, wait_for_polling};
 use crate::{at, echo};
 
 const OWN: &str = "address=198.51.100.7/24,address=2001:db8::7/64";
@@ -186,21 +186,9 @@ pub(crate) fn the_tuning_variables_take_effect() {
     );
     crate::finish_echo(&stream, 100_000);
 
-    let threads = fs::read_dir(format!("/proc/{}/task", service.id()))
-        .unwrap()
-        .flatten();
-    let mut files = threads.map(|thread| thread.path().join("status"));
-    let background = files
-        .find(|file| {
-            fs::read_to_string(file).is_ok_and(|status| status.starts_with("Name:\tusnet\n"))
-        })
-        .unwrap();
-    let status = || fs::read_to_string(&background).unwrap();
-    assert!(status().contains("Cpus_allowed_list:\t0\n"));
-    // With nothing to do, a thread that waits would not be found running time after time.
-    wait_until("the polling", || {
-        (0..100).all(|_| status().contains("State:\tR"))
-    });
+    let background = &threads(service.id(), "usnet")[0];
+    assert!(status(background).contains("Cpus_allowed_list:\t0\n"));
+    wait_for_polling(background);
 }
 
 pub(crate) fn a_device_that_cannot_be_had_is_an_error_that_names_the_variable() {

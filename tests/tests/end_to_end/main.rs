@@ -32,6 +32,7 @@ mod stacks;
 mod tenants;
 mod traffic;
 mod upkeep;
+mod workers;
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
@@ -74,6 +75,19 @@ fn with_four_queues_too() -> impl Iterator<Item = Setup> {
             .into_iter()
             .map(|setup| Setup { queues: 4, ..setup }),
     )
+}
+
+/// With four queues. Where the numbers differ, most frames go from one worker to another.
+fn with_workers() -> impl Iterator<Item = Setup> {
+    let threads = [(4, 4), (3, 2), (2, 1), (3, 1)];
+    backends()
+        .into_iter()
+        .zip(threads)
+        .map(|(setup, threads)| Setup {
+            queues: 4,
+            threads,
+            ..setup
+        })
 }
 
 fn main() {
@@ -124,6 +138,21 @@ fn main() {
         tenants::stacks_with_their_own_addresses_meet_within_the_switch,
         changes::connections_outlast_a_link_that_goes_down_and_a_new_ethernet_address,
         changes::an_interface_disappears_and_comes_back,
+    );
+    privileged!(suite, for with_workers() =>
+        workers::all_take_part_and_each_flow_keeps_its_order,
+        workers::the_kernels_flows_are_spread_and_listed_whole,
+        traffic::twenty_megabytes_are_echoed_and_the_kernel_sees_no_segment,
+        traffic::many_connections_at_once_are_all_served,
+        traffic::the_library_connects_out,
+        costs::an_idle_daemon_and_service_use_under_one_percent_of_a_core,
+        restarts::a_killed_service_gets_its_port_back_at_once,
+        recovery::a_crashed_forwarder_is_replaced_and_connections_live,
+        shield::no_unsolicited_frame_reaches_prerouting,
+        kernel::connections_from_before_the_start_carry_on,
+        kernel::long_datagrams_cross_both_ways,
+        upkeep::a_dhcp_client_gets_the_first_address_and_renews_it,
+        upkeep::groups_reach_those_who_joined_and_the_kernel_answers_queries,
     );
     // netmap allows neither change, and the guest's Linux 6.1 no jumbo frames on AF_XDP.
     let changeable = || {
@@ -226,6 +255,7 @@ fn main() {
         recovery::the_probe_is_seen_where_the_kernel_gets_the_interface_back,
         recovery::a_restart_with_a_bad_file_keeps_the_earlier_settings,
         recovery::a_forwarder_that_cannot_start_again_ends_the_daemon_with_the_interface_shut,
+        workers::they_follow_the_queues_and_can_be_pinned_and_made_to_poll,
         settings::check_names_faults_and_touches_nothing,
         settings::the_start_names_each_listener_that_it_cuts_off,
         settings::a_reload_applies_changes_and_drops_no_connection,

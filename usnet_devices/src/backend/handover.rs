@@ -64,7 +64,12 @@ impl Handover {
         };
         let host = last()?;
         let (nic, max_mtu) = match &self.details {
-            Details::Packet => (packet::open(last()?, mtu)?, None),
+            Details::Packet => {
+                let each = descriptors
+                    .into_iter()
+                    .map(|socket| packet::open(socket, mtu));
+                (each.collect::<io::Result<_>>()?, None)
+            }
             Details::Macvtap => (tap::open(last()?, mtu)?, None),
             Details::Xdp(settings) => settings.open(descriptors)?,
             Details::Netmap {

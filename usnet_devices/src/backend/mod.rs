@@ -86,6 +86,7 @@ pub struct Takeover {
     nic: Link,
     /// Whether the kernel is cut off from the wire, and must stay so whatever is set up next.
     is_shut: bool,
+    workers: u32,
 }
 
 impl Drop for Takeover {
@@ -110,6 +111,7 @@ impl Takeover {
             gates: None,
             hold: None,
             is_shut: lease.changes.closed,
+            workers: 1,
             lease,
             nic,
         })
@@ -156,6 +158,17 @@ impl Takeover {
     /// The kind of software device that it is, such as `veth`; `None` for a NIC with a driver.
     pub fn virtual_kind(&self) -> Option<&str> {
         self.nic.kind.as_deref()
+    }
+
+    /// How many receive queues the NIC has.
+    pub fn queues(&self) -> io::Result<u32> {
+        Ok(crate::os::ethtool::queues(&self.nic.name)?.0)
+    }
+
+    /// Says how many threads will share the queues. `packet` opens a pair for each, and the other
+    /// backends have the NIC's own.
+    pub fn set_workers(&mut self, workers: u32) {
+        self.workers = workers.max(1);
     }
 
     /// Sets a backend up, in place of any whose queues have been closed. A NIC that is shut stays so

@@ -16,7 +16,7 @@ use nix::sys::uio::readv;
 use super::programs::SWITCHED;
 use super::vnet;
 use crate::os::Mapping;
-use crate::os::socket::{self, MANY};
+use crate::os::socket::{self, MANY, Share};
 use crate::packet::ethertype;
 use crate::queue::{Batch, Capabilities, Flushed, Full, Queues, Receive, Transmit};
 use crate::{Frame, MAX_FRAME_LEN, Pool};
@@ -34,7 +34,7 @@ fn slot_len(mtu: usize) -> usize {
 }
 
 /// Opens and binds the socket, which takes privileges.
-pub(super) fn prepare(interface: u32, mtu: usize) -> io::Result<OwnedFd> {
+pub(super) fn prepare(interface: u32, mtu: usize, share: Option<Share>) -> io::Result<OwnedFd> {
     let socket = socket::raw(libc::AF_PACKET)?;
     let fd = socket.as_fd();
     for (name, value) in [
@@ -65,7 +65,7 @@ pub(super) fn prepare(interface: u32, mtu: usize) -> io::Result<OwnedFd> {
     // The mark gets our frames past the egress hook, and keeps those that we gave the kernel from
     // coming back to us.
     setsockopt(&fd, sockopt::Mark, &SWITCHED)?;
-    socket::drop_where(fd, libc::SKF_AD_MARK, &[SWITCHED])?;
+    socket::drop_where(fd, libc::SKF_AD_MARK, &[SWITCHED], share)?;
     socket::bind_packet(fd, interface)?;
     Ok(socket)
 }

@@ -52,11 +52,14 @@ impl Takeover {
         self.disable(Offloads::Gro)?;
         hooks::join_tap(&mut self.lease.netlink, &self.nic, &self.lease.tap)?;
         self.hold = Some(Hold::Hooks(None));
-        let socket = packet::prepare(self.nic.index, self.nic.mtu).context("opening AF_PACKET")?;
-        Ok((
-            Details::Packet,
-            vec![socket, self.lease.device.try_clone()?],
-        ))
+        // A filter picks each socket's queues. `PACKET_FANOUT` cannot be set up on a link that is down.
+        let share = |number| (self.workers > 1).then_some((number, self.workers));
+        let sockets = (0..self.workers).map(|number| {
+            packet::prepare(self.nic.index, self.nic.mtu, share(number))
+                .context("opening AF_PACKET")
+        });
+        let descriptors = sockets.chain([self.lease.device.try_clone()]);
+        Ok((Details::Packet, descriptors.collect::<Result<_, _>>()?))
     }
 
     fn set_up_xdp(&mut self, zero_copy: bool) -> Prepared {

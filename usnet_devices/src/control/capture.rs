@@ -90,3 +90,12 @@ pub struct CaptureCounts {
     /// Left out, because that one did not keep up.
     pub lost: u64,
 }
+
+impl std::iter::Sum for CaptureCounts {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |all, part| Self {
+            written: all.written + part.written,
+            lost: all.lost + part.lost,
+        })
+    }
+}

@@ -151,9 +151,24 @@ impl Client {
     /// Becomes an endpoint on `interface`, with one queue each way on the first of `channels` that
     /// the daemon can give. Frames may arrive with any [`Offload`](crate::Offload).
     pub fn attach(&mut self, interface: &str, channels: &[ChannelKind]) -> io::Result<Attached> {
+        self.attach_by(interface, channels, 1)
+    }
+
+    /// The same with so many ring pairs, up to [`ring::MAX_PAIRS`]. A flow's frames arrive on the pair
+    /// that its [symmetric hash](crate::packet::Tuple::symmetric_hash) comes to, modulo their number.
+    pub fn attach_rings(&mut self, interface: &str, pairs: usize) -> io::Result<Attached> {
+        self.attach_by(interface, &[ChannelKind::Ring], pairs)
+    }
+
+    fn attach_by(
+        &mut self,
+        interface: &str,
+        channels: &[ChannelKind],
+        pairs: usize,
+    ) -> io::Result<Attached> {
         let request = Request::Attach {
             interface: interface.into(),
-            pairs: 1,
+            pairs,
             offloads: true,
             channels: channels.into(),
         };

@@ -25,6 +25,8 @@ pub struct Status {
     pub on_crash: String,
     /// How often this keeper has had to replace its forwarder.
     pub crashes: u64,
+    /// The threads that forward.
+    pub workers: usize,
     /// The flows in the table, which all interfaces share.
     pub flows: usize,
     /// One entry for each interface.

@@ -2,11 +2,14 @@
 //! datagrams.
 
 mod fragments;
+mod merge;
 
 use crate::packet::{Content, ETHERNET_HEADER_LEN, Packet, TcpFlags, ethertype};
 use crate::queue::Capabilities;
 use crate::{Frame, Offload, Pool, TransportChecksum, checksum};
 pub(crate) use fragments::rewrite_ip_header;
+#[doc(hidden)]
+pub use merge::merge;
 
 const UDP_HEADER_LEN: usize = 8;
 
@@ -17,6 +20,17 @@ pub enum Unfit {
     TooBig,
     /// The offload metadata does not describe the frame.
     BadOffload,
+}
+
+/// Whether `frame` is one of the many that need nothing done to suit the link.
+#[inline(always)]
+pub fn suits(frame: &Frame, link: Capabilities) -> bool {
+    frame.len <= link.mtu + ETHERNET_HEADER_LEN
+        && match frame.offload {
+            Offload::Unverified | Offload::Verified => true,
+            Offload::Partial(place) => link.checksum && place.position() + 2 <= frame.len,
+            Offload::Segments(..) | Offload::Reassembled { .. } => false,
+        }
 }
 
 /// Passes `frame` to `emit` in a form that the link can take: whole, or as several frames.

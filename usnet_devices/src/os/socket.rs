@@ -92,9 +92,18 @@ pub fn join_group(interface: u32, group: IpAddr) -> io::Result<OwnedFd> {
     }
 }
 
+/// A part of a NIC's receive queues: its number, and how many parts there are.
+pub(crate) type Share = (u32, u32);
+
 /// Makes the socket drop each packet for which the kernel's `datum` (an `SKF_AD_*` offset) is one
-/// of up to 255 `values`. The filter reads nothing of the packet itself.
-pub(crate) fn drop_where(socket: BorrowedFd<'_>, datum: i32, values: &[u32]) -> io::Result<()> {
+/// of up to 250 `values`, and those from the receive queues of another `share`. The filter reads
+/// nothing of the packet itself.
+pub(crate) fn drop_where(
+    socket: BorrowedFd<'_>,
+    datum: i32,
+    values: &[u32],
+    share: Option<Share>,
+) -> io::Result<()> {
     let count = u8::try_from(values.len()).map_err(|_| io::ErrorKind::InvalidInput)?;
     let instruction = |code: u32, jt, k| libc::sock_filter {
         code: code as u16,
@@ -102,16 +111,34 @@ pub(crate) fn drop_where(socket: BorrowedFd<'_>, datum: i32, values: &[u32]) -> 
         jf: 0,
         k,
     };
-    let load = libc::BPF_LD | libc::BPF_W | libc::BPF_ABS;
-    let mut code = vec![instruction(load, 0, (libc::SKF_AD_OFF + datum) as u32)];
-    for (&value, to_drop) in values.iter().zip((1..=count).rev()) {
-        code.push(instruction(
-            libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K,
-            to_drop,
-            value,
-        ));
+    let load = |datum| {
+        instruction(
+            libc::BPF_LD | libc::BPF_W | libc::BPF_ABS,
+            0,
+            (libc::SKF_AD_OFF + datum) as u32,
+        )
+    };
+    let skip_if =
+        |value, count| instruction(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, count, value);
+    let [keep, discard] = [u32::MAX, 0].map(|len| instruction(libc::BPF_RET | libc::BPF_K, 0, len));
+    let mut code = Vec::new();
+    if let Some((number, shares)) = share {
+        let modulo = instruction(libc::BPF_ALU | libc::BPF_MOD | libc::BPF_K, 0, shares);
+        code.extend([
+            load(libc::SKF_AD_QUEUE),
+            modulo,
+            skip_if(number, 1),
+            discard,
+        ]);
     }
-    code.extend([u32::MAX, 0].map(|keep| instruction(libc::BPF_RET | libc::BPF_K, 0, keep)));
+    code.push(load(datum));
+    code.extend(
+        values
+            .iter()
+            .zip((1..=count).rev())
+            .map(|(&value, to_drop)| skip_if(value, to_drop)),
+    );
+    code.extend([keep, discard]);
     // The kernel copies `len` instructions from `code` during the call.
     let program = libc::sock_fprog {
         len: code.len() as u16,

@@ -17,5 +17,5 @@ pub fn shield(twin: BorrowedFd<'_>, interfaces: &[u32]) -> io::Result<()> {
             "the socket is not listening",
         ));
     }
-    super::socket::drop_where(twin, libc::SKF_AD_IFINDEX, interfaces)
+    super::socket::drop_where(twin, libc::SKF_AD_IFINDEX, interfaces, None)
 }

@@ -28,7 +28,7 @@ pub struct Ip {
     /// The length of the transport header and payload, without Ethernet's padding.
     pub segment_len: u16,
     /// Where they start in the frame.
-    start: u16,
+    pub(super) start: u16,
     pub(super) router_alert: bool,
 }
 
@@ -230,6 +230,7 @@ impl Ip {
     }
 
     /// What the checksum field holds while the checksum is partial.
+    #[inline]
     pub fn pseudo_header(&self) -> u16 {
         checksum::pseudo_header(
             self.source,

@@ -6,6 +6,7 @@ mod fragment;
 mod ip;
 mod neighbour;
 mod options;
+mod plain;
 mod prefix;
 mod reassembly;
 mod scrutiny;

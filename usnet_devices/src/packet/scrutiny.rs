@@ -6,6 +6,7 @@ use crate::{Frame, Offload, checksum};
 impl Ip {
     /// Whether the transport checksum of `frame`, from which this was parsed, is right, or the
     /// device vouches for it. Protocols that are not read pass.
+    #[inline]
     pub fn checksum_holds(&self, frame: &Frame) -> bool {
         let vouched = !matches!(
             frame.offload,
@@ -15,6 +16,7 @@ impl Ip {
         (vouched && self.checksum_place().is_some()) || self.checksum_is_right(frame)
     }
 
+    #[inline]
     pub(super) fn checksum_is_right(&self, frame: &[u8]) -> bool {
         let segment = &frame[self.segment()];
         let ipv4 = self.source.is_ipv4();
@@ -30,6 +32,7 @@ impl Ip {
     }
 
     /// Checks what parsing leaves open: the checksum, TCP's flags and options, and an echo's code.
+    #[inline]
     pub fn scrutinise(&self, frame: &Frame) -> Result<(), Unparsed> {
         let segment = &frame[self.segment()];
         let sound = match self.transport {
@@ -47,6 +50,7 @@ impl Ip {
 
     /// A guest behind a virtual NIC says itself where a checksum is still to be written. That must
     /// be in its field, or for a tunnel or SCTP beyond what we have read.
+    #[inline]
     fn keeps_its_headers(&self, frame: &Frame) -> bool {
         let (Offload::Partial(place) | Offload::Segments(place, _)) = frame.offload else {
             return true;

@@ -33,6 +33,7 @@ impl TcpFlags {
     }
 
     /// Whether any TCP sends these together. Linux's conntrack takes the same.
+    #[inline]
     pub(super) fn make_sense(self) -> bool {
         let (urgent, ack) = (self.has(Self::URG), self.has(Self::ACK));
         match self.0 & (Self::FIN | Self::SYN | Self::RST) {
@@ -115,6 +116,7 @@ fn walk(mut options: &[u8], mut visit: impl FnMut(&[u8])) -> bool {
 }
 
 /// Whether the options fill their room, and the common ones have their right lengths.
+#[inline]
 pub(super) fn options_are_sound(segment: &[u8]) -> bool {
     let mut sound = true;
     let whole = walk(options(segment), |option| {

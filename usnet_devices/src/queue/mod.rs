@@ -10,6 +10,7 @@
 mod batch;
 mod doorbell;
 mod loopback;
+mod lull;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -20,6 +21,8 @@ pub use batch::Batch;
 pub(crate) use doorbell::Doorbell;
 pub use doorbell::Wakeup;
 pub use loopback::loopback;
+#[doc(hidden)]
+pub use lull::Lull;
 
 use crate::{Frame, Pool};
 
@@ -117,5 +120,15 @@ impl Queues {
             receive: vec![Box::new(receive)],
             transmit: vec![Box::new(transmit)],
         }
+    }
+}
+
+impl FromIterator<Queues> for Queues {
+    fn from_iter<I: IntoIterator<Item = Queues>>(parts: I) -> Self {
+        parts.into_iter().fold(Self::default(), |mut all, part| {
+            all.receive.extend(part.receive);
+            all.transmit.extend(part.transmit);
+            all
+        })
     }
 }

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use usnet_devices::control::{self, ChannelKind};
 use usnet_devices::packet::{Mac, is_peer};
+use usnet_devices::ring::MAX_PAIRS;
 
 use crate::stack::{Addressing, Limits, Subnets};
 
@@ -36,9 +37,11 @@ pub(crate) struct Config {
     pub(crate) linger: Duration,
     /// Whether there is a background thread.
     pub(crate) thread: bool,
-    /// The processor for it.
+    /// How many shards the stack has, each with such a thread.
+    pub(crate) shards: usize,
+    /// The processor for the first. The others get the next ones.
     pub(crate) processor: Option<usize>,
-    /// Whether that thread polls instead of sleeping.
+    /// Whether those threads poll instead of sleeping.
     pub(crate) spin: bool,
 }
 
@@ -113,6 +116,24 @@ impl Config {
         })
     }
 
+    /// Only usnetd keeps a flow to one of several queues, and a lease or an address of our own has
+    /// one keeper.
+    pub(crate) fn check_shards(&self) -> io::Result<()> {
+        let has_rings = |device: &Device| {
+            device.addressing == Addressing::Copied
+                && matches!(&device.way, Way::Usnetd { channels, .. } if channels.contains(&ChannelKind::Ring))
+        };
+        let fault = match self.shards {
+            1 => return Ok(()),
+            _ if !self.thread => "background threads",
+            _ if !self.devices.iter().all(has_rings) => "usnetd's rings and the host's addresses",
+            _ => return Ok(()),
+        };
+        Err(invalid(format!(
+            "USNET_SOCKETS_SHARDS: several shards need {fault}"
+        )))
+    }
+
     fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
         let value = |name: &str| {
             variable(name)
@@ -164,6 +185,7 @@ impl Config {
             linger: Duration::from_secs(
                 number("USNET_SOCKETS_LINGER", 0..=3600)?.unwrap_or(LINGER_SECONDS) as u64,
             ),
+            shards: number("USNET_SOCKETS_SHARDS", 1..=MAX_PAIRS as i64)?.unwrap_or(1),
             processor: number("BG_THREAD_PIN_CPU_ID", -1024..=1023)?,
             thread: flag("USNET_SOCKETS_THREAD")?.unwrap_or(!cfg!(feature = "single")),
             spin: flag("USNET_SOCKETS_WAIT")? == Some(false),

@@ -118,6 +118,28 @@ fn the_tuning_variables_are_read() {
 }
 
 #[test]
+fn several_shards_need_threads_and_rings_on_the_hosts_addresses() {
+    let check = |other| {
+        read(&[("USNET_SOCKETS_SHARDS", "3"), other])
+            .unwrap()
+            .check_shards()
+    };
+    check(("USNET_SOCKETS_THREAD", "true")).unwrap();
+    for (other, expected) in [
+        (("USNET_SOCKETS_THREAD", "false"), "background threads"),
+        ((VARIABLE, "usnetd,channel=socket"), "rings"),
+        ((VARIABLE, "usnetd:a,address=198.51.100.7/24"), "addresses"),
+        ((VARIABLE, "macvtap:a"), "rings"),
+    ] {
+        let error = check(other).unwrap_err().to_string();
+        assert!(
+            error.starts_with("USNET_SOCKETS_SHARDS") && error.contains(expected),
+            "{error}"
+        );
+    }
+}
+
+#[test]
 fn each_fault_names_its_variable() {
     for (name, value, expected) in [
         (VARIABLE, "dpdk:a", "the kinds of device are"),

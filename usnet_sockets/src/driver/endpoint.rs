@@ -59,7 +59,10 @@ impl Endpoint {
             _ => &[],
         };
         let mut client = Client::connect(&config.control_socket)?;
-        let attached = client.attach(&under.name, channels)?;
+        let attached = match config.shards {
+            1 => client.attach(&under.name, channels)?,
+            pairs => client.attach_rings(&under.name, pairs)?,
+        };
         let (addresses, addressing) = match (&device.addressing, device.mac) {
             (own, Some(_)) => (Some(Vec::new()), own.clone()),
             (own @ Addressing::Static(subnets), None) => {

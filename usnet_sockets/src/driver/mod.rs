@@ -53,6 +53,28 @@ impl Token {
     const FIRST_TWIN: u64 = 4;
 }
 
+/// What works one of the stack's shards.
+struct Lane {
+    poller: Poller,
+    alarm: Arc<Alarm>,
+    /// Until a thread takes it, or it fails.
+    pump: Mutex<Option<Pump>>,
+    /// On their way to the pump, each to replace those that it has for a link.
+    new_receivers: Mutex<Vec<(u32, Receivers)>>,
+}
+
+impl Lane {
+    fn new() -> io::Result<Self> {
+        let poller = Poller::new()?;
+        Ok(Self {
+            alarm: Arc::new(Alarm::new(&poller, Token::ALARM)?),
+            poller,
+            pump: Mutex::default(),
+            new_receivers: Mutex::default(),
+        })
+    }
+}
+
 /// Locks are taken in the order `pump`, `ports`, `attachment`, and then any other.
 struct Driver {
     stack: Stack,
@@ -61,11 +83,8 @@ struct Driver {
     origin: &'static str,
     /// How long an exit waits for written data.
     linger: Duration,
-    poller: Poller,
-    alarm: Arc<Alarm>,
-    /// Until a thread takes it, or it fails.
-    pump: Mutex<Option<Pump>>,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    lanes: Vec<Lane>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
     processor: Option<usize>,
     /// Whether it is the callers who work the pump.
     is_undriven: AtomicBool,
@@ -73,8 +92,6 @@ struct Driver {
     failure: OnceLock<String>,
     ports: Mutex<dial::Ports>,
     attachment: Mutex<Attachment>,
-    /// On their way to the pump, each to replace those that it has for a link.
-    new_receivers: Mutex<Vec<(u32, Receivers)>>,
     twins: Mutex<HashMap<u64, twin::Twin>>,
     parted: Mutex<Vec<twin::Parted>>,
     tables: Mutex<Tables>,
@@ -90,25 +107,24 @@ struct Driver {
 impl Driver {
     /// `queues` are for the devices that the program has made, in their order.
     fn start(config: Config, queues: Vec<Queues>) -> io::Result<Arc<Self>> {
-        let poller = Poller::new()?;
-        let alarm = Arc::new(Alarm::new(&poller, Token::ALARM)?);
+        config.check_shards()?;
+        let lanes = (0..config.shards).map(|_| Lane::new());
+        let lanes = lanes.collect::<io::Result<Vec<_>>>()?;
+        let wakers = lanes.iter().map(|lane| Arc::clone(&lane.alarm).into());
         let changes = Changes::subscribe()?;
         let driver = Arc::new(Self {
-            stack: Stack::new(Arc::clone(&alarm).into(), config.limits),
+            stack: Stack::new(wakers, config.limits),
             epoch: std::time::Instant::now(),
             origin: config.origin,
             linger: config.linger,
-            poller,
-            alarm,
-            pump: Mutex::default(),
-            thread: Mutex::default(),
+            lanes,
+            threads: Mutex::default(),
             processor: config.processor,
             is_undriven: AtomicBool::new(!config.thread),
             is_stopped: AtomicBool::new(false),
             failure: OnceLock::new(),
             ports: Mutex::default(),
             attachment: Mutex::new(Attachment::new(config.clone())),
-            new_receivers: Mutex::default(),
             twins: Mutex::default(),
             parted: Mutex::default(),
             tables: Mutex::new(Tables::open()?),
@@ -127,7 +143,12 @@ impl Driver {
             );
         }
         driver.read_tables()?;
-        *driver.pump.lock() = Some(Pump::new(&driver.poller, changes, direct, &config)?);
+        let mut changes = Some(changes);
+        for (shard, lane) in driver.lanes.iter().enumerate() {
+            let direct = std::mem::take(&mut direct);
+            let pump = Pump::new(shard, &lane.poller, changes.take(), direct, &config)?;
+            *lane.pump.lock() = Some(pump);
+        }
         exit::register(&driver)?;
         match config.thread {
             true => driver.spawn()?,
@@ -138,7 +159,16 @@ impl Driver {
         Ok(driver)
     }
 
-    /// Returns its receive queues, for the pump.
+    /// The lane that also hears from the daemon, the kernel's tables and the twins.
+    fn first(&self) -> &Lane {
+        &self.lanes[0]
+    }
+
+    fn ring_all(&self) {
+        self.lanes.iter().for_each(|lane| lane.alarm.ring());
+    }
+
+    /// Returns its receive queues, for the pumps.
     fn add_link(&self, link: Opened) -> Receivers {
         let Opened {
             interface,
@@ -150,10 +180,7 @@ impl Driver {
         let index = interface.index;
         self.exposed.lock().extend(parent);
         self.made.lock().extend(made);
-        if let Some(queue) = queues.transmit.into_iter().next() {
-            self.stack
-                .connect_link(self.now(), interface, addressing, queue);
-        }
+        (self.stack).connect_link(self.now(), interface, addressing, queues.transmit);
         queues
             .receive
             .into_iter()
@@ -197,20 +224,20 @@ impl Driver {
     fn ensure_attached(&self, attachment: &mut Attachment) -> io::Result<()> {
         let (had_daemon, mut changes) = (attachment.watcher.is_some(), Vec::new());
         let was_whole = attachment.retry_at.is_none();
-        let outcome = attachment.refresh(&self.poller, &mut changes);
+        let outcome = attachment.refresh(&self.first().poller, &mut changes);
         // Closing the connections also withdraws the poller's word of their end.
         let lost = (had_daemon && outcome.is_err()) || (was_whole && attachment.retry_at.is_some());
         self.needs_upkeep.fetch_or(lost, Ordering::SeqCst);
         if lost || !changes.is_empty() {
             changes.into_iter().for_each(|change| self.apply(change));
             self.courses.lock().clear();
-            self.alarm.ring();
+            self.ring_all();
         }
         outcome
     }
 
     fn apply(&self, change: Change) {
-        let receivers = match change {
+        let (link, receivers) = match change {
             Change::Altered(interface) => return self.stack.alter_link(interface),
             Change::Gone(link) => return self.stack.remove_link(link),
             Change::Cut(link) => {
@@ -222,7 +249,13 @@ impl Driver {
                 (link.interface.index, self.add_link(link))
             }
         };
-        self.new_receivers.lock().push(receivers);
+        let mut shares = Vec::from_iter(self.lanes.iter().map(|_| Vec::new()));
+        for (pair, queue) in receivers.into_iter().enumerate() {
+            shares[pair % self.lanes.len()].push(queue);
+        }
+        for (lane, share) in self.lanes.iter().zip(shares) {
+            lane.new_receivers.lock().push((link, share));
+        }
     }
 }
 

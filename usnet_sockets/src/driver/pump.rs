@@ -1,5 +1,5 @@
-//! The work that goes on beside the program's calls: takes frames, runs timers, and gets the daemon
-//! back when it is lost.
+//! The work that goes on beside the program's calls: takes a shard's frames and runs its timers. The
+//! first shard's pump also gets the daemon back when it is lost.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -11,7 +11,7 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 use usnet_devices::Pool;
 use usnet_devices::os::network::Changes;
 use usnet_devices::os::{Context, Poller};
-use usnet_devices::queue::{Batch, Receive};
+use usnet_devices::queue::{Batch, Lull, Receive};
 
 use super::{Driver, Token, narrowed};
 use crate::config::Config;
@@ -31,7 +31,8 @@ const SLACK: Duration = Duration::from_micros(50);
 pub(super) type Receivers = Vec<(u32, Box<dyn Receive>)>;
 
 pub(super) struct Pump {
-    changes: Changes,
+    shard: usize,
+    changes: Option<Changes>,
     /// Those of the devices that need no daemon, and those of its channels.
     direct: Receivers,
     channels: Receivers,
@@ -41,8 +42,8 @@ pub(super) struct Pump {
     maintain_at: Option<Instant>,
     lost_at: Option<Instant>,
     to_release: Vec<Path>,
-    /// Whether the thread polls instead of sleeping.
-    spin: bool,
+    /// For how long the thread polls instead of sleeping.
+    lull: Lull,
     /// Without a thread: what makes the poller readable when a turn is due, and when it will.
     timer: Option<TimerFd>,
     timer_at: Option<Instant>,
@@ -50,12 +51,15 @@ pub(super) struct Pump {
 
 impl Pump {
     pub(super) fn new(
+        shard: usize,
         poller: &Poller,
-        changes: Changes,
+        changes: Option<Changes>,
         direct: Receivers,
         config: &Config,
     ) -> io::Result<Self> {
-        poller.watch(changes.as_fd(), Token::TABLES)?;
+        changes
+            .iter()
+            .try_for_each(|changes| poller.watch(changes.as_fd(), Token::TABLES))?;
         direct
             .iter()
             .try_for_each(|(_, queue)| poller.watch(queue.readiness(), Token::FRAMES))?;
@@ -66,6 +70,7 @@ impl Pump {
             .iter()
             .try_for_each(|timer| poller.watch(timer.as_fd(), Token::FRAMES))?;
         Ok(Self {
+            shard,
             changes,
             direct,
             channels: Vec::new(),
@@ -74,7 +79,11 @@ impl Pump {
             maintain_at: None,
             lost_at: None,
             to_release: Vec::new(),
-            spin: config.spin,
+            lull: Lull::new(if config.spin {
+                Duration::MAX
+            } else {
+                crate::knob("PUMP_LULL", Lull::LONGEST)
+            }),
             timer,
             timer_at: None,
         })
@@ -83,7 +92,7 @@ impl Pump {
     /// Works until the stack is stopped.
     pub(super) fn run(mut self, driver: &Driver) -> io::Result<()> {
         while !driver.is_stopped.load(Ordering::SeqCst) {
-            let timeout = self.work(driver, self.spin)?;
+            let timeout = self.work(driver, true)?;
             self.wait(driver, timeout)?;
         }
         Ok(())
@@ -94,7 +103,7 @@ impl Pump {
         let is_crowded = self.wait(driver, Some(Duration::ZERO))? == Poller::MAX_TOKENS;
         let (timeout, now) = (self.work(driver, false)?, Instant::now());
         if is_crowded || timeout == Some(Duration::ZERO) {
-            driver.alarm.ring();
+            driver.lanes[self.shard].alarm.ring();
         } else if let Some((timer, timeout)) = self.timer.as_ref().zip(timeout)
             && self
                 .timer_at
@@ -110,11 +119,10 @@ impl Pump {
     }
 
     /// Returns how long it may sleep.
-    fn work(&mut self, driver: &Driver, spin: bool) -> io::Result<Option<Duration>> {
-        for _ in 0..MAX_BATCHES {
-            if !self.take_frames(driver)? {
-                break;
-            }
+    fn work(&mut self, driver: &Driver, may_poll: bool) -> io::Result<Option<Duration>> {
+        let mut batches = 0;
+        while batches < MAX_BATCHES && self.take_frames(driver)? {
+            batches += 1;
         }
         if self.maintain_at.is_some_and(|due| due <= Instant::now()) {
             self.maintain_at = self.maintain(driver).then(|| {
@@ -126,24 +134,29 @@ impl Pump {
         let now = driver.now();
         let timers = driver
             .stack
-            .handle_timers(now)
+            .handle_timers(self.shard, now)
             .map(|due| (due.max(now) - now).into());
         let upkeep = self
             .maintain_at
             .map(|due| due.saturating_duration_since(Instant::now()));
+        if may_poll && self.lull.goes_on(batches > 0, driver.epoch.elapsed()) {
+            driver.stack.driver_is_awake(self.shard);
+            if batches < MAX_BATCHES {
+                std::thread::yield_now();
+            }
+            return Ok(Some(Duration::ZERO));
+        }
         let mut queues = self.direct.iter_mut().chain(&mut self.channels);
-        Ok(
-            match !spin && queues.all(|(_, queue)| queue.prepare_to_sleep()) {
-                true => timers.into_iter().chain(upkeep).min(),
-                false => Some(Duration::ZERO),
-            },
-        )
+        Ok(match queues.all(|(_, queue)| queue.prepare_to_sleep()) {
+            true => timers.into_iter().chain(upkeep).min(),
+            false => Some(Duration::ZERO),
+        })
     }
 
     /// Returns how many tokens there were.
     fn wait(&mut self, driver: &Driver, timeout: Option<Duration>) -> io::Result<usize> {
-        let mut tokens = driver.poller.wait(timeout)?;
-        driver.stack.driver_is_awake();
+        let mut tokens = driver.lanes[self.shard].poller.wait(timeout)?;
+        driver.stack.driver_is_awake(self.shard);
         tokens.try_fold(0, |count, token| {
             self.handle(driver, token).map(|()| count + 1)
         })
@@ -175,7 +188,11 @@ impl Pump {
             self.replace_channel(driver, link, Vec::new())?;
             // Unless it was an earlier endpoint's.
             let attachment = driver.attachment.lock();
-            let replaced = driver.new_receivers.lock().iter().any(|new| new.0 == link);
+            let replaced = driver.lanes[self.shard]
+                .new_receivers
+                .lock()
+                .iter()
+                .any(|new| new.0 == link);
             let mut endpoints = attachment.endpoints.iter();
             let endpoint = endpoints.find(|endpoint| endpoint.link == link && !replaced);
             endpoint.inspect(|endpoint| endpoint.client.hang_up());
@@ -184,7 +201,7 @@ impl Pump {
     }
 
     fn replace_channel(&mut self, driver: &Driver, link: u32, queues: Receivers) -> io::Result<()> {
-        let poller = &driver.poller;
+        let poller = &driver.lanes[self.shard].poller;
         for (_, queue) in self.channels.extract_if(.., |(of, _)| *of == link) {
             poller.forget(queue.readiness());
         }
@@ -199,9 +216,12 @@ impl Pump {
         match token {
             Token::FRAMES => {}
             Token::ALARM => {
-                let news = std::mem::take(&mut *driver.new_receivers.lock());
+                let news = std::mem::take(&mut *driver.lanes[self.shard].new_receivers.lock());
                 for (link, queues) in news {
                     self.replace_channel(driver, link, queues)?;
+                }
+                if self.shard > 0 {
+                    return Ok(());
                 }
                 self.to_release
                     .append(&mut driver.stack.take_ended_claimants());
@@ -212,7 +232,7 @@ impl Pump {
             }
             Token::DAEMON => self.maintain_at = Some(Instant::now()),
             Token::TABLES => {
-                if self.changes.take()
+                if self.changes.as_mut().is_some_and(|changes| changes.take())
                     && let Err(error) = driver.read_tables()
                 {
                     tracing::warn!("keeping the old routes: {error}");

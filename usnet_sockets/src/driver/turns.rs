@@ -1,11 +1,11 @@
-//! Who works the pump: a background thread, or else the callers, each for one turn.
+//! Who works the pump: a background thread for each shard, or else the callers, each for one turn.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -39,17 +39,21 @@ impl Driver {
         self.turn();
     }
 
-    /// Starts the background thread, unless it runs.
+    /// Starts the background threads, unless they run.
     pub(super) fn spawn(self: &Arc<Self>) -> io::Result<()> {
         ensure_usable()?;
-        let mut running = self.thread.lock();
-        if running.is_some() {
-            return Ok(());
+        let mut running = self.threads.lock();
+        for shard in running.len()..self.lanes.len() {
+            running.push(self.spawn_for(shard)?);
         }
+        Ok(())
+    }
+
+    fn spawn_for(self: &Arc<Self>, shard: usize) -> io::Result<JoinHandle<()>> {
         let driver = Arc::clone(self);
         let work = move || {
             driver.is_undriven.store(false, Ordering::SeqCst);
-            let pump = driver.pump.lock().take();
+            let pump = driver.lanes[shard].pump.lock().take();
             pump.map(|pump| driver.guard(|| pump.run(&driver)));
         };
 
@@ -58,7 +62,7 @@ impl Driver {
         let processors = self.processor.map(|processor| {
             let before = sched_getaffinity(this)?;
             pinned
-                .set(processor)
+                .set(processor + shard)
                 .and_then(|()| sched_setaffinity(this, &pinned))
                 .map(|()| before)
         });
@@ -69,8 +73,7 @@ impl Driver {
         let spawned = thread::Builder::new().name("usnet".into()).spawn(work);
         mask.thread_set_mask()?;
         processors.map_or(Ok(()), |before| sched_setaffinity(this, &before))?;
-        *running = Some(spawned?);
-        Ok(())
+        spawned
     }
 
     /// If the pump ever stops by itself, all sockets fail. Returns whether it goes on.
@@ -88,20 +91,20 @@ impl Driver {
         false
     }
 
-    /// Delivers what was written, as an exit does, and ends the thread.
+    /// Delivers what was written, as an exit does, and ends the threads.
     pub(super) fn stop(self: &Arc<Self>) {
-        let thread = self.thread.lock().take();
+        let threads = std::mem::take(&mut *self.threads.lock());
         // A waker may own a socket, and be dropped there.
-        let is_here = thread
-            .as_ref()
-            .is_some_and(|it| it.thread().id() == thread::current().id());
+        let is_here = threads
+            .iter()
+            .any(|it| it.thread().id() == thread::current().id());
         if !is_here {
             self.finish();
         }
         self.is_stopped.store(true, Ordering::SeqCst);
         self.is_undriven.store(false, Ordering::SeqCst);
-        self.alarm.ring();
-        if let Some(thread) = thread.filter(|_| !is_here) {
+        self.ring_all();
+        for thread in threads.into_iter().filter(|_| !is_here) {
             // Its panics are caught.
             let _ = thread.join();
         }
@@ -118,14 +121,14 @@ impl Drive for Driver {
         {
             return false;
         }
-        let mut place = self.pump.lock();
+        let mut place = self.first().pump.lock();
         // It uses wakers and drops them, and one may own a socket.
         lending::inside(|| place.take_if(|pump| !self.guard(|| pump.turn(self))));
         place.is_some()
     }
 
     fn readiness(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
+        self.first().poller.as_fd()
     }
 
     #[cfg(feature = "mio")]

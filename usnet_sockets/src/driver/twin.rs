@@ -130,7 +130,7 @@ impl<K: AsFd + Send + Sync + 'static, T: Send + 'static> Binding<K, T> {
                 .context("keeping the kernel's socket on this port from the wire")?;
         }
         driver.twins.lock().insert(self.token(), twin);
-        driver.poller.watch(descriptor, self.token())
+        driver.first().poller.watch(descriptor, self.token())
     }
 
     /// Makes a call, and waits for `interest` as the options say while it would block.
@@ -206,7 +206,7 @@ impl<K: AsFd, T> Drop for Binding<K, T> {
             return;
         }
         let (driver, port) = (&*self.running, self.address.port());
-        driver.poller.forget(self.twin.as_fd());
+        driver.first().poller.forget(self.twin.as_fd());
         driver.twins.lock().remove(&self.token());
         let is_udp = self
             .claims
@@ -225,7 +225,7 @@ impl<K: AsFd, T> Drop for Binding<K, T> {
             until: Instant::now() + PARTING,
         });
         driver.needs_upkeep.store(true, Ordering::SeqCst);
-        driver.alarm.ring();
+        driver.first().alarm.ring();
     }
 }
 

@@ -21,6 +21,10 @@ impl Stack {
         socket: &Socket,
         take: &mut dyn FnMut(&[u8]) -> usize,
     ) -> Poll<io::Result<usize>> {
+        // Finding nothing changes nothing.
+        if !socket.state.lock().connection.may_read() {
+            return Poll::Pending;
+        }
         self.operate(now, socket, |state| state.connection.read(take))
     }
 

@@ -9,10 +9,11 @@ use usnet_devices::packet::{
     Complaint, Content, Packet, Progress, Transport, ip_header_len, is_peer, protocol,
 };
 use usnet_devices::queue::Batch;
-use usnet_devices::{Frame, Pool};
+use usnet_devices::{Frame, Pool, offload};
 
 use super::passive::{Arrived, Outcome};
 use super::segment::Segment;
+use super::shard::Used;
 use super::wakeups::Wakeups;
 use super::wire::DHCP_PORT;
 use super::{Path, Socket, Stack};
@@ -27,12 +28,12 @@ impl Stack {
         batch: &mut Batch,
         pool: &mut Pool,
     ) {
-        let mut wakeups = Wakeups::default();
+        let (mut wakeups, mut used) = (Wakeups::default(), Used::default());
         let mut touched = Vec::with_capacity(batch.len());
-        for mut frame in batch.drain() {
+        offload::merge(batch, pool, |mut frame, pool| {
             // A panic before the frame has reached a connection costs only the frame.
             let handle = AssertUnwindSafe(|| {
-                self.handle_frame(now, interface, &mut frame, pool, &mut wakeups)
+                self.handle_frame(now, interface, &mut frame, pool, &mut used, &mut wakeups)
             });
             if let Ok(Some(socket)) = panic::catch_unwind(handle)
                 && !touched
@@ -43,11 +44,13 @@ impl Stack {
                 touched.push(socket);
             }
             pool.recycle(frame);
-        }
+        });
         for socket in touched {
             self.settle(now, &socket, &mut socket.state.lock(), &mut wakeups);
         }
-        self.flush(now, &mut wakeups);
+        for shard in self.shards.iter().filter(|shard| used.has(shard)) {
+            shard.flush(now, &mut wakeups);
+        }
     }
 
     fn handle_frame(
@@ -56,6 +59,7 @@ impl Stack {
         interface: u32,
         frame: &mut Frame,
         pool: &mut Pool,
+        used: &mut Used,
         wakeups: &mut Wakeups,
     ) -> Option<Arc<Socket>> {
         let mut parsed = Packet::parse(frame).ok()?;
@@ -79,13 +83,18 @@ impl Stack {
             Content::Ip(ip) if matches!(ip.transport, Transport::Tcp(_)) => ip,
             Content::Ip(ip) if ip.transport == Transport::Udp => {
                 if ip.destination_port == DHCP_PORT && ip.source.is_ipv4() && is_peer(ip.source) {
-                    self.wire.lock().hear(now, interface, &parsed, frame);
+                    used.note(self.first())
+                        .wire
+                        .lock()
+                        .hear(now, interface, &parsed, frame);
                 }
+                used.note(self.shard_of(&ip.inbound()));
                 self.handle_datagram(now, interface, (&parsed, &ip), frame, wakeups);
                 return None;
             }
             Content::Ip(ip) if ip.is_membership_query(frame) => {
-                self.wire
+                used.note(self.first())
+                    .wire
                     .lock()
                     .answer_query(now, interface, ip.destination);
                 return None;
@@ -96,10 +105,16 @@ impl Stack {
                     self.handle_udp_complaint(now, interface, &complaint, wakeups);
                     return None;
                 }
+                used.note(self.shard_of(&complaint.tuple));
                 return self.handle_complaint(now, &complaint);
             }
             Content::Neighbour(_) => {
-                self.wire.lock().hear(now, interface, &parsed, frame);
+                for shard in &self.shards {
+                    used.note(shard)
+                        .wire
+                        .lock()
+                        .hear(now, interface, &parsed, frame);
+                }
                 return None;
             }
             Content::Fragment(_) | Content::Eapol => return None,
@@ -116,6 +131,7 @@ impl Stack {
             mac: parsed.destination_mac,
             segment: &segment,
         };
+        let shard = used.note(self.shard_of(&path.tuple));
         let mut outcome = self.classify(&arrived, wakeups);
         if let Outcome::Deliver(socket) = &outcome
             && segment.opens()
@@ -131,7 +147,7 @@ impl Stack {
                 return Some(socket);
             }
             Outcome::Answer(answer, marks) => {
-                self.wire.lock().send_header(now, &path, marks, &answer)
+                shard.wire.lock().send_header(now, &path, marks, &answer)
             }
             Outcome::Ignore => {}
         }
@@ -139,7 +155,11 @@ impl Stack {
     }
 
     fn handle_complaint(&self, now: Instant, complaint: &Complaint) -> Option<Arc<Socket>> {
-        let socket = self.table.lock().socket(&complaint.tuple)?;
+        let socket = self
+            .shard_of(&complaint.tuple)
+            .table
+            .lock()
+            .socket(&complaint.tuple)?;
         let (outlet, sequence) = (
             &mut self.outlet(now, &socket.path),
             TcpSeqNumber(complaint.sequence as i32),

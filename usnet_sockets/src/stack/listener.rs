@@ -7,6 +7,7 @@ use std::sync::Arc;
 use smoltcp::time::Instant;
 
 use super::inbox::{Contents, Inbox};
+use super::shard::Shard;
 use super::wakeups::Wakeups;
 use super::{Path, Socket, Stack};
 use crate::options::Options;
@@ -51,12 +52,12 @@ impl Stack {
         });
         // Nothing is ever sent on it, so it is never writable.
         listener.inbox.block();
-        let listeners = &mut self.table.lock().listeners;
-        for &address in addresses {
-            listeners
-                .entry((port, address))
-                .or_default()
-                .push(Arc::clone(&listener));
+        for shard in &self.shards {
+            let listeners = &mut shard.table.lock().listeners;
+            for &address in addresses {
+                let sharers = listeners.entry((port, address)).or_default();
+                sharers.push(Arc::clone(&listener));
+            }
         }
         listener
     }
@@ -64,18 +65,20 @@ impl Stack {
     /// Stops listening, and resets the connections that were never accepted. Returns those that
     /// live on without a listener; [`Self::take_ended_claimants`] reports the end of each.
     pub(crate) fn unlisten(&self, now: Instant, listener: &Arc<Listener>) -> Vec<Path> {
-        let mut table = self.table.lock();
-        let accepted = table
-            .sockets()
-            .filter(|socket| !socket.dialled && table.listener(&socket.path).is_some());
-        let mut accepted: Vec<_> = accepted.cloned().collect();
-        table.listeners.retain(|_, sharers| {
-            sharers.retain(|other| !Arc::ptr_eq(other, listener));
-            !sharers.is_empty()
-        });
-        accepted.retain(|socket| table.listener(&socket.path).is_none());
-        drop(table);
-
+        let orphans = |shard: &Shard| {
+            let mut table = shard.table.lock();
+            let accepted = table
+                .sockets()
+                .filter(|socket| !socket.dialled && table.listener(&socket.path).is_some());
+            let mut accepted: Vec<_> = accepted.cloned().collect();
+            table.listeners.retain(|_, sharers| {
+                sharers.retain(|other| !Arc::ptr_eq(other, listener));
+                !sharers.is_empty()
+            });
+            accepted.retain(|socket| table.listener(&socket.path).is_none());
+            accepted
+        };
+        let accepted = Vec::from_iter(self.shards.iter().flat_map(orphans));
         self.reset_queue(now, listener);
         accepted
             .iter()
@@ -86,11 +89,13 @@ impl Stack {
 
     /// Refuses all further connections.
     pub(crate) fn unlisten_all(&self, now: Instant) {
-        let listeners = mem::take(&mut self.table.lock().listeners);
-        listeners
-            .values()
-            .flatten()
-            .for_each(|listener| self.reset_queue(now, listener));
+        for shard in &self.shards {
+            let listeners = mem::take(&mut shard.table.lock().listeners);
+            listeners
+                .values()
+                .flatten()
+                .for_each(|listener| self.reset_queue(now, listener));
+        }
     }
 
     fn reset_queue(&self, now: Instant, listener: &Listener) {

@@ -14,6 +14,7 @@ mod listener;
 mod memory;
 mod passive;
 mod segment;
+mod shard;
 mod socket;
 mod table;
 mod udp;
@@ -23,33 +24,29 @@ mod wire;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::task::Waker;
 
 use nix::errno::Errno;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 pub(crate) use smoltcp::time::Instant;
 use smoltcp::wire::TcpSeqNumber;
 use usnet_devices::control::Interface;
 use usnet_devices::os::network::{Addresses, Route, StaticNeighbour};
-use usnet_devices::packet::{Reassembly, Tuple, protocol};
+use usnet_devices::packet::{Reassembly, Tuple};
 use usnet_devices::queue::Transmit;
 
 use connection::Remains;
 pub(crate) use inbox::{Arrival, Inbox, Twinned};
 pub(crate) use listener::Listener;
 use memory::Memory;
+use shard::Shard;
 pub(crate) use socket::Socket;
-use table::{Entry, Table};
 use udp::Ports;
 pub(crate) use udp::{Datagram, Port};
 use wakeups::Wakeups;
-use wire::Wire;
 pub(crate) use wire::{Addressing, Cast, OwnWay, Path, Subnets};
 
-/// The most timers, and connections in line for a queue, that are handled in one go, so that frames
-/// get their turn.
-const MAX_TIMERS: usize = 256;
 /// The bytes for datagrams that are not yet whole: Linux's `ipfrag_high_thresh`.
 const FRAGMENT_ROOM: usize = 4 << 20;
 
@@ -68,7 +65,7 @@ pub(crate) struct Limits {
     pub(crate) max_window: usize,
     /// The budget for all connections and their buffers.
     pub(crate) memory: usize,
-    /// The most connections that wait in a listener, and the most half-open ones in all.
+    /// The most connections that wait in a listener, and the most half-open ones on a shard.
     pub(crate) backlog: usize,
     /// Room left in each packet for a tunnel on the way.
     pub(crate) mtu_reduction: usize,
@@ -88,76 +85,72 @@ impl Default for Limits {
 
 pub(crate) struct Stack {
     pub(crate) limits: Limits,
-    table: Mutex<Table>,
-    wire: Mutex<Wire>,
+    shards: Box<[Shard]>,
     memory: Arc<Memory>,
-    ports: Mutex<Ports>,
+    ports: RwLock<Ports>,
     fragments: Mutex<Reassembly>,
     ended_claimants: Mutex<Vec<Path>>,
     /// Keys the hash behind sequence numbers and the choice of ports.
     secret: RandomState,
     dials: AtomicU64,
-    /// Wakes whoever calls [`Self::handle_timers`].
-    driver: Waker,
-    /// When that will next happen unasked, in microseconds.
-    driver_due: AtomicI64,
 }
 
 impl Stack {
-    pub(crate) fn new(driver: Waker, limits: Limits) -> Self {
+    /// It has a shard for each of `drivers`.
+    pub(crate) fn new(drivers: impl Iterator<Item = Waker>, limits: Limits) -> Self {
+        let shard = |(number, driver)| Shard::new(number, driver, limits.mtu_reduction);
         Self {
             limits,
-            table: Mutex::default(),
-            wire: Mutex::new(Wire::new(limits.mtu_reduction)),
+            shards: drivers.enumerate().map(shard).collect(),
             memory: Memory::new(limits.memory),
-            ports: Mutex::default(),
+            ports: RwLock::default(),
             fragments: Mutex::new(Reassembly::new(FRAGMENT_ROOM)),
             ended_claimants: Mutex::default(),
             secret: RandomState::new(),
             dials: AtomicU64::new(0),
-            driver,
-            driver_due: AtomicI64::new(i64::MIN),
         }
     }
 
-    /// Adds an interface, or gives one its queue back. The driver must run its timers next.
+    /// Adds an interface, or gives one its queues back: one for each shard. The drivers must run their
+    /// timers next.
     pub(crate) fn connect_link(
         &self,
         now: Instant,
         interface: Interface,
         addressing: Addressing,
-        queue: Box<dyn Transmit>,
+        queues: Vec<Box<dyn Transmit>>,
     ) {
         let seed = self.secret.hash_one(interface.mac);
-        self.wire
-            .lock()
-            .connect(now, interface, addressing, queue, seed);
+        for (shard, queue) in self.shards.iter().zip(queues) {
+            let mut wire = shard.wire.lock();
+            wire.connect(now, interface.clone(), addressing.clone(), queue, seed);
+        }
     }
 
-    /// Takes an interface's queue away. Its connections stay, and carry on when it has one again.
+    /// Takes an interface's queues away. Its connections stay, and carry on when it has them again.
     pub(crate) fn disconnect_link(&self, interface: u32) {
-        self.wire.lock().disconnect(interface);
+        self.on_each_wire(|wire| wire.disconnect(interface));
     }
 
     /// Gives an interface another MTU or Ethernet address.
     pub(crate) fn alter_link(&self, interface: Interface) {
-        self.wire.lock().alter(interface);
+        self.on_each_wire(|wire| wire.alter(interface.clone()));
     }
 
     /// Forgets an interface. Its connections carry on by another, if the routes lead there.
     pub(crate) fn remove_link(&self, interface: u32) {
-        self.wire.lock().remove(interface);
+        self.on_each_wire(|wire| wire.remove(interface));
     }
 
     /// Tells the neighbours where the addresses are that are ours and not the host's.
     pub(crate) fn announce(&self, now: Instant) {
         let mut wakeups = Wakeups::default();
-        self.wire.lock().announce();
-        self.flush(now, &mut wakeups);
+        self.first().wire.lock().announce();
+        self.first().flush(now, &mut wakeups);
     }
 
     pub(crate) fn has_link(&self, interface: u32) -> bool {
-        self.wire.lock().has_link(interface)
+        self.first().wire.lock().has_link(interface)
     }
 
     /// Sets what the kernel has.
@@ -167,12 +160,13 @@ impl Stack {
         routes: &[Route],
         neighbours: &[StaticNeighbour],
     ) {
-        self.wire.lock().set_tables(addresses, routes, neighbours);
+        self.on_each_wire(|wire| wire.set_tables(addresses.clone(), routes, neighbours));
     }
 
     /// Whether the address is ours and not the host's.
     pub(crate) fn is_own(&self, address: IpAddr) -> bool {
-        self.wire
+        self.first()
+            .wire
             .lock()
             .own()
             .flatten()
@@ -180,7 +174,7 @@ impl Stack {
     }
 
     pub(crate) fn awaits_lease(&self) -> bool {
-        self.wire.lock().own().any(Vec::is_empty)
+        self.first().wire.lock().own().any(Vec::is_empty)
     }
 
     pub(crate) fn own_way(
@@ -189,90 +183,19 @@ impl Stack {
         source: Option<IpAddr>,
         scope: u32,
     ) -> Option<OwnWay> {
-        self.wire.lock().own_way(peer, source, scope)
+        self.first().wire.lock().own_way(peer, source, scope)
     }
 
     /// All connections that have not ended.
     pub(crate) fn sockets(&self) -> Vec<Arc<Socket>> {
-        self.table.lock().sockets().cloned().collect()
+        let of = |shard: &Shard| Vec::from_iter(shard.table.lock().sockets().cloned());
+        self.shards.iter().flat_map(of).collect()
     }
 
     /// Ends every connection with `error`.
     pub(crate) fn fail_connections(&self, now: Instant, error: Errno) {
         for socket in self.sockets() {
             self.operate(now, &socket, |state| state.connection.fail(error));
-        }
-    }
-
-    /// Says that the driver is at work, and will call [`Self::handle_timers`] before it sleeps.
-    pub(crate) fn driver_is_awake(&self) {
-        self.driver_due.store(i64::MIN, Ordering::SeqCst);
-    }
-
-    /// Does what is due, and returns when to be called again. The driver is woken if that changes.
-    pub(crate) fn handle_timers(&self, now: Instant) -> Option<Instant> {
-        let mut wakeups = Wakeups::default();
-        for _ in 0..MAX_TIMERS {
-            let mut table = self.table.lock();
-            match table.pop_due(now) {
-                None => break,
-                Some((_, Entry::Open(socket))) => {
-                    drop(table);
-                    let mut state = socket.state.lock();
-                    state.timer = None;
-                    self.settle(now, &socket, &mut state, &mut wakeups);
-                }
-                Some((tuple, Entry::HalfOpen(half))) => {
-                    let interface = half.interface;
-                    self.repeat_syn_ack(now, &mut table, Path { interface, tuple }, half.handshake);
-                }
-                Some((tuple, Entry::Ended(_))) => table.remove(tuple),
-            }
-        }
-        for tuple in std::iter::from_fn(|| self.wire.lock().unblock()).take(MAX_TIMERS) {
-            if tuple.protocol == protocol::UDP {
-                self.unblock_ports(tuple.local_port, &mut wakeups);
-            }
-            let socket = self.table.lock().socket(&tuple);
-            if let Some(socket) = socket {
-                let mut state = socket.state.lock();
-                state.blocked = false;
-                self.settle(now, &socket, &mut state, &mut wakeups);
-            }
-        }
-        let unreachable = self.wire.lock().ask_again(now);
-        for tuple in unreachable {
-            let socket = self.table.lock().socket(&tuple);
-            socket.inspect(|socket| {
-                self.operate(now, socket, |state| state.connection.note_unreachable())
-            });
-        }
-        self.fragments.lock().expire(now.secs() as u32);
-        // A deadline that is set after we have looked must find a value here that makes it wake us.
-        self.driver_due.store(i64::MAX, Ordering::SeqCst);
-        let wire = self.wire.lock().flush(now, &mut wakeups.doorbells);
-        let table = self.table.lock().deadline();
-        let deadline = [wire, table, self.memory.trim(now)]
-            .into_iter()
-            .flatten()
-            .min();
-        self.driver_due.store(
-            deadline.map_or(i64::MAX, |deadline| deadline.total_micros()),
-            Ordering::SeqCst,
-        );
-        deadline
-    }
-
-    fn wake_driver_by(&self, deadline: Instant, wakeups: &mut Wakeups) {
-        if deadline.total_micros() < self.driver_due.load(Ordering::SeqCst) {
-            wakeups.add(&self.driver);
-        }
-    }
-
-    fn flush(&self, now: Instant, wakeups: &mut Wakeups) {
-        let deadline = self.wire.lock().flush(now, &mut wakeups.doorbells);
-        if let Some(deadline) = deadline {
-            self.wake_driver_by(deadline, wakeups);
         }
     }
 

@@ -51,10 +51,11 @@ fn remember(table: &mut Table, Path { interface, tuple }: Path, handshake: Hands
 impl Stack {
     pub(super) fn classify(&self, arrived: &Arrived<'_>, wakeups: &mut Wakeups) -> Outcome {
         let Arrived { path, segment, .. } = arrived;
-        let table = &mut *self.table.lock();
+        let shard = self.shard_of(&path.tuple);
+        let table = &mut *shard.table.lock();
         match table.get_mut(&path.tuple) {
             Some(Entry::Open(socket)) => Outcome::Deliver(Arc::clone(socket)),
-            None if !self.wire.lock().is_for_us(path, arrived.mac) => Outcome::Ignore,
+            None if !shard.wire.lock().is_for_us(path, arrived.mac) => Outcome::Ignore,
             // If the peer has started over, it resets this handshake when it sees the old SYN-ACK.
             Some(Entry::HalfOpen(half)) if segment.header.control == TcpControl::Syn => {
                 half.handshake.attempts.repeat();
@@ -80,7 +81,7 @@ impl Stack {
     }
 
     fn offer(&self, path: &Path, start: TcpSeqNumber) -> Option<Offer> {
-        let mss = self.wire.lock().mss(path)?;
+        let mss = self.shard_of(&path.tuple).wire.lock().mss(path)?;
         Some(Offer::ours(start, mss, self.limits.max_window))
     }
 
@@ -137,7 +138,10 @@ impl Stack {
         }
         remember(table, path, handshake);
         if let Outcome::Answer(header, marks) = self.syn_ack(table, &path, &handshake) {
-            self.wire.lock().send_header(now, &path, marks, &header);
+            self.shard_of(&path.tuple)
+                .wire
+                .lock()
+                .send_header(now, &path, marks, &header);
         }
     }
 

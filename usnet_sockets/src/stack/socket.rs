@@ -23,7 +23,7 @@ use crate::options::{Marks, Options};
 
 /// How long an ended connection is remembered: Linux's `TCP_TIMEWAIT_LEN`.
 const REMEMBER: Duration = Duration::from_secs(60);
-/// The most that are. Any more are forgotten at once, as in Linux.
+/// The most that are on a shard. Any more are forgotten at once, as in Linux.
 const MAX_REMEMBERED: usize = 65_536;
 
 pub(crate) struct Socket {
@@ -111,9 +111,8 @@ impl Stack {
         reuse: bool,
         options: Options,
     ) -> io::Result<Option<Arc<Socket>>> {
-        let mss = self.wire.lock().mss(&path).ok_or(Errno::ENETDOWN)?;
+        let mss = self.first().wire.lock().mss(&path).ok_or(Errno::ENETDOWN)?;
         let account = self.memory.admit().ok_or(Errno::ENOBUFS)?;
-        let mut table = self.table.lock();
         // An unused tuple if there is one, and otherwise that of a connection that has ended.
         let draw = self
             .secret
@@ -123,15 +122,17 @@ impl Stack {
             local_port,
             ..path.tuple
         });
-        let ended = |tuple| match table.get(&tuple) {
-            Some(Entry::Ended(remains)) if reuse => Some((tuple, Some(*remains))),
-            _ => None,
+        let take = |tuple, may_reuse| {
+            let table = self.shard_of(&tuple).table.lock();
+            match table.get(&tuple) {
+                None => Some((tuple, None, table)),
+                Some(&Entry::Ended(remains)) if may_reuse => Some((tuple, Some(remains), table)),
+                Some(_) => None,
+            }
         };
-        let unused = tuples
-            .clone()
-            .find(|tuple| table.get(tuple).is_none())
-            .map(|tuple| (tuple, None));
-        let Some((tuple, remains)) = unused.or_else(|| tuples.clone().find_map(ended)) else {
+        let found = (tuples.clone().find_map(|tuple| take(tuple, false)))
+            .or_else(|| tuples.filter(|_| reuse).find_map(|tuple| take(tuple, true)));
+        let Some((tuple, remains, mut table)) = found else {
             return Ok(None);
         };
         path.tuple = tuple;
@@ -147,7 +148,7 @@ impl Stack {
     pub(super) fn outlet<'a>(&'a self, now: Instant, path: &'a Path) -> Outlet<'a> {
         Outlet {
             now,
-            wire: &self.wire,
+            wire: &self.shard_of(&path.tuple).wire,
             path,
             max_window: self.limits.max_window,
             marks: Marks::default(),
@@ -169,7 +170,7 @@ impl Stack {
         let sent = self.settle(now, socket, &mut state, &mut wakeups);
         drop(state);
         if sent {
-            self.flush(now, &mut wakeups);
+            self.shard_of(&socket.path.tuple).flush(now, &mut wakeups);
         }
         result
     }
@@ -184,33 +185,34 @@ impl Stack {
         wakeups: &mut Wakeups,
     ) -> bool {
         let (tuple, mut outlet) = (socket.path.tuple, self.outlet(now, &socket.path));
+        let shard = self.shard_of(&tuple);
         state.connection.transmit(&mut outlet);
         if outlet.blocked && !std::mem::replace(&mut state.blocked, true) {
-            self.wire.lock().block(&socket.path);
+            shard.wire.lock().block(&socket.path);
         }
         if let Some(deadline) = state.connection.deadline()
             && state.timer.is_none_or(|timer| deadline < timer)
         {
             state.timer = Some(deadline);
-            self.table.lock().schedule(tuple, deadline);
-            self.wake_driver_by(deadline, wakeups);
+            shard.table.lock().schedule(tuple, deadline);
+            shard.wake_driver_by(deadline, wakeups);
         }
         if let Some(remains) = state.connection.remains()
             && std::mem::take(&mut state.in_table)
         {
-            let mut table = self.table.lock();
+            let mut table = shard.table.lock();
             // A peer in TIME-WAIT takes our next SYN only if its sequence number is higher.
             if (remains.time_wait || socket.dialled) && table.count(Kind::Ended) < MAX_REMEMBERED {
                 // On a whole second, so that one wake-up forgets many.
                 let expires = Instant::from_secs((now + REMEMBER).secs() + 1);
                 table.insert(tuple, Entry::Ended(remains), Some(expires));
-                self.wake_driver_by(expires, wakeups);
+                shard.wake_driver_by(expires, wakeups);
             } else {
                 table.remove(tuple);
             }
             if socket.is_spoken_for.swap(true, Ordering::SeqCst) {
                 self.ended_claimants.lock().push(socket.path);
-                wakeups.add(&self.driver);
+                wakeups.add(&self.first().driver);
             }
         }
         if let Some(received) = state.connection.received()
@@ -222,7 +224,7 @@ impl Stack {
             state.waiters.tell(state.connection.events(), wakeups);
         }
         if self.memory.is_trim_owed() {
-            self.wake_driver_by(now + LEASE, wakeups);
+            self.first().wake_driver_by(now + LEASE, wakeups);
         }
         outlet.sent || outlet.blocked
     }

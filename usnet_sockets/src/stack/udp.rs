@@ -79,7 +79,7 @@ impl Stack {
         let inbox = Arc::new(Inbox::new(options));
         let port = Arc::new(Port { inbox, number });
         self.ports
-            .lock()
+            .write()
             .0
             .entry(number)
             .or_default()
@@ -94,7 +94,7 @@ impl Stack {
 
     /// From now on the port takes only what `peer` sends to `local`.
     pub(crate) fn associate(&self, port: &Arc<Port>, local: IpAddr, peer: Option<SocketAddr>) {
-        let mut ports = self.ports.lock();
+        let mut ports = self.ports.write();
         let mut bindings = ports.0.get_mut(&port.number).into_iter().flatten();
         if let Some(binding) = bindings.find(|binding| Arc::ptr_eq(&binding.port, port)) {
             (binding.addresses, binding.peer) = (vec![local], peer);
@@ -102,7 +102,7 @@ impl Stack {
     }
 
     pub(crate) fn unbind(&self, port: &Arc<Port>) {
-        let mut ports = self.ports.lock();
+        let mut ports = self.ports.write();
         if let Some(bindings) = ports.0.get_mut(&port.number) {
             bindings.retain(|binding| !Arc::ptr_eq(&binding.port, port));
             if bindings.is_empty() {
@@ -112,24 +112,26 @@ impl Stack {
     }
 
     pub(crate) fn is_broadcast(&self, address: IpAddr) -> bool {
-        self.wire.lock().is_broadcast(address)
+        self.first().wire.lock().is_broadcast(address)
     }
 
     /// Whether a datagram from that port, or from any, may be waiting for a neighbour or a queue.
     pub(crate) fn is_sending(&self, port: Option<u16>) -> bool {
-        self.wire.lock().holds_datagrams(port)
+        self.shards
+            .iter()
+            .any(|shard| shard.wire.lock().holds_datagrams(port))
     }
 
     /// Has the datagrams for `group` on `interface` taken, until as many calls of [`Self::leave`].
     /// It `reports` where no kernel tells the routers.
     pub(crate) fn join(&self, now: Instant, interface: u32, group: IpAddr, reports: bool) {
-        self.wire.lock().join(interface, group, reports);
-        self.flush(now, &mut Wakeups::default());
+        self.on_each_wire(|wire| wire.join(interface, group, reports));
+        self.first().flush(now, &mut Wakeups::default());
     }
 
     pub(crate) fn leave(&self, now: Instant, interface: u32, group: IpAddr) {
-        self.wire.lock().leave(interface, group);
-        self.flush(now, &mut Wakeups::default());
+        self.on_each_wire(|wire| wire.leave(interface, group));
+        self.first().flush(now, &mut Wakeups::default());
     }
 
     /// Sends a datagram, or fails with `WouldBlock`. Returns whether the kernel's sockets on that
@@ -155,12 +157,13 @@ impl Stack {
             marks.hop_limit = multicast.hop_limit;
         }
 
-        let mut wire = self.wire.lock();
+        let shard = self.shard_of(&tuple);
+        let mut wire = shard.wire.lock();
         if !wire.has_room(path.interface) {
             drop(wire);
             if port.inbox.block() {
-                self.wire.lock().block(&path);
-                self.flush(now, &mut wakeups);
+                shard.wire.lock().block(&path);
+                shard.flush(now, &mut wakeups);
             }
             return Err(Errno::EAGAIN.into());
         }
@@ -179,12 +182,12 @@ impl Stack {
             let tuple = tuple.reversed();
             self.deliver(&Path { tuple, ..path }, cast, payload, &mut wakeups);
         }
-        self.flush(now, &mut wakeups);
+        shard.flush(now, &mut wakeups);
         Ok(loops && is_switched)
     }
 
     pub(super) fn unblock_ports(&self, number: u16, wakeups: &mut Wakeups) {
-        for binding in self.ports.lock().0.get(&number).into_iter().flatten() {
+        for binding in self.ports.read().0.get(&number).into_iter().flatten() {
             binding
                 .port
                 .inbox
@@ -202,19 +205,20 @@ impl Stack {
     ) {
         let tuple = ip.inbound();
         let path = Path { interface, tuple };
-        let Some(cast) = self.wire.lock().hears(&path, packet.destination_mac) else {
+        let wire = &self.shard_of(&tuple).wire;
+        let Some(cast) = wire.lock().hears(&path, packet.destination_mac) else {
             return;
         };
         let payload = &frame[ip.segment()][UDP_HEADER_LEN..];
         let is_taken = self.deliver(&path, cast, payload, wakeups);
         if !is_taken && cast == Cast::Unicast && tuple.local_port != DHCP_PORT {
-            self.wire.lock().refuse(now, interface, (packet, ip), frame);
+            wire.lock().refuse(now, interface, (packet, ip), frame);
         }
     }
 
     /// Returns whether any port is there for it. One whose buffer is full loses it.
     fn deliver(&self, path: &Path, cast: Cast, payload: &[u8], wakeups: &mut Wakeups) -> bool {
-        let (ports, mut datagram) = (self.ports.lock(), None);
+        let (ports, mut datagram) = (self.ports.read(), None);
         let mut give = |binding: &Binding| {
             binding.port.inbox.update(wakeups, |contents| {
                 if contents.weight < contents.options.receive_buffer.unwrap_or(RECEIVE_BUFFER) {
@@ -252,7 +256,7 @@ impl Stack {
         complaint: &Complaint,
         wakeups: &mut Wakeups,
     ) {
-        let (ports, tuple) = (self.ports.lock(), complaint.tuple);
+        let (ports, tuple) = (self.ports.read(), complaint.tuple);
         let path = Path { interface, tuple };
         let Some(binding) = self.taker(&ports, &path) else {
             return;
@@ -260,7 +264,7 @@ impl Stack {
         let error = match complaint.problem {
             Problem::Undeliverable(error) => error,
             Problem::TooBig(mtu) => {
-                self.wire.lock().narrow(now, tuple.remote, mtu as usize);
+                self.on_each_wire(|wire| wire.narrow(now, tuple.remote, mtu as usize));
                 Errno::EMSGSIZE
             }
         };

@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 use usnet_devices::control::{Filter, LinkName};
 use usnet_devices::packet::Prefix;
 
+use crate::config::trimmed;
+
 /// A file has room for the longest frame.
 const LEAST_SIZE: u64 = 100_000;
 
@@ -70,12 +72,6 @@ impl Options {
             snap_length: Some(self.snaplen).filter(|&length| length != 0),
         }
     }
-}
-
-fn trimmed<T: std::str::FromStr<Err: ToString>>(text: &str) -> Result<T, String> {
-    text.trim()
-        .parse()
-        .map_err(|error: T::Err| error.to_string())
 }
 
 fn size(text: &str) -> Result<u64, String> {

@@ -9,6 +9,7 @@ use usnet_devices::packet::{Mac, Prefix, parse_mac};
 
 use super::prototype;
 use super::rule::{self, Rule, Static};
+use crate::messages::MAX_WORKERS;
 use crate::{capture, log};
 
 /// Shares a NIC and its addresses between userspace network stacks and a firewalled kernel.
@@ -60,6 +61,18 @@ pub struct Flags {
     /// What becomes of the interfaces if the whole daemon is killed
     #[arg(long, value_enum, ignore_case = true, default_value = "open")]
     pub(super) on_crash: OnCrash,
+
+    /// How many threads forward, each from its own queues; auto is one for each queue of the NIC
+    #[arg(long, value_name = "COUNT|auto", default_value = "1", value_parser = workers)]
+    pub(super) workers: Workers,
+
+    /// Pins the workers to these processors, in turn
+    #[arg(long = "pin-worker", value_name = "CPU", value_delimiter = ',', value_parser = rule::trimmed::<usize>)]
+    pub(super) processors: Vec<usize>,
+
+    /// Has the workers poll for frames and never sleep, which takes a core for each
+    #[arg(long)]
+    pub(super) busy_poll: bool,
 
     /// Gives ports to a netmap pipe: the first is netmap:IF{4094, the next netmap:IF{4093
     #[arg(long = "static-pipe", value_name = "IF:RULE,...", value_parser = Static::pipe)]
@@ -121,6 +134,24 @@ impl Flags {
     /// The control socket, unless the file names another.
     pub(crate) fn control_socket(&self) -> &Path {
         &self.control_socket
+    }
+}
+
+/// The value of `--workers`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Workers {
+    /// One for each queue, as far as there are processors.
+    Auto,
+    Count(usize),
+}
+
+fn workers(text: &str) -> Result<Workers, String> {
+    match text.trim().parse() {
+        Ok(count @ 1..=MAX_WORKERS) => Ok(Workers::Count(count)),
+        _ if text.trim().eq_ignore_ascii_case("auto") => Ok(Workers::Auto),
+        _ => Err(format!(
+            "{text:?} is neither auto nor a number from 1 to {MAX_WORKERS}"
+        )),
     }
 }
 

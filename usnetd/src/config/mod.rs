@@ -14,14 +14,14 @@ use nix::unistd::Gid;
 use usnet_devices::os::Context;
 use usnet_devices::packet::{Mac, Prefix};
 
-pub(crate) use flags::{Choice, OnCrash};
+pub(crate) use flags::{Choice, OnCrash, Workers};
 pub use flags::{Flags, Role};
 pub use rule::Rule;
-pub(crate) use rule::Static;
+pub(crate) use rule::{Static, trimmed};
 pub(crate) use source::Document;
 
 use crate::capture;
-use crate::messages::MAX_NICS;
+use crate::messages::{MAX_NICS, MAX_WORKERS};
 use crate::permits::{Origin, Permit, Target};
 use crate::privileges::{self, Account};
 
@@ -58,6 +58,9 @@ pub(crate) struct Layout {
     pub(crate) interfaces: Vec<String>,
     pub(crate) backend: Choice,
     user: String,
+    pub(crate) workers: Workers,
+    pub(crate) processors: Vec<usize>,
+    pub(crate) busy_poll: bool,
     pub(crate) prototype_socket: Option<PathBuf>,
     allow_address: Vec<(String, Prefix)>,
     statics: Vec<Static>,
@@ -200,6 +203,12 @@ impl Config {
         let any_static = layout.statics.last().map_or("", kind_of);
         let bounds = [
             ("interfaces", names.len(), MAX_NICS, "interfaces"),
+            (
+                "processors",
+                layout.processors.len(),
+                MAX_WORKERS,
+                "processors",
+            ),
             ("macs", layout.macs.len(), MAX_STATIC, "addresses"),
             ("allow_kernel", self.allow_kernel.len(), MAX_RULES, "rules"),
             (

@@ -202,3 +202,10 @@ pub(super) fn leave(text: &str) -> Result<(String, Prefix), String> {
         split.ok_or("expected a user and addresses, as in web@198.51.100.80")?;
     Ok((user.trim().into(), addresses.trim().parse()?))
 }
+
+/// Reads a value that may have spaces around it, as in a list.
+pub(crate) fn trimmed<T: std::str::FromStr<Err: ToString>>(text: &str) -> Result<T, String> {
+    text.trim()
+        .parse()
+        .map_err(|error: T::Err| error.to_string())
+}

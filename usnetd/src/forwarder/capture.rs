@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use nix::sys::socket::{MsgFlags, send};
@@ -31,7 +32,7 @@ pub(super) struct Sighting<'a> {
 
 struct Capture {
     filter: Filter,
-    outlet: OwnedFd,
+    outlet: Arc<OwnedFd>,
     /// The records that are still to be sent, and how many those are.
     message: (Vec<u8>, u64),
     counts: CaptureCounts,
@@ -52,7 +53,7 @@ impl Captures {
         !self.running.is_empty()
     }
 
-    pub(super) fn begin(&mut self, token: u64, filter: Filter, outlet: OwnedFd) {
+    pub(super) fn begin(&mut self, token: u64, filter: Filter, outlet: Arc<OwnedFd>) {
         let capture = Capture {
             filter,
             outlet,
@@ -62,7 +63,7 @@ impl Captures {
         self.running.insert(token, capture);
     }
 
-    pub(super) fn end(&mut self, token: u64) -> Option<(CaptureCounts, OwnedFd)> {
+    pub(super) fn end(&mut self, token: u64) -> Option<(CaptureCounts, Arc<OwnedFd>)> {
         self.flush();
         let capture = self.running.remove(&token)?;
         Some((capture.counts, capture.outlet))

@@ -23,6 +23,22 @@ pub(super) struct Wanted<'a> {
     pub(super) offloads: bool,
 }
 
+/// The most endpoints on one interface, and of one user other than root.
+const MAX_ENDPOINTS: usize = 256;
+const MAX_ENDPOINTS_EACH: usize = 64;
+
+/// `users` are those of the interface's endpoints.
+fn check_room(users: &[u32], user: u32) -> io::Result<()> {
+    let own = users.iter().filter(|&&other| other == user).count();
+    if users.len() >= MAX_ENDPOINTS || (user != 0 && own >= MAX_ENDPOINTS_EACH) {
+        let message = format!(
+            "at most {MAX_ENDPOINTS_EACH} endpoints for a user and {MAX_ENDPOINTS} in all on an interface"
+        );
+        return Err(io::Error::new(io::ErrorKind::QuotaExceeded, message));
+    }
+    Ok(())
+}
+
 fn unable(refusal: Refusal) -> io::Error {
     io::Error::other(refusal.message)
 }
@@ -138,6 +154,15 @@ impl Server {
         queues: Queues,
     ) -> io::Result<EndpointId> {
         let rights = self.rights(&self.clients[&token]);
+        let is_there =
+            |other: &&Client| other.endpoint.is_some_and(|its| its.interface == interface);
+        let users = Vec::from_iter(
+            self.clients
+                .values()
+                .filter(is_there)
+                .map(|other| other.user),
+        );
+        check_room(&users, rights.user)?;
         let client = self
             .clients
             .get_mut(&token)
@@ -150,7 +175,7 @@ impl Server {
         let on_failure = match &client.tie {
             Tie::Control(socket) => {
                 let (socket, who) = (Arc::clone(socket), who.clone());
-                Some(Box::new(move |error| {
+                Some(Arc::new(move |error| {
                     tracing::warn!("detaching {who}: {error}");
                     socket.hang_up();
                 }) as OnFailure)
@@ -158,8 +183,22 @@ impl Server {
             _ => None,
         };
         let id = self
-            .worker
-            .call(move |plane, _| plane.attach(interface, queues, rights, on_failure))?;
+            .workers
+            .all(move |plane, _| plane.attach(interface, rights, on_failure));
+        // Several pairs are to meet their flows' workers, and lone ones are spread.
+        let first = if queues.receive.len() > 1 {
+            0
+        } else {
+            id.0.into()
+        };
+        if let Err(error) = self
+            .workers
+            .add(interface, Link::Endpoint(id), queues, first)
+        {
+            self.workers
+                .each(move |plane, now| plane.detach(interface, id, now));
+            return Err(error);
+        }
         client.endpoint = Some(Endpoint {
             interface,
             id,
@@ -231,13 +270,14 @@ impl Server {
             self.ask(Favour::Enlarge, &[socket.as_fd()])
                 .map_err(unable)?;
             let queues = unix::open(socket, self.switched[&interface].interface.mtu)?;
-            self.worker.call(move |plane, _| {
+            let old = self.workers.each(move |plane, _| {
                 plane.switch().reset(id, rights);
-                let old = plane.remove(interface, Link::Endpoint(id));
-                plane
-                    .add(interface, Link::Endpoint(id), queues)
-                    .map(|()| old)
-            })
+                plane.remove(interface, Link::Endpoint(id))
+            });
+            (self
+                .workers
+                .add(interface, Link::Endpoint(id), queues, id.0.into()))
+            .map(|()| old)
         });
         os::discard((
             previous,
@@ -245,4 +285,14 @@ impl Server {
         ));
         true
     }
+}
+
+#[test]
+fn a_user_has_64_endpoints_on_an_interface_and_all_together_256() {
+    let mut users = Vec::new();
+    let counts = [1000, 1001, 0].map(|user| {
+        let attach = |_: &u16| check_room(&users, user).map(|()| users.push(user)).is_ok();
+        (0..300).filter(attach).count()
+    });
+    assert_eq!(counts, [64, 64, 128]);
 }

@@ -8,7 +8,7 @@ use usnet_devices::control::{Claim, Code, Protocol, Refusal};
 use super::clients::Endpoint;
 use super::server::Server;
 use crate::messages::{Application, Favour};
-use crate::switch::{Denied, Link};
+use crate::switch::{Denied, EndpointId, Link};
 
 impl Server {
     fn vet(
@@ -37,15 +37,12 @@ impl Server {
     ) -> Result<(), Refusal> {
         let Endpoint { interface, id, .. } = self.endpoint_of(token)?;
         let is_known = self
-            .worker
-            .call(move |plane, _| plane.switch().has_port(id, &claim));
+            .workers
+            .one(0, move |plane, _| plane.switch().has_port(id, &claim));
         if twin.is_some() || !is_known {
             self.vet(token, claim, twin)?;
         }
-        while let Err(denied) = self
-            .worker
-            .call(move |plane, _| plane.switch().claim(id, claim, shared))
-        {
+        while let Err(denied) = self.enter_claim(id, claim, shared) {
             let rival = match denied {
                 Denied::Refused(refusal) => return Err(refusal),
                 Denied::Held(rival) => rival,
@@ -66,12 +63,29 @@ impl Server {
         Ok(())
     }
 
+    fn enter_claim(&self, id: EndpointId, claim: Claim, shared: bool) -> Result<(), Denied> {
+        if self.workers.count() == 1 {
+            return self
+                .workers
+                .all(move |plane, _| plane.switch().claim(id, claim, shared));
+        }
+        let rivals = self
+            .workers
+            .each(move |plane, _| plane.switch().rival_with_flows(id, &claim));
+        match rivals.into_iter().flatten().next() {
+            Some(rival) => Err(Denied::Held(rival)),
+            None => self
+                .workers
+                .all(move |plane, _| plane.switch().enter_claim(id, claim, shared)),
+        }
+    }
+
     pub(super) fn release(&mut self, token: u64, claim: Claim) -> Result<(), Refusal> {
         let Endpoint { interface, id, .. } = self.endpoint_of(token)?;
-        let released = self.worker.call(move |plane, now| {
-            plane.drain(id, now);
-            plane.switch().release(id, &claim)
-        });
+        self.drain(id);
+        let released = self
+            .workers
+            .all(move |plane, _| plane.switch().release(id, &claim));
         if claim.joins_group() {
             self.mend_groups(interface);
         }
@@ -83,7 +97,7 @@ impl Server {
 
     /// Rules on one new flow of each endpoint that waits for that. Returns whether there were any.
     pub(super) fn settle_questions(&mut self) -> bool {
-        let questions = self.worker.call(|plane, _| plane.questions());
+        let questions = self.workers.each(|plane, _| plane.questions()).concat();
         for &question @ (id, tuple) in &questions {
             let Some((token, Some(Endpoint { interface, .. }))) = self
                 .client_of(Link::Endpoint(id))
@@ -93,8 +107,8 @@ impl Server {
             };
             let claim = Claim::port(Protocol(tuple.protocol), tuple.local, tuple.local_port);
             let permitted = self.vet(token, claim, None).is_ok();
-            self.worker
-                .call(move |plane, now| plane.settle(interface, question, permitted, now));
+            self.workers
+                .all(move |plane, now| plane.settle(interface, question, permitted, now));
         }
         !questions.is_empty()
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use usnet_devices::control::{ChannelKind, Code, Refusal};
 use usnet_devices::os::{self, Lifeline, Seqpacket, SeqpacketListener};
 
+use super::Plane;
 use super::server::Server;
 use crate::switch::{EndpointId, InterfaceId, Link, Rights};
 
@@ -120,6 +121,15 @@ impl Server {
         clients.find(|(_, client)| client.endpoint.is_some_and(is_it))
     }
 
+    /// Forwards what an endpoint has sent so far, while it still has the claims to send it.
+    pub(super) fn drain(&self, id: EndpointId) {
+        self.workers.all(move |plane, now| plane.drain(id, now));
+        // A frame may go to another worker to be judged, and from there to a third to be sent.
+        for _ in 0..2 * usize::from(self.workers.count() > 1) {
+            self.workers.all(Plane::catch_up);
+        }
+    }
+
     /// Ends a client, with its endpoint and claims.
     pub(super) fn dismiss(&mut self, token: u64) {
         let _ = self.end_capture(token);
@@ -136,10 +146,10 @@ impl Server {
                 self.switched[&interface].interface.name,
                 id.0
             );
-            let channel = self.worker.call(move |plane, now| {
-                plane.drain(id, now);
-                plane.detach(interface, id, now)
-            });
+            self.drain(id);
+            let channel = self
+                .workers
+                .each(move |plane, now| plane.detach(interface, id, now));
             self.grants.forget((interface, Link::Endpoint(id)));
             self.mend_groups(interface);
             channel

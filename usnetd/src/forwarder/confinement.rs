@@ -128,6 +128,7 @@ fn filter_system_calls() -> Result<(), seccompiler::Error> {
         (libc::SYS_mprotect, 2, bit(libc::PROT_EXEC, false)),
         (libc::SYS_clone, 0, bit(libc::CLONE_THREAD, true)),
         (libc::SYS_tgkill, 0, any_of(&[std::process::id().into()])),
+        (libc::SYS_sched_setaffinity, 0, any_of(&[0])),
         (libc::SYS_prctl, 0, any_of(&[libc::PR_SET_NAME as u64])),
         (libc::SYS_fcntl, 1, any_of(&commands.map(|n| n as u64))),
         (libc::SYS_ioctl, 1, any_of(&NETMAP_SYNC_REQUESTS)),

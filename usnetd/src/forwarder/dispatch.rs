@@ -8,6 +8,7 @@ use usnet_devices::packet::{Tag, Tuple};
 use usnet_devices::{Frame, Pool};
 
 use super::capture::{Captures, Sighting};
+use super::mail::{Errand, Parcel};
 use super::outlet::{Lane, Outlets};
 use crate::switch::{EndpointId, InterfaceId, Link, Reason, Seconds, Switch, Verdict};
 
@@ -28,14 +29,38 @@ pub(super) struct Dispatch {
 
 impl Dispatch {
     /// Forwards a frame from one of `interface`'s links. A NIC's links carry its VLANs too.
-    #[inline]
+    #[inline(always)]
     pub(super) fn forward(
         &mut self,
         interface: InterfaceId,
         from: Link,
-        mut frame: Frame,
+        frame: Frame,
         now: Seconds,
     ) {
+        let (is_seen, lane) = (
+            self.captures.is_on(),
+            Lane {
+                interface,
+                tag: None,
+            },
+        );
+        let short = match is_seen {
+            true => None,
+            false => self.switch.shortcut(interface, from, &frame, now),
+        };
+        let (outlets, pool) = (&mut self.outlets, &mut self.pool);
+        match short {
+            Some(Verdict::Forward { to, hash, .. }) => outlets.send(lane, to, hash, frame, pool),
+            Some(Verdict::Elsewhere(worker)) => {
+                outlets.post(worker, Errand::Judge, (lane, from), frame, pool)
+            }
+            _ => return self.forward_any(interface, from, frame, now),
+        }
+        outlets.counts[interface.0].on(from).received += 1;
+    }
+
+    #[inline(never)]
+    fn forward_any(&mut self, interface: InterfaceId, from: Link, mut frame: Frame, now: Seconds) {
         let tag = match from {
             Link::Endpoint(_) => None,
             _ => Tag::take(&mut frame),
@@ -48,23 +73,81 @@ impl Dispatch {
             tag,
         };
         self.outlets.counts[lane.interface.0].on(from).received += 1;
-        let seen = self.copy_for_capture(&frame);
-        let verdict = match found {
-            Some(found) => self
-                .switch
-                .judge(found, from, &mut frame, now, &mut self.pool),
-            None => self.switch.judge_stray(from),
-        };
+        self.handle(lane, from, frame, |switch, frame, pool| match found {
+            Some(found) => switch.judge(found, from, frame, now, pool),
+            None => switch.judge_stray(from),
+        });
+    }
+
+    /// Has a frame judged, and carries the verdict out.
+    #[inline]
+    fn handle(
+        &mut self,
+        lane: Lane,
+        from: Link,
+        mut frame: Frame,
+        judge: impl FnOnce(&mut Switch, &mut Frame, &mut Pool) -> Verdict,
+    ) {
+        // Judging may put another frame in its place, and sending gives it away.
+        let seen = (self.captures.is_on()).then(|| self.pool.copy(&frame, frame.offload));
+        let verdict = judge(&mut self.switch, &mut frame, &mut self.pool);
+        if let Some(station) = self.switch.take_new_station() {
+            for worker in self.outlets.mail.others() {
+                let nothing = self.pool.take(0);
+                self.outlets.post(
+                    worker,
+                    Errand::Learn(station),
+                    (lane, from),
+                    nothing,
+                    &mut self.pool,
+                );
+            }
+        }
         match seen {
             None => self.carry_out(lane, from, verdict, frame),
             Some(seen) => self.carry_out_and_record(lane, from, verdict, frame, seen),
         }
     }
 
-    /// Judging may put another frame in its place, and sending gives it away.
-    #[inline]
-    fn copy_for_capture(&mut self, frame: &Frame) -> Option<Frame> {
-        (self.captures.is_on()).then(|| self.pool.copy(frame, frame.offload))
+    /// Does what other workers have asked in up to so many sacks, and says whether there were any.
+    pub(super) fn read_mail(&mut self, most: usize, now: Seconds) -> bool {
+        let mut count = 0;
+        while count < most
+            && let Some(mut sack) = self.outlets.mail.collect(&mut self.pool)
+        {
+            for parcel in &mut sack.parcels {
+                let &mut Parcel {
+                    errand,
+                    lane,
+                    link,
+                    generation,
+                    ..
+                } = parcel;
+                if self.outlets.generation(lane.interface, link) != Some(generation) {
+                    self.outlets.counts[lane.interface.0].drop(Reason::LinkError, 1);
+                    continue;
+                }
+                let mut take = || {
+                    let spare = self.pool.take(parcel.frame.len());
+                    std::mem::replace(&mut parcel.frame, spare)
+                };
+                match errand {
+                    Errand::Learn(station) => self.switch.add_station(station),
+                    Errand::Send(hash) => {
+                        self.outlets.send(lane, link, hash, take(), &mut self.pool)
+                    }
+                    Errand::Judge => {
+                        let frame = take();
+                        self.handle(lane, link, frame, |switch, frame, pool| {
+                            switch.judge(lane.interface, link, frame, now, pool)
+                        });
+                    }
+                }
+            }
+            self.outlets.mail.send_back(sack);
+            count += 1;
+        }
+        count > 0
     }
 
     /// What was dropped is read off the counts, so that nothing else need know of captures.
@@ -91,7 +174,7 @@ impl Dispatch {
             (Verdict::Answer { .. }, _) => (&[][..], ("answer", "echo")),
             (Verdict::Hold, _) => (&[][..], ("hold", "fragment")),
             (_, Some(reason)) => (&[][..], ("drop", reason.name())),
-            // It is recorded once the keeper has ruled on it.
+            // It is recorded once the keeper has ruled on it, or by the other worker.
             (_, None) => return self.pool.recycle(seen),
         };
         let sighting = Sighting {
@@ -132,6 +215,9 @@ impl Dispatch {
                     outlets.send(lane, to, 0, pool.copy(&frame, frame.offload), pool);
                 }
             }
+            (Verdict::Elsewhere(worker), _) => {
+                return outlets.post(worker, Errand::Judge, (lane, from), frame, pool);
+            }
             (Verdict::Hold, _) => {}
             (Verdict::Ask(tuple), Link::Endpoint(sender))
                 if self.asking.get(&sender).map_or(0, Vec::len) < MAX_ASKING =>
@@ -168,20 +254,14 @@ impl Dispatch {
                 tag: None,
             },
         );
-        for (_, mut frame) in these {
-            let seen = self.copy_for_capture(&frame);
-            let verdict = match self
-                .switch
-                .judge(interface, from, &mut frame, now, &mut self.pool)
-            {
-                Verdict::Ask(_) if permitted => Verdict::Drop(Reason::FlowTableFull),
-                Verdict::Ask(_) => Verdict::Drop(Reason::Spoofed),
-                verdict => verdict,
-            };
-            match seen {
-                None => self.carry_out(lane, from, verdict, frame),
-                Some(seen) => self.carry_out_and_record(lane, from, verdict, frame, seen),
-            }
+        for (_, frame) in these {
+            self.handle(lane, from, frame, |switch, frame, pool| {
+                match switch.judge(interface, from, frame, now, pool) {
+                    Verdict::Ask(_) if permitted => Verdict::Drop(Reason::FlowTableFull),
+                    Verdict::Ask(_) => Verdict::Drop(Reason::Spoofed),
+                    verdict => verdict,
+                }
+            });
         }
         self.outlets.flush(&mut self.pool);
     }

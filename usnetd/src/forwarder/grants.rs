@@ -74,7 +74,7 @@ impl Server {
             let gone = given.extract_if(.., |claim, _| !claims.contains_key(claim));
             for step in Vec::from_iter(gone.map(|(claim, _)| claim)).chunks(STEP) {
                 let (step, interface, link) = (step.to_vec(), *interface, *link);
-                self.worker.call(move |plane, now| {
+                self.workers.all(move |plane, now| {
                     for claim in &step {
                         plane.switch().revoke(interface, claim, link, now);
                     }
@@ -92,7 +92,7 @@ impl Server {
         let new = claims.keys().filter(|claim| !given.contains_key(claim));
         for step in Vec::from_iter(new.copied()).chunks(STEP) {
             let asked = step.to_vec();
-            let refused = self.worker.call(move |plane, _| {
+            let refused = self.workers.all(move |plane, _| {
                 let mut grant = |claim| plane.switch().grant(interface, claim, link).err();
                 (0..asked.len()).find_map(|place| Some((place, grant(asked[place])?)))
             });

@@ -69,7 +69,9 @@ static SERVER: LazyLock<Mutex<Server>> = LazyLock::new(|| {
             keeper.tell(&Order::Granted(Ok(Vec::new()))).unwrap();
         }
     });
-    let mut server = Server::new(ours, Policy::default(), Default::default()).unwrap();
+    let mut policy = Policy::default();
+    policy.settings.workers = 2;
+    let mut server = Server::new(ours, policy, Default::default()).unwrap();
     let interface = |name: &str, index| Interface {
         name: name.into(),
         index,
@@ -143,7 +145,7 @@ pub fn messages(script: &[u8]) -> usize {
         served += usize::from(reply["reply"].as_str().unwrap() != "refused");
         assert!(!socket.is_readable());
     }
-    server.worker.call(|plane, _| {
+    server.workers.all(|plane, _| {
         let mut claims = plane.switch().claims(WIRE).after(None);
         assert!(claims.all(|(claim, holders)| claim.port.is_some()
             || holders.iter().all(|holder| holder.user == 0)));
@@ -152,7 +154,7 @@ pub fn messages(script: &[u8]) -> usize {
         server.dismiss(token);
     }
     for &id in server.switched.keys() {
-        let left = server.worker.call(move |plane, _| {
+        let left = server.workers.all(move |plane, _| {
             let switch = plane.switch();
             switch.claims(id).count()
                 + switch.claims(id).groups().count()

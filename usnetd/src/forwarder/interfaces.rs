@@ -78,11 +78,12 @@ impl Server {
         self.opened.insert(nic, opened);
         let outcome = self.update(nic, nic, None, handover.interface().clone());
         let outcome = outcome.and_then(|()| {
-            self.worker.call(move |plane, now| {
-                plane.switch().take_over(nic, inherited, now);
-                plane.add(nic, Link::Nic, links.nic)?;
-                plane.add(nic, Link::Host, links.host)
-            })
+            self.workers
+                .all(move |plane, now| plane.switch().take_over(nic, inherited, now));
+            self.workers.add(nic, Link::Nic, links.nic, 0)?;
+            // The first has all that belongs to no flow already.
+            self.workers
+                .add(nic, Link::Host, links.host, self.workers.count() - 1)
         });
         outcome.inspect_err(|_| self.close(nic))
     }
@@ -95,9 +96,9 @@ impl Server {
     ) -> io::Result<()> {
         let opened = self.opened.get_mut(&nic).ok_or(io::ErrorKind::NotFound)?;
         let (queues, _) = growth.open(descriptors)?;
+        let first = opened.queues;
         opened.queues += queues.receive.len();
-        self.worker
-            .call(move |plane, _| plane.add(nic, Link::Nic, queues))
+        self.workers.add(nic, Link::Nic, queues, first)
     }
 
     pub(super) fn close(&mut self, nic: InterfaceId) {
@@ -105,8 +106,8 @@ impl Server {
         self.opened.remove(&nic);
         let links = [Link::Nic, Link::Host];
         drop(
-            self.worker
-                .call(move |plane, _| links.map(|link| plane.remove(nic, link))),
+            self.workers
+                .each(move |plane, _| links.map(|link| plane.remove(nic, link))),
         );
         self.announce();
     }
@@ -162,13 +163,13 @@ impl Server {
         };
         self.switched.insert(id, switched);
         if is_new {
-            self.worker.call(move |plane, now| {
+            self.workers.all(move |plane, now| {
                 plane.switch().clear_interface(id);
                 plane.switch().take_over(id, inherited, now);
             });
             self.regrant(&[(id, Link::Host)])?;
         }
-        self.worker.call(move |plane, _| {
+        self.workers.all(move |plane, _| {
             plane.switch().set_macs(id, macs);
             plane.captures().names.insert(id, name);
             plane.set_carrier(id, Some(Carrier { nic, vlan, mtu }));
@@ -191,7 +192,7 @@ impl Server {
             }
             self.switched.remove(&id);
             self.grants.forget((id, Link::Host));
-            self.worker.call(move |plane, _| {
+            self.workers.all(move |plane, _| {
                 plane.set_carrier(id, None);
                 plane.switch().clear_interface(id);
             });
@@ -213,9 +214,9 @@ impl Server {
     /// Has the host in the groups that the interface's endpoints have joined, so that the NIC and
     /// the network let them through.
     pub(super) fn follow_groups(&mut self, id: InterfaceId) -> Result<(), Refusal> {
-        let mut groups: Vec<_> = self
-            .worker
-            .call(move |plane, _| plane.switch().claims(id).groups().collect());
+        let mut groups: Vec<_> = self.workers.one(0, move |plane, _| {
+            plane.switch().claims(id).groups().collect()
+        });
         groups.dedup();
         let Switched {
             interface,

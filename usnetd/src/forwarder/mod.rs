@@ -1,15 +1,17 @@
-//! The unprivileged process: one thread forwards frames, and another serves the daemon's clients.
+//! The unprivileged process: workers forward frames, and one more thread serves the daemon's clients.
 
 mod capture;
 mod channels;
 mod claiming;
 mod clients;
 mod confinement;
+mod counts;
 mod dispatch;
 mod grants;
 #[cfg(any(test, fuzzing))]
 pub mod hostile;
 mod interfaces;
+mod mail;
 mod outlet;
 mod plane;
 mod prototype;
@@ -24,8 +26,10 @@ use std::os::fd::AsFd;
 use usnet_devices::os::Seqpacket;
 
 use crate::messages::{self, Report, Start};
-pub use outlet::{Carrier, Counts};
-pub use plane::{OnFailure, Plane};
+pub use counts::Counts;
+pub use mail::Mail;
+pub use outlet::Carrier;
+pub use plane::{OnFailure, Pace, Plane, Share};
 use server::Server;
 
 /// Runs until the keeper, whose socket is standard input, has gone.

@@ -1,28 +1,66 @@
-//! Moves the frames of all interfaces: a batch from each queue in turn.
+//! Moves one worker's frames on all interfaces: a batch from each of its queues in turn.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use usnet_devices::Pool;
 use usnet_devices::os::{Alarm, Poller};
 use usnet_devices::packet::Tuple;
-use usnet_devices::queue::{Batch, Queues, Receive};
+use usnet_devices::queue::{Batch, Lull, Queues, Receive};
 
 use super::capture::Captures;
+use super::counts::{Counts, LinkCounts};
 use super::dispatch::Dispatch;
-use super::outlet::{Carrier, Counts, LinkCounts, Outlets};
+use super::mail::Mail;
+use super::outlet::{Carrier, Outlets, Way};
 use crate::switch::{EndpointId, InterfaceId, Link, Reason, Rights, Seconds, Switch};
 
-/// The most endpoints on one interface, and of one user other than root.
-const MAX_ENDPOINTS: usize = 256;
-const MAX_ENDPOINTS_EACH: usize = 64;
+/// The most sacks of mail in a round.
+const MAX_SACKS: usize = 32;
 /// The most batches taken from an endpoint out of turn, before it gives something up.
 const MAX_DRAIN: usize = 64;
 
-/// Called once if an endpoint's channel breaks.
-pub type OnFailure = Box<dyn FnOnce(io::Error) + Send>;
+/// Called if an endpoint's channel breaks.
+pub type OnFailure = Arc<dyn Fn(io::Error) + Send + Sync>;
+
+/// One worker's part of a link's queues.
+#[derive(Default)]
+pub struct Share {
+    receive: Vec<Box<dyn Receive>>,
+    transmit: Vec<Way>,
+}
+
+impl Share {
+    /// Deals queues out to so many workers in turn, beginning with the one that `first` comes to.
+    pub fn deal(queues: Queues, first: usize, workers: usize) -> Vec<Self> {
+        let mut shares = Vec::from_iter((0..workers).map(|_| Self::default()));
+        for (place, queue) in (first..).zip(queues.receive) {
+            shares[place % workers].receive.push(queue);
+        }
+        for (place, queue) in (first..).zip(queues.transmit) {
+            let (owner, mut queue) = (place % workers, Some(queue));
+            for (worker, share) in shares.iter_mut().enumerate() {
+                let own = queue.take_if(|_| worker == owner);
+                share.transmit.push(own.map_or(Way::By(owner), Way::Own));
+            }
+        }
+        shares
+    }
+}
+
+/// What a round has left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// There is more to do.
+    Busy,
+    /// There may be in a moment. Other threads can have the processor meanwhile.
+    Polling,
+    /// The poller will tell when there is.
+    Asleep,
+}
 
 struct Source {
     interface: InterfaceId,
@@ -32,6 +70,7 @@ struct Source {
     awake: bool,
     /// How many frames it gets in a turn.
     share: usize,
+    lull: Lull,
 }
 
 /// The switch and its links.
@@ -44,16 +83,25 @@ pub struct Plane {
     awake: Vec<usize>,
     on_failure: BTreeMap<EndpointId, OnFailure>,
     batch: Batch,
+    /// What each source begins with, and that of the mail.
+    lull: Lull,
+    mail_lull: Lull,
 }
 
 impl Plane {
     /// A plane without links. `poller` will report tokens that are to be passed to [`Self::wake`].
     /// `on_asking` rings when there are [questions](Self::questions).
-    pub fn new(switch: Switch, poller: Arc<Poller>, on_asking: Option<Alarm>) -> Self {
+    pub fn new(
+        switch: Switch,
+        poller: Arc<Poller>,
+        mail: Mail,
+        lull: Lull,
+        on_asking: Option<Alarm>,
+    ) -> Self {
         Self {
             dispatch: Dispatch {
                 switch,
-                outlets: Outlets::default(),
+                outlets: Outlets::new(mail),
                 pool: Pool::default(),
                 captures: Captures::default(),
                 asking: BTreeMap::new(),
@@ -64,6 +112,8 @@ impl Plane {
             awake: Vec::new(),
             on_failure: BTreeMap::new(),
             batch: Batch::default(),
+            lull,
+            mail_lull: lull,
         }
     }
 
@@ -89,7 +139,7 @@ impl Plane {
     }
 
     /// Gives a link further queues.
-    pub fn add(&mut self, interface: InterfaceId, from: Link, queues: Queues) -> io::Result<()> {
+    pub fn add(&mut self, interface: InterfaceId, from: Link, queues: Share) -> io::Result<()> {
         self.dispatch.outlets.add(interface, from, queues.transmit);
         for queue in queues.receive {
             let free = self.sources.iter().position(Option::is_none);
@@ -103,6 +153,7 @@ impl Plane {
                 queue,
                 awake: false,
                 share: Batch::MAX_FRAMES,
+                lull: self.lull,
             });
             self.wake(index as u64);
         }
@@ -130,28 +181,20 @@ impl Plane {
         }
     }
 
-    /// Adds an endpoint. The error is `QuotaExceeded` if there are too many.
+    /// Adds an endpoint. All workers must have done so before any is given its queues.
     pub fn attach(
         &mut self,
         interface: InterfaceId,
-        channel: Queues,
         rights: Rights,
         on_failure: Option<OnFailure>,
-    ) -> io::Result<EndpointId> {
-        let all = || self.dispatch.switch.endpoints(interface);
-        let own = all().filter(|other| other.user == rights.user).count();
-        if all().count() >= MAX_ENDPOINTS || (rights.user != 0 && own >= MAX_ENDPOINTS_EACH) {
-            let message = format!(
-                "at most {MAX_ENDPOINTS_EACH} endpoints for a user and {MAX_ENDPOINTS} in all on an interface"
-            );
-            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, message));
-        }
+    ) -> EndpointId {
         let endpoint = self.switch().attach(interface, rights);
-        self.add(interface, Link::Endpoint(endpoint), channel)
-            .inspect_err(|_| drop(self.detach(interface, endpoint, 0)))?;
+        self.dispatch
+            .outlets
+            .add(interface, Link::Endpoint(endpoint), Vec::new());
         self.on_failure
             .extend(on_failure.map(|on_failure| (endpoint, on_failure)));
-        Ok(endpoint)
+        endpoint
     }
 
     /// Removes an endpoint and its claims, and returns its channel.
@@ -174,10 +217,16 @@ impl Plane {
                 {
                     self.wake(index as u64);
                     // An error comes again in its regular turn.
-                    turns.find(|_| !matches!(self.take_turn(index, false, now), Ok(true)));
+                    turns.find(|_| !matches!(self.take_turn(index, false, now), Ok((true, _))));
                 }
             }
         }
+    }
+
+    /// Does what the other workers' [drains](Self::drain) have left for this one.
+    pub(super) fn catch_up(&mut self, now: Seconds) {
+        self.dispatch.read_mail(MAX_SACKS * MAX_DRAIN, now);
+        self.dispatch.outlets.flush(&mut self.dispatch.pool);
     }
 
     /// For each endpoint that has any, the oldest flow on whose port the keeper has to rule.
@@ -207,9 +256,11 @@ impl Plane {
         }
     }
 
-    /// Gives each source that is awake one turn, and says whether any still is.
-    pub fn round(&mut self, now: Seconds) -> bool {
-        let mut kept = 0;
+    /// Gives each source that is awake one turn. `time` is on a clock that never goes back.
+    pub fn round(&mut self, time: Duration) -> Pace {
+        let (now, mut kept) = (time.as_secs() as Seconds, 0);
+        let has_mail = self.dispatch.read_mail(MAX_SACKS, now);
+        let mut is_busy = false;
         for position in 0..self.awake.len() {
             let index = self.awake[position];
             let turn = self.take_turn(index, true, now);
@@ -217,11 +268,18 @@ impl Plane {
                 continue;
             };
             source.awake = match (turn, source.from) {
-                (Ok(full), _) => full || !source.queue.prepare_to_sleep(),
+                (Ok((full, any)), _) => {
+                    let polls = source.lull.goes_on(any, time);
+                    let has_more = full || !(polls || source.queue.prepare_to_sleep());
+                    is_busy |= has_more && any;
+                    has_more || polls
+                }
                 (Err(error), Link::Endpoint(endpoint)) => {
-                    self.dispatch.switch.reset(endpoint, Rights::of(u32::MAX));
                     if let Some(on_failure) = self.on_failure.remove(&endpoint) {
                         on_failure(error);
+                    } else {
+                        // It may stay for good, and must not keep others off its ports.
+                        self.dispatch.switch.forget_flows(endpoint);
                     }
                     false
                 }
@@ -237,7 +295,12 @@ impl Plane {
         self.awake.truncate(kept);
         self.dispatch.outlets.flush(&mut self.dispatch.pool);
         self.dispatch.captures.flush();
-        kept > 0
+        let polls = self.mail_lull.goes_on(has_mail, time) || kept > 0;
+        match is_busy || !(polls || self.dispatch.outlets.mail.prepare_to_sleep()) {
+            true => Pace::Busy,
+            false if polls => Pace::Polling,
+            false => Pace::Asleep,
+        }
     }
 
     /// Whether a device has frames that only another round will move.
@@ -245,13 +308,17 @@ impl Plane {
         self.dispatch.outlets.is_stalled()
     }
 
-    /// Forwards one batch, and says whether it was full. With `fair`, an endpoint whose frames each
+    /// Forwards one batch, and says whether it was full and whether it had any frame. With `fair`, an endpoint whose frames each
     /// become many, by being cut or copied, gets so few that they make about one batch.
-    fn take_turn(&mut self, index: usize, fair: bool, now: Seconds) -> io::Result<bool> {
+    fn take_turn(&mut self, index: usize, fair: bool, now: Seconds) -> io::Result<(bool, bool)> {
         let (Some(source), dispatch) = (&mut self.sources[index], &mut self.dispatch) else {
-            return Ok(false);
+            return Ok((false, false));
         };
         let is_limited = fair && matches!(source.from, Link::Endpoint(_));
+        // Its frames can wait where they are, and the wire's cannot.
+        if is_limited && dispatch.outlets.mail.is_crowded() {
+            return Ok((true, false));
+        }
         self.batch.limit_to(if is_limited {
             source.share
         } else {
@@ -259,6 +326,10 @@ impl Plane {
         });
         let result = source.queue.dequeue(&mut self.batch, &mut dispatch.pool);
         let (full, taken) = (self.batch.is_full(), self.batch.len());
+        if taken == 0 {
+            return result.map(|()| (false, false));
+        }
+        dispatch.switch.look_ahead(source.from, &self.batch);
         let counts = dispatch.outlets.counts_of(source.interface, source.from);
         counts.frames.received += taken as u64;
         for frame in self.batch.drain() {
@@ -270,7 +341,7 @@ impl Plane {
         source.share = due.map_or(source.share, |due| {
             due.clamp(1, source.share + 1).min(Batch::MAX_FRAMES)
         });
-        result.map(|()| full)
+        result.map(|()| (full, true))
     }
 
     /// What has become of an interface's frames so far.
@@ -287,27 +358,5 @@ impl Plane {
             self.dispatch.switch.take_abandoned(interface),
         );
         *counts
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::switch::Settings;
-
-    #[test]
-    fn a_user_has_64_endpoints_on_an_interface_and_all_together_256() {
-        let (wire, switch) = (InterfaceId(0), Switch::new(Settings::default()));
-        let mut plane = Plane::new(switch, Arc::new(Poller::new().unwrap()), None);
-        plane.switch().clear_interface(wire);
-        let counts = [1000, 1001, 0].map(|user| {
-            let attach = |_: &u16| {
-                plane
-                    .attach(wire, Queues::default(), Rights::of(user), None)
-                    .is_ok()
-            };
-            (0..300).filter(attach).count()
-        });
-        assert_eq!(counts, [64, 64, 128]);
     }
 }

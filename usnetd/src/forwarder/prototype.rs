@@ -230,17 +230,14 @@ impl Server {
                 let each: Vec<_> = self
                     .switched
                     .keys()
-                    .map(|&id| {
-                        self.worker
-                            .call(move |plane, _| used_ports(plane.switch(), id))
+                    .flat_map(|&id| {
+                        self.workers
+                            .each(move |plane, _| used_ports(plane.switch(), id))
                     })
                     .collect();
                 let [listening, connected] = [0, 1].map(|list| {
-                    each.iter()
-                        .flat_map(|used| &used[list])
-                        .copied()
-                        .take(MAX_LISTED)
-                        .collect()
+                    let all = Used::from_iter(each.iter().flat_map(|used| &used[list]).copied());
+                    all.into_iter().take(MAX_LISTED).collect()
                 });
                 let answer = serde_json::to_string(&Answer::QueryUsedPortsAnswer {
                     listening,

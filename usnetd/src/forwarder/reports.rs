@@ -6,10 +6,11 @@ use usnet_devices::control::{
 };
 
 use super::clients::Tie;
+use super::counts::{Counts, LinkCounts};
 use super::server::Server;
 use crate::config::OnCrash;
 use crate::permits::Origin;
-use crate::switch::{Fate, Ground, Holder, InterfaceId, Link, Reason};
+use crate::switch::{Fate, Ground, Holder, InterfaceId, Link, MAX_FLOWS, Prospect, Reason};
 
 /// The most claims, and endpoints, in one reply: they fit in a message even with the longest names.
 const PAGE: usize = 200;
@@ -27,8 +28,13 @@ impl Server {
             let (backend, queues) = opened.map_or(("none".into(), 0), |opened| {
                 (opened.backend.clone(), opened.queues)
             });
-            self.worker.call(move |plane, _| {
-                let (counts, switch) = (plane.counts(id), plane.switch());
+            let counts: Counts = self
+                .workers
+                .each(move |plane, _| plane.counts(id))
+                .into_iter()
+                .sum();
+            self.workers.one(0, move |plane, _| {
+                let switch = plane.switch();
                 InterfaceStatus {
                     interface,
                     backend,
@@ -64,10 +70,19 @@ impl Server {
             keeper: std::os::unix::process::parent_id(),
             forwarder: std::process::id(),
             user: nix::unistd::getuid().as_raw(),
-            flows: self.worker.call(|plane, _| plane.switch().flow_count()),
+            workers: self.workers.count(),
+            flows: self
+                .workers
+                .each(|plane, _| plane.switch().flow_count())
+                .into_iter()
+                .sum(),
             interfaces: interfaces.chain(never_had).collect(),
             prototype: self.datagrams.clone(),
-            capture: self.worker.call(|plane, _| plane.captures().counts),
+            capture: self
+                .workers
+                .each(|plane, _| plane.captures().counts)
+                .into_iter()
+                .sum(),
             confinement: self.confinement,
             on_crash: match self.on_crash {
                 OnCrash::Open => "open".into(),
@@ -84,7 +99,7 @@ impl Server {
         viewer: u32,
     ) -> Result<Reply, Refusal> {
         let interface = self.interface_named(name)?;
-        let page = self.worker.call(move |plane, _| {
+        let page = self.workers.one(0, move |plane, _| {
             let mut page = Vec::new();
             // The holders of one claim stay together, since the next page starts after it.
             for (claim, holders) in plane.switch().claims(interface).after(after) {
@@ -124,13 +139,19 @@ impl Server {
         page.truncate(ENDPOINT_PAGE);
         let links =
             Vec::from_iter((page.iter()).map(|(own, _)| (own.interface, Link::Endpoint(own.id))));
-        let counts = self.worker.call(move |plane, _| {
+        let each = self.workers.each(move |plane, _| {
             Vec::from_iter(links.into_iter().map(|(interface, link)| {
                 let claims = plane.switch().claims(interface).count_of(link);
                 (claims, *plane.counts_of(interface, link))
             }))
         });
-        let endpoints = page.into_iter().zip(counts);
+        let counts = |place: usize| {
+            (
+                each[0][place].0,
+                each.iter().map(|its| its[place].1).sum::<LinkCounts>(),
+            )
+        };
+        let endpoints = page.into_iter().zip((0..).map(counts));
         let endpoints = endpoints.map(|((own, client), (claims, counts))| EndpointStatus {
             endpoint: own.id.0,
             interface: self.switched[&own.interface].interface.name.clone(),
@@ -150,14 +171,37 @@ impl Server {
         }
     }
 
+    /// The place in the listing has the worker's number above the place in its table.
+    pub(super) fn flows(&self, from: usize, viewer: u32) -> Reply {
+        let (worker, place) = (
+            (from / MAX_FLOWS).min(self.workers.count() - 1),
+            from % MAX_FLOWS,
+        );
+        let (flows, next) = (self.workers).one(worker, move |plane, now| {
+            plane.switch().flow_page(place, viewer, now)
+        });
+        let next = worker * MAX_FLOWS + next.unwrap_or(MAX_FLOWS);
+        Reply::Flows {
+            flows,
+            next: (next < self.workers.count() * MAX_FLOWS).then_some(next),
+        }
+    }
+
     pub(super) fn explain(&self, question: Question, viewer: u32) -> Result<Reply, Refusal> {
         if question.source.is_ipv4() != question.destination.is_ipv4() {
             let why = "the source and the destination are of different IP versions";
             return Err(Refusal::new(Code::Invalid, why));
         }
         let explanations = self.present().map(|(id, interface)| {
-            let (from, fate, ground) = (self.worker)
-                .call(move |plane, now| plane.switch().explain(id, &question, viewer, now));
+            let each = (self.workers)
+                .each(move |plane, now| plane.switch().explain(id, &question, viewer, now));
+            // They differ only where one has a flow.
+            let has_flow = |(.., ground): &Prospect| matches!(ground, Ground::Flow(_));
+            let (from, fate, ground) = each
+                .iter()
+                .find(|it| has_flow(it))
+                .unwrap_or(&each[0])
+                .clone();
             let (verdict, to, dropped) = match fate {
                 Fate::Forward(to) => ("forward", to, None),
                 Fate::Answer { refuses: true } => ("refuse", vec![from], Some(Reason::Unsolicited)),

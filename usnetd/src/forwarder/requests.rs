@@ -1,6 +1,7 @@
 //! What each request on the control socket does.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -80,10 +81,7 @@ impl Server {
             Request::Status => Reply::Status(self.status()),
             Request::Ports { interface, after } => self.ports(&interface, after, user)?,
             Request::Endpoints { after } => self.endpoints(after),
-            Request::Flows { from } => self.worker.call(move |plane, now| {
-                let (flows, next) = plane.switch().flow_page(from, user, now);
-                Reply::Flows { flows, next }
-            }),
+            Request::Flows { from } => self.flows(from, user),
             Request::Explain(question) => self.explain(question, user)?,
             Request::Capture(filter) => {
                 self.capture(token, filter, socket).map(|()| Reply::Done)?
@@ -118,22 +116,30 @@ impl Server {
         for name in &filter.interfaces {
             self.interface_named(name)?;
         }
-        let outlet = outlet.try_clone_to_owned()?;
-        (self.worker).call(move |plane, _| plane.captures().begin(token, filter, outlet));
+        self.begin_capture(token, filter, outlet.try_clone_to_owned()?);
         (self.clients.entry(token)).and_modify(|client| client.captures = true);
         Ok(())
     }
 
+    pub(super) fn begin_capture(&self, token: u64, filter: Filter, outlet: OwnedFd) {
+        let outlet = Arc::new(outlet);
+        self.workers
+            .all(move |plane, _| plane.captures().begin(token, filter, outlet));
+    }
+
     pub(super) fn end_capture(&mut self, token: u64) -> Result<CaptureCounts, Refusal> {
         let client = self.clients.get_mut(&token);
-        let had_one = client.is_some_and(|client| std::mem::take(&mut client.captures));
-        let ended = had_one.then(|| {
-            self.worker
-                .call(move |plane, _| plane.captures().end(token))
-        });
-        let why = || Refusal::new(Code::NotFound, "this connection has no capture");
-        let (counts, outlet) = ended.flatten().ok_or_else(why)?;
-        os::discard(outlet);
-        Ok(counts)
+        if !client.is_some_and(|client| std::mem::take(&mut client.captures)) {
+            return Err(Refusal::new(
+                Code::NotFound,
+                "this connection has no capture",
+            ));
+        }
+        let ended = self
+            .workers
+            .each(move |plane, _| plane.captures().end(token));
+        let (counts, outlets): (Vec<_>, Vec<_>) = ended.into_iter().flatten().unzip();
+        os::discard(outlets);
+        Ok(counts.into_iter().sum())
     }
 }

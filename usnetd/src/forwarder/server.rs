@@ -13,10 +13,10 @@ use usnet_devices::os::{self, Alarm, Poller, Seqpacket, SeqpacketListener};
 use super::clients::{Client, Tie};
 use super::grants::Grants;
 use super::interfaces::{Opened, Switched};
-use super::worker::Worker;
+use super::worker::Workers;
 use crate::config::OnCrash;
 use crate::messages::{Favour, Order, Policy, Report};
-use crate::switch::{InterfaceId, Switch};
+use crate::switch::InterfaceId;
 
 const KEEPER: u64 = 0;
 const LISTENER: u64 = 1;
@@ -34,7 +34,7 @@ pub(super) struct Server {
     relay: Option<Arc<Seqpacket>>,
     pub(super) policy: Policy,
     pub(super) poller: Poller,
-    pub(super) worker: Worker,
+    pub(super) workers: Workers,
     pub(super) switched: BTreeMap<InterfaceId, Switched>,
     pub(super) opened: BTreeMap<InterfaceId, Opened>,
     pub(super) grants: Grants,
@@ -54,15 +54,15 @@ impl Server {
         policy: Policy,
         confinement: Confinement,
     ) -> io::Result<Self> {
-        let (poller, switch) = (Poller::new()?, Switch::new(policy.settings));
+        let poller = Poller::new()?;
         poller.watch(keeper.as_fd(), KEEPER)?;
         Ok(Self {
             keeper,
             deferred: VecDeque::new(),
             listener: None,
             relay: None,
+            workers: Workers::start(&policy, || Alarm::new(&poller, QUESTIONS))?,
             policy,
-            worker: Worker::start(switch, Alarm::new(&poller, QUESTIONS)?)?,
             poller,
             switched: BTreeMap::new(),
             opened: BTreeMap::new(),
@@ -109,11 +109,11 @@ impl Server {
                 return Ok(Some(outcome.map(|ports| (ports, descriptors))));
             }
             (Order::Addresses(addresses), _) => self
-                .worker
-                .call(move |plane, _| plane.switch().set_addresses(addresses)),
+                .workers
+                .all(move |plane, _| plane.switch().set_addresses(addresses)),
             (Order::Connections { list, adopt }, _) => self
-                .worker
-                .call(move |plane, now| plane.switch().vouch(&list, adopt, now)),
+                .workers
+                .all(move |plane, now| plane.switch().vouch(&list, adopt, now)),
             // It may take away the very client whose request is in hand.
             other => self.deferred.push_back(other),
         }
@@ -122,7 +122,7 @@ impl Server {
 
     fn obey_keeper(&mut self, order: Order, mut descriptors: Vec<OwnedFd>) -> io::Result<()> {
         let outcome = match order {
-            Order::Ping => self.worker.call(|_, _| Ok(())),
+            Order::Ping => self.workers.all(|_, _| Ok(())),
             Order::Adjust {
                 silent,
                 on_crash,
@@ -130,17 +130,18 @@ impl Server {
             } => {
                 crate::log::set_filter(&log);
                 self.on_crash = on_crash;
-                (self.worker).call(move |plane, _| plane.switch().set_silent(silent));
+                self.workers
+                    .all(move |plane, _| plane.switch().set_silent(silent));
                 Ok(())
             }
             Order::Permits { list, is_last } => self.take_permits(list, is_last),
-            Order::Capture(filter) => self.worker.call(move |plane, _| {
-                plane.captures().end(KEEPER);
+            Order::Capture(filter) => {
+                self.workers.each(|plane, _| plane.captures().end(KEEPER));
                 if let Some((filter, outlet)) = filter.zip(descriptors.pop()) {
-                    plane.captures().begin(KEEPER, filter, outlet);
+                    self.begin_capture(KEEPER, filter, outlet);
                 }
                 Ok(())
-            }),
+            }
             Order::Open {
                 nic,
                 handover,

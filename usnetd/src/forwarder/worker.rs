@@ -1,4 +1,4 @@
-//! The thread that forwards. It waits for nothing but frames, and no client can make it wait.
+//! The threads that forward. They wait for nothing but frames, and no client can make them wait.
 
 use std::convert::Infallible;
 use std::io;
@@ -6,59 +6,136 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use usnet_devices::os::{Alarm, Poller};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
+use usnet_devices::os::{Alarm, Context, Poller};
+use usnet_devices::queue::{Lull, Queues};
 
-use super::Plane;
-use crate::switch::{Seconds, Switch};
+use super::{Mail, Pace, Plane, Share};
+use crate::messages::Policy;
+use crate::switch::{InterfaceId, Link, Seconds, Switch};
 
 const JOBS: u64 = u64::MAX;
+const MAIL: u64 = u64::MAX - 1;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const STALL_RETRY: Duration = Duration::from_millis(1);
 
 type Job = Box<dyn FnOnce(&mut Plane, Seconds) + Send>;
 
-/// The control thread's handle on the forwarding thread.
-pub(super) struct Worker {
-    jobs: mpsc::SyncSender<Job>,
-    alarm: Alarm,
-}
+/// The control thread's handle on the forwarding threads. What it changes in one worker's switch it
+/// changes in all, so that they stay alike but for their flows and counts.
+pub(super) struct Workers(Vec<(mpsc::SyncSender<Job>, Alarm)>);
 
-impl Worker {
-    /// Starts forwarding. If that ever stops, the process exits.
-    pub(super) fn start(switch: Switch, on_asking: Alarm) -> io::Result<Self> {
-        let poller = Arc::new(Poller::new()?);
-        let alarm = Alarm::new(&poller, JOBS)?;
-        let mut plane = Plane::new(switch, Arc::clone(&poller), Some(on_asking));
-        let (jobs, inbox) = mpsc::sync_channel(1);
-        std::thread::Builder::new()
-            .name("usnetd-worker".into())
-            .spawn(move || {
-                let outcome =
-                    panic::catch_unwind(AssertUnwindSafe(|| run(&mut plane, &poller, &inbox)));
-                if let Ok(Err(error)) = outcome {
+impl Workers {
+    /// Starts forwarding. If that ever stops, the process exits. `on_asking` makes each an alarm.
+    pub(super) fn start(
+        policy: &Policy,
+        on_asking: impl Fn() -> io::Result<Alarm>,
+    ) -> io::Result<Self> {
+        let pollers = (0..policy.settings.workers).map(|_| Poller::new().map(Arc::new));
+        let pollers = pollers.collect::<io::Result<Vec<_>>>()?;
+        let alarms = pollers.iter().map(|poller| Alarm::new(poller, MAIL));
+        let mails = Mail::between(alarms.collect::<Result<_, _>>()?);
+        let lull = Lull::new(if policy.busy_poll {
+            Duration::MAX
+        } else {
+            crate::knob("SW_LULL", Lull::LONGEST)
+        });
+        let (start, mut handles) = (Instant::now(), Vec::new());
+        for (number, (poller, mail)) in pollers.into_iter().zip(mails).enumerate() {
+            let switch = Switch::of_worker(policy.settings, number);
+            let mut plane = Plane::new(switch, Arc::clone(&poller), mail, lull, Some(on_asking()?));
+            let (jobs, inbox) = mpsc::sync_channel(1);
+            handles.push((jobs, Alarm::new(&poller, JOBS)?));
+            let work = move || {
+                let run = AssertUnwindSafe(|| run(&mut plane, &poller, &inbox, start));
+                if let Ok(Err(error)) = panic::catch_unwind(run) {
                     tracing::error!("forwarding failed: {error}");
                 }
                 std::process::exit(1);
-            })?;
-        Ok(Self { jobs, alarm })
+            };
+            std::thread::Builder::new()
+                .name("usnetd-worker".into())
+                .spawn(work)?;
+        }
+        let workers = Self(handles);
+        for (number, &processor) in (0..workers.count()).zip(policy.processors.iter().cycle()) {
+            let pinned = workers.one(number, move |_, _| {
+                let mut set = CpuSet::new();
+                set.set(processor)
+                    .and_then(|()| sched_setaffinity(Pid::from_raw(0), &set))
+            });
+            pinned.context(format_args!("pinning a worker to processor {processor}"))?;
+        }
+        Ok(workers)
     }
 
-    /// Runs `job` between two rounds, and waits for its result.
-    pub(super) fn call<T: Send + 'static>(
+    pub(super) fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    fn begin<T: Send + 'static>(
         &self,
+        number: usize,
         job: impl FnOnce(&mut Plane, Seconds) -> T + Send + 'static,
-    ) -> T {
-        let (reply, result) = mpsc::sync_channel(1);
-        let _ = self.jobs.send(Box::new(move |plane, now| {
+    ) -> impl FnOnce() -> T {
+        let ((jobs, alarm), (reply, result)) = (&self.0[number], mpsc::sync_channel(1));
+        let _ = jobs.send(Box::new(move |plane, now| {
             let _ = reply.send(job(plane, now));
         }));
-        self.alarm.ring();
-        result.recv().expect("the process ends with the worker")
+        alarm.ring();
+        move || result.recv().expect("the process ends with any worker")
+    }
+
+    /// Runs `job` between two rounds of one worker, and waits for its result.
+    pub(super) fn one<T: Send + 'static>(
+        &self,
+        number: usize,
+        job: impl FnOnce(&mut Plane, Seconds) -> T + Send + 'static,
+    ) -> T {
+        self.begin(number, job)()
+    }
+
+    /// The same on each worker, with their results in order.
+    pub(super) fn each<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Plane, Seconds) -> T + Clone + Send + 'static,
+    ) -> Vec<T> {
+        let begun = Vec::from_iter((0..self.count()).map(|number| self.begin(number, job.clone())));
+        begun.into_iter().map(|result| result()).collect()
+    }
+
+    /// The same for a change whose result is the same on all.
+    pub(super) fn all<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Plane, Seconds) -> T + Clone + Send + 'static,
+    ) -> T {
+        self.each(job).swap_remove(0)
+    }
+
+    /// Gives a link further queues, of which the first goes to the worker that `first` comes to.
+    pub(super) fn add(
+        &self,
+        interface: InterfaceId,
+        link: Link,
+        queues: Queues,
+        first: usize,
+    ) -> io::Result<()> {
+        let shares = Share::deal(queues, first, self.count())
+            .into_iter()
+            .enumerate();
+        let add =
+            |(number, share)| self.one(number, move |plane, _| plane.add(interface, link, share));
+        Vec::from_iter(shares.map(add)).into_iter().collect()
     }
 }
 
-fn run(plane: &mut Plane, poller: &Poller, jobs: &mpsc::Receiver<Job>) -> io::Result<Infallible> {
-    let start = Instant::now();
+fn run(
+    plane: &mut Plane,
+    poller: &Poller,
+    jobs: &mpsc::Receiver<Job>,
+    start: Instant,
+) -> io::Result<Infallible> {
     let (mut timeout, mut swept, mut expiring) = (Some(Duration::ZERO), 0, false);
     let (mut job, mut next_job) = (None::<Job>, Duration::ZERO);
     loop {
@@ -69,6 +146,7 @@ fn run(plane: &mut Plane, poller: &Poller, jobs: &mpsc::Receiver<Job>) -> io::Re
             expiring = true;
             match token {
                 JOBS => job = job.or_else(|| jobs.try_recv().ok()),
+                MAIL => {}
                 source => plane.wake(source),
             }
         }
@@ -77,12 +155,15 @@ fn run(plane: &mut Plane, poller: &Poller, jobs: &mpsc::Receiver<Job>) -> io::Re
             job(plane, now);
             next_job = time + 4 * (start.elapsed() - time);
         }
-        let busy = plane.round(now);
+        let pace = plane.round(time);
         if std::mem::replace(&mut swept, now) != now {
-            expiring = plane.switch().sweep(now);
+            expiring = plane.switch().sweep(now) || pace != Pace::Asleep;
+        }
+        if pace == Pace::Polling {
+            std::thread::yield_now();
         }
         let wanted = [
-            busy.then_some(Duration::ZERO),
+            (pace != Pace::Asleep).then_some(Duration::ZERO),
             job.as_ref().map(|_| next_job - time),
             plane.is_stalled().then_some(STALL_RETRY),
             expiring.then_some(SWEEP_INTERVAL),

@@ -13,8 +13,8 @@ use super::Keeper;
 use super::child::Helper;
 use super::nic::Nic;
 use super::relay::Relay;
-use crate::config::{Fixture, Layout};
-use crate::messages::{Order, Policy, Start};
+use crate::config::{Fixture, Layout, Workers};
+use crate::messages::{MAX_WORKERS, Order, Policy, Start};
 use crate::switch::Settings;
 
 /// What an interface that cannot be had means for the others.
@@ -30,6 +30,7 @@ pub(super) enum Rigour {
 pub(super) struct Forwarder {
     pub(super) helper: Helper,
     pub(super) layout: Layout,
+    pub(super) workers: usize,
     fixtures: BTreeSet<String>,
     _relay: Option<Relay>,
 }
@@ -57,7 +58,21 @@ impl Keeper {
         let old_socket = layout.prototype_socket.as_ref();
         let relay = old_socket.map(|path| Relay::start(self.doors.socket(path)?, plan.group));
         let (relay, relayed) = relay.transpose()?.unzip();
+        let workers = match layout.workers {
+            Workers::Count(count) => count,
+            Workers::Auto => {
+                let queues = self
+                    .nics
+                    .iter()
+                    .filter_map(|nic| nic.takeover.as_ref()?.queues().ok());
+                let processors = std::thread::available_parallelism().map_or(1, usize::from);
+                (queues.max().unwrap_or(1) as usize)
+                    .min(processors)
+                    .min(MAX_WORKERS)
+            }
+        };
         self.forwarder = Some(Forwarder {
+            workers,
             helper,
             layout: layout.clone(),
             fixtures: BTreeSet::new(),
@@ -66,11 +81,14 @@ impl Keeper {
         let policy = Policy {
             settings: Settings {
                 kernel: layout.kernel,
+                workers,
                 ..Settings::default()
             },
             pipes: !layout.isolate,
             macs: layout.macs.clone(),
             leave: plan.leave.clone(),
+            processors: layout.processors.clone(),
+            busy_poll: layout.busy_poll,
             nics: layout.interfaces.clone(),
             crashes: self.crashes,
         };

@@ -71,7 +71,9 @@ impl Keeper {
     }
 
     fn hand_over(&mut self, nic: usize, backend: Backend) -> io::Result<()> {
+        let workers = self.forwarder.as_ref().map_or(1, |it| it.workers);
         let takeover = self.takeover(nic)?;
+        takeover.set_workers(workers as u32);
         let (handover, descriptors) = takeover.prepare(backend)?;
         let order = Order::Open {
             nic,

@@ -1,5 +1,7 @@
 //! Turns any bytes into frames from every side, for tests and the fuzzer, and checks the promises.
 
+use std::net::IpAddr;
+
 use usnet_devices::control::{Claim, Protocol};
 use usnet_devices::offload::fit;
 use usnet_devices::os::network::Addresses;
@@ -13,7 +15,8 @@ use usnet_devices::testing::reshape::{
 use usnet_devices::testing::{HOST_MAC, Kind, PEER_MAC, Sample, upkeep};
 use usnet_devices::{Frame, Pool, checksum};
 
-use super::{InterfaceId, Link, Rights, Settings, Switch, Verdict};
+use super::judge::Arrival;
+use super::{EndpointId, InterfaceId, Link, Rights, Settings, Switch, Verdict};
 
 const WIRE: InterfaceId = InterfaceId(0);
 const HOSTS: [[&str; 2]; 2] = [
@@ -134,14 +137,11 @@ impl Asked {
     }
 }
 
-/// Checks that nothing panics, that the kernel gets only what it asked for, that an endpoint sends
-/// only from its port, and that no answer goes to a group. Returns how often the kernel got a frame.
-pub fn frames(mut script: &[u8]) -> usize {
+fn switch(own: [IpAddr; 2]) -> Switch {
     let mut switch = Switch::new(Settings {
         flows: 16,
         ..Settings::default()
     });
-    let own = HOSTS.map(|[host, _]| host.parse().unwrap());
     switch.clear_interface(WIRE);
     switch.set_macs(WIRE, vec![HOST_MAC]);
     switch.set_addresses(Addresses {
@@ -150,15 +150,23 @@ pub fn frames(mut script: &[u8]) -> usize {
     });
     let endpoint = switch.attach(WIRE, Rights::of(1000));
     for address in own {
-        switch
-            .grant(WIRE, Claim::port(Protocol::UDP, address, OPEN), Link::Host)
-            .unwrap();
+        let open = Claim::port(Protocol::UDP, address, OPEN);
+        switch.grant(WIRE, open, Link::Host).unwrap();
         for protocol in [Protocol::TCP, Protocol::UDP] {
+            let shared = address.is_ipv4() == (protocol == Protocol::UDP);
             switch
-                .claim(endpoint, Claim::port(protocol, address, CLAIMED), true)
+                .claim(endpoint, Claim::port(protocol, address, CLAIMED), shared)
                 .unwrap();
         }
     }
+    switch
+}
+
+/// Checks that nothing panics, that the shortcut changes no verdict, that the kernel gets only what it asked for, that an endpoint sends
+/// only from its port, and that no answer goes to a group. Returns how often the kernel got a frame.
+pub fn frames(mut script: &[u8]) -> usize {
+    let (own, endpoint) = (HOSTS.map(|[host, _]| host.parse().unwrap()), EndpointId(0));
+    let (mut switch, mut thorough) = (switch(own), switch(own));
     let (mut asked, mut now, mut delivered, pool) = (Asked::default(), 10, 0, &mut Pool::default());
     while let Some((&[action, choice, count], rest)) = script.split_first_chunk() {
         let bytes;
@@ -187,10 +195,23 @@ pub fn frames(mut script: &[u8]) -> usize {
         });
         now += u32::from(action >> 4).saturating_sub(12).pow(6);
         switch.sweep(now);
+        thorough.sweep(now);
 
         for mut frame in pieces {
             Tag::take(&mut frame);
+            if let Some(plain) = Ip::plain_of_either_version(&frame) {
+                assert_eq!(Packet::parse(&frame).unwrap().content, Content::Ip(plain));
+            }
+            let (at, mut copy) = (
+                Arrival {
+                    interface: WIRE,
+                    from,
+                    now,
+                },
+                pool.copy(&frame, frame.offload),
+            );
             let verdict = switch.judge(WIRE, from, &mut frame, now, pool);
+            assert_eq!(verdict, thorough.judge_in_full(at, &mut copy, pool));
             let gets = |link| match verdict {
                 Verdict::Forward { to, .. } => to == link,
                 Verdict::Flood => switch.audience().contains(&link),

@@ -79,6 +79,12 @@ impl Interface {
         found.map(|&(_, owner)| Link::Endpoint(owner))
     }
 
+    /// Whether it is the host's Ethernet address and no station's.
+    #[inline(always)]
+    pub(super) fn is_hosts(&self, mac: Mac) -> bool {
+        self.macs.iter().any(|own| *own == mac) && self.station(mac).is_none()
+    }
+
     pub(super) fn take_over(&mut self, inherited: bool, now: Seconds) {
         (self.since, self.inherited) = (now, inherited);
         self.carried_over.clone_from(&self.endpoints);

@@ -55,19 +55,41 @@ impl Switch {
         now: Seconds,
         pool: &mut Pool,
     ) -> Verdict {
-        let at = Arrival {
-            interface,
-            from,
-            now,
-        };
+        let short = self.shortcut(interface, from, frame, now);
+        short.unwrap_or_else(|| {
+            self.judge_in_full(
+                Arrival {
+                    interface,
+                    from,
+                    now,
+                },
+                frame,
+                pool,
+            )
+        })
+    }
+
+    pub(super) fn judge_in_full(
+        &mut self,
+        at: Arrival,
+        frame: &mut Frame,
+        pool: &mut Pool,
+    ) -> Verdict {
         let verdict = match Packet::parse(frame) {
-            _ if from == Link::Host && !self.settings.kernel => Err(Reason::NoKernel),
+            _ if at.from == Link::Host && !self.settings.kernel => Err(Reason::NoKernel),
+            // Another worker has put it together.
+            _ if matches!(frame.offload, Offload::Reassembled { .. }) => {
+                self.judge_joined(at, frame, pool)
+            }
+            Ok(packet) if let Some(worker) = self.other_worker_for(&packet, frame) => {
+                Ok(Verdict::Elsewhere(worker))
+            }
             Ok(Packet {
                 content: Content::Fragment(fragment),
                 ..
             }) => self.judge_fragment(at, &fragment, frame, pool),
             Ok(packet) => self.judge_whole(at, &packet, frame, pool),
-            Err(unparsed) => unreadable(from, unparsed.into()),
+            Err(unparsed) => unreadable(at.from, unparsed.into()),
         };
         verdict.unwrap_or_else(Verdict::Drop)
     }
@@ -156,17 +178,33 @@ impl Switch {
             Progress::Refused => return Err(Reason::BadFragment),
             Progress::Whole(whole) => pool.recycle(std::mem::replace(frame, whole)),
         }
-        let verdict = match Packet::parse(frame) {
-            Ok(packet) if matches!(packet.content, Content::Ip(_)) => {
-                self.judge_whole(at, &packet, frame, pool)
-            }
+        self.judge_joined(at, frame, pool)
+    }
+
+    #[cold]
+    fn judge_joined(
+        &mut self,
+        at: Arrival,
+        frame: &mut Frame,
+        pool: &mut Pool,
+    ) -> Result<Verdict, Reason> {
+        let (packet, destination) = match Packet::parse(frame) {
+            Ok(
+                packet @ Packet {
+                    content: Content::Ip(ip),
+                    ..
+                },
+            ) => (packet, ip.destination),
             // No fragment holds another, or neighbour discovery (RFC 6980 §5).
-            Ok(_) => unreadable(at.from, Reason::BadFragment),
-            Err(unparsed) => unreadable(at.from, unparsed.into()),
-        }?;
+            Ok(_) => return unreadable(at.from, Reason::BadFragment),
+            Err(unparsed) => return unreadable(at.from, unparsed.into()),
+        };
+        if let Some(worker) = self.other_worker_for(&packet, frame) {
+            return Ok(Verdict::Elsewhere(worker));
+        }
+        let verdict = self.judge_whole(at, &packet, frame, pool)?;
         // On the way out, the sender's size may be the path's MTU. What the kernel routes on must
         // fit the next link. Everything else stays whole where it can.
-        let destination = fragment.datagram.destination;
         let ends_here = match verdict {
             Verdict::Forward { to: Link::Host, .. } => self.host.keeps(destination),
             Verdict::Forward { to, .. } => to != Link::Nic,

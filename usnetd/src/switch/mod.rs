@@ -6,6 +6,7 @@
 mod addresses;
 mod allowance;
 mod answers;
+mod claiming;
 mod claims;
 mod endpoint;
 mod explain;
@@ -17,16 +18,17 @@ mod inbound;
 mod interface;
 mod judge;
 mod outbound;
+mod shortcut;
 mod verdict;
+mod workers;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use usnet_devices::control::{Claim, FlowStatus};
+use usnet_devices::control::FlowStatus;
 use usnet_devices::os::network::Addresses;
-use usnet_devices::packet::{Mac, Reassembly, Tuple, is_peer};
+use usnet_devices::packet::{Mac, Reassembly, Tuple};
 
-use claims::Title;
 pub use claims::{Claims, Denied, Holder};
 use endpoint::Endpoint;
 pub use endpoint::Rights;
@@ -35,6 +37,7 @@ pub use flows::{Connection, MAX_FLOWS};
 use flows::{Flow, Flows};
 use interface::Interface;
 pub use verdict::{Basis, EndpointId, InterfaceId, Link, Reason, Verdict};
+pub use workers::Station;
 
 /// Time on a clock that never goes back.
 pub type Seconds = u32;
@@ -49,8 +52,10 @@ pub struct Settings {
     pub kernel: bool,
     /// Whether pings and packets for closed ports go unanswered.
     pub silent: bool,
-    /// The most flows.
+    /// The most flows, of all workers together.
     pub flows: usize,
+    /// How many workers there are, each with a switch.
+    pub workers: usize,
 }
 
 impl Default for Settings {
@@ -59,6 +64,7 @@ impl Default for Settings {
             kernel: true,
             silent: false,
             flows: MAX_FLOWS,
+            workers: 1,
         }
     }
 }
@@ -67,6 +73,9 @@ impl Default for Settings {
 #[derive(Debug)]
 pub struct Switch {
     settings: Settings,
+    /// Its number among the workers.
+    worker: usize,
+    new_station: Option<Station>,
     host: addresses::Host,
     /// By number.
     interfaces: Vec<Interface>,
@@ -83,12 +92,19 @@ pub struct Switch {
 impl Switch {
     /// A switch with no interfaces, for a host with no addresses yet.
     pub fn new(settings: Settings) -> Self {
+        Self::of_worker(settings, 0)
+    }
+
+    /// The same, for the worker with this number.
+    pub fn of_worker(settings: Settings, worker: usize) -> Self {
         Self {
             settings,
+            worker,
+            new_station: None,
             host: addresses::Host::default(),
             interfaces: Vec::new(),
             endpoints: Vec::new(),
-            flows: Flows::new(settings.flows),
+            flows: Flows::new(settings.flows / settings.workers),
             fragments: [(); 2].map(|()| Reassembly::new(FRAGMENT_ROOM)),
             audience: Vec::new(),
             extras: BTreeMap::new(),
@@ -156,6 +172,11 @@ impl Switch {
         self.endpoints[usize::from(id.0)] = Some(Endpoint::new(interface, rights));
     }
 
+    /// Ends the flows that an endpoint has begun.
+    pub fn forget_flows(&mut self, id: EndpointId) {
+        self.flows.remove_all(id, None);
+    }
+
     /// Removes an endpoint with all that it had.
     pub fn detach(&mut self, id: EndpointId, now: Seconds) {
         let interface = self.endpoint(id).interface;
@@ -175,93 +196,6 @@ impl Switch {
         &self.interfaces[interface.0].claims
     }
 
-    /// Gives a link what the operator has set aside for it.
-    pub fn grant(
-        &mut self,
-        interface: InterfaceId,
-        claim: Claim,
-        link: Link,
-    ) -> Result<(), Denied> {
-        let holder = Holder {
-            link,
-            user: 0,
-            share: None,
-            own_address: false,
-            titles: Title::Granted.alone(),
-        };
-        self.interfaces[interface.0].claims.add(claim, holder)
-    }
-
-    /// Undoes [`Self::grant`]. The kernel's connections there have no flows, so they are not reset
-    /// before they can have been adopted.
-    pub fn revoke(&mut self, interface: InterfaceId, claim: &Claim, link: Link, now: Seconds) {
-        let interface = &mut self.interfaces[interface.0];
-        interface.claims.give_up(claim, link, Title::Granted);
-        if link == Link::Host {
-            interface.revoked = Some(now);
-        }
-    }
-
-    /// Gives an endpoint what it asks for, as far as the switch's own tables decide that.
-    pub fn claim(&mut self, id: EndpointId, claim: Claim, shared: bool) -> Result<(), Denied> {
-        let Endpoint {
-            interface, rights, ..
-        } = self.endpoint(id);
-        let holder = Holder {
-            link: Link::Endpoint(id),
-            user: rights.user,
-            share: shared.then_some(rights.process),
-            own_address: is_peer(claim.address)
-                && !self.host.has(claim.address)
-                && rights.may_own(claim.address),
-            titles: Title::Asked.alone(),
-        };
-        let interface = interface.0;
-        if let Some(rival) = self.rival_elsewhere(interface, &claim, &holder) {
-            return Err(Denied::Held(rival));
-        }
-        self.interfaces[interface].claims.add(claim, holder)
-    }
-
-    /// Another user's hold on the port that the interface's own claims do not show: a claim on another
-    /// interface, since all share the host's addresses; or flows, which would win over the claim.
-    fn rival_elsewhere(&self, interface: usize, claim: &Claim, holder: &Holder) -> Option<Link> {
-        if holder.own_address || claim.joins_group() {
-            return None;
-        }
-        let port = Some((claim.protocol.0, claim.port?));
-        let mut others = (0..)
-            .zip(&self.interfaces)
-            .filter(|&(other, _)| other != interface);
-        let has_flows = |(number, other): (u16, &Option<Endpoint>)| {
-            let id = other
-                .as_ref()
-                .filter(|other| other.rights.user != holder.user)
-                .and(Some(EndpointId(number)))?;
-            self.flows.any_of(id, port).and(Some(Link::Endpoint(id)))
-        };
-        others
-            .find_map(|(_, other)| other.claims.rival(claim, holder, true))
-            .or_else(|| (0..).zip(&self.endpoints).find_map(has_flows))
-    }
-
-    /// Whether the endpoint is known to have the claim's port and address, for some peers.
-    pub fn has_port(&self, id: EndpointId, claim: &Claim) -> bool {
-        let claims = self.claims(self.endpoint(id).interface);
-        claims.has_port(Link::Endpoint(id), claim, self.host.has(claim.address))
-    }
-
-    /// Ends a claim, and says whether the endpoint had it.
-    pub fn release(&mut self, id: EndpointId, claim: &Claim) -> bool {
-        let interface = self.endpoint(id).interface.0;
-        let claims = &mut self.interfaces[interface].claims;
-        let holder = claims.give_up(claim, Link::Endpoint(id), Title::Asked);
-        if let Some((_, port)) = holder.and_then(|holder| holder.share).zip(claim.port) {
-            self.flows.remove_all(id, Some((claim.protocol.0, port)));
-        }
-        holder.is_some()
-    }
-
     /// Lets an endpoint have the flow for which the verdict was [`Verdict::Ask`], if it is still free.
     pub fn permit(&mut self, id: EndpointId, tuple: Tuple, now: Seconds) {
         let Endpoint {
@@ -278,7 +212,9 @@ impl Switch {
     /// Keeps the flows of these connections alive, and with `adopt` makes those that are missing.
     pub fn vouch(&mut self, connections: &[Connection], adopt: bool, now: Seconds) {
         for connection in connections {
-            self.flows.vouch(connection, adopt, now);
+            if self.worker_of(&connection.tuple) == self.worker {
+                self.flows.vouch(connection, adopt, now);
+            }
         }
     }
 

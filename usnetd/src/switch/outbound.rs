@@ -4,10 +4,10 @@ use std::net::IpAddr;
 
 use nix::errno::Errno;
 use usnet_devices::packet::{
-    Content, Neighbour, NeighbourKind, Packet, Problem, TcpFlags, Transport, Tuple, is_group,
+    Content, Ip, Neighbour, NeighbourKind, Packet, Problem, TcpFlags, Transport, Tuple, is_group,
     is_peer, protocol,
 };
-use usnet_devices::{Frame, Offload};
+use usnet_devices::{Frame, Offload, TransportChecksum};
 
 use super::allowance::Extra;
 use super::claims::{Found, Holder, Scope};
@@ -18,7 +18,7 @@ use super::{Basis, EndpointId, Flow, Link, Reason, Switch, Verdict};
 /// It bounds the work that one frame can cause. Less than the second, which is IPv4's default less
 /// TCP's options, counts against an allowance.
 const MIN_SEGMENT_SIZE: u16 = 48;
-const COMMON_SEGMENT_SIZE: u16 = 496;
+pub(super) const COMMON_SEGMENT_SIZE: u16 = 496;
 /// Where Linux's ephemeral ports begin by default, in a container too.
 const FIRST_EPHEMERAL: u16 = 32_768;
 
@@ -77,12 +77,11 @@ impl Switch {
     /// gets all frames for that address.
     fn register_station(&mut self, at: Arrival, sender: EndpointId, packet: &Packet) -> bool {
         let (mac, root) = (packet.source_mac, self.endpoint(sender).rights.user == 0);
-        let interface = &mut self.interfaces[at.interface.0];
-        if interface.station(mac).is_none() && root && !is_group(mac) {
-            interface.stations.retain(|&(_, owner)| owner != sender);
-            interface.stations.push((mac, sender));
+        if self.interfaces[at.interface.0].station(mac).is_none() && root && !is_group(mac) {
+            self.new_station = Some((at.interface, mac, sender));
+            self.add_station((at.interface, mac, sender));
         }
-        interface.station(mac) == Some(at.from)
+        self.interfaces[at.interface.0].station(mac) == Some(at.from)
     }
 
     /// Whether the message says only that an address which the endpoint uses is here.
@@ -244,11 +243,12 @@ fn check_offload(frame: &Frame, packet: &Packet) -> Result<(), Reason> {
         _ => return Err(Reason::BadOffload),
     };
     match &packet.content {
-        Content::Ip(ip)
-            if ip.checksum_place() == Some(place) && ip.segment().end == frame.len() =>
-        {
-            Ok(())
-        }
+        Content::Ip(ip) if is_checksum_place(place, ip, frame) => Ok(()),
         _ => Err(Reason::BadOffload),
     }
+}
+
+#[inline(always)]
+pub(super) fn is_checksum_place(place: TransportChecksum, ip: &Ip, frame: &[u8]) -> bool {
+    ip.checksum_place() == Some(place) && ip.segment().end == frame.len()
 }

@@ -98,6 +98,8 @@ pub enum Verdict {
     /// An endpoint's frame is to be judged again, after the keeper has said whether its user may
     /// have the port, and the flow has been [permitted](super::Switch::permit).
     Ask(Tuple),
+    /// It is for the worker with this number to judge.
+    Elsewhere(usize),
     /// Nowhere.
     Drop(Reason),
 }

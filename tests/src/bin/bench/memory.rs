@@ -18,7 +18,7 @@ pub(crate) fn run(plan: &Plan) {
         }
     };
     let time = plan.time / 2;
-    let alone = |traffic| forward(InMemory::new(traffic), time);
+    let alone = |traffic| forward(vec![InMemory::new(traffic)], time);
     row("in memory, 8 flows of a service", "Mpps", "14.88", &|| {
         alone(Traffic::Claimed(8))
     });
@@ -34,6 +34,18 @@ pub(crate) fn run(plan: &Plan) {
         "7",
         &|| alone(Traffic::Tracked(100_000)),
     );
+    let gain = |steers| {
+        let [one, two] = [1, 2]
+            .map(|count| forward(InMemory::workers(count, Traffic::Claimed(64), steers), time));
+        two / one
+    };
+    row("in memory, two workers", "times one", "1.7", &|| gain(true));
+    row(
+        "in memory, two workers, half handed over",
+        "times one",
+        "",
+        &|| gain(false),
+    );
     for (side, name) in ["in memory, enqueue", "in memory, dequeue"]
         .into_iter()
         .enumerate()
@@ -42,18 +54,31 @@ pub(crate) fn run(plan: &Plan) {
     }
 }
 
-/// Ring to verdict to ring. Filling and emptying the rings is not timed.
-fn forward(mut switch: InMemory, time: Duration) -> f64 {
-    let (start, mut frames, mut busy) = (Instant::now(), 0, Duration::ZERO);
-    while start.elapsed() < time {
-        switch.offer();
-        let before = Instant::now();
-        switch.forward();
-        busy += before.elapsed();
-        assert_eq!(switch.collect(), BURST);
-        frames += BURST;
-    }
-    frames as f64 / busy.as_secs_f64() / 1e6
+/// Ring to verdict to ring, on a thread for each worker. Filling and emptying the rings is not timed.
+fn forward(workers: Vec<InMemory>, time: Duration) -> f64 {
+    let (start, is_alone) = (Instant::now(), workers.len() == 1);
+    let work = move |mut worker: InMemory| {
+        let (mut frames, mut busy) = (0, Duration::ZERO);
+        while start.elapsed() < time {
+            worker.offer();
+            let before = Instant::now();
+            worker.forward();
+            busy += before.elapsed();
+            let arrived = worker.collect();
+            assert!(arrived == BURST || !is_alone);
+            frames += arrived;
+        }
+        frames as f64 / busy.as_secs_f64() / 1e6
+    };
+    let threads = Vec::from_iter(
+        workers
+            .into_iter()
+            .map(|it| std::thread::spawn(move || work(it))),
+    );
+    threads
+        .into_iter()
+        .map(|thread| thread.join().unwrap())
+        .sum()
 }
 
 /// The seconds for one buffer in and for one out, in batches of 32, with the copy and its share of

@@ -114,6 +114,7 @@ impl Udp {
         if matches!(&outcome, Err(error) if error.kind() == ErrorKind::WouldBlock) {
             inbox.block();
             running
+                .first()
                 .poller
                 .watch_room_too(twin.as_fd(), self.binding.token())?;
         }

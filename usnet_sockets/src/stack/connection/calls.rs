@@ -53,6 +53,16 @@ impl Connection {
         self.error.take().map(Into::into)
     }
 
+    /// `false` only where a read would be pending.
+    pub(in crate::stack) fn may_read(&self) -> bool {
+        match &self.phase {
+            Phase::Open(stream) => {
+                self.peer_finished || stream.read_shut || stream.engine.unread() > 0
+            }
+            _ => true,
+        }
+    }
+
     /// Lets `reader` at the stream if that has unread bytes. At its end the result is 0.
     fn reading(&mut self, reader: impl FnOnce(&mut Stream) -> usize) -> Poll<io::Result<usize>> {
         let read = self.contain(|this| match &mut this.phase {

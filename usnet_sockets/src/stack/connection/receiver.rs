@@ -14,6 +14,8 @@ const ACK_DELAY: Duration = Duration::from_millis(40);
 /// How long after a loss a batch is acknowledged twice. A batch can be the sender's whole window,
 /// and the loss of its only acknowledgement would cost a timeout.
 const CAUTION: Duration = Duration::from_secs(1);
+/// A long segment counts as several of at least this length, whatever size the peer has announced.
+const LEAST_JOINED: usize = 536;
 /// What our SYN offers, if the limits allow.
 const FIRST_WINDOW: usize = 65_535;
 
@@ -79,7 +81,7 @@ impl Receiver {
     }
 
     /// Takes the payload of an admitted segment, with which `packet` ends, and its FIN. Returns
-    /// whether to acknowledge it now, before the rest of its batch.
+    /// how often to acknowledge it now, before the rest of its batch.
     pub(super) fn receive(
         &mut self,
         now: Instant,
@@ -87,11 +89,11 @@ impl Receiver {
         data: Range<Position>,
         fin: bool,
         packet: &mut [u8],
-    ) -> bool {
+    ) -> usize {
         let (window, gaps) = (self.window(engine), engine.held().len());
         self.note_duplicate(engine, &data);
         if engine.peer_finished() {
-            return true;
+            return 1;
         }
         let start = data.start.max(window.start);
         let most = self
@@ -121,13 +123,18 @@ impl Receiver {
 
         // RFC 5681 §4.2. With SACK, one acknowledgement can tell of all the segments of a block.
         let is_plain = gaps == 0 && (data.start, data.end) == (window.start, end);
+        let segments = (distance(data.start, data.end) / self.mss.max(LEAST_JOINED)).max(1);
         if !is_plain {
             self.cautious_until = now + CAUTION;
+            // This sender counts duplicates, so it needs one for each segment that was joined.
+            if !self.sack && data.start > window.start {
+                return segments;
+            }
             if !self.sack || self.duplicate.is_some() || engine.held().len() > gaps {
-                return true;
+                return 1;
             }
         }
-        self.unanswered += 1;
+        self.unanswered += segments;
         let owed = distance(self.acknowledged, engine.next());
         let may_wait = is_plain
             && self.interactive
@@ -136,7 +143,7 @@ impl Receiver {
             && !self.is_nearly_shut(engine);
         let due = if may_wait { now + ACK_DELAY } else { now };
         self.ack_due = Some(self.ack_due.map_or(due, |earlier| earlier.min(due)));
-        false
+        0
     }
 
     pub(super) fn note_duplicate(&mut self, engine: &Engine, data: &Range<Position>) {

@@ -58,7 +58,7 @@ impl Host {
     ) -> Self {
         let (transmit, sent) = loopback(setup.capabilities, setup.capacity).unwrap();
         let (address, peer) = (address.parse().unwrap(), peer.parse().unwrap());
-        let stack = Stack::new(Waker::noop().clone(), setup.limits);
+        let stack = Stack::new(std::iter::once(Waker::noop().clone()), setup.limits);
         let host = Self {
             listener: stack.listen(&[address], PORT, usize::MAX, Options::default()),
             stack,
@@ -87,7 +87,7 @@ impl Host {
             mtu: 1500,
         };
         self.stack
-            .connect_link(self.now, interface, Addressing::Copied, queue);
+            .connect_link(self.now, interface, Addressing::Copied, vec![queue]);
     }
 
     pub(in crate::stack) fn set_tables(
@@ -136,7 +136,7 @@ impl Host {
 
     /// Does what is due, and returns when more is. Panics if the stack spins.
     pub(in crate::stack) fn run_timers(&self) -> Option<Instant> {
-        let mut deadlines = (0..1000).map(|_| self.stack.handle_timers(self.now));
+        let mut deadlines = (0..1000).map(|_| self.stack.handle_timers(0, self.now));
         deadlines
             .find(|deadline| deadline.is_none_or(|due| due > self.now))
             .expect("a timer fires without end")
@@ -248,7 +248,8 @@ impl Host {
 
     /// Half-open, open and ended.
     pub(in crate::stack) fn counts(&self) -> [usize; 3] {
-        [Kind::HalfOpen, Kind::Open, Kind::Ended].map(|kind| self.stack.table.lock().count(kind))
+        [Kind::HalfOpen, Kind::Open, Kind::Ended]
+            .map(|kind| self.stack.first().table.lock().count(kind))
     }
 
     pub(in crate::stack) fn memory(&self) -> usize {

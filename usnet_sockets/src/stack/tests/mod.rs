@@ -16,7 +16,7 @@ mod udp;
 mod waiting;
 
 use std::io::ErrorKind;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Wake;
 
 use smoltcp::time::Duration;
@@ -25,6 +25,7 @@ use usnet_devices::testing::{HOST_MAC, PEER_MAC, Sample, parse_ip};
 use usnet_devices::{Frame, Pool};
 
 use super::rig::*;
+use super::table::Entry;
 use super::*;
 use crate::events::{Events, Key, Waiter};
 use crate::options::Options;

@@ -40,7 +40,8 @@ impl Wire {
     pub(in crate::stack) fn join(&mut self, interface: u32, group: IpAddr, reports: bool) {
         let membership = self.groups.entry((interface, group)).or_insert(Membership {
             sockets: 0,
-            answers_at: (reports && !ALL_HOSTS.contains(&group)).then_some(Instant::ZERO),
+            answers_at: (reports && self.speaks && !ALL_HOSTS.contains(&group))
+                .then_some(Instant::ZERO),
         });
         membership.sockets += 1;
         if membership.answers_at.is_some() {

@@ -53,13 +53,16 @@ pub(super) struct Wire {
     fixed: BTreeMap<(u32, IpAddr), Mac>,
     groups: Groups,
     datagrams: Datagrams,
+    /// Whether it answers for the host and its groups. Of several shards' wires only one does.
+    speaks: bool,
     mtu_reduction: usize,
     pool: Pool,
 }
 
 impl Wire {
-    pub(super) fn new(mtu_reduction: usize) -> Self {
+    pub(super) fn new(speaks: bool, mtu_reduction: usize) -> Self {
         Self {
+            speaks,
             mtu_reduction,
             ..Self::default()
         }
@@ -156,7 +159,12 @@ impl Wire {
             return;
         };
         if let Content::Neighbour(neighbour) = &packet.content {
-            link.hear_neighbour(now, packet, neighbour, &self.addresses.own, &mut self.pool);
+            let hosts = if self.speaks {
+                &self.addresses.own[..]
+            } else {
+                &[]
+            };
+            link.hear_neighbour(now, packet, neighbour, hosts, &mut self.pool);
             if neighbour.kind != NeighbourKind::Advertisement || neighbour.address.is_ipv6() {
                 return;
             }

@@ -57,6 +57,7 @@ pub(crate) fn status(status: &Status) -> String {
         uptime,
         keeper,
         forwarder,
+        workers,
         flows,
         on_crash,
         crashes,
@@ -66,7 +67,7 @@ pub(crate) fn status(status: &Status) -> String {
     let user = Users::default().name(status.user);
     let daemon = [
         format!(
-            "usnetd {release}, up {uptime} s; keeper {keeper}, forwarder {forwarder} as {user}; flows {flows}"
+            "usnetd {release}, up {uptime} s; keeper {keeper}, forwarder {forwarder} as {user}; workers {workers}, flows {flows}"
         ),
         format!("confinement: {}", confinement(&status.confinement)),
         format!("on a crash: {on_crash}; forwarders that have failed: {crashes}"),

@@ -1,6 +1,7 @@
 //! Who has which port on one interface. The tables are ordered, so no peer can aim at a hash.
 
 mod granting;
+mod recent;
 mod shape;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,6 +30,13 @@ pub struct Holder {
     pub(super) own_address: bool,
     /// It holds the claim for as long as it has one of these.
     pub(super) titles: Titles,
+}
+
+impl Holder {
+    /// Whether its claim is on a port that there is only one of on the host.
+    pub(super) fn is_on_the_hosts_port(&self, claim: &Claim) -> bool {
+        !self.own_address && !claim.joins_group() && claim.port.is_some()
+    }
 }
 
 /// Why a link has a claim.
@@ -87,6 +95,7 @@ pub struct Claims {
     by_user: BTreeMap<u32, usize>,
     own_addresses: BTreeMap<(IpAddr, Link), usize>,
     groups: BTreeMap<(IpAddr, u32), usize>,
+    recent: recent::Recent,
 }
 
 /// Counts one more or one fewer, and keeps no zero.
@@ -108,6 +117,7 @@ impl Claims {
     }
 
     fn account(&mut self, claim: &Claim, holder: Holder, step: isize) {
+        self.recent.forget();
         let shape = Shape::of(claim);
         match self
             .shapes

@@ -1,20 +1,21 @@
 //! The table of flows: what stacks have sent without a claim, so that they get the answers.
 //!
 //! All interfaces share it, since an answer to the kernel may come by another than the question left by. It is a
-//! chained hash table that never grows its buckets, so no frame waits for a rehash. The hash is
-//! SipHash with a random key, so a peer cannot aim at it.
+//! chained hash table that never grows its buckets, so no frame waits for a rehash.
 
 mod flow;
+mod hash;
 mod tcp;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::hash::{BuildHasher, RandomState};
+use std::hint::black_box;
 use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
 use usnet_devices::control::FlowStatus;
 use usnet_devices::packet::Tuple;
+use usnet_devices::queue::Batch;
 
 use super::{EndpointId, InterfaceId, Link, Seconds};
 pub(super) use flow::Flow;
@@ -61,7 +62,7 @@ struct Entry {
 
 #[derive(Debug)]
 pub(super) struct Flows {
-    key: RandomState,
+    key: hash::Key,
     /// The first slot of each chain, or 0. Untouched pages of zeros take no memory.
     heads: Vec<u32>,
     entries: Vec<Option<Entry>>,
@@ -78,7 +79,7 @@ pub(super) struct Flows {
 impl Flows {
     pub(super) fn new(capacity: usize) -> Self {
         Self {
-            key: RandomState::new(),
+            key: hash::Key::random(),
             heads: vec![0; capacity.next_power_of_two()],
             entries: Vec::with_capacity(capacity.next_power_of_two()),
             free: Vec::new(),
@@ -93,9 +94,30 @@ impl Flows {
         self.entries.len() - self.free.len()
     }
 
+    #[inline(always)]
+    pub(super) fn bucket(&self, tuple: &Tuple) -> usize {
+        self.key.hash(tuple) as usize & (self.heads.len() - 1)
+    }
+
+    /// Brings the first flow of each bucket into the cache. The loads of each loop depend on nothing,
+    /// so the processor has many under way at once.
     #[inline]
-    fn bucket(&self, tuple: &Tuple) -> usize {
-        self.key.hash_one(tuple) as usize & (self.heads.len() - 1)
+    pub(super) fn fetch(&self, buckets: impl Iterator<Item = usize>) {
+        let mut places = [0; Batch::MAX_FRAMES];
+        let count = places
+            .iter_mut()
+            .zip(buckets)
+            .map(|(place, bucket)| *place = bucket)
+            .count();
+        for place in &mut places[..count] {
+            *place = self.heads[*place] as usize;
+        }
+        for entry in places[..count]
+            .iter()
+            .filter_map(|place| self.entries.get(place.wrapping_sub(1))?.as_ref())
+        {
+            black_box((entry.tuple.protocol, entry.next, entry.flow.expires));
+        }
     }
 
     #[inline]
@@ -105,17 +127,20 @@ impl Flows {
         std::iter::successors(visit(first), move |(_, entry)| visit(entry.next))
     }
 
-    #[inline]
+    #[inline(always)]
     fn locate(&self, tuple: &Tuple, interface: Option<InterfaceId>) -> Option<(Slot, &Entry)> {
-        if self.len() == 0 {
-            return None;
+        let mut slot = Slot(NonZeroU32::new(self.heads[self.bucket(tuple)])?);
+        loop {
+            let entry = self.entries[slot.index()].as_ref()?;
+            if entry.tuple == *tuple && entry.flow.counts_on(interface) {
+                return Some((slot, entry));
+            }
+            slot = entry.next?;
         }
-        self.chain(self.bucket(tuple))
-            .find(|(_, entry)| entry.tuple == *tuple && entry.flow.counts_on(interface))
     }
 
     /// The live flow with this tuple: the kernel's, or that of an endpoint on `interface`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(
         &mut self,
         tuple: &Tuple,

@@ -44,17 +44,17 @@ impl Stream {
             acknowledged: self.sender.oldest_acknowledgement()..outstanding.end,
             peer_finished: self.engine.peer_finished(),
         };
-        let answer = match guard::judge(&placed, &expected) {
+        let answers = match guard::judge(&placed, &expected) {
             Verdict::Reset => return Err(Errno::ECONNRESET),
-            Verdict::Ignore => false,
-            Verdict::Challenge if now < self.challenge_at => false,
+            Verdict::Ignore => 0,
+            Verdict::Challenge if now < self.challenge_at => 0,
             Verdict::Challenge => {
                 self.challenge_at = now + CHALLENGE_INTERVAL;
-                true
+                1
             }
             Verdict::Acknowledge => {
                 self.receiver.note_duplicate(&self.engine, &placed.data);
-                true
+                1
             }
             Verdict::Admit(end) => {
                 let bare = segment.span() == 0;
@@ -84,18 +84,19 @@ impl Stream {
                     (&mut self.engine, account),
                     header.control == TcpControl::Fin,
                 );
-                let answer = !bare
-                    && !refused
-                    && self
+                let answers = match bare || refused {
+                    true => 0,
+                    false => self
                         .receiver
-                        .receive(now, buffers, placed.data, fin, segment.packet);
+                        .receive(now, buffers, placed.data, fin, segment.packet),
+                };
                 if end > outstanding.start && self.sender.is_fin_acknowledged() {
                     self.engine.fin_acknowledged();
                 }
-                answer
+                answers
             }
         };
-        if answer {
+        for _ in 0..answers {
             self.acknowledge(outlet);
         }
         Ok(())

@@ -1,0 +1,111 @@
+//! Gives ports to links and takes them away, across all of the switch's tables.
+
+use usnet_devices::control::Claim;
+use usnet_devices::packet::is_peer;
+
+use super::claims::Title;
+use super::{Denied, EndpointId, Holder, InterfaceId, Link, Seconds, Switch};
+
+impl Switch {
+    /// Gives a link what the operator has set aside for it.
+    pub fn grant(
+        &mut self,
+        interface: InterfaceId,
+        claim: Claim,
+        link: Link,
+    ) -> Result<(), Denied> {
+        let holder = Holder {
+            link,
+            user: 0,
+            share: None,
+            own_address: false,
+            titles: Title::Granted.alone(),
+        };
+        self.interfaces[interface.0].claims.add(claim, holder)
+    }
+
+    /// Undoes [`Self::grant`]. The kernel's connections there have no flows, so they are not reset
+    /// before they can have been adopted.
+    pub fn revoke(&mut self, interface: InterfaceId, claim: &Claim, link: Link, now: Seconds) {
+        let interface = &mut self.interfaces[interface.0];
+        interface.claims.give_up(claim, link, Title::Granted);
+        if link == Link::Host {
+            interface.revoked = Some(now);
+        }
+    }
+
+    /// Gives an endpoint what it asks for, as far as the switch's own tables decide that.
+    pub fn claim(&mut self, id: EndpointId, claim: Claim, shared: bool) -> Result<(), Denied> {
+        match self.rival_with_flows(id, &claim) {
+            Some(rival) => Err(Denied::Held(rival)),
+            None => self.enter_claim(id, claim, shared),
+        }
+    }
+
+    fn holder(&self, id: EndpointId, claim: &Claim, shared: bool) -> Holder {
+        let rights = &self.endpoint(id).rights;
+        Holder {
+            link: Link::Endpoint(id),
+            user: rights.user,
+            share: shared.then_some(rights.process),
+            own_address: is_peer(claim.address)
+                && !self.host.has(claim.address)
+                && rights.may_own(claim.address),
+            titles: Title::Asked.alone(),
+        }
+    }
+
+    /// The first half of [`Self::claim`], on which workers may differ: another user's endpoint whose
+    /// flows would win over the claim.
+    pub fn rival_with_flows(&self, id: EndpointId, claim: &Claim) -> Option<Link> {
+        let holder =
+            Some(self.holder(id, claim, false)).filter(|it| it.is_on_the_hosts_port(claim))?;
+        let port = Some((claim.protocol.0, claim.port?));
+        (0..).zip(&self.endpoints).find_map(|(number, other)| {
+            other
+                .as_ref()
+                .filter(|other| other.rights.user != holder.user)?;
+            let id = EndpointId(number);
+            self.flows.any_of(id, port).and(Some(Link::Endpoint(id)))
+        })
+    }
+
+    /// The second half, on which they agree. All interfaces share the host's addresses, so another
+    /// user's claim on any of them is in the way.
+    pub fn enter_claim(
+        &mut self,
+        id: EndpointId,
+        claim: Claim,
+        shared: bool,
+    ) -> Result<(), Denied> {
+        let (holder, interface) = (
+            self.holder(id, &claim, shared),
+            self.endpoint(id).interface.0,
+        );
+        let others = (0..)
+            .zip(&self.interfaces)
+            .filter(|&(other, _)| other != interface);
+        let mut others = others.filter(|_| holder.is_on_the_hosts_port(&claim));
+        match others.find_map(|(_, other)| other.claims.rival(&claim, &holder, true)) {
+            Some(rival) => Err(Denied::Held(rival)),
+            None => self.interfaces[interface].claims.add(claim, holder),
+        }
+    }
+
+    /// Whether the endpoint is known to have the claim's port and address, for some peers.
+    pub fn has_port(&self, id: EndpointId, claim: &Claim) -> bool {
+        let claims = self.claims(self.endpoint(id).interface);
+        claims.has_port(Link::Endpoint(id), claim, self.host.has(claim.address))
+    }
+
+    /// Ends a claim, and says whether the endpoint had it.
+    pub fn release(&mut self, id: EndpointId, claim: &Claim) -> bool {
+        let interface = self.endpoint(id).interface.0;
+        let claims = &mut self.interfaces[interface].claims;
+        let holder = claims.give_up(claim, Link::Endpoint(id), Title::Asked);
+        if let Some((_, port)) = holder.and_then(|holder| holder.share).zip(claim.port) {
+            self.flows.remove_all(id, Some((claim.protocol.0, port)));
+        }
+        holder.is_some()
+    }
+}

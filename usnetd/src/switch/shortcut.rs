@@ -1,0 +1,138 @@
+//! The verdict on the frames that make up nearly all traffic, without the general parser or a walk
+//! of the claims: plain TCP and UDP between the wire and one stack that has the flow, or has the
+//! port to itself.
+//!
+//! It only ever forwards. Whatever it declines, having changed nothing, gets the full judgement, and
+//! `hostile` checks that the two agree.
+
+use usnet_devices::packet::{Ip, Mac, Transport, Tuple, is_group};
+use usnet_devices::{Frame, Offload};
+
+use super::judge::Arrival;
+use super::outbound::{COMMON_SEGMENT_SIZE, is_checksum_place};
+use super::{Basis, InterfaceId, Link, Seconds, Switch, Verdict};
+
+/// A table with fewer flows stays in the cache.
+const COLD_FLOWS: usize = 2048;
+
+impl Switch {
+    /// As [`Self::judge`], where that is easy.
+    #[inline(always)]
+    pub fn shortcut(
+        &mut self,
+        interface: InterfaceId,
+        from: Link,
+        frame: &Frame,
+        now: Seconds,
+    ) -> Option<Verdict> {
+        let (at, bytes) = (
+            Arrival {
+                interface,
+                from,
+                now,
+            },
+            &**frame,
+        );
+        match bytes.get(12)? {
+            0x08 => self.cut_short(at, &Ip::plain::<true>(bytes)?, frame),
+            _ => self.cut_short(at, &Ip::plain::<false>(bytes)?, frame),
+        }
+    }
+
+    #[inline(always)]
+    fn cut_short(&mut self, at: Arrival, ip: &Ip, frame: &Frame) -> Option<Verdict> {
+        let may_be_dhcp =
+            ip.transport == Transport::Udp && matches!(ip.destination_port, 67 | 68 | 546 | 547);
+        (!may_be_dhcp && !matches!(frame.offload, Offload::Reassembled { .. })).then_some(())?;
+        let hash = ip.inbound().symmetric_hash();
+        if let Some(worker) = self.other_worker_of(hash) {
+            return Some(Verdict::Elsewhere(worker));
+        }
+        let &[destination, source] = frame.as_chunks().0.first_chunk()?;
+        let (to, basis) = match at.from {
+            Link::Nic => self.short_way_in(at, ip, frame, destination)?,
+            _ => self
+                .short_way_out(at, ip, frame, [source, destination])
+                .map(|()| (Link::Nic, Basis::Outgoing))?,
+        };
+        Some(Verdict::Forward { to, hash, basis })
+    }
+
+    #[inline(always)]
+    fn short_way_in(
+        &mut self,
+        at: Arrival,
+        ip: &Ip,
+        frame: &Frame,
+        mac: Mac,
+    ) -> Option<(Link, Basis)> {
+        let (interface, tuple) = (&mut self.interfaces[at.interface.0], ip.inbound());
+        let is_ours = interface.is_hosts(mac)
+            && self.host.has(tuple.local)
+            && !self.host.is_group(tuple.local);
+        (is_ours && self.host.is_another(tuple.remote)).then_some(())?;
+        let admits =
+            |to| to != Link::Host || (self.settings.kernel && ip.scrutinise(frame).is_ok());
+        let Some(slot) = self.flows.find(&tuple, at.interface, at.now) else {
+            let holder = interface.claims.sole_holder(&tuple)?;
+            return admits(holder).then_some((holder, Basis::Claim));
+        };
+        let flow = &mut self.flows[slot];
+        let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.opens());
+        let belongs =
+            !opens && !flow.is_sockets && admits(flow.owner) && flow.receive(ip, frame, at.now);
+        belongs.then_some((flow.owner, Basis::Flow))
+    }
+
+    #[inline(always)]
+    fn short_way_out(
+        &mut self,
+        at: Arrival,
+        ip: &Ip,
+        frame: &Frame,
+        [source, destination]: [Mac; 2],
+    ) -> Option<()> {
+        let (interface, tuple) = (&mut self.interfaces[at.interface.0], ip.outbound());
+        let may_send = match frame.offload {
+            _ if at.from == Link::Host => self.settings.kernel,
+            Offload::Segments(_, size) if size.get() < COMMON_SEGMENT_SIZE => false,
+            Offload::Partial(place) | Offload::Segments(place, _) => {
+                is_checksum_place(place, ip, frame)
+            }
+            _ => true,
+        };
+        let stays = is_group(destination)
+            || interface.macs.contains(&destination)
+            || interface.station(destination).is_some();
+        (may_send && !stays && interface.is_hosts(source) && self.host.has(tuple.local))
+            .then_some(())?;
+        let Some(slot) = self.flows.find(&tuple, at.interface, at.now) else {
+            return (interface.claims.sole_holder(&tuple)? == at.from).then_some(());
+        };
+        let flow = &mut self.flows[slot];
+        (flow.owner == at.from && !flow.is_sockets).then(|| flow.send(ip, frame, at.now))
+    }
+
+    /// Has the flows of a batch fetched from memory side by side, which judging would do one by one.
+    #[inline]
+    pub fn look_ahead(&self, from: Link, frames: &[Frame]) {
+        #[inline(always)]
+        fn tuple<const IPV4: bool>(from: Link, frame: &[u8]) -> Option<Tuple> {
+            let tuple = Ip::plain::<IPV4>(frame)?.inbound();
+            Some(if from == Link::Nic {
+                tuple
+            } else {
+                tuple.reversed()
+            })
+        }
+        if self.flows.len() >= COLD_FLOWS && frames.len() > 1 {
+            let buckets = frames
+                .iter()
+                .filter_map(|frame| match tuple::<true>(from, frame) {
+                    Some(tuple) => Some(self.flows.bucket(&tuple)),
+                    None => Some(self.flows.bucket(&tuple::<false>(from, frame)?)),
+                });
+            self.flows.fetch(buckets);
+        }
+    }
+}
