@@ -13,6 +13,9 @@ pub const MAX_FRAME_LEN: usize = 14 + 4 + 40 + 65_535;
 ///
 /// It cannot be cloned, and only a [`Pool`](crate::Pool) makes one. Whoever holds the value holds
 /// the buffer, and passes it on by moving it.
+// In this order a frame moves in whole words even inside an `Option`. Otherwise a field is read
+// back from two halves, and the processor stalls.
+#[repr(C)]
 pub struct Frame {
     pub(crate) buffer: Buffer,
     pub(crate) len: usize,

@@ -17,6 +17,11 @@ pub struct Pool {
     outstanding: i64,
 }
 
+#[cold]
+fn allocate(size: usize) -> Box<[u8]> {
+    vec![0; size].into()
+}
+
 impl Pool {
     /// A frame of `len` bytes, all of which the caller must overwrite: they are left over from
     /// earlier frames.
@@ -24,17 +29,16 @@ impl Pool {
     /// # Panics
     ///
     /// If `len` is above [`MAX_FRAME_LEN`].
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, len: usize) -> Frame {
         assert!(len <= MAX_FRAME_LEN, "no frame is {len} bytes long");
-        let (spare, size) = if len <= SMALL_LEN {
-            (&mut self.small, SMALL_LEN)
-        } else {
-            (&mut self.large, MAX_FRAME_LEN)
+        let buffer = match len <= SMALL_LEN {
+            true => self.small.pop().unwrap_or_else(|| allocate(SMALL_LEN)),
+            false => self.large.pop().unwrap_or_else(|| allocate(MAX_FRAME_LEN)),
         };
         self.outstanding += 1;
         Frame {
-            buffer: Buffer::Heap(spare.pop().unwrap_or_else(|| vec![0; size].into())),
+            buffer: Buffer::Heap(buffer),
             len,
             offload: Offload::Unverified,
         }
@@ -64,7 +68,7 @@ impl Pool {
     }
 
     /// Takes a frame's buffer back. It may have come from another pool.
-    #[inline]
+    #[inline(always)]
     pub fn recycle(&mut self, frame: Frame) {
         self.outstanding -= 1;
         // A loan goes back to its lender by itself.

@@ -114,9 +114,3 @@ pub use {
     names::UsnetToSocketAddrs,
     poll::{PollEntry, PollSource, poll},
 };
-
-pub(crate) fn knob(name: &str, default: std::time::Duration) -> std::time::Duration {
-    std::env::var(name).map_or(default, |text| {
-        std::time::Duration::from_micros(text.parse().unwrap())
-    })
-}

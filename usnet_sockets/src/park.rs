@@ -2,20 +2,16 @@
 //!
 //! It does not use `thread::park`, whose token belongs to the program.
 
-use std::cell::Cell;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
 use crate::events::Key;
-
-/// How long a thread polls before it sleeps. Being woken would take about as long.
-const LULL: Duration = Duration::from_micros(100);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum State {
@@ -48,8 +44,6 @@ pub(crate) struct Parker {
     signal: Arc<Signal>,
     pub(crate) waker: Waker,
     pub(crate) key: Key,
-    /// Whether its last sleep was short, so that the next is likely to be.
-    is_brisk: Cell<bool>,
 }
 
 impl Parker {
@@ -59,7 +53,6 @@ impl Parker {
             waker: Arc::clone(&signal).into(),
             signal,
             key: Key::new(),
-            is_brisk: Cell::new(false),
         }
     }
 
@@ -75,19 +68,12 @@ impl Parker {
     /// Returns once the waker has been used since the last sleep, or at `deadline`.
     pub(crate) fn sleep(&self, deadline: Option<Instant>) {
         let Signal { state, changed, .. } = &*self.signal;
-        static KNOB: std::sync::LazyLock<Duration> =
-            std::sync::LazyLock::new(|| crate::knob("PARK_LULL", LULL));
-        let (start, is_quiet) = (Instant::now(), |state: &mut State| *state != State::Raised);
-        while self.is_brisk.get() && is_quiet(&mut state.lock()) && start.elapsed() < *KNOB {
-            std::thread::yield_now();
-        }
-        let mut state = state.lock();
+        let (mut state, is_quiet) = (state.lock(), |state: &mut State| *state != State::Raised);
         match deadline {
             Some(deadline) => _ = changed.wait_while_until(&mut state, is_quiet, deadline),
             None => changed.wait_while(&mut state, is_quiet),
         }
         *state = State::Quiet;
-        self.is_brisk.set(start.elapsed() < 2 * *KNOB);
     }
 
     /// The descriptor that the waker makes readable during [`Self::sleep_in`].

@@ -19,9 +19,3 @@ pub mod permits;
 pub mod privileges;
 mod sockets;
 pub mod switch;
-
-pub(crate) fn knob(name: &str, default: std::time::Duration) -> std::time::Duration {
-    std::env::var(name).map_or(default, |text| {
-        std::time::Duration::from_micros(text.parse().unwrap())
-    })
-}

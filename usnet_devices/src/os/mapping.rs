@@ -91,12 +91,12 @@ impl Mapping {
     }
 
     /// Copies bytes out.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(&self, offset: usize, bytes: &mut [u8]) {
         let source = self.at(offset, bytes.len());
         // SAFETY: The source is in bounds, and cannot overlap `bytes` since no reference to the
         // mapping's bytes exists. Whatever another process writes meanwhile is a valid `u8`.
-        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), bytes.as_mut_ptr(), bytes.len()) }
+        unsafe { copy(source.as_ptr(), bytes.as_mut_ptr(), bytes.len()) }
     }
 
     /// Copies `N` bytes out.
@@ -108,11 +108,33 @@ impl Mapping {
     }
 
     /// Copies bytes in.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) {
         let destination = self.at(offset, bytes.len());
         // SAFETY: As for `read`, and `&mut self` rules out a live reference from `word`.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), destination.as_ptr(), bytes.len()) }
+        unsafe { copy(bytes.as_ptr(), destination.as_ptr(), bytes.len()) }
+    }
+}
+
+/// Copies a short frame as two pieces of a fixed length, which takes less time than to call `memcpy`.
+///
+/// # Safety
+///
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(always)]
+unsafe fn copy(source: *const u8, destination: *mut u8, len: usize) {
+    // SAFETY: Each piece below lies within the `len` bytes.
+    let piece = |start, len| unsafe {
+        ptr::copy_nonoverlapping(
+            source.wrapping_add(start),
+            destination.wrapping_add(start),
+            len,
+        )
+    };
+    match len {
+        32..=64 => _ = (piece(0, 32), piece(len - 32, 32)),
+        65..=128 => _ = (piece(0, 64), piece(len - 64, 64)),
+        _ => piece(0, len),
     }
 }
 

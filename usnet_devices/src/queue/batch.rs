@@ -1,8 +1,9 @@
 //! The frames that one turn takes from one queue.
 
 use std::ops::Deref;
+use std::vec::Drain;
 
-use crate::Frame;
+use crate::{Frame, Offload, Pool};
 
 /// A list of frames with two bounds: on their number, so that sources take fair turns, and on
 /// their bytes, so that large segments are still in the cache when they are sent on.
@@ -44,9 +45,22 @@ impl Batch {
         self.frames.push(frame);
     }
 
+    /// The same for a frame from `pool`, which the caller must fill. It is made where it will lie,
+    /// since moving a frame that has just been written stalls the processor.
+    #[inline(always)]
+    pub(crate) fn push_new(&mut self, len: usize, offload: Offload, pool: &mut Pool) -> &mut [u8] {
+        debug_assert!(!self.is_full());
+        let place = self.frames.len();
+        self.bytes += len;
+        self.frames.resize_with(place + 1, || pool.take(len));
+        let frame = &mut self.frames[place];
+        frame.offload = offload;
+        frame
+    }
+
     /// Takes all frames out, in order.
     #[inline]
-    pub fn drain(&mut self) -> impl Iterator<Item = Frame> {
+    pub fn drain(&mut self) -> Drain<'_, Frame> {
         self.bytes = 0;
         self.frames.drain(..)
     }

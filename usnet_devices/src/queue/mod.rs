@@ -14,6 +14,7 @@ mod lull;
 
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::vec::Drain;
 
 use serde::{Deserialize, Serialize};
 
@@ -81,6 +82,23 @@ pub trait Transmit: Send {
 
     /// Gives up a frame. The other end need not see it before the next flush.
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full>;
+
+    /// Gives up the next `count` of `frames`. Returns how many found room, and recycles the others.
+    fn enqueue_many(
+        &mut self,
+        frames: &mut Drain<'_, Frame>,
+        count: usize,
+        pool: &mut Pool,
+    ) -> usize {
+        let mut entered = 0;
+        for frame in frames.take(count) {
+            match self.enqueue(frame, pool) {
+                Ok(()) => entered += 1,
+                Err(Full(frame)) => pool.recycle(frame),
+            }
+        }
+        entered
+    }
 
     /// Sends all that was enqueued, however little that is.
     fn flush(&mut self, pool: &mut Pool) -> Flushed;

@@ -10,6 +10,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::vec::Drain;
 
 use nix::sys::socket::{MsgFlags, recv};
 use serde::{Deserialize, Serialize};
@@ -123,6 +124,18 @@ impl Transmit for Sender {
         Ok(())
     }
 
+    fn enqueue_many(
+        &mut self,
+        frames: &mut Drain<'_, Frame>,
+        count: usize,
+        pool: &mut Pool,
+    ) -> usize {
+        let offered = frames.as_slice().iter().take(count);
+        let entered = offered.filter(|frame| self.ring.push(frame)).count();
+        frames.take(count).for_each(|frame| pool.recycle(frame));
+        entered
+    }
+
     fn flush(&mut self, _: &mut Pool) -> Flushed {
         Flushed {
             wakeup: Wakeup::when(self.ring.publish(), &self.doorbell),
@@ -167,16 +180,10 @@ impl Receiver {
 impl Receive for Receiver {
     fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
         self.stay_awake();
-        while !batch.is_full() {
-            match self.ring.pop(pool) {
-                Ok(Some(frame)) => batch.push(frame),
-                Ok(None) => break,
-                Err(Corrupt(how)) => {
-                    let message = format!("the shared ring is corrupt: {how}");
-                    return Err(io::Error::new(io::ErrorKind::InvalidData, message));
-                }
-            }
-        }
+        self.ring.pop(batch, pool).map_err(|Corrupt(how)| {
+            let message = format!("the shared ring is corrupt: {how}");
+            io::Error::new(io::ErrorKind::InvalidData, message)
+        })?;
         self.ring.release();
         Ok(())
     }

@@ -7,7 +7,8 @@ use loom::sync::atomic::{AtomicU32, fence};
 use loom::sync::{Arc, Condvar, Mutex};
 
 use super::protocol::{Consumer, HEADER_LEN, Memory, Producer, Word};
-use crate::{Offload, Pool};
+use crate::queue::Batch;
+use crate::{Frame, Offload, Pool};
 
 /// Room for two records of one cell each, so the third must wait for the first to be read.
 const CELLS: usize = 4;
@@ -82,6 +83,13 @@ impl Memory for Model {
     }
 }
 
+fn next(consumer: &mut Consumer<Model>, pool: &mut Pool) -> Option<Frame> {
+    let mut batch = Batch::default();
+    batch.limit_to(1);
+    consumer.pop(&mut batch, pool).unwrap();
+    batch.drain().next()
+}
+
 /// The producer sends what fits of three frames while the consumer reads what it finds.
 fn frames_arrive_whole_and_in_order(flaw: Flaw) {
     loom::model(move || {
@@ -98,7 +106,7 @@ fn frames_arrive_whole_and_in_order(flaw: Flaw) {
         });
         let (mut pool, mut received) = (Pool::default(), 0);
         let mut read_all = || {
-            while let Some(frame) = consumer.pop(&mut pool).unwrap() {
+            while let Some(frame) = next(&mut consumer, &mut pool) {
                 assert_eq!(
                     (&*frame, frame.offload),
                     (&[received; 9][..], Offload::Verified)

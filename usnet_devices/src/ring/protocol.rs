@@ -9,6 +9,7 @@
 use std::num::NonZeroU16;
 use std::sync::atomic::Ordering;
 
+use crate::queue::Batch;
 use crate::{Frame, MAX_FRAME_LEN, Offload, Pool, TransportChecksum};
 
 /// A record starts on a multiple of its header's length, so no header wraps round the ring's end.
@@ -46,13 +47,6 @@ fn record_len(frame_len: usize) -> u32 {
     HEADER_LEN + (frame_len as u32).next_multiple_of(HEADER_LEN)
 }
 
-/// The offset of `index` in the data area, and how many of `len` bytes fit before its end.
-#[inline]
-fn locate(index: u32, len: usize, capacity: u32) -> (usize, usize) {
-    let offset = index & (capacity - 1);
-    (offset as usize, len.min((capacity - offset) as usize))
-}
-
 pub(super) struct Producer<M> {
     memory: M,
     head: u32,
@@ -72,10 +66,10 @@ impl<M: Memory> Producer<M> {
     }
 
     /// Copies a frame in, if there is room.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, frame: &Frame) -> bool {
-        let capacity = self.memory.capacity();
-        let needed = record_len(frame.len());
+        let (capacity, bytes) = (self.memory.capacity(), &**frame);
+        let needed = record_len(bytes.len());
         if needed > self.room {
             // Acquire: the consumer has finished reading what we are about to overwrite. A false
             // tail makes the ring look full, or spoils frames that only its author would have read.
@@ -85,16 +79,23 @@ impl<M: Memory> Producer<M> {
                 return false;
             }
         }
-        let (offset, _) = locate(self.head, 0, capacity);
-        self.memory.write(offset, &encode(frame));
-        let (offset, first) = locate(self.head.wrapping_add(HEADER_LEN), frame.len(), capacity);
-        self.memory.write(offset, &frame[..first]);
-        if first < frame.len() {
-            self.memory.write(0, &frame[first..]);
+        let offset = self.head & (capacity - 1);
+        let (header, start) = (offset as usize, (offset + HEADER_LEN) as usize);
+        self.memory
+            .write(header, &encode(bytes.len(), frame.offload));
+        match bytes.split_at_checked(capacity as usize - start) {
+            None => self.memory.write(start, bytes),
+            Some(parts) => self.write_round_the_end(start, parts),
         }
         self.head = self.head.wrapping_add(needed);
         self.room -= needed;
         true
+    }
+
+    #[cold]
+    fn write_round_the_end(&mut self, start: usize, (first, rest): (&[u8], &[u8])) {
+        self.memory.write(start, first);
+        self.memory.write(0, rest);
     }
 
     /// Shows the consumer all that was pushed, and says whether it must be woken.
@@ -129,41 +130,46 @@ impl<M: Memory> Consumer<M> {
         }
     }
 
-    /// Copies the next frame out. Its room stays ours until [`Self::release`].
+    /// Copies frames out until the batch is full. Their room stays ours until [`Self::release`].
     #[inline]
-    pub(super) fn pop(&mut self, pool: &mut Pool) -> Result<Option<Frame>, Corrupt> {
+    pub(super) fn pop(&mut self, batch: &mut Batch, pool: &mut Pool) -> Result<(), Corrupt> {
         let capacity = self.memory.capacity();
+        while !batch.is_full() && self.has_more()? {
+            let (offset, mut header) = (self.tail & (capacity - 1), [0; HEADER_LEN as usize]);
+            self.memory.read(offset as usize, &mut header);
+            let (len, offload) = decode(header)?;
+            let used = record_len(len);
+            if used > self.available {
+                return Err(Corrupt("a record reaches past its head"));
+            }
+            let bytes = batch.push_new(len, offload, pool);
+            let start = (offset + HEADER_LEN) as usize;
+            match bytes.split_at_mut_checked(capacity as usize - start) {
+                None => self.memory.read(start, bytes),
+                Some(parts) => self.read_round_the_end(start, parts),
+            }
+            self.tail = self.tail.wrapping_add(used);
+            self.available -= used;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn read_round_the_end(&self, start: usize, (first, rest): (&mut [u8], &mut [u8])) {
+        self.memory.read(start, first);
+        self.memory.read(0, rest);
+    }
+
+    #[inline]
+    fn has_more(&mut self) -> Result<bool, Corrupt> {
         if self.available == 0 {
-            let available = self
-                .memory
-                .load(Word::Head, Ordering::Acquire)
-                .wrapping_sub(self.tail);
-            if available > capacity {
+            let head = self.memory.load(Word::Head, Ordering::Acquire);
+            if head.wrapping_sub(self.tail) > self.memory.capacity() {
                 return Err(Corrupt("its head is out of range"));
             }
-            if available == 0 {
-                return Ok(None);
-            }
-            self.available = available;
+            self.available = head.wrapping_sub(self.tail);
         }
-        let mut header = [0; HEADER_LEN as usize];
-        self.memory
-            .read(locate(self.tail, 0, capacity).0, &mut header);
-        let (len, offload) = decode(header)?;
-        let used = record_len(len);
-        if used > self.available {
-            return Err(Corrupt("a record reaches past its head"));
-        }
-        let mut frame = pool.take(len);
-        frame.offload = offload;
-        let (offset, first) = locate(self.tail.wrapping_add(HEADER_LEN), len, capacity);
-        self.memory.read(offset, &mut frame[..first]);
-        if first < len {
-            self.memory.read(0, &mut frame[first..]);
-        }
-        self.tail = self.tail.wrapping_add(used);
-        self.available -= used;
-        Ok(Some(frame))
+        Ok(self.available > 0)
     }
 
     /// Gives the room of all popped frames back to the producer.
@@ -187,8 +193,8 @@ impl<M: Memory> Consumer<M> {
 }
 
 #[inline]
-fn encode(frame: &Frame) -> [u8; HEADER_LEN as usize] {
-    let (state, start, field, size) = match frame.offload {
+fn encode(len: usize, offload: Offload) -> [u8; HEADER_LEN as usize] {
+    let (state, start, field, size) = match offload {
         Offload::Unverified | Offload::Reassembled { .. } => (0, 0, 0, 0),
         Offload::Verified => (1, 0, 0, 0),
         Offload::Partial(place) => (2, place.start, place.field, 0),
@@ -197,7 +203,7 @@ fn encode(frame: &Frame) -> [u8; HEADER_LEN as usize] {
     let half_word = |value: u16, offset: u32| u128::from(value) << (8 * offset);
     let fields =
         half_word(state, 4) | half_word(start, 6) | half_word(field, 8) | half_word(size, 10);
-    (frame.len() as u128 | fields).to_le_bytes()
+    (len as u128 | fields).to_le_bytes()
 }
 
 #[inline]

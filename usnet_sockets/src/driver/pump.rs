@@ -11,7 +11,7 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 use usnet_devices::Pool;
 use usnet_devices::os::network::Changes;
 use usnet_devices::os::{Context, Poller};
-use usnet_devices::queue::{Batch, Lull, Receive};
+use usnet_devices::queue::{Batch, Receive};
 
 use super::{Driver, Token, narrowed};
 use crate::config::Config;
@@ -42,8 +42,8 @@ pub(super) struct Pump {
     maintain_at: Option<Instant>,
     lost_at: Option<Instant>,
     to_release: Vec<Path>,
-    /// For how long the thread polls instead of sleeping.
-    lull: Lull,
+    /// Whether the thread polls instead of sleeping.
+    spin: bool,
     /// Without a thread: what makes the poller readable when a turn is due, and when it will.
     timer: Option<TimerFd>,
     timer_at: Option<Instant>,
@@ -79,11 +79,7 @@ impl Pump {
             maintain_at: None,
             lost_at: None,
             to_release: Vec::new(),
-            lull: Lull::new(if config.spin {
-                Duration::MAX
-            } else {
-                crate::knob("PUMP_LULL", Lull::LONGEST)
-            }),
+            spin: config.spin,
             timer,
             timer_at: None,
         })
@@ -92,7 +88,7 @@ impl Pump {
     /// Works until the stack is stopped.
     pub(super) fn run(mut self, driver: &Driver) -> io::Result<()> {
         while !driver.is_stopped.load(Ordering::SeqCst) {
-            let timeout = self.work(driver, true)?;
+            let timeout = self.work(driver, self.spin)?;
             self.wait(driver, timeout)?;
         }
         Ok(())
@@ -119,10 +115,11 @@ impl Pump {
     }
 
     /// Returns how long it may sleep.
-    fn work(&mut self, driver: &Driver, may_poll: bool) -> io::Result<Option<Duration>> {
-        let mut batches = 0;
-        while batches < MAX_BATCHES && self.take_frames(driver)? {
-            batches += 1;
+    fn work(&mut self, driver: &Driver, spin: bool) -> io::Result<Option<Duration>> {
+        for _ in 0..MAX_BATCHES {
+            if !self.take_frames(driver)? {
+                break;
+            }
         }
         if self.maintain_at.is_some_and(|due| due <= Instant::now()) {
             self.maintain_at = self.maintain(driver).then(|| {
@@ -139,15 +136,9 @@ impl Pump {
         let upkeep = self
             .maintain_at
             .map(|due| due.saturating_duration_since(Instant::now()));
-        if may_poll && self.lull.goes_on(batches > 0, driver.epoch.elapsed()) {
-            driver.stack.driver_is_awake(self.shard);
-            if batches < MAX_BATCHES {
-                std::thread::yield_now();
-            }
-            return Ok(Some(Duration::ZERO));
-        }
         let mut queues = self.direct.iter_mut().chain(&mut self.channels);
-        Ok(match queues.all(|(_, queue)| queue.prepare_to_sleep()) {
+        let may_sleep = !spin && queues.all(|(_, queue)| queue.prepare_to_sleep());
+        Ok(match may_sleep {
             true => timers.into_iter().chain(upkeep).min(),
             false => Some(Duration::ZERO),
         })

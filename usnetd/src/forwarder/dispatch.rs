@@ -1,15 +1,16 @@
-//! Takes one frame past the switch, and carries the verdict out.
+//! Takes frames past the switch, and carries the verdicts out.
 
 use std::collections::BTreeMap;
 
 use usnet_devices::control::LinkName;
 use usnet_devices::os::Alarm;
 use usnet_devices::packet::{Tag, Tuple};
+use usnet_devices::queue::Batch;
 use usnet_devices::{Frame, Pool};
 
 use super::capture::{Captures, Sighting};
 use super::mail::{Errand, Parcel};
-use super::outlet::{Lane, Outlets};
+use super::outlet::{Hop, Lane, Outlets};
 use crate::switch::{EndpointId, InterfaceId, Link, Reason, Seconds, Switch, Verdict};
 
 /// The most frames of one endpoint that wait for the keeper's word on their ports.
@@ -21,6 +22,8 @@ pub(super) struct Dispatch {
     pub(super) outlets: Outlets,
     pub(super) pool: Pool,
     pub(super) captures: Captures,
+    /// Where the frames go that have been judged and not yet sent.
+    pub(super) hops: Vec<Hop>,
     /// No list is empty.
     pub(super) asking: BTreeMap<EndpointId, Vec<(Tuple, Frame)>>,
     /// Tells the control thread of those.
@@ -28,35 +31,41 @@ pub(super) struct Dispatch {
 }
 
 impl Dispatch {
-    /// Forwards a frame from one of `interface`'s links. A NIC's links carry its VLANs too.
-    #[inline(always)]
+    /// Forwards a batch from one of `interface`'s links. A NIC's links carry its VLANs too.
+    ///
+    /// The frames that have a shortcut are judged where they lie, and then sent together.
+    #[inline]
     pub(super) fn forward(
         &mut self,
         interface: InterfaceId,
         from: Link,
-        frame: Frame,
+        batch: &mut Batch,
         now: Seconds,
     ) {
-        let (is_seen, lane) = (
-            self.captures.is_on(),
-            Lane {
-                interface,
-                tag: None,
-            },
-        );
-        let short = match is_seen {
-            true => None,
-            false => self.switch.shortcut(interface, from, &frame, now),
-        };
-        let (outlets, pool) = (&mut self.outlets, &mut self.pool);
-        match short {
-            Some(Verdict::Forward { to, hash, .. }) => outlets.send(lane, to, hash, frame, pool),
-            Some(Verdict::Elsewhere(worker)) => {
-                outlets.post(worker, Errand::Judge, (lane, from), frame, pool)
+        let (mut frames, tag) = (batch.drain(), None);
+        loop {
+            self.hops.clear();
+            for frame in frames
+                .as_slice()
+                .iter()
+                .take_while(|_| !self.captures.is_on())
+            {
+                self.hops
+                    .push(match self.switch.shortcut(interface, from, frame, now) {
+                        Some(Verdict::Forward { to, hash, .. }) => Hop::Link(to, hash),
+                        Some(Verdict::Elsewhere(worker)) => Hop::Worker(worker as u32),
+                        _ => break,
+                    });
             }
-            _ => return self.forward_any(interface, from, frame, now),
+            self.outlets.counts[interface.0].on(from).received += self.hops.len() as u64;
+            let lane = Lane { interface, tag };
+            self.outlets
+                .send_all((lane, from), &self.hops, &mut frames, &mut self.pool);
+            match frames.next() {
+                Some(frame) => self.forward_any(interface, from, frame, now),
+                None => return,
+            }
         }
-        outlets.counts[interface.0].on(from).received += 1;
     }
 
     #[inline(never)]

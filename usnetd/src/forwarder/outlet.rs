@@ -1,5 +1,7 @@
 //! The sending side of all links. Each queue is one worker's, and the others reach it by mail.
 
+use std::vec::Drain;
+
 use usnet_devices::packet::{Tag, Vlan};
 use usnet_devices::queue::{Capabilities, Full, Transmit};
 use usnet_devices::{Frame, Pool, offload};
@@ -72,6 +74,30 @@ pub(super) struct Lane {
     pub(super) interface: InterfaceId,
     /// The tag that it came with, which keeps its priority.
     pub(super) tag: Option<Tag>,
+}
+
+/// Where a frame goes that has been judged, or that is not this worker's to judge.
+#[derive(Clone, Copy)]
+pub(super) enum Hop {
+    /// With the hash that picks a queue.
+    Link(Link, u32),
+    Worker(u32),
+}
+
+/// Why a frame cannot enter a queue here.
+enum Detour {
+    By(usize),
+    /// A NIC that is gone, or a static endpoint to which no program has connected.
+    Nowhere,
+}
+
+/// The queue that a hash comes to.
+#[inline]
+fn pick(hash: u32, queues: usize) -> usize {
+    match queues {
+        0 | 1 => 0,
+        _ => (hash % queues as u32) as usize,
+    }
 }
 
 impl Outlets {
@@ -171,57 +197,83 @@ impl Outlets {
     }
 
     /// Enqueues a frame on a link, or drops it: a full link holds up nobody else.
-    #[inline(always)]
     pub(super) fn send(&mut self, lane: Lane, to: Link, hash: u32, frame: Frame, pool: &mut Pool) {
-        let counts = &mut self.counts[lane.interface.0];
-        let found = self.carriers[lane.interface.0]
-            .as_ref()
-            .and_then(|carrier| {
-                let slot = slot(carrier.nic, to);
-                let Exit { ways, counts, .. } = self.links.get_mut(slot)?;
-                let index = match ways.len() {
-                    0 => {
-                        counts.dropped.sent += 1;
-                        return None;
-                    }
-                    1 => 0,
-                    len => (hash % len as u32) as usize,
-                };
-                Some((carrier, (slot, index), &mut ways[index], counts))
-            });
-        let (carrier, place, outlet, own) = match found {
-            Some((carrier, place, Way::Own(outlet), own)) => (carrier, place, outlet, own),
-            Some((.., &mut Way::By(worker), _)) => {
-                return self.post(worker, Errand::Send(hash), (lane, to), frame, pool);
+        match self.entry(lane, to, hash) {
+            Ok(mut entry) if entry.suits(&frame) => entry.enqueue(frame, pool),
+            Ok(entry) => entry.fit(frame, pool),
+            Err(Detour::By(worker)) => {
+                self.post(worker, Errand::Send(hash), (lane, to), frame, pool)
             }
-            // A NIC that is gone, or a static endpoint to which no program has connected.
-            None => {
-                counts.drop(Reason::LinkError, 1);
-                return pool.recycle(frame);
+            Err(Detour::Nowhere) => {
+                let nic = self.carriers[lane.interface.0].map(|carrier| carrier.nic);
+                if let Some(exit) = nic.and_then(|nic| self.links.get_mut(slot(nic, to))) {
+                    exit.counts.dropped.sent += 1;
+                }
+                self.counts[lane.interface.0].drop(Reason::LinkError, 1);
+                pool.recycle(frame);
             }
+        }
+    }
+
+    /// Takes a frame for each hop. Those in a row that are for one queue enter it together.
+    #[inline]
+    pub(super) fn send_all(
+        &mut self,
+        (lane, from): (Lane, Link),
+        mut hops: &[Hop],
+        frames: &mut Drain<'_, Frame>,
+        pool: &mut Pool,
+    ) {
+        while let [first, rest @ ..] = hops {
+            if let &Hop::Link(to, hash) = first
+                && let Ok(mut entry) = self.entry(lane, to, hash)
+                && let count @ 1.. = entry.run_len(hops, frames.as_slice())
+            {
+                entry.enqueue_many(frames, count, pool);
+                hops = &hops[count..];
+                continue;
+            }
+            let Some(frame) = frames.next() else { return };
+            match *first {
+                Hop::Link(to, hash) => self.send(lane, to, hash, frame, pool),
+                Hop::Worker(worker) => {
+                    self.post(worker as usize, Errand::Judge, (lane, from), frame, pool)
+                }
+            }
+            hops = rest;
+        }
+    }
+
+    #[inline(always)]
+    fn entry(&mut self, lane: Lane, to: Link, hash: u32) -> Result<Entry<'_>, Detour> {
+        let carrier = self.carriers[lane.interface.0].ok_or(Detour::Nowhere)?;
+        let slot = slot(carrier.nic, to);
+        let Exit { ways, counts, .. } = self.links.get_mut(slot).ok_or(Detour::Nowhere)?;
+        let (index, queues) = (pick(hash, ways.len()), ways.len());
+        let outlet = match ways.get_mut(index).ok_or(Detour::Nowhere)? {
+            Way::Own(outlet) => outlet,
+            Way::By(worker) => return Err(Detour::By(*worker)),
         };
         if !outlet.unflushed {
             outlet.unflushed = true;
-            self.unflushed.push(place);
+            self.unflushed.push((slot, index));
         }
-        // The kernel gets a tag only for a VLAN that it is on, and an endpoint never.
-        let tag = match (to, carrier.vlan) {
-            (Link::Endpoint(_), _) | (Link::Host, None) => None,
-            (_, vlan) => lane.tag.or(vlan.map(Tag::from)),
-        };
         let mut capabilities = outlet.capabilities;
         capabilities.mtu = carrier.mtu;
-        let mut entry = Entry {
+        Ok(Entry {
             queue: &mut *outlet.queue,
             to,
-            counts,
-            own,
+            place: (index, queues),
+            capabilities,
+            // The kernel gets a tag only for a VLAN that it is on, and an endpoint never.
+            tag: match (to, carrier.vlan) {
+                (Link::Endpoint(_), _) | (Link::Host, None) => None,
+                (_, vlan) => lane.tag.or(vlan.map(Tag::from)),
+            },
+            counts: &mut self.counts[lane.interface.0],
+            own: counts,
             offered: &mut self.offered,
-        };
-        match tag.is_none() && offload::suits(&frame, capabilities) {
-            true => entry.enqueue(frame, pool),
-            false => entry.fit(frame, tag, capabilities, pool),
-        }
+        })
     }
 
     pub(super) fn flush(&mut self, pool: &mut Pool) {
@@ -244,10 +296,14 @@ impl Outlets {
     }
 }
 
-/// A queue, and where what enters it is counted.
+/// A queue, what its frames must look like, and where they are counted.
 struct Entry<'a> {
     queue: &'a mut dyn Transmit,
     to: Link,
+    /// Which of the link's queues it is, of how many.
+    place: (usize, usize),
+    capabilities: Capabilities,
+    tag: Option<Tag>,
     counts: &'a mut Counts,
     own: &'a mut LinkCounts,
     offered: &'a mut usize,
@@ -255,27 +311,51 @@ struct Entry<'a> {
 
 impl Entry<'_> {
     #[inline(always)]
+    fn suits(&self, frame: &Frame) -> bool {
+        self.tag.is_none() && offload::suits(frame, self.capabilities)
+    }
+
+    /// How many frames in a row are for this queue, and can enter it as they are.
+    #[inline(always)]
+    fn run_len(&self, hops: &[Hop], frames: &[Frame]) -> usize {
+        let (index, queues) = self.place;
+        let is_here = |hop| matches!(hop, Hop::Link(to, hash) if to == self.to && pick(hash, queues) == index);
+        let pairs = hops.iter().zip(frames);
+        pairs
+            .take_while(|&(&hop, frame)| is_here(hop) && self.suits(frame))
+            .count()
+    }
+
+    #[inline(always)]
+    fn count(&mut self, offered: usize, entered: usize) {
+        let (sent, refused) = (entered as u64, (offered - entered) as u64);
+        *self.offered += offered;
+        self.counts.on(self.to).sent += sent;
+        self.own.frames.sent += sent;
+        self.own.dropped.sent += refused;
+        self.counts.drop(Reason::LinkFull, refused);
+    }
+
+    #[inline(always)]
+    fn enqueue_many(&mut self, frames: &mut Drain<'_, Frame>, count: usize, pool: &mut Pool) {
+        let entered = self.queue.enqueue_many(frames, count, pool);
+        self.count(count, entered);
+    }
+
+    #[inline(always)]
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) {
-        *self.offered += 1;
-        match self.queue.enqueue(frame, pool) {
-            Ok(()) => {
-                self.counts.on(self.to).sent += 1;
-                self.own.frames.sent += 1;
-            }
-            Err(Full(frame)) => {
-                self.own.dropped.sent += 1;
-                self.counts.drop(Reason::LinkFull, 1);
-                pool.recycle(frame);
-            }
-        }
+        let result = self.queue.enqueue(frame, pool);
+        self.count(1, result.is_ok().into());
+        result.unwrap_or_else(|Full(frame)| pool.recycle(frame));
     }
 
     #[inline(never)]
-    fn fit(mut self, frame: Frame, tag: Option<Tag>, link: Capabilities, pool: &mut Pool) {
-        let frame = match tag {
+    fn fit(mut self, frame: Frame, pool: &mut Pool) {
+        let frame = match self.tag {
             Some(tag) => tag.put(frame, pool),
             None => Some(frame),
         };
+        let link = self.capabilities;
         let fitted = frame
             .map(|frame| offload::fit(frame, link, pool, |piece, pool| self.enqueue(piece, pool)));
         if let Err(reason) = fitted.map_or(Err(Reason::TooBig), |outcome| Ok(outcome?)) {

@@ -104,6 +104,7 @@ impl Plane {
                 outlets: Outlets::new(mail),
                 pool: Pool::default(),
                 captures: Captures::default(),
+                hops: Vec::with_capacity(Batch::MAX_FRAMES),
                 asking: BTreeMap::new(),
                 on_asking,
             },
@@ -308,8 +309,9 @@ impl Plane {
         self.dispatch.outlets.is_stalled()
     }
 
-    /// Forwards one batch, and says whether it was full and whether it had any frame. With `fair`, an endpoint whose frames each
-    /// become many, by being cut or copied, gets so few that they make about one batch.
+    /// Forwards one batch, and says whether it was full and whether it had any frame. With `fair`,
+    /// an endpoint whose frames each become many, by being cut or copied, gets so few that they
+    /// make about one batch.
     fn take_turn(&mut self, index: usize, fair: bool, now: Seconds) -> io::Result<(bool, bool)> {
         let (Some(source), dispatch) = (&mut self.sources[index], &mut self.dispatch) else {
             return Ok((false, false));
@@ -332,9 +334,7 @@ impl Plane {
         dispatch.switch.look_ahead(source.from, &self.batch);
         let counts = dispatch.outlets.counts_of(source.interface, source.from);
         counts.frames.received += taken as u64;
-        for frame in self.batch.drain() {
-            dispatch.forward(source.interface, source.from, frame, now);
-        }
+        dispatch.forward(source.interface, source.from, &mut self.batch, now);
         dispatch.outlets.flush(&mut dispatch.pool);
         // It falls at once and rises slowly, so that a change of frames gains nothing.
         let due = (Batch::MAX_FRAMES * taken).checked_div(mem::take(&mut dispatch.outlets.offered));

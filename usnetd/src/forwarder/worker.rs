@@ -39,7 +39,7 @@ impl Workers {
         let lull = Lull::new(if policy.busy_poll {
             Duration::MAX
         } else {
-            crate::knob("SW_LULL", Lull::LONGEST)
+            Lull::LONGEST
         });
         let (start, mut handles) = (Instant::now(), Vec::new());
         for (number, (poller, mail)) in pollers.into_iter().zip(mails).enumerate() {

@@ -31,7 +31,7 @@ impl Helper {
             .arg0("usnetd")
             .args(["--role", role])
             .current_dir("/");
-        let passed_on = ["SW_LULL", "RUST_BACKTRACE", JOURNAL_VARIABLE].into_iter();
+        let passed_on = ["RUST_BACKTRACE", JOURNAL_VARIABLE].into_iter();
         let passed_on = passed_on.filter_map(|name| Some((name, std::env::var_os(name)?)));
         command.env_clear().envs(passed_on);
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());

@@ -129,8 +129,8 @@ impl Switch {
             let buckets = frames
                 .iter()
                 .filter_map(|frame| match tuple::<true>(from, frame) {
-                    Some(tuple) => Some(self.flows.bucket(&tuple)),
-                    None => Some(self.flows.bucket(&tuple::<false>(from, frame)?)),
+                    Some(tuple) => self.flows.likely_bucket(&tuple),
+                    None => self.flows.likely_bucket(&tuple::<false>(from, frame)?),
                 });
             self.flows.fetch(buckets);
         }

@@ -97,9 +97,7 @@ fn ring(time: Duration) -> [f64; 2] {
     while start.elapsed() < time {
         let first = Instant::now();
         for batch in &mut batches {
-            batch
-                .drain()
-                .for_each(|frame| near.transmit[0].enqueue(frame, pool).unwrap());
+            near.transmit[0].enqueue_many(&mut batch.drain(), 32, pool);
             near.transmit[0].flush(pool);
         }
         let second = Instant::now();

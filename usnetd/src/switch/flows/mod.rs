@@ -53,7 +53,9 @@ impl Slot {
     }
 }
 
+/// So aligned, it never reaches into a third cache line.
 #[derive(Debug)]
+#[repr(align(32))]
 struct Entry {
     tuple: Tuple,
     flow: Flow,
@@ -65,6 +67,8 @@ pub(super) struct Flows {
     key: hash::Key,
     /// The first slot of each chain, or 0. Untouched pages of zeros take no memory.
     heads: Vec<u32>,
+    /// How many flows have each local port. That of a service has none, so its frames need no search.
+    on_port: Vec<u32>,
     entries: Vec<Option<Entry>>,
     free: Vec<Slot>,
     /// The slots of the latest flows, oldest first, less those that an eviction has passed over.
@@ -81,6 +85,7 @@ impl Flows {
         Self {
             key: hash::Key::random(),
             heads: vec![0; capacity.next_power_of_two()],
+            on_port: vec![0; 1 << u16::BITS],
             entries: Vec::with_capacity(capacity.next_power_of_two()),
             free: Vec::new(),
             ages: VecDeque::with_capacity(capacity.next_power_of_two()),
@@ -95,12 +100,18 @@ impl Flows {
     }
 
     #[inline(always)]
-    pub(super) fn bucket(&self, tuple: &Tuple) -> usize {
+    fn bucket(&self, tuple: &Tuple) -> usize {
         self.key.hash(tuple) as usize & (self.heads.len() - 1)
     }
 
-    /// Brings the first flow of each bucket into the cache. The loads of each loop depend on nothing,
-    /// so the processor has many under way at once.
+    /// Where its flow would be, unless there can be none.
+    #[inline(always)]
+    pub(super) fn likely_bucket(&self, tuple: &Tuple) -> Option<usize> {
+        (self.on_port[usize::from(tuple.local_port)] > 0).then(|| self.bucket(tuple))
+    }
+
+    /// Brings the first two flows of each bucket into the cache. The loads of each loop depend on
+    /// nothing, so the processor has many under way at once. So many prefetch hints it would drop.
     #[inline]
     pub(super) fn fetch(&self, buckets: impl Iterator<Item = usize>) {
         let mut places = [0; Batch::MAX_FRAMES];
@@ -112,11 +123,13 @@ impl Flows {
         for place in &mut places[..count] {
             *place = self.heads[*place] as usize;
         }
-        for entry in places[..count]
-            .iter()
-            .filter_map(|place| self.entries.get(place.wrapping_sub(1))?.as_ref())
-        {
-            black_box((entry.tuple.protocol, entry.next, entry.flow.expires));
+        for _ in 0..2 {
+            for place in &mut places[..count] {
+                let entry = self.entries.get(place.wrapping_sub(1));
+                let entry = entry.and_then(Option::as_ref);
+                let next = entry.and_then(|entry| black_box((entry.next, entry.tuple.protocol)).0);
+                *place = next.map_or(0, |next| next.0.get() as usize);
+            }
         }
     }
 
@@ -129,7 +142,7 @@ impl Flows {
 
     #[inline(always)]
     fn locate(&self, tuple: &Tuple, interface: Option<InterfaceId>) -> Option<(Slot, &Entry)> {
-        let mut slot = Slot(NonZeroU32::new(self.heads[self.bucket(tuple)])?);
+        let mut slot = Slot(NonZeroU32::new(self.heads[self.likely_bucket(tuple)?])?);
         loop {
             let entry = self.entries[slot.index()].as_ref()?;
             if entry.tuple == *tuple && entry.flow.counts_on(interface) {
@@ -208,6 +221,7 @@ impl Flows {
             self.ages.pop_front();
         }
         self.ages.push_back(slot);
+        self.on_port[usize::from(tuple.local_port)] += 1;
         let bucket = self.bucket(&tuple);
         let next = std::mem::replace(&mut self.heads[bucket], slot.0.get());
         let next = NonZeroU32::new(next).map(Slot);
@@ -250,6 +264,7 @@ impl Flows {
         }
         self.entries[slot.index()] = None;
         self.free.push(slot);
+        self.on_port[usize::from(port.1)] -= 1;
         if let Link::Endpoint(endpoint) = flow.owner {
             self.of_endpoints.remove(&(endpoint, port, slot));
             self.of_users.entry(flow.user).and_modify(|own| *own -= 1);
