@@ -56,7 +56,15 @@ aside() {
     aside_logs+=("$(mktemp)")
     "$@" >"${aside_logs[-1]}" 2>&1 &
     aside_ids+=($!)
-    trap 'for id in "${aside_ids[@]}"; do pkill --parent "$id" || true; done; rm -f "${aside_logs[@]}"' EXIT
+    trap abandon_aside EXIT
+}
+
+abandon_aside() {
+    local id
+    for id in "${aside_ids[@]}"; do
+        pkill --parent "$id" || true
+    done
+    rm -f "${aside_logs[@]}"
 }
 
 # finish_aside [COUNT]: waits for all of those, or the oldest, shows their output, and fails if one did.

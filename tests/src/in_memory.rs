@@ -44,7 +44,7 @@ fn switch_of(worker: usize, workers: usize) -> Switch {
 /// What comes from the wire, on so many connections at random.
 #[derive(Clone, Copy)]
 pub enum Traffic {
-    /// For an endpoint's port.
+    /// For an endpoint's port, whose connections the switch keeps no record of.
     Claimed(u32),
     /// For the kernel, which has made the connections. Their checksums and windows are checked.
     Tracked(u32),
@@ -106,7 +106,7 @@ impl InMemory {
     }
 
     /// So many workers, each with a queue of each link. If the NIC `steers`, each gets the frames of
-    /// its own flows, and otherwise any. The kernel has flows, so each frame pays for that look-up.
+    /// its own flows, and otherwise any.
     pub fn workers(count: usize, traffic: Traffic, steers: bool) -> Vec<Self> {
         let pollers = Vec::from_iter((0..count).map(|_| Arc::new(Poller::new().unwrap())));
         let mails = Mail::between(
@@ -151,7 +151,6 @@ impl InMemory {
                 Claim::port(Protocol::TCP, [0; 4].into(), 80),
             );
             switch.claim(id, claim, false).unwrap();
-            (0..8).for_each(|number| _ = connect(switch, number, 40_001));
             let mut frames = Vec::from_iter((0..flows).map(|number| connect(switch, number, port)));
             frames
                 .retain(|frame| !steers || switch.worker_of(&parse_ip(frame).inbound()) == number);

@@ -14,7 +14,7 @@ use crate::permits::Permit;
 /// A reload may start two forwarders, one after the other.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// What root asks. Each connection carries one, and its [`Outcome`].
+/// What root asks. Each connection carries one, and its `Outcome`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum Command {

@@ -179,7 +179,7 @@ fn a_consumer_that_sleeps_between_frames_gets_them_all() {
         let (mut pool, mut received) = (Pool::default(), Vec::new());
         while received.len() < 2 {
             consumer.stay_awake();
-            if let Some(frame) = consumer.pop(&mut pool).unwrap() {
+            if let Some(frame) = next(&mut consumer, &mut pool) {
                 received.push(frame[0]);
             } else if consumer.prepare_to_sleep() {
                 let mut rung = doorbell.0.lock().unwrap();

@@ -86,6 +86,42 @@ fn each_pair_carries_its_own_frames_with_their_metadata() {
 }
 
 #[test]
+fn frames_of_every_length_pass_together_round_the_end_and_a_full_ring_costs_no_buffer() {
+    let (mut switch, layout, descriptors) = create(1, LINK).unwrap();
+    let mut endpoint = open(layout, descriptors, LINK).unwrap();
+    let (pool, mut batch) = (&mut Pool::default(), Batch::default());
+    let bytes = Vec::from_iter((0..500_u32).map(|place| (place % 251) as u8));
+    let content = |number: usize| &bytes[number % 199..][..number % 301];
+    let (mut sent, mut received) = (0, 0);
+    for _ in 0..3 {
+        // The second frame is beyond the count, and must stay.
+        loop {
+            let frames = (sent..sent + 2).map(|it| pool.copy(content(it), Offload::Verified));
+            let mut frames = Vec::from_iter(frames);
+            let mut frames = frames.drain(..);
+            let entered = switch.transmit[0].enqueue_many(&mut frames, 1, pool);
+            pool.recycle(frames.next().unwrap());
+            match entered {
+                0 => break,
+                _ => sent += entered,
+            }
+        }
+        switch.transmit[0].flush(pool);
+        while received < sent {
+            endpoint.receive[0].dequeue(&mut batch, pool).unwrap();
+            assert!(!batch.is_empty());
+            for frame in batch.drain() {
+                assert_eq!(*frame, *content(received));
+                pool.recycle(frame);
+                received += 1;
+            }
+        }
+    }
+    assert_eq!((pool.outstanding(), received), (0, sent));
+    assert!(sent > 3 * RING_BYTES as usize / 200);
+}
+
+#[test]
 fn a_layout_that_does_not_match_the_file_is_refused() {
     let (_, mut layout, descriptors) = create(1, LINK).unwrap();
     layout.ring_bytes *= 2;

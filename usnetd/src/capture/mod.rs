@@ -1,4 +1,4 @@
-//! Captures. The forwarder sends [`Record`]s down a socket that it never waits for, and `usnetctl`
+//! Captures. The forwarder sends records down a socket that it never waits for, and `usnetctl`
 //! or the [`recorder`] writes them to a file or a pipe.
 
 mod encoder;

@@ -123,10 +123,16 @@ impl Server {
 
     /// Forwards what an endpoint has sent so far, while it still has the claims to send it.
     pub(super) fn drain(&self, id: EndpointId) {
-        self.workers.all(move |plane, now| plane.drain(id, now));
-        // A frame may go to another worker to be judged, and from there to a third to be sent.
-        for _ in 0..2 * usize::from(self.workers.count() > 1) {
-            self.workers.all(Plane::catch_up);
+        const MAX_ROUNDS: usize = 8;
+        for _ in 0..MAX_ROUNDS {
+            let done = self.workers.each(move |plane, now| plane.drain(id, now));
+            // A frame may go to another worker to be judged, and from there to a third to be sent.
+            for _ in 0..2 * usize::from(self.workers.count() > 1) {
+                self.workers.all(Plane::catch_up);
+            }
+            if !done.contains(&false) {
+                break;
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! Takes frames past the switch, and carries the verdicts out.
 
 use std::collections::BTreeMap;
+use std::hint::black_box;
 
 use usnet_devices::control::LinkName;
 use usnet_devices::os::Alarm;
@@ -124,6 +125,10 @@ impl Dispatch {
         while count < most
             && let Some(mut sack) = self.outlets.mail.collect(&mut self.pool)
         {
+            // They are in another core's cache, and come sooner if all are asked for at once.
+            for Parcel { frame, .. } in &sack.parcels {
+                black_box((frame.first().copied(), frame.get(63).copied()));
+            }
             for parcel in &mut sack.parcels {
                 let &mut Parcel {
                     errand,

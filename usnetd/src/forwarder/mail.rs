@@ -16,6 +16,8 @@ use crate::switch::{Link, Station};
 
 /// The most that is under way from one worker to another, by the size of its buffers.
 const MAX_WEIGHT: usize = 8 << 20;
+/// Further room for what the other must [learn](Errand::Learn), which nobody would send again.
+const RESERVE: usize = 1 << 20;
 
 /// What the other worker is to do.
 #[derive(Clone, Copy)]
@@ -99,6 +101,11 @@ impl Mail {
         (0..self.addresses.len()).filter(move |&other| other != own)
     }
 
+    /// The weight of all that is under way.
+    pub(super) fn weight(&self) -> usize {
+        self.under_way.iter().sum()
+    }
+
     /// Whether a worker has fallen so far behind that sources which can wait should.
     pub(super) fn is_crowded(&self) -> bool {
         self.under_way.iter().any(|&weight| weight > MAX_WEIGHT / 2)
@@ -106,7 +113,8 @@ impl Mail {
 
     #[inline]
     pub(super) fn post(&mut self, worker: usize, parcel: Parcel) -> Result<(), Full> {
-        if self.under_way[worker] >= MAX_WEIGHT {
+        let reserve = RESERVE * usize::from(matches!(parcel.errand, Errand::Learn(_)));
+        if self.under_way[worker] >= MAX_WEIGHT + reserve {
             return Err(Full(parcel.frame));
         }
         let (weight, (parcels, packed)) = (parcel.frame.capacity(), &mut self.packing[worker]);

@@ -18,6 +18,8 @@ mod prototype;
 mod reports;
 mod requests;
 mod server;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 use std::io;

@@ -4,7 +4,7 @@ use std::vec::Drain;
 
 use usnet_devices::packet::{Tag, Vlan};
 use usnet_devices::queue::{Capabilities, Full, Transmit};
-use usnet_devices::{Frame, Pool, offload};
+use usnet_devices::{Frame, Offload, Pool, offload};
 
 use super::counts::{Counts, LinkCounts};
 use super::mail::{Errand, Mail, Parcel};
@@ -182,6 +182,11 @@ impl Outlets {
         frame: Frame,
         pool: &mut Pool,
     ) {
+        // The other worker may have to cut it.
+        self.offered += match frame.offload {
+            Offload::Segments(_, size) => frame.len().div_ceil(size.get().into()),
+            _ => 1,
+        };
         let parcel = Parcel {
             errand,
             lane,
@@ -189,7 +194,6 @@ impl Outlets {
             generation: self.generation(lane.interface, link).unwrap_or(u32::MAX),
             frame,
         };
-        self.offered += 1;
         if let Err(Full(frame)) = self.mail.post(worker, parcel) {
             self.counts[lane.interface.0].drop(Reason::Overrun, 1);
             pool.recycle(frame);

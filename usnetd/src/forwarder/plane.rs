@@ -22,6 +22,8 @@ use crate::switch::{EndpointId, InterfaceId, Link, Reason, Rights, Seconds, Swit
 const MAX_SACKS: usize = 32;
 /// The most batches taken from an endpoint out of turn, before it gives something up.
 const MAX_DRAIN: usize = 64;
+/// The longest that an endpoint waits for a turn because another worker has fallen behind.
+const MAX_HOLD: Duration = Duration::from_millis(1);
 
 /// Called if an endpoint's channel breaks.
 pub type OnFailure = Arc<dyn Fn(io::Error) + Send + Sync>;
@@ -70,6 +72,8 @@ struct Source {
     awake: bool,
     /// How many frames it gets in a turn.
     share: usize,
+    /// When its last turn was, if it is an endpoint and that made mail.
+    posted_at: Option<Duration>,
     lull: Lull,
 }
 
@@ -154,6 +158,7 @@ impl Plane {
                 queue,
                 awake: false,
                 share: Batch::MAX_FRAMES,
+                posted_at: None,
                 lull: self.lull,
             });
             self.wake(index as u64);
@@ -207,21 +212,28 @@ impl Plane {
     }
 
     /// Forwards what an endpoint has sent so far, while it still has the claims to send it; and what
-    /// the kernel has, which may be the endpoint's looped copies.
-    pub fn drain(&mut self, endpoint: EndpointId, now: Seconds) {
+    /// the kernel has, which may be the endpoint's looped copies. Returns `false` if it has stopped
+    /// for the other workers to [catch up](Self::catch_up).
+    pub(super) fn drain(&mut self, endpoint: EndpointId, now: Seconds) -> bool {
         for link in [Link::Endpoint(endpoint), Link::Host] {
             let mut turns = 0..MAX_DRAIN;
             for index in 0..self.sources.len() {
-                if self.sources[index]
-                    .as_ref()
-                    .is_some_and(|source| source.from == link)
+                let source = self.sources[index].as_ref();
+                if source.is_none_or(|source| source.from != link) {
+                    continue;
+                }
+                self.wake(index as u64);
+                // An error comes again in its regular turn.
+                while turns.next().is_some()
+                    && matches!(self.take_turn(index, false, now), Ok((true, _)))
                 {
-                    self.wake(index as u64);
-                    // An error comes again in its regular turn.
-                    turns.find(|_| !matches!(self.take_turn(index, false, now), Ok((true, _))));
+                    if self.dispatch.outlets.mail.is_crowded() {
+                        return false;
+                    }
                 }
             }
         }
+        true
     }
 
     /// Does what the other workers' [drains](Self::drain) have left for this one.
@@ -264,7 +276,7 @@ impl Plane {
         let mut is_busy = false;
         for position in 0..self.awake.len() {
             let index = self.awake[position];
-            let turn = self.take_turn(index, true, now);
+            let turn = self.wait_or_take_turn(index, time);
             let Some(source) = &mut self.sources[index] else {
                 continue;
             };
@@ -309,6 +321,24 @@ impl Plane {
         self.dispatch.outlets.is_stalled()
     }
 
+    /// An endpoint's frames can wait where they are, and the wire's cannot. So one that feeds the
+    /// mail waits while that is crowded.
+    fn wait_or_take_turn(&mut self, index: usize, time: Duration) -> io::Result<(bool, bool)> {
+        let mail = &self.dispatch.outlets.mail;
+        let posted_at = self.sources[index].as_ref().and_then(|it| it.posted_at);
+        if posted_at.is_some_and(|at| time < at + MAX_HOLD && mail.is_crowded()) {
+            return Ok((true, false));
+        }
+        let before = mail.weight();
+        let turn = self.take_turn(index, true, time.as_secs() as Seconds);
+        if let Some(source) = &mut self.sources[index] {
+            let has_posted = self.dispatch.outlets.mail.weight() > before;
+            let may_wait = matches!(source.from, Link::Endpoint(_));
+            source.posted_at = (has_posted && may_wait).then_some(time);
+        }
+        turn
+    }
+
     /// Forwards one batch, and says whether it was full and whether it had any frame. With `fair`,
     /// an endpoint whose frames each become many, by being cut or copied, gets so few that they
     /// make about one batch.
@@ -317,10 +347,6 @@ impl Plane {
             return Ok((false, false));
         };
         let is_limited = fair && matches!(source.from, Link::Endpoint(_));
-        // Its frames can wait where they are, and the wire's cannot.
-        if is_limited && dispatch.outlets.mail.is_crowded() {
-            return Ok((true, false));
-        }
         self.batch.limit_to(if is_limited {
             source.share
         } else {
@@ -334,10 +360,11 @@ impl Plane {
         dispatch.switch.look_ahead(source.from, &self.batch);
         let counts = dispatch.outlets.counts_of(source.interface, source.from);
         counts.frames.received += taken as u64;
+        dispatch.outlets.offered = 0;
         dispatch.forward(source.interface, source.from, &mut self.batch, now);
         dispatch.outlets.flush(&mut dispatch.pool);
         // It falls at once and rises slowly, so that a change of frames gains nothing.
-        let due = (Batch::MAX_FRAMES * taken).checked_div(mem::take(&mut dispatch.outlets.offered));
+        let due = (Batch::MAX_FRAMES * taken).checked_div(dispatch.outlets.offered);
         source.share = due.map_or(source.share, |due| {
             due.clamp(1, source.share + 1).min(Batch::MAX_FRAMES)
         });

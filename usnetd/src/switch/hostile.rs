@@ -162,8 +162,9 @@ fn switch(own: [IpAddr; 2]) -> Switch {
     switch
 }
 
-/// Checks that nothing panics, that the shortcut changes no verdict, that the kernel gets only what it asked for, that an endpoint sends
-/// only from its port, and that no answer goes to a group. Returns how often the kernel got a frame.
+/// Checks that nothing panics, that the shortcut changes no verdict, that the kernel gets only what
+/// it asked for, that an endpoint sends only from its port, and that no answer goes to a group.
+/// Returns how often the kernel got a frame.
 pub fn frames(mut script: &[u8]) -> usize {
     let (own, endpoint) = (HOSTS.map(|[host, _]| host.parse().unwrap()), EndpointId(0));
     let (mut switch, mut thorough) = (switch(own), switch(own));

@@ -82,7 +82,7 @@ impl Interface {
     /// Whether it is the host's Ethernet address and no station's.
     #[inline(always)]
     pub(super) fn is_hosts(&self, mac: Mac) -> bool {
-        self.macs.iter().any(|own| *own == mac) && self.station(mac).is_none()
+        self.macs.contains(&mac) && self.station(mac).is_none()
     }
 
     pub(super) fn take_over(&mut self, inherited: bool, now: Seconds) {

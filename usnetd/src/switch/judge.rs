@@ -81,7 +81,7 @@ impl Switch {
             _ if matches!(frame.offload, Offload::Reassembled { .. }) => {
                 self.judge_joined(at, frame, pool)
             }
-            Ok(packet) if let Some(worker) = self.other_worker_for(&packet, frame) => {
+            Ok(packet) if let Some(worker) = self.other_worker_for(at.from, &packet, frame) => {
                 Ok(Verdict::Elsewhere(worker))
             }
             Ok(Packet {
@@ -199,7 +199,7 @@ impl Switch {
             Ok(_) => return unreadable(at.from, Reason::BadFragment),
             Err(unparsed) => return unreadable(at.from, unparsed.into()),
         };
-        if let Some(worker) = self.other_worker_for(&packet, frame) {
+        if let Some(worker) = self.other_worker_for(at.from, &packet, frame) {
             return Ok(Verdict::Elsewhere(worker));
         }
         let verdict = self.judge_whole(at, &packet, frame, pool)?;

@@ -3,7 +3,7 @@
 
 use usnet_devices::packet::{Content, Mac, Packet, Tuple};
 
-use super::{EndpointId, InterfaceId, Switch};
+use super::{EndpointId, InterfaceId, Link, Switch};
 
 /// An Ethernet address that an endpoint has taken as its own.
 pub type Station = (InterfaceId, Mac, EndpointId);
@@ -19,7 +19,12 @@ impl Switch {
     /// An ICMP error goes with the flow that it quotes. What has no flow goes to the first worker, as
     /// does DHCP, whose answers have other addresses than its requests.
     #[inline]
-    pub(super) fn other_worker_for(&self, packet: &Packet, frame: &[u8]) -> Option<usize> {
+    pub(super) fn other_worker_for(
+        &self,
+        from: Link,
+        packet: &Packet,
+        frame: &[u8],
+    ) -> Option<usize> {
         (self.settings.workers > 1).then_some(())?;
         self.other_worker_of(match &packet.content {
             Content::Ip(ip) if ip.dhcp(frame).is_none() => {
@@ -28,6 +33,8 @@ impl Switch {
                     .map_or(ip.inbound(), |complaint| complaint.tuple);
                 tuple.symmetric_hash()
             }
+            // Joined here, they keep their place in their flow. A NIC may spread a datagram's.
+            Content::Fragment(_) if from != Link::Nic => return None,
             _ => 0,
         })
     }

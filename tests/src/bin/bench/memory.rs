@@ -18,32 +18,34 @@ pub(crate) fn run(plan: &Plan) {
         }
     };
     let time = plan.time / 2;
-    let alone = |traffic| forward(vec![InMemory::new(traffic)], time);
-    row("in memory, 8 flows of a service", "Mpps", "14.88", &|| {
-        alone(Traffic::Claimed(8))
-    });
-    row(
-        "in memory, 100,000 flows of a service",
-        "Mpps",
-        "7",
-        &|| alone(Traffic::Claimed(100_000)),
-    );
-    row(
-        "in memory, 100,000 flows of the kernel",
-        "Mpps",
-        "7",
-        &|| alone(Traffic::Tracked(100_000)),
-    );
+    for (name, traffic, target) in [
+        ("8 flows of a service", Traffic::Claimed(8), "14.88"),
+        ("8 flows of the kernel", Traffic::Tracked(8), "14.88"),
+        ("100,000 flows of a service", Traffic::Claimed(100_000), "7"),
+        (
+            "100,000 flows of the kernel",
+            Traffic::Tracked(100_000),
+            "7",
+        ),
+    ] {
+        let measure = || forward(vec![InMemory::new(traffic)], time);
+        row(&format!("in memory, {name}"), "Mpps", target, &measure);
+    }
     let gain = |steers| {
         let [one, two] = [1, 2]
             .map(|count| forward(InMemory::workers(count, Traffic::Claimed(64), steers), time));
         two / one
     };
-    row("in memory, two workers", "times one", "1.7", &|| gain(true));
+    row(
+        "in memory, two workers, none handed over",
+        "times one",
+        "1.7",
+        &|| gain(true),
+    );
     row(
         "in memory, two workers, half handed over",
         "times one",
-        "",
+        "1.7",
         &|| gain(false),
     );
     for (side, name) in ["in memory, enqueue", "in memory, dequeue"]

@@ -42,9 +42,13 @@ pub(crate) fn run(plan: &Plan) {
     };
     let mut figures = [(); 3].map(|()| Vec::new());
     for _ in 0..plan.runs {
-        let (_, rough) = offer(f64::MAX, plan.time / 4);
-        let steps = [0.9, 1.0, 1.1, 1.25].map(|share| offer(share * rough, plan.time / 4).1);
-        let peak = steps.into_iter().fold(0.0, f64::max);
+        // The load rises from far below until a quarter of it is lost, so that the peak is found
+        // even if the switch collapses beyond it.
+        let (mut rate, mut peak) = (50_000.0, 0.0_f64);
+        while peak > 0.75 * rate || peak == 0.0 {
+            rate *= 1.15;
+            peak = peak.max(offer(rate, plan.time / 8).1.max(1.0));
+        }
         let (offered, carried) = offer(2.0 * peak, plan.time / 2);
         for (list, figure) in
             figures

@@ -65,6 +65,7 @@ struct Entry {
 #[derive(Debug)]
 pub(super) struct Flows {
     key: hash::Key,
+    capacity: usize,
     /// The first slot of each chain, or 0. Untouched pages of zeros take no memory.
     heads: Vec<u32>,
     /// How many flows have each local port. That of a service has none, so its frames need no search.
@@ -84,11 +85,12 @@ impl Flows {
     pub(super) fn new(capacity: usize) -> Self {
         Self {
             key: hash::Key::random(),
+            capacity,
             heads: vec![0; capacity.next_power_of_two()],
             on_port: vec![0; 1 << u16::BITS],
-            entries: Vec::with_capacity(capacity.next_power_of_two()),
+            entries: Vec::with_capacity(capacity),
             free: Vec::new(),
-            ages: VecDeque::with_capacity(capacity.next_power_of_two()),
+            ages: VecDeque::with_capacity(capacity),
             hand: 0,
             of_endpoints: BTreeSet::new(),
             of_users: BTreeMap::new(),
@@ -197,7 +199,7 @@ impl Flows {
 
     /// Adds a flow for a tuple that [`Self::find`] has not found. `None` if there is no room.
     pub(super) fn add(&mut self, tuple: Tuple, flow: Flow, now: Seconds) -> Option<Slot> {
-        let capacity = self.heads.len();
+        let capacity = self.capacity;
         let has_room = match flow.owner {
             Link::Endpoint(_) => {
                 let own = self.of_users.get(&flow.user).copied().unwrap_or(0);

@@ -1,0 +1,203 @@
+//! Two workers whose rounds are taken by hand, so that one can fall behind.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use usnet_devices::control::{Claim, Protocol};
+use usnet_devices::os::network::Addresses;
+use usnet_devices::os::{Alarm, Poller};
+use usnet_devices::queue::{Batch, Capabilities, Lull, Queues, loopback};
+use usnet_devices::testing::{HOST_MAC, Sample, parse_ip, reshape};
+use usnet_devices::{Frame, Pool};
+
+use super::{Carrier, Mail, Plane, Share};
+use crate::switch::{EndpointId, InterfaceId, Link, Rights, Settings, Switch};
+
+const WIRE: InterfaceId = InterfaceId(0);
+const ENDPOINTS: [EndpointId; 2] = [EndpointId(0), EndpointId(1)];
+/// More than the mail holds.
+const MANY: usize = 5000;
+
+/// All queues are the second worker's. Each endpoint has the port that is 1000 above its number.
+struct Rig {
+    planes: Vec<Plane>,
+    wire: Queues,
+    endpoints: [Queues; 2],
+}
+
+impl Rig {
+    fn new() -> Self {
+        let pollers = [(); 2].map(|()| Arc::new(Poller::new().unwrap()));
+        let alarms = pollers.iter().map(|it| Alarm::new(it, 0).unwrap());
+        let mails = Mail::between(alarms.collect()).into_iter().zip(pollers);
+        let mut planes = Vec::from_iter(mails.enumerate().map(|(number, (mail, poller))| {
+            let settings = Settings {
+                workers: 2,
+                ..Settings::default()
+            };
+            let mut switch = Switch::of_worker(settings, number);
+            switch.clear_interface(WIRE);
+            switch.set_macs(WIRE, vec![HOST_MAC]);
+            switch.set_addresses(Addresses {
+                own: vec![[198, 51, 100, 1].into()],
+                ..Addresses::default()
+            });
+            let mut plane = Plane::new(switch, poller, mail, Lull::new(Duration::ZERO), None);
+            let carrier = Carrier {
+                nic: WIRE,
+                vlan: None,
+                mtu: 1500,
+            };
+            plane.set_carrier(WIRE, Some(carrier));
+            for port in [1000, 1001] {
+                let id = plane.attach(WIRE, Rights::of(0), None);
+                let claim = Claim::port(Protocol::UDP, [0; 4].into(), port);
+                plane.switch().claim(id, claim, false).unwrap();
+            }
+            plane
+        }));
+        let mut join = |link| {
+            let [(to, from_far), (to_far, from)] =
+                [(); 2].map(|()| loopback(Capabilities::plain(1500), 2 * MANY).unwrap());
+            let [near, far] = [(from, to), (from_far, to_far)].map(|(receive, transmit)| Queues {
+                receive: vec![receive],
+                transmit: vec![transmit],
+            });
+            for (plane, share) in planes.iter_mut().zip(Share::deal(near, 1, 2)) {
+                plane.add(WIRE, link, share).unwrap();
+            }
+            far
+        };
+        let (wire, endpoints) = (join(Link::Nic), ENDPOINTS.map(Link::Endpoint).map(join));
+        Self {
+            planes,
+            wire,
+            endpoints,
+        }
+    }
+
+    /// A datagram of an endpoint's, in a flow of this worker.
+    fn datagram(&mut self, endpoint: usize, worker: usize, payload: &[u8]) -> Frame {
+        let own = format!("198.51.100.1:{}", 1000 + endpoint);
+        let to = |port| Sample::udp(&own, &format!("198.51.100.2:{port}")).outgoing();
+        let mut frames = (1..).map(|port: u16| to(port).payload(payload).frame());
+        let switch = self.planes[0].switch();
+        let is_its = |frame: &Frame| switch.worker_of(&parse_ip(frame).outbound()) == worker;
+        frames.find(is_its).unwrap()
+    }
+
+    fn send(&mut self, endpoint: usize, frame: &Frame, times: usize) {
+        let (queue, pool) = (
+            &mut self.endpoints[endpoint].transmit[0],
+            &mut Pool::default(),
+        );
+        for _ in 0..times {
+            queue
+                .enqueue(pool.copy(frame, frame.offload), pool)
+                .unwrap();
+        }
+    }
+
+    fn run(&mut self, workers: &[usize], milliseconds: u64) {
+        (0..3).for_each(|token| self.planes[1].wake(token));
+        for &worker in workers.iter().cycle().take(400) {
+            self.planes[worker].round(Duration::from_millis(milliseconds));
+        }
+    }
+
+    fn taken_from(&mut self, endpoint: usize) -> usize {
+        let counts = self.planes[1].counts_of(WIRE, Link::Endpoint(ENDPOINTS[endpoint]));
+        counts.frames.received as usize
+    }
+
+    fn drops(&mut self, worker: usize) -> Vec<(&'static str, u64)> {
+        let counts = self.planes[worker].counts(WIRE);
+        counts.drops().filter(|&(_, count)| count > 0).collect()
+    }
+
+    /// The lengths of the frames that have come to the wire.
+    fn sent(&mut self) -> Vec<usize> {
+        let (mut lengths, mut batch) = (Vec::new(), Batch::default());
+        loop {
+            let queue = &mut self.wire.receive[0];
+            queue.dequeue(&mut batch, &mut Pool::default()).unwrap();
+            if batch.is_empty() {
+                return lengths;
+            }
+            lengths.extend(batch.drain().map(|frame| frame.len()));
+        }
+    }
+}
+
+#[test]
+fn a_worker_that_is_behind_slows_only_those_who_feed_it_and_they_lose_nothing() {
+    let mut rig = Rig::new();
+    let [far, near] = [0, 1].map(|number| rig.datagram(number, number, b"?"));
+    rig.send(0, &far, MANY);
+    rig.run(&[1], 0);
+    let held = rig.taken_from(0);
+    assert!((1..MANY / 2).contains(&held), "{held}");
+
+    rig.send(1, &near, MANY);
+    rig.run(&[1], 0);
+    assert_eq!((rig.taken_from(0), rig.sent().len()), (held, MANY));
+    rig.run(&[1], 1);
+    assert_eq!(rig.taken_from(0), held + Batch::MAX_FRAMES);
+    rig.run(&[0, 1], 1);
+    assert_eq!(rig.sent().len(), MANY);
+}
+
+#[test]
+fn the_mail_is_bounded_and_what_overruns_it_is_counted() {
+    let mut rig = Rig::new();
+    let far = rig.datagram(0, 0, b"?");
+    rig.send(0, &far, MANY);
+    (0..100).for_each(|time| rig.run(&[1], time));
+    rig.run(&[0, 1], 100);
+    assert_eq!(rig.sent().len(), 4096);
+    assert_eq!(rig.drops(1), [("overrun", MANY as u64 - 4096)]);
+}
+
+#[test]
+fn a_drain_stops_for_the_other_worker_before_it_overruns_the_mail() {
+    let mut rig = Rig::new();
+    let far = rig.datagram(0, 0, b"?");
+    rig.send(0, &far, MANY);
+    let mut stops = 0;
+    while !rig.planes[1].drain(ENDPOINTS[0], 0) {
+        rig.planes.iter_mut().for_each(|plane| plane.catch_up(0));
+        stops += 1;
+    }
+    rig.planes.iter_mut().for_each(|plane| plane.catch_up(0));
+    assert_eq!((stops, rig.sent().len()), (2, MANY));
+}
+
+#[test]
+fn a_datagram_that_is_sent_in_fragments_is_not_overtaken() {
+    for worker in [0, 1] {
+        let mut rig = Rig::new();
+        let [long, short] = [&[1; 2000][..], b"?"].map(|it| rig.datagram(0, worker, it));
+        for frame in reshape::fragments(&long, 7, 1480).iter().chain([&short]) {
+            rig.send(0, frame, 1);
+        }
+        rig.run(&[1, 0], 0);
+        assert_eq!(rig.sent(), [1514, 562, short.len()]);
+    }
+}
+
+#[test]
+fn mail_of_an_endpoint_that_is_gone_does_not_pass_for_its_successors() {
+    let mut rig = Rig::new();
+    let far = rig.datagram(0, 0, b"?");
+    rig.send(0, &far, 1);
+    rig.run(&[1], 0);
+    for plane in &mut rig.planes {
+        plane.detach(WIRE, ENDPOINTS[0], 0);
+        let id = plane.attach(WIRE, Rights::of(0), None);
+        let claim = Claim::port(Protocol::UDP, [0; 4].into(), 1000);
+        plane.switch().claim(id, claim, false).unwrap();
+    }
+    rig.run(&[0, 1], 0);
+    assert!(rig.sent().is_empty());
+    assert_eq!(rig.drops(0), [("link_error", 1)]);
+}
