@@ -19,6 +19,8 @@ use crate::options::Options;
 use crate::stack::{Limits, Socket};
 
 const SMALL_QUEUE: usize = 4;
+/// A long segment may draw a duplicate acknowledgement for so many of its bytes.
+const LEAST_MSS: usize = 536;
 
 struct Run {
     script: Script,
@@ -133,6 +135,7 @@ impl Run {
 
     fn step(&mut self, choices: &mut Choices<'_>) {
         let (host, socket) = (&mut self.script.host, &self.socket);
+        let mut joined = 0;
         match choices.byte() % 32 {
             0..4 => {
                 let written = host.write(socket, pattern(self.written, choices.size()));
@@ -170,10 +173,11 @@ impl Run {
                 let batch: Vec<_> = (0..=kind / 28 * 3)
                     .map(|_| self.segment(choices).frame())
                     .collect();
+                joined = batch.iter().map(|frame| frame.len() / LEAST_MSS).sum();
                 self.script.host.deliver(batch);
             }
         }
-        self.watch(0);
+        self.watch(joined);
     }
 
     fn read(&mut self, len: usize) {

@@ -35,6 +35,19 @@ fn a_batch_is_acknowledged_once() {
 }
 
 #[test]
+fn segments_that_are_joined_behind_a_gap_each_draw_a_duplicate_only_without_sack() {
+    for (options, duplicates) in [(&OPTIONS[..4], 5), (&OPTIONS, 1)] {
+        let mut script = Script::new();
+        script.options = options.into();
+        let _socket = script.open();
+        let batch = (1..=5).map(|index| script.data(ACK, index * MSS..(index + 1) * MSS).frame());
+        script.host.deliver(Vec::from_iter(batch));
+        let acknowledged = Vec::from_iter(script.seen().iter().map(|ack| says(&script, ack).0));
+        assert_eq!(acknowledged, vec![0; duplicates]);
+    }
+}
+
+#[test]
 fn for_a_second_after_a_loss_a_batch_of_several_is_acknowledged_twice() {
     let (mut script, _socket) = Script::established();
     script.exchange(&script.data(ACK, 10..20));

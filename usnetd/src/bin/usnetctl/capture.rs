@@ -50,9 +50,11 @@ pub(crate) fn run(
     let (signals, stdout) = (SignalFd::new(&signals)?, io::stdout());
     let (has_ended, running) = io::pipe()?;
     let (written, (report, outcome)) = (Arc::new(AtomicU64::new(0)), mpsc::channel());
-    let counter = Arc::clone(&written);
+    // The source outlives the thread, or the frames after the last one wanted would count as lost.
+    let source = Arc::new(source);
+    let (counter, frames) = (Arc::clone(&written), Arc::clone(&source));
     std::thread::spawn(move || {
-        let _ = report.send(writer.copy(&source, count.unwrap_or(u64::MAX), &counter));
+        let _ = report.send(writer.copy(&frames, count.unwrap_or(u64::MAX), &counter));
         drop(running);
     });
     if let Some(path) = &file {
