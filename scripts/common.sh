@@ -50,34 +50,24 @@ need_guest_tools() {
         depmod:kmod xz:xz-utils
 }
 
-# aside COMMAND...: starts it in the background, and holds its output back.
-aside_ids=() aside_logs=()
+# aside COMMAND...: starts it in the background, and holds its output back. One at a time.
+aside_id='' aside_log=''
 aside() {
-    aside_logs+=("$(mktemp)")
-    "$@" >"${aside_logs[-1]}" 2>&1 &
-    aside_ids+=($!)
-    trap abandon_aside EXIT
+    aside_log=$(mktemp)
+    "$@" >"$aside_log" 2>&1 &
+    aside_id=$!
+    trap '[[ -z $aside_id ]] || pkill --parent "$aside_id" || true; rm -f "$aside_log"' EXIT
 }
 
-abandon_aside() {
-    local id
-    for id in "${aside_ids[@]}"; do
-        pkill --parent "$id" || true
-    done
-    rm -f "${aside_logs[@]}"
-}
-
-# finish_aside [COUNT]: waits for all of those, or the oldest, shows their output, and fails if one did.
+# finish_aside: waits for that, if there is one, shows its output, and fails if it did.
 finish_aside() {
-    local left=${1:-${#aside_ids[@]}} status
-    while ((left--)); do
-        status=0
-        wait "${aside_ids[0]}" || status=$?
-        cat "${aside_logs[0]}"
-        rm "${aside_logs[0]}"
-        aside_ids=("${aside_ids[@]:1}") aside_logs=("${aside_logs[@]:1}")
-        ((status == 0)) || return "$status"
-    done
+    [[ -n $aside_id ]] || return 0
+    local status=0
+    wait "$aside_id" || status=$?
+    cat "$aside_log"
+    rm "$aside_log"
+    aside_id=''
+    return "$status"
 }
 
 # need_rust: makes sure of a linker and a new enough Rust, and sets `target` to cargo's directory.
