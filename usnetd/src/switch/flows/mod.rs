@@ -66,7 +66,7 @@ struct Entry {
 pub(super) struct Flows {
     key: hash::Key,
     capacity: usize,
-    /// The first slot of each chain, or 0. Untouched pages of zeros take no memory.
+    /// The first slot of each chain, or 0.
     heads: Vec<u32>,
     /// How many flows have each local port. That of a service has none, so its frames need no search.
     on_port: Vec<u32>,
@@ -83,10 +83,13 @@ pub(super) struct Flows {
 
 impl Flows {
     pub(super) fn new(capacity: usize) -> Self {
+        // Flows land on these pages at random. Written now, they cost no frame a page fault, and
+        // the process does not seem to leak while it comes across them.
+        let heads = Vec::from_iter((0..capacity.next_power_of_two()).map(|_| black_box(0)));
         Self {
             key: hash::Key::random(),
             capacity,
-            heads: vec![0; capacity.next_power_of_two()],
+            heads,
             on_port: vec![0; 1 << u16::BITS],
             entries: Vec::with_capacity(capacity),
             free: Vec::new(),
