@@ -94,7 +94,8 @@ impl Server {
 
     /// Whether pasta runs here.
     pub(crate) fn has_pasta(setup: Setup) -> bool {
-        let mut pasta = Self::pasta(&Testbed::new(setup), 80, "true");
+        let bed = Testbed::new(setup);
+        let mut pasta = Self::pasta(&bed, 80, "true");
         let works = pasta.wait().success();
         if !works {
             eprintln!("Leaving pasta out: {}", pasta.stderr());
