@@ -87,7 +87,7 @@ pub(crate) fn flooded(setup: Setup, runs: u64, time: Duration, bytes: usize) {
     );
     let (mut shares, mut floods) = (Vec::new(), Vec::new());
     let keep_alive = |client, address, time| {
-        let tally = loads::keep_alive::<64>(client, address, time);
+        let tally = loads::keep_alive::<64>(client, address, time).flawless();
         tally.work / tally.seconds
     };
     let forwarded = || bed.status().frames["nic"].sent as f64;

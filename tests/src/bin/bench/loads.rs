@@ -22,6 +22,18 @@ pub(crate) struct Tally {
     pub(crate) seconds: f64,
     /// The median and the 99th percentile, in microseconds.
     pub(crate) latency: [f64; 2],
+    /// The client's report, if a request failed.
+    failure: Option<String>,
+}
+
+impl Tally {
+    /// Ends the benchmark if a request failed.
+    pub(crate) fn flawless(self) -> Self {
+        if let Some(report) = self.failure {
+            panic!("{report}");
+        }
+        self
+    }
 }
 
 pub(crate) fn keep_alive<const CONNECTIONS: u32>(
@@ -33,10 +45,7 @@ pub(crate) fn keep_alive<const CONNECTIONS: u32>(
     let report = client.run(&format!(
         "prlimit --nofile={limit} wrk --latency -t1 -c{CONNECTIONS} -d{seconds}s --timeout 10s http://{server}/"
     ));
-    assert!(
-        !report.contains("Socket errors") && !report.contains("Non-2xx"),
-        "{report}"
-    );
+    let has_failed = report.contains("Socket errors") || report.contains("Non-2xx");
     let latency = [" 50%", " 99%"].map(|label| {
         let text: String = number_after(label, report.split_once("Distribution").unwrap().1);
         let units = [("us", 1.0), ("ms", 1e3), ("s", 1e6)].into_iter();
@@ -52,6 +61,7 @@ pub(crate) fn keep_alive<const CONNECTIONS: u32>(
         work,
         seconds: work / number_after::<f64>("Requests/sec:", &report),
         latency,
+        failure: has_failed.then_some(report),
     }
 }
 
@@ -61,15 +71,12 @@ pub(crate) fn short(client: &Host, server: SocketAddr, time: Duration) -> Tally 
     let report = client.run(&format!(
         "ab -q -c32 -t{seconds} -n2000000 -e {path} http://{server}/"
     ));
-    assert!(
-        number_after::<f64>("Failed requests:", &report) == 0.0,
-        "{report}"
-    );
     let table = std::fs::read_to_string(&table).unwrap();
     Tally {
         work: number_after("Complete requests:", &report),
         seconds: number_after("Time taken for tests:", &report),
         latency: ["\n50,", "\n99,"].map(|label| 1e3 * number_after::<f64>(label, &table)),
+        failure: (number_after::<u64>("Failed requests:", &report) > 0).then_some(report),
     }
 }
 
@@ -94,6 +101,7 @@ fn repeat(time: Duration, work: usize, mut step: impl FnMut(), end: impl FnOnce(
         work: (work * times.len()) as f64,
         seconds: start.elapsed().as_secs_f64(),
         latency: [0.5, 0.99].map(|share| percentile(times.clone(), share)),
+        failure: None,
     }
 }
 
