@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 
 use crate::pattern::check_rounds;
 use crate::probe::Probe;
-use crate::rig::{CLIENT, Process, SERVER, Setup, Testbed, wait_until};
+use crate::rig::{CLIENT, Process, SERVER, Setup, Testbed, wait_until, wrk_outcome};
 
 const FLAGS: &str = "--on-crash closed --allow-kernel tcp:22";
 /// Between two restarts each load makes so many steps, and so has recovered.
@@ -139,17 +139,12 @@ pub fn run(setup: Setup, restarts: usize) -> Outcome {
 
     wrk.signal(Signal::SIGINT);
     let report = wrk.success();
-    assert!(
-        !report.contains("Socket errors") && !report.contains("Non-2xx"),
-        "{report}"
-    );
-    let requests = report
-        .lines()
-        .find_map(|line| line.trim().split_once(" requests in"));
+    let (requests, has_failed) = wrk_outcome(&report);
+    assert!(!has_failed, "{report}");
     let (probes, seen) = probe.finish();
     assert_eq!(seen, 0, "probes that reached the kernel");
     Outcome {
-        requests: requests.unwrap().0.parse().unwrap(),
+        requests,
         bytes,
         probes,
         pauses: pulses.map(|pulse| Duration::from_micros(pulse.longest.into_inner())),

@@ -59,6 +59,16 @@ pub fn number_after<T: FromStr>(label: &str, report: &str) -> T {
         .unwrap_or_else(|| panic!("no number after {label:?} in {report}"))
 }
 
+/// How many requests wrk's report counts, and whether any failed.
+pub fn wrk_outcome(report: &str) -> (u64, bool) {
+    let counted = report
+        .lines()
+        .find_map(|line| line.trim().split_once(" requests in"));
+    let (requests, _) = counted.unwrap_or_else(|| panic!("{report}"));
+    let has_failed = report.contains("Socket errors") || report.contains("Non-2xx");
+    (requests.parse().unwrap(), has_failed)
+}
+
 /// The bytes that a file in `/proc` gives in kilobytes after `label`.
 pub fn kilobytes(report: &str, label: &str) -> usize {
     number_after::<usize>(label, report) * 1024

@@ -5,7 +5,7 @@ use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use usnet_tests::pattern::{ROUND, check_rounds};
-use usnet_tests::rig::{Host, number_after};
+use usnet_tests::rig::{Host, number_after, wrk_outcome};
 
 use crate::figures::percentile;
 use crate::links::RIVAL;
@@ -45,7 +45,7 @@ pub(crate) fn keep_alive<const CONNECTIONS: u32>(
     let report = client.run(&format!(
         "prlimit --nofile={limit} wrk --latency -t1 -c{CONNECTIONS} -d{seconds}s --timeout 10s http://{server}/"
     ));
-    let has_failed = report.contains("Socket errors") || report.contains("Non-2xx");
+    let (requests, has_failed) = wrk_outcome(&report);
     let latency = [" 50%", " 99%"].map(|label| {
         let text: String = number_after(label, report.split_once("Distribution").unwrap().1);
         let units = [("us", 1.0), ("ms", 1e3), ("s", 1e6)].into_iter();
@@ -53,10 +53,7 @@ pub(crate) fn keep_alive<const CONNECTIONS: u32>(
             .filter_map(|(unit, size)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * size));
         read.next().unwrap()
     });
-    let work = report
-        .lines()
-        .find_map(|line| line.trim().split_once(" requests in"));
-    let work = work.unwrap().0.parse().unwrap();
+    let work = requests as f64;
     Tally {
         work,
         seconds: work / number_after::<f64>("Requests/sec:", &report),
