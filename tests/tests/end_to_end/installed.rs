@@ -89,6 +89,14 @@ impl<'a> Container<'a> {
     }
 
     #[track_caller]
+    fn wait_for_service(&self) {
+        wait_until("the service", || {
+            let ports = self.run("usnetctl ports");
+            ports.contains("[::]:80") && ports.contains("0.0.0.0:80")
+        });
+    }
+
+    #[track_caller]
     fn wait_for_journal(&self, priority: &str, text: &str) {
         let read =
             format!("journalctl --output cat --unit usnetd --priority {priority}..{priority}");
@@ -159,9 +167,7 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
         &host.run("usnetctl status"),
         &["as usnetd;", "seccomp", "on a crash: closed"],
     );
-    wait_until("the service", || {
-        host.run("usnetctl ports").contains("[::]:80")
-    });
+    host.wait_for_service();
     let (streams, probe) = (
         [80, 22].map(|port| open_echo(&bed.client, at(SERVER[0], port))),
         Probe::start(&bed),
@@ -215,16 +221,16 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
     host.run("systemctl stop usnetd; rm /etc/systemd/system/usnetd.service.d/stop.conf");
     assert_unchanged(&bed, &before);
 
-    edit("backend", r#"backend = "macvtap""#);
     host.run(&format!(
         "cp {examples}/macvtap.conf /etc/systemd/system/usnetd.service.d; systemctl daemon-reload"
     ));
-    assert!(
-        !host
-            .run("systemctl start usnetd; usnetctl ports")
-            .contains("[::]:53")
-    );
+    edit("backend", r#"backend = "macvtap""#);
+    host.run("systemctl start usnetd");
+    host.wait_for_service();
+    assert!(!host.run("usnetctl ports").contains("[::]:53"));
     echo(&bed.client, at(SERVER[1], 80), 100_000);
+    let restarts = host.run("systemctl show --value --property NRestarts my-service");
+    assert_eq!(restarts, "0\n");
     host.run("dpkg --remove usnetd");
     assert_unchanged(&bed, &before);
 }

@@ -69,9 +69,14 @@ static SERVER: LazyLock<Mutex<Server>> = LazyLock::new(|| {
             keeper.tell(&Order::Granted(Ok(Vec::new()))).unwrap();
         }
     });
+    Mutex::new(server_under(ours))
+});
+
+/// A server with a NIC and a VLAN on it, whose keeper is at the other end of this socket.
+fn server_under(keeper: Seqpacket) -> Server {
     let mut policy = Policy::default();
     policy.settings.workers = 2;
-    let mut server = Server::new(ours, policy, Default::default()).unwrap();
+    let mut server = Server::new(keeper, policy, Default::default()).unwrap();
     let interface = |name: &str, index| Interface {
         name: name.into(),
         index,
@@ -89,8 +94,8 @@ static SERVER: LazyLock<Mutex<Server>> = LazyLock::new(|| {
     server
         .describe(WIRE, interface("wire", 1), vec![vlan])
         .unwrap();
-    Mutex::new(server)
-});
+    server
+}
 
 fn expand(bytes: &[u8], words: &[&str], between: &str) -> String {
     let word = |&byte: &u8| match byte {
@@ -175,4 +180,24 @@ fn no_messages_panic_the_server_or_outlast_their_client() {
     };
     let mut script = || Vec::from_iter((0..32).flat_map(|_| line()));
     assert!((0..300).map(|_| messages(&script())).sum::<usize>() > 1000);
+}
+
+/// A refusal would be final, and a service that is claiming its port again would lose it.
+#[test]
+fn a_client_is_not_refused_because_the_keeper_died() {
+    let [(keeper, ours), (client, theirs)] = [(); 2].map(|()| Seqpacket::pair().unwrap());
+    let running = std::thread::spawn(move || {
+        let mut server = server_under(ours);
+        let tie = Tie::Control(Arc::new(theirs));
+        server.admit(tie, None, 0).unwrap();
+        server.run()
+    });
+    let request = |members| nix::unistd::write(&client, format!("{{{members}}}").as_bytes());
+    request(MEMBERS[0]).unwrap();
+    assert_eq!(client.receive::<Value>().unwrap().0["reply"], "attached");
+    request(MEMBERS[1]).unwrap();
+    keeper.receive::<Value>().unwrap();
+    keeper.hang_up();
+    running.join().unwrap().unwrap_err();
+    assert!(!client.is_readable());
 }

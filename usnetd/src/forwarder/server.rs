@@ -185,12 +185,22 @@ impl Server {
 
     /// Has the keeper do what takes privileges.
     pub(super) fn ask(&mut self, favour: Favour, descriptors: &[BorrowedFd<'_>]) -> Granted {
-        self.keeper.send(&Report::Asks(favour), descriptors)?;
-        loop {
-            if let Some(outcome) = self.hear_keeper()? {
-                return outcome;
+        let exchange = || -> io::Result<Granted> {
+            self.keeper.send(&Report::Asks(favour), descriptors)?;
+            loop {
+                if let Some(outcome) = self.hear_keeper()? {
+                    return Ok(outcome);
+                }
             }
+        };
+        let outcome = exchange();
+        // A call can fail a moment before the socket shows that the keeper is gone.
+        if let Err(ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =
+            outcome.as_ref().map_err(io::Error::kind)
+        {
+            self.keeper.hang_up();
         }
+        outcome?
     }
 
     /// Returns whether more connections may be waiting.
@@ -251,6 +261,11 @@ impl Server {
         // Before the reply: a copy of a twin would keep its port from being bound again.
         if !descriptors.is_empty() {
             os::discard(descriptors);
+        }
+        // Without a keeper we are about to end, and the client can ask the next daemon. A refusal it
+        // would take as final, and to dismiss it would reset its connections.
+        if answer.is_err() && self.keeper.is_hung_up() {
+            return Ok(());
         }
         let (reply, descriptors) =
             answer.unwrap_or_else(|refusal| (Reply::Refused(refusal), Vec::new()));
