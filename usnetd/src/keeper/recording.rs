@@ -12,6 +12,8 @@ use crate::messages::Order;
 
 /// How long the recorder gets to write what is under way.
 const GRACE: Duration = Duration::from_secs(2);
+/// How long it gets to open the file. Clients' claims wait meanwhile, and those give up after 10 s.
+const OPENING: Duration = Duration::from_secs(3);
 
 pub(super) struct Recording {
     wish: (PathBuf, Options),
@@ -22,6 +24,7 @@ pub(super) struct Recording {
 impl Recording {
     fn start(wish: &(PathBuf, Options)) -> io::Result<Self> {
         let (recorder, (source, outlet)) = (Helper::spawn("recorder")?, capture::channel()?);
+        recorder.socket.set_patience(OPENING)?;
         let task = (std::path::absolute(&wish.0)?, &wish.1);
         let sent = recorder.socket.send(&task, &[source]);
         match sent.and_then(|()| recorder.socket.receive::<Result<(), String>>()) {
