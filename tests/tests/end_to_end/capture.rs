@@ -168,6 +168,7 @@ pub(crate) fn a_slow_reader_and_a_full_disk_lose_only_captured_frames() {
     assert!(read(&bed, &kept, "frame.len").lines().count() > 10);
 
     let (_daemon, mut stopped) = (bed.daemon(), capture(&bed, "-w slow"));
+    wait_until("the service", || bed.status().claims == 2);
     stopped.signal(Signal::SIGSTOP);
     echo(&bed.client, at(SERVER[0], 80), 10_000_000);
     stopped.signal(Signal::SIGCONT);

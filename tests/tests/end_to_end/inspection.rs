@@ -36,10 +36,10 @@ pub(crate) fn endpoints_are_listed_with_their_names_escaped() {
             .all(|way| endpoint["frames"][way].as_u64() > Some(2))
     );
 
-    let mut spoofer = bed.start("bare_endpoint", "flood 198.51.100.1:7 127.0.0.1:7 60 10");
+    let mut spoofer = bed.start("bare_endpoint", "flood 0.0.0.0:7 198.51.100.2:7 60 10");
     spoofer.wait_for_text("flooding");
     wait_until("its refused frames", || {
-        bed.json("endpoints")[1]["dropped"]["received"] != 0
+        bed.json("endpoints")[1]["dropped"]["received"].as_u64() > Some(0)
     });
     assert_eq!(bed.json("endpoints")[0]["dropped"]["received"], 0);
 }

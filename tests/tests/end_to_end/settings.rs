@@ -50,6 +50,9 @@ pub(crate) fn check_names_faults_and_touches_nothing() {
 pub(crate) fn the_start_names_each_listener_that_it_cuts_off() {
     let bed = Testbed::new(Setup::PACKET);
     let (mut earlier, _service) = (bed.daemon(), bed.service("serve [::]:80"));
+    // The kernel's sockets of both have a filter. The one that never comes back is named last.
+    let mut absent = bed.service("serve [::]:81");
+    absent.signal(Signal::SIGSTOP);
     earlier.stop(Signal::SIGTERM);
     let [database, _allowed] = kernel_services(&bed, [3306, 443]);
     let _local = bed.kernel_service(&bed.server, "127.0.0.1:25");
@@ -60,12 +63,14 @@ pub(crate) fn the_start_names_each_listener_that_it_cuts_off() {
 
     let mut daemon = bed.daemon_with("--allow-kernel tcp:443");
     daemon.wait_for_text("does to a VPN: udp:40000 of end_to_end");
+    daemon.wait_for_text("tcp:81");
     let log = daemon.stderr();
     let warnings = Vec::from_iter(
         log.lines()
             .filter(|line| line.contains("cannot be reached")),
     );
     assert_eq!(warnings.len(), 3, "{log}");
+    assert!(!log.contains("tcp:80 "), "{log}");
     let ssh = format!(
         "NEW SSH LOGINS FAIL: sshd (process {}) listens on tcp:7022",
         sshd.id()
@@ -273,7 +278,7 @@ pub(crate) fn ports_are_allowed_to_an_endpoint() {
         .send_to(b"?", at(SERVER[0], 9))
         .unwrap();
     wait_until("the frame", || {
-        bed.json("endpoints")[1]["frames"]["sent"] != 0
+        bed.json("endpoints")[1]["frames"]["sent"].as_u64() > Some(0)
     });
 
     bed.ctl("revoke udp:7-9");
