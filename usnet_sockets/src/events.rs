@@ -76,7 +76,7 @@ impl fmt::Debug for Events {
 
 /// Tells the waiters of one socket apart. Whoever gives up waiting has its key forgotten, so a
 /// socket lists no more than are waiting.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Key(u64);
 
 impl Key {

@@ -13,7 +13,7 @@ use crate::at;
 const OWN: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 51, 100, 77));
 const GROUPS: [&str; 2] = ["233.252.0.1", "ff05::db8:0:1"];
 
-fn build(bed: &Testbed, devices: &str) -> Stack {
+pub(crate) fn build(bed: &Testbed, devices: &str) -> Stack {
     Stack::builder()
         .devices(devices)
         .control_socket(bed.socket())

@@ -1,6 +1,6 @@
 //! The connections to usnetd, and the claims that must be made again on each new one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -11,11 +11,12 @@ use usnet_devices::os::{Context, Poller};
 
 use super::Token;
 use super::devices::Opened;
-use super::endpoint::{Endpoint, Purpose};
+use super::endpoint::{Endpoint, Holder, Purpose};
+use super::upkeep::Standing;
 use crate::config::{Config, Device, Name, Way};
 use crate::events::Key;
 
-/// How soon an interface on which we got no endpoint is tried again.
+/// How soon we try again for an endpoint or a port that we did not get.
 const RETRY: Duration = Duration::from_secs(1);
 
 /// What the stack must do to keep up with the attachment.
@@ -34,17 +35,20 @@ pub(super) struct Attachment {
     /// Of its devices, only usnetd's matter here.
     config: Config,
     /// The connection on which the daemon tells of its interfaces, and what it told last.
-    pub(super) watcher: Option<Client>,
+    watcher: Option<Client>,
     held: Vec<Interface>,
     /// Empty while there is no daemon.
     pub(super) endpoints: Vec<Endpoint>,
-    /// When to try again for those that are missing.
+    /// When to try again for those that are missing, and for the ports that they were refused.
     pub(super) retry_at: Option<Instant>,
     /// The links that the stack has, with or without a channel.
     links: Vec<u32>,
-    /// The truth about our claims. The daemon's copy ends with each connection. Sockets that
-    /// share a claim are told apart by their keys; it is released with the last.
-    claims: BTreeMap<Claim, Vec<(Option<Key>, Purpose)>>,
+    /// The truth about our claims. The daemon's copy ends with each connection. One is released
+    /// with its last holder.
+    claims: BTreeMap<Claim, Vec<Holder>>,
+    pub(super) standing: Standing,
+    /// Why no port can be served any more, whatever the daemon does.
+    failure: Option<io::Error>,
 }
 
 /// The interface of the default route is looked up once, and wanted by its name from then on. The
@@ -88,6 +92,8 @@ impl Attachment {
             retry_at: None,
             links: Vec::new(),
             claims: BTreeMap::new(),
+            standing: Standing::Alone,
+            failure: None,
         }
     }
 
@@ -107,7 +113,9 @@ impl Attachment {
                 if let Some(held) = news {
                     self.held = held;
                 }
-                return self.reconcile(false, poller, changes);
+                return self
+                    .reconcile(poller, changes)
+                    .inspect_err(|_| self.detach(changes));
             }
             Some(Err(_)) | None => {}
         }
@@ -121,7 +129,7 @@ impl Attachment {
         let mut watcher = Client::connect(&self.config.control_socket)?;
         self.held = watcher.watch()?;
         poller.watch(watcher.as_fd(), Token::DAEMON)?;
-        self.reconcile(true, poller, changes)?;
+        self.reconcile(poller, changes)?;
         self.watcher = Some(watcher);
         Ok(())
     }
@@ -135,15 +143,11 @@ impl Attachment {
         );
     }
 
-    /// Has one endpoint on each wanted interface. Unless the daemon `is_new`, trouble with one
-    /// interface leaves the others alone.
-    fn reconcile(
-        &mut self,
-        is_new: bool,
-        poller: &Poller,
-        changes: &mut Vec<Change>,
-    ) -> io::Result<()> {
+    /// Has one endpoint on each wanted interface. Once we have been attached, trouble with one of
+    /// them is an error only if it leaves us with none.
+    fn reconcile(&mut self, poller: &Poller, changes: &mut Vec<Change>) -> io::Result<()> {
         let (mut wanted, is_retry) = (Vec::new(), self.retry_at.take().is_some());
+        let (is_first, mut missing) = (self.standing == Standing::Alone, None);
         for (place, device) in self.config.devices.iter_mut().enumerate() {
             if let Way::Usnetd { interface, .. } = &mut device.way {
                 let mut own = self
@@ -152,12 +156,14 @@ impl Attachment {
                     .filter(|endpoint| endpoint.place == place);
                 let index = own.next().map(|endpoint| endpoint.under.index);
                 match choose(&self.held, interface, index).context(self.config.origin) {
-                    Err(error) if is_new => return Err(error),
-                    chosen => {
-                        wanted.extend(chosen.into_iter().flatten().map(|under| (place, under)))
-                    }
+                    Ok(chosen) => wanted.extend(chosen.into_iter().map(|under| (place, under))),
+                    Err(error) => missing = Some(error),
                 }
             }
+        }
+        let is_new = self.watcher.is_none();
+        if let Some(error) = missing.filter(|_| is_first || (is_new && wanted.is_empty())) {
+            return Err(error);
         }
         let is_on = |endpoint: &Endpoint, (place, under): &(usize, Interface)| {
             (endpoint.place, endpoint.under.index) == (*place, under.index)
@@ -177,6 +183,7 @@ impl Attachment {
         changes.extend(gone.map(|&old| Change::Gone(old)));
         self.links = links.iter().map(|link| link.index).collect();
 
+        let mut failures = Vec::new();
         for (wanted, link) in wanted.into_iter().zip(links) {
             match self
                 .endpoints
@@ -188,26 +195,41 @@ impl Attachment {
                     endpoint.under = wanted.1;
                     changes.push(Change::Altered(link));
                 }
-                None => match self.attach(wanted, is_new, poller) {
+                None => match self.attach(wanted, poller) {
                     Ok(opened) => changes.push(Change::Added(opened)),
-                    Err(error) if is_new => return Err(error),
-                    Err(error) => {
-                        self.retry_at = Some(Instant::now() + RETRY);
-                        if !is_retry {
-                            tracing::error!("nothing is served on {} for now: {error}", link.name);
-                        }
-                    }
+                    Err(error) => failures.push((link.name, error)),
                 },
             }
         }
+        if !self.retry_refused(is_retry) || !failures.is_empty() {
+            self.retry_at = Some(Instant::now() + RETRY);
+        }
+        for (name, error) in failures {
+            if is_first || self.endpoints.is_empty() {
+                return Err(error);
+            } else if !is_retry {
+                tracing::error!("nothing is served on {name} for now: {error}");
+            }
+        }
+        self.tell_ports(None);
         Ok(())
+    }
+
+    /// Asks again for the ports that were refused, if that `is_due`. Returns whether all are had.
+    fn retry_refused(&mut self, is_due: bool) -> bool {
+        for endpoint in self.endpoints.iter_mut().filter(|_| is_due) {
+            for claim in Vec::from_iter(endpoint.refused.keys().copied()) {
+                // The poller tells of a lost daemon.
+                let _ = endpoint.reclaim(claim, &self.claims[&claim]);
+            }
+        }
+        self.endpoints.iter().all(|it| it.refused.is_empty())
     }
 
     /// Adds an endpoint, and makes all claims on it.
     fn attach(
         &mut self,
         (place, under): (usize, Interface),
-        is_new: bool,
         poller: &Poller,
     ) -> io::Result<Opened> {
         let (mut endpoint, link) = Endpoint::attach(place, &self.config, under)?;
@@ -224,25 +246,8 @@ impl Attachment {
                 ),
             ));
         }
-        let held = self
-            .claims
-            .iter()
-            .flat_map(|(&claim, holders)| holders.iter().map(move |(_, purpose)| (claim, purpose)));
-        for (claim, purpose) in held {
-            match endpoint.claim(claim, purpose) {
-                Ok(()) => {}
-                Err(error) if error.kind() == ErrorKind::NotConnected => return Err(error),
-                // Another was first. The other sockets carry on.
-                Err(error) => {
-                    tracing::error!(
-                        "could not claim {claim} on {}: {error}",
-                        link.interface.name
-                    );
-                    if let (Purpose::Bound { twin, .. }, true) = (purpose, is_new) {
-                        twin.inbox.fail(&error);
-                    }
-                }
-            }
+        for (&claim, holders) in &self.claims {
+            endpoint.reclaim(claim, holders)?;
         }
         poller.watch_hangup(endpoint.client.as_fd(), Token::DAEMON)?;
         self.endpoints.push(endpoint);
@@ -295,17 +300,33 @@ impl Attachment {
         }
     }
 
-    /// Makes every listener and UDP socket fail, and forgets its claims.
-    pub(super) fn fail_ports(&mut self, error: &io::Error) {
-        self.claims.retain(|_, holders| {
-            holders.retain(|(_, purpose)| match purpose {
-                Purpose::Bound { twin, .. } => {
-                    twin.inbox.fail(error);
-                    false
+    /// Why no endpoint has `claim`, if they were all refused for a reason that is likely to last.
+    fn refusal(&self, claim: &Claim) -> Option<&io::Error> {
+        let lasts = |error: &&io::Error| error.kind() != ErrorKind::Other;
+        let mut each = (self.endpoints.iter()).map(|it| it.refused.get(claim).filter(lasts));
+        each.try_fold(None, |_, error| error.map(Some))?
+    }
+
+    /// Makes each listener and UDP socket fail with `outage` or its port's refusal, and work if there
+    /// is neither.
+    pub(super) fn tell_ports(&self, outage: Option<&io::Error>) {
+        let (outage, mut ports) = (self.failure.as_ref().or(outage), HashMap::new());
+        for (claim, holders) in &self.claims {
+            for (key, purpose) in holders {
+                if let Purpose::Bound { twin, .. } = purpose {
+                    let (_, failure) = ports.entry(key).or_insert((twin, outage));
+                    *failure = failure.or(self.refusal(claim));
                 }
-                _ => true,
-            });
-            !holders.is_empty()
-        });
+            }
+        }
+        for (twin, failure) in ports.into_values() {
+            twin.inbox.set_failure(failure);
+        }
+    }
+
+    /// Makes them fail for good.
+    pub(super) fn fail_ports(&mut self, error: io::Error) {
+        self.failure = Some(error);
+        self.tell_ports(None);
     }
 }

@@ -1,5 +1,6 @@
 //! This process as an endpoint on one of usnetd's interfaces.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::os::fd::AsFd;
@@ -10,6 +11,7 @@ use usnet_devices::direct;
 use super::devices::{FIRST_OWN_INDEX, Opened};
 use super::twin::Twin;
 use crate::config::{Config, Way};
+use crate::events::Key;
 use crate::stack::Addressing;
 
 /// What a claim is for.
@@ -28,6 +30,9 @@ pub(super) enum Purpose {
     OnLink(u32),
 }
 
+/// Sockets that share a claim are told apart by their keys.
+pub(super) type Holder = (Option<Key>, Purpose);
+
 pub(super) struct Endpoint {
     pub(super) client: Client,
     /// Its device's place in the configuration, and the interface that it is on.
@@ -38,6 +43,8 @@ pub(super) struct Endpoint {
     /// The addresses on which it claims, unless those are the host's. None at all with an Ethernet
     /// address of its own, for which the switch gives it everything.
     addresses: Option<Vec<IpAddr>>,
+    /// The ports that we held before it was attached, and that it has yet to get.
+    pub(super) refused: BTreeMap<Claim, io::Error>,
     _accepted_mac: Option<Box<dyn std::any::Any + Send>>,
 }
 
@@ -90,6 +97,7 @@ impl Endpoint {
             under,
             link: opened.interface.index,
             addresses,
+            refused: BTreeMap::new(),
             _accepted_mac,
         };
         Ok((endpoint, opened))
@@ -147,7 +155,29 @@ impl Endpoint {
             })
     }
 
+    /// Makes a claim that we held before. A port that is refused is noted, to be tried again. The
+    /// error is that of a lost daemon.
+    pub(super) fn reclaim(&mut self, claim: Claim, holders: &[Holder]) -> io::Result<()> {
+        let is_retry = self.refused.remove(&claim).is_some();
+        for (_, purpose) in holders {
+            match self.claim(claim, purpose) {
+                Ok(()) => {}
+                Err(error) if error.kind() == ErrorKind::NotConnected => return Err(error),
+                Err(error) => {
+                    if !is_retry {
+                        tracing::error!("could not claim {claim} on {}: {error}", self.under.name);
+                    }
+                    if !matches!(purpose, Purpose::OnLink(_)) {
+                        self.refused.insert(claim, error);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn release(&mut self, claim: Claim) {
+        self.refused.remove(&claim);
         for claim in self.translate(claim) {
             // It fails only where the daemon does not have the claim anyway.
             let _ = self.client.release(claim);

@@ -101,7 +101,7 @@ impl Driver {
             reaches(socket, Events::FINISHED, deadline);
         }
         while self.stack.is_sending(None) && Instant::now() < deadline {
-            self.pause();
+            self.pause(Duration::from_millis(1));
         }
     }
 }

@@ -12,13 +12,14 @@ mod running;
 mod stream;
 mod turns;
 mod twin;
+mod upkeep;
 mod ways;
 
 use std::any::Any;
 use std::collections::{BTreeSet, HashMap};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -31,14 +32,11 @@ use usnet_devices::queue::Queues;
 
 use crate::config::Config;
 use crate::stack::{Instant, Path, Stack};
-use attachment::{Attachment, Change};
+use attachment::Attachment;
 use devices::Opened;
 use exit::ensure_usable;
 use pump::{Pump, Receivers};
 pub(crate) use running::{by_hand, process_wide};
-
-/// How long a `bind` or `connect` waits for the first DHCP lease.
-const LEASE_PATIENCE: Duration = Duration::from_secs(30);
 
 /// What the poller reports.
 struct Token;
@@ -92,6 +90,8 @@ struct Driver {
     failure: OnceLock<String>,
     ports: Mutex<dial::Ports>,
     attachment: Mutex<Attachment>,
+    /// Whether the stack knows its links: from the first attachment until it gives up on a daemon.
+    has_links: AtomicBool,
     twins: Mutex<HashMap<u64, twin::Twin>>,
     parted: Mutex<Vec<twin::Parted>>,
     tables: Mutex<Tables>,
@@ -125,6 +125,7 @@ impl Driver {
             failure: OnceLock::new(),
             ports: Mutex::default(),
             attachment: Mutex::new(Attachment::new(config.clone())),
+            has_links: AtomicBool::new(false),
             twins: Mutex::default(),
             parted: Mutex::default(),
             tables: Mutex::new(Tables::open()?),
@@ -188,23 +189,6 @@ impl Driver {
             .collect()
     }
 
-    /// Attaches if need be, and waits for DHCP.
-    fn get_ready(&self) -> io::Result<()> {
-        if let Some(failure) = self.failure.get() {
-            return Err(io::Error::new(ErrorKind::NetworkDown, failure.clone()));
-        }
-        self.ensure_attached(&mut self.attachment.lock())?;
-        let start = std::time::Instant::now();
-        while self.stack.awaits_lease() {
-            if start.elapsed() > LEASE_PATIENCE {
-                let message = format!("{}: no DHCP lease in {LEASE_PATIENCE:?}", self.origin);
-                return Err(io::Error::new(ErrorKind::TimedOut, message));
-            }
-            self.pause();
-        }
-        Ok(())
-    }
-
     fn now(&self) -> Instant {
         Instant::from_micros(self.epoch.elapsed().as_micros() as i64)
     }
@@ -218,44 +202,6 @@ impl Driver {
         );
         self.courses.lock().clear();
         Ok(())
-    }
-
-    /// Brings the attachment up to date, with one attempt to attach if there is no daemon.
-    fn ensure_attached(&self, attachment: &mut Attachment) -> io::Result<()> {
-        let (had_daemon, mut changes) = (attachment.watcher.is_some(), Vec::new());
-        let was_whole = attachment.retry_at.is_none();
-        let outcome = attachment.refresh(&self.first().poller, &mut changes);
-        // Closing the connections also withdraws the poller's word of their end.
-        let lost = (had_daemon && outcome.is_err()) || (was_whole && attachment.retry_at.is_some());
-        self.needs_upkeep.fetch_or(lost, Ordering::SeqCst);
-        if lost || !changes.is_empty() {
-            changes.into_iter().for_each(|change| self.apply(change));
-            self.courses.lock().clear();
-            self.ring_all();
-        }
-        outcome
-    }
-
-    fn apply(&self, change: Change) {
-        let (link, receivers) = match change {
-            Change::Altered(interface) => return self.stack.alter_link(interface),
-            Change::Gone(link) => return self.stack.remove_link(link),
-            Change::Cut(link) => {
-                self.stack.disconnect_link(link);
-                (link, Vec::new())
-            }
-            Change::Added(link) => {
-                tracing::info!("attached to usnetd on {}", link.interface.name);
-                (link.interface.index, self.add_link(link))
-            }
-        };
-        let mut shares = Vec::from_iter(self.lanes.iter().map(|_| Vec::new()));
-        for (pair, queue) in receivers.into_iter().enumerate() {
-            shares[pair % self.lanes.len()].push(queue);
-        }
-        for (lane, share) in self.lanes.iter().zip(shares) {
-            lane.new_receivers.lock().push((link, share));
-        }
     }
 }
 

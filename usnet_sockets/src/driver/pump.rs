@@ -6,22 +6,15 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use nix::errno::Errno;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use usnet_devices::Pool;
 use usnet_devices::os::network::Changes;
 use usnet_devices::os::{Context, Poller};
 use usnet_devices::queue::{Batch, Receive};
 
-use super::{Driver, Token, narrowed};
+use super::{Driver, Token};
 use crate::config::Config;
-use crate::stack::Path;
 
-/// How long sockets wait for a lost daemon before they fail, and how often it is looked for.
-const PATIENCE: Duration = Duration::from_secs(60);
-const RETRY: Duration = Duration::from_millis(50);
-/// In the first second it is looked for more often, since a restart takes less than that.
-const EAGER_RETRY: Duration = Duration::from_millis(5);
 /// The most batches in a row before timers and descriptors get a turn.
 const MAX_BATCHES: usize = 8;
 /// The timer is not set again for a deadline that is earlier by less than this.
@@ -40,8 +33,6 @@ pub(super) struct Pump {
     pool: Pool,
     /// When to see to the attachment next.
     maintain_at: Option<Instant>,
-    lost_at: Option<Instant>,
-    to_release: Vec<Path>,
     /// Whether the thread polls instead of sleeping.
     spin: bool,
     /// Without a thread: what makes the poller readable when a turn is due, and when it will.
@@ -77,8 +68,6 @@ impl Pump {
             batch: Batch::default(),
             pool: Pool::default(),
             maintain_at: None,
-            lost_at: None,
-            to_release: Vec::new(),
             spin: config.spin,
             timer,
             timer_at: None,
@@ -122,10 +111,7 @@ impl Pump {
             }
         }
         if self.maintain_at.is_some_and(|due| due <= Instant::now()) {
-            self.maintain_at = self.maintain(driver).then(|| {
-                let is_eager = self.lost_at.is_some_and(|at| at.elapsed().as_secs() == 0);
-                Instant::now() + if is_eager { EAGER_RETRY } else { RETRY }
-            });
+            self.maintain_at = driver.maintain().map(|pause| Instant::now() + pause);
         }
 
         let now = driver.now();
@@ -211,12 +197,9 @@ impl Pump {
                 for (link, queues) in news {
                     self.replace_channel(driver, link, queues)?;
                 }
-                if self.shard > 0 {
-                    return Ok(());
-                }
-                self.to_release
-                    .append(&mut driver.stack.take_ended_claimants());
-                if driver.needs_upkeep.swap(false, Ordering::SeqCst) || !self.to_release.is_empty()
+                if self.shard == 0
+                    && (driver.needs_upkeep.swap(false, Ordering::SeqCst)
+                        || driver.stack.has_ended_claimants())
                 {
                     self.maintain_at.get_or_insert_with(Instant::now);
                 }
@@ -232,37 +215,5 @@ impl Pump {
             twin => driver.hear_twin(twin),
         }
         Ok(())
-    }
-
-    /// Releases claims and attaches again, as needed. Returns whether to come back.
-    fn maintain(&mut self, driver: &Driver) -> bool {
-        // Frames must not wait for another thread's talk with the daemon.
-        let Some(mut attachment) = driver.attachment.try_lock() else {
-            return true;
-        };
-        for path in self.to_release.drain(..) {
-            attachment.release(&[narrowed(&path)], None);
-        }
-        let is_parting = driver.release_parted(&mut attachment);
-        let Err(error) = driver.ensure_attached(&mut attachment) else {
-            self.lost_at = None;
-            return is_parting || attachment.retry_at.is_some();
-        };
-        let lost_at = *self.lost_at.get_or_insert_with(|| {
-            tracing::warn!("waiting up to {PATIENCE:?} for usnetd: {error}");
-            Instant::now()
-        });
-        if lost_at.elapsed() < PATIENCE {
-            return true;
-        }
-        self.lost_at = None;
-        let error = io::Error::new(
-            io::ErrorKind::NetworkDown,
-            format!("gave up after {PATIENCE:?}: {error}"),
-        );
-        tracing::error!("{error}");
-        attachment.fail_ports(&error);
-        driver.stack.fail_connections(driver.now(), Errno::ENETDOWN);
-        false
     }
 }

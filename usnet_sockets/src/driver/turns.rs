@@ -34,8 +34,8 @@ impl Driver {
     }
 
     /// Lets a moment pass in which the stack gets on.
-    pub(super) fn pause(&self) {
-        thread::sleep(Duration::from_millis(1));
+    pub(super) fn pause(&self, moment: Duration) {
+        thread::sleep(moment);
         self.turn();
     }
 
@@ -86,7 +86,7 @@ impl Driver {
         tracing::error!("{error}");
         self.is_undriven.store(false, Ordering::SeqCst);
         self.failure.get_or_init(|| error.to_string());
-        self.attachment.lock().fail_ports(&error);
+        self.attachment.lock().fail_ports(error);
         self.stack.fail_connections(self.now(), Errno::ENETDOWN);
         false
     }

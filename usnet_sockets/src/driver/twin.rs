@@ -109,19 +109,21 @@ impl<K: AsFd + Send + Sync + 'static, T: Send + 'static> Binding<K, T> {
             inbox: Arc::clone(&self.inbox) as _,
         };
         let claims = wide(protocol, addresses, self.address.port());
-        let mut attachment = driver.attachment.lock();
-        driver.ensure_attached(&mut attachment)?;
         let purpose = Purpose::Bound {
             twin: twin.clone(),
             shared,
         };
-        attachment.claim(&claims, Some(self.key), &purpose)?;
+        let switched = driver.with_daemon(|attachment| {
+            attachment.claim(&claims, Some(self.key), &purpose)?;
+            Ok(Vec::from_iter(
+                attachment.endpoints.iter().map(|it| it.link),
+            ))
+        })?;
         self.claims = claims;
         let mut exposed: Vec<_> = driver.exposed.lock().iter().copied().collect();
         let shielded = exposed.is_empty() || driver.stack.is_own(self.address.ip().to_canonical());
         // A socket has one filter, so ours must repeat the daemon's.
-        exposed.extend(attachment.endpoints.iter().map(|endpoint| endpoint.link));
-        drop(attachment);
+        exposed.extend(switched);
 
         // The switch lets us speak for an address only once we have claimed a port on it.
         driver.stack.announce(driver.now());

@@ -96,7 +96,7 @@ impl Driver {
         if matches!(kernels, Ok(Way::Local)) {
             return Ok(Course::Kernel);
         }
-        self.get_ready()?;
+        self.get_links()?;
         Ok(match self.choose(errand, kernels)? {
             // The kernel has the error for that.
             Course::Ours { cast, .. } if cast != Cast::Unicast => Course::Kernel,

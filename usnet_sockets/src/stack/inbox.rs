@@ -201,8 +201,8 @@ pub(crate) trait Twinned: Send + Sync {
     /// These hold for the twin now.
     fn hear_twin(&self, events: Events);
 
-    /// Makes calls fail instead of wait, from now on.
-    fn fail(&self, error: &io::Error);
+    /// With one, calls fail instead of wait.
+    fn set_failure(&self, failure: Option<&io::Error>);
 }
 
 impl<T: Send> Twinned for Inbox<T> {
@@ -215,7 +215,8 @@ impl<T: Send> Twinned for Inbox<T> {
         });
     }
 
-    fn fail(&self, error: &io::Error) {
-        self.change(|contents| contents.failure = Some((error.kind(), error.to_string())));
+    fn set_failure(&self, failure: Option<&io::Error>) {
+        let failure = failure.map(|error| (error.kind(), error.to_string()));
+        self.change(|contents| contents.failure = failure);
     }
 }

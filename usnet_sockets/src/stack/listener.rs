@@ -108,6 +108,10 @@ impl Stack {
     }
 
     /// The connections with a claim of their own that have ended since the last call.
+    pub(crate) fn has_ended_claimants(&self) -> bool {
+        !self.ended_claimants.lock().is_empty()
+    }
+
     pub(crate) fn take_ended_claimants(&self) -> Vec<Path> {
         mem::take(&mut self.ended_claimants.lock())
     }
