@@ -35,6 +35,11 @@ fn failure(host: &str, why: impl fmt::Display) -> io::Error {
     ))
 }
 
+/// Whether it is an address, as are the short forms `0` and `127.1`.
+fn is_numeric(host: &str) -> bool {
+    host.contains(':') || host.splitn(4, '.').all(|part| part.parse::<u8>().is_ok())
+}
+
 impl Question {
     /// `None` if std needs no resolver for `address`, or the sockets are the kernel's anyway.
     pub(crate) fn new<A: ?Sized>(stack: &Stack, address: &A) -> io::Result<Option<Self>> {
@@ -45,7 +50,6 @@ impl Question {
                 Some((host, port.parse().ok()?))
             }
         });
-        let is_numeric = |host: &str| host.contains(':') || host.parse::<IpAddr>().is_ok();
         Ok(match parts {
             Some((host, port)) if !is_numeric(host) && stack.carrier()?.is_some() => Some(Self {
                 stack: stack.clone(),

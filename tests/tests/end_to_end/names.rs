@@ -102,6 +102,8 @@ pub(crate) fn no_server_is_built_in() {
         )
     };
     assert_eq!(run("resolve listed:1").success(), "203.0.113.7:1\n");
+    assert_eq!(run("resolve 0:1").success(), "0.0.0.0:1\n");
+    assert_eq!(run("resolve 127.1:1").success(), "127.0.0.1:1\n");
     let unknown = run("resolve peer.test:1").failure();
     assert!(
         unknown.contains("/etc/resolv.conf") && unknown.contains("no nameservers"),

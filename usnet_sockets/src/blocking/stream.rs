@@ -72,12 +72,26 @@ impl TcpStream {
         self.0.peek(buf)
     }
 
+    /// Whether acknowledgements go out without waiting for an answer: `TCP_QUICKACK`. In std it
+    /// belongs to the sealed trait `TcpStreamExt`.
+    #[cfg(target_os = "linux")]
+    pub fn quickack(&self) -> io::Result<bool> {
+        self.0.quick_ack(None)
+    }
+
+    /// Sets that, until the traffic shows otherwise.
+    #[cfg(target_os = "linux")]
+    pub fn set_quickack(&self, quickack: bool) -> io::Result<()> {
+        self.0.quick_ack(Some(quickack)).map(drop)
+    }
+
     /// Waits as `read` does, and shows `f` the next bytes where they lie in the socket's buffer; at
     /// the end of the stream, none. `f` returns how many it has used, and a value to pass on. What
     /// it leaves is shown again, and need not grow: a piece ends where the buffer wraps.
     ///
     /// The stack waits while `f` runs, so keep it short. Within it, calls on our stack's sockets
-    /// fail with `Deadlock`. On a kernel socket, as for a local peer, the bytes are copied after all.
+    /// fail with `Deadlock`. On a kernel socket, as for a local peer, the bytes are copied after all,
+    /// and only one thread may read at a time: they are peeked at, and then read.
     ///
     /// # Panics
     ///

@@ -263,7 +263,6 @@ impl Stream for Connected {
         })
     }
 
-    #[cfg(feature = "tokio")]
     fn quick_ack(&self, change: Option<bool>) -> io::Result<bool> {
         self.call(|stack, now, socket| stack.quick_ack(now, socket, change))
     }

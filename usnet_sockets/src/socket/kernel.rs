@@ -133,7 +133,7 @@ impl Stream for TcpStream {
         Ok(used)
     }
 
-    #[cfg(all(feature = "tokio", target_os = "linux"))]
+    #[cfg(target_os = "linux")]
     fn quick_ack(&self, change: Option<bool>) -> io::Result<bool> {
         let socket = SockRef::from(self);
         change.map_or_else(

@@ -100,7 +100,7 @@ pub(crate) trait Stream: Socket {
     fn write_in_place(&self, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> io::Result<usize>;
 
     /// `TCP_QUICKACK`, after `change` if there is one.
-    #[cfg(all(feature = "tokio", target_os = "linux"))]
+    #[cfg(target_os = "linux")]
     fn quick_ack(&self, change: Option<bool>) -> io::Result<bool>;
 }
 

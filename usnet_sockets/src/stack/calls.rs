@@ -85,7 +85,6 @@ impl Stack {
     }
 
     /// Whether acknowledgements go out at once, after `change` if there is one.
-    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
     pub(crate) fn quick_ack(&self, now: Instant, socket: &Socket, change: Option<bool>) -> bool {
         self.operate(now, socket, |state| state.connection.quick_ack(change))
     }

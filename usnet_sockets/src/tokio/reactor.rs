@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
@@ -22,6 +23,10 @@ pub(super) struct Reactor {
     /// For the `poll_` calls, which as in Tokio wake the latest task that reads, and that writes.
     keys: [Key; 2],
 }
+
+// As for Tokio's own sockets: a panic leaves neither the registration nor the socket half changed.
+impl UnwindSafe for Reactor {}
+impl RefUnwindSafe for Reactor {}
 
 pub(super) type Registered = AsyncFd<Held>;
 

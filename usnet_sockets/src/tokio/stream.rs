@@ -130,13 +130,13 @@ impl TcpStream {
     /// Whether acknowledgements go out without waiting for an answer: `TCP_QUICKACK`.
     #[cfg(target_os = "linux")]
     pub fn quickack(&self) -> io::Result<bool> {
-        self.socket.0.quick_ack(None)
+        self.socket.quickack()
     }
 
     /// Sets that, until the traffic shows otherwise.
     #[cfg(target_os = "linux")]
     pub fn set_quickack(&self, quickack: bool) -> io::Result<()> {
-        self.socket.0.quick_ack(Some(quickack)).map(drop)
+        self.socket.set_quickack(quickack)
     }
 
     readiness!();

@@ -1,6 +1,8 @@
 //! A connection that is in use.
 
 use std::io::{IoSlice, IoSliceMut};
+#[allow(unused_imports, reason = "ours has these methods itself")]
+use std::os::linux::net::TcpStreamExt;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::thread;
 use std::time::Instant;
@@ -22,6 +24,9 @@ const _: () = {
         TcpListener,
         UdpSocket,
         super::super::net::Incoming<'_>,
+        super::super::tokio_net::TcpStream,
+        super::super::tokio_net::TcpListener,
+        super::super::tokio_net::UdpSocket,
     )>();
 };
 
@@ -43,6 +48,9 @@ fn options_and_their_limits(_: &Scene, ours: TcpStream, _theirs: Far) {
         ours.take_error(),
         ours.ttl()
     );
+    for on in [false, true] {
+        note!(ours.set_quickack(on), ours.quickack());
+    }
     for ttl in [0, 1, 255, 256, u32::MAX] {
         note!(ours.set_ttl(ttl), ours.ttl());
     }
