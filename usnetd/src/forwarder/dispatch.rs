@@ -1,7 +1,8 @@
 //! Takes frames past the switch, and carries the verdicts out.
 
 use std::collections::BTreeMap;
-use std::hint::black_box;
+use std::mem;
+use std::vec::Drain;
 
 use usnet_devices::control::LinkName;
 use usnet_devices::os::Alarm;
@@ -10,8 +11,8 @@ use usnet_devices::queue::Batch;
 use usnet_devices::{Frame, Pool};
 
 use super::capture::{Captures, Sighting};
-use super::mail::{Errand, Parcel};
 use super::outlet::{Hop, Lane, Outlets};
+use super::sack::{Errand, Label};
 use crate::switch::{EndpointId, InterfaceId, Link, Reason, Seconds, Switch, Verdict};
 
 /// The most frames of one endpoint that wait for the keeper's word on their ports.
@@ -25,6 +26,11 @@ pub(super) struct Dispatch {
     pub(super) captures: Captures,
     /// Where the frames go that have been judged and not yet sent.
     pub(super) hops: Vec<Hop>,
+    /// For the frames among those that are another worker's: their places, and its number.
+    pub(super) strays: Vec<(u32, u32)>,
+    /// Empty between calls: the frames that stay when those have gone, and the frames from a sack.
+    pub(super) staying: Vec<Frame>,
+    pub(super) unpacked: Vec<Frame>,
     /// No list is empty.
     pub(super) asking: BTreeMap<EndpointId, Vec<(Tuple, Frame)>>,
     /// Tells the control thread of those.
@@ -33,8 +39,6 @@ pub(super) struct Dispatch {
 
 impl Dispatch {
     /// Forwards a batch from one of `interface`'s links. A NIC's links carry its VLANs too.
-    ///
-    /// The frames that have a shortcut are judged where they lie, and then sent together.
     #[inline]
     pub(super) fn forward(
         &mut self,
@@ -45,28 +49,53 @@ impl Dispatch {
     ) {
         let (mut frames, tag) = (batch.drain(), None);
         loop {
-            self.hops.clear();
-            for frame in frames
-                .as_slice()
-                .iter()
-                .take_while(|_| !self.captures.is_on())
-            {
-                self.hops
-                    .push(match self.switch.shortcut(interface, from, frame, now) {
-                        Some(Verdict::Forward { to, hash, .. }) => Hop::Link(to, hash),
-                        Some(Verdict::Elsewhere(worker)) => Hop::Worker(worker as u32),
-                        _ => break,
-                    });
-            }
-            self.outlets.counts[interface.0].on(from).received += self.hops.len() as u64;
-            let lane = Lane { interface, tag };
-            self.outlets
-                .send_all((lane, from), &self.hops, &mut frames, &mut self.pool);
+            let count = self.take_shortcuts(Lane { interface, tag }, from, &mut frames, now);
+            self.outlets.counts[interface.0].on(from).received += count as u64;
             match frames.next() {
                 Some(frame) => self.forward_any(interface, from, frame, now),
                 None => return,
             }
         }
+    }
+
+    /// Forwards the frames up to the first that has no shortcut, and returns how many. They are judged
+    /// where they lie, and then sent together.
+    #[inline(never)]
+    fn take_shortcuts(
+        &mut self,
+        lane: Lane,
+        from: Link,
+        frames: &mut Drain<'_, Frame>,
+        now: Seconds,
+    ) -> usize {
+        if self.captures.is_on() {
+            return 0;
+        }
+        self.hops.clear();
+        self.strays.clear();
+        for (place, frame) in (0..).zip(frames.as_slice()) {
+            match self.switch.shortcut(lane.interface, from, frame, now) {
+                Some(Verdict::Forward { to, hash, .. }) => self.hops.push((to, hash)),
+                Some(Verdict::Elsewhere(worker)) => self.strays.push((place, worker as u32)),
+                _ => break,
+            }
+        }
+        let (outlets, pool) = (&mut self.outlets, &mut self.pool);
+        let count = self.hops.len() + self.strays.len();
+        if self.strays.is_empty() {
+            outlets.send_all(lane, &self.hops, frames, pool);
+            return count;
+        }
+        let (label, mut place) = (outlets.label(Errand::Judge, lane, from), 0);
+        for &(stray, worker) in &self.strays {
+            self.staying.extend(frames.take((stray - place) as usize));
+            let Some(frame) = frames.next() else { break };
+            outlets.post(worker as usize, label, frame, pool);
+            place = stray + 1;
+        }
+        self.staying.extend(frames.take(count - place as usize));
+        outlets.send_all(lane, &self.hops, &mut self.staying.drain(..), pool);
+        count
     }
 
     #[inline(never)]
@@ -103,14 +132,9 @@ impl Dispatch {
         let verdict = judge(&mut self.switch, &mut frame, &mut self.pool);
         if let Some(station) = self.switch.take_new_station() {
             for worker in self.outlets.mail.others() {
+                let label = self.outlets.label(Errand::Learn(station), lane, from);
                 let nothing = self.pool.take(0);
-                self.outlets.post(
-                    worker,
-                    Errand::Learn(station),
-                    (lane, from),
-                    nothing,
-                    &mut self.pool,
-                );
+                self.outlets.post(worker, label, nothing, &mut self.pool);
             }
         }
         match seen {
@@ -119,49 +143,50 @@ impl Dispatch {
         }
     }
 
-    /// Does what other workers have asked in up to so many sacks, and says whether there were any.
+    /// Does what other workers have asked, until that has made about so many frames. Says whether
+    /// there was anything.
     pub(super) fn read_mail(&mut self, most: usize, now: Seconds) -> bool {
-        let mut count = 0;
-        while count < most
-            && let Some(mut sack) = self.outlets.mail.collect(&mut self.pool)
+        let mut work = 0;
+        while work < most
+            && let Some(mut parcel) = self.outlets.mail.collect(&mut self.pool)
         {
-            // They are in another core's cache, and come sooner if all are asked for at once.
-            for Parcel { frame, .. } in &sack.parcels {
-                black_box((frame.first().copied(), frame.get(63).copied()));
+            let (mut frames, mut sack) = (mem::take(&mut self.unpacked), parcel.sack.open());
+            while let Some(label) = sack.unpack(&mut frames, &mut self.pool) {
+                let count = frames.len();
+                self.outlets.offered = 0;
+                self.run_errand(label, frames.drain(..), now);
+                work += count.max(self.outlets.offered);
             }
-            for parcel in &mut sack.parcels {
-                let &mut Parcel {
-                    errand,
-                    lane,
-                    link,
-                    generation,
-                    ..
-                } = parcel;
-                if self.outlets.generation(lane.interface, link) != Some(generation) {
-                    self.outlets.counts[lane.interface.0].drop(Reason::LinkError, 1);
-                    continue;
-                }
-                let mut take = || {
-                    let spare = self.pool.take(parcel.frame.len());
-                    std::mem::replace(&mut parcel.frame, spare)
-                };
-                match errand {
-                    Errand::Learn(station) => self.switch.add_station(station),
-                    Errand::Send(hash) => {
-                        self.outlets.send(lane, link, hash, take(), &mut self.pool)
-                    }
-                    Errand::Judge => {
-                        let frame = take();
-                        self.handle(lane, link, frame, |switch, frame, pool| {
-                            switch.judge(lane.interface, link, frame, now, pool)
-                        });
-                    }
-                }
-            }
-            self.outlets.mail.send_back(sack);
-            count += 1;
+            self.unpacked = frames;
+            self.outlets.mail.send_back(parcel);
         }
-        count > 0
+        work > 0
+    }
+
+    fn run_errand(&mut self, label: Label, mut frames: Drain<'_, Frame>, now: Seconds) {
+        let Label { lane, link, .. } = label;
+        match label.errand {
+            _ if self.outlets.generation(lane.interface, link) != Some(label.generation) => {
+                self.outlets.counts[lane.interface.0].drop(Reason::LinkError, frames.len() as u64)
+            }
+            Errand::Learn(station) => self.switch.add_station(station),
+            Errand::Send(queue) => {
+                self.hops.clear();
+                self.hops.resize(frames.len(), (link, queue));
+                (self.outlets).send_all(lane, &self.hops, &mut frames, &mut self.pool);
+            }
+            Errand::Judge => {
+                self.switch.look_ahead(link, frames.as_slice());
+                loop {
+                    self.take_shortcuts(lane, link, &mut frames, now);
+                    let Some(frame) = frames.next() else { break };
+                    self.handle(lane, link, frame, |switch, frame, pool| {
+                        switch.judge(lane.interface, link, frame, now, pool)
+                    });
+                }
+            }
+        }
+        frames.for_each(|frame| self.pool.recycle(frame));
     }
 
     /// What was dropped is read off the counts, so that nothing else need know of captures.
@@ -230,7 +255,12 @@ impl Dispatch {
                 }
             }
             (Verdict::Elsewhere(worker), _) => {
-                return outlets.post(worker, Errand::Judge, (lane, from), frame, pool);
+                return outlets.post(
+                    worker,
+                    outlets.label(Errand::Judge, lane, from),
+                    frame,
+                    pool,
+                );
             }
             (Verdict::Hold, _) => {}
             (Verdict::Ask(tuple), Link::Endpoint(sender))

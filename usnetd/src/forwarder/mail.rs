@@ -1,46 +1,26 @@
-//! Hands frames from one worker to another, in order and in batches, without a lock or a copy.
+//! Hands frames from one worker to another, in order and in batches, without a lock.
 //!
-//! A frame that arrives at one worker may belong to another's flow, or be for another's queue. Each
-//! batch comes back with as many spare buffers as it took, so no worker's pool runs dry.
+//! A frame that arrives at one worker may belong to another's flow, or be for another's queue.
 
 use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, mpsc};
 
 use usnet_devices::os::Alarm;
-use usnet_devices::queue::Full;
 use usnet_devices::{Frame, Pool};
 
-use super::outlet::Lane;
-use crate::switch::{Link, Station};
+use super::sack::{Errand, Label, Sack};
 
 /// The most that is under way from one worker to another, by the size of its buffers.
 const MAX_WEIGHT: usize = 8 << 20;
 /// Further room for what the other must [learn](Errand::Learn), which nobody would send again.
 const RESERVE: usize = 1 << 20;
+/// The most empty sacks that are kept.
+const MAX_EMPTY: usize = 64;
 
-/// What the other worker is to do.
-#[derive(Clone, Copy)]
-pub(super) enum Errand {
-    /// Judge the frame, which has come from the parcel's link.
-    Judge,
-    /// Send it to that link, on the queue that this hash picks.
-    Send(u32),
-    /// Take note.
-    Learn(Station),
-}
-
+/// A sack on its way there or back.
 pub(super) struct Parcel {
-    pub(super) errand: Errand,
-    pub(super) lane: Lane,
-    pub(super) link: Link,
-    /// That of the link, so that nothing is taken for a later endpoint with the same number.
-    pub(super) generation: u32,
-    pub(super) frame: Frame,
-}
-
-pub(super) struct Sack {
-    pub(super) parcels: Vec<Parcel>,
+    pub(super) sack: Sack,
     sender: usize,
     /// The worker that it is for, or has come back from.
     receiver: usize,
@@ -48,7 +28,7 @@ pub(super) struct Sack {
 }
 
 struct Address {
-    inbox: mpsc::Sender<Sack>,
+    inbox: mpsc::Sender<Parcel>,
     is_sleeping: AtomicBool,
     alarm: Alarm,
 }
@@ -57,13 +37,13 @@ struct Address {
 pub struct Mail {
     number: usize,
     addresses: Arc<[Address]>,
-    inbox: mpsc::Receiver<Sack>,
+    inbox: mpsc::Receiver<Parcel>,
     /// What was found in the inbox at the last look before sleeping.
-    next: Option<Sack>,
+    next: Option<Parcel>,
     /// For each worker: what is being packed and its weight, and the weight under way.
-    packing: Vec<(Vec<Parcel>, usize)>,
+    packing: Vec<(Sack, usize)>,
     under_way: Vec<usize>,
-    empty: Vec<Vec<Parcel>>,
+    empty: Vec<Sack>,
 }
 
 impl Mail {
@@ -111,23 +91,24 @@ impl Mail {
         self.under_way.iter().any(|&weight| weight > MAX_WEIGHT / 2)
     }
 
-    #[inline]
-    pub(super) fn post(&mut self, worker: usize, parcel: Parcel) -> Result<(), Full> {
-        let reserve = RESERVE * usize::from(matches!(parcel.errand, Errand::Learn(_)));
-        if self.under_way[worker] >= MAX_WEIGHT + reserve {
-            return Err(Full(parcel.frame));
-        }
-        let (weight, (parcels, packed)) = (parcel.frame.capacity(), &mut self.packing[worker]);
+    #[inline(always)]
+    pub(super) fn has_room(&self, worker: usize, errand: Errand) -> bool {
+        let reserve = RESERVE * usize::from(matches!(errand, Errand::Learn(_)));
+        self.under_way[worker] < MAX_WEIGHT + reserve
+    }
+
+    #[inline(always)]
+    pub(super) fn post(&mut self, worker: usize, label: Label, frame: Frame, pool: &mut Pool) {
+        let (weight, (sack, packed)) = (frame.capacity(), &mut self.packing[worker]);
         self.under_way[worker] += weight;
         *packed += weight;
-        parcels.push(parcel);
-        Ok(())
+        sack.pack(label, frame, pool);
     }
 
     /// Sends all that was posted.
     pub(super) fn flush(&mut self) {
-        for (receiver, (parcels, weight)) in self.packing.iter_mut().enumerate() {
-            if parcels.is_empty() {
+        for (receiver, (sack, weight)) in self.packing.iter_mut().enumerate() {
+            if sack.is_empty() {
                 continue;
             }
             let Address {
@@ -136,8 +117,8 @@ impl Mail {
                 alarm,
             } = &self.addresses[receiver];
             // It fails only while the process is ending.
-            let _ = inbox.send(Sack {
-                parcels: mem::replace(parcels, self.empty.pop().unwrap_or_default()),
+            let _ = inbox.send(Parcel {
+                sack: mem::replace(sack, self.empty.pop().unwrap_or_default()),
                 sender: self.number,
                 receiver,
                 weight: mem::take(weight),
@@ -150,24 +131,36 @@ impl Mail {
         }
     }
 
-    /// The next sack from another worker, which is to be [sent back](Self::send_back).
-    pub(super) fn collect(&mut self, pool: &mut Pool) -> Option<Sack> {
+    /// The next parcel from another worker, which is to be [sent back](Self::send_back).
+    pub(super) fn collect(&mut self, pool: &mut Pool) -> Option<Parcel> {
         loop {
-            let mut sack = self.next.take().or_else(|| self.inbox.try_recv().ok())?;
-            if sack.sender != self.number {
-                return Some(sack);
+            let mut parcel = self.next.take().or_else(|| self.inbox.try_recv().ok())?;
+            if parcel.sender != self.number {
+                return Some(parcel);
+            } else if parcel.receiver == self.number {
+                return None;
             }
-            self.under_way[sack.receiver] -= sack.weight;
-            sack.parcels
-                .drain(..)
-                .for_each(|spare| pool.recycle(spare.frame));
-            self.empty.push(sack.parcels);
+            self.under_way[parcel.receiver] -= parcel.weight;
+            parcel.sack.empty(pool);
+            if self.empty.len() < MAX_EMPTY {
+                self.empty.push(parcel.sack);
+            }
         }
     }
 
-    /// Its frames have been exchanged for spare ones. Their owner need not wake up for that.
-    pub(super) fn send_back(&self, sack: Sack) {
-        let _ = self.addresses[sack.sender].inbox.send(sack);
+    /// Has [`Self::collect`] stop once after what is waiting now, however much more comes.
+    pub(super) fn mark(&self) {
+        self.send_back(Parcel {
+            sack: Sack::default(),
+            sender: self.number,
+            receiver: self.number,
+            weight: 0,
+        });
+    }
+
+    /// Its sender need not wake up for that.
+    pub(super) fn send_back(&self, parcel: Parcel) {
+        let _ = self.addresses[parcel.sender].inbox.send(parcel);
     }
 
     /// Asks for the alarm to be rung, unless something is waiting.

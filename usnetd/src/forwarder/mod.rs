@@ -17,6 +17,7 @@ mod plane;
 mod prototype;
 mod reports;
 mod requests;
+mod sack;
 mod server;
 #[cfg(test)]
 mod tests;

@@ -7,7 +7,8 @@ use usnet_devices::queue::{Capabilities, Full, Transmit};
 use usnet_devices::{Frame, Offload, Pool, offload};
 
 use super::counts::{Counts, LinkCounts};
-use super::mail::{Errand, Mail, Parcel};
+use super::mail::Mail;
+use super::sack::{Errand, Label};
 use crate::messages::{MAX_NICS, MAX_VLANS};
 use crate::switch::{InterfaceId, Link, Reason};
 
@@ -69,24 +70,20 @@ fn slot(nic: InterfaceId, link: Link) -> usize {
 }
 
 /// Where a frame is being forwarded.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Lane {
     pub(super) interface: InterfaceId,
     /// The tag that it came with, which keeps its priority.
     pub(super) tag: Option<Tag>,
 }
 
-/// Where a frame goes that has been judged, or that is not this worker's to judge.
-#[derive(Clone, Copy)]
-pub(super) enum Hop {
-    /// With the hash that picks a queue.
-    Link(Link, u32),
-    Worker(u32),
-}
+/// Where a frame goes that has been judged: its link, and the hash that picks a queue.
+pub(super) type Hop = (Link, u32);
 
 /// Why a frame cannot enter a queue here.
 enum Detour {
-    By(usize),
+    /// The queue with this number is that worker's.
+    By(u32, usize),
     /// A NIC that is gone, or a static endpoint to which no program has connected.
     Nowhere,
 }
@@ -173,29 +170,28 @@ impl Outlets {
         self.carriers.iter().position(carries).map(InterfaceId)
     }
 
+    #[inline]
+    pub(super) fn label(&self, errand: Errand, lane: Lane, link: Link) -> Label {
+        Label {
+            errand,
+            lane,
+            link,
+            generation: self.generation(lane.interface, link).unwrap_or(u32::MAX),
+        }
+    }
+
     /// Gives a frame to another worker, or drops it if that one is too far behind.
-    pub(super) fn post(
-        &mut self,
-        worker: usize,
-        errand: Errand,
-        (lane, link): (Lane, Link),
-        frame: Frame,
-        pool: &mut Pool,
-    ) {
+    #[inline(always)]
+    pub(super) fn post(&mut self, worker: usize, label: Label, frame: Frame, pool: &mut Pool) {
         // The other worker may have to cut it.
         self.offered += match frame.offload {
             Offload::Segments(_, size) => frame.len().div_ceil(size.get().into()),
             _ => 1,
         };
-        let parcel = Parcel {
-            errand,
-            lane,
-            link,
-            generation: self.generation(lane.interface, link).unwrap_or(u32::MAX),
-            frame,
-        };
-        if let Err(Full(frame)) = self.mail.post(worker, parcel) {
-            self.counts[lane.interface.0].drop(Reason::Overrun, 1);
+        if self.mail.has_room(worker, label.errand) {
+            self.mail.post(worker, label, frame, pool);
+        } else {
+            self.counts[label.lane.interface.0].drop(Reason::Overrun, 1);
             pool.recycle(frame);
         }
     }
@@ -205,9 +201,12 @@ impl Outlets {
         match self.entry(lane, to, hash) {
             Ok(mut entry) if entry.suits(&frame) => entry.enqueue(frame, pool),
             Ok(entry) => entry.fit(frame, pool),
-            Err(Detour::By(worker)) => {
-                self.post(worker, Errand::Send(hash), (lane, to), frame, pool)
-            }
+            Err(Detour::By(queue, worker)) => self.post(
+                worker,
+                self.label(Errand::Send(queue), lane, to),
+                frame,
+                pool,
+            ),
             Err(Detour::Nowhere) => {
                 let nic = self.carriers[lane.interface.0].map(|carrier| carrier.nic);
                 if let Some(exit) = nic.and_then(|nic| self.links.get_mut(slot(nic, to))) {
@@ -223,14 +222,13 @@ impl Outlets {
     #[inline]
     pub(super) fn send_all(
         &mut self,
-        (lane, from): (Lane, Link),
+        lane: Lane,
         mut hops: &[Hop],
         frames: &mut Drain<'_, Frame>,
         pool: &mut Pool,
     ) {
-        while let [first, rest @ ..] = hops {
-            if let &Hop::Link(to, hash) = first
-                && let Ok(mut entry) = self.entry(lane, to, hash)
+        while let &[(to, hash), ref rest @ ..] = hops {
+            if let Ok(mut entry) = self.entry(lane, to, hash)
                 && let count @ 1.. = entry.run_len(hops, frames.as_slice())
             {
                 entry.enqueue_many(frames, count, pool);
@@ -238,12 +236,7 @@ impl Outlets {
                 continue;
             }
             let Some(frame) = frames.next() else { return };
-            match *first {
-                Hop::Link(to, hash) => self.send(lane, to, hash, frame, pool),
-                Hop::Worker(worker) => {
-                    self.post(worker as usize, Errand::Judge, (lane, from), frame, pool)
-                }
-            }
+            self.send(lane, to, hash, frame, pool);
             hops = rest;
         }
     }
@@ -256,7 +249,7 @@ impl Outlets {
         let (index, queues) = (pick(hash, ways.len()), ways.len());
         let outlet = match ways.get_mut(index).ok_or(Detour::Nowhere)? {
             Way::Own(outlet) => outlet,
-            Way::By(worker) => return Err(Detour::By(*worker)),
+            Way::By(worker) => return Err(Detour::By(index as u32, *worker)),
         };
         if !outlet.unflushed {
             outlet.unflushed = true;
@@ -323,7 +316,7 @@ impl Entry<'_> {
     #[inline(always)]
     fn run_len(&self, hops: &[Hop], frames: &[Frame]) -> usize {
         let (index, queues) = self.place;
-        let is_here = |hop| matches!(hop, Hop::Link(to, hash) if to == self.to && pick(hash, queues) == index);
+        let is_here = |(to, hash)| to == self.to && pick(hash, queues) == index;
         let pairs = hops.iter().zip(frames);
         pairs
             .take_while(|&(&hop, frame)| is_here(hop) && self.suits(frame))

@@ -18,8 +18,9 @@ use super::mail::Mail;
 use super::outlet::{Carrier, Outlets, Way};
 use crate::switch::{EndpointId, InterfaceId, Link, Reason, Rights, Seconds, Switch};
 
-/// The most sacks of mail in a round.
-const MAX_SACKS: usize = 32;
+/// How many frames the mail of a round may make, for each other worker. That is a turn for what comes
+/// from its NIC, the kernel and two endpoints, so that mail does not starve this worker's own queues.
+const MAIL_SHARE: usize = 4 * Batch::MAX_FRAMES;
 /// The most batches taken from an endpoint out of turn, before it gives something up.
 const MAX_DRAIN: usize = 64;
 /// The longest that an endpoint waits for a turn because another worker has fallen behind.
@@ -109,6 +110,9 @@ impl Plane {
                 pool: Pool::default(),
                 captures: Captures::default(),
                 hops: Vec::with_capacity(Batch::MAX_FRAMES),
+                strays: Vec::new(),
+                staying: Vec::new(),
+                unpacked: Vec::new(),
                 asking: BTreeMap::new(),
                 on_asking,
             },
@@ -236,9 +240,11 @@ impl Plane {
         true
     }
 
-    /// Does what the other workers' [drains](Self::drain) have left for this one.
+    /// Does what the other workers' [drains](Self::drain) have left for this one. What they send
+    /// meanwhile is left, or a flood would keep it from ever returning.
     pub(super) fn catch_up(&mut self, now: Seconds) {
-        self.dispatch.read_mail(MAX_SACKS * MAX_DRAIN, now);
+        self.dispatch.outlets.mail.mark();
+        self.dispatch.read_mail(usize::MAX, now);
         self.dispatch.outlets.flush(&mut self.dispatch.pool);
     }
 
@@ -272,7 +278,8 @@ impl Plane {
     /// Gives each source that is awake one turn. `time` is on a clock that never goes back.
     pub fn round(&mut self, time: Duration) -> Pace {
         let (now, mut kept) = (time.as_secs() as Seconds, 0);
-        let has_mail = self.dispatch.read_mail(MAX_SACKS, now);
+        let share = MAIL_SHARE * self.dispatch.outlets.mail.others().count();
+        let has_mail = self.dispatch.read_mail(share, now);
         let mut is_busy = false;
         for position in 0..self.awake.len() {
             let index = self.awake[position];

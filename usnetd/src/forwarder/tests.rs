@@ -10,6 +10,8 @@ use usnet_devices::queue::{Batch, Capabilities, Lull, Queues, loopback};
 use usnet_devices::testing::{HOST_MAC, Sample, parse_ip, reshape};
 use usnet_devices::{Frame, Pool};
 
+use super::outlet::Lane;
+use super::sack::{Errand, Label};
 use super::{Carrier, Mail, Plane, Share};
 use crate::switch::{EndpointId, InterfaceId, Link, Rights, Settings, Switch};
 
@@ -200,4 +202,42 @@ fn mail_of_an_endpoint_that_is_gone_does_not_pass_for_its_successors() {
     rig.run(&[0, 1], 0);
     assert!(rig.sent().is_empty());
     assert_eq!(rig.drops(0), [("link_error", 1)]);
+}
+
+#[test]
+fn a_backlog_of_mail_leaves_turns_for_the_workers_own_queues() {
+    let mut rig = Rig::new();
+    let [far, near] = [(0, &b"far"[..]), (1, b"?")].map(|(at, text)| rig.datagram(at, at, text));
+    rig.send(0, &far, 2000);
+    rig.run(&[1], 0);
+    rig.run(&[0], 0);
+    rig.send(1, &near, 1);
+    rig.run(&[1], 0);
+    let sent = rig.sent();
+    let place = sent.iter().position(|&len| len == near.len());
+    assert_eq!((sent.len(), place), (2001, Some(4 * Batch::MAX_FRAMES)));
+}
+
+#[test]
+fn catching_up_ends_however_much_mail_follows() {
+    let poller = Poller::new().unwrap();
+    let alarms = Vec::from([0, 1].map(|token| Alarm::new(&poller, token).unwrap()));
+    let (mut mails, pool) = (Mail::between(alarms), &mut Pool::default());
+    let (mut receiver, mut sender) = (mails.remove(1), mails.remove(0));
+    let label = Label {
+        errand: Errand::Judge,
+        lane: Lane {
+            interface: WIRE,
+            tag: None,
+        },
+        link: Link::Nic,
+        generation: 0,
+    };
+    for is_first in [true, false] {
+        sender.post(1, label, pool.take(60), pool);
+        sender.flush();
+        is_first.then(|| receiver.mark());
+    }
+    let found = [(); 4].map(|()| receiver.collect(pool).is_some());
+    assert_eq!(found, [true, false, true, false]);
 }
