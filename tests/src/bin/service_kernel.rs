@@ -4,7 +4,7 @@
 
 use std::net::{TcpListener, TcpStream};
 
-use tokio::net::TcpListener as AsyncListener;
+use tokio::net::TcpSocket as AsyncSocket;
 
 #[path = "../service/mod.rs"]
 mod service;

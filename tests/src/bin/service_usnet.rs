@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use nix::sys::wait::WaitStatus;
 use usnet_devices::os::lifecycle::in_forked_child;
-use usnet_sockets::tokio::TcpListener as AsyncListener;
+use usnet_sockets::tokio::TcpSocket as AsyncSocket;
 use usnet_sockets::{
     TcpKeepalive, TcpListener, TcpSocket, TcpStream, UdpSocket, UsnetToSocketAddrs,
 };

@@ -13,14 +13,14 @@
 pub(super) mod server;
 
 use std::io::{self, Read, Write};
-use std::net::Shutdown;
+use std::net::{Shutdown, SocketAddr};
 use std::path::Path;
 use std::{env, thread};
 
 use usnet_tests::pattern::{check_echo, pattern};
 use usnet_tests::rig::wait_until;
 
-use super::{AsyncListener, TcpListener, TcpStream};
+use super::{AsyncSocket, TcpListener, TcpStream};
 
 pub(super) fn run() -> io::Result<()> {
     let arguments: Vec<String> = env::args().skip(1).collect();
@@ -80,7 +80,14 @@ fn serve(listener: &TcpListener) -> io::Result<()> {
 }
 
 async fn axum(address: &str) -> io::Result<()> {
-    let listener = AsyncListener::bind(address).await?;
+    let address: SocketAddr = address.parse().map_err(io::Error::other)?;
+    let socket = match address {
+        SocketAddr::V4(_) => AsyncSocket::new_v4()?,
+        SocketAddr::V6(_) => AsyncSocket::new_v6()?,
+    };
+    socket.bind(address)?;
+    // The two kinds of `bind` ask for other backlogs, and the kernel's would overflow under `wrk -c1000`.
+    let listener = socket.listen(4096)?;
     println!("listening on {}", listener.local_addr()?);
     let hello = axum::routing::get(async || "Hello, world\n");
     axum::serve(listener, axum::Router::new().route("/", hello)).await

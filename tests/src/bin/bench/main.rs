@@ -29,6 +29,9 @@ struct Options {
     /// The channel that the service asks for [default: a pipe on netmap, and otherwise a ring]
     #[arg(long, value_parser = ["ring", "pipe", "socket"])]
     channel: Option<String>,
+    /// The veth pair's queues, the switch's workers and the service's shards
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=8))]
+    workers: u8,
     /// Runs of each side, of which the median is shown
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..=100))]
     runs: u64,
@@ -61,10 +64,13 @@ impl Plan {
 
 fn main() {
     let options = Options::parse();
+    let workers = options.workers.into();
     let plan = Plan {
         setup: Setup {
             backend: options.backend.leak(),
             channel: options.channel.unwrap_or_default().leak(),
+            queues: workers,
+            threads: (workers, workers),
             ..Setup::PACKET
         },
         runs: options.runs,
@@ -79,7 +85,7 @@ fn main() {
     }
     let (backend, channel) = (setup.backend, setup.expected_channel());
     println!(
-        "Backend {backend}, channel {channel}; medians of {runs} runs of {time:?}, with the lowest and highest.\n"
+        "Backend {backend}, channel {channel}, workers {workers}; medians of {runs} runs of {time:?}, with the lowest and highest.\n"
     );
     let bars = race::targets(&plan, !options.no_pasta);
     if let Some(path) = options.chart {
