@@ -1,6 +1,7 @@
 //! Segments that make smoltcp on its own panic, spin, stall or lose data. Each script runs against
 //! the stack, which must pass it, and against bare smoltcp, which must fail it in the way named.
 
+#[cfg(debug_assertions)]
 use super::bare::Bare;
 use super::*;
 

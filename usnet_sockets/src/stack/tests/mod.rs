@@ -1,5 +1,6 @@
 //! The stack on a virtual clock: against scripts, and against itself over a simulated network.
 
+#[cfg(debug_assertions)]
 mod bare;
 mod faults;
 mod guard;
