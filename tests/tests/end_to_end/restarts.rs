@@ -113,7 +113,6 @@ pub(crate) fn a_bind_and_a_connect_wait_for_the_next_daemon() {
     let (mut daemon, _peer) = (start(), bed.kernel_service(&bed.client, "[::]:80"));
     bed.server.inside(|| {
         let (stack, begun) = (build(&bed, "usnetd"), Barrier::new(3));
-        let _to_know_the_neighbour = stack.connect(at(CLIENT[0], 80)).unwrap();
         daemon.stop(Signal::SIGUSR2);
         thread::scope(|scope| {
             let listener = scope.spawn(|| (begun.wait(), stack.listen("0.0.0.0:80")).1);

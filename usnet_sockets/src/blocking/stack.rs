@@ -64,7 +64,7 @@ impl Stack {
 
     /// [`TcpListener::bind`] on this stack.
     pub fn listen<A: ToSocketAddrs>(&self, addr: A) -> io::Result<TcpListener> {
-        each_address(self, addr, |address| {
+        self.bind_any(addr, |address| {
             let socket = self.tcp(address.is_ipv6())?;
             socket.set_reuse_address(true)?;
             socket.bind(address)?;
@@ -84,8 +84,20 @@ impl Stack {
 
     /// [`UdpSocket::bind`] on this stack.
     pub fn bind_udp<A: ToSocketAddrs>(&self, addr: A) -> io::Result<UdpSocket> {
+        self.bind_any(addr, |address| self.udp(address.is_ipv6())?.bind(address))
+    }
+
+    /// If the daemon ends during an attempt, its socket is closed, and the next waits for a new daemon.
+    fn bind_any<T>(
+        &self,
+        addr: impl ToSocketAddrs,
+        attempt: impl Fn(SocketAddr) -> io::Result<T>,
+    ) -> io::Result<T> {
         each_address(self, addr, |address| {
-            self.udp(address.is_ipv6())?.bind(address)
+            attempt(address).or_else(|error| match error.kind() {
+                io::ErrorKind::NotConnected => attempt(address),
+                _ => Err(error),
+            })
         })
     }
 

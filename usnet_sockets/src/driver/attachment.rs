@@ -12,6 +12,7 @@ use usnet_devices::os::{Context, Poller};
 use super::Token;
 use super::devices::Opened;
 use super::endpoint::{Endpoint, Holder, Purpose};
+use super::twin::Twin;
 use super::upkeep::Standing;
 use crate::config::{Config, Device, Name, Way};
 use crate::events::Key;
@@ -47,8 +48,8 @@ pub(super) struct Attachment {
     /// with its last holder.
     claims: BTreeMap<Claim, Vec<Holder>>,
     pub(super) standing: Standing,
-    /// Why no port can be served any more, whatever the daemon does.
-    failure: Option<io::Error>,
+    /// Whether the endpoints or their refusals may have changed since [`Self::take_news`].
+    pub(super) has_news: bool,
 }
 
 /// The interface of the default route is looked up once, and wanted by its name from then on. The
@@ -93,7 +94,7 @@ impl Attachment {
             links: Vec::new(),
             claims: BTreeMap::new(),
             standing: Standing::Alone,
-            failure: None,
+            has_news: false,
         }
     }
 
@@ -126,6 +127,7 @@ impl Attachment {
     }
 
     fn watch(&mut self, poller: &Poller, changes: &mut Vec<Change>) -> io::Result<()> {
+        self.watcher = None;
         let mut watcher = Client::connect(&self.config.control_socket)?;
         self.held = watcher.watch()?;
         poller.watch(watcher.as_fd(), Token::DAEMON)?;
@@ -135,7 +137,7 @@ impl Attachment {
     }
 
     fn detach(&mut self, changes: &mut Vec<Change>) {
-        self.watcher = None;
+        (self.watcher, self.retry_at) = (None, None);
         changes.extend(
             self.endpoints
                 .drain(..)
@@ -162,8 +164,12 @@ impl Attachment {
             }
         }
         let is_new = self.watcher.is_none();
-        if let Some(error) = missing.filter(|_| is_first || (is_new && wanted.is_empty())) {
-            return Err(error);
+        match missing {
+            Some(error) if is_first || (is_new && wanted.is_empty()) => return Err(error),
+            Some(error) if wanted.len() < self.links.len() => {
+                tracing::error!("{error}; its peers are left to the kernel")
+            }
+            _ => {}
         }
         let is_on = |endpoint: &Endpoint, (place, under): &(usize, Interface)| {
             (endpoint.place, endpoint.under.index) == (*place, under.index)
@@ -211,7 +217,7 @@ impl Attachment {
                 tracing::error!("nothing is served on {name} for now: {error}");
             }
         }
-        self.tell_ports(None);
+        self.has_news = true;
         Ok(())
     }
 
@@ -300,33 +306,25 @@ impl Attachment {
         }
     }
 
-    /// Why no endpoint has `claim`, if they were all refused for a reason that is likely to last.
-    fn refusal(&self, claim: &Claim) -> Option<&io::Error> {
-        let lasts = |error: &&io::Error| error.kind() != ErrorKind::Other;
-        let mut each = (self.endpoints.iter()).map(|it| it.refused.get(claim).filter(lasts));
-        each.try_fold(None, |_, error| error.map(Some))?
+    /// Why no endpoint has `claim`, if they were all refused.
+    fn refusal(&self, claim: &Claim) -> Option<io::Error> {
+        let mut each = (self.endpoints.iter()).map(|it| it.refused.get(claim)?.as_ref());
+        let error = each.try_fold(None, |_, error| error.map(Some))??;
+        Some(io::Error::new(error.kind(), error.to_string()))
     }
 
-    /// Makes each listener and UDP socket fail with `outage` or its port's refusal, and work if there
-    /// is neither.
-    pub(super) fn tell_ports(&self, outage: Option<&io::Error>) {
-        let (outage, mut ports) = (self.failure.as_ref().or(outage), HashMap::new());
+    /// Each listener and UDP socket, with the refusal of one of its claims if there is any.
+    pub(super) fn take_news(&mut self) -> Vec<(Twin, Option<io::Error>)> {
+        self.has_news = false;
+        let mut ports = HashMap::new();
         for (claim, holders) in &self.claims {
             for (key, purpose) in holders {
                 if let Purpose::Bound { twin, .. } = purpose {
-                    let (_, failure) = ports.entry(key).or_insert((twin, outage));
-                    *failure = failure.or(self.refusal(claim));
+                    let (_, refusal) = ports.entry(key).or_insert_with(|| (twin.clone(), None));
+                    *refusal = refusal.take().or_else(|| self.refusal(claim));
                 }
             }
         }
-        for (twin, failure) in ports.into_values() {
-            twin.inbox.set_failure(failure);
-        }
-    }
-
-    /// Makes them fail for good.
-    pub(super) fn fail_ports(&mut self, error: io::Error) {
-        self.failure = Some(error);
-        self.tell_ports(None);
+        ports.into_values().collect()
     }
 }

@@ -43,8 +43,9 @@ pub(super) struct Endpoint {
     /// The addresses on which it claims, unless those are the host's. None at all with an Ethernet
     /// address of its own, for which the switch gives it everything.
     addresses: Option<Vec<IpAddr>>,
-    /// The ports that we held before it was attached, and that it has yet to get.
-    pub(super) refused: BTreeMap<Claim, io::Error>,
+    /// The ports that we held before it was attached, and that it has yet to get. Each has the
+    /// refusal, unless that may have been a passing fault of the daemon's.
+    pub(super) refused: BTreeMap<Claim, Option<io::Error>>,
     _accepted_mac: Option<Box<dyn std::any::Any + Send>>,
 }
 
@@ -168,7 +169,8 @@ impl Endpoint {
                         tracing::error!("could not claim {claim} on {}: {error}", self.under.name);
                     }
                     if !matches!(purpose, Purpose::OnLink(_)) {
-                        self.refused.insert(claim, error);
+                        let lasts = is_retry || error.kind() != ErrorKind::Other;
+                        self.refused.insert(claim, lasts.then_some(error));
                     }
                 }
             }

@@ -201,7 +201,7 @@ impl Pump {
                     && (driver.needs_upkeep.swap(false, Ordering::SeqCst)
                         || driver.stack.has_ended_claimants())
                 {
-                    self.maintain_at.get_or_insert_with(Instant::now);
+                    self.maintain_at = Some(Instant::now());
                 }
             }
             Token::DAEMON => self.maintain_at = Some(Instant::now()),

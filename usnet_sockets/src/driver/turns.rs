@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::Pid;
@@ -86,8 +85,7 @@ impl Driver {
         tracing::error!("{error}");
         self.is_undriven.store(false, Ordering::SeqCst);
         self.failure.get_or_init(|| error.to_string());
-        self.attachment.lock().fail_ports(error);
-        self.stack.fail_connections(self.now(), Errno::ENETDOWN);
+        self.fail_sockets(self.attachment.lock(), &error);
         false
     }
 

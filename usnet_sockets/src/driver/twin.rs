@@ -113,17 +113,16 @@ impl<K: AsFd + Send + Sync + 'static, T: Send + 'static> Binding<K, T> {
             twin: twin.clone(),
             shared,
         };
-        let switched = driver.with_daemon(|attachment| {
-            attachment.claim(&claims, Some(self.key), &purpose)?;
-            Ok(Vec::from_iter(
-                attachment.endpoints.iter().map(|it| it.link),
-            ))
-        })?;
+        // It does not wait for a lost daemon: until the claim is made, the twin would serve the wire.
+        let mut attachment = driver.attachment.lock();
+        driver.ensure_attached(&mut attachment)?;
+        attachment.claim(&claims, Some(self.key), &purpose)?;
         self.claims = claims;
         let mut exposed: Vec<_> = driver.exposed.lock().iter().copied().collect();
         let shielded = exposed.is_empty() || driver.stack.is_own(self.address.ip().to_canonical());
         // A socket has one filter, so ours must repeat the daemon's.
-        exposed.extend(switched);
+        exposed.extend(attachment.endpoints.iter().map(|endpoint| endpoint.link));
+        drop(attachment);
 
         // The switch lets us speak for an address only once we have claimed a port on it.
         driver.stack.announce(driver.now());

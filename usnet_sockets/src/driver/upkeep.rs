@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
+use parking_lot::MutexGuard;
 
 use super::Driver;
 use super::attachment::{Attachment, Change};
@@ -31,35 +32,33 @@ pub(super) enum Standing {
     Abandoned,
 }
 
+/// Makes each listener and UDP socket fail with `outage` or its port's refusal, and work if there is
+/// neither. The lock is given up first, since a waker may own a socket and drop it.
+fn tell_ports(mut attachment: MutexGuard<'_, Attachment>, outage: Option<&io::Error>) {
+    let ports = attachment.take_news();
+    drop(attachment);
+    for (twin, refusal) in ports {
+        twin.inbox.set_failure(outage.or(refusal.as_ref()));
+    }
+}
+
 impl Driver {
-    /// Makes a claim, or whatever else needs a daemon now. It waits for one that is lost.
-    pub(super) fn with_daemon<R>(
-        &self,
-        mut call: impl FnMut(&mut Attachment) -> io::Result<R>,
-    ) -> io::Result<R> {
+    /// Before a port is taken: the kernel must not listen on it without a daemon. It waits for one
+    /// that is lost.
+    pub(super) fn get_ready(&self) -> io::Result<()> {
         let start = Instant::now();
         loop {
             self.check()?;
-            let mut attachment = self.attachment.lock();
-            match self.ensure_attached(&mut attachment) {
-                Ok(()) => match call(&mut attachment) {
-                    Err(error)
-                        if error.kind() == ErrorKind::NotConnected
-                            && start.elapsed() < PATIENCE => {}
-                    outcome => return outcome,
-                },
-                Err(_) if matches!(attachment.standing, Standing::Lost(_)) => {}
-                Err(error) => return Err(error),
+            let outcome = self.ensure_attached(&mut self.attachment.lock());
+            match outcome {
+                Err(error)
+                    if error.kind() == ErrorKind::NotConnected && start.elapsed() < PATIENCE =>
+                {
+                    self.pause(EAGER_RETRY)
+                }
+                outcome => return outcome.and_then(|()| self.await_lease()),
             }
-            drop(attachment);
-            self.pause(EAGER_RETRY);
         }
-    }
-
-    /// Before a port is taken: the kernel must not listen on it without a daemon.
-    pub(super) fn get_ready(&self) -> io::Result<()> {
-        self.with_daemon(|_| Ok(()))?;
-        self.await_lease()
     }
 
     /// Before a connection is made. That needs only the links, and can wait for a lost daemon as it
@@ -100,20 +99,42 @@ impl Driver {
             attachment.release(&[super::narrowed(&path)], None);
         }
         let is_parting = self.release_parted(&mut attachment);
-        // The standing says what came of it.
-        let _ = self.ensure_attached(&mut attachment);
-        match attachment.standing {
+        let (outcome, mut outage) = (self.ensure_attached(&mut attachment), None);
+        if let (Err(cause), Standing::Lost(since)) = (outcome, attachment.standing)
+            && since.elapsed() >= PATIENCE
+        {
+            let why = format!("gave up after {PATIENCE:?}: {cause}");
+            tracing::error!("{why}");
+            attachment.standing = Standing::Abandoned;
+            self.has_links.store(false, Ordering::SeqCst);
+            outage = Some(io::Error::new(ErrorKind::NetworkDown, why));
+        }
+        let pause = match attachment.standing {
             Standing::Lost(since) if since.elapsed().as_secs() == 0 => Some(EAGER_RETRY),
             Standing::Lost(_) => Some(RETRY),
             Standing::Abandoned => Some(LATE_RETRY),
             _ => (is_parting || attachment.retry_at.is_some()).then_some(RETRY),
+        };
+        let is_attached = attachment.standing == Standing::Attached;
+        match outage {
+            Some(outage) => self.fail_sockets(attachment, &outage),
+            None if is_attached && attachment.has_news => {
+                tell_ports(attachment, self.check().err().as_ref())
+            }
+            None => {}
         }
+        pause
+    }
+
+    pub(super) fn fail_sockets(&self, attachment: MutexGuard<'_, Attachment>, why: &io::Error) {
+        tell_ports(attachment, Some(why));
+        self.stack.fail_connections(self.now(), Errno::ENETDOWN);
     }
 
     /// Brings the attachment up to date, with one attempt to attach if there is no daemon.
-    fn ensure_attached(&self, attachment: &mut Attachment) -> io::Result<()> {
-        let (before, was_whole) = (attachment.standing, attachment.retry_at.is_none());
-        let mut changes = Vec::new();
+    /// While a lost one is waited for, the error is `NotConnected`.
+    pub(super) fn ensure_attached(&self, attachment: &mut Attachment) -> io::Result<()> {
+        let (before, mut changes) = (attachment.standing, Vec::new());
         let outcome = attachment.refresh(&self.first().poller, &mut changes);
         attachment.standing = match (&outcome, before) {
             (Ok(()), _) => Standing::Attached,
@@ -121,31 +142,22 @@ impl Driver {
                 tracing::warn!("waiting up to {PATIENCE:?} for usnetd: {error}");
                 Standing::Lost(Instant::now())
             }
-            (Err(error), Standing::Lost(since)) if since.elapsed() >= PATIENCE => {
-                self.abandon(attachment, error);
-                Standing::Abandoned
-            }
             (Err(_), same) => same,
         };
         // Closing the connections also withdraws the poller's word of their end.
-        let lost = (before == Standing::Attached && outcome.is_err())
-            || (was_whole && attachment.retry_at.is_some());
-        self.needs_upkeep.fetch_or(lost, Ordering::SeqCst);
-        if lost || !changes.is_empty() {
+        let lost = before == Standing::Attached && outcome.is_err();
+        let needs_upkeep = lost || (outcome.is_ok() && attachment.has_news);
+        self.needs_upkeep.fetch_or(needs_upkeep, Ordering::SeqCst);
+        if needs_upkeep || !changes.is_empty() {
             changes.into_iter().for_each(|change| self.apply(change));
             self.courses.lock().clear();
             self.ring_all();
         }
         self.has_links.fetch_or(outcome.is_ok(), Ordering::SeqCst);
-        outcome
-    }
-
-    fn abandon(&self, attachment: &Attachment, cause: &io::Error) {
-        let why = format!("gave up after {PATIENCE:?}: {cause}");
-        tracing::error!("{why}");
-        self.has_links.store(false, Ordering::SeqCst);
-        attachment.tell_ports(Some(&io::Error::new(ErrorKind::NetworkDown, why)));
-        self.stack.fail_connections(self.now(), Errno::ENETDOWN);
+        outcome.map_err(|error| match attachment.standing {
+            Standing::Lost(_) => io::Error::new(ErrorKind::NotConnected, error),
+            _ => error,
+        })
     }
 
     fn apply(&self, change: Change) {

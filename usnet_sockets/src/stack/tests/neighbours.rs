@@ -87,6 +87,16 @@ fn a_neighbour_that_never_answers_is_asked_three_times_and_is_unreachable() {
 }
 
 #[test]
+fn a_neighbour_is_not_given_up_on_while_the_daemon_is_away() {
+    let mut host = Host::new(V4, [HOST_MAC, PEER_MAC], Setup::default());
+    host.set_tables(None, &[]);
+    host.stack.disconnect_link(INTERFACE);
+    let socket = host.dial(&[1]).unwrap();
+    host.wait(50);
+    assert_eq!(host.connected(&socket), None);
+}
+
+#[test]
 fn any_number_of_unreachable_neighbours_delay_nobody_else() {
     // Too many neighbours, and too many frames for a few.
     for (neighbours, each) in [(3000, 1), (5, 1100)] {

@@ -200,7 +200,7 @@ impl Link {
         unreachable: &mut Vec<Tuple>,
         pool: &mut Pool,
     ) {
-        while let Some(due) = self.neighbours.pop_due(now, pool) {
+        while let Some(due) = self.neighbours.pop_due(now, self.is_connected(), pool) {
             match due {
                 Due::Ask { source, hop } => self.ask(source, hop, pool),
                 Due::Unreachable(tuples) => unreachable.extend(tuples),

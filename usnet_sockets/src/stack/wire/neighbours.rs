@@ -158,10 +158,18 @@ impl Neighbours {
         waiting.into_iter().flatten().map(|(_, frame)| frame)
     }
 
-    pub(super) fn pop_due(&mut self, now: Instant, pool: &mut Pool) -> Option<Due> {
+    /// A question counts only if the link `is_connected`, and so can carry it.
+    pub(super) fn pop_due(
+        &mut self,
+        now: Instant,
+        is_connected: bool,
+        pool: &mut Pool,
+    ) -> Option<Due> {
         let &(due, hop) = self.schedule.first().filter(|&&(due, _)| due <= now)?;
         let question = self.questions.get_mut(&hop)?;
-        if question.asked == MAX_ASKED {
+        if !is_connected {
+            question.asked = 0;
+        } else if question.asked == MAX_ASKED {
             self.known.remove(&hop);
             return Some(Due::Unreachable(self.give_up(hop, pool)));
         }
