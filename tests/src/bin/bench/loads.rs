@@ -66,7 +66,7 @@ pub(crate) fn short(client: &Host, server: SocketAddr, time: Duration) -> Tally 
     let (seconds, table) = (time.as_secs(), tempfile::NamedTempFile::new().unwrap());
     let path = table.path().display();
     let report = client.run(&format!(
-        "ab -q -c32 -t{seconds} -n2000000 -e {path} http://{server}/"
+        "ab -q -r -c32 -t{seconds} -n2000000 -e {path} http://{server}/"
     ));
     let table = std::fs::read_to_string(&table).unwrap();
     Tally {
