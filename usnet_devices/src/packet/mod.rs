@@ -149,13 +149,17 @@ fn check_eapol(bytes: &[u8]) -> Result<(), Unparsed> {
 }
 
 /// Whether one other host could have this address (RFC 1122 §3.2.1.3, RFC 4291 §2.5).
-#[inline]
+#[inline(always)]
 pub fn is_peer(address: IpAddr) -> bool {
-    let special = match address {
-        IpAddr::V4(address) => address.is_broadcast(),
-        IpAddr::V6(address) => address.to_ipv4_mapped().is_some(),
-    };
-    !(special || address.is_unspecified() || address.is_loopback() || address.is_multicast())
+    !match address {
+        IpAddr::V4(it) => {
+            it.is_unspecified() || it.is_loopback() || it.is_multicast() || it.is_broadcast()
+        }
+        IpAddr::V6(it) => {
+            let is_mapped = it.to_ipv4_mapped().is_some();
+            it.is_unspecified() || it.is_loopback() || it.is_multicast() || is_mapped
+        }
+    }
 }
 
 /// Whether the address is that of an IPv6 group which never leaves a host (RFC 4291 §2.7).

@@ -34,25 +34,27 @@ impl Switch {
             &**frame,
         );
         match bytes.get(12)? {
-            0x08 => self.cut_short(at, &Ip::plain::<true>(bytes)?, frame),
-            _ => self.cut_short(at, &Ip::plain::<false>(bytes)?, frame),
+            0x08 => self.cut_short(at, Ip::plain::<true>(bytes)?, frame),
+            _ => self.cut_short(at, Ip::plain::<false>(bytes)?, frame),
         }
     }
 
     #[inline(always)]
-    fn cut_short(&mut self, at: Arrival, ip: &Ip, frame: &Frame) -> Option<Verdict> {
+    fn cut_short(&mut self, at: Arrival, parsed: Ip, frame: &Frame) -> Option<Verdict> {
+        // Only the copy needs a place in memory. A tuple that is read back from there stalls the processor.
+        let (tuple, ip) = (parsed.inbound(), &{ parsed });
         let may_be_dhcp =
             ip.transport == Transport::Udp && matches!(ip.destination_port, 67 | 68 | 546 | 547);
         (!may_be_dhcp && !matches!(frame.offload, Offload::Reassembled { .. })).then_some(())?;
-        let hash = ip.inbound().symmetric_hash();
+        let hash = tuple.symmetric_hash();
         if let Some(worker) = self.other_worker_of(hash) {
             return Some(Verdict::Elsewhere(worker));
         }
         let &[destination, source] = frame.as_chunks().0.first_chunk()?;
         let (to, basis) = match at.from {
-            Link::Nic => self.short_way_in(at, ip, frame, destination)?,
+            Link::Nic => self.short_way_in(at, (tuple, ip), frame, destination)?,
             _ => self
-                .short_way_out(at, ip, frame, [source, destination])
+                .short_way_out(at, (tuple.reversed(), ip), frame, [source, destination])
                 .map(|()| (Link::Nic, Basis::Outgoing))?,
         };
         Some(Verdict::Forward { to, hash, basis })
@@ -62,11 +64,11 @@ impl Switch {
     fn short_way_in(
         &mut self,
         at: Arrival,
-        ip: &Ip,
+        (tuple, ip): (Tuple, &Ip),
         frame: &Frame,
         mac: Mac,
     ) -> Option<(Link, Basis)> {
-        let (interface, tuple) = (&mut self.interfaces[at.interface.0], ip.inbound());
+        let interface = &mut self.interfaces[at.interface.0];
         let is_ours = interface.is_hosts(mac)
             && self.host.has(tuple.local)
             && !self.host.is_group(tuple.local);
@@ -88,11 +90,11 @@ impl Switch {
     fn short_way_out(
         &mut self,
         at: Arrival,
-        ip: &Ip,
+        (tuple, ip): (Tuple, &Ip),
         frame: &Frame,
         [source, destination]: [Mac; 2],
     ) -> Option<()> {
-        let (interface, tuple) = (&mut self.interfaces[at.interface.0], ip.outbound());
+        let interface = &mut self.interfaces[at.interface.0];
         let may_send = match frame.offload {
             _ if at.from == Link::Host => self.settings.kernel,
             Offload::Segments(_, size) if size.get() < COMMON_SEGMENT_SIZE => false,

@@ -57,7 +57,7 @@ impl Claims {
         if (entry.key, entry.edition) == ((address, port), edition) {
             return entry.holder;
         }
-        let holder = self.find_sole_holder(*tuple);
+        let holder = self.find_sole_holder(address, port);
         self.recent.entries[place] = Entry {
             key: (address, port),
             edition,
@@ -66,8 +66,21 @@ impl Claims {
         holder
     }
 
+    /// It takes an entry's key, so that the caller's tuple can stay in registers.
     #[cold]
-    fn find_sole_holder(&self, tuple: Tuple) -> Option<Link> {
+    fn find_sole_holder(&self, address: u128, port: u32) -> Option<Link> {
+        let local = match port >> 24 {
+            4 => IpAddr::from((address as u32).to_ne_bytes()),
+            _ => IpAddr::from(address.to_ne_bytes()),
+        };
+        // The peer is of no account.
+        let tuple = Tuple {
+            protocol: (port >> 16) as u8,
+            local,
+            local_port: port as u16,
+            remote: local,
+            remote_port: 0,
+        };
         let first = Claim::port(
             Protocol(tuple.protocol),
             Ipv4Addr::UNSPECIFIED.into(),

@@ -11,6 +11,9 @@ const UDP_ANSWERED: Seconds = 120;
 const UNANSWERED_OR_ECHO: Seconds = 30;
 const OTHER_PROTOCOLS: Seconds = 600;
 
+const OWNER: u8 = 1;
+const PEER: u8 = 2;
+
 #[derive(Clone, Copy, Debug)]
 pub(in crate::switch) struct Flow {
     pub(in crate::switch) owner: Link,
@@ -19,8 +22,8 @@ pub(in crate::switch) struct Flow {
     /// An endpoint's flow counts only on its interface.
     interface: u8,
     pub(super) expires: Seconds,
-    /// Whether the owner, and the peer, have taken part.
-    heard: [bool; 2],
+    /// Who has taken part. Two flags that are set apart and read together would stall the processor.
+    heard: u8,
     /// Whether it is UDP from one of the kernel's own sockets, and not from a container behind NAT.
     pub(in crate::switch) is_sockets: bool,
     tcp: Tracker,
@@ -38,7 +41,7 @@ impl Flow {
             user,
             interface: interface.0 as u8,
             expires: now.saturating_add(UNANSWERED_OR_ECHO),
-            heard: [false; 2],
+            heard: 0,
             is_sockets: false,
             tcp: Tracker::default(),
         }
@@ -48,7 +51,7 @@ impl Flow {
     pub(super) fn adopted(expires: Seconds) -> Self {
         Self {
             expires,
-            heard: [true; 2],
+            heard: OWNER | PEER,
             ..Self::new(Link::Host, 0, InterfaceId(0), 0)
         }
     }
@@ -60,7 +63,7 @@ impl Flow {
 
     /// Whether both ends have spoken, and it has not been closed.
     pub(in crate::switch) fn is_established(&self) -> bool {
-        self.heard == [true; 2] && !self.is_closed()
+        self.heard == OWNER | PEER && !self.is_closed()
     }
 
     pub(in crate::switch) fn is_closed(&self) -> bool {
@@ -93,7 +96,7 @@ impl Flow {
     #[inline]
     pub(in crate::switch) fn send(&mut self, ip: &Ip, frame: &[u8], now: Seconds) {
         let is_new = ip.tcp(frame).is_some_and(|tcp| self.tcp.send(&tcp));
-        self.heard = [true, self.heard[1] && !is_new];
+        self.heard = OWNER | if is_new { 0 } else { self.heard };
         // What was routed has lost a hop. A container that makes up for that harms only itself.
         self.is_sockets = ip.transport == Transport::Udp
             && self.owner == Link::Host
@@ -110,7 +113,7 @@ impl Flow {
         else {
             return false;
         };
-        self.heard[1] |= takes_part;
+        self.heard |= if takes_part { PEER } else { 0 };
         // What anyone could have sent keeps no flow alive, though it may end one sooner.
         let before = self.expires;
         self.renew(ip, now);
@@ -126,7 +129,7 @@ impl Flow {
     }
 
     fn renew(&mut self, ip: &Ip, now: Seconds) {
-        let answered = self.heard == [true; 2];
+        let answered = self.heard == OWNER | PEER;
         self.expires = now.saturating_add(match ip.transport {
             Transport::Tcp(_) => self.tcp.life(answered),
             Transport::Udp if answered => UDP_ANSWERED,

@@ -98,7 +98,7 @@ impl Tracker {
         if self.reset {
             return false;
         }
-        self.finished[0] |= flags.has(TcpFlags::FIN);
+        self.note_fin(0, flags);
         match self.phase {
             // It acknowledges a SYN that came by a way that we do not see.
             Phase::Unheard | Phase::PickedUp | Phase::SynSent => {
@@ -161,11 +161,18 @@ impl Tracker {
         if flags.has(TcpFlags::RST) {
             self.reset |= segment.sequence == self.expected;
         } else {
-            self.finished[1] |= flags.has(TcpFlags::FIN);
+            self.note_fin(1, flags);
             self.widest[1] = self.widest[1].max(self.window(1, segment));
         }
         self.doubtful = flags.has(TcpFlags::RST);
         Some(!self.doubtful)
+    }
+
+    /// It writes only for a FIN: both flags are read next, and that would wait for the write.
+    fn note_fin(&mut self, side: usize, flags: TcpFlags) {
+        if flags.has(TcpFlags::FIN) {
+            self.finished[side] = true;
+        }
     }
 
     fn fits_windows(&self, segment: &TcpHeader) -> bool {
