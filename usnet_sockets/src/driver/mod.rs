@@ -10,6 +10,7 @@ mod listen;
 mod pump;
 mod running;
 mod stream;
+mod trickle;
 mod turns;
 mod twin;
 mod upkeep;

@@ -12,6 +12,7 @@ use usnet_devices::os::network::Changes;
 use usnet_devices::os::{Context, Poller};
 use usnet_devices::queue::{Batch, Receive};
 
+use super::trickle::Trickle;
 use super::{Driver, Token};
 use crate::config::Config;
 
@@ -33,7 +34,7 @@ pub(super) struct Pump {
     pool: Pool,
     /// When to see to the attachment next.
     maintain_at: Option<Instant>,
-    /// Whether the thread polls instead of sleeping.
+    /// Whether the thread always polls instead of sleeping.
     spin: bool,
     /// Without a thread: what makes the poller readable when a turn is due, and when it will.
     timer: Option<TimerFd>,
@@ -76,8 +77,13 @@ impl Pump {
 
     /// Works until the stack is stopped.
     pub(super) fn run(mut self, driver: &Driver) -> io::Result<()> {
+        let (mut trickle, start) = (Trickle::new(), Instant::now());
         while !driver.is_stopped.load(Ordering::SeqCst) {
-            let timeout = self.work(driver, self.spin)?;
+            let polls = trickle.goes_on(self.take_frames(driver)?, start.elapsed());
+            let timeout = self.finish(driver, self.spin || polls);
+            if polls {
+                std::thread::yield_now();
+            }
             self.wait(driver, timeout)?;
         }
         Ok(())
@@ -86,7 +92,8 @@ impl Pump {
     /// Does what there is to do now, and leaves the poller to become readable when there is more.
     pub(super) fn turn(&mut self, driver: &Driver) -> io::Result<()> {
         let is_crowded = self.wait(driver, Some(Duration::ZERO))? == Poller::MAX_TOKENS;
-        let (timeout, now) = (self.work(driver, false)?, Instant::now());
+        self.take_frames(driver)?;
+        let (timeout, now) = (self.finish(driver, false), Instant::now());
         if is_crowded || timeout == Some(Duration::ZERO) {
             driver.lanes[self.shard].alarm.ring();
         } else if let Some((timer, timeout)) = self.timer.as_ref().zip(timeout)
@@ -103,13 +110,8 @@ impl Pump {
         Ok(())
     }
 
-    /// Returns how long it may sleep.
-    fn work(&mut self, driver: &Driver, spin: bool) -> io::Result<Option<Duration>> {
-        for _ in 0..MAX_BATCHES {
-            if !self.take_frames(driver)? {
-                break;
-            }
-        }
+    /// Does the rest of a turn, after the frames. Returns how long it may sleep.
+    fn finish(&mut self, driver: &Driver, spin: bool) -> Option<Duration> {
         if self.maintain_at.is_some_and(|due| due <= Instant::now()) {
             self.maintain_at = driver.maintain().map(|pause| Instant::now() + pause);
         }
@@ -124,10 +126,10 @@ impl Pump {
             .map(|due| due.saturating_duration_since(Instant::now()));
         let mut queues = self.direct.iter_mut().chain(&mut self.channels);
         let may_sleep = !spin && queues.all(|(_, queue)| queue.prepare_to_sleep());
-        Ok(match may_sleep {
+        match may_sleep {
             true => timers.into_iter().chain(upkeep).min(),
             false => Some(Duration::ZERO),
-        })
+        }
     }
 
     /// Returns how many tokens there were.
@@ -139,13 +141,25 @@ impl Pump {
         })
     }
 
-    /// Takes one batch from each queue, and says whether there were any frames.
-    fn take_frames(&mut self, driver: &Driver) -> io::Result<bool> {
-        let mut any = false;
+    /// Takes a turn's frames, and says how many there were.
+    fn take_frames(&mut self, driver: &Driver) -> io::Result<usize> {
+        let mut frames = 0;
+        for _ in 0..MAX_BATCHES {
+            match self.take_batches(driver)? {
+                0 => break,
+                more => frames += more,
+            }
+        }
+        Ok(frames)
+    }
+
+    /// The same for one batch from each queue.
+    fn take_batches(&mut self, driver: &Driver) -> io::Result<usize> {
+        let mut frames = 0;
         let mut take = |(interface, queue): &mut (u32, Box<dyn Receive>)| {
             let result = queue.dequeue(&mut self.batch, &mut self.pool);
             if !self.batch.is_empty() {
-                any = true;
+                frames += self.batch.len();
                 driver.stack.handle_frames(
                     driver.now(),
                     *interface,
@@ -174,7 +188,7 @@ impl Pump {
             let endpoint = endpoints.find(|endpoint| endpoint.link == link && !replaced);
             endpoint.inspect(|endpoint| endpoint.client.hang_up());
         }
-        Ok(any)
+        Ok(frames)
     }
 
     fn replace_channel(&mut self, driver: &Driver, link: u32, queues: Receivers) -> io::Result<()> {
