@@ -12,7 +12,7 @@ use usnet_devices::os::network::Changes;
 use usnet_devices::os::{Context, Poller};
 use usnet_devices::queue::{Batch, Receive};
 
-use super::trickle::Trickle;
+use super::trickle::{self, Trickle};
 use super::{Driver, Token};
 use crate::config::Config;
 
@@ -141,25 +141,25 @@ impl Pump {
         })
     }
 
-    /// Takes a turn's frames, and says how many there were.
+    /// Takes a turn's frames, and returns their [weight](trickle::weight).
     fn take_frames(&mut self, driver: &Driver) -> io::Result<usize> {
-        let mut frames = 0;
+        let mut weight = 0;
         for _ in 0..MAX_BATCHES {
             match self.take_batches(driver)? {
                 0 => break,
-                more => frames += more,
+                more => weight += more,
             }
         }
-        Ok(frames)
+        Ok(weight)
     }
 
     /// The same for one batch from each queue.
     fn take_batches(&mut self, driver: &Driver) -> io::Result<usize> {
-        let mut frames = 0;
+        let mut weight = 0;
         let mut take = |(interface, queue): &mut (u32, Box<dyn Receive>)| {
             let result = queue.dequeue(&mut self.batch, &mut self.pool);
             if !self.batch.is_empty() {
-                frames += self.batch.len();
+                weight += trickle::weight(&self.batch);
                 driver.stack.handle_frames(
                     driver.now(),
                     *interface,
@@ -188,7 +188,7 @@ impl Pump {
             let endpoint = endpoints.find(|endpoint| endpoint.link == link && !replaced);
             endpoint.inspect(|endpoint| endpoint.client.hang_up());
         }
-        Ok(frames)
+        Ok(weight)
     }
 
     fn replace_channel(&mut self, driver: &Driver, link: u32, queues: Receivers) -> io::Result<()> {

@@ -2,14 +2,23 @@
 
 use std::time::Duration;
 
-use usnet_devices::queue::Lull;
+use usnet_devices::Frame;
+use usnet_devices::queue::{Batch, Lull};
 
-/// A message and an acknowledgement.
-const FEW_FRAMES: usize = 2;
-/// So many turns in a row with few frames make a trickle.
+/// The most bytes of a frame that weighs one. A stream's full segment is not light, even alone.
+const SHORT_FRAME: usize = 512;
+/// The weight of a short message and an acknowledgement.
+const LIGHT: usize = 2;
+/// So many light turns in a row make a trickle.
 const TURNS: u8 = 8;
 
-/// While frames come one by one, each waits for the pump to wake, so polling pays. Once they come in
+/// How much work a batch is for the program, in short frames. Only an empty one weighs nothing.
+pub(super) fn weight(batch: &Batch) -> usize {
+    let weigh = |frame: &Frame| frame.len().div_ceil(SHORT_FRAME).max(1);
+    batch.iter().map(weigh).sum()
+}
+
+/// While short frames come one by one, each waits for the pump to wake, so polling pays. Once they come in
 /// batches, the program has work, and polling would take its core.
 pub(super) struct Trickle {
     lull: Lull,
@@ -24,14 +33,14 @@ impl Trickle {
         }
     }
 
-    /// Notes how many frames a turn has taken, and says whether to poll for more.
-    pub(super) fn goes_on(&mut self, frames: usize, now: Duration) -> bool {
-        self.turns = match frames {
+    /// Notes the weight of a turn's frames, and says whether to poll for more.
+    pub(super) fn goes_on(&mut self, weight: usize, now: Duration) -> bool {
+        self.turns = match weight {
             0 => self.turns,
-            1..=FEW_FRAMES => self.turns.saturating_add(1),
+            1..=LIGHT => self.turns.saturating_add(1),
             _ => 0,
         };
-        self.lull.goes_on(frames > 0, now) && self.turns >= TURNS
+        self.lull.goes_on(weight > 0, now) && self.turns >= TURNS
     }
 }
 
@@ -41,14 +50,14 @@ mod tests {
 
     #[test]
     fn it_polls_after_a_run_of_single_frames_until_a_batch_or_a_pause() {
-        for (frames, pause) in [(FEW_FRAMES + 1, Duration::ZERO), (0, Lull::LONGEST)] {
+        for (weight, pause) in [(LIGHT + 1, Duration::ZERO), (0, Lull::LONGEST)] {
             let (mut trickle, mut now) = (Trickle::new(), Duration::ZERO);
             for turn in 1..=300 {
                 now += Duration::from_micros(30);
                 assert_eq!(trickle.goes_on(1, now), turn >= u32::from(TURNS));
             }
             assert!(trickle.goes_on(0, now));
-            assert!(!trickle.goes_on(frames, now + pause));
+            assert!(!trickle.goes_on(weight, now + pause));
             assert!(!trickle.goes_on(0, now + pause));
         }
     }
