@@ -46,7 +46,25 @@ impl Trickle {
 
 #[cfg(test)]
 mod tests {
+    use usnet_devices::Pool;
+
     use super::*;
+
+    #[test]
+    fn two_short_frames_are_light_and_three_or_a_full_segment_are_not() {
+        let weight_of = |lengths: &[usize]| {
+            let (mut batch, mut pool) = (Batch::default(), Pool::default());
+            for &len in lengths {
+                batch.push(pool.take(len));
+            }
+            weight(&batch)
+        };
+        assert_eq!(weight_of(&[]), 0);
+        assert_eq!(weight_of(&[0]), 1);
+        assert_eq!(weight_of(&[SHORT_FRAME, 66]), LIGHT);
+        assert!(weight_of(&[66; 3]) > LIGHT);
+        assert!(weight_of(&[1514]) > LIGHT);
+    }
 
     #[test]
     fn it_polls_after_a_run_of_single_frames_until_a_batch_or_a_pause() {
