@@ -15,6 +15,7 @@ mod foreign;
 mod inspection;
 mod installed;
 mod kernel;
+mod library;
 mod macvtap;
 mod names;
 mod netmap;
@@ -317,6 +318,7 @@ fn main() {
         programs::projects_outside_the_checkout_serve,
         programs::the_feature_host_changes_only_the_default_and_says_so,
     );
+    library::add_to(&mut suite);
     suite.run()
 }
 
