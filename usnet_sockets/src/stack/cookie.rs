@@ -1,7 +1,8 @@
 //! SYN cookies (RFC 4987 §3.6): a handshake kept in our first sequence number and nowhere else.
 //!
 //! Seven bits hold the peer's options. The other 25 are a keyed hash of those, of the tuple, of the
-//! peer's first number and of the time.
+//! peer's first number and of the time. Timestamps need no bit: the peer's ACK has them if they
+//! were agreed.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -64,6 +65,7 @@ impl Cookies {
             mss: SIZES[usize::from(options >> 5)],
             scale: Some(options >> 1 & 15).filter(|&scale| scale != NO_SCALE),
             sack: options & 1 != 0,
+            timestamp: header.timestamp.map(|option| option.tsval),
         };
         [period, period - 1]
             .into_iter()

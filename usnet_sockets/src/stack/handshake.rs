@@ -1,9 +1,10 @@
 //! What the two SYNs settle. A connection that has got no further than this holds no buffers.
 
 use smoltcp::time::{Duration, Instant};
-use smoltcp::wire::{TcpControl, TcpSeqNumber};
+use smoltcp::wire::{TcpControl, TcpSeqNumber, TcpTimestampRepr};
 
 use super::segment::{self, Header, MIN_MSS};
+use super::timestamps::{self, Timestamps};
 
 /// What one side says in its SYN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,11 +13,13 @@ pub(super) struct Offer {
     pub(super) mss: u16,
     pub(super) scale: Option<u8>,
     pub(super) sack: bool,
+    /// Its TSval.
+    pub(super) timestamp: Option<u32>,
 }
 
 impl Offer {
     /// Ours, with the least window scale that can express `max_window`.
-    pub(super) fn ours(start: TcpSeqNumber, mss: usize, max_window: usize) -> Self {
+    pub(super) fn ours(start: TcpSeqNumber, timestamp: u32, mss: usize, max_window: usize) -> Self {
         Self {
             start,
             mss: mss as u16,
@@ -26,6 +29,7 @@ impl Offer {
                     .map_or(0, |log| log as u8 + 1),
             ),
             sack: true,
+            timestamp: Some(timestamp),
         }
     }
 
@@ -39,18 +43,22 @@ impl Offer {
                 .max(MIN_MSS as u16),
             scale: syn.window_scale.map(|scale| scale.min(14)),
             sack: syn.sack_permitted,
+            timestamp: syn.timestamp.map(|option| option.tsval),
         }
     }
 
     /// The SYN that makes this offer, or the SYN-ACK that answers `theirs` with it.
     pub(super) fn syn(&self, theirs: Option<&Self>, max_window: usize) -> Header {
         let acknowledged = theirs.map(|theirs| theirs.start + 1);
+        let echo = theirs.map_or(Some(0), |theirs| theirs.timestamp);
         let theirs = theirs.unwrap_or(self);
         Header {
             window_len: max_window.try_into().unwrap_or(u16::MAX),
             window_scale: theirs.scale.and(self.scale),
             max_seg_size: Some(self.mss),
             sack_permitted: theirs.sack,
+            timestamp: (self.timestamp.zip(echo))
+                .map(|(ours, echo)| TcpTimestampRepr::new(ours, echo)),
             ..segment::bare(TcpControl::Syn, self.start, acknowledged)
         }
     }
@@ -121,7 +129,40 @@ impl Handshake {
 
     /// The most payload in a segment, either way.
     pub(super) fn mss(&self) -> usize {
-        self.ours.mss.min(self.theirs.mss).into()
+        usize::from(self.ours.mss.min(self.theirs.mss)) - self.options_len()
+    }
+
+    /// The bytes of options in each segment with data.
+    pub(super) fn options_len(&self) -> usize {
+        self.theirs.timestamp.map_or(0, |_| timestamps::OPTION_LEN)
+    }
+
+    /// `None` unless both sides have offered them.
+    pub(super) fn timestamps(&self, now: Instant) -> Option<Timestamps> {
+        Some(Timestamps::new(
+            now,
+            self.ours.timestamp?,
+            self.theirs.timestamp?,
+        ))
+    }
+
+    /// Takes a copy of the peer's SYN. The answer echoes this copy, so that the peer measures the
+    /// right round trip.
+    pub(super) fn note_repeated_syn(&mut self, syn: &Header) {
+        self.attempts.repeat();
+        if let Some((recent, option)) = self.theirs.timestamp.as_mut().zip(syn.timestamp)
+            && syn.seq_number == self.theirs.start
+            && timestamps::ticks_ahead(option.tsval, *recent) > 0
+        {
+            *recent = option.tsval;
+        }
+    }
+
+    /// What is agreed once `last` completes it. If that has no timestamp, a middlebox has taken the
+    /// option out of our SYN-ACK.
+    pub(super) fn completed_by(mut self, last: &Header) -> Self {
+        self.theirs.timestamp = last.timestamp.and(self.theirs.timestamp);
+        self
     }
 
     /// The scale of our windows and that of the peer's.

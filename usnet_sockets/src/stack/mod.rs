@@ -17,6 +17,7 @@ mod segment;
 mod shard;
 mod socket;
 mod table;
+mod timestamps;
 mod udp;
 mod wakeups;
 mod wire;
@@ -209,6 +210,13 @@ impl Stack {
         let clock = (now.total_micros() / 4) as i32;
         let fresh = TcpSeqNumber((self.secret.hash_one(tuple) as i32).wrapping_add(clock));
         before.map_or(fresh, |before| fresh.max(before.sent + 65_537))
+    }
+
+    /// Milliseconds from a secret offset for each tuple (RFC 7323 §7.1). A tuple's next connection
+    /// starts later than its last one ended, or a peer in TIME-WAIT would refuse it.
+    fn first_timestamp(&self, now: Instant, tuple: &Tuple) -> u32 {
+        let offset = (self.secret.hash_one(tuple) >> 32) as u32;
+        offset.wrapping_add(now.total_millis() as u32)
     }
 }
 

@@ -9,7 +9,7 @@ use usnet_devices::packet::Mac;
 
 use super::connection::{Connection, Remains};
 use super::handshake::{Attempts, Handshake, Offer};
-use super::segment::{self, Header, Segment};
+use super::segment::{Header, Segment};
 use super::table::{Entry, HalfOpen, Kind, Table};
 use super::wakeups::Wakeups;
 use super::{Path, Socket, Stack};
@@ -58,7 +58,7 @@ impl Stack {
             None if !shard.wire.lock().is_for_us(path, arrived.mac) => Outcome::Ignore,
             // If the peer has started over, it resets this handshake when it sees the old SYN-ACK.
             Some(Entry::HalfOpen(half)) if segment.header.control == TcpControl::Syn => {
-                half.handshake.attempts.repeat();
+                half.handshake.note_repeated_syn(&segment.header);
                 let handshake = half.handshake;
                 self.syn_ack(table, path, &handshake)
             }
@@ -66,9 +66,8 @@ impl Stack {
                 let handshake = half.handshake;
                 self.confirm(table, arrived, &handshake, wakeups)
             }
-            // A SYN beyond the old connection's numbers may start a new one (RFC 1122 §4.2.2.13).
             Some(&mut Entry::Ended(remains))
-                if segment.opens() && segment.header.seq_number > remains.received =>
+                if segment.opens() && remains.is_followed_by(&segment.header) =>
             {
                 self.begin(table, arrived, Some(remains))
             }
@@ -80,9 +79,10 @@ impl Stack {
         }
     }
 
-    fn offer(&self, path: &Path, start: TcpSeqNumber) -> Option<Offer> {
+    fn offer(&self, now: Instant, path: &Path, start: TcpSeqNumber) -> Option<Offer> {
         let mss = self.shard_of(&path.tuple).wire.lock().mss(path)?;
-        Some(Offer::ours(start, mss, self.limits.max_window))
+        let timestamp = self.first_timestamp(now, &path.tuple);
+        Some(Offer::ours(start, timestamp, mss, self.limits.max_window))
     }
 
     /// Answers a SYN. One that finds the listener's queue full is ignored, so that the peer tries again.
@@ -101,7 +101,7 @@ impl Stack {
             true => self.first_sequence_number(now, &path.tuple, before),
             false => table.cookies.make(now, &path.tuple, &theirs),
         };
-        let Some(ours) = self.offer(&path, start) else {
+        let Some(ours) = self.offer(now, &path, start) else {
             return Outcome::Ignore;
         };
         let handshake = Handshake {
@@ -183,7 +183,7 @@ impl Stack {
             .check(now, &path.tuple, &segment.header)
             .and_then(|(start, theirs)| {
                 Some(Handshake {
-                    ours: self.offer(&path, start)?,
+                    ours: self.offer(now, &path, start)?,
                     theirs,
                     attempts: Attempts::UNKNOWN,
                 })
@@ -230,13 +230,16 @@ impl Stack {
 
 fn time_wait(table: &mut Table, arrived: &Arrived<'_>, remains: Remains) -> Outcome {
     let header = &arrived.segment.header;
-    if header.control == TcpControl::Rst && header.seq_number == remains.received {
+    if header.control == TcpControl::Rst
+        && header.seq_number == remains.received
+        && !remains.is_old(header)
+    {
         table.remove(arrived.path.tuple);
     }
     // Answering a bare acknowledgement would have two ends in TIME-WAIT answer each other for ever.
     if header.control == TcpControl::Rst || arrived.segment.span() == 0 {
         return Outcome::Ignore;
     }
-    let answer = segment::bare(TcpControl::None, remains.sent, Some(remains.received));
+    let answer = remains.header(TcpControl::None, remains.sent);
     Outcome::Answer(answer, Marks::default())
 }

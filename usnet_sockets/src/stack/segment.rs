@@ -49,7 +49,7 @@ pub(super) fn ip_header_len(tuple: &Tuple) -> usize {
     usnet_devices::packet::ip_header_len(tuple.local)
 }
 
-/// The payload that fits a packet of `mtu` bytes. Segments with data carry no options.
+/// The MSS for a packet of `mtu` bytes. TCP's options come out of that (RFC 6691).
 pub(super) fn mss_for(tuple: &Tuple, mtu: usize) -> usize {
     mtu.saturating_sub(ip_header_len(tuple) + 20)
         .clamp(MIN_MSS, MAX_PAYLOAD)
@@ -115,12 +115,14 @@ pub(super) fn write(tuple: &Tuple, mut marks: Marks, header: &Header, packet: &m
         dst_port: tuple.remote_port,
         ..*header
     };
-    header.emit(
-        &mut TcpPacket::new_unchecked(&mut packet[ip_header_len(tuple)..]),
-        &source,
-        &destination,
-        &checksums(),
-    );
+    let mut tcp = TcpPacket::new_unchecked(&mut packet[ip_header_len(tuple)..]);
+    header.emit(&mut tcp, &source, &destination, &checksums());
+    // smoltcp pads a lone timestamp option at its end. Receivers have a fast path for two NOPs in
+    // front of it (RFC 7323 appendix A).
+    if let options @ [8, 10, _, _, _, _, _, _, _, _, _, _] = tcp.options_mut() {
+        options.copy_within(..10, 2);
+        options[..2].fill(1);
+    }
 }
 
 /// A segment that has arrived.

@@ -137,7 +137,8 @@ impl Stack {
         };
         path.tuple = tuple;
         let start = self.first_sequence_number(now, &tuple, remains);
-        let ours = Offer::ours(start, mss, self.limits.max_window);
+        let timestamp = self.first_timestamp(now, &tuple);
+        let ours = Offer::ours(start, timestamp, mss, self.limits.max_window);
         let socket = Socket::new(path, Connection::dial(now, account, options, ours), true);
         table.insert(tuple, Entry::Open(Arc::clone(&socket)), None);
         drop(table);

@@ -7,6 +7,8 @@ mod guard;
 mod keepalive;
 mod outlet;
 mod receiver;
+mod remains;
+mod reset_check;
 mod sender;
 mod stream;
 
@@ -20,20 +22,12 @@ use usnet_devices::packet::Problem;
 
 use super::handshake::{Handshake, Offer};
 use super::memory::Account;
-use super::segment::{self, Header, Segment};
+use super::segment::{Header, Segment};
 use crate::options::Options;
 use dial::Dial;
 pub(super) use outlet::Outlet;
+pub(super) use remains::Remains;
 use stream::Stream;
-
-/// What must be remembered of a connection that has ended.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Remains {
-    pub(super) sent: TcpSeqNumber,
-    pub(super) received: TcpSeqNumber,
-    /// Whether we closed first, and must answer if the peer repeats its FIN.
-    pub(super) time_wait: bool,
-}
 
 enum Phase {
     Dialling(Dial),
@@ -86,7 +80,7 @@ impl Connection {
         handshake: &Handshake,
         last: &Header,
     ) -> Self {
-        let stream = Box::new(Stream::new(outlet, &options, handshake, last));
+        let stream = Box::new(Stream::new(outlet, &options, handshake, last, false));
         Self::new(Phase::Open(stream), account, options, outlet.now)
     }
 
@@ -112,14 +106,18 @@ impl Connection {
         self.prepare(outlet);
         self.contain(|this| {
             if let Err(error) = this.take(outlet, segment) {
-                // Linux's word for a reset in CLOSE-WAIT.
-                let may_write = this.peer_finished && this.is_open_for_writing();
-                this.fail(if may_write { Errno::EPIPE } else { error });
+                this.take_reset(error);
             }
             this.peer_finished |= this
                 .stream()
                 .is_some_and(|stream| stream.engine.peer_finished());
         });
+    }
+
+    fn take_reset(&mut self, error: Errno) {
+        // Linux's word for a reset in CLOSE-WAIT.
+        let may_write = self.peer_finished && self.is_open_for_writing();
+        self.fail(if may_write { Errno::EPIPE } else { error });
     }
 
     fn take(&mut self, outlet: &mut Outlet<'_>, segment: Segment<'_>) -> Result<(), Errno> {
@@ -131,6 +129,7 @@ impl Connection {
                 &self.options,
                 &handshake,
                 &segment.header,
+                true,
             )));
             self.was_established = true;
             if segment.header.control == TcpControl::Syn {
@@ -176,6 +175,10 @@ impl Connection {
         self.contain(|this| {
             let outcome = match &mut this.phase {
                 Phase::Dialling(dial) => dial.transmit(outlet, &this.options).map(|()| None),
+                Phase::Open(stream) if stream.reset_check.has_timed_out(outlet.now) => {
+                    this.take_reset(Errno::ECONNRESET);
+                    Ok(None)
+                }
                 Phase::Open(stream) => stream
                     .transmit(outlet, &this.account, &this.options)
                     .map(|()| stream.time_wait()),
@@ -193,11 +196,7 @@ impl Connection {
             // of these. After an exit, nobody is there to answer its challenge.
             let lost = Some(acknowledged).filter(|&number| number != remains.sent);
             for number in [remains.sent].into_iter().chain(lost) {
-                outlet.send(&segment::bare(
-                    TcpControl::Rst,
-                    number,
-                    Some(remains.received),
-                ));
+                outlet.send(&remains.header(TcpControl::Rst, number));
             }
         }
     }
@@ -216,6 +215,7 @@ impl Connection {
             Phase::Dialling(dial) => Remains {
                 sent: dial.ours.start + 1,
                 received: TcpSeqNumber(0),
+                timestamp: None,
                 time_wait,
             },
             Phase::Open(stream) => stream.remains(time_wait),

@@ -8,6 +8,7 @@ use super::engine::{Engine, HEADROOM, MAX_RECEIVED};
 use crate::stack::handshake::Handshake;
 use crate::stack::memory::Account;
 use crate::stack::segment::{Header, Numbering, Position, distance};
+use crate::stack::timestamps;
 
 /// How long an acknowledgement waits for an answer to travel with: Linux's `TCP_DELACK_MIN`.
 const ACK_DELAY: Duration = Duration::from_millis(40);
@@ -15,7 +16,7 @@ const ACK_DELAY: Duration = Duration::from_millis(40);
 /// and the loss of its only acknowledgement would cost a timeout.
 const CAUTION: Duration = Duration::from_secs(1);
 /// A long segment counts as several of at least this length, whatever size the peer has announced.
-const LEAST_JOINED: usize = 536;
+const LEAST_JOINED: usize = 536 - timestamps::OPTION_LEN;
 /// What our SYN offers, if the limits allow.
 const FIRST_WINDOW: usize = 65_535;
 
@@ -209,11 +210,21 @@ impl Receiver {
         self.ack_due
     }
 
+    /// Last.ACK.sent of RFC 7323.
+    pub(super) fn last_ack_sent(&self) -> Position {
+        self.acknowledged
+    }
+
+    /// The window field of our latest segment.
+    pub(super) fn last_window_sent(&self) -> u16 {
+        (distance(self.acknowledged, self.offered) >> self.scale) as u16
+    }
+
     /// Puts the acknowledgement and the window into a segment that is about to be sent.
     pub(super) fn stamp(&mut self, engine: &Engine, header: &mut Header) {
         (self.acknowledged, self.offered) = (engine.next(), self.edge(engine));
         header.ack_number = Some(self.numbering.number(self.acknowledged));
-        header.window_len = (distance(self.acknowledged, self.offered) >> self.scale) as u16;
+        header.window_len = self.last_window_sent();
         // Only a segment without data can tell of gaps.
         if !self.sack || engine.held().is_empty() {
             (self.ack_due, self.unanswered) = (None, 0);

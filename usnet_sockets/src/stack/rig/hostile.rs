@@ -20,7 +20,7 @@ use crate::stack::{Limits, Socket};
 
 const SMALL_QUEUE: usize = 4;
 /// A long segment may draw a duplicate acknowledgement for so many of its bytes.
-const LEAST_MSS: usize = 536;
+const LEAST_MSS: usize = 524;
 
 struct Run {
     script: Script,
@@ -66,6 +66,7 @@ impl Run {
                 &[2, 4, 0, 1, 4, 2, 1, 1],
             ])
             .into();
+        script.timestamp = choices.pick(&[None, Some([u32::MAX - 5, 0])]);
         let socket = if choices.pick(&[true, false]) {
             script.open()
         } else {
@@ -109,17 +110,30 @@ impl Run {
         if (self.acknowledged..=self.sent).contains(&acknowledged) {
             self.acknowledged = acknowledged;
         }
-        let blocks: Vec<_> = (0..choices.byte() % 5)
+        // Four blocks leave no room for a timestamp.
+        let most_blocks = 4 - usize::from(self.script.timestamp.is_some());
+        let blocks: Vec<_> = (0..choices.byte() % (most_blocks + 1))
             .map(|_| choices.near(acknowledged))
             .collect::<Vec<_>>()
             .into_iter()
             .map(|start| (start, start.wrapping_add(choices.size() / 16)))
             .collect();
-        Sample {
+        let honest = self
+            .script
+            .timestamp
+            .map(|[value, echo]| [value.wrapping_add(1), echo]);
+        self.script.timestamp = honest.and_then(|[value, echo]| match choices.byte() % 16 {
+            0 => None,
+            1 => Some([value.wrapping_sub(choices.size().min(1 << 30) as u32), echo]),
+            2 => Some([value, echo.wrapping_add(choices.size() as u32)]),
+            3 => Some([value, echo ^ 1 << 31]),
+            _ => honest,
+        });
+        let sample = Sample {
             acknowledgement: self.script.starts[1].wrapping_add(acknowledged as u32),
             window: choices.pick(&[u16::MAX, u16::MAX, 0, 1, 20]),
             options: if blocks.is_empty() {
-                Vec::new()
+                self.script.segment(flags).options
             } else {
                 self.script.sack(&blocks).options
             },
@@ -130,7 +144,9 @@ impl Run {
             )
             .into(),
             ..self.script.data(flags, start..start)
-        }
+        };
+        self.script.timestamp = honest;
+        sample
     }
 
     fn step(&mut self, choices: &mut Choices<'_>) {
@@ -216,6 +232,7 @@ impl Run {
                 self.sent = self.sent.max(end + usize::from(seen.flags == FIN));
             }
             self.received = seen.acknowledgement.wrapping_sub(self.script.starts[0]) as usize;
+            self.script.echo(&seen);
             self.latest = Some(seen);
         }
     }

@@ -69,6 +69,8 @@ pub(in crate::stack) struct Script<S = Host> {
     /// What the peer's SYN offers, and the window in its segments.
     pub(in crate::stack) options: Vec<u8>,
     pub(in crate::stack) window: u16,
+    /// If the peer uses timestamps: its own, and its echo of the subject's.
+    pub(in crate::stack) timestamp: Option<[u32; 2]>,
     /// The peer's next sequence number, and what it acknowledges.
     pub(in crate::stack) sequence: u32,
     pub(in crate::stack) acknowledgement: u32,
@@ -106,6 +108,7 @@ impl<S: Subject> Script<S> {
             peer_port: 999,
             options: OPTIONS.into(),
             window: u16::MAX,
+            timestamp: None,
             sequence: u32::MAX - 2,
             acknowledgement: 0,
             starts: [0; 2],
@@ -115,7 +118,7 @@ impl<S: Subject> Script<S> {
     /// Sends the peer's SYN, or with [`ACK`] its SYN-ACK.
     pub(in crate::stack) fn syn_with(&mut self, flags: u8) -> Vec<Seen> {
         let answers = self.exchange(&Sample {
-            options: self.options.clone(),
+            options: [self.timestamp_option(), self.options.clone()].concat(),
             ..self.segment(SYN | flags)
         });
         self.sequence = self.sequence.wrapping_add(1);
@@ -132,7 +135,22 @@ impl<S: Subject> Script<S> {
     pub(in crate::stack) fn note_syn(&mut self, seen: &Seen) {
         if seen.flags & SYN != 0 {
             self.acknowledgement = seen.sequence.wrapping_add(1);
+            self.echo(seen);
         }
+    }
+
+    /// Echoes the timestamp of `seen` from now on.
+    pub(in crate::stack) fn echo(&mut self, seen: &Seen) {
+        if let Some(([_, echo], option)) = self.timestamp.as_mut().zip(seen.header.timestamp) {
+            *echo = option.tsval;
+        }
+    }
+
+    fn timestamp_option(&self) -> Vec<u8> {
+        let option = |[value, echo]: [u32; 2]| {
+            [[1, 1, 8, 10], value.to_be_bytes(), echo.to_be_bytes()].concat()
+        };
+        self.timestamp.map_or(Vec::new(), option)
     }
 
     pub(in crate::stack) fn handshake(&mut self) {
@@ -148,6 +166,7 @@ impl<S: Subject> Script<S> {
             sequence: self.sequence,
             acknowledgement: self.acknowledgement,
             window: self.window,
+            options: self.timestamp_option(),
             ..Sample::tcp(&from, &to, flags)
         }
     }
@@ -170,6 +189,7 @@ impl<S: Subject> Script<S> {
             options: [1, 1, 5, 2 + 8 * blocks.len() as u8]
                 .into_iter()
                 .chain(numbers)
+                .chain(self.timestamp_option())
                 .collect(),
             ..self.segment(ACK)
         }

@@ -208,8 +208,8 @@ fn health_checks_by_the_thousand_leave_no_trace() {
 }
 
 #[test]
-fn time_wait_is_two_words_beside_its_tuple() {
-    assert!(size_of::<Entry>() <= 16);
+fn time_wait_is_three_words_beside_its_tuple() {
+    assert!(size_of::<Entry>() <= 24);
 }
 
 #[test]

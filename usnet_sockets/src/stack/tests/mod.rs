@@ -3,6 +3,7 @@
 #[cfg(debug_assertions)]
 mod bare;
 mod faults;
+mod forgery;
 mod guard;
 mod lifecycle;
 mod listening;
@@ -12,6 +13,7 @@ mod network;
 mod path_mtu;
 mod receiving;
 mod sending;
+mod timestamps;
 mod transfer;
 mod udp;
 mod waiting;

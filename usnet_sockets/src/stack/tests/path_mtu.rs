@@ -2,8 +2,9 @@
 
 use super::network::{Conditions, Network, delay};
 use super::*;
+use crate::stack::timestamps::OPTION_LEN;
 
-/// Each IP version's addresses, with the length of its headers and TCP's.
+/// Each IP version's addresses, with the length of its headers and TCP's without options.
 const VERSIONS: [([&str; 2], usize); 2] = [(V4, 40), (V6, 60)];
 
 /// A connection that sends 2 Mbit/s through a link of `mtu` bytes.
@@ -28,9 +29,9 @@ fn a_routers_word_is_followed_within_a_round_trip_and_doubted_after_ten_minutes(
         assert!(took < Duration::from_millis(40), "{took}");
         network.pipes[0].conditions.narrow = None;
         network.run(590);
-        assert_eq!(network.pipes[0].largest, 1300 - headers);
+        assert_eq!(network.pipes[0].largest, 1300 - headers - OPTION_LEN);
         network.run(20);
-        assert_eq!(network.pipes[0].largest, 1500 - headers);
+        assert_eq!(network.pipes[0].largest, 1500 - headers - OPTION_LEN);
     }
 }
 
@@ -51,7 +52,7 @@ fn a_black_hole_is_got_through_after_a_few_timeouts_and_then_measured() {
             "{took}"
         );
         network.run(20);
-        let found = network.pipes[0].largest + headers;
+        let found = network.pipes[0].largest + headers + OPTION_LEN;
         assert!(
             (mtu - 8..=mtu).contains(&(found as u16)),
             "{found} for {mtu}"
@@ -69,9 +70,9 @@ fn an_outage_is_no_black_hole_for_long() {
     network.run_until(Duration::from_secs(20), |network| {
         network.pipes[0].largest > 0
     });
-    assert!(network.pipes[0].largest < MSS);
+    assert!(network.pipes[0].largest < MSS - OPTION_LEN);
     network.run(30);
-    assert_eq!(network.pipes[0].largest, MSS);
+    assert_eq!(network.pipes[0].largest, MSS - OPTION_LEN);
 }
 
 #[test]

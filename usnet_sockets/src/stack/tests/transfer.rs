@@ -79,7 +79,10 @@ fn a_reduced_mtu_is_kept_to() {
     );
     network.connect([100_000, 0]);
     network.complete();
-    assert_eq!(network.pipes[0].largest, MSS - 100);
+    assert_eq!(
+        network.pipes[0].largest,
+        MSS - 100 - crate::stack::timestamps::OPTION_LEN
+    );
 }
 
 #[test]
@@ -220,7 +223,7 @@ fn conditions() -> impl Strategy<Value = Conditions> {
         (1..100_u64).prop_map(Duration::from_millis),
     ));
     let narrow = prop::option::weighted(0.2, (1280..1500_u16, any::<bool>()));
-    let stripped = prop::sample::select(vec![&[][..], &[], &[2], &[3], &[4], &[3, 4]]);
+    let stripped = prop::sample::select(vec![&[][..], &[], &[2], &[3], &[4], &[8], &[3, 4, 8]]);
     (
         1..100_u64,
         bottleneck,

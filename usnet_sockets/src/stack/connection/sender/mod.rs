@@ -103,7 +103,7 @@ impl Sender {
             round_trip: RoundTrip::new(attempts.round_trip(now), attempts.timeouts() > 0),
             congestion: Congestion::new(mss, attempts.timeouts()),
             rack: Rack::default(),
-            mtu: PathMtu::new(mss, ipv4),
+            mtu: PathMtu::new(mss, handshake.options_len(), ipv4),
             window_end: window as Position,
             window_stated_at: -1,
             widest_window: window,
@@ -129,6 +129,11 @@ impl Sender {
     /// The oldest acknowledgement that is no forgery (RFC 5961 §5.2).
     pub(super) fn oldest_acknowledgement(&self) -> Position {
         (self.board.acknowledged() - self.widest_window as Position).max(0)
+    }
+
+    /// The retransmission timeout, without its backoff.
+    pub(super) fn timeout(&self) -> Duration {
+        self.round_trip.base_timeout()
     }
 
     /// The position for a segment without data. The peer would drop one beyond its window.
@@ -163,7 +168,7 @@ impl Sender {
         self.window_end <= self.board.acknowledged()
     }
 
-    /// Takes a router's word that segments may carry no more than `mss` bytes.
+    /// Takes a router's word that segments may carry no more than `mss` bytes of options and payload.
     pub(super) fn note_too_big(&mut self, now: Instant, mss: usize) {
         if self.mtu.note_limit(now, mss) {
             // They were not lost to congestion.

@@ -16,7 +16,9 @@ pub(super) struct PathMtu {
     /// What the handshake allows.
     ceiling: usize,
     /// The sizes to fall back to when segments vanish, in turn. No ICMP error leads below the last.
-    refuges: &'static [usize],
+    refuges: [usize; 2],
+    /// The bytes of options in each segment.
+    options_len: usize,
     mss: usize,
     /// The most that may yet get through, and until when that is believed.
     high: usize,
@@ -27,11 +29,13 @@ pub(super) struct PathMtu {
 }
 
 impl PathMtu {
-    pub(super) fn new(mss: usize, ipv4: bool) -> Self {
+    pub(super) fn new(mss: usize, options_len: usize, ipv4: bool) -> Self {
+        // Linux's `tcp_base_mss` and `min_pmtu`; the least MTU of IPv6.
+        let refuges = if ipv4 { [1024, 512] } else { [1220; 2] };
         Self {
             ceiling: mss,
-            // Linux's `tcp_base_mss` and `min_pmtu`; the least MTU of IPv6.
-            refuges: if ipv4 { &[1024, 512] } else { &[1220] },
+            refuges: refuges.map(|refuge| refuge - options_len),
+            options_len,
             mss,
             high: mss,
             expires: Instant::ZERO,
@@ -44,9 +48,9 @@ impl PathMtu {
         self.mss
     }
 
-    /// Takes a router's word. Returns whether the segments in flight are too big.
+    /// Takes a router's limit, which includes the options. Returns whether the segments in flight are too big.
     pub(super) fn note_limit(&mut self, now: Instant, limit: usize) -> bool {
-        let limit = self.refuges.last().map_or(limit, |&floor| limit.max(floor));
+        let limit = limit.saturating_sub(self.options_len).max(self.refuges[1]);
         if limit < self.high {
             (self.high, self.hopeful, self.expires) = (limit, true, now + LIFETIME);
         }

@@ -64,12 +64,14 @@ impl RoundTrip {
         self.least.unwrap_or(Duration::ZERO)
     }
 
-    pub(super) fn timeout(&self) -> Duration {
+    pub(super) fn base_timeout(&self) -> Duration {
         let margin = self.jitter().max(MIN_MARGIN);
-        let plain = self
-            .smoothed()
-            .map_or(self.guess, |smoothed| smoothed + margin);
-        (plain * (1 << self.backoff)).min(MAX_TIMEOUT)
+        self.smoothed()
+            .map_or(self.guess, |smoothed| smoothed + margin)
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        (self.base_timeout() * (1 << self.backoff)).min(MAX_TIMEOUT)
     }
 
     /// Doubles the timeout until the next sample (Karn's rule).

@@ -10,6 +10,7 @@ use crate::stack::connection::guard::{self, Expected, Placed, Verdict};
 use crate::stack::connection::sender::Acknowledgement;
 use crate::stack::memory::Account;
 use crate::stack::segment::{self, Position, Segment};
+use crate::stack::timestamps::TimestampCheck;
 
 /// The least time between two answers to segments that were refused: Linux's
 /// `tcp_invalid_ratelimit`. A limit for all connections together would tell on each (CVE-2016-5696).
@@ -38,14 +39,27 @@ impl Stream {
             acknowledged: header
                 .ack_number
                 .map(|number| self.sender.numbering.position(number, outstanding.start)),
+            timestamp: match &self.timestamps {
+                Some(timestamps) => timestamps.check(now, header.timestamp),
+                None => TimestampCheck::NotNegotiated,
+            },
         };
         let expected = Expected {
             window,
-            acknowledged: self.sender.oldest_acknowledgement()..outstanding.end,
+            outstanding: outstanding.clone(),
+            oldest_acknowledgement: self.sender.oldest_acknowledgement(),
+            dialled: self.dialled,
             peer_finished: self.engine.peer_finished(),
         };
         let answers = match guard::judge(&placed, &expected) {
             Verdict::Reset => return Err(Errno::ECONNRESET),
+            Verdict::CheckReset => {
+                self.reset_check.start(now);
+                0
+            }
+            _ if header.control == TcpControl::Rst && self.reset_check.is_answered_by(start) => {
+                return Err(Errno::ECONNRESET);
+            }
             Verdict::Ignore => 0,
             Verdict::Challenge if now < self.challenge_at => 0,
             Verdict::Challenge => {
@@ -59,6 +73,10 @@ impl Stream {
             Verdict::Admit(end) => {
                 let bare = segment.span() == 0;
                 (self.silence, self.suspicion) = (Silence::since(now), None);
+                self.reset_check.dismiss();
+                if let Some((timestamps, option)) = self.timestamps.as_mut().zip(header.timestamp) {
+                    timestamps.accept(now, option, start <= self.receiver.last_ack_sent());
+                }
                 self.sender.acknowledge(
                     now,
                     &Acknowledgement {

@@ -8,7 +8,7 @@ use super::{Outlet, Stream};
 use crate::options::Options;
 use crate::stack::connection::sender::{Expiry, Push};
 use crate::stack::memory::{Account, LEASE};
-use crate::stack::segment::{self, Position};
+use crate::stack::segment::{self, Header, Position};
 
 impl Stream {
     pub(super) fn acknowledge(&mut self, outlet: &mut Outlet<'_>) {
@@ -21,14 +21,34 @@ impl Stream {
     }
 
     fn send_bare(&mut self, outlet: &mut Outlet<'_>, position: Position) {
-        let mut header = segment::bare(
-            TcpControl::None,
-            self.sender.numbering.number(position),
-            None,
-        );
+        let mut header = self.header(outlet.now, position);
         self.receiver.stamp(&self.engine, &mut header);
         header.sack_ranges = self.receiver.blocks(&self.engine);
         outlet.send(&header);
+    }
+
+    /// A header that does not acknowledge anything yet.
+    fn header(&mut self, now: Instant, position: Position) -> Header {
+        let sequence = self.sender.numbering.number(position);
+        Header {
+            timestamp: self.timestamps.as_mut().map(|it| it.next(now)),
+            ..segment::bare(TcpControl::None, sequence, None)
+        }
+    }
+
+    /// Asks the peer whether a reset was its own, if that is due.
+    fn check_reset(&mut self, outlet: &mut Outlet<'_>) {
+        let (now, next) = (outlet.now, self.engine.next());
+        if let Some(nonce) = self
+            .reset_check
+            .poll_probe(now, next, self.sender.timeout())
+        {
+            outlet.send(&Header {
+                ack_number: Some(self.receiver.numbering.number(nonce)),
+                window_len: self.receiver.last_window_sent(),
+                ..self.header(now, self.sender.outstanding().start - 1)
+            });
+        }
     }
 
     /// Sends what is due. An error means that the connection is to be reset.
@@ -49,6 +69,9 @@ impl Stream {
         }
         if !self.handle_timers(outlet, options) {
             return Err(self.suspicion.unwrap_or(Errno::ETIMEDOUT));
+        }
+        if self.reset_check.deadline().is_some() {
+            self.check_reset(outlet);
         }
         self.send_data(outlet, account, options);
         for _ in 0..self.receiver.acks_due(outlet.now, &self.engine) {
@@ -98,6 +121,7 @@ impl Stream {
                 (false, false) => TcpControl::None,
             };
             let mut header = segment::bare(control, numbering.number(burst.start), None);
+            header.timestamp = self.timestamps.as_mut().map(|it| it.next(now));
             self.receiver.note_answer(now);
             self.receiver.stamp(&self.engine, &mut header);
             outlet.send_data(&header, burst.payload, burst.mss);
@@ -118,7 +142,11 @@ impl Stream {
     /// When [`Self::transmit`] has something to do next.
     pub(in crate::stack::connection) fn deadline(&self, options: &Options) -> Option<Instant> {
         let own = [self.keepalive_at(options), self.orphan_until, self.trim_at];
-        let halves = [self.sender.deadline(), self.receiver.deadline()];
-        own.into_iter().chain(halves).flatten().min()
+        let parts = [
+            self.sender.deadline(),
+            self.receiver.deadline(),
+            self.reset_check.deadline(),
+        ];
+        own.into_iter().chain(parts).flatten().min()
     }
 }

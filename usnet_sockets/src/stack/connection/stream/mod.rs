@@ -12,12 +12,14 @@ use smoltcp::wire::{TcpControl, TcpSeqNumber};
 use super::engine::Engine;
 use super::keepalive::Silence;
 use super::receiver::Receiver;
+use super::reset_check::ResetCheck;
 use super::sender::Sender;
 use super::{Outlet, Remains};
 use crate::options::Options;
 use crate::stack::handshake::Handshake;
 use crate::stack::memory::Account;
 use crate::stack::segment::Header;
+use crate::stack::timestamps::Timestamps;
 
 /// How long a dropped connection lives without the peer acknowledging anything new; and at all,
 /// if it holds memory that is scarce.
@@ -30,6 +32,11 @@ pub(super) struct Stream {
     receiver: Receiver,
     sender: Sender,
     silence: Silence,
+    /// `None` if the peer does not use them.
+    timestamps: Option<Timestamps>,
+    /// Whether we opened the connection.
+    dialled: bool,
+    pub(super) reset_check: ResetCheck,
     /// Whether a read finds the end of the stream instead of waiting.
     pub(super) read_shut: bool,
     /// Whether a FIN is to follow what was written.
@@ -52,7 +59,9 @@ impl Stream {
         options: &Options,
         handshake: &Handshake,
         last: &Header,
+        dialled: bool,
     ) -> Self {
+        let handshake = &handshake.completed_by(last);
         let (now, ipv4) = (outlet.now, outlet.path.tuple.local.is_ipv4());
         let answers_syn = last.control == TcpControl::Syn;
         let window =
@@ -66,6 +75,9 @@ impl Stream {
             ),
             sender: Sender::new(now, handshake, ipv4, window, outlet.max_window),
             silence: Silence::since(now),
+            timestamps: handshake.timestamps(now),
+            dialled,
+            reset_check: ResetCheck::default(),
             read_shut: false,
             write_shut: false,
             orphan_until: None,
@@ -111,6 +123,7 @@ impl Stream {
         Remains {
             sent: self.sender.numbering.number(self.sender.outstanding().end),
             received: self.receiver.numbering.number(self.engine.next()),
+            timestamp: self.timestamps.as_ref().map(Timestamps::latest),
             time_wait,
         }
     }
