@@ -2,6 +2,8 @@
 //!
 //! - `children ADDRESS` accepts a connection, starts a program, forks, and then echoes on that
 //!   connection and the next.
+//! - `ending ADDRESS BYTES HOW` writes and ends, as [`ending`] describes.
+//! - `redial ADDRESS` exchanges a byte on one connection, and then makes another.
 //! - `keep-alive ADDRESS` connects, sets the options, and reads.
 //! - `share ADDRESS` serves beside other processes, and reports each connection.
 //! - `resolve NAME:PORT` prints the addresses.
@@ -21,6 +23,8 @@ use usnet_sockets::{
     TcpKeepalive, TcpListener, TcpSocket, TcpStream, UdpSocket, UsnetToSocketAddrs,
 };
 
+#[path = "../service/ending.rs"]
+mod ending;
 #[path = "../service/mod.rs"]
 mod service;
 
@@ -28,6 +32,13 @@ fn main() -> io::Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["children", address] => children(address),
+        ["ending", address, bytes, how] => ending::run(address, bytes, how),
+        ["redial", address] => {
+            let mut first = TcpStream::connect(address)?;
+            first.write_all(b"x")?;
+            first.read_exact(&mut [0])?;
+            TcpStream::connect(address).map(drop)
+        }
         ["keep-alive", address] => keep_alive(address),
         ["share", address] => share(address),
         ["resolve", name] => name

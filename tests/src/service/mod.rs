@@ -1,7 +1,8 @@
 //! One program that is built twice, on the socket types that its parent module imports.
 //!
 //! - `serve ADDRESS` answers each connection on a thread, as [`server`] describes.
-//! - `axum ADDRESS` answers HTTP with axum, on Tokio's default runtime.
+//! - `axum ADDRESS` answers HTTP with axum, on Tokio's default runtime. `/page` has 200 KB, and
+//!   `/stuck` never reads a request's body.
 //! - `serve-once ADDRESS` accepts one connection, drops the listener, and then answers it.
 //! - `serve-later ADDRESS FILE` is `serve`, but accepts nothing until the file exists.
 //! - `send ADDRESS BYTES HOW` writes the pattern and ends at once: by `return`, by `exit`, or by
@@ -90,7 +91,16 @@ async fn axum(address: &str) -> io::Result<()> {
     let listener = socket.listen(4096)?;
     println!("listening on {}", listener.local_addr()?);
     let hello = axum::routing::get(async || "Hello, world\n");
-    axum::serve(listener, axum::Router::new().route("/", hello)).await
+    static PAGE: [u8; 200_000] = [b'x'; 200_000];
+    let stuck = async |_unread: axum::body::Body| {
+        println!("stuck");
+        std::future::pending::<()>().await
+    };
+    let router = axum::Router::new()
+        .route("/", hello)
+        .route("/page", axum::routing::get(async || &PAGE[..]))
+        .route("/stuck", axum::routing::post(stuck));
+    axum::serve(listener, router).await
 }
 
 pub(super) fn listen(address: &str) -> io::Result<TcpListener> {

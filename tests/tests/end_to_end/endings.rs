@@ -11,9 +11,9 @@ use usnet_tests::rig::{CLIENT, Host, PATIENCE, Process, SERVER, Setup, Testbed, 
 use crate::{at, echo};
 
 /// More than the listener's sockets take unread, and less than the library's do.
-const LEN: usize = 100_000;
+pub(crate) const LEN: usize = 100_000;
 
-fn narrow_listener(host: &Host) -> TcpListener {
+pub(crate) fn narrow_listener(host: &Host) -> TcpListener {
     let listener = host.inside(|| TcpListener::bind("[::]:80")).unwrap();
     setsockopt(&listener, sockopt::RcvBuf, &4096).unwrap();
     listener

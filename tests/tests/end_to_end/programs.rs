@@ -164,7 +164,8 @@ pub(crate) fn tiny_http_and_rouille_serve_with_only_the_imports_swapped() {
 }
 
 pub(crate) fn projects_outside_the_checkout_serve() {
-    for (program, threads) in [("from_git", 2), ("from_package", 2), ("single", 1)] {
+    // One of them sleeps until a signal comes.
+    for (program, threads) in [("from_git", 3), ("from_package", 3), ("single", 2)] {
         unheard_by_the_kernel(|bed| {
             let server = serve(bed, &format!("outside/{program}"), "[::]:80");
             assert_eq!(curl(bed, &format!("http://{}/", SERVER[0])), "served\n");

@@ -24,6 +24,7 @@ mod seqpacket;
 pub(crate) mod socket;
 pub(crate) mod tap;
 pub(crate) mod tc;
+pub mod termination;
 mod twin;
 
 pub use context::Context;

@@ -33,6 +33,8 @@ pub(crate) struct Config {
     pub(crate) origin: &'static str,
     pub(crate) control_socket: PathBuf,
     pub(crate) limits: Limits,
+    /// Otherwise the budget follows the RAM and the cgroup.
+    pub(crate) is_memory_set: bool,
     /// How long an exit waits for written data.
     pub(crate) linger: Duration,
     /// Whether there is a background thread.
@@ -167,6 +169,7 @@ impl Config {
             value(name).map(parse).transpose()
         };
         let defaults = Limits::default();
+        let memory = number("USNET_SOCKETS_MEMORY", 1 << 20..=1 << 46)?;
         Ok(Self {
             devices: parse(value(VARIABLE).as_deref().unwrap_or(DEFAULT_DEVICE))
                 .map_err(|fault| format!("{VARIABLE}: {fault}"))?,
@@ -174,14 +177,11 @@ impl Config {
             control_socket: control::socket_path(),
             limits: Limits {
                 max_window: number("SOCKET_BUFFER", 1024..=1 << 28)?.unwrap_or(defaults.max_window),
-                memory: number("USNET_SOCKETS_MEMORY", 1 << 20..=1 << 46)?
-                    .or_else(|| {
-                        usize::try_from(nix::sys::sysinfo::sysinfo().ok()?.ram_total() / 4).ok()
-                    })
-                    .unwrap_or(defaults.memory),
+                memory: memory.unwrap_or(defaults.memory),
                 backlog: number("SOCKET_BACKLOG", 1..=16_384)?.unwrap_or(defaults.backlog),
                 mtu_reduction: number("REDUCE_MTU_BY", 0..=9000)?.unwrap_or(defaults.mtu_reduction),
             },
+            is_memory_set: memory.is_some(),
             linger: Duration::from_secs(
                 number("USNET_SOCKETS_LINGER", 0..=3600)?.unwrap_or(LINGER_SECONDS) as u64,
             ),

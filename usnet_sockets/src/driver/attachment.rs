@@ -1,6 +1,6 @@
 //! The connections to usnetd, and the claims that must be made again on each new one.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -304,6 +304,19 @@ impl Attachment {
                     .for_each(|endpoint| endpoint.release(*claim));
             }
         }
+    }
+
+    /// The ports for outgoing connections that any endpoint was refused.
+    pub(super) fn refused_pool_ports(&self) -> BTreeSet<u16> {
+        let refused = self.endpoints.iter().flat_map(|it| it.refused.keys());
+        let is_for_dialling = |claim: &&Claim| {
+            let mut holders = self.claims.get(claim).into_iter().flatten();
+            holders.any(|(_, purpose)| matches!(purpose, Purpose::Dialling))
+        };
+        refused
+            .filter(is_for_dialling)
+            .filter_map(|claim| claim.port)
+            .collect()
     }
 
     /// Why no endpoint has `claim`, if they were all refused.

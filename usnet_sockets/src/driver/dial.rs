@@ -1,5 +1,6 @@
 //! Outgoing connections, from a port of the pool or the program's own.
 
+use std::borrow::Cow;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -111,10 +112,11 @@ impl Driver {
     fn dial(&self, path: Path, options: Options) -> io::Result<Arc<Socket>> {
         let (mut ports, mut reuse) = (self.ports.lock(), false);
         loop {
-            reuse |= ports.numbers.len() >= AMPLE;
-            if let Some(socket) =
-                self.stack
-                    .connect(self.now(), path, &ports.numbers, reuse, options)?
+            let usable = self.usable_ports(&ports);
+            reuse |= usable.len() >= AMPLE;
+            if let Some(socket) = self
+                .stack
+                .connect(self.now(), path, &usable, reuse, options)?
             {
                 return Ok(socket);
             }
@@ -124,6 +126,15 @@ impl Driver {
                 return Err(error);
             }
         }
+    }
+
+    /// Those that the switch gives to us. The answers to any other would go to another endpoint.
+    fn usable_ports<'a>(&self, ports: &'a Ports) -> Cow<'a, [u16]> {
+        let (refused, mut usable) = (self.refused_ports.lock(), Cow::from(&ports.numbers));
+        if !refused.is_empty() {
+            usable.to_mut().retain(|port| !refused.contains(port));
+        }
+        usable
     }
 
     fn add_ports(&self, ports: &mut Ports) -> io::Result<()> {

@@ -1,6 +1,7 @@
 //! Joins a stack to the outside: usnetd, the kernel's tables and sockets, a clock and a thread.
 
 mod attachment;
+mod budget;
 mod datagrams;
 mod devices;
 mod dial;
@@ -34,6 +35,7 @@ use usnet_devices::queue::Queues;
 use crate::config::Config;
 use crate::stack::{Instant, Path, Stack};
 use attachment::Attachment;
+use budget::DefaultBudget;
 use devices::Opened;
 use exit::ensure_usable;
 use pump::{Pump, Receivers};
@@ -60,6 +62,8 @@ struct Lane {
     pump: Mutex<Option<Pump>>,
     /// On their way to the pump, each to replace those that it has for a link.
     new_receivers: Mutex<Vec<(u32, Receivers)>>,
+    /// Set whenever the pump hears the alarm, which shows that it is not stuck.
+    has_answered: AtomicBool,
 }
 
 impl Lane {
@@ -70,6 +74,7 @@ impl Lane {
             poller,
             pump: Mutex::default(),
             new_receivers: Mutex::default(),
+            has_answered: AtomicBool::new(false),
         })
     }
 }
@@ -82,6 +87,8 @@ struct Driver {
     origin: &'static str,
     /// How long an exit waits for written data.
     linger: Duration,
+    /// `None` if the user has set a budget.
+    default_budget: Option<DefaultBudget>,
     lanes: Vec<Lane>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     processor: Option<usize>,
@@ -90,6 +97,8 @@ struct Driver {
     is_stopped: AtomicBool,
     failure: OnceLock<String>,
     ports: Mutex<dial::Ports>,
+    /// The ports of the pool that a new daemon has not given back to us.
+    refused_ports: Mutex<BTreeSet<u16>>,
     attachment: Mutex<Attachment>,
     /// Whether the stack knows its links: from the first attachment until it gives up on a daemon.
     has_links: AtomicBool,
@@ -118,6 +127,7 @@ impl Driver {
             epoch: std::time::Instant::now(),
             origin: config.origin,
             linger: config.linger,
+            default_budget: (!config.is_memory_set).then(|| DefaultBudget::new(config.shards)),
             lanes,
             threads: Mutex::default(),
             processor: config.processor,
@@ -125,6 +135,7 @@ impl Driver {
             is_stopped: AtomicBool::new(false),
             failure: OnceLock::new(),
             ports: Mutex::default(),
+            refused_ports: Mutex::default(),
             attachment: Mutex::new(Attachment::new(config.clone())),
             has_links: AtomicBool::new(false),
             twins: Mutex::default(),
@@ -145,6 +156,7 @@ impl Driver {
             );
         }
         driver.read_tables()?;
+        driver.refresh_budget();
         let mut changes = Some(changes);
         for (shard, lane) in driver.lanes.iter().enumerate() {
             let direct = std::mem::take(&mut direct);
@@ -164,6 +176,13 @@ impl Driver {
     /// The lane that also hears from the daemon, the kernel's tables and the twins.
     fn first(&self) -> &Lane {
         &self.lanes[0]
+    }
+
+    #[cold]
+    fn refresh_budget(&self) {
+        if let Some(budget) = &self.default_budget {
+            self.stack.set_memory_budget(budget.read());
+        }
     }
 
     fn ring_all(&self) {

@@ -207,6 +207,9 @@ impl Pump {
         match token {
             Token::FRAMES => {}
             Token::ALARM => {
+                driver.lanes[self.shard]
+                    .has_answered
+                    .store(true, Ordering::SeqCst);
                 let news = std::mem::take(&mut *driver.lanes[self.shard].new_receivers.lock());
                 for (link, queues) in news {
                     self.replace_channel(driver, link, queues)?;

@@ -22,6 +22,9 @@ impl Driver {
     pub(super) fn enter(&self) -> io::Result<()> {
         ensure_usable()?;
         lending::ensure_outside()?;
+        if self.stack.take_budget_check() {
+            self.refresh_budget();
+        }
         self.turn();
         Ok(())
     }

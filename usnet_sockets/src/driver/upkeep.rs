@@ -149,6 +149,7 @@ impl Driver {
         let needs_upkeep = lost || (outcome.is_ok() && attachment.has_news);
         self.needs_upkeep.fetch_or(needs_upkeep, Ordering::SeqCst);
         if needs_upkeep || !changes.is_empty() {
+            *self.refused_ports.lock() = attachment.refused_pool_ports();
             changes.into_iter().for_each(|change| self.apply(change));
             self.courses.lock().clear();
             self.ring_all();

@@ -83,7 +83,7 @@ impl Errand {
 }
 
 impl Driver {
-    fn kernels_way(&self, errand: Errand) -> io::Result<Way> {
+    pub(super) fn kernels_way(&self, errand: Errand) -> io::Result<Way> {
         match errand.source {
             Some(source) if self.stack.is_own(source) => Err(Errno::ENETUNREACH.into()),
             source => self.tables.lock().way_to(errand.peer, errand.scope, source),

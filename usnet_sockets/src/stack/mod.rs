@@ -64,7 +64,7 @@ pub(crate) fn wildcard(like: IpAddr) -> IpAddr {
 pub(crate) struct Limits {
     /// The widest window of a connection, each way.
     pub(crate) max_window: usize,
-    /// The budget for all connections and their buffers.
+    /// The first budget for all connections and their buffers.
     pub(crate) memory: usize,
     /// The most connections that wait in a listener, and the most half-open ones on a shard.
     pub(crate) backlog: usize,
@@ -185,6 +185,18 @@ impl Stack {
         scope: u32,
     ) -> Option<OwnWay> {
         self.first().wire.lock().own_way(peer, source, scope)
+    }
+
+    /// Replaces [`Limits::memory`]. Buffers above a lower budget shrink as they drain.
+    pub(crate) fn set_memory_budget(&self, budget: usize) {
+        self.memory.set_budget(budget);
+    }
+
+    /// Whether so much memory has been asked for since the last `true` that the budget is worth
+    /// working out again.
+    #[inline]
+    pub(crate) fn take_budget_check(&self) -> bool {
+        self.memory.take_budget_check()
     }
 
     /// All connections that have not ended.

@@ -6,6 +6,7 @@ use std::net::{IpAddr, UdpSocket};
 
 use nix::errno::Errno;
 use usnet_devices::control::{Claim, Protocol};
+use usnet_devices::os::network::Way;
 
 use crate::driver::devices::FIRST_OWN_INDEX;
 use crate::driver::endpoint::Purpose;
@@ -19,25 +20,32 @@ const MAX_OWN_GROUPS: usize = 64;
 
 type Udp = Binding<UdpSocket, Datagram>;
 
-/// Those on our links, each with its link's index.
+/// Each with the index of its interface. One that usnetd does not hold counts too, as it may later.
 #[derive(Default)]
 pub(super) struct Memberships(Vec<(u32, IpAddr)>);
 
-/// The group's address, and the link that is meant if that is one of ours.
+/// The group's address, and the interface that is meant.
 fn locate(udp: &Udp, group: Group) -> Option<(u32, IpAddr)> {
     let (peer, source, scope) = match group {
         Group::V4(group, interface) => (IpAddr::from(group), specified(interface.into()), 0),
         Group::V6(group, interface) => (group.into(), None, interface),
     };
-    match udp.running.datagram_course(Errand {
+    let errand = Errand {
         peer,
         source,
         scope,
-    }) {
+    };
+    match udp.running.datagram_course(errand) {
         _ if !peer.is_multicast() => None,
         Ok(Course::Ours { interface, .. }) => Some((interface, peer)),
         // It may have no address to send from yet.
-        _ => udp.running.stack.has_link(scope).then_some((scope, peer)),
+        _ if udp.running.stack.has_link(scope) || (1..FIRST_OWN_INDEX).contains(&scope) => {
+            Some((scope, peer))
+        }
+        _ => match udp.running.kernels_way(errand) {
+            Ok(Way::Out { interface, .. }) => Some((interface, peer)),
+            _ => None,
+        },
     }
 }
 
@@ -58,10 +66,11 @@ impl Memberships {
             Some(_) if self.0.len() >= MAX_OWN_GROUPS => return Err(Errno::ENOBUFS.into()),
             Some(claim) => attachment.claim(&[claim], Some(udp.key), &Purpose::OnLink(link))?,
         }
-        let reports = attachment
-            .endpoints
-            .iter()
-            .all(|it| it.link != link || it.is_station());
+        let reports = udp.running.stack.has_link(link)
+            && attachment
+                .endpoints
+                .iter()
+                .all(|it| it.link != link || it.is_station());
         drop(attachment);
         udp.running
             .stack

@@ -49,8 +49,13 @@ impl Connection {
         }
     }
 
+    /// As `SO_ERROR`: what has ended the connection, or else a soft error that it has outlived.
     pub(in crate::stack) fn take_error(&mut self) -> Option<io::Error> {
-        self.error.take().map(Into::into)
+        let error = match &mut self.phase {
+            Phase::Open(stream) => stream.take_soft_error(),
+            _ => self.error.take(),
+        };
+        error.map(Into::into)
     }
 
     /// `false` only where a read would be pending.

@@ -68,6 +68,45 @@ fn peers_that_never_read_stay_within_the_budget_and_a_latecomer_is_still_served(
     network.complete();
 }
 
+/// Two hosts with 16 MB each, 2 ms apart.
+fn short_of_memory() -> Network {
+    let limits = Limits {
+        memory: 16 << 20,
+        ..Limits::default()
+    };
+    Network::new(V4, limited(limits), delay(1), 0)
+}
+
+#[test]
+fn a_crowd_that_is_stuck_either_way_leaves_a_latecomer_room_for_a_wide_window() {
+    for stuck_end in [0, 1] {
+        let mut network = short_of_memory();
+        // Only the server is short.
+        network.hosts[1].stack.set_memory_budget(1 << 30);
+        for _ in 0..200 {
+            let ends = network.connect([0; 2]);
+            (ends[stuck_end].paused, ends[1 - stuck_end].to_write) = (true, 400_000);
+        }
+        network.run(5);
+        network.connect([1_000_000, 0]);
+        let took = network.run_until(Duration::from_secs(10), |network| {
+            network.connections[200][1].read == 1_000_000
+        });
+        // Buffers of 2 KB would take 1.4 s.
+        assert!(took < Duration::from_millis(400), "{stuck_end}: {took}");
+    }
+}
+
+#[test]
+fn a_busy_crowd_shares_the_buffers() {
+    let mut network = short_of_memory();
+    network.hosts[1].stack.set_memory_budget(1 << 30);
+    (0..200).for_each(|_| _ = network.connect([200_000, 0]));
+    let took = network.complete();
+    // Buffers of 2 KB would take 280 ms.
+    assert!(took < Duration::from_millis(150), "{took}");
+}
+
 #[test]
 fn a_connection_beyond_the_budget_waits_if_accepted_and_fails_if_dialled() {
     let mut script = Script::with(
@@ -135,7 +174,8 @@ fn single_bytes_beyond_gaps_cannot_take_the_buffers_of_others() {
         script.handshake();
         script.exchange(&script.data(ACK, 65_000..65_001));
     }
-    assert_eq!(script.host.memory(), 300 * CONNECTION_COST + budget / 4);
+    let buffers = script.host.memory() - 300 * CONNECTION_COST;
+    assert!((budget / 4..budget / 4 + 70_000).contains(&buffers));
     script.peer_port = 999;
     script.handshake();
     let ack = script.send(ACK, &[0; 60_000]).remove(0);

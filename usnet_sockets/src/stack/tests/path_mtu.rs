@@ -102,6 +102,20 @@ fn an_error_counts_only_if_it_quotes_what_is_in_flight_and_leads_no_lower_than_t
 }
 
 #[test]
+fn take_error_reports_once_a_soft_error_that_no_acknowledgement_has_cleared() {
+    let (mut script, socket) = Script::established();
+    script.host.write(&socket, b"hello").unwrap();
+    let sent = script.seen().remove(0).frame;
+    let error = Sample::complaint(script.host.peer, &sent, [3, 1, 0, 0, 0, 0, 0, 0]);
+    let take = || socket.take_error().map(|error| error.kind());
+    script.exchange(&error);
+    assert_eq!([take(), take()], [Some(ErrorKind::HostUnreachable), None]);
+    script.exchange(&error);
+    script.send(ACK, b"");
+    assert_eq!(take(), None);
+}
+
+#[test]
 fn unreachable_fails_a_dial_and_only_names_a_later_timeout_of_a_connection() {
     for (addresses, kind) in [(V4, 3), (V6, 1)] {
         let mut script = Script::with(addresses, Setup::default());

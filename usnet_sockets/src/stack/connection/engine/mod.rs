@@ -139,7 +139,8 @@ impl Engine {
 
     /// Grows the receive buffer to take `range` if the budget allows, and returns where it does end.
     ///
-    /// One byte beyond a gap would claim a whole window, so that gets no memory that is scarce.
+    /// One byte beyond a gap would claim a whole window, so that gets no memory that is scarce. The
+    /// last of the memory goes only to a connection whose program has read as much as it asks for.
     pub(super) fn room_to_receive(
         &mut self,
         account: &Account,
@@ -152,7 +153,12 @@ impl Engine {
         }
         if len > self.sizes.receive
             && (in_order || !account.is_scarce())
-            && let Some(receive) = account.larger(self.sizes.receive, len)
+            && let earned = if account.is_nearly_spent() {
+                distance(0, self.read)
+            } else {
+                len
+            }
+            && let Some(receive) = account.larger(self.sizes.receive, len.min(earned))
             && let Some(send) = account.replacement(self.sizes.send)
         {
             self.move_to(receive, send);

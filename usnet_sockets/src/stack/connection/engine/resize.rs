@@ -4,7 +4,7 @@
 use smoltcp::socket::tcp::State;
 
 use super::{Engine, HEADROOM, Sizes};
-use crate::stack::memory::{Account, Block, SMALL, size_for};
+use crate::stack::memory::{Account, Block, SMALL};
 use crate::stack::segment::distance;
 
 /// How many bytes are carried over at a time.
@@ -26,8 +26,8 @@ impl Engine {
             self.reach.max(in_order)
         };
         let wanted = Sizes {
-            receive: size_for(receive).min(self.sizes.receive),
-            send: size_for(self.peaks.send).min(self.sizes.send),
+            receive: account.size_for(receive).min(self.sizes.receive),
+            send: account.size_for(self.peaks.send).min(self.sizes.send),
         };
         self.peaks = Sizes {
             receive: self.unread(),

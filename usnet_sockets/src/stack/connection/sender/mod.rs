@@ -17,8 +17,8 @@ use std::ops::Range;
 use smoltcp::time::{Duration, Instant};
 
 use crate::stack::handshake::Handshake;
-use crate::stack::memory::Account;
-use crate::stack::segment::{Numbering, Position};
+use crate::stack::memory::{Account, SMALL};
+use crate::stack::segment::{Numbering, Position, distance};
 pub(super) use acknowledge::Acknowledgement;
 pub(super) use burst::Push;
 use congestion::{Congestion, News, Phase};
@@ -53,8 +53,9 @@ pub(super) struct Sender {
     scale: u8,
     sack: bool,
     retained: Retained,
-    /// The most that is kept. The program may lower it.
+    /// The most that is kept. The program and the memory budget may lower it.
     pub(super) max_retained: usize,
+    is_memory_scarce: bool,
     board: Scoreboard,
     round_trip: RoundTrip,
     congestion: Congestion,
@@ -99,6 +100,7 @@ impl Sender {
             sack: handshake.theirs.sack,
             retained: Retained::new(),
             max_retained,
+            is_memory_scarce: false,
             board: Scoreboard::default(),
             round_trip: RoundTrip::new(attempts.round_trip(now), attempts.timeouts() > 0),
             congestion: Congestion::new(mss, attempts.timeouts()),
@@ -151,12 +153,23 @@ impl Sender {
         self.retained.len() == 0
     }
 
-    /// How much should wait to be sent, so that the window is kept full.
+    pub(super) fn keep_to_share(&mut self, account: &Account) {
+        self.max_retained = self.max_retained.min(account.share());
+        self.is_memory_scarce = account.is_scarce();
+    }
+
+    /// How much should wait to be sent, so that the window is kept full. When memory is scarce it is
+    /// only what the peer has room for, so that a peer that never reads holds no large buffer.
     pub(super) fn appetite(&self) -> usize {
         let wanted = self.congestion.window().saturating_mul(2);
+        let most = match self.is_memory_scarce {
+            true => distance(self.board.next(), self.window_end).max(SMALL),
+            false => usize::MAX,
+        };
         wanted
             .clamp(UNSENT.start, UNSENT.end)
             .min(self.max_retained)
+            .min(most)
     }
 
     fn in_flight(&self) -> usize {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::stack::connection::engine::{Engine, HEADROOM};
-use crate::stack::memory::{Account, Block, SMALL, size_for};
+use crate::stack::memory::{Account, Block, SMALL};
 
 /// A ring, with room in front for the header that smoltcp writes before its payload.
 pub(super) struct Retained {
@@ -76,7 +76,7 @@ impl Retained {
 
     /// Shrinks to what it has needed since the last call.
     pub(super) fn trim(&mut self, account: &Account) {
-        let size = size_for(std::mem::replace(&mut self.peak, self.len));
+        let size = account.size_for(std::mem::replace(&mut self.peak, self.len));
         if size < self.block.size()
             && let Some(block) = account.replacement(size)
         {

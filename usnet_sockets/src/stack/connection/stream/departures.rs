@@ -58,7 +58,7 @@ impl Stream {
         account: &Account,
         options: &Options,
     ) -> Result<(), Errno> {
-        self.obey(outlet, options);
+        self.obey(outlet, account, options);
         if self.orphan_until.is_some() && self.engine.unread() > 0 {
             self.engine.discard();
             self.discarded = true;
@@ -132,7 +132,10 @@ impl Stream {
         if self.time_wait().is_none() && self.trim_at.take_if(|due| *due <= now).is_some() {
             self.engine.trim(account);
             self.sender.trim(account);
-            self.receiver.forget_starving();
+            // A wider window would only draw data that has to be dropped again.
+            if self.engine.unread() == 0 || !account.is_nearly_spent() {
+                self.receiver.forget_starving();
+            }
         }
         if self.engine.is_large() || self.sender.is_large() || self.receiver.is_starved() {
             self.trim_at.get_or_insert(now + LEASE);

@@ -73,7 +73,13 @@ impl Stream {
                 outlet.max_window,
                 options.window(outlet.max_window),
             ),
-            sender: Sender::new(now, handshake, ipv4, window, outlet.max_window),
+            sender: Sender::new(
+                now,
+                handshake,
+                ipv4,
+                window,
+                options.send_window(outlet.max_window),
+            ),
             silence: Silence::since(now),
             timestamps: handshake.timestamps(now),
             dialled,
@@ -86,22 +92,26 @@ impl Stream {
             challenge_at: now,
             trim_at: None,
         };
-        stream.obey(outlet, options);
         if answers_syn {
             stream.acknowledge(outlet);
         }
         stream
     }
 
-    /// Keeps to the buffer sizes that the program has set.
-    fn obey(&mut self, outlet: &Outlet<'_>, options: &Options) {
-        self.receiver.cap = options.window(outlet.max_window);
+    /// Keeps to the buffer sizes that the program has set, and to its share of the memory.
+    fn obey(&mut self, outlet: &Outlet<'_>, account: &Account, options: &Options) {
+        self.receiver.cap = options.window(outlet.max_window).min(account.share());
         self.sender.max_retained = options.send_window(outlet.max_window);
+        self.sender.keep_to_share(account);
     }
 
     /// Names the error for a timeout, should one follow.
     pub(super) fn suspect(&mut self, error: Errno) {
         self.suspicion = Some(error);
+    }
+
+    pub(super) fn take_soft_error(&mut self) -> Option<Errno> {
+        self.suspicion.take()
     }
 
     /// `Some` once both sides have finished; `true` if we did so first.
@@ -134,13 +144,14 @@ impl Stream {
         len
     }
 
-    fn room(&self) -> usize {
+    fn room(&mut self, account: &Account) -> usize {
+        self.sender.keep_to_share(account);
         self.sender.appetite().saturating_sub(self.engine.unsent())
     }
 
     pub(super) fn write(&mut self, account: &Account, bytes: &[u8]) -> usize {
-        self.engine
-            .write(account, &bytes[..bytes.len().min(self.room())])
+        let len = bytes.len().min(self.room(account));
+        self.engine.write(account, &bytes[..len])
     }
 
     /// `None` if there is no room.
@@ -149,8 +160,8 @@ impl Stream {
         account: &Account,
         fill: &mut dyn FnMut(&mut [u8]) -> usize,
     ) -> Option<usize> {
-        self.engine
-            .write_in_place(account, self.room().min(MAX_LENT), fill)
+        let len = self.room(account).min(MAX_LENT);
+        self.engine.write_in_place(account, len, fill)
     }
 
     pub(super) fn quick_ack(&mut self, change: Option<bool>) -> bool {

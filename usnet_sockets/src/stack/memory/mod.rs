@@ -1,43 +1,51 @@
 //! The budget for all connections and their buffers, and the buffers that are kept for reuse.
 
-use std::ops::{Deref, DerefMut};
+mod block;
+
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use smoltcp::time::{Duration, Instant};
 use usnet_devices::os::Pages;
 
+pub(super) use block::Block;
+use block::{cost, with_slack};
+
 /// The size of a buffer on the heap. A connection's three start at it, and come back to it.
 pub(super) const SMALL: usize = 2048;
 /// Larger ones are powers of two from this on, and are mapped so that the kernel gets them back.
-const SMALLEST_MAPPED: usize = 32 * 1024;
+const SMALLEST_MAPPED: usize = 8 * 1024;
+/// While there is room, a buffer grows to this at once, since each step costs a copy.
+const FIRST_STEP: usize = 32 * 1024;
+/// The budget is checked each time that this much new memory has been asked for.
+const CHECK_EVERY: usize = 8 << 20;
 /// What a connection is charged: its state, its entry in the table and its small buffers.
 pub(super) const CONNECTION_COST: usize = 10 * 1024;
 /// How long a buffer may be larger than it need be, and how long a spare one is kept.
 pub(super) const LEASE: Duration = Duration::from_secs(1);
 
-/// The size of the smallest buffer that holds `len` bytes.
-pub(super) fn size_for(len: usize) -> usize {
-    match len {
-        ..=SMALL => SMALL,
-        _ => len.next_power_of_two().max(SMALLEST_MAPPED),
-    }
-}
-
 pub(super) struct Memory {
-    budget: usize,
     ledger: Mutex<Ledger>,
+    /// These two follow from the ledger, and are read for each segment without its lock.
+    share: AtomicUsize,
+    is_scarce: AtomicBool,
+    is_check_due: AtomicBool,
     /// Whether a buffer has become spare with no time set for [`Self::trim`].
     trim_owed: AtomicBool,
 }
 
 #[derive(Default)]
 struct Ledger {
+    budget: usize,
     connections: usize,
-    /// The sizes of the mapped buffers in use, and of the spare ones.
+    /// How many mapped buffers are in use.
+    buffers: usize,
+    /// What those cost, and what the spare ones do.
     lent: usize,
     kept: usize,
+    /// The new memory that has been asked for since a check of the budget last fell due.
+    unchecked: usize,
     /// By the logarithm of their size, the latest last.
     spare: [Shelf; 32],
     trim_at: Option<Instant>,
@@ -62,35 +70,84 @@ impl Ledger {
             let count = count(shelf);
             freed.extend(shelf.buffers.drain(..count));
             shelf.untouched = shelf.buffers.len();
-            self.kept -= count << class;
+            self.kept -= count * cost(1 << class);
         }
         freed
     }
 
-    fn keep_within(&mut self, budget: usize) {
-        if self.used() + self.kept > budget {
-            self.clear(|shelf| shelf.buffers.len());
-        }
+    /// What is left for buffers. They get at most half of the budget, so that they cannot keep new
+    /// connections out.
+    fn free(&self) -> usize {
+        (self.budget / 2)
+            .saturating_sub(self.lent)
+            .min(self.budget.saturating_sub(self.used()))
     }
 }
 
 impl Memory {
     pub(super) fn new(budget: usize) -> Arc<Self> {
-        Arc::new(Self {
-            budget,
+        let memory = Arc::new(Self {
             ledger: Mutex::default(),
+            share: AtomicUsize::new(0),
+            is_scarce: AtomicBool::new(false),
+            is_check_due: AtomicBool::new(false),
             trim_owed: AtomicBool::new(false),
-        })
+        });
+        memory.set_budget(budget);
+        memory
+    }
+
+    pub(super) fn set_budget(&self, budget: usize) {
+        let mut ledger = self.ledger.lock();
+        ledger.budget = budget;
+        self.rebalance(&mut ledger);
+    }
+
+    #[inline]
+    pub(super) fn take_budget_check(&self) -> bool {
+        let is_due = &self.is_check_due;
+        is_due.load(Ordering::Relaxed) && is_due.swap(false, Ordering::Relaxed)
+    }
+
+    fn note_demand(&self, ledger: &mut Ledger, bytes: usize) {
+        ledger.unchecked += bytes;
+        if ledger.unchecked >= CHECK_EVERY {
+            ledger.unchecked = 0;
+            self.is_check_due.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// Follows each change to the ledger.
+    fn rebalance(&self, ledger: &mut Ledger) {
+        if ledger.used() + ledger.kept > ledger.budget {
+            ledger.clear(|shelf| shelf.buffers.len());
+        }
+        let share = (ledger.free() / ledger.buffers.max(1)).max(SMALLEST_MAPPED);
+        self.share.store(1 << share.ilog2(), Ordering::Relaxed);
+        (self.is_scarce).store(ledger.lent >= ledger.budget / 4, Ordering::Relaxed);
     }
 
     /// Charges for one more connection, if the budget allows.
     pub(super) fn admit(self: &Arc<Self>) -> Option<Account> {
         let mut ledger = self.ledger.lock();
-        (ledger.used() + CONNECTION_COST <= self.budget).then(|| {
+        self.note_demand(&mut ledger, CONNECTION_COST);
+        (ledger.used() + CONNECTION_COST <= ledger.budget).then(|| {
             ledger.connections += 1;
-            ledger.keep_within(self.budget);
+            self.rebalance(&mut ledger);
             Account(Arc::clone(self))
         })
+    }
+
+    /// Keeps a buffer for reuse.
+    fn take_back(&self, size: usize, pages: Pages) {
+        let mut ledger = self.ledger.lock();
+        ledger.buffers -= 1;
+        ledger.lent -= cost(size);
+        ledger.kept += cost(size);
+        ledger.spare[size.ilog2() as usize].buffers.push(pages);
+        self.rebalance(&mut ledger);
+        self.trim_owed
+            .store(ledger.trim_at.is_none(), Ordering::SeqCst);
     }
 
     /// Whether [`Self::trim`] must be called within [`LEASE`], although it has not asked to be.
@@ -123,23 +180,39 @@ impl Memory {
 pub(super) struct Account(Arc<Memory>);
 
 impl Account {
+    /// How much each of its buffers should hold at most: what is left, divided by the buffers in use.
+    /// So under a crowd all shrink alike, and latecomers find room.
+    pub(super) fn share(&self) -> usize {
+        self.0.share.load(Ordering::Relaxed)
+    }
+
+    /// The size of a buffer for `len` bytes.
+    pub(super) fn size_for(&self, len: usize) -> usize {
+        match len {
+            ..=SMALL => SMALL,
+            _ => len.next_power_of_two().max(self.share().min(FIRST_STEP)),
+        }
+    }
+
     /// The largest buffer that the budget allows of those above `size` and up to one for `len` bytes.
-    ///
-    /// Buffers get at most half of the budget, so that they cannot keep new connections out. None
-    /// gets more than a quarter of what is left of that, so that latecomers get some too.
+    /// None gets more than a quarter of what is left.
     pub(super) fn larger(&self, size: usize, len: usize) -> Option<Block> {
-        let Memory { budget, ledger, .. } = &*self.0;
-        let mut ledger = ledger.lock();
-        let free = (budget / 2)
-            .saturating_sub(ledger.lent)
-            .min(budget.saturating_sub(ledger.used()));
-        let granted = size_for(len).min(1 << (free / 4).checked_ilog2()?);
+        let mut ledger = self.0.ledger.lock();
+        let granted = self
+            .size_for(len)
+            .min(1 << (ledger.free() / 4).checked_ilog2()?);
         (granted > size && granted >= SMALLEST_MAPPED).then(|| self.map(&mut ledger, granted))?
     }
 
     /// Whether half of what buffers may have is taken. The rest is for connections that are getting on.
     pub(super) fn is_scarce(&self) -> bool {
-        self.0.ledger.lock().lent >= self.0.budget / 4
+        self.0.is_scarce.load(Ordering::Relaxed)
+    }
+
+    /// Whether three quarters are taken.
+    pub(super) fn is_nearly_spent(&self) -> bool {
+        let ledger = self.0.ledger.lock();
+        ledger.lent >= ledger.budget / 8 * 3
     }
 
     /// A buffer to take the place of one that is no smaller. Only the kernel can refuse it.
@@ -154,84 +227,22 @@ impl Account {
         let shelf = &mut ledger.spare[size.ilog2() as usize];
         let spare = shelf.buffers.pop();
         shelf.untouched = shelf.untouched.min(shelf.buffers.len());
-        ledger.kept -= spare.as_ref().map_or(0, |_| size);
+        match spare {
+            Some(_) => ledger.kept -= cost(size),
+            None => self.0.note_demand(ledger, cost(size)),
+        }
         let pages = spare.or_else(|| Pages::new(with_slack(size)).ok())?;
-        ledger.lent += size;
-        ledger.keep_within(self.0.budget);
-        Some(Block {
-            size,
-            bytes: Bytes::Mapped(pages, Arc::clone(&self.0)),
-        })
+        ledger.lent += cost(size);
+        ledger.buffers += 1;
+        self.0.rebalance(ledger);
+        Some(Block::mapped(size, pages, Arc::clone(&self.0)))
     }
 }
 
 impl Drop for Account {
     fn drop(&mut self) {
-        self.0.ledger.lock().connections -= 1;
-    }
-}
-
-/// Room for a header, and for what smoltcp loses when it rounds its window down to scale it.
-const fn with_slack(size: usize) -> usize {
-    size + 64 + (size >> 14)
-}
-
-/// A buffer for [`Self::size`] bytes, and a little longer. It may hold another connection's old data.
-pub(super) struct Block {
-    size: usize,
-    bytes: Bytes,
-}
-
-enum Bytes {
-    Heap(Box<[u8]>),
-    Mapped(Pages, Arc<Memory>),
-}
-
-impl Block {
-    pub(super) fn small() -> Self {
-        Self {
-            size: SMALL,
-            bytes: Bytes::Heap(vec![0; with_slack(SMALL)].into()),
-        }
-    }
-
-    pub(super) fn size(&self) -> usize {
-        self.size
-    }
-}
-
-impl Deref for Block {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match &self.bytes {
-            Bytes::Heap(bytes) => bytes,
-            Bytes::Mapped(pages, _) => pages,
-        }
-    }
-}
-
-impl DerefMut for Block {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        match &mut self.bytes {
-            Bytes::Heap(bytes) => bytes,
-            Bytes::Mapped(pages, _) => pages,
-        }
-    }
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        let bytes = std::mem::replace(&mut self.bytes, Bytes::Heap(Box::default()));
-        if let Bytes::Mapped(pages, memory) = bytes {
-            let mut ledger = memory.ledger.lock();
-            ledger.lent -= self.size;
-            ledger.kept += self.size;
-            ledger.spare[self.size.ilog2() as usize].buffers.push(pages);
-            ledger.keep_within(memory.budget);
-            memory
-                .trim_owed
-                .store(ledger.trim_at.is_none(), Ordering::SeqCst);
-        }
+        let mut ledger = self.0.ledger.lock();
+        ledger.connections -= 1;
+        self.0.rebalance(&mut ledger);
     }
 }

@@ -1,0 +1,141 @@
+//! What becomes of written data when a signal or an abort ends the process.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::process::ExitStatusExt;
+
+use nix::sys::signal::Signal::{self, SIGABRT, SIGHUP, SIGINT, SIGTERM};
+use usnet_tests::pattern::pattern;
+use usnet_tests::rig::{CLIENT, PATIENCE, Process, Setup, Testbed, wait_until};
+
+use crate::at;
+use crate::endings::{LEN, narrow_listener};
+
+struct Scene {
+    _daemon: Process,
+    listener: TcpListener,
+    bed: Testbed,
+}
+
+impl Scene {
+    fn new() -> Self {
+        let bed = Testbed::new(Setup::PACKET);
+        Self {
+            _daemon: bed.daemon(),
+            listener: narrow_listener(&bed.client),
+            bed,
+        }
+    }
+
+    /// Starts `ending` under `env` with these arguments, and returns when it has written.
+    fn written(&self, environment: &str, how: &str) -> (Process, TcpStream) {
+        // Whoever runs the tests may ignore SIGINT or SIGHUP.
+        let env = format!("env --default-signal {environment} USNET_SOCKETS_LINGER=3600");
+        let peer = at(CLIENT[0], 80);
+        let line = format!("ulimit -c 0; exec {env} service_usnet ending {peer} {LEN} {how}");
+        let mut program = self.bed.shell(&line);
+        program.wait_for_text("written");
+        let stream = self.listener.accept().unwrap().0;
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        (program, stream)
+    }
+}
+
+fn wait_for_cleanup(program: &mut Process) {
+    wait_until("the cleanup to begin", || {
+        assert!(program.is_running(), "it has died at once");
+        let mut threads = fs::read_dir(format!("/proc/{}/task", program.id())).unwrap();
+        threads.any(|thread| {
+            fs::read(thread.unwrap().path().join("comm")).is_ok_and(|it| it == b"usnet-watchdog\n")
+        })
+    });
+}
+
+#[track_caller]
+fn assert_delivered(mut stream: TcpStream) {
+    let mut received = Vec::new();
+    stream.read_to_end(&mut received).unwrap();
+    assert!(received == pattern(LEN), "{} bytes", received.len());
+}
+
+#[track_caller]
+fn assert_dies_of(program: &mut Process, signal: Signal) {
+    assert_eq!(program.wait().signal(), Some(signal as i32));
+}
+
+pub(super) fn what_was_written_is_delivered_and_then_the_signal_kills() {
+    let scene = Scene::new();
+    for thread in ["USNET_SOCKETS_THREAD=true", "USNET_SOCKETS_THREAD=false"] {
+        for (how, signal) in [
+            ("read", SIGTERM),
+            ("read", SIGINT),
+            ("read", SIGHUP),
+            ("exit", SIGTERM),
+            ("abort", SIGABRT),
+            ("overflow", SIGABRT),
+        ] {
+            let (mut program, stream) = scene.written(thread, how);
+            if signal != SIGABRT {
+                program.signal(signal);
+            }
+            wait_for_cleanup(&mut program);
+            assert_delivered(stream);
+            assert_dies_of(&mut program, signal);
+        }
+    }
+}
+
+pub(super) fn a_second_signal_ends_the_wait() {
+    let scene = Scene::new();
+    for how in ["read", "abort"] {
+        let (mut program, _stream) = scene.written("", how);
+        if how == "read" {
+            program.signal(SIGTERM);
+        }
+        wait_for_cleanup(&mut program);
+        program.signal(SIGTERM);
+        assert_dies_of(&mut program, SIGTERM);
+    }
+}
+
+pub(super) fn the_programs_own_handlers_and_ignored_signals_are_left_alone() {
+    let scene = Scene::new();
+    for (environment, how) in [
+        ("", "handler-first"),
+        ("", "handler-later"),
+        ("--ignore-signal=TERM", "read"),
+    ] {
+        let (mut program, mut stream) = scene.written(environment, how);
+        for count in 1..=2 {
+            program.signal(SIGTERM);
+            if how != "read" {
+                program.wait_for_text(&format!("handled {count}"));
+            }
+        }
+        stream.write_all(b"x").unwrap();
+        assert_delivered(stream);
+        program.success();
+    }
+}
+
+pub(super) fn a_forked_child_dies_alone() {
+    let scene = Scene::new();
+    let (mut program, mut stream) = scene.written("", "fork");
+    program.wait_for_text("SIGTERM");
+    stream.write_all(b"x").unwrap();
+    assert_delivered(stream);
+    program.success();
+}
+
+pub(super) fn a_lock_that_is_never_released_does_not_keep_the_process_alive() {
+    let scene = Scene::new();
+    let (mut aborting, mut first) = scene.written("", "abort-locked");
+    let (mut hanging, mut second) = scene.written("", "hang-locked");
+    first.write_all(b"x").unwrap();
+    second.write_all(b"x").unwrap();
+    hanging.wait_for_text("locked");
+    hanging.signal(SIGTERM);
+    assert_dies_of(&mut aborting, SIGABRT);
+    assert_dies_of(&mut hanging, SIGTERM);
+}

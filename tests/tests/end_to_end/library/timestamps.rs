@@ -1,0 +1,44 @@
+//! Timestamps and resets with Linux as the peer.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpListener;
+
+use usnet_tests::rig::{CLIENT, PATIENCE, Setup, Testbed};
+
+use crate::at;
+use crate::stacks::build;
+
+pub(super) fn linux_agrees_to_them_and_its_bare_reset_ends_a_dialled_connection() {
+    let bed = Testbed::new(Setup::PACKET);
+    let _daemon = bed.daemon();
+    let listener = bed.client.inside(|| TcpListener::bind("[::]:80")).unwrap();
+    let stack = bed.server.inside(|| build(&bed, "usnetd"));
+    for (client, timestamps) in CLIENT.into_iter().zip([true, false]) {
+        (bed.client).sysctl("ipv4/tcp_timestamps", if timestamps { "1" } else { "0" });
+        let mut ours = bed.server.inside(|| stack.connect(at(client, 80))).unwrap();
+        ours.set_read_timeout(Some(PATIENCE)).unwrap();
+        let theirs = listener.accept().unwrap().0;
+        let report = bed
+            .client
+            .run("ss --tcp --info --options state established");
+        assert_eq!(report.contains("\t ts "), timestamps, "{report}");
+
+        // The peer loses the connection, and we miss the reset that says so.
+        let chain = "add chain inet mute out { type filter hook output priority 0; }";
+        let rule = "add rule inet mute out tcp flags & (rst | ack) == rst | ack drop";
+        bed.client
+            .run(&format!("nft add table inet mute; {chain}; {rule}"));
+        let at_once = nix::libc::linger {
+            l_onoff: 1,
+            l_linger: 0,
+        };
+        nix::sys::socket::setsockopt(&theirs, nix::sys::socket::sockopt::Linger, &at_once).unwrap();
+        drop(theirs);
+        let before = bed.client.counter("TcpOutRsts");
+        ours.write_all(b"anyone?").unwrap();
+        let error = ours.read(&mut [0]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+        // One for the data, and one for the probe.
+        assert!(bed.client.counter("TcpOutRsts") >= before + 2);
+    }
+}
