@@ -186,6 +186,13 @@ impl Account {
         self.0.share.load(Ordering::Relaxed)
     }
 
+    /// A buffer of the fair size, if one of `size` is far above that and its `len` bytes would fit.
+    /// Others are waiting for the memory, so this does not wait for the end of a [`LEASE`].
+    pub(super) fn smaller(&self, size: usize, len: usize) -> Option<Block> {
+        let share = self.share();
+        (size / 2 > share && len <= share).then(|| self.replacement(share))?
+    }
+
     /// The size of a buffer for `len` bytes.
     pub(super) fn size_for(&self, len: usize) -> usize {
         match len {

@@ -47,6 +47,15 @@ impl Engine {
         }
     }
 
+    /// Gives back what the send buffer has above the connection's share.
+    pub(in crate::stack::connection) fn yield_excess(&mut self, account: &Account) {
+        if let Some(send) = account.smaller(self.sizes.send, self.unsent)
+            && let Some(receive) = account.replacement(self.sizes.receive)
+        {
+            self.move_to(receive, send);
+        }
+    }
+
     /// Goes on in these buffers, which have room for all that the present ones hold in order.
     pub(super) fn move_to(&mut self, receive: Block, send: Block) {
         let (state, mut buffer) = (self.state(), [0; HEADROOM + PIECE]);

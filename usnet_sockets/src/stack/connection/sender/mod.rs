@@ -275,6 +275,10 @@ impl Sender {
         self.retained.is_large() || self.board.is_large()
     }
 
+    pub(super) fn yield_excess(&mut self, account: &Account) {
+        self.retained.yield_excess(account);
+    }
+
     pub(super) fn trim(&mut self, account: &Account) {
         self.retained.trim(account);
         self.board.trim();

@@ -84,6 +84,12 @@ impl Retained {
         }
     }
 
+    pub(super) fn yield_excess(&mut self, account: &Account) {
+        if let Some(block) = account.smaller(self.block.size(), self.len) {
+            self.move_to(block);
+        }
+    }
+
     fn move_to(&mut self, mut block: Block) {
         let [first, second] = self.bytes(0, self.len);
         block[HEADROOM..][..first.len()].copy_from_slice(first);

@@ -129,6 +129,10 @@ impl Stream {
     }
 
     fn trim(&mut self, now: Instant, account: &Account) {
+        if account.is_scarce() && self.time_wait().is_none() {
+            self.engine.yield_excess(account);
+            self.sender.yield_excess(account);
+        }
         if self.time_wait().is_none() && self.trim_at.take_if(|due| *due <= now).is_some() {
             self.engine.trim(account);
             self.sender.trim(account);
