@@ -44,7 +44,8 @@ pub(crate) fn a_narrow_link_is_found_with_icmp_and_without() {
                 "nft add table inet mute; {chain}; {rule} icmp type destination-unreachable drop; {rule} icmpv6 type packet-too-big drop"
             ));
         }
-        for (address, headers) in SERVER.into_iter().zip([40, 60]) {
+        // The headers include the timestamp option.
+        for (address, headers) in SERVER.into_iter().zip([52, 72]) {
             let mut stream = far.connect(at(address, 80)).unwrap();
             stream.write_all(b"P").unwrap();
             assert!(check_rounds(&stream, |total| total < 20_000_000).unwrap() >= 20_000_000);

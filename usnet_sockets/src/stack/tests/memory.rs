@@ -83,16 +83,16 @@ fn a_crowd_that_is_stuck_either_way_leaves_a_latecomer_room_for_a_wide_window() 
         let mut network = short_of_memory();
         // Only the server is short.
         network.hosts[1].stack.set_memory_budget(1 << 30);
-        for _ in 0..200 {
+        for _ in 0..400 {
             let ends = network.connect([0; 2]);
             (ends[stuck_end].paused, ends[1 - stuck_end].to_write) = (true, 400_000);
         }
         network.run(5);
         network.connect([1_000_000, 0]);
         let took = network.run_until(Duration::from_secs(10), |network| {
-            network.connections[200][1].read == 1_000_000
+            network.connections[400][1].read == 1_000_000
         });
-        // Buffers of 2 KB would take 1.4 s.
+        // Buffers of 2 KB take 980 ms.
         assert!(took < Duration::from_millis(400), "{stuck_end}: {took}");
     }
 }
@@ -101,10 +101,11 @@ fn a_crowd_that_is_stuck_either_way_leaves_a_latecomer_room_for_a_wide_window() 
 fn a_busy_crowd_shares_the_buffers() {
     let mut network = short_of_memory();
     network.hosts[1].stack.set_memory_budget(1 << 30);
-    (0..200).for_each(|_| _ = network.connect([200_000, 0]));
-    let took = network.complete();
-    // Buffers of 2 KB would take 280 ms.
-    assert!(took < Duration::from_millis(150), "{took}");
+    (0..200).for_each(|_| _ = network.connect([usize::MAX, 0]));
+    network.run_until(Duration::from_millis(40), |_| false);
+    let slowest = network.connections.iter().map(|ends| ends[1].read).min();
+    // Buffers of 2 KB carry 40 KB in those 20 round trips.
+    assert!(slowest > Some(80_000), "{slowest:?}");
 }
 
 #[test]
