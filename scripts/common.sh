@@ -41,7 +41,7 @@ need_test_tools() {
         nft:nftables tcpdump:tcpdump dnsmasq:dnsmasq-base dhclient:isc-dhcp-client \
         /usr/share/doc/busybox-static:busybox-static /usr/bin/python3:python3 openssl:openssl \
         /usr/share/doc/python3-websockets:python3-websockets /usr/share/doc/python3-grpcio:python3-grpcio \
-        tshark:tshark wrk:wrk systemd-nspawn:systemd-container \
+        iptables-legacy:iptables ufw:ufw tshark:tshark wrk:wrk systemd-nspawn:systemd-container \
         /usr/share/doc/python3-prometheus-client:python3-prometheus-client
 }
 

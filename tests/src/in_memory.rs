@@ -44,7 +44,7 @@ fn switch_of(worker: usize, workers: usize) -> Switch {
 /// What comes from the wire, on so many connections at random.
 #[derive(Clone, Copy)]
 pub enum Traffic {
-    /// For an endpoint's port, whose connections the switch keeps no record of.
+    /// For an endpoint's port. The switch follows the connections, and checks nothing.
     Claimed(u32),
     /// For the kernel, which has made the connections. Their checksums and windows are checked.
     Tracked(u32),
@@ -72,8 +72,8 @@ fn channel(workers: usize) -> (Vec<Share>, Queues) {
     )
 }
 
-/// A data segment from the wire. For another port than 80 the kernel makes the connection first.
-fn connect(switch: &mut Switch, number: u32, port: u16) -> [u8; 64] {
+/// A data segment from the wire, on a connection that `owner` makes first.
+fn connect(switch: &mut Switch, number: u32, (owner, port): (Link, u16)) -> [u8; 64] {
     let peer = SocketAddr::from((
         [203, 0, 113, (1 + number % 250) as u8],
         1 + (number / 250) as u16,
@@ -82,14 +82,14 @@ fn connect(switch: &mut Switch, number: u32, port: u16) -> [u8; 64] {
     let inbound = |flags| Sample::tcp(&peer, &host, flags);
     let outbound = |flags| Sample::tcp(&host, &peer, flags).outgoing();
     let handshake = [
-        (Link::Host, outbound(TcpFlags::SYN).numbers(0, 0)),
+        (owner, outbound(TcpFlags::SYN).numbers(0, 0)),
         (
             Link::Nic,
             inbound(TcpFlags::SYN | TcpFlags::ACK).numbers(0, 1),
         ),
-        (Link::Host, outbound(TcpFlags::ACK).numbers(1, 1)),
+        (owner, outbound(TcpFlags::ACK).numbers(1, 1)),
     ];
-    for (from, segment) in handshake.into_iter().filter(|_| port != 80) {
+    for (from, segment) in handshake {
         switch.judge(WIRE, from, &mut segment.frame(), 0, &mut Pool::default());
     }
     let data = inbound(TcpFlags::ACK)
@@ -120,9 +120,9 @@ impl InMemory {
             (mut host, kernel),
             (mut attached, endpoint),
         ] = [count; 3].map(channel);
-        let (flows, port, mut receiver) = match traffic {
-            Traffic::Claimed(flows) => (flows, 80, endpoint),
-            Traffic::Tracked(flows) => (flows, 40_000, kernel),
+        let (flows, mut receiver) = match traffic {
+            Traffic::Claimed(flows) => (flows, endpoint),
+            Traffic::Tracked(flows) => (flows, kernel),
         };
         let worker = |(number, (poller, mail))| {
             let mut plane = Plane::new(
@@ -135,6 +135,7 @@ impl InMemory {
             let carrier = Carrier {
                 nic: WIRE,
                 vlan: None,
+                index: 1,
                 mtu: 1500,
             };
             plane.set_carrier(WIRE, Some(carrier));
@@ -151,7 +152,11 @@ impl InMemory {
                 Claim::port(Protocol::TCP, [0; 4].into(), 80),
             );
             switch.claim(id, claim, false).unwrap();
-            let mut frames = Vec::from_iter((0..flows).map(|number| connect(switch, number, port)));
+            let end = match traffic {
+                Traffic::Claimed(_) => (Link::Endpoint(id), 80),
+                Traffic::Tracked(_) => (Link::Host, 40_000),
+            };
+            let mut frames = Vec::from_iter((0..flows).map(|number| connect(switch, number, end)));
             frames
                 .retain(|frame| !steers || switch.worker_of(&parse_ip(frame).inbound()) == number);
             let mut dice = fastrand::Rng::with_seed(1);

@@ -10,12 +10,14 @@
 pub mod admin;
 pub mod capture;
 pub mod config;
+mod firewall_messages;
 pub mod forwarder;
 pub mod keeper;
 pub mod listeners;
 pub mod log;
 mod messages;
 pub mod permits;
+pub mod port_map;
 pub mod privileges;
 mod sockets;
 pub mod switch;

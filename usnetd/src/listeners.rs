@@ -12,8 +12,9 @@ use netlink_packet_core::Nla as _;
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, StateFlags};
 use usnet_devices::backend::Survey;
-use usnet_devices::control::{Claim, Client, Protocol};
+use usnet_devices::control::{Client, Protocol};
 
+use crate::port_map::PortRange;
 use crate::sockets;
 
 /// The most listeners that are named.
@@ -25,7 +26,7 @@ const SSH: (Protocol, u16) = (Protocol::TCP, 22);
 const DHCP_CLIENTS: [u16; 2] = [68, 546];
 
 /// The claims on each switched interface, by its name.
-pub type Claims = BTreeMap<String, Vec<Claim>>;
+pub type Claims = BTreeMap<String, Vec<PortRange>>;
 
 /// A port on which the kernel listens, and that has no claim.
 pub struct Unreachable {
@@ -52,7 +53,7 @@ pub fn claims(control: &Path) -> io::Result<Claims> {
     let (mut daemon, mut all) = (Client::connect(control)?, Claims::new());
     for interface in daemon.interfaces()? {
         let claims = daemon.ports(&interface.name)?.into_iter();
-        all.insert(interface.name, claims.map(|port| port.claim).collect());
+        all.insert(interface.name, claims.map(|port| (&port).into()).collect());
     }
     Ok(all)
 }
@@ -100,9 +101,9 @@ pub fn unreachable(claims: &Claims) -> io::Result<Vec<Unreachable>> {
                 return;
             }
             let is_ephemeral = is_udp && ephemeral.as_ref().is_some_and(|all| all.contains(&port));
-            let covers = |claim: &Claim| {
-                [protocol, Protocol::ANY].contains(&claim.protocol)
-                    && claim.port.is_none_or(|its| its == port)
+            let covers = |range: &PortRange| {
+                [protocol, Protocol::ANY].contains(&range.first.protocol)
+                    && (range.first.port.is_none() || range.ports().contains(&port))
             };
             let shut = claims.iter().filter(|(_, all)| !all.iter().any(covers));
             let has_filter = |nla: &Nla| matches!(nla, Nla::MemInfo(memory) if memory.options > 0);

@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 use usnet_devices::backend::{Growth, Handover};
 use usnet_devices::control::{Claim, Filter, Interface, Refusal};
 use usnet_devices::netmap::Registration;
-use usnet_devices::os::Seqpacket;
 use usnet_devices::os::network::Addresses;
-use usnet_devices::packet::{Mac, Prefix, Vlan};
+use usnet_devices::os::{Seqpacket, Witness};
+use usnet_devices::packet::{Mac, Prefix, Tuple, Vlan};
 
 use crate::config::OnCrash;
 use crate::permits::Permit;
 use crate::privileges::Account;
-use crate::switch::{Connection, Settings};
+use crate::switch::{KernelConnection, Settings};
 
 /// The most NICs, and VLANs on all of them: the status of all must fit in one message.
 pub(crate) const MAX_NICS: usize = 16;
@@ -49,8 +49,8 @@ pub(crate) struct Start {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Policy {
     pub(crate) settings: Settings,
-    /// Whether endpoints may have netmap pipes.
-    pub(crate) pipes: bool,
+    /// The users whose endpoints may have netmap pipes.
+    pub(crate) pipe_users: Vec<u32>,
     /// Further Ethernet addresses of the host's.
     pub(crate) macs: Vec<Mac>,
     /// The addresses that users may have as their own.
@@ -65,7 +65,7 @@ pub(crate) struct Policy {
     pub(crate) crashes: u64,
 }
 
-/// From the keeper. A NIC's number is its place in the configuration. All but the last four kinds
+/// From the keeper. A NIC's number is its place in the configuration. All but the last five kinds
 /// are answered by [`Report::Done`].
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
@@ -104,10 +104,22 @@ pub(crate) enum Order {
         name: String,
         pipe: Option<Registration>,
     },
+    /// This worker is to ask the host's firewall, with tokens that begin with `key`. The raw sockets come
+    /// along, and then its socket to the keeper's firewall thread.
+    Firewall {
+        worker: usize,
+        key: u32,
+        witnesses: Vec<Witness>,
+    },
+    /// Conntrack has these connections of services: each as its service knows it, and as on the wire.
+    Inherited(Vec<(Tuple, Tuple)>),
     /// The host's addresses are now these.
     Addresses(Addresses),
     /// The kernel has these connections. With `adopt`, they may be older than the switch.
-    Connections { list: Vec<Connection>, adopt: bool },
+    Connections {
+        list: Vec<KernelConnection>,
+        adopt: bool,
+    },
     /// Traffic is diverted. The control socket comes along, and then the relay's if there is one.
     Serve,
     /// The outcome of the last [`Favour`].

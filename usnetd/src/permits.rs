@@ -1,11 +1,11 @@
 //! The ports that the operator gives away and takes back, by the settings or with `usnetctl`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
-use usnet_devices::control::Claim;
 
 use crate::config::Rule;
+use crate::port_map::{PortMap, PortRange};
 
 /// The most that `usnetctl` has allowed and revoked, and that still matters.
 const MAX_AMENDMENTS: usize = 512;
@@ -73,79 +73,79 @@ impl Permit {
     }
 }
 
-/// What `target` has in the end.
-pub(crate) fn claims_of<'a>(
-    target: &Target,
+/// Applies `permits` in order. Each range of the result has the `value` of the last that gave it;
+/// a permit without one gives nothing.
+pub(crate) fn resolve<'a, T: Clone + Eq>(
     permits: impl Iterator<Item = &'a Permit>,
-) -> BTreeMap<Claim, Origin> {
-    let mut claims = BTreeMap::new();
+    mut value: impl FnMut(&'a Permit) -> Option<T>,
+) -> PortMap<T> {
+    let mut given = PortMap::default();
     for permit in permits {
-        match &permit.to {
-            Some(to) if to == target => {
-                claims.extend(permit.rule.claims().map(|claim| (claim, permit.origin)));
+        let value = permit.to.as_ref().map(|_| value(permit));
+        for range in permit.rule.ranges() {
+            match &value {
+                Some(Some(value)) => given.insert(range, value.clone()),
+                Some(None) => {}
+                None => given.remove(range),
             }
-            Some(_) => {}
-            None => permit.rule.claims().for_each(|claim| {
-                claims.remove(&claim);
-            }),
         }
     }
-    claims
+    given
 }
 
 /// What anyone has in the end on one interface.
-pub(crate) fn claims_on(interface: &str, permits: &[Permit]) -> Vec<Claim> {
-    let mut claims = BTreeSet::new();
-    for permit in permits.iter().filter(|permit| permit.is_for(&[interface])) {
-        for claim in permit.rule.claims() {
-            match permit.to {
-                Some(_) => claims.insert(claim),
-                None => claims.remove(&claim),
-            };
-        }
-    }
-    claims.into_iter().collect()
+pub(crate) fn given_on(interface: &str, permits: &[Permit]) -> PortMap<()> {
+    let there = permits.iter().filter(|permit| permit.is_for(&[interface]));
+    resolve(there, |_| Some(()))
 }
 
-/// A claim that goes to two targets on one of the interfaces, in a list that takes nothing back.
-pub(crate) fn given_twice(permits: &[Permit], interfaces: &[String]) -> Option<Claim> {
-    interfaces.iter().find_map(|name| {
-        let mut holders = BTreeMap::new();
-        let mut there = permits.iter().filter(|permit| permit.is_for(&[name]));
-        there.find_map(|permit| {
-            let mut claims = permit.rule.claims();
-            claims.find(|&claim| *holders.entry(claim).or_insert(&permit.to) != &permit.to)
-        })
-    })
-}
-
-/// Whether `revocation` takes anything away from what `earlier` gives.
-fn bites<'a>(revocation: &Permit, earlier: impl DoubleEndedIterator<Item = &'a Permit>) -> bool {
-    let mut open = BTreeSet::from_iter(revocation.rule.claims());
-    let only = revocation.interface.as_deref();
-    let mut there = (earlier.rev()).filter(|permit| only.is_none_or(|only| permit.is_for(&[only])));
-    there.any(|permit| match permit.to {
-        Some(_) => permit.rule.claims().any(|claim| open.contains(&claim)),
-        None => {
-            if permit.interface.is_none() || only.is_some() {
-                permit.rule.claims().for_each(|claim| {
-                    open.remove(&claim);
-                });
+/// The first ports that go to one `holder` while another has them, and that other one.
+pub(crate) fn given_twice<'a, T: Clone + Eq>(
+    permits: impl Iterator<Item = &'a Permit>,
+    holder: impl Fn(&'a Target) -> Option<T>,
+) -> Option<(PortRange, T)> {
+    let mut given = PortMap::<T>::default();
+    for permit in permits {
+        for range in permit.rule.ranges() {
+            match permit.to.as_ref().map(&holder) {
+                Some(Some(new)) => {
+                    if let Some((held, old)) = given.overlapping(range).find(|it| *it.1 != new) {
+                        let (ours, theirs) = (range.ports(), held.ports());
+                        let both =
+                            *ours.start().max(theirs.start())..=*ours.end().min(theirs.end());
+                        return Some((PortRange::new(range.first, &both), old.clone()));
+                    }
+                    given.insert(range, new);
+                }
+                Some(None) => {}
+                None => given.remove(range),
             }
-            false
-        }
-    })
-}
-
-/// Leaves out the revocations that no longer take anything away.
-pub(crate) fn prune(configured: &[Permit], amendments: &[Permit]) -> Vec<Permit> {
-    let mut kept = Vec::new();
-    for permit in amendments {
-        if permit.to.is_some() || bites(permit, configured.iter().chain(&kept)) {
-            kept.push(permit.clone());
         }
     }
-    kept
+    None
+}
+
+/// Leaves out the revocations that take nothing away.
+pub(crate) fn prune(configured: &[Permit], amendments: &[Permit]) -> Vec<Permit> {
+    let all = configured.iter().chain(amendments);
+    // The empty name stands for the interfaces that no permit names.
+    let names = all.map(|permit| permit.interface.as_deref().unwrap_or_default());
+    let mut is_needed = Vec::from_iter(amendments.iter().map(|permit| permit.to.is_some()));
+    for name in BTreeSet::from_iter(names) {
+        let mut given = given_on(name, configured);
+        let there = amendments.iter().zip(&mut is_needed);
+        for (permit, is_needed) in there.filter(|(permit, _)| permit.is_for(&[name])) {
+            for range in permit.rule.ranges() {
+                *is_needed |= given.overlapping(range).next().is_some();
+                match permit.to {
+                    Some(_) => given.insert(range, ()),
+                    None => given.remove(range),
+                }
+            }
+        }
+    }
+    let all = amendments.iter().zip(is_needed);
+    Vec::from_iter(all.filter(|it| it.1).map(|it| it.0.clone()))
 }
 
 /// The amendments, with one more.
@@ -154,7 +154,8 @@ pub(crate) fn amend(
     amendments: &[Permit],
     new: Permit,
 ) -> Result<Vec<Permit>, String> {
-    if new.to.is_none() && !bites(&new, configured.iter().chain(amendments)) {
+    let earlier = [configured, amendments].concat();
+    if prune(&earlier, std::slice::from_ref(&new)).is_empty() {
         return Err(format!(
             "{} is not allowed at present; `usnetctl ports` shows what is, and from where",
             new.rule
@@ -184,6 +185,15 @@ mod tests {
         }
     }
 
+    /// Each port that is open after `permits`, with its peers.
+    fn open_ports<'a>(permits: impl Iterator<Item = &'a Permit>) -> BTreeSet<PortRange> {
+        let given = resolve(permits, |_| Some(()));
+        let each_port = |(range, _): (PortRange, _)| {
+            (range.ports()).map(move |port| PortRange::new(range.first, &(port..=port)))
+        };
+        given.iter().flat_map(each_port).collect()
+    }
+
     #[test]
     fn the_short_list_gives_what_the_whole_history_would() {
         let mut dice = fastrand::Rng::with_seed(7);
@@ -196,14 +206,14 @@ mod tests {
                 ["", "@198.51.100.0/24"][dice.usize(..2)],
             );
             let new = permit(&format!("{sign}tcp:{first}-{last}{from}"));
-            let before = claims_of(&Target::Kernel, history.iter());
+            let before = open_ports(history.iter());
             history.push(new.clone());
-            let after = claims_of(&Target::Kernel, history.iter());
+            let after = open_ports(history.iter());
             match amend(&configured, &amendments, new) {
                 Ok(amended) => amendments = amended,
                 Err(_) => assert_eq!((sign, &before), ('-', &after)),
             }
-            let short = claims_of(&Target::Kernel, configured.iter().chain(&amendments));
+            let short = open_ports(configured.iter().chain(&amendments));
             assert_eq!(short, after);
             assert!(amendments.len() < 30);
         }

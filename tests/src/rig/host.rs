@@ -11,7 +11,7 @@ use std::thread;
 use nix::sched::{CloneFlags, setns, unshare};
 use usnet_devices::backend::{Backend, Links, Takeover};
 
-use super::{PATIENCE, Process};
+use super::{IS_PROBE, PATIENCE, Process};
 
 /// A test host.
 pub struct Host(File);
@@ -154,7 +154,7 @@ impl Host {
             let mut takeover = Takeover::new(name).unwrap();
             let (handover, descriptors) = takeover.prepare(backend).unwrap();
             let links = handover.open(descriptors).unwrap();
-            takeover.engage(false).unwrap();
+            takeover.engage().unwrap();
             (
                 links,
                 Held(Self(self.0.try_clone().unwrap()), Some(takeover)),
@@ -190,7 +190,8 @@ impl Host {
         self.counter("TcpInSegs")
     }
 
-    /// Counts from now on the segments and datagrams from `peers` that reach this host's IP layer.
+    /// Counts from now on the segments and datagrams from `peers` that reach this host's IP layer. Its
+    /// rules make the switch send probes in their name, which do not count.
     pub fn count_arrivals(&self, [v4, v6]: [IpAddr; 2]) -> impl Fn() -> u64 + '_ {
         let chain = "add chain inet arrivals early { type filter hook prerouting priority -400; }";
         let rules = [format!("ip saddr {v4}"), format!("ip6 saddr {v6}")].map(|from| {
@@ -199,10 +200,17 @@ impl Host {
             )
         });
         self.run(&format!(
-            "nft add table inet arrivals; add counter inet arrivals seen; {chain}; {}",
+            "nft add table inet arrivals; add counter inet arrivals seen; {chain}; \
+             add rule inet arrivals early {IS_PROBE} accept; {}",
             rules.join("; ")
         ));
         || super::number_after("packets", &self.run("nft list counter inet arrivals seen"))
+    }
+
+    /// The entries in this host's conntrack table.
+    pub fn conntrack_entries(&self) -> u32 {
+        let read = || std::fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count");
+        self.inside(read).unwrap().trim().parse().unwrap()
     }
 
     /// One of the kernel's counters, by the name that `nstat` gives it.

@@ -20,6 +20,9 @@ pub use testbed::{CLIENT, SECOND, SERVER, SILENT, Testbed};
 /// How long anything may take before it counts as hung. No test passes by waiting this long.
 pub const PATIENCE: Duration = Duration::from_secs(100);
 
+/// An nftables match for the probes with which the switch asks the host's firewall.
+pub const IS_PROBE: &str = "@th,192,64 0xfe1075736e65743f";
+
 /// Waits until `probe` returns something.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
@@ -42,6 +45,13 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 /// Whether this is the guest that `scripts/test-guest` boots.
 pub fn in_guest() -> bool {
     std::fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.contains("usnet.guest"))
+}
+
+/// Whether the kernel has tcx, which came with Linux 6.6.
+pub fn has_tcx() -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let numbers = release.split(|letter: char| !letter.is_ascii_digit());
+    numbers.map_while(|it| it.parse::<u32>().ok()).ge([6, 6])
 }
 
 /// Whether netmap's module is loaded.

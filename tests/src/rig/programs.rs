@@ -9,11 +9,16 @@ use std::sync::{LazyLock, Once};
 const BUILT: &str = "USNET_PROGRAMS";
 
 /// The path of `usnetd`, `usnetctl`, one of those in `src/bin`, one of the library's `examples/`,
-/// what `scripts/build-outside` puts in `outside/`, or the image of `scripts/build-container`.
+/// what `scripts/build-outside` puts in `outside/`, the image of `scripts/build-container`, or the
+/// files of `scripts/build-fail2ban`.
 pub fn program(name: &str) -> PathBuf {
     static DIRECTORY: LazyLock<PathBuf> =
         LazyLock::new(|| env::var_os(BUILT).map_or_else(build, PathBuf::from));
-    static SCRIPTS: [(&str, Once); 2] = [("outside", Once::new()), ("container", Once::new())];
+    static SCRIPTS: [(&str, Once); 3] = [
+        ("outside", Once::new()),
+        ("container", Once::new()),
+        ("fail2ban", Once::new()),
+    ];
     for (part, once) in SCRIPTS.iter().filter(|(part, _)| name.starts_with(part)) {
         let mut script = Command::new(format!(
             "{}/../scripts/build-{part}",

@@ -209,6 +209,17 @@ impl Testbed {
         )
     }
 
+    /// Turns ufw on at the server, with its default rules and these. Its settings are a copy, and its
+    /// sysctls are those of the server's namespace.
+    pub fn enable_ufw(&self, rules: &[&str]) {
+        let script = format!(
+            "cp -a /etc/ufw .; cp /usr/share/ufw/iptables/user*.rules ufw; sed -i s/ENABLED=yes/ENABLED=no/ ufw/ufw.conf
+            unshare --mount sh -ec 'mount --bind ufw /etc/ufw; ufw {}; ufw --force enable'",
+            rules.join("; ufw ")
+        );
+        self.shell(&script).success();
+    }
+
     /// A connection to the control socket.
     pub fn control(&self) -> Client {
         Client::connect(&self.socket()).unwrap()
@@ -219,6 +230,17 @@ impl Testbed {
         let index = self.status().interface.index;
         let name = self.server.inside(|| nix::net::if_::if_indextoname(index));
         name.unwrap().into_string().unwrap()
+    }
+
+    /// Whether the daemon has seen that the server has firewall rules. It asks the kernel nothing.
+    pub fn is_asking(&self) -> bool {
+        let line = format!("explain tcp {} {}:1", CLIENT[0], SERVER[0]);
+        let mode = fs::metadata(self.socket()).unwrap().permissions();
+        fs::set_permissions(self.socket(), Permissions::from_mode(0o666)).unwrap();
+        let mut explain = self.command_as((65_534, 65_534), "usnetctl", &line);
+        let explanation = self.server.spawn(&mut explain).success();
+        fs::set_permissions(self.socket(), mode).unwrap();
+        explanation.contains("if the host firewall agrees")
     }
 
     /// The daemon's report on `wire`.

@@ -7,6 +7,7 @@ use nix::sys::signal::Signal;
 use usnet_devices::packet::TcpFlags;
 use usnet_devices::testing::{Sample, reshape};
 use usnet_tests::pattern::check_rounds;
+use usnet_tests::probe::Probe;
 use usnet_tests::rig::{
     CLIENT, Host, Injector, Process, SERVER, Setup, Testbed, number_after, wait_until,
 };
@@ -77,7 +78,7 @@ pub(crate) fn the_mtu_rises_to_9000_and_falls(setup: Setup) {
             "ss --tcp --info state established src {}",
             stream.local_addr().unwrap()
         ));
-        number_after::<usize>(" rcvmss:", &view) == 8960
+        number_after::<usize>(" rcvmss:", &view) == 8948
     });
     for (server, client) in SERVER.into_iter().zip(CLIENT) {
         bed.server
@@ -167,8 +168,8 @@ pub(crate) fn a_hold_that_is_taken_away_is_renewed_and_a_new_name_changes_nothin
     let stream = open_echo(&bed.client, at(SERVER[0], 80));
     let tap = format!("usnet{}", bed.status().interface.index);
     let takeovers = |daemon: &Process| daemon.stderr().matches("wire: backend").count();
+    let probe = Probe::start(&bed);
     for (count, line) in (2..).zip([
-        "tc qdisc delete dev wire clsact".into(),
         format!("ip link set {tap} down"),
         format!("ip link delete {tap}"),
     ]) {
@@ -176,16 +177,8 @@ pub(crate) fn a_hold_that_is_taken_away_is_renewed_and_a_new_name_changes_nothin
         wait_until(&line, || takeovers(&daemon) == count);
         ping(&stream);
     }
+    assert_eq!(probe.finish().1, 0);
     assert_switched(&bed, SERVER[0], CLIENT[0]);
-
-    // Another's qdisc is in the way for a while.
-    daemon.signal(Signal::SIGSTOP);
-    bed.server.run("tc qdisc delete dev wire clsact");
-    bed.server.run("tc qdisc add dev wire ingress");
-    daemon.signal(Signal::SIGCONT);
-    daemon.wait_for_text("the kernel has it, unshielded");
-    bed.server.run("tc qdisc delete dev wire ingress");
-    wait_until("the next try", || takeovers(&daemon) == 5);
 
     for change in ["wire down", "wire name renamed up"] {
         bed.server.run(&format!("ip link set {change}"));

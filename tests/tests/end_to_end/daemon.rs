@@ -3,7 +3,7 @@
 use std::fs;
 
 use nix::sys::signal::Signal;
-use usnet_tests::rig::{SERVER, Setup, Testbed, wait_until};
+use usnet_tests::rig::{SERVER, Setup, Testbed, has_tcx, wait_until};
 
 use crate::snapshot::{assert_unchanged, settled, snapshot};
 use crate::{at, echo};
@@ -40,10 +40,12 @@ pub(crate) fn a_signal_hands_the_interface_back_as_it_was(setup: Setup) {
     }
 }
 
-pub(crate) fn a_killed_daemon_leaves_the_host_reachable_and_the_next_cleans_up(setup: Setup) {
+pub(crate) fn with_open_a_killed_daemon_leaves_the_host_reachable_and_the_next_cleans_up(
+    setup: Setup,
+) {
     let (bed, before) = settled(setup);
     let _sshd = bed.kernel_service(&bed.server, "[::]:22");
-    bed.daemon().stop(Signal::SIGKILL);
+    bed.daemon_with("--on-crash open").stop(Signal::SIGKILL);
     // There the addresses stay on the TAP.
     if setup.backend != "macvtap" {
         echo(&bed.client, at(SERVER[0], 22), 100_000);
@@ -172,32 +174,31 @@ pub(crate) fn a_second_daemon_is_turned_away() {
 
 pub(crate) fn the_operators_own_qdisc_and_filters_stay() {
     let (bed, _) = settled(Setup::PACKET);
+    // Only without tcx does the daemon need a place among these.
+    let start_and_stop = |obstacle: Option<&str>| {
+        let before = snapshot(&bed);
+        match obstacle.filter(|_| !has_tcx()) {
+            Some(words) => assert_one_line(
+                &bed.start("usnetd", "--interface wire --backend packet")
+                    .failure(),
+                &["wire", words],
+            ),
+            None => assert!(bed.daemon().stop(Signal::SIGTERM).success()),
+        }
+        assert_unchanged(&bed, &before);
+    };
     bed.server.run("tc qdisc add dev wire ingress");
-    let before = snapshot(&bed);
-    assert_one_line(
-        &bed.start("usnetd", "--interface wire --backend packet")
-            .failure(),
-        &["wire", "`ingress` qdisc"],
-    );
-    assert_unchanged(&bed, &before);
+    start_and_stop(Some("`ingress` qdisc"));
 
     bed.server.run("tc qdisc del dev wire ingress");
     bed.server.run("tc qdisc add dev wire clsact");
     bed.server
         .run("tc filter add dev wire egress priority 5 u32 match u32 0 0 classid 1:1");
-    let before = snapshot(&bed);
-    assert!(bed.daemon().stop(Signal::SIGTERM).success());
-    assert_unchanged(&bed, &before);
+    start_and_stop(None);
 
     bed.server
         .run("tc filter add dev wire egress priority 1 u32 match u32 0 0 classid 1:1");
-    let before = snapshot(&bed);
-    assert_one_line(
-        &bed.start("usnetd", "--interface wire --backend packet")
-            .failure(),
-        &["wire", "priority 1"],
-    );
-    assert_unchanged(&bed, &before);
+    start_and_stop(Some("priority 1"));
 }
 
 pub(crate) fn auto_takes_the_best_backend_on_an_emulated_nic() {

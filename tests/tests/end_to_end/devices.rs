@@ -181,7 +181,7 @@ pub(crate) fn the_tuning_variables_take_effect() {
     let stream = crate::open_echo(&bed.client, at(SERVER[0], 80));
     let peers_view = bed.client.run("ss --tcp --info state established");
     assert!(
-        peers_view.contains(" mss:1360 ") && peers_view.contains("wscale:0,"),
+        peers_view.contains(" mss:1348 ") && peers_view.contains("wscale:0,"),
         "{peers_view}"
     );
     crate::finish_echo(&stream, 100_000);

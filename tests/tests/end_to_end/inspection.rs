@@ -145,7 +145,7 @@ pub(crate) fn doctor_says_what_to_fix() {
     let healthy = [
         "not running",
         "usnetd can take it",
-        "no rules for endpoints to bypass",
+        "the host has no rules",
         "backend xdp",
     ];
     assert_has(&bed.ctl("doctor"), &healthy);
@@ -157,8 +157,12 @@ pub(crate) fn doctor_says_what_to_fix() {
     bed.server.run("tc qdisc add dev wire ingress");
     let mut doctor = bed.start("usnetctl", "doctor --interface wire,eth9");
     assert_eq!(doctor.wait().code(), Some(1));
-    assert_has(&doctor.stdout(), &["`ingress` qdisc", "no such interface"]);
-    assert_has(&doctor.stderr(), &["problems to fix: 2"]);
+    assert_has(&doctor.stdout(), &["no such interface"]);
+    // Only a tc filter needs the qdisc's place.
+    let is_in_the_way = !usnet_tests::rig::has_tcx();
+    assert_eq!(doctor.stdout().contains("`ingress` qdisc"), is_in_the_way);
+    let count = format!("problems to fix: {}", 1 + u8::from(is_in_the_way));
+    assert_has(&doctor.stderr(), &[&count]);
     bed.server.run("tc qdisc del dev wire ingress");
 
     let (_daemon, _sshd) = (bed.daemon(), bed.kernel_service(&bed.server, "[::]:22"));
@@ -168,7 +172,7 @@ pub(crate) fn doctor_says_what_to_fix() {
     );
     bed.server.run("ethtool -K wire gro on");
     bed.server.run("nft add table inet wall; add chain inet wall in { type filter hook input priority 0; policy drop; }; add rule inet wall in tcp dport 22 accept");
-    let wall = "table inet wall has 1 rules, and drops by default in in; endpoints bypass";
+    let wall = "the host's rules apply to services too";
     assert_has(&bed.ctl("doctor"), &[wall, "ethtool -K wire gro off"]);
     assert_eq!(bed.json("doctor")[0]["subject"], "kernel");
 }
@@ -196,7 +200,9 @@ pub(crate) fn prometheus_reads_the_metrics() {
     );
     assert!(samples.lines().all(|line| line.contains(" usnetd_")));
     assert_eq!(
-        bed.server.run("ss -Hlntuw").lines().count(),
+        (bed.server.run("ss -Hlntu").lines())
+            .filter(|line| !line.contains("127.0.0.1:") && !line.contains("[::1]:"))
+            .count(),
         1,
         "only the service's twin"
     );

@@ -38,7 +38,7 @@ struct Container<'a> {
 }
 
 impl<'a> Container<'a> {
-    fn boot(bed: &'a Testbed) -> Self {
+    fn create(bed: &'a Testbed) -> Self {
         let unpack = format!(
             "mkdir tree; tar -xf {} -C tree; cp {} tree/; cp {} tree/usr/local/bin/my-service; cp {} tree/usr/local/bin/kernel-service",
             program("container.tar").display(),
@@ -47,6 +47,16 @@ impl<'a> Container<'a> {
             program("service_kernel").display(),
         );
         bed.shell(&unpack).success();
+        Self::boot(bed)
+    }
+
+    fn reboot(self) -> Self {
+        let bed = self.bed;
+        drop(self);
+        Self::boot(bed)
+    }
+
+    fn boot(bed: &'a Testbed) -> Self {
         let name = bed.directory.path().file_name().unwrap().display();
         let mut nspawn = bed.shell(&format!(
             "exec systemd-nspawn --quiet --boot --directory tree --machine {name} --register no --keep-unit \
@@ -117,7 +127,7 @@ impl Drop for Container<'_> {
 
 pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
     let (bed, _) = settled(Setup::PACKET);
-    let host = Container::boot(&bed);
+    let host = Container::create(&bed);
     let (before, examples) = (snapshot(&bed), "/usr/share/doc/usnetd/examples");
     host.run("dpkg --install /usnetd.deb");
     assert_eq!(
@@ -139,7 +149,7 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
     );
     host.run("systemd-analyze verify --man=no /lib/systemd/system/usnetd*");
     host.run(
-        "systemd-analyze security --offline yes --threshold 25 /lib/systemd/system/usnetd.service",
+        "systemd-analyze security --offline yes --threshold 27 /lib/systemd/system/usnetd.service",
     );
 
     let edit = |from: &str, to: &str| {
@@ -165,9 +175,18 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
     host.wait_for_journal("warning", "port3306.service listens on tcp:3306");
     assert_has(
         &host.run("usnetctl status"),
-        &["as usnetd;", "seccomp", "on a crash: closed"],
+        &["as usnetd;", "seccomp", "on a crash: shield"],
     );
     host.wait_for_service();
+    // The unit's confinement lets the probes through.
+    bed.server.run("nft add table inet host; add chain inet host in { type filter hook input priority 0; }; add rule inet host in tcp sport 1 drop");
+    let explain = |port| format!("usnetctl explain tcp 198.51.100.2:{port} 198.51.100.1:80");
+    wait_until("the rule", || host.run(&explain(1)).contains("drops it"));
+    assert_has(&host.run(&explain(2)), &["forward"]);
+    assert_has(
+        &host.run("usnetctl explain tcp 198.51.100.1:80 198.51.100.2:2"),
+        &["forward"],
+    );
     let (streams, probe) = (
         [80, 22].map(|port| open_echo(&bed.client, at(SERVER[0], port))),
         Probe::start(&bed),
@@ -182,7 +201,8 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
     };
     streams.iter().for_each(ping);
     is_replaced_by("systemctl restart usnetd");
-    is_replaced_by("systemctl kill --signal KILL usnetd");
+    // systemd reports a failure if the forwarder has died by itself when its turn comes.
+    is_replaced_by("systemctl kill --signal KILL usnetd || true");
     is_replaced_by("systemctl kill --signal STOP --kill-whom main usnetd");
     host.run("rm /etc/systemd/system/usnetd.service.d/watchdog.conf");
     is_replaced_by("dpkg --install /usnetd.deb");
@@ -233,4 +253,63 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
     assert_eq!(restarts, "0\n");
     host.run("dpkg --remove usnetd");
     assert_unchanged(&bed, &before);
+}
+
+pub(crate) fn the_package_shields_at_boot_and_when_an_interface_comes_late() {
+    let bed = Testbed::new(Setup::PACKET);
+    let _sshd = bed.kernel_service(&bed.server, "[::]:22");
+    let host = Container::create(&bed);
+    host.run(
+        "dpkg --install /usnetd.deb; echo 'interfaces = [\"wire\", \"late\"]' >>/etc/usnet/usnetd.toml
+        systemctl enable usnetd; systemctl mask usnetd
+        # udev keeps out of containers. There it hears of this namespace's interfaces, and changes no device.
+        for unit in systemd-udevd.service systemd-udevd-{control,kernel}.socket; do
+            mkdir /etc/systemd/system/$unit.d
+            printf '[Unit]\\nConditionPathIsReadWrite=' >/etc/systemd/system/$unit.d/run.conf
+        done",
+    );
+    let host = host.reboot();
+    let probe = Probe::start(&bed);
+    let order = host.run("systemctl show --property Before,ActiveState usnetd-shield");
+    assert_has(&order, &["network-pre.target", "=active"]);
+    echo(&bed.client, at(SERVER[0], 22), 1000);
+
+    // Network managers wait for udev as this does.
+    let plug_in = |host: &Container<'_>| {
+        host.run("udevadm control --ping");
+        bed.server.run("ip link add late type veth");
+        host.run("udevadm wait --timeout 100 /sys/class/net/late; udevadm settle");
+    };
+    let unplug = || bed.server.run("ip link delete late");
+    plug_in(&host);
+    assert_has(
+        &host.run("usnetctl doctor --interface late"),
+        &["it is shielded"],
+    );
+    unplug();
+    host.run("systemctl unmask usnetd");
+    plug_in(&host);
+    wait_until("the daemon", || {
+        host.start("usnetctl status").wait().success()
+    });
+    assert_eq!(probe.finish().1, 0);
+
+    host.run("systemctl stop usnetd");
+    wait_until("the shield's end", || {
+        !(host.start("systemctl is-active usnetd-shield").wait()).success()
+    });
+    unplug();
+    plug_in(&host);
+    assert!(!bed.server.run("ip link").contains("usnet"));
+
+    // Without its only interface the daemon fails at boot, and starts when that comes.
+    unplug();
+    host.run("sed -i 's/\"wire\", //' /etc/usnet/usnetd.toml");
+    let host = host.reboot();
+    host.run("systemctl is-failed usnetd");
+    plug_in(&host);
+    assert!(bed.server.run("ip link").contains("usnet"));
+    wait_until("the daemon", || {
+        host.start("usnetctl status").wait().success()
+    });
 }

@@ -13,6 +13,7 @@ pub(crate) fn add_to(suite: &mut Suite) {
         suite,
         signals::what_was_written_is_delivered_and_then_the_signal_kills,
         signals::a_second_signal_ends_the_wait,
+        signals::two_signals_at_once_are_one_request,
         signals::the_programs_own_handlers_and_ignored_signals_are_left_alone,
         signals::a_forked_child_dies_alone,
         signals::a_lock_that_is_never_released_does_not_keep_the_process_alive,

@@ -6,15 +6,19 @@ mod capture;
 mod changes;
 mod control;
 mod costs;
+mod crash;
 mod crowds;
 mod daemon;
 mod devices;
 mod endings;
 mod firewall;
 mod foreign;
+mod hooks;
+mod host_firewall;
 mod inspection;
 mod installed;
 mod kernel;
+mod killed;
 mod library;
 mod macvtap;
 mod names;
@@ -116,6 +120,7 @@ fn main() {
         costs::a_lone_request_waits_for_no_later_packet,
         restarts::a_killed_service_gets_its_port_back_at_once,
         restarts::a_service_outlives_its_daemon,
+        killed::every_peer_is_reset,
         tenants::a_stopped_endpoint_and_a_flooding_one_harm_only_themselves,
     );
     privileged!(suite, for backends() =>
@@ -123,7 +128,9 @@ fn main() {
         recovery::a_crashed_forwarder_is_replaced_and_connections_live,
         recovery::closed_keeps_the_interface_shut_until_a_start_or_a_release,
         daemon::a_signal_hands_the_interface_back_as_it_was,
-        daemon::a_killed_daemon_leaves_the_host_reachable_and_the_next_cleans_up,
+        crash::the_shield_keeps_open_what_was_open_and_nothing_else,
+        hooks::one_that_another_program_puts_first_does_not_stay_there,
+        daemon::with_open_a_killed_daemon_leaves_the_host_reachable_and_the_next_cleans_up,
         devices::an_address_of_ones_own_works_through_the_daemon,
         foreign::the_python_example_is_a_stack,
         foreign::a_static_socket_keeps_its_ports_from_one_program_to_the_next,
@@ -154,6 +161,36 @@ fn main() {
         kernel::long_datagrams_cross_both_ways,
         upkeep::a_dhcp_client_gets_the_first_address_and_renews_it,
         upkeep::groups_reach_those_who_joined_and_the_kernel_answers_queries,
+    );
+    privileged!(suite, for pairings().into_iter().chain(with_workers().take(2)) =>
+        host_firewall::input::nftables_decides_as_for_the_kernels_sockets,
+        host_firewall::output::nftables_decides_as_for_the_kernels_sockets,
+    );
+    privileged!(suite, for [Setup::PACKET].into_iter().chain(with_workers().take(1)) =>
+        host_firewall::input::a_redirected_connection_carries_bulk_and_outlives_the_daemon,
+        host_firewall::output::nat_applies_to_what_a_service_dials,
+        host_firewall::input::a_flood_of_syns_leaves_conntrack_nearly_empty,
+    );
+    privileged!(suite, for ["iptables-nft", "iptables-legacy"] =>
+        host_firewall::tools::the_first_rule_holds_without_a_reload_and_spares_open_connections,
+    );
+    privileged!(
+        suite,
+        host_firewall::tools::ufw_decides_as_for_the_kernels_sockets,
+        host_firewall::tools::fail2ban_bans_and_unbans,
+        host_firewall::input::groups_and_pings_are_subject_too,
+        host_firewall::input::a_limit_on_connections_counts_those_of_services,
+        host_firewall::input::explain_counters_and_captures_name_it,
+        host_firewall::output::a_datagram_leaves_though_its_socket_has_closed_meanwhile,
+        host_firewall::input::a_redirect_opens_no_further_port_to_the_kernel,
+        host_firewall::routes::while_the_kernel_cannot_be_asked_the_answer_is_no,
+        host_firewall::routes::a_blackhole_bans_a_peer,
+        host_firewall::routes::what_ipsec_covers_never_travels_in_the_clear,
+        killed::idle_peers_are_reset_even_after_a_restart_of_the_daemon,
+        crash::the_shield_lets_in_answers_and_follows_the_rules,
+        crash::the_shield_stands_before_the_first_start,
+        settings::a_bare_port_number_is_refused,
+        settings::ten_thousand_ranges_load,
     );
     // netmap allows neither change, and the guest's Linux 6.1 no jumbo frames on AF_XDP.
     let changeable = || {
@@ -192,13 +229,14 @@ fn main() {
         privileged!(
             suite,
             installed::the_package_runs_under_systemd_from_install_to_removal,
+            installed::the_package_shields_at_boot_and_when_an_interface_comes_late,
             installed::what_cargo_installs_does_the_main_job,
         );
     }
     if has_netmap() {
         privileged!(
             suite,
-            netmap::auto_prefers_it_and_an_unprivileged_service_gets_a_pipe,
+            netmap::auto_prefers_it_and_only_trusted_users_get_pipes,
             netmap::the_operators_qdiscs_come_back,
             netmap::a_pipe_whose_endpoint_is_still_there_is_not_handed_out_again,
             netmap::static_pipes_have_several_claims_and_count_down,

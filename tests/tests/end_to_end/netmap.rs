@@ -13,23 +13,31 @@ use crate::foreign::greet;
 use crate::snapshot::{assert_unchanged, settled, snapshot};
 use crate::{at, echo};
 
-pub(crate) fn auto_prefers_it_and_an_unprivileged_service_gets_a_pipe() {
+pub(crate) fn auto_prefers_it_and_only_trusted_users_get_pipes() {
     let bed = Testbed::new(Setup {
         backend: "auto",
         ..Setup::NETMAP
     });
     bed.client.suit_netmap_peer();
-    let mut daemon = bed.daemon_with("--allow-group 4000");
+    let mut daemon = bed.daemon_with("--allow-group 4000 --allow-pipe 4001");
     daemon.wait_for_text("wire: backend netmap: its module is loaded");
-    let mut service =
-        bed.server
-            .spawn(&mut bed.command_as((4001, 4000), "service_usnet", "serve [::]:8080"));
-    service.wait_for_text("listening");
-    echo(&bed.client, at(SERVER[0], 8080), 100_000);
-    assert_eq!(
-        bed.control().ports("wire").unwrap()[0].channel,
-        Some(ChannelKind::Pipe)
-    );
+    let users = [
+        (0, ChannelKind::Pipe),
+        (4001, ChannelKind::Pipe),
+        (4002, ChannelKind::Ring),
+    ];
+    for (port, (user, channel)) in (8080..).zip(users) {
+        let serve = format!("serve [::]:{port}");
+        let mut service =
+            (bed.server).spawn(&mut bed.command_as((user, 4000), "service_usnet", &serve));
+        service.wait_for_text("listening");
+        echo(&bed.client, at(SERVER[0], port), 100_000);
+        let ports = bed.control().ports("wire").unwrap();
+        assert_eq!(ports.last().unwrap().channel, Some(channel));
+    }
+    let mut insistent = bed.command_as((4002, 4000), "service_usnet", "serve [::]:9000");
+    let mut refused = (bed.server).spawn(insistent.env("USNET_SOCKETS", "usnetd,channel=pipe"));
+    assert!(refused.failure().contains("--allow-pipe"));
 }
 
 pub(crate) fn the_operators_qdiscs_come_back() {

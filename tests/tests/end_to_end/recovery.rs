@@ -24,7 +24,7 @@ pub(crate) fn each_kind_of_restart_goes_unnoticed(setup: Setup) {
 /// So the other tests' probes can fail.
 pub(crate) fn the_probe_is_seen_where_the_kernel_gets_the_interface_back() {
     let bed = Testbed::new(Setup::PACKET);
-    let (mut daemon, probe) = (bed.daemon(), Probe::start(&bed));
+    let (mut daemon, probe) = (bed.daemon_with("--on-crash open"), Probe::start(&bed));
     daemon.stop(Signal::SIGKILL);
     wait_until("a probe", || bed.server.tcp_segments() > 2);
     assert!(probe.finish().1 > 0);
@@ -75,25 +75,21 @@ pub(crate) fn closed_keeps_the_interface_shut_until_a_start_or_a_release(setup: 
         crate::snapshot::snapshot(&bed),
         bed.kernel_service(&bed.server, "[::]:22"),
     );
-    let caveat = format!("{} cannot do --on-crash", setup.backend);
+    let caveat = "can only do --on-crash closed";
     let mut daemon = bed.daemon();
-    assert_eq!(
-        daemon.stderr().contains(&caveat),
-        setup.backend == "macvtap"
-    );
+    assert_eq!(daemon.stderr().contains(caveat), setup.backend == "macvtap");
     daemon.stop(Signal::SIGTERM);
     let flags = "--on-crash closed --allow-kernel tcp:22";
     let mut daemon = bed.daemon_with(flags);
-    assert_eq!(daemon.stderr().contains(&caveat), setup.backend == "netmap");
+    assert!(!daemon.stderr().contains(caveat));
 
     let (login, probe) = (
         open_echo(&bed.client, at(SERVER[0], 22)),
         Probe::start(&bed),
     );
-    let signals = [Signal::SIGUSR2, Signal::SIGKILL];
-    for signal in &signals[..if setup.backend == "netmap" { 1 } else { 2 }] {
+    for signal in [Signal::SIGUSR2, Signal::SIGKILL] {
         ping(&login);
-        daemon.stop(*signal);
+        daemon.stop(signal);
         let tries = || bed.client.counter("TcpActiveOpens");
         let goal = tries() + 20;
         wait_until("probes", || tries() >= goal);
@@ -164,7 +160,7 @@ pub(crate) fn a_restart_with_a_bad_file_keeps_the_earlier_settings() {
         .run("ip link add spare up type veth peer name spare-peer");
     daemon.stop(Signal::SIGKILL);
     let _daemon = start("interfaces = 'spare'");
-    assert_eq!(bed.server.run("tc filter show dev wire ingress"), "");
+    echo(&bed.client, at(SERVER[0], 22), 1000);
 }
 
 pub(crate) fn a_forwarder_that_cannot_start_again_ends_the_daemon_with_the_interface_shut() {
@@ -176,5 +172,9 @@ pub(crate) fn a_forwarder_that_cannot_start_again_ends_the_daemon_with_the_inter
     kill(Pid::from_raw(forwarder as i32), Signal::SIGKILL).unwrap();
     assert_eq!(daemon.wait().code(), Some(75));
     assert_eq!(daemon.stderr().matches("trying again").count(), 4);
-    assert_has(&bed.server.run("tc filter show dev wire ingress"), &["bpf"]);
+    let ping = bed
+        .client
+        .start(&format!("ping -c1 -W0.3 {}", SERVER[0]))
+        .wait();
+    assert!(!ping.success());
 }

@@ -48,7 +48,8 @@ pub(crate) fn a_dead_holder_never_blocks_a_claim() {
 
 pub(crate) fn a_service_outlives_its_daemon(setup: Setup) {
     let bed = Testbed::new(setup);
-    let (mut daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
+    let start = || bed.daemon_with("--on-crash open");
+    let (mut daemon, _service) = (start(), bed.service("serve [::]:80"));
     let streams = SERVER.map(|address| open_echo(&bed.client, at(address, 80)));
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
         streams.iter().for_each(ping);
@@ -70,7 +71,7 @@ pub(crate) fn a_service_outlives_its_daemon(setup: Setup) {
         wait_until("the segments", || bed.server.tcp_segments() >= before + 4);
         echo(&bed.server, at(SERVER[0], 80), 100);
 
-        daemon = bed.daemon();
+        daemon = start();
         wait_until("the claims", || bed.status().claims == 2);
         assert_eq!(early.success(), "Hello, world\n");
         streams

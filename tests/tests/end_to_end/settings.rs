@@ -329,3 +329,62 @@ pub(crate) fn only_root_changes_the_firewall_captures_or_sees_others_flows() {
         bed.ctl(question).contains("the flow") && !member(question).success().contains("the flow")
     );
 }
+
+pub(crate) fn a_bare_port_number_is_refused() {
+    let bed = Testbed::new(Setup::PACKET);
+    let file = bed.directory.path().join("a.toml");
+    fs::write(&file, "interfaces = 'wire'\nallow_kernel = ['22', '47']").unwrap();
+    let file = file.display();
+    for arguments in [
+        "--interface wire --allow-kernel 22",
+        &format!("--check {file}"),
+    ] {
+        assert_has(&bed.start("usnetd", arguments).failure(), &["write tcp:22"]);
+    }
+    // The file of an earlier release still starts, and locks nobody out.
+    let _sshd = bed.kernel_service(&bed.server, "[::]:22");
+    bed.start("usnetd", &format!("--shield {file}")).success();
+    echo(&bed.client, at(SERVER[0], 22), 1000);
+    let mut daemon = bed.start("usnetd", &format!("{file} --backend packet"));
+    daemon.wait_for_text("forwarding;");
+    assert_has(&daemon.stderr(), &["a.toml:2", "write tcp:22"]);
+    echo(&bed.client, at(SERVER[0], 22), 1000);
+
+    assert_has(
+        &bed.start("usnetctl", "allow 80").failure(),
+        &["write tcp:80"],
+    );
+    for command in ["allow 112", "allow proto:80", "revoke 22", "revoke tcp:22"] {
+        bed.ctl(command);
+    }
+    let ports = bed.control().ports("wire").unwrap();
+    assert_eq!(
+        Vec::from_iter(ports.iter().step_by(2).map(|it| it.claim.protocol.0)),
+        [47, 80, 112]
+    );
+}
+
+pub(crate) fn ten_thousand_ranges_load() {
+    let bed = Testbed::new(Setup::PACKET);
+    let rules = (0..10_000).map(|it| format!("'tcp:{}-65535@2001:db8:1::{it:x}',\n", 1 + it % 500));
+    let file = bed.directory.path().join("a.toml");
+    let rules = format!(
+        "allow_kernel = [{}'tcp:1-65535@{}']",
+        String::from_iter(rules),
+        CLIENT[0]
+    );
+    fs::write(&file, rules).unwrap();
+    bed.start(
+        "usnetd",
+        &format!("--check --interface wire {}", file.display()),
+    )
+    .success();
+    let _sshd = bed.kernel_service(&bed.server, "[::]:22");
+    let mut daemon = bed.daemon_with(&file.display().to_string());
+    let ports = bed.control().ports("wire").unwrap();
+    assert_eq!((ports.len(), ports[0].last_port), (10_001, Some(65_535)));
+    echo(&bed.client, at(SERVER[0], 22), 1000);
+    assert!(bed.client.connect(at(SERVER[1], 22)).is_err());
+    daemon.stop(Signal::SIGKILL);
+    echo(&bed.client, at(SERVER[0], 22), 1000);
+}

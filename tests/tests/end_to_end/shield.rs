@@ -9,7 +9,7 @@ use usnet_devices::testing::reshape::{
 use usnet_devices::testing::{Kind, Sample, upkeep};
 use usnet_devices::{Frame, Pool};
 use usnet_tests::rig::{
-    CLIENT, Injector, PATIENCE, SERVER, Setup, Testbed, number_after, wait_until,
+    CLIENT, IS_PROBE, Injector, PATIENCE, SERVER, Setup, Testbed, number_after, wait_until,
 };
 
 use crate::{at, open_echo, ping};
@@ -213,16 +213,27 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
     // From here on the client's kernel is mute. Neighbour discovery is not what is being tested.
     let mut injector = Injector::on(&bed.client, "wire");
     let chain = "add chain inet watch early { type filter hook prerouting priority -500; }";
-    bed.server.run(&format!("nft add table inet watch; add counter inet watch seen; {chain}; add rule inet watch early counter name seen"));
+    bed.server.run(&format!("nft add table inet watch; add counter inet watch seen; {chain}; \
+        add counter inet watch probes; add rule inet watch early {IS_PROBE} counter name probes accept; \
+        add rule inet watch early counter name seen"));
+    wait_until("the firewall", || bed.is_asking());
     for client in CLIENT {
         asker.send_to(b"?", at(client, ASKED)).unwrap();
     }
     wait_until("the flows", || bed.control().status().unwrap().flows == 4);
-    let to_kernel = || bed.status().frames["host"].sent as usize;
+    let probes = || {
+        number_after::<usize>(
+            "packets",
+            &bed.server.run("nft list counter inet watch probes"),
+        )
+    };
+    let to_kernel = || bed.status().frames["host"].sent as usize - probes();
     let before = to_kernel();
     assert_eq!(bombard(&bed, &mut injector, mac, &frames, &marks), 0);
     // That hook sees only IP, and no VLAN that the host is not on.
-    assert_eq!(to_kernel() - before, frames.len().div_ceil(AT_A_TIME));
+    wait_until("the last probe", || {
+        to_kernel() - before == frames.len().div_ceil(AT_A_TIME)
+    });
     assert_eq!(
         ["IpReasmReqds", "Ip6ReasmReqds"].map(|name| bed.server.counter(name)),
         [0; 2]

@@ -6,19 +6,28 @@ use std::os::fd::OwnedFd;
 
 use netlink_packet_route::link::LinkAttribute;
 
-use super::{Growth, Hold, Takeover};
+use super::{Growth, Hold, Standing, Takeover, hooks};
 use crate::control::Interface;
 use crate::os::link::Link;
-use crate::os::tc::{self, Direction};
 use crate::packet::Vlan;
 
+/// Whether a takeover still works.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    /// It does.
+    Good,
+    /// Someone has deleted its TAP or taken that down, and it needs [repair](Takeover::repair).
+    TapIsBroken,
+    /// The NIC is gone.
+    Gone,
+}
+
 impl Takeover {
-    /// Reads the NIC's state again, and passes it on to what stands in for the NIC. Returns `false`
-    /// if the NIC is gone, or someone has taken away what holds it.
-    pub fn follow(&mut self) -> io::Result<bool> {
+    /// Reads the NIC's state again, and passes it on to what stands in for the NIC.
+    pub fn follow(&mut self) -> io::Result<Health> {
         let now = match Link::by_index(&mut self.lease.netlink, self.nic.index) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
-            _ if self.lease.has_lost_tap() || !self.is_intact()? => return Ok(false),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Health::Gone),
+            _ if !self.has_working_tap() => return Ok(Health::TapIsBroken),
             link => link?,
         };
         let before = mem::replace(&mut self.nic, now);
@@ -32,20 +41,25 @@ impl Takeover {
                 tap.set(netlink, LinkAttribute::Address(mac.into()))?;
             }
         }
-        Ok(true)
+        Ok(Health::Good)
     }
 
-    fn is_intact(&mut self) -> io::Result<bool> {
-        let (netlink, nic) = (&mut self.lease.netlink, self.nic.index);
-        let guarded = tc::filters(netlink, nic, Direction::Ingress)?.ours;
-        Ok(match self.hold {
-            Some(Hold::Hooks(..)) => {
-                guarded
-                    && tc::filters(netlink, nic, Direction::Egress)?.ours
-                    && Link::by_index(netlink, self.lease.tap.index).is_ok_and(|tap| tap.is_up)
-            }
-            _ => guarded,
-        })
+    fn has_working_tap(&mut self) -> bool {
+        let tap = Link::by_index(&mut self.lease.netlink, self.lease.tap.index);
+        tap.is_ok_and(|tap| tap.is_up || !matches!(self.hold, Some(Hold::Hooks(..))))
+    }
+
+    /// Ends the backend, whose queues must be closed, and replaces a TAP that was deleted. The wire
+    /// is kept from the kernel meanwhile.
+    pub fn repair(&mut self) -> io::Result<()> {
+        self.lease.replace_lost_tap()?;
+        self.retreat()
+    }
+
+    /// Where the hooks stand. No notification tells of a new tcx program, so this must be polled.
+    /// If they are not first, [`Self::engage`] again.
+    pub fn standing(&mut self) -> io::Result<Standing> {
+        hooks::standing(&mut self.lease)
     }
 
     /// The interface as endpoints are to know it. Its index is the one that the kernel's routes use.

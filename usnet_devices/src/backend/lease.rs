@@ -4,12 +4,14 @@
 //! to it, and each change is noted in its alias before it is made. If the owner is killed, the TAP
 //! stays, and the next owner either undoes what it says or, if the NIC was left shut, carries on.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
 
 use netlink_packet_route::link::LinkAttribute;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::{hooks, migration};
 use crate::os::link::Link;
@@ -26,15 +28,22 @@ const INDEX_OFFSET: u32 = 1_000_000;
 pub(super) struct Changes {
     /// The offloads that had been asked for.
     pub(super) offloads: Vec<u32>,
+    /// Whether there may be tc filters.
     pub(super) hooks: bool,
+    /// The ids of the tcx programs that there may be.
+    #[serde(rename = "tcx")]
+    pub(super) programs: Vec<u32>,
     pub(super) added_clsact: bool,
     /// The root qdisc, as [`qdisc::root`] gave it.
     pub(super) root_qdisc: Option<String>,
     pub(super) moved_addresses: bool,
     /// The name of the backend that they were made for.
     pub(super) backend: String,
-    /// Whether the NIC is to stay shut when its owner is gone.
-    pub(super) closed: bool,
+    /// Whether the hooks are to keep the wire from the kernel when their owner is gone.
+    #[serde(rename = "closed")]
+    pub(super) guarded: bool,
+    /// Whether they do that by the shield.
+    pub(super) shield: bool,
 }
 
 /// The TAP of the NIC with this index, and what it has noted, if there is one.
@@ -42,6 +51,24 @@ pub(super) fn record(netlink: &mut Netlink, nic: u32) -> Option<(Link, Changes)>
     let tap = Link::by_index(netlink, INDEX_OFFSET + nic).ok()?;
     let changes = serde_json::from_str(&tap.alias).unwrap_or_default();
     Some((tap, changes))
+}
+
+fn open_tap(netlink: &mut Netlink, nic: u32) -> io::Result<(Link, OwnedFd)> {
+    let name = format!("{TAP_PREFIX}{nic}");
+    let device = match while_busy(|| tap::open(&name, INDEX_OFFSET + nic)) {
+        Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+            return Err(io::Error::new(
+                error.kind(),
+                format!("another usnetd holds it (the device {name} is in use)"),
+            ));
+        }
+        result => result.context(format_args!("opening the TAP {name}"))?.0,
+    };
+    let tap = Link::by_name(netlink, &name)?;
+    if tap.index != INDEX_OFFSET + nic {
+        return Err(io::Error::other(format!("the device {name} is in the way")));
+    }
+    Ok((tap, device))
 }
 
 /// Unless the NIC is to stay shut, dropping it undoes all changes and removes the TAP.
@@ -53,7 +80,7 @@ pub(super) struct Lease {
     pub(super) qdiscs: qdisc::Tree,
     /// Whether the last owner did not hand the NIC back.
     pub(super) inherited: bool,
-    nic: u32,
+    pub(super) nic: u32,
     /// To be altered by [`Self::note`].
     pub(super) changes: Changes,
 }
@@ -62,7 +89,7 @@ impl Lease {
     /// The error is `ResourceBusy` if a live process has it.
     pub(super) fn take(nic: u32) -> io::Result<Self> {
         let mut lease = Self::attach(nic)?;
-        if lease.changes.closed {
+        if lease.changes.guarded {
             lease.inherited = true;
         } else if !lease.tap.alias.is_empty() {
             tracing::info!("cleaning up after a usnetd that was killed");
@@ -75,20 +102,8 @@ impl Lease {
     }
 
     fn attach(nic: u32) -> io::Result<Self> {
-        let (name, mut netlink) = (format!("{TAP_PREFIX}{nic}"), Netlink::open()?);
-        let device = match while_busy(|| tap::open(&name, INDEX_OFFSET + nic)) {
-            Err(error) if error.kind() == ErrorKind::ResourceBusy => {
-                return Err(io::Error::new(
-                    error.kind(),
-                    format!("another usnetd holds it (the device {name} is in use)"),
-                ));
-            }
-            result => result.context(format_args!("opening the TAP {name}"))?.0,
-        };
-        let tap = Link::by_name(&mut netlink, &name)?;
-        if tap.index != INDEX_OFFSET + nic {
-            return Err(io::Error::other(format!("the device {name} is in the way")));
-        }
+        let mut netlink = Netlink::open()?;
+        let (tap, device) = open_tap(&mut netlink, nic)?;
         let changes = serde_json::from_str(&tap.alias).unwrap_or_default();
         Ok(Self {
             netlink,
@@ -120,13 +135,24 @@ impl Lease {
             .is_err_and(|error| error.kind() == ErrorKind::NotFound)
     }
 
+    /// Makes a new TAP with the same record, if someone has deleted the old one.
+    pub(super) fn replace_lost_tap(&mut self) -> io::Result<()> {
+        if self.has_lost_tap() {
+            (self.tap, self.device) = open_tap(&mut self.netlink, self.nic)?;
+            // They have gone with it.
+            self.note(|changes| changes.moved_addresses = false)?;
+        }
+        Ok(())
+    }
+
     /// Notes a change that is about to be made.
     pub(super) fn note(&mut self, change: impl FnOnce(&mut Changes)) -> io::Result<()> {
         change(&mut self.changes);
-        self.tap.set(
-            &mut self.netlink,
-            LinkAttribute::IfAlias(serde_json::to_string(&self.changes)?),
-        )?;
+        // An alias holds 255 bytes, so what is false is left out.
+        let mut fields: BTreeMap<String, Value> = serde_json::from_value(json!(self.changes))?;
+        fields.retain(|_, value| !matches!(value, Value::Null | Value::Bool(false)));
+        let alias = LinkAttribute::IfAlias(serde_json::to_string(&fields)?);
+        self.tap.set(&mut self.netlink, alias)?;
         tap::persist(self.device.as_fd(), true)
     }
 
@@ -185,10 +211,7 @@ impl Lease {
     /// Puts the NIC back as it was. After an error the record stays, for another try.
     pub(super) fn undo(&mut self) -> io::Result<()> {
         if let Some(nic) = self.nic()? {
-            if self.changes.hooks {
-                hooks::remove(&mut self.netlink, nic.index, self.changes.added_clsact)
-                    .context("removing tc filters")?;
-            }
+            hooks::remove(&mut self.netlink, nic.index, &self.changes).context("removing hooks")?;
             self.restore(&nic)?;
         }
         self.changes = Changes::default();
@@ -204,7 +227,7 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         // Without the NIC, or without the record, no later owner could carry on.
-        let lasts = self.changes.closed && !matches!(self.nic(), Ok(None)) && !self.has_lost_tap();
+        let lasts = self.changes.guarded && !matches!(self.nic(), Ok(None)) && !self.has_lost_tap();
         if !lasts && let Err(error) = self.undo() {
             tracing::error!(
                 "interface {} is not as it was ({error}); `usnetd --release` tries again",

@@ -24,16 +24,31 @@ use std::os::fd::OwnedFd;
 use serde::{Deserialize, Serialize};
 
 use crate::netmap::{Part, Registration, Wishes};
-use crate::os::bpf::Map;
+use crate::os::Context;
+use crate::os::ethtool::Offloads;
 use crate::os::link::Link;
 use crate::os::macvtap::Macvtap;
 use crate::os::netlink::Netlink;
-use crate::os::{Context, tc};
+pub use following::Health;
 pub use handover::{Handover, Links};
-use hooks::Duty;
+use hooks::Hooks;
+pub use hooks::Standing;
 use lease::Lease;
-pub use survey::{Custody, Survey, left_shut, probe};
+use programs::{Duty, Shield, Sinks};
+pub use programs::{Opening, RuleSet};
+pub use survey::{Custody, Guarded, Survey, left_guarded, probe};
 pub use xdp::Settings as Growth;
+
+/// What stands between the wire and the kernel when no switch does.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fallback {
+    /// Nothing.
+    Open,
+    /// Hooks that drop every frame.
+    Closed,
+    /// The shield, with these rules.
+    Shield(Vec<RuleSet>),
+}
 
 /// A way to reach a NIC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,24 +91,28 @@ enum Hold {
     },
 }
 
-/// The privileged side's hold on one NIC. Dropping it hands the NIC back as it was, unless that was
-/// [engaged](Self::engage) as closed; on netmap, the queues must be closed first.
+/// The privileged side's hold on one NIC. Dropping it leaves the NIC to its [`Fallback`] if it was
+/// [engaged](Self::engage), and otherwise as it was; on netmap, the queues must be closed first.
 pub struct Takeover {
     // Dropped in this order: veth ties its offloads to having an XDP program.
-    gates: Option<Map>,
+    hooks: Hooks,
     hold: Option<Hold>,
+    sinks: Sinks,
+    fallback: Fallback,
+    /// Loaded, if that is the fallback.
+    shield: Option<Shield>,
     lease: Lease,
     nic: Link,
     /// Whether the kernel is cut off from the wire, and must stay so whatever is set up next.
-    is_shut: bool,
+    is_guarded: bool,
     workers: u32,
 }
 
 impl Drop for Takeover {
     fn drop(&mut self) {
-        if self.lease.changes.closed
+        if self.lease.changes.guarded
             && self.is_held_by_queues()
-            && let Err(error) = self.let_go()
+            && let Err(error) = self.yield_to_fallback()
         {
             tracing::error!("{} may not stay shut: {error}", self.nic.name);
         }
@@ -108,9 +127,12 @@ impl Takeover {
         nic.interface()?;
         let lease = Lease::take(nic.index)?;
         Ok(Self {
-            gates: None,
+            hooks: Hooks::default(),
+            sinks: Sinks::open().context("opening the sinks for firewall probes")?,
+            fallback: Fallback::Open,
+            shield: None,
             hold: None,
-            is_shut: lease.changes.closed,
+            is_guarded: lease.changes.guarded,
             workers: 1,
             lease,
             nic,
@@ -119,7 +141,7 @@ impl Takeover {
 
     /// Puts the NIC back as it was before any owner had it.
     pub fn hand_back(mut self) -> io::Result<()> {
-        (self.gates, self.hold) = (None, None);
+        self.hold = None;
         self.lease.undo()
     }
 
@@ -137,17 +159,22 @@ impl Takeover {
 
     /// Whether it had a switch before, which did not hand it back.
     pub fn is_inherited(&self) -> bool {
-        self.lease.inherited || self.is_shut
+        self.lease.inherited || self.is_guarded
     }
 
-    /// Whether the NIC stays shut when this is dropped.
-    pub fn is_closed(&self) -> bool {
-        self.lease.changes.closed
+    /// Whether the NIC stays shut or shielded when this is dropped.
+    pub fn stays_guarded(&self) -> bool {
+        self.lease.changes.guarded
     }
 
     /// The NIC's name.
     pub fn name(&self) -> &str {
         &self.nic.name
+    }
+
+    /// Its TAP's name.
+    pub fn tap_name(&self) -> &str {
+        &self.lease.tap.name
     }
 
     /// The interfaces on which the kernel may see the wire's frames: the NIC, then its TAP.
@@ -182,52 +209,87 @@ impl Takeover {
     /// What the same backend has set up is kept, as far as its new queues can use it.
     fn make_way(&mut self, backend: Backend) -> io::Result<()> {
         match backend {
-            _ if !self.is_shut => Ok(()),
+            _ if !self.is_guarded => Ok(()),
             _ if self.lease.changes.backend != backend.to_string() => self.retreat(),
-            Backend::Netmap { .. } => self.let_go(),
+            Backend::Netmap { .. } => self.yield_to_fallback(),
             _ => Ok(()),
         }
     }
 
     /// Ends the backend's hold, without letting the wire at the kernel.
-    fn let_go(&mut self) -> io::Result<()> {
-        self.assign(Duty::Seal, self.lease.changes.closed)?;
+    fn yield_to_fallback(&mut self) -> io::Result<()> {
+        let shield = self.shield.as_ref().map(Duty::Shield);
+        let now = shield.unwrap_or(Duty::DropAll);
+        let afterwards = if self.stays_guarded() {
+            now
+        } else {
+            Duty::Pass
+        };
+        self.hooks.assign(&mut self.lease, now, afterwards)?;
+        self.lease
+            .note(|changes| changes.shield = shield.is_some())?;
         self.hold = None;
         self.lease.restore_qdisc()
     }
 
     /// Undoes [`Self::prepare`], whose queues must be closed, so that another backend can be tried.
     pub fn retreat(&mut self) -> io::Result<()> {
-        if self.is_shut {
-            return self.let_go().and_then(|()| self.lease.unwind(&self.nic));
+        if self.is_guarded {
+            return self
+                .yield_to_fallback()
+                .and_then(|()| self.lease.unwind(&self.nic));
         }
         self.hold = None;
         self.lease.undo()
     }
 
-    fn assign(&mut self, duty: Duty, lasting: bool) -> io::Result<()> {
-        let (netlink, nic) = (&mut self.lease.netlink, self.nic.index);
-        let added = tc::ensure_qdisc(netlink, nic).context("adding a clsact qdisc")?;
-        self.lease.note(|changes| {
-            changes.hooks = true;
-            changes.added_clsact |= added;
-        })?;
-        self.gates = Some(hooks::assign(&mut self.lease.netlink, nic, duty, lasting)?);
+    /// Says what is to be left when this is dropped. It holds from the next [`Self::engage`].
+    pub fn set_fallback(&mut self, fallback: Fallback) -> io::Result<()> {
+        if fallback != self.fallback {
+            self.shield = match &fallback {
+                Fallback::Shield(rules) => Some(Shield::new(rules).context("loading the shield")?),
+                _ => None,
+            };
+            self.fallback = fallback;
+        }
         Ok(())
     }
 
-    /// Diverts all traffic to the queues, which must be open by now. If it is `closed`, the kernel
-    /// stays cut off when this process ends, though on netmap not if that is killed.
-    pub fn engage(&mut self, closed: bool) -> io::Result<()> {
-        // The record never calls a NIC open that is shut: the next owner would begin by undoing it.
-        self.lease.note(|changes| changes.closed |= closed)?;
-        match self.hold {
-            Some(Hold::Hooks(_)) => self.assign(Duty::Divert(self.lease.tap.index), closed)?,
-            Some(Hold::Macvtap(..)) => self.assign(Duty::BesideMacvtap, true)?,
-            Some(Hold::Netmap { .. }) => self.assign(Duty::BesideNetmap, true)?,
-            None => return Err(io::Error::other("no backend is prepared")),
+    /// Puts the fallback in force at once, unless that is open. No backend may be prepared.
+    pub fn guard(&mut self) -> io::Result<()> {
+        if self.fallback == Fallback::Open {
+            return Ok(());
         }
-        self.is_shut = true;
+        let was_guarded = self.stays_guarded();
+        self.lease.note(|changes| changes.guarded = true)?;
+        if let Err(error) = self.yield_to_fallback() {
+            self.lease.note(|changes| changes.guarded = was_guarded)?;
+            return Err(error);
+        }
+        self.is_guarded = true;
+        self.lease.unwind(&self.nic)?;
+        self.disable(Offloads::Gro)
+    }
+
+    /// Diverts all traffic to the queues, which must be open by now.
+    pub fn engage(&mut self) -> io::Result<()> {
+        let guarded = self.fallback != Fallback::Open;
+        // The record never calls a NIC open that is shut: the next owner would begin by undoing it.
+        self.lease.note(|changes| changes.guarded |= guarded)?;
+        let fallback = match &self.shield {
+            Some(shield) => Duty::Shield(shield),
+            None if guarded => Duty::DropAll,
+            None => Duty::Pass,
+        };
+        let (now, afterwards) = match self.hold {
+            Some(Hold::Hooks(_)) => (Duty::Divert(self.lease.tap.index, &self.sinks), fallback),
+            // The addresses stay on the TAP, so the NIC is of no use to the kernel.
+            Some(Hold::Macvtap(..)) => (Duty::BesideMacvtap, Duty::DropAll),
+            Some(Hold::Netmap { .. }) => (Duty::BesideNetmap(&self.sinks), fallback),
+            None => return Err(io::Error::other("no backend is prepared")),
+        };
+        self.hooks.assign(&mut self.lease, now, afterwards)?;
+        self.is_guarded = true;
         match &mut self.hold {
             Some(Hold::Hooks(Some(redirect))) => redirect.engage()?,
             Some(Hold::Macvtap(..)) => {
@@ -238,7 +300,8 @@ impl Takeover {
             }
             _ => {}
         }
-        self.lease.note(|changes| changes.closed = closed)
+        let shield = self.shield.is_some();
+        (self.lease).note(|changes| (changes.guarded, changes.shield) = (guarded, shield))
     }
 
     /// Whether the NIC can be handed back only once the queues are closed.

@@ -6,8 +6,8 @@ use std::os::fd::OwnedFd;
 use netlink_packet_route::link::{LinkAttribute, LinkFlags};
 
 use super::handover::Details;
-use super::hooks::{self, Duty};
-use super::{Backend, Handover, Hold, Takeover, migration, packet, xdp};
+use super::programs::{self, Duty};
+use super::{Backend, Handover, Hold, Takeover, hooks, migration, packet, xdp};
 use crate::netmap::{self, Part, Registration, Wishes};
 use crate::os::ethtool::{self, Offloads};
 use crate::os::macvtap::Macvtap;
@@ -22,9 +22,9 @@ impl Takeover {
     pub(super) fn set_up(&mut self, backend: Backend) -> io::Result<(Handover, Vec<OwnedFd>)> {
         self.lease
             .note(|changes| changes.backend = backend.to_string())?;
-        if !self.is_shut {
+        if !self.is_guarded {
             // So that we learn now if another's filter is in the way.
-            self.assign(Duty::Pass, false)?;
+            self.hooks.assign(&mut self.lease, Duty::Pass, Duty::Pass)?;
         }
         let (details, descriptors) = match backend {
             Backend::Packet => self.set_up_packet(),
@@ -40,7 +40,7 @@ impl Takeover {
         Ok((handover, descriptors))
     }
 
-    fn disable(&mut self, offloads: Offloads) -> io::Result<()> {
+    pub(super) fn disable(&mut self, offloads: Offloads) -> io::Result<()> {
         if self.lease.changes.offloads.is_empty() {
             let before = ethtool::requested(&self.nic.name).context("reading its offloads")?;
             self.lease.note(|changes| changes.offloads = before)?;
@@ -88,6 +88,8 @@ impl Takeover {
             tap.bring_up(netlink, LinkFlags::empty())
                 .context("bringing the TAP up")?;
         }
+        let program = programs::take_probes(&self.sinks).context("loading BPF")?;
+        hooks::hook_tap(&mut self.lease.netlink, &self.lease.tap, &program)?;
         let (macvtap, device) = match self.hold.take() {
             Some(Hold::Macvtap(macvtap, device)) => (macvtap, device),
             _ => Macvtap::create(&self.nic, None).context("creating a macvtap")?,

@@ -3,17 +3,21 @@
 use std::fs::File;
 use std::io;
 
-use super::{Backend, lease, programs};
+use super::programs::Duty;
+use super::{Backend, lease};
 use crate::netmap;
 use crate::os::link::Link;
 use crate::os::netlink::Netlink;
-use crate::os::{Context, ethtool, socket, tc};
+use crate::os::tc::Direction;
+use crate::os::{Context, ethtool, socket, tc, tcx};
 
 /// Fails, saying what is missing, unless this kernel lets this process use the backend on some NIC.
 pub fn probe(backend: Backend) -> io::Result<()> {
     const TUN: &str = "/dev/net/tun";
     File::open(TUN).context(TUN)?;
-    programs::discard().context("loading BPF")?;
+    Duty::DropAll
+        .load(Direction::Ingress)
+        .context("loading BPF")?;
     match backend {
         Backend::Packet => socket::raw(libc::AF_PACKET).map(drop).context("AF_PACKET"),
         Backend::Xdp { .. } => socket::raw(libc::AF_XDP).map(drop).context("AF_XDP"),
@@ -35,10 +39,11 @@ pub enum Custody {
     /// A running usnetd.
     Daemon,
     /// One that is gone has left its changes.
-    Abandoned {
-        /// Whether they cut the kernel off.
-        shut: bool,
-    },
+    Abandoned,
+    /// One that is gone has left the kernel behind the shield.
+    Shielded,
+    /// One that is gone has left the kernel cut off.
+    Shut,
 }
 
 impl Custody {
@@ -46,21 +51,40 @@ impl Custody {
         match lease::record(netlink, nic) {
             None => Self::Kernel,
             Some((tap, _)) if tap.has_carrier => Self::Daemon,
-            Some((_, changes)) => Self::Abandoned {
-                shut: changes.closed || changes.moved_addresses,
-            },
+            Some((_, changes)) if changes.moved_addresses => Self::Shut,
+            Some((_, changes)) if !changes.guarded => Self::Abandoned,
+            Some((_, changes)) if changes.shield => Self::Shielded,
+            Some(_) => Self::Shut,
         }
     }
 }
 
-/// The index and name of each interface that no daemon holds, and that the kernel is cut off from.
-pub fn left_shut() -> io::Result<Vec<(u32, String)>> {
-    let (netlink, mut taken) = (&mut Netlink::open()?, lease::Lease::taken()?);
-    taken.retain(|&nic| Custody::of(netlink, nic) == Custody::Abandoned { shut: true });
-    let links = taken
+/// An interface that no daemon holds, and that is not open to the wire.
+pub struct Guarded {
+    /// Its index.
+    pub index: u32,
+    /// Its name.
+    pub name: String,
+    /// `shut` or `shielded`.
+    pub state: &'static str,
+}
+
+/// All such interfaces.
+pub fn left_guarded() -> io::Result<Vec<Guarded>> {
+    let netlink = &mut Netlink::open()?;
+    let guarded = |index| {
+        let state = match Custody::of(netlink, index) {
+            Custody::Shut => "shut",
+            Custody::Shielded => "shielded",
+            _ => return None,
+        };
+        let name = Link::by_index(netlink, index).ok()?.name;
+        Some(Guarded { index, name, state })
+    };
+    Ok(lease::Lease::taken()?
         .into_iter()
-        .filter_map(|nic| Link::by_index(netlink, nic).ok());
-    Ok(links.map(|link| (link.index, link.name)).collect())
+        .filter_map(guarded)
+        .collect())
 }
 
 /// The state of one Ethernet interface.
@@ -101,7 +125,10 @@ impl Survey {
             mtu: nic.mtu,
             master: master.transpose()?.map(|master| master.name),
             gro: ethtool::gro(name)?,
-            obstacle: tc::obstacle(netlink, nic.index)?,
+            obstacle: match tcx::programs(nic.index, Direction::Ingress) {
+                Ok(Some(_)) => None,
+                _ => tc::obstacle(netlink, nic.index)?,
+            },
         })
     }
 }

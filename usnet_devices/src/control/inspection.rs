@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 
 use super::{ChannelKind, LinkName, Protocol, Traffic};
+use crate::packet::Tuple;
 
 /// An attached stack.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,6 +64,19 @@ pub struct Question {
     /// Its destination port, or 0.
     #[serde(default)]
     pub destination_port: u16,
+}
+
+impl From<&Question> for Tuple {
+    /// Its flow, if it comes to this host.
+    fn from(question: &Question) -> Self {
+        Self {
+            protocol: question.protocol.0,
+            local: question.destination,
+            local_port: question.destination_port,
+            remote: question.source,
+            remote_port: question.source_port,
+        }
+    }
 }
 
 /// What would become of that packet on one interface.

@@ -21,7 +21,7 @@ pub struct Status {
     pub user: u32,
     /// What the forwarder is confined by.
     pub confinement: Confinement,
-    /// Whether the interfaces are `open` or `closed` to the kernel if the daemon is killed.
+    /// What becomes of the interfaces if the daemon is killed: `shield`, `open` or `closed`.
     pub on_crash: String,
     /// How often this keeper has had to replace its forwarder.
     pub crashes: u64,
@@ -29,6 +29,9 @@ pub struct Status {
     pub workers: usize,
     /// The flows in the table, which all interfaces share.
     pub flows: usize,
+    /// The TCP connections and UDP flows of services that the switch knows, lately closed ones too.
+    #[serde(default)]
+    pub connections: usize,
     /// One entry for each interface.
     pub interfaces: Vec<InterfaceStatus>,
     /// What came of the datagrams on the prototype's socket, if that is open.
@@ -88,6 +91,9 @@ pub struct Port {
     /// The claim.
     #[serde(flatten)]
     pub claim: Claim,
+    /// If it is for a range of ports, the last of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_port: Option<u16>,
     /// The number of the endpoint; none for the kernel.
     pub endpoint: Option<u32>,
     /// The kind of its channel.

@@ -1,4 +1,4 @@
-//! The `bpf` system call: maps of descriptors, programs, and XDP links.
+//! The `bpf` system call: maps, programs, and XDP links.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -11,7 +11,7 @@ use nix::errno::Errno;
 pub(crate) struct Instruction {
     code: u8,
     registers: u8,
-    offset: i16,
+    pub(crate) offset: i16,
     immediate: i32,
 }
 
@@ -41,6 +41,9 @@ impl Instruction {
 #[derive(Clone, Copy)]
 pub(crate) enum MapKind {
     Programs = 3,
+    LruHash = 9,
+    PrefixTrie = 11,
+    Sockets = 15,
     XdpSockets = 17,
 }
 
@@ -55,9 +58,8 @@ pub(crate) enum ProgramKind {
 ///
 /// # Safety
 ///
-/// Every address in `attributes` must be readable for as much as `command` reads there, and the
-/// command must write through none of them.
-unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<i32> {
+/// Every address in `attributes` must be valid for as much as `command` reads or writes there.
+pub(super) unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<i32> {
     let (pointer, len) = (std::ptr::from_mut(attributes), size_of::<T>());
     // SAFETY: `pointer` is valid for `len` bytes, and the caller vouches for the addresses there.
     Ok(Errno::result(unsafe { libc::syscall(libc::SYS_bpf, command, pointer, len) })? as i32)
@@ -71,18 +73,36 @@ unsafe fn create<T>(command: i32, attributes: &mut T) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(raw) })
 }
 
-/// An array of descriptors.
+/// A map, with the sizes of its keys and values.
 #[derive(Debug)]
-pub(crate) struct Map(OwnedFd);
+pub(crate) struct Map(OwnedFd, [usize; 2]);
 
 impl Map {
-    pub(crate) fn new(kind: MapKind, entries: u32) -> io::Result<Self> {
+    pub(crate) fn new(
+        kind: MapKind,
+        key_len: u32,
+        value_len: u32,
+        entries: u32,
+    ) -> io::Result<Self> {
         const MAP_CREATE: i32 = 0;
-        // SAFETY: Type, key size, value size and entry count: no addresses.
-        unsafe { create(MAP_CREATE, &mut [kind as u32, 4, 4, entries]) }.map(Self)
+        const NO_PREALLOCATION: u32 = 1;
+        let flags = NO_PREALLOCATION * u32::from(matches!(kind, MapKind::PrefixTrie));
+        let mut attributes = [kind as u32, key_len, value_len, entries, flags];
+        // SAFETY: It holds no addresses.
+        let descriptor = unsafe { create(MAP_CREATE, &mut attributes) }?;
+        Ok(Self(descriptor, [key_len as usize, value_len as usize]))
+    }
+
+    /// An array of descriptors.
+    pub(crate) fn of_descriptors(kind: MapKind, entries: u32) -> io::Result<Self> {
+        Self::new(kind, 4, 4, entries)
     }
 
     pub(crate) fn set(&self, index: u32, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+        self.insert(&index.to_ne_bytes(), &descriptor.as_raw_fd().to_ne_bytes())
+    }
+
+    pub(crate) fn insert(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
         const MAP_UPDATE_ELEM: i32 = 2;
         #[repr(C)]
         struct Update {
@@ -90,13 +110,13 @@ impl Map {
             key: u64,
             value: u64,
         }
-        let value = descriptor.as_raw_fd();
+        assert_eq!([key.len(), value.len()], self.1);
         let mut update = Update {
             map: [self.0.as_raw_fd() as u32, 0],
-            key: &raw const index as u64,
-            value: &raw const value as u64,
+            key: key.as_ptr() as u64,
+            value: value.as_ptr() as u64,
         };
-        // SAFETY: Keys and values are four bytes in every `Map`, and both are live here.
+        // SAFETY: The key and the value have the sizes that the kernel reads.
         unsafe { bpf(MAP_UPDATE_ELEM, &mut update) }.map(drop)
     }
 }
@@ -105,6 +125,26 @@ impl AsFd for Map {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// The number by which the kernel lists a program.
+pub(crate) fn program_id(program: BorrowedFd<'_>) -> io::Result<u32> {
+    const OBJ_GET_INFO_BY_FD: i32 = 15;
+    #[repr(C)]
+    struct GetInfo {
+        program: i32,
+        len: u32,
+        info: u64,
+    }
+    let mut type_and_id = [0_u32; 2];
+    let mut request = GetInfo {
+        program: program.as_raw_fd(),
+        len: size_of_val(&type_and_id) as u32,
+        info: type_and_id.as_mut_ptr() as u64,
+    };
+    // SAFETY: The kernel writes at most `len` bytes at `info`.
+    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut request) }?;
+    Ok(type_and_id[1])
 }
 
 /// Loads a program, which `bpftool` and `tc` then show under the name `usnetd`.
@@ -127,7 +167,9 @@ pub(crate) fn load(kind: ProgramKind, code: &[Instruction]) -> io::Result<OwnedF
         kind: kind as u32,
         count: code.len() as u32,
         code: code.as_ptr() as u64,
-        licence: c"MIT OR Apache-2.0".as_ptr() as u64,
+        // The kernel's name for the MIT licence. Route look-ups are only for programs under a
+        // licence that it knows.
+        licence: c"Dual MIT/GPL".as_ptr() as u64,
         log: [0; 2],
         version: 0,
         flags: match kind {

@@ -5,8 +5,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::neighbour::NeighbourState;
-use nix::errno::Errno;
-use nix::sys::socket::MsgFlags;
 
 use super::netlink::Netlink;
 
@@ -38,29 +36,16 @@ impl Changes {
 
     /// Reads all notifications, and says whether the tables should be read again.
     pub fn take(&mut self) -> bool {
-        let mut changed = false;
-        loop {
-            match self.0.receive(MsgFlags::MSG_DONTWAIT) {
-                Ok(messages) => {
-                    changed |= messages.iter().any(|message| {
-                        match message
-                            .is_about_neighbours()
-                            .then(|| message.parse())
-                            .flatten()
-                        {
-                            Some(
-                                RouteNetlinkMessage::NewNeighbour(neighbour)
-                                | RouteNetlinkMessage::GetNeighbour(neighbour),
-                            ) => neighbour.header.state == NeighbourState::Permanent,
-                            _ => true,
-                        }
-                    });
-                }
-                // Notifications were lost.
-                Err(Errno::ENOBUFS) => changed = true,
-                Err(_) => return changed,
+        self.0.has_news(|message| {
+            let neighbour = message.is_about_neighbours().then(|| message.parse());
+            match neighbour.flatten() {
+                Some(
+                    RouteNetlinkMessage::NewNeighbour(neighbour)
+                    | RouteNetlinkMessage::GetNeighbour(neighbour),
+                ) => neighbour.header.state == NeighbourState::Permanent,
+                _ => true,
             }
-        }
+        })
     }
 }
 

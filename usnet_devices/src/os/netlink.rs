@@ -1,6 +1,7 @@
 //! Requests to the kernel over netlink, and its notifications.
 
 use std::io;
+use std::ops::ControlFlow;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use netlink_packet_core::{
@@ -54,8 +55,17 @@ impl Raw {
         }
     }
 
+    /// The bytes at this offset after the header.
+    pub(super) fn body_field<const N: usize>(&self, offset: usize) -> [u8; N] {
+        self.field(HEADER_LEN + offset)
+    }
+
+    pub(super) fn kind(&self) -> u16 {
+        u16::from_ne_bytes(self.field(KIND))
+    }
+
     pub(super) fn is_about_neighbours(&self) -> bool {
-        [libc::RTM_NEWNEIGH, libc::RTM_GETNEIGH].contains(&u16::from_ne_bytes(self.field(KIND)))
+        [libc::RTM_NEWNEIGH, libc::RTM_GETNEIGH].contains(&self.kind())
     }
 
     /// `None` for a message that the parser does not know.
@@ -92,7 +102,7 @@ impl Netlink {
         Self::bind(protocol, 0)
     }
 
-    fn bind(protocol: SockProtocol, groups: u32) -> io::Result<Self> {
+    pub(super) fn bind(protocol: SockProtocol, groups: u32) -> io::Result<Self> {
         let family = AddressFamily::Netlink;
         let socket = socket::socket(family, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol)?;
         socket::bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
@@ -104,11 +114,11 @@ impl Netlink {
     }
 
     /// Sends a request, and returns the answers that came before its acknowledgement.
-    pub(crate) fn request(
+    pub fn request<T: NetlinkSerializable + NetlinkDeserializable>(
         &mut self,
-        request: RouteNetlinkMessage,
+        request: T,
         flags: u16,
-    ) -> io::Result<Vec<RouteNetlinkMessage>> {
+    ) -> io::Result<Vec<T>> {
         Ok(self
             .exchange(Raw::new(request), flags | NLM_F_ACK)?
             .iter()
@@ -154,13 +164,68 @@ impl Netlink {
         mut visit: impl FnMut(T),
     ) -> io::Result<()> {
         self.converse(Raw::new(request), NLM_F_DUMP, |answer| {
-            answer.parse().map_or((), &mut visit)
+            answer.parse().into_iter().for_each(&mut visit);
+            ControlFlow::Continue(())
         })
+    }
+
+    /// Whether a table has such an entry. The rest is not read, so the socket is of no further use.
+    pub fn finds<T: NetlinkSerializable + NetlinkDeserializable>(
+        self,
+        request: T,
+        wanted: impl Fn(Option<T>) -> bool,
+    ) -> io::Result<bool> {
+        self.lists_any(request, |entry| wanted(entry.parse()))
+    }
+
+    /// As [`Self::finds`], for any entry at all.
+    pub fn is_listed(self, request: impl NetlinkSerializable) -> io::Result<bool> {
+        self.lists_any(request, |_| true)
+    }
+
+    /// As [`Self::finds`], without parsing the entries.
+    pub(super) fn lists_any(
+        mut self,
+        request: impl NetlinkSerializable,
+        wanted: impl Fn(&Raw) -> bool,
+    ) -> io::Result<bool> {
+        let mut is_found = false;
+        self.converse(Raw::new(request), NLM_F_DUMP, |entry| {
+            is_found = wanted(&entry);
+            if is_found {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        })?;
+        Ok(is_found)
+    }
+
+    /// Sends whole messages that ask for no acknowledgement, and throws their errors away.
+    pub fn send_unacknowledged(&mut self, messages: &[u8]) -> io::Result<()> {
+        socket::send(self.socket.as_raw_fd(), messages, MsgFlags::empty())?;
+        self.has_news(|_| false);
+        Ok(())
+    }
+
+    /// Reads all notifications, and says whether one `matters` or some were lost.
+    pub(super) fn has_news(&mut self, matters: impl Fn(&Raw) -> bool) -> bool {
+        let mut has_news = false;
+        loop {
+            match self.receive(MsgFlags::MSG_DONTWAIT) {
+                Ok(messages) => has_news |= messages.iter().any(&matters),
+                Err(Errno::ENOBUFS) => has_news = true,
+                Err(_) => return has_news,
+            }
+        }
     }
 
     fn exchange(&mut self, request: Raw, flags: u16) -> io::Result<Vec<Raw>> {
         let mut answers = Vec::new();
-        self.converse(request, flags, |answer| answers.push(answer))?;
+        self.converse(request, flags, |answer| {
+            answers.push(answer);
+            ControlFlow::Continue(())
+        })?;
         Ok(answers)
     }
 
@@ -168,7 +233,7 @@ impl Netlink {
         &mut self,
         Raw(mut request): Raw,
         flags: u16,
-        mut take: impl FnMut(Raw),
+        mut take: impl FnMut(Raw) -> ControlFlow<()>,
     ) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let sequence = self.sequence.to_ne_bytes();
@@ -190,13 +255,15 @@ impl Netlink {
                         code => Err(io::Error::from_raw_os_error(-code)),
                     };
                 }
-                take(message);
+                if take(message).is_break() {
+                    return Ok(());
+                }
             }
         }
     }
 
     /// The messages of one datagram.
-    pub(super) fn receive(&mut self, flags: MsgFlags) -> nix::Result<Vec<Raw>> {
+    fn receive(&mut self, flags: MsgFlags) -> nix::Result<Vec<Raw>> {
         let len = loop {
             match socket::recv(self.socket.as_raw_fd(), &mut self.buffer, flags) {
                 Err(Errno::EINTR) => {}

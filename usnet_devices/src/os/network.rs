@@ -184,23 +184,7 @@ impl Tables {
         scope: u32,
         from: Option<IpAddr>,
     ) -> io::Result<Way> {
-        let mut request = RouteMessage::default();
-        let (family, bits) = match destination {
-            IpAddr::V4(_) => (AddressFamily::Inet, 32),
-            IpAddr::V6(_) => (AddressFamily::Inet6, 128),
-        };
-        request.header.address_family = family;
-        request.header.destination_prefix_length = bits;
-        if let Some(from) = from {
-            request.header.source_prefix_length = bits;
-            request.attributes.push(RouteAttribute::Source(from.into()));
-        }
-        request
-            .attributes
-            .push(RouteAttribute::Destination(destination.into()));
-        request
-            .attributes
-            .extend((scope != 0).then_some(RouteAttribute::Oif(scope)));
+        let request = route_request(destination, scope, from);
         let answer = self
             .0
             .request(RouteNetlinkMessage::GetRoute(request), 0)?
@@ -228,6 +212,28 @@ impl Tables {
             broadcast,
         })
     }
+}
+
+/// Asks for the route to `destination`, on the interface `scope` unless that is zero.
+pub(super) fn route_request(destination: IpAddr, scope: u32, from: Option<IpAddr>) -> RouteMessage {
+    let mut request = RouteMessage::default();
+    let (family, bits) = match destination {
+        IpAddr::V4(_) => (AddressFamily::Inet, 32),
+        IpAddr::V6(_) => (AddressFamily::Inet6, 128),
+    };
+    request.header.address_family = family;
+    request.header.destination_prefix_length = bits;
+    if let Some(from) = from {
+        request.header.source_prefix_length = bits;
+        request.attributes.push(RouteAttribute::Source(from.into()));
+    }
+    request
+        .attributes
+        .push(RouteAttribute::Destination(destination.into()));
+    request
+        .attributes
+        .extend((scope != 0).then_some(RouteAttribute::Oif(scope)));
+    request
 }
 
 fn ip_address(address: &RouteAddress) -> Option<IpAddr> {

@@ -1,11 +1,12 @@
 //! The socket calls that nix does not wrap.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType};
+use socket2::{Domain, Socket, Type};
 
 use super::Mapping;
 use super::rights::Rights;
@@ -139,12 +140,58 @@ pub(crate) fn drop_where(
             .map(|(&value, to_drop)| skip_if(value, to_drop)),
     );
     code.extend([keep, discard]);
+    attach_filter(socket, &mut code)
+}
+
+pub(super) fn attach_filter(
+    socket: BorrowedFd<'_>,
+    code: &mut [libc::sock_filter],
+) -> io::Result<()> {
     // The kernel copies `len` instructions from `code` during the call.
     let program = libc::sock_fprog {
         len: code.len() as u16,
         filter: code.as_mut_ptr(),
     };
     set(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
+}
+
+/// Makes the socket drop every packet.
+pub(super) fn drop_all(socket: BorrowedFd<'_>) -> io::Result<()> {
+    let discard = libc::sock_filter {
+        code: (libc::BPF_RET | libc::BPF_K) as u16,
+        jt: 0,
+        jf: 0,
+        k: 0,
+    };
+    attach_filter(socket, &mut [discard])
+}
+
+/// An IP socket; `None` if the kernel lacks that IP version.
+pub(super) fn ip(ipv4: bool, kind: Type, protocol: u8) -> io::Result<Option<Socket>> {
+    let domain = if ipv4 { Domain::IPV4 } else { Domain::IPV6 };
+    match Socket::new(domain, kind.nonblocking(), Some(i32::from(protocol).into())) {
+        Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => Ok(None),
+        socket => socket.map(Some),
+    }
+}
+
+/// A TCP listener or a UDP socket on a loopback address, which drops every packet.
+pub(crate) fn sink(ipv4: bool, is_tcp: bool) -> io::Result<Option<OwnedFd>> {
+    let Some(socket) = ip(ipv4, if is_tcp { Type::STREAM } else { Type::DGRAM }, 0)? else {
+        return Ok(None);
+    };
+    drop_all(socket.as_fd())?;
+    // The loopback interface may be down.
+    socket.set_freebind_v4(true)?;
+    let address: IpAddr = match ipv4 {
+        true => Ipv4Addr::LOCALHOST.into(),
+        false => Ipv6Addr::LOCALHOST.into(),
+    };
+    socket.bind(&SocketAddr::new(address, 0).into())?;
+    if is_tcp {
+        socket.listen(0)?;
+    }
+    Ok(Some(socket.into()))
 }
 
 /// Gives an `AF_XDP` socket the memory for its frames.

@@ -11,12 +11,12 @@ use netlink_packet_route::tc::{
 
 use super::netlink::Netlink;
 
-/// Our filter comes first, and this handle tells it from others of the same priority.
+/// Filters run by priority, and of those with one priority the newest runs first.
 const PRIORITY: u32 = 1;
-const HANDLE: TcHandle = TcHandle {
-    major: 0,
-    minor: 0x7573,
-};
+/// A filter's priority and protocol.
+const INFO: u32 = PRIORITY << 16 | (libc::ETH_P_ALL as u16).to_be() as u32;
+/// These tell our filter from others of its priority. To get ahead of one, it takes the other handle.
+const HANDLES: [u16; 2] = [0x7573, 0x7574];
 
 const INGRESS_ONLY: &str = "it has an `ingress` qdisc, with no egress hook; use `clsact` instead";
 
@@ -46,7 +46,7 @@ fn qdisc(interface: u32) -> TcMessage {
     )
 }
 
-fn filter(interface: u32, direction: Direction) -> TcMessage {
+fn filter(interface: u32, direction: Direction, handle: u16) -> TcMessage {
     let minor = match direction {
         Direction::Ingress => TcHandle::MIN_INGRESS,
         Direction::Egress => TcHandle::MIN_EGRESS,
@@ -57,10 +57,10 @@ fn filter(interface: u32, direction: Direction) -> TcMessage {
             major: 0xffff,
             minor,
         },
-        HANDLE,
+        u32::from(handle).into(),
         "bpf",
     );
-    filter.header.info = PRIORITY << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
+    filter.header.info = INFO;
     filter
 }
 
@@ -87,49 +87,65 @@ pub(crate) fn remove_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<
     }
 }
 
-/// Installs our filter, in place of an earlier one of ours if there is one.
+/// Installs our filter ahead of all others, in place of an earlier one of ours if there is one.
 pub(crate) fn set_filter(
     netlink: &mut Netlink,
     interface: u32,
     direction: Direction,
     program: BorrowedFd<'_>,
 ) -> io::Result<()> {
+    let before = filters(netlink, interface, direction)?;
+    let unused = HANDLES.into_iter().find(|it| !before.ours.contains(it));
+    let handle = match before.is_first {
+        true => before.ours[0],
+        false => unused.unwrap_or(HANDLES[0]),
+    };
     let options = [
         TcFilterBpfOption::ProgFd(program.as_raw_fd() as u32),
         TcFilterBpfOption::ProgName("usnetd".into()),
         TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
     ];
-    let mut filter = filter(interface, direction);
+    let mut filter = filter(interface, direction, handle);
     filter
         .attributes
         .push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
-    netlink
-        .request(RouteNetlinkMessage::NewTrafficFilter(filter), NLM_F_CREATE)
-        .map(drop)
+    netlink.request(RouteNetlinkMessage::NewTrafficFilter(filter), NLM_F_CREATE)?;
+    let mut earlier = before.ours.into_iter().filter(|&it| it != handle);
+    earlier.try_for_each(|handle| remove(netlink, interface, direction, handle))
 }
 
-pub(crate) fn remove_filter(
+fn remove(
     netlink: &mut Netlink,
     interface: u32,
     direction: Direction,
+    handle: u16,
 ) -> io::Result<()> {
-    netlink
-        .request(
-            RouteNetlinkMessage::DelTrafficFilter(filter(interface, direction)),
-            0,
-        )
-        .map(drop)
+    let request = RouteNetlinkMessage::DelTrafficFilter(filter(interface, direction, handle));
+    netlink.request(request, 0).map(drop)
+}
+
+/// Removes ours, and returns what was there.
+pub(crate) fn remove_filters(
+    netlink: &mut Netlink,
+    interface: u32,
+    direction: Direction,
+) -> io::Result<Filters> {
+    let before = filters(netlink, interface, direction)?;
+    (before.ours.iter()).try_for_each(|&handle| remove(netlink, interface, direction, handle))?;
+    Ok(before)
 }
 
 /// What is installed in one direction.
 #[derive(Debug, Default)]
 pub(crate) struct Filters {
-    /// Whether our filter is.
-    pub(crate) ours: bool,
+    /// The handles of ours, in the order in which they run.
+    ours: Vec<u16>,
+    /// Whether one of ours runs before all others.
+    pub(crate) is_first: bool,
     /// Whether anyone else has one.
     pub(crate) others: bool,
-    /// Whether one of those has our priority.
-    pub(crate) rival: bool,
+    /// Whether one of those has our priority, and is of a kind that cannot share it with ours.
+    blocks_ours: bool,
 }
 
 pub(crate) fn filters(
@@ -137,37 +153,70 @@ pub(crate) fn filters(
     interface: u32,
     direction: Direction,
 ) -> io::Result<Filters> {
-    let ours = filter(interface, direction).header;
-    let mut request = TcMessage::with_index(ours.index);
-    request.header.parent = ours.parent;
+    let mut request = TcMessage::with_index(interface as i32);
+    request.header.parent = filter(interface, direction, 0).header.parent;
+    // Other chains run only if a filter jumps to them.
+    request.attributes.push(TcAttribute::Chain(0));
     let mut found = Filters::default();
     for answer in netlink.dump(RouteNetlinkMessage::GetTrafficFilter(request))? {
         let RouteNetlinkMessage::NewTrafficFilter(filter) = answer else {
             continue;
         };
-        if (filter.header.info, filter.header.handle) == (ours.info, ours.handle) {
-            found.ours = true;
+        let (info, TcHandle { major, minor }) = (filter.header.info, filter.header.handle);
+        let is_like_ours =
+            info == INFO && filter.attributes.contains(&TcAttribute::Kind("bpf".into()));
+        if is_like_ours && major == 0 && HANDLES.contains(&minor) {
+            found.is_first |= !found.others;
+            found.ours.push(minor);
         } else if filter.header.handle != TcHandle::UNSPEC {
             // Without a handle it is the heading of a priority, not a filter.
             found.others = true;
-            found.rival |= filter.header.info >> 16 == PRIORITY;
+            found.blocks_ours |= info >> 16 == PRIORITY && !is_like_ours;
         }
     }
     Ok(found)
 }
 
-/// What stands in the way of our filters.
-pub(crate) fn obstacle(netlink: &mut Netlink, interface: u32) -> io::Result<Option<&'static str>> {
+fn has_ingress_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<bool> {
     let is_ingress = |answer: &RouteNetlinkMessage| {
         matches!(answer, RouteNetlinkMessage::NewQueueDiscipline(qdisc)
             if qdisc.header.index == interface as i32
                 && qdisc.attributes.contains(&TcAttribute::Kind("ingress".into())))
     };
     let qdiscs = netlink.dump(RouteNetlinkMessage::GetQueueDiscipline(TcMessage::default()))?;
-    if qdiscs.iter().any(is_ingress) {
+    Ok(qdiscs.iter().any(is_ingress))
+}
+
+/// Removes what stands in the way of our filter, and says what that was.
+pub(crate) fn remove_obstacle(
+    netlink: &mut Netlink,
+    interface: u32,
+    direction: Direction,
+) -> io::Result<Option<&'static str>> {
+    // Without a kind, a handle or a protocol, a request is for whatever is in that place.
+    let (request, what) = if has_ingress_qdisc(netlink, interface)? {
+        let mut any = qdisc(interface);
+        any.attributes.clear();
+        let request = RouteNetlinkMessage::DelQueueDiscipline(any);
+        (request, "an `ingress` qdisc")
+    } else if filters(netlink, interface, direction)?.blocks_ours {
+        let mut any = filter(interface, direction, 0);
+        any.attributes.clear();
+        any.header.info = PRIORITY << 16;
+        let request = RouteNetlinkMessage::DelTrafficFilter(any);
+        (request, "a tc filter at priority 1")
+    } else {
+        return Ok(None);
+    };
+    netlink.request(request, 0).map(|_| Some(what))
+}
+
+/// What stands in the way of our filters.
+pub(crate) fn obstacle(netlink: &mut Netlink, interface: u32) -> io::Result<Option<&'static str>> {
+    if has_ingress_qdisc(netlink, interface)? {
         return Ok(Some(INGRESS_ONLY));
     }
-    let rival = filters(netlink, interface, Direction::Ingress)?.rival
-        || filters(netlink, interface, Direction::Egress)?.rival;
+    let rival = filters(netlink, interface, Direction::Ingress)?.blocks_ours
+        || filters(netlink, interface, Direction::Egress)?.blocks_ours;
     Ok(rival.then_some("it has a tc filter at priority 1; move that to 2 or later"))
 }

@@ -5,7 +5,7 @@
 
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 use std::{io, ptr, thread};
 
@@ -13,6 +13,7 @@ use libc::{c_int, c_void, siginfo_t};
 use nix::errno::Errno;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{self, SaFlags, SigAction, SigHandler, SigSet, SigmaskHow, Signal};
+use nix::time::ClockId;
 use nix::unistd::{Pid, getpid};
 
 const SIGNALS: [Signal; 4] = [
@@ -29,10 +30,15 @@ const RESUME_AFTER: u32 = 50;
 /// After so many the cleanup is given up: a thread that has aborted never releases its locks.
 const GIVE_UP_AFTER: u32 = 1000;
 
+/// Signals that come so close together are one request: `timeout` signals its child and then the group.
+const SAME_REQUEST: Duration = Duration::from_millis(50);
+
 /// The process that has the sleeping thread, and what wakes that.
 static WATCHER: OnceLock<(Pid, EventFd)> = OnceLock::new();
 /// The signal that the process is going to die of, or 0.
 static RECEIVED: AtomicI32 = AtomicI32::new(0);
+/// When that came, in microseconds of the monotonic clock.
+static RECEIVED_AT: AtomicU64 = AtomicU64::new(0);
 static PROGRESS: AtomicU32 = AtomicU32::new(0);
 static CLEANED_UP: AtomicBool = AtomicBool::new(false);
 
@@ -115,6 +121,14 @@ fn terminate(signal: Signal, is_abort: bool) {
     let Some(wakeup) = wakeup() else {
         return die_of(signal);
     };
+    let now =
+        (ClockId::CLOCK_MONOTONIC.now()).map_or(0, |it| Duration::from(it).as_micros() as u64);
+    if let Err(earlier) = RECEIVED_AT.compare_exchange(0, now, SeqCst, SeqCst)
+        && !is_abort
+        && Duration::from_micros(now.saturating_sub(earlier)) < SAME_REQUEST
+    {
+        return;
+    }
     let first = RECEIVED.compare_exchange(0, signal as c_int, SeqCst, SeqCst);
     // A second thread that aborts is not asking us to hurry.
     if (first.is_err() && !is_abort) || (first.is_ok() && wakeup.write(1).is_err()) {

@@ -1,10 +1,11 @@
-//! The frames that answer a ping, and a packet for a closed port.
+//! The frames that the switch makes itself: the answers to a ping and to a packet for a closed port,
+//! and resets.
 
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::IpRepr;
 
 use super::{
-    ETHERNET_HEADER_LEN, Ip, Packet, TcpFlags, TcpHeader, ip_header_len, protocol,
+    ETHERNET_HEADER_LEN, Ip, Mac, Packet, TcpFlags, TcpHeader, Tuple, ip_header_len, protocol,
     write_ethernet_header,
 };
 use crate::{Frame, Offload, Pool, checksum};
@@ -15,7 +16,7 @@ const HOP_LIMIT: u8 = 64;
 pub fn echo_reply(packet: &Packet, ip: &Ip, frame: &Frame, pool: &mut Pool) -> Frame {
     let kind = if ip.source.is_ipv4() { 0 } else { 129 };
     let parts = [&[kind, 0, 0, 0], &frame[ip.segment()][4..]];
-    let mut reply = build(packet, ip, ip.protocol, parts, 2, pool);
+    let mut reply = build(macs_back(packet), &ip.inbound(), parts, 2, pool);
     // It goes back in pieces of the size that came through.
     if let Offload::Reassembled { .. } = frame.offload {
         reply.offload = frame.offload;
@@ -29,7 +30,28 @@ pub fn reset(packet: &Packet, ip: &Ip, tcp: &TcpHeader, pool: &mut Pool) -> Fram
         true => (tcp.acknowledgement, 0, TcpFlags::RST),
         false => (0, tcp.end, TcpFlags::RST | TcpFlags::ACK),
     };
-    let ports = u32::from(ip.destination_port) << 16 | u32::from(ip.source_port);
+    build_reset(
+        macs_back(packet),
+        &ip.inbound(),
+        [sequence, acknowledgement],
+        flags,
+        pool,
+    )
+}
+
+/// The reset that ends a connection (RFC 9293 §3.10.5). `macs` are the source and the destination.
+pub fn abort(macs: [Mac; 2], tuple: &Tuple, sequence: u32, pool: &mut Pool) -> Frame {
+    build_reset(macs, tuple, [sequence, 0], TcpFlags::RST, pool)
+}
+
+fn build_reset(
+    macs: [Mac; 2],
+    tuple: &Tuple,
+    [sequence, acknowledgement]: [u32; 2],
+    flags: u8,
+    pool: &mut Pool,
+) -> Frame {
+    let ports = u32::from(tuple.local_port) << 16 | u32::from(tuple.remote_port);
     let words = [
         ports,
         sequence,
@@ -38,48 +60,56 @@ pub fn reset(packet: &Packet, ip: &Ip, tcp: &TcpHeader, pool: &mut Pool) -> Fram
         0,
     ];
     let header = words.map(u32::to_be_bytes);
-    build(
-        packet,
-        ip,
-        protocol::TCP,
-        [header.as_flattened(), &[]],
-        16,
-        pool,
-    )
+    build(macs, tuple, [header.as_flattened(), &[]], 16, pool)
 }
 
-/// The error for the datagram in `frame`, which quotes as much as fits in a packet that every host
-/// takes (RFC 1812 §4.3.2.3, RFC 4443 §2.4).
+/// The error for a datagram that nobody takes.
 pub fn port_unreachable(packet: &Packet, ip: &Ip, frame: &[u8], pool: &mut Pool) -> Frame {
-    let (protocol, kind, code, most) = match ip.source.is_ipv4() {
-        true => (protocol::ICMP, 3, 3, 576),
-        false => (protocol::ICMPV6, 1, 4, 1280),
+    let kind = if ip.source.is_ipv4() { [3, 3] } else { [1, 4] };
+    error(packet, ip, frame, kind, pool)
+}
+
+/// The error with this type and code for the packet in `frame`. It quotes as much as fits in a packet
+/// that every host takes (RFC 1812 §4.3.2.3, RFC 4443 §2.4).
+pub fn error(
+    packet: &Packet,
+    ip: &Ip,
+    frame: &[u8],
+    [kind, code]: [u8; 2],
+    pool: &mut Pool,
+) -> Frame {
+    let (protocol, most) = match ip.source.is_ipv4() {
+        true => (protocol::ICMP, 576),
+        false => (protocol::ICMPV6, 1280),
     };
     let cause = &frame[ETHERNET_HEADER_LEN..ip.segment().end];
     let quote = &cause[..cause.len().min(most - ip_header_len(ip.source) - 8)];
     let header = [kind, code, 0, 0, 0, 0, 0, 0];
-    build(packet, ip, protocol, [&header, quote], 2, pool)
+    let tuple = Tuple {
+        protocol,
+        ..ip.inbound()
+    };
+    build(macs_back(packet), &tuple, [&header, quote], 2, pool)
 }
 
-/// A frame back to the sender, whose segment is in `parts` and has its checksum at `field`.
+fn macs_back(packet: &Packet) -> [Mac; 2] {
+    [packet.destination_mac, packet.source_mac]
+}
+
+/// A frame to the tuple's remote address, whose segment is in two parts and has its checksum at `field`.
 fn build(
-    packet: &Packet,
-    ip: &Ip,
-    protocol: u8,
+    [source, destination]: [Mac; 2],
+    tuple: &Tuple,
     [header, rest]: [&[u8]; 2],
     field: usize,
     pool: &mut Pool,
 ) -> Frame {
-    let (from, to, len) = (ip.destination, ip.source, header.len() + rest.len());
+    let (from, to, protocol) = (tuple.local, tuple.remote, tuple.protocol);
+    let len = header.len() + rest.len();
     let start = ETHERNET_HEADER_LEN + ip_header_len(to);
     let mut frame = pool.take(start + len);
     frame[..start].fill(0);
-    write_ethernet_header(
-        &mut frame,
-        packet.destination_mac,
-        packet.source_mac,
-        to.is_ipv4(),
-    );
+    write_ethernet_header(&mut frame, source, destination, to.is_ipv4());
     IpRepr::new(from.into(), to.into(), protocol.into(), len, HOP_LIMIT).emit(
         &mut frame[ETHERNET_HEADER_LEN..],
         &ChecksumCapabilities::default(),

@@ -108,6 +108,8 @@ struct Driver {
     courses: Mutex<ways::Courses>,
     /// Set when the pump is to see to the attachment, as when the daemon was found gone.
     needs_upkeep: AtomicBool,
+    /// Whether usnetd has given us a link on which it has not yet seen our connections.
+    has_new_link: AtomicBool,
     /// The kernel's indexes of the interfaces on which we shield twins ourselves.
     exposed: Mutex<BTreeSet<u32>>,
     /// What was made for the devices.
@@ -143,6 +145,7 @@ impl Driver {
             tables: Mutex::new(Tables::open()?),
             courses: Mutex::default(),
             needs_upkeep: AtomicBool::new(false),
+            has_new_link: AtomicBool::new(false),
             exposed: Mutex::default(),
             made: Mutex::default(),
         });

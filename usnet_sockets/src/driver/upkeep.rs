@@ -121,7 +121,10 @@ impl Driver {
             None if is_attached && attachment.has_news => {
                 tell_ports(attachment, self.check().err().as_ref())
             }
-            None => {}
+            None => drop(attachment),
+        }
+        if self.has_new_link.swap(false, Ordering::SeqCst) {
+            self.stack.show_connections(self.now());
         }
         pause
     }
@@ -171,7 +174,10 @@ impl Driver {
             }
             Change::Added(link) => {
                 tracing::info!("attached to usnetd on {}", link.interface.name);
-                (link.interface.index, self.add_link(link))
+                let added = (link.interface.index, self.add_link(link));
+                self.has_new_link.store(true, Ordering::SeqCst);
+                self.needs_upkeep.store(true, Ordering::SeqCst);
+                added
             }
         };
         let mut shares = Vec::from_iter(self.lanes.iter().map(|_| Vec::new()));

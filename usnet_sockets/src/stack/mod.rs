@@ -30,7 +30,7 @@ use std::task::Waker;
 
 use nix::errno::Errno;
 use parking_lot::{Mutex, RwLock};
-pub(crate) use smoltcp::time::Instant;
+pub(crate) use smoltcp::time::{Duration, Instant};
 use smoltcp::wire::TcpSeqNumber;
 use usnet_devices::control::Interface;
 use usnet_devices::os::network::{Addresses, Route, StaticNeighbour};
@@ -209,6 +209,16 @@ impl Stack {
     pub(crate) fn fail_connections(&self, now: Instant, error: Errno) {
         for socket in self.sockets() {
             self.operate(now, &socket, |state| state.connection.fail(error));
+        }
+    }
+
+    /// Has each connection exchange a segment with its peer, one after the other. That is how a new
+    /// usnetd learns of idle connections, so that it can reset their peers if this process is killed.
+    pub(crate) fn show_connections(&self, now: Instant) {
+        const SPACING_MICROS: u64 = 25;
+        for (place, socket) in (0..).zip(self.sockets()) {
+            let due = now + Duration::from_micros(place * SPACING_MICROS);
+            self.operate(now, &socket, |state| state.connection.probe_at(due));
         }
     }
 

@@ -10,7 +10,7 @@ use toml::de::{DeTable, DeValue};
 use super::Flags;
 
 /// The arguments that are no settings.
-const NOT_KEYS: [&str; 4] = ["config", "check", "release", "role"];
+const NOT_KEYS: [&str; 5] = ["config", "check", "release", "shield", "role"];
 
 /// One key of the file.
 pub(super) struct Entry {
@@ -37,6 +37,7 @@ pub(super) fn read(path: &Path, text: &str) -> Result<Vec<Entry>, String> {
     keys.sort_by_key(|(key, _)| key.span().start);
 
     let (command, mut entries) = (Flags::command(), Vec::<Entry>::new());
+    let mut parser = command.clone();
     for (key, value) in keys {
         let (here, key) = (place(key.span().start, key.get_ref()), key.get_ref());
         let option = option_for(&command, key).map_err(|fault| format!("{here}: {fault}"))?;
@@ -53,11 +54,17 @@ pub(super) fn read(path: &Path, text: &str) -> Result<Vec<Entry>, String> {
         let mut arguments = Vec::new();
         for item in items {
             let argument = argument(option, item.get_ref()).map_err(|fault| at(item, fault))?;
-            if let Some(argument) = argument {
-                check(&command, &argument).map_err(|fault| at(item, fault))?;
-                arguments.push(argument);
+            arguments.extend(argument.map(|argument| (item, argument)));
+        }
+        // Each run of the parser is slow, so a long list is searched only where it has a fault.
+        for part in arguments.chunks(256) {
+            if check(&mut parser, part.iter().map(|it| &it.1)).is_err() {
+                for (item, argument) in part {
+                    check(&mut parser, [argument]).map_err(|fault| at(item, fault))?;
+                }
             }
         }
+        let arguments = arguments.into_iter().map(|it| it.1).collect();
         entries.push(Entry {
             option: id.into(),
             place: here,
@@ -103,7 +110,7 @@ fn argument(option: &Arg, value: &DeValue<'_>) -> Result<Option<String>, String>
         DeValue::String(text) => text.trim().to_owned(),
         DeValue::Integer(number) if option.get_id() == "allow_kernel" => {
             return Err(format!(
-                "{number} would be an IP protocol; write \"tcp:{number}\" for a port, or \"{number}\""
+                "{number} would be an IP protocol; write \"tcp:{number}\" for a port, or \"proto:{number}\""
             ));
         }
         DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix())
@@ -117,9 +124,14 @@ fn argument(option: &Arg, value: &DeValue<'_>) -> Result<Option<String>, String>
     }
 }
 
-fn check(command: &Command, argument: &str) -> Result<(), String> {
+fn check<'a>(
+    parser: &mut Command,
+    arguments: impl IntoIterator<Item = &'a String>,
+) -> Result<(), String> {
     use clap::error::ContextKind::{InvalidValue, ValidValue};
-    let Err(error) = command.clone().try_get_matches_from(["usnetd", argument]) else {
+    let arguments = arguments.into_iter().map(String::as_str);
+    let Err(error) = parser.try_get_matches_from_mut(["usnetd"].into_iter().chain(arguments))
+    else {
         return Ok(());
     };
     Err(

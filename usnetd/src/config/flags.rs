@@ -59,7 +59,7 @@ pub struct Flags {
     pub(super) user: String,
 
     /// What becomes of the interfaces if the whole daemon is killed
-    #[arg(long, value_enum, ignore_case = true, default_value = "open")]
+    #[arg(long, value_enum, ignore_case = true, default_value = "shield")]
     pub(super) on_crash: OnCrash,
 
     /// How many threads forward, each from its own queues; auto is one for each queue of the NIC
@@ -82,7 +82,11 @@ pub struct Flags {
     #[arg(long = "static-socket", value_name = "IF:RULE,...@PATH", value_parser = Static::socket)]
     pub(super) static_sockets: Vec<Static>,
 
-    /// On netmap: hands out shared rings instead of pipes, which expose all of the NIC's frames
+    /// On netmap: lets a user beside root have pipes, and with them everybody's frames
+    #[arg(long, value_name = "USER", value_delimiter = ',', value_parser = rule::trimmed::<String>)]
+    pub(super) allow_pipe: Vec<String>,
+
+    /// On netmap: hands out shared rings instead of pipes, even to root
     #[arg(long)]
     pub(super) isolate: bool,
 
@@ -117,6 +121,10 @@ pub struct Flags {
     /// Undoes what a killed usnetd has left on the given interfaces, or on all, and exits
     #[arg(long)]
     pub(crate) release: bool,
+
+    /// Puts the shield before those of the interfaces that exist, as after a crash, and exits
+    #[arg(long, conflicts_with_all = ["check", "release"])]
+    pub(crate) shield: bool,
 
     /// Be a helper of the keeper that is on standard input
     #[arg(long, hide = true, value_enum)]
@@ -167,8 +175,10 @@ pub enum Role {
 /// The values of `--on-crash`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub(crate) enum OnCrash {
-    /// The kernel has them back, unshielded
+    /// The kernel gets what --allow-kernel opens and its own connections; those of services wait
     #[default]
+    Shield,
+    /// The kernel has them back, unshielded
     Open,
     /// They stay shut until the next start or --release, and connections wait
     Closed,

@@ -116,6 +116,7 @@ fn combine(mut flags: Flags, old: Settings, places: Places) -> Result<Config, St
             busy_poll: flags.busy_poll,
             prototype_socket: flags.prototype_socket.or(old_socket),
             allow_address: flags.allow_address,
+            allow_pipe: flags.allow_pipe,
             statics,
             isolate: flags.isolate,
             netmap_zero_copy: !(flags.no_zero_copy || old.switch("NO_ZERO_COPY")?),

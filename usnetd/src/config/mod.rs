@@ -22,12 +22,15 @@ pub(crate) use source::Document;
 
 use crate::capture;
 use crate::messages::{MAX_NICS, MAX_WORKERS};
-use crate::permits::{Origin, Permit, Target};
+use crate::permits::{self, Origin, Permit, Target};
+use crate::port_map::PortRange;
 use crate::privileges::{self, Account};
 
 /// The most static endpoints, and further Ethernet addresses.
 const MAX_STATIC: usize = 64;
-/// The most rules for the kernel, rules for static endpoints, and leaves to have addresses.
+/// The most rules for the kernel.
+const MAX_KERNEL_RULES: usize = 32_768;
+/// The most rules for static endpoints, and values of `--allow-address` and of `--allow-pipe`.
 const MAX_RULES: usize = 512;
 /// The room in `struct sockaddr_un`.
 const MAX_SOCKET_PATH: usize = 107;
@@ -63,6 +66,7 @@ pub(crate) struct Layout {
     pub(crate) busy_poll: bool,
     pub(crate) prototype_socket: Option<PathBuf>,
     allow_address: Vec<(String, Prefix)>,
+    allow_pipe: Vec<String>,
     statics: Vec<Static>,
     pub(crate) isolate: bool,
     pub(crate) netmap_zero_copy: bool,
@@ -78,6 +82,8 @@ pub(crate) struct Plan {
     pub(crate) account: Account,
     pub(crate) group: Option<Gid>,
     pub(crate) leave: Vec<(u32, Prefix)>,
+    /// Those who may have netmap pipes.
+    pub(crate) pipe_users: Vec<u32>,
 }
 
 /// A static endpoint, with the name that permits and listings know it by.
@@ -132,11 +138,16 @@ impl Config {
             let user = privileges::user(name).context(about("allow_address", name))?;
             Ok((user, *addresses))
         });
+        let trusted = self.layout.allow_pipe.iter();
+        let trusted = trusted.map(|name| privileges::user(name).context(about("allow_pipe", name)));
+        let mut pipe_users: Vec<_> = trusted.chain([Ok(0)]).collect::<io::Result<_>>()?;
+        pipe_users.retain(|_| !self.layout.isolate);
         let user = &self.layout.user;
         Ok(Plan {
             account: Account::find(user).context(about("user", user))?,
             group: self.allow_group.as_ref().map(group).transpose()?,
             leave: leave.collect::<io::Result<_>>()?,
+            pipe_users,
             config: self,
         })
     }
@@ -180,6 +191,48 @@ impl Config {
         permits
     }
 
+    fn given_twice(&self) -> Option<PortRange> {
+        let permits = self.permits();
+        self.layout.interfaces.iter().find_map(|name| {
+            let there = permits.iter().filter(|permit| permit.is_for(&[name]));
+            permits::given_twice(there, Some).map(|(ports, _)| ports)
+        })
+    }
+
+    /// The rules that are a port's bare number, such as `22`: where each is, and what to write.
+    fn slips(&self) -> impl Iterator<Item = (String, String)> {
+        let opened = self.allow_kernel.iter().map(|it| ("allow_kernel", &it.1));
+        let statics = self.layout.statics.iter();
+        let statics = statics.flat_map(|it| it.rules.iter().map(|rule| (it.option(), rule)));
+        opened.chain(statics).filter_map(|(option, rule)| {
+            let advice = rule.refuse_bare_port().err()?;
+            Some((self.places.of(option).to_string(), advice))
+        })
+    }
+
+    /// Fails if there is one of those.
+    pub(crate) fn without_slips(self) -> io::Result<Self> {
+        let slip = self.slips().next();
+        slip.map_or(Ok(self), |(place, advice)| {
+            Err(io::Error::other(format!("{place}: {advice}")))
+        })
+    }
+
+    /// Fails if one of those is on the command line. A file may be an earlier release's, and must
+    /// start: there it draws a warning, and `22` opens SSH too, so that nobody is locked out.
+    pub(crate) fn with_slips_mended(mut self) -> io::Result<Self> {
+        for (place, advice) in self.slips() {
+            if place.starts_with("--") {
+                return Err(io::Error::other(format!("{place}: {advice}")));
+            }
+            tracing::warn!("{place}: {advice}");
+        }
+        let ssh = (self.allow_kernel.iter())
+            .filter_map(|(interface, rule)| Some((interface.clone(), rule.meant_for_ssh()?)));
+        self.allow_kernel.extend(Vec::from_iter(ssh));
+        Ok(self)
+    }
+
     fn fault(&self) -> Option<String> {
         let (layout, names) = (&self.layout, &self.layout.interfaces);
         if names.is_empty() {
@@ -192,15 +245,11 @@ impl Config {
             });
         }
         let twice = (1..names.len()).find(|&index| names[..index].contains(&names[index]));
-        let kind_of = |endpoint: &Static| match endpoint.socket {
-            Some(_) => "static_sockets",
-            None => "static_pipes",
-        };
         let opened = (self.allow_kernel.iter()).filter_map(|(only, _)| only.as_ref());
-        let statics = (layout.statics.iter()).map(|each| (kind_of(each), &each.interface));
+        let statics = (layout.statics.iter()).map(|each| (each.option(), &each.interface));
         let mut named = opened.map(|name| ("allow_kernel", name)).chain(statics);
         let static_rules = layout.statics.iter().map(|each| each.rules.len()).sum();
-        let any_static = layout.statics.last().map_or("", kind_of);
+        let any_static = layout.statics.last().map_or("", Static::option);
         let bounds = [
             ("interfaces", names.len(), MAX_NICS, "interfaces"),
             (
@@ -210,7 +259,13 @@ impl Config {
                 "processors",
             ),
             ("macs", layout.macs.len(), MAX_STATIC, "addresses"),
-            ("allow_kernel", self.allow_kernel.len(), MAX_RULES, "rules"),
+            (
+                "allow_kernel",
+                self.allow_kernel.len(),
+                MAX_KERNEL_RULES,
+                "rules",
+            ),
+            ("allow_pipe", layout.allow_pipe.len(), MAX_RULES, "users"),
             (
                 "allow_address",
                 layout.allow_address.len(),
@@ -267,11 +322,13 @@ impl Config {
         } else if layout.has_pipes() && !matches!(layout.backend, Choice::Auto | Choice::Netmap) {
             let fault = "static pipes need the netmap backend; --static-socket works on all";
             ("static_pipes", fault.into())
+        } else if layout.isolate && !layout.allow_pipe.is_empty() {
+            ("allow_pipe", "with isolate, nobody gets a pipe".into())
         } else if !layout.kernel && !self.allow_kernel.is_empty() {
             let fault = "ports are opened to the kernel, which is to get nothing (no host rings)";
             ("allow_kernel", fault.into())
-        } else if let Some(claim) = crate::permits::given_twice(&self.permits(), names) {
-            (any_static, format!("{claim} is given away twice"))
+        } else if let Some(ports) = self.given_twice() {
+            (any_static, format!("{ports} is given away twice"))
         } else {
             return None;
         };

@@ -10,11 +10,29 @@ use serde::{Deserialize, Serialize};
 use usnet_devices::control::{Claim, Protocol, Remote};
 use usnet_devices::packet::{Prefix, is_peer};
 
+use crate::port_map::PortRange;
+
+/// The ports of well-known services, as far as an IP protocol can have the same number.
+const SERVICE_PORTS: [u8; 36] = [
+    7, 9, 13, 19, 20, 21, 22, 23, 25, 37, 43, 49, 53, 67, 68, 69, 70, 79, 80, 81, 82, 110, 111,
+    113, 119, 123, 135, 137, 138, 139, 143, 161, 162, 179, 194, 222,
+];
+
+fn bare_port_advice(port: u16) -> String {
+    let advice = format!("{port} alone is no port; write tcp:{port} or udp:{port}");
+    match port {
+        ..256 => format!("{advice}, or proto:{port} for the IP protocol"),
+        _ => advice,
+    }
+}
+
 /// Some ports or a whole protocol, on all of the host's addresses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Rule {
     protocol: Protocol,
+    /// Whether the protocol was written as `proto:NUMBER`.
+    is_explicit: bool,
     ports: Option<RangeInclusive<u16>>,
     /// The only peers that it is for.
     pub(super) remote: Option<Prefix>,
@@ -27,7 +45,16 @@ impl FromStr for Rule {
         let (protocol, ports) = text
             .split_once(':')
             .map_or((text, None), |(protocol, ports)| (protocol, Some(ports)));
-        let protocol: Protocol = protocol.trim().parse()?;
+        let is_explicit = protocol.trim().eq_ignore_ascii_case("proto");
+        let (protocol, ports) = match ports {
+            Some(number) if is_explicit => (number, None),
+            _ => (protocol, ports),
+        };
+        let protocol: Protocol = protocol.trim().parse().map_err(|fault| {
+            let first = protocol.split('-').next().unwrap_or_default().trim();
+            let port = first.parse().ok().filter(|_| !is_explicit);
+            port.map_or(fault, bare_port_advice)
+        })?;
         let port = |text: &str| {
             text.trim()
                 .parse()
@@ -51,6 +78,7 @@ impl FromStr for Rule {
         };
         Ok(Self {
             protocol,
+            is_explicit,
             ports,
             remote: None,
         })
@@ -59,6 +87,9 @@ impl FromStr for Rule {
 
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_explicit {
+            f.write_str("proto:")?;
+        }
         self.protocol.fmt(f)?;
         match self.ports.clone().map(RangeInclusive::into_inner) {
             Some((first, last)) if first == last => write!(f, ":{first}")?,
@@ -92,6 +123,27 @@ impl Rule {
         }
     }
 
+    /// The port that the operator probably meant, if the rule is only the number of one.
+    fn bare_port(&self) -> Option<u16> {
+        let number = self.protocol.0;
+        (!self.is_explicit && SERVICE_PORTS.contains(&number)).then_some(number.into())
+    }
+
+    /// `tcp:22` for the same peers, if the rule is a bare `22`.
+    pub(super) fn meant_for_ssh(&self) -> Option<Self> {
+        let port = self.bare_port().filter(|&port| port == 22)?;
+        Some(Self {
+            protocol: Protocol::TCP,
+            ports: Some(port..=port),
+            ..self.clone()
+        })
+    }
+
+    /// Fails if the rule is only the number of a well-known port.
+    pub fn refuse_bare_port(&self) -> Result<(), String> {
+        self.bare_port().map(bare_port_advice).map_or(Ok(()), Err)
+    }
+
     /// The same ports, for these peers only.
     pub fn narrowed(self, source: Prefix) -> Result<Self, String> {
         if self.remote.is_some() {
@@ -116,14 +168,14 @@ impl Rule {
             && both.map_or(self.ports == other.ports, within)
     }
 
-    /// One for each port and IP version. `icmp` covers ICMPv6 too.
-    pub(crate) fn claims(&self) -> impl Iterator<Item = Claim> {
+    /// One for each IP version. `icmp` covers ICMPv6 too.
+    pub(crate) fn ranges(&self) -> impl Iterator<Item = PortRange> {
         let versions: [IpAddr; 2] = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
         let versions = versions.into_iter().filter(|any| {
             self.remote
                 .is_none_or(|remote| remote.first().is_ipv4() == any.is_ipv4())
         });
-        versions.flat_map(|address| {
+        versions.map(|address| {
             let protocol = if self.protocol == Protocol::ICMP && address.is_ipv6() {
                 Protocol::ICMPV6
             } else {
@@ -133,19 +185,13 @@ impl Rule {
                 address,
                 port: None,
             });
-            let ports = self
-                .ports
-                .clone()
-                .into_iter()
-                .flatten()
-                .map(Some)
-                .chain(self.ports.is_none().then_some(None));
-            ports.map(move |port| Claim {
+            let claim = Claim {
                 protocol,
-                port,
+                port: self.ports.as_ref().map(|ports| *ports.start()),
                 remote,
                 address,
-            })
+            };
+            (self.ports.as_ref()).map_or(claim.into(), |ports| PortRange::new(claim, ports))
         })
     }
 }
@@ -172,6 +218,14 @@ pub(super) fn interface(text: &str) -> Result<String, String> {
 }
 
 impl Static {
+    /// The id of the option that makes such an endpoint.
+    pub(super) fn option(&self) -> &'static str {
+        match self.socket {
+            Some(_) => "static_sockets",
+            None => "static_pipes",
+        }
+    }
+
     pub(super) fn pipe(text: &str) -> Result<Self, String> {
         let (interface, rules) = text
             .split_once(':')

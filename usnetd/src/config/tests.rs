@@ -39,7 +39,7 @@ fn toml(flags: &str, file: &str) -> Result<Config, String> {
 }
 
 fn claims(rule: &Rule) -> String {
-    rule.claims()
+    rule.ranges()
         .map(|claim| claim.to_string())
         .collect::<Vec<_>>()
         .join(", ")
@@ -135,7 +135,7 @@ fn rules_cover_both_ip_versions() {
             .map(claims)
             .collect::<Vec<_>>(),
         [
-            "udp 0.0.0.0:7, udp 0.0.0.0:8, udp [::]:7, udp [::]:8",
+            "udp 0.0.0.0:7-8, udp [::]:7-8",
             "icmp 0.0.0.0:*, icmpv6 [::]:*",
             "gre 0.0.0.0:*, gre [::]:*"
         ]
@@ -174,11 +174,35 @@ fn each_fault_is_named_with_its_place_and_never_widens_a_rule() {
         ),
         ("--allow-kernel udp:9-7", "", "runs backwards"),
         ("--allow-kernel icmp:8", "", "icmp has no ports"),
+        ("--allow-kernel 443", "", "write tcp:443 or udp:443"),
+        ("--allow-kernel 8000-8100", "", "write tcp:8000"),
+        ("--allow-kernel proto:tcp", "", "tcp needs a port"),
+        ("--allow-pipe root --isolate", "", "nobody gets a pipe"),
         ("--static-socket eth0:udp:53", "", "expected a path"),
     ] {
         let fault = read(flags, &format!("INTERFACES=eth0\n{line}"), &[]).unwrap_err();
         assert!(fault.contains(expected), "{fault}");
     }
+}
+
+#[test]
+fn a_ports_bare_number_is_a_slip_and_a_real_protocols_is_not() {
+    let flags = "--interface eth0 --allow-kernel 47,112,4,41,88,proto:22,80@198.51.100.9";
+    let config = toml(flags, "static_socket = 'eth0:53@/run/a'").unwrap();
+    let slips = (config.slips()).map(|(place, advice)| (place.starts_with("--"), advice));
+    let slips = Vec::from_iter(slips);
+    assert!(matches!(&slips[..], [(true, flag), (false, key)]
+        if flag.contains("write tcp:80") && key.contains("write tcp:53")));
+    assert_eq!(claims(&config.allow_kernel[5].1), "22 0.0.0.0:*, 22 [::]:*");
+}
+
+#[test]
+fn only_root_and_the_users_who_are_named_may_have_pipes() {
+    let users = |flags| toml(flags, "interface = 'eth0'").unwrap().vet().unwrap();
+    assert_eq!(
+        ["", "--allow-pipe 65534", "--isolate"].map(|flags| users(flags).pipe_users),
+        [vec![0], vec![65_534, 0], vec![]]
+    );
 }
 
 const CLEAN: &str = r#"interfaces = ["eth0"]
@@ -305,7 +329,10 @@ fn the_examples_load_as_they_are_and_with_every_key_that_they_suggest() {
     let options = <Flags as clap::CommandFactory>::command();
     let names = options.get_arguments().filter_map(clap::Arg::get_long);
     let left_out = names.filter(|name| !all.contains(&format!("\n{}", name.replace('-', "_"))));
-    assert_eq!(Vec::from_iter(left_out), ["check", "release", "role"]);
+    assert_eq!(
+        Vec::from_iter(left_out),
+        ["check", "release", "shield", "role"]
+    );
 }
 
 #[test]

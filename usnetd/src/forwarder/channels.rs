@@ -57,13 +57,12 @@ impl Server {
                 "this connection is attached already",
             ));
         }
-        let foreign = matches!(self.clients[&token].tie, Tie::Prototype(..));
         let mut why_not = io::Error::other("no kind of channel was named");
         for &kind in wanted.kinds {
-            match self.open_channel(interface, kind, wanted, foreign) {
+            match self.open_channel(token, interface, kind, wanted) {
                 Ok((queues, channel, descriptors)) => {
                     let id = self.add_endpoint(token, interface, kind, queues)?;
-                    if let Err(error) = self.regrant(&[(interface, Link::Endpoint(id))]) {
+                    if let Err(error) = self.grant_to(token) {
                         tracing::warn!(
                             "endpoint {} lacks a port that it was allowed: {error}",
                             id.0
@@ -86,11 +85,13 @@ impl Server {
 
     fn open_channel(
         &mut self,
+        token: u64,
         interface: InterfaceId,
         kind: ChannelKind,
         wanted: &Wanted<'_>,
-        poll_sends: bool,
     ) -> io::Result<(Queues, Channel, Vec<OwnedFd>)> {
+        let client = &self.clients[&token];
+        let (user, poll_sends) = (client.user, matches!(client.tie, Tie::Prototype(..)));
         let (mtu, nic) = (
             self.switched[&interface].interface.mtu,
             self.switched[&interface].nic,
@@ -122,8 +123,11 @@ impl Server {
                 ))
             }
             (ChannelKind::Pipe, None) => unsupported("pipes need the netmap backend"),
-            (ChannelKind::Pipe, Some(_)) if !self.policy.pipes => {
+            (ChannelKind::Pipe, Some(_)) if self.policy.pipe_users.is_empty() => {
                 unsupported("this usnetd hands out no pipes (--isolate)")
+            }
+            (ChannelKind::Pipe, Some(_)) if !self.policy.pipe_users.contains(&user) => {
+                unsupported("pipes are for root, and for the users that --allow-pipe names")
             }
             (ChannelKind::Pipe, Some(memory)) => {
                 let favour = Favour::Pipe {
@@ -234,8 +238,8 @@ impl Server {
             ),
         };
         let token = self.admit(tie, None, 0).map_err(unable)?;
-        let id = self.add_endpoint(token, interface, channel, queues)?;
-        self.regrant(&[(interface, Link::Endpoint(id))])
+        self.add_endpoint(token, interface, channel, queues)?;
+        self.grant_to(token)
     }
 
     /// Makes a new connection a static endpoint's channel, unless the last one is still open.
@@ -270,8 +274,8 @@ impl Server {
             self.ask(Favour::Enlarge, &[socket.as_fd()])
                 .map_err(unable)?;
             let queues = unix::open(socket, self.switched[&interface].interface.mtu)?;
-            let old = self.workers.each(move |plane, _| {
-                plane.switch().reset(id, rights);
+            let old = self.workers.each(move |plane, now| {
+                plane.switch().reset(id, rights, now);
                 plane.remove(interface, Link::Endpoint(id))
             });
             (self

@@ -98,8 +98,14 @@ impl Server {
 
     pub(super) fn rights(&self, client: &Client) -> Rights {
         let leave = self.policy.leave.iter();
+        let peer = match &client.tie {
+            Tie::Control(socket) => socket.peer().ok(),
+            Tie::Static(_, Some((_, Some(socket)))) => socket.peer().ok(),
+            _ => None,
+        };
         Rights {
             user: client.user,
+            group: peer.map_or(Rights::of(client.user).group, |peer| peer.gid()),
             process: client.process.unwrap_or(0) as u32,
             learns: !matches!(client.tie, Tie::Control(_)),
             addresses: leave
@@ -156,7 +162,6 @@ impl Server {
             let channel = self
                 .workers
                 .each(move |plane, now| plane.detach(interface, id, now));
-            self.grants.forget((interface, Link::Endpoint(id)));
             self.mend_groups(interface);
             channel
         });

@@ -11,6 +11,7 @@ use usnet_devices::queue::Batch;
 use usnet_devices::{Frame, Pool};
 
 use super::capture::{Captures, Sighting};
+use super::firewall::{Firewall, Sighted};
 use super::outlet::{Hop, Lane, Outlets};
 use super::sack::{Errand, Label};
 use crate::switch::{EndpointId, InterfaceId, Link, Reason, Seconds, Switch, Verdict};
@@ -24,6 +25,8 @@ pub(super) struct Dispatch {
     pub(super) outlets: Outlets,
     pub(super) pool: Pool,
     pub(super) captures: Captures,
+    /// `None` until the keeper has handed it over.
+    pub(super) firewall: Option<Firewall>,
     /// Where the frames go that have been judged and not yet sent.
     pub(super) hops: Vec<Hop>,
     /// For the frames among those that are another worker's: their places, and its number.
@@ -120,7 +123,7 @@ impl Dispatch {
 
     /// Has a frame judged, and carries the verdict out.
     #[inline]
-    fn handle(
+    pub(super) fn handle(
         &mut self,
         lane: Lane,
         from: Link,
@@ -137,6 +140,7 @@ impl Dispatch {
                 self.outlets.post(worker, label, nothing, &mut self.pool);
             }
         }
+        self.pass_on_notices();
         match seen {
             None => self.carry_out(lane, from, verdict, frame),
             Some(seen) => self.carry_out_and_record(lane, from, verdict, frame, seen),
@@ -166,6 +170,13 @@ impl Dispatch {
     fn run_errand(&mut self, label: Label, mut frames: Drain<'_, Frame>, now: Seconds) {
         let Label { lane, link, .. } = label;
         match label.errand {
+            Errand::Note => {
+                let notices = frames
+                    .as_slice()
+                    .iter()
+                    .flat_map(|it| postcard::from_bytes(it));
+                notices.for_each(|notice| self.take_note(notice, now));
+            }
             _ if self.outlets.generation(lane.interface, link) != Some(label.generation) => {
                 self.outlets.counts[lane.interface.0].drop(Reason::LinkError, frames.len() as u64)
             }
@@ -199,7 +210,7 @@ impl Dispatch {
         frame: Frame,
         seen: Frame,
     ) {
-        let is_answer = matches!(verdict, Verdict::Answer { .. });
+        let is_answer = matches!(verdict, Verdict::Answer { .. } | Verdict::Reject { .. });
         let answer = is_answer.then(|| self.pool.copy(&frame, frame.offload));
         let before = self.outlets.counts[lane.interface.0];
         self.carry_out(lane, from, verdict, frame);
@@ -211,9 +222,10 @@ impl Dispatch {
             (Verdict::Flood, _) => (self.switch.audience(), ("forward", "group")),
             (Verdict::Answer { refuses: true }, _) => (&[][..], ("refuse", "unsolicited")),
             (Verdict::Answer { .. }, _) => (&[][..], ("answer", "echo")),
+            (Verdict::Reject { .. }, _) => (&[][..], ("refuse", Reason::HostFirewall.name())),
             (Verdict::Hold, _) => (&[][..], ("hold", "fragment")),
             (_, Some(reason)) => (&[][..], ("drop", reason.name())),
-            // It is recorded once the keeper has ruled on it, or by the other worker.
+            // It is recorded once the keeper or the firewall has ruled on it, or by the other worker.
             (_, None) => return self.pool.recycle(seen),
         };
         let sighting = Sighting {
@@ -225,15 +237,28 @@ impl Dispatch {
         };
         self.captures.record(&sighting, seen, &mut self.pool);
         if let Some(answer) = answer {
-            let sighting = Sighting {
-                lane,
-                from: LinkName::Switch,
-                to: &[from],
-                verdict: ("forward", "answer"),
-                dropped: None,
-            };
-            self.captures.record(&sighting, answer, &mut self.pool);
+            self.record_own(lane, from, answer, "answer");
         }
+    }
+
+    fn record_own(&mut self, lane: Lane, to: Link, frame: Frame, reason: &'static str) {
+        let sighting = Sighting {
+            lane,
+            from: LinkName::Switch,
+            to: &[to],
+            verdict: ("forward", reason),
+            dropped: None,
+        };
+        self.captures.record(&sighting, frame, &mut self.pool);
+    }
+
+    /// Sends a frame that the switch has made of its own accord.
+    pub(super) fn send_own(&mut self, lane: Lane, to: Link, frame: Frame, reason: &'static str) {
+        if self.captures.is_on() {
+            let copy = self.pool.copy(&frame, frame.offload);
+            self.record_own(lane, to, copy, reason);
+        }
+        self.outlets.send(lane, to, 0, frame, &mut self.pool);
     }
 
     #[inline]
@@ -261,6 +286,22 @@ impl Dispatch {
                     frame,
                     pool,
                 );
+            }
+            (Verdict::Reject { hash }, _) => {
+                outlets.refuse(lane, from, Reason::HostFirewall);
+                return outlets.send(lane, from, hash, frame, pool);
+            }
+            (Verdict::AskFirewall(query), _) => {
+                if let Some(frame) = self.hold(lane, from, query, frame) {
+                    self.outlets.refuse(lane, from, Reason::HostFirewall);
+                    self.pool.recycle(frame);
+                }
+                return;
+            }
+            (Verdict::Evidence(evidence), _) => {
+                if let Some((firewall, &mac)) = self.firewall.as_mut().zip(frame.first_chunk()) {
+                    firewall.take_evidence(evidence, Sighted::Leaving(mac), outlets);
+                }
             }
             (Verdict::Hold, _) => {}
             (Verdict::Ask(tuple), Link::Endpoint(sender))

@@ -1,39 +1,19 @@
-//! Keeps the switch's claims in line with the operator's permits.
+//! Turns the operator's permits into each interface's grants.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::mem;
-
-use usnet_devices::control::Claim;
+use std::sync::Arc;
 
 use super::clients::{Client, Tie};
 use super::server::Server;
-use crate::permits::{self, Origin, Permit, Target};
-use crate::switch::{Denied, InterfaceId, Link};
-
-/// The most claims that are changed between two rounds of forwarding.
-const STEP: usize = 256;
-
-type Holder = (InterfaceId, Link);
+use crate::permits::{self, Permit, Target};
+use crate::switch::{Grant, Grants, InterfaceId, Link};
 
 #[derive(Default)]
-pub(super) struct Grants {
-    permits: Vec<Permit>,
+pub(super) struct Permits {
+    in_force: Vec<Permit>,
     /// The first parts of the next list.
     coming: Vec<Permit>,
-    /// As the switch has them.
-    given: BTreeMap<Holder, BTreeMap<Claim, Origin>>,
-}
-
-impl Grants {
-    pub(super) fn origin(&self, holder: Holder, claim: &Claim) -> Option<Origin> {
-        self.given.get(&holder)?.get(claim).copied()
-    }
-
-    /// For a link whose claims the switch has removed.
-    pub(super) fn forget(&mut self, holder: Holder) {
-        self.given.remove(&holder);
-    }
 }
 
 fn target_of(client: &Client) -> Option<Target> {
@@ -49,82 +29,64 @@ fn target_of(client: &Client) -> Option<Target> {
 impl Server {
     /// Takes a part of a new list. After an error the old one is in force.
     pub(super) fn take_permits(&mut self, list: Vec<Permit>, is_last: bool) -> io::Result<()> {
-        self.grants.coming.extend(list);
+        self.permits.coming.extend(list);
         if !is_last {
             return Ok(());
         }
-        let old = mem::replace(&mut self.grants.permits, mem::take(&mut self.grants.coming));
-        let kernels = self.switched.keys().map(|&id| (id, Link::Host));
-        let endpoints = self.clients.values().filter_map(|client| client.endpoint);
-        let endpoints = endpoints.map(|own| (own.interface, Link::Endpoint(own.id)));
-        let holders = Vec::from_iter(kernels.chain(endpoints));
-        self.regrant(&holders).inspect_err(|_| {
-            self.grants.permits = old;
-            if let Err(error) = self.regrant(&holders) {
-                tracing::error!("restoring the earlier rules: {error}");
-            }
-        })
+        let new = mem::take(&mut self.permits.coming);
+        let old = mem::replace(&mut self.permits.in_force, new);
+        self.regrant(&Vec::from_iter(self.switched.keys().copied()))
+            .inspect_err(|_| self.permits.in_force = old)
     }
 
-    /// Gives these links what the permits say, and takes away what they no longer do.
-    pub(super) fn regrant(&mut self, holders: &[Holder]) -> io::Result<()> {
-        let wanted = Vec::from_iter(holders.iter().map(|&holder| (holder, self.due(holder))));
-        for (holder @ (interface, link), claims) in &wanted {
-            let given = self.grants.given.entry(*holder).or_default();
-            let gone = given.extract_if(.., |claim, _| !claims.contains_key(claim));
-            for step in Vec::from_iter(gone.map(|(claim, _)| claim)).chunks(STEP) {
-                let (step, interface, link) = (step.to_vec(), *interface, *link);
-                self.workers.all(move |plane, now| {
-                    for claim in &step {
-                        plane.switch().revoke(interface, claim, link, now);
-                    }
-                });
+    /// Gives a client that has just attached the ports that were set aside for it.
+    pub(super) fn grant_to(&self, token: u64) -> io::Result<()> {
+        let (client, permits) = (&self.clients[&token], &self.permits.in_force);
+        let target = target_of(client);
+        match client.endpoint {
+            Some(own) if target.is_some() && permits.iter().any(|it| it.to == target) => {
+                self.regrant(&[own.interface])
             }
+            _ => Ok(()),
         }
-        (wanted.into_iter()).try_for_each(|(holder, claims)| self.give(holder, &claims))
     }
 
-    fn give(&mut self, holder: Holder, claims: &BTreeMap<Claim, Origin>) -> io::Result<()> {
-        let ((interface, link), given) = (holder, self.grants.given.entry(holder).or_default());
-        given
-            .iter_mut()
-            .for_each(|(claim, its)| *its = claims[claim]);
-        let new = claims.keys().filter(|claim| !given.contains_key(claim));
-        for step in Vec::from_iter(new.copied()).chunks(STEP) {
-            let asked = step.to_vec();
-            let refused = self.workers.all(move |plane, _| {
-                let mut grant = |claim| plane.switch().grant(interface, claim, link).err();
-                (0..asked.len()).find_map(|place| Some((place, grant(asked[place])?)))
-            });
-            let done = &step[..refused.as_ref().map_or(step.len(), |&(place, _)| place)];
-            given.extend(done.iter().map(|claim| (*claim, claims[claim])));
-            if let Some((place, denied)) = refused {
-                return Err(io::Error::other(match denied {
-                    Denied::Held(rival) => format!("{} is held by {rival}", step[place]),
-                    Denied::Refused(refusal) => refusal.message,
-                }));
-            }
+    /// Brings these interfaces in line with the permits: all of them, or after an error none.
+    pub(super) fn regrant(&self, interfaces: &[InterfaceId]) -> io::Result<()> {
+        let each = interfaces.iter().map(|&id| Ok((id, self.grants_on(id)?)));
+        for (id, grants) in each.collect::<io::Result<Vec<_>>>()? {
+            self.workers
+                .all(move |plane, now| plane.switch().set_grants(id, grants, now));
         }
         Ok(())
     }
 
-    fn due(&self, (interface, link): Holder) -> BTreeMap<Claim, Origin> {
+    /// Fails if a port would have two holders.
+    fn grants_on(&self, interface: InterfaceId) -> io::Result<Arc<Grants>> {
         let name = |id| self.switched[&id].interface.name.as_str();
         let names = [name(interface), name(self.switched[&interface].nic)];
-        let target = match self.client_of(link) {
-            None => Some(Target::Kernel),
-            Some((token, client)) => target_of(client).filter(|target| {
-                let is_on_it =
-                    |other: &Client| other.endpoint.is_some_and(|own| own.interface == interface);
-                let mut older = self.clients.range(..token).map(|(_, other)| other);
-                !older.any(|other| is_on_it(other) && target_of(other).as_ref() == Some(target))
+        let there = self.permits.in_force.iter().filter(|it| it.is_for(&names));
+        // A process that has several endpoints here gets the ports on its first.
+        let link_of = |target: &Target| match target {
+            Target::Kernel => Some(Link::Host),
+            _ => self.clients.values().find_map(|client| {
+                let own = client.endpoint.filter(|own| own.interface == interface)?;
+                (target_of(client)? == *target).then_some(Link::Endpoint(own.id))
             }),
         };
-        let there = self
-            .grants
-            .permits
-            .iter()
-            .filter(|each| each.is_for(&names));
-        target.map_or_else(BTreeMap::new, |target| permits::claims_of(&target, there))
+        let held = |(ports, rival)| Err(io::Error::other(format!("{ports} is held by {rival}")));
+        if let Some(conflict) = permits::given_twice(there.clone(), link_of) {
+            return held(conflict);
+        }
+        let mut numbers = 0..;
+        let grants = Arc::new(Grants::from(permits::resolve(there, |permit| {
+            let link = link_of(permit.to.as_ref()?)?;
+            Some(Grant::new(link, permit.origin, numbers.next()?))
+        })));
+        let new = Arc::clone(&grants);
+        let obstacle = (self.workers).one(0, move |plane, _| {
+            plane.switch().claims(interface).obstacle_to(&new)
+        });
+        obstacle.map_or(Ok(grants), |(claim, rival)| held((claim.into(), rival)))
     }
 }

@@ -151,9 +151,8 @@ pub fn messages(script: &[u8]) -> usize {
         assert!(!socket.is_readable());
     }
     server.workers.all(|plane, _| {
-        let mut claims = plane.switch().claims(WIRE).after(None);
-        assert!(claims.all(|(claim, holders)| claim.port.is_some()
-            || holders.iter().all(|holder| holder.user == 0)));
+        let mut claims = plane.switch().claims(WIRE).after(None).flatten();
+        assert!(claims.all(|(range, holder, _)| range.first.port.is_some() || holder.user == 0));
     });
     while let Some(&token) = server.clients.keys().next() {
         server.dismiss(token);

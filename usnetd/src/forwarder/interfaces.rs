@@ -167,12 +167,20 @@ impl Server {
                 plane.switch().clear_interface(id);
                 plane.switch().take_over(id, inherited, now);
             });
-            self.regrant(&[(id, Link::Host)])?;
+            self.regrant(&[id])?;
         }
         self.workers.all(move |plane, _| {
             plane.switch().set_macs(id, macs);
             plane.captures().names.insert(id, name);
-            plane.set_carrier(id, Some(Carrier { nic, vlan, mtu }));
+            plane.set_carrier(
+                id,
+                Some(Carrier {
+                    nic,
+                    vlan,
+                    index,
+                    mtu,
+                }),
+            );
         });
         self.mend_groups(id);
         Ok(())
@@ -191,7 +199,6 @@ impl Server {
                 self.dismiss(token);
             }
             self.switched.remove(&id);
-            self.grants.forget((id, Link::Host));
             self.workers.all(move |plane, _| {
                 plane.set_carrier(id, None);
                 plane.switch().clear_interface(id);

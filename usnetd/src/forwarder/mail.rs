@@ -93,7 +93,7 @@ impl Mail {
 
     #[inline(always)]
     pub(super) fn has_room(&self, worker: usize, errand: Errand) -> bool {
-        let reserve = RESERVE * usize::from(matches!(errand, Errand::Learn(_)));
+        let reserve = RESERVE * usize::from(matches!(errand, Errand::Learn(_) | Errand::Note));
         self.under_way[worker] < MAX_WEIGHT + reserve
     }
 

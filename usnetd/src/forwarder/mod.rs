@@ -7,6 +7,8 @@ mod clients;
 mod confinement;
 mod counts;
 mod dispatch;
+mod explanations;
+mod firewall;
 mod grants;
 #[cfg(any(test, fuzzing))]
 pub mod hostile;
@@ -17,6 +19,7 @@ mod plane;
 mod prototype;
 mod reports;
 mod requests;
+mod rulings;
 mod sack;
 mod server;
 #[cfg(test)]

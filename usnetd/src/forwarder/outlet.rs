@@ -19,6 +19,8 @@ pub struct Carrier {
     pub nic: InterfaceId,
     /// What they are tagged with there.
     pub vlan: Option<Vlan>,
+    /// The index by which the kernel knows the interface.
+    pub index: u32,
     /// The longest IP packet.
     pub mtu: usize,
 }
@@ -152,6 +154,11 @@ impl Outlets {
         Some(exit.generation)
     }
 
+    /// The kernel's index for an interface, or zero if that is gone.
+    pub(super) fn index_of(&self, interface: InterfaceId) -> u32 {
+        self.carriers[interface.0].map_or(0, |carrier| carrier.index)
+    }
+
     /// Counts a frame that the switch has refused.
     #[inline]
     pub(super) fn refuse(&mut self, lane: Lane, from: Link, reason: Reason) {
@@ -275,6 +282,8 @@ impl Outlets {
 
     pub(super) fn flush(&mut self, pool: &mut Pool) {
         self.mail.flush();
+        // Endpoints first, so that they can work while we are in the NIC's system call.
+        self.unflushed.sort_unstable_by(|a, b| b.cmp(a));
         self.unflushed.retain(|&(link, index)| {
             let Exit { ways, counts, .. } = &mut self.links[link];
             let Way::Own(outlet) = &mut ways[index] else {

@@ -3,17 +3,19 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::mem;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use usnet_devices::Pool;
-use usnet_devices::os::{Alarm, Poller};
+use usnet_devices::os::{Alarm, Poller, Witness};
 use usnet_devices::packet::Tuple;
 use usnet_devices::queue::{Batch, Lull, Queues, Receive};
 
 use super::capture::Captures;
 use super::counts::{Counts, LinkCounts};
 use super::dispatch::Dispatch;
+use super::firewall::{self, Firewall};
 use super::mail::Mail;
 use super::outlet::{Carrier, Outlets, Way};
 use crate::switch::{EndpointId, InterfaceId, Link, Reason, Rights, Seconds, Switch};
@@ -109,6 +111,7 @@ impl Plane {
                 outlets: Outlets::new(mail),
                 pool: Pool::default(),
                 captures: Captures::default(),
+                firewall: None,
                 hops: Vec::with_capacity(Batch::MAX_FRAMES),
                 strays: Vec::new(),
                 staying: Vec::new(),
@@ -133,6 +136,29 @@ impl Plane {
 
     pub(super) fn captures(&mut self) -> &mut Captures {
         &mut self.dispatch.captures
+    }
+
+    pub(super) fn dispatch(&mut self) -> &mut Dispatch {
+        &mut self.dispatch
+    }
+
+    /// From now on the host's firewall is asked about new flows, unless the `keeper` says that it has no rules.
+    pub(super) fn connect_firewall(
+        &mut self,
+        key: u32,
+        keeper: OwnedFd,
+        witnesses: Vec<(Witness, OwnedFd)>,
+    ) -> io::Result<()> {
+        let dispatch = &mut self.dispatch;
+        dispatch.switch.set_asking(true);
+        dispatch.firewall = Some(Firewall::new(
+            key,
+            &dispatch.switch,
+            keeper,
+            witnesses,
+            &self.poller,
+        )?);
+        Ok(())
     }
 
     pub(super) fn counts_of(&mut self, interface: InterfaceId, link: Link) -> &mut LinkCounts {
@@ -268,7 +294,9 @@ impl Plane {
 
     /// Gives turns to the source that the poller has reported.
     pub fn wake(&mut self, token: u64) {
-        if let Some(Some(source)) = self.sources.get_mut(token as usize)
+        if let (Some(firewall), firewall::FIRST_TOKEN..) = (&mut self.dispatch.firewall, token) {
+            firewall.wake(token);
+        } else if let Some(Some(source)) = self.sources.get_mut(token as usize)
             && !mem::replace(&mut source.awake, true)
         {
             self.awake.push(token as usize);
@@ -279,7 +307,9 @@ impl Plane {
     pub fn round(&mut self, time: Duration) -> Pace {
         let (now, mut kept) = (time.as_secs() as Seconds, 0);
         let share = MAIL_SHARE * self.dispatch.outlets.mail.others().count();
+        self.dispatch.collect_rulings(time);
         let has_mail = self.dispatch.read_mail(share, now);
+        self.dispatch.carry_out_rulings(now);
         let mut is_busy = false;
         for position in 0..self.awake.len() {
             let index = self.awake[position];
@@ -299,7 +329,7 @@ impl Plane {
                         on_failure(error);
                     } else {
                         // It may stay for good, and must not keep others off its ports.
-                        self.dispatch.switch.forget_flows(endpoint);
+                        self.dispatch.switch.forget_flows(endpoint, now);
                     }
                     false
                 }
@@ -313,6 +343,8 @@ impl Plane {
             kept += usize::from(source.awake);
         }
         self.awake.truncate(kept);
+        self.dispatch.ask_and_reset(time);
+        is_busy |= self.dispatch.switch.has_resets_due(now);
         self.dispatch.outlets.flush(&mut self.dispatch.pool);
         self.dispatch.captures.flush();
         let polls = self.mail_lull.goes_on(has_mail, time) || kept > 0;
@@ -321,6 +353,11 @@ impl Plane {
             false if polls => Pace::Polling,
             false => Pace::Asleep,
         }
+    }
+
+    /// When the host's firewall needs the next round at the latest.
+    pub(super) fn deadline(&self) -> Option<Duration> {
+        self.dispatch.firewall.as_ref()?.deadline()
     }
 
     /// Whether a device has frames that only another round will move.
@@ -369,6 +406,7 @@ impl Plane {
         counts.frames.received += taken as u64;
         dispatch.outlets.offered = 0;
         dispatch.forward(source.interface, source.from, &mut self.batch, now);
+        dispatch.carry_out_rulings(now);
         dispatch.outlets.flush(&mut dispatch.pool);
         // It falls at once and rises slowly, so that a change of frames gains nothing.
         let due = (Batch::MAX_FRAMES * taken).checked_div(dispatch.outlets.offered);

@@ -13,6 +13,7 @@ use super::channels::Wanted;
 use super::clients::Tie;
 use super::server::Server;
 use crate::messages::{Relayed, Response};
+use crate::port_map::PortRange;
 use crate::switch::{InterfaceId, Switch};
 
 /// What can come of a datagram.
@@ -101,7 +102,16 @@ enum Answer {
 /// The local ends of claims for any peer, and of narrowed claims and flows.
 fn used_ports(switch: &Switch, interface: InterfaceId) -> [Used; 2] {
     let mut used = [Used::new(), Used::new()];
-    for (claim, _) in switch.claims(interface).after(None).take(4 * MAX_LISTED) {
+    let ranges = switch
+        .claims(interface)
+        .after(None)
+        .flatten()
+        .map(|row| row.0);
+    let claims = ranges.flat_map(|all| {
+        all.ports()
+            .map(move |it| PortRange::new(all.first, &(it..=it)))
+    });
+    for PortRange { first: claim, .. } in claims.take(4 * MAX_LISTED) {
         let covered = |address: &&IpAddr| {
             claim.address.is_unspecified() && address.is_ipv4() == claim.address.is_ipv4()
         };

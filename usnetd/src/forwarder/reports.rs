@@ -1,16 +1,14 @@
-//! What the forwarder tells about itself: its status, ports and endpoints, and a packet's prospects.
+//! What the forwarder tells about itself: its status, ports, endpoints and flows.
 
 use usnet_devices::control::{
-    Claim, Code, EndpointStatus, Explanation, Interface, InterfaceStatus, Port, Question, Refusal,
-    Reply, Status,
+    Claim, EndpointStatus, Interface, InterfaceStatus, Port, Refusal, Reply, Status,
 };
 
 use super::clients::Tie;
 use super::counts::{Counts, LinkCounts};
 use super::server::Server;
 use crate::config::OnCrash;
-use crate::permits::Origin;
-use crate::switch::{Fate, Ground, Holder, InterfaceId, Link, MAX_FLOWS, Prospect, Reason};
+use crate::switch::{InterfaceId, Link, Listed, MAX_FLOWS};
 
 /// The most claims, and endpoints, in one reply: they fit in a message even with the longest names.
 const PAGE: usize = 200;
@@ -76,6 +74,11 @@ impl Server {
                 .each(|plane, _| plane.switch().flow_count())
                 .into_iter()
                 .sum(),
+            connections: (self
+                .workers
+                .each(|plane, _| plane.switch().connection_count()))
+            .into_iter()
+            .sum(),
             interfaces: interfaces.chain(never_had).collect(),
             prototype: self.datagrams.clone(),
             capture: self
@@ -85,6 +88,7 @@ impl Server {
                 .sum(),
             confinement: self.confinement,
             on_crash: match self.on_crash {
+                OnCrash::Shield => "shield".into(),
                 OnCrash::Open => "open".into(),
                 OnCrash::Closed => "closed".into(),
             },
@@ -102,28 +106,27 @@ impl Server {
         let page = self.workers.one(0, move |plane, _| {
             let mut page = Vec::new();
             // The holders of one claim stay together, since the next page starts after it.
-            for (claim, holders) in plane.switch().claims(interface).after(after) {
-                if page.len() + holders.len() > PAGE {
+            for rows in plane.switch().claims(interface).after(after) {
+                if page.len() + rows.len() > PAGE {
                     break;
                 }
-                let shown = holders
-                    .iter()
-                    .filter(|it| [0, it.user].contains(&viewer) || !is_connection(&claim));
-                page.extend(shown.map(|&holder| (claim, holder)));
+                page.extend(rows.into_iter().filter(|(range, holder, _)| {
+                    [0, holder.user].contains(&viewer) || !is_connection(&range.first)
+                }));
             }
             page
         });
-        let port = |(claim, holder): (Claim, Holder)| {
+        let port = |(range, holder, origin): Listed| {
             let client = self.client_of(holder.link).map(|(_, client)| client);
             let endpoint = client.and_then(|client| client.endpoint);
             Port {
-                claim,
+                claim: range.first,
+                last_port: range.last,
                 endpoint: endpoint.map(|endpoint| endpoint.id.0.into()),
                 channel: endpoint.map(|endpoint| endpoint.channel),
                 process: client.and_then(|client| client.process),
                 user: holder.user,
-                granted_by: (self.grants.origin((interface, holder.link), &claim))
-                    .map(|origin| origin.name().into()),
+                granted_by: origin.map(|origin| origin.name().into()),
             }
         };
         Ok(Reply::Ports {
@@ -184,57 +187,6 @@ impl Server {
         Reply::Flows {
             flows,
             next: (next < self.workers.count() * MAX_FLOWS).then_some(next),
-        }
-    }
-
-    pub(super) fn explain(&self, question: Question, viewer: u32) -> Result<Reply, Refusal> {
-        if question.source.is_ipv4() != question.destination.is_ipv4() {
-            let why = "the source and the destination are of different IP versions";
-            return Err(Refusal::new(Code::Invalid, why));
-        }
-        let explanations = self.present().map(|(id, interface)| {
-            let each = (self.workers)
-                .each(move |plane, now| plane.switch().explain(id, &question, viewer, now));
-            // They differ only where one has a flow.
-            let has_flow = |(.., ground): &Prospect| matches!(ground, Ground::Flow(_));
-            let (from, fate, ground) = each
-                .iter()
-                .find(|it| has_flow(it))
-                .unwrap_or(&each[0])
-                .clone();
-            let (verdict, to, dropped) = match fate {
-                Fate::Forward(to) => ("forward", to, None),
-                Fate::Answer { refuses: true } => ("refuse", vec![from], Some(Reason::Unsolicited)),
-                Fate::Answer { refuses: false } => ("answer", vec![from], None),
-                Fate::Drop(reason) => ("drop", Vec::new(), Some(reason)),
-            };
-            Explanation {
-                interface: interface.name.clone(),
-                from: from.into(),
-                verdict: verdict.into(),
-                to: to.into_iter().map(Into::into).collect(),
-                dropped_as: dropped.map(|reason| reason.name().into()),
-                rule: self.in_words(id, ground, viewer),
-            }
-        });
-        Ok(Reply::Explanations {
-            explanations: explanations.collect(),
-        })
-    }
-
-    fn in_words(&self, interface: InterfaceId, ground: Ground, viewer: u32) -> String {
-        match ground {
-            Ground::Flow(flow) => format!(
-                "it belongs to the flow {} {} with {} ({}; ends in {} s if idle)",
-                flow.protocol, flow.local, flow.remote, flow.state, flow.expires
-            ),
-            Ground::Claim(claim, link) => match self.grants.origin((interface, link), &claim) {
-                Some(Origin::Configuration) => format!("the configuration allows {claim}"),
-                Some(Origin::Usnetctl) => format!("usnetctl has allowed {claim}"),
-                None if viewer != 0 => format!("{link} has claimed that port"),
-                None => format!("{link} has claimed {claim}"),
-            },
-            Ground::Other(words) => words.into(),
         }
     }
 }

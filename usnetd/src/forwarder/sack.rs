@@ -21,6 +21,8 @@ pub(super) enum Errand {
     Send(u32),
     /// Take note.
     Learn(Station),
+    /// Give the switch the [notice](crate::switch::Notice) that the frame's bytes encode.
+    Note,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -11,7 +11,7 @@ use usnet_devices::netmap::Registration;
 use usnet_devices::os::{self, Alarm, Poller, Seqpacket, SeqpacketListener};
 
 use super::clients::{Client, Tie};
-use super::grants::Grants;
+use super::grants::Permits;
 use super::interfaces::{Opened, Switched};
 use super::worker::Workers;
 use crate::config::OnCrash;
@@ -37,7 +37,7 @@ pub(super) struct Server {
     pub(super) workers: Workers,
     pub(super) switched: BTreeMap<InterfaceId, Switched>,
     pub(super) opened: BTreeMap<InterfaceId, Opened>,
-    pub(super) grants: Grants,
+    pub(super) permits: Permits,
     pub(super) confinement: Confinement,
     pub(super) on_crash: OnCrash,
     pub(super) started: Instant,
@@ -66,7 +66,7 @@ impl Server {
             poller,
             switched: BTreeMap::new(),
             opened: BTreeMap::new(),
-            grants: Grants::default(),
+            permits: Permits::default(),
             confinement,
             on_crash: OnCrash::default(),
             started: Instant::now(),
@@ -114,6 +114,9 @@ impl Server {
             (Order::Connections { list, adopt }, _) => self
                 .workers
                 .all(move |plane, now| plane.switch().vouch(&list, adopt, now)),
+            (Order::Inherited(list), _) => self
+                .workers
+                .all(move |plane, now| plane.switch().inherit_all(&list, now)),
             // It may take away the very client whose request is in hand.
             other => self.deferred.push_back(other),
         }
@@ -160,6 +163,17 @@ impl Server {
             Order::Static { nic, name, pipe } => {
                 let descriptor = descriptors.pop().ok_or(ErrorKind::InvalidData)?;
                 self.add_static(InterfaceId(nic), name, pipe, descriptor)
+            }
+            Order::Firewall {
+                worker,
+                key,
+                witnesses,
+            } => {
+                let keeper = descriptors.pop().ok_or(ErrorKind::InvalidData)?;
+                let witnesses = witnesses.into_iter().zip(descriptors).collect();
+                (self.workers).one(worker, move |plane, _| {
+                    plane.connect_firewall(key, keeper, witnesses)
+                })
             }
             Order::Serve => return self.serve(descriptors),
             _ => return Err(ErrorKind::InvalidData.into()),

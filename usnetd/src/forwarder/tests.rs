@@ -46,6 +46,7 @@ impl Rig {
             });
             let mut plane = Plane::new(switch, poller, mail, Lull::new(Duration::ZERO), None);
             let carrier = Carrier {
+                index: 1,
                 nic: WIRE,
                 vlan: None,
                 mtu: 1500,

@@ -165,6 +165,7 @@ fn run(
         let wanted = [
             (pace != Pace::Asleep).then_some(Duration::ZERO),
             job.as_ref().map(|_| next_job - time),
+            plane.deadline().map(|at| at.saturating_sub(time)),
             plane.is_stalled().then_some(STALL_RETRY),
             expiring.then_some(SWEEP_INTERVAL),
         ];

@@ -16,7 +16,7 @@ use nix::sys::socket::SockProtocol;
 use usnet_devices::os::Netlink;
 use usnet_devices::packet::{Tuple, is_peer, protocol};
 
-use crate::switch::{Connection, Seconds};
+use crate::switch::{KernelConnection, Seconds};
 
 /// How often the sockets are listed. No flow has a shorter timer.
 pub(super) const INTERVAL: Duration = Duration::from_secs(20);
@@ -30,7 +30,7 @@ fn is_with_another(tuple: &Tuple, own: &[IpAddr]) -> bool {
 }
 
 /// The TCP and UDP sockets that are connected to another host. `own` are this one's addresses.
-pub(super) fn sockets(own: &[IpAddr], mut add: impl FnMut(Connection)) -> io::Result<()> {
+pub(super) fn sockets(own: &[IpAddr], mut add: impl FnMut(KernelConnection)) -> io::Result<()> {
     // One in TIME-WAIT still answers a repeated FIN.
     let connections = StateFlags::all() - StateFlags::LISTEN - StateFlags::CLOSE;
     for (protocol, states) in [
@@ -47,15 +47,24 @@ pub(super) fn sockets(own: &[IpAddr], mut add: impl FnMut(Connection)) -> io::Re
                 remote_port: id.destination_port,
             };
             if is_with_another(&tuple, own) {
-                add(Connection { tuple, life: LIFE });
+                add(KernelConnection {
+                    tuple,
+                    life: LIFE,
+                    has_socket: true,
+                });
             }
         })?;
     }
     Ok(())
 }
 
-/// What conntrack has, which includes what the kernel translates or routes.
-pub(super) fn tracked(own: &[IpAddr], mut add: impl FnMut(Connection)) -> io::Result<()> {
+/// What conntrack has, which includes what the kernel translates or routes. The entries that probes
+/// have made go to `of_services`.
+pub(super) fn tracked(
+    own: &[IpAddr],
+    mut add: impl FnMut(KernelConnection),
+    of_services: &mut Vec<(Tuple, Tuple)>,
+) -> io::Result<()> {
     // Asking would load its modules.
     let count = std::fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count");
     if count.map_or(true, |count| count.trim() == "0") {
@@ -65,33 +74,75 @@ pub(super) fn tracked(own: &[IpAddr], mut add: impl FnMut(Connection)) -> io::Re
     let request = NetfilterMessage::new(header, ConntrackMessage::Get(Vec::new()));
     Netlink::to(SockProtocol::NetlinkNetFilter)?.visit(request, |answer| {
         if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(entry)) = answer.inner {
-            arriving(&entry, own).into_iter().for_each(&mut add);
+            let entry = Entry::read(&entry);
+            match entry.of_service(own) {
+                Some(tuples) => of_services.push(tuples),
+                None => entry.arriving(own).into_iter().for_each(&mut add),
+            }
         }
     })
 }
 
-/// The directions of an entry whose packets may come from the wire. The first packet's direction
-/// counts only once it was answered: until then, nobody has asked for it.
-fn arriving(entry: &[ConntrackAttribute], own: &[IpAddr]) -> Vec<Connection> {
-    let (mut original, mut reply, mut life, mut answered) = (None, None, LIFE, false);
-    for attribute in entry {
-        match attribute {
-            ConntrackAttribute::CtaTupleOrig(parts) => original = Some(inbound(parts)),
-            ConntrackAttribute::CtaTupleReply(parts) => reply = Some(inbound(parts)),
-            ConntrackAttribute::CtaTimeout(seconds) => life = *seconds,
-            ConntrackAttribute::CtaStatus(status) => answered = status.contains(Status::SeenReply),
-            _ => {}
+/// One of conntrack's entries. Each tuple is that of an arriving packet in that direction.
+#[derive(Default)]
+struct Entry {
+    original: Option<Tuple>,
+    reply: Option<Tuple>,
+    life: Option<Seconds>,
+    is_answered: bool,
+}
+
+impl Entry {
+    fn read(attributes: &[ConntrackAttribute]) -> Self {
+        let mut entry = Self::default();
+        for attribute in attributes {
+            match attribute {
+                ConntrackAttribute::CtaTupleOrig(parts) => entry.original = Some(inbound(parts)),
+                ConntrackAttribute::CtaTupleReply(parts) => entry.reply = Some(inbound(parts)),
+                ConntrackAttribute::CtaTimeout(seconds) => entry.life = Some(*seconds),
+                ConntrackAttribute::CtaStatus(status) => {
+                    entry.is_answered = status.contains(Status::SeenReply)
+                }
+                _ => {}
+            }
         }
+        entry
     }
-    let is_ours = |tuple: &Tuple| own.binary_search(&tuple.local).is_ok();
-    let routed = !original.iter().chain(&reply).any(is_ours);
-    let is_echo = |tuple: &Tuple| [protocol::ICMP, protocol::ICMPV6].contains(&tuple.protocol);
-    let original = original.filter(|tuple| answered && !is_echo(tuple));
-    let tuples = original.into_iter().chain(reply);
-    tuples
-        .filter(|tuple| is_with_another(tuple, own) && (routed || is_ours(tuple)))
-        .map(|tuple| Connection { tuple, life })
-        .collect()
+
+    /// Its tuple for the service and on the wire, if a probe may have made it: it is TCP between this
+    /// host and another, and has seen no answer. The kernel's own such connections have sockets.
+    fn of_service(&self, own: &[IpAddr]) -> Option<(Tuple, Tuple)> {
+        let (original, reply) = self.original.zip(self.reply)?;
+        let is_ours = |address| own.binary_search(&address).is_ok();
+        let tuples = match is_ours(original.remote) {
+            true => (original.reversed(), reply),
+            false => (reply.reversed(), original),
+        };
+        let is_probe = original.protocol == protocol::TCP && !self.is_answered;
+        (is_probe && is_ours(tuples.0.local) && is_with_another(&tuples.1, own)).then_some(tuples)
+    }
+
+    /// The directions whose packets may come from the wire. The first packet's direction counts only
+    /// once it was answered: until then, nobody has asked for it.
+    fn arriving(&self, own: &[IpAddr]) -> Vec<KernelConnection> {
+        let is_ours = |tuple: &Tuple| own.binary_search(&tuple.local).is_ok();
+        let routed = !self.original.iter().chain(&self.reply).any(is_ours);
+        let is_echo = |tuple: &Tuple| [protocol::ICMP, protocol::ICMPV6].contains(&tuple.protocol);
+        let original = self
+            .original
+            .filter(|tuple| self.is_answered && !is_echo(tuple));
+        let is_local = |tuple: &Tuple| own.binary_search(&tuple.remote).is_ok();
+        let has_socket = self.original.iter().chain(&self.reply).any(is_local);
+        let tuples = original.into_iter().chain(self.reply);
+        tuples
+            .filter(|tuple| is_with_another(tuple, own) && (routed || is_ours(tuple)))
+            .map(|tuple| KernelConnection {
+                tuple,
+                life: self.life.unwrap_or(LIFE),
+                has_socket,
+            })
+            .collect()
+    }
 }
 
 /// The flow of a packet that arrives with these addresses and ports.

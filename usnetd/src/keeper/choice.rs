@@ -10,6 +10,8 @@ use crate::config::Choice;
 #[derive(Clone, Copy)]
 pub(super) struct Circumstances<'a> {
     pub(super) has_netmap: bool,
+    /// Whether another program has a hook on the egress, which AF_XDP would send past.
+    pub(super) has_egress_hooks: bool,
     /// The kind of software device that the interface is.
     pub(super) virtual_kind: Option<&'a str>,
     pub(super) netmap_zero_copy: bool,
@@ -40,7 +42,7 @@ pub(super) fn prepare<T, E: Display>(
                 (netmap, circumstances.has_netmap, "its module is loaded"),
                 (
                     xdp,
-                    circumstances.virtual_kind.is_none(),
+                    circumstances.virtual_kind.is_none() && !circumstances.has_egress_hooks,
                     "it is a physical NIC whose driver supports XDP",
                 ),
             ];
@@ -57,6 +59,8 @@ pub(super) fn prepare<T, E: Display>(
                     .virtual_kind
                     .map(|kind| format!("it is a {kind} device, not a physical NIC")),
             );
+            let hooked = circumstances.has_egress_hooks;
+            reasons.extend(hooked.then(|| "another program has a hook on its egress".into()));
             return Ok((prepare(Backend::Packet)?, reasons.join("; ")));
         }
     };
@@ -75,6 +79,7 @@ mod tests {
     ) -> Result<String, &'static str> {
         let circumstances = Circumstances {
             has_netmap,
+            has_egress_hooks: working.contains("hooked"),
             virtual_kind,
             netmap_zero_copy: true,
             xdp_zero_copy: false,
@@ -106,6 +111,10 @@ mod tests {
         assert_eq!(
             auto(false, Some("veth"), "xdp packet"),
             "packet: it is a veth device, not a physical NIC"
+        );
+        assert_eq!(
+            auto(false, None, "xdp packet hooked"),
+            "packet: another program has a hook on its egress"
         );
     }
 

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::SignalFd;
-use usnet_devices::backend::{Takeover, left_shut};
+use usnet_devices::backend::{Takeover, left_guarded};
 use usnet_devices::os::Context;
 
 use super::ledger::Ledger;
@@ -15,8 +15,8 @@ use super::nic::Nic;
 use super::{Keeper, socket};
 use crate::privileges;
 
-/// `EX_TEMPFAIL`: the daemon has failed with interfaces shut, and should be started again.
-const LEFT_SHUT: u8 = 75;
+/// `EX_TEMPFAIL`: the daemon has failed with interfaces shut or shielded, and should be started again.
+const LEFT_GUARDED: u8 = 75;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Ending {
@@ -32,14 +32,14 @@ pub(super) enum Ending {
 pub struct Failure {
     /// For the operator.
     pub error: io::Error,
-    leaves_shut: bool,
+    leaves_guarded: bool,
 }
 
 impl Failure {
     /// For the service manager.
     pub fn status(&self) -> ExitCode {
-        match self.leaves_shut {
-            true => LEFT_SHUT.into(),
+        match self.leaves_guarded {
+            true => LEFT_GUARDED.into(),
             false => ExitCode::FAILURE,
         }
     }
@@ -49,7 +49,7 @@ impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         Self {
             error,
-            leaves_shut: false,
+            leaves_guarded: false,
         }
     }
 }
@@ -60,8 +60,8 @@ impl Keeper {
         self.nics.append(&mut self.spare);
         let is_given_back = |nic: &&mut Nic| match (ending, &nic.takeover) {
             (Ending::Stop, _) => true,
-            (Ending::Pause, held) => held.as_ref().is_some_and(|held| !held.is_closed()),
-            (Ending::FalseStart, held) => held.is_some() && !nic.was_shut,
+            (Ending::Pause, held) => held.as_ref().is_some_and(|held| !held.stays_guarded()),
+            (Ending::FalseStart, held) => held.is_some() && !nic.was_guarded,
         };
         let mut given_back = Vec::from_iter(self.nics.iter_mut().filter(is_given_back));
         // Where it can be, the kernel has an interface back before forwarding stops.
@@ -83,27 +83,32 @@ impl Keeper {
     }
 }
 
-/// Tells of the interfaces that a failure leaves shut. Where it cannot look, there may be some.
+/// Tells of the interfaces that a failure leaves shut or shielded. Where it cannot look, there may be some.
 pub(super) fn fail(error: io::Error, ledger: &Ledger) -> Result<(), Failure> {
-    let shut = left_shut().map(|all| Vec::from_iter(all.into_iter().map(|(_, name)| name)));
-    if shut.as_ref().is_ok_and(Vec::is_empty) {
+    let guarded = left_guarded();
+    if guarded.as_ref().is_ok_and(Vec::is_empty) {
         return Err(error.into());
     }
     // systemd starts us again and again, and `systemctl stop` needs a process to signal.
-    if let Ok(shut) = &shut
+    if let Ok(guarded) = &guarded
         && std::env::var_os("NOTIFY_SOCKET").is_some()
         && is_told_to_stop().unwrap_or(false)
     {
         tracing::error!("{error}");
-        return Ok(release(shut, ledger)?);
+        let names = Vec::from_iter(guarded.iter().map(|it| it.name.clone()));
+        return Ok(release(&names, ledger)?);
     }
-    let shut = shut.map_or("an interface may stay".into(), |all| {
-        all.join(", ") + " stays"
+    let left = guarded.map_or("an interface may stay shut".into(), |all| {
+        Vec::from_iter(
+            all.iter()
+                .map(|it| format!("{} stays {}", it.name, it.state)),
+        )
+        .join(", ")
     });
     let advice = "until the next start, or `usnetd --release`";
     Err(Failure {
-        error: io::Error::other(format!("{error}; {shut} shut {advice}")),
-        leaves_shut: true,
+        error: io::Error::other(format!("{error}; {left} {advice}")),
+        leaves_guarded: true,
     })
 }
 
@@ -138,7 +143,7 @@ pub(super) fn release(names: &[String], ledger: &Ledger) -> io::Result<()> {
         outcome.context(&name)?;
         tracing::info!("{name} is the kernel's");
     }
-    if left_shut()?.is_empty() && socket::check_vacant(&ledger.control_socket()).is_ok() {
+    if left_guarded()?.is_empty() && socket::check_vacant(&ledger.control_socket()).is_ok() {
         ledger.remove();
     }
     Ok(())

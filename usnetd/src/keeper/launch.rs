@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::AsFd;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use usnet_devices::netmap::Part;
 use usnet_devices::os::network::Addresses;
 use usnet_devices::os::{Context, while_busy};
 
-use super::Keeper;
 use super::child::Helper;
 use super::nic::Nic;
 use super::relay::Relay;
+use super::{Keeper, firewall};
 use crate::config::{Fixture, Layout, Workers};
 use crate::messages::{MAX_WORKERS, Order, Policy, Start};
 use crate::switch::Settings;
@@ -84,7 +85,7 @@ impl Keeper {
                 workers,
                 ..Settings::default()
             },
-            pipes: !layout.isolate,
+            pipe_users: plan.pipe_users.clone(),
             macs: layout.macs.clone(),
             leave: plan.leave.clone(),
             processors: layout.processors.clone(),
@@ -94,6 +95,10 @@ impl Keeper {
         };
         let account = plan.account;
         self.order(&Start { account, policy }, Vec::new())?;
+        let hooks = Arc::clone(&self.other_hooks);
+        for (order, sockets) in firewall::start(workers, &layout.interfaces, hooks)? {
+            self.order(&order, sockets)?;
+        }
         self.instruct()?;
         self.begin_recording()?;
         self.follow_addresses()?;

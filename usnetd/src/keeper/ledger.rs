@@ -66,7 +66,7 @@ impl Ledger {
         }
     }
 
-    pub(super) fn document_of_shut_daemon(&self) -> Option<&Document> {
+    pub(super) fn document_of_guarding_daemon(&self) -> Option<&Document> {
         (self.entries.document.as_ref()).filter(|_| self.entries.closed)
     }
 

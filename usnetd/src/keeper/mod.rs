@@ -8,6 +8,7 @@ mod choice;
 mod doors;
 mod ending;
 mod favours;
+mod firewall;
 mod launch;
 mod ledger;
 mod nic;
@@ -16,6 +17,7 @@ mod orders;
 mod recording;
 mod relay;
 mod settings;
+mod shield;
 mod socket;
 mod vetting;
 mod warnings;
@@ -39,6 +41,7 @@ use crate::privileges;
 use doors::Doors;
 use ending::Ending;
 pub use ending::Failure;
+pub use firewall::has_netfilter_rules;
 use launch::{Forwarder, Rigour};
 use ledger::Ledger;
 use nic::Nic;
@@ -61,10 +64,13 @@ fn notify(states: &[NotifyState<'_>]) {
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let config = Document::named_by(flags).and_then(Config::merge);
     if flags.check {
-        return Ok(check::run(config?.vet()?)?);
+        return Ok(check::run(config?.without_slips()?.vet()?)?);
     }
     // From here on a signal waits until we can act on it and clean up.
     signals().thread_block().map_err(io::Error::from)?;
+    if flags.shield {
+        return Ok(shield::raise(&config?.with_slips_mended()?)?);
+    }
     let control = (config.as_ref()).map_or(flags.control_socket(), |given| &given.control_socket);
     let ledger = Ledger::read(control);
     if flags.release {
@@ -80,11 +86,12 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     }
     // A mistake in the file must not leave a host shut that was reachable before the restart.
     let earlier = ledger
-        .document_of_shut_daemon()
+        .document_of_guarding_daemon()
         .filter(|it| it.is_named_by(flags));
-    let earlier = earlier.and_then(|it| Config::merge(Some(it.clone())).ok()?.vet().ok());
-    serve(config.and_then(Config::vet), earlier, ledger.clone())
-        .or_else(|error| ending::fail(error, &ledger))
+    let plan_of = |config: io::Result<Config>| config?.with_slips_mended()?.vet();
+    let earlier = earlier.and_then(|it| plan_of(Config::merge(Some(it.clone()))).ok());
+    let plan = plan_of(config);
+    serve(plan, earlier, ledger.clone()).or_else(|error| ending::fail(error, &ledger))
 }
 
 fn serve(plan: io::Result<Plan>, earlier: Option<Plan>, ledger: Ledger) -> io::Result<()> {
@@ -151,6 +158,7 @@ struct Keeper {
     addresses: Addresses,
     /// The ports whose kernel sockets are known to be services' twins.
     twins: Twins,
+    other_hooks: firewall::OtherHooks,
     last_pipe: u16,
     crashes: u64,
 }
@@ -177,6 +185,7 @@ impl Keeper {
             tables: Tables::open()?,
             addresses: Addresses::default(),
             twins: Twins::default(),
+            other_hooks: firewall::OtherHooks::default(),
             last_pipe: 0,
             crashes: 0,
         })

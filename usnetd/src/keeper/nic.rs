@@ -4,10 +4,11 @@ use std::any::Any;
 use std::io;
 use std::time::{Duration, Instant};
 
-use usnet_devices::backend::{Backend, Takeover, left_shut};
+use usnet_devices::backend::{Backend, Standing, Takeover, left_guarded};
 use usnet_devices::control::Interface;
 use usnet_devices::packet::Vlan;
 
+use super::has_netfilter_rules;
 use crate::config::OnCrash;
 
 #[derive(Default)]
@@ -16,21 +17,24 @@ pub(super) struct Nic {
     /// `None` while it is gone, or cannot be had.
     pub(super) takeover: Option<Takeover>,
     /// Whether an earlier daemon had left it shut.
-    pub(super) was_shut: bool,
+    pub(super) was_guarded: bool,
     pub(super) backend: Option<Backend>,
     pub(super) accepted_macs: Vec<Box<dyn Any + Send>>,
     /// As the forwarder knows them.
     pub(super) interface: Option<Interface>,
     pub(super) vlans: Vec<(Vlan, Interface)>,
+    /// Where our hooks stood at the last look.
+    pub(super) standing: Standing,
     /// What was last logged, so that it is not logged again at every try.
     pub(super) trouble: Option<String>,
     /// When taking it again last failed, and the pause before the next try.
     pub(super) failure: Option<(Instant, Duration)>,
 }
 
-/// Whether the kernel is cut off from an interface that no daemon holds.
-pub(super) fn is_left_shut(name: &str) -> bool {
-    left_shut().is_ok_and(|all| all.iter().any(|(_, shut)| shut == name))
+/// `shut` or `shielded`, if no daemon holds the interface and it is not open.
+pub(super) fn guarded_state(name: &str) -> Option<&'static str> {
+    let mut all = left_guarded().ok()?.into_iter();
+    all.find(|it| it.name == name).map(|it| it.state)
 }
 
 impl Nic {
@@ -44,7 +48,7 @@ impl Nic {
     pub(super) fn reserve(name: &str) -> io::Result<Self> {
         let takeover = Takeover::new(name)?;
         Ok(Self {
-            was_shut: takeover.is_closed(),
+            was_guarded: takeover.stays_guarded(),
             takeover: Some(takeover),
             ..Self::absent(name)
         })
@@ -60,7 +64,7 @@ impl Nic {
 
     /// Gives it to the kernel, even if it is an earlier daemon that has left it shut.
     pub(super) fn hand_back(&mut self) {
-        let left = || is_left_shut(&self.name).then(|| Takeover::new(&self.name));
+        let left = || guarded_state(&self.name).map(|_| Takeover::new(&self.name));
         let takeover = self.takeover.take().map(Ok).or_else(left);
         if let Some(Err(error)) = takeover.map(|held| held?.hand_back()) {
             let name = &self.name;
@@ -85,17 +89,20 @@ impl Nic {
 
     /// Where its backend cannot do as `--on-crash` says.
     pub(super) fn caveat(&self, on_crash: OnCrash) -> Option<String> {
-        let caveat = match (self.backend?, on_crash) {
-            (Backend::Netmap { .. }, OnCrash::Closed) => {
-                "netmap cannot do --on-crash closed: if the keeper is killed, the kernel has the \
-                 interface back, unshielded, until the next start"
-            }
-            (Backend::Macvtap, OnCrash::Open) => {
-                "macvtap cannot do --on-crash open: if the keeper is killed, the host cannot be \
-                 reached until the next start or `usnetd --release`"
-            }
-            _ => return None,
-        };
-        Some(format!("{}: {caveat}", self.name))
+        (self.backend? == Backend::Macvtap && on_crash != OnCrash::Closed).then(|| {
+            format!(
+                "{}: macvtap can only do --on-crash closed: if the keeper is killed, the host \
+                 cannot be reached until the next start or `usnetd --release`",
+                self.name
+            )
+        })
+    }
+
+    /// Where the host's rules may name an interface that the traffic no longer comes by.
+    pub(super) fn firewall_caveat(&self) -> Option<String> {
+        let (name, tap) = (&self.name, self.takeover.as_ref()?.tap_name());
+        (self.backend? == Backend::Macvtap && has_netfilter_rules().unwrap_or(true)).then(|| {
+            format!("{name}: on macvtap, firewall rules that name {name} match nothing; name {tap}")
+        })
     }
 }

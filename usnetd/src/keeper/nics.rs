@@ -2,17 +2,18 @@
 
 use std::io::{self, ErrorKind};
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use usnet_devices::backend::{Backend, Takeover};
+use usnet_devices::backend::{Backend, Health, Takeover};
 use usnet_devices::direct::accept_mac;
 use usnet_devices::netmap;
 use usnet_devices::os::Context;
 
-use super::Keeper;
 use super::choice::{self, Circumstances};
-use super::nic::{Nic, is_left_shut};
-use crate::config::{Choice, OnCrash};
+use super::nic::{Nic, guarded_state};
+use super::{Keeper, shield};
+use crate::config::Choice;
 use crate::messages::{MAX_VLANS, Order};
 
 /// The pause after a failure to take a NIC again doubles, from a second up to this. Each try is
@@ -29,10 +30,11 @@ impl Keeper {
     pub(super) fn open(&mut self, nic: usize) -> io::Result<Vec<String>> {
         let plan = Rc::clone(&self.plan);
         let config = &plan.config.layout;
+        self.renew_fallback(nic)?;
         let kind = self.takeover(nic)?.virtual_kind().map(str::to_owned);
         let circumstances = Circumstances {
-            // It cannot keep an interface shut.
-            has_netmap: plan.config.on_crash == OnCrash::Open && netmap::check_available().is_ok(),
+            has_egress_hooks: self.takeover(nic)?.standing()?.others_on_egress,
+            has_netmap: netmap::check_available().is_ok(),
             virtual_kind: kind.as_deref(),
             netmap_zero_copy: config.netmap_zero_copy,
             xdp_zero_copy: config.xdp_zero_copy,
@@ -53,9 +55,15 @@ impl Keeper {
         Ok([vec![line], self.add_fixtures(nic)?].concat())
     }
 
+    fn renew_fallback(&mut self, nic: usize) -> io::Result<()> {
+        let Nic { name, vlans, .. } = &self.nics[nic];
+        let fallback = shield::fallback(self.plan.config.on_crash, &self.permits(), name, vlans);
+        self.takeover(nic)?.set_fallback(fallback)
+    }
+
     fn engage(&mut self, nic: usize) -> io::Result<()> {
-        let closed = self.plan.config.on_crash == OnCrash::Closed;
-        self.takeover(nic)?.engage(closed)
+        self.renew_fallback(nic)?;
+        self.takeover(nic)?.engage()
     }
 
     /// Diverts the traffic of the NICs that are open, and adopts the kernel's connections that were
@@ -64,7 +72,8 @@ impl Keeper {
         for nic in 0..self.nics.len() {
             if self.nics[nic].takeover.is_some() {
                 let name = self.nics[nic].name.clone();
-                (self.engage(nic)).context(format_args!("{name}: diverting its traffic"))?;
+                (self.engage(nic).and_then(|()| self.stay_first(nic)))
+                    .context(format_args!("{name}: diverting its traffic"))?;
             }
         }
         self.take_census(true)
@@ -150,14 +159,19 @@ impl Keeper {
     fn follow(&mut self, nic: usize, changed: bool) -> io::Result<()> {
         let name = &self.nics[nic].name.clone();
         let again = changed || self.nics[nic].trouble.is_some();
-        if let Some(takeover) = &mut self.nics[nic].takeover
-            && again
-            && !takeover.follow()?
-        {
-            tracing::warn!(
-                "{name} or our hold on it is gone; it is taken again as soon as it can be"
-            );
-            self.close(nic)?;
+        let takeover = self.nics[nic].takeover.as_mut().filter(|_| again);
+        match takeover.map(Takeover::follow).transpose()? {
+            Some(Health::Gone) => {
+                tracing::warn!("{name} is gone; it is taken again as soon as it is back");
+                self.close(nic)?;
+            }
+            Some(Health::TapIsBroken) => {
+                tracing::warn!("{name}: its TAP was deleted or taken down; setting it up again");
+                self.order(&Order::Close { nic }, Vec::new())?;
+                self.nics[nic] = std::mem::take(&mut self.nics[nic]).for_new_forwarder();
+                self.take_again(nic, |keeper| keeper.takeover(nic)?.repair())?;
+            }
+            _ => {}
         }
         let bearer = nix::net::if_::if_nametoindex(name.as_str()).ok();
         let Some(takeover) = &self.nics[nic].takeover else {
@@ -174,10 +188,7 @@ impl Keeper {
                         ..
                     },
                 ) if at.elapsed() < *pause => Err(io::Error::other(trouble.clone())),
-                _ => self.take_again(nic).context(match is_left_shut(name) {
-                    true => "it stays shut",
-                    false => "the kernel has it, unshielded",
-                }),
+                _ => self.take_again(nic, |keeper| keeper.reserve_and_guard(nic)),
             };
         };
         let usurped = bearer.is_some_and(|index| index != takeover.indexes()[0]);
@@ -185,9 +196,50 @@ impl Keeper {
             "we hold it as {}, and what now has its name is unshielded",
             takeover.name()
         );
+        let vlans = self.nics[nic].vlans.clone();
         let (grown, described) = (self.grow(nic), again.then(|| self.describe(nic)));
+        // The shield must know the VLANs.
+        if vlans != self.nics[nic].vlans {
+            self.engage(nic)?;
+        }
+        self.stay_first(nic)?;
         grown.and(described.unwrap_or(Ok(())))?;
         (!usurped).then_some(()).ok_or(io::Error::other(why))
+    }
+
+    /// A hook that runs before ours can hand the wire's frames to the kernel.
+    fn stay_first(&mut self, nic: usize) -> io::Result<()> {
+        let standing = self.takeover(nic)?.standing()?;
+        let before = std::mem::replace(&mut self.nics[nic].standing, standing);
+        let on_any = self.nics.iter().any(|nic| nic.standing.others_on_ingress);
+        self.other_hooks.store(on_any, Ordering::Relaxed);
+        let name = self.nics[nic].name.clone();
+        if !standing.is_first {
+            (self.engage(nic))
+                .context("our hook does not run first, so the kernel may be exposed")?;
+            tracing::warn!(
+                "{name}: another program had put a hook before ours, or removed ours; ours runs first again"
+            );
+            // The kernel may have made connections meanwhile.
+            self.take_census(true)?;
+        } else if standing.others_on_ingress && !before.others_on_ingress {
+            tracing::info!("{name}: another program has a hook there; ours runs first");
+        }
+        let is_xdp = matches!(self.nics[nic].backend, Some(Backend::Xdp { .. }));
+        if is_xdp && standing.others_on_egress && !before.others_on_egress {
+            tracing::warn!(
+                "{name}: another program has a hook on the egress, which AF_XDP sends past; \
+                 use the backend packet, which auto takes from the next start"
+            );
+        }
+        Ok(())
+    }
+
+    /// The interface is guarded before anything else, since setting a backend up is slow and can fail.
+    fn reserve_and_guard(&mut self, nic: usize) -> io::Result<()> {
+        self.nics[nic].takeover = Some(Takeover::new(&self.nics[nic].name)?);
+        self.renew_fallback(nic)?;
+        self.takeover(nic)?.guard()
     }
 
     fn grow(&mut self, nic: usize) -> io::Result<()> {
@@ -199,24 +251,29 @@ impl Keeper {
         Ok(())
     }
 
-    fn take_again(&mut self, nic: usize) -> io::Result<()> {
+    /// Opens and engages a NIC that `reserve` has made ready.
+    fn take_again(
+        &mut self,
+        nic: usize,
+        reserve: impl FnOnce(&mut Self) -> io::Result<()>,
+    ) -> io::Result<()> {
         let pause = self.nics[nic]
             .failure
             .take()
             .map(|(_, pause)| MAX_PAUSE.min(2 * pause));
-        let taken = Takeover::new(&self.nics[nic].name).and_then(|takeover| {
-            self.nics[nic].takeover = Some(takeover);
+        let taken = reserve(self).and_then(|()| {
             let news = self.open(nic)?;
             self.engage(nic)?;
             news.iter().for_each(|line| tracing::info!("{line}"));
             self.take_census(true)
         });
-        if taken.is_err() {
-            self.close(nic)?;
-            self.nics[nic].failure =
-                Some((Instant::now(), pause.unwrap_or(Duration::from_secs(1))));
-        }
-        taken
+        let Err(error) = taken else { return Ok(()) };
+        self.close(nic)?;
+        self.nics[nic].failure = Some((Instant::now(), pause.unwrap_or(Duration::from_secs(1))));
+        Err(error).context(match guarded_state(&self.nics[nic].name) {
+            Some(state) => format!("it stays {state}"),
+            None => "the kernel has it, unshielded".into(),
+        })
     }
 
     pub(super) fn close(&mut self, nic: usize) -> io::Result<()> {

@@ -9,7 +9,7 @@ use nix::net::if_::if_nametoindex;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::unistd::Pid;
 use sd_notify::NotifyState;
-use usnet_devices::backend::left_shut;
+use usnet_devices::backend::left_guarded;
 use usnet_devices::control::{VERSION, Versioned};
 use usnet_devices::os::{Context, Seqpacket};
 
@@ -61,9 +61,9 @@ impl Keeper {
         let plan = Rc::clone(&self.plan);
         let (config, entries) = (&plan.config, &mut self.ledger.entries);
         let names = &config.layout.interfaces;
-        let mut others = left_shut().unwrap_or_default();
-        others.retain(|(index, name)| entries.interfaces.contains(index) && !names.contains(name));
-        let others = others.iter().map(|(_, name)| Nic::absent(name));
+        let mut others = left_guarded().unwrap_or_default();
+        others.retain(|it| entries.interfaces.contains(&it.index) && !names.contains(&it.name));
+        let others = others.iter().map(|it| Nic::absent(&it.name));
         (self.spare.drain(..).chain(others)).for_each(|mut nic| nic.hand_back());
         let index = |nic: &Nic| {
             nic.indexes()
@@ -73,7 +73,7 @@ impl Keeper {
         entries.interfaces = self.nics.iter().filter_map(index).collect();
         self.doors.close_others(&plan);
 
-        entries.closed = config.on_crash == OnCrash::Closed;
+        entries.closed = config.on_crash != OnCrash::Open;
         entries.document.clone_from(&config.document);
         entries.amendments = permits::prune(&config.permits(), &entries.amendments);
         let revoked = entries.amendments.iter().filter(|it| it.to.is_none());
@@ -86,6 +86,7 @@ impl Keeper {
                 .iter()
                 .filter_map(|nic| nic.caveat(config.on_crash)),
         );
+        warnings.extend(self.nics.iter().filter_map(Nic::firewall_caveat));
         let switched = Vec::from_iter(self.nics.iter().flat_map(Nic::names).cloned());
         warnings.extend(config.idle_capture(&switched));
         warnings.extend(self.ledger.write().err().map(|error| error.to_string()));
@@ -112,6 +113,15 @@ impl Keeper {
         self.order(&order, Vec::new())
     }
 
+    /// The configuration's permits, and then those of `usnetctl`.
+    pub(super) fn permits(&self) -> Vec<Permit> {
+        [
+            self.plan.config.permits(),
+            self.ledger.entries.amendments.clone(),
+        ]
+        .concat()
+    }
+
     fn send_permits(&mut self, amendments: &[Permit]) -> io::Result<()> {
         let all = [&self.plan.config.permits(), amendments].concat();
         let parts = all.chunks(MAX_PERMITS).map(|part| (part.to_vec(), false));
@@ -133,7 +143,9 @@ impl Keeper {
 
     fn try_reload(&mut self) -> io::Result<Vec<String>> {
         let document = self.plan.config.document.as_ref().map(Document::read_again);
-        let new = Config::merge(document.transpose()?)?.vet()?;
+        let new = Config::merge(document.transpose()?)?
+            .without_slips()?
+            .vet()?;
         if new.config.control_socket != self.plan.config.control_socket {
             return Err(io::Error::other(
                 "control_socket cannot change without a stop",
@@ -185,9 +197,9 @@ impl Keeper {
             "usnetctl has {} {rule}",
             if revokes { "revoked" } else { "allowed" }
         );
-        // The kernel's connections on those ports carry on, as they do at the start.
-        let adopted = revokes.then(|| self.take_census(true).err()).flatten();
-        Ok(Vec::from_iter(adopted.map(|error| error.to_string())))
+        // The shield gets the new rules. The kernel's connections on revoked ports are adopted.
+        let trouble = self.engage_all().err();
+        Ok(Vec::from_iter(trouble.map(|error| error.to_string())))
     }
 
     /// Carries out the command that comes on a connection to the socket for those.

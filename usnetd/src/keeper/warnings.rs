@@ -35,18 +35,17 @@ impl Twins {
 
 /// What `permits` give to anyone on each of these interfaces.
 pub(super) fn claims<'a>(names: impl Iterator<Item = &'a String>, permits: &[Permit]) -> Claims {
-    let on = |name: &String| (name.clone(), permits::claims_on(name, permits));
+    let on = |name: &String| {
+        let given = permits::given_on(name, permits);
+        (name.clone(), given.iter().map(|it| it.0).collect())
+    };
     names.map(on).collect()
 }
 
 impl Keeper {
     /// On a thread, since finding their names takes a look at every process.
     pub(super) fn warn_of_listeners(&self) {
-        let permits = [
-            self.plan.config.permits(),
-            self.ledger.entries.amendments.clone(),
-        ]
-        .concat();
+        let permits = self.permits();
         let (names, twins) = (
             self.plan.config.layout.interfaces.clone(),
             self.twins.clone(),

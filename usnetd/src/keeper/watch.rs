@@ -11,11 +11,11 @@ use super::ending::Ending;
 use super::launch::Rigour;
 use super::{Keeper, census, notify};
 use crate::messages::{MAX_ADDRESSES, MAX_CONNECTIONS, Order};
-use crate::switch::Connection;
+use crate::switch::KernelConnection;
 
-/// How often we look for what no notification tells of: a forwarder that hangs, a new queue, or that
-/// a NIC can now be had.
-const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+/// How often we look for what no notification tells of: a forwarder that hangs, a new queue, a tcx
+/// program before ours, or that a NIC can now be had.
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 /// The least time from one forwarder's start to the next. It doubles with each that fails.
 const LAUNCH_INTERVAL: Duration = Duration::from_millis(100);
 /// The daemon gives up when so many in a row have.
@@ -60,20 +60,25 @@ impl Keeper {
                     sent = socket.tell(&Order::Connections { list, adopt });
                 }
             };
-            let mut add = |connection: Connection| {
+            let mut add = |connection: KernelConnection| {
                 page.push(connection);
                 if page.len() == MAX_CONNECTIONS {
                     send(std::mem::take(&mut page));
                 }
             };
+            let mut inherited = Vec::new();
             listed = census::sockets(&own, &mut add).context("reading the kernel's sockets");
             if adopt && listed.is_ok() {
-                listed = census::tracked(&own, &mut add).context("reading conntrack");
+                listed =
+                    census::tracked(&own, &mut add, &mut inherited).context("reading conntrack");
             }
             if !page.is_empty() {
                 send(page);
             }
-            sent
+            let mut parts = inherited.chunks(MAX_CONNECTIONS / 2);
+            sent.and_then(|()| {
+                parts.try_for_each(|part| socket.tell(&Order::Inherited(part.into())))
+            })
         })?;
         listed
     }

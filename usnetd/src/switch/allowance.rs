@@ -38,11 +38,13 @@ pub(super) enum Extra {
     Copies,
     /// Segments of a size that hardly any path needs.
     TinySegments,
+    /// Frames that are held back for the host's firewall.
+    Questions,
 }
 
 /// What one user's endpoints have caused.
 #[derive(Debug, Default)]
-pub(super) struct Extras([Allowance; 3]);
+pub(super) struct Extras([Allowance; 4]);
 
 impl Extras {
     pub(super) fn take(&mut self, extra: Extra, amount: usize, now: Seconds) -> bool {
@@ -50,6 +52,7 @@ impl Extras {
             Extra::Neighbours => 8_192,
             Extra::Copies => 1_048_576,
             Extra::TinySegments => 32_768,
+            Extra::Questions => 65_536,
         };
         self.0[extra as usize].take(amount, most, now)
     }

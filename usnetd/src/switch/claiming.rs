@@ -1,37 +1,23 @@
 //! Gives ports to links and takes them away, across all of the switch's tables.
 
+use std::sync::Arc;
+
 use usnet_devices::control::Claim;
 use usnet_devices::packet::is_peer;
 
-use super::claims::Title;
-use super::{Denied, EndpointId, Holder, InterfaceId, Link, Seconds, Switch};
+use super::{Denied, EndpointId, Grants, Holder, InterfaceId, Link, Seconds, Switch};
 
 impl Switch {
-    /// Gives a link what the operator has set aside for it.
-    pub fn grant(
-        &mut self,
-        interface: InterfaceId,
-        claim: Claim,
-        link: Link,
-    ) -> Result<(), Denied> {
-        let holder = Holder {
-            link,
-            user: 0,
-            share: None,
-            own_address: false,
-            titles: Title::Granted.alone(),
-        };
-        self.interfaces[interface.0].claims.add(claim, holder)
-    }
-
-    /// Undoes [`Self::grant`]. The kernel's connections there have no flows, so they are not reset
-    /// before they can have been adopted.
-    pub fn revoke(&mut self, interface: InterfaceId, claim: &Claim, link: Link, now: Seconds) {
-        let interface = &mut self.interfaces[interface.0];
-        interface.claims.give_up(claim, link, Title::Granted);
-        if link == Link::Host {
+    /// Replaces what the operator has granted on an interface. No claim may be
+    /// [in the way](super::Claims::obstacle_to).
+    pub fn set_grants(&mut self, interface: InterfaceId, grants: Arc<Grants>, now: Seconds) {
+        let (id, interface) = (interface, &mut self.interfaces[interface.0]);
+        // The kernel's connections on an open port have no flows. They must not be reset before
+        // the keeper has reported them.
+        if interface.claims.set_grants(grants) {
             interface.revoked = Some(now);
         }
+        self.reconcile(id, None);
     }
 
     /// Gives an endpoint what it asks for, as far as the switch's own tables decide that.
@@ -51,7 +37,6 @@ impl Switch {
             own_address: is_peer(claim.address)
                 && !self.host.has(claim.address)
                 && rights.may_own(claim.address),
-            titles: Title::Asked.alone(),
         }
     }
 
@@ -88,7 +73,8 @@ impl Switch {
         let mut others = others.filter(|_| holder.is_on_the_hosts_port(&claim));
         match others.find_map(|(_, other)| other.claims.rival(&claim, &holder, true)) {
             Some(rival) => Err(Denied::Held(rival)),
-            None => self.interfaces[interface].claims.add(claim, holder),
+            None => (self.interfaces[interface].claims.add(claim, holder))
+                .inspect(|()| self.reconcile(InterfaceId(interface), Some(&claim))),
         }
     }
 
@@ -102,10 +88,8 @@ impl Switch {
     pub fn release(&mut self, id: EndpointId, claim: &Claim) -> bool {
         let interface = self.endpoint(id).interface.0;
         let claims = &mut self.interfaces[interface].claims;
-        let holder = claims.give_up(claim, Link::Endpoint(id), Title::Asked);
-        if let Some((_, port)) = holder.and_then(|holder| holder.share).zip(claim.port) {
-            self.flows.remove_all(id, Some((claim.protocol.0, port)));
-        }
+        let holder = claims.remove(claim, Link::Endpoint(id));
+        holder.inspect(|_| self.reconcile(InterfaceId(interface), Some(claim)));
         holder.is_some()
     }
 }

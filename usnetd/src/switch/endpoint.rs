@@ -9,11 +9,16 @@ use super::InterfaceId;
 /// The room for an endpoint's fragments, which no other's can take.
 const FRAGMENT_ROOM: usize = 256 << 10;
 
+/// The kernel's id for a group that it cannot name.
+const NO_GROUP: u32 = 65_534;
+
 /// Whose an endpoint is, and what it may do beyond sending from its claims on the host's addresses.
 #[derive(Clone, Debug)]
 pub struct Rights {
     /// The user that the kernel vouched for. Root may have any addresses of its own.
     pub user: u32,
+    /// Its group, for the host's output rules.
+    pub group: u32,
     /// Its process, or 0.
     pub process: u32,
     /// It may send from ports that nobody has, and gets the answers.
@@ -27,6 +32,7 @@ impl Rights {
     pub fn of(user: u32) -> Self {
         Self {
             user,
+            group: NO_GROUP,
             process: 0,
             learns: false,
             addresses: Vec::new(),

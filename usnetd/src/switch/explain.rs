@@ -3,11 +3,13 @@
 //! On a flow it is taken to fit that flow, and otherwise to begin an exchange: a SYN, or a ping. The
 //! switch is taken to have settled. The tests hold this against the verdicts on real frames.
 
-use usnet_devices::control::{Claim, FlowStatus, Question};
+use usnet_devices::control::{FlowStatus, Question};
 use usnet_devices::packet::{Tuple, protocol};
 
 use super::claims::Scope;
 use super::{InterfaceId, Link, Reason, Seconds, Switch};
+use crate::permits::Origin;
+use crate::port_map::PortRange;
 
 /// What the switch would do.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +21,8 @@ pub enum Fate {
         /// Whether to say that the port is closed.
         refuses: bool,
     },
+    /// The host's firewall would have it answered with an error. The switch alone never says so.
+    Reject,
     /// It would go nowhere.
     Drop(Reason),
 }
@@ -28,8 +32,8 @@ pub enum Fate {
 pub enum Ground {
     /// It belongs to this flow.
     Flow(FlowStatus),
-    /// This link's claim covers it.
-    Claim(Claim, Link),
+    /// This link's claim covers it, or a grant with this origin.
+    Claim(PortRange, Option<Origin>, Link),
     /// Anything else, in words.
     Other(&'static str),
 }
@@ -46,13 +50,7 @@ impl Switch {
         viewer: u32,
         now: Seconds,
     ) -> Prospect {
-        let arriving = Tuple {
-            protocol: question.protocol.0,
-            local: question.destination,
-            local_port: question.destination_port,
-            remote: question.source,
-            remote_port: question.source_port,
-        };
+        let arriving = Tuple::from(question);
         let flow = |tuple: &Tuple| {
             let flow = self.flows.peek(tuple, interface, now)?;
             let counts = flow.is_shown_to(viewer) && !self.is_superseded(flow, tuple, interface);
@@ -80,9 +78,9 @@ impl Switch {
 
     fn claimant(&self, interface: InterfaceId, tuple: &Tuple) -> Option<(Link, Scope, Ground)> {
         let found = self.lookup(interface, tuple)?;
-        let claim = self.claims(interface).claim_of(tuple, found)?;
+        let (range, origin) = self.claims(interface).describe(tuple, found);
         let link = found.pick(tuple).link;
-        Some((link, found.scope, Ground::Claim(claim, link)))
+        Some((link, found.scope, Ground::Claim(range, origin, link)))
     }
 
     /// The stack that may send on a tuple which has no flow.

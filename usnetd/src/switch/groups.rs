@@ -3,8 +3,9 @@
 use usnet_devices::packet::{Neighbour, Transport, is_interface_local};
 
 use super::allowance::Extra;
+use super::connections::Owner;
 use super::judge::{Arrival, Case};
-use super::{Link, Reason, Switch, Verdict};
+use super::{Direction, Link, Query, Reason, Switch, Verdict};
 
 impl Switch {
     /// Starts the audience with the wire and, of the endpoints, either all or the stations.
@@ -48,6 +49,17 @@ impl Switch {
         )
     }
 
+    /// What the host's firewall must be asked before `service` and others get a group's datagram.
+    fn query_for_group(&mut self, case: Case<'_>, service: Link) -> Option<Query> {
+        (self.firewall.is_asked && case.ip.transport == Transport::Udp).then_some(())?;
+        let known = self.connections.find(&case.ip.inbound(), case.at.now);
+        let query = self.query(case, Direction::Inbound, known, Some(service));
+        if query.is_none() {
+            self.note_arrival(case, known, Owner::Unknown, 0);
+        }
+        query
+    }
+
     /// Gives a packet for a group, or in a frame for one, to all who have asked for it.
     pub(super) fn spread(&mut self, case: Case<'_>) -> Result<Verdict, Reason> {
         let Case { at, ip, frame, .. } = case;
@@ -59,7 +71,18 @@ impl Switch {
         // Nothing else for one host may come in a frame for many (RFC 1122 §3.3.6).
         if self.host.is_group(ip.destination) && !matches!(ip.transport, Transport::Tcp(_)) {
             let (claims, tuple) = (&self.interfaces[at.interface.0].claims, ip.inbound());
+            let others = self.audience.len();
             self.audience.extend(claims.members(&tuple));
+            let service = self.audience[others..]
+                .iter()
+                .copied()
+                .find(|&it| it != Link::Host);
+            match service.and_then(|service| self.query_for_group(case, service)) {
+                // The kernel's DHCP client reads its replies before the firewall does.
+                Some(_) if self.answers_dhcp(case) => self.audience.truncate(others),
+                Some(query) => return Ok(Verdict::AskFirewall(query)),
+                None => {}
+            }
         }
         let wanted = is_query || self.answers_dhcp(case) || self.audience.contains(&Link::Host);
         let is_ours = at.from != Link::Nic && self.host.has(ip.source);

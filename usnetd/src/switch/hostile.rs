@@ -1,6 +1,7 @@
 //! Turns any bytes into frames from every side, for tests and the fuzzer, and checks the promises.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use usnet_devices::control::{Claim, Protocol};
 use usnet_devices::offload::fit;
@@ -16,7 +17,9 @@ use usnet_devices::testing::{HOST_MAC, Kind, PEER_MAC, Sample, upkeep};
 use usnet_devices::{Frame, Pool, checksum};
 
 use super::judge::Arrival;
-use super::{EndpointId, InterfaceId, Link, Rights, Settings, Switch, Verdict};
+use super::{EndpointId, Grant, InterfaceId, Link, Rights, Settings, Switch, Verdict};
+use crate::permits::Origin;
+use crate::port_map::PortMap;
 
 const WIRE: InterfaceId = InterfaceId(0);
 const HOSTS: [[&str; 2]; 2] = [
@@ -149,9 +152,10 @@ fn switch(own: [IpAddr; 2]) -> Switch {
         ..Addresses::default()
     });
     let endpoint = switch.attach(WIRE, Rights::of(1000));
+    let mut opened = PortMap::default();
     for address in own {
         let open = Claim::port(Protocol::UDP, address, OPEN);
-        switch.grant(WIRE, open, Link::Host).unwrap();
+        opened.insert(open.into(), Grant::new(Link::Host, Origin::Usnetctl, 0));
         for protocol in [Protocol::TCP, Protocol::UDP] {
             let shared = address.is_ipv4() == (protocol == Protocol::UDP);
             switch
@@ -159,6 +163,7 @@ fn switch(own: [IpAddr; 2]) -> Switch {
                 .unwrap();
         }
     }
+    switch.set_grants(WIRE, Arc::new(opened.into()), 0);
     switch
 }
 

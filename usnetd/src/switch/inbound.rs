@@ -2,11 +2,11 @@
 
 use std::net::IpAddr;
 
-use usnet_devices::packet::{Complaint, TcpFlags, Transport, Tuple, is_group, is_interface_local};
+use usnet_devices::packet::{Complaint, Transport, Tuple, is_group, is_interface_local};
 
 use super::claims::{Found, Scope};
-use super::flows::Slot;
 use super::judge::{Arrival, Case, Decision};
+use super::table::Slot;
 use super::{Basis, Flow, InterfaceId, Link, Reason, Switch, Verdict};
 
 impl Switch {
@@ -54,6 +54,9 @@ impl Switch {
         let Case { at, ip, frame, .. } = case;
         if let Some(station) = self.interfaces[at.interface.0].station(case.packet.destination_mac)
         {
+            if let Some(slot) = self.connections.find(&ip.inbound(), at.now) {
+                (self.connections).update(slot, &ip.inbound(), |it| it.receive(ip, frame, at.now));
+            }
             return Ok(case.forward(station, Basis::Station));
         }
         if self.answers_dhcp(case) {
@@ -93,32 +96,28 @@ impl Switch {
             if self.flows[slot].is_established() {
                 let found = self.lookup(at.interface, &tuple);
                 let listens = found.and_then(|found| found.held_by(owner));
-                return listens
-                    .map(|_| case.forward(owner, Basis::Claim))
-                    .ok_or(Reason::Unsolicited);
+                return match listens.ok_or(Reason::Unsolicited)? {
+                    _ if owner == Link::Host => Ok(case.forward(owner, Basis::Claim)),
+                    holder => Ok(self.deliver_to_service(case, holder)),
+                };
             }
         }
         let Some(found) = self.lookup(at.interface, &tuple) else {
             let may_live = slot.is_some_and(|slot| !self.flows[slot].is_closed());
-            return (!may_live)
-                .then_some(Decision::Unclaimed)
-                .ok_or(Reason::Unsolicited);
+            return match may_live {
+                true => Err(Reason::Unsolicited),
+                false => self.judge_unclaimed(case),
+            };
         };
         let holder = found.pick(&tuple);
         self.admit(case, holder.link)?;
         if let Some(ended) = slot {
             self.flows.remove(ended);
         }
-        // A connection stays with its share's holder whoever comes later. A SYN costs no flow.
-        if holder.share.is_some()
-            && matches!(ip.transport, Transport::Tcp(flags) if !flags.has(TcpFlags::SYN | TcpFlags::RST))
-            && !self.interfaces[at.interface.0].is_settling(at.now)
-        {
-            let mut flow = Flow::new(holder.link, holder.user, at.interface, at.now);
-            flow.receive(ip, frame, at.now);
-            self.flows.add(tuple, flow, at.now);
-        }
-        Ok(case.forward(holder.link, Basis::Claim))
+        Ok(match holder.link {
+            Link::Host => case.forward(Link::Host, Basis::Claim),
+            _ => self.deliver_to_service(case, holder),
+        })
     }
 
     /// The kernel gets only what has passed every check, and may have further Ethernet addresses.

@@ -102,19 +102,16 @@ impl Interface {
         !reply.asks && self.requests.holds(&reply.transaction, now)
     }
 
+    /// Whether an endpoint that leaves now may do so only to attach anew.
+    pub(super) fn may_be_reattaching(&self, endpoint: EndpointId, now: Seconds) -> bool {
+        self.is_settling(now) && self.carried_over.contains(&endpoint)
+    }
+
     /// Takes an endpoint's claims and addresses away.
     pub(super) fn remove(&mut self, endpoint: EndpointId, now: Seconds) {
         let link = Link::Endpoint(endpoint);
-        let was_there = self
-            .carried_over
-            .extract_if(.., |old| *old == endpoint)
-            .count()
-            > 0;
-        let most = if was_there && self.is_settling(now) {
-            0
-        } else {
-            MAX_DEPARTED
-        };
+        let most = MAX_DEPARTED * usize::from(!self.may_be_reattaching(endpoint, now));
+        self.carried_over.retain(|&old| old != endpoint);
         let ports = self.claims.ports_of(link).filter(|_| self.is_settling(now));
         let addresses = self.claims.addresses_of(link).map(Own::Ip);
         let macs = self.stations.iter().filter(|(_, owner)| *owner == endpoint);

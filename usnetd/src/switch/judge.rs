@@ -1,9 +1,14 @@
 //! The first steps for every frame: parsing it, and waiting for the rest of its datagram.
 
-use usnet_devices::packet::{Content, Fragment, Ip, Packet, Progress};
+use usnet_devices::packet::probe::Evidence;
+use usnet_devices::packet::{Content, Fragment, Ip, Packet, Progress, Transport, answer, nat};
 use usnet_devices::{Frame, Offload, Pool};
 
-use super::{Basis, InterfaceId, Link, Reason, Seconds, Switch, Verdict};
+use super::{
+    Admission, Basis, InterfaceId, Link, Query, Reason, Seconds, Switch, Translation, Verdict,
+};
+
+use crate::messages::MAX_WORKERS;
 
 /// However small a peer's fragments were, ours are this long at least: IPv6's least MTU.
 const LEAST_CUT: u16 = 1280;
@@ -41,6 +46,10 @@ pub(super) enum Decision {
     Verdict(Verdict),
     /// It is for no stack. The switch may answer it.
     Unclaimed,
+    /// It is on the connection of a service that has died, and gets a reset.
+    Orphaned,
+    /// It goes to the wire with another tuple.
+    Translated(Translation),
 }
 
 impl Switch {
@@ -76,6 +85,9 @@ impl Switch {
         pool: &mut Pool,
     ) -> Verdict {
         let verdict = match Packet::parse(frame) {
+            Ok(packet) if let Some(verdict) = self.judge_evidence(at, &packet, frame) => {
+                Ok(verdict)
+            }
             _ if at.from == Link::Host && !self.settings.kernel => Err(Reason::NoKernel),
             // Another worker has put it together.
             _ if matches!(frame.offload, Offload::Reassembled { .. }) => {
@@ -88,10 +100,58 @@ impl Switch {
                 content: Content::Fragment(fragment),
                 ..
             }) => self.judge_fragment(at, &fragment, frame, pool),
-            Ok(packet) => self.judge_whole(at, &packet, frame, pool),
+            Ok(packet) => self.judge_through_nat(at, &packet, frame, pool),
             Err(unparsed) => unreadable(at.from, unparsed.into()),
         };
         verdict.unwrap_or_else(Verdict::Drop)
+    }
+
+    /// The kernel's reaction to a probe goes to the worker that has asked.
+    #[inline]
+    fn judge_evidence(&self, at: Arrival, packet: &Packet, frame: &Frame) -> Option<Verdict> {
+        let (Link::Host, Content::Ip(ip)) = (at.from, &packet.content) else {
+            return None;
+        };
+        let evidence = Evidence::of(ip.source, ip.destination, ip.protocol, &frame[ip.segment()])?;
+        let worker = match evidence {
+            Evidence::Probe { token, .. }
+            | Evidence::EchoReply { token }
+            | Evidence::Error { token, .. } => token as usize % MAX_WORKERS % self.settings.workers,
+            Evidence::Reset(tuple) | Evidence::SynAck(tuple) => self.worker_of(&tuple),
+        };
+        Some(match worker == self.worker {
+            true => Verdict::Evidence(evidence),
+            false => Verdict::Elsewhere(worker),
+        })
+    }
+
+    /// Gives a packet from the wire the tuple that its service knows, and judges it.
+    #[inline]
+    fn judge_through_nat(
+        &mut self,
+        at: Arrival,
+        packet: &Packet,
+        frame: &mut Frame,
+        pool: &mut Pool,
+    ) -> Result<Verdict, Reason> {
+        let (Link::Nic, Content::Ip(ip), false) =
+            (at.from, &packet.content, self.firewall.aliases.is_empty())
+        else {
+            return self.judge_whole(at, packet, frame, pool);
+        };
+        let wire = ip.complaint(frame).map_or(ip.inbound(), |it| it.tuple);
+        // The firewall rules on each new connection afresh.
+        let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.opens());
+        let alias = self.firewall.aliases.get(&wire);
+        let Some(&own) = alias.filter(|_| !opens && self.connections.find(&wire, at.now).is_none())
+        else {
+            return self.judge_whole(at, packet, frame, pool);
+        };
+        nat::rewrite(frame, ip, &own.reversed())?;
+        match self.other_worker_of(own.symmetric_hash()) {
+            Some(worker) => Ok(Verdict::Elsewhere(worker)),
+            None => self.judge_whole(at, &Packet::parse(frame)?, frame, pool),
+        }
     }
 
     /// Judges a frame with the tag of a VLAN that the host is not on.
@@ -147,13 +207,76 @@ impl Switch {
             Decision::Verdict(Verdict::Forward { to, .. }) if to == at.from => {
                 Err(Reason::Unsolicited)
             }
+            // The rules must be asked about the port that the peer has sent to.
+            Decision::Verdict(Verdict::AskFirewall(query))
+                if at.from == Link::Nic
+                    && let Some(tuple) = self.before_nat(ip, at.now) =>
+            {
+                nat::rewrite(frame, ip, &tuple.reversed())?;
+                Ok(Verdict::AskFirewall(Query { tuple, ..query }))
+            }
             Decision::Verdict(verdict) => Ok(verdict),
             Decision::Unclaimed => {
                 let (answer, verdict) = self.answer(case, pool)?;
-                pool.recycle(std::mem::replace(frame, answer));
+                self.replace_by_answer(frame, answer, ip, pool)?;
                 Ok(verdict)
             }
+            Decision::Orphaned => {
+                let segment = ip.tcp(frame).ok_or(Reason::Unsolicited)?;
+                let answer = answer::reset(packet, ip, &segment, pool);
+                self.replace_by_answer(frame, answer, ip, pool)?;
+                Ok(Verdict::Answer { refuses: true })
+            }
+            Decision::Translated(translation) => send_translated(frame, ip, translation),
         }
+    }
+
+    /// Sends an endpoint's frame that was held for the host's firewall while its claim ended.
+    pub fn send_late(
+        &self,
+        interface: InterfaceId,
+        frame: &mut Frame,
+        admission: &Admission,
+        now: Seconds,
+    ) -> Verdict {
+        let Ok(Packet {
+            content: Content::Ip(ip),
+            destination_mac,
+            ..
+        }) = Packet::parse(frame)
+        else {
+            return Verdict::Drop(Reason::Malformed);
+        };
+        let (tuple, basis) = (admission.tuple, Basis::Outgoing);
+        match (
+            admission.translation,
+            self.link_to(interface, destination_mac, &tuple, now),
+        ) {
+            (Some(it), _) => send_translated(frame, &ip, it).unwrap_or_else(Verdict::Drop),
+            // It has not been checked as the kernel's packets must be.
+            (None, Link::Host) => Verdict::Drop(Reason::Spoofed),
+            (None, to) => {
+                let hash = tuple.symmetric_hash();
+                Verdict::Forward { to, hash, basis }
+            }
+        }
+    }
+
+    /// The peer must get the answer to `cause` from the address and port that it has sent to.
+    fn replace_by_answer(
+        &self,
+        frame: &mut Frame,
+        mut answer: Frame,
+        cause: &Ip,
+        pool: &mut Pool,
+    ) -> Result<(), Reason> {
+        if let Some(wire) = self.tuple_on_wire(&cause.inbound())
+            && let Content::Ip(ip) = Packet::parse(&answer)?.content
+        {
+            nat::rewrite(&mut answer, &ip, &wire)?;
+        }
+        pool.recycle(std::mem::replace(frame, answer));
+        Ok(())
     }
 
     /// The kernel's fragments are joined too: only a whole datagram shows its flow.
@@ -202,7 +325,7 @@ impl Switch {
         if let Some(worker) = self.other_worker_for(at.from, &packet, frame) {
             return Ok(Verdict::Elsewhere(worker));
         }
-        let verdict = self.judge_whole(at, &packet, frame, pool)?;
+        let verdict = self.judge_through_nat(at, &packet, frame, pool)?;
         // On the way out, the sender's size may be the path's MTU. What the kernel routes on must
         // fit the next link. Everything else stays whole where it can.
         let ends_here = match verdict {
@@ -219,6 +342,16 @@ impl Switch {
         }
         Ok(verdict)
     }
+}
+
+fn send_translated(frame: &mut Frame, ip: &Ip, to: Translation) -> Result<Verdict, Reason> {
+    nat::rewrite(frame, ip, &to.wire)?;
+    to.next_hop.inspect(|mac| frame[..6].copy_from_slice(mac));
+    Ok(Verdict::Forward {
+        to: Link::Nic,
+        hash: to.wire.symmetric_hash(),
+        basis: Basis::Outgoing,
+    })
 }
 
 fn unhashed(to: Link, basis: Basis) -> Verdict {

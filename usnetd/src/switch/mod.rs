@@ -1,15 +1,17 @@
 //! Decides where each frame goes. Pure: a frame and the time go in, and a verdict comes out.
 //!
-//! This file keeps the switch's tables. The modules `judge`, `inbound`, `outbound`, `groups` and
-//! `answers` apply them.
+//! This file keeps the switch's tables. The modules `judge`, `inbound`, `outbound`, `services`,
+//! `groups` and `answers` apply them.
 
 mod addresses;
 mod allowance;
 mod answers;
 mod claiming;
 mod claims;
+mod connections;
 mod endpoint;
 mod explain;
+mod firewall;
 mod flows;
 mod groups;
 #[cfg(any(test, fuzzing))]
@@ -18,7 +20,9 @@ mod inbound;
 mod interface;
 mod judge;
 mod outbound;
+mod services;
 mod shortcut;
+mod table;
 mod verdict;
 mod workers;
 
@@ -29,12 +33,15 @@ use usnet_devices::control::FlowStatus;
 use usnet_devices::os::network::Addresses;
 use usnet_devices::packet::{Mac, Reassembly, Tuple};
 
-pub use claims::{Claims, Denied, Holder};
+pub use claims::{Claims, Denied, Grant, Grants, Holder, Listed};
+use connections::Connections;
+pub use connections::OpenConnection;
 use endpoint::Endpoint;
 pub use endpoint::Rights;
 pub use explain::{Fate, Ground, Prospect};
-pub use flows::{Connection, MAX_FLOWS};
+pub use firewall::{Admission, Direction, Notice, Query, Translation};
 use flows::{Flow, Flows};
+pub use flows::{KernelConnection, MAX_FLOWS};
 use interface::Interface;
 pub use verdict::{Basis, EndpointId, InterfaceId, Link, Reason, Verdict};
 pub use workers::Station;
@@ -52,7 +59,7 @@ pub struct Settings {
     pub kernel: bool,
     /// Whether pings and packets for closed ports go unanswered.
     pub silent: bool,
-    /// The most flows, of all workers together.
+    /// The most flows, and the most connections of services, of all workers together.
     pub flows: usize,
     /// How many workers there are, each with a switch.
     pub workers: usize,
@@ -82,6 +89,8 @@ pub struct Switch {
     /// By number; `None` where that is free.
     endpoints: Vec<Option<Endpoint>>,
     flows: Flows,
+    connections: Connections,
+    firewall: firewall::Firewall,
     /// The wire's, and the kernel's.
     fragments: [Reassembly; 2],
     audience: Vec<Link>,
@@ -105,6 +114,8 @@ impl Switch {
             interfaces: Vec::new(),
             endpoints: Vec::new(),
             flows: Flows::new(settings.flows / settings.workers),
+            connections: Connections::new(settings.flows / settings.workers),
+            firewall: firewall::Firewall::default(),
             fragments: [(); 2].map(|()| Reassembly::new(FRAGMENT_ROOM)),
             audience: Vec::new(),
             extras: BTreeMap::new(),
@@ -114,6 +125,11 @@ impl Switch {
     /// Says whether pings and packets for closed ports go unanswered.
     pub fn set_silent(&mut self, silent: bool) {
         self.settings.silent = silent;
+    }
+
+    /// Whether the kernel takes part at all.
+    pub fn has_kernel(&self) -> bool {
+        self.settings.kernel
     }
 
     /// Sets the host's addresses.
@@ -164,22 +180,28 @@ impl Switch {
     }
 
     /// Makes an endpoint another program's. It keeps its claims and nothing that it has learned.
-    pub fn reset(&mut self, id: EndpointId, rights: Rights) {
+    pub fn reset(&mut self, id: EndpointId, rights: Rights, now: Seconds) {
         let interface = self.endpoint(id).interface;
+        self.connections.orphan(id, now);
         self.flows.remove_all(id, None);
         let stations = &mut self.interfaces[interface.0].stations;
         stations.retain(|&(_, owner)| owner != id);
         self.endpoints[usize::from(id.0)] = Some(Endpoint::new(interface, rights));
     }
 
-    /// Ends the flows that an endpoint has begun.
-    pub fn forget_flows(&mut self, id: EndpointId) {
+    /// Ends the flows and connections of an endpoint whose program has gone.
+    pub fn forget_flows(&mut self, id: EndpointId, now: Seconds) {
+        self.connections.orphan(id, now);
         self.flows.remove_all(id, None);
     }
 
-    /// Removes an endpoint with all that it had.
+    /// Removes an endpoint with all that it had. The peers of its TCP connections are reset.
     pub fn detach(&mut self, id: EndpointId, now: Seconds) {
         let interface = self.endpoint(id).interface;
+        match self.interfaces[interface.0].may_be_reattaching(id, now) {
+            true => self.connections.disown(id),
+            false => self.connections.orphan(id, now),
+        }
         self.interfaces[interface.0].remove(id, now);
         self.flows.remove_all(id, None);
         self.endpoints[usize::from(id.0)] = None;
@@ -210,12 +232,27 @@ impl Switch {
     }
 
     /// Keeps the flows of these connections alive, and with `adopt` makes those that are missing.
-    pub fn vouch(&mut self, connections: &[Connection], adopt: bool, now: Seconds) {
+    pub fn vouch(&mut self, connections: &[KernelConnection], adopt: bool, now: Seconds) {
         for connection in connections {
             if self.worker_of(&connection.tuple) == self.worker {
                 self.flows.vouch(connection, adopt, now);
             }
         }
+    }
+
+    /// Enters the connections of services that conntrack has kept from an earlier switch: each as the
+    /// service knows it, and as it is on the wire.
+    pub fn inherit_all(&mut self, connections: &[(Tuple, Tuple)], now: Seconds) {
+        for &(tuple, wire) in connections {
+            if self.worker_of(&tuple) == self.worker {
+                self.inherit(tuple, wire, now);
+            }
+        }
+    }
+
+    /// How many connections and UDP flows of services are known.
+    pub fn connection_count(&self) -> usize {
+        self.connections.table().len()
     }
 
     /// The flows in the table.
@@ -242,13 +279,14 @@ impl Switch {
     /// Returns whether anything is left that may expire.
     pub fn sweep(&mut self, now: Seconds) -> bool {
         self.flows.sweep(now);
+        self.connections.sweep(now);
         self.extras.retain(|_, extras| extras.counts(now));
         let mut waiting = 0;
         for table in self.fragment_tables() {
             table.expire(now);
             waiting += table.memory();
         }
-        waiting + self.flows.len() > 0
+        waiting + self.flows.len() + self.connection_count() > 0
     }
 
     /// How many of an interface's fragments have been given up since the last call.

@@ -12,7 +12,7 @@ use usnet_devices::{Frame, Offload, TransportChecksum};
 use super::allowance::Extra;
 use super::claims::{Found, Holder, Scope};
 use super::judge::{Arrival, Case, Decision};
-use super::{Basis, EndpointId, Flow, Link, Reason, Switch, Verdict};
+use super::{Basis, Direction, EndpointId, Flow, Link, Reason, Rights, Switch, Verdict};
 
 /// The least payload in the pieces of an endpoint's large segment, as Linux's `tcp_min_snd_mss`.
 /// It bounds the work that one frame can cause. Less than the second, which is IPv4's default less
@@ -116,10 +116,13 @@ impl Switch {
             .filter(|dhcp| dhcp.asks && at.from == Link::Host);
         if let Some(request) = request {
             interface.expect_reply(request, at.now);
-        } else if interface.station(packet.source_mac) != Some(at.from)
-            && let Some(verdict) = self.check_tuple(case)?
-        {
-            return Ok(Decision::Verdict(verdict));
+        } else if let Some(decision) = match at.from {
+            Link::Endpoint(sender) if interface.station(packet.source_mac) == Some(at.from) => {
+                self.send_from_service(case, sender)?
+            }
+            _ => self.check_tuple(case)?,
+        } {
+            return Ok(decision);
         }
         let (interface, to) = (&self.interfaces[at.interface.0], packet.destination_mac);
         if is_group(to) {
@@ -132,9 +135,9 @@ impl Switch {
     }
 
     /// A stack sends on its flows and claims and, if it learns, on what nobody has. Returns a
-    /// verdict only if that is not yet known.
+    /// decision unless the packet may simply go on.
     #[inline]
-    fn check_tuple(&mut self, case: Case<'_>) -> Result<Option<Verdict>, Reason> {
+    fn check_tuple(&mut self, case: Case<'_>) -> Result<Option<Decision>, Reason> {
         let Case { at, ip, frame, .. } = case;
         let tuple = ip.outbound();
         // A reset, an error or an echo reply is itself an answer, and opens nothing.
@@ -145,6 +148,12 @@ impl Switch {
         };
         let slot = has_flows.then(|| self.flow_of(&tuple, at)).flatten();
         if let Some(slot) = slot.filter(|&slot| self.flows[slot].owner == at.from) {
+            if opens
+                && self.flows[slot].is_closed()
+                && let Some(asking) = self.ask_for_learner(case)?
+            {
+                return Ok(Some(asking));
+            }
             self.flows[slot].send(ip, frame, at.now);
             return Ok(None);
         }
@@ -159,10 +168,7 @@ impl Switch {
         let settling = || self.interfaces[at.interface.0].is_settling(at.now);
         if let Some(flow) = slot.map(|slot| &self.flows[slot]) {
             // One that is only unanswered may be a connection that is being made.
-            let yields = match found.and_then(|found| found.held_by(flow.owner)) {
-                Some(_) if shares => expects_answer && !flow.is_established(),
-                _ => opens && (flow.is_closed() || (held.is_some() && !flow.is_established())),
-            };
+            let yields = opens && (flow.is_closed() || (held.is_some() && !flow.is_established()));
             yields.then_some(()).ok_or(Reason::Spoofed)?;
         }
         let (user, learns) = match (at.from, held) {
@@ -171,9 +177,12 @@ impl Switch {
                 return Err(Reason::Unsolicited);
             }
             (Link::Host, Some(_)) => (0, !for_port),
-            (_, Some(held)) => {
-                let pins = matches!(ip.transport, Transport::Tcp(flags) if opens || !flags.has(TcpFlags::SYN));
-                (held.user, shares && pins)
+            (Link::Endpoint(sender), Some(_)) => {
+                slot.inspect(|&ended| self.flows.remove(ended));
+                return self.send_from_service(case, sender);
+            }
+            (Link::Host, None) if self.has_connection(&tuple, at.now) && for_port => {
+                return Err(Reason::Spoofed);
             }
             // NAT keeps a container's port with no regard for the host's sockets. So where that may be
             // chance, a new connection gets its own tuple.
@@ -183,12 +192,15 @@ impl Switch {
             (Link::Host, None) if self.host.is_group(ip.destination) => return Err(Reason::Looped),
             (Link::Endpoint(_), None) if self.refuses_its_own(case) => return Ok(None),
             (Link::Endpoint(sender), None) if found.is_none() => {
-                let rights = &self.endpoint(sender).rights;
-                match (rights.learns, rights.user, ip.transport) {
-                    (true, 0, _) | (true, _, Transport::EchoRequest) => (rights.user, true),
+                let Rights { learns, user, .. } = self.endpoint(sender).rights;
+                if learns && let Some(asking) = self.ask_for_learner(case)? {
+                    return Ok(Some(asking));
+                }
+                match (learns, user, ip.transport) {
+                    (true, 0, _) | (true, _, Transport::EchoRequest) => (user, true),
                     (true, _, Transport::Tcp(_) | Transport::Udp) if expects_answer => {
                         slot.inspect(|&ended| self.flows.remove(ended));
-                        return Ok(Some(Verdict::Ask(tuple)));
+                        return Ok(Some(Decision::Verdict(Verdict::Ask(tuple))));
                     }
                     _ => return Err(Reason::Spoofed),
                 }
@@ -204,6 +216,22 @@ impl Switch {
             }
         }
         Ok(None)
+    }
+
+    /// The output rules are also for an endpoint that sends without a claim. NAT is not, so a packet
+    /// that it would change is refused.
+    fn ask_for_learner(&mut self, case: Case<'_>) -> Result<Option<Decision>, Reason> {
+        if case.at.from == Link::Host {
+            return Ok(None);
+        }
+        match self.query(case, Direction::Outbound, None, Some(case.at.from)) {
+            Some(query) => {
+                self.charge(case.at, Extra::Questions, 1)?;
+                Ok(Some(Decision::Verdict(Verdict::AskFirewall(query))))
+            }
+            None if self.tuple_on_wire(&case.ip.outbound()).is_some() => Err(Reason::HostFirewall),
+            None => Ok(None),
+        }
     }
 
     /// The sender's wider claim on a UDP port that it shares with those who were `found`.

@@ -1,19 +1,59 @@
 //! The verdict on the frames that make up nearly all traffic, without the general parser or a walk
-//! of the claims: plain TCP and UDP between the wire and one stack that has the flow, or has the
-//! port to itself.
+//! of the claims: plain TCP and UDP between the wire and one stack that has the flow or the
+//! connection, or the kernel on a port that it has to itself.
 //!
 //! It only ever forwards. Whatever it declines, having changed nothing, gets the full judgement, and
 //! `hostile` checks that the two agree.
 
-use usnet_devices::packet::{Ip, Mac, Transport, Tuple, is_group};
+use usnet_devices::packet::{Ip, Mac, TcpFlags, Transport, Tuple, is_group, probe};
 use usnet_devices::{Frame, Offload};
 
+use super::connections::{Connection, Owner};
 use super::judge::Arrival;
 use super::outbound::{COMMON_SEGMENT_SIZE, is_checksum_place};
-use super::{Basis, InterfaceId, Link, Seconds, Switch, Verdict};
+use super::table::Table;
+use super::{Basis, Direction, EndpointId, InterfaceId, Link, Seconds, Switch, Verdict};
 
-/// A table with fewer flows stays in the cache.
-const COLD_FLOWS: usize = 2048;
+/// The connection's owner, if the packet neither opens nor closes it and needs no ruling.
+#[inline(always)]
+fn owner_in_mid_stream(
+    connection: &Connection,
+    at: Arrival,
+    ip: &Ip,
+    direction: Direction,
+    is_asked: bool,
+) -> Option<EndpointId> {
+    let ends = TcpFlags::SYN | TcpFlags::FIN | TcpFlags::RST;
+    let is_plain = !(matches!(ip.transport, Transport::Tcp(flags) if flags.has(ends))
+        || (is_asked && connection.needs_asking_again(direction, at.now)));
+    match connection.owner {
+        Owner::Endpoint(owner) if is_plain && connection.interface() == at.interface => Some(owner),
+        _ => None,
+    }
+}
+
+/// Has the entries for a batch fetched from memory side by side, which judging would do one by one.
+#[inline]
+fn look_ahead<V>(table: &Table<V>, from: Link, frames: &[Frame]) {
+    #[inline(always)]
+    fn tuple<const IPV4: bool>(from: Link, frame: &[u8]) -> Option<Tuple> {
+        let tuple = Ip::plain::<IPV4>(frame)?.inbound();
+        Some(if from == Link::Nic {
+            tuple
+        } else {
+            tuple.reversed()
+        })
+    }
+    if table.exceeds_cache() && frames.len() > 1 {
+        let buckets = frames
+            .iter()
+            .filter_map(|frame| match tuple::<true>(from, frame) {
+                Some(tuple) => table.likely_bucket(&tuple),
+                None => table.likely_bucket(&tuple::<false>(from, frame)?),
+            });
+        table.fetch(buckets);
+    }
+}
 
 impl Switch {
     /// As [`Self::judge`], where that is easy.
@@ -46,6 +86,8 @@ impl Switch {
         let may_be_dhcp =
             ip.transport == Transport::Udp && matches!(ip.destination_port, 67 | 68 | 546 | 547);
         (!may_be_dhcp && !matches!(frame.offload, Offload::Reassembled { .. })).then_some(())?;
+        // A probe belongs to the worker that has asked, whatever NAT has made of its tuple.
+        (at.from != Link::Host || probe::token_in(&frame[ip.segment()]).is_none()).then_some(())?;
         let hash = tuple.symmetric_hash();
         if let Some(worker) = self.other_worker_of(hash) {
             return Some(Verdict::Elsewhere(worker));
@@ -76,8 +118,14 @@ impl Switch {
         let admits =
             |to| to != Link::Host || (self.settings.kernel && ip.scrutinise(frame).is_ok());
         let Some(slot) = self.flows.find(&tuple, at.interface, at.now) else {
-            let holder = interface.claims.sole_holder(&tuple)?;
-            return admits(holder).then_some((holder, Basis::Claim));
+            if let Some(slot) = self.connections.find(&tuple, at.now) {
+                let (connection, is_asked) = (&mut self.connections[slot], self.firewall.is_asked);
+                let owner = owner_in_mid_stream(connection, at, ip, Direction::Inbound, is_asked)?;
+                connection.receive(ip, frame, at.now);
+                return Some((Link::Endpoint(owner), Basis::Claim));
+            }
+            let is_open = interface.claims.sole_holder(&tuple)? == Link::Host;
+            return (is_open && admits(Link::Host)).then_some((Link::Host, Basis::Claim));
         };
         let flow = &mut self.flows[slot];
         let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.opens());
@@ -109,32 +157,29 @@ impl Switch {
         (may_send && !stays && interface.is_hosts(source) && self.host.has(tuple.local))
             .then_some(())?;
         let Some(slot) = self.flows.find(&tuple, at.interface, at.now) else {
-            return (interface.claims.sole_holder(&tuple)? == at.from).then_some(());
+            let Link::Endpoint(sender) = at.from else {
+                return (interface.claims.sole_holder(&tuple)? == at.from).then_some(());
+            };
+            let (slot, is_asked) = (
+                self.connections.find(&tuple, at.now)?,
+                self.firewall.is_asked,
+            );
+            let connection = &mut self.connections[slot];
+            let owner = owner_in_mid_stream(connection, at, ip, Direction::Outbound, is_asked)?;
+            return (owner == sender && !connection.is_translated)
+                .then(|| connection.send(ip, frame, at.now));
         };
         let flow = &mut self.flows[slot];
-        (flow.owner == at.from && !flow.is_sockets).then(|| flow.send(ip, frame, at.now))
+        let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.opens());
+        (flow.owner == at.from && !flow.is_sockets && !opens).then(|| flow.send(ip, frame, at.now))
     }
 
-    /// Has the flows of a batch fetched from memory side by side, which judging would do one by one.
+    /// Brings the flows and connections of a batch into the processor's cache.
     #[inline]
     pub fn look_ahead(&self, from: Link, frames: &[Frame]) {
-        #[inline(always)]
-        fn tuple<const IPV4: bool>(from: Link, frame: &[u8]) -> Option<Tuple> {
-            let tuple = Ip::plain::<IPV4>(frame)?.inbound();
-            Some(if from == Link::Nic {
-                tuple
-            } else {
-                tuple.reversed()
-            })
-        }
-        if self.flows.len() >= COLD_FLOWS && frames.len() > 1 {
-            let buckets = frames
-                .iter()
-                .filter_map(|frame| match tuple::<true>(from, frame) {
-                    Some(tuple) => self.flows.likely_bucket(&tuple),
-                    None => self.flows.likely_bucket(&tuple::<false>(from, frame)?),
-                });
-            self.flows.fetch(buckets);
+        look_ahead(self.flows.table(), from, frames);
+        if from != Link::Host {
+            look_ahead(self.connections.table(), from, frames);
         }
     }
 }

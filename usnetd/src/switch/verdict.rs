@@ -2,7 +2,10 @@
 
 use usnet_devices::control::LinkName;
 use usnet_devices::offload::Unfit;
+use usnet_devices::packet::probe::Evidence;
 use usnet_devices::packet::{Tuple, Unparsed};
+
+use super::Query;
 
 /// A NIC, or a VLAN on one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -93,6 +96,15 @@ pub enum Verdict {
         /// Whether it says that the port is closed.
         refuses: bool,
     },
+    /// The same, for an answer that the host's firewall has called for.
+    Reject {
+        /// The flow's symmetric hash.
+        hash: u32,
+    },
+    /// It is to be judged again if the host's firewall [admits](super::Notice::Admit) it.
+    AskFirewall(Query),
+    /// It is the kernel's reaction to a probe, and goes no further.
+    Evidence(Evidence),
     /// The switch has kept a copy of this fragment.
     Hold,
     /// An endpoint's frame is to be judged again, after the keeper has said whether its user may
@@ -168,6 +180,8 @@ reasons! {
     LinkError = "link_error",
     /// It arrived while the switch's own receive queue was full.
     Overrun = "overrun",
+    /// The host's firewall, routes or IPsec policies keep it out, or the kernel could not be asked.
+    HostFirewall = "host_firewall",
 }
 
 impl From<Unparsed> for Reason {

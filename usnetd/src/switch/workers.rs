@@ -39,6 +39,11 @@ impl Switch {
         })
     }
 
+    /// This worker's number.
+    pub fn worker(&self) -> usize {
+        self.worker
+    }
+
     /// The number of the worker that has a flow.
     pub fn worker_of(&self, tuple: &Tuple) -> usize {
         tuple.symmetric_hash() as usize % self.settings.workers

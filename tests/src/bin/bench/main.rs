@@ -6,6 +6,7 @@ mod chart;
 mod crowds;
 mod figures;
 mod firewall;
+mod host_firewall;
 mod links;
 mod loads;
 mod memory;
@@ -96,7 +97,9 @@ fn main() {
     overload::run(&plan);
     println!("\n| Load | Unit | Kernel | usnet | usnet / kernel |\n|---|---|---|---|---|");
     race::hard_paths(&plan);
-    let others: [(&str, &dyn Fn()); 6] = [
+    let others: [(&str, &dyn Fn()); 8] = [
+        (host_firewall::SHORT, &|| host_firewall::short(&plan)),
+        (host_firewall::FLOODED, &|| host_firewall::flooded(&plan)),
         (crowds::OPEN, &|| crowds::open(setup, runs, time)),
         (crowds::HALF_OPEN, &|| crowds::half_open(setup)),
         (firewall::FLOODED, &|| {

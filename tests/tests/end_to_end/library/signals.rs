@@ -94,9 +94,26 @@ pub(super) fn a_second_signal_ends_the_wait() {
             program.signal(SIGTERM);
         }
         wait_for_cleanup(&mut program);
+        // An earlier one would count as the same request.
+        std::thread::sleep(std::time::Duration::from_millis(60));
         program.signal(SIGTERM);
         assert_dies_of(&mut program, SIGTERM);
     }
+}
+
+pub(super) fn two_signals_at_once_are_one_request() {
+    let scene = Scene::new();
+    let (mut program, stream) = scene.written("", "read");
+    program.signal(Signal::SIGSTOP);
+    let status = format!("/proc/{}/status", program.id());
+    wait_until("the stop", || {
+        fs::read_to_string(&status).unwrap().contains("(stopped)")
+    });
+    for signal in [SIGTERM, SIGHUP, Signal::SIGCONT] {
+        program.signal(signal);
+    }
+    wait_for_cleanup(&mut program);
+    assert_delivered(stream);
 }
 
 pub(super) fn the_programs_own_handlers_and_ignored_signals_are_left_alone() {

@@ -53,7 +53,8 @@ pub(super) struct Redirect {
 impl Redirect {
     /// Attaches the program, which passes every frame on until [`Self::engage`].
     pub(super) fn attach(nic: &Link, zero_copy: bool) -> io::Result<Self> {
-        let map = Map::new(MapKind::XdpSockets, MAX_QUEUES).context("creating a BPF map")?;
+        let map =
+            Map::of_descriptors(MapKind::XdpSockets, MAX_QUEUES).context("creating a BPF map")?;
         let program = programs::xdp(&map).context("loading BPF")?;
         // Never generic XDP: it drops large segments, and would see what we give the kernel.
         let link =

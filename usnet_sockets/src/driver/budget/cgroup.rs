@@ -8,6 +8,9 @@ use std::path::{Component, Path, PathBuf};
 /// not killed, but throttled until it is useless.
 const LIMIT_FILES: [&str; 3] = ["memory.max", "memory.high", "memory.limit_in_bytes"];
 
+/// So many of a group's processes are looked at.
+const MAX_PROCESSES: usize = 256;
+
 /// A mounted hierarchy that may have the memory controller.
 struct Mount {
     is_v2: bool,
@@ -36,7 +39,8 @@ impl Cgroups {
         }
     }
 
-    /// The lowest limit in bytes of the process's group and its ancestors, as they are now.
+    /// The lowest limit in bytes of the process's group and its ancestors, as they are now. The
+    /// group's processes that run this same program each get an equal part.
     pub(super) fn memory_limit(&self) -> io::Result<Option<u64>> {
         let membership = fs::read_to_string(&self.membership)?;
         let limits = (self.mounts.iter()).filter_map(|mount| mount.memory_limit(&membership));
@@ -87,8 +91,20 @@ impl Mount {
             let limit = lines.find_map(|line| line.strip_prefix("hierarchical_memory_limit "));
             limit?.parse().ok()
         });
-        visible.chain(hidden.flatten()).min()
+        let limit: u64 = visible.chain(hidden.flatten()).min()?;
+        // That is how v1 says that there is none.
+        let processes = (limit < 1 << 62).then(|| read(group, "cgroup.procs").ok());
+        Some(limit / processes.flatten().map_or(1, |list| count_our_kind(&list)))
     }
+}
+
+/// How many of the listed processes run this program; one at least.
+fn count_our_kind(list: &str) -> u64 {
+    let program = |process: &str| fs::read_link(format!("/proc/{process}/exe")).ok();
+    let own = program("self");
+    let processes = list.lines().take(MAX_PROCESSES);
+    let alike = processes.filter(|it| own.is_some() && program(it) == own);
+    alike.count().max(1) as u64
 }
 
 fn has_memory(controllers: &str) -> bool {
@@ -131,6 +147,13 @@ mod tests {
             ["/a/b", "/a/c", "/d", "/"].map(of),
             [Some(500), Some(300), None, None]
         );
+    }
+
+    #[test]
+    fn the_processes_of_one_program_share_the_limit() {
+        let list = format!("1\n{0}\n{0}\n{0}", std::process::id());
+        let files = [("memory.max", "600"), ("cgroup.procs", &list)];
+        assert_eq!(limit("cgroup2 none rw", "/", "0::/\n", &files), Some(200));
     }
 
     #[test]

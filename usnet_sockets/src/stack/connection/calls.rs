@@ -164,6 +164,13 @@ impl Connection {
         }
     }
 
+    /// Has a keep-alive probe sent then, whether or not keep-alive is on.
+    pub(in crate::stack) fn probe_at(&mut self, due: Instant) {
+        if let Phase::Open(stream) = &mut self.phase {
+            stream.extra_probe = Some(due);
+        }
+    }
+
     /// The program has dropped the socket. What it wrote is still sent, unless it set a linger of 0.
     pub(in crate::stack) fn abandon(&mut self, now: Instant) {
         self.abandoned = true;

@@ -57,6 +57,7 @@ pub(crate) fn revoke(control: &Path, ports: Ports) -> io::Result<()> {
 }
 
 pub(crate) fn allow(control: &Path, mut ports: Ports, to: LinkName) -> io::Result<()> {
+    ports.rule.refuse_bare_port().map_err(io::Error::other)?;
     let target = match to {
         LinkName::Host => Target::Kernel,
         _ => {

@@ -7,10 +7,11 @@ use std::iter;
 use nix::unistd::{Uid, User};
 use serde::Serialize;
 use usnet_devices::control::{
-    Client, Confinement, EndpointStatus, FlowStatus, InterfaceStatus, Port, Remote, Status,
+    Client, Confinement, EndpointStatus, FlowStatus, InterfaceStatus, Port, Status,
 };
 use usnetd::listeners::process_name;
 use usnetd::log::printable;
+use usnetd::port_map::PortRange;
 
 use crate::Output;
 use crate::table::{Columns, cell, table};
@@ -59,6 +60,7 @@ pub(crate) fn status(status: &Status) -> String {
         forwarder,
         workers,
         flows,
+        connections,
         on_crash,
         crashes,
         capture,
@@ -67,7 +69,7 @@ pub(crate) fn status(status: &Status) -> String {
     let user = Users::default().name(status.user);
     let daemon = [
         format!(
-            "usnetd {release}, up {uptime} s; keeper {keeper}, forwarder {forwarder} as {user}; workers {workers}, flows {flows}"
+            "usnetd {release}, up {uptime} s; keeper {keeper}, forwarder {forwarder} as {user}; workers {workers}, flows {flows}, connections {connections}"
         ),
         format!("confinement: {}", confinement(&status.confinement)),
         format!("on a crash: {on_crash}; forwarders that have failed: {crashes}"),
@@ -171,14 +173,10 @@ pub(crate) fn ports(daemon: &mut Client, output: &mut Output) -> io::Result<()> 
     output.show(&all, |all| {
         let mut users = Users::default();
         let rows = all.iter().map(|PlacedPort { interface, port }| {
-            let local = Remote {
-                address: port.claim.address.into(),
-                port: port.claim.port,
-            };
             [
                 interface.clone(),
                 port.claim.protocol.to_string(),
-                local.to_string(),
+                PortRange::from(port).local(),
                 (port.claim.remote).map_or("*".into(), |remote| remote.to_string()),
                 (port.endpoint).map_or("kernel".into(), |number| number.to_string()),
                 cell(port.channel),

@@ -119,6 +119,11 @@ impl Text {
         );
         self.family("flows", "Flows in the table.", only(status.flows as u64));
         self.family(
+            "connections",
+            "Connections of services that the switch knows, lately closed ones too.",
+            only(status.connections as u64),
+        );
+        self.family(
             "captured_frames_total",
             "Frames that captures have matched.",
             captured.map(by_outcome),

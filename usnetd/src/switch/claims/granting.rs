@@ -7,7 +7,7 @@ use usnet_devices::control::{Claim, Code, Protocol, Refusal, Remote};
 use usnet_devices::packet::{Prefix, is_peer};
 
 use super::shape::{Peers, Shape, wildcard};
-use super::{Claims, Holder, Link};
+use super::{Claims, Grants, Holder, Link};
 
 /// The most claims on one interface, and of one user other than root.
 const MAX_CLAIMS: usize = 524_288;
@@ -82,7 +82,7 @@ fn clash((claim, holder): (&Claim, &Holder), (held, rival): (&Claim, &Holder)) -
 }
 
 impl Claims {
-    /// Grants a claim. One that the link has already gets the further title.
+    /// Enters a claim, unless the link has it already.
     pub(in crate::switch) fn add(
         &mut self,
         claim: Claim,
@@ -100,11 +100,10 @@ impl Claims {
         if let Some(why) = for_root(&claim).filter(|_| holder.user != 0) {
             return refuse(Code::Denied, why);
         }
-        if let Some(held) = self.holding(&claim, holder.link) {
-            held.titles = [0, 1].map(|title| held.titles[title] || holder.titles[title]);
+        let others = self.table.get(&claim).map_or(&[][..], Vec::as_slice);
+        if others.iter().any(|held| held.link == holder.link) {
             return Ok(());
         }
-        let others = self.table.get(&claim).map_or(&[][..], Vec::as_slice);
         if let Some(rival) = self.rival(&claim, &holder, false) {
             return Err(Denied::Held(rival));
         }
@@ -139,7 +138,18 @@ impl Claims {
         )
     }
 
-    /// Another link whose claim on the same port stands in the way. With `foreign`, only another
+    /// A claim that stands in the way of one of `grants`, and its holder.
+    pub fn obstacle_to(&self, grants: &Grants) -> Option<(Claim, Link)> {
+        let claims = self.table.iter().filter(|(claim, _)| !claim.joins_group());
+        let mut holdings = claims.flat_map(|(claim, all)| all.iter().map(move |it| (claim, it)));
+        let clashes = |&(claim, holder): &(&Claim, &Holder)| {
+            (grants.around(claim)).any(|(held, rival)| clash((claim, holder), (&held, rival)))
+        };
+        let (claim, holder) = holdings.find(clashes)?;
+        Some((*claim, holder.link))
+    }
+
+    /// Another link whose claim or grant on the same port stands in the way. With `foreign`, only another
     /// user's does.
     pub(in crate::switch) fn rival(
         &self,
@@ -175,11 +185,13 @@ impl Claims {
         });
         let around = wider
             .flat_map(|remote| from(remote).take_while(move |(held, _)| held.remote == remote));
-        within.chain(around).find_map(|(held, rivals)| {
-            let clashes = |rival: &&Holder| {
+        let claimed = within.chain(around);
+        let claimed = claimed.flat_map(|(&held, all)| all.iter().map(move |rival| (held, rival)));
+        let (_, rival) = claimed
+            .chain(self.grants.around(claim))
+            .find(|(held, rival)| {
                 !(foreign && rival.user == holder.user) && clash((claim, holder), (held, rival))
-            };
-            rivals.iter().find(clashes).map(|rival| rival.link)
-        })
+            })?;
+        Some(rival.link)
     }
 }

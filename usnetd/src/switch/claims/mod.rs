@@ -1,6 +1,7 @@
 //! Who has which port on one interface. The tables are ordered, so no peer can aim at a hash.
 
 mod granting;
+mod grants;
 mod recent;
 mod shape;
 
@@ -8,12 +9,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 use std::ops::Bound;
+use std::sync::Arc;
 
 use usnet_devices::control::Claim;
 use usnet_devices::packet::Tuple;
 
 use super::Link;
+use crate::permits::Origin;
+use crate::port_map::PortRange;
 pub use granting::Denied;
+pub use grants::{Grant, Grants};
 pub(super) use shape::Scope;
 use shape::Shape;
 
@@ -28,8 +33,6 @@ pub struct Holder {
     pub(super) share: Option<u32>,
     /// Whether the address is the holder's own. Otherwise the claim counts only while the host has it.
     pub(super) own_address: bool,
-    /// It holds the claim for as long as it has one of these.
-    pub(super) titles: Titles,
 }
 
 impl Holder {
@@ -39,29 +42,15 @@ impl Holder {
     }
 }
 
-/// Why a link has a claim.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Title {
-    /// It has asked for it.
-    Asked,
-    /// The operator has set it aside.
-    Granted,
-}
-
-/// Whether it has each [`Title`].
-pub(super) type Titles = [bool; 2];
-
-impl Title {
-    pub(super) fn alone(self) -> Titles {
-        [self == Self::Asked, self == Self::Granted]
-    }
-}
+/// A row of a listing. It has an origin if the operator has granted it.
+pub type Listed = (PortRange, Holder, Option<Origin>);
 
 /// The claim that covers a tuple.
 #[derive(Clone, Copy)]
 pub(super) struct Found<'a> {
     pub(super) holders: &'a [Holder],
     pub(super) scope: Scope,
+    shape: Shape,
 }
 
 impl Found<'_> {
@@ -87,9 +76,10 @@ impl Found<'_> {
 /// The claims on one interface.
 #[derive(Debug, Default)]
 pub struct Claims {
-    /// No list is empty.
+    /// What endpoints have asked for. No list is empty.
     table: BTreeMap<Claim, Vec<Holder>>,
-    /// In order, each with the number of holdings that have it.
+    grants: Arc<Grants>,
+    /// In order, each with the number of holdings that have it. The grants count as one.
     shapes: Vec<(Shape, usize)>,
     by_link: BTreeMap<Link, BTreeSet<Claim>>,
     by_user: BTreeMap<u32, usize>,
@@ -116,9 +106,8 @@ impl Claims {
         self.account(&claim, holder, 1);
     }
 
-    fn account(&mut self, claim: &Claim, holder: Holder, step: isize) {
+    fn count_shape(&mut self, shape: Shape, step: isize) {
         self.recent.forget();
-        let shape = Shape::of(claim);
         match self
             .shapes
             .binary_search_by_key(&shape, |&(known, _)| known)
@@ -127,6 +116,10 @@ impl Claims {
             Ok(place) => self.shapes[place].1 = self.shapes[place].1.saturating_add_signed(step),
             Err(place) => self.shapes.insert(place, (shape, 1)),
         }
+    }
+
+    fn account(&mut self, claim: &Claim, holder: Holder, step: isize) {
+        self.count_shape(Shape::of(claim), step);
         tally(&mut self.by_user, holder.user, step);
         if holder.own_address {
             tally(&mut self.own_addresses, (claim.address, holder.link), step);
@@ -136,22 +129,16 @@ impl Claims {
         }
     }
 
-    fn holding(&mut self, claim: &Claim, link: Link) -> Option<&mut Holder> {
-        let holders = self.table.get_mut(claim)?;
-        holders.iter_mut().find(|held| held.link == link)
-    }
-
-    /// Takes a title away, if the link had it. The claim ends with the last.
-    pub(super) fn give_up(&mut self, claim: &Claim, link: Link, title: Title) -> Option<Holder> {
-        let holder = self.holding(claim, link)?;
-        std::mem::take(&mut holder.titles[title as usize]).then_some(())?;
-        match holder.titles {
-            [false, false] => self.remove(claim, link),
-            _ => Some(*holder),
+    /// Replaces the grants. Returns whether that closes a port to the kernel.
+    pub(super) fn set_grants(&mut self, grants: Arc<Grants>) -> bool {
+        let old = std::mem::replace(&mut self.grants, Arc::clone(&grants));
+        for (shapes, step) in [(&grants.shapes, 1), (&old.shapes, -1)] {
+            (shapes.iter()).for_each(|&shape| self.count_shape(shape, step));
         }
+        old.closes_kernel_port(&grants)
     }
 
-    fn remove(&mut self, claim: &Claim, link: Link) -> Option<Holder> {
+    pub(super) fn remove(&mut self, claim: &Claim, link: Link) -> Option<Holder> {
         let holders = self.table.get_mut(claim)?;
         let holder = holders.extract_if(.., |held| held.link == link).next()?;
         if holders.is_empty() {
@@ -165,6 +152,9 @@ impl Claims {
     pub(super) fn remove_all(&mut self, link: Link) {
         for claim in self.by_link.remove(&link).unwrap_or_default() {
             self.remove(&claim, link);
+        }
+        if let Some(others) = self.grants.without(link) {
+            self.set_grants(Arc::new(others));
         }
     }
 
@@ -180,9 +170,16 @@ impl Claims {
             if shape.ipv4 != tuple.local.is_ipv4() || (shape.wildcard && !the_hosts) {
                 return None;
             }
-            let holders = self.table.get(&shape.around(tuple))?;
-            let scope = shape.scope;
-            (the_hosts || holders[0].own_address).then_some(Found { holders, scope })
+            let claim = shape.around(tuple);
+            let holders = match self.table.get(&claim) {
+                Some(holders) => holders,
+                None => std::slice::from_ref(&self.grants.ports.get(claim)?.1.holder),
+            };
+            (the_hosts || holders[0].own_address).then_some(Found {
+                holders,
+                scope: shape.scope,
+                shape,
+            })
         })
     }
 
@@ -196,14 +193,16 @@ impl Claims {
         wanted.flat_map(|found| found.holders.iter().map(|holder| holder.link))
     }
 
-    /// The claim that was `found` for `tuple`.
-    pub(super) fn claim_of(&self, tuple: &Tuple, found: Found<'_>) -> Option<Claim> {
-        let mut candidates = self.shapes.iter().map(|(shape, _)| shape.around(tuple));
-        let is_it = |holders: &Vec<Holder>| std::ptr::eq(&holders[..], found.holders);
-        candidates.find(|claim| self.table.get(claim).is_some_and(is_it))
+    /// The claim or grant that was `found` for `tuple`.
+    pub(super) fn describe(&self, tuple: &Tuple, found: Found<'_>) -> (PortRange, Option<Origin>) {
+        let claim = found.shape.around(tuple);
+        match self.grants.ports.get(claim) {
+            Some((range, grant)) => (range, Some(grant.origin)),
+            None => (claim.into(), None),
+        }
     }
 
-    /// Whether one of the first few claims of `link` on the port covers the address.
+    /// Whether one of the first few claims of `link` on the port covers the address, or a grant does.
     pub(super) fn has_port(&self, link: Link, claim: &Claim, the_hosts: bool) -> bool {
         let first = Claim {
             remote: None,
@@ -211,7 +210,10 @@ impl Claims {
             ..*claim
         };
         let own = self.by_link.get(&link).into_iter();
-        own.flat_map(|own| own.range(first..).take(8)).any(|held| {
+        let granted = self.grants.around(claim);
+        let granted = granted.filter_map(|(held, holder)| (holder.link == link).then_some(held));
+        let own = own.flat_map(|own| own.range(first..).take(8)).copied();
+        own.chain(granted).any(|held| {
             (held.protocol, held.port) == (claim.protocol, claim.port)
                 && (held.address == claim.address
                     || (the_hosts && held.address == shape::wildcard(claim.address)))
@@ -243,21 +245,34 @@ impl Claims {
         self.groups.keys().map(|&(group, _)| group)
     }
 
-    /// The claims in order, from the one after `after`.
-    pub fn after(&self, after: Option<Claim>) -> impl Iterator<Item = (Claim, &[Holder])> {
+    /// The claims and grants in order, from the one after `after`. The rows of one claim come together.
+    pub fn after(&self, after: Option<Claim>) -> impl Iterator<Item = Vec<Listed>> {
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);
-        self.table
-            .range((start, Bound::Unbounded))
-            .map(|(claim, holders)| (*claim, &holders[..]))
+        let mut claims = self.table.range((start, Bound::Unbounded)).peekable();
+        let listed = &self.grants.listed;
+        let skipped = listed.partition_point(|(range, _)| Some(range.first) <= after);
+        let mut grants = listed[skipped..].iter().peekable();
+        std::iter::from_fn(move || {
+            let next = claims.peek().map(|(claim, _)| **claim).into_iter();
+            let next = next.chain(grants.peek().map(|it| it.0.first)).min()?;
+            let granted = grants.next_if(|(range, _)| range.first == next);
+            let granted = granted.map(|&(range, grant)| (range, grant.holder, Some(grant.origin)));
+            let claimed = claims.next_if(|(claim, _)| **claim == next);
+            let claimed = claimed.into_iter().flat_map(|(_, holders)| holders);
+            // An endpoint may claim what it was granted.
+            let claimed = claimed.filter(|it| granted.is_none_or(|row| row.1.link != it.link));
+            let claimed = claimed.map(|&holder| (next.into(), holder, None));
+            Some(granted.into_iter().chain(claimed).collect())
+        })
     }
 
-    /// How many claims one link has.
+    /// How many claims and grants one link has.
     pub fn count_of(&self, link: Link) -> usize {
-        self.by_link.get(&link).map_or(0, BTreeSet::len)
+        self.by_link.get(&link).map_or(0, BTreeSet::len) + self.grants.of(link).count()
     }
 
-    /// How many claims there are.
+    /// How many claims and grants there are. A range counts as one.
     pub fn count(&self) -> usize {
-        self.table.len()
+        self.table.len() + self.grants.listed.len()
     }
 }

@@ -91,7 +91,8 @@ impl Claims {
             .take_while(|claim| (claim.protocol, claim.port) == (first.protocol, first.port));
         let is_for_all = (0..)
             .zip(on_port)
-            .all(|(count, claim)| count < MAX_CLAIMS && claim.remote.is_none());
+            .all(|(count, claim)| count < MAX_CLAIMS && claim.remote.is_none())
+            && !self.grants.narrows(first);
         let found = self
             .covering(&tuple, true)
             .next()

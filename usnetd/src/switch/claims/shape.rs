@@ -71,6 +71,20 @@ impl Shape {
             },
         }
     }
+
+    /// `claim` with this shape's address and peers, which must not be narrower than its own.
+    pub(super) fn widen(self, claim: &Claim) -> Claim {
+        let peers =
+            |peer: Remote| (self.peers).around(peer.address.first(), peer.port.unwrap_or(0));
+        Claim {
+            remote: claim.remote.and_then(peers),
+            address: match self.wildcard {
+                true => wildcard(claim.address),
+                false => claim.address,
+            },
+            ..*claim
+        }
+    }
 }
 
 impl Peers {

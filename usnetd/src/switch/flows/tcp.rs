@@ -53,11 +53,13 @@ pub(super) struct Tracker {
 }
 
 /// Whether `number` lies from `low` to `high`, going round.
-fn within(number: u32, low: u32, high: u32) -> bool {
+#[inline]
+pub(in crate::switch) fn within(number: u32, low: u32, high: u32) -> bool {
     number.wrapping_sub(low) <= high.wrapping_sub(low)
 }
 
-fn later(one: u32, other: u32) -> u32 {
+#[inline]
+pub(in crate::switch) fn later(one: u32, other: u32) -> u32 {
     if (other.wrapping_sub(one) as i32) > 0 {
         other
     } else {

@@ -58,7 +58,11 @@ fn run(seed: u64) -> [usize; 4] {
             .unwrap();
         match dice.u8(..50) {
             0 | 1 => {
-                let claim = random_claim(&case, &mut dice);
+                let mut claim = random_claim(&case, &mut dice);
+                // The operator's rules are for all addresses.
+                if link == Link::Host {
+                    claim.address = case.any;
+                }
                 let granted = case.try_claim(link, claim).is_ok();
                 assert_eq!(
                     granted,
@@ -119,6 +123,10 @@ fn run(seed: u64) -> [usize; 4] {
                 let payload = &[0; 24][..if matches!(kind, Kind::Tcp(_)) { 0 } else { 24 }];
                 let frame = Sample { kind, ..sample }.payload(payload).frame();
                 let ip = parse_ip(&frame);
+                // The model does not know which of the services' connections are open.
+                if from == Link::Host && case.switch.has_connection(&ip.outbound(), case.now) {
+                    continue;
+                }
                 let expected = match from {
                     Link::Nic => model.receive(ip.inbound(), kind, wild, case.now),
                     _ => model

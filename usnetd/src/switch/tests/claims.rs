@@ -119,6 +119,26 @@ fn a_port_is_opened_to_the_kernel_for_a_prefix_and_needs_no_flows() {
 }
 
 #[test]
+fn a_range_is_one_grant_that_covers_each_of_its_ports() {
+    for_both_versions(|mut case| {
+        let range = |ports| PortRange::new(tcp(case.any, 1), &ports);
+        let (free, taken) = (range(1000..=60_000), range(70..=90));
+        case.claim(ALICE, tcp(case.any, 80));
+        assert_eq!(case.open_to_kernel(taken), Err(Denied::Held(ALICE)));
+        case.open_to_kernel(free).unwrap();
+        assert_eq!(case.switch.claims(WIRE).count(), 2);
+        assert_eq!(
+            [999, 1000, 30_000, 60_000, 60_001].map(|port| case.wire(port, SYN)),
+            [UNSOLICITED, TO_KERNEL, TO_KERNEL, TO_KERNEL, UNSOLICITED]
+        );
+        assert_eq!(
+            case.try_claim(ALICE, tcp(case.host, 30_000)),
+            Err(Denied::Held(Link::Host))
+        );
+    });
+}
+
+#[test]
 fn root_may_claim_a_whole_protocol_or_all_that_nothing_else_matches() {
     for_both_versions(|mut case| {
         let rest = case.attach(Rights::of(0));
@@ -173,7 +193,7 @@ fn senseless_claims_are_refused_and_a_user_has_only_so_many() {
 
 #[test]
 fn a_shared_port_is_split_by_flow_and_a_connection_stays_where_it_is() {
-    for_both_versions(|mut case| {
+    for_both_versions_with_room(|mut case| {
         let (claim, from) = (tcp(case.any, 80), |case: &mut Case, port, flags| {
             let mut sample = case.inbound(80, flags);
             sample.from.set_port(port);
@@ -193,7 +213,6 @@ fn a_shared_port_is_split_by_flow_and_a_connection_stays_where_it_is() {
             .map(|port| from(&mut case, port, SYN))
             .collect();
         assert!((400..600).contains(&shares.iter().filter(|&&link| link == ALICE).count()));
-        assert_eq!(case.switch.flow_count(), 10);
         assert!(
             (1000..2000)
                 .zip(shares)

@@ -99,7 +99,11 @@ fn a_flow_lives_while_the_kernel_vouches_for_it_and_only_adoption_makes_one() {
     for_both_versions(|mut case| {
         let [question, answer] = case.exchange(1, Kind::Udp);
         let tuple = parse_ip(&question.frame()).outbound();
-        let list = [Connection { tuple, life: 60 }];
+        let list = [KernelConnection {
+            tuple,
+            life: 60,
+            has_socket: false,
+        }];
         case.switch.vouch(&list, false, case.now);
         assert_eq!(case.arrives(&answer), UNSOLICITED);
         case.switch.vouch(&list, true, case.now);

@@ -3,8 +3,10 @@
 mod agreement;
 mod answers;
 mod claims;
+mod connections;
 mod endpoints;
 mod explanations;
+mod firewall;
 mod flows;
 mod fragments;
 mod groups;
@@ -19,6 +21,8 @@ use usnet_devices::testing::{HOST_MAC, Kind, PEER_MAC, Sample, parse_ip, reshape
 use usnet_devices::{Frame, Offload, Pool};
 
 use super::*;
+use crate::permits::Origin;
+use crate::port_map::{PortMap, PortRange};
 
 const SYN: u8 = TcpFlags::SYN;
 const ACK: u8 = TcpFlags::ACK;
@@ -43,6 +47,7 @@ const SPOOFED: Outcome = Err(Reason::Spoofed);
 /// A switch that has settled, and the addresses of one IP version.
 struct Case {
     switch: Switch,
+    opened: PortMap<Grant>,
     host: IpAddr,
     peer: IpAddr,
     stranger: IpAddr,
@@ -54,6 +59,10 @@ struct Case {
 }
 
 fn cases() -> [Case; 2] {
+    cases_with_room(64)
+}
+
+fn cases_with_room(flows: usize) -> [Case; 2] {
     let versions = [
         [
             "198.51.100.1",
@@ -73,7 +82,7 @@ fn cases() -> [Case; 2] {
     .map(|addresses| addresses.map(|address| address.parse().unwrap()));
     versions.map(|[host, peer, stranger, group, any]| {
         let mut switch = Switch::new(Settings {
-            flows: 64,
+            flows,
             ..Settings::default()
         });
         switch.clear_interface(WIRE);
@@ -95,6 +104,7 @@ fn cases() -> [Case; 2] {
         let frame = reshape::frame_of(&[]);
         Case {
             switch,
+            opened: PortMap::default(),
             host,
             peer,
             stranger,
@@ -108,6 +118,11 @@ fn cases() -> [Case; 2] {
 
 fn for_both_versions(test: impl Fn(Case)) {
     cases().into_iter().for_each(test);
+}
+
+/// With tables in which thousands of connections fit.
+fn for_both_versions_with_room(test: impl Fn(Case)) {
+    cases_with_room(1 << 16).into_iter().for_each(test);
 }
 
 fn at(address: IpAddr, port: u16) -> String {
@@ -204,11 +219,29 @@ impl Case {
         assert_eq!(self.send(Link::Host, port, ACK), OUT);
     }
 
+    fn peer_connects(&mut self, service: Link, port: u16) {
+        assert_eq!(self.wire(port, SYN), Ok(service));
+        assert_eq!(self.send(service, port, SYN | ACK), OUT);
+        assert_eq!(self.wire(port, ACK), Ok(service));
+    }
+
     fn try_claim(&mut self, link: Link, claim: Claim) -> Result<(), Denied> {
         match link {
             Link::Endpoint(id) => self.switch.claim(id, claim, false),
-            _ => self.switch.grant(WIRE, claim, link),
+            _ => self.open_to_kernel(claim.into()),
         }
+    }
+
+    fn open_to_kernel(&mut self, range: PortRange) -> Result<(), Denied> {
+        let mut opened = self.opened.clone();
+        opened.insert(range, Grant::new(Link::Host, Origin::Usnetctl, 0));
+        let grants = Grants::from(opened.clone());
+        if let Some((_, rival)) = self.switch.claims(WIRE).obstacle_to(&grants) {
+            return Err(Denied::Held(rival));
+        }
+        self.switch.set_grants(WIRE, grants.into(), self.now);
+        self.opened = opened;
+        Ok(())
     }
 
     #[track_caller]

@@ -180,8 +180,15 @@ fn a_claim_takes_a_tuple_from_the_kernel_only_once_the_kernel_is_done() {
 fn no_blind_segment_ends_an_adopted_flow() {
     for_both_versions(|mut case| {
         let tuple = parse_ip(&case.outbound(1, ACK).frame()).outbound();
-        case.switch
-            .vouch(&[Connection { tuple, life: 9000 }], true, case.now);
+        case.switch.vouch(
+            &[KernelConnection {
+                tuple,
+                life: 9000,
+                has_socket: false,
+            }],
+            true,
+            case.now,
+        );
         for flags in [RST, FIN | ACK] {
             assert_eq!(
                 case.arrives(&case.inbound(1, flags).numbers(0, 0)),

@@ -73,6 +73,9 @@ impl Stream {
         if self.reset_check.deadline().is_some() {
             self.check_reset(outlet);
         }
+        if self.extra_probe.take_if(|due| *due <= outlet.now).is_some() {
+            self.probe(outlet);
+        }
         self.send_data(outlet, account, options);
         for _ in 0..self.receiver.acks_due(outlet.now, &self.engine) {
             self.acknowledge(outlet);
@@ -153,6 +156,7 @@ impl Stream {
             self.sender.deadline(),
             self.receiver.deadline(),
             self.reset_check.deadline(),
+            self.extra_probe,
         ];
         own.into_iter().chain(parts).flatten().min()
     }

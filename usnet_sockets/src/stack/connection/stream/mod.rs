@@ -32,6 +32,8 @@ pub(super) struct Stream {
     receiver: Receiver,
     sender: Sender,
     silence: Silence,
+    /// When to send a probe that is none of keep-alive's, and whose answer is not waited for.
+    pub(super) extra_probe: Option<Instant>,
     /// `None` if the peer does not use them.
     timestamps: Option<Timestamps>,
     /// Whether we opened the connection.
@@ -81,6 +83,7 @@ impl Stream {
                 options.send_window(outlet.max_window),
             ),
             silence: Silence::since(now),
+            extra_probe: None,
             timestamps: handshake.timestamps(now),
             dialled,
             reset_check: ResetCheck::default(),

@@ -1,7 +1,5 @@
 //! `doctor`: checks what usnetd depends on, and says what to fix. It changes nothing.
 
-mod netfilter;
-
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -219,13 +217,19 @@ impl Report {
         let faults = [
             it.obstacle
                 .map(|obstacle| (Level::Problem, obstacle.to_owned())),
-            (it.custody == Custody::Abandoned { shut: true }).then(|| {
+            (it.custody == Custody::Shielded).then(|| {
+                (
+                    Level::Warning,
+                    format!("it is shielded, and no usnetd runs; {release}"),
+                )
+            }),
+            (it.custody == Custody::Shut).then(|| {
                 (
                     Level::Problem,
                     format!("a usnetd that is gone has left it shut; {release}"),
                 )
             }),
-            (it.custody == Custody::Abandoned { shut: false }).then(|| {
+            (it.custody == Custody::Abandoned).then(|| {
                 (
                     Level::Warning,
                     format!("a usnetd that is gone has left changes; {release}"),
@@ -272,15 +276,13 @@ impl Report {
     }
 
     fn host_firewall(&mut self) {
-        let advice =
-            "endpoints bypass that, so restrict a service's peers in the service or upstream";
-        match netfilter::rules_in_force() {
-            Ok(all) if all.is_empty() => {
-                self.add(Level::Ok, "firewall", "no rules for endpoints to bypass")
-            }
-            Ok(all) => (all.iter()).for_each(|rules| {
-                self.add(Level::Warning, "firewall", format!("{rules}; {advice}"))
-            }),
+        match usnetd::keeper::has_netfilter_rules() {
+            Ok(false) => self.add(Level::Ok, "firewall", "the host has no rules"),
+            Ok(true) => self.add(
+                Level::Ok,
+                "firewall",
+                "the host's rules apply to services too",
+            ),
             Err(error) => self.add(
                 Level::Note,
                 "firewall",

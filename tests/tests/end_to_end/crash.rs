@@ -1,0 +1,178 @@
+//! The shield, which guards the kernel while no daemon runs.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, TcpStream};
+
+use nix::sys::signal::Signal;
+use usnet_tests::probe::Probe;
+use usnet_tests::rig::{CLIENT, Host, SECOND, SERVER, Setup, Testbed, wait_until};
+
+use crate::host_firewall::{Attempt, Seen, check};
+use crate::snapshot::{assert_unchanged, settled};
+use crate::{assert_has, at, echo, finish_echo, open_echo, ping};
+
+/// Waits until the probe has tried some more.
+fn let_it_knock(bed: &Testbed) {
+    let tries = || bed.client.counter("TcpActiveOpens");
+    let goal = tries() + 20;
+    wait_until("probes", || tries() >= goal);
+}
+
+pub(crate) fn the_shield_keeps_open_what_was_open_and_nothing_else(setup: Setup) {
+    let bed = Testbed::new(setup);
+    let _servers = [&bed.server, &bed.client].map(|host| bed.kernel_service(host, "[::]:22"));
+    let mut daemon = bed.daemon_with("--allow-kernel tcp:22");
+    let _service = bed.service("serve [::]:80");
+    let of_kernel = [
+        open_echo(&bed.client, at(SERVER[0], 22)),
+        open_echo(&bed.server, at(CLIENT[1], 22)),
+    ];
+    let dialled = bed
+        .server
+        .inside(|| crate::stacks::build(&bed, "usnetd").connect(at(CLIENT[0], 22)));
+    let (mut dialled, mut accepted) = (dialled.unwrap(), open_echo(&bed.client, at(SERVER[1], 80)));
+    dialled.write_all(b"E").unwrap();
+    of_kernel.iter().chain([&accepted]).for_each(ping);
+    let probe = Probe::start(&bed);
+
+    daemon.stop(Signal::SIGKILL);
+    accepted.write_all(b"later").unwrap();
+    let_it_knock(&bed);
+    // With macvtap the addresses stay on the TAP, and nothing passes.
+    if setup.backend != "macvtap" {
+        for host in [&bed.server, &bed.client] {
+            host.run("ip neighbour flush all");
+        }
+        of_kernel.iter().for_each(ping);
+        for version in 0..2 {
+            echo(&bed.client, at(SERVER[version], 22), 100_000);
+            echo(&bed.server, at(CLIENT[version], 22), 100_000);
+        }
+    }
+    assert_eq!(bed.server.counter("TcpOutRsts"), 0);
+
+    let _daemon = bed.daemon_with("--allow-kernel tcp:22");
+    accepted.read_exact(&mut [0; 5]).unwrap();
+    dialled.write_all(b"x").unwrap();
+    dialled.read_exact(&mut [0]).unwrap();
+    (of_kernel.iter().chain([&accepted])).for_each(|stream| finish_echo(stream, 1000));
+    assert_eq!(probe.finish().1, 0);
+}
+
+/// Gives the server a guest at 203.0.113.2, for which it routes and masquerades.
+fn add_guest(bed: &Testbed) -> Host {
+    let guest = Host::default();
+    bed.server.cable(&guest, "inner", 1);
+    bed.server.run("ip address add 203.0.113.1/24 dev inner");
+    guest.run("ip address add 203.0.113.2/24 dev inner");
+    guest.run("ip route add default via 203.0.113.1");
+    bed.client
+        .run(&format!("ip route add 203.0.113.0/24 via {}", SERVER[0]));
+    bed.server.sysctl("ipv4/ip_forward", "1");
+    bed.server.run(
+        "nft add table nat; add chain nat out { type nat hook postrouting priority 100; }; \
+         add rule nat out oifname wire masquerade",
+    );
+    guest
+}
+
+pub(crate) fn the_shield_lets_in_answers_and_follows_the_rules() {
+    let bed = Testbed::new(Setup::PACKET);
+    let guest = add_guest(&bed);
+    SECOND.iter().for_each(|address| {
+        drop(
+            bed.client
+                .run(&format!("ip address add {address} dev wire")),
+        )
+    });
+    let listeners = [
+        (&bed.client, 22),
+        (&guest, 1000),
+        (&bed.server, 1000),
+        (&bed.server, 2000),
+        (&bed.server, 2001),
+        (&bed.server, 3000),
+    ];
+    let _servers = listeners.map(|(host, port)| bed.kernel_service(host, &format!("[::]:{port}")));
+    let mut daemon = bed.daemon_with(&format!(
+        "--allow-kernel tcp:999-2000,udp:7,tcp:2001@198.51.100.0/24,tcp:3000@{},tcp:3000@{}",
+        SECOND[0], SECOND[1]
+    ));
+    bed.ctl("revoke tcp:2000");
+    bed.ctl("allow tcp:2001 --from 2001:db8::/32");
+    daemon.stop(Signal::SIGKILL);
+    // Until the kernel has emptied the gate, everything is dropped.
+    echo(&bed.client, at(SERVER[0], 1000), 1000);
+
+    for version in 0..2 {
+        let [client, second, server] = [CLIENT, SECOND, SERVER].map(|all| all[version]);
+        let knock = |from: IpAddr, port| Attempt::tcp(&bed.client, at(from, 0), at(server, port));
+        check([
+            (knock(client, 2000), Seen::Silence),
+            (knock(client, 3000), Seen::Silence),
+            (knock(client, 1000), Seen::Service),
+            (knock(second, 2001), Seen::Service),
+            (knock(second, 3000), Seen::Service),
+        ]);
+
+        // An unconnected socket gets its answers, in fragments too, and so does an open port.
+        let [asker, open] = [5000, 7].map(|port| bed.server.udp(at(server, port)));
+        let (peer, stranger) = (
+            bed.client.udp(at(client, 53)),
+            bed.client.udp(at(client, 54)),
+        );
+        asker.send_to(b"?", at(client, 53)).unwrap();
+        peer.recv(&mut [0]).unwrap();
+        stranger.send_to(b"unasked", at(server, 5000)).unwrap();
+        for socket in [&asker, &open] {
+            peer.send_to(&[0; 4000], socket.local_addr().unwrap())
+                .unwrap();
+            assert_eq!(socket.recv(&mut [0; 5000]).unwrap(), 4000);
+        }
+        // So do pings and ICMP errors.
+        bed.server.run(&format!("ping -c1 {client}"));
+        asker.connect(at(client, 9)).unwrap();
+        asker.send(b"?").unwrap();
+        let error = asker.recv(&mut [0]).unwrap_err();
+        assert_eq!(error.kind(), std::io::ErrorKind::ConnectionRefused);
+    }
+    // A guest connects out, and an open port is not open on it.
+    let routed = Attempt::tcp(
+        &bed.client,
+        at(CLIENT[0], 0),
+        at([203, 0, 113, 2].into(), 1000),
+    );
+    echo(&guest, at(CLIENT[0], 22), 100_000);
+    check([(routed, Seen::Silence)]);
+
+    let _dhcp = bed
+        .client
+        .dnsmasq("--dhcp-range=198.51.100.100,198.51.100.110");
+    bed.server
+        .run("busybox udhcpc -i wire -f -q -n -t 20 -T 1 -s /bin/true");
+}
+
+pub(crate) fn the_shield_stands_before_the_first_start() {
+    let (bed, before) = settled(Setup::PACKET);
+    let _sshd = bed.kernel_service(&bed.server, "[::]:22");
+    let flags = "--interface wire --interface late --allow-kernel tcp:22";
+    bed.start("usnetd", &format!("--shield {flags}")).success();
+    let probe = Probe::start(&bed);
+    let login: TcpStream = open_echo(&bed.client, at(SERVER[0], 22));
+    let_it_knock(&bed);
+    assert_has(&bed.ctl("doctor --interface wire"), &["it is shielded"]);
+
+    // A start that fails leaves it standing.
+    let mut false_start = bed.start("usnetd", flags);
+    assert_eq!(false_start.wait().code(), Some(75));
+    assert_has(&false_start.stderr(), &["wire stays shielded"]);
+    ping(&login);
+
+    let mut daemon = bed.daemon_with("--allow-kernel tcp:22");
+    finish_echo(&login, 1000);
+    let_it_knock(&bed);
+    assert_eq!(probe.finish().1, 0);
+    daemon.stop(Signal::SIGTERM);
+    assert_unchanged(&bed, &before);
+    bed.client.run(&format!("ping -c1 {}", SERVER[0]));
+}

@@ -1,0 +1,163 @@
+//! The host's firewall applies to services. The oracle is the kernel: each table of expectations for
+//! netfilter's rules is checked against the same program on its sockets first.
+
+pub(crate) mod input;
+pub(crate) mod output;
+pub(crate) mod routes;
+pub(crate) mod tools;
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, poll};
+use socket2::{Domain, Socket, Type};
+use usnet_tests::rig::{Host, PATIENCE, Testbed};
+
+/// What a client sees.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Seen {
+    Service,
+    Silence,
+    Refusal,
+    /// Any other error.
+    Unreachable,
+}
+
+impl Seen {
+    fn of(error: ErrorKind) -> Self {
+        match error {
+            ErrorKind::ConnectionRefused => Self::Refusal,
+            _ => Self::Unreachable,
+        }
+    }
+}
+
+/// A connection that was begun, or a datagram that was sent, to a server that echoes.
+pub(crate) struct Attempt {
+    socket: Socket,
+    is_tcp: bool,
+    name: String,
+}
+
+impl Attempt {
+    fn begin(host: &Host, from: SocketAddr, to: SocketAddr, kind: Type) -> Self {
+        let socket = host.inside(|| Socket::new(Domain::for_address(to), kind.nonblocking(), None));
+        let socket = socket.unwrap();
+        socket.set_reuse_address(true).unwrap();
+        socket.set_linger(Some(Duration::ZERO)).unwrap();
+        socket.bind(&from.into()).unwrap();
+        let _in_progress = socket.connect(&to.into());
+        let is_tcp = kind == Type::STREAM;
+        let name = format!("{} from {from} to {to}", if is_tcp { "tcp" } else { "udp" });
+        Self {
+            socket,
+            is_tcp,
+            name,
+        }
+    }
+
+    pub(crate) fn tcp(host: &Host, from: SocketAddr, to: SocketAddr) -> Self {
+        Self::begin(host, from, to, Type::STREAM)
+    }
+
+    pub(crate) fn udp(host: &Host, from: SocketAddr, to: SocketAddr) -> Self {
+        let attempt = Self::begin(host, from, to, Type::DGRAM);
+        attempt.socket.send(b"?").unwrap();
+        attempt
+    }
+
+    fn outcome(&self, patience: Duration) -> Seen {
+        let mut socket = &self.socket;
+        let wanted = if self.is_tcp {
+            PollFlags::POLLOUT
+        } else {
+            PollFlags::POLLIN
+        };
+        if poll(
+            &mut [PollFd::new(socket.as_fd(), wanted)],
+            patience.as_millis().min(60_000) as u16,
+        ) == Ok(0)
+        {
+            return Seen::Silence;
+        }
+        socket.set_nonblocking(false).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        let sent = if self.is_tcp {
+            socket.write_all(b"E?")
+        } else {
+            Ok(())
+        };
+        let echoed = sent.and_then(|()| socket.read_exact(&mut [0]));
+        echoed.map_or_else(|error| Seen::of(error.kind()), |()| Seen::Service)
+    }
+}
+
+/// Waits for those that are to get an answer. The others began no later, and must have none by then.
+#[track_caller]
+pub(crate) fn check(attempts: impl IntoIterator<Item = (Attempt, Seen)>) {
+    let mut attempts = Vec::from_iter(attempts);
+    attempts.sort_by_key(|(_, expected)| *expected == Seen::Silence);
+    let mut grace = Duration::from_millis(50);
+    for (attempt, expected) in &attempts {
+        let patience = match expected {
+            Seen::Silence => std::mem::take(&mut grace),
+            _ => PATIENCE,
+        };
+        assert_eq!(attempt.outcome(patience), *expected, "{}", attempt.name);
+    }
+}
+
+/// Sends back each datagram that comes to a kernel socket, until it is dropped.
+pub(crate) struct Reflector(Arc<UdpSocket>, Option<thread::JoinHandle<()>>);
+
+impl Reflector {
+    pub(crate) fn on(host: &Host, port: u16) -> Self {
+        let socket = Arc::new(
+            host.inside(|| UdpSocket::bind(format!("[::]:{port}")))
+                .unwrap(),
+        );
+        let (own, mut bytes) = (Arc::clone(&socket), [0; 9000]);
+        let reflect = move || {
+            while let Ok((len @ 1.., peer)) = own.recv_from(&mut bytes) {
+                let _ = own.send_to(&bytes[..len], peer);
+            }
+        };
+        Self(socket, Some(thread::spawn(reflect)))
+    }
+}
+
+impl Drop for Reflector {
+    fn drop(&mut self) {
+        let socket = socket2::SockRef::from(&*self.0);
+        socket.set_nonblocking(true).unwrap();
+        // It reports that there is no peer, and wakes the thread all the same.
+        let _ = socket.shutdown(std::net::Shutdown::Read);
+        self.1.take().unwrap().join().unwrap();
+    }
+}
+
+fn nft(host: &Host, script: &str) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, script).unwrap();
+    host.run(&format!("nft --file {}", file.path().display()));
+}
+
+/// Runs `test` against echo servers on port 8080: the kernel's, and then services behind usnetd.
+/// It gets a number to add to its source ports, so that the second run meets nothing of the first.
+fn on_both_stacks(bed: &Testbed, load_rules: impl Fn(), test: impl Fn(u16)) {
+    load_rules();
+    let servers = (
+        bed.kernel_service(&bed.server, "[::]:8080"),
+        Reflector::on(&bed.server, 8080),
+    );
+    test(0);
+    drop(servers);
+    load_rules();
+    let _daemon = bed.daemon();
+    let _services = ["serve", "reflect"].map(|mode| bed.service(&format!("{mode} [::]:8080")));
+    test(100);
+}

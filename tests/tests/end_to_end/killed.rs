@@ -1,0 +1,57 @@
+//! What the peers of a service see when it is killed.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{TcpListener, TcpStream};
+
+use nix::sys::signal::Signal;
+use usnet_tests::rig::{CLIENT, PATIENCE, SERVER, Setup, Testbed, wait_until};
+
+use crate::{at, open_echo, ping};
+
+/// Reads to the end, and sends nothing that could draw the reset.
+#[track_caller]
+fn assert_ends_in_reset(mut stream: &TcpStream) {
+    let end = io::copy(&mut stream, &mut io::sink());
+    assert_eq!(end.unwrap_err().kind(), ErrorKind::ConnectionReset);
+}
+
+pub(crate) fn every_peer_is_reset(setup: Setup) {
+    let bed = Testbed::new(setup);
+    let (_daemon, mut service) = (bed.daemon_with("--silent"), bed.service("serve [::]:80"));
+    let idle = Vec::from_iter((0..100).map(|it| open_echo(&bed.client, at(SERVER[it % 2], 80))));
+    idle.iter().for_each(ping);
+    let mut stalled = bed.client.connect(at(SERVER[0], 80)).unwrap();
+    stalled.write_all(b"O").unwrap();
+    wait_until("a closed window", || {
+        bed.client.counter("TcpExtTCPToZeroWindowAdv") > 0
+    });
+
+    let database = bed
+        .client
+        .inside(|| TcpListener::bind("[::]:5432"))
+        .unwrap();
+    let mut dialler = bed.start("service_usnet", &format!("ask {}", at(CLIENT[1], 5432)));
+    let (mut dialled, _) = database.accept().unwrap();
+    dialled.set_read_timeout(Some(PATIENCE)).unwrap();
+    dialled.read_exact(&mut [0]).unwrap();
+
+    service.stop(Signal::SIGKILL);
+    dialler.stop(Signal::SIGKILL);
+    // Reading would open the window, and that segment would draw a reset.
+    wait_until("the reset", || stalled.peer_addr().is_err());
+    (idle.iter().chain([&stalled, &dialled])).for_each(assert_ends_in_reset);
+}
+
+pub(crate) fn idle_peers_are_reset_even_after_a_restart_of_the_daemon() {
+    let bed = Testbed::new(Setup::PACKET);
+    let (mut daemon, mut service) = (bed.daemon(), bed.service("serve [::]:80"));
+    let idle = SERVER.map(|server| open_echo(&bed.client, at(server, 80)));
+    idle.iter().for_each(ping);
+    daemon.stop(Signal::SIGKILL);
+    let _daemon = bed.daemon();
+    wait_until("the connections", || {
+        bed.control().status().unwrap().connections == 2
+    });
+    service.stop(Signal::SIGKILL);
+    idle.iter().for_each(assert_ends_in_reset);
+}

@@ -1,0 +1,256 @@
+//! Writes eBPF (RFC 9669) with named registers and labels.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use crate::os::bpf::{self, Instruction, Map, ProgramKind};
+
+/// `R0` takes results, and `R1` to `R5` a helper's arguments. `R6` to `R9` outlast a call.
+#[derive(Clone, Copy)]
+pub(super) enum Register {
+    R0,
+    R1,
+    R2,
+    R3,
+    R4,
+    R5,
+    /// `R6`, in which every program keeps its argument.
+    Context,
+    R7,
+    R8,
+    R9,
+    /// `R10`, the end of the stack.
+    Stack,
+}
+
+/// The source of an instruction, or an argument of a helper.
+#[derive(Clone, Copy)]
+pub(super) enum Operand<'a> {
+    Register(Register),
+    Number(i32),
+    /// The address of this offset from the end of the stack. Only [`Program::set`] takes it.
+    Local(i16),
+    /// Only [`Program::set`] takes it.
+    Map(&'a Map),
+}
+
+impl From<Register> for Operand<'_> {
+    fn from(register: Register) -> Self {
+        Self::Register(register)
+    }
+}
+
+impl From<i32> for Operand<'_> {
+    fn from(number: i32) -> Self {
+        Self::Number(number)
+    }
+}
+
+/// The width of an access to memory.
+#[derive(Clone, Copy)]
+pub(super) enum Width {
+    U32 = 0x00,
+    U16 = 0x08,
+    U8 = 0x10,
+    U64 = 0x18,
+}
+
+/// An operation on 64 bits.
+#[derive(Clone, Copy)]
+pub(super) enum Operation {
+    Add = 0x00,
+    Multiply = 0x20,
+    And = 0x50,
+    Move = 0xb0,
+}
+
+/// An unsigned comparison of 64 bits.
+#[derive(Clone, Copy)]
+pub(super) enum Test {
+    Equal = 0x10,
+    Above = 0x20,
+    HasAnyBitOf = 0x40,
+    NotEqual = 0x50,
+    Below = 0xa0,
+}
+
+/// `enum bpf_func_id`.
+#[derive(Clone, Copy)]
+pub(super) enum Helper {
+    MapLookup = 1,
+    MapUpdate = 2,
+    Nanoseconds = 5,
+    TailCall = 12,
+    Redirect = 23,
+    LoadBytes = 26,
+    ChangeType = 32,
+    RedirectMap = 51,
+    FibLookup = 69,
+    LookupUdp = 85,
+    ReleaseSocket = 86,
+    LookupTcp = 99,
+    AssignSocket = 124,
+}
+
+const FROM_REGISTER: u8 = 0x08;
+const ARITHMETIC: u8 = 0x07;
+const JUMP: u8 = 0x05;
+
+/// A jump goes forward to the next label of its name, so a piece of code can be written twice with
+/// the same labels.
+pub(super) struct Program {
+    code: Vec<Instruction>,
+    labels: Vec<(usize, &'static str)>,
+    jumps: Vec<(usize, &'static str)>,
+}
+
+impl Program {
+    pub(super) fn new() -> Self {
+        let mut program = Self {
+            code: Vec::new(),
+            labels: Vec::new(),
+            jumps: Vec::new(),
+        };
+        program.set(Register::Context, Register::R1);
+        program
+    }
+
+    fn push(&mut self, opcode: u8, target: Register, offset: i16, source: Operand<'_>) {
+        let (register, immediate) = match source {
+            Operand::Register(register) => (register as u8, 0),
+            Operand::Number(number) => (0, number),
+            _ => unreachable!("an address must be set in a register first"),
+        };
+        (self.code).push(Instruction::new(
+            opcode,
+            target as u8,
+            register,
+            offset,
+            immediate,
+        ));
+    }
+
+    fn push_binary(&mut self, opcode: u8, target: Register, source: Operand<'_>) {
+        let is_register = matches!(source, Operand::Register(_));
+        self.push(
+            opcode | (FROM_REGISTER * u8::from(is_register)),
+            target,
+            0,
+            source,
+        );
+    }
+
+    pub(super) fn apply<'a>(
+        &mut self,
+        target: Register,
+        operation: Operation,
+        source: impl Into<Operand<'a>>,
+    ) {
+        self.push_binary(ARITHMETIC | operation as u8, target, source.into());
+    }
+
+    pub(super) fn set<'a>(&mut self, target: Register, source: impl Into<Operand<'a>>) {
+        const LOAD_WIDE: u8 = 0x18;
+        const MAP_DESCRIPTOR: u8 = 1;
+        match source.into() {
+            Operand::Local(offset) => {
+                self.set(target, Register::Stack);
+                self.apply(target, Operation::Add, i32::from(offset));
+            }
+            Operand::Map(map) => self.code.extend([
+                Instruction::new(
+                    LOAD_WIDE,
+                    target as u8,
+                    MAP_DESCRIPTOR,
+                    0,
+                    map.as_fd().as_raw_fd(),
+                ),
+                Instruction::new(0, 0, 0, 0, 0),
+            ]),
+            source => self.apply(target, Operation::Move, source),
+        }
+    }
+
+    pub(super) fn load(&mut self, target: Register, width: Width, base: Register, offset: i16) {
+        self.push(0x61 | width as u8, target, offset, base.into());
+    }
+
+    /// Loads 16 bits in the network's byte order from the stack.
+    pub(super) fn load_big_endian(&mut self, target: Register, offset: i16) {
+        self.load(target, Width::U16, Register::Stack, offset);
+        self.push(0xdc, target, 0, 16.into());
+    }
+
+    pub(super) fn store<'a>(
+        &mut self,
+        width: Width,
+        base: Register,
+        offset: i16,
+        source: impl Into<Operand<'a>>,
+    ) {
+        let source = source.into();
+        let class = 0x62 + u8::from(matches!(source, Operand::Register(_)));
+        self.push(class | width as u8, base, offset, source);
+    }
+
+    /// Copies an even number of bytes within the stack, through `R0`.
+    pub(super) fn copy(&mut self, to: i16, from: i16, len: i16) {
+        for offset in (0..len).step_by(2) {
+            self.load(Register::R0, Width::U16, Register::Stack, from + offset);
+            self.store(Width::U16, Register::Stack, to + offset, Register::R0);
+        }
+    }
+
+    /// Clears a multiple of eight bytes of the stack.
+    pub(super) fn clear(&mut self, start: i16, len: i16) {
+        for offset in (start..start + len).step_by(8) {
+            self.store(Width::U64, Register::Stack, offset, 0);
+        }
+    }
+
+    pub(super) fn call(&mut self, helper: Helper, arguments: &[Operand<'_>]) {
+        use Register::{R1, R2, R3, R4, R5};
+        for (register, &argument) in [R1, R2, R3, R4, R5].into_iter().zip(arguments) {
+            self.set(register, argument);
+        }
+        self.push(0x85, Register::R0, 0, (helper as i32).into());
+    }
+
+    pub(super) fn label(&mut self, name: &'static str) {
+        self.labels.push((self.code.len(), name));
+    }
+
+    pub(super) fn jump(&mut self, label: &'static str) {
+        self.jumps.push((self.code.len(), label));
+        self.push(JUMP, Register::R0, 0, 0.into());
+    }
+
+    pub(super) fn jump_if<'a>(
+        &mut self,
+        left: Register,
+        test: Test,
+        right: impl Into<Operand<'a>>,
+        label: &'static str,
+    ) {
+        self.jumps.push((self.code.len(), label));
+        self.push_binary(JUMP | test as u8, left, right.into());
+    }
+
+    pub(super) fn exit<'a>(&mut self, result: impl Into<Operand<'a>>) {
+        self.set(Register::R0, result);
+        self.push(0x95, Register::R0, 0, 0.into());
+    }
+
+    /// Resolves the labels, and gives the program to the kernel.
+    pub(super) fn finish(mut self, kind: ProgramKind) -> io::Result<OwnedFd> {
+        for (place, name) in self.jumps {
+            let next = self
+                .labels
+                .iter()
+                .find(|label| label.1 == name && label.0 > place);
+            let (target, _) = next.expect("each jump has its label");
+            self.code[place].offset = (target - place - 1) as i16;
+        }
+        bpf::load(kind, &self.code)
+    }
+}

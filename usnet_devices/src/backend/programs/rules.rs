@@ -1,0 +1,179 @@
+//! The ports that are open to the kernel, as two longest-prefix tries, and the BPF code that searches them.
+//!
+//! The first trie maps a prefix of peers to the number of its set of ports. The second holds each
+//! set, with ranges split into prefixes. Peers with equal sets share one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use super::assembler::Register::{Context, R0, R1, Stack};
+use super::assembler::Test::{Equal, NotEqual};
+use super::assembler::{Helper, Operand, Operation, Program, Width};
+use super::header::{IDENTIFICATION, Version, flow};
+use super::skb;
+use crate::os::bpf::{Map, MapKind};
+use crate::packet::Prefix;
+
+/// A key in the first trie: its length in bits, the rule set's number, the IP version, the address.
+const PEER_KEY: i16 = IDENTIFICATION - 24;
+const PEER_KEY_HEAD: u32 = 16;
+/// A key in the second: its length in bits, the port set's number, the protocol, zero, the port.
+const PORT_KEY: i16 = PEER_KEY - 16;
+/// The lowest offset that is used.
+pub(super) const END_OF_LOCALS: i16 = PORT_KEY;
+
+/// Some ports that some peers may reach.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Opening {
+    /// A prefix of no bits stands for all peers of its IP version.
+    pub peers: Prefix,
+    /// `None` for every protocol.
+    pub protocol: Option<u8>,
+    /// `None` for the whole protocol.
+    pub ports: Option<RangeInclusive<u16>>,
+}
+
+/// What is open on a NIC, or on one of its VLANs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RuleSet {
+    /// The VLAN's number. The first set has none: it is for the NIC, and for all other VLANs.
+    pub vlan: Option<u16>,
+    /// What is open there.
+    pub openings: Vec<Opening>,
+}
+
+/// The protocol, a zero and the port, and how many leading bits of those count.
+type PortPrefix = ([u8; 4], u32);
+
+impl Opening {
+    fn port_prefixes(&self) -> Vec<PortPrefix> {
+        let Some(protocol) = self.protocol else {
+            return vec![([0; 4], 0)];
+        };
+        let ports = self.ports.clone().unwrap_or(0..=u16::MAX);
+        let (mut first, end) = (u32::from(*ports.start()), u32::from(*ports.end()) + 1);
+        let mut prefixes = Vec::new();
+        while first < end {
+            let free_bits = first.trailing_zeros().min((end - first).ilog2());
+            let bytes = (u32::from(protocol) << 24 | first).to_be_bytes();
+            prefixes.push((bytes, 32 - free_bits));
+            first += 1 << free_bits;
+        }
+        prefixes
+    }
+}
+
+pub(super) struct Rules {
+    peers: Map,
+    ports: Map,
+    /// Each VLAN's number, with that of its rule set.
+    vlans: Vec<(u16, u8)>,
+    /// How many different lengths the prefixes of peers have.
+    lengths: usize,
+}
+
+impl Rules {
+    pub(super) fn new(sets: &[RuleSet]) -> io::Result<Self> {
+        let mut by_peers = BTreeMap::<(u8, Prefix), Vec<PortPrefix>>::new();
+        let mut vlans = Vec::new();
+        for (number, set) in (0..).zip(sets) {
+            vlans.extend(set.vlan.map(|vlan| (vlan, number)));
+            for opening in &set.openings {
+                let prefixes = by_peers.entry((number, opening.peers)).or_default();
+                prefixes.extend(opening.port_prefixes());
+            }
+        }
+        let trie = |key_len| Map::new(MapKind::PrefixTrie, key_len, 8, u32::MAX);
+        let (peers, ports) = (trie(24)?, trie(12)?);
+        let mut numbers = BTreeMap::new();
+        for (&(rule_set, prefix), port_set) in &by_peers {
+            let next = numbers.len() as u32;
+            let number = *numbers.entry(port_set).or_insert(next);
+            for (bytes, bits) in port_set.iter().filter(|_| number == next) {
+                let key = [(32 + bits).to_ne_bytes(), number.to_ne_bytes(), *bytes];
+                ports.insert(key.as_flattened(), &[0; 8])?;
+            }
+            let bits = PEER_KEY_HEAD + u32::from(prefix.bits());
+            let mut key = bits.to_ne_bytes().to_vec();
+            match prefix.first() {
+                IpAddr::V4(address) => key.extend([rule_set, 4].iter().chain(&address.octets())),
+                IpAddr::V6(address) => key.extend([rule_set, 6].iter().chain(&address.octets())),
+            }
+            key.resize(24, 0);
+            peers.insert(&key, [number, bits].map(u32::to_ne_bytes).as_flattened())?;
+        }
+        let lengths = BTreeSet::from_iter(by_peers.keys().map(|(_, prefix)| prefix.bits())).len();
+        Ok(Self {
+            peers,
+            ports,
+            vlans,
+            lengths,
+        })
+    }
+
+    /// Notes which rule set is for the frame's VLAN.
+    pub(super) fn choose_set(&self, program: &mut Program) {
+        program.set(R1, 0);
+        program.load(R0, Width::U32, Context, skb::VLAN_PRESENT);
+        program.jump_if(R0, Equal, 0, "set is known");
+        program.load(R0, Width::U32, Context, skb::VLAN_TCI);
+        program.apply(R0, Operation::And, 0xfff);
+        for &(vlan, number) in &self.vlans {
+            program.set(R1, i32::from(number));
+            program.jump_if(R0, Equal, i32::from(vlan), "set is known");
+        }
+        program.set(R1, 0);
+        program.label("set is known");
+        program.store(Width::U8, Stack, PEER_KEY + 4, R1);
+    }
+
+    /// Goes on if a rule opens the flow on the stack, and otherwise jumps to `closed`.
+    pub(super) fn search(&self, program: &mut Program, version: Version, closed: &'static str) {
+        let bits = PEER_KEY_HEAD as i32 + 8 * i32::from(version.address_len);
+        program.store(Width::U32, Stack, PEER_KEY, bits);
+        program.store(Width::U8, Stack, PEER_KEY + 5, version.number);
+        program.copy(PEER_KEY + 6, flow::REMOTE, version.address_len);
+        program.store(Width::U32, Stack, PORT_KEY, 64);
+        program.load(R0, Width::U8, Stack, flow::PROTOCOL);
+        program.store(Width::U8, Stack, PORT_KEY + 8, R0);
+        program.copy(PORT_KEY + 10, flow::LOCAL_PORT, 2);
+        for _ in 0..self.lengths.max(1) {
+            program.call(
+                Helper::MapLookup,
+                &[Operand::Map(&self.peers), Operand::Local(PEER_KEY)],
+            );
+            program.jump_if(R0, Equal, 0, closed);
+            program.load(R1, Width::U32, R0, 0);
+            program.store(Width::U32, Stack, PORT_KEY + 4, R1);
+            // A key that is one bit shorter than this prefix finds the next wider one.
+            program.load(R1, Width::U32, R0, 4);
+            program.apply(R1, Operation::Add, -1);
+            program.store(Width::U32, Stack, PEER_KEY, R1);
+            program.call(
+                Helper::MapLookup,
+                &[Operand::Map(&self.ports), Operand::Local(PORT_KEY)],
+            );
+            program.jump_if(R0, NotEqual, 0, "port is open");
+        }
+        program.jump(closed);
+        program.label("port is open");
+    }
+}
+
+#[test]
+fn the_prefixes_of_a_range_cover_just_its_ports() {
+    for ports in [1..=65_535, 22..=22, 1000..=60_001, 65_535..=65_535] {
+        let opening = Opening {
+            peers: Prefix::new([0; 4].into(), 0),
+            protocol: Some(6),
+            ports: Some(ports.clone()),
+        };
+        let prefixes = opening.port_prefixes();
+        let covered = prefixes.iter().flat_map(|&([.., high, low], bits)| {
+            (u16::from_be_bytes([high, low])..=u16::MAX).take(1 << (32 - bits))
+        });
+        assert!(covered.eq(ports) && prefixes.len() <= 30);
+    }
+}

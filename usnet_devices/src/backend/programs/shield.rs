@@ -1,0 +1,305 @@
+//! The shield: a small stateful firewall in BPF, for the time in which no switch runs.
+//!
+//! It lets the kernel have what the operator has opened, what keeps the link working, and the
+//! packets of its own connections. Everything else is dropped in silence, so that the connections of
+//! services wait for the next switch.
+
+use std::io;
+
+use super::assembler::Register::{Context, R0, R1, R7, R8, R9, Stack};
+use super::assembler::Test::{Above, Below, Equal, HasAnyBitOf, NotEqual};
+use super::assembler::{Helper, Operand, Operation, Program, Width};
+use super::header::{IDENTIFICATION, IP_HEADER, Sender, TRANSPORT, VERSIONS, Version, flow};
+use super::rules::{END_OF_LOCALS, RuleSet, Rules};
+use super::{CONTINUE, PACKET_HOST, PACKET_LOOPBACK, drop_or_pass, protocol_field, read, skb};
+use crate::os::bpf::{Map, MapKind};
+use crate::os::tc::Direction;
+use crate::packet::{ETHERNET_HEADER_LEN, TcpFlags, ethertype, protocol};
+
+/// The most flows that are learned. The one that was idle longest makes room.
+const MAX_FLOWS: u32 = 65_536;
+/// The same for fragmented datagrams, which must not push flows out.
+const MAX_DATAGRAMS: u32 = 4096;
+/// How long a flow outlives the kernel's last packet on it, in seconds.
+const FLOW_LIFE: i32 = 180;
+
+/// Room for a helper's arguments, and the lowest offset on the stack.
+const SCRATCH: i16 = END_OF_LOCALS - 64;
+/// Where a TCP header has its flags.
+const TCP_FLAGS: i16 = 13;
+const TCP: i32 = protocol::TCP as i32;
+const UDP: i32 = protocol::UDP as i32;
+
+/// The maps that the shield's programs use.
+pub(in crate::backend) struct Shield {
+    rules: Rules,
+    /// The time of the last packet of each flow that the kernel has sent on. That is how replies
+    /// reach what has no connected socket: containers behind NAT, WireGuard, ping.
+    flows: Map,
+    /// The same for each datagram whose first fragment has passed.
+    datagrams: Map,
+}
+
+impl Shield {
+    pub(in crate::backend) fn new(sets: &[RuleSet]) -> io::Result<Self> {
+        Ok(Self {
+            rules: Rules::new(sets)?,
+            flows: Map::new(MapKind::LruHash, flow::LEN as u32, 8, MAX_FLOWS)?,
+            datagrams: Map::new(MapKind::LruHash, flow::LEN as u32, 8, MAX_DATAGRAMS)?,
+        })
+    }
+
+    pub(super) fn write(&self, program: &mut Program, direction: Direction) {
+        program.clear(SCRATCH, -SCRATCH);
+        match direction {
+            Direction::Ingress => self.filter(program),
+            Direction::Egress => {
+                for_each_version(program, |program, version| self.learn(program, version));
+                program.label("pass");
+                program.exit(CONTINUE);
+            }
+        }
+    }
+
+    fn learn(&self, program: &mut Program, version: Version) {
+        version.read_addresses(program, Sender::Host, "pass");
+        program.jump_if(R9, HasAnyBitOf, version.later_fragment, "pass");
+        version.read_ports(program, Sender::Host, "pass", "pass");
+        key_dhcp_by_ports(program, version);
+        program.jump_if(R8, NotEqual, TCP, "expects an answer");
+        load_tcp_flags(program, "pass");
+        program.jump_if(R0, HasAnyBitOf, i32::from(TcpFlags::RST), "pass");
+        program.label("expects an answer");
+        remember(program, &self.flows);
+    }
+
+    fn filter(&self, program: &mut Program) {
+        program.load(R0, Width::U32, Context, skb::PKT_TYPE);
+        program.jump_if(R0, Equal, PACKET_LOOPBACK, "pass");
+        self.rules.choose_set(program);
+        for_each_version(program, |program, version| self.filter_ip(program, version));
+        program.load(R0, Width::U32, Context, skb::PROTOCOL);
+        program.jump_if(R0, Equal, protocol_field(ethertype::ARP), "pass");
+        program.jump_if(R0, Equal, protocol_field(ethertype::EAPOL), "pass");
+        drop_or_pass(program);
+    }
+
+    fn filter_ip(&self, program: &mut Program, version: Version) {
+        version.read_addresses(program, Sender::Peer, "drop");
+        program.jump_if(R9, HasAnyBitOf, version.later_fragment, "later fragment");
+        version.read_ports(program, Sender::Peer, "rules", "drop");
+        program.label("rules");
+        self.rules.search(program, version, "not opened");
+        jump_unless_routed(program, version, "accept");
+
+        program.label("not opened");
+        program.jump_if(R8, Equal, version.icmp, "icmp");
+        program.jump_if(R8, Equal, UDP, "udp");
+        program.jump_if(R8, Equal, TCP, "tcp");
+        if version.number == 4 {
+            pass_igmp_query(program, version);
+        }
+        find(program, &self.flows, "accept");
+
+        program.label("udp");
+        jump_if_connected(program, version, Helper::LookupUdp, "accept");
+        key_dhcp_by_ports(program, version);
+        find(program, &self.flows, "accept");
+
+        program.label("tcp");
+        load_tcp_flags(program, "drop");
+        // A flow must not lead a new connection to a listener on its port.
+        program.apply(R0, Operation::And, i32::from(TcpFlags::SYN | TcpFlags::ACK));
+        program.jump_if(R0, Equal, i32::from(TcpFlags::SYN), "drop");
+        jump_if_connected(program, version, Helper::LookupTcp, "accept");
+        find(program, &self.flows, "accept");
+
+        program.label("icmp");
+        self.filter_icmp(program, version);
+
+        // Only the first fragment shows the ports. The others pass once that has.
+        program.label("later fragment");
+        key_by_datagram(program);
+        find(program, &self.datagrams, "pass");
+        program.label("accept");
+        program.jump_if(R9, Equal, 0, "pass");
+        key_by_datagram(program);
+        remember(program, &self.datagrams);
+    }
+
+    fn filter_icmp(&self, program: &mut Program, version: Version) {
+        const MLD_QUERY: i32 = 130;
+        const ROUTER_SOLICITATION: i32 = 133;
+        const NEIGHBOUR_ADVERTISEMENT: i32 = 136;
+        program.load(R0, Width::U8, Stack, TRANSPORT);
+        program.jump_if(R0, NotEqual, version.echo_reply, "no echo");
+        find(program, &self.flows, "accept");
+        program.label("no echo");
+        program.jump_if(R9, NotEqual, 0, "drop");
+        for &error in version.errors {
+            program.jump_if(R0, Equal, error, "error");
+        }
+        if version.number == 6 {
+            program.jump_if(R0, NotEqual, MLD_QUERY, "no query");
+            pass_with_hop_limit(program, version, 1);
+            program.label("no query");
+            program.jump_if(R0, Below, ROUTER_SOLICITATION, "drop");
+            program.jump_if(R0, Above, NEIGHBOUR_ADVERTISEMENT, "drop");
+            pass_with_hop_limit(program, version, 255);
+        } else {
+            program.jump("drop");
+        }
+
+        program.label("error");
+        program.apply(R7, Operation::Add, 8);
+        version.read_addresses(program, Sender::Host, "drop");
+        version.read_ports(program, Sender::Host, "drop", "drop");
+        find(program, &self.flows, "pass");
+    }
+}
+
+/// Notes the time under the key on the stack, and lets the packet pass.
+fn remember(program: &mut Program, map: &Map) {
+    program.call(Helper::Nanoseconds, &[]);
+    program.store(Width::U64, Stack, SCRATCH, R0);
+    let [key, value] = [flow::KEY, SCRATCH].map(Operand::Local);
+    program.call(
+        Helper::MapUpdate,
+        &[Operand::Map(map), key, value, 0.into()],
+    );
+    program.jump("pass");
+}
+
+/// Jumps to `live` if the key on the stack was noted lately, and otherwise to `drop`.
+fn find(program: &mut Program, map: &Map, live: &'static str) {
+    program.call(
+        Helper::MapLookup,
+        &[Operand::Map(map), Operand::Local(flow::KEY)],
+    );
+    program.jump_if(R0, Equal, 0, "drop");
+    program.load(R7, Width::U64, R0, 0);
+    program.set(R1, FLOW_LIFE);
+    program.apply(R1, Operation::Multiply, 1_000_000_000);
+    program.apply(R7, Operation::Add, R1);
+    program.call(Helper::Nanoseconds, &[]);
+    program.jump_if(R0, Below, R7, live);
+    program.jump("drop");
+}
+
+fn pass_with_hop_limit(program: &mut Program, version: Version, hop_limit: i32) {
+    program.load(R0, Width::U8, Stack, IP_HEADER + version.hop_limit);
+    program.jump_if(R0, Equal, hop_limit, "pass");
+    program.jump("drop");
+}
+
+/// Writes the code for each IP version, with `R7` at the IP header. It must end in a jump.
+fn for_each_version(program: &mut Program, write: impl Fn(&mut Program, Version)) {
+    for version in VERSIONS {
+        program.load(R0, Width::U32, Context, skb::PROTOCOL);
+        program.jump_if(
+            R0,
+            NotEqual,
+            protocol_field(version.ethertype),
+            "other version",
+        );
+        program.set(R7, ETHERNET_HEADER_LEN as i32);
+        write(program, version);
+        program.label("other version");
+    }
+}
+
+fn load_tcp_flags(program: &mut Program, short: &'static str) {
+    read(program, TRANSPORT, R7, i32::from(TCP_FLAGS) + 1, short);
+    program.load(R0, Width::U8, Stack, TRANSPORT + TCP_FLAGS);
+}
+
+/// The identification takes the place of the ports.
+fn key_by_datagram(program: &mut Program) {
+    program.copy(flow::REMOTE_PORT, IDENTIFICATION, 4);
+}
+
+fn pass_igmp_query(program: &mut Program, version: Version) {
+    const QUERY: i32 = 0x11;
+    program.jump_if(R8, NotEqual, i32::from(protocol::IGMP), "no query");
+    program.jump_if(R9, NotEqual, 0, "drop");
+    read(program, TRANSPORT, R7, 8, "drop");
+    program.load(R0, Width::U8, Stack, TRANSPORT);
+    program.jump_if(R0, NotEqual, QUERY, "drop");
+    pass_with_hop_limit(program, version, 1);
+    program.label("no query");
+}
+
+/// A DHCP reply has other addresses than its request, so they are left out of a client's flow.
+fn key_dhcp_by_ports(program: &mut Program, version: Version) {
+    let (server, client) = if version.number == 4 {
+        (67, 68)
+    } else {
+        (547, 546)
+    };
+    program.jump_if(R8, NotEqual, UDP, "no dhcp");
+    program.load_big_endian(R0, flow::REMOTE_PORT);
+    program.load_big_endian(R1, flow::LOCAL_PORT);
+    program.jump_if(R0, NotEqual, server, "no dhcp");
+    program.jump_if(R1, NotEqual, client, "no dhcp");
+    program.clear(flow::REMOTE, flow::REMOTE_PORT - flow::REMOTE);
+    program.label("no dhcp");
+}
+
+/// A rule opens the host's own addresses, and not those that it routes to.
+fn jump_unless_routed(program: &mut Program, version: Version, label: &'static str) {
+    /// Offsets in `struct bpf_fib_lookup`, and two results.
+    const IFINDEX: i16 = 8;
+    const SOURCE: i16 = 16;
+    const DESTINATION: i16 = 32;
+    const NOT_FORWARDED: i32 = 4;
+    const FORWARDING_DISABLED: i32 = 5;
+    // The kernel routes on only what comes to its own Ethernet address.
+    program.load(R0, Width::U32, Context, skb::PKT_TYPE);
+    program.jump_if(R0, NotEqual, PACKET_HOST, label);
+    let family = if version.number == 4 {
+        libc::AF_INET
+    } else {
+        libc::AF_INET6
+    };
+    program.store(Width::U8, Stack, SCRATCH, family);
+    program.load(R0, Width::U32, Context, skb::IFINDEX);
+    program.store(Width::U32, Stack, SCRATCH + IFINDEX, R0);
+    program.copy(SCRATCH + SOURCE, flow::REMOTE, version.address_len);
+    program.copy(SCRATCH + DESTINATION, flow::LOCAL, version.address_len);
+    program.call(
+        Helper::FibLookup,
+        &[Context.into(), Operand::Local(SCRATCH), 64.into(), 0.into()],
+    );
+    program.jump_if(R0, Equal, NOT_FORWARDED, label);
+    program.jump_if(R0, Equal, FORWARDING_DISABLED, label);
+}
+
+/// Jumps if the kernel has a socket that is connected to the packet's sender.
+fn jump_if_connected(program: &mut Program, version: Version, lookup: Helper, label: &'static str) {
+    /// The offset of `state` in `struct bpf_sock`, and the states of sockets without a peer.
+    const STATE: i16 = 72;
+    const CLOSED: i32 = 7;
+    const LISTENING: i32 = 10;
+    const THIS_NAMESPACE: i32 = -1;
+    let len = version.address_len;
+    program.copy(SCRATCH, flow::REMOTE, len);
+    program.copy(SCRATCH + len, flow::LOCAL, len);
+    program.copy(SCRATCH + 2 * len, flow::REMOTE_PORT, 4);
+    let (tuple, tuple_len) = (Operand::Local(SCRATCH), i32::from(2 * len + 4));
+    program.call(
+        lookup,
+        &[
+            Context.into(),
+            tuple,
+            tuple_len.into(),
+            THIS_NAMESPACE.into(),
+            0.into(),
+        ],
+    );
+    program.jump_if(R0, Equal, 0, "not connected");
+    program.load(R7, Width::U32, R0, STATE);
+    program.call(Helper::ReleaseSocket, &[R0.into()]);
+    program.jump_if(R7, Equal, CLOSED, "not connected");
+    program.jump_if(R7, NotEqual, LISTENING, label);
+    program.label("not connected");
+}

@@ -1,0 +1,103 @@
+//! Keeps the switch's firewall probes from the kernel's sockets.
+//!
+//! A probe must pass all of netfilter's hooks, and then do nothing: no listener may answer it, and no
+//! program may read it. So the ingress hook assigns it to a socket of ours that drops everything,
+//! as TPROXY would. Raw sockets still get their copy.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use super::assembler::Register::{Context, R0, R7, R8, Stack};
+use super::assembler::Test::{Equal, NotEqual};
+use super::assembler::{Helper, Operand, Operation, Program, Width};
+use super::header::VERSIONS;
+use super::{DROP, protocol_field, read, skb};
+use crate::os::bpf::{Map, MapKind};
+use crate::os::socket;
+use crate::packet::{ETHERNET_HEADER_LEN, probe, protocol};
+
+const PROTOCOLS: [u8; 2] = [protocol::TCP, protocol::UDP];
+/// Room on the stack for what is read.
+const BYTES: i16 = -8;
+
+/// A socket for each IP version and each of [`PROTOCOLS`], in that order.
+pub(in crate::backend) struct Sinks {
+    map: Map,
+    _sockets: Vec<OwnedFd>,
+}
+
+impl Sinks {
+    pub(in crate::backend) fn open() -> io::Result<Self> {
+        let (map, mut sockets) = (Map::of_descriptors(MapKind::Sockets, 4)?, Vec::new());
+        let kinds = [true, false].map(|ipv4| PROTOCOLS.map(|protocol| (ipv4, protocol)));
+        for (place, &(ipv4, protocol)) in (0..).zip(kinds.as_flattened()) {
+            if let Some(socket) = socket::sink(ipv4, protocol == protocol::TCP)? {
+                map.set(place, socket.as_fd())?;
+                sockets.push(socket);
+            }
+        }
+        Ok(Self {
+            map,
+            _sockets: sockets,
+        })
+    }
+
+    /// Writes code that assigns a probe to its sink, or drops it if that fails, and then goes on.
+    ///
+    /// The sink is chosen by the packet's own protocol, so whoever imitates a probe only loses it.
+    pub(super) fn take_probes(&self, program: &mut Program) {
+        recognise_probe(program);
+        program.store(Width::U32, Stack, BYTES, R7);
+        program.call(
+            Helper::MapLookup,
+            &[Operand::Map(&self.map), Operand::Local(BYTES)],
+        );
+        program.jump_if(R0, Equal, 0, "no sink");
+        program.set(R7, R0);
+        program.call(Helper::AssignSocket, &[Context.into(), R7.into(), 0.into()]);
+        program.set(R8, R0);
+        program.call(Helper::ReleaseSocket, &[R7.into()]);
+        program.jump_if(R8, Equal, 0, "no probe");
+        program.label("no sink");
+        program.exit(DROP);
+        program.label("no probe");
+    }
+}
+
+/// Writes code that drops a probe, and then goes on. A forwarder runs a moment longer than its hooks.
+pub(super) fn drop_probes(program: &mut Program) {
+    recognise_probe(program);
+    program.exit(DROP);
+    program.label("no probe");
+}
+
+/// Goes on with the number of a probe's sink in `R7`, or jumps to `no probe`.
+fn recognise_probe(program: &mut Program) {
+    program.clear(BYTES, 8);
+    for (first_sink, version) in [0, 2].into_iter().zip(VERSIONS) {
+        let segment = ETHERNET_HEADER_LEN as i32 + version.header_len;
+        program.load(R0, Width::U32, Context, skb::LEN);
+        program.jump_if(R0, NotEqual, segment + probe::LEN as i32, "other version");
+        program.load(R0, Width::U32, Context, skb::PROTOCOL);
+        let ethertype = protocol_field(version.ethertype);
+        program.jump_if(R0, NotEqual, ethertype, "other version");
+        let signature = segment + probe::SIGNATURE_OFFSET as i32;
+        read(program, BYTES, signature, 8, "no probe");
+        for (place, &word) in [0, 4].into_iter().zip(probe::SIGNATURE.as_chunks().0) {
+            program.load(R0, Width::U32, Stack, BYTES + place);
+            program.jump_if(R0, NotEqual, i32::from_ne_bytes(word), "no probe");
+        }
+        let field = ETHERNET_HEADER_LEN as i32 + i32::from(version.protocol);
+        read(program, BYTES, field, 1, "no probe");
+        program.load(R0, Width::U8, Stack, BYTES);
+        program.set(R7, first_sink);
+        for protocol in PROTOCOLS {
+            program.jump_if(R0, Equal, i32::from(protocol), "probe");
+            program.apply(R7, Operation::Add, 1);
+        }
+        program.jump("no probe");
+        program.label("other version");
+    }
+    program.jump("no probe");
+    program.label("probe");
+}

@@ -1,0 +1,121 @@
+//! A map from ranges of ports to values, in which a range costs what one port costs.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use rangemap::RangeInclusiveMap;
+use usnet_devices::control::{Claim, Port, Remote};
+
+/// The same claim on each port of a range, or a claim on a whole protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PortRange {
+    /// The claim on the first port.
+    pub first: Claim,
+    /// The last port, if there is more than one.
+    pub last: Option<u16>,
+}
+
+impl PortRange {
+    /// `claim` on each of `ports`, unless it is for a whole protocol.
+    pub(crate) fn new(claim: Claim, ports: &RangeInclusive<u16>) -> Self {
+        let port = claim.port.and(Some(*ports.start()));
+        Self {
+            first: Claim { port, ..claim },
+            last: port.and(Some(*ports.end())).filter(|_| ports.len() > 1),
+        }
+    }
+
+    /// A whole protocol takes the place of port 0, which nobody can claim.
+    pub fn ports(&self) -> RangeInclusive<u16> {
+        let first = self.first.port.unwrap_or(0);
+        first..=self.last.unwrap_or(first)
+    }
+
+    /// The local address with the ports, as in `[::]:80-89`.
+    pub fn local(&self) -> String {
+        let first = Remote {
+            address: self.first.address.into(),
+            port: self.first.port,
+        };
+        match self.last {
+            Some(last) => format!("{first}-{last}"),
+            None => first.to_string(),
+        }
+    }
+
+    fn key(&self) -> Claim {
+        Claim {
+            port: self.first.port.and(Some(0)),
+            ..self.first
+        }
+    }
+}
+
+impl From<Claim> for PortRange {
+    fn from(first: Claim) -> Self {
+        Self { first, last: None }
+    }
+}
+
+impl From<&Port> for PortRange {
+    fn from(port: &Port) -> Self {
+        Self {
+            first: port.claim,
+            last: port.last_port,
+        }
+    }
+}
+
+impl fmt::Display for PortRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.first.protocol, self.local())?;
+        (self.first.remote).map_or(Ok(()), |remote| write!(f, " from {remote}"))
+    }
+}
+
+/// Ranges meet only if they have the same protocol, address and peers. Those that touch and have
+/// equal values are joined.
+#[derive(Clone, Debug)]
+pub struct PortMap<T: Clone + Eq>(BTreeMap<Claim, RangeInclusiveMap<u16, T>>);
+
+impl<T: Clone + Eq> Default for PortMap<T> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<T: Clone + Eq> PortMap<T> {
+    /// Overwrites whatever those ports had.
+    pub fn insert(&mut self, range: PortRange, value: T) {
+        let ranges = self.0.entry(range.key()).or_default();
+        ranges.insert(range.ports(), value);
+    }
+
+    pub(crate) fn remove(&mut self, range: PortRange) {
+        if let Some(ranges) = self.0.get_mut(&range.key()) {
+            ranges.remove(range.ports());
+        }
+    }
+
+    /// The range that includes `claim`.
+    pub(crate) fn get(&self, claim: Claim) -> Option<(PortRange, &T)> {
+        self.overlapping(claim.into()).next()
+    }
+
+    /// The ranges that have a port in common with `range`.
+    pub(crate) fn overlapping(&self, range: PortRange) -> impl Iterator<Item = (PortRange, &T)> {
+        let ranges = self.0.get(&range.key()).into_iter();
+        ranges
+            .flat_map(move |ranges| ranges.overlapping(range.ports()))
+            .map(move |(ports, value)| (PortRange::new(range.first, ports), value))
+    }
+
+    /// Ranges with the same protocol, address and peers follow each other.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (PortRange, &T)> {
+        self.0.iter().flat_map(|(&key, ranges)| {
+            let ranges = ranges.iter();
+            ranges.map(move |(ports, value)| (PortRange::new(key, ports), value))
+        })
+    }
+}
