@@ -105,10 +105,10 @@ impl Server {
         self.keep_vlans(nic, &[]);
         self.opened.remove(&nic);
         let links = [Link::Nic, Link::Host];
-        drop(
-            self.workers
-                .each(move |plane, _| links.map(|link| plane.remove(nic, link))),
-        );
+        drop(self.workers.each(move |plane, now| {
+            plane.switch().suspend(nic, now);
+            links.map(|link| plane.remove(nic, link))
+        }));
         self.announce();
     }
 

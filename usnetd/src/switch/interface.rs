@@ -86,9 +86,14 @@ impl Interface {
     }
 
     pub(super) fn take_over(&mut self, inherited: bool, now: Seconds) {
-        (self.since, self.inherited) = (now, inherited);
-        self.carried_over.clone_from(&self.endpoints);
+        self.inherited = inherited;
+        self.expect_reattaching(now);
         self.departed = Recent::default();
+    }
+
+    pub(super) fn expect_reattaching(&mut self, now: Seconds) {
+        self.since = now;
+        self.carried_over.clone_from(&self.endpoints);
     }
 
     /// Notes the kernel's DHCP request.

@@ -195,6 +195,13 @@ impl Switch {
         self.flows.remove_all(id, None);
     }
 
+    /// Says that an interface has gone for now. Its endpoints leave then, and must not be taken for dead.
+    pub fn suspend(&mut self, interface: InterfaceId, now: Seconds) {
+        if let Some(interface) = self.interfaces.get_mut(interface.0) {
+            interface.expect_reattaching(now);
+        }
+    }
+
     /// Removes an endpoint with all that it had. The peers of its TCP connections are reset.
     pub fn detach(&mut self, id: EndpointId, now: Seconds) {
         let interface = self.endpoint(id).interface;
