@@ -236,6 +236,12 @@ impl Transmit for Sender {
     }
 
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full> {
+        if let Some((_, last)) = self.waiting.last_mut()
+            && crate::offload::absorb_fin(last, &frame)
+        {
+            pool.recycle(frame);
+            return Ok(());
+        }
         self.waiting.push((vnet::encode(&frame), frame));
         if self.waiting.len() == MANY {
             self.send_waiting(pool);

@@ -88,6 +88,39 @@ pub fn merge(batch: &mut Batch, pool: &mut Pool, mut emit: impl FnMut(Frame, &mu
     finish(run, None, pool);
 }
 
+/// Sets the FIN flag in `data` if `next` is the bare FIN that follows it, and says whether it has. A
+/// program that writes and closes sends those two, and Linux too joins them if both are still queued.
+#[inline]
+pub fn absorb_fin(data: &mut Frame, next: &Frame) -> bool {
+    /// Ethernet, IPv6, and TCP with timestamps.
+    const LONGEST_FIN: usize = 14 + 40 + 32;
+    // The flags are part of the checksum, so that must not have been finished.
+    let is_unfinished =
+        |it: &Frame| matches!(it.offload, Offload::Partial(_) | Offload::Segments(..));
+    let piece = |frame: &Frame, flags| {
+        let ip = Ip::plain_of_either_version(frame)?;
+        let tcp = (ip.tcp(frame)).filter(|tcp| tcp.flags.0 & !TcpFlags::PSH == flags)?;
+        let len = tcp.end.wrapping_sub(tcp.sequence) - u32::from(tcp.flags.has(TcpFlags::FIN));
+        (ip.segment().end == frame.len()).then_some(Piece {
+            ip,
+            payload: frame.len() - len as usize,
+            sequence: tcp.sequence,
+        })
+    };
+    if next.len() <= LONGEST_FIN
+        && is_unfinished(data)
+        && let Some(fin) = piece(next, TcpFlags::FIN | TcpFlags::ACK)
+        && let Some(first) = piece(data, TcpFlags::ACK)
+        && fin.payload == next.len()
+        && first.payload < data.len()
+        && first.is_continued_by(data, &fin, next)
+    {
+        data[first.ip.segment().start + 13] |= TcpFlags::FIN;
+        return true;
+    }
+    false
+}
+
 fn correct_length(frame: &mut [u8], ipv4: bool) {
     let packet = &mut frame[ETHERNET_HEADER_LEN..];
     if ipv4 {
@@ -142,6 +175,28 @@ mod tests {
             expected[checksum..][..2].copy_from_slice(&whole[checksum..][..2]);
             assert!(**whole == *expected && ip.checksum_holds(whole));
         }
+    }
+
+    #[test]
+    fn only_the_bare_fin_that_follows_unfinished_data_is_absorbed() {
+        let segment = |port: u16, flags, sequence, payload: &[u8]| {
+            let sample = Sample::tcp(&format!("[2001:db8::1]:{port}"), "[2001:db8::2]:2", flags);
+            sample.numbers(sequence, 7).payload(payload).frame()
+        };
+        let (ack, fin) = (TcpFlags::ACK, TcpFlags::ACK | TcpFlags::FIN);
+        let (mut data, its_fin) = (segment(1, ack, 0, b"abc"), segment(1, fin, 3, b""));
+        assert!(!absorb_fin(&mut data, &its_fin));
+        data.offload = Offload::Partial(parse_ip(&data).checksum_place().unwrap());
+        for other in [
+            segment(9, fin, 3, b""),
+            segment(1, fin, 4, b""),
+            segment(1, fin, 3, b"d"),
+            segment(1, ack, 3, b""),
+        ] {
+            assert!(!absorb_fin(&mut data, &other));
+        }
+        assert!(absorb_fin(&mut data, &its_fin));
+        assert_eq!(parse_ip(&data).tcp(&data).unwrap().flags.0, fin);
     }
 
     #[test]

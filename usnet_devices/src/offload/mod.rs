@@ -9,7 +9,7 @@ use crate::queue::Capabilities;
 use crate::{Frame, Offload, Pool, TransportChecksum, checksum};
 pub(crate) use fragments::rewrite_ip_header;
 #[doc(hidden)]
-pub use merge::merge;
+pub use merge::{absorb_fin, merge};
 
 const UDP_HEADER_LEN: usize = 8;
 

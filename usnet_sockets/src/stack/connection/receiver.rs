@@ -12,6 +12,9 @@ use crate::stack::timestamps;
 
 /// How long an acknowledgement waits for an answer to travel with: Linux's `TCP_DELACK_MIN`.
 const ACK_DELAY: Duration = Duration::from_millis(40);
+/// The same for a connection's first segment. Most are requests that are answered at once, but a peer
+/// may also be holding the rest back by Nagle's algorithm.
+const FIRST_ACK_DELAY: Duration = Duration::from_millis(1);
 /// How long after a loss a batch is acknowledged twice. A batch can be the sender's whole window,
 /// and the loss of its only acknowledgement would cost a timeout.
 const CAUTION: Duration = Duration::from_secs(1);
@@ -137,12 +140,12 @@ impl Receiver {
         }
         self.unanswered += segments;
         let owed = distance(self.acknowledged, engine.next());
-        let may_wait = is_plain
-            && self.interactive
-            && owed <= self.mss
-            && !fin
-            && !self.is_nearly_shut(engine);
-        let due = if may_wait { now + ACK_DELAY } else { now };
+        let may_wait = is_plain && owed <= self.mss && !fin && !self.is_nearly_shut(engine);
+        let due = match may_wait {
+            true if self.interactive => now + ACK_DELAY,
+            true if data.start == 0 && owed < self.mss => now + FIRST_ACK_DELAY,
+            _ => now,
+        };
         self.ack_due = Some(self.ack_due.map_or(due, |earlier| earlier.min(due)));
         0
     }

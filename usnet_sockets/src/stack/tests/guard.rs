@@ -152,7 +152,9 @@ fn a_panic_inside_a_connection_resets_it_and_no_other() {
         script
             .host
             .deliver([script.data(ACK, range).frame(), hello.frame()]);
-        assert_eq!(flags(&script.seen()), [RST | ACK, ACK]);
+        let mut sent = flags(&script.after(1));
+        sent.sort_unstable();
+        assert_eq!(sent, [ACK, RST | ACK]);
         assert_eq!(
             script.host.read(&victim),
             Some(Err(ErrorKind::ConnectionAborted))

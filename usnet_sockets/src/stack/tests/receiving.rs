@@ -76,7 +76,9 @@ fn data_that_goes_out_does_not_take_the_place_of_sack_blocks() {
 #[test]
 fn acknowledgements_wait_40_ms_for_an_answer_only_while_the_program_gives_one() {
     let (mut script, socket) = Script::established();
-    assert_eq!(script.send(ACK, b"question").len(), 1);
+    // The first waits only 1 ms.
+    assert!(script.send(ACK, b"question").is_empty());
+    assert_eq!(script.after(1).len(), 1);
     script.host.write(&socket, b"answer").unwrap();
     script.seen();
     script.acknowledge(6);

@@ -106,7 +106,8 @@ fn after_25_idle_days_the_peers_wrapped_clock_is_accepted() {
     let (socket, seconds) = (script.open(), 25 * 86_400);
     script.host.wait(seconds.into());
     script.set_clock(seconds * 1000);
-    assert_eq!(echo(&script.send(ACK, b"back")[0]), seconds * 1000);
+    script.send(ACK, b"back");
+    assert_eq!(echo(&script.after(1)[0]), seconds * 1000);
     assert_eq!(script.host.read(&socket), Some(Ok(b"back".into())));
 }
 
