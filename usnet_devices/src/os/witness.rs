@@ -8,7 +8,9 @@ use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, Shutdown};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrIn6, recvmsg, setsockopt, sockopt};
+use nix::sys::socket::{
+    ControlMessageOwned, MsgFlags, SockaddrIn6, recv, recvmsg, setsockopt, sockopt,
+};
 use serde::{Deserialize, Serialize};
 use socket2::Type;
 
@@ -117,6 +119,11 @@ impl Witness {
     /// Takes one packet from the socket, which fails if there is none.
     pub fn receive(self, socket: BorrowedFd<'_>) -> io::Result<Option<Evidence>> {
         let (mut packet, mut control) = ([0; 192], [0; 64]);
+        let evidence = |((from, to), rest): (_, &[u8])| Evidence::of(from, to, self.protocol, rest);
+        if self.ipv4 {
+            let len = recv(socket.as_raw_fd(), &mut packet, MsgFlags::MSG_DONTWAIT)?;
+            return Ok(split_ipv4(&packet[..len]).and_then(evidence));
+        }
         let mut parts = [IoSliceMut::new(&mut packet)];
         let flags = MsgFlags::MSG_DONTWAIT;
         let message =
@@ -130,11 +137,7 @@ impl Witness {
             .map(|it| IpAddr::from(it.ip()))
             .zip(destinations.next());
         let len = message.bytes;
-        let parts = match self.ipv4 {
-            true => split_ipv4(&packet[..len]),
-            false => addresses.map(|ends| (ends, &packet[..len])),
-        };
-        Ok(parts.and_then(|((from, to), rest)| Evidence::of(from, to, self.protocol, rest)))
+        Ok(addresses.and_then(|ends| evidence((ends, &packet[..len]))))
     }
 }
 

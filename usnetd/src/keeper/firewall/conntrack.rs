@@ -113,10 +113,12 @@ impl Conntrack {
         if self.requests.is_empty() {
             return;
         }
-        // Where the rules do not use conntrack, a request would load its modules.
-        if self.socket.is_none()
-            && std::fs::exists("/proc/sys/net/netfilter/nf_conntrack_count").unwrap_or(false)
-        {
+        // Where the rules do not use conntrack, each request would fail, or even load its modules.
+        let entries = std::fs::read("/proc/sys/net/netfilter/nf_conntrack_count");
+        if !entries.is_ok_and(|count| count != b"0\n") {
+            return self.requests.clear();
+        }
+        if self.socket.is_none() {
             self.socket = Netlink::to(SockProtocol::NetlinkNetFilter).ok();
         }
         let socket = self.socket.as_mut();

@@ -55,7 +55,7 @@ pub(super) struct Connections {
     last_ticket: u16,
     translations: HashMap<Tuple, Translation>,
     /// The connections that have lately got an entry in conntrack, oldest first.
-    opening: VecDeque<(Tuple, Seconds)>,
+    opening: VecDeque<(Slot, Seconds)>,
     /// The connections of dead endpoints that are due for a reset at once, and at a later second.
     resets: Vec<Tuple>,
     later_resets: VecDeque<(Tuple, Seconds)>,
@@ -165,7 +165,7 @@ impl Connections {
         if admission.in_conntrack {
             self.table[slot].conntrack = Conntrack::Kept;
             if self.table[slot].owner != Owner::Unknown {
-                self.opening.push_back((tuple, now));
+                self.opening.push_back((slot, now));
             }
             self.limit_opening(now);
         }
@@ -174,15 +174,15 @@ impl Connections {
     /// Keeps a flood of SYNs from filling conntrack. The entry of a connection that has opened gets a
     /// longer life, since conntrack takes it for unanswered.
     fn limit_opening(&mut self, now: Seconds) {
-        while let Some(&(tuple, since)) = self.opening.front()
+        while let Some(&(slot, since)) = self.opening.front()
             && (self.opening.len() > MAX_OPENING_IN_CONNTRACK || since + OPENING_IN_CONNTRACK < now)
         {
             self.opening.pop_front();
-            match self.table.locate(&tuple, Connection::holds_conntrack) {
-                Some((_, it)) if it.is_established() => {
+            match self.table.get(slot).filter(|it| it.1.holds_conntrack()) {
+                Some((&tuple, it)) if it.is_established() => {
                     self.notices.push(Notice::Refresh(self.on_wire(&tuple)));
                 }
-                Some((slot, _)) => self.leave_conntrack(slot, &tuple),
+                Some((&tuple, _)) => self.leave_conntrack(slot, &tuple),
                 None => {}
             }
         }
