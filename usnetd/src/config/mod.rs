@@ -229,7 +229,14 @@ impl Config {
         }
         let ssh = (self.allow_kernel.iter())
             .filter_map(|(interface, rule)| Some((interface.clone(), rule.meant_for_ssh()?)));
-        self.allow_kernel.extend(Vec::from_iter(ssh));
+        let (ssh, count) = (Vec::from_iter(ssh), self.allow_kernel.len());
+        if !ssh.is_empty() {
+            self.allow_kernel.extend(ssh);
+            // A static endpoint may have that port.
+            if self.fault().is_some() {
+                self.allow_kernel.truncate(count);
+            }
+        }
         Ok(self)
     }
 

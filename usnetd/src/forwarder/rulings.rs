@@ -177,7 +177,7 @@ impl Dispatch {
         let worker = self.switch.worker_of(&admission.tuple);
         self.tell(worker, Notice::Admit(admission));
         let is_there = self.is_still_there(question.label);
-        if !is_there && !is_outbound {
+        if !is_there && !query.is_entitled {
             return self.discard(question, Reason::LinkError);
         }
         for frame in question.frames {
@@ -188,7 +188,7 @@ impl Dispatch {
                 match is_there.then(|| switch.judge(lane.interface, link, frame, now, pool)) {
                     Some(Verdict::AskFirewall(_)) => Verdict::Drop(Reason::HostFirewall),
                     // The sender had the right when it sent the frame, and has since closed or exited.
-                    None | Some(Verdict::Drop(Reason::Spoofed)) if is_outbound => {
+                    None | Some(Verdict::Drop(Reason::Spoofed)) if query.is_entitled => {
                         switch.send_late(lane.interface, frame, &admission, now)
                     }
                     verdict => verdict.unwrap_or(Verdict::Drop(Reason::LinkError)),

@@ -34,6 +34,8 @@ pub struct Query {
     pub kind: Kind,
     /// The user and group of the service, if the port has one.
     pub credentials: Option<(u32, u32)>,
+    /// Whether its sender's right to send it has been checked. That of one without a claim is checked later.
+    pub is_entitled: bool,
 }
 
 /// What NAT makes of a connection.
@@ -168,6 +170,7 @@ impl Switch {
             direction,
             kind,
             credentials: self.credentials(service),
+            is_entitled: false,
         })
     }
 
@@ -195,6 +198,7 @@ impl Switch {
             direction,
             kind,
             credentials: self.credentials(service),
+            is_entitled: false,
         })
     }
 

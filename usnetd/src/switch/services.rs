@@ -139,7 +139,8 @@ impl Switch {
         {
             return Err(Reason::Spoofed);
         }
-        if let Some(query) = self.query(case, Direction::Outbound, known, Some(at.from)) {
+        if let Some(mut query) = self.query(case, Direction::Outbound, known, Some(at.from)) {
+            query.is_entitled = true;
             self.charge(at, Extra::Questions, 1)?;
             return Ok(Some(Decision::Verdict(Verdict::AskFirewall(query))));
         }

@@ -228,6 +228,7 @@ mod tests {
             direction: Direction::Inbound,
             kind,
             credentials: is_for_service.then_some((0, 0)),
+            is_entitled: false,
         };
         let label = Label {
             errand: Errand::Judge,

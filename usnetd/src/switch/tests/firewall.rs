@@ -181,3 +181,31 @@ fn a_redirected_udp_flow_is_asked_about_again_with_the_port_that_the_peer_sends_
         assert_eq!(parse_ip(&case.frame).inbound(), wire);
     });
 }
+
+#[test]
+fn only_a_frame_from_a_claim_may_leave_after_its_sender_has_gone() {
+    with_rules(|mut case| {
+        let is_entitled = |case: &mut Case, from, port| {
+            let reset = case.outbound(port, RST);
+            case.query(from, &reset).unwrap().is_entitled
+        };
+        let rights = Rights {
+            learns: true,
+            ..Rights::of(1234)
+        };
+        let learner = Link::Endpoint(case.switch.attach(WIRE, rights));
+        assert!(is_entitled(&mut case, ALICE, 80));
+        assert!(!is_entitled(&mut case, learner, 81));
+    });
+}
+
+#[test]
+fn a_reset_is_never_held_back_on_a_known_connection() {
+    with_rules(|mut case| {
+        let syn = case.inbound(80, SYN);
+        assert_eq!(case.admit(Link::Nic, &syn, None), Ok(ALICE));
+        case.now += 3;
+        case.switch.connections.sweep(case.now);
+        assert_eq!(case.wire(80, RST), Ok(ALICE));
+    });
+}
