@@ -48,10 +48,11 @@ pub(crate) fn idle_peers_are_reset_even_after_a_restart_of_the_daemon() {
     let idle = SERVER.map(|server| open_echo(&bed.client, at(server, 80)));
     idle.iter().for_each(ping);
     daemon.stop(Signal::SIGKILL);
-    let _daemon = bed.daemon();
-    wait_until("the connections", || {
-        bed.control().status().unwrap().connections == 2
+    let (before, _daemon) = (bed.client.tcp_segments(), bed.daemon());
+    wait_until("the keep-alives", || {
+        bed.client.tcp_segments() >= before + 2
     });
+    assert_eq!(bed.control().status().unwrap().connections, 2);
     service.stop(Signal::SIGKILL);
     idle.iter().for_each(assert_ends_in_reset);
 }
