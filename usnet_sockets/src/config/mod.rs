@@ -180,6 +180,7 @@ impl Config {
                 memory: memory.unwrap_or(defaults.memory),
                 backlog: number("SOCKET_BACKLOG", 1..=16_384)?.unwrap_or(defaults.backlog),
                 mtu_reduction: number("REDUCE_MTU_BY", 0..=9000)?.unwrap_or(defaults.mtu_reduction),
+                ..defaults
             },
             is_memory_set: memory.is_some(),
             linger: Duration::from_secs(

@@ -106,7 +106,8 @@ fn the_tuning_variables_are_read() {
             max_window: 8000,
             memory: 2_000_000,
             backlog: 10,
-            mtu_reduction: 50
+            mtu_reduction: 50,
+            ..Limits::default()
         }
     );
     assert_eq!(config.linger, Duration::ZERO);

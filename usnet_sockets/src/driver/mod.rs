@@ -125,7 +125,13 @@ impl Driver {
         let wakers = lanes.iter().map(|lane| Arc::clone(&lane.alarm).into());
         let changes = Changes::subscribe()?;
         let driver = Arc::new(Self {
-            stack: Stack::new(wakers, config.limits),
+            stack: Stack::new(
+                wakers,
+                crate::stack::Limits {
+                    has_lazy_timers: !config.thread,
+                    ..config.limits
+                },
+            ),
             epoch: std::time::Instant::now(),
             origin: config.origin,
             linger: config.linger,

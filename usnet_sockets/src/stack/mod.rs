@@ -70,6 +70,8 @@ pub(crate) struct Limits {
     pub(crate) backlog: usize,
     /// Room left in each packet for a tunnel on the way.
     pub(crate) mtu_reduction: usize,
+    /// Whether timers run only within the program's calls, as without a background thread.
+    pub(crate) has_lazy_timers: bool,
 }
 
 impl Default for Limits {
@@ -80,6 +82,7 @@ impl Default for Limits {
             memory: 1 << 30,
             backlog: 4096,
             mtu_reduction: 0,
+            has_lazy_timers: false,
         }
     }
 }

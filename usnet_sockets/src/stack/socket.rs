@@ -152,6 +152,7 @@ impl Stack {
             wire: &self.shard_of(&path.tuple).wire,
             path,
             max_window: self.limits.max_window,
+            has_lazy_timers: self.limits.has_lazy_timers,
             marks: Marks::default(),
             sent: false,
             blocked: false,

@@ -13,6 +13,8 @@ pub(in crate::stack) struct Outlet<'a> {
     pub(in crate::stack) path: &'a Path,
     /// The widest window either way.
     pub(in crate::stack) max_window: usize,
+    /// Whether a timer may run long after it is due.
+    pub(in crate::stack) has_lazy_timers: bool,
     /// The connection fills this in from its options.
     pub(in crate::stack) marks: Marks,
     /// Whether the wire now needs a flush.

@@ -47,12 +47,18 @@ pub(super) struct Receiver {
     unanswered: usize,
     /// Whether the program answers soon enough for acknowledgements to wait for it.
     interactive: bool,
+    delays_first_ack: bool,
     data_at: Option<Instant>,
     cautious_until: Instant,
 }
 
 impl Receiver {
-    pub(super) fn new(handshake: &Handshake, max_window: usize, cap: usize) -> Self {
+    pub(super) fn new(
+        handshake: &Handshake,
+        max_window: usize,
+        cap: usize,
+        delays_first_ack: bool,
+    ) -> Self {
         let (scale, lead) = (handshake.scales().0, cap.min(FIRST_WINDOW));
         Self {
             numbering: Numbering(handshake.theirs.start),
@@ -70,6 +76,7 @@ impl Receiver {
             ack_due: None,
             unanswered: 0,
             interactive: false,
+            delays_first_ack,
             data_at: None,
             cautious_until: Instant::ZERO,
         }
@@ -143,7 +150,9 @@ impl Receiver {
         let may_wait = is_plain && owed <= self.mss && !fin && !self.is_nearly_shut(engine);
         let due = match may_wait {
             true if self.interactive => now + ACK_DELAY,
-            true if data.start == 0 && owed < self.mss => now + FIRST_ACK_DELAY,
+            true if self.delays_first_ack && data.start == 0 && owed < self.mss => {
+                now + FIRST_ACK_DELAY
+            }
             _ => now,
         };
         self.ack_due = Some(self.ack_due.map_or(due, |earlier| earlier.min(due)));

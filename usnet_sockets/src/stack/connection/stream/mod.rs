@@ -74,6 +74,7 @@ impl Stream {
                 handshake,
                 outlet.max_window,
                 options.window(outlet.max_window),
+                !outlet.has_lazy_timers,
             ),
             sender: Sender::new(
                 now,
