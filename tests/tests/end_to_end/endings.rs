@@ -69,7 +69,7 @@ pub(crate) fn an_exit_waits_a_bounded_time_and_only_for_data() {
     // One that has had all data is not waited for, although it never hears of the end.
     let chain = "add chain inet deaf in { type filter hook input priority 0; }";
     bed.client.run(&format!(
-        "nft add table inet deaf; {chain}; add rule inet deaf in tcp flags & fin == fin drop"
+        "nft add table inet deaf; {chain}; add rule inet deaf in tcp flags & fin == fin meta length <= 52 drop"
     ));
     let (mut program, _stream) = written(
         &bed,

@@ -19,6 +19,8 @@ const UDP_UNANSWERED: Seconds = 30;
 const CLOSED: Seconds = 30;
 /// How long the kernel keeps an idle connection in conntrack.
 const IDLE_IN_CONNTRACK: Seconds = 5 * DAY;
+/// The most that an owner can have sent before its connection was picked up: the widest window.
+const MAX_UNSEEN: u32 = 1 << 28;
 /// A UDP flow that is still active after this long is a stream, and not a question and its answer.
 const UDP_STREAM: Seconds = 2;
 
@@ -29,6 +31,8 @@ const OWNER_FINISHED: u8 = 1 << 2;
 const PEER_FINISHED: u8 = 1 << 3;
 const RESET: u8 = 1 << 4;
 const DIALLED: u8 = 1 << 5;
+/// The owner's first segment was from mid-stream.
+const PICKED_UP: u8 = 1 << 6;
 const BOTH_HEARD: u8 = OWNER_HEARD | PEER_HEARD;
 const BOTH_FINISHED: u8 = OWNER_FINISHED | PEER_FINISHED;
 
@@ -174,7 +178,9 @@ impl Connection {
         if segment.flags.has(TcpFlags::SYN) || !self.has(OWNER_HEARD) {
             (self.acknowledged, self.sent) = (segment.sequence, segment.end);
             self.expected = segment.acknowledgement;
-            self.progress = OWNER_HEARD | (DIALLED * u8::from(segment.flags.opens()));
+            self.progress = OWNER_HEARD
+                | (DIALLED * u8::from(segment.flags.opens()))
+                | (PICKED_UP * u8::from(!segment.flags.has(TcpFlags::SYN)));
         }
         self.sent = later(self.sent, segment.end);
         self.expected = later(self.expected, segment.acknowledgement);
@@ -198,12 +204,14 @@ impl Connection {
     #[inline]
     fn receive_segment(&mut self, segment: &TcpHeader) -> bool {
         let flags = segment.flags;
-        // One more, since a keep-alive's number lies one before the owner's next.
+        // A keep-alive's number lies before all that is in flight, which we may not have seen.
+        let is_first = self.has(PICKED_UP) && !self.has(PEER_HEARD) && !flags.has(TcpFlags::RST);
+        let unseen = if is_first { MAX_UNSEEN } else { 1 };
         let acknowledges = flags.has(TcpFlags::ACK)
             && within(
                 segment.acknowledgement,
                 self.acknowledged,
-                self.sent.wrapping_add(1),
+                self.sent.wrapping_add(unseen),
             );
         let is_exact_reset = flags.has(TcpFlags::RST) && segment.sequence == self.expected;
         if !self.has(OWNER_HEARD) || !(acknowledges || is_exact_reset) {

@@ -145,3 +145,16 @@ fn an_endpoint_that_leaves_because_its_interface_has_gone_is_not_taken_for_dead(
         assert!(case.resets().is_empty());
     });
 }
+
+#[test]
+fn the_answer_to_a_keep_alive_tells_of_data_that_an_earlier_switch_has_carried() {
+    for_both_versions(|mut case| {
+        case.claim(ALICE, tcp(case.any, 80));
+        let keep_alive = case.outbound(80, ACK).numbers(100, 501);
+        case.judge(ALICE, keep_alive.frame()).unwrap();
+        let answer = case.inbound(80, ACK).numbers(501, 201);
+        case.judge(Link::Nic, answer.frame()).unwrap();
+        case.switch.detach(id(ALICE), case.now);
+        assert_eq!(case.resets(), [201]);
+    });
+}
