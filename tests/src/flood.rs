@@ -6,8 +6,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use nix::sys::socket::{
     AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, SockaddrIn, sendto, socket,
 };
-use usnet_devices::packet::{ETHERNET_HEADER_LEN, TcpFlags};
-use usnet_devices::testing::Sample;
+use usnet_packet::{ETHERNET_HEADER_LEN, TcpFlags};
+use usnet_testkit::Sample;
 
 use crate::rig::{CLIENT, Host, Testbed};
 

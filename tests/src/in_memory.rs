@@ -4,13 +4,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use usnet_devices::control::{Claim, Protocol};
-use usnet_devices::os::network::Addresses;
-use usnet_devices::os::{Alarm, Poller};
-use usnet_devices::packet::TcpFlags;
-use usnet_devices::queue::{Batch, Capabilities, Lull, Queues, Receive, Transmit};
-use usnet_devices::testing::{HOST_MAC, Sample, parse_ip};
-use usnet_devices::{Offload, Pool, ring};
+use usnet_control::{Claim, Protocol};
+use usnet_devices::queue::{BusyPoll, Queues, Receive, Transmit};
+use usnet_devices::ring;
+use usnet_packet::TcpFlags;
+use usnet_packet::host::Addresses;
+use usnet_packet::{Batch, Capabilities};
+use usnet_packet::{Offload, Pool};
+use usnet_sys::{Alarm, Poller};
+use usnet_testkit::{HOST_MAC, Sample, parse_ip};
 use usnetd::forwarder::{Carrier, Mail, Pace, Plane, Share};
 use usnetd::switch::{InterfaceId, Link, Rights, Settings, Switch};
 
@@ -129,7 +131,7 @@ impl InMemory {
                 switch_of(number, count),
                 poller,
                 mail,
-                Lull::new(Duration::ZERO),
+                BusyPoll::new(Duration::ZERO),
                 None,
             );
             let carrier = Carrier {

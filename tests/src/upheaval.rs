@@ -67,7 +67,7 @@ fn converse(mut stream: TcpStream, pulse: &Pulse, is_over: &AtomicBool) {
     }
 }
 
-/// In turn: a clean restart, SIGKILL for the keeper, for the forwarder, and for both.
+/// In turn: a clean restart, SIGKILL for the supervisor, for the forwarder, and for both.
 fn restart(bed: &Testbed, daemon: &mut Process, number: usize) {
     let forwarder = bed.control().status().unwrap().forwarder;
     let kill_forwarder = || kill(Pid::from_raw(forwarder as i32), Signal::SIGKILL).unwrap();

@@ -6,15 +6,16 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
 use netlink_packet_route::link::LinkFlags;
+use usnet_packet::Mac;
+use usnet_packet::host::Interface;
+use usnet_sys::netlink::Netlink;
+use usnet_sys::{Context, ethtool, qdisc, socket};
 
 use crate::backend::tap;
-use crate::control::Interface;
+use crate::host::link::Link;
+use crate::host::macvtap;
+use crate::host::macvtap::Macvtap;
 use crate::netmap::{self, Part, Registration, Wishes};
-use crate::os::link::Link;
-use crate::os::macvtap::{self, Macvtap};
-use crate::os::netlink::Netlink;
-use crate::os::{self, Context, ethtool, qdisc, socket};
-use crate::packet::Mac;
 use crate::queue::Queues;
 
 /// An open device.
@@ -123,7 +124,8 @@ impl Device {
             .map(|link| link.interface())
             .transpose()?;
         let mtu = parent.as_ref().map_or(1500, |parent| parent.mtu);
-        let (port, device) = os::while_busy(|| Registration::open(base, part, Wishes::default()))?;
+        let (port, device) =
+            usnet_sys::while_busy(|| Registration::open(base, part, Wishes::default()))?;
         Ok(Self {
             queues: netmap::open(&port, device, mtu)?,
             parent,
@@ -167,7 +169,7 @@ impl Device {
 
     /// Makes a TAP, on whose other side the kernel has the given addresses and prefix lengths.
     pub fn create_tap(kernel: &[(IpAddr, u8)]) -> io::Result<Self> {
-        let (device, name) = os::tap::open("ustap%d", 0).context("creating a TAP")?;
+        let (device, name) = usnet_sys::tap::open("ustap%d", 0).context("creating a TAP")?;
         let (link, mut netlink) = (link(&name)?, Netlink::open()?);
         link.bring_up(&mut netlink, LinkFlags::empty())?;
         for &(address, prefix_len) in kernel {
@@ -180,7 +182,7 @@ impl Device {
     /// Attaches to a TAP that exists.
     pub fn open_tap(name: &str) -> io::Result<Self> {
         let link = of_kind(name, "tun")?;
-        let (device, _) = os::while_busy(|| os::tap::open(name, 0)).context(name)?;
+        let (device, _) = usnet_sys::while_busy(|| usnet_sys::tap::open(name, 0)).context(name)?;
         Self::tap(device, &link)
     }
 

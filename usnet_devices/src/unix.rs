@@ -6,12 +6,14 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::socket::{Shutdown, SockType, getsockopt, setsockopt, shutdown, sockopt};
+use usnet_packet::ETHERNET_HEADER_LEN;
+use usnet_packet::{Batch, Capabilities};
+use usnet_packet::{Frame, MAX_FRAME_LEN, Pool};
+use usnet_sys::rights::Rights;
+use usnet_sys::socket;
+use usnet_sys::socket::MANY;
 
-use crate::os::rights::Rights;
-use crate::os::socket::{self, MANY};
-use crate::packet::ETHERNET_HEADER_LEN;
-use crate::queue::{Batch, Capabilities, Flushed, Full, Queues, Receive, Transmit};
-use crate::{Frame, MAX_FRAME_LEN, Pool, os};
+use crate::queue::{Flushed, Full, Queues, Receive, Transmit};
 
 /// The kernel doubles it. It bounds the frames that wait for the other end: about 1,800 full ones.
 const SEND_BUFFER: usize = 2 << 20;
@@ -76,7 +78,7 @@ impl Receive for Receiver {
             if !descriptors.is_empty() {
                 // No frame has any. The sender is not heard again.
                 let _ = shutdown(self.socket.as_raw_fd(), Shutdown::Both);
-                os::discard_later(descriptors);
+                usnet_sys::discard_later(descriptors);
             }
             count
         });

@@ -15,7 +15,7 @@ use hickory_resolver::proto::op::Query;
 use hickory_resolver::proto::rr::{Name, RecordType};
 use hickory_resolver::{Hosts, Resolver};
 use tokio::io::ReadBuf;
-use usnet_devices::os::{HostName, host_name};
+use usnet_sys::{HostName, host_name};
 
 use crate::Stack;
 use crate::tokio::{TcpStream, UdpSocket};

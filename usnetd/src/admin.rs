@@ -1,4 +1,4 @@
-//! The socket on which root changes the firewall. The keeper serves it, so that no word of the
+//! The socket on which root changes the firewall. The supervisor serves it, so that no word of the
 //! forwarder's can become a rule that outlasts it.
 
 use std::io::{self, ErrorKind};
@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use usnet_devices::control::{Client, VERSION, Versioned};
-use usnet_devices::os::{Context, Seqpacket};
+use usnet_control::{Client, VERSION, Versioned};
+use usnet_sys::{Context, Seqpacket};
 
 use crate::permits::Permit;
 
@@ -17,7 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// What root asks. Each connection carries one, and its `Outcome`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
-pub enum Command {
+pub enum AdminRequest {
     /// Allows or revokes ports.
     Amend(Permit),
     /// Reads the file again.
@@ -37,7 +37,7 @@ pub(crate) fn socket_path(control: &Path) -> PathBuf {
 }
 
 /// Has the daemon with this control socket carry a command out. Returns its warnings.
-pub fn call(control: &Path, body: Command) -> io::Result<Vec<String>> {
+pub fn call(control: &Path, body: AdminRequest) -> io::Result<Vec<String>> {
     let path = socket_path(control);
     let socket = match Seqpacket::connect(&path, PATIENCE) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {

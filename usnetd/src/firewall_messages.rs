@@ -1,4 +1,4 @@
-//! What a worker and the keeper's firewall thread say to each other. They travel in lists, in
+//! What a worker and the supervisor's firewall thread say to each other. They travel in lists, in
 //! postcard's binary format, since there can be one for every connection.
 
 use std::io;
@@ -7,8 +7,8 @@ use std::os::fd::{AsFd, AsRawFd};
 use nix::sys::socket::{MsgFlags, recv, send};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use usnet_devices::packet::Tuple;
-use usnet_devices::packet::probe::Kind;
+use usnet_packet::Tuple;
+use usnet_packet::probe::Kind;
 
 /// The most items in one list, and the bytes that those take at most.
 pub(crate) const MAX_ITEMS: usize = 256;
@@ -26,7 +26,7 @@ pub(crate) struct Rules {
 }
 
 impl Rules {
-    /// What must be assumed while the keeper says nothing.
+    /// What must be assumed while the supervisor says nothing.
     pub(crate) const UNKNOWN: Self = Self {
         filters: true,
         routes: true,
@@ -48,7 +48,7 @@ pub(crate) struct Check {
     pub(crate) probe: Option<Kind>,
 }
 
-/// From a worker, which the keeper does not trust.
+/// From a worker, which the supervisor does not trust.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
     Check(Check),
@@ -58,7 +58,7 @@ pub(crate) enum Request {
     Refresh(Tuple),
 }
 
-/// From the keeper.
+/// From the supervisor.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum Reply {
     Rules(Rules),

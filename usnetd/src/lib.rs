@@ -1,7 +1,7 @@
 //! The inside of `usnetd`, as a library so that `usnetctl`, the benchmark and the tests can reach
 //! it. It is not an interface for other programs: they use the control socket.
 //!
-//! The `keeper` is privileged and never sees a packet. It starts the `forwarder`, which is confined
+//! The `supervisor` is privileged and never sees a packet. It starts the `forwarder`, which is confined
 //! and runs the [`switch`], and for `--pcap` a recorder.
 
 #![forbid(unsafe_code)]
@@ -12,12 +12,13 @@ pub mod capture;
 pub mod config;
 mod firewall_messages;
 pub mod forwarder;
-pub mod keeper;
 pub mod listeners;
 pub mod log;
 mod messages;
 pub mod permits;
 pub mod port_map;
 pub mod privileges;
+mod probe_socket;
 mod sockets;
+pub mod supervisor;
 pub mod switch;

@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use netlink_packet_core::Nla as _;
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, StateFlags};
+use usnet_control::{Client, Protocol};
 use usnet_devices::backend::Survey;
-use usnet_devices::control::{Client, Protocol};
 
 use crate::port_map::PortRange;
 use crate::sockets;

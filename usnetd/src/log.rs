@@ -49,7 +49,7 @@ pub fn start() {
     FILTER.get_or_init(|| handle);
 }
 
-/// Checks a filter, such as `debug` or `info,usnetd::keeper=debug`.
+/// Checks a filter, such as `debug` or `info,usnetd::supervisor=debug`.
 pub(crate) fn parse_filter(text: &str) -> Result<String, String> {
     // A bare word would pass for a module's name, and so a misspelt level would silence the log.
     let is_level = |word: &str| word.parse::<tracing::level_filters::LevelFilter>().is_ok();

@@ -1,17 +1,19 @@
-//! What the keeper and the forwarder say to each other.
+//! What the supervisor and the forwarder say to each other.
 
 use std::ffi::CStr;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 
+use crate::probe_socket::ProbeSocket;
 use serde::{Deserialize, Serialize};
+use usnet_control::{Claim, Filter, Refusal};
 use usnet_devices::backend::{Growth, Handover};
-use usnet_devices::control::{Claim, Filter, Interface, Refusal};
 use usnet_devices::netmap::Registration;
-use usnet_devices::os::network::Addresses;
-use usnet_devices::os::{Seqpacket, Witness};
-use usnet_devices::packet::{Mac, Prefix, Tuple, Vlan};
+use usnet_packet::host::Addresses;
+use usnet_packet::host::Interface;
+use usnet_packet::{Cidr, Mac, Tuple, Vlan};
+use usnet_sys::Seqpacket;
 
 use crate::config::OnCrash;
 use crate::permits::Permit;
@@ -28,16 +30,16 @@ pub(crate) const MAX_ADDRESSES: usize = 1024;
 pub(crate) const MAX_CONNECTIONS: usize = 256;
 pub(crate) const MAX_PERMITS: usize = 64;
 
-/// The first step of a process that the keeper has started. Returns its socket to the keeper.
-pub(crate) fn keeper_of_helper(name: &CStr) -> io::Result<Seqpacket> {
-    // Signals are the keeper's to act on. A terminal sends them to all of us.
-    crate::keeper::signals().thread_block()?;
+/// The first step of a process that the supervisor has started. Returns its socket to the supervisor.
+pub(crate) fn supervisor_of_helper(name: &CStr) -> io::Result<Seqpacket> {
+    // Signals are the supervisor's to act on. A terminal sends them to all of us.
+    crate::supervisor::signals().thread_block()?;
     // Otherwise `ps` shows the name of the link that we were started by.
     nix::sys::prctl::set_name(name)?;
     Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
 }
 
-/// The keeper's first message.
+/// The supervisor's first message.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Start {
     /// Whom to become before anything else.
@@ -54,7 +56,7 @@ pub(crate) struct Policy {
     /// Further Ethernet addresses of the host's.
     pub(crate) macs: Vec<Mac>,
     /// The addresses that users may have as their own.
-    pub(crate) leave: Vec<(u32, Prefix)>,
+    pub(crate) leave: Vec<(u32, Cidr)>,
     /// The processors that the workers are pinned to in turn, if any.
     pub(crate) processors: Vec<usize>,
     /// Whether the workers never sleep.
@@ -65,10 +67,10 @@ pub(crate) struct Policy {
     pub(crate) crashes: u64,
 }
 
-/// From the keeper. A NIC's number is its place in the configuration. All but the last five kinds
+/// From the supervisor. A NIC's number is its place in the configuration. All but the last five kinds
 /// are answered by [`Report::Done`].
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Order {
+pub(crate) enum Command {
     /// Show that both threads are at work.
     Ping,
     /// These settings hold from now on.
@@ -105,11 +107,11 @@ pub(crate) enum Order {
         pipe: Option<Registration>,
     },
     /// This worker is to ask the host's firewall, with tokens that begin with `key`. The raw sockets come
-    /// along, and then its socket to the keeper's firewall thread.
+    /// along, and then its socket to the supervisor's firewall thread.
     Firewall {
         worker: usize,
         key: u32,
-        witnesses: Vec<Witness>,
+        witnesses: Vec<ProbeSocket>,
     },
     /// Conntrack has these connections of services: each as its service knows it, and as on the wire.
     Inherited(Vec<(Tuple, Tuple)>),
@@ -122,24 +124,24 @@ pub(crate) enum Order {
     },
     /// Traffic is diverted. The control socket comes along, and then the relay's if there is one.
     Serve,
-    /// The outcome of the last [`Favour`].
+    /// The outcome of the last [`PrivilegedRequest`].
     Granted(Result<Vec<Registration>, Refusal>),
 }
 
-/// From the forwarder, which the keeper does not trust.
+/// From the forwarder, which the supervisor does not trust.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Report {
     /// The outcome of the start, or of an order.
     Done(Result<(), String>),
-    Asks(Favour),
+    Request(PrivilegedRequest),
 }
 
 /// What the forwarder lacks the privileges for.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Favour {
+pub(crate) enum PrivilegedRequest {
     /// Say whether the kernel would let a client have a port. The client's socket on it may come
     /// along, to be kept from the wire.
-    Vet(Application),
+    AuthoriseBind(BindRequest),
     /// Have the host in just these multicast groups, for the endpoints on the interface with this index.
     Join { interface: u32, groups: Vec<IpAddr> },
     /// Enlarge the buffers of the sockets that come along.
@@ -150,7 +152,7 @@ pub(crate) enum Favour {
 
 /// A claim, and who makes it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Application {
+pub(crate) struct BindRequest {
     pub(crate) claim: Claim,
     pub(crate) user: u32,
     pub(crate) process: Option<i32>,
@@ -158,7 +160,7 @@ pub(crate) struct Application {
     pub(crate) may_own: bool,
 }
 
-/// From the keeper's relay of the prototype's socket. Only a `Datagram` is answered.
+/// From the supervisor's relay of the prototype's socket. Only a `Datagram` is answered.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Relayed {
     Datagram {

@@ -37,7 +37,7 @@ pub enum Target {
         user: u32,
     },
     /// The static endpoint with this name.
-    Fixture(String),
+    StaticEndpoint(String),
 }
 
 /// Where a permit comes from.

@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use rangemap::RangeInclusiveMap;
-use usnet_devices::control::{Claim, Port, Remote};
+use usnet_control::{Claim, Port, Remote};
 
 /// The same claim on each port of a range, or a claim on a whole protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

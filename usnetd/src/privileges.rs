@@ -1,13 +1,13 @@
-//! The privileges that the keeper needs, and how its helpers give them up.
+//! The privileges that the supervisor needs, and how its helpers give them up.
 
 use std::io;
 
 use caps::{CapSet, Capability};
 use nix::unistd::{self, Gid, Group, Uid, User};
 use serde::{Deserialize, Serialize};
-use usnet_devices::os::Context;
+use usnet_sys::Context;
 
-/// The capabilities that the keeper needs and this process lacks.
+/// The capabilities that the supervisor needs and this process lacks.
 pub fn missing() -> io::Result<Vec<String>> {
     let held = caps::read(None, CapSet::Effective).map_err(io::Error::other)?;
     let needed = [
@@ -21,7 +21,7 @@ pub fn missing() -> io::Result<Vec<String>> {
     Ok(lacking.map(ToString::to_string).collect())
 }
 
-/// Fails, naming what is missing, unless this process can do the keeper's work.
+/// Fails, naming what is missing, unless this process can do the supervisor's work.
 pub(crate) fn require() -> io::Result<()> {
     let missing = missing()?.join(", ");
     if missing.is_empty() {

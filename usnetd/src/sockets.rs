@@ -7,7 +7,7 @@ use netlink_packet_sock_diag::inet::{
 };
 use netlink_packet_sock_diag::{AF_INET, AF_INET6, SockDiagMessage};
 use nix::sys::socket::SockProtocol;
-use usnet_devices::os::Netlink;
+use usnet_sys::Netlink;
 
 /// Visits the sockets of both IP versions in the given states. The kernel may leave out those on
 /// other ports than `port`, unless that is 0.

@@ -12,11 +12,11 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use usnet_devices::Pool;
-use usnet_devices::control::{Claim, Client, Protocol, socket_path};
-use usnet_devices::os::Seqpacket;
+use usnet_control::{Claim, Client, Protocol, socket_path};
 use usnet_devices::queue::Full;
-use usnet_devices::testing::Sample;
+use usnet_packet::Pool;
+use usnet_sys::Seqpacket;
+use usnet_testkit::Sample;
 use usnet_tests::rig::PATIENCE;
 
 fn main() -> Result<(), Box<dyn Error>> {

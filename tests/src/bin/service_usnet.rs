@@ -17,11 +17,11 @@ use std::process::Command;
 use std::time::Duration;
 
 use nix::sys::wait::WaitStatus;
-use usnet_devices::os::lifecycle::in_forked_child;
 use usnet_sockets::tokio::TcpSocket as AsyncSocket;
 use usnet_sockets::{
     TcpKeepalive, TcpListener, TcpSocket, TcpStream, UdpSocket, UsnetToSocketAddrs,
 };
+use usnet_sys::lifecycle::in_forked_child;
 
 #[path = "../service/ending.rs"]
 mod ending;

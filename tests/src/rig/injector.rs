@@ -1,10 +1,10 @@
 //! Frames of any kind onto a test host's cable.
 
 use usnet_devices::backend::{Backend, Links};
-use usnet_devices::packet::Mac;
-use usnet_devices::queue::Batch;
-use usnet_devices::testing::HOST_MAC;
-use usnet_devices::{Offload, Pool};
+use usnet_packet::Batch;
+use usnet_packet::Mac;
+use usnet_packet::{Offload, Pool};
+use usnet_testkit::HOST_MAC;
 
 use super::{Held, Host, wait_until};
 

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use tempfile::TempDir;
-use usnet_devices::control::{Client, InterfaceStatus, SOCKET_VARIABLE};
+use usnet_control::{Client, InterfaceStatus, SOCKET_VARIABLE};
 
 use super::{Host, Process, Setup, program};
 

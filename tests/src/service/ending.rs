@@ -12,8 +12,8 @@ use std::{process, thread};
 use nix::sys::signal::{Signal, raise};
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
-use usnet_devices::os::lifecycle::in_forked_child;
 use usnet_sockets::TcpStream;
+use usnet_sys::lifecycle::in_forked_child;
 use usnet_tests::pattern::pattern;
 
 pub(super) fn run(address: &str, bytes: &str, how: &str) -> io::Result<()> {

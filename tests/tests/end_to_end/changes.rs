@@ -4,8 +4,8 @@ use std::io::{ErrorKind, Write};
 use std::net::IpAddr;
 
 use nix::sys::signal::Signal;
-use usnet_devices::packet::TcpFlags;
-use usnet_devices::testing::{Sample, reshape};
+use usnet_packet::TcpFlags;
+use usnet_testkit::{Sample, reshape};
 use usnet_tests::pattern::check_rounds;
 use usnet_tests::probe::Probe;
 use usnet_tests::rig::{

@@ -10,8 +10,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{setsockopt, sockopt};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
-use usnet_devices::control::{Claim, Protocol};
-use usnet_devices::os::Seqpacket;
+use usnet_control::{Claim, Protocol};
+use usnet_sys::Seqpacket;
 use usnet_tests::rig::{PATIENCE, SERVER, Setup, Testbed, wait_until};
 
 use crate::{at, echo};
@@ -148,7 +148,7 @@ pub(crate) fn a_long_list_of_ports_comes_whole() {
     let mut endpoint = bed.control();
     let _channel = endpoint.attach("wire", &[]).unwrap();
     let address = "2001:db8:ffff:ffff:ffff:ffff:ffff:ffff".parse().unwrap();
-    let remote = Some(usnet_devices::control::Remote {
+    let remote = Some(usnet_control::Remote {
         address: std::net::IpAddr::into(address),
         port: Some(65_535),
     });

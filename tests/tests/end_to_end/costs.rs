@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
-use usnet_devices::Pool;
-use usnet_devices::control::{Claim, Protocol};
-use usnet_devices::queue::Batch;
-use usnet_devices::testing::Sample;
+use usnet_control::{Claim, Protocol};
+use usnet_packet::Batch;
+use usnet_packet::Pool;
+use usnet_testkit::Sample;
 use usnet_tests::rig::{CLIENT, PATIENCE, SERVER, Setup, Testbed, wait_until};
 
 use crate::foreign::{greet, wait_for_neighbour};

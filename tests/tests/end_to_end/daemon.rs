@@ -68,7 +68,7 @@ pub(crate) fn the_forwarder_has_no_privileges() {
     let bed = Testbed::new(Setup::XDP);
     let daemon = bed.daemon();
     let status = bed.control().status().unwrap();
-    assert_eq!(status.keeper, daemon.id());
+    assert_eq!(status.supervisor, daemon.id());
     let threads = fs::read_dir(format!("/proc/{}/task", status.forwarder)).unwrap();
     let threads: Vec<_> = threads
         .filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("status")).ok())

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use nix::sys::signal::Signal;
-use usnet_devices::control::SOCKET_VARIABLE;
+use usnet_control::SOCKET_VARIABLE;
 use usnet_tests::probe::Probe;
 use usnet_tests::rig::{
     Process, SERVER, Setup, Testbed, number_after, program, wait_for, wait_until,
@@ -94,7 +94,7 @@ impl<'a> Container<'a> {
         self.start(line).success()
     }
 
-    fn keeper(&self) -> u32 {
+    fn supervisor(&self) -> u32 {
         number_after("=", &self.run("systemctl show --property MainPID usnetd"))
     }
 
@@ -193,9 +193,9 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
     );
 
     let is_replaced_by = |cause: &str| {
-        let keeper = host.keeper();
+        let supervisor = host.supervisor();
         host.run(cause);
-        wait_until(cause, || ![0, keeper].contains(&host.keeper()));
+        wait_until(cause, || ![0, supervisor].contains(&host.supervisor()));
         host.run("systemctl start usnetd");
         streams.iter().for_each(ping);
     };

@@ -3,9 +3,9 @@
 use std::process::Command;
 
 use nix::sys::signal::Signal;
-use usnet_devices::Pool;
-use usnet_devices::control::{ChannelKind, Claim, Protocol};
-use usnet_devices::queue::Batch;
+use usnet_control::{ChannelKind, Claim, Protocol};
+use usnet_packet::Batch;
+use usnet_packet::Pool;
 use usnet_tests::rig::{SERVER, Setup, Testbed, wait_until};
 
 use crate::devices::{both_ways, serve_on, start_on};

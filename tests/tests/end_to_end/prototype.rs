@@ -10,12 +10,12 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 use nix::sys::socket::{MsgFlags, UnixAddr, recvmsg};
-use usnet_devices::Pool;
 use usnet_devices::netmap::Registration;
-use usnet_devices::os::Seqpacket;
-use usnet_devices::packet::solicitation;
-use usnet_devices::queue::Batch;
-use usnet_devices::testing::Sample;
+use usnet_packet::Batch;
+use usnet_packet::Pool;
+use usnet_packet::solicitation;
+use usnet_sys::Seqpacket;
+use usnet_testkit::Sample;
 use usnet_tests::rig::{CLIENT, PATIENCE, Process, SERVER, Setup, Testbed, wait_until};
 
 use crate::foreign::{expect_hello, greet, next_frame, reflect};

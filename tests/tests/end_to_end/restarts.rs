@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
-use usnet_devices::control::{Claim, Protocol};
+use usnet_control::{Claim, Protocol};
 use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed, wait_until};
 
 use crate::stacks::build;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use nix::sys::signal::Signal;
 use serde_json::json;
-use usnet_devices::control::{Claim, Protocol, Remote};
+use usnet_control::{Claim, Protocol, Remote};
 use usnet_tests::probe::Probe;
 use usnet_tests::rig::{CLIENT, Process, SERVER, Setup, Testbed, wait_until};
 

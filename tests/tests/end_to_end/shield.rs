@@ -2,12 +2,10 @@
 
 use std::net::{IpAddr, UdpSocket};
 
-use usnet_devices::packet::{Mac, TcpFlags, solicitation};
-use usnet_devices::testing::reshape::{
-    fragment, fragments, frame_of, tagged, with_extension, with_options,
-};
-use usnet_devices::testing::{Kind, Sample, upkeep};
-use usnet_devices::{Frame, Pool};
+use usnet_packet::{Frame, Pool};
+use usnet_packet::{Mac, TcpFlags, solicitation};
+use usnet_testkit::reshape::{fragment, fragments, frame_of, tagged, with_extension, with_options};
+use usnet_testkit::{Kind, Sample, link_control};
 use usnet_tests::rig::{
     CLIENT, IS_PROBE, Injector, PATIENCE, SERVER, Setup, Testbed, number_after, wait_until,
 };
@@ -101,15 +99,18 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
         options: options.into(),
         ..packet(1, OPEN, Kind::Tcp(TcpFlags::SYN))
     }));
-    samples.extend([upkeep::dhcp(false, 1), upkeep::dhcp_v6(false, 1)]);
     samples.extend([
-        upkeep::router_advertisement(&[]).hops(64),
-        upkeep::router_advertisement(&[1, 0, 0, 0, 0, 0, 0, 0]),
+        link_control::dhcp(false, 1),
+        link_control::dhcp_v6(false, 1),
+    ]);
+    samples.extend([
+        link_control::router_advertisement(&[]).hops(64),
+        link_control::router_advertisement(&[1, 0, 0, 0, 0, 0, 0, 0]),
     ]);
     let mut frames: Vec<_> = samples.iter().map(Sample::frame).collect();
-    frames.extend(upkeep::membership_queries(64));
+    frames.extend(link_control::membership_queries(64));
     // What is not IP: EAPOL that is cut short, other ethertypes, and a garbled question for a neighbour.
-    let eapol = upkeep::eapol(99);
+    let eapol = link_control::eapol(99);
     frames.extend(
         [[0x88, 0xcc], [0x88, 0x47], [0, 9]]
             .map(|kind| frame_of(&[&eapol[..12], &kind, &eapol[14..]].concat())),
@@ -151,7 +152,11 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
     // Fragments of an answer that overlap, and that never end; an advertisement in fragments.
     frames.extend([0..32, 24..48, 32..99].map(|bytes| fragment(&answer.frame(), 3, bytes)));
     frames.push(fragment(&answer.frame(), 4, 0..32));
-    frames.extend(fragments(&upkeep::router_advertisement(&[]).frame(), 5, 8));
+    frames.extend(fragments(
+        &link_control::router_advertisement(&[]).frame(),
+        5,
+        8,
+    ));
     frames
 }
 

@@ -6,10 +6,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use nix::sys::signal::Signal;
-use usnet_devices::Pool;
-use usnet_devices::control::{Claim, Protocol};
-use usnet_devices::queue::Batch;
-use usnet_devices::testing::upkeep::membership_queries;
+use usnet_control::{Claim, Protocol};
+use usnet_packet::Batch;
+use usnet_packet::Pool;
+use usnet_testkit::link_control::membership_queries;
 use usnet_tests::rig::{Injector, Setup, Testbed, wait_for, wait_until};
 
 use crate::{at, echo, finish_echo, open_echo};

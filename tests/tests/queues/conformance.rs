@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use usnet_devices::os::Poller;
-use usnet_devices::packet::TcpFlags;
-use usnet_devices::queue::{Batch, Full, Receive, Transmit};
-use usnet_devices::testing::{Ledger, Sample, parse_ip};
-use usnet_devices::{Frame, Pool, offload};
+use usnet_devices::queue::{Full, Receive, Transmit};
+use usnet_packet::Batch;
+use usnet_packet::TcpFlags;
+use usnet_packet::{Frame, Pool, offload};
+use usnet_sys::Poller;
+use usnet_testkit::{Ledger, Sample, parse_ip};
 use usnet_tests::pattern::pattern;
 use usnet_tests::rig::PATIENCE;
 

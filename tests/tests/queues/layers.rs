@@ -1,8 +1,8 @@
 //! The lossy layer does the harm that it is asked to, and the checking layer sees it.
 
-use usnet_devices::queue::Batch;
-use usnet_devices::testing::{Faults, Ledger, Lossy, Operation};
-use usnet_devices::{Offload, Pool};
+use usnet_packet::Batch;
+use usnet_packet::{Offload, Pool};
+use usnet_testkit::{Faults, Ledger, Lossy, Operation};
 
 use crate::subjects::plain_loopback;
 

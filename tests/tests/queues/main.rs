@@ -6,9 +6,9 @@ mod conformance;
 mod layers;
 mod subjects;
 
-use usnet_devices::queue::Batch;
-use usnet_devices::testing::simulated_pipes;
-use usnet_devices::{Offload, Pool};
+use usnet_packet::Batch;
+use usnet_packet::{Offload, Pool};
+use usnet_testkit::simulated_pipes;
 use usnet_tests::harness::Suite;
 use usnet_tests::in_memory::{BURST, InMemory, Traffic};
 use usnet_tests::rig::has_netmap;

@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use usnet_devices::backend::Backend;
 use usnet_devices::direct::Device;
-use usnet_devices::queue::{Capabilities, Queues, Receive, Transmit, loopback};
-use usnet_devices::testing::{Faults, Lossy, simulated_pipes};
+use usnet_devices::queue::{Queues, Receive, Transmit, loopback};
 use usnet_devices::{ring, unix};
+use usnet_packet::Capabilities;
+use usnet_testkit::{Faults, Lossy, simulated_pipes};
 use usnet_tests::rig::{Host, wait_until};
 
 const LINK: Capabilities = Capabilities::offloading(1500);

@@ -5,11 +5,11 @@ use std::mem;
 use std::os::fd::OwnedFd;
 
 use netlink_packet_route::link::LinkAttribute;
+use usnet_packet::Vlan;
+use usnet_packet::host::Interface;
 
 use super::{Growth, Hold, Standing, Takeover, hooks};
-use crate::control::Interface;
-use crate::os::link::Link;
-use crate::packet::Vlan;
+use crate::host::link::Link;
 
 /// Whether a takeover still works.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

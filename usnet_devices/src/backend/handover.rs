@@ -4,9 +4,9 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
+use usnet_packet::host::Interface;
 
 use super::{Backend, packet, tap, xdp};
-use crate::control::Interface;
 use crate::netmap::{Memory, Registration};
 use crate::queue::Queues;
 

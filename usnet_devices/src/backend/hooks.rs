@@ -9,14 +9,16 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use netlink_packet_route::link::LinkFlags;
+use usnet_sys::bpf;
+use usnet_sys::bpf::{Map, MapKind};
+use usnet_sys::netlink::Netlink;
+use usnet_sys::tc;
+use usnet_sys::tc::Direction;
+use usnet_sys::{Context, tcx};
 
 use super::lease::{Changes, Lease};
 use super::programs::{self, Duty};
-use crate::os::bpf::{self, Map, MapKind};
-use crate::os::link::Link;
-use crate::os::netlink::Netlink;
-use crate::os::tc::{self, Direction};
-use crate::os::{Context, tcx};
+use crate::host::link::Link;
 
 /// Egress first, so that the switch learns a flow before it must judge it.
 const DIRECTIONS: [Direction; 2] = [Direction::Egress, Direction::Ingress];

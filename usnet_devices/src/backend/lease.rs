@@ -12,11 +12,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use netlink_packet_route::link::LinkAttribute;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use usnet_sys::netlink::Netlink;
+use usnet_sys::{Context, ethtool, qdisc, tap, tc, while_busy};
 
 use super::{hooks, migration};
-use crate::os::link::Link;
-use crate::os::netlink::Netlink;
-use crate::os::{Context, ethtool, qdisc, tap, tc, while_busy};
+use crate::host::link::Link;
 
 const TAP_PREFIX: &str = "usnet";
 /// The TAP's index is the NIC's plus this, so that it is the same after a restart.

@@ -14,10 +14,10 @@ use netlink_packet_route::route::{
     RouteAttribute, RouteFlags, RouteMessage, RouteNextHopFlags, RouteProtocol, RouteType,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+use usnet_sys::netlink::Netlink;
+use usnet_sys::{Context, while_busy};
 
-use crate::os::link::Link;
-use crate::os::netlink::Netlink;
-use crate::os::{Context, while_busy};
+use crate::host::link::Link;
 
 /// `USER_HZ`, the unit of a route's remaining life.
 const TICKS: u32 = 100;

@@ -22,13 +22,13 @@ use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 
 use serde::{Deserialize, Serialize};
+use usnet_sys::Context;
+use usnet_sys::ethtool::Offloads;
+use usnet_sys::netlink::Netlink;
 
+use crate::host::link::Link;
+use crate::host::macvtap::Macvtap;
 use crate::netmap::{Part, Registration, Wishes};
-use crate::os::Context;
-use crate::os::ethtool::Offloads;
-use crate::os::link::Link;
-use crate::os::macvtap::Macvtap;
-use crate::os::netlink::Netlink;
 pub use following::Health;
 pub use handover::{Handover, Links};
 use hooks::Hooks;
@@ -189,7 +189,7 @@ impl Takeover {
 
     /// How many receive queues the NIC has.
     pub fn queues(&self) -> io::Result<u32> {
-        Ok(crate::os::ethtool::queues(&self.nic.name)?.0)
+        Ok(usnet_sys::ethtool::queues(&self.nic.name)?.0)
     }
 
     /// Says how many threads will share the queues. `packet` opens a pair for each, and the other

@@ -12,14 +12,16 @@ use std::sync::atomic::Ordering;
 use nix::errno::Errno;
 use nix::sys::socket::{setsockopt, sockopt};
 use nix::sys::uio::readv;
+use usnet_packet::ethertype;
+use usnet_packet::{Batch, Capabilities};
+use usnet_packet::{Frame, MAX_FRAME_LEN, Pool};
+use usnet_sys::Mapping;
+use usnet_sys::socket;
+use usnet_sys::socket::{MANY, Share};
 
 use super::programs::SWITCHED;
 use super::vnet;
-use crate::os::Mapping;
-use crate::os::socket::{self, MANY, Share};
-use crate::packet::ethertype;
-use crate::queue::{Batch, Capabilities, Flushed, Full, Queues, Receive, Transmit};
-use crate::{Frame, MAX_FRAME_LEN, Pool};
+use crate::queue::{Flushed, Full, Queues, Receive, Transmit};
 
 const RING_LEN: usize = 8 << 20;
 const BLOCK_LEN: usize = 64 << 10;
@@ -237,7 +239,7 @@ impl Transmit for Sender {
 
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full> {
         if let Some((_, last)) = self.waiting.last_mut()
-            && crate::offload::absorb_fin(last, &frame)
+            && usnet_packet::offload::absorb_fin(last, &frame)
         {
             pool.recycle(frame);
             return Ok(());

@@ -4,14 +4,15 @@ use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 
 use netlink_packet_route::link::{LinkAttribute, LinkFlags};
+use usnet_sys::ethtool;
+use usnet_sys::ethtool::Offloads;
+use usnet_sys::{Context, qdisc, while_busy};
 
 use super::handover::Details;
 use super::programs::{self, Duty};
 use super::{Backend, Handover, Hold, Takeover, hooks, migration, packet, xdp};
+use crate::host::macvtap::Macvtap;
 use crate::netmap::{self, Part, Registration, Wishes};
-use crate::os::ethtool::{self, Offloads};
-use crate::os::macvtap::Macvtap;
-use crate::os::{Context, qdisc, while_busy};
 
 /// netmap buffers that frames may be lent. Without one, a frame is copied.
 const SPARE_BUFFERS: u32 = 1024;

@@ -3,13 +3,14 @@
 use std::fs::File;
 use std::io;
 
+use usnet_sys::netlink::Netlink;
+use usnet_sys::tc::Direction;
+use usnet_sys::{Context, ethtool, socket, tc, tcx};
+
 use super::programs::Duty;
 use super::{Backend, lease};
+use crate::host::link::Link;
 use crate::netmap;
-use crate::os::link::Link;
-use crate::os::netlink::Netlink;
-use crate::os::tc::Direction;
-use crate::os::{Context, ethtool, socket, tc, tcx};
 
 /// Fails, saying what is missing, unless this kernel lets this process use the backend on some NIC.
 pub fn probe(backend: Backend) -> io::Result<()> {

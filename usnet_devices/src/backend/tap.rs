@@ -5,10 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::uio::{readv, writev};
+use usnet_packet::{Batch, Capabilities};
+use usnet_packet::{Frame, MAX_FRAME_LEN, Pool};
 
 use super::vnet;
-use crate::queue::{Batch, Capabilities, Flushed, Full, Queues, Receive, Transmit};
-use crate::{Frame, MAX_FRAME_LEN, Pool};
+use crate::queue::{Flushed, Full, Queues, Receive, Transmit};
 
 pub(crate) fn open(device: OwnedFd, mtu: usize) -> io::Result<Queues> {
     let sender = Sender {

@@ -2,8 +2,8 @@
 
 use std::num::NonZeroU16;
 
-use crate::offload::{Layout, partial_checksum};
-use crate::{Frame, Offload, TransportChecksum};
+use usnet_packet::offload::{Layout, partial_checksum};
+use usnet_packet::{Frame, Offload, TransportChecksum};
 
 pub(super) const LEN: usize = 10;
 
@@ -12,7 +12,7 @@ const DATA_VALID: u8 = 2;
 const GSO_TCP_V4: u8 = 1;
 const GSO_TCP_V6: u8 = 4;
 
-/// The header for a frame that [`fit`](crate::offload::fit) has passed.
+/// The header for a frame that [`fit`](usnet_packet::offload::fit) has passed.
 pub(super) fn encode(frame: &Frame) -> [u8; LEN] {
     let mut header = [0; LEN];
     let (Offload::Partial(place) | Offload::Segments(place, _)) = frame.offload else {
@@ -59,7 +59,7 @@ fn merged(frame: &mut Frame, size: NonZeroU16) -> Option<Offload> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::Sample;
+    use usnet_testkit::Sample;
 
     #[test]
     fn segments_that_the_nic_merged_can_be_cut_again() {

@@ -5,7 +5,7 @@
 
 mod port;
 mod queues;
-pub(crate) mod ring;
+pub mod ring;
 
 use std::io;
 use std::mem::offset_of;
@@ -14,11 +14,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use netmap_sys::netmap::netmap_if;
+use usnet_packet::ETHERNET_HEADER_LEN;
+use usnet_sys::netmap;
+use usnet_sys::netmap::{Lender, Region};
 
-use crate::os::netmap::{self, Lender, Region};
-use crate::packet::ETHERNET_HEADER_LEN;
 use crate::queue::{Queues, Transmit};
-pub(crate) use port::Wishes;
+pub use port::Wishes;
 pub use port::{MAX_ID, Part, Registration, parse_name};
 use queues::{Receiver, Sender};
 use ring::Ring;
@@ -29,7 +30,7 @@ pub fn check_available() -> io::Result<()> {
 }
 
 /// What moves slots between the two owners of a port's rings: the kernel, or a test's stand-in.
-pub(crate) trait Driver: Send + Sync {
+pub trait Driver: Send + Sync {
     fn receive(&self) -> io::Result<()>;
     fn transmit(&self) -> io::Result<()>;
     fn readiness(&self) -> BorrowedFd<'_>;
@@ -52,7 +53,7 @@ impl Driver for OwnedFd {
 /// A mapped region, in which ports are opened.
 #[derive(Clone, Debug)]
 pub struct Memory {
-    pub(crate) region: Arc<Region>,
+    pub region: Arc<Region>,
     lender: Option<Arc<Lender>>,
 }
 
@@ -80,7 +81,7 @@ impl Memory {
         self.open_with(port, Arc::new(device), mtu)
     }
 
-    pub(crate) fn open_with(
+    pub fn open_with(
         &self,
         port: &Registration,
         driver: Arc<dyn Driver>,
@@ -123,7 +124,7 @@ impl Memory {
     }
 
     /// At least one ring. `netmap_sys` cannot find them, as it assumes a single host ring.
-    pub(crate) fn rings(&self, port: &Registration, transmit: bool) -> io::Result<Vec<Ring>> {
+    pub fn rings(&self, port: &Registration, transmit: bool) -> io::Result<Vec<Ring>> {
         let invalid = || {
             io::Error::new(
                 io::ErrorKind::InvalidData,

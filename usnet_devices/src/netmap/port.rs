@@ -9,8 +9,8 @@ use netmap_sys::netmap::{
     NR_REG_PIPE_MASTER, NR_REG_PIPE_SLAVE, NR_REG_SW, nmreq,
 };
 use serde::{Deserialize, Serialize};
-
-use crate::os::netmap::{self, REQUEST_LEN};
+use usnet_sys::netmap;
+use usnet_sys::netmap::REQUEST_LEN;
 
 /// The module refuses the older version that `netmap_sys` names.
 const API: u32 = 14;
@@ -84,23 +84,23 @@ impl From<Registration> for Vec<u8> {
 
 /// What to ask of a port, beside its name.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Wishes {
-    pub(crate) spare_buffers: u32,
+pub struct Wishes {
+    pub spare_buffers: u32,
     /// Whether `poll` also sends. Programs written for netmap expect it; for us it would race with
     /// a thread that is sending.
-    pub(crate) poll_sends: bool,
+    pub poll_sends: bool,
 }
 
 impl Registration {
     /// Opens a port that nobody else has open, and keeps everybody else off it.
-    pub(crate) fn open(base: &str, part: Part, wishes: Wishes) -> io::Result<(Self, OwnedFd)> {
+    pub fn open(base: &str, part: Part, wishes: Wishes) -> io::Result<(Self, OwnedFd)> {
         let device = netmap::open_device()?;
         let mut request = Self::request(base, part, wishes)?;
         netmap::register(device.as_fd(), &mut request.0)?;
         Ok((request, device))
     }
 
-    pub(crate) fn request(base: &str, part: Part, wishes: Wishes) -> io::Result<Self> {
+    pub fn request(base: &str, part: Part, wishes: Wishes) -> io::Result<Self> {
         if base.len() >= libc::IFNAMSIZ {
             return Err(io::Error::new(
                 ErrorKind::InvalidInput,
@@ -135,7 +135,7 @@ impl Registration {
         Ok(request)
     }
 
-    pub(crate) fn set(&mut self, offset: usize, bytes: &[u8]) {
+    pub fn set(&mut self, offset: usize, bytes: &[u8]) {
         self.0[offset..][..bytes.len()].copy_from_slice(bytes);
     }
 

@@ -6,13 +6,13 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use netmap_sys::netmap::{NS_BUF_CHANGED, NS_MOREFRAG};
+use usnet_packet::{Batch, Capabilities};
+use usnet_packet::{Frame, Pool};
+use usnet_sys::netmap::Lender;
 
 use super::Driver;
 use super::ring::Ring;
-use crate::frame::Buffer;
-use crate::os::netmap::Lender;
-use crate::queue::{Batch, Capabilities, Flushed, Full, Receive, Transmit};
-use crate::{Frame, Pool};
+use crate::queue::{Flushed, Full, Receive, Transmit};
 
 /// How many flushes ask a NIC again for frames that it has not yet reported as sent.
 const MAX_NUDGES: u8 = 100;
@@ -109,7 +109,7 @@ impl Transmit for Sender {
             }
         }
         let (ring, len) = (&mut self.ring, frame.len());
-        if let Buffer::Netmap(loan) = &mut frame.buffer
+        if let Some(loan) = frame.netmap_buffer()
             && loan.trade(&ring.region, ring.slot(ring.head).0)
         {
             ring.advance(len, NS_BUF_CHANGED);

@@ -6,20 +6,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use netmap_sys::netmap::{netmap_ring, netmap_slot};
+use usnet_sys::netmap::{Buffers, Region};
 
-use crate::os::netmap::{Buffers, Region};
-
-pub(crate) struct Ring {
+pub struct Ring {
     pub(super) region: Arc<Region>,
     start: usize,
-    pub(crate) slots: u32,
+    pub slots: u32,
     pub(super) buffers: Buffers,
     /// The kernel sees it only after [`Self::publish`].
-    pub(crate) head: u32,
+    pub head: u32,
 }
 
 impl Ring {
-    pub(crate) fn new(region: &Arc<Region>, start: usize) -> io::Result<Self> {
+    pub fn new(region: &Arc<Region>, start: usize) -> io::Result<Self> {
         let invalid = || {
             io::Error::new(
                 io::ErrorKind::InvalidData,
@@ -60,7 +59,7 @@ impl Ring {
         })
     }
 
-    pub(crate) fn word(&self, field: usize) -> &AtomicU32 {
+    pub fn word(&self, field: usize) -> &AtomicU32 {
         self.region.word(self.start + field)
     }
 
@@ -80,7 +79,7 @@ impl Ring {
 
     /// The two words of a slot: its buffer's index, and its length and flags.
     #[inline]
-    pub(crate) fn slot(&self, index: u32) -> (&AtomicU32, &AtomicU32) {
+    pub fn slot(&self, index: u32) -> (&AtomicU32, &AtomicU32) {
         let slot = offset_of!(netmap_ring, slot) + index as usize * size_of::<netmap_slot>();
         (
             self.word(slot + offset_of!(netmap_slot, buf_idx)),

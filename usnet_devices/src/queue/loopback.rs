@@ -7,9 +7,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use usnet_packet::{Batch, Capabilities};
+use usnet_packet::{Frame, Pool};
 
-use super::{Batch, Capabilities, Doorbell, Flushed, Full, Receive, Transmit, Wakeup};
-use crate::{Frame, Pool, os};
+use super::{Doorbell, Flushed, Full, Receive, Transmit, Wakeup};
 
 /// The two ends of a queue that holds up to `capacity` frames.
 pub fn loopback(
@@ -17,7 +18,7 @@ pub fn loopback(
     capacity: usize,
 ) -> io::Result<(Box<dyn Transmit>, Box<dyn Receive>)> {
     let shared = Arc::<Mutex<Shared>>::default();
-    let event = os::event()?;
+    let event = usnet_sys::event()?;
     let sender = Sender {
         shared: Arc::clone(&shared),
         doorbell: Arc::new(Doorbell::Event(event.try_clone()?)),

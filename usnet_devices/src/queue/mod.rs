@@ -7,57 +7,22 @@
 //! No call blocks. A receiver that finds nothing calls [`Receive::prepare_to_sleep`] and then waits
 //! on [`Receive::readiness`]; a sender pays for a wake-up only when it has done so.
 
-mod batch;
+mod busy_poll;
 mod doorbell;
 mod loopback;
-mod lull;
 
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::vec::Drain;
 
-use serde::{Deserialize, Serialize};
+use usnet_packet::{Frame, Pool};
 
-pub use batch::Batch;
+#[doc(hidden)]
+pub use busy_poll::BusyPoll;
 pub(crate) use doorbell::Doorbell;
 pub use doorbell::Wakeup;
 pub use loopback::loopback;
-#[doc(hidden)]
-pub use lull::Lull;
-
-use crate::{Frame, Pool};
-
-/// What a link can take. [`offload::fit`](crate::offload::fit) makes any frame suit it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Capabilities {
-    /// The longest IP packet on the wire.
-    pub mtu: usize,
-    /// Whether a checksum may be left partial.
-    pub checksum: bool,
-    /// Whether a TCP segment of up to 64 KB may be left uncut.
-    pub tcp_segmentation: bool,
-}
-
-impl Capabilities {
-    /// A link that takes only frames that are ready for the wire.
-    pub const fn plain(mtu: usize) -> Self {
-        Self {
-            mtu,
-            checksum: false,
-            tcp_segmentation: false,
-        }
-    }
-
-    /// A link that takes partial checksums and large TCP segments.
-    pub const fn offloading(mtu: usize) -> Self {
-        Self {
-            mtu,
-            checksum: true,
-            tcp_segmentation: true,
-        }
-    }
-}
+pub use usnet_packet::{Batch, Capabilities};
 
 /// The queue had no room, so the caller still owns this frame.
 #[derive(Debug)]
@@ -113,7 +78,7 @@ pub trait Receive: Send {
     /// may be waiting already.
     fn prepare_to_sleep(&mut self) -> bool;
 
-    /// The descriptor to wait on, edge-triggered, as [`Poller`](crate::os::Poller) does.
+    /// The descriptor to wait on, edge-triggered, as [`Poller`](usnet_sys::Poller) does.
     fn readiness(&self) -> BorrowedFd<'_>;
 
     /// How many frames the device has lost on their way to this queue since the last call.

@@ -3,10 +3,12 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use usnet_packet::offload::fit;
+use usnet_packet::{Batch, Capabilities};
+use usnet_packet::{MAX_FRAME_LEN, Pool};
+
 use super::{CONTROL_LEN, RING_BYTES, create};
-use crate::offload::fit;
-use crate::queue::{Batch, Capabilities, Full};
-use crate::{MAX_FRAME_LEN, Pool};
+use crate::queue::Full;
 
 /// Checks that the switch's end neither panics nor loses a buffer, and that no false metadata makes
 /// a frame for the wire too long. Returns how many frames it took from the ring.

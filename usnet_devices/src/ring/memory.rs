@@ -4,8 +4,9 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
+use usnet_sys::Mapping;
+
 use super::protocol::{Memory, Word};
-use crate::os::Mapping;
 
 /// The room for the shared words ahead of the data: a whole page on every architecture.
 pub(super) const CONTROL_LEN: usize = 64 * 1024;

@@ -14,11 +14,10 @@ use std::vec::Drain;
 
 use nix::sys::socket::{MsgFlags, recv};
 use serde::{Deserialize, Serialize};
+use usnet_packet::{Batch, Capabilities};
+use usnet_packet::{Frame, Pool};
 
-use crate::queue::{
-    Batch, Capabilities, Doorbell, Flushed, Full, Queues, Receive, Transmit, Wakeup,
-};
-use crate::{Frame, Pool, os};
+use crate::queue::{Doorbell, Flushed, Full, Queues, Receive, Transmit, Wakeup};
 use memory::{CONTROL_LEN, SharedMemory};
 use protocol::{Consumer, Corrupt, Producer};
 
@@ -50,14 +49,14 @@ pub fn create(pairs: usize, endpoint: Capabilities) -> io::Result<(Queues, Layou
         pairs: pairs.clamp(1, MAX_PAIRS),
         ring_bytes: RING_BYTES,
     };
-    let mut descriptors = vec![os::sealed_memory(c"usnet-ring", layout.file_len())?];
+    let mut descriptors = vec![usnet_sys::sealed_memory(c"usnet-ring", layout.file_len())?];
     let mut queues = Queues::default();
     for pair in 0..layout.pairs {
         let map = |ring| SharedMemory::map(descriptors[0].as_fd(), 2 * pair + ring, RING_BYTES);
         let (to_endpoint, to_switch) = (map(0)?, map(1)?);
         // The switch never reads the eventfd and never blocks on the socket, so nothing that the
         // endpoint does with its copies can hold the switch up.
-        let event = os::event()?;
+        let event = usnet_sys::event()?;
         let (ours, theirs) = UnixStream::pair()?;
         ours.shutdown(Shutdown::Read)?;
         descriptors.extend([theirs.into(), event.try_clone()?]);

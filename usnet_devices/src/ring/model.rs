@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering;
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU32, fence};
 use loom::sync::{Arc, Condvar, Mutex};
+use usnet_packet::Batch;
+use usnet_packet::{Frame, Offload, Pool};
 
 use super::protocol::{Consumer, HEADER_LEN, Memory, Producer, Word};
-use crate::queue::Batch;
-use crate::{Frame, Offload, Pool};
 
 /// Room for two records of one cell each, so the third must wait for the first to be read.
 const CELLS: usize = 4;

@@ -9,8 +9,8 @@
 use std::num::NonZeroU16;
 use std::sync::atomic::Ordering;
 
-use crate::queue::Batch;
-use crate::{Frame, MAX_FRAME_LEN, Offload, Pool, TransportChecksum};
+use usnet_packet::Batch;
+use usnet_packet::{Frame, MAX_FRAME_LEN, Offload, Pool, TransportChecksum};
 
 /// A record starts on a multiple of its header's length, so no header wraps round the ring's end.
 pub(super) const HEADER_LEN: u32 = 16;
@@ -195,10 +195,10 @@ impl<M: Memory> Consumer<M> {
 #[inline]
 fn encode(len: usize, offload: Offload) -> [u8; HEADER_LEN as usize] {
     let (state, start, field, size) = match offload {
-        Offload::Unverified | Offload::Reassembled { .. } => (0, 0, 0, 0),
         Offload::Verified => (1, 0, 0, 0),
         Offload::Partial(place) => (2, place.start, place.field, 0),
         Offload::Segments(place, size) => (2, place.start, place.field, size.get()),
+        _ => (0, 0, 0, 0),
     };
     let half_word = |value: u16, offset: u32| u128::from(value) << (8 * offset);
     let fields =

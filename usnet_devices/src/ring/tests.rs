@@ -4,9 +4,9 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use usnet_packet::Offload;
 
 use super::*;
-use crate::Offload;
 
 const LINK: Capabilities = Capabilities::offloading(1500);
 /// The offset in the file of the ring that leads to the switch.

@@ -10,9 +10,9 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use usnet_devices::control::{self, ChannelKind};
-use usnet_devices::packet::{Mac, is_peer};
+use usnet_control::ChannelKind;
 use usnet_devices::ring::MAX_PAIRS;
+use usnet_packet::{Mac, is_peer};
 
 use crate::stack::{Addressing, Limits, Subnets};
 
@@ -119,7 +119,7 @@ impl Config {
     }
 
     /// Only usnetd keeps a flow to one of several queues, and a lease or an address of our own has
-    /// one keeper.
+    /// one supervisor.
     pub(crate) fn check_shards(&self) -> io::Result<()> {
         let has_rings = |device: &Device| {
             device.addressing == Addressing::Copied
@@ -174,7 +174,7 @@ impl Config {
             devices: parse(value(VARIABLE).as_deref().unwrap_or(DEFAULT_DEVICE))
                 .map_err(|fault| format!("{VARIABLE}: {fault}"))?,
             origin: VARIABLE,
-            control_socket: control::socket_path(),
+            control_socket: usnet_control::socket_path(),
             limits: Limits {
                 max_window: number("SOCKET_BUFFER", 1024..=1 << 28)?.unwrap_or(defaults.max_window),
                 memory: memory.unwrap_or(defaults.memory),

@@ -3,8 +3,8 @@
 use std::net::Ipv4Addr;
 
 use serde::Deserialize;
-use usnet_devices::control::ChannelKind;
-use usnet_devices::packet::parse_mac;
+use usnet_control::ChannelKind;
+use usnet_packet::parse_mac;
 
 use super::{Device, Name, Way, random_mac};
 use crate::stack::{Addressing, Subnets};

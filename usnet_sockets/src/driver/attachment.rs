@@ -5,9 +5,10 @@ use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use usnet_devices::control::{Claim, Client, Interface};
-use usnet_devices::os::network::Tables;
-use usnet_devices::os::{Context, Poller};
+use usnet_control::{Claim, Client};
+use usnet_devices::host::Tables;
+use usnet_packet::host::Interface;
+use usnet_sys::{Context, Poller};
 
 use super::Token;
 use super::devices::Opened;

@@ -2,10 +2,10 @@
 
 use std::io::{self, ErrorKind};
 
-use usnet_devices::control::Interface;
 use usnet_devices::direct;
-use usnet_devices::os::network::Tables;
+use usnet_devices::host::Tables;
 use usnet_devices::queue::Queues;
+use usnet_packet::host::Interface;
 
 use crate::config::{Device, Name, Way};
 use crate::stack::Addressing;

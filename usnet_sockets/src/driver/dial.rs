@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, SockaddrIn6, sockopt};
-use usnet_devices::control::Protocol;
-use usnet_devices::packet::{Tuple, protocol};
+use usnet_control::Protocol;
+use usnet_packet::{Tuple, protocol};
 
 use super::endpoint::Purpose;
 use super::running::Running;

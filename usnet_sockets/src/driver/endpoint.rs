@@ -5,8 +5,9 @@ use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 
-use usnet_devices::control::{Claim, Client, Interface, Protocol};
+use usnet_control::{Claim, Client, Protocol};
 use usnet_devices::direct;
+use usnet_packet::host::Interface;
 
 use super::devices::{FIRST_OWN_INDEX, Opened};
 use super::twin::Twin;

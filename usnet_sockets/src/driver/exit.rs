@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::{Pid, gettid};
 use parking_lot::Mutex;
-use usnet_devices::os::{lifecycle, termination};
+use usnet_sys::{lifecycle, termination};
 
 use super::Driver;
 use super::stream::Watched;

@@ -6,7 +6,7 @@ use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use socket2::SockRef;
-use usnet_devices::control::Protocol;
+use usnet_control::Protocol;
 
 use super::endpoint::Purpose;
 use super::running::Running;

@@ -27,10 +27,10 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use usnet_devices::control::{Claim, Protocol, Remote};
-use usnet_devices::os::network::{Changes, Tables};
-use usnet_devices::os::{Alarm, Context, Poller};
+use usnet_control::{Claim, Protocol, Remote};
+use usnet_devices::host::{Changes, Tables};
 use usnet_devices::queue::Queues;
+use usnet_sys::{Alarm, Context, Poller};
 
 use crate::config::Config;
 use crate::stack::{Instant, Path, Stack};

@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
-use usnet_devices::Pool;
-use usnet_devices::os::network::Changes;
-use usnet_devices::os::{Context, Poller};
-use usnet_devices::queue::{Batch, Receive};
+use usnet_devices::host::Changes;
+use usnet_devices::queue::Receive;
+use usnet_packet::Batch;
+use usnet_packet::Pool;
+use usnet_sys::{Context, Poller};
 
 use super::trickle::{self, Trickle};
 use super::{Driver, Token};

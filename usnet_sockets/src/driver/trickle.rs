@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use usnet_devices::Frame;
-use usnet_devices::queue::{Batch, Lull};
+use usnet_devices::queue::BusyPoll;
+use usnet_packet::Batch;
+use usnet_packet::Frame;
 
 /// The most bytes of a frame that weighs one. A stream's full segment is not light, even alone.
 const SHORT_FRAME: usize = 512;
@@ -21,14 +22,14 @@ pub(super) fn weight(batch: &Batch) -> usize {
 /// While short frames come one by one, each waits for the pump to wake, so polling pays. Once they come in
 /// batches, the program has work, and polling would take its core.
 pub(super) struct Trickle {
-    lull: Lull,
+    lull: BusyPoll,
     turns: u8,
 }
 
 impl Trickle {
     pub(super) fn new() -> Self {
         Self {
-            lull: Lull::new(Lull::LONGEST),
+            lull: BusyPoll::new(BusyPoll::LONGEST),
             turns: 0,
         }
     }
@@ -46,7 +47,7 @@ impl Trickle {
 
 #[cfg(test)]
 mod tests {
-    use usnet_devices::Pool;
+    use usnet_packet::Pool;
 
     use super::*;
 
@@ -68,7 +69,7 @@ mod tests {
 
     #[test]
     fn it_polls_after_a_run_of_single_frames_until_a_batch_or_a_pause() {
-        for (weight, pause) in [(LIGHT + 1, Duration::ZERO), (0, Lull::LONGEST)] {
+        for (weight, pause) in [(LIGHT + 1, Duration::ZERO), (0, BusyPoll::LONGEST)] {
             let (mut trickle, mut now) = (Trickle::new(), Duration::ZERO);
             for turn in 1..=300 {
                 now += Duration::from_micros(30);

@@ -11,7 +11,7 @@ use std::time::Duration;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::Pid;
-use usnet_devices::os::Context;
+use usnet_sys::Context;
 
 use super::{Driver, ensure_usable};
 use crate::socket::{Drive, lending};

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::SockRef;
-use usnet_devices::control::{Claim, Protocol};
-use usnet_devices::os::{self, Context};
+use usnet_control::{Claim, Protocol};
+use usnet_sys::Context;
 
 use super::attachment::Attachment;
 use super::endpoint::Purpose;
@@ -127,7 +127,7 @@ impl<K: AsFd + Send + Sync + 'static, T: Send + 'static> Binding<K, T> {
         // The switch lets us speak for an address only once we have claimed a port on it.
         driver.stack.announce(driver.now());
         if !shielded {
-            os::shield(descriptor, &exposed)
+            usnet_sys::shield(descriptor, &exposed)
                 .context("keeping the kernel's socket on this port from the wire")?;
         }
         driver.twins.lock().insert(self.token(), twin);

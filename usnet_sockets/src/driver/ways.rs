@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use nix::errno::Errno;
 use smoltcp::time::Duration;
-use usnet_devices::os::network::Way;
+use usnet_devices::host::tables::Way;
 
 use super::Driver;
 use crate::stack::{Cast, Instant};

@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use smoltcp::time::Instant;
 use smoltcp::wire::TcpSeqNumber;
-use usnet_devices::packet::Tuple;
+use usnet_packet::Tuple;
 
 use super::handshake::Offer;
 use super::segment::Header;

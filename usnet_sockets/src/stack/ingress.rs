@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use smoltcp::time::Instant;
 use smoltcp::wire::TcpSeqNumber;
-use usnet_devices::packet::{
-    Complaint, Content, Packet, Progress, Transport, ip_header_len, is_peer, protocol,
+use usnet_packet::Batch;
+use usnet_packet::{
+    Content, IcmpError, Packet, Progress, Transport, ip_header_len, is_peer, protocol,
 };
-use usnet_devices::queue::Batch;
-use usnet_devices::{Frame, Pool, offload};
+use usnet_packet::{Frame, Pool, offload};
 
 use super::passive::{Arrived, Outcome};
 use super::segment::Segment;
@@ -100,7 +100,7 @@ impl Stack {
                 return None;
             }
             Content::Ip(ip) => {
-                let complaint = ip.complaint(frame)?;
+                let complaint = ip.icmp_error(frame)?;
                 if complaint.tuple.protocol == protocol::UDP {
                     self.handle_udp_complaint(now, interface, &complaint, wakeups);
                     return None;
@@ -154,7 +154,7 @@ impl Stack {
         None
     }
 
-    fn handle_complaint(&self, now: Instant, complaint: &Complaint) -> Option<Arc<Socket>> {
+    fn handle_complaint(&self, now: Instant, complaint: &IcmpError) -> Option<Arc<Socket>> {
         let socket = self
             .shard_of(&complaint.tuple)
             .table

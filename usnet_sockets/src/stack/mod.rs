@@ -32,10 +32,10 @@ use nix::errno::Errno;
 use parking_lot::{Mutex, RwLock};
 pub(crate) use smoltcp::time::{Duration, Instant};
 use smoltcp::wire::TcpSeqNumber;
-use usnet_devices::control::Interface;
-use usnet_devices::os::network::{Addresses, Route, StaticNeighbour};
-use usnet_devices::packet::{Reassembly, Tuple};
 use usnet_devices::queue::Transmit;
+use usnet_packet::host::Interface;
+use usnet_packet::host::{Addresses, Route, StaticNeighbour};
+use usnet_packet::{Reassembly, Tuple};
 
 use connection::Remains;
 pub(crate) use inbox::{Arrival, Inbox, Twinned};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smoltcp::time::Instant;
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
-use usnet_devices::packet::Mac;
+use usnet_packet::Mac;
 
 use super::connection::{Connection, Remains};
 use super::handshake::{Attempts, Handshake, Offer};

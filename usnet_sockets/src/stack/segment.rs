@@ -2,7 +2,7 @@
 
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{IpRepr, Ipv4Packet, Ipv6Packet, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber};
-use usnet_devices::packet::Tuple;
+use usnet_packet::Tuple;
 
 use crate::options::Marks;
 
@@ -46,7 +46,7 @@ pub(super) fn checksums() -> ChecksumCapabilities {
 }
 
 pub(super) fn ip_header_len(tuple: &Tuple) -> usize {
-    usnet_devices::packet::ip_header_len(tuple.local)
+    usnet_packet::ip_header_len(tuple.local)
 }
 
 /// The MSS for a packet of `mtu` bytes. TCP's options come out of that (RFC 6691).

@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use parking_lot::Mutex;
 use smoltcp::time::Instant;
-use usnet_devices::packet::{Tuple, protocol};
+use usnet_packet::{Tuple, protocol};
 
 use super::table::{Entry, Table};
 use super::wakeups::Wakeups;

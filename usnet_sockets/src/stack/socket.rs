@@ -9,7 +9,7 @@ use std::task::Poll;
 use nix::errno::Errno;
 use parking_lot::Mutex;
 use smoltcp::time::{Duration, Instant};
-use usnet_devices::packet::Tuple;
+use usnet_packet::Tuple;
 
 use super::connection::{Connection, Outlet};
 use super::handshake::Offer;

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use smoltcp::time::Instant;
-use usnet_devices::packet::Tuple;
+use usnet_packet::Tuple;
 
 use super::connection::Remains;
 use super::cookie::Cookies;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 use smoltcp::time::Instant;
-use usnet_devices::packet::{Complaint, Ip, Packet, Problem, is_interface_local};
+use usnet_packet::{IcmpError, IcmpErrorKind, Ip, Packet, is_interface_local};
 
 use super::inbox::Inbox;
 use super::wakeups::Wakeups;
@@ -253,7 +253,7 @@ impl Stack {
         &self,
         now: Instant,
         interface: u32,
-        complaint: &Complaint,
+        complaint: &IcmpError,
         wakeups: &mut Wakeups,
     ) {
         let (ports, tuple) = (self.ports.read(), complaint.tuple);
@@ -262,8 +262,8 @@ impl Stack {
             return;
         };
         let error = match complaint.problem {
-            Problem::Undeliverable(error) => error,
-            Problem::TooBig(mtu) => {
+            IcmpErrorKind::Undeliverable(error) => error,
+            IcmpErrorKind::TooBig(mtu) => {
                 self.on_each_wire(|wire| wire.narrow(now, tuple.remote, mtu as usize));
                 Errno::EMSGSIZE
             }

@@ -7,8 +7,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use usnetd::config::{Flags, Role};
-use usnetd::keeper::Failure;
-use usnetd::{capture, forwarder, keeper, log};
+use usnetd::supervisor::Failure;
+use usnetd::{capture, forwarder, log, supervisor};
 
 fn main() -> ExitCode {
     run(&Flags::parse()).map_or_else(
@@ -21,11 +21,11 @@ fn main() -> ExitCode {
 }
 
 fn run(flags: &Flags) -> Result<(), Failure> {
-    usnet_devices::os::interrupt_lingering().map_err(io::Error::from)?;
+    usnet_sys::interrupt_lingering().map_err(io::Error::from)?;
     log::start();
     match flags.role {
         Some(Role::Forwarder) => Ok(forwarder::run()?),
         Some(Role::Recorder) => Ok(capture::recorder::run()?),
-        None => keeper::run(flags),
+        None => supervisor::run(flags),
     }
 }

@@ -11,7 +11,7 @@ use pcap_file::pcapng::blocks::interface_description::{
     InterfaceDescriptionBlock, InterfaceDescriptionOption, InterfaceTsResolution,
 };
 use pcap_file::pcapng::blocks::opt_common::CommonOption;
-use usnet_devices::MAX_FRAME_LEN;
+use usnet_packet::MAX_FRAME_LEN;
 
 use super::{Format, Options, Record};
 use crate::log::printable;

@@ -2,8 +2,8 @@
 
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
-use usnet_devices::control::{Filter, LinkName};
-use usnet_devices::packet::Prefix;
+use usnet_control::{Filter, LinkName};
+use usnet_packet::Cidr;
 
 use crate::config::trimmed;
 
@@ -23,8 +23,8 @@ pub struct Options {
     links: Vec<LinkName>,
 
     /// Only frames from or to these addresses
-    #[arg(long = "pcap-host", value_name = "CIDR", value_delimiter = ',', value_parser = trimmed::<Prefix>)]
-    hosts: Vec<Prefix>,
+    #[arg(long = "pcap-host", value_name = "CIDR", value_delimiter = ',', value_parser = trimmed::<Cidr>)]
+    hosts: Vec<Cidr>,
 
     /// Only frames from or to this port
     #[arg(long = "pcap-port", value_name = "PORT", value_delimiter = ',', value_parser = trimmed::<u16>)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use usnet_devices::MAX_FRAME_LEN;
+use usnet_packet::MAX_FRAME_LEN;
 
 /// A message is sent once it is this long, so it is never longer than [`MAX_MESSAGE_LEN`].
 pub(crate) const BATCH_LEN: usize = 64 << 10;

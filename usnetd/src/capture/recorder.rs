@@ -1,4 +1,4 @@
-//! The process that writes the file of `--pcap`. The forwarder can open no file, and the keeper is
+//! The process that writes the file of `--pcap`. The forwarder can open no file, and the supervisor is
 //! to see no packet and wait for no disk.
 
 use std::io;
@@ -12,18 +12,18 @@ use landlock::{
 use super::{Earlier, Options, Writer};
 use crate::{messages, privileges};
 
-/// Takes its orders from the keeper on standard input, says whether it can write the file, and
-/// then does until the keeper and the forwarder have both let go of the channel.
+/// Takes its orders from the supervisor on standard input, says whether it can write the file, and
+/// then does until the supervisor and the forwarder have both let go of the channel.
 pub fn run() -> io::Result<()> {
-    let keeper = messages::keeper_of_helper(c"usnetd-recorder")?;
-    let ((path, options), mut descriptors): ((PathBuf, Options), _) = keeper.receive()?;
+    let supervisor = messages::supervisor_of_helper(c"usnetd-recorder")?;
+    let ((path, options), mut descriptors): ((PathBuf, Options), _) = supervisor.receive()?;
     let source = descriptors.pop().ok_or(io::ErrorKind::InvalidData)?;
     match confine(&path).and_then(|()| Writer::to_path(&path, options, Earlier::Kept)) {
         Ok(mut writer) => {
-            keeper.tell(&Ok::<_, ()>(()))?;
+            supervisor.tell(&Ok::<_, ()>(()))?;
             writer.copy(&source.into(), u64::MAX, &AtomicU64::new(0))
         }
-        Err(error) => keeper.tell(&Err::<(), _>(error.to_string())),
+        Err(error) => supervisor.tell(&Err::<(), _>(error.to_string())),
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::socket::{MsgFlags, recv};
-use usnet_devices::os::{Context, Seqpacket};
+use usnet_sys::{Context, Seqpacket};
 
 use super::encoder::Encoder;
 use super::record::MAX_MESSAGE_LEN;

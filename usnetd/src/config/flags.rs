@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use clap::{Parser, ValueEnum};
 use serde::{Deserialize, Serialize};
-use usnet_devices::control::{DEFAULT_SOCKET, SOCKET_VARIABLE};
-use usnet_devices::packet::{Mac, Prefix, parse_mac};
+use usnet_control::{DEFAULT_SOCKET, SOCKET_VARIABLE};
+use usnet_packet::{Cidr, Mac, parse_mac};
 
 use super::prototype;
 use super::rule::{self, Rule, Static};
@@ -48,7 +48,7 @@ pub struct Flags {
 
     /// Lets a user's endpoints have these IP addresses as their own
     #[arg(long, value_name = "USER@CIDR", value_delimiter = ',', value_parser = rule::leave)]
-    pub(super) allow_address: Vec<(String, Prefix)>,
+    pub(super) allow_address: Vec<(String, Cidr)>,
 
     /// Answers no ping, and nothing that is sent to a closed port
     #[arg(long)]
@@ -126,7 +126,7 @@ pub struct Flags {
     #[arg(long, conflicts_with_all = ["check", "release"])]
     pub(crate) shield: bool,
 
-    /// Be a helper of the keeper that is on standard input
+    /// Be a helper of the supervisor that is on standard input
     #[arg(long, hide = true, value_enum)]
     pub role: Option<Role>,
 
@@ -163,7 +163,7 @@ fn workers(text: &str) -> Result<Workers, String> {
     }
 }
 
-/// The processes that the keeper starts.
+/// The processes that the supervisor starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Role {
     /// Parses and forwards frames.

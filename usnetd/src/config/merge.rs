@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use clap::parser::ValueSource;
 use clap::{CommandFactory, Parser};
-use usnet_devices::packet::parse_mac;
+use usnet_packet::parse_mac;
 
 use super::prototype::{self, Settings};
 use super::source::Source;

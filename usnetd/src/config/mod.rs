@@ -11,8 +11,8 @@ use std::io;
 use std::path::PathBuf;
 
 use nix::unistd::Gid;
-use usnet_devices::os::Context;
-use usnet_devices::packet::{Mac, Prefix};
+use usnet_packet::{Cidr, Mac};
+use usnet_sys::Context;
 
 pub(crate) use flags::{Choice, OnCrash, Workers};
 pub use flags::{Flags, Role};
@@ -65,7 +65,7 @@ pub(crate) struct Layout {
     pub(crate) processors: Vec<usize>,
     pub(crate) busy_poll: bool,
     pub(crate) prototype_socket: Option<PathBuf>,
-    allow_address: Vec<(String, Prefix)>,
+    allow_address: Vec<(String, Cidr)>,
     allow_pipe: Vec<String>,
     statics: Vec<Static>,
     pub(crate) isolate: bool,
@@ -81,13 +81,13 @@ pub(crate) struct Plan {
     pub(crate) config: Config,
     pub(crate) account: Account,
     pub(crate) group: Option<Gid>,
-    pub(crate) leave: Vec<(u32, Prefix)>,
+    pub(crate) leave: Vec<(u32, Cidr)>,
     /// Those who may have netmap pipes.
     pub(crate) pipe_users: Vec<u32>,
 }
 
 /// A static endpoint, with the name that permits and listings know it by.
-pub(crate) struct Fixture<'a> {
+pub(crate) struct StaticEndpoint<'a> {
     pub(crate) name: String,
     /// Its number, if it is a pipe.
     pub(crate) pipe: u16,
@@ -95,10 +95,10 @@ pub(crate) struct Fixture<'a> {
 }
 
 impl Layout {
-    pub(crate) fn fixtures(&self) -> impl Iterator<Item = Fixture<'_>> {
+    pub(crate) fn fixtures(&self) -> impl Iterator<Item = StaticEndpoint<'_>> {
         // The pipes come first.
         let numbered = self.statics.iter().zip((0..=FIRST_STATIC_PIPE).rev());
-        numbered.map(|(endpoint, pipe)| Fixture {
+        numbered.map(|(endpoint, pipe)| StaticEndpoint {
             name: match &endpoint.socket {
                 Some(path) => path.display().to_string(),
                 None => format!("netmap:{}{{{pipe}", endpoint.interface),
@@ -183,8 +183,11 @@ impl Config {
         let opened = self.allow_kernel.iter();
         let opened = opened.map(|(only, rule)| permit(rule, only.clone(), Target::Kernel));
         let mut permits = Vec::from_iter(opened);
-        for Fixture { name, endpoint, .. } in self.layout.fixtures() {
-            let (on, to) = (Some(endpoint.interface.clone()), Target::Fixture(name));
+        for StaticEndpoint { name, endpoint, .. } in self.layout.fixtures() {
+            let (on, to) = (
+                Some(endpoint.interface.clone()),
+                Target::StaticEndpoint(name),
+            );
             let rules = endpoint.rules.iter();
             permits.extend(rules.map(|rule| permit(rule, on.clone(), to.clone())));
         }

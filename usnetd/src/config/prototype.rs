@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::Path;
 
-use usnet_devices::control::Protocol;
+use usnet_control::Protocol;
 
 use super::rule::Rule;
 

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use usnet_devices::control::{Claim, Protocol, Remote};
-use usnet_devices::packet::{Prefix, is_peer};
+use usnet_control::{Claim, Protocol, Remote};
+use usnet_packet::{Cidr, is_peer};
 
 use crate::port_map::PortRange;
 
@@ -35,7 +35,7 @@ pub struct Rule {
     is_explicit: bool,
     ports: Option<RangeInclusive<u16>>,
     /// The only peers that it is for.
-    pub(super) remote: Option<Prefix>,
+    pub(super) remote: Option<Cidr>,
 }
 
 impl FromStr for Rule {
@@ -145,11 +145,11 @@ impl Rule {
     }
 
     /// The same ports, for these peers only.
-    pub fn narrowed(self, source: Prefix) -> Result<Self, String> {
+    pub fn narrowed(self, source: Cidr) -> Result<Self, String> {
         if self.remote.is_some() {
             return Err(format!("{self} names its peers already"));
         }
-        if source.is_single() && !is_peer(source.first()) {
+        if source.is_single() && !is_peer(source.network()) {
             return Err(format!("no peer has the address {source}"));
         }
         Ok(Self {
@@ -173,7 +173,7 @@ impl Rule {
         let versions: [IpAddr; 2] = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
         let versions = versions.into_iter().filter(|any| {
             self.remote
-                .is_none_or(|remote| remote.first().is_ipv4() == any.is_ipv4())
+                .is_none_or(|remote| remote.network().is_ipv4() == any.is_ipv4())
         });
         versions.map(|address| {
             let protocol = if self.protocol == Protocol::ICMP && address.is_ipv6() {
@@ -250,7 +250,7 @@ impl Static {
 }
 
 /// Reads `USER@CIDR`: the addresses that a user's endpoints may have as their own.
-pub(super) fn leave(text: &str) -> Result<(String, Prefix), String> {
+pub(super) fn leave(text: &str) -> Result<(String, Cidr), String> {
     let split = text.rsplit_once('@').filter(|(user, _)| !user.is_empty());
     let (user, addresses) =
         split.ok_or("expected a user and addresses, as in web@198.51.100.80")?;

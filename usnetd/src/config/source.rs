@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use usnet_devices::os::Context;
+use usnet_sys::Context;
 
 use super::Flags;
 

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use nix::sys::socket::{MsgFlags, send};
-use usnet_devices::control::{CaptureCounts, Filter, LinkName};
-use usnet_devices::packet::{Content, Packet, Tag, protocol};
-use usnet_devices::{Frame, Pool};
+use usnet_control::{CaptureCounts, Filter, LinkName};
+use usnet_packet::{Content, Packet, Tag, protocol};
+use usnet_packet::{Frame, Pool};
 
 use super::outlet::Lane;
 use crate::capture::{BATCH_LEN, Record};
@@ -163,7 +163,7 @@ fn admits(filter: &Filter, interface: &str, sighting: &Sighting<'_>, frame: &[u8
         && any(&filter.interfaces, |name| name == interface)
         && any(&filter.links, |&link| links().any(|other| other == link))
         && any(&filter.hosts, |hosts| {
-            (addresses(frame).into_iter().flatten()).any(|address| hosts.contains(address))
+            (addresses(frame).into_iter().flatten()).any(|address| hosts.contains(&address))
         })
         && any(&filter.ports, has_port)
 }

@@ -5,15 +5,16 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
-use usnet_devices::control::{Channel, ChannelKind, Code, Refusal};
+use usnet_control::{Channel, ChannelKind, Code, Refusal};
 use usnet_devices::netmap::Registration;
-use usnet_devices::queue::{Capabilities, Queues};
-use usnet_devices::{os, ring, unix};
+use usnet_devices::queue::Queues;
+use usnet_devices::{ring, unix};
+use usnet_packet::Capabilities;
 
 use super::OnFailure;
 use super::clients::{Client, Endpoint, Tie};
 use super::server::Server;
-use crate::messages::Favour;
+use crate::messages::PrivilegedRequest;
 use crate::switch::{EndpointId, InterfaceId, Link};
 
 /// What an endpoint asks of its channel.
@@ -114,7 +115,7 @@ impl Server {
             }
             (ChannelKind::Socket, _) => {
                 let (ours, theirs) = UnixDatagram::pair()?;
-                self.ask(Favour::Enlarge, &[ours.as_fd(), theirs.as_fd()])
+                self.ask(PrivilegedRequest::Enlarge, &[ours.as_fd(), theirs.as_fd()])
                     .map_err(unable)?;
                 Ok((
                     unix::open(ours.into(), mtu)?,
@@ -130,7 +131,7 @@ impl Server {
                 unsupported("pipes are for root, and for the users that --allow-pipe names")
             }
             (ChannelKind::Pipe, Some(memory)) => {
-                let favour = Favour::Pipe {
+                let favour = PrivilegedRequest::Pipe {
                     nic: nic.0,
                     poll_sends,
                 };
@@ -259,7 +260,7 @@ impl Server {
             return false;
         };
         if latest.as_ref().is_some_and(|latest| !latest.is_hung_up()) {
-            os::discard(socket);
+            usnet_sys::discard(socket);
             return true;
         }
         let peer = socket.peer().ok();
@@ -271,7 +272,7 @@ impl Server {
         let previous = latest.replace(socket);
         let rights = self.rights(&self.clients[&token]);
         let connected = copy.and_then(|socket| {
-            self.ask(Favour::Enlarge, &[socket.as_fd()])
+            self.ask(PrivilegedRequest::Enlarge, &[socket.as_fd()])
                 .map_err(unable)?;
             let queues = unix::open(socket, self.switched[&interface].interface.mtu)?;
             let old = self.workers.each(move |plane, now| {
@@ -283,7 +284,7 @@ impl Server {
                 .add(interface, Link::Endpoint(id), queues, id.0.into()))
             .map(|()| old)
         });
-        os::discard((
+        usnet_sys::discard((
             previous,
             connected.inspect_err(|error| tracing::warn!("static endpoint {}: {error}", id.0)),
         ));

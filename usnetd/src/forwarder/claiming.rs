@@ -1,13 +1,13 @@
-//! Clients' claims, and the flows that some may start without one: the keeper rules on the port,
+//! Clients' claims, and the flows that some may start without one: the supervisor rules on the port,
 //! and then the switch.
 
 use std::os::fd::BorrowedFd;
 
-use usnet_devices::control::{Claim, Code, Protocol, Refusal};
+use usnet_control::{Claim, Code, Protocol, Refusal};
 
 use super::clients::Endpoint;
 use super::server::Server;
-use crate::messages::{Application, Favour};
+use crate::messages::{BindRequest, PrivilegedRequest};
 use crate::switch::{Denied, EndpointId, Link};
 
 impl Server {
@@ -18,14 +18,17 @@ impl Server {
         twin: Option<BorrowedFd<'_>>,
     ) -> Result<(), Refusal> {
         let client = &self.clients[&token];
-        let application = Application {
+        let application = BindRequest {
             claim,
             user: client.user,
             process: client.process,
             may_own: self.rights(client).may_own(claim.address),
         };
-        self.ask(Favour::Vet(application), twin.as_slice())
-            .map(drop)
+        self.ask(
+            PrivilegedRequest::AuthoriseBind(application),
+            twin.as_slice(),
+        )
+        .map(drop)
     }
 
     pub(super) fn claim(

@@ -4,8 +4,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use usnet_devices::control::{ChannelKind, Code, Refusal};
-use usnet_devices::os::{self, Lifeline, Seqpacket, SeqpacketListener};
+use usnet_control::{ChannelKind, Code, Refusal};
+use usnet_sys::{PidFd, Seqpacket, SeqpacketListener};
 
 use super::Plane;
 use super::server::Server;
@@ -20,7 +20,7 @@ pub(super) enum Tie {
     /// The worker holds it too, to hang up on an endpoint whose channel is broken.
     Control(Arc<Seqpacket>),
     /// Its socket's address, and its process unless that is in another PID namespace.
-    Prototype(String, Option<Lifeline>),
+    Prototype(String, Option<PidFd>),
     /// The configuration, by a name: a pipe, or a listening socket with its latest connection.
     Static(String, Option<(SeqpacketListener, Option<Seqpacket>)>),
 }
@@ -166,6 +166,6 @@ impl Server {
             channel
         });
         // Its unread messages may hold descriptors.
-        os::discard((client.tie, channel));
+        usnet_sys::discard((client.tie, channel));
     }
 }

@@ -9,8 +9,8 @@ use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule,
 };
-use usnet_devices::control::Confinement;
-use usnet_devices::os::{Context, NETMAP_SYNC_REQUESTS};
+use usnet_control::Confinement;
+use usnet_sys::{Context, NETMAP_SYNC_REQUESTS};
 
 use crate::privileges::Account;
 

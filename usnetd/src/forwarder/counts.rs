@@ -2,7 +2,7 @@
 
 use std::iter::Sum;
 
-use usnet_devices::control::Traffic;
+use usnet_control::Traffic;
 
 use crate::switch::{Link, Reason};
 

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::vec::Drain;
 
-use usnet_devices::control::LinkName;
-use usnet_devices::os::Alarm;
-use usnet_devices::packet::{Tag, Tuple};
-use usnet_devices::queue::Batch;
-use usnet_devices::{Frame, Pool};
+use usnet_control::LinkName;
+use usnet_packet::Batch;
+use usnet_packet::{Frame, Pool};
+use usnet_packet::{Tag, Tuple};
+use usnet_sys::Alarm;
 
 use super::capture::{Captures, Sighting};
 use super::firewall::{Firewall, Sighted};
@@ -16,7 +16,7 @@ use super::outlet::{Hop, Lane, Outlets};
 use super::sack::{Errand, Label};
 use crate::switch::{EndpointId, InterfaceId, Link, Reason, Seconds, Switch, Verdict};
 
-/// The most frames of one endpoint that wait for the keeper's word on their ports.
+/// The most frames of one endpoint that wait for the supervisor's word on their ports.
 const MAX_ASKING: usize = 32;
 
 /// The switch, and all that its verdicts need.
@@ -25,7 +25,7 @@ pub(super) struct Dispatch {
     pub(super) outlets: Outlets,
     pub(super) pool: Pool,
     pub(super) captures: Captures,
-    /// `None` until the keeper has handed it over.
+    /// `None` until the supervisor has handed it over.
     pub(super) firewall: Option<Firewall>,
     /// Where the frames go that have been judged and not yet sent.
     pub(super) hops: Vec<Hop>,
@@ -225,7 +225,7 @@ impl Dispatch {
             (Verdict::Reject { .. }, _) => (&[][..], ("refuse", Reason::HostFirewall.name())),
             (Verdict::Hold, _) => (&[][..], ("hold", "fragment")),
             (_, Some(reason)) => (&[][..], ("drop", reason.name())),
-            // It is recorded once the keeper or the firewall has ruled on it, or by the other worker.
+            // It is recorded once the supervisor or the firewall has ruled on it, or by the other worker.
             (_, None) => return self.pool.recycle(seen),
         };
         let sighting = Sighting {
@@ -298,7 +298,7 @@ impl Dispatch {
                 }
                 return;
             }
-            (Verdict::Evidence(evidence), _) => {
+            (Verdict::ProbeResult(evidence), _) => {
                 if let Some((firewall, &mac)) = self.firewall.as_mut().zip(frame.first_chunk()) {
                     firewall.take_evidence(evidence, Sighted::Leaving(mac), outlets);
                 }
@@ -316,7 +316,7 @@ impl Dispatch {
         pool.recycle(frame);
     }
 
-    /// Sends or drops the frames that wait for the keeper's word on `tuple`.
+    /// Sends or drops the frames that wait for the supervisor's word on `tuple`.
     pub(super) fn settle(
         &mut self,
         interface: InterfaceId,

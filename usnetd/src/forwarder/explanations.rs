@@ -3,9 +3,10 @@
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use usnet_devices::control::{Code, Explanation, Interface, Question, Refusal, Reply};
-use usnet_devices::packet::probe::Kind;
-use usnet_devices::packet::{Mac, Tuple, protocol};
+use usnet_control::{Code, Explanation, Question, Refusal, Reply};
+use usnet_packet::host::Interface;
+use usnet_packet::probe::Kind;
+use usnet_packet::{Mac, Tuple, protocol};
 
 use super::firewall::Outcome;
 use super::server::Server;

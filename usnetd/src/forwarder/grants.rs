@@ -18,7 +18,7 @@ pub(super) struct Permits {
 
 fn target_of(client: &Client) -> Option<Target> {
     match &client.tie {
-        Tie::Static(name, _) => Some(Target::Fixture(name.clone())),
+        Tie::Static(name, _) => Some(Target::StaticEndpoint(name.clone())),
         _ => client.process.map(|id| Target::Process {
             id,
             user: client.user,

@@ -1,17 +1,17 @@
 //! Turns any bytes into what clients say to a real server, for tests and the fuzzer. A stand-in for
-//! the keeper grants every favour.
+//! the supervisor grants every favour.
 
 use std::sync::{Arc, LazyLock, Mutex};
 
 use serde_json::Value;
-use usnet_devices::control::Interface;
-use usnet_devices::os::Seqpacket;
-use usnet_devices::packet::Vlan;
+use usnet_packet::Vlan;
+use usnet_packet::host::Interface;
+use usnet_sys::Seqpacket;
 
 use super::clients::Tie;
 use super::interfaces::Opened;
 use super::server::Server;
-use crate::messages::{Order, Policy, Relayed, Response};
+use crate::messages::{Command, Policy, Relayed, Response};
 use crate::switch::InterfaceId;
 
 const WIRE: InterfaceId = InterfaceId(0);
@@ -63,20 +63,20 @@ const DATAGRAMS: &[&str] = &[
 ];
 
 static SERVER: LazyLock<Mutex<Server>> = LazyLock::new(|| {
-    let (keeper, ours) = Seqpacket::pair().unwrap();
+    let (supervisor, ours) = Seqpacket::pair().unwrap();
     std::thread::spawn(move || {
-        while keeper.receive::<Value>().is_ok() {
-            keeper.tell(&Order::Granted(Ok(Vec::new()))).unwrap();
+        while supervisor.receive::<Value>().is_ok() {
+            supervisor.tell(&Command::Granted(Ok(Vec::new()))).unwrap();
         }
     });
     Mutex::new(server_under(ours))
 });
 
-/// A server with a NIC and a VLAN on it, whose keeper is at the other end of this socket.
-fn server_under(keeper: Seqpacket) -> Server {
+/// A server with a NIC and a VLAN on it, whose supervisor is at the other end of this socket.
+fn server_under(supervisor: Seqpacket) -> Server {
     let mut policy = Policy::default();
     policy.settings.workers = 2;
-    let mut server = Server::new(keeper, policy, Default::default()).unwrap();
+    let mut server = Server::new(supervisor, policy, Default::default()).unwrap();
     let interface = |name: &str, index| Interface {
         name: name.into(),
         index,
@@ -109,7 +109,7 @@ fn expand(bytes: &[u8], words: &[&str], between: &str) -> String {
 /// port, and that clients leave nothing behind. Returns how many requests were not refused.
 pub fn messages(script: &[u8]) -> usize {
     let server = &mut *SERVER.lock().unwrap();
-    let (relay, keeper) = Seqpacket::pair().unwrap();
+    let (relay, supervisor) = Seqpacket::pair().unwrap();
     let clients = USERS.map(|user| {
         let (ours, theirs) = Seqpacket::pair().unwrap();
         (
@@ -127,7 +127,7 @@ pub fn messages(script: &[u8]) -> usize {
         let who = usize::from(choice & 3);
         if choice & 12 == 12 {
             let (sender, text) = (who.to_string(), expand(bytes, DATAGRAMS, ""));
-            keeper
+            supervisor
                 .tell(&Relayed::Datagram {
                     sender,
                     process: 0,
@@ -136,7 +136,7 @@ pub fn messages(script: &[u8]) -> usize {
                 })
                 .unwrap();
             server.hear_relay(&relay).unwrap();
-            keeper.receive::<Response>().unwrap();
+            supervisor.receive::<Response>().unwrap();
             continue;
         }
         let text = match choice & 12 {
@@ -183,8 +183,8 @@ fn no_messages_panic_the_server_or_outlast_their_client() {
 
 /// A refusal would be final, and a service that is claiming its port again would lose it.
 #[test]
-fn a_client_is_not_refused_because_the_keeper_died() {
-    let [(keeper, ours), (client, theirs)] = [(); 2].map(|()| Seqpacket::pair().unwrap());
+fn a_client_is_not_refused_because_the_supervisor_died() {
+    let [(supervisor, ours), (client, theirs)] = [(); 2].map(|()| Seqpacket::pair().unwrap());
     let running = std::thread::spawn(move || {
         let mut server = server_under(ours);
         let tie = Tie::Control(Arc::new(theirs));
@@ -195,8 +195,8 @@ fn a_client_is_not_refused_because_the_keeper_died() {
     request(MEMBERS[0]).unwrap();
     assert_eq!(client.receive::<Value>().unwrap().0["reply"], "attached");
     request(MEMBERS[1]).unwrap();
-    keeper.receive::<Value>().unwrap();
-    keeper.hang_up();
+    supervisor.receive::<Value>().unwrap();
+    supervisor.hang_up();
     running.join().unwrap().unwrap_err();
     assert!(!client.is_readable());
 }

@@ -1,18 +1,19 @@
-//! The switched interfaces as the control thread knows them, and the keeper's orders about them.
+//! The switched interfaces as the control thread knows them, and the supervisor's orders about them.
 
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 
+use usnet_control::{Code, Refusal, Reply};
 use usnet_devices::backend::{Growth, Handover};
-use usnet_devices::control::{Code, Interface, Refusal, Reply};
 use usnet_devices::netmap::Memory;
-use usnet_devices::packet::Vlan;
+use usnet_packet::Vlan;
+use usnet_packet::host::Interface;
 
 use super::Carrier;
 use super::clients::Tie;
 use super::server::Server;
-use crate::messages::{Favour, MAX_NICS, MAX_VLANS};
+use crate::messages::{MAX_NICS, MAX_VLANS, PrivilegedRequest};
 use crate::switch::{InterfaceId, Link};
 
 /// A NIC, or a VLAN on one.
@@ -21,7 +22,7 @@ pub(super) struct Switched {
     /// For a NIC, itself.
     pub(super) nic: InterfaceId,
     vlan: Option<Vlan>,
-    /// The groups that the keeper has joined for it.
+    /// The groups that the supervisor has joined for it.
     groups: Vec<IpAddr>,
 }
 
@@ -231,7 +232,7 @@ impl Server {
             ..
         } = &self.switched[&id];
         if groups != *joined {
-            let favour = Favour::Join {
+            let favour = PrivilegedRequest::Join {
                 interface: interface.index,
                 groups: groups.clone(),
             };

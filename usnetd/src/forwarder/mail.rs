@@ -6,8 +6,8 @@ use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, mpsc};
 
-use usnet_devices::os::Alarm;
-use usnet_devices::{Frame, Pool};
+use usnet_packet::{Frame, Pool};
+use usnet_sys::Alarm;
 
 use super::sack::{Errand, Label, Sack};
 

@@ -29,7 +29,7 @@ mod worker;
 use std::io;
 use std::os::fd::AsFd;
 
-use usnet_devices::os::Seqpacket;
+use usnet_sys::Seqpacket;
 
 use crate::messages::{self, Report, Start};
 pub use counts::Counts;
@@ -38,15 +38,15 @@ pub use outlet::Carrier;
 pub use plane::{OnFailure, Pace, Plane, Share};
 use server::Server;
 
-/// Runs until the keeper, whose socket is standard input, has gone.
+/// Runs until the supervisor, whose socket is standard input, has gone.
 pub fn run() -> io::Result<()> {
-    let keeper = messages::keeper_of_helper(c"usnetd")?;
-    let outcome = match start(keeper.as_fd().try_clone_to_owned()?.into()) {
-        Ok(server) => keeper
+    let supervisor = messages::supervisor_of_helper(c"usnetd")?;
+    let outcome = match start(supervisor.as_fd().try_clone_to_owned()?.into()) {
+        Ok(server) => supervisor
             .tell(&Report::Done(Ok(())))
             .and_then(|()| server.run()),
-        // The keeper tells the operator.
-        Err(error) => keeper.tell(&Report::Done(Err(error.to_string()))),
+        // The supervisor tells the operator.
+        Err(error) => supervisor.tell(&Report::Done(Err(error.to_string()))),
     };
     use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
     match outcome {
@@ -57,7 +57,7 @@ pub fn run() -> io::Result<()> {
     }
 }
 
-fn start(keeper: Seqpacket) -> io::Result<Server> {
-    let (Start { account, policy }, _) = keeper.receive()?;
-    Server::new(keeper, policy, confinement::enter(account)?)
+fn start(supervisor: Seqpacket) -> io::Result<Server> {
+    let (Start { account, policy }, _) = supervisor.receive()?;
+    Server::new(supervisor, policy, confinement::enter(account)?)
 }

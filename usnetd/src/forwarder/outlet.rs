@@ -2,9 +2,10 @@
 
 use std::vec::Drain;
 
-use usnet_devices::packet::{Tag, Vlan};
-use usnet_devices::queue::{Capabilities, Full, Transmit};
-use usnet_devices::{Frame, Offload, Pool, offload};
+use usnet_devices::queue::{Full, Transmit};
+use usnet_packet::Capabilities;
+use usnet_packet::{Frame, Offload, Pool, offload};
+use usnet_packet::{Tag, Vlan};
 
 use super::counts::{Counts, LinkCounts};
 use super::mail::Mail;

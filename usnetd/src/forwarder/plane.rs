@@ -7,10 +7,12 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use usnet_devices::Pool;
-use usnet_devices::os::{Alarm, Poller, Witness};
-use usnet_devices::packet::Tuple;
-use usnet_devices::queue::{Batch, Lull, Queues, Receive};
+use crate::probe_socket::ProbeSocket;
+use usnet_devices::queue::{BusyPoll, Queues, Receive};
+use usnet_packet::Batch;
+use usnet_packet::Pool;
+use usnet_packet::Tuple;
+use usnet_sys::{Alarm, Poller};
 
 use super::capture::Captures;
 use super::counts::{Counts, LinkCounts};
@@ -77,7 +79,7 @@ struct Source {
     share: usize,
     /// When its last turn was, if it is an endpoint and that made mail.
     posted_at: Option<Duration>,
-    lull: Lull,
+    lull: BusyPoll,
 }
 
 /// The switch and its links.
@@ -91,8 +93,8 @@ pub struct Plane {
     on_failure: BTreeMap<EndpointId, OnFailure>,
     batch: Batch,
     /// What each source begins with, and that of the mail.
-    lull: Lull,
-    mail_lull: Lull,
+    lull: BusyPoll,
+    mail_lull: BusyPoll,
 }
 
 impl Plane {
@@ -102,7 +104,7 @@ impl Plane {
         switch: Switch,
         poller: Arc<Poller>,
         mail: Mail,
-        lull: Lull,
+        lull: BusyPoll,
         on_asking: Option<Alarm>,
     ) -> Self {
         Self {
@@ -142,19 +144,19 @@ impl Plane {
         &mut self.dispatch
     }
 
-    /// From now on the host's firewall is asked about new flows, unless the `keeper` says that it has no rules.
+    /// From now on the host's firewall is asked about new flows, unless the `supervisor` says that it has no rules.
     pub(super) fn connect_firewall(
         &mut self,
         key: u32,
-        keeper: OwnedFd,
-        witnesses: Vec<(Witness, OwnedFd)>,
+        supervisor: OwnedFd,
+        witnesses: Vec<(ProbeSocket, OwnedFd)>,
     ) -> io::Result<()> {
         let dispatch = &mut self.dispatch;
         dispatch.switch.set_asking(true);
         dispatch.firewall = Some(Firewall::new(
             key,
             &dispatch.switch,
-            keeper,
+            supervisor,
             witnesses,
             &self.poller,
         )?);
@@ -274,13 +276,13 @@ impl Plane {
         self.dispatch.outlets.flush(&mut self.dispatch.pool);
     }
 
-    /// For each endpoint that has any, the oldest flow on whose port the keeper has to rule.
+    /// For each endpoint that has any, the oldest flow on whose port the supervisor has to rule.
     pub(super) fn questions(&self) -> Vec<(EndpointId, Tuple)> {
         let asking = self.dispatch.asking.iter();
         asking.map(|(&id, frames)| (id, frames[0].0)).collect()
     }
 
-    /// Takes the keeper's ruling on one of those.
+    /// Takes the supervisor's ruling on one of those.
     pub(super) fn settle(
         &mut self,
         interface: InterfaceId,
@@ -333,7 +335,7 @@ impl Plane {
                     }
                     false
                 }
-                // Its device is down or gone, which the keeper hears of too.
+                // Its device is down or gone, which the supervisor hears of too.
                 (Err(error), link) => {
                     tracing::debug!("reading from {link}: {error}");
                     false

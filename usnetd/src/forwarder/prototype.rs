@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::OwnedFd;
 
 use serde::{Deserialize, Serialize};
-use usnet_devices::control::{Channel, ChannelKind, Claim, Code, Protocol, Refusal, Remote};
-use usnet_devices::os::{Lifeline, Seqpacket};
+use usnet_control::{Channel, ChannelKind, Claim, Code, Protocol, Refusal, Remote};
+use usnet_sys::{PidFd, Seqpacket};
 
 use super::channels::Wanted;
 use super::clients::Tie;
@@ -134,7 +134,7 @@ fn used_ports(switch: &Switch, interface: InterfaceId) -> [Used; 2] {
 }
 
 impl Server {
-    /// Takes one message from the keeper's relay, and answers it.
+    /// Takes one message from the supervisor's relay, and answers it.
     pub(super) fn hear_relay(&mut self, relay: &Seqpacket) -> io::Result<()> {
         let no = || (Response::Text("ER".into()), Vec::new());
         let (outcome, answer) = match relay.receive()?.0 {
@@ -185,7 +185,7 @@ impl Server {
                     .filter(|&&(_, on)| on == interface)
                     .for_each(|&(token, _)| self.dismiss(token));
                 let lifeline = (process > 0)
-                    .then(|| Lifeline::of(process))
+                    .then(|| PidFd::of(process))
                     .transpose()
                     .map_err(|error| Refusal::new(Code::Failed, error))?;
                 let token = self.admit(Tie::Prototype(sender, lifeline), Some(process), user)?;

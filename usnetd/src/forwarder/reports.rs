@@ -1,8 +1,7 @@
 //! What the forwarder tells about itself: its status, ports, endpoints and flows.
 
-use usnet_devices::control::{
-    Claim, EndpointStatus, Interface, InterfaceStatus, Port, Refusal, Reply, Status,
-};
+use usnet_control::{Claim, EndpointStatus, InterfaceStatus, Port, Refusal, Reply, Status};
+use usnet_packet::host::Interface;
 
 use super::clients::Tie;
 use super::counts::{Counts, LinkCounts};
@@ -65,7 +64,7 @@ impl Server {
         Status {
             release: env!("CARGO_PKG_VERSION").into(),
             uptime: self.started.elapsed().as_secs(),
-            keeper: std::os::unix::process::parent_id(),
+            supervisor: std::os::unix::process::parent_id(),
             forwarder: std::process::id(),
             user: nix::unistd::getuid().as_raw(),
             workers: self.workers.count(),

@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::Value;
-use usnet_devices::control::{
+use usnet_control::{
     CaptureCounts, Channel, ChannelKind, Code, Filter, Refusal, Reply, Request, VERSION, Versioned,
 };
-use usnet_devices::os;
-use usnet_devices::queue::Capabilities;
+use usnet_packet::Capabilities;
 
 use super::capture::MAX_CAPTURES;
 use super::channels::Wanted;
@@ -139,7 +138,7 @@ impl Server {
             .workers
             .each(move |plane, _| plane.captures().end(token));
         let (counts, outlets): (Vec<_>, Vec<_>) = ended.into_iter().flatten().unzip();
-        os::discard(outlets);
+        usnet_sys::discard(outlets);
         Ok(counts.into_iter().sum())
     }
 }

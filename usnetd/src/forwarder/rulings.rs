@@ -3,9 +3,9 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use usnet_devices::packet::probe::Kind;
-use usnet_devices::packet::{Content, Mac, Packet, TcpFlags, answer, is_group, nat};
-use usnet_devices::{Frame, Offload, Pool};
+use usnet_packet::probe::Kind;
+use usnet_packet::{Content, Mac, Packet, TcpFlags, answer, is_group, nat};
+use usnet_packet::{Frame, Offload, Pool};
 
 use super::dispatch::Dispatch;
 use super::firewall::{Outcome, Question};

@@ -4,7 +4,7 @@
 //! side, and their buffers stay where they are warm. A long one travels in its own buffer, and the sack
 //! comes back with a spare one for it, so that no worker's pool runs dry.
 
-use usnet_devices::{Frame, Offload, Pool};
+use usnet_packet::{Frame, Offload, Pool};
 
 use super::outlet::Lane;
 use crate::switch::{Link, Station};

@@ -1,4 +1,4 @@
-//! The control thread's loop: the keeper, new connections, and one message from each client in turn.
+//! The control thread's loop: the supervisor, new connections, and one message from each client in turn.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::{self, ErrorKind};
@@ -6,19 +6,19 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use usnet_devices::control::{Code, Confinement, Refusal, Reply};
+use usnet_control::{Code, Confinement, Refusal, Reply};
 use usnet_devices::netmap::Registration;
-use usnet_devices::os::{self, Alarm, Poller, Seqpacket, SeqpacketListener};
+use usnet_sys::{Alarm, Poller, Seqpacket, SeqpacketListener};
 
 use super::clients::{Client, Tie};
 use super::grants::Permits;
 use super::interfaces::{Opened, Switched};
 use super::worker::Workers;
 use crate::config::OnCrash;
-use crate::messages::{Favour, Order, Policy, Report};
+use crate::messages::{Command, Policy, PrivilegedRequest, Report};
 use crate::switch::InterfaceId;
 
-const KEEPER: u64 = 0;
+const SUPERVISOR: u64 = 0;
 const LISTENER: u64 = 1;
 const RELAY: u64 = 2;
 const QUESTIONS: u64 = 3;
@@ -27,9 +27,9 @@ const FIRST_CLIENT: u64 = 4;
 type Granted = Result<(Vec<Registration>, Vec<OwnedFd>), Refusal>;
 
 pub(super) struct Server {
-    keeper: Seqpacket,
-    /// Orders that came while a favour was awaited. The keeper waits for the outcome of each.
-    deferred: VecDeque<(Order, Vec<OwnedFd>)>,
+    supervisor: Seqpacket,
+    /// Orders that came while a favour was awaited. The supervisor waits for the outcome of each.
+    deferred: VecDeque<(Command, Vec<OwnedFd>)>,
     listener: Option<SeqpacketListener>,
     relay: Option<Arc<Seqpacket>>,
     pub(super) policy: Policy,
@@ -50,14 +50,14 @@ pub(super) struct Server {
 
 impl Server {
     pub(super) fn new(
-        keeper: Seqpacket,
+        supervisor: Seqpacket,
         policy: Policy,
         confinement: Confinement,
     ) -> io::Result<Self> {
         let poller = Poller::new()?;
-        poller.watch(keeper.as_fd(), KEEPER)?;
+        poller.watch(supervisor.as_fd(), SUPERVISOR)?;
         Ok(Self {
-            keeper,
+            supervisor,
             deferred: VecDeque::new(),
             listener: None,
             relay: None,
@@ -86,7 +86,9 @@ impl Server {
             );
             for token in std::mem::take(&mut ready) {
                 let more = match (token, self.relay.clone()) {
-                    (KEEPER, _) => self.keeper.is_readable() && self.hear_keeper()?.is_none(),
+                    (SUPERVISOR, _) => {
+                        self.supervisor.is_readable() && self.hear_supervisor()?.is_none()
+                    }
                     (LISTENER, _) => self.accept(),
                     (RELAY, Some(relay)) => {
                         relay.is_readable() && self.hear_relay(&relay).map(|()| true)?
@@ -96,25 +98,25 @@ impl Server {
                 };
                 ready.extend(more.then_some(token));
                 while let Some((order, descriptors)) = self.deferred.pop_front() {
-                    self.obey_keeper(order, descriptors)?;
+                    self.obey_supervisor(order, descriptors)?;
                 }
             }
         }
     }
 
-    /// Takes one message from the keeper, and returns it if it answers a request for a favour.
-    fn hear_keeper(&mut self) -> io::Result<Option<Granted>> {
-        match self.keeper.receive()? {
-            (Order::Granted(outcome), descriptors) => {
+    /// Takes one message from the supervisor, and returns it if it answers a request for a favour.
+    fn hear_supervisor(&mut self) -> io::Result<Option<Granted>> {
+        match self.supervisor.receive()? {
+            (Command::Granted(outcome), descriptors) => {
                 return Ok(Some(outcome.map(|ports| (ports, descriptors))));
             }
-            (Order::Addresses(addresses), _) => self
+            (Command::Addresses(addresses), _) => self
                 .workers
                 .all(move |plane, _| plane.switch().set_addresses(addresses)),
-            (Order::Connections { list, adopt }, _) => self
+            (Command::Connections { list, adopt }, _) => self
                 .workers
                 .all(move |plane, now| plane.switch().vouch(&list, adopt, now)),
-            (Order::Inherited(list), _) => self
+            (Command::Inherited(list), _) => self
                 .workers
                 .all(move |plane, now| plane.switch().inherit_all(&list, now)),
             // It may take away the very client whose request is in hand.
@@ -123,10 +125,10 @@ impl Server {
         Ok(None)
     }
 
-    fn obey_keeper(&mut self, order: Order, mut descriptors: Vec<OwnedFd>) -> io::Result<()> {
+    fn obey_supervisor(&mut self, order: Command, mut descriptors: Vec<OwnedFd>) -> io::Result<()> {
         let outcome = match order {
-            Order::Ping => self.workers.all(|_, _| Ok(())),
-            Order::Adjust {
+            Command::Ping => self.workers.all(|_, _| Ok(())),
+            Command::Adjust {
                 silent,
                 on_crash,
                 log,
@@ -137,49 +139,50 @@ impl Server {
                     .all(move |plane, _| plane.switch().set_silent(silent));
                 Ok(())
             }
-            Order::Permits { list, is_last } => self.take_permits(list, is_last),
-            Order::Capture(filter) => {
-                self.workers.each(|plane, _| plane.captures().end(KEEPER));
+            Command::Permits { list, is_last } => self.take_permits(list, is_last),
+            Command::Capture(filter) => {
+                self.workers
+                    .each(|plane, _| plane.captures().end(SUPERVISOR));
                 if let Some((filter, outlet)) = filter.zip(descriptors.pop()) {
-                    self.begin_capture(KEEPER, filter, outlet);
+                    self.begin_capture(SUPERVISOR, filter, outlet);
                 }
                 Ok(())
             }
-            Order::Open {
+            Command::Open {
                 nic,
                 handover,
                 inherited,
             } => self.open(InterfaceId(nic), &handover, descriptors, inherited),
-            Order::Grow { nic, growth } => self.grow(InterfaceId(nic), growth, descriptors),
-            Order::Close { nic } => {
+            Command::Grow { nic, growth } => self.grow(InterfaceId(nic), growth, descriptors),
+            Command::Close { nic } => {
                 self.close(InterfaceId(nic));
                 Ok(())
             }
-            Order::Describe {
+            Command::Describe {
                 nic,
                 interface,
                 vlans,
             } => self.describe(InterfaceId(nic), interface, vlans),
-            Order::Static { nic, name, pipe } => {
+            Command::Static { nic, name, pipe } => {
                 let descriptor = descriptors.pop().ok_or(ErrorKind::InvalidData)?;
                 self.add_static(InterfaceId(nic), name, pipe, descriptor)
             }
-            Order::Firewall {
+            Command::Firewall {
                 worker,
                 key,
                 witnesses,
             } => {
-                let keeper = descriptors.pop().ok_or(ErrorKind::InvalidData)?;
+                let supervisor = descriptors.pop().ok_or(ErrorKind::InvalidData)?;
                 let witnesses = witnesses.into_iter().zip(descriptors).collect();
                 (self.workers).one(worker, move |plane, _| {
-                    plane.connect_firewall(key, keeper, witnesses)
+                    plane.connect_firewall(key, supervisor, witnesses)
                 })
             }
-            Order::Serve => return self.serve(descriptors),
+            Command::Serve => return self.serve(descriptors),
             _ => return Err(ErrorKind::InvalidData.into()),
         };
         let outcome = outcome.map_err(|error| error.to_string());
-        self.keeper.tell(&Report::Done(outcome))
+        self.supervisor.tell(&Report::Done(outcome))
     }
 
     fn serve(&mut self, descriptors: Vec<OwnedFd>) -> io::Result<()> {
@@ -197,22 +200,27 @@ impl Server {
         Ok(())
     }
 
-    /// Has the keeper do what takes privileges.
-    pub(super) fn ask(&mut self, favour: Favour, descriptors: &[BorrowedFd<'_>]) -> Granted {
+    /// Has the supervisor do what takes privileges.
+    pub(super) fn ask(
+        &mut self,
+        favour: PrivilegedRequest,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> Granted {
         let exchange = || -> io::Result<Granted> {
-            self.keeper.send(&Report::Asks(favour), descriptors)?;
+            self.supervisor
+                .send(&Report::Request(favour), descriptors)?;
             loop {
-                if let Some(outcome) = self.hear_keeper()? {
+                if let Some(outcome) = self.hear_supervisor()? {
                     return Ok(outcome);
                 }
             }
         };
         let outcome = exchange();
-        // A call can fail a moment before the socket shows that the keeper is gone.
+        // A call can fail a moment before the socket shows that the supervisor is gone.
         if let Err(ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =
             outcome.as_ref().map_err(io::Error::kind)
         {
-            self.keeper.hang_up();
+            self.supervisor.hang_up();
         }
         outcome?
     }
@@ -233,7 +241,7 @@ impl Server {
                     peer.uid(),
                 ) {
                     let _ = socket.tell(&Reply::Refused(refusal));
-                    os::discard(socket);
+                    usnet_sys::discard(socket);
                 }
                 true
             }
@@ -274,11 +282,11 @@ impl Server {
         };
         // Before the reply: a copy of a twin would keep its port from being bound again.
         if !descriptors.is_empty() {
-            os::discard(descriptors);
+            usnet_sys::discard(descriptors);
         }
-        // Without a keeper we are about to end, and the client can ask the next daemon. A refusal it
+        // Without a supervisor we are about to end, and the client can ask the next daemon. A refusal it
         // would take as final, and to dismiss it would reset its connections.
-        if answer.is_err() && self.keeper.is_hung_up() {
+        if answer.is_err() && self.supervisor.is_hung_up() {
             return Ok(());
         }
         let (reply, descriptors) =

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use usnet_devices::control::{Claim, Protocol};
-use usnet_devices::os::network::Addresses;
-use usnet_devices::os::{Alarm, Poller};
-use usnet_devices::queue::{Batch, Capabilities, Lull, Queues, loopback};
-use usnet_devices::testing::{HOST_MAC, Sample, parse_ip, reshape};
-use usnet_devices::{Frame, Pool};
+use usnet_control::{Claim, Protocol};
+use usnet_devices::queue::{BusyPoll, Queues, loopback};
+use usnet_packet::host::Addresses;
+use usnet_packet::{Batch, Capabilities};
+use usnet_packet::{Frame, Pool};
+use usnet_sys::{Alarm, Poller};
+use usnet_testkit::{HOST_MAC, Sample, parse_ip, reshape};
 
 use super::outlet::Lane;
 use super::sack::{Errand, Label};
@@ -44,7 +45,7 @@ impl Rig {
                 own: vec![[198, 51, 100, 1].into()],
                 ..Addresses::default()
             });
-            let mut plane = Plane::new(switch, poller, mail, Lull::new(Duration::ZERO), None);
+            let mut plane = Plane::new(switch, poller, mail, BusyPoll::new(Duration::ZERO), None);
             let carrier = Carrier {
                 index: 1,
                 nic: WIRE,

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
-use usnet_devices::os::{Alarm, Context, Poller};
-use usnet_devices::queue::{Lull, Queues};
+use usnet_devices::queue::{BusyPoll, Queues};
+use usnet_sys::{Alarm, Context, Poller};
 
 use super::{Mail, Pace, Plane, Share};
 use crate::messages::Policy;
@@ -36,10 +36,10 @@ impl Workers {
         let pollers = pollers.collect::<io::Result<Vec<_>>>()?;
         let alarms = pollers.iter().map(|poller| Alarm::new(poller, MAIL));
         let mails = Mail::between(alarms.collect::<Result<_, _>>()?);
-        let lull = Lull::new(if policy.busy_poll {
+        let lull = BusyPoll::new(if policy.busy_poll {
             Duration::MAX
         } else {
-            Lull::LONGEST
+            BusyPoll::LONGEST
         });
         let (start, mut handles) = (Instant::now(), Vec::new());
         for (number, (poller, mail)) in pollers.into_iter().zip(mails).enumerate() {

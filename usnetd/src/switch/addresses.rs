@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use usnet_devices::os::network::Addresses;
-use usnet_devices::packet::is_peer;
+use usnet_packet::host::Addresses;
+use usnet_packet::is_peer;
 
 /// As numbers and in order, since each frame looks several up.
 #[derive(Debug, Default)]

@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use usnet_devices::packet::{TcpFlags, Transport, answer, is_group};
-use usnet_devices::{Frame, Pool};
+use usnet_packet::{Frame, Pool};
+use usnet_packet::{TcpFlags, Transport, answer, is_group};
 
 use super::interface::Own;
 use super::judge::Case;
@@ -26,7 +26,7 @@ impl Switch {
         if self.settings.silent || is_group(packet.source_mac) || !self.is_answered(case) {
             return Err(Reason::Unsolicited);
         }
-        ip.scrutinise(frame)?;
+        ip.validate(frame)?;
         if !self.interfaces[at.interface.0]
             .answers
             .take(ip.source, at.now)

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use usnet_devices::control::Claim;
-use usnet_devices::packet::is_peer;
+use usnet_control::Claim;
+use usnet_packet::is_peer;
 
 use super::{Denied, EndpointId, Grants, Holder, InterfaceId, Link, Seconds, Switch};
 
@@ -13,7 +13,7 @@ impl Switch {
     pub fn set_grants(&mut self, interface: InterfaceId, grants: Arc<Grants>, now: Seconds) {
         let (id, interface) = (interface, &mut self.interfaces[interface.0]);
         // The kernel's connections on an open port have no flows. They must not be reset before
-        // the keeper has reported them.
+        // the supervisor has reported them.
         if interface.claims.set_grants(grants) {
             interface.revoked = Some(now);
         }

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use usnet_devices::packet::{Prefix, Reassembly};
+use usnet_packet::{Cidr, Reassembly};
 
 use super::InterfaceId;
 
@@ -24,7 +24,7 @@ pub struct Rights {
     /// It may send from ports that nobody has, and gets the answers.
     pub learns: bool,
     /// The IP addresses that the operator lets it have.
-    pub addresses: Vec<Prefix>,
+    pub addresses: Vec<Cidr>,
 }
 
 impl Rights {
@@ -41,7 +41,7 @@ impl Rights {
 
     /// Whether it may have an address that is not the host's.
     pub fn may_own(&self, address: IpAddr) -> bool {
-        self.user == 0 || self.addresses.iter().any(|range| range.contains(address))
+        self.user == 0 || self.addresses.iter().any(|range| range.contains(&address))
     }
 }
 

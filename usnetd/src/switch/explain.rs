@@ -3,8 +3,8 @@
 //! On a flow it is taken to fit that flow, and otherwise to begin an exchange: a SYN, or a ping. The
 //! switch is taken to have settled. The tests hold this against the verdicts on real frames.
 
-use usnet_devices::control::{FlowStatus, Question};
-use usnet_devices::packet::{Tuple, protocol};
+use usnet_control::{FlowStatus, Question};
+use usnet_packet::{Tuple, protocol};
 
 use super::claims::Scope;
 use super::{InterfaceId, Link, Reason, Seconds, Switch};

@@ -6,8 +6,8 @@
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
-use usnet_devices::packet::probe::Kind;
-use usnet_devices::packet::{Ip, Mac, TcpFlags, Transport, Tuple, protocol};
+use usnet_packet::probe::Kind;
+use usnet_packet::{Ip, Mac, TcpFlags, Transport, Tuple, protocol};
 
 use super::connections::{Connection, OpenConnection, Owner};
 use super::judge::Case;

@@ -1,6 +1,6 @@
 //! Frames for several stacks: broadcasts, multicasts, and messages about neighbours.
 
-use usnet_devices::packet::{Neighbour, Transport, is_interface_local};
+use usnet_packet::{Neighbour, Transport, is_interface_local};
 
 use super::allowance::Extra;
 use super::connections::Owner;

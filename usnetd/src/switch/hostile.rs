@@ -3,18 +3,14 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use usnet_devices::control::{Claim, Protocol};
-use usnet_devices::offload::fit;
-use usnet_devices::os::network::Addresses;
-use usnet_devices::packet::{
-    Content, Ip, Packet, Tag, TcpFlags, Tuple, is_group, protocol, solicitation,
-};
-use usnet_devices::queue::Capabilities;
-use usnet_devices::testing::reshape::{
-    fragments, frame_of, sealed, tagged, with_extension, with_options,
-};
-use usnet_devices::testing::{HOST_MAC, Kind, PEER_MAC, Sample, upkeep};
-use usnet_devices::{Frame, Pool, checksum};
+use usnet_control::{Claim, Protocol};
+use usnet_packet::Capabilities;
+use usnet_packet::host::Addresses;
+use usnet_packet::offload::fit;
+use usnet_packet::{Content, Ip, Packet, Tag, TcpFlags, Tuple, is_group, protocol, solicitation};
+use usnet_packet::{Frame, Pool, checksum};
+use usnet_testkit::reshape::{fragments, frame_of, sealed, tagged, with_extension, with_options};
+use usnet_testkit::{HOST_MAC, Kind, PEER_MAC, Sample, link_control};
 
 use super::judge::Arrival;
 use super::{EndpointId, Grant, InterfaceId, Link, Rights, Settings, Switch, Verdict};
@@ -69,12 +65,16 @@ fn template(choice: u8, inbound: bool) -> Frame {
         8 => tagged(&udp.frame(), 0x8100, 0),
         9 => solicitation(udp.macs.0, udp.from.ip(), udp.to.ip(), &mut Pool::default()).unwrap(),
         10 => {
-            upkeep::router_advertisement(&[1, 1, 2, 0, 0, 0, 0, 2, 24, 1, 0, 0, 0, 0, 0, 0]).frame()
+            link_control::router_advertisement(&[1, 1, 2, 0, 0, 0, 0, 2, 24, 1, 0, 0, 0, 0, 0, 0])
+                .frame()
         }
-        11 => frame_of(&upkeep::membership_queries(1)[usize::from(choice & 1)]),
-        12 => [upkeep::dhcp(!inbound, 1), upkeep::dhcp_v6(!inbound, 1)][usize::from(choice & 1)]
-            .frame(),
-        13 => upkeep::eapol(5),
+        11 => frame_of(&link_control::membership_queries(1)[usize::from(choice & 1)]),
+        12 => [
+            link_control::dhcp(!inbound, 1),
+            link_control::dhcp_v6(!inbound, 1),
+        ][usize::from(choice & 1)]
+        .frame(),
+        13 => link_control::eapol(5),
         14..20 => udp.frame(),
         _ => tcp(TcpFlags::ACK).numbers(1, 1).frame(),
     }
@@ -132,11 +132,11 @@ impl Asked {
     fn justifies(&self, ip: &Ip, frame: &Frame) -> bool {
         let is_wanted = self.covers(&ip.inbound())
             || ip
-                .complaint(frame)
+                .icmp_error(frame)
                 .is_some_and(|complaint| self.covers(&complaint.tuple))
             || (self.dhcp && ip.dhcp(frame).is_some())
             || ip.is_membership_query(frame);
-        is_wanted && ip.scrutinise(frame).is_ok()
+        is_wanted && ip.validate(frame).is_ok()
     }
 }
 
@@ -230,7 +230,7 @@ pub fn frames(mut script: &[u8]) -> usize {
                     let Ok(Content::Ip(ip)) = content else {
                         panic!("{content:?} is no answer")
                     };
-                    assert!(ip.scrutinise(&frame).is_ok() && !ip.destination.is_multicast());
+                    assert!(ip.validate(&frame).is_ok() && !ip.destination.is_multicast());
                     assert!(!is_group(parsed.unwrap().destination_mac));
                 }
                 (Link::Host, Ok(Content::Ip(ip))) => {

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use usnet_devices::packet::{Complaint, Transport, Tuple, is_group, is_interface_local};
+use usnet_packet::{IcmpError, Transport, Tuple, is_group, is_interface_local};
 
 use super::claims::{Found, Scope};
 use super::judge::{Arrival, Case, Decision};
@@ -64,10 +64,10 @@ impl Switch {
                 .admit(case, Link::Host)
                 .map(|()| case.forward(Link::Host, Basis::Upkeep));
         }
-        if let Some(complaint) = ip.complaint(frame)
+        if let Some(complaint) = ip.icmp_error(frame)
             && let Some(to) = self.accused(case, &complaint)
         {
-            let (hash, basis) = (complaint.tuple.symmetric_hash(), Basis::Complaint);
+            let (hash, basis) = (complaint.tuple.symmetric_hash(), Basis::IcmpError);
             let verdict = Decision::Verdict(Verdict::Forward { to, hash, basis });
             return self.admit(case, to).map(|()| verdict);
         }
@@ -127,7 +127,7 @@ impl Switch {
         let macs = &self.interfaces[case.at.interface.0].macs;
         match to {
             Link::Host if !self.settings.kernel => Err(Reason::NoKernel),
-            Link::Host => Ok(case.ip.scrutinise(case.frame)?),
+            Link::Host => Ok(case.ip.validate(case.frame)?),
             _ if macs.contains(&case.packet.destination_mac) => Ok(()),
             _ => Err(Reason::Unsolicited),
         }
@@ -141,7 +141,7 @@ impl Switch {
     }
 
     /// The stack that can have sent what an ICMP error quotes. One with a claim checks the rest.
-    fn accused(&mut self, Case { at, .. }: Case<'_>, complaint: &Complaint) -> Option<Link> {
+    fn accused(&mut self, Case { at, .. }: Case<'_>, complaint: &IcmpError) -> Option<Link> {
         let tuple = &complaint.tuple;
         match self.flow_of(tuple, at).map(|slot| &self.flows[slot]) {
             Some(flow) => flow.explains(complaint).then_some(flow.owner),

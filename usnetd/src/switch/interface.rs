@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::net::IpAddr;
 
-use usnet_devices::packet::{Dhcp, Mac};
+use usnet_packet::{Dhcp, Mac};
 
 use super::allowance::Answers;
 use super::{Claims, EndpointId, Link, Seconds};

@@ -1,8 +1,8 @@
 //! The first steps for every frame: parsing it, and waiting for the rest of its datagram.
 
-use usnet_devices::packet::probe::Evidence;
-use usnet_devices::packet::{Content, Fragment, Ip, Packet, Progress, Transport, answer, nat};
-use usnet_devices::{Frame, Offload, Pool};
+use usnet_packet::probe::ProbeResult;
+use usnet_packet::{Content, Fragment, Ip, Packet, Progress, Transport, answer, nat};
+use usnet_packet::{Frame, Offload, Pool};
 
 use super::{
     Admission, Basis, InterfaceId, Link, Query, Reason, Seconds, Switch, Translation, Verdict,
@@ -112,15 +112,18 @@ impl Switch {
         let (Link::Host, Content::Ip(ip)) = (at.from, &packet.content) else {
             return None;
         };
-        let evidence = Evidence::of(ip.source, ip.destination, ip.protocol, &frame[ip.segment()])?;
+        let evidence =
+            ProbeResult::of(ip.source, ip.destination, ip.protocol, &frame[ip.segment()])?;
         let worker = match evidence {
-            Evidence::Probe { token, .. }
-            | Evidence::EchoReply { token }
-            | Evidence::Error { token, .. } => token as usize % MAX_WORKERS % self.settings.workers,
-            Evidence::Reset(tuple) | Evidence::SynAck(tuple) => self.worker_of(&tuple),
+            ProbeResult::Probe { token, .. }
+            | ProbeResult::EchoReply { token }
+            | ProbeResult::Error { token, .. } => {
+                token as usize % MAX_WORKERS % self.settings.workers
+            }
+            ProbeResult::Reset(tuple) | ProbeResult::SynAck(tuple) => self.worker_of(&tuple),
         };
         Some(match worker == self.worker {
-            true => Verdict::Evidence(evidence),
+            true => Verdict::ProbeResult(evidence),
             false => Verdict::Elsewhere(worker),
         })
     }
@@ -139,7 +142,7 @@ impl Switch {
         else {
             return self.judge_whole(at, packet, frame, pool);
         };
-        let wire = ip.complaint(frame).map_or(ip.inbound(), |it| it.tuple);
+        let wire = ip.icmp_error(frame).map_or(ip.inbound(), |it| it.tuple);
         // The firewall rules on each new connection afresh.
         let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.opens());
         let alias = self.firewall.aliases.get(&wire);

@@ -29,9 +29,9 @@ mod workers;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use usnet_devices::control::FlowStatus;
-use usnet_devices::os::network::Addresses;
-use usnet_devices::packet::{Mac, Reassembly, Tuple};
+use usnet_control::FlowStatus;
+use usnet_packet::host::Addresses;
+use usnet_packet::{Mac, Reassembly, Tuple};
 
 pub use claims::{Claims, Denied, Grant, Grants, Holder, Listed};
 use connections::Connections;

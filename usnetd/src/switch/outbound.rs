@@ -3,11 +3,11 @@
 use std::net::IpAddr;
 
 use nix::errno::Errno;
-use usnet_devices::packet::{
-    Content, Ip, Neighbour, NeighbourKind, Packet, Problem, TcpFlags, Transport, Tuple, is_group,
-    is_peer, protocol,
+use usnet_packet::{
+    Content, IcmpErrorKind, Ip, Neighbour, NeighbourKind, Packet, TcpFlags, Transport, Tuple,
+    is_group, is_peer, protocol,
 };
-use usnet_devices::{Frame, Offload, TransportChecksum};
+use usnet_packet::{Frame, Offload, TransportChecksum};
 
 use super::allowance::Extra;
 use super::claims::{Found, Holder, Scope};
@@ -250,10 +250,10 @@ impl Switch {
 
     /// Whether this says that nobody takes a datagram which came to the sender's own port.
     fn refuses_its_own(&self, Case { at, ip, frame, .. }: Case<'_>) -> bool {
-        ip.complaint(frame).is_some_and(|complaint| {
+        ip.icmp_error(frame).is_some_and(|complaint| {
             let tuple = complaint.tuple.reversed();
             let found = self.lookup(at.interface, &tuple);
-            complaint.problem == Problem::Undeliverable(Errno::ECONNREFUSED)
+            complaint.problem == IcmpErrorKind::Undeliverable(Errno::ECONNREFUSED)
                 && (tuple.protocol, tuple.local) == (protocol::UDP, ip.source)
                 && found.is_some_and(|found| found.held_by(at.from).is_some())
         })

@@ -1,8 +1,8 @@
 //! Packets on the ports that endpoints have claimed: the host's firewall first, and then the table of connections.
 
-use usnet_devices::control::{Claim, Protocol};
-use usnet_devices::packet::{Mac, TcpFlags, Transport, Tuple, answer, protocol};
-use usnet_devices::{Frame, Pool};
+use usnet_control::{Claim, Protocol};
+use usnet_packet::{Frame, Pool};
+use usnet_packet::{Mac, TcpFlags, Transport, Tuple, answer, protocol};
 
 use super::allowance::Extra;
 use super::connections::{Connection, Owner};
@@ -112,7 +112,7 @@ impl Switch {
         let is_reset = flags_of(case).is_some_and(|flags| flags.has(TcpFlags::RST));
         Ok(match self.query(case, Direction::Inbound, known, None) {
             Some(query) if is_for_host && !is_reset => {
-                ip.scrutinise(frame)?;
+                ip.validate(frame)?;
                 Decision::Verdict(Verdict::AskFirewall(query))
             }
             _ => Decision::Unclaimed,
@@ -273,7 +273,7 @@ fn only_tuple(claim: &Claim) -> Option<Tuple> {
         protocol,
         local: claim.address,
         local_port: claim.port?,
-        remote: remote.address.first(),
+        remote: remote.address.network(),
         remote_port: remote.port?,
     })
 }

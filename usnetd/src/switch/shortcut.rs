@@ -5,8 +5,8 @@
 //! It only ever forwards. Whatever it declines, having changed nothing, gets the full judgement, and
 //! `hostile` checks that the two agree.
 
-use usnet_devices::packet::{Ip, Mac, TcpFlags, Transport, Tuple, is_group, probe};
-use usnet_devices::{Frame, Offload};
+use usnet_packet::{Frame, Offload};
+use usnet_packet::{Ip, Mac, TcpFlags, Transport, Tuple, is_group, probe};
 
 use super::connections::{Connection, Owner};
 use super::judge::Arrival;
@@ -115,8 +115,7 @@ impl Switch {
             && self.host.has(tuple.local)
             && !self.host.is_group(tuple.local);
         (is_ours && self.host.is_another(tuple.remote)).then_some(())?;
-        let admits =
-            |to| to != Link::Host || (self.settings.kernel && ip.scrutinise(frame).is_ok());
+        let admits = |to| to != Link::Host || (self.settings.kernel && ip.validate(frame).is_ok());
         let Some(slot) = self.flows.find(&tuple, at.interface, at.now) else {
             if let Some(slot) = self.connections.find(&tuple, at.now) {
                 let (connection, is_asked) = (&mut self.connections[slot], self.firewall.is_asked);

@@ -1,9 +1,9 @@
 //! What the switch decides about a frame.
 
-use usnet_devices::control::LinkName;
-use usnet_devices::offload::Unfit;
-use usnet_devices::packet::probe::Evidence;
-use usnet_devices::packet::{Tuple, Unparsed};
+use usnet_control::LinkName;
+use usnet_packet::offload::Unfit;
+use usnet_packet::probe::ProbeResult;
+use usnet_packet::{ParseError, Tuple};
 
 use super::Query;
 
@@ -54,7 +54,7 @@ pub enum Basis {
     /// A claim covers it.
     Claim,
     /// It is an ICMP error about a flow or a claim.
-    Complaint,
+    IcmpError,
     /// It is for an endpoint's own Ethernet address.
     Station,
     /// It is DHCP's or EAPOL's.
@@ -69,7 +69,7 @@ impl Basis {
         match self {
             Self::Flow => "flow",
             Self::Claim => "claim",
-            Self::Complaint => "icmp_error",
+            Self::IcmpError => "icmp_error",
             Self::Station => "station",
             Self::Upkeep => "upkeep",
             Self::Outgoing => "outgoing",
@@ -104,10 +104,10 @@ pub enum Verdict {
     /// It is to be judged again if the host's firewall [admits](super::Notice::Admit) it.
     AskFirewall(Query),
     /// It is the kernel's reaction to a probe, and goes no further.
-    Evidence(Evidence),
+    ProbeResult(ProbeResult),
     /// The switch has kept a copy of this fragment.
     Hold,
-    /// An endpoint's frame is to be judged again, after the keeper has said whether its user may
+    /// An endpoint's frame is to be judged again, after the supervisor has said whether its user may
     /// have the port, and the flow has been [permitted](super::Switch::permit).
     Ask(Tuple),
     /// It is for the worker with this number to judge.
@@ -184,15 +184,15 @@ reasons! {
     HostFirewall = "host_firewall",
 }
 
-impl From<Unparsed> for Reason {
-    fn from(unparsed: Unparsed) -> Self {
+impl From<ParseError> for Reason {
+    fn from(unparsed: ParseError) -> Self {
         match unparsed {
-            Unparsed::Malformed => Self::Malformed,
-            Unparsed::Checksum => Self::BadChecksum,
-            Unparsed::Vlan => Self::Vlan,
-            Unparsed::Ethertype => Self::Ethertype,
-            Unparsed::SourceRoute => Self::SourceRoute,
-            Unparsed::Options => Self::IpOptions,
+            ParseError::Malformed => Self::Malformed,
+            ParseError::Checksum => Self::BadChecksum,
+            ParseError::Vlan => Self::Vlan,
+            ParseError::Ethertype => Self::Ethertype,
+            ParseError::SourceRoute => Self::SourceRoute,
+            ParseError::Options => Self::IpOptions,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Which worker judges a frame. Each has a switch of its own, with the same claims as the others and
 //! its own part of the flows.
 
-use usnet_devices::packet::{Content, Mac, Packet, Tuple};
+use usnet_packet::{Content, Mac, Packet, Tuple};
 
 use super::{EndpointId, InterfaceId, Link, Switch};
 
@@ -29,7 +29,7 @@ impl Switch {
         self.other_worker_of(match &packet.content {
             Content::Ip(ip) if ip.dhcp(frame).is_none() => {
                 let tuple = ip
-                    .complaint(frame)
+                    .icmp_error(frame)
                     .map_or(ip.inbound(), |complaint| complaint.tuple);
                 tuple.symmetric_hash()
             }

@@ -90,11 +90,11 @@ pub(crate) fn soak(setup: Setup) {
     let (_daemon, steady) = (bed.daemon(), bed.service("serve [::]:80"));
     let _peer = bed.kernel_service(&bed.client, "[::]:80");
     let status = bed.control().status().unwrap();
-    let processes = [status.keeper, status.forwarder, steady.id()];
+    let processes = [status.supervisor, status.forwarder, steady.id()];
     let descriptors = |id| std::fs::read_dir(format!("/proc/{id}/fd")).unwrap().count();
     let (start, mut rounds, mut samples) = (Instant::now(), 0, Vec::new());
     println!(
-        "| Minute | Rounds | Keeper: KiB, descriptors | Forwarder | Service |\n|---|---|---|---|---|"
+        "| Minute | Rounds | Supervisor: KiB, descriptors | Forwarder | Service |\n|---|---|---|---|---|"
     );
     for minute in 1..=SOAK_MINUTES {
         while start.elapsed() < Duration::from_secs(60 * minute) {

@@ -141,7 +141,7 @@ pub(crate) fn a_flood_of_syns_leaves_conntrack_nearly_empty(setup: Setup) {
         wait_until("an answer to each", || flood.answers() >= round * 100);
         most = most.max(bed.server.conntrack_entries());
     }
-    // Each worker keeps 1,024, and the keeper deletes a moment later.
+    // Each worker keeps 1,024, and the supervisor deletes a moment later.
     assert!(
         (100..1024 * setup.threads.0 as u32 + 2000).contains(&most),
         "{most}"

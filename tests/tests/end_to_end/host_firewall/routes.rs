@@ -49,11 +49,11 @@ fn assert_bans(bed: &Testbed, version: usize, ban: &[String], lift: &[String]) {
 pub(crate) fn while_the_kernel_cannot_be_asked_the_answer_is_no() {
     let bed = Testbed::new(Setup::PACKET);
     bed.server.run("ip route add blackhole 203.0.113.9");
-    let (mut keeper, _service) = (bed.daemon(), bed.service("serve [::]:8080"));
+    let (mut supervisor, _service) = (bed.daemon(), bed.service("serve [::]:8080"));
     let (from, to) = (at(CLIENT[0], 0), at(SERVER[0], 8080));
     let open = open_echo(&bed.client, to);
     ping(&open);
-    keeper.signal(Signal::SIGSTOP);
+    supervisor.signal(Signal::SIGSTOP);
     wait_until("a refusal", || {
         let before = bed.status().dropped["host_firewall"];
         let attempt = Attempt::tcp(&bed.client, from, to);
@@ -61,7 +61,7 @@ pub(crate) fn while_the_kernel_cannot_be_asked_the_answer_is_no() {
         seen == Silence && bed.status().dropped["host_firewall"] > before
     });
     ping(&open);
-    keeper.signal(Signal::SIGCONT);
+    supervisor.signal(Signal::SIGCONT);
     check([(Attempt::tcp(&bed.client, from, to), Service)]);
 }
 

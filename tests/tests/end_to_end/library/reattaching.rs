@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
 
 use nix::sys::signal::Signal;
-use usnet_devices::control::{ChannelKind, Claim, Protocol};
+use usnet_control::{ChannelKind, Claim, Protocol};
 use usnet_tests::rig::{CLIENT, Host, PATIENCE, Setup, Testbed, wait_until};
 
 use crate::at;

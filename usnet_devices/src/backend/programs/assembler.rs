@@ -3,7 +3,8 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use crate::os::bpf::{self, Instruction, Map, ProgramKind};
+use usnet_sys::bpf;
+use usnet_sys::bpf::{Instruction, Map, ProgramKind};
 
 /// `R0` takes results, and `R1` to `R5` a helper's arguments. `R6` to `R9` outlast a call.
 #[derive(Clone, Copy)]

@@ -1,10 +1,11 @@
 //! BPF code that reads a packet's addresses, protocol and ports into a flow's key on the stack.
 
+use usnet_packet::{ethertype, protocol};
+
 use super::assembler::Register::{R0, R7, R8, R9, Stack};
 use super::assembler::Test::{Equal, NotEqual};
 use super::assembler::{Operation, Program, Width};
 use super::read;
-use crate::packet::{ethertype, protocol};
 
 /// A flow's key, as an arriving packet has it. Its start is the IPv6 form of `struct bpf_sock_tuple`.
 pub(super) mod flow {

@@ -11,9 +11,10 @@ mod sinks;
 use std::io;
 use std::os::fd::OwnedFd;
 
-use crate::os::bpf::{Map, ProgramKind};
-use crate::os::tc::Direction;
-use crate::packet::ethertype;
+use usnet_packet::ethertype;
+use usnet_sys::bpf::{Map, ProgramKind};
+use usnet_sys::tc::Direction;
+
 use assembler::Register::{Context, R0, R7, R8, Stack};
 use assembler::Test::{Equal, HasAnyBitOf, NotEqual};
 use assembler::{Helper, Operand, Program, Width};
@@ -82,7 +83,7 @@ impl Duty<'_> {
                 drop_or_pass(program);
             }
             (Self::DropAll, _) => program.exit(DROP),
-            // The forwarder may outlive the keeper by a moment.
+            // The forwarder may outlive the supervisor by a moment.
             (Self::Shield(shield), _) => {
                 if let Direction::Ingress = direction {
                     sinks::drop_probes(program);

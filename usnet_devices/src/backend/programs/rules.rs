@@ -8,13 +8,14 @@ use std::io;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
+use usnet_packet::Cidr;
+use usnet_sys::bpf::{Map, MapKind};
+
 use super::assembler::Register::{Context, R0, R1, Stack};
 use super::assembler::Test::{Equal, NotEqual};
 use super::assembler::{Helper, Operand, Operation, Program, Width};
 use super::header::{IDENTIFICATION, Version, flow};
 use super::skb;
-use crate::os::bpf::{Map, MapKind};
-use crate::packet::Prefix;
 
 /// A key in the first trie: its length in bits, the rule set's number, the IP version, the address.
 const PEER_KEY: i16 = IDENTIFICATION - 24;
@@ -28,7 +29,7 @@ pub(super) const END_OF_LOCALS: i16 = PORT_KEY;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Opening {
     /// A prefix of no bits stands for all peers of its IP version.
-    pub peers: Prefix,
+    pub peers: Cidr,
     /// `None` for every protocol.
     pub protocol: Option<u8>,
     /// `None` for the whole protocol.
@@ -76,7 +77,7 @@ pub(super) struct Rules {
 
 impl Rules {
     pub(super) fn new(sets: &[RuleSet]) -> io::Result<Self> {
-        let mut by_peers = BTreeMap::<(u8, Prefix), Vec<PortPrefix>>::new();
+        let mut by_peers = BTreeMap::<(u8, Cidr), Vec<PortPrefix>>::new();
         let mut vlans = Vec::new();
         for (number, set) in (0..).zip(sets) {
             vlans.extend(set.vlan.map(|vlan| (vlan, number)));
@@ -95,16 +96,17 @@ impl Rules {
                 let key = [(32 + bits).to_ne_bytes(), number.to_ne_bytes(), *bytes];
                 ports.insert(key.as_flattened(), &[0; 8])?;
             }
-            let bits = PEER_KEY_HEAD + u32::from(prefix.bits());
+            let bits = PEER_KEY_HEAD + u32::from(prefix.prefix_len());
             let mut key = bits.to_ne_bytes().to_vec();
-            match prefix.first() {
+            match prefix.network() {
                 IpAddr::V4(address) => key.extend([rule_set, 4].iter().chain(&address.octets())),
                 IpAddr::V6(address) => key.extend([rule_set, 6].iter().chain(&address.octets())),
             }
             key.resize(24, 0);
             peers.insert(&key, [number, bits].map(u32::to_ne_bytes).as_flattened())?;
         }
-        let lengths = BTreeSet::from_iter(by_peers.keys().map(|(_, prefix)| prefix.bits())).len();
+        let lengths =
+            BTreeSet::from_iter(by_peers.keys().map(|(_, prefix)| prefix.prefix_len())).len();
         Ok(Self {
             peers,
             ports,
@@ -166,7 +168,7 @@ impl Rules {
 fn the_prefixes_of_a_range_cover_just_its_ports() {
     for ports in [1..=65_535, 22..=22, 1000..=60_001, 65_535..=65_535] {
         let opening = Opening {
-            peers: Prefix::new([0; 4].into(), 0),
+            peers: Cidr::new([0; 4].into(), 0),
             protocol: Some(6),
             ports: Some(ports.clone()),
         };

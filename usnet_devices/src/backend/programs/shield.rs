@@ -6,15 +6,16 @@
 
 use std::io;
 
+use usnet_packet::{ETHERNET_HEADER_LEN, TcpFlags, ethertype, protocol};
+use usnet_sys::bpf::{Map, MapKind};
+use usnet_sys::tc::Direction;
+
 use super::assembler::Register::{Context, R0, R1, R7, R8, R9, Stack};
 use super::assembler::Test::{Above, Below, Equal, HasAnyBitOf, NotEqual};
 use super::assembler::{Helper, Operand, Operation, Program, Width};
 use super::header::{IDENTIFICATION, IP_HEADER, Sender, TRANSPORT, VERSIONS, Version, flow};
 use super::rules::{END_OF_LOCALS, RuleSet, Rules};
 use super::{CONTINUE, PACKET_HOST, PACKET_LOOPBACK, drop_or_pass, protocol_field, read, skb};
-use crate::os::bpf::{Map, MapKind};
-use crate::os::tc::Direction;
-use crate::packet::{ETHERNET_HEADER_LEN, TcpFlags, ethertype, protocol};
 
 /// The most flows that are learned. The one that was idle longest makes room.
 const MAX_FLOWS: u32 = 65_536;

@@ -7,14 +7,15 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
+use usnet_packet::{ETHERNET_HEADER_LEN, probe, protocol};
+use usnet_sys::bpf::{Map, MapKind};
+use usnet_sys::socket;
+
 use super::assembler::Register::{Context, R0, R7, R8, Stack};
 use super::assembler::Test::{Equal, NotEqual};
 use super::assembler::{Helper, Operand, Operation, Program, Width};
 use super::header::VERSIONS;
 use super::{DROP, protocol_field, read, skb};
-use crate::os::bpf::{Map, MapKind};
-use crate::os::socket;
-use crate::packet::{ETHERNET_HEADER_LEN, probe, protocol};
 
 const PROTOCOLS: [u8; 2] = [protocol::TCP, protocol::UDP];
 /// Room on the stack for what is read.

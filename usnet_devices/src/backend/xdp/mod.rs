@@ -7,12 +7,13 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
+use usnet_packet::ETHERNET_HEADER_LEN;
+use usnet_sys::bpf;
+use usnet_sys::bpf::{Map, MapKind};
+use usnet_sys::{Context, Mapping, ethtool, socket};
 
 use super::programs;
-use crate::os::bpf::{self, Map, MapKind};
-use crate::os::link::Link;
-use crate::os::{self, Context, Mapping, ethtool, socket};
-use crate::packet::ETHERNET_HEADER_LEN;
+use crate::host::link::Link;
 
 /// One message hands all the sockets over, and holds at most 253 descriptors.
 const MAX_QUEUES: u32 = 250;
@@ -103,7 +104,7 @@ impl Redirect {
             veth: nic.kind.as_deref() == Some("veth"),
         };
         let len = 2 * settings.half();
-        let file = os::sealed_memory(c"usnet-xdp", (count * len) as u64)?;
+        let file = usnet_sys::sealed_memory(c"usnet-xdp", (count * len) as u64)?;
         let mut descriptors = Vec::new();
         for place in 0..count {
             let socket = socket::raw(libc::AF_XDP).context("opening AF_XDP")?;

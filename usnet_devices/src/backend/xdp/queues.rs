@@ -6,13 +6,14 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv, send};
+use usnet_packet::offload::partial_checksum;
+use usnet_packet::{Batch, Capabilities};
+use usnet_packet::{Frame, MAX_FRAME_LEN, Offload, Pool};
+use usnet_sys::{Context, Mapping, socket, while_busy};
 
 use super::ring::{Kind, Ring};
 use super::{OVERHEAD, Settings};
-use crate::offload::partial_checksum;
-use crate::os::{Context, Mapping, socket, while_busy};
-use crate::queue::{Batch, Capabilities, Flushed, Full, Queues, Receive, Transmit};
-use crate::{Frame, MAX_FRAME_LEN, Offload, Pool};
+use crate::queue::{Flushed, Full, Queues, Receive, Transmit};
 
 /// `XDP_USE_SG`, from Linux 6.6: a frame may fill several chunks.
 const SEVERAL_CHUNKS: u16 = 1 << 4;

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::os::{Mapping, socket};
+use usnet_sys::{Mapping, socket};
 
 /// The entries in every ring, and so the chunks for each direction.
 pub(super) const ENTRIES: u32 = 2048;

@@ -5,8 +5,8 @@ use std::io;
 use std::net::{IpAddr, UdpSocket};
 
 use nix::errno::Errno;
-use usnet_devices::control::{Claim, Protocol};
-use usnet_devices::os::network::Way;
+use usnet_control::{Claim, Protocol};
+use usnet_devices::host::tables::Way;
 
 use crate::driver::devices::FIRST_OWN_INDEX;
 use crate::driver::endpoint::Purpose;

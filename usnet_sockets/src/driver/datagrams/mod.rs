@@ -12,7 +12,7 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use parking_lot::Mutex;
 use socket2::SockRef;
-use usnet_devices::control::Protocol;
+use usnet_control::Protocol;
 
 use super::running::Running;
 use super::twin::{Binding, covered};

@@ -4,8 +4,8 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use nix::errno::Errno;
-use usnet_devices::control::Claim;
-use usnet_devices::packet::{Tuple, protocol};
+use usnet_control::Claim;
+use usnet_packet::{Tuple, protocol};
 
 use super::Udp;
 use crate::driver::endpoint::Purpose;

@@ -18,7 +18,7 @@ use std::panic::{self, AssertUnwindSafe};
 use nix::errno::Errno;
 use smoltcp::time::Instant;
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
-use usnet_devices::packet::Problem;
+use usnet_packet::IcmpErrorKind;
 
 use super::handshake::{Handshake, Offer};
 use super::memory::Account;
@@ -147,11 +147,11 @@ impl Connection {
         &mut self,
         outlet: &mut Outlet<'_>,
         sequence: TcpSeqNumber,
-        problem: Problem,
+        problem: IcmpErrorKind,
     ) {
         self.prepare(outlet);
         self.contain(|this| match (&mut this.phase, problem) {
-            (Phase::Dialling(dial), Problem::Undeliverable(error))
+            (Phase::Dialling(dial), IcmpErrorKind::Undeliverable(error))
                 if sequence == dial.ours.start =>
             {
                 this.fail(error)

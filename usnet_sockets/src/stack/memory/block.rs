@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use usnet_devices::os::Pages;
+use usnet_sys::Pages;
 
 use super::{Memory, SMALL};
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use smoltcp::time::{Duration, Instant};
-use usnet_devices::os::Pages;
+use usnet_sys::Pages;
 
 pub(super) use block::Block;
 use block::{cost, with_slack};

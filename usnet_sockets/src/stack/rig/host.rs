@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use smoltcp::time::{Duration, Instant};
-use usnet_devices::control::Interface;
-use usnet_devices::os::network::{Addresses, Route, StaticNeighbour};
-use usnet_devices::packet::{Mac, Tuple, protocol};
-use usnet_devices::queue::{Batch, Capabilities, Receive, Transmit, loopback};
-use usnet_devices::{Frame, Pool};
+use usnet_devices::queue::{Receive, Transmit, loopback};
+use usnet_packet::host::Interface;
+use usnet_packet::host::{Addresses, Route, StaticNeighbour};
+use usnet_packet::{Batch, Capabilities};
+use usnet_packet::{Frame, Pool};
+use usnet_packet::{Mac, Tuple, protocol};
 
 use super::{CHUNK, INTERFACE, PORT};
 use crate::options::Options;

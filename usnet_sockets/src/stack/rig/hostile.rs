@@ -7,11 +7,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use smoltcp::time::Duration;
-use usnet_devices::packet::{advertisement, solicitation};
-use usnet_devices::testing::reshape::fragments;
-use usnet_devices::testing::upkeep::membership_queries;
-use usnet_devices::testing::{PEER_MAC, Sample};
-use usnet_devices::{MAX_FRAME_LEN, Offload, Pool};
+use usnet_packet::{MAX_FRAME_LEN, Offload, Pool};
+use usnet_packet::{advertisement, solicitation};
+use usnet_testkit::link_control::membership_queries;
+use usnet_testkit::reshape::fragments;
+use usnet_testkit::{PEER_MAC, Sample};
 
 use super::choices::Choices;
 use super::*;

@@ -11,7 +11,7 @@ mod script;
 
 use std::sync::LazyLock;
 
-use usnet_devices::packet::TcpFlags;
+use usnet_packet::TcpFlags;
 
 pub(super) use host::*;
 pub(super) use script::*;

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use smoltcp::time::Duration;
-use usnet_devices::Frame;
-use usnet_devices::packet::{ETHERNET_HEADER_LEN, TcpFlags};
-use usnet_devices::testing::{HOST_MAC, PEER_MAC, Sample, parse_ip};
+use usnet_packet::Frame;
+use usnet_packet::{ETHERNET_HEADER_LEN, TcpFlags};
+use usnet_testkit::{HOST_MAC, PEER_MAC, Sample, parse_ip};
 
 use super::{ACK, FIN, Host, PORT, SYN, Setup, V4, pattern};
 use crate::stack::Socket;

@@ -7,7 +7,7 @@ use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
 use smoltcp::phy::{Device, DeviceCapabilities, Medium, RxToken, TxToken};
 use smoltcp::socket::tcp::{self, RecvError, SocketBuffer};
 use smoltcp::wire::{HardwareAddress, IpCidr};
-use usnet_devices::packet::{ETHERNET_HEADER_LEN, write_ethernet_header};
+use usnet_packet::{ETHERNET_HEADER_LEN, write_ethernet_header};
 
 use super::faults::Server;
 use super::*;
@@ -136,7 +136,7 @@ impl TxToken for &mut Sent {
         let result = fill(&mut frame[ETHERNET_HEADER_LEN..]);
         let ipv4 = frame[ETHERNET_HEADER_LEN] >> 4 == 4;
         write_ethernet_header(&mut frame, HOST_MAC, PEER_MAC, ipv4);
-        frame.offload = usnet_devices::Offload::Verified;
+        frame.offload = usnet_packet::Offload::Verified;
         self.0.push(frame);
         result
     }

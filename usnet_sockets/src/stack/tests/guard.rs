@@ -1,8 +1,8 @@
 //! Forged, damaged and hostile segments, and a panic.
 
 use proptest::prelude::*;
-use usnet_devices::Offload;
 use usnet_devices::queue::{Flushed, Full, loopback};
+use usnet_packet::Offload;
 
 use super::*;
 

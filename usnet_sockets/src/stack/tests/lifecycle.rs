@@ -2,7 +2,7 @@
 
 use std::net::Shutdown;
 
-use usnet_devices::os::Poller;
+use usnet_sys::Poller;
 
 use super::*;
 

@@ -23,9 +23,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Wake;
 
 use smoltcp::time::Duration;
-use usnet_devices::queue::Capabilities;
-use usnet_devices::testing::{HOST_MAC, PEER_MAC, Sample, parse_ip};
-use usnet_devices::{Frame, Pool};
+use usnet_packet::Capabilities;
+use usnet_packet::{Frame, Pool};
+use usnet_testkit::{HOST_MAC, PEER_MAC, Sample, parse_ip};
 
 use super::rig::*;
 use super::table::Entry;

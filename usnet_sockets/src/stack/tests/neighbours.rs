@@ -1,6 +1,6 @@
 //! Next hops that are slow to answer, never do, or move.
 
-use usnet_devices::packet::{Content, Mac, NeighbourKind, Packet, advertisement, solicitation};
+use usnet_packet::{Content, Mac, NeighbourKind, Packet, advertisement, solicitation};
 
 use super::*;
 

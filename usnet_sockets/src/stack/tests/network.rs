@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use usnet_devices::packet::{ETHERNET_HEADER_LEN, protocol};
-use usnet_devices::testing::repair_checksum;
+use usnet_packet::{ETHERNET_HEADER_LEN, protocol};
+use usnet_testkit::repair_checksum;
 
 use super::*;
 

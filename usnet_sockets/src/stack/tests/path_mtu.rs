@@ -106,7 +106,7 @@ fn take_error_reports_once_a_soft_error_that_no_acknowledgement_has_cleared() {
     let (mut script, socket) = Script::established();
     script.host.write(&socket, b"hello").unwrap();
     let sent = script.seen().remove(0).frame;
-    let error = Sample::complaint(script.host.peer, &sent, [3, 1, 0, 0, 0, 0, 0, 0]);
+    let error = Sample::icmp_error(script.host.peer, &sent, [3, 1, 0, 0, 0, 0, 0, 0]);
     let take = || socket.take_error().map(|error| error.kind());
     script.exchange(&error);
     assert_eq!([take(), take()], [Some(ErrorKind::HostUnreachable), None]);
@@ -123,7 +123,7 @@ fn unreachable_fails_a_dial_and_only_names_a_later_timeout_of_a_connection() {
         script.host.write(&socket, b"hello").unwrap();
         let dialled = script.host.dial(&[1]).unwrap();
         for seen in script.seen() {
-            script.exchange(&Sample::complaint(
+            script.exchange(&Sample::icmp_error(
                 script.host.peer,
                 &seen.frame,
                 [kind, 0, 0, 0, 0, 0, 0, 0],

@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 
-use usnet_devices::packet::{Content, Packet, Transport, protocol};
-use usnet_devices::testing::reshape::fragments;
-use usnet_devices::testing::upkeep::membership_queries;
+use usnet_packet::{Content, Packet, Transport, protocol};
+use usnet_testkit::link_control::membership_queries;
+use usnet_testkit::reshape::fragments;
 
 use super::*;
 
@@ -117,7 +117,7 @@ fn a_connected_port_hears_of_hard_errors_only() {
     for (code, expected) in [(1, Ok(())), (3, Err(ErrorKind::ConnectionRefused))] {
         udp.send(10).unwrap();
         let cause = udp.host.take_sent().remove(0);
-        let complaint = Sample::complaint(udp.host.peer, &cause, [3, code, 0, 0, 0, 0, 0, 0]);
+        let complaint = Sample::icmp_error(udp.host.peer, &cause, [3, code, 0, 0, 0, 0, 0, 0]);
         udp.host.deliver([complaint.frame()]);
         assert_eq!(udp.send(10), expected);
     }

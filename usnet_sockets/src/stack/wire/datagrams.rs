@@ -6,11 +6,11 @@ use std::net::IpAddr;
 use std::num::NonZeroU16;
 
 use smoltcp::time::{Duration, Instant};
-use usnet_devices::packet::{
+use usnet_packet::{
     Content, ETHERNET_HEADER_LEN, Ip, Mac, Packet, Tuple, answer, group_mac, is_group,
     is_interface_local, is_peer, protocol, write_ethernet_header,
 };
-use usnet_devices::{Frame, Offload, TransportChecksum, checksum};
+use usnet_packet::{Frame, Offload, TransportChecksum, checksum};
 
 use super::ways::{find, route};
 use super::{Addressing, Path, Wire};

@@ -7,7 +7,7 @@ use smoltcp::phy::{Checksum, Device, DeviceCapabilities, Medium, RxToken, TxToke
 use smoltcp::socket::dhcpv4::{Event, RetryConfig, Socket};
 use smoltcp::time::{Duration, Instant};
 use smoltcp::wire::{EthernetAddress, IpCidr};
-use usnet_devices::packet::{Mac, is_peer};
+use usnet_packet::{Mac, is_peer};
 
 use super::Subnets;
 

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use smoltcp::time::{Duration, Instant};
-use usnet_devices::checksum;
-use usnet_devices::packet::{ETHERNET_HEADER_LEN, Mac, group_mac, protocol, write_ethernet_header};
+use usnet_packet::checksum;
+use usnet_packet::{ETHERNET_HEADER_LEN, Mac, group_mac, protocol, write_ethernet_header};
 
 use super::Wire;
 use super::ways::find;

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, Ipv4Addr};
 
 use smoltcp::time::{Duration, Instant};
-use usnet_devices::control::Interface;
-use usnet_devices::os::network::Addresses;
-use usnet_devices::packet::{
-    Mac, Neighbour, NeighbourKind, Packet, Prefix, Tuple, advertisement, solicitation,
+use usnet_devices::queue::{Full, Transmit, Wakeup};
+use usnet_packet::host::Addresses;
+use usnet_packet::host::Interface;
+use usnet_packet::{
+    Cidr, Mac, Neighbour, NeighbourKind, Packet, Tuple, advertisement, solicitation,
     write_ethernet_header,
 };
-use usnet_devices::queue::{Full, Transmit, Wakeup};
-use usnet_devices::{Frame, Offload, Pool, offload};
+use usnet_packet::{Frame, Offload, Pool, offload};
 
 use super::dhcp::Dhcp;
 use super::neighbours::{Due, Neighbours};
@@ -116,7 +116,7 @@ impl Link {
     pub(super) fn is_broadcast(&self, address: Ipv4Addr, hosts: &Addresses) -> bool {
         // A subnet of two addresses has no broadcast (RFC 3021).
         let ends_it =
-            |&(own, len): &(IpAddr, u8)| len < 31 && Prefix::new(own, len).last() == address;
+            |&(own, len): &(IpAddr, u8)| len < 31 && Cidr::new(own, len).broadcast() == address;
         address.is_broadcast()
             || match &self.own {
                 Some((subnets, _)) => subnets.addresses.iter().any(ends_it),

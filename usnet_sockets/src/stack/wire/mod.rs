@@ -13,13 +13,13 @@ use std::net::IpAddr;
 use std::num::NonZeroU16;
 
 use smoltcp::time::Instant;
-use usnet_devices::control::Interface;
-use usnet_devices::os::network::{Addresses, Route, StaticNeighbour};
-use usnet_devices::packet::{
+use usnet_devices::queue::{Transmit, Wakeup};
+use usnet_packet::host::Interface;
+use usnet_packet::host::{Addresses, Route, StaticNeighbour};
+use usnet_packet::{
     Content, ETHERNET_HEADER_LEN, Mac, NeighbourKind, Packet, Tuple, is_peer, protocol,
 };
-use usnet_devices::queue::{Transmit, Wakeup};
-use usnet_devices::{Offload, Pool, TransportChecksum, checksum};
+use usnet_packet::{Offload, Pool, TransportChecksum, checksum};
 
 use super::segment::{self, Header};
 use crate::options::Marks;

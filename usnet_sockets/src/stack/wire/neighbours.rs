@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use smoltcp::time::{Duration, Instant};
-use usnet_devices::packet::{Mac, Tuple};
-use usnet_devices::{Frame, MAX_FRAME_LEN, Pool};
+use usnet_packet::{Frame, MAX_FRAME_LEN, Pool};
+use usnet_packet::{Mac, Tuple};
 
 /// The most neighbours that are known, and that are being asked for.
 const MAX_KNOWN: usize = 4096;

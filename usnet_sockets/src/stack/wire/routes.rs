@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use usnet_devices::os::network::Route;
-use usnet_devices::packet::Prefix;
+use usnet_packet::Cidr;
+use usnet_packet::host::Route;
 
 use super::Subnets;
 
@@ -17,7 +17,7 @@ pub(super) struct Routes {
 }
 
 pub(super) fn network(address: IpAddr, prefix_len: u8) -> IpAddr {
-    Prefix::new(address, prefix_len).first()
+    Cidr::new(address, prefix_len).network()
 }
 
 impl Routes {

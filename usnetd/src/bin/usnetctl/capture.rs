@@ -11,7 +11,7 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
-use usnet_devices::control::Client;
+use usnet_control::Client;
 use usnetd::capture::{self, Earlier, Writer};
 
 use crate::options::Capture;

@@ -5,8 +5,8 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use serde::Serialize;
+use usnet_control::{Client, Status};
 use usnet_devices::backend::{Backend, Custody, Survey, probe};
-use usnet_devices::control::{Client, Status};
 use usnetd::listeners::{self, Claims};
 use usnetd::privileges;
 
@@ -24,7 +24,7 @@ enum Level {
     Note,
     Warning,
     /// usnetd cannot work like this.
-    Problem,
+    IcmpErrorKind,
 }
 
 #[derive(Serialize)]
@@ -83,7 +83,7 @@ pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -
     match report
         .0
         .iter()
-        .filter(|it| it.level == Level::Problem)
+        .filter(|it| it.level == Level::IcmpErrorKind)
         .count()
     {
         0 => Ok(()),
@@ -121,7 +121,7 @@ impl Report {
             true => self.add(Level::Ok, "kernel", format!("Linux {release}")),
             false => {
                 let text = format!("Linux {release}; boot {major}.{minor} or later");
-                self.add(Level::Problem, "kernel", text);
+                self.add(Level::IcmpErrorKind, "kernel", text);
             }
         }
         Ok(())
@@ -149,7 +149,7 @@ impl Report {
         for (backend, otherwise, advice) in [
             (
                 Backend::Packet,
-                Level::Problem,
+                Level::IcmpErrorKind,
                 "it needs the module tun, BPF and packet sockets",
             ),
             (
@@ -210,13 +210,19 @@ impl Report {
     fn interface(&mut self, name: &str, is_switched: bool) {
         let it = match Survey::of(name) {
             Ok(survey) => survey,
-            Err(error) => return self.add(Level::Problem, name, format!("{error}; see `ip link`")),
+            Err(error) => {
+                return self.add(
+                    Level::IcmpErrorKind,
+                    name,
+                    format!("{error}; see `ip link`"),
+                );
+            }
         };
         let (is_held, mtu) = (it.custody == Custody::Daemon, it.mtu);
         let release = "start usnetd, or run `usnetd --release`";
         let faults = [
             it.obstacle
-                .map(|obstacle| (Level::Problem, obstacle.to_owned())),
+                .map(|obstacle| (Level::IcmpErrorKind, obstacle.to_owned())),
             (it.custody == Custody::Shielded).then(|| {
                 (
                     Level::Warning,
@@ -225,7 +231,7 @@ impl Report {
             }),
             (it.custody == Custody::Shut).then(|| {
                 (
-                    Level::Problem,
+                    Level::IcmpErrorKind,
                     format!("a usnetd that is gone has left it shut; {release}"),
                 )
             }),
@@ -237,7 +243,7 @@ impl Report {
             }),
             (mtu > MAX_MTU).then(|| {
                 (
-                    Level::Problem,
+                    Level::IcmpErrorKind,
                     format!("its MTU is {mtu}; `ip link set {name} mtu {MAX_MTU}`"),
                 )
             }),
@@ -276,7 +282,7 @@ impl Report {
     }
 
     fn host_firewall(&mut self) {
-        match usnetd::keeper::has_netfilter_rules() {
+        match usnetd::supervisor::has_netfilter_rules() {
             Ok(false) => self.add(Level::Ok, "firewall", "the host has no rules"),
             Ok(true) => self.add(
                 Level::Ok,

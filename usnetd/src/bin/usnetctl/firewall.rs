@@ -3,8 +3,8 @@
 use std::io;
 use std::path::Path;
 
-use usnet_devices::control::{Client, Explanation, LinkName, Protocol, Question};
-use usnetd::admin::{self, Command};
+use usnet_control::{Client, Explanation, LinkName, Protocol, Question};
+use usnetd::admin::{self, AdminRequest};
 use usnetd::listeners::{self, Unreachable};
 use usnetd::permits::{Origin, Permit, Target};
 
@@ -22,12 +22,12 @@ fn permit(
         interface,
     }: Ports,
     to: Option<Target>,
-) -> io::Result<Command> {
+) -> io::Result<AdminRequest> {
     let rule = match from {
         Some(peers) => rule.narrowed(peers).map_err(io::Error::other)?,
         None => rule,
     };
-    Ok(Command::Amend(Permit {
+    Ok(AdminRequest::Amend(Permit {
         rule,
         interface,
         to,
@@ -36,7 +36,7 @@ fn permit(
 }
 
 /// Has the daemon change its rules, and warns of each listener that this cuts off.
-fn change(control: &Path, command: Command) -> io::Result<()> {
+fn change(control: &Path, command: AdminRequest) -> io::Result<()> {
     let cut_off = || listeners::claims(control).and_then(|all| listeners::unreachable(&all));
     let before = cut_off().unwrap_or_default();
     let warnings = admin::call(control, command)?;
@@ -49,7 +49,7 @@ fn change(control: &Path, command: Command) -> io::Result<()> {
 }
 
 pub(crate) fn reload(control: &Path) -> io::Result<()> {
-    change(control, Command::Reload)
+    change(control, AdminRequest::Reload)
 }
 
 pub(crate) fn revoke(control: &Path, ports: Ports) -> io::Result<()> {
@@ -69,7 +69,7 @@ pub(crate) fn allow(control: &Path, mut ports: Ports, to: LinkName) -> io::Resul
                 return Err(io::Error::other(format!("{to} is on {}", named.interface)));
             }
             match (named.fixture.clone(), named.process, named.user) {
-                (Some(name), ..) => Target::Fixture(name),
+                (Some(name), ..) => Target::StaticEndpoint(name),
                 (None, Some(id @ 1..), user) => Target::Process { id, user },
                 _ => {
                     let why = "is outside usnetd's PID namespace, and could not be known again";

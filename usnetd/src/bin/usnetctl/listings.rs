@@ -6,7 +6,7 @@ use std::iter;
 
 use nix::unistd::{Uid, User};
 use serde::Serialize;
-use usnet_devices::control::{
+use usnet_control::{
     Client, Confinement, EndpointStatus, FlowStatus, InterfaceStatus, Port, Status,
 };
 use usnetd::listeners::process_name;
@@ -56,7 +56,7 @@ pub(crate) fn status(status: &Status) -> String {
     let Status {
         release,
         uptime,
-        keeper,
+        supervisor,
         forwarder,
         workers,
         flows,
@@ -69,7 +69,7 @@ pub(crate) fn status(status: &Status) -> String {
     let user = Users::default().name(status.user);
     let daemon = [
         format!(
-            "usnetd {release}, up {uptime} s; keeper {keeper}, forwarder {forwarder} as {user}; workers {workers}, flows {flows}, connections {connections}"
+            "usnetd {release}, up {uptime} s; supervisor {supervisor}, forwarder {forwarder} as {user}; workers {workers}, flows {flows}, connections {connections}"
         ),
         format!("confinement: {}", confinement(&status.confinement)),
         format!("on a crash: {on_crash}; forwarders that have failed: {crashes}"),

@@ -16,7 +16,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use serde::Serialize;
-use usnet_devices::control::Client;
+use usnet_control::Client;
 use usnetd::log::printable;
 
 use options::{Command, Options};

@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use usnet_devices::control::{Client, EndpointStatus, InterfaceStatus, Status, Traffic};
-use usnet_devices::os::Context;
+use usnet_control::{Client, EndpointStatus, InterfaceStatus, Status, Traffic};
+use usnet_sys::Context;
 use usnetd::log::printable;
 
 use crate::Output;

@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::{Arg, Args, Parser, Subcommand};
-use usnet_devices::control::{DEFAULT_SOCKET, LinkName, Protocol, SOCKET_VARIABLE};
-use usnet_devices::packet::Prefix;
+use usnet_control::{DEFAULT_SOCKET, LinkName, Protocol, SOCKET_VARIABLE};
+use usnet_packet::Cidr;
 use usnetd::capture;
 use usnetd::config::Rule;
 
@@ -85,7 +85,7 @@ pub(crate) struct Ports {
     pub(crate) rule: Rule,
     /// For these peers only
     #[arg(long, value_name = "CIDR")]
-    pub(crate) from: Option<Prefix>,
+    pub(crate) from: Option<Cidr>,
     /// On this interface only
     #[arg(long, value_name = "IF")]
     pub(crate) interface: Option<String>,

@@ -1,9 +1,9 @@
-//! Matches what the kernel and the keeper report to the questions that it answers.
+//! Matches what the kernel and the supervisor report to the questions that it answers.
 
 use std::time::Duration;
 
-use usnet_devices::packet::probe::{Evidence, Kind};
-use usnet_devices::packet::{Mac, Tuple};
+use usnet_packet::probe::{Kind, ProbeResult};
+use usnet_packet::{Mac, Tuple};
 
 use super::{Firewall, Outcome, Question, QuestionId, check};
 use crate::firewall_messages::Reply;
@@ -33,7 +33,7 @@ impl Firewall {
     ) {
         let readable = std::mem::take(&mut self.readable);
         while readable & 1 != 0
-            && let Some(replies) = self.keeper.receive()
+            && let Some(replies) = self.supervisor.receive()
         {
             for reply in replies {
                 self.take_reply(reply, switch, time);
@@ -97,31 +97,33 @@ impl Firewall {
 
     pub(in crate::forwarder) fn take_evidence(
         &mut self,
-        evidence: Evidence,
+        evidence: ProbeResult,
         sighted: Sighted,
         outlets: &Outlets,
     ) {
         let found = match evidence {
-            Evidence::Probe { token, .. }
-            | Evidence::EchoReply { token }
-            | Evidence::Error { token, .. } => self.question_with(token),
-            Evidence::Reset(tuple) | Evidence::SynAck(tuple) => self.answered_by(tuple, sighted),
+            ProbeResult::Probe { token, .. }
+            | ProbeResult::EchoReply { token }
+            | ProbeResult::Error { token, .. } => self.question_with(token),
+            ProbeResult::Reset(tuple) | ProbeResult::SynAck(tuple) => {
+                self.answered_by(tuple, sighted)
+            }
         };
         let Some((id, &mut Question { query, .. })) = found else {
             return;
         };
         match (evidence, query.direction, sighted) {
-            (Evidence::Probe { tuple, .. }, Inbound, Sighted::OnRawSocket) => {
+            (ProbeResult::Probe { tuple, .. }, Inbound, Sighted::OnRawSocket) => {
                 self.pass(id, tuple.reversed(), None, outlets)
             }
-            (Evidence::Probe { tuple, .. }, Outbound, Sighted::Leaving(next_hop)) => {
+            (ProbeResult::Probe { tuple, .. }, Outbound, Sighted::Leaving(next_hop)) => {
                 self.pass(id, tuple, Some(next_hop), outlets)
             }
-            (Evidence::EchoReply { .. } | Evidence::SynAck(_), Inbound, _) => {
+            (ProbeResult::EchoReply { .. } | ProbeResult::SynAck(_), Inbound, _) => {
                 self.pass(id, query.tuple, None, outlets)
             }
-            (Evidence::Reset(_), ..) => self.decide(id, Outcome::Reset),
-            (Evidence::Error { kind, .. }, ..) => {
+            (ProbeResult::Reset(_), ..) => self.decide(id, Outcome::Reset),
+            (ProbeResult::Error { kind, .. }, ..) => {
                 // "Time exceeded" is about our hop limit, and nothing that the peer should hear.
                 let unreachable = if query.tuple.local.is_ipv4() { 3 } else { 1 };
                 match kind[0] == unreachable {
@@ -163,7 +165,8 @@ impl Firewall {
         }
         (question.awaits_probe, question.seen) = (false, Some(seen));
         if direction == Inbound && self.rules.routes {
-            self.keeper.request(check(question, token, None, outlets));
+            self.supervisor
+                .request(check(question, token, None, outlets));
         } else {
             let admission = admission(question, next_hop);
             self.decide(id, Outcome::Admitted(admission));

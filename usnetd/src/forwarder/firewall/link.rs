@@ -1,4 +1,4 @@
-//! A worker's end of its connection to the keeper's firewall thread. It never waits.
+//! A worker's end of its connection to the supervisor's firewall thread. It never waits.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
@@ -7,16 +7,16 @@ use std::time::Duration;
 
 use crate::firewall_messages::{MAX_ITEMS, Reply, Request, Rules, receive_list, send_list};
 
-/// How long requests that nobody waits for are gathered, so that the keeper wakes once for many.
+/// How long requests that nobody waits for are gathered, so that the supervisor wakes once for many.
 const GATHERING: Duration = Duration::from_millis(10);
 /// How soon a send is tried again that found the socket full.
 const RETRY: Duration = Duration::from_millis(1);
-/// With this many unsent, the keeper has fallen behind, and new questions wait.
+/// With this many unsent, the supervisor has fallen behind, and new questions wait.
 const BACKLOG: usize = 4096;
 /// Beyond this many, requests are lost. Conntrack's own timers then end its entries.
 const MAX_UNSENT: usize = 1 << 20;
 
-pub(super) struct KeeperLink {
+pub(super) struct SupervisorLink {
     socket: OwnedFd,
     unsent: VecDeque<Request>,
     /// When they are to be sent. It is set at the first flush after a request.
@@ -24,7 +24,7 @@ pub(super) struct KeeperLink {
     is_broken: bool,
 }
 
-impl KeeperLink {
+impl SupervisorLink {
     pub(super) fn new(socket: OwnedFd) -> Self {
         Self {
             socket,
@@ -78,7 +78,7 @@ impl KeeperLink {
         self.due = None;
     }
 
-    /// The next list of replies. If the keeper's thread has ended, the last says that there may be any rules.
+    /// The next list of replies. If the supervisor's thread has ended, the last says that there may be any rules.
     pub(super) fn receive(&mut self) -> Option<Vec<Reply>> {
         match receive_list(&self.socket) {
             Ok(replies) => Some(replies),

@@ -1,9 +1,9 @@
 //! Asks the host's firewall about new flows, without the kernel seeing any packet of a peer's.
 //!
 //! For an inbound flow the worker gives the kernel a probe, as if from the wire. If a raw socket gets
-//! it, the input rules have let it pass. For an outbound flow the keeper sends the probe, and it has
+//! it, the input rules have let it pass. For an outbound flow the supervisor sends the probe, and it has
 //! passed the output rules if it comes to the switch. Either way the probe shows what NAT does. The
-//! keeper also checks the routes and IPsec policies, where there are any that forbid something.
+//! supervisor also checks the routes and IPsec policies, where there are any that forbid something.
 
 mod answers;
 mod link;
@@ -14,10 +14,11 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use usnet_devices::os::{Poller, Witness};
-use usnet_devices::packet::probe::{Kind, Probe};
-use usnet_devices::packet::{ETHERNET_HEADER_LEN, Tuple, write_ethernet_header};
-use usnet_devices::{Frame, Offload, Pool};
+use crate::probe_socket::ProbeSocket;
+use usnet_packet::probe::{Kind, Probe};
+use usnet_packet::{ETHERNET_HEADER_LEN, Tuple, write_ethernet_header};
+use usnet_packet::{Frame, Offload, Pool};
+use usnet_sys::Poller;
 
 use super::outlet::Outlets;
 use super::sack::Label;
@@ -25,12 +26,12 @@ use crate::firewall_messages::{Check, Request, Rules};
 use crate::messages::MAX_WORKERS;
 use crate::switch::{Admission, Direction, Link, Query, Switch};
 pub(super) use answers::Sighted;
-use link::KeeperLink;
+use link::SupervisorLink;
 pub(super) use questions::Question;
 use questions::{Questions, SERIALS};
 use review::Review;
 
-/// The poller's tokens from here up are for the keeper's socket, and then for the raw sockets.
+/// The poller's tokens from here up are for the supervisor's socket, and then for the raw sockets.
 pub(super) const FIRST_TOKEN: u64 = u64::MAX - 64;
 /// How many questions of each direction are asked in a round. A question costs as much as some dozen
 /// frames, so a flood of them leaves the open connections their share.
@@ -63,8 +64,8 @@ pub(super) struct Firewall {
     /// outbound probe leaves it.
     has_kernel: bool,
     rules: Rules,
-    keeper: KeeperLink,
-    witnesses: Vec<(Witness, OwnedFd)>,
+    supervisor: SupervisorLink,
+    witnesses: Vec<(ProbeSocket, OwnedFd)>,
     /// A bit for each of the poller's tokens that may have something to read.
     readable: u64,
     /// By direction.
@@ -78,11 +79,11 @@ impl Firewall {
     pub(super) fn new(
         key: u32,
         switch: &Switch,
-        keeper: OwnedFd,
-        witnesses: Vec<(Witness, OwnedFd)>,
+        supervisor: OwnedFd,
+        witnesses: Vec<(ProbeSocket, OwnedFd)>,
         poller: &Poller,
     ) -> io::Result<Self> {
-        let sockets = [&keeper]
+        let sockets = [&supervisor]
             .into_iter()
             .chain(witnesses.iter().map(|it| &it.1));
         for (token, socket) in (FIRST_TOKEN..).zip(sockets) {
@@ -93,7 +94,7 @@ impl Firewall {
             worker: switch.worker(),
             has_kernel: switch.has_kernel(),
             rules: Rules::UNKNOWN,
-            keeper: KeeperLink::new(keeper),
+            supervisor: SupervisorLink::new(supervisor),
             witnesses,
             readable: 1,
             questions: Default::default(),
@@ -120,11 +121,11 @@ impl Firewall {
     }
 
     pub(super) fn forget(&mut self, wire: Tuple) {
-        self.keeper.request(Request::Forget(wire));
+        self.supervisor.request(Request::Forget(wire));
     }
 
     pub(super) fn refresh(&mut self, wire: Tuple) {
-        self.keeper.request(Request::Refresh(wire));
+        self.supervisor.request(Request::Refresh(wire));
     }
 
     /// After the key come the serial number, the direction, and the worker's number.
@@ -150,7 +151,7 @@ impl Firewall {
         self.decided.extend(question.map(|it| (it, outcome)));
     }
 
-    /// Asks the next questions, and sends the keeper what has gathered. While that is behind they
+    /// Asks the next questions, and sends the supervisor what has gathered. While that is behind they
     /// wait, since nobody would take their probes' entries out of conntrack.
     pub(super) fn send_questions(
         &mut self,
@@ -159,7 +160,7 @@ impl Firewall {
         pool: &mut Pool,
         time: Duration,
     ) {
-        let count = QUESTIONS_A_ROUND * usize::from(self.keeper.keeps_up());
+        let count = QUESTIONS_A_ROUND * usize::from(self.supervisor.keeps_up());
         for direction in DIRECTIONS {
             for _ in 0..count {
                 let Some(serial) = self.questions[direction as usize].next_to_ask(time) else {
@@ -168,8 +169,9 @@ impl Firewall {
                 self.send_question((direction, serial), outlets, pool);
             }
         }
-        self.review.step(switch, outlets, &mut self.keeper, time);
-        self.keeper.flush(time);
+        self.review
+            .step(switch, outlets, &mut self.supervisor, time);
+        self.supervisor.flush(time);
     }
 
     fn send_question(&mut self, id: QuestionId, outlets: &mut Outlets, pool: &mut Pool) {
@@ -178,7 +180,7 @@ impl Firewall {
             return;
         };
         match direction {
-            _ if self.keeper.is_broken() => self.decide(id, Outcome::Dropped),
+            _ if self.supervisor.is_broken() => self.decide(id, Outcome::Dropped),
             Direction::Inbound if has_filters => {
                 question.awaits_probe = true;
                 let (probe, tuple) = (inbound_probe(question, token, pool), question.query.tuple);
@@ -188,12 +190,15 @@ impl Firewall {
                     self.read_witness(place, 1, outlets);
                 }
             }
-            Direction::Inbound => self.keeper.request(check(question, token, None, outlets)),
+            Direction::Inbound => self
+                .supervisor
+                .request(check(question, token, None, outlets)),
             Direction::Outbound => {
                 question.awaits_probe = has_filters && self.has_kernel;
                 question.seen = (has_filters && !self.has_kernel).then_some(question.query.tuple);
                 let probe = has_filters.then_some(question.query.kind);
-                self.keeper.request(check(question, token, probe, outlets));
+                self.supervisor
+                    .request(check(question, token, probe, outlets));
             }
         }
     }
@@ -201,11 +206,11 @@ impl Firewall {
     /// When the next round must come at the latest.
     pub(super) fn deadline(&self) -> Option<Duration> {
         let is_busy = self.readable != 0
-            || (self.questions.iter().any(Questions::has_unasked) && self.keeper.keeps_up())
-            || (self.review.is_under_way() && self.keeper.has_time_to_spare());
+            || (self.questions.iter().any(Questions::has_unasked) && self.supervisor.keeps_up())
+            || (self.review.is_under_way() && self.supervisor.has_time_to_spare());
         let timeouts = self.questions.iter().filter_map(Questions::deadline);
         timeouts
-            .chain(self.keeper.deadline())
+            .chain(self.supervisor.deadline())
             .chain(is_busy.then_some(Duration::ZERO))
             .min()
     }

@@ -5,9 +5,9 @@ use std::hash::BuildHasher;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use usnet_devices::Frame;
-use usnet_devices::packet::probe::Kind;
-use usnet_devices::packet::{Mac, Tuple};
+use usnet_packet::Frame;
+use usnet_packet::probe::Kind;
+use usnet_packet::{Mac, Tuple};
 
 use super::Outcome;
 use crate::forwarder::sack::Label;
@@ -240,7 +240,7 @@ mod tests {
             generation: 0,
         };
         let mut question = Question::new(query, label, [[2; 6]; 2]);
-        let frame = usnet_devices::Pool::default().take(1);
+        let frame = usnet_packet::Pool::default().take(1);
         question.frames.push(frame);
         question
     }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::link::KeeperLink;
+use super::link::SupervisorLink;
 use crate::firewall_messages::{Check, Request};
 use crate::forwarder::outlet::Outlets;
 use crate::switch::{Seconds, Switch};
@@ -36,7 +36,7 @@ impl Review {
         &mut self,
         switch: &Switch,
         outlets: &Outlets,
-        keeper: &mut KeeperLink,
+        supervisor: &mut SupervisorLink,
         time: Duration,
     ) {
         if self.refreshing.is_none() && time >= self.next_refresh {
@@ -45,7 +45,7 @@ impl Review {
         if self.checking.is_none() && std::mem::take(&mut self.is_check_due) {
             self.checking = Some(0);
         }
-        if !keeper.has_time_to_spare() {
+        if !supervisor.has_time_to_spare() {
             return;
         }
         let now = time.as_secs() as Seconds;
@@ -55,10 +55,10 @@ impl Review {
             page.into_iter().flatten()
         };
         for wire in next_page(&mut self.refreshing).filter_map(|it| it.in_conntrack) {
-            keeper.request(Request::Refresh(wire));
+            supervisor.request(Request::Refresh(wire));
         }
         for open in next_page(&mut self.checking) {
-            keeper.request(Request::Check(Check {
+            supervisor.request(Request::Check(Check {
                 token: None,
                 tuple: open.tuple,
                 credentials: (open.user, 0),

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::net::Ipv4Addr;
 
-use usnet_devices::control::{Claim, Code, Protocol, Refusal, Remote};
-use usnet_devices::packet::{Prefix, is_peer};
+use usnet_control::{Claim, Code, Protocol, Refusal, Remote};
+use usnet_packet::{Cidr, is_peer};
 
 use super::shape::{Peers, Shape, wildcard};
 use super::{Claims, Grants, Holder, Link};
@@ -30,9 +30,9 @@ pub enum Denied {
 fn nonsense(claim: &Claim) -> Option<&'static str> {
     let ports = [claim.port, claim.remote.and_then(|remote| remote.port)];
     let impossible = |Remote { address, port }| {
-        address.first().is_ipv4() != claim.address.is_ipv4()
+        address.network().is_ipv4() != claim.address.is_ipv4()
             || match address.is_single() {
-                true => !is_peer(address.first()),
+                true => !is_peer(address.network()),
                 false => port.is_some(),
             }
     };
@@ -174,14 +174,14 @@ impl Claims {
         // In the table's order, all that a prefix includes follows it.
         let included = |held: &Claim| match (ours, claim.remote, held.remote) {
             (Peers::Prefix(Reverse(bits)), Some(ours), Some(theirs)) => {
-                Prefix::new(theirs.address.first(), bits) == ours.address
+                Cidr::new(theirs.address.network(), bits) == ours.address
             }
             _ => ours == Peers::All || held.remote == claim.remote,
         };
         let within = from(claim.remote).take_while(|(held, _)| included(held));
         let wider = self.shapes.iter().filter_map(|(shape, _)| {
             let peer = claim.remote.filter(|_| shape.peers > ours)?;
-            Some(shape.peers.around(peer.address.first(), 0))
+            Some(shape.peers.around(peer.address.network(), 0))
         });
         let around = wider
             .flat_map(|remote| from(remote).take_while(move |(held, _)| held.remote == remote));

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
-use usnet_devices::control::Claim;
+use usnet_control::Claim;
 
 use super::shape::Shape;
 use super::{Holder, Link};

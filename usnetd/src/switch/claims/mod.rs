@@ -11,8 +11,8 @@ use std::net::IpAddr;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use usnet_devices::control::Claim;
-use usnet_devices::packet::Tuple;
+use usnet_control::Claim;
+use usnet_packet::Tuple;
 
 use super::Link;
 use crate::permits::Origin;

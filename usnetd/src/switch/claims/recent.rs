@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use usnet_devices::control::{Claim, Protocol};
-use usnet_devices::packet::Tuple;
+use usnet_control::{Claim, Protocol};
+use usnet_packet::Tuple;
 
 use super::{Claims, Link, Scope};
 

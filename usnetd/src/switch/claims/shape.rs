@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use usnet_devices::control::{Claim, Protocol, Remote};
-use usnet_devices::packet::{Prefix, Tuple};
+use usnet_control::{Claim, Protocol, Remote};
+use usnet_packet::{Cidr, Tuple};
 
 /// How much a claim takes of what is sent to its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,7 +47,7 @@ impl Shape {
             },
             peers: match claim.remote {
                 Some(Remote { port: Some(_), .. }) => Peers::Socket,
-                Some(remote) => Peers::Prefix(Reverse(remote.address.bits())),
+                Some(remote) => Peers::Prefix(Reverse(remote.address.prefix_len())),
                 None => Peers::All,
             },
             wildcard: claim.address.is_unspecified(),
@@ -75,7 +75,7 @@ impl Shape {
     /// `claim` with this shape's address and peers, which must not be narrower than its own.
     pub(super) fn widen(self, claim: &Claim) -> Claim {
         let peers =
-            |peer: Remote| (self.peers).around(peer.address.first(), peer.port.unwrap_or(0));
+            |peer: Remote| (self.peers).around(peer.address.network(), peer.port.unwrap_or(0));
         Claim {
             remote: claim.remote.and_then(peers),
             address: match self.wildcard {
@@ -92,7 +92,7 @@ impl Peers {
     pub(super) fn around(self, address: IpAddr, port: u16) -> Option<Remote> {
         let (address, port) = match self {
             Self::Socket => (address.into(), Some(port)),
-            Self::Prefix(Reverse(bits)) => (Prefix::new(address, bits), None),
+            Self::Prefix(Reverse(bits)) => (Cidr::new(address, bits), None),
             Self::All => return None,
         };
         Some(Remote { address, port })

@@ -3,7 +3,7 @@
 //! No packet is refused for its numbers, since the service's stack checks those. They are followed
 //! to know when the connection ends, and what a reset must say.
 
-use usnet_devices::packet::{Ip, Mac, TcpFlags, TcpHeader};
+use usnet_packet::{Ip, Mac, TcpFlags, TcpHeader};
 
 use crate::switch::firewall::Direction;
 use crate::switch::flows::{later, within};

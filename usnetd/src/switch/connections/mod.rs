@@ -9,7 +9,7 @@ mod connection;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ops::{Index, IndexMut};
 
-use usnet_devices::packet::Tuple;
+use usnet_packet::Tuple;
 
 use super::firewall::{Admission, Notice, Translation};
 use super::table::{Slot, Table};

@@ -1,7 +1,7 @@
 //! One flow: whose it is, how far it has come, and when it ends.
 
-use usnet_devices::control::{FlowStatus, Protocol};
-use usnet_devices::packet::{Complaint, Ip, Transport, Tuple, protocol};
+use usnet_control::{FlowStatus, Protocol};
+use usnet_packet::{IcmpError, Ip, Transport, Tuple, protocol};
 
 use super::tcp::Tracker;
 use super::{InterfaceId, Link, Seconds};
@@ -124,7 +124,7 @@ impl Flow {
     }
 
     /// Whether an ICMP error can be about a packet of this flow (RFC 5927 §4.1).
-    pub(in crate::switch) fn explains(&self, complaint: &Complaint) -> bool {
+    pub(in crate::switch) fn explains(&self, complaint: &IcmpError) -> bool {
         complaint.tuple.protocol != protocol::TCP || self.tcp.may_be_in_flight(complaint.sequence)
     }
 

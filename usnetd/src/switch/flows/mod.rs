@@ -9,8 +9,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
-use usnet_devices::control::FlowStatus;
-use usnet_devices::packet::{Tuple, protocol};
+use usnet_control::FlowStatus;
+use usnet_packet::{Tuple, protocol};
 
 use super::table::{Slot, Table};
 use super::{EndpointId, InterfaceId, Link, Seconds};

@@ -4,7 +4,7 @@
 //! The flow's owner is believed, and the peer is checked against what the owner has said. So a
 //! forged segment moves no window.
 
-use usnet_devices::packet::{TcpFlags, TcpHeader};
+use usnet_packet::{TcpFlags, TcpHeader};
 
 use super::Seconds;
 

@@ -6,7 +6,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 
-use usnet_devices::packet::Tuple;
+use usnet_packet::Tuple;
 
 #[derive(Debug)]
 pub(super) struct Key([u64; 11]);

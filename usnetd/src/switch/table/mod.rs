@@ -6,8 +6,8 @@ use std::hint::black_box;
 use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 
-use usnet_devices::packet::Tuple;
-use usnet_devices::queue::Batch;
+use usnet_packet::Batch;
+use usnet_packet::Tuple;
 
 /// How many entries one sweep looks at.
 const SWEEP: usize = 1 << 14;

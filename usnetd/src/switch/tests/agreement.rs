@@ -1,6 +1,6 @@
 //! The switch against the model, on seeded random claims, packets and pauses.
 
-use usnet_devices::packet::Prefix;
+use usnet_packet::Cidr;
 
 use super::model::{ENDPOINTS, Model, user};
 use super::*;
@@ -20,7 +20,7 @@ pub(super) fn random_claim(case: &Case, dice: &mut fastrand::Rng) -> Claim {
             port: None,
         }),
         2 => Some(Remote {
-            address: Prefix::new(peer, dice.choice([0, 3, 24]).unwrap()),
+            address: Cidr::new(peer, dice.choice([0, 3, 24]).unwrap()),
             port: None,
         }),
         _ => None,

@@ -1,6 +1,6 @@
 //! What the switch answers itself, and what it does not.
 
-use usnet_devices::packet::{Problem, Transport};
+use usnet_packet::{IcmpErrorKind, Transport};
 
 use super::*;
 
@@ -50,11 +50,11 @@ fn a_ping_a_closed_tcp_port_and_a_closed_udp_port_are_answered_as_linux_would() 
         let datagram = case.exchange(1, Kind::Udp)[1].clone().payload(&[0; 1400]);
         assert!(is_answered(&mut case, &datagram));
         let ip = parse_ip(&case.frame);
-        let complaint = ip.complaint(&case.frame).unwrap();
+        let complaint = ip.icmp_error(&case.frame).unwrap();
         assert!(ip.transport == Transport::Icmp && ip.checksum_holds(&case.frame));
         assert_eq!(
             complaint.problem,
-            Problem::Undeliverable(nix::errno::Errno::ECONNREFUSED)
+            IcmpErrorKind::Undeliverable(nix::errno::Errno::ECONNREFUSED)
         );
         assert_eq!(complaint.tuple, parse_ip(&datagram.frame()).outbound());
         assert_eq!(
@@ -170,7 +170,7 @@ fn an_endpoint_may_refuse_a_datagram_for_its_own_port_and_send_no_other_error() 
         let cause = Sample::udp(&at(case.peer, 999), &at(case.host, 5000)).frame();
         let [kind, code] = if case.host.is_ipv4() { [3, 3] } else { [1, 4] };
         let refusal =
-            Sample::complaint(case.host, &cause, [kind, code, 0, 0, 0, 0, 0, 0]).outgoing();
+            Sample::icmp_error(case.host, &cause, [kind, code, 0, 0, 0, 0, 0, 0]).outgoing();
         assert_eq!(case.judge(ALICE, refusal.frame()), OUT);
         assert_eq!(case.judge(BOB, refusal.frame()), SPOOFED);
         let too_big = Sample::too_big(case.host, &cause, 1300).outgoing();

@@ -1,6 +1,6 @@
 //! Who may have a claim, and what it covers.
 
-use usnet_devices::packet::Prefix;
+use usnet_packet::Cidr;
 
 use super::*;
 
@@ -93,7 +93,7 @@ fn a_narrowed_claim_wins_but_is_only_for_the_same_user_or_root_to_make() {
 #[test]
 fn a_port_is_opened_to_the_kernel_for_a_prefix_and_needs_no_flows() {
     for_both_versions(|mut case| {
-        let address = Prefix::new(case.peer, if case.peer.is_ipv4() { 24 } else { 64 });
+        let address = Cidr::new(case.peer, if case.peer.is_ipv4() { 24 } else { 64 });
         let remote = Some(Remote {
             address,
             port: None,

@@ -14,7 +14,7 @@ impl Case {
                     (to, ip.destination, segment.flags.0),
                     (Link::Nic, self.peer, RST)
                 );
-                assert!(frame.starts_with(macs.as_flattened()) && ip.scrutinise(&frame).is_ok());
+                assert!(frame.starts_with(macs.as_flattened()) && ip.validate(&frame).is_ok());
                 numbers.push(segment.sequence);
             }
         }

@@ -1,7 +1,7 @@
 //! What an endpoint may send, and in whose name.
 
-use usnet_devices::TransportChecksum;
-use usnet_devices::packet::advertisement;
+use usnet_packet::TransportChecksum;
+use usnet_packet::advertisement;
 
 use super::*;
 
@@ -59,7 +59,7 @@ fn the_kernel_takes_from_a_claimed_port_only_a_new_connection_on_an_ephemeral_on
 }
 
 #[test]
-fn a_stack_that_learns_gets_ports_that_nobody_has_once_the_keeper_agrees() {
+fn a_stack_that_learns_gets_ports_that_nobody_has_once_the_supervisor_agrees() {
     for_both_versions(|mut case| {
         let carol = case.attach(learner(1002));
         case.claim(BOB, tcp(case.any, 80));
@@ -73,7 +73,7 @@ fn a_stack_that_learns_gets_ports_that_nobody_has_once_the_keeper_agrees() {
         );
 
         let Verdict::Ask(tuple) = case.verdict(carol, case.outbound(40_001, SYN).frame()) else {
-            panic!("the keeper was not asked");
+            panic!("the supervisor was not asked");
         };
         assert_eq!(case.wire(40_001, SYN | ACK), UNSOLICITED);
         case.switch.permit(id(carol), tuple, case.now);

@@ -1,6 +1,6 @@
 //! What the switch says it would do, against what it then does.
 
-use usnet_devices::control::Question;
+use usnet_control::Question;
 
 use super::agreement::random_claim;
 use super::*;

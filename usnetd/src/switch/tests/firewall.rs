@@ -1,6 +1,6 @@
 //! Which packets wait for the host's firewall, and what its NAT does to them.
 
-use usnet_devices::packet::probe;
+use usnet_packet::probe;
 
 use super::*;
 
@@ -130,8 +130,8 @@ fn nat_changes_both_directions_and_icmp_errors_and_keeps_checksums_right() {
         };
         let seen = |case: &Case| {
             let ip = parse_ip(&case.frame);
-            assert_eq!(ip.scrutinise(&case.frame), Ok(()));
-            ip.complaint(&case.frame)
+            assert_eq!(ip.validate(&case.frame), Ok(()));
+            ip.icmp_error(&case.frame)
                 .map_or(ip.inbound(), |it| it.tuple)
         };
         assert_eq!(case.admit(ALICE, &case.outbound(80, SYN), Some(wire)), OUT);

@@ -1,6 +1,6 @@
 //! What the kernel's flows let in, and for how long.
 
-use usnet_devices::testing::upkeep;
+use usnet_testkit::link_control;
 
 use super::*;
 
@@ -199,7 +199,7 @@ fn not_even_an_open_port_gets_the_kernel_a_damaged_segment() {
             assert_eq!(case.arrives(sample), Err(Reason::Malformed), "{sample:?}");
         }
         let mut frame = case.inbound(22, ACK).frame();
-        frame.offload = Offload::Partial(usnet_devices::TransportChecksum {
+        frame.offload = Offload::Partial(usnet_packet::TransportChecksum {
             start: 14,
             field: 22,
         });
@@ -226,24 +226,24 @@ fn impossible_sources_are_dropped() {
 #[test]
 fn dhcp_replies_pass_only_while_their_request_is_outstanding() {
     let [mut case, _] = cases();
-    let mut to_offered_address = upkeep::dhcp(false, 7);
+    let mut to_offered_address = link_control::dhcp(false, 7);
     (to_offered_address.to, to_offered_address.macs.1) =
         ("198.51.100.50:68".parse().unwrap(), HOST_MAC);
     for (request, reply, other) in [
         (
-            upkeep::dhcp(true, 7),
-            upkeep::dhcp(false, 7),
-            upkeep::dhcp(false, 8),
+            link_control::dhcp(true, 7),
+            link_control::dhcp(false, 7),
+            link_control::dhcp(false, 8),
         ),
         (
-            upkeep::dhcp(true, 7),
+            link_control::dhcp(true, 7),
             to_offered_address,
-            upkeep::dhcp_v6(false, 7),
+            link_control::dhcp_v6(false, 7),
         ),
         (
-            upkeep::dhcp_v6(true, 7),
-            upkeep::dhcp_v6(false, 7),
-            upkeep::dhcp_v6(false, 8),
+            link_control::dhcp_v6(true, 7),
+            link_control::dhcp_v6(false, 7),
+            link_control::dhcp_v6(false, 8),
         ),
     ] {
         assert_eq!(case.audience(Link::Nic, reply.frame()), []);
@@ -264,7 +264,7 @@ fn a_kernel_that_takes_no_part_gets_nothing() {
         case.switch.settings.kernel = false;
         assert_eq!(case.send(Link::Host, 1, SYN), Err(Reason::NoKernel));
         assert_eq!(
-            case.judge(Link::Nic, upkeep::eapol(5)),
+            case.judge(Link::Nic, link_control::eapol(5)),
             Err(Reason::NoKernel)
         );
         let question = case.ask(PEER_MAC, case.stranger);

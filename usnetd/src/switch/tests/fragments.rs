@@ -1,7 +1,7 @@
 //! Datagrams that come in pieces.
 
-use usnet_devices::offload::fit;
-use usnet_devices::queue::Capabilities;
+use usnet_packet::Capabilities;
+use usnet_packet::offload::fit;
 
 use super::*;
 

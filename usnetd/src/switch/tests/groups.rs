@@ -1,6 +1,6 @@
 //! Broadcasts, multicasts, and what keeps the host configured.
 
-use usnet_devices::testing::upkeep;
+use usnet_testkit::link_control;
 
 use super::*;
 
@@ -65,7 +65,7 @@ fn a_broadcast_reaches_the_kernel_only_where_that_is_allowed() {
         }
     }
     assert_eq!(
-        case.audience(Link::Nic, upkeep::dhcp(true, 1).frame()),
+        case.audience(Link::Nic, link_control::dhcp(true, 1).frame()),
         [Link::Host]
     );
     // A packet for one host in a frame for all.
@@ -75,9 +75,9 @@ fn a_broadcast_reaches_the_kernel_only_where_that_is_allowed() {
 #[test]
 fn queries_and_router_advertisements_pass_only_from_the_link_and_well_formed() {
     let [mut case, _] = cases();
-    for (query, routed) in upkeep::membership_queries(1)
+    for (query, routed) in link_control::membership_queries(1)
         .into_iter()
-        .zip(upkeep::membership_queries(63))
+        .zip(link_control::membership_queries(63))
     {
         let mut damaged = reshape::frame_of(&query);
         *damaged.last_mut().unwrap() ^= 1;
@@ -87,10 +87,10 @@ fn queries_and_router_advertisements_pass_only_from_the_link_and_well_formed() {
     }
     let mtu = [5, 1, 0, 0, 0, 0, 5, 220];
     assert_eq!(
-        case.audience(Link::Nic, upkeep::router_advertisement(&mtu).frame()),
+        case.audience(Link::Nic, link_control::router_advertisement(&mtu).frame()),
         EVERYONE
     );
-    let good = upkeep::router_advertisement(&mtu);
+    let good = link_control::router_advertisement(&mtu);
     let global = Sample {
         from: "[2001:db8::2]:0".parse().unwrap(),
         ..good.clone()
@@ -100,12 +100,12 @@ fn queries_and_router_advertisements_pass_only_from_the_link_and_well_formed() {
         [5, 2, 0, 0, 0, 0, 0, 0],
         [3, 1, 64, 0, 0, 0, 0, 0],
     ];
-    let bad = options.map(|option| upkeep::router_advertisement(&option));
+    let bad = options.map(|option| link_control::router_advertisement(&option));
     for sample in bad.into_iter().chain([good.clone().hops(254), global]) {
         assert_eq!(case.arrives(&sample), Err(Reason::Malformed), "{sample:?}");
     }
     let mut to_be_cut = good.frame();
-    let place = usnet_devices::TransportChecksum {
+    let place = usnet_packet::TransportChecksum {
         start: 62,
         field: 6,
     };
@@ -118,13 +118,13 @@ fn queries_and_router_advertisements_pass_only_from_the_link_and_well_formed() {
 #[test]
 fn eapol_is_for_the_kernel_alone() {
     let [mut case, _] = cases();
-    assert_eq!(case.judge(Link::Nic, upkeep::eapol(5)), TO_KERNEL);
+    assert_eq!(case.judge(Link::Nic, link_control::eapol(5)), TO_KERNEL);
     assert_eq!(
-        case.judge(Link::Nic, upkeep::eapol(6)),
+        case.judge(Link::Nic, link_control::eapol(6)),
         Err(Reason::Malformed)
     );
-    assert_eq!(case.judge(Link::Host, upkeep::eapol(5)), OUT);
-    assert!(case.judge(ALICE, upkeep::eapol(5)).is_err());
+    assert_eq!(case.judge(Link::Host, link_control::eapol(5)), OUT);
+    assert!(case.judge(ALICE, link_control::eapol(5)).is_err());
 }
 
 #[test]

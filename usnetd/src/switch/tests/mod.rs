@@ -15,10 +15,10 @@ mod tcp;
 
 use std::net::{IpAddr, SocketAddr};
 
-use usnet_devices::control::{Claim, Code, Protocol, Remote};
-use usnet_devices::packet::{TcpFlags, solicitation};
-use usnet_devices::testing::{HOST_MAC, Kind, PEER_MAC, Sample, parse_ip, reshape};
-use usnet_devices::{Frame, Offload, Pool};
+use usnet_control::{Claim, Code, Protocol, Remote};
+use usnet_packet::{Frame, Offload, Pool};
+use usnet_packet::{TcpFlags, solicitation};
+use usnet_testkit::{HOST_MAC, Kind, PEER_MAC, Sample, parse_ip, reshape};
 
 use super::*;
 use crate::permits::Origin;

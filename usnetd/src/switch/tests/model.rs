@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use usnet_devices::packet::Tuple;
+use usnet_packet::Tuple;
 
 use super::*;
 
@@ -116,15 +116,15 @@ fn narrowness(claim: &Claim) -> impl Ord + use<> {
     Reverse(
         claim
             .remote
-            .map(|peer| (peer.port.is_some(), peer.address.bits())),
+            .map(|peer| (peer.port.is_some(), peer.address.prefix_len())),
     )
 }
 
 fn includes(wide: Option<Remote>, narrow: Option<Remote>) -> bool {
     wide.is_none_or(|wide| {
         narrow.is_some_and(|narrow| {
-            wide.address.bits() <= narrow.address.bits()
-                && wide.address.contains(narrow.address.first())
+            wide.address.prefix_len() <= narrow.address.prefix_len()
+                && wide.address.contains(&narrow.address.network())
                 && wide.port.is_none_or(|port| narrow.port == Some(port))
         })
     })

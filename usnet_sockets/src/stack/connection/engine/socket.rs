@@ -12,7 +12,7 @@ use smoltcp::phy::{ChecksumCapabilities, Device, DeviceCapabilities, Medium, RxT
 use smoltcp::socket::tcp::{self, SocketBuffer};
 use smoltcp::time::Instant;
 use smoltcp::wire::{HardwareAddress, IpCidr};
-use usnet_devices::packet::{Tuple, protocol};
+use usnet_packet::{Tuple, protocol};
 
 use crate::options::Marks;
 use crate::stack::memory::Block;

@@ -3,7 +3,7 @@
 use nix::errno::Errno;
 use smoltcp::time::Duration;
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
-use usnet_devices::packet::Problem;
+use usnet_packet::IcmpErrorKind;
 
 use super::{ORPHAN_PATIENCE, Outlet, Silence, Stream};
 use crate::stack::connection::guard::{self, Expected, Placed, Verdict};
@@ -126,17 +126,17 @@ impl Stream {
         &mut self,
         outlet: &Outlet<'_>,
         sequence: TcpSeqNumber,
-        problem: Problem,
+        problem: IcmpErrorKind,
     ) {
         let outstanding = self.sender.outstanding();
         let position = self.sender.numbering.position(sequence, outstanding.start);
         match problem {
             _ if !outstanding.contains(&position) => {}
-            Problem::TooBig(mtu) => {
+            IcmpErrorKind::TooBig(mtu) => {
                 let mss = segment::mss_for(&outlet.path.tuple, mtu as usize);
                 self.sender.note_too_big(outlet.now, mss);
             }
-            Problem::Undeliverable(error) => self.suspect(error),
+            IcmpErrorKind::Undeliverable(error) => self.suspect(error),
         }
     }
 }

@@ -1,0 +1,157 @@
+//! A claim: which packets an endpoint or the kernel is to get.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use usnet_packet::{Cidr, protocol};
+
+/// A local port, on one address or on all of the host's addresses of one IP version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Claim {
+    /// The IP protocol.
+    pub protocol: Protocol,
+    /// The local port. Without one the claim is for all that no other claim of the protocol takes.
+    pub port: Option<u16>,
+    /// Narrows the claim to one peer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remote: Option<Remote>,
+    /// The local address. `0.0.0.0` and `::` stand for all of their own version. A multicast
+    /// address joins that group.
+    pub address: IpAddr,
+}
+
+impl Claim {
+    /// Whether it is for a group's packets, which any number of stacks may have.
+    pub fn joins_group(&self) -> bool {
+        self.address.is_multicast()
+    }
+
+    /// A claim on one port, for any peer.
+    pub fn port(protocol: Protocol, address: IpAddr, port: u16) -> Self {
+        Self {
+            protocol,
+            port: Some(port),
+            remote: None,
+            address,
+        }
+    }
+}
+
+/// The peer to which a claim is narrowed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Remote {
+    /// Its address, or a range of them.
+    pub address: Cidr,
+    /// Its port, unless any will do.
+    pub port: Option<u16>,
+}
+
+/// An IP protocol. In text it is a name or a number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Protocol(pub u8);
+
+impl Protocol {
+    /// TCP.
+    pub const TCP: Self = Self(protocol::TCP);
+    /// UDP.
+    pub const UDP: Self = Self(protocol::UDP);
+    /// ICMP for IPv4.
+    pub const ICMP: Self = Self(protocol::ICMP);
+    /// ICMP for IPv6.
+    pub const ICMPV6: Self = Self(protocol::ICMPV6);
+
+    /// All that no claim on a protocol takes. IANA has reserved the number.
+    pub const ANY: Self = Self(255);
+
+    const NAMES: [(&str, u8); 14] = [
+        ("icmp", 1),
+        ("igmp", 2),
+        ("tcp", 6),
+        ("udp", 17),
+        ("dccp", 33),
+        ("gre", 47),
+        ("esp", 50),
+        ("ah", 51),
+        ("icmpv6", 58),
+        ("ospf", 89),
+        ("vrrp", 112),
+        ("sctp", 132),
+        ("udplite", 136),
+        ("any", 255),
+    ];
+
+    /// Whether the switch reads its ports.
+    pub fn has_ports(self) -> bool {
+        protocol::has_ports(self.0)
+    }
+}
+
+impl FromStr for Protocol {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let named = Self::NAMES
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(text))
+            .map(|&(_, number)| number);
+        named
+            .or_else(|| text.parse().ok())
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} is not an IP protocol's name or number"))
+    }
+}
+
+impl TryFrom<String> for Protocol {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Protocol> for String {
+    fn from(protocol: Protocol) -> Self {
+        protocol.to_string()
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match Self::NAMES.iter().find(|&&(_, number)| number == self.0) {
+            Some((name, _)) => f.write_str(name),
+            None => self.0.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} {}",
+            self.protocol,
+            Remote {
+                address: self.address.into(),
+                port: self.port
+            }
+        )?;
+        self.remote
+            .map_or(Ok(()), |remote| write!(f, " from {remote}"))
+    }
+}
+
+impl fmt::Display for Remote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.address.network() {
+            IpAddr::V4(_) => write!(f, "{}:", self.address)?,
+            IpAddr::V6(_) => write!(f, "[{}]:", self.address)?,
+        }
+        match self.port {
+            Some(port) => port.fmt(f),
+            None => f.write_str("*"),
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Word of when the kernel's interfaces, addresses, routes or static neighbours change.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use netlink_packet_route::RouteNetlinkMessage;
+use netlink_packet_route::neighbour::NeighbourState;
+use usnet_sys::netlink::Netlink;
+
+/// Becomes readable when something that [`Tables`](super::network::Tables) reports may have changed.
+#[derive(Debug)]
+pub struct Changes(Netlink);
+
+impl Changes {
+    /// Subscribes. Do so before reading the tables, or a change in between is missed.
+    pub fn subscribe() -> io::Result<Self> {
+        Self::with(0)
+    }
+
+    /// As [`Self::subscribe`], and to changes of tc filters and of IPv6's forwarding too.
+    pub fn subscribe_widely() -> io::Result<Self> {
+        Self::with(libc::RTMGRP_TC | 1 << (libc::RTNLGRP_IPV6_NETCONF - 1))
+    }
+
+    fn with(more: i32) -> io::Result<Self> {
+        // A link that goes down takes its IPv4 routes with it, and only the link is announced.
+        let groups = libc::RTMGRP_LINK
+            | libc::RTMGRP_NEIGH
+            | libc::RTMGRP_IPV4_IFADDR
+            | libc::RTMGRP_IPV6_IFADDR
+            | libc::RTMGRP_IPV4_ROUTE
+            | libc::RTMGRP_IPV6_ROUTE;
+        Netlink::subscribe((groups | more) as u32).map(Self)
+    }
+
+    /// Reads all notifications, and says whether the tables should be read again.
+    pub fn take(&mut self) -> bool {
+        self.0.has_news(|message| {
+            let neighbour = message.is_about_neighbours().then(|| message.parse());
+            match neighbour.flatten() {
+                Some(
+                    RouteNetlinkMessage::NewNeighbour(neighbour)
+                    | RouteNetlinkMessage::GetNeighbour(neighbour),
+                ) => neighbour.header.state == NeighbourState::Permanent,
+                _ => true,
+            }
+        })
+    }
+}
+
+impl AsFd for Changes {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

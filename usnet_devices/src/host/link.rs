@@ -1,0 +1,208 @@
+//! Looking up and configuring network interfaces.
+
+use std::io;
+use std::net::IpAddr;
+
+use netlink_packet_core::NLM_F_CREATE;
+use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use netlink_packet_route::link::{
+    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoVlan, LinkAttribute, LinkFlags,
+    LinkInfo, LinkLayerType, LinkMessage,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+use usnet_packet::host::Interface;
+use usnet_packet::{Mac, Vlan};
+use usnet_sys::netlink::Netlink;
+
+/// What the kernel says about an interface.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Link {
+    pub(crate) index: u32,
+    pub(crate) name: String,
+    pub(crate) alias: String,
+    /// `None` unless it is an Ethernet interface.
+    pub(crate) mac: Option<Mac>,
+    pub(crate) mtu: usize,
+    pub(crate) is_up: bool,
+    /// A TAP has it while a process is attached.
+    pub(crate) has_carrier: bool,
+    /// The index of the bridge or bond that it is part of.
+    pub(crate) master: Option<u32>,
+    /// The kind of a software device, such as `veth`. A NIC with a driver of its own has none.
+    pub(crate) kind: Option<String>,
+    /// The index of the interface that it is stacked on, if that is in the same namespace.
+    pub(crate) parent: Option<u32>,
+    /// Which of its parent's VLANs it is.
+    pub(crate) vlan: Option<Vlan>,
+}
+
+fn missing() -> io::Error {
+    io::Error::new(
+        io::ErrorKind::NotFound,
+        "no such interface; `ip link` lists them",
+    )
+}
+
+fn vlan(facts: &[InfoVlan]) -> Vlan {
+    let mut vlan = Vlan { protocol: 0, id: 0 };
+    for fact in facts {
+        match *fact {
+            InfoVlan::Id(id) => vlan.id = id,
+            InfoVlan::Protocol(protocol) => vlan.protocol = protocol.into(),
+            _ => {}
+        }
+    }
+    vlan
+}
+
+impl Link {
+    /// The error is `NotFound` if there is no such interface.
+    pub(crate) fn by_name(netlink: &mut Netlink, name: &str) -> io::Result<Self> {
+        Self::by_index(
+            netlink,
+            nix::net::if_::if_nametoindex(name).map_err(|_| missing())?,
+        )
+    }
+
+    /// The error is `NotFound` if there is no such interface.
+    pub(crate) fn by_index(netlink: &mut Netlink, index: u32) -> io::Result<Self> {
+        let request = Self {
+            index,
+            ..Self::default()
+        }
+        .message();
+        match netlink.request(RouteNetlinkMessage::GetLink(request), 0) {
+            Err(error) if error.raw_os_error() != Some(libc::ENODEV) => Err(error),
+            answers => answers
+                .into_iter()
+                .flatten()
+                .find_map(Self::parse)
+                .ok_or_else(missing),
+        }
+    }
+
+    pub(crate) fn all(netlink: &mut Netlink) -> io::Result<Vec<Self>> {
+        let answers = netlink.dump(RouteNetlinkMessage::GetLink(LinkMessage::default()))?;
+        Ok(answers.into_iter().filter_map(Self::parse).collect())
+    }
+
+    fn parse(answer: RouteNetlinkMessage) -> Option<Self> {
+        let RouteNetlinkMessage::NewLink(message) = answer else {
+            return None;
+        };
+        let ethernet = message.header.link_layer_type == LinkLayerType::Ether;
+        let elsewhere = message
+            .attributes
+            .iter()
+            .any(|attribute| matches!(attribute, LinkAttribute::LinkNetNsId(_)));
+        let is_up = message.header.flags.contains(LinkFlags::Up);
+        let mut link = Self {
+            index: message.header.index,
+            is_up,
+            ..Self::default()
+        };
+        for attribute in message.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => link.name = name,
+                LinkAttribute::IfAlias(alias) => link.alias = alias,
+                LinkAttribute::Address(mac) if ethernet => link.mac = mac.try_into().ok(),
+                LinkAttribute::Carrier(carrier) => link.has_carrier = carrier != 0,
+                LinkAttribute::Controller(master) => link.master = Some(master),
+                LinkAttribute::Mtu(mtu) => link.mtu = mtu as usize,
+                LinkAttribute::Link(parent) if !elsewhere => link.parent = Some(parent),
+                LinkAttribute::LinkInfo(details) => {
+                    for detail in details {
+                        match detail {
+                            LinkInfo::Kind(kind) => link.kind = Some(kind.to_string()),
+                            LinkInfo::Data(InfoData::Vlan(facts)) => link.vlan = Some(vlan(&facts)),
+                            _ => {}
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+        Some(link)
+    }
+
+    /// Fails unless it is an Ethernet interface.
+    pub(crate) fn interface(&self) -> io::Result<Interface> {
+        let mac = self
+            .mac
+            .ok_or_else(|| io::Error::other("it is not an Ethernet interface"))?;
+        Ok(Interface {
+            name: self.name.clone(),
+            index: self.index,
+            mac,
+            mtu: self.mtu,
+        })
+    }
+
+    /// A message that names the interface and says nothing else.
+    pub(crate) fn message(&self) -> LinkMessage {
+        let mut message = LinkMessage::default();
+        message.header.index = self.index;
+        message
+    }
+
+    pub(crate) fn set(&self, netlink: &mut Netlink, attribute: LinkAttribute) -> io::Result<()> {
+        let mut request = self.message();
+        request.attributes.push(attribute);
+        netlink
+            .request(RouteNetlinkMessage::SetLink(request), 0)
+            .map(drop)
+    }
+
+    /// Brings the interface up with further `flags`, without giving it a link-local address.
+    pub(crate) fn bring_up(&self, netlink: &mut Netlink, flags: LinkFlags) -> io::Result<()> {
+        let mode = vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)];
+        match self.set(
+            netlink,
+            LinkAttribute::AfSpecUnspec(vec![AfSpecUnspec::Inet6(mode)]),
+        ) {
+            // A kernel without IPv6 makes no address anyway.
+            Err(error) if error.raw_os_error() != Some(libc::EAFNOSUPPORT) => return Err(error),
+            _ => {}
+        }
+        // One after the other: a passthru macvtap that gets `Allmulti` while it is up passes it on to
+        // its parent, and never takes it back.
+        for flags in [flags, flags | LinkFlags::Up] {
+            let mut request = self.message();
+            (request.header.flags, request.header.change_mask) = (flags, flags);
+            netlink.request(RouteNetlinkMessage::SetLink(request), 0)?;
+        }
+        Ok(())
+    }
+
+    /// Undoes [`Self::bring_up`] with `Noarp`. The interface's routes go with it.
+    pub(crate) fn take_down(&self, netlink: &mut Netlink) -> io::Result<()> {
+        let mut request = self.message();
+        request.header.change_mask = LinkFlags::Up | LinkFlags::Noarp;
+        netlink
+            .request(RouteNetlinkMessage::SetLink(request), 0)
+            .map(drop)
+    }
+
+    pub(crate) fn add_address(
+        &self,
+        netlink: &mut Netlink,
+        address: IpAddr,
+        prefix_len: u8,
+    ) -> io::Result<()> {
+        let mut request = AddressMessage::default();
+        request.header.family = if address.is_ipv4() {
+            AddressFamily::Inet
+        } else {
+            AddressFamily::Inet6
+        };
+        (request.header.index, request.header.prefix_len) = (self.index, prefix_len);
+        request
+            .header
+            .flags
+            .set(AddressHeaderFlags::Nodad, address.is_ipv6());
+        request.attributes.push(AddressAttribute::Local(address));
+        netlink
+            .request(RouteNetlinkMessage::NewAddress(request), NLM_F_CREATE)
+            .map(drop)
+    }
+}

@@ -1,0 +1,161 @@
+//! Making and opening macvtap devices.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::Path;
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::RouteNetlinkMessage;
+use netlink_packet_route::link::{
+    InfoData, InfoKind, InfoMacVtap, LinkAttribute, LinkFlags, LinkInfo, LinkMessage, MacVtapMode,
+};
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+use usnet_packet::Mac;
+use usnet_sys::netlink::Netlink;
+use usnet_sys::{Context, tap, while_busy};
+
+use super::link::Link;
+
+const NAME: &str = "usnet";
+
+/// A macvtap of our making. Dropping it removes it.
+///
+/// It lives in a network namespace of its own that only our descriptors keep alive, so the kernel
+/// also removes it when the process ends in any other way. The kernel has no address there.
+#[derive(Debug)]
+pub(crate) struct Macvtap {
+    netlink: Netlink,
+    link: Link,
+}
+
+/// Runs `work` on a thread whose namespaces it may change.
+fn aside<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    let outcome = std::thread::scope(|scope| {
+        std::thread::Builder::new()
+            .spawn_scoped(scope, work)
+            .map(|thread| thread.join())
+    })?;
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+impl Macvtap {
+    /// Takes all of `parent`'s frames, or with `mac` only those for that address, beside the kernel.
+    pub(crate) fn create(parent: &Link, mac: Option<Mac>) -> io::Result<(Self, OwnedFd)> {
+        // A dead owner's macvtap takes a moment to go.
+        let busy = |why| io::Error::new(io::ErrorKind::ResourceBusy, why);
+        while_busy(|| {
+            Self::try_create(parent, mac).map_err(|error| match error.raw_os_error() {
+                Some(libc::EINVAL | libc::EBUSY) => {
+                    busy("another macvlan, a bridge or a bond has the interface")
+                }
+                Some(libc::EADDRINUSE) => busy("another device has that Ethernet address"),
+                _ => error,
+            })
+        })
+    }
+
+    /// The kernel lowers it with its parent's, but does not raise it.
+    pub(crate) fn set_mtu(&mut self, mtu: usize) -> io::Result<()> {
+        self.link
+            .set(&mut self.netlink, LinkAttribute::Mtu(mtu as u32))
+    }
+
+    fn try_create(parent: &Link, mac: Option<Mac>) -> io::Result<(Self, OwnedFd)> {
+        let namespace = aside(|| {
+            unshare(CloneFlags::CLONE_NEWNET).context("making a network namespace")?;
+            File::open("/proc/thread-self/ns/net")
+        })?;
+        let mode = if mac.is_some() {
+            MacVtapMode::Bridge
+        } else {
+            MacVtapMode::Passthrough
+        };
+        let details = [
+            LinkInfo::Kind(InfoKind::MacVtap),
+            LinkInfo::Data(InfoData::MacVtap(vec![InfoMacVtap::Mode(mode)])),
+        ];
+        let mut request = LinkMessage::default();
+        request.attributes = vec![
+            LinkAttribute::IfName(NAME.into()),
+            LinkAttribute::Link(parent.index),
+            LinkAttribute::NetNsFd(namespace.as_raw_fd()),
+            LinkAttribute::TxQueueLen(4096),
+            LinkAttribute::LinkInfo(details.into()),
+        ];
+        request
+            .attributes
+            .extend(mac.map(|mac| LinkAttribute::Address(mac.into())));
+        Netlink::open()?.request(
+            RouteNetlinkMessage::NewLink(request),
+            NLM_F_CREATE | NLM_F_EXCL,
+        )?;
+
+        aside(|| {
+            setns(&namespace, CloneFlags::CLONE_NEWNET)?;
+            let mut netlink = Netlink::open()?;
+            let link = Link::by_name(&mut netlink, NAME)?;
+            let mut macvtap = Self { netlink, link };
+            let device = open(&macvtap.link)?;
+            // Neighbour discovery needs multicast groups that the kernel there has not joined.
+            macvtap
+                .link
+                .bring_up(&mut macvtap.netlink, LinkFlags::Noarp | LinkFlags::Allmulti)?;
+            Ok((macvtap, device))
+        })
+    }
+}
+
+impl Drop for Macvtap {
+    fn drop(&mut self) {
+        // It is gone already if its parent is.
+        let _ = self
+            .netlink
+            .request(RouteNetlinkMessage::DelLink(self.link.message()), 0);
+    }
+}
+
+/// Opens a macvtap of this thread's network namespace.
+///
+/// Its name under `/dev` may be another namespace's, and `/sys` may show another too. So where we
+/// may, we mount both afresh, for one thread.
+pub(crate) fn open(link: &Link) -> io::Result<OwnedFd> {
+    let device = aside(|| {
+        let node = format!("/dev/tap{}", link.index);
+        if unshare(CloneFlags::CLONE_NEWNS).is_ok() {
+            let none = None::<&str>;
+            mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)
+                .context("making mounts private")?;
+            mount(Some("tmpfs"), "/dev", Some("tmpfs"), MsFlags::empty(), none)?;
+            fs::create_dir("/dev/sys")?;
+            mount(
+                Some("sysfs"),
+                "/dev/sys",
+                Some("sysfs"),
+                MsFlags::MS_RDONLY,
+                none,
+            )?;
+            let numbers =
+                fs::read_to_string(format!("/dev/sys/class/macvtap/tap{}/dev", link.index))?;
+            let number = |(major, minor): (&str, &str)| {
+                Some(makedev(major.parse().ok()?, minor.parse().ok()?))
+            };
+            let number = numbers
+                .trim()
+                .split_once(':')
+                .and_then(number)
+                .ok_or(io::ErrorKind::InvalidData)?;
+            mknod(
+                Path::new(&node),
+                SFlag::S_IFCHR,
+                Mode::S_IRUSR | Mode::S_IWUSR,
+                number,
+            )?;
+        }
+        tap::open_node(Path::new(&node))
+    })?;
+    tap::tune(device.as_fd())?;
+    Ok(device)
+}

@@ -1,0 +1,262 @@
+//! The kernel's addresses, routes and static neighbours.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
+};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType, RouteVia,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+use nix::errno::Errno;
+use usnet_packet::host::{Addresses, Route, StaticNeighbour};
+use usnet_packet::{Cidr, is_peer};
+use usnet_sys::netlink::Netlink;
+
+/// How the kernel would reach one address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// The address is this host's own.
+    Local,
+    /// Out of an interface, from a source address.
+    Out {
+        /// The index of the interface.
+        interface: u32,
+        /// The address that the kernel would send from.
+        source: IpAddr,
+        /// Whether the address is that of all hosts on the link.
+        broadcast: bool,
+    },
+}
+
+/// Reads the tables of the network namespace that it was opened in.
+#[derive(Debug)]
+pub struct Tables(Netlink);
+
+impl Tables {
+    /// Opens a netlink socket.
+    pub fn open() -> io::Result<Self> {
+        Netlink::open().map(Self)
+    }
+
+    /// The addresses on all interfaces.
+    pub fn addresses(&mut self) -> io::Result<Addresses> {
+        let (mut own, mut broadcast) = (BTreeSet::new(), BTreeSet::new());
+        for answer in self
+            .0
+            .dump(RouteNetlinkMessage::GetAddress(AddressMessage::default()))?
+        {
+            let RouteNetlinkMessage::NewAddress(message) = answer else {
+                continue;
+            };
+
+            // On a point-to-point link `Address` is the far end, and `Local` ours.
+            let mut ours = None;
+            for attribute in message.attributes {
+                match attribute {
+                    AddressAttribute::Local(address) => ours = Some(address),
+                    AddressAttribute::Address(address) => ours = ours.or(Some(address)),
+                    AddressAttribute::Broadcast(address) => drop(broadcast.insert(address)),
+                    _ => {}
+                }
+            }
+            let Some(ours) = ours.filter(|&address| is_peer(address)) else {
+                continue;
+            };
+            own.insert(ours);
+            // A subnet of two addresses has no broadcast (RFC 3021).
+            if let bits @ ..31 = message.header.prefix_len
+                && let IpAddr::V4(last) = Cidr::new(ours, bits).broadcast()
+            {
+                broadcast.insert(last);
+            }
+        }
+        broadcast.retain(|&address| !own.contains(&address.into()));
+        Ok(Addresses {
+            own: own.into_iter().collect(),
+            broadcast: broadcast.into_iter().collect(),
+            forwards_ipv6: std::fs::read("/proc/sys/net/ipv6/conf/all/forwarding")
+                .is_ok_and(|value| !value.starts_with(b"0")),
+        })
+    }
+
+    /// The unicast routes of the main table, one for each next hop.
+    pub fn routes(&mut self) -> io::Result<Vec<Route>> {
+        let mut routes = Vec::new();
+        for answer in self
+            .0
+            .dump(RouteNetlinkMessage::GetRoute(RouteMessage::default()))?
+        {
+            if let RouteNetlinkMessage::NewRoute(message) = answer
+                && message.header.table == RouteHeader::RT_TABLE_MAIN
+                && message.header.kind == RouteType::Unicast
+            {
+                let network = match message.header.address_family {
+                    AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
+                    AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
+                    _ => continue,
+                };
+                let prefix_len = message.header.destination_prefix_length;
+                let route = Route {
+                    network,
+                    prefix_len,
+                    interface: 0,
+                    gateway: None,
+                    metric: 0,
+                };
+                collect_routes(route, &message.attributes, &mut routes);
+            }
+        }
+        Ok(routes)
+    }
+
+    /// The index of the interface of the best default route, IPv4's before IPv6's.
+    pub fn default_interface(&mut self) -> io::Result<u32> {
+        let defaults = self
+            .routes()?
+            .into_iter()
+            .filter(|route| route.prefix_len == 0);
+        let best = defaults.min_by_key(|route| (route.network, route.metric));
+        best.map(|route| route.interface).ok_or_else(|| {
+            io::Error::new(
+                io::ErrorKind::NotFound,
+                "there is no default route; name an interface",
+            )
+        })
+    }
+
+    /// The permanent entries of the neighbour table.
+    pub fn static_neighbours(&mut self) -> io::Result<Vec<StaticNeighbour>> {
+        let answers = self.0.dump(RouteNetlinkMessage::GetNeighbour(
+            NeighbourMessage::default(),
+        ))?;
+        Ok(answers.into_iter().filter_map(static_neighbour).collect())
+    }
+
+    /// Asks the kernel how it would reach `destination`, on the interface `scope` unless that is
+    /// zero. Fails as `connect` would if there is no way.
+    pub fn way_to(
+        &mut self,
+        destination: IpAddr,
+        scope: u32,
+        from: Option<IpAddr>,
+    ) -> io::Result<Way> {
+        let request = route_request(destination, scope, from);
+        let answer = self
+            .0
+            .request(RouteNetlinkMessage::GetRoute(request), 0)?
+            .pop();
+        let Some(RouteNetlinkMessage::NewRoute(route)) = answer else {
+            return Err(Errno::ENETUNREACH.into());
+        };
+        let broadcast = match route.header.kind {
+            RouteType::Unicast | RouteType::Multicast => false,
+            RouteType::Broadcast => true,
+            _ => return Ok(Way::Local),
+        };
+        let (mut interface, mut source) = (None, None);
+        for attribute in &route.attributes {
+            match attribute {
+                RouteAttribute::Oif(index) => interface = Some(*index),
+                RouteAttribute::PrefSource(address) => source = ip_address(address),
+                _ => {}
+            }
+        }
+        let (interface, source) = interface.zip(from.or(source)).ok_or(Errno::EADDRNOTAVAIL)?;
+        Ok(Way::Out {
+            interface,
+            source,
+            broadcast,
+        })
+    }
+}
+
+/// Asks for the route to `destination`, on the interface `scope` unless that is zero.
+pub fn route_request(destination: IpAddr, scope: u32, from: Option<IpAddr>) -> RouteMessage {
+    let mut request = RouteMessage::default();
+    let (family, bits) = match destination {
+        IpAddr::V4(_) => (AddressFamily::Inet, 32),
+        IpAddr::V6(_) => (AddressFamily::Inet6, 128),
+    };
+    request.header.address_family = family;
+    request.header.destination_prefix_length = bits;
+    if let Some(from) = from {
+        request.header.source_prefix_length = bits;
+        request.attributes.push(RouteAttribute::Source(from.into()));
+    }
+    request
+        .attributes
+        .push(RouteAttribute::Destination(destination.into()));
+    request
+        .attributes
+        .extend((scope != 0).then_some(RouteAttribute::Oif(scope)));
+    request
+}
+
+fn ip_address(address: &RouteAddress) -> Option<IpAddr> {
+    match *address {
+        RouteAddress::Inet(address) => Some(address.into()),
+        RouteAddress::Inet6(address) => Some(address.into()),
+        _ => None,
+    }
+}
+
+fn collect_routes(mut route: Route, attributes: &[RouteAttribute], routes: &mut Vec<Route>) {
+    let mut hops = &[][..];
+    for attribute in attributes {
+        match attribute {
+            RouteAttribute::Destination(network) => {
+                route.network = ip_address(network).unwrap_or(route.network);
+            }
+            RouteAttribute::Oif(index) => route.interface = *index,
+            RouteAttribute::Gateway(gateway) => route.gateway = ip_address(gateway),
+            RouteAttribute::Via(RouteVia::Inet6(gateway)) => {
+                route.gateway = Some((*gateway).into())
+            }
+            RouteAttribute::Priority(metric) => route.metric = *metric,
+            RouteAttribute::MultiPath(multipath) => hops = multipath,
+            _ => {}
+        }
+    }
+    if hops.is_empty() {
+        routes.push(route);
+    }
+    for hop in hops {
+        collect_routes(
+            Route {
+                interface: hop.interface_index,
+                ..route
+            },
+            &hop.attributes,
+            routes,
+        );
+    }
+}
+
+fn static_neighbour(answer: RouteNetlinkMessage) -> Option<StaticNeighbour> {
+    let RouteNetlinkMessage::NewNeighbour(message) = answer else {
+        return None;
+    };
+    let (mut address, mut mac) = (None, None);
+    for attribute in message.attributes {
+        match attribute {
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => {
+                address = Some(ip.into())
+            }
+            NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => {
+                address = Some(ip.into())
+            }
+            NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes.try_into().ok(),
+            _ => {}
+        }
+    }
+    (message.header.state == NeighbourState::Permanent).then_some(StaticNeighbour {
+        interface: message.header.ifindex,
+        address: address?,
+        mac: mac?,
+    })
+}

@@ -1,0 +1,127 @@
+//! The frames that the switch makes itself: the answers to a ping and to a packet for a closed port,
+//! and resets.
+
+use smoltcp::phy::ChecksumCapabilities;
+use smoltcp::wire::IpRepr;
+
+use crate::{
+    ETHERNET_HEADER_LEN, Ip, Mac, Packet, TcpFlags, TcpHeader, Tuple, ip_header_len, protocol,
+    write_ethernet_header,
+};
+use crate::{Frame, Offload, Pool, checksum};
+
+const HOP_LIMIT: u8 = 64;
+
+/// The reply to the echo request in `frame`.
+pub fn echo_reply(packet: &Packet, ip: &Ip, frame: &Frame, pool: &mut Pool) -> Frame {
+    let kind = if ip.source.is_ipv4() { 0 } else { 129 };
+    let parts = [&[kind, 0, 0, 0], &frame[ip.segment()][4..]];
+    let mut reply = build(macs_back(packet), &ip.inbound(), parts, 2, pool);
+    // It goes back in pieces of the size that came through.
+    if let Offload::Reassembled { .. } = frame.offload {
+        reply.offload = frame.offload;
+    }
+    reply
+}
+
+/// The reset for a segment that belongs to no connection (RFC 9293 §3.10.7.1).
+pub fn reset(packet: &Packet, ip: &Ip, tcp: &TcpHeader, pool: &mut Pool) -> Frame {
+    let (sequence, acknowledgement, flags) = match tcp.flags.has(TcpFlags::ACK) {
+        true => (tcp.acknowledgement, 0, TcpFlags::RST),
+        false => (0, tcp.end, TcpFlags::RST | TcpFlags::ACK),
+    };
+    build_reset(
+        macs_back(packet),
+        &ip.inbound(),
+        [sequence, acknowledgement],
+        flags,
+        pool,
+    )
+}
+
+/// The reset that ends a connection (RFC 9293 §3.10.5). `macs` are the source and the destination.
+pub fn abort(macs: [Mac; 2], tuple: &Tuple, sequence: u32, pool: &mut Pool) -> Frame {
+    build_reset(macs, tuple, [sequence, 0], TcpFlags::RST, pool)
+}
+
+fn build_reset(
+    macs: [Mac; 2],
+    tuple: &Tuple,
+    [sequence, acknowledgement]: [u32; 2],
+    flags: u8,
+    pool: &mut Pool,
+) -> Frame {
+    let ports = u32::from(tuple.local_port) << 16 | u32::from(tuple.remote_port);
+    let words = [
+        ports,
+        sequence,
+        acknowledgement,
+        5 << 28 | u32::from(flags) << 16,
+        0,
+    ];
+    let header = words.map(u32::to_be_bytes);
+    build(macs, tuple, [header.as_flattened(), &[]], 16, pool)
+}
+
+/// The error for a datagram that nobody takes.
+pub fn port_unreachable(packet: &Packet, ip: &Ip, frame: &[u8], pool: &mut Pool) -> Frame {
+    let kind = if ip.source.is_ipv4() { [3, 3] } else { [1, 4] };
+    error(packet, ip, frame, kind, pool)
+}
+
+/// The error with this type and code for the packet in `frame`. It quotes as much as fits in a packet
+/// that every host takes (RFC 1812 §4.3.2.3, RFC 4443 §2.4).
+pub fn error(
+    packet: &Packet,
+    ip: &Ip,
+    frame: &[u8],
+    [kind, code]: [u8; 2],
+    pool: &mut Pool,
+) -> Frame {
+    let (protocol, most) = match ip.source.is_ipv4() {
+        true => (protocol::ICMP, 576),
+        false => (protocol::ICMPV6, 1280),
+    };
+    let cause = &frame[ETHERNET_HEADER_LEN..ip.segment().end];
+    let quote = &cause[..cause.len().min(most - ip_header_len(ip.source) - 8)];
+    let header = [kind, code, 0, 0, 0, 0, 0, 0];
+    let tuple = Tuple {
+        protocol,
+        ..ip.inbound()
+    };
+    build(macs_back(packet), &tuple, [&header, quote], 2, pool)
+}
+
+fn macs_back(packet: &Packet) -> [Mac; 2] {
+    [packet.destination_mac, packet.source_mac]
+}
+
+/// A frame to the tuple's remote address, whose segment is in two parts and has its checksum at `field`.
+fn build(
+    [source, destination]: [Mac; 2],
+    tuple: &Tuple,
+    [header, rest]: [&[u8]; 2],
+    field: usize,
+    pool: &mut Pool,
+) -> Frame {
+    let (from, to, protocol) = (tuple.local, tuple.remote, tuple.protocol);
+    let len = header.len() + rest.len();
+    let start = ETHERNET_HEADER_LEN + ip_header_len(to);
+    let mut frame = pool.take(start + len);
+    frame[..start].fill(0);
+    write_ethernet_header(&mut frame, source, destination, to.is_ipv4());
+    IpRepr::new(from.into(), to.into(), protocol.into(), len, HOP_LIMIT).emit(
+        &mut frame[ETHERNET_HEADER_LEN..],
+        &ChecksumCapabilities::default(),
+    );
+    let segment = &mut frame[start..];
+    segment[..header.len()].copy_from_slice(header);
+    segment[header.len()..].copy_from_slice(rest);
+    let pseudo_header = match protocol {
+        protocol::ICMP => 0,
+        _ => checksum::pseudo_header(from, to, protocol, len as u16),
+    };
+    let sum = checksum::add(&[pseudo_header, checksum::sum(segment)]);
+    segment[field..][..2].copy_from_slice(&(!sum).to_be_bytes());
+    frame
+}

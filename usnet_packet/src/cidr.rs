@@ -1,0 +1,89 @@
+//! An address range as users write it: `198.51.100.0/24`, or a bare address for one host.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::str::FromStr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+/// An [`IpNet`] with no host bits set. Unlike `IpNet`, it reads and prints a single host without a
+/// prefix length, and refuses `198.51.100.7/24`, whose writer may have meant the one host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Cidr(IpNet);
+
+impl Cidr {
+    /// The network that contains `address`. A prefix longer than the address means that one host.
+    #[inline]
+    pub fn new(address: IpAddr, prefix_len: u8) -> Self {
+        Self(IpNet::new(address, prefix_len).map_or(address.into(), |net| net.trunc()))
+    }
+
+    /// Whether it has just one address.
+    pub fn is_single(self) -> bool {
+        self.prefix_len() == self.max_prefix_len()
+    }
+}
+
+impl Deref for Cidr {
+    type Target = IpNet;
+
+    fn deref(&self) -> &IpNet {
+        &self.0
+    }
+}
+
+impl From<IpAddr> for Cidr {
+    #[inline]
+    fn from(address: IpAddr) -> Self {
+        Self(address.into())
+    }
+}
+
+impl FromStr for Cidr {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (address, prefix_len) = text.split_once('/').unzip();
+        let address: IpAddr = address.unwrap_or(text).trim().parse().map_err(|_| {
+            format!("{text:?} is not an address or a prefix, such as 198.51.100.0/24")
+        })?;
+        let most = IpNet::from(address).max_prefix_len();
+        let net = prefix_len
+            .map_or(Some(most), |len| len.trim().parse().ok())
+            .and_then(|len| IpNet::new(address, len).ok())
+            .ok_or_else(|| format!("{text:?}: the length of the prefix must be 0 to {most}"))?;
+        let cidr = Self(net.trunc());
+        if cidr.0 != net {
+            return Err(format!(
+                "{text:?} has bits set beyond its prefix; write {cidr} or {address}"
+            ));
+        }
+        Ok(cidr)
+    }
+}
+
+impl TryFrom<String> for Cidr {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Cidr> for String {
+    fn from(cidr: Cidr) -> Self {
+        cidr.to_string()
+    }
+}
+
+impl fmt::Display for Cidr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.is_single() {
+            true => self.addr().fmt(f),
+            false => self.0.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Changes a packet's addresses and ports, as the host's NAT rules have decided.
+
+use std::net::IpAddr;
+
+use crate::{ETHERNET_HEADER_LEN, FRAGMENT_HEADER, Ip, ParseError, Transport, Tuple, protocol};
+use crate::{Frame, Offload, checksum};
+
+/// Makes the TCP or UDP packet in `frame`, from which `ip` was parsed, one from the tuple's local end
+/// to its remote end. An ICMP error is made one about a packet in the other direction.
+///
+/// The IP version must stay the same. A checksum that was wrong stays wrong.
+pub fn rewrite(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseError> {
+    if ip.source.is_ipv4() != to.local.is_ipv4() {
+        return Err(ParseError::Malformed);
+    }
+    if ip.transport == Transport::Icmp {
+        return rewrite_error(frame, ip, to);
+    }
+    let place = ip.checksum_place().ok_or(ParseError::Malformed)?;
+    let is_partial = matches!(frame.offload, Offload::Partial(_) | Offload::Segments(..));
+    set_addresses(&mut frame[ETHERNET_HEADER_LEN..], to.local, to.remote);
+    set_ports(&mut frame[ip.segment()], to.local_port, to.remote_port);
+
+    // RFC 1624: take the old words out of the sum, and put the new ones in.
+    let pseudo_header = checksum::pseudo_header(to.local, to.remote, ip.protocol, ip.segment_len);
+    let addresses = checksum::add(&[!ip.pseudo_header(), pseudo_header]);
+    let ports = [
+        !ip.source_port,
+        !ip.destination_port,
+        to.local_port,
+        to.remote_port,
+    ];
+    let field = &mut frame[place.position()..][..2];
+    let sum = match u16::from_be_bytes([field[0], field[1]]) {
+        old if is_partial => checksum::add(&[old, addresses]),
+        0 if ip.transport == Transport::Udp => 0,
+        old => match !checksum::add(&[!old, addresses, checksum::add(&ports)]) {
+            0 => u16::MAX,
+            sum => sum,
+        },
+    };
+    field.copy_from_slice(&sum.to_be_bytes());
+    Ok(())
+}
+
+fn rewrite_error(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseError> {
+    ip.validate(frame)?;
+    let quote = frame[ip.segment()]
+        .get_mut(8..)
+        .ok_or(ParseError::Malformed)?;
+    let quoted_header_len = match *quote {
+        [first @ 0x45..=0x4f, ..] if to.local.is_ipv4() => usize::from(first & 15) * 4,
+        [0x60..=0x6f, _, _, _, _, _, next, ..] if to.local.is_ipv6() => match next {
+            protocol::TCP | protocol::UDP => 40,
+            FRAGMENT_HEADER => 48,
+            _ => return Err(ParseError::Options),
+        },
+        _ => return Err(ParseError::Malformed),
+    };
+    if quote.len() < quoted_header_len + 4 {
+        return Err(ParseError::Malformed);
+    }
+    // An error comes from the peer, or else from a router, which keeps its address.
+    let quoted_peer = if ip.source.is_ipv4() { 16 } else { 24 };
+    let is_from_destination = address_is(&quote[quoted_peer..], ip.source);
+    let source = if is_from_destination {
+        to.local
+    } else {
+        ip.source
+    };
+    set_addresses(quote, to.remote, to.local);
+    set_ports(
+        &mut quote[quoted_header_len..],
+        to.remote_port,
+        to.local_port,
+    );
+    set_addresses(&mut frame[ETHERNET_HEADER_LEN..], source, to.remote);
+
+    let segment = &mut frame[ip.segment()];
+    segment[2..4].fill(0);
+    let pseudo_header = match ip.protocol {
+        protocol::ICMP => 0,
+        other => checksum::pseudo_header(source, to.remote, other, ip.segment_len),
+    };
+    let sum = !checksum::add(&[pseudo_header, checksum::sum(segment)]);
+    segment[2..4].copy_from_slice(&sum.to_be_bytes());
+    Ok(())
+}
+
+fn address_is(bytes: &[u8], address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => bytes.starts_with(&address.octets()),
+        IpAddr::V6(address) => bytes.starts_with(&address.octets()),
+    }
+}
+
+/// `packet` begins with a whole IP header of the addresses' version.
+fn set_addresses(packet: &mut [u8], source: IpAddr, destination: IpAddr) {
+    match (source, destination) {
+        (IpAddr::V4(source), IpAddr::V4(destination)) => {
+            packet[10..12].fill(0);
+            packet[12..20].copy_from_slice([source.octets(), destination.octets()].as_flattened());
+            let sum = !checksum::sum(&packet[..usize::from(packet[0] & 15) * 4]);
+            packet[10..12].copy_from_slice(&sum.to_be_bytes());
+        }
+        (IpAddr::V6(source), IpAddr::V6(destination)) => {
+            packet[8..40].copy_from_slice([source.octets(), destination.octets()].as_flattened());
+        }
+        // No tuple mixes IP versions.
+        _ => {}
+    }
+}
+
+fn set_ports(segment: &mut [u8], source: u16, destination: u16) {
+    segment[..4].copy_from_slice([source, destination].map(u16::to_be_bytes).as_flattened());
+}

@@ -1,0 +1,177 @@
+//! Probes: packets that ask the host's firewall about a flow. They are made from its addresses and
+//! ports alone, so the kernel sees nothing else that the peer chose.
+
+use std::net::IpAddr;
+
+use smoltcp::phy::ChecksumCapabilities;
+use smoltcp::wire::IpRepr;
+
+use crate::checksum;
+use crate::{TcpFlags, Tuple, ip_header_len, protocol};
+
+/// The length of every probe after its IP header.
+pub const LEN: usize = 40;
+/// Where every probe has [`SIGNATURE`] after its IP header. A token of eight bytes follows.
+pub const SIGNATURE_OFFSET: usize = 24;
+/// In TCP it is the start of an experimental option (RFC 6994), and otherwise payload.
+pub const SIGNATURE: [u8; 8] = [254, 16, b'u', b's', b'n', b'e', b't', b'?'];
+/// The number that a firewall's answer to a TCP probe acknowledges, or has as its sequence number.
+pub const ANSWER_NUMBER: u32 = 0x7573_6e3f;
+
+/// What kind of packet a probe stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub enum Kind {
+    /// A request for a TCP connection.
+    Syn,
+    /// Any other TCP segment.
+    Ack,
+    /// A UDP datagram.
+    Udp,
+    /// An ICMP or ICMPv6 echo request.
+    Echo,
+}
+
+/// A probe, as an IP packet from the tuple's local end to its remote end.
+#[derive(Clone, Copy, Debug)]
+pub struct Probe {
+    /// An echo's identifier is the local port.
+    pub tuple: Tuple,
+    /// What it stands for.
+    pub kind: Kind,
+    /// By this it is known again, whatever NAT makes of it.
+    pub token: u64,
+    /// The hop limit.
+    pub hop_limit: u8,
+}
+
+impl Probe {
+    /// The length of the packet.
+    pub fn packet_len(&self) -> usize {
+        ip_header_len(self.tuple.local) + LEN
+    }
+
+    /// Writes it to a buffer of that length.
+    pub fn write(&self, packet: &mut [u8]) {
+        const MSS_1460: [u8; 4] = [2, 4, 0x05, 0xb4];
+        const WINDOW: u32 = 64_240;
+        let tuple = &self.tuple;
+        packet.fill(0);
+        let (from, to) = (tuple.local.into(), tuple.remote.into());
+        IpRepr::new(from, to, tuple.protocol.into(), LEN, self.hop_limit)
+            .emit(&mut *packet, &ChecksumCapabilities::default());
+        let segment = &mut packet[ip_header_len(tuple.local)..];
+        let words = segment.as_chunks_mut::<4>().0;
+        words[0] = (u32::from(tuple.local_port) << 16 | u32::from(tuple.remote_port)).to_be_bytes();
+        let checksum_field = match self.kind {
+            Kind::Syn | Kind::Ack => {
+                let (flags, acknowledged, option) = match self.kind {
+                    Kind::Syn => (TcpFlags::SYN, 0, MSS_1460),
+                    _ => (TcpFlags::ACK, ANSWER_NUMBER, [1; 4]),
+                };
+                words[1] = (ANSWER_NUMBER - 1).to_be_bytes();
+                words[2] = acknowledged.to_be_bytes();
+                words[3] = ((LEN as u32 / 4) << 28 | u32::from(flags) << 16 | WINDOW).to_be_bytes();
+                words[5] = option;
+                16
+            }
+            Kind::Udp => {
+                words[1] = [0, LEN as u8, 0, 0];
+                6
+            }
+            Kind::Echo => {
+                words[0] = [if tuple.local.is_ipv4() { 8 } else { 128 }, 0, 0, 0];
+                words[1] = (u32::from(tuple.local_port) << 16).to_be_bytes();
+                2
+            }
+        };
+        segment[SIGNATURE_OFFSET..][..SIGNATURE.len()].copy_from_slice(&SIGNATURE);
+        segment[LEN - 8..].copy_from_slice(&self.token.to_be_bytes());
+        let pseudo_header = match tuple.protocol {
+            protocol::ICMP => 0,
+            other => checksum::pseudo_header(tuple.local, tuple.remote, other, LEN as u16),
+        };
+        // UDP takes a zero for no checksum at all.
+        let sum = match !checksum::add(&[pseudo_header, checksum::sum(segment)]) {
+            0 => u16::MAX,
+            sum => sum,
+        };
+        segment[checksum_field..][..2].copy_from_slice(&sum.to_be_bytes());
+    }
+}
+
+/// The token, if this is a probe's segment, or that of the reply to an echo probe.
+#[inline]
+pub fn token_in(segment: &[u8]) -> Option<u64> {
+    let segment: &[u8; LEN] = segment.try_into().ok()?;
+    let (signature, token) = segment[SIGNATURE_OFFSET..].split_last_chunk()?;
+    (signature == SIGNATURE).then(|| u64::from_be_bytes(*token))
+}
+
+/// A packet that shows what the kernel has made of a probe. Tuples have its source as their local end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProbeResult {
+    /// The probe itself has come through.
+    Probe {
+        /// Its token.
+        token: u64,
+        /// Its tuple after NAT.
+        tuple: Tuple,
+    },
+    /// The kernel has answered an echo probe.
+    EchoReply {
+        /// The probe's token.
+        token: u64,
+    },
+    /// A rule has rejected it with an ICMP error, or it was to be routed on.
+    Error {
+        /// The probe's token.
+        token: u64,
+        /// The error's type and code.
+        kind: [u8; 2],
+    },
+    /// A rule has rejected it with a reset.
+    Reset(Tuple),
+    /// A SYN proxy has answered it.
+    SynAck(Tuple),
+}
+
+impl ProbeResult {
+    /// Reads what follows a packet's IP header.
+    #[inline]
+    pub fn of(source: IpAddr, destination: IpAddr, protocol: u8, segment: &[u8]) -> Option<Self> {
+        let &[[a, b, c, d], sequence, acknowledged, [_, flags, ..], ..] = segment.as_chunks().0
+        else {
+            return None;
+        };
+        let tuple = Tuple {
+            protocol,
+            local: source,
+            local_port: u16::from_be_bytes([a, b]),
+            remote: destination,
+            remote_port: u16::from_be_bytes([c, d]),
+        };
+        let (flags, answer) = (TcpFlags(flags), ANSWER_NUMBER.to_be_bytes());
+        match (protocol, a) {
+            (protocol::TCP, _) if flags.has(TcpFlags::RST) => [sequence, acknowledged]
+                .contains(&answer)
+                .then_some(Self::Reset(tuple)),
+            (protocol::TCP, _) if flags.has(TcpFlags::SYN) && flags.has(TcpFlags::ACK) => {
+                (acknowledged == answer).then_some(Self::SynAck(tuple))
+            }
+            (protocol::TCP | protocol::UDP, _) => {
+                token_in(segment).map(|token| Self::Probe { token, tuple })
+            }
+            (protocol::ICMP, 0) | (protocol::ICMPV6, 129) => {
+                token_in(segment).map(|token| Self::EchoReply { token })
+            }
+            (protocol::ICMP, 3 | 11) | (protocol::ICMPV6, 1 | 3) => {
+                let token = token_in(segment.get(8 + ip_header_len(source)..)?)?;
+                Some(Self::Error {
+                    token,
+                    kind: [a, b],
+                })
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! The kernel's interfaces behind safe types. The only crate that may use `unsafe`.
+
+pub mod bpf;
+mod context;
+mod discard;
+pub mod ethtool;
+#[cfg(feature = "host-names")]
+mod host_name;
+pub mod lifecycle;
+mod mapping;
+pub mod netlink;
+pub mod netmap;
+mod pages;
+mod poller;
+mod process;
+pub mod qdisc;
+mod retry;
+pub mod rights;
+mod seqpacket;
+mod shadow_socket;
+pub mod socket;
+pub mod tap;
+pub mod tc;
+pub mod tcx;
+pub mod termination;
+
+pub use context::Context;
+pub use discard::discard_later;
+pub use discard::{discard, interrupt_lingering};
+#[cfg(feature = "host-names")]
+pub use host_name::{HostName, host_name};
+pub use mapping::{Mapping, sealed_memory};
+pub use netlink::Netlink;
+pub use netmap::SYNC_REQUESTS as NETMAP_SYNC_REQUESTS;
+pub use pages::Pages;
+pub use poller::event;
+pub use poller::{Alarm, Poller};
+pub use process::PidFd;
+pub use retry::while_busy;
+pub use seqpacket::{MAX_MESSAGE_LEN, Seqpacket, SeqpacketListener};
+pub use shadow_socket::shield;
+pub use socket::{cookie, join_group, unread_bytes};

@@ -1,0 +1,125 @@
+//! Waiting on several descriptors, and waking a thread that does.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::ptr;
+use std::sync::Arc;
+use std::task::Wake;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+/// An edge-triggered epoll set: a token is reported once for each time something arrives.
+#[derive(Debug)]
+pub struct Poller(Epoll);
+
+impl AsFd for Poller {
+    /// Readable while there are tokens to report.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.0.as_fd()
+    }
+}
+
+impl Poller {
+    /// The most tokens from one [`Self::wait`].
+    pub const MAX_TOKENS: usize = 32;
+
+    /// An empty set.
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?))
+    }
+
+    /// Reports `token` whenever `descriptor` gets something to read.
+    pub fn watch(&self, descriptor: BorrowedFd<'_>, token: u64) -> io::Result<()> {
+        self.add(descriptor, EpollFlags::EPOLLIN, token)
+    }
+
+    /// Reports `token` only when the other end of the connection is closed.
+    pub fn watch_hangup(&self, descriptor: BorrowedFd<'_>, token: u64) -> io::Result<()> {
+        self.add(descriptor, EpollFlags::EPOLLRDHUP, token)
+    }
+
+    /// Reports the `token` of a watched descriptor also whenever it gets room to write.
+    pub fn watch_room_too(&self, descriptor: BorrowedFd<'_>, token: u64) -> io::Result<()> {
+        let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
+        Ok(self
+            .0
+            .modify(descriptor, &mut EpollEvent::new(flags, token))?)
+    }
+
+    fn add(&self, descriptor: BorrowedFd<'_>, flags: EpollFlags, token: u64) -> io::Result<()> {
+        Ok(self.0.add(
+            descriptor,
+            EpollEvent::new(flags | EpollFlags::EPOLLET, token),
+        )?)
+    }
+
+    /// Stops watching. Closing is not enough if another process has a copy of the descriptor.
+    pub fn forget(&self, descriptor: BorrowedFd<'_>) {
+        let _ = self.0.delete(descriptor);
+    }
+
+    /// Waits for tokens, for at most `timeout`. May return none early.
+    pub fn wait(&self, timeout: Option<Duration>) -> io::Result<impl Iterator<Item = u64> + use<>> {
+        // `struct __kernel_timespec`, which is the same on every machine.
+        let time = timeout.map(|timeout| {
+            [
+                timeout.as_secs().min(1 << 30),
+                timeout.subsec_nanos().into(),
+            ]
+        });
+        let time = time.as_ref().map_or(ptr::null(), ptr::from_ref);
+        let mut events = [EpollEvent::empty(); Self::MAX_TOKENS];
+        let (set, list, len) = (self.0.0.as_raw_fd(), events.as_mut_ptr(), events.len());
+        // SAFETY: `list` has room for `len` events, `time` is null or outlives the call, and there
+        // is no signal mask.
+        let result = unsafe {
+            libc::syscall(
+                libc::SYS_epoll_pwait2,
+                set,
+                list,
+                len,
+                time,
+                0_usize,
+                0_usize,
+            )
+        };
+        let count = match Errno::result(result) {
+            Err(Errno::EINTR) => 0,
+            result => result? as usize,
+        };
+        Ok(events.into_iter().take(count).map(|event| event.data()))
+    }
+}
+
+/// An eventfd. Under a [`Poller`] each write is reported, so it never needs reading.
+pub fn event() -> io::Result<OwnedFd> {
+    Ok(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?.into())
+}
+
+/// Lets other threads end a [`Poller::wait`].
+#[derive(Debug)]
+pub struct Alarm(OwnedFd);
+
+impl Alarm {
+    /// An alarm that `poller` reports as `token`.
+    pub fn new(poller: &Poller, token: u64) -> io::Result<Self> {
+        let event = event()?;
+        poller.watch(event.as_fd(), token)?;
+        Ok(Self(event))
+    }
+
+    /// Ends the current wait, or else the next one.
+    pub fn ring(&self) {
+        // It could fail only after 2⁶⁴ rings.
+        let _ = nix::unistd::write(&self.0, &1_u64.to_ne_bytes());
+    }
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.ring();
+    }
+}

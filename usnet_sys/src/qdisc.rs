@@ -1,0 +1,144 @@
+//! Saving an interface's root qdisc with all that hangs from it, and putting it back.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::RouteNetlinkMessage;
+use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
+
+use crate::netlink::{Netlink, Raw};
+
+/// Qdiscs, classes and filters, each as the kernel described it. It takes most back in the
+/// same words.
+#[derive(Debug, Default)]
+pub struct Tree(Vec<Raw>);
+
+fn qdiscs(netlink: &mut Netlink, interface: u32) -> io::Result<Vec<(TcMessage, Raw)>> {
+    let all = netlink.dump_raw(RouteNetlinkMessage::GetQueueDiscipline(TcMessage::default()))?;
+    let ours = |raw: Raw| match raw.parse()? {
+        RouteNetlinkMessage::NewQueueDiscipline(qdisc)
+            if qdisc.header.index == interface as i32
+                && qdisc.header.parent != TcHandle::CLSACT =>
+        {
+            Some((qdisc, raw))
+        }
+        _ => None,
+    };
+    Ok(all.into_iter().filter_map(ours).collect())
+}
+
+/// The kind and handle of the root qdisc, or nothing if it is the kernel's default.
+pub fn root(netlink: &mut Netlink, interface: u32) -> io::Result<String> {
+    let configured = |qdisc: &TcMessage| {
+        qdisc.header.parent == TcHandle::ROOT && qdisc.header.handle != TcHandle::UNSPEC
+    };
+    let root = qdiscs(netlink, interface)?
+        .into_iter()
+        .map(|(qdisc, _)| qdisc)
+        .find(configured);
+    let name = |root: TcMessage| {
+        root.attributes
+            .iter()
+            .find_map(|attribute| match attribute {
+                TcAttribute::Kind(kind) => Some(format!("{kind} {:x}:", root.header.handle.major)),
+                _ => None,
+            })
+    };
+    Ok(root.and_then(name).unwrap_or_default())
+}
+
+/// Goes back to the kernel's default.
+pub fn reset(netlink: &mut Netlink, interface: u32) -> io::Result<()> {
+    let mut root = TcMessage::with_index(interface as i32);
+    root.header.parent = TcHandle::ROOT;
+    netlink
+        .request(RouteNetlinkMessage::DelQueueDiscipline(root), 0)
+        .map(drop)
+}
+
+fn described(raw: &Raw) -> Option<TcMessage> {
+    use RouteNetlinkMessage::{NewQueueDiscipline, NewTrafficClass, NewTrafficFilter};
+    match raw.parse()? {
+        NewQueueDiscipline(message) | NewTrafficClass(message) | NewTrafficFilter(message) => {
+            Some(message)
+        }
+        _ => None,
+    }
+}
+
+/// htb puts a class whose parent is not there yet at the root, and says nothing.
+fn parents_first(mut classes: Vec<Raw>) -> Vec<Raw> {
+    let number = |handle: TcHandle| (handle.major, handle.minor);
+    let parents: BTreeMap<_, _> = classes
+        .iter()
+        .filter_map(described)
+        .map(|class| (number(class.header.handle), number(class.header.parent)))
+        .collect();
+    classes.sort_by_cached_key(|class| {
+        let own = described(class).map(|class| number(class.header.handle));
+        std::iter::successors(own, |class| parents.get(class).copied())
+            .take(parents.len() + 1)
+            .count()
+    });
+    classes
+}
+
+/// Mends the two common kinds that refuse their own description.
+fn make_request(raw: &mut Raw) {
+    let attribute = |len: u16, kind: u16, value: u32| {
+        [
+            &len.to_ne_bytes()[..],
+            &kind.to_ne_bytes(),
+            &value.to_ne_bytes(),
+        ]
+        .concat()
+    };
+    let is = |kind: &str| {
+        described(raw)
+            .is_some_and(|message| message.attributes.contains(&TcAttribute::Kind(kind.into())))
+    };
+    if is("htb") {
+        // `TCA_HTB_INIT` begins with a version, which must come without its minor number.
+        raw.replace(&attribute(24, 2, 0x3_0011), &attribute(24, 2, 3));
+    } else if is("u32") {
+        // `TCA_U32_FLAGS` must not say "not in hardware".
+        raw.replace(&attribute(8, 11, 1 << 3), &attribute(8, 11, 0));
+    }
+}
+
+impl Tree {
+    pub fn save(netlink: &mut Netlink, interface: u32) -> io::Result<Self> {
+        let on_interface = TcMessage::with_index(interface as i32);
+        let (mut tree, mut filters) = (Vec::new(), Vec::new());
+        for (qdisc, raw) in qdiscs(netlink, interface)? {
+            if qdisc.header.handle != TcHandle::UNSPEC {
+                let mut under = on_interface.clone();
+                under.header.parent = qdisc.header.handle;
+                filters.extend(netlink.dump_raw(RouteNetlinkMessage::GetTrafficFilter(under))?);
+                tree.push(raw);
+            }
+        }
+        if !tree.is_empty() {
+            tree.extend(parents_first(
+                netlink.dump_raw(RouteNetlinkMessage::GetTrafficClass(on_interface))?,
+            ));
+        }
+        tree.extend(filters);
+        tree.iter_mut().for_each(make_request);
+        Ok(Self(tree))
+    }
+
+    /// Rebuilds the tree in the place of the default qdisc, and says whether all of it is back.
+    pub fn restore(self, netlink: &mut Netlink, interface: u32) -> io::Result<bool> {
+        let (count, mut left) = (self.0.len(), self.0);
+        // A child fails until its parent is there, and what the kernel makes by itself always does.
+        loop {
+            let before = left.len();
+            left.retain(|raw| netlink.replay(raw, NLM_F_CREATE | NLM_F_EXCL).is_err());
+            if left.len() == before {
+                return Ok(count > 0 && Self::save(netlink, interface)?.0.len() == count);
+            }
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Deletes and prolongs the entries that probes leave in conntrack.
+//!
+//! There is a request for every connection, so they are written straight into one buffer, and sent
+//! together without waiting for acknowledgements.
+
+use std::net::IpAddr;
+
+use nix::libc;
+use nix::sys::socket::SockProtocol;
+use usnet_packet::{Tuple, protocol};
+use usnet_sys::Netlink;
+
+/// How long a refreshed entry lives, in seconds. Workers refresh them every 40.
+const LIFE: u32 = 180;
+
+/// `IPCTNL_MSG_CT_*`, in conntrack's subsystem. Without `NLM_F_CREATE`, "new" changes an entry.
+const CHANGE: u16 = 1 << 8;
+const DELETE: u16 = 1 << 8 | 2;
+
+/// `CTA_*`.
+const NESTED: u16 = 1 << 15;
+const TUPLE: u16 = NESTED | 1;
+const TIMEOUT: u16 = 7;
+const TUPLE_IP: u16 = NESTED | 1;
+const TUPLE_PROTO: u16 = NESTED | 2;
+const V4_SOURCE: u16 = 1;
+const V6_SOURCE: u16 = 3;
+const PROTO_NUMBER: u16 = 1;
+const SOURCE_PORT: u16 = 2;
+const DESTINATION_PORT: u16 = 3;
+/// Each of these is followed by the type and the code.
+const ICMP_ID: u16 = 4;
+const ICMPV6_ID: u16 = 7;
+
+#[derive(Default)]
+pub(super) struct Conntrack {
+    socket: Option<Netlink>,
+    requests: Vec<u8>,
+}
+
+fn nest(buffer: &mut Vec<u8>, kind: u16, write: impl FnOnce(&mut Vec<u8>)) {
+    let start = buffer.len();
+    buffer.extend([0, kind].map(u16::to_ne_bytes).as_flattened());
+    write(buffer);
+    let len = (buffer.len() - start) as u16;
+    buffer[start..][..2].copy_from_slice(&len.to_ne_bytes());
+    buffer.resize(buffer.len().next_multiple_of(4), 0);
+}
+
+fn attribute(buffer: &mut Vec<u8>, kind: u16, value: &[u8]) {
+    nest(buffer, kind, |buffer| buffer.extend(value));
+}
+
+/// The direction from the peer. Conntrack finds an entry by either.
+fn write_tuple(buffer: &mut Vec<u8>, tuple: &Tuple) {
+    nest(buffer, TUPLE_IP, |buffer| {
+        for (place, address) in [(0, tuple.remote), (1, tuple.local)] {
+            match address {
+                IpAddr::V4(it) => attribute(buffer, V4_SOURCE + place, &it.octets()),
+                IpAddr::V6(it) => attribute(buffer, V6_SOURCE + place, &it.octets()),
+            }
+        }
+    });
+    nest(buffer, TUPLE_PROTO, |buffer| {
+        attribute(buffer, PROTO_NUMBER, &[tuple.protocol]);
+        let (identifier, echo_request) = match tuple.protocol {
+            protocol::ICMP => (ICMP_ID, 8),
+            protocol::ICMPV6 => (ICMPV6_ID, 128),
+            _ => {
+                attribute(buffer, SOURCE_PORT, &tuple.remote_port.to_be_bytes());
+                return attribute(buffer, DESTINATION_PORT, &tuple.local_port.to_be_bytes());
+            }
+        };
+        attribute(buffer, identifier, &tuple.remote_port.to_be_bytes());
+        attribute(buffer, identifier + 1, &[echo_request]);
+        attribute(buffer, identifier + 2, &[0]);
+    });
+}
+
+impl Conntrack {
+    pub(super) fn forget(&mut self, tuple: &Tuple) {
+        self.add(DELETE, tuple, None);
+    }
+
+    pub(super) fn refresh(&mut self, tuple: &Tuple) {
+        self.add(CHANGE, tuple, Some(LIFE));
+    }
+
+    fn add(&mut self, kind: u16, tuple: &Tuple, timeout: Option<u32>) {
+        let buffer = &mut self.requests;
+        let start = buffer.len();
+        let family = if tuple.local.is_ipv4() {
+            libc::AF_INET
+        } else {
+            libc::AF_INET6
+        };
+        // `struct nlmsghdr`, whose length is not known yet, and `struct nfgenmsg`.
+        buffer.extend([0; 4]);
+        buffer.extend(
+            [kind, libc::NLM_F_REQUEST as u16]
+                .map(u16::to_ne_bytes)
+                .as_flattened(),
+        );
+        buffer.extend([0; 8]);
+        buffer.extend([family as u8, 0, 0, 0]);
+        nest(buffer, TUPLE, |buffer| write_tuple(buffer, tuple));
+        timeout.inspect(|seconds| attribute(buffer, TIMEOUT, &seconds.to_be_bytes()));
+        let len = (buffer.len() - start) as u32;
+        buffer[start..][..4].copy_from_slice(&len.to_ne_bytes());
+    }
+
+    pub(super) fn flush(&mut self) {
+        if self.requests.is_empty() {
+            return;
+        }
+        // Where the rules do not use conntrack, each request would fail, or even load its modules.
+        let entries = std::fs::read("/proc/sys/net/netfilter/nf_conntrack_count");
+        if !entries.is_ok_and(|count| count != b"0\n") {
+            return self.requests.clear();
+        }
+        if self.socket.is_none() {
+            self.socket = Netlink::to(SockProtocol::NetlinkNetFilter).ok();
+        }
+        let socket = self.socket.as_mut();
+        if let Some(Err(error)) = socket.map(|it| it.send_unacknowledged(&self.requests)) {
+            tracing::debug!("writing to conntrack: {error}");
+        }
+        self.requests.clear();
+    }
+}

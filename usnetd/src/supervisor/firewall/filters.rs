@@ -1,0 +1,124 @@
+//! Whether the host has anything that could drop or change a probe. If not, none is needed.
+
+use std::fs;
+use std::io;
+use std::sync::atomic::Ordering;
+
+use netlink_packet_netfilter::nftables::{
+    ChainAttribute, ChainMessage, GenAttribute, GenMessage, NfTablesMessage, RuleMessage,
+};
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+};
+use nix::libc;
+use nix::sys::socket::SockProtocol;
+use usnet_sys::Netlink;
+
+use super::OtherHooks;
+
+fn netfilter() -> io::Result<Netlink> {
+    Netlink::to(SockProtocol::NetlinkNetFilter)
+}
+
+fn request(message: NfTablesMessage) -> NetfilterMessage {
+    NetfilterMessage::new(
+        NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0),
+        message,
+    )
+}
+
+/// A kernel without nftables has no rules of that kind.
+fn none_if_unsupported<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome.as_ref().map_err(io::Error::raw_os_error) {
+        Err(Some(libc::EPROTONOSUPPORT | libc::EINVAL)) => Ok(None),
+        _ => outcome.map(Some),
+    }
+}
+
+/// Whether nftables has a rule, or a chain that drops by default. `iptables-nft` keeps its rules there.
+fn has_nftables_rules() -> io::Result<bool> {
+    let drops = |chain: Option<NetfilterMessage>| match chain.map(|it| it.inner) {
+        Some(NetfilterMessageInner::NfTables(NfTablesMessage::NewChain(chain))) => {
+            (chain.attributes).contains(&ChainAttribute::Policy(libc::NF_DROP as u32))
+        }
+        _ => true,
+    };
+    let rules = NfTablesMessage::GetRule(RuleMessage {
+        attributes: Vec::new(),
+    });
+    let chains = NfTablesMessage::GetChain(ChainMessage {
+        attributes: Vec::new(),
+    });
+    Ok(netfilter()?.is_listed(request(rules))? || netfilter()?.finds(request(chains), drops)?)
+}
+
+/// A table of legacy iptables exists from its first use, and its rules cannot be counted cheaply.
+fn has_legacy_tables() -> bool {
+    ["ip", "ip6"].iter().any(
+        |family| match fs::read(format!("/proc/net/{family}_tables_names")) {
+            Ok(names) => !names.is_empty(),
+            Err(error) => error.kind() != io::ErrorKind::NotFound,
+        },
+    )
+}
+
+/// Whether nftables or legacy iptables has any rule.
+pub fn has_netfilter_rules() -> io::Result<bool> {
+    Ok(has_legacy_tables() || none_if_unsupported(has_nftables_rules())? == Some(true))
+}
+
+/// The number of the ruleset, which rises with each change.
+fn nftables_generation() -> io::Result<Vec<GenAttribute>> {
+    let message = NfTablesMessage::GetGen(GenMessage {
+        attributes: Vec::new(),
+    });
+    match netfilter()?
+        .request(request(message), 0)?
+        .pop()
+        .map(|it| it.inner)
+    {
+        Some(NetfilterMessageInner::NfTables(NfTablesMessage::NewGen(it))) => Ok(it.attributes),
+        _ => Err(io::ErrorKind::InvalidData.into()),
+    }
+}
+
+pub(super) struct Filters {
+    /// The sysctls that make the kernel drop packets when they are 1.
+    sysctls: Vec<String>,
+    other_hooks: OtherHooks,
+    /// The last ruleset that was looked at, and whether it has rules.
+    nftables: Option<(Vec<GenAttribute>, bool)>,
+}
+
+impl Filters {
+    pub(super) fn new(interfaces: &[String], other_hooks: OtherHooks) -> Self {
+        let names = interfaces.iter().map(String::as_str).chain(["all"]);
+        let strict_paths = names.map(|name| format!("ipv4/conf/{name}/rp_filter"));
+        let pings = ["ipv4/icmp_echo_ignore_all", "ipv6/icmp/echo_ignore_all"].map(String::from);
+        Self {
+            sysctls: strict_paths
+                .chain(pings)
+                .map(|name| format!("/proc/sys/net/{name}"))
+                .collect(),
+            other_hooks,
+            nftables: None,
+        }
+    }
+
+    /// Where that cannot be found out, the answer is yes.
+    pub(super) fn exist(&mut self) -> bool {
+        let is_on = |path: &String| fs::read(path).is_ok_and(|value| value == b"1\n");
+        self.other_hooks.load(Ordering::Relaxed)
+            || none_if_unsupported(self.has_nftables_rules()).map_or(true, |it| it == Some(true))
+            || has_legacy_tables()
+            || self.sysctls.iter().any(is_on)
+    }
+
+    fn has_nftables_rules(&mut self) -> io::Result<bool> {
+        let generation = nftables_generation()?;
+        let known = self.nftables.take().filter(|known| known.0 == generation);
+        let has_rules = known.map_or_else(has_nftables_rules, |known| Ok(known.1))?;
+        self.nftables = Some((generation, has_rules));
+        Ok(has_rules)
+    }
+}

@@ -1,0 +1,133 @@
+//! The kernel's IPsec policies, as far as they say which flows must not travel in the clear.
+
+use std::io;
+use std::net::IpAddr;
+
+use netlink_packet_xfrm::policy::{DelGetMessage, ModifyMessage};
+use netlink_packet_xfrm::{Address, Selector, XfrmAttrs, XfrmMessage};
+use nix::sys::socket::SockProtocol;
+use usnet_packet::{Cidr, Tuple};
+use usnet_sys::netlink::Netlink;
+
+/// `NETLINK_XFRM`. nix knows that number only by its name in IP.
+const XFRM: SockProtocol = SockProtocol::Tcp;
+/// `XFRMGRP_EXPIRE` and `XFRMGRP_POLICY`.
+const NOTIFICATIONS: u32 = 2 | 8;
+/// `XFRM_POLICY_IN` and `XFRM_POLICY_OUT`.
+const INBOUND: u8 = 0;
+const OUTBOUND: u8 = 1;
+
+#[derive(Debug, PartialEq)]
+struct Policy {
+    selector: Selector,
+    direction: u8,
+    priority: u32,
+    /// Whether it lets its traffic pass as it is.
+    is_bypass: bool,
+}
+
+impl Policy {
+    /// `None` for one that is only for marked packets or for an XFRM interface. Routes lead to those.
+    fn new(
+        ModifyMessage {
+            user_policy_info: info,
+            nlas,
+        }: ModifyMessage,
+    ) -> Option<Self> {
+        let mut is_bypass = info.action == 0;
+        for attribute in nlas {
+            match attribute {
+                XfrmAttrs::Template(templates) => is_bypass &= templates.is_empty(),
+                XfrmAttrs::Mark(mark) if mark.value != 0 => return None,
+                XfrmAttrs::IfId(1..) => return None,
+                _ => {}
+            }
+        }
+        [INBOUND, OUTBOUND]
+            .contains(&info.direction)
+            .then_some(Self {
+                selector: info.selector,
+                direction: info.direction,
+                priority: info.priority,
+                is_bypass,
+            })
+    }
+
+    /// Whether it is for packets from the tuple's local end to its remote end.
+    fn selects(&self, tuple: &Tuple) -> bool {
+        let it = &self.selector;
+        let has = |network: &Address, bits, address: IpAddr| {
+            let network = match address {
+                IpAddr::V4(_) => network.to_ipv4().into(),
+                IpAddr::V6(_) => network.to_ipv6().into(),
+            };
+            Cidr::new(network, bits).contains(&address)
+        };
+        (i32::from(it.family) == libc::AF_INET) == tuple.local.is_ipv4()
+            && [0, tuple.protocol].contains(&it.proto)
+            && has(&it.saddr, it.prefixlen_s, tuple.local)
+            && has(&it.daddr, it.prefixlen_d, tuple.remote)
+            && (it.sport ^ tuple.local_port) & it.sport_mask == 0
+            && (it.dport ^ tuple.remote_port) & it.dport_mask == 0
+    }
+}
+
+/// The policies of this network namespace.
+#[derive(Debug)]
+pub(crate) struct IpsecPolicies {
+    /// `None` if the kernel has no IPsec.
+    notifications: Option<Netlink>,
+    /// By priority, and of equal ones those that protect come first.
+    policies: Vec<Policy>,
+    is_stale: bool,
+}
+
+impl IpsecPolicies {
+    /// They are read at the first [`Self::update`].
+    pub(crate) fn follow() -> io::Result<Self> {
+        let notifications = match Netlink::bind(XFRM, NOTIFICATIONS) {
+            Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => None,
+            socket => Some(socket?),
+        };
+        Ok(Self {
+            is_stale: notifications.is_some(),
+            notifications,
+            policies: Vec::new(),
+        })
+    }
+
+    /// Reads them again if the kernel has announced a change, and says whether they have changed.
+    pub(crate) fn update(&mut self) -> io::Result<bool> {
+        let socket = self.notifications.as_mut();
+        self.is_stale |= socket.is_some_and(|socket| socket.has_news(|_| true));
+        if !self.is_stale {
+            return Ok(false);
+        }
+        let (request, mut policies) =
+            (XfrmMessage::GetPolicy(DelGetMessage::default()), Vec::new());
+        Netlink::to(XFRM)?.visit(request, |answer| {
+            if let XfrmMessage::AddPolicy(message) = answer {
+                policies.extend(Policy::new(message));
+            }
+        })?;
+        policies.sort_by_key(|policy| (policy.priority, policy.is_bypass));
+        self.is_stale = false;
+        Ok(std::mem::replace(&mut self.policies, policies) != self.policies)
+    }
+
+    /// Whether there is none that protects or blocks anything.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.policies.iter().all(|policy| policy.is_bypass)
+    }
+
+    /// Whether either direction of the flow is to be protected or blocked.
+    pub(crate) fn cover(&self, tuple: &Tuple) -> bool {
+        [(OUTBOUND, *tuple), (INBOUND, tuple.reversed())]
+            .iter()
+            .any(|(direction, packet)| {
+                let mut all = self.policies.iter();
+                let first = all.find(|it| it.direction == *direction && it.selects(packet));
+                first.is_some_and(|policy| !policy.is_bypass)
+            })
+    }
+}
