@@ -10,15 +10,11 @@
 pub mod admin;
 pub mod capture;
 pub mod config;
-mod firewall_messages;
 pub mod forwarder;
-pub mod listeners;
+pub mod host;
+mod ipc;
 pub mod log;
-mod messages;
 pub mod permits;
 pub mod port_map;
-pub mod privileges;
-mod probe_socket;
-mod sockets;
 pub mod supervisor;
 pub mod switch;

@@ -10,12 +10,12 @@ use landlock::{
 };
 
 use super::{Earlier, Options, Writer};
-use crate::{messages, privileges};
+use crate::host::{child, privileges};
 
 /// Takes its orders from the supervisor on standard input, says whether it can write the file, and
 /// then does until the supervisor and the forwarder have both let go of the channel.
 pub fn run() -> io::Result<()> {
-    let supervisor = messages::supervisor_of_helper(c"usnetd-recorder")?;
+    let supervisor = child::init(c"usnetd-recorder")?;
     let ((path, options), mut descriptors): ((PathBuf, Options), _) = supervisor.receive()?;
     let source = descriptors.pop().ok_or(io::ErrorKind::InvalidData)?;
     match confine(&path).and_then(|()| Writer::to_path(&path, options, Earlier::Kept)) {

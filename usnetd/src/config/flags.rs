@@ -9,7 +9,7 @@ use usnet_packet::{Cidr, Mac, parse_mac};
 
 use super::prototype;
 use super::rule::{self, Rule, Static};
-use crate::messages::MAX_WORKERS;
+use crate::switch::MAX_WORKERS;
 use crate::{capture, log};
 
 /// Shares a NIC and its addresses between userspace network stacks and a firewalled kernel.

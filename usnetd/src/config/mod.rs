@@ -21,11 +21,13 @@ pub(crate) use rule::{Static, trimmed};
 pub(crate) use source::Document;
 
 use crate::capture;
-use crate::messages::{MAX_NICS, MAX_WORKERS};
+use crate::host::privileges::{self, Account};
 use crate::permits::{self, Origin, Permit, Target};
 use crate::port_map::PortRange;
-use crate::privileges::{self, Account};
+use crate::switch::MAX_WORKERS;
 
+/// The most NICs. The status of all interfaces must fit in one control message.
+pub(crate) const MAX_NICS: usize = 16;
 /// The most static endpoints, and further Ethernet addresses.
 const MAX_STATIC: usize = 64;
 /// The most rules for the kernel.

@@ -14,7 +14,7 @@ use usnet_packet::Capabilities;
 use super::OnFailure;
 use super::clients::{Client, Endpoint, Tie};
 use super::server::Server;
-use crate::messages::PrivilegedRequest;
+use crate::ipc::PrivilegedRequest;
 use crate::switch::{EndpointId, InterfaceId, Link};
 
 /// What an endpoint asks of its channel.
@@ -115,8 +115,11 @@ impl Server {
             }
             (ChannelKind::Socket, _) => {
                 let (ours, theirs) = UnixDatagram::pair()?;
-                self.ask(PrivilegedRequest::Enlarge, &[ours.as_fd(), theirs.as_fd()])
-                    .map_err(unable)?;
+                self.ask(
+                    PrivilegedRequest::EnlargeBuffers,
+                    &[ours.as_fd(), theirs.as_fd()],
+                )
+                .map_err(unable)?;
                 Ok((
                     unix::open(ours.into(), mtu)?,
                     Channel::Socket,
@@ -131,7 +134,7 @@ impl Server {
                 unsupported("pipes are for root, and for the users that --allow-pipe names")
             }
             (ChannelKind::Pipe, Some(memory)) => {
-                let favour = PrivilegedRequest::Pipe {
+                let favour = PrivilegedRequest::OpenPipe {
                     nic: nic.0,
                     poll_sends,
                 };
@@ -272,7 +275,7 @@ impl Server {
         let previous = latest.replace(socket);
         let rights = self.rights(&self.clients[&token]);
         let connected = copy.and_then(|socket| {
-            self.ask(PrivilegedRequest::Enlarge, &[socket.as_fd()])
+            self.ask(PrivilegedRequest::EnlargeBuffers, &[socket.as_fd()])
                 .map_err(unable)?;
             let queues = unix::open(socket, self.switched[&interface].interface.mtu)?;
             let old = self.workers.each(move |plane, now| {

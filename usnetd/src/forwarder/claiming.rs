@@ -7,7 +7,7 @@ use usnet_control::{Claim, Code, Protocol, Refusal};
 
 use super::clients::Endpoint;
 use super::server::Server;
-use crate::messages::{BindRequest, PrivilegedRequest};
+use crate::ipc::{BindRequest, PrivilegedRequest};
 use crate::switch::{Denied, EndpointId, Link};
 
 impl Server {

@@ -97,7 +97,7 @@ impl Server {
     }
 
     pub(super) fn rights(&self, client: &Client) -> Rights {
-        let leave = self.policy.leave.iter();
+        let leave = self.policy.allowed_addresses.iter();
         let peer = match &client.tie {
             Tie::Control(socket) => socket.peer().ok(),
             Tie::Static(_, Some((_, Some(socket)))) => socket.peer().ok(),

@@ -12,7 +12,7 @@ use seccompiler::{
 use usnet_control::Confinement;
 use usnet_sys::{Context, NETMAP_SYNC_REQUESTS};
 
-use crate::privileges::Account;
+use crate::host::privileges::Account;
 
 /// Allowed with any arguments. Each works on descriptors, memory or threads that the process has.
 const ALLOWED: &[libc::c_long] = &[

@@ -11,7 +11,7 @@ use usnet_sys::Seqpacket;
 use super::clients::Tie;
 use super::interfaces::Opened;
 use super::server::Server;
-use crate::messages::{Command, Policy, Relayed, Response};
+use crate::ipc::{Command, ForwarderConfig, LegacyEvent, LegacyResponse};
 use crate::switch::InterfaceId;
 
 const WIRE: InterfaceId = InterfaceId(0);
@@ -66,7 +66,9 @@ static SERVER: LazyLock<Mutex<Server>> = LazyLock::new(|| {
     let (supervisor, ours) = Seqpacket::pair().unwrap();
     std::thread::spawn(move || {
         while supervisor.receive::<Value>().is_ok() {
-            supervisor.tell(&Command::Granted(Ok(Vec::new()))).unwrap();
+            supervisor
+                .tell(&Command::PrivilegedReply(Ok(Vec::new())))
+                .unwrap();
         }
     });
     Mutex::new(server_under(ours))
@@ -74,7 +76,7 @@ static SERVER: LazyLock<Mutex<Server>> = LazyLock::new(|| {
 
 /// A server with a NIC and a VLAN on it, whose supervisor is at the other end of this socket.
 fn server_under(supervisor: Seqpacket) -> Server {
-    let mut policy = Policy::default();
+    let mut policy = ForwarderConfig::default();
     policy.settings.workers = 2;
     let mut server = Server::new(supervisor, policy, Default::default()).unwrap();
     let interface = |name: &str, index| Interface {
@@ -128,7 +130,7 @@ pub fn messages(script: &[u8]) -> usize {
         if choice & 12 == 12 {
             let (sender, text) = (who.to_string(), expand(bytes, DATAGRAMS, ""));
             supervisor
-                .tell(&Relayed::Datagram {
+                .tell(&LegacyEvent::Datagram {
                     sender,
                     process: 0,
                     user: USERS[who],
@@ -136,7 +138,7 @@ pub fn messages(script: &[u8]) -> usize {
                 })
                 .unwrap();
             server.hear_relay(&relay).unwrap();
-            supervisor.receive::<Response>().unwrap();
+            supervisor.receive::<LegacyResponse>().unwrap();
             continue;
         }
         let text = match choice & 12 {

@@ -13,7 +13,8 @@ use usnet_packet::host::Interface;
 use super::Carrier;
 use super::clients::Tie;
 use super::server::Server;
-use crate::messages::{MAX_NICS, MAX_VLANS, PrivilegedRequest};
+use crate::config::MAX_NICS;
+use crate::ipc::{MAX_VLANS, PrivilegedRequest};
 use crate::switch::{InterfaceId, Link};
 
 /// A NIC, or a VLAN on one.
@@ -232,7 +233,7 @@ impl Server {
             ..
         } = &self.switched[&id];
         if groups != *joined {
-            let favour = PrivilegedRequest::Join {
+            let favour = PrivilegedRequest::JoinGroups {
                 interface: interface.index,
                 groups: groups.clone(),
             };

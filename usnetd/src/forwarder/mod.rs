@@ -31,7 +31,8 @@ use std::os::fd::AsFd;
 
 use usnet_sys::Seqpacket;
 
-use crate::messages::{self, Report, Start};
+use crate::host::child;
+use crate::ipc::{Report, Start};
 pub use counts::Counts;
 pub use mail::Mail;
 pub use outlet::Carrier;
@@ -40,7 +41,7 @@ use server::Server;
 
 /// Runs until the supervisor, whose socket is standard input, has gone.
 pub fn run() -> io::Result<()> {
-    let supervisor = messages::supervisor_of_helper(c"usnetd")?;
+    let supervisor = child::init(c"usnetd")?;
     let outcome = match start(supervisor.as_fd().try_clone_to_owned()?.into()) {
         Ok(server) => supervisor
             .tell(&Report::Done(Ok(())))
@@ -58,6 +59,12 @@ pub fn run() -> io::Result<()> {
 }
 
 fn start(supervisor: Seqpacket) -> io::Result<Server> {
-    let (Start { account, policy }, _) = supervisor.receive()?;
+    let (
+        Start {
+            account,
+            config: policy,
+        },
+        _,
+    ) = supervisor.receive()?;
     Server::new(supervisor, policy, confinement::enter(account)?)
 }

@@ -10,7 +10,8 @@ use usnet_packet::{Tag, Vlan};
 use super::counts::{Counts, LinkCounts};
 use super::mail::Mail;
 use super::sack::{Errand, Label};
-use crate::messages::{MAX_NICS, MAX_VLANS};
+use crate::config::MAX_NICS;
+use crate::ipc::MAX_VLANS;
 use crate::switch::{InterfaceId, Link, Reason};
 
 /// How an interface's frames travel.

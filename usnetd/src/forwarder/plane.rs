@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::probe_socket::ProbeSocket;
+use crate::host::probe_socket::ProbeSocket;
 use usnet_devices::queue::{BusyPoll, Queues, Receive};
 use usnet_packet::Batch;
 use usnet_packet::Pool;
@@ -149,7 +149,7 @@ impl Plane {
         &mut self,
         key: u32,
         supervisor: OwnedFd,
-        witnesses: Vec<(ProbeSocket, OwnedFd)>,
+        probe_sockets: Vec<(ProbeSocket, OwnedFd)>,
     ) -> io::Result<()> {
         let dispatch = &mut self.dispatch;
         dispatch.switch.set_asking(true);
@@ -157,7 +157,7 @@ impl Plane {
             key,
             &dispatch.switch,
             supervisor,
-            witnesses,
+            probe_sockets,
             &self.poller,
         )?);
         Ok(())

@@ -12,7 +12,7 @@ use usnet_sys::{PidFd, Seqpacket};
 use super::channels::Wanted;
 use super::clients::Tie;
 use super::server::Server;
-use crate::messages::{Relayed, Response};
+use crate::ipc::{LegacyEvent, LegacyResponse};
 use crate::port_map::PortRange;
 use crate::switch::{InterfaceId, Switch};
 
@@ -136,11 +136,11 @@ fn used_ports(switch: &Switch, interface: InterfaceId) -> [Used; 2] {
 impl Server {
     /// Takes one message from the supervisor's relay, and answers it.
     pub(super) fn hear_relay(&mut self, relay: &Seqpacket) -> io::Result<()> {
-        let no = || (Response::Text("ER".into()), Vec::new());
+        let no = || (LegacyResponse::Text("ER".into()), Vec::new());
         let (outcome, answer) = match relay.receive()?.0 {
-            Relayed::Unreadable => (MALFORMED, None),
-            Relayed::Unanswered => (UNANSWERED, None),
-            Relayed::Datagram {
+            LegacyEvent::Unreadable => (MALFORMED, None),
+            LegacyEvent::Unanswered => (UNANSWERED, None),
+            LegacyEvent::Datagram {
                 sender,
                 process,
                 user,
@@ -168,7 +168,7 @@ impl Server {
         sender: String,
         process: i32,
         user: u32,
-    ) -> Result<(Response, Vec<OwnedFd>), Refusal> {
+    ) -> Result<(LegacyResponse, Vec<OwnedFd>), Refusal> {
         // One client for each interface that the sender has a channel on.
         let is_sender = |tie: &Tie| matches!(tie, Tie::Prototype(address, _) if *address == sender);
         let own = self
@@ -205,9 +205,9 @@ impl Server {
                 );
                 return Ok(match attached.inspect_err(|_| self.dismiss(token))? {
                     (Channel::Pipe { nmreq }, descriptors) => {
-                        (Response::Bytes(nmreq.into()), descriptors)
+                        (LegacyResponse::Bytes(nmreq.into()), descriptors)
                     }
-                    (_, descriptors) => (Response::Text("$".into()), descriptors),
+                    (_, descriptors) => (LegacyResponse::Text("$".into()), descriptors),
                 });
             }
             Message::AddMatch(_) if own.is_empty() => {
@@ -222,7 +222,7 @@ impl Server {
                             .for_each(|&(token, _)| drop(self.release(token, claim)))
                     })?;
                 }
-                Response::Text("OK".into())
+                LegacyResponse::Text("OK".into())
             }
             // Its sender expects no reply, and would take an `ER` for the next request's.
             Message::RemoveMatch(unwanted) => {
@@ -230,11 +230,11 @@ impl Server {
                     own.iter()
                         .for_each(|&(token, _)| drop(self.release(token, claim)));
                 }
-                Response::Nothing
+                LegacyResponse::Nothing
             }
             Message::DeleteClient => {
                 own.iter().for_each(|&(token, _)| self.dismiss(token));
-                Response::Nothing
+                LegacyResponse::Nothing
             }
             Message::QueryUsedPorts => {
                 let each: Vec<_> = self
@@ -253,7 +253,7 @@ impl Server {
                     listening,
                     connected,
                 });
-                Response::Text(answer.map_err(|error| Refusal::new(Code::Failed, error))?)
+                LegacyResponse::Text(answer.map_err(|error| Refusal::new(Code::Failed, error))?)
             }
         };
         Ok((response, Vec::new()))

@@ -15,7 +15,7 @@ use super::grants::Permits;
 use super::interfaces::{Opened, Switched};
 use super::worker::Workers;
 use crate::config::OnCrash;
-use crate::messages::{Command, Policy, PrivilegedRequest, Report};
+use crate::ipc::{Command, ForwarderConfig, PrivilegedRequest, Report};
 use crate::switch::InterfaceId;
 
 const SUPERVISOR: u64 = 0;
@@ -32,7 +32,7 @@ pub(super) struct Server {
     deferred: VecDeque<(Command, Vec<OwnedFd>)>,
     listener: Option<SeqpacketListener>,
     relay: Option<Arc<Seqpacket>>,
-    pub(super) policy: Policy,
+    pub(super) policy: ForwarderConfig,
     pub(super) poller: Poller,
     pub(super) workers: Workers,
     pub(super) switched: BTreeMap<InterfaceId, Switched>,
@@ -51,7 +51,7 @@ pub(super) struct Server {
 impl Server {
     pub(super) fn new(
         supervisor: Seqpacket,
-        policy: Policy,
+        policy: ForwarderConfig,
         confinement: Confinement,
     ) -> io::Result<Self> {
         let poller = Poller::new()?;
@@ -107,16 +107,16 @@ impl Server {
     /// Takes one message from the supervisor, and returns it if it answers a request for a favour.
     fn hear_supervisor(&mut self) -> io::Result<Option<Granted>> {
         match self.supervisor.receive()? {
-            (Command::Granted(outcome), descriptors) => {
+            (Command::PrivilegedReply(outcome), descriptors) => {
                 return Ok(Some(outcome.map(|ports| (ports, descriptors))));
             }
             (Command::Addresses(addresses), _) => self
                 .workers
                 .all(move |plane, _| plane.switch().set_addresses(addresses)),
-            (Command::Connections { list, adopt }, _) => self
+            (Command::KernelConnections { list, adopt }, _) => self
                 .workers
                 .all(move |plane, now| plane.switch().vouch(&list, adopt, now)),
-            (Command::Inherited(list), _) => self
+            (Command::ServiceConnections(list), _) => self
                 .workers
                 .all(move |plane, now| plane.switch().inherit_all(&list, now)),
             // It may take away the very client whose request is in hand.
@@ -128,7 +128,7 @@ impl Server {
     fn obey_supervisor(&mut self, order: Command, mut descriptors: Vec<OwnedFd>) -> io::Result<()> {
         let outcome = match order {
             Command::Ping => self.workers.all(|_, _| Ok(())),
-            Command::Adjust {
+            Command::Reconfigure {
                 silent,
                 on_crash,
                 log,
@@ -148,34 +148,34 @@ impl Server {
                 }
                 Ok(())
             }
-            Command::Open {
+            Command::OpenNic {
                 nic,
                 handover,
                 inherited,
             } => self.open(InterfaceId(nic), &handover, descriptors, inherited),
-            Command::Grow { nic, growth } => self.grow(InterfaceId(nic), growth, descriptors),
-            Command::Close { nic } => {
+            Command::AddQueues { nic, growth } => self.grow(InterfaceId(nic), growth, descriptors),
+            Command::CloseNic { nic } => {
                 self.close(InterfaceId(nic));
                 Ok(())
             }
-            Command::Describe {
+            Command::UpdateInterfaces {
                 nic,
                 interface,
                 vlans,
             } => self.describe(InterfaceId(nic), interface, vlans),
-            Command::Static { nic, name, pipe } => {
+            Command::AddStaticEndpoint { nic, name, pipe } => {
                 let descriptor = descriptors.pop().ok_or(ErrorKind::InvalidData)?;
                 self.add_static(InterfaceId(nic), name, pipe, descriptor)
             }
-            Command::Firewall {
+            Command::ConnectFirewall {
                 worker,
                 key,
-                witnesses,
+                probe_sockets,
             } => {
                 let supervisor = descriptors.pop().ok_or(ErrorKind::InvalidData)?;
-                let witnesses = witnesses.into_iter().zip(descriptors).collect();
+                let probe_sockets = probe_sockets.into_iter().zip(descriptors).collect();
                 (self.workers).one(worker, move |plane, _| {
-                    plane.connect_firewall(key, supervisor, witnesses)
+                    plane.connect_firewall(key, supervisor, probe_sockets)
                 })
             }
             Command::Serve => return self.serve(descriptors),

@@ -12,7 +12,7 @@ use usnet_devices::queue::{BusyPoll, Queues};
 use usnet_sys::{Alarm, Context, Poller};
 
 use super::{Mail, Pace, Plane, Share};
-use crate::messages::Policy;
+use crate::ipc::ForwarderConfig;
 use crate::switch::{InterfaceId, Link, Seconds, Switch};
 
 const JOBS: u64 = u64::MAX;
@@ -29,7 +29,7 @@ pub(super) struct Workers(Vec<(mpsc::SyncSender<Job>, Alarm)>);
 impl Workers {
     /// Starts forwarding. If that ever stops, the process exits. `on_asking` makes each an alarm.
     pub(super) fn start(
-        policy: &Policy,
+        policy: &ForwarderConfig,
         on_asking: impl Fn() -> io::Result<Alarm>,
     ) -> io::Result<Self> {
         let pollers = (0..policy.settings.workers).map(|_| Poller::new().map(Arc::new));

@@ -37,7 +37,7 @@ pub(super) fn sockets(own: &[IpAddr], mut add: impl FnMut(KernelConnection)) -> 
         (protocol::TCP, connections),
         (protocol::UDP, StateFlags::ESTABLISHED),
     ] {
-        crate::sockets::visit(protocol, states, 0, ExtensionFlags::empty(), |socket| {
+        crate::host::socket_table::visit(protocol, states, 0, ExtensionFlags::empty(), |socket| {
             let id = socket.header.socket_id;
             let tuple = Tuple {
                 protocol,

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use usnet_devices::backend::Survey;
 
 use crate::config::Plan;
-use crate::listeners;
+use crate::host::listeners;
 
 /// What is amiss on this host is only a warning: the file may be meant for another.
 pub(super) fn run(Plan { config, .. }: Plan) -> io::Result<()> {

@@ -13,7 +13,7 @@ use usnet_sys::Context;
 use super::ledger::Ledger;
 use super::nic::Nic;
 use super::{Supervisor, socket};
-use crate::privileges;
+use crate::host::privileges;
 
 /// `EX_TEMPFAIL`: the daemon has failed with interfaces shut or shielded, and should be started again.
 const LEFT_GUARDED: u8 = 75;

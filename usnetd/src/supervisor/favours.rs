@@ -12,7 +12,7 @@ use usnet_sys::Context;
 
 use super::nic::Nic;
 use super::{Supervisor, vetting};
-use crate::messages::{BindRequest, Command, PrivilegedRequest};
+use crate::ipc::{BindRequest, Command, PrivilegedRequest};
 
 /// The pipes that endpoints ask for have numbers below this, clear of the static ones.
 const PIPE_IDS: u16 = 4000;
@@ -31,16 +31,16 @@ impl Supervisor {
             PrivilegedRequest::AuthoriseBind(application) => {
                 self.vet(&application, sockets.first())
             }
-            PrivilegedRequest::Join { interface, groups } => {
+            PrivilegedRequest::JoinGroups { interface, groups } => {
                 self.join(interface, &groups).map_err(Into::into)
             }
-            PrivilegedRequest::Enlarge => sockets
+            PrivilegedRequest::EnlargeBuffers => sockets
                 .iter()
                 .try_for_each(|socket| Ok(unix::enlarge(socket.as_fd())?)),
-            PrivilegedRequest::Pipe { .. } if self.plan.config.layout.isolate => {
+            PrivilegedRequest::OpenPipe { .. } if self.plan.config.layout.isolate => {
                 Err(Refusal::new(Code::Denied, "no pipes are handed out"))
             }
-            PrivilegedRequest::Pipe { nic, poll_sends } => self
+            PrivilegedRequest::OpenPipe { nic, poll_sends } => self
                 .open_pipe(nic, poll_sends)
                 .map(|opened| ends = opened)
                 .map_err(Into::into),
@@ -49,7 +49,7 @@ impl Supervisor {
             usnet_sys::discard(sockets);
         }
         let (ports, descriptors): (Vec<_>, Vec<_>) = ends.into_iter().unzip();
-        let order = Command::Granted(granted.map(|()| ports));
+        let order = Command::PrivilegedReply(granted.map(|()| ports));
         self.talk(|socket| socket.send(&order, &descriptors))
     }
 

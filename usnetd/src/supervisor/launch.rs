@@ -10,12 +10,13 @@ use usnet_devices::netmap::Part;
 use usnet_packet::host::Addresses;
 use usnet_sys::{Context, while_busy};
 
-use super::child::Helper;
 use super::nic::Nic;
 use super::relay::Relay;
 use super::{Supervisor, firewall};
 use crate::config::{Layout, StaticEndpoint, Workers};
-use crate::messages::{Command, MAX_WORKERS, Policy, Start};
+use crate::host::child::Child;
+use crate::ipc::{Command, ForwarderConfig, Start};
+use crate::switch::MAX_WORKERS;
 use crate::switch::Settings;
 
 /// What an interface that cannot be had means for the others.
@@ -29,7 +30,7 @@ pub(super) enum Rigour {
 
 /// A running forwarder, and what it has been given.
 pub(super) struct Forwarder {
-    pub(super) helper: Helper,
+    pub(super) helper: Child,
     pub(super) layout: Layout,
     pub(super) workers: usize,
     fixtures: BTreeSet<String>,
@@ -54,7 +55,7 @@ impl Supervisor {
     fn set_forwarder_up(&mut self, rigour: Rigour) -> io::Result<()> {
         let plan = Rc::clone(&self.plan);
         let layout = &plan.config.layout;
-        let helper = Helper::spawn("forwarder")?;
+        let helper = Child::spawn("forwarder")?;
         self.poller.watch(helper.socket.as_fd(), 0)?;
         let old_socket = layout.prototype_socket.as_ref();
         let relay = old_socket.map(|path| Relay::start(self.doors.socket(path)?, plan.group));
@@ -79,7 +80,7 @@ impl Supervisor {
             fixtures: BTreeSet::new(),
             _relay: relay,
         });
-        let policy = Policy {
+        let policy = ForwarderConfig {
             settings: Settings {
                 kernel: layout.kernel,
                 workers,
@@ -87,14 +88,20 @@ impl Supervisor {
             },
             pipe_users: plan.pipe_users.clone(),
             macs: layout.macs.clone(),
-            leave: plan.leave.clone(),
+            allowed_addresses: plan.leave.clone(),
             processors: layout.processors.clone(),
             busy_poll: layout.busy_poll,
             nics: layout.interfaces.clone(),
             crashes: self.crashes,
         };
         let account = plan.account;
-        self.order(&Start { account, policy }, Vec::new())?;
+        self.order(
+            &Start {
+                account,
+                config: policy,
+            },
+            Vec::new(),
+        )?;
         let hooks = Arc::clone(&self.other_hooks);
         for (order, sockets) in firewall::start(workers, &layout.interfaces, hooks)? {
             self.order(&order, sockets)?;
@@ -149,7 +156,10 @@ impl Supervisor {
             if let Some(forwarder) = &mut self.forwarder {
                 forwarder.fixtures.insert(name.clone());
             }
-            self.order(&Command::Static { nic, name, pipe }, vec![descriptor])?;
+            self.order(
+                &Command::AddStaticEndpoint { nic, name, pipe },
+                vec![descriptor],
+            )?;
         }
         Ok(news)
     }

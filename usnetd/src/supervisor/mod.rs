@@ -3,7 +3,6 @@
 
 mod census;
 mod check;
-mod child;
 mod choice;
 mod doors;
 mod ending;
@@ -30,7 +29,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use sd_notify::NotifyState;
 use usnet_devices::host::{Changes, Tables};
@@ -38,7 +36,8 @@ use usnet_packet::host::Addresses;
 use usnet_sys::{Context, Poller};
 
 use crate::config::{Config, Document, Flags, Plan};
-use crate::privileges;
+use crate::host::child::supervisor_signals;
+use crate::host::privileges;
 use doors::Doors;
 use ending::Ending;
 pub use ending::Failure;
@@ -48,11 +47,6 @@ use ledger::Ledger;
 use nic::Nic;
 use recording::Recording;
 use warnings::Twins;
-
-/// The signals that the supervisor takes in hand.
-pub(crate) fn signals() -> SigSet {
-    Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP | Signal::SIGUSR2
-}
 
 /// Tells systemd, if that has started us.
 fn notify(states: &[NotifyState<'_>]) {
@@ -68,7 +62,9 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         return Ok(check::run(config?.without_slips()?.vet()?)?);
     }
     // From here on a signal waits until we can act on it and clean up.
-    signals().thread_block().map_err(io::Error::from)?;
+    supervisor_signals()
+        .thread_block()
+        .map_err(io::Error::from)?;
     if flags.shield {
         return Ok(shield::raise(&config?.with_slips_mended()?)?);
     }
@@ -167,7 +163,10 @@ struct Supervisor {
 impl Supervisor {
     fn new(plan: Plan, ledger: Ledger) -> io::Result<Self> {
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
-        let (poller, signals) = (Poller::new()?, SignalFd::with_flags(&signals(), flags)?);
+        let (poller, signals) = (
+            Poller::new()?,
+            SignalFd::with_flags(&supervisor_signals(), flags)?,
+        );
         let changes = Changes::subscribe_widely()?;
         poller.watch(signals.as_fd(), 0)?;
         poller.watch(changes.as_fd(), 0)?;

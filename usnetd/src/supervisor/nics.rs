@@ -14,7 +14,7 @@ use super::choice::{self, Circumstances};
 use super::nic::{Nic, guarded_state};
 use super::{Supervisor, shield};
 use crate::config::Choice;
-use crate::messages::{Command, MAX_VLANS};
+use crate::ipc::{Command, MAX_VLANS};
 
 /// The pause after a failure to take a NIC again doubles, from a second up to this. Each try is
 /// itself a change that we hear of, and may reset the NIC.
@@ -84,7 +84,7 @@ impl Supervisor {
         let takeover = self.takeover(nic)?;
         takeover.set_workers(workers as u32);
         let (handover, descriptors) = takeover.prepare(backend)?;
-        let order = Command::Open {
+        let order = Command::OpenNic {
             nic,
             handover,
             inherited: takeover.is_inherited(),
@@ -130,7 +130,7 @@ impl Supervisor {
             return outcome;
         }
         (known.interface, known.vlans) = (Some(interface.clone()), vlans.clone());
-        let order = Command::Describe {
+        let order = Command::UpdateInterfaces {
             nic,
             interface,
             vlans,
@@ -167,7 +167,7 @@ impl Supervisor {
             }
             Some(Health::TapIsBroken) => {
                 tracing::warn!("{name}: its TAP was deleted or taken down; setting it up again");
-                self.order(&Command::Close { nic }, Vec::new())?;
+                self.order(&Command::CloseNic { nic }, Vec::new())?;
                 self.nics[nic] = std::mem::take(&mut self.nics[nic]).for_new_forwarder();
                 self.take_again(nic, |supervisor| supervisor.takeover(nic)?.repair())?;
             }
@@ -244,7 +244,7 @@ impl Supervisor {
 
     fn grow(&mut self, nic: usize) -> io::Result<()> {
         if let Some((growth, descriptors)) = self.takeover(nic)?.grow()? {
-            self.order(&Command::Grow { nic, growth }, descriptors)?;
+            self.order(&Command::AddQueues { nic, growth }, descriptors)?;
             self.engage(nic)?;
             tracing::info!("{}: its new queues are open", self.nics[nic].name);
         }
@@ -277,7 +277,7 @@ impl Supervisor {
     }
 
     pub(super) fn close(&mut self, nic: usize) -> io::Result<()> {
-        self.order(&Command::Close { nic }, Vec::new())?;
+        self.order(&Command::CloseNic { nic }, Vec::new())?;
         let trouble = self.nics[nic].trouble.take();
         self.nics[nic] = Nic {
             trouble,

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use usnet_sys::Seqpacket;
 
 use super::Supervisor;
+use crate::ipc::{Command, Report};
 use crate::log::printable;
-use crate::messages::{Command, Report};
 
 /// How long a forwarder may ask for favours before it sees to an order.
 const DEADLINE: Duration = Duration::from_secs(20);
@@ -30,7 +30,7 @@ impl Supervisor {
     pub(super) fn lose_forwarder(&mut self, symptom: io::Error) -> io::Error {
         let lost = self.forwarder.take();
         self.crashes += u64::from(lost.is_some());
-        lost.map(|lost| lost.helper.failure(&symptom))
+        lost.map(|lost| lost.helper.into_failure(&symptom))
             .unwrap_or(symptom)
     }
 

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Supervisor;
-use super::child::Helper;
 use crate::capture::{self, Options};
-use crate::messages::Command;
+use crate::host::child::Child;
+use crate::ipc::Command;
 
 /// How long the recorder gets to write what is under way.
 const GRACE: Duration = Duration::from_secs(2);
@@ -18,12 +18,12 @@ const OPENING: Duration = Duration::from_secs(3);
 pub(super) struct Recording {
     wish: (PathBuf, Options),
     outlet: Option<OwnedFd>,
-    recorder: Helper,
+    recorder: Child,
 }
 
 impl Recording {
     fn start(wish: &(PathBuf, Options)) -> io::Result<Self> {
-        let (recorder, (source, outlet)) = (Helper::spawn("recorder")?, capture::channel()?);
+        let (recorder, (source, outlet)) = (Child::spawn("recorder")?, capture::channel()?);
         recorder.socket.set_timeout(OPENING)?;
         let task = (std::path::absolute(&wish.0)?, &wish.1);
         let sent = recorder.socket.send(&task, &[source]);
@@ -36,7 +36,7 @@ impl Recording {
                 );
                 return Err(io::Error::other(why));
             }
-            Err(symptom) => return Err(recorder.failure(&symptom)),
+            Err(symptom) => return Err(recorder.into_failure(&symptom)),
         }
         Ok(Self {
             wish: wish.clone(),
@@ -49,14 +49,14 @@ impl Recording {
 impl Drop for Recording {
     fn drop(&mut self) {
         self.outlet = None;
-        self.recorder.ends_within(GRACE);
+        self.recorder.exits_within(GRACE);
     }
 }
 
 impl Supervisor {
     /// Starts, replaces or ends the recorder, as the settings say.
     pub(super) fn renew_recording(&mut self) -> io::Result<()> {
-        let has_ended = |old: &mut Recording| old.recorder.ends_within(Duration::ZERO);
+        let has_ended = |old: &mut Recording| old.recorder.exits_within(Duration::ZERO);
         let wish = self.plan.config.pcap.as_ref();
         if self.recording.as_ref().map(|old| &old.wish) == wish
             && !self.recording.as_mut().is_some_and(has_ended)

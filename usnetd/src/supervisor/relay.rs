@@ -21,7 +21,7 @@ use nix::sys::socket::{
 use nix::unistd::{Gid, setfsgid, setfsuid};
 use usnet_sys::Seqpacket;
 
-use crate::messages::{Relayed, Response};
+use crate::ipc::{LegacyEvent, LegacyResponse};
 
 const MAX_REQUEST_LEN: usize = 4096;
 /// Replies that nobody has read count against the socket's one buffer. The kernel doubles this.
@@ -90,15 +90,15 @@ impl Carrier {
 
     fn carry_one(&mut self) -> io::Result<()> {
         let Some((address, peer, text)) = self.receive()? else {
-            return self.forwarder.tell(&Relayed::Unreadable);
+            return self.forwarder.tell(&LegacyEvent::Unreadable);
         };
         let sender = (peer.uid(), address.to_string());
         self.unread
             .settle(usnet_sys::unread_bytes(self.socket.as_fd())?);
         if !self.unread.has_credit(&sender) {
-            return self.forwarder.tell(&Relayed::Unanswered);
+            return self.forwarder.tell(&LegacyEvent::Unanswered);
         }
-        self.forwarder.tell(&Relayed::Datagram {
+        self.forwarder.tell(&LegacyEvent::Datagram {
             sender: sender.1.clone(),
             process: peer.pid(),
             user: peer.uid(),
@@ -106,12 +106,12 @@ impl Carrier {
         })?;
         let (response, descriptors) = self.forwarder.receive()?;
         let bytes = match &response {
-            Response::Nothing => return Ok(()),
-            Response::Text(text) => text.as_bytes(),
-            Response::Bytes(bytes) => bytes,
+            LegacyResponse::Nothing => return Ok(()),
+            LegacyResponse::Text(text) => text.as_bytes(),
+            LegacyResponse::Bytes(bytes) => bytes,
         };
         if self.reply(&address, peer, bytes, &descriptors).is_err() {
-            return self.forwarder.tell(&Relayed::Unanswered);
+            return self.forwarder.tell(&LegacyEvent::Unanswered);
         }
         self.unread
             .charge(sender, usnet_sys::unread_bytes(self.socket.as_fd())?);

@@ -18,8 +18,8 @@ use super::nic::Nic;
 use super::{Supervisor, notify};
 use crate::admin::{self, AdminRequest, Outcome};
 use crate::config::{Config, Document, OnCrash};
+use crate::ipc::{Command, MAX_PERMITS};
 use crate::log;
-use crate::messages::{Command, MAX_PERMITS};
 use crate::permits::{self, Origin, Permit, Target};
 
 impl Supervisor {
@@ -105,7 +105,7 @@ impl Supervisor {
     pub(super) fn instruct(&mut self) -> io::Result<()> {
         self.send_permits(&self.ledger.entries.amendments.clone())?;
         let config = &self.plan.config;
-        let order = Command::Adjust {
+        let order = Command::Reconfigure {
             silent: config.silent,
             on_crash: config.on_crash,
             log: config.log.clone(),

@@ -10,9 +10,9 @@ use usnet_packet::{Cidr, Vlan};
 use usnet_sys::Context;
 
 use crate::config::{Config, OnCrash};
+use crate::host::privileges;
 use crate::permits::{self, Permit, Target};
 use crate::port_map::PortRange;
-use crate::privileges;
 
 fn opening(range: PortRange) -> Opening {
     let (claim, everybody) = (range.first, Cidr::new(range.first.address, 0));

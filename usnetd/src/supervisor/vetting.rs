@@ -8,8 +8,8 @@ use netlink_packet_sock_diag::inet::{ExtensionFlags, InetResponse, StateFlags};
 use usnet_control::{Code, Protocol, Refusal};
 use usnet_sys::Context;
 
-use crate::messages::BindRequest;
-use crate::sockets;
+use crate::host::socket_table;
+use crate::ipc::BindRequest;
 
 /// A TCP socket that is bound and neither listens nor is connected. Linux lists those from 6.8.
 const ONLY_BOUND: StateFlags = StateFlags::from_bits_retain(1 << 13);
@@ -31,7 +31,7 @@ pub(super) fn vet(
         _ => return Ok(()),
     };
     let (mut twin_address, mut rival) = (None, None);
-    sockets::visit(
+    socket_table::visit(
         claim.protocol.0,
         states,
         port,

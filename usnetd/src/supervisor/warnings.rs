@@ -8,7 +8,7 @@ use std::time::Duration;
 use usnet_control::{Claim, Protocol};
 
 use super::Supervisor;
-use crate::listeners::{self, Claims, Doubt, Unreachable};
+use crate::host::listeners::{self, Claims, Doubt, Unreachable};
 use crate::permits::{self, Permit};
 
 /// How long services are given to attach again, before their twins count as the kernel's listeners.

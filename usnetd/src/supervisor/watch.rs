@@ -10,7 +10,7 @@ use usnet_sys::Context;
 use super::ending::Ending;
 use super::launch::Rigour;
 use super::{Supervisor, census, notify};
-use crate::messages::{Command, MAX_ADDRESSES, MAX_CONNECTIONS};
+use crate::ipc::{Command, MAX_ADDRESSES, MAX_CONNECTIONS};
 use crate::switch::KernelConnection;
 
 /// How often we look for what no notification tells of: a forwarder that hangs, a new queue, a tcx
@@ -57,7 +57,7 @@ impl Supervisor {
             let (mut page, mut sent) = (Vec::new(), Ok(()));
             let mut send = |list| {
                 if sent.is_ok() {
-                    sent = socket.tell(&Command::Connections { list, adopt });
+                    sent = socket.tell(&Command::KernelConnections { list, adopt });
                 }
             };
             let mut add = |connection: KernelConnection| {
@@ -77,7 +77,7 @@ impl Supervisor {
             }
             let mut parts = inherited.chunks(MAX_CONNECTIONS / 2);
             sent.and_then(|()| {
-                parts.try_for_each(|part| socket.tell(&Command::Inherited(part.into())))
+                parts.try_for_each(|part| socket.tell(&Command::ServiceConnections(part.into())))
             })
         })?;
         listed

@@ -5,10 +5,9 @@ use usnet_packet::{Content, Fragment, Ip, Packet, Progress, Transport, answer, n
 use usnet_packet::{Frame, Offload, Pool};
 
 use super::{
-    Admission, Basis, InterfaceId, Link, Query, Reason, Seconds, Switch, Translation, Verdict,
+    Admission, Basis, InterfaceId, Link, MAX_WORKERS, Query, Reason, Seconds, Switch, Translation,
+    Verdict,
 };
-
-use crate::messages::MAX_WORKERS;
 
 /// However small a peer's fragments were, ours are this long at least: IPv6's least MTU.
 const LEAST_CUT: u16 = 1280;

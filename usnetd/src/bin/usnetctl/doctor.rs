@@ -7,8 +7,8 @@ use std::path::Path;
 use serde::Serialize;
 use usnet_control::{Client, Status};
 use usnet_devices::backend::{Backend, Custody, Survey, probe};
-use usnetd::listeners::{self, Claims};
-use usnetd::privileges;
+use usnetd::host::listeners::{self, Claims};
+use usnetd::host::privileges;
 
 use crate::table::table;
 use crate::{Output, listings};

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use usnet_control::{Client, Explanation, LinkName, Protocol, Question};
 use usnetd::admin::{self, AdminRequest};
-use usnetd::listeners::{self, Unreachable};
+use usnetd::host::listeners::{self, Unreachable};
 use usnetd::permits::{Origin, Permit, Target};
 
 use crate::options::{End, Ports};

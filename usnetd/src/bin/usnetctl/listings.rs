@@ -9,7 +9,7 @@ use serde::Serialize;
 use usnet_control::{
     Client, Confinement, EndpointStatus, FlowStatus, InterfaceStatus, Port, Status,
 };
-use usnetd::listeners::process_name;
+use usnetd::host::listeners::process_name;
 use usnetd::log::printable;
 use usnetd::port_map::PortRange;
 

@@ -6,8 +6,8 @@ use usnet_packet::probe::{Kind, ProbeResult};
 use usnet_packet::{Mac, Tuple};
 
 use super::{Firewall, Outcome, Question, QuestionId, check};
-use crate::firewall_messages::Reply;
 use crate::forwarder::outlet::Outlets;
+use crate::ipc::firewall::Reply;
 use crate::switch::Direction::{Inbound, Outbound};
 use crate::switch::{Admission, Query, Switch, Translation};
 
@@ -39,7 +39,7 @@ impl Firewall {
                 self.take_reply(reply, switch, time);
             }
         }
-        for place in (0..self.witnesses.len()).filter(|place| readable & 2 << place != 0) {
+        for place in (0..self.probe_sockets.len()).filter(|place| readable & 2 << place != 0) {
             let has_more = self.read_witness(place, READS_A_ROUND, outlets);
             self.readable |= u64::from(has_more) << (place + 1);
         }
@@ -52,7 +52,7 @@ impl Firewall {
     /// Reads at most `count` packets. Returns whether the socket may have more.
     pub(super) fn read_witness(&mut self, place: usize, count: usize, outlets: &Outlets) -> bool {
         for _ in 0..count {
-            let (witness, socket) = &self.witnesses[place];
+            let (witness, socket) = &self.probe_sockets[place];
             match witness.receive(std::os::fd::AsFd::as_fd(socket)) {
                 Ok(Some(evidence)) => self.take_evidence(evidence, Sighted::OnRawSocket, outlets),
                 Ok(None) => {}
@@ -91,7 +91,7 @@ impl Firewall {
                     self.decide(id, Outcome::Forbidden);
                 }
             }
-            Reply::Cut(tuple) => switch.forget_connection(&tuple, time.as_secs() as _),
+            Reply::Disconnect(tuple) => switch.forget_connection(&tuple, time.as_secs() as _),
         }
     }
 

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use crate::firewall_messages::{MAX_ITEMS, Reply, Request, Rules, receive_list, send_list};
+use crate::ipc::firewall::{MAX_BATCH, Reply, Request, Rules, receive_batch, send_batch};
 
 /// How long requests that nobody waits for are gathered, so that the supervisor wakes once for many.
 const GATHERING: Duration = Duration::from_millis(10);
@@ -35,7 +35,7 @@ impl SupervisorLink {
     }
 
     pub(super) fn request(&mut self, request: Request) {
-        if matches!(request, Request::Check(_)) || self.unsent.len() + 1 == MAX_ITEMS {
+        if matches!(request, Request::Check(_)) || self.unsent.len() + 1 == MAX_BATCH {
             self.due = Some(Duration::ZERO);
         }
         if self.unsent.len() < MAX_UNSENT {
@@ -49,7 +49,7 @@ impl SupervisorLink {
 
     /// Whether work that nobody waits for may be added, without holding questions up.
     pub(super) fn has_time_to_spare(&self) -> bool {
-        self.unsent.len() < MAX_ITEMS
+        self.unsent.len() < MAX_BATCH
     }
 
     pub(super) fn is_broken(&self) -> bool {
@@ -66,8 +66,8 @@ impl SupervisorLink {
         }
         while !self.unsent.is_empty() {
             let (front, _) = self.unsent.as_slices();
-            let count = front.len().min(MAX_ITEMS);
-            if send_list(&self.socket, &front[..count])
+            let count = front.len().min(MAX_BATCH);
+            if send_batch(&self.socket, &front[..count])
                 .is_err_and(|it| it.kind() == ErrorKind::WouldBlock)
             {
                 self.due = Some(time + RETRY);
@@ -80,7 +80,7 @@ impl SupervisorLink {
 
     /// The next list of replies. If the supervisor's thread has ended, the last says that there may be any rules.
     pub(super) fn receive(&mut self) -> Option<Vec<Reply>> {
-        match receive_list(&self.socket) {
+        match receive_batch(&self.socket) {
             Ok(replies) => Some(replies),
             Err(error) if error.kind() == ErrorKind::WouldBlock => None,
             Err(_) => (!std::mem::replace(&mut self.is_broken, true))

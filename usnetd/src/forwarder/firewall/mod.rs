@@ -14,7 +14,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use crate::probe_socket::ProbeSocket;
+use crate::host::probe_socket::ProbeSocket;
 use usnet_packet::probe::{Kind, Probe};
 use usnet_packet::{ETHERNET_HEADER_LEN, Tuple, write_ethernet_header};
 use usnet_packet::{Frame, Offload, Pool};
@@ -22,8 +22,8 @@ use usnet_sys::Poller;
 
 use super::outlet::Outlets;
 use super::sack::Label;
-use crate::firewall_messages::{Check, Request, Rules};
-use crate::messages::MAX_WORKERS;
+use crate::ipc::firewall::{FlowCheck, Request, Rules};
+use crate::switch::MAX_WORKERS;
 use crate::switch::{Admission, Direction, Link, Query, Switch};
 pub(super) use answers::Sighted;
 use link::SupervisorLink;
@@ -65,7 +65,7 @@ pub(super) struct Firewall {
     has_kernel: bool,
     rules: Rules,
     supervisor: SupervisorLink,
-    witnesses: Vec<(ProbeSocket, OwnedFd)>,
+    probe_sockets: Vec<(ProbeSocket, OwnedFd)>,
     /// A bit for each of the poller's tokens that may have something to read.
     readable: u64,
     /// By direction.
@@ -80,12 +80,12 @@ impl Firewall {
         key: u32,
         switch: &Switch,
         supervisor: OwnedFd,
-        witnesses: Vec<(ProbeSocket, OwnedFd)>,
+        probe_sockets: Vec<(ProbeSocket, OwnedFd)>,
         poller: &Poller,
     ) -> io::Result<Self> {
         let sockets = [&supervisor]
             .into_iter()
-            .chain(witnesses.iter().map(|it| &it.1));
+            .chain(probe_sockets.iter().map(|it| &it.1));
         for (token, socket) in (FIRST_TOKEN..).zip(sockets) {
             poller.watch(socket.as_fd(), token)?;
         }
@@ -95,7 +95,7 @@ impl Firewall {
             has_kernel: switch.has_kernel(),
             rules: Rules::UNKNOWN,
             supervisor: SupervisorLink::new(supervisor),
-            witnesses,
+            probe_sockets,
             readable: 1,
             questions: Default::default(),
             review: Review::default(),
@@ -121,11 +121,11 @@ impl Firewall {
     }
 
     pub(super) fn forget(&mut self, wire: Tuple) {
-        self.supervisor.request(Request::Forget(wire));
+        self.supervisor.request(Request::DeleteConntrack(wire));
     }
 
     pub(super) fn refresh(&mut self, wire: Tuple) {
-        self.supervisor.request(Request::Refresh(wire));
+        self.supervisor.request(Request::RefreshConntrack(wire));
     }
 
     /// After the key come the serial number, the direction, and the worker's number.
@@ -186,7 +186,7 @@ impl Firewall {
                 let (probe, tuple) = (inbound_probe(question, token, pool), question.query.tuple);
                 outlets.send(question.label.lane, Link::Host, 0, probe, pool);
                 // A TAP's write runs the rules, so the answer is usually there, and saves a round.
-                if let Some(place) = self.witnesses.iter().position(|it| it.0.is_for(&tuple)) {
+                if let Some(place) = self.probe_sockets.iter().position(|it| it.0.is_for(&tuple)) {
                     self.read_witness(place, 1, outlets);
                 }
             }
@@ -241,7 +241,7 @@ fn inbound_probe(question: &Question, token: u64, pool: &mut Pool) -> Frame {
 }
 
 fn check(question: &Question, token: u64, probe: Option<Kind>, outlets: &Outlets) -> Request {
-    Request::Check(Check {
+    Request::Check(FlowCheck {
         token: Some(token),
         tuple: question.seen.unwrap_or(question.query.tuple),
         credentials: question.query.credentials.unwrap_or_default(),

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use super::link::SupervisorLink;
-use crate::firewall_messages::{Check, Request};
 use crate::forwarder::outlet::Outlets;
+use crate::ipc::firewall::{FlowCheck, Request};
 use crate::switch::{Seconds, Switch};
 
 /// A refreshed entry lives for 180 s.
@@ -55,10 +55,10 @@ impl Review {
             page.into_iter().flatten()
         };
         for wire in next_page(&mut self.refreshing).filter_map(|it| it.in_conntrack) {
-            supervisor.request(Request::Refresh(wire));
+            supervisor.request(Request::RefreshConntrack(wire));
         }
         for open in next_page(&mut self.checking) {
-            supervisor.request(Request::Check(Check {
+            supervisor.request(Request::Check(FlowCheck {
                 token: None,
                 tuple: open.tuple,
                 credentials: (open.user, 0),

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use crate::probe_socket::ProbeSocket;
+use crate::host::probe_socket::ProbeSocket;
 use crate::supervisor::firewall::bans::Bans;
 use crate::supervisor::firewall::ipsec::IpsecPolicies;
 use crate::supervisor::firewall::prober::Prober;
@@ -29,8 +29,8 @@ use usnet_packet::probe::{Kind, Probe};
 use usnet_packet::{Tuple, is_peer};
 use usnet_sys::{Context, Seqpacket};
 
-use crate::firewall_messages::{Check, Reply, Request, Rules, receive_list, send_list};
-use crate::messages::Command;
+use crate::ipc::Command;
+use crate::ipc::firewall::{FlowCheck, Reply, Request, Rules, receive_batch, send_batch};
 use conntrack::Conntrack;
 use filters::Filters;
 pub use filters::has_netfilter_rules;
@@ -55,15 +55,15 @@ pub(super) fn start(
     for worker in 0..workers {
         let key = RandomState::new().hash_one(worker) as u32;
         let all = ProbeSocket::open_all(key).context("opening raw sockets")?;
-        let (witnesses, mut descriptors): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+        let (probe_sockets, mut descriptors): (Vec<_>, Vec<_>) = all.into_iter().unzip();
         let (ours, theirs) = Seqpacket::pair()?;
         descriptors.push(theirs.into());
         links.push((ours, None));
         orders.push((
-            Command::Firewall {
+            Command::ConnectFirewall {
                 worker,
                 key,
-                witnesses,
+                probe_sockets,
             },
             descriptors,
         ));
@@ -123,7 +123,7 @@ impl Helper {
                 .as_millis() as u16;
             let _ = poll(&mut Vec::from_iter(readable), PollTimeout::from(left + 1));
             for worker in 0..self.links.len() {
-                match receive_list(&self.links[worker].0) {
+                match receive_batch(&self.links[worker].0) {
                     Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                     requests => self.serve(worker, requests?)?,
                 }
@@ -152,7 +152,8 @@ impl Helper {
             route_changes: (self.rules.route_changes).wrapping_add(changes.unwrap_or(false).into()),
         };
         for (link, told) in &mut self.links {
-            if *told != Some(self.rules) && send_list(&*link, &[Reply::Rules(self.rules)]).is_ok() {
+            if *told != Some(self.rules) && send_batch(&*link, &[Reply::Rules(self.rules)]).is_ok()
+            {
                 *told = Some(self.rules);
             }
         }
@@ -163,15 +164,15 @@ impl Helper {
         for request in requests {
             match request {
                 Request::Check(check) => replies.extend(self.check(&check)),
-                Request::Forget(tuple) => self.conntrack.forget(&tuple),
-                Request::Refresh(tuple) => self.conntrack.refresh(&tuple),
+                Request::DeleteConntrack(tuple) => self.conntrack.forget(&tuple),
+                Request::RefreshConntrack(tuple) => self.conntrack.refresh(&tuple),
             }
         }
         self.conntrack.flush();
         // A worker never waits for us, so we can wait for it. No cut must be lost.
         let link = &self.links[worker].0;
         while !replies.is_empty() {
-            match send_list(link, &replies) {
+            match send_batch(link, &replies) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     let writable = PollFd::new(link.as_fd(), PollFlags::POLLOUT);
                     let _ = poll(&mut [writable], PollTimeout::NONE);
@@ -182,10 +183,10 @@ impl Helper {
         Ok(())
     }
 
-    fn check(&mut self, check: &Check) -> Option<Reply> {
+    fn check(&mut self, check: &FlowCheck) -> Option<Reply> {
         let is_allowed = !self.rules.routes || self.routes_allow(check);
         let Some(token) = check.token else {
-            return (!is_allowed && !self.is_blind).then_some(Reply::Cut(check.tuple));
+            return (!is_allowed && !self.is_blind).then_some(Reply::Disconnect(check.tuple));
         };
         Some(match check.probe {
             _ if !is_allowed => Reply::Forbidden(token),
@@ -194,7 +195,7 @@ impl Helper {
         })
     }
 
-    fn routes_allow(&mut self, check: &Check) -> bool {
+    fn routes_allow(&mut self, check: &FlowCheck) -> bool {
         let tuple = &check.tuple;
         if self.ipsec.cover(tuple) {
             if self.logged.is_none_or(|at| at.elapsed() > LOG_INTERVAL) {
@@ -214,7 +215,7 @@ impl Helper {
         !self.is_blind && (!is_routed || self.bans.allow(tuple, source, scope(check), user))
     }
 
-    fn probe(&mut self, check: &Check, kind: Kind, token: u64) -> io::Result<()> {
+    fn probe(&mut self, check: &FlowCheck, kind: Kind, token: u64) -> io::Result<()> {
         // An earlier flow's entry for this tuple must be gone before the probe makes a new one.
         self.conntrack.flush();
         if self.probers.len() >= MAX_PROBERS {
@@ -244,9 +245,9 @@ impl Helper {
 /// The interface, if the addresses mean nothing without one. Otherwise zero: given an interface, the
 /// kernel sends even where its routes forbid that.
 fn scope(
-    Check {
+    FlowCheck {
         tuple, interface, ..
-    }: &Check,
+    }: &FlowCheck,
 ) -> u32 {
     let is_link_local = |address| matches!(address, IpAddr::V6(it) if it.is_unicast_link_local());
     let Tuple { local, remote, .. } = *tuple;

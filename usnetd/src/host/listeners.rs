@@ -14,8 +14,8 @@ use netlink_packet_sock_diag::inet::{ExtensionFlags, StateFlags};
 use usnet_control::{Client, Protocol};
 use usnet_devices::backend::Survey;
 
+use crate::host::socket_table;
 use crate::port_map::PortRange;
-use crate::sockets;
 
 /// The most listeners that are named.
 const MAX_NAMED: usize = 64;
@@ -90,7 +90,7 @@ pub fn unreachable(claims: &Claims) -> io::Result<Vec<Unreachable>> {
         (Protocol::TCP, StateFlags::LISTEN),
         (Protocol::UDP, StateFlags::CLOSE),
     ] {
-        sockets::visit(protocol.0, states, 0, ExtensionFlags::SKMEMINFO, |socket| {
+        socket_table::visit(protocol.0, states, 0, ExtensionFlags::SKMEMINFO, |socket| {
             let id = &socket.header.socket_id;
             let (address, port) = (id.source_address.to_canonical(), id.source_port);
             let is_udp = protocol == Protocol::UDP;
