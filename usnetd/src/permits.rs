@@ -37,6 +37,7 @@ pub enum Target {
         user: u32,
     },
     /// The static endpoint with this name.
+    #[serde(rename = "fixture")]
     StaticEndpoint(String),
 }
 
