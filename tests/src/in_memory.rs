@@ -27,7 +27,7 @@ pub fn switch() -> Switch {
 }
 
 fn switch_of(worker: usize, workers: usize) -> Switch {
-    let mut switch = Switch::of_worker(
+    let mut switch = Switch::for_worker(
         Settings {
             workers,
             ..Settings::default()
@@ -92,7 +92,7 @@ fn connect(switch: &mut Switch, number: u32, (owner, port): (Link, u16)) -> [u8;
         (owner, outbound(TcpFlags::ACK).numbers(1, 1)),
     ];
     for (from, segment) in handshake {
-        switch.judge(WIRE, from, &mut segment.frame(), 0, &mut Pool::default());
+        switch.classify(WIRE, from, &mut segment.frame(), 0, &mut Pool::default());
     }
     let data = inbound(TcpFlags::ACK)
         .numbers(1, 1)

@@ -14,7 +14,7 @@ use usnet_packet::{Frame, Pool};
 
 use super::outlet::Lane;
 use crate::capture::{BATCH_LEN, Record};
-use crate::switch::{InterfaceId, Link, Reason};
+use crate::switch::{DropReason, InterfaceId, Link};
 
 /// The most captures at once, beside that of `--pcap`.
 pub(super) const MAX_CAPTURES: usize = 8;
@@ -27,7 +27,7 @@ pub(super) struct Sighting<'a> {
     /// The verdict and its reason.
     pub(super) verdict: (&'static str, &'static str),
     /// What it, or a part or copy of it, was dropped for.
-    pub(super) dropped: Option<Reason>,
+    pub(super) dropped: Option<DropReason>,
 }
 
 struct Capture {

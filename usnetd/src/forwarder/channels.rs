@@ -279,7 +279,7 @@ impl Server {
                 .map_err(unable)?;
             let queues = unix::open(socket, self.switched[&interface].interface.mtu)?;
             let old = self.workers.each(move |plane, now| {
-                plane.switch().reset(id, rights, now);
+                plane.switch().reset_endpoint(id, rights, now);
                 plane.remove(interface, Link::Endpoint(id))
             });
             (self

@@ -8,7 +8,7 @@ use usnet_control::{Claim, Code, Protocol, Refusal};
 use super::clients::Endpoint;
 use super::server::Server;
 use crate::ipc::{BindRequest, PrivilegedRequest};
-use crate::switch::{Denied, EndpointId, Link};
+use crate::switch::{ClaimError, EndpointId, Link};
 
 impl Server {
     fn vet(
@@ -47,8 +47,8 @@ impl Server {
         }
         while let Err(denied) = self.enter_claim(id, claim, shared) {
             let rival = match denied {
-                Denied::Refused(refusal) => return Err(refusal),
-                Denied::Held(rival) => rival,
+                ClaimError::Refused(refusal) => return Err(refusal),
+                ClaimError::Conflict(rival) => rival,
             };
             // A service that was killed and started again can get here before its death does.
             match self.client_of(rival) {
@@ -66,7 +66,7 @@ impl Server {
         Ok(())
     }
 
-    fn enter_claim(&self, id: EndpointId, claim: Claim, shared: bool) -> Result<(), Denied> {
+    fn enter_claim(&self, id: EndpointId, claim: Claim, shared: bool) -> Result<(), ClaimError> {
         if self.workers.count() == 1 {
             return self
                 .workers
@@ -74,12 +74,12 @@ impl Server {
         }
         let rivals = self
             .workers
-            .each(move |plane, _| plane.switch().rival_with_flows(id, &claim));
+            .each(move |plane, _| plane.switch().conflicting_flow_owner(id, &claim));
         match rivals.into_iter().flatten().next() {
-            Some(rival) => Err(Denied::Held(rival)),
+            Some(rival) => Err(ClaimError::Conflict(rival)),
             None => self
                 .workers
-                .all(move |plane, _| plane.switch().enter_claim(id, claim, shared)),
+                .all(move |plane, _| plane.switch().insert_claim(id, claim, shared)),
         }
     }
 

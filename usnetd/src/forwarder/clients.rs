@@ -107,7 +107,7 @@ impl Server {
             user: client.user,
             group: peer.map_or(Rights::of(client.user).group, |peer| peer.gid()),
             process: client.process.unwrap_or(0) as u32,
-            learns: !matches!(client.tie, Tie::Control(_)),
+            learns_flows: !matches!(client.tie, Tie::Control(_)),
             addresses: leave
                 .filter_map(|&(user, addresses)| (user == client.user).then_some(addresses))
                 .collect(),

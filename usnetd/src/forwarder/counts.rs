@@ -4,7 +4,7 @@ use std::iter::Sum;
 
 use usnet_control::Traffic;
 
-use crate::switch::{Link, Reason};
+use crate::switch::{DropReason, Link};
 
 /// What has become of one interface's frames.
 #[derive(Clone, Copy, Debug, Default)]
@@ -13,12 +13,12 @@ pub struct Counts {
     pub traffic: [Traffic; 3],
     /// Those that the switch answered itself.
     pub answered: u64,
-    drops: [u64; Reason::ALL.len()],
+    drops: [u64; DropReason::ALL.len()],
 }
 
 impl Counts {
     #[inline]
-    pub(super) fn drop(&mut self, reason: Reason, frames: u64) {
+    pub(super) fn drop(&mut self, reason: DropReason, frames: u64) {
         self.drops[reason as usize] += frames;
     }
 
@@ -32,14 +32,14 @@ impl Counts {
     }
 
     /// A reason whose count has grown.
-    pub(super) fn dropped_since(&self, before: &Self) -> Option<Reason> {
-        let mut reasons = Reason::ALL.iter().map(|&(reason, _)| reason);
+    pub(super) fn dropped_since(&self, before: &Self) -> Option<DropReason> {
+        let mut reasons = DropReason::ALL.iter().map(|&(reason, _)| reason);
         reasons.find(|&reason| self.drops[reason as usize] != before.drops[reason as usize])
     }
 
     /// The name of every reason, and how many frames were dropped for it.
     pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        Reason::ALL
+        DropReason::ALL
             .iter()
             .map(|&(reason, name)| (name, self.drops[reason as usize]))
     }

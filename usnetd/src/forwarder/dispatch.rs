@@ -14,7 +14,7 @@ use super::capture::{Captures, Sighting};
 use super::firewall::{Firewall, Sighted};
 use super::outlet::{Hop, Lane, Outlets};
 use super::sack::{Errand, Label};
-use crate::switch::{EndpointId, InterfaceId, Link, Reason, Seconds, Switch, Verdict};
+use crate::switch::{DropReason, EndpointId, InterfaceId, Link, Seconds, Switch, Verdict};
 
 /// The most frames of one endpoint that wait for the supervisor's word on their ports.
 const MAX_ASKING: usize = 32;
@@ -77,9 +77,9 @@ impl Dispatch {
         self.hops.clear();
         self.strays.clear();
         for (place, frame) in (0..).zip(frames.as_slice()) {
-            match self.switch.shortcut(lane.interface, from, frame, now) {
+            match self.switch.fast_path(lane.interface, from, frame, now) {
                 Some(Verdict::Forward { to, hash, .. }) => self.hops.push((to, hash)),
-                Some(Verdict::Elsewhere(worker)) => self.strays.push((place, worker as u32)),
+                Some(Verdict::HandOff(worker)) => self.strays.push((place, worker as u32)),
                 _ => break,
             }
         }
@@ -116,8 +116,8 @@ impl Dispatch {
         };
         self.outlets.counts[lane.interface.0].on(from).received += 1;
         self.handle(lane, from, frame, |switch, frame, pool| match found {
-            Some(found) => switch.judge(found, from, frame, now, pool),
-            None => switch.judge_stray(from),
+            Some(found) => switch.classify(found, from, frame, now, pool),
+            None => switch.classify_unknown_vlan(from),
         });
     }
 
@@ -133,7 +133,7 @@ impl Dispatch {
         // Judging may put another frame in its place, and sending gives it away.
         let seen = (self.captures.is_on()).then(|| self.pool.copy(&frame, frame.offload));
         let verdict = judge(&mut self.switch, &mut frame, &mut self.pool);
-        if let Some(station) = self.switch.take_new_station() {
+        if let Some(station) = self.switch.take_learned_mac() {
             for worker in self.outlets.mail.others() {
                 let label = self.outlets.label(Errand::Learn(station), lane, from);
                 let nothing = self.pool.take(0);
@@ -178,21 +178,22 @@ impl Dispatch {
                 notices.for_each(|notice| self.take_note(notice, now));
             }
             _ if self.outlets.generation(lane.interface, link) != Some(label.generation) => {
-                self.outlets.counts[lane.interface.0].drop(Reason::LinkError, frames.len() as u64)
+                self.outlets.counts[lane.interface.0]
+                    .drop(DropReason::LinkError, frames.len() as u64)
             }
-            Errand::Learn(station) => self.switch.add_station(station),
+            Errand::Learn(station) => self.switch.add_endpoint_mac(station),
             Errand::Send(queue) => {
                 self.hops.clear();
                 self.hops.resize(frames.len(), (link, queue));
                 (self.outlets).send_all(lane, &self.hops, &mut frames, &mut self.pool);
             }
             Errand::Judge => {
-                self.switch.look_ahead(link, frames.as_slice());
+                self.switch.prefetch(link, frames.as_slice());
                 loop {
                     self.take_shortcuts(lane, link, &mut frames, now);
                     let Some(frame) = frames.next() else { break };
                     self.handle(lane, link, frame, |switch, frame, pool| {
-                        switch.judge(lane.interface, link, frame, now, pool)
+                        switch.classify(lane.interface, link, frame, now, pool)
                     });
                 }
             }
@@ -216,14 +217,14 @@ impl Dispatch {
         self.carry_out(lane, from, verdict, frame);
         let dropped = self.outlets.counts[lane.interface.0].dropped_since(&before);
         let (to, verdict) = match (&verdict, dropped) {
-            (Verdict::Forward { to, basis, .. }, _) => {
-                (std::slice::from_ref(to), ("forward", basis.name()))
+            (Verdict::Forward { to, reason, .. }, _) => {
+                (std::slice::from_ref(to), ("forward", reason.name()))
             }
-            (Verdict::Flood, _) => (self.switch.audience(), ("forward", "group")),
+            (Verdict::Flood, _) => (self.switch.flood_targets(), ("forward", "group")),
             (Verdict::Answer { refuses: true }, _) => (&[][..], ("refuse", "unsolicited")),
             (Verdict::Answer { .. }, _) => (&[][..], ("answer", "echo")),
-            (Verdict::Reject { .. }, _) => (&[][..], ("refuse", Reason::HostFirewall.name())),
-            (Verdict::Hold, _) => (&[][..], ("hold", "fragment")),
+            (Verdict::Reject { .. }, _) => (&[][..], ("refuse", DropReason::HostFirewall.name())),
+            (Verdict::FragmentQueued, _) => (&[][..], ("hold", "fragment")),
             (_, Some(reason)) => (&[][..], ("drop", reason.name())),
             // It is recorded once the supervisor or the firewall has ruled on it, or by the other worker.
             (_, None) => return self.pool.recycle(seen),
@@ -271,15 +272,15 @@ impl Dispatch {
             }
             (Verdict::Answer { refuses }, _) => {
                 counts.answered += 1;
-                counts.drop(Reason::Unsolicited, refuses.into());
+                counts.drop(DropReason::Unsolicited, refuses.into());
                 return outlets.send(lane, from, 0, frame, pool);
             }
             (Verdict::Flood, _) => {
-                for &to in self.switch.audience() {
+                for &to in self.switch.flood_targets() {
                     outlets.send(lane, to, 0, pool.copy(&frame, frame.offload), pool);
                 }
             }
-            (Verdict::Elsewhere(worker), _) => {
+            (Verdict::HandOff(worker), _) => {
                 return outlets.post(
                     worker,
                     outlets.label(Errand::Judge, lane, from),
@@ -288,12 +289,12 @@ impl Dispatch {
                 );
             }
             (Verdict::Reject { hash }, _) => {
-                outlets.refuse(lane, from, Reason::HostFirewall);
+                outlets.refuse(lane, from, DropReason::HostFirewall);
                 return outlets.send(lane, from, hash, frame, pool);
             }
             (Verdict::AskFirewall(query), _) => {
                 if let Some(frame) = self.hold(lane, from, query, frame) {
-                    self.outlets.refuse(lane, from, Reason::HostFirewall);
+                    self.outlets.refuse(lane, from, DropReason::HostFirewall);
                     self.pool.recycle(frame);
                 }
                 return;
@@ -303,14 +304,14 @@ impl Dispatch {
                     firewall.take_evidence(evidence, Sighted::Leaving(mac), outlets);
                 }
             }
-            (Verdict::Hold, _) => {}
-            (Verdict::Ask(tuple), Link::Endpoint(sender))
+            (Verdict::FragmentQueued, _) => {}
+            (Verdict::AuthoriseBind(tuple), Link::Endpoint(sender))
                 if self.asking.get(&sender).map_or(0, Vec::len) < MAX_ASKING =>
             {
                 self.asking.entry(sender).or_default().push((tuple, frame));
                 return self.on_asking.iter().for_each(Alarm::ring);
             }
-            (Verdict::Ask(_), _) => outlets.refuse(lane, from, Reason::RateLimit),
+            (Verdict::AuthoriseBind(_), _) => outlets.refuse(lane, from, DropReason::RateLimit),
             (Verdict::Drop(reason), _) => outlets.refuse(lane, from, reason),
         }
         pool.recycle(frame);
@@ -330,7 +331,7 @@ impl Dispatch {
         self.asking
             .extend((!others.is_empty()).then_some((sender, others)));
         if permitted && !these.is_empty() {
-            self.switch.permit(sender, tuple, now);
+            self.switch.add_authorised_flow(sender, tuple, now);
         }
         let (from, lane) = (
             Link::Endpoint(sender),
@@ -341,9 +342,11 @@ impl Dispatch {
         );
         for (_, frame) in these {
             self.handle(lane, from, frame, |switch, frame, pool| {
-                match switch.judge(interface, from, frame, now, pool) {
-                    Verdict::Ask(_) if permitted => Verdict::Drop(Reason::FlowTableFull),
-                    Verdict::Ask(_) => Verdict::Drop(Reason::Spoofed),
+                match switch.classify(interface, from, frame, now, pool) {
+                    Verdict::AuthoriseBind(_) if permitted => {
+                        Verdict::Drop(DropReason::FlowTableFull)
+                    }
+                    Verdict::AuthoriseBind(_) => Verdict::Drop(DropReason::Spoofed),
                     verdict => verdict,
                 }
             });

@@ -11,7 +11,9 @@ use usnet_packet::{Mac, Tuple, protocol};
 use super::firewall::Outcome;
 use super::server::Server;
 use crate::permits::Origin;
-use crate::switch::{Direction, Fate, Ground, InterfaceId, Link, Prospect, Query, Reason};
+use crate::switch::{
+    Action, Cause, Direction, DropReason, FirewallQuery, InterfaceId, Link, Prediction,
+};
 
 /// Stands for the Ethernet address of a peer that has sent nothing.
 const ANY_MAC: Mac = [2, 0, 0, 0, 0, 0];
@@ -36,12 +38,16 @@ impl Server {
             let prospect = self.prospect(id, question, viewer);
             let (from, fate, rule) =
                 match self.consult(id, interface.mac, &question, &prospect, viewer) {
-                    Inquiry::NotNeeded => (prospect.0, prospect.1, in_words(prospect.2, viewer)),
+                    Inquiry::NotNeeded => (
+                        prospect.from,
+                        prospect.action,
+                        in_words(prospect.cause, viewer),
+                    ),
                     Inquiry::ForRootOnly => {
-                        let rule = in_words(prospect.2, viewer);
+                        let rule = in_words(prospect.cause, viewer);
                         (
-                            prospect.0,
-                            prospect.1,
+                            prospect.from,
+                            prospect.action,
                             format!("{rule}, if the host firewall agrees; root can ask that"),
                         )
                     }
@@ -51,11 +57,13 @@ impl Server {
                     }
                 };
             let (verdict, to, dropped) = match fate {
-                Fate::Forward(to) => ("forward", to, None),
-                Fate::Answer { refuses: true } => ("refuse", vec![from], Some(Reason::Unsolicited)),
-                Fate::Answer { refuses: false } => ("answer", vec![from], None),
-                Fate::Reject => ("refuse", vec![from], Some(Reason::HostFirewall)),
-                Fate::Drop(reason) => ("drop", Vec::new(), Some(reason)),
+                Action::Forward(to) => ("forward", to, None),
+                Action::Answer { refuses: true } => {
+                    ("refuse", vec![from], Some(DropReason::Unsolicited))
+                }
+                Action::Answer { refuses: false } => ("answer", vec![from], None),
+                Action::Reject => ("refuse", vec![from], Some(DropReason::HostFirewall)),
+                Action::Drop(reason) => ("drop", Vec::new(), Some(reason)),
             };
             Explanation {
                 interface: interface.name.clone(),
@@ -71,11 +79,13 @@ impl Server {
         })
     }
 
-    fn prospect(&self, id: InterfaceId, question: Question, viewer: u32) -> Prospect {
+    fn prospect(&self, id: InterfaceId, question: Question, viewer: u32) -> Prediction {
         let mut each = (self.workers)
             .each(move |plane, now| plane.switch().explain(id, &question, viewer, now));
         // They differ only where one has a flow.
-        let with_flow = each.iter().position(|it| matches!(it.2, Ground::Flow(_)));
+        let with_flow = each
+            .iter()
+            .position(|it| matches!(it.cause, Cause::Flow(_)));
         each.swap_remove(with_flow.unwrap_or(0))
     }
 
@@ -84,21 +94,21 @@ impl Server {
         id: InterfaceId,
         mac: Mac,
         question: &Question,
-        prospect: &Prospect,
+        prospect: &Prediction,
         viewer: u32,
     ) -> Inquiry {
         let arriving = Tuple::from(question);
-        let (tuple, direction, service) = match prospect {
-            (_, _, Ground::Flow(_)) | (Link::Host, ..) => return Inquiry::NotNeeded,
-            (Link::Nic, Fate::Forward(to), _) => match to.iter().find(|&&it| it != Link::Host) {
+        let (tuple, direction, service) = match (prospect.from, &prospect.action, &prospect.cause) {
+            (_, _, Cause::Flow(_)) | (Link::Host, ..) => return Inquiry::NotNeeded,
+            (Link::Nic, Action::Forward(to), _) => match to.iter().find(|&&it| it != Link::Host) {
                 Some(&service) => (arriving, Direction::Inbound, Some(service)),
                 None => return Inquiry::NotNeeded,
             },
-            (Link::Nic, Fate::Drop(Reason::Martian | Reason::NoKernel), _) => {
+            (Link::Nic, Action::Drop(DropReason::Martian | DropReason::NoKernel), _) => {
                 return Inquiry::NotNeeded;
             }
             (Link::Nic, ..) => (arriving, Direction::Inbound, None),
-            &(sender, ..) => (arriving.reversed(), Direction::Outbound, Some(sender)),
+            (sender, ..) => (arriving.reversed(), Direction::Outbound, Some(sender)),
         };
         let kind = match (tuple.protocol, direction) {
             (protocol::TCP, _) => Kind::Syn,
@@ -108,9 +118,9 @@ impl Server {
         };
         let worker = tuple.symmetric_hash() as usize % self.workers.count();
         self.workers.one(worker, move |plane, now| {
-            let query: Option<Query> = plane
+            let query: Option<FirewallQuery> = plane
                 .switch()
-                .first_query(tuple, direction, kind, service, now);
+                .query_for_new_flow(tuple, direction, kind, service, now);
             match query {
                 None => Inquiry::NotNeeded,
                 Some(_) if viewer != 0 => Inquiry::ForRootOnly,
@@ -124,10 +134,14 @@ impl Server {
         &self,
         id: InterfaceId,
         question: Question,
-        (from, fate, ground): Prospect,
+        Prediction {
+            from,
+            action: fate,
+            cause: ground,
+        }: Prediction,
         outcome: Outcome,
-    ) -> (Link, Fate, String) {
-        let dropped = Fate::Drop(Reason::HostFirewall);
+    ) -> (Link, Action, String) {
+        let dropped = Action::Drop(DropReason::HostFirewall);
         let (fate, rule) = match outcome {
             Outcome::Admitted(it) if from == Link::Nic && it.translation.is_some() => {
                 let translated = Question {
@@ -135,7 +149,11 @@ impl Server {
                     destination_port: it.tuple.local_port,
                     ..question
                 };
-                let (_, fate, ground) = self.prospect(id, translated, 0);
+                let Prediction {
+                    action: fate,
+                    cause: ground,
+                    ..
+                } = self.prospect(id, translated, 0);
                 let (port, rule) = (it.tuple.local_port, in_words(ground, 0));
                 (
                     fate,
@@ -145,7 +163,7 @@ impl Server {
             Outcome::Admitted(_) => (fate, in_words(ground, 0)),
             Outcome::Dropped => (dropped, "the host firewall drops it".into()),
             Outcome::Reset | Outcome::Error(_) => {
-                (Fate::Reject, "the host firewall rejects it".into())
+                (Action::Reject, "the host firewall rejects it".into())
             }
             Outcome::Forbidden => (
                 dropped,
@@ -156,18 +174,18 @@ impl Server {
     }
 }
 
-fn in_words(ground: Ground, viewer: u32) -> String {
+fn in_words(ground: Cause, viewer: u32) -> String {
     match ground {
-        Ground::Flow(flow) => format!(
+        Cause::Flow(flow) => format!(
             "it belongs to the flow {} {} with {} ({}; ends in {} s if idle)",
             flow.protocol, flow.local, flow.remote, flow.state, flow.expires
         ),
-        Ground::Claim(claim, origin, link) => match origin {
+        Cause::Claim(claim, origin, link) => match origin {
             Some(Origin::Configuration) => format!("the configuration allows {claim}"),
             Some(Origin::Usnetctl) => format!("usnetctl has allowed {claim}"),
             None if viewer != 0 => format!("{link} has claimed that port"),
             None => format!("{link} has claimed {claim}"),
         },
-        Ground::Other(words) => words.into(),
+        Cause::Other(words) => words.into(),
     }
 }

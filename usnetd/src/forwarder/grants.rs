@@ -85,7 +85,7 @@ impl Server {
         })));
         let new = Arc::clone(&grants);
         let obstacle = (self.workers).one(0, move |plane, _| {
-            plane.switch().claims(interface).obstacle_to(&new)
+            plane.switch().claims(interface).conflict_with(&new)
         });
         obstacle.map_or(Ok(grants), |(claim, rival)| held((claim.into(), rival)))
     }

@@ -153,7 +153,7 @@ pub fn messages(script: &[u8]) -> usize {
         assert!(!socket.is_readable());
     }
     server.workers.all(|plane, _| {
-        let mut claims = plane.switch().claims(WIRE).after(None).flatten();
+        let mut claims = plane.switch().claims(WIRE).list_after(None).flatten();
         assert!(claims.all(|(range, holder, _)| range.first.port.is_some() || holder.user == 0));
     });
     while let Some(&token) = server.clients.keys().next() {

@@ -108,7 +108,7 @@ impl Server {
         self.opened.remove(&nic);
         let links = [Link::Nic, Link::Host];
         drop(self.workers.each(move |plane, now| {
-            plane.switch().suspend(nic, now);
+            plane.switch().suspend_interface(nic, now);
             links.map(|link| plane.remove(nic, link))
         }));
         self.announce();

@@ -12,7 +12,7 @@ use super::mail::Mail;
 use super::sack::{Errand, Label};
 use crate::config::MAX_NICS;
 use crate::ipc::MAX_VLANS;
-use crate::switch::{InterfaceId, Link, Reason};
+use crate::switch::{DropReason, InterfaceId, Link};
 
 /// How an interface's frames travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -163,7 +163,7 @@ impl Outlets {
 
     /// Counts a frame that the switch has refused.
     #[inline]
-    pub(super) fn refuse(&mut self, lane: Lane, from: Link, reason: Reason) {
+    pub(super) fn refuse(&mut self, lane: Lane, from: Link, reason: DropReason) {
         self.counts[lane.interface.0].drop(reason, 1);
         if let Link::Endpoint(_) = from {
             self.counts_of(lane.interface, from).dropped.received += 1;
@@ -200,7 +200,7 @@ impl Outlets {
         if self.mail.has_room(worker, label.errand) {
             self.mail.post(worker, label, frame, pool);
         } else {
-            self.counts[label.lane.interface.0].drop(Reason::Overrun, 1);
+            self.counts[label.lane.interface.0].drop(DropReason::Overrun, 1);
             pool.recycle(frame);
         }
     }
@@ -221,7 +221,7 @@ impl Outlets {
                 if let Some(exit) = nic.and_then(|nic| self.links.get_mut(slot(nic, to))) {
                     exit.counts.dropped.sent += 1;
                 }
-                self.counts[lane.interface.0].drop(Reason::LinkError, 1);
+                self.counts[lane.interface.0].drop(DropReason::LinkError, 1);
                 pool.recycle(frame);
             }
         }
@@ -293,7 +293,7 @@ impl Outlets {
             };
             let flushed = outlet.queue.flush(pool);
             counts.dropped.sent += flushed.lost;
-            self.counts[outlet.interface.0].drop(Reason::LinkError, flushed.lost);
+            self.counts[outlet.interface.0].drop(DropReason::LinkError, flushed.lost);
             outlet.unflushed = flushed.unfinished;
             flushed.unfinished
         });
@@ -341,7 +341,7 @@ impl Entry<'_> {
         self.counts.on(self.to).sent += sent;
         self.own.frames.sent += sent;
         self.own.dropped.sent += refused;
-        self.counts.drop(Reason::LinkFull, refused);
+        self.counts.drop(DropReason::LinkFull, refused);
     }
 
     #[inline(always)]
@@ -366,7 +366,7 @@ impl Entry<'_> {
         let link = self.capabilities;
         let fitted = frame
             .map(|frame| offload::fit(frame, link, pool, |piece, pool| self.enqueue(piece, pool)));
-        if let Err(reason) = fitted.map_or(Err(Reason::TooBig), |outcome| Ok(outcome?)) {
+        if let Err(reason) = fitted.map_or(Err(DropReason::TooBig), |outcome| Ok(outcome?)) {
             self.counts.drop(reason, 1);
         }
     }

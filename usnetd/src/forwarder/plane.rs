@@ -20,7 +20,7 @@ use super::dispatch::Dispatch;
 use super::firewall::{self, Firewall};
 use super::mail::Mail;
 use super::outlet::{Carrier, Outlets, Way};
-use crate::switch::{EndpointId, InterfaceId, Link, Reason, Rights, Seconds, Switch};
+use crate::switch::{DropReason, EndpointId, InterfaceId, Link, Rights, Seconds, Switch};
 
 /// How many frames the mail of a round may make, for each other worker. That is a turn for what comes
 /// from its NIC, the kernel and two endpoints, so that mail does not starve this worker's own queues.
@@ -152,7 +152,7 @@ impl Plane {
         probe_sockets: Vec<(ProbeSocket, OwnedFd)>,
     ) -> io::Result<()> {
         let dispatch = &mut self.dispatch;
-        dispatch.switch.set_asking(true);
+        dispatch.switch.set_firewall_active(true);
         dispatch.firewall = Some(Firewall::new(
             key,
             &dispatch.switch,
@@ -331,7 +331,7 @@ impl Plane {
                         on_failure(error);
                     } else {
                         // It may stay for good, and must not keep others off its ports.
-                        self.dispatch.switch.forget_flows(endpoint, now);
+                        self.dispatch.switch.remove_flows(endpoint, now);
                     }
                     false
                 }
@@ -403,7 +403,7 @@ impl Plane {
         if taken == 0 {
             return result.map(|()| (false, false));
         }
-        dispatch.switch.look_ahead(source.from, &self.batch);
+        dispatch.switch.prefetch(source.from, &self.batch);
         let counts = dispatch.outlets.counts_of(source.interface, source.from);
         counts.frames.received += taken as u64;
         dispatch.outlets.offered = 0;
@@ -424,11 +424,11 @@ impl Plane {
         let own = sources.filter(|source| source.interface == interface);
         let counts = &mut self.dispatch.outlets.counts[interface.0];
         counts.drop(
-            Reason::Overrun,
+            DropReason::Overrun,
             own.map(|source| source.queue.take_lost()).sum(),
         );
         counts.drop(
-            Reason::Incomplete,
+            DropReason::Incomplete,
             self.dispatch.switch.take_abandoned(interface),
         );
         *counts

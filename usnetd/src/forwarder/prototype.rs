@@ -104,7 +104,7 @@ fn used_ports(switch: &Switch, interface: InterfaceId) -> [Used; 2] {
     let mut used = [Used::new(), Used::new()];
     let ranges = switch
         .claims(interface)
-        .after(None)
+        .list_after(None)
         .flatten()
         .map(|row| row.0);
     let claims = ranges.flat_map(|all| {

@@ -7,7 +7,7 @@ use super::clients::Tie;
 use super::counts::{Counts, LinkCounts};
 use super::server::Server;
 use crate::config::OnCrash;
-use crate::switch::{InterfaceId, Link, Listed, MAX_FLOWS};
+use crate::switch::{ClaimRow, InterfaceId, Link, MAX_FLOWS};
 
 /// The most claims, and endpoints, in one reply: they fit in a message even with the longest names.
 const PAGE: usize = 200;
@@ -105,7 +105,7 @@ impl Server {
         let page = self.workers.one(0, move |plane, _| {
             let mut page = Vec::new();
             // The holders of one claim stay together, since the next page starts after it.
-            for rows in plane.switch().claims(interface).after(after) {
+            for rows in plane.switch().claims(interface).list_after(after) {
                 if page.len() + rows.len() > PAGE {
                     break;
                 }
@@ -115,7 +115,7 @@ impl Server {
             }
             page
         });
-        let port = |(range, holder, origin): Listed| {
+        let port = |(range, holder, origin): ClaimRow| {
             let client = self.client_of(holder.link).map(|(_, client)| client);
             let endpoint = client.and_then(|client| client.endpoint);
             Port {

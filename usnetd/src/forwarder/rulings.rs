@@ -12,7 +12,8 @@ use super::firewall::{Outcome, Question};
 use super::outlet::Lane;
 use super::sack::{Errand, Label};
 use crate::switch::{
-    Admission, Direction, InterfaceId, Link, Notice, Query, Reason, Seconds, Verdict,
+    Admission, Direction, DropReason, FirewallEvent, FirewallQuery, InterfaceId, Link, Seconds,
+    Verdict,
 };
 
 /// How many connections of dead services are reset in a round.
@@ -24,7 +25,7 @@ impl Dispatch {
         &mut self,
         lane: Lane,
         from: Link,
-        query: Query,
+        query: FirewallQuery,
         frame: Frame,
     ) -> Option<Frame> {
         let (Some(firewall), Some(&macs)) = (&mut self.firewall, frame.as_chunks().0.first_chunk())
@@ -41,7 +42,7 @@ impl Dispatch {
     pub(super) fn inquire(
         &mut self,
         interface: InterfaceId,
-        query: Query,
+        query: FirewallQuery,
         macs: [Mac; 2],
     ) -> mpsc::Receiver<Outcome> {
         let (lane, (inquirer, outcome)) = (
@@ -148,7 +149,7 @@ impl Dispatch {
             firewall.forget(query.tuple);
         }
         if !self.is_still_there(question.label) {
-            return self.discard(question, Reason::HostFirewall);
+            return self.discard(question, DropReason::HostFirewall);
         }
         for frame in question.frames {
             self.handle(lane, link, frame, |_, frame, pool| {
@@ -157,7 +158,7 @@ impl Dispatch {
         }
     }
 
-    fn discard(&mut self, question: Question, reason: Reason) {
+    fn discard(&mut self, question: Question, reason: DropReason) {
         let (interface, count) = (question.label.lane.interface, question.frames.len());
         self.outlets.counts[interface.0].drop(reason, count as u64);
         (question.frames.into_iter()).for_each(|frame| self.pool.recycle(frame));
@@ -171,27 +172,27 @@ impl Dispatch {
         let holds_port = is_outbound && admission.translation.is_some();
         if admission.in_conntrack && query.kind != Kind::Syn && !holds_port {
             admission.in_conntrack = false;
-            let wire = admission.translation.map_or(admission.tuple, |it| it.wire);
+            let wire = admission.wire_tuple();
             self.firewall.iter_mut().for_each(|it| it.forget(wire));
         }
         let worker = self.switch.worker_of(&admission.tuple);
-        self.tell(worker, Notice::Admit(admission));
+        self.tell(worker, FirewallEvent::Admit(admission));
         let is_there = self.is_still_there(question.label);
-        if !is_there && !query.is_entitled {
-            return self.discard(question, Reason::LinkError);
+        if !is_there && !query.sender_verified {
+            return self.discard(question, DropReason::LinkError);
         }
         for frame in question.frames {
             self.handle(lane, link, frame, |switch, frame, pool| {
                 if admission.tuple != query.tuple && translate(frame, &admission).is_none() {
-                    return Verdict::Drop(Reason::Malformed);
+                    return Verdict::Drop(DropReason::Malformed);
                 }
-                match is_there.then(|| switch.judge(lane.interface, link, frame, now, pool)) {
-                    Some(Verdict::AskFirewall(_)) => Verdict::Drop(Reason::HostFirewall),
+                match is_there.then(|| switch.classify(lane.interface, link, frame, now, pool)) {
+                    Some(Verdict::AskFirewall(_)) => Verdict::Drop(DropReason::HostFirewall),
                     // The sender had the right when it sent the frame, and has since closed or exited.
-                    None | Some(Verdict::Drop(Reason::Spoofed)) if query.is_entitled => {
-                        switch.send_late(lane.interface, frame, &admission, now)
+                    None | Some(Verdict::Drop(DropReason::Spoofed)) if query.sender_verified => {
+                        switch.forward_held(lane.interface, frame, &admission, now)
                     }
-                    verdict => verdict.unwrap_or(Verdict::Drop(Reason::LinkError)),
+                    verdict => verdict.unwrap_or(Verdict::Drop(DropReason::LinkError)),
                 }
             });
         }
@@ -199,34 +200,38 @@ impl Dispatch {
 
     #[inline]
     pub(super) fn pass_on_notices(&mut self) {
-        if self.switch.notices().is_empty() {
+        if self.switch.firewall_events().is_empty() {
             return;
         }
-        let mut notices = std::mem::take(self.switch.notices());
+        let mut notices = std::mem::take(self.switch.firewall_events());
         for notice in notices.drain(..) {
             match notice {
-                Notice::Forget(wire) => self.firewall.iter_mut().for_each(|it| it.forget(wire)),
-                Notice::Refresh(wire) => self.firewall.iter_mut().for_each(|it| it.refresh(wire)),
-                Notice::Alias(wire, _) | Notice::EndAlias(wire, _) => {
+                FirewallEvent::DeleteConntrack(wire) => {
+                    self.firewall.iter_mut().for_each(|it| it.forget(wire))
+                }
+                FirewallEvent::RefreshConntrack(wire) => {
+                    self.firewall.iter_mut().for_each(|it| it.refresh(wire))
+                }
+                FirewallEvent::AddNatAlias(wire, _) | FirewallEvent::RemoveNatAlias(wire, _) => {
                     self.tell(self.switch.worker_of(&wire), notice)
                 }
-                Notice::Admit(_) => {}
+                FirewallEvent::Admit(_) => {}
             }
         }
         // The list keeps its memory.
-        notices.append(self.switch.notices());
-        *self.switch.notices() = notices;
+        notices.append(self.switch.firewall_events());
+        *self.switch.firewall_events() = notices;
     }
 
     /// Takes in another worker's notice. A quick peer's answer may have overtaken the alias for it.
-    pub(super) fn take_note(&mut self, notice: Notice, now: Seconds) {
-        self.switch.take_note(notice);
-        if let (Notice::Alias(wire, _), Some(firewall)) = (notice, &mut self.firewall)
+    pub(super) fn take_note(&mut self, notice: FirewallEvent, now: Seconds) {
+        self.switch.handle_firewall_event(notice);
+        if let (FirewallEvent::AddNatAlias(wire, _), Some(firewall)) = (notice, &mut self.firewall)
             && let Some((Label { lane, link, .. }, frames)) = firewall.release(wire)
         {
             for frame in frames {
                 self.handle(lane, link, frame, |switch, frame, pool| {
-                    switch.judge(lane.interface, link, frame, now, pool)
+                    switch.classify(lane.interface, link, frame, now, pool)
                 });
             }
         }
@@ -234,9 +239,9 @@ impl Dispatch {
 
     /// Gives a notice to a worker, which may be this one. To another it travels as a frame does, and
     /// so keeps its place among those.
-    fn tell(&mut self, worker: usize, notice: Notice) {
+    fn tell(&mut self, worker: usize, notice: FirewallEvent) {
         if worker == self.switch.worker() {
-            return self.switch.take_note(notice);
+            return self.switch.handle_firewall_event(notice);
         }
         let lane = Lane {
             interface: InterfaceId(0),
@@ -261,8 +266,8 @@ fn translate(frame: &mut Frame, admission: &Admission) -> Option<()> {
 }
 
 /// Drops a frame, or puts in its place the answer that the kernel would have given.
-fn refuse(frame: &mut Frame, query: Query, outcome: Outcome, pool: &mut Pool) -> Verdict {
-    let dropped = Verdict::Drop(Reason::HostFirewall);
+fn refuse(frame: &mut Frame, query: FirewallQuery, outcome: Outcome, pool: &mut Pool) -> Verdict {
+    let dropped = Verdict::Drop(DropReason::HostFirewall);
     let Ok(
         packet @ Packet {
             content: Content::Ip(ip),

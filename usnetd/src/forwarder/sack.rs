@@ -7,7 +7,7 @@
 use usnet_packet::{Frame, Offload, Pool};
 
 use super::outlet::Lane;
-use crate::switch::{Link, Station};
+use crate::switch::{EndpointMac, Link};
 
 /// The longest frame that is copied.
 const SHORT: usize = 256;
@@ -20,8 +20,8 @@ pub(super) enum Errand {
     /// Send it to that link, on the queue with this number.
     Send(u32),
     /// Take note.
-    Learn(Station),
-    /// Give the switch the [notice](crate::switch::Notice) that the frame's bytes encode.
+    Learn(EndpointMac),
+    /// Give the switch the [notice](crate::switch::FirewallEvent) that the frame's bytes encode.
     Note,
 }
 

@@ -115,10 +115,10 @@ impl Server {
                 .all(move |plane, _| plane.switch().set_addresses(addresses)),
             (Command::KernelConnections { list, adopt }, _) => self
                 .workers
-                .all(move |plane, now| plane.switch().vouch(&list, adopt, now)),
+                .all(move |plane, now| plane.switch().sync_kernel_flows(&list, adopt, now)),
             (Command::ServiceConnections(list), _) => self
                 .workers
-                .all(move |plane, now| plane.switch().inherit_all(&list, now)),
+                .all(move |plane, now| plane.switch().inherit_connections(&list, now)),
             // It may take away the very client whose request is in hand.
             other => self.deferred.push_back(other),
         }

@@ -38,7 +38,7 @@ impl Rig {
                 workers: 2,
                 ..Settings::default()
             };
-            let mut switch = Switch::of_worker(settings, number);
+            let mut switch = Switch::for_worker(settings, number);
             switch.clear_interface(WIRE);
             switch.set_macs(WIRE, vec![HOST_MAC]);
             switch.set_addresses(Addresses {

@@ -43,7 +43,7 @@ impl Workers {
         });
         let (start, mut handles) = (Instant::now(), Vec::new());
         for (number, (poller, mail)) in pollers.into_iter().zip(mails).enumerate() {
-            let switch = Switch::of_worker(policy.settings, number);
+            let switch = Switch::for_worker(policy.settings, number);
             let mut plane = Plane::new(switch, Arc::clone(&poller), mail, lull, Some(on_asking()?));
             let (jobs, inbox) = mpsc::sync_channel(1);
             handles.push((jobs, Alarm::new(&poller, JOBS)?));

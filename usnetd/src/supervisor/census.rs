@@ -49,7 +49,7 @@ pub(super) fn sockets(own: &[IpAddr], mut add: impl FnMut(KernelConnection)) -> 
             if is_with_another(&tuple, own) {
                 add(KernelConnection {
                     tuple,
-                    life: LIFE,
+                    timeout: LIFE,
                     has_socket: true,
                 });
             }
@@ -138,7 +138,7 @@ impl Entry {
             .filter(|tuple| is_with_another(tuple, own) && (routed || is_ours(tuple)))
             .map(|tuple| KernelConnection {
                 tuple,
-                life: self.life.unwrap_or(LIFE),
+                timeout: self.life.unwrap_or(LIFE),
                 has_socket,
             })
             .collect()

@@ -7,7 +7,7 @@ use usnet_packet::{TcpFlags, Transport, answer, is_group};
 
 use super::interface::Own;
 use super::judge::Case;
-use super::{InterfaceId, Reason, Switch, Verdict};
+use super::{DropReason, InterfaceId, Switch, Verdict};
 
 impl Switch {
     /// The answer to a unicast packet that is for no stack. Errors and resets get none.
@@ -16,7 +16,7 @@ impl Switch {
         &mut self,
         case: Case<'_>,
         pool: &mut Pool,
-    ) -> Result<(Frame, Verdict), Reason> {
+    ) -> Result<(Frame, Verdict), DropReason> {
         let Case {
             at,
             packet,
@@ -24,14 +24,14 @@ impl Switch {
             frame,
         } = case;
         if self.settings.silent || is_group(packet.source_mac) || !self.is_answered(case) {
-            return Err(Reason::Unsolicited);
+            return Err(DropReason::Unsolicited);
         }
         ip.validate(frame)?;
         if !self.interfaces[at.interface.0]
             .answers
             .take(ip.source, at.now)
         {
-            return Err(Reason::Unsolicited);
+            return Err(DropReason::Unsolicited);
         }
         let refuses = ip.transport != Transport::EchoRequest;
         let answer = match ip.tcp(frame) {

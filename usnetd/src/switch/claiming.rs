@@ -5,11 +5,11 @@ use std::sync::Arc;
 use usnet_control::Claim;
 use usnet_packet::is_peer;
 
-use super::{Denied, EndpointId, Grants, Holder, InterfaceId, Link, Seconds, Switch};
+use super::{ClaimError, EndpointId, Grants, Holder, InterfaceId, Link, Seconds, Switch};
 
 impl Switch {
     /// Replaces what the operator has granted on an interface. No claim may be
-    /// [in the way](super::Claims::obstacle_to).
+    /// [in the way](super::Claims::conflict_with).
     pub fn set_grants(&mut self, interface: InterfaceId, grants: Arc<Grants>, now: Seconds) {
         let (id, interface) = (interface, &mut self.interfaces[interface.0]);
         // The kernel's connections on an open port have no flows. They must not be reset before
@@ -21,10 +21,10 @@ impl Switch {
     }
 
     /// Gives an endpoint what it asks for, as far as the switch's own tables decide that.
-    pub fn claim(&mut self, id: EndpointId, claim: Claim, shared: bool) -> Result<(), Denied> {
-        match self.rival_with_flows(id, &claim) {
-            Some(rival) => Err(Denied::Held(rival)),
-            None => self.enter_claim(id, claim, shared),
+    pub fn claim(&mut self, id: EndpointId, claim: Claim, shared: bool) -> Result<(), ClaimError> {
+        match self.conflicting_flow_owner(id, &claim) {
+            Some(rival) => Err(ClaimError::Conflict(rival)),
+            None => self.insert_claim(id, claim, shared),
         }
     }
 
@@ -42,7 +42,7 @@ impl Switch {
 
     /// The first half of [`Self::claim`], on which workers may differ: another user's endpoint whose
     /// flows would win over the claim.
-    pub fn rival_with_flows(&self, id: EndpointId, claim: &Claim) -> Option<Link> {
+    pub fn conflicting_flow_owner(&self, id: EndpointId, claim: &Claim) -> Option<Link> {
         let holder =
             Some(self.holder(id, claim, false)).filter(|it| it.is_on_the_hosts_port(claim))?;
         let port = Some((claim.protocol.0, claim.port?));
@@ -57,12 +57,12 @@ impl Switch {
 
     /// The second half, on which they agree. All interfaces share the host's addresses, so another
     /// user's claim on any of them is in the way.
-    pub fn enter_claim(
+    pub fn insert_claim(
         &mut self,
         id: EndpointId,
         claim: Claim,
         shared: bool,
-    ) -> Result<(), Denied> {
+    ) -> Result<(), ClaimError> {
         let (holder, interface) = (
             self.holder(id, &claim, shared),
             self.endpoint(id).interface.0,
@@ -72,7 +72,7 @@ impl Switch {
             .filter(|&(other, _)| other != interface);
         let mut others = others.filter(|_| holder.is_on_the_hosts_port(&claim));
         match others.find_map(|(_, other)| other.claims.rival(&claim, &holder, true)) {
-            Some(rival) => Err(Denied::Held(rival)),
+            Some(rival) => Err(ClaimError::Conflict(rival)),
             None => (self.interfaces[interface].claims.add(claim, holder))
                 .inspect(|()| self.reconcile(InterfaceId(interface), Some(&claim))),
         }

@@ -22,7 +22,7 @@ pub struct Rights {
     /// Its process, or 0.
     pub process: u32,
     /// It may send from ports that nobody has, and gets the answers.
-    pub learns: bool,
+    pub learns_flows: bool,
     /// The IP addresses that the operator lets it have.
     pub addresses: Vec<Cidr>,
 }
@@ -34,7 +34,7 @@ impl Rights {
             user,
             group: NO_GROUP,
             process: 0,
-            learns: false,
+            learns_flows: false,
             addresses: Vec::new(),
         }
     }

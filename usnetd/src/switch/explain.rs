@@ -7,13 +7,13 @@ use usnet_control::{FlowStatus, Question};
 use usnet_packet::{Tuple, protocol};
 
 use super::claims::Scope;
-use super::{InterfaceId, Link, Reason, Seconds, Switch};
+use super::{DropReason, InterfaceId, Link, Seconds, Switch};
 use crate::permits::Origin;
 use crate::port_map::PortRange;
 
 /// What the switch would do.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum Action {
     /// It would go to these links.
     Forward(Vec<Link>),
     /// The switch would answer it.
@@ -24,12 +24,12 @@ pub enum Fate {
     /// The host's firewall would have it answered with an error. The switch alone never says so.
     Reject,
     /// It would go nowhere.
-    Drop(Reason),
+    Drop(DropReason),
 }
 
 /// What decides that.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Ground {
+pub enum Cause {
     /// It belongs to this flow.
     Flow(FlowStatus),
     /// This link's claim covers it, or a grant with this origin.
@@ -39,7 +39,15 @@ pub enum Ground {
 }
 
 /// The link that a packet would come from, what would become of it, and why.
-pub type Prospect = (Link, Fate, Ground);
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Prediction {
+    /// The link that the packet would come from.
+    pub from: Link,
+    /// What the switch would do with it.
+    pub action: Action,
+    /// Why.
+    pub cause: Cause,
+}
 
 impl Switch {
     /// Flows that `viewer` may not see are left out of account.
@@ -49,47 +57,51 @@ impl Switch {
         question: &Question,
         viewer: u32,
         now: Seconds,
-    ) -> Prospect {
+    ) -> Prediction {
         let arriving = Tuple::from(question);
         let flow = |tuple: &Tuple| {
             let flow = self.flows.peek(tuple, interface, now)?;
             let counts = flow.is_shown_to(viewer) && !self.is_superseded(flow, tuple, interface);
-            counts.then(|| (flow.owner, Ground::Flow(flow.status(tuple, now))))
+            counts.then(|| (flow.owner, Cause::Flow(flow.status(tuple, now))))
         };
         let leaves = self.is_here(interface, question.source)
             && !self.is_here(interface, question.destination);
         let (from, (fate, ground)) = if leaves {
             let tuple = arriving.reversed();
             let (from, ground) = flow(&tuple).unwrap_or_else(|| self.sender(interface, &tuple));
-            (from, (Fate::Forward(vec![Link::Nic]), ground))
+            (from, (Action::Forward(vec![Link::Nic]), ground))
         } else {
             (Link::Nic, self.receiver(interface, &arriving, flow))
         };
-        let needs_kernel = from == Link::Host || fate == Fate::Forward(vec![Link::Host]);
-        match needs_kernel && !self.settings.kernel {
+        let needs_kernel = from == Link::Host || fate == Action::Forward(vec![Link::Host]);
+        let (action, cause) = match needs_kernel && !self.settings.kernel {
             true => (
-                from,
-                Fate::Drop(Reason::NoKernel),
-                Ground::Other("the kernel takes no part"),
+                Action::Drop(DropReason::NoKernel),
+                Cause::Other("the kernel takes no part"),
             ),
-            false => (from, fate, ground),
+            false => (fate, ground),
+        };
+        Prediction {
+            from,
+            action,
+            cause,
         }
     }
 
-    fn claimant(&self, interface: InterfaceId, tuple: &Tuple) -> Option<(Link, Scope, Ground)> {
+    fn claimant(&self, interface: InterfaceId, tuple: &Tuple) -> Option<(Link, Scope, Cause)> {
         let found = self.lookup(interface, tuple)?;
         let (range, origin) = self.claims(interface).describe(tuple, found);
         let link = found.pick(tuple).link;
-        Some((link, found.scope, Ground::Claim(range, origin, link)))
+        Some((link, found.scope, Cause::Claim(range, origin, link)))
     }
 
     /// The stack that may send on a tuple which has no flow.
-    fn sender(&self, interface: InterfaceId, tuple: &Tuple) -> (Link, Ground) {
+    fn sender(&self, interface: InterfaceId, tuple: &Tuple) -> (Link, Cause) {
         match self.claimant(interface, tuple) {
             Some((link, Scope::Port, ground)) => (link, ground),
             _ => (
                 Link::Host,
-                Ground::Other("nobody has claimed that port, so it starts a flow of the kernel's"),
+                Cause::Other("nobody has claimed that port, so it starts a flow of the kernel's"),
             ),
         }
     }
@@ -98,13 +110,13 @@ impl Switch {
         &self,
         interface: InterfaceId,
         tuple: &Tuple,
-        flow: impl Fn(&Tuple) -> Option<(Link, Ground)>,
-    ) -> (Fate, Ground) {
-        let unsolicited = |why| (Fate::Drop(Reason::Unsolicited), Ground::Other(why));
+        flow: impl Fn(&Tuple) -> Option<(Link, Cause)>,
+    ) -> (Action, Cause) {
+        let unsolicited = |why| (Action::Drop(DropReason::Unsolicited), Cause::Other(why));
         let to_group = self.host.is_group(tuple.local);
         if self.is_martian(tuple.remote, tuple.local, to_group) {
             let why = "no packet from the wire can have those addresses";
-            return (Fate::Drop(Reason::Martian), Ground::Other(why));
+            return (Action::Drop(DropReason::Martian), Cause::Other(why));
         }
         if to_group {
             let members = self.claims(interface).members(tuple);
@@ -114,8 +126,8 @@ impl Switch {
             return match members.is_empty() {
                 true => unsolicited("nobody has claimed that port for a group's packets"),
                 false => (
-                    Fate::Forward(members),
-                    Ground::Other("each has a claim that covers the group"),
+                    Action::Forward(members),
+                    Cause::Other("each has a claim that covers the group"),
                 ),
             };
         }
@@ -124,9 +136,9 @@ impl Switch {
                 .map(|(link, _, ground)| (link, ground))
         };
         if let Some((link, ground)) = flow(tuple).or_else(claimant) {
-            return (Fate::Forward(vec![link]), ground);
+            return (Action::Forward(vec![link]), ground);
         }
-        let answer = |refuses, why| (Fate::Answer { refuses }, Ground::Other(why));
+        let answer = |refuses, why| (Action::Answer { refuses }, Cause::Other(why));
         let echo = match tuple.local.is_ipv4() {
             true => protocol::ICMP,
             false => protocol::ICMPV6,

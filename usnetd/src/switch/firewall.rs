@@ -25,7 +25,7 @@ pub enum Direction {
 
 /// A packet that the host's firewall has to rule on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Query {
+pub struct FirewallQuery {
     /// As the packet has it.
     pub tuple: Tuple,
     /// Which way it goes.
@@ -35,7 +35,7 @@ pub struct Query {
     /// The user and group of the service, if the port has one.
     pub credentials: Option<(u32, u32)>,
     /// Whether its sender's right to send it has been checked. That of one without a claim is checked later.
-    pub is_entitled: bool,
+    pub sender_verified: bool,
 }
 
 /// What NAT makes of a connection.
@@ -60,17 +60,24 @@ pub struct Admission {
     pub in_conntrack: bool,
 }
 
+impl Admission {
+    /// The tuple that the flow has on the wire, and so in conntrack.
+    pub fn wire_tuple(&self) -> Tuple {
+        self.translation.map_or(self.tuple, |it| it.wire)
+    }
+}
+
 /// What a switch needs done outside itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Notice {
+pub enum FirewallEvent {
     /// Conntrack is to forget this tuple of the wire's.
-    Forget(Tuple),
+    DeleteConntrack(Tuple),
     /// It is to keep that one for a while longer.
-    Refresh(Tuple),
+    RefreshConntrack(Tuple),
     /// The worker of the first tuple is to translate it to the second.
-    Alias(Tuple, Tuple),
+    AddNatAlias(Tuple, Tuple),
     /// It is to do so no longer.
-    EndAlias(Tuple, Tuple),
+    RemoveNatAlias(Tuple, Tuple),
     /// The frames that follow, for that worker, have this permission.
     Admit(Admission),
 }
@@ -97,18 +104,20 @@ fn kind_of(ip: &Ip) -> Option<Kind> {
 
 impl Switch {
     /// Says whether the host has rules, so that new flows must be asked about.
-    pub fn set_asking(&mut self, is_asked: bool) {
+    pub fn set_firewall_active(&mut self, is_asked: bool) {
         self.firewall.is_asked = is_asked;
     }
 
     /// Takes in a notice that is for this worker.
-    pub fn take_note(&mut self, notice: Notice) {
+    pub fn handle_firewall_event(&mut self, notice: FirewallEvent) {
         match notice {
-            Notice::Alias(wire, own) => drop(self.firewall.aliases.insert(wire, own)),
-            Notice::EndAlias(wire, own) if self.firewall.aliases.get(&wire) == Some(&own) => {
+            FirewallEvent::AddNatAlias(wire, own) => drop(self.firewall.aliases.insert(wire, own)),
+            FirewallEvent::RemoveNatAlias(wire, own)
+                if self.firewall.aliases.get(&wire) == Some(&own) =>
+            {
                 self.firewall.aliases.remove(&wire);
             }
-            Notice::Admit(admission) => {
+            FirewallEvent::Admit(admission) => {
                 self.end_admission();
                 self.firewall.admission = Some(admission);
             }
@@ -120,14 +129,16 @@ impl Switch {
     #[inline]
     pub fn end_admission(&mut self) {
         if let Some(unused) = self.firewall.admission.take().filter(|it| it.in_conntrack) {
-            let wire = unused.translation.map_or(unused.tuple, |it| it.wire);
-            self.connections.notices.push(Notice::Forget(wire));
+            let wire = unused.wire_tuple();
+            self.connections
+                .notices
+                .push(FirewallEvent::DeleteConntrack(wire));
         }
     }
 
     /// What has come up since the last call.
     #[inline]
-    pub fn notices(&mut self) -> &mut Vec<Notice> {
+    pub fn firewall_events(&mut self) -> &mut Vec<FirewallEvent> {
         &mut self.connections.notices
     }
 
@@ -148,7 +159,7 @@ impl Switch {
         direction: Direction,
         known: Option<Slot>,
         service: Option<Link>,
-    ) -> Option<Query> {
+    ) -> Option<FirewallQuery> {
         let tuple = match direction {
             Direction::Inbound => ip.inbound(),
             Direction::Outbound => ip.outbound(),
@@ -165,12 +176,12 @@ impl Switch {
         };
         let is_admitted =
             (self.firewall.admission).is_some_and(|it| (it.tuple, it.kind) == (tuple, kind));
-        (!is_open && !is_admitted).then(|| Query {
+        (!is_open && !is_admitted).then(|| FirewallQuery {
             tuple,
             direction,
             kind,
             credentials: self.credentials(service),
-            is_entitled: false,
+            sender_verified: false,
         })
     }
 
@@ -183,22 +194,22 @@ impl Switch {
     }
 
     /// What would be asked about the first packet of a flow, unless that flow is open.
-    pub fn first_query(
+    pub fn query_for_new_flow(
         &self,
         tuple: Tuple,
         direction: Direction,
         kind: Kind,
         service: Option<Link>,
         now: Seconds,
-    ) -> Option<Query> {
+    ) -> Option<FirewallQuery> {
         let known = self.connections.find(&tuple, now);
         let is_open = known.is_some_and(|slot| self.connections[slot].is_established());
-        (self.is_subject(&tuple, direction) && !is_open).then(|| Query {
+        (self.is_subject(&tuple, direction) && !is_open).then(|| FirewallQuery {
             tuple,
             direction,
             kind,
             credentials: self.credentials(service),
-            is_entitled: false,
+            sender_verified: false,
         })
     }
 
@@ -258,7 +269,7 @@ impl Switch {
     }
 
     /// Forgets a connection, so that its next packet is asked about.
-    pub fn forget_connection(&mut self, tuple: &Tuple, now: Seconds) {
+    pub fn remove_connection(&mut self, tuple: &Tuple, now: Seconds) {
         if let Some(slot) = self.connections.find(tuple, now) {
             self.connections.remove(slot);
         }

@@ -5,7 +5,7 @@ use usnet_packet::{Neighbour, Transport, is_interface_local};
 use super::allowance::Extra;
 use super::connections::Owner;
 use super::judge::{Arrival, Case};
-use super::{Direction, Link, Query, Reason, Switch, Verdict};
+use super::{Direction, DropReason, FirewallQuery, Link, Switch, Verdict};
 
 impl Switch {
     /// Starts the audience with the wire and, of the endpoints, either all or the stations.
@@ -19,7 +19,7 @@ impl Switch {
             .extend(stations.chain(all).map(Link::Endpoint));
     }
 
-    fn flood(&mut self, at: Arrival, len: usize, to_kernel: bool) -> Result<Verdict, Reason> {
+    fn flood(&mut self, at: Arrival, len: usize, to_kernel: bool) -> Result<Verdict, DropReason> {
         self.audience.retain(|&link| link != Link::Host);
         self.audience
             .extend((to_kernel && self.settings.kernel).then_some(Link::Host));
@@ -30,7 +30,7 @@ impl Switch {
         self.charge(at, Extra::Copies, copies * (1 + len / 128))?;
         (!self.audience.is_empty())
             .then_some(Verdict::Flood)
-            .ok_or(Reason::Unsolicited)
+            .ok_or(DropReason::Unsolicited)
     }
 
     pub(super) fn spread_neighbour(
@@ -38,7 +38,7 @@ impl Switch {
         at: Arrival,
         neighbour: &Neighbour,
         len: usize,
-    ) -> Result<Verdict, Reason> {
+    ) -> Result<Verdict, DropReason> {
         self.charge(at, Extra::Neighbours, 1)?;
         self.gather(at, true);
         // The kernel would take its own address in an endpoint's mouth for a forgery.
@@ -50,7 +50,7 @@ impl Switch {
     }
 
     /// What the host's firewall must be asked before `service` and others get a group's datagram.
-    fn query_for_group(&mut self, case: Case<'_>, service: Link) -> Option<Query> {
+    fn query_for_group(&mut self, case: Case<'_>, service: Link) -> Option<FirewallQuery> {
         (self.firewall.is_asked && case.ip.transport == Transport::Udp).then_some(())?;
         let known = self.connections.find(&case.ip.inbound(), case.at.now);
         let query = self.query(case, Direction::Inbound, known, Some(service));
@@ -61,7 +61,7 @@ impl Switch {
     }
 
     /// Gives a packet for a group, or in a frame for one, to all who have asked for it.
-    pub(super) fn spread(&mut self, case: Case<'_>) -> Result<Verdict, Reason> {
+    pub(super) fn spread(&mut self, case: Case<'_>) -> Result<Verdict, DropReason> {
         let Case { at, ip, frame, .. } = case;
         let is_query = ip.is_membership_query(frame);
         self.gather(at, is_query);

@@ -216,11 +216,11 @@ pub fn frames(mut script: &[u8]) -> usize {
                 },
                 pool.copy(&frame, frame.offload),
             );
-            let verdict = switch.judge(WIRE, from, &mut frame, now, pool);
+            let verdict = switch.classify(WIRE, from, &mut frame, now, pool);
             assert_eq!(verdict, thorough.judge_in_full(at, &mut copy, pool));
             let gets = |link| match verdict {
                 Verdict::Forward { to, .. } => to == link,
-                Verdict::Flood => switch.audience().contains(&link),
+                Verdict::Flood => switch.flood_targets().contains(&link),
                 _ => false,
             };
             let parsed = Packet::parse(&frame);

@@ -7,14 +7,14 @@ use usnet_packet::{IcmpError, Transport, Tuple, is_group, is_interface_local};
 use super::claims::{Found, Scope};
 use super::judge::{Arrival, Case, Decision};
 use super::table::Slot;
-use super::{Basis, Flow, InterfaceId, Link, Reason, Switch, Verdict};
+use super::{DropReason, Flow, ForwardReason, InterfaceId, Link, Switch, Verdict};
 
 impl Switch {
     #[inline]
-    pub(super) fn judge_wire(&mut self, case: Case<'_>) -> Result<Decision, Reason> {
+    pub(super) fn judge_wire(&mut self, case: Case<'_>) -> Result<Decision, DropReason> {
         let to_group = self.host.is_group(case.ip.destination);
         if self.is_martian(case.ip.source, case.ip.destination, to_group) {
-            return Err(Reason::Martian);
+            return Err(DropReason::Martian);
         }
         if to_group || is_group(case.packet.destination_mac) {
             return self.spread(case).map(Decision::Verdict);
@@ -50,25 +50,25 @@ impl Switch {
 
     /// Delivers a unicast packet: by station, by what it answers, and then by claim.
     #[inline]
-    pub(super) fn deliver(&mut self, case: Case<'_>) -> Result<Decision, Reason> {
+    pub(super) fn deliver(&mut self, case: Case<'_>) -> Result<Decision, DropReason> {
         let Case { at, ip, frame, .. } = case;
         if let Some(station) = self.interfaces[at.interface.0].station(case.packet.destination_mac)
         {
             if let Some(slot) = self.connections.find(&ip.inbound(), at.now) {
                 (self.connections).update(slot, &ip.inbound(), |it| it.receive(ip, frame, at.now));
             }
-            return Ok(case.forward(station, Basis::Station));
+            return Ok(case.forward(station, ForwardReason::EndpointMac));
         }
         if self.answers_dhcp(case) {
             return self
                 .admit(case, Link::Host)
-                .map(|()| case.forward(Link::Host, Basis::Upkeep));
+                .map(|()| case.forward(Link::Host, ForwardReason::LinkControl));
         }
         if let Some(complaint) = ip.icmp_error(frame)
             && let Some(to) = self.accused(case, &complaint)
         {
-            let (hash, basis) = (complaint.tuple.symmetric_hash(), Basis::IcmpError);
-            let verdict = Decision::Verdict(Verdict::Forward { to, hash, basis });
+            let (hash, reason) = (complaint.tuple.symmetric_hash(), ForwardReason::IcmpError);
+            let verdict = Decision::Verdict(Verdict::Forward { to, hash, reason });
             return self.admit(case, to).map(|()| verdict);
         }
         let tuple = ip.inbound();
@@ -86,18 +86,18 @@ impl Switch {
                 })
             };
             if !(opens && is_anothers()) && self.flows[slot].receive(ip, frame, at.now) {
-                return Ok(case.forward(owner, Basis::Flow));
+                return Ok(case.forward(owner, ForwardReason::Flow));
             }
             if !opens {
-                return Err(Reason::OutOfWindow);
+                return Err(DropReason::OutOfWindow);
             }
             // A request for a connection is no answer, so no flow opens a listening port. But it is
             // for the connection's own stack to say whether that still lives (RFC 5961 §4.2).
             if self.flows[slot].is_established() {
                 let found = self.lookup(at.interface, &tuple);
                 let listens = found.and_then(|found| found.held_by(owner));
-                return match listens.ok_or(Reason::Unsolicited)? {
-                    _ if owner == Link::Host => Ok(case.forward(owner, Basis::Claim)),
+                return match listens.ok_or(DropReason::Unsolicited)? {
+                    _ if owner == Link::Host => Ok(case.forward(owner, ForwardReason::Claim)),
                     holder => Ok(self.deliver_to_service(case, holder)),
                 };
             }
@@ -105,7 +105,7 @@ impl Switch {
         let Some(found) = self.lookup(at.interface, &tuple) else {
             let may_live = slot.is_some_and(|slot| !self.flows[slot].is_closed());
             return match may_live {
-                true => Err(Reason::Unsolicited),
+                true => Err(DropReason::Unsolicited),
                 false => self.judge_unclaimed(case),
             };
         };
@@ -115,7 +115,7 @@ impl Switch {
             self.flows.remove(ended);
         }
         Ok(match holder.link {
-            Link::Host => case.forward(Link::Host, Basis::Claim),
+            Link::Host => case.forward(Link::Host, ForwardReason::Claim),
             _ => self.deliver_to_service(case, holder),
         })
     }
@@ -123,13 +123,13 @@ impl Switch {
     /// The kernel gets only what has passed every check, and may have further Ethernet addresses.
     /// An endpoint checks for itself.
     #[inline]
-    pub(super) fn admit(&self, case: Case<'_>, to: Link) -> Result<(), Reason> {
+    pub(super) fn admit(&self, case: Case<'_>, to: Link) -> Result<(), DropReason> {
         let macs = &self.interfaces[case.at.interface.0].macs;
         match to {
-            Link::Host if !self.settings.kernel => Err(Reason::NoKernel),
+            Link::Host if !self.settings.kernel => Err(DropReason::NoKernel),
             Link::Host => Ok(case.ip.validate(case.frame)?),
             _ if macs.contains(&case.packet.destination_mac) => Ok(()),
-            _ => Err(Reason::Unsolicited),
+            _ => Err(DropReason::Unsolicited),
         }
     }
 

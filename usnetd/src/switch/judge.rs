@@ -5,8 +5,8 @@ use usnet_packet::{Content, Fragment, Ip, Packet, Progress, Transport, answer, n
 use usnet_packet::{Frame, Offload, Pool};
 
 use super::{
-    Admission, Basis, InterfaceId, Link, MAX_WORKERS, Query, Reason, Seconds, Switch, Translation,
-    Verdict,
+    Admission, DropReason, FirewallQuery, ForwardReason, InterfaceId, Link, MAX_WORKERS, Seconds,
+    Switch, Translation, Verdict,
 };
 
 /// However small a peer's fragments were, ours are this long at least: IPv6's least MTU.
@@ -31,11 +31,11 @@ pub(super) struct Case<'a> {
 
 impl Case<'_> {
     #[inline]
-    pub(super) fn forward(&self, to: Link, basis: Basis) -> Decision {
+    pub(super) fn forward(&self, to: Link, reason: ForwardReason) -> Decision {
         Decision::Verdict(Verdict::Forward {
             to,
             hash: self.ip.inbound().symmetric_hash(),
-            basis,
+            reason,
         })
     }
 }
@@ -55,7 +55,7 @@ impl Switch {
     /// Judges an untagged frame. The verdict may be about another frame, which then takes its
     /// place: the datagram that it completes, or the answer to it.
     #[inline]
-    pub fn judge(
+    pub fn classify(
         &mut self,
         interface: InterfaceId,
         from: Link,
@@ -63,7 +63,7 @@ impl Switch {
         now: Seconds,
         pool: &mut Pool,
     ) -> Verdict {
-        let short = self.shortcut(interface, from, frame, now);
+        let short = self.fast_path(interface, from, frame, now);
         short.unwrap_or_else(|| {
             self.judge_in_full(
                 Arrival {
@@ -87,13 +87,13 @@ impl Switch {
             Ok(packet) if let Some(verdict) = self.judge_evidence(at, &packet, frame) => {
                 Ok(verdict)
             }
-            _ if at.from == Link::Host && !self.settings.kernel => Err(Reason::NoKernel),
+            _ if at.from == Link::Host && !self.settings.kernel => Err(DropReason::NoKernel),
             // Another worker has put it together.
             _ if matches!(frame.offload, Offload::Reassembled { .. }) => {
                 self.judge_joined(at, frame, pool)
             }
             Ok(packet) if let Some(worker) = self.other_worker_for(at.from, &packet, frame) => {
-                Ok(Verdict::Elsewhere(worker))
+                Ok(Verdict::HandOff(worker))
             }
             Ok(Packet {
                 content: Content::Fragment(fragment),
@@ -123,7 +123,7 @@ impl Switch {
         };
         Some(match worker == self.worker {
             true => Verdict::ProbeResult(evidence),
-            false => Verdict::Elsewhere(worker),
+            false => Verdict::HandOff(worker),
         })
     }
 
@@ -135,7 +135,7 @@ impl Switch {
         packet: &Packet,
         frame: &mut Frame,
         pool: &mut Pool,
-    ) -> Result<Verdict, Reason> {
+    ) -> Result<Verdict, DropReason> {
         let (Link::Nic, Content::Ip(ip), false) =
             (at.from, &packet.content, self.firewall.aliases.is_empty())
         else {
@@ -151,16 +151,16 @@ impl Switch {
         };
         nat::rewrite(frame, ip, &own.reversed())?;
         match self.other_worker_of(own.symmetric_hash()) {
-            Some(worker) => Ok(Verdict::Elsewhere(worker)),
+            Some(worker) => Ok(Verdict::HandOff(worker)),
             None => self.judge_whole(at, &Packet::parse(frame)?, frame, pool),
         }
     }
 
     /// Judges a frame with the tag of a VLAN that the host is not on.
-    pub fn judge_stray(&self, from: Link) -> Verdict {
+    pub fn classify_unknown_vlan(&self, from: Link) -> Verdict {
         match from == Link::Host && !self.settings.kernel {
-            true => Verdict::Drop(Reason::NoKernel),
-            false => unreadable(from, Reason::Vlan).unwrap_or_else(Verdict::Drop),
+            true => Verdict::Drop(DropReason::NoKernel),
+            false => unreadable(from, DropReason::Vlan).unwrap_or_else(Verdict::Drop),
         }
     }
 
@@ -171,7 +171,7 @@ impl Switch {
         packet: &Packet,
         frame: &mut Frame,
         pool: &mut Pool,
-    ) -> Result<Verdict, Reason> {
+    ) -> Result<Verdict, DropReason> {
         if let Link::Endpoint(sender) = at.from {
             self.check_sender(at, sender, packet, frame)?;
         }
@@ -181,7 +181,7 @@ impl Switch {
             _ if at.from == Link::Nic
                 && matches!(frame.offload, Offload::Partial(_) | Offload::Segments(..)) =>
             {
-                return Err(Reason::BadOffload);
+                return Err(DropReason::BadOffload);
             }
             Content::Neighbour(neighbour) => {
                 return self.spread_neighbour(at, neighbour, frame.len());
@@ -189,9 +189,11 @@ impl Switch {
             // Only the kernel's host has a supplicant.
             _ => {
                 return match at.from {
-                    Link::Nic if self.settings.kernel => Ok(unhashed(Link::Host, Basis::Upkeep)),
-                    Link::Nic => Err(Reason::NoKernel),
-                    _ => unreadable(at.from, Reason::Ethertype),
+                    Link::Nic if self.settings.kernel => {
+                        Ok(unhashed(Link::Host, ForwardReason::LinkControl))
+                    }
+                    Link::Nic => Err(DropReason::NoKernel),
+                    _ => unreadable(at.from, DropReason::Ethertype),
                 };
             }
         };
@@ -207,7 +209,7 @@ impl Switch {
         };
         match decision {
             Decision::Verdict(Verdict::Forward { to, .. }) if to == at.from => {
-                Err(Reason::Unsolicited)
+                Err(DropReason::Unsolicited)
             }
             // The rules must be asked about the port that the peer has sent to.
             Decision::Verdict(Verdict::AskFirewall(query))
@@ -215,7 +217,7 @@ impl Switch {
                     && let Some(tuple) = self.before_nat(ip, at.now) =>
             {
                 nat::rewrite(frame, ip, &tuple.reversed())?;
-                Ok(Verdict::AskFirewall(Query { tuple, ..query }))
+                Ok(Verdict::AskFirewall(FirewallQuery { tuple, ..query }))
             }
             Decision::Verdict(verdict) => Ok(verdict),
             Decision::Unclaimed => {
@@ -224,7 +226,7 @@ impl Switch {
                 Ok(verdict)
             }
             Decision::Orphaned => {
-                let segment = ip.tcp(frame).ok_or(Reason::Unsolicited)?;
+                let segment = ip.tcp(frame).ok_or(DropReason::Unsolicited)?;
                 let answer = answer::reset(packet, ip, &segment, pool);
                 self.replace_by_answer(frame, answer, ip, pool)?;
                 Ok(Verdict::Answer { refuses: true })
@@ -234,7 +236,7 @@ impl Switch {
     }
 
     /// Sends an endpoint's frame that was held for the host's firewall while its claim ended.
-    pub fn send_late(
+    pub fn forward_held(
         &self,
         interface: InterfaceId,
         frame: &mut Frame,
@@ -247,19 +249,19 @@ impl Switch {
             ..
         }) = Packet::parse(frame)
         else {
-            return Verdict::Drop(Reason::Malformed);
+            return Verdict::Drop(DropReason::Malformed);
         };
-        let (tuple, basis) = (admission.tuple, Basis::Outgoing);
+        let (tuple, reason) = (admission.tuple, ForwardReason::Outgoing);
         match (
             admission.translation,
             self.link_to(interface, destination_mac, &tuple, now),
         ) {
             (Some(it), _) => send_translated(frame, &ip, it).unwrap_or_else(Verdict::Drop),
             // It has not been checked as the kernel's packets must be.
-            (None, Link::Host) => Verdict::Drop(Reason::Spoofed),
+            (None, Link::Host) => Verdict::Drop(DropReason::Spoofed),
             (None, to) => {
                 let hash = tuple.symmetric_hash();
-                Verdict::Forward { to, hash, basis }
+                Verdict::Forward { to, hash, reason }
             }
         }
     }
@@ -271,7 +273,7 @@ impl Switch {
         mut answer: Frame,
         cause: &Ip,
         pool: &mut Pool,
-    ) -> Result<(), Reason> {
+    ) -> Result<(), DropReason> {
         if let Some(wire) = self.tuple_on_wire(&cause.inbound())
             && let Content::Ip(ip) = Packet::parse(&answer)?.content
         {
@@ -289,7 +291,7 @@ impl Switch {
         fragment: &Fragment,
         frame: &mut Frame,
         pool: &mut Pool,
-    ) -> Result<Verdict, Reason> {
+    ) -> Result<Verdict, DropReason> {
         let table = match at.from {
             Link::Nic => Some(&mut self.fragments[0]),
             Link::Host => Some(&mut self.fragments[1]),
@@ -297,10 +299,10 @@ impl Switch {
                 .as_mut()
                 .map(|endpoint| &mut endpoint.fragments),
         };
-        let table = table.ok_or(Reason::BadFragment)?;
+        let table = table.ok_or(DropReason::BadFragment)?;
         match table.add(at.interface.0 as u16, fragment, frame, at.now, pool) {
-            Progress::Waiting => return Ok(Verdict::Hold),
-            Progress::Refused => return Err(Reason::BadFragment),
+            Progress::Waiting => return Ok(Verdict::FragmentQueued),
+            Progress::Refused => return Err(DropReason::BadFragment),
             Progress::Whole(whole) => pool.recycle(std::mem::replace(frame, whole)),
         }
         self.judge_joined(at, frame, pool)
@@ -312,7 +314,7 @@ impl Switch {
         at: Arrival,
         frame: &mut Frame,
         pool: &mut Pool,
-    ) -> Result<Verdict, Reason> {
+    ) -> Result<Verdict, DropReason> {
         let (packet, destination) = match Packet::parse(frame) {
             Ok(
                 packet @ Packet {
@@ -321,11 +323,11 @@ impl Switch {
                 },
             ) => (packet, ip.destination),
             // No fragment holds another, or neighbour discovery (RFC 6980 §5).
-            Ok(_) => return unreadable(at.from, Reason::BadFragment),
+            Ok(_) => return unreadable(at.from, DropReason::BadFragment),
             Err(unparsed) => return unreadable(at.from, unparsed.into()),
         };
         if let Some(worker) = self.other_worker_for(at.from, &packet, frame) {
-            return Ok(Verdict::Elsewhere(worker));
+            return Ok(Verdict::HandOff(worker));
         }
         let verdict = self.judge_through_nat(at, &packet, frame, pool)?;
         // On the way out, the sender's size may be the path's MTU. What the kernel routes on must
@@ -346,24 +348,28 @@ impl Switch {
     }
 }
 
-fn send_translated(frame: &mut Frame, ip: &Ip, to: Translation) -> Result<Verdict, Reason> {
+fn send_translated(frame: &mut Frame, ip: &Ip, to: Translation) -> Result<Verdict, DropReason> {
     nat::rewrite(frame, ip, &to.wire)?;
     to.next_hop.inspect(|mac| frame[..6].copy_from_slice(mac));
     Ok(Verdict::Forward {
         to: Link::Nic,
         hash: to.wire.symmetric_hash(),
-        basis: Basis::Outgoing,
+        reason: ForwardReason::Outgoing,
     })
 }
 
-fn unhashed(to: Link, basis: Basis) -> Verdict {
-    Verdict::Forward { to, hash: 0, basis }
+fn unhashed(to: Link, reason: ForwardReason) -> Verdict {
+    Verdict::Forward {
+        to,
+        hash: 0,
+        reason,
+    }
 }
 
 /// The kernel may send anything, even what we cannot read.
-fn unreadable(from: Link, reason: Reason) -> Result<Verdict, Reason> {
+fn unreadable(from: Link, reason: DropReason) -> Result<Verdict, DropReason> {
     match from {
-        Link::Host => Ok(unhashed(Link::Nic, Basis::Outgoing)),
+        Link::Host => Ok(unhashed(Link::Nic, ForwardReason::Outgoing)),
         _ => Err(reason),
     }
 }

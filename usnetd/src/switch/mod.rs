@@ -33,18 +33,18 @@ use usnet_control::FlowStatus;
 use usnet_packet::host::Addresses;
 use usnet_packet::{Mac, Reassembly, Tuple};
 
-pub use claims::{Claims, Denied, Grant, Grants, Holder, Listed};
+pub use claims::{ClaimError, ClaimRow, Claims, Grant, Grants, Holder};
 use connections::Connections;
 pub use connections::OpenConnection;
 use endpoint::Endpoint;
 pub use endpoint::Rights;
-pub use explain::{Fate, Ground, Prospect};
-pub use firewall::{Admission, Direction, Notice, Query, Translation};
+pub use explain::{Action, Cause, Prediction};
+pub use firewall::{Admission, Direction, FirewallEvent, FirewallQuery, Translation};
 use flows::{Flow, Flows};
 pub use flows::{KernelConnection, MAX_FLOWS};
 use interface::Interface;
-pub use verdict::{Basis, EndpointId, InterfaceId, Link, Reason, Verdict};
-pub use workers::Station;
+pub use verdict::{DropReason, EndpointId, ForwardReason, InterfaceId, Link, Verdict};
+pub use workers::EndpointMac;
 
 /// Time on a clock that never goes back.
 pub type Seconds = u32;
@@ -85,7 +85,7 @@ pub struct Switch {
     settings: Settings,
     /// Its number among the workers.
     worker: usize,
-    new_station: Option<Station>,
+    new_station: Option<EndpointMac>,
     host: addresses::Host,
     /// By number.
     interfaces: Vec<Interface>,
@@ -104,11 +104,11 @@ pub struct Switch {
 impl Switch {
     /// A switch with no interfaces, for a host with no addresses yet.
     pub fn new(settings: Settings) -> Self {
-        Self::of_worker(settings, 0)
+        Self::for_worker(settings, 0)
     }
 
     /// The same, for the worker with this number.
-    pub fn of_worker(settings: Settings, worker: usize) -> Self {
+    pub fn for_worker(settings: Settings, worker: usize) -> Self {
         Self {
             settings,
             worker,
@@ -183,7 +183,7 @@ impl Switch {
     }
 
     /// Makes an endpoint another program's. It keeps its claims and nothing that it has learned.
-    pub fn reset(&mut self, id: EndpointId, rights: Rights, now: Seconds) {
+    pub fn reset_endpoint(&mut self, id: EndpointId, rights: Rights, now: Seconds) {
         let interface = self.endpoint(id).interface;
         self.connections.orphan(id, now);
         self.flows.remove_all(id, None);
@@ -193,13 +193,13 @@ impl Switch {
     }
 
     /// Ends the flows and connections of an endpoint whose program has gone.
-    pub fn forget_flows(&mut self, id: EndpointId, now: Seconds) {
+    pub fn remove_flows(&mut self, id: EndpointId, now: Seconds) {
         self.connections.orphan(id, now);
         self.flows.remove_all(id, None);
     }
 
     /// Says that an interface has gone for now. Its endpoints leave then, and must not be taken for dead.
-    pub fn suspend(&mut self, interface: InterfaceId, now: Seconds) {
+    pub fn suspend_interface(&mut self, interface: InterfaceId, now: Seconds) {
         if let Some(interface) = self.interfaces.get_mut(interface.0) {
             interface.expect_reattaching(now);
         }
@@ -228,8 +228,8 @@ impl Switch {
         &self.interfaces[interface.0].claims
     }
 
-    /// Lets an endpoint have the flow for which the verdict was [`Verdict::Ask`], if it is still free.
-    pub fn permit(&mut self, id: EndpointId, tuple: Tuple, now: Seconds) {
+    /// Lets an endpoint have the flow for which the verdict was [`Verdict::AuthoriseBind`], if it is still free.
+    pub fn add_authorised_flow(&mut self, id: EndpointId, tuple: Tuple, now: Seconds) {
         let Endpoint {
             interface, rights, ..
         } = self.endpoint(id);
@@ -242,7 +242,12 @@ impl Switch {
     }
 
     /// Keeps the flows of these connections alive, and with `adopt` makes those that are missing.
-    pub fn vouch(&mut self, connections: &[KernelConnection], adopt: bool, now: Seconds) {
+    pub fn sync_kernel_flows(
+        &mut self,
+        connections: &[KernelConnection],
+        adopt: bool,
+        now: Seconds,
+    ) {
         for connection in connections {
             if self.worker_of(&connection.tuple) == self.worker {
                 self.flows.vouch(connection, adopt, now);
@@ -252,7 +257,7 @@ impl Switch {
 
     /// Enters the connections of services that conntrack has kept from an earlier switch: each as the
     /// service knows it, and as it is on the wire.
-    pub fn inherit_all(&mut self, connections: &[(Tuple, Tuple)], now: Seconds) {
+    pub fn inherit_connections(&mut self, connections: &[(Tuple, Tuple)], now: Seconds) {
         for &(tuple, wire) in connections {
             if self.worker_of(&tuple) == self.worker {
                 self.inherit(tuple, wire, now);
@@ -315,7 +320,7 @@ impl Switch {
     }
 
     /// The links that the last [`Verdict::Flood`] is for.
-    pub fn audience(&self) -> &[Link] {
+    pub fn flood_targets(&self) -> &[Link] {
         &self.audience
     }
 
@@ -326,7 +331,7 @@ impl Switch {
         at: judge::Arrival,
         extra: allowance::Extra,
         amount: usize,
-    ) -> Result<(), Reason> {
+    ) -> Result<(), DropReason> {
         let Link::Endpoint(sender) = at.from else {
             return Ok(());
         };
@@ -337,7 +342,7 @@ impl Switch {
                 .entry(user)
                 .or_default()
                 .take(extra, amount, at.now);
-        allowed.then_some(()).ok_or(Reason::RateLimit)
+        allowed.then_some(()).ok_or(DropReason::RateLimit)
     }
 
     /// The most specific claim that covers a unicast tuple.

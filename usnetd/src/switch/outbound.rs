@@ -12,7 +12,9 @@ use usnet_packet::{Frame, Offload, TransportChecksum};
 use super::allowance::Extra;
 use super::claims::{Found, Holder, Scope};
 use super::judge::{Arrival, Case, Decision};
-use super::{Basis, Direction, EndpointId, Flow, Link, Reason, Rights, Switch, Verdict};
+use super::{
+    Direction, DropReason, EndpointId, Flow, ForwardReason, Link, Rights, Switch, Verdict,
+};
 
 /// The least payload in the pieces of an endpoint's large segment, as Linux's `tcp_min_snd_mss`.
 /// It bounds the work that one frame can cause. Less than the second, which is IPv4's default less
@@ -31,7 +33,7 @@ impl Switch {
         sender: EndpointId,
         packet: &Packet,
         frame: &Frame,
-    ) -> Result<(), Reason> {
+    ) -> Result<(), DropReason> {
         check_offload(frame, packet)?;
         if let Offload::Segments(_, size) = frame.offload
             && size.get() < COMMON_SEGMENT_SIZE
@@ -62,7 +64,7 @@ impl Switch {
         };
         (honest && (!is_station || self.register_station(at, sender, packet)))
             .then_some(())
-            .ok_or(Reason::Spoofed)
+            .ok_or(DropReason::Spoofed)
     }
 
     /// Whether no other stack here has the address.
@@ -79,7 +81,7 @@ impl Switch {
         let (mac, root) = (packet.source_mac, self.endpoint(sender).rights.user == 0);
         if self.interfaces[at.interface.0].station(mac).is_none() && root && !is_group(mac) {
             self.new_station = Some((at.interface, mac, sender));
-            self.add_station((at.interface, mac, sender));
+            self.add_endpoint_mac((at.interface, mac, sender));
         }
         self.interfaces[at.interface.0].station(mac) == Some(at.from)
     }
@@ -96,7 +98,7 @@ impl Switch {
         let uses = |address| {
             self.host.has(address)
                 || claims.owners(address).any(|owner| owner == at.from)
-                || (rights.learns && rights.may_own(address) && self.is_vacant(at, address))
+                || (rights.learns_flows && rights.may_own(address) && self.is_vacant(at, address))
         };
         // An advertisement has a source address beside the one that it is about.
         let source = frame.get(22..).and_then(<[u8]>::first_chunk::<16>);
@@ -108,7 +110,7 @@ impl Switch {
 
     /// To the wire, unless it is for another stack on this host.
     #[inline]
-    pub(super) fn judge_local(&mut self, case: Case<'_>) -> Result<Decision, Reason> {
+    pub(super) fn judge_local(&mut self, case: Case<'_>) -> Result<Decision, DropReason> {
         let Case { at, packet, ip, .. } = case;
         let interface = &mut self.interfaces[at.interface.0];
         let request = ip
@@ -130,14 +132,14 @@ impl Switch {
         } else if interface.macs.contains(&to) || interface.station(to).is_some() {
             self.deliver(case)
         } else {
-            Ok(case.forward(Link::Nic, Basis::Outgoing))
+            Ok(case.forward(Link::Nic, ForwardReason::Outgoing))
         }
     }
 
     /// A stack sends on its flows and claims and, if it learns, on what nobody has. Returns a
     /// decision unless the packet may simply go on.
     #[inline]
-    fn check_tuple(&mut self, case: Case<'_>) -> Result<Option<Decision>, Reason> {
+    fn check_tuple(&mut self, case: Case<'_>) -> Result<Option<Decision>, DropReason> {
         let Case { at, ip, frame, .. } = case;
         let tuple = ip.outbound();
         // A reset, an error or an echo reply is itself an answer, and opens nothing.
@@ -169,12 +171,12 @@ impl Switch {
         if let Some(flow) = slot.map(|slot| &self.flows[slot]) {
             // One that is only unanswered may be a connection that is being made.
             let yields = opens && (flow.is_closed() || (held.is_some() && !flow.is_established()));
-            yields.then_some(()).ok_or(Reason::Spoofed)?;
+            yields.then_some(()).ok_or(DropReason::Spoofed)?;
         }
         let (user, learns) = match (at.from, held) {
             // After a restart, the first to share the port again gets the others' segments.
             (_, Some(_)) if shares && !expects_answer && settling() => {
-                return Err(Reason::Unsolicited);
+                return Err(DropReason::Unsolicited);
             }
             (Link::Host, Some(_)) => (0, !for_port),
             (Link::Endpoint(sender), Some(_)) => {
@@ -182,17 +184,23 @@ impl Switch {
                 return self.send_from_service(case, sender);
             }
             (Link::Host, None) if self.has_connection(&tuple, at.now) && for_port => {
-                return Err(Reason::Spoofed);
+                return Err(DropReason::Spoofed);
             }
             // NAT keeps a container's port with no regard for the host's sockets. So where that may be
             // chance, a new connection gets its own tuple.
             (Link::Host, None) if !for_port || (opens && tuple.local_port >= FIRST_EPHEMERAL) => {
                 (0, true)
             }
-            (Link::Host, None) if self.host.is_group(ip.destination) => return Err(Reason::Looped),
+            (Link::Host, None) if self.host.is_group(ip.destination) => {
+                return Err(DropReason::Looped);
+            }
             (Link::Endpoint(_), None) if self.refuses_its_own(case) => return Ok(None),
             (Link::Endpoint(sender), None) if found.is_none() => {
-                let Rights { learns, user, .. } = self.endpoint(sender).rights;
+                let Rights {
+                    learns_flows: learns,
+                    user,
+                    ..
+                } = self.endpoint(sender).rights;
                 if learns && let Some(asking) = self.ask_for_learner(case)? {
                     return Ok(Some(asking));
                 }
@@ -200,19 +208,19 @@ impl Switch {
                     (true, 0, _) | (true, _, Transport::EchoRequest) => (user, true),
                     (true, _, Transport::Tcp(_) | Transport::Udp) if expects_answer => {
                         slot.inspect(|&ended| self.flows.remove(ended));
-                        return Ok(Some(Decision::Verdict(Verdict::Ask(tuple))));
+                        return Ok(Some(Decision::Verdict(Verdict::AuthoriseBind(tuple))));
                     }
-                    _ => return Err(Reason::Spoofed),
+                    _ => return Err(DropReason::Spoofed),
                 }
             }
-            _ => return Err(Reason::Spoofed),
+            _ => return Err(DropReason::Spoofed),
         };
         slot.inspect(|&ended| self.flows.remove(ended));
         if learns && expects_answer && is_peer(ip.destination) {
             let mut flow = Flow::new(at.from, user, at.interface, at.now);
             flow.send(ip, frame, at.now);
             if self.flows.add(tuple, flow, at.now).is_none() && held.is_none() {
-                return Err(Reason::FlowTableFull);
+                return Err(DropReason::FlowTableFull);
             }
         }
         Ok(None)
@@ -220,7 +228,7 @@ impl Switch {
 
     /// The output rules are also for an endpoint that sends without a claim. NAT is not, so a packet
     /// that it would change is refused.
-    fn ask_for_learner(&mut self, case: Case<'_>) -> Result<Option<Decision>, Reason> {
+    fn ask_for_learner(&mut self, case: Case<'_>) -> Result<Option<Decision>, DropReason> {
         if case.at.from == Link::Host {
             return Ok(None);
         }
@@ -229,7 +237,9 @@ impl Switch {
                 self.charge(case.at, Extra::Questions, 1)?;
                 Ok(Some(Decision::Verdict(Verdict::AskFirewall(query))))
             }
-            None if self.tuple_on_wire(&case.ip.outbound()).is_some() => Err(Reason::HostFirewall),
+            None if self.tuple_on_wire(&case.ip.outbound()).is_some() => {
+                Err(DropReason::HostFirewall)
+            }
             None => Ok(None),
         }
     }
@@ -263,16 +273,16 @@ impl Switch {
 /// A checksum that is filled in later may land only in the checksum field. Anywhere else it would
 /// rewrite a header after we had checked it.
 #[inline]
-fn check_offload(frame: &Frame, packet: &Packet) -> Result<(), Reason> {
+fn check_offload(frame: &Frame, packet: &Packet) -> Result<(), DropReason> {
     let place = match frame.offload {
         Offload::Unverified | Offload::Verified | Offload::Reassembled { .. } => return Ok(()),
         Offload::Partial(place) => place,
         Offload::Segments(place, size) if size.get() >= MIN_SEGMENT_SIZE => place,
-        _ => return Err(Reason::BadOffload),
+        _ => return Err(DropReason::BadOffload),
     };
     match &packet.content {
         Content::Ip(ip) if is_checksum_place(place, ip, frame) => Ok(()),
-        _ => Err(Reason::BadOffload),
+        _ => Err(DropReason::BadOffload),
     }
 }
 

@@ -9,7 +9,9 @@ use super::connections::{Connection, Owner};
 use super::firewall::Direction;
 use super::judge::{Case, Decision};
 use super::table::Slot;
-use super::{Basis, EndpointId, Holder, InterfaceId, Link, Reason, Seconds, Switch, Verdict};
+use super::{
+    DropReason, EndpointId, ForwardReason, Holder, InterfaceId, Link, Seconds, Switch, Verdict,
+};
 
 fn flags_of(case: Case<'_>) -> Option<TcpFlags> {
     match case.ip.transport {
@@ -50,7 +52,7 @@ impl Switch {
             };
             self.note_arrival(case, known, owner, holder.user);
         }
-        case.forward(holder.link, Basis::Claim)
+        case.forward(holder.link, ForwardReason::Claim)
     }
 
     /// The owner of a TCP connection, if that holds the claim for it on this interface.
@@ -93,7 +95,7 @@ impl Switch {
     }
 
     /// Decides on a packet for which there is no claim. NAT may yet make it a service's.
-    pub(super) fn judge_unclaimed(&mut self, case: Case<'_>) -> Result<Decision, Reason> {
+    pub(super) fn judge_unclaimed(&mut self, case: Case<'_>) -> Result<Decision, DropReason> {
         let (Case { at, ip, frame, .. }, tuple) = (case, case.ip.inbound());
         let known = self.connections.find(&tuple, at.now);
         let is_dead = |&slot: &Slot| self.connections[slot].owner == Owner::Dead;
@@ -104,7 +106,7 @@ impl Switch {
             let is_bare = segment.sequence == segment.end;
             let needs_none = is_bare && !self.connections[slot].leaves_peer_waiting();
             return match needs_none || segment.flags.has(TcpFlags::RST) {
-                true => Err(Reason::Unsolicited),
+                true => Err(DropReason::Unsolicited),
                 false => Ok(Decision::Orphaned),
             };
         }
@@ -124,7 +126,7 @@ impl Switch {
         &mut self,
         case: Case<'_>,
         sender: EndpointId,
-    ) -> Result<Option<Decision>, Reason> {
+    ) -> Result<Option<Decision>, DropReason> {
         let (Case { at, ip, frame, .. }, tuple) = (case, case.ip.outbound());
         if !is_tracked(case) {
             return Ok(None);
@@ -137,10 +139,10 @@ impl Switch {
                 .is_some_and(|it| it.link != at.from)
             && (resets || self.connections[slot].is_established())
         {
-            return Err(Reason::Spoofed);
+            return Err(DropReason::Spoofed);
         }
         if let Some(mut query) = self.query(case, Direction::Outbound, known, Some(at.from)) {
-            query.is_entitled = true;
+            query.sender_verified = true;
             self.charge(at, Extra::Questions, 1)?;
             return Ok(Some(Decision::Verdict(Verdict::AskFirewall(query))));
         }
@@ -164,7 +166,7 @@ impl Switch {
         let known = known.filter(|_| !flags.is_some_and(TcpFlags::opens));
         let Some(slot) = known.or_else(|| self.connections.add(tuple, new)) else {
             return match self.tuple_on_wire(&tuple).is_some() {
-                true => Err(Reason::FlowTableFull),
+                true => Err(DropReason::FlowTableFull),
                 false => Ok(None),
             };
         };

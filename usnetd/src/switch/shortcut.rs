@@ -12,7 +12,7 @@ use super::connections::{Connection, Owner};
 use super::judge::Arrival;
 use super::outbound::{COMMON_SEGMENT_SIZE, is_checksum_place};
 use super::table::Table;
-use super::{Basis, Direction, EndpointId, InterfaceId, Link, Seconds, Switch, Verdict};
+use super::{Direction, EndpointId, ForwardReason, InterfaceId, Link, Seconds, Switch, Verdict};
 
 /// The connection's owner, if the packet neither opens nor closes it and needs no ruling.
 #[inline(always)]
@@ -56,9 +56,9 @@ fn look_ahead<V>(table: &Table<V>, from: Link, frames: &[Frame]) {
 }
 
 impl Switch {
-    /// As [`Self::judge`], where that is easy.
+    /// As [`Self::classify`], where that is easy.
     #[inline(always)]
-    pub fn shortcut(
+    pub fn fast_path(
         &mut self,
         interface: InterfaceId,
         from: Link,
@@ -90,16 +90,16 @@ impl Switch {
         (at.from != Link::Host || probe::token_in(&frame[ip.segment()]).is_none()).then_some(())?;
         let hash = tuple.symmetric_hash();
         if let Some(worker) = self.other_worker_of(hash) {
-            return Some(Verdict::Elsewhere(worker));
+            return Some(Verdict::HandOff(worker));
         }
         let &[destination, source] = frame.as_chunks().0.first_chunk()?;
-        let (to, basis) = match at.from {
+        let (to, reason) = match at.from {
             Link::Nic => self.short_way_in(at, (tuple, ip), frame, destination)?,
             _ => self
                 .short_way_out(at, (tuple.reversed(), ip), frame, [source, destination])
-                .map(|()| (Link::Nic, Basis::Outgoing))?,
+                .map(|()| (Link::Nic, ForwardReason::Outgoing))?,
         };
-        Some(Verdict::Forward { to, hash, basis })
+        Some(Verdict::Forward { to, hash, reason })
     }
 
     #[inline(always)]
@@ -109,7 +109,7 @@ impl Switch {
         (tuple, ip): (Tuple, &Ip),
         frame: &Frame,
         mac: Mac,
-    ) -> Option<(Link, Basis)> {
+    ) -> Option<(Link, ForwardReason)> {
         let interface = &mut self.interfaces[at.interface.0];
         let is_ours = interface.is_hosts(mac)
             && self.host.has(tuple.local)
@@ -121,16 +121,16 @@ impl Switch {
                 let (connection, is_asked) = (&mut self.connections[slot], self.firewall.is_asked);
                 let owner = owner_in_mid_stream(connection, at, ip, Direction::Inbound, is_asked)?;
                 connection.receive(ip, frame, at.now);
-                return Some((Link::Endpoint(owner), Basis::Claim));
+                return Some((Link::Endpoint(owner), ForwardReason::Claim));
             }
             let is_open = interface.claims.sole_holder(&tuple)? == Link::Host;
-            return (is_open && admits(Link::Host)).then_some((Link::Host, Basis::Claim));
+            return (is_open && admits(Link::Host)).then_some((Link::Host, ForwardReason::Claim));
         };
         let flow = &mut self.flows[slot];
         let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.opens());
         let belongs =
             !opens && !flow.is_sockets && admits(flow.owner) && flow.receive(ip, frame, at.now);
-        belongs.then_some((flow.owner, Basis::Flow))
+        belongs.then_some((flow.owner, ForwardReason::Flow))
     }
 
     #[inline(always)]
@@ -175,7 +175,7 @@ impl Switch {
 
     /// Brings the flows and connections of a batch into the processor's cache.
     #[inline]
-    pub fn look_ahead(&self, from: Link, frames: &[Frame]) {
+    pub fn prefetch(&self, from: Link, frames: &[Frame]) {
         look_ahead(self.flows.table(), from, frames);
         if from != Link::Host {
             look_ahead(self.connections.table(), from, frames);

@@ -5,7 +5,7 @@ use usnet_packet::offload::Unfit;
 use usnet_packet::probe::ProbeResult;
 use usnet_packet::{ParseError, Tuple};
 
-use super::Query;
+use super::FirewallQuery;
 
 /// A NIC, or a VLAN on one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,7 +48,7 @@ impl From<Link> for LinkName {
 
 /// Why a frame is forwarded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Basis {
+pub enum ForwardReason {
     /// It belongs to a flow.
     Flow,
     /// A claim covers it.
@@ -56,22 +56,22 @@ pub enum Basis {
     /// It is an ICMP error about a flow or a claim.
     IcmpError,
     /// It is for an endpoint's own Ethernet address.
-    Station,
+    EndpointMac,
     /// It is DHCP's or EAPOL's.
-    Upkeep,
+    LinkControl,
     /// Its sender may send it.
     Outgoing,
 }
 
-impl Basis {
+impl ForwardReason {
     /// As a capture has it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Flow => "flow",
             Self::Claim => "claim",
             Self::IcmpError => "icmp_error",
-            Self::Station => "station",
-            Self::Upkeep => "upkeep",
+            Self::EndpointMac => "station",
+            Self::LinkControl => "upkeep",
             Self::Outgoing => "outgoing",
         }
     }
@@ -87,9 +87,9 @@ pub enum Verdict {
         /// The flow's symmetric hash.
         hash: u32,
         /// Why.
-        basis: Basis,
+        reason: ForwardReason,
     },
-    /// To each link of the [audience](super::Switch::audience).
+    /// To each link of the [audience](super::Switch::flood_targets).
     Flood,
     /// Back to its sender, for it is now the switch's answer.
     Answer {
@@ -101,30 +101,30 @@ pub enum Verdict {
         /// The flow's symmetric hash.
         hash: u32,
     },
-    /// It is to be judged again if the host's firewall [admits](super::Notice::Admit) it.
-    AskFirewall(Query),
+    /// It is to be judged again if the host's firewall [admits](super::FirewallEvent::Admit) it.
+    AskFirewall(FirewallQuery),
     /// It is the kernel's reaction to a probe, and goes no further.
     ProbeResult(ProbeResult),
     /// The switch has kept a copy of this fragment.
-    Hold,
+    FragmentQueued,
     /// An endpoint's frame is to be judged again, after the supervisor has said whether its user may
-    /// have the port, and the flow has been [permitted](super::Switch::permit).
-    Ask(Tuple),
+    /// have the port, and the flow has been [permitted](super::Switch::add_authorised_flow).
+    AuthoriseBind(Tuple),
     /// It is for the worker with this number to judge.
-    Elsewhere(usize),
+    HandOff(usize),
     /// Nowhere.
-    Drop(Reason),
+    Drop(DropReason),
 }
 
 macro_rules! reasons {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
         /// Why a frame was dropped.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum Reason {
+        pub enum DropReason {
             $($(#[$doc])* $variant,)*
         }
 
-        impl Reason {
+        impl DropReason {
             /// Every reason with its name in `usnetctl status`, in the order of their numbers.
             pub const ALL: &[(Self, &str)] = &[$((Self::$variant, $name),)*];
 
@@ -184,7 +184,7 @@ reasons! {
     HostFirewall = "host_firewall",
 }
 
-impl From<ParseError> for Reason {
+impl From<ParseError> for DropReason {
     fn from(unparsed: ParseError) -> Self {
         match unparsed {
             ParseError::Malformed => Self::Malformed,
@@ -197,7 +197,7 @@ impl From<ParseError> for Reason {
     }
 }
 
-impl From<Unfit> for Reason {
+impl From<Unfit> for DropReason {
     fn from(unfit: Unfit) -> Self {
         match unfit {
             Unfit::TooBig => Self::TooBig,

@@ -6,7 +6,7 @@ use usnet_packet::{Content, Mac, Packet, Tuple};
 use super::{EndpointId, InterfaceId, Link, Switch};
 
 /// An Ethernet address that an endpoint has taken as its own.
-pub type Station = (InterfaceId, Mac, EndpointId);
+pub type EndpointMac = (InterfaceId, Mac, EndpointId);
 
 impl Switch {
     /// The worker that has the flow with this symmetric hash, unless it is this one.
@@ -49,14 +49,14 @@ impl Switch {
         tuple.symmetric_hash() as usize % self.settings.workers
     }
 
-    /// What the other workers must be told, if one was [added](Self::add_station) since the last call.
+    /// What the other workers must be told, if one was [added](Self::add_endpoint_mac) since the last call.
     #[inline]
-    pub fn take_new_station(&mut self) -> Option<Station> {
+    pub fn take_learned_mac(&mut self) -> Option<EndpointMac> {
         self.new_station.take()
     }
 
     /// Gives an attached endpoint an Ethernet address in place of any that it had.
-    pub fn add_station(&mut self, (interface, mac, owner): Station) {
+    pub fn add_endpoint_mac(&mut self, (interface, mac, owner): EndpointMac) {
         let stations = &mut self.interfaces[interface.0].stations;
         stations.retain(|&(known, its)| its != owner && known != mac);
         stations.push((mac, owner));

@@ -53,7 +53,7 @@ pub(crate) fn flows() {
         }
         .frame();
         matches!(
-            switch.judge(WIRE, from, &mut frame, 0, pool),
+            switch.classify(WIRE, from, &mut frame, 0, pool),
             Verdict::Forward { .. }
         )
     };

@@ -9,7 +9,7 @@ use super::{Firewall, Outcome, Question, QuestionId, check};
 use crate::forwarder::outlet::Outlets;
 use crate::ipc::firewall::Reply;
 use crate::switch::Direction::{Inbound, Outbound};
-use crate::switch::{Admission, Query, Switch, Translation};
+use crate::switch::{Admission, FirewallQuery, Switch, Translation};
 
 /// How many packets are read from a raw socket in a round.
 const READS_A_ROUND: usize = 4 * super::QUESTIONS_A_ROUND;
@@ -68,7 +68,7 @@ impl Firewall {
                 if std::mem::replace(&mut self.rules, rules).route_changes != rules.route_changes {
                     self.review.check_routes();
                 }
-                switch.set_asking(rules.filters || rules.routes);
+                switch.set_firewall_active(rules.filters || rules.routes);
             }
             Reply::Passed(token) => {
                 if let Some((id, question)) = self.question_with(token)
@@ -91,7 +91,7 @@ impl Firewall {
                     self.decide(id, Outcome::Forbidden);
                 }
             }
-            Reply::Disconnect(tuple) => switch.forget_connection(&tuple, time.as_secs() as _),
+            Reply::Disconnect(tuple) => switch.remove_connection(&tuple, time.as_secs() as _),
         }
     }
 
@@ -176,7 +176,7 @@ impl Firewall {
 
 /// `next_hop` is where the kernel has sent an outbound probe.
 fn admission(question: &Question, next_hop: Option<Mac>) -> Admission {
-    let Query {
+    let FirewallQuery {
         tuple: asked,
         direction,
         kind,

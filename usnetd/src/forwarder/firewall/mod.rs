@@ -24,7 +24,7 @@ use super::outlet::Outlets;
 use super::sack::Label;
 use crate::ipc::firewall::{FlowCheck, Request, Rules};
 use crate::switch::MAX_WORKERS;
-use crate::switch::{Admission, Direction, Link, Query, Switch};
+use crate::switch::{Admission, Direction, FirewallQuery, Link, Switch};
 pub(super) use answers::Sighted;
 use link::SupervisorLink;
 pub(super) use questions::Question;
@@ -218,7 +218,7 @@ impl Firewall {
 
 fn inbound_probe(question: &Question, token: u64, pool: &mut Pool) -> Frame {
     let (
-        Query {
+        FirewallQuery {
             tuple,
             kind,
             credentials,

@@ -11,7 +11,7 @@ use usnet_packet::{Mac, Tuple};
 
 use super::Outcome;
 use crate::forwarder::sack::Label;
-use crate::switch::{Direction, Query};
+use crate::switch::{Direction, FirewallQuery};
 
 /// The kernel says nothing about a probe that it drops, so a question fails after this long. It is
 /// less than the second after which a peer repeats its SYN.
@@ -29,7 +29,7 @@ const MAX_BYTES: usize = 32 << 20;
 pub(super) const SERIALS: u32 = 1 << 28;
 
 pub(in crate::forwarder) struct Question {
-    pub(in crate::forwarder) query: Query,
+    pub(in crate::forwarder) query: FirewallQuery,
     /// Where its frames have come from.
     pub(in crate::forwarder) label: Label,
     /// The first frame's destination and source.
@@ -48,7 +48,7 @@ pub(in crate::forwarder) struct Question {
 }
 
 impl Question {
-    pub(in crate::forwarder) fn new(query: Query, label: Label, macs: [Mac; 2]) -> Self {
+    pub(in crate::forwarder) fn new(query: FirewallQuery, label: Label, macs: [Mac; 2]) -> Self {
         Self {
             query,
             label,
@@ -66,7 +66,7 @@ impl Question {
     /// Whether its probe has probably been dropped, since an inbound one is answered at once. A later
     /// datagram must not share that fate: a rate limit may have room by now, or the group a member.
     fn looks_lost(&self) -> bool {
-        let Query {
+        let FirewallQuery {
             kind, direction, ..
         } = self.query;
         self.awaits_probe && (kind, direction) == (Kind::Udp, Direction::Inbound)
@@ -100,7 +100,7 @@ impl Questions {
 
     /// Adds a question, or its frames to an equal one that is waiting. Gives it back if there is no room.
     pub(super) fn add(&mut self, mut question: Question) -> Option<Question> {
-        let (bytes, Query { tuple, kind, .. }) = (question.bytes(), question.query);
+        let (bytes, FirewallQuery { tuple, kind, .. }) = (question.bytes(), question.query);
         let is_for_service = question.query.credentials.is_some() && kind != Kind::Ack;
         question.group = is_for_service.then(|| self.serials.hasher().hash_one(tuple.remote) as u8);
         let in_group = |group| self.unasked_in.get(&group).copied().unwrap_or(0);
@@ -223,12 +223,12 @@ mod tests {
             remote: Ipv4Addr::from(peer).into(),
             remote_port: port,
         };
-        let query = Query {
+        let query = FirewallQuery {
             tuple,
             direction: Direction::Inbound,
             kind,
             credentials: is_for_service.then_some((0, 0)),
-            is_entitled: false,
+            sender_verified: false,
         };
         let label = Label {
             errand: Errand::Judge,

@@ -20,9 +20,9 @@ const MAX_GROUPS_EACH: usize = 64;
 
 /// Why a claim was not granted.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Denied {
+pub enum ClaimError {
     /// This link has a claim that overlaps it.
-    Held(Link),
+    Conflict(Link),
     /// Anything else.
     Refused(Refusal),
 }
@@ -87,9 +87,9 @@ impl Claims {
         &mut self,
         claim: Claim,
         mut holder: Holder,
-    ) -> Result<(), Denied> {
+    ) -> Result<(), ClaimError> {
         let refuse = |code, why: &str| {
-            Err(Denied::Refused(Refusal::new(
+            Err(ClaimError::Refused(Refusal::new(
                 code,
                 format_args!("{claim}: {why}"),
             )))
@@ -105,7 +105,7 @@ impl Claims {
             return Ok(());
         }
         if let Some(rival) = self.rival(&claim, &holder, false) {
-            return Err(Denied::Held(rival));
+            return Err(ClaimError::Conflict(rival));
         }
         if let Some(why) = self.limit(&claim, holder.user, others.len()) {
             return refuse(Code::Limit, &why);
@@ -139,7 +139,7 @@ impl Claims {
     }
 
     /// A claim that stands in the way of one of `grants`, and its holder.
-    pub fn obstacle_to(&self, grants: &Grants) -> Option<(Claim, Link)> {
+    pub fn conflict_with(&self, grants: &Grants) -> Option<(Claim, Link)> {
         let claims = self.table.iter().filter(|(claim, _)| !claim.joins_group());
         let mut holdings = claims.flat_map(|(claim, all)| all.iter().map(move |it| (claim, it)));
         let clashes = |&(claim, holder): &(&Claim, &Holder)| {

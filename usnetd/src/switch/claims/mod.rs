@@ -17,7 +17,7 @@ use usnet_packet::Tuple;
 use super::Link;
 use crate::permits::Origin;
 use crate::port_map::PortRange;
-pub use granting::Denied;
+pub use granting::ClaimError;
 pub use grants::{Grant, Grants};
 pub(super) use shape::Scope;
 use shape::Shape;
@@ -43,7 +43,7 @@ impl Holder {
 }
 
 /// A row of a listing. It has an origin if the operator has granted it.
-pub type Listed = (PortRange, Holder, Option<Origin>);
+pub type ClaimRow = (PortRange, Holder, Option<Origin>);
 
 /// The claim that covers a tuple.
 #[derive(Clone, Copy)]
@@ -246,7 +246,7 @@ impl Claims {
     }
 
     /// The claims and grants in order, from the one after `after`. The rows of one claim come together.
-    pub fn after(&self, after: Option<Claim>) -> impl Iterator<Item = Vec<Listed>> {
+    pub fn list_after(&self, after: Option<Claim>) -> impl Iterator<Item = Vec<ClaimRow>> {
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);
         let mut claims = self.table.range((start, Bound::Unbounded)).peekable();
         let listed = &self.grants.listed;

@@ -11,7 +11,7 @@ use std::ops::{Index, IndexMut};
 
 use usnet_packet::Tuple;
 
-use super::firewall::{Admission, Notice, Translation};
+use super::firewall::{Admission, FirewallEvent, Translation};
 use super::table::{Slot, Table};
 use super::{EndpointId, InterfaceId, Seconds};
 use connection::Conntrack;
@@ -59,7 +59,7 @@ pub(super) struct Connections {
     /// The connections of dead endpoints that are due for a reset at once, and at a later second.
     resets: Vec<Tuple>,
     later_resets: VecDeque<(Tuple, Seconds)>,
-    pub(super) notices: Vec<Notice>,
+    pub(super) notices: Vec<FirewallEvent>,
 }
 
 impl Connections {
@@ -155,7 +155,7 @@ impl Connections {
                 .extend(admission.translation.map(|it| (tuple, it)));
             let alias = admission
                 .translation
-                .map(|it| Notice::Alias(it.wire, tuple));
+                .map(|it| FirewallEvent::AddNatAlias(it.wire, tuple));
             self.notices.extend(alias);
         }
         self.table[slot].is_translated = admission.translation.is_some();
@@ -180,7 +180,8 @@ impl Connections {
             self.opening.pop_front();
             match self.table.get(slot).filter(|it| it.1.holds_conntrack()) {
                 Some((&tuple, it)) if it.is_established() => {
-                    self.notices.push(Notice::Refresh(self.on_wire(&tuple)));
+                    self.notices
+                        .push(FirewallEvent::RefreshConntrack(self.on_wire(&tuple)));
                 }
                 Some((&tuple, _)) => self.leave_conntrack(slot, &tuple),
                 None => {}
@@ -191,14 +192,15 @@ impl Connections {
     fn leave_conntrack(&mut self, slot: Slot, tuple: &Tuple) {
         if self.table[slot].holds_conntrack() {
             self.table[slot].conntrack = Conntrack::Deleted;
-            self.notices.push(Notice::Forget(self.on_wire(tuple)));
+            self.notices
+                .push(FirewallEvent::DeleteConntrack(self.on_wire(tuple)));
         }
     }
 
     fn end_translation(&mut self, tuple: &Tuple) {
         let ended = self.translations.remove(tuple);
         self.notices
-            .extend(ended.map(|it| Notice::EndAlias(it.wire, *tuple)));
+            .extend(ended.map(|it| FirewallEvent::RemoveNatAlias(it.wire, *tuple)));
     }
 
     /// Changes a connection in a way that may close it.

@@ -31,7 +31,7 @@ pub struct KernelConnection {
     /// As it is on the wire.
     pub tuple: Tuple,
     /// How long the word holds.
-    pub life: Seconds,
+    pub timeout: Seconds,
     /// Whether it ends on this host, and is not a container's behind NAT.
     pub has_socket: bool,
 }
@@ -181,7 +181,7 @@ impl Flows {
 
     /// Keeps the kernel's flow alive, and with `adopt` makes it if there is none.
     pub(super) fn vouch(&mut self, connection: &KernelConnection, adopt: bool, now: Seconds) {
-        let until = now.saturating_add(connection.life);
+        let until = now.saturating_add(connection.timeout);
         match self.find(&connection.tuple, None, now) {
             Some(slot) => {
                 self[slot].expires = self[slot].expires.max(until);

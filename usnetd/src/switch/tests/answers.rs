@@ -80,7 +80,7 @@ fn no_broadcast_error_reset_or_damaged_packet_is_answered_and_nothing_when_silen
             from_all.macs.0 = [0xff; 6];
             let mut damaged = sample.frame();
             *damaged.last_mut().unwrap() ^= 1;
-            assert_eq!(case.judge(Link::Nic, damaged), Err(Reason::BadChecksum));
+            assert_eq!(case.judge(Link::Nic, damaged), Err(DropReason::BadChecksum));
             for sample in [to_group, to_another, from_all, sample.broadcast()] {
                 assert!(!is_answered(&mut case, &sample), "{sample:?}");
             }

@@ -4,9 +4,9 @@ use usnet_packet::Cidr;
 
 use super::*;
 
-fn code(outcome: Result<(), Denied>) -> Option<Code> {
+fn code(outcome: Result<(), ClaimError>) -> Option<Code> {
     match outcome {
-        Err(Denied::Refused(refusal)) => Some(refusal.code),
+        Err(ClaimError::Refused(refusal)) => Some(refusal.code),
         _ => None,
     }
 }
@@ -46,7 +46,7 @@ fn overlapping_claims_go_to_the_first_endpoint_until_it_is_gone() {
             for other in [ALICE_TOO, BOB, ROOT] {
                 assert_eq!(
                     case.try_claim(other, tcp(second, port)),
-                    Err(Denied::Held(ALICE))
+                    Err(ClaimError::Conflict(ALICE))
                 );
             }
         }
@@ -70,7 +70,7 @@ fn a_narrowed_claim_wins_but_is_only_for_the_same_user_or_root_to_make() {
             case.claim(ALICE, tcp(case.any, port));
             assert_eq!(
                 case.try_claim(BOB, case.narrowed(port)),
-                Err(Denied::Held(ALICE))
+                Err(ClaimError::Conflict(ALICE))
             );
             case.claim(inner, case.narrowed(port));
             let mut other = case.inbound(port, SYN);
@@ -85,7 +85,7 @@ fn a_narrowed_claim_wins_but_is_only_for_the_same_user_or_root_to_make() {
         case.claim(BOB, case.narrowed(82));
         assert_eq!(
             case.try_claim(ALICE, tcp(case.any, 82)),
-            Err(Denied::Held(BOB))
+            Err(ClaimError::Conflict(BOB))
         );
     });
 }
@@ -113,7 +113,7 @@ fn a_port_is_opened_to_the_kernel_for_a_prefix_and_needs_no_flows() {
         assert_eq!(case.arrives(&stranger), UNSOLICITED);
         assert_eq!(
             case.try_claim(ALICE, case.narrowed(22)),
-            Err(Denied::Held(Link::Host))
+            Err(ClaimError::Conflict(Link::Host))
         );
     });
 }
@@ -124,7 +124,7 @@ fn a_range_is_one_grant_that_covers_each_of_its_ports() {
         let range = |ports| PortRange::new(tcp(case.any, 1), &ports);
         let (free, taken) = (range(1000..=60_000), range(70..=90));
         case.claim(ALICE, tcp(case.any, 80));
-        assert_eq!(case.open_to_kernel(taken), Err(Denied::Held(ALICE)));
+        assert_eq!(case.open_to_kernel(taken), Err(ClaimError::Conflict(ALICE)));
         case.open_to_kernel(free).unwrap();
         assert_eq!(case.switch.claims(WIRE).count(), 2);
         assert_eq!(
@@ -133,7 +133,7 @@ fn a_range_is_one_grant_that_covers_each_of_its_ports() {
         );
         assert_eq!(
             case.try_claim(ALICE, tcp(case.host, 30_000)),
-            Err(Denied::Held(Link::Host))
+            Err(ClaimError::Conflict(Link::Host))
         );
     });
 }
@@ -203,9 +203,12 @@ fn a_shared_port_is_split_by_flow_and_a_connection_stays_where_it_is() {
         assert!((1..=10).all(|port| from(&mut case, port, ACK) == ALICE));
         assert_eq!(
             case.switch.claim(id(BOB), claim, true),
-            Err(Denied::Held(ALICE))
+            Err(ClaimError::Conflict(ALICE))
         );
-        assert_eq!(case.try_claim(ALICE_TOO, claim), Err(Denied::Held(ALICE)));
+        assert_eq!(
+            case.try_claim(ALICE_TOO, claim),
+            Err(ClaimError::Conflict(ALICE))
+        );
         case.switch.claim(id(ALICE_TOO), claim, true).unwrap();
 
         assert!((1..=10).all(|port| from(&mut case, port, ACK) == ALICE));
@@ -258,7 +261,7 @@ fn no_flow_and_no_other_interface_is_a_way_to_another_users_port() {
         );
 
         case.switch.clear_interface(InterfaceId(1));
-        for (user, expected) in [(1001, Err(Denied::Held(ALICE))), (1000, Ok(()))] {
+        for (user, expected) in [(1001, Err(ClaimError::Conflict(ALICE))), (1000, Ok(()))] {
             let there = case.switch.attach(InterfaceId(1), Rights::of(user));
             assert_eq!(case.switch.claim(there, claim, false), expected);
         }

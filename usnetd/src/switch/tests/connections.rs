@@ -139,7 +139,7 @@ fn an_endpoint_that_leaves_because_its_interface_has_gone_is_not_taken_for_dead(
     for_both_versions(|mut case| {
         case.alice_serves();
         case.now += 60;
-        case.switch.suspend(WIRE, case.now);
+        case.switch.suspend_interface(WIRE, case.now);
         case.switch.detach(id(ALICE), case.now);
         case.now += 2;
         assert!(case.resets().is_empty());

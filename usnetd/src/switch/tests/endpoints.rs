@@ -7,7 +7,7 @@ use super::*;
 
 fn learner(user: u32) -> Rights {
     Rights {
-        learns: true,
+        learns_flows: true,
         ..Rights::of(user)
     }
 }
@@ -29,7 +29,7 @@ fn an_endpoint_sends_only_from_what_it_holds() {
             assert_eq!(case.judge(ALICE, sample.frame()), SPOOFED);
         }
         let tagged = reshape::tagged(&case.outbound(80, ACK).frame(), 0x8100, 7);
-        assert_eq!(case.judge(ALICE, tagged), Err(Reason::Vlan));
+        assert_eq!(case.judge(ALICE, tagged), Err(DropReason::Vlan));
     });
 }
 
@@ -72,18 +72,19 @@ fn a_stack_that_learns_gets_ports_that_nobody_has_once_the_supervisor_agrees() {
             [SPOOFED; 3]
         );
 
-        let Verdict::Ask(tuple) = case.verdict(carol, case.outbound(40_001, SYN).frame()) else {
+        let Verdict::AuthoriseBind(tuple) = case.verdict(carol, case.outbound(40_001, SYN).frame())
+        else {
             panic!("the supervisor was not asked");
         };
         assert_eq!(case.wire(40_001, SYN | ACK), UNSOLICITED);
-        case.switch.permit(id(carol), tuple, case.now);
+        case.switch.add_authorised_flow(id(carol), tuple, case.now);
         assert_eq!(
             (case.send(carol, 40_001, SYN), case.wire(40_001, SYN | ACK)),
             (OUT, Ok(carol))
         );
         assert_eq!(
             case.try_claim(BOB, tcp(case.any, 40_001)),
-            Err(Denied::Held(carol))
+            Err(ClaimError::Conflict(carol))
         );
         case.switch.detach(id(carol), case.now);
         assert_eq!(case.wire(40_001, ACK), UNSOLICITED);
@@ -211,14 +212,14 @@ fn offload_metadata_cannot_rewrite_a_checked_header_or_multiply_the_work() {
         assert_eq!(case.judge(ALICE, sample.segments(1400)), OUT);
         assert_eq!(
             case.judge(ALICE, sample.segments(47)),
-            Err(Reason::BadOffload)
+            Err(DropReason::BadOffload)
         );
         let mut frame = sample.frame();
         frame.offload = Offload::Partial(TransportChecksum {
             start: 14,
             field: 14,
         });
-        assert_eq!(case.judge(ALICE, frame), Err(Reason::BadOffload));
+        assert_eq!(case.judge(ALICE, frame), Err(DropReason::BadOffload));
     });
 }
 
@@ -240,7 +241,7 @@ fn a_user_causes_only_so_many_tiny_segments_and_copies() {
             let passes = |_: &u16| {
                 !matches!(
                     case.verdict(ALICE, sample.segments(size)),
-                    Verdict::Drop(Reason::RateLimit)
+                    Verdict::Drop(DropReason::RateLimit)
                 )
             };
             assert_eq!((0..2000).filter(passes).count(), expected);

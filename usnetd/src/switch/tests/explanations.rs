@@ -38,7 +38,11 @@ fn an_explanation_foretells_the_verdict() {
                 destination: to.ip(),
                 destination_port: to.port(),
             };
-            let (link, fate, ground) = case.switch.explain(WIRE, &question, 0, case.now);
+            let Prediction {
+                from: link,
+                action: fate,
+                cause: ground,
+            } = case.switch.explain(WIRE, &question, 0, case.now);
             let sample = Sample::new(&from.to_string(), &to.to_string(), kind);
             let sample = if link == Link::Nic {
                 sample
@@ -46,13 +50,14 @@ fn an_explanation_foretells_the_verdict() {
                 sample.outgoing()
             };
             let happened = match case.verdict(link, sample.frame()) {
-                Verdict::Forward { to, .. } => Fate::Forward(vec![to]),
+                Verdict::Forward { to, .. } => Action::Forward(vec![to]),
                 Verdict::Flood => {
-                    let audience = std::collections::BTreeSet::from_iter(case.switch.audience());
-                    Fate::Forward(audience.into_iter().copied().collect())
+                    let audience =
+                        std::collections::BTreeSet::from_iter(case.switch.flood_targets());
+                    Action::Forward(audience.into_iter().copied().collect())
                 }
-                Verdict::Answer { refuses } => Fate::Answer { refuses },
-                Verdict::Drop(reason) => Fate::Drop(reason),
+                Verdict::Answer { refuses } => Action::Answer { refuses },
+                Verdict::Drop(reason) => Action::Drop(reason),
                 other => panic!("{other:?}"),
             };
             assert_eq!(

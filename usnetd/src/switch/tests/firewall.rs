@@ -5,7 +5,7 @@ use usnet_packet::probe;
 use super::*;
 
 impl Case {
-    fn query(&mut self, from: Link, sample: &Sample) -> Option<Query> {
+    fn query(&mut self, from: Link, sample: &Sample) -> Option<FirewallQuery> {
         match self.verdict(from, sample.frame()) {
             Verdict::AskFirewall(query) => Some(query),
             _ => None,
@@ -14,33 +14,36 @@ impl Case {
 
     /// Has the packet asked about, and then judged under an admission.
     fn admit(&mut self, from: Link, sample: &Sample, wire: Option<Tuple>) -> Outcome {
-        let Query { tuple, kind, .. } = self.query(from, sample).unwrap();
-        self.switch.take_note(Notice::Admit(Admission {
-            tuple,
-            kind,
-            translation: wire.map(|wire| Translation {
-                wire,
-                next_hop: None,
-            }),
-            in_conntrack: kind == probe::Kind::Syn,
-        }));
+        let FirewallQuery { tuple, kind, .. } = self.query(from, sample).unwrap();
+        self.switch
+            .handle_firewall_event(FirewallEvent::Admit(Admission {
+                tuple,
+                kind,
+                translation: wire.map(|wire| Translation {
+                    wire,
+                    next_hop: None,
+                }),
+                in_conntrack: kind == probe::Kind::Syn,
+            }));
         let outcome = self.judge(from, sample.frame());
         self.switch.end_admission();
-        for notice in self.switch.notices().clone() {
-            self.switch.take_note(notice);
+        for notice in self.switch.firewall_events().clone() {
+            self.switch.handle_firewall_event(notice);
         }
         outcome
     }
 
     fn take_forgotten(&mut self) -> usize {
-        let notices = self.switch.notices().drain(..);
-        notices.filter(|it| matches!(it, Notice::Forget(_))).count()
+        let notices = self.switch.firewall_events().drain(..);
+        notices
+            .filter(|it| matches!(it, FirewallEvent::DeleteConntrack(_)))
+            .count()
     }
 }
 
 fn with_rules(test: impl Fn(Case)) {
     for_both_versions(|mut case| {
-        case.switch.set_asking(true);
+        case.switch.set_firewall_active(true);
         case.claim(ALICE, tcp(case.any, 80));
         case.claim(ALICE, udp(case.any, 80));
         test(case);
@@ -165,7 +168,10 @@ fn a_connection_that_opens_slowly_is_asked_about_again_to_get_its_entry_back() {
         assert_eq!(case.wire(80, ACK), Ok(ALICE));
         case.now += 3;
         case.switch.connections.sweep(case.now);
-        assert!(matches!(case.switch.notices()[..], [Notice::Refresh(_)]));
+        assert!(matches!(
+            case.switch.firewall_events()[..],
+            [FirewallEvent::RefreshConntrack(_)]
+        ));
     });
 }
 
@@ -185,17 +191,17 @@ fn a_redirected_udp_flow_is_asked_about_again_with_the_port_that_the_peer_sends_
 #[test]
 fn only_a_frame_from_a_claim_may_leave_after_its_sender_has_gone() {
     with_rules(|mut case| {
-        let is_entitled = |case: &mut Case, from, port| {
+        let sender_verified = |case: &mut Case, from, port| {
             let reset = case.outbound(port, RST);
-            case.query(from, &reset).unwrap().is_entitled
+            case.query(from, &reset).unwrap().sender_verified
         };
         let rights = Rights {
-            learns: true,
+            learns_flows: true,
             ..Rights::of(1234)
         };
         let learner = Link::Endpoint(case.switch.attach(WIRE, rights));
-        assert!(is_entitled(&mut case, ALICE, 80));
-        assert!(!is_entitled(&mut case, learner, 81));
+        assert!(sender_verified(&mut case, ALICE, 80));
+        assert!(!sender_verified(&mut case, learner, 81));
     });
 }
 

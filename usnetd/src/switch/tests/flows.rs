@@ -101,15 +101,15 @@ fn a_flow_lives_while_the_kernel_vouches_for_it_and_only_adoption_makes_one() {
         let tuple = parse_ip(&question.frame()).outbound();
         let list = [KernelConnection {
             tuple,
-            life: 60,
+            timeout: 60,
             has_socket: false,
         }];
-        case.switch.vouch(&list, false, case.now);
+        case.switch.sync_kernel_flows(&list, false, case.now);
         assert_eq!(case.arrives(&answer), UNSOLICITED);
-        case.switch.vouch(&list, true, case.now);
+        case.switch.sync_kernel_flows(&list, true, case.now);
         for _ in 0..1000 {
             case.now += 20;
-            case.switch.vouch(&list, false, case.now);
+            case.switch.sync_kernel_flows(&list, false, case.now);
         }
         assert_eq!(case.arrives(&answer), TO_KERNEL);
     });
@@ -122,7 +122,7 @@ fn an_answer_may_come_by_another_interface() {
         case.switch.clear_interface(other);
         let pool = &mut Pool::default();
         case.switch
-            .judge(other, Link::Host, &mut question.frame(), case.now, pool);
+            .classify(other, Link::Host, &mut question.frame(), case.now, pool);
         assert_eq!(case.arrives(&answer), TO_KERNEL);
     });
 }
@@ -135,7 +135,10 @@ fn a_full_table_gives_up_unanswered_flows_and_never_an_established_one() {
             assert_eq!(case.send(Link::Host, port, SYN), OUT);
         }
         (61..=64).for_each(|port| case.kernel_connects(port));
-        assert_eq!(case.send(Link::Host, 65, SYN), Err(Reason::FlowTableFull));
+        assert_eq!(
+            case.send(Link::Host, 65, SYN),
+            Err(DropReason::FlowTableFull)
+        );
         assert!((1..=64).all(|port| case.wire(port, ACK) == TO_KERNEL));
     });
 }
@@ -186,7 +189,7 @@ fn not_even_an_open_port_gets_the_kernel_a_damaged_segment() {
         case.claim(Link::Host, tcp(case.any, 22));
         let mut frame = case.inbound(22, ACK).payload(b"data").frame();
         *frame.last_mut().unwrap() ^= 1;
-        assert_eq!(case.judge(Link::Nic, frame), Err(Reason::BadChecksum));
+        assert_eq!(case.judge(Link::Nic, frame), Err(DropReason::BadChecksum));
         let with_options = |options: &[u8]| Sample {
             options: options.into(),
             ..case.inbound(22, SYN)
@@ -196,14 +199,18 @@ fn not_even_an_open_port_gets_the_kernel_a_damaged_segment() {
         let flags =
             [0, FIN, SYN | FIN, SYN | RST, FIN | RST | ACK].map(|flags| case.inbound(22, flags));
         for sample in options.iter().chain(&flags) {
-            assert_eq!(case.arrives(sample), Err(Reason::Malformed), "{sample:?}");
+            assert_eq!(
+                case.arrives(sample),
+                Err(DropReason::Malformed),
+                "{sample:?}"
+            );
         }
         let mut frame = case.inbound(22, ACK).frame();
         frame.offload = Offload::Partial(usnet_packet::TransportChecksum {
             start: 14,
             field: 22,
         });
-        assert_eq!(case.judge(Link::Nic, frame), Err(Reason::Malformed));
+        assert_eq!(case.judge(Link::Nic, frame), Err(DropReason::Malformed));
     });
 }
 
@@ -218,7 +225,7 @@ fn impossible_sources_are_dropped() {
         let sources = sources.iter().map(|source| source.parse().unwrap());
         for source in sources.chain([case.host, case.any, case.group]) {
             let sample = Sample::tcp(&at(source, 999), &at(case.host, 80), SYN);
-            assert_eq!(case.arrives(&sample), Err(Reason::Martian), "{source}");
+            assert_eq!(case.arrives(&sample), Err(DropReason::Martian), "{source}");
         }
     });
 }
@@ -262,10 +269,10 @@ fn dhcp_replies_pass_only_while_their_request_is_outstanding() {
 fn a_kernel_that_takes_no_part_gets_nothing() {
     for_both_versions(|mut case| {
         case.switch.settings.kernel = false;
-        assert_eq!(case.send(Link::Host, 1, SYN), Err(Reason::NoKernel));
+        assert_eq!(case.send(Link::Host, 1, SYN), Err(DropReason::NoKernel));
         assert_eq!(
             case.judge(Link::Nic, link_control::eapol(5)),
-            Err(Reason::NoKernel)
+            Err(DropReason::NoKernel)
         );
         let question = case.ask(PEER_MAC, case.stranger);
         assert_eq!(

@@ -9,7 +9,7 @@ use super::*;
 fn last(case: &mut Case, from: Link, mut pieces: Vec<Frame>) -> Verdict {
     let last = pieces.pop().unwrap();
     for piece in pieces {
-        assert_eq!(case.verdict(from, piece), Verdict::Hold);
+        assert_eq!(case.verdict(from, piece), Verdict::FragmentQueued);
     }
     case.verdict(from, last)
 }
@@ -90,9 +90,9 @@ fn an_endpoint_hides_no_port_in_fragments_and_takes_nobodys_room() {
         let (mut own, others) = (pieces(&case, 1, 1), pieces(&case, 2, 2));
         assert_eq!(
             last(&mut case, ALICE, others),
-            Verdict::Drop(Reason::Spoofed)
+            Verdict::Drop(DropReason::Spoofed)
         );
-        assert_eq!(case.verdict(ALICE, own.remove(0)), Verdict::Hold);
+        assert_eq!(case.verdict(ALICE, own.remove(0)), Verdict::FragmentQueued);
         for name in 0..1000 {
             case.verdict(BOB, pieces(&case, 1, name).remove(0));
         }

@@ -102,7 +102,11 @@ fn queries_and_router_advertisements_pass_only_from_the_link_and_well_formed() {
     ];
     let bad = options.map(|option| link_control::router_advertisement(&option));
     for sample in bad.into_iter().chain([good.clone().hops(254), global]) {
-        assert_eq!(case.arrives(&sample), Err(Reason::Malformed), "{sample:?}");
+        assert_eq!(
+            case.arrives(&sample),
+            Err(DropReason::Malformed),
+            "{sample:?}"
+        );
     }
     let mut to_be_cut = good.frame();
     let place = usnet_packet::TransportChecksum {
@@ -110,9 +114,12 @@ fn queries_and_router_advertisements_pass_only_from_the_link_and_well_formed() {
         field: 6,
     };
     to_be_cut.offload = Offload::Segments(place, 4.try_into().unwrap());
-    assert_eq!(case.judge(Link::Nic, to_be_cut), Err(Reason::BadOffload));
+    assert_eq!(
+        case.judge(Link::Nic, to_be_cut),
+        Err(DropReason::BadOffload)
+    );
     let alone = reshape::fragment(&good.frame(), 1, 0..1000);
-    assert_eq!(case.judge(Link::Nic, alone), Err(Reason::BadFragment));
+    assert_eq!(case.judge(Link::Nic, alone), Err(DropReason::BadFragment));
 }
 
 #[test]
@@ -121,7 +128,7 @@ fn eapol_is_for_the_kernel_alone() {
     assert_eq!(case.judge(Link::Nic, link_control::eapol(5)), TO_KERNEL);
     assert_eq!(
         case.judge(Link::Nic, link_control::eapol(6)),
-        Err(Reason::Malformed)
+        Err(DropReason::Malformed)
     );
     assert_eq!(case.judge(Link::Host, link_control::eapol(5)), OUT);
     assert!(case.judge(ALICE, link_control::eapol(5)).is_err());
@@ -133,7 +140,7 @@ fn what_the_kernel_loops_back_for_an_endpoint_goes_no_further() {
         case.claim(ALICE, udp(case.any, 5000));
         let copy = Sample::udp(&at(case.host, 5000), &at(case.group, 5000));
         let outcome = case.judge(Link::Host, copy.outgoing().broadcast().frame());
-        assert_eq!(outcome, Err(Reason::Looped));
+        assert_eq!(outcome, Err(DropReason::Looped));
     });
 }
 
@@ -152,6 +159,6 @@ fn a_multicast_that_is_for_this_host_only_crosses_no_wire() {
     }
     assert_eq!(
         case.judge(Link::Nic, to_group(&case, local, 5001)),
-        Err(Reason::Martian)
+        Err(DropReason::Martian)
     );
 }

@@ -38,11 +38,11 @@ const BOB: Link = Link::Endpoint(EndpointId(2));
 const ROOT: Link = Link::Endpoint(EndpointId(3));
 const USERS: [u32; 4] = [1000, 1000, 1001, 0];
 
-type Outcome = Result<Link, Reason>;
+type Outcome = Result<Link, DropReason>;
 const OUT: Outcome = Ok(Link::Nic);
 const TO_KERNEL: Outcome = Ok(Link::Host);
-const UNSOLICITED: Outcome = Err(Reason::Unsolicited);
-const SPOOFED: Outcome = Err(Reason::Spoofed);
+const UNSOLICITED: Outcome = Err(DropReason::Unsolicited);
+const SPOOFED: Outcome = Err(DropReason::Spoofed);
 
 /// A switch that has settled, and the addresses of one IP version.
 struct Case {
@@ -156,7 +156,7 @@ impl Case {
         self.frame = frame;
         let pool = &mut Pool::default();
         self.switch
-            .judge(WIRE, from, &mut self.frame, self.now, pool)
+            .classify(WIRE, from, &mut self.frame, self.now, pool)
     }
 
     /// A refusal counts as a drop.
@@ -176,7 +176,7 @@ impl Case {
     /// Who gets a copy.
     fn audience(&mut self, from: Link, frame: Frame) -> Vec<Link> {
         match self.verdict(from, frame) {
-            Verdict::Flood => self.switch.audience().into(),
+            Verdict::Flood => self.switch.flood_targets().into(),
             Verdict::Forward { to, .. } => vec![to],
             Verdict::Drop(_) => Vec::new(),
             other => panic!("{other:?}"),
@@ -225,19 +225,19 @@ impl Case {
         assert_eq!(self.wire(port, ACK), Ok(service));
     }
 
-    fn try_claim(&mut self, link: Link, claim: Claim) -> Result<(), Denied> {
+    fn try_claim(&mut self, link: Link, claim: Claim) -> Result<(), ClaimError> {
         match link {
             Link::Endpoint(id) => self.switch.claim(id, claim, false),
             _ => self.open_to_kernel(claim.into()),
         }
     }
 
-    fn open_to_kernel(&mut self, range: PortRange) -> Result<(), Denied> {
+    fn open_to_kernel(&mut self, range: PortRange) -> Result<(), ClaimError> {
         let mut opened = self.opened.clone();
         opened.insert(range, Grant::new(Link::Host, Origin::Usnetctl, 0));
         let grants = Grants::from(opened.clone());
-        if let Some((_, rival)) = self.switch.claims(WIRE).obstacle_to(&grants) {
-            return Err(Denied::Held(rival));
+        if let Some((_, rival)) = self.switch.claims(WIRE).conflict_with(&grants) {
+            return Err(ClaimError::Conflict(rival));
         }
         self.switch.set_grants(WIRE, grants.into(), self.now);
         self.opened = opened;

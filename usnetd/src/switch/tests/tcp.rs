@@ -2,7 +2,7 @@
 
 use super::*;
 
-const OUT_OF_WINDOW: Outcome = Err(Reason::OutOfWindow);
+const OUT_OF_WINDOW: Outcome = Err(DropReason::OutOfWindow);
 
 #[test]
 fn a_syn_is_answered_only_with_its_own_number() {
@@ -136,7 +136,7 @@ fn a_connection_is_picked_up_in_mid_stream_but_no_flow_opens_a_listening_port() 
         );
         assert_eq!(
             case.verdict(Link::Nic, case.inbound(22, SYN).frame()),
-            Verdict::Drop(Reason::Unsolicited)
+            Verdict::Drop(DropReason::Unsolicited)
         );
         case.send(Link::Host, 22, RST).unwrap();
         assert_eq!(
@@ -180,10 +180,10 @@ fn a_claim_takes_a_tuple_from_the_kernel_only_once_the_kernel_is_done() {
 fn no_blind_segment_ends_an_adopted_flow() {
     for_both_versions(|mut case| {
         let tuple = parse_ip(&case.outbound(1, ACK).frame()).outbound();
-        case.switch.vouch(
+        case.switch.sync_kernel_flows(
             &[KernelConnection {
                 tuple,
-                life: 9000,
+                timeout: 9000,
                 has_socket: false,
             }],
             true,
