@@ -92,7 +92,7 @@ pub(crate) struct Waiter<'a> {
     pub(crate) interest: Events,
     pub(crate) waker: &'a Waker,
     /// Whether it is woken each time that one of its events begins to hold, and not just once.
-    pub(crate) stays: bool,
+    pub(crate) edge_triggered: bool,
 }
 
 impl<'a> Waiter<'a> {
@@ -101,7 +101,7 @@ impl<'a> Waiter<'a> {
             key,
             interest,
             waker,
-            stays: false,
+            edge_triggered: false,
         }
     }
 }

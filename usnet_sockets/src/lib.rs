@@ -68,8 +68,6 @@ mod axum;
 mod blocking;
 #[cfg(target_os = "linux")]
 mod config;
-#[cfg(target_os = "linux")]
-mod driver;
 #[cfg(unix)]
 mod events;
 #[cfg(feature = "hyper")]
@@ -88,6 +86,8 @@ mod park;
 mod poll;
 #[cfg(all(target_os = "linux", feature = "resolver"))]
 mod resolver;
+#[cfg(target_os = "linux")]
+mod runtime;
 #[cfg(unix)]
 mod socket;
 #[cfg(target_os = "linux")]

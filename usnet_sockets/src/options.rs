@@ -27,7 +27,7 @@ pub(crate) struct Options {
 
 impl Options {
     /// How long a call waits for `interest`.
-    pub(crate) fn patience(&self, interest: Events) -> Option<Duration> {
+    pub(crate) fn timeout(&self, interest: Events) -> Option<Duration> {
         match () {
             () if self.nonblocking => Some(Duration::ZERO),
             () if interest.contains(Events::WRITABLE) => self.write_timeout,

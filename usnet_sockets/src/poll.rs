@@ -114,7 +114,7 @@ fn poll_until(entries: &mut [PollEntry<'_>], deadline: Option<Instant>) -> io::R
     });
     for entry in entries {
         if let Waitable::Ours(socket) = entry.source.0 {
-            socket.forget(entry.key);
+            socket.unwatch(entry.key);
         }
     }
     outcome
@@ -142,8 +142,8 @@ fn look(
                 let is_new = |stack: &Arc<_>| !stacks.iter().any(|known| Arc::ptr_eq(known, stack));
                 stacks.extend(
                     socket
-                        .undriven()
-                        .filter(|stack| is_new(stack) && stack.turn()),
+                        .needs_driving()
+                        .filter(|stack| is_new(stack) && stack.run_once()),
                 );
                 entry.found = socket.watch(Waiter::once(entry.key, entry.interest, &parker.waker));
                 has_ours = true;
@@ -208,7 +208,7 @@ pub(crate) fn wait_until(
     deadline: Option<Instant>,
 ) -> io::Result<bool> {
     if let Waitable::Ours(socket) = source
-        && socket.undriven().is_none()
+        && socket.needs_driving().is_none()
     {
         return Ok(Parker::with(|parker| {
             while socket
@@ -216,7 +216,7 @@ pub(crate) fn wait_until(
                 .is_empty()
             {
                 if is_over(deadline) {
-                    socket.forget(parker.key);
+                    socket.unwatch(parker.key);
                     return false;
                 }
                 parker.sleep(deadline);

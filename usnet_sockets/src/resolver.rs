@@ -51,11 +51,13 @@ impl Question {
             }
         });
         Ok(match parts {
-            Some((host, port)) if !is_numeric(host) && stack.carrier()?.is_some() => Some(Self {
-                stack: stack.clone(),
-                host: host.into(),
-                port,
-            }),
+            Some((host, port)) if !is_numeric(host) && stack.user_stack()?.is_some() => {
+                Some(Self {
+                    stack: stack.clone(),
+                    host: host.into(),
+                    port,
+                })
+            }
             _ => None,
         })
     }

@@ -81,8 +81,8 @@ impl StackBuilder {
             let mut config = crate::config::Config::by_hand(&self.named, &self.given.1)?;
             config.thread = self.thread.unwrap_or(config.thread);
             config.control_socket = self.control_socket.unwrap_or(config.control_socket);
-            let carrier = crate::driver::by_hand(config, self.given.0)?;
-            Ok(Stack(super::stack::Choice::Chosen(carrier)))
+            let user_stack = crate::runtime::start_custom(config, self.given.0)?;
+            Ok(Stack(super::stack::Choice::Chosen(user_stack)))
         }
         #[cfg(not(target_os = "linux"))]
         Ok(Stack::KERNEL)

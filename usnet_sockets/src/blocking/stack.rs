@@ -11,7 +11,7 @@ use super::{StackBuilder, TcpListener, TcpSocket, TcpStream, UdpSocket, UnboundU
 use crate::events::{Events, Key, Waiter};
 use crate::names::each_address;
 use crate::poll::wait_for;
-use crate::socket::{self, Carrier, Drive, Unbound, Waitable, Watch};
+use crate::socket::{self, Drive, Unbound, UserStack, Waitable, Watch};
 
 /// A TCP/IP stack: the process-wide one that [`TcpListener::bind`] and its like use, or one that is
 /// built by hand.
@@ -35,7 +35,7 @@ pub struct Stack(pub(super) Choice);
 pub(super) enum Choice {
     ProcessWide,
     /// `None` is the kernel's.
-    Chosen(Option<Arc<dyn Carrier>>),
+    Chosen(Option<Arc<dyn UserStack>>),
 }
 
 impl Stack {
@@ -52,13 +52,13 @@ impl Stack {
     }
 
     /// `None` if the sockets are the kernel's.
-    pub(crate) fn carrier(&self) -> io::Result<Option<Arc<dyn Carrier>>> {
+    pub(crate) fn user_stack(&self) -> io::Result<Option<Arc<dyn UserStack>>> {
         match &self.0 {
             #[cfg(target_os = "linux")]
-            Choice::ProcessWide => crate::driver::process_wide(),
+            Choice::ProcessWide => crate::runtime::process_wide(),
             #[cfg(not(target_os = "linux"))]
             Choice::ProcessWide => Ok(None),
-            Choice::Chosen(carrier) => Ok(carrier.clone()),
+            Choice::Chosen(user_stack) => Ok(user_stack.clone()),
         }
     }
 
@@ -133,7 +133,7 @@ impl Stack {
     /// it takes what has arrived and does what is due, as every call on a socket does.
     pub fn drive(&self, time: Duration) -> io::Result<()> {
         wait_for(
-            Waitable::Ours(&Idle(self.carrier()?)),
+            Waitable::Ours(&Idle(self.user_stack()?)),
             Events::NONE,
             Some(time),
         )
@@ -142,17 +142,17 @@ impl Stack {
 }
 
 /// A socket that nothing ever happens to.
-struct Idle(Option<Arc<dyn Carrier>>);
+struct Idle(Option<Arc<dyn UserStack>>);
 
 impl Watch for Idle {
     fn watch(&self, _: Waiter<'_>) -> Events {
         Events::NONE
     }
 
-    fn forget(&self, _: Key) {}
+    fn unwatch(&self, _: Key) {}
 
-    fn undriven(&self) -> Option<Arc<dyn Drive>> {
-        self.0.as_ref()?.undriven()
+    fn needs_driving(&self) -> Option<Arc<dyn Drive>> {
+        self.0.as_ref()?.needs_driving()
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::Stack;
 use crate::socket::methods;
-use crate::socket::{Socket, Stream, lending};
+use crate::socket::{Socket, Stream, no_copy};
 
 /// A TCP connection, as [`std::net::TcpStream`], with socket2's options for one. It is closed when
 /// its last handle is dropped.
@@ -107,7 +107,7 @@ impl TcpStream {
     /// # Ok::<(), std::io::Error>(())
     /// ```
     pub fn read_no_copy<R>(&self, f: impl FnOnce(&[u8]) -> (usize, R)) -> io::Result<R> {
-        lending::read(&*self.0, f)
+        no_copy::read(&*self.0, f)
     }
 
     /// Waits for room as `write` does, and lends `f` from 1 to 16,384 zeroed bytes of the socket's
@@ -124,7 +124,7 @@ impl TcpStream {
     /// # Ok::<(), std::io::Error>(())
     /// ```
     pub fn write_no_copy<R>(&self, f: impl FnOnce(&mut [u8]) -> (usize, R)) -> io::Result<R> {
-        lending::write(&*self.0, f)
+        no_copy::write(&*self.0, f)
     }
 
     methods!(

@@ -103,25 +103,25 @@ impl UdpSocket {
     /// Joins a group on the interface with this address. With `0.0.0.0` the routes choose one.
     pub fn join_multicast_v4(&self, multiaddr: &Ipv4Addr, interface: &Ipv4Addr) -> io::Result<()> {
         self.inner
-            .set_member(Group::V4(*multiaddr, *interface), true)
+            .set_membership(Group::V4(*multiaddr, *interface), true)
     }
 
     /// Joins a group on the interface with this index. With 0 the routes choose one.
     pub fn join_multicast_v6(&self, multiaddr: &Ipv6Addr, interface: u32) -> io::Result<()> {
         self.inner
-            .set_member(Group::V6(*multiaddr, interface), true)
+            .set_membership(Group::V6(*multiaddr, interface), true)
     }
 
     /// Undoes [`join_multicast_v4`](Self::join_multicast_v4).
     pub fn leave_multicast_v4(&self, multiaddr: &Ipv4Addr, interface: &Ipv4Addr) -> io::Result<()> {
         self.inner
-            .set_member(Group::V4(*multiaddr, *interface), false)
+            .set_membership(Group::V4(*multiaddr, *interface), false)
     }
 
     /// Undoes [`join_multicast_v6`](Self::join_multicast_v6).
     pub fn leave_multicast_v6(&self, multiaddr: &Ipv6Addr, interface: u32) -> io::Result<()> {
         self.inner
-            .set_member(Group::V6(*multiaddr, interface), false)
+            .set_membership(Group::V6(*multiaddr, interface), false)
     }
 
     methods!(

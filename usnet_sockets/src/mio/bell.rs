@@ -67,7 +67,7 @@ impl Bells {
         direction: Interest,
     ) -> io::Result<Arc<Bell>> {
         let socket = self.watched().ok_or(Errno::INVAL)?;
-        if let Some(stack) = socket.undriven() {
+        if let Some(stack) = socket.needs_driving() {
             tracing::info!(
                 "starting the background thread after all, since mio cannot drive the stack"
             );
@@ -86,7 +86,7 @@ impl Bells {
         registry.register(&mut SourceFd(&bell.event.as_raw_fd()), token, direction)?;
         let waker = Waker::from(Arc::clone(&bell));
         let waiter = Waiter {
-            stays: true,
+            edge_triggered: true,
             ..Waiter::once(bell.key, interest, &waker)
         };
         if !socket.watch(waiter).is_empty() {
@@ -97,7 +97,7 @@ impl Bells {
 
     fn take_down(&mut self) -> Option<Vec<Arc<Bell>>> {
         let (bells, socket) = (self.hung.take()?, self.watched()?);
-        bells.iter().for_each(|bell| socket.forget(bell.key));
+        bells.iter().for_each(|bell| socket.unwatch(bell.key));
         Some(bells)
     }
 }

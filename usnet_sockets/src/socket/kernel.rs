@@ -7,19 +7,19 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::io::Errno;
+use nix::errno::Errno;
 use socket2::SockRef;
 
 use super::{Datagrams, Group, Listener, Socket, Stream, Waitable};
 use crate::events::Events;
 use crate::poll::wait_for;
 
-/// Any datagram fits.
+/// Large enough for any datagram.
 const SCRATCH_LEN: usize = 65_536;
-/// What a socket that is writable takes, but for one with a tiny buffer.
-const LENT_LEN: usize = 4096;
+/// A writable socket accepts this many bytes without blocking, unless `SO_SNDBUF` is tiny.
+const NO_COPY_WRITE_LEN: usize = 4096;
 
-/// Lends the thread's buffer, of `len` bytes if that is no more than it has.
+/// Runs `work` on a thread-local buffer of `len` bytes, but at most [`SCRATCH_LEN`].
 fn with_scratch<T>(len: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
     thread_local!(static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
     let (mut scratch, len) = (
@@ -107,16 +107,16 @@ impl Stream for TcpStream {
     }
 
     fn write_in_place(&self, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> io::Result<usize> {
-        let patience = match SockRef::from(self).nonblocking()? {
+        let timeout = match SockRef::from(self).nonblocking()? {
             true => Some(Duration::ZERO),
             false => self.write_timeout()?,
         };
-        if !wait_for(self.waitable(), Events::WRITABLE, patience)? {
-            return Err(Errno::AGAIN.into());
+        if !wait_for(self.waitable(), Events::WRITABLE, timeout)? {
+            return Err(Errno::EAGAIN.into());
         }
-        // This finds a stream that has failed, before `fill` has made anything for it.
+        // An empty write reports a broken connection before `fill` produces data for it.
         Stream::write(self, &[]).map(drop)?;
-        let mut buffer = [0; LENT_LEN];
+        let mut buffer = [0; NO_COPY_WRITE_LEN];
         let used = fill(&mut buffer);
         let mut rest = &buffer[..used];
         while !rest.is_empty() {
@@ -187,7 +187,7 @@ impl Datagrams for UdpSocket {
         })
     }
 
-    fn set_member(&self, group: Group, is_member: bool) -> io::Result<()> {
+    fn set_membership(&self, group: Group, is_member: bool) -> io::Result<()> {
         match (group, is_member) {
             (Group::V4(group, interface), true) => self.join_multicast_v4(&group, &interface),
             (Group::V4(group, interface), false) => self.leave_multicast_v4(&group, &interface),

@@ -47,8 +47,8 @@ macro_rules! methods {
             self.socket().get(|kernel| kernel.$kernel_get(), |$ours| $field)
         }
     };
-    // One that our stack reads from the twin.
-    (@twin_flag $set:ident $get:ident $what:literal, $kernel_set:ident $kernel_get:ident) => {
+    // An option that is set on the kernel socket only. Our stack reads it from there.
+    (@kernel_flag $set:ident $get:ident $what:literal, $kernel_set:ident $kernel_get:ident) => {
         #[doc = concat!("Sets whether ", $what, ". Call it before `bind`.")]
         pub fn $set(&self, on: bool) -> std::io::Result<()> {
             self.socket().ask(|kernel| kernel.$kernel_set(on))
@@ -163,13 +163,13 @@ macro_rules! methods {
         }
     };
     (@only_v6) => {
-        $crate::socket::methods!(@twin_flag set_only_v6 only_v6 "`[::]` leaves IPv4 alone", set_only_v6 only_v6);
+        $crate::socket::methods!(@kernel_flag set_only_v6 only_v6 "`[::]` leaves IPv4 alone", set_only_v6 only_v6);
     };
     (@reuse $set_address:ident $address:ident $set_port:ident $port:ident) => {
-        $crate::socket::methods!(@twin_flag $set_address $address
+        $crate::socket::methods!(@kernel_flag $set_address $address
             "`SO_REUSEADDR` is on, so that ended connections do not hold a TCP port, and UDP sockets may share one",
             set_reuse_address reuse_address);
-        $crate::socket::methods!(@twin_flag $set_port $port
+        $crate::socket::methods!(@kernel_flag $set_port $port
             "the user's sockets may share the port, each with a share of its peers", set_reuse_port reuse_port);
     };
     (@groups) => {

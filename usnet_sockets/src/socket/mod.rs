@@ -1,9 +1,10 @@
-//! What stands behind the public types: a kernel socket or one of ours, with the behaviour of
-//! `std::net` either way. The blocking types call it as it is, and the others make it non-blocking.
+//! The traits behind the public socket types. They behave as `std::net` does, and have two
+//! implementations: the kernel's sockets in `kernel.rs`, and ours in `runtime/`. The blocking types
+//! call them directly, and the Tokio and mio types set them non-blocking first.
 
 mod kernel;
-pub(crate) mod lending;
 mod methods;
+pub(crate) mod no_copy;
 pub(crate) mod settings;
 mod unbound;
 
@@ -22,13 +23,14 @@ pub(crate) use methods::methods;
 pub(crate) use unbound::timed_out;
 pub(crate) use unbound::{Unbound, connect};
 
+/// What all kinds of socket have in common.
 pub(crate) trait Socket: Send + Sync + RefUnwindSafe {
     fn waitable(&self) -> Waitable<'_>;
 
-    /// The kernel's socket: this one, or its twin.
+    /// The kernel socket: this one itself, or its shadow socket. Our TCP streams have none.
     fn kernel(&self) -> Option<SockRef<'_>>;
 
-    /// Reads or changes the options that our stack heeds.
+    /// Reads or changes the options that our stack uses.
     fn configure(&self, _change: &mut dyn FnMut(&mut Options)) -> io::Result<()> {
         Ok(())
     }
@@ -38,33 +40,36 @@ pub(crate) trait Socket: Send + Sync + RefUnwindSafe {
     fn take_error(&self) -> io::Result<Option<io::Error>>;
 }
 
+/// How to wait for a socket: by `poll(2)` on its fd, or by registering a waker.
 #[derive(Clone, Copy)]
 pub(crate) enum Waitable<'a> {
     Descriptor(BorrowedFd<'a>),
     Ours(&'a dyn Watch),
 }
 
-/// How one of our sockets is waited for.
+/// Readiness notification for one of our sockets, which have no fd.
 pub(crate) trait Watch: Sync {
-    /// Returns those of the waiter's events that hold. If none do, it is woken when one does.
+    /// Returns the waiter's events that are ready. If none is, registers it to be woken.
     fn watch(&self, waiter: Waiter<'_>) -> Events;
 
-    fn forget(&self, key: Key);
+    fn unwatch(&self, key: Key);
 
-    /// Keeps `events` from waiters until there is more of them, or undoes that.
+    /// Hides `events` from waiters until they occur anew, or undoes that. It stands in for
+    /// edge-triggered epoll when Tokio clears a socket's readiness.
     #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
-    fn hush(&self, _events: Events, _hushed: bool) {}
+    fn suppress(&self, _events: Events, _hushed: bool) {}
 
-    /// Its stack, if that gets on only while a waiter drives it.
-    fn undriven(&self) -> Option<Arc<dyn Drive>>;
+    /// The socket's event loop, if there is no background thread and so the waiter must run it.
+    fn needs_driving(&self) -> Option<Arc<dyn Drive>>;
 }
 
-/// A stack without a background thread.
+/// The event loop of a stack without a background thread, which its callers run.
 pub(crate) trait Drive: Send + Sync {
-    /// Takes what has arrived and does what is due. `false` once that is no longer up to callers.
-    fn turn(&self) -> bool;
+    /// Handles received frames and expired timers. Returns `false` if callers need not do so any
+    /// more, because a thread has taken over or the stack has stopped.
+    fn run_once(&self) -> bool;
 
-    /// Becomes readable when another turn is needed.
+    /// Becomes readable when [`Self::run_once`] has work to do.
     fn readiness(&self) -> BorrowedFd<'_>;
 
     #[cfg(feature = "mio")]
@@ -82,12 +87,13 @@ pub(crate) trait Stream: Socket {
 
     fn read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize>;
 
-    /// Reads up to `limit` bytes, and gives them to `put` in pieces. So the caller's buffer need
-    /// not be initialised.
+    /// Reads up to `limit` bytes and passes them to `put` in pieces, so that the caller's buffer
+    /// need not be initialised.
     #[cfg(feature = "tokio")]
     fn read_into(&self, limit: usize, put: &mut dyn FnMut(&[u8])) -> io::Result<usize>;
 
-    /// Shows `take` the next bytes, unless the stream has ended, and reads as many as it returns.
+    /// Passes the received bytes to `take`, which returns how many it consumed. At EOF it is not
+    /// called.
     fn read_in_place(&self, take: &mut dyn FnMut(&[u8]) -> usize) -> io::Result<usize>;
 
     fn peek(&self, buffer: &mut [u8]) -> io::Result<usize>;
@@ -96,10 +102,10 @@ pub(crate) trait Stream: Socket {
 
     fn write_vectored(&self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
 
-    /// Lends `fill` a buffer, and writes as many of its bytes as it returns.
+    /// Passes free buffer space to `fill`, which returns how many bytes it wrote there.
     fn write_in_place(&self, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> io::Result<usize>;
 
-    /// `TCP_QUICKACK`, after `change` if there is one.
+    /// Sets `TCP_QUICKACK` to `change`, if given, and returns its value.
     #[cfg(target_os = "linux")]
     fn quick_ack(&self, change: Option<bool>) -> io::Result<bool>;
 }
@@ -127,58 +133,59 @@ pub(crate) trait Datagrams: Socket {
         put: &mut dyn FnMut(&[u8]),
     ) -> io::Result<(usize, SocketAddr)>;
 
-    fn set_member(&self, group: Group, is_member: bool) -> io::Result<()>;
+    fn set_membership(&self, group: Group, is_member: bool) -> io::Result<()>;
 }
 
-/// A multicast group, and the interface as each IP version names it.
+/// A multicast group and an interface, which IPv4 names by address and IPv6 by index.
 #[derive(Clone, Copy)]
 pub(crate) enum Group {
     V4(Ipv4Addr, Ipv4Addr),
     V6(Ipv6Addr, u32),
 }
 
-/// A stack of ours, which makes sockets.
-pub(crate) trait Carrier: Send + Sync + RefUnwindSafe {
-    /// Makes sure that it can serve `address`, and returns what the twin is to be bound to.
-    fn twin_address(&self, address: SocketAddr) -> io::Result<SocketAddr>;
+/// A running userspace stack, which creates sockets.
+pub(crate) trait UserStack: Send + Sync + RefUnwindSafe {
+    /// Waits until the stack is attached, and returns the address to bind the shadow socket to.
+    fn shadow_address(&self, address: SocketAddr) -> io::Result<SocketAddr>;
 
     fn listen(self: Arc<Self>, bound: Bound, backlog: usize) -> io::Result<Arc<dyn Listener>>;
 
     fn bind_udp(self: Arc<Self>, bound: Bound) -> io::Result<Arc<dyn Datagrams>>;
 
-    /// Unless the options say not to block, waits for the handshake, until `timeout` is over.
-    fn dial(
+    /// Sends a SYN and, unless `options` are non-blocking, waits up to `timeout` for the handshake.
+    /// `from` is the local address and its kernel socket, if the program called `bind`.
+    fn connect(
         self: Arc<Self>,
         peer: SocketAddr,
         from: Option<(SocketAddr, &socket2::Socket)>,
         options: Options,
         timeout: Option<std::time::Duration>,
-    ) -> io::Result<Dialled>;
+    ) -> io::Result<ConnectOutcome>;
 
-    fn undriven(&self) -> Option<Arc<dyn Drive>>;
+    fn needs_driving(&self) -> Option<Arc<dyn Drive>>;
 }
 
-/// A kernel socket that is to be a twin, and the address that the program has bound.
+/// A bound kernel socket that becomes a shadow socket, and the address that the program asked for.
 pub(crate) struct Bound {
-    pub(crate) twin: socket2::Socket,
+    pub(crate) shadow: socket2::Socket,
     pub(crate) address: SocketAddr,
     pub(crate) options: Options,
 }
 
-pub(crate) enum Dialled {
+pub(crate) enum ConnectOutcome {
     Ours(Arc<dyn Stream>),
-    /// It is the kernel's to make: the peer is on this host, or behind none of our devices.
+    /// The kernel must connect to this address: the peer is local, or not routed via our devices.
     Kernel(SocketAddr),
 }
 
-/// No packet from a wire can have this address, so it is the kernel's alone.
+/// Loopback traffic never reaches a wire, so it is left to the kernel.
 pub(crate) fn is_loopback(address: SocketAddr) -> bool {
     address.ip().to_canonical().is_loopback()
 }
 
-/// Whether a packet could go from a socket with the address `local` to `peer`, and cross a wire.
-/// If not, the kernel serves the call, or has the right error for it.
-pub(crate) fn may_cross(local: SocketAddr, only_v6: bool, peer: SocketAddr) -> bool {
+/// Whether a packet from a socket bound to `local` to `peer` could leave the host. If not, the
+/// kernel gets the call, and either serves it or returns the right errno.
+pub(crate) fn may_use_wire(local: SocketAddr, only_v6: bool, peer: SocketAddr) -> bool {
     let (from, to) = (local.ip().to_canonical(), peer.ip().to_canonical());
     let versions_agree = match from {
         _ if local.is_ipv4() => peer.is_ipv4(),

@@ -1,15 +1,14 @@
 //! How a socket option is set and read.
 //!
-//! An option is set on the kernel's socket, if there is one, which checks the value and reports it
-//! from then on; and in the [`Options`] that our stack heeds.
+//! An option is set twice: on the kernel socket, if there is one, which validates the value and
+//! answers later reads; and in the [`Options`] that our stack uses.
 
 use std::time::Duration;
 use std::{fmt, io};
 
-use rustix::io::Errno;
+use nix::errno::Errno;
 use socket2::{Domain, SockRef, Type};
 
-use super::unbound::zero_timeout;
 use super::{Socket, Waitable};
 use crate::options::Options;
 
@@ -40,11 +39,11 @@ impl dyn Socket + '_ {
 
     /// For the options that only types with a kernel socket have.
     pub(crate) fn ask<T>(&self, kernel: impl FnOnce(&Kernel) -> io::Result<T>) -> io::Result<T> {
-        kernel(&*self.kernel().ok_or(Errno::NOPROTOOPT)?)
+        kernel(&*self.kernel().ok_or(Errno::ENOPROTOOPT)?)
     }
 
-    /// Sets an option that the kernel checks, rounds or clamps, and gives `ours` what it has kept.
-    /// Without a socket of its own to do that, one is made for the purpose.
+    /// Sets an option that the kernel checks, rounds or clamps, and gives `ours` the resulting
+    /// value. If there is no kernel socket, a temporary one does that.
     pub(crate) fn set_as_kept<T: Copy>(
         &self,
         kernel: impl FnOnce(&Kernel) -> io::Result<T>,
@@ -62,7 +61,7 @@ impl dyn Socket + '_ {
     }
 
     pub(crate) fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
-        // A twin never blocks.
+        // A shadow socket is always non-blocking.
         if let Waitable::Descriptor(socket) = self.waitable() {
             SockRef::from(&socket).set_nonblocking(nonblocking)?;
         }
@@ -83,11 +82,18 @@ impl dyn Socket + '_ {
     }
 }
 
-/// A timeout as the kernel keeps it: in whole ticks, and none if there are too many of them.
+/// The same error as std's.
+pub(super) fn zero_timeout() -> io::Error {
+    io::Error::new(
+        io::ErrorKind::InvalidInput,
+        "cannot set a 0 duration timeout",
+    )
+}
+
+/// Rounds a timeout up to whole jiffies, as `SO_RCVTIMEO` does. One that overflows becomes `None`.
 pub(crate) fn in_ticks(timeout: Option<Duration>) -> io::Result<Option<Duration>> {
     #[cfg(target_os = "linux")]
-    let tick =
-        rustix::time::clock_getres(rustix::time::ClockId::MonotonicCoarse).tv_nsec as u128 / 1000;
+    let tick = Duration::from(nix::time::ClockId::CLOCK_MONOTONIC_COARSE.res()?).as_micros();
     #[cfg(not(target_os = "linux"))]
     let tick = 1;
     if timeout == Some(Duration::ZERO) {
@@ -99,11 +105,11 @@ pub(crate) fn in_ticks(timeout: Option<Duration>) -> io::Result<Option<Duration>
         .map(Duration::from_micros))
 }
 
-/// As `IP_TTL` takes it.
+/// Validates a TTL as `IP_TTL` does, where -1 means the default.
 pub(crate) fn hop_limit(ttl: u32) -> io::Result<u8> {
     match ttl {
         1..=255 => Ok(ttl as u8),
         u32::MAX => Ok(64),
-        _ => Err(Errno::INVAL.into()),
+        _ => Err(Errno::EINVAL.into()),
     }
 }

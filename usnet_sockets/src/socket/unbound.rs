@@ -1,5 +1,5 @@
-//! A socket before it listens, connects or gets datagrams. Until then it is a kernel socket, which
-//! checks the options and allots the port.
+//! A socket before it listens, connects or receives datagrams. Until then it is a kernel socket, so
+//! the kernel validates its options and allocates its port.
 
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
@@ -8,12 +8,14 @@ use std::panic::RefUnwindSafe;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use nix::errno::Errno;
 use parking_lot::Mutex;
-use rustix::io::Errno;
 use socket2::{Domain, SockRef, Type};
 
+use super::settings::zero_timeout;
 use super::{
-    Bound, Carrier, Datagrams, Dialled, Listener, Socket, Stream, Waitable, is_loopback, may_cross,
+    Bound, ConnectOutcome, Datagrams, Listener, Socket, Stream, UserStack, Waitable, is_loopback,
+    may_use_wire,
 };
 use crate::Stack;
 use crate::options::Options;
@@ -23,8 +25,8 @@ pub(crate) struct Unbound {
     kernel: socket2::Socket,
     ipv6: bool,
     options: Mutex<Options>,
-    /// The program's address, and the stack unless the socket stays the kernel's.
-    bound: OnceLock<(SocketAddr, Option<Arc<dyn Carrier>>)>,
+    /// The address that the program bound, and our stack unless the kernel serves that address.
+    bound: OnceLock<(SocketAddr, Option<Arc<dyn UserStack>>)>,
 }
 
 // No call runs the program's code while it holds the lock.
@@ -43,50 +45,50 @@ impl Unbound {
     }
 
     pub(crate) fn bind(&self, mut address: SocketAddr) -> io::Result<()> {
-        let carrier = match is_loopback(address) {
+        let user_stack = match is_loopback(address) {
             true => None,
-            false => self.stack.carrier()?,
+            false => self.stack.user_stack()?,
         };
-        let twin = carrier
+        let shadow = user_stack
             .as_ref()
-            .map_or(Ok(address), |ours| ours.twin_address(address))?;
-        self.kernel.bind(&twin.into())?;
+            .map_or(Ok(address), |ours| ours.shadow_address(address))?;
+        self.kernel.bind(&shadow.into())?;
         address.set_port(self.local_addr()?.port());
-        self.bound.get_or_init(|| (address, carrier));
+        self.bound.get_or_init(|| (address, user_stack));
         Ok(())
     }
 
-    /// Its stack, unless it stays the kernel's.
-    fn into_bound(self) -> io::Result<(Bound, Option<Arc<dyn Carrier>>)> {
+    /// Binds to the wildcard address if need be. The stack is `None` if the kernel serves the socket.
+    fn into_bound(self) -> io::Result<(Bound, Option<Arc<dyn UserStack>>)> {
         if self.bound.get().is_none() {
             self.bind(any(self.ipv6))?;
         }
-        let (address, carrier) = self.bound.into_inner().ok_or(Errno::INVAL)?;
-        let (twin, options) = (self.kernel, self.options.into_inner());
+        let (address, user_stack) = self.bound.into_inner().ok_or(Errno::EINVAL)?;
+        let (shadow, options) = (self.kernel, self.options.into_inner());
         Ok((
             Bound {
-                twin,
+                shadow,
                 address,
                 options,
             },
-            carrier,
+            user_stack,
         ))
     }
 
     pub(crate) fn listen(self, backlog: u32) -> io::Result<Arc<dyn Listener>> {
         match self.into_bound()? {
-            (bound, Some(carrier)) => carrier.listen(bound, backlog as usize),
-            (Bound { twin, .. }, None) => {
-                twin.listen(backlog.try_into().unwrap_or(i32::MAX))?;
-                Ok(Arc::new(TcpListener::from(twin)))
+            (bound, Some(user_stack)) => user_stack.listen(bound, backlog as usize),
+            (Bound { shadow, .. }, None) => {
+                shadow.listen(backlog.try_into().unwrap_or(i32::MAX))?;
+                Ok(Arc::new(TcpListener::from(shadow)))
             }
         }
     }
 
     pub(crate) fn into_datagrams(self) -> io::Result<Arc<dyn Datagrams>> {
         match self.into_bound()? {
-            (bound, Some(carrier)) => carrier.bind_udp(bound),
-            (Bound { twin, .. }, None) => Ok(Arc::new(UdpSocket::from(twin))),
+            (bound, Some(user_stack)) => user_stack.bind_udp(bound),
+            (Bound { shadow, .. }, None) => Ok(Arc::new(UdpSocket::from(shadow))),
         }
     }
 
@@ -105,13 +107,13 @@ impl Unbound {
         let (options, from) = (*self.options.lock(), self.bound.get().map(|bound| bound.0));
         let only_v6 = self.ipv6 && self.kernel.only_v6()?;
         if self.ipv6 == peer.is_ipv6()
-            && may_cross(from.unwrap_or(any(self.ipv6)), only_v6, peer)
-            && let Some(carrier) = self.stack.carrier()?
+            && may_use_wire(from.unwrap_or(any(self.ipv6)), only_v6, peer)
+            && let Some(user_stack) = self.stack.user_stack()?
         {
             let from = from.map(|address| (address, &self.kernel));
-            match carrier.dial(peer, from, options, timeout)? {
-                Dialled::Ours(stream) => return Ok(stream),
-                Dialled::Kernel(instead) => peer = instead,
+            match user_stack.connect(peer, from, options, timeout)? {
+                ConnectOutcome::Ours(stream) => return Ok(stream),
+                ConnectOutcome::Kernel(instead) => peer = instead,
             }
         }
         let outcome = match timeout {
@@ -123,21 +125,22 @@ impl Unbound {
                         error.kind() == ErrorKind::TimedOut && error.raw_os_error().is_none();
                     if is_ours { timed_out() } else { error }
                 }),
-            None => Ok(
-                rustix::io::retry_on_intr(|| rustix::net::connect(&self.kernel, &peer)).or_else(
-                    |error| match error {
-                        Errno::INPROGRESS if options.nonblocking => Ok(()),
-                        Errno::ISCONN => Ok(()),
-                        error => Err(error),
-                    },
-                )?,
-            ),
+            None => loop {
+                let outcome = self.kernel.connect(&peer.into());
+                let errno = outcome.as_ref().err().and_then(io::Error::raw_os_error);
+                match errno.map(Errno::from_raw) {
+                    Some(Errno::EINTR) => {}
+                    Some(Errno::EINPROGRESS) if options.nonblocking => break Ok(()),
+                    Some(Errno::EISCONN) => break Ok(()),
+                    _ => break outcome,
+                }
+            },
         };
         outcome.map(|()| Arc::new(TcpStream::from(self.kernel)) as _)
     }
 }
 
-/// Connects without options. Unless the kernel is to carry it, that takes no descriptor.
+/// Connects with default options. Unlike [`Unbound::connect`], it opens no fd if our stack is used.
 pub(crate) fn connect(
     stack: &Stack,
     mut peer: SocketAddr,
@@ -147,16 +150,16 @@ pub(crate) fn connect(
     if timeout == Some(Duration::ZERO) {
         return Err(zero_timeout());
     }
-    if may_cross(any(peer.is_ipv6()), false, peer)
-        && let Some(carrier) = stack.carrier()?
+    if may_use_wire(any(peer.is_ipv6()), false, peer)
+        && let Some(user_stack) = stack.user_stack()?
     {
         let options = Options {
             nonblocking,
             ..Options::default()
         };
-        match carrier.dial(peer, None, options, timeout)? {
-            Dialled::Ours(stream) => return Ok(stream),
-            Dialled::Kernel(instead) => peer = instead,
+        match user_stack.connect(peer, None, options, timeout)? {
+            ConnectOutcome::Ours(stream) => return Ok(stream),
+            ConnectOutcome::Kernel(instead) => peer = instead,
         }
     }
     let socket = Unbound::new(&Stack::KERNEL, peer.is_ipv6(), Type::STREAM)?;
@@ -164,13 +167,9 @@ pub(crate) fn connect(
     socket.connect(peer, timeout)
 }
 
-/// In std's words, as is the next.
+/// The same error as std's.
 pub(crate) fn timed_out() -> io::Error {
     io::Error::new(ErrorKind::TimedOut, "connection timed out")
-}
-
-pub(super) fn zero_timeout() -> io::Error {
-    io::Error::new(ErrorKind::InvalidInput, "cannot set a 0 duration timeout")
 }
 
 fn any(ipv6: bool) -> SocketAddr {
@@ -201,7 +200,7 @@ impl Socket for Unbound {
                 .kernel
                 .local_addr()?
                 .as_socket()
-                .ok_or(Errno::AFNOSUPPORT)?),
+                .ok_or(Errno::EAFNOSUPPORT)?),
         }
     }
 

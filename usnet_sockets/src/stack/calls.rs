@@ -80,8 +80,10 @@ impl Stack {
         })
     }
 
-    pub(crate) fn hush(&self, now: Instant, socket: &Socket, events: Events, hushed: bool) {
-        self.operate(now, socket, |state| state.waiters.hush(events, hushed));
+    pub(crate) fn suppress(&self, now: Instant, socket: &Socket, events: Events, suppressed: bool) {
+        self.operate(now, socket, |state| {
+            state.waiters.suppress(events, suppressed)
+        });
     }
 
     /// Whether acknowledgements go out at once, after `change` if there is one.

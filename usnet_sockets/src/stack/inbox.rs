@@ -174,11 +174,11 @@ impl<T> Inbox<T> {
         }
     }
 
-    pub(crate) fn hush(&self, events: Events, hushed: bool) {
-        self.change(|contents| contents.waiters.hush(events, hushed));
+    pub(crate) fn suppress(&self, events: Events, suppressed: bool) {
+        self.change(|contents| contents.waiters.suppress(events, suppressed));
     }
 
-    pub(crate) fn forget(&self, key: Key) {
+    pub(crate) fn unwatch(&self, key: Key) {
         let _forgotten = self.0.lock().waiters.forget(key);
     }
 

@@ -95,7 +95,7 @@ impl Socket {
         state.waiters.watch(events, waiter)
     }
 
-    pub(crate) fn forget(&self, key: Key) {
+    pub(crate) fn unwatch(&self, key: Key) {
         let _forgotten = self.state.lock().waiters.forget(key);
     }
 }

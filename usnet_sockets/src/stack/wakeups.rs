@@ -11,7 +11,7 @@ use crate::events::{Events, Key, Waiter};
 pub(super) struct Waiters {
     entries: Vec<Entry>,
     /// What a caller has found of no use, and so is not reported until there is more of it.
-    hushed: Events,
+    suppressed: Events,
 }
 
 struct Entry {
@@ -26,9 +26,9 @@ impl Waiters {
     /// Returns those of `events` that interest the waiter, and lists it unless that ends its wait.
     pub(super) fn watch(&mut self, events: Events, waiter: Waiter<'_>) -> Events {
         let (key, interest) = (waiter.key, waiter.interest);
-        let found = events.without(self.hushed) & interest;
-        if found.is_empty() || waiter.stays {
-            let told = waiter.stays.then_some(found);
+        let found = events.without(self.suppressed) & interest;
+        if found.is_empty() || waiter.edge_triggered {
+            let told = waiter.edge_triggered.then_some(found);
             match self.entries.iter_mut().find(|entry| entry.key == key) {
                 Some(entry) => {
                     (entry.interest, entry.told) = (interest, told);
@@ -53,8 +53,8 @@ impl Waiters {
 
     /// Wakes those for whom `events` holds news.
     pub(super) fn tell(&mut self, events: Events, wakeups: &mut Wakeups) {
-        self.hushed = self.hushed & events;
-        let events = events.without(self.hushed);
+        self.suppressed = self.suppressed & events;
+        let events = events.without(self.suppressed);
         let done = self.entries.extract_if(.., |entry| {
             entry.told.is_none() && !(events & entry.interest).is_empty()
         });
@@ -71,7 +71,7 @@ impl Waiters {
 
     /// Makes `events` news again.
     pub(super) fn expect(&mut self, events: Events) {
-        self.hushed = self.hushed.without(events);
+        self.suppressed = self.suppressed.without(events);
         for told in self
             .entries
             .iter_mut()
@@ -82,16 +82,16 @@ impl Waiters {
     }
 
     /// Hushes `events`, or makes them news again. [`Self::tell`] must follow.
-    pub(super) fn hush(&mut self, events: Events, hushed: bool) {
-        match hushed {
-            true => self.hushed = self.hushed | events,
+    pub(super) fn suppress(&mut self, events: Events, suppressed: bool) {
+        match suppressed {
+            true => self.suppressed = self.suppressed | events,
             false => self.expect(events),
         }
     }
 
     /// Whether [`Self::tell`] has nothing to do.
     pub(super) fn is_empty(&self) -> bool {
-        self.entries.is_empty() && self.hushed.is_empty()
+        self.entries.is_empty() && self.suppressed.is_empty()
     }
 }
 

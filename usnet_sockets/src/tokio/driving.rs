@@ -33,7 +33,7 @@ pub(super) fn start(runtime: &Handle, stack: Arc<dyn Drive>) -> io::Result<()> {
     let listed = Listed(task);
     runtime.spawn(async move {
         let _listed = listed;
-        while stack.turn()
+        while stack.run_once()
             && let Ok(mut ready) = readiness.readable().await
         {
             ready.clear_ready();

@@ -65,7 +65,7 @@ impl Waiting<'_> {
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
-        self.key.inspect(|&key| self.socket.forget(key));
+        self.key.inspect(|&key| self.socket.unwatch(key));
     }
 }
 
@@ -117,7 +117,7 @@ impl Reactor {
         let registered = match socket.waitable() {
             Waitable::Descriptor(descriptor) => Some(register(descriptor, Arc::clone(&socket))?),
             Waitable::Ours(ours) => ours
-                .undriven()
+                .needs_driving()
                 .map_or(Ok(()), |stack| driving::start(&runtime, stack))
                 .map(|()| None)?,
         };
@@ -225,10 +225,10 @@ impl Reactor {
         ready_now(ours, interest)?;
         // Beforehand, so that what comes during the call ends it.
         let tried = events(interest) & (Events::READABLE | Events::WRITABLE);
-        ours.hush(tried, true);
+        ours.suppress(tried, true);
         let outcome = call();
         if !matches!(&outcome, Err(error) if error.kind() == ErrorKind::WouldBlock) {
-            ours.hush(tried, false);
+            ours.suppress(tried, false);
         }
         outcome
     }
@@ -244,8 +244,8 @@ fn ready_now(socket: &dyn Watch, interest: Interest) -> io::Result<Ready> {
 impl Drop for Reactor {
     fn drop(&mut self) {
         if let Err(ours) = self.either() {
-            self.keys.into_iter().for_each(|key| ours.forget(key));
-            ours.hush(Events::READABLE | Events::WRITABLE, false);
+            self.keys.into_iter().for_each(|key| ours.unwatch(key));
+            ours.suppress(Events::READABLE | Events::WRITABLE, false);
         }
     }
 }

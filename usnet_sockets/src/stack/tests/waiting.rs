@@ -4,14 +4,18 @@ use std::task::Poll;
 
 use super::*;
 
-fn counted(socket: &Socket, interest: Events, stays: bool) -> (Key, impl Fn() -> usize + use<>) {
+fn counted(
+    socket: &Socket,
+    interest: Events,
+    edge_triggered: bool,
+) -> (Key, impl Fn() -> usize + use<>) {
     let (key, counter) = (Key::new(), Arc::<Counter>::default());
     let waker = Arc::clone(&counter).into();
     socket.watch(Waiter {
         key,
         interest,
         waker: &waker,
-        stays,
+        edge_triggered,
     });
     (key, move || counter.0.load(Ordering::Relaxed))
 }
@@ -20,7 +24,7 @@ fn counted(socket: &Socket, interest: Events, stays: bool) -> (Key, impl Fn() ->
 fn each_waiter_is_woken_once_and_a_forgotten_one_never() {
     let (mut script, socket) = Script::established();
     let waiters = [(); 3].map(|()| counted(&socket, Events::READABLE, false));
-    socket.forget(waiters[1].0);
+    socket.unwatch(waiters[1].0);
     script.send(ACK, b"one");
     script.send(ACK, b"two");
     assert_eq!(waiters.map(|(_, wakes)| wakes()), [1, 0, 1]);

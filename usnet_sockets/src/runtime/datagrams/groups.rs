@@ -8,10 +8,10 @@ use nix::errno::Errno;
 use usnet_control::{Claim, Protocol};
 use usnet_devices::host::tables::Way;
 
-use crate::driver::devices::FIRST_OWN_INDEX;
-use crate::driver::endpoint::Purpose;
-use crate::driver::twin::Binding;
-use crate::driver::ways::{Course, Errand, specified};
+use crate::runtime::devices::FIRST_OWN_INDEX;
+use crate::runtime::endpoint::Purpose;
+use crate::runtime::twin::Binding;
+use crate::runtime::ways::{Course, Errand, specified};
 use crate::socket::{Datagrams, Group};
 use crate::stack::Datagram;
 
@@ -57,11 +57,11 @@ fn claim(udp: &Udp, (link, group): (u32, IpAddr)) -> Option<Claim> {
 impl Memberships {
     pub(super) fn join(&mut self, udp: &Udp, group: Group) -> io::Result<()> {
         let Some(membership @ (link, address)) = locate(udp, group) else {
-            return udp.twin.set_member(group, true);
+            return udp.twin.set_membership(group, true);
         };
         let mut attachment = udp.running.attachment.lock();
         match claim(udp, membership) {
-            None => udp.twin.set_member(group, true)?,
+            None => udp.twin.set_membership(group, true)?,
             Some(_) if self.0.contains(&membership) => return Err(Errno::EADDRINUSE.into()),
             Some(_) if self.0.len() >= MAX_OWN_GROUPS => return Err(Errno::ENOBUFS.into()),
             Some(claim) => attachment.claim(&[claim], Some(udp.key), &Purpose::OnLink(link))?,
@@ -88,7 +88,7 @@ impl Memberships {
         });
         match place.map(|place| self.0[place]).or(meant) {
             Some((FIRST_OWN_INDEX.., _)) => place.map(drop).ok_or(Errno::EADDRNOTAVAIL)?,
-            _ => udp.twin.set_member(group, false)?,
+            _ => udp.twin.set_membership(group, false)?,
         }
         place.inspect(|&place| end(udp, self.0.remove(place)));
         Ok(())

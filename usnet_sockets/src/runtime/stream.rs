@@ -97,7 +97,7 @@ impl Connected {
         interest: Events,
         mut poll: impl FnMut(&Stack, Instant, &stack::Socket) -> Poll<io::Result<T>>,
     ) -> io::Result<T> {
-        let patience = || self.watched.socket.options().patience(interest);
+        let patience = || self.watched.socket.options().timeout(interest);
         retry(self.waitable(), interest, patience, || self.poll(&mut poll))
     }
 
@@ -139,22 +139,22 @@ impl Watch for Watched {
         }
     }
 
-    fn forget(&self, key: Key) {
+    fn unwatch(&self, key: Key) {
         if !is_barred() {
-            self.socket.forget(key);
+            self.socket.unwatch(key);
         }
     }
 
-    fn hush(&self, events: Events, hushed: bool) {
+    fn suppress(&self, events: Events, suppressed: bool) {
         if !is_barred() {
             self.driver
                 .stack
-                .hush(self.driver.now(), &self.socket, events, hushed);
+                .suppress(self.driver.now(), &self.socket, events, suppressed);
         }
     }
 
-    fn undriven(&self) -> Option<Arc<dyn Drive>> {
-        self.driver.undriven()
+    fn needs_driving(&self) -> Option<Arc<dyn Drive>> {
+        self.driver.needs_driving()
     }
 }
 

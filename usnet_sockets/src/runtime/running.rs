@@ -14,7 +14,7 @@ use super::ways::scope_of;
 use super::{Driver, datagrams, dial, ensure_usable, listen, loopback};
 use crate::config::{Config, VARIABLE};
 use crate::options::Options;
-use crate::socket::{Bound, Carrier, Datagrams, Dialled, Drive, Listener};
+use crate::socket::{Bound, ConnectOutcome, Datagrams, Drive, Listener, UserStack};
 
 /// Each socket holds it. The background thread holds only the driver, and so cannot keep it alive.
 pub(super) struct Running(pub(super) Arc<Driver>);
@@ -23,8 +23,8 @@ pub(super) struct Running(pub(super) Arc<Driver>);
 impl RefUnwindSafe for Running {}
 
 /// The process's stack, which the first call starts. `None` if that is the kernel's.
-pub(crate) fn process_wide() -> io::Result<Option<Arc<dyn Carrier>>> {
-    static CHOSEN: OnceLock<Option<Arc<dyn Carrier>>> = OnceLock::new();
+pub(crate) fn process_wide() -> io::Result<Option<Arc<dyn UserStack>>> {
+    static CHOSEN: OnceLock<Option<Arc<dyn UserStack>>> = OnceLock::new();
     static STARTING: Mutex<()> = Mutex::new(());
     if CHOSEN.get().is_none() {
         ensure_usable()?;
@@ -38,7 +38,10 @@ pub(crate) fn process_wide() -> io::Result<Option<Arc<dyn Carrier>>> {
 }
 
 /// A stack that is ready for sockets. `queues` are for the devices that the program has made.
-pub(crate) fn by_hand(config: Config, queues: Vec<Queues>) -> io::Result<Option<Arc<dyn Carrier>>> {
+pub(crate) fn start_custom(
+    config: Config,
+    queues: Vec<Queues>,
+) -> io::Result<Option<Arc<dyn UserStack>>> {
     ensure_usable()?;
     let started = start(config, queues)?;
     started.iter().try_for_each(|running| running.get_ready())?;
@@ -85,8 +88,8 @@ impl Drop for Running {
     }
 }
 
-impl Carrier for Running {
-    fn twin_address(&self, address: SocketAddr) -> io::Result<SocketAddr> {
+impl UserStack for Running {
+    fn shadow_address(&self, address: SocketAddr) -> io::Result<SocketAddr> {
         // First, so that without a daemon the kernel does not listen for even a moment.
         self.enter().and_then(|()| self.get_ready())?;
         Ok(match self.stack.is_own(address.ip().to_canonical()) {
@@ -104,17 +107,17 @@ impl Carrier for Running {
         datagrams::bind(self, scoped(bound))
     }
 
-    fn dial(
+    fn connect(
         self: Arc<Self>,
         peer: SocketAddr,
         from: Option<(SocketAddr, &socket2::Socket)>,
         options: Options,
         timeout: Option<Duration>,
-    ) -> io::Result<Dialled> {
+    ) -> io::Result<ConnectOutcome> {
         dial::dial(self, peer, from, options, timeout)
     }
 
-    fn undriven(&self) -> Option<Arc<dyn Drive>> {
-        self.0.undriven()
+    fn needs_driving(&self) -> Option<Arc<dyn Drive>> {
+        self.0.needs_driving()
     }
 }

@@ -18,7 +18,7 @@ use super::stream::Connected;
 use super::ways::{Course, Errand};
 use super::{Driver, loopback, narrowed, wide};
 use crate::options::Options;
-use crate::socket::Dialled;
+use crate::socket::ConnectOutcome;
 use crate::stack::{Path, Socket};
 
 /// How many ports are added at a time, and the most there may be. That is also the most
@@ -41,13 +41,13 @@ pub(super) fn dial(
     from: Option<(SocketAddr, &socket2::Socket)>,
     options: Options,
     timeout: Option<Duration>,
-) -> io::Result<Dialled> {
+) -> io::Result<ConnectOutcome> {
     running.enter()?;
     let errand = Errand::new(from.map(|from| from.0), peer, options.marks.device);
     errand.check_scope()?;
     let (interface, local) = match running.connection_course(errand)? {
-        Course::Kernel => return Ok(Dialled::Kernel(peer)),
-        Course::Loopback => return Ok(Dialled::Kernel(loopback(peer))),
+        Course::Kernel => return Ok(ConnectOutcome::Kernel(peer)),
+        Course::Loopback => return Ok(ConnectOutcome::Kernel(loopback(peer))),
         Course::Ours { .. } if peer.port() == 0 => return Err(Errno::ECONNREFUSED.into()),
         Course::Ours {
             interface, source, ..
@@ -68,7 +68,7 @@ pub(super) fn dial(
     };
     let socket = dial(&running, Path { interface, tuple }, options)?;
     let stream = Connected::new(running, socket, peer.is_ipv6()).establish(twin, timeout)?;
-    Ok(Dialled::Ours(Arc::new(stream)))
+    Ok(ConnectOutcome::Ours(Arc::new(stream)))
 }
 
 /// Binds a kernel socket that never listens to a free port of both IP versions.

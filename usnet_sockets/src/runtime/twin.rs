@@ -140,7 +140,7 @@ impl<K: AsFd + Send + Sync + 'static, T: Send + 'static> Binding<K, T> {
         interest: Events,
         mut attempt: impl FnMut() -> io::Result<R>,
     ) -> io::Result<R> {
-        let patience = || self.options().patience(interest);
+        let patience = || self.options().timeout(interest);
         retry(
             Waitable::Ours(self),
             interest | Events::ERROR,
@@ -183,20 +183,20 @@ impl<K: AsFd + Send + Sync, T: Send> Watch for Binding<K, T> {
         })
     }
 
-    fn forget(&self, key: Key) {
+    fn unwatch(&self, key: Key) {
         if !is_barred() {
-            self.inbox.forget(key);
+            self.inbox.unwatch(key);
         }
     }
 
-    fn hush(&self, events: Events, hushed: bool) {
+    fn suppress(&self, events: Events, suppressed: bool) {
         if !is_barred() {
-            self.inbox.hush(events, hushed);
+            self.inbox.suppress(events, suppressed);
         }
     }
 
-    fn undriven(&self) -> Option<Arc<dyn Drive>> {
-        self.running.0.undriven()
+    fn needs_driving(&self) -> Option<Arc<dyn Drive>> {
+        self.running.0.needs_driving()
     }
 }
 

@@ -14,22 +14,22 @@ use nix::unistd::Pid;
 use usnet_sys::Context;
 
 use super::{Driver, ensure_usable};
-use crate::socket::{Drive, lending};
+use crate::socket::{Drive, no_copy};
 
 impl Driver {
     /// Begins each of the program's calls.
     #[inline]
     pub(super) fn enter(&self) -> io::Result<()> {
         ensure_usable()?;
-        lending::ensure_outside()?;
+        no_copy::ensure_not_reentered()?;
         if self.stack.take_budget_check() {
             self.refresh_budget();
         }
-        self.turn();
+        self.run_once();
         Ok(())
     }
 
-    pub(super) fn undriven(self: &Arc<Self>) -> Option<Arc<dyn Drive>> {
+    pub(super) fn needs_driving(self: &Arc<Self>) -> Option<Arc<dyn Drive>> {
         self.is_undriven
             .load(Ordering::SeqCst)
             .then(|| Arc::clone(self) as _)
@@ -38,7 +38,7 @@ impl Driver {
     /// Lets a moment pass in which the stack gets on.
     pub(super) fn pause(&self, moment: Duration) {
         thread::sleep(moment);
-        self.turn();
+        self.run_once();
     }
 
     /// Starts the background threads, unless they run.
@@ -114,17 +114,17 @@ impl Driver {
 
 impl Drive for Driver {
     #[inline]
-    fn turn(&self) -> bool {
+    fn run_once(&self) -> bool {
         if !self.is_undriven.load(Ordering::SeqCst)
             || ensure_usable()
-                .and_then(|()| lending::ensure_outside())
+                .and_then(|()| no_copy::ensure_not_reentered())
                 .is_err()
         {
             return false;
         }
         let mut place = self.first().pump.lock();
         // It uses wakers and drops them, and one may own a socket.
-        lending::inside(|| place.take_if(|pump| !self.guard(|| pump.turn(self))));
+        no_copy::forbidding_reentry(|| place.take_if(|pump| !self.guard(|| pump.turn(self))));
         place.is_some()
     }
 

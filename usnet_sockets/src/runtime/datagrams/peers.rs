@@ -8,12 +8,12 @@ use usnet_control::Claim;
 use usnet_packet::{Tuple, protocol};
 
 use super::Udp;
-use crate::driver::endpoint::Purpose;
-use crate::driver::twin::Binding;
-use crate::driver::ways::{Course, Errand, specified};
-use crate::driver::{loopback, narrowed, present};
 use crate::options::Options;
-use crate::socket::may_cross;
+use crate::runtime::endpoint::Purpose;
+use crate::runtime::twin::Binding;
+use crate::runtime::ways::{Course, Errand, specified};
+use crate::runtime::{loopback, narrowed, present};
+use crate::socket::may_use_wire;
 use crate::stack::{Cast, Path};
 
 /// While a socket is connected to the wire, its twin is connected to this port of the host. It then
@@ -59,7 +59,7 @@ impl Udp {
         } else {
             local
         };
-        if !may_cross(local, self.only_v6, peer) {
+        if !may_use_wire(local, self.only_v6, peer) {
             return Ok(Err(peer));
         }
         let options = self.binding.options();
@@ -98,7 +98,7 @@ impl Udp {
         running.enter()?;
         let mut ends = self.ends.lock();
         let local = ends.local;
-        if may_cross(local, self.only_v6, peer) {
+        if may_use_wire(local, self.only_v6, peer) {
             self.errand(local, peer, &self.binding.options())
                 .check_scope()?;
         }

@@ -40,7 +40,7 @@ impl RefUnwindSafe for Udp {}
 
 pub(super) fn bind(running: Arc<Running>, bound: Bound) -> io::Result<Arc<dyn Datagrams>> {
     let Bound {
-        twin,
+        shadow: twin,
         address,
         mut options,
     } = bound;
@@ -192,7 +192,7 @@ impl Datagrams for Udp {
         })
     }
 
-    fn set_member(&self, group: Group, is_member: bool) -> io::Result<()> {
+    fn set_membership(&self, group: Group, is_member: bool) -> io::Result<()> {
         self.binding.running.enter()?;
         let change = if is_member {
             Memberships::join

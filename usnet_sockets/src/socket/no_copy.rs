@@ -1,4 +1,5 @@
-//! Runs a program's closure on a socket's own buffer, which stays locked meanwhile.
+//! `read_no_copy` and `write_no_copy`: runs the program's closure on a socket's own buffer. The
+//! socket stays locked meanwhile, so calls from within the closure are refused.
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind};
@@ -7,27 +8,28 @@ use std::thread;
 
 use super::Stream;
 
-thread_local!(static IS_LENDING: Cell<bool> = const { Cell::new(false) });
+thread_local!(static IS_REENTRY_FORBIDDEN: Cell<bool> = const { Cell::new(false) });
 
-/// Fails within such a closure, where waiting for any socket's lock could be waiting for ever.
-pub(crate) fn ensure_outside() -> io::Result<()> {
+/// Fails within [`forbidding_reentry`], where taking any socket's lock could deadlock.
+pub(crate) fn ensure_not_reentered() -> io::Result<()> {
     let message = "our sockets cannot be used within read_no_copy, write_no_copy or a waker";
-    match IS_LENDING.get() {
+    match IS_REENTRY_FORBIDDEN.get() {
         true => Err(io::Error::new(ErrorKind::Deadlock, message)),
         false => Ok(()),
     }
 }
 
-/// Does `work`, which may run the program's code while it holds a lock, and does not panic.
-pub(crate) fn inside<T>(work: impl FnOnce() -> T) -> T {
-    let was_lending = IS_LENDING.replace(true);
+/// Runs `work`, which may call the program's code while it holds a lock. It must not panic.
+pub(crate) fn forbidding_reentry<T>(work: impl FnOnce() -> T) -> T {
+    let was_forbidden = IS_REENTRY_FORBIDDEN.replace(true);
     let result = work();
-    IS_LENDING.set(was_lending);
+    IS_REENTRY_FORBIDDEN.set(was_forbidden);
     result
 }
 
-/// Returns how many of `len` bytes the closure has used. Its panic is kept out of the stack.
-fn lend<R>(
+/// Runs the program's closure and returns how many of `len` bytes it used. A panic is stored in
+/// `outcome`, since unwinding through the stack would reset the connection.
+fn call<R>(
     len: usize,
     outcome: &mut Option<thread::Result<R>>,
     closure: impl FnOnce() -> (usize, R),
@@ -37,7 +39,7 @@ fn lend<R>(
         assert!(used <= len, "the closure has used {used} bytes of {len}");
         (used, value)
     });
-    let result = inside(|| panic::catch_unwind(checked));
+    let result = forbidding_reentry(|| panic::catch_unwind(checked));
     let used = result.as_ref().map_or(0, |&(used, _)| used);
     *outcome = Some(result.map(|(_, value)| value));
     used
@@ -51,7 +53,7 @@ pub(crate) fn read<R>(stream: &dyn Stream, f: impl FnOnce(&[u8]) -> (usize, R)) 
     let (mut f, mut outcome) = (Some(f), None);
     let mut take = |bytes: &[u8]| {
         f.take()
-            .map_or(0, |f| lend(bytes.len(), &mut outcome, || f(bytes)))
+            .map_or(0, |f| call(bytes.len(), &mut outcome, || f(bytes)))
     };
     if stream.read_in_place(&mut take)? == 0 {
         take(&[]);
@@ -66,7 +68,7 @@ pub(crate) fn write<R>(
     let (mut f, mut outcome) = (Some(f), None);
     stream.write_in_place(&mut |bytes| {
         f.take()
-            .map_or(0, |f| lend(bytes.len(), &mut outcome, || f(bytes)))
+            .map_or(0, |f| call(bytes.len(), &mut outcome, || f(bytes)))
     })?;
     resume(outcome).ok_or_else(|| ErrorKind::ConnectionAborted.into())
 }

@@ -31,7 +31,7 @@ pub(super) fn listen(
     backlog: usize,
 ) -> io::Result<Arc<dyn Listener>> {
     let Bound {
-        twin,
+        shadow: twin,
         address,
         options,
     } = bound;

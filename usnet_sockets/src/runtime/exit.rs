@@ -14,7 +14,7 @@ use super::Driver;
 use super::stream::Watched;
 use crate::events::Events;
 use crate::poll::wait_until;
-use crate::socket::{Waitable, lending};
+use crate::socket::{Waitable, no_copy};
 
 /// How long the end of a stream is waited for, once its data has arrived. It allows for one loss.
 /// Datagrams get as long to find their neighbours.
@@ -76,7 +76,7 @@ fn finish_all() -> bool {
 /// Whether this thread must take none of the stack's locks. Its next call will fail, and say why.
 #[inline]
 pub(super) fn is_barred() -> bool {
-    lifecycle::is_forked() || lending::ensure_outside().is_err()
+    lifecycle::is_forked() || no_copy::ensure_not_reentered().is_err()
 }
 
 /// Fails in a forked child. While the process exits, it holds any other thread back: under the

@@ -39,7 +39,7 @@ use budget::DefaultBudget;
 use devices::Opened;
 use exit::ensure_usable;
 use pump::{Pump, Receivers};
-pub(crate) use running::{by_hand, process_wide};
+pub(crate) use running::{process_wide, start_custom};
 
 /// What the poller reports.
 struct Token;
