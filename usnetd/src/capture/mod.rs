@@ -2,11 +2,10 @@
 //! or the [`recorder`] writes them to a file or a pipe.
 
 mod encoder;
-mod options;
 mod record;
 pub mod recorder;
 mod writer;
 
-pub use options::{Format, Options};
+pub use crate::config::capture::{Format, Options};
 pub(crate) use record::{BATCH_LEN, Record};
 pub use writer::{Earlier, Writer, channel};

@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 use usnet_control::{DEFAULT_SOCKET, SOCKET_VARIABLE};
 use usnet_packet::{Cidr, Mac, parse_mac};
 
+use super::capture;
 use super::prototype;
 use super::rule::{self, Rule, Static};
+use crate::log;
 use crate::switch::MAX_WORKERS;
-use crate::{capture, log};
 
 /// Shares a NIC and its addresses between userspace network stacks and a firewalled kernel.
 ///
@@ -31,7 +32,7 @@ pub struct Flags {
 
     /// How to reach the NIC
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
-    pub(super) backend: Choice,
+    pub(super) backend: BackendChoice,
 
     /// Where services and usnetctl reach the daemon
     #[arg(long, value_name = "PATH", env = SOCKET_VARIABLE, default_value = DEFAULT_SOCKET)]
@@ -186,7 +187,7 @@ pub(crate) enum OnCrash {
 
 /// The values of `--backend`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Choice {
+pub(crate) enum BackendChoice {
     /// netmap if its module is loaded, else xdp on a physical NIC that supports it, else packet
     Auto,
     /// netmap, with its host rings

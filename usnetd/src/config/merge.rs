@@ -10,8 +10,8 @@ use usnet_packet::parse_mac;
 
 use super::prototype::{self, Settings};
 use super::source::Source;
-use super::{Config, Flags, Layout, Static, file, rule};
-use crate::capture::Format;
+use super::{Config, Flags, ForwarderOptions, Static, file, rule};
+use crate::config::capture::Format;
 use crate::log;
 
 /// Where each option was given, by its id.
@@ -107,7 +107,7 @@ fn combine(mut flags: Flags, old: Settings, places: Places) -> Result<Config, St
     }
     let log = flags.log.or(old.one("RUST_LOG", log::parse_filter)?);
     Ok(Config {
-        layout: Layout {
+        forwarder: ForwarderOptions {
             interfaces: or_else(flags.interfaces, old_interfaces),
             backend: flags.backend,
             user: flags.user,

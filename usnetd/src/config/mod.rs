@@ -1,5 +1,6 @@
 //! The daemon's settings, and what they must agree on.
 
+pub mod capture;
 mod file;
 mod flags;
 mod merge;
@@ -14,15 +15,13 @@ use nix::unistd::Gid;
 use usnet_packet::{Cidr, Mac};
 use usnet_sys::Context;
 
-pub(crate) use flags::{Choice, OnCrash, Workers};
+pub(crate) use flags::{BackendChoice, OnCrash, Workers};
 pub use flags::{Flags, Role};
-pub use rule::Rule;
 pub(crate) use rule::{Static, trimmed};
-pub(crate) use source::Document;
+pub(crate) use source::ConfigFile;
 
-use crate::capture;
 use crate::host::privileges::{self, Account};
-use crate::permits::{self, Origin, Permit, Target};
+use crate::permits::{self, Origin, Permit, Rule, Target};
 use crate::port_map::PortRange;
 use crate::switch::MAX_WORKERS;
 
@@ -42,7 +41,7 @@ const FIRST_STATIC_PIPE: u16 = 4094;
 /// What the daemon is to do.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Config {
-    pub(crate) layout: Layout,
+    pub(crate) forwarder: ForwarderOptions,
     pub(crate) control_socket: PathBuf,
     allow_group: Option<String>,
     /// Each for one interface, or for all.
@@ -53,15 +52,15 @@ pub(crate) struct Config {
     pub(crate) log: String,
     pub(crate) warnings: Vec<String>,
     /// The file that it was read from.
-    pub(crate) document: Option<Document>,
+    pub(crate) document: Option<ConfigFile>,
     places: merge::Places,
 }
 
 /// The settings that only a new forwarder can take up.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Layout {
+pub(crate) struct ForwarderOptions {
     pub(crate) interfaces: Vec<String>,
-    pub(crate) backend: Choice,
+    pub(crate) backend: BackendChoice,
     user: String,
     pub(crate) workers: Workers,
     pub(crate) processors: Vec<usize>,
@@ -79,11 +78,11 @@ pub(crate) struct Layout {
 
 /// Settings that can be run with, and the users and the group that they name.
 #[derive(Debug)]
-pub(crate) struct Plan {
+pub(crate) struct ResolvedConfig {
     pub(crate) config: Config,
     pub(crate) account: Account,
     pub(crate) group: Option<Gid>,
-    pub(crate) leave: Vec<(u32, Cidr)>,
+    pub(crate) allowed_addresses: Vec<(u32, Cidr)>,
     /// Those who may have netmap pipes.
     pub(crate) pipe_users: Vec<u32>,
 }
@@ -96,8 +95,8 @@ pub(crate) struct StaticEndpoint<'a> {
     pub(crate) endpoint: &'a Static,
 }
 
-impl Layout {
-    pub(crate) fn fixtures(&self) -> impl Iterator<Item = StaticEndpoint<'_>> {
+impl ForwarderOptions {
+    pub(crate) fn static_endpoints(&self) -> impl Iterator<Item = StaticEndpoint<'_>> {
         // The pipes come first.
         let numbered = self.statics.iter().zip((0..=FIRST_STATIC_PIPE).rev());
         numbered.map(|(endpoint, pipe)| StaticEndpoint {
@@ -117,7 +116,7 @@ impl Layout {
 
 impl Config {
     /// Puts this process's command line and environment together with a file.
-    pub(crate) fn merge(document: Option<Document>) -> io::Result<Self> {
+    pub(crate) fn load(document: Option<ConfigFile>) -> io::Result<Self> {
         let source = source::Source {
             arguments: std::env::args_os().skip(1).collect(),
             document,
@@ -127,7 +126,7 @@ impl Config {
     }
 
     /// Checks that the settings can be run with, and looks their names up.
-    pub(crate) fn vet(self) -> io::Result<Plan> {
+    pub(crate) fn resolve(self) -> io::Result<ResolvedConfig> {
         if let Some(fault) = self.fault() {
             return Err(io::Error::other(fault));
         }
@@ -136,31 +135,35 @@ impl Config {
             place => format!("{place}: {name}"),
         };
         let group = |name: &String| privileges::group(name).context(about("allow_group", name));
-        let leave = self.layout.allow_address.iter().map(|(name, addresses)| {
-            let user = privileges::user(name).context(about("allow_address", name))?;
-            Ok((user, *addresses))
-        });
-        let trusted = self.layout.allow_pipe.iter();
+        let leave = self
+            .forwarder
+            .allow_address
+            .iter()
+            .map(|(name, addresses)| {
+                let user = privileges::user(name).context(about("allow_address", name))?;
+                Ok((user, *addresses))
+            });
+        let trusted = self.forwarder.allow_pipe.iter();
         let trusted = trusted.map(|name| privileges::user(name).context(about("allow_pipe", name)));
         let mut pipe_users: Vec<_> = trusted.chain([Ok(0)]).collect::<io::Result<_>>()?;
-        pipe_users.retain(|_| !self.layout.isolate);
-        let user = &self.layout.user;
-        Ok(Plan {
+        pipe_users.retain(|_| !self.forwarder.isolate);
+        let user = &self.forwarder.user;
+        Ok(ResolvedConfig {
             account: Account::find(user).context(about("user", user))?,
             group: self.allow_group.as_ref().map(group).transpose()?,
-            leave: leave.collect::<io::Result<_>>()?,
+            allowed_addresses: leave.collect::<io::Result<_>>()?,
             pipe_users,
             config: self,
         })
     }
 
     /// Where the option with this id was given.
-    pub(crate) fn place_of(&self, option: &str) -> &str {
+    pub(crate) fn location(&self, option: &str) -> &str {
         self.places.of(option)
     }
 
     /// A warning, if the capture is for an interface that is not one of these.
-    pub(crate) fn idle_capture(&self, switched: &[String]) -> Option<String> {
+    pub(crate) fn capture_warning(&self, switched: &[String]) -> Option<String> {
         let name = self
             .pcap
             .as_ref()?
@@ -170,7 +173,7 @@ impl Config {
             .find(|name| !switched.contains(name))?;
         Some(format!(
             "{}: {name} is not switched at present",
-            self.place_of("on")
+            self.location("on")
         ))
     }
 
@@ -185,7 +188,7 @@ impl Config {
         let opened = self.allow_kernel.iter();
         let opened = opened.map(|(only, rule)| permit(rule, only.clone(), Target::Kernel));
         let mut permits = Vec::from_iter(opened);
-        for StaticEndpoint { name, endpoint, .. } in self.layout.fixtures() {
+        for StaticEndpoint { name, endpoint, .. } in self.forwarder.static_endpoints() {
             let (on, to) = (
                 Some(endpoint.interface.clone()),
                 Target::StaticEndpoint(name),
@@ -196,18 +199,18 @@ impl Config {
         permits
     }
 
-    fn given_twice(&self) -> Option<PortRange> {
+    fn find_conflict(&self) -> Option<PortRange> {
         let permits = self.permits();
-        self.layout.interfaces.iter().find_map(|name| {
-            let there = permits.iter().filter(|permit| permit.is_for(&[name]));
-            permits::given_twice(there, Some).map(|(ports, _)| ports)
+        self.forwarder.interfaces.iter().find_map(|name| {
+            let there = permits.iter().filter(|permit| permit.applies_to(&[name]));
+            permits::find_conflict(there, Some).map(|(ports, _)| ports)
         })
     }
 
     /// The rules that are a port's bare number, such as `22`: where each is, and what to write.
     fn slips(&self) -> impl Iterator<Item = (String, String)> {
         let opened = self.allow_kernel.iter().map(|it| ("allow_kernel", &it.1));
-        let statics = self.layout.statics.iter();
+        let statics = self.forwarder.statics.iter();
         let statics = statics.flat_map(|it| it.rules.iter().map(|rule| (it.option(), rule)));
         opened.chain(statics).filter_map(|(option, rule)| {
             let advice = rule.refuse_bare_port().err()?;
@@ -216,7 +219,7 @@ impl Config {
     }
 
     /// Fails if there is one of those.
-    pub(crate) fn without_slips(self) -> io::Result<Self> {
+    pub(crate) fn reject_bare_ports(self) -> io::Result<Self> {
         let slip = self.slips().next();
         slip.map_or(Ok(self), |(place, advice)| {
             Err(io::Error::other(format!("{place}: {advice}")))
@@ -225,7 +228,7 @@ impl Config {
 
     /// Fails if one of those is on the command line. A file may be an earlier release's, and must
     /// start: there it draws a warning, and `22` opens SSH too, so that nobody is locked out.
-    pub(crate) fn with_slips_mended(mut self) -> io::Result<Self> {
+    pub(crate) fn tolerate_bare_ports(mut self) -> io::Result<Self> {
         for (place, advice) in self.slips() {
             if place.starts_with("--") {
                 return Err(io::Error::other(format!("{place}: {advice}")));
@@ -246,7 +249,7 @@ impl Config {
     }
 
     fn fault(&self) -> Option<String> {
-        let (layout, names) = (&self.layout, &self.layout.interfaces);
+        let (layout, names) = (&self.forwarder, &self.forwarder.interfaces);
         if names.is_empty() {
             return Some(match &self.document {
                 Some(file) => format!(
@@ -329,9 +332,11 @@ impl Config {
             > MAX_SOCKET_PATH
         {
             ("control_socket", "the path is too long for a socket".into())
-        } else if layout.xdp_zero_copy && layout.backend != Choice::Xdp {
+        } else if layout.xdp_zero_copy && layout.backend != BackendChoice::Xdp {
             ("xdp_zero_copy", "it needs the backend xdp".into())
-        } else if layout.has_pipes() && !matches!(layout.backend, Choice::Auto | Choice::Netmap) {
+        } else if layout.has_pipes()
+            && !matches!(layout.backend, BackendChoice::Auto | BackendChoice::Netmap)
+        {
             let fault = "static pipes need the netmap backend; --static-socket works on all";
             ("static_pipes", fault.into())
         } else if layout.isolate && !layout.allow_pipe.is_empty() {
@@ -339,7 +344,7 @@ impl Config {
         } else if !layout.kernel && !self.allow_kernel.is_empty() {
             let fault = "ports are opened to the kernel, which is to get nothing (no host rings)";
             ("allow_kernel", fault.into())
-        } else if let Some(ports) = self.given_twice() {
+        } else if let Some(ports) = self.find_conflict() {
             (any_static, format!("{ports} is given away twice"))
         } else {
             return None;

@@ -14,12 +14,12 @@ const MAX_FILE_LEN: u64 = 1 << 20;
 
 /// A file's text, without a byte order mark and with Unix line endings.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Document {
+pub(crate) struct ConfigFile {
     pub(super) path: PathBuf,
     pub(super) text: String,
 }
 
-impl Document {
+impl ConfigFile {
     /// Reads the file that the flags name, if they do.
     pub(crate) fn named_by(flags: &Flags) -> io::Result<Option<Self>> {
         flags.config.as_deref().map(Self::read).transpose()
@@ -60,6 +60,6 @@ impl Document {
 pub(super) struct Source<'a> {
     /// The command line, without the program's name.
     pub(super) arguments: Vec<OsString>,
-    pub(super) document: Option<Document>,
+    pub(super) document: Option<ConfigFile>,
     pub(super) variable: &'a dyn Fn(&str) -> Option<String>,
 }

@@ -20,7 +20,7 @@ fn read_as(
             .chain(flags.split_whitespace())
             .map(Into::into)
             .collect(),
-        document: Some(Document::decode(Path::new(name), file).unwrap()),
+        document: Some(ConfigFile::decode(Path::new(name), file).unwrap()),
         variable: &variable,
     };
     let config = Config {
@@ -51,9 +51,9 @@ const FILE: &str = "INTERFACES=eth0,eth1\nALLOW_GID=100\nDEBUG_PORTS=eth0:TCP:22
 #[test]
 fn each_of_the_prototypes_keys_has_its_effect() {
     let config = read("", FILE, &[]).unwrap();
-    assert_eq!(config.layout.interfaces, ["eth0", "eth1"]);
+    assert_eq!(config.forwarder.interfaces, ["eth0", "eth1"]);
     assert_eq!(
-        config.layout.prototype_socket,
+        config.forwarder.prototype_socket,
         Some("/run/usnetd.socket".into())
     );
     assert_eq!(
@@ -73,20 +73,20 @@ fn each_of_the_prototypes_keys_has_its_effect() {
         ]
     );
     assert_eq!(
-        claims(&config.layout.statics[0].rules[0]),
+        claims(&config.forwarder.statics[0].rules[0]),
         "udp 0.0.0.0:53 from 198.51.100.9:*"
     );
-    assert_eq!(config.layout.macs, [[2, 0, 0, 0, 0, 7]]);
+    assert_eq!(config.forwarder.macs, [[2, 0, 0, 0, 0, 7]]);
     let (path, options) = config.pcap.unwrap();
     assert_eq!(
         (path, options.format),
         ("a#b.pcap".into(), Some(capture::Format::Pcap))
     );
-    assert!(config.layout.kernel && !config.layout.netmap_zero_copy);
+    assert!(config.forwarder.kernel && !config.forwarder.netmap_zero_copy);
     assert!(
         !read("--interface eth0", "NO_HOST_RINGS=true", &[])
             .unwrap()
-            .layout
+            .forwarder
             .kernel
     );
 }
@@ -115,7 +115,10 @@ fn a_flag_wins_over_a_variable_and_a_variable_over_the_file() {
     );
     let config = read("--interface flag", file, &variables).unwrap();
     assert_eq!(
-        (config.layout.interfaces, config.layout.prototype_socket),
+        (
+            config.forwarder.interfaces,
+            config.forwarder.prototype_socket
+        ),
         (vec!["flag".into()], None)
     );
 }
@@ -129,7 +132,7 @@ fn rules_cover_both_ip_versions() {
     )
     .unwrap();
     assert_eq!(
-        config.layout.statics[0]
+        config.forwarder.statics[0]
             .rules
             .iter()
             .map(claims)
@@ -198,7 +201,12 @@ fn a_ports_bare_number_is_a_slip_and_a_real_protocols_is_not() {
 
 #[test]
 fn only_root_and_the_users_who_are_named_may_have_pipes() {
-    let users = |flags| toml(flags, "interface = 'eth0'").unwrap().vet().unwrap();
+    let users = |flags| {
+        toml(flags, "interface = 'eth0'")
+            .unwrap()
+            .resolve()
+            .unwrap()
+    };
     assert_eq!(
         ["", "--allow-pipe 65534", "--isolate"].map(|flags| users(flags).pipe_users),
         [vec![0], vec![65_534, 0], vec![]]
@@ -305,7 +313,7 @@ fn each_fault_in_toml_names_the_file_the_line_and_the_key() {
         ("user = 'no-such'", "2: user: no-such: no such user"),
     ] {
         let plan = toml("", &format!("interfaces = 'eth0'\n{lines}"));
-        let fault = plan.and_then(|config| config.vet().map_err(|error| error.to_string()));
+        let fault = plan.and_then(|config| config.resolve().map_err(|error| error.to_string()));
         let fault = fault.unwrap_err();
         assert!(fault.starts_with(&format!("a.toml:{expected}")), "{fault}");
     }

@@ -65,7 +65,11 @@ impl Server {
     fn grants_on(&self, interface: InterfaceId) -> io::Result<Arc<Grants>> {
         let name = |id| self.switched[&id].interface.name.as_str();
         let names = [name(interface), name(self.switched[&interface].nic)];
-        let there = self.permits.in_force.iter().filter(|it| it.is_for(&names));
+        let there = self
+            .permits
+            .in_force
+            .iter()
+            .filter(|it| it.applies_to(&names));
         // A process that has several endpoints here gets the ports on its first.
         let link_of = |target: &Target| match target {
             Target::Kernel => Some(Link::Host),
@@ -75,7 +79,7 @@ impl Server {
             }),
         };
         let held = |(ports, rival)| Err(io::Error::other(format!("{ports} is held by {rival}")));
-        if let Some(conflict) = permits::given_twice(there.clone(), link_of) {
+        if let Some(conflict) = permits::find_conflict(there.clone(), link_of) {
             return held(conflict);
         }
         let mut numbers = 0..;

@@ -4,14 +4,14 @@ use std::io::{self, Write};
 
 use usnet_devices::backend::Survey;
 
-use crate::config::Plan;
+use crate::config::ResolvedConfig;
 use crate::host::listeners;
 
 /// What is amiss on this host is only a warning: the file may be meant for another.
-pub(super) fn run(Plan { config, .. }: Plan) -> io::Result<()> {
+pub(super) fn run(ResolvedConfig { config, .. }: ResolvedConfig) -> io::Result<()> {
     let (mut warnings, mut present) = (config.warnings.clone(), Vec::new());
-    let mut switched = config.layout.interfaces.clone();
-    for name in &config.layout.interfaces {
+    let mut switched = config.forwarder.interfaces.clone();
+    for name in &config.forwarder.interfaces {
         match Survey::of(name) {
             Ok(survey) => {
                 present.push(name);
@@ -19,17 +19,17 @@ pub(super) fn run(Plan { config, .. }: Plan) -> io::Result<()> {
             }
             Err(error) => warnings.push(format!(
                 "{}: {name}: {error}",
-                config.place_of("interfaces")
+                config.location("interfaces")
             )),
         }
     }
-    warnings.extend(config.idle_capture(&switched));
+    warnings.extend(config.capture_warning(&switched));
     if let Some((file, _)) = &config.pcap
         && let Some(directory) = std::path::absolute(file)?
             .parent()
             .filter(|it| !it.exists())
     {
-        let (place, directory) = (config.place_of("pcap"), directory.display());
+        let (place, directory) = (config.location("pcap"), directory.display());
         warnings.push(format!("{place}: {directory} does not exist at present"));
     }
     let claims = super::warnings::claims(present.into_iter(), &config.permits());

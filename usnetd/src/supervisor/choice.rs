@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use usnet_devices::backend::Backend;
 
-use crate::config::Choice;
+use crate::config::BackendChoice;
 
 /// What `auto` goes by.
 #[derive(Clone, Copy)]
@@ -21,7 +21,7 @@ pub(super) struct Circumstances<'a> {
 /// Calls `prepare` with the backend that the operator chose, or with each that `auto` would take
 /// until one works. Returns what it made, and why that backend was the one.
 pub(super) fn prepare<T, E: Display>(
-    choice: Choice,
+    choice: BackendChoice,
     circumstances: Circumstances<'_>,
     mut prepare: impl FnMut(Backend) -> Result<T, E>,
 ) -> Result<(T, String), E> {
@@ -32,11 +32,11 @@ pub(super) fn prepare<T, E: Display>(
         zero_copy: circumstances.xdp_zero_copy,
     };
     let asked = match choice {
-        Choice::Netmap => netmap,
-        Choice::Xdp => xdp,
-        Choice::Packet => Backend::Packet,
-        Choice::Macvtap => Backend::Macvtap,
-        Choice::Auto => {
+        BackendChoice::Netmap => netmap,
+        BackendChoice::Xdp => xdp,
+        BackendChoice::Packet => Backend::Packet,
+        BackendChoice::Macvtap => Backend::Macvtap,
+        BackendChoice::Auto => {
             let mut reasons = Vec::new();
             let candidates = [
                 (netmap, circumstances.has_netmap, "its module is loaded"),
@@ -72,7 +72,7 @@ mod tests {
     use super::*;
 
     fn chosen(
-        choice: Choice,
+        choice: BackendChoice,
         has_netmap: bool,
         virtual_kind: Option<&str>,
         working: &str,
@@ -94,8 +94,9 @@ mod tests {
 
     #[test]
     fn auto_takes_netmap_then_xdp_on_a_physical_nic_then_packet() {
-        let auto =
-            |has_netmap, kind, working| chosen(Choice::Auto, has_netmap, kind, working).unwrap();
+        let auto = |has_netmap, kind, working| {
+            chosen(BackendChoice::Auto, has_netmap, kind, working).unwrap()
+        };
         assert_eq!(
             auto(true, Some("veth"), "netmap xdp packet"),
             "netmap: its module is loaded"
@@ -120,6 +121,9 @@ mod tests {
 
     #[test]
     fn a_backend_that_was_asked_for_is_never_swapped_for_another() {
-        assert_eq!(chosen(Choice::Xdp, true, None, "netmap packet"), Err("no"));
+        assert_eq!(
+            chosen(BackendChoice::Xdp, true, None, "netmap packet"),
+            Err("no")
+        );
     }
 }

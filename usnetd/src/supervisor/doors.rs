@@ -8,7 +8,7 @@ use usnet_sys::{Context, Poller, Seqpacket, SeqpacketListener};
 
 use super::socket::{Kind, SocketFile};
 use crate::admin;
-use crate::config::Plan;
+use crate::config::ResolvedConfig;
 
 #[derive(Default)]
 pub(super) struct Doors {
@@ -17,10 +17,10 @@ pub(super) struct Doors {
     admin: Option<SeqpacketListener>,
 }
 
-fn wanted(Plan { config, .. }: &Plan) -> Vec<(PathBuf, Kind)> {
-    let (control, layout) = (&config.control_socket, &config.layout);
+fn wanted(ResolvedConfig { config, .. }: &ResolvedConfig) -> Vec<(PathBuf, Kind)> {
+    let (control, layout) = (&config.control_socket, &config.forwarder);
     let statics = layout
-        .fixtures()
+        .static_endpoints()
         .filter_map(|it| it.endpoint.socket.clone());
     [
         (control.clone(), Kind::Connections),
@@ -39,7 +39,7 @@ fn wanted(Plan { config, .. }: &Plan) -> Vec<(PathBuf, Kind)> {
 
 impl Doors {
     /// Makes those that are missing, and lets the plan's group in.
-    pub(super) fn open(&mut self, plan: &Plan, poller: &Poller) -> io::Result<()> {
+    pub(super) fn open(&mut self, plan: &ResolvedConfig, poller: &Poller) -> io::Result<()> {
         for door in wanted(plan) {
             let about = format!("socket {}", door.0.display());
             let group = plan.group.filter(|_| door.1 != Kind::Admin);
@@ -57,7 +57,7 @@ impl Doors {
         Ok(())
     }
 
-    pub(super) fn close_others(&mut self, plan: &Plan) {
+    pub(super) fn close_others(&mut self, plan: &ResolvedConfig) {
         let wanted = wanted(plan);
         self.files.retain(|(door, _)| wanted.contains(door));
     }

@@ -29,7 +29,7 @@ impl Supervisor {
         let mut ends = Vec::new();
         let granted = match favour {
             PrivilegedRequest::AuthoriseBind(application) => {
-                self.vet(&application, sockets.first())
+                self.resolve(&application, sockets.first())
             }
             PrivilegedRequest::JoinGroups { interface, groups } => {
                 self.join(interface, &groups).map_err(Into::into)
@@ -37,7 +37,7 @@ impl Supervisor {
             PrivilegedRequest::EnlargeBuffers => sockets
                 .iter()
                 .try_for_each(|socket| Ok(unix::enlarge(socket.as_fd())?)),
-            PrivilegedRequest::OpenPipe { .. } if self.plan.config.layout.isolate => {
+            PrivilegedRequest::OpenPipe { .. } if self.plan.config.forwarder.isolate => {
                 Err(Refusal::new(Code::Denied, "no pipes are handed out"))
             }
             PrivilegedRequest::OpenPipe { nic, poll_sends } => self
@@ -57,7 +57,11 @@ impl Supervisor {
         self.nics.iter().flat_map(Nic::indexes).collect()
     }
 
-    fn vet(&mut self, application: &BindRequest, twin: Option<&OwnedFd>) -> Result<(), Refusal> {
+    fn resolve(
+        &mut self,
+        application: &BindRequest,
+        twin: Option<&OwnedFd>,
+    ) -> Result<(), Refusal> {
         let claim = application.claim;
         let shield = |twin: &OwnedFd| {
             usnet_sys::shield(twin.as_fd(), &self.indexes())
@@ -74,7 +78,7 @@ impl Supervisor {
         }
         let is_hosts =
             claim.address.is_unspecified() || self.addresses.own.contains(&claim.address);
-        vetting::vet(application, is_hosts, twin).map_err(|Refusal { code, message }| {
+        vetting::resolve(application, is_hosts, twin).map_err(|Refusal { code, message }| {
             Refusal::new(code, format_args!("{claim}: {message}"))
         })
     }

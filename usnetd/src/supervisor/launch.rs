@@ -13,7 +13,7 @@ use usnet_sys::{Context, while_busy};
 use super::nic::Nic;
 use super::relay::Relay;
 use super::{Supervisor, firewall};
-use crate::config::{Layout, StaticEndpoint, Workers};
+use crate::config::{ForwarderOptions, StaticEndpoint, Workers};
 use crate::host::child::Child;
 use crate::ipc::{Command, ForwarderConfig, Start};
 use crate::switch::MAX_WORKERS;
@@ -31,7 +31,7 @@ pub(super) enum Rigour {
 /// A running forwarder, and what it has been given.
 pub(super) struct Forwarder {
     pub(super) helper: Child,
-    pub(super) layout: Layout,
+    pub(super) layout: ForwarderOptions,
     pub(super) workers: usize,
     fixtures: BTreeSet<String>,
     _relay: Option<Relay>,
@@ -42,7 +42,7 @@ impl Supervisor {
     pub(super) fn launch(&mut self, rigour: Rigour) -> io::Result<()> {
         self.forwarder = None;
         self.spare.append(&mut self.nics);
-        for name in &self.plan.config.layout.interfaces {
+        for name in &self.plan.config.forwarder.interfaces {
             let held = self.spare.extract_if(.., |nic| nic.name == *name).next();
             self.nics
                 .push(held.map_or_else(|| Nic::absent(name), Nic::for_new_forwarder));
@@ -54,7 +54,7 @@ impl Supervisor {
 
     fn set_forwarder_up(&mut self, rigour: Rigour) -> io::Result<()> {
         let plan = Rc::clone(&self.plan);
-        let layout = &plan.config.layout;
+        let layout = &plan.config.forwarder;
         let helper = Child::spawn("forwarder")?;
         self.poller.watch(helper.socket.as_fd(), 0)?;
         let old_socket = layout.prototype_socket.as_ref();
@@ -88,7 +88,7 @@ impl Supervisor {
             },
             pipe_users: plan.pipe_users.clone(),
             macs: layout.macs.clone(),
-            allowed_addresses: plan.leave.clone(),
+            allowed_addresses: plan.allowed_addresses.clone(),
             processors: layout.processors.clone(),
             busy_poll: layout.busy_poll,
             nics: layout.interfaces.clone(),
@@ -136,7 +136,7 @@ impl Supervisor {
             name,
             pipe,
             endpoint,
-        } in plan.config.layout.fixtures()
+        } in plan.config.forwarder.static_endpoints()
         {
             let is_known = |forwarder: &Forwarder| forwarder.fixtures.contains(&name);
             if endpoint.interface != self.nics[nic].name || self.forwarder.iter().any(is_known) {

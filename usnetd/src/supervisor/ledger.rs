@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use usnet_sys::Context;
 
 use crate::admin;
-use crate::config::Document;
+use crate::config::ConfigFile;
 use crate::permits::Permit;
 
 const FORMAT: u32 = 1;
@@ -31,7 +31,7 @@ pub(super) struct Entries {
     /// Whether those stay shut without a daemon.
     pub(super) closed: bool,
     /// The file whose settings are in force.
-    pub(super) document: Option<Document>,
+    pub(super) document: Option<ConfigFile>,
 }
 
 #[derive(Clone)]
@@ -66,7 +66,7 @@ impl Ledger {
         }
     }
 
-    pub(super) fn document_of_guarding_daemon(&self) -> Option<&Document> {
+    pub(super) fn document_of_guarding_daemon(&self) -> Option<&ConfigFile> {
         (self.entries.document.as_ref()).filter(|_| self.entries.closed)
     }
 

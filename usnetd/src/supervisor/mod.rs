@@ -35,7 +35,7 @@ use usnet_devices::host::{Changes, Tables};
 use usnet_packet::host::Addresses;
 use usnet_sys::{Context, Poller};
 
-use crate::config::{Config, Document, Flags, Plan};
+use crate::config::{Config, ConfigFile, Flags, ResolvedConfig};
 use crate::host::child::supervisor_signals;
 use crate::host::privileges;
 use doors::Doors;
@@ -57,16 +57,16 @@ fn notify(states: &[NotifyState<'_>]) {
 
 /// Does what the flags say. For the most part, that is to run the daemon until it is told to stop.
 pub fn run(flags: &Flags) -> Result<(), Failure> {
-    let config = Document::named_by(flags).and_then(Config::merge);
+    let config = ConfigFile::named_by(flags).and_then(Config::load);
     if flags.check {
-        return Ok(check::run(config?.without_slips()?.vet()?)?);
+        return Ok(check::run(config?.reject_bare_ports()?.resolve()?)?);
     }
     // From here on a signal waits until we can act on it and clean up.
     supervisor_signals()
         .thread_block()
         .map_err(io::Error::from)?;
     if flags.shield {
-        return Ok(shield::raise(&config?.with_slips_mended()?)?);
+        return Ok(shield::raise(&config?.tolerate_bare_ports()?)?);
     }
     let control = (config.as_ref()).map_or(flags.control_socket(), |given| &given.control_socket);
     let ledger = Ledger::read(control);
@@ -74,9 +74,9 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         // A bad file must not stand in the way of that.
         let config = config.or_else(|error| {
             tracing::warn!("{error}; going on without the file");
-            Config::merge(None)
+            Config::load(None)
         });
-        return Ok(ending::release(&config?.layout.interfaces, &ledger)?);
+        return Ok(ending::release(&config?.forwarder.interfaces, &ledger)?);
     }
     if let Some(fault) = &ledger.fault {
         tracing::warn!("{fault}; what usnetctl had allowed is lost");
@@ -85,13 +85,17 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     let earlier = ledger
         .document_of_guarding_daemon()
         .filter(|it| it.is_named_by(flags));
-    let plan_of = |config: io::Result<Config>| config?.with_slips_mended()?.vet();
-    let earlier = earlier.and_then(|it| plan_of(Config::merge(Some(it.clone()))).ok());
+    let plan_of = |config: io::Result<Config>| config?.tolerate_bare_ports()?.resolve();
+    let earlier = earlier.and_then(|it| plan_of(Config::load(Some(it.clone()))).ok());
     let plan = plan_of(config);
     serve(plan, earlier, ledger.clone()).or_else(|error| ending::fail(error, &ledger))
 }
 
-fn serve(plan: io::Result<Plan>, earlier: Option<Plan>, ledger: Ledger) -> io::Result<()> {
+fn serve(
+    plan: io::Result<ResolvedConfig>,
+    earlier: Option<ResolvedConfig>,
+    ledger: Ledger,
+) -> io::Result<()> {
     let fall_back =
         |error: &io::Error| tracing::error!("{error}; the earlier settings stay in force");
     let (plan, earlier, rigour) = match (plan, earlier) {
@@ -133,7 +137,7 @@ fn serve(plan: io::Result<Plan>, earlier: Option<Plan>, ledger: Ledger) -> io::R
 }
 
 struct Supervisor {
-    plan: Rc<Plan>,
+    plan: Rc<ResolvedConfig>,
     // Dropped in this order: netmap's takeovers are held by the forwarder's queues, and the sockets
     // stay until the interfaces are handed back.
     /// `None` once it has died, or broken the rules.
@@ -161,7 +165,7 @@ struct Supervisor {
 }
 
 impl Supervisor {
-    fn new(plan: Plan, ledger: Ledger) -> io::Result<Self> {
+    fn new(plan: ResolvedConfig, ledger: Ledger) -> io::Result<Self> {
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         let (poller, signals) = (
             Poller::new()?,

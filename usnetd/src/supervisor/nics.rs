@@ -13,7 +13,7 @@ use usnet_sys::Context;
 use super::choice::{self, Circumstances};
 use super::nic::{Nic, guarded_state};
 use super::{Supervisor, shield};
-use crate::config::Choice;
+use crate::config::BackendChoice;
 use crate::ipc::{Command, MAX_VLANS};
 
 /// The pause after a failure to take a NIC again doubles, from a second up to this. Each try is
@@ -29,7 +29,7 @@ impl Supervisor {
     /// Has the forwarder open a NIC that is reserved. Returns lines for the log.
     pub(super) fn open(&mut self, nic: usize) -> io::Result<Vec<String>> {
         let plan = Rc::clone(&self.plan);
-        let config = &plan.config.layout;
+        let config = &plan.config.forwarder;
         self.renew_fallback(nic)?;
         let kind = self.takeover(nic)?.virtual_kind().map(str::to_owned);
         let circumstances = Circumstances {
@@ -40,7 +40,7 @@ impl Supervisor {
             xdp_zero_copy: config.xdp_zero_copy,
         };
         let choice = match config.has_pipes() {
-            true => Choice::Netmap,
+            true => BackendChoice::Netmap,
             false => config.backend,
         };
         let (backend, why) = choice::prepare(choice, circumstances, |backend| {
@@ -105,7 +105,7 @@ impl Supervisor {
         );
         // A tag with the number 0 gives only a priority.
         vlans.retain(|(vlan, _)| vlan.id != 0);
-        let named = |name| self.plan.config.layout.interfaces.contains(name);
+        let named = |name| self.plan.config.forwarder.interfaces.contains(name);
         if let Some((_, vlan)) = vlans.iter().find(|(_, vlan)| named(&vlan.name)) {
             let why = format!(
                 "its VLAN {} is switched with it; name only one of the two",

@@ -17,7 +17,7 @@ use super::launch::Rigour;
 use super::nic::Nic;
 use super::{Supervisor, notify};
 use crate::admin::{self, AdminRequest, Outcome};
-use crate::config::{Config, Document, OnCrash};
+use crate::config::{Config, ConfigFile, OnCrash};
 use crate::ipc::{Command, MAX_PERMITS};
 use crate::log;
 use crate::permits::{self, Origin, Permit, Target};
@@ -28,7 +28,7 @@ impl Supervisor {
     pub(super) fn converge(&mut self, rigour: Rigour) -> io::Result<()> {
         let plan = Rc::clone(&self.plan);
         log::set_filter(&plan.config.log);
-        for name in &plan.config.layout.interfaces {
+        for name in &plan.config.forwarder.interfaces {
             if (self.nics.iter().chain(&self.spare)).all(|nic| nic.name != *name) {
                 match Nic::reserve(name).context(name) {
                     Err(error) if rigour == Rigour::WhatCanBeHad => tracing::error!("{error}"),
@@ -44,7 +44,7 @@ impl Supervisor {
             outcome => outcome?,
         }
         match &self.forwarder {
-            Some(running) if running.layout == plan.config.layout => {
+            Some(running) if running.layout == plan.config.forwarder => {
                 self.instruct().and_then(|()| self.engage_all())
             }
             // Only the old forwarder knows whether a new rule takes a port from a service.
@@ -60,7 +60,7 @@ impl Supervisor {
     pub(super) fn settle(&mut self) -> Vec<String> {
         let plan = Rc::clone(&self.plan);
         let (config, entries) = (&plan.config, &mut self.ledger.entries);
-        let names = &config.layout.interfaces;
+        let names = &config.forwarder.interfaces;
         let mut others = left_guarded().unwrap_or_default();
         others.retain(|it| entries.interfaces.contains(&it.index) && !names.contains(&it.name));
         let others = others.iter().map(|it| Nic::absent(&it.name));
@@ -88,7 +88,7 @@ impl Supervisor {
         );
         warnings.extend(self.nics.iter().filter_map(Nic::firewall_caveat));
         let switched = Vec::from_iter(self.nics.iter().flat_map(Nic::names).cloned());
-        warnings.extend(config.idle_capture(&switched));
+        warnings.extend(config.capture_warning(&switched));
         warnings.extend(self.ledger.write().err().map(|error| error.to_string()));
         warnings
             .iter()
@@ -142,10 +142,15 @@ impl Supervisor {
     }
 
     fn try_reload(&mut self) -> io::Result<Vec<String>> {
-        let document = self.plan.config.document.as_ref().map(Document::read_again);
-        let new = Config::merge(document.transpose()?)?
-            .without_slips()?
-            .vet()?;
+        let document = self
+            .plan
+            .config
+            .document
+            .as_ref()
+            .map(ConfigFile::read_again);
+        let new = Config::load(document.transpose()?)?
+            .reject_bare_ports()?
+            .resolve()?;
         if new.config.control_socket != self.plan.config.control_socket {
             return Err(io::Error::other(
                 "control_socket cannot change without a stop",
@@ -172,7 +177,7 @@ impl Supervisor {
         {
             return Err(format!("the switch holds no interface {name:?}"));
         }
-        if permit.to == Some(Target::Kernel) && !self.plan.config.layout.kernel {
+        if permit.to == Some(Target::Kernel) && !self.plan.config.forwarder.kernel {
             return Err("the kernel is to get nothing (no host rings)".into());
         }
         let (rule, revokes) = (permit.rule.clone(), permit.to.is_none());

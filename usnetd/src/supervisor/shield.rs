@@ -36,7 +36,7 @@ pub(super) fn fallback(
         OnCrash::Shield => {}
     }
     let rule_set = |vlan, own_name| {
-        let there = permits.iter().filter(|it| it.is_for(&[own_name, name]));
+        let there = permits.iter().filter(|it| it.applies_to(&[own_name, name]));
         let open = permits::resolve(there, |it| (it.to == Some(Target::Kernel)).then_some(()));
         RuleSet {
             vlan,
@@ -65,7 +65,7 @@ pub(super) fn raise(config: &Config) -> io::Result<()> {
         takeover.guard()
     };
     let outcomes = config
-        .layout
+        .forwarder
         .interfaces
         .iter()
         .map(|name| match guard(name) {

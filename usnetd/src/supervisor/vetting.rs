@@ -17,7 +17,7 @@ const CAP_NET_BIND_SERVICE: u64 = 1 << 10;
 
 /// `is_hosts` says whether the host has the claim's address, and `twin` is the cookie of a socket
 /// that the client has shown. That socket counts only if the table has it on the port.
-pub(super) fn vet(
+pub(super) fn resolve(
     application: &BindRequest,
     is_hosts: bool,
     twin: Option<u64>,

@@ -36,7 +36,7 @@ impl Twins {
 /// What `permits` give to anyone on each of these interfaces.
 pub(super) fn claims<'a>(names: impl Iterator<Item = &'a String>, permits: &[Permit]) -> Claims {
     let on = |name: &String| {
-        let given = permits::given_on(name, permits);
+        let given = permits::granted_on(name, permits);
         (name.clone(), given.iter().map(|it| it.0).collect())
     };
     names.map(on).collect()
@@ -47,7 +47,7 @@ impl Supervisor {
     pub(super) fn warn_of_listeners(&self) {
         let permits = self.permits();
         let (names, twins) = (
-            self.plan.config.layout.interfaces.clone(),
+            self.plan.config.forwarder.interfaces.clone(),
             self.twins.clone(),
         );
         let warn = |these: &[Unreachable]| {

@@ -95,7 +95,7 @@ impl Supervisor {
         };
         loop {
             while let Some(signal) = self.signals.read_signal()? {
-                let names = self.plan.config.layout.interfaces.join(", ");
+                let names = self.plan.config.forwarder.interfaces.join(", ");
                 match Signal::try_from(signal.ssi_signo as i32)? {
                     Signal::SIGHUP => agenda.is_stale |= self.reload().is_err(),
                     Signal::SIGUSR2 => {

@@ -7,7 +7,7 @@ use clap::{Arg, Args, Parser, Subcommand};
 use usnet_control::{DEFAULT_SOCKET, LinkName, Protocol, SOCKET_VARIABLE};
 use usnet_packet::Cidr;
 use usnetd::capture;
-use usnetd::config::Rule;
+use usnetd::permits::Rule;
 
 /// Shows what a running usnetd is doing, and changes its firewall
 #[derive(Parser)]

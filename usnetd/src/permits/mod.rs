@@ -1,11 +1,13 @@
 //! The ports that the operator gives away and takes back, by the settings or with `usnetctl`.
 
+mod rule;
+
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::Rule;
 use crate::port_map::{PortMap, PortRange};
+pub use rule::Rule;
 
 /// The most that `usnetctl` has allowed and revoked, and that still matters.
 const MAX_AMENDMENTS: usize = 512;
@@ -62,7 +64,7 @@ impl Origin {
 
 impl Permit {
     /// `names` are an interface's, and that of the NIC that it is on.
-    pub(crate) fn is_for(&self, names: &[&str]) -> bool {
+    pub(crate) fn applies_to(&self, names: &[&str]) -> bool {
         (self.interface.as_deref()).is_none_or(|only| names.contains(&only))
     }
 
@@ -95,13 +97,15 @@ pub(crate) fn resolve<'a, T: Clone + Eq>(
 }
 
 /// What anyone has in the end on one interface.
-pub(crate) fn given_on(interface: &str, permits: &[Permit]) -> PortMap<()> {
-    let there = permits.iter().filter(|permit| permit.is_for(&[interface]));
+pub(crate) fn granted_on(interface: &str, permits: &[Permit]) -> PortMap<()> {
+    let there = permits
+        .iter()
+        .filter(|permit| permit.applies_to(&[interface]));
     resolve(there, |_| Some(()))
 }
 
 /// The first ports that go to one `holder` while another has them, and that other one.
-pub(crate) fn given_twice<'a, T: Clone + Eq>(
+pub(crate) fn find_conflict<'a, T: Clone + Eq>(
     permits: impl Iterator<Item = &'a Permit>,
     holder: impl Fn(&'a Target) -> Option<T>,
 ) -> Option<(PortRange, T)> {
@@ -133,9 +137,9 @@ pub(crate) fn prune(configured: &[Permit], amendments: &[Permit]) -> Vec<Permit>
     let names = all.map(|permit| permit.interface.as_deref().unwrap_or_default());
     let mut is_needed = Vec::from_iter(amendments.iter().map(|permit| permit.to.is_some()));
     for name in BTreeSet::from_iter(names) {
-        let mut given = given_on(name, configured);
+        let mut given = granted_on(name, configured);
         let there = amendments.iter().zip(&mut is_needed);
-        for (permit, is_needed) in there.filter(|(permit, _)| permit.is_for(&[name])) {
+        for (permit, is_needed) in there.filter(|(permit, _)| permit.applies_to(&[name])) {
             for range in permit.rule.ranges() {
                 *is_needed |= given.overlapping(range).next().is_some();
                 match permit.to {

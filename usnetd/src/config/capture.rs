@@ -44,11 +44,11 @@ pub struct Options {
 
     /// Starts a new file before one would pass this size, such as 500K, 10M or 1G
     #[arg(long = "pcap-max-size", value_name = "SIZE", default_value = "1G", value_parser = size)]
-    pub(super) max_size: u64,
+    pub(crate) max_size: u64,
 
     /// Keeps so many files: FILE, and the older FILE.1, FILE.2 and so on
     #[arg(long = "pcap-max-files", value_name = "COUNT", default_value = "4", value_parser = clap::value_parser!(u16).range(1..=1000))]
-    pub(super) max_files: u16,
+    pub(crate) max_files: u16,
 }
 
 /// The formats of capture files.
