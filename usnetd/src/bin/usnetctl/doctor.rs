@@ -24,7 +24,7 @@ enum Level {
     Note,
     Warning,
     /// usnetd cannot work like this.
-    IcmpErrorKind,
+    Problem,
 }
 
 #[derive(Serialize)]
@@ -83,7 +83,7 @@ pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -
     match report
         .0
         .iter()
-        .filter(|it| it.level == Level::IcmpErrorKind)
+        .filter(|it| it.level == Level::Problem)
         .count()
     {
         0 => Ok(()),
@@ -121,7 +121,7 @@ impl Report {
             true => self.add(Level::Ok, "kernel", format!("Linux {release}")),
             false => {
                 let text = format!("Linux {release}; boot {major}.{minor} or later");
-                self.add(Level::IcmpErrorKind, "kernel", text);
+                self.add(Level::Problem, "kernel", text);
             }
         }
         Ok(())
@@ -149,7 +149,7 @@ impl Report {
         for (backend, otherwise, advice) in [
             (
                 Backend::Packet,
-                Level::IcmpErrorKind,
+                Level::Problem,
                 "it needs the module tun, BPF and packet sockets",
             ),
             (
@@ -211,18 +211,14 @@ impl Report {
         let it = match Survey::of(name) {
             Ok(survey) => survey,
             Err(error) => {
-                return self.add(
-                    Level::IcmpErrorKind,
-                    name,
-                    format!("{error}; see `ip link`"),
-                );
+                return self.add(Level::Problem, name, format!("{error}; see `ip link`"));
             }
         };
         let (is_held, mtu) = (it.custody == Custody::Daemon, it.mtu);
         let release = "start usnetd, or run `usnetd --release`";
         let faults = [
             it.obstacle
-                .map(|obstacle| (Level::IcmpErrorKind, obstacle.to_owned())),
+                .map(|obstacle| (Level::Problem, obstacle.to_owned())),
             (it.custody == Custody::Shielded).then(|| {
                 (
                     Level::Warning,
@@ -231,7 +227,7 @@ impl Report {
             }),
             (it.custody == Custody::Shut).then(|| {
                 (
-                    Level::IcmpErrorKind,
+                    Level::Problem,
                     format!("a usnetd that is gone has left it shut; {release}"),
                 )
             }),
@@ -243,7 +239,7 @@ impl Report {
             }),
             (mtu > MAX_MTU).then(|| {
                 (
-                    Level::IcmpErrorKind,
+                    Level::Problem,
                     format!("its MTU is {mtu}; `ip link set {name} mtu {MAX_MTU}`"),
                 )
             }),
