@@ -61,6 +61,11 @@ pub enum Format {
 }
 
 impl Options {
+    /// What the writer needs to know.
+    pub fn output(&self) -> Self {
+        self.clone()
+    }
+
     /// What the forwarder needs to know.
     pub fn filter(&self) -> Filter {
         Filter {

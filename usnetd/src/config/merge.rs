@@ -78,7 +78,7 @@ impl Source<'_> {
         let flags = Flags::try_parse_from(line).map_err(|error| error.to_string())?;
         let config = combine(flags, old, places)?;
         Ok(Config {
-            document: self.document,
+            file: self.document,
             ..config
         })
     }
@@ -132,7 +132,7 @@ fn combine(mut flags: Flags, old: Settings, places: Places) -> Result<Config, St
         pcap: (flags.pcap.or(old_pcap.map(PathBuf::from))).map(|path| (path, flags.capture)),
         log: log.unwrap_or_else(|| "info".into()),
         warnings: old.warnings,
-        document: None,
+        file: None,
         places,
     })
 }

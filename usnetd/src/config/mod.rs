@@ -52,7 +52,7 @@ pub(crate) struct Config {
     pub(crate) log: String,
     pub(crate) warnings: Vec<String>,
     /// The file that it was read from.
-    pub(crate) document: Option<ConfigFile>,
+    pub(crate) file: Option<ConfigFile>,
     places: merge::Places,
 }
 
@@ -92,7 +92,9 @@ pub(crate) struct StaticEndpoint<'a> {
     pub(crate) name: String,
     /// Its number, if it is a pipe.
     pub(crate) pipe: u16,
-    pub(crate) endpoint: &'a Static,
+    pub(crate) interface: String,
+    pub(crate) socket: Option<PathBuf>,
+    rules: &'a [Rule],
 }
 
 impl ForwarderOptions {
@@ -105,7 +107,9 @@ impl ForwarderOptions {
                 None => format!("netmap:{}{{{pipe}", endpoint.interface),
             },
             pipe,
-            endpoint,
+            interface: endpoint.interface.clone(),
+            socket: endpoint.socket.clone(),
+            rules: &endpoint.rules,
         })
     }
 
@@ -188,10 +192,10 @@ impl Config {
         let opened = self.allow_kernel.iter();
         let opened = opened.map(|(only, rule)| permit(rule, only.clone(), Target::Kernel));
         let mut permits = Vec::from_iter(opened);
-        for StaticEndpoint { name, endpoint, .. } in self.forwarder.static_endpoints() {
+        for endpoint in self.forwarder.static_endpoints() {
             let (on, to) = (
                 Some(endpoint.interface.clone()),
-                Target::StaticEndpoint(name),
+                Target::StaticEndpoint(endpoint.name),
             );
             let rules = endpoint.rules.iter();
             permits.extend(rules.map(|rule| permit(rule, on.clone(), to.clone())));
@@ -251,7 +255,7 @@ impl Config {
     fn fault(&self) -> Option<String> {
         let (layout, names) = (&self.forwarder, &self.forwarder.interfaces);
         if names.is_empty() {
-            return Some(match &self.document {
+            return Some(match &self.file {
                 Some(file) => format!(
                     "{}: no interface is given; name one, as in interfaces = [\"eth0\"]",
                     file.path.display()

@@ -24,7 +24,7 @@ fn read_as(
         variable: &variable,
     };
     let config = Config {
-        document: None,
+        file: None,
         ..source.merge()?
     };
     config.fault().map_or(Ok(config), Err)
@@ -110,7 +110,7 @@ fn a_file_as_people_save_it_reads_like_a_clean_one() {
 fn a_flag_wins_over_a_variable_and_a_variable_over_the_file() {
     let (file, variables) = ("INTERFACES=file", [("INTERFACES", "variable")]);
     assert_eq!(
-        read("", file, &variables).unwrap().layout.interfaces,
+        read("", file, &variables).unwrap().forwarder.interfaces,
         ["variable"]
     );
     let config = read("--interface flag", file, &variables).unwrap();

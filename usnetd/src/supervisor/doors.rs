@@ -19,9 +19,7 @@ pub(super) struct Doors {
 
 fn wanted(ResolvedConfig { config, .. }: &ResolvedConfig) -> Vec<(PathBuf, Kind)> {
     let (control, layout) = (&config.control_socket, &config.forwarder);
-    let statics = layout
-        .static_endpoints()
-        .filter_map(|it| it.endpoint.socket.clone());
+    let statics = layout.static_endpoints().filter_map(|it| it.socket.clone());
     [
         (control.clone(), Kind::Connections),
         (admin::socket_path(control), Kind::Admin),

@@ -13,7 +13,7 @@ use usnet_sys::{Context, while_busy};
 use super::nic::Nic;
 use super::relay::Relay;
 use super::{Supervisor, firewall};
-use crate::config::{ForwarderOptions, StaticEndpoint, Workers};
+use crate::config::{ForwarderOptions, Workers};
 use crate::host::child::Child;
 use crate::ipc::{Command, ForwarderConfig, Start};
 use crate::switch::MAX_WORKERS;
@@ -132,12 +132,8 @@ impl Supervisor {
     /// Gives the forwarder the static endpoints of an open NIC. Returns lines for the log.
     pub(super) fn add_fixtures(&mut self, nic: usize) -> io::Result<Vec<String>> {
         let (plan, mut news) = (Rc::clone(&self.plan), Vec::new());
-        for StaticEndpoint {
-            name,
-            pipe,
-            endpoint,
-        } in plan.config.forwarder.static_endpoints()
-        {
+        for endpoint in plan.config.forwarder.static_endpoints() {
+            let (name, pipe) = (endpoint.name.clone(), endpoint.pipe);
             let is_known = |forwarder: &Forwarder| forwarder.fixtures.contains(&name);
             if endpoint.interface != self.nics[nic].name || self.forwarder.iter().any(is_known) {
                 continue;

@@ -9,7 +9,6 @@ use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 use usnet_sys::Context;
 
-use crate::admin;
 use crate::config::ConfigFile;
 use crate::permits::Permit;
 
@@ -45,7 +44,7 @@ pub(super) struct Ledger {
 impl Ledger {
     /// One that cannot be read counts as empty: refusing to start could keep the host shut.
     pub(super) fn read(control: &Path) -> Self {
-        let path = admin::beside(control, "state");
+        let path = control.with_added_extension("state");
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let empty = Entries {
             format: FORMAT,

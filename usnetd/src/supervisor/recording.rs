@@ -25,7 +25,7 @@ impl Recording {
     fn start(wish: &(PathBuf, Options)) -> io::Result<Self> {
         let (recorder, (source, outlet)) = (Child::spawn("recorder")?, capture::channel()?);
         recorder.socket.set_timeout(OPENING)?;
-        let task = (std::path::absolute(&wish.0)?, &wish.1);
+        let task = (std::path::absolute(&wish.0)?, wish.1.output());
         let sent = recorder.socket.send(&task, &[source]);
         match sent.and_then(|()| recorder.socket.receive::<Result<(), String>>()) {
             Ok((outcome, _)) => outcome.map_err(io::Error::other)?,

@@ -74,7 +74,7 @@ impl Supervisor {
         self.doors.close_others(&plan);
 
         entries.closed = config.on_crash != OnCrash::Open;
-        entries.document.clone_from(&config.document);
+        entries.document.clone_from(&config.file);
         entries.amendments = permits::prune(&config.permits(), &entries.amendments);
         let revoked = entries.amendments.iter().filter(|it| it.to.is_none());
         let revoked = revoked.map(|Permit { rule, .. }| {
@@ -142,12 +142,7 @@ impl Supervisor {
     }
 
     fn try_reload(&mut self) -> io::Result<Vec<String>> {
-        let document = self
-            .plan
-            .config
-            .document
-            .as_ref()
-            .map(ConfigFile::read_again);
+        let document = self.plan.config.file.as_ref().map(ConfigFile::read_again);
         let new = Config::load(document.transpose()?)?
             .reject_bare_ports()?
             .resolve()?;
@@ -187,7 +182,8 @@ impl Supervisor {
             origin: Origin::Usnetctl,
             ..permit
         };
-        let amended = permits::amend(&self.plan.config.permits(), &living, permit)?;
+        let amended = permits::amend(&self.plan.config.permits(), &living, permit)
+            .map_err(|error| error.to_string())?;
         self.send_permits(&amended)
             .map_err(|error| error.to_string())?;
         self.ledger.entries.amendments = amended;
