@@ -1,7 +1,7 @@
-//! Runs `usnet_devices::ring::hostile::scribble`, which that crate's own tests run too.
+//! Runs `usnet_devices::channel::ring::hostile::scribble`, which that crate's own tests run too.
 
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    usnet_devices::ring::hostile::scribble(bytes);
+    usnet_devices::channel::ring::hostile::scribble(bytes);
 });

@@ -7,7 +7,7 @@ use nix::sys::socket::{
     AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, SockaddrIn, sendto, socket,
 };
 use usnet_packet::{ETHERNET_HEADER_LEN, TcpFlags};
-use usnet_testkit::Sample;
+use usnet_testkit::frames::Sample;
 
 use crate::rig::{CLIENT, Host, Testbed};
 

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use usnet_control::{Claim, Protocol};
+use usnet_devices::channel::ring;
 use usnet_devices::queue::{BusyPoll, Queues, Receive, Transmit};
-use usnet_devices::ring;
 use usnet_packet::TcpFlags;
 use usnet_packet::host::Addresses;
 use usnet_packet::{Batch, Capabilities};
 use usnet_packet::{Offload, Pool};
-use usnet_sys::{Alarm, Poller};
-use usnet_testkit::{HOST_MAC, Sample, parse_ip};
+use usnet_sys::{Notifier, Poller};
+use usnet_testkit::frames::{HOST_MAC, Sample, parse_ip};
 use usnetd::forwarder::{Carrier, Mail, Pace, Plane, Share};
 use usnetd::switch::{InterfaceId, Link, Rights, Settings, Switch};
 
@@ -114,7 +114,7 @@ impl InMemory {
         let mails = Mail::between(
             pollers
                 .iter()
-                .map(|it| Alarm::new(it, u64::MAX).unwrap())
+                .map(|it| Notifier::new(it, u64::MAX).unwrap())
                 .collect(),
         );
         let [

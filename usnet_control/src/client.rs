@@ -5,13 +5,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use usnet_devices::{netmap, ring, unix};
+use usnet_devices::backend::netmap;
+use usnet_devices::channel::{ring, unix};
 use usnet_packet::host::Interface;
 use usnet_sys::Seqpacket;
 
 use crate::{
     Attached, CaptureCounts, Channel, ChannelKind, Claim, Code, EndpointStatus, Explanation,
-    Filter, FlowStatus, Port, Question, Reply, Request, SOCKET_VARIABLE, Status, VERSION,
+    Filter, FlowStatus, PacketQuery, Port, Reply, Request, SOCKET_VARIABLE, Status, VERSION,
     Versioned,
 };
 
@@ -53,7 +54,7 @@ impl Client {
         descriptors: &[BorrowedFd<'_>],
     ) -> io::Result<(Reply, Vec<OwnedFd>)> {
         // A daemon that turns a connection away says why and hangs up, perhaps before we ask.
-        let sent = self.socket.send(
+        let sent = self.socket.send_with_fds(
             &Versioned {
                 version: VERSION,
                 body,
@@ -141,7 +142,7 @@ impl Client {
     }
 
     /// The interfaces, if they have changed since the last call. It does not wait.
-    pub fn news(&mut self) -> io::Result<Option<Vec<Interface>>> {
+    pub fn changed_interfaces(&mut self) -> io::Result<Option<Vec<Interface>>> {
         let mut latest = None;
         while self.socket.is_readable() {
             let (reply, _) = self.socket.receive().map_err(|error| self.lost(error))?;
@@ -204,7 +205,7 @@ impl Client {
     }
 
     /// As [`Self::claim`], for a share of the port's flows.
-    pub fn share(&mut self, claim: Claim, twin: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    pub fn claim_shared(&mut self, claim: Claim, twin: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let shared = true;
         self.order(Request::Claim { claim, shared }, twin.as_slice())
     }
@@ -272,7 +273,7 @@ impl Client {
     }
 
     /// What would become of a packet on each interface.
-    pub fn explain(&mut self, question: Question) -> io::Result<Vec<Explanation>> {
+    pub fn explain(&mut self, question: PacketQuery) -> io::Result<Vec<Explanation>> {
         match self.call(Request::Explain(question), &[])?.0 {
             Reply::Explanations { explanations } => Ok(explanations),
             reply => Err(self.unexpected(&reply)),

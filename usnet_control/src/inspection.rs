@@ -21,7 +21,8 @@ pub struct EndpointStatus {
     /// That process's user id.
     pub user: u32,
     /// The path of a static endpoint's socket, or the name of its pipe.
-    pub fixture: Option<String>,
+    #[serde(rename = "fixture")]
+    pub static_endpoint: Option<String>,
     /// How many claims it has.
     pub claims: usize,
     /// The frames that the switch has taken from it and given to it.
@@ -51,7 +52,7 @@ pub struct FlowStatus {
 
 /// A packet that might come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Question {
+pub struct PacketQuery {
     /// Its IP protocol.
     pub protocol: Protocol,
     /// Its source address.
@@ -66,9 +67,9 @@ pub struct Question {
     pub destination_port: u16,
 }
 
-impl From<&Question> for Tuple {
+impl From<&PacketQuery> for Tuple {
     /// Its flow, if it comes to this host.
-    fn from(question: &Question) -> Self {
+    fn from(question: &PacketQuery) -> Self {
         Self {
             protocol: question.protocol.0,
             local: question.destination,

@@ -12,14 +12,15 @@ use std::io;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use usnet_devices::{netmap, ring};
+use usnet_devices::backend::netmap;
+use usnet_devices::channel::ring;
 use usnet_packet::Capabilities;
 use usnet_packet::host::Interface;
 
 pub use capture::{CaptureCounts, Filter, LinkName};
 pub use claim::{Claim, Protocol, Remote};
 pub use client::Client;
-pub use inspection::{EndpointStatus, Explanation, FlowStatus, Question};
+pub use inspection::{EndpointStatus, Explanation, FlowStatus, PacketQuery};
 pub use status::{Confinement, InterfaceStatus, Port, Status, Traffic};
 
 /// The version of the protocol that this crate speaks.
@@ -100,7 +101,7 @@ pub enum Request {
         from: usize,
     },
     /// Says what would become of a packet.
-    Explain(Question),
+    Explain(PacketQuery),
     /// Copies frames to the socket that comes along, while this connection lasts. For root.
     Capture(Filter),
     /// Ends that.

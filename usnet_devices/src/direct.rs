@@ -11,11 +11,11 @@ use usnet_packet::host::Interface;
 use usnet_sys::netlink::Netlink;
 use usnet_sys::{Context, ethtool, qdisc, socket};
 
+use crate::backend::macvtap;
+use crate::backend::macvtap::Macvtap;
+use crate::backend::netmap::{self, PortKind, PortOptions, Registration};
 use crate::backend::tap;
 use crate::host::link::Link;
-use crate::host::macvtap;
-use crate::host::macvtap::Macvtap;
-use crate::netmap::{self, Part, Registration, Wishes};
 use crate::queue::Queues;
 
 /// An open device.
@@ -28,12 +28,12 @@ pub struct Device {
     pub mac: Option<Mac>,
     /// The longest IP packet.
     pub mtu: usize,
-    /// Dropping this removes what was made for it. So does the end of the process.
-    pub made: Option<Box<dyn Any + Send>>,
+    /// Dropping this removes what was cleanup for it. So does the end of the process.
+    pub cleanup: Option<Box<dyn Any + Send>>,
 }
 
 fn link(name: &str) -> io::Result<Link> {
-    Link::by_name(&mut Netlink::open()?, name).context(name)
+    Link::by_name(&mut Netlink::route()?, name).context(name)
 }
 
 fn of_kind(name: &str, kind: &str) -> io::Result<Link> {
@@ -76,8 +76,8 @@ pub fn accept_mac(interface: u32, mac: Mac) -> io::Result<Box<dyn Any + Send>> {
 }
 
 impl Device {
-    /// The queues of a device that the program has made.
-    pub fn on(queues: Queues) -> io::Result<Self> {
+    /// The queues of a device that the program has cleanup.
+    pub fn from_queues(queues: Queues) -> io::Result<Self> {
         let Some(first) = queues.transmit.first() else {
             return Err(io::Error::new(
                 ErrorKind::InvalidInput,
@@ -89,7 +89,7 @@ impl Device {
             queues,
             parent: None,
             mac: None,
-            made: None,
+            cleanup: None,
         })
     }
 
@@ -98,12 +98,12 @@ impl Device {
         netmap::check_available()?;
         let (base, part) = netmap::parse_name(name, |name| link(name).is_ok())?;
         let nic = link(base).ok();
-        if let (Some(nic), Part::All | Part::Queue(_)) = (&nic, part) {
+        if let (Some(nic), PortKind::All | PortKind::Queue(_)) = (&nic, part) {
             if !nic.is_up {
                 return Err(io::Error::other(format!("{base} is down")));
             }
             // Nothing would put these two back if we were killed.
-            let root = qdisc::root(&mut Netlink::open()?, nic.index)?;
+            let root = qdisc::root(&mut Netlink::route()?, nic.index)?;
             if !["", "pfifo", "mq", "netmapemu"]
                 .contains(&root.split(' ').next().unwrap_or_default())
             {
@@ -125,13 +125,13 @@ impl Device {
             .transpose()?;
         let mtu = parent.as_ref().map_or(1500, |parent| parent.mtu);
         let (port, device) =
-            usnet_sys::while_busy(|| Registration::open(base, part, Wishes::default()))?;
+            usnet_sys::retry_while_busy(|| Registration::open(base, part, PortOptions::default()))?;
         Ok(Self {
             queues: netmap::open(&port, device, mtu)?,
             parent,
             mac: None,
             mtu,
-            made: None,
+            cleanup: None,
         })
     }
 
@@ -147,7 +147,7 @@ impl Device {
             parent: Some(parent),
             mac,
             mtu,
-            made: Some(Box::new(macvtap)),
+            cleanup: Some(Box::new(macvtap)),
         })
     }
 
@@ -156,21 +156,21 @@ impl Device {
         let link = of_kind(name, "macvtap")?;
         let parent = link
             .parent
-            .map(|index| Link::by_index(&mut Netlink::open()?, index)?.interface())
+            .map(|index| Link::by_index(&mut Netlink::route()?, index)?.interface())
             .transpose()?;
         Ok(Self {
             queues: tap::open(macvtap::open(&link)?, link.mtu)?,
             parent,
             mac: link.mac,
             mtu: link.mtu,
-            made: None,
+            cleanup: None,
         })
     }
 
     /// Makes a TAP, on whose other side the kernel has the given addresses and prefix lengths.
     pub fn create_tap(kernel: &[(IpAddr, u8)]) -> io::Result<Self> {
         let (device, name) = usnet_sys::tap::open("ustap%d", 0).context("creating a TAP")?;
-        let (link, mut netlink) = (link(&name)?, Netlink::open()?);
+        let (link, mut netlink) = (link(&name)?, Netlink::route()?);
         link.bring_up(&mut netlink, LinkFlags::empty())?;
         for &(address, prefix_len) in kernel {
             link.add_address(&mut netlink, address, prefix_len)
@@ -182,7 +182,8 @@ impl Device {
     /// Attaches to a TAP that exists.
     pub fn open_tap(name: &str) -> io::Result<Self> {
         let link = of_kind(name, "tun")?;
-        let (device, _) = usnet_sys::while_busy(|| usnet_sys::tap::open(name, 0)).context(name)?;
+        let (device, _) =
+            usnet_sys::retry_while_busy(|| usnet_sys::tap::open(name, 0)).context(name)?;
         Self::tap(device, &link)
     }
 
@@ -192,7 +193,7 @@ impl Device {
             parent: None,
             mac: None,
             mtu: link.mtu,
-            made: None,
+            cleanup: None,
         })
     }
 }

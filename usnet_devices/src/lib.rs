@@ -5,11 +5,10 @@
 #![forbid(unsafe_code)]
 
 pub mod backend;
+pub mod channel;
 pub mod direct;
 pub mod host;
-pub mod netmap;
 pub mod queue;
-pub mod ring;
-pub mod unix;
+pub mod takeover;
 
 pub use usnet_packet::{Frame, MAX_FRAME_LEN, Offload, Pool, TransportChecksum, offload};

@@ -12,7 +12,7 @@ const MAGIC_COOKIE: [u8; 4] = [99, 130, 83, 99];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dhcp {
     /// Whether it is the client's.
-    pub asks: bool,
+    pub is_request: bool,
     /// The number that pairs a reply with its request, and whether it is DHCPv6's.
     pub transaction: (u32, bool),
 }
@@ -74,7 +74,7 @@ impl Ip {
     }
 }
 
-fn dhcp_v4(message: &[u8], asks: bool) -> Option<Dhcp> {
+fn dhcp_v4(message: &[u8], is_request: bool) -> Option<Dhcp> {
     let (fixed, rest) = message.split_first_chunk::<BOOTP_LEN>()?;
     let mut options = rest.strip_prefix(&MAGIC_COOKIE)?;
     while let Some(&kind) = options.first().filter(|&&kind| kind != 255) {
@@ -86,16 +86,22 @@ fn dhcp_v4(message: &[u8], asks: bool) -> Option<Dhcp> {
     }
     let transaction = (u32::from_be_bytes(*fixed[4..].first_chunk()?), false);
     // The operation, and the kind and length of an Ethernet address.
-    (fixed[..3] == [if asks { 1 } else { 2 }, 1, 6]).then_some(Dhcp { asks, transaction })
+    (fixed[..3] == [if is_request { 1 } else { 2 }, 1, 6]).then_some(Dhcp {
+        is_request,
+        transaction,
+    })
 }
 
 /// RFC 8415 §8. A client is answered by Advertise or Reply.
-fn dhcp_v6(message: &[u8], asks: bool) -> Option<Dhcp> {
+fn dhcp_v6(message: &[u8], is_request: bool) -> Option<Dhcp> {
     let (&[kind, a, b, c], mut options) = message.split_first_chunk()?;
     while !options.is_empty() {
         let (&[_, _, high, low], rest) = options.split_first_chunk()?;
         options = rest.get(u16::from_be_bytes([high, low]).into()..)?;
     }
     let transaction = (u32::from_be_bytes([0, a, b, c]), true);
-    (asks != matches!(kind, 2 | 7)).then_some(Dhcp { asks, transaction })
+    (is_request != matches!(kind, 2 | 7)).then_some(Dhcp {
+        is_request,
+        transaction,
+    })
 }

@@ -17,7 +17,7 @@ pub struct IcmpError {
     /// The four bytes after the ports, which in TCP are the sequence number.
     pub sequence: u32,
     /// What was wrong.
-    pub problem: IcmpErrorKind,
+    pub kind: IcmpErrorKind,
     /// Whether Linux takes it for a passing trouble, of which a UDP socket hears nothing.
     pub is_soft: bool,
 }
@@ -38,7 +38,7 @@ impl Ip {
             return None;
         }
         let (header, quoted) = frame[self.segment()].split_first_chunk()?;
-        let (problem, local, remote, protocol, transport) = if self.source.is_ipv4() {
+        let (kind, local, remote, protocol, transport) = if self.source.is_ipv4() {
             let ip: &[u8; 20] = quoted.first_chunk()?;
             let (version, header_len) = (ip[0] >> 4, usize::from(ip[0] & 15) * 4);
             // Only the first fragment has the ports.
@@ -63,10 +63,10 @@ impl Ip {
             )
         };
         let [_, _, _, _, sequence @ ..] = transport.first_chunk::<8>()?;
-        let (kind, local_port, remote_port) =
+        let (quoted, local_port, remote_port) =
             identify(protocol, local.is_ipv4(), transport).ok()?;
         // No flow starts with other ICMP, and no error is about an error (RFC 1122 §3.2.2).
-        let has_flow = matches!(kind, Transport::Other | Transport::EchoRequest);
+        let has_flow = matches!(quoted, Transport::Other | Transport::EchoRequest);
         (local == self.destination && has_flow).then_some(IcmpError {
             tuple: Tuple {
                 protocol,
@@ -76,7 +76,7 @@ impl Ip {
                 remote_port,
             },
             sequence: u32::from_be_bytes(*sequence),
-            problem,
+            kind,
             is_soft: match local {
                 IpAddr::V4(_) => matches!(header, [3, 0 | 1 | 5 | 11 | 12, ..] | [11, ..]),
                 IpAddr::V6(_) => matches!(header, [1, 0 | 2 | 3, ..] | [3, ..]),

@@ -220,7 +220,7 @@ impl Ip {
 
     /// Where the checksum lies, if this is TCP or UDP.
     #[inline]
-    pub fn checksum_place(&self) -> Option<TransportChecksum> {
+    pub fn checksum_location(&self) -> Option<TransportChecksum> {
         let field = match self.transport {
             Transport::Tcp(_) => TransportChecksum::TCP_FIELD,
             Transport::Udp => TransportChecksum::UDP_FIELD,

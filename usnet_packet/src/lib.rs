@@ -38,7 +38,7 @@ pub use neighbour::{Neighbour, NeighbourKind, advertisement, solicitation};
 pub use offload::capabilities::Capabilities;
 pub use options::FRAGMENT as FRAGMENT_HEADER;
 pub use pool::Pool;
-pub use reassembly::{Progress, Reassembly};
+pub use reassembly::{Reassembly, ReassemblyOutcome};
 pub use tcp::{TcpFlags, TcpHeader};
 pub use tuple::Tuple;
 pub use vlan::{Tag, Vlan};

@@ -16,7 +16,7 @@ pub fn rewrite(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseError>
     if ip.transport == Transport::Icmp {
         return rewrite_error(frame, ip, to);
     }
-    let place = ip.checksum_place().ok_or(ParseError::Malformed)?;
+    let place = ip.checksum_location().ok_or(ParseError::Malformed)?;
     let is_partial = matches!(frame.offload, Offload::Partial(_) | Offload::Segments(..));
     set_addresses(&mut frame[ETHERNET_HEADER_LEN..], to.local, to.remote);
     set_ports(&mut frame[ip.segment()], to.local_port, to.remote_port);

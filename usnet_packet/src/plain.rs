@@ -8,7 +8,7 @@ impl Ip {
     /// `Some` only where [`Packet::parse`](super::Packet::parse) finds the same. The IP version is a
     /// constant, so that the caller's code need not tell addresses apart.
     #[inline(always)]
-    pub fn plain<const IPV4: bool>(frame: &[u8]) -> Option<Self> {
+    pub fn parse_fast<const IPV4: bool>(frame: &[u8]) -> Option<Self> {
         let (ethernet, packet) = frame.split_first_chunk::<ETHERNET_HEADER_LEN>()?;
         let (source, destination, protocol, segment): (IpAddr, IpAddr, _, _) = if IPV4 {
             let header = packet.first_chunk::<20>()?;
@@ -64,7 +64,7 @@ impl Ip {
 
     /// The same, for either version.
     #[inline(always)]
-    pub fn plain_of_either_version(frame: &[u8]) -> Option<Self> {
-        Self::plain::<true>(frame).or_else(|| Self::plain::<false>(frame))
+    pub fn parse_fast_any(frame: &[u8]) -> Option<Self> {
+        Self::parse_fast::<true>(frame).or_else(|| Self::parse_fast::<false>(frame))
     }
 }

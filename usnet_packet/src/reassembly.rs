@@ -18,7 +18,7 @@ const PIECE_COST: usize = 96;
 
 /// What came of a fragment.
 #[derive(Debug)]
-pub enum Progress {
+pub enum ReassemblyOutcome {
     /// It waits for others.
     Waiting,
     /// The datagram is whole. It has no options from before the fragment header, and a new
@@ -163,7 +163,7 @@ impl Reassembly {
         frame: &[u8],
         now: u32,
         pool: &mut Pool,
-    ) -> Progress {
+    ) -> ReassemblyOutcome {
         self.expire(now);
         let key = (link, fragment.datagram);
         // A datagram in one fragment stands apart from any others (RFC 6946 §4).
@@ -178,7 +178,7 @@ impl Reassembly {
         });
         if !partial.add(fragment, frame) {
             *self.abandoned.entry(link).or_default() += partial.pieces.len() as u64;
-            return Progress::Refused;
+            return ReassemblyOutcome::Refused;
         }
         if partial.len == Some(partial.received) {
             self.joined = self.joined.wrapping_add(1);
@@ -186,13 +186,13 @@ impl Reassembly {
             let identification = self.joined.wrapping_add(self.key.hash_one(to) as u32);
             return partial
                 .join(to.is_ipv4(), identification, pool)
-                .map_or(Progress::Refused, Progress::Whole);
+                .map_or(ReassemblyOutcome::Refused, ReassemblyOutcome::Whole);
         }
         self.cost += partial.cost();
         self.ages.insert(partial.age, key);
         self.partials.insert(key, partial);
         self.expire(now);
-        Progress::Waiting
+        ReassemblyOutcome::Waiting
     }
 
     fn remove(&mut self, key: &(u16, Datagram)) -> Option<Partial> {

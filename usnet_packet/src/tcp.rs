@@ -28,7 +28,7 @@ impl TcpFlags {
     }
 
     /// Whether the segment asks for a new connection.
-    pub fn opens(self) -> bool {
+    pub fn is_initial_syn(self) -> bool {
         self.has(Self::SYN) && !self.has(Self::ACK)
     }
 

@@ -7,13 +7,13 @@ impl Ip {
     /// Whether the transport checksum of `frame`, from which this was parsed, is right, or the
     /// device vouches for it. Protocols that are not read pass.
     #[inline]
-    pub fn checksum_holds(&self, frame: &Frame) -> bool {
+    pub fn has_valid_checksum(&self, frame: &Frame) -> bool {
         let vouched = !matches!(
             frame.offload,
             Offload::Unverified | Offload::Reassembled { .. }
         );
         // A device's word covers only these two.
-        (vouched && self.checksum_place().is_some()) || self.checksum_is_right(frame)
+        (vouched && self.checksum_location().is_some()) || self.checksum_is_right(frame)
     }
 
     #[inline]
@@ -43,7 +43,7 @@ impl Ip {
         if !sound || !self.keeps_its_headers(frame) {
             return Err(ParseError::Malformed);
         }
-        self.checksum_holds(frame)
+        self.has_valid_checksum(frame)
             .then_some(())
             .ok_or(ParseError::Checksum)
     }
@@ -55,7 +55,7 @@ impl Ip {
         let (Offload::Partial(place) | Offload::Segments(place, _)) = frame.offload else {
             return true;
         };
-        Some(place) == self.checksum_place()
+        Some(place) == self.checksum_location()
             || (frame.offload == Offload::Partial(place)
                 && matches!(self.transport, Transport::Udp | Transport::Other)
                 && place.position() >= self.segment().start + 8)

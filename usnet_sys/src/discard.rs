@@ -48,12 +48,14 @@ fn interruptions() -> nix::Result<Timer> {
 /// Drops `descriptors`, but waits only a moment for that: the last close of a socket that was set
 /// to linger, or of a file on a client's file system, blocks for as long as the client chooses.
 /// Returns whether they are closed.
-pub fn discard(descriptors: impl Send + 'static) -> bool {
-    discard_later(descriptors).recv_timeout(PATIENCE).is_ok()
+pub fn close_with_timeout(descriptors: impl Send + 'static) -> bool {
+    close_in_background(descriptors)
+        .recv_timeout(PATIENCE)
+        .is_ok()
 }
 
 /// As [`discard`], without waiting at all. The channel tells when they are closed.
-pub fn discard_later(descriptors: impl Send + 'static) -> mpsc::Receiver<()> {
+pub fn close_in_background(descriptors: impl Send + 'static) -> mpsc::Receiver<()> {
     static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
     let (done, closed) = mpsc::channel();
     if UNDER_WAY.load(Ordering::Relaxed) >= MAX_STUCK {

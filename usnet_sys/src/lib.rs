@@ -25,18 +25,17 @@ pub mod tcx;
 pub mod termination;
 
 pub use context::Context;
-pub use discard::discard_later;
-pub use discard::{discard, interrupt_lingering};
+pub use discard::close_in_background;
+pub use discard::{close_with_timeout, interrupt_lingering};
 #[cfg(feature = "host-names")]
 pub use host_name::{HostName, host_name};
 pub use mapping::{Mapping, sealed_memory};
-pub use netlink::Netlink;
 pub use netmap::SYNC_REQUESTS as NETMAP_SYNC_REQUESTS;
 pub use pages::Pages;
-pub use poller::event;
-pub use poller::{Alarm, Poller};
+pub use poller::eventfd;
+pub use poller::{Notifier, Poller};
 pub use process::PidFd;
-pub use retry::while_busy;
+pub use retry::retry_while_busy;
 pub use seqpacket::{MAX_MESSAGE_LEN, Seqpacket, SeqpacketListener};
-pub use shadow_socket::shield;
+pub use shadow_socket::ignore_interfaces;
 pub use socket::{cookie, join_group, unread_bytes};

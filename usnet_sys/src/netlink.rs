@@ -1,74 +1,54 @@
-//! Requests to the kernel over netlink, and its notifications.
+//! Netlink requests, dumps and notifications.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::ops::ControlFlow;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader,
-    NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+    NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
 };
 use netlink_packet_route::RouteNetlinkMessage;
-use nix::errno::Errno;
-use nix::sys::socket::{
-    self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType,
+pub use netlink_sys::protocols::{
+    NETLINK_NETFILTER, NETLINK_ROUTE, NETLINK_SOCK_DIAG, NETLINK_XFRM,
 };
+use netlink_sys::{Socket, SocketAddr};
 
 /// The kernel puts at most 32 KiB in one datagram.
 const BUFFER_LEN: usize = 32 * 1024;
-/// How often a dump is started again because the table changed under it.
+/// How often a dump is tried while the table keeps changing during it (`NLM_F_DUMP_INTR`).
 const DUMP_ATTEMPTS: usize = 8;
-/// The length of `struct nlmsghdr`, and the offsets of its fields.
-const HEADER_LEN: usize = 16;
-const KIND: usize = 4;
-const FLAGS: usize = 6;
-const SEQUENCE: usize = 8;
 
-/// One message, with at least a whole header.
+/// One netlink message, not yet parsed. It has at least a whole header.
 #[derive(Clone, Debug)]
-pub struct Raw(Vec<u8>);
+pub struct RawMessage(Vec<u8>);
 
-impl Raw {
+impl RawMessage {
     fn new(message: impl NetlinkSerializable) -> Self {
-        let mut message = NetlinkMessage::new(
-            NetlinkHeader::default(),
-            NetlinkPayload::InnerMessage(message),
-        );
+        let payload = NetlinkPayload::InnerMessage(message);
+        let mut message = NetlinkMessage::new(NetlinkHeader::default(), payload);
         message.finalize();
         let mut bytes = vec![0; message.buffer_len()];
         message.serialize(&mut bytes);
         Self(bytes)
     }
 
-    fn field<const N: usize>(&self, offset: usize) -> [u8; N] {
-        self.0
-            .get(offset..)
-            .and_then(<[u8]>::first_chunk)
-            .copied()
-            .unwrap_or([0; N])
+    fn view(&self) -> NetlinkBuffer<&Vec<u8>> {
+        NetlinkBuffer::new(&self.0)
     }
 
-    /// Overwrites the first place that holds `old` with as many other bytes.
-    pub fn replace(&mut self, old: &[u8], new: &[u8]) {
-        if let Some(start) = self.0.windows(old.len()).position(|bytes| bytes == old) {
-            self.0[start..][..old.len()].copy_from_slice(new);
-        }
-    }
-
-    /// The bytes at this offset after the header.
-    pub fn body_field<const N: usize>(&self, offset: usize) -> [u8; N] {
-        self.field(HEADER_LEN + offset)
-    }
-
+    /// The message type, such as `RTM_NEWROUTE`.
     pub fn kind(&self) -> u16 {
-        u16::from_ne_bytes(self.field(KIND))
+        self.view().message_type()
     }
 
-    pub fn is_about_neighbours(&self) -> bool {
-        [libc::RTM_NEWNEIGH, libc::RTM_GETNEIGH].contains(&self.kind())
+    /// The bytes at `offset` after the netlink header, or zeros if the message is too short.
+    pub fn body_field<const N: usize>(&self, offset: usize) -> [u8; N] {
+        let rest = self.view().payload().get(offset..).unwrap_or_default();
+        rest.first_chunk().copied().unwrap_or([0; N])
     }
 
-    /// `None` for a message that the parser does not know.
+    /// Returns `None`, with a warning in the log, if the parser does not understand the message.
     pub fn parse<T: NetlinkDeserializable>(&self) -> Option<T> {
         let message = NetlinkMessage::deserialize(&self.0)
             .inspect_err(|error| tracing::warn!("ignoring a netlink message: {error}"));
@@ -77,203 +57,180 @@ impl Raw {
             _ => None,
         }
     }
+
+    /// Overwrites the first occurrence of `old` with `new`, which must have the same length.
+    pub(crate) fn replace(&mut self, old: &[u8], new: &[u8]) {
+        if let Some(start) = self.0.windows(old.len()).position(|bytes| bytes == old) {
+            self.0[start..][..old.len()].copy_from_slice(new);
+        }
+    }
 }
 
-/// A socket to one of the kernel's subsystems; unless it says otherwise, that of routing.
+/// A blocking netlink socket that matches replies to requests.
 #[derive(Debug)]
 pub struct Netlink {
-    socket: OwnedFd,
+    socket: Socket,
     buffer: Vec<u8>,
     sequence: u32,
 }
 
 impl Netlink {
-    pub fn open() -> io::Result<Self> {
-        Self::subscribe(0)
+    /// Opens a `NETLINK_ROUTE` socket.
+    pub fn route() -> io::Result<Self> {
+        Self::open(NETLINK_ROUTE)
     }
 
-    /// A socket that gets the notifications of the given `RTMGRP_*` groups.
-    pub fn subscribe(groups: u32) -> io::Result<Self> {
-        Self::bind(SockProtocol::NetlinkRoute, groups)
+    /// Opens a socket for one of the `NETLINK_*` protocols.
+    pub fn open(protocol: isize) -> io::Result<Self> {
+        Self::subscribe(protocol, 0)
     }
 
-    /// A socket to another subsystem.
-    pub fn to(protocol: SockProtocol) -> io::Result<Self> {
-        Self::bind(protocol, 0)
-    }
-
-    pub fn bind(protocol: SockProtocol, groups: u32) -> io::Result<Self> {
-        let family = AddressFamily::Netlink;
-        let socket = socket::socket(family, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol)?;
-        socket::bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
+    /// Opens a socket that gets the notifications of the multicast groups in the mask `groups`.
+    pub fn subscribe(protocol: isize, groups: u32) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
+        socket.bind(&SocketAddr::new(0, groups))?;
         Ok(Self {
             socket,
-            buffer: vec![0; BUFFER_LEN],
+            buffer: Vec::with_capacity(BUFFER_LEN),
             sequence: 0,
         })
     }
 
-    /// Sends a request, and returns the answers that came before its acknowledgement.
+    /// Sends a request, and returns the replies that came before its acknowledgement.
     pub fn request<T: NetlinkSerializable + NetlinkDeserializable>(
         &mut self,
         request: T,
         flags: u16,
     ) -> io::Result<Vec<T>> {
-        Ok(self
-            .exchange(Raw::new(request), flags | NLM_F_ACK)?
-            .iter()
-            .filter_map(Raw::parse)
-            .collect())
+        let replies = self.collect(RawMessage::new(request), flags | NLM_F_ACK)?;
+        Ok(replies.iter().filter_map(RawMessage::parse).collect())
     }
 
-    /// Sends an entry of a dump back as a request.
-    pub fn replay(&mut self, entry: &Raw, flags: u16) -> io::Result<()> {
-        self.exchange(entry.clone(), flags | NLM_F_ACK).map(drop)
+    /// Sends an entry of an earlier dump back as a request, to create that entry again.
+    pub(crate) fn replay(&mut self, entry: &RawMessage, flags: u16) -> io::Result<()> {
+        self.collect(entry.clone(), flags | NLM_F_ACK).map(drop)
     }
 
-    /// Lists a table.
+    /// Lists a table, and starts again if the table changes meanwhile.
     pub fn dump(&mut self, request: RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
-        Ok(self
-            .dump_raw(request)?
-            .iter()
-            .filter_map(Raw::parse)
-            .collect())
+        let entries = self.dump_raw(request)?;
+        Ok(entries.iter().filter_map(RawMessage::parse).collect())
     }
 
-    pub fn dump_raw(&mut self, request: RouteNetlinkMessage) -> io::Result<Vec<Raw>> {
-        let request = Raw::new(request);
+    pub(crate) fn dump_raw(&mut self, request: RouteNetlinkMessage) -> io::Result<Vec<RawMessage>> {
+        let request = RawMessage::new(request);
+        let is_interrupted = |entry: &RawMessage| entry.view().flags() & NLM_F_DUMP_INTR != 0;
         for _ in 1..DUMP_ATTEMPTS {
-            let answers = self.exchange(request.clone(), NLM_F_DUMP)?;
-            if answers
-                .iter()
-                .all(|answer| u16::from_ne_bytes(answer.field(FLAGS)) & NLM_F_DUMP_INTR == 0)
-            {
-                return Ok(answers);
+            let entries = self.collect(request.clone(), NLM_F_DUMP)?;
+            if !entries.iter().any(is_interrupted) {
+                return Ok(entries);
             }
         }
-        self.exchange(request, NLM_F_DUMP)
+        self.collect(request, NLM_F_DUMP)
     }
 
-    /// Lists a table that may be too long to hold, or to stand still, an entry at a time.
-    pub fn visit<T: NetlinkSerializable + NetlinkDeserializable>(
+    /// Lists a table one entry at a time, for tables that are too large to hold in memory or that
+    /// never stop changing.
+    pub fn dump_each<T: NetlinkSerializable + NetlinkDeserializable>(
         &mut self,
         request: T,
         mut visit: impl FnMut(T),
     ) -> io::Result<()> {
-        self.converse(Raw::new(request), NLM_F_DUMP, |answer| {
-            answer.parse().into_iter().for_each(&mut visit);
+        let visit = |entry: RawMessage| {
+            entry.parse().into_iter().for_each(&mut visit);
             ControlFlow::Continue(())
-        })
+        };
+        self.exchange(RawMessage::new(request), NLM_F_DUMP, visit)
+            .map(drop)
     }
 
-    /// Whether a table has such an entry. The rest is not read, so the socket is of no further use.
-    pub fn finds<T: NetlinkSerializable + NetlinkDeserializable>(
-        self,
-        request: T,
-        wanted: impl Fn(Option<T>) -> bool,
-    ) -> io::Result<bool> {
-        self.lists_any(request, |entry| wanted(entry.parse()))
-    }
-
-    /// As [`Self::finds`], for any entry at all.
-    pub fn is_listed(self, request: impl NetlinkSerializable) -> io::Result<bool> {
-        self.lists_any(request, |_| true)
-    }
-
-    /// As [`Self::finds`], without parsing the entries.
-    pub fn lists_any(
+    /// Whether any entry of a table is `wanted`. It stops at the first match and leaves the dump
+    /// unfinished, so it consumes the socket.
+    pub fn dump_any(
         mut self,
         request: impl NetlinkSerializable,
-        wanted: impl Fn(&Raw) -> bool,
+        wanted: impl Fn(&RawMessage) -> bool,
     ) -> io::Result<bool> {
-        let mut is_found = false;
-        self.converse(Raw::new(request), NLM_F_DUMP, |entry| {
-            is_found = wanted(&entry);
-            if is_found {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
-            }
-        })?;
-        Ok(is_found)
+        let stop_if_wanted = |entry| match wanted(&entry) {
+            true => ControlFlow::Break(()),
+            false => ControlFlow::Continue(()),
+        };
+        self.exchange(RawMessage::new(request), NLM_F_DUMP, stop_if_wanted)
+            .map(|flow| flow.is_break())
     }
 
-    /// Sends whole messages that ask for no acknowledgement, and throws their errors away.
+    /// Sends serialised messages that ask for no acknowledgement, and discards any error replies.
     pub fn send_unacknowledged(&mut self, messages: &[u8]) -> io::Result<()> {
-        socket::send(self.socket.as_raw_fd(), messages, MsgFlags::empty())?;
-        self.has_news(|_| false);
+        self.socket.send(messages, 0)?;
+        self.drain_notifications(|_| false);
         Ok(())
     }
 
-    /// Reads all notifications, and says whether one `matters` or some were lost.
-    pub fn has_news(&mut self, matters: impl Fn(&Raw) -> bool) -> bool {
-        let mut has_news = false;
+    /// Reads all waiting notifications. Returns whether any of them `matters`, or some were lost
+    /// because the socket's buffer overflowed.
+    pub fn drain_notifications(&mut self, matters: impl Fn(&RawMessage) -> bool) -> bool {
+        let mut has_changed = false;
         loop {
-            match self.receive(MsgFlags::MSG_DONTWAIT) {
-                Ok(messages) => has_news |= messages.iter().any(&matters),
-                Err(Errno::ENOBUFS) => has_news = true,
-                Err(_) => return has_news,
+            match self.receive(libc::MSG_DONTWAIT) {
+                Ok(messages) => has_changed |= messages.iter().any(&matters),
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => has_changed = true,
+                Err(_) => return has_changed,
             }
         }
     }
 
-    fn exchange(&mut self, request: Raw, flags: u16) -> io::Result<Vec<Raw>> {
-        let mut answers = Vec::new();
-        self.converse(request, flags, |answer| {
-            answers.push(answer);
+    fn collect(&mut self, request: RawMessage, flags: u16) -> io::Result<Vec<RawMessage>> {
+        let mut replies = Vec::new();
+        let _ = self.exchange(request, flags, |reply| {
+            replies.push(reply);
             ControlFlow::Continue(())
         })?;
-        Ok(answers)
+        Ok(replies)
     }
 
-    fn converse(
+    /// Sends a request, and passes each reply to `visit` until that breaks or the replies end.
+    fn exchange(
         &mut self,
-        Raw(mut request): Raw,
+        RawMessage(mut request): RawMessage,
         flags: u16,
-        mut take: impl FnMut(Raw) -> ControlFlow<()>,
-    ) -> io::Result<()> {
+        mut visit: impl FnMut(RawMessage) -> ControlFlow<()>,
+    ) -> io::Result<ControlFlow<()>> {
         self.sequence = self.sequence.wrapping_add(1);
-        let sequence = self.sequence.to_ne_bytes();
-        request[FLAGS..][..2].copy_from_slice(&(flags | NLM_F_REQUEST).to_ne_bytes());
-        request[SEQUENCE..][..4].copy_from_slice(&sequence);
-        socket::send(self.socket.as_raw_fd(), &request, MsgFlags::empty())?;
-
+        let mut header = NetlinkBuffer::new(&mut request);
+        header.set_flags(flags | NLM_F_REQUEST);
+        header.set_sequence_number(self.sequence);
+        self.socket.send(&request, 0)?;
         loop {
-            for message in self.receive(MsgFlags::empty())? {
-                if message.field(SEQUENCE) != sequence {
+            for reply in self.receive(0)? {
+                if reply.view().sequence_number() != self.sequence {
                     continue;
                 }
-                // Both kinds of last message begin with an error code.
-                if let libc::NLMSG_DONE | libc::NLMSG_ERROR =
-                    u16::from_ne_bytes(message.field(KIND)).into()
-                {
-                    return match i32::from_ne_bytes(message.field(HEADER_LEN)) {
-                        0.. => Ok(()),
+                // Both begin with a negative errno, or with zero for success.
+                if let NLMSG_DONE | NLMSG_ERROR = reply.kind() {
+                    return match i32::from_ne_bytes(reply.body_field(0)) {
+                        0.. => Ok(ControlFlow::Continue(())),
                         code => Err(io::Error::from_raw_os_error(-code)),
                     };
                 }
-                if take(message).is_break() {
-                    return Ok(());
+                if visit(reply).is_break() {
+                    return Ok(ControlFlow::Break(()));
                 }
             }
         }
     }
 
-    /// The messages of one datagram.
-    fn receive(&mut self, flags: MsgFlags) -> nix::Result<Vec<Raw>> {
-        let len = loop {
-            match socket::recv(self.socket.as_raw_fd(), &mut self.buffer, flags) {
-                Err(Errno::EINTR) => {}
-                result => break result?,
+    /// Receives one datagram, and splits it into messages.
+    fn receive(&mut self, flags: i32) -> io::Result<Vec<RawMessage>> {
+        self.buffer.clear();
+        while let Err(error) = self.socket.recv(&mut self.buffer, flags) {
+            if error.kind() != ErrorKind::Interrupted {
+                return Err(error);
             }
-        };
-        let (mut rest, mut messages) = (&self.buffer[..len], Vec::new());
-        while let Some(len) = rest
-            .first_chunk()
-            .map(|len| u32::from_ne_bytes(*len) as usize)
-            && (HEADER_LEN..=rest.len()).contains(&len)
-        {
-            messages.push(Raw(rest[..len].into()));
+        }
+        let (mut rest, mut messages) = (&self.buffer[..], Vec::new());
+        while let Ok(message) = NetlinkBuffer::new_checked(rest) {
+            let len = message.length() as usize;
+            messages.push(RawMessage(rest[..len].into()));
             rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();
         }
         Ok(messages)

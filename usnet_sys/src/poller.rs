@@ -42,7 +42,7 @@ impl Poller {
     }
 
     /// Reports the `token` of a watched descriptor also whenever it gets room to write.
-    pub fn watch_room_too(&self, descriptor: BorrowedFd<'_>, token: u64) -> io::Result<()> {
+    pub fn watch_writable(&self, descriptor: BorrowedFd<'_>, token: u64) -> io::Result<()> {
         let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
         Ok(self
             .0
@@ -57,7 +57,7 @@ impl Poller {
     }
 
     /// Stops watching. Closing is not enough if another process has a copy of the descriptor.
-    pub fn forget(&self, descriptor: BorrowedFd<'_>) {
+    pub fn unwatch(&self, descriptor: BorrowedFd<'_>) {
         let _ = self.0.delete(descriptor);
     }
 
@@ -95,31 +95,31 @@ impl Poller {
 }
 
 /// An eventfd. Under a [`Poller`] each write is reported, so it never needs reading.
-pub fn event() -> io::Result<OwnedFd> {
+pub fn eventfd() -> io::Result<OwnedFd> {
     Ok(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?.into())
 }
 
 /// Lets other threads end a [`Poller::wait`].
 #[derive(Debug)]
-pub struct Alarm(OwnedFd);
+pub struct Notifier(OwnedFd);
 
-impl Alarm {
+impl Notifier {
     /// An alarm that `poller` reports as `token`.
     pub fn new(poller: &Poller, token: u64) -> io::Result<Self> {
-        let event = event()?;
+        let event = eventfd()?;
         poller.watch(event.as_fd(), token)?;
         Ok(Self(event))
     }
 
     /// Ends the current wait, or else the next one.
-    pub fn ring(&self) {
+    pub fn notify(&self) {
         // It could fail only after 2⁶⁴ rings.
         let _ = nix::unistd::write(&self.0, &1_u64.to_ne_bytes());
     }
 }
 
-impl Wake for Alarm {
+impl Wake for Notifier {
     fn wake(self: Arc<Self>) {
-        self.ring();
+        self.notify();
     }
 }

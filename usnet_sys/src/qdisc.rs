@@ -7,16 +7,16 @@ use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
 
-use crate::netlink::{Netlink, Raw};
+use crate::netlink::{Netlink, RawMessage};
 
 /// Qdiscs, classes and filters, each as the kernel described it. It takes most back in the
 /// same words.
 #[derive(Debug, Default)]
-pub struct Tree(Vec<Raw>);
+pub struct Tree(Vec<RawMessage>);
 
-fn qdiscs(netlink: &mut Netlink, interface: u32) -> io::Result<Vec<(TcMessage, Raw)>> {
+fn qdiscs(netlink: &mut Netlink, interface: u32) -> io::Result<Vec<(TcMessage, RawMessage)>> {
     let all = netlink.dump_raw(RouteNetlinkMessage::GetQueueDiscipline(TcMessage::default()))?;
-    let ours = |raw: Raw| match raw.parse()? {
+    let ours = |raw: RawMessage| match raw.parse()? {
         RouteNetlinkMessage::NewQueueDiscipline(qdisc)
             if qdisc.header.index == interface as i32
                 && qdisc.header.parent != TcHandle::CLSACT =>
@@ -57,7 +57,7 @@ pub fn reset(netlink: &mut Netlink, interface: u32) -> io::Result<()> {
         .map(drop)
 }
 
-fn described(raw: &Raw) -> Option<TcMessage> {
+fn described(raw: &RawMessage) -> Option<TcMessage> {
     use RouteNetlinkMessage::{NewQueueDiscipline, NewTrafficClass, NewTrafficFilter};
     match raw.parse()? {
         NewQueueDiscipline(message) | NewTrafficClass(message) | NewTrafficFilter(message) => {
@@ -68,7 +68,7 @@ fn described(raw: &Raw) -> Option<TcMessage> {
 }
 
 /// htb puts a class whose parent is not there yet at the root, and says nothing.
-fn parents_first(mut classes: Vec<Raw>) -> Vec<Raw> {
+fn parents_first(mut classes: Vec<RawMessage>) -> Vec<RawMessage> {
     let number = |handle: TcHandle| (handle.major, handle.minor);
     let parents: BTreeMap<_, _> = classes
         .iter()
@@ -85,7 +85,7 @@ fn parents_first(mut classes: Vec<Raw>) -> Vec<Raw> {
 }
 
 /// Mends the two common kinds that refuse their own description.
-fn make_request(raw: &mut Raw) {
+fn make_request(raw: &mut RawMessage) {
     let attribute = |len: u16, kind: u16, value: u32| {
         [
             &len.to_ne_bytes()[..],

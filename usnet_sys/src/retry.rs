@@ -4,7 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 /// Tries again for up to two seconds while the error is `ResourceBusy`.
-pub fn while_busy<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+pub fn retry_while_busy<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let deadline = Instant::now() + Duration::from_secs(2);
     loop {
         match attempt() {

@@ -115,7 +115,11 @@ impl Seqpacket {
     }
 
     /// Sends one message, with copies of `descriptors`.
-    pub fn send(&self, message: &impl Serialize, descriptors: &[impl AsFd]) -> io::Result<()> {
+    pub fn send_with_fds(
+        &self,
+        message: &impl Serialize,
+        descriptors: &[impl AsFd],
+    ) -> io::Result<()> {
         let text = serde_json::to_vec(message)?;
         if text.len() > MAX_MESSAGE_LEN {
             return Err(too_long());
@@ -132,8 +136,8 @@ impl Seqpacket {
     }
 
     /// Sends one message without descriptors.
-    pub fn tell(&self, message: &impl Serialize) -> io::Result<()> {
-        self.send(message, &[] as &[OwnedFd])
+    pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
+        self.send_with_fds(message, &[] as &[OwnedFd])
     }
 
     /// Receives one message. The error is `UnexpectedEof` once the other end is closed, and

@@ -9,7 +9,7 @@ use nix::sys::socket::{SockType, getsockopt, sockopt};
 ///
 /// It then serves no peer there, and resets none, even when nothing stands between the NIC and the
 /// kernel. Recent kernels ask for `CAP_NET_ADMIN` to put a filter on a TCP socket.
-pub fn shield(twin: BorrowedFd<'_>, interfaces: &[u32]) -> io::Result<()> {
+pub fn ignore_interfaces(twin: BorrowedFd<'_>, interfaces: &[u32]) -> io::Result<()> {
     let datagrams = getsockopt(&twin, sockopt::SockType)? == SockType::Datagram;
     if !datagrams && !getsockopt(&twin, sockopt::AcceptConn)? {
         return Err(io::Error::new(

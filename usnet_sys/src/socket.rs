@@ -143,7 +143,12 @@ pub fn drop_where(
     attach_filter(socket, &mut code)
 }
 
-pub fn attach_filter(socket: BorrowedFd<'_>, code: &mut [libc::sock_filter]) -> io::Result<()> {
+/// Sets `SO_LOCK_FILTER`: no process that gets the socket can remove or replace its filter.
+pub fn lock_filter(socket: BorrowedFd<'_>) -> io::Result<()> {
+    set(socket, libc::SOL_SOCKET, libc::SO_LOCK_FILTER, &1)
+}
+
+fn attach_filter(socket: BorrowedFd<'_>, code: &mut [libc::sock_filter]) -> io::Result<()> {
     // The kernel copies `len` instructions from `code` during the call.
     let program = libc::sock_fprog {
         len: code.len() as u16,

@@ -49,7 +49,7 @@ pub fn call(control: &Path, body: AdminRequest) -> io::Result<Vec<String>> {
     };
     let version = VERSION;
     // A daemon that turns us away says why and hangs up, perhaps before we have asked.
-    let _ = socket.tell(&Versioned { version, body });
+    let _ = socket.send(&Versioned { version, body });
     let outcome = socket.receive().or_else(|error| match error.kind() {
         ErrorKind::ConnectionReset => socket.receive(),
         _ => Err(error),

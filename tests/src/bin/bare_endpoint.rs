@@ -16,7 +16,7 @@ use usnet_control::{Claim, Client, Protocol, socket_path};
 use usnet_devices::queue::Full;
 use usnet_packet::Pool;
 use usnet_sys::Seqpacket;
-use usnet_testkit::Sample;
+use usnet_testkit::frames::Sample;
 use usnet_tests::rig::PATIENCE;
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -9,7 +9,8 @@ use std::process::Command;
 use std::thread;
 
 use nix::sched::{CloneFlags, setns, unshare};
-use usnet_devices::backend::{Backend, Links, Takeover};
+use usnet_devices::backend::{Backend, Links};
+use usnet_devices::takeover::Takeover;
 
 use super::{IS_PROBE, PATIENCE, Process};
 
@@ -154,7 +155,7 @@ impl Host {
             let mut takeover = Takeover::new(name).unwrap();
             let (handover, descriptors) = takeover.prepare(backend).unwrap();
             let links = handover.open(descriptors).unwrap();
-            takeover.engage().unwrap();
+            takeover.activate().unwrap();
             (
                 links,
                 Held(Self(self.0.try_clone().unwrap()), Some(takeover)),

@@ -4,7 +4,7 @@ use usnet_devices::backend::{Backend, Links};
 use usnet_packet::Batch;
 use usnet_packet::Mac;
 use usnet_packet::{Offload, Pool};
-use usnet_testkit::HOST_MAC;
+use usnet_testkit::frames::HOST_MAC;
 
 use super::{Held, Host, wait_until};
 

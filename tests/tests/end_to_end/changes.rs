@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use nix::sys::signal::Signal;
 use usnet_packet::TcpFlags;
-use usnet_testkit::{Sample, reshape};
+use usnet_testkit::frames::{Sample, reshape};
 use usnet_tests::pattern::check_rounds;
 use usnet_tests::probe::Probe;
 use usnet_tests::rig::{

@@ -21,7 +21,7 @@ fn raw(bed: &Testbed) -> Seqpacket {
 }
 
 fn ask(socket: &Seqpacket, request: Value) -> (Value, Vec<OwnedFd>) {
-    socket.tell(&request).unwrap();
+    socket.send(&request).unwrap();
     socket.receive().unwrap()
 }
 
@@ -135,7 +135,7 @@ pub(crate) fn bad_requests_are_refused_with_the_reason() {
         assert!(reply["message"].as_str().unwrap().contains(word), "{reply}");
     }
     socket
-        .send(&claim(81), &[File::open("/dev/null").unwrap()])
+        .send_with_fds(&claim(81), &[File::open("/dev/null").unwrap()])
         .unwrap();
     assert_eq!(socket.receive::<Value>().unwrap().0["code"], "failed");
     assert_eq!(ask(&socket, claim(81)).0["reply"], "done");
@@ -178,7 +178,7 @@ pub(crate) fn a_client_that_never_reads_holds_nobody_up() {
     let (_daemon, socket) = (bed.daemon(), raw(&bed));
     let request = json!({"version": 1, "request": "status"});
     let error = (0..100_000)
-        .find_map(|_| socket.tell(&request).err())
+        .find_map(|_| socket.send(&request).err())
         .unwrap();
     assert!(
         matches!(
@@ -216,9 +216,11 @@ pub(crate) fn a_descriptor_that_is_slow_to_close_holds_nobody_up() {
     let forwarder = Pid::from_raw(bed.control().status().unwrap().forwarder as i32);
     kill(forwarder, Signal::SIGSTOP).unwrap();
     socket
-        .send(&json!({"version": 1, "request": "status"}), &[lingering()])
+        .send_with_fds(&json!({"version": 1, "request": "status"}), &[lingering()])
         .unwrap();
-    channel.send(&"not a frame", &[lingering()]).unwrap();
+    channel
+        .send_with_fds(&"not a frame", &[lingering()])
+        .unwrap();
     kill(forwarder, Signal::SIGCONT).unwrap();
     assert_eq!(socket.receive::<Value>().unwrap().0["reply"], "status");
     // No thread is left behind that waits for either.

@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 use usnet_control::{Claim, Protocol};
 use usnet_packet::Batch;
 use usnet_packet::Pool;
-use usnet_testkit::Sample;
+use usnet_testkit::frames::Sample;
 use usnet_tests::rig::{CLIENT, PATIENCE, SERVER, Setup, Testbed, wait_until};
 
 use crate::foreign::{greet, wait_for_neighbour};

@@ -10,12 +10,12 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 use nix::sys::socket::{MsgFlags, UnixAddr, recvmsg};
-use usnet_devices::netmap::Registration;
+use usnet_devices::backend::netmap::Registration;
 use usnet_packet::Batch;
 use usnet_packet::Pool;
 use usnet_packet::solicitation;
 use usnet_sys::Seqpacket;
-use usnet_testkit::Sample;
+use usnet_testkit::frames::Sample;
 use usnet_tests::rig::{CLIENT, PATIENCE, Process, SERVER, Setup, Testbed, wait_until};
 
 use crate::foreign::{expect_hello, greet, next_frame, reflect};
@@ -146,7 +146,7 @@ pub(crate) fn its_pipe_comes_with_the_kernels_nmreq() {
     let client = Client::new(&bed, "client");
     let (nmreq, mut descriptors) = client.ask_for_bytes(PIPE);
     assert_eq!(&nmreq[..5], b"wire\0");
-    let mut pipe = usnet_devices::netmap::open(
+    let mut pipe = usnet_devices::backend::netmap::open(
         &Registration::try_from(nmreq).unwrap(),
         descriptors.remove(0),
         1500,

@@ -4,8 +4,10 @@ use std::net::{IpAddr, UdpSocket};
 
 use usnet_packet::{Frame, Pool};
 use usnet_packet::{Mac, TcpFlags, solicitation};
-use usnet_testkit::reshape::{fragment, fragments, frame_of, tagged, with_extension, with_options};
-use usnet_testkit::{Kind, Sample, link_control};
+use usnet_testkit::frames::reshape::{
+    fragment, fragments, frame_of, tagged, with_extension, with_options,
+};
+use usnet_testkit::frames::{Kind, Sample, link_control};
 use usnet_tests::rig::{
     CLIENT, IS_PROBE, Injector, PATIENCE, SERVER, Setup, Testbed, number_after, wait_until,
 };

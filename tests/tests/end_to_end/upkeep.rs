@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use usnet_control::{Claim, Protocol};
 use usnet_packet::Batch;
 use usnet_packet::Pool;
-use usnet_testkit::link_control::membership_queries;
+use usnet_testkit::frames::link_control::membership_queries;
 use usnet_tests::rig::{Injector, Setup, Testbed, wait_for, wait_until};
 
 use crate::{at, echo, finish_echo, open_echo};

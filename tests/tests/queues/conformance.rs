@@ -7,7 +7,8 @@ use usnet_packet::Batch;
 use usnet_packet::TcpFlags;
 use usnet_packet::{Frame, Pool, offload};
 use usnet_sys::Poller;
-use usnet_testkit::{Ledger, Sample, parse_ip};
+use usnet_testkit::frames::{Sample, parse_ip};
+use usnet_testkit::queues::Checker;
 use usnet_tests::pattern::pattern;
 use usnet_tests::rig::PATIENCE;
 
@@ -36,11 +37,11 @@ pub(crate) const FOR_IN_MEMORY: &[(&str, Test)] = named![only_a_sleeping_receive
 
 /// Runs a test, and checks afterwards that no frame or buffer was lost or invented.
 pub(crate) fn run(subject: Subject, test: Test) {
-    let ledger = Ledger::default();
-    let (transmit, receive) = ledger.check(subject.transmit, subject.receive);
+    let checker = Checker::default();
+    let (transmit, receive) = checker.check(subject.transmit, subject.receive);
     let mut ends = Ends::new(transmit, receive);
     test(&mut ends);
-    assert_eq!((ledger.violations(), ledger.queued()), (vec![], 0));
+    assert_eq!((checker.violations(), checker.queued()), (vec![], 0));
     assert_eq!(
         ends.sender.pool.outstanding() + ends.receiver.pool.outstanding(),
         0
@@ -229,7 +230,7 @@ fn a_large_segment_arrives_with_all_its_payload(Ends { sender, receiver }: &mut 
     let mut payload = Vec::new();
     receiver.expect(pieces, |frame, pool| {
         let ip = parse_ip(&frame);
-        assert!(ip.checksum_holds(&frame));
+        assert!(ip.has_valid_checksum(&frame));
         assert_eq!(frame.offload == large.offload, link.tcp_segmentation);
         payload.extend_from_slice(&frame[ip.segment()][20..]);
         pool.recycle(frame);

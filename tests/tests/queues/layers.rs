@@ -2,15 +2,15 @@
 
 use usnet_packet::Batch;
 use usnet_packet::{Offload, Pool};
-use usnet_testkit::{Faults, Ledger, Lossy, Operation};
+use usnet_testkit::queues::{Checker, Faults, Lossy, Operation};
 
 use crate::subjects::plain_loopback;
 
 /// Sends the numbers up to 200, and returns those that arrive.
-fn send_through(faults: Faults, seed: u64) -> (Vec<u8>, Ledger) {
-    let (subject, ledger) = (plain_loopback(), Ledger::default());
+fn send_through(faults: Faults, seed: u64) -> (Vec<u8>, Checker) {
+    let (subject, checker) = (plain_loopback(), Checker::default());
     let lossy = Box::new(Lossy::new(subject.transmit, faults, seed));
-    let (mut transmit, mut receive) = ledger.check(lossy, subject.receive);
+    let (mut transmit, mut receive) = checker.check(lossy, subject.receive);
     let (mut pool, mut batch, mut arrived) = (Pool::default(), Batch::default(), Vec::new());
     for number in 0..200 {
         transmit
@@ -26,16 +26,16 @@ fn send_through(faults: Faults, seed: u64) -> (Vec<u8>, Ledger) {
         }
     }
     assert_eq!(pool.outstanding(), 0);
-    (arrived, ledger)
+    (arrived, checker)
 }
 
 pub(crate) fn each_fault_happens_and_is_noticed() {
     let none = Faults::default();
-    let (arrived, ledger) = send_through(Faults { loss: 0.2, ..none }, 1);
+    let (arrived, checker) = send_through(Faults { loss: 0.2, ..none }, 1);
     assert!((140..180).contains(&arrived.len()) && arrived.is_sorted());
-    assert_eq!(ledger.queued(), 200 - arrived.len());
+    assert_eq!(checker.queued(), 200 - arrived.len());
 
-    let (arrived, ledger) = send_through(
+    let (arrived, checker) = send_through(
         Faults {
             duplication: 0.2,
             ..none
@@ -43,10 +43,10 @@ pub(crate) fn each_fault_happens_and_is_noticed() {
         1,
     );
     assert!((220..260).contains(&arrived.len()));
-    assert_eq!(ledger.violations().len(), arrived.len() - 200);
-    assert!(ledger.violations()[0].contains("did not own"));
+    assert_eq!(checker.violations().len(), arrived.len() - 200);
+    assert!(checker.violations()[0].contains("did not own"));
 
-    let (arrived, ledger) = send_through(
+    let (arrived, checker) = send_through(
         Faults {
             reordering: 0.2,
             ..none
@@ -54,7 +54,7 @@ pub(crate) fn each_fault_happens_and_is_noticed() {
         1,
     );
     assert!(arrived.len() == 200 && !arrived.is_sorted());
-    assert!(ledger.violations()[0].contains("ahead of"));
+    assert!(checker.violations()[0].contains("ahead of"));
 }
 
 pub(crate) fn the_same_seed_gives_the_same_log() {

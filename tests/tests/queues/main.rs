@@ -8,7 +8,7 @@ mod subjects;
 
 use usnet_packet::Batch;
 use usnet_packet::{Offload, Pool};
-use usnet_testkit::simulated_pipes;
+use usnet_testkit::queues::simulated_pipes;
 use usnet_tests::harness::Suite;
 use usnet_tests::in_memory::{BURST, InMemory, Traffic};
 use usnet_tests::rig::has_netmap;

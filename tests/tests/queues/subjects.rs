@@ -6,11 +6,11 @@ use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use usnet_devices::backend::Backend;
+use usnet_devices::channel::{ring, unix};
 use usnet_devices::direct::Device;
 use usnet_devices::queue::{Queues, Receive, Transmit, loopback};
-use usnet_devices::{ring, unix};
 use usnet_packet::Capabilities;
-use usnet_testkit::{Faults, Lossy, simulated_pipes};
+use usnet_testkit::queues::{Faults, Lossy, simulated_pipes};
 use usnet_tests::rig::{Host, wait_until};
 
 const LINK: Capabilities = Capabilities::offloading(1500);
@@ -90,7 +90,7 @@ fn simulated_pipe(zero_copy: bool) -> Subject {
 
 fn unix_socket() -> Subject {
     let (one, other) = UnixDatagram::pair().unwrap();
-    unix::enlarge(one.as_fd()).unwrap();
+    unix::enlarge_send_buffer(one.as_fd()).unwrap();
     join(
         unix::open(one.into(), 1500).unwrap(),
         unix::open(other.into(), 1500).unwrap(),

@@ -7,20 +7,20 @@ use serde::{Deserialize, Serialize};
 use usnet_packet::host::Interface;
 
 use super::{Backend, packet, tap, xdp};
-use crate::netmap::{Memory, Registration};
+use crate::backend::netmap::{Memory, Registration};
 use crate::queue::Queues;
 
 /// What the forwarding side needs, beside the descriptors, to open the queues.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Handover {
-    pub(super) interface: Interface,
-    pub(super) backend: Backend,
-    pub(super) details: Details,
+    pub(crate) interface: Interface,
+    pub(crate) backend: Backend,
+    pub(crate) details: Details,
 }
 
 /// The last descriptor is the host link's, and those before it the NIC link's.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum Details {
+pub(crate) enum Details {
     Packet,
     Xdp(xdp::Settings),
     Macvtap,

@@ -19,9 +19,9 @@ use usnet_sys::Mapping;
 use usnet_sys::socket;
 use usnet_sys::socket::{MANY, Share};
 
-use super::programs::SWITCHED;
 use super::vnet;
 use crate::queue::{Flushed, Full, Queues, Receive, Transmit};
+use crate::takeover::programs::SWITCHED;
 
 const RING_LEN: usize = 8 << 20;
 const BLOCK_LEN: usize = 64 << 10;
@@ -36,7 +36,7 @@ fn slot_len(mtu: usize) -> usize {
 }
 
 /// Opens and binds the socket, which takes privileges.
-pub(super) fn prepare(interface: u32, mtu: usize, share: Option<Share>) -> io::Result<OwnedFd> {
+pub(crate) fn prepare(interface: u32, mtu: usize, share: Option<Share>) -> io::Result<OwnedFd> {
     let socket = socket::raw(libc::AF_PACKET)?;
     let fd = socket.as_fd();
     for (name, value) in [
@@ -72,7 +72,7 @@ pub(super) fn prepare(interface: u32, mtu: usize, share: Option<Share>) -> io::R
     Ok(socket)
 }
 
-pub(super) fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
+pub(crate) fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
     let sender = Sender {
         socket: socket.try_clone()?,
         mtu,

@@ -59,7 +59,7 @@ fn merged(frame: &mut Frame, size: NonZeroU16) -> Option<Offload> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use usnet_testkit::Sample;
+    use usnet_testkit::frames::Sample;
 
     #[test]
     fn segments_that_the_nic_merged_can_be_cut_again() {

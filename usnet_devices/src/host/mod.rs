@@ -1,9 +1,8 @@
 //! The host's interfaces, addresses and routes, read and changed over rtnetlink.
 
-mod changes;
 pub(crate) mod link;
-pub(crate) mod macvtap;
-pub mod tables;
+mod monitor;
+mod tables;
 
-pub use changes::Changes;
-pub use tables::Tables;
+pub use monitor::Monitor;
+pub use tables::{RouteLookup, Tables, route_request};

@@ -19,7 +19,7 @@ use usnet_sys::netlink::Netlink;
 
 /// How the kernel would reach one address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum RouteLookup {
     /// The address is this host's own.
     Local,
     /// Out of an interface, from a source address.
@@ -40,7 +40,7 @@ pub struct Tables(Netlink);
 impl Tables {
     /// Opens a netlink socket.
     pub fn open() -> io::Result<Self> {
-        Netlink::open().map(Self)
+        Netlink::route().map(Self)
     }
 
     /// The addresses on all interfaces.
@@ -139,12 +139,12 @@ impl Tables {
 
     /// Asks the kernel how it would reach `destination`, on the interface `scope` unless that is
     /// zero. Fails as `connect` would if there is no way.
-    pub fn way_to(
+    pub fn route_to(
         &mut self,
         destination: IpAddr,
         scope: u32,
         from: Option<IpAddr>,
-    ) -> io::Result<Way> {
+    ) -> io::Result<RouteLookup> {
         let request = route_request(destination, scope, from);
         let answer = self
             .0
@@ -156,7 +156,7 @@ impl Tables {
         let broadcast = match route.header.kind {
             RouteType::Unicast | RouteType::Multicast => false,
             RouteType::Broadcast => true,
-            _ => return Ok(Way::Local),
+            _ => return Ok(RouteLookup::Local),
         };
         let (mut interface, mut source) = (None, None);
         for attribute in &route.attributes {
@@ -167,7 +167,7 @@ impl Tables {
             }
         }
         let (interface, source) = interface.zip(from.or(source)).ok_or(Errno::EADDRNOTAVAIL)?;
-        Ok(Way::Out {
+        Ok(RouteLookup::Out {
             interface,
             source,
             broadcast,

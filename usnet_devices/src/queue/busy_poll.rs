@@ -27,7 +27,7 @@ impl BusyPoll {
 
     /// Notes whether there was work at this time, and says whether to poll for more.
     #[inline]
-    pub fn goes_on(&mut self, has_worked: bool, now: Duration) -> bool {
+    pub fn should_poll(&mut self, has_worked: bool, now: Duration) -> bool {
         let quiet = now.saturating_sub(self.last_work);
         if has_worked {
             // A lull that was slept through includes the time to wake.
@@ -53,9 +53,9 @@ mod tests {
             (false, 9300),
             (true, 20_000),
         ];
-        let polls =
-            steps.map(|(has_worked, time)| lull.goes_on(has_worked, Duration::from_micros(time)));
+        let polls = steps
+            .map(|(has_worked, time)| lull.should_poll(has_worked, Duration::from_micros(time)));
         assert_eq!(polls, [false, false, true, true, false, false]);
-        assert!(BusyPoll::new(Duration::MAX).goes_on(false, Duration::from_secs(1 << 40)));
+        assert!(BusyPoll::new(Duration::MAX).should_poll(false, Duration::from_secs(1 << 40)));
     }
 }

@@ -18,7 +18,7 @@ pub fn loopback(
     capacity: usize,
 ) -> io::Result<(Box<dyn Transmit>, Box<dyn Receive>)> {
     let shared = Arc::<Mutex<Shared>>::default();
-    let event = usnet_sys::event()?;
+    let event = usnet_sys::eventfd()?;
     let sender = Sender {
         shared: Arc::clone(&shared),
         doorbell: Arc::new(Doorbell::Event(event.try_clone()?)),

@@ -24,11 +24,11 @@ impl Piece {
     #[inline]
     fn of(frame: &mut Frame) -> Option<Self> {
         (frame.len() >= LEAST_FRAME_LEN && frame.len() <= MAX_PAYLOAD / 2).then_some(())?;
-        let ip = Ip::plain_of_either_version(frame)?;
+        let ip = Ip::parse_fast_any(frame)?;
         let tcp = ip
             .tcp(frame)
             .filter(|tcp| tcp.flags.0 & !TcpFlags::PSH == TcpFlags::ACK)?;
-        (ip.segment().end == frame.len() && ip.checksum_holds(frame)).then_some(())?;
+        (ip.segment().end == frame.len() && ip.has_valid_checksum(frame)).then_some(())?;
         if frame.offload == Offload::Unverified {
             frame.offload = Offload::Verified;
         }
@@ -98,7 +98,7 @@ pub fn absorb_fin(data: &mut Frame, next: &Frame) -> bool {
     let is_unfinished =
         |it: &Frame| matches!(it.offload, Offload::Partial(_) | Offload::Segments(..));
     let piece = |frame: &Frame, flags| {
-        let ip = Ip::plain_of_either_version(frame)?;
+        let ip = Ip::parse_fast_any(frame)?;
         let tcp = (ip.tcp(frame)).filter(|tcp| tcp.flags.0 & !TcpFlags::PSH == flags)?;
         let len = tcp.end.wrapping_sub(tcp.sequence) - u32::from(tcp.flags.has(TcpFlags::FIN));
         (ip.segment().end == frame.len()).then_some(Piece {

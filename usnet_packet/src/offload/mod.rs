@@ -143,7 +143,7 @@ pub fn partial_checksum(frame: &[u8]) -> Option<(TransportChecksum, [u8; 2])> {
     let Content::Ip(ip) = Packet::parse(&frame[tags..]).ok()?.content else {
         return None;
     };
-    let mut place = ip.checksum_place()?;
+    let mut place = ip.checksum_location()?;
     place.start = place.start.checked_add(tags.try_into().ok()?)?;
     Some((place, ip.pseudo_header().to_be_bytes()))
 }

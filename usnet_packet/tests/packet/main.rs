@@ -5,8 +5,8 @@ mod offload;
 mod reassembly;
 
 use proptest::prelude::*;
-use usnet_testkit::reshape::{with_extension, with_options};
-use usnet_testkit::{PEER_MAC, Sample, parse_ip};
+use usnet_testkit::frames::reshape::{with_extension, with_options};
+use usnet_testkit::frames::{PEER_MAC, Sample, parse_ip};
 
 use usnet_packet::*;
 use usnet_packet::{Frame, Pool};
@@ -132,9 +132,9 @@ fn a_prefix_is_read_only_if_it_is_exact() {
 fn a_changed_byte_fails_the_transport_checksum() {
     for mut frame in [tcp_v4(), tcp_v6()] {
         let ip = parse_ip(&frame);
-        assert!(ip.checksum_holds(&frame));
+        assert!(ip.has_valid_checksum(&frame));
         frame[ip.segment().start + 5] ^= 1;
-        assert!(!ip.checksum_holds(&frame));
+        assert!(!ip.has_valid_checksum(&frame));
     }
 }
 
@@ -169,7 +169,7 @@ fn an_icmp_error_names_the_flow_that_it_quotes_if_that_is_its_receivers() {
         let read = |sample: &Sample| parse_ip(&sample.frame()).icmp_error(&sample.frame());
         let complaint = read(&sample).unwrap();
         assert_eq!(complaint.tuple, parse_ip(&cause).outbound());
-        assert_eq!(complaint.problem, IcmpErrorKind::TooBig(1300));
+        assert_eq!(complaint.kind, IcmpErrorKind::TooBig(1300));
         sample.to = sample.from;
         assert_eq!(read(&sample), None);
     }
@@ -200,12 +200,12 @@ proptest! {
         }
         if which == 5 {
             // A right checksum lets the damage reach the options.
-            usnet_testkit::repair_checksum(&mut frame, 54, 2, protocol::ICMPV6);
+            usnet_testkit::frames::repair_checksum(&mut frame, 54, 2, protocol::ICMPV6);
         }
         frame.truncate(len);
         if let Ok(Packet { content: Content::Ip(ip), .. }) = Packet::parse(&frame) {
             prop_assert!(ip.segment().end <= frame.len());
-            ip.checksum_holds(&frame);
+            ip.has_valid_checksum(&frame);
             ip.icmp_error(&frame);
         }
     }

@@ -2,7 +2,7 @@
 
 use usnet_packet::offload::{absorb_fin, merge};
 use usnet_packet::{Batch, Frame, Offload, Pool, TcpFlags};
-use usnet_testkit::{Sample, parse_ip};
+use usnet_testkit::frames::{Sample, parse_ip};
 
 fn merged(frames: impl IntoIterator<Item = Frame>) -> Vec<Frame> {
     let (mut batch, mut all) = (Batch::default(), Vec::new());
@@ -27,9 +27,9 @@ fn a_run_becomes_the_one_segment_that_could_have_been_sent() {
             panic!("they are not joined")
         };
         let (mut expected, ip) = (part(0, 64_000), parse_ip(whole));
-        let checksum = ip.checksum_place().unwrap().position();
+        let checksum = ip.checksum_location().unwrap().position();
         expected[checksum..][..2].copy_from_slice(&whole[checksum..][..2]);
-        assert!(**whole == *expected && ip.checksum_holds(whole));
+        assert!(**whole == *expected && ip.has_valid_checksum(whole));
     }
 }
 
@@ -42,7 +42,7 @@ fn only_the_bare_fin_that_follows_unfinished_data_is_absorbed() {
     let (ack, fin) = (TcpFlags::ACK, TcpFlags::ACK | TcpFlags::FIN);
     let (mut data, its_fin) = (segment(1, ack, 0, b"abc"), segment(1, fin, 3, b""));
     assert!(!absorb_fin(&mut data, &its_fin));
-    data.offload = Offload::Partial(parse_ip(&data).checksum_place().unwrap());
+    data.offload = Offload::Partial(parse_ip(&data).checksum_location().unwrap());
     for other in [
         segment(9, fin, 3, b""),
         segment(1, fin, 4, b""),

@@ -4,7 +4,7 @@ use std::num::NonZeroU16;
 
 use proptest::prelude::*;
 use smoltcp::wire::{Ipv4Packet, Ipv6Packet, TcpPacket, UdpPacket};
-use usnet_testkit::Sample;
+use usnet_testkit::frames::Sample;
 
 use usnet_packet::offload::*;
 use usnet_packet::*;

@@ -1,11 +1,11 @@
 //! Fragments in any order, and what is refused.
 
 use proptest::prelude::*;
-use usnet_testkit::reshape::{fragment, fragments, sealed};
-use usnet_testkit::{Sample, parse_ip};
+use usnet_testkit::frames::reshape::{fragment, fragments, sealed};
+use usnet_testkit::frames::{Sample, parse_ip};
 
 use usnet_packet::Pool;
-use usnet_packet::{Content, Packet, Progress, Reassembly};
+use usnet_packet::{Content, Packet, Reassembly, ReassemblyOutcome};
 
 fn datagrams(len: usize) -> [usnet_packet::Frame; 2] {
     let payload = Vec::from_iter((0..len).map(|index| (index % 251) as u8));
@@ -16,7 +16,7 @@ fn datagrams(len: usize) -> [usnet_packet::Frame; 2] {
     .map(|[from, to]| Sample::udp(from, to).payload(&payload).frame())
 }
 
-fn add(table: &mut Reassembly, frame: &[u8], now: u32) -> Progress {
+fn add(table: &mut Reassembly, frame: &[u8], now: u32) -> ReassemblyOutcome {
     let Content::Fragment(piece) = Packet::parse(frame).unwrap().content else {
         panic!("not a fragment");
     };
@@ -32,9 +32,9 @@ proptest! {
             dice.shuffle(&mut pieces);
             let last = pieces.pop().unwrap();
             for piece in pieces.iter().chain(dice.choice(&pieces)) {
-                prop_assert!(matches!(add(&mut table, piece, 0), Progress::Waiting));
+                prop_assert!(matches!(add(&mut table, piece, 0), ReassemblyOutcome::Waiting));
             }
-            let Progress::Whole(whole) = add(&mut table, &last, 29) else { panic!("not whole") };
+            let ReassemblyOutcome::Whole(whole) = add(&mut table, &last, 29) else { panic!("not whole") };
             let ip = parse_ip(&whole);
             prop_assert_eq!(ip, parse_ip(&original));
             prop_assert!(whole[ip.segment()] == original[ip.segment()] && table.memory() == 0);
@@ -58,7 +58,10 @@ fn a_fragment_that_contradicts_another_ends_the_datagram() {
             for bytes in [16..32, 64..108] {
                 add(&mut table, &fragment(&original, 1, bytes), 0);
             }
-            assert!(matches!(add(&mut table, bad, 0), Progress::Refused));
+            assert!(matches!(
+                add(&mut table, bad, 0),
+                ReassemblyOutcome::Refused
+            ));
             assert_eq!((table.memory(), table.take_abandoned(0)), (0, 2));
         }
     }
@@ -70,7 +73,7 @@ fn no_datagram_is_longer_than_ip_allows() {
         let long = sealed([&fragment(&original, 1, 65_512..65_515)[..], &[0; 21]].concat());
         assert!(matches!(
             add(&mut Reassembly::new(1 << 20), &long, 0),
-            Progress::Refused
+            ReassemblyOutcome::Refused
         ));
     }
 }
@@ -80,19 +83,25 @@ fn waiting_is_bounded_in_time_memory_and_pieces() {
     for original in datagrams(2000) {
         let (mut table, pieces) = (Reassembly::new(100_000), fragments(&original, 1, 1400));
         add(&mut table, &pieces[0], 0);
-        assert!(matches!(add(&mut table, &pieces[1], 30), Progress::Waiting));
+        assert!(matches!(
+            add(&mut table, &pieces[1], 30),
+            ReassemblyOutcome::Waiting
+        ));
         for name in 2..1000 {
             add(&mut table, &fragment(&original, name, 0..1400), 30);
             assert!(table.memory() <= 100_000);
         }
         let newest = fragment(&original, 999, 1400..2008);
-        assert!(matches!(add(&mut table, &newest, 30), Progress::Whole(_)));
+        assert!(matches!(
+            add(&mut table, &newest, 30),
+            ReassemblyOutcome::Whole(_)
+        ));
         table.expire(60);
         assert_eq!(table.memory(), 0);
         let tiny = fragments(&original, 1, 8);
         let refused = tiny
             .iter()
-            .position(|piece| matches!(add(&mut table, piece, 60), Progress::Refused));
+            .position(|piece| matches!(add(&mut table, piece, 60), ReassemblyOutcome::Refused));
         assert_eq!(refused, Some(128));
     }
 }
@@ -106,7 +115,8 @@ fn a_mark_of_congestion_on_one_fragment_marks_the_whole() {
         );
         second[15] |= mark;
         add(&mut table, &sealed(second), 0);
-        let Progress::Whole(whole) = add(&mut table, &fragment(&original, 1, 0..64), 0) else {
+        let ReassemblyOutcome::Whole(whole) = add(&mut table, &fragment(&original, 1, 0..64), 0)
+        else {
             panic!("not whole")
         };
         assert!(whole[15] == mark && Packet::parse(&whole).is_ok());

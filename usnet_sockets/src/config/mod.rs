@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use usnet_control::ChannelKind;
-use usnet_devices::ring::MAX_PAIRS;
+use usnet_devices::channel::ring::MAX_PAIRS;
 use usnet_packet::{Mac, is_peer};
 
 use crate::stack::{Addressing, Limits, Subnets};

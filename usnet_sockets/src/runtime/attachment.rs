@@ -107,7 +107,7 @@ impl Attachment {
             return Ok(());
         }
         let is_due = self.retry_at.is_some_and(|due| due <= Instant::now());
-        match self.watcher.as_mut().map(Client::news) {
+        match self.watcher.as_mut().map(Client::changed_interfaces) {
             Some(Ok(None)) if !is_due && !self.endpoints.iter().any(Endpoint::is_lost) => {
                 return Ok(());
             }

@@ -68,7 +68,7 @@ pub(super) fn open(
         Way::NewMacvtap { parent } => {
             direct::Device::create_macvtap(&resolve(parent)?, wanted.mac)?
         }
-        Way::Given => direct::Device::on(given.next().unwrap_or_default())?,
+        Way::Given => direct::Device::from_queues(given.next().unwrap_or_default())?,
         Way::Macvtap(name) => direct::Device::open_macvtap(name)?,
         Way::Tap(name) => direct::Device::open_tap(name)?,
         Way::NewTap(kernel) => {
@@ -92,7 +92,7 @@ pub(super) fn open(
         parent,
         mac,
         mtu,
-        mut made,
+        cleanup: mut made,
     } = device;
     if parent.is_none() && !wanted.has_own_addresses() {
         return Err(io::Error::new(

@@ -137,7 +137,7 @@ impl Endpoint {
                 Purpose::Bound { twin, shared } => {
                     let twin = twin.socket.upgrade();
                     let ask = if *shared {
-                        Client::share
+                        Client::claim_shared
                     } else {
                         Client::claim
                     };
@@ -151,7 +151,7 @@ impl Endpoint {
                 }
                 // A connected UDP socket, on a port that it shares.
                 Purpose::OnLink(_) if claim.protocol == Protocol::UDP => {
-                    self.client.share(claim, None)
+                    self.client.claim_shared(claim, None)
                 }
                 Purpose::Dialling | Purpose::OnLink(_) => self.client.claim(claim, None),
             })

@@ -28,9 +28,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use usnet_control::{Claim, Protocol, Remote};
-use usnet_devices::host::{Changes, Tables};
+use usnet_devices::host::{Monitor, Tables};
 use usnet_devices::queue::Queues;
-use usnet_sys::{Alarm, Context, Poller};
+use usnet_sys::{Context, Notifier, Poller};
 
 use crate::config::Config;
 use crate::stack::{Instant, Path, Stack};
@@ -57,7 +57,7 @@ impl Token {
 /// What works one of the stack's shards.
 struct Lane {
     poller: Poller,
-    alarm: Arc<Alarm>,
+    alarm: Arc<Notifier>,
     /// Until a thread takes it, or it fails.
     pump: Mutex<Option<Pump>>,
     /// On their way to the pump, each to replace those that it has for a link.
@@ -70,7 +70,7 @@ impl Lane {
     fn new() -> io::Result<Self> {
         let poller = Poller::new()?;
         Ok(Self {
-            alarm: Arc::new(Alarm::new(&poller, Token::ALARM)?),
+            alarm: Arc::new(Notifier::new(&poller, Token::ALARM)?),
             poller,
             pump: Mutex::default(),
             new_receivers: Mutex::default(),
@@ -123,7 +123,7 @@ impl Driver {
         let lanes = (0..config.shards).map(|_| Lane::new());
         let lanes = lanes.collect::<io::Result<Vec<_>>>()?;
         let wakers = lanes.iter().map(|lane| Arc::clone(&lane.alarm).into());
-        let changes = Changes::subscribe()?;
+        let changes = Monitor::subscribe()?;
         let driver = Arc::new(Self {
             stack: Stack::new(
                 wakers,
@@ -195,7 +195,7 @@ impl Driver {
     }
 
     fn ring_all(&self) {
-        self.lanes.iter().for_each(|lane| lane.alarm.ring());
+        self.lanes.iter().for_each(|lane| lane.alarm.notify());
     }
 
     /// Returns its receive queues, for the pumps.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
-use usnet_devices::host::Changes;
+use usnet_devices::host::Monitor;
 use usnet_devices::queue::Receive;
 use usnet_packet::Batch;
 use usnet_packet::Pool;
@@ -27,7 +27,7 @@ pub(super) type Receivers = Vec<(u32, Box<dyn Receive>)>;
 
 pub(super) struct Pump {
     shard: usize,
-    changes: Option<Changes>,
+    changes: Option<Monitor>,
     /// Those of the devices that need no daemon, and those of its channels.
     direct: Receivers,
     channels: Receivers,
@@ -46,7 +46,7 @@ impl Pump {
     pub(super) fn new(
         shard: usize,
         poller: &Poller,
-        changes: Option<Changes>,
+        changes: Option<Monitor>,
         direct: Receivers,
         config: &Config,
     ) -> io::Result<Self> {
@@ -96,7 +96,7 @@ impl Pump {
         self.take_frames(driver)?;
         let (timeout, now) = (self.finish(driver, false), Instant::now());
         if is_crowded || timeout == Some(Duration::ZERO) {
-            driver.lanes[self.shard].alarm.ring();
+            driver.lanes[self.shard].alarm.notify();
         } else if let Some((timer, timeout)) = self.timer.as_ref().zip(timeout)
             && self
                 .timer_at
@@ -195,7 +195,7 @@ impl Pump {
     fn replace_channel(&mut self, driver: &Driver, link: u32, queues: Receivers) -> io::Result<()> {
         let poller = &driver.lanes[self.shard].poller;
         for (_, queue) in self.channels.extract_if(.., |(of, _)| *of == link) {
-            poller.forget(queue.readiness());
+            poller.unwatch(queue.readiness());
         }
         for queue in queues {
             poller.watch(queue.1.readiness(), Token::FRAMES)?;

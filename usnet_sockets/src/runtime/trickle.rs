@@ -41,7 +41,7 @@ impl Trickle {
             1..=LIGHT => self.turns.saturating_add(1),
             _ => 0,
         };
-        self.lull.goes_on(weight > 0, now) && self.turns >= TURNS
+        self.lull.should_poll(weight > 0, now) && self.turns >= TURNS
     }
 }
 

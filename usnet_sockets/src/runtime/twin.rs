@@ -127,7 +127,7 @@ impl<K: AsFd + Send + Sync + 'static, T: Send + 'static> Binding<K, T> {
         // The switch lets us speak for an address only once we have claimed a port on it.
         driver.stack.announce(driver.now());
         if !shielded {
-            usnet_sys::shield(descriptor, &exposed)
+            usnet_sys::ignore_interfaces(descriptor, &exposed)
                 .context("keeping the kernel's socket on this port from the wire")?;
         }
         driver.twins.lock().insert(self.token(), twin);
@@ -207,7 +207,7 @@ impl<K: AsFd, T> Drop for Binding<K, T> {
             return;
         }
         let (driver, port) = (&*self.running, self.address.port());
-        driver.first().poller.forget(self.twin.as_fd());
+        driver.first().poller.unwatch(self.twin.as_fd());
         driver.twins.lock().remove(&self.token());
         let is_udp = self
             .claims
@@ -226,7 +226,7 @@ impl<K: AsFd, T> Drop for Binding<K, T> {
             until: Instant::now() + PARTING,
         });
         driver.needs_upkeep.store(true, Ordering::SeqCst);
-        driver.first().alarm.ring();
+        driver.first().alarm.notify();
     }
 }
 

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use nix::errno::Errno;
 use smoltcp::time::Duration;
-use usnet_devices::host::tables::Way;
+use usnet_devices::host::RouteLookup;
 
 use super::Driver;
 use crate::stack::{Cast, Instant};
@@ -83,17 +83,20 @@ impl Errand {
 }
 
 impl Driver {
-    pub(super) fn kernels_way(&self, errand: Errand) -> io::Result<Way> {
+    pub(super) fn kernels_way(&self, errand: Errand) -> io::Result<RouteLookup> {
         match errand.source {
             Some(source) if self.stack.is_own(source) => Err(Errno::ENETUNREACH.into()),
-            source => self.tables.lock().way_to(errand.peer, errand.scope, source),
+            source => self
+                .tables
+                .lock()
+                .route_to(errand.peer, errand.scope, source),
         }
     }
 
     /// A peer on this host needs no daemon.
     pub(super) fn connection_course(&self, errand: Errand) -> io::Result<Course> {
         let kernels = self.kernels_way(errand);
-        if matches!(kernels, Ok(Way::Local)) {
+        if matches!(kernels, Ok(RouteLookup::Local)) {
             return Ok(Course::Kernel);
         }
         self.get_links()?;
@@ -127,7 +130,7 @@ impl Driver {
         Ok(course)
     }
 
-    fn choose(&self, errand: Errand, kernels: io::Result<Way>) -> io::Result<Course> {
+    fn choose(&self, errand: Errand, kernels: io::Result<RouteLookup>) -> io::Result<Course> {
         let Errand {
             peer,
             source,
@@ -143,10 +146,10 @@ impl Driver {
         };
         Ok(match (self.stack.own_way(peer, source, scope), kernels) {
             (Some(own), _) if own.is_near => ours(own.interface, own.source, own.cast),
-            (_, Ok(Way::Local)) => Course::Kernel,
+            (_, Ok(RouteLookup::Local)) => Course::Kernel,
             (
                 _,
-                Ok(Way::Out {
+                Ok(RouteLookup::Out {
                     interface,
                     source,
                     broadcast,

@@ -7,7 +7,7 @@ use smoltcp::time::Instant;
 use smoltcp::wire::TcpSeqNumber;
 use usnet_packet::Batch;
 use usnet_packet::{
-    Content, IcmpError, Packet, Progress, Transport, ip_header_len, is_peer, protocol,
+    Content, IcmpError, Packet, ReassemblyOutcome, Transport, ip_header_len, is_peer, protocol,
 };
 use usnet_packet::{Frame, Pool, offload};
 
@@ -69,7 +69,7 @@ impl Stack {
                 self.fragments
                     .lock()
                     .add(interface as u16, &fragment, frame, seconds, pool);
-            let Progress::Whole(whole) = progress else {
+            let ReassemblyOutcome::Whole(whole) = progress else {
                 return None;
             };
             pool.recycle(std::mem::replace(frame, whole));
@@ -79,7 +79,7 @@ impl Stack {
                 .filter(|whole| matches!(whole.content, Content::Ip(_)))?;
         }
         let ip = match parsed.content {
-            Content::Ip(ip) if !ip.checksum_holds(frame) => return None,
+            Content::Ip(ip) if !ip.has_valid_checksum(frame) => return None,
             Content::Ip(ip) if matches!(ip.transport, Transport::Tcp(_)) => ip,
             Content::Ip(ip) if ip.transport == Transport::Udp => {
                 if ip.destination_port == DHCP_PORT && ip.source.is_ipv4() && is_peer(ip.source) {
@@ -168,7 +168,7 @@ impl Stack {
             .state
             .lock()
             .connection
-            .complain(outlet, sequence, complaint.problem);
+            .complain(outlet, sequence, complaint.kind);
         Some(socket)
     }
 }

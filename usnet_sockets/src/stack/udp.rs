@@ -261,7 +261,7 @@ impl Stack {
         let Some(binding) = self.taker(&ports, &path) else {
             return;
         };
-        let error = match complaint.problem {
+        let error = match complaint.kind {
             IcmpErrorKind::Undeliverable(error) => error,
             IcmpErrorKind::TooBig(mtu) => {
                 self.on_each_wire(|wire| wire.narrow(now, tuple.remote, mtu as usize));

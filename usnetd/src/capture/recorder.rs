@@ -20,10 +20,10 @@ pub fn run() -> io::Result<()> {
     let source = descriptors.pop().ok_or(io::ErrorKind::InvalidData)?;
     match confine(&path).and_then(|()| Writer::to_path(&path, options, Earlier::Kept)) {
         Ok(mut writer) => {
-            supervisor.tell(&Ok::<_, ()>(()))?;
+            supervisor.send(&Ok::<_, ()>(()))?;
             writer.copy(&source.into(), u64::MAX, &AtomicU64::new(0))
         }
-        Err(error) => supervisor.tell(&Err::<(), _>(error.to_string())),
+        Err(error) => supervisor.send(&Err::<(), _>(error.to_string())),
     }
 }
 

@@ -24,7 +24,7 @@ const RETRY: Duration = Duration::from_millis(250);
 pub fn channel() -> io::Result<(Seqpacket, OwnedFd)> {
     let (source, outlet) = Seqpacket::pair()?;
     // Without the right to that, the host's default size has to do.
-    let _ = usnet_devices::unix::enlarge(outlet.as_fd());
+    let _ = usnet_devices::channel::unix::enlarge_send_buffer(outlet.as_fd());
     Ok((source, outlet.into()))
 }
 

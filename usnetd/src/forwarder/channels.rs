@@ -6,9 +6,9 @@ use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
 use usnet_control::{Channel, ChannelKind, Code, Refusal};
-use usnet_devices::netmap::Registration;
+use usnet_devices::backend::netmap::Registration;
+use usnet_devices::channel::{ring, unix};
 use usnet_devices::queue::Queues;
-use usnet_devices::{ring, unix};
 use usnet_packet::Capabilities;
 
 use super::OnFailure;
@@ -263,7 +263,7 @@ impl Server {
             return false;
         };
         if latest.as_ref().is_some_and(|latest| !latest.is_hung_up()) {
-            usnet_sys::discard(socket);
+            usnet_sys::close_with_timeout(socket);
             return true;
         }
         let peer = socket.peer().ok();
@@ -287,7 +287,7 @@ impl Server {
                 .add(interface, Link::Endpoint(id), queues, id.0.into()))
             .map(|()| old)
         });
-        usnet_sys::discard((
+        usnet_sys::close_with_timeout((
             previous,
             connected.inspect_err(|error| tracing::warn!("static endpoint {}: {error}", id.0)),
         ));

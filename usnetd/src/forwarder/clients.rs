@@ -151,7 +151,7 @@ impl Server {
         client
             .tie
             .descriptor()
-            .inspect(|&descriptor| self.poller.forget(descriptor));
+            .inspect(|&descriptor| self.poller.unwatch(descriptor));
         let channel = client.endpoint.map(|Endpoint { interface, id, .. }| {
             tracing::info!(
                 "{}: endpoint {} is gone",
@@ -166,6 +166,6 @@ impl Server {
             channel
         });
         // Its unread messages may hold descriptors.
-        usnet_sys::discard((client.tie, channel));
+        usnet_sys::close_with_timeout((client.tie, channel));
     }
 }

@@ -8,7 +8,7 @@ use usnet_control::LinkName;
 use usnet_packet::Batch;
 use usnet_packet::{Frame, Pool};
 use usnet_packet::{Tag, Tuple};
-use usnet_sys::Alarm;
+use usnet_sys::Notifier;
 
 use super::capture::{Captures, Sighting};
 use super::firewall::{Firewall, Sighted};
@@ -37,7 +37,7 @@ pub(super) struct Dispatch {
     /// No list is empty.
     pub(super) asking: BTreeMap<EndpointId, Vec<(Tuple, Frame)>>,
     /// Tells the control thread of those.
-    pub(super) on_asking: Option<Alarm>,
+    pub(super) on_asking: Option<Notifier>,
 }
 
 impl Dispatch {
@@ -309,7 +309,7 @@ impl Dispatch {
                 if self.asking.get(&sender).map_or(0, Vec::len) < MAX_ASKING =>
             {
                 self.asking.entry(sender).or_default().push((tuple, frame));
-                return self.on_asking.iter().for_each(Alarm::ring);
+                return self.on_asking.iter().for_each(Notifier::notify);
             }
             (Verdict::AuthoriseBind(_), _) => outlets.refuse(lane, from, DropReason::RateLimit),
             (Verdict::Drop(reason), _) => outlets.refuse(lane, from, reason),

@@ -3,7 +3,7 @@
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use usnet_control::{Code, Explanation, Question, Refusal, Reply};
+use usnet_control::{Code, Explanation, PacketQuery, Refusal, Reply};
 use usnet_packet::host::Interface;
 use usnet_packet::probe::Kind;
 use usnet_packet::{Mac, Tuple, protocol};
@@ -29,7 +29,7 @@ enum Inquiry {
 }
 
 impl Server {
-    pub(super) fn explain(&self, question: Question, viewer: u32) -> Result<Reply, Refusal> {
+    pub(super) fn explain(&self, question: PacketQuery, viewer: u32) -> Result<Reply, Refusal> {
         if question.source.is_ipv4() != question.destination.is_ipv4() {
             let why = "the source and the destination are of different IP versions";
             return Err(Refusal::new(Code::Invalid, why));
@@ -79,7 +79,7 @@ impl Server {
         })
     }
 
-    fn prospect(&self, id: InterfaceId, question: Question, viewer: u32) -> Prediction {
+    fn prospect(&self, id: InterfaceId, question: PacketQuery, viewer: u32) -> Prediction {
         let mut each = (self.workers)
             .each(move |plane, now| plane.switch().explain(id, &question, viewer, now));
         // They differ only where one has a flow.
@@ -93,7 +93,7 @@ impl Server {
         &self,
         id: InterfaceId,
         mac: Mac,
-        question: &Question,
+        question: &PacketQuery,
         prospect: &Prediction,
         viewer: u32,
     ) -> Inquiry {
@@ -133,7 +133,7 @@ impl Server {
     fn after_ruling(
         &self,
         id: InterfaceId,
-        question: Question,
+        question: PacketQuery,
         Prediction {
             from,
             action: fate,
@@ -144,7 +144,7 @@ impl Server {
         let dropped = Action::Drop(DropReason::HostFirewall);
         let (fate, rule) = match outcome {
             Outcome::Admitted(it) if from == Link::Nic && it.translation.is_some() => {
-                let translated = Question {
+                let translated = PacketQuery {
                     destination: it.tuple.local,
                     destination_port: it.tuple.local_port,
                     ..question

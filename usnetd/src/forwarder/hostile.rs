@@ -67,7 +67,7 @@ static SERVER: LazyLock<Mutex<Server>> = LazyLock::new(|| {
     std::thread::spawn(move || {
         while supervisor.receive::<Value>().is_ok() {
             supervisor
-                .tell(&Command::PrivilegedReply(Ok(Vec::new())))
+                .send(&Command::PrivilegedReply(Ok(Vec::new())))
                 .unwrap();
         }
     });
@@ -130,7 +130,7 @@ pub fn messages(script: &[u8]) -> usize {
         if choice & 12 == 12 {
             let (sender, text) = (who.to_string(), expand(bytes, DATAGRAMS, ""));
             supervisor
-                .tell(&LegacyEvent::Datagram {
+                .send(&LegacyEvent::Datagram {
                     sender,
                     process: 0,
                     user: USERS[who],

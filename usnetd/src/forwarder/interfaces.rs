@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 
 use usnet_control::{Code, Refusal, Reply};
-use usnet_devices::backend::{Growth, Handover};
-use usnet_devices::netmap::Memory;
+use usnet_devices::backend::netmap::Memory;
+use usnet_devices::backend::{Handover, XdpQueues};
 use usnet_packet::Vlan;
 use usnet_packet::host::Interface;
 
@@ -93,7 +93,7 @@ impl Server {
     pub(super) fn grow(
         &mut self,
         nic: InterfaceId,
-        growth: Growth,
+        growth: XdpQueues,
         descriptors: Vec<OwnedFd>,
     ) -> io::Result<()> {
         let opened = self.opened.get_mut(&nic).ok_or(io::ErrorKind::NotFound)?;
@@ -213,7 +213,7 @@ impl Server {
         let reply = self.interfaces();
         for client in self.clients.values().filter(|client| client.watches) {
             if let Tie::Control(socket) = &client.tie
-                && socket.tell(&reply).is_err()
+                && socket.send(&reply).is_err()
             {
                 socket.hang_up();
             }

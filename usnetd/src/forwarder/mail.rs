@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, mpsc};
 
 use usnet_packet::{Frame, Pool};
-use usnet_sys::Alarm;
+use usnet_sys::Notifier;
 
 use super::sack::{Errand, Label, Sack};
 
@@ -30,7 +30,7 @@ pub(super) struct Parcel {
 struct Address {
     inbox: mpsc::Sender<Parcel>,
     is_sleeping: AtomicBool,
-    alarm: Alarm,
+    alarm: Notifier,
 }
 
 /// One worker's ends of the ways to all others.
@@ -48,7 +48,7 @@ pub struct Mail {
 
 impl Mail {
     /// One for each worker, which its alarm wakes.
-    pub fn between(alarms: Vec<Alarm>) -> Vec<Self> {
+    pub fn between(alarms: Vec<Notifier>) -> Vec<Self> {
         let (addresses, inboxes): (Vec<_>, Vec<_>) = (alarms.into_iter())
             .map(|alarm| {
                 let ((inbox, receiver), is_sleeping) = (mpsc::channel(), AtomicBool::new(false));
@@ -126,7 +126,7 @@ impl Mail {
             // With the fence in `prepare_to_sleep`: either we see its flag, or it sees our sack.
             fence(Ordering::SeqCst);
             if is_sleeping.load(Ordering::Relaxed) && is_sleeping.swap(false, Ordering::Relaxed) {
-                alarm.ring();
+                alarm.notify();
             }
         }
     }

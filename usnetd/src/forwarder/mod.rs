@@ -44,10 +44,10 @@ pub fn run() -> io::Result<()> {
     let supervisor = child::init(c"usnetd")?;
     let outcome = match start(supervisor.as_fd().try_clone_to_owned()?.into()) {
         Ok(server) => supervisor
-            .tell(&Report::Done(Ok(())))
+            .send(&Report::Done(Ok(())))
             .and_then(|()| server.run()),
         // The supervisor tells the operator.
-        Err(error) => supervisor.tell(&Report::Done(Err(error.to_string()))),
+        Err(error) => supervisor.send(&Report::Done(Err(error.to_string()))),
     };
     use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
     match outcome {

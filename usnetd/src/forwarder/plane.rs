@@ -12,7 +12,7 @@ use usnet_devices::queue::{BusyPoll, Queues, Receive};
 use usnet_packet::Batch;
 use usnet_packet::Pool;
 use usnet_packet::Tuple;
-use usnet_sys::{Alarm, Poller};
+use usnet_sys::{Notifier, Poller};
 
 use super::capture::Captures;
 use super::counts::{Counts, LinkCounts};
@@ -105,7 +105,7 @@ impl Plane {
         poller: Arc<Poller>,
         mail: Mail,
         lull: BusyPoll,
-        on_asking: Option<Alarm>,
+        on_asking: Option<Notifier>,
     ) -> Self {
         Self {
             dispatch: Dispatch {
@@ -208,7 +208,7 @@ impl Plane {
         let receive: Vec<_> = sources.map(|source| source.queue).collect();
         receive
             .iter()
-            .for_each(|queue| self.poller.forget(queue.readiness()));
+            .for_each(|queue| self.poller.unwatch(queue.readiness()));
         self.awake.retain(|&index| self.sources[index].is_some());
         if let Link::Endpoint(endpoint) = link {
             self.dispatch.asking.remove(&endpoint);
@@ -321,7 +321,7 @@ impl Plane {
             };
             source.awake = match (turn, source.from) {
                 (Ok((full, any)), _) => {
-                    let polls = source.lull.goes_on(any, time);
+                    let polls = source.lull.should_poll(any, time);
                     let has_more = full || !(polls || source.queue.prepare_to_sleep());
                     is_busy |= has_more && any;
                     has_more || polls
@@ -349,7 +349,7 @@ impl Plane {
         is_busy |= self.dispatch.switch.has_resets_due(now);
         self.dispatch.outlets.flush(&mut self.dispatch.pool);
         self.dispatch.captures.flush();
-        let polls = self.mail_lull.goes_on(has_mail, time) || kept > 0;
+        let polls = self.mail_lull.should_poll(has_mail, time) || kept > 0;
         match is_busy || !(polls || self.dispatch.outlets.mail.prepare_to_sleep()) {
             true => Pace::Busy,
             false if polls => Pace::Polling,

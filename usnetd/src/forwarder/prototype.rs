@@ -158,7 +158,7 @@ impl Server {
         };
         *self.datagrams.entry(outcome.into()).or_default() += 1;
         answer.map_or(Ok(()), |(response, descriptors)| {
-            relay.send(&response, &descriptors)
+            relay.send_with_fds(&response, &descriptors)
         })
     }
 

@@ -160,7 +160,7 @@ impl Server {
             channel: own.channel,
             process: client.process,
             user: client.user,
-            fixture: match &client.tie {
+            static_endpoint: match &client.tie {
                 Tie::Static(name, _) => Some(name.clone()),
                 _ => None,
             },

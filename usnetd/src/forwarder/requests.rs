@@ -138,7 +138,7 @@ impl Server {
             .workers
             .each(move |plane, _| plane.captures().end(token));
         let (counts, outlets): (Vec<_>, Vec<_>) = ended.into_iter().flatten().unzip();
-        usnet_sys::discard(outlets);
+        usnet_sys::close_with_timeout(outlets);
         Ok(counts.into_iter().sum())
     }
 }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use usnet_control::{Code, Confinement, Refusal, Reply};
-use usnet_devices::netmap::Registration;
-use usnet_sys::{Alarm, Poller, Seqpacket, SeqpacketListener};
+use usnet_devices::backend::netmap::Registration;
+use usnet_sys::{Notifier, Poller, Seqpacket, SeqpacketListener};
 
 use super::clients::{Client, Tie};
 use super::grants::Permits;
@@ -61,7 +61,7 @@ impl Server {
             deferred: VecDeque::new(),
             listener: None,
             relay: None,
-            workers: Workers::start(&policy, || Alarm::new(&poller, QUESTIONS))?,
+            workers: Workers::start(&policy, || Notifier::new(&poller, QUESTIONS))?,
             policy,
             poller,
             switched: BTreeMap::new(),
@@ -182,7 +182,7 @@ impl Server {
             _ => return Err(ErrorKind::InvalidData.into()),
         };
         let outcome = outcome.map_err(|error| error.to_string());
-        self.supervisor.tell(&Report::Done(outcome))
+        self.supervisor.send(&Report::Done(outcome))
     }
 
     fn serve(&mut self, descriptors: Vec<OwnedFd>) -> io::Result<()> {
@@ -208,7 +208,7 @@ impl Server {
     ) -> Granted {
         let exchange = || -> io::Result<Granted> {
             self.supervisor
-                .send(&Report::Request(favour), descriptors)?;
+                .send_with_fds(&Report::Request(favour), descriptors)?;
             loop {
                 if let Some(outcome) = self.hear_supervisor()? {
                     return Ok(outcome);
@@ -240,8 +240,8 @@ impl Server {
                     Some(peer.pid()),
                     peer.uid(),
                 ) {
-                    let _ = socket.tell(&Reply::Refused(refusal));
-                    usnet_sys::discard(socket);
+                    let _ = socket.send(&Reply::Refused(refusal));
+                    usnet_sys::close_with_timeout(socket);
                 }
                 true
             }
@@ -282,7 +282,7 @@ impl Server {
         };
         // Before the reply: a copy of a twin would keep its port from being bound again.
         if !descriptors.is_empty() {
-            usnet_sys::discard(descriptors);
+            usnet_sys::close_with_timeout(descriptors);
         }
         // Without a supervisor we are about to end, and the client can ask the next daemon. A refusal it
         // would take as final, and to dismiss it would reset its connections.
@@ -292,6 +292,8 @@ impl Server {
         let (reply, descriptors) =
             answer.unwrap_or_else(|refusal| (Reply::Refused(refusal), Vec::new()));
         // This fails, and does not wait, for a client that leaves its replies unread.
-        socket.send(&reply, &descriptors).map_err(io::Error::other)
+        socket
+            .send_with_fds(&reply, &descriptors)
+            .map_err(io::Error::other)
     }
 }

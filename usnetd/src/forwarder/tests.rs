@@ -8,8 +8,8 @@ use usnet_devices::queue::{BusyPoll, Queues, loopback};
 use usnet_packet::host::Addresses;
 use usnet_packet::{Batch, Capabilities};
 use usnet_packet::{Frame, Pool};
-use usnet_sys::{Alarm, Poller};
-use usnet_testkit::{HOST_MAC, Sample, parse_ip, reshape};
+use usnet_sys::{Notifier, Poller};
+use usnet_testkit::frames::{HOST_MAC, Sample, parse_ip, reshape};
 
 use super::outlet::Lane;
 use super::sack::{Errand, Label};
@@ -31,7 +31,7 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         let pollers = [(); 2].map(|()| Arc::new(Poller::new().unwrap()));
-        let alarms = pollers.iter().map(|it| Alarm::new(it, 0).unwrap());
+        let alarms = pollers.iter().map(|it| Notifier::new(it, 0).unwrap());
         let mails = Mail::between(alarms.collect()).into_iter().zip(pollers);
         let mut planes = Vec::from_iter(mails.enumerate().map(|(number, (mail, poller))| {
             let settings = Settings {
@@ -223,7 +223,7 @@ fn a_backlog_of_mail_leaves_turns_for_the_workers_own_queues() {
 #[test]
 fn catching_up_ends_however_much_mail_follows() {
     let poller = Poller::new().unwrap();
-    let alarms = Vec::from([0, 1].map(|token| Alarm::new(&poller, token).unwrap()));
+    let alarms = Vec::from([0, 1].map(|token| Notifier::new(&poller, token).unwrap()));
     let (mut mails, pool) = (Mail::between(alarms), &mut Pool::default());
     let (mut receiver, mut sender) = (mails.remove(1), mails.remove(0));
     let label = Label {

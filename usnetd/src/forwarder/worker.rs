@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use usnet_devices::queue::{BusyPoll, Queues};
-use usnet_sys::{Alarm, Context, Poller};
+use usnet_sys::{Context, Notifier, Poller};
 
 use super::{Mail, Pace, Plane, Share};
 use crate::ipc::ForwarderConfig;
@@ -24,17 +24,17 @@ type Job = Box<dyn FnOnce(&mut Plane, Seconds) + Send>;
 
 /// The control thread's handle on the forwarding threads. What it changes in one worker's switch it
 /// changes in all, so that they stay alike but for their flows and counts.
-pub(super) struct Workers(Vec<(mpsc::SyncSender<Job>, Alarm)>);
+pub(super) struct Workers(Vec<(mpsc::SyncSender<Job>, Notifier)>);
 
 impl Workers {
     /// Starts forwarding. If that ever stops, the process exits. `on_asking` makes each an alarm.
     pub(super) fn start(
         policy: &ForwarderConfig,
-        on_asking: impl Fn() -> io::Result<Alarm>,
+        on_asking: impl Fn() -> io::Result<Notifier>,
     ) -> io::Result<Self> {
         let pollers = (0..policy.settings.workers).map(|_| Poller::new().map(Arc::new));
         let pollers = pollers.collect::<io::Result<Vec<_>>>()?;
-        let alarms = pollers.iter().map(|poller| Alarm::new(poller, MAIL));
+        let alarms = pollers.iter().map(|poller| Notifier::new(poller, MAIL));
         let mails = Mail::between(alarms.collect::<Result<_, _>>()?);
         let lull = BusyPoll::new(if policy.busy_poll {
             Duration::MAX
@@ -46,7 +46,7 @@ impl Workers {
             let switch = Switch::for_worker(policy.settings, number);
             let mut plane = Plane::new(switch, Arc::clone(&poller), mail, lull, Some(on_asking()?));
             let (jobs, inbox) = mpsc::sync_channel(1);
-            handles.push((jobs, Alarm::new(&poller, JOBS)?));
+            handles.push((jobs, Notifier::new(&poller, JOBS)?));
             let work = move || {
                 let run = AssertUnwindSafe(|| run(&mut plane, &poller, &inbox, start));
                 if let Ok(Err(error)) = panic::catch_unwind(run) {
@@ -83,7 +83,7 @@ impl Workers {
         let _ = jobs.send(Box::new(move |plane, now| {
             let _ = reply.send(job(plane, now));
         }));
-        alarm.ring();
+        alarm.notify();
         move || result.recv().expect("the process ends with any worker")
     }
 

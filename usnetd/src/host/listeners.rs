@@ -12,7 +12,7 @@ use netlink_packet_core::Nla as _;
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, StateFlags};
 use usnet_control::{Client, Protocol};
-use usnet_devices::backend::Survey;
+use usnet_devices::takeover::NicReport;
 
 use crate::host::socket_table;
 use crate::port_map::PortRange;
@@ -60,7 +60,7 @@ pub fn claims(control: &Path) -> io::Result<Claims> {
 
 /// The addresses of the interfaces that are not switched. A socket on one is not meant for the wire.
 fn elsewhere(switched: &Claims) -> io::Result<Vec<IpAddr>> {
-    let vlans = switched.keys().filter_map(|name| Survey::of(name).ok());
+    let vlans = switched.keys().filter_map(|name| NicReport::of(name).ok());
     let vlans = Vec::from_iter(vlans.flat_map(|survey| survey.vlans));
     let is_switched = |label: &str| {
         // An address may have a label such as `eth0:1`.

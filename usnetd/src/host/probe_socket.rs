@@ -12,7 +12,7 @@ use nix::sys::socket::{
     ControlMessageOwned, MsgFlags, SockaddrIn6, recv, recvmsg, setsockopt, sockopt,
 };
 use serde::{Deserialize, Serialize};
-use socket2::Type;
+use socket2::{SockFilter, Type};
 use usnet_packet::probe;
 use usnet_packet::probe::ProbeResult;
 use usnet_packet::{Tuple, protocol};
@@ -53,8 +53,8 @@ impl ProbeSocket {
         let Some(raw) = socket::ip(self.ipv4, Type::RAW, self.protocol)? else {
             return Ok(None);
         };
-        socket::attach_filter(raw.as_fd(), &mut self.filter(key))?;
-        socket::set_option(raw.as_fd(), libc::SOL_SOCKET, libc::SO_LOCK_FILTER, [1])?;
+        raw.attach_filter(&self.filter(key))?;
+        socket::lock_filter(raw.as_fd())?;
         // Without a peer it reports an error, and takes effect all the same.
         let _ = raw.shutdown(Shutdown::Write);
         setsockopt(&raw, sockopt::RcvBufForce, &BUFFER)?;
@@ -67,7 +67,7 @@ impl ProbeSocket {
     }
 
     /// Each alternative is a list of words that a packet must have.
-    fn filter(self, key: u32) -> Vec<libc::sock_filter> {
+    fn filter(self, key: u32) -> Vec<SockFilter> {
         // Only IPv4's raw sockets see the IP header.
         let (start, ip_header_len) = if self.ipv4 { (20, 20) } else { (0, 40) };
         let signed = |segment: u32| {
@@ -90,12 +90,7 @@ impl ProbeSocket {
             protocol::UDP => vec![signed(start)],
             _ => vec![signed(start + 8 + ip_header_len)],
         };
-        let instruction = |code: u32, jf: usize, k| libc::sock_filter {
-            code: code as u16,
-            jt: 0,
-            jf: jf as u8,
-            k,
-        };
+        let instruction = |code: u32, jf: usize, k| SockFilter::new(code as u16, 0, jf as u8, k);
         let mut code = Vec::new();
         for words in alternatives {
             for (left, &(offset, value)) in (0..words.len()).rev().zip(&words) {

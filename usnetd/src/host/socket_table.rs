@@ -6,8 +6,7 @@ use netlink_packet_sock_diag::inet::{
     ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags,
 };
 use netlink_packet_sock_diag::{AF_INET, AF_INET6, SockDiagMessage};
-use nix::sys::socket::SockProtocol;
-use usnet_sys::Netlink;
+use usnet_sys::netlink::{NETLINK_SOCK_DIAG, Netlink};
 
 /// Visits the sockets of both IP versions in the given states. The kernel may leave out those on
 /// other ports than `port`, unless that is 0.
@@ -18,7 +17,7 @@ pub(crate) fn visit(
     extensions: ExtensionFlags,
     mut visit: impl FnMut(InetResponse),
 ) -> io::Result<()> {
-    let mut netlink = Netlink::to(SockProtocol::NetlinkSockDiag)?;
+    let mut netlink = Netlink::open(NETLINK_SOCK_DIAG)?;
     for (family, any) in [
         (AF_INET, SocketId::new_v4()),
         (AF_INET6, SocketId::new_v6()),
@@ -33,7 +32,7 @@ pub(crate) fn visit(
                 ..any
             },
         });
-        netlink.visit(request, |answer| {
+        netlink.dump_each(request, |answer| {
             if let SockDiagMessage::InetResponse(socket) = answer {
                 visit(*socket);
             }

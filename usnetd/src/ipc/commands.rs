@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 use usnet_control::{Claim, Filter, Refusal};
-use usnet_devices::backend::{Growth, Handover};
-use usnet_devices::netmap::Registration;
+use usnet_devices::backend::netmap::Registration;
+use usnet_devices::backend::{Handover, XdpQueues};
 use usnet_packet::host::{Addresses, Interface};
 use usnet_packet::{Cidr, Mac, Tuple, Vlan};
 
@@ -73,7 +73,7 @@ pub(crate) enum Command {
         inherited: bool,
     },
     /// Open the queues that a NIC has gained, from the attached fds.
-    AddQueues { nic: usize, growth: Growth },
+    AddQueues { nic: usize, growth: XdpQueues },
     /// Close a NIC's queues. Its endpoints and claims stay, for when it is opened again.
     CloseNic { nic: usize },
     /// The current properties of an open NIC and of the VLANs on it.

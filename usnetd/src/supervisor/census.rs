@@ -12,9 +12,8 @@ use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
 use netlink_packet_sock_diag::inet::{ExtensionFlags, StateFlags};
-use nix::sys::socket::SockProtocol;
 use usnet_packet::{Tuple, is_peer, protocol};
-use usnet_sys::Netlink;
+use usnet_sys::netlink::{NETLINK_NETFILTER, Netlink};
 
 use crate::switch::{KernelConnection, Seconds};
 
@@ -72,7 +71,7 @@ pub(super) fn tracked(
     }
     let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
     let request = NetfilterMessage::new(header, ConntrackMessage::Get(Vec::new()));
-    Netlink::to(SockProtocol::NetlinkNetFilter)?.visit(request, |answer| {
+    Netlink::open(NETLINK_NETFILTER)?.dump_each(request, |answer| {
         if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(entry)) = answer.inner {
             let entry = Entry::read(&entry);
             match entry.of_service(own) {

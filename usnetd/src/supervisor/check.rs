@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use usnet_devices::backend::Survey;
+use usnet_devices::takeover::NicReport;
 
 use crate::config::ResolvedConfig;
 use crate::host::listeners;
@@ -12,7 +12,7 @@ pub(super) fn run(ResolvedConfig { config, .. }: ResolvedConfig) -> io::Result<(
     let (mut warnings, mut present) = (config.warnings.clone(), Vec::new());
     let mut switched = config.forwarder.interfaces.clone();
     for name in &config.forwarder.interfaces {
-        match Survey::of(name) {
+        match NicReport::of(name) {
             Ok(survey) => {
                 present.push(name);
                 switched.extend(survey.vlans);

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::SignalFd;
-use usnet_devices::backend::{Takeover, left_guarded};
+use usnet_devices::takeover::{Takeover, guarded_interfaces};
 use usnet_sys::Context;
 
 use super::ledger::Ledger;
@@ -85,7 +85,7 @@ impl Supervisor {
 
 /// Tells of the interfaces that a failure leaves shut or shielded. Where it cannot look, there may be some.
 pub(super) fn fail(error: io::Error, ledger: &Ledger) -> Result<(), Failure> {
-    let guarded = left_guarded();
+    let guarded = guarded_interfaces();
     if guarded.as_ref().is_ok_and(Vec::is_empty) {
         return Err(error.into());
     }
@@ -131,7 +131,7 @@ pub(super) fn release(names: &[String], ledger: &Ledger) -> io::Result<()> {
             .map(|name| {
                 (
                     name.clone(),
-                    Takeover::new(name).and_then(Takeover::hand_back),
+                    Takeover::new(name).and_then(Takeover::release),
                 )
             })
             .collect(),
@@ -143,7 +143,7 @@ pub(super) fn release(names: &[String], ledger: &Ledger) -> io::Result<()> {
         outcome.context(&name)?;
         tracing::info!("{name} is the kernel's");
     }
-    if left_guarded()?.is_empty() && socket::check_vacant(&ledger.control_socket()).is_ok() {
+    if guarded_interfaces()?.is_empty() && socket::check_vacant(&ledger.control_socket()).is_ok() {
         ledger.remove();
     }
     Ok(())

@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
 use usnet_control::{Code, Refusal};
-use usnet_devices::netmap::{Part, Registration};
-use usnet_devices::unix;
+use usnet_devices::backend::netmap::{PortKind, Registration};
+use usnet_devices::channel::unix;
 use usnet_sys::Context;
 
 use super::nic::Nic;
@@ -36,7 +36,7 @@ impl Supervisor {
             }
             PrivilegedRequest::EnlargeBuffers => sockets
                 .iter()
-                .try_for_each(|socket| Ok(unix::enlarge(socket.as_fd())?)),
+                .try_for_each(|socket| Ok(unix::enlarge_send_buffer(socket.as_fd())?)),
             PrivilegedRequest::OpenPipe { .. } if self.plan.config.forwarder.isolate => {
                 Err(Refusal::new(Code::Denied, "no pipes are handed out"))
             }
@@ -46,11 +46,11 @@ impl Supervisor {
                 .map_err(Into::into),
         };
         if !sockets.is_empty() {
-            usnet_sys::discard(sockets);
+            usnet_sys::close_with_timeout(sockets);
         }
         let (ports, descriptors): (Vec<_>, Vec<_>) = ends.into_iter().unzip();
         let order = Command::PrivilegedReply(granted.map(|()| ports));
-        self.talk(|socket| socket.send(&order, &descriptors))
+        self.talk(|socket| socket.send_with_fds(&order, &descriptors))
     }
 
     fn indexes(&self) -> Vec<u32> {
@@ -64,7 +64,7 @@ impl Supervisor {
     ) -> Result<(), Refusal> {
         let claim = application.claim;
         let shield = |twin: &OwnedFd| {
-            usnet_sys::shield(twin.as_fd(), &self.indexes())
+            usnet_sys::ignore_interfaces(twin.as_fd(), &self.indexes())
                 .and_then(|()| usnet_sys::cookie(twin.as_fd()))
         };
         let twin = twin
@@ -117,8 +117,8 @@ impl Supervisor {
         for _ in 0..PIPE_IDS {
             self.last_pipe = (self.last_pipe + 1) % PIPE_IDS;
             let ends = [
-                (Part::Slave(self.last_pipe), false),
-                (Part::Master(self.last_pipe), poll_sends),
+                (PortKind::Slave(self.last_pipe), false),
+                (PortKind::Master(self.last_pipe), poll_sends),
             ];
             let takeover = self.takeover(nic)?;
             match ends

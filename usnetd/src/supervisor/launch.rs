@@ -6,9 +6,9 @@ use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use usnet_devices::netmap::Part;
+use usnet_devices::backend::netmap::PortKind;
 use usnet_packet::host::Addresses;
-use usnet_sys::{Context, while_busy};
+use usnet_sys::{Context, retry_while_busy};
 
 use super::nic::Nic;
 use super::relay::Relay;
@@ -126,7 +126,7 @@ impl Supervisor {
         news.iter().for_each(|line| tracing::info!("{line}"));
         let sockets = [self.doors.socket(&plan.config.control_socket)?].into_iter();
         let sockets = Vec::from_iter(sockets.chain(relayed));
-        self.talk(|socket| socket.send(&Command::Serve, &sockets))
+        self.talk(|socket| socket.send_with_fds(&Command::Serve, &sockets))
     }
 
     /// Gives the forwarder the static endpoints of an open NIC. Returns lines for the log.
@@ -143,7 +143,7 @@ impl Supervisor {
                 None => {
                     let takeover = self.takeover(nic)?;
                     let (registration, descriptor) =
-                        while_busy(|| takeover.open_pipe(Part::Slave(pipe), false))
+                        retry_while_busy(|| takeover.open_pipe(PortKind::Slave(pipe), false))
                             .context(format_args!("static pipe {pipe}"))?;
                     news.push(format!("{}: static pipe {name}", endpoint.interface));
                     (Some(registration), descriptor)

@@ -31,7 +31,7 @@ use std::rc::Rc;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use sd_notify::NotifyState;
-use usnet_devices::host::{Changes, Tables};
+use usnet_devices::host::{Monitor, Tables};
 use usnet_packet::host::Addresses;
 use usnet_sys::{Context, Poller};
 
@@ -153,7 +153,7 @@ struct Supervisor {
     memberships: BTreeMap<(u32, IpAddr), OwnedFd>,
     poller: Poller,
     signals: SignalFd,
-    changes: Changes,
+    changes: Monitor,
     tables: Tables,
     /// As the forwarder knows them.
     addresses: Addresses,
@@ -171,7 +171,7 @@ impl Supervisor {
             Poller::new()?,
             SignalFd::with_flags(&supervisor_signals(), flags)?,
         );
-        let changes = Changes::subscribe_widely()?;
+        let changes = Monitor::subscribe_with_tc()?;
         poller.watch(signals.as_fd(), 0)?;
         poller.watch(changes.as_fd(), 0)?;
         Ok(Self {

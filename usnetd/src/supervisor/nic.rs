@@ -4,7 +4,8 @@ use std::any::Any;
 use std::io;
 use std::time::{Duration, Instant};
 
-use usnet_devices::backend::{Backend, Standing, Takeover, left_guarded};
+use usnet_devices::backend::Backend;
+use usnet_devices::takeover::{HookOrder, Takeover, guarded_interfaces};
 use usnet_packet::Vlan;
 use usnet_packet::host::Interface;
 
@@ -24,7 +25,7 @@ pub(super) struct Nic {
     pub(super) interface: Option<Interface>,
     pub(super) vlans: Vec<(Vlan, Interface)>,
     /// Where our hooks stood at the last look.
-    pub(super) standing: Standing,
+    pub(super) standing: HookOrder,
     /// What was last logged, so that it is not logged again at every try.
     pub(super) trouble: Option<String>,
     /// When taking it again last failed, and the pause before the next try.
@@ -33,7 +34,7 @@ pub(super) struct Nic {
 
 /// `shut` or `shielded`, if no daemon holds the interface and it is not open.
 pub(super) fn guarded_state(name: &str) -> Option<&'static str> {
-    let mut all = left_guarded().ok()?.into_iter();
+    let mut all = guarded_interfaces().ok()?.into_iter();
     all.find(|it| it.name == name).map(|it| it.state)
 }
 
@@ -66,7 +67,7 @@ impl Nic {
     pub(super) fn hand_back(&mut self) {
         let left = || guarded_state(&self.name).map(|_| Takeover::new(&self.name));
         let takeover = self.takeover.take().map(Ok).or_else(left);
-        if let Some(Err(error)) = takeover.map(|held| held?.hand_back()) {
+        if let Some(Err(error)) = takeover.map(|held| held?.release()) {
             let name = &self.name;
             tracing::error!("{name} is not as it was ({error}); `usnetd --release` tries again");
         }

@@ -5,9 +5,10 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use usnet_devices::backend::{Backend, Health, Takeover};
+use usnet_devices::backend::Backend;
+use usnet_devices::backend::netmap;
 use usnet_devices::direct::accept_mac;
-use usnet_devices::netmap;
+use usnet_devices::takeover::{Health, Takeover};
 use usnet_sys::Context;
 
 use super::choice::{self, Circumstances};
@@ -33,7 +34,7 @@ impl Supervisor {
         self.renew_fallback(nic)?;
         let kind = self.takeover(nic)?.virtual_kind().map(str::to_owned);
         let circumstances = Circumstances {
-            has_egress_hooks: self.takeover(nic)?.standing()?.others_on_egress,
+            has_egress_hooks: self.takeover(nic)?.hook_order()?.others_on_egress,
             has_netmap: netmap::check_available().is_ok(),
             virtual_kind: kind.as_deref(),
             netmap_zero_copy: config.netmap_zero_copy,
@@ -63,7 +64,7 @@ impl Supervisor {
 
     fn engage(&mut self, nic: usize) -> io::Result<()> {
         self.renew_fallback(nic)?;
-        self.takeover(nic)?.engage()
+        self.takeover(nic)?.activate()
     }
 
     /// Diverts the traffic of the NICs that are open, and adopts the kernel's connections that were
@@ -90,7 +91,7 @@ impl Supervisor {
             inherited: takeover.is_inherited(),
         };
         self.order(&order, descriptors)
-            .or_else(|error| self.takeover(nic)?.retreat().and(Err(error)))
+            .or_else(|error| self.takeover(nic)?.tear_down().and(Err(error)))
     }
 
     /// Tells the forwarder of an open NIC and its VLANs, if that is news.
@@ -160,7 +161,7 @@ impl Supervisor {
         let name = &self.nics[nic].name.clone();
         let again = changed || self.nics[nic].trouble.is_some();
         let takeover = self.nics[nic].takeover.as_mut().filter(|_| again);
-        match takeover.map(Takeover::follow).transpose()? {
+        match takeover.map(Takeover::refresh).transpose()? {
             Some(Health::Gone) => {
                 tracing::warn!("{name} is gone; it is taken again as soon as it is back");
                 self.close(nic)?;
@@ -209,7 +210,7 @@ impl Supervisor {
 
     /// A hook that runs before ours can hand the wire's frames to the kernel.
     fn stay_first(&mut self, nic: usize) -> io::Result<()> {
-        let standing = self.takeover(nic)?.standing()?;
+        let standing = self.takeover(nic)?.hook_order()?;
         let before = std::mem::replace(&mut self.nics[nic].standing, standing);
         let on_any = self.nics.iter().any(|nic| nic.standing.others_on_ingress);
         self.other_hooks.store(on_any, Ordering::Relaxed);
@@ -239,11 +240,11 @@ impl Supervisor {
     fn reserve_and_guard(&mut self, nic: usize) -> io::Result<()> {
         self.nics[nic].takeover = Some(Takeover::new(&self.nics[nic].name)?);
         self.renew_fallback(nic)?;
-        self.takeover(nic)?.guard()
+        self.takeover(nic)?.apply_fallback()
     }
 
     fn grow(&mut self, nic: usize) -> io::Result<()> {
-        if let Some((growth, descriptors)) = self.takeover(nic)?.grow()? {
+        if let Some((growth, descriptors)) = self.takeover(nic)?.add_queues()? {
             self.order(&Command::AddQueues { nic, growth }, descriptors)?;
             self.engage(nic)?;
             tracing::info!("{}: its new queues are open", self.nics[nic].name);

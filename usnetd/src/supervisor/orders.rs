@@ -35,7 +35,7 @@ impl Supervisor {
     }
 
     pub(super) fn tell(&mut self, order: &Command) -> io::Result<()> {
-        self.talk(|socket| socket.tell(order))
+        self.talk(|socket| socket.send(order))
     }
 
     /// Sends an order and waits for its outcome, doing the favours that are asked meanwhile.
@@ -44,7 +44,7 @@ impl Supervisor {
         order: &impl serde::Serialize,
         descriptors: Vec<OwnedFd>,
     ) -> io::Result<()> {
-        self.talk(|socket| socket.send(order, &descriptors))?;
+        self.talk(|socket| socket.send_with_fds(order, &descriptors))?;
         // Our copies must go, or a NIC would stay netmap's after the forwarder has gone.
         drop(descriptors);
         let start = Instant::now();
@@ -67,7 +67,7 @@ impl Supervisor {
             Err(error) => Err(error),
         };
         if !sockets.is_empty() {
-            usnet_sys::discard(sockets);
+            usnet_sys::close_with_timeout(sockets);
         }
         outcome
     }

@@ -26,7 +26,7 @@ impl Recording {
         let (recorder, (source, outlet)) = (Child::spawn("recorder")?, capture::channel()?);
         recorder.socket.set_timeout(OPENING)?;
         let task = (std::path::absolute(&wish.0)?, wish.1.output());
-        let sent = recorder.socket.send(&task, &[source]);
+        let sent = recorder.socket.send_with_fds(&task, &[source]);
         match sent.and_then(|()| recorder.socket.receive::<Result<(), String>>()) {
             Ok((outcome, _)) => outcome.map_err(io::Error::other)?,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {

@@ -90,15 +90,15 @@ impl Carrier {
 
     fn carry_one(&mut self) -> io::Result<()> {
         let Some((address, peer, text)) = self.receive()? else {
-            return self.forwarder.tell(&LegacyEvent::Unreadable);
+            return self.forwarder.send(&LegacyEvent::Unreadable);
         };
         let sender = (peer.uid(), address.to_string());
         self.unread
             .settle(usnet_sys::unread_bytes(self.socket.as_fd())?);
         if !self.unread.has_credit(&sender) {
-            return self.forwarder.tell(&LegacyEvent::Unanswered);
+            return self.forwarder.send(&LegacyEvent::Unanswered);
         }
-        self.forwarder.tell(&LegacyEvent::Datagram {
+        self.forwarder.send(&LegacyEvent::Datagram {
             sender: sender.1.clone(),
             process: peer.pid(),
             user: peer.uid(),
@@ -111,7 +111,7 @@ impl Carrier {
             LegacyResponse::Bytes(bytes) => bytes,
         };
         if self.reply(&address, peer, bytes, &descriptors).is_err() {
-            return self.forwarder.tell(&LegacyEvent::Unanswered);
+            return self.forwarder.send(&LegacyEvent::Unanswered);
         }
         self.unread
             .charge(sender, usnet_sys::unread_bytes(self.socket.as_fd())?);
@@ -127,7 +127,7 @@ impl Carrier {
             .and_then(|mut all| all.next());
         let Some(ControlMessageOwned::ScmCredentials(peer)) = first else {
             // It has descriptors, which whoever takes it must close.
-            if !usnet_sys::discard(Skip(Arc::clone(&self.socket))) {
+            if !usnet_sys::close_with_timeout(Skip(Arc::clone(&self.socket))) {
                 // It may be there still.
                 std::thread::sleep(Duration::from_millis(100));
             }

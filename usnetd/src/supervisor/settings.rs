@@ -10,7 +10,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::unistd::Pid;
 use sd_notify::NotifyState;
 use usnet_control::{VERSION, Versioned};
-use usnet_devices::backend::left_guarded;
+use usnet_devices::takeover::guarded_interfaces;
 use usnet_sys::{Context, Seqpacket};
 
 use super::launch::Rigour;
@@ -61,7 +61,7 @@ impl Supervisor {
         let plan = Rc::clone(&self.plan);
         let (config, entries) = (&plan.config, &mut self.ledger.entries);
         let names = &config.forwarder.interfaces;
-        let mut others = left_guarded().unwrap_or_default();
+        let mut others = guarded_interfaces().unwrap_or_default();
         others.retain(|it| entries.interfaces.contains(&it.index) && !names.contains(&it.name));
         let others = others.iter().map(|it| Nic::absent(&it.name));
         (self.spare.drain(..).chain(others)).for_each(|mut nic| nic.hand_back());
@@ -224,7 +224,7 @@ impl Supervisor {
         } else {
             Err(admin::ROOT_ONLY.into())
         };
-        let _ = caller.tell(&outcome);
+        let _ = caller.send(&outcome);
     }
 }
 

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 
 use nix::net::if_::if_nametoindex;
 use usnet_control::Protocol;
-use usnet_devices::backend::{Fallback, Opening, RuleSet, Takeover};
+use usnet_devices::takeover::{Fallback, OpenPorts, RuleSet, Takeover};
 use usnet_packet::host::Interface;
 use usnet_packet::{Cidr, Vlan};
 use usnet_sys::Context;
@@ -14,9 +14,9 @@ use crate::host::privileges;
 use crate::permits::{self, Permit, Target};
 use crate::port_map::PortRange;
 
-fn opening(range: PortRange) -> Opening {
+fn opening(range: PortRange) -> OpenPorts {
     let (claim, everybody) = (range.first, Cidr::new(range.first.address, 0));
-    Opening {
+    OpenPorts {
         peers: claim.remote.map_or(everybody, |remote| remote.address),
         protocol: (claim.protocol != Protocol::ANY).then_some(claim.protocol.0),
         ports: claim.port.map(|_| range.ports()),
@@ -62,7 +62,7 @@ pub(super) fn raise(config: &Config) -> io::Result<()> {
     let guard = |name: &str| {
         let mut takeover = Takeover::new(name)?;
         takeover.set_fallback(fallback(OnCrash::Shield, &permits, name, &[]))?;
-        takeover.guard()
+        takeover.apply_fallback()
     };
     let outcomes = config
         .forwarder

@@ -13,7 +13,7 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::socket::{UnixAddr, setsockopt, sockopt};
 use nix::sys::stat::{FchmodatFlags, Mode, fchmodat, umask};
 use nix::unistd::Gid;
-use usnet_sys::{Context, Seqpacket, SeqpacketListener, while_busy};
+use usnet_sys::{Context, Seqpacket, SeqpacketListener, retry_while_busy};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
@@ -47,7 +47,7 @@ impl Drop for Made {
 
 /// Fails if a daemon answers at `path`, or something other than a socket is there.
 pub(super) fn check_vacant(path: &Path) -> io::Result<()> {
-    while_busy(|| {
+    retry_while_busy(|| {
         match fs::symlink_metadata(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             Ok(file) if file.file_type().is_socket() => {}
@@ -97,7 +97,7 @@ impl SocketFile {
 
         // Two daemons that start at once must not both find the place empty.
         let turn = File::open(directory)?;
-        while_busy(|| turn.try_lock().map_err(|_| ErrorKind::ResourceBusy.into()))
+        retry_while_busy(|| turn.try_lock().map_err(|_| ErrorKind::ResourceBusy.into()))
             .context("locking its directory")?;
         check_vacant(&path)?;
         let _ = fs::remove_file(&path);

@@ -57,7 +57,7 @@ impl Supervisor {
             let (mut page, mut sent) = (Vec::new(), Ok(()));
             let mut send = |list| {
                 if sent.is_ok() {
-                    sent = socket.tell(&Command::KernelConnections { list, adopt });
+                    sent = socket.send(&Command::KernelConnections { list, adopt });
                 }
             };
             let mut add = |connection: KernelConnection| {
@@ -77,7 +77,7 @@ impl Supervisor {
             }
             let mut parts = inherited.chunks(MAX_CONNECTIONS / 2);
             sent.and_then(|()| {
-                parts.try_for_each(|part| socket.tell(&Command::ServiceConnections(part.into())))
+                parts.try_for_each(|part| socket.send(&Command::ServiceConnections(part.into())))
             })
         })?;
         listed

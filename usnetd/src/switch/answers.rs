@@ -65,7 +65,7 @@ impl Switch {
             Transport::EchoRequest => is_here,
             Transport::Udp => is_here && !awaits_claims,
             Transport::Tcp(flags) if flags.has(TcpFlags::RST) => false,
-            Transport::Tcp(flags) if flags.opens() => {
+            Transport::Tcp(flags) if flags.is_initial_syn() => {
                 is_here && !awaits_claims && at.now > interface.since
             }
             Transport::Tcp(_) if is_here && settling => {

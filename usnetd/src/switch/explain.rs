@@ -3,7 +3,7 @@
 //! On a flow it is taken to fit that flow, and otherwise to begin an exchange: a SYN, or a ping. The
 //! switch is taken to have settled. The tests hold this against the verdicts on real frames.
 
-use usnet_control::{FlowStatus, Question};
+use usnet_control::{FlowStatus, PacketQuery};
 use usnet_packet::{Tuple, protocol};
 
 use super::claims::Scope;
@@ -54,7 +54,7 @@ impl Switch {
     pub fn explain(
         &self,
         interface: InterfaceId,
-        question: &Question,
+        question: &PacketQuery,
         viewer: u32,
         now: Seconds,
     ) -> Prediction {

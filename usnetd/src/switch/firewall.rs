@@ -94,7 +94,7 @@ pub(super) struct Firewall {
 
 fn kind_of(ip: &Ip) -> Option<Kind> {
     match ip.transport {
-        Transport::Tcp(flags) if flags.opens() => Some(Kind::Syn),
+        Transport::Tcp(flags) if flags.is_initial_syn() => Some(Kind::Syn),
         Transport::Tcp(_) => Some(Kind::Ack),
         Transport::Udp => Some(Kind::Udp),
         Transport::EchoRequest => Some(Kind::Echo),

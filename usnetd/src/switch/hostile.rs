@@ -9,8 +9,10 @@ use usnet_packet::host::Addresses;
 use usnet_packet::offload::fit;
 use usnet_packet::{Content, Ip, Packet, Tag, TcpFlags, Tuple, is_group, protocol, solicitation};
 use usnet_packet::{Frame, Pool, checksum};
-use usnet_testkit::reshape::{fragments, frame_of, sealed, tagged, with_extension, with_options};
-use usnet_testkit::{HOST_MAC, Kind, PEER_MAC, Sample, link_control};
+use usnet_testkit::frames::reshape::{
+    fragments, frame_of, sealed, tagged, with_extension, with_options,
+};
+use usnet_testkit::frames::{HOST_MAC, Kind, PEER_MAC, Sample, link_control};
 
 use super::judge::Arrival;
 use super::{EndpointId, Grant, InterfaceId, Link, Rights, Settings, Switch, Verdict};
@@ -101,7 +103,7 @@ fn mend(frame: Vec<u8>) -> Frame {
         content: Content::Ip(ip),
         ..
     }) = Packet::parse(&probe)
-        && let field = ip.checksum_place().map_or(2, |place| place.field.into())
+        && let field = ip.checksum_location().map_or(2, |place| place.field.into())
         && let segment = &mut frame[ip.segment()]
         && segment.len() >= field + 2
     {
@@ -205,7 +207,7 @@ pub fn frames(mut script: &[u8]) -> usize {
 
         for mut frame in pieces {
             Tag::take(&mut frame);
-            if let Some(plain) = Ip::plain_of_either_version(&frame) {
+            if let Some(plain) = Ip::parse_fast_any(&frame) {
                 assert_eq!(Packet::parse(&frame).unwrap().content, Content::Ip(plain));
             }
             let (at, mut copy) = (

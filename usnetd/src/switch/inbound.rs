@@ -77,7 +77,7 @@ impl Switch {
         if let Some(slot) = slot {
             let owner = self.flows[slot].owner;
             self.admit(case, owner)?;
-            let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.opens());
+            let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.is_initial_syn());
             // No flow that lies in wait takes a new connection from whoever has the port.
             let is_anothers = || {
                 let found = self.lookup(at.interface, &tuple);

@@ -104,7 +104,7 @@ impl Interface {
 
     /// Several servers may answer one request, so a reply does not end the wait.
     pub(super) fn expects(&self, reply: Dhcp, now: Seconds) -> bool {
-        !reply.asks && self.requests.holds(&reply.transaction, now)
+        !reply.is_request && self.requests.holds(&reply.transaction, now)
     }
 
     /// Whether an endpoint that leaves now may do so only to attach anew.

@@ -1,7 +1,7 @@
 //! The first steps for every frame: parsing it, and waiting for the rest of its datagram.
 
 use usnet_packet::probe::ProbeResult;
-use usnet_packet::{Content, Fragment, Ip, Packet, Progress, Transport, answer, nat};
+use usnet_packet::{Content, Fragment, Ip, Packet, ReassemblyOutcome, Transport, answer, nat};
 use usnet_packet::{Frame, Offload, Pool};
 
 use super::{
@@ -143,7 +143,7 @@ impl Switch {
         };
         let wire = ip.icmp_error(frame).map_or(ip.inbound(), |it| it.tuple);
         // The firewall rules on each new connection afresh.
-        let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.opens());
+        let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.is_initial_syn());
         let alias = self.firewall.aliases.get(&wire);
         let Some(&own) = alias.filter(|_| !opens && self.connections.find(&wire, at.now).is_none())
         else {
@@ -301,9 +301,9 @@ impl Switch {
         };
         let table = table.ok_or(DropReason::BadFragment)?;
         match table.add(at.interface.0 as u16, fragment, frame, at.now, pool) {
-            Progress::Waiting => return Ok(Verdict::FragmentQueued),
-            Progress::Refused => return Err(DropReason::BadFragment),
-            Progress::Whole(whole) => pool.recycle(std::mem::replace(frame, whole)),
+            ReassemblyOutcome::Waiting => return Ok(Verdict::FragmentQueued),
+            ReassemblyOutcome::Refused => return Err(DropReason::BadFragment),
+            ReassemblyOutcome::Whole(whole) => pool.recycle(std::mem::replace(frame, whole)),
         }
         self.judge_joined(at, frame, pool)
     }

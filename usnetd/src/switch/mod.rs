@@ -50,7 +50,7 @@ pub use workers::EndpointMac;
 pub type Seconds = u32;
 
 /// The most workers. Each needs its own pair of rings in a channel.
-pub(crate) const MAX_WORKERS: usize = usnet_devices::ring::MAX_PAIRS;
+pub(crate) const MAX_WORKERS: usize = usnet_devices::channel::ring::MAX_PAIRS;
 
 /// The room for the wire's fragments, and again for the kernel's. Linux gives itself 4 MiB.
 const FRAGMENT_ROOM: usize = 16 << 20;

@@ -115,7 +115,7 @@ impl Switch {
         let interface = &mut self.interfaces[at.interface.0];
         let request = ip
             .dhcp(case.frame)
-            .filter(|dhcp| dhcp.asks && at.from == Link::Host);
+            .filter(|dhcp| dhcp.is_request && at.from == Link::Host);
         if let Some(request) = request {
             interface.expect_reply(request, at.now);
         } else if let Some(decision) = match at.from {
@@ -144,7 +144,7 @@ impl Switch {
         let tuple = ip.outbound();
         // A reset, an error or an echo reply is itself an answer, and opens nothing.
         let (has_flows, opens, expects_answer) = match ip.transport {
-            Transport::Tcp(flags) => (true, flags.opens(), !flags.has(TcpFlags::RST)),
+            Transport::Tcp(flags) => (true, flags.is_initial_syn(), !flags.has(TcpFlags::RST)),
             Transport::EchoReply | Transport::Icmp => (false, false, false),
             _ => (true, false, true),
         };
@@ -263,7 +263,7 @@ impl Switch {
         ip.icmp_error(frame).is_some_and(|complaint| {
             let tuple = complaint.tuple.reversed();
             let found = self.lookup(at.interface, &tuple);
-            complaint.problem == IcmpErrorKind::Undeliverable(Errno::ECONNREFUSED)
+            complaint.kind == IcmpErrorKind::Undeliverable(Errno::ECONNREFUSED)
                 && (tuple.protocol, tuple.local) == (protocol::UDP, ip.source)
                 && found.is_some_and(|found| found.held_by(at.from).is_some())
         })
@@ -288,5 +288,5 @@ fn check_offload(frame: &Frame, packet: &Packet) -> Result<(), DropReason> {
 
 #[inline(always)]
 pub(super) fn is_checksum_place(place: TransportChecksum, ip: &Ip, frame: &[u8]) -> bool {
-    ip.checksum_place() == Some(place) && ip.segment().end == frame.len()
+    ip.checksum_location() == Some(place) && ip.segment().end == frame.len()
 }

@@ -28,7 +28,7 @@ impl Switch {
     /// Delivers a packet to the endpoint that a claim has `picked`, or to the sharer that has its connection.
     pub(super) fn deliver_to_service(&mut self, case: Case<'_>, picked: Holder) -> Decision {
         let (at, tuple) = (case.at, case.ip.inbound());
-        let opens = flags_of(case).is_some_and(TcpFlags::opens);
+        let opens = flags_of(case).is_some_and(TcpFlags::is_initial_syn);
         let known = self.connections.find(&tuple, at.now);
         if let Some(query) = self.query(case, Direction::Inbound, known, Some(picked.link)) {
             return Decision::Verdict(Verdict::AskFirewall(query));
@@ -100,7 +100,7 @@ impl Switch {
         let known = self.connections.find(&tuple, at.now);
         let is_dead = |&slot: &Slot| self.connections[slot].owner == Owner::Dead;
         if let Some((slot, segment)) = known.filter(is_dead).zip(ip.tcp(frame))
-            && !segment.flags.opens()
+            && !segment.flags.is_initial_syn()
         {
             (self.connections).update(slot, &tuple, |it| it.receive(ip, frame, at.now));
             let is_bare = segment.sequence == segment.end;
@@ -163,7 +163,7 @@ impl Switch {
             flags.is_some(),
             at.now,
         );
-        let known = known.filter(|_| !flags.is_some_and(TcpFlags::opens));
+        let known = known.filter(|_| !flags.is_some_and(TcpFlags::is_initial_syn));
         let Some(slot) = known.or_else(|| self.connections.add(tuple, new)) else {
             return match self.tuple_on_wire(&tuple).is_some() {
                 true => Err(DropReason::FlowTableFull),

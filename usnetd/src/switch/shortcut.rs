@@ -37,7 +37,7 @@ fn owner_in_mid_stream(
 fn look_ahead<V>(table: &Table<V>, from: Link, frames: &[Frame]) {
     #[inline(always)]
     fn tuple<const IPV4: bool>(from: Link, frame: &[u8]) -> Option<Tuple> {
-        let tuple = Ip::plain::<IPV4>(frame)?.inbound();
+        let tuple = Ip::parse_fast::<IPV4>(frame)?.inbound();
         Some(if from == Link::Nic {
             tuple
         } else {
@@ -74,8 +74,8 @@ impl Switch {
             &**frame,
         );
         match bytes.get(12)? {
-            0x08 => self.cut_short(at, Ip::plain::<true>(bytes)?, frame),
-            _ => self.cut_short(at, Ip::plain::<false>(bytes)?, frame),
+            0x08 => self.cut_short(at, Ip::parse_fast::<true>(bytes)?, frame),
+            _ => self.cut_short(at, Ip::parse_fast::<false>(bytes)?, frame),
         }
     }
 
@@ -127,7 +127,7 @@ impl Switch {
             return (is_open && admits(Link::Host)).then_some((Link::Host, ForwardReason::Claim));
         };
         let flow = &mut self.flows[slot];
-        let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.opens());
+        let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.is_initial_syn());
         let belongs =
             !opens && !flow.is_sockets && admits(flow.owner) && flow.receive(ip, frame, at.now);
         belongs.then_some((flow.owner, ForwardReason::Flow))
@@ -169,7 +169,7 @@ impl Switch {
                 .then(|| connection.send(ip, frame, at.now));
         };
         let flow = &mut self.flows[slot];
-        let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.opens());
+        let opens = matches!(ip.transport, Transport::Tcp(flags) if flags.is_initial_syn());
         (flow.owner == at.from && !flow.is_sockets && !opens).then(|| flow.send(ip, frame, at.now))
     }
 

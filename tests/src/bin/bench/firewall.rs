@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use usnet_packet::Pool;
 use usnet_packet::TcpFlags;
-use usnet_testkit::Sample;
+use usnet_testkit::frames::Sample;
 use usnet_tests::in_memory::{WIRE, switch};
 use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed, memory_of};
 use usnetd::switch::{Link, MAX_FLOWS, Verdict};
@@ -44,7 +44,7 @@ pub(crate) fn flows() {
         } else {
             (peer, host)
         };
-        sample.kind = usnet_testkit::Kind::Tcp(flags);
+        sample.kind = usnet_testkit::frames::Kind::Tcp(flags);
         let sample = sample.clone().numbers(sequence, acknowledged);
         let mut frame = if from == Link::Host {
             sample.outgoing()

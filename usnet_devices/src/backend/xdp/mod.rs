@@ -12,8 +12,8 @@ use usnet_sys::bpf;
 use usnet_sys::bpf::{Map, MapKind};
 use usnet_sys::{Context, Mapping, ethtool, socket};
 
-use super::programs;
 use crate::host::link::Link;
+use crate::takeover::programs;
 
 /// One message hands all the sockets over, and holds at most 253 descriptors.
 const MAX_QUEUES: u32 = 250;
@@ -42,7 +42,7 @@ impl Settings {
 }
 
 /// The XDP program on a NIC. Dropping it, or the death of the process, detaches it.
-pub(super) struct Redirect {
+pub(crate) struct Redirect {
     _link: OwnedFd,
     map: Map,
     zero_copy: bool,
@@ -53,7 +53,7 @@ pub(super) struct Redirect {
 
 impl Redirect {
     /// Attaches the program, which passes every frame on until [`Self::engage`].
-    pub(super) fn attach(nic: &Link, zero_copy: bool) -> io::Result<Self> {
+    pub(crate) fn attach(nic: &Link, zero_copy: bool) -> io::Result<Self> {
         let map =
             Map::of_descriptors(MapKind::XdpSockets, MAX_QUEUES).context("creating a BPF map")?;
         let program = programs::xdp(&map).context("loading BPF")?;
@@ -70,7 +70,7 @@ impl Redirect {
     }
 
     /// Starts again, after all sockets have been closed, which takes them out of the map.
-    pub(super) fn without_sockets(self, zero_copy: bool) -> Self {
+    pub(crate) fn without_sockets(self, zero_copy: bool) -> Self {
         Self {
             zero_copy,
             queues: 0,
@@ -83,7 +83,7 @@ impl Redirect {
     ///
     /// The sockets are left for [`Settings::open`] to bind, as Linux 6.1 maps the rings of an unbound
     /// one only.
-    pub(super) fn extend(&mut self, nic: &Link) -> io::Result<Option<(Settings, Vec<OwnedFd>)>> {
+    pub(crate) fn extend(&mut self, nic: &Link) -> io::Result<Option<(Settings, Vec<OwnedFd>)>> {
         self.queues -= self.waiting.drain(..).len() as u32;
         let (receive_queues, transmit_queues) = ethtool::queues(&nic.name)?;
         if receive_queues > MAX_QUEUES {
@@ -120,7 +120,7 @@ impl Redirect {
     }
 
     /// Sends each queue's frames to its socket, which must be bound by now.
-    pub(super) fn engage(&mut self) -> io::Result<()> {
+    pub(crate) fn activate(&mut self) -> io::Result<()> {
         (self.queues - self.waiting.len() as u32..)
             .zip(self.waiting.drain(..))
             .try_for_each(|(queue, socket)| self.map.set(queue, socket.as_fd()))

@@ -9,7 +9,7 @@ use nix::sys::socket::{MsgFlags, recv, send};
 use usnet_packet::offload::partial_checksum;
 use usnet_packet::{Batch, Capabilities};
 use usnet_packet::{Frame, MAX_FRAME_LEN, Offload, Pool};
-use usnet_sys::{Context, Mapping, socket, while_busy};
+use usnet_sys::{Context, Mapping, retry_while_busy, socket};
 
 use super::ring::{Kind, Ring};
 use super::{OVERHEAD, Settings};
@@ -80,9 +80,9 @@ impl Settings {
         };
         let flags = flags | mode | libc::XDP_USE_NEED_WAKEUP;
         // A queue stays busy for some milliseconds after its last socket was closed.
-        while_busy(|| socket::bind_xdp(socket, self.interface, queue, flags)).context(format_args!(
-            "binding AF_XDP to queue {queue} in {name} mode"
-        ))
+        retry_while_busy(|| socket::bind_xdp(socket, self.interface, queue, flags)).context(
+            format_args!("binding AF_XDP to queue {queue} in {name} mode"),
+        )
     }
 }
 

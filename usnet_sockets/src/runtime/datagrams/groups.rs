@@ -6,7 +6,7 @@ use std::net::{IpAddr, UdpSocket};
 
 use nix::errno::Errno;
 use usnet_control::{Claim, Protocol};
-use usnet_devices::host::tables::Way;
+use usnet_devices::host::RouteLookup;
 
 use crate::runtime::devices::FIRST_OWN_INDEX;
 use crate::runtime::endpoint::Purpose;
@@ -43,7 +43,7 @@ fn locate(udp: &Udp, group: Group) -> Option<(u32, IpAddr)> {
             Some((scope, peer))
         }
         _ => match udp.running.kernels_way(errand) {
-            Ok(Way::Out { interface, .. }) => Some((interface, peer)),
+            Ok(RouteLookup::Out { interface, .. }) => Some((interface, peer)),
             _ => None,
         },
     }

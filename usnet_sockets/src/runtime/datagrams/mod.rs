@@ -116,7 +116,7 @@ impl Udp {
             running
                 .first()
                 .poller
-                .watch_room_too(twin.as_fd(), self.binding.token())?;
+                .watch_writable(twin.as_fd(), self.binding.token())?;
         }
         outcome
     }

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use smoltcp::time::Duration;
 use usnet_packet::{MAX_FRAME_LEN, Offload, Pool};
 use usnet_packet::{advertisement, solicitation};
-use usnet_testkit::link_control::membership_queries;
-use usnet_testkit::reshape::fragments;
-use usnet_testkit::{PEER_MAC, Sample};
+use usnet_testkit::frames::link_control::membership_queries;
+use usnet_testkit::frames::reshape::fragments;
+use usnet_testkit::frames::{PEER_MAC, Sample};
 
 use super::choices::Choices;
 use super::*;

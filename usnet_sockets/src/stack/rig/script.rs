@@ -7,7 +7,7 @@ use std::sync::Arc;
 use smoltcp::time::Duration;
 use usnet_packet::Frame;
 use usnet_packet::{ETHERNET_HEADER_LEN, TcpFlags};
-use usnet_testkit::{HOST_MAC, PEER_MAC, Sample, parse_ip};
+use usnet_testkit::frames::{HOST_MAC, PEER_MAC, Sample, parse_ip};
 
 use super::{ACK, FIN, Host, PORT, SYN, Setup, V4, pattern};
 use crate::stack::Socket;
@@ -44,7 +44,7 @@ pub(in crate::stack) struct Seen {
 impl Seen {
     pub(in crate::stack) fn new(mut frame: Frame) -> Self {
         let ip = parse_ip(&frame);
-        assert!(ip.checksum_holds(&frame));
+        assert!(ip.has_valid_checksum(&frame));
         let Segment { header, len, .. } =
             Segment::read(&ip.inbound(), &mut frame[ETHERNET_HEADER_LEN..]).unwrap();
         Self {

@@ -25,7 +25,7 @@ use std::task::Wake;
 use smoltcp::time::Duration;
 use usnet_packet::Capabilities;
 use usnet_packet::{Frame, Pool};
-use usnet_testkit::{HOST_MAC, PEER_MAC, Sample, parse_ip};
+use usnet_testkit::frames::{HOST_MAC, PEER_MAC, Sample, parse_ip};
 
 use super::rig::*;
 use super::table::Entry;

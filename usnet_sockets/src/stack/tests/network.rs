@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use usnet_packet::{ETHERNET_HEADER_LEN, protocol};
-use usnet_testkit::repair_checksum;
+use usnet_testkit::frames::repair_checksum;
 
 use super::*;
 

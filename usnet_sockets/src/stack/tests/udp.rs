@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 
 use usnet_packet::{Content, Packet, Transport, protocol};
-use usnet_testkit::link_control::membership_queries;
-use usnet_testkit::reshape::fragments;
+use usnet_testkit::frames::link_control::membership_queries;
+use usnet_testkit::frames::reshape::fragments;
 
 use super::*;
 
@@ -196,7 +196,7 @@ fn a_group_is_heard_and_reported_while_a_socket_is_in_it() {
                 else {
                     panic!("{frame:?}");
                 };
-                assert!(ip.protocol == protocol && ip.checksum_holds(frame));
+                assert!(ip.protocol == protocol && ip.has_valid_checksum(frame));
                 frame[ip.segment()][0]
             };
             (

@@ -6,7 +6,8 @@ use std::path::Path;
 
 use serde::Serialize;
 use usnet_control::{Client, Status};
-use usnet_devices::backend::{Backend, Custody, Survey, probe};
+use usnet_devices::backend::Backend;
+use usnet_devices::takeover::{NicReport, NicState, check_support};
 use usnetd::host::listeners::{self, Claims};
 use usnetd::host::privileges;
 
@@ -94,7 +95,7 @@ pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -
 /// The Ethernet interfaces that stand by themselves, and are in use.
 fn candidates() -> io::Result<Vec<String>> {
     let all = BTreeSet::from_iter(nix::ifaddrs::getifaddrs()?.map(|entry| entry.interface_name));
-    let suits = |name: &String| Survey::of(name).is_ok_and(|it| it.is_up && it.master.is_none());
+    let suits = |name: &String| NicReport::of(name).is_ok_and(|it| it.is_up && it.master.is_none());
     Ok(all
         .into_iter()
         .filter(|name| !name.starts_with("usnet") && suits(name))
@@ -165,7 +166,7 @@ impl Report {
             (Backend::Netmap { zero_copy }, Level::Note, "it is optional"),
         ] {
             let subject = format!("backend {backend}");
-            match probe(backend) {
+            match check_support(backend) {
                 Ok(()) => self.add(Level::Ok, &subject, "available"),
                 Err(error) => self.add(otherwise, &subject, format!("{error}; {advice}")),
             }
@@ -208,30 +209,30 @@ impl Report {
     }
 
     fn interface(&mut self, name: &str, is_switched: bool) {
-        let it = match Survey::of(name) {
+        let it = match NicReport::of(name) {
             Ok(survey) => survey,
             Err(error) => {
                 return self.add(Level::Problem, name, format!("{error}; see `ip link`"));
             }
         };
-        let (is_held, mtu) = (it.custody == Custody::Daemon, it.mtu);
+        let (is_held, mtu) = (it.state == NicState::Daemon, it.mtu);
         let release = "start usnetd, or run `usnetd --release`";
         let faults = [
             it.obstacle
                 .map(|obstacle| (Level::Problem, obstacle.to_owned())),
-            (it.custody == Custody::Shielded).then(|| {
+            (it.state == NicState::Shielded).then(|| {
                 (
                     Level::Warning,
                     format!("it is shielded, and no usnetd runs; {release}"),
                 )
             }),
-            (it.custody == Custody::Shut).then(|| {
+            (it.state == NicState::Shut).then(|| {
                 (
                     Level::Problem,
                     format!("a usnetd that is gone has left it shut; {release}"),
                 )
             }),
-            (it.custody == Custody::Abandoned).then(|| {
+            (it.state == NicState::Abandoned).then(|| {
                 (
                     Level::Warning,
                     format!("a usnetd that is gone has left changes; {release}"),

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use usnet_control::{Client, Explanation, LinkName, Protocol, Question};
+use usnet_control::{Client, Explanation, LinkName, PacketQuery, Protocol};
 use usnetd::admin::{self, AdminRequest};
 use usnetd::host::listeners::{self, Unreachable};
 use usnetd::permits::{Origin, Permit, Target};
@@ -68,7 +68,7 @@ pub(crate) fn allow(control: &Path, mut ports: Ports, to: LinkName) -> io::Resul
             if *ports.interface.get_or_insert(named.interface.clone()) != named.interface {
                 return Err(io::Error::other(format!("{to} is on {}", named.interface)));
             }
-            match (named.fixture.clone(), named.process, named.user) {
+            match (named.static_endpoint.clone(), named.process, named.user) {
                 (Some(name), ..) => Target::StaticEndpoint(name),
                 (None, Some(id @ 1..), user) => Target::Process { id, user },
                 _ => {
@@ -97,7 +97,7 @@ pub(crate) fn explain(
     if protocol == Protocol::ICMP && destination.0.is_ipv6() {
         protocol = Protocol::ICMPV6;
     }
-    let explanations = daemon.explain(Question {
+    let explanations = daemon.explain(PacketQuery {
         protocol,
         source: source.0,
         source_port: ports.0,

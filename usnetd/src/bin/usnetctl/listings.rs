@@ -140,7 +140,7 @@ pub(crate) fn endpoints(daemon: &mut Client, output: &mut Output) -> io::Result<
                 status.frames.sent.to_string(),
                 status.dropped.received.to_string(),
                 status.dropped.sent.to_string(),
-                cell(status.fixture.as_ref()),
+                cell(status.static_endpoint.as_ref()),
             ]
         });
         let heading =

@@ -6,12 +6,12 @@ use std::net::IpAddr;
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 use netlink_packet_route::rule::RuleMessage;
-use usnet_devices::host::tables::route_request;
+use usnet_devices::host::route_request;
 use usnet_packet::{Tuple, protocol};
-use usnet_sys::netlink::{Netlink, Raw};
+use usnet_sys::netlink::{NETLINK_ROUTE, Netlink, RawMessage};
 
 /// A route's type and a rule's action lie in the same place, and have the same numbers for these three.
-fn is_ban(message: &Raw) -> bool {
+fn is_ban(message: &RawMessage) -> bool {
     const TYPE_OR_ACTION: usize = 7;
     let [kind] = message.body_field(TYPE_OR_ACTION);
     [
@@ -37,8 +37,8 @@ impl Bans {
         let routes = libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE;
         let rules = libc::RTMGRP_IPV4_RULE | 1 << (libc::RTNLGRP_IPV6_RULE - 1);
         Ok(Self {
-            notifications: Netlink::subscribe((routes | rules) as u32)?,
-            requests: Netlink::open()?,
+            notifications: Netlink::subscribe(NETLINK_ROUTE, (routes | rules) as u32)?,
+            requests: Netlink::route()?,
             exist: false,
             is_stale: true,
         })
@@ -46,15 +46,17 @@ impl Bans {
 
     /// Looks again if the kernel has announced a change, and says whether more peers may now be banned.
     pub(crate) fn update(&mut self) -> io::Result<bool> {
-        let is_rule = |it: &Raw| [libc::RTM_NEWRULE, libc::RTM_DELRULE].contains(&it.kind());
-        self.is_stale |= self.notifications.has_news(|it| is_ban(it) || is_rule(it));
+        let is_rule = |it: &RawMessage| [libc::RTM_NEWRULE, libc::RTM_DELRULE].contains(&it.kind());
+        self.is_stale |= self
+            .notifications
+            .drain_notifications(|it| is_ban(it) || is_rule(it));
         if !self.is_stale {
             return Ok(false);
         }
         let rules = RouteNetlinkMessage::GetRule(RuleMessage::default());
         let routes = RouteNetlinkMessage::GetRoute(RouteMessage::default());
-        self.exist = Netlink::open()?.lists_any(rules, is_ban)?
-            || Netlink::open()?.lists_any(routes, is_ban)?;
+        self.exist = Netlink::route()?.dump_any(rules, is_ban)?
+            || Netlink::route()?.dump_any(routes, is_ban)?;
         self.is_stale = false;
         Ok(self.exist)
     }

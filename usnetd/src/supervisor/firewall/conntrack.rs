@@ -6,9 +6,8 @@
 use std::net::IpAddr;
 
 use nix::libc;
-use nix::sys::socket::SockProtocol;
 use usnet_packet::{Tuple, protocol};
-use usnet_sys::Netlink;
+use usnet_sys::netlink::{NETLINK_NETFILTER, Netlink};
 
 /// How long a refreshed entry lives, in seconds. Workers refresh them every 40.
 const LIFE: u32 = 180;
@@ -119,7 +118,7 @@ impl Conntrack {
             return self.requests.clear();
         }
         if self.socket.is_none() {
-            self.socket = Netlink::to(SockProtocol::NetlinkNetFilter).ok();
+            self.socket = Netlink::open(NETLINK_NETFILTER).ok();
         }
         let socket = self.socket.as_mut();
         if let Some(Err(error)) = socket.map(|it| it.send_unacknowledged(&self.requests)) {

@@ -11,13 +11,12 @@ use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
 use nix::libc;
-use nix::sys::socket::SockProtocol;
-use usnet_sys::Netlink;
+use usnet_sys::netlink::{NETLINK_NETFILTER, Netlink};
 
 use super::OtherHooks;
 
 fn netfilter() -> io::Result<Netlink> {
-    Netlink::to(SockProtocol::NetlinkNetFilter)
+    Netlink::open(NETLINK_NETFILTER)
 }
 
 fn request(message: NfTablesMessage) -> NetfilterMessage {
@@ -49,7 +48,8 @@ fn has_nftables_rules() -> io::Result<bool> {
     let chains = NfTablesMessage::GetChain(ChainMessage {
         attributes: Vec::new(),
     });
-    Ok(netfilter()?.is_listed(request(rules))? || netfilter()?.finds(request(chains), drops)?)
+    Ok(netfilter()?.dump_any(request(rules), |_| true)?
+        || netfilter()?.dump_any(request(chains), |it| drops(it.parse()))?)
 }
 
 /// A table of legacy iptables exists from its first use, and its rules cannot be counted cheaply.

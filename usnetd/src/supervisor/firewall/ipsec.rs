@@ -5,12 +5,9 @@ use std::net::IpAddr;
 
 use netlink_packet_xfrm::policy::{DelGetMessage, ModifyMessage};
 use netlink_packet_xfrm::{Address, Selector, XfrmAttrs, XfrmMessage};
-use nix::sys::socket::SockProtocol;
 use usnet_packet::{Cidr, Tuple};
-use usnet_sys::netlink::Netlink;
+use usnet_sys::netlink::{NETLINK_XFRM, Netlink};
 
-/// `NETLINK_XFRM`. nix knows that number only by its name in IP.
-const XFRM: SockProtocol = SockProtocol::Tcp;
 /// `XFRMGRP_EXPIRE` and `XFRMGRP_POLICY`.
 const NOTIFICATIONS: u32 = 2 | 8;
 /// `XFRM_POLICY_IN` and `XFRM_POLICY_OUT`.
@@ -85,7 +82,7 @@ pub(crate) struct IpsecPolicies {
 impl IpsecPolicies {
     /// They are read at the first [`Self::update`].
     pub(crate) fn follow() -> io::Result<Self> {
-        let notifications = match Netlink::bind(XFRM, NOTIFICATIONS) {
+        let notifications = match Netlink::subscribe(NETLINK_XFRM, NOTIFICATIONS) {
             Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => None,
             socket => Some(socket?),
         };
@@ -99,13 +96,13 @@ impl IpsecPolicies {
     /// Reads them again if the kernel has announced a change, and says whether they have changed.
     pub(crate) fn update(&mut self) -> io::Result<bool> {
         let socket = self.notifications.as_mut();
-        self.is_stale |= socket.is_some_and(|socket| socket.has_news(|_| true));
+        self.is_stale |= socket.is_some_and(|socket| socket.drain_notifications(|_| true));
         if !self.is_stale {
             return Ok(false);
         }
         let (request, mut policies) =
             (XfrmMessage::GetPolicy(DelGetMessage::default()), Vec::new());
-        Netlink::to(XFRM)?.visit(request, |answer| {
+        Netlink::open(NETLINK_XFRM)?.dump_each(request, |answer| {
             if let XfrmMessage::AddPolicy(message) = answer {
                 policies.extend(Policy::new(message));
             }

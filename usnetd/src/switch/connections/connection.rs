@@ -179,7 +179,7 @@ impl Connection {
             (self.acknowledged, self.sent) = (segment.sequence, segment.end);
             self.expected = segment.acknowledgement;
             self.progress = OWNER_HEARD
-                | (DIALLED * u8::from(segment.flags.opens()))
+                | (DIALLED * u8::from(segment.flags.is_initial_syn()))
                 | (PICKED_UP * u8::from(!segment.flags.has(TcpFlags::SYN)));
         }
         self.sent = later(self.sent, segment.end);

@@ -82,7 +82,7 @@ impl Tracker {
     /// Notes a segment from the owner. Returns whether it starts a new connection.
     pub(super) fn send(&mut self, segment: &TcpHeader) -> bool {
         let flags = segment.flags;
-        if flags.opens() {
+        if flags.is_initial_syn() {
             let is_new = !self.is_opening() || self.reset || self.first != segment.sequence;
             if is_new {
                 *self = Self {
@@ -135,7 +135,7 @@ impl Tracker {
         match self.phase {
             // A bare SYN is a simultaneous open, while a socket has this very tuple.
             _ if self.is_opening() && flags.has(TcpFlags::SYN) => {
-                (acknowledges_syn || (flags.opens() && !self.reset)).then_some(())?;
+                (acknowledges_syn || (flags.is_initial_syn() && !self.reset)).then_some(())?;
                 self.phase = Phase::SynReceived;
                 self.expected = segment.sequence.wrapping_add(1);
                 self.edge = self.expected.wrapping_add(self.widest[0]);
@@ -149,7 +149,7 @@ impl Tracker {
             // A peer that still has an earlier connection says so, and the owner must reset that
             // (RFC 9293 §3.5.1).
             Phase::SynSent => return (segment.end == segment.sequence).then_some(false),
-            _ if flags.opens() => return None,
+            _ if flags.is_initial_syn() => return None,
             // No blind guess ends such a flow.
             Phase::Unheard | Phase::PickedUp => {
                 let distance = (segment.sequence.wrapping_sub(self.expected) as i32).unsigned_abs();

@@ -51,9 +51,9 @@ fn a_ping_a_closed_tcp_port_and_a_closed_udp_port_are_answered_as_linux_would() 
         assert!(is_answered(&mut case, &datagram));
         let ip = parse_ip(&case.frame);
         let complaint = ip.icmp_error(&case.frame).unwrap();
-        assert!(ip.transport == Transport::Icmp && ip.checksum_holds(&case.frame));
+        assert!(ip.transport == Transport::Icmp && ip.has_valid_checksum(&case.frame));
         assert_eq!(
-            complaint.problem,
+            complaint.kind,
             IcmpErrorKind::Undeliverable(nix::errno::Errno::ECONNREFUSED)
         );
         assert_eq!(complaint.tuple, parse_ip(&datagram.frame()).outbound());

@@ -1,6 +1,6 @@
 //! What the switch says it would do, against what it then does.
 
-use usnet_control::Question;
+use usnet_control::PacketQuery;
 
 use super::agreement::random_claim;
 use super::*;
@@ -27,7 +27,7 @@ fn an_explanation_foretells_the_verdict() {
                 true => Kind::Tcp(SYN),
                 false => Kind::Udp,
             };
-            let question = Question {
+            let question = PacketQuery {
                 protocol: if matches!(kind, Kind::Udp) {
                     Protocol::UDP
                 } else {

@@ -1,6 +1,6 @@
 //! What the kernel's flows let in, and for how long.
 
-use usnet_testkit::link_control;
+use usnet_testkit::frames::link_control;
 
 use super::*;
 

@@ -1,6 +1,6 @@
 //! Broadcasts, multicasts, and what keeps the host configured.
 
-use usnet_testkit::link_control;
+use usnet_testkit::frames::link_control;
 
 use super::*;
 

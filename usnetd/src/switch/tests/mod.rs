@@ -18,7 +18,7 @@ use std::net::{IpAddr, SocketAddr};
 use usnet_control::{Claim, Code, Protocol, Remote};
 use usnet_packet::{Frame, Offload, Pool};
 use usnet_packet::{TcpFlags, solicitation};
-use usnet_testkit::{HOST_MAC, Kind, PEER_MAC, Sample, parse_ip, reshape};
+use usnet_testkit::frames::{HOST_MAC, Kind, PEER_MAC, Sample, parse_ip, reshape};
 
 use super::*;
 use crate::permits::Origin;

@@ -30,7 +30,7 @@ pub enum Operation {
 
 /// Knows which frames a queue owns, and notes whenever it alters, repeats, skips or invents one.
 #[derive(Clone, Debug, Default)]
-pub struct Ledger(Arc<Mutex<Book>>);
+pub struct Checker(Arc<Mutex<Book>>);
 
 #[derive(Debug, Default)]
 struct Book {
@@ -54,7 +54,7 @@ impl Book {
     }
 }
 
-impl Ledger {
+impl Checker {
     /// Puts the layer over the two ends of one queue.
     pub fn check(
         &self,
@@ -89,7 +89,7 @@ fn name(frame: &Frame) -> u64 {
     hasher.finish()
 }
 
-struct Checked<Q>(Q, Ledger);
+struct Checked<Q>(Q, Checker);
 
 impl Transmit for Checked<Box<dyn Transmit>> {
     fn capabilities(&self) -> Capabilities {

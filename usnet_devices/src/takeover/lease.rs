@@ -13,7 +13,7 @@ use netlink_packet_route::link::LinkAttribute;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use usnet_sys::netlink::Netlink;
-use usnet_sys::{Context, ethtool, qdisc, tap, tc, while_busy};
+use usnet_sys::{Context, ethtool, qdisc, retry_while_busy, tap, tc};
 
 use super::{hooks, migration};
 use crate::host::link::Link;
@@ -55,7 +55,7 @@ pub(super) fn record(netlink: &mut Netlink, nic: u32) -> Option<(Link, Changes)>
 
 fn open_tap(netlink: &mut Netlink, nic: u32) -> io::Result<(Link, OwnedFd)> {
     let name = format!("{TAP_PREFIX}{nic}");
-    let device = match while_busy(|| tap::open(&name, INDEX_OFFSET + nic)) {
+    let device = match retry_while_busy(|| tap::open(&name, INDEX_OFFSET + nic)) {
         Err(error) if error.kind() == ErrorKind::ResourceBusy => {
             return Err(io::Error::new(
                 error.kind(),
@@ -102,7 +102,7 @@ impl Lease {
     }
 
     fn attach(nic: u32) -> io::Result<Self> {
-        let mut netlink = Netlink::open()?;
+        let mut netlink = Netlink::route()?;
         let (tap, device) = open_tap(&mut netlink, nic)?;
         let changes = serde_json::from_str(&tap.alias).unwrap_or_default();
         Ok(Self {
@@ -123,7 +123,7 @@ impl Lease {
                 .checked_sub(INDEX_OFFSET)
                 .filter(|nic| link.name == format!("{TAP_PREFIX}{nic}"))
         };
-        Ok(Link::all(&mut Netlink::open()?)?
+        Ok(Link::all(&mut Netlink::route()?)?
             .iter()
             .filter_map(nic)
             .collect())

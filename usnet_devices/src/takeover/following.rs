@@ -8,7 +8,7 @@ use netlink_packet_route::link::LinkAttribute;
 use usnet_packet::Vlan;
 use usnet_packet::host::Interface;
 
-use super::{Growth, Hold, Standing, Takeover, hooks};
+use super::{Hold, HookOrder, Takeover, XdpQueues, hooks};
 use crate::host::link::Link;
 
 /// Whether a takeover still works.
@@ -24,7 +24,7 @@ pub enum Health {
 
 impl Takeover {
     /// Reads the NIC's state again, and passes it on to what stands in for the NIC.
-    pub fn follow(&mut self) -> io::Result<Health> {
+    pub fn refresh(&mut self) -> io::Result<Health> {
         let now = match Link::by_index(&mut self.lease.netlink, self.nic.index) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Health::Gone),
             _ if !self.has_working_tap() => return Ok(Health::TapIsBroken),
@@ -53,12 +53,12 @@ impl Takeover {
     /// is kept from the kernel meanwhile.
     pub fn repair(&mut self) -> io::Result<()> {
         self.lease.replace_lost_tap()?;
-        self.retreat()
+        self.tear_down()
     }
 
     /// Where the hooks stand. No notification tells of a new tcx program, so this must be polled.
     /// If they are not first, [`Self::engage`] again.
-    pub fn standing(&mut self) -> io::Result<Standing> {
+    pub fn hook_order(&mut self) -> io::Result<HookOrder> {
         hooks::standing(&mut self.lease)
     }
 
@@ -101,7 +101,7 @@ impl Takeover {
     }
 
     /// Prepares the queues that the NIC has gained. Once they are open, [`Self::engage`] again.
-    pub fn grow(&mut self) -> io::Result<Option<(Growth, Vec<OwnedFd>)>> {
+    pub fn add_queues(&mut self) -> io::Result<Option<(XdpQueues, Vec<OwnedFd>)>> {
         match &mut self.hold {
             Some(Hold::Hooks(Some(redirect))) => redirect.extend(&self.nic),
             _ => Ok(None),

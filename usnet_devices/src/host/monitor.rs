@@ -5,20 +5,20 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::neighbour::NeighbourState;
-use usnet_sys::netlink::Netlink;
+use usnet_sys::netlink::{NETLINK_ROUTE, Netlink};
 
 /// Becomes readable when something that [`Tables`](super::network::Tables) reports may have changed.
 #[derive(Debug)]
-pub struct Changes(Netlink);
+pub struct Monitor(Netlink);
 
-impl Changes {
+impl Monitor {
     /// Subscribes. Do so before reading the tables, or a change in between is missed.
     pub fn subscribe() -> io::Result<Self> {
         Self::with(0)
     }
 
     /// As [`Self::subscribe`], and to changes of tc filters and of IPv6's forwarding too.
-    pub fn subscribe_widely() -> io::Result<Self> {
+    pub fn subscribe_with_tc() -> io::Result<Self> {
         Self::with(libc::RTMGRP_TC | 1 << (libc::RTNLGRP_IPV6_NETCONF - 1))
     }
 
@@ -30,13 +30,15 @@ impl Changes {
             | libc::RTMGRP_IPV6_IFADDR
             | libc::RTMGRP_IPV4_ROUTE
             | libc::RTMGRP_IPV6_ROUTE;
-        Netlink::subscribe((groups | more) as u32).map(Self)
+        Netlink::subscribe(NETLINK_ROUTE, (groups | more) as u32).map(Self)
     }
 
     /// Reads all notifications, and says whether the tables should be read again.
     pub fn take(&mut self) -> bool {
-        self.0.has_news(|message| {
-            let neighbour = message.is_about_neighbours().then(|| message.parse());
+        self.0.drain_notifications(|message| {
+            let neighbour = [libc::RTM_NEWNEIGH, libc::RTM_GETNEIGH]
+                .contains(&message.kind())
+                .then(|| message.parse());
             match neighbour.flatten() {
                 Some(
                     RouteNetlinkMessage::NewNeighbour(neighbour)
@@ -48,7 +50,7 @@ impl Changes {
     }
 }
 
-impl AsFd for Changes {
+impl AsFd for Monitor {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

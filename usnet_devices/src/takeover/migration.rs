@@ -15,7 +15,7 @@ use netlink_packet_route::route::{
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use usnet_sys::netlink::Netlink;
-use usnet_sys::{Context, while_busy};
+use usnet_sys::{Context, retry_while_busy};
 
 use crate::host::link::Link;
 
@@ -150,7 +150,7 @@ fn addresses(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<AddressMessag
 /// name it as its source. On a link without carrier it stays so.
 fn await_addresses(netlink: &mut Netlink, link: &Link) -> io::Result<()> {
     use netlink_packet_route::address::AddressHeaderFlags as Flags;
-    let settled = while_busy(|| {
+    let settled = retry_while_busy(|| {
         let tentative = |address: &AddressMessage| address.header.flags.contains(Flags::Tentative);
         if addresses(netlink, link)?.iter().any(tentative) {
             Err(ErrorKind::ResourceBusy.into())

@@ -19,7 +19,7 @@ pub const MAX_ID: u16 = 4095;
 
 /// Which of an interface's or VALE port's rings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
+pub enum PortKind {
     /// All that lead to the wire.
     All,
     /// One pair of those: `eth0-1`.
@@ -34,7 +34,7 @@ pub enum Part {
 
 /// Splits a name as netmap's programs write it, with or without `netmap:`. A trailing `-1` is
 /// taken for a queue unless `is_interface` knows the whole.
-pub fn parse_name(name: &str, is_interface: impl Fn(&str) -> bool) -> io::Result<(&str, Part)> {
+pub fn parse_name(name: &str, is_interface: impl Fn(&str) -> bool) -> io::Result<(&str, PortKind)> {
     let invalid = |why: &str| io::Error::new(ErrorKind::InvalidInput, why.to_owned());
     let name = name.strip_prefix("netmap:").unwrap_or(name);
     let number = |text: &str| text.parse().ok().filter(|&id| id <= MAX_ID);
@@ -43,10 +43,10 @@ pub fn parse_name(name: &str, is_interface: impl Fn(&str) -> bool) -> io::Result
         .rsplit_once('-')
         .and_then(|(base, queue)| Some((base, number(queue)?)));
     let (base, part) = match (name.split_once('{'), name.split_once('}'), queue) {
-        (Some((base, id)), _, _) => (base, Part::Master(pipe(id)?)),
-        (_, Some((base, id)), _) => (base, Part::Slave(pipe(id)?)),
-        (_, _, Some((base, queue))) if !is_interface(name) => (base, Part::Queue(queue)),
-        _ => (name, Part::All),
+        (Some((base, id)), _, _) => (base, PortKind::Master(pipe(id)?)),
+        (_, Some((base, id)), _) => (base, PortKind::Slave(pipe(id)?)),
+        (_, _, Some((base, queue))) if !is_interface(name) => (base, PortKind::Queue(queue)),
+        _ => (name, PortKind::All),
     };
     // For a pipe on an interface that is not there, netmap would quietly make a VALE port.
     if is_interface(base) || (base.starts_with("vale") && base.contains(':')) {
@@ -84,7 +84,7 @@ impl From<Registration> for Vec<u8> {
 
 /// What to ask of a port, beside its name.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Wishes {
+pub struct PortOptions {
     pub spare_buffers: u32,
     /// Whether `poll` also sends. Programs written for netmap expect it; for us it would race with
     /// a thread that is sending.
@@ -93,14 +93,14 @@ pub struct Wishes {
 
 impl Registration {
     /// Opens a port that nobody else has open, and keeps everybody else off it.
-    pub fn open(base: &str, part: Part, wishes: Wishes) -> io::Result<(Self, OwnedFd)> {
+    pub fn open(base: &str, part: PortKind, wishes: PortOptions) -> io::Result<(Self, OwnedFd)> {
         let device = netmap::open_device()?;
         let mut request = Self::request(base, part, wishes)?;
         netmap::register(device.as_fd(), &mut request.0)?;
         Ok((request, device))
     }
 
-    pub fn request(base: &str, part: Part, wishes: Wishes) -> io::Result<Self> {
+    pub fn request(base: &str, part: PortKind, wishes: PortOptions) -> io::Result<Self> {
         if base.len() >= libc::IFNAMSIZ {
             return Err(io::Error::new(
                 ErrorKind::InvalidInput,
@@ -108,11 +108,11 @@ impl Registration {
             ));
         }
         let (mode, id) = match part {
-            Part::All => (NR_REG_ALL_NIC, 0),
-            Part::Queue(queue) => (NR_REG_ONE_NIC, queue),
-            Part::Host => (NR_REG_SW, 0),
-            Part::Master(id) => (NR_REG_PIPE_MASTER, id),
-            Part::Slave(id) => (NR_REG_PIPE_SLAVE, id),
+            PortKind::All => (NR_REG_ALL_NIC, 0),
+            PortKind::Queue(queue) => (NR_REG_ONE_NIC, queue),
+            PortKind::Host => (NR_REG_SW, 0),
+            PortKind::Master(id) => (NR_REG_PIPE_MASTER, id),
+            PortKind::Slave(id) => (NR_REG_PIPE_SLAVE, id),
         };
         let id = id
             | if wishes.poll_sends {
@@ -152,14 +152,14 @@ impl Registration {
         u32::from_ne_bytes(self.field(offset_of!(nmreq, nr_memsize))) as usize
     }
 
-    pub(super) fn part(&self) -> Part {
+    pub(super) fn part(&self) -> PortKind {
         let id = u16::from_ne_bytes(self.field(offset_of!(nmreq, nr_ringid))) & MAX_ID;
         match u32::from_ne_bytes(self.field(offset_of!(nmreq, nr_flags))) & NR_REG_MASK as u32 {
-            NR_REG_ONE_NIC => Part::Queue(id),
-            NR_REG_SW => Part::Host,
-            NR_REG_PIPE_MASTER => Part::Master(id),
-            NR_REG_PIPE_SLAVE => Part::Slave(id),
-            _ => Part::All,
+            NR_REG_ONE_NIC => PortKind::Queue(id),
+            NR_REG_SW => PortKind::Host,
+            NR_REG_PIPE_MASTER => PortKind::Master(id),
+            NR_REG_PIPE_SLAVE => PortKind::Slave(id),
+            _ => PortKind::All,
         }
     }
 }
@@ -174,11 +174,14 @@ mod tests {
             parse_name(name, |name| ["eth0", "lan-1"].contains(&name))
                 .map_err(|error| error.to_string())
         };
-        assert_eq!(parse("netmap:eth0"), Ok(("eth0", Part::All)));
-        assert_eq!(parse("eth0-3"), Ok(("eth0", Part::Queue(3))));
-        assert_eq!(parse("lan-1"), Ok(("lan-1", Part::All)));
-        assert_eq!(parse("netmap:eth0{4094"), Ok(("eth0", Part::Master(4094))));
-        assert_eq!(parse("vale0:a}1"), Ok(("vale0:a", Part::Slave(1))));
+        assert_eq!(parse("netmap:eth0"), Ok(("eth0", PortKind::All)));
+        assert_eq!(parse("eth0-3"), Ok(("eth0", PortKind::Queue(3))));
+        assert_eq!(parse("lan-1"), Ok(("lan-1", PortKind::All)));
+        assert_eq!(
+            parse("netmap:eth0{4094"),
+            Ok(("eth0", PortKind::Master(4094)))
+        );
+        assert_eq!(parse("vale0:a}1"), Ok(("vale0:a", PortKind::Slave(1))));
         assert!(parse("eth0{4096").unwrap_err().contains("0 to 4095"));
         assert!(parse("eht0{1").unwrap_err().contains("eht0 is neither"));
     }

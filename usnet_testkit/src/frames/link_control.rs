@@ -3,8 +3,8 @@
 use usnet_packet::Frame;
 use usnet_packet::protocol;
 
-use crate::reshape::{frame_of, with_extension, with_options};
-use crate::{HOST_MAC, Kind, PEER_MAC, Sample};
+use super::reshape::{frame_of, with_extension, with_options};
+use super::{HOST_MAC, Kind, PEER_MAC, Sample};
 
 /// A DHCP request from the host, or the reply to it.
 pub fn dhcp(asks: bool, transaction: u32) -> Sample {

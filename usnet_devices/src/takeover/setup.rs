@@ -6,13 +6,13 @@ use std::os::fd::OwnedFd;
 use netlink_packet_route::link::{LinkAttribute, LinkFlags};
 use usnet_sys::ethtool;
 use usnet_sys::ethtool::Offloads;
-use usnet_sys::{Context, qdisc, while_busy};
+use usnet_sys::{Context, qdisc, retry_while_busy};
 
-use super::handover::Details;
 use super::programs::{self, Duty};
 use super::{Backend, Handover, Hold, Takeover, hooks, migration, packet, xdp};
-use crate::host::macvtap::Macvtap;
-use crate::netmap::{self, Part, Registration, Wishes};
+use crate::backend::handover::Details;
+use crate::backend::macvtap::Macvtap;
+use crate::backend::netmap::{self, PortKind, PortOptions, Registration};
 
 /// netmap buffers that frames may be lent. Without one, a frame is copied.
 const SPARE_BUFFERS: u32 = 1024;
@@ -113,15 +113,15 @@ impl Takeover {
         self.lease.qdiscs = qdisc::Tree::save(&mut self.lease.netlink, self.nic.index)?;
         self.lease.note(|changes| changes.root_qdisc = Some(root))?;
         let open = |part, spare_buffers| {
-            let wishes = Wishes {
+            let wishes = PortOptions {
                 spare_buffers,
                 poll_sends: false,
             };
-            while_busy(|| Registration::open(&self.nic.name, part, wishes))
+            retry_while_busy(|| Registration::open(&self.nic.name, part, wishes))
                 .context("opening it in netmap")
         };
-        let (nic, nic_device) = open(Part::All, if zero_copy { SPARE_BUFFERS } else { 0 })?;
-        let (host, host_device) = open(Part::Host, 0)?;
+        let (nic, nic_device) = open(PortKind::All, if zero_copy { SPARE_BUFFERS } else { 0 })?;
+        let (host, host_device) = open(PortKind::Host, 0)?;
         self.hold = Some(Hold::Netmap {
             _descriptors: vec![nic_device.try_clone()?, host_device.try_clone()?],
         });

@@ -27,7 +27,7 @@ pub(super) const END_OF_LOCALS: i16 = PORT_KEY;
 
 /// Some ports that some peers may reach.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Opening {
+pub struct OpenPorts {
     /// A prefix of no bits stands for all peers of its IP version.
     pub peers: Cidr,
     /// `None` for every protocol.
@@ -42,13 +42,13 @@ pub struct RuleSet {
     /// The VLAN's number. The first set has none: it is for the NIC, and for all other VLANs.
     pub vlan: Option<u16>,
     /// What is open there.
-    pub openings: Vec<Opening>,
+    pub openings: Vec<OpenPorts>,
 }
 
 /// The protocol, a zero and the port, and how many leading bits of those count.
 type PortPrefix = ([u8; 4], u32);
 
-impl Opening {
+impl OpenPorts {
     fn port_prefixes(&self) -> Vec<PortPrefix> {
         let Some(protocol) = self.protocol else {
             return vec![([0; 4], 0)];
@@ -167,7 +167,7 @@ impl Rules {
 #[test]
 fn the_prefixes_of_a_range_cover_just_its_ports() {
     for ports in [1..=65_535, 22..=22, 1000..=60_001, 65_535..=65_535] {
-        let opening = Opening {
+        let opening = OpenPorts {
             peers: Cidr::new([0; 4].into(), 0),
             protocol: Some(6),
             ports: Some(ports.clone()),

@@ -25,7 +25,7 @@ const DIRECTIONS: [Direction; 2] = [Direction::Egress, Direction::Ingress];
 
 /// Where our hooks stand among those of other programs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Standing {
+pub struct HookOrder {
     /// Whether ours run first, in both directions.
     pub is_first: bool,
     /// Whether another program has a hook on the ingress.
@@ -112,10 +112,10 @@ fn attach_by_tc(lease: &mut Lease, direction: Direction, gate: &OwnedFd) -> io::
         .context("adding a tc filter at priority 1 (other filters must use 2 and up)")
 }
 
-pub(super) fn standing(lease: &mut Lease) -> io::Result<Standing> {
-    let mut standing = Standing {
+pub(super) fn standing(lease: &mut Lease) -> io::Result<HookOrder> {
+    let mut standing = HookOrder {
         is_first: true,
-        ..Standing::default()
+        ..HookOrder::default()
     };
     for direction in DIRECTIONS {
         let filters = tc::filters(&mut lease.netlink, lease.nic, direction)?;

@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use netmap_sys::netmap::{NS_BUF_CHANGED, netmap_if, netmap_ring, netmap_slot, nmreq};
 use parking_lot::Mutex;
-use usnet_devices::netmap::ring::Ring;
-use usnet_devices::netmap::{Driver, Memory, Part, Registration, Wishes};
+use usnet_devices::backend::netmap::ring::Ring;
+use usnet_devices::backend::netmap::{Driver, Memory, PortKind, PortOptions, Registration};
 use usnet_devices::queue::Queues;
 
 const SLOTS: usize = 2048;
@@ -59,7 +59,7 @@ pub fn simulated_pipes(count: usize, zero_copy: bool) -> io::Result<Vec<[Queues;
             )?;
         }
         let mut registration =
-            Registration::request("simulated", Part::Master(0), Wishes::default())?;
+            Registration::request("simulated", PortKind::Master(0), PortOptions::default())?;
         registration.set(offset_of!(nmreq, nr_offset), &(start as u32).to_ne_bytes());
         registration.set(offset_of!(nmreq, nr_memsize), &(len as u32).to_ne_bytes());
         registrations.push(registration);
@@ -86,7 +86,7 @@ pub fn simulated_pipes(count: usize, zero_copy: bool) -> io::Result<Vec<[Queues;
                 receiver,
                 known,
             }),
-            event: usnet_sys::event()?,
+            event: usnet_sys::eventfd()?,
         }))
     };
     let pipe = |pipe: usize| {

@@ -224,7 +224,7 @@ impl Sample {
     pub fn segments(&self, size: u16) -> Frame {
         let mut frame = self.frame();
         let ip = parse_ip(&frame);
-        let place = ip.checksum_place().expect("TCP or UDP");
+        let place = ip.checksum_location().expect("TCP or UDP");
         frame[place.position()..][..2].copy_from_slice(&ip.pseudo_header().to_be_bytes());
         frame.offload = NonZeroU16::new(size).map_or(Offload::Partial(place), |size| {
             Offload::Segments(place, size)

@@ -56,7 +56,7 @@ pub fn create(pairs: usize, endpoint: Capabilities) -> io::Result<(Queues, Layou
         let (to_endpoint, to_switch) = (map(0)?, map(1)?);
         // The switch never reads the eventfd and never blocks on the socket, so nothing that the
         // endpoint does with its copies can hold the switch up.
-        let event = usnet_sys::event()?;
+        let event = usnet_sys::eventfd()?;
         let (ours, theirs) = UnixStream::pair()?;
         ours.shutdown(Shutdown::Read)?;
         descriptors.extend([theirs.into(), event.try_clone()?]);

@@ -32,7 +32,7 @@ const TCP: i32 = protocol::TCP as i32;
 const UDP: i32 = protocol::UDP as i32;
 
 /// The maps that the shield's programs use.
-pub(in crate::backend) struct Shield {
+pub(crate) struct Shield {
     rules: Rules,
     /// The time of the last packet of each flow that the kernel has sent on. That is how replies
     /// reach what has no connected socket: containers behind NAT, WireGuard, ping.
@@ -42,7 +42,7 @@ pub(in crate::backend) struct Shield {
 }
 
 impl Shield {
-    pub(in crate::backend) fn new(sets: &[RuleSet]) -> io::Result<Self> {
+    pub(crate) fn new(sets: &[RuleSet]) -> io::Result<Self> {
         Ok(Self {
             rules: Rules::new(sets)?,
             flows: Map::new(MapKind::LruHash, flow::LEN as u32, 8, MAX_FLOWS)?,

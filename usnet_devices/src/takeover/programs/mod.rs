@@ -18,13 +18,13 @@ use usnet_sys::tc::Direction;
 use assembler::Register::{Context, R0, R7, R8, Stack};
 use assembler::Test::{Equal, HasAnyBitOf, NotEqual};
 use assembler::{Helper, Operand, Program, Width};
-pub use rules::{Opening, RuleSet};
+pub use rules::{OpenPorts, RuleSet};
 pub(super) use shield::Shield;
 pub(super) use sinks::Sinks;
 
 /// Marks a frame that the switch sent, to the wire or to the kernel. The hook that sees the mark
 /// clears it, so routing and firewall rules never do.
-pub(super) const SWITCHED: u32 = 0x7573_6e64;
+pub(crate) const SWITCHED: u32 = 0x7573_6e64;
 
 /// Offsets in `struct __sk_buff`.
 mod skb {
@@ -207,7 +207,7 @@ pub(super) fn take_probes(sinks: &Sinks) -> io::Result<OwnedFd> {
 
 /// In the NIC's driver: each frame goes to its queue's socket. Where there is none it goes on to
 /// the ingress hook.
-pub(super) fn xdp(sockets: &Map) -> io::Result<OwnedFd> {
+pub(crate) fn xdp(sockets: &Map) -> io::Result<OwnedFd> {
     /// The offset of `rx_queue_index` in `struct xdp_md`.
     const QUEUE: i16 = 16;
     const XDP_PASS: i32 = 2;

@@ -15,9 +15,9 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use usnet_packet::Mac;
 use usnet_sys::netlink::Netlink;
-use usnet_sys::{Context, tap, while_busy};
+use usnet_sys::{Context, retry_while_busy, tap};
 
-use super::link::Link;
+use crate::host::link::Link;
 
 const NAME: &str = "usnet";
 
@@ -46,7 +46,7 @@ impl Macvtap {
     pub(crate) fn create(parent: &Link, mac: Option<Mac>) -> io::Result<(Self, OwnedFd)> {
         // A dead owner's macvtap takes a moment to go.
         let busy = |why| io::Error::new(io::ErrorKind::ResourceBusy, why);
-        while_busy(|| {
+        retry_while_busy(|| {
             Self::try_create(parent, mac).map_err(|error| match error.raw_os_error() {
                 Some(libc::EINVAL | libc::EBUSY) => {
                     busy("another macvlan, a bridge or a bond has the interface")
@@ -88,14 +88,14 @@ impl Macvtap {
         request
             .attributes
             .extend(mac.map(|mac| LinkAttribute::Address(mac.into())));
-        Netlink::open()?.request(
+        Netlink::route()?.request(
             RouteNetlinkMessage::NewLink(request),
             NLM_F_CREATE | NLM_F_EXCL,
         )?;
 
         aside(|| {
             setns(&namespace, CloneFlags::CLONE_NEWNET)?;
-            let mut netlink = Netlink::open()?;
+            let mut netlink = Netlink::route()?;
             let link = Link::by_name(&mut netlink, NAME)?;
             let mut macvtap = Self { netlink, link };
             let device = open(&macvtap.link)?;

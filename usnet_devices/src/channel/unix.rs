@@ -23,7 +23,7 @@ const MAX_STALLS: u8 = 100;
 const JUMBO_MTU: usize = 9216;
 
 /// Lets a socket have a window's worth of frames under way, which takes `CAP_NET_ADMIN`.
-pub fn enlarge(socket: BorrowedFd<'_>) -> io::Result<()> {
+pub fn enlarge_send_buffer(socket: BorrowedFd<'_>) -> io::Result<()> {
     Ok(setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER)?)
 }
 
@@ -78,7 +78,7 @@ impl Receive for Receiver {
             if !descriptors.is_empty() {
                 // No frame has any. The sender is not heard again.
                 let _ = shutdown(self.socket.as_raw_fd(), Shutdown::Both);
-                usnet_sys::discard_later(descriptors);
+                usnet_sys::close_in_background(descriptors);
             }
             count
         });

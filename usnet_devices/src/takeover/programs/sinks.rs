@@ -22,13 +22,13 @@ const PROTOCOLS: [u8; 2] = [protocol::TCP, protocol::UDP];
 const BYTES: i16 = -8;
 
 /// A socket for each IP version and each of [`PROTOCOLS`], in that order.
-pub(in crate::backend) struct Sinks {
+pub(crate) struct Sinks {
     map: Map,
     _sockets: Vec<OwnedFd>,
 }
 
 impl Sinks {
-    pub(in crate::backend) fn open() -> io::Result<Self> {
+    pub(crate) fn open() -> io::Result<Self> {
         let (map, mut sockets) = (Map::of_descriptors(MapKind::Sockets, 4)?, Vec::new());
         let kinds = [true, false].map(|ipv4| PROTOCOLS.map(|protocol| (ipv4, protocol)));
         for (place, &(ipv4, protocol)) in (0..).zip(kinds.as_flattened()) {

@@ -19,8 +19,8 @@ use usnet_sys::netmap;
 use usnet_sys::netmap::{Lender, Region};
 
 use crate::queue::{Queues, Transmit};
-pub use port::Wishes;
-pub use port::{MAX_ID, Part, Registration, parse_name};
+pub use port::PortOptions;
+pub use port::{MAX_ID, PortKind, Registration, parse_name};
 use queues::{Receiver, Sender};
 use ring::Ring;
 
@@ -94,7 +94,7 @@ impl Memory {
                 "an MTU of {mtu} does not fit netmap's buffers of {room} bytes"
             )));
         }
-        let is_nic = matches!(port.part(), Part::All | Part::Queue(_));
+        let is_nic = matches!(port.part(), PortKind::All | PortKind::Queue(_));
         let sender = |ring| {
             Box::new(Sender {
                 driver: Arc::clone(&driver),
@@ -153,8 +153,8 @@ impl Memory {
             (wire[0] + host[0], 1)
         };
         let indices: Range<usize> = match port.part() {
-            Part::Host => wire[side]..wire[side] + host[side],
-            Part::Queue(queue) => queue.into()..wire[side].min(usize::from(queue) + 1),
+            PortKind::Host => wire[side]..wire[side] + host[side],
+            PortKind::Queue(queue) => queue.into()..wire[side].min(usize::from(queue) + 1),
             _ => 0..wire[side],
         };
         if indices.is_empty() {

@@ -9,11 +9,11 @@ use usnet_sys::{Context, ethtool, socket, tc, tcx};
 
 use super::programs::Duty;
 use super::{Backend, lease};
+use crate::backend::netmap;
 use crate::host::link::Link;
-use crate::netmap;
 
 /// Fails, saying what is missing, unless this kernel lets this process use the backend on some NIC.
-pub fn probe(backend: Backend) -> io::Result<()> {
+pub fn check_support(backend: Backend) -> io::Result<()> {
     const TUN: &str = "/dev/net/tun";
     File::open(TUN).context(TUN)?;
     Duty::DropAll
@@ -34,7 +34,7 @@ pub fn probe(backend: Backend) -> io::Result<()> {
 
 /// Who has an interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Custody {
+pub enum NicState {
     /// The kernel, as if usnetd had never run.
     Kernel,
     /// A running usnetd.
@@ -47,7 +47,7 @@ pub enum Custody {
     Shut,
 }
 
-impl Custody {
+impl NicState {
     fn of(netlink: &mut Netlink, nic: u32) -> Self {
         match lease::record(netlink, nic) {
             None => Self::Kernel,
@@ -71,12 +71,12 @@ pub struct Guarded {
 }
 
 /// All such interfaces.
-pub fn left_guarded() -> io::Result<Vec<Guarded>> {
-    let netlink = &mut Netlink::open()?;
+pub fn guarded_interfaces() -> io::Result<Vec<Guarded>> {
+    let netlink = &mut Netlink::route()?;
     let guarded = |index| {
-        let state = match Custody::of(netlink, index) {
-            Custody::Shut => "shut",
-            Custody::Shielded => "shielded",
+        let state = match NicState::of(netlink, index) {
+            NicState::Shut => "shut",
+            NicState::Shielded => "shielded",
             _ => return None,
         };
         let name = Link::by_index(netlink, index).ok()?.name;
@@ -90,9 +90,9 @@ pub fn left_guarded() -> io::Result<Vec<Guarded>> {
 
 /// The state of one Ethernet interface.
 #[derive(Debug)]
-pub struct Survey {
+pub struct NicReport {
     /// Who has it.
-    pub custody: Custody,
+    pub state: NicState,
     /// Whether the operator has brought it up.
     pub is_up: bool,
     /// Whether it has a link.
@@ -109,17 +109,17 @@ pub struct Survey {
     pub obstacle: Option<&'static str>,
 }
 
-impl Survey {
+impl NicReport {
     /// Looks at the interface called `name`.
     pub fn of(name: &str) -> io::Result<Self> {
-        let netlink = &mut Netlink::open()?;
+        let netlink = &mut Netlink::route()?;
         let nic = Link::by_name(netlink, name)?;
         nic.interface()?;
         let on_it = Link::all(netlink)?.into_iter();
         let on_it = on_it.filter(|link| link.vlan.is_some() && link.parent == Some(nic.index));
         let master = nic.master.map(|index| Link::by_index(netlink, index));
         Ok(Self {
-            custody: Custody::of(netlink, nic.index),
+            state: NicState::of(netlink, nic.index),
             vlans: on_it.map(|link| link.name).collect(),
             is_up: nic.is_up,
             has_carrier: nic.has_carrier,
