@@ -183,8 +183,10 @@ pub fn sink(ipv4: bool, is_tcp: bool) -> io::Result<Option<OwnedFd>> {
         return Ok(None);
     };
     drop_all(socket.as_fd())?;
-    // The loopback interface may be down.
-    socket.set_freebind_v4(true)?;
+    // On a host with any NAT chain, `nf_nat_ipv4_local_in` takes a packet away from the socket that it
+    // was assigned to, unless that is transparent. The option holds for IPv6 too, and also lets the
+    // socket bind while the loopback interface is down.
+    socket.set_ip_transparent_v4(true)?;
     let address: IpAddr = match ipv4 {
         true => Ipv4Addr::LOCALHOST.into(),
         false => Ipv6Addr::LOCALHOST.into(),

@@ -182,6 +182,7 @@ fn main() {
         host_firewall::input::a_limit_on_connections_counts_those_of_services,
         host_firewall::input::explain_counters_and_captures_name_it,
         host_firewall::output::a_datagram_leaves_though_its_socket_has_closed_meanwhile,
+        host_firewall::input::no_kernel_socket_gets_a_probe_on_a_host_with_nat,
         host_firewall::input::a_redirect_opens_no_further_port_to_the_kernel,
         host_firewall::routes::while_the_kernel_cannot_be_asked_the_answer_is_no,
         host_firewall::routes::a_blackhole_bans_a_peer,

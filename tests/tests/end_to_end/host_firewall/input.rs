@@ -118,6 +118,28 @@ pub(crate) fn a_redirected_connection_carries_bulk_and_outlives_the_daemon(setup
     }
 }
 
+pub(crate) fn no_kernel_socket_gets_a_probe_on_a_host_with_nat() {
+    let bed = Testbed::new(Setup::PACKET);
+    let rules = "table inet host {
+        chain ports { type nat hook prerouting priority -100; tcp dport 80 redirect to :8080; }
+    }";
+    nft(&bed.server, rules);
+    let _listener = bed.kernel_service(&bed.server, "[::]:22");
+    let socket = bed.server.udp("[::]:53".parse().unwrap());
+    let _daemon = bed.daemon();
+    // A closed port is refused only once its probe has passed the rules.
+    for (client, server) in CLIENT.into_iter().zip(SERVER) {
+        let from = at(client, 0);
+        check([
+            (Attempt::udp(&bed.client, from, at(server, 53)), Refusal),
+            (Attempt::tcp(&bed.client, from, at(server, 22)), Refusal),
+        ]);
+    }
+    socket.set_nonblocking(true).unwrap();
+    assert!(socket.recv(&mut [0]).is_err());
+    assert_eq!(bed.server.counter("TcpOutSegs"), 0);
+}
+
 pub(crate) fn a_redirect_opens_no_further_port_to_the_kernel() {
     let bed = Testbed::new(Setup::PACKET);
     nft(&bed.server, REDIRECT);
