@@ -98,7 +98,7 @@ impl Stack {
     /// The program has no more use for the socket. Returns how long it wants to linger.
     pub(crate) fn close(&self, now: Instant, socket: &Socket) -> Option<Duration> {
         self.operate(now, socket, |state| {
-            state.connection.abandon(now);
+            state.connection.close(now);
             state.connection.options.linger
         })
     }
@@ -117,7 +117,7 @@ impl Stack {
     pub(crate) fn reset(&self, now: Instant, socket: &Socket) {
         self.operate(now, socket, |state| {
             state.connection.abort(Errno::ECONNRESET);
-            state.connection.abandon(now);
+            state.connection.close(now);
         });
     }
 }

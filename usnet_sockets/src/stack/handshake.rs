@@ -1,4 +1,4 @@
-//! What the two SYNs settle. A connection that has got no further than this holds no buffers.
+//! The state of a three-way handshake, and the options that it negotiates. It holds no buffers.
 
 use smoltcp::time::{Duration, Instant};
 use smoltcp::wire::{TcpControl, TcpSeqNumber, TcpTimestampRepr};
@@ -6,24 +6,24 @@ use smoltcp::wire::{TcpControl, TcpSeqNumber, TcpTimestampRepr};
 use super::segment::{self, Header, MIN_MSS};
 use super::timestamps::{self, Timestamps};
 
-/// What one side says in its SYN.
+/// The initial sequence number and the options in one side's SYN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Offer {
-    pub(super) start: TcpSeqNumber,
+pub(super) struct SynOptions {
+    pub(super) isn: TcpSeqNumber,
     pub(super) mss: u16,
-    pub(super) scale: Option<u8>,
+    pub(super) window_scale: Option<u8>,
     pub(super) sack: bool,
-    /// Its TSval.
+    /// TSval.
     pub(super) timestamp: Option<u32>,
 }
 
-impl Offer {
-    /// Ours, with the least window scale that can express `max_window`.
-    pub(super) fn ours(start: TcpSeqNumber, timestamp: u32, mss: usize, max_window: usize) -> Self {
+impl SynOptions {
+    /// Our options, with the smallest window scale that can express `max_window`.
+    pub(super) fn local(isn: TcpSeqNumber, timestamp: u32, mss: usize, max_window: usize) -> Self {
         Self {
-            start,
+            isn,
             mss: mss as u16,
-            scale: Some(
+            window_scale: Some(
                 (max_window >> 16)
                     .checked_ilog2()
                     .map_or(0, |log| log as u8 + 1),
@@ -33,145 +33,151 @@ impl Offer {
         }
     }
 
-    /// The peer's, with the defaults of RFC 9293 §3.7.1 and the limit of RFC 7323 §2.3.
-    pub(super) fn of(syn: &Header, ipv4: bool) -> Self {
+    /// The peer's options, with the default MSS of RFC 9293 §3.7.1 and the window scale limit of
+    /// RFC 7323 §2.3.
+    pub(super) fn from_syn(syn: &Header, ipv4: bool) -> Self {
         let mss = syn.max_seg_size.filter(|&mss| mss != 0);
         Self {
-            start: syn.seq_number,
+            isn: syn.seq_number,
             mss: mss
                 .unwrap_or(if ipv4 { 536 } else { 1220 })
                 .max(MIN_MSS as u16),
-            scale: syn.window_scale.map(|scale| scale.min(14)),
+            window_scale: syn.window_scale.map(|window_scale| window_scale.min(14)),
             sack: syn.sack_permitted,
             timestamp: syn.timestamp.map(|option| option.tsval),
         }
     }
 
-    /// The SYN that makes this offer, or the SYN-ACK that answers `theirs` with it.
-    pub(super) fn syn(&self, theirs: Option<&Self>, max_window: usize) -> Header {
-        let acknowledged = theirs.map(|theirs| theirs.start + 1);
-        let echo = theirs.map_or(Some(0), |theirs| theirs.timestamp);
-        let theirs = theirs.unwrap_or(self);
+    /// Builds our SYN, or our SYN-ACK if the peer's options are given.
+    pub(super) fn syn(&self, remote: Option<&Self>, max_window: usize) -> Header {
+        let acknowledged = remote.map(|remote| remote.isn + 1);
+        let echo = remote.map_or(Some(0), |remote| remote.timestamp);
+        let remote = remote.unwrap_or(self);
         Header {
             window_len: max_window.try_into().unwrap_or(u16::MAX),
-            window_scale: theirs.scale.and(self.scale),
+            window_scale: remote.window_scale.and(self.window_scale),
             max_seg_size: Some(self.mss),
-            sack_permitted: theirs.sack,
+            sack_permitted: remote.sack,
             timestamp: (self.timestamp.zip(echo))
-                .map(|(ours, echo)| TcpTimestampRepr::new(ours, echo)),
-            ..segment::bare(TcpControl::Syn, self.start, acknowledged)
+                .map(|(local, echo)| TcpTimestampRepr::new(local, echo)),
+            ..segment::header(TcpControl::Syn, self.isn, acknowledged)
         }
     }
 }
 
-/// When a SYN or SYN-ACK was sent, and how often.
+/// The retransmission timer of a SYN or SYN-ACK.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Attempts {
-    /// `None` for a cookie, of which nothing is remembered.
-    latest: Option<Instant>,
+pub(super) struct SynTimer {
+    /// `None` before the first SYN, and for a SYN cookie, which keeps no state.
+    sent_at: Option<Instant>,
     timeouts: u8,
-    repeated: bool,
+    retransmitted: bool,
 }
 
-impl Attempts {
+impl SynTimer {
     pub(super) const UNKNOWN: Self = Self {
-        latest: None,
+        sent_at: None,
         timeouts: 0,
-        repeated: false,
+        retransmitted: false,
     };
 
-    pub(super) fn first(now: Instant) -> Self {
+    pub(super) fn started(now: Instant) -> Self {
         Self {
-            latest: Some(now),
+            sent_at: Some(now),
             ..Self::UNKNOWN
         }
     }
 
-    /// When to act next if the peer stays silent: after 1 s, then 2 s, and so on.
+    /// When the timer expires: after 1 s, then 2 s, and so on.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        Some(self.latest? + Duration::from_secs(1 << self.timeouts))
+        Some(self.sent_at? + Duration::from_secs(1 << self.timeouts))
     }
 
-    /// Counts a silence, and says whether there have been no more than `limit`.
-    pub(super) fn time_out(&mut self, now: Instant, limit: u8) -> bool {
-        (self.latest, self.repeated) = (Some(now), true);
+    /// Restarts the timer with a doubled timeout. Returns `false` if it is time to give up.
+    pub(super) fn on_timeout(&mut self, now: Instant, max_timeouts: u8) -> bool {
+        (self.sent_at, self.retransmitted) = (Some(now), true);
         self.timeouts += 1;
-        self.timeouts <= limit
+        self.timeouts <= max_timeouts
     }
 
-    /// Notes a copy that the peer has asked for.
-    pub(super) fn repeat(&mut self) {
-        self.repeated = true;
+    /// Records a retransmission that the peer's SYN caused, and not the timer.
+    pub(super) fn on_retransmit(&mut self) {
+        self.retransmitted = true;
     }
 
     pub(super) fn timeouts(&self) -> u8 {
         self.timeouts
     }
 
-    /// The round trip that an answer at `now` shows, unless it could be to either of two copies.
-    pub(super) fn round_trip(&self, now: Instant) -> Option<Duration> {
-        let sent = self.latest.filter(|_| !self.repeated)?;
+    /// The RTT sample from an answer at `now`. There is none after a retransmission (Karn's
+    /// algorithm).
+    pub(super) fn rtt(&self, now: Instant) -> Option<Duration> {
+        let sent = self.sent_at.filter(|_| !self.retransmitted)?;
         Some(now.max(sent) - sent)
     }
 }
 
+/// A handshake in which both SYNs are known.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Handshake {
-    pub(super) ours: Offer,
-    pub(super) theirs: Offer,
-    pub(super) attempts: Attempts,
+    pub(super) local: SynOptions,
+    pub(super) remote: SynOptions,
+    pub(super) timer: SynTimer,
 }
 
 impl Handshake {
     pub(super) fn syn_ack(&self, max_window: usize) -> Header {
-        self.ours.syn(Some(&self.theirs), max_window)
+        self.local.syn(Some(&self.remote), max_window)
     }
 
-    /// The most payload in a segment, either way.
+    /// The largest payload of a segment in either direction, after options.
     pub(super) fn mss(&self) -> usize {
-        usize::from(self.ours.mss.min(self.theirs.mss)) - self.options_len()
+        usize::from(self.local.mss.min(self.remote.mss)) - self.options_len()
     }
 
     /// The bytes of options in each segment with data.
     pub(super) fn options_len(&self) -> usize {
-        self.theirs.timestamp.map_or(0, |_| timestamps::OPTION_LEN)
+        self.remote.timestamp.map_or(0, |_| timestamps::OPTION_LEN)
     }
 
-    /// `None` unless both sides have offered them.
+    /// `None` unless both SYNs had the timestamp option.
     pub(super) fn timestamps(&self, now: Instant) -> Option<Timestamps> {
         Some(Timestamps::new(
             now,
-            self.ours.timestamp?,
-            self.theirs.timestamp?,
+            self.local.timestamp?,
+            self.remote.timestamp?,
         ))
     }
 
-    /// Takes a copy of the peer's SYN. The answer echoes this copy, so that the peer measures the
-    /// right round trip.
-    pub(super) fn note_repeated_syn(&mut self, syn: &Header) {
-        self.attempts.repeat();
-        if let Some((recent, option)) = self.theirs.timestamp.as_mut().zip(syn.timestamp)
-            && syn.seq_number == self.theirs.start
+    /// Handles a retransmitted SYN. Our SYN-ACK then echoes its timestamp, so that the peer
+    /// measures the right RTT.
+    pub(super) fn on_duplicate_syn(&mut self, syn: &Header) {
+        self.timer.on_retransmit();
+        if let Some((recent, option)) = self.remote.timestamp.as_mut().zip(syn.timestamp)
+            && syn.seq_number == self.remote.isn
             && timestamps::ticks_ahead(option.tsval, *recent) > 0
         {
             *recent = option.tsval;
         }
     }
 
-    /// What is agreed once `last` completes it. If that has no timestamp, a middlebox has taken the
-    /// option out of our SYN-ACK.
-    pub(super) fn completed_by(mut self, last: &Header) -> Self {
-        self.theirs.timestamp = last.timestamp.and(self.theirs.timestamp);
+    /// The negotiated options, given the segment that completes the handshake. If that has no
+    /// timestamp, a middlebox has stripped the option from our SYN-ACK.
+    pub(super) fn completed_by(mut self, final_segment: &Header) -> Self {
+        self.remote.timestamp = final_segment.timestamp.and(self.remote.timestamp);
         self
     }
 
-    /// The scale of our windows and that of the peer's.
-    pub(super) fn scales(&self) -> (u8, u8) {
-        self.ours.scale.zip(self.theirs.scale).unwrap_or((0, 0))
+    /// Our window scale and the peer's.
+    pub(super) fn window_scales(&self) -> (u8, u8) {
+        self.local
+            .window_scale
+            .zip(self.remote.window_scale)
+            .unwrap_or((0, 0))
     }
 
-    /// Whether a segment starts within the window that our SYN-ACK offered.
-    pub(super) fn in_window(&self, sequence: TcpSeqNumber) -> bool {
-        (1..=0x1_0000).contains(&sequence.0.wrapping_sub(self.theirs.start.0))
+    /// Whether `sequence` is within the window that our SYN-ACK advertised.
+    pub(super) fn is_in_window(&self, sequence: TcpSeqNumber) -> bool {
+        (1..=0x1_0000).contains(&sequence.0.wrapping_sub(self.remote.isn.0))
     }
 }

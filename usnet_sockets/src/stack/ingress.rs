@@ -124,7 +124,7 @@ impl Stack {
             tuple: ip.inbound(),
         };
         let start = ip.segment().start - ip_header_len(ip.source);
-        let segment = Segment::read(&path.tuple, &mut frame[start..ip.segment().end])?;
+        let segment = Segment::parse(&path.tuple, &mut frame[start..ip.segment().end])?;
         let arrived = Arrived {
             now,
             path,
@@ -134,7 +134,7 @@ impl Stack {
         let shard = used.note(self.shard_of(&path.tuple));
         let mut outcome = self.classify(&arrived, wakeups);
         if let Outcome::Deliver(socket) = &outcome
-            && segment.opens()
+            && segment.is_initial_syn()
         {
             // This batch may have ended it.
             self.settle(now, socket, &mut socket.state.lock(), wakeups);
@@ -142,8 +142,8 @@ impl Stack {
         }
         match outcome {
             Outcome::Deliver(socket) => {
-                let outlet = &mut self.outlet(now, &socket.path);
-                socket.state.lock().connection.receive(outlet, segment);
+                let egress = &mut self.egress(now, &socket.path);
+                socket.state.lock().connection.receive(egress, segment);
                 return Some(socket);
             }
             Outcome::Answer(answer, marks) => {
@@ -160,15 +160,15 @@ impl Stack {
             .table
             .lock()
             .socket(&complaint.tuple)?;
-        let (outlet, sequence) = (
-            &mut self.outlet(now, &socket.path),
+        let (egress, sequence) = (
+            &mut self.egress(now, &socket.path),
             TcpSeqNumber(complaint.sequence as i32),
         );
         socket
             .state
             .lock()
             .connection
-            .complain(outlet, sequence, complaint.kind);
+            .on_icmp_error(egress, sequence, complaint.kind);
         Some(socket)
     }
 }

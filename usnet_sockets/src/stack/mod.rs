@@ -37,10 +37,10 @@ use usnet_packet::host::Interface;
 use usnet_packet::host::{Addresses, Route, StaticNeighbour};
 use usnet_packet::{Reassembly, Tuple};
 
-use connection::Remains;
+use connection::TimeWaitRecord;
 pub(crate) use inbox::{Arrival, Inbox, Twinned};
 pub(crate) use listener::Listener;
-use memory::Memory;
+use memory::MemoryPool;
 use shard::Shard;
 pub(crate) use socket::Socket;
 use udp::Ports;
@@ -90,7 +90,7 @@ impl Default for Limits {
 pub(crate) struct Stack {
     pub(crate) limits: Limits,
     shards: Box<[Shard]>,
-    memory: Arc<Memory>,
+    memory: Arc<MemoryPool>,
     ports: RwLock<Ports>,
     fragments: Mutex<Reassembly>,
     ended_claimants: Mutex<Vec<Path>>,
@@ -106,7 +106,7 @@ impl Stack {
         Self {
             limits,
             shards: drivers.enumerate().map(shard).collect(),
-            memory: Memory::new(limits.memory),
+            memory: MemoryPool::new(limits.memory),
             ports: RwLock::default(),
             fragments: Mutex::new(Reassembly::new(FRAGMENT_ROOM)),
             ended_claimants: Mutex::default(),
@@ -230,11 +230,11 @@ impl Stack {
         &self,
         now: Instant,
         tuple: &Tuple,
-        before: Option<Remains>,
+        before: Option<TimeWaitRecord>,
     ) -> TcpSeqNumber {
         let clock = (now.total_micros() / 4) as i32;
         let fresh = TcpSeqNumber((self.secret.hash_one(tuple) as i32).wrapping_add(clock));
-        before.map_or(fresh, |before| fresh.max(before.sent + 65_537))
+        before.map_or(fresh, |before| fresh.max(before.snd_nxt + 65_537))
     }
 
     /// Milliseconds from a secret offset for each tuple (RFC 7323 §7.1). A tuple's next connection

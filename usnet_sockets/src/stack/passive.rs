@@ -7,8 +7,9 @@ use smoltcp::time::Instant;
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
 use usnet_packet::Mac;
 
-use super::connection::{Connection, Remains};
-use super::handshake::{Attempts, Handshake, Offer};
+use super::connection::{Connection, TimeWaitRecord};
+use super::handshake::{Handshake, SynOptions, SynTimer};
+use super::memory::Account;
 use super::segment::{Header, Segment};
 use super::table::{Entry, HalfOpen, Kind, Table};
 use super::wakeups::Wakeups;
@@ -34,7 +35,7 @@ pub(super) enum Outcome {
 }
 
 fn refuse(segment: &Segment<'_>) -> Outcome {
-    segment.reset().map_or(Outcome::Ignore, |reset| {
+    segment.reset_reply().map_or(Outcome::Ignore, |reset| {
         Outcome::Answer(reset, Marks::default())
     })
 }
@@ -45,7 +46,7 @@ fn remember(table: &mut Table, Path { interface, tuple }: Path, handshake: Hands
         interface,
         handshake,
     });
-    table.insert(tuple, Entry::HalfOpen(half), handshake.attempts.deadline());
+    table.insert(tuple, Entry::HalfOpen(half), handshake.timer.deadline());
 }
 
 impl Stack {
@@ -58,7 +59,7 @@ impl Stack {
             None if !shard.wire.lock().is_for_us(path, arrived.mac) => Outcome::Ignore,
             // If the peer has started over, it resets this handshake when it sees the old SYN-ACK.
             Some(Entry::HalfOpen(half)) if segment.header.control == TcpControl::Syn => {
-                half.handshake.note_repeated_syn(&segment.header);
+                half.handshake.on_duplicate_syn(&segment.header);
                 let handshake = half.handshake;
                 self.syn_ack(table, path, &handshake)
             }
@@ -66,27 +67,37 @@ impl Stack {
                 let handshake = half.handshake;
                 self.confirm(table, arrived, &handshake, wakeups)
             }
-            Some(&mut Entry::Ended(remains))
-                if segment.opens() && remains.is_followed_by(&segment.header) =>
+            Some(&mut Entry::Ended(record))
+                if segment.is_initial_syn() && record.may_be_reopened_by(&segment.header) =>
             {
-                self.begin(table, arrived, Some(remains))
+                self.begin(table, arrived, Some(record))
             }
-            Some(&mut Entry::Ended(remains)) if remains.time_wait => {
-                time_wait(table, arrived, remains)
+            Some(&mut Entry::Ended(record)) if record.time_wait => {
+                time_wait(table, arrived, record)
             }
-            _ if segment.opens() => self.begin(table, arrived, None),
+            _ if segment.is_initial_syn() => self.begin(table, arrived, None),
             _ => self.redeem(table, arrived, wakeups),
         }
     }
 
-    fn offer(&self, now: Instant, path: &Path, start: TcpSeqNumber) -> Option<Offer> {
+    fn offer(&self, now: Instant, path: &Path, start: TcpSeqNumber) -> Option<SynOptions> {
         let mss = self.shard_of(&path.tuple).wire.lock().mss(path)?;
         let timestamp = self.first_timestamp(now, &path.tuple);
-        Some(Offer::ours(start, timestamp, mss, self.limits.max_window))
+        Some(SynOptions::local(
+            start,
+            timestamp,
+            mss,
+            self.limits.max_window,
+        ))
     }
 
     /// Answers a SYN. One that finds the listener's queue full is ignored, so that the peer tries again.
-    fn begin(&self, table: &mut Table, arrived: &Arrived<'_>, before: Option<Remains>) -> Outcome {
+    fn begin(
+        &self,
+        table: &mut Table,
+        arrived: &Arrived<'_>,
+        before: Option<TimeWaitRecord>,
+    ) -> Outcome {
         let &Arrived {
             now, path, segment, ..
         } = arrived;
@@ -95,19 +106,19 @@ impl Stack {
             Some(listener) if !listener.has_room() => return Outcome::Ignore,
             Some(_) => {}
         }
-        let theirs = Offer::of(&segment.header, path.tuple.local.is_ipv4());
+        let remote = SynOptions::from_syn(&segment.header, path.tuple.local.is_ipv4());
         let has_room = table.count(Kind::HalfOpen) < self.limits.backlog;
         let start = match has_room {
             true => self.first_sequence_number(now, &path.tuple, before),
-            false => table.cookies.make(now, &path.tuple, &theirs),
+            false => table.cookies.make(now, &path.tuple, &remote),
         };
-        let Some(ours) = self.offer(now, &path, start) else {
+        let Some(local) = self.offer(now, &path, start) else {
             return Outcome::Ignore;
         };
         let handshake = Handshake {
-            ours,
-            theirs,
-            attempts: Attempts::first(now),
+            local,
+            remote,
+            timer: SynTimer::started(now),
         };
         if has_room {
             remember(table, path, handshake);
@@ -133,7 +144,7 @@ impl Stack {
         path: Path,
         mut handshake: Handshake,
     ) {
-        if !handshake.attempts.time_out(now, MAX_TIMEOUTS) {
+        if !handshake.timer.on_timeout(now, MAX_TIMEOUTS) {
             return table.remove(path.tuple);
         }
         remember(table, path, handshake);
@@ -155,13 +166,13 @@ impl Stack {
     ) -> Outcome {
         let header = &arrived.segment.header;
         match (header.control, header.ack_number) {
-            (TcpControl::Rst, _) if header.seq_number == handshake.theirs.start + 1 => {
+            (TcpControl::Rst, _) if header.seq_number == handshake.remote.isn + 1 => {
                 table.remove(arrived.path.tuple);
                 Outcome::Ignore
             }
             (TcpControl::Rst, _) | (_, None) => Outcome::Ignore,
-            (_, Some(number)) if number != handshake.ours.start + 1 => refuse(arrived.segment),
-            _ if handshake.in_window(header.seq_number) => {
+            (_, Some(number)) if number != handshake.local.isn + 1 => refuse(arrived.segment),
+            _ if handshake.is_in_window(header.seq_number) => {
                 self.establish(table, arrived, handshake, wakeups)
             }
             _ => Outcome::Ignore,
@@ -181,17 +192,17 @@ impl Stack {
         let handshake = table
             .cookies
             .check(now, &path.tuple, &segment.header)
-            .and_then(|(start, theirs)| {
+            .and_then(|(start, remote)| {
                 Some(Handshake {
-                    ours: self.offer(now, &path, start)?,
-                    theirs,
-                    attempts: Attempts::UNKNOWN,
+                    local: self.offer(now, &path, start)?,
+                    remote,
+                    timer: SynTimer::UNKNOWN,
                 })
             });
         match handshake {
             Some(handshake) => self.establish(table, arrived, &handshake, wakeups),
             // Only a stream's first segment can return the cookie, and that may be yet to come again.
-            None if segment.span() > 0 && table.cookies.are_in_use(now) => Outcome::Ignore,
+            None if segment.sequence_len() > 0 && table.cookies.are_in_use(now) => Outcome::Ignore,
             None => refuse(segment),
         }
     }
@@ -211,11 +222,15 @@ impl Stack {
             return refuse(segment);
         };
         // Without room it stays as it is, and our next SYN-ACK or the peer's data brings it back.
-        let Some(account) = listener.has_room().then(|| self.memory.admit()).flatten() else {
+        let Some(account) = listener
+            .has_room()
+            .then(|| Account::open(&self.memory))
+            .flatten()
+        else {
             return Outcome::Ignore;
         };
         let connection = Connection::accept(
-            &mut self.outlet(now, &path),
+            &mut self.egress(now, &path),
             account,
             listener.options(),
             handshake,
@@ -228,18 +243,18 @@ impl Stack {
     }
 }
 
-fn time_wait(table: &mut Table, arrived: &Arrived<'_>, remains: Remains) -> Outcome {
+fn time_wait(table: &mut Table, arrived: &Arrived<'_>, record: TimeWaitRecord) -> Outcome {
     let header = &arrived.segment.header;
     if header.control == TcpControl::Rst
-        && header.seq_number == remains.received
-        && !remains.is_old(header)
+        && header.seq_number == record.rcv_nxt
+        && !record.is_old(header)
     {
         table.remove(arrived.path.tuple);
     }
     // Answering a bare acknowledgement would have two ends in TIME-WAIT answer each other for ever.
-    if header.control == TcpControl::Rst || arrived.segment.span() == 0 {
+    if header.control == TcpControl::Rst || arrived.segment.sequence_len() == 0 {
         return Outcome::Ignore;
     }
-    let answer = remains.header(TcpControl::None, remains.sent);
+    let answer = record.header(TcpControl::None, record.snd_nxt);
     Outcome::Answer(answer, Marks::default())
 }

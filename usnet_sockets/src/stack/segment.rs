@@ -1,4 +1,4 @@
-//! TCP's headers, and the places in a stream that their numbers stand for.
+//! Parses and writes TCP/IP headers, and maps sequence numbers to positions in a stream.
 
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{IpRepr, Ipv4Packet, Ipv6Packet, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber};
@@ -6,39 +6,40 @@ use usnet_packet::Tuple;
 
 use crate::options::Marks;
 
-/// The most payload in a large segment. With its headers it stays under Linux's `gso_max_size`.
+/// The largest payload of a GSO segment. With its headers it stays under Linux's `gso_max_size`.
 pub(super) const MAX_PAYLOAD: usize = 65_000;
-/// The least that a peer can make us put in a full segment: Linux's `tcp_min_snd_mss`.
+/// The smallest MSS that we accept from a peer: Linux's `tcp_min_snd_mss`.
 pub(super) const MIN_MSS: usize = 48;
 
-/// A segment without its payload.
+/// A TCP header, with an empty `payload`.
 pub(super) type Header = TcpRepr<'static>;
 
-/// How far into one direction's stream a byte is. The first is at 0, and so the SYN is at -1.
+/// A byte's offset in one direction's stream. Unlike a sequence number it does not wrap. The first
+/// byte is at 0, and the SYN at -1.
 pub(super) type Position = i64;
 
-/// Turns positions into sequence numbers and back. It holds the number of the stream's SYN.
+/// Converts between positions and sequence numbers. Holds the initial sequence number (ISN).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Numbering(pub(super) TcpSeqNumber);
+pub(super) struct SequenceSpace(pub(super) TcpSeqNumber);
 
-impl Numbering {
-    pub(super) fn number(self, position: Position) -> TcpSeqNumber {
+impl SequenceSpace {
+    pub(super) fn sequence(self, position: Position) -> TcpSeqNumber {
         TcpSeqNumber(self.0.0.wrapping_add((position + 1) as i32))
     }
 
-    /// Of the positions with this number, the one closest to `near`.
+    /// The position closest to `near` that has this sequence number.
     pub(super) fn position(self, number: TcpSeqNumber, near: Position) -> Position {
-        near + Position::from(number.0.wrapping_sub(self.number(near).0))
+        near + Position::from(number.0.wrapping_sub(self.sequence(near).0))
     }
 }
 
-/// The bytes from one position to another, or none if that is not further on.
+/// `to - from`, or 0 if that is negative.
 pub(super) fn distance(from: Position, to: Position) -> usize {
     usize::try_from(to - from).unwrap_or(0)
 }
 
-/// Only the IPv4 header's checksum is left to smoltcp. TCP's is checked once on the way in, and
-/// left to the last link that can fill it on the way out.
+/// smoltcp computes only the IPv4 header checksum. The TCP checksum is verified once on ingress,
+/// and offloaded as far as possible on egress.
 pub(super) fn checksums() -> ChecksumCapabilities {
     let mut checksums = ChecksumCapabilities::ignored();
     checksums.ipv4 = smoltcp::phy::Checksum::Tx;
@@ -49,24 +50,24 @@ pub(super) fn ip_header_len(tuple: &Tuple) -> usize {
     usnet_packet::ip_header_len(tuple.local)
 }
 
-/// The MSS for a packet of `mtu` bytes. TCP's options come out of that (RFC 6691).
+/// The MSS for a packet of `mtu` bytes. It includes TCP options (RFC 6691).
 pub(super) fn mss_for(tuple: &Tuple, mtu: usize) -> usize {
     mtu.saturating_sub(ip_header_len(tuple) + 20)
         .clamp(MIN_MSS, MAX_PAYLOAD)
 }
 
-/// A header without options. [`write()`] fills in the ports.
-pub(super) fn bare(
+/// A header without options or window. [`write_headers`] fills in the ports.
+pub(super) fn header(
     control: TcpControl,
     sequence: TcpSeqNumber,
-    acknowledged: Option<TcpSeqNumber>,
+    ack_number: Option<TcpSeqNumber>,
 ) -> Header {
     TcpRepr {
         src_port: 0,
         dst_port: 0,
         control,
         seq_number: sequence,
-        ack_number: acknowledged,
+        ack_number: ack_number,
         window_len: 0,
         window_scale: None,
         max_seg_size: None,
@@ -78,9 +79,9 @@ pub(super) fn bare(
 }
 
 /// Writes the IP header of `packet`, which goes from the tuple's local end to its remote end.
-pub(super) fn write_ip(tuple: &Tuple, marks: Marks, packet: &mut [u8]) {
+pub(super) fn write_ip_header(tuple: &Tuple, marks: Marks, packet: &mut [u8]) {
     let (source, destination) = (tuple.local.into(), tuple.remote.into());
-    let (len, version) = (
+    let (payload_len, version) = (
         packet.len() - ip_header_len(tuple),
         usize::from(tuple.local.is_ipv6()),
     );
@@ -88,7 +89,7 @@ pub(super) fn write_ip(tuple: &Tuple, marks: Marks, packet: &mut [u8]) {
         source,
         destination,
         tuple.protocol.into(),
-        len,
+        payload_len,
         marks.hop_limit[version],
     )
     .emit(&mut *packet, &checksums());
@@ -104,12 +105,12 @@ pub(super) fn write_ip(tuple: &Tuple, marks: Marks, packet: &mut [u8]) {
     }
 }
 
-/// Writes the IP and TCP headers of `packet`. What comes after them is its payload, and is left alone.
-pub(super) fn write(tuple: &Tuple, mut marks: Marks, header: &Header, packet: &mut [u8]) {
+/// Writes the IP and TCP headers at the start of `packet`, and leaves the payload untouched.
+pub(super) fn write_headers(tuple: &Tuple, mut marks: Marks, header: &Header, packet: &mut [u8]) {
     let (source, destination) = (tuple.local.into(), tuple.remote.into());
-    // The last two bits would say that we take part in ECN.
+    // Clear the ECN field: we do not support ECN.
     marks.traffic_class = marks.traffic_class.map(|class| class & !3);
-    write_ip(tuple, marks, packet);
+    write_ip_header(tuple, marks, packet);
     let header = TcpRepr {
         src_port: tuple.local_port,
         dst_port: tuple.remote_port,
@@ -125,23 +126,22 @@ pub(super) fn write(tuple: &Tuple, mut marks: Marks, header: &Header, packet: &m
     }
 }
 
-/// A segment that has arrived.
+/// A received segment.
 pub(super) struct Segment<'a> {
     pub(super) header: Header,
-    /// The length of its payload.
-    pub(super) len: usize,
-    /// Its IP packet, which ends with the payload. The receiver may write over it.
+    pub(super) payload_len: usize,
+    /// The whole IP packet, which ends with the payload. The receiver may overwrite it.
     pub(super) packet: &'a mut [u8],
 }
 
 impl<'a> Segment<'a> {
-    /// Reads a packet whose checksum has been seen to.
-    pub(super) fn read(tuple: &Tuple, packet: &'a mut [u8]) -> Option<Self> {
+    /// Parses an IP packet whose checksums have already been verified.
+    pub(super) fn parse(tuple: &Tuple, packet: &'a mut [u8]) -> Option<Self> {
         let tcp = TcpPacket::new_checked(packet.get(ip_header_len(tuple)..)?).ok()?;
         let (source, destination) = (tuple.remote.into(), tuple.local.into());
         let parsed = TcpRepr::parse(&tcp, &source, &destination, &checksums()).ok()?;
         Some(Self {
-            len: parsed.payload.len(),
+            payload_len: parsed.payload.len(),
             header: TcpRepr {
                 payload: &[],
                 ..parsed
@@ -150,22 +150,22 @@ impl<'a> Segment<'a> {
         })
     }
 
-    /// How many sequence numbers it takes up.
-    pub(super) fn span(&self) -> usize {
-        self.len + self.header.control.len()
+    /// SEG.LEN of RFC 9293: the payload, plus one for a SYN or FIN.
+    pub(super) fn sequence_len(&self) -> usize {
+        self.payload_len + self.header.control.len()
     }
 
-    /// Whether it asks for a new connection.
-    pub(super) fn opens(&self) -> bool {
+    /// Whether this is a SYN without an ACK.
+    pub(super) fn is_initial_syn(&self) -> bool {
         self.header.control == TcpControl::Syn && self.header.ack_number.is_none()
     }
 
-    /// The answer to it where there is no connection (RFC 9293 §3.10.7.1).
-    pub(super) fn reset(&self) -> Option<Header> {
-        let end = self.header.seq_number + self.span();
+    /// The RST that answers this segment if it belongs to no connection (RFC 9293 §3.10.7.1).
+    pub(super) fn reset_reply(&self) -> Option<Header> {
+        let end = self.header.seq_number + self.sequence_len();
         (self.header.control != TcpControl::Rst).then(|| match self.header.ack_number {
-            Some(acknowledged) => bare(TcpControl::Rst, acknowledged, None),
-            None => bare(TcpControl::Rst, TcpSeqNumber(0), Some(end)),
+            Some(ack_number) => header(TcpControl::Rst, ack_number, None),
+            None => header(TcpControl::Rst, TcpSeqNumber(0), Some(end)),
         })
     }
 }

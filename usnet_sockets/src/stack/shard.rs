@@ -133,7 +133,9 @@ impl Stack {
         for tuple in unreachable {
             let socket = shard.table.lock().socket(&tuple);
             socket.inspect(|socket| {
-                self.operate(now, socket, |state| state.connection.note_unreachable())
+                self.operate(now, socket, |state| {
+                    state.connection.on_neighbour_unreachable()
+                })
             });
         }
         // A deadline that is set after we have looked must find a value here that makes it wake us.

@@ -11,9 +11,9 @@ use parking_lot::Mutex;
 use smoltcp::time::{Duration, Instant};
 use usnet_packet::Tuple;
 
-use super::connection::{Connection, Outlet};
-use super::handshake::Offer;
-use super::memory::LEASE;
+use super::connection::{Connection, Egress};
+use super::handshake::SynOptions;
+use super::memory::{Account, SHRINK_INTERVAL};
 use super::segment::Position;
 use super::table::{Entry, Kind};
 use super::wakeups::{Waiters, Wakeups};
@@ -112,7 +112,7 @@ impl Stack {
         options: Options,
     ) -> io::Result<Option<Arc<Socket>>> {
         let mss = self.first().wire.lock().mss(&path).ok_or(Errno::ENETDOWN)?;
-        let account = self.memory.admit().ok_or(Errno::ENOBUFS)?;
+        let account = Account::open(&self.memory).ok_or(Errno::ENOBUFS)?;
         // An unused tuple if there is one, and otherwise that of a connection that has ended.
         let draw = self
             .secret
@@ -126,28 +126,32 @@ impl Stack {
             let table = self.shard_of(&tuple).table.lock();
             match table.get(&tuple) {
                 None => Some((tuple, None, table)),
-                Some(&Entry::Ended(remains)) if may_reuse => Some((tuple, Some(remains), table)),
+                Some(&Entry::Ended(record)) if may_reuse => Some((tuple, Some(record), table)),
                 Some(_) => None,
             }
         };
         let found = (tuples.clone().find_map(|tuple| take(tuple, false)))
             .or_else(|| tuples.filter(|_| reuse).find_map(|tuple| take(tuple, true)));
-        let Some((tuple, remains, mut table)) = found else {
+        let Some((tuple, record, mut table)) = found else {
             return Ok(None);
         };
         path.tuple = tuple;
-        let start = self.first_sequence_number(now, &tuple, remains);
+        let start = self.first_sequence_number(now, &tuple, record);
         let timestamp = self.first_timestamp(now, &tuple);
-        let ours = Offer::ours(start, timestamp, mss, self.limits.max_window);
-        let socket = Socket::new(path, Connection::dial(now, account, options, ours), true);
+        let local = SynOptions::local(start, timestamp, mss, self.limits.max_window);
+        let socket = Socket::new(
+            path,
+            Connection::connect(now, account, options, local),
+            true,
+        );
         table.insert(tuple, Entry::Open(Arc::clone(&socket)), None);
         drop(table);
         self.operate(now, &socket, |_| ());
         Ok(Some(socket))
     }
 
-    pub(super) fn outlet<'a>(&'a self, now: Instant, path: &'a Path) -> Outlet<'a> {
-        Outlet {
+    pub(super) fn egress<'a>(&'a self, now: Instant, path: &'a Path) -> Egress<'a> {
+        Egress {
             now,
             wire: &self.shard_of(&path.tuple).wire,
             path,
@@ -186,10 +190,10 @@ impl Stack {
         state: &mut State,
         wakeups: &mut Wakeups,
     ) -> bool {
-        let (tuple, mut outlet) = (socket.path.tuple, self.outlet(now, &socket.path));
+        let (tuple, mut egress) = (socket.path.tuple, self.egress(now, &socket.path));
         let shard = self.shard_of(&tuple);
-        state.connection.transmit(&mut outlet);
-        if outlet.blocked && !std::mem::replace(&mut state.blocked, true) {
+        state.connection.transmit(&mut egress);
+        if egress.blocked && !std::mem::replace(&mut state.blocked, true) {
             shard.wire.lock().block(&socket.path);
         }
         if let Some(deadline) = state.connection.deadline()
@@ -199,15 +203,15 @@ impl Stack {
             shard.table.lock().schedule(tuple, deadline);
             shard.wake_driver_by(deadline, wakeups);
         }
-        if let Some(remains) = state.connection.remains()
+        if let Some(record) = state.connection.time_wait_record()
             && std::mem::take(&mut state.in_table)
         {
             let mut table = shard.table.lock();
             // A peer in TIME-WAIT takes our next SYN only if its sequence number is higher.
-            if (remains.time_wait || socket.dialled) && table.count(Kind::Ended) < MAX_REMEMBERED {
+            if (record.time_wait || socket.dialled) && table.count(Kind::Ended) < MAX_REMEMBERED {
                 // On a whole second, so that one wake-up forgets many.
                 let expires = Instant::from_secs((now + REMEMBER).secs() + 1);
-                table.insert(tuple, Entry::Ended(remains), Some(expires));
+                table.insert(tuple, Entry::Ended(record), Some(expires));
                 shard.wake_driver_by(expires, wakeups);
             } else {
                 table.remove(tuple);
@@ -217,7 +221,7 @@ impl Stack {
                 wakeups.add(&self.first().driver);
             }
         }
-        if let Some(received) = state.connection.received()
+        if let Some(received) = state.connection.rcv_nxt()
             && std::mem::replace(&mut state.received, received) != received
         {
             state.waiters.expect(Events::READABLE);
@@ -225,9 +229,9 @@ impl Stack {
         if !state.waiters.is_empty() {
             state.waiters.tell(state.connection.events(), wakeups);
         }
-        if self.memory.is_trim_owed() {
-            self.first().wake_driver_by(now + LEASE, wakeups);
+        if self.memory.needs_trim() {
+            self.first().wake_driver_by(now + SHRINK_INTERVAL, wakeups);
         }
-        outlet.sent || outlet.blocked
+        egress.sent || egress.blocked
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use smoltcp::time::Instant;
 use usnet_packet::Tuple;
 
-use super::connection::Remains;
+use super::connection::TimeWaitRecord;
 use super::cookie::Cookies;
 use super::handshake::Handshake;
 use super::listener::Listener;
@@ -25,7 +25,7 @@ pub(super) enum Entry {
     HalfOpen(Box<HalfOpen>),
     Open(Arc<Socket>),
     /// Kept for a while after the end, so that old segments are not taken for a new connection's.
-    Ended(Remains),
+    Ended(TimeWaitRecord),
 }
 
 /// A connection that a peer has asked for and not yet confirmed.

@@ -1,18 +1,18 @@
-//! Asking an idle connection's peer whether it is still there (RFC 9293 §3.8.4).
+//! The keep-alive timer (RFC 9293 §3.8.4).
 
 use smoltcp::time::Instant;
 
 use crate::options::Keepalive;
 
-/// How long the peer has said nothing.
-pub(super) struct Silence {
-    /// When it was last heard or asked.
+pub(super) struct KeepaliveTimer {
+    /// When the last segment was received, or the last probe sent.
     since: Instant,
+    /// Unanswered probes.
     probes: u32,
 }
 
-impl Silence {
-    pub(super) fn since(now: Instant) -> Self {
+impl KeepaliveTimer {
+    pub(super) fn new(now: Instant) -> Self {
         Self {
             since: now,
             probes: 0,
@@ -28,8 +28,8 @@ impl Silence {
         keepalive.enabled.then(|| self.since + wait.into())
     }
 
-    /// Counts one more probe, and says whether that is to be sent. Otherwise the peer is dead.
-    pub(super) fn probe(&mut self, now: Instant, keepalive: &Keepalive) -> bool {
+    /// Returns `true` if another probe is to be sent, and `false` if the connection has timed out.
+    pub(super) fn on_timeout(&mut self, now: Instant, keepalive: &Keepalive) -> bool {
         (self.since, self.probes) = (now, self.probes + 1);
         self.probes <= keepalive.probes
     }

@@ -1,156 +1,175 @@
-//! The receiving half: trims what arrives, sizes the window, and decides when to acknowledge.
+//! The receive side: trims segments to the window, sizes the window, and decides when to send an
+//! ACK.
 
 use std::ops::Range;
 
 use smoltcp::time::{Duration, Instant};
 
-use super::engine::{Engine, HEADROOM, MAX_RECEIVED};
+use super::streams::{ByteStreams, HEADROOM, MAX_RECEIVED};
 use crate::stack::handshake::Handshake;
 use crate::stack::memory::Account;
-use crate::stack::segment::{Header, Numbering, Position, distance};
+use crate::stack::segment::{Header, Position, SequenceSpace, distance};
 use crate::stack::timestamps;
 
-/// How long an acknowledgement waits for an answer to travel with: Linux's `TCP_DELACK_MIN`.
+/// The delayed-ACK timeout: Linux's `TCP_DELACK_MIN`.
 const ACK_DELAY: Duration = Duration::from_millis(40);
-/// The same for a connection's first segment. Most are requests that are answered at once, but a peer
-/// may also be holding the rest back by Nagle's algorithm.
+/// The delayed-ACK timeout for a connection's first segment. That is usually a request whose
+/// response can carry the ACK. It is short because Nagle's algorithm may be holding back the rest
+/// of the request.
 const FIRST_ACK_DELAY: Duration = Duration::from_millis(1);
-/// How long after a loss a batch is acknowledged twice. A batch can be the sender's whole window,
-/// and the loss of its only acknowledgement would cost a timeout.
-const CAUTION: Duration = Duration::from_secs(1);
-/// A long segment counts as several of at least this length, whatever size the peer has announced.
-const LEAST_JOINED: usize = 536 - timestamps::OPTION_LEN;
-/// What our SYN offers, if the limits allow.
-const FIRST_WINDOW: usize = 65_535;
+/// For this long after a loss, each batch of segments gets two ACKs. A batch can be the sender's
+/// whole window, and losing its only ACK would cost an RTO.
+const DOUBLE_ACK_PERIOD: Duration = Duration::from_secs(1);
+/// A segment coalesced by GRO counts as several of at least this size, however small the peer's
+/// MSS. This bounds the duplicate ACKs that one packet can cause.
+const MIN_COALESCED_MSS: usize = 536 - timestamps::OPTION_LEN;
+/// The window in our SYN, unless `SO_RCVBUF` is smaller.
+const INITIAL_WINDOW: usize = 65_535;
 
 pub(super) struct Receiver {
-    pub(super) numbering: Numbering,
-    scale: u8,
+    pub(super) sequence_space: SequenceSpace,
+    window_scale: u8,
     sack: bool,
     mss: usize,
-    /// How far ahead of the reader the peer may get. It only grows, and up to `max_lead`.
-    lead: usize,
-    max_lead: usize,
-    /// The program's limit on that. Lowering it takes back nothing that was offered.
-    pub(super) cap: usize,
-    /// Whether the budget has refused a buffer for that, so that the window is what the buffer holds.
-    starved: bool,
-    /// What our latest segment acknowledged, and where its window ended.
-    acknowledged: Position,
-    offered: Position,
-    /// Where the peer's FIN is, if it has come before its turn.
+    /// The receive window, measured from the application's read position. It only grows.
+    window_size: usize,
+    max_window_size: usize,
+    /// The limit from `SO_RCVBUF` and the memory budget. Lowering it never shrinks a window that
+    /// has been advertised.
+    window_clamp: usize,
+    /// Whether the budget has refused a larger buffer. The window is then limited to the buffer's
+    /// size.
+    is_buffer_limited: bool,
+    /// The ACK number and the right window edge in our latest segment.
+    last_ack_sent: Position,
+    advertised_end: Position,
+    /// The position of the peer's FIN, which may have arrived out of order.
     fin: Option<Position>,
-    /// What has arrived twice, for the next acknowledgement to say (RFC 2883).
-    duplicate: Option<Range<Position>>,
+    /// A range received twice, for the next ACK to report by D-SACK (RFC 2883).
+    dsack: Option<Range<Position>>,
     ack_due: Option<Instant>,
-    /// The segments that wait for that.
-    unanswered: usize,
-    /// Whether the program answers soon enough for acknowledgements to wait for it.
-    interactive: bool,
+    unacked_segments: usize,
+    /// Whether the application responds quickly enough for ACKs to be delayed: Linux's ping-pong
+    /// mode.
+    is_interactive: bool,
     delays_first_ack: bool,
-    data_at: Option<Instant>,
-    cautious_until: Instant,
+    last_data_at: Option<Instant>,
+    double_ack_until: Instant,
 }
 
 impl Receiver {
     pub(super) fn new(
         handshake: &Handshake,
         max_window: usize,
-        cap: usize,
+        window_clamp: usize,
         delays_first_ack: bool,
     ) -> Self {
-        let (scale, lead) = (handshake.scales().0, cap.min(FIRST_WINDOW));
+        let (window_scale, window_size) = (
+            handshake.window_scales().0,
+            window_clamp.min(INITIAL_WINDOW),
+        );
         Self {
-            numbering: Numbering(handshake.theirs.start),
-            scale,
-            sack: handshake.theirs.sack,
+            sequence_space: SequenceSpace(handshake.remote.isn),
+            window_scale,
+            sack: handshake.remote.sack,
             mss: handshake.mss(),
-            lead,
-            max_lead: max_window.min(usize::from(u16::MAX) << scale),
-            cap,
-            starved: false,
-            acknowledged: 0,
-            offered: lead as Position,
+            window_size,
+            max_window_size: max_window.min(usize::from(u16::MAX) << window_scale),
+            window_clamp,
+            is_buffer_limited: false,
+            last_ack_sent: 0,
+            advertised_end: window_size as Position,
             fin: None,
-            duplicate: None,
+            dsack: None,
             ack_due: None,
-            unanswered: 0,
-            interactive: false,
+            unacked_segments: 0,
+            is_interactive: false,
             delays_first_ack,
-            data_at: None,
-            cautious_until: Instant::ZERO,
+            last_data_at: None,
+            double_ack_until: Instant::ZERO,
         }
     }
 
-    /// What would be taken. That includes all that was ever offered, although scaling rounds a
-    /// window down and so can move its end back (RFC 7323 §2.4).
-    pub(super) fn window(&self, engine: &Engine) -> Range<Position> {
-        engine.next()
-            ..engine
-                .next()
-                .max(engine.read_so_far() + self.lead as Position)
+    pub(super) fn set_window_clamp(&mut self, clamp: usize) {
+        self.window_clamp = clamp;
     }
 
-    /// Takes the payload of an admitted segment, with which `packet` ends, and its FIN. Returns
-    /// how often to acknowledge it now, before the rest of its batch.
+    /// The range of acceptable data. It includes all that was ever advertised, although window
+    /// scaling rounds down and so can retract the right edge (RFC 7323 §2.4).
+    pub(super) fn window(&self, streams: &ByteStreams) -> Range<Position> {
+        streams.rcv_nxt()
+            ..streams
+                .rcv_nxt()
+                .max(streams.read_position() + self.window_size as Position)
+    }
+
+    /// Stores the payload of a valid segment, which is at the end of `packet`, and handles its FIN.
+    /// Returns how many ACKs must be sent at once, without waiting for the end of the batch.
     pub(super) fn receive(
         &mut self,
         now: Instant,
-        (engine, account): (&mut Engine, &Account),
+        streams: &mut ByteStreams,
+        account: &Account,
         data: Range<Position>,
         fin: bool,
         packet: &mut [u8],
     ) -> usize {
-        let (window, gaps) = (self.window(engine), engine.held().len());
-        self.note_duplicate(engine, &data);
-        if engine.peer_finished() {
+        let (window, gaps) = (self.window(streams), streams.out_of_order().len());
+        self.record_dsack(streams, &data);
+        if streams.fin_received() {
             return 1;
         }
         let start = data.start.max(window.start);
-        let most = self
+        let limit = self
             .fin
             .unwrap_or(Position::MAX)
             .min(start + MAX_RECEIVED as Position);
-        let mut end = data.end.min(window.end).min(most);
+        let mut end = data.end.min(window.end).min(limit);
         if start < end {
-            let buffer_end = engine.room_to_receive(account, start..end);
-            self.starved |= buffer_end < end && start == window.start;
+            let buffer_end = streams.reserve_receive(account, start..end);
+            self.is_buffer_limited |= buffer_end < end && start == window.start;
             end = end.min(buffer_end);
         }
         if start < end {
             let at = |position| packet.len() - distance(position, data.end);
             let wanted = at(start) - HEADROOM..at(end);
-            engine.receive(start, &mut packet[wanted]);
-            self.data_at = Some(now);
+            streams.receive(start, &mut packet[wanted]);
+            self.last_data_at = Some(now);
         }
-        // A FIN counts only if nothing was cut off before it, and nothing has come after it.
-        let is_last = end >= window.start && engine.held().iter().all(|held| held.end <= end);
+        // Accept a FIN only if no data before it was trimmed, and no data beyond it has arrived.
+        let is_last =
+            end >= window.start && streams.out_of_order().iter().all(|range| range.end <= end);
         if fin && end == data.end && is_last {
             self.fin = Some(end);
         }
-        if self.fin == Some(engine.next()) {
-            engine.receive_fin();
+        if self.fin == Some(streams.rcv_nxt()) {
+            streams.receive_fin();
         }
 
-        // RFC 5681 §4.2. With SACK, one acknowledgement can tell of all the segments of a block.
-        let is_plain = gaps == 0 && (data.start, data.end) == (window.start, end);
-        let segments = (distance(data.start, data.end) / self.mss.max(LEAST_JOINED)).max(1);
-        if !is_plain {
-            self.cautious_until = now + CAUTION;
-            // This sender counts duplicates, so it needs one for each segment that was joined.
+        // Out-of-order data is acknowledged at once (RFC 5681 §4.2). With SACK, one ACK is enough
+        // for all segments that extend the same block.
+        let is_in_order = gaps == 0 && (data.start, data.end) == (window.start, end);
+        let segments = (distance(data.start, data.end) / self.mss.max(MIN_COALESCED_MSS)).max(1);
+        if !is_in_order {
+            self.double_ack_until = now + DOUBLE_ACK_PERIOD;
+            // Without SACK the sender counts duplicate ACKs, so it needs one for each segment that
+            // GRO coalesced.
             if !self.sack && data.start > window.start {
                 return segments;
             }
-            if !self.sack || self.duplicate.is_some() || engine.held().len() > gaps {
+            if !self.sack || self.dsack.is_some() || streams.out_of_order().len() > gaps {
                 return 1;
             }
         }
-        self.unanswered += segments;
-        let owed = distance(self.acknowledged, engine.next());
-        let may_wait = is_plain && owed <= self.mss && !fin && !self.is_nearly_shut(engine);
+        self.unacked_segments += segments;
+        let unacked_bytes = distance(self.last_ack_sent, streams.rcv_nxt());
+        let may_wait = is_in_order
+            && unacked_bytes <= self.mss
+            && !fin
+            && !self.is_window_nearly_closed(streams);
         let due = match may_wait {
-            true if self.interactive => now + ACK_DELAY,
-            true if self.delays_first_ack && data.start == 0 && owed < self.mss => {
+            true if self.is_interactive => now + ACK_DELAY,
+            true if self.delays_first_ack && data.start == 0 && unacked_bytes < self.mss => {
                 now + FIRST_ACK_DELAY
             }
             _ => now,
@@ -159,63 +178,73 @@ impl Receiver {
         0
     }
 
-    pub(super) fn note_duplicate(&mut self, engine: &Engine, data: &Range<Position>) {
-        let whole = Position::MIN..engine.next();
-        self.duplicate = [&whole]
+    pub(super) fn record_dsack(&mut self, streams: &ByteStreams, data: &Range<Position>) {
+        let in_order = Position::MIN..streams.rcv_nxt();
+        self.dsack = [&in_order]
             .into_iter()
-            .chain(engine.held())
-            .map(|have| have.start.max(data.start)..have.end.min(data.end))
+            .chain(streams.out_of_order())
+            .map(|received| received.start.max(data.start)..received.end.min(data.end))
             .find(|overlap| !overlap.is_empty());
     }
 
-    fn is_nearly_shut(&self, engine: &Engine) -> bool {
-        distance(engine.next(), self.offered) < self.mss
+    fn is_window_nearly_closed(&self, streams: &ByteStreams) -> bool {
+        distance(streams.rcv_nxt(), self.advertised_end) < self.mss
     }
 
-    /// Notes that the program has read `len` bytes. The window grows while it keeps up.
-    pub(super) fn note_read(&mut self, engine: &Engine, len: usize) {
-        if engine.unread() <= self.lead / 4 {
-            self.lead = (self.lead + 2 * len)
-                .min(self.max_lead)
-                .min(self.cap.max(self.lead));
+    /// Grows the window after a read of `len` bytes, if the application keeps up with the sender.
+    pub(super) fn on_read(&mut self, streams: &ByteStreams, len: usize) {
+        if streams.unread() <= self.window_size / 4 {
+            self.window_size = (self.window_size + 2 * len)
+                .min(self.max_window_size)
+                .min(self.window_clamp.max(self.window_size));
         }
     }
 
-    /// Lets the window try once more for what the budget refused.
-    pub(super) fn forget_starving(&mut self) {
-        self.starved = false;
+    /// Lets the window exceed the buffer again, so that the next data asks the budget for a larger
+    /// one.
+    pub(super) fn retry_buffer_growth(&mut self) {
+        self.is_buffer_limited = false;
     }
 
-    pub(super) fn is_starved(&self) -> bool {
-        self.starved
+    pub(super) fn is_buffer_limited(&self) -> bool {
+        self.is_buffer_limited
     }
 
-    /// Where the window should end. It opens in no silly steps (RFC 9293 §3.8.6.2.2).
-    fn edge(&self, engine: &Engine) -> Position {
-        let lead = match self.starved {
-            true => self.lead.min(engine.receive_size()),
-            false => self.lead,
+    /// The right edge of the window to advertise, with silly window syndrome avoidance (RFC 9293
+    /// §3.8.6.2.2).
+    fn right_edge(&self, streams: &ByteStreams) -> Position {
+        let window_size = match self.is_buffer_limited {
+            true => self.window_size.min(streams.receive_size()),
+            false => self.window_size,
         };
-        let ahead = |len: usize| engine.read_so_far() + len as Position;
-        let edge = ahead(lead).min(ahead(self.cap).max(self.offered));
-        match distance(self.offered, edge) < self.mss.min(lead.min(self.cap) / 2) {
-            true => edge.min(self.offered),
-            false => edge,
+        let ahead = |len: usize| streams.read_position() + len as Position;
+        let right_edge = ahead(window_size).min(ahead(self.window_clamp).max(self.advertised_end));
+        match distance(self.advertised_end, right_edge)
+            < self.mss.min(window_size.min(self.window_clamp) / 2)
+        {
+            true => right_edge.min(self.advertised_end),
+            false => right_edge,
         }
     }
 
-    /// How many segments must go out now: to acknowledge, or because the window has doubled.
-    pub(super) fn acks_due(&mut self, now: Instant, engine: &Engine) -> usize {
+    /// How many ACKs are due: for received data, or as a window update once the window has doubled.
+    pub(super) fn acks_due(&mut self, now: Instant, streams: &ByteStreams) -> usize {
         if let Some(due) = self.ack_due.filter(|&due| due <= now) {
-            // It has waited in vain.
-            self.interactive &= self.data_at.is_none_or(|data_at| due < data_at + ACK_DELAY);
-            // Never two for one segment (RFC 5681 §4.2), nor to a sender that counts duplicates.
-            return 1 + usize::from(self.unanswered > 1 && self.sack && now < self.cautious_until);
+            // Leave ping-pong mode if the ACK was delayed in full and no response came.
+            self.is_interactive &= self
+                .last_data_at
+                .is_none_or(|last_data_at| due < last_data_at + ACK_DELAY);
+            // Never send two ACKs for one segment (RFC 5681 §4.2), or to a sender without SACK,
+            // which would count a duplicate.
+            return 1 + usize::from(
+                self.unacked_segments > 1 && self.sack && now < self.double_ack_until,
+            );
         }
-        let open = |edge| distance(engine.next(), edge);
-        let (left, could) = (open(self.offered), open(self.edge(engine)));
-        let has_doubled = left <= self.lead / 2 && could >> self.scale > (2 * left) >> self.scale;
-        usize::from(has_doubled && !engine.peer_finished())
+        let open = |right_edge| distance(streams.rcv_nxt(), right_edge);
+        let (left, available) = (open(self.advertised_end), open(self.right_edge(streams)));
+        let has_doubled = left <= self.window_size / 2
+            && available >> self.window_scale > (2 * left) >> self.window_scale;
+        usize::from(has_doubled && !streams.fin_received())
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -224,50 +253,53 @@ impl Receiver {
 
     /// Last.ACK.sent of RFC 7323.
     pub(super) fn last_ack_sent(&self) -> Position {
-        self.acknowledged
+        self.last_ack_sent
     }
 
     /// The window field of our latest segment.
     pub(super) fn last_window_sent(&self) -> u16 {
-        (distance(self.acknowledged, self.offered) >> self.scale) as u16
+        (distance(self.last_ack_sent, self.advertised_end) >> self.window_scale) as u16
     }
 
-    /// Puts the acknowledgement and the window into a segment that is about to be sent.
-    pub(super) fn stamp(&mut self, engine: &Engine, header: &mut Header) {
-        (self.acknowledged, self.offered) = (engine.next(), self.edge(engine));
-        header.ack_number = Some(self.numbering.number(self.acknowledged));
+    /// Writes the ACK number and the window into an outgoing header.
+    pub(super) fn fill_ack(&mut self, streams: &ByteStreams, header: &mut Header) {
+        (self.last_ack_sent, self.advertised_end) = (streams.rcv_nxt(), self.right_edge(streams));
+        header.ack_number = Some(self.sequence_space.sequence(self.last_ack_sent));
         header.window_len = self.last_window_sent();
-        // Only a segment without data can tell of gaps.
-        if !self.sack || engine.held().is_empty() {
-            (self.ack_due, self.unanswered) = (None, 0);
+        // Only pure ACKs carry SACK blocks, so one stays due while there are gaps.
+        if !self.sack || streams.out_of_order().is_empty() {
+            (self.ack_due, self.unacked_segments) = (None, 0);
         }
     }
 
-    /// Whether acknowledgements do not wait for the program's answer. As `TCP_QUICKACK`, a `change`
-    /// holds only until the program shows otherwise.
+    /// Gets `TCP_QUICKACK`, after setting it to `change` if that is given. As in Linux, the setting
+    /// is not permanent.
     pub(super) fn quick_ack(&mut self, change: Option<bool>) -> bool {
         if let Some(quick) = change {
-            self.interactive = !quick;
+            self.is_interactive = !quick;
             self.ack_due = self
                 .ack_due
                 .map(|due| if quick { Instant::ZERO } else { due });
         }
-        !self.interactive
+        !self.is_interactive
     }
 
-    /// Notes that the program's data is going out.
-    pub(super) fn note_answer(&mut self, now: Instant) {
-        self.interactive |= self
-            .data_at
-            .is_some_and(|data_at| now < data_at + ACK_DELAY);
+    /// Enters ping-pong mode if data is sent soon after data was received.
+    pub(super) fn on_data_sent(&mut self, now: Instant) {
+        self.is_interactive |= self
+            .last_data_at
+            .is_some_and(|last_data_at| now < last_data_at + ACK_DELAY);
     }
 
-    /// The SACK option for a segment without data that is about to be sent.
-    pub(super) fn blocks(&mut self, engine: &Engine) -> [Option<(u32, u32)>; 3] {
-        let duplicate = self.duplicate.take();
-        (self.ack_due, self.unanswered) = (None, 0);
-        let mut ranges = duplicate.iter().chain(engine.held()).filter(|_| self.sack);
-        let number = |position| self.numbering.number(position).0 as u32;
+    /// The SACK blocks for an outgoing pure ACK, with any D-SACK block first.
+    pub(super) fn take_sack_blocks(&mut self, streams: &ByteStreams) -> [Option<(u32, u32)>; 3] {
+        let dsack = self.dsack.take();
+        (self.ack_due, self.unacked_segments) = (None, 0);
+        let mut ranges = dsack
+            .iter()
+            .chain(streams.out_of_order())
+            .filter(|_| self.sack);
+        let number = |position| self.sequence_space.sequence(position).0 as u32;
         std::array::from_fn(|_| {
             ranges
                 .next()

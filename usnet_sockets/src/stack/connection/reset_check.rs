@@ -1,8 +1,9 @@
-//! Confirms a reset that has nothing right but its sequence number, by asking the peer.
+//! Confirms an RST that has the right sequence number, but no valid ACK or timestamp.
 //!
-//! The probe acknowledges a random, slightly old number. A peer that has lost the connection answers
-//! with a reset that carries this number (RFC 9293 §3.10.7.1), and a live one with an acknowledgement.
-//! If neither comes, the reset is believed: a middlebox may have sent it, and dropped the flow.
+//! We send a probe that acknowledges a random, slightly old number. A peer that has lost the
+//! connection answers with an RST that carries this number (RFC 9293 §3.10.7.1). A live peer
+//! answers with an ACK. If neither comes, the first RST is accepted: a middlebox may have sent it
+//! and dropped the flow.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -10,18 +11,19 @@ use smoltcp::time::{Duration, Instant};
 
 use crate::stack::segment::Position;
 
-/// How far back the number may be. Linux's conntrack lets an acknowledgement lag by 66,000.
+/// How far the probe's ACK may lag behind RCV.NXT. Linux's conntrack allows 66,000.
 const MAX_LAG: u64 = 1 << 15;
-/// They are a retransmission timeout apart, and so outlast the 500 ms for which a peer may hold
-/// back its answer (`tcp_invalid_ratelimit`).
+/// Probes are one RTO apart, so together they outlast the 500 ms for which a peer may suppress its
+/// answer (`tcp_invalid_ratelimit`).
 const MAX_PROBES: u8 = 4;
 
 #[derive(Default)]
 pub(super) struct ResetCheck {
-    /// When the next probe is due, or after the last one the end. `None` unless a reset is in doubt.
+    /// When the next probe is due, or after the last probe the timeout. `None` unless a check is
+    /// running.
     due: Option<Instant>,
     probes: u8,
-    /// What the latest probe acknowledged.
+    /// The ACK number of the latest probe.
     nonce: Option<Position>,
 }
 
@@ -33,13 +35,13 @@ impl ResetCheck {
         }
     }
 
-    /// Stops probing, because the peer has spoken. The nonce stays valid, since that segment may have
-    /// been overtaken by the reset.
-    pub(super) fn dismiss(&mut self) {
+    /// Stops probing, because a valid segment has arrived. The nonce stays valid, since the peer
+    /// may have sent that segment before its RST.
+    pub(super) fn cancel(&mut self) {
         self.due = None;
     }
 
-    /// Whether a reset at `position` answers the probe. A wrong guess spends the nonce.
+    /// Whether an RST at `position` answers the probe. A wrong guess invalidates the nonce.
     pub(super) fn is_answered_by(&mut self, position: Position) -> bool {
         self.nonce.take() == Some(position)
     }
@@ -53,18 +55,18 @@ impl ResetCheck {
         self.probes == MAX_PROBES && self.due.is_some_and(|due| due <= now)
     }
 
-    /// What a probe is to acknowledge, if one is due. `next` is what we expect of the peer's stream.
+    /// If a probe is due, returns the position that it must acknowledge.
     pub(super) fn poll_probe(
         &mut self,
         now: Instant,
-        next: Position,
-        timeout: Duration,
+        rcv_nxt: Position,
+        rto: Duration,
     ) -> Option<Position> {
         self.due.filter(|&due| due <= now)?;
-        (self.due, self.probes) = (Some(now + timeout), self.probes + 1);
-        // The position just before `next` counts as exact after a FIN.
+        (self.due, self.probes) = (Some(now + rto), self.probes + 1);
+        // Avoid RCV.NXT - 1, which counts as an exact match after a FIN.
         let lag = 2 + RandomState::new().hash_one(()) % MAX_LAG;
-        self.nonce = Some(next - lag as Position);
+        self.nonce = Some(rcv_nxt - lag as Position);
         self.nonce
     }
 }

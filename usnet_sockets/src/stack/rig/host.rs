@@ -254,6 +254,6 @@ impl Host {
     }
 
     pub(in crate::stack) fn memory(&self) -> usize {
-        self.stack.memory.taken()
+        self.stack.memory.allocated()
     }
 }

@@ -248,7 +248,14 @@ impl Run {
             .retain(|&start| (1..=4 << 20).contains(&(start as i32).wrapping_sub(received)));
         let mut idle = 0;
         for _ in 0..40 {
-            if self.sent >= self.written || self.socket.state.lock().connection.remains().is_some()
+            if self.sent >= self.written
+                || self
+                    .socket
+                    .state
+                    .lock()
+                    .connection
+                    .time_wait_record()
+                    .is_some()
             {
                 return;
             }

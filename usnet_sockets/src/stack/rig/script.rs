@@ -45,8 +45,11 @@ impl Seen {
     pub(in crate::stack) fn new(mut frame: Frame) -> Self {
         let ip = parse_ip(&frame);
         assert!(ip.has_valid_checksum(&frame));
-        let Segment { header, len, .. } =
-            Segment::read(&ip.inbound(), &mut frame[ETHERNET_HEADER_LEN..]).unwrap();
+        let Segment {
+            header,
+            payload_len: len,
+            ..
+        } = Segment::parse(&ip.inbound(), &mut frame[ETHERNET_HEADER_LEN..]).unwrap();
         Self {
             flags: frame[ip.segment()][13] & !TcpFlags::PSH,
             sequence: header.seq_number.0 as u32,

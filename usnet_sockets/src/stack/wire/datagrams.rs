@@ -63,7 +63,7 @@ impl Wire {
         let start = ETHERNET_HEADER_LEN + segment::ip_header_len(&tuple);
         let len = (UDP_HEADER_LEN + payload.len()) as u16;
         let mut frame = self.pool.take(start + usize::from(len));
-        segment::write_ip(&tuple, marks, &mut frame[ETHERNET_HEADER_LEN..]);
+        segment::write_ip_header(&tuple, marks, &mut frame[ETHERNET_HEADER_LEN..]);
         let partial = checksum::pseudo_header(tuple.local, tuple.remote, protocol::UDP, len);
         let header = [tuple.local_port, tuple.remote_port, len, partial].map(u16::to_be_bytes);
         frame[start..][..UDP_HEADER_LEN].copy_from_slice(header.as_flattened());

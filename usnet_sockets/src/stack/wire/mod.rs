@@ -229,7 +229,7 @@ impl Wire {
         let start = ETHERNET_HEADER_LEN + segment::ip_header_len(&tuple);
         let len = payload[0].len() + payload[1].len();
         let mut frame = self.pool.take(start + header.header_len() + len);
-        segment::write(&tuple, marks, header, &mut frame[ETHERNET_HEADER_LEN..]);
+        segment::write_headers(&tuple, marks, header, &mut frame[ETHERNET_HEADER_LEN..]);
         let (first, second) = frame[start + header.header_len()..].split_at_mut(payload[0].len());
         first.copy_from_slice(payload[0]);
         second.copy_from_slice(payload[1]);

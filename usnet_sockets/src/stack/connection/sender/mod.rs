@@ -1,87 +1,64 @@
-//! The sending half. It takes bytes from smoltcp when the windows allow, keeps them until they are
-//! acknowledged, and repairs what is lost. This file has its state and its timers.
+//! The send side: chooses what to send next, within the peer's window and the congestion window, and
+//! keeps the data until it is acknowledged.
 
-mod acknowledge;
-mod burst;
-mod congestion;
-mod cubic;
-mod hystart;
-mod path_mtu;
-mod rack;
-mod retained;
-mod round_trip;
-mod scoreboard;
+mod ack;
+mod recovery;
+mod retransmit_buffer;
+mod window;
 
 use std::ops::Range;
 
 use smoltcp::time::{Duration, Instant};
+use smoltcp::wire::TcpControl;
 
+use super::streams::ByteStreams;
 use crate::stack::handshake::Handshake;
-use crate::stack::memory::{Account, SMALL};
-use crate::stack::segment::{Numbering, Position, distance};
-pub(super) use acknowledge::Acknowledgement;
-pub(super) use burst::Push;
-use congestion::{Congestion, News, Phase};
-use path_mtu::PathMtu;
-use rack::Rack;
-use retained::Retained;
-use round_trip::{MIN_MARGIN, RoundTrip};
-use scoreboard::{Fate, Scoreboard};
+use crate::stack::memory::{Account, MIN_BUFFER_SIZE};
+use crate::stack::segment::{MAX_PAYLOAD, Position, SequenceSpace, distance};
+pub(super) use ack::Ack;
+pub(super) use recovery::Timeout;
+use recovery::{Recovery, Status};
+use retransmit_buffer::RetransmitBuffer;
+use window::SendWindow;
 
-/// How long the peer may owe an answer: what Linux's `tcp_retries2` comes to.
-const PATIENCE: Duration = Duration::from_secs(924);
-/// What a tail probe waits beyond two round trips, for the peer's scheduler. It is Linux's, but on a
-/// path that has lost something it is the jitter, down to the least.
-const PROBE_MARGIN: Duration = Duration::from_millis(2);
-const LEAST_PROBE_MARGIN: Duration = Duration::from_micros(100);
-const MAX_PROBES: u8 = 2;
-/// The least and the most that may wait to be sent, as the congestion window asks.
-const UNSENT: Range<usize> = 128 << 10..1 << 20;
+/// The limit on unsent data is twice cwnd, within these bounds.
+const MIN_SEND_LIMIT: usize = 128 << 10;
+const MAX_SEND_LIMIT: usize = 1 << 20;
+/// The most segments in one GSO frame, however small the peer's MSS.
+const MAX_GSO_SEGMENTS: usize = 64;
+/// An MTU probe is sent only if this many segments can follow it, so that its loss shows at once.
+const SEGMENTS_AFTER_MTU_PROBE: usize = 3;
 
-/// What a timer has found.
-#[derive(Debug, PartialEq, Eq)]
-pub(super) enum Expiry {
-    /// Nothing has been heard for a whole timeout.
-    Silence,
-    /// The peer's window is still closed, and it is time to ask (RFC 9293 §3.8.6.1).
-    ClosedWindow,
-    Dead,
+/// How to send the last written bytes if they do not fill a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Push {
+    /// Wait while an earlier short segment is unacknowledged: Minshall's form of Nagle's algorithm.
+    Nagle,
+    Now,
+    /// Send them now, with a FIN.
+    Fin,
+}
+
+/// Consecutive segments that leave as one frame, which is later split at `mss`.
+pub(super) struct GsoSegment<'a> {
+    pub(super) start: Position,
+    pub(super) control: TcpControl,
+    pub(super) payload: [&'a [u8]; 2],
+    pub(super) mss: usize,
 }
 
 pub(super) struct Sender {
-    pub(super) numbering: Numbering,
-    scale: u8,
-    sack: bool,
-    retained: Retained,
-    /// The most that is kept. The program and the memory budget may lower it.
-    pub(super) max_retained: usize,
-    is_memory_scarce: bool,
-    board: Scoreboard,
-    round_trip: RoundTrip,
-    congestion: Congestion,
-    rack: Rack,
-    mtu: PathMtu,
-    /// The end of the peer's window, where in its stream it said so, and its widest yet.
-    window_end: Position,
-    window_stated_at: Position,
-    widest_window: usize,
-    /// Without SACK, each stands for a segment that has left the network.
-    duplicate_acks: usize,
-    /// The end of the latest segment that was not full.
-    small_end: Position,
+    pub(super) sequence_space: SequenceSpace,
+    window: SendWindow,
+    recovery: Recovery,
+    buffer: RetransmitBuffer,
+    /// The limit on unacknowledged data, from `SO_SNDBUF` and the memory budget.
+    buffer_limit: usize,
+    is_under_pressure: bool,
+    /// The end of the latest segment shorter than the MSS.
+    short_segment_end: Position,
+    /// The position of our FIN, once it is sent.
     fin: Option<Position>,
-    /// The end of the latest tail probe, until we know whether it repaired a loss.
-    repeated_tail: Option<Position>,
-    /// Whether a tail probe is to be sent, and how many have been since anything arrived.
-    probe_owed: bool,
-    probes: u8,
-    /// Timeouts since anything arrived.
-    timeouts: u8,
-    waiting_since: Instant,
-    /// Runs while anything is outstanding, or is held up by a closed window or a full queue.
-    timeout_at: Option<Instant>,
-    probe_at: Option<Instant>,
-    reordering_at: Option<Instant>,
 }
 
 impl Sender {
@@ -91,196 +68,242 @@ impl Sender {
         handshake: &Handshake,
         ipv4: bool,
         window: usize,
-        max_retained: usize,
+        buffer_limit: usize,
     ) -> Self {
-        let (mss, attempts) = (handshake.mss(), handshake.attempts);
         Self {
-            numbering: Numbering(handshake.ours.start),
-            scale: handshake.scales().1,
-            sack: handshake.theirs.sack,
-            retained: Retained::new(),
-            max_retained,
-            is_memory_scarce: false,
-            board: Scoreboard::default(),
-            round_trip: RoundTrip::new(attempts.round_trip(now), attempts.timeouts() > 0),
-            congestion: Congestion::new(mss, attempts.timeouts()),
-            rack: Rack::default(),
-            mtu: PathMtu::new(mss, handshake.options_len(), ipv4),
-            window_end: window as Position,
-            window_stated_at: -1,
-            widest_window: window,
-            duplicate_acks: 0,
-            small_end: 0,
+            sequence_space: SequenceSpace(handshake.local.isn),
+            window: SendWindow::new(window, handshake.window_scales().1),
+            recovery: Recovery::new(now, handshake, ipv4, window),
+            buffer: RetransmitBuffer::new(),
+            buffer_limit,
+            is_under_pressure: false,
+            short_segment_end: 0,
             fin: None,
-            repeated_tail: None,
-            probe_owed: false,
-            probes: 0,
-            timeouts: 0,
-            waiting_since: now,
-            timeout_at: None,
-            probe_at: None,
-            reordering_at: None,
         }
     }
 
-    /// What has been sent and not acknowledged.
-    pub(super) fn outstanding(&self) -> Range<Position> {
-        self.board.acknowledged()..self.board.next()
+    pub(super) fn snd_una(&self) -> Position {
+        self.recovery.scoreboard().snd_una()
     }
 
-    /// The oldest acknowledgement that is no forgery (RFC 5961 §5.2).
-    pub(super) fn oldest_acknowledgement(&self) -> Position {
-        (self.board.acknowledged() - self.widest_window as Position).max(0)
+    pub(super) fn snd_nxt(&self) -> Position {
+        self.recovery.scoreboard().snd_nxt()
     }
 
-    /// The retransmission timeout, without its backoff.
-    pub(super) fn timeout(&self) -> Duration {
-        self.round_trip.base_timeout()
+    /// The oldest acceptable ACK (RFC 5961 §5.2).
+    pub(super) fn oldest_ack(&self) -> Position {
+        (self.snd_una() - self.window.largest() as Position).max(0)
     }
 
-    /// The position for a segment without data. The peer would drop one beyond its window.
-    pub(super) fn bare_position(&self) -> Position {
-        self.window_end
-            .clamp(self.board.acknowledged(), self.board.next())
+    /// The position for a pure ACK: SND.NXT, unless that is beyond the window, where the peer would
+    /// drop it.
+    pub(super) fn pure_ack_position(&self) -> Position {
+        self.window.end().clamp(self.snd_una(), self.snd_nxt())
+    }
+
+    /// The RTO without backoff.
+    pub(super) fn base_rto(&self) -> Duration {
+        self.recovery.base_rto()
     }
 
     pub(super) fn is_fin_acknowledged(&self) -> bool {
-        self.fin.is_some_and(|fin| self.board.acknowledged() > fin)
+        self.fin.is_some_and(|fin| self.snd_una() > fin)
     }
 
-    /// Whether the peer has acknowledged every byte that was sent, if not yet the FIN.
+    /// Whether all data that was sent is acknowledged. The FIN does not count.
     pub(super) fn is_drained(&self) -> bool {
-        self.retained.len() == 0
+        self.buffer.len() == 0
     }
 
-    pub(super) fn keep_to_share(&mut self, account: &Account) {
-        self.max_retained = self.max_retained.min(account.share());
-        self.is_memory_scarce = account.is_scarce();
+    pub(super) fn set_buffer_limit(&mut self, limit: usize) {
+        self.buffer_limit = limit;
     }
 
-    /// How much should wait to be sent, so that the window is kept full. When memory is scarce it is
-    /// only what the peer has room for, so that a peer that never reads holds no large buffer.
-    pub(super) fn appetite(&self) -> usize {
-        let wanted = self.congestion.window().saturating_mul(2);
-        let most = match self.is_memory_scarce {
-            true => distance(self.board.next(), self.window_end).max(SMALL),
-            false => usize::MAX,
-        };
-        wanted
-            .clamp(UNSENT.start, UNSENT.end)
-            .min(self.max_retained)
-            .min(most)
+    /// Lowers the buffer limit to the connection's fair share of memory.
+    pub(super) fn limit_to_share(&mut self, account: &Account) {
+        self.buffer_limit = self.buffer_limit.min(account.pool().share());
+        self.is_under_pressure = account.pool().is_under_pressure();
     }
 
-    fn in_flight(&self) -> usize {
-        let gone = self.duplicate_acks * self.mtu.mss();
-        self.board.total(Fate::InFlight).saturating_sub(gone)
-    }
-
-    fn is_window_closed(&self) -> bool {
-        self.window_end <= self.board.acknowledged()
-    }
-
-    /// Takes a router's word that segments may carry no more than `mss` bytes of options and payload.
-    pub(super) fn note_too_big(&mut self, now: Instant, mss: usize) {
-        if self.mtu.note_limit(now, mss) {
-            // They were not lost to congestion.
-            self.board.change_all(Fate::InFlight, Fate::Lost);
+    /// How much unsent data to accept from the application: enough to keep cwnd full. Under memory
+    /// pressure it is only what fits in the peer's window, so that a peer that never reads cannot pin
+    /// a large buffer.
+    pub(super) fn send_limit(&self) -> usize {
+        let wanted = self.recovery.cwnd().saturating_mul(2);
+        let limit = wanted
+            .clamp(MIN_SEND_LIMIT, MAX_SEND_LIMIT)
+            .min(self.buffer_limit);
+        match self.is_under_pressure {
+            true => limit.min(distance(self.snd_nxt(), self.window.end()).max(MIN_BUFFER_SIZE)),
+            false => limit,
         }
     }
 
-    /// RFC 8985 §7.2, with two things from QUIC (RFC 9002 §6.2), without which one more loss costs a
-    /// timeout: a probe is also sent in a recovery that has fallen silent, and it may have a second.
-    fn schedule_probe(&mut self, now: Instant) {
-        let wanted = self.sack
-            && self.probes < MAX_PROBES
-            && self.congestion.phase() != Phase::Timeout
-            && self.board.outstanding() > 0
-            && !self.is_window_closed();
-        let margin = match self.board.outstanding() <= self.mtu.mss() {
-            // The acknowledgement of a lone segment may be delayed, but not that of a duplicate.
-            true if self.probes == 0 => MIN_MARGIN,
-            _ if self.congestion.has_seen_loss() => self
-                .round_trip
-                .jitter()
-                .clamp(LEAST_PROBE_MARGIN, PROBE_MARGIN),
-            _ => PROBE_MARGIN,
-        };
-        let due = self
-            .round_trip
-            .smoothed()
-            .map(|smoothed| now + (smoothed * 2 + margin) * (1 << self.probes));
-        self.probe_at = match due.zip(self.timeout_at).filter(|_| wanted) {
-            Some((due, timeout_at)) if self.probes == 0 => Some(due.min(timeout_at)),
-            times => times.and_then(|(due, timeout_at)| (due < timeout_at).then_some(due)),
-        };
+    pub(super) fn on_ack(&mut self, now: Instant, ack: &Ack<'_>) {
+        let snd_una = self.snd_una();
+        if ack.ack >= snd_una {
+            self.buffer.release(distance(snd_una, ack.ack));
+            let update = self.window.update(ack, snd_una);
+            self.recovery.on_ack(now, ack, self.sequence_space, update);
+        }
+    }
+
+    /// Handles an ICMP "packet too big". `mss` includes TCP options.
+    pub(super) fn on_too_big(&mut self, now: Instant, mss: usize) {
+        self.recovery.on_too_big(now, mss);
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        let timeout_at = self.timeout_at?.min(self.waiting_since + PATIENCE);
-        [self.probe_at, self.reordering_at]
-            .into_iter()
-            .flatten()
-            .chain([timeout_at])
-            .min()
+        self.recovery.deadline()
     }
 
-    pub(super) fn handle_timers(&mut self, now: Instant) -> Option<Expiry> {
-        let is_due = |deadline: &mut Instant| *deadline <= now;
-        if self.deadline().is_none_or(|deadline| now < deadline) {
+    pub(super) fn handle_timers(&mut self, now: Instant) -> Option<Timeout> {
+        self.recovery.handle_timers(now, self.buffer.len())
+    }
+
+    /// Returns whether anything waits to be sent, and if so starts the retransmission timer.
+    pub(super) fn prepare_send(&mut self, now: Instant, streams: &ByteStreams, push: Push) -> bool {
+        let has_work = streams.unsent() > 0
+            || self.recovery.wants_to_send()
+            || (push == Push::Fin && self.fin.is_none());
+        if has_work {
+            self.recovery.start_timer(now);
+        }
+        has_work
+    }
+
+    /// Picks a tail loss probe, a retransmission or new data, in that order, and records it as sent.
+    pub(super) fn next_segment(
+        &mut self,
+        now: Instant,
+        streams: &mut ByteStreams,
+        account: &Account,
+        push: Push,
+    ) -> Option<GsoSegment<'_>> {
+        let (mss, available) = (self.recovery.mtu.mss(), self.recovery.cwnd_available());
+        let (range, mss) = if self.recovery.take_pending_probe() {
+            // A probe ignores cwnd (RFC 8985 §7.3). It is never new data: if only an ACK was lost,
+            // the peer would delay the ACK for new data.
+            let lost = self.next_retransmission(mss);
+            (lost.or_else(|| self.recovery.start_tail_probe())?, mss)
+        } else if self.recovery.scoreboard().total(Status::Lost) > 0 {
+            (self.next_retransmission(available)?, mss)
+        } else {
+            self.pull_new_data(now, streams, account, available, push)?
+        };
+        self.recovery.on_sent(now, &range, mss);
+
+        let has_fin = self.fin.is_some_and(|fin| range.end > fin);
+        let control = if has_fin {
+            TcpControl::Fin
+        } else if range.end == self.snd_nxt() && streams.unsent() == 0 {
+            TcpControl::Psh
+        } else {
+            TcpControl::None
+        };
+        let len = distance(range.start, range.end) - usize::from(has_fin);
+        Some(GsoSegment {
+            start: range.start,
+            control,
+            payload: self
+                .buffer
+                .bytes(distance(self.snd_una(), range.start), len),
+            mss,
+        })
+    }
+
+    fn max_gso_len(&self) -> usize {
+        let mss = self.recovery.mtu.mss();
+        (MAX_PAYLOAD / mss).min(MAX_GSO_SEGMENTS) * mss
+    }
+
+    /// The start of the first lost range, up to `limit` bytes.
+    fn next_retransmission(&self, limit: usize) -> Option<Range<Position>> {
+        let mss = self.recovery.mtu.mss();
+        let mut records = self.recovery.scoreboard().records();
+        let lost = records.find(|record| record.status == Status::Lost)?;
+        let mut window = distance(lost.start, self.window.end());
+        if lost.start == self.snd_una() {
+            // If the peer has shrunk its window, this segment serves as the window probe.
+            window = window.max(mss);
+        }
+        let limit = limit.min(window).min(self.max_gso_len());
+        let data_len = lost.len() - usize::from(self.fin.is_some_and(|fin| lost.end > fin));
+        let len = if data_len <= limit {
+            lost.len()
+        } else {
+            limit - limit % mss
+        };
+        (len > 0).then(|| lost.start..lost.start + len as Position)
+    }
+
+    /// Moves up to `limit` unsent bytes into the retransmission buffer. Returns their range, including
+    /// any FIN, and their segment size, which exceeds the MSS for an MTU probe.
+    fn pull_new_data(
+        &mut self,
+        now: Instant,
+        streams: &mut ByteStreams,
+        account: &Account,
+        limit: usize,
+        push: Push,
+    ) -> Option<(Range<Position>, usize)> {
+        if self.fin.is_some() || self.recovery.scoreboard().is_overfull() {
             return None;
         }
-        if now >= self.waiting_since + PATIENCE {
-            return Some(Expiry::Dead);
+        let (start, unsent, mss) = (self.snd_nxt(), streams.unsent(), self.recovery.mtu.mss());
+        let sendable = unsent
+            .min(distance(start, self.window.end()))
+            .min(self.buffer_limit.saturating_sub(self.buffer.len()));
+        let mtu_probe = self.recovery.mtu.probe_size(now).filter(|&size| {
+            !self.recovery.is_recovering()
+                && !self.recovery.scoreboard().is_full()
+                && size + SEGMENTS_AFTER_MTU_PROBE * mss <= sendable.min(self.recovery.cwnd())
+                && self.buffer.reserve(account, size) == size
+        });
+
+        let len = if let Some(size) = mtu_probe {
+            if size > limit {
+                return None;
+            }
+            self.recovery
+                .mtu
+                .on_probe_sent(start..start + size as Position);
+            size
+        } else {
+            let len = self
+                .buffer
+                .reserve(account, sendable.min(limit).min(self.max_gso_len()));
+            let may_be_short = match len == unsent {
+                true => push != Push::Nagle || self.short_segment_end <= self.snd_una(),
+                // With nothing outstanding, no ACK will come to make room for a full segment.
+                false => len < mss && start == self.snd_una(),
+            };
+            if may_be_short && !len.is_multiple_of(mss) {
+                self.short_segment_end = start + len as Position;
+            }
+            if may_be_short { len } else { len - len % mss }
+        };
+        self.buffer.pull(streams, len);
+        let mut end = start + len as Position;
+        if push == Push::Fin && len == unsent {
+            streams.send_fin();
+            self.fin = Some(end);
+            end += 1;
         }
-        if self.reordering_at.take_if(is_due).is_some() {
-            self.detect_loss(now, News::default());
-        }
-        if self.probe_at.take_if(is_due).is_some() {
-            (self.probe_owed, self.probes) = (true, self.probes + 1);
-            self.timeout_at = Some(now + self.round_trip.timeout());
-        }
-        self.timeout_at.take_if(is_due)?;
-        self.round_trip.back_off();
-        self.timeout_at = Some(now + self.round_trip.timeout());
-        if self.board.outstanding() == 0 {
-            return Some(Expiry::ClosedWindow);
-        }
-        self.time_out(now);
-        Some(Expiry::Silence)
+        (end > start).then(|| (start..end, mtu_probe.unwrap_or(mss)))
     }
 
-    fn time_out(&mut self, now: Instant) {
-        self.timeouts = self.timeouts.saturating_add(1);
-        self.congestion.time_out(&self.board, self.mtu.mss());
-        // A peer may throw away what it has sacked (RFC 2018 §8).
-        if self.timeouts > 1
-            || self
-                .board
-                .records()
-                .next()
-                .is_some_and(|first| first.fate == Fate::Sacked)
-        {
-            self.board.change_all(Fate::Sacked, Fate::Lost);
-        }
-        self.board.change_all(Fate::InFlight, Fate::Lost);
-        if self.timeouts.is_multiple_of(2) && !self.is_window_closed() {
-            self.mtu.suspect_black_hole(now, self.retained.len());
-        }
-        (self.duplicate_acks, self.repeated_tail, self.reordering_at) = (0, None, None);
-    }
-
-    /// Whether it holds more memory than a new one.
+    /// Whether it holds more memory than a new sender.
     pub(super) fn is_large(&self) -> bool {
-        self.retained.is_large() || self.board.is_large()
+        self.buffer.is_large() || self.recovery.scoreboard().is_large()
     }
 
-    pub(super) fn yield_excess(&mut self, account: &Account) {
-        self.retained.yield_excess(account);
+    pub(super) fn shrink_to_share(&mut self, account: &Account) {
+        self.buffer.shrink_to_share(account);
     }
 
-    pub(super) fn trim(&mut self, account: &Account) {
-        self.retained.trim(account);
-        self.board.trim();
+    pub(super) fn shrink_to_peak(&mut self, account: &Account) {
+        self.buffer.shrink_to_peak(account);
+        self.recovery.shrink_to_fit();
     }
 }

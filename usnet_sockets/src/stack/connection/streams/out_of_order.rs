@@ -1,4 +1,4 @@
-//! The ranges that have arrived beyond a gap. smoltcp has their bytes, and does not tell which.
+//! The ranges received out of order. smoltcp stores their bytes, but does not expose the ranges.
 
 use std::ops::{Deref, Range};
 
@@ -6,13 +6,14 @@ use smoltcp::config::ASSEMBLER_MAX_SEGMENT_COUNT;
 
 use crate::stack::segment::Position;
 
-/// No two touch. The one that grew last comes first, as a SACK option wants it (RFC 2018 §4).
+/// Disjoint, non-adjacent ranges. The most recently changed comes first, which is the order of SACK
+/// blocks (RFC 2018 §4).
 #[derive(Default)]
-pub(super) struct Held(Vec<Range<Position>>);
+pub(super) struct OutOfOrder(Vec<Range<Position>>);
 
-impl Held {
-    /// Adds `range` to a stream that is whole up to `received`, and returns how far it is whole now.
-    /// `None` if smoltcp could not keep track of it.
+impl OutOfOrder {
+    /// Adds `range` to a stream that is complete up to `received`, and returns the new end of the
+    /// in-order data. `None` if smoltcp's assembler has no room for another gap.
     pub(super) fn add(
         &mut self,
         received: Position,
@@ -35,7 +36,7 @@ impl Held {
     }
 }
 
-impl Deref for Held {
+impl Deref for OutOfOrder {
     type Target = [Range<Position>];
 
     fn deref(&self) -> &Self::Target {

@@ -1,4 +1,4 @@
-//! The way out for one connection, for the length of one call.
+//! What a connection needs to send segments. It lives for one call into the connection.
 
 use parking_lot::Mutex;
 use smoltcp::time::Instant;
@@ -7,23 +7,23 @@ use crate::options::Marks;
 use crate::stack::segment::Header;
 use crate::stack::wire::{Path, Wire};
 
-pub(in crate::stack) struct Outlet<'a> {
+pub(in crate::stack) struct Egress<'a> {
     pub(in crate::stack) now: Instant,
     pub(in crate::stack) wire: &'a Mutex<Wire>,
     pub(in crate::stack) path: &'a Path,
-    /// The widest window either way.
+    /// The largest window in either direction.
     pub(in crate::stack) max_window: usize,
-    /// Whether a timer may run long after it is due.
+    /// Whether timers may run late, because there is no background thread.
     pub(in crate::stack) has_lazy_timers: bool,
     /// The connection fills this in from its options.
     pub(in crate::stack) marks: Marks,
-    /// Whether the wire now needs a flush.
+    /// Set once a segment has been queued, so that the caller flushes.
     pub(in crate::stack) sent: bool,
-    /// Whether the connection has more to send than the link's queue would take.
+    /// Set if the connection had more to send, but the transmit queue was full.
     pub(in crate::stack) blocked: bool,
 }
 
-impl Outlet<'_> {
+impl Egress<'_> {
     pub(super) fn has_room(&mut self) -> bool {
         self.blocked = !self.wire.lock().has_room(self.path.interface);
         !self.blocked
@@ -43,8 +43,9 @@ impl Outlet<'_> {
             .send(self.now, self.path, self.marks, header, payload, mss);
     }
 
-    /// Has the next hop asked for its Ethernet address again (RFC 4861 §7.3.1).
-    pub(super) fn doubt_neighbour(&mut self) {
+    /// Resolves the next hop's MAC address again, because a timeout suggests that it is stale
+    /// (RFC 4861 §7.3.1).
+    pub(super) fn reprobe_neighbour(&mut self) {
         self.wire.lock().doubt(self.now, self.path, self.marks);
     }
 }

@@ -1,0 +1,476 @@
+//! A connection after its handshake: passes segments between validation, the receiver, the sender and
+//! smoltcp, and runs their timers.
+
+use nix::errno::Errno;
+use smoltcp::socket::tcp::State;
+use smoltcp::time::{Duration, Instant};
+use smoltcp::wire::{TcpControl, TcpSeqNumber};
+use usnet_packet::IcmpErrorKind;
+
+use super::egress::Egress;
+use super::keepalive::KeepaliveTimer;
+use super::receiver::Receiver;
+use super::reset_check::ResetCheck;
+use super::sender::{Ack, Push, Sender, Timeout};
+use super::streams::ByteStreams;
+use super::time_wait::TimeWaitRecord;
+use super::validate::{Acceptable, Incoming, Verdict, validate};
+use crate::events::Events;
+use crate::options::Options;
+use crate::stack::handshake::Handshake;
+use crate::stack::memory::{Account, SHRINK_INTERVAL};
+use crate::stack::segment::{self, Header, Position, Segment};
+use crate::stack::timestamps::{TimestampCheck, Timestamps};
+
+/// How long an orphan (a connection that the application has closed) lives without SND.UNA advancing.
+/// Under memory pressure, an orphan with large buffers gets no extension.
+const ORPHAN_TIMEOUT: Duration = Duration::from_secs(120);
+/// The least time between two challenge ACKs: Linux's `tcp_invalid_ratelimit`. The limit is per
+/// connection, because a global one is a side channel (CVE-2016-5696).
+const CHALLENGE_ACK_INTERVAL: Duration = Duration::from_millis(500);
+/// The most that one `write_in_place` exposes. That part of the buffer is zeroed first.
+const MAX_IN_PLACE_WRITE: usize = 16 * 1024;
+
+pub(super) struct Established {
+    pub(super) streams: ByteStreams,
+    pub(super) receiver: Receiver,
+    sender: Sender,
+    keepalive: KeepaliveTimer,
+    /// When to send a one-off keep-alive probe, whose answer is not awaited.
+    pub(super) extra_probe_at: Option<Instant>,
+    /// `None` if they were not negotiated.
+    timestamps: Option<Timestamps>,
+    is_active_open: bool,
+    pub(super) reset_check: ResetCheck,
+    /// After `SHUT_RD`, a read returns end of file instead of waiting.
+    pub(super) read_shut: bool,
+    /// After `SHUT_WR`, a FIN follows the written data.
+    pub(super) write_shut: bool,
+    /// Set for an orphan: when it is reset.
+    orphan_deadline: Option<Instant>,
+    /// Whether received data was discarded because the application can no longer read it. An RST then
+    /// takes the place of our FIN.
+    has_discarded: bool,
+    /// The latest ICMP or neighbour error. It replaces `ETIMEDOUT`, and any valid segment clears it.
+    pub(super) soft_error: Option<Errno>,
+    next_challenge_ack_at: Instant,
+    shrink_at: Option<Instant>,
+}
+
+impl Established {
+    /// `last` is the segment that completed the handshake.
+    pub(super) fn new(
+        egress: &mut Egress<'_>,
+        options: &Options,
+        handshake: &Handshake,
+        last: &Header,
+        is_active_open: bool,
+    ) -> Self {
+        let handshake = &handshake.completed_by(last);
+        let (now, max_window) = (egress.now, egress.max_window);
+        let ipv4 = egress.path.tuple.local.is_ipv4();
+        let is_syn_ack = last.control == TcpControl::Syn;
+        // The window in a SYN is never scaled (RFC 7323 §2.2).
+        let scale = if is_syn_ack {
+            0
+        } else {
+            handshake.window_scales().1
+        };
+        let window = usize::from(last.window_len) << scale;
+        let delays_first_ack = !egress.has_lazy_timers;
+        let mut this = Self {
+            streams: ByteStreams::new(),
+            receiver: Receiver::new(
+                handshake,
+                max_window,
+                options.window(max_window),
+                delays_first_ack,
+            ),
+            sender: Sender::new(
+                now,
+                handshake,
+                ipv4,
+                window,
+                options.send_window(max_window),
+            ),
+            keepalive: KeepaliveTimer::new(now),
+            extra_probe_at: None,
+            timestamps: handshake.timestamps(now),
+            is_active_open,
+            reset_check: ResetCheck::default(),
+            read_shut: false,
+            write_shut: false,
+            orphan_deadline: None,
+            has_discarded: false,
+            soft_error: None,
+            next_challenge_ack_at: now,
+            shrink_at: None,
+        };
+        if is_syn_ack {
+            this.send_ack(egress);
+        }
+        this
+    }
+
+    /// Handles a segment. An error means that the peer has reset the connection.
+    pub(super) fn receive(
+        &mut self,
+        egress: &mut Egress<'_>,
+        account: &Account,
+        segment: Segment<'_>,
+    ) -> Result<(), Errno> {
+        let (now, header) = (egress.now, &segment.header);
+        let acceptable = Acceptable {
+            window: self.receiver.window(&self.streams),
+            outstanding: self.sender.snd_una()..self.sender.snd_nxt(),
+            oldest_ack: self.sender.oldest_ack(),
+            is_active_open: self.is_active_open,
+            fin_received: self.streams.fin_received(),
+        };
+        let seq =
+            (self.receiver.sequence_space).position(header.seq_number, acceptable.window.start);
+        let incoming = Incoming {
+            control: header.control,
+            data: seq..seq + segment.payload_len as Position,
+            ack: header.ack_number.map(|number| self.sent_position(number)),
+            timestamp: match &self.timestamps {
+                Some(timestamps) => timestamps.check(now, header.timestamp),
+                None => TimestampCheck::NotNegotiated,
+            },
+        };
+        let acks = match validate(&incoming, &acceptable) {
+            Verdict::Reset => return Err(Errno::ECONNRESET),
+            Verdict::CheckReset => {
+                self.reset_check.start(now);
+                0
+            }
+            _ if header.control == TcpControl::Rst && self.reset_check.is_answered_by(seq) => {
+                return Err(Errno::ECONNRESET);
+            }
+            Verdict::Drop => 0,
+            Verdict::ChallengeAck if now < self.next_challenge_ack_at => 0,
+            Verdict::ChallengeAck => {
+                self.next_challenge_ack_at = now + CHALLENGE_ACK_INTERVAL;
+                1
+            }
+            Verdict::DuplicateAck => {
+                self.receiver.record_dsack(&self.streams, &incoming.data);
+                1
+            }
+            Verdict::Accept(ack) => self.process(now, account, segment, seq, ack),
+        };
+        for _ in 0..acks {
+            self.send_ack(egress);
+        }
+        Ok(())
+    }
+
+    /// Processes a valid segment, and returns how many ACKs must be sent at once.
+    fn process(
+        &mut self,
+        now: Instant,
+        account: &Account,
+        segment: Segment<'_>,
+        seq: Position,
+        ack: Position,
+    ) -> usize {
+        let (header, is_pure) = (&segment.header, segment.sequence_len() == 0);
+        (self.keepalive, self.soft_error) = (KeepaliveTimer::new(now), None);
+        self.reset_check.cancel();
+        if let Some((timestamps, option)) = self.timestamps.as_mut().zip(header.timestamp) {
+            timestamps.accept(now, option, seq <= self.receiver.last_ack_sent());
+        }
+
+        let has_advanced = ack > self.sender.snd_una();
+        self.sender.on_ack(
+            now,
+            &Ack {
+                header,
+                ack,
+                seq,
+                is_pure,
+            },
+        );
+        if has_advanced
+            && let Some(deadline) = &mut self.orphan_deadline
+            && !(self.shrink_at.is_some() && account.pool().is_under_pressure())
+        {
+            *deadline = now + ORPHAN_TIMEOUT;
+        }
+
+        let data = seq..seq + segment.payload_len as Position;
+        let has_new_data = !data.is_empty() && data.end > self.streams.rcv_nxt();
+        let mut acks = 0;
+        if has_new_data && self.read_shut && self.write_shut {
+            // Nobody will read it, so reset the connection, as Linux does (RFC 1122 §4.2.2.13).
+            self.has_discarded = true;
+        } else if !is_pure {
+            let (streams, fin) = (&mut self.streams, header.control == TcpControl::Fin);
+            acks = self
+                .receiver
+                .receive(now, streams, account, data, fin, segment.packet);
+        }
+        if has_advanced && self.sender.is_fin_acknowledged() {
+            self.streams.on_fin_acknowledged();
+        }
+        acks
+    }
+
+    /// The position in our stream of one of our sequence numbers.
+    fn sent_position(&self, sequence: TcpSeqNumber) -> Position {
+        self.sender
+            .sequence_space
+            .position(sequence, self.sender.snd_una())
+    }
+
+    /// Handles an ICMP error, if the `sequence` that it quotes is outstanding (RFC 5927 §4.1). No ICMP
+    /// error closes an established connection.
+    pub(super) fn on_icmp_error(
+        &mut self,
+        egress: &Egress<'_>,
+        sequence: TcpSeqNumber,
+        kind: IcmpErrorKind,
+    ) {
+        let outstanding = self.sender.snd_una()..self.sender.snd_nxt();
+        match kind {
+            _ if !outstanding.contains(&self.sent_position(sequence)) => {}
+            IcmpErrorKind::TooBig(mtu) => {
+                let mss = segment::mss_for(&egress.path.tuple, mtu as usize);
+                self.sender.on_too_big(egress.now, mss);
+            }
+            IcmpErrorKind::Undeliverable(error) => self.soft_error = Some(error),
+        }
+    }
+
+    /// Runs the timers and sends what is due. An error means that the connection must be reset.
+    pub(super) fn transmit(
+        &mut self,
+        egress: &mut Egress<'_>,
+        account: &Account,
+        options: &Options,
+    ) -> Result<(), Errno> {
+        let (now, max_window) = (egress.now, egress.max_window);
+        self.receiver
+            .set_window_clamp(options.window(max_window).min(account.pool().share()));
+        self.sender
+            .set_buffer_limit(options.send_window(max_window));
+        self.sender.limit_to_share(account);
+        if self.orphan_deadline.is_some() && self.streams.unread() > 0 {
+            self.streams.discard_unread();
+            self.has_discarded = true;
+        }
+        if self.has_discarded && self.is_delivered() {
+            // A FIN would tell the peer that all its data was read (RFC 1122 §4.2.2.13).
+            return Err(Errno::ECONNRESET);
+        }
+        if !self.handle_timers(egress, options) {
+            return Err(self.soft_error.unwrap_or(Errno::ETIMEDOUT));
+        }
+        if self.reset_check.deadline().is_some() {
+            self.send_reset_probe(egress);
+        }
+        if self.extra_probe_at.take_if(|due| *due <= now).is_some() {
+            self.send_probe(egress);
+        }
+        self.send_data(egress, account, options);
+        for _ in 0..self.receiver.acks_due(now, &self.streams) {
+            self.send_ack(egress);
+        }
+        self.shrink_buffers(now, account);
+        Ok(())
+    }
+
+    /// Returns `false` if the connection has timed out.
+    fn handle_timers(&mut self, egress: &mut Egress<'_>, options: &Options) -> bool {
+        let now = egress.now;
+        match self.sender.handle_timers(now) {
+            Some(Timeout::User) => return false,
+            Some(Timeout::Retransmission) => egress.reprobe_neighbour(),
+            Some(Timeout::Persist) => self.send_probe(egress),
+            None if self.keepalive_at(options).is_none_or(|due| now < due) => {}
+            None if self.keepalive.on_timeout(now, &options.keepalive) => self.send_probe(egress),
+            None => return false,
+        }
+        self.orphan_deadline.is_none_or(|deadline| now < deadline)
+    }
+
+    /// Keep-alive runs only while the retransmission timer does not.
+    fn keepalive_at(&self, options: &Options) -> Option<Instant> {
+        let deadline = self.keepalive.deadline(&options.keepalive);
+        deadline.filter(|_| self.sender.deadline().is_none())
+    }
+
+    /// When [`Self::transmit`] must next be called.
+    pub(super) fn deadline(&self, options: &Options) -> Option<Instant> {
+        let deadlines = [
+            self.sender.deadline(),
+            self.receiver.deadline(),
+            self.reset_check.deadline(),
+            self.keepalive_at(options),
+            self.extra_probe_at,
+            self.orphan_deadline,
+            self.shrink_at,
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    fn send_data(&mut self, egress: &mut Egress<'_>, account: &Account, options: &Options) {
+        let push = if self.write_shut && !self.has_discarded {
+            Push::Fin
+        } else if self.write_shut || options.nodelay {
+            Push::Now
+        } else {
+            Push::Nagle
+        };
+        let (now, space) = (egress.now, self.sender.sequence_space);
+        while self.sender.prepare_send(now, &self.streams, push)
+            && egress.has_room()
+            && let Some(data) = self
+                .sender
+                .next_segment(now, &mut self.streams, account, push)
+        {
+            let mut header = segment::header(data.control, space.sequence(data.start), None);
+            header.timestamp = self.timestamps.as_mut().map(|it| it.next(now));
+            self.receiver.on_data_sent(now);
+            self.receiver.fill_ack(&self.streams, &mut header);
+            egress.send_data(&header, data.payload, data.mss);
+        }
+    }
+
+    fn send_ack(&mut self, egress: &mut Egress<'_>) {
+        self.send_ack_at(egress, self.sender.pure_ack_position());
+    }
+
+    /// Sends a keep-alive or zero-window probe. Its old sequence number makes the peer answer.
+    fn send_probe(&mut self, egress: &mut Egress<'_>) {
+        self.send_ack_at(egress, self.sender.snd_una() - 1);
+    }
+
+    fn send_ack_at(&mut self, egress: &mut Egress<'_>, position: Position) {
+        let mut header = self.header(egress.now, position);
+        self.receiver.fill_ack(&self.streams, &mut header);
+        header.sack_ranges = self.receiver.take_sack_blocks(&self.streams);
+        egress.send(&header);
+    }
+
+    /// Sends the next probe of the [`ResetCheck`], if one is due.
+    fn send_reset_probe(&mut self, egress: &mut Egress<'_>) {
+        let (now, rto) = (egress.now, self.sender.base_rto());
+        if let Some(nonce) = self
+            .reset_check
+            .poll_probe(now, self.streams.rcv_nxt(), rto)
+        {
+            egress.send(&Header {
+                ack_number: Some(self.receiver.sequence_space.sequence(nonce)),
+                window_len: self.receiver.last_window_sent(),
+                ..self.header(now, self.sender.snd_una() - 1)
+            });
+        }
+    }
+
+    /// A header with a sequence number and timestamp, but no ACK or window yet.
+    fn header(&mut self, now: Instant, position: Position) -> Header {
+        let sequence = self.sender.sequence_space.sequence(position);
+        Header {
+            timestamp: self.timestamps.as_mut().map(|it| it.next(now)),
+            ..segment::header(TcpControl::None, sequence, None)
+        }
+    }
+
+    fn shrink_buffers(&mut self, now: Instant, account: &Account) {
+        // Other connections need the memory, so this does not wait for the timer.
+        if account.pool().is_under_pressure() && !self.is_closed() {
+            self.streams.shrink_to_share(account);
+            self.sender.shrink_to_share(account);
+        }
+        if !self.is_closed() && self.shrink_at.take_if(|due| *due <= now).is_some() {
+            self.streams.shrink_to_peak(account);
+            self.sender.shrink_to_peak(account);
+            // Otherwise a larger window would only invite data that must be dropped again.
+            if self.streams.unread() == 0 || !account.pool().is_nearly_exhausted() {
+                self.receiver.retry_buffer_growth();
+            }
+        }
+        if self.streams.is_large() || self.sender.is_large() || self.receiver.is_buffer_limited() {
+            self.shrink_at.get_or_insert(now + SHRINK_INTERVAL);
+        }
+    }
+
+    /// Whether both FINs have been exchanged and ours is acknowledged.
+    fn is_closed(&self) -> bool {
+        matches!(self.streams.state(), State::TimeWait | State::Closed)
+    }
+
+    pub(super) fn snd_una(&self) -> TcpSeqNumber {
+        self.sender.sequence_space.sequence(self.sender.snd_una())
+    }
+
+    pub(super) fn time_wait_record(&self, time_wait: bool) -> TimeWaitRecord {
+        TimeWaitRecord {
+            snd_nxt: self.sender.sequence_space.sequence(self.sender.snd_nxt()),
+            rcv_nxt: self
+                .receiver
+                .sequence_space
+                .sequence(self.streams.rcv_nxt()),
+            timestamp: self.timestamps.as_ref().map(Timestamps::latest),
+            time_wait,
+        }
+    }
+
+    /// Whether a read would return data or end of file.
+    pub(super) fn is_readable(&self) -> bool {
+        self.streams.fin_received() || self.read_shut || self.streams.unread() > 0
+    }
+
+    /// The events of Linux's `tcp_poll`, and whether our data and our FIN are acknowledged.
+    pub(super) fn events(&self) -> Events {
+        let read_closed = self.streams.fin_received() || self.read_shut;
+        // As in Linux, a writer is woken only once a third of the buffer is free.
+        let capacity = self.sender.send_limit().min(self.streams.send_size());
+        let has_room = self.streams.unsent() <= capacity / 3 * 2;
+        Events::READABLE.when(self.is_readable())
+            | Events::READ_CLOSED.when(read_closed)
+            | Events::WRITABLE.when(self.write_shut || has_room)
+            | Events::HANGUP.when(read_closed && self.write_shut)
+            | Events::DELIVERED.when(self.is_delivered())
+            | Events::FINISHED.when(self.sender.is_fin_acknowledged())
+    }
+
+    /// Whether the peer has acknowledged every byte that was written.
+    fn is_delivered(&self) -> bool {
+        self.streams.unsent() == 0 && self.sender.is_drained()
+    }
+
+    pub(super) fn read(&mut self, consume: &mut dyn FnMut(&[u8]) -> usize) -> usize {
+        let len = self.streams.read_with(consume);
+        self.receiver.on_read(&self.streams, len);
+        len
+    }
+
+    fn write_capacity(&mut self, account: &Account) -> usize {
+        self.sender.limit_to_share(account);
+        self.sender
+            .send_limit()
+            .saturating_sub(self.streams.unsent())
+    }
+
+    pub(super) fn write(&mut self, account: &Account, bytes: &[u8]) -> usize {
+        let len = bytes.len().min(self.write_capacity(account));
+        self.streams.write(account, &bytes[..len])
+    }
+
+    /// `None` if the send buffer is full.
+    pub(super) fn write_in_place(
+        &mut self,
+        account: &Account,
+        fill: &mut dyn FnMut(&mut [u8]) -> usize,
+    ) -> Option<usize> {
+        let len = self.write_capacity(account).min(MAX_IN_PLACE_WRITE);
+        self.streams.write_in_place(account, len, fill)
+    }
+
+    pub(super) fn orphan(&mut self, now: Instant) {
+        self.write_shut = true;
+        self.orphan_deadline.get_or_insert(now + ORPHAN_TIMEOUT);
+    }
+}

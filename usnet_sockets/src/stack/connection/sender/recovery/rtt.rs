@@ -1,0 +1,86 @@
+//! Estimates the round-trip time (RTT) and the retransmission timeout (RTO), by RFC 6298.
+
+use smoltcp::time::Duration;
+
+/// The RTO exceeds SRTT by at least this: Linux's `TCP_RTO_MIN`.
+pub(super) const MIN_RTO_MARGIN: Duration = Duration::from_millis(200);
+/// Linux's `TCP_RTO_MAX`.
+const MAX_RTO: Duration = Duration::from_secs(120);
+
+pub(super) struct RttEstimator {
+    /// SRTT and RTTVAR.
+    estimate: Option<(Duration, Duration)>,
+    min_rtt: Option<Duration>,
+    /// How often the RTO has doubled.
+    backoff: u32,
+    /// The RTO before the first sample.
+    initial_rto: Duration,
+}
+
+impl RttEstimator {
+    pub(super) fn new(sample: Option<Duration>, syn_timed_out: bool) -> Self {
+        Self {
+            estimate: sample.map(|sample| (sample, sample / 2)),
+            min_rtt: sample,
+            backoff: 0,
+            // RFC 6298 §2.1 and §5.7.
+            initial_rto: Duration::from_secs(if syn_timed_out { 3 } else { 1 }),
+        }
+    }
+
+    pub(super) fn on_sample(&mut self, sample: Duration) {
+        self.estimate = Some(
+            self.estimate
+                .map_or((sample, sample / 2), |(srtt, rttvar)| {
+                    let error = srtt.max(sample) - srtt.min(sample);
+                    ((srtt * 7 + sample) / 8, (rttvar * 3 + error) / 4)
+                }),
+        );
+        self.min_rtt = Some(self.min_rtt.map_or(sample, |min_rtt| min_rtt.min(sample)));
+        self.backoff = 0;
+    }
+
+    /// Handles the time from a retransmission to its ACK. Karn's algorithm forbids using it as a
+    /// sample. But if it is a normal RTT, the path has not slowed down, and the backoff can end.
+    pub(super) fn on_ambiguous_sample(&mut self, time: Duration) {
+        if self
+            .srtt()
+            .is_some_and(|srtt| (self.min_rtt()..=srtt + self.jitter()).contains(&time))
+        {
+            self.reset_backoff();
+        }
+    }
+
+    pub(super) fn srtt(&self) -> Option<Duration> {
+        self.estimate.map(|(srtt, _)| srtt)
+    }
+
+    /// 4 × RTTVAR.
+    pub(super) fn jitter(&self) -> Duration {
+        self.estimate
+            .map_or(Duration::ZERO, |(_, rttvar)| rttvar * 4)
+    }
+
+    pub(super) fn min_rtt(&self) -> Duration {
+        self.min_rtt.unwrap_or(Duration::ZERO)
+    }
+
+    /// The RTO without backoff.
+    pub(super) fn base_rto(&self) -> Duration {
+        let margin = self.jitter().max(MIN_RTO_MARGIN);
+        self.srtt().map_or(self.initial_rto, |srtt| srtt + margin)
+    }
+
+    pub(super) fn rto(&self) -> Duration {
+        (self.base_rto() * (1 << self.backoff)).min(MAX_RTO)
+    }
+
+    /// Doubles the RTO until the next sample (RFC 6298 §5.5).
+    pub(super) fn back_off(&mut self) {
+        self.backoff += u32::from(self.rto() < MAX_RTO);
+    }
+
+    pub(super) fn reset_backoff(&mut self) {
+        self.backoff = 0;
+    }
+}

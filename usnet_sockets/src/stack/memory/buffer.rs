@@ -1,0 +1,70 @@
+//! One socket buffer: on the heap if it is small, and mapped from the pool otherwise.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use usnet_sys::Pages;
+
+use super::pool::{MemoryPool, with_slack};
+
+/// The size of a heap buffer. Each connection's three buffers start at this size and shrink back to it.
+pub(crate) const MIN_BUFFER_SIZE: usize = 2048;
+
+/// A buffer for [`Self::size`] bytes, plus some slack. It may hold another connection's old data.
+pub(crate) struct Buffer {
+    size: usize,
+    bytes: Storage,
+}
+
+enum Storage {
+    Heap(Box<[u8]>),
+    Mapped(Pages, Arc<MemoryPool>),
+}
+
+impl Buffer {
+    /// The pages return to `pool` when the buffer is dropped.
+    pub(super) fn mapped(size: usize, pages: Pages, pool: Arc<MemoryPool>) -> Self {
+        let bytes = Storage::Mapped(pages, pool);
+        Self { size, bytes }
+    }
+
+    pub(crate) fn minimal() -> Self {
+        Self {
+            size: MIN_BUFFER_SIZE,
+            bytes: Storage::Heap(vec![0; with_slack(MIN_BUFFER_SIZE)].into()),
+        }
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.size
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &self.bytes {
+            Storage::Heap(bytes) => bytes,
+            Storage::Mapped(pages, _) => pages,
+        }
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match &mut self.bytes {
+            Storage::Heap(bytes) => bytes,
+            Storage::Mapped(pages, _) => pages,
+        }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let bytes = std::mem::replace(&mut self.bytes, Storage::Heap(Box::default()));
+        if let Storage::Mapped(pages, pool) = bytes {
+            pool.release(self.size, pages);
+        }
+    }
+}
