@@ -1,8 +1,27 @@
-//! The inside of `usnetd`, as a library so that `usnetctl`, the benchmark and the tests can reach
-//! it. It is not an interface for other programs: they use the control socket.
+//! The inside of `usnetd`, as a library for `usnetctl`, the benchmark and the tests. Other programs
+//! use the control socket instead.
 //!
-//! The `supervisor` is privileged and never sees a packet. It starts the `forwarder`, which is confined
-//! and runs the [`switch`], and for `--pcap` a recorder.
+//! The daemon is one executable that runs as up to three processes:
+//!
+//! | Process | Module | Job |
+//! |---|---|---|
+//! | supervisor | [`supervisor`] | Privileged. Takes the NICs over and starts the others. Never sees a packet |
+//! | forwarder | [`forwarder`] | Confined. Moves the frames and serves the control socket |
+//! | recorder | [`capture`] | Writes the file of `--pcap` |
+//!
+//! They are built from these parts:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`switch`] | Decides where each frame goes. Makes no system call and reads no clock |
+//! | [`config`] | The flags, the environment variables and the configuration file |
+//! | [`permits`] | The ports that the operator gives to the kernel or to an endpoint |
+//! | [`port_map`] | A map from port ranges to values, for the permits and the switch's claims |
+//! | `ipc` | The messages between the supervisor and the forwarder |
+//! | [`admin`] | Root's requests to the supervisor: allow, revoke and reload |
+//! | `legacy` | The control protocol of the 2019 prototype |
+//! | [`host`] | Privileges, child processes, and the kernel's sockets |
+//! | [`log`] | Logging to standard error or the journal |
 
 #![forbid(unsafe_code)]
 #![doc(hidden)]
@@ -13,6 +32,7 @@ pub mod config;
 pub mod forwarder;
 pub mod host;
 mod ipc;
+mod legacy;
 pub mod log;
 pub mod permits;
 pub mod port_map;

@@ -1,4 +1,4 @@
-//! The daemon's entry point, for all of its processes.
+//! The entry point of the supervisor, the forwarder and the recorder, which are one executable.
 
 #![forbid(unsafe_code)]
 
@@ -14,7 +14,7 @@ fn main() -> ExitCode {
     run(&Flags::parse()).map_or_else(
         |failure| {
             let _ = io::stderr().write_all(log::last_words(&failure.error).as_bytes());
-            failure.status()
+            failure.status
         },
         |()| ExitCode::SUCCESS,
     )

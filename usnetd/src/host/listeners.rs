@@ -1,4 +1,4 @@
-//! The kernel's listeners that the switch keeps from the wire, by name.
+//! Finds the kernel's listening sockets that the switch makes unreachable, and names their owners.
 
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
@@ -15,40 +15,42 @@ use usnet_control::{Client, Protocol};
 use usnet_devices::takeover::NicReport;
 
 use crate::host::socket_table;
+use crate::permits::{self, Permit};
 use crate::port_map::PortRange;
 
-/// The most listeners that are named.
+/// The most listeners that the warnings name.
 const MAX_NAMED: usize = 64;
-/// The most cgroups that are looked through for their names.
+/// The most cgroups that are searched for a socket's owner.
 const MAX_CGROUPS: usize = 65_536;
 const SSH: (Protocol, u16) = (Protocol::TCP, 22);
-/// DHCP's clients get their replies without a rule.
+/// The switch lets replies to DHCP and DHCPv6 clients in without a rule.
 const DHCP_CLIENTS: [u16; 2] = [68, 546];
 
-/// The claims on each switched interface, by its name.
+/// The claimed ports of each switched interface, by the interface's name.
 pub type Claims = BTreeMap<String, Vec<PortRange>>;
 
-/// A port on which the kernel listens, and that has no claim.
+/// A port on which the kernel listens, but that has no claim on some switched interface.
 pub struct Unreachable {
-    /// The port.
+    /// The protocol and the port number.
     pub port: (Protocol, u16),
-    /// Why it may be none that the wire should reach.
+    /// Set if the socket may not be a server that the wire should reach.
     pub doubt: Option<Doubt>,
+    /// The interfaces that have no claim for the port.
     interfaces: Vec<String>,
     inode: u32,
     cgroup: Option<u64>,
 }
 
-/// What else a socket may be.
+/// What a socket may be, other than a kernel server.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Doubt {
-    /// A service's twin, since it has a filter or some other option that takes memory.
-    Twin,
-    /// A client's, since it is on an ephemeral UDP port. But so are WireGuard's and mosh's.
+    /// A service's shadow socket: it uses option memory, as a socket filter does.
+    ShadowSocket,
+    /// A client: it is on an ephemeral UDP port. But so are WireGuard and mosh servers.
     Client,
 }
 
-/// Asks the daemon.
+/// The claims of the running daemon with this control socket.
 pub fn claims(control: &Path) -> io::Result<Claims> {
     let (mut daemon, mut all) = (Client::connect(control)?, Claims::new());
     for interface in daemon.interfaces()? {
@@ -58,8 +60,17 @@ pub fn claims(control: &Path) -> io::Result<Claims> {
     Ok(all)
 }
 
-/// The addresses of the interfaces that are not switched. A socket on one is not meant for the wire.
-fn elsewhere(switched: &Claims) -> io::Result<Vec<IpAddr>> {
+/// The claims that `permits` would make on the named interfaces.
+pub(crate) fn claims_of_permits(names: &[String], permits: &[Permit]) -> Claims {
+    let on = |name: &String| {
+        let given = permits::granted_on(name, permits);
+        (name.clone(), given.iter().map(|it| it.0).collect())
+    };
+    names.iter().map(on).collect()
+}
+
+/// The addresses of the interfaces that are not switched. A socket bound to one is not affected.
+fn unswitched_addresses(switched: &Claims) -> io::Result<Vec<IpAddr>> {
     let vlans = switched.keys().filter_map(|name| NicReport::of(name).ok());
     let vlans = Vec::from_iter(vlans.flat_map(|survey| survey.vlans));
     let is_switched = |label: &str| {
@@ -82,9 +93,9 @@ fn ephemeral_ports() -> Option<std::ops::RangeInclusive<u16>> {
     Some(ends.next()?.ok()?..=ends.next()?.ok()?)
 }
 
-/// The listeners that one of the interfaces has no claim for.
+/// Lists the kernel's listeners that some interface has no claim for, one for each port.
 pub fn unreachable(claims: &Claims) -> io::Result<Vec<Unreachable>> {
-    let (elsewhere, ephemeral) = (elsewhere(claims)?, ephemeral_ports());
+    let (unswitched, ephemeral) = (unswitched_addresses(claims)?, ephemeral_ports());
     let mut found = BTreeMap::new();
     for (protocol, states) in [
         (Protocol::TCP, StateFlags::LISTEN),
@@ -95,7 +106,7 @@ pub fn unreachable(claims: &Claims) -> io::Result<Vec<Unreachable>> {
             let (address, port) = (id.source_address.to_canonical(), id.source_port);
             let is_udp = protocol == Protocol::UDP;
             if address.is_loopback()
-                || elsewhere.contains(&address)
+                || unswitched.contains(&address)
                 || (is_udp && DHCP_CLIENTS.contains(&port))
             {
                 return;
@@ -105,13 +116,17 @@ pub fn unreachable(claims: &Claims) -> io::Result<Vec<Unreachable>> {
                 [protocol, Protocol::ANY].contains(&range.first.protocol)
                     && (range.first.port.is_none() || range.ports().contains(&port))
             };
-            let shut = claims.iter().filter(|(_, all)| !all.iter().any(covers));
+            let unclaimed = claims.iter().filter(|(_, all)| !all.iter().any(covers));
             let has_filter = |nla: &Nla| matches!(nla, Nla::MemInfo(memory) if memory.options > 0);
             let listener = Unreachable {
                 port: (protocol, port),
-                doubt: (socket.nlas.iter().any(has_filter).then_some(Doubt::Twin))
-                    .or(is_ephemeral.then_some(Doubt::Client)),
-                interfaces: shut.map(|(name, _)| name.clone()).collect(),
+                doubt: (socket
+                    .nlas
+                    .iter()
+                    .any(has_filter)
+                    .then_some(Doubt::ShadowSocket))
+                .or(is_ephemeral.then_some(Doubt::Client)),
+                interfaces: unclaimed.map(|(name, _)| name.clone()).collect(),
                 inode: socket.header.inode,
                 cgroup: socket.nlas.iter().find_map(cgroup_id),
             };
@@ -132,7 +147,7 @@ fn cgroup_id(attribute: &Nla) -> Option<u64> {
     })
 }
 
-/// The names of the cgroups by their ids. Under systemd those are its units, and anyone may look.
+/// The cgroups' names by id. Under systemd they are unit names, and any user can read them.
 fn cgroups() -> BTreeMap<u64, String> {
     let mounts = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(PathBuf::from);
     let mut left = Vec::from(mounts);
@@ -148,7 +163,7 @@ fn cgroups() -> BTreeMap<u64, String> {
     names
 }
 
-/// The name and id of a process that has each of these sockets, as far as we may look.
+/// By socket inode, the name and pid of a process that has it open. Only root sees all processes.
 fn owners(listeners: &[Unreachable]) -> BTreeMap<u32, (String, u32)> {
     let mut wanted = BTreeMap::from_iter(
         (listeners.iter()).map(|each| (format!("socket:[{}]", each.inode), each.inode)),
@@ -170,13 +185,13 @@ fn owners(listeners: &[Unreachable]) -> BTreeMap<u32, (String, u32)> {
     owners
 }
 
-/// What the process calls itself, which may be any text.
+/// The process's `comm`. The process chooses it, so it may contain any character.
 pub fn process_name(process: u32) -> Option<String> {
     let name = fs::read(format!("/proc/{process}/comm")).ok()?;
     Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into())
 }
 
-/// A warning for each, with SSH first, and then one for all that are in doubt.
+/// One warning for each listener, SSH first. Those with a [`Doubt`] share one warning at the end.
 pub fn describe(listeners: &[Unreachable]) -> Vec<String> {
     let (owners, cgroups) = (owners(listeners), LazyCell::new(cgroups));
     let (mut warnings, mut doubtful) = (Vec::new(), Vec::new());

@@ -1,4 +1,4 @@
-//! The privileges that the supervisor needs, and how its helpers give them up.
+//! Users, groups and capabilities: what the supervisor needs, and how its children drop privileges.
 
 use std::io;
 
@@ -21,7 +21,7 @@ pub fn missing() -> io::Result<Vec<String>> {
     Ok(lacking.map(ToString::to_string).collect())
 }
 
-/// Fails, naming what is missing, unless this process can do the supervisor's work.
+/// Fails if any capability is [`missing`].
 pub(crate) fn require() -> io::Result<()> {
     let missing = missing()?.join(", ");
     if missing.is_empty() {
@@ -31,7 +31,8 @@ pub(crate) fn require() -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::PermissionDenied, message))
 }
 
-/// Gives up all other capabilities for good. They belong to each thread, so there must be only one.
+/// Drops all capabilities but `kept` for good. Call it before starting a thread: capabilities are
+/// per thread.
 pub(crate) fn keep_only(kept: &[Capability]) -> io::Result<()> {
     let limit = || {
         let mut held = caps::read(None, CapSet::Effective)?;
@@ -67,7 +68,7 @@ fn no_such_user() -> io::Error {
     io::Error::new(io::ErrorKind::NotFound, "no such user")
 }
 
-/// A user other than root, and that user's group.
+/// A user other than root, and that user's primary group.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Account {
     user: u32,
@@ -93,9 +94,9 @@ impl Account {
         unistd::setgroups(&[]).context("leaving root's groups")?;
         unistd::setresgid(group, group, group).context("changing group")?;
         unistd::setresuid(user, user, user).context("changing user")?;
-        // Leaving root clears them, but leaving another user that was granted some does not.
+        // setresuid clears the capabilities only if the old user was root.
         keep_only(&[])?;
-        // The user's other processes must not read its memory.
+        // Other processes of that user must not ptrace this one or read its memory.
         Ok(nix::sys::prctl::set_dumpable(false)?)
     }
 }

@@ -1,8 +1,8 @@
-//! Raw sockets on which the switch sees what becomes of its firewall probes.
+//! Raw sockets on which a worker sees whether its probes have passed the host's firewall.
 //!
 //! The kernel gives a raw socket a copy of each packet that has passed prerouting, the routing
-//! decision, the input hook and the IPsec policies. A locked filter keeps all other traffic from these,
-//! and they cannot send, so they are safe in the hands of an unprivileged process.
+//! decision, the input hook and the IPsec policies. These sockets have a locked filter that accepts
+//! only probes, and they cannot send. So the supervisor can safely give them to the forwarder.
 
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, Shutdown};
@@ -13,17 +13,16 @@ use nix::sys::socket::{
 };
 use serde::{Deserialize, Serialize};
 use socket2::{SockFilter, Type};
-use usnet_packet::probe;
-use usnet_packet::probe::ProbeResult;
+use usnet_packet::probe::{self, ProbeResult};
 use usnet_packet::{Tuple, protocol};
 use usnet_sys::socket;
 
-/// Room for some thousand probes, which the kernel doubles.
+/// The receive buffer, enough for a few thousand probes. The kernel doubles the value.
 const BUFFER: usize = 2 << 20;
 /// The loopback interface has this index in every network namespace.
 const LOOPBACK: u32 = 1;
 
-/// What one of the sockets is for.
+/// The IP version and protocol of one raw socket. The fd is kept beside it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct ProbeSocket {
     ipv4: bool,
@@ -31,20 +30,20 @@ pub(crate) struct ProbeSocket {
 }
 
 impl ProbeSocket {
-    /// Opens a socket for TCP, UDP and ICMP of each IP version that the kernel has. They get the probes
-    /// whose tokens begin with `key`, and what the output rules answer to any probe.
+    /// Opens sockets for TCP, UDP and ICMP, for each IP version that the kernel has. They receive the
+    /// probes whose tokens begin with `key`, and the RSTs and ICMP errors with which rules reject probes.
     pub(crate) fn open_all(key: u32) -> io::Result<Vec<(Self, OwnedFd)>> {
         let mut all = Vec::new();
         for (ipv4, icmp) in [(true, protocol::ICMP), (false, protocol::ICMPV6)] {
             for protocol in [protocol::TCP, protocol::UDP, icmp] {
-                let witness = Self { ipv4, protocol };
-                all.extend(witness.open(key)?.map(|socket| (witness, socket)));
+                let socket = Self { ipv4, protocol };
+                all.extend(socket.open(key)?.map(|fd| (socket, fd)));
             }
         }
         Ok(all)
     }
 
-    /// Whether this is the one that gets a probe with this tuple.
+    /// Whether this socket receives a probe with this tuple.
     pub(crate) fn is_for(self, tuple: &Tuple) -> bool {
         (self.ipv4, self.protocol) == (tuple.local.is_ipv4(), tuple.protocol)
     }
@@ -55,18 +54,19 @@ impl ProbeSocket {
         };
         raw.attach_filter(&self.filter(key))?;
         socket::lock_filter(raw.as_fd())?;
-        // Without a peer it reports an error, and takes effect all the same.
+        // On an unconnected socket this returns ENOTCONN, but still takes effect.
         let _ = raw.shutdown(Shutdown::Write);
         setsockopt(&raw, sockopt::RcvBufForce, &BUFFER)?;
         if !self.ipv4 {
             setsockopt(&raw, sockopt::Ipv6RecvPacketInfo, &true)?;
         }
-        // What came before the filter is other programs' traffic.
+        // Packets that were queued before the filter was attached are other programs' traffic.
         while nix::unistd::read(&raw, &mut [0]).is_ok() {}
         Ok(Some(raw.into()))
     }
 
-    /// Each alternative is a list of words that a packet must have.
+    /// A classic BPF program that accepts a packet if it matches one of several patterns. A pattern
+    /// is a list of offsets, each with the 32-bit word that must be there.
     fn filter(self, key: u32) -> Vec<SockFilter> {
         // Only IPv4's raw sockets see the IP header.
         let (start, ip_header_len) = if self.ipv4 { (20, 20) } else { (0, 40) };
@@ -80,8 +80,8 @@ impl ProbeSocket {
             Vec::from_iter((at..).step_by(4).zip(words.chain([key])))
         };
         let looped = ((libc::SKF_AD_OFF + libc::SKF_AD_IFINDEX) as u32, LOOPBACK);
-        let alternatives = match self.protocol {
-            // A load beyond a packet's end drops it, so the short resets come first.
+        let patterns = match self.protocol {
+            // A load beyond a packet's end drops it, so the patterns for the short RSTs come first.
             protocol::TCP => vec![
                 vec![looped, (start + 4, probe::ANSWER_NUMBER)],
                 vec![looped, (start + 8, probe::ANSWER_NUMBER)],
@@ -91,19 +91,14 @@ impl ProbeSocket {
             _ => vec![signed(start + 8 + ip_header_len)],
         };
         let instruction = |code: u32, jf: usize, k| SockFilter::new(code as u16, 0, jf as u8, k);
+        let load = libc::BPF_LD | libc::BPF_W | libc::BPF_ABS;
+        let compare = libc::BPF_JMP | libc::BPF_JEQ;
         let mut code = Vec::new();
-        for words in alternatives {
+        for words in patterns {
             for (left, &(offset, value)) in (0..words.len()).rev().zip(&words) {
-                code.push(instruction(
-                    libc::BPF_LD | libc::BPF_W | libc::BPF_ABS,
-                    0,
-                    offset,
-                ));
-                code.push(instruction(
-                    libc::BPF_JMP | libc::BPF_JEQ,
-                    2 * left + 1,
-                    value,
-                ));
+                code.push(instruction(load, 0, offset));
+                // A mismatch jumps to the next pattern.
+                code.push(instruction(compare, 2 * left + 1, value));
             }
             code.push(instruction(libc::BPF_RET, 0, u32::MAX));
         }
@@ -111,14 +106,13 @@ impl ProbeSocket {
         code
     }
 
-    /// Takes one packet from the socket, which fails if there is none.
+    /// Reads one packet without blocking. `None` if it says nothing about a probe.
     pub(crate) fn receive(self, socket: BorrowedFd<'_>) -> io::Result<Option<ProbeResult>> {
         let (mut packet, mut control) = ([0; 192], [0; 64]);
-        let evidence =
-            |((from, to), rest): (_, &[u8])| ProbeResult::of(from, to, self.protocol, rest);
+        let parse = |((from, to), rest): (_, &[u8])| ProbeResult::of(from, to, self.protocol, rest);
         if self.ipv4 {
             let len = recv(socket.as_raw_fd(), &mut packet, MsgFlags::MSG_DONTWAIT)?;
-            return Ok(split_ipv4(&packet[..len]).and_then(evidence));
+            return Ok(split_ipv4(&packet[..len]).and_then(parse));
         }
         let mut parts = [IoSliceMut::new(&mut packet)];
         let flags = MsgFlags::MSG_DONTWAIT;
@@ -133,11 +127,11 @@ impl ProbeSocket {
             .map(|it| IpAddr::from(it.ip()))
             .zip(destinations.next());
         let len = message.bytes;
-        Ok(addresses.and_then(|ends| evidence((ends, &packet[..len]))))
+        Ok(addresses.and_then(|ends| parse((ends, &packet[..len]))))
     }
 }
 
-/// The source and destination of a packet without options, and what follows its header.
+/// The source, destination and payload of an IPv4 packet without options.
 fn split_ipv4(packet: &[u8]) -> Option<((IpAddr, IpAddr), &[u8])> {
     let (header, rest) = packet.split_first_chunk::<20>()?;
     let &[[0x45, ..], _, _, source, destination] = header.as_chunks::<4>().0 else {

@@ -1,4 +1,4 @@
-//! Reads the kernel's table of sockets.
+//! Lists the kernel's TCP and UDP sockets with `sock_diag`, as `ss` does.
 
 use std::io;
 
@@ -8,8 +8,8 @@ use netlink_packet_sock_diag::inet::{
 use netlink_packet_sock_diag::{AF_INET, AF_INET6, SockDiagMessage};
 use usnet_sys::netlink::{NETLINK_SOCK_DIAG, Netlink};
 
-/// Visits the sockets of both IP versions in the given states. The kernel may leave out those on
-/// other ports than `port`, unless that is 0.
+/// Visits the IPv4 and IPv6 sockets in the given states. A non-zero `port` is only a hint: the
+/// kernel may still list sockets on other ports.
 pub(crate) fn visit(
     protocol: u8,
     states: StateFlags,

@@ -1,8 +1,9 @@
-//! Whether the host has anything that could drop or change a probe. If not, none is needed.
+//! Whether the host has any filter that could drop or rewrite a probe. If not, no probes are sent.
 
 use std::fs;
 use std::io;
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use netlink_packet_netfilter::nftables::{
     ChainAttribute, ChainMessage, GenAttribute, GenMessage, NfTablesMessage, RuleMessage,
@@ -10,10 +11,7 @@ use netlink_packet_netfilter::nftables::{
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
-use nix::libc;
 use usnet_sys::netlink::{NETLINK_NETFILTER, Netlink};
-
-use super::OtherHooks;
 
 fn netfilter() -> io::Result<Netlink> {
     Netlink::open(NETLINK_NETFILTER)
@@ -26,15 +24,15 @@ fn request(message: NfTablesMessage) -> NetfilterMessage {
     )
 }
 
-/// A kernel without nftables has no rules of that kind.
-fn none_if_unsupported<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome.as_ref().map_err(io::Error::raw_os_error) {
+/// Maps the errors of a kernel without nftables to `None`.
+fn none_if_unsupported<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result.as_ref().map_err(io::Error::raw_os_error) {
         Err(Some(libc::EPROTONOSUPPORT | libc::EINVAL)) => Ok(None),
-        _ => outcome.map(Some),
+        _ => result.map(Some),
     }
 }
 
-/// Whether nftables has a rule, or a chain that drops by default. `iptables-nft` keeps its rules there.
+/// Whether nftables has a rule, or a chain with the policy `drop`. This covers `iptables-nft` too.
 fn has_nftables_rules() -> io::Result<bool> {
     let drops = |chain: Option<NetfilterMessage>| match chain.map(|it| it.inner) {
         Some(NetfilterMessageInner::NfTables(NfTablesMessage::NewChain(chain))) => {
@@ -52,7 +50,7 @@ fn has_nftables_rules() -> io::Result<bool> {
         || netfilter()?.dump_any(request(chains), |it| drops(it.parse()))?)
 }
 
-/// A table of legacy iptables exists from its first use, and its rules cannot be counted cheaply.
+/// Legacy iptables' rules cannot be counted cheaply, so any table counts. One exists from its first use.
 fn has_legacy_tables() -> bool {
     ["ip", "ip6"].iter().any(
         |family| match fs::read(format!("/proc/net/{family}_tables_names")) {
@@ -67,7 +65,7 @@ pub fn has_netfilter_rules() -> io::Result<bool> {
     Ok(has_legacy_tables() || none_if_unsupported(has_nftables_rules())? == Some(true))
 }
 
-/// The number of the ruleset, which rises with each change.
+/// The ruleset's generation id, which rises with each change.
 fn nftables_generation() -> io::Result<Vec<GenAttribute>> {
     let message = NfTablesMessage::GetGen(GenMessage {
         attributes: Vec::new(),
@@ -83,32 +81,33 @@ fn nftables_generation() -> io::Result<Vec<GenAttribute>> {
 }
 
 pub(super) struct Filters {
-    /// The sysctls that make the kernel drop packets when they are 1.
+    /// The paths of the sysctls that make the kernel drop packets when they are 1.
     sysctls: Vec<String>,
-    other_hooks: OtherHooks,
-    /// The last ruleset that was looked at, and whether it has rules.
+    /// Whether another program has a tc ingress hook on one of our NICs.
+    foreign_ingress_hooks: Arc<AtomicBool>,
+    /// The last nftables generation that was read, and whether it has rules.
     nftables: Option<(Vec<GenAttribute>, bool)>,
 }
 
 impl Filters {
-    pub(super) fn new(interfaces: &[String], other_hooks: OtherHooks) -> Self {
+    pub(super) fn new(interfaces: &[String], foreign_ingress_hooks: Arc<AtomicBool>) -> Self {
         let names = interfaces.iter().map(String::as_str).chain(["all"]);
-        let strict_paths = names.map(|name| format!("ipv4/conf/{name}/rp_filter"));
+        let rp_filters = names.map(|name| format!("ipv4/conf/{name}/rp_filter"));
         let pings = ["ipv4/icmp_echo_ignore_all", "ipv6/icmp/echo_ignore_all"].map(String::from);
         Self {
-            sysctls: strict_paths
+            sysctls: rp_filters
                 .chain(pings)
                 .map(|name| format!("/proc/sys/net/{name}"))
                 .collect(),
-            other_hooks,
+            foreign_ingress_hooks,
             nftables: None,
         }
     }
 
-    /// Where that cannot be found out, the answer is yes.
+    /// Also true if the ruleset cannot be read.
     pub(super) fn exist(&mut self) -> bool {
         let is_on = |path: &String| fs::read(path).is_ok_and(|value| value == b"1\n");
-        self.other_hooks.load(Ordering::Relaxed)
+        self.foreign_ingress_hooks.load(Ordering::Relaxed)
             || none_if_unsupported(self.has_nftables_rules()).map_or(true, |it| it == Some(true))
             || has_legacy_tables()
             || self.sysctls.iter().any(is_on)

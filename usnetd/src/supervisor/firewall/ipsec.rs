@@ -1,4 +1,4 @@
-//! The kernel's IPsec policies, as far as they say which flows must not travel in the clear.
+//! Reads the kernel's IPsec policies, to find the flows that must not travel in the clear.
 
 use std::io;
 use std::net::IpAddr;
@@ -13,26 +13,25 @@ const NOTIFICATIONS: u32 = 2 | 8;
 /// `XFRM_POLICY_IN` and `XFRM_POLICY_OUT`.
 const INBOUND: u8 = 0;
 const OUTBOUND: u8 = 1;
+/// `XFRM_POLICY_ALLOW`.
+const ALLOW: u8 = 0;
 
 #[derive(Debug, PartialEq)]
 struct Policy {
     selector: Selector,
     direction: u8,
     priority: u32,
-    /// Whether it lets its traffic pass as it is.
+    /// Whether it lets its traffic pass unprotected (RFC 4301, section 4.4.1).
     is_bypass: bool,
 }
 
 impl Policy {
-    /// `None` for one that is only for marked packets or for an XFRM interface. Routes lead to those.
-    fn new(
-        ModifyMessage {
-            user_policy_info: info,
-            nlas,
-        }: ModifyMessage,
-    ) -> Option<Self> {
-        let mut is_bypass = info.action == 0;
-        for attribute in nlas {
+    /// `None` for a policy that applies only to marked packets or to an XFRM interface. Routes select
+    /// the traffic for those, and their selectors usually match everything.
+    fn new(message: ModifyMessage) -> Option<Self> {
+        let info = message.user_policy_info;
+        let mut is_bypass = info.action == ALLOW;
+        for attribute in message.nlas {
             match attribute {
                 XfrmAttrs::Template(templates) => is_bypass &= templates.is_empty(),
                 XfrmAttrs::Mark(mark) if mark.value != 0 => return None,
@@ -50,7 +49,7 @@ impl Policy {
             })
     }
 
-    /// Whether it is for packets from the tuple's local end to its remote end.
+    /// Whether the selector matches packets from the tuple's local end to its remote end.
     fn selects(&self, tuple: &Tuple) -> bool {
         let it = &self.selector;
         let has = |network: &Address, bits, address: IpAddr| {
@@ -71,17 +70,17 @@ impl Policy {
 
 /// The policies of this network namespace.
 #[derive(Debug)]
-pub(crate) struct IpsecPolicies {
+pub(super) struct IpsecPolicies {
     /// `None` if the kernel has no IPsec.
     notifications: Option<Netlink>,
-    /// By priority, and of equal ones those that protect come first.
+    /// Sorted by priority. Among equals, a bypass comes last.
     policies: Vec<Policy>,
     is_stale: bool,
 }
 
 impl IpsecPolicies {
-    /// They are read at the first [`Self::update`].
-    pub(crate) fn follow() -> io::Result<Self> {
+    /// Nothing is read before the first [`Self::update`].
+    pub(super) fn subscribe() -> io::Result<Self> {
         let notifications = match Netlink::subscribe(NETLINK_XFRM, NOTIFICATIONS) {
             Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => None,
             socket => Some(socket?),
@@ -93,15 +92,15 @@ impl IpsecPolicies {
         })
     }
 
-    /// Reads them again if the kernel has announced a change, and says whether they have changed.
-    pub(crate) fn update(&mut self) -> io::Result<bool> {
+    /// Reads the policies again if the kernel has announced a change. Returns whether they differ.
+    pub(super) fn update(&mut self) -> io::Result<bool> {
         let socket = self.notifications.as_mut();
         self.is_stale |= socket.is_some_and(|socket| socket.drain_notifications(|_| true));
         if !self.is_stale {
             return Ok(false);
         }
-        let (request, mut policies) =
-            (XfrmMessage::GetPolicy(DelGetMessage::default()), Vec::new());
+        let request = XfrmMessage::GetPolicy(DelGetMessage::default());
+        let mut policies = Vec::new();
         Netlink::open(NETLINK_XFRM)?.dump_each(request, |answer| {
             if let XfrmMessage::AddPolicy(message) = answer {
                 policies.extend(Policy::new(message));
@@ -112,13 +111,13 @@ impl IpsecPolicies {
         Ok(std::mem::replace(&mut self.policies, policies) != self.policies)
     }
 
-    /// Whether there is none that protects or blocks anything.
-    pub(crate) fn is_empty(&self) -> bool {
-        self.policies.iter().all(|policy| policy.is_bypass)
+    /// Whether any policy protects or blocks traffic.
+    pub(super) fn exist(&self) -> bool {
+        self.policies.iter().any(|policy| !policy.is_bypass)
     }
 
-    /// Whether either direction of the flow is to be protected or blocked.
-    pub(crate) fn cover(&self, tuple: &Tuple) -> bool {
+    /// Whether a policy protects or blocks either direction of the flow.
+    pub(super) fn cover(&self, tuple: &Tuple) -> bool {
         [(OUTBOUND, *tuple), (INBOUND, tuple.reversed())]
             .iter()
             .any(|(direction, packet)| {

@@ -1,24 +1,58 @@
-//! Sends firewall probes through the host's output rules, in a user's name.
+//! Sends firewall probes through netfilter's output hook, as the service's user and group.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 
 use nix::sys::socket::{ControlMessage, MsgFlags, SockaddrStorage, sendmsg};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use socket2::{Socket, Type};
-use usnet_packet::ip_header_len;
 use usnet_packet::probe::{Kind, Probe};
+use usnet_packet::{ip_header_len, is_peer};
 use usnet_sys::socket;
 
-/// A raw socket of one IP version.
-#[derive(Debug)]
-pub(crate) struct Prober(Socket);
+/// The most raw sockets that are kept open.
+const MAX_SOCKETS: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Prober {
+    /// By whether the socket is IPv4, and by its uid and gid.
+    sockets: BTreeMap<(bool, (u32, u32)), RawSocket>,
+}
 
 impl Prober {
-    /// Rules such as `meta skuid` and `-m owner` take it for this user's and group's.
-    pub(crate) fn open(ipv4: bool, user: u32, group: u32) -> io::Result<Self> {
-        // These two change only the calling thread, and can cost it capabilities for good.
+    /// Sends by the kernel's routes, or on the ifindex `scope` unless that is 0. Fails with `EPERM`
+    /// if a rule drops the probe.
+    pub(super) fn send(
+        &mut self,
+        probe: &Probe,
+        scope: u32,
+        credentials: (u32, u32),
+    ) -> io::Result<()> {
+        if self.sockets.len() >= MAX_SOCKETS {
+            self.sockets.clear();
+        }
+        let ipv4 = probe.tuple.local.is_ipv4();
+        if !is_peer(probe.tuple.local) || probe.tuple.remote.is_ipv4() != ipv4 {
+            return Err(ErrorKind::InvalidInput.into());
+        }
+        let socket = match self.sockets.entry((ipv4, credentials)) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(RawSocket::open(ipv4, credentials)?),
+        };
+        socket.send(probe, scope)
+    }
+}
+
+struct RawSocket(Socket);
+
+impl RawSocket {
+    /// Opens a socket that `meta skuid` and `-m owner` rules see as this user's and group's.
+    fn open(ipv4: bool, (user, group): (u32, u32)) -> io::Result<Self> {
+        // setfsuid and setfsgid affect only the calling thread, and can drop its capabilities for
+        // good. So they run on a thread that is thrown away.
         let opener = std::thread::Builder::new().spawn(move || {
             setfsuid(Uid::from_raw(user));
             setfsgid(Gid::from_raw(group));
@@ -26,7 +60,7 @@ impl Prober {
         })?;
         let raw = opener.join().map_err(|_| ErrorKind::Other)?;
         let raw = raw?.ok_or(ErrorKind::Unsupported)?;
-        socket::drop_all(std::os::fd::AsFd::as_fd(&raw))?;
+        socket::drop_all(raw.as_fd())?;
         raw.set_broadcast(true)?;
         match ipv4 {
             true => raw.set_multicast_loop_v4(false)?,
@@ -35,13 +69,12 @@ impl Prober {
         Ok(Self(raw))
     }
 
-    /// Sends by the kernel's routes, or on `interface` unless that is zero. It fails with `EPERM` if a
-    /// rule drops the probe.
-    pub(crate) fn send(&self, probe: &Probe, interface: u32) -> io::Result<()> {
+    fn send(&self, probe: &Probe, interface: u32) -> io::Result<()> {
         const UDP_CHECKSUM: usize = 6;
         let mut packet = vec![0; probe.packet_len()];
         probe.write(&mut packet);
-        // A route that the switch does not hold can take it to the peer, whose program must not get it.
+        // The probe can reach the peer over an interface that is not switched. A bad checksum keeps
+        // it from the peer's application.
         if probe.kind == Kind::Udp {
             let field = &mut packet[ip_header_len(probe.tuple.local) + UDP_CHECKSUM..][..2];
             let wrong = if field == [0, 1] { [0, 2] } else { [0, 1] };
@@ -71,14 +104,8 @@ impl Prober {
             }
         };
         let to = SockaddrStorage::from(SocketAddr::new(probe.tuple.remote, 0));
-        let parts = [IoSlice::new(&packet)];
-        sendmsg(
-            self.0.as_raw_fd(),
-            &parts,
-            &[source],
-            MsgFlags::MSG_DONTWAIT,
-            Some(&to),
-        )?;
+        let (fd, parts) = (self.0.as_raw_fd(), [IoSlice::new(&packet)]);
+        sendmsg(fd, &parts, &[source], MsgFlags::MSG_DONTWAIT, Some(&to))?;
         Ok(())
     }
 }

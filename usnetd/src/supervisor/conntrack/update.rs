@@ -1,22 +1,21 @@
-//! Deletes and prolongs the entries that probes leave in conntrack.
+//! Deletes and refreshes the conntrack entries that firewall probes create.
 //!
-//! There is a request for every connection, so they are written straight into one buffer, and sent
-//! together without waiting for acknowledgements.
+//! There is a request for every connection. For speed, the netlink messages are written straight into
+//! one buffer, and sent together without asking for acknowledgements.
 
 use std::net::IpAddr;
 
-use nix::libc;
 use usnet_packet::{Tuple, protocol};
 use usnet_sys::netlink::{NETLINK_NETFILTER, Netlink};
 
-/// How long a refreshed entry lives, in seconds. Workers refresh them every 40.
-const LIFE: u32 = 180;
+/// In seconds. The workers refresh each entry every 40 s.
+const REFRESHED_TIMEOUT: u32 = 180;
 
-/// `IPCTNL_MSG_CT_*`, in conntrack's subsystem. Without `NLM_F_CREATE`, "new" changes an entry.
+/// `IPCTNL_MSG_CT_NEW`, which only changes an entry without `NLM_F_CREATE`, and `IPCTNL_MSG_CT_DELETE`.
 const CHANGE: u16 = 1 << 8;
 const DELETE: u16 = 1 << 8 | 2;
 
-/// `CTA_*`.
+/// `CTA_*` attribute types. A destination address has the type after that of the source.
 const NESTED: u16 = 1 << 15;
 const TUPLE: u16 = NESTED | 1;
 const TIMEOUT: u16 = 7;
@@ -27,16 +26,18 @@ const V6_SOURCE: u16 = 3;
 const PROTO_NUMBER: u16 = 1;
 const SOURCE_PORT: u16 = 2;
 const DESTINATION_PORT: u16 = 3;
-/// Each of these is followed by the type and the code.
+/// The next two attribute types after each of these are the ICMP type and code.
 const ICMP_ID: u16 = 4;
 const ICMPV6_ID: u16 = 7;
 
+/// Queues requests until [`Self::flush`].
 #[derive(Default)]
-pub(super) struct Conntrack {
+pub(crate) struct ConntrackUpdates {
     socket: Option<Netlink>,
     requests: Vec<u8>,
 }
 
+/// Appends a netlink attribute whose payload `write` appends.
 fn nest(buffer: &mut Vec<u8>, kind: u16, write: impl FnOnce(&mut Vec<u8>)) {
     let start = buffer.len();
     buffer.extend([0, kind].map(u16::to_ne_bytes).as_flattened());
@@ -50,13 +51,13 @@ fn attribute(buffer: &mut Vec<u8>, kind: u16, value: &[u8]) {
     nest(buffer, kind, |buffer| buffer.extend(value));
 }
 
-/// The direction from the peer. Conntrack finds an entry by either.
+/// Writes the direction from the peer. Conntrack finds an entry by either direction.
 fn write_tuple(buffer: &mut Vec<u8>, tuple: &Tuple) {
     nest(buffer, TUPLE_IP, |buffer| {
-        for (place, address) in [(0, tuple.remote), (1, tuple.local)] {
+        for (offset, address) in [(0, tuple.remote), (1, tuple.local)] {
             match address {
-                IpAddr::V4(it) => attribute(buffer, V4_SOURCE + place, &it.octets()),
-                IpAddr::V6(it) => attribute(buffer, V6_SOURCE + place, &it.octets()),
+                IpAddr::V4(it) => attribute(buffer, V4_SOURCE + offset, &it.octets()),
+                IpAddr::V6(it) => attribute(buffer, V6_SOURCE + offset, &it.octets()),
             }
         }
     });
@@ -76,13 +77,13 @@ fn write_tuple(buffer: &mut Vec<u8>, tuple: &Tuple) {
     });
 }
 
-impl Conntrack {
-    pub(super) fn forget(&mut self, tuple: &Tuple) {
+impl ConntrackUpdates {
+    pub(crate) fn delete(&mut self, tuple: &Tuple) {
         self.add(DELETE, tuple, None);
     }
 
-    pub(super) fn refresh(&mut self, tuple: &Tuple) {
-        self.add(CHANGE, tuple, Some(LIFE));
+    pub(crate) fn refresh(&mut self, tuple: &Tuple) {
+        self.add(CHANGE, tuple, Some(REFRESHED_TIMEOUT));
     }
 
     fn add(&mut self, kind: u16, tuple: &Tuple, timeout: Option<u32>) {
@@ -108,13 +109,11 @@ impl Conntrack {
         buffer[start..][..4].copy_from_slice(&len.to_ne_bytes());
     }
 
-    pub(super) fn flush(&mut self) {
+    pub(crate) fn flush(&mut self) {
         if self.requests.is_empty() {
             return;
         }
-        // Where the rules do not use conntrack, each request would fail, or even load its modules.
-        let entries = std::fs::read("/proc/sys/net/netfilter/nf_conntrack_count");
-        if !entries.is_ok_and(|count| count != b"0\n") {
+        if !super::has_entries() {
             return self.requests.clear();
         }
         if self.socket.is_none() {

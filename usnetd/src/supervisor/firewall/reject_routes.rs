@@ -1,17 +1,16 @@
-//! Routes and routing rules that ban peers: `blackhole`, `unreachable` and `prohibit`.
+//! Routes and routing rules that reject traffic: `blackhole`, `unreachable` and `prohibit`.
 
 use std::io;
-use std::net::IpAddr;
 
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 use netlink_packet_route::rule::RuleMessage;
 use usnet_devices::host::route_request;
-use usnet_packet::{Tuple, protocol};
+use usnet_packet::{Tuple, is_peer, protocol};
 use usnet_sys::netlink::{NETLINK_ROUTE, Netlink, RawMessage};
 
-/// A route's type and a rule's action lie in the same place, and have the same numbers for these three.
-fn is_ban(message: &RawMessage) -> bool {
+/// `rtmsg.rtm_type` and `fib_rule_hdr.action` have the same offset, and the same values for these three.
+fn rejects(message: &RawMessage) -> bool {
     const TYPE_OR_ACTION: usize = 7;
     let [kind] = message.body_field(TYPE_OR_ACTION);
     [
@@ -22,18 +21,18 @@ fn is_ban(message: &RawMessage) -> bool {
     .contains(&kind)
 }
 
-/// The bans of this network namespace. Only their existence is kept; the kernel says whom they hit.
+/// Remembers only whether any exist. Whether one applies to a flow is left to the kernel's route lookup.
 #[derive(Debug)]
-pub(crate) struct Bans {
+pub(super) struct RejectRoutes {
     notifications: Netlink,
     requests: Netlink,
     exist: bool,
     is_stale: bool,
 }
 
-impl Bans {
-    /// They are read at the first [`Self::update`].
-    pub(crate) fn follow() -> io::Result<Self> {
+impl RejectRoutes {
+    /// Nothing is read before the first [`Self::update`].
+    pub(super) fn subscribe() -> io::Result<Self> {
         let routes = libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE;
         let rules = libc::RTMGRP_IPV4_RULE | 1 << (libc::RTNLGRP_IPV6_RULE - 1);
         Ok(Self {
@@ -44,37 +43,35 @@ impl Bans {
         })
     }
 
-    /// Looks again if the kernel has announced a change, and says whether more peers may now be banned.
-    pub(crate) fn update(&mut self) -> io::Result<bool> {
+    /// Reads the tables again if they have changed. Returns whether more flows may now be rejected.
+    pub(super) fn update(&mut self) -> io::Result<bool> {
         let is_rule = |it: &RawMessage| [libc::RTM_NEWRULE, libc::RTM_DELRULE].contains(&it.kind());
         self.is_stale |= self
             .notifications
-            .drain_notifications(|it| is_ban(it) || is_rule(it));
+            .drain_notifications(|it| rejects(it) || is_rule(it));
         if !self.is_stale {
             return Ok(false);
         }
         let rules = RouteNetlinkMessage::GetRule(RuleMessage::default());
         let routes = RouteNetlinkMessage::GetRoute(RouteMessage::default());
-        self.exist = Netlink::route()?.dump_any(rules, is_ban)?
-            || Netlink::route()?.dump_any(routes, is_ban)?;
+        self.exist = Netlink::route()?.dump_any(rules, rejects)?
+            || Netlink::route()?.dump_any(routes, rejects)?;
         self.is_stale = false;
         Ok(self.exist)
     }
 
-    /// Whether there are any.
-    pub(crate) fn exist(&self) -> bool {
+    pub(super) fn exist(&self) -> bool {
         self.exist
     }
 
-    /// Whether the kernel would send this user's packets to the tuple's peer, on the interface `scope`
-    /// unless that is zero. `source` is the address to send from, if that is known.
-    pub(crate) fn allow(
-        &mut self,
-        tuple: &Tuple,
-        source: Option<IpAddr>,
-        scope: u32,
-        user: u32,
-    ) -> bool {
+    /// Whether the kernel would route `user`'s packets to the tuple's peer. `scope` is an ifindex or 0.
+    pub(super) fn allow(&mut self, tuple: &Tuple, scope: u32, user: u32) -> bool {
+        // A datagram from 0.0.0.0 gets no reply that could be rejected.
+        if !self.exist || tuple.remote.is_unspecified() {
+            return true;
+        }
+        // The reply to a multicast or broadcast comes from an address that we do not know.
+        let source = Some(tuple.local).filter(|&it| is_peer(it));
         let mut request = route_request(tuple.remote, scope, source);
         request.attributes.push(RouteAttribute::Uid(user));
         if [protocol::TCP, protocol::UDP].contains(&tuple.protocol) {

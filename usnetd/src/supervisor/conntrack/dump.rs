@@ -1,0 +1,139 @@
+//! Reads conntrack's table, and finds the switch's flows in its entries.
+//!
+//! `own` is always the sorted list of the host's addresses.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+
+use netlink_packet_core::Nla;
+use netlink_packet_netfilter::conntrack::{
+    self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Status,
+};
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+};
+use usnet_packet::{Tuple, is_peer, protocol};
+use usnet_sys::netlink::{NETLINK_NETFILTER, Netlink};
+
+use crate::switch::{KernelConnection, Seconds};
+
+/// `CTA_PROTO_ICMP_ID` and `CTA_PROTO_ICMPV6_ID`.
+const ECHO_IDENTIFIERS: [u16; 2] = [4, 7];
+
+pub(super) fn visit(mut visit: impl FnMut(Entry)) -> io::Result<()> {
+    if !super::has_entries() {
+        return Ok(());
+    }
+    let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
+    let request = NetfilterMessage::new(header, ConntrackMessage::Get(Vec::new()));
+    Netlink::open(NETLINK_NETFILTER)?.dump_each(request, |answer| {
+        if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = answer.inner {
+            visit(Entry::parse(&attributes));
+        }
+    })
+}
+
+/// Whether both addresses are unicast, and the remote one is another host's.
+pub(super) fn has_remote_peer(tuple: &Tuple, own: &[IpAddr]) -> bool {
+    is_peer(tuple.local) && is_peer(tuple.remote) && own.binary_search(&tuple.remote).is_err()
+}
+
+/// A conntrack entry. In both tuples, `remote` is the packet's source and `local` its destination.
+#[derive(Default)]
+pub(super) struct Entry {
+    original: Option<Tuple>,
+    reply: Option<Tuple>,
+    timeout: Option<Seconds>,
+    seen_reply: bool,
+}
+
+impl Entry {
+    fn parse(attributes: &[ConntrackAttribute]) -> Self {
+        use ConntrackAttribute::{CtaStatus, CtaTimeout, CtaTupleOrig, CtaTupleReply};
+        let mut entry = Self::default();
+        for attribute in attributes {
+            match attribute {
+                CtaTupleOrig(parts) => entry.original = Some(parse_tuple(parts)),
+                CtaTupleReply(parts) => entry.reply = Some(parse_tuple(parts)),
+                CtaTimeout(seconds) => entry.timeout = Some(*seconds),
+                CtaStatus(status) => entry.seen_reply = status.contains(Status::SeenReply),
+                _ => {}
+            }
+        }
+        entry
+    }
+
+    /// If a firewall probe may have created the entry: the tuple that the service sees, and the
+    /// tuple on the wire. Such an entry is TCP between this host and another, and has seen no reply.
+    /// The kernel's own half-open connections match too, but the socket table lists those.
+    pub(super) fn service_tuples(&self, own: &[IpAddr]) -> Option<(Tuple, Tuple)> {
+        let (original, reply) = self.original.zip(self.reply)?;
+        let is_own = |address| own.binary_search(&address).is_ok();
+        let (service, wire) = match is_own(original.remote) {
+            true => (original.reversed(), reply),
+            false => (reply.reversed(), original),
+        };
+        let is_probe = original.protocol == protocol::TCP && !self.seen_reply;
+        (is_probe && is_own(service.local) && has_remote_peer(&wire, own))
+            .then_some((service, wire))
+    }
+
+    /// The directions whose packets may arrive from the wire. The original direction counts only
+    /// after a reply: until then its packets are unsolicited.
+    pub(super) fn inbound_flows(
+        self,
+        own: &[IpAddr],
+        default_timeout: Seconds,
+    ) -> impl Iterator<Item = KernelConnection> {
+        let is_own = |address| own.binary_search(&address).is_ok();
+        let both = || self.original.iter().chain(&self.reply);
+        let is_routed = !both().any(|tuple| is_own(tuple.local));
+        let has_socket = both().any(|tuple| is_own(tuple.remote));
+        let is_echo = |tuple: &Tuple| [protocol::ICMP, protocol::ICMPV6].contains(&tuple.protocol);
+        let original = self.original.filter(|it| self.seen_reply && !is_echo(it));
+        (original.into_iter().chain(self.reply))
+            .filter(move |tuple| has_remote_peer(tuple, own) && (is_routed || is_own(tuple.local)))
+            .map(move |tuple| KernelConnection {
+                tuple,
+                timeout: self.timeout.unwrap_or(default_timeout),
+                has_socket,
+            })
+    }
+}
+
+fn parse_tuple(parts: &[conntrack::Tuple]) -> Tuple {
+    let unspecified = Ipv4Addr::UNSPECIFIED.into();
+    let (mut local, mut remote, mut protocol) = (unspecified, unspecified, 0);
+    let (mut ports, mut identifier) = ((0, 0), [0; 2]);
+    for part in parts {
+        match part {
+            conntrack::Tuple::Ip(fields) => fields.iter().for_each(|field| match *field {
+                IPTuple::SourceAddress(address) => remote = address,
+                IPTuple::DestinationAddress(address) => local = address,
+                _ => {}
+            }),
+            conntrack::Tuple::Proto(fields) => fields.iter().for_each(|field| match field {
+                ProtoTuple::Protocol(number) => protocol = (*number).into(),
+                ProtoTuple::SourcePort(port) => ports.1 = *port,
+                ProtoTuple::DestinationPort(port) => ports.0 = *port,
+                _ if ECHO_IDENTIFIERS.contains(&field.kind()) && field.value_len() == 2 => {
+                    field.emit_value(&mut identifier)
+                }
+                _ => {}
+            }),
+            _ => {}
+        }
+    }
+    // For GRE, conntrack puts the keys in the port fields, but the switch does not read GRE keys.
+    let (local_port, remote_port) = match protocol::has_ports(protocol) {
+        true => ports,
+        false => (u16::from_be_bytes(identifier), 0),
+    };
+    Tuple {
+        protocol,
+        local,
+        local_port,
+        remote,
+        remote_port,
+    }
+}

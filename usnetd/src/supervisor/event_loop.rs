@@ -1,0 +1,152 @@
+//! The supervisor's event loop: signals, admin requests, the forwarder's requests, and timers.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use sd_notify::NotifyState;
+use usnet_devices::host::Monitor;
+use usnet_sys::Poller;
+
+use super::daemon::Daemon;
+use super::nics::{NicMonitor, Shutdown};
+use super::settings::OnError;
+use super::{conntrack, sockets, systemd};
+use crate::admin::AdminRequest;
+use crate::host::child::supervisor_signals;
+
+/// How often we check for what the kernel does not announce: a hung forwarder, a NIC's new queue,
+/// a tcx program in front of ours, or a NIC that has become available.
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// The least time between two starts of a forwarder. It doubles with each start that fails.
+const RESTART_INTERVAL: Duration = Duration::from_millis(100);
+/// The daemon gives up after this many failed starts in a row.
+const MAX_FAILED_STARTS: u32 = 5;
+
+pub(super) struct EventLoop<'a> {
+    /// Only wakes the loop. Each iteration looks at every source, so all have the token 0.
+    poller: &'a Poller,
+    signals: SignalFd,
+    /// Netlink notifications about the host's links and addresses.
+    changes: Monitor,
+    /// Set when the host must be read again even without a notification.
+    is_stale: bool,
+    nic_monitor: NicMonitor,
+    next_check: Instant,
+    next_sync: Instant,
+    next_restart: Instant,
+    failed_starts: u32,
+}
+
+impl<'a> EventLoop<'a> {
+    pub(super) fn new(poller: &'a Poller) -> io::Result<Self> {
+        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+        let signals = SignalFd::with_flags(&supervisor_signals(), flags)?;
+        let changes = Monitor::subscribe_with_tc()?;
+        poller.watch(signals.as_fd(), 0)?;
+        poller.watch(changes.as_fd(), 0)?;
+        let now = Instant::now();
+        Ok(Self {
+            poller,
+            signals,
+            changes,
+            is_stale: true,
+            nic_monitor: NicMonitor::default(),
+            next_check: now,
+            next_sync: now + conntrack::SYNC_INTERVAL,
+            next_restart: now,
+            failed_starts: 0,
+        })
+    }
+
+    /// Runs until a signal asks for a shutdown.
+    pub(super) fn run(&mut self, daemon: &mut Daemon<'_>) -> io::Result<Shutdown> {
+        loop {
+            if let Some(shutdown) = self.handle_signals(daemon)? {
+                return Ok(shutdown);
+            }
+            if !daemon.forwarder.is_running() {
+                self.restart_forwarder(daemon)?;
+            } else if let Some(client) = daemon.sockets.accept_admin() {
+                sockets::serve_admin(&client, |request| match request {
+                    AdminRequest::Amend(permit) => daemon.amend(permit),
+                    AdminRequest::Reload => daemon.reload(),
+                });
+                self.is_stale = true;
+            } else if let Err(error) = self.run_once(daemon) {
+                if daemon.forwarder.is_running() {
+                    return Err(error);
+                }
+                tracing::error!("{error}; starting another");
+            }
+        }
+    }
+
+    fn handle_signals(&mut self, daemon: &mut Daemon<'_>) -> io::Result<Option<Shutdown>> {
+        while let Some(signal) = self.signals.read_signal()? {
+            let names = daemon.settings.config().forwarder.interfaces.join(", ");
+            match Signal::try_from(signal.ssi_signo as i32)? {
+                Signal::SIGHUP => self.is_stale |= daemon.reload().is_err(),
+                Signal::SIGUSR2 => {
+                    tracing::info!("SIGUSR2: leaving {names} to the next usnetd");
+                    return Ok(Some(Shutdown::Restart));
+                }
+                signal => {
+                    tracing::info!("{signal}: handing back {names}");
+                    return Ok(Some(Shutdown::Stop));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn restart_forwarder(&mut self, daemon: &mut Daemon<'_>) -> io::Result<()> {
+        std::thread::sleep(self.next_restart.saturating_duration_since(Instant::now()));
+        self.next_restart = Instant::now() + RESTART_INTERVAL * (1 << self.failed_starts);
+        self.is_stale = true;
+        systemd::notify(NotifyState::Watchdog);
+        match daemon.replace_forwarder(OnError::Continue) {
+            Ok(()) => self.failed_starts = 0,
+            Err(error) if self.failed_starts + 1 == MAX_FAILED_STARTS => return Err(error),
+            Err(error) => {
+                tracing::error!("{error}; trying again");
+                self.failed_starts += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Does the work that is due. Then serves one privileged request, or sleeps if there is none.
+    fn run_once(&mut self, daemon: &mut Daemon<'_>) -> io::Result<()> {
+        let (forwarder, nics) = (&mut daemon.forwarder, &mut daemon.nics);
+        let now = Instant::now();
+        let host_changed = self.changes.take() | std::mem::take(&mut self.is_stale);
+        let check_is_due = now >= self.next_check;
+        if check_is_due {
+            self.next_check = now + CHECK_INTERVAL;
+            forwarder.ping(nics)?;
+            systemd::notify(NotifyState::Watchdog);
+        }
+        if host_changed {
+            forwarder.update_addresses()?;
+        }
+        if host_changed || check_is_due {
+            self.nic_monitor
+                .check(nics, &daemon.settings, forwarder, host_changed)?;
+        }
+        if now >= self.next_sync {
+            self.next_sync = now + conntrack::SYNC_INTERVAL;
+            match forwarder.refresh_kernel_connections() {
+                Err(error) if forwarder.is_running() => tracing::warn!("{error}"),
+                result => result?,
+            }
+        }
+        if !forwarder.serve_pending_request(nics)? {
+            let timeout = self.next_check.saturating_duration_since(Instant::now());
+            self.poller.wait(Some(timeout)).map(drop)?;
+        }
+        Ok(())
+    }
+}

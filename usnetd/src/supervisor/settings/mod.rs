@@ -1,0 +1,133 @@
+//! The settings in force: the configuration, and the permits that `usnetctl` has added or revoked.
+
+mod state_file;
+
+use std::io;
+
+use nix::errno::Errno;
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+
+pub(super) use state_file::{State, StateFile};
+
+use crate::config::{Config, ConfigFile, OnCrash, ResolvedConfig};
+use crate::permits::{self, Origin, Permit, Target};
+
+/// What to do when a part of the settings, such as one NIC, cannot be set up.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum OnError {
+    /// Fail. For new settings, whose author needs to hear that they do not work.
+    Abort,
+    /// Log the error and set up the rest. For settings that have worked before.
+    Continue,
+}
+
+pub(super) struct Settings {
+    resolved: ResolvedConfig,
+    state_file: StateFile,
+    state: State,
+}
+
+impl Settings {
+    pub(super) fn new(resolved: ResolvedConfig, state_file: StateFile, state: State) -> Self {
+        Self {
+            resolved,
+            state_file,
+            state,
+        }
+    }
+
+    pub(super) fn resolved(&self) -> &ResolvedConfig {
+        &self.resolved
+    }
+
+    pub(super) fn config(&self) -> &Config {
+        &self.resolved.config
+    }
+
+    /// Returns the old configuration.
+    pub(super) fn replace(&mut self, resolved: ResolvedConfig) -> ResolvedConfig {
+        std::mem::replace(&mut self.resolved, resolved)
+    }
+
+    /// Reads and validates the configuration file for a reload.
+    pub(super) fn read_again(&self) -> io::Result<ResolvedConfig> {
+        let document = self.config().file.as_ref().map(ConfigFile::read_again);
+        let resolved = Config::load(document.transpose()?)?
+            .reject_bare_ports()?
+            .resolve()?;
+        if resolved.config.control_socket != self.config().control_socket {
+            return Err(io::Error::other(
+                "control_socket cannot change without a stop",
+            ));
+        }
+        Ok(resolved)
+    }
+
+    /// The configuration's permits, followed by `usnetctl`'s amendments.
+    pub(super) fn permits(&self) -> Vec<Permit> {
+        self.permits_with(&self.state.amendments)
+    }
+
+    /// As [`Self::permits`], with other amendments.
+    pub(super) fn permits_with(&self, amendments: &[Permit]) -> Vec<Permit> {
+        [&self.config().permits(), amendments].concat()
+    }
+
+    /// What the amendments would be after `usnetctl` has added `permit`.
+    pub(super) fn amendments_with(&self, mut permit: Permit) -> Result<Vec<Permit>, String> {
+        if permit.to == Some(Target::Kernel) && !self.config().forwarder.kernel {
+            return Err("the kernel is to get nothing (no host rings)".into());
+        }
+        permit.origin = Origin::Usnetctl;
+        let mut amendments = self.state.amendments.clone();
+        amendments.retain(|it| !is_for_exited_process(it));
+        permits::amend(&self.config().permits(), &amendments, permit)
+            .map_err(|error| error.to_string())
+    }
+
+    /// Replaces the amendments, unless the state file cannot be written.
+    pub(super) fn save_amendments(&mut self, amendments: Vec<Permit>) -> io::Result<()> {
+        let old = std::mem::replace(&mut self.state.amendments, amendments);
+        let written = self.state_file.write(&self.state);
+        written.inspect_err(|_| self.state.amendments = old)
+    }
+
+    /// Records the configuration and the ifindexes of the held NICs in the state file.
+    pub(super) fn save(&mut self, ifindexes: Vec<u32>) -> io::Result<()> {
+        let (config, state) = (&self.resolved.config, &mut self.state);
+        state.interfaces = ifindexes;
+        state.closed = config.on_crash != OnCrash::Open;
+        state.document.clone_from(&config.file);
+        state.amendments = permits::prune(&config.permits(), &state.amendments);
+        self.state_file.write(state)
+    }
+
+    /// The ifindexes from the last [`Self::save`], which may have been an earlier daemon's.
+    pub(super) fn saved_ifindexes(&self) -> &[u32] {
+        &self.state.interfaces
+    }
+
+    pub(super) fn remove_state_file(&self) {
+        self.state_file.remove();
+    }
+
+    /// The configuration's own warnings, and one for each revocation that overrides it.
+    pub(super) fn warnings(&self) -> Vec<String> {
+        let revoked = self.state.amendments.iter().filter(|it| it.to.is_none());
+        let revoked = revoked.map(|Permit { rule, .. }| {
+            format!("{rule} stays revoked until `usnetctl allow {rule}`, or the daemon is stopped")
+        });
+        self.config()
+            .warnings
+            .iter()
+            .cloned()
+            .chain(revoked)
+            .collect()
+    }
+}
+
+fn is_for_exited_process(permit: &Permit) -> bool {
+    let has_exited = |id| kill(Pid::from_raw(id), None) == Err(Errno::ESRCH);
+    matches!(permit.to, Some(Target::Process { id, .. }) if has_exited(id))
+}
