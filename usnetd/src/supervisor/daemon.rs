@@ -1,12 +1,11 @@
 //! The running daemon: the operations that involve several of its parts, such as a reload.
 
 use std::io;
-use std::os::fd::AsFd;
 
 use sd_notify::NotifyState;
 use usnet_sys::Poller;
 
-use super::forwarder::{Forwarder, Process};
+use super::forwarder::Forwarder;
 use super::listener_warnings::ListenerWarnings;
 use super::nics::{Nics, Shutdown};
 use super::recorder::Recorder;
@@ -24,7 +23,7 @@ use crate::permits::Permit;
 pub(super) struct Daemon<'a> {
     pub(super) settings: Settings,
     // Dropped in this order: the forwarder's queues keep a NIC in netmap mode, and the sockets must
-    // stay until the NICs are handed back.
+    // stay until the NICs are released.
     pub(super) forwarder: Forwarder,
     pub(super) nics: Nics,
     recorder: Option<Recorder>,
@@ -53,8 +52,7 @@ impl<'a> Daemon<'a> {
     pub(super) fn apply_settings(&mut self, on_error: OnError) -> io::Result<()> {
         let resolved = self.settings.resolved();
         log::set_filter(&resolved.config.log);
-        self.nics
-            .reserve(&resolved.config.forwarder.interfaces, on_error)?;
+        self.nics.reserve(self.settings.nic_names(), on_error)?;
         self.sockets.open(resolved, self.poller)?;
         match self.update_recorder() {
             Err(error) if on_error == OnError::Continue => {
@@ -64,7 +62,7 @@ impl<'a> Daemon<'a> {
         }
         if self.forwarder.options() == Some(&self.settings.config().forwarder) {
             self.forwarder.reconfigure(&self.settings, &self.nics)?;
-            return self.nics.divert_all(&self.settings, &mut self.forwarder);
+            return self.nics.activate_all(&self.settings, &mut self.forwarder);
         }
         if self.forwarder.is_running() && on_error == OnError::Abort {
             // Only the old forwarder can tell whether a new rule takes a port from a service.
@@ -129,35 +127,31 @@ impl<'a> Daemon<'a> {
         let accepted = self.forwarder.set_permits(&permits, &self.nics);
         accepted.map_err(|error| error.to_string())?;
         if let Err(error) = self.settings.save_amendments(amendments) {
-            let _ = self
-                .forwarder
-                .set_permits(&self.settings.permits(), &self.nics);
+            let old = self.settings.permits();
+            let _ = self.forwarder.set_permits(&old, &self.nics);
             return Err(format!(
                 "{error}; nothing is changed, since it would not last"
             ));
         }
         tracing::info!("usnetctl has {verb} {rule}");
         // This gives the shield the new rules, and keeps the kernel's connections on a revoked port.
-        let diverted = self.nics.divert_all(&self.settings, &mut self.forwarder);
-        Ok(Vec::from_iter(diverted.err().map(|it| it.to_string())))
+        let activated = self.nics.activate_all(&self.settings, &mut self.forwarder);
+        Ok(Vec::from_iter(activated.err().map(|it| it.to_string())))
     }
 
     /// Starts a forwarder in place of the running one, if any. After an error none is running.
     /// NICs that are guarded stay so throughout.
     pub(super) fn replace_forwarder(&mut self, on_error: OnError) -> io::Result<()> {
         self.forwarder.stop();
-        self.nics
-            .activate(&self.settings.config().forwarder.interfaces);
+        self.nics.make_current(self.settings.nic_names());
         self.start_forwarder(on_error)
             .inspect_err(|_| self.forwarder.stop())
     }
 
     fn start_forwarder(&mut self, on_error: OnError) -> io::Result<()> {
         let (settings, forwarder, nics) = (&self.settings, &mut self.forwarder, &mut self.nics);
-        let process = Process::spawn(settings.resolved(), nics.max_queues(), &self.sockets)?;
-        self.poller.watch(process.socket().as_fd(), 0)?;
-        let (workers, names) = (process.workers(), &settings.config().forwarder.interfaces);
-        forwarder.start(process, settings.resolved(), nics)?;
+        forwarder.start(settings, &self.sockets, self.poller, nics)?;
+        let (workers, names) = (forwarder.workers(), settings.nic_names());
         for (command, fds) in firewall::start(workers, names, nics.foreign_ingress_hooks())? {
             forwarder.call(&command, fds, nics)?;
         }

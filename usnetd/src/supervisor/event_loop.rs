@@ -86,7 +86,7 @@ impl<'a> EventLoop<'a> {
 
     fn handle_signals(&mut self, daemon: &mut Daemon<'_>) -> io::Result<Option<Shutdown>> {
         while let Some(signal) = self.signals.read_signal()? {
-            let names = daemon.settings.config().forwarder.interfaces.join(", ");
+            let names = daemon.settings.nic_names().join(", ");
             match Signal::try_from(signal.ssi_signo as i32)? {
                 Signal::SIGHUP => self.is_stale |= daemon.reload().is_err(),
                 Signal::SIGUSR2 => {

@@ -32,7 +32,7 @@ impl ListenerWarnings {
     /// Uses a thread, since naming a socket's owner means reading every process's fds in /proc.
     pub(super) fn log_in_background(&self, settings: &Settings) {
         let (this, permits) = (self.clone(), settings.permits());
-        let names = settings.config().forwarder.interfaces.clone();
+        let names = settings.nic_names().to_vec();
         let _ = std::thread::Builder::new().spawn(move || {
             if let Err(error) = this.log(&listeners::claims_of_permits(&names, &permits)) {
                 tracing::warn!("listing the kernel's listeners: {error}");

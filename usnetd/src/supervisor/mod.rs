@@ -14,9 +14,11 @@
 //! | `recorder` | The process that writes the file of `--pcap` |
 //! | `firewall` | The thread that applies the host's firewall and routes to services |
 //! | `conntrack` | Telling the switch of the kernel's connections, and editing conntrack entries |
+//! | `addresses` | The host's IP addresses |
 //!
 //! `modes` has `--check`, `--shield` and `--release`, which run once and exit.
 
+mod addresses;
 mod conntrack;
 mod daemon;
 mod event_loop;

@@ -53,12 +53,10 @@ impl Recorder {
         self.pcap == *pcap && !self.child.exits_within(Duration::ZERO)
     }
 
-    pub(super) fn filter(&self) -> Filter {
-        self.pcap.1.filter()
-    }
-
-    pub(super) fn sink(&self) -> Option<&OwnedFd> {
-        self.sink.as_ref()
+    /// What the forwarder needs: which frames to capture, and the socket to send them to.
+    pub(super) fn input(&self) -> io::Result<(Filter, OwnedFd)> {
+        let sink = self.sink.as_ref().ok_or(ErrorKind::NotConnected)?;
+        Ok((self.pcap.1.filter(), sink.try_clone()?))
     }
 }
 

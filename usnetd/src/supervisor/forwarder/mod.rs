@@ -6,25 +6,27 @@
 //! The forwarder may need a privileged request served before it can answer a command. That is why
 //! every method that waits for an answer takes the NICs.
 
-mod addresses;
 mod process;
 
 use std::io::{self, ErrorKind};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use usnet_control::Refusal;
+use usnet_devices::backend::netmap::PortKind;
+use usnet_sys::{Context, Poller, retry_while_busy};
 
-use addresses::HostAddresses;
-pub(super) use process::Process;
+use process::Process;
 
+use super::addresses::HostAddresses;
 use super::conntrack;
 use super::listener_warnings::ListenerWarnings;
 use super::privileged::{HeldNics, PipeEnds, PrivilegedService};
 use super::recorder::Recorder;
 use super::settings::Settings;
-use crate::config::{ForwarderOptions, ResolvedConfig};
+use super::sockets::ListeningSockets;
+use crate::config::ForwarderOptions;
 use crate::ipc::{Command, MAX_PERMITS, PrivilegedRequest, Report};
 use crate::log::printable;
 use crate::permits::Permit;
@@ -58,21 +60,24 @@ impl Forwarder {
 
     /// The settings that the running process was started with.
     pub(super) fn options(&self) -> Option<&ForwarderOptions> {
-        self.process.as_ref().map(Process::options)
+        self.process.as_ref().map(|it| &it.options)
     }
 
     pub(super) fn workers(&self) -> usize {
-        self.process.as_ref().map_or(1, Process::workers)
+        self.process.as_ref().map_or(1, |it| it.workers)
     }
 
-    /// Takes a new process into use, and waits until it has confined itself.
+    /// Starts a process, adds its socket to `poller`, and waits until it has confined itself.
     pub(super) fn start(
         &mut self,
-        process: Process,
-        resolved: &ResolvedConfig,
+        settings: &Settings,
+        sockets: &ListeningSockets,
+        poller: &Poller,
         nics: &impl HeldNics,
     ) -> io::Result<()> {
-        let start = process.start_message(resolved, self.crashes);
+        let process = Process::spawn(settings.resolved(), nics.max_queues(), sockets)?;
+        poller.watch(process.child.socket.as_fd(), 0)?;
+        let start = process.start_message(settings.resolved(), self.crashes);
         self.process = Some(process);
         self.addresses.clear();
         self.call(&start, Vec::new(), nics)
@@ -121,9 +126,8 @@ impl Forwarder {
         recorder: Option<&Recorder>,
         nics: &impl HeldNics,
     ) -> io::Result<()> {
-        let sink = recorder.and_then(Recorder::sink).map(OwnedFd::try_clone);
-        let command = Command::Capture(recorder.map(Recorder::filter));
-        self.call(&command, Vec::from_iter(sink.transpose()?), nics)
+        let (filter, sink) = recorder.map(Recorder::input).transpose()?.unzip();
+        self.call(&Command::Capture(filter), Vec::from_iter(sink), nics)
     }
 
     /// Adds those static endpoints of the open NIC `interface` that this process does not have yet.
@@ -134,25 +138,35 @@ impl Forwarder {
         interface: &str,
         nics: &impl HeldNics,
     ) -> io::Result<Vec<String>> {
-        let (takeover, mut log) = (nics.takeover(nic)?, Vec::new());
-        while let Some((name, pipe, fd)) =
-            self.process()?.take_static_endpoint(interface, takeover)?
-        {
-            if pipe.is_some() {
-                log.push(format!("{interface}: static pipe {name}"));
-            }
-            self.call(
-                &Command::AddStaticEndpoint { nic, name, pipe },
-                vec![fd],
-                nics,
-            )?;
+        let (options, mut log) = (self.process()?.options.clone(), Vec::new());
+        for endpoint in options.static_endpoints() {
+            let (name, id) = (endpoint.name.clone(), endpoint.pipe);
+            let pending = &mut self.process()?.static_endpoints;
+            let socket = pending
+                .get_mut(&name)
+                .filter(|_| endpoint.interface == interface);
+            let (pipe, fd) = match socket.map(Option::take) {
+                None => continue,
+                Some(Some(socket)) => (None, socket),
+                Some(None) => {
+                    let takeover = nics.takeover(nic)?;
+                    let (pipe, fd) =
+                        retry_while_busy(|| takeover.open_pipe(PortKind::Slave(id), false))
+                            .context(format_args!("static pipe {id}"))?;
+                    log.push(format!("{interface}: static pipe {name}"));
+                    (Some(pipe), fd)
+                }
+            };
+            pending.remove(&name);
+            let command = Command::AddStaticEndpoint { nic, name, pipe };
+            self.call(&command, vec![fd], nics)?;
         }
         Ok(log)
     }
 
     /// The last step of a start. Until then, clients wait in the control socket's backlog.
     pub(super) fn serve_clients(&mut self) -> io::Result<()> {
-        let sockets = self.process()?.take_client_sockets();
+        let sockets = std::mem::take(&mut self.process()?.client_sockets);
         self.send(&Command::Serve, &sockets)
     }
 
@@ -213,7 +227,7 @@ impl Forwarder {
 
     /// Serves one privileged request if one is waiting, and returns whether one was.
     pub(super) fn serve_pending_request(&mut self, nics: &impl HeldNics) -> io::Result<bool> {
-        if !self.process()?.socket().is_readable() {
+        if !self.process()?.child.socket.is_readable() {
             return Ok(false);
         }
         match self.receive(nics)? {
@@ -226,7 +240,7 @@ impl Forwarder {
     /// Receives one report. A request is served; a command's result is returned.
     fn receive(&mut self, nics: &impl HeldNics) -> io::Result<Option<Result<(), String>>> {
         let mut fds = Vec::new();
-        let report = self.process()?.socket().receive_into(&mut fds);
+        let report = self.process()?.child.socket.receive_into(&mut fds);
         let fds = ClientFds(fds);
         let served = match report.map_err(|error| self.kill(error))? {
             Report::Done(result) => return Ok(Some(result)),
@@ -254,13 +268,13 @@ impl Forwarder {
         {
             self.update_addresses()?;
         }
-        let isolate = self.process()?.options().isolate;
-        let is_local = |address| self.addresses.is_local(address);
-        self.privileged.serve(request, fds, nics, is_local, isolate)
+        let isolate = self.process()?.options.isolate;
+        let (privileged, addresses) = (&mut self.privileged, &self.addresses);
+        privileged.serve(request, fds, nics, addresses, isolate)
     }
 
     fn send(&mut self, message: &impl Serialize, fds: &[OwnedFd]) -> io::Result<()> {
-        let sent = self.process()?.socket().send_with_fds(message, fds);
+        let sent = self.process()?.child.socket.send_with_fds(message, fds);
         sent.map_err(|error| self.kill(error))
     }
 
@@ -275,7 +289,7 @@ impl Forwarder {
             return cause;
         };
         self.crashes += 1;
-        process.into_failure(&cause)
+        process.child.into_failure(&cause)
     }
 }
 

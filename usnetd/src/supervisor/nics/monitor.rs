@@ -141,7 +141,7 @@ impl Check<'_> {
 
     fn reopen(&mut self) -> io::Result<()> {
         let log = self.nics.open(self.nic, self.settings, self.forwarder)?;
-        self.nics.get(self.nic).divert(self.settings)?;
+        self.nics.get(self.nic).activate(self.settings)?;
         log.iter().for_each(|line| tracing::info!("{line}"));
         self.forwarder.adopt_kernel_connections()?;
         self.status.backoff = None;
@@ -171,7 +171,7 @@ impl Check<'_> {
         }
         // The shield has rules for each VLAN.
         if self.nics.get(nic).vlans() != old_vlans {
-            self.nics.get(nic).divert(settings)?;
+            self.nics.get(nic).activate(settings)?;
         }
         self.nics
             .check_hooks(nic, settings, self.forwarder)
@@ -183,7 +183,7 @@ impl Check<'_> {
         if let Some((growth, fds)) = self.nics.get(nic).takeover_mut()?.add_queues()? {
             self.forwarder
                 .call(&Command::AddQueues { nic, growth }, fds, self.nics)?;
-            self.nics.get(nic).divert(self.settings)?;
+            self.nics.get(nic).activate(self.settings)?;
             tracing::info!("{}: its new queues are open", self.name);
         }
         Ok(())

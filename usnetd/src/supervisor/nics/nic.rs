@@ -118,7 +118,7 @@ impl Nic {
     }
 
     /// Attaches or replaces the hooks, with the fallback that the settings ask for.
-    pub(super) fn divert(&mut self, settings: &Settings) -> io::Result<()> {
+    pub(super) fn activate(&mut self, settings: &Settings) -> io::Result<()> {
         self.update_fallback(settings)?;
         self.takeover_mut()?.activate()
     }
@@ -129,7 +129,7 @@ impl Nic {
         let now = self.takeover_mut()?.hook_order()?;
         let (before, name) = (std::mem::replace(&mut self.hooks, now), self.name.clone());
         if !now.is_first {
-            self.divert(settings)
+            self.activate(settings)
                 .context("our hook does not run first, so the kernel may be exposed")?;
             tracing::warn!(
                 "{name}: another program had put a hook before ours, or removed ours; ours runs first again"
@@ -196,7 +196,7 @@ impl Nic {
         })
     }
 
-    pub(super) fn is_handed_back_at(&self, shutdown: Shutdown) -> bool {
+    pub(super) fn is_released_at(&self, shutdown: Shutdown) -> bool {
         match shutdown {
             Shutdown::Stop => true,
             Shutdown::Restart => self.takeover().is_some_and(|it| !it.stays_guarded()),
@@ -211,7 +211,7 @@ impl Nic {
     }
 
     /// Returns the NIC to the kernel, even if we do not hold it and it was left guarded.
-    pub(super) fn hand_back(&mut self) {
+    pub(super) fn release(&mut self) {
         let takeover = match self.takeover.take() {
             Some(takeover) => Ok(takeover),
             None if self.guarded_state().is_some() => Takeover::new(&self.name),

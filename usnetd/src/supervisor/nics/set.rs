@@ -1,4 +1,4 @@
-//! All NICs of the daemon: reserving, opening, diverting and handing them back.
+//! All NICs of the daemon: reserving, opening, activating and releasing them.
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use crate::supervisor::settings::{OnError, Settings};
 #[derive(Default)]
 pub(crate) struct Nics {
     /// The forwarder's NICs. A `nic` argument, here and in a command, is an index into this list.
-    active: Vec<Nic>,
+    current: Vec<Nic>,
     /// Reserved for settings that are not in force yet, or not any more.
     spare: Vec<Nic>,
     foreign_ingress_hooks: Arc<AtomicBool>,
@@ -29,29 +29,36 @@ pub(crate) struct Nics {
 
 impl HeldNics for Nics {
     fn switched_ifindexes(&self) -> Vec<u32> {
-        self.active.iter().flat_map(Nic::ifindexes).collect()
+        self.current.iter().flat_map(Nic::ifindexes).collect()
     }
 
     fn takeover(&self, nic: usize) -> io::Result<&Takeover> {
-        self.active
-            .get(nic)
-            .and_then(Nic::takeover)
-            .ok_or_else(gone)
+        let takeover = self.current.get(nic).and_then(Nic::takeover);
+        takeover.ok_or_else(gone)
+    }
+
+    fn max_queues(&self) -> usize {
+        let queues = |nic: &Nic| nic.takeover()?.queues().ok();
+        self.current.iter().filter_map(queues).max().unwrap_or(1) as usize
     }
 }
 
 impl Nics {
     pub(super) fn get(&mut self, nic: usize) -> &mut Nic {
-        &mut self.active[nic]
+        &mut self.current[nic]
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &String> {
-        self.active.iter().map(Nic::name)
+        self.current.iter().map(Nic::name)
     }
 
     /// The names of the NICs and of their VLANs.
     pub(crate) fn interface_names(&self) -> Vec<String> {
-        let vlans = self.active.iter().flat_map(Nic::vlans).map(|it| &it.1.name);
+        let vlans = self
+            .current
+            .iter()
+            .flat_map(Nic::vlans)
+            .map(|it| &it.1.name);
         self.names().chain(vlans).cloned().collect()
     }
 
@@ -59,13 +66,7 @@ impl Nics {
     pub(crate) fn nic_ifindexes(&self) -> Vec<u32> {
         let by_name = |nic: &Nic| if_nametoindex(nic.name().as_str()).ok();
         let ifindex = |nic: &Nic| nic.ifindexes().next().or_else(|| by_name(nic));
-        self.active.iter().filter_map(ifindex).collect()
-    }
-
-    /// The most receive queues of any NIC.
-    pub(crate) fn max_queues(&self) -> usize {
-        let queues = |nic: &Nic| nic.takeover()?.queues().ok();
-        self.active.iter().filter_map(queues).max().unwrap_or(1) as usize
+        self.current.iter().filter_map(ifindex).collect()
     }
 
     /// A flag that is set while another program has a tc ingress hook on one of the NICs.
@@ -74,15 +75,15 @@ impl Nics {
     }
 
     pub(crate) fn warnings(&self, on_crash: OnCrash) -> impl Iterator<Item = String> {
-        let nics = || self.active.iter();
+        let nics = || self.current.iter();
         let on_crash = nics().filter_map(move |nic| nic.on_crash_warning(on_crash));
         on_crash.chain(nics().filter_map(Nic::firewall_warning))
     }
 
-    /// Reserves the named NICs that are new. They are spare until [`Self::activate`].
+    /// Reserves the named NICs that are new. They are spare until [`Self::make_current`].
     pub(crate) fn reserve(&mut self, names: &[String], on_error: OnError) -> io::Result<()> {
         for name in names {
-            if (self.active.iter().chain(&self.spare)).all(|nic| nic.name() != name) {
+            if (self.current.iter().chain(&self.spare)).all(|nic| nic.name() != name) {
                 match Nic::reserve(name).context(name) {
                     Err(error) if on_error == OnError::Continue => tracing::error!("{error}"),
                     nic => self.spare.push(nic?),
@@ -93,30 +94,27 @@ impl Nics {
     }
 
     /// Makes the named NICs those of the next forwarder, in this order, and all others spare.
-    pub(crate) fn activate(&mut self, names: &[String]) {
-        self.spare.append(&mut self.active);
+    pub(crate) fn make_current(&mut self, names: &[String]) {
+        self.spare.append(&mut self.current);
         for name in names {
             let known = self.spare.extract_if(.., |nic| nic.name() == name).next();
             let mut nic = known.unwrap_or_else(|| Nic::absent(name));
             nic.clear_interfaces();
-            self.active.push(nic);
+            self.current.push(nic);
         }
     }
 
-    /// Hands back the spare NICs, and any that the state file lists but the settings do not name.
+    /// Releases the spare NICs, and any that the state file lists but the settings do not name.
     pub(crate) fn release_unused(&mut self, settings: &Settings) {
-        let (names, saved) = (
-            &settings.config().forwarder.interfaces,
-            settings.saved_ifindexes(),
-        );
+        let (names, saved) = (settings.nic_names(), settings.saved_ifindexes());
         let mut left = guarded_interfaces().unwrap_or_default();
         left.retain(|it| saved.contains(&it.index) && !names.contains(&it.name));
         for mut nic in (self.spare.drain(..)).chain(left.iter().map(|it| Nic::absent(&it.name))) {
-            nic.hand_back();
+            nic.release();
         }
     }
 
-    /// Opens and diverts all reserved NICs for a new forwarder.
+    /// Opens and activates all reserved NICs for a new forwarder.
     pub(crate) fn open_all(
         &mut self,
         settings: &Settings,
@@ -133,31 +131,29 @@ impl Nics {
                 lines => log.extend(lines?),
             }
         }
-        self.divert_all(settings, forwarder)?;
+        self.activate_all(settings, forwarder)?;
         log.iter().for_each(|line| tracing::info!("{line}"));
         Ok(())
     }
 
-    /// Opens a reserved NIC. Returns lines to be logged once it is diverted.
+    /// Opens a reserved NIC. Returns lines to be logged once it is active.
     pub(super) fn open(
         &mut self,
         nic: usize,
         settings: &Settings,
         forwarder: &mut Forwarder,
     ) -> io::Result<Vec<String>> {
-        let (options, name) = (
-            &settings.config().forwarder,
-            self.active[nic].name().clone(),
-        );
-        self.active[nic].update_fallback(settings)?;
-        let criteria = self.active[nic].backend_criteria(options)?;
+        let options = &settings.config().forwarder;
+        let name = self.current[nic].name().clone();
+        self.current[nic].update_fallback(settings)?;
+        let criteria = self.current[nic].backend_criteria(options)?;
         let choice = match options.has_pipes() {
             true => BackendChoice::Netmap,
             false => options.backend,
         };
         let set_up = |backend| self.open_backend(nic, backend, forwarder);
         let (backend, reason) = backend::choose(choice, &criteria, set_up)?;
-        self.active[nic].set_backend(backend, &options.macs)?;
+        self.current[nic].set_backend(backend, &options.macs)?;
         self.update_interfaces(nic, settings, forwarder)?;
         let mut log = vec![format!("{name}: backend {backend}: {reason}")];
         log.extend(forwarder.add_static_endpoints(nic, &name, self)?);
@@ -171,7 +167,7 @@ impl Nics {
         backend: Backend,
         forwarder: &mut Forwarder,
     ) -> io::Result<()> {
-        let takeover = self.active[nic].takeover_mut()?;
+        let takeover = self.current[nic].takeover_mut()?;
         takeover.set_workers(forwarder.workers() as u32);
         let (handover, fds) = takeover.prepare(backend)?;
         let command = Command::OpenNic {
@@ -181,7 +177,7 @@ impl Nics {
         };
         let opened = forwarder.call(&command, fds, self);
         if opened.is_err() {
-            self.active[nic].takeover_mut()?.tear_down()?;
+            self.current[nic].takeover_mut()?.tear_down()?;
         }
         opened
     }
@@ -193,7 +189,7 @@ impl Nics {
         settings: &Settings,
         forwarder: &mut Forwarder,
     ) -> io::Result<()> {
-        let takeover = self.active[nic].takeover_mut()?;
+        let takeover = self.current[nic].takeover_mut()?;
         let interface = takeover.interface()?;
         // If the backend cannot carry VLANs, the NIC itself is still updated before that is reported.
         let (mut vlans, vlan_support) = match takeover.vlans() {
@@ -203,34 +199,34 @@ impl Nics {
         // VLAN id 0 is no VLAN: such a tag carries only a priority.
         vlans.retain(|(vlan, _)| vlan.id != 0);
         for (_, Interface { name, .. }) in &vlans {
-            if settings.config().forwarder.interfaces.contains(name) {
+            if settings.nic_names().contains(name) {
                 let why = format!("its VLAN {name} is switched with it; name only one of the two");
                 return Err(io::Error::other(why));
             }
         }
-        let total = self.active.iter().flat_map(Nic::vlans).count();
-        let on_other_nics = total - self.active[nic].vlans().len();
-        if self.active[nic].set_interfaces(&interface, vlans, MAX_VLANS - on_other_nics) {
+        let total = self.current.iter().flat_map(Nic::vlans).count();
+        let on_other_nics = total - self.current[nic].vlans().len();
+        if self.current[nic].set_interfaces(&interface, vlans, MAX_VLANS - on_other_nics) {
             let command = Command::UpdateInterfaces {
                 nic,
                 interface,
-                vlans: self.active[nic].vlans().to_vec(),
+                vlans: self.current[nic].vlans().to_vec(),
             };
             forwarder.call(&command, Vec::new(), self)?;
         }
         vlan_support
     }
 
-    /// Diverts all open NICs, with the current permits in their shields. Then adopts the kernel's
+    /// Activates all open NICs, with the current permits in their shields. Then adopts the kernel's
     /// connections, which may have bypassed the switch or use a port that is no longer open.
-    pub(crate) fn divert_all(
+    pub(crate) fn activate_all(
         &mut self,
         settings: &Settings,
         forwarder: &mut Forwarder,
     ) -> io::Result<()> {
         for (nic, name) in self.held() {
-            self.active[nic]
-                .divert(settings)
+            self.current[nic]
+                .activate(settings)
                 .and_then(|()| self.check_hooks(nic, settings, forwarder))
                 .context(format_args!("{name}: diverting its traffic"))?;
         }
@@ -244,8 +240,8 @@ impl Nics {
         settings: &Settings,
         forwarder: &mut Forwarder,
     ) -> io::Result<()> {
-        let were_moved = self.active[nic].keep_hooks_first(settings);
-        let on_any = self.active.iter().any(Nic::has_foreign_ingress_hook);
+        let were_moved = self.current[nic].keep_hooks_first(settings);
+        let on_any = self.current.iter().any(Nic::has_foreign_ingress_hook);
         self.foreign_ingress_hooks.store(on_any, Ordering::Relaxed);
         if were_moved? {
             // The kernel may have accepted connections while the switch was bypassed.
@@ -257,24 +253,24 @@ impl Nics {
     /// Closes a NIC's queues and drops its takeover, which leaves it as `--on-crash` says.
     pub(super) fn close(&mut self, nic: usize, forwarder: &mut Forwarder) -> io::Result<()> {
         forwarder.call(&Command::CloseNic { nic }, Vec::new(), self)?;
-        self.active[nic] = Nic::absent(self.active[nic].name());
+        self.current[nic] = Nic::absent(self.current[nic].name());
         Ok(())
     }
 
-    /// Hands back the NICs that `shutdown` asks for. To lose no traffic, that happens before
+    /// Releases the NICs that `shutdown` asks for. To lose no traffic, that happens before
     /// `stop_forwarder`, except where the forwarder's queues must be closed first.
     pub(crate) fn shut_down(&mut self, shutdown: Shutdown, stop_forwarder: impl FnOnce()) {
-        let (after, before): (Vec<_>, Vec<_>) = (self.active.iter_mut().chain(&mut self.spare))
-            .filter(|nic| nic.is_handed_back_at(shutdown))
+        let (after, before): (Vec<_>, Vec<_>) = (self.current.iter_mut().chain(&mut self.spare))
+            .filter(|nic| nic.is_released_at(shutdown))
             .partition(|nic| nic.takeover().is_some_and(Takeover::is_held_by_queues));
-        before.into_iter().for_each(Nic::hand_back);
+        before.into_iter().for_each(Nic::release);
         stop_forwarder();
-        after.into_iter().for_each(Nic::hand_back);
+        after.into_iter().for_each(Nic::release);
     }
 
-    /// The index and name of each active NIC that has a takeover.
+    /// The index and name of each current NIC that has a takeover.
     fn held(&self) -> Vec<(usize, String)> {
-        let held = (self.active.iter().enumerate()).filter(|(_, nic)| nic.takeover().is_some());
+        let held = (self.current.iter().enumerate()).filter(|(_, nic)| nic.takeover().is_some());
         held.map(|(index, nic)| (index, nic.name().clone()))
             .collect()
     }

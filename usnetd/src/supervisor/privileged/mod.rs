@@ -5,7 +5,6 @@ mod multicast;
 mod pipes;
 
 use std::io;
-use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
 use usnet_control::{Claim, Code, Refusal};
@@ -17,16 +16,20 @@ use multicast::Memberships;
 pub(super) use pipes::PipeEnds;
 use pipes::PipeIds;
 
+use super::addresses::HostAddresses;
 use super::listener_warnings::ListenerWarnings;
 use crate::ipc::PrivilegedRequest;
 
-/// What a privileged request needs to know about the NICs.
+/// What the forwarder and its requests need from the NICs. A trait, because `nics` imports both.
 pub(super) trait HeldNics {
     /// Every interface on which the kernel may see frames from the switch: NICs, TAPs and VLANs.
     fn switched_ifindexes(&self) -> Vec<u32>;
 
     /// Fails if there is no NIC with this number, or if it is not held at present.
     fn takeover(&self, nic: usize) -> io::Result<&Takeover>;
+
+    /// The most receive queues of any NIC.
+    fn max_queues(&self) -> usize;
 }
 
 /// The state that requests leave behind. It outlives each forwarder process.
@@ -45,14 +48,13 @@ impl PrivilegedService {
         }
     }
 
-    /// `is_local` says whether the host has an address, and `isolate` is the flag `--isolate`.
-    /// The result is empty except for `OpenPipe`.
+    /// `isolate` is the flag `--isolate`. The result is empty except for `OpenPipe`.
     pub(super) fn serve(
         &mut self,
         request: PrivilegedRequest,
         sockets: &[OwnedFd],
         nics: &impl HeldNics,
-        is_local: impl Fn(IpAddr) -> bool,
+        addresses: &HostAddresses,
         isolate: bool,
     ) -> Result<PipeEnds, Refusal> {
         match request {
@@ -60,12 +62,12 @@ impl PrivilegedService {
                 let claim = &request.claim;
                 let filter = |socket| self.filter_shadow_socket(claim, socket, nics);
                 let cookie = sockets.first().map(filter).transpose()?;
-                bind::authorise(&request, is_local(claim.address), cookie)
+                bind::authorise(&request, addresses.is_local(claim.address), cookie)
                     .map_err(|it| Refusal::new(it.code, format_args!("{claim}: {}", it.message)))?;
             }
             PrivilegedRequest::JoinGroups { interface, groups } => {
-                self.memberships
-                    .set(interface, &groups, &nics.switched_ifindexes())?;
+                let switched = nics.switched_ifindexes();
+                self.memberships.set(interface, &groups, &switched)?;
             }
             PrivilegedRequest::EnlargeBuffers => {
                 for socket in sockets {

@@ -45,6 +45,10 @@ impl Settings {
         &self.resolved.config
     }
 
+    pub(super) fn nic_names(&self) -> &[String] {
+        &self.config().forwarder.interfaces
+    }
+
     /// Returns the old configuration.
     pub(super) fn replace(&mut self, resolved: ResolvedConfig) -> ResolvedConfig {
         std::mem::replace(&mut self.resolved, resolved)
@@ -52,8 +56,8 @@ impl Settings {
 
     /// Reads and validates the configuration file for a reload.
     pub(super) fn read_again(&self) -> io::Result<ResolvedConfig> {
-        let document = self.config().file.as_ref().map(ConfigFile::read_again);
-        let resolved = Config::load(document.transpose()?)?
+        let file = self.config().file.as_ref().map(ConfigFile::read_again);
+        let resolved = Config::load(file.transpose()?)?
             .reject_bare_ports()?
             .resolve()?;
         if resolved.config.control_socket != self.config().control_socket {
@@ -118,12 +122,8 @@ impl Settings {
         let revoked = revoked.map(|Permit { rule, .. }| {
             format!("{rule} stays revoked until `usnetctl allow {rule}`, or the daemon is stopped")
         });
-        self.config()
-            .warnings
-            .iter()
-            .cloned()
-            .chain(revoked)
-            .collect()
+        let own = self.config().warnings.iter().cloned();
+        own.chain(revoked).collect()
     }
 }
 
