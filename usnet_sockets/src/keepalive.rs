@@ -3,13 +3,13 @@
 use std::io;
 use std::time::Duration;
 
-use rustix::io::Errno;
+use nix::errno::Errno;
 
-use crate::socket::Socket;
+use crate::options::Keepalive;
 
 /// Linux's limits on the times, in seconds, and on the number of probes.
 const MAX_SECONDS: u64 = 32_767;
-const MAX_RETRIES: u32 = 127;
+const MAX_RETRIES: u64 = 127;
 
 /// When an idle connection's peer is asked whether it is still there, as socket2's type of this
 /// name. What is not set stays as it is; at first that is 7200 s, 75 s and 9 probes.
@@ -65,35 +65,29 @@ impl TcpKeepalive {
         }
     }
 
-    pub(crate) fn set_on(&self, socket: &dyn Socket) -> io::Result<()> {
-        let mut times = self.time.iter().chain(&self.interval);
-        let valid = times.all(|time| (1..=MAX_SECONDS).contains(time))
-            && self
-                .retries
-                .is_none_or(|retries| (1..=MAX_RETRIES).contains(&retries));
-        valid.then_some(()).ok_or(Errno::INVAL)?;
+    /// Fails with `EINVAL` if a value is out of range.
+    pub(crate) fn to_socket2(&self) -> io::Result<socket2::TcpKeepalive> {
+        let checked = |value: u64, max: u64| match (1..=max).contains(&value) {
+            true => Ok(value),
+            false => Err(Errno::EINVAL),
+        };
+        let mut params = socket2::TcpKeepalive::new();
+        if let Some(time) = self.time {
+            params = params.with_time(Duration::from_secs(checked(time, MAX_SECONDS)?));
+        }
+        if let Some(interval) = self.interval {
+            params = params.with_interval(Duration::from_secs(checked(interval, MAX_SECONDS)?));
+        }
+        if let Some(retries) = self.retries {
+            params = params.with_retries(checked(retries.into(), MAX_RETRIES)? as u32);
+        }
+        Ok(params)
+    }
 
-        let [time, interval] = [self.time, self.interval].map(|time| time.map(Duration::from_secs));
-        let params = socket2::TcpKeepalive::new();
-        let params = time
-            .into_iter()
-            .fold(params, socket2::TcpKeepalive::with_time);
-        let params = interval
-            .into_iter()
-            .fold(params, socket2::TcpKeepalive::with_interval);
-        let params = self
-            .retries
-            .into_iter()
-            .fold(params, socket2::TcpKeepalive::with_retries);
-        socket.set(
-            |kernel| kernel.set_tcp_keepalive(&params),
-            |options| {
-                let keepalive = &mut options.keepalive;
-                keepalive.enabled = true;
-                keepalive.idle = time.unwrap_or(keepalive.idle);
-                keepalive.interval = interval.unwrap_or(keepalive.interval);
-                keepalive.probes = self.retries.unwrap_or(keepalive.probes);
-            },
-        )
+    pub(crate) fn apply(&self, options: &mut Keepalive) {
+        options.enabled = true;
+        options.idle = self.time.map_or(options.idle, Duration::from_secs);
+        options.interval = self.interval.map_or(options.interval, Duration::from_secs);
+        options.probes = self.retries.unwrap_or(options.probes);
     }
 }

@@ -70,6 +70,10 @@ mod blocking;
 mod config;
 #[cfg(unix)]
 mod events;
+#[cfg(unix)]
+mod fd;
+#[cfg(unix)]
+mod global;
 #[cfg(feature = "hyper")]
 pub mod hyper;
 #[cfg(unix)]
@@ -77,15 +81,13 @@ mod keepalive;
 #[cfg(all(unix, feature = "mio"))]
 pub mod mio;
 #[cfg(unix)]
-mod names;
-#[cfg(unix)]
 mod options;
 #[cfg(unix)]
-mod park;
-#[cfg(unix)]
 mod poll;
-#[cfg(all(target_os = "linux", feature = "resolver"))]
-mod resolver;
+#[cfg(all(unix, feature = "tokio"))]
+mod reactor;
+#[cfg(unix)]
+mod resolve;
 #[cfg(target_os = "linux")]
 mod runtime;
 #[cfg(unix)]
@@ -111,6 +113,6 @@ pub use {
     },
     events::Events,
     keepalive::TcpKeepalive,
-    names::UsnetToSocketAddrs,
     poll::{PollEntry, PollSource, poll},
+    resolve::UsnetToSocketAddrs,
 };

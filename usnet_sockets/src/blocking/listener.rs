@@ -5,9 +5,12 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use super::{Stack, TcpStream};
-use crate::socket::methods;
-use crate::socket::{Listener, Socket};
+use socket2::Type;
+
+use super::TcpStream;
+use crate::global::GLOBAL_STACK;
+use crate::resolve::each_address;
+use crate::socket::{Listener, Socket, StackRef, Unbound, methods, retry_if_daemon_lost};
 
 /// A TCP server socket, as [`std::net::TcpListener`].
 ///
@@ -32,16 +35,23 @@ impl TcpListener {
     /// Those of [`std::net::TcpListener::bind`]. For any address but a loopback address, also one
     /// that names `usnetd` and its control socket if the daemon cannot be reached.
     pub fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<TcpListener> {
-        Stack::global().listen(addr)
+        Self::bind_on(&GLOBAL_STACK, addr)
+    }
+
+    pub(super) fn bind_on(stack: &StackRef, addr: impl ToSocketAddrs) -> io::Result<Self> {
+        let listen = |address: SocketAddr| {
+            let socket = Unbound::new(stack, address.is_ipv6(), Type::STREAM)?;
+            (&socket as &dyn Socket).ask(|kernel| kernel.set_reuse_address(true))?;
+            socket.bind(address)?;
+            socket.listen(u32::MAX).map(Self)
+        };
+        each_address(stack, addr, |address| {
+            retry_if_daemon_lost(|| listen(address))
+        })
     }
 
     pub(crate) fn socket(&self) -> &dyn Socket {
         &*self.0
-    }
-
-    #[cfg(any(feature = "tokio", feature = "mio"))]
-    pub(crate) fn shared(&self) -> Arc<dyn Socket> {
-        Arc::clone(&self.0) as _
     }
 
     /// Another handle on the same socket. It listens until all handles are dropped.

@@ -1,15 +1,13 @@
 //! The blocking socket types, with the signatures of `std::net`, and the stacks that make them.
 
-mod builder;
 mod listener;
 mod stack;
 mod stream;
 mod udp;
 mod unbound;
 
-pub use builder::StackBuilder;
 pub use listener::{Incoming, TcpListener};
-pub use stack::Stack;
+pub use stack::{Stack, StackBuilder};
 pub use stream::TcpStream;
 #[cfg(feature = "mio")]
 pub(crate) use stream::impl_read_and_write;

@@ -1,17 +1,19 @@
 //! `Stack`: where sockets come from.
 
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use socket2::Type;
+#[cfg(target_os = "linux")]
+use usnet_devices::queue::Queues;
 
-use super::{StackBuilder, TcpListener, TcpSocket, TcpStream, UdpSocket, UnboundUdpSocket};
+use super::{TcpListener, TcpSocket, TcpStream, UdpSocket, UnboundUdpSocket};
 use crate::events::{Events, Key, Waiter};
-use crate::names::each_address;
+use crate::global::GLOBAL_STACK;
 use crate::poll::wait_for;
-use crate::socket::{self, Drive, Unbound, UserStack, Waitable, Watch};
+use crate::socket::{Drive, StackRef, UserStack, Waitable, Watch};
 
 /// A TCP/IP stack: the process-wide one that [`TcpListener::bind`] and its like use, or one that is
 /// built by hand.
@@ -29,21 +31,12 @@ use crate::socket::{self, Drive, Unbound, UserStack, Waitable, Watch};
 /// # Ok::<(), std::io::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Stack(pub(super) Choice);
-
-#[derive(Clone)]
-pub(super) enum Choice {
-    ProcessWide,
-    /// `None` is the kernel's.
-    Chosen(Option<Arc<dyn UserStack>>),
-}
+pub struct Stack(StackRef);
 
 impl Stack {
-    pub(crate) const KERNEL: Self = Self(Choice::Chosen(None));
-
     /// The process-wide stack. Its first socket that is not for loopback starts it.
     pub const fn global() -> Self {
-        Self(Choice::ProcessWide)
+        Self(GLOBAL_STACK)
     }
 
     /// Begins to describe another stack.
@@ -51,100 +44,58 @@ impl Stack {
         StackBuilder::default()
     }
 
-    /// `None` if the sockets are the kernel's.
-    pub(crate) fn user_stack(&self) -> io::Result<Option<Arc<dyn UserStack>>> {
-        match &self.0 {
-            #[cfg(target_os = "linux")]
-            Choice::ProcessWide => crate::runtime::process_wide(),
-            #[cfg(not(target_os = "linux"))]
-            Choice::ProcessWide => Ok(None),
-            Choice::Chosen(user_stack) => Ok(user_stack.clone()),
-        }
-    }
-
     /// [`TcpListener::bind`] on this stack.
     pub fn listen<A: ToSocketAddrs>(&self, addr: A) -> io::Result<TcpListener> {
-        self.bind_any(addr, |address| {
-            let socket = self.tcp(address.is_ipv6())?;
-            socket.set_reuse_address(true)?;
-            socket.bind(address)?;
-            socket.listen(u32::MAX)
-        })
+        TcpListener::bind_on(&self.0, addr)
     }
 
     /// [`TcpStream::connect`] on this stack.
     pub fn connect<A: ToSocketAddrs>(&self, addr: A) -> io::Result<TcpStream> {
-        each_address(self, addr, |peer| socket::connect(self, peer, false, None)).map(TcpStream)
+        TcpStream::connect_on(&self.0, addr)
     }
 
     /// [`TcpStream::connect_timeout`] on this stack.
     pub fn connect_timeout(&self, addr: &SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
-        socket::connect(self, *addr, false, Some(timeout)).map(TcpStream)
+        crate::socket::connect(&self.0, *addr, false, Some(timeout)).map(TcpStream)
     }
 
     /// [`UdpSocket::bind`] on this stack.
     pub fn bind_udp<A: ToSocketAddrs>(&self, addr: A) -> io::Result<UdpSocket> {
-        self.bind_any(addr, |address| self.udp(address.is_ipv6())?.bind(address))
-    }
-
-    /// If the daemon ends during an attempt, its socket is closed, and the next waits for a new daemon.
-    fn bind_any<T>(
-        &self,
-        addr: impl ToSocketAddrs,
-        attempt: impl Fn(SocketAddr) -> io::Result<T>,
-    ) -> io::Result<T> {
-        each_address(self, addr, |address| {
-            attempt(address).or_else(|error| match error.kind() {
-                io::ErrorKind::NotConnected => attempt(address),
-                _ => Err(error),
-            })
-        })
-    }
-
-    fn tcp(&self, ipv6: bool) -> io::Result<TcpSocket> {
-        Unbound::new(self, ipv6, Type::STREAM).map(TcpSocket)
-    }
-
-    fn udp(&self, ipv6: bool) -> io::Result<UnboundUdpSocket> {
-        Unbound::new(self, ipv6, Type::DGRAM).map(UnboundUdpSocket)
+        UdpSocket::bind_on(&self.0, addr)
     }
 
     /// [`TcpSocket::new_v4`] on this stack.
     pub fn tcp_v4(&self) -> io::Result<TcpSocket> {
-        self.tcp(false)
+        TcpSocket::new_on(&self.0, false)
     }
 
     /// [`TcpSocket::new_v6`] on this stack.
     pub fn tcp_v6(&self) -> io::Result<TcpSocket> {
-        self.tcp(true)
+        TcpSocket::new_on(&self.0, true)
     }
 
     /// [`UnboundUdpSocket::new_v4`] on this stack.
     pub fn udp_v4(&self) -> io::Result<UnboundUdpSocket> {
-        self.udp(false)
+        UnboundUdpSocket::new_on(&self.0, false)
     }
 
     /// [`UnboundUdpSocket::new_v6`] on this stack.
     pub fn udp_v6(&self) -> io::Result<UnboundUdpSocket> {
-        self.udp(true)
+        UnboundUdpSocket::new_on(&self.0, true)
     }
 
     /// Sleeps for `time`, and keeps a stack without a background thread going meanwhile. With zero,
     /// it takes what has arrived and does what is due, as every call on a socket does.
     pub fn drive(&self, time: Duration) -> io::Result<()> {
-        wait_for(
-            Waitable::Ours(&Idle(self.user_stack()?)),
-            Events::NONE,
-            Some(time),
-        )
-        .map(drop)
+        let never_ready = NeverReady(self.0.user_stack()?);
+        wait_for(Waitable::Ours(&never_ready), Events::NONE, Some(time)).map(drop)
     }
 }
 
 /// A socket that nothing ever happens to.
-struct Idle(Option<Arc<dyn UserStack>>);
+struct NeverReady(Option<Arc<dyn UserStack>>);
 
-impl Watch for Idle {
+impl Watch for NeverReady {
     fn watch(&self, _: Waiter<'_>) -> Events {
         Events::NONE
     }
@@ -159,9 +110,101 @@ impl Watch for Idle {
 impl fmt::Debug for Stack {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.0 {
-            Choice::ProcessWide => "Stack(global)",
-            Choice::Chosen(Some(_)) => "Stack(by hand)",
-            Choice::Chosen(None) => "Stack(host)",
+            StackRef::Global(_) => "Stack(global)",
+            StackRef::Custom(_) => "Stack(by hand)",
+            StackRef::Kernel => "Stack(host)",
         })
+    }
+}
+
+/// Describes a [`Stack`] apart from the process-wide one. `USNET_SOCKETS` does not apply to it, and
+/// the variables for tuning do.
+///
+/// ```
+/// use usnet_sockets::Stack;
+/// use usnet_sockets::devices::queue::{Capabilities, Queues, loopback};
+///
+/// // Two stacks on a wire in memory.
+/// let (to_b, from_a) = loopback(Capabilities::plain(1500), 256)?;
+/// let (to_a, from_b) = loopback(Capabilities::plain(1500), 256)?;
+/// let build = |receive, transmit, options| {
+///     let queues = Queues { receive: vec![receive], transmit: vec![transmit] };
+///     Stack::builder().queues(queues, options).build()
+/// };
+/// let a = build(from_b, to_b, "address=203.0.113.1/24")?;
+/// let b = build(from_a, to_a, "address=203.0.113.2/24")?;
+///
+/// let server = a.bind_udp("203.0.113.1:0")?;
+/// b.bind_udp("203.0.113.2:0")?.send_to(b"hello", server.local_addr()?)?;
+/// assert_eq!(server.recv(&mut [0; 100])?, 5);
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[derive(Default)]
+#[must_use]
+pub struct StackBuilder {
+    devices: Vec<String>,
+    #[cfg(target_os = "linux")]
+    queues: Vec<Queues>,
+    /// The options for each of `queues`.
+    queue_options: Vec<String>,
+    control_socket: Option<PathBuf>,
+    thread: Option<bool>,
+}
+
+impl StackBuilder {
+    /// Adds devices, named as in `USNET_SOCKETS`. Without any, the stack is on all of usnetd's
+    /// interfaces, or with the feature `host` it is the kernel's.
+    pub fn devices(mut self, devices: &str) -> Self {
+        self.devices.push(devices.into());
+        self
+    }
+
+    /// Adds a device of your own, which carries Ethernet frames. `options` are those of
+    /// `USNET_SOCKETS`: `address=`, and perhaps `gateway=` and `mac=`, with commas between them.
+    #[cfg(target_os = "linux")]
+    pub fn queues(mut self, queues: Queues, options: &str) -> Self {
+        self.queues.push(queues);
+        self.queue_options.push(options.into());
+        self
+    }
+
+    /// Where usnetd is, in the place of `USNETD_SOCKET`.
+    pub fn control_socket(mut self, path: impl Into<PathBuf>) -> Self {
+        self.control_socket = Some(path.into());
+        self
+    }
+
+    /// Whether a thread takes frames and runs the timers, in the place of `USNET_SOCKETS_THREAD`.
+    ///
+    /// Without it the callers do that: each call on a socket, [`poll`](crate::poll()) and
+    /// [`Stack::drive`], and for Tokio's types a task on their runtime. In between, nothing is
+    /// acknowledged or sent again. Registering a socket with mio starts the thread after all.
+    pub fn background_thread(mut self, thread: bool) -> Self {
+        self.thread = Some(thread);
+        self
+    }
+
+    /// Opens the devices, attaches to usnetd and waits for DHCP, as far as the devices need that.
+    /// Off Linux the result is the kernel's stack.
+    pub fn build(self) -> io::Result<Stack> {
+        #[cfg(target_os = "linux")]
+        {
+            let mut config =
+                crate::config::Config::for_builder(&self.devices, &self.queue_options)?;
+            config.thread = self.thread.unwrap_or(config.thread);
+            config.control_socket = self.control_socket.unwrap_or(config.control_socket);
+            let user_stack = crate::runtime::start_custom(config, self.queues)?;
+            Ok(Stack(user_stack.map_or(StackRef::Kernel, StackRef::Custom)))
+        }
+        #[cfg(not(target_os = "linux"))]
+        Ok(Stack(StackRef::Kernel))
+    }
+}
+
+impl fmt::Debug for StackBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StackBuilder")
+            .field("devices", &self.devices)
+            .finish_non_exhaustive()
     }
 }

@@ -6,9 +6,9 @@ use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Stack;
-use crate::socket::methods;
-use crate::socket::{Socket, Stream, no_copy};
+use crate::global::GLOBAL_STACK;
+use crate::resolve::each_address;
+use crate::socket::{self, Socket, StackRef, Stream, methods, no_copy};
 
 /// A TCP connection, as [`std::net::TcpStream`], with socket2's options for one. It is closed when
 /// its last handle is dropped.
@@ -34,12 +34,19 @@ impl TcpStream {
     /// Those of [`std::net::TcpStream::connect`]. For a peer on another host, also one that names
     /// `usnetd` and its control socket if the daemon cannot be reached.
     pub fn connect<A: ToSocketAddrs>(addr: A) -> io::Result<TcpStream> {
-        Stack::global().connect(addr)
+        Self::connect_on(&GLOBAL_STACK, addr)
+    }
+
+    pub(super) fn connect_on(stack: &StackRef, addr: impl ToSocketAddrs) -> io::Result<Self> {
+        each_address(stack, addr, |peer| {
+            socket::connect(stack, peer, false, None)
+        })
+        .map(Self)
     }
 
     /// Connects to one address, or fails with `TimedOut` after `timeout`, which must not be zero.
     pub fn connect_timeout(addr: &SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
-        Stack::global().connect_timeout(addr, timeout)
+        socket::connect(&GLOBAL_STACK, *addr, false, Some(timeout)).map(Self)
     }
 
     pub(crate) fn socket(&self) -> &dyn Socket {
@@ -55,11 +62,6 @@ impl TcpStream {
     /// them. What was written before is still sent.
     pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
         self.0.shutdown(how)
-    }
-
-    #[cfg(any(feature = "tokio", feature = "mio"))]
-    pub(crate) fn shared(&self) -> Arc<dyn Socket> {
-        Arc::clone(&self.0) as _
     }
 
     /// Another handle on the same connection.

@@ -4,10 +4,9 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use super::Stack;
-use crate::names::{each_address, first_address, resolve};
-use crate::socket::methods;
-use crate::socket::{Datagrams, Group, Socket};
+use crate::global::GLOBAL_STACK;
+use crate::resolve::{each_address, first_address, resolve};
+use crate::socket::{self, Datagrams, Group, Socket, StackRef, methods};
 
 /// A UDP socket, as [`std::net::UdpSocket`], with socket2's options for one.
 ///
@@ -23,7 +22,7 @@ use crate::socket::{Datagrams, Group, Socket};
 pub struct UdpSocket {
     pub(crate) inner: Arc<dyn Datagrams>,
     /// For looking names up.
-    pub(crate) stack: Stack,
+    pub(crate) stack: StackRef,
 }
 
 impl UdpSocket {
@@ -34,16 +33,18 @@ impl UdpSocket {
     /// Those of [`std::net::UdpSocket::bind`]. For any address but a loopback address, also one
     /// that names `usnetd` and its control socket if the daemon cannot be reached.
     pub fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<UdpSocket> {
-        Stack::global().bind_udp(addr)
+        Self::bind_on(&GLOBAL_STACK, addr)
+    }
+
+    pub(super) fn bind_on(stack: &StackRef, addr: impl ToSocketAddrs) -> io::Result<Self> {
+        Ok(Self {
+            inner: each_address(stack, addr, |address| socket::bind_udp(stack, address))?,
+            stack: stack.clone(),
+        })
     }
 
     pub(crate) fn socket(&self) -> &dyn Socket {
         &*self.inner
-    }
-
-    #[cfg(any(feature = "tokio", feature = "mio"))]
-    pub(crate) fn shared(&self) -> Arc<dyn Socket> {
-        Arc::clone(&self.inner) as _
     }
 
     /// Another handle on the same socket.

@@ -4,9 +4,11 @@ use std::net::SocketAddr;
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::{Stack, TcpListener, TcpStream, UdpSocket};
-use crate::socket::methods;
-use crate::socket::{Socket, Unbound};
+use socket2::Type;
+
+use super::{TcpListener, TcpStream, UdpSocket};
+use crate::global::GLOBAL_STACK;
+use crate::socket::{Socket, StackRef, Unbound, methods};
 
 /// A TCP socket that neither listens nor is connected yet: what servers take from socket2.
 /// A listener passes its options on to its connections.
@@ -25,12 +27,16 @@ pub struct TcpSocket(pub(crate) Unbound);
 impl TcpSocket {
     /// One for IPv4.
     pub fn new_v4() -> io::Result<TcpSocket> {
-        Stack::global().tcp_v4()
+        Self::new_on(&GLOBAL_STACK, false)
     }
 
     /// One for IPv6, and unless [`set_only_v6`](Self::set_only_v6) for mapped IPv4 addresses.
     pub fn new_v6() -> io::Result<TcpSocket> {
-        Stack::global().tcp_v6()
+        Self::new_on(&GLOBAL_STACK, true)
+    }
+
+    pub(super) fn new_on(stack: &StackRef, ipv6: bool) -> io::Result<Self> {
+        Unbound::new(stack, ipv6, Type::STREAM).map(Self)
     }
 
     fn socket(&self) -> &dyn Socket {
@@ -90,12 +96,16 @@ pub struct UnboundUdpSocket(pub(crate) Unbound);
 impl UnboundUdpSocket {
     /// One for IPv4.
     pub fn new_v4() -> io::Result<UnboundUdpSocket> {
-        Stack::global().udp_v4()
+        Self::new_on(&GLOBAL_STACK, false)
     }
 
     /// One for IPv6, and unless [`set_only_v6`](Self::set_only_v6) for mapped IPv4 addresses.
     pub fn new_v6() -> io::Result<UnboundUdpSocket> {
-        Stack::global().udp_v6()
+        Self::new_on(&GLOBAL_STACK, true)
+    }
+
+    pub(super) fn new_on(stack: &StackRef, ipv6: bool) -> io::Result<Self> {
+        Unbound::new(stack, ipv6, Type::DGRAM).map(Self)
     }
 
     fn socket(&self) -> &dyn Socket {

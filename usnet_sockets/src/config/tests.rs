@@ -19,14 +19,14 @@ fn devices(text: &str) -> Result<Vec<Device>, String> {
 
 #[test]
 fn with_nothing_set_it_takes_all_of_usnetds_interfaces_and_prefers_a_pipe() {
-    let way = Way::Usnetd {
+    let kind = DeviceKind::Usnetd {
         interface: None,
         channels: vec![ChannelKind::Pipe, ChannelKind::Ring],
     };
     assert_eq!(
         read(&[]).unwrap().devices,
         [Device {
-            way,
+            kind,
             mac: None,
             addressing: Addressing::Copied
         }]
@@ -111,9 +111,9 @@ fn the_tuning_variables_are_read() {
         }
     );
     assert_eq!(config.linger, Duration::ZERO);
-    assert_eq!((config.processor, config.spin), (Some(1), true));
+    assert_eq!((config.first_cpu, config.busy_poll), (Some(1), true));
     assert_eq!(
-        read(&[("BG_THREAD_PIN_CPU_ID", "-1")]).unwrap().processor,
+        read(&[("BG_THREAD_PIN_CPU_ID", "-1")]).unwrap().first_cpu,
         None
     );
 }
@@ -177,10 +177,10 @@ fn each_fault_names_its_variable() {
         ("SOCKET_BACKLOG", "0", "not a number from 1"),
         ("USNET_SOCKETS_WAIT", "never", "neither true nor false"),
     ] {
-        let fault = read(&[(name, value)]).unwrap_err();
+        let message = read(&[(name, value)]).unwrap_err();
         assert!(
-            fault.starts_with(&format!("{name}: ")) && fault.contains(expected),
-            "{fault}"
+            message.starts_with(&format!("{name}: ")) && message.contains(expected),
+            "{message}"
         );
     }
 }
@@ -188,7 +188,7 @@ fn each_fault_names_its_variable() {
 proptest! {
     #[test]
     fn no_value_panics(text in "(usnetd|netmap|macvtap|tap|[:,;=/ é{]|mac|address|gateway|existing|::1|[0-9.]{1,9}){0,12}") {
-        prop_assert!(devices(&text).err().is_none_or(|fault| fault.starts_with(VARIABLE)));
+        prop_assert!(devices(&text).err().is_none_or(|message| message.starts_with(VARIABLE)));
     }
 }
 

@@ -19,7 +19,7 @@
 //! ```
 
 #[cfg(target_os = "linux")]
-mod bell;
+mod eventfd;
 
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
@@ -32,35 +32,28 @@ pub use mio::net::{UnixDatagram, UnixListener, UnixStream};
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 
-use crate::Stack;
+use crate::global::GLOBAL_STACK;
 use crate::socket::Waitable;
-
 #[cfg(target_os = "linux")]
-use bell::Bells;
-
-/// Off Linux, no socket is ours.
-#[cfg(not(target_os = "linux"))]
-struct Bells;
-
-#[cfg(not(target_os = "linux"))]
-impl Bells {
-    fn new(_: std::sync::Arc<dyn crate::socket::Socket>) -> Self {
-        Self
-    }
-}
+use eventfd::EventFdSource;
 
 macro_rules! sources {
-    ($($name:ident),+) => {$(
+    ($($name:ident . $inner:tt),+) => {$(
         #[doc = concat!("As [`mio::net::", stringify!($name), "`].")]
         pub struct $name {
-            bells: Bells,
+            #[cfg(target_os = "linux")]
+            eventfds: EventFdSource,
             socket: crate::$name,
         }
 
         impl $name {
             /// Takes over a socket of this crate, which must be non-blocking.
             pub fn from_std(socket: crate::$name) -> $name {
-                Self { bells: Bells::new(socket.shared()), socket }
+                Self {
+                    #[cfg(target_os = "linux")]
+                    eventfds: EventFdSource::new(socket.$inner.clone()),
+                    socket,
+                }
             }
 
             fn nonblocking(socket: crate::$name) -> io::Result<Self> {
@@ -68,14 +61,14 @@ macro_rules! sources {
             }
 
             /// Makes the call on its descriptor, or on what stands in for one.
-            fn either(
+            fn with_source(
                 &mut self,
                 call: impl FnOnce(&mut dyn Source) -> io::Result<()>,
             ) -> io::Result<()> {
                 match self.socket.socket().waitable() {
                     Waitable::Descriptor(descriptor) => call(&mut SourceFd(&descriptor.as_raw_fd())),
                     #[cfg(target_os = "linux")]
-                    Waitable::Ours(_) => call(&mut self.bells),
+                    Waitable::Ours(_) => call(&mut self.eventfds),
                     #[cfg(not(target_os = "linux"))]
                     Waitable::Ours(_) => Err(io::ErrorKind::Unsupported.into()),
                 }
@@ -84,15 +77,15 @@ macro_rules! sources {
 
         impl Source for $name {
             fn register(&mut self, registry: &Registry, token: Token, interests: Interest) -> io::Result<()> {
-                self.either(|source| source.register(registry, token, interests))
+                self.with_source(|source| source.register(registry, token, interests))
             }
 
             fn reregister(&mut self, registry: &Registry, token: Token, interests: Interest) -> io::Result<()> {
-                self.either(|source| source.reregister(registry, token, interests))
+                self.with_source(|source| source.reregister(registry, token, interests))
             }
 
             fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
-                self.either(|source| source.deregister(registry))
+                self.with_source(|source| source.deregister(registry))
             }
         }
 
@@ -118,7 +111,7 @@ macro_rules! sources {
     )+};
 }
 
-sources!(TcpListener, TcpStream, UdpSocket);
+sources!(TcpListener.0, TcpStream.0, UdpSocket.inner);
 
 impl TcpListener {
     /// As [`crate::TcpListener::bind`].
@@ -137,7 +130,7 @@ impl TcpStream {
     /// Begins to connect. It becomes writable when the handshake is over, and `take_error` says
     /// whether that has failed.
     pub fn connect(addr: SocketAddr) -> io::Result<TcpStream> {
-        let connecting = crate::socket::connect(&Stack::global(), addr, true, None)?;
+        let connecting = crate::socket::connect(&GLOBAL_STACK, addr, true, None)?;
         Ok(Self::from_std(crate::TcpStream(connecting)))
     }
 }

@@ -15,7 +15,7 @@ use super::devices::Opened;
 use super::endpoint::{Endpoint, Holder, Purpose};
 use super::twin::Twin;
 use super::upkeep::Standing;
-use crate::config::{Config, Device, Name, Way};
+use crate::config::{Config, Device, DeviceKind, InterfaceName};
 use crate::events::Key;
 
 /// How soon we try again for an endpoint or a port that we did not get.
@@ -57,7 +57,7 @@ pub(super) struct Attachment {
 /// one that we are on, by its `index`, may have been renamed.
 fn choose(
     held: &[Interface],
-    wanted: &mut Option<Name>,
+    wanted: &mut Option<InterfaceName>,
     index: Option<u32>,
 ) -> io::Result<Vec<Interface>> {
     let (found, name) = match &*wanted {
@@ -65,11 +65,11 @@ fn choose(
         Some(_) if let Some(same) = held.iter().find(|held| Some(held.index) == index) => {
             return Ok(vec![same.clone()]);
         }
-        Some(Name::Given(name)) => (
+        Some(InterfaceName::Named(name)) => (
             held.iter().find(|interface| interface.name == *name),
             &name[..],
         ),
-        Some(Name::Default) => {
+        Some(InterfaceName::Default) => {
             let index = Tables::open()?.default_interface()?;
             (
                 held.iter().find(|interface| interface.index == index),
@@ -80,7 +80,7 @@ fn choose(
     let found = found.ok_or_else(|| {
         io::Error::new(ErrorKind::NotFound, format!("usnetd does not hold {name}"))
     })?;
-    *wanted = Some(Name::Given(found.name.clone()));
+    *wanted = Some(InterfaceName::Named(found.name.clone()));
     Ok(vec![found.clone()])
 }
 
@@ -102,7 +102,7 @@ impl Attachment {
     /// Follows the daemon's interfaces, or attaches to a new daemon, and notes in `changes` what
     /// that did. After an error there is no daemon.
     pub(super) fn refresh(&mut self, poller: &Poller, changes: &mut Vec<Change>) -> io::Result<()> {
-        let uses_daemon = |device: &Device| matches!(device.way, Way::Usnetd { .. });
+        let uses_daemon = |device: &Device| matches!(device.kind, DeviceKind::Usnetd { .. });
         if !self.config.devices.iter().any(uses_daemon) {
             return Ok(());
         }
@@ -152,7 +152,7 @@ impl Attachment {
         let (mut wanted, is_retry) = (Vec::new(), self.retry_at.take().is_some());
         let (is_first, mut missing) = (self.standing == Standing::Alone, None);
         for (place, device) in self.config.devices.iter_mut().enumerate() {
-            if let Way::Usnetd { interface, .. } = &mut device.way {
+            if let DeviceKind::Usnetd { interface, .. } = &mut device.kind {
                 let mut own = self
                     .endpoints
                     .iter()

@@ -7,7 +7,7 @@ use usnet_devices::host::Tables;
 use usnet_devices::queue::Queues;
 use usnet_packet::host::Interface;
 
-use crate::config::{Device, Name, Way};
+use crate::config::{Device, DeviceKind, InterfaceName};
 use crate::stack::Addressing;
 
 /// A link with addresses of its own is known by this plus its place in the configuration. One with
@@ -45,14 +45,14 @@ impl Device {
     }
 }
 
-fn resolve(name: &Name) -> io::Result<String> {
+fn resolve(name: &InterfaceName) -> io::Result<String> {
     match name {
-        Name::Given(name) => Ok(name.clone()),
-        Name::Default => Ok(
-            nix::net::if_::if_indextoname(Tables::open()?.default_interface()?)?
-                .to_string_lossy()
-                .into(),
-        ),
+        InterfaceName::Named(name) => Ok(name.clone()),
+        InterfaceName::Default => Ok(nix::net::if_::if_indextoname(
+            Tables::open()?.default_interface()?,
+        )?
+        .to_string_lossy()
+        .into()),
     }
 }
 
@@ -62,16 +62,18 @@ pub(super) fn open(
     wanted: &Device,
     given: &mut impl Iterator<Item = Queues>,
 ) -> io::Result<Option<Opened>> {
-    let device = match &wanted.way {
-        Way::Usnetd { .. } => return Ok(None),
-        Way::Netmap { port, parent } => direct::Device::netmap(&resolve(port)?, parent.as_deref())?,
-        Way::NewMacvtap { parent } => {
+    let device = match &wanted.kind {
+        DeviceKind::Usnetd { .. } => return Ok(None),
+        DeviceKind::Netmap { port, parent } => {
+            direct::Device::netmap(&resolve(port)?, parent.as_deref())?
+        }
+        DeviceKind::NewMacvtap { parent } => {
             direct::Device::create_macvtap(&resolve(parent)?, wanted.mac)?
         }
-        Way::Given => direct::Device::from_queues(given.next().unwrap_or_default())?,
-        Way::Macvtap(name) => direct::Device::open_macvtap(name)?,
-        Way::Tap(name) => direct::Device::open_tap(name)?,
-        Way::NewTap(kernel) => {
+        DeviceKind::Queues => direct::Device::from_queues(given.next().unwrap_or_default())?,
+        DeviceKind::Macvtap(name) => direct::Device::open_macvtap(name)?,
+        DeviceKind::Tap(name) => direct::Device::open_tap(name)?,
+        DeviceKind::NewTap(kernel) => {
             let own = if let Addressing::Static(subnets) = &wanted.addressing {
                 &subnets.addresses[..]
             } else {
@@ -100,7 +102,9 @@ pub(super) fn open(
             "the device has no parent to copy addresses from; give an address",
         ));
     }
-    if let (Way::Netmap { .. }, Some(parent), Some(mac)) = (&wanted.way, &parent, wanted.mac) {
+    if let (DeviceKind::Netmap { .. }, Some(parent), Some(mac)) =
+        (&wanted.kind, &parent, wanted.mac)
+    {
         made = direct::accept_mac(parent.index, mac)
             .inspect_err(|error| tracing::warn!("{} may filter our address: {error}", parent.name))
             .ok();

@@ -11,7 +11,7 @@ use usnet_packet::host::Interface;
 
 use super::devices::{FIRST_OWN_INDEX, Opened};
 use super::twin::Twin;
-use crate::config::{Config, Way};
+use crate::config::{Config, DeviceKind};
 use crate::events::Key;
 use crate::stack::Addressing;
 
@@ -63,8 +63,8 @@ impl Endpoint {
                 format!("{origin}: usnetd lets only root have an Ethernet address of its own");
             return Err(io::Error::new(ErrorKind::PermissionDenied, message));
         }
-        let channels = match &device.way {
-            Way::Usnetd { channels, .. } => &channels[..],
+        let channels = match &device.kind {
+            DeviceKind::Usnetd { channels, .. } => &channels[..],
             _ => &[],
         };
         let mut client = Client::connect(&config.control_socket)?;

@@ -138,7 +138,7 @@ impl Driver {
             default_budget: (!config.is_memory_set).then(|| DefaultBudget::new(config.shards)),
             lanes,
             threads: Mutex::default(),
-            processor: config.processor,
+            processor: config.first_cpu,
             is_undriven: AtomicBool::new(!config.thread),
             is_stopped: AtomicBool::new(false),
             failure: OnceLock::new(),

@@ -70,7 +70,7 @@ impl Pump {
             batch: Batch::default(),
             pool: Pool::default(),
             maintain_at: None,
-            spin: config.spin,
+            spin: config.busy_poll,
             timer,
             timer_at: None,
         })

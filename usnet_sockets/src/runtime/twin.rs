@@ -9,7 +9,6 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::SockRef;
 use usnet_control::{Claim, Protocol};
 use usnet_sys::Context;
@@ -21,7 +20,7 @@ use super::running::Running;
 use super::{Driver, Token, ensure_usable, wide};
 use crate::events::{Events, Key, Waiter};
 use crate::options::Options;
-use crate::poll::{events_of, retry};
+use crate::poll::retry;
 use crate::socket::{Drive, Waitable, Watch};
 use crate::stack::{Inbox, Twinned};
 
@@ -69,13 +68,8 @@ pub(super) fn covered(twin: &socket2::Socket, address: SocketAddr) -> io::Result
 }
 
 fn events_now(twin: BorrowedFd<'_>) -> Events {
-    let mut entry = [PollFd::from_borrowed_fd(
-        twin,
-        PollFlags::IN | PollFlags::OUT,
-    )];
-    let polled =
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut entry, Some(&Timespec::default())));
-    polled.map_or(Events::READABLE, |_| events_of(&entry[0]))
+    let interest = Events::READABLE | Events::WRITABLE;
+    crate::fd::wait(twin, interest, Some(std::time::Duration::ZERO)).unwrap_or(Events::READABLE)
 }
 
 impl<K: AsFd + Send + Sync + 'static, T: Send + 'static> Binding<K, T> {

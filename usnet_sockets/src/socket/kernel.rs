@@ -12,7 +12,7 @@ use socket2::SockRef;
 
 use super::{Datagrams, Group, Listener, Socket, Stream, Waitable};
 use crate::events::Events;
-use crate::poll::wait_for;
+use crate::fd;
 
 /// Large enough for any datagram.
 const SCRATCH_LEN: usize = 65_536;
@@ -111,7 +111,7 @@ impl Stream for TcpStream {
             true => Some(Duration::ZERO),
             false => self.write_timeout()?,
         };
-        if !wait_for(self.waitable(), Events::WRITABLE, timeout)? {
+        if fd::wait(self.as_fd(), Events::WRITABLE, timeout)?.is_empty() {
             return Err(Errno::EAGAIN.into());
         }
         // An empty write reports a broken connection before `fill` produces data for it.
@@ -125,7 +125,7 @@ impl Stream for TcpStream {
                 Err(error)
                     if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
                 {
-                    wait_for(self.waitable(), Events::WRITABLE, None)?;
+                    fd::wait(self.as_fd(), Events::WRITABLE, None)?;
                 }
                 Err(error) => return Err(error),
             }

@@ -141,7 +141,8 @@ macro_rules! methods {
         /// Turns keep-alive on, with these times. If one is out of its range, that is `InvalidInput`
         /// and nothing is changed.
         pub fn set_tcp_keepalive(&self, params: &$crate::TcpKeepalive) -> std::io::Result<()> {
-            params.set_on(self.socket())
+            let checked = params.to_socket2()?;
+            self.socket().set(|kernel| kernel.set_tcp_keepalive(&checked), |ours| params.apply(&mut ours.keepalive))
         }
     };
     (@linger) => {

@@ -6,6 +6,7 @@ mod kernel;
 mod methods;
 pub(crate) mod no_copy;
 pub(crate) mod settings;
+mod stack_ref;
 mod unbound;
 
 use std::io::{self, IoSlice, IoSliceMut};
@@ -19,9 +20,10 @@ use socket2::SockRef;
 use crate::events::{Events, Key, Waiter};
 use crate::options::Options;
 pub(crate) use methods::methods;
+pub(crate) use stack_ref::StackRef;
 #[cfg(target_os = "linux")]
 pub(crate) use unbound::timed_out;
-pub(crate) use unbound::{Unbound, connect};
+pub(crate) use unbound::{Unbound, bind_udp, connect, retry_if_daemon_lost};
 
 /// What all kinds of socket have in common.
 pub(crate) trait Socket: Send + Sync + RefUnwindSafe {

@@ -14,14 +14,13 @@ use socket2::{Domain, SockRef, Type};
 
 use super::settings::zero_timeout;
 use super::{
-    Bound, ConnectOutcome, Datagrams, Listener, Socket, Stream, UserStack, Waitable, is_loopback,
-    may_use_wire,
+    Bound, ConnectOutcome, Datagrams, Listener, Socket, StackRef, Stream, UserStack, Waitable,
+    is_loopback, may_use_wire,
 };
-use crate::Stack;
 use crate::options::Options;
 
 pub(crate) struct Unbound {
-    pub(crate) stack: Stack,
+    pub(crate) stack: StackRef,
     kernel: socket2::Socket,
     ipv6: bool,
     options: Mutex<Options>,
@@ -33,7 +32,7 @@ pub(crate) struct Unbound {
 impl RefUnwindSafe for Unbound {}
 
 impl Unbound {
-    pub(crate) fn new(stack: &Stack, ipv6: bool, kind: Type) -> io::Result<Self> {
+    pub(crate) fn new(stack: &StackRef, ipv6: bool, kind: Type) -> io::Result<Self> {
         let domain = if ipv6 { Domain::IPV6 } else { Domain::IPV4 };
         Ok(Self {
             stack: stack.clone(),
@@ -142,7 +141,7 @@ impl Unbound {
 
 /// Connects with default options. Unlike [`Unbound::connect`], it opens no fd if our stack is used.
 pub(crate) fn connect(
-    stack: &Stack,
+    stack: &StackRef,
     mut peer: SocketAddr,
     nonblocking: bool,
     timeout: Option<Duration>,
@@ -162,9 +161,27 @@ pub(crate) fn connect(
             ConnectOutcome::Kernel(instead) => peer = instead,
         }
     }
-    let socket = Unbound::new(&Stack::KERNEL, peer.is_ipv6(), Type::STREAM)?;
+    let socket = Unbound::new(&StackRef::Kernel, peer.is_ipv6(), Type::STREAM)?;
     (&socket as &dyn Socket).set_nonblocking(nonblocking)?;
     socket.connect(peer, timeout)
+}
+
+/// Binds a UDP socket with default options.
+pub(crate) fn bind_udp(stack: &StackRef, address: SocketAddr) -> io::Result<Arc<dyn Datagrams>> {
+    retry_if_daemon_lost(|| {
+        let socket = Unbound::new(stack, address.is_ipv6(), Type::DGRAM)?;
+        socket.bind(address)?;
+        socket.into_datagrams()
+    })
+}
+
+/// Calls `bind` again if usnetd exits during the first attempt. That attempt's socket is closed by
+/// then, and the second attempt waits for a new daemon.
+pub(crate) fn retry_if_daemon_lost<T>(bind: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    bind().or_else(|error| match error.kind() {
+        ErrorKind::NotConnected => bind(),
+        _ => Err(error),
+    })
 }
 
 /// The same error as std's.

@@ -5,10 +5,13 @@ use std::net::SocketAddr;
 use std::task::{Context, Poll};
 
 use tokio::io::Interest;
+use tokio::net::ToSocketAddrs;
 
-use super::reactor::Reactor;
-use super::{TcpStream, ToSocketAddrs, candidates, conversions};
-use crate::names::first_success;
+use super::TcpStream;
+use super::macros::conversions;
+use crate::global::GLOBAL_STACK;
+use crate::reactor::Reactor;
+use crate::resolve::{first_success, resolve_nonempty};
 use crate::socket::methods;
 
 /// A TCP server socket, as [`tokio::net::TcpListener`]. See the [module](super) for an example.
@@ -17,15 +20,13 @@ pub struct TcpListener {
     socket: crate::TcpListener,
 }
 
-conversions!(TcpListener);
+conversions!(TcpListener, 0);
 
 impl TcpListener {
     /// As [`crate::TcpListener::bind`]. It blocks the thread for one exchange with usnetd.
     pub async fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<TcpListener> {
-        Self::from_std(first_success(
-            candidates(crate::Stack::global(), addr).await?,
-            crate::TcpListener::bind,
-        )?)
+        let addresses = resolve_nonempty(GLOBAL_STACK, addr).await?;
+        Self::from_std(first_success(addresses, crate::TcpListener::bind)?)
     }
 
     fn try_accept(&self) -> io::Result<(TcpStream, SocketAddr)> {

@@ -4,8 +4,7 @@ use std::net::SocketAddr;
 use std::{fmt, io};
 
 use super::{TcpListener, TcpStream};
-use crate::socket::Socket;
-use crate::socket::methods;
+use crate::socket::{Socket, methods};
 
 /// A TCP socket that neither listens nor is connected yet, as [`tokio::net::TcpSocket`], with the
 /// further options of [`crate::TcpSocket`].
@@ -47,7 +46,7 @@ impl TcpSocket {
     /// Connects. Dropping the future gives the attempt up.
     pub async fn connect(self, addr: SocketAddr) -> io::Result<TcpStream> {
         self.0.set_nonblocking(true)?;
-        TcpStream::established(self.0.connect(addr)?).await
+        TcpStream::finish_connect(self.0.connect(addr)?).await
     }
 
     methods!(

@@ -1,17 +1,19 @@
 //! Tokio's `TcpStream`.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
-use std::net::{Shutdown, SocketAddr};
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::BufMut;
-use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+use tokio::io::{Interest, ReadBuf};
+use tokio::net::ToSocketAddrs;
 
-use super::reactor::Reactor;
-use super::{ToSocketAddrs, candidates, conversions, readiness};
-use crate::Stack;
-use crate::socket::methods;
+use super::macros::{conversions, readiness_methods};
+use crate::global::GLOBAL_STACK;
+use crate::reactor::{Reactor, impl_async_read, impl_async_write};
+use crate::resolve::resolve_nonempty;
+use crate::socket::{self, Stream, methods};
 
 /// A TCP connection, as [`tokio::net::TcpStream`].
 ///
@@ -29,14 +31,17 @@ pub struct TcpStream {
     socket: crate::TcpStream,
 }
 
-conversions!(TcpStream);
+conversions!(TcpStream, 0);
 
 impl TcpStream {
     /// As [`crate::TcpStream::connect`]. Dropping the future gives the attempt up.
     pub async fn connect<A: ToSocketAddrs>(addr: A) -> io::Result<TcpStream> {
         let mut outcome = Err(ErrorKind::InvalidInput.into());
-        for peer in candidates(Stack::global(), addr).await? {
-            outcome = Self::connect_on(&Stack::global(), peer).await;
+        for peer in resolve_nonempty(GLOBAL_STACK, addr).await? {
+            outcome = match socket::connect(&GLOBAL_STACK, peer, true, None) {
+                Ok(stream) => Self::finish_connect(crate::TcpStream(stream)).await,
+                Err(error) => Err(error),
+            };
             if outcome.is_ok() {
                 break;
             }
@@ -44,18 +49,10 @@ impl TcpStream {
         outcome
     }
 
-    pub(crate) async fn connect_on(stack: &Stack, peer: SocketAddr) -> io::Result<TcpStream> {
-        Self::established(crate::TcpStream(crate::socket::connect(
-            stack, peer, true, None,
-        )?))
-        .await
-    }
-
-    /// Waits for the end of the handshake.
-    pub(super) async fn established(connecting: crate::TcpStream) -> io::Result<TcpStream> {
+    /// Waits for the handshake of a non-blocking `connect`.
+    pub(super) async fn finish_connect(connecting: crate::TcpStream) -> io::Result<TcpStream> {
         let stream = Self::from_std(connecting)?;
-        stream.writable().await?;
-        stream.take_error()?.map_or(Ok(stream), Err)
+        stream.reactor.connected().await.map(|()| stream)
     }
 
     /// The address of the other end.
@@ -139,44 +136,13 @@ impl TcpStream {
         self.socket.set_quickack(quickack)
     }
 
-    readiness!();
+    readiness_methods!();
     methods!(
         basics, nodelay, ttl, hops, classes, keepalive, linger, buffers
     );
 
-    pub(super) fn poll_receive(
-        &self,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let read = || {
-            self.socket
-                .0
-                .read_into(buf.remaining(), &mut |bytes| buf.put_slice(bytes))
-        };
-        self.reactor.poll(cx, Interest::READABLE, read).map_ok(drop)
-    }
-
-    pub(super) fn poll_send(&self, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.reactor
-            .poll(cx, Interest::WRITABLE, || self.socket.0.write(buf))
-    }
-
-    pub(super) fn poll_send_parts(
-        &self,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        self.reactor.poll(cx, Interest::WRITABLE, || {
-            self.socket.0.write_vectored(bufs)
-        })
-    }
-
-    pub(super) fn finish(&self) -> io::Result<()> {
-        match self.socket.shutdown(Shutdown::Write) {
-            Err(error) if error.kind() == ErrorKind::NotConnected => Ok(()),
-            outcome => outcome,
-        }
+    pub(super) fn parts(&self) -> (&Reactor, &dyn Stream) {
+        (&self.reactor, &*self.socket.0)
     }
 }
 
@@ -186,55 +152,5 @@ impl AsRef<Self> for TcpStream {
     }
 }
 
-/// For a type that is `AsRef<TcpStream>`, as is the next.
-macro_rules! impl_async_read {
-    ($kind:ty) => {
-        impl AsyncRead for $kind {
-            fn poll_read(
-                self: Pin<&mut Self>,
-                cx: &mut Context<'_>,
-                buf: &mut ReadBuf<'_>,
-            ) -> Poll<io::Result<()>> {
-                (*self).as_ref().poll_receive(cx, buf)
-            }
-        }
-    };
-}
-
-macro_rules! impl_async_write {
-    ($kind:ty) => {
-        impl AsyncWrite for $kind {
-            fn poll_write(
-                self: Pin<&mut Self>,
-                cx: &mut Context<'_>,
-                buf: &[u8],
-            ) -> Poll<io::Result<usize>> {
-                (*self).as_ref().poll_send(cx, buf)
-            }
-
-            fn poll_write_vectored(
-                self: Pin<&mut Self>,
-                cx: &mut Context<'_>,
-                bufs: &[IoSlice<'_>],
-            ) -> Poll<io::Result<usize>> {
-                (*self).as_ref().poll_send_parts(cx, bufs)
-            }
-
-            fn is_write_vectored(&self) -> bool {
-                true
-            }
-
-            fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-                Poll::Ready(Ok(()))
-            }
-
-            fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-                Poll::Ready((*self).as_ref().finish())
-            }
-        }
-    };
-}
-
 impl_async_read!(TcpStream);
 impl_async_write!(TcpStream);
-pub(super) use {impl_async_read, impl_async_write};

@@ -9,10 +9,11 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::BufMut;
-use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, Ready};
+use tokio::io::{Interest, ReadBuf, Ready};
 
 use super::TcpStream;
-use super::stream::{impl_async_read, impl_async_write};
+use crate::reactor::{Reactor, impl_async_read, impl_async_write, shutdown_write};
+use crate::socket::Stream;
 
 /// The reading half that [`TcpStream::split`] lends.
 #[derive(Debug)]
@@ -84,7 +85,7 @@ impl OwnedWriteHalf {
 impl Drop for OwnedWriteHalf {
     fn drop(&mut self) {
         if self.1 {
-            let _ = self.0.finish();
+            let _ = shutdown_write(self.parts().1);
         }
     }
 }
@@ -108,6 +109,10 @@ macro_rules! half {
                 [] local_addr() -> SocketAddr;
             }
             $($methods)+
+
+            fn parts(&self) -> (&Reactor, &dyn Stream) {
+                self.0.parts()
+            }
         }
 
         impl AsRef<TcpStream> for $kind {

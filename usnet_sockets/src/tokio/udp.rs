@@ -6,14 +6,13 @@ use std::task::{Context, Poll};
 
 use bytes::BufMut;
 use tokio::io::{Interest, ReadBuf};
+use tokio::net::ToSocketAddrs;
 
-use super::reactor::Reactor;
-use super::{ToSocketAddrs, candidates, conversions, readiness, resolve};
-use crate::names::{first_address, first_success};
+use super::macros::{conversions, readiness_methods};
+use crate::global::GLOBAL_STACK;
+use crate::reactor::{READABLE_OR_ERROR, Reactor};
+use crate::resolve::{first_address, first_success, resolve_async, resolve_nonempty};
 use crate::socket::methods;
-
-/// What ends the wait for a datagram.
-const ARRIVAL: Interest = Interest::READABLE.add(Interest::ERROR);
 
 /// A UDP socket, as [`tokio::net::UdpSocket`].
 ///
@@ -33,15 +32,15 @@ pub struct UdpSocket {
     socket: crate::UdpSocket,
 }
 
-conversions!(UdpSocket);
+conversions!(UdpSocket, inner);
 
 /// Adds the three forms of a call that receives, and of the one that leaves the sender out.
-macro_rules! receiving {
+macro_rules! receive_methods {
     ($peek:literal, $from:ident $try_from:ident $poll_from:ident, $plain:ident $try:ident $poll:ident) => {
         #[doc = concat!("As [`crate::UdpSocket::", stringify!($from), "`].")]
         pub async fn $from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
             self.reactor
-                .run(ARRIVAL, || self.socket.receive(buf, $peek))
+                .run(READABLE_OR_ERROR, || self.socket.receive(buf, $peek))
                 .await
         }
 
@@ -63,7 +62,7 @@ macro_rules! receiving {
                     .receive(buf.remaining(), $peek, &mut |bytes| buf.put_slice(bytes))
             };
             self.reactor
-                .poll(cx, ARRIVAL, receive)
+                .poll(cx, READABLE_OR_ERROR, receive)
                 .map_ok(|(_, from)| from)
         }
 
@@ -87,15 +86,13 @@ macro_rules! receiving {
 impl UdpSocket {
     /// As [`crate::UdpSocket::bind`]. It blocks the thread for one exchange with usnetd.
     pub async fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<UdpSocket> {
-        Self::from_std(first_success(
-            candidates(crate::Stack::global(), addr).await?,
-            crate::UdpSocket::bind,
-        )?)
+        let addresses = resolve_nonempty(GLOBAL_STACK, addr).await?;
+        Self::from_std(first_success(addresses, crate::UdpSocket::bind)?)
     }
 
     /// As [`crate::UdpSocket::connect`].
     pub async fn connect<A: ToSocketAddrs>(&self, addr: A) -> io::Result<()> {
-        let peers = candidates(self.socket.stack.clone(), addr).await?;
+        let peers = resolve_nonempty(self.socket.stack.clone(), addr).await?;
         first_success(peers, |peer| self.socket.connect(peer))
     }
 
@@ -125,7 +122,7 @@ impl UdpSocket {
 
     /// As [`crate::UdpSocket::send_to`].
     pub async fn send_to<A: ToSocketAddrs>(&self, buf: &[u8], addr: A) -> io::Result<usize> {
-        let target = first_address(resolve(self.socket.stack.clone(), addr).await?)?;
+        let target = first_address(resolve_async(self.socket.stack.clone(), addr).await?)?;
         self.reactor
             .run(Interest::WRITABLE, || self.socket.send_to(buf, target))
             .await
@@ -158,8 +155,8 @@ impl UdpSocket {
         self.reactor.poll_ready(cx, Interest::READABLE)
     }
 
-    receiving!(false, recv_from try_recv_from poll_recv_from, recv try_recv poll_recv);
-    receiving!(true, peek_from try_peek_from poll_peek_from, peek try_peek poll_peek);
+    receive_methods!(false, recv_from try_recv_from poll_recv_from, recv try_recv poll_recv);
+    receive_methods!(true, peek_from try_peek_from poll_peek_from, peek try_peek poll_peek);
 
     fn receive_buf(&self, buf: &mut impl BufMut) -> io::Result<(usize, SocketAddr)> {
         self.socket
@@ -171,7 +168,9 @@ impl UdpSocket {
 
     /// As [`Self::recv_from`], and advances `buf`.
     pub async fn recv_buf_from<B: BufMut>(&self, buf: &mut B) -> io::Result<(usize, SocketAddr)> {
-        self.reactor.run(ARRIVAL, || self.receive_buf(buf)).await
+        self.reactor
+            .run(READABLE_OR_ERROR, || self.receive_buf(buf))
+            .await
     }
 
     /// The `try_` form of [`Self::recv_buf_from`].
@@ -225,6 +224,6 @@ impl UdpSocket {
         self.socket.leave_multicast_v6(multiaddr, interface)
     }
 
-    readiness!();
+    readiness_methods!();
     methods!(basics, ttl, hops, classes, groups, buffers, device);
 }

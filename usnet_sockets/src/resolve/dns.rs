@@ -4,6 +4,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 use std::{fmt, panic, thread};
@@ -14,22 +15,22 @@ use hickory_resolver::net::runtime::{DnsUdpSocket, RuntimeProvider, TokioHandle,
 use hickory_resolver::proto::op::Query;
 use hickory_resolver::proto::rr::{Name, RecordType};
 use hickory_resolver::{Hosts, Resolver};
-use tokio::io::ReadBuf;
+use tokio::io::Interest;
 use usnet_sys::{HostName, host_name};
 
-use crate::Stack;
-use crate::tokio::{TcpStream, UdpSocket};
+use crate::reactor::{READABLE_OR_ERROR, Reactor, impl_async_read, impl_async_write};
+use crate::socket::{self, Datagrams, Socket, StackRef, Stream};
 
 /// For a connection to a server, unless hickory says how long.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) struct Question {
-    stack: Stack,
+pub(super) struct Lookup {
+    stack: StackRef,
     host: String,
     port: u16,
 }
 
-fn failure(host: &str, why: impl fmt::Display) -> io::Error {
+fn lookup_error(host: &str, why: impl fmt::Display) -> io::Error {
     io::Error::other(format!(
         "failed to lookup address information: {host}: {why}"
     ))
@@ -40,9 +41,9 @@ fn is_numeric(host: &str) -> bool {
     host.contains(':') || host.splitn(4, '.').all(|part| part.parse::<u8>().is_ok())
 }
 
-impl Question {
+impl Lookup {
     /// `None` if std needs no resolver for `address`, or the sockets are the kernel's anyway.
-    pub(crate) fn new<A: ?Sized>(stack: &Stack, address: &A) -> io::Result<Option<Self>> {
+    pub(super) fn new<A: ?Sized>(stack: &StackRef, address: &A) -> io::Result<Option<Self>> {
         let parts = host_name(address).and_then(|name| match name {
             HostName::Apart(host, port) => Some((host, port)),
             HostName::Joined(text) => {
@@ -63,23 +64,23 @@ impl Question {
     }
 
     /// Asks on a thread and a runtime of its own, so that the caller may be on any or none.
-    pub(crate) fn ask_blocking(self) -> io::Result<Vec<SocketAddr>> {
-        let asking = thread::Builder::new().spawn(|| self.ask())?;
-        asking
+    pub(super) fn run_on_new_thread(self) -> io::Result<Vec<SocketAddr>> {
+        let thread = thread::Builder::new().spawn(|| self.run())?;
+        thread
             .join()
             .unwrap_or_else(|panic| panic::resume_unwind(panic))
     }
 
     /// Blocks a thread that is on no runtime.
-    pub(crate) fn ask(self) -> io::Result<Vec<SocketAddr>> {
+    pub(super) fn run(self) -> io::Result<Vec<SocketAddr>> {
         let name =
-            Name::from_str_relaxed(&self.host).map_err(|error| failure(&self.host, error))?;
-        let mut found = in_hosts_file(&name);
+            Name::from_str_relaxed(&self.host).map_err(|error| lookup_error(&self.host, error))?;
+        let mut found = search_hosts_file(&name);
         if found.is_empty() {
             let runtime = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
                 .build()?;
-            found = runtime.block_on(self.ask_servers(name))?;
+            found = runtime.block_on(self.query_servers(name))?;
         }
         Ok(found
             .into_iter()
@@ -87,23 +88,23 @@ impl Question {
             .collect())
     }
 
-    async fn ask_servers(&self, name: Name) -> io::Result<Vec<IpAddr>> {
-        let sockets = Sockets(self.stack.clone(), TokioHandle::default());
+    async fn query_servers(&self, name: Name) -> io::Result<Vec<IpAddr>> {
+        let sockets = SocketProvider(self.stack.clone(), TokioHandle::default());
         let mut builder = Resolver::builder(sockets)
-            .map_err(|error| failure(&self.host, format_args!("/etc/resolv.conf: {error}")))?;
+            .map_err(|error| lookup_error(&self.host, format_args!("/etc/resolv.conf: {error}")))?;
         let options = builder.options_mut();
         options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
         options.use_hosts_file = ResolveHosts::Never;
         let found = async { builder.build()?.lookup_ip(name).await }.await;
         Ok(found
-            .map_err(|error| failure(&self.host, error))?
+            .map_err(|error| lookup_error(&self.host, error))?
             .iter()
             .collect())
     }
 }
 
 /// hickory would still ask the servers for the IP version that the file lacks.
-fn in_hosts_file(name: &Name) -> Vec<IpAddr> {
+fn search_hosts_file(name: &Name) -> Vec<IpAddr> {
     let hosts = Hosts::from_system().unwrap_or_default();
     let queries =
         [RecordType::A, RecordType::AAAA].map(|kind| Query::query(name.to_lowercase(), kind));
@@ -116,15 +117,15 @@ fn in_hosts_file(name: &Name) -> Vec<IpAddr> {
 }
 
 #[derive(Clone)]
-struct Sockets(Stack, TokioHandle);
+struct SocketProvider(StackRef, TokioHandle);
 
-type Made<T> = Pin<Box<dyn Send + Future<Output = io::Result<T>>>>;
+type BoxFuture<T> = Pin<Box<dyn Send + Future<Output = io::Result<T>>>>;
 
-impl RuntimeProvider for Sockets {
+impl RuntimeProvider for SocketProvider {
     type Handle = TokioHandle;
     type Timer = TokioTime;
-    type Udp = Asker;
-    type Tcp = AsyncIoTokioAsStd<TcpStream>;
+    type Udp = DnsSocket;
+    type Tcp = AsyncIoTokioAsStd<DnsStream>;
 
     fn create_handle(&self) -> TokioHandle {
         self.1.clone()
@@ -135,34 +136,50 @@ impl RuntimeProvider for Sockets {
         server: SocketAddr,
         _: Option<SocketAddr>,
         timeout: Option<Duration>,
-    ) -> Made<Self::Tcp> {
+    ) -> BoxFuture<Self::Tcp> {
         let stack = self.0.clone();
         Box::pin(async move {
-            let connecting = TcpStream::connect_on(&stack, server);
-            let stream =
-                tokio::time::timeout(timeout.unwrap_or(CONNECT_PATIENCE), connecting).await??;
-            stream.set_nodelay(true).map(|()| AsyncIoTokioAsStd(stream))
+            let stream = socket::connect(&stack, server, true, None)?;
+            let reactor = Reactor::new(stream.clone())?;
+            tokio::time::timeout(timeout.unwrap_or(CONNECT_TIMEOUT), reactor.connected()).await??;
+            (&*stream as &dyn Socket).set(
+                |kernel| kernel.set_tcp_nodelay(true),
+                |ours| ours.nodelay = true,
+            )?;
+            Ok(AsyncIoTokioAsStd(DnsStream(reactor, stream)))
         })
     }
 
-    fn bind_udp(&self, mut local: SocketAddr, server: SocketAddr) -> Made<Asker> {
+    fn bind_udp(&self, mut local: SocketAddr, server: SocketAddr) -> BoxFuture<DnsSocket> {
         // A server on this host needs no daemon.
         if server.ip().is_loopback() {
             local.set_ip(server.ip());
         }
-        let socket = self.0.bind_udp(local);
+        let socket = socket::bind_udp(&self.0, local);
         Box::pin(async move {
             let socket = socket?;
             socket.connect(server)?;
-            UdpSocket::from_std(socket).map(Asker)
+            (&*socket as &dyn Socket).set_nonblocking(true)?;
+            Ok(DnsSocket(Reactor::new(socket.clone())?, socket))
         })
     }
 }
 
-/// It is connected, so that it takes nothing from other addresses.
-struct Asker(UdpSocket);
+struct DnsStream(Reactor, Arc<dyn Stream>);
 
-impl DnsUdpSocket for Asker {
+impl DnsStream {
+    fn parts(&self) -> (&Reactor, &dyn Stream) {
+        (&self.0, &*self.1)
+    }
+}
+
+impl_async_read!(DnsStream);
+impl_async_write!(DnsStream);
+
+/// It is connected to the server, so that datagrams from other addresses are dropped.
+struct DnsSocket(Reactor, Arc<dyn Datagrams>);
+
+impl DnsUdpSocket for DnsSocket {
     type Time = TokioTime;
 
     fn poll_recv_from(
@@ -170,9 +187,11 @@ impl DnsUdpSocket for Asker {
         cx: &mut Context<'_>,
         buffer: &mut [u8],
     ) -> Poll<io::Result<(usize, SocketAddr)>> {
-        let mut buffer = ReadBuf::new(buffer);
-        let received = self.0.poll_recv_from(cx, &mut buffer);
-        received.map_ok(|from| (buffer.filled().len(), from))
+        self.0.poll(cx, READABLE_OR_ERROR, || {
+            self.1.receive(buffer.len(), false, &mut |bytes| {
+                buffer[..bytes.len()].copy_from_slice(bytes)
+            })
+        })
     }
 
     fn poll_send_to(
@@ -181,6 +200,7 @@ impl DnsUdpSocket for Asker {
         bytes: &[u8],
         to: SocketAddr,
     ) -> Poll<io::Result<usize>> {
-        self.0.poll_send_to(cx, bytes, to)
+        self.0
+            .poll(cx, Interest::WRITABLE, || self.1.send(bytes, Some(to)))
     }
 }

@@ -1,4 +1,6 @@
-//! Waiting for our sockets and real descriptors together.
+//! Blocks a thread until a socket is ready: the public [`poll`], and the waits inside blocking calls.
+
+mod park;
 
 use std::io::{self, ErrorKind};
 use std::os::fd::BorrowedFd;
@@ -6,26 +8,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, slice};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
-
 use crate::events::{Events, Key, Waiter};
-use crate::park::Parker;
+use crate::fd::{self, deadline, has_passed};
 use crate::socket::{Drive, Waitable};
-
-#[cfg(target_os = "linux")]
-const READ_CLOSED: PollFlags = PollFlags::RDHUP;
-#[cfg(not(target_os = "linux"))]
-const READ_CLOSED: PollFlags = PollFlags::empty();
-
-const FLAGS: [(Events, PollFlags); 5] = [
-    (Events::READABLE, PollFlags::IN),
-    (Events::WRITABLE, PollFlags::OUT),
-    (Events::READ_CLOSED, READ_CLOSED),
-    (Events::HANGUP, PollFlags::HUP),
-    (Events::ERROR, PollFlags::ERR.union(PollFlags::NVAL)),
-];
-/// What every system's `poll` can wait in one go.
-const LONGEST_SLEEP: Duration = Duration::from_secs(86_400);
+use park::Parker;
 
 /// What [`poll`] can wait for: a reference to one of our sockets, or a [`BorrowedFd`].
 #[derive(Clone, Copy)]
@@ -94,19 +80,11 @@ pub fn poll(entries: &mut [PollEntry<'_>], timeout: Option<Duration>) -> io::Res
     poll_until(entries, deadline(timeout))
 }
 
-pub(crate) fn deadline(timeout: Option<Duration>) -> Option<Instant> {
-    Instant::now().checked_add(timeout?)
-}
-
-fn is_over(deadline: Option<Instant>) -> bool {
-    deadline.is_some_and(|deadline| deadline <= Instant::now())
-}
-
 fn poll_until(entries: &mut [PollEntry<'_>], deadline: Option<Instant>) -> io::Result<usize> {
     let outcome = Parker::with(|parker| {
         loop {
-            let is_last = is_over(deadline);
-            match look(entries, parker, deadline)? {
+            let is_last = has_passed(deadline);
+            match poll_once(entries, parker, deadline)? {
                 0 if !is_last => {}
                 ready => return Ok(ready),
             }
@@ -120,77 +98,56 @@ fn poll_until(entries: &mut [PollEntry<'_>], deadline: Option<Instant>) -> io::R
     outcome
 }
 
-/// Counts the entries that are ready, and sleeps once if there are none.
-fn look(
+/// Returns how many entries are ready. If none is, it first sleeps until an fd is ready, one of our
+/// sockets wakes the thread, or `deadline` passes.
+fn poll_once(
     entries: &mut [PollEntry<'_>],
     parker: &Parker,
     deadline: Option<Instant>,
 ) -> io::Result<usize> {
-    let (mut stacks, mut descriptors) = (Vec::<Arc<dyn Drive>>::new(), Vec::new());
+    let (mut event_loops, mut fds) = (Vec::<Arc<dyn Drive>>::new(), Vec::new());
     let mut has_ours = false;
     for entry in &mut *entries {
         entry.found = Events::NONE;
         match entry.source.0 {
-            Waitable::Descriptor(descriptor) => {
-                let flags = FLAGS
-                    .iter()
-                    .filter(|(event, _)| entry.interest.contains(*event));
-                let flags = flags.fold(PollFlags::empty(), |all, (_, flag)| all | *flag);
-                descriptors.push(PollFd::from_borrowed_fd(descriptor, flags));
-            }
+            Waitable::Descriptor(descriptor) => fds.push(fd::poll_fd(descriptor, entry.interest)),
             Waitable::Ours(socket) => {
-                let is_new = |stack: &Arc<_>| !stacks.iter().any(|known| Arc::ptr_eq(known, stack));
-                stacks.extend(
-                    socket
-                        .needs_driving()
-                        .filter(|stack| is_new(stack) && stack.run_once()),
-                );
+                if let Some(event_loop) = socket.needs_driving()
+                    && !event_loops
+                        .iter()
+                        .any(|known| Arc::ptr_eq(known, &event_loop))
+                    && event_loop.run_once()
+                {
+                    event_loops.push(event_loop);
+                }
                 entry.found = socket.watch(Waiter::once(entry.key, entry.interest, &parker.waker));
                 has_ours = true;
             }
         }
     }
-    let count = |entries: &[PollEntry<'_>]| {
-        entries
-            .iter()
-            .filter(|entry| !entry.found.is_empty())
-            .count()
-    };
-    let ready = count(entries);
-    if ready > 0 && descriptors.is_empty() {
+    let ready = count_ready(entries);
+    if ready > 0 && fds.is_empty() {
         return Ok(ready);
     }
 
-    let bell = has_ours.then(|| parker.bell()).transpose()?;
-    let others = stacks.iter().map(|stack| stack.readiness()).chain(bell);
-    descriptors.extend(others.map(|other| PollFd::from_borrowed_fd(other, PollFlags::IN)));
-    parker.sleep_in(|is_woken| {
-        let left = match deadline {
-            _ if is_woken || ready > 0 => Duration::ZERO,
-            Some(deadline) => deadline.saturating_duration_since(Instant::now()),
-            None => LONGEST_SLEEP,
-        };
-        let left = Timespec::try_from(left.min(LONGEST_SLEEP)).ok();
-        rustix::event::poll(&mut descriptors, left.as_ref())?;
-        Ok(has_ours
-            && descriptors
-                .last()
-                .is_some_and(|bell| !bell.revents().is_empty()))
+    // The program's fds come first, then the event loops' fds, and the wake-up fd last.
+    let wake_fd = has_ours.then(|| parker.wake_fd()).transpose()?;
+    let internal = event_loops.iter().map(|it| it.readiness()).chain(wake_fd);
+    fds.extend(internal.map(|descriptor| fd::poll_fd(descriptor, Events::READABLE)));
+    parker.park_in_poll(|is_woken| {
+        let must_not_sleep = is_woken || ready > 0;
+        fd::poll(&mut fds, must_not_sleep.then(Instant::now).or(deadline))?;
+        Ok(has_ours && fds.last().is_some_and(|last| last.any() == Some(true)))
     })?;
-    let real = entries
-        .iter_mut()
-        .filter(|entry| matches!(entry.source.0, Waitable::Descriptor(_)));
-    for (entry, descriptor) in real.zip(&descriptors) {
-        entry.found = events_of(descriptor);
+    let is_fd = |entry: &&mut PollEntry<'_>| matches!(entry.source.0, Waitable::Descriptor(_));
+    for (entry, polled) in entries.iter_mut().filter(is_fd).zip(&fds) {
+        entry.found = fd::revents(polled, entry.interest)?;
     }
-    Ok(count(entries))
+    Ok(count_ready(entries))
 }
 
-pub(crate) fn events_of(polled: &PollFd<'_>) -> Events {
-    let found = FLAGS
-        .iter()
-        .map(|&(event, flag)| event.when(polled.revents().intersects(flag)));
-    found.fold(Events::NONE, |all, event| all | event)
+fn count_ready(entries: &[PollEntry<'_>]) -> usize {
+    entries.iter().filter(|it| !it.found.is_empty()).count()
 }
 
 /// Waits for any of `interest` on one source, through signals. `false` if `timeout` is over first.
@@ -215,11 +172,11 @@ pub(crate) fn wait_until(
                 .watch(Waiter::once(parker.key, interest, &parker.waker))
                 .is_empty()
             {
-                if is_over(deadline) {
+                if has_passed(deadline) {
                     socket.unwatch(parker.key);
                     return false;
                 }
-                parker.sleep(deadline);
+                parker.park(deadline);
             }
             true
         }));
@@ -236,21 +193,23 @@ pub(crate) fn wait_until(
     }
 }
 
-/// Repeats `attempt` while it would block, for as long as `patience` says after the first time.
+/// Repeats `attempt` while it would block, for as long as `timeout` says after the first time.
 pub(crate) fn retry<T>(
     source: Waitable<'_>,
     interest: Events,
-    patience: impl FnOnce() -> Option<Duration>,
+    timeout: impl FnOnce() -> Option<Duration>,
     mut attempt: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {
     let would_block = |outcome: &io::Result<T>| matches!(outcome, Err(error) if error.kind() == ErrorKind::WouldBlock);
     let mut outcome = attempt();
     if would_block(&outcome)
-        && let patience = patience()
-        && patience != Some(Duration::ZERO)
+        && let timeout = timeout()
+        && timeout != Some(Duration::ZERO)
     {
-        let deadline = deadline(patience);
-        while would_block(&outcome) && !is_over(deadline) && wait_until(source, interest, deadline)?
+        let deadline = deadline(timeout);
+        while would_block(&outcome)
+            && !has_passed(deadline)
+            && wait_until(source, interest, deadline)?
         {
             outcome = attempt();
         }

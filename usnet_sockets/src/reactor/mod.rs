@@ -1,24 +1,27 @@
 //! How a task waits for a socket: by Tokio's reactor for the kernel's, and by its waker for ours.
 
+mod event_loop_task;
+mod registered_fd;
+mod stream;
+
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
-use tokio::io::unix::AsyncFd;
 use tokio::io::{Interest, Ready};
 use tokio::runtime::Handle;
 use tokio::task::coop;
 
-use super::driving;
 use crate::events::{Events, Key, Waiter};
 use crate::socket::{Socket, Waitable, Watch};
+use registered_fd::{RegisteredFd, register};
+pub(crate) use stream::{impl_async_read, impl_async_write, shutdown_write};
 
-pub(super) struct Reactor {
+pub(crate) struct Reactor {
     /// For a kernel socket.
-    registered: Option<Registered>,
+    registered: Option<RegisteredFd>,
     socket: Arc<dyn Socket>,
     /// For the `poll_` calls, which as in Tokio wake the latest task that reads, and that writes.
     keys: [Key; 2],
@@ -28,25 +31,12 @@ pub(super) struct Reactor {
 impl UnwindSafe for Reactor {}
 impl RefUnwindSafe for Reactor {}
 
-pub(super) type Registered = AsyncFd<Held>;
+/// What ends the wait for a datagram. A queued ICMP error does too.
+pub(crate) const READABLE_OR_ERROR: Interest = Interest::READABLE.add(Interest::ERROR);
 
-/// A descriptor, and what keeps it open.
-pub(super) struct Held(RawFd, #[expect(dead_code)] Box<dyn Send + Sync>);
-
-impl AsRawFd for Held {
-    fn as_raw_fd(&self) -> RawFd {
-        self.0
-    }
-}
-
-#[track_caller]
-pub(super) fn register(
-    descriptor: BorrowedFd<'_>,
-    owner: impl Send + Sync + 'static,
-) -> io::Result<Registered> {
-    // Tokio cannot know that the descriptor outlives the registration. `Held` sees to that.
-    #[allow(deprecated)]
-    AsyncFd::new(Held(descriptor.as_raw_fd(), Box::new(owner)))
+enum Source<'a> {
+    Kernel(&'a RegisteredFd),
+    Ours(&'a dyn Watch),
 }
 
 /// Takes a future's waker off the socket's list when the future is dropped.
@@ -111,15 +101,17 @@ fn poll_ours<R>(
 
 impl Reactor {
     #[track_caller]
-    pub(super) fn new(socket: Arc<dyn Socket>) -> io::Result<Self> {
+    pub(crate) fn new(socket: Arc<dyn Socket>) -> io::Result<Self> {
         // It panics outside a runtime as Tokio does, whichever stack has the socket.
         let runtime = Handle::current();
         let registered = match socket.waitable() {
             Waitable::Descriptor(descriptor) => Some(register(descriptor, Arc::clone(&socket))?),
-            Waitable::Ours(ours) => ours
-                .needs_driving()
-                .map_or(Ok(()), |stack| driving::start(&runtime, stack))
-                .map(|()| None)?,
+            Waitable::Ours(ours) => {
+                if let Some(event_loop) = ours.needs_driving() {
+                    event_loop_task::ensure_running(&runtime, event_loop)?;
+                }
+                None
+            }
         };
         let keys = [Key::new(), Key::new()];
         Ok(Self {
@@ -129,24 +121,23 @@ impl Reactor {
         })
     }
 
-    /// The kernel's socket as Tokio knows it, or else ours.
-    fn either(&self) -> Result<&Registered, &dyn Watch> {
-        match (&self.registered, self.socket.waitable()) {
-            (_, Waitable::Ours(ours)) => Err(ours),
-            (registered, _) => Ok(registered.as_ref().expect("a kernel socket is registered")),
+    fn source(&self) -> Source<'_> {
+        match (self.socket.waitable(), &self.registered) {
+            (Waitable::Ours(ours), _) => Source::Ours(ours),
+            (_, fd) => Source::Kernel(fd.as_ref().expect("a kernel socket is registered")),
         }
     }
 
     /// Makes a call for one direction, or has the task woken when it is worth making again.
-    pub(super) fn poll<R>(
+    pub(crate) fn poll<R>(
         &self,
         cx: &mut Context<'_>,
         interest: Interest,
         mut call: impl FnMut() -> io::Result<R>,
     ) -> Poll<io::Result<R>> {
         let writes = interest.is_writable();
-        match self.either() {
-            Ok(kernel) => loop {
+        match self.source() {
+            Source::Kernel(kernel) => loop {
                 let ready = if writes {
                     kernel.poll_write_ready(cx)
                 } else {
@@ -156,33 +147,33 @@ impl Reactor {
                     return Poll::Ready(outcome);
                 }
             },
-            Err(ours) => poll_ours(cx, call, |waker| {
+            Source::Ours(ours) => poll_ours(cx, call, |waker| {
                 let waiter = Waiter::once(self.keys[usize::from(writes)], events(interest), waker);
                 !ours.watch(waiter).is_empty()
             }),
         }
     }
 
-    pub(super) fn poll_ready(
+    pub(crate) fn poll_ready(
         &self,
         cx: &mut Context<'_>,
         interest: Interest,
     ) -> Poll<io::Result<()>> {
-        self.poll(cx, interest, || {
-            self.either()
-                .map_or_else(|ours| ready_now(ours, interest).map(drop), |_| Ok(()))
+        self.poll(cx, interest, || match self.source() {
+            Source::Kernel(_) => Ok(()),
+            Source::Ours(ours) => ready_now(ours, interest).map(drop),
         })
     }
 
     /// Makes a call until it does not block. Any number of tasks may wait in this at once.
-    pub(super) async fn run<R>(
+    pub(crate) async fn run<R>(
         &self,
         interest: Interest,
         mut call: impl FnMut() -> io::Result<R>,
     ) -> io::Result<R> {
-        match self.either() {
-            Ok(kernel) => kernel.async_io(interest, |_| call()).await,
-            Err(socket) => {
+        match self.source() {
+            Source::Kernel(kernel) => kernel.async_io(interest, |_| call()).await,
+            Source::Ours(socket) => {
                 let mut waiting = Waiting { socket, key: None };
                 poll_fn(move |cx| {
                     poll_ours(cx, &mut call, |waker| {
@@ -194,32 +185,38 @@ impl Reactor {
         }
     }
 
-    pub(super) async fn ready(&self, interest: Interest) -> io::Result<Ready> {
-        match self.either() {
-            Ok(kernel) => Ok(kernel.ready(interest).await?.ready()),
-            Err(ours) => self.run(interest, || ready_now(ours, interest)).await,
+    pub(crate) async fn ready(&self, interest: Interest) -> io::Result<Ready> {
+        match self.source() {
+            Source::Kernel(kernel) => Ok(kernel.ready(interest).await?.ready()),
+            Source::Ours(ours) => self.run(interest, || ready_now(ours, interest)).await,
         }
     }
 
+    /// Waits for a non-blocking `connect` to finish, and returns its result.
+    pub(crate) async fn connected(&self) -> io::Result<()> {
+        self.ready(Interest::WRITABLE).await?;
+        self.socket.take_error()?.map_or(Ok(()), Err)
+    }
+
     /// Makes one of the socket's own calls, which knows whether it would block.
-    pub(super) fn try_now<R>(
+    pub(crate) fn try_now<R>(
         &self,
         interest: Interest,
         call: impl FnOnce() -> io::Result<R>,
     ) -> io::Result<R> {
-        match self.either() {
-            Ok(kernel) => kernel.try_io(interest, |_| call()),
-            Err(_) => call(),
+        match self.source() {
+            Source::Kernel(kernel) => kernel.try_io(interest, |_| call()),
+            Source::Ours(_) => call(),
         }
     }
 
     /// Makes the program's own call. As in Tokio, its `WouldBlock` means to wait for what is new.
-    pub(super) fn try_if_ready<R>(
+    pub(crate) fn try_if_ready<R>(
         &self,
         interest: Interest,
         call: impl FnOnce() -> io::Result<R>,
     ) -> io::Result<R> {
-        let Err(ours) = self.either() else {
+        let Source::Ours(ours) = self.source() else {
             return self.try_now(interest, call);
         };
         ready_now(ours, interest)?;
@@ -243,7 +240,7 @@ fn ready_now(socket: &dyn Watch, interest: Interest) -> io::Result<Ready> {
 
 impl Drop for Reactor {
     fn drop(&mut self) {
-        if let Err(ours) = self.either() {
+        if let Source::Ours(ours) = self.source() {
             self.keys.into_iter().for_each(|key| ours.unwatch(key));
             ours.suppress(Events::READABLE | Events::WRITABLE, false);
         }

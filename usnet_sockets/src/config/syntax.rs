@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use usnet_control::ChannelKind;
 use usnet_packet::parse_mac;
 
-use super::{Device, Name, Way, random_mac};
+use super::device::{Device, DeviceKind, InterfaceName, random_mac};
 use crate::stack::{Addressing, Subnets};
 
 pub(super) fn parse(text: &str) -> Result<Vec<Device>, String> {
@@ -15,45 +15,47 @@ pub(super) fn parse(text: &str) -> Result<Vec<Device>, String> {
         .split(|c: char| c == ';' || c.is_whitespace())
         .filter(|device| !device.is_empty());
     devices
-        .map(|text| device(text).map_err(|fault| format!("{text}: {fault}")))
+        .map(|text| parse_device(text).map_err(|message| format!("{text}: {message}")))
         .collect()
 }
 
-fn address(text: &str) -> Result<IpAddr, String> {
+fn parse_address(text: &str) -> Result<IpAddr, String> {
     text.parse()
         .map_err(|_| format!("{text:?} is not an IP address"))
 }
 
-fn device(text: &str) -> Result<Device, String> {
+fn parse_device(text: &str) -> Result<Device, String> {
     let mut parts = text.split(',').filter(|part| !part.is_empty());
     let head = parts.next().unwrap_or_default();
-    let (kind, name) = head
+    let (keyword, name) = head
         .split_once(':')
-        .map_or((head, None), |(kind, name)| (kind, Some(name.to_owned())));
-    let chosen = name.clone().map(|name| {
+        .map_or((head, None), |(keyword, name)| {
+            (keyword, Some(name.to_owned()))
+        });
+    let interface = name.clone().map(|name| {
         if name == "default" {
-            Name::Default
+            InterfaceName::Default
         } else {
-            Name::Given(name)
+            InterfaceName::Named(name)
         }
     });
-    let way = match (&*kind.to_lowercase(), name) {
+    let kind = match (&*keyword.to_lowercase(), name) {
         (_, Some(name)) if name.is_empty() => {
             return Err("a name is missing after the colon".into());
         }
-        ("usnetd", _) => Way::Usnetd {
-            interface: chosen,
+        ("usnetd", _) => DeviceKind::Usnetd {
+            interface,
             channels: vec![ChannelKind::Pipe, ChannelKind::Ring],
         },
-        ("netmap", _) => Way::Netmap {
-            port: chosen.unwrap_or(Name::Default),
+        ("netmap", _) => DeviceKind::Netmap {
+            port: interface.unwrap_or(InterfaceName::Default),
             parent: None,
         },
-        ("macvtap", _) => Way::NewMacvtap {
-            parent: chosen.unwrap_or(Name::Default),
+        ("macvtap", _) => DeviceKind::NewMacvtap {
+            parent: interface.unwrap_or(InterfaceName::Default),
         },
-        ("tap", None) => Way::NewTap(Vec::new()),
-        ("tap", Some(name)) => Way::Tap(name),
+        ("tap", None) => DeviceKind::NewTap(Vec::new()),
+        ("tap", Some(name)) => DeviceKind::Tap(name),
         ("host", _) => return Err("host stands alone, and takes no name or option".into()),
         _ => {
             return Err(
@@ -61,56 +63,58 @@ fn device(text: &str) -> Result<Device, String> {
             );
         }
     };
-    with_options(way, parts)
+    with_options(kind, parts)
 }
 
 /// A device on the program's own queues.
-pub(super) fn given(options: &str) -> Result<Device, String> {
+pub(super) fn parse_queue_options(options: &str) -> Result<Device, String> {
     let options = options.split(',').map(str::trim);
-    with_options(Way::Given, options.filter(|option| !option.is_empty()))
+    with_options(
+        DeviceKind::Queues,
+        options.filter(|option| !option.is_empty()),
+    )
 }
 
 fn with_options<'a>(
-    mut way: Way,
+    mut kind: DeviceKind,
     options: impl Iterator<Item = &'a str>,
 ) -> Result<Device, String> {
     let (mut mac, mut subnets, mut method) = (None, Subnets::default(), None);
     for option in options {
         let (key, value) = option.split_once('=').unwrap_or((option, ""));
-        match (&*key.to_lowercase(), &*value.to_lowercase(), &mut way) {
+        match (&*key.to_lowercase(), &*value.to_lowercase(), &mut kind) {
             ("mac", "copy", _) => mac = None,
             ("mac", "random", _) => mac = Some(random_mac()),
-            ("mac", given, _) => mac = Some(parse_mac(given)?),
+            ("mac", text, _) => mac = Some(parse_mac(text)?),
             ("address", "copy", _) => method = Some(Addressing::Copied),
             ("address", "dhcp", _) => method = Some(Addressing::Dhcp),
-            ("address", given, _) => {
-                let split = given
+            ("address", text, _) => {
+                let split = text
                     .split_once('/')
                     .and_then(|(own, len)| Some((own, len.parse().ok()?)));
-                let (own, len) = split.ok_or_else(|| {
-                    format!("{given:?} is not copy, dhcp or like 198.51.100.7/24")
-                })?;
-                subnets.addresses.push((address(own)?, len));
+                let (own, len) = split
+                    .ok_or_else(|| format!("{text:?} is not copy, dhcp or like 198.51.100.7/24"))?;
+                subnets.addresses.push((parse_address(own)?, len));
             }
-            ("gateway", given, _) => subnets.gateways.push(address(given)?),
-            ("channel", kind, Way::Usnetd { channels, .. }) => {
+            ("gateway", text, _) => subnets.gateways.push(parse_address(text)?),
+            ("channel", channel, DeviceKind::Usnetd { channels, .. }) => {
                 let kinds = [ChannelKind::Ring, ChannelKind::Pipe, ChannelKind::Socket];
                 *channels = vec![
                     kinds
                         .into_iter()
-                        .find(|known| known.to_string() == kind)
+                        .find(|known| known.to_string() == channel)
                         .ok_or("the channels are ring, pipe and socket")?,
                 ];
             }
-            ("parent", _, Way::Netmap { parent, .. }) => *parent = Some(value.into()),
+            ("parent", _, DeviceKind::Netmap { parent, .. }) => *parent = Some(value.into()),
             (
                 "existing",
                 "",
-                Way::NewMacvtap {
-                    parent: Name::Given(name),
+                DeviceKind::NewMacvtap {
+                    parent: InterfaceName::Named(name),
                 },
-            ) => way = Way::Macvtap(name.clone()),
-            ("kernel", given, Way::NewTap(kernel)) => kernel.push(address(given)?),
+            ) => kind = DeviceKind::Macvtap(name.clone()),
+            ("kernel", text, DeviceKind::NewTap(kernel)) => kernel.push(parse_address(text)?),
             _ => return Err(format!("{option:?} is not an option for this device")),
         }
     }
@@ -124,7 +128,7 @@ fn with_options<'a>(
         None => return Err("a gateway needs an address".into()),
     };
     Ok(Device {
-        way,
+        kind,
         mac,
         addressing,
     })

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use usnet_control::ChannelKind;
 use usnet_packet::parse_mac;
 
-use super::{Device, Name, Way, random_mac};
+use super::device::{Device, DeviceKind, InterfaceName, random_mac};
 use crate::stack::{Addressing, Subnets};
 
 #[derive(Deserialize)]
@@ -105,11 +105,11 @@ enum Ipv4 {
     },
 }
 
-impl From<System> for Name {
+impl From<System> for InterfaceName {
     fn from(system: System) -> Self {
         match system {
             System::DiscoverFromRoute => Self::Default,
-            System::Interface(name) => Self::Given(name),
+            System::Interface(name) => Self::Named(name),
         }
     }
 }
@@ -128,7 +128,7 @@ pub(super) fn parse(text: &str) -> Result<Vec<Device>, String> {
 }
 
 fn device(config: Config) -> Result<Device, String> {
-    let (way, mac, ipv4) = match config {
+    let (kind, mac, ipv4) = match config {
         Config::Usnet(Usnet::Interface {
             interface,
             ipc,
@@ -140,7 +140,7 @@ fn device(config: Config) -> Result<Device, String> {
                 Ipc::NetmapPipe => vec![ChannelKind::Pipe, ChannelKind::Ring],
             };
             (
-                Way::Usnetd {
+                DeviceKind::Usnetd {
                     interface: Some(interface.into()),
                     channels,
                 },
@@ -153,39 +153,39 @@ fn device(config: Config) -> Result<Device, String> {
             mac,
             ipv4,
         }) => {
-            let way = match interface {
-                Port::DiscoverFromRoute => Way::Netmap {
-                    port: Name::Default,
+            let kind = match interface {
+                Port::DiscoverFromRoute => DeviceKind::Netmap {
+                    port: InterfaceName::Default,
                     parent: None,
                 },
                 Port::Interface {
                     netmap_name,
                     parent,
-                } => Way::Netmap {
-                    port: Name::Given(netmap_name),
+                } => DeviceKind::Netmap {
+                    port: InterfaceName::Named(netmap_name),
                     parent: Some(parent),
                 },
             };
-            (way, mac, ipv4)
+            (kind, mac, ipv4)
         }
         Config::Macvtap(Macvtap::Create { mac, parent, ipv4 }) => (
-            Way::NewMacvtap {
+            DeviceKind::NewMacvtap {
                 parent: parent.into(),
             },
             mac,
             ipv4,
         ),
         Config::Macvtap(Macvtap::Interface { interface, ipv4 }) => {
-            (Way::Macvtap(interface), MacChoice::Passthru, ipv4)
+            (DeviceKind::Macvtap(interface), MacChoice::Passthru, ipv4)
         }
         Config::Tap(Tap::Create { mac, ipv4, host_ip }) => {
-            (Way::NewTap(vec![host_ip.into()]), mac, ipv4)
+            (DeviceKind::NewTap(vec![host_ip.into()]), mac, ipv4)
         }
         Config::Tap(Tap::Interface {
             interface,
             mac,
             ipv4,
-        }) => (Way::Tap(interface), mac, ipv4),
+        }) => (DeviceKind::Tap(interface), mac, ipv4),
         Config::Raw(_) => return Err(
             "RawConfig is refused: it shares a NIC with a kernel that nothing shields. Use usnetd"
                 .into(),
@@ -209,7 +209,7 @@ fn device(config: Config) -> Result<Device, String> {
         }),
     };
     Ok(Device {
-        way,
+        kind,
         mac,
         addressing,
     })

@@ -1,10 +1,14 @@
 //! From what a program names to addresses, and trying those in turn.
 
+#[cfg(all(target_os = "linux", feature = "resolver"))]
+mod dns;
+
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::vec;
 
-use crate::Stack;
+use crate::global::GLOBAL_STACK;
+use crate::socket::StackRef;
 
 /// Resolves a name as this crate's `bind`, `connect` and `send_to` do.
 ///
@@ -28,17 +32,24 @@ pub trait UsnetToSocketAddrs: ToSocketAddrs {
 
 impl<T: ToSocketAddrs + ?Sized> UsnetToSocketAddrs for T {
     fn usnet_to_socket_addrs(&self) -> io::Result<vec::IntoIter<SocketAddr>> {
-        Ok(Vec::from_iter(resolve(&Stack::global(), self)?).into_iter())
+        Ok(Vec::from_iter(resolve(&GLOBAL_STACK, self)?).into_iter())
     }
 }
 
+/// Resolves `name` with our DNS client if that applies, and otherwise with std.
+///
+/// Both branches return "an optional iterator, then a `Vec`", so that they have the same type and a
+/// literal address needs no allocation.
 pub(crate) fn resolve<A: ToSocketAddrs + ?Sized>(
-    _stack: &Stack,
+    _stack: &StackRef,
     name: &A,
 ) -> io::Result<impl Iterator<Item = SocketAddr> + use<A>> {
     #[cfg(all(target_os = "linux", feature = "resolver"))]
-    if let Some(question) = crate::resolver::Question::new(_stack, name)? {
-        return Ok(None.into_iter().flatten().chain(question.ask_blocking()?));
+    if let Some(lookup) = dns::Lookup::new(_stack, name)? {
+        return Ok(None
+            .into_iter()
+            .flatten()
+            .chain(lookup.run_on_new_thread()?));
     }
     Ok(Some(name.to_socket_addrs()?)
         .into_iter()
@@ -46,9 +57,40 @@ pub(crate) fn resolve<A: ToSocketAddrs + ?Sized>(
         .chain(Vec::new()))
 }
 
+/// As [`resolve`], with Tokio's lookup in place of std's.
+#[cfg(feature = "tokio")]
+pub(crate) async fn resolve_async<A: tokio::net::ToSocketAddrs>(
+    _stack: StackRef,
+    name: A,
+) -> io::Result<impl Iterator<Item = SocketAddr>> {
+    #[cfg(all(target_os = "linux", feature = "resolver"))]
+    {
+        let lookup = dns::Lookup::new(&_stack, &name)?;
+        if let Some(lookup) = lookup {
+            let found = tokio::task::spawn_blocking(|| lookup.run()).await??;
+            return Ok(None.into_iter().flatten().chain(found));
+        }
+    }
+    let found = tokio::net::lookup_host(name).await?;
+    Ok(Some(found).into_iter().flatten().chain(Vec::new()))
+}
+
+/// As [`resolve_async`], but fails with Tokio's error if there is no address.
+#[cfg(feature = "tokio")]
+pub(crate) async fn resolve_nonempty<A: tokio::net::ToSocketAddrs>(
+    stack: StackRef,
+    name: A,
+) -> io::Result<vec::IntoIter<SocketAddr>> {
+    let found = Vec::from_iter(resolve_async(stack, name).await?);
+    if found.is_empty() {
+        return Err(invalid_input("could not resolve to any address"));
+    }
+    Ok(found.into_iter())
+}
+
 /// Returns the first success, or the last error.
 pub(crate) fn each_address<T>(
-    stack: &Stack,
+    stack: &StackRef,
     name: impl ToSocketAddrs,
     attempt: impl FnMut(SocketAddr) -> io::Result<T>,
 ) -> io::Result<T> {
@@ -66,12 +108,7 @@ pub(crate) fn first_success<T>(
             Err(error) => failure = Some(error),
         }
     }
-    Err(failure.unwrap_or_else(|| {
-        io::Error::new(
-            ErrorKind::InvalidInput,
-            "could not resolve to any addresses",
-        )
-    }))
+    Err(failure.unwrap_or_else(|| invalid_input("could not resolve to any addresses")))
 }
 
 /// Where a datagram goes.
@@ -80,5 +117,9 @@ pub(crate) fn first_address(
 ) -> io::Result<SocketAddr> {
     addresses
         .next()
-        .ok_or_else(|| io::Error::new(ErrorKind::InvalidInput, "no addresses to send data to"))
+        .ok_or_else(|| invalid_input("no addresses to send data to"))
+}
+
+fn invalid_input(message: &str) -> io::Error {
+    io::Error::new(ErrorKind::InvalidInput, message)
 }

@@ -1,0 +1,153 @@
+//! Lets epoll wait for one of our sockets, which have no fd. An eventfd stands in for each direction,
+//! so that mio's events tell readable from writable.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+
+use mio::event::Source;
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
+use nix::errno::Errno;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use crate::events::{Events, Key, Waiter};
+use crate::socket::{Socket, Waitable, Watch};
+
+/// The largest count of an eventfd. At this count it is not writable.
+const FULL: u64 = u64::MAX - 1;
+
+/// Turns wake-ups for one direction into edge-triggered epoll events.
+struct Notifier {
+    eventfd: EventFd,
+    key: Key,
+    direction: Interest,
+}
+
+impl Notifier {
+    fn register(
+        socket: &dyn Watch,
+        registry: &Registry,
+        token: Token,
+        direction: Interest,
+    ) -> io::Result<Arc<Self>> {
+        if let Some(event_loop) = socket.needs_driving() {
+            tracing::info!(
+                "starting the background thread after all, since mio cannot drive the stack"
+            );
+            event_loop.start_thread()?;
+        }
+        let eventfd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        let mut interest = Events::READABLE | Events::READ_CLOSED | Events::ERROR;
+        if direction.is_writable() {
+            eventfd.write(FULL)?;
+            interest = Events::WRITABLE;
+        }
+        registry.register(&mut SourceFd(&eventfd.as_raw_fd()), token, direction)?;
+        let notifier = Arc::new(Self {
+            eventfd,
+            key: Key::new(),
+            direction,
+        });
+        let waker = Waker::from(Arc::clone(&notifier));
+        let waiter = Waiter {
+            edge_triggered: true,
+            ..Waiter::once(notifier.key, interest, &waker)
+        };
+        if !socket.watch(waiter).is_empty() {
+            waker.wake();
+        }
+        Ok(notifier)
+    }
+}
+
+impl Wake for Notifier {
+    /// epoll reports `EPOLLIN` for each write to an eventfd, and `EPOLLOUT` for each read. A write
+    /// fails only if the eventfd is already full, which does no harm.
+    fn wake(self: Arc<Self>) {
+        if self.direction.is_readable() {
+            let _ = self.eventfd.write(1);
+        } else {
+            let _ = self.eventfd.write(FULL);
+            let _ = self.eventfd.read();
+        }
+    }
+}
+
+pub(super) struct EventFdSource {
+    socket: Arc<dyn Socket>,
+    /// `None` while the socket is not registered.
+    notifiers: Option<Vec<Arc<Notifier>>>,
+}
+
+impl EventFdSource {
+    pub(super) fn new(socket: Arc<dyn Socket>) -> Self {
+        Self {
+            socket,
+            notifiers: None,
+        }
+    }
+
+    fn watched(&self) -> Option<&dyn Watch> {
+        match self.socket.waitable() {
+            Waitable::Ours(socket) => Some(socket),
+            Waitable::Descriptor(_) => None,
+        }
+    }
+
+    /// Removes the notifiers from the socket's waiters, and returns them.
+    fn unwatch(&mut self) -> Option<Vec<Arc<Notifier>>> {
+        let (notifiers, socket) = (self.notifiers.take()?, self.watched()?);
+        notifiers.iter().for_each(|it| socket.unwatch(it.key));
+        Some(notifiers)
+    }
+}
+
+impl Source for EventFdSource {
+    fn register(
+        &mut self,
+        registry: &Registry,
+        token: Token,
+        interests: Interest,
+    ) -> io::Result<()> {
+        if self.notifiers.is_some() {
+            return Err(Errno::EEXIST.into());
+        }
+        let directions = [
+            interests.is_readable().then_some(Interest::READABLE),
+            interests.is_writable().then_some(Interest::WRITABLE),
+        ];
+        self.notifiers = Some(Vec::new());
+        for direction in directions.into_iter().flatten() {
+            let socket = self.watched().ok_or(Errno::EINVAL)?;
+            let notifier = Notifier::register(socket, registry, token, direction)
+                .inspect_err(|_| drop(self.unwatch()))?;
+            self.notifiers.get_or_insert_default().push(notifier);
+        }
+        Ok(())
+    }
+
+    fn reregister(
+        &mut self,
+        registry: &Registry,
+        token: Token,
+        interests: Interest,
+    ) -> io::Result<()> {
+        self.deregister(registry)?;
+        self.register(registry, token, interests)
+    }
+
+    fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
+        for notifier in self.unwatch().ok_or(Errno::ENOENT)? {
+            registry.deregister(&mut SourceFd(&notifier.eventfd.as_raw_fd()))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for EventFdSource {
+    fn drop(&mut self) {
+        self.unwatch();
+    }
+}
