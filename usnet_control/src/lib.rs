@@ -1,4 +1,4 @@
-//! The messages on usnetd's control socket, and a client. `docs/protocol.md` describes them.
+//! The messages on usnetd's control socket, and a client. `docs/reference/protocol.md` describes them.
 
 #![forbid(unsafe_code)]
 

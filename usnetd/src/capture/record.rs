@@ -1,4 +1,4 @@
-//! One captured frame on its way from the forwarder. `docs/protocol.md` has the layout.
+//! One captured frame on its way from the forwarder. `docs/reference/protocol.md` has the layout.
 
 use std::time::Duration;
 

@@ -1,6 +1,6 @@
 //! The shared-memory channel between the switch and one endpoint, which it does not trust.
 //!
-//! A sealed memfd holds pairs of rings. `docs/protocol.md` gives the layout.
+//! A sealed memfd holds pairs of rings. `docs/reference/protocol.md` gives the layout.
 
 mod memory;
 mod protocol;

@@ -1,5 +1,5 @@
 //! Decides whether a segment is acceptable (RFC 9293 §3.10.7.4, RFC 5961, RFC 7323 §5.3), before it
-//! can change any state. docs/tcp.md lists what a blind attacker must guess.
+//! can change any state. docs/reference/tcp.md lists what a blind attacker must guess.
 
 use std::ops::Range;
 
