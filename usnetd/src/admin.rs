@@ -1,5 +1,7 @@
-//! The socket on which root changes the firewall. The supervisor serves it, so that no word of the
-//! forwarder's can become a rule that outlasts it.
+//! The admin socket's protocol, with which root changes the firewall or reloads, and its client.
+//!
+//! The supervisor serves this socket, not the forwarder, so that a compromised forwarder cannot
+//! create a rule that outlives it.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -9,53 +11,52 @@ use serde::{Deserialize, Serialize};
 use usnet_control::{Client, VERSION, Versioned};
 use usnet_sys::{Context, Seqpacket};
 
+use crate::config::ADMIN_SOCKET_EXTENSION;
 use crate::permits::Permit;
 
-/// A reload may start two forwarders, one after the other.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// Long enough for a reload that starts a forwarder, fails, and starts another to roll back.
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// What root asks. Each connection carries one, and its `Outcome`.
+pub(crate) const ROOT_ONLY: &str = "only root may change the firewall or reload; use sudo";
+
+/// A request. Each connection carries one request and its `Outcome`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum AdminRequest {
     /// Allows or revokes ports.
     Amend(Permit),
-    /// Reads the file again.
+    /// Reloads the configuration file.
     Reload,
 }
 
-/// Warnings, or why nothing was done.
+/// The reply: warnings on success, or the reason why nothing was changed.
 pub(crate) type Outcome = Result<Vec<String>, String>;
 
-/// A path beside the control socket's, with one more ending.
-pub(crate) fn beside(control: &Path, ending: &str) -> PathBuf {
-    control.with_added_extension(ending)
+pub(crate) fn socket_path(control_socket: &Path) -> PathBuf {
+    control_socket.with_added_extension(ADMIN_SOCKET_EXTENSION)
 }
 
-pub(crate) fn socket_path(control: &Path) -> PathBuf {
-    beside(control, "admin")
-}
-
-/// Has the daemon with this control socket carry a command out. Returns its warnings.
-pub fn call(control: &Path, body: AdminRequest) -> io::Result<Vec<String>> {
-    let path = socket_path(control);
-    let socket = match Seqpacket::connect(&path, PATIENCE) {
+/// Sends a request to the daemon that has this control socket. Returns the daemon's warnings.
+pub fn call(control_socket: &Path, request: AdminRequest) -> io::Result<Vec<String>> {
+    let path = socket_path(control_socket);
+    let socket = match Seqpacket::connect(&path, TIMEOUT) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             return Err(io::Error::new(error.kind(), ROOT_ONLY));
         }
-        // The control socket's error has the advice.
-        Err(error) => Client::connect(control).and(Err(error).context(path.display()))?,
+        // If the control socket fails too, prefer its error, which says what to do.
+        Err(error) => Client::connect(control_socket).and(Err(error).context(path.display()))?,
         Ok(socket) => socket,
     };
-    let version = VERSION;
-    // A daemon that turns us away says why and hangs up, perhaps before we have asked.
-    let _ = socket.send(&Versioned { version, body });
-    let outcome = socket.receive().or_else(|error| match error.kind() {
+    // A daemon that refuses the caller replies and closes without reading. The send may then fail,
+    // or the first receive report `ECONNRESET`, but the reply is still queued.
+    let _ = socket.send(&Versioned {
+        version: VERSION,
+        body: request,
+    });
+    let reply = socket.receive().or_else(|error| match error.kind() {
         ErrorKind::ConnectionReset => socket.receive(),
         _ => Err(error),
     });
-    let (outcome, _): (Outcome, _) = outcome.context("usnetd gave no answer")?;
+    let (outcome, _): (Outcome, _) = reply.context("usnetd gave no answer")?;
     outcome.map_err(io::Error::other)
 }
-
-pub(crate) const ROOT_ONLY: &str = "only root may change the firewall or reload; use sudo";

@@ -1,4 +1,4 @@
-//! The log on standard error: one line for each event, whatever text others have supplied.
+//! Logging to standard error. Each event is exactly one line, even if it quotes untrusted text.
 
 use std::fmt::{self, Display};
 use std::io;
@@ -17,31 +17,32 @@ use tracing_subscriber::{Registry, reload};
 pub(crate) const JOURNAL_VARIABLE: &str = "JOURNAL_STREAM";
 
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
+/// Whether standard error is connected to the journal.
 static IS_JOURNAL: LazyLock<bool> = LazyLock::new(|| {
-    let ours = nix::sys::stat::fstat(io::stderr());
-    let ours = ours.map(|stream| format!("{}:{}", stream.st_dev, stream.st_ino));
-    ours.is_ok_and(|ours| std::env::var(JOURNAL_VARIABLE) == Ok(ours))
+    let stderr = nix::sys::stat::fstat(io::stderr());
+    let stderr = stderr.map(|stat| format!("{}:{}", stat.st_dev, stat.st_ino));
+    stderr.is_ok_and(|stderr| std::env::var(JOURNAL_VARIABLE) == Ok(stderr))
 });
 
-/// Escapes whatever could move a terminal's cursor, start a line or reorder one.
+/// Escapes control characters, line breaks and bidirectional overrides.
 pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for letter in text.chars() {
-        match letter {
-            '"' | '\'' | '\\' => shown.push(letter),
-            _ => shown.extend(letter.escape_debug()),
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c {
+            '"' | '\'' | '\\' => escaped.push(c),
+            _ => escaped.extend(c.escape_debug()),
         }
     }
-    shown
+    escaped
 }
 
-/// Starts the log, at the level `info`.
-pub fn start() {
+/// Starts logging, at the level `info`.
+pub fn init() {
     LazyLock::force(&IS_JOURNAL);
     let (filter, handle) = reload::Layer::new(Targets::new().with_default(Level::INFO));
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr);
-    // Reporting a failed write on standard error would panic.
-    let lines = lines.log_internal_errors(false).event_format(Line);
+    // tracing would report a failed write with `eprintln!`, which panics if standard error is closed.
+    let lines = lines.log_internal_errors(false).event_format(LineFormat);
     tracing_subscriber::registry()
         .with(filter)
         .with(lines)
@@ -49,9 +50,9 @@ pub fn start() {
     FILTER.get_or_init(|| handle);
 }
 
-/// Checks a filter, such as `debug` or `info,usnetd::supervisor=debug`.
+/// Validates and normalises a filter, such as `debug` or `info,usnetd::supervisor=debug`.
 pub(crate) fn parse_filter(text: &str) -> Result<String, String> {
-    // A bare word would pass for a module's name, and so a misspelt level would silence the log.
+    // `Targets` takes an unknown word as a module name, so a misspelt level would silence the log.
     let is_level = |word: &str| word.parse::<tracing::level_filters::LevelFilter>().is_ok();
     let is_known = |part: &str| part.contains('=') || part.starts_with("usnet") || is_level(part);
     let parts = Vec::from_iter(text.split(',').map(str::trim));
@@ -65,22 +66,22 @@ pub(crate) fn parse_filter(text: &str) -> Result<String, String> {
     parsed.map(|_| filter).map_err(|error| error.to_string())
 }
 
-/// Applies a filter that has been checked.
+/// Applies a filter that [`parse_filter`] has returned.
 pub(crate) fn set_filter(filter: &str) {
     if let (Some(handle), Ok(targets)) = (FILTER.get(), filter.parse::<Targets>()) {
         let _ = handle.reload(targets);
     }
 }
 
-/// The line with which a process says why it ends. No filter holds it back.
-pub fn last_words(error: &impl Display) -> String {
+/// Formats the error with which a process exits. The caller prints it, bypassing the filter.
+pub fn fatal_line(error: &impl Display) -> String {
     let start = if *IS_JOURNAL { "<3>" } else { "usnetd: " };
     format!("{start}{}\n", printable(&error.to_string()))
 }
 
-struct Line;
+struct LineFormat;
 
-impl<S, N> FormatEvent<S, N> for Line
+impl<S, N> FormatEvent<S, N> for LineFormat
 where
     S: tracing::Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
@@ -93,7 +94,7 @@ where
     ) -> fmt::Result {
         let level = *event.metadata().level();
         if *IS_JOURNAL {
-            // It adds the time, and takes syslog's priority from here (sd-daemon(3)).
+            // The journal adds the time, and reads the syslog priority from a prefix (sd-daemon(3)).
             let priority = match level {
                 Level::ERROR => 3,
                 Level::WARN => 4,
@@ -116,7 +117,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn text_cannot_steer_a_terminal_or_forge_a_line() {
+    fn text_cannot_control_a_terminal_or_forge_a_line() {
         assert_eq!(
             printable("a\n<3>\x1b[2J\u{9b}\u{202e} \"gr\u{fc}n\""),
             "a\\n<3>\\u{1b}[2J\\u{9b}\\u{202e} \"gr\u{fc}n\""

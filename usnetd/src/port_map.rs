@@ -1,4 +1,4 @@
-//! A map from ranges of ports to values, in which a range costs what one port costs.
+//! A map from port ranges to values. A range takes one entry, however many ports it has.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -17,7 +17,7 @@ pub struct PortRange {
 }
 
 impl PortRange {
-    /// `claim` on each of `ports`, unless it is for a whole protocol.
+    /// `claim` on each of `ports`. A claim on a whole protocol ignores `ports`.
     pub(crate) fn new(claim: Claim, ports: &RangeInclusive<u16>) -> Self {
         let port = claim.port.and(Some(*ports.start()));
         Self {
@@ -26,7 +26,7 @@ impl PortRange {
         }
     }
 
-    /// A whole protocol takes the place of port 0, which nobody can claim.
+    /// The ports. A whole protocol is represented as port 0, which cannot be claimed.
     pub fn ports(&self) -> RangeInclusive<u16> {
         let first = self.first.port.unwrap_or(0);
         first..=self.last.unwrap_or(first)
@@ -44,6 +44,7 @@ impl PortRange {
         }
     }
 
+    /// The claim without its port number: what the ranges that can overlap have in common.
     fn key(&self) -> Claim {
         Claim {
             port: self.first.port.and(Some(0)),
@@ -74,8 +75,8 @@ impl fmt::Display for PortRange {
     }
 }
 
-/// Ranges meet only if they have the same protocol, address and peers. Those that touch and have
-/// equal values are joined.
+/// Ranges overlap only if they have the same protocol, address and peers. Adjacent ranges with
+/// equal values are merged.
 #[derive(Clone, Debug)]
 pub struct PortMap<T: Clone + Eq>(BTreeMap<Claim, RangeInclusiveMap<u16, T>>);
 
@@ -86,7 +87,7 @@ impl<T: Clone + Eq> Default for PortMap<T> {
 }
 
 impl<T: Clone + Eq> PortMap<T> {
-    /// Overwrites whatever those ports had.
+    /// Maps each port of `range` to `value`, replacing any earlier value.
     pub fn insert(&mut self, range: PortRange, value: T) {
         let ranges = self.0.entry(range.key()).or_default();
         ranges.insert(range.ports(), value);
@@ -111,7 +112,7 @@ impl<T: Clone + Eq> PortMap<T> {
             .map(move |(ports, value)| (PortRange::new(range.first, ports), value))
     }
 
-    /// Ranges with the same protocol, address and peers follow each other.
+    /// Ranges with the same protocol, address and peers are yielded consecutively.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (PortRange, &T)> {
         self.0.iter().flat_map(|(&key, ranges)| {
             let ranges = ranges.iter();

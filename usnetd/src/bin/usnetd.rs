@@ -13,7 +13,7 @@ use usnetd::{capture, forwarder, log, supervisor};
 fn main() -> ExitCode {
     run(&Flags::parse()).map_or_else(
         |failure| {
-            let _ = io::stderr().write_all(log::last_words(&failure.error).as_bytes());
+            let _ = io::stderr().write_all(log::fatal_line(&failure.error).as_bytes());
             failure.status
         },
         |()| ExitCode::SUCCESS,
@@ -22,7 +22,7 @@ fn main() -> ExitCode {
 
 fn run(flags: &Flags) -> Result<(), Failure> {
     usnet_sys::interrupt_lingering().map_err(io::Error::from)?;
-    log::start();
+    log::init();
     match flags.role {
         Some(Role::Forwarder) => Ok(forwarder::run()?),
         Some(Role::Recorder) => Ok(capture::recorder::run()?),

@@ -1,4 +1,4 @@
-//! Turns records into the bytes of one pcapng or pcap file.
+//! Encodes records as the bytes of one pcapng or pcap file.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -13,43 +13,29 @@ use pcap_file::pcapng::blocks::interface_description::{
 use pcap_file::pcapng::blocks::opt_common::CommonOption;
 use usnet_packet::MAX_FRAME_LEN;
 
-use super::{Format, Options, Record};
+use super::record::Record;
+use crate::config::{CaptureFormat, CaptureOutput};
 use crate::log::printable;
 
-/// The most links in one section of a pcapng file. Another section follows then.
+/// After this many links a new pcapng section begins, which bounds the memory for their names.
 const MAX_LINKS: usize = 4096;
-/// The direction in an enhanced packet block's flags.
+/// The direction bits of `epb_flags`.
 const INBOUND: u32 = 1;
 const OUTBOUND: u32 = 2;
 
 pub(super) struct Encoder {
     snaplen: u32,
-    /// For pcapng.
+    /// `None` for classic pcap.
     section: Option<Section>,
 }
 
-struct Section {
-    writer: PcapNgWriter<Vec<u8>>,
-    /// The number of each link that has been described.
-    links: BTreeMap<String, u32>,
-}
-
-fn classic(snaplen: u32, bytes: &mut Vec<u8>) -> io::Result<PcapWriter<&mut Vec<u8>>> {
-    let header = PcapHeader {
-        snaplen,
-        ..PcapHeader::default()
-    };
-    PcapWriter::with_header(bytes, header).map_err(io::Error::other)
-}
-
 impl Encoder {
-    /// Appends the start of a file to `bytes`.
-    pub(super) fn begin(options: &Options, bytes: &mut Vec<u8>) -> io::Result<Self> {
-        let most = MAX_FRAME_LEN as u32;
-        let snaplen = options.filter().snap_length.map_or(most, |n| n.min(most));
-        let section = match options.format {
-            Some(Format::Pcap) => classic(snaplen, bytes).map(|_| None)?,
-            Some(Format::Pcapng) | None => {
+    /// Begins a file, and appends its header to `bytes`.
+    pub(super) fn begin(output: CaptureOutput, bytes: &mut Vec<u8>) -> io::Result<Self> {
+        let snaplen = (output.snap_length.unwrap_or(u32::MAX)).min(MAX_FRAME_LEN as u32);
+        let section = match output.format {
+            CaptureFormat::Pcap => pcap_writer(snaplen, bytes).map(|_| None)?,
+            CaptureFormat::Pcapng => {
                 let mut section = Section::begin(snaplen)?;
                 bytes.append(section.writer.get_mut());
                 Some(section)
@@ -58,39 +44,51 @@ impl Encoder {
         Ok(Self { snaplen, section })
     }
 
+    /// Appends one frame to `bytes`.
     pub(super) fn add(&mut self, record: &Record<'_>, bytes: &mut Vec<u8>) -> io::Result<()> {
-        let kept = &record.bytes[..record.bytes.len().min(self.snaplen as usize)];
+        let data = &record.bytes[..record.bytes.len().min(self.snaplen as usize)];
         let Some(section) = &mut self.section else {
-            // pcap-file writes a packet only after a header.
-            let (mut file, packet) = (
-                Vec::new(),
-                PcapPacket::new(record.time, record.length, kept),
-            );
+            // pcap-file writes a packet only after a file header, which is cut off again here.
+            let mut scratch = Vec::new();
+            let packet = PcapPacket::new(record.time, record.length, data);
             let packet = packet.map_err(io::Error::other)?;
-            let length = classic(self.snaplen, &mut file)?.write_packet(&packet);
-            bytes.extend(&file[file.len() - length.map_err(io::Error::other)?..]);
+            let length = pcap_writer(self.snaplen, &mut scratch)?.write_packet(&packet);
+            bytes.extend(&scratch[scratch.len() - length.map_err(io::Error::other)?..]);
             return Ok(());
         };
         if section.links.len() == MAX_LINKS {
             *section = Section::begin(self.snaplen)?;
         }
-        let frame = EnhancedPacketBlock {
-            interface_id: section.link(record.source, self.snaplen)?,
+        let block = EnhancedPacketBlock {
+            interface_id: section.interface_id(record.source, self.snaplen)?,
             timestamp: record.time,
             original_len: record.length,
-            data: kept.into(),
+            data: data.into(),
             options: vec![
                 EnhancedPacketOption::Flags(if record.inbound { INBOUND } else { OUTBOUND }),
                 EnhancedPacketOption::Common(CommonOption::Comment(printable(record.note).into())),
             ],
         };
-        section
-            .writer
-            .write_pcapng_block(frame)
-            .map_err(io::Error::other)?;
+        (section.writer.write_pcapng_block(block)).map_err(io::Error::other)?;
         bytes.append(section.writer.get_mut());
         Ok(())
     }
+}
+
+/// Appends a classic pcap header to `bytes`.
+fn pcap_writer(snaplen: u32, bytes: &mut Vec<u8>) -> io::Result<PcapWriter<&mut Vec<u8>>> {
+    let header = PcapHeader {
+        snaplen,
+        ..PcapHeader::default()
+    };
+    PcapWriter::with_header(bytes, header).map_err(io::Error::other)
+}
+
+/// A pcapng section. Each of the switch's links appears in it as an interface.
+struct Section {
+    writer: PcapNgWriter<Vec<u8>>,
+    /// The interface id of each link seen so far.
+    links: BTreeMap<String, u32>,
 }
 
 impl Section {
@@ -99,28 +97,27 @@ impl Section {
             writer: PcapNgWriter::new(Vec::new()).map_err(io::Error::other)?,
             links: BTreeMap::new(),
         };
-        // libpcap opens no file that describes none, even if it has no frame.
-        section.link("usnetd", snaplen).map(|_| section)
+        // libpcap rejects a file without an interface description, even one that has no frames.
+        section.interface_id("usnetd", snaplen).map(|_| section)
     }
 
-    fn link(&mut self, name: &str, snaplen: u32) -> io::Result<u32> {
-        if let Some(&number) = self.links.get(name) {
-            return Ok(number);
+    /// Writes an interface description block if the link is new.
+    fn interface_id(&mut self, link: &str, snaplen: u32) -> io::Result<u32> {
+        if let Some(&id) = self.links.get(link) {
+            return Ok(id);
         }
         let nanoseconds = InterfaceTsResolution::new(false, 9).map_err(io::Error::other)?;
-        let link = InterfaceDescriptionBlock {
+        let block = InterfaceDescriptionBlock {
             linktype: DataLink::ETHERNET,
             snaplen,
             options: vec![
-                InterfaceDescriptionOption::IfName(printable(name).into()),
+                InterfaceDescriptionOption::IfName(printable(link).into()),
                 InterfaceDescriptionOption::IfTsResol(nanoseconds),
             ],
         };
-        self.writer
-            .write_pcapng_block(link)
-            .map_err(io::Error::other)?;
-        let number = self.links.len() as u32;
-        self.links.insert(name.into(), number);
-        Ok(number)
+        (self.writer.write_pcapng_block(block)).map_err(io::Error::other)?;
+        let id = self.links.len() as u32;
+        self.links.insert(link.into(), id);
+        Ok(id)
     }
 }

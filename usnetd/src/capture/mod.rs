@@ -1,11 +1,14 @@
-//! Captures. The forwarder sends records down a socket that it never waits for, and `usnetctl`
-//! or the [`recorder`] writes them to a file or a pipe.
+//! Writes captured frames as pcapng or pcap.
+//!
+//! The forwarder sends records over a socket that it never blocks on. A [`Writer`] at the other
+//! end, in `usnetctl capture` or in the [`recorder`] process, encodes them for a file or a pipe.
 
 mod encoder;
 mod record;
 pub mod recorder;
+mod rotation;
 mod writer;
 
-pub use crate::config::capture::{Format, Options};
 pub(crate) use record::{BATCH_LEN, Record};
-pub use writer::{Earlier, Writer, channel};
+pub use rotation::ExistingFile;
+pub use writer::{Writer, channel};

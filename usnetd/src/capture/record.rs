@@ -1,24 +1,25 @@
-//! One captured frame on its way from the forwarder. `docs/reference/protocol.md` has the layout.
+//! The format in which the forwarder sends a captured frame. `docs/reference/protocol.md` has the layout.
 
 use std::time::Duration;
 
 use usnet_packet::MAX_FRAME_LEN;
 
-/// A message is sent once it is this long, so it is never longer than [`MAX_MESSAGE_LEN`].
+/// The forwarder appends records to a message until it is this long, and then sends it.
 pub(crate) const BATCH_LEN: usize = 64 << 10;
+/// An almost full batch, and one more frame with its header and texts.
 pub(super) const MAX_MESSAGE_LEN: usize = BATCH_LEN + MAX_FRAME_LEN + 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Record<'a> {
-    /// Since 1970.
+    /// Since the Unix epoch.
     pub(crate) time: Duration,
-    /// Before it was cut to the snap length.
+    /// The frame's length before it was truncated to the snap length.
     pub(crate) length: u32,
-    /// Whether it came from the wire.
+    /// Whether the frame came from the wire.
     pub(crate) inbound: bool,
-    /// The interface, and the link that it came from.
+    /// The interface and the link that the frame came from, as in `eth0:wire`.
     pub(crate) source: &'a str,
-    /// The verdict and its reason.
+    /// The verdict and its reason, as in `drop: unsolicited`.
     pub(crate) note: &'a str,
     pub(crate) bytes: &'a [u8],
 }
@@ -36,7 +37,7 @@ impl<'a> Record<'a> {
         }
     }
 
-    /// Takes the first record off a message, whose sender is not trusted.
+    /// Takes the first record off a message. The forwarder is not trusted, so this may find none.
     pub(super) fn take_from(message: &mut &'a [u8]) -> Option<Self> {
         let (&time, rest) = message.split_first_chunk()?;
         let (&length, rest) = rest.split_first_chunk()?;
@@ -63,7 +64,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_record_comes_back_whole_and_a_damaged_one_never_panics() {
+    fn a_record_round_trips_and_a_damaged_one_never_panics() {
         let record = Record {
             time: Duration::new(1_800_000_000, 7),
             length: 60,

@@ -1,5 +1,7 @@
-//! The process that writes the file of `--pcap`. The forwarder can open no file, and the supervisor is
-//! to see no packet and wait for no disk.
+//! The recorder: the process that writes the file of `--pcap`.
+//!
+//! It is a separate process because the forwarder cannot open files, and the supervisor must
+//! neither see packets nor block on the disk.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,16 +11,19 @@ use landlock::{
     ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules,
 };
 
-use super::{Earlier, Options, Writer};
+use super::rotation::ExistingFile;
+use super::writer::Writer;
+use crate::config::CaptureOutput;
 use crate::host::{child, privileges};
 
-/// Takes its orders from the supervisor on standard input, says whether it can write the file, and
-/// then does until the supervisor and the forwarder have both let go of the channel.
+/// Receives the path, the options and the capture's socket from the supervisor, and replies whether
+/// the file could be opened. Then writes until the supervisor and the forwarder have both closed
+/// their end of that socket.
 pub fn run() -> io::Result<()> {
     let supervisor = child::init(c"usnetd-recorder")?;
-    let ((path, options), mut descriptors): ((PathBuf, Options), _) = supervisor.receive()?;
+    let ((path, output), mut descriptors): ((PathBuf, CaptureOutput), _) = supervisor.receive()?;
     let source = descriptors.pop().ok_or(io::ErrorKind::InvalidData)?;
-    match confine(&path).and_then(|()| Writer::to_path(&path, options, Earlier::Kept)) {
+    match confine(&path).and_then(|()| Writer::to_path(&path, output, ExistingFile::Rotate)) {
         Ok(mut writer) => {
             supervisor.send(&Ok::<_, ()>(()))?;
             writer.copy(&source.into(), u64::MAX, &AtomicU64::new(0))
@@ -27,7 +32,7 @@ pub fn run() -> io::Result<()> {
     }
 }
 
-/// Leaves it the right to write in the file's directory, whoever owns that.
+/// Drops all privileges but that of writing in the file's directory, whoever owns it.
 fn confine(path: &Path) -> io::Result<()> {
     privileges::keep_only(&[caps::Capability::CAP_DAC_OVERRIDE])?;
     let all = AccessFs::from_all(ABI::V3);

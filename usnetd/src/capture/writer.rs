@@ -1,185 +1,154 @@
-//! Writes a capture to a stream, or to files that are rotated.
+//! Reads records from the forwarder's socket, and writes them to a stream or to rotated files.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::fcntl::OFlag;
 use nix::sys::socket::{MsgFlags, recv};
+use usnet_devices::channel::unix::enlarge_send_buffer;
 use usnet_sys::{Context, Seqpacket};
 
 use super::encoder::Encoder;
-use super::record::MAX_MESSAGE_LEN;
-use super::{Options, Record};
+use super::record::{MAX_MESSAGE_LEN, Record};
+use super::rotation::{ExistingFile, RotatingFile, open_options};
+use crate::config::CaptureOutput;
 
-/// How often a full disk is tried again.
-const RETRY: Duration = Duration::from_millis(250);
+/// How often a write is retried while the disk is full.
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
-/// The end that records are read from, and the one for the forwarder. About 4 MiB fit between them.
+/// Creates a capture's socket pair: the writer's end, and the forwarder's. It buffers about 4 MiB.
 pub fn channel() -> io::Result<(Seqpacket, OwnedFd)> {
-    let (source, outlet) = Seqpacket::pair()?;
-    // Without the right to that, the host's default size has to do.
-    let _ = usnet_devices::channel::unix::enlarge_send_buffer(outlet.as_fd());
-    Ok((source, outlet.into()))
+    let (receiver, sender) = Seqpacket::pair()?;
+    // Without CAP_NET_ADMIN this fails, and the default buffer size has to do.
+    let _ = enlarge_send_buffer(sender.as_fd());
+    Ok((receiver, sender.into()))
 }
 
-/// What becomes of a file that is there already.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Earlier {
-    /// It is rotated away, as a full one would be.
-    Kept,
-    /// It is removed.
-    Replaced,
-}
-
-/// Where a capture goes.
+/// Writes one capture.
 pub struct Writer {
-    options: Options,
-    file: File,
-    /// Of a regular file: its path, and its length up to the last whole frame.
-    place: Option<(PathBuf, u64)>,
+    output: CaptureOutput,
+    destination: Destination,
     encoder: Encoder,
-    /// Encoded and not yet written, and how many frames that is.
-    pending: (Vec<u8>, u64),
+    /// Encoded, but not yet written.
+    pending: Vec<u8>,
+    pending_frames: u64,
+}
+
+enum Destination {
+    /// A pipe, FIFO or device. It has no size limit.
+    Stream(File),
+    File(RotatingFile),
 }
 
 impl Writer {
-    /// Writes to a pipe or whatever else is open already, with no limit on the size.
-    pub fn to_stream(file: File, options: Options) -> io::Result<Self> {
-        let mut start = Vec::new();
-        Ok(Self {
-            encoder: Encoder::begin(&options, &mut start)?,
-            pending: (start, 0),
-            options,
-            file,
-            place: None,
-        })
+    /// Writes to a pipe or another open file, without rotation.
+    pub fn to_stream(file: File, output: CaptureOutput) -> io::Result<Self> {
+        Self::new(Destination::Stream(file), output)
     }
 
     /// Writes to a new file that only its owner can read, or to the FIFO or device at `path`.
-    pub fn to_path(path: &Path, options: Options, earlier: Earlier) -> io::Result<Self> {
-        let open = || match fs::symlink_metadata(path) {
-            // It would hold other users' traffic, and in a shared directory anyone can make a link.
+    pub fn to_path(path: &Path, output: CaptureOutput, existing: ExistingFile) -> io::Result<Self> {
+        let destination = match fs::symlink_metadata(path) {
+            // Anybody can plant a link in a shared directory, to get hold of other users' traffic.
             Ok(old) if old.is_symlink() => Err(io::Error::other("it is a symbolic link")),
-            Ok(old) if !old.is_file() => Self::to_stream(open(path, false)?, options),
-            old => {
-                let is_kept = earlier == Earlier::Kept && old.is_ok_and(|old| old.len() > 0);
-                let file = rotate(path, if is_kept { options.max_files } else { 1 })?;
-                Ok(Self {
-                    place: Some((path.into(), 0)),
-                    ..Self::to_stream(file, options)?
-                })
+            Ok(old) if !old.is_file() => open_options().open(path).map(Destination::Stream),
+            Ok(old) if old.len() > 0 && existing == ExistingFile::Rotate => {
+                RotatingFile::create(path, output.max_files).map(Destination::File)
             }
+            _ => RotatingFile::create(path, 1).map(Destination::File),
         };
-        open().context(path.display())
+        Self::new(destination.context(path.display())?, output)
     }
 
-    /// Writes what comes from `source` until that ends, or `most` frames are `written`. While the
-    /// disk is full nothing is read, so that the forwarder counts what is lost.
-    pub fn copy(&mut self, source: &Seqpacket, most: u64, written: &AtomicU64) -> io::Result<()> {
-        let (mut buffer, mut left) = (vec![0; MAX_MESSAGE_LEN], most);
+    fn new(destination: Destination, output: CaptureOutput) -> io::Result<Self> {
+        let mut pending = Vec::new();
+        Ok(Self {
+            encoder: Encoder::begin(output, &mut pending)?,
+            output,
+            destination,
+            pending,
+            pending_frames: 0,
+        })
+    }
+
+    /// Writes the records from `source` until it is closed or `limit` frames are written, and counts
+    /// them in `written`. Reads nothing while the disk is full, so the forwarder counts the losses.
+    pub fn copy(&mut self, source: &Seqpacket, limit: u64, written: &AtomicU64) -> io::Result<()> {
+        let (mut buffer, mut remaining) = (vec![0; MAX_MESSAGE_LEN], limit);
+        let fd = source.as_fd().as_raw_fd();
         loop {
             self.flush(source, written)?;
-            if left == 0 {
+            if remaining == 0 {
                 return Ok(());
             }
-            let mut message = match recv(source.as_fd().as_raw_fd(), &mut buffer, MsgFlags::empty())
-            {
+            let mut message = match recv(fd, &mut buffer, MsgFlags::empty()) {
                 Ok(0) => return Ok(()),
                 Err(Errno::EINTR) => continue,
                 length => &buffer[..length?],
             };
-            while let Some(record) = Record::take_from(&mut message).filter(|_| left > 0) {
+            while let Some(record) = Record::take_from(&mut message).filter(|_| remaining > 0) {
                 self.add(&record, source, written)?;
-                left -= 1;
+                remaining -= 1;
             }
         }
     }
 
+    /// Encodes a record. If it does not fit in the current file, it begins the next.
     fn add(
         &mut self,
         record: &Record<'_>,
         source: &Seqpacket,
         written: &AtomicU64,
     ) -> io::Result<()> {
-        let before = self.pending.0.len();
-        self.encoder.add(record, &mut self.pending.0)?;
-        if let Some((path, length)) = &self.place
-            && length + self.pending.0.len() as u64 > self.options.max_size
+        let record_start = self.pending.len();
+        self.encoder.add(record, &mut self.pending)?;
+        if let Destination::File(file) = &self.destination
+            && file.len() + self.pending.len() as u64 > self.output.max_size
         {
-            let (path, files) = (path.clone(), self.options.max_files);
-            self.pending.0.truncate(before);
+            self.pending.truncate(record_start);
             self.flush(source, written)?;
-            self.file = patiently(source, || rotate(&path, files)).context(path.display())?;
-            self.place = Some((path, 0));
-            self.encoder = Encoder::begin(&self.options, &mut self.pending.0)?;
-            self.encoder.add(record, &mut self.pending.0)?;
+            if let Destination::File(file) = &mut self.destination {
+                retry_while_disk_full(source, || file.rotate(self.output.max_files))?;
+            }
+            self.encoder = Encoder::begin(self.output, &mut self.pending)?;
+            self.encoder.add(record, &mut self.pending)?;
         }
-        self.pending.1 += 1;
+        self.pending_frames += 1;
         Ok(())
     }
 
     fn flush(&mut self, source: &Seqpacket, written: &AtomicU64) -> io::Result<()> {
-        let (bytes, frames) = &mut self.pending;
-        match &mut self.place {
-            None => self.file.write_all(bytes)?,
-            Some((path, length)) => {
-                // Whenever it ends, the file ends with a whole frame.
-                let append = || {
-                    let outcome = self.file.write_all_at(bytes, *length);
-                    outcome.or_else(|error| self.file.set_len(*length).and(Err(error)))
-                };
-                patiently(source, append).context(path.display())?;
-                *length += bytes.len() as u64;
+        match &mut self.destination {
+            Destination::Stream(stream) => stream.write_all(&self.pending)?,
+            Destination::File(file) => {
+                retry_while_disk_full(source, || file.append(&self.pending))?
             }
         }
-        bytes.clear();
-        written.fetch_add(std::mem::take(frames), Ordering::Relaxed);
+        self.pending.clear();
+        written.fetch_add(std::mem::take(&mut self.pending_frames), Ordering::Relaxed);
         Ok(())
     }
 }
 
-/// Tries again while the disk is full, for as long as the capture lasts.
-fn patiently<T>(source: &Seqpacket, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+/// Repeats `attempt` after `ENOSPC` or `EDQUOT`, until the other end of `source` is closed.
+fn retry_while_disk_full(
+    source: &Seqpacket,
+    mut attempt: impl FnMut() -> io::Result<()>,
+) -> io::Result<()> {
     let is_full = |error: &io::Error| {
         [ErrorKind::StorageFull, ErrorKind::QuotaExceeded].contains(&error.kind())
     };
-    let mut outcome = attempt();
-    if let Some(error) = outcome.as_ref().err().filter(|error| is_full(error)) {
+    let mut result = attempt();
+    if let Some(error) = result.as_ref().err().filter(|error| is_full(error)) {
         tracing::warn!("the capture loses frames until there is room: {error}");
     }
-    while outcome.as_ref().is_err_and(is_full) && !source.is_hung_up() {
-        std::thread::sleep(RETRY);
-        outcome = attempt();
+    while result.as_ref().is_err_and(is_full) && !source.is_hung_up() {
+        std::thread::sleep(RETRY_INTERVAL);
+        result = attempt();
     }
-    outcome
-}
-
-fn open(path: &Path, is_new: bool) -> io::Result<File> {
-    // With `O_CREAT` the kernel refuses another user's FIFO in a shared directory.
-    let flags = OFlag::O_NOFOLLOW | OFlag::O_CREAT;
-    let mut options = File::options();
-    options.write(true).create_new(is_new).mode(0o600);
-    options.custom_flags(flags.bits()).open(path)
-}
-
-/// Moves each file one number up, so that there are `files` with the new one that it returns.
-fn rotate(path: &Path, files: u16) -> io::Result<File> {
-    let numbered = |number: u16| match number {
-        0 => path.into(),
-        _ => path.with_added_extension(number.to_string()),
-    };
-    if path.try_exists()? {
-        let last = (1..files).find(|&number| !numbered(number).exists());
-        match last.unwrap_or(files - 1) {
-            0 => fs::remove_file(path)?,
-            last => ((0..last).rev()).try_for_each(|n| fs::rename(numbered(n), numbered(n + 1)))?,
-        }
-    }
-    open(path, true)
+    result
 }

@@ -1,198 +1,190 @@
-//! The 2019 prototype's settings: variables, or `KEY=value` lines in a file.
+//! The 2019 prototype's settings: environment variables, or the same as `KEY=value` lines in a file.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::net::IpAddr;
-use std::path::Path;
 
 use usnet_control::Protocol;
 
-use super::rule::Rule;
+use super::capture::CaptureFormat;
+use super::file::ConfigFile;
+use super::location::Location;
+use super::settings::{PROTOTYPE_SOCKET, Settings};
+use super::static_endpoint::StaticPorts;
+use super::values::KernelRule;
+use crate::permits::Rule;
 
-/// Where the prototype's clients look for the daemon.
-pub(super) const SOCKET: &str = "/run/usnetd.socket";
-
-const KEYS: [&str; 9] = [
-    "INTERFACES",
-    "ALLOW_GID",
-    "DEBUG_PORTS",
-    "STATIC_PIPES",
-    "ADD_MACS",
-    "NO_HOST_RINGS",
-    "NO_ZERO_COPY",
-    "PCAP_LOG",
-    "RUST_LOG",
+/// Each variable, and the field of [`Settings`] that it sets.
+const VARIABLES: [(&str, &str); 9] = [
+    ("INTERFACES", "interfaces"),
+    ("ALLOW_GID", "allow_group"),
+    ("DEBUG_PORTS", "allow_kernel"),
+    ("STATIC_PIPES", "static_pipes"),
+    ("ADD_MACS", "macs"),
+    ("NO_HOST_RINGS", "no_host_rings"),
+    ("NO_ZERO_COPY", "no_zero_copy"),
+    ("PCAP_LOG", "pcap"),
+    ("RUST_LOG", "log"),
 ];
 
-/// The option that each of those stands for.
-const OPTIONS: [&str; 9] = [
-    "interfaces",
-    "allow_group",
-    "allow_kernel",
-    "static_pipes",
-    "macs",
-    "no_host_rings",
-    "no_zero_copy",
-    "pcap",
-    "log",
-];
-
-/// Whether a file is in the prototype's format, and not TOML.
-pub(super) fn recognises(path: &Path, text: &str) -> bool {
-    let is_its = |line: &str| match assignment(line.trim()) {
-        Ok(Some((key, value))) => KEYS.contains(&key) && !value.trim_start().starts_with('['),
+/// True if the file is not named `*.toml`, and assigns something other than a TOML array to one of
+/// the prototype's variables.
+pub(super) fn is_prototype_format(file: &ConfigFile) -> bool {
+    let sets_variable = |line| match parse_line(line) {
+        Ok(Some((key, value))) => {
+            VARIABLES.iter().any(|(name, _)| *name == key) && !value.trim_start().starts_with('[')
+        }
         _ => false,
     };
-    let is_toml = |ending: &std::ffi::OsStr| ending.eq_ignore_ascii_case("toml");
-    !path.extension().is_some_and(is_toml) && text.lines().any(is_its)
+    let extension = file.path.extension().unwrap_or_default();
+    !extension.eq_ignore_ascii_case("toml") && file.text.lines().any(sets_variable)
 }
 
-/// Each setting's value, and where it was found.
-#[derive(Debug, Default)]
-pub(super) struct Settings {
-    values: BTreeMap<&'static str, (String, String)>,
-    pub(super) warnings: Vec<String>,
-}
+/// The text and the location of each variable that is set, by the field that it sets.
+pub(super) struct Variables(BTreeMap<&'static str, (String, Location)>);
 
-impl Settings {
-    /// The environment wins over the file.
+impl Variables {
+    /// The environment overrides the file. An empty value counts as unset.
     pub(super) fn read(
-        file: Option<(&Path, &str)>,
-        variable: impl Fn(&str) -> Option<String>,
-    ) -> Result<Self, String> {
-        let mut settings = Self::default();
-        if let Some((path, text)) = file {
-            for (number, line) in (1..).zip(text.lines().map(str::trim)) {
-                let place = format!("{}:{number}", path.display());
-                let Some((key, value)) =
-                    assignment(line).map_err(|fault| format!("{place}: {fault}"))?
-                else {
+        file: Option<&ConfigFile>,
+        environment: impl Fn(&str) -> Option<String>,
+        warnings: &mut Vec<String>,
+    ) -> io::Result<Self> {
+        let mut values = BTreeMap::new();
+        if let Some(ConfigFile { path, text }) = file {
+            for (number, line) in (1..).zip(text.lines()) {
+                let here = Location::line(path, number);
+                let Some((key, value)) = parse_line(line).map_err(|why| here.error(why))? else {
                     continue;
                 };
-                match KEYS.iter().find(|known| known.eq_ignore_ascii_case(key)) {
-                    Some(key) => drop(
-                        settings
-                            .values
-                            .insert(key, (value.into(), format!("{place}: {key}"))),
-                    ),
-                    // The prototype made every line a variable, so files hold others too.
-                    None => settings
-                        .warnings
-                        .push(format!("{place}: ignoring the unknown key {key}")),
+                match (VARIABLES.iter()).find(|(name, _)| name.eq_ignore_ascii_case(key)) {
+                    Some(&(name, field)) => {
+                        values.insert(field, (value.into(), Location::key(path, number, name)));
+                    }
+                    // The prototype exported every line, so its files may set other variables.
+                    None => warnings.push(here.annotate(format!("ignoring the unknown key {key}"))),
                 }
             }
         }
-        settings.values.extend(
-            KEYS.iter()
-                .filter_map(|&key| Some((key, (variable(key)?, key.into())))),
-        );
-        Ok(settings)
+        for (name, field) in VARIABLES {
+            if let Some(value) = environment(name) {
+                values.insert(field, (value, Location::Variable(name.into())));
+            }
+        }
+        values.retain(|_, (value, _)| !value.trim().is_empty());
+        Ok(Self(values))
     }
 
-    /// Where an option was given in the prototype's way, if it was.
-    pub(super) fn place(&self, option: &str) -> Option<&str> {
-        let (key, _) = KEYS.iter().zip(OPTIONS).find(|(_, its)| *its == option)?;
-        let (value, place) = self.values.get(key)?;
-        (!value.trim().is_empty()).then_some(place)
+    pub(super) fn location(&self, field: &str) -> Option<&Location> {
+        self.0.get(field).map(|(_, location)| location)
     }
 
-    /// An empty value counts as none.
-    pub(super) fn one<T>(
-        &self,
-        key: &str,
-        parse: impl Fn(&str) -> Result<T, String>,
-    ) -> Result<Option<T>, String> {
-        let found = self
-            .values
-            .get(key)
-            .filter(|(value, _)| !value.trim().is_empty());
-        found
-            .map(|(value, place)| parse(value.trim()).map_err(|fault| format!("{place}: {fault}")))
-            .transpose()
+    pub(super) fn ignore(&mut self, field: &str) {
+        self.0.remove(field);
     }
 
-    pub(super) fn text(&self, key: &str) -> Result<Option<String>, String> {
-        self.one(key, |text| Ok(text.into()))
-    }
-
-    pub(super) fn list<T>(
-        &self,
-        key: &str,
-        parse: impl Fn(&str) -> Result<T, String>,
-    ) -> Result<Vec<T>, String> {
-        let items = |text: &str| {
-            text.split(',')
-                .map(str::trim)
-                .filter(|item| !item.is_empty())
-                .map(&parse)
-                .collect()
-        };
-        self.one(key, items).map(Option::unwrap_or_default)
-    }
-
-    pub(super) fn switch(&self, key: &str) -> Result<bool, String> {
-        let parse = |text: &str| match &*text.to_lowercase() {
-            "true" | "yes" | "1" => Ok(true),
-            "false" | "no" | "0" => Ok(false),
-            _ => Err(format!("{text:?} is neither true nor false")),
-        };
-        self.one(key, parse).map(Option::unwrap_or_default)
+    pub(super) fn apply(&self, settings: &mut Settings) -> io::Result<()> {
+        for (field, (value, location)) in &self.0 {
+            set(settings, field, value.trim()).map_err(|why| location.error(why))?;
+        }
+        Ok(())
     }
 }
 
-/// `None` for a blank line or a comment.
-fn assignment(line: &str) -> Result<Option<(&str, &str)>, &'static str> {
+fn set(settings: &mut Settings, field: &str, text: &str) -> Result<(), String> {
+    match field {
+        "interfaces" => {
+            settings.interfaces = parse_list(text, str::parse)?;
+            // A host that is configured like the prototype also runs the prototype's clients.
+            if !settings.interfaces.is_empty() {
+                (settings.prototype_socket).get_or_insert(PROTOTYPE_SOCKET.into());
+            }
+        }
+        "allow_group" => settings.allow_group = Some(text.into()),
+        "allow_kernel" => {
+            settings.allow_kernel = parse_list(text, |text| {
+                let (interface, rule) = parse_port(text)?;
+                let interface = Some(interface);
+                Ok(KernelRule { interface, rule })
+            })?;
+        }
+        "static_pipes" => {
+            settings.static_pipes = parse_list(text, |text| {
+                let (interface, rule) = parse_port(text)?;
+                let rules = vec![rule];
+                Ok(StaticPorts { interface, rules })
+            })?;
+        }
+        "macs" => settings.macs = parse_list(text, str::parse)?,
+        "no_host_rings" => settings.no_host_rings = parse_bool(text)?,
+        "no_zero_copy" => settings.no_zero_copy = parse_bool(text)?,
+        "pcap" => {
+            settings.pcap = Some(text.into());
+            settings.capture.format.get_or_insert(CaptureFormat::Pcap);
+        }
+        "log" => settings.log = text.parse()?,
+        _ => unreachable!("{field} is not in VARIABLES"),
+    }
+    Ok(())
+}
+
+fn parse_list<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Vec<T>, String> {
+    let items = text.split(',').map(str::trim);
+    items.filter(|item| !item.is_empty()).map(parse).collect()
+}
+
+fn parse_bool(text: &str) -> Result<bool, String> {
+    match &*text.to_lowercase() {
+        "true" | "yes" | "1" => Ok(true),
+        "false" | "no" | "0" => Ok(false),
+        _ => Err(format!("{text:?} is neither true nor false")),
+    }
+}
+
+/// Parses `[export] KEY=value [# comment]`, where the value may be quoted. Returns `None` for a
+/// blank line or a comment.
+fn parse_line(line: &str) -> Result<Option<(&str, &str)>, &'static str> {
+    let line = line.trim();
     if line.is_empty() || line.starts_with('#') {
         return Ok(None);
     }
-    let line = line
-        .strip_prefix("export")
-        .filter(|rest| rest.starts_with(char::is_whitespace))
-        .unwrap_or(line);
-    let (key, rest) = line.split_once('=').ok_or("expected KEY=value")?;
-    let value = match rest.trim_start().chars().next() {
-        Some(quote @ ('"' | '\'')) => match rest.trim_start()[1..]
-            .split_once(quote)
-            .ok_or("a quote is not closed")?
-        {
-            (value, after)
-                if after.trim_start().is_empty() || after.trim_start().starts_with('#') =>
-            {
-                value
+    let exported = line.strip_prefix("export");
+    let exported = exported.filter(|rest| rest.starts_with(char::is_whitespace));
+    let (key, rest) = (exported.unwrap_or(line).split_once('=')).ok_or("expected KEY=value")?;
+    let value = match rest.trim_start().split_at_checked(1) {
+        Some((quote @ ("\"" | "'"), quoted)) => {
+            let (value, after) = quoted.split_once(quote).ok_or("a quote is not closed")?;
+            if !matches!(after.trim_start().chars().next(), None | Some('#')) {
+                return Err("there is text after the closing quote");
             }
-            _ => return Err("there is text after the closing quote"),
-        },
-        _ => {
-            let comment = rest
-                .match_indices('#')
-                .find(|(at, _)| rest[..*at].ends_with(char::is_whitespace));
-            &rest[..comment.map_or(rest.len(), |(at, _)| at)]
+            value
         }
+        // As in the shell, `#` starts a comment only after a space.
+        _ => (rest.match_indices('#').map(|(at, _)| &rest[..at]))
+            .find(|before| before.ends_with(char::is_whitespace))
+            .unwrap_or(rest),
     };
     Ok(Some((key.trim(), value)))
 }
 
-/// Reads `eth0:TCP:22` or `eth0:ICMP`, either perhaps followed by `:` and a peer's address.
-pub(super) fn entry(text: &str) -> Result<(String, Rule), String> {
+/// Parses `eth0:TCP:22` or `eth0:ICMP`, optionally followed by `:` and a peer's address. Returns
+/// the interface and the rule.
+fn parse_port(text: &str) -> Result<(String, Rule), String> {
     let parts: Vec<_> = text.split(':').map(str::trim).collect();
     let [interface, protocol, rest @ ..] = &parts[..] else {
         return Err(format!("{text:?} is not like eth0:TCP:22 or eth0:ICMP"));
     };
-    let with_port = [Protocol::TCP, Protocol::UDP].contains(&protocol.parse()?) && !rest.is_empty();
-    let (mut rule, remote) = match with_port {
-        true => (
-            format!("{protocol}:{}", rest[0]).parse::<Rule>()?,
-            &rest[1..],
-        ),
-        false => (protocol.parse()?, rest),
+    let has_port = [Protocol::TCP, Protocol::UDP].contains(&protocol.parse()?);
+    let (ports, peer) = match rest {
+        [port, peer @ ..] if has_port => (format!("{protocol}:{port}"), peer),
+        peer => (protocol.to_string(), peer),
     };
-    if !remote.is_empty() {
-        let remote = remote.join(":");
-        let address = remote
-            .parse()
-            .ok()
-            .filter(|address: &IpAddr| !address.is_unspecified())
-            .map(Into::into);
-        rule.remote = Some(address.ok_or_else(|| format!("{remote:?} is not a peer's address"))?);
+    let mut rule = Rule::parse_for_any_peer(&ports)?;
+    if !peer.is_empty() {
+        let peer = peer.join(":");
+        let address = peer.parse().ok().filter(|ip: &IpAddr| !ip.is_unspecified());
+        let address = address.ok_or_else(|| format!("{peer:?} is not a peer's address"))?;
+        rule.remote = Some(address.into());
     }
-    Ok(((*interface).into(), rule))
+    Ok((interface.to_string(), rule))
 }

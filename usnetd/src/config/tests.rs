@@ -1,8 +1,12 @@
-//! Flags, variables and files, read into one configuration.
+//! Tests of how flags, variables and files are merged and validated.
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
-use super::*;
+use super::location::Location;
+use super::merge::merge;
+use super::{CaptureFormat, Config, ConfigFile, Flags, OnCrash};
+use crate::permits::Rule;
 
 fn read_as(
     name: &str,
@@ -10,24 +14,31 @@ fn read_as(
     file: &[u8],
     variables: &[(&str, &str)],
 ) -> Result<Config, String> {
-    let variable = |key: &str| {
+    let environment = |key: &str| {
         let found = variables.iter().find(|(name, _)| *name == key);
         found.map(|(_, value)| (*value).into())
     };
-    let source = source::Source {
-        arguments: [name]
-            .into_iter()
-            .chain(flags.split_whitespace())
-            .map(Into::into)
-            .collect(),
-        document: Some(ConfigFile::decode(Path::new(name), file).unwrap()),
-        variable: &variable,
-    };
-    let config = Config {
-        file: None,
-        ..source.merge()?
-    };
-    config.fault().map_or(Ok(config), Err)
+    let arguments = ["usnetd", name].into_iter().chain(flags.split_whitespace());
+    let file = ConfigFile::decode(Path::new(name), file).unwrap();
+    let merged = merge(arguments.map(Into::into), environment, Some(&file));
+    let config = Config::new(merged.map_err(|error| error.to_string())?, None);
+    config.validate().map_err(|error| error.to_string())?;
+    Ok(config)
+}
+
+/// The configuration without the record of where each setting was given, for comparisons.
+fn values(config: Result<Config, String>) -> Config {
+    Config {
+        locations: Default::default(),
+        ..config.unwrap()
+    }
+}
+
+/// The error for a file that is invalid at any stage.
+fn error_for(name: &str, text: &str) -> String {
+    let config = read_as(name, "", text.as_bytes(), &[]);
+    let resolved = config.and_then(|config| config.resolve().map_err(|error| error.to_string()));
+    resolved.unwrap_err()
 }
 
 fn read(flags: &str, file: &str, variables: &[(&str, &str)]) -> Result<Config, String> {
@@ -63,7 +74,7 @@ fn each_of_the_prototypes_keys_has_its_effect() {
     let opened: Vec<_> = config
         .allow_kernel
         .iter()
-        .map(|(name, rule)| (name.as_deref().unwrap(), claims(rule)))
+        .map(|allowed| (allowed.interface.as_deref().unwrap(), claims(&allowed.rule)))
         .collect();
     assert_eq!(
         opened,
@@ -73,14 +84,14 @@ fn each_of_the_prototypes_keys_has_its_effect() {
         ]
     );
     assert_eq!(
-        claims(&config.forwarder.statics[0].rules[0]),
+        claims(&config.forwarder.static_endpoints[0].rules[0]),
         "udp 0.0.0.0:53 from 198.51.100.9:*"
     );
     assert_eq!(config.forwarder.macs, [[2, 0, 0, 0, 0, 7]]);
     let (path, options) = config.pcap.unwrap();
     assert_eq!(
         (path, options.format),
-        ("a#b.pcap".into(), Some(capture::Format::Pcap))
+        ("a#b.pcap".into(), Some(CaptureFormat::Pcap))
     );
     assert!(config.forwarder.kernel && !config.forwarder.netmap_zero_copy);
     assert!(
@@ -96,7 +107,7 @@ fn a_file_as_people_save_it_reads_like_a_clean_one() {
     let untidy = "\u{feff}# usnetd\r\n\r\nexport INTERFACES = \"eth0, eth1,\" # both\r\n\tallow_gid='100'\r\n\
         DEBUG_PORTS=eth0:tcp:22 , eth1:icmp:198.51.100.9\t# ssh\r\nSTATIC_PIPES=eth0:UDP:53:198.51.100.9\r\n\
         ADD_MACS=02-00-00-00-00-07\r\nNO_ZERO_COPY=TRUE\r\nNO_HOST_RINGS=\r\nPCAP_LOG=a#b.pcap\r\nRUST_LOG=warn";
-    assert_eq!(read("", untidy, &[]), read("", FILE, &[]));
+    assert_eq!(values(read("", untidy, &[])), values(read("", FILE, &[])));
     let warnings = read("", "INTERFACES=eth0\nDEBUG_PORT=eth0:TCP:22", &[])
         .unwrap()
         .warnings;
@@ -132,7 +143,7 @@ fn rules_cover_both_ip_versions() {
     )
     .unwrap();
     assert_eq!(
-        config.forwarder.statics[0]
+        config.forwarder.static_endpoints[0]
             .rules
             .iter()
             .map(claims)
@@ -146,7 +157,7 @@ fn rules_cover_both_ip_versions() {
 }
 
 #[test]
-fn each_fault_is_named_with_its_place_and_never_widens_a_rule() {
+fn a_bad_value_is_reported_with_its_location_and_never_widens_a_rule() {
     for (flags, line, expected) in [
         (
             "",
@@ -183,20 +194,24 @@ fn each_fault_is_named_with_its_place_and_never_widens_a_rule() {
         ("--allow-pipe root --isolate", "", "nobody gets a pipe"),
         ("--static-socket eth0:udp:53", "", "expected a path"),
     ] {
-        let fault = read(flags, &format!("INTERFACES=eth0\n{line}"), &[]).unwrap_err();
-        assert!(fault.contains(expected), "{fault}");
+        let error = read(flags, &format!("INTERFACES=eth0\n{line}"), &[]).unwrap_err();
+        assert!(error.contains(expected), "{error}");
     }
 }
 
 #[test]
-fn a_ports_bare_number_is_a_slip_and_a_real_protocols_is_not() {
+fn a_bare_port_number_is_detected_but_a_real_protocol_number_is_not() {
     let flags = "--interface eth0 --allow-kernel 47,112,4,41,88,proto:22,80@198.51.100.9";
     let config = toml(flags, "static_socket = 'eth0:53@/run/a'").unwrap();
-    let slips = (config.slips()).map(|(place, advice)| (place.starts_with("--"), advice));
-    let slips = Vec::from_iter(slips);
-    assert!(matches!(&slips[..], [(true, flag), (false, key)]
+    let bare_ports = (config.bare_ports())
+        .map(|(location, advice)| (matches!(location, Location::Flag(_)), advice));
+    let bare_ports = Vec::from_iter(bare_ports);
+    assert!(matches!(&bare_ports[..], [(true, flag), (false, key)]
         if flag.contains("write tcp:80") && key.contains("write tcp:53")));
-    assert_eq!(claims(&config.allow_kernel[5].1), "22 0.0.0.0:*, 22 [::]:*");
+    assert_eq!(
+        claims(&config.allow_kernel[5].rule),
+        "22 0.0.0.0:*, 22 [::]:*"
+    );
 }
 
 #[test]
@@ -224,11 +239,11 @@ pcap_ports = [80]
 "#;
 
 #[test]
-fn a_key_says_what_its_flag_does() {
+fn a_key_has_the_same_effect_as_its_flag() {
     let flags = "--interface eth0 --allow-kernel tcp:22,udp:53@198.51.100.0/24 --allow-group 100 \
         --on-crash closed --silent --pcap-port 80 --prototype-socket";
-    let config = toml("", CLEAN).unwrap();
-    assert_eq!(toml(flags, "pcap = 'a b.pcapng'").as_ref(), Ok(&config));
+    let config = values(toml("", CLEAN));
+    assert_eq!(values(toml(flags, "pcap = 'a b.pcapng'")), config);
     assert!(config.silent && config.on_crash == OnCrash::Closed && config.permits().len() == 2);
 }
 
@@ -238,12 +253,12 @@ fn toml_as_people_save_it_reads_like_a_clean_one() {
         allow-kernel = \"TCP:22, Udp : 53 @ 198.51.100.0/24,\"\r\nallow_group = 100\r\n\
         On_Crash = ['CLOSED']\r\nsilent = true\r\nisolate = false\r\nprototype_socket = true\r\n\
         pcap = 'a b.pcapng'\r\npcap_port = 0x50";
-    assert_eq!(toml("", untidy), toml("", CLEAN));
-    assert_eq!(read("", untidy, &[]), toml("", CLEAN));
+    assert_eq!(values(toml("", untidy)), values(toml("", CLEAN)));
+    assert_eq!(values(read("", untidy, &[])), values(toml("", CLEAN)));
 }
 
 #[test]
-fn what_wins_over_a_key_is_named() {
+fn an_overridden_key_gets_a_warning_that_names_the_winner() {
     let (flags, variables) = ("--on-crash open", [("ALLOW_GID", "7")]);
     let config = read_as("a.toml", flags, CLEAN.as_bytes(), &variables).unwrap();
     assert_eq!(
@@ -260,7 +275,7 @@ fn what_wins_over_a_key_is_named() {
 }
 
 #[test]
-fn each_fault_in_toml_names_the_file_the_line_and_the_key() {
+fn each_error_in_toml_names_the_file_the_line_and_the_key() {
     for (lines, expected) in [
         (
             "alow_kernel = 'tcp:22'",
@@ -312,11 +327,62 @@ fn each_fault_in_toml_names_the_file_the_line_and_the_key() {
         ),
         ("user = 'no-such'", "2: user: no-such: no such user"),
     ] {
-        let plan = toml("", &format!("interfaces = 'eth0'\n{lines}"));
-        let fault = plan.and_then(|config| config.resolve().map_err(|error| error.to_string()));
-        let fault = fault.unwrap_err();
-        assert!(fault.starts_with(&format!("a.toml:{expected}")), "{fault}");
+        let error = error_for("a.toml", &format!("interfaces = 'eth0'\n{lines}"));
+        assert!(error.starts_with(&format!("a.toml:{expected}")), "{error}");
     }
+}
+
+#[test]
+fn a_huge_list_is_refused_at_once() {
+    let names = Vec::from_iter((0..90_000).map(|n| format!("'e{n}'"))).join(",");
+    let sockets = Vec::from_iter((0..45_000).map(|n| format!("'e0:gre@/{n}'"))).join(",");
+    let rules = "tcp:1,".repeat(170_000);
+    for (line, expected) in [
+        (format!("interfaces = [{names}]"), "at most 16 interfaces"),
+        (
+            format!("interface = 'e0'\nstatic_sockets = [{sockets}]"),
+            "at most 64 static endpoints",
+        ),
+        (
+            format!("interface = 'e0'\nallow_kernel = '{rules}'"),
+            "at most 32768 rules",
+        ),
+        (format!("allow_kernel = '{rules}tcp'"), "tcp needs a port"),
+    ] {
+        let start = Instant::now();
+        let error = error_for("a.toml", &line);
+        assert!(error.contains(expected), "{error}");
+        // Generous for an unoptimised build on a busy machine; a quadratic check takes far longer.
+        assert!(start.elapsed() < Duration::from_secs(5), "{expected}");
+    }
+}
+
+#[test]
+fn a_huge_bad_value_is_quoted_in_part_and_escaped() {
+    // With an escape sequence and a line break at both ends, as TOML writes them.
+    let huge = format!("\\u001b[2J\\n{}\\u001b[2J\\nz", "\u{e9}".repeat(400_000));
+    for (line, expected) in [
+        ("backend = \"HUGE\"", "is none of auto, netmap"),
+        ("allow_kernel = [\"tcp:HUGE\"]", "is not a port"),
+        ("pcap_host = \"HUGE\"", "is not an address"),
+        ("user = \"HUGE\"", "a.toml:2: user: "),
+        ("\"HUGE\" = 1", "unknown key"),
+    ] {
+        let text = format!("interface = 'eth0'\n{}", line.replace("HUGE", &huge));
+        let error = error_for("a.toml", &text);
+        assert!(error.len() < 500, "{line}: {} bytes", error.len());
+        assert!(
+            error.starts_with("a.toml:2: ") && error.contains(expected),
+            "{error}"
+        );
+        assert!(
+            error.contains("\\u{1b}[2J\\n") && error.contains("[...]"),
+            "{error}"
+        );
+        assert!(!error.contains(char::is_control), "{error}");
+    }
+    let error = error_for("old.conf", &format!("ADD_MACS=\x1b{}", "x".repeat(900_000)));
+    assert!(error.len() < 500 && error.starts_with("old.conf:1: ADD_MACS: \"\\u{1b}x"));
 }
 
 #[test]
@@ -344,7 +410,7 @@ fn the_examples_load_as_they_are_and_with_every_key_that_they_suggest() {
 }
 
 #[test]
-fn the_packages_file_takes_no_interface() {
-    let fault = toml("", include_str!("../../../config/usnetd.toml")).unwrap_err();
-    assert!(fault.contains("no interface is given"), "{fault}");
+fn the_packaged_file_names_no_interface() {
+    let error = toml("", include_str!("../../../config/usnetd.toml")).unwrap_err();
+    assert!(error.contains("no interface is given"), "{error}");
 }

@@ -1,4 +1,4 @@
-//! Ports as the operator writes them, and the endpoints that the configuration makes.
+//! Rules as the operator writes them: `tcp:22`, `udp:60000-61000@198.51.100.0/24`, `icmp`, `proto:47`.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -11,11 +11,137 @@ use usnet_packet::{Cidr, is_peer};
 
 use crate::port_map::PortRange;
 
-/// The ports of well-known services, as far as an IP protocol can have the same number.
-const SERVICE_PORTS: [u8; 36] = [
+/// Well-known ports below 256. Written alone, each would parse as an IP protocol number.
+const WELL_KNOWN_PORTS: [u8; 36] = [
     7, 9, 13, 19, 20, 21, 22, 23, 25, 37, 43, 49, 53, 67, 68, 69, 70, 79, 80, 81, 82, 110, 111,
     113, 119, 123, 135, 137, 138, 139, 143, 161, 162, 179, 194, 222,
 ];
+
+/// A range of ports or a whole IP protocol, on all of the host's addresses.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Rule {
+    protocol: Protocol,
+    /// Whether the protocol was written as `proto:NUMBER`, and so is not a mistyped port.
+    is_explicit: bool,
+    ports: Option<RangeInclusive<u16>>,
+    /// Limits the rule to these peers.
+    pub(crate) remote: Option<Cidr>,
+}
+
+impl Rule {
+    /// Parses a rule that has no `@CIDR`.
+    pub(crate) fn parse_for_any_peer(text: &str) -> Result<Self, String> {
+        let (protocol, ports) = text.split_once(':').unzip();
+        let protocol = protocol.unwrap_or(text).trim();
+        let is_explicit = protocol.eq_ignore_ascii_case("proto");
+        let (protocol, ports) = match ports {
+            Some(number) if is_explicit => (number.trim(), None),
+            _ => (protocol, ports),
+        };
+        let protocol: Protocol = protocol.parse().map_err(|error| {
+            let first = protocol.split('-').next().unwrap_or_default().trim();
+            let port = first.parse().ok().filter(|_| !is_explicit);
+            port.map_or(error, bare_port_advice)
+        })?;
+        // A forgotten port must not open the whole protocol.
+        if ports.is_none() && [Protocol::TCP, Protocol::UDP].contains(&protocol) {
+            return Err(format!(
+                "{protocol} needs a port or a range, as in {protocol}:53"
+            ));
+        }
+        if ports.is_some() && !protocol.has_ports() {
+            return Err(format!("{protocol} has no ports"));
+        }
+        Ok(Self {
+            protocol,
+            is_explicit,
+            ports: ports.map(parse_ports).transpose()?,
+            remote: None,
+        })
+    }
+
+    /// The same ports, for `peers` only.
+    pub fn restricted_to(self, peers: Cidr) -> Result<Self, String> {
+        if self.remote.is_some() {
+            return Err(format!("{self} names its peers already"));
+        }
+        if peers.is_single() && !is_peer(peers.network()) {
+            return Err(format!("no peer has the address {peers}"));
+        }
+        Ok(Self {
+            remote: Some(peers),
+            ..self
+        })
+    }
+
+    /// The port that the operator probably meant, if the rule is just a well-known port's number.
+    fn bare_port(&self) -> Option<u16> {
+        let number = self.protocol.0;
+        (!self.is_explicit && WELL_KNOWN_PORTS.contains(&number)).then_some(number.into())
+    }
+
+    /// Fails, with advice on what to write, if the rule is just a well-known port's number.
+    pub fn reject_bare_port(&self) -> Result<(), String> {
+        self.bare_port().map(bare_port_advice).map_or(Ok(()), Err)
+    }
+
+    /// `tcp:22` for the same peers, if the rule is a bare `22`.
+    pub(crate) fn meant_for_ssh(&self) -> Option<Self> {
+        let port = self.bare_port().filter(|&port| port == 22)?;
+        Some(Self {
+            protocol: Protocol::TCP,
+            ports: Some(port..=port),
+            ..self.clone()
+        })
+    }
+
+    /// Whether this rule has the same protocol and peers as `other`, and all of its ports.
+    pub(super) fn includes(&self, other: &Self) -> bool {
+        let includes_ports = match (&self.ports, &other.ports) {
+            (Some(a), Some(b)) => a.contains(b.start()) && a.contains(b.end()),
+            (a, b) => a == b,
+        };
+        (self.protocol, self.remote) == (other.protocol, other.remote) && includes_ports
+    }
+
+    /// One range for each IP version that the rule covers. For IPv6, `icmp` means ICMPv6.
+    pub(crate) fn ranges(&self) -> impl Iterator<Item = PortRange> {
+        let wildcards: [IpAddr; 2] = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+        let wildcards = wildcards.into_iter().filter(|wildcard| {
+            (self.remote).is_none_or(|peers| peers.network().is_ipv4() == wildcard.is_ipv4())
+        });
+        wildcards.map(|address| {
+            let claim = Claim {
+                protocol: match self.protocol {
+                    Protocol::ICMP if address.is_ipv6() => Protocol::ICMPV6,
+                    protocol => protocol,
+                },
+                address,
+                port: self.ports.as_ref().map(|ports| *ports.start()),
+                remote: self.remote.map(|address| Remote {
+                    address,
+                    port: None,
+                }),
+            };
+            (self.ports.as_ref()).map_or(claim.into(), |ports| PortRange::new(claim, ports))
+        })
+    }
+}
+
+/// Parses `PORT` or `FIRST-LAST`.
+fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, String> {
+    let port = |text: &str| match text.trim().parse() {
+        Ok(port @ 1..) => Ok(port),
+        _ => Err(format!("{text:?} is not a port from 1 to 65535")),
+    };
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let ports = port(first)?..=port(last)?;
+    if ports.is_empty() {
+        return Err(format!("the range {first}-{last} runs backwards"));
+    }
+    Ok(ports)
+}
 
 fn bare_port_advice(port: u16) -> String {
     let advice = format!("{port} alone is no port; write tcp:{port} or udp:{port}");
@@ -25,62 +151,16 @@ fn bare_port_advice(port: u16) -> String {
     }
 }
 
-/// Some ports or a whole protocol, on all of the host's addresses.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct Rule {
-    protocol: Protocol,
-    /// Whether the protocol was written as `proto:NUMBER`.
-    is_explicit: bool,
-    ports: Option<RangeInclusive<u16>>,
-    /// The only peers that it is for.
-    pub(crate) remote: Option<Cidr>,
-}
-
 impl FromStr for Rule {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (protocol, ports) = text
-            .split_once(':')
-            .map_or((text, None), |(protocol, ports)| (protocol, Some(ports)));
-        let is_explicit = protocol.trim().eq_ignore_ascii_case("proto");
-        let (protocol, ports) = match ports {
-            Some(number) if is_explicit => (number, None),
-            _ => (protocol, ports),
-        };
-        let protocol: Protocol = protocol.trim().parse().map_err(|fault| {
-            let first = protocol.split('-').next().unwrap_or_default().trim();
-            let port = first.parse().ok().filter(|_| !is_explicit);
-            port.map_or(fault, bare_port_advice)
-        })?;
-        let port = |text: &str| {
-            text.trim()
-                .parse()
-                .ok()
-                .filter(|&port| port != 0)
-                .ok_or(format!("{text:?} is not a port from 1 to 65535"))
-        };
-        let ports = match ports.map(|ports| ports.split_once('-').unwrap_or((ports, ports))) {
-            // A forgotten port must not open them all.
-            None if [Protocol::TCP, Protocol::UDP].contains(&protocol) => {
-                return Err(format!(
-                    "{protocol} needs a port or a range, as in {protocol}:53"
-                ));
+        match text.split_once('@') {
+            Some((ports, peers)) => {
+                Self::parse_for_any_peer(ports)?.restricted_to(peers.trim().parse()?)
             }
-            None => None,
-            Some(_) if !protocol.has_ports() => return Err(format!("{protocol} has no ports")),
-            Some((first, last)) if port(first)? > port(last)? => {
-                return Err(format!("the range {first}-{last} runs backwards"));
-            }
-            Some((first, last)) => Some(port(first)?..=port(last)?),
-        };
-        Ok(Self {
-            protocol,
-            is_explicit,
-            ports,
-            remote: None,
-        })
+            None => Self::parse_for_any_peer(text),
+        }
     }
 }
 
@@ -103,94 +183,12 @@ impl TryFrom<String> for Rule {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        Self::with_source(&text)
+        text.parse()
     }
 }
 
 impl From<Rule> for String {
     fn from(rule: Rule) -> Self {
         rule.to_string()
-    }
-}
-
-impl Rule {
-    /// Reads a rule that may end in `@` and the peers that it is for.
-    pub fn with_source(text: &str) -> Result<Self, String> {
-        match text.split_once('@') {
-            Some((rule, source)) => rule.parse::<Self>()?.narrowed(source.trim().parse()?),
-            None => text.parse(),
-        }
-    }
-
-    /// The port that the operator probably meant, if the rule is only the number of one.
-    fn bare_port(&self) -> Option<u16> {
-        let number = self.protocol.0;
-        (!self.is_explicit && SERVICE_PORTS.contains(&number)).then_some(number.into())
-    }
-
-    /// `tcp:22` for the same peers, if the rule is a bare `22`.
-    pub(crate) fn meant_for_ssh(&self) -> Option<Self> {
-        let port = self.bare_port().filter(|&port| port == 22)?;
-        Some(Self {
-            protocol: Protocol::TCP,
-            ports: Some(port..=port),
-            ..self.clone()
-        })
-    }
-
-    /// Fails if the rule is only the number of a well-known port.
-    pub fn refuse_bare_port(&self) -> Result<(), String> {
-        self.bare_port().map(bare_port_advice).map_or(Ok(()), Err)
-    }
-
-    /// The same ports, for these peers only.
-    pub fn narrowed(self, source: Cidr) -> Result<Self, String> {
-        if self.remote.is_some() {
-            return Err(format!("{self} names its peers already"));
-        }
-        if source.is_single() && !is_peer(source.network()) {
-            return Err(format!("no peer has the address {source}"));
-        }
-        Ok(Self {
-            remote: Some(source),
-            ..self
-        })
-    }
-
-    /// Whether it has all of `other`'s claims.
-    pub(crate) fn includes(&self, other: &Self) -> bool {
-        let within = |(ours, theirs): (&RangeInclusive<u16>, &RangeInclusive<u16>)| {
-            ours.contains(theirs.start()) && ours.contains(theirs.end())
-        };
-        let both = self.ports.as_ref().zip(other.ports.as_ref());
-        (self.protocol, self.remote) == (other.protocol, other.remote)
-            && both.map_or(self.ports == other.ports, within)
-    }
-
-    /// One for each IP version. `icmp` covers ICMPv6 too.
-    pub(crate) fn ranges(&self) -> impl Iterator<Item = PortRange> {
-        let versions: [IpAddr; 2] = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
-        let versions = versions.into_iter().filter(|any| {
-            self.remote
-                .is_none_or(|remote| remote.network().is_ipv4() == any.is_ipv4())
-        });
-        versions.map(|address| {
-            let protocol = if self.protocol == Protocol::ICMP && address.is_ipv6() {
-                Protocol::ICMPV6
-            } else {
-                self.protocol
-            };
-            let remote = self.remote.map(|address| Remote {
-                address,
-                port: None,
-            });
-            let claim = Claim {
-                protocol,
-                port: self.ports.as_ref().map(|ports| *ports.start()),
-                remote,
-                address,
-            };
-            (self.ports.as_ref()).map_or(claim.into(), |ports| PortRange::new(claim, ports))
-        })
     }
 }

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use usnet_control::Filter;
 
-use crate::capture::{self, Options};
+use crate::capture;
+use crate::config::CaptureOptions;
 use crate::host::child::Child;
 
 /// How long the recorder may take to open the file. Claims wait meanwhile, and time out after 10 s.
@@ -16,7 +17,7 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The file to write, and how.
-type Pcap = (PathBuf, Options);
+type Pcap = (PathBuf, CaptureOptions);
 
 pub(super) struct Recorder {
     pcap: Pcap,

@@ -1,4 +1,4 @@
-//! `capture`: has the daemon copy frames here, and writes them.
+//! `capture`: receives copies of frames from the daemon, and writes them to a file or a pipe.
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
@@ -8,90 +8,93 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use usnet_control::Client;
-use usnetd::capture::{self, Earlier, Writer};
+use usnetd::capture::{self, ExistingFile, Writer};
 
 use crate::options::Capture;
-use crate::tell;
+use crate::output::notice;
 
-/// How long a reader that has stopped taking frames can delay the end.
-const GRACE: Duration = Duration::from_secs(2);
+/// When the capture ends, how long the writer may make no progress before it is abandoned.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(crate) fn run(
-    mut daemon: Client,
-    Capture {
+pub(crate) fn run(mut daemon: Client, arguments: Capture) -> io::Result<()> {
+    let Capture {
         file,
         count,
         options,
-    }: Capture,
-) -> io::Result<()> {
-    let file = file.filter(|path| path != Path::new("-"));
-    if file.is_none() && io::stdout().is_terminal() {
+    } = arguments;
+    let (file, stdout) = (file.filter(|path| path != Path::new("-")), io::stdout());
+    if file.is_none() && stdout.is_terminal() {
         let why = "a capture is not text; use -w FILE, or pipe it into `tcpdump -r -`";
         return Err(io::Error::other(why));
     }
-    usnetd::log::start();
-    // First, so that a capture that is refused replaces no file.
-    let (source, outlet) = capture::channel()?;
-    daemon.capture(options.filter(), outlet.as_fd())?;
-    drop(outlet);
+    usnetd::log::init();
+    // Ask the daemon first, so that a refused capture does not replace the file.
+    let (receiver, sender) = capture::channel()?;
+    daemon.capture(options.filter(), sender.as_fd())?;
+    drop(sender);
     let mut writer = match &file {
-        Some(path) => Writer::to_path(path, options, Earlier::Replaced)?,
+        Some(path) => Writer::to_path(path, options.output(), ExistingFile::Replace)?,
         None => Writer::to_stream(
-            io::stdout().as_fd().try_clone_to_owned().map(File::from)?,
-            options,
+            File::from(stdout.as_fd().try_clone_to_owned()?),
+            options.output(),
         )?,
     };
     let signals = Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP;
     signals.thread_block()?;
-    let (signals, stdout) = (SignalFd::new(&signals)?, io::stdout());
-    let (has_ended, running) = io::pipe()?;
-    let (written, (report, outcome)) = (Arc::new(AtomicU64::new(0)), mpsc::channel());
-    // The source outlives the thread, or the frames after the last one wanted would count as lost.
-    let source = Arc::new(source);
-    let (counter, frames) = (Arc::clone(&written), Arc::clone(&source));
+    let signals = SignalFd::new(&signals)?;
+
+    // The writer runs on a thread, because a write to a pipe can block for ever. The thread closes
+    // `running` when it ends, which makes `finished` readable.
+    let (finished, running) = io::pipe()?;
+    let (report, result) = mpsc::channel();
+    let written = Arc::new(AtomicU64::new(0));
+    // The socket stays open after the thread ends, or frames beyond `count` would count as lost.
+    let receiver = Arc::new(receiver);
+    let (counter, source) = (Arc::clone(&written), Arc::clone(&receiver));
     std::thread::spawn(move || {
-        let _ = report.send(writer.copy(&frames, count.unwrap_or(u64::MAX), &counter));
+        let _ = report.send(writer.copy(&source, count.unwrap_or(u64::MAX), &counter));
         drop(running);
     });
-    if let Some(path) = &file {
-        tell(&format!("capturing to {}", path.display()));
+
+    let mut events = vec![
+        PollFd::new(signals.as_fd(), PollFlags::POLLIN),
+        PollFd::new(finished.as_fd(), PollFlags::POLLIN),
+    ];
+    match &file {
+        Some(path) => notice(&format!("capturing to {}", path.display())),
+        // `POLLERR` shows that the pipe's reader has exited, even while there is nothing to write.
+        None => events.push(PollFd::new(stdout.as_fd(), PollFlags::empty())),
+    }
+    while poll(&mut events, PollTimeout::NONE) == Err(Errno::EINTR) {}
+    if events.get(2).is_some_and(|pipe| pipe.any() == Some(true)) {
+        return Ok(());
     }
 
-    let mut ends = vec![
-        PollFd::new(signals.as_fd(), PollFlags::POLLIN),
-        PollFd::new(has_ended.as_fd(), PollFlags::POLLIN),
-    ];
-    // A pipe's reader may leave while no frame comes.
-    ends.extend(
-        file.is_none()
-            .then(|| PollFd::new(stdout.as_fd(), PollFlags::empty())),
-    );
-    while poll(&mut ends, PollTimeout::NONE) == Err(nix::errno::Errno::EINTR) {}
-    if ends.get(2).is_some_and(|pipe| pipe.any() == Some(true)) {
-        return Ok(());
-    }
     let counts = daemon.end_capture();
-    let outcome = loop {
-        let before = written.load(Ordering::Relaxed);
-        match outcome.recv_timeout(GRACE) {
-            Err(_) if written.load(Ordering::Relaxed) > before => {}
-            outcome => break outcome.unwrap_or(Ok(())),
-        }
+    let result = match drain(&result, &written) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
+        result => result,
     };
-    if outcome
-        .as_ref()
-        .is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-    {
-        return Ok(());
-    }
     let written = written.load(Ordering::Relaxed);
-    let counts = counts.inspect_err(|_| tell(&format!("{written} frames written")))?;
+    let counts = counts.inspect_err(|_| notice(&format!("{written} frames written")))?;
     let unwritten = counts.written.saturating_sub(written);
     let lost = counts.lost + if count == Some(written) { 0 } else { unwritten };
-    tell(&format!("{written} frames written, {lost} lost"));
-    outcome
+    notice(&format!("{written} frames written, {lost} lost"));
+    result
+}
+
+/// Waits for the writer's result, for as long as it keeps writing frames.
+fn drain(result: &mpsc::Receiver<io::Result<()>>, written: &AtomicU64) -> io::Result<()> {
+    loop {
+        let before = written.load(Ordering::Relaxed);
+        match result.recv_timeout(DRAIN_TIMEOUT) {
+            Err(_) if written.load(Ordering::Relaxed) > before => {}
+            result => return result.unwrap_or(Ok(())),
+        }
+    }
 }

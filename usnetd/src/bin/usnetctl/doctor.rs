@@ -11,8 +11,9 @@ use usnet_devices::takeover::{NicReport, NicState, check_support};
 use usnetd::host::listeners::{self, Claims};
 use usnetd::host::privileges;
 
+use crate::output::Output;
+use crate::status::confinement;
 use crate::table::table;
-use crate::{Output, listings};
 
 const OLDEST_KERNEL: [u32; 2] = [6, 1];
 const MAX_MTU: usize = 9216;
@@ -21,10 +22,10 @@ const MAX_MTU: usize = 9216;
 #[serde(rename_all = "snake_case")]
 enum Level {
     Ok,
-    /// Nothing is wrong, but something cannot be had.
+    /// Nothing is wrong, but an optional feature is unavailable.
     Note,
     Warning,
-    /// usnetd cannot work like this.
+    /// usnetd cannot work until this is fixed.
     Problem,
 }
 
@@ -32,14 +33,14 @@ enum Level {
 struct Finding {
     level: Level,
     subject: String,
-    /// With what to do about it.
+    /// What was found, and what to do about it.
     text: String,
 }
 
 #[derive(Default)]
 struct Report(Vec<Finding>);
 
-/// Fails if there is a problem.
+/// Fails if any finding is a [`Level::Problem`].
 pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -> io::Result<()> {
     let mut report = Report::default();
     report.kernel()?;
@@ -53,7 +54,7 @@ pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -
             Some(status) => {
                 Vec::from_iter(status.interfaces.iter().map(|it| it.interface.name.clone()))
             }
-            None => candidates()?,
+            None => usable_interfaces()?,
         };
     }
     let claims = match status {
@@ -75,30 +76,27 @@ pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -
         report.add(Level::Warning, "listener", format!("{when}{warning}"));
     }
     output.show(&report.0, |all| {
-        let rows = all.iter().map(|it| {
-            let level = ["ok", "note", "WARNING", "PROBLEM"][it.level as usize];
-            [level.into(), it.subject.clone(), it.text.clone()]
+        let rows = all.iter().map(|finding| {
+            let level = ["ok", "note", "WARNING", "PROBLEM"][finding.level as usize];
+            [level.into(), finding.subject.clone(), finding.text.clone()]
         });
         table(["RESULT", "SUBJECT", "FINDING"], rows)
     })?;
-    match report
-        .0
-        .iter()
-        .filter(|it| it.level == Level::Problem)
-        .count()
-    {
+    let levels = report.0.iter().map(|finding| finding.level);
+    match levels.filter(|&level| level == Level::Problem).count() {
         0 => Ok(()),
         count => Err(io::Error::other(format!("problems to fix: {count}"))),
     }
 }
 
-/// The Ethernet interfaces that stand by themselves, and are in use.
-fn candidates() -> io::Result<Vec<String>> {
+/// The Ethernet interfaces that are up, are not part of a bridge or bond, and are not usnetd's own.
+fn usable_interfaces() -> io::Result<Vec<String>> {
     let all = BTreeSet::from_iter(nix::ifaddrs::getifaddrs()?.map(|entry| entry.interface_name));
-    let suits = |name: &String| NicReport::of(name).is_ok_and(|it| it.is_up && it.master.is_none());
+    let is_usable =
+        |name: &String| NicReport::of(name).is_ok_and(|it| it.is_up && it.master.is_none());
     Ok(all
         .into_iter()
-        .filter(|name| !name.starts_with("usnet") && suits(name))
+        .filter(|name| !name.starts_with("usnet") && is_usable(name))
         .collect())
 }
 
@@ -114,7 +112,7 @@ impl Report {
     fn kernel(&mut self) -> io::Result<()> {
         let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
         let (release, [major, minor]) = (release.trim(), OLDEST_KERNEL);
-        let numbers = release.split(|letter: char| !letter.is_ascii_digit());
+        let numbers = release.split(|c: char| !c.is_ascii_digit());
         match numbers
             .map_while(|number| number.parse::<u32>().ok())
             .ge(OLDEST_KERNEL)
@@ -147,7 +145,7 @@ impl Report {
 
     fn backends(&mut self) {
         let zero_copy = false;
-        for (backend, otherwise, advice) in [
+        for (backend, level, advice) in [
             (
                 Backend::Packet,
                 Level::Problem,
@@ -168,7 +166,7 @@ impl Report {
             let subject = format!("backend {backend}");
             match check_support(backend) {
                 Ok(()) => self.add(Level::Ok, &subject, "available"),
-                Err(error) => self.add(otherwise, &subject, format!("{error}; {advice}")),
+                Err(error) => self.add(level, &subject, format!("{error}; {advice}")),
             }
         }
     }
@@ -181,7 +179,7 @@ impl Report {
             _ => self.add(Level::Warning, "daemon", error.to_string()),
         });
         let status = status.ok()?;
-        let confinement = listings::confinement(&status.confinement);
+        let confinement = confinement(&status.confinement);
         self.add(
             Level::Ok,
             "daemon",
@@ -209,63 +207,43 @@ impl Report {
     }
 
     fn interface(&mut self, name: &str, is_switched: bool) {
-        let it = match NicReport::of(name) {
-            Ok(survey) => survey,
-            Err(error) => {
-                return self.add(Level::Problem, name, format!("{error}; see `ip link`"));
-            }
+        let nic = match NicReport::of(name) {
+            Ok(nic) => nic,
+            Err(error) => return self.add(Level::Problem, name, format!("{error}; see `ip link`")),
         };
-        let (is_held, mtu) = (it.state == NicState::Daemon, it.mtu);
-        let release = "start usnetd, or run `usnetd --release`";
-        let faults = [
-            it.obstacle
-                .map(|obstacle| (Level::Problem, obstacle.to_owned())),
-            (it.state == NicState::Shielded).then(|| {
-                (
-                    Level::Warning,
-                    format!("it is shielded, and no usnetd runs; {release}"),
-                )
-            }),
-            (it.state == NicState::Shut).then(|| {
-                (
-                    Level::Problem,
-                    format!("a usnetd that is gone has left it shut; {release}"),
-                )
-            }),
-            (it.state == NicState::Abandoned).then(|| {
-                (
-                    Level::Warning,
-                    format!("a usnetd that is gone has left changes; {release}"),
-                )
-            }),
-            (mtu > MAX_MTU).then(|| {
-                (
-                    Level::Problem,
-                    format!("its MTU is {mtu}; `ip link set {name} mtu {MAX_MTU}`"),
-                )
-            }),
-            (!it.is_up).then(|| {
-                (
-                    Level::Warning,
-                    format!("it is down; `ip link set {name} up`"),
-                )
-            }),
-            (it.is_up && !it.has_carrier)
-                .then(|| (Level::Warning, "it has no link; check the cable".into())),
-            (it.master).map(|master| {
-                (
-                    Level::Warning,
-                    format!("it is part of {master}; give usnetd that instead"),
-                )
-            }),
-            (is_held && it.gro).then(|| {
-                (
-                    Level::Warning,
-                    format!("the kernel parses TCP before the switch; `ethtool -K {name} gro off`"),
-                )
-            }),
-        ];
-        if faults.iter().all(Option::is_none) {
+        let (is_held, mtu) = (nic.state == NicState::Daemon, nic.mtu);
+        let findings_before = self.0.len();
+        if let Some(obstacle) = nic.obstacle {
+            self.add(Level::Problem, name, obstacle);
+        }
+        let leftover = match nic.state {
+            NicState::Shielded => Some((Level::Warning, "it is shielded, and no usnetd runs")),
+            NicState::Shut => Some((Level::Problem, "a usnetd that is gone has left it shut")),
+            NicState::Abandoned => Some((Level::Warning, "a usnetd that is gone has left changes")),
+            _ => None,
+        };
+        if let Some((level, what)) = leftover {
+            let text = format!("{what}; start usnetd, or run `usnetd --release`");
+            self.add(level, name, text);
+        }
+        if mtu > MAX_MTU {
+            let text = format!("its MTU is {mtu}; `ip link set {name} mtu {MAX_MTU}`");
+            self.add(Level::Problem, name, text);
+        }
+        let mut warn = |text: &str| self.add(Level::Warning, name, text);
+        if !nic.is_up {
+            warn(&format!("it is down; `ip link set {name} up`"));
+        } else if !nic.has_carrier {
+            warn("it has no link; check the cable");
+        }
+        if let Some(master) = nic.master {
+            warn(&format!("it is part of {master}; give usnetd that instead"));
+        }
+        if is_held && nic.gro {
+            let fix = format!("ethtool -K {name} gro off");
+            warn(&format!("the kernel parses TCP before the switch; `{fix}`"));
+        }
+        if self.0.len() == findings_before {
             let state = match (is_switched, is_held) {
                 (true, _) => "switched",
                 (false, true) => "a usnetd holds it",
@@ -273,24 +251,14 @@ impl Report {
             };
             self.add(Level::Ok, name, format!("{state}; MTU {mtu}"));
         }
-        for (level, text) in faults.into_iter().flatten() {
-            self.add(level, name, text);
-        }
     }
 
     fn host_firewall(&mut self) {
-        match usnetd::supervisor::has_netfilter_rules() {
-            Ok(false) => self.add(Level::Ok, "firewall", "the host has no rules"),
-            Ok(true) => self.add(
-                Level::Ok,
-                "firewall",
-                "the host's rules apply to services too",
-            ),
-            Err(error) => self.add(
-                Level::Note,
-                "firewall",
-                format!("nftables cannot be read: {error}"),
-            ),
-        }
+        let (level, text) = match usnetd::supervisor::has_netfilter_rules() {
+            Ok(false) => (Level::Ok, "the host has no rules".into()),
+            Ok(true) => (Level::Ok, "the host's rules apply to services too".into()),
+            Err(error) => (Level::Note, format!("nftables cannot be read: {error}")),
+        };
+        self.add(level, "firewall", text);
     }
 }

@@ -1,124 +1,79 @@
-//! `allow`, `revoke`, `reload` and `explain`.
+//! `allow`, `revoke` and `reload`: the commands that change the daemon's rules.
 
 use std::io;
 use std::path::Path;
 
-use usnet_control::{Client, Explanation, LinkName, PacketQuery, Protocol};
+use usnet_control::{Client, LinkName};
 use usnetd::admin::{self, AdminRequest};
 use usnetd::host::listeners::{self, Unreachable};
 use usnetd::permits::{Origin, Permit, Target};
 
-use crate::options::{End, Ports};
-use crate::table::{cell, table};
-use crate::{Output, tell};
+use crate::options::Ports;
+use crate::output::notice;
 
-/// Stands for the port of a peer that begins an exchange.
-const ANY_PORT: u16 = 49_152;
-
-fn permit(
-    Ports {
-        rule,
-        from,
-        interface,
-    }: Ports,
-    to: Option<Target>,
-) -> io::Result<AdminRequest> {
-    let rule = match from {
-        Some(peers) => rule.narrowed(peers).map_err(io::Error::other)?,
-        None => rule,
+pub(crate) fn allow(control: &Path, mut ports: Ports, to: LinkName) -> io::Result<()> {
+    ports.rule.reject_bare_port().map_err(io::Error::other)?;
+    let target = match to {
+        LinkName::Host => Target::Kernel,
+        _ => find_endpoint(control, to, &mut ports.interface)?,
     };
-    Ok(AdminRequest::Amend(Permit {
-        rule,
-        interface,
-        to,
-        origin: Origin::Usnetctl,
-    }))
+    change(control, amendment(ports, Some(target))?)
 }
 
-/// Has the daemon change its rules, and warns of each listener that this cuts off.
-fn change(control: &Path, command: AdminRequest) -> io::Result<()> {
-    let cut_off = || listeners::claims(control).and_then(|all| listeners::unreachable(&all));
-    let before = cut_off().unwrap_or_default();
-    let warnings = admin::call(control, command)?;
-    let is_new = |now: &Unreachable| before.iter().all(|it| it.port != now.port);
-    let new = Vec::from_iter(cut_off().into_iter().flatten().filter(is_new));
-    for warning in warnings.into_iter().chain(listeners::describe(&new)) {
-        tell(&format!("warning: {warning}"));
-    }
-    Ok(())
+pub(crate) fn revoke(control: &Path, ports: Ports) -> io::Result<()> {
+    change(control, amendment(ports, None)?)
 }
 
 pub(crate) fn reload(control: &Path) -> io::Result<()> {
     change(control, AdminRequest::Reload)
 }
 
-pub(crate) fn revoke(control: &Path, ports: Ports) -> io::Result<()> {
-    change(control, permit(ports, None)?)
-}
-
-pub(crate) fn allow(control: &Path, mut ports: Ports, to: LinkName) -> io::Result<()> {
-    ports.rule.refuse_bare_port().map_err(io::Error::other)?;
-    let target = match to {
-        LinkName::Host => Target::Kernel,
-        _ => {
-            let all = Client::connect(control)?.endpoints()?;
-            let why = format!("{to} is neither the kernel nor in `usnetctl endpoints`");
-            let named = all.iter().find(|it| LinkName::Endpoint(it.endpoint) == to);
-            let named = named.ok_or(io::Error::other(why))?;
-            if *ports.interface.get_or_insert(named.interface.clone()) != named.interface {
-                return Err(io::Error::other(format!("{to} is on {}", named.interface)));
-            }
-            match (named.static_endpoint.clone(), named.process, named.user) {
-                (Some(name), ..) => Target::StaticEndpoint(name),
-                (None, Some(id @ 1..), user) => Target::Process { id, user },
-                _ => {
-                    let why = "is outside usnetd's PID namespace, and could not be known again";
-                    return Err(io::Error::other(format!("the process of {to} {why}")));
-                }
-            }
-        }
+/// Translates an endpoint's number into a target that stays valid across a restart of the daemon.
+/// Sets `interface` to the endpoint's, and fails if it names another.
+fn find_endpoint(
+    control: &Path,
+    to: LinkName,
+    interface: &mut Option<String>,
+) -> io::Result<Target> {
+    let mut endpoints = Client::connect(control)?.endpoints()?.into_iter();
+    let Some(found) = endpoints.find(|status| LinkName::Endpoint(status.endpoint) == to) else {
+        let why = format!("{to} is neither the kernel nor in `usnetctl endpoints`");
+        return Err(io::Error::other(why));
     };
-    change(control, permit(ports, Some(target))?)
-}
-
-pub(crate) fn explain(
-    daemon: &mut Client,
-    mut protocol: Protocol,
-    [source, destination]: [End; 2],
-    output: &mut Output,
-) -> io::Result<()> {
-    let ports = match (protocol.has_ports(), source.1, destination.1) {
-        (true, from, Some(to)) => (from.unwrap_or(ANY_PORT), to),
-        (true, _, None) => return Err(io::Error::other(format!("{protocol} needs DST's port"))),
-        (false, None, None) => (0, 0),
-        (false, ..) => return Err(io::Error::other(format!("{protocol} has no ports"))),
-    };
-    // As in a rule.
-    if protocol == Protocol::ICMP && destination.0.is_ipv6() {
-        protocol = Protocol::ICMPV6;
+    if *interface.get_or_insert(found.interface.clone()) != found.interface {
+        return Err(io::Error::other(format!("{to} is on {}", found.interface)));
     }
-    let explanations = daemon.explain(PacketQuery {
-        protocol,
-        source: source.0,
-        source_port: ports.0,
-        destination: destination.0,
-        destination_port: ports.1,
-    })?;
-    output.show(&explanations, |all| {
-        let row = |it: &Explanation| {
-            let to = Vec::from_iter(it.to.iter().map(ToString::to_string)).join(", ");
-            [
-                it.interface.clone(),
-                it.from.to_string(),
-                it.verdict.clone(),
-                cell(Some(to).filter(|_| it.verdict == "forward")),
-                cell(it.dropped_as.as_ref()),
-                it.rule.clone(),
-            ]
-        };
-        table(
-            ["INTERFACE", "FROM", "VERDICT", "TO", "COUNTED-AS", "WHY"],
-            all.iter().map(row),
-        )
-    })
+    match (found.static_endpoint, found.process, found.user) {
+        (Some(name), ..) => Ok(Target::StaticEndpoint(name)),
+        (None, Some(id @ 1..), user) => Ok(Target::Process { id, user }),
+        _ => Err(io::Error::other(format!(
+            "the process of {to} is outside usnetd's PID namespace, so a rule cannot refer to it"
+        ))),
+    }
+}
+
+fn amendment(ports: Ports, to: Option<Target>) -> io::Result<AdminRequest> {
+    let rule = match ports.from {
+        Some(peers) => ports.rule.restricted_to(peers).map_err(io::Error::other)?,
+        None => ports.rule,
+    };
+    Ok(AdminRequest::Amend(Permit {
+        rule,
+        interface: ports.interface,
+        to,
+        origin: Origin::Usnetctl,
+    }))
+}
+
+/// Sends the request, and warns of each kernel listener that it has made unreachable.
+fn change(control: &Path, request: AdminRequest) -> io::Result<()> {
+    let unreachable = || listeners::claims(control).and_then(|all| listeners::unreachable(&all));
+    let before = unreachable().unwrap_or_default();
+    let warnings = admin::call(control, request)?;
+    let is_new = |now: &Unreachable| before.iter().all(|old| old.port != now.port);
+    let new = Vec::from_iter(unreachable().into_iter().flatten().filter(is_new));
+    for warning in warnings.into_iter().chain(listeners::describe(&new)) {
+        notice(&format!("warning: {warning}"));
+    }
+    Ok(())
 }

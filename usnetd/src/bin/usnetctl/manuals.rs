@@ -1,4 +1,5 @@
-//! The man pages and shell completions, made from the programs' own descriptions of their options.
+//! `manuals`: generates the man pages and shell completions of both programs from their clap
+//! definitions.
 
 use std::fs;
 use std::io;
@@ -6,19 +7,24 @@ use std::path::Path;
 
 use clap::CommandFactory;
 use clap_complete::Shell;
+use usnetd::config::Flags;
 
-/// Lays them out below `share` as a package has them below `/usr/share`.
+use crate::options::Options;
+
+/// Writes the files below `share`, in the layout of `/usr/share`.
 pub(crate) fn write(share: &Path) -> io::Result<()> {
     let directory = |path: &str| {
         let path = share.join(path);
         fs::create_dir_all(&path).map(|()| path)
     };
-    for mut program in [usnetd::config::Flags::command(), crate::Options::command()] {
+    for mut program in [Flags::command(), Options::command()] {
         let name = program.get_name().to_owned();
-        let mut whole = program.clone().disable_help_subcommand(true);
-        whole.build();
-        let commands = whole.get_subcommands().filter(|it| !it.is_hide_set());
-        for command in commands.chain([&whole]) {
+        let mut top_level = program.clone().disable_help_subcommand(true);
+        top_level.build();
+        let commands = top_level
+            .get_subcommands()
+            .filter(|command| !command.is_hide_set());
+        for command in commands.chain([&top_level]) {
             let page = clap_mangen::Man::new(command.clone()).section("8");
             let page = page.source(concat!("usnet ", env!("CARGO_PKG_VERSION")));
             page.generate_to(directory("man/man8")?)?;

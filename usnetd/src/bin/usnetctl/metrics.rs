@@ -1,4 +1,4 @@
-//! `metrics`: Prometheus's text format 0.0.4, which is what node_exporter reads from files.
+//! `metrics`: the counters in Prometheus's text format 0.0.4, which node_exporter reads from files.
 
 use std::fmt::Write as _;
 use std::fs::{self, File};
@@ -10,11 +10,12 @@ use usnet_control::{Client, EndpointStatus, InterfaceStatus, Status, Traffic};
 use usnet_sys::Context;
 use usnetd::log::printable;
 
-use crate::Output;
+use crate::output::{Output, notice};
 
+/// Labels, and the value.
 type Sample = (Vec<(&'static str, String)>, u64);
 
-/// With a `file`, a daemon that does not answer is no error: the file must not go on saying that it does.
+/// With a `file`, an unreachable daemon is not an error: the file must then say `usnetd_up 0`.
 pub(crate) fn run(
     daemon: io::Result<Client>,
     file: Option<&Path>,
@@ -26,7 +27,7 @@ pub(crate) fn run(
         ));
     }
     let report = daemon.and_then(|mut daemon| Ok((daemon.status()?, daemon.endpoints()?)));
-    let mut text = Text::default();
+    let mut text = Exposition::default();
     text.family(
         "up",
         "Whether the daemon answers.",
@@ -39,7 +40,7 @@ pub(crate) fn run(
             text.endpoints(&endpoints);
         }
         (Err(error), None) => return Err(error),
-        (Err(error), Some(_)) => crate::tell(&error.to_string()),
+        (Err(error), Some(_)) => notice(&error.to_string()),
     }
     match file {
         None => output.stream.write_all(text.0.as_bytes()),
@@ -47,28 +48,34 @@ pub(crate) fn run(
     }
 }
 
+/// Replaces the file atomically, so that a collector never reads half of it.
 fn replace(path: &Path, text: &str) -> io::Result<()> {
     if fs::symlink_metadata(path).is_ok_and(|old| !old.is_file()) {
         return Err(io::Error::other("it is not a regular file"));
     }
-    let draft = path.with_added_extension("new");
-    let _ = fs::remove_file(&draft);
-    let mut file = File::create_new(&draft)?;
+    let temporary = path.with_added_extension("new");
+    let _ = fs::remove_file(&temporary);
+    let mut file = File::create_new(&temporary)?;
     file.set_permissions(PermissionsExt::from_mode(0o644))?;
     file.write_all(text.as_bytes())?;
-    fs::rename(draft, path)
+    fs::rename(temporary, path)
 }
 
-fn both_ways(labels: &[(&'static str, String)], traffic: Traffic) -> [Sample; 2] {
-    [("received", traffic.received), ("sent", traffic.sent)]
-        .map(|(way, frames)| ([labels, &[("direction", way.into())]].concat(), frames))
+fn both_directions(labels: &[(&'static str, String)], traffic: Traffic) -> [Sample; 2] {
+    [("received", traffic.received), ("sent", traffic.sent)].map(|(direction, frames)| {
+        (
+            [labels, &[("direction", direction.into())]].concat(),
+            frames,
+        )
+    })
 }
 
+/// The output so far.
 #[derive(Default)]
-struct Text(String);
+struct Exposition(String);
 
-impl Text {
-    /// A name that ends in `_total` is a counter's.
+impl Exposition {
+    /// Appends one metric. It is a counter if its name ends in `_total`, and otherwise a gauge.
     fn family(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = Sample>) {
         let kind = if name.ends_with("_total") {
             "counter"
@@ -94,7 +101,7 @@ impl Text {
     fn daemon(&mut self, status: &Status) {
         let only = |value| [(vec![], value)];
         let by_outcome = |(outcome, count): (&str, u64)| (vec![("outcome", outcome.into())], count);
-        let facts = vec![
+        let labels = vec![
             ("release", status.release.clone()),
             ("on_crash", status.on_crash.clone()),
         ];
@@ -106,7 +113,7 @@ impl Text {
             .prototype
             .iter()
             .map(|(outcome, &n)| by_outcome((outcome, n)));
-        self.family("info", "The release and its settings.", [(facts, 1)]);
+        self.family("info", "The release and its settings.", [(labels, 1)]);
         self.family(
             "uptime_seconds",
             "Since the forwarder began, and with it the counts of frames.",
@@ -136,17 +143,19 @@ impl Text {
     }
 
     fn interfaces(&mut self, all: &[InterfaceStatus]) {
-        let on = |it: &InterfaceStatus| ("interface", it.interface.name.clone());
+        let name = |it: &InterfaceStatus| ("interface", it.interface.name.clone());
         let each = |value: fn(&InterfaceStatus) -> u64| {
-            all.iter().map(move |it| (vec![on(it)], value(it)))
+            all.iter().map(move |it| (vec![name(it)], value(it)))
         };
         let frames = all.iter().flat_map(|it| {
             let links = it.frames.iter();
-            links.flat_map(|(link, &frames)| both_ways(&[on(it), ("link", link.clone())], frames))
+            links.flat_map(|(link, &frames)| {
+                both_directions(&[name(it), ("link", link.clone())], frames)
+            })
         });
         let dropped = all.iter().flat_map(|it| {
             (it.dropped.iter())
-                .map(|(reason, &count)| (vec![on(it), ("reason", reason.clone())], count))
+                .map(|(reason, &count)| (vec![name(it), ("reason", reason.clone())], count))
         });
         self.family(
             "interface_up",
@@ -184,7 +193,7 @@ impl Text {
                     ("endpoint", it.endpoint.to_string()),
                     ("user", it.user.to_string()),
                 ];
-                both_ways(&labels, traffic(it))
+                both_directions(&labels, traffic(it))
             })
         };
         self.family(

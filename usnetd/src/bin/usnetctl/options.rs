@@ -1,19 +1,20 @@
-//! usnetctl's command line.
+//! usnetctl's command line. The doc comments are the text of `--help` and of the man pages.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use clap::{Arg, Args, Parser, Subcommand};
 use usnet_control::{DEFAULT_SOCKET, LinkName, Protocol, SOCKET_VARIABLE};
 use usnet_packet::Cidr;
-use usnetd::capture;
+use usnetd::config::CaptureOptions;
 use usnetd::permits::Rule;
 
 /// Shows what a running usnetd is doing, and changes its firewall
 #[derive(Parser)]
 #[command(name = "usnetctl", version)]
 pub(crate) struct Options {
-    /// Where the daemon listens
+    /// The daemon's control socket
     #[arg(long, global = true, value_name = "PATH", env = SOCKET_VARIABLE, default_value = DEFAULT_SOCKET)]
     pub(crate) control_socket: PathBuf,
 
@@ -27,51 +28,51 @@ pub(crate) struct Options {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Shows confinement, interfaces, counters and drops; succeeds once frames are being forwarded
+    /// Shows the daemon's processes, interfaces, counters and drops; fails unless it is forwarding
     Status,
-    /// Lists the attached stacks, with their processes and counters
+    /// Lists the attached userspace stacks, with their processes and counters
     Endpoints,
-    /// Lists the ports that the kernel and endpoints have
+    /// Lists the ports that are open to the kernel or held by an endpoint
     Ports,
-    /// Lists the flows that outgoing packets have begun; all of them only for root
+    /// Lists the flows learned from outgoing packets; only root sees other users' flows
     Flows,
     /// Prints the counters in Prometheus's text format
     Metrics {
-        /// Replaces this file with them in one step, as node_exporter's textfile collector needs
+        /// Replaces this file atomically instead, for node_exporter's textfile collector
         #[arg(short = 'w', long = "write", value_name = "FILE")]
         file: Option<PathBuf>,
     },
-    /// Has the daemon read its file again; a bad one leaves the old settings in force
+    /// Reloads the configuration file; if it is invalid, the old settings stay in force
     Reload,
     /// Checks the kernel, privileges, backends, interfaces and the host's firewall
     Doctor {
-        /// An interface to check; by default the daemon's, or without one all that it could take
+        /// An interface to check; by default the daemon's, or every usable one if no daemon runs
         #[arg(long = "interface", value_name = "IF", value_delimiter = ',')]
         interfaces: Vec<String>,
     },
-    /// Gives ports to the kernel or an endpoint, until the daemon is stopped
+    /// Opens ports to the kernel or to an endpoint; this survives a restart, but not a stop
     Allow {
         #[command(flatten)]
         ports: Ports,
-        /// kernel, or the number that `usnetctl endpoints` shows
+        /// Who gets the ports: kernel, or a number from `usnetctl endpoints`
         #[arg(long, value_name = "kernel|ENDPOINT", default_value = "kernel")]
         to: LinkName,
     },
-    /// Takes ports back that were allowed, here or by the configuration; open connections carry on
+    /// Closes ports that `allow` or the configuration opened; established connections continue
     Revoke(Ports),
     /// Captures frames with their verdicts until Ctrl-C, to a file or to standard output
     Capture(Capture),
-    /// Says what would happen to a packet, and by which rule
+    /// Shows what would happen to a packet, and which rule decides it
     Explain {
         /// tcp, udp, icmp, or another protocol's name or number
         #[arg(value_name = "PROTO")]
         protocol: Protocol,
-        /// ADDRESS:PORT, [ADDRESS]:PORT, or only an address
-        #[arg(value_name = "SRC", value_parser = end)]
-        source: End,
-        /// The same; tcp and udp need the port
-        #[arg(value_name = "DST", value_parser = end)]
-        destination: End,
+        /// The source: ADDRESS:PORT, [ADDRESS]:PORT, or just an address
+        #[arg(value_name = "SRC")]
+        source: Address,
+        /// The destination, in the same form; tcp and udp need the port
+        #[arg(value_name = "DST")]
+        destination: Address,
     },
     /// Writes the man pages and shell completions of both programs
     #[command(hide = true)]
@@ -80,13 +81,12 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct Ports {
-    /// tcp:22, udp:60000-61000, icmp, or a protocol's name or number
-    #[arg(value_parser = Rule::with_source)]
+    /// tcp:22, udp:60000-61000, icmp, or an IP protocol's name or number
     pub(crate) rule: Rule,
-    /// For these peers only
+    /// Applies the rule to these peers only
     #[arg(long, value_name = "CIDR")]
     pub(crate) from: Option<Cidr>,
-    /// On this interface only
+    /// Applies the rule on this interface only
     #[arg(long, value_name = "IF")]
     pub(crate) interface: Option<String>,
 }
@@ -94,16 +94,17 @@ pub(crate) struct Ports {
 #[derive(Args)]
 #[command(mut_args = without_prefix)]
 pub(crate) struct Capture {
-    /// The file, which gets mode 0600; - is standard output
+    /// The file to write, with mode 0600; - is standard output
     #[arg(short = 'w', long = "write", value_name = "FILE")]
     pub(crate) file: Option<PathBuf>,
-    /// Ends after so many frames
+    /// Stops after this many frames
     #[arg(short, long)]
     pub(crate) count: Option<u64>,
     #[command(flatten)]
-    pub(crate) options: capture::Options,
+    pub(crate) options: CaptureOptions,
 }
 
+/// Turns usnetd's `--pcap-port` into `--port`, and adds tcpdump's short options.
 fn without_prefix(option: Arg) -> Arg {
     let name = option
         .get_long()
@@ -116,14 +117,25 @@ fn without_prefix(option: Arg) -> Arg {
     }
 }
 
-/// One end of a packet's way.
-pub(crate) type End = (IpAddr, Option<u16>);
+/// The source or the destination of the packet to explain.
+#[derive(Clone)]
+pub(crate) struct Address {
+    pub(crate) ip: IpAddr,
+    pub(crate) port: Option<u16>,
+}
 
-fn end(text: &str) -> Result<End, String> {
-    let with_port = text
-        .parse()
-        .map(|it: SocketAddr| (it.ip(), Some(it.port())));
-    let bare = || text.trim_matches(['[', ']']).parse().map(|it| (it, None));
-    (with_port.or_else(|_| bare()))
-        .map_err(|_| "expected 198.51.100.1:22, [2001:db8::1]:22, or an address alone".into())
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (ip, port) = match (
+            text.parse::<SocketAddr>(),
+            text.trim_matches(['[', ']']).parse(),
+        ) {
+            (Ok(both), _) => (both.ip(), Some(both.port())),
+            (_, Ok(ip)) => (ip, None),
+            _ => return Err("expected 198.51.100.1:22, [2001:db8::1]:22, or an address alone"),
+        };
+        Ok(Self { ip, port })
+    }
 }

@@ -1,7 +1,8 @@
-//! Aligned tables for people.
+//! Formats aligned text tables.
 
 use std::iter;
 
+use nix::unistd::{Uid, User};
 use usnetd::log::printable;
 
 /// The widths of a table's columns.
@@ -12,14 +13,14 @@ impl<const N: usize> Columns<N> {
         Self(heading.map(str::len))
     }
 
-    /// Makes room for a row.
+    /// Widens the columns as far as `row` needs.
     pub(crate) fn fit(&mut self, row: &[String; N]) {
         for (width, cell) in self.0.iter_mut().zip(row) {
             *width = printable(cell).chars().count().max(*width);
         }
     }
 
-    /// A cell may hold any text.
+    /// Formats a row. Cells may hold untrusted text, so they are escaped.
     pub(crate) fn line(&self, row: &[String; N]) -> String {
         let cells = row.iter().zip(self.0);
         let cells = cells.map(|(cell, width)| format!("{:width$}  ", printable(cell)));
@@ -37,7 +38,13 @@ pub(crate) fn table<const N: usize>(
     Vec::from_iter(rows.iter().map(|row| columns.line(row))).join("\n")
 }
 
-/// A cell that may be empty.
+/// The user's name, or the uid if it has none.
+pub(crate) fn user_name(uid: u32) -> String {
+    let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
+    user.map_or_else(|| uid.to_string(), |user| user.name)
+}
+
+/// Formats an optional value, with `-` for none.
 pub(crate) fn cell(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }

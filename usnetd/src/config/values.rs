@@ -1,0 +1,144 @@
+//! The types of the settings' values, with their parsers.
+
+use std::str::FromStr;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+use usnet_packet::{Cidr, Mac, parse_mac};
+
+use crate::log;
+use crate::permits::Rule;
+use crate::switch::MAX_WORKERS;
+
+/// The value of `--backend`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum BackendChoice {
+    /// netmap if its module is loaded, else xdp on a physical NIC that supports it, else packet
+    Auto,
+    /// netmap, with its host rings
+    Netmap,
+    /// AF_XDP, on every queue
+    Xdp,
+    /// AF_PACKET, on any Ethernet interface
+    Packet,
+    /// A macvtap in passthru mode; the addresses and routes move to a TAP while usnetd runs
+    Macvtap,
+}
+
+/// The value of `--on-crash`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub(crate) enum OnCrash {
+    /// A BPF filter passes only what --allow-kernel opens, and the kernel's own connections;
+    /// services' connections wait for the next daemon
+    #[default]
+    Shield,
+    /// The kernel gets all traffic, unfiltered
+    Open,
+    /// No traffic passes until the next start or --release; all connections wait
+    Closed,
+}
+
+/// The value of `--workers`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Workers {
+    /// One for each NIC queue, but no more than there are CPUs.
+    Auto,
+    Count(usize),
+}
+
+impl FromStr for Workers {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().parse() {
+            Ok(count @ 1..=MAX_WORKERS) => Ok(Self::Count(count)),
+            _ if text.trim().eq_ignore_ascii_case("auto") => Ok(Self::Auto),
+            _ => Err(format!(
+                "{text:?} is neither auto nor a number from 1 to {MAX_WORKERS}"
+            )),
+        }
+    }
+}
+
+/// A name that Linux would accept for an interface.
+#[derive(Clone, Debug)]
+pub(super) struct InterfaceName(pub(super) String);
+
+impl FromStr for InterfaceName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = text.trim();
+        let is_forbidden = |c: char| c.is_whitespace() || "/:".contains(c);
+        if !(1..libc::IFNAMSIZ).contains(&name.len()) || name.contains(is_forbidden) {
+            return Err(format!(
+                "{name:?} is not an interface's name: 1 to 15 bytes, with no space, slash or colon"
+            ));
+        }
+        Ok(Self(name.into()))
+    }
+}
+
+/// A value of `--allow-kernel`.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct KernelRule {
+    /// `None` means all interfaces. Only the prototype's `DEBUG_PORTS` names one.
+    pub(super) interface: Option<String>,
+    pub(super) rule: Rule,
+}
+
+impl FromStr for KernelRule {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Ok(Self {
+            interface: None,
+            rule: text.parse()?,
+        })
+    }
+}
+
+/// A value of `--allow-address`: addresses that a user's endpoints may use as their own.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct UserAddresses {
+    pub(super) user: String,
+    pub(super) addresses: Cidr,
+}
+
+impl FromStr for UserAddresses {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let split = text.rsplit_once('@').filter(|(user, _)| !user.is_empty());
+        let (user, addresses) =
+            split.ok_or("expected a user and addresses, as in web@198.51.100.80")?;
+        Ok(Self {
+            user: user.trim().into(),
+            addresses: addresses.trim().parse()?,
+        })
+    }
+}
+
+/// A unicast Ethernet address.
+#[derive(Clone, Debug)]
+pub(super) struct MacAddress(pub(super) Mac);
+
+impl FromStr for MacAddress {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        parse_mac(text).map(Self)
+    }
+}
+
+/// A valid argument for [`log::set_filter`].
+#[derive(Clone, Debug)]
+pub(super) struct LogFilter(pub(super) String);
+
+impl FromStr for LogFilter {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        log::parse_filter(text).map(Self)
+    }
+}
