@@ -11,4 +11,9 @@ pub mod host;
 pub mod queue;
 pub mod takeover;
 
-pub use usnet_packet::{Frame, MAX_FRAME_LEN, Offload, Pool, TransportChecksum, offload};
+pub use usnet_packet::{Frame, MAX_FRAME_LEN, Offload, Pool, TransportChecksum};
+
+/// Does in software what the next link cannot: checksums, segmentation and fragmentation.
+pub mod offload {
+    pub use usnet_packet::offload::{Unfit, fit, suits};
+}

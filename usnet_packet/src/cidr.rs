@@ -21,7 +21,7 @@ impl Cidr {
         Self(IpNet::new(address, prefix_len).map_or(address.into(), |net| net.trunc()))
     }
 
-    /// Whether it has just one address.
+    /// Whether the range is a single address.
     pub fn is_single(self) -> bool {
         self.prefix_len() == self.max_prefix_len()
     }

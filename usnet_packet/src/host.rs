@@ -7,52 +7,53 @@ use serde::{Deserialize, Serialize};
 
 use crate::Mac;
 
-/// An interface that the switch holds.
+/// An Ethernet interface.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Interface {
-    /// The kernel's name for it.
+    /// The name, such as `eth0`.
     pub name: String,
-    /// The kernel's index for it.
+    /// The kernel's interface index.
     pub index: u32,
-    /// Its Ethernet address.
+    /// The Ethernet address.
     pub mac: Mac,
-    /// The longest IP packet that it carries.
+    /// The MTU: the longest IP packet that the interface carries.
     pub mtu: usize,
 }
 
-/// The addresses on all interfaces.
+/// The host's IP addresses, on all interfaces.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Addresses {
-    /// Those that another host could send to, sorted.
+    /// The unicast addresses that another host could send to, sorted. Loopback is left out.
     pub own: Vec<IpAddr>,
     /// The broadcast addresses of their subnets, sorted.
     pub broadcast: Vec<Ipv4Addr>,
-    /// Whether an IPv6 packet for one of them may be translated and routed on.
+    /// Whether IPv6 forwarding is on, so that NAT may send a packet for one of these addresses on
+    /// to another host.
     pub forwards_ipv6: bool,
 }
 
-/// A way to a range of addresses.
+/// A route with one next hop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
-    /// The first address of the range.
+    /// The destination network.
     pub network: IpAddr,
-    /// How many leading bits of it must match.
+    /// The prefix length of `network`.
     pub prefix_len: u8,
     /// The index of the interface to send on.
     pub interface: u32,
-    /// The router to send to, unless the range is on the link.
+    /// The next hop, or `None` if the network is on the link.
     pub gateway: Option<IpAddr>,
-    /// Of two routes to the same range, the lower one wins.
+    /// Of two routes to the same network, the one with the lower metric wins.
     pub metric: u32,
 }
 
-/// A neighbour whose Ethernet address the operator has fixed.
+/// A permanent entry of the kernel's neighbour table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StaticNeighbour {
     /// The index of its interface.
     pub interface: u32,
-    /// Its IP address.
+    /// The IP address.
     pub address: IpAddr,
-    /// Its Ethernet address.
+    /// The Ethernet address.
     pub mac: Mac,
 }

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU16;
 
-use usnet_packet::offload::{Layout, partial_checksum};
+use usnet_packet::offload::{Segmentation, partial_checksum};
 use usnet_packet::{Frame, Offload, TransportChecksum};
 
 pub(super) const LEN: usize = 10;
@@ -22,10 +22,10 @@ pub(super) fn encode(frame: &Frame) -> [u8; LEN] {
     header[6..8].copy_from_slice(&place.start.to_ne_bytes());
     header[8..].copy_from_slice(&place.field.to_ne_bytes());
     if let Offload::Segments(_, size) = frame.offload
-        && let Some(layout) = Layout::of(frame, place, size.get().into())
+        && let Some(layout) = Segmentation::of(frame, place, size.get().into())
     {
         header[1] = if layout.ipv4 { GSO_TCP_V4 } else { GSO_TCP_V6 };
-        header[2..4].copy_from_slice(&(layout.payload as u16).to_ne_bytes());
+        header[2..4].copy_from_slice(&(layout.headers_len as u16).to_ne_bytes());
         header[4..6].copy_from_slice(&size.get().to_ne_bytes());
     }
     header

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// What a link can take. [`offload::fit`](usnet_packet::offload::fit) makes any frame suit it.
+/// The frames that a link accepts. [`fit`](crate::offload::fit()) converts any frame to suit it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Capabilities {
@@ -10,7 +10,7 @@ pub struct Capabilities {
     pub mtu: usize,
     /// Whether a checksum may be left partial.
     pub checksum: bool,
-    /// Whether a TCP segment of up to 64 KB may be left uncut.
+    /// Whether the link accepts TCP segments of up to 64 KB (TSO).
     pub tcp_segmentation: bool,
 }
 

@@ -1,48 +1,62 @@
-//! Joins the consecutive TCP segments of a batch, as the kernel's GRO would, so that a stack does
-//! its work once for all of them.
+//! Merges consecutive TCP segments, as Linux's GRO does, so that a stack handles them as one.
 
-use super::put;
-use crate::Batch;
-use crate::{ETHERNET_HEADER_LEN, Ip, TcpFlags};
-use crate::{Frame, MAX_FRAME_LEN, Offload, Pool, checksum};
+use crate::wire::ip::update_length;
+use crate::{Batch, ETHERNET_HEADER_LEN, Frame, Ip, MAX_FRAME_LEN, Offload, Pool, TcpFlags};
 
-/// The most payload in a joined segment, which leaves room for any headers.
+/// The most payload in a merged segment. It leaves room for any headers.
 const MAX_PAYLOAD: usize = 65_000;
-/// Shorter segments are requests and answers, of which hardly ever two come in a row.
-const LEAST_FRAME_LEN: usize = 512;
+/// Shorter frames are mostly single requests and replies, which have no neighbour to merge with.
+const MIN_FRAME_LEN: usize = 512;
 
-/// A segment that carries data and nothing else, and whose checksum holds.
+/// The parsed headers of a TCP segment that fills its frame and has no IP options.
 #[derive(Clone, Copy)]
-struct Piece {
+struct Segment {
     ip: Ip,
-    /// Where its payload starts in the frame.
+    /// The offset of the payload in the frame.
     payload: usize,
     sequence: u32,
 }
 
-impl Piece {
+impl Segment {
+    /// Returns `None` unless the segment has exactly `flags`, apart from PSH.
     #[inline]
-    fn of(frame: &mut Frame) -> Option<Self> {
-        (frame.len() >= LEAST_FRAME_LEN && frame.len() <= MAX_PAYLOAD / 2).then_some(())?;
+    fn parse(frame: &[u8], flags: u8) -> Option<Self> {
         let ip = Ip::parse_fast_any(frame)?;
-        let tcp = ip
-            .tcp(frame)
-            .filter(|tcp| tcp.flags.0 & !TcpFlags::PSH == TcpFlags::ACK)?;
-        (ip.segment().end == frame.len() && ip.has_valid_checksum(frame)).then_some(())?;
-        if frame.offload == Offload::Unverified {
-            frame.offload = Offload::Verified;
-        }
-        Some(Self {
+        let tcp = ip.tcp(frame)?;
+        let len = tcp.end.wrapping_sub(tcp.sequence) - u32::from(tcp.flags.has(TcpFlags::FIN));
+        (tcp.flags.0 & !TcpFlags::PSH == flags && ip.segment().end == frame.len()).then(|| Self {
             ip,
-            payload: frame.len() - tcp.end.wrapping_sub(tcp.sequence) as usize,
+            payload: frame.len() - len as usize,
             sequence: tcp.sequence,
         })
     }
 
-    /// Whether `next` goes on where `frame` ends, and says all else as that does.
-    fn is_continued_by(&self, frame: &[u8], next: &Self, its: &[u8]) -> bool {
+    /// Parses a data segment that is worth merging, and notes in the frame that its checksum is valid.
+    #[inline]
+    fn mergeable(frame: &mut Frame) -> Option<Self> {
+        if !(MIN_FRAME_LEN..=MAX_PAYLOAD / 2).contains(&frame.len()) {
+            return None;
+        }
+        let segment = Self::parse(frame, TcpFlags::ACK)?;
+        if !segment.ip.has_valid_checksum(frame) {
+            return None;
+        }
+        if frame.offload == Offload::Unverified {
+            frame.offload = Offload::Verified;
+        }
+        Some(segment)
+    }
+
+    /// The offset of the TCP flags in the frame.
+    fn flags_offset(&self) -> usize {
+        self.ip.segment().start + 13
+    }
+
+    /// Whether `next` starts at the sequence number where `frame` ends, and otherwise has the same
+    /// headers.
+    fn is_continued_by(&self, frame: &[u8], next: &Self, next_frame: &[u8]) -> bool {
         let (tcp, len) = (self.ip.segment().start, frame.len() - self.payload);
-        // The Ethernet header; the acknowledgement and the header's length; the window; the options.
+        // The Ethernet header; the acknowledgement number and data offset; the window; the options.
         let same = [
             0..ETHERNET_HEADER_LEN,
             tcp + 8..tcp + 13,
@@ -50,86 +64,65 @@ impl Piece {
             tcp + 20..self.payload,
         ];
         next.sequence == self.sequence.wrapping_add(len as u32)
-            && len + its.len() - next.payload <= MAX_PAYLOAD
+            && len + next_frame.len() - next.payload <= MAX_PAYLOAD
             && (next.ip.inbound(), next.payload) == (self.ip.inbound(), self.payload)
             && same
                 .into_iter()
-                .all(|part| frame[part.clone()] == its[part])
+                .all(|part| frame[part.clone()] == next_frame[part])
     }
 }
 
-/// Passes on the batch's frames in order, some of them joined. Those are for a stack to read: they
-/// are above the MTU, and only their [`Offload::Verified`] stands for their checksum.
+/// Emits the batch's frames in order, with consecutive segments merged. A merged frame is only for
+/// a stack to read: it exceeds the MTU, and its checksum field is stale although it is marked
+/// [`Offload::Verified`].
 pub fn merge(batch: &mut Batch, pool: &mut Pool, mut emit: impl FnMut(Frame, &mut Pool)) {
-    let mut run: Option<(Frame, Piece)> = None;
-    let mut finish = |run: Option<(Frame, Piece)>, next: Option<Frame>, pool: &mut Pool| {
+    let mut run: Option<(Frame, Segment)> = None;
+    let mut finish = |run: Option<(Frame, Segment)>, next: Option<Frame>, pool: &mut Pool| {
         if let Some((mut frame, first)) = run {
             if frame.len() > first.ip.segment().end {
-                correct_length(&mut frame, first.ip.source.is_ipv4());
+                update_length(&mut frame[ETHERNET_HEADER_LEN..], first.ip.source.is_ipv4());
             }
             emit(frame, pool);
         }
         next.map(|frame| emit(frame, pool))
     };
     for mut frame in batch.drain() {
-        let Some(piece) = Piece::of(&mut frame) else {
+        let Some(segment) = Segment::mergeable(&mut frame) else {
             finish(run.take(), Some(frame), pool);
             continue;
         };
         match &mut run {
-            Some((joined, first)) if first.is_continued_by(joined, &piece, &frame) => {
-                append(joined, &frame[piece.payload..], pool);
-                joined[first.ip.segment().start + 13] |= frame[piece.ip.segment().start + 13];
+            Some((joined, first)) if first.is_continued_by(joined, &segment, &frame) => {
+                append(joined, &frame[segment.payload..], pool);
+                joined[first.flags_offset()] |= frame[segment.flags_offset()];
                 pool.recycle(frame);
             }
-            _ => drop(finish(run.replace((frame, piece)), None, pool)),
+            _ => drop(finish(run.replace((frame, segment)), None, pool)),
         }
     }
     finish(run, None, pool);
 }
 
-/// Sets the FIN flag in `data` if `next` is the bare FIN that follows it, and says whether it has. A
-/// program that writes and closes sends those two, and Linux too joins them if both are still queued.
+/// If `next` is the empty FIN that follows `data`, sets the FIN flag in `data` and returns `true`.
+/// A program that writes and then closes sends such a pair, and Linux too merges it if both are
+/// still queued.
 #[inline]
 pub fn absorb_fin(data: &mut Frame, next: &Frame) -> bool {
     /// Ethernet, IPv6, and TCP with timestamps.
-    const LONGEST_FIN: usize = 14 + 40 + 32;
-    // The flags are part of the checksum, so that must not have been finished.
-    let is_unfinished =
-        |it: &Frame| matches!(it.offload, Offload::Partial(_) | Offload::Segments(..));
-    let piece = |frame: &Frame, flags| {
-        let ip = Ip::parse_fast_any(frame)?;
-        let tcp = (ip.tcp(frame)).filter(|tcp| tcp.flags.0 & !TcpFlags::PSH == flags)?;
-        let len = tcp.end.wrapping_sub(tcp.sequence) - u32::from(tcp.flags.has(TcpFlags::FIN));
-        (ip.segment().end == frame.len()).then_some(Piece {
-            ip,
-            payload: frame.len() - len as usize,
-            sequence: tcp.sequence,
-        })
-    };
-    if next.len() <= LONGEST_FIN
-        && is_unfinished(data)
-        && let Some(fin) = piece(next, TcpFlags::FIN | TcpFlags::ACK)
-        && let Some(first) = piece(data, TcpFlags::ACK)
+    const MAX_FIN_LEN: usize = 14 + 40 + 32;
+    // The checksum covers the flags, so it must still be partial.
+    if next.len() <= MAX_FIN_LEN
+        && matches!(data.offload, Offload::Partial(_) | Offload::Segments(..))
+        && let Some(fin) = Segment::parse(next, TcpFlags::FIN | TcpFlags::ACK)
+        && let Some(first) = Segment::parse(data, TcpFlags::ACK)
         && fin.payload == next.len()
         && first.payload < data.len()
         && first.is_continued_by(data, &fin, next)
     {
-        data[first.ip.segment().start + 13] |= TcpFlags::FIN;
+        data[first.flags_offset()] |= TcpFlags::FIN;
         return true;
     }
     false
-}
-
-fn correct_length(frame: &mut [u8], ipv4: bool) {
-    let packet = &mut frame[ETHERNET_HEADER_LEN..];
-    if ipv4 {
-        put(packet, 2, packet.len() as u16);
-        put(packet, 10, 0);
-        put(packet, 10, !checksum::sum(&packet[..20]));
-    } else {
-        put(packet, 4, (packet.len() - 40) as u16);
-    }
 }
 
 fn append(frame: &mut Frame, bytes: &[u8], pool: &mut Pool) {

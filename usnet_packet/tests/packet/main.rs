@@ -5,11 +5,9 @@ mod offload;
 mod reassembly;
 
 use proptest::prelude::*;
+use usnet_packet::*;
 use usnet_testkit::frames::reshape::{with_extension, with_options};
 use usnet_testkit::frames::{PEER_MAC, Sample, parse_ip};
-
-use usnet_packet::*;
-use usnet_packet::{Frame, Pool};
 
 fn tcp_v4() -> Frame {
     Sample::tcp("198.51.100.2:999", "198.51.100.1:80", TcpFlags::SYN).frame()
@@ -167,9 +165,9 @@ fn an_icmp_error_names_the_flow_that_it_quotes_if_that_is_its_receivers() {
     for (router, cause) in [("203.0.113.1", tcp_v4()), ("2001:db8::9", tcp_v6())] {
         let mut sample = Sample::too_big(router.parse().unwrap(), &cause, 1300);
         let read = |sample: &Sample| parse_ip(&sample.frame()).icmp_error(&sample.frame());
-        let complaint = read(&sample).unwrap();
-        assert_eq!(complaint.tuple, parse_ip(&cause).outbound());
-        assert_eq!(complaint.kind, IcmpErrorKind::TooBig(1300));
+        let error = read(&sample).unwrap();
+        assert_eq!(error.tuple, parse_ip(&cause).outbound());
+        assert_eq!(error.kind, IcmpErrorKind::TooBig(1300));
         sample.to = sample.from;
         assert_eq!(read(&sample), None);
     }

@@ -4,10 +4,9 @@ use std::num::NonZeroU16;
 
 use proptest::prelude::*;
 use smoltcp::wire::{Ipv4Packet, Ipv6Packet, TcpPacket, UdpPacket};
-use usnet_testkit::frames::Sample;
-
 use usnet_packet::offload::*;
 use usnet_packet::*;
+use usnet_testkit::frames::Sample;
 
 const PLAIN: Capabilities = Capabilities::plain(1500);
 const OFFLOADING: Capabilities = Capabilities::offloading(1500);

@@ -1,11 +1,9 @@
 //! Fragments in any order, and what is refused.
 
 use proptest::prelude::*;
+use usnet_packet::{Content, Packet, Pool, Reassembly, ReassemblyOutcome};
 use usnet_testkit::frames::reshape::{fragment, fragments, sealed};
 use usnet_testkit::frames::{Sample, parse_ip};
-
-use usnet_packet::Pool;
-use usnet_packet::{Content, Packet, Reassembly, ReassemblyOutcome};
 
 fn datagrams(len: usize) -> [usnet_packet::Frame; 2] {
     let payload = Vec::from_iter((0..len).map(|index| (index % 251) as u8));
@@ -26,12 +24,12 @@ fn add(table: &mut Reassembly, frame: &[u8], now: u32) -> ReassemblyOutcome {
 proptest! {
     #[test]
     fn fragments_in_any_order_and_with_repeats_give_the_datagram(len in 600..=65_507_usize, each in 65..180_usize, seed: u64) {
-        let mut dice = fastrand::Rng::with_seed(seed);
+        let mut random = fastrand::Rng::with_seed(seed);
         for original in datagrams(len) {
             let (mut pieces, mut table) = (fragments(&original, 1, (each * 8).min(len & !7)), Reassembly::new(1 << 20));
-            dice.shuffle(&mut pieces);
+            random.shuffle(&mut pieces);
             let last = pieces.pop().unwrap();
-            for piece in pieces.iter().chain(dice.choice(&pieces)) {
+            for piece in pieces.iter().chain(random.choice(&pieces)) {
                 prop_assert!(matches!(add(&mut table, piece, 0), ReassemblyOutcome::Waiting));
             }
             let ReassemblyOutcome::Whole(whole) = add(&mut table, &last, 29) else { panic!("not whole") };

@@ -1,14 +1,17 @@
-//! Changes a packet's addresses and ports, as the host's NAT rules have decided.
+//! Rewrites a packet's addresses and ports, as the host's NAT rules have decided.
 
 use std::net::IpAddr;
 
-use crate::{ETHERNET_HEADER_LEN, FRAGMENT_HEADER, Ip, ParseError, Transport, Tuple, protocol};
-use crate::{Frame, Offload, checksum};
+use crate::wire::ip::update_v4_checksum;
+use crate::{
+    ETHERNET_HEADER_LEN, Frame, Ip, Offload, ParseError, Transport, Tuple, checksum, protocol,
+};
 
-/// Makes the TCP or UDP packet in `frame`, from which `ip` was parsed, one from the tuple's local end
-/// to its remote end. An ICMP error is made one about a packet in the other direction.
+/// Rewrites a TCP or UDP packet to go from the local end of `to` to its remote end. In an ICMP
+/// error, the quoted packet is rewritten to go the other way. `ip` must have been parsed from
+/// `frame`.
 ///
-/// The IP version must stay the same. A checksum that was wrong stays wrong.
+/// The IP version must stay the same. A wrong checksum stays wrong.
 pub fn rewrite(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseError> {
     if ip.source.is_ipv4() != to.local.is_ipv4() {
         return Err(ParseError::Malformed);
@@ -16,12 +19,12 @@ pub fn rewrite(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseError>
     if ip.transport == Transport::Icmp {
         return rewrite_error(frame, ip, to);
     }
-    let place = ip.checksum_location().ok_or(ParseError::Malformed)?;
+    let location = ip.checksum_location().ok_or(ParseError::Malformed)?;
     let is_partial = matches!(frame.offload, Offload::Partial(_) | Offload::Segments(..));
     set_addresses(&mut frame[ETHERNET_HEADER_LEN..], to.local, to.remote);
     set_ports(&mut frame[ip.segment()], to.local_port, to.remote_port);
 
-    // RFC 1624: take the old words out of the sum, and put the new ones in.
+    // Update the checksum incrementally (RFC 1624): subtract the old words and add the new ones.
     let pseudo_header = checksum::pseudo_header(to.local, to.remote, ip.protocol, ip.segment_len);
     let addresses = checksum::add(&[!ip.pseudo_header(), pseudo_header]);
     let ports = [
@@ -30,7 +33,7 @@ pub fn rewrite(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseError>
         to.local_port,
         to.remote_port,
     ];
-    let field = &mut frame[place.position()..][..2];
+    let field = &mut frame[location.position()..][..2];
     let sum = match u16::from_be_bytes([field[0], field[1]]) {
         old if is_partial => checksum::add(&[old, addresses]),
         0 if ip.transport == Transport::Udp => 0,
@@ -52,7 +55,7 @@ fn rewrite_error(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseErro
         [first @ 0x45..=0x4f, ..] if to.local.is_ipv4() => usize::from(first & 15) * 4,
         [0x60..=0x6f, _, _, _, _, _, next, ..] if to.local.is_ipv6() => match next {
             protocol::TCP | protocol::UDP => 40,
-            FRAGMENT_HEADER => 48,
+            protocol::FRAGMENT => 48,
             _ => return Err(ParseError::Options),
         },
         _ => return Err(ParseError::Malformed),
@@ -60,9 +63,9 @@ fn rewrite_error(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseErro
     if quote.len() < quoted_header_len + 4 {
         return Err(ParseError::Malformed);
     }
-    // An error comes from the peer, or else from a router, which keeps its address.
+    // The error's source is translated if the peer sent it. A router on the path keeps its address.
     let quoted_peer = if ip.source.is_ipv4() { 16 } else { 24 };
-    let is_from_destination = address_is(&quote[quoted_peer..], ip.source);
+    let is_from_destination = starts_with_address(&quote[quoted_peer..], ip.source);
     let source = if is_from_destination {
         to.local
     } else {
@@ -78,30 +81,24 @@ fn rewrite_error(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseErro
 
     let segment = &mut frame[ip.segment()];
     segment[2..4].fill(0);
-    let pseudo_header = match ip.protocol {
-        protocol::ICMP => 0,
-        other => checksum::pseudo_header(source, to.remote, other, ip.segment_len),
-    };
-    let sum = !checksum::add(&[pseudo_header, checksum::sum(segment)]);
+    let sum = checksum::of_segment(source, to.remote, ip.protocol, segment);
     segment[2..4].copy_from_slice(&sum.to_be_bytes());
     Ok(())
 }
 
-fn address_is(bytes: &[u8], address: IpAddr) -> bool {
+fn starts_with_address(bytes: &[u8], address: IpAddr) -> bool {
     match address {
         IpAddr::V4(address) => bytes.starts_with(&address.octets()),
         IpAddr::V6(address) => bytes.starts_with(&address.octets()),
     }
 }
 
-/// `packet` begins with a whole IP header of the addresses' version.
+/// `packet` must begin with a complete IP header of the addresses' version.
 fn set_addresses(packet: &mut [u8], source: IpAddr, destination: IpAddr) {
     match (source, destination) {
         (IpAddr::V4(source), IpAddr::V4(destination)) => {
-            packet[10..12].fill(0);
             packet[12..20].copy_from_slice([source.octets(), destination.octets()].as_flattened());
-            let sum = !checksum::sum(&packet[..usize::from(packet[0] & 15) * 4]);
-            packet[10..12].copy_from_slice(&sum.to_be_bytes());
+            update_v4_checksum(packet);
         }
         (IpAddr::V6(source), IpAddr::V6(destination)) => {
             packet[8..40].copy_from_slice([source.octets(), destination.octets()].as_flattened());

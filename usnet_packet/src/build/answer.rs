@@ -1,14 +1,12 @@
-//! The frames that the switch makes itself: the answers to a ping and to a packet for a closed port,
-//! and resets.
+//! Builds the switch's own replies: echo replies, TCP resets and ICMP errors.
 
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::IpRepr;
 
 use crate::{
-    ETHERNET_HEADER_LEN, Ip, Mac, Packet, TcpFlags, TcpHeader, Tuple, ip_header_len, protocol,
-    write_ethernet_header,
+    ETHERNET_HEADER_LEN, Frame, Ip, Mac, Offload, Packet, Pool, TcpFlags, TcpHeader, Tuple,
+    checksum, ip_header_len, protocol, write_ethernet_header,
 };
-use crate::{Frame, Offload, Pool, checksum};
 
 const HOP_LIMIT: u8 = 64;
 
@@ -16,8 +14,8 @@ const HOP_LIMIT: u8 = 64;
 pub fn echo_reply(packet: &Packet, ip: &Ip, frame: &Frame, pool: &mut Pool) -> Frame {
     let kind = if ip.source.is_ipv4() { 0 } else { 129 };
     let parts = [&[kind, 0, 0, 0], &frame[ip.segment()][4..]];
-    let mut reply = build(macs_back(packet), &ip.inbound(), parts, 2, pool);
-    // It goes back in pieces of the size that came through.
+    let mut reply = build(reply_macs(packet), &ip.inbound(), parts, 2, pool);
+    // If the request was fragmented, the reply is fragmented to the same size.
     if let Offload::Reassembled { .. } = frame.offload {
         reply.offload = frame.offload;
     }
@@ -31,7 +29,7 @@ pub fn reset(packet: &Packet, ip: &Ip, tcp: &TcpHeader, pool: &mut Pool) -> Fram
         false => (0, tcp.end, TcpFlags::RST | TcpFlags::ACK),
     };
     build_reset(
-        macs_back(packet),
+        reply_macs(packet),
         &ip.inbound(),
         [sequence, acknowledgement],
         flags,
@@ -39,7 +37,8 @@ pub fn reset(packet: &Packet, ip: &Ip, tcp: &TcpHeader, pool: &mut Pool) -> Fram
     )
 }
 
-/// The reset that ends a connection (RFC 9293 §3.10.5). `macs` are the source and the destination.
+/// The reset that aborts a connection (RFC 9293 §3.10.5). `macs` are the source and the
+/// destination.
 pub fn abort(macs: [Mac; 2], tuple: &Tuple, sequence: u32, pool: &mut Pool) -> Frame {
     build_reset(macs, tuple, [sequence, 0], TcpFlags::RST, pool)
 }
@@ -63,14 +62,14 @@ fn build_reset(
     build(macs, tuple, [header.as_flattened(), &[]], 16, pool)
 }
 
-/// The error for a datagram that nobody takes.
+/// The ICMP "port unreachable" error for a datagram to a closed port.
 pub fn port_unreachable(packet: &Packet, ip: &Ip, frame: &[u8], pool: &mut Pool) -> Frame {
     let kind = if ip.source.is_ipv4() { [3, 3] } else { [1, 4] };
     error(packet, ip, frame, kind, pool)
 }
 
-/// The error with this type and code for the packet in `frame`. It quotes as much as fits in a packet
-/// that every host takes (RFC 1812 §4.3.2.3, RFC 4443 §2.4).
+/// The ICMP error with this type and code for the packet in `frame`. It quotes as much as fits in a
+/// packet that every host must accept (RFC 1812 §4.3.2.3, RFC 4443 §2.4).
 pub fn error(
     packet: &Packet,
     ip: &Ip,
@@ -78,25 +77,26 @@ pub fn error(
     [kind, code]: [u8; 2],
     pool: &mut Pool,
 ) -> Frame {
-    let (protocol, most) = match ip.source.is_ipv4() {
+    let (protocol, max_len) = match ip.source.is_ipv4() {
         true => (protocol::ICMP, 576),
         false => (protocol::ICMPV6, 1280),
     };
     let cause = &frame[ETHERNET_HEADER_LEN..ip.segment().end];
-    let quote = &cause[..cause.len().min(most - ip_header_len(ip.source) - 8)];
+    let quote = &cause[..cause.len().min(max_len - ip_header_len(ip.source) - 8)];
     let header = [kind, code, 0, 0, 0, 0, 0, 0];
     let tuple = Tuple {
         protocol,
         ..ip.inbound()
     };
-    build(macs_back(packet), &tuple, [&header, quote], 2, pool)
+    build(reply_macs(packet), &tuple, [&header, quote], 2, pool)
 }
 
-fn macs_back(packet: &Packet) -> [Mac; 2] {
+fn reply_macs(packet: &Packet) -> [Mac; 2] {
     [packet.destination_mac, packet.source_mac]
 }
 
-/// A frame to the tuple's remote address, whose segment is in two parts and has its checksum at `field`.
+/// Builds a frame from the tuple's local address to its remote address. The transport segment is
+/// `header` followed by `rest`, and has its checksum at the offset `field`.
 fn build(
     [source, destination]: [Mac; 2],
     tuple: &Tuple,
@@ -117,11 +117,7 @@ fn build(
     let segment = &mut frame[start..];
     segment[..header.len()].copy_from_slice(header);
     segment[header.len()..].copy_from_slice(rest);
-    let pseudo_header = match protocol {
-        protocol::ICMP => 0,
-        _ => checksum::pseudo_header(from, to, protocol, len as u16),
-    };
-    let sum = checksum::add(&[pseudo_header, checksum::sum(segment)]);
-    segment[field..][..2].copy_from_slice(&(!sum).to_be_bytes());
+    let sum = checksum::of_segment(from, to, protocol, segment);
+    segment[field..][..2].copy_from_slice(&sum.to_be_bytes());
     frame
 }

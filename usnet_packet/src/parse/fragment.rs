@@ -1,18 +1,18 @@
-//! A piece of an IP datagram (RFC 791 §2.3, RFC 8200 §4.5).
+//! An IP fragment (RFC 791 §2.3, RFC 8200 §4.5).
 
 use std::net::IpAddr;
 use std::ops::Range;
 
-/// A fragment whose own headers are sound.
+/// A fragment whose IP headers are valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fragment {
-    /// Which datagram it belongs to.
-    pub datagram: Datagram,
-    /// The number of the header that the datagram's payload starts with.
+    /// The datagram that the fragment belongs to.
+    pub datagram: DatagramId,
+    /// The protocol of the datagram's payload: IPv6's "next header".
     pub protocol: u8,
-    /// Where in that payload its bytes belong.
+    /// The fragment's offset in the datagram's payload, in bytes.
     pub offset: u16,
-    /// Whether bytes follow its own.
+    /// The "more fragments" flag.
     pub more: bool,
     pub(super) start: u16,
     pub(super) len: u16,
@@ -20,17 +20,18 @@ pub struct Fragment {
 
 /// What the fragments of one datagram have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Datagram {
+pub struct DatagramId {
     /// The sender's address.
     pub source: IpAddr,
     /// The receiver's address.
     pub destination: IpAddr,
-    /// The sender's number for it; in IPv4, with the protocol above that.
+    /// The IP identification. For IPv4 the upper 16 bits hold the protocol, which is part of the
+    /// key.
     pub identification: u32,
 }
 
 impl Fragment {
-    /// Where its bytes lie in the frame.
+    /// Where the fragment's payload lies in the frame.
     pub fn payload(&self) -> Range<usize> {
         let start = usize::from(self.start);
         start..start + usize::from(self.len)

@@ -33,8 +33,8 @@ impl Tuple {
         }
     }
 
-    /// A hash that both directions share, for picking one of several queues. It has no key, so it
-    /// must not index a table.
+    /// A hash that is the same in both directions, for picking a queue or a worker. It has no
+    /// secret key, so a peer can cause collisions: do not index a table with it.
     #[inline]
     pub fn symmetric_hash(&self) -> u32 {
         let fold = |address| match address {
@@ -50,7 +50,7 @@ impl Tuple {
 }
 
 impl Hash for Tuple {
-    /// SipHash pays for every write, so the fields are packed into one.
+    /// Each write to SipHash has a fixed cost, so the fields are packed into a single write.
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
         let mut key = [0; 37];

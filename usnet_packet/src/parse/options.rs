@@ -1,99 +1,100 @@
-//! IPv4 options and IPv6 extension headers: the few that are understood, and where they end.
+//! Validates IPv4 options and IPv6 extension headers. Only a few harmless ones are accepted.
 
 use crate::ParseError;
 
-/// How many headers of destination options may follow each other (RFC 8200 §4.1).
+/// The most destination options headers in one packet (RFC 8200 §4.1).
 const MAX_DESTINATION_HEADERS: usize = 2;
-/// Options in one header beside padding, and padding in a row, as Linux limits them.
+/// Linux's limits on the options in one header, padding aside, and on consecutive bytes of padding.
 const MAX_OPTIONS: usize = 8;
 const MAX_PADDING: usize = 7;
 
 const HOP_BY_HOP: u8 = 0;
 const ROUTING: u8 = 43;
-pub const FRAGMENT: u8 = 44;
 const DESTINATION: u8 = 60;
 
-/// What stands between an IP header's fixed part and its payload.
+/// The options or extension headers between the fixed IP header and the payload.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Chain {
-    /// Its length.
+pub(super) struct Options {
+    /// Their total length.
     pub(super) len: usize,
-    /// What follows it, in IPv6. That is [`FRAGMENT`] for a fragment header.
+    /// The protocol that follows them. In IPv6 that may be a fragment header.
     pub(super) protocol: u8,
-    /// Whether it asks routers to look at the packet (RFC 2113, RFC 2711).
+    /// Whether there is a router alert (RFC 2113, RFC 2711).
     pub(super) router_alert: bool,
 }
 
 /// Checks the options of an IPv4 header (RFC 791 §3.1).
-pub(super) fn check_v4(mut options: &[u8]) -> Result<Chain, ParseError> {
-    let mut chain = Chain {
+pub(super) fn check_v4(mut options: &[u8]) -> Result<Options, ParseError> {
+    let mut found = Options {
         len: options.len(),
-        ..Chain::default()
+        ..Options::default()
     };
-    // Linux takes each of these once.
+    // Linux accepts router alert, record route and timestamp once each.
     let mut seen = [false; 3];
     loop {
         let len = match *options {
-            [] | [0, ..] => return Ok(chain),
+            [] | [0, ..] => return Ok(found),
             [1, ..] => 1,
             [_, len @ 2..=255, ..] if usize::from(len) <= options.len() => len,
             _ => return Err(ParseError::Malformed),
         };
         let option = options.split_off(..len.into()).unwrap_or_default();
-        // A pointer counts from 1, and may stand just past the end.
-        let points = |pointer: u8, first, step| {
+        // An option's pointer counts from 1, and points just past the end when the option is full.
+        let is_valid_pointer = |pointer: u8, first, step| {
             (first..=len + 1).contains(&pointer)
                 && (pointer - first).is_multiple_of(step)
                 && (pointer > len || pointer + step - 1 <= len)
         };
-        let (which, sound) = match *option {
+        let (which, is_valid) = match *option {
             [1] => continue,
             [148, ..] => (0, len == 4),
             // Record route and timestamp, which `ping -R` and `ping -T` get back.
-            [7, _, pointer, ..] => (1, points(pointer, 4, 4)),
+            [7, _, pointer, ..] => (1, is_valid_pointer(pointer, 4, 4)),
             [68, _, pointer, flags, ..] => match flags & 15 {
-                0 => (2, points(pointer, 5, 4)),
-                1 | 3 => (2, points(pointer, 5, 8)),
+                0 => (2, is_valid_pointer(pointer, 5, 4)),
+                1 | 3 => (2, is_valid_pointer(pointer, 5, 8)),
                 _ => (2, false),
             },
             [131 | 137, ..] => return Err(ParseError::SourceRoute),
             _ => return Err(ParseError::Options),
         };
-        if !sound || std::mem::replace(&mut seen[which], true) {
+        if !is_valid || std::mem::replace(&mut seen[which], true) {
             return Err(ParseError::Malformed);
         }
-        chain.router_alert |= which == 0;
+        found.router_alert |= which == 0;
     }
 }
 
 /// Follows the extension headers in `payload` up to a fragment header or an upper layer.
 #[inline]
-pub(super) fn walk_v6(first: u8, payload: &[u8]) -> Result<Chain, ParseError> {
-    let mut chain = Chain {
+pub(super) fn walk_v6(first: u8, payload: &[u8]) -> Result<Options, ParseError> {
+    let mut found = Options {
         protocol: first,
-        ..Chain::default()
+        ..Options::default()
     };
     let mut destinations = 0;
     loop {
-        match chain.protocol {
-            HOP_BY_HOP if chain.len == 0 => {}
+        match found.protocol {
+            HOP_BY_HOP if found.len == 0 => {}
             DESTINATION if destinations < MAX_DESTINATION_HEADERS => destinations += 1,
             HOP_BY_HOP | DESTINATION => return Err(ParseError::Malformed),
             ROUTING => return Err(ParseError::SourceRoute),
-            _ => return Ok(chain),
+            _ => return Ok(found),
         }
-        let rest = &payload[chain.len..];
+        let rest = &payload[found.len..];
         let &[next, units] = rest.first_chunk().ok_or(ParseError::Malformed)?;
         let len = (usize::from(units) + 1) * 8;
         let options = rest.get(2..len).ok_or(ParseError::Malformed)?;
-        chain.router_alert |= check_v6(options, chain.protocol == HOP_BY_HOP)?;
-        (chain.len, chain.protocol) = (chain.len + len, next);
+        found.router_alert |= check_v6(options, found.protocol == HOP_BY_HOP)?;
+        (found.len, found.protocol) = (found.len + len, next);
     }
 }
 
-/// Checks one header's options (RFC 8200 §4.2), and says whether one is a router alert.
+/// Checks the options of one extension header (RFC 8200 §4.2). Returns whether one is a router
+/// alert.
 ///
-/// Unknown ones are refused even where they ask to be skipped: the kernel may know them.
+/// An unknown option is refused even if its type says to skip it: the kernel may know it and parse
+/// it.
 fn check_v6(mut options: &[u8], hop_by_hop: bool) -> Result<bool, ParseError> {
     let (mut alert, mut padding, mut count) = (false, 0, 0);
     while let Some(&kind) = options.first() {

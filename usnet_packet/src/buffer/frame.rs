@@ -1,4 +1,4 @@
-//! One Ethernet frame in a buffer with one owner, and the work that is still to be done on it.
+//! An Ethernet frame in a buffer with one owner, and its checksum and segmentation state.
 
 use std::fmt;
 use std::num::NonZeroU16;
@@ -10,17 +10,17 @@ use usnet_sys::netmap::Loan;
 /// The longest frame: an Ethernet header, one VLAN tag, and an IPv6 packet of the greatest length.
 pub const MAX_FRAME_LEN: usize = 14 + 4 + 40 + 65_535;
 
-/// An Ethernet frame without its check sequence.
+/// An Ethernet frame without its frame check sequence.
 ///
-/// It cannot be cloned, and only a [`Pool`](crate::Pool) makes one. Whoever holds the value holds
-/// the buffer, and passes it on by moving it.
-// In this order a frame moves in whole words even inside an `Option`. Otherwise a field is read
-// back from two halves, and the processor stalls.
+/// It cannot be cloned, and only a [`Pool`](crate::Pool) makes one. Moving the value passes on the
+/// buffer.
+// With this field order the compiler moves a frame in whole words, even inside an `Option`.
+// Otherwise one field is written in two halves and read as one, which stalls store forwarding.
 #[repr(C)]
 pub struct Frame {
     pub(crate) buffer: Buffer,
     pub(crate) len: usize,
-    /// What has been checked, or is left for a later link to do.
+    /// Whether the checksum is complete, and whether the frame still has to be segmented.
     pub offload: Offload,
 }
 
@@ -32,7 +32,7 @@ pub(crate) enum Buffer {
 }
 
 impl Frame {
-    /// The size of its buffer.
+    /// The size of the frame's buffer.
     #[doc(hidden)]
     #[inline]
     pub fn capacity(&self) -> usize {
@@ -43,7 +43,7 @@ impl Frame {
         }
     }
 
-    /// Its buffer, if that is one of netmap's.
+    /// The frame's buffer, if it belongs to netmap.
     #[cfg(feature = "netmap")]
     #[doc(hidden)]
     #[inline]
@@ -90,33 +90,34 @@ impl fmt::Debug for Frame {
     }
 }
 
-/// The state of a frame's transport checksum, and whether it is still to be cut into segments.
+/// The state of a frame's transport checksum, and whether the frame still has to be segmented.
 ///
-/// The offsets come from whoever sent the frame, so every use checks them against its length.
+/// The offsets come from the frame's sender, so every use checks them against the frame's length.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Offload {
     /// The checksum is filled in, and nobody has checked it.
     #[default]
     Unverified,
-    /// The checksum is filled in, and the device found it right.
+    /// The checksum is filled in, and the device has verified it.
     Verified,
-    /// The checksum field holds only the sum of the pseudo-header. The frame never crossed a wire.
+    /// The checksum field holds only the sum of the pseudo-header, as with Linux's
+    /// `CHECKSUM_PARTIAL`. The frame has not crossed a wire.
     Partial(TransportChecksum),
-    /// As `Partial`, and the payload is to be cut into pieces of the given size.
+    /// As `Partial`, and the payload still has to be cut into segments of the given size (GSO).
     Segments(TransportChecksum, NonZeroU16),
-    /// As `Unverified`, and the datagram was put together from fragments, so it may be longer than
-    /// the MTU. No queue carries this: [`fit`](crate::offload::fit) sees to it.
+    /// As `Unverified`, for a datagram that was reassembled from fragments and may exceed the MTU.
+    /// No queue carries this state: [`fit`](crate::offload::fit()) replaces it.
     Reassembled {
-        /// The longest IP packet to cut it into. Without one, it stays whole where a link can take
-        /// large segments.
+        /// The largest IP packet to fragment it into. With `None`, it stays whole on a link that
+        /// takes large segments.
         size: Option<NonZeroU16>,
-        /// What its fragments will be known by.
+        /// The IP identification for the new fragments.
         identification: u32,
     },
 }
 
-/// Where an unfinished checksum starts and where it belongs.
+/// Where the checksummed bytes of a frame start, and where the result goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TransportChecksum {
     /// The offset of the transport header in the frame.

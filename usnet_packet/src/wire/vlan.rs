@@ -1,23 +1,22 @@
-//! Taking a VLAN tag off a frame, and putting one on (IEEE 802.1Q).
+//! Removes and inserts VLAN tags (IEEE 802.1Q).
 
 use serde::{Deserialize, Serialize};
 
-use crate::ethertype;
-use crate::{Frame, MAX_FRAME_LEN, Offload, Pool};
+use crate::{Frame, MAX_FRAME_LEN, Offload, Pool, ethertype};
 
 const LEN: usize = 4;
-const PLACE: usize = 12;
+const OFFSET: usize = 12;
 
-/// A tag as it stands in a frame, with its priority.
+/// A VLAN tag as it appears in a frame, including its priority bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tag([u8; LEN]);
 
 /// One VLAN on a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Vlan {
-    /// The ethertype of its tags.
+    /// The tag's EtherType: 802.1Q or 802.1ad.
     pub protocol: u16,
-    /// Its number.
+    /// The VLAN id.
     pub id: u16,
 }
 
@@ -28,7 +27,7 @@ impl From<Vlan> for Tag {
 }
 
 impl Tag {
-    /// The VLAN that it names. Number 0 stands for none: such a tag gives only a priority.
+    /// The tag's VLAN. Id 0 means no VLAN: such a tag carries only a priority.
     pub fn vlan(self) -> Vlan {
         let [a, b, c, d] = self.0;
         Vlan {
@@ -40,25 +39,26 @@ impl Tag {
     /// Removes the frame's outermost tag, if it has one.
     #[inline]
     pub fn take(frame: &mut Frame) -> Option<Self> {
-        let tag = Self(*frame.get(PLACE..)?.first_chunk()?);
+        let tag = Self(*frame.get(OFFSET..)?.first_chunk()?);
         if ![ethertype::VLAN, ethertype::SERVICE_VLAN].contains(&tag.vlan().protocol) {
             return None;
         }
-        frame.copy_within(PLACE + LEN.., PLACE);
+        frame.copy_within(OFFSET + LEN.., OFFSET);
         frame.truncate(frame.len() - LEN);
         shift(&mut frame.offload, -(LEN as i16));
         Some(tag)
     }
 
-    /// Gives the frame this tag. `None`, and the frame is recycled, if it cannot take one.
+    /// Returns a copy of the frame with this tag, and recycles the original. Returns `None` if the
+    /// frame is too short or too long for a tag.
     pub fn put(self, frame: Frame, pool: &mut Pool) -> Option<Frame> {
-        let tagged = (PLACE..=MAX_FRAME_LEN - LEN)
+        let tagged = (OFFSET..=MAX_FRAME_LEN - LEN)
             .contains(&frame.len())
             .then(|| {
                 let mut tagged = pool.take(frame.len() + LEN);
-                tagged[..PLACE].copy_from_slice(&frame[..PLACE]);
-                tagged[PLACE..PLACE + LEN].copy_from_slice(&self.0);
-                tagged[PLACE + LEN..].copy_from_slice(&frame[PLACE..]);
+                tagged[..OFFSET].copy_from_slice(&frame[..OFFSET]);
+                tagged[OFFSET..OFFSET + LEN].copy_from_slice(&self.0);
+                tagged[OFFSET + LEN..].copy_from_slice(&frame[OFFSET..]);
                 tagged.offload = frame.offload;
                 shift(&mut tagged.offload, LEN as i16);
                 tagged
@@ -69,7 +69,7 @@ impl Tag {
 }
 
 fn shift(offload: &mut Offload, by: i16) {
-    if let Offload::Partial(place) | Offload::Segments(place, _) = offload {
-        place.start = place.start.saturating_add_signed(by);
+    if let Offload::Partial(location) | Offload::Segments(location, _) = offload {
+        location.start = location.start.saturating_add_signed(by);
     }
 }

@@ -1,6 +1,4 @@
-//! What a firewall needs of a TCP header.
-
-use crate::{Ip, Transport};
+//! The TCP header, as far as connection tracking needs it.
 
 /// The flag bits of a TCP header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,18 +21,20 @@ impl TcpFlags {
     pub const CWR: u8 = 0x80;
 
     /// Whether any of `bits` is set.
+    #[inline]
     pub fn has(self, bits: u8) -> bool {
         self.0 & bits != 0
     }
 
-    /// Whether the segment asks for a new connection.
+    /// Whether this is a SYN without ACK, which opens a connection.
+    #[inline]
     pub fn is_initial_syn(self) -> bool {
         self.has(Self::SYN) && !self.has(Self::ACK)
     }
 
-    /// Whether any TCP sends these together. Linux's conntrack takes the same.
+    /// Whether these flags may occur together. Linux's conntrack accepts the same combinations.
     #[inline]
-    pub(super) fn make_sense(self) -> bool {
+    pub(crate) fn is_valid_combination(self) -> bool {
         let (urgent, ack) = (self.has(Self::URG), self.has(Self::ACK));
         match self.0 & (Self::FIN | Self::SYN | Self::RST) {
             0 | Self::FIN => ack,
@@ -45,31 +45,27 @@ impl TcpFlags {
     }
 }
 
-/// The numbers in a TCP header.
+/// The fields of a TCP header that connection tracking uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TcpHeader {
-    /// Its flags.
+    /// The flags.
     pub flags: TcpFlags,
-    /// The first sequence number that the segment takes up.
+    /// The sequence number.
     pub sequence: u32,
-    /// The one after its last; SYN and FIN take one each.
+    /// The sequence number after the segment's last. SYN and FIN count as one each.
     pub end: u32,
-    /// The next that the sender expects, if the flag says so.
+    /// The acknowledgement number. It is valid only with the ACK flag.
     pub acknowledgement: u32,
-    /// As it stands in the header.
+    /// The window, not yet scaled.
     pub window: u16,
     /// The window scale that a SYN offers, at most 14 (RFC 7323 §2.3).
     pub scale: Option<u8>,
 }
 
-impl Ip {
-    /// The TCP header of `frame`, from which this was parsed.
+impl TcpHeader {
+    /// `segment` must be as long as its data offset says.
     #[inline]
-    pub fn tcp(&self, frame: &[u8]) -> Option<TcpHeader> {
-        let Transport::Tcp(flags) = self.transport else {
-            return None;
-        };
-        let segment = &frame[self.segment()];
+    pub(crate) fn parse(flags: TcpFlags, segment: &[u8]) -> Option<Self> {
         let &[_, sequence, acknowledgement, [_, _, high, low], ..] = segment.as_chunks().0 else {
             return None;
         };
@@ -83,7 +79,7 @@ impl Ip {
                 }
             });
         }
-        Some(TcpHeader {
+        Some(Self {
             flags,
             sequence,
             end: sequence.wrapping_add((segment.len() - 20 - options.len()) as u32 + controls),
@@ -99,7 +95,7 @@ fn options(segment: &[u8]) -> &[u8] {
     segment.get(20..end).unwrap_or_default()
 }
 
-/// Visits each option. Returns `false` if one runs past the end.
+/// Visits each option. Returns `false` if an option's length is invalid or runs past the end.
 fn walk(mut options: &[u8], mut visit: impl FnMut(&[u8])) -> bool {
     loop {
         let len = match *options {
@@ -115,12 +111,13 @@ fn walk(mut options: &[u8], mut visit: impl FnMut(&[u8])) -> bool {
     }
 }
 
-/// Whether the options fill their room, and the common ones have their right lengths.
+/// Whether the options parse, and MSS, window scale, SACK, timestamps and MD5 have their proper
+/// lengths.
 #[inline]
-pub(super) fn options_are_sound(segment: &[u8]) -> bool {
-    let mut sound = true;
+pub(crate) fn options_are_valid(segment: &[u8]) -> bool {
+    let mut is_valid = true;
     let whole = walk(options(segment), |option| {
-        sound &= match option[0] {
+        is_valid &= match option[0] {
             2 => option.len() == 4,
             3 => option.len() == 3,
             4 => option.len() == 2,
@@ -130,5 +127,5 @@ pub(super) fn options_are_sound(segment: &[u8]) -> bool {
             _ => true,
         };
     });
-    whole && sound
+    whole && is_valid
 }

@@ -37,11 +37,21 @@ pub fn pseudo_header(source: IpAddr, destination: IpAddr, protocol: u8, len: u16
     add(&[address(source), address(destination), protocol.into(), len])
 }
 
+/// The value for the checksum field of `segment`, in which that field must be zero.
+pub(crate) fn of_segment(source: IpAddr, destination: IpAddr, protocol: u8, segment: &[u8]) -> u16 {
+    const ICMP: u8 = 1;
+    let pseudo_header = match protocol {
+        ICMP => 0,
+        _ => pseudo_header(source, destination, protocol, segment.len() as u16),
+    };
+    !add(&[pseudo_header, sum(segment)])
+}
+
 #[inline]
 fn fold(total: u64) -> u16 {
     let (half, carry) = (total as u32).overflowing_add((total >> 32) as u32);
     let half = half + u32::from(carry);
-    // The upper half of that sum has the carry of the lower.
+    // Adding the swapped halves leaves their sum, with the end-around carry, in the upper half.
     (half.wrapping_add(half.rotate_left(16)) >> 16) as u16
 }
 

@@ -3,7 +3,7 @@
 #[cfg(feature = "netmap")]
 use usnet_sys::netmap::Loan;
 
-use crate::frame::Buffer;
+use super::frame::Buffer;
 use crate::{Frame, MAX_FRAME_LEN, Offload};
 
 const SMALL_LEN: usize = 2048;
@@ -11,7 +11,8 @@ const SMALL_LEN: usize = 2048;
 const MAX_SPARE_SMALL: usize = 4096;
 const MAX_SPARE_LARGE: usize = 128;
 
-/// Hands out frames and takes their buffers back, the most recently used (and so warmest) first.
+/// Hands out frames and takes their buffers back. The most recently used buffer goes out first,
+/// since it is the most likely to be in the CPU cache.
 #[derive(Debug, Default)]
 pub struct Pool {
     small: Vec<Box<[u8]>>,
@@ -58,7 +59,7 @@ impl Pool {
         frame
     }
 
-    /// A frame of the first `len` bytes of a netmap buffer.
+    /// Wraps the first `len` bytes of a netmap buffer in a frame.
     #[inline]
     #[cfg(feature = "netmap")]
     #[doc(hidden)]
@@ -91,7 +92,7 @@ impl Pool {
         }
     }
 
-    /// Frames handed out less frames taken back.
+    /// The number of frames handed out, minus the number taken back. Tests find leaks with it.
     pub fn outstanding(&self) -> i64 {
         self.outstanding
     }

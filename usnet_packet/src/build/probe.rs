@@ -1,27 +1,30 @@
-//! Probes: packets that ask the host's firewall about a flow. They are made from its addresses and
-//! ports alone, so the kernel sees nothing else that the peer chose.
+//! Builds and recognises probes: packets that ask the host's firewall about a flow.
+//!
+//! A probe is made from the flow's addresses and ports alone, so the kernel parses nothing else
+//! that the peer chose.
 
 use std::net::IpAddr;
 
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::IpRepr;
 
-use crate::checksum;
-use crate::{TcpFlags, Tuple, ip_header_len, protocol};
+use crate::{TcpFlags, Tuple, checksum, ip_header_len, protocol};
 
 /// The length of every probe after its IP header.
 pub const LEN: usize = 40;
-/// Where every probe has [`SIGNATURE`] after its IP header. A token of eight bytes follows.
+/// The offset of [`SIGNATURE`] after the IP header. The eight-byte token follows the signature.
 pub const SIGNATURE_OFFSET: usize = 24;
-/// In TCP it is the start of an experimental option (RFC 6994), and otherwise payload.
+/// Marks a packet as a probe. In TCP it starts an experimental option (RFC 6994); otherwise it is
+/// payload.
 pub const SIGNATURE: [u8; 8] = [254, 16, b'u', b's', b'n', b'e', b't', b'?'];
-/// The number that a firewall's answer to a TCP probe acknowledges, or has as its sequence number.
+/// The sequence or acknowledgement number of an RST or SYN-ACK with which the firewall answers a
+/// TCP probe.
 pub const ANSWER_NUMBER: u32 = 0x7573_6e3f;
 
 /// What kind of packet a probe stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Kind {
-    /// A request for a TCP connection.
+    /// A SYN.
     Syn,
     /// Any other TCP segment.
     Ack,
@@ -34,11 +37,11 @@ pub enum Kind {
 /// A probe, as an IP packet from the tuple's local end to its remote end.
 #[derive(Clone, Copy, Debug)]
 pub struct Probe {
-    /// An echo's identifier is the local port.
+    /// The flow to ask about. For an echo, the local port is the identifier.
     pub tuple: Tuple,
-    /// What it stands for.
+    /// The kind of packet to imitate.
     pub kind: Kind,
-    /// By this it is known again, whatever NAT makes of it.
+    /// Identifies the probe, even after NAT has changed its tuple.
     pub token: u64,
     /// The hop limit.
     pub hop_limit: u8,
@@ -50,7 +53,7 @@ impl Probe {
         ip_header_len(self.tuple.local) + LEN
     }
 
-    /// Writes it to a buffer of that length.
+    /// Writes the IP packet into a buffer of [`Self::packet_len`] bytes.
     pub fn write(&self, packet: &mut [u8]) {
         const MSS_1460: [u8; 4] = [2, 4, 0x05, 0xb4];
         const WINDOW: u32 = 64_240;
@@ -86,12 +89,8 @@ impl Probe {
         };
         segment[SIGNATURE_OFFSET..][..SIGNATURE.len()].copy_from_slice(&SIGNATURE);
         segment[LEN - 8..].copy_from_slice(&self.token.to_be_bytes());
-        let pseudo_header = match tuple.protocol {
-            protocol::ICMP => 0,
-            other => checksum::pseudo_header(tuple.local, tuple.remote, other, LEN as u16),
-        };
-        // UDP takes a zero for no checksum at all.
-        let sum = match !checksum::add(&[pseudo_header, checksum::sum(segment)]) {
+        // In UDP a zero means that there is no checksum (RFC 768).
+        let sum = match checksum::of_segment(tuple.local, tuple.remote, tuple.protocol, segment) {
             0 => u16::MAX,
             sum => sum,
         };
@@ -99,7 +98,7 @@ impl Probe {
     }
 }
 
-/// The token, if this is a probe's segment, or that of the reply to an echo probe.
+/// The token in the transport segment of a probe, or of the reply to an echo probe.
 #[inline]
 pub fn token_in(segment: &[u8]) -> Option<u64> {
     let segment: &[u8; LEN] = segment.try_into().ok()?;
@@ -107,14 +106,15 @@ pub fn token_in(segment: &[u8]) -> Option<u64> {
     (signature == SIGNATURE).then(|| u64::from_be_bytes(*token))
 }
 
-/// A packet that shows what the kernel has made of a probe. Tuples have its source as their local end.
+/// A packet from the kernel that shows what became of a probe. In its tuples, the local end is that
+/// packet's source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProbeResult {
-    /// The probe itself has come through.
+    /// The firewall accepted the probe.
     Probe {
-        /// Its token.
+        /// The probe's token.
         token: u64,
-        /// Its tuple after NAT.
+        /// The probe's tuple after NAT.
         tuple: Tuple,
     },
     /// The kernel has answered an echo probe.
@@ -122,21 +122,21 @@ pub enum ProbeResult {
         /// The probe's token.
         token: u64,
     },
-    /// A rule has rejected it with an ICMP error, or it was to be routed on.
+    /// An ICMP error: a rule rejected the probe, or the kernel would have routed it on.
     Error {
         /// The probe's token.
         token: u64,
         /// The error's type and code.
         kind: [u8; 2],
     },
-    /// A rule has rejected it with a reset.
+    /// A rule rejected the probe with an RST.
     Reset(Tuple),
-    /// A SYN proxy has answered it.
+    /// A SYN proxy answered the probe.
     SynAck(Tuple),
 }
 
 impl ProbeResult {
-    /// Reads what follows a packet's IP header.
+    /// Recognises a result in a packet's transport segment.
     #[inline]
     pub fn of(source: IpAddr, destination: IpAddr, protocol: u8, segment: &[u8]) -> Option<Self> {
         let &[[a, b, c, d], sequence, acknowledged, [_, flags, ..], ..] = segment.as_chunks().0

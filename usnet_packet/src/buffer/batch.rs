@@ -1,12 +1,12 @@
-//! The frames that one turn takes from one queue.
+//! The frames that one call takes from a queue.
 
 use std::ops::Deref;
 use std::vec::Drain;
 
 use crate::{Frame, Offload, Pool};
 
-/// A list of frames with two bounds: on their number, so that sources take fair turns, and on
-/// their bytes, so that large segments are still in the cache when they are sent on.
+/// A list of frames, limited in number so that queues get fair turns, and in bytes so that large
+/// segments are still in the CPU cache when they are forwarded.
 #[derive(Debug)]
 pub struct Batch {
     frames: Vec<Frame>,
@@ -20,7 +20,7 @@ impl Batch {
     /// A batch is full once it has this many bytes.
     pub const FULL_BYTES: usize = 192 * 1024;
 
-    /// Makes it full with fewer frames than the most, though with one at least.
+    /// Lowers the number of frames at which the batch is full. It is clamped to `1..=MAX_FRAMES`.
     pub fn limit_to(&mut self, frames: usize) {
         self.limit = frames.clamp(1, Self::MAX_FRAMES);
     }
@@ -46,16 +46,16 @@ impl Batch {
         self.frames.push(frame);
     }
 
-    /// The same for a frame from `pool`, which the caller must fill. It is made where it will lie,
-    /// since moving a frame that has just been written stalls the processor.
+    /// Adds a frame from `pool`, and returns its bytes for the caller to fill. The frame is built
+    /// in place, because moving a value that was just written causes a store-forwarding stall.
     #[inline(always)]
     #[doc(hidden)]
     pub fn push_new(&mut self, len: usize, offload: Offload, pool: &mut Pool) -> &mut [u8] {
         debug_assert!(!self.is_full());
-        let place = self.frames.len();
+        let index = self.frames.len();
         self.bytes += len;
-        self.frames.resize_with(place + 1, || pool.take(len));
-        let frame = &mut self.frames[place];
+        self.frames.resize_with(index + 1, || pool.take(len));
+        let frame = &mut self.frames[index];
         frame.offload = offload;
         frame
     }

@@ -1,15 +1,15 @@
-//! ICMP and ICMPv6 errors, and the packet of ours that each quotes.
+//! Parses ICMP and ICMPv6 errors, and the packet that each quotes.
 
 use std::net::IpAddr;
 
 use nix::errno::Errno;
 
-use crate::ip::identify;
-use crate::options;
-use crate::options::FRAGMENT;
-use crate::{Ip, Transport, Tuple};
+use super::options;
+use super::transport::identify;
+use crate::protocol::FRAGMENT;
+use crate::{Transport, Tuple};
 
-/// An ICMP error about a packet that this host is said to have sent. Anyone can forge one.
+/// An ICMP error about a packet that this host supposedly sent. Anyone can forge one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IcmpError {
     /// The quoted packet's flow.
@@ -18,27 +18,25 @@ pub struct IcmpError {
     pub sequence: u32,
     /// What was wrong.
     pub kind: IcmpErrorKind,
-    /// Whether Linux takes it for a passing trouble, of which a UDP socket hears nothing.
+    /// Whether Linux treats it as a soft error, which it does not report to a UDP socket.
     pub is_soft: bool,
 }
 
 /// What an [`IcmpError`] says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IcmpErrorKind {
-    /// The next link has only this MTU (RFC 1191, RFC 8201).
+    /// "Fragmentation needed" or "packet too big", with the next link's MTU (RFC 1191, RFC 8201).
     TooBig(u32),
-    /// The packet cannot be delivered, and Linux would tell a program so with this error.
+    /// The packet cannot be delivered. Linux reports that with this errno.
     Undeliverable(Errno),
 }
 
-impl Ip {
-    /// The error that `frame`, from which this was parsed, carries about a packet from its receiver.
-    pub fn icmp_error(&self, frame: &[u8]) -> Option<IcmpError> {
-        if self.transport != Transport::Icmp {
-            return None;
-        }
-        let (header, quoted) = frame[self.segment()].split_first_chunk()?;
-        let (kind, local, remote, protocol, transport) = if self.source.is_ipv4() {
+impl IcmpError {
+    /// Parses an ICMP message. Returns `None` unless it is an error that quotes a packet from
+    /// `receiver`.
+    pub(super) fn parse(receiver: IpAddr, message: &[u8]) -> Option<Self> {
+        let (header, quoted) = message.split_first_chunk()?;
+        let (kind, local, remote, protocol, transport) = if receiver.is_ipv4() {
             let ip: &[u8; 20] = quoted.first_chunk()?;
             let (version, header_len) = (ip[0] >> 4, usize::from(ip[0] & 15) * 4);
             // Only the first fragment has the ports.
@@ -47,7 +45,13 @@ impl Ip {
             }
             let address = |at| Some(IpAddr::from(*ip.get(at..)?.first_chunk::<4>()?));
             let transport = quoted.get(header_len..)?;
-            (in_v4(header)?, address(12)?, address(16)?, ip[9], transport)
+            (
+                kind_v4(header)?,
+                address(12)?,
+                address(16)?,
+                ip[9],
+                transport,
+            )
         } else {
             let (ip, transport) = quoted
                 .split_first_chunk::<40>()
@@ -55,7 +59,7 @@ impl Ip {
             let address = |at| Some(IpAddr::from(*ip.get(at..)?.first_chunk::<16>()?));
             let (protocol, transport) = skip_extensions(ip[6], transport)?;
             (
-                in_v6(header)?,
+                kind_v6(header)?,
                 address(8)?,
                 address(24)?,
                 protocol,
@@ -65,9 +69,10 @@ impl Ip {
         let [_, _, _, _, sequence @ ..] = transport.first_chunk::<8>()?;
         let (quoted, local_port, remote_port) =
             identify(protocol, local.is_ipv4(), transport).ok()?;
-        // No flow starts with other ICMP, and no error is about an error (RFC 1122 §3.2.2).
+        // Among ICMP messages only an echo request starts a flow, and no error is sent about
+        // another error (RFC 1122 §3.2.2).
         let has_flow = matches!(quoted, Transport::Other | Transport::EchoRequest);
-        (local == self.destination && has_flow).then_some(IcmpError {
+        (local == receiver && has_flow).then_some(Self {
             tuple: Tuple {
                 protocol,
                 local,
@@ -85,7 +90,7 @@ impl Ip {
     }
 }
 
-/// The upper layer of a quoted IPv6 packet or first fragment.
+/// Finds the upper-layer protocol and header in a quoted IPv6 packet or first fragment.
 fn skip_extensions(first: u8, payload: &[u8]) -> Option<(u8, &[u8])> {
     let chain = options::walk_v6(first, payload).ok()?;
     match (chain.protocol, &payload[chain.len..]) {
@@ -95,8 +100,8 @@ fn skip_extensions(first: u8, payload: &[u8]) -> Option<(u8, &[u8])> {
     }
 }
 
-/// RFC 792 and RFC 1812 §5.2.7.1.
-fn in_v4(header: &[u8; 8]) -> Option<IcmpErrorKind> {
+/// Maps an ICMP type and code as Linux does (RFC 792, RFC 1812 §5.2.7.1).
+fn kind_v4(header: &[u8; 8]) -> Option<IcmpErrorKind> {
     Some(IcmpErrorKind::Undeliverable(match *header {
         [3, 4, .., high, low] => {
             return Some(IcmpErrorKind::TooBig(
@@ -115,8 +120,8 @@ fn in_v4(header: &[u8; 8]) -> Option<IcmpErrorKind> {
     }))
 }
 
-/// RFC 4443 §3.
-fn in_v6(header: &[u8; 8]) -> Option<IcmpErrorKind> {
+/// Maps an ICMPv6 type and code as Linux does (RFC 4443 §3).
+fn kind_v6(header: &[u8; 8]) -> Option<IcmpErrorKind> {
     Some(IcmpErrorKind::Undeliverable(match *header {
         [2, _, _, _, ref mtu @ ..] => return Some(IcmpErrorKind::TooBig(u32::from_be_bytes(*mtu))),
         [1, 0, ..] => Errno::ENETUNREACH,

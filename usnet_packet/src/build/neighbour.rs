@@ -1,0 +1,131 @@
+//! Builds ARP (RFC 826) and IPv6 neighbour discovery (RFC 4861) messages.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use smoltcp::phy::ChecksumCapabilities;
+use smoltcp::wire::{
+    ArpOperation, ArpPacket, ArpRepr, EthernetAddress, Icmpv6Packet, Icmpv6Repr, IpProtocol,
+    Ipv6Packet, Ipv6Repr, NdiscNeighborFlags, NdiscRepr, RawHardwareAddress,
+};
+
+use crate::parse::neighbour::ON_LINK_HOP_LIMIT;
+use crate::{ETHERNET_HEADER_LEN, Frame, Mac, Pool, ethertype, group_mac, write_ethernet_header};
+
+/// Builds an ARP request or neighbour solicitation for `target`, from `source` at `mac`. Returns
+/// `None` if the two addresses differ in IP version.
+pub fn solicitation(mac: Mac, source: IpAddr, target: IpAddr, pool: &mut Pool) -> Option<Frame> {
+    match (source, target) {
+        (IpAddr::V4(source), IpAddr::V4(target)) => Some(arp((mac, source), (None, target), pool)),
+        (IpAddr::V6(source), IpAddr::V6(target)) => {
+            let lladdr = Some(RawHardwareAddress::from_bytes(&mac));
+            // The solicited-node group (RFC 4291 §2.7.1).
+            let prefix = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
+            let group = Ipv6Addr::from_bits(prefix.to_bits() | target.to_bits() & 0xff_ffff);
+            let message = NdiscRepr::NeighborSolicit {
+                target_addr: target,
+                lladdr,
+            };
+            Some(discovery((mac, source), (None, group), message, pool))
+        }
+        _ => None,
+    }
+}
+
+/// Builds an ARP reply or neighbour advertisement that `address` is at `mac`. Without a `requester`
+/// it is an unsolicited announcement to all.
+pub fn advertisement(
+    mac: Mac,
+    address: IpAddr,
+    requester: Option<(Mac, IpAddr)>,
+    pool: &mut Pool,
+) -> Frame {
+    match (address, requester) {
+        (IpAddr::V4(address), Some((to, IpAddr::V4(requester)))) => {
+            arp((mac, address), (Some(to), requester), pool)
+        }
+        // An ARP announcement is a request for one's own address (RFC 5227 §3).
+        (IpAddr::V4(address), _) => arp((mac, address), (None, address), pool),
+        (IpAddr::V6(address), requester) => {
+            let (to, solicited) = match requester {
+                Some((to, IpAddr::V6(requester))) if !requester.is_unspecified() => {
+                    ((Some(to), requester), NdiscNeighborFlags::SOLICITED)
+                }
+                _ => (
+                    (None, Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1)),
+                    NdiscNeighborFlags::empty(),
+                ),
+            };
+            let (flags, lladdr) = (
+                solicited | NdiscNeighborFlags::OVERRIDE,
+                Some(RawHardwareAddress::from_bytes(&mac)),
+            );
+            discovery(
+                (mac, address),
+                to,
+                NdiscRepr::NeighborAdvert {
+                    flags,
+                    target_addr: address,
+                    lladdr,
+                },
+                pool,
+            )
+        }
+    }
+}
+
+/// A reply if the receiver's Ethernet address is known, and otherwise a request.
+fn arp(from: (Mac, Ipv4Addr), to: (Option<Mac>, Ipv4Addr), pool: &mut Pool) -> Frame {
+    let arp = ArpRepr::EthernetIpv4 {
+        operation: if to.0.is_some() {
+            ArpOperation::Reply
+        } else {
+            ArpOperation::Request
+        },
+        source_hardware_addr: EthernetAddress(from.0),
+        source_protocol_addr: from.1,
+        target_hardware_addr: EthernetAddress(to.0.unwrap_or_default()),
+        target_protocol_addr: to.1,
+    };
+    let mut frame = pool.take(ETHERNET_HEADER_LEN + arp.buffer_len());
+    write_ethernet_header(
+        &mut frame,
+        from.0,
+        to.0.unwrap_or(EthernetAddress::BROADCAST.0),
+        true,
+    );
+    frame[12..14].copy_from_slice(&ethertype::ARP.to_be_bytes());
+    arp.emit(&mut ArpPacket::new_unchecked(
+        &mut frame[ETHERNET_HEADER_LEN..],
+    ));
+    frame
+}
+
+/// Without an Ethernet address in `to`, the destination is a multicast group.
+fn discovery(
+    from: (Mac, Ipv6Addr),
+    to: (Option<Mac>, Ipv6Addr),
+    message: NdiscRepr<'_>,
+    pool: &mut Pool,
+) -> Frame {
+    let message = Icmpv6Repr::Ndisc(message);
+    let ip = Ipv6Repr {
+        src_addr: from.1,
+        dst_addr: to.1,
+        next_header: IpProtocol::Icmpv6,
+        payload_len: message.buffer_len(),
+        hop_limit: ON_LINK_HOP_LIMIT,
+    };
+    let mut frame = pool.take(ETHERNET_HEADER_LEN + ip.buffer_len() + ip.payload_len);
+    frame.fill(0);
+    write_ethernet_header(
+        &mut frame,
+        from.0,
+        to.0.unwrap_or(group_mac(to.1.into())),
+        false,
+    );
+    let mut packet = Ipv6Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);
+    ip.emit(&mut packet);
+    let mut icmp = Icmpv6Packet::new_unchecked(packet.payload_mut());
+    message.emit(&from.1, &to.1, &mut icmp, &ChecksumCapabilities::default());
+    frame
+}

@@ -1,0 +1,65 @@
+//! Recognises DHCP (RFC 2131) and DHCPv6 (RFC 8415) messages.
+
+use std::net::IpAddr;
+
+use crate::Tuple;
+
+/// The length of BOOTP's fixed part. The magic cookie and the options follow it (RFC 2131 §3).
+const BOOTP_LEN: usize = 236;
+const MAGIC_COOKIE: [u8; 4] = [99, 130, 83, 99];
+
+/// A well-formed message between a DHCP or DHCPv6 client and its server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dhcp {
+    /// Whether the client sent it.
+    pub is_request: bool,
+    /// The transaction id, which pairs a reply with its request, and whether this is DHCPv6.
+    pub transaction: (u32, bool),
+}
+
+impl Dhcp {
+    /// Parses the payload of a UDP datagram. The local end of `sender` is the datagram's source.
+    #[inline]
+    pub(super) fn parse(sender: &Tuple, message: &[u8]) -> Option<Self> {
+        match (sender.local, sender.local_port, sender.remote_port) {
+            (IpAddr::V4(_), 68, 67) => dhcp_v4(message, true),
+            (IpAddr::V4(_), 67, 68) => dhcp_v4(message, false),
+            (IpAddr::V6(_), 546, 547) => dhcp_v6(message, true),
+            // A server may reply from any port.
+            (IpAddr::V6(_), _, 546) => dhcp_v6(message, false),
+            _ => None,
+        }
+    }
+}
+
+fn dhcp_v4(message: &[u8], is_request: bool) -> Option<Dhcp> {
+    let (fixed, rest) = message.split_first_chunk::<BOOTP_LEN>()?;
+    let mut options = rest.strip_prefix(&MAGIC_COOKIE)?;
+    while let Some(&kind) = options.first().filter(|&&kind| kind != 255) {
+        let len = match kind {
+            0 => 1,
+            _ => 2 + usize::from(*options.get(1)?),
+        };
+        options = options.get(len..)?;
+    }
+    let transaction = (u32::from_be_bytes(*fixed[4..].first_chunk()?), false);
+    // The fields `op`, `htype` and `hlen`: a request or a reply, for Ethernet.
+    (fixed[..3] == [if is_request { 1 } else { 2 }, 1, 6]).then_some(Dhcp {
+        is_request,
+        transaction,
+    })
+}
+
+/// RFC 8415 §8. The server's messages are Advertise (2) and Reply (7).
+fn dhcp_v6(message: &[u8], is_request: bool) -> Option<Dhcp> {
+    let (&[kind, a, b, c], mut options) = message.split_first_chunk()?;
+    while !options.is_empty() {
+        let (&[_, _, high, low], rest) = options.split_first_chunk()?;
+        options = rest.get(u16::from_be_bytes([high, low]).into()..)?;
+    }
+    let transaction = (u32::from_be_bytes([0, a, b, c]), true);
+    (is_request != matches!(kind, 2 | 7)).then_some(Dhcp {
+        is_request,
+        transaction,
+    })
+}
