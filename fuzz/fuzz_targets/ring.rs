@@ -1,7 +1,7 @@
-//! Runs `usnet_devices::channel::ring::hostile::scribble`, which that crate's own tests run too.
+//! A hostile endpoint's writes to its shared ring. `usnet_devices`' tests run the same harness.
 
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    usnet_devices::channel::ring::hostile::scribble(bytes);
+    usnet_testkit::queues::fuzz_ring(bytes);
 });

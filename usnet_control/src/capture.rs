@@ -1,4 +1,4 @@
-//! What a capture is asked for, and how it went.
+//! A capture's filter and counters, and the names of links.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,13 +10,13 @@ use usnet_packet::Cidr;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum LinkName {
-    /// To the wire.
+    /// The NIC link, written `wire`.
     Nic,
-    /// To the kernel.
+    /// The host link, written `kernel`.
     Host,
-    /// To the endpoint with this number.
+    /// The channel to the endpoint with this number.
     Endpoint(u16),
-    /// Where the switch's own answers come from.
+    /// The switch itself, as the source of its own replies.
     Switch,
 }
 
@@ -63,30 +63,30 @@ impl From<LinkName> for String {
     }
 }
 
-/// Which frames are captured. A frame must match one entry of each list that has any.
+/// Which frames are captured. A frame must match one entry of every list that is not empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Filter {
     /// The interfaces' names.
     pub interfaces: Vec<String>,
-    /// It comes from one of these, or goes there.
+    /// The link that the frame comes from or goes to.
     pub links: Vec<LinkName>,
-    /// Its source or its destination is in one of these.
+    /// The frame's source or destination address.
     pub hosts: Vec<Cidr>,
-    /// The same for its ports.
+    /// The frame's source or destination port.
     pub ports: Vec<u16>,
-    /// Whether it must have been dropped.
+    /// Whether to capture only dropped frames.
     pub dropped: bool,
-    /// How many bytes of each are kept, if not all.
+    /// How many bytes of each frame to keep. `None` keeps all.
     pub snap_length: Option<u32>,
 }
 
-/// What has become of the frames that a filter has matched.
+/// Counts the frames that matched a filter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CaptureCounts {
-    /// Passed on to whoever writes them.
+    /// Frames that were passed to the capture's reader.
     pub written: u64,
-    /// Left out, because that one did not keep up.
+    /// Frames that were skipped because the reader was too slow.
     pub lost: u64,
 }
 

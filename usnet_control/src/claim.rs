@@ -12,18 +12,18 @@ use usnet_packet::{Cidr, protocol};
 pub struct Claim {
     /// The IP protocol.
     pub protocol: Protocol,
-    /// The local port. Without one the claim is for all that no other claim of the protocol takes.
+    /// The local port. `None` claims every port that no other claim on the protocol covers.
     pub port: Option<u16>,
     /// Narrows the claim to one peer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub remote: Option<Remote>,
-    /// The local address. `0.0.0.0` and `::` stand for all of their own version. A multicast
-    /// address joins that group.
+    /// The local address. `0.0.0.0` and `::` stand for all addresses of their IP version. A
+    /// multicast address joins that group.
     pub address: IpAddr,
 }
 
 impl Claim {
-    /// Whether it is for a group's packets, which any number of stacks may have.
+    /// Whether the claim is for a multicast group, which any number of stacks may claim.
     pub fn joins_group(&self) -> bool {
         self.address.is_multicast()
     }
@@ -42,9 +42,9 @@ impl Claim {
 /// The peer to which a claim is narrowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Remote {
-    /// Its address, or a range of them.
+    /// The peer's address, or a range of addresses.
     pub address: Cidr,
-    /// Its port, unless any will do.
+    /// The peer's port. `None` matches any.
     pub port: Option<u16>,
 }
 
@@ -63,7 +63,7 @@ impl Protocol {
     /// ICMP for IPv6.
     pub const ICMPV6: Self = Self(protocol::ICMPV6);
 
-    /// All that no claim on a protocol takes. IANA has reserved the number.
+    /// Every protocol that no other claim covers. IANA has reserved the number.
     pub const ANY: Self = Self(255);
 
     const NAMES: [(&str, u8); 14] = [
@@ -83,7 +83,7 @@ impl Protocol {
         ("any", 255),
     ];
 
-    /// Whether the switch reads its ports.
+    /// Whether the protocol has ports that the switch reads.
     pub fn has_ports(self) -> bool {
         protocol::has_ports(self.0)
     }

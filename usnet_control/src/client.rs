@@ -7,21 +7,29 @@ use std::time::Duration;
 
 use usnet_devices::backend::netmap;
 use usnet_devices::channel::{ring, unix};
+use usnet_devices::queue::Queues;
 use usnet_packet::host::Interface;
 use usnet_sys::Seqpacket;
 
 use crate::{
-    Attached, CaptureCounts, Channel, ChannelKind, Claim, Code, EndpointStatus, Explanation,
-    Filter, FlowStatus, PacketQuery, Port, Reply, Request, SOCKET_VARIABLE, Status, VERSION,
-    Versioned,
+    CaptureCounts, Channel, ChannelKind, Claim, EndpointStatus, Explanation, Filter, FlowStatus,
+    PacketQuery, Port, Reply, Request, SOCKET_VARIABLE, Status, VERSION, Versioned,
 };
 
-/// How long the daemon may take over one request.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long the daemon may take to answer one request.
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A connection to the control socket. Its endpoint and claims end with it.
+/// An endpoint's end of its channel.
+pub struct Attached {
+    /// The channel's queues.
+    pub queues: Queues,
+    /// Whether the kernel answers ARP and neighbour discovery for the host's addresses.
+    pub kernel: bool,
+}
+
+/// A connection to the control socket. Closing it detaches its endpoint and releases its claims.
 ///
-/// Every error names usnetd. If the connection is lost the kind is `NotConnected`.
+/// Every error message names usnetd. If the connection is lost, the error's kind is `NotConnected`.
 #[derive(Debug)]
 pub struct Client {
     socket: Seqpacket,
@@ -31,7 +39,7 @@ pub struct Client {
 impl Client {
     /// Connects to the control socket at `path`.
     pub fn connect(path: &Path) -> io::Result<Self> {
-        let socket = Seqpacket::connect(path, PATIENCE).map_err(|error| {
+        let socket = Seqpacket::connect(path, TIMEOUT).map_err(|error| {
             let advice = match error.kind() {
                 ErrorKind::PermissionDenied => "run as root or in usnetd's --allow-group".into(),
                 _ => format!("start usnetd, or set {SOCKET_VARIABLE} to its control socket"),
@@ -53,47 +61,32 @@ impl Client {
         body: Request,
         descriptors: &[BorrowedFd<'_>],
     ) -> io::Result<(Reply, Vec<OwnedFd>)> {
-        // A daemon that turns a connection away says why and hangs up, perhaps before we ask.
-        let sent = self.socket.send_with_fds(
-            &Versioned {
-                version: VERSION,
-                body,
-            },
-            descriptors,
-        );
-        let answer = match sent {
+        // A daemon that refuses a connection sends the reason and closes, perhaps before our
+        // request. So after `EPIPE` or `ECONNRESET` a reply may still be waiting.
+        let version = VERSION;
+        let request = Versioned { version, body };
+        let reply = match self.socket.send_with_fds(&request, descriptors) {
             Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error),
             _ => self.socket.receive().or_else(|error| match error.kind() {
                 ErrorKind::ConnectionReset => self.socket.receive(),
                 _ => Err(error),
             }),
         };
-        match answer {
+        match reply {
             Ok((Reply::Refused(refusal), _)) => {
-                let kind = match refusal.code {
-                    Code::Invalid => ErrorKind::InvalidInput,
-                    Code::Version => ErrorKind::Unsupported,
-                    Code::NotFound => ErrorKind::NotFound,
-                    Code::InUse => ErrorKind::AddrInUse,
-                    Code::Denied => ErrorKind::PermissionDenied,
-                    Code::Limit => ErrorKind::QuotaExceeded,
-                    Code::Failed => ErrorKind::Other,
-                };
-                Err(io::Error::new(
-                    kind,
-                    format!("usnetd refused: {}", refusal.message),
-                ))
+                let message = format!("usnetd refused: {}", refusal.message);
+                Err(io::Error::new(refusal.code.into(), message))
             }
-            Ok(answer) => Ok(answer),
+            Ok(reply) => Ok(reply),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                Err(self.lost(format_args!("no answer in {PATIENCE:?}")))
+                Err(self.disconnect(format_args!("no answer in {TIMEOUT:?}")))
             }
-            Err(error) => Err(self.lost(error)),
+            Err(error) => Err(self.disconnect(error)),
         }
     }
 
-    /// Hangs up, since a late reply would be taken for the next request's.
-    fn lost(&self, why: impl std::fmt::Display) -> io::Error {
+    /// Shuts the connection down, since a late reply would be mistaken for the next request's.
+    fn disconnect(&self, why: impl std::fmt::Display) -> io::Error {
         self.socket.hang_up();
         io::Error::new(
             ErrorKind::NotConnected,
@@ -102,17 +95,18 @@ impl Client {
     }
 
     fn unexpected(&self, reply: &Reply) -> io::Error {
-        self.lost(format_args!("unexpected reply {reply:?}"))
+        self.disconnect(format_args!("unexpected reply {reply:?}"))
     }
 
-    fn order(&mut self, request: Request, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    /// Sends a request whose reply is [`Reply::Done`].
+    fn execute(&mut self, request: Request, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
         match self.call(request, descriptors)?.0 {
             Reply::Done => Ok(()),
             reply => Err(self.unexpected(&reply)),
         }
     }
 
-    /// Ends the connection, which a poller that watches it then reports.
+    /// Shuts the connection down. A poller that watches it then reports a hang-up.
     pub fn hang_up(&self) {
         self.socket.hang_up();
     }
@@ -122,31 +116,35 @@ impl Client {
         self.socket.is_hung_up()
     }
 
-    /// The interfaces that the switch holds.
+    /// The interfaces that the switch has taken over.
     pub fn interfaces(&mut self) -> io::Result<Vec<Interface>> {
         let reply = self.call(Request::Interfaces, &[])?.0;
-        self.listed(reply)
+        self.expect_interfaces(reply)
     }
 
-    fn listed(&self, reply: Reply) -> io::Result<Vec<Interface>> {
+    fn expect_interfaces(&self, reply: Reply) -> io::Result<Vec<Interface>> {
         match reply {
             Reply::Interfaces { interfaces } => Ok(interfaces),
             reply => Err(self.unexpected(&reply)),
         }
     }
 
-    /// As [`Self::interfaces`]. From now on the connection serves only [`Self::news`].
+    /// As [`Self::interfaces`], and subscribes to changes. Afterwards only
+    /// [`Self::changed_interfaces`] may be called.
     pub fn watch(&mut self) -> io::Result<Vec<Interface>> {
         let reply = self.call(Request::Watch, &[])?.0;
-        self.listed(reply)
+        self.expect_interfaces(reply)
     }
 
-    /// The interfaces, if they have changed since the last call. It does not wait.
+    /// The interfaces, if they have changed since the last call. It does not block.
     pub fn changed_interfaces(&mut self) -> io::Result<Option<Vec<Interface>>> {
         let mut latest = None;
         while self.socket.is_readable() {
-            let (reply, _) = self.socket.receive().map_err(|error| self.lost(error))?;
-            latest = Some(self.listed(reply)?);
+            let (reply, _) = self
+                .socket
+                .receive()
+                .map_err(|error| self.disconnect(error))?;
+            latest = Some(self.expect_interfaces(reply)?);
         }
         Ok(latest)
     }
@@ -154,16 +152,17 @@ impl Client {
     /// Becomes an endpoint on `interface`, with one queue each way on the first of `channels` that
     /// the daemon can give. Frames may arrive with any [`Offload`](usnet_packet::Offload).
     pub fn attach(&mut self, interface: &str, channels: &[ChannelKind]) -> io::Result<Attached> {
-        self.attach_by(interface, channels, 1)
+        self.attach_with(interface, channels, 1)
     }
 
-    /// The same with so many ring pairs, up to [`ring::MAX_PAIRS`]. A flow's frames arrive on the pair
-    /// that its [symmetric hash](usnet_packet::Tuple::symmetric_hash) comes to, modulo their number.
+    /// As [`Self::attach`], on shared rings with up to [`ring::MAX_PAIRS`] pairs. A flow's frames
+    /// arrive on the pair whose index is its [symmetric hash](usnet_packet::Tuple::symmetric_hash)
+    /// modulo the number of pairs.
     pub fn attach_rings(&mut self, interface: &str, pairs: usize) -> io::Result<Attached> {
-        self.attach_by(interface, &[ChannelKind::Ring], pairs)
+        self.attach_with(interface, &[ChannelKind::Ring], pairs)
     }
 
-    fn attach_by(
+    fn attach_with(
         &mut self,
         interface: &str,
         channels: &[ChannelKind],
@@ -184,35 +183,39 @@ impl Client {
         else {
             return Err(self.unexpected(&reply));
         };
-        let mut only = || {
+        let mut descriptor = || {
             descriptors
                 .pop()
-                .ok_or_else(|| self.lost("it sent no descriptor"))
+                .ok_or_else(|| self.disconnect("it sent no descriptor"))
         };
         let queues = match channel {
-            Channel::Pipe { nmreq } => netmap::open(&nmreq, only()?, capabilities.mtu)?,
-            Channel::Socket => unix::open(only()?, capabilities.mtu)?,
+            Channel::Pipe { nmreq } => netmap::open(&nmreq, descriptor()?, capabilities.mtu)?,
+            Channel::Socket => unix::open(descriptor()?, capabilities.mtu)?,
             Channel::Ring(layout) => ring::open(layout, descriptors, capabilities)?,
         };
         Ok(Attached { queues, kernel })
     }
 
-    /// Claims a port. `twin` is the kernel's listening or UDP socket on it, which from now on ignores
-    /// the switch's interfaces.
-    pub fn claim(&mut self, claim: Claim, twin: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    /// Claims a port. `shadow_socket` is the kernel's listening or UDP socket on that port; the
+    /// daemon makes it ignore the switch's interfaces.
+    pub fn claim(&mut self, claim: Claim, shadow_socket: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let shared = false;
-        self.order(Request::Claim { claim, shared }, twin.as_slice())
+        self.execute(Request::Claim { claim, shared }, shadow_socket.as_slice())
     }
 
-    /// As [`Self::claim`], for a share of the port's flows.
-    pub fn claim_shared(&mut self, claim: Claim, twin: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    /// As [`Self::claim`], but other endpoints of the same user may share the port.
+    pub fn claim_shared(
+        &mut self,
+        claim: Claim,
+        shadow_socket: Option<BorrowedFd<'_>>,
+    ) -> io::Result<()> {
         let shared = true;
-        self.order(Request::Claim { claim, shared }, twin.as_slice())
+        self.execute(Request::Claim { claim, shared }, shadow_socket.as_slice())
     }
 
-    /// Gives a claim up. Frames that were flushed before are still sent.
+    /// Releases a claim. Frames that were flushed before are still sent.
     pub fn release(&mut self, claim: Claim) -> io::Result<()> {
-        self.order(Request::Release(claim), &[])
+        self.execute(Request::Release(claim), &[])
     }
 
     /// The state of the daemon.
@@ -228,16 +231,8 @@ impl Client {
         let mut all = Vec::<Port>::new();
         loop {
             let after = all.last().map(|port| port.claim);
-            match self
-                .call(
-                    Request::Ports {
-                        interface: interface.into(),
-                        after,
-                    },
-                    &[],
-                )?
-                .0
-            {
+            let interface = interface.into();
+            match self.call(Request::Ports { interface, after }, &[])?.0 {
                 Reply::Ports { ports } if ports.is_empty() => return Ok(all),
                 Reply::Ports { ports } => all.extend(ports),
                 reply => return Err(self.unexpected(&reply)),
@@ -260,9 +255,9 @@ impl Client {
 
     /// Visits the flows that this user may see. One that begins or ends meanwhile may be missed.
     pub fn flows(&mut self, mut visit: impl FnMut(FlowStatus) -> io::Result<()>) -> io::Result<()> {
-        let mut place = Some(0);
-        while let Some(from) = place {
-            place = match self.call(Request::Flows { from }, &[])?.0 {
+        let mut cursor = Some(0);
+        while let Some(from) = cursor {
+            cursor = match self.call(Request::Flows { from }, &[])?.0 {
                 Reply::Flows { flows, next } => {
                     flows.into_iter().try_for_each(&mut visit).map(|()| next)?
                 }
@@ -272,20 +267,20 @@ impl Client {
         Ok(())
     }
 
-    /// What would become of a packet on each interface.
-    pub fn explain(&mut self, question: PacketQuery) -> io::Result<Vec<Explanation>> {
-        match self.call(Request::Explain(question), &[])?.0 {
+    /// What the switch would do with a packet, on each interface.
+    pub fn explain(&mut self, query: PacketQuery) -> io::Result<Vec<Explanation>> {
+        match self.call(Request::Explain(query), &[])?.0 {
             Reply::Explanations { explanations } => Ok(explanations),
             reply => Err(self.unexpected(&reply)),
         }
     }
 
-    /// Has frames copied to `outlet`, a `SOCK_SEQPACKET` socket that does not block.
-    pub fn capture(&mut self, filter: Filter, outlet: BorrowedFd<'_>) -> io::Result<()> {
-        self.order(Request::Capture(filter), &[outlet])
+    /// Starts a capture into `socket`, which must be a non-blocking `SOCK_SEQPACKET` socket.
+    pub fn capture(&mut self, filter: Filter, socket: BorrowedFd<'_>) -> io::Result<()> {
+        self.execute(Request::Capture(filter), &[socket])
     }
 
-    /// Ends that.
+    /// Ends the capture.
     pub fn end_capture(&mut self) -> io::Result<CaptureCounts> {
         match self.call(Request::EndCapture, &[])?.0 {
             Reply::Captured(counts) => Ok(counts),

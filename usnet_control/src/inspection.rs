@@ -1,4 +1,4 @@
-//! What the daemon tells about its endpoints and flows, and about a packet that might come.
+//! The daemon's listings of endpoints and flows, and its explanation of a hypothetical packet.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -10,13 +10,13 @@ use crate::{ChannelKind, LinkName, Protocol, Traffic};
 /// An attached stack.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EndpointStatus {
-    /// Its number, which another may get once it has gone.
+    /// The endpoint's number. It is reused after the endpoint detaches.
     pub endpoint: u16,
     /// The interface that it is on.
     pub interface: String,
     /// The kind of its channel.
     pub channel: ChannelKind,
-    /// The process that attached it, or is connected to it.
+    /// The process that attached the endpoint, or that is connected to a static endpoint.
     pub process: Option<i32>,
     /// That process's user id.
     pub user: u32,
@@ -27,7 +27,8 @@ pub struct EndpointStatus {
     pub claims: usize,
     /// The frames that the switch has taken from it and given to it.
     pub frames: Traffic,
-    /// Those from it that the switch refused, and those for it that its channel did not take.
+    /// The endpoint's frames that the switch refused (`received`), and the frames for it that its
+    /// channel had no room for (`sent`).
     pub dropped: Traffic,
 }
 
@@ -36,21 +37,22 @@ pub struct EndpointStatus {
 pub struct FlowStatus {
     /// The IP protocol.
     pub protocol: Protocol,
-    /// This host's end. An echo has its identifier for a port, and other protocols 0.
+    /// This host's end. For an echo the port is the identifier; for a protocol without ports it is
+    /// 0.
     pub local: SocketAddr,
     /// The peer's end.
     pub remote: SocketAddr,
-    /// Who gets its packets.
+    /// The link that gets the flow's packets.
     pub owner: LinkName,
     /// The owner's user id.
     pub user: u32,
     /// `unanswered`, `established` or `closed`.
     pub state: String,
-    /// In how many seconds it ends, if nothing more happens.
+    /// The seconds until the flow expires if no more packets come.
     pub expires: u32,
 }
 
-/// A packet that might come.
+/// A hypothetical packet, for [`Request::Explain`](crate::Request::Explain).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PacketQuery {
     /// Its IP protocol.
@@ -68,31 +70,31 @@ pub struct PacketQuery {
 }
 
 impl From<&PacketQuery> for Tuple {
-    /// Its flow, if it comes to this host.
-    fn from(question: &PacketQuery) -> Self {
+    /// The packet's flow, if it is coming to this host.
+    fn from(query: &PacketQuery) -> Self {
         Self {
-            protocol: question.protocol.0,
-            local: question.destination,
-            local_port: question.destination_port,
-            remote: question.source,
-            remote_port: question.source_port,
+            protocol: query.protocol.0,
+            local: query.destination,
+            local_port: query.destination_port,
+            remote: query.source,
+            remote_port: query.source_port,
         }
     }
 }
 
-/// What would become of that packet on one interface.
+/// What the switch would do with a [`PacketQuery`] on one interface.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Explanation {
     /// The interface's name.
     pub interface: String,
-    /// The link that it would come from.
+    /// The link that the packet would come from.
     pub from: LinkName,
     /// `forward`, `answer`, `refuse` or `drop`.
     pub verdict: String,
-    /// The links that would get it, or the answer.
+    /// The links that would get the packet, or the switch's reply to it.
     pub to: Vec<LinkName>,
-    /// What it would be counted as among the drops.
+    /// The drop counter that the packet would increment.
     pub dropped_as: Option<String>,
-    /// Why, for people.
+    /// The rule that decides, as a sentence for people.
     pub rule: String,
 }

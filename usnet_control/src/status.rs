@@ -12,7 +12,7 @@ use crate::{CaptureCounts, ChannelKind, Claim};
 pub struct Status {
     /// The daemon's release.
     pub release: String,
-    /// Seconds since this forwarder began, and with it all counts.
+    /// Seconds since this forwarder started. All counters start from then.
     pub uptime: u64,
     /// The process id of the supervisor.
     #[serde(rename = "keeper")]
@@ -21,38 +21,40 @@ pub struct Status {
     pub forwarder: u32,
     /// The user id of the forwarder.
     pub user: u32,
-    /// What the forwarder is confined by.
+    /// The forwarder's sandbox.
     pub confinement: Confinement,
     /// What becomes of the interfaces if the daemon is killed: `shield`, `open` or `closed`.
     pub on_crash: String,
     /// How often this supervisor has had to replace its forwarder.
     pub crashes: u64,
-    /// The threads that forward.
+    /// The number of worker threads.
     pub workers: usize,
-    /// The flows in the table, which all interfaces share.
+    /// The number of flows in the table, which all interfaces share.
     pub flows: usize,
-    /// The TCP connections and UDP flows of services that the switch knows, lately closed ones too.
+    /// The number of services' TCP connections and UDP flows that the switch tracks, including
+    /// recently closed ones.
     #[serde(default)]
     pub connections: usize,
     /// One entry for each interface.
     pub interfaces: Vec<InterfaceStatus>,
-    /// What came of the datagrams on the prototype's socket, if that is open.
+    /// The requests on the prototype's socket, counted by outcome. Empty if that socket is not
+    /// open.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub prototype: BTreeMap<String, u64>,
-    /// The frames of all captures so far.
+    /// The counters of all captures so far.
     pub capture: CaptureCounts,
 }
 
-/// What keeps the forwarder from the rest of the host.
+/// The sandboxing that is in force on the forwarder.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Confinement {
-    /// Whether it has no capability.
+    /// Whether it has dropped all capabilities.
     pub no_capabilities: bool,
-    /// Whether it can gain no privilege.
+    /// Whether `PR_SET_NO_NEW_PRIVS` is set.
     pub no_new_privileges: bool,
     /// Whether its system calls are filtered.
     pub seccomp: bool,
-    /// The version of Landlock that keeps it from all files, if the kernel has one.
+    /// The Landlock ABI version that denies it all files, if the kernel has Landlock.
     pub landlock: Option<u8>,
 }
 
@@ -64,11 +66,11 @@ pub struct InterfaceStatus {
     pub interface: Interface,
     /// The backend's name; `none` while the interface is gone.
     pub backend: String,
-    /// The NIC link's queues.
+    /// The number of queues on the NIC link.
     pub queues: usize,
-    /// The attached endpoints.
+    /// The number of attached endpoints.
     pub endpoints: usize,
-    /// The claims in force.
+    /// The number of claims.
     pub claims: usize,
     /// Frames to and from `nic`, `host` and `endpoints`.
     pub frames: BTreeMap<String, Traffic>,
@@ -81,9 +83,9 @@ pub struct InterfaceStatus {
 /// Frames that the switch has moved on one kind of link.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Traffic {
-    /// Taken from it.
+    /// Frames that the switch received from the link.
     pub received: u64,
-    /// Given to it.
+    /// Frames that the switch sent on the link.
     pub sent: u64,
 }
 
@@ -93,18 +95,18 @@ pub struct Port {
     /// The claim.
     #[serde(flatten)]
     pub claim: Claim,
-    /// If it is for a range of ports, the last of them.
+    /// The last port, if the claim is for a range.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_port: Option<u16>,
     /// The number of the endpoint; none for the kernel.
     pub endpoint: Option<u32>,
     /// The kind of its channel.
     pub channel: Option<ChannelKind>,
-    /// The process that attached it; none if the configuration did.
+    /// The process that attached the endpoint; none for a static endpoint.
     pub process: Option<i32>,
     /// That process's user id.
     pub user: u32,
-    /// `configuration` or `usnetctl`, if the operator has set it aside.
+    /// `configuration` or `usnetctl`, if the claim is a rule of the operator's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub granted_by: Option<String>,
 }

@@ -8,11 +8,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use netlink_packet_route::link::LinkFlags;
 use usnet_packet::Mac;
 use usnet_packet::host::Interface;
-use usnet_sys::netlink::Netlink;
-use usnet_sys::{Context, ethtool, qdisc, socket};
+use usnet_sys::netlink::{Netlink, qdisc};
+use usnet_sys::socket::packet;
+use usnet_sys::{Context, ethtool, retry_while_busy};
 
-use crate::backend::macvtap;
-use crate::backend::macvtap::Macvtap;
+use crate::backend::macvtap::{self, Macvtap};
 use crate::backend::netmap::{self, PortKind, PortOptions, Registration};
 use crate::backend::tap;
 use crate::host::link::Link;
@@ -20,15 +20,15 @@ use crate::queue::Queues;
 
 /// An open device.
 pub struct Device {
-    /// Its queues.
+    /// The device's queues.
     pub queues: Queues,
-    /// The interface that it stands on, from which addresses can be copied.
+    /// The underlying interface, whose addresses a stack can copy.
     pub parent: Option<Interface>,
-    /// The Ethernet address that frames must have, if the device decides that.
+    /// The Ethernet address that the stack must use, if the device dictates one.
     pub mac: Option<Mac>,
     /// The longest IP packet.
     pub mtu: usize,
-    /// Dropping this removes what was cleanup for it. So does the end of the process.
+    /// Dropping this removes the device, if it was created here. So does the end of the process.
     pub cleanup: Option<Box<dyn Any + Send>>,
 }
 
@@ -53,30 +53,13 @@ fn of_kind(name: &str, kind: &str) -> io::Result<Link> {
 
 /// Makes a NIC accept frames for another Ethernet address, until the result is dropped.
 pub fn accept_mac(interface: u32, mac: Mac) -> io::Result<Box<dyn Any + Send>> {
-    const PACKET_MR_UNICAST: u16 = 3;
-    let socket = socket::raw(libc::AF_PACKET)?;
-    // `struct packet_mreq`.
-    let request = [
-        &interface.to_ne_bytes()[..],
-        &PACKET_MR_UNICAST.to_ne_bytes(),
-        &6_u16.to_ne_bytes(),
-        &mac,
-        &[0; 2],
-    ]
-    .concat();
-    let words: [u32; 4] =
-        std::array::from_fn(|word| u32::from_ne_bytes(request.as_chunks().0[word]));
-    socket::set_option(
-        socket.as_fd(),
-        libc::SOL_PACKET,
-        libc::PACKET_ADD_MEMBERSHIP,
-        words,
-    )?;
+    let socket = packet::open()?;
+    packet::add_mac(socket.as_fd(), interface, mac)?;
     Ok(Box::new(socket))
 }
 
 impl Device {
-    /// The queues of a device that the program has cleanup.
+    /// Wraps queues that the program itself provides.
     pub fn from_queues(queues: Queues) -> io::Result<Self> {
         let Some(first) = queues.transmit.first() else {
             return Err(io::Error::new(
@@ -96,13 +79,13 @@ impl Device {
     /// Opens a netmap port. Its parent is the interface in its name, unless another is given.
     pub fn netmap(name: &str, parent: Option<&str>) -> io::Result<Self> {
         netmap::check_available()?;
-        let (base, part) = netmap::parse_name(name, |name| link(name).is_ok())?;
+        let (base, kind) = netmap::parse_name(name, |name| link(name).is_ok())?;
         let nic = link(base).ok();
-        if let (Some(nic), PortKind::All | PortKind::Queue(_)) = (&nic, part) {
+        if let (Some(nic), PortKind::All | PortKind::Queue(_)) = (&nic, kind) {
             if !nic.is_up {
                 return Err(io::Error::other(format!("{base} is down")));
             }
-            // Nothing would put these two back if we were killed.
+            // Refuse to change the qdisc or GRO: nothing would restore them if we were killed.
             let root = qdisc::root(&mut Netlink::route()?, nic.index)?;
             if !["", "pfifo", "mq", "netmapemu"]
                 .contains(&root.split(' ').next().unwrap_or_default())
@@ -125,7 +108,7 @@ impl Device {
             .transpose()?;
         let mtu = parent.as_ref().map_or(1500, |parent| parent.mtu);
         let (port, device) =
-            usnet_sys::retry_while_busy(|| Registration::open(base, part, PortOptions::default()))?;
+            retry_while_busy(|| Registration::open(base, kind, PortOptions::default()))?;
         Ok(Self {
             queues: netmap::open(&port, device, mtu)?,
             parent,
@@ -135,8 +118,8 @@ impl Device {
         })
     }
 
-    /// Makes a macvtap on `parent`: in bridge mode with `mac`, and without it in passthru mode,
-    /// which takes all frames from the kernel.
+    /// Creates a macvtap on `parent`. With `mac` it is in bridge mode. Without, it is in passthru
+    /// mode and takes all frames away from the kernel.
     pub fn create_macvtap(parent: &str, mac: Option<Mac>) -> io::Result<Self> {
         let link = link(parent)?;
         let parent = link.interface()?;
@@ -167,7 +150,7 @@ impl Device {
         })
     }
 
-    /// Makes a TAP, on whose other side the kernel has the given addresses and prefix lengths.
+    /// Creates a TAP, and gives the kernel's side of it these addresses and prefix lengths.
     pub fn create_tap(kernel: &[(IpAddr, u8)]) -> io::Result<Self> {
         let (device, name) = usnet_sys::tap::open("ustap%d", 0).context("creating a TAP")?;
         let (link, mut netlink) = (link(&name)?, Netlink::route()?);
@@ -182,8 +165,7 @@ impl Device {
     /// Attaches to a TAP that exists.
     pub fn open_tap(name: &str) -> io::Result<Self> {
         let link = of_kind(name, "tun")?;
-        let (device, _) =
-            usnet_sys::retry_while_busy(|| usnet_sys::tap::open(name, 0)).context(name)?;
+        let (device, _) = retry_while_busy(|| usnet_sys::tap::open(name, 0)).context(name)?;
         Self::tap(device, &link)
     }
 

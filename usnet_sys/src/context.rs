@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io;
 
-/// Puts what failed in front of why, and keeps the error's kind.
+/// Adds what was being done to an error's message, and keeps its `ErrorKind`.
 pub trait Context<T> {
     /// On error, the message becomes "`what`: cause".
     fn context(self, what: impl Display) -> io::Result<T>;

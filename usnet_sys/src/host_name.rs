@@ -1,4 +1,5 @@
-//! Finds the name in a `ToSocketAddrs`, which has no way to give it but to the C library's resolver.
+//! Extracts the host name from a `ToSocketAddrs`. That trait only passes it to the C library's
+//! resolver.
 
 /// An address as text, which a resolver may have to look up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

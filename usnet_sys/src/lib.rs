@@ -1,41 +1,31 @@
-//! The kernel's interfaces behind safe types. The only crate that may use `unsafe`.
+//! Linux behind safe types. This is the only crate in usnet that may use `unsafe`.
+//!
+//! It knows nothing of claims or backends, and parses nothing that a network peer sent. Its safe
+//! functions are sound for any arguments, with one exception: the buffers of a netmap region, for
+//! which [`netmap::Region`] states the assumption.
 
 pub mod bpf;
+mod close;
 mod context;
-mod discard;
-pub mod ethtool;
+mod device;
 #[cfg(feature = "host-names")]
 mod host_name;
-pub mod lifecycle;
-mod mapping;
+mod memory;
 pub mod netlink;
-pub mod netmap;
-mod pages;
 mod poller;
 mod process;
-pub mod qdisc;
 mod retry;
-pub mod rights;
-mod seqpacket;
-mod shadow_socket;
 pub mod socket;
-pub mod tap;
-pub mod tc;
-pub mod tcx;
-pub mod termination;
 
+pub use close::{close_in_background, close_with_timeout, interrupt_lingering};
 pub use context::Context;
-pub use discard::close_in_background;
-pub use discard::{close_with_timeout, interrupt_lingering};
+pub use device::netmap::SYNC_REQUESTS as NETMAP_SYNC_REQUESTS;
+pub use device::{ethtool, netmap, tap};
 #[cfg(feature = "host-names")]
 pub use host_name::{HostName, host_name};
-pub use mapping::{Mapping, sealed_memory};
-pub use netmap::SYNC_REQUESTS as NETMAP_SYNC_REQUESTS;
-pub use pages::Pages;
-pub use poller::eventfd;
-pub use poller::{Notifier, Poller};
-pub use process::PidFd;
+pub use memory::{Mapping, Pages, sealed_memory};
+pub use poller::{Notifier, Poller, eventfd};
+pub use process::{PidFd, lifecycle, termination};
 pub use retry::retry_while_busy;
-pub use seqpacket::{MAX_MESSAGE_LEN, Seqpacket, SeqpacketListener};
-pub use shadow_socket::ignore_interfaces;
-pub use socket::{cookie, join_group, unread_bytes};
+pub use socket::seqpacket::{MAX_MESSAGE_LEN, Seqpacket, SeqpacketListener};
+pub use socket::{cookie, ignore_interfaces, join_group, unread_bytes};

@@ -1,4 +1,4 @@
-//! Waiting on several descriptors, and waking a thread that does.
+//! Waits on several descriptors with epoll, and wakes a thread that is waiting.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -36,12 +36,12 @@ impl Poller {
         self.add(descriptor, EpollFlags::EPOLLIN, token)
     }
 
-    /// Reports `token` only when the other end of the connection is closed.
+    /// Reports `token` only when the peer closes the connection (`EPOLLRDHUP`).
     pub fn watch_hangup(&self, descriptor: BorrowedFd<'_>, token: u64) -> io::Result<()> {
         self.add(descriptor, EpollFlags::EPOLLRDHUP, token)
     }
 
-    /// Reports the `token` of a watched descriptor also whenever it gets room to write.
+    /// Also reports an already watched descriptor whenever it becomes writable.
     pub fn watch_writable(&self, descriptor: BorrowedFd<'_>, token: u64) -> io::Result<()> {
         let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
         Ok(self
@@ -61,7 +61,9 @@ impl Poller {
         let _ = self.0.delete(descriptor);
     }
 
-    /// Waits for tokens, for at most `timeout`. May return none early.
+    /// Waits for at most `timeout`, and returns the ready tokens. A signal ends the wait early.
+    ///
+    /// It uses `epoll_pwait2`, because `epoll_wait` counts only in milliseconds.
     pub fn wait(&self, timeout: Option<Duration>) -> io::Result<impl Iterator<Item = u64> + use<>> {
         // `struct __kernel_timespec`, which is the same on every machine.
         let time = timeout.map(|timeout| {
@@ -94,7 +96,7 @@ impl Poller {
     }
 }
 
-/// An eventfd. Under a [`Poller`] each write is reported, so it never needs reading.
+/// A non-blocking eventfd. A [`Poller`] reports each write to it, so it never needs to be read.
 pub fn eventfd() -> io::Result<OwnedFd> {
     Ok(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?.into())
 }
@@ -104,7 +106,7 @@ pub fn eventfd() -> io::Result<OwnedFd> {
 pub struct Notifier(OwnedFd);
 
 impl Notifier {
-    /// An alarm that `poller` reports as `token`.
+    /// Creates a notifier that `poller` reports as `token`.
     pub fn new(poller: &Poller, token: u64) -> io::Result<Self> {
         let event = eventfd()?;
         poller.watch(event.as_fd(), token)?;
@@ -113,7 +115,7 @@ impl Notifier {
 
     /// Ends the current wait, or else the next one.
     pub fn notify(&self) {
-        // It could fail only after 2⁶⁴ rings.
+        // The write could fail only after 2⁶⁴ notifications.
         let _ = nix::unistd::write(&self.0, &1_u64.to_ne_bytes());
     }
 }

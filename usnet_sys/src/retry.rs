@@ -1,4 +1,4 @@
-//! Waiting out what an earlier owner has not quite let go of.
+//! Retries while a resource's previous owner is still releasing it.
 
 use std::io;
 use std::time::{Duration, Instant};

@@ -1,11 +1,9 @@
-//! What every queue must do. Each test runs under the checking layer.
+//! The tests that every queue must pass. Each runs under a [`Checker`].
 
 use std::time::{Duration, Instant};
 
 use usnet_devices::queue::{Full, Receive, Transmit};
-use usnet_packet::Batch;
-use usnet_packet::TcpFlags;
-use usnet_packet::{Frame, Pool, offload};
+use usnet_packet::{Batch, Frame, Pool, TcpFlags, offload};
 use usnet_sys::Poller;
 use usnet_testkit::frames::{Sample, parse_ip};
 use usnet_testkit::queues::Checker;
@@ -48,7 +46,7 @@ pub(crate) fn run(subject: Subject, test: Test) {
     );
 }
 
-/// Without the checking layer, which allocates.
+/// Runs without a [`Checker`], which allocates.
 pub(crate) fn steady_traffic_allocates_nothing(subject: Subject) {
     let Ends {
         mut sender,
@@ -156,7 +154,7 @@ impl Receiver {
         }
     }
 
-    /// The checking layer compares the frames.
+    /// Receives `count` frames. The [`Checker`] compares them with what was sent.
     fn discard(&mut self, count: usize) {
         self.expect(count, |frame, pool| pool.recycle(frame));
     }

@@ -1,7 +1,6 @@
-//! The lossy layer does the harm that it is asked to, and the checking layer sees it.
+//! `Lossy` causes the faults that it is asked for, and `Checker` notices them.
 
-use usnet_packet::Batch;
-use usnet_packet::{Offload, Pool};
+use usnet_packet::{Batch, Offload, Pool};
 use usnet_testkit::queues::{Checker, Faults, Lossy, Operation};
 
 use crate::subjects::plain_loopback;

@@ -6,8 +6,7 @@ mod conformance;
 mod layers;
 mod subjects;
 
-use usnet_packet::Batch;
-use usnet_packet::{Offload, Pool};
+use usnet_packet::{Batch, Offload, Pool};
 use usnet_testkit::queues::simulated_pipes;
 use usnet_tests::harness::Suite;
 use usnet_tests::in_memory::{BURST, InMemory, Traffic};
@@ -60,12 +59,12 @@ fn forwarding_allocates_nothing() {
     assert_eq!((0..200).map(|_| burst()).sum::<u64>(), 0);
 }
 
-/// The tests for every queue, and `further` ones, for one subject.
+/// The tests for every queue, and `extra` ones, for one subject.
 fn tests(
     (subject, make): (&'static str, Make),
-    further: &[&[(&'static str, Test)]],
+    extra: &[&[(&'static str, Test)]],
 ) -> impl Iterator<Item = (String, Box<dyn FnOnce() + Send>)> {
-    let checked = [FOR_ALL, &further.concat()]
+    let checked = [FOR_ALL, &extra.concat()]
         .concat()
         .into_iter()
         .map(move |(name, test)| {
@@ -83,13 +82,13 @@ fn tests(
         .map(move |(name, test)| (format!("{subject}::{name}"), test))
 }
 
-/// For more laps than there are slots or spare buffers, so that each comes round again.
+/// Sends more frames than there are slots or spare buffers, so that each is reused.
 fn a_frame_passes_between_pipes_in_its_own_buffer() {
     let mut pipes = simulated_pipes(2, true).unwrap();
     let (mut pool, mut batch) = (Pool::default(), Batch::default());
     for number in 0..5000_u32 {
         let mut frame = pool.copy(&number.to_be_bytes(), Offload::Unverified);
-        let places = [0, 1].map(|pipe| {
+        let addresses = [0, 1].map(|pipe| {
             let [near, far] = &mut pipes[pipe];
             near.transmit[0]
                 .enqueue(std::mem::replace(&mut frame, pool.take(0)), &mut pool)
@@ -99,7 +98,10 @@ fn a_frame_passes_between_pipes_in_its_own_buffer() {
             pool.recycle(std::mem::replace(&mut frame, batch.drain().next().unwrap()));
             frame.as_ptr()
         });
-        assert_eq!((places[0], &*frame), (places[1], &number.to_be_bytes()[..]));
+        assert_eq!(
+            (addresses[0], &*frame),
+            (addresses[1], &number.to_be_bytes()[..])
+        );
         pool.recycle(frame);
     }
 }

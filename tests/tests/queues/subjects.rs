@@ -19,26 +19,26 @@ pub(crate) struct Subject {
     pub(crate) transmit: Box<dyn Transmit>,
     pub(crate) receive: Box<dyn Receive>,
     /// Whatever must live as long as the two ends.
-    pub(crate) _setting: Box<dyn Any>,
+    pub(crate) _keep_alive: Box<dyn Any>,
 }
 
 pub(crate) type Make = fn() -> Subject;
 
-/// Those that refuse a frame when they are full and say when they wake the receiver.
+/// Queues that refuse a frame when they are full, and report when they wake the receiver.
 pub(crate) const IN_MEMORY: [(&str, Make); 4] = [
     ("loopback", plain_loopback),
-    ("lossy_without_faults", faultless),
+    ("lossy_without_faults", lossy_without_faults),
     ("ring_to_endpoint", || shared_ring(true)),
     ("ring_to_switch", || shared_ring(false)),
 ];
 
-/// Those that refuse a frame when they are full, and leave waking to the kernel.
+/// Queues that refuse a frame when they are full, and leave waking to the kernel.
 pub(crate) const BOUNDED: [(&str, Make); 2] = [
     ("netmap_layout_copying", || simulated_pipe(false)),
     ("netmap_layout_swapping", || simulated_pipe(true)),
 ];
 
-/// Those that cross the kernel, and need root.
+/// Queues that go through the kernel, and need root.
 pub(crate) const DEVICES: [(&str, Make); 5] = [
     ("macvtap", || nic_links(Backend::Macvtap)),
     ("unix_socket", unix_socket),
@@ -52,11 +52,11 @@ pub(crate) fn plain_loopback() -> Subject {
     Subject {
         transmit,
         receive,
-        _setting: Box::new(()),
+        _keep_alive: Box::new(()),
     }
 }
 
-fn faultless() -> Subject {
+fn lossy_without_faults() -> Subject {
     let subject = plain_loopback();
     Subject {
         transmit: Box::new(Lossy::new(subject.transmit, Faults::default(), 0)),
@@ -64,12 +64,12 @@ fn faultless() -> Subject {
     }
 }
 
-fn join(mut from: Queues, mut to: Queues, setting: impl Any) -> Subject {
+fn join(mut from: Queues, mut to: Queues, keep_alive: impl Any) -> Subject {
     let (transmit, receive) = (from.transmit.remove(0), to.receive.remove(0));
     Subject {
         transmit,
         receive,
-        _setting: Box::new((from, to, setting)),
+        _keep_alive: Box::new((from, to, keep_alive)),
     }
 }
 

@@ -1,4 +1,4 @@
-//! The forwarding side of a backend: opening the queues that the privileged side prepared.
+//! Opens, in the forwarder, the queues that the supervisor has prepared.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -6,23 +6,23 @@ use std::os::fd::{AsFd, OwnedFd};
 use serde::{Deserialize, Serialize};
 use usnet_packet::host::Interface;
 
-use super::{Backend, packet, tap, xdp};
-use crate::backend::netmap::{Memory, Registration};
+use super::netmap::{Memory, Registration};
+use super::{Backend, XdpQueues, packet, tap};
 use crate::queue::Queues;
 
-/// What the forwarding side needs, beside the descriptors, to open the queues.
+/// What the forwarder needs, besides the descriptors, to open a NIC's queues.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Handover {
-    pub(crate) interface: Interface,
-    pub(crate) backend: Backend,
-    pub(crate) details: Details,
+    interface: Interface,
+    backend: Backend,
+    details: Details,
 }
 
-/// The last descriptor is the host link's, and those before it the NIC link's.
+/// What each backend adds. The last descriptor is the host link's; the others are the NIC link's.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Details {
     Packet,
-    Xdp(xdp::Settings),
+    Xdp(XdpQueues),
     Macvtap,
     Netmap {
         nic: Registration,
@@ -30,7 +30,7 @@ pub(crate) enum Details {
     },
 }
 
-/// What a backend yields.
+/// The two links of a NIC that was taken over.
 #[non_exhaustive]
 pub struct Links {
     /// To and from the wire.
@@ -39,12 +39,20 @@ pub struct Links {
     pub host: Queues,
     /// On netmap, the memory in which pipes are opened.
     pub memory: Option<Memory>,
-    /// The greatest MTU that the queues can carry, if there is one.
+    /// The largest MTU that the queues can carry, if there is a limit.
     pub max_mtu: Option<usize>,
 }
 
 impl Handover {
-    /// The interface as endpoints are to know it. Its index is the one that the kernel's routes use.
+    pub(crate) fn new(interface: Interface, backend: Backend, details: Details) -> Self {
+        Self {
+            interface,
+            backend,
+            details,
+        }
+    }
+
+    /// The interface as endpoints see it. Its index is the one that the kernel's routes use.
     pub fn interface(&self) -> &Interface {
         &self.interface
     }
@@ -54,7 +62,7 @@ impl Handover {
         self.backend
     }
 
-    /// Opens the queues, which takes no privileges.
+    /// Opens the queues. It needs no privileges.
     pub fn open(&self, mut descriptors: Vec<OwnedFd>) -> io::Result<Links> {
         let mtu = self.interface.mtu;
         let mut last = || {
@@ -71,7 +79,7 @@ impl Handover {
                 (each.collect::<io::Result<_>>()?, None)
             }
             Details::Macvtap => (tap::open(last()?, mtu)?, None),
-            Details::Xdp(settings) => settings.open(descriptors)?,
+            Details::Xdp(sockets) => sockets.open(descriptors)?,
             Details::Netmap {
                 nic: nic_port,
                 host: host_port,

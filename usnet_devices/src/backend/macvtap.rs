@@ -1,4 +1,4 @@
-//! Making and opening macvtap devices.
+//! Creates and opens macvtap devices. Their queues are those of a [TAP](super::tap).
 
 use std::fs::{self, File};
 use std::io;
@@ -21,18 +21,18 @@ use crate::host::link::Link;
 
 const NAME: &str = "usnet";
 
-/// A macvtap of our making. Dropping it removes it.
+/// A macvtap that we created. Dropping it removes the device.
 ///
-/// It lives in a network namespace of its own that only our descriptors keep alive, so the kernel
-/// also removes it when the process ends in any other way. The kernel has no address there.
+/// It lives in its own network namespace, which only our descriptors keep alive, so the kernel also
+/// removes it if the process is killed. The kernel has no IP address in that namespace.
 #[derive(Debug)]
 pub(crate) struct Macvtap {
     netlink: Netlink,
     link: Link,
 }
 
-/// Runs `work` on a thread whose namespaces it may change.
-fn aside<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+/// Runs `work` on a new thread, so that it can change namespaces without affecting the caller.
+fn on_new_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     let outcome = std::thread::scope(|scope| {
         std::thread::Builder::new()
             .spawn_scoped(scope, work)
@@ -42,9 +42,10 @@ fn aside<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> 
 }
 
 impl Macvtap {
-    /// Takes all of `parent`'s frames, or with `mac` only those for that address, beside the kernel.
+    /// Without `mac`, creates a passthru macvtap, which takes all of `parent`'s frames. With `mac`,
+    /// it takes only the frames for that address, and the kernel keeps the rest.
     pub(crate) fn create(parent: &Link, mac: Option<Mac>) -> io::Result<(Self, OwnedFd)> {
-        // A dead owner's macvtap takes a moment to go.
+        // The kernel needs a moment to remove the macvtap of a killed owner.
         let busy = |why| io::Error::new(io::ErrorKind::ResourceBusy, why);
         retry_while_busy(|| {
             Self::try_create(parent, mac).map_err(|error| match error.raw_os_error() {
@@ -57,14 +58,14 @@ impl Macvtap {
         })
     }
 
-    /// The kernel lowers it with its parent's, but does not raise it.
+    /// The kernel lowers a macvtap's MTU along with its parent's, but does not raise it.
     pub(crate) fn set_mtu(&mut self, mtu: usize) -> io::Result<()> {
         self.link
             .set(&mut self.netlink, LinkAttribute::Mtu(mtu as u32))
     }
 
     fn try_create(parent: &Link, mac: Option<Mac>) -> io::Result<(Self, OwnedFd)> {
-        let namespace = aside(|| {
+        let namespace = on_new_thread(|| {
             unshare(CloneFlags::CLONE_NEWNET).context("making a network namespace")?;
             File::open("/proc/thread-self/ns/net")
         })?;
@@ -93,7 +94,7 @@ impl Macvtap {
             NLM_F_CREATE | NLM_F_EXCL,
         )?;
 
-        aside(|| {
+        on_new_thread(|| {
             setns(&namespace, CloneFlags::CLONE_NEWNET)?;
             let mut netlink = Netlink::route()?;
             let link = Link::by_name(&mut netlink, NAME)?;
@@ -117,12 +118,12 @@ impl Drop for Macvtap {
     }
 }
 
-/// Opens a macvtap of this thread's network namespace.
+/// Opens a macvtap in this thread's network namespace.
 ///
-/// Its name under `/dev` may be another namespace's, and `/sys` may show another too. So where we
-/// may, we mount both afresh, for one thread.
+/// `/dev/tapN` may belong to another namespace's device with the same index, and `/sys` may show
+/// another namespace. So if permitted, both are mounted afresh in a private mount namespace.
 pub(crate) fn open(link: &Link) -> io::Result<OwnedFd> {
-    let device = aside(|| {
+    let device = on_new_thread(|| {
         let node = format!("/dev/tap{}", link.index);
         if unshare(CloneFlags::CLONE_NEWNS).is_ok() {
             let none = None::<&str>;

@@ -1,6 +1,9 @@
 //! The ways to reach a NIC, each behind the queue interface.
+//!
+//! This is the forwarder's side, which moves frames. [`takeover`](crate::takeover) is the
+//! privileged side, which prepares the NIC and sends a [`Handover`].
 
-pub(crate) mod handover;
+mod handover;
 pub(crate) mod macvtap;
 pub mod netmap;
 pub(crate) mod packet;
@@ -12,8 +15,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use handover::Details;
 pub use handover::{Handover, Links};
-pub use xdp::Settings as XdpQueues;
+pub use xdp::XdpQueues;
 
 /// A way to reach a NIC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,12 +27,12 @@ pub enum Backend {
     Packet,
     /// `AF_XDP`, where the driver supports XDP.
     Xdp {
-        /// Whether the NIC must write straight into our memory.
+        /// Whether the NIC must write directly into our memory (`XDP_ZEROCOPY`).
         zero_copy: bool,
     },
     /// netmap, where its module is loaded.
     Netmap {
-        /// Whether frames pass between its ports by trading buffers.
+        /// Whether frames pass between netmap ports by swapping buffers instead of copying.
         zero_copy: bool,
     },
     /// A macvtap in passthru mode. The kernel's addresses and routes move to the TAP.

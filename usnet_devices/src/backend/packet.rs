@@ -1,8 +1,8 @@
 //! The NIC link on `AF_PACKET`.
 //!
-//! Frames arrive in a `TPACKET_V2` ring; version 3 would hold a lone frame back until its block
-//! timed out. One that is too long for a slot waits on the socket's queue instead, and its slot
-//! keeps its place in the order. Frames leave in batches by `sendmmsg`.
+//! Frames arrive in a `TPACKET_V2` ring; version 3 would delay a single frame until its block timed
+//! out. A frame that is too long for a slot goes on the socket's ordinary queue, and its slot is
+//! marked `TP_STATUS_COPY` to keep the order. Frames leave in batches by `sendmmsg`.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem;
@@ -12,20 +12,20 @@ use std::sync::atomic::Ordering;
 use nix::errno::Errno;
 use nix::sys::socket::{setsockopt, sockopt};
 use nix::sys::uio::readv;
-use usnet_packet::ethertype;
-use usnet_packet::{Batch, Capabilities};
-use usnet_packet::{Frame, MAX_FRAME_LEN, Pool};
+use usnet_packet::{Batch, Capabilities, Frame, MAX_FRAME_LEN, Pool, ethertype};
 use usnet_sys::Mapping;
-use usnet_sys::socket;
-use usnet_sys::socket::{MANY, Share};
+use usnet_sys::socket::{self, MAX_MESSAGES, QueueShare, packet};
 
 use super::vnet;
 use crate::queue::{Flushed, Full, Queues, Receive, Transmit};
-use crate::takeover::programs::SWITCHED;
+
+/// The `skb->mark` of a frame that the switch sent, to the wire or to the kernel. The hook that sees
+/// the mark clears it, so routing and firewall rules never see it.
+pub(crate) const SWITCHED: u32 = 0x7573_6e64;
 
 const RING_LEN: usize = 8 << 20;
-const BLOCK_LEN: usize = 64 << 10;
-/// The kernel doubles these. They bound the long frames that wait, and all that is in flight.
+/// The kernel doubles both. The first limits the long frames that wait, the second the unsent
+/// frames.
 const RECEIVE_BUFFER: usize = 8 << 20;
 const SEND_BUFFER: usize = 2 << 20;
 const TAG_LEN: usize = 4;
@@ -35,48 +35,31 @@ fn slot_len(mtu: usize) -> usize {
     (mtu + 128).next_power_of_two().clamp(2048, 16_384)
 }
 
-/// Opens and binds the socket, which takes privileges.
-pub(crate) fn prepare(interface: u32, mtu: usize, share: Option<Share>) -> io::Result<OwnedFd> {
-    let socket = socket::raw(libc::AF_PACKET)?;
+/// Opens and binds a socket, which needs privileges. With a `share`, it gets only the frames from
+/// some of the NIC's queues.
+pub(crate) fn prepare(
+    interface: u32,
+    mtu: usize,
+    share: Option<QueueShare>,
+) -> io::Result<OwnedFd> {
+    let socket = packet::open()?;
     let fd = socket.as_fd();
-    for (name, value) in [
-        (
-            libc::PACKET_VERSION,
-            libc::tpacket_versions::TPACKET_V2 as u32,
-        ),
-        (libc::PACKET_VNET_HDR, 1),
-        (libc::PACKET_COPY_THRESH, 1),
-        (libc::PACKET_IGNORE_OUTGOING, 1),
-    ] {
-        socket::set_option(fd, libc::SOL_PACKET, name, [value])?;
-    }
-    let ring = [
-        BLOCK_LEN,
-        RING_LEN / BLOCK_LEN,
-        slot_len(mtu),
-        RING_LEN / slot_len(mtu),
-    ];
-    socket::set_option(
-        fd,
-        libc::SOL_PACKET,
-        libc::PACKET_RX_RING,
-        ring.map(|size| size as u32),
-    )?;
+    packet::add_receive_ring(fd, RING_LEN as u32, slot_len(mtu) as u32)?;
     setsockopt(&fd, sockopt::RcvBufForce, &RECEIVE_BUFFER)?;
     setsockopt(&fd, sockopt::SndBufForce, &SEND_BUFFER)?;
-    // The mark gets our frames past the egress hook, and keeps those that we gave the kernel from
-    // coming back to us.
+    // The mark lets our frames past the egress hook. The filter keeps the frames that we reinject
+    // for the kernel from coming back to us.
     setsockopt(&fd, sockopt::Mark, &SWITCHED)?;
     socket::drop_where(fd, libc::SKF_AD_MARK, &[SWITCHED], share)?;
-    socket::bind_packet(fd, interface)?;
+    packet::bind(fd, interface)?;
     Ok(socket)
 }
 
-pub(crate) fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
+pub(super) fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
     let sender = Sender {
         socket: socket.try_clone()?,
         mtu,
-        waiting: Vec::with_capacity(MANY),
+        waiting: Vec::with_capacity(MAX_MESSAGES),
         lost: 0,
     };
     let receiver = Receiver {
@@ -99,12 +82,13 @@ struct Receiver {
 }
 
 impl Receiver {
+    /// The next slot's status, if the kernel has put a frame there.
     fn filled(&self) -> Option<u32> {
         let status = self.ring.word(self.slot).load(Ordering::Acquire);
         (status & libc::TP_STATUS_USER != 0).then_some(status)
     }
 
-    /// `None` if the kernel could keep only the frame's beginning.
+    /// Copies out the next slot's frame. Returns `None` if the kernel had to truncate it.
     fn read_slot(&self, status: u32, pool: &mut Pool) -> Option<Frame> {
         // The fields of `struct tpacket2_hdr`.
         let word = |offset| u32::from_ne_bytes(self.ring.read_array(self.slot + offset)) as usize;
@@ -130,7 +114,8 @@ impl Receiver {
             return None;
         };
         if tag_len != 0 {
-            // The kernel took the tag out. Without it the frame would pass for an untagged one.
+            // The kernel has stripped the VLAN tag. Put it back, or the frame would be treated as
+            // untagged.
             let known = status & libc::TP_STATUS_VLAN_TPID_VALID != 0;
             let protocol = if known {
                 half_word(26)
@@ -149,7 +134,7 @@ impl Receiver {
         let (mut header, expected) = ([0; vnet::LEN], vnet::LEN + frame.len());
         let parts = &mut [IoSliceMut::new(&mut header), IoSliceMut::new(frame)];
         let len = match readv(&self.socket, parts) {
-            // The socket reports once that the link went down, in place of the frame.
+            // After the link has gone down, one read returns this error instead of the frame.
             Err(Errno::ENETDOWN) => readv(&self.socket, parts),
             result => result,
         };
@@ -184,14 +169,8 @@ impl Receive for Receiver {
     }
 
     fn take_lost(&mut self) -> u64 {
-        // `struct tpacket_stats`, which reading resets.
-        let statistics = socket::option(
-            self.socket.as_fd(),
-            libc::SOL_PACKET,
-            libc::PACKET_STATISTICS,
-        );
-        let [_, _, _, _, dropped @ ..]: [u8; 8] = statistics.unwrap_or_default();
-        mem::take(&mut self.lost) + u64::from(u32::from_ne_bytes(dropped))
+        let dropped = packet::take_dropped(self.socket.as_fd()).unwrap_or(0);
+        mem::take(&mut self.lost) + u64::from(dropped)
     }
 }
 
@@ -204,7 +183,7 @@ struct Sender {
 
 impl Sender {
     fn send_waiting(&mut self, pool: &mut Pool) {
-        let mut messages = [[IoSlice::new(&[]); 2]; MANY];
+        let mut messages = [[IoSlice::new(&[]); 2]; MAX_MESSAGES];
         for (message, (header, frame)) in messages.iter_mut().zip(&self.waiting) {
             *message = [IoSlice::new(header), IoSlice::new(frame)];
         }
@@ -245,7 +224,7 @@ impl Transmit for Sender {
             return Ok(());
         }
         self.waiting.push((vnet::encode(&frame), frame));
-        if self.waiting.len() == MANY {
+        if self.waiting.len() == MAX_MESSAGES {
             self.send_waiting(pool);
         }
         Ok(())

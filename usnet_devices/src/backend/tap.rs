@@ -1,12 +1,11 @@
-//! The queues of a TAP or a macvtap, which moves one frame a call.
+//! The queues of a TAP or a macvtap. Each frame takes one system call.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::uio::{readv, writev};
-use usnet_packet::{Batch, Capabilities};
-use usnet_packet::{Frame, MAX_FRAME_LEN, Pool};
+use usnet_packet::{Batch, Capabilities, Frame, MAX_FRAME_LEN, Pool};
 
 use super::vnet;
 use crate::queue::{Flushed, Full, Queues, Receive, Transmit};

@@ -15,51 +15,57 @@ const GSO_TCP_V6: u8 = 4;
 /// The header for a frame that [`fit`](usnet_packet::offload::fit) has passed.
 pub(super) fn encode(frame: &Frame) -> [u8; LEN] {
     let mut header = [0; LEN];
-    let (Offload::Partial(place) | Offload::Segments(place, _)) = frame.offload else {
+    let (Offload::Partial(checksum) | Offload::Segments(checksum, _)) = frame.offload else {
         return header;
     };
     header[0] = NEEDS_CHECKSUM;
-    header[6..8].copy_from_slice(&place.start.to_ne_bytes());
-    header[8..].copy_from_slice(&place.field.to_ne_bytes());
+    header[6..8].copy_from_slice(&checksum.start.to_ne_bytes());
+    header[8..].copy_from_slice(&checksum.field.to_ne_bytes());
     if let Offload::Segments(_, size) = frame.offload
-        && let Some(layout) = Segmentation::of(frame, place, size.get().into())
+        && let Some(segmentation) = Segmentation::of(frame, checksum, size.get().into())
     {
-        header[1] = if layout.ipv4 { GSO_TCP_V4 } else { GSO_TCP_V6 };
-        header[2..4].copy_from_slice(&(layout.headers_len as u16).to_ne_bytes());
+        header[1] = if segmentation.ipv4 {
+            GSO_TCP_V4
+        } else {
+            GSO_TCP_V6
+        };
+        header[2..4].copy_from_slice(&(segmentation.headers_len as u16).to_ne_bytes());
         header[4..6].copy_from_slice(&size.get().to_ne_bytes());
     }
     header
 }
 
-/// Gives `frame` the offloads in its header. `tag_len` bytes have been put in ahead of the IP
-/// header since the kernel wrote it.
+/// Sets the frame's offload state from its header. `tag_len` is the length of any VLAN tag that was
+/// inserted after the kernel wrote the header.
 pub(super) fn decode(header: [u8; LEN], tag_len: u16, frame: &mut Frame) {
     let field = |offset: usize| u16::from_ne_bytes([header[offset], header[offset + 1]]);
     let size = NonZeroU16::new(field(4)).filter(|_| header[1] != 0);
-    let place = TransportChecksum {
+    let checksum = TransportChecksum {
         start: field(6).saturating_add(tag_len),
         field: field(8),
     };
     frame.offload = match (header[0] & NEEDS_CHECKSUM != 0, size) {
-        (true, None) => Offload::Partial(place),
-        (true, Some(size)) => Offload::Segments(place, size),
+        (true, None) => Offload::Partial(checksum),
+        (true, Some(size)) => Offload::Segments(checksum, size),
         (false, _) if header[0] & DATA_VALID == 0 => Offload::Unverified,
         (false, None) => Offload::Verified,
-        (false, Some(size)) => merged(frame, size).unwrap_or(Offload::Unverified),
+        (false, Some(size)) => from_merged(frame, size).unwrap_or(Offload::Unverified),
     };
 }
 
-/// A NIC that merges segments checks each one, and leaves a checksum that fits none.
-fn merged(frame: &mut Frame, size: NonZeroU16) -> Option<Offload> {
-    let (place, partial) = partial_checksum(frame)?;
-    frame[place.position()..][..2].copy_from_slice(&partial);
-    Some(Offload::Segments(place, size))
+/// A NIC that merges segments verifies each one, but leaves an invalid checksum in the result. Make
+/// that a partial checksum, so the frame can be segmented again.
+fn from_merged(frame: &mut Frame, size: NonZeroU16) -> Option<Offload> {
+    let (checksum, partial) = partial_checksum(frame)?;
+    frame[checksum.position()..][..2].copy_from_slice(&partial);
+    Some(Offload::Segments(checksum, size))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use usnet_testkit::frames::Sample;
+
+    use super::*;
 
     #[test]
     fn segments_that_the_nic_merged_can_be_cut_again() {

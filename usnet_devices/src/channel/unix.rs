@@ -6,43 +6,40 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::socket::{Shutdown, SockType, getsockopt, setsockopt, shutdown, sockopt};
-use usnet_packet::ETHERNET_HEADER_LEN;
-use usnet_packet::{Batch, Capabilities};
-use usnet_packet::{Frame, MAX_FRAME_LEN, Pool};
-use usnet_sys::rights::Rights;
-use usnet_sys::socket;
-use usnet_sys::socket::MANY;
+use usnet_packet::{Batch, Capabilities, ETHERNET_HEADER_LEN, Frame, MAX_FRAME_LEN, Pool};
+use usnet_sys::socket::{self, MAX_MESSAGES, ScmRights};
 
 use crate::queue::{Flushed, Full, Queues, Receive, Transmit};
 
-/// The kernel doubles it. It bounds the frames that wait for the other end: about 1,800 full ones.
+/// Limits the frames that wait for the other end. The kernel doubles it, to about 1,800 full-sized
+/// frames.
 const SEND_BUFFER: usize = 2 << 20;
-/// How many flushes in a row may move nothing before the waiting frames are given up.
+/// The waiting frames are dropped after this many consecutive flushes that send nothing.
 const MAX_STALLS: u8 = 100;
 /// The MTU may rise to this while the channel is open.
 const JUMBO_MTU: usize = 9216;
 
-/// Lets a socket have a window's worth of frames under way, which takes `CAP_NET_ADMIN`.
+/// Enlarges the send buffer to hold a TCP window of frames. It needs `CAP_NET_ADMIN`.
 pub fn enlarge_send_buffer(socket: BorrowedFd<'_>) -> io::Result<()> {
     Ok(setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER)?)
 }
 
-/// The queues of a connected datagram or sequenced-packet socket, whether or not it blocks.
+/// The queues of a connected `SOCK_DGRAM` or `SOCK_SEQPACKET` socket, blocking or not.
 pub fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
     let sender = Sender {
         socket: socket.try_clone()?,
         mtu,
-        waiting: Vec::with_capacity(MANY),
+        waiting: Vec::with_capacity(MAX_MESSAGES),
         stalls: 0,
         lost: 0,
     };
     let receiver = Receiver {
-        has_end: getsockopt(&socket, sockopt::SockType)? == SockType::SeqPacket,
+        is_seqpacket: getsockopt(&socket, sockopt::SockType)? == SockType::SeqPacket,
         socket,
-        // One byte more shows that a message was too long.
-        room: (mtu.max(JUMBO_MTU) + ETHERNET_HEADER_LEN + 1).min(MAX_FRAME_LEN),
-        empty: Vec::with_capacity(MANY),
-        rights: (0..MANY).map(|_| Rights::new()).collect(),
+        // The extra byte shows when a message was too long.
+        buffer_len: (mtu.max(JUMBO_MTU) + ETHERNET_HEADER_LEN + 1).min(MAX_FRAME_LEN),
+        empty: Vec::with_capacity(MAX_MESSAGES),
+        rights: (0..MAX_MESSAGES).map(|_| ScmRights::default()).collect(),
         drained: false,
         lost: 0,
     };
@@ -51,23 +48,24 @@ pub fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
 
 struct Receiver {
     socket: OwnedFd,
-    /// Whether an empty message means that the other end has closed.
-    has_end: bool,
-    room: usize,
+    /// On `SOCK_SEQPACKET`, an empty message means that the other end has closed.
+    is_seqpacket: bool,
+    buffer_len: usize,
     empty: Vec<Frame>,
-    rights: Vec<Rights>,
+    rights: Vec<ScmRights>,
     drained: bool,
     lost: u64,
 }
 
 impl Receive for Receiver {
     fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
-        let wanted = batch.room_for(self.room).min(MANY);
-        self.empty.extend((0..wanted).map(|_| pool.take(self.room)));
+        let wanted = batch.room_for(self.buffer_len).min(MAX_MESSAGES);
+        self.empty
+            .extend((0..wanted).map(|_| pool.take(self.buffer_len)));
         let mut frames = self.empty.iter_mut();
         let mut buffers =
             std::array::from_fn(|_| IoSliceMut::new(frames.next().map_or(&mut [], |frame| frame)));
-        let mut lengths = [0; MANY];
+        let mut lengths = [0; MAX_MESSAGES];
         let received = socket::receive_many(
             self.socket.as_fd(),
             &mut buffers,
@@ -76,7 +74,7 @@ impl Receive for Receiver {
         );
         let received = received.map(|(count, descriptors)| {
             if !descriptors.is_empty() {
-                // No frame has any. The sender is not heard again.
+                // A frame never comes with descriptors, so the sender is misbehaving. Cut it off.
                 let _ = shutdown(self.socket.as_raw_fd(), Shutdown::Both);
                 usnet_sys::close_in_background(descriptors);
             }
@@ -87,7 +85,7 @@ impl Receive for Receiver {
 
         for (index, mut frame) in self.empty.drain(..).enumerate() {
             match lengths.get(index) {
-                Some(&len) if (1..self.room).contains(&len) => {
+                Some(&len) if (1..self.buffer_len).contains(&len) => {
                     frame.truncate(len);
                     batch.push(frame);
                 }
@@ -98,7 +96,7 @@ impl Receive for Receiver {
             }
         }
         match received {
-            Ok(_) if self.has_end && lengths.contains(&0) => {
+            Ok(_) if self.is_seqpacket && lengths.contains(&0) => {
                 Err(io::ErrorKind::UnexpectedEof.into())
             }
             Ok(_) | Err(Errno::EAGAIN) => Ok(()),
@@ -129,7 +127,7 @@ struct Sender {
 
 impl Sender {
     fn send_waiting(&mut self, pool: &mut Pool) {
-        let mut messages = [[IoSlice::new(&[]); 2]; MANY];
+        let mut messages = [[IoSlice::new(&[]); 2]; MAX_MESSAGES];
         for (message, frame) in messages.iter_mut().zip(&self.waiting) {
             message[0] = IoSlice::new(frame);
         }
@@ -154,10 +152,10 @@ impl Transmit for Sender {
     }
 
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full> {
-        if self.waiting.len() == MANY {
+        if self.waiting.len() == MAX_MESSAGES {
             self.send_waiting(pool);
         }
-        if self.waiting.len() == MANY {
+        if self.waiting.len() == MAX_MESSAGES {
             return Err(Full(frame));
         }
         self.waiting.push(frame);

@@ -1,4 +1,4 @@
-//! Looking up and configuring network interfaces.
+//! Looks up and configures network interfaces.
 
 use std::io;
 use std::net::IpAddr;
@@ -20,11 +20,11 @@ pub(crate) struct Link {
     pub(crate) index: u32,
     pub(crate) name: String,
     pub(crate) alias: String,
-    /// `None` unless it is an Ethernet interface.
+    /// `None` unless this is an Ethernet interface.
     pub(crate) mac: Option<Mac>,
     pub(crate) mtu: usize,
     pub(crate) is_up: bool,
-    /// A TAP has it while a process is attached.
+    /// A TAP has carrier while a process is attached to it.
     pub(crate) has_carrier: bool,
     /// The index of the bridge or bond that it is part of.
     pub(crate) master: Option<u32>,
@@ -32,21 +32,21 @@ pub(crate) struct Link {
     pub(crate) kind: Option<String>,
     /// The index of the interface that it is stacked on, if that is in the same namespace.
     pub(crate) parent: Option<u32>,
-    /// Which of its parent's VLANs it is.
+    /// The VLAN, if this is a VLAN device.
     pub(crate) vlan: Option<Vlan>,
 }
 
-fn missing() -> io::Error {
+fn not_found() -> io::Error {
     io::Error::new(
         io::ErrorKind::NotFound,
         "no such interface; `ip link` lists them",
     )
 }
 
-fn vlan(facts: &[InfoVlan]) -> Vlan {
+fn vlan(attributes: &[InfoVlan]) -> Vlan {
     let mut vlan = Vlan { protocol: 0, id: 0 };
-    for fact in facts {
-        match *fact {
+    for attribute in attributes {
+        match *attribute {
             InfoVlan::Id(id) => vlan.id = id,
             InfoVlan::Protocol(protocol) => vlan.protocol = protocol.into(),
             _ => {}
@@ -60,7 +60,7 @@ impl Link {
     pub(crate) fn by_name(netlink: &mut Netlink, name: &str) -> io::Result<Self> {
         Self::by_index(
             netlink,
-            nix::net::if_::if_nametoindex(name).map_err(|_| missing())?,
+            nix::net::if_::if_nametoindex(name).map_err(|_| not_found())?,
         )
     }
 
@@ -77,7 +77,7 @@ impl Link {
                 .into_iter()
                 .flatten()
                 .find_map(Self::parse)
-                .ok_or_else(missing),
+                .ok_or_else(not_found),
         }
     }
 
@@ -86,12 +86,19 @@ impl Link {
         Ok(answers.into_iter().filter_map(Self::parse).collect())
     }
 
+    /// The VLAN devices on this interface.
+    pub(crate) fn vlans(&self, netlink: &mut Netlink) -> io::Result<Vec<Self>> {
+        let mut links = Self::all(netlink)?;
+        links.retain(|link| link.vlan.is_some() && link.parent == Some(self.index));
+        Ok(links)
+    }
+
     fn parse(answer: RouteNetlinkMessage) -> Option<Self> {
         let RouteNetlinkMessage::NewLink(message) = answer else {
             return None;
         };
         let ethernet = message.header.link_layer_type == LinkLayerType::Ether;
-        let elsewhere = message
+        let is_parent_in_other_namespace = message
             .attributes
             .iter()
             .any(|attribute| matches!(attribute, LinkAttribute::LinkNetNsId(_)));
@@ -109,12 +116,16 @@ impl Link {
                 LinkAttribute::Carrier(carrier) => link.has_carrier = carrier != 0,
                 LinkAttribute::Controller(master) => link.master = Some(master),
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu as usize,
-                LinkAttribute::Link(parent) if !elsewhere => link.parent = Some(parent),
+                LinkAttribute::Link(parent) if !is_parent_in_other_namespace => {
+                    link.parent = Some(parent)
+                }
                 LinkAttribute::LinkInfo(details) => {
                     for detail in details {
                         match detail {
                             LinkInfo::Kind(kind) => link.kind = Some(kind.to_string()),
-                            LinkInfo::Data(InfoData::Vlan(facts)) => link.vlan = Some(vlan(&facts)),
+                            LinkInfo::Data(InfoData::Vlan(attributes)) => {
+                                link.vlan = Some(vlan(&attributes))
+                            }
                             _ => {}
                         }
                     }
@@ -125,7 +136,7 @@ impl Link {
         Some(link)
     }
 
-    /// Fails unless it is an Ethernet interface.
+    /// Fails unless this is an Ethernet interface.
     pub(crate) fn interface(&self) -> io::Result<Interface> {
         let mac = self
             .mac
@@ -164,8 +175,8 @@ impl Link {
             Err(error) if error.raw_os_error() != Some(libc::EAFNOSUPPORT) => return Err(error),
             _ => {}
         }
-        // One after the other: a passthru macvtap that gets `Allmulti` while it is up passes it on to
-        // its parent, and never takes it back.
+        // Set the flags before bringing the link up: a passthru macvtap that gets `Allmulti` while
+        // it is up passes it on to its parent, and never takes it back.
         for flags in [flags, flags | LinkFlags::Up] {
             let mut request = self.message();
             (request.header.flags, request.header.change_mask) = (flags, flags);

@@ -1,4 +1,4 @@
-//! Word of when the kernel's interfaces, addresses, routes or static neighbours change.
+//! Reports changes to the kernel's interfaces, addresses, routes and static neighbours.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -7,7 +7,7 @@ use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::neighbour::NeighbourState;
 use usnet_sys::netlink::{NETLINK_ROUTE, Netlink};
 
-/// Becomes readable when something that [`Tables`](super::network::Tables) reports may have changed.
+/// Becomes readable when something that [`Tables`](super::Tables) reports may have changed.
 #[derive(Debug)]
 pub struct Monitor(Netlink);
 
@@ -22,15 +22,16 @@ impl Monitor {
         Self::with(libc::RTMGRP_TC | 1 << (libc::RTNLGRP_IPV6_NETCONF - 1))
     }
 
-    fn with(more: i32) -> io::Result<Self> {
-        // A link that goes down takes its IPv4 routes with it, and only the link is announced.
+    fn with(extra_groups: i32) -> io::Result<Self> {
+        // Links are included because a link that goes down loses its IPv4 routes without a
+        // notification for them.
         let groups = libc::RTMGRP_LINK
             | libc::RTMGRP_NEIGH
             | libc::RTMGRP_IPV4_IFADDR
             | libc::RTMGRP_IPV6_IFADDR
             | libc::RTMGRP_IPV4_ROUTE
             | libc::RTMGRP_IPV6_ROUTE;
-        Netlink::subscribe(NETLINK_ROUTE, (groups | more) as u32).map(Self)
+        Netlink::subscribe(NETLINK_ROUTE, (groups | extra_groups) as u32).map(Self)
     }
 
     /// Reads all notifications, and says whether the tables should be read again.

@@ -28,7 +28,7 @@ pub enum RouteLookup {
         interface: u32,
         /// The address that the kernel would send from.
         source: IpAddr,
-        /// Whether the address is that of all hosts on the link.
+        /// Whether the destination is a broadcast address.
         broadcast: bool,
     },
 }
@@ -137,8 +137,8 @@ impl Tables {
         Ok(answers.into_iter().filter_map(static_neighbour).collect())
     }
 
-    /// Asks the kernel how it would reach `destination`, on the interface `scope` unless that is
-    /// zero. Fails as `connect` would if there is no way.
+    /// Asks the kernel for its route to `destination`, as `ip route get` does. A nonzero `scope` is
+    /// the interface to use. Without a route, it fails as `connect` would.
     pub fn route_to(
         &mut self,
         destination: IpAddr,
@@ -175,7 +175,7 @@ impl Tables {
     }
 }
 
-/// Asks for the route to `destination`, on the interface `scope` unless that is zero.
+/// The `RTM_GETROUTE` request for `destination`. A nonzero `scope` is the interface to use.
 pub fn route_request(destination: IpAddr, scope: u32, from: Option<IpAddr>) -> RouteMessage {
     let mut request = RouteMessage::default();
     let (family, bits) = match destination {

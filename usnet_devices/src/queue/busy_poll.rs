@@ -1,40 +1,41 @@
-//! Whether a receiver that has found nothing should look again instead of sleeping.
+//! Decides whether an idle receiver should busy-poll or sleep.
 
 use std::time::Duration;
 
-/// Waking a thread costs more than a short wait for the next frame, and a long wait is wasted. So a
-/// receiver polls only while its frames have been coming close together.
+/// Waking a thread costs more than polling briefly for the next frame, but polling for long wastes
+/// the CPU. So a receiver polls only while frames have been arriving close together.
 #[derive(Clone, Copy, Debug)]
 pub struct BusyPoll {
-    longest: Duration,
+    window: Duration,
     last_work: Duration,
-    /// Whether the lull before that was short.
-    is_brisk: bool,
+    /// Whether the gap before the last work was short.
+    is_frequent: bool,
 }
 
 impl BusyPoll {
-    /// The default for how long it polls.
+    /// The default length of the polling window.
     pub const LONGEST: Duration = Duration::from_micros(100);
 
-    /// One that polls for up to `longest`. With `Duration::MAX` it always does.
-    pub fn new(longest: Duration) -> Self {
+    /// Polls for up to `window` after the last work. With `Duration::MAX` it always polls.
+    pub fn new(window: Duration) -> Self {
         Self {
-            longest,
+            window,
             last_work: Duration::ZERO,
-            is_brisk: longest == Duration::MAX,
+            is_frequent: window == Duration::MAX,
         }
     }
 
-    /// Notes whether there was work at this time, and says whether to poll for more.
+    /// Records whether there was work at `now`, and returns whether to poll for more.
     #[inline]
     pub fn should_poll(&mut self, has_worked: bool, now: Duration) -> bool {
-        let quiet = now.saturating_sub(self.last_work);
+        let gap = now.saturating_sub(self.last_work);
         if has_worked {
-            // A lull that was slept through includes the time to wake.
-            (self.last_work, self.is_brisk) = (now, quiet / 4 < self.longest);
-            return self.is_brisk;
+            // A gap that the receiver slept through includes the wake-up latency, so up to four
+            // windows still count as short.
+            (self.last_work, self.is_frequent) = (now, gap / 4 < self.window);
+            return self.is_frequent;
         }
-        self.is_brisk && quiet < self.longest
+        self.is_frequent && gap < self.window
     }
 }
 
@@ -44,7 +45,7 @@ mod tests {
 
     #[test]
     fn it_polls_only_after_frames_that_came_close_together_and_not_for_long() {
-        let mut lull = BusyPoll::new(BusyPoll::LONGEST);
+        let mut poll = BusyPoll::new(BusyPoll::LONGEST);
         let steps = [
             (true, 9000),
             (false, 9001),
@@ -54,7 +55,7 @@ mod tests {
             (true, 20_000),
         ];
         let polls = steps
-            .map(|(has_worked, time)| lull.should_poll(has_worked, Duration::from_micros(time)));
+            .map(|(has_worked, time)| poll.should_poll(has_worked, Duration::from_micros(time)));
         assert_eq!(polls, [false, false, true, true, false, false]);
         assert!(BusyPoll::new(Duration::MAX).should_poll(false, Duration::from_secs(1 << 40)));
     }

@@ -1,4 +1,4 @@
-//! Waking a sleeping receiver without ever waiting for it.
+//! Wakes a sleeping receiver, without ever blocking on it.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use nix::sys::socket::{MsgFlags, send};
 /// A descriptor that the receiver's poller reports when it is written to.
 #[derive(Debug)]
 pub(crate) enum Doorbell {
-    /// An eventfd. The cheaper kind, but whoever shares it can make a write block.
+    /// An eventfd. It is cheaper, but any process that shares it can make a write block.
     Event(OwnedFd),
     /// Our end of a socket pair, for a receiver that is not trusted.
     Socket(OwnedFd),
@@ -28,9 +28,9 @@ impl Doorbell {
     }
 }
 
-/// A wake-up that is owed to a receiver, if any, and is sent when this is dropped.
+/// A pending wake-up for a receiver, if one is needed. It is sent when this is dropped.
 ///
-/// The woken thread often takes the waker's core at once, and would leave it holding its locks.
+/// Drop it after releasing your locks: the woken thread often preempts the waker at once.
 #[derive(Debug, Default)]
 pub struct Wakeup(Option<Arc<Doorbell>>);
 

@@ -1,4 +1,4 @@
-//! A queue within one process, which hands over the buffers themselves.
+//! A queue within one process. It passes on the buffers themselves, without copying.
 
 use std::collections::VecDeque;
 use std::io;
@@ -7,8 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use usnet_packet::{Batch, Capabilities};
-use usnet_packet::{Frame, Pool};
+use usnet_packet::{Batch, Capabilities, Frame, Pool};
 
 use super::{Doorbell, Flushed, Full, Receive, Transmit, Wakeup};
 

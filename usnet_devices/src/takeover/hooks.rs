@@ -1,70 +1,68 @@
-//! The hooks that put the switch between a NIC and the kernel, ahead of every other program's.
+//! The BPF hooks on a NIC's ingress and egress, which run before every other program's.
 //!
-//! They are tcx programs where the kernel has those (Linux 6.6), because every tcx program runs before
-//! all tc filters. Otherwise they are tc filters. Both kinds outlive their owner. So each hook is a
-//! *gate*: it jumps through a program array, which the kernel empties when our descriptor for it
-//! closes, and then does a second duty of its own.
+//! They are tcx programs if the kernel has tcx (Linux 6.6), because those run before all tc
+//! filters. Otherwise they are tc filters. Both kinds stay after their owner has died.
+//!
+//! So each hook is a *gate*: it tail-calls the real program through a program array. The kernel
+//! empties that array when our descriptor for it closes. The tail call then fails, and the gate
+//! continues with its own code, which is the fallback.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
-use netlink_packet_route::link::LinkFlags;
-use usnet_sys::bpf;
-use usnet_sys::bpf::{Map, MapKind};
-use usnet_sys::netlink::Netlink;
-use usnet_sys::tc;
-use usnet_sys::tc::Direction;
-use usnet_sys::{Context, tcx};
+use usnet_sys::Context;
+use usnet_sys::bpf::{self, Map, MapKind, tcx};
+use usnet_sys::netlink::tc::{self, Direction};
 
-use super::lease::{Changes, Lease};
-use super::programs::{self, Duty};
-use crate::host::link::Link;
+use super::lease::Lease;
+use super::programs::HookAction;
 
-/// Egress first, so that the switch learns a flow before it must judge it.
+/// Egress is hooked first, so that the switch has seen a flow's outgoing packet before it gets the
+/// reply.
 const DIRECTIONS: [Direction; 2] = [Direction::Egress, Direction::Ingress];
 
-/// Where our hooks stand among those of other programs.
+/// The position of our hooks among those of other programs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct HookOrder {
     /// Whether ours run first, in both directions.
     pub is_first: bool,
     /// Whether another program has a hook on the ingress.
     pub others_on_ingress: bool,
-    /// Whether one has a hook on the egress.
+    /// Whether another program has a hook on the egress.
     pub others_on_egress: bool,
 }
 
-/// The gates on one NIC. Dropping this leaves them to their second duty.
+/// The gates on one NIC. Dropping this switches them to their fallback.
 #[derive(Default)]
 pub(super) struct Hooks {
-    behind_gates: Option<Map>,
+    program_array: Option<Map>,
     /// By direction.
     gates: [Option<OwnedFd>; 2],
 }
 
 impl Hooks {
-    /// Has the hooks do `now`, and `afterwards` once this is dropped. It puts them first, and no frame
-    /// passes between the old hooks and the new.
-    pub(super) fn assign(
+    /// Installs hooks that do `now`, and do `afterwards` once this is dropped. They run first, and
+    /// they replace any earlier hooks of ours without a gap through which a frame could pass.
+    pub(super) fn install(
         &mut self,
         lease: &mut Lease,
-        now: Duty<'_>,
-        afterwards: Duty<'_>,
+        now: HookAction<'_>,
+        afterwards: HookAction<'_>,
     ) -> io::Result<()> {
-        let behind_gates =
+        let program_array =
             Map::of_descriptors(MapKind::Programs, 2).context("creating a BPF map")?;
         for direction in DIRECTIONS {
             let program = now.load(direction).context("loading BPF")?;
-            behind_gates.set(direction as u32, program.as_fd())?;
-            let gate = afterwards.load_gate(direction, &behind_gates);
+            program_array.set(direction as u32, program.as_fd())?;
+            let gate = afterwards.load_gate(direction, &program_array);
             let gate = gate.context("loading BPF")?;
-            match tcx::programs(lease.nic, direction)? {
+            match tcx::programs(lease.nic(), direction)? {
                 Some(present) => self.attach_by_tcx(lease, direction, &gate, &present)?,
                 None => attach_by_tc(lease, direction, &gate)?,
             }
             self.gates[direction as usize] = Some(gate);
         }
-        self.behind_gates = Some(behind_gates);
+        self.program_array = Some(program_array);
         Ok(())
     }
 
@@ -75,90 +73,62 @@ impl Hooks {
         gate: &OwnedFd,
         present: &[u32],
     ) -> io::Result<()> {
-        let (nic, id) = (lease.nic, bpf::program_id(gate.as_fd())?);
-        let ours = &lease.changes.programs;
+        let (nic, id) = (lease.nic(), bpf::program_id(gate.as_fd())?);
+        let ours = &lease.record().programs;
         let earlier = Vec::from_iter(present.iter().copied().filter(|it| ours.contains(it)));
         let is_first =
             |old: &&OwnedFd| bpf::program_id(old.as_fd()).ok().as_ref() == present.first();
         let replaced = self.gates[direction as usize].as_ref().filter(is_first);
-        lease.note(|changes| changes.programs.push(id))?;
+        lease.update_record(|record| record.programs.push(id))?;
         tcx::attach_first(nic, direction, gate.as_fd(), replaced.map(AsFd::as_fd))
             .context("attaching a tcx program")?;
         tcx::detach(nic, direction, &earlier)?;
         // A daemon of an earlier release used tc filters on every kernel.
-        if lease.changes.hooks {
-            tc::remove_filters(&mut lease.netlink, nic, direction)?;
+        if lease.record().tc_filters {
+            tc::remove_filters(lease.netlink(), nic, direction)?;
         }
         let attached = DIRECTIONS.map(|direction| tcx::programs(nic, direction));
         let attached = attached.into_iter().collect::<io::Result<Vec<_>>>()?;
         let is_attached = |id: &u32| attached.iter().flatten().any(|all| all.contains(id));
-        lease.note(|changes| changes.programs.retain(is_attached))
+        lease.update_record(|record| record.programs.retain(is_attached))
     }
 }
 
 fn attach_by_tc(lease: &mut Lease, direction: Direction, gate: &OwnedFd) -> io::Result<()> {
-    // What is in the way now has taken the place of our filters, and would leave the kernel open.
-    if lease.changes.hooks
-        && let Some(obstacle) = tc::remove_obstacle(&mut lease.netlink, lease.nic, direction)?
+    let nic = lease.nic();
+    // Something that replaced our earlier filters would leave the kernel unguarded, so remove it.
+    if lease.record().tc_filters
+        && let Some(obstacle) = tc::remove_obstacle(lease.netlink(), nic, direction)?
     {
         tracing::warn!("removed {obstacle}, which another program had put in place of our hook");
     }
-    let added = tc::ensure_qdisc(&mut lease.netlink, lease.nic).context("adding a clsact qdisc")?;
-    lease.note(|changes| {
-        changes.hooks = true;
-        changes.added_clsact |= added;
+    let added = tc::ensure_qdisc(lease.netlink(), nic).context("adding a clsact qdisc")?;
+    lease.update_record(|record| {
+        record.tc_filters = true;
+        record.added_clsact |= added;
     })?;
-    tc::set_filter(&mut lease.netlink, lease.nic, direction, gate.as_fd())
+    tc::set_filter(lease.netlink(), nic, direction, gate.as_fd())
         .context("adding a tc filter at priority 1 (other filters must use 2 and up)")
 }
 
-pub(super) fn standing(lease: &mut Lease) -> io::Result<HookOrder> {
-    let mut standing = HookOrder {
+pub(super) fn order(lease: &mut Lease) -> io::Result<HookOrder> {
+    let nic = lease.nic();
+    let mut order = HookOrder {
         is_first: true,
         ..HookOrder::default()
     };
     for direction in DIRECTIONS {
-        let filters = tc::filters(&mut lease.netlink, lease.nic, direction)?;
-        let is_ours = |id: &u32| lease.changes.programs.contains(id);
-        let programs = tcx::programs(lease.nic, direction)?;
-        standing.is_first &= match &programs {
+        let filters = tc::filters(lease.netlink(), nic, direction)?;
+        let is_ours = |id: &u32| lease.record().programs.contains(id);
+        let programs = tcx::programs(lease.nic(), direction)?;
+        order.is_first &= match &programs {
             Some(programs) => programs.first().is_some_and(is_ours),
             None => filters.is_first,
         };
         *match direction {
-            Direction::Ingress => &mut standing.others_on_ingress,
-            Direction::Egress => &mut standing.others_on_egress,
+            Direction::Ingress => &mut order.others_on_ingress,
+            Direction::Egress => &mut order.others_on_egress,
         } = filters.others || !programs.iter().flatten().all(is_ours);
     }
-    Ok(standing)
-}
-
-/// Gives the TAP's ingress a program.
-pub(super) fn hook_tap(netlink: &mut Netlink, tap: &Link, program: &OwnedFd) -> io::Result<()> {
-    tc::ensure_qdisc(netlink, tap.index)?;
-    tc::set_filter(netlink, tap.index, Direction::Ingress, program.as_fd())
-}
-
-/// Makes what is written to the TAP arrive on the NIC.
-pub(super) fn join_tap(netlink: &mut Netlink, nic: &Link, tap: &Link) -> io::Result<()> {
-    let reinject = programs::reinject(nic.index).context("loading BPF")?;
-    hook_tap(netlink, tap, &reinject)?;
-    // Without an address or ARP the kernel has nothing of its own to say there.
-    tap.bring_up(netlink, LinkFlags::Noarp)
-        .context("bringing the TAP up")
-}
-
-/// Removes the hooks from a NIC, and its qdisc too if that is ours and nobody else uses it.
-pub(super) fn remove(netlink: &mut Netlink, nic: u32, changes: &Changes) -> io::Result<()> {
-    let mut others = false;
-    for direction in DIRECTIONS {
-        tcx::detach(nic, direction, &changes.programs)?;
-        if changes.hooks {
-            others |= tc::remove_filters(netlink, nic, direction)?.others;
-        }
-    }
-    if changes.added_clsact && !others {
-        tc::remove_qdisc(netlink, nic)?;
-    }
-    Ok(())
+    Ok(order)
 }

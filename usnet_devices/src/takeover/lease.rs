@@ -1,56 +1,32 @@
-//! The sole right to change one NIC, and the record of what was changed.
+//! The exclusive right to change one NIC, and the undoing of those changes.
 //!
-//! Both are the NIC's TAP. Its name follows from the NIC's index, only one process can be attached
-//! to it, and each change is noted in its alias before it is made. If the owner is killed, the TAP
-//! stays, and the next owner either undoes what it says or, if the NIC was left shut, carries on.
+//! The NIC's TAP serves as the lock: its name follows from the NIC's index, and only one process
+//! can attach to it. Each change is written to the [`Record`] in the TAP's alias before it is made.
+//! If the owner is killed the TAP stays. The next owner then undoes the changes or, if the NIC was
+//! left guarded, continues from there.
 
-use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
 
 use netlink_packet_route::link::LinkAttribute;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-use usnet_sys::netlink::Netlink;
-use usnet_sys::{Context, ethtool, qdisc, retry_while_busy, tap, tc};
+use usnet_sys::bpf::tcx;
+use usnet_sys::ethtool::{self, Offloads};
+use usnet_sys::netlink::tc::{self, Direction};
+use usnet_sys::netlink::{Netlink, qdisc};
+use usnet_sys::{Context, retry_while_busy, tap};
 
-use super::{hooks, migration};
+use super::migration;
+use super::record::Record;
 use crate::host::link::Link;
 
 const TAP_PREFIX: &str = "usnet";
 /// The TAP's index is the NIC's plus this, so that it is the same after a restart.
 const INDEX_OFFSET: u32 = 1_000_000;
 
-/// What there is to undo. A later release must still read it: fields may only be added.
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(super) struct Changes {
-    /// The offloads that had been asked for.
-    pub(super) offloads: Vec<u32>,
-    /// Whether there may be tc filters.
-    pub(super) hooks: bool,
-    /// The ids of the tcx programs that there may be.
-    #[serde(rename = "tcx")]
-    pub(super) programs: Vec<u32>,
-    pub(super) added_clsact: bool,
-    /// The root qdisc, as [`qdisc::root`] gave it.
-    pub(super) root_qdisc: Option<String>,
-    pub(super) moved_addresses: bool,
-    /// The name of the backend that they were made for.
-    pub(super) backend: String,
-    /// Whether the hooks are to keep the wire from the kernel when their owner is gone.
-    #[serde(rename = "closed")]
-    pub(super) guarded: bool,
-    /// Whether they do that by the shield.
-    pub(super) shield: bool,
-}
-
-/// The TAP of the NIC with this index, and what it has noted, if there is one.
-pub(super) fn record(netlink: &mut Netlink, nic: u32) -> Option<(Link, Changes)> {
-    let tap = Link::by_index(netlink, INDEX_OFFSET + nic).ok()?;
-    let changes = serde_json::from_str(&tap.alias).unwrap_or_default();
-    Some((tap, changes))
+/// The TAP of the NIC with this index, if it has one.
+pub(super) fn find_tap(netlink: &mut Netlink, nic: u32) -> Option<Link> {
+    Link::by_index(netlink, INDEX_OFFSET + nic).ok()
 }
 
 fn open_tap(netlink: &mut Netlink, nic: u32) -> io::Result<(Link, OwnedFd)> {
@@ -71,25 +47,25 @@ fn open_tap(netlink: &mut Netlink, nic: u32) -> io::Result<(Link, OwnedFd)> {
     Ok((tap, device))
 }
 
-/// Unless the NIC is to stay shut, dropping it undoes all changes and removes the TAP.
+/// Unless the record says that the NIC stays guarded, dropping this undoes all changes and removes
+/// the TAP.
 pub(super) struct Lease {
-    pub(super) netlink: Netlink,
-    pub(super) tap: Link,
-    pub(super) device: OwnedFd,
-    /// Too large for the alias, so only its owner can put a configured root qdisc back.
-    pub(super) qdiscs: qdisc::Tree,
-    /// Whether the last owner did not hand the NIC back.
-    pub(super) inherited: bool,
-    pub(super) nic: u32,
-    /// To be altered by [`Self::note`].
-    pub(super) changes: Changes,
+    netlink: Netlink,
+    tap: Link,
+    device: OwnedFd,
+    /// The saved qdiscs are too large for the alias, so only this process can restore them.
+    qdiscs: qdisc::Tree,
+    inherited: bool,
+    nic: u32,
+    /// Change it only through [`Self::update_record`].
+    record: Record,
 }
 
 impl Lease {
-    /// The error is `ResourceBusy` if a live process has it.
+    /// Takes the lease for a NIC. The error is `ResourceBusy` if a live process has it.
     pub(super) fn take(nic: u32) -> io::Result<Self> {
         let mut lease = Self::attach(nic)?;
-        if lease.changes.guarded {
+        if lease.record.guarded {
             lease.inherited = true;
         } else if !lease.tap.alias.is_empty() {
             tracing::info!("cleaning up after a usnetd that was killed");
@@ -104,7 +80,7 @@ impl Lease {
     fn attach(nic: u32) -> io::Result<Self> {
         let mut netlink = Netlink::route()?;
         let (tap, device) = open_tap(&mut netlink, nic)?;
-        let changes = serde_json::from_str(&tap.alias).unwrap_or_default();
+        let record = Record::of(&tap);
         Ok(Self {
             netlink,
             tap,
@@ -112,12 +88,12 @@ impl Lease {
             qdiscs: qdisc::Tree::default(),
             inherited: false,
             nic,
-            changes,
+            record,
         })
     }
 
-    /// The indexes of the NICs that are held, or were by a process that was killed.
-    pub(super) fn taken() -> io::Result<Vec<u32>> {
+    /// The indexes of the NICs that are leased, or were leased by a process that was killed.
+    pub(super) fn leased_nics() -> io::Result<Vec<u32>> {
         let nic = |link: &Link| {
             link.index
                 .checked_sub(INDEX_OFFSET)
@@ -129,8 +105,40 @@ impl Lease {
             .collect())
     }
 
+    /// The NIC's index.
+    pub(super) fn nic(&self) -> u32 {
+        self.nic
+    }
+
+    pub(super) fn tap(&self) -> &Link {
+        &self.tap
+    }
+
+    /// A new descriptor for the TAP's frames.
+    pub(super) fn tap_descriptor(&self) -> io::Result<OwnedFd> {
+        self.device.try_clone()
+    }
+
+    pub(super) fn netlink(&mut self) -> &mut Netlink {
+        &mut self.netlink
+    }
+
+    /// Borrows both at once, for configuring the TAP.
+    pub(super) fn netlink_and_tap(&mut self) -> (&mut Netlink, &Link) {
+        (&mut self.netlink, &self.tap)
+    }
+
+    pub(super) fn record(&self) -> &Record {
+        &self.record
+    }
+
+    /// Whether the previous owner ended without releasing the NIC.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.inherited
+    }
+
     /// Whether someone has deleted the TAP.
-    pub(super) fn has_lost_tap(&mut self) -> bool {
+    fn has_lost_tap(&mut self) -> bool {
         Link::by_index(&mut self.netlink, self.tap.index)
             .is_err_and(|error| error.kind() == ErrorKind::NotFound)
     }
@@ -139,34 +147,48 @@ impl Lease {
     pub(super) fn replace_lost_tap(&mut self) -> io::Result<()> {
         if self.has_lost_tap() {
             (self.tap, self.device) = open_tap(&mut self.netlink, self.nic)?;
-            // They have gone with it.
-            self.note(|changes| changes.moved_addresses = false)?;
+            // The moved addresses were deleted with the old TAP.
+            self.update_record(|record| record.moved_addresses = false)?;
         }
         Ok(())
     }
 
-    /// Notes a change that is about to be made.
-    pub(super) fn note(&mut self, change: impl FnOnce(&mut Changes)) -> io::Result<()> {
-        change(&mut self.changes);
-        // An alias holds 255 bytes, so what is false is left out.
-        let mut fields: BTreeMap<String, Value> = serde_json::from_value(json!(self.changes))?;
-        fields.retain(|_, value| !matches!(value, Value::Null | Value::Bool(false)));
-        let alias = LinkAttribute::IfAlias(serde_json::to_string(&fields)?);
+    /// Records a change before it is made, and makes the TAP persistent.
+    pub(super) fn update_record(&mut self, change: impl FnOnce(&mut Record)) -> io::Result<()> {
+        change(&mut self.record);
+        let alias = LinkAttribute::IfAlias(self.record.to_alias()?);
         self.tap.set(&mut self.netlink, alias)?;
         tap::persist(self.device.as_fd(), true)
     }
 
-    /// It may have been renamed. If it is gone, so is all that we did to it.
-    fn nic(&mut self) -> io::Result<Option<Link>> {
+    /// Looks the NIC up again, since it may have been renamed. If it is gone, there is nothing to
+    /// undo.
+    fn find_nic(&mut self) -> io::Result<Option<Link>> {
         match Link::by_index(&mut self.netlink, self.nic) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             nic => nic.map(Some),
         }
     }
 
-    /// netmap's generic adapter replaces the root qdisc, and leaves a `pfifo` behind.
+    /// Turns offloads off, after recording the NIC's original features.
+    pub(super) fn disable_offloads(&mut self, nic: &Link, offloads: Offloads) -> io::Result<()> {
+        if self.record.offloads.is_empty() {
+            let before = ethtool::requested(&nic.name).context("reading its offloads")?;
+            self.update_record(|record| record.offloads = before)?;
+        }
+        ethtool::disable(&nic.name, offloads).context("turning offloads off")
+    }
+
+    /// Saves the NIC's qdiscs for [`Self::restore_qdisc`].
+    pub(super) fn save_qdisc(&mut self) -> io::Result<()> {
+        let root = qdisc::root(&mut self.netlink, self.nic)?;
+        self.qdiscs = qdisc::Tree::save(&mut self.netlink, self.nic)?;
+        self.update_record(|record| record.root_qdisc = Some(root))
+    }
+
+    /// Restores the root qdisc. netmap's generic adapter replaces it, and leaves a `pfifo` behind.
     pub(super) fn restore_qdisc(&mut self) -> io::Result<()> {
-        let Some((before, nic)) = self.changes.root_qdisc.clone().zip(self.nic()?) else {
+        let Some((before, nic)) = self.record.root_qdisc.clone().zip(self.find_nic()?) else {
             return Ok(());
         };
         let (tree, netlink) = (mem::take(&mut self.qdiscs), &mut self.netlink);
@@ -185,36 +207,51 @@ impl Lease {
         Ok(())
     }
 
-    /// Undoes all but the filters.
+    /// Restores the NIC's addresses, qdisc and offloads. The hooks stay.
     fn restore(&mut self, nic: &Link) -> io::Result<()> {
-        if self.changes.moved_addresses {
+        if self.record.moved_addresses {
             migration::migrate(&mut self.netlink, &self.tap, nic)?;
         }
         self.restore_qdisc().context("restoring the qdisc")?;
-        match &self.changes.offloads[..] {
+        match &self.record.offloads[..] {
             [] => Ok(()),
             offloads => ethtool::restore(&nic.name, offloads).context("restoring offloads"),
         }
     }
 
-    /// Makes the NIC and the TAP ready for any backend, and leaves the NIC's filters as they are.
-    pub(super) fn unwind(&mut self, nic: &Link) -> io::Result<()> {
+    /// Undoes one backend's changes to the NIC and the TAP. The NIC's hooks stay.
+    pub(super) fn undo_backend(&mut self, nic: &Link) -> io::Result<()> {
         self.restore(nic)?;
         tc::remove_qdisc(&mut self.netlink, self.tap.index)?;
         self.tap.take_down(&mut self.netlink)?;
-        self.note(|changes| {
-            (changes.offloads, changes.backend) = Default::default();
-            (changes.root_qdisc, changes.moved_addresses) = (None, false);
+        self.update_record(|record| {
+            (record.offloads, record.backend) = Default::default();
+            (record.root_qdisc, record.moved_addresses) = (None, false);
         })
     }
 
-    /// Puts the NIC back as it was. After an error the record stays, for another try.
+    /// Removes our hooks, and the `clsact` qdisc if we added it and nobody else uses it.
+    fn remove_hooks(&mut self) -> io::Result<()> {
+        let mut has_others = false;
+        for direction in [Direction::Egress, Direction::Ingress] {
+            tcx::detach(self.nic, direction, &self.record.programs)?;
+            if self.record.tc_filters {
+                has_others |= tc::remove_filters(&mut self.netlink, self.nic, direction)?.others;
+            }
+        }
+        if self.record.added_clsact && !has_others {
+            tc::remove_qdisc(&mut self.netlink, self.nic)?;
+        }
+        Ok(())
+    }
+
+    /// Undoes all changes. After an error the record stays, for another attempt.
     pub(super) fn undo(&mut self) -> io::Result<()> {
-        if let Some(nic) = self.nic()? {
-            hooks::remove(&mut self.netlink, nic.index, &self.changes).context("removing hooks")?;
+        if let Some(nic) = self.find_nic()? {
+            self.remove_hooks().context("removing hooks")?;
             self.restore(&nic)?;
         }
-        self.changes = Changes::default();
+        self.record = Record::default();
         if self.has_lost_tap() {
             return Ok(());
         }
@@ -227,8 +264,9 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         // Without the NIC, or without the record, no later owner could carry on.
-        let lasts = self.changes.guarded && !matches!(self.nic(), Ok(None)) && !self.has_lost_tap();
-        if !lasts && let Err(error) = self.undo() {
+        let stays_guarded =
+            self.record.guarded && !matches!(self.find_nic(), Ok(None)) && !self.has_lost_tap();
+        if !stays_guarded && let Err(error) = self.undo() {
             tracing::error!(
                 "interface {} is not as it was ({error}); `usnetd --release` tries again",
                 self.nic

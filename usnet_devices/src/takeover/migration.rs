@@ -1,7 +1,7 @@
-//! Moves addresses, routes and permanent neighbours from one interface to another.
+//! Moves addresses, routes and permanent neighbours between a NIC and its TAP, for macvtap.
 //!
-//! Everything is added at the new place before it is removed from the old, so a move that was cut
-//! short loses nothing, and can be finished or reversed by another.
+//! Everything is added to the new interface before it is removed from the old one. So an
+//! interrupted move loses nothing, and a later call can finish or reverse it.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -19,7 +19,7 @@ use usnet_sys::{Context, retry_while_busy};
 
 use crate::host::link::Link;
 
-/// `USER_HZ`, the unit of a route's remaining life.
+/// `USER_HZ`, the unit of a route's remaining lifetime.
 const TICKS: u32 = 100;
 
 fn settings(version: &str, link: &Link) -> PathBuf {
@@ -49,17 +49,18 @@ pub(super) fn migrate(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Resu
         routes(netlink, from)?,
         neighbours(netlink, from)?,
     );
-    let unless_there = |result: io::Result<_>| match result {
+    let ignore_existing = |result: io::Result<_>| match result {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
         result => result.map(drop::<Vec<Message>>),
     };
 
-    // The addresses have been checked for duplicates once, and could not be used meanwhile.
+    // Skip duplicate address detection: the addresses have passed it already, and would be unusable
+    // while it ran.
     let detection = settings("ipv6", to).join("accept_dad");
     let before =
         fs::read(&detection).and_then(|before| fs::write(&detection, "0").map(|()| before));
     let added = addresses.iter().try_for_each(|address| {
-        unless_there(netlink.request(
+        ignore_existing(netlink.request(
             Message::NewAddress(move_address(address, from, to)),
             NLM_F_CREATE,
         ))
@@ -76,7 +77,7 @@ pub(super) fn migrate(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Resu
             } else {
                 NLM_F_APPEND
             };
-        unless_there(netlink.request(Message::NewRoute(move_route(route, from, to)), flags))
+        ignore_existing(netlink.request(Message::NewRoute(move_route(route, from, to)), flags))
             .context("moving a route")?;
     }
     for neighbour in &neighbours {
@@ -87,7 +88,7 @@ pub(super) fn migrate(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Resu
             .context("moving a neighbour")?;
     }
 
-    // Each removal may take later entries with it.
+    // Errors are ignored, because one removal may delete later entries too.
     let routes = routes
         .iter()
         .rev()
@@ -103,9 +104,14 @@ pub(super) fn migrate(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Resu
     Ok(())
 }
 
-/// Every interface has a route for IPv6's groups, and the kernel takes the first of them. If that is
-/// `from`'s, which has no address any more, `to` gets a better one.
-pub(super) fn draw_multicast(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Result<()> {
+/// Makes the kernel send IPv6 multicast on `to`. Every interface has a multicast route, and the
+/// kernel uses the first. If that is on `from`, which has lost its addresses, `to` gets a route
+/// with a lower metric.
+pub(super) fn prefer_for_multicast(
+    netlink: &mut Netlink,
+    from: &Link,
+    to: &Link,
+) -> io::Result<()> {
     let all = netlink.dump(Message::GetRoute(RouteMessage::default()))?;
     let first = all.into_iter().find_map(|answer| match answer {
         Message::NewRoute(route)
@@ -146,11 +152,12 @@ fn addresses(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<AddressMessag
     Ok(addresses)
 }
 
-/// Even without duplicate detection an IPv6 address is tentative for a moment, and no route can
-/// name it as its source. On a link without carrier it stays so.
+/// Waits until the link's addresses are usable. Even without duplicate address detection, an IPv6
+/// address is briefly tentative, and no route can use it as its source. Without carrier it stays
+/// tentative, so a timeout is no error.
 fn await_addresses(netlink: &mut Netlink, link: &Link) -> io::Result<()> {
     use netlink_packet_route::address::AddressHeaderFlags as Flags;
-    let settled = retry_while_busy(|| {
+    let outcome = retry_while_busy(|| {
         let tentative = |address: &AddressMessage| address.header.flags.contains(Flags::Tentative);
         if addresses(netlink, link)?.iter().any(tentative) {
             Err(ErrorKind::ResourceBusy.into())
@@ -158,19 +165,17 @@ fn await_addresses(netlink: &mut Netlink, link: &Link) -> io::Result<()> {
             Ok(())
         }
     });
-    settled.or_else(|error| {
-        if error.kind() == ErrorKind::ResourceBusy {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::ResourceBusy => Ok(()),
+        outcome => outcome,
+    }
 }
 
 fn move_address(address: &AddressMessage, from: &Link, to: &Link) -> AddressMessage {
     let mut moved = address.clone();
     moved.header.index = to.index;
-    // A label of the operator's, such as `eth0:web`, stays as it is.
+    // The default label is the interface's name, and is dropped. A custom one, such as `eth0:web`,
+    // stays.
     moved
         .attributes
         .retain(|attribute| *attribute != AddressAttribute::Label(from.name.clone()));
@@ -192,7 +197,8 @@ fn is_multipath(route: &RouteMessage) -> bool {
         .any(|attribute| matches!(attribute, RouteAttribute::MultiPath(_)))
 }
 
-/// The routes of all tables that the kernel does not derive from addresses, gateways last.
+/// The link's routes in all tables, except those that the kernel derives from addresses. Routes
+/// with a gateway come last, because they depend on the others.
 fn routes(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<RouteMessage>> {
     let through_link = |answer| match answer {
         Message::NewRoute(route)
@@ -231,7 +237,8 @@ fn routes(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<RouteMessage>> {
     Ok(routes)
 }
 
-/// Also drops what the kernel reports but will not be told.
+/// The same route on `to`, without the flags and attributes that the kernel reports but refuses in
+/// a request.
 fn move_route(route: &RouteMessage, from: &Link, to: &Link) -> RouteMessage {
     let mut moved = route.clone();
     moved.header.flags &= RouteFlags::Onlink;

@@ -1,113 +1,103 @@
-//! Takes over a NIC, and yields the queues of its NIC link and its host link.
+//! Puts the switch between a NIC and the kernel, and undoes that.
 //!
-//! The work is split between two processes. A privileged one makes a [`Takeover`], prepares a
-//! backend, and passes the [`Handover`] on. The other calls [`Handover::open`]. Only then does
-//! [`Takeover::engage`] divert the traffic, so that as little as possible is lost at the start.
+//! Two processes share the work. The supervisor, which is privileged, creates a [`Takeover`],
+//! prepares a backend and sends the [`Handover`] to the forwarder. The forwarder calls
+//! [`Handover::open`]. Only then does [`Takeover::activate`] divert the traffic, so that few frames
+//! are lost at the start.
+//!
+//! A NIC is *guarded* while frames from the wire cannot reach the kernel unchecked: the switch, the
+//! shield or a hook that drops everything is in the way.
 
-mod following;
+mod backend_state;
+mod fallback;
 mod hooks;
 mod lease;
 mod migration;
-pub(crate) mod programs;
-mod setup;
-mod survey;
+mod programs;
+mod record;
+mod report;
+mod xdp_redirect;
 
 use std::io::{self, ErrorKind};
+use std::mem;
 use std::os::fd::OwnedFd;
 
+use netlink_packet_route::link::LinkAttribute;
+use usnet_packet::Vlan;
+use usnet_packet::host::Interface;
 use usnet_sys::Context;
-use usnet_sys::ethtool::Offloads;
+use usnet_sys::ethtool::{self, Offloads};
 use usnet_sys::netlink::Netlink;
 
-use crate::backend::macvtap::Macvtap;
 use crate::backend::netmap::{PortKind, PortOptions, Registration};
-use crate::backend::{Backend, Handover, XdpQueues, packet, xdp};
+use crate::backend::{Backend, Handover, XdpQueues};
 use crate::host::link::Link;
-pub use following::Health;
+use backend_state::{BackendState, refuse_vlans};
+pub use fallback::Fallback;
+use fallback::LoadedFallback;
 pub use hooks::HookOrder;
 use hooks::Hooks;
 use lease::Lease;
-use programs::{Duty, Shield, Sinks};
+use programs::{HookAction, Sinks};
 pub use programs::{OpenPorts, RuleSet};
-pub use survey::{Guarded, NicReport, NicState, check_support, guarded_interfaces};
+pub use report::{Guarded, NicReport, NicState, check_support, guarded_interfaces};
 
-/// What stands between the wire and the kernel when no switch does.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Fallback {
-    /// Nothing.
-    Open,
-    /// Hooks that drop every frame.
-    Closed,
-    /// The shield, with these rules.
-    Shield(Vec<RuleSet>),
+/// Whether a takeover still works.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    /// It works.
+    Good,
+    /// Someone has deleted the TAP or set it down. Call [`Takeover::repair`].
+    TapIsBroken,
+    /// The NIC is gone.
+    Gone,
 }
 
-/// What a backend holds that ends with the process.
-enum Hold {
-    Hooks(Option<xdp::Redirect>),
-    Macvtap(Macvtap, OwnedFd),
-    /// With our own copies of its descriptors, the NIC stays netmap's when the queues close.
-    Netmap {
-        _descriptors: Vec<OwnedFd>,
-    },
-}
-
-/// The privileged side's hold on one NIC. Dropping it leaves the NIC to its [`Fallback`] if it was
-/// [engaged](Self::engage), and otherwise as it was; on netmap, the queues must be closed first.
+/// The supervisor's control of one NIC.
+///
+/// Dropping it leaves the NIC to its [`Fallback`] if it was [activated](Self::activate), and
+/// otherwise restores the NIC. On netmap, the queues must be closed first.
 pub struct Takeover {
-    // Dropped in this order: veth ties its offloads to having an XDP program.
+    // The fields drop in this order. The XDP program must go before the lease restores the offloads,
+    // because veth changes its offloads while it has one.
     hooks: Hooks,
-    hold: Option<Hold>,
+    backend: BackendState,
     sinks: Sinks,
-    fallback: Fallback,
-    /// Loaded, if that is the fallback.
-    shield: Option<Shield>,
+    fallback: LoadedFallback,
     lease: Lease,
     nic: Link,
-    /// Whether the kernel is cut off from the wire, and must stay so whatever is set up next.
+    /// Whether the NIC is guarded now. It must then stay so while backends are replaced.
     is_guarded: bool,
     workers: u32,
 }
 
-impl Drop for Takeover {
-    fn drop(&mut self) {
-        if self.lease.changes.guarded
-            && self.is_held_by_queues()
-            && let Err(error) = self.yield_to_fallback()
-        {
-            tracing::error!("{} may not stay shut: {error}", self.nic.name);
-        }
-    }
-}
-
 impl Takeover {
-    /// Reserves the interface called `name`. It changes nothing, but to undo what an earlier owner
-    /// that was killed has left open.
+    /// Reserves the interface called `name`. It changes nothing, except that it cleans up after a
+    /// killed owner whose fallback was open.
     pub fn new(name: &str) -> io::Result<Self> {
         let nic = Link::by_name(&mut Netlink::route()?, name)?;
         nic.interface()?;
         let lease = Lease::take(nic.index)?;
         Ok(Self {
             hooks: Hooks::default(),
+            backend: BackendState::None,
             sinks: Sinks::open().context("opening the sinks for firewall probes")?,
-            fallback: Fallback::Open,
-            shield: None,
-            hold: None,
-            is_guarded: lease.changes.guarded,
+            fallback: LoadedFallback::default(),
+            is_guarded: lease.record().guarded,
             workers: 1,
             lease,
             nic,
         })
     }
 
-    /// Puts the NIC back as it was before any owner had it.
+    /// Restores the NIC to its state before any owner took it over.
     pub fn release(mut self) -> io::Result<()> {
-        self.hold = None;
+        self.backend = BackendState::None;
         self.lease.undo()
     }
 
-    /// Undoes what earlier owners have left on any interface. Returns each interface that is or was
-    /// held, with the outcome.
+    /// Undoes what earlier owners have left on any interface. Returns the name of each interface
+    /// that is or was taken over, with the outcome.
     pub fn release_all() -> io::Result<Vec<(String, io::Result<()>)>> {
         let mut netlink = Netlink::route()?;
         let release = |nic: u32| {
@@ -115,17 +105,22 @@ impl Takeover {
                 .map_or_else(|_| format!("interface {nic}"), |link| link.name);
             (name, Lease::take(nic).and_then(|mut lease| lease.undo()))
         };
-        Ok(Lease::taken()?.into_iter().map(release).collect())
+        Ok(Lease::leased_nics()?.into_iter().map(release).collect())
     }
 
-    /// Whether it had a switch before, which did not hand it back.
+    /// Whether an earlier switch had the NIC and did not release it.
     pub fn is_inherited(&self) -> bool {
-        self.lease.inherited || self.is_guarded
+        self.lease.is_inherited() || self.is_guarded
     }
 
-    /// Whether the NIC stays shut or shielded when this is dropped.
+    /// Whether the NIC stays closed or shielded when this is dropped.
     pub fn stays_guarded(&self) -> bool {
-        self.lease.changes.guarded
+        self.lease.record().guarded
+    }
+
+    /// Whether the NIC can be released only after the queues are closed, as on netmap.
+    pub fn is_held_by_queues(&self) -> bool {
+        matches!(self.backend, BackendState::Netmap { .. })
     }
 
     /// The NIC's name.
@@ -133,141 +128,204 @@ impl Takeover {
         &self.nic.name
     }
 
-    /// Its TAP's name.
+    /// The TAP's name.
     pub fn tap_name(&self) -> &str {
-        &self.lease.tap.name
+        &self.lease.tap().name
     }
 
     /// The interfaces on which the kernel may see the wire's frames: the NIC, then its TAP.
     pub fn indexes(&self) -> [u32; 2] {
-        [self.nic.index, self.lease.tap.index]
+        [self.nic.index, self.lease.tap().index]
     }
 
-    /// The kind of software device that it is, such as `veth`; `None` for a NIC with a driver.
+    /// The kind of a virtual device, such as `veth`. `None` for a NIC with a hardware driver.
     pub fn virtual_kind(&self) -> Option<&str> {
         self.nic.kind.as_deref()
     }
 
     /// How many receive queues the NIC has.
     pub fn queues(&self) -> io::Result<u32> {
-        Ok(usnet_sys::ethtool::queues(&self.nic.name)?.0)
+        Ok(ethtool::queues(&self.nic.name)?.0)
     }
 
-    /// Says how many threads will share the queues. `packet` opens a pair for each, and the other
-    /// backends have the NIC's own.
+    /// The interface as endpoints see it. Its index is the one that the kernel's routes use, which
+    /// with macvtap is the TAP's.
+    pub fn interface(&self) -> io::Result<Interface> {
+        let mut interface = self.nic.interface()?;
+        if let BackendState::Macvtap(..) = self.backend {
+            interface.index = self.lease.tap().index;
+        }
+        Ok(interface)
+    }
+
+    /// The VLAN devices on the NIC. The error is `Unsupported` if the backend drops their frames.
+    pub fn vlans(&mut self) -> io::Result<Vec<(Vlan, Interface)>> {
+        if !self.backend.diverts_by_hooks() {
+            return refuse_vlans(&mut self.lease, &self.nic).map(|()| Vec::new());
+        }
+        let links = self.nic.vlans(self.lease.netlink())?;
+        let describe = |link: &Link| link.vlan.zip(link.interface().ok());
+        Ok(links.iter().filter_map(describe).collect())
+    }
+
+    /// Whether our hooks run first; if not, call [`Self::activate`] again. The kernel announces no
+    /// new tcx program, so this must be polled.
+    pub fn hook_order(&mut self) -> io::Result<HookOrder> {
+        hooks::order(&mut self.lease)
+    }
+
+    /// Sets how many threads will share the queues. `packet` opens a socket for each; the other
+    /// backends use the NIC's own queues.
     pub fn set_workers(&mut self, workers: u32) {
         self.workers = workers.max(1);
     }
 
-    /// Sets a backend up, in place of any whose queues have been closed. A NIC that is shut stays so
-    /// throughout; after an error, another is as it was.
+    /// Sets what is left when this is dropped. It takes effect at the next [`Self::activate`].
+    pub fn set_fallback(&mut self, fallback: Fallback) -> io::Result<()> {
+        self.fallback.set(fallback)
+    }
+
+    /// Sets a backend up. The queues of any earlier backend must be closed. A guarded NIC stays
+    /// guarded throughout; any other is restored after an error.
     pub fn prepare(&mut self, backend: Backend) -> io::Result<(Handover, Vec<OwnedFd>)> {
-        self.make_way(backend)
-            .and_then(|()| self.set_up(backend))
+        self.try_prepare(backend)
             .or_else(|error| self.tear_down().and(Err(error)))
     }
 
-    /// What the same backend has set up is kept, as far as its new queues can use it.
-    fn make_way(&mut self, backend: Backend) -> io::Result<()> {
+    fn try_prepare(&mut self, backend: Backend) -> io::Result<(Handover, Vec<OwnedFd>)> {
+        // What the same backend set up before is reused, except that netmap must be opened afresh.
         match backend {
-            _ if !self.is_guarded => Ok(()),
-            _ if self.lease.changes.backend != backend.to_string() => self.tear_down(),
-            Backend::Netmap { .. } => self.yield_to_fallback(),
-            _ => Ok(()),
+            _ if !self.is_guarded => {}
+            _ if self.lease.record().backend != backend.to_string() => self.tear_down()?,
+            Backend::Netmap { .. } => self.drop_backend_guarded()?,
+            _ => {}
         }
+        let (state, lease, nic) = (&mut self.backend, &mut self.lease, &self.nic);
+        lease.update_record(|record| record.backend = backend.to_string())?;
+        if !self.is_guarded {
+            // Install hooks that do nothing, to find out now if another filter is in their way.
+            (self.hooks).install(lease, HookAction::Pass, HookAction::Pass)?;
+        }
+        let (details, descriptors) = match backend {
+            Backend::Packet => state.prepare_packet(lease, nic, self.workers),
+            Backend::Xdp { zero_copy } => state.prepare_xdp(lease, nic, zero_copy),
+            Backend::Macvtap => state.prepare_macvtap(lease, nic, &self.sinks),
+            Backend::Netmap { zero_copy } => state.prepare_netmap(lease, nic, zero_copy),
+        }?;
+        let handover = Handover::new(self.interface()?, backend, details);
+        Ok((handover, descriptors))
     }
 
-    /// Ends the backend's hold, without letting the wire at the kernel.
-    fn yield_to_fallback(&mut self) -> io::Result<()> {
-        let shield = self.shield.as_ref().map(Duty::Shield);
-        let now = shield.unwrap_or(Duty::DropAll);
-        let afterwards = if self.stays_guarded() {
-            now
-        } else {
-            Duty::Pass
-        };
-        self.hooks.assign(&mut self.lease, now, afterwards)?;
-        self.lease
-            .note(|changes| changes.shield = shield.is_some())?;
-        self.hold = None;
-        self.lease.restore_qdisc()
-    }
-
-    /// Undoes [`Self::prepare`], whose queues must be closed, so that another backend can be tried.
-    pub fn tear_down(&mut self) -> io::Result<()> {
-        if self.is_guarded {
-            return self
-                .yield_to_fallback()
-                .and_then(|()| self.lease.unwind(&self.nic));
+    /// Prepares the queues that the NIC has gained. Once they are open, [`Self::activate`] again.
+    pub fn add_queues(&mut self) -> io::Result<Option<(XdpQueues, Vec<OwnedFd>)>> {
+        match &mut self.backend {
+            BackendState::Xdp(redirect) => redirect.add_queues(&self.nic),
+            _ => Ok(None),
         }
-        self.hold = None;
-        self.lease.undo()
-    }
-
-    /// Says what is to be left when this is dropped. It holds from the next [`Self::engage`].
-    pub fn set_fallback(&mut self, fallback: Fallback) -> io::Result<()> {
-        if fallback != self.fallback {
-            self.shield = match &fallback {
-                Fallback::Shield(rules) => Some(Shield::new(rules).context("loading the shield")?),
-                _ => None,
-            };
-            self.fallback = fallback;
-        }
-        Ok(())
-    }
-
-    /// Puts the fallback in force at once, unless that is open. No backend may be prepared.
-    pub fn apply_fallback(&mut self) -> io::Result<()> {
-        if self.fallback == Fallback::Open {
-            return Ok(());
-        }
-        let was_guarded = self.stays_guarded();
-        self.lease.note(|changes| changes.guarded = true)?;
-        if let Err(error) = self.yield_to_fallback() {
-            self.lease.note(|changes| changes.guarded = was_guarded)?;
-            return Err(error);
-        }
-        self.is_guarded = true;
-        self.lease.unwind(&self.nic)?;
-        self.disable(Offloads::Gro)
     }
 
     /// Diverts all traffic to the queues, which must be open by now.
     pub fn activate(&mut self) -> io::Result<()> {
-        let guarded = self.fallback != Fallback::Open;
-        // The record never calls a NIC open that is shut: the next owner would begin by undoing it.
-        self.lease.note(|changes| changes.guarded |= guarded)?;
-        let fallback = match &self.shield {
-            Some(shield) => Duty::Shield(shield),
-            None if guarded => Duty::DropAll,
-            None => Duty::Pass,
+        let (lease, guarded) = (&mut self.lease, !self.fallback.is_open());
+        // The record must never say "open" while the hooks guard: the next owner would remove them.
+        lease.update_record(|record| record.guarded |= guarded)?;
+        let fallback = match guarded {
+            true => self.fallback.guard(),
+            false => HookAction::Pass,
         };
-        let (now, afterwards) = match self.hold {
-            Some(Hold::Hooks(_)) => (Duty::Divert(self.lease.tap.index, &self.sinks), fallback),
-            // The addresses stay on the TAP, so the NIC is of no use to the kernel.
-            Some(Hold::Macvtap(..)) => (Duty::BesideMacvtap, Duty::DropAll),
-            Some(Hold::Netmap { .. }) => (Duty::BesideNetmap(&self.sinks), fallback),
-            None => return Err(io::Error::other("no backend is prepared")),
+        let (now, afterwards) = match self.backend {
+            BackendState::Packet | BackendState::Xdp(_) => {
+                (HookAction::Divert(lease.tap().index, &self.sinks), fallback)
+            }
+            // After a crash the addresses stay on the TAP, so the NIC is of no use to the kernel.
+            BackendState::Macvtap(..) => (HookAction::BesideMacvtap, HookAction::DropAll),
+            BackendState::Netmap { .. } => (HookAction::BesideNetmap(&self.sinks), fallback),
+            BackendState::None => return Err(io::Error::other("no backend is prepared")),
         };
-        self.hooks.assign(&mut self.lease, now, afterwards)?;
+        self.hooks.install(lease, now, afterwards)?;
         self.is_guarded = true;
-        match &mut self.hold {
-            Some(Hold::Hooks(Some(redirect))) => redirect.activate()?,
-            Some(Hold::Macvtap(..)) => {
-                self.lease.note(|changes| changes.moved_addresses = true)?;
-                let (netlink, tap) = (&mut self.lease.netlink, &self.lease.tap);
+        match &mut self.backend {
+            BackendState::Xdp(redirect) => redirect.activate()?,
+            BackendState::Macvtap(..) => {
+                lease.update_record(|record| record.moved_addresses = true)?;
+                let (netlink, tap) = lease.netlink_and_tap();
                 migration::migrate(netlink, &self.nic, tap)?;
-                migration::draw_multicast(netlink, &self.nic, tap)?;
+                migration::prefer_for_multicast(netlink, &self.nic, tap)?;
             }
             _ => {}
         }
-        let shield = self.shield.is_some();
-        (self.lease).note(|changes| (changes.guarded, changes.shield) = (guarded, shield))
+        let shield = self.fallback.is_shield();
+        lease.update_record(|record| (record.guarded, record.shield) = (guarded, shield))
     }
 
-    /// Whether the NIC can be handed back only once the queues are closed.
-    pub fn is_held_by_queues(&self) -> bool {
-        matches!(self.hold, Some(Hold::Netmap { .. }))
+    /// Puts the fallback in force at once, unless it is open. No backend may be prepared.
+    pub fn apply_fallback(&mut self) -> io::Result<()> {
+        if self.fallback.is_open() {
+            return Ok(());
+        }
+        let was_guarded = self.stays_guarded();
+        self.lease.update_record(|record| record.guarded = true)?;
+        if let Err(error) = self.drop_backend_guarded() {
+            (self.lease).update_record(|record| record.guarded = was_guarded)?;
+            return Err(error);
+        }
+        self.is_guarded = true;
+        self.lease.undo_backend(&self.nic)?;
+        self.lease.disable_offloads(&self.nic, Offloads::Gro)
+    }
+
+    /// Undoes [`Self::prepare`], so that another backend can be tried. The queues must be closed.
+    pub fn tear_down(&mut self) -> io::Result<()> {
+        if self.is_guarded {
+            self.drop_backend_guarded()?;
+            return self.lease.undo_backend(&self.nic);
+        }
+        self.backend = BackendState::None;
+        self.lease.undo()
+    }
+
+    /// Makes the hooks guard the NIC by themselves, and only then drops the backend.
+    fn drop_backend_guarded(&mut self) -> io::Result<()> {
+        let now = self.fallback.guard();
+        let afterwards = match self.stays_guarded() {
+            true => now,
+            false => HookAction::Pass,
+        };
+        self.hooks.install(&mut self.lease, now, afterwards)?;
+        (self.lease).update_record(|record| record.shield = self.fallback.is_shield())?;
+        self.backend = BackendState::None;
+        self.lease.restore_qdisc()
+    }
+
+    /// Reads the NIC's state again. With macvtap, it copies a new MTU or Ethernet address to the TAP.
+    pub fn refresh(&mut self) -> io::Result<Health> {
+        let (netlink, tap) = self.lease.netlink_and_tap();
+        let nic = match Link::by_index(netlink, self.nic.index) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Health::Gone),
+            nic => nic,
+        };
+        let must_be_up = self.backend.diverts_by_hooks();
+        if !Link::by_index(netlink, tap.index).is_ok_and(|tap| tap.is_up || !must_be_up) {
+            return Ok(Health::TapIsBroken);
+        }
+        let before = mem::replace(&mut self.nic, nic?);
+        if let (BackendState::Macvtap(macvtap, _), Some(mac)) = (&mut self.backend, self.nic.mac)
+            && (before.mtu, before.mac) != (self.nic.mtu, self.nic.mac)
+        {
+            macvtap.set_mtu(self.nic.mtu)?;
+            tap.set(netlink, LinkAttribute::Mtu(self.nic.mtu as u32))?;
+            if before.mac != self.nic.mac {
+                tap.set(netlink, LinkAttribute::Address(mac.into()))?;
+            }
+        }
+        Ok(Health::Good)
+    }
+
+    /// Replaces a deleted TAP and tears the backend down, whose queues must be closed. The NIC
+    /// stays guarded meanwhile.
+    pub fn repair(&mut self) -> io::Result<()> {
+        self.lease.replace_lost_tap()?;
+        self.tear_down()
     }
 
     /// Opens one end of a netmap pipe in the NIC's region. The error is `ResourceBusy` if anyone
@@ -277,19 +335,26 @@ impl Takeover {
         end: PortKind,
         poll_sends: bool,
     ) -> io::Result<(Registration, OwnedFd)> {
-        match self.hold {
-            Some(Hold::Netmap { .. }) => Registration::open(
-                &self.nic.name,
-                end,
-                PortOptions {
-                    poll_sends,
-                    ..PortOptions::default()
-                },
-            ),
-            _ => Err(io::Error::new(
-                ErrorKind::Unsupported,
-                "pipes need the netmap backend",
-            )),
+        let BackendState::Netmap { .. } = self.backend else {
+            let why = "pipes need the netmap backend";
+            return Err(io::Error::new(ErrorKind::Unsupported, why));
+        };
+        let options = PortOptions {
+            spare_buffers: 0,
+            poll_sends,
+        };
+        Registration::open(&self.nic.name, end, options)
+    }
+}
+
+impl Drop for Takeover {
+    fn drop(&mut self) {
+        // netmap's port must be closed and the qdisc restored, which the lease skips while guarded.
+        if self.stays_guarded()
+            && self.is_held_by_queues()
+            && let Err(error) = self.drop_backend_guarded()
+        {
+            tracing::error!("{} may not stay shut: {error}", self.nic.name);
         }
     }
 }

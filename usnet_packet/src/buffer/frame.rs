@@ -5,7 +5,7 @@ use std::num::NonZeroU16;
 use std::ops::{Deref, DerefMut};
 
 #[cfg(feature = "netmap")]
-use usnet_sys::netmap::Loan;
+use usnet_sys::netmap::OwnedBuffer;
 
 /// The longest frame: an Ethernet header, one VLAN tag, and an IPv6 packet of the greatest length.
 pub const MAX_FRAME_LEN: usize = 14 + 4 + 40 + 65_535;
@@ -28,7 +28,7 @@ pub(crate) enum Buffer {
     Heap(Box<[u8]>),
     /// Taken out of a netmap ring, to be put into another without a copy.
     #[cfg(feature = "netmap")]
-    Netmap(Loan),
+    Netmap(OwnedBuffer),
 }
 
 impl Frame {
@@ -39,7 +39,7 @@ impl Frame {
         match &self.buffer {
             Buffer::Heap(bytes) => bytes.len(),
             #[cfg(feature = "netmap")]
-            Buffer::Netmap(loan) => loan.bytes().len(),
+            Buffer::Netmap(buffer) => buffer.bytes().len(),
         }
     }
 
@@ -47,10 +47,10 @@ impl Frame {
     #[cfg(feature = "netmap")]
     #[doc(hidden)]
     #[inline]
-    pub fn netmap_buffer(&mut self) -> Option<&mut Loan> {
+    pub fn netmap_buffer(&mut self) -> Option<&mut OwnedBuffer> {
         match &mut self.buffer {
             Buffer::Heap(_) => None,
-            Buffer::Netmap(loan) => Some(loan),
+            Buffer::Netmap(buffer) => Some(buffer),
         }
     }
 
@@ -68,7 +68,7 @@ impl Deref for Frame {
         match &self.buffer {
             Buffer::Heap(bytes) => &bytes[..self.len],
             #[cfg(feature = "netmap")]
-            Buffer::Netmap(loan) => &loan.bytes()[..self.len],
+            Buffer::Netmap(buffer) => &buffer.bytes()[..self.len],
         }
     }
 }
@@ -79,7 +79,7 @@ impl DerefMut for Frame {
         match &mut self.buffer {
             Buffer::Heap(bytes) => &mut bytes[..self.len],
             #[cfg(feature = "netmap")]
-            Buffer::Netmap(loan) => &mut loan.bytes_mut()[..self.len],
+            Buffer::Netmap(buffer) => &mut buffer.bytes_mut()[..self.len],
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Spare buffers, so that moving a frame allocates nothing once traffic is steady.
 
 #[cfg(feature = "netmap")]
-use usnet_sys::netmap::Loan;
+use usnet_sys::netmap::OwnedBuffer;
 
 use super::frame::Buffer;
 use crate::{Frame, MAX_FRAME_LEN, Offload};
@@ -63,10 +63,10 @@ impl Pool {
     #[inline]
     #[cfg(feature = "netmap")]
     #[doc(hidden)]
-    pub fn adopt(&mut self, loan: Loan, len: usize) -> Frame {
+    pub fn adopt(&mut self, buffer: OwnedBuffer, len: usize) -> Frame {
         self.outstanding += 1;
         Frame {
-            buffer: Buffer::Netmap(loan),
+            buffer: Buffer::Netmap(buffer),
             len,
             offload: Offload::Unverified,
         }

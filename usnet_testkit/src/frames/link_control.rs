@@ -1,18 +1,17 @@
-//! The messages that keep a host configured, as a router or a server on its link sends them.
+//! Link control messages: DHCP, router advertisements, membership queries and EAPOL.
 
-use usnet_packet::Frame;
-use usnet_packet::protocol;
+use usnet_packet::{Frame, protocol};
 
 use super::reshape::{frame_of, with_extension, with_options};
 use super::{HOST_MAC, Kind, PEER_MAC, Sample};
 
 /// A DHCP request from the host, or the reply to it.
-pub fn dhcp(asks: bool, transaction: u32) -> Sample {
+pub fn dhcp(is_request: bool, transaction: u32) -> Sample {
     let mut message = vec![0; 236];
-    message[..3].copy_from_slice(&[if asks { 1 } else { 2 }, 1, 6]);
+    message[..3].copy_from_slice(&[if is_request { 1 } else { 2 }, 1, 6]);
     message[4..8].copy_from_slice(&transaction.to_be_bytes());
-    message.extend([99, 130, 83, 99, 53, 1, if asks { 1 } else { 2 }, 255]);
-    let sample = match asks {
+    message.extend([99, 130, 83, 99, 53, 1, if is_request { 1 } else { 2 }, 255]);
+    let sample = match is_request {
         true => Sample::udp("0.0.0.0:68", "255.255.255.255:67").outgoing(),
         false => Sample::udp("198.51.100.2:67", "255.255.255.255:68"),
     };
@@ -20,15 +19,15 @@ pub fn dhcp(asks: bool, transaction: u32) -> Sample {
 }
 
 /// A DHCPv6 Solicit from the host, or the Advertise that answers it.
-pub fn dhcp_v6(asks: bool, transaction: u8) -> Sample {
-    let sample = match asks {
+pub fn dhcp_v6(is_request: bool, transaction: u8) -> Sample {
+    let sample = match is_request {
         true => Sample::udp("[fe80::1]:546", "[ff02::1:2]:547")
             .outgoing()
             .broadcast(),
         false => Sample::udp("[fe80::2]:547", "[fe80::1]:546"),
     };
     sample.payload(&[
-        if asks { 1 } else { 2 },
+        if is_request { 1 } else { 2 },
         0,
         0,
         transaction,
@@ -71,8 +70,7 @@ pub fn membership_queries(hop_limit: u8) -> [Frame; 2] {
     ]
 }
 
-/// An EAPOL request for the host's identity, whose header says that its body is `len` bytes long.
-/// That is 5.
+/// An EAPOL identity request whose header gives `len` as the body's length. The true length is 5.
 pub fn eapol(len: u8) -> Frame {
     frame_of(
         &[

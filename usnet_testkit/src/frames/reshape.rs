@@ -1,7 +1,6 @@
-//! Gives a frame options or a tag, or cuts it up, with no use of the code under test.
+//! Adds options or a VLAN tag to a frame, or fragments it, without using the code under test.
 
-use usnet_packet::ETHERNET_HEADER_LEN as IP;
-use usnet_packet::{Frame, Offload, Pool, checksum};
+use usnet_packet::{ETHERNET_HEADER_LEN as IP, Frame, Offload, Pool, checksum};
 
 /// A frame with these bytes.
 pub fn frame_of(bytes: &[u8]) -> Frame {
@@ -12,13 +11,13 @@ fn is_v4(frame: &[u8]) -> bool {
     frame[IP] >> 4 == 4
 }
 
-/// Makes the IP header's length, and its checksum, right for the frame.
+/// Corrects the IP header's length and checksum to match the frame.
 pub fn sealed(mut frame: Vec<u8>) -> Frame {
-    let (place, len) = match is_v4(&frame) {
+    let (offset, len) = match is_v4(&frame) {
         true => (IP + 2, frame.len() - IP),
         false => (IP + 4, frame.len() - IP - 40),
     };
-    frame[place..][..2].copy_from_slice(&(len as u16).to_be_bytes());
+    frame[offset..][..2].copy_from_slice(&(len as u16).to_be_bytes());
     if is_v4(&frame) {
         frame[IP + 10..][..2].fill(0);
         let sum = checksum::sum(&frame[IP..][..usize::from(frame[IP] & 15) * 4]);
@@ -49,13 +48,13 @@ pub fn fragment(frame: &[u8], identification: u16, bytes: std::ops::Range<usize>
     let (head, payload) = frame.split_at(IP + if is_v4(frame) { 20 } else { 40 });
     let (offset, more) = (bytes.start as u16, u16::from(bytes.end < payload.len()));
     let mut piece = [head, &payload[bytes.start..bytes.end.min(payload.len())]].concat();
-    let name = identification.to_be_bytes();
+    let id = identification.to_be_bytes();
     if !is_v4(frame) {
-        let body = [(offset | more).to_be_bytes(), [0; 2], name];
+        let body = [(offset | more).to_be_bytes(), [0; 2], id];
         return with_extension(&piece, 44, body.as_flattened());
     }
     piece[IP + 4..][..4]
-        .copy_from_slice([name, ((offset / 8) | (more << 13)).to_be_bytes()].as_flattened());
+        .copy_from_slice([id, ((offset / 8) | (more << 13)).to_be_bytes()].as_flattened());
     sealed(piece)
 }
 

@@ -1,4 +1,4 @@
-//! Builds well-formed frames from a line of text.
+//! Builds well-formed frames from addresses given as text.
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU16;
@@ -6,9 +6,9 @@ use std::num::NonZeroU16;
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::IpRepr;
 use usnet_packet::{
-    Content, ETHERNET_HEADER_LEN, Ip, Mac, Packet, protocol, write_ethernet_header,
+    Content, ETHERNET_HEADER_LEN, Frame, Ip, Mac, Offload, Packet, Pool, checksum, protocol,
+    write_ethernet_header,
 };
-use usnet_packet::{Frame, Offload, Pool, checksum};
 
 /// The Ethernet address of the host under test.
 pub const HOST_MAC: Mac = [2, 0, 0, 0, 0, 1];
@@ -49,9 +49,9 @@ pub enum Kind {
     Udp,
     /// ICMP or ICMPv6 echo.
     Echo {
-        /// Whether it asks or answers.
+        /// Whether it is a request.
         request: bool,
-        /// Pairs the two.
+        /// Pairs a reply with its request.
         identifier: u16,
     },
     /// Any ICMP or ICMPv6 message, with this header.
@@ -142,7 +142,7 @@ impl Sample {
         self
     }
 
-    /// Addresses the frame to all.
+    /// Sends the frame to the Ethernet broadcast address.
     pub fn broadcast(mut self) -> Self {
         self.macs.1 = [0xff; 6];
         self

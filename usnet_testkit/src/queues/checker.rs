@@ -1,4 +1,4 @@
-//! A layer over both ends of a queue that holds it to the rule of one owner for every buffer.
+//! Wraps both ends of a queue, and checks that it delivers exactly the frames that it was given.
 
 use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hasher};
@@ -8,9 +8,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use usnet_devices::queue::{Flushed, Full, Receive, Transmit};
-use usnet_packet::Frame;
-use usnet_packet::Pool;
-use usnet_packet::{Batch, Capabilities};
+use usnet_packet::{Batch, Capabilities, Frame, Pool};
 
 /// The most operations and violations that are remembered.
 const LOG_LEN: usize = 4096;
@@ -28,18 +26,19 @@ pub enum Operation {
     Dequeue(u64),
 }
 
-/// Knows which frames a queue owns, and notes whenever it alters, repeats, skips or invents one.
+/// Tracks the frames in a queue, and records a violation whenever the queue alters, repeats, skips
+/// or invents one.
 #[derive(Clone, Debug, Default)]
-pub struct Checker(Arc<Mutex<Book>>);
+pub struct Checker(Arc<Mutex<State>>);
 
 #[derive(Debug, Default)]
-struct Book {
+struct State {
     queued: VecDeque<u64>,
     log: VecDeque<Operation>,
     violations: Vec<String>,
 }
 
-impl Book {
+impl State {
     fn record(&mut self, operation: Operation) {
         if self.log.len() == LOG_LEN {
             self.log.pop_front();
@@ -55,7 +54,7 @@ impl Book {
 }
 
 impl Checker {
-    /// Puts the layer over the two ends of one queue.
+    /// Wraps the two ends of one queue.
     pub fn check(
         &self,
         transmit: Box<dyn Transmit>,
@@ -77,13 +76,13 @@ impl Checker {
         self.0.lock().log.iter().copied().collect()
     }
 
-    /// Every breach of the rule so far, in words.
+    /// A description of each violation so far.
     pub fn violations(&self) -> Vec<String> {
         self.0.lock().violations.clone()
     }
 }
 
-fn name(frame: &Frame) -> u64 {
+fn hash(frame: &Frame) -> u64 {
     let mut hasher = DefaultHasher::new();
     hasher.write(frame);
     hasher.finish()
@@ -97,20 +96,21 @@ impl Transmit for Checked<Box<dyn Transmit>> {
     }
 
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full> {
-        let given = name(&frame);
-        // Held across the call, so that the other end cannot see the frame before the book does.
-        let mut book = self.1.0.lock();
+        let given = hash(&frame);
+        // Hold the lock across the call, so that the other end cannot get the frame before it is
+        // recorded.
+        let mut state = self.1.0.lock();
         let result = self.0.enqueue(frame, pool);
         match &result {
             Ok(()) => {
-                book.queued.push_back(given);
-                book.record(Operation::Enqueue(given));
+                state.queued.push_back(given);
+                state.record(Operation::Enqueue(given));
             }
             Err(Full(returned)) => {
-                if name(returned) != given {
-                    book.violate(format!("refused {given:x} and gave back {returned:?}"));
+                if hash(returned) != given {
+                    state.violate(format!("refused {given:x} and gave back {returned:?}"));
                 }
-                book.record(Operation::Refuse(given));
+                state.record(Operation::Refuse(given));
             }
         }
         result
@@ -126,18 +126,18 @@ impl Receive for Checked<Box<dyn Receive>> {
     fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
         let before = batch.len();
         let result = self.0.dequeue(batch, pool);
-        let mut book = self.1.0.lock();
+        let mut state = self.1.0.lock();
         for frame in &batch[before..] {
-            let delivered = name(frame);
-            book.record(Operation::Dequeue(delivered));
-            match book.queued.iter().position(|&queued| queued == delivered) {
+            let delivered = hash(frame);
+            state.record(Operation::Dequeue(delivered));
+            match state.queued.iter().position(|&queued| queued == delivered) {
                 Some(skipped) => {
-                    book.queued.remove(skipped);
+                    state.queued.remove(skipped);
                     if skipped > 0 {
-                        book.violate(format!("delivered {delivered:x} ahead of {skipped} others"));
+                        state.violate(format!("delivered {delivered:x} ahead of {skipped} others"));
                     }
                 }
-                None => book.violate(format!("delivered {frame:?}, which it did not own")),
+                None => state.violate(format!("delivered {frame:?}, which it did not own")),
             }
         }
         result

@@ -1,8 +1,7 @@
-//! A layer that loses, repeats and reorders frames, the same way for the same seed.
+//! Wraps a queue to lose, duplicate and reorder frames. The same seed gives the same faults.
 
 use usnet_devices::queue::{Flushed, Full, Transmit};
-use usnet_packet::Capabilities;
-use usnet_packet::{Frame, Pool};
+use usnet_packet::{Capabilities, Frame, Pool};
 
 /// How likely each fault is for each frame, from 0 to 1.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,7 +23,7 @@ pub struct Lossy {
 }
 
 impl Lossy {
-    /// Puts the layer over `inner`.
+    /// Wraps `inner`.
     pub fn new(inner: Box<dyn Transmit>, faults: Faults, seed: u64) -> Self {
         Self {
             inner,
@@ -34,7 +33,7 @@ impl Lossy {
         }
     }
 
-    /// Sends a frame that the caller has given up, and so cannot be handed back.
+    /// Sends a frame that cannot be returned to the caller, and drops it if the queue is full.
     fn send_or_lose(&mut self, frame: Option<Frame>, pool: &mut Pool) {
         if let Some(Err(Full(frame))) = frame.map(|frame| self.inner.enqueue(frame, pool)) {
             pool.recycle(frame);

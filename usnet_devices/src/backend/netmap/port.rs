@@ -1,4 +1,4 @@
-//! Naming a netmap port and binding a descriptor to it.
+//! netmap's port names, and the request that binds a descriptor to a port.
 
 use std::io::{self, ErrorKind};
 use std::mem::offset_of;
@@ -9,22 +9,21 @@ use netmap_sys::netmap::{
     NR_REG_PIPE_MASTER, NR_REG_PIPE_SLAVE, NR_REG_SW, nmreq,
 };
 use serde::{Deserialize, Serialize};
-use usnet_sys::netmap;
-use usnet_sys::netmap::REQUEST_LEN;
+use usnet_sys::netmap::{self, REQUEST_LEN};
 
-/// The module refuses the older version that `netmap_sys` names.
+/// netmap's API version. The module refuses the older one that `netmap_sys` defines.
 const API: u32 = 14;
-/// A higher number would wrap round to another pipe's.
+/// The highest pipe id. netmap silently wraps a higher one round to another pipe's.
 pub const MAX_ID: u16 = 4095;
 
-/// Which of an interface's or VALE port's rings.
+/// Which rings of an interface or VALE port to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PortKind {
-    /// All that lead to the wire.
+    /// All hardware rings.
     All,
-    /// One pair of those: `eth0-1`.
+    /// One pair of hardware rings: `eth0-1`.
     Queue(u16),
-    /// Those that lead to the kernel.
+    /// The host rings, which lead to the kernel.
     Host,
     /// The end of a pipe that is written `eth0{1`, which endpoints get.
     Master(u16),
@@ -32,9 +31,12 @@ pub enum PortKind {
     Slave(u16),
 }
 
-/// Splits a name as netmap's programs write it, with or without `netmap:`. A trailing `-1` is
-/// taken for a queue unless `is_interface` knows the whole.
-pub fn parse_name(name: &str, is_interface: impl Fn(&str) -> bool) -> io::Result<(&str, PortKind)> {
+/// Parses a port name as `nm_open` does, with or without `netmap:`. A suffix such as `-1` is a
+/// queue, unless the whole name `is_interface`.
+pub(crate) fn parse_name(
+    name: &str,
+    is_interface: impl Fn(&str) -> bool,
+) -> io::Result<(&str, PortKind)> {
     let invalid = |why: &str| io::Error::new(ErrorKind::InvalidInput, why.to_owned());
     let name = name.strip_prefix("netmap:").unwrap_or(name);
     let number = |text: &str| text.parse().ok().filter(|&id| id <= MAX_ID);
@@ -42,7 +44,7 @@ pub fn parse_name(name: &str, is_interface: impl Fn(&str) -> bool) -> io::Result
     let queue = name
         .rsplit_once('-')
         .and_then(|(base, queue)| Some((base, number(queue)?)));
-    let (base, part) = match (name.split_once('{'), name.split_once('}'), queue) {
+    let (base, kind) = match (name.split_once('{'), name.split_once('}'), queue) {
         (Some((base, id)), _, _) => (base, PortKind::Master(pipe(id)?)),
         (_, Some((base, id)), _) => (base, PortKind::Slave(pipe(id)?)),
         (_, _, Some((base, queue))) if !is_interface(name) => (base, PortKind::Queue(queue)),
@@ -50,7 +52,7 @@ pub fn parse_name(name: &str, is_interface: impl Fn(&str) -> bool) -> io::Result
     };
     // For a pipe on an interface that is not there, netmap would quietly make a VALE port.
     if is_interface(base) || (base.starts_with("vale") && base.contains(':')) {
-        Ok((base, part))
+        Ok((base, kind))
     } else {
         Err(io::Error::new(
             ErrorKind::NotFound,
@@ -59,8 +61,8 @@ pub fn parse_name(name: &str, is_interface: impl Fn(&str) -> bool) -> io::Result
     }
 }
 
-/// A `struct nmreq` that the kernel has answered. With the descriptor, it is all that a process
-/// needs to use the port.
+/// A `struct nmreq` with the kernel's reply in it. With this and the descriptor, a process can use
+/// the port.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Vec<u8>", into = "Vec<u8>")]
 pub struct Registration([u8; REQUEST_LEN]);
@@ -82,32 +84,36 @@ impl From<Registration> for Vec<u8> {
     }
 }
 
-/// What to ask of a port, beside its name.
+/// The settings of a port besides its name.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct PortOptions {
-    pub spare_buffers: u32,
-    /// Whether `poll` also sends. Programs written for netmap expect it; for us it would race with
-    /// a thread that is sending.
-    pub poll_sends: bool,
+pub(crate) struct PortOptions {
+    pub(crate) spare_buffers: u32,
+    /// Whether `poll` also flushes the transmit rings. Programs written for netmap expect that; in
+    /// ours it would race with a thread that is sending.
+    pub(crate) poll_sends: bool,
 }
 
 impl Registration {
-    /// Opens a port that nobody else has open, and keeps everybody else off it.
-    pub fn open(base: &str, part: PortKind, wishes: PortOptions) -> io::Result<(Self, OwnedFd)> {
+    /// Opens a port exclusively (`NR_EXCLUSIVE`).
+    pub(crate) fn open(
+        base: &str,
+        kind: PortKind,
+        options: PortOptions,
+    ) -> io::Result<(Self, OwnedFd)> {
         let device = netmap::open_device()?;
-        let mut request = Self::request(base, part, wishes)?;
+        let mut request = Self::request(base, kind, options)?;
         netmap::register(device.as_fd(), &mut request.0)?;
         Ok((request, device))
     }
 
-    pub fn request(base: &str, part: PortKind, wishes: PortOptions) -> io::Result<Self> {
+    fn request(base: &str, kind: PortKind, options: PortOptions) -> io::Result<Self> {
         if base.len() >= libc::IFNAMSIZ {
             return Err(io::Error::new(
                 ErrorKind::InvalidInput,
                 "the name is longer than 15 bytes",
             ));
         }
-        let (mode, id) = match part {
+        let (mode, id) = match kind {
             PortKind::All => (NR_REG_ALL_NIC, 0),
             PortKind::Queue(queue) => (NR_REG_ONE_NIC, queue),
             PortKind::Host => (NR_REG_SW, 0),
@@ -115,7 +121,7 @@ impl Registration {
             PortKind::Slave(id) => (NR_REG_PIPE_SLAVE, id),
         };
         let id = id
-            | if wishes.poll_sends {
+            | if options.poll_sends {
                 0
             } else {
                 NETMAP_NO_TX_POLL as u16
@@ -126,7 +132,7 @@ impl Registration {
         request.set(offset_of!(nmreq, nr_ringid), &id.to_ne_bytes());
         request.set(
             offset_of!(nmreq, nr_arg3),
-            &wishes.spare_buffers.to_ne_bytes(),
+            &options.spare_buffers.to_ne_bytes(),
         );
         request.set(
             offset_of!(nmreq, nr_flags),
@@ -135,7 +141,7 @@ impl Registration {
         Ok(request)
     }
 
-    pub fn set(&mut self, offset: usize, bytes: &[u8]) {
+    fn set(&mut self, offset: usize, bytes: &[u8]) {
         self.0[offset..][..bytes.len()].copy_from_slice(bytes);
     }
 
@@ -152,7 +158,7 @@ impl Registration {
         u32::from_ne_bytes(self.field(offset_of!(nmreq, nr_memsize))) as usize
     }
 
-    pub(super) fn part(&self) -> PortKind {
+    pub(super) fn kind(&self) -> PortKind {
         let id = u16::from_ne_bytes(self.field(offset_of!(nmreq, nr_ringid))) & MAX_ID;
         match u32::from_ne_bytes(self.field(offset_of!(nmreq, nr_flags))) & NR_REG_MASK as u32 {
             NR_REG_ONE_NIC => PortKind::Queue(id),

@@ -6,51 +6,66 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use netmap_sys::netmap::{NS_BUF_CHANGED, NS_MOREFRAG};
-use usnet_packet::{Batch, Capabilities};
-use usnet_packet::{Frame, Pool};
-use usnet_sys::netmap::Lender;
+use usnet_packet::{Batch, Capabilities, Frame, Pool};
+use usnet_sys::netmap::SpareBuffers;
 
 use super::Driver;
 use super::ring::Ring;
 use crate::queue::{Flushed, Full, Receive, Transmit};
 
-/// How many flushes ask a NIC again for frames that it has not yet reported as sent.
-const MAX_NUDGES: u8 = 100;
+/// How many flushes without a new frame still ask a NIC to finish sending.
+const MAX_IDLE_FLUSHES: u8 = 100;
 
 /// All receive rings of a port, since one system call serves them all.
 pub(super) struct Receiver {
-    pub(super) driver: Arc<dyn Driver>,
-    /// Each with whether it is in the middle of a frame that fills several slots.
-    pub(super) rings: Vec<(Ring, bool)>,
-    /// Where there is one, frames take their buffers out of the ring instead of copying them.
-    pub(super) lender: Option<Arc<Lender>>,
-    pub(super) lost: u64,
+    driver: Arc<dyn Driver>,
+    /// Each ring, and whether it is in the middle of a frame that spans several slots.
+    rings: Vec<(Ring, bool)>,
+    /// If there are spare buffers, a frame takes its buffer out of the ring instead of being
+    /// copied.
+    spares: Option<Arc<SpareBuffers>>,
+    lost: u64,
+}
+
+impl Receiver {
+    pub(super) fn new(
+        driver: Arc<dyn Driver>,
+        rings: Vec<Ring>,
+        spares: Option<Arc<SpareBuffers>>,
+    ) -> Self {
+        let rings = rings.into_iter().map(|ring| (ring, false)).collect();
+        Self {
+            driver,
+            rings,
+            spares,
+            lost: 0,
+        }
+    }
 }
 
 impl Receive for Receiver {
     fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
         self.driver.receive()?;
-        for (ring, split) in &mut self.rings {
+        for (ring, is_mid_frame) in &mut self.rings {
             for _ in 0..ring.space().min(Batch::MAX_FRAMES as u32) {
                 if batch.is_full() {
                     break;
                 }
-                let (len, flags) = ring.describe();
-                // Only a sender with offloads on makes a frame that is longer than a buffer.
-                let whole = !mem::replace(split, flags & NS_MOREFRAG != 0) && !*split;
+                let (len, flags) = ring.len_and_flags();
+                // A frame that spans slots is dropped. Only a sender with offloads turned on makes
+                // one.
+                let whole = !mem::replace(is_mid_frame, flags & NS_MOREFRAG != 0) && !*is_mid_frame;
                 let mut changed = 0;
-                match ring.buffer().filter(|_| whole && len <= ring.buffers.len) {
-                    None => self.lost += u64::from(!*split),
+                match ring.buffer(len).filter(|_| whole) {
+                    None => self.lost += u64::from(!*is_mid_frame),
                     Some(offset) => {
-                        let mut loan = self.lender.as_ref().and_then(Lender::lend);
-                        if let Some(loan) =
-                            loan.take_if(|loan| loan.trade(&ring.region, ring.slot(ring.head).0))
-                        {
+                        let mut buffer = self.spares.as_ref().and_then(SpareBuffers::take);
+                        if let Some(buffer) = buffer.take_if(|buffer| ring.swap(buffer)) {
                             changed = NS_BUF_CHANGED;
-                            batch.push(pool.adopt(loan, len));
+                            batch.push(pool.adopt(buffer, len));
                         } else {
                             let mut frame = pool.take(len);
-                            ring.region.read(offset, &mut frame);
+                            ring.region().read(offset, &mut frame);
                             batch.push(frame);
                         }
                     }
@@ -79,17 +94,28 @@ impl Receive for Receiver {
 }
 
 pub(super) struct Sender {
-    pub(super) driver: Arc<dyn Driver>,
-    pub(super) ring: Ring,
-    pub(super) mtu: usize,
-    /// A NIC may take only some frames in one call. A pipe or the kernel takes all.
-    pub(super) is_nic: bool,
-    pub(super) nudges: u8,
-    pub(super) lost: u64,
+    driver: Arc<dyn Driver>,
+    ring: Ring,
+    mtu: usize,
+    /// A NIC may send only some frames in one call. A pipe or the host ring takes all.
+    is_nic: bool,
+    idle_flushes: u8,
+    lost: u64,
 }
 
 impl Sender {
-    /// A failure shows on the receiving side, and here as a ring that stays full.
+    pub(super) fn new(driver: Arc<dyn Driver>, ring: Ring, mtu: usize, is_nic: bool) -> Self {
+        Self {
+            driver,
+            ring,
+            mtu,
+            is_nic,
+            idle_flushes: 0,
+            lost: 0,
+        }
+    }
+
+    /// An error is ignored here: the receiving side reports it, and this ring just stays full.
     fn synchronize(&self) {
         self.ring.publish();
         let _ = self.driver.transmit();
@@ -109,29 +135,29 @@ impl Transmit for Sender {
             }
         }
         let (ring, len) = (&mut self.ring, frame.len());
-        if let Some(loan) = frame.netmap_buffer()
-            && loan.trade(&ring.region, ring.slot(ring.head).0)
+        if let Some(buffer) = frame.netmap_buffer()
+            && ring.swap(buffer)
         {
             ring.advance(len, NS_BUF_CHANGED);
-        } else if let Some(offset) = ring.buffer().filter(|_| len <= ring.buffers.len) {
-            ring.region.fill(offset, &frame);
+        } else if let Some(offset) = ring.buffer(len) {
+            ring.region().fill(offset, &frame);
             ring.advance(len, 0);
         } else {
             self.lost += 1;
         }
-        self.nudges = 0;
+        self.idle_flushes = 0;
         pool.recycle(frame);
         Ok(())
     }
 
     fn flush(&mut self, _: &mut Pool) -> Flushed {
         self.synchronize();
-        self.nudges = self.nudges.saturating_add(1);
+        self.idle_flushes = self.idle_flushes.saturating_add(1);
         Flushed {
             lost: mem::take(&mut self.lost),
             unfinished: self.is_nic
-                && self.ring.space() + 1 < self.ring.slots
-                && self.nudges < MAX_NUDGES,
+                && self.ring.has_unsent()
+                && self.idle_flushes < MAX_IDLE_FLUSHES,
             ..Flushed::default()
         }
     }

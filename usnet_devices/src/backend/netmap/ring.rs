@@ -6,19 +6,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use netmap_sys::netmap::{netmap_ring, netmap_slot};
-use usnet_sys::netmap::{Buffers, Region};
+use usnet_sys::netmap::{Buffers, OwnedBuffer, Region};
 
-pub struct Ring {
-    pub(super) region: Arc<Region>,
+pub(super) struct Ring {
+    region: Arc<Region>,
     start: usize,
-    pub slots: u32,
-    pub(super) buffers: Buffers,
-    /// The kernel sees it only after [`Self::publish`].
-    pub head: u32,
+    slots: u32,
+    buffers: Buffers,
+    /// Our position. The kernel sees it only after [`Self::publish`].
+    head: u32,
 }
 
 impl Ring {
-    pub fn new(region: &Arc<Region>, start: usize) -> io::Result<Self> {
+    pub(super) fn new(region: &Arc<Region>, start: usize) -> io::Result<Self> {
         let invalid = || {
             io::Error::new(
                 io::ErrorKind::InvalidData,
@@ -27,7 +27,7 @@ impl Ring {
         };
         let slots_start = start
             .checked_add(offset_of!(netmap_ring, slot))
-            .filter(|&end| end <= region.len());
+            .filter(|&end| end <= region.size());
         let slots_start = slots_start
             .filter(|_| start.is_multiple_of(8))
             .ok_or_else(invalid)?;
@@ -40,15 +40,15 @@ impl Ring {
         let first = start.wrapping_add(u64::from_ne_bytes(
             region.read_array(start + offset_of!(netmap_ring, buf_ofs)),
         ) as usize);
-        let fits = slots_start + slots as usize * size_of::<netmap_slot>() <= region.len()
-            && first < region.len();
+        let fits = slots_start + slots as usize * size_of::<netmap_slot>() <= region.size()
+            && first < region.size();
         if !fits || head >= slots || len == 0 || !(len | first).is_multiple_of(4) {
             return Err(invalid());
         }
         let buffers = Buffers {
             start: first,
             len,
-            count: (region.len() - first) / len,
+            count: (region.size() - first) / len,
         };
         Ok(Self {
             region: Arc::clone(region),
@@ -59,7 +59,11 @@ impl Ring {
         })
     }
 
-    pub fn word(&self, field: usize) -> &AtomicU32 {
+    pub(super) fn buffers(&self) -> Buffers {
+        self.buffers
+    }
+
+    fn word(&self, field: usize) -> &AtomicU32 {
         self.region.word(self.start + field)
     }
 
@@ -77,39 +81,58 @@ impl Ring {
         }
     }
 
-    /// The two words of a slot: its buffer's index, and its length and flags.
+    /// Whether the kernel still has frames of this transmit ring to send.
+    pub(super) fn has_unsent(&self) -> bool {
+        self.space() + 1 < self.slots
+    }
+
+    /// A word of the slot at `head`. The one at `len` also holds the flags.
     #[inline]
-    pub fn slot(&self, index: u32) -> (&AtomicU32, &AtomicU32) {
-        let slot = offset_of!(netmap_ring, slot) + index as usize * size_of::<netmap_slot>();
-        (
-            self.word(slot + offset_of!(netmap_slot, buf_idx)),
-            self.word(slot + offset_of!(netmap_slot, len)),
-        )
+    fn slot_word(&self, field: usize) -> &AtomicU32 {
+        let slot = offset_of!(netmap_ring, slot) + self.head as usize * size_of::<netmap_slot>();
+        self.word(slot + field)
     }
 
     /// The length and flags of the slot at `head`.
     #[inline]
-    pub(super) fn describe(&self) -> (usize, u16) {
-        let [a, b, c, d] = self.slot(self.head).1.load(Ordering::Relaxed).to_ne_bytes();
+    pub(super) fn len_and_flags(&self) -> (usize, u16) {
+        let [a, b, c, d] = self
+            .slot_word(offset_of!(netmap_slot, len))
+            .load(Ordering::Relaxed)
+            .to_ne_bytes();
         (
             u16::from_ne_bytes([a, b]).into(),
             u16::from_ne_bytes([c, d]),
         )
     }
 
-    /// The offset of the buffer of the slot at `head`.
+    /// The offset of the buffer at `head`, if its index is valid and it has room for `len` bytes.
     #[inline]
-    pub(super) fn buffer(&self) -> Option<usize> {
-        self.buffers
-            .offset(self.slot(self.head).0.load(Ordering::Relaxed))
+    pub(super) fn buffer(&self, len: usize) -> Option<usize> {
+        let index = self.slot_word(offset_of!(netmap_slot, buf_idx));
+        let offset = self.buffers.offset(index.load(Ordering::Relaxed));
+        offset.filter(|_| len <= self.buffers.len)
+    }
+
+    /// Swaps `buffer` with the buffer at `head`. Returns `false` if that is not possible.
+    #[inline]
+    pub(super) fn swap(&self, buffer: &mut OwnedBuffer) -> bool {
+        buffer.swap(
+            &self.region,
+            self.slot_word(offset_of!(netmap_slot, buf_idx)),
+        )
+    }
+
+    #[inline]
+    pub(super) fn region(&self) -> &Region {
+        &self.region
     }
 
     /// Finishes with the slot at `head`, overwriting the flags that it had.
     #[inline]
     pub(super) fn advance(&mut self, len: usize, flags: u16) {
         let ([a, b], [c, d]) = ((len as u16).to_ne_bytes(), flags.to_ne_bytes());
-        self.slot(self.head)
-            .1
+        self.slot_word(offset_of!(netmap_slot, len))
             .store(u32::from_ne_bytes([a, b, c, d]), Ordering::Relaxed);
         self.head = if self.head + 1 == self.slots {
             0
@@ -118,7 +141,7 @@ impl Ring {
         };
     }
 
-    /// `cur` goes first: the kernel resets a ring whose `head` it finds beyond it.
+    /// Stores `cur` before `head`: the kernel resets a ring whose `head` is beyond its `cur`.
     pub(super) fn publish(&self) {
         self.word(offset_of!(netmap_ring, cur))
             .store(self.head, Ordering::Release);

@@ -4,25 +4,18 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use usnet_sys::{Mapping, socket};
+use usnet_sys::Mapping;
+use usnet_sys::socket::xdp::{self, RingKind};
 
-/// The entries in every ring, and so the chunks for each direction.
+/// The number of entries in every ring, which is also the number of chunks for each direction.
 pub(super) const ENTRIES: u32 = 2048;
-
-/// In the order of `struct xdp_mmap_offsets`.
-#[derive(Clone, Copy)]
-pub(super) enum Kind {
-    Receive,
-    Transmit,
-    Fill,
-    Completion,
-}
 
 /// A ring of `N`-byte entries. We are either its producer or its consumer, as its kind says.
 ///
 /// There are as many chunks as entries, so a producer that holds a chunk always finds room.
 pub(super) struct Ring<const N: usize> {
     mapping: Mapping,
+    /// The offsets in `mapping` of our index, the kernel's index, the entries and the flags.
     ours: usize,
     theirs: usize,
     entries: usize,
@@ -32,26 +25,13 @@ pub(super) struct Ring<const N: usize> {
 }
 
 impl<const N: usize> Ring<N> {
-    pub(super) fn new(socket: BorrowedFd<'_>, kind: Kind) -> io::Result<Self> {
-        let (option, page) = match kind {
-            Kind::Receive => (libc::XDP_RX_RING, libc::XDP_PGOFF_RX_RING as u64),
-            Kind::Transmit => (libc::XDP_TX_RING, libc::XDP_PGOFF_TX_RING as u64),
-            Kind::Fill => (libc::XDP_UMEM_FILL_RING, libc::XDP_UMEM_PGOFF_FILL_RING),
-            Kind::Completion => (
-                libc::XDP_UMEM_COMPLETION_RING,
-                libc::XDP_UMEM_PGOFF_COMPLETION_RING,
-            ),
-        };
-        socket::set_option(socket, libc::SOL_XDP, option, [ENTRIES])?;
-        let offsets: [u8; 128] = socket::option(socket, libc::SOL_XDP, libc::XDP_MMAP_OFFSETS)?;
-        let offsets = &offsets.as_chunks().0[4 * kind as usize..];
-        let [producer, consumer, entries, flags] =
-            std::array::from_fn(|field| u64::from_ne_bytes(offsets[field]) as usize);
+    pub(super) fn new(socket: BorrowedFd<'_>, kind: RingKind) -> io::Result<Self> {
+        let (mapping, [producer, consumer, entries, flags]) =
+            xdp::add_ring(socket, kind, ENTRIES, N)?;
         let (ours, theirs) = match kind {
-            Kind::Transmit | Kind::Fill => (producer, consumer),
-            Kind::Receive | Kind::Completion => (consumer, producer),
+            RingKind::Transmit | RingKind::Fill => (producer, consumer),
+            RingKind::Receive | RingKind::Completion => (consumer, producer),
         };
-        let mapping = Mapping::shared(socket, page, entries + N * ENTRIES as usize)?;
         Ok(Self {
             mapping,
             ours,
@@ -85,7 +65,7 @@ impl<const N: usize> Ring<N> {
         self.mapping.write(offset, &entry);
     }
 
-    /// Only after [`Self::outstanding`] has shown that there is an entry.
+    /// Call this only after [`Self::outstanding`] has shown that there is an entry.
     pub(super) fn pop(&mut self) -> [u8; N] {
         let offset = self.next_entry();
         self.mapping.read_array(offset)

@@ -1,4 +1,4 @@
-//! Where a ring's words and data lie in the shared file.
+//! The layout of one ring in the shared file.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -8,7 +8,8 @@ use usnet_sys::Mapping;
 
 use super::protocol::{Memory, Word};
 
-/// The room for the shared words ahead of the data: a whole page on every architecture.
+/// The size of the area for the shared words, before the data. It is a multiple of the page size on
+/// every architecture.
 pub(super) const CONTROL_LEN: usize = 64 * 1024;
 
 /// One ring of a channel's file.
@@ -25,7 +26,7 @@ impl SharedMemory {
         Ok(Self { mapping, capacity })
     }
 
-    /// Each word has a pair of cache lines to itself, since processors fetch them in pairs.
+    /// Each word has two cache lines to itself, since processors prefetch them in pairs.
     #[inline]
     fn word(&self, word: Word) -> &AtomicU32 {
         self.mapping.word(match word {

@@ -1,8 +1,12 @@
-//! The shared-memory channel between the switch and one endpoint, which it does not trust.
+//! The shared-memory channel between the switch and one endpoint. The switch does not trust the
+//! endpoint.
 //!
-//! A sealed memfd holds pairs of rings. `docs/reference/protocol.md` gives the layout.
+//! A sealed memfd holds pairs of rings, one ring for each direction. `docs/reference/protocol.md` gives the
+//! layout.
 
 mod memory;
+#[cfg(test)]
+mod model;
 mod protocol;
 
 use std::io;
@@ -14,19 +18,19 @@ use std::vec::Drain;
 
 use nix::sys::socket::{MsgFlags, recv};
 use serde::{Deserialize, Serialize};
-use usnet_packet::{Batch, Capabilities};
-use usnet_packet::{Frame, Pool};
+use usnet_packet::{Batch, Capabilities, Frame, Pool};
 
 use crate::queue::{Doorbell, Flushed, Full, Queues, Receive, Transmit, Wakeup};
 use memory::{CONTROL_LEN, SharedMemory};
-use protocol::{Consumer, Corrupt, Producer};
+pub use protocol::Corrupt;
+use protocol::{Consumer, Producer};
 
 /// The most ring pairs in a channel.
 pub const MAX_PAIRS: usize = 8;
 /// The size of the rings that [`create`] makes.
 const RING_BYTES: u32 = 4 << 20;
 
-/// All that an endpoint needs to know, beside the descriptors, to open its end.
+/// What an endpoint needs, besides the descriptors, to open its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Layout {
@@ -42,8 +46,8 @@ impl Layout {
     }
 }
 
-/// Makes a channel of between 1 and [`MAX_PAIRS`] pairs. Returns the switch's end, on which frames
-/// must suit `endpoint`, and what the endpoint passes to [`open`].
+/// Creates a channel of 1 to [`MAX_PAIRS`] pairs. Returns the switch's end, which sends frames that
+/// suit `endpoint`, and the arguments that the endpoint passes to [`open`].
 pub fn create(pairs: usize, endpoint: Capabilities) -> io::Result<(Queues, Layout, Vec<OwnedFd>)> {
     let layout = Layout {
         pairs: pairs.clamp(1, MAX_PAIRS),
@@ -55,7 +59,7 @@ pub fn create(pairs: usize, endpoint: Capabilities) -> io::Result<(Queues, Layou
         let map = |ring| SharedMemory::map(descriptors[0].as_fd(), 2 * pair + ring, RING_BYTES);
         let (to_endpoint, to_switch) = (map(0)?, map(1)?);
         // The switch never reads the eventfd and never blocks on the socket, so nothing that the
-        // endpoint does with its copies can hold the switch up.
+        // endpoint does with its copies of them can stall the switch.
         let event = usnet_sys::eventfd()?;
         let (ours, theirs) = UnixStream::pair()?;
         ours.shutdown(Shutdown::Read)?;
@@ -71,7 +75,7 @@ pub fn create(pairs: usize, endpoint: Capabilities) -> io::Result<(Queues, Layou
     Ok((queues, layout, descriptors))
 }
 
-/// Opens the endpoint's end of a channel, on which frames must suit `switch`.
+/// Opens the endpoint's end of a channel, which sends frames that suit `switch`.
 pub fn open(layout: Layout, descriptors: Vec<OwnedFd>, switch: Capabilities) -> io::Result<Queues> {
     let invalid = || io::Error::new(io::ErrorKind::InvalidData, format!("bad ring {layout:?}"));
     let mut descriptors = descriptors.into_iter();
@@ -130,9 +134,9 @@ impl Transmit for Sender {
         pool: &mut Pool,
     ) -> usize {
         let offered = frames.as_slice().iter().take(count);
-        let entered = offered.filter(|frame| self.ring.push(frame)).count();
+        let accepted = offered.filter(|frame| self.ring.push(frame)).count();
         frames.take(count).for_each(|frame| pool.recycle(frame));
-        entered
+        accepted
     }
 
     fn flush(&mut self, _: &mut Pool) -> Flushed {
@@ -162,7 +166,9 @@ impl Receiver {
         })
     }
 
-    /// Every write is a new edge, read or not, so the socket is emptied only now and then.
+    /// Withdraws the request for a wake-up. Edge-triggered epoll reports each write to the doorbell
+    /// whether or not the last was read, so the socket is emptied only every [`Self::MAX_UNREAD`]
+    /// times.
     fn stay_awake(&mut self) {
         if self.ring.stay_awake()
             && let Doorbell::Socket(socket) = &self.doorbell
@@ -179,10 +185,8 @@ impl Receiver {
 impl Receive for Receiver {
     fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
         self.stay_awake();
-        self.ring.pop(batch, pool).map_err(|Corrupt(how)| {
-            let message = format!("the shared ring is corrupt: {how}");
-            io::Error::new(io::ErrorKind::InvalidData, message)
-        })?;
+        let popped = self.ring.pop(batch, pool);
+        popped.map_err(|corrupt| io::Error::new(io::ErrorKind::InvalidData, corrupt))?;
         self.ring.release();
         Ok(())
     }
@@ -197,10 +201,3 @@ impl Receive for Receiver {
         descriptor.as_fd()
     }
 }
-
-#[cfg(any(test, fuzzing))]
-pub mod hostile;
-#[cfg(test)]
-mod model;
-#[cfg(test)]
-mod tests;

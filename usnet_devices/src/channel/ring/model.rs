@@ -5,8 +5,7 @@ use std::sync::atomic::Ordering;
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU32, fence};
 use loom::sync::{Arc, Condvar, Mutex};
-use usnet_packet::Batch;
-use usnet_packet::{Frame, Offload, Pool};
+use usnet_packet::{Batch, Frame, Offload, Pool};
 
 use super::protocol::{Consumer, HEADER_LEN, Memory, Producer, Word};
 

@@ -1,18 +1,18 @@
 //! One direction of a channel: a ring of records with one producer and one consumer.
 //!
-//! Each side keeps its own index in private memory and only ever stores it to the shared word, so
-//! scribbling cannot move it. The other side's index and each record's header are read once and
-//! checked. Payload is copied out, and means nothing until the copy is parsed.
+//! The other side may overwrite any shared byte at any time. So each side keeps its own index in
+//! private memory and never loads it back. It reads the other side's index and each record's header
+//! once, and checks them. A frame is copied out before anything parses it.
 //!
-//! The code is generic over [`Memory`] so that loom can run exactly what production runs.
+//! The code is generic over [`Memory`] so that the loom model runs the same code as production.
 
 use std::num::NonZeroU16;
 use std::sync::atomic::Ordering;
 
-use usnet_packet::Batch;
-use usnet_packet::{Frame, MAX_FRAME_LEN, Offload, Pool, TransportChecksum};
+use usnet_packet::{Batch, Frame, MAX_FRAME_LEN, Offload, Pool, TransportChecksum};
 
-/// A record starts on a multiple of its header's length, so no header wraps round the ring's end.
+/// The length of a record's header. Records are aligned to it, so no header wraps at the ring's
+/// end.
 pub(super) const HEADER_LEN: u32 = 16;
 
 /// The words that both sides share.
@@ -39,9 +39,22 @@ pub(super) trait Memory {
     fn write(&mut self, offset: usize, bytes: &[u8]);
 }
 
-/// The other side wrote something that no correct producer would.
-#[derive(Debug, PartialEq, Eq)]
-pub(super) struct Corrupt(pub(super) &'static str);
+/// The other process wrote something that no correct producer would.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Corrupt {
+    /// The head is more than the ring's size ahead of the tail.
+    #[error("the shared ring is corrupt: its head is out of range")]
+    HeadOutOfRange,
+    /// A record is longer than the bytes that were published.
+    #[error("the shared ring is corrupt: a record reaches past its head")]
+    RecordPastHead,
+    /// A record's length is above [`MAX_FRAME_LEN`].
+    #[error("the shared ring is corrupt: a frame is too long")]
+    FrameTooLong,
+    /// A record's offload fields match no [`Offload`].
+    #[error("the shared ring is corrupt: a frame has an unknown checksum state")]
+    UnknownOffload,
+}
 
 fn record_len(frame_len: usize) -> u32 {
     HEADER_LEN + (frame_len as u32).next_multiple_of(HEADER_LEN)
@@ -71,8 +84,8 @@ impl<M: Memory> Producer<M> {
         let (capacity, bytes) = (self.memory.capacity(), &**frame);
         let needed = record_len(bytes.len());
         if needed > self.room {
-            // Acquire: the consumer has finished reading what we are about to overwrite. A false
-            // tail makes the ring look full, or spoils frames that only its author would have read.
+            // Acquire: the consumer has finished reading what we are about to overwrite. A forged
+            // tail only makes the ring look full, or corrupts frames meant for the forger.
             let tail = self.memory.load(Word::Tail, Ordering::Acquire);
             self.room = capacity.saturating_sub(self.head.wrapping_sub(tail));
             if needed > self.room {
@@ -85,7 +98,7 @@ impl<M: Memory> Producer<M> {
             .write(header, &encode(bytes.len(), frame.offload));
         match bytes.split_at_checked(capacity as usize - start) {
             None => self.memory.write(start, bytes),
-            Some(parts) => self.write_round_the_end(start, parts),
+            Some(parts) => self.write_wrapped(start, parts),
         }
         self.head = self.head.wrapping_add(needed);
         self.room -= needed;
@@ -93,19 +106,20 @@ impl<M: Memory> Producer<M> {
     }
 
     #[cold]
-    fn write_round_the_end(&mut self, start: usize, (first, rest): (&[u8], &[u8])) {
+    fn write_wrapped(&mut self, start: usize, (first, rest): (&[u8], &[u8])) {
         self.memory.write(start, first);
         self.memory.write(0, rest);
     }
 
-    /// Shows the consumer all that was pushed, and says whether it must be woken.
+    /// Makes all pushed frames visible to the consumer. Returns whether the consumer must be woken.
     pub(super) fn publish(&mut self) -> bool {
         if self.published == self.head {
             return false;
         }
         self.published = self.head;
         self.memory.store(Word::Head, self.head, Ordering::Release);
-        // With the fence in `prepare_to_sleep`: either we see its flag, or it sees our head.
+        // Pairs with the fence in `prepare_to_sleep`: either we see the consumer's flag, or it sees
+        // our head.
         self.memory.fence();
         self.memory.load(Word::Sleeping, Ordering::Relaxed) != 0
             && self.memory.swap(Word::Sleeping, 0, Ordering::Relaxed) != 0
@@ -130,7 +144,8 @@ impl<M: Memory> Consumer<M> {
         }
     }
 
-    /// Copies frames out until the batch is full. Their room stays ours until [`Self::release`].
+    /// Copies frames out until the batch is full. The producer cannot reuse their room before
+    /// [`Self::release`].
     #[inline]
     pub(super) fn pop(&mut self, batch: &mut Batch, pool: &mut Pool) -> Result<(), Corrupt> {
         let capacity = self.memory.capacity();
@@ -140,13 +155,13 @@ impl<M: Memory> Consumer<M> {
             let (len, offload) = decode(header)?;
             let used = record_len(len);
             if used > self.available {
-                return Err(Corrupt("a record reaches past its head"));
+                return Err(Corrupt::RecordPastHead);
             }
             let bytes = batch.push_new(len, offload, pool);
             let start = (offset + HEADER_LEN) as usize;
             match bytes.split_at_mut_checked(capacity as usize - start) {
                 None => self.memory.read(start, bytes),
-                Some(parts) => self.read_round_the_end(start, parts),
+                Some(parts) => self.read_wrapped(start, parts),
             }
             self.tail = self.tail.wrapping_add(used);
             self.available -= used;
@@ -155,7 +170,7 @@ impl<M: Memory> Consumer<M> {
     }
 
     #[cold]
-    fn read_round_the_end(&self, start: usize, (first, rest): (&mut [u8], &mut [u8])) {
+    fn read_wrapped(&self, start: usize, (first, rest): (&mut [u8], &mut [u8])) {
         self.memory.read(start, first);
         self.memory.read(0, rest);
     }
@@ -165,7 +180,7 @@ impl<M: Memory> Consumer<M> {
         if self.available == 0 {
             let head = self.memory.load(Word::Head, Ordering::Acquire);
             if head.wrapping_sub(self.tail) > self.memory.capacity() {
-                return Err(Corrupt("its head is out of range"));
+                return Err(Corrupt::HeadOutOfRange);
             }
             self.available = head.wrapping_sub(self.tail);
         }
@@ -185,7 +200,7 @@ impl<M: Memory> Consumer<M> {
         self.memory.load(Word::Head, Ordering::Relaxed) == self.tail
     }
 
-    /// Withdraws the request for a wake-up, and says whether the producer had acted on it.
+    /// Withdraws the request for a wake-up. Returns whether the producer has already acted on it.
     pub(super) fn stay_awake(&mut self) -> bool {
         std::mem::take(&mut self.announced_sleep)
             && self.memory.swap(Word::Sleeping, 0, Ordering::Relaxed) == 0
@@ -196,8 +211,8 @@ impl<M: Memory> Consumer<M> {
 fn encode(len: usize, offload: Offload) -> [u8; HEADER_LEN as usize] {
     let (state, start, field, size) = match offload {
         Offload::Verified => (1, 0, 0, 0),
-        Offload::Partial(place) => (2, place.start, place.field, 0),
-        Offload::Segments(place, size) => (2, place.start, place.field, size.get()),
+        Offload::Partial(checksum) => (2, checksum.start, checksum.field, 0),
+        Offload::Segments(checksum, size) => (2, checksum.start, checksum.field, size.get()),
         _ => (0, 0, 0, 0),
     };
     let half_word = |value: u16, offset: u32| u128::from(value) << (8 * offset);
@@ -212,18 +227,18 @@ fn decode(header: [u8; HEADER_LEN as usize]) -> Result<(usize, Offload), Corrupt
     let half_word = |offset: u32| (header >> (8 * offset)) as u16;
     let len = header as u32 as usize;
     if len > MAX_FRAME_LEN {
-        return Err(Corrupt("a frame is too long"));
+        return Err(Corrupt::FrameTooLong);
     }
-    let place = TransportChecksum {
+    let checksum = TransportChecksum {
         start: half_word(6),
         field: half_word(8),
     };
     let offload = match (half_word(4), NonZeroU16::new(half_word(10))) {
         (0, None) => Offload::Unverified,
         (1, None) => Offload::Verified,
-        (2, None) => Offload::Partial(place),
-        (2, Some(size)) => Offload::Segments(place, size),
-        _ => return Err(Corrupt("a frame has an unknown checksum state")),
+        (2, None) => Offload::Partial(checksum),
+        (2, Some(size)) => Offload::Segments(checksum, size),
+        _ => return Err(Corrupt::UnknownOffload),
     };
     Ok((len, offload))
 }

@@ -1,12 +1,12 @@
-//! Writes eBPF (RFC 9669) with named registers and labels.
+//! A small eBPF assembler (RFC 9669), with named registers and labels.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use usnet_sys::bpf;
-use usnet_sys::bpf::{Instruction, Map, ProgramKind};
+use usnet_sys::bpf::{self, Instruction, Map, ProgramKind};
 
-/// `R0` takes results, and `R1` to `R5` a helper's arguments. `R6` to `R9` outlast a call.
+/// `R0` holds results, and `R1` to `R5` a helper's arguments. `R6` to `R9` are preserved across
+/// calls.
 #[derive(Clone, Copy)]
 pub(super) enum Register {
     R0,
@@ -20,7 +20,7 @@ pub(super) enum Register {
     R7,
     R8,
     R9,
-    /// `R10`, the end of the stack.
+    /// `R10`, the frame pointer. Stack offsets are negative.
     Stack,
 }
 
@@ -29,9 +29,9 @@ pub(super) enum Register {
 pub(super) enum Operand<'a> {
     Register(Register),
     Number(i32),
-    /// The address of this offset from the end of the stack. Only [`Program::set`] takes it.
+    /// The address of this offset on the stack. Only [`Program::set`] accepts it.
     Local(i16),
-    /// Only [`Program::set`] takes it.
+    /// A map. Only [`Program::set`] accepts it.
     Map(&'a Map),
 }
 
@@ -97,8 +97,8 @@ const FROM_REGISTER: u8 = 0x08;
 const ARITHMETIC: u8 = 0x07;
 const JUMP: u8 = 0x05;
 
-/// A jump goes forward to the next label of its name, so a piece of code can be written twice with
-/// the same labels.
+/// A program being assembled. A jump goes forward to the next label of its name, so the same piece
+/// of code can be emitted twice.
 pub(super) struct Program {
     code: Vec<Instruction>,
     labels: Vec<(usize, &'static str)>,
@@ -244,13 +244,13 @@ impl Program {
 
     /// Resolves the labels, and gives the program to the kernel.
     pub(super) fn finish(mut self, kind: ProgramKind) -> io::Result<OwnedFd> {
-        for (place, name) in self.jumps {
+        for (position, name) in self.jumps {
             let next = self
                 .labels
                 .iter()
-                .find(|label| label.1 == name && label.0 > place);
+                .find(|label| label.1 == name && label.0 > position);
             let (target, _) = next.expect("each jump has its label");
-            self.code[place].offset = (target - place - 1) as i16;
+            self.code[position].set_offset((target - position - 1) as i16);
         }
         bpf::load(kind, &self.code)
     }

@@ -1,7 +1,7 @@
-//! The ports that are open to the kernel, as two longest-prefix tries, and the BPF code that searches them.
+//! The shield's open ports as two longest-prefix-match tries, and the BPF code that searches them.
 //!
-//! The first trie maps a prefix of peers to the number of its set of ports. The second holds each
-//! set, with ranges split into prefixes. Peers with equal sets share one.
+//! The first trie maps a prefix of peers to the number of a set of ports. The second holds each
+//! set, with port ranges split into prefixes. Peers with equal sets share one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -14,7 +14,7 @@ use usnet_sys::bpf::{Map, MapKind};
 use super::assembler::Register::{Context, R0, R1, Stack};
 use super::assembler::Test::{Equal, NotEqual};
 use super::assembler::{Helper, Operand, Operation, Program, Width};
-use super::header::{IDENTIFICATION, Version, flow};
+use super::flow_key::{IDENTIFICATION, Version, flow};
 use super::skb;
 
 /// A key in the first trie: its length in bits, the rule set's number, the IP version, the address.
@@ -22,30 +22,30 @@ const PEER_KEY: i16 = IDENTIFICATION - 24;
 const PEER_KEY_HEAD: u32 = 16;
 /// A key in the second: its length in bits, the port set's number, the protocol, zero, the port.
 const PORT_KEY: i16 = PEER_KEY - 16;
-/// The lowest offset that is used.
+/// The lowest stack offset that this file uses.
 pub(super) const END_OF_LOCALS: i16 = PORT_KEY;
 
-/// Some ports that some peers may reach.
+/// Ports that are open to a range of peers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OpenPorts {
-    /// A prefix of no bits stands for all peers of its IP version.
+    /// The peers. A prefix of length 0 matches all peers of its IP version.
     pub peers: Cidr,
     /// `None` for every protocol.
     pub protocol: Option<u8>,
-    /// `None` for the whole protocol.
+    /// `None` for all ports.
     pub ports: Option<RangeInclusive<u16>>,
 }
 
 /// What is open on a NIC, or on one of its VLANs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RuleSet {
-    /// The VLAN's number. The first set has none: it is for the NIC, and for all other VLANs.
+    /// The VLAN id. The first set has none: it applies to untagged frames and to all other VLANs.
     pub vlan: Option<u16>,
-    /// What is open there.
+    /// The open ports.
     pub openings: Vec<OpenPorts>,
 }
 
-/// The protocol, a zero and the port, and how many leading bits of those count.
+/// The protocol, a zero byte and the port, and the prefix length in bits.
 type PortPrefix = ([u8; 4], u32);
 
 impl OpenPorts {
@@ -69,9 +69,10 @@ impl OpenPorts {
 pub(super) struct Rules {
     peers: Map,
     ports: Map,
-    /// Each VLAN's number, with that of its rule set.
+    /// Each VLAN's id, and the number of its rule set.
     vlans: Vec<(u16, u8)>,
-    /// How many different lengths the prefixes of peers have.
+    /// The number of distinct prefix lengths among the peers. It bounds the look-ups for one
+    /// packet.
     lengths: usize,
 }
 
@@ -115,7 +116,7 @@ impl Rules {
         })
     }
 
-    /// Notes which rule set is for the frame's VLAN.
+    /// Writes code that puts the number of the rule set for the frame's VLAN into the key.
     pub(super) fn choose_set(&self, program: &mut Program) {
         program.set(R1, 0);
         program.load(R0, Width::U32, Context, skb::VLAN_PRESENT);
@@ -131,7 +132,8 @@ impl Rules {
         program.store(Width::U8, Stack, PEER_KEY + 4, R1);
     }
 
-    /// Goes on if a rule opens the flow on the stack, and otherwise jumps to `closed`.
+    /// Writes code that continues if a rule allows the flow on the stack, and otherwise jumps to
+    /// `closed`.
     pub(super) fn search(&self, program: &mut Program, version: Version, closed: &'static str) {
         let bits = PEER_KEY_HEAD as i32 + 8 * i32::from(version.address_len);
         program.store(Width::U32, Stack, PEER_KEY, bits);

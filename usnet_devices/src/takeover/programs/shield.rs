@@ -1,28 +1,30 @@
-//! The shield: a small stateful firewall in BPF, for the time in which no switch runs.
+//! The shield: a small stateful firewall in BPF that protects the kernel while no switch runs.
 //!
-//! It lets the kernel have what the operator has opened, what keeps the link working, and the
-//! packets of its own connections. Everything else is dropped in silence, so that the connections of
-//! services wait for the next switch.
+//! It passes traffic to the ports that the operator has opened, link control traffic such as ARP,
+//! and the packets of the kernel's own connections. Everything else is dropped without an RST, so
+//! that services' connections survive until the next switch starts.
 
 use std::io;
 
 use usnet_packet::{ETHERNET_HEADER_LEN, TcpFlags, ethertype, protocol};
 use usnet_sys::bpf::{Map, MapKind};
-use usnet_sys::tc::Direction;
+use usnet_sys::netlink::tc::Direction;
 
 use super::assembler::Register::{Context, R0, R1, R7, R8, R9, Stack};
 use super::assembler::Test::{Above, Below, Equal, HasAnyBitOf, NotEqual};
 use super::assembler::{Helper, Operand, Operation, Program, Width};
-use super::header::{IDENTIFICATION, IP_HEADER, Sender, TRANSPORT, VERSIONS, Version, flow};
+use super::flow_key::{IDENTIFICATION, IP_HEADER, Sender, TRANSPORT, VERSIONS, Version, flow};
 use super::rules::{END_OF_LOCALS, RuleSet, Rules};
-use super::{CONTINUE, PACKET_HOST, PACKET_LOOPBACK, drop_or_pass, protocol_field, read, skb};
+use super::skb::{
+    self, CONTINUE, PACKET_HOST, PACKET_LOOPBACK, drop_or_pass, protocol_field, read,
+};
 
-/// The most flows that are learned. The one that was idle longest makes room.
+/// The most flows that are remembered. The least recently used one is evicted.
 const MAX_FLOWS: u32 = 65_536;
-/// The same for fragmented datagrams, which must not push flows out.
+/// The most fragmented datagrams. They have their own map, so that they cannot evict flows.
 const MAX_DATAGRAMS: u32 = 4096;
 /// How long a flow outlives the kernel's last packet on it, in seconds.
-const FLOW_LIFE: i32 = 180;
+const FLOW_TIMEOUT_SECS: i32 = 180;
 
 /// Room for a helper's arguments, and the lowest offset on the stack.
 const SCRATCH: i16 = END_OF_LOCALS - 64;
@@ -34,10 +36,10 @@ const UDP: i32 = protocol::UDP as i32;
 /// The maps that the shield's programs use.
 pub(crate) struct Shield {
     rules: Rules,
-    /// The time of the last packet of each flow that the kernel has sent on. That is how replies
-    /// reach what has no connected socket: containers behind NAT, WireGuard, ping.
+    /// When the kernel last sent a packet on each flow. It lets replies through where there is no
+    /// connected socket: containers behind NAT, WireGuard, ping.
     flows: Map,
-    /// The same for each datagram whose first fragment has passed.
+    /// When the first fragment of each accepted datagram passed.
     datagrams: Map,
 }
 
@@ -109,7 +111,8 @@ impl Shield {
 
         program.label("tcp");
         load_tcp_flags(program, "drop");
-        // A flow must not lead a new connection to a listener on its port.
+        // Drop a SYN even on a known flow: it would open a new connection to a listener on that
+        // port.
         program.apply(R0, Operation::And, i32::from(TcpFlags::SYN | TcpFlags::ACK));
         program.jump_if(R0, Equal, i32::from(TcpFlags::SYN), "drop");
         jump_if_connected(program, version, Helper::LookupTcp, "accept");
@@ -118,7 +121,7 @@ impl Shield {
         program.label("icmp");
         self.filter_icmp(program, version);
 
-        // Only the first fragment shows the ports. The others pass once that has.
+        // Only the first fragment has the ports. Later fragments pass if the first one has passed.
         program.label("later fragment");
         key_by_datagram(program);
         find(program, &self.datagrams, "pass");
@@ -159,7 +162,7 @@ impl Shield {
     }
 }
 
-/// Notes the time under the key on the stack, and lets the packet pass.
+/// Stores the current time under the key on the stack, and passes the packet.
 fn remember(program: &mut Program, map: &Map) {
     program.call(Helper::Nanoseconds, &[]);
     program.store(Width::U64, Stack, SCRATCH, R0);
@@ -171,7 +174,8 @@ fn remember(program: &mut Program, map: &Map) {
     program.jump("pass");
 }
 
-/// Jumps to `live` if the key on the stack was noted lately, and otherwise to `drop`.
+/// Jumps to `live` if the key on the stack is in the map and has not timed out, and otherwise to
+/// `drop`.
 fn find(program: &mut Program, map: &Map, live: &'static str) {
     program.call(
         Helper::MapLookup,
@@ -179,7 +183,7 @@ fn find(program: &mut Program, map: &Map, live: &'static str) {
     );
     program.jump_if(R0, Equal, 0, "drop");
     program.load(R7, Width::U64, R0, 0);
-    program.set(R1, FLOW_LIFE);
+    program.set(R1, FLOW_TIMEOUT_SECS);
     program.apply(R1, Operation::Multiply, 1_000_000_000);
     program.apply(R7, Operation::Add, R1);
     program.call(Helper::Nanoseconds, &[]);
@@ -193,7 +197,7 @@ fn pass_with_hop_limit(program: &mut Program, version: Version, hop_limit: i32) 
     program.jump("drop");
 }
 
-/// Writes the code for each IP version, with `R7` at the IP header. It must end in a jump.
+/// Calls `write` for each IP version, with `R7` at the IP header. Its code must end in a jump.
 fn for_each_version(program: &mut Program, write: impl Fn(&mut Program, Version)) {
     for version in VERSIONS {
         program.load(R0, Width::U32, Context, skb::PROTOCOL);
@@ -214,7 +218,7 @@ fn load_tcp_flags(program: &mut Program, short: &'static str) {
     program.load(R0, Width::U8, Stack, TRANSPORT + TCP_FLAGS);
 }
 
-/// The identification takes the place of the ports.
+/// Turns the flow's key into a datagram's: the IP identification replaces the ports.
 fn key_by_datagram(program: &mut Program) {
     program.copy(flow::REMOTE_PORT, IDENTIFICATION, 4);
 }
@@ -246,7 +250,8 @@ fn key_dhcp_by_ports(program: &mut Program, version: Version) {
     program.label("no dhcp");
 }
 
-/// A rule opens the host's own addresses, and not those that it routes to.
+/// Jumps to `label` unless the kernel would forward the packet. A rule opens only the host's own
+/// addresses.
 fn jump_unless_routed(program: &mut Program, version: Version, label: &'static str) {
     /// Offsets in `struct bpf_fib_lookup`, and two results.
     const IFINDEX: i16 = 8;
@@ -254,7 +259,7 @@ fn jump_unless_routed(program: &mut Program, version: Version, label: &'static s
     const DESTINATION: i16 = 32;
     const NOT_FORWARDED: i32 = 4;
     const FORWARDING_DISABLED: i32 = 5;
-    // The kernel routes on only what comes to its own Ethernet address.
+    // The kernel forwards only frames for its own Ethernet address.
     program.load(R0, Width::U32, Context, skb::PKT_TYPE);
     program.jump_if(R0, NotEqual, PACKET_HOST, label);
     let family = if version.number == 4 {

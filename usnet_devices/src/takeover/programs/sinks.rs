@@ -1,8 +1,8 @@
 //! Keeps the switch's firewall probes from the kernel's sockets.
 //!
-//! A probe must pass all of netfilter's hooks, and then do nothing: no listener may answer it, and no
-//! program may read it. So the ingress hook assigns it to a socket of ours that drops everything,
-//! as TPROXY would. Raw sockets still get their copy.
+//! A probe must pass all of netfilter's hooks and then have no effect: no listener may answer it,
+//! and no program may read it. So the ingress hook assigns it to a *sink*, a socket of ours that
+//! drops everything, as TPROXY would. Raw sockets still get their copy.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,8 +14,8 @@ use usnet_sys::socket;
 use super::assembler::Register::{Context, R0, R7, R8, Stack};
 use super::assembler::Test::{Equal, NotEqual};
 use super::assembler::{Helper, Operand, Operation, Program, Width};
-use super::header::VERSIONS;
-use super::{DROP, protocol_field, read, skb};
+use super::flow_key::VERSIONS;
+use super::skb::{self, DROP, protocol_field, read};
 
 const PROTOCOLS: [u8; 2] = [protocol::TCP, protocol::UDP];
 /// Room on the stack for what is read.
@@ -43,9 +43,10 @@ impl Sinks {
         })
     }
 
-    /// Writes code that assigns a probe to its sink, or drops it if that fails, and then goes on.
+    /// Writes code that assigns a probe to its sink, or drops it if that fails, and then continues.
     ///
-    /// The sink is chosen by the packet's own protocol, so whoever imitates a probe only loses it.
+    /// The packet's own protocol selects the sink, so a packet that imitates a probe is merely
+    /// lost.
     pub(super) fn take_probes(&self, program: &mut Program) {
         recognise_probe(program);
         program.store(Width::U32, Stack, BYTES, R7);
@@ -65,14 +66,15 @@ impl Sinks {
     }
 }
 
-/// Writes code that drops a probe, and then goes on. A forwarder runs a moment longer than its hooks.
+/// Writes code that drops a probe and otherwise continues. The forwarder may still send probes just
+/// after the hooks have switched to their fallback.
 pub(super) fn drop_probes(program: &mut Program) {
     recognise_probe(program);
     program.exit(DROP);
     program.label("no probe");
 }
 
-/// Goes on with the number of a probe's sink in `R7`, or jumps to `no probe`.
+/// Continues with the index of a probe's sink in `R7`, or jumps to `no probe`.
 fn recognise_probe(program: &mut Program) {
     program.clear(BYTES, 8);
     for (first_sink, version) in [0, 2].into_iter().zip(VERSIONS) {

@@ -1,0 +1,50 @@
+//! The kinds of channel that carry frames between the switch and an endpoint.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use usnet_devices::backend::netmap;
+use usnet_devices::channel::ring;
+
+/// An endpoint's channel, with what is needed to open it besides its descriptors.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Channel {
+    /// Rings in shared memory.
+    Ring(ring::Layout),
+    /// One end of a netmap pipe.
+    Pipe {
+        /// The kernel's reply to the `NIOCREGIF` that opened the pipe.
+        nmreq: netmap::Registration,
+    },
+    /// One end of a pair of Unix datagram sockets.
+    Socket,
+}
+
+/// The kinds of [`Channel`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ChannelKind {
+    /// Rings in memory that only this endpoint shares with the switch.
+    Ring,
+    /// A netmap pipe, which gives access to all frames of the NIC.
+    Pipe,
+    /// A Unix socket.
+    Socket,
+    /// A kind that a later release adds.
+    #[serde(other)]
+    Unknown,
+}
+
+impl fmt::Display for ChannelKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ring => "ring",
+            Self::Pipe => "pipe",
+            Self::Socket => "socket",
+            Self::Unknown => "unknown channel",
+        })
+    }
+}

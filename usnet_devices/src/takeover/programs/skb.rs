@@ -1,0 +1,51 @@
+//! What a tc program sees of a frame (`struct __sk_buff`), and the verdicts that it can return.
+
+use super::assembler::Register::{Context, R0};
+use super::assembler::Test::NotEqual;
+use super::assembler::{Helper, Operand, Program};
+
+// Offsets of its fields.
+pub(super) const LEN: i16 = 0;
+pub(super) const PKT_TYPE: i16 = 4;
+pub(super) const MARK: i16 = 8;
+pub(super) const PROTOCOL: i16 = 16;
+pub(super) const VLAN_PRESENT: i16 = 20;
+pub(super) const VLAN_TCI: i16 = 24;
+pub(super) const IFINDEX: i16 = 40;
+
+/// Values of `pkt_type`. The last is for the copy that the kernel keeps of its own broadcast or
+/// multicast; no frame from a wire has it.
+pub(super) const PACKET_HOST: i32 = 0;
+pub(super) const PACKET_OTHERHOST: i32 = 3;
+pub(super) const PACKET_LOOPBACK: i32 = 5;
+
+/// `TC_ACT_UNSPEC` and `TCX_NEXT`: continue with other programs' hooks.
+pub(super) const CONTINUE: i32 = -1;
+/// `TC_ACT_SHOT`.
+pub(super) const DROP: i32 = 2;
+
+/// Ends a program with the labels `drop` and `pass`.
+pub(super) fn drop_or_pass(program: &mut Program) {
+    program.label("drop");
+    program.exit(DROP);
+    program.label("pass");
+    program.exit(CONTINUE);
+}
+
+/// Copies `len` bytes at `from` in the frame to `to` on the stack, or jumps to `short`.
+pub(super) fn read<'a>(
+    program: &mut Program,
+    to: i16,
+    from: impl Into<Operand<'a>>,
+    len: i32,
+    short: &'static str,
+) {
+    let arguments = [Context.into(), from.into(), Operand::Local(to), len.into()];
+    program.call(Helper::LoadBytes, &arguments);
+    program.jump_if(R0, NotEqual, 0, short);
+}
+
+/// The value that the [`PROTOCOL`] field has for an EtherType.
+pub(super) fn protocol_field(ethertype: u16) -> i32 {
+    ethertype.to_be().into()
+}

@@ -1,0 +1,174 @@
+//! The programs for the NIC's hooks, for the TAP and for XDP.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use usnet_packet::ethertype;
+use usnet_sys::bpf::{Map, ProgramKind};
+use usnet_sys::netlink::tc::Direction;
+
+use super::assembler::Register::{Context, R0, R7, R8, Stack};
+use super::assembler::Test::{Equal, HasAnyBitOf, NotEqual};
+use super::assembler::{Helper, Operand, Program, Width};
+use super::shield::Shield;
+use super::sinks::{self, Sinks};
+use super::skb::{
+    self, CONTINUE, DROP, PACKET_HOST, PACKET_LOOPBACK, PACKET_OTHERHOST, drop_or_pass,
+    protocol_field, read,
+};
+use crate::backend::packet::SWITCHED;
+
+/// What the hooks on a NIC do.
+#[derive(Clone, Copy)]
+pub(crate) enum HookAction<'a> {
+    /// Let all frames through, except firewall probes.
+    Pass,
+    /// Send the kernel's frames to the TAP with this index, and drop the wire's. Only what the
+    /// switch sends gets through.
+    Divert(u32, &'a Sinks),
+    /// Keep from the kernel the frames that a macvtap does not take.
+    BesideMacvtap,
+    /// Keep from the kernel the frames that netmap does not take.
+    BesideNetmap(&'a Sinks),
+    /// Drop all frames.
+    DropAll,
+    /// Filter frames with the shield.
+    Shield(&'a Shield),
+}
+
+impl HookAction<'_> {
+    fn write(self, program: &mut Program, direction: Direction) {
+        match (self, direction) {
+            (Self::Divert(tap, _), Direction::Egress) => {
+                pass_if_switched(program, |_| ());
+                redirect(program, tap, Direction::Egress);
+            }
+            (Self::Divert(_, sinks), Direction::Ingress) => {
+                pass_if_switched(program, |program| sinks.take_probes(program));
+                program.load(R0, Width::U32, Context, skb::PKT_TYPE);
+                program.jump_if(R0, Equal, PACKET_LOOPBACK, "pass");
+                drop_or_pass(program);
+            }
+            (Self::BesideMacvtap, Direction::Ingress) => beside_macvtap(program),
+            // Drop tagged frames: a VLAN device would get them before netmap's generic adapter
+            // does.
+            (Self::BesideNetmap(sinks), Direction::Ingress) => {
+                sinks.take_probes(program);
+                program.load(R0, Width::U32, Context, skb::VLAN_PRESENT);
+                program.jump_if(R0, Equal, 0, "pass");
+                drop_or_pass(program);
+            }
+            (Self::DropAll, _) => program.exit(DROP),
+            // The forwarder may outlive the supervisor by a moment.
+            (Self::Shield(shield), _) => {
+                if let Direction::Ingress = direction {
+                    sinks::drop_probes(program);
+                }
+                pass_if_switched(program, |_| ());
+                shield.write(program, direction);
+            }
+            (Self::Pass, Direction::Ingress) => {
+                sinks::drop_probes(program);
+                program.exit(CONTINUE);
+            }
+            _ => program.exit(CONTINUE),
+        }
+    }
+
+    pub(crate) fn load(self, direction: Direction) -> io::Result<OwnedFd> {
+        let mut program = Program::new();
+        self.write(&mut program, direction);
+        program.finish(ProgramKind::TrafficControl)
+    }
+
+    /// Loads a gate: a program that tail-calls the entry for its direction in `programs`, and does
+    /// this action if that entry is empty.
+    pub(crate) fn load_gate(self, direction: Direction, programs: &Map) -> io::Result<OwnedFd> {
+        let (mut program, slot) = (Program::new(), direction as i32);
+        program.call(
+            Helper::TailCall,
+            &[Context.into(), Operand::Map(programs), slot.into()],
+        );
+        self.write(&mut program, direction);
+        program.finish(ProgramKind::TrafficControl)
+    }
+}
+
+fn redirect(program: &mut Program, interface: u32, direction: Direction) {
+    let flags = i32::from(matches!(direction, Direction::Ingress));
+    program.call(Helper::Redirect, &[(interface as i32).into(), flags.into()]);
+    program.exit(R0);
+}
+
+/// Writes code that clears the mark of a frame from the switch, runs `first` and passes the frame.
+/// Any other frame continues with the code that follows.
+fn pass_if_switched(program: &mut Program, first: impl FnOnce(&mut Program)) {
+    program.load(R0, Width::U32, Context, skb::MARK);
+    program.jump_if(R0, NotEqual, SWITCHED as i32, "not switched");
+    program.set(R0, 0);
+    program.store(Width::U32, Context, skb::MARK, R0);
+    first(program);
+    program.exit(CONTINUE);
+    program.label("not switched");
+}
+
+/// For the ingress of a macvtap's parent. The macvtap gets only a copy of each broadcast and
+/// multicast, and the original continues to the kernel. So frames are marked `PACKET_OTHERHOST`,
+/// which makes the kernel ignore them.
+///
+/// Two kinds are dropped, because the kernel would handle them before the macvtap: tagged frames,
+/// which go to a VLAN device, and multicast or broadcast IPv4 fragments, which it reassembles.
+fn beside_macvtap(program: &mut Program) {
+    /// Where a frame has IPv4's flags and fragment offset.
+    const FRAGMENT_FIELD: i32 = 20;
+    program.load(R0, Width::U32, Context, skb::VLAN_PRESENT);
+    program.jump_if(R0, NotEqual, 0, "drop");
+    program.load(R7, Width::U32, Context, skb::PKT_TYPE);
+    program.load(R8, Width::U32, Context, skb::PROTOCOL);
+    program.call(
+        Helper::ChangeType,
+        &[Context.into(), PACKET_OTHERHOST.into()],
+    );
+    program.jump_if(R7, Equal, PACKET_HOST, "pass");
+    program.jump_if(R7, Equal, PACKET_OTHERHOST, "pass");
+    program.jump_if(R8, NotEqual, protocol_field(ethertype::IPV4), "pass");
+    program.store(Width::U64, Stack, -8, 0);
+    read(program, -8, FRAGMENT_FIELD, 2, "drop");
+    program.load_big_endian(R0, -8);
+    program.jump_if(R0, HasAnyBitOf, 0x3fff, "drop");
+    program.jump("pass");
+    drop_or_pass(program);
+}
+
+/// For the TAP's ingress: a frame that the switch writes there arrives as if from the NIC.
+pub(crate) fn reinject(nic: u32) -> io::Result<OwnedFd> {
+    let mut program = Program::new();
+    program.set(R0, SWITCHED as i32);
+    program.store(Width::U32, Context, skb::MARK, R0);
+    redirect(&mut program, nic, Direction::Ingress);
+    program.finish(ProgramKind::TrafficControl)
+}
+
+/// For the ingress of a TAP that has the host's addresses: assigns firewall probes to their sinks.
+pub(crate) fn take_probes(sinks: &Sinks) -> io::Result<OwnedFd> {
+    let mut program = Program::new();
+    sinks.take_probes(&mut program);
+    program.exit(CONTINUE);
+    program.finish(ProgramKind::TrafficControl)
+}
+
+/// For XDP: sends each frame to its queue's socket. If the queue has none, the frame continues to
+/// the ingress hook.
+pub(crate) fn xdp(sockets: &Map) -> io::Result<OwnedFd> {
+    /// The offset of `rx_queue_index` in `struct xdp_md`.
+    const QUEUE: i16 = 16;
+    const XDP_PASS: i32 = 2;
+    let mut program = Program::new();
+    program.load(R7, Width::U32, Context, QUEUE);
+    program.call(
+        Helper::RedirectMap,
+        &[Operand::Map(sockets), R7.into(), XDP_PASS.into()],
+    );
+    program.exit(R0);
+    program.finish(ProgramKind::Xdp)
+}

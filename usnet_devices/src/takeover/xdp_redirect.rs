@@ -1,0 +1,85 @@
+//! The XDP program on a NIC, and the map by which it sends each queue's frames to a socket.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, OwnedFd};
+
+use usnet_sys::bpf::{self, Map, MapKind};
+use usnet_sys::{Context, ethtool};
+
+use super::programs;
+use crate::backend::XdpQueues;
+use crate::host::link::Link;
+
+/// All sockets are handed over in one message, which holds at most 253 descriptors.
+const MAX_QUEUES: u32 = 250;
+
+/// An attached XDP program. Dropping it, or the end of the process, detaches the program.
+pub(super) struct XdpRedirect {
+    _link: OwnedFd,
+    map: Map,
+    zero_copy: bool,
+    /// The number of queues whose sockets are in the map.
+    active: u32,
+    /// The sockets for the queues after those, which get no frames yet.
+    pending: Vec<OwnedFd>,
+}
+
+impl XdpRedirect {
+    /// Attaches the program, which passes every frame on until [`Self::activate`].
+    pub(super) fn attach(nic: &Link, zero_copy: bool) -> io::Result<Self> {
+        let map =
+            Map::of_descriptors(MapKind::XdpSockets, MAX_QUEUES).context("creating a BPF map")?;
+        let program = programs::xdp(&map).context("loading BPF")?;
+        // Never generic XDP: it drops large segments, and would see the frames that we reinject.
+        let link =
+            bpf::attach_xdp(program.as_fd(), nic.index).context("attaching XDP in its driver")?;
+        Ok(Self {
+            _link: link,
+            map,
+            zero_copy,
+            active: 0,
+            pending: Vec::new(),
+        })
+    }
+
+    /// Starts afresh after all sockets have been closed, which removed them from the map.
+    pub(super) fn without_sockets(self, zero_copy: bool) -> Self {
+        Self {
+            zero_copy,
+            active: 0,
+            pending: Vec::new(),
+            ..self
+        }
+    }
+
+    /// Prepares a socket for each receive queue that has none. Returns `None` if all have one.
+    pub(super) fn add_queues(
+        &mut self,
+        nic: &Link,
+    ) -> io::Result<Option<(XdpQueues, Vec<OwnedFd>)>> {
+        self.pending.clear();
+        let (receive_queues, transmit_queues) = ethtool::queues(&nic.name)?;
+        if receive_queues > MAX_QUEUES {
+            let why = format!("it has more than {MAX_QUEUES} queues");
+            return Err(io::Error::new(ErrorKind::Unsupported, why));
+        }
+        let new = self.active..receive_queues;
+        let count = new.len();
+        if count == 0 {
+            return Ok(None);
+        }
+        let (queues, descriptors) = XdpQueues::prepare(nic, new, transmit_queues, self.zero_copy)?;
+        let sockets = descriptors[..count].iter().map(OwnedFd::try_clone);
+        self.pending = sockets.collect::<io::Result<_>>()?;
+        Ok(Some((queues, descriptors)))
+    }
+
+    /// Sends each new queue's frames to its socket, which must be bound by now.
+    pub(super) fn activate(&mut self) -> io::Result<()> {
+        let first = self.active;
+        self.active += self.pending.len() as u32;
+        (first..)
+            .zip(self.pending.drain(..))
+            .try_for_each(|(queue, socket)| self.map.set(queue, socket.as_fd()))
+    }
+}

@@ -1,0 +1,3 @@
+//! Tests that need no privileges. `tests/tests/queues` runs every kind of queue through one suite.
+
+mod ring;

@@ -1,0 +1,146 @@
+//! Saves an interface's root qdisc with its classes and filters, and restores it.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::RouteNetlinkMessage;
+use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
+
+use super::{Netlink, RawMessage};
+
+/// Qdiscs, classes and filters as the kernel dumped them. It accepts most of these messages back as
+/// requests.
+#[derive(Debug, Default)]
+pub struct Tree(Vec<RawMessage>);
+
+fn qdiscs(netlink: &mut Netlink, interface: u32) -> io::Result<Vec<(TcMessage, RawMessage)>> {
+    let all = netlink.dump_raw(RouteNetlinkMessage::GetQueueDiscipline(TcMessage::default()))?;
+    let ours = |raw: RawMessage| match raw.parse()? {
+        RouteNetlinkMessage::NewQueueDiscipline(qdisc)
+            if qdisc.header.index == interface as i32
+                && qdisc.header.parent != TcHandle::CLSACT =>
+        {
+            Some((qdisc, raw))
+        }
+        _ => None,
+    };
+    Ok(all.into_iter().filter_map(ours).collect())
+}
+
+/// The root qdisc's kind and handle, such as `htb 1:`. Empty if it is the kernel's default.
+pub fn root(netlink: &mut Netlink, interface: u32) -> io::Result<String> {
+    let configured = |qdisc: &TcMessage| {
+        qdisc.header.parent == TcHandle::ROOT && qdisc.header.handle != TcHandle::UNSPEC
+    };
+    let root = qdiscs(netlink, interface)?
+        .into_iter()
+        .map(|(qdisc, _)| qdisc)
+        .find(configured);
+    let name = |root: TcMessage| {
+        root.attributes
+            .iter()
+            .find_map(|attribute| match attribute {
+                TcAttribute::Kind(kind) => Some(format!("{kind} {:x}:", root.header.handle.major)),
+                _ => None,
+            })
+    };
+    Ok(root.and_then(name).unwrap_or_default())
+}
+
+/// Deletes the root qdisc, so that the kernel's default returns.
+pub fn reset(netlink: &mut Netlink, interface: u32) -> io::Result<()> {
+    let mut root = TcMessage::with_index(interface as i32);
+    root.header.parent = TcHandle::ROOT;
+    netlink
+        .request(RouteNetlinkMessage::DelQueueDiscipline(root), 0)
+        .map(drop)
+}
+
+fn tc_message(raw: &RawMessage) -> Option<TcMessage> {
+    use RouteNetlinkMessage::{NewQueueDiscipline, NewTrafficClass, NewTrafficFilter};
+    match raw.parse()? {
+        NewQueueDiscipline(message) | NewTrafficClass(message) | NewTrafficFilter(message) => {
+            Some(message)
+        }
+        _ => None,
+    }
+}
+
+/// Sorts classes by depth. htb silently puts a class at the root if its parent does not exist yet.
+fn parents_first(mut classes: Vec<RawMessage>) -> Vec<RawMessage> {
+    let number = |handle: TcHandle| (handle.major, handle.minor);
+    let parents: BTreeMap<_, _> = classes
+        .iter()
+        .filter_map(tc_message)
+        .map(|class| (number(class.header.handle), number(class.header.parent)))
+        .collect();
+    classes.sort_by_cached_key(|class| {
+        let own = tc_message(class).map(|class| number(class.header.handle));
+        std::iter::successors(own, |class| parents.get(class).copied())
+            .take(parents.len() + 1)
+            .count()
+    });
+    classes
+}
+
+/// Patches the dumps of htb and u32, which the kernel refuses as requests unless they are changed.
+fn make_request(raw: &mut RawMessage) {
+    let attribute = |len: u16, kind: u16, value: u32| {
+        [
+            &len.to_ne_bytes()[..],
+            &kind.to_ne_bytes(),
+            &value.to_ne_bytes(),
+        ]
+        .concat()
+    };
+    let is = |kind: &str| {
+        tc_message(raw)
+            .is_some_and(|message| message.attributes.contains(&TcAttribute::Kind(kind.into())))
+    };
+    if is("htb") {
+        // `TCA_HTB_INIT` begins with a version, which must come without its minor number.
+        raw.replace(&attribute(24, 2, 0x3_0011), &attribute(24, 2, 3));
+    } else if is("u32") {
+        // `TCA_U32_FLAGS` must not say "not in hardware".
+        raw.replace(&attribute(8, 11, 1 << 3), &attribute(8, 11, 0));
+    }
+}
+
+impl Tree {
+    /// Saves an interface's tree. It is empty if the interface has only the default qdisc.
+    pub fn save(netlink: &mut Netlink, interface: u32) -> io::Result<Self> {
+        let on_interface = TcMessage::with_index(interface as i32);
+        let (mut tree, mut filters) = (Vec::new(), Vec::new());
+        for (qdisc, raw) in qdiscs(netlink, interface)? {
+            if qdisc.header.handle != TcHandle::UNSPEC {
+                let mut under = on_interface.clone();
+                under.header.parent = qdisc.header.handle;
+                filters.extend(netlink.dump_raw(RouteNetlinkMessage::GetTrafficFilter(under))?);
+                tree.push(raw);
+            }
+        }
+        if !tree.is_empty() {
+            tree.extend(parents_first(
+                netlink.dump_raw(RouteNetlinkMessage::GetTrafficClass(on_interface))?,
+            ));
+        }
+        tree.extend(filters);
+        tree.iter_mut().for_each(make_request);
+        Ok(Self(tree))
+    }
+
+    /// Rebuilds the tree in place of the default qdisc. Returns whether all of it is back.
+    pub fn restore(self, netlink: &mut Netlink, interface: u32) -> io::Result<bool> {
+        let (count, mut left) = (self.0.len(), self.0);
+        // Repeat until there is no progress: a child fails until its parent exists, and an entry
+        // that the kernel creates by itself always fails.
+        loop {
+            let before = left.len();
+            left.retain(|raw| netlink.replay(raw, NLM_F_CREATE | NLM_F_EXCL).is_err());
+            if left.len() == before {
+                return Ok(count > 0 && Self::save(netlink, interface)?.0.len() == count);
+            }
+        }
+    }
+}

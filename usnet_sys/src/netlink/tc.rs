@@ -1,0 +1,224 @@
+//! The `clsact` qdisc and our BPF filter on it. Unlike tcx, every supported kernel has these.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::RouteNetlinkMessage;
+use netlink_packet_route::tc::{
+    TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption,
+};
+
+use super::Netlink;
+
+/// Filters run by priority, and of those with one priority the newest runs first.
+const PRIORITY: u32 = 1;
+/// Our filter's `tcm_info`: its priority and protocol.
+const INFO: u32 = PRIORITY << 16 | (libc::ETH_P_ALL as u16).to_be() as u32;
+/// The handles that identify our filter among others of its priority. To get ahead of a newer
+/// filter, ours is added again under the other handle.
+const HANDLES: [u16; 2] = [0x7573, 0x7574];
+
+const INGRESS_ONLY: &str = "it has an `ingress` qdisc, with no egress hook; use `clsact` instead";
+
+/// The two hooks of an interface.
+#[derive(Clone, Copy, Debug)]
+pub enum Direction {
+    /// Arriving frames.
+    Ingress,
+    /// Departing frames.
+    Egress,
+}
+
+fn message(interface: u32, parent: TcHandle, handle: TcHandle, kind: &str) -> TcMessage {
+    let mut message = TcMessage::with_index(interface as i32);
+    message.header.parent = parent;
+    message.header.handle = handle;
+    message.attributes.push(TcAttribute::Kind(kind.into()));
+    message
+}
+
+fn qdisc(interface: u32) -> TcMessage {
+    message(
+        interface,
+        TcHandle::CLSACT,
+        TcHandle {
+            major: 0xffff,
+            minor: 0,
+        },
+        "clsact",
+    )
+}
+
+fn filter(interface: u32, direction: Direction, handle: u16) -> TcMessage {
+    let minor = match direction {
+        Direction::Ingress => TcHandle::MIN_INGRESS,
+        Direction::Egress => TcHandle::MIN_EGRESS,
+    };
+    let mut filter = message(
+        interface,
+        TcHandle {
+            major: 0xffff,
+            minor,
+        },
+        u32::from(handle).into(),
+        "bpf",
+    );
+    filter.header.info = INFO;
+    filter
+}
+
+/// Makes sure that the interface has a `clsact` qdisc, and says whether it had to be added.
+pub fn ensure_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<bool> {
+    let add = RouteNetlinkMessage::NewQueueDiscipline(qdisc(interface));
+    match netlink.request(add.clone(), NLM_F_CREATE | NLM_F_EXCL) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            // An empty change succeeds only if the existing qdisc is of the same kind.
+            netlink
+                .request(add, 0)
+                .map_err(|_| io::Error::other(INGRESS_ONLY))?;
+            Ok(false)
+        }
+        result => result.map(|_| true),
+    }
+}
+
+/// Removes the `clsact` qdisc with all its filters. Succeeds also if there is none.
+pub fn remove_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<()> {
+    match netlink.request(RouteNetlinkMessage::DelQueueDiscipline(qdisc(interface)), 0) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINVAL)) => Ok(()),
+        result => result.map(drop),
+    }
+}
+
+/// Installs our filter ahead of all others, in place of an earlier one of ours if there is one.
+pub fn set_filter(
+    netlink: &mut Netlink,
+    interface: u32,
+    direction: Direction,
+    program: BorrowedFd<'_>,
+) -> io::Result<()> {
+    let before = filters(netlink, interface, direction)?;
+    let unused = HANDLES.into_iter().find(|it| !before.ours.contains(it));
+    let handle = match before.is_first {
+        true => before.ours[0],
+        false => unused.unwrap_or(HANDLES[0]),
+    };
+    let options = [
+        TcFilterBpfOption::ProgFd(program.as_raw_fd() as u32),
+        TcFilterBpfOption::ProgName("usnetd".into()),
+        TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
+    ];
+    let mut filter = filter(interface, direction, handle);
+    filter
+        .attributes
+        .push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
+    netlink.request(RouteNetlinkMessage::NewTrafficFilter(filter), NLM_F_CREATE)?;
+    let mut earlier = before.ours.into_iter().filter(|&it| it != handle);
+    earlier.try_for_each(|handle| remove(netlink, interface, direction, handle))
+}
+
+fn remove(
+    netlink: &mut Netlink,
+    interface: u32,
+    direction: Direction,
+    handle: u16,
+) -> io::Result<()> {
+    let request = RouteNetlinkMessage::DelTrafficFilter(filter(interface, direction, handle));
+    netlink.request(request, 0).map(drop)
+}
+
+/// Removes our filters, and returns what was installed before.
+pub fn remove_filters(
+    netlink: &mut Netlink,
+    interface: u32,
+    direction: Direction,
+) -> io::Result<Filters> {
+    let before = filters(netlink, interface, direction)?;
+    (before.ours.iter()).try_for_each(|&handle| remove(netlink, interface, direction, handle))?;
+    Ok(before)
+}
+
+/// The filters on one hook.
+#[derive(Debug, Default)]
+pub struct Filters {
+    /// The handles of our filters, in the order in which they run.
+    ours: Vec<u16>,
+    /// Whether one of ours runs before all others.
+    pub is_first: bool,
+    /// Whether another program has a filter.
+    pub others: bool,
+    /// Whether another filter has our priority with a different kind or protocol, which the kernel
+    /// does not allow beside ours.
+    blocks_ours: bool,
+}
+
+/// Lists the filters on one hook.
+pub fn filters(netlink: &mut Netlink, interface: u32, direction: Direction) -> io::Result<Filters> {
+    let mut request = TcMessage::with_index(interface as i32);
+    request.header.parent = filter(interface, direction, 0).header.parent;
+    // Other chains run only if a filter jumps to them.
+    request.attributes.push(TcAttribute::Chain(0));
+    let mut found = Filters::default();
+    for answer in netlink.dump(RouteNetlinkMessage::GetTrafficFilter(request))? {
+        let RouteNetlinkMessage::NewTrafficFilter(filter) = answer else {
+            continue;
+        };
+        let (info, TcHandle { major, minor }) = (filter.header.info, filter.header.handle);
+        let is_like_ours =
+            info == INFO && filter.attributes.contains(&TcAttribute::Kind("bpf".into()));
+        if is_like_ours && major == 0 && HANDLES.contains(&minor) {
+            found.is_first |= !found.others;
+            found.ours.push(minor);
+        } else if filter.header.handle != TcHandle::UNSPEC {
+            // An entry without a handle only introduces a priority, and is no filter.
+            found.others = true;
+            found.blocks_ours |= info >> 16 == PRIORITY && !is_like_ours;
+        }
+    }
+    Ok(found)
+}
+
+fn has_ingress_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<bool> {
+    let is_ingress = |answer: &RouteNetlinkMessage| {
+        matches!(answer, RouteNetlinkMessage::NewQueueDiscipline(qdisc)
+            if qdisc.header.index == interface as i32
+                && qdisc.attributes.contains(&TcAttribute::Kind("ingress".into())))
+    };
+    let qdiscs = netlink.dump(RouteNetlinkMessage::GetQueueDiscipline(TcMessage::default()))?;
+    Ok(qdiscs.iter().any(is_ingress))
+}
+
+/// Removes a qdisc or filter that prevents ours from being added, and returns its description.
+pub fn remove_obstacle(
+    netlink: &mut Netlink,
+    interface: u32,
+    direction: Direction,
+) -> io::Result<Option<&'static str>> {
+    // A request without a kind, handle or protocol deletes whatever is there.
+    let (request, what) = if has_ingress_qdisc(netlink, interface)? {
+        let mut any = qdisc(interface);
+        any.attributes.clear();
+        let request = RouteNetlinkMessage::DelQueueDiscipline(any);
+        (request, "an `ingress` qdisc")
+    } else if filters(netlink, interface, direction)?.blocks_ours {
+        let mut any = filter(interface, direction, 0);
+        any.attributes.clear();
+        any.header.info = PRIORITY << 16;
+        let request = RouteNetlinkMessage::DelTrafficFilter(any);
+        (request, "a tc filter at priority 1")
+    } else {
+        return Ok(None);
+    };
+    netlink.request(request, 0).map(|_| Some(what))
+}
+
+/// Describes what would prevent our filters from being added, if anything does.
+pub fn obstacle(netlink: &mut Netlink, interface: u32) -> io::Result<Option<&'static str>> {
+    if has_ingress_qdisc(netlink, interface)? {
+        return Ok(Some(INGRESS_ONLY));
+    }
+    let has_conflict = filters(netlink, interface, Direction::Ingress)?.blocks_ours
+        || filters(netlink, interface, Direction::Egress)?.blocks_ours;
+    Ok(has_conflict.then_some("it has a tc filter at priority 1; move that to 2 or later"))
+}

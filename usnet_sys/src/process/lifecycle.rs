@@ -1,0 +1,46 @@
+//! Hooks for this process's `exit` and `fork`.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+/// Has `handler` called when `main` returns or any thread calls `exit`. A forked child inherits it.
+pub fn at_exit(handler: extern "C" fn()) -> io::Result<()> {
+    // SAFETY: The handler is a safe function that lives as long as the program.
+    match unsafe { libc::atexit(handler) } {
+        0 => Ok(()),
+        _ => Err(io::ErrorKind::OutOfMemory.into()),
+    }
+}
+
+/// Makes [`is_forked`] true in every child that is forked from now on.
+pub fn watch_for_forks() -> io::Result<()> {
+    extern "C" fn in_child() {
+        FORKED.store(true, Ordering::Relaxed);
+    }
+    // SAFETY: The handler only stores to an atomic, which is allowed after a fork.
+    match unsafe { libc::pthread_atfork(None, None, Some(in_child)) } {
+        0 => Ok(()),
+        error => Err(io::Error::from_raw_os_error(error)),
+    }
+}
+
+/// Whether this is a forked copy of a process that had called [`watch_for_forks`].
+#[inline]
+pub fn is_forked() -> bool {
+    FORKED.load(Ordering::Relaxed)
+}
+
+/// Runs `child` in a forked copy of this process, and returns how that copy exited.
+///
+/// For tests only: `child` must take no lock that another thread could have held, except malloc's.
+#[cfg(feature = "testing")]
+pub fn in_forked_child(child: impl FnOnce() -> i32) -> io::Result<nix::sys::wait::WaitStatus> {
+    // SAFETY: The C library keeps malloc usable in the child. Any other lock that a lost thread
+    // held stays locked, which can hang the child and cannot corrupt it.
+    match unsafe { nix::unistd::fork() }? {
+        nix::unistd::ForkResult::Child => std::process::exit(child()),
+        nix::unistd::ForkResult::Parent { child } => Ok(nix::sys::wait::waitpid(child, None)?),
+    }
+}

@@ -1,0 +1,73 @@
+//! Classic BPF socket filters that drop packets by their metadata, without reading them.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::BorrowedFd;
+
+use libc::{BPF_ABS, BPF_ALU, BPF_JEQ, BPF_JMP, BPF_LD, BPF_MOD, BPF_RET, BPF_W};
+use nix::sys::socket::{SockType, getsockopt, sockopt};
+use socket2::{SockFilter, SockRef};
+
+use super::raw;
+
+const ACCEPT: SockFilter = instruction(BPF_RET, 0, u32::MAX);
+const DROP: SockFilter = instruction(BPF_RET, 0, 0);
+
+const fn instruction(code: u32, skip_if_true: u8, constant: u32) -> SockFilter {
+    SockFilter::new(code as u16, skip_if_true, 0, constant)
+}
+
+/// One socket's part of a NIC's receive queues.
+#[derive(Clone, Copy)]
+pub struct QueueShare {
+    /// Which part, from 0.
+    pub index: u32,
+    /// The number of parts.
+    pub count: u32,
+}
+
+/// Makes the socket drop each packet whose `metadata` (an `SKF_AD_*` offset) is one of up to 255
+/// `values`. With a `share`, it also drops the packets from all other receive queues.
+pub fn drop_where(
+    socket: BorrowedFd<'_>,
+    metadata: i32,
+    values: &[u32],
+    share: Option<QueueShare>,
+) -> io::Result<()> {
+    let count = u8::try_from(values.len()).map_err(|_| ErrorKind::InvalidInput)?;
+    let load = |at| instruction(BPF_LD | BPF_W | BPF_ABS, 0, (libc::SKF_AD_OFF + at) as u32);
+    let skip_if = |value, distance| instruction(BPF_JMP | BPF_JEQ, distance, value);
+    let mut code = Vec::new();
+    if let Some(QueueShare { index, count }) = share {
+        let modulo = instruction(BPF_ALU | BPF_MOD, 0, count);
+        code.extend([load(libc::SKF_AD_QUEUE), modulo, skip_if(index, 1), DROP]);
+    }
+    code.push(load(metadata));
+    for (&value, distance_to_drop) in values.iter().zip((1..=count).rev()) {
+        code.push(skip_if(value, distance_to_drop));
+    }
+    code.extend([ACCEPT, DROP]);
+    SockRef::from(&socket).attach_filter(&code)
+}
+
+/// Makes the socket drop every packet.
+pub fn drop_all(socket: BorrowedFd<'_>) -> io::Result<()> {
+    SockRef::from(&socket).attach_filter(&[DROP])
+}
+
+/// Makes a TCP listener or a UDP socket drop all that arrives on `interfaces`.
+///
+/// The socket then neither serves nor resets a peer there. Recent kernels require `CAP_NET_ADMIN`
+/// to put a filter on a TCP socket.
+pub fn ignore_interfaces(socket: BorrowedFd<'_>, interfaces: &[u32]) -> io::Result<()> {
+    let is_datagram = getsockopt(&socket, sockopt::SockType)? == SockType::Datagram;
+    if !is_datagram && !getsockopt(&socket, sockopt::AcceptConn)? {
+        let message = "the socket is not listening";
+        return Err(io::Error::new(ErrorKind::InvalidInput, message));
+    }
+    drop_where(socket, libc::SKF_AD_IFINDEX, interfaces, None)
+}
+
+/// Sets `SO_LOCK_FILTER`: no process that gets the socket can remove or replace its filter.
+pub fn lock_filter(socket: BorrowedFd<'_>) -> io::Result<()> {
+    raw::set(socket, libc::SOL_SOCKET, libc::SO_LOCK_FILTER, &1)
+}

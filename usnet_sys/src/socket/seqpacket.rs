@@ -1,0 +1,221 @@
+//! JSON messages and descriptors over a `SOCK_SEQPACKET` Unix socket.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::path::Path;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{
+    self, AddressFamily, Backlog, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr,
+    UnixCredentials, sockopt,
+};
+use nix::sys::time::TimeVal;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::rights::ScmRights;
+
+/// The longest message, in bytes.
+pub const MAX_MESSAGE_LEN: usize = 64 * 1024;
+
+fn open(flags: SockFlag) -> nix::Result<OwnedFd> {
+    socket::socket(
+        AddressFamily::Unix,
+        SockType::SeqPacket,
+        flags | SockFlag::SOCK_CLOEXEC,
+        None,
+    )
+}
+
+fn retry_on_eintr<T>(mut call: impl FnMut() -> nix::Result<T>) -> nix::Result<T> {
+    loop {
+        match call() {
+            Err(Errno::EINTR) => {}
+            result => return result,
+        }
+    }
+}
+
+/// A listening socket. Neither it nor the connections that it accepts ever block.
+#[derive(Debug)]
+pub struct SeqpacketListener(OwnedFd);
+
+impl SeqpacketListener {
+    /// Listens at `path`, which must not exist.
+    pub fn bind(path: &Path) -> io::Result<Self> {
+        let listener = open(SockFlag::SOCK_NONBLOCK)?;
+        socket::bind(listener.as_raw_fd(), &UnixAddr::new(path)?)?;
+        socket::listen(&listener, Backlog::new(128)?)?;
+        Ok(Self(listener))
+    }
+
+    /// The next waiting connection.
+    pub fn accept(&self) -> io::Result<Seqpacket> {
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        Ok(Seqpacket(socket::accept4(&self.0, flags)?))
+    }
+}
+
+/// One end of a connection.
+#[derive(Debug)]
+pub struct Seqpacket(OwnedFd);
+
+impl Seqpacket {
+    /// Connects to `path`, with a [timeout](Self::set_timeout) for this and every later call.
+    pub fn connect(path: &Path, timeout: Duration) -> io::Result<Self> {
+        let connection = Self(open(SockFlag::empty())?);
+        connection.set_timeout(timeout)?;
+        let address = UnixAddr::new(path)?;
+        retry_on_eintr(|| socket::connect(connection.0.as_raw_fd(), &address))?;
+        Ok(connection)
+    }
+
+    /// Makes a call that would block for longer than `timeout` fail with `WouldBlock`.
+    pub fn set_timeout(&self, timeout: Duration) -> io::Result<()> {
+        let timeout = TimeVal::new(timeout.as_secs() as _, timeout.subsec_micros().into());
+        socket::setsockopt(&self.0, sockopt::SendTimeout, &timeout)?;
+        Ok(socket::setsockopt(
+            &self.0,
+            sockopt::ReceiveTimeout,
+            &timeout,
+        )?)
+    }
+
+    /// Two blocking ends that are connected to each other.
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (kind, flags) = (SockType::SeqPacket, SockFlag::SOCK_CLOEXEC);
+        let (one, other) = socket::socketpair(AddressFamily::Unix, kind, None, flags)?;
+        Ok((Self(one), Self(other)))
+    }
+
+    /// The peer's process and user (`SO_PEERCRED`).
+    pub fn peer(&self) -> io::Result<UnixCredentials> {
+        Ok(socket::getsockopt(&self.0, sockopt::PeerCredentials)?)
+    }
+
+    /// Whether the other end has been closed.
+    pub fn is_hung_up(&self) -> bool {
+        self.poll(PollFlags::empty())
+    }
+
+    /// Whether [`Self::receive`] would return without waiting.
+    pub fn is_readable(&self) -> bool {
+        self.poll(PollFlags::POLLIN)
+    }
+
+    fn poll(&self, events: PollFlags) -> bool {
+        retry_on_eintr(|| poll(&mut [PollFd::new(self.as_fd(), events)], PollTimeout::ZERO))
+            == Ok(1)
+    }
+
+    /// Shuts the connection down in both directions.
+    pub fn hang_up(&self) {
+        let _ = socket::shutdown(self.0.as_raw_fd(), socket::Shutdown::Both);
+    }
+
+    /// Sends one message, with copies of `descriptors`.
+    pub fn send_with_fds(
+        &self,
+        message: &impl Serialize,
+        descriptors: &[impl AsFd],
+    ) -> io::Result<()> {
+        let text = serde_json::to_vec(message)?;
+        if text.len() > MAX_MESSAGE_LEN {
+            return Err(too_long());
+        }
+        let raw: Vec<RawFd> = descriptors
+            .iter()
+            .map(|fd| fd.as_fd().as_raw_fd())
+            .collect();
+        let rights = [ControlMessage::ScmRights(&raw)];
+        let rights = if raw.is_empty() { &[][..] } else { &rights };
+        let (fd, text) = (self.0.as_raw_fd(), [IoSlice::new(&text)]);
+        retry_on_eintr(|| socket::sendmsg::<()>(fd, &text, rights, MsgFlags::MSG_NOSIGNAL, None))?;
+        Ok(())
+    }
+
+    /// Sends one message without descriptors.
+    pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
+        self.send_with_fds(message, &[] as &[OwnedFd])
+    }
+
+    /// Receives one message. The error is `UnexpectedEof` once the other end is closed, and
+    /// `InvalidData`, after which the connection is still usable, for a message that is not a `T`.
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+        let mut descriptors = Vec::new();
+        Ok((self.receive_into(&mut descriptors)?, descriptors))
+    }
+
+    /// As [`Self::receive`], but the caller gets the descriptors of a bad message too.
+    pub fn receive_into<T: DeserializeOwned>(
+        &self,
+        descriptors: &mut Vec<OwnedFd>,
+    ) -> io::Result<T> {
+        let mut text = vec![0; MAX_MESSAGE_LEN];
+        let (len, flags, received) = retry_on_eintr(|| receive(self.as_fd(), &mut text))?;
+        descriptors.extend(received);
+        if len == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        if flags & libc::MSG_TRUNC != 0 {
+            return Err(too_long());
+        }
+        if flags & libc::MSG_CTRUNC != 0 {
+            return Err(Errno::EMFILE.into());
+        }
+        serde_json::from_slice(&text[..len])
+            .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+    }
+}
+
+fn too_long() -> io::Error {
+    let message = format!("the message is longer than {MAX_MESSAGE_LEN} bytes");
+    io::Error::new(io::ErrorKind::InvalidData, message)
+}
+
+/// `recvmsg` that takes ownership of every descriptor that arrives. nix hides them if the control
+/// message was truncated, which would let a sender leak descriptors into this process.
+fn receive(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> nix::Result<(usize, i32, Vec<OwnedFd>)> {
+    // SAFETY: It is a plain C structure, for which zero is a valid value of every field.
+    let (mut message, mut rights): (libc::msghdr, _) =
+        (unsafe { std::mem::zeroed() }, ScmRights::default());
+    let mut vector = libc::iovec {
+        iov_base: bytes.as_mut_ptr().cast(),
+        iov_len: bytes.len(),
+    };
+    message.msg_iov = &raw mut vector;
+    message.msg_iovlen = 1;
+    rights.attach_to(&mut message);
+    // SAFETY: `message` points only at `vector`, `bytes` and `rights`, with their true lengths.
+    let len = unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, libc::MSG_CMSG_CLOEXEC) };
+    let len = Errno::result(len)? as usize;
+
+    // SAFETY: The kernel has just filled `message` in.
+    Ok((len, message.msg_flags, unsafe { rights.take(&message) }))
+}
+
+macro_rules! wraps_descriptor {
+    ($($wrapper:ident),*) => {$(
+        impl AsFd for $wrapper {
+            fn as_fd(&self) -> BorrowedFd<'_> {
+                self.0.as_fd()
+            }
+        }
+
+        impl From<OwnedFd> for $wrapper {
+            fn from(descriptor: OwnedFd) -> Self {
+                Self(descriptor)
+            }
+        }
+
+        impl From<$wrapper> for OwnedFd {
+            fn from(wrapper: $wrapper) -> Self {
+                wrapper.0
+            }
+        }
+    )*};
+}
+
+wraps_descriptor!(Seqpacket, SeqpacketListener);
