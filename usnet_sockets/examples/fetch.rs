@@ -1,4 +1,4 @@
-//! hyper's client. It writes what each URL has to standard output.
+//! An HTTP client on hyper. It writes the body of each URL to standard output.
 //!
 //! Usage: `fetch http://HOST/PATH...`
 

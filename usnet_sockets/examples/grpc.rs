@@ -1,4 +1,4 @@
-//! tonic, as a server and as a client of gRPC's health service.
+//! A tonic server and client for gRPC's health service.
 //!
 //! Usage: `grpc serve ADDRESS:PORT` or `grpc check http://HOST:PORT`
 

@@ -1,5 +1,5 @@
-//! A web service with a thread for each connection. Only its import says that it is not on the
-//! kernel's sockets.
+//! A minimal web server with one thread per connection. Only the import differs from a `std::net`
+//! program.
 //!
 //! Usage: `hello [ADDRESS:PORT]`, by default port 8080 of every address.
 

@@ -1,4 +1,4 @@
-//! HTTPS by rustls, with HTTP/2 and HTTP/1.1 by hyper. It answers with the request's own body.
+//! An HTTPS server on rustls and hyper, for HTTP/2 and HTTP/1.1. It echoes the request body.
 //!
 //! Usage: `https ADDRESS:PORT CERTIFICATE.pem KEY.pem`
 
@@ -19,15 +19,15 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use usnet_sockets::tokio::{TcpListener, TcpStream};
 
-type Failure = Box<dyn Error + Send + Sync>;
+type BoxError = Box<dyn Error + Send + Sync>;
 
 #[tokio::main]
-async fn main() -> Result<(), Failure> {
+async fn main() -> Result<(), BoxError> {
     let [_, address, certificates, key] = &env::args().collect::<Vec<_>>()[..] else {
         return Err("usage: https ADDRESS:PORT CERTIFICATE.pem KEY.pem".into());
     };
     let certificates = CertificateDer::pem_file_iter(certificates)?.collect::<Result<_, _>>()?;
-    // It has no post-quantum key exchange, but builds in seconds. Any provider will do.
+    // ring has no post-quantum key exchange, but it builds quickly. Any provider works.
     #[allow(deprecated)]
     let provider = ring::default_provider();
     let mut config = ServerConfig::builder_with_provider(provider.into())
@@ -44,7 +44,7 @@ async fn main() -> Result<(), Failure> {
     }
 }
 
-async fn serve(acceptor: TlsAcceptor, stream: TcpStream) -> Result<(), Failure> {
+async fn serve(acceptor: TlsAcceptor, stream: TcpStream) -> Result<(), BoxError> {
     let stream = TokioIo::new(acceptor.accept(stream).await?);
     auto::Builder::new(TokioExecutor::new())
         .serve_connection(stream, service_fn(echo))

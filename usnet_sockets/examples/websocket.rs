@@ -1,4 +1,4 @@
-//! axum, with the peer's address and a WebSocket that echoes.
+//! An axum server. `/` shows the client's address, and `/echo` is a WebSocket echo service.
 //!
 //! Usage: `websocket [ADDRESS:PORT]`, by default port 8080 of every address.
 

@@ -1,4 +1,4 @@
-//! Lets `axum::serve` take our listener.
+//! Lets `axum::serve` use our Tokio listener.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -8,8 +8,9 @@ use axum::serve::{Listener, ListenerExt, TapIo};
 
 use crate::tokio::{TcpListener, TcpStream};
 
-/// axum can be told of no error. So after one that is not a single connection's, it waits this long.
-const PAUSE: Duration = Duration::from_secs(1);
+/// axum's `accept` cannot fail, so an error of the listener is logged, and retried after this
+/// delay.
+const ACCEPT_ERROR_DELAY: Duration = Duration::from_secs(1);
 
 impl Listener for TcpListener {
     type Io = TcpStream;
@@ -22,7 +23,7 @@ impl Listener for TcpListener {
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     tracing::error!("cannot accept on {self:?}: {error}");
-                    tokio::time::sleep(PAUSE).await;
+                    tokio::time::sleep(ACCEPT_ERROR_DELAY).await;
                 }
             }
         }
@@ -34,8 +35,8 @@ impl Listener for TcpListener {
 }
 
 impl TcpListener {
-    /// Lets axum's handlers have `ConnectInfo<SocketAddr>`. Rust's orphan rule keeps this crate from
-    /// giving that to the plain listener.
+    /// Wraps the listener so that axum handlers can extract `ConnectInfo<SocketAddr>`. Rust's
+    /// orphan rule prevents this crate from implementing that for the listener itself.
     ///
     /// ```no_run
     /// # async fn example() -> std::io::Result<()> {

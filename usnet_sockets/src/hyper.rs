@@ -1,4 +1,4 @@
-//! A connector that puts the clients of hyper and tonic on our sockets.
+//! A connector that lets hyper and tonic clients use this crate's sockets.
 
 use std::io::{self, ErrorKind};
 use std::pin::Pin;
@@ -9,8 +9,10 @@ use hyper_util::rt::TokioIo;
 
 use crate::tokio::TcpStream;
 
-/// Takes the place of hyper-util's `HttpConnector`. It tries a name's addresses in turn, and turns
-/// Nagle's algorithm off. Responses carry no `HttpInfo`, which only hyper-util can make.
+/// A replacement for hyper-util's `HttpConnector`.
+///
+/// It tries the host's addresses in order, and sets `TCP_NODELAY`. Responses have no `HttpInfo`
+/// extension, because only hyper-util can create that type.
 ///
 /// ```no_run
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
@@ -22,18 +24,20 @@ use crate::tokio::TcpStream;
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Connector {
-    takes_any_scheme: bool,
+    allows_any_scheme: bool,
 }
 
 impl Connector {
-    /// One for `http://` only, so that nothing meant for TLS goes out in the clear.
+    /// Creates a connector that accepts only `http://` URIs, so that an `https://` request is never
+    /// sent unencrypted.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// With `false` it takes any scheme, for a connector around it that adds TLS.
+    /// Sets whether only `http://` URIs are accepted. Pass `false` if a TLS connector wraps this
+    /// one.
     pub fn enforce_http(&mut self, is_enforced: bool) {
-        self.takes_any_scheme = !is_enforced;
+        self.allows_any_scheme = !is_enforced;
     }
 
     fn destination(&self, uri: &Uri) -> io::Result<(String, u16)> {
@@ -45,7 +49,7 @@ impl Connector {
         };
         let port = match uri.scheme_str() {
             Some("http") => 80,
-            _ if !self.takes_any_scheme => return Err(refuse("the scheme is not http")),
+            _ if !self.allows_any_scheme => return Err(refuse("the scheme is not http")),
             Some("https") => 443,
             _ => uri.port_u16().ok_or_else(|| refuse("it has no port"))?,
         };

@@ -1,4 +1,4 @@
-//! `TcpKeepalive`.
+//! The parameters for `set_tcp_keepalive`.
 
 use std::io;
 use std::time::Duration;
@@ -11,8 +11,10 @@ use crate::options::Keepalive;
 const MAX_SECONDS: u64 = 32_767;
 const MAX_RETRIES: u64 = 127;
 
-/// When an idle connection's peer is asked whether it is still there, as socket2's type of this
-/// name. What is not set stays as it is; at first that is 7200 s, 75 s and 9 probes.
+/// TCP keep-alive parameters, like socket2's `TcpKeepalive`.
+///
+/// A parameter that is not set keeps its current value on the socket. The defaults are an idle time
+/// of 7200 s, an interval of 75 s and 9 probes.
 ///
 /// ```no_run
 /// # use std::time::Duration;
@@ -29,7 +31,7 @@ pub struct TcpKeepalive {
 }
 
 impl TcpKeepalive {
-    /// Changes nothing.
+    /// Creates an empty set of parameters.
     pub const fn new() -> Self {
         Self {
             time: None,
@@ -38,7 +40,8 @@ impl TcpKeepalive {
         }
     }
 
-    /// Sets the silence before the first probe, in whole seconds from 1 to 32,767.
+    /// Sets how long the connection must be idle before the first probe (`TCP_KEEPIDLE`). It is
+    /// rounded down to whole seconds, and must be from 1 to 32,767.
     #[must_use]
     pub const fn with_time(self, time: Duration) -> Self {
         Self {
@@ -47,7 +50,8 @@ impl TcpKeepalive {
         }
     }
 
-    /// Sets the time between probes, in whole seconds from 1 to 32,767.
+    /// Sets the time between probes (`TCP_KEEPINTVL`). It is rounded down to whole seconds, and
+    /// must be from 1 to 32,767.
     #[must_use]
     pub const fn with_interval(self, interval: Duration) -> Self {
         Self {
@@ -56,7 +60,8 @@ impl TcpKeepalive {
         }
     }
 
-    /// Sets how many probes may go unanswered before the connection fails, from 1 to 127.
+    /// Sets how many probes may go unanswered before the connection fails (`TCP_KEEPCNT`). It must
+    /// be from 1 to 127.
     #[must_use]
     pub const fn with_retries(self, retries: u32) -> Self {
         Self {

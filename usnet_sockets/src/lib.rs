@@ -1,8 +1,9 @@
-//! The sockets of [`std::net`] and of Tokio, on a memory-safe stack in your own process.
+//! Drop-in replacements for the sockets of [`std::net`], Tokio and mio, on a memory-safe TCP/IP
+//! stack that runs inside your process.
 //!
-//! Swap the import, and packets from the wire reach your service through `usnetd` and smoltcp
-//! without the kernel's TCP seeing them. The service keeps the host's addresses, and local programs
-//! still reach it.
+//! Change the import, and packets from the network reach your service through the `usnetd` daemon
+//! and smoltcp, without passing through the kernel's TCP. The service keeps the host's IP
+//! addresses, and local programs can still connect to it.
 //!
 //! ```no_run
 //! use std::io::Write;
@@ -16,32 +17,46 @@
 //! }
 //! ```
 //!
-//! Nothing needs configuring. The first socket that needs `usnetd` attaches to it at
-//! `/run/usnetd/control`, or where `USNETD_SOCKET` says, and starts one background thread. If no
-//! daemon is there the call fails: the kernel's stack is never used in its place. It carries only
-//! local traffic, and that of interfaces which `usnetd` was not given. `USNET_SOCKETS` chooses other
-//! devices, with or without the daemon, and `USNET_SOCKETS=host` the kernel's sockets for everything.
+//! # Which stack is used
 //!
-//! | In the place of | Use | Feature |
+//! No configuration is needed. The first socket that is not for a loopback address attaches to
+//! `usnetd` and starts one background thread. If the daemon is not running, the call fails: the
+//! library never silently falls back to the kernel's stack. Kernel sockets are used only for peers
+//! on this host, and for interfaces that `usnetd` does not manage.
+//!
+//! - `USNETD_SOCKET` sets the path of the daemon's control socket. The default is
+//!   `/run/usnetd/control`.
+//! - `USNET_SOCKETS` selects other devices, with or without the daemon. `USNET_SOCKETS=host` uses
+//!   kernel sockets for everything.
+//! - [`Stack::builder`] creates additional stacks.
+//!
+//! # What replaces what
+//!
+//! | Instead of | Use | Feature |
 //! |---|---|---|
 //! | `std::net` | [`net`] | |
 //! | socket2's `Socket` | [`TcpSocket`], [`UnboundUdpSocket`] | |
 //! | `poll(2)` | [`poll()`] | |
-//! | `tokio::net` | `tokio` | `tokio`; `axum` and `tonic` let those servers take its types |
+//! | `tokio::net` | `tokio` | `tokio`; `axum` and `tonic` add support for those servers |
 //! | hyper-util's `HttpConnector` | `hyper::Connector` | `hyper` |
 //! | `mio::net` | `mio` | `mio` |
 //!
-//! Three features change a default: `resolver` ([`UsnetToSocketAddrs`]), `host`, and `single`, which
-//! does without the background thread ([`StackBuilder::background_thread`]).
+//! Three more features change a default:
 //!
-//! Off Linux all sockets are the kernel's. Off Unix the types are std's and Tokio's own, and only
-//! `net`, `tokio` and `hyper` are there.
+//! - `resolver` sends DNS queries over this stack; see [`UsnetToSocketAddrs`].
+//! - `host` uses kernel sockets unless `USNET_SOCKETS` says otherwise.
+//! - `single` runs without the background thread; see [`StackBuilder::background_thread`].
+//!
+//! # Other platforms
+//!
+//! On other Unix systems, all sockets are kernel sockets. On Windows the types are re-exports of
+//! std's and Tokio's, and the only modules are `net`, `tokio` and `hyper`.
 
 #![forbid(unsafe_code)]
-// What only our own stack uses.
+// Parts of the socket traits are used only by the userspace stack.
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]
 
-/// Everything in [`std::net`], with our sockets in the place of its own.
+/// Everything in [`std::net`], with this crate's socket types instead of std's.
 ///
 /// ```no_run
 /// use usnet_sockets::net::{Ipv4Addr, Shutdown, TcpStream}; // was std::net
@@ -102,7 +117,7 @@ mod tonic;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use stack::rig::hostile;
-/// The queues and frames of a device of your own, for [`StackBuilder::queues`].
+/// Queues and frames, for implementing a custom device. See [`StackBuilder::queues`].
 #[cfg(target_os = "linux")]
 pub use usnet_devices as devices;
 #[cfg(unix)]

@@ -1,4 +1,4 @@
-//! Lets tonic's server take our streams, and tell a request where it is from.
+//! Lets tonic's server use our Tokio streams, and report a request's addresses.
 
 use tonic::transport::server::{Connected, TcpConnectInfo};
 

@@ -1,4 +1,4 @@
-//! `TcpListener` and `Incoming`.
+//! The blocking `TcpListener`, and its iterator.
 
 use std::iter::FusedIterator;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -12,28 +12,31 @@ use crate::global::GLOBAL_STACK;
 use crate::resolve::each_address;
 use crate::socket::{Listener, Socket, StackRef, Unbound, methods, retry_if_daemon_lost};
 
-/// A TCP server socket, as [`std::net::TcpListener`].
+/// A TCP server socket, like [`std::net::TcpListener`].
 ///
-/// Peers on the wire are served by the userspace stack, and local ones by a kernel socket on the
-/// same port. Both arrive through [`accept`](Self::accept). For options that must be set before
-/// listening, see [`TcpSocket`](crate::TcpSocket).
+/// Remote peers are served by the userspace stack, and peers on this host by a kernel socket on the
+/// same port. [`accept`](Self::accept) returns both. To set options before listening, use
+/// [`TcpSocket`](crate::TcpSocket).
 ///
 /// ```no_run
 /// let listener = usnet_sockets::TcpListener::bind("[::]:8080")?;
 /// let (_stream, peer) = listener.accept()?;
-/// println!("{peer} has come");
+/// println!("connection from {peer}");
 /// # Ok::<(), std::io::Error>(())
 /// ```
 pub struct TcpListener(pub(crate) Arc<dyn Listener>);
 
 impl TcpListener {
-    /// Listens on the first of the addresses that can be bound. Port 0 asks for a free port, and
-    /// `[::]` takes IPv4 too unless `net.ipv6.bindv6only` is set.
+    /// Binds to `addr` and listens. If `addr` yields several addresses, they are tried in order
+    /// until one succeeds.
+    ///
+    /// Port 0 picks a free port. `[::]` also accepts IPv4, unless the sysctl `net.ipv6.bindv6only`
+    /// is set.
     ///
     /// # Errors
     ///
-    /// Those of [`std::net::TcpListener::bind`]. For any address but a loopback address, also one
-    /// that names `usnetd` and its control socket if the daemon cannot be reached.
+    /// The same as [`std::net::TcpListener::bind`]. Binding an address other than loopback also
+    /// fails if `usnetd` cannot be reached; that error names the daemon's control socket.
     pub fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<TcpListener> {
         Self::bind_on(&GLOBAL_STACK, addr)
     }
@@ -54,7 +57,7 @@ impl TcpListener {
         &*self.0
     }
 
-    /// Another handle on the same socket. It listens until all handles are dropped.
+    /// Creates another handle to the same socket. It keeps listening until all handles are dropped.
     pub fn try_clone(&self) -> io::Result<TcpListener> {
         Arc::clone(&self.0).duplicate().map(Self)
     }
@@ -63,25 +66,25 @@ impl TcpListener {
     ///
     /// # Errors
     ///
-    /// `NetworkDown` once `usnetd` has been gone for 60 seconds.
+    /// Fails with `NetworkDown` once `usnetd` has been unreachable for 60 seconds.
     pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
         self.0
             .accept()
             .map(|(stream, peer)| (TcpStream(stream), peer))
     }
 
-    /// An endless iterator that calls [`accept`](Self::accept).
+    /// Returns an iterator that calls [`accept`](Self::accept) forever.
     pub fn incoming(&self) -> Incoming<'_> {
         Incoming { listener: self }
     }
 
-    /// Fails, as std's does: the socket is bound already.
+    /// Always fails, as in std, because the socket is already bound.
     #[deprecated = "this option can only be set before the socket is bound; use TcpSocket"]
     pub fn set_only_v6(&self, only_v6: bool) -> io::Result<()> {
         self.socket().ask(|kernel| kernel.set_only_v6(only_v6))
     }
 
-    /// Whether it leaves IPv4 alone.
+    /// Returns whether the socket is restricted to IPv6 (`IPV6_V6ONLY`).
     #[deprecated = "this option can only be set before the socket is bound; use TcpSocket"]
     pub fn only_v6(&self) -> io::Result<bool> {
         self.socket().ask(|kernel| kernel.only_v6())
@@ -96,7 +99,8 @@ impl fmt::Debug for TcpListener {
     }
 }
 
-/// The connections of a [`TcpListener`], as [`std::net::Incoming`]. It never ends.
+/// An iterator that accepts connections on a [`TcpListener`], like [`std::net::Incoming`]. It never
+/// returns `None`.
 #[derive(Debug)]
 #[must_use = "iterators are lazy and do nothing unless consumed"]
 pub struct Incoming<'a> {

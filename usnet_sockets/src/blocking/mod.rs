@@ -1,4 +1,4 @@
-//! The blocking socket types, with the signatures of `std::net`, and the stacks that make them.
+//! The blocking socket types, with the signatures of `std::net`.
 
 mod listener;
 mod stack;
@@ -14,11 +14,11 @@ pub(crate) use stream::impl_read_and_write;
 pub use udp::UdpSocket;
 pub use unbound::{TcpSocket, UnboundUdpSocket};
 
-/// Lets [`poll`](crate::poll()) wait for a type.
+/// Lets [`poll`](crate::poll()) wait for these types.
 macro_rules! pollable {
-    ($($kind:ty),+) => {$(
-        impl<'a> From<&'a $kind> for crate::PollSource<'a> {
-            fn from(socket: &'a $kind) -> Self {
+    ($($type:ty),+) => {$(
+        impl<'a> From<&'a $type> for crate::PollSource<'a> {
+            fn from(socket: &'a $type) -> Self {
                 Self(socket.socket().waitable())
             }
         }

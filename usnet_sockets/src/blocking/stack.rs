@@ -1,4 +1,4 @@
-//! `Stack`: where sockets come from.
+//! `Stack`, which creates sockets, and `StackBuilder`.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
@@ -15,11 +15,14 @@ use crate::global::GLOBAL_STACK;
 use crate::poll::wait_for;
 use crate::socket::{Drive, StackRef, UserStack, Waitable, Watch};
 
-/// A TCP/IP stack: the process-wide one that [`TcpListener::bind`] and its like use, or one that is
-/// built by hand.
+/// A handle to a TCP/IP stack.
 ///
-/// One that is built by hand lives until all its clones and sockets are dropped. The last of them
-/// waits for what was written to be delivered, as an exit does, and then closes the devices.
+/// Most programs do not need this type: [`TcpListener::bind`] and the other constructors use the
+/// [process-wide stack](Self::global). Use [`Stack::builder`] to create another one, on devices of
+/// your choice.
+///
+/// Such a stack lives until all its clones and sockets are dropped. The last drop waits for written
+/// data to be delivered, as a process exit does, and then closes the devices.
 ///
 /// ```no_run
 /// use usnet_sockets::Stack;
@@ -34,65 +37,68 @@ use crate::socket::{Drive, StackRef, UserStack, Waitable, Watch};
 pub struct Stack(StackRef);
 
 impl Stack {
-    /// The process-wide stack. Its first socket that is not for loopback starts it.
+    /// Returns the process-wide stack. It starts when the first socket for an address other than
+    /// loopback needs it.
     pub const fn global() -> Self {
         Self(GLOBAL_STACK)
     }
 
-    /// Begins to describe another stack.
+    /// Returns a builder for a separate stack.
     pub fn builder() -> StackBuilder {
         StackBuilder::default()
     }
 
-    /// [`TcpListener::bind`] on this stack.
+    /// Like [`TcpListener::bind`], on this stack.
     pub fn listen<A: ToSocketAddrs>(&self, addr: A) -> io::Result<TcpListener> {
         TcpListener::bind_on(&self.0, addr)
     }
 
-    /// [`TcpStream::connect`] on this stack.
+    /// Like [`TcpStream::connect`], on this stack.
     pub fn connect<A: ToSocketAddrs>(&self, addr: A) -> io::Result<TcpStream> {
         TcpStream::connect_on(&self.0, addr)
     }
 
-    /// [`TcpStream::connect_timeout`] on this stack.
+    /// Like [`TcpStream::connect_timeout`], on this stack.
     pub fn connect_timeout(&self, addr: &SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
         crate::socket::connect(&self.0, *addr, false, Some(timeout)).map(TcpStream)
     }
 
-    /// [`UdpSocket::bind`] on this stack.
+    /// Like [`UdpSocket::bind`], on this stack.
     pub fn bind_udp<A: ToSocketAddrs>(&self, addr: A) -> io::Result<UdpSocket> {
         UdpSocket::bind_on(&self.0, addr)
     }
 
-    /// [`TcpSocket::new_v4`] on this stack.
+    /// Like [`TcpSocket::new_v4`], on this stack.
     pub fn tcp_v4(&self) -> io::Result<TcpSocket> {
         TcpSocket::new_on(&self.0, false)
     }
 
-    /// [`TcpSocket::new_v6`] on this stack.
+    /// Like [`TcpSocket::new_v6`], on this stack.
     pub fn tcp_v6(&self) -> io::Result<TcpSocket> {
         TcpSocket::new_on(&self.0, true)
     }
 
-    /// [`UnboundUdpSocket::new_v4`] on this stack.
+    /// Like [`UnboundUdpSocket::new_v4`], on this stack.
     pub fn udp_v4(&self) -> io::Result<UnboundUdpSocket> {
         UnboundUdpSocket::new_on(&self.0, false)
     }
 
-    /// [`UnboundUdpSocket::new_v6`] on this stack.
+    /// Like [`UnboundUdpSocket::new_v6`], on this stack.
     pub fn udp_v6(&self) -> io::Result<UnboundUdpSocket> {
         UnboundUdpSocket::new_on(&self.0, true)
     }
 
-    /// Sleeps for `time`, and keeps a stack without a background thread going meanwhile. With zero,
-    /// it takes what has arrived and does what is due, as every call on a socket does.
+    /// Sleeps for `time`. If the stack has no background thread, it processes packets and timers
+    /// meanwhile, so use it instead of [`std::thread::sleep`].
+    ///
+    /// With a zero `time` it processes what is pending and returns.
     pub fn drive(&self, time: Duration) -> io::Result<()> {
         let never_ready = NeverReady(self.0.user_stack()?);
         wait_for(Waitable::Ours(&never_ready), Events::NONE, Some(time)).map(drop)
     }
 }
 
-/// A socket that nothing ever happens to.
+/// A dummy socket. Waiting for it runs the stack's event loop until the timeout.
 struct NeverReady(Option<Arc<dyn UserStack>>);
 
 impl Watch for NeverReady {
@@ -117,14 +123,16 @@ impl fmt::Debug for Stack {
     }
 }
 
-/// Describes a [`Stack`] apart from the process-wide one. `USNET_SOCKETS` does not apply to it, and
-/// the variables for tuning do.
+/// Configures a [`Stack`] that is separate from the process-wide one.
+///
+/// `USNET_SOCKETS` does not apply to such a stack. The tuning variables, such as `SOCKET_BUFFER`,
+/// do.
 ///
 /// ```
 /// use usnet_sockets::Stack;
 /// use usnet_sockets::devices::queue::{Capabilities, Queues, loopback};
 ///
-/// // Two stacks on a wire in memory.
+/// // Two stacks, joined by an in-memory link.
 /// let (to_b, from_a) = loopback(Capabilities::plain(1500), 256)?;
 /// let (to_a, from_b) = loopback(Capabilities::plain(1500), 256)?;
 /// let build = |receive, transmit, options| {
@@ -152,15 +160,19 @@ pub struct StackBuilder {
 }
 
 impl StackBuilder {
-    /// Adds devices, named as in `USNET_SOCKETS`. Without any, the stack is on all of usnetd's
-    /// interfaces, or with the feature `host` it is the kernel's.
+    /// Adds devices, in the syntax of `USNET_SOCKETS`.
+    ///
+    /// If no device is added, the stack uses all of usnetd's interfaces, or kernel sockets with the
+    /// feature `host`.
     pub fn devices(mut self, devices: &str) -> Self {
         self.devices.push(devices.into());
         self
     }
 
-    /// Adds a device of your own, which carries Ethernet frames. `options` are those of
-    /// `USNET_SOCKETS`: `address=`, and perhaps `gateway=` and `mac=`, with commas between them.
+    /// Adds a custom device whose queues carry Ethernet frames.
+    ///
+    /// `options` is a comma-separated list as in `USNET_SOCKETS`. `address=` is required;
+    /// `gateway=` and `mac=` are optional.
     #[cfg(target_os = "linux")]
     pub fn queues(mut self, queues: Queues, options: &str) -> Self {
         self.queues.push(queues);
@@ -168,24 +180,27 @@ impl StackBuilder {
         self
     }
 
-    /// Where usnetd is, in the place of `USNETD_SOCKET`.
+    /// Sets the path of usnetd's control socket, overriding `USNETD_SOCKET`.
     pub fn control_socket(mut self, path: impl Into<PathBuf>) -> Self {
         self.control_socket = Some(path.into());
         self
     }
 
-    /// Whether a thread takes frames and runs the timers, in the place of `USNET_SOCKETS_THREAD`.
+    /// Sets whether a background thread processes packets and timers, overriding
+    /// `USNET_SOCKETS_THREAD`.
     ///
-    /// Without it the callers do that: each call on a socket, [`poll`](crate::poll()) and
-    /// [`Stack::drive`], and for Tokio's types a task on their runtime. In between, nothing is
-    /// acknowledged or sent again. Registering a socket with mio starts the thread after all.
+    /// Without the thread, that work is done inside socket calls, [`poll`](crate::poll()) and
+    /// [`Stack::drive`], or by a task on the Tokio runtime. Between those calls nothing is
+    /// acknowledged or retransmitted. Registering a socket with mio always starts the thread.
     pub fn background_thread(mut self, thread: bool) -> Self {
         self.thread = Some(thread);
         self
     }
 
-    /// Opens the devices, attaches to usnetd and waits for DHCP, as far as the devices need that.
-    /// Off Linux the result is the kernel's stack.
+    /// Starts the stack. Depending on the devices, this attaches to usnetd and waits for a DHCP
+    /// lease.
+    ///
+    /// On systems other than Linux, the returned stack uses kernel sockets.
     pub fn build(self) -> io::Result<Stack> {
         #[cfg(target_os = "linux")]
         {

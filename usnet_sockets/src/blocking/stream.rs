@@ -1,4 +1,4 @@
-//! `TcpStream`.
+//! The blocking `TcpStream`.
 
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
@@ -10,8 +10,9 @@ use crate::global::GLOBAL_STACK;
 use crate::resolve::each_address;
 use crate::socket::{self, Socket, StackRef, Stream, methods, no_copy};
 
-/// A TCP connection, as [`std::net::TcpStream`], with socket2's options for one. It is closed when
-/// its last handle is dropped.
+/// A TCP connection, like [`std::net::TcpStream`]. It also has socket2's options.
+///
+/// The connection is closed when its last handle is dropped.
 ///
 /// ```no_run
 /// use std::io::{Read, Write};
@@ -24,15 +25,17 @@ use crate::socket::{self, Socket, StackRef, Stream, methods, no_copy};
 pub struct TcpStream(pub(crate) Arc<dyn Stream>);
 
 impl TcpStream {
-    /// Connects to the first of the addresses that accepts.
+    /// Opens a connection. If `addr` yields several addresses, they are tried in order until one
+    /// succeeds.
     ///
-    /// The kernel's routes decide how: through `usnetd` where they lead out of one of its
-    /// interfaces, and otherwise, as for this host's own addresses, by a kernel socket.
+    /// The kernel's routing table decides which stack is used. If the route leaves by an interface
+    /// that `usnetd` manages, it is the userspace stack. Otherwise, for example for this host's own
+    /// addresses, it is a kernel socket.
     ///
     /// # Errors
     ///
-    /// Those of [`std::net::TcpStream::connect`]. For a peer on another host, also one that names
-    /// `usnetd` and its control socket if the daemon cannot be reached.
+    /// The same as [`std::net::TcpStream::connect`]. Connecting to another host also fails if
+    /// `usnetd` cannot be reached; that error names the daemon's control socket.
     pub fn connect<A: ToSocketAddrs>(addr: A) -> io::Result<TcpStream> {
         Self::connect_on(&GLOBAL_STACK, addr)
     }
@@ -44,7 +47,8 @@ impl TcpStream {
         .map(Self)
     }
 
-    /// Connects to one address, or fails with `TimedOut` after `timeout`, which must not be zero.
+    /// Opens a connection to a single address, or fails with `TimedOut` after `timeout`. A zero
+    /// timeout is `InvalidInput`.
     pub fn connect_timeout(addr: &SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
         socket::connect(&GLOBAL_STACK, *addr, false, Some(timeout)).map(Self)
     }
@@ -53,51 +57,57 @@ impl TcpStream {
         &*self.0
     }
 
-    /// The address of the other end. `NotConnected` once the connection has ended.
+    /// Returns the peer's address, or `NotConnected` once the connection has closed.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
         self.0.peer_addr()
     }
 
-    /// Ends reading, writing or both, for all handles, and wakes the threads that are blocked in
-    /// them. What was written before is still sent.
+    /// Shuts down reading, writing or both. This affects all handles, and wakes threads that are
+    /// blocked in the affected calls. Data already written is still sent.
     pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
         self.0.shutdown(how)
     }
 
-    /// Another handle on the same connection.
+    /// Creates another handle to the same connection.
     pub fn try_clone(&self) -> io::Result<TcpStream> {
         Arc::clone(&self.0).duplicate().map(Self)
     }
 
-    /// As `read`, but leaves the bytes to be read again.
+    /// Like `read`, but leaves the data in the receive buffer.
     pub fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
         self.0.peek(buf)
     }
 
-    /// Whether acknowledgements go out without waiting for an answer: `TCP_QUICKACK`. In std it
-    /// belongs to the sealed trait `TcpStreamExt`.
+    /// Returns whether ACKs are sent at once instead of being delayed (`TCP_QUICKACK`).
+    ///
+    /// In std this method belongs to the sealed trait `TcpStreamExt`.
     #[cfg(target_os = "linux")]
     pub fn quickack(&self) -> io::Result<bool> {
         self.0.quick_ack(None)
     }
 
-    /// Sets that, until the traffic shows otherwise.
+    /// Sets `TCP_QUICKACK`. As in Linux, the stack may change it again according to the traffic.
     #[cfg(target_os = "linux")]
     pub fn set_quickack(&self, quickack: bool) -> io::Result<()> {
         self.0.quick_ack(Some(quickack)).map(drop)
     }
 
-    /// Waits as `read` does, and shows `f` the next bytes where they lie in the socket's buffer; at
-    /// the end of the stream, none. `f` returns how many it has used, and a value to pass on. What
-    /// it leaves is shown again, and need not grow: a piece ends where the buffer wraps.
+    /// Reads without copying: waits like `read`, then calls `f` with the next bytes in the receive
+    /// buffer. The slice is empty at end of file.
     ///
-    /// The stack waits while `f` runs, so keep it short. Within it, calls on our stack's sockets
-    /// fail with `Deadlock`. On a kernel socket, as for a local peer, the bytes are copied after all,
-    /// and only one thread may read at a time: they are peeked at, and then read.
+    /// `f` returns how many bytes it consumed, and a value that this method returns. Unconsumed
+    /// bytes are passed again by the next call. Do not wait for the slice to grow: it ends where
+    /// the ring buffer wraps.
+    ///
+    /// Keep `f` short, because it blocks the stack. Inside `f`, calls on userspace sockets fail
+    /// with `Deadlock`.
+    ///
+    /// On a kernel socket, such as one to a local peer, the data is copied by a peek followed by a
+    /// read. Only one thread may then read at a time.
     ///
     /// # Panics
     ///
-    /// If `f` says that it has used more than it was given.
+    /// If `f` returns a count larger than the slice.
     ///
     /// ```no_run
     /// # let stream = usnet_sockets::TcpStream::connect("198.51.100.2:80")?;
@@ -112,10 +122,14 @@ impl TcpStream {
         no_copy::read(&*self.0, f)
     }
 
-    /// Waits for room as `write` does, and lends `f` from 1 to 16,384 zeroed bytes of the socket's
-    /// buffer. `f` returns how many of them are to be sent, and a value to pass on. The rest is as
-    /// for [`read_no_copy`](Self::read_no_copy). A kernel socket that turns out to have less room than
-    /// it said waits for the rest, even if it is non-blocking.
+    /// Writes without copying: waits like `write`, then calls `f` with 1 to 16,384 zeroed bytes of
+    /// the send buffer.
+    ///
+    /// `f` returns how many bytes to send, and a value that this method returns. The restrictions
+    /// on `f` and the panic are those of [`read_no_copy`](Self::read_no_copy).
+    ///
+    /// If a kernel socket accepts only part of what `f` wrote, this method waits until the rest
+    /// fits, even in non-blocking mode.
     ///
     /// ```no_run
     /// # let stream = usnet_sockets::TcpStream::connect("198.51.100.2:80")?;
@@ -143,10 +157,10 @@ impl TcpStream {
     );
 }
 
-/// For a type that is a `TcpStream` or derefs to one.
+/// Implements `Read` and `Write` for types that are, or dereference to, a `TcpStream`.
 macro_rules! impl_read_and_write {
-    ($($kind:ty),+) => {$(
-        impl Read for $kind {
+    ($($type:ty),+) => {$(
+        impl Read for $type {
             fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
                 self.0.read(buf)
             }
@@ -156,8 +170,9 @@ macro_rules! impl_read_and_write {
             }
         }
 
-        impl Write for $kind {
-            /// Blocks until all of `buf` is in the socket's buffer, as a kernel socket does.
+        impl Write for $type {
+            /// In blocking mode, waits until all of `buf` is in the send buffer, as a kernel socket
+            /// does.
             fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
                 self.0.write(buf)
             }

@@ -1,4 +1,4 @@
-//! `UdpSocket`.
+//! The blocking `UdpSocket`.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
@@ -8,10 +8,11 @@ use crate::global::GLOBAL_STACK;
 use crate::resolve::{each_address, first_address, resolve};
 use crate::socket::{self, Datagrams, Group, Socket, StackRef, methods};
 
-/// A UDP socket, as [`std::net::UdpSocket`], with socket2's options for one.
+/// A UDP socket, like [`std::net::UdpSocket`]. It also has socket2's options.
 ///
-/// Peers on the wire are served by the userspace stack, and local ones by a kernel socket on the
-/// same port. To share a port, see [`UnboundUdpSocket`](crate::UnboundUdpSocket).
+/// Remote peers are served by the userspace stack, and peers on this host by a kernel socket on the
+/// same port. To set options before binding, for example to share a port, use
+/// [`UnboundUdpSocket`](crate::UnboundUdpSocket).
 ///
 /// ```no_run
 /// let (socket, mut buffer) = (usnet_sockets::UdpSocket::bind("[::]:7")?, [0; 65_536]);
@@ -21,17 +22,18 @@ use crate::socket::{self, Datagrams, Group, Socket, StackRef, methods};
 /// ```
 pub struct UdpSocket {
     pub(crate) inner: Arc<dyn Datagrams>,
-    /// For looking names up.
+    /// The stack that resolves host names.
     pub(crate) stack: StackRef,
 }
 
 impl UdpSocket {
-    /// Binds the first of the addresses that can be bound. Port 0 asks for a free port.
+    /// Creates a socket bound to `addr`. If `addr` yields several addresses, they are tried in
+    /// order until one succeeds. Port 0 picks a free port.
     ///
     /// # Errors
     ///
-    /// Those of [`std::net::UdpSocket::bind`]. For any address but a loopback address, also one
-    /// that names `usnetd` and its control socket if the daemon cannot be reached.
+    /// The same as [`std::net::UdpSocket::bind`]. Binding an address other than loopback also fails
+    /// if `usnetd` cannot be reached; that error names the daemon's control socket.
     pub fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<UdpSocket> {
         Self::bind_on(&GLOBAL_STACK, addr)
     }
@@ -47,29 +49,32 @@ impl UdpSocket {
         &*self.inner
     }
 
-    /// Another handle on the same socket.
+    /// Creates another handle to the same socket.
     pub fn try_clone(&self) -> io::Result<UdpSocket> {
         let (inner, stack) = (Arc::clone(&self.inner).duplicate()?, self.stack.clone());
         Ok(Self { inner, stack })
     }
 
-    /// Sets the peer for [`send`](Self::send) to the first of the addresses that there is a way to.
-    /// From then on only its datagrams are taken, and ICMP errors are reported.
+    /// Sets the destination for [`send`](Self::send) to the first of the addresses that has a
+    /// route.
+    ///
+    /// A connected socket receives datagrams only from that peer, and reports ICMP errors.
     pub fn connect<A: ToSocketAddrs>(&self, addr: A) -> io::Result<()> {
         each_address(&self.stack, addr, |peer| self.inner.connect(peer))
     }
 
-    /// The address that it is connected to.
+    /// Returns the address that the socket is connected to.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
         self.inner.peer_addr()
     }
 
-    /// Sends one datagram to the peer, of up to 65,507 bytes, or 65,527 over IPv6.
+    /// Sends a datagram to the connected peer. The limit is 65,507 bytes over IPv4 and 65,527 over
+    /// IPv6.
     pub fn send(&self, buf: &[u8]) -> io::Result<usize> {
         self.inner.send(buf, None)
     }
 
-    /// Sends one datagram to the first of the addresses.
+    /// Sends a datagram to `addr`. If that yields several addresses, only the first is used.
     pub fn send_to<A: ToSocketAddrs>(&self, buf: &[u8], addr: A) -> io::Result<usize> {
         self.inner
             .send(buf, Some(first_address(resolve(&self.stack, &addr)?)?))
@@ -81,45 +86,48 @@ impl UdpSocket {
         })
     }
 
-    /// Waits for a datagram, and returns its length and sender. What does not fit is thrown away.
+    /// Receives a datagram, and returns the number of bytes read and the sender. Bytes that do not
+    /// fit in `buf` are discarded.
     pub fn recv_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
         self.receive(buf, false)
     }
 
-    /// As [`recv_from`](Self::recv_from), but leaves the datagram to be received again.
+    /// Like [`recv_from`](Self::recv_from), but leaves the datagram in the queue.
     pub fn peek_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
         self.receive(buf, true)
     }
 
-    /// As [`recv_from`](Self::recv_from), without the sender.
+    /// Like [`recv_from`](Self::recv_from), but returns only the number of bytes.
     pub fn recv(&self, buf: &mut [u8]) -> io::Result<usize> {
         self.recv_from(buf).map(|(len, _)| len)
     }
 
-    /// As [`peek_from`](Self::peek_from), without the sender.
+    /// Like [`peek_from`](Self::peek_from), but returns only the number of bytes.
     pub fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
         self.peek_from(buf).map(|(len, _)| len)
     }
 
-    /// Joins a group on the interface with this address. With `0.0.0.0` the routes choose one.
+    /// Joins an IPv4 multicast group on the interface that has the address `interface`. With
+    /// `0.0.0.0`, the routing table picks the interface.
     pub fn join_multicast_v4(&self, multiaddr: &Ipv4Addr, interface: &Ipv4Addr) -> io::Result<()> {
         self.inner
             .set_membership(Group::V4(*multiaddr, *interface), true)
     }
 
-    /// Joins a group on the interface with this index. With 0 the routes choose one.
+    /// Joins an IPv6 multicast group on the interface with the index `interface`. With 0, the
+    /// routing table picks the interface.
     pub fn join_multicast_v6(&self, multiaddr: &Ipv6Addr, interface: u32) -> io::Result<()> {
         self.inner
             .set_membership(Group::V6(*multiaddr, interface), true)
     }
 
-    /// Undoes [`join_multicast_v4`](Self::join_multicast_v4).
+    /// Leaves a group joined with [`join_multicast_v4`](Self::join_multicast_v4).
     pub fn leave_multicast_v4(&self, multiaddr: &Ipv4Addr, interface: &Ipv4Addr) -> io::Result<()> {
         self.inner
             .set_membership(Group::V4(*multiaddr, *interface), false)
     }
 
-    /// Undoes [`join_multicast_v6`](Self::join_multicast_v6).
+    /// Leaves a group joined with [`join_multicast_v6`](Self::join_multicast_v6).
     pub fn leave_multicast_v6(&self, multiaddr: &Ipv6Addr, interface: u32) -> io::Result<()> {
         self.inner
             .set_membership(Group::V6(*multiaddr, interface), false)

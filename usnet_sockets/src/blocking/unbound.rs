@@ -10,8 +10,9 @@ use super::{TcpListener, TcpStream, UdpSocket};
 use crate::global::GLOBAL_STACK;
 use crate::socket::{Socket, StackRef, Unbound, methods};
 
-/// A TCP socket that neither listens nor is connected yet: what servers take from socket2.
-/// A listener passes its options on to its connections.
+/// A TCP socket that is not yet listening or connected, like socket2's `Socket`.
+///
+/// Use it to set options first. Accepted connections inherit the options of their listener.
 ///
 /// ```no_run
 /// let socket = usnet_sockets::TcpSocket::new_v6()?;
@@ -25,12 +26,13 @@ use crate::socket::{Socket, StackRef, Unbound, methods};
 pub struct TcpSocket(pub(crate) Unbound);
 
 impl TcpSocket {
-    /// One for IPv4.
+    /// Creates an IPv4 socket.
     pub fn new_v4() -> io::Result<TcpSocket> {
         Self::new_on(&GLOBAL_STACK, false)
     }
 
-    /// One for IPv6, and unless [`set_only_v6`](Self::set_only_v6) for mapped IPv4 addresses.
+    /// Creates an IPv6 socket. It also handles IPv4-mapped addresses, unless
+    /// [`set_only_v6`](Self::set_only_v6) is set.
     pub fn new_v6() -> io::Result<TcpSocket> {
         Self::new_on(&GLOBAL_STACK, true)
     }
@@ -43,25 +45,28 @@ impl TcpSocket {
         &self.0
     }
 
-    /// Sets the address to listen on or to connect from. The errors are those of
+    /// Binds the local address, to listen on or to connect from. The errors are those of
     /// [`TcpListener::bind`].
     pub fn bind(&self, addr: SocketAddr) -> io::Result<()> {
         self.0.bind(addr)
     }
 
-    /// Listens, with room for `backlog` connections to wait, up to `SOCKET_BACKLOG`.
+    /// Starts listening. `backlog` limits the connections that wait to be accepted, and is capped
+    /// by the environment variable `SOCKET_BACKLOG`.
     pub fn listen(self, backlog: u32) -> io::Result<TcpListener> {
         self.0.listen(backlog).map(TcpListener)
     }
 
-    /// Connects. A non-blocking socket returns at once: it becomes writable when the handshake is
-    /// over, and `take_error` says whether that has failed.
+    /// Connects to `addr`.
+    ///
+    /// A non-blocking socket returns at once. The stream becomes writable when the handshake has
+    /// finished, and [`TcpStream::take_error`] then tells whether it failed.
     pub fn connect(self, addr: SocketAddr) -> io::Result<TcpStream> {
         self.0.connect(addr, None).map(TcpStream)
     }
 
-    /// Connects, or fails with `TimedOut` after `timeout`, which must not be zero. The stream is
-    /// blocking, whatever the socket was.
+    /// Connects to `addr`, or fails with `TimedOut` after `timeout`. A zero timeout is
+    /// `InvalidInput`. The returned stream is always in blocking mode.
     pub fn connect_timeout(self, addr: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
         self.0.connect(addr, Some(timeout)).map(TcpStream)
     }
@@ -82,7 +87,7 @@ impl TcpSocket {
     methods!(@reuse set_reuse_address reuse_address set_reuse_port reuse_port);
 }
 
-/// A UDP socket that has no address yet, for the options that must come first.
+/// A UDP socket that is not yet bound. Use it to set the options that must precede `bind`.
 ///
 /// ```no_run
 /// let socket = usnet_sockets::UnboundUdpSocket::new_v4()?;
@@ -94,12 +99,13 @@ impl TcpSocket {
 pub struct UnboundUdpSocket(pub(crate) Unbound);
 
 impl UnboundUdpSocket {
-    /// One for IPv4.
+    /// Creates an IPv4 socket.
     pub fn new_v4() -> io::Result<UnboundUdpSocket> {
         Self::new_on(&GLOBAL_STACK, false)
     }
 
-    /// One for IPv6, and unless [`set_only_v6`](Self::set_only_v6) for mapped IPv4 addresses.
+    /// Creates an IPv6 socket. It also handles IPv4-mapped addresses, unless
+    /// [`set_only_v6`](Self::set_only_v6) is set.
     pub fn new_v6() -> io::Result<UnboundUdpSocket> {
         Self::new_on(&GLOBAL_STACK, true)
     }
@@ -112,7 +118,7 @@ impl UnboundUdpSocket {
         &self.0
     }
 
-    /// Binds it, as [`UdpSocket::bind`] does.
+    /// Binds the socket. See [`UdpSocket::bind`].
     pub fn bind(self, addr: SocketAddr) -> io::Result<UdpSocket> {
         self.0.bind(addr)?;
         let stack = self.0.stack.clone();

@@ -11,14 +11,15 @@ use crate::stack::{Addressing, Subnets};
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Device {
     pub(crate) kind: DeviceKind,
-    /// `None` copies the parent interface's.
+    /// `None` copies the MAC address of the parent interface.
     pub(crate) mac: Option<Mac>,
     pub(crate) addressing: Addressing,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum DeviceKind {
-    /// On all of its interfaces, unless one is chosen.
+    /// Attached to usnetd, on `interface` or else on all its interfaces. `channels` is in order of
+    /// preference.
     Usnetd {
         interface: Option<InterfaceName>,
         channels: Vec<ChannelKind>,
@@ -30,11 +31,13 @@ pub(crate) enum DeviceKind {
     NewMacvtap {
         parent: InterfaceName,
     },
+    /// An existing macvtap.
     Macvtap(String),
-    /// With the kernel's addresses on its other side.
+    /// A TAP to create, with the addresses for the kernel's side.
     NewTap(Vec<IpAddr>),
+    /// An existing TAP.
     Tap(String),
-    /// On queues that the program has made.
+    /// Queues from `StackBuilder::queues`.
     Queues,
 }
 
@@ -45,7 +48,7 @@ pub(crate) enum InterfaceName {
     Named(String),
 }
 
-/// Locally administered and unicast.
+/// A random, locally administered unicast MAC address.
 pub(crate) fn random_mac() -> Mac {
     let [a, b, c, d, e, f, ..] = RandomState::new().hash_one(()).to_ne_bytes();
     [a & !1 | 2, b, c, d, e, f]

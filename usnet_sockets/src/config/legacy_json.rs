@@ -1,4 +1,5 @@
-//! The 2019 prototype's JSON in `USNET_SOCKETS`, translated to our devices. A list names several.
+//! Parses the JSON form of `USNET_SOCKETS` that the 2019 prototype used: one device, or an array of
+//! them. The variant and field names are part of that format.
 
 use std::net::Ipv4Addr;
 
@@ -123,11 +124,11 @@ pub(super) fn parse(text: &str) -> Result<Vec<Device>, String> {
     configs
         .map_err(|error| format!("bad JSON: {error}"))?
         .into_iter()
-        .map(device)
+        .map(to_device)
         .collect()
 }
 
-fn device(config: Config) -> Result<Device, String> {
+fn to_device(config: Config) -> Result<Device, String> {
     let (kind, mac, ipv4) = match config {
         Config::Usnet(Usnet::Interface {
             interface,
@@ -199,7 +200,7 @@ fn device(config: Config) -> Result<Device, String> {
     let addressing = match ipv4 {
         Ipv4::Passthru => Addressing::Copied,
         Ipv4::Dhcp => Addressing::Dhcp,
-        // The format has no other way to say that there is no gateway.
+        // In this format, 0.0.0.0 or the device's own address means "no gateway".
         Ipv4::Static { ipv4, sub, gateway } => Addressing::Static(Subnets {
             addresses: vec![(ipv4.into(), sub)],
             gateways: (!gateway.is_unspecified() && gateway != ipv4)

@@ -1,4 +1,4 @@
-//! What `USNET_SOCKETS` and the tuning variables ask for.
+//! A stack's configuration, from `USNET_SOCKETS`, the tuning variables and `StackBuilder`.
 
 mod device;
 mod legacy_json;
@@ -26,34 +26,35 @@ const DEFAULT_DEVICE: &str = if cfg!(feature = "host") {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Config {
-    /// None at all means the kernel's sockets.
+    /// If it is empty, kernel sockets are used.
     pub(crate) devices: Vec<Device>,
-    /// Where they were named, for errors to say.
+    /// Where `devices` came from, for error messages.
     pub(crate) origin: &'static str,
     pub(crate) control_socket: PathBuf,
     pub(crate) limits: Limits,
-    /// Otherwise the budget follows the RAM and the cgroup.
+    /// Whether `USNET_SOCKETS_MEMORY` is set. If not, the budget follows the RAM and the cgroup's
+    /// limit.
     pub(crate) is_memory_set: bool,
-    /// How long an exit waits for written data.
+    /// How long a process exit waits for written data to be acknowledged.
     pub(crate) linger: Duration,
     /// Whether there is a background thread.
     pub(crate) thread: bool,
-    /// How many shards the stack has, each with such a thread.
+    /// The number of shards. Each has its own background thread.
     pub(crate) shards: usize,
-    /// The processor for the first. The others get the next ones.
+    /// The CPU to pin the first background thread to. The others get the following CPUs.
     pub(crate) first_cpu: Option<usize>,
-    /// Whether those threads poll instead of sleeping.
+    /// Whether the background threads always poll instead of sleeping.
     pub(crate) busy_poll: bool,
 }
 
 impl Config {
-    /// The error names the variable and the fault.
+    /// An error names the variable that is wrong.
     pub(crate) fn from_environment() -> io::Result<Self> {
         Self::read(environment).map_err(invalid_input)
     }
 
-    /// For a stack that is built by hand: the devices in `named`, and one for each of `given`, which
-    /// are lists of options. The environment does the tuning.
+    /// The devices come from `StackBuilder`: those in `device_lists`, and a custom device for each
+    /// of `queue_options`. The tuning variables still apply.
     pub(crate) fn for_builder(
         device_lists: &[String],
         queue_options: &[String],
@@ -81,21 +82,24 @@ impl Config {
         })
     }
 
-    /// Only usnetd keeps a flow to one of several queues, and a lease or an address of our own has
-    /// one supervisor.
+    /// Several shards need usnetd's rings, because only usnetd steers each flow to one queue. They
+    /// also need the host's addresses, because only one shard can manage a DHCP lease or a static
+    /// address.
     pub(crate) fn check_shards(&self) -> io::Result<()> {
-        let has_rings = |device: &Device| {
+        let supports_shards = |device: &Device| {
             device.addressing == Addressing::Copied
                 && matches!(&device.kind, DeviceKind::Usnetd { channels, .. } if channels.contains(&ChannelKind::Ring))
         };
-        let message = match self.shards {
+        let requirement = match self.shards {
             1 => return Ok(()),
             _ if !self.thread => "background threads",
-            _ if !self.devices.iter().all(has_rings) => "usnetd's rings and the host's addresses",
+            _ if !self.devices.iter().all(supports_shards) => {
+                "usnetd's rings and the host's addresses"
+            }
             _ => return Ok(()),
         };
         Err(invalid_input(format!(
-            "USNET_SOCKETS_SHARDS: several shards need {message}"
+            "USNET_SOCKETS_SHARDS: several shards need {requirement}"
         )))
     }
 
@@ -158,7 +162,7 @@ fn invalid_input(message: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, message)
 }
 
-/// A whole value of the variable.
+/// Parses and validates a whole value of `USNET_SOCKETS`.
 fn parse_devices(text: &str) -> Result<Vec<Device>, String> {
     match text.trim().eq_ignore_ascii_case("host") {
         true => Ok(Vec::new()),

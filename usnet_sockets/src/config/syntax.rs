@@ -1,5 +1,5 @@
-//! The form of `USNET_SOCKETS` that a person types: `KIND[:NAME][,OPTION...]`, several of them
-//! apart by spaces or semicolons.
+//! Parses `USNET_SOCKETS`: devices separated by spaces or semicolons, each as
+//! `KIND[:NAME][,OPTION...]`.
 
 use std::net::IpAddr;
 
@@ -66,7 +66,7 @@ fn parse_device(text: &str) -> Result<Device, String> {
     with_options(kind, parts)
 }
 
-/// A device on the program's own queues.
+/// Parses the options of `StackBuilder::queues`.
 pub(super) fn parse_queue_options(options: &str) -> Result<Device, String> {
     let options = options.split(',').map(str::trim);
     with_options(

@@ -18,7 +18,7 @@ fn devices(text: &str) -> Result<Vec<Device>, String> {
 }
 
 #[test]
-fn with_nothing_set_it_takes_all_of_usnetds_interfaces_and_prefers_a_pipe() {
+fn the_default_is_all_of_usnetds_interfaces_preferring_a_pipe() {
     let kind = DeviceKind::Usnetd {
         interface: None,
         channels: vec![ChannelKind::Pipe, ChannelKind::Ring],
@@ -35,7 +35,7 @@ fn with_nothing_set_it_takes_all_of_usnetds_interfaces_and_prefers_a_pipe() {
 }
 
 #[test]
-fn each_of_the_prototypes_forms_has_a_short_one() {
+fn each_legacy_json_device_equals_its_short_form() {
     const COPY: &str = r#""mac":"Passthru","ipv4":"Passthru""#;
     const OWN: &str = r#""mac":{"Static":"02:00:00:00:00:07"},"ipv4":{"Static":{"ipv4":"198.51.100.7","sub":24,"gateway":"198.51.100.1"}}"#;
     const SHORT: &str = "mac=02:00:00:00:00:07,address=198.51.100.7/24,gateway=198.51.100.1";
@@ -141,7 +141,7 @@ fn several_shards_need_threads_and_rings_on_the_hosts_addresses() {
 }
 
 #[test]
-fn each_fault_names_its_variable() {
+fn each_error_names_its_variable() {
     for (name, value, expected) in [
         (VARIABLE, "dpdk:a", "the kinds of device are"),
         (VARIABLE, "usnetd,channel=wire", "the channels are"),
@@ -193,7 +193,7 @@ proptest! {
 }
 
 #[test]
-fn host_stands_alone_and_the_thread_can_be_done_without() {
+fn host_cannot_be_combined_and_the_thread_can_be_disabled() {
     assert_eq!(devices(" Host "), Ok(Vec::new()));
     assert!(
         devices("host usnetd")

@@ -1,9 +1,11 @@
-//! The sockets of [`mio::net`], as event sources for a [`mio::Poll`].
+//! Replacements for the sockets of [`mio::net`]. They are event sources for a [`mio::Poll`].
 //!
-//! Each derefs to the blocking type of the same name, which has the other calls. As with mio's own,
-//! make a call until it fails with `WouldBlock` before waiting for the next event. The events for
-//! our stack's sockets say only whether they are readable or writable, and the call finds an error
-//! or the end of the stream. Each interest in such a socket takes an eventfd.
+//! Each type dereferences to this crate's blocking type of the same name, which has the remaining
+//! methods. As with mio's own sockets, repeat a call until it fails with `WouldBlock` before
+//! waiting for the next event.
+//!
+//! For a socket on the userspace stack, an event says only "readable" or "writable"; the next call
+//! reports any error or end of file. Each registered direction uses one eventfd.
 //!
 //! ```no_run
 //! use mio::{Events, Interest, Poll, Token};
@@ -13,7 +15,7 @@
 //! poll.registry().register(&mut listener, Token(0), Interest::READABLE)?;
 //! poll.poll(&mut Events::with_capacity(16), None)?;
 //! while let Ok((_stream, peer)) = listener.accept() {
-//!     println!("{peer} has come");
+//!     println!("connection from {peer}");
 //! }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -39,7 +41,7 @@ use eventfd::EventFdSource;
 
 macro_rules! sources {
     ($($name:ident . $inner:tt),+) => {$(
-        #[doc = concat!("As [`mio::net::", stringify!($name), "`].")]
+        #[doc = concat!("A non-blocking socket, like [`mio::net::", stringify!($name), "`].")]
         pub struct $name {
             #[cfg(target_os = "linux")]
             eventfds: EventFdSource,
@@ -47,7 +49,7 @@ macro_rules! sources {
         }
 
         impl $name {
-            /// Takes over a socket of this crate, which must be non-blocking.
+            /// Converts one of this crate's sockets. It must already be in non-blocking mode.
             pub fn from_std(socket: crate::$name) -> $name {
                 Self {
                     #[cfg(target_os = "linux")]
@@ -60,7 +62,8 @@ macro_rules! sources {
                 socket.set_nonblocking(true).map(|()| Self::from_std(socket))
             }
 
-            /// Makes the call on its descriptor, or on what stands in for one.
+            /// Passes `call` the kernel socket's fd, or the eventfds that stand in for one of our
+            /// sockets.
             fn with_source(
                 &mut self,
                 call: impl FnOnce(&mut dyn Source) -> io::Result<()>,
@@ -114,12 +117,12 @@ macro_rules! sources {
 sources!(TcpListener.0, TcpStream.0, UdpSocket.inner);
 
 impl TcpListener {
-    /// As [`crate::TcpListener::bind`].
+    /// Binds to `addr` and listens; see [`crate::TcpListener::bind`].
     pub fn bind(addr: SocketAddr) -> io::Result<TcpListener> {
         Self::nonblocking(crate::TcpListener::bind(addr)?)
     }
 
-    /// Takes a connection that is waiting, or fails with `WouldBlock`.
+    /// Accepts a connection, or fails with `WouldBlock` if none is waiting.
     pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
         let (stream, peer) = self.socket.accept()?;
         Ok((TcpStream::nonblocking(stream)?, peer))
@@ -127,8 +130,8 @@ impl TcpListener {
 }
 
 impl TcpStream {
-    /// Begins to connect. It becomes writable when the handshake is over, and `take_error` says
-    /// whether that has failed.
+    /// Starts to connect. The stream becomes writable when the handshake has finished, and
+    /// `take_error` then tells whether it failed.
     pub fn connect(addr: SocketAddr) -> io::Result<TcpStream> {
         let connecting = crate::socket::connect(&GLOBAL_STACK, addr, true, None)?;
         Ok(Self::from_std(crate::TcpStream(connecting)))
@@ -136,12 +139,12 @@ impl TcpStream {
 }
 
 impl UdpSocket {
-    /// Whether it leaves IPv4 alone.
+    /// Returns whether the socket is restricted to IPv6 (`IPV6_V6ONLY`).
     pub fn only_v6(&self) -> io::Result<bool> {
         self.socket.socket().ask(|kernel| kernel.only_v6())
     }
 
-    /// As [`crate::UdpSocket::bind`].
+    /// Creates a socket bound to `addr`; see [`crate::UdpSocket::bind`].
     pub fn bind(addr: SocketAddr) -> io::Result<UdpSocket> {
         Self::nonblocking(crate::UdpSocket::bind(addr)?)
     }

@@ -13,7 +13,8 @@ use crate::fd::{self, deadline, has_passed};
 use crate::socket::{Drive, Waitable};
 use park::Parker;
 
-/// What [`poll`] can wait for: a reference to one of our sockets, or a [`BorrowedFd`].
+/// Something that [`poll`] can wait for: a reference to one of this crate's sockets, or a
+/// [`BorrowedFd`].
 #[derive(Clone, Copy)]
 pub struct PollSource<'a>(pub(crate) Waitable<'a>);
 
@@ -32,7 +33,8 @@ impl fmt::Debug for PollSource<'_> {
     }
 }
 
-/// One thing to wait for, and what [`poll`] has found: a `struct pollfd`.
+/// A source, the events to wait for, and the events that [`poll`] found. It corresponds to `struct
+/// pollfd`.
 #[derive(Debug)]
 pub struct PollEntry<'a> {
     source: PollSource<'a>,
@@ -42,7 +44,8 @@ pub struct PollEntry<'a> {
 }
 
 impl<'a> PollEntry<'a> {
-    /// Waits for any of `interest` on `source`.
+    /// Creates an entry that waits for any event in `interest`. [`Events::HANGUP`] and
+    /// [`Events::ERROR`] are always included.
     pub fn new(source: impl Into<PollSource<'a>>, interest: Events) -> Self {
         Self {
             source: source.into(),
@@ -52,14 +55,17 @@ impl<'a> PollEntry<'a> {
         }
     }
 
-    /// What the last [`poll`] has found.
+    /// Returns the events that the last call to [`poll`] found.
     pub fn events(&self) -> Events {
         self.found
     }
 }
 
-/// Waits until any of `entries` is ready, or `timeout` is over, and returns how many are. It is
-/// level-triggered, as `poll(2)` is, and a signal's handler makes it fail with `Interrupted`.
+/// Waits until at least one entry is ready or `timeout` expires, and returns the number of ready
+/// entries. A timeout of `None` waits forever.
+///
+/// It is level-triggered like `poll(2)`, and can mix this crate's sockets with ordinary fds. It
+/// fails with `Interrupted` if a signal handler runs.
 ///
 /// ```no_run
 /// use std::os::fd::AsFd;
@@ -72,7 +78,7 @@ impl<'a> PollEntry<'a> {
 /// ];
 /// poll(&mut entries, None)?;
 /// if entries[0].events().contains(Events::READABLE) {
-///     println!("{} has come", listener.accept()?.1);
+///     println!("connection from {}", listener.accept()?.1);
 /// }
 /// # Ok::<(), std::io::Error>(())
 /// ```
@@ -83,9 +89,9 @@ pub fn poll(entries: &mut [PollEntry<'_>], timeout: Option<Duration>) -> io::Res
 fn poll_until(entries: &mut [PollEntry<'_>], deadline: Option<Instant>) -> io::Result<usize> {
     let outcome = Parker::with(|parker| {
         loop {
-            let is_last = has_passed(deadline);
+            let is_last_attempt = has_passed(deadline);
             match poll_once(entries, parker, deadline)? {
-                0 if !is_last => {}
+                0 if !is_last_attempt => {}
                 ready => return Ok(ready),
             }
         }
@@ -150,7 +156,7 @@ fn count_ready(entries: &[PollEntry<'_>]) -> usize {
     entries.iter().filter(|it| !it.found.is_empty()).count()
 }
 
-/// Waits for any of `interest` on one source, through signals. `false` if `timeout` is over first.
+/// Waits for any of `interest` on one source, and retries on `EINTR`. Returns `false` on timeout.
 pub(crate) fn wait_for(
     source: Waitable<'_>,
     interest: Events,
@@ -164,6 +170,7 @@ pub(crate) fn wait_until(
     interest: Events,
     deadline: Option<Instant>,
 ) -> io::Result<bool> {
+    // Fast path: with a background thread there is no fd to poll, so sleep on a condition variable.
     if let Waitable::Ours(socket) = source
         && socket.needs_driving().is_none()
     {
@@ -193,14 +200,15 @@ pub(crate) fn wait_until(
     }
 }
 
-/// Repeats `attempt` while it would block, for as long as `timeout` says after the first time.
+/// Turns a non-blocking call into a blocking one: repeats `attempt` whenever `source` is ready,
+/// until it returns anything but `WouldBlock`. `timeout` is called only if the first attempt would
+/// block.
 pub(crate) fn retry<T>(
     source: Waitable<'_>,
     interest: Events,
     timeout: impl FnOnce() -> Option<Duration>,
     mut attempt: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {
-    let would_block = |outcome: &io::Result<T>| matches!(outcome, Err(error) if error.kind() == ErrorKind::WouldBlock);
     let mut outcome = attempt();
     if would_block(&outcome)
         && let timeout = timeout()
@@ -215,4 +223,8 @@ pub(crate) fn retry<T>(
         }
     }
     outcome
+}
+
+pub(crate) fn would_block<T>(outcome: &io::Result<T>) -> bool {
+    matches!(outcome, Err(error) if error.kind() == ErrorKind::WouldBlock)
 }

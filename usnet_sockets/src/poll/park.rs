@@ -1,6 +1,6 @@
-//! Puts a thread to sleep until a waker is used: on a condition variable, or among descriptors.
+//! Parks a thread until its `Waker` is woken, either on a condition variable or inside `poll(2)`.
 //!
-//! It does not use `thread::park`, whose token belongs to the program.
+//! It does not use `thread::park`, because that would consume the program's own unpark token.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -25,7 +25,8 @@ enum State {
 struct Shared {
     state: Mutex<State>,
     changed: Condvar,
-    /// Only for a thread that has slept among descriptors. It reads the first.
+    /// Wakes the thread from `poll(2)`: the reading end, then the writing end. It is created on
+    /// first use.
     socket_pair: OnceLock<[UnixStream; 2]>,
 }
 
@@ -33,7 +34,7 @@ impl Wake for Shared {
     fn wake(self: Arc<Self>) {
         let before = std::mem::replace(&mut *self.state.lock(), State::Notified);
         match self.socket_pair.get() {
-            // If that is full, the thread wakes anyway.
+            // If the socket's buffer is full, the thread wakes anyway.
             Some([_, writer]) if before == State::InPoll => _ = (&*writer).write(&[0]),
             _ => _ = self.changed.notify_one(),
         }
@@ -56,16 +57,17 @@ impl Parker {
         }
     }
 
-    /// Lends the thread's own.
+    /// Runs `work` with the calling thread's parker.
     pub(crate) fn with<T>(mut work: impl FnMut(&Self) -> T) -> T {
         thread_local!(static PARKER: Parker = Parker::new());
-        // That is gone while the thread's other thread-locals are being dropped.
+        // The thread-local may already be destroyed if this is called from another one's
+        // destructor.
         PARKER
             .try_with(&mut work)
             .unwrap_or_else(|_| work(&Self::new()))
     }
 
-    /// Returns once the waker has been used since the last sleep, or at `deadline`.
+    /// Sleeps until the waker is woken or `deadline` passes. A wake-up since the last call counts.
     pub(crate) fn park(&self, deadline: Option<Instant>) {
         let Shared { state, changed, .. } = &*self.shared;
         let (mut state, is_not_notified) =
@@ -77,7 +79,7 @@ impl Parker {
         *state = State::Empty;
     }
 
-    /// The descriptor that the waker makes readable during [`Self::sleep_in`].
+    /// The fd that the waker makes readable during [`Self::park_in_poll`].
     pub(crate) fn wake_fd(&self) -> io::Result<BorrowedFd<'_>> {
         if let Some([reader, _]) = self.shared.socket_pair.get() {
             return Ok(reader.as_fd());
@@ -89,8 +91,9 @@ impl Parker {
         Ok(self.shared.socket_pair.get_or_init(|| socket_pair)[0].as_fd())
     }
 
-    /// Lets `poll` wait for the bell among others. It is told if it must not sleep, and says whether
-    /// the bell has rung.
+    /// Runs `poll`, which includes [`Self::wake_fd`] among its fds. Its argument is `true` if a
+    /// wake-up is already pending, so that it must not sleep. It returns whether the wake fd was
+    /// readable.
     pub(crate) fn park_in_poll(
         &self,
         poll: impl FnOnce(bool) -> io::Result<bool>,

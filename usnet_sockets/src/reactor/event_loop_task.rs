@@ -1,4 +1,5 @@
-//! A stack without a background thread is driven by a task on each runtime that has one of its sockets.
+//! For a stack without a background thread: runs its event loop in a task, one on each Tokio
+//! runtime that uses the stack.
 
 use std::io;
 use std::sync::Arc;
@@ -9,10 +10,10 @@ use tokio::runtime::{Handle, Id};
 use super::registered_fd::register;
 use crate::socket::Drive;
 
-/// Each with the stack's address.
+/// The running tasks, by runtime and by the address of the event loop.
 static TASKS: Mutex<Vec<(Id, usize)>> = Mutex::new(Vec::new());
 
-/// Is in `TASKS` for as long as its task lives.
+/// Removes a task from [`TASKS`] when the task ends.
 struct TaskGuard((Id, usize));
 
 impl Drop for TaskGuard {
@@ -21,19 +22,19 @@ impl Drop for TaskGuard {
     }
 }
 
-pub(super) fn ensure_running(runtime: &Handle, stack: Arc<dyn Drive>) -> io::Result<()> {
-    let task = (runtime.id(), Arc::as_ptr(&stack).addr());
+pub(super) fn ensure_running(runtime: &Handle, event_loop: Arc<dyn Drive>) -> io::Result<()> {
+    let task = (runtime.id(), Arc::as_ptr(&event_loop).addr());
     let mut tasks = TASKS.lock();
     if tasks.contains(&task) {
         return Ok(());
     }
-    let readiness = register(stack.readiness(), Arc::clone(&stack))?;
+    let readiness = register(event_loop.readiness(), Arc::clone(&event_loop))?;
     tasks.push(task);
     drop(tasks);
     let guard = TaskGuard(task);
     runtime.spawn(async move {
         let _guard = guard;
-        while stack.run_once()
+        while event_loop.run_once()
             && let Ok(mut ready) = readiness.readable().await
         {
             ready.clear_ready();

@@ -1,4 +1,5 @@
-//! How a task waits for a socket: by Tokio's reactor for the kernel's, and by its waker for ours.
+//! Lets a Tokio task wait for a socket. A kernel socket is registered with Tokio's I/O driver, and
+//! one of ours stores the task's waker.
 
 mod event_loop_task;
 mod registered_fd;
@@ -15,23 +16,26 @@ use tokio::runtime::Handle;
 use tokio::task::coop;
 
 use crate::events::{Events, Key, Waiter};
+use crate::poll::would_block;
 use crate::socket::{Socket, Waitable, Watch};
 use registered_fd::{RegisteredFd, register};
 pub(crate) use stream::{impl_async_read, impl_async_write, shutdown_write};
 
+/// Runs the non-blocking calls on one socket, and wakes tasks when the socket is ready.
 pub(crate) struct Reactor {
-    /// For a kernel socket.
+    /// `Some` for a kernel socket.
     registered: Option<RegisteredFd>,
     socket: Arc<dyn Socket>,
-    /// For the `poll_` calls, which as in Tokio wake the latest task that reads, and that writes.
+    /// The waiter keys for `poll_*` reads and writes. As in Tokio, only the latest task in each
+    /// direction is woken.
     keys: [Key; 2],
 }
 
-// As for Tokio's own sockets: a panic leaves neither the registration nor the socket half changed.
+// As with Tokio's sockets, a panic cannot leave the registration or the socket inconsistent.
 impl UnwindSafe for Reactor {}
 impl RefUnwindSafe for Reactor {}
 
-/// What ends the wait for a datagram. A queued ICMP error does too.
+/// The interest for receiving a datagram. A pending ICMP error must end the wait too.
 pub(crate) const READABLE_OR_ERROR: Interest = Interest::READABLE.add(Interest::ERROR);
 
 enum Source<'a> {
@@ -39,33 +43,33 @@ enum Source<'a> {
     Ours(&'a dyn Watch),
 }
 
-/// Takes a future's waker off the socket's list when the future is dropped.
-struct Waiting<'a> {
+/// Removes a future's waker from the socket when the future is dropped.
+struct WaiterGuard<'a> {
     socket: &'a dyn Watch,
     key: Option<Key>,
 }
 
-impl Waiting<'_> {
+impl WaiterGuard<'_> {
     fn watch(&mut self, interest: Interest, waker: &Waker) -> Events {
         let key = *self.key.get_or_insert_with(Key::new);
         self.socket
-            .watch(Waiter::once(key, events(interest), waker))
+            .watch(Waiter::once(key, to_events(interest), waker))
     }
 }
 
-impl Drop for Waiting<'_> {
+impl Drop for WaiterGuard<'_> {
     fn drop(&mut self) {
         self.key.inspect(|&key| self.socket.unwatch(key));
     }
 }
 
-fn events(interest: Interest) -> Events {
+fn to_events(interest: Interest) -> Events {
     (Events::READABLE | Events::READ_CLOSED).when(interest.is_readable())
         | (Events::WRITABLE | Events::HANGUP).when(interest.is_writable())
         | Events::ERROR.when(interest.is_error())
 }
 
-fn readiness(events: Events) -> Ready {
+fn to_ready(events: Events) -> Ready {
     let pairs = [
         (Events::READABLE, Ready::READABLE),
         (Events::WRITABLE, Ready::WRITABLE),
@@ -73,13 +77,14 @@ fn readiness(events: Events) -> Ready {
         (Events::HANGUP, Ready::WRITE_CLOSED),
         (Events::ERROR, Ready::ERROR),
     ];
-    let held = pairs
+    let set = pairs
         .into_iter()
         .filter(|&(event, _)| events.contains(event));
-    held.fold(Ready::EMPTY, |all, (_, ready)| all | ready)
+    set.fold(Ready::EMPTY, |all, (_, ready)| all | ready)
 }
 
-/// Makes the call until it is done or `is_ready` says no. Each try is paid for from the task's budget.
+/// Repeats `call` until it does not block, or until `is_ready` returns `false`, having registered
+/// the waker. Each attempt uses up some of the task's cooperative budget.
 fn poll_ours<R>(
     cx: &mut Context<'_>,
     mut call: impl FnMut() -> io::Result<R>,
@@ -88,12 +93,12 @@ fn poll_ours<R>(
     loop {
         let budget = ready!(coop::poll_proceed(cx));
         let outcome = call();
-        let would_block = matches!(&outcome, Err(error) if error.kind() == ErrorKind::WouldBlock);
-        if would_block && !is_ready(cx.waker()) {
+        let is_blocked = would_block(&outcome);
+        if is_blocked && !is_ready(cx.waker()) {
             return Poll::Pending;
         }
         budget.made_progress();
-        if !would_block {
+        if !is_blocked {
             return Poll::Ready(outcome);
         }
     }
@@ -102,7 +107,7 @@ fn poll_ours<R>(
 impl Reactor {
     #[track_caller]
     pub(crate) fn new(socket: Arc<dyn Socket>) -> io::Result<Self> {
-        // It panics outside a runtime as Tokio does, whichever stack has the socket.
+        // Panic outside a runtime, as Tokio does, also if the socket needs no runtime.
         let runtime = Handle::current();
         let registered = match socket.waitable() {
             Waitable::Descriptor(descriptor) => Some(register(descriptor, Arc::clone(&socket))?),
@@ -128,7 +133,7 @@ impl Reactor {
         }
     }
 
-    /// Makes a call for one direction, or has the task woken when it is worth making again.
+    /// Tries `call`. If it would block, the task is woken when the socket is ready for `interest`.
     pub(crate) fn poll<R>(
         &self,
         cx: &mut Context<'_>,
@@ -148,7 +153,8 @@ impl Reactor {
                 }
             },
             Source::Ours(ours) => poll_ours(cx, call, |waker| {
-                let waiter = Waiter::once(self.keys[usize::from(writes)], events(interest), waker);
+                let waiter =
+                    Waiter::once(self.keys[usize::from(writes)], to_events(interest), waker);
                 !ours.watch(waiter).is_empty()
             }),
         }
@@ -165,7 +171,8 @@ impl Reactor {
         })
     }
 
-    /// Makes a call until it does not block. Any number of tasks may wait in this at once.
+    /// Repeats `call` until it does not block. Unlike with [`Self::poll`], any number of tasks may
+    /// wait.
     pub(crate) async fn run<R>(
         &self,
         interest: Interest,
@@ -174,10 +181,10 @@ impl Reactor {
         match self.source() {
             Source::Kernel(kernel) => kernel.async_io(interest, |_| call()).await,
             Source::Ours(socket) => {
-                let mut waiting = Waiting { socket, key: None };
+                let mut guard = WaiterGuard { socket, key: None };
                 poll_fn(move |cx| {
                     poll_ours(cx, &mut call, |waker| {
-                        !waiting.watch(interest, waker).is_empty()
+                        !guard.watch(interest, waker).is_empty()
                     })
                 })
                 .await
@@ -198,7 +205,8 @@ impl Reactor {
         self.socket.take_error()?.map_or(Ok(()), Err)
     }
 
-    /// Makes one of the socket's own calls, which knows whether it would block.
+    /// For `try_read` and the like. Our sockets skip the readiness check, because `call` reports
+    /// `WouldBlock` itself.
     pub(crate) fn try_now<R>(
         &self,
         interest: Interest,
@@ -210,7 +218,8 @@ impl Reactor {
         }
     }
 
-    /// Makes the program's own call. As in Tokio, its `WouldBlock` means to wait for what is new.
+    /// For `try_io`: runs the program's `call` if the socket is ready. As in Tokio, `WouldBlock`
+    /// clears the readiness until a new event occurs.
     pub(crate) fn try_if_ready<R>(
         &self,
         interest: Interest,
@@ -220,21 +229,21 @@ impl Reactor {
             return self.try_now(interest, call);
         };
         ready_now(ours, interest)?;
-        // Beforehand, so that what comes during the call ends it.
-        let tried = events(interest) & (Events::READABLE | Events::WRITABLE);
-        ours.suppress(tried, true);
+        // Clear it before the call, so that an event during the call is not lost.
+        let attempted = to_events(interest) & (Events::READABLE | Events::WRITABLE);
+        ours.suppress(attempted, true);
         let outcome = call();
-        if !matches!(&outcome, Err(error) if error.kind() == ErrorKind::WouldBlock) {
-            ours.suppress(tried, false);
+        if !would_block(&outcome) {
+            ours.suppress(attempted, false);
         }
         outcome
     }
 }
 
 fn ready_now(socket: &dyn Watch, interest: Interest) -> io::Result<Ready> {
-    let found = Waiting { socket, key: None }.watch(interest, Waker::noop());
+    let found = WaiterGuard { socket, key: None }.watch(interest, Waker::noop());
     (!found.is_empty())
-        .then(|| readiness(found))
+        .then(|| to_ready(found))
         .ok_or(ErrorKind::WouldBlock.into())
 }
 

@@ -7,7 +7,7 @@ use tokio::io::unix::AsyncFd;
 
 pub(super) type RegisteredFd = AsyncFd<KeptOpen>;
 
-/// A descriptor, and what keeps it open.
+/// An fd, and the owner that keeps it open.
 pub(super) struct KeptOpen(RawFd, #[expect(dead_code)] Box<dyn Send + Sync>);
 
 impl AsRawFd for KeptOpen {
@@ -21,7 +21,8 @@ pub(super) fn register(
     descriptor: BorrowedFd<'_>,
     owner: impl Send + Sync + 'static,
 ) -> io::Result<RegisteredFd> {
-    // Tokio cannot know that the descriptor outlives the registration. `KeptOpen` sees to that.
+    // `AsyncFd::new` is deprecated because the fd must outlive the registration. `KeptOpen` ensures
+    // that.
     #[allow(deprecated)]
     AsyncFd::new(KeptOpen(descriptor.as_raw_fd(), Box::new(owner)))
 }

@@ -1,5 +1,5 @@
-//! Looks names up with hickory, over our own sockets. As glibc does, it reads its files for each
-//! question and remembers no answer.
+//! A DNS client: hickory on our own sockets. Like glibc, it reads `/etc/hosts` and
+//! `/etc/resolv.conf` for each lookup, and has no cache.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -21,7 +21,7 @@ use usnet_sys::{HostName, host_name};
 use crate::reactor::{READABLE_OR_ERROR, Reactor, impl_async_read, impl_async_write};
 use crate::socket::{self, Datagrams, Socket, StackRef, Stream};
 
-/// For a connection to a server, unless hickory says how long.
+/// For a TCP connection to a DNS server, unless hickory gives a timeout.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Lookup {
@@ -36,13 +36,13 @@ fn lookup_error(host: &str, why: impl fmt::Display) -> io::Error {
     ))
 }
 
-/// Whether it is an address, as are the short forms `0` and `127.1`.
+/// Whether `host` is an IP address. That includes short forms such as `0` and `127.1`.
 fn is_numeric(host: &str) -> bool {
     host.contains(':') || host.splitn(4, '.').all(|part| part.parse::<u8>().is_ok())
 }
 
 impl Lookup {
-    /// `None` if std needs no resolver for `address`, or the sockets are the kernel's anyway.
+    /// `None` if `address` is not a host name, or if the stack is the kernel's.
     pub(super) fn new<A: ?Sized>(stack: &StackRef, address: &A) -> io::Result<Option<Self>> {
         let parts = host_name(address).and_then(|name| match name {
             HostName::Apart(host, port) => Some((host, port)),
@@ -63,7 +63,8 @@ impl Lookup {
         })
     }
 
-    /// Asks on a thread and a runtime of its own, so that the caller may be on any or none.
+    /// Runs the lookup on a new thread, because the caller may be inside a Tokio runtime, where
+    /// `block_on` panics.
     pub(super) fn run_on_new_thread(self) -> io::Result<Vec<SocketAddr>> {
         let thread = thread::Builder::new().spawn(|| self.run())?;
         thread
@@ -71,7 +72,7 @@ impl Lookup {
             .unwrap_or_else(|panic| panic::resume_unwind(panic))
     }
 
-    /// Blocks a thread that is on no runtime.
+    /// Runs the lookup and blocks. It must not be called from an async task.
     pub(super) fn run(self) -> io::Result<Vec<SocketAddr>> {
         let name =
             Name::from_str_relaxed(&self.host).map_err(|error| lookup_error(&self.host, error))?;
@@ -103,7 +104,8 @@ impl Lookup {
     }
 }
 
-/// hickory would still ask the servers for the IP version that the file lacks.
+/// Searches `/etc/hosts` separately, because hickory would still query the servers for the IP
+/// version that the file lacks.
 fn search_hosts_file(name: &Name) -> Vec<IpAddr> {
     let hosts = Hosts::from_system().unwrap_or_default();
     let queries =
@@ -151,7 +153,7 @@ impl RuntimeProvider for SocketProvider {
     }
 
     fn bind_udp(&self, mut local: SocketAddr, server: SocketAddr) -> BoxFuture<DnsSocket> {
-        // A server on this host needs no daemon.
+        // Bind to loopback for a loopback server, so that the lookup works without usnetd.
         if server.ip().is_loopback() {
             local.set_ip(server.ip());
         }

@@ -1,4 +1,4 @@
-//! From what a program names to addresses, and trying those in turn.
+//! Resolves host names, and tries the resulting addresses in turn.
 
 #[cfg(all(target_os = "linux", feature = "resolver"))]
 mod dns;
@@ -10,12 +10,12 @@ use std::vec;
 use crate::global::GLOBAL_STACK;
 use crate::socket::StackRef;
 
-/// Resolves a name as this crate's `bind`, `connect` and `send_to` do.
+/// Resolves a host name in the same way as this crate's `bind`, `connect` and `send_to`.
 ///
-/// That is by the system's resolver, as in std. With the feature `resolver` it is from `/etc/hosts`,
-/// and then from the servers in `/etc/resolv.conf` over our own sockets, so that no C parses the
-/// answer. That covers `str`, `String` and their pairs with a port; a type of your own resolves as
-/// its [`ToSocketAddrs`] does.
+/// By default that is the system resolver, as in std. With the feature `resolver`, names are looked
+/// up in `/etc/hosts` and then at the servers in `/etc/resolv.conf`, over this crate's sockets, so
+/// that no C code parses the reply. The feature applies to `str`, `String`, `(&str, u16)` and
+/// `(String, u16)`. Other types use their own [`ToSocketAddrs`] implementation.
 ///
 /// ```no_run
 /// use usnet_sockets::UsnetToSocketAddrs;
@@ -26,7 +26,7 @@ use crate::socket::StackRef;
 /// # Ok::<(), std::io::Error>(())
 /// ```
 pub trait UsnetToSocketAddrs: ToSocketAddrs {
-    /// The addresses that this stands for.
+    /// Returns the socket addresses that `self` resolves to.
     fn usnet_to_socket_addrs(&self) -> io::Result<vec::IntoIter<SocketAddr>>;
 }
 
@@ -88,7 +88,7 @@ pub(crate) async fn resolve_nonempty<A: tokio::net::ToSocketAddrs>(
     Ok(found.into_iter())
 }
 
-/// Returns the first success, or the last error.
+/// Calls `attempt` for each address of `name`. Returns the first success, or the last error.
 pub(crate) fn each_address<T>(
     stack: &StackRef,
     name: impl ToSocketAddrs,
@@ -101,17 +101,17 @@ pub(crate) fn first_success<T>(
     addresses: impl Iterator<Item = SocketAddr>,
     mut attempt: impl FnMut(SocketAddr) -> io::Result<T>,
 ) -> io::Result<T> {
-    let mut failure = None;
+    let mut last_error = None;
     for address in addresses {
         match attempt(address) {
             Ok(socket) => return Ok(socket),
-            Err(error) => failure = Some(error),
+            Err(error) => last_error = Some(error),
         }
     }
-    Err(failure.unwrap_or_else(|| invalid_input("could not resolve to any addresses")))
+    Err(last_error.unwrap_or_else(|| invalid_input("could not resolve to any addresses")))
 }
 
-/// Where a datagram goes.
+/// The address that `send_to` uses.
 pub(crate) fn first_address(
     mut addresses: impl Iterator<Item = SocketAddr>,
 ) -> io::Result<SocketAddr> {

@@ -1,4 +1,4 @@
-//! Tokio's `TcpListener`.
+//! The async `TcpListener`.
 
 use std::io;
 use std::net::SocketAddr;
@@ -14,7 +14,7 @@ use crate::reactor::Reactor;
 use crate::resolve::{first_success, resolve_nonempty};
 use crate::socket::methods;
 
-/// A TCP server socket, as [`tokio::net::TcpListener`]. See the [module](super) for an example.
+/// A TCP server socket, like [`tokio::net::TcpListener`]. See the [module](super) for an example.
 pub struct TcpListener {
     reactor: Reactor,
     socket: crate::TcpListener,
@@ -23,7 +23,8 @@ pub struct TcpListener {
 conversions!(TcpListener, 0);
 
 impl TcpListener {
-    /// As [`crate::TcpListener::bind`]. It blocks the thread for one exchange with usnetd.
+    /// Binds to `addr` and listens; see [`crate::TcpListener::bind`]. It blocks the thread for one
+    /// request to usnetd.
     pub async fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<TcpListener> {
         let addresses = resolve_nonempty(GLOBAL_STACK, addr).await?;
         Self::from_std(first_success(addresses, crate::TcpListener::bind)?)
@@ -41,7 +42,7 @@ impl TcpListener {
             .await
     }
 
-    /// Takes a connection if one is waiting. Only the task that called last is woken.
+    /// Polls for [`accept`](Self::accept). Only the task that called last is woken.
     pub fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<io::Result<(TcpStream, SocketAddr)>> {
         self.reactor
             .poll(cx, Interest::READABLE, || self.try_accept())

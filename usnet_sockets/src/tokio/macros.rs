@@ -1,14 +1,15 @@
 //! The methods that Tokio's socket types have in common.
 
-/// Adds the conversions to a type that is made of the blocking one and a `Reactor`.
+/// Adds the conversions to a type with the fields `reactor` and `socket`. `$inner` is the field of
+/// the blocking type that holds its `Arc`.
 macro_rules! conversions {
     ($name:ident, $inner:tt) => {
         impl $name {
-            /// Takes over a blocking socket of this crate, and makes it non-blocking.
+            /// Converts one of this crate's blocking sockets, and sets it to non-blocking mode.
             ///
             /// # Panics
             ///
-            /// As Tokio's does, outside a runtime that has I/O enabled.
+            /// If it is called outside a Tokio runtime that has I/O enabled.
             #[track_caller]
             pub fn from_std(socket: crate::$name) -> std::io::Result<$name> {
                 socket.set_nonblocking(true)?;
@@ -16,7 +17,7 @@ macro_rules! conversions {
                 Ok(Self { reactor, socket })
             }
 
-            /// Gives the socket back. It stays non-blocking.
+            /// Converts it to this crate's blocking type. The socket stays in non-blocking mode.
             pub fn into_std(self) -> std::io::Result<crate::$name> {
                 Ok(self.socket)
             }
@@ -42,25 +43,28 @@ macro_rules! conversions {
     };
 }
 
-/// Adds the calls for readiness that streams and UDP sockets have alike.
+/// Adds the readiness methods of `TcpStream` and `UdpSocket`.
 macro_rules! readiness_methods {
     () => {
-        /// Waits until any of `interest` holds, and returns what does.
+        /// Waits until the socket is ready for any of `interest`, and returns its readiness.
         pub async fn ready(&self, interest: Interest) -> io::Result<tokio::io::Ready> {
             self.reactor.ready(interest).await
         }
 
-        /// Waits until a `try_` call that receives may succeed.
+        /// Waits until the socket is readable. A following `try_*` call may still return
+        /// `WouldBlock`.
         pub async fn readable(&self) -> io::Result<()> {
             self.ready(Interest::READABLE).await.map(drop)
         }
 
-        /// Waits until a `try_` call that sends may succeed.
+        /// Waits until the socket is writable. A following `try_*` call may still return
+        /// `WouldBlock`.
         pub async fn writable(&self) -> io::Result<()> {
             self.ready(Interest::WRITABLE).await.map(drop)
         }
 
-        /// Calls `f` if `interest` holds, and otherwise fails with `WouldBlock`.
+        /// Calls `f` if the socket is ready for `interest`, and otherwise fails with `WouldBlock`.
+        /// If `f` returns `WouldBlock`, the readiness is cleared.
         pub fn try_io<R>(
             &self,
             interest: Interest,
@@ -69,7 +73,8 @@ macro_rules! readiness_methods {
             self.reactor.try_if_ready(interest, f)
         }
 
-        /// Calls `f` whenever `interest` holds, until it returns anything but `WouldBlock`.
+        /// Calls `f` each time the socket is ready for `interest`, until it returns anything but
+        /// `WouldBlock`.
         pub async fn async_io<R>(
             &self,
             interest: Interest,

@@ -1,8 +1,11 @@
-//! The sockets of [`tokio::net`], and the rest of that module as it is.
+//! Replacements for the TCP and UDP sockets of [`tokio::net`]. Its Unix sockets are re-exported
+//! unchanged.
 //!
-//! They work on both of Tokio's runtimes, take part in its cooperative yielding, and are cancel
-//! safe where its own are. Its `std` types are this crate's: `from_std` is also how a socket of a
-//! [`Stack`] that was built by hand gets here.
+//! They work on the current-thread and the multi-thread runtime, take part in cooperative
+//! scheduling, and are cancel safe wherever Tokio's are.
+//!
+//! `from_std` and `into_std` convert from and to this crate's blocking types, not std's. To use a
+//! custom [`Stack`](crate::Stack), create the socket there and pass it to `from_std`.
 //!
 //! ```no_run
 //! use tokio::io::copy;
@@ -37,7 +40,8 @@ pub use udp::UdpSocket;
 use crate::global::GLOBAL_STACK;
 use crate::resolve::resolve_async;
 
-/// Resolves a name as [`UsnetToSocketAddrs`](crate::UsnetToSocketAddrs) does, without blocking.
+/// Resolves a host name without blocking. See [`UsnetToSocketAddrs`](crate::UsnetToSocketAddrs) for
+/// which resolver is used.
 pub async fn lookup_host<T: ToSocketAddrs>(
     host: T,
 ) -> io::Result<impl Iterator<Item = SocketAddr>> {

@@ -1,4 +1,4 @@
-//! Tokio's `TcpSocket`.
+//! The async `TcpSocket`.
 
 use std::net::SocketAddr;
 use std::{fmt, io};
@@ -6,8 +6,8 @@ use std::{fmt, io};
 use super::{TcpListener, TcpStream};
 use crate::socket::{Socket, methods};
 
-/// A TCP socket that neither listens nor is connected yet, as [`tokio::net::TcpSocket`], with the
-/// further options of [`crate::TcpSocket`].
+/// A TCP socket that is not yet listening or connected, like [`tokio::net::TcpSocket`]. It also has
+/// the options of [`crate::TcpSocket`].
 ///
 /// ```no_run
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
@@ -19,12 +19,12 @@ use crate::socket::{Socket, methods};
 pub struct TcpSocket(crate::TcpSocket);
 
 impl TcpSocket {
-    /// One for IPv4.
+    /// Creates an IPv4 socket.
     pub fn new_v4() -> io::Result<TcpSocket> {
         crate::TcpSocket::new_v4().map(Self)
     }
 
-    /// One for IPv6.
+    /// Creates an IPv6 socket.
     pub fn new_v6() -> io::Result<TcpSocket> {
         crate::TcpSocket::new_v6().map(Self)
     }
@@ -33,17 +33,18 @@ impl TcpSocket {
         &self.0.0
     }
 
-    /// Sets the address to listen on or to connect from.
+    /// Binds the local address, to listen on or to connect from.
     pub fn bind(&self, addr: SocketAddr) -> io::Result<()> {
         self.0.bind(addr)
     }
 
-    /// Listens, with room for `backlog` connections to wait, up to `SOCKET_BACKLOG`.
+    /// Starts listening. `backlog` limits the connections that wait to be accepted, and is capped
+    /// by the environment variable `SOCKET_BACKLOG`.
     pub fn listen(self, backlog: u32) -> io::Result<TcpListener> {
         TcpListener::from_std(self.0.listen(backlog)?)
     }
 
-    /// Connects. Dropping the future gives the attempt up.
+    /// Connects to `addr`. Dropping the future cancels the attempt.
     pub async fn connect(self, addr: SocketAddr) -> io::Result<TcpStream> {
         self.0.set_nonblocking(true)?;
         TcpStream::finish_connect(self.0.connect(addr)?).await

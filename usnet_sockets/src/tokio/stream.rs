@@ -1,4 +1,4 @@
-//! Tokio's `TcpStream`.
+//! The async `TcpStream`.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
@@ -15,7 +15,7 @@ use crate::reactor::{Reactor, impl_async_read, impl_async_write};
 use crate::resolve::resolve_nonempty;
 use crate::socket::{self, Stream, methods};
 
-/// A TCP connection, as [`tokio::net::TcpStream`].
+/// A TCP connection, like [`tokio::net::TcpStream`].
 ///
 /// ```no_run
 /// # async fn example() -> std::io::Result<()> {
@@ -34,7 +34,8 @@ pub struct TcpStream {
 conversions!(TcpStream, 0);
 
 impl TcpStream {
-    /// As [`crate::TcpStream::connect`]. Dropping the future gives the attempt up.
+    /// Opens a connection; see [`crate::TcpStream::connect`]. Dropping the future cancels the
+    /// attempt.
     pub async fn connect<A: ToSocketAddrs>(addr: A) -> io::Result<TcpStream> {
         let mut outcome = Err(ErrorKind::InvalidInput.into());
         for peer in resolve_nonempty(GLOBAL_STACK, addr).await? {
@@ -55,19 +56,20 @@ impl TcpStream {
         stream.reactor.connected().await.map(|()| stream)
     }
 
-    /// The address of the other end.
+    /// Returns the peer's address.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
         self.socket.peer_addr()
     }
 
-    /// Waits for bytes, and leaves them to be read again. It is cancel safe.
+    /// Waits for data, and copies it to `buf` without removing it from the receive buffer. It is
+    /// cancel safe.
     pub async fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
         self.reactor
             .run(Interest::READABLE, || self.socket.peek(buf))
             .await
     }
 
-    /// As [`peek`](Self::peek). Only the task that called last is woken.
+    /// Polls for [`peek`](Self::peek). Only the task that called last is woken.
     pub fn poll_peek(
         &self,
         cx: &mut Context<'_>,
@@ -81,29 +83,29 @@ impl TcpStream {
         self.reactor.poll(cx, Interest::READABLE, peek)
     }
 
-    /// As [`readable`](Self::readable). Only the task that called last is woken.
+    /// Polls for [`readable`](Self::readable). Only the task that called last is woken.
     pub fn poll_read_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.reactor.poll_ready(cx, Interest::READABLE)
     }
 
-    /// As [`writable`](Self::writable). Only the task that called last is woken.
+    /// Polls for [`writable`](Self::writable). Only the task that called last is woken.
     pub fn poll_write_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.reactor.poll_ready(cx, Interest::WRITABLE)
     }
 
-    /// Reads what is there, or fails with `WouldBlock`.
+    /// Reads without waiting. Fails with `WouldBlock` if no data is available.
     pub fn try_read(&self, buf: &mut [u8]) -> io::Result<usize> {
         self.reactor
             .try_now(Interest::READABLE, || self.socket.0.read(buf))
     }
 
-    /// As [`try_read`](Self::try_read), into several buffers.
+    /// Like [`try_read`](Self::try_read), but into several buffers.
     pub fn try_read_vectored(&self, bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         self.reactor
             .try_now(Interest::READABLE, || self.socket.0.read_vectored(bufs))
     }
 
-    /// As [`try_read`](Self::try_read), and advances `buf`.
+    /// Like [`try_read`](Self::try_read), but advances the cursor of `buf`.
     pub fn try_read_buf<B: BufMut>(&self, buf: &mut B) -> io::Result<usize> {
         self.reactor.try_now(Interest::READABLE, || {
             self.socket
@@ -112,25 +114,25 @@ impl TcpStream {
         })
     }
 
-    /// Writes what there is room for, or fails with `WouldBlock`.
+    /// Writes without waiting. Fails with `WouldBlock` if the send buffer is full.
     pub fn try_write(&self, buf: &[u8]) -> io::Result<usize> {
         self.reactor
             .try_now(Interest::WRITABLE, || self.socket.0.write(buf))
     }
 
-    /// As [`try_write`](Self::try_write), from several buffers.
+    /// Like [`try_write`](Self::try_write), but from several buffers.
     pub fn try_write_vectored(&self, bufs: &[IoSlice<'_>]) -> io::Result<usize> {
         self.reactor
             .try_now(Interest::WRITABLE, || self.socket.0.write_vectored(bufs))
     }
 
-    /// Whether acknowledgements go out without waiting for an answer: `TCP_QUICKACK`.
+    /// Returns whether ACKs are sent at once instead of being delayed (`TCP_QUICKACK`).
     #[cfg(target_os = "linux")]
     pub fn quickack(&self) -> io::Result<bool> {
         self.socket.quickack()
     }
 
-    /// Sets that, until the traffic shows otherwise.
+    /// Sets `TCP_QUICKACK`. As in Linux, the stack may change it again according to the traffic.
     #[cfg(target_os = "linux")]
     pub fn set_quickack(&self, quickack: bool) -> io::Result<()> {
         self.socket.set_quickack(quickack)

@@ -1,4 +1,4 @@
-//! The halves of a [`TcpStream`], as in [`tokio::net::tcp`].
+//! The read and write halves of a [`TcpStream`], like [`tokio::net::tcp`].
 
 use std::error::Error;
 use std::fmt;
@@ -15,23 +15,27 @@ use super::TcpStream;
 use crate::reactor::{Reactor, impl_async_read, impl_async_write, shutdown_write};
 use crate::socket::Stream;
 
-/// The reading half that [`TcpStream::split`] lends.
+/// The borrowed read half, created by [`TcpStream::split`].
 #[derive(Debug)]
 pub struct ReadHalf<'a>(&'a TcpStream);
 
-/// The writing half that [`TcpStream::split`] lends.
+/// The borrowed write half, created by [`TcpStream::split`].
 #[derive(Debug)]
 pub struct WriteHalf<'a>(&'a TcpStream);
 
-/// The reading half from [`TcpStream::into_split`].
+/// The owned read half, created by [`TcpStream::into_split`].
 #[derive(Debug)]
 pub struct OwnedReadHalf(Arc<TcpStream>);
 
-/// The writing half from [`TcpStream::into_split`]. Dropping it ends the stream's writing.
+/// The owned write half, created by [`TcpStream::into_split`]. Dropping it shuts down writing.
 #[derive(Debug)]
-pub struct OwnedWriteHalf(Arc<TcpStream>, bool);
+pub struct OwnedWriteHalf(
+    Arc<TcpStream>,
+    /// Whether to shut down on drop.
+    bool,
+);
 
-/// Two halves that are not of one stream.
+/// The error from `reunite` if the halves belong to different streams.
 #[derive(Debug)]
 pub struct ReuniteError(pub OwnedReadHalf, pub OwnedWriteHalf);
 
@@ -44,12 +48,12 @@ impl fmt::Display for ReuniteError {
 impl Error for ReuniteError {}
 
 impl TcpStream {
-    /// Lends it as two halves, to read and write at once within a task.
+    /// Borrows the stream as two halves, to read and write concurrently within one task.
     pub fn split(&mut self) -> (ReadHalf<'_>, WriteHalf<'_>) {
         (ReadHalf(self), WriteHalf(self))
     }
 
-    /// Makes two halves of it, which can go to different tasks.
+    /// Splits the stream into two halves that can move to different tasks.
     pub fn into_split(self) -> (OwnedReadHalf, OwnedWriteHalf) {
         let stream = Arc::new(self);
         (
@@ -60,7 +64,7 @@ impl TcpStream {
 }
 
 impl OwnedReadHalf {
-    /// Puts the stream together again.
+    /// Joins the two halves into the original stream.
     pub fn reunite(self, other: OwnedWriteHalf) -> Result<TcpStream, ReuniteError> {
         if !Arc::ptr_eq(&self.0, &other.0) {
             return Err(ReuniteError(self, other));
@@ -71,12 +75,12 @@ impl OwnedReadHalf {
 }
 
 impl OwnedWriteHalf {
-    /// Puts the stream together again.
+    /// Joins the two halves into the original stream.
     pub fn reunite(self, other: OwnedReadHalf) -> Result<TcpStream, ReuniteError> {
         other.reunite(self)
     }
 
-    /// Drops it without ending the stream's writing.
+    /// Drops the write half without shutting down writing.
     pub fn forget(mut self) {
         self.1 = false;
     }
@@ -90,19 +94,20 @@ impl Drop for OwnedWriteHalf {
     }
 }
 
-/// Passes calls on to the stream.
+/// Defines methods that forward to the `TcpStream`.
 macro_rules! forward {
-    ($([$($async:ident)? $(. $await:ident)?] $name:ident($($argument:ident: $kind:ty),*) -> $result:ty;)+) => {$(
+    ($([$($async:ident)? $(. $await:ident)?] $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)+) => {$(
         #[doc = concat!("See [`TcpStream::", stringify!($name), "`].")]
-        pub $($async)? fn $name(&self, $($argument: $kind),*) -> io::Result<$result> {
+        pub $($async)? fn $name(&self, $($argument: $type),*) -> io::Result<$result> {
             self.0.$name($($argument),*)$(.$await)?
         }
     )+};
 }
 
+/// Adds what read and write halves have in common, and then `$methods`.
 macro_rules! half {
-    ($kind:ty, $($methods:tt)+) => {
-        impl $kind {
+    ($type:ty, $($methods:tt)+) => {
+        impl $type {
             forward! {
                 [async.await] ready(interest: Interest) -> Ready;
                 [] peer_addr() -> SocketAddr;
@@ -115,7 +120,7 @@ macro_rules! half {
             }
         }
 
-        impl AsRef<TcpStream> for $kind {
+        impl AsRef<TcpStream> for $type {
             fn as_ref(&self) -> &TcpStream {
                 &self.0
             }

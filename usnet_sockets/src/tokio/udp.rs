@@ -1,4 +1,4 @@
-//! Tokio's `UdpSocket`.
+//! The async `UdpSocket`.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -14,10 +14,10 @@ use crate::reactor::{READABLE_OR_ERROR, Reactor};
 use crate::resolve::{first_address, first_success, resolve_async, resolve_nonempty};
 use crate::socket::methods;
 
-/// A UDP socket, as [`tokio::net::UdpSocket`].
+/// A UDP socket, like [`tokio::net::UdpSocket`].
 ///
-/// Any number of tasks may wait in its `async` calls, which are cancel safe. A `poll_` call wakes
-/// only the task that called last, and a `try_` call fails with `WouldBlock` instead of waiting.
+/// Any number of tasks may wait in its `async` methods, which are cancel safe. The `poll_*` methods
+/// wake only the task that called last in each direction.
 ///
 /// ```no_run
 /// # async fn example() -> std::io::Result<()> {
@@ -34,23 +34,24 @@ pub struct UdpSocket {
 
 conversions!(UdpSocket, inner);
 
-/// Adds the three forms of a call that receives, and of the one that leaves the sender out.
+/// Adds the `async`, `try_*` and `poll_*` forms of a receive method, with and without the sender's
+/// address.
 macro_rules! receive_methods {
     ($peek:literal, $from:ident $try_from:ident $poll_from:ident, $plain:ident $try:ident $poll:ident) => {
-        #[doc = concat!("As [`crate::UdpSocket::", stringify!($from), "`].")]
+        #[doc = concat!("The async form of [`crate::UdpSocket::", stringify!($from), "`].")]
         pub async fn $from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
             self.reactor
                 .run(READABLE_OR_ERROR, || self.socket.receive(buf, $peek))
                 .await
         }
 
-        #[doc = concat!("The `try_` form of [`Self::", stringify!($from), "`].")]
+        #[doc = concat!("Like [`Self::", stringify!($from), "`], but fails with `WouldBlock` instead of waiting.")]
         pub fn $try_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
             self.reactor
                 .try_now(Interest::READABLE, || self.socket.receive(buf, $peek))
         }
 
-        #[doc = concat!("The `poll_` form of [`Self::", stringify!($from), "`].")]
+        #[doc = concat!("Polls for [`Self::", stringify!($from), "`].")]
         pub fn $poll_from(
             &self,
             cx: &mut Context<'_>,
@@ -66,17 +67,17 @@ macro_rules! receive_methods {
                 .map_ok(|(_, from)| from)
         }
 
-        #[doc = concat!("As [`crate::UdpSocket::", stringify!($plain), "`].")]
+        #[doc = concat!("The async form of [`crate::UdpSocket::", stringify!($plain), "`].")]
         pub async fn $plain(&self, buf: &mut [u8]) -> io::Result<usize> {
             self.$from(buf).await.map(|(len, _)| len)
         }
 
-        #[doc = concat!("The `try_` form of [`Self::", stringify!($plain), "`].")]
+        #[doc = concat!("Like [`Self::", stringify!($plain), "`], but fails with `WouldBlock` instead of waiting.")]
         pub fn $try(&self, buf: &mut [u8]) -> io::Result<usize> {
             self.$try_from(buf).map(|(len, _)| len)
         }
 
-        #[doc = concat!("The `poll_` form of [`Self::", stringify!($plain), "`].")]
+        #[doc = concat!("Polls for [`Self::", stringify!($plain), "`].")]
         pub fn $poll(&self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
             self.$poll_from(cx, buf).map_ok(drop)
         }
@@ -84,43 +85,44 @@ macro_rules! receive_methods {
 }
 
 impl UdpSocket {
-    /// As [`crate::UdpSocket::bind`]. It blocks the thread for one exchange with usnetd.
+    /// Creates a socket bound to `addr`; see [`crate::UdpSocket::bind`]. It blocks the thread for
+    /// one request to usnetd.
     pub async fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<UdpSocket> {
         let addresses = resolve_nonempty(GLOBAL_STACK, addr).await?;
         Self::from_std(first_success(addresses, crate::UdpSocket::bind)?)
     }
 
-    /// As [`crate::UdpSocket::connect`].
+    /// The async form of [`crate::UdpSocket::connect`].
     pub async fn connect<A: ToSocketAddrs>(&self, addr: A) -> io::Result<()> {
         let peers = resolve_nonempty(self.socket.stack.clone(), addr).await?;
         first_success(peers, |peer| self.socket.connect(peer))
     }
 
-    /// The address that it is connected to.
+    /// Returns the address that the socket is connected to.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
         self.socket.peer_addr()
     }
 
-    /// As [`crate::UdpSocket::send`].
+    /// The async form of [`crate::UdpSocket::send`].
     pub async fn send(&self, buf: &[u8]) -> io::Result<usize> {
         self.reactor
             .run(Interest::WRITABLE, || self.socket.send(buf))
             .await
     }
 
-    /// The `try_` form of [`Self::send`].
+    /// Like [`Self::send`], but fails with `WouldBlock` instead of waiting.
     pub fn try_send(&self, buf: &[u8]) -> io::Result<usize> {
         self.reactor
             .try_now(Interest::WRITABLE, || self.socket.send(buf))
     }
 
-    /// The `poll_` form of [`Self::send`].
+    /// Polls for [`Self::send`].
     pub fn poll_send(&self, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         self.reactor
             .poll(cx, Interest::WRITABLE, || self.socket.send(buf))
     }
 
-    /// As [`crate::UdpSocket::send_to`].
+    /// The async form of [`crate::UdpSocket::send_to`].
     pub async fn send_to<A: ToSocketAddrs>(&self, buf: &[u8], addr: A) -> io::Result<usize> {
         let target = first_address(resolve_async(self.socket.stack.clone(), addr).await?)?;
         self.reactor
@@ -128,13 +130,13 @@ impl UdpSocket {
             .await
     }
 
-    /// The `try_` form of [`Self::send_to`].
+    /// Like [`Self::send_to`], but fails with `WouldBlock` instead of waiting.
     pub fn try_send_to(&self, buf: &[u8], target: SocketAddr) -> io::Result<usize> {
         self.reactor
             .try_now(Interest::WRITABLE, || self.socket.send_to(buf, target))
     }
 
-    /// The `poll_` form of [`Self::send_to`].
+    /// Polls for [`Self::send_to`].
     pub fn poll_send_to(
         &self,
         cx: &mut Context<'_>,
@@ -145,12 +147,12 @@ impl UdpSocket {
             .poll(cx, Interest::WRITABLE, || self.socket.send_to(buf, target))
     }
 
-    /// The `poll_` form of [`Self::writable`].
+    /// Polls for [`Self::writable`].
     pub fn poll_send_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.reactor.poll_ready(cx, Interest::WRITABLE)
     }
 
-    /// The `poll_` form of [`Self::readable`].
+    /// Polls for [`Self::readable`].
     pub fn poll_recv_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.reactor.poll_ready(cx, Interest::READABLE)
     }
@@ -166,60 +168,60 @@ impl UdpSocket {
             })
     }
 
-    /// As [`Self::recv_from`], and advances `buf`.
+    /// Like [`Self::recv_from`], but advances the cursor of `buf`.
     pub async fn recv_buf_from<B: BufMut>(&self, buf: &mut B) -> io::Result<(usize, SocketAddr)> {
         self.reactor
             .run(READABLE_OR_ERROR, || self.receive_buf(buf))
             .await
     }
 
-    /// The `try_` form of [`Self::recv_buf_from`].
+    /// Like [`Self::recv_buf_from`], but fails with `WouldBlock` instead of waiting.
     pub fn try_recv_buf_from<B: BufMut>(&self, buf: &mut B) -> io::Result<(usize, SocketAddr)> {
         self.reactor
             .try_now(Interest::READABLE, || self.receive_buf(buf))
     }
 
-    /// As [`Self::recv`], and advances `buf`.
+    /// Like [`Self::recv`], but advances the cursor of `buf`.
     pub async fn recv_buf<B: BufMut>(&self, buf: &mut B) -> io::Result<usize> {
         self.recv_buf_from(buf).await.map(|(len, _)| len)
     }
 
-    /// The `try_` form of [`Self::recv_buf`].
+    /// Like [`Self::recv_buf`], but fails with `WouldBlock` instead of waiting.
     pub fn try_recv_buf<B: BufMut>(&self, buf: &mut B) -> io::Result<usize> {
         self.try_recv_buf_from(buf).map(|(len, _)| len)
     }
 
-    /// Waits for a datagram, says who has sent it, and leaves it to be received.
+    /// Waits for a datagram and returns its sender, without removing it from the queue.
     pub async fn peek_sender(&self) -> io::Result<SocketAddr> {
         self.peek_from(&mut []).await.map(|(_, from)| from)
     }
 
-    /// The `try_` form of [`Self::peek_sender`].
+    /// Like [`Self::peek_sender`], but fails with `WouldBlock` instead of waiting.
     pub fn try_peek_sender(&self) -> io::Result<SocketAddr> {
         self.try_peek_from(&mut []).map(|(_, from)| from)
     }
 
-    /// The `poll_` form of [`Self::peek_sender`].
+    /// Polls for [`Self::peek_sender`].
     pub fn poll_peek_sender(&self, cx: &mut Context<'_>) -> Poll<io::Result<SocketAddr>> {
         self.poll_peek_from(cx, &mut ReadBuf::new(&mut []))
     }
 
-    /// As [`crate::UdpSocket::join_multicast_v4`].
+    /// See [`crate::UdpSocket::join_multicast_v4`].
     pub fn join_multicast_v4(&self, multiaddr: Ipv4Addr, interface: Ipv4Addr) -> io::Result<()> {
         self.socket.join_multicast_v4(&multiaddr, &interface)
     }
 
-    /// As [`crate::UdpSocket::join_multicast_v6`].
+    /// See [`crate::UdpSocket::join_multicast_v6`].
     pub fn join_multicast_v6(&self, multiaddr: &Ipv6Addr, interface: u32) -> io::Result<()> {
         self.socket.join_multicast_v6(multiaddr, interface)
     }
 
-    /// As [`crate::UdpSocket::leave_multicast_v4`].
+    /// See [`crate::UdpSocket::leave_multicast_v4`].
     pub fn leave_multicast_v4(&self, multiaddr: Ipv4Addr, interface: Ipv4Addr) -> io::Result<()> {
         self.socket.leave_multicast_v4(&multiaddr, &interface)
     }
 
-    /// As [`crate::UdpSocket::leave_multicast_v6`].
+    /// See [`crate::UdpSocket::leave_multicast_v6`].
     pub fn leave_multicast_v6(&self, multiaddr: &Ipv6Addr, interface: u32) -> io::Result<()> {
         self.socket.leave_multicast_v6(multiaddr, interface)
     }
