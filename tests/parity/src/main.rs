@@ -1,13 +1,14 @@
-//! Runs the same scenarios on the kernel's sockets or on ours, and prints what each call gave.
+//! Runs the same scenarios on kernel sockets or on ours, and prints the result of each call. The
+//! end-to-end test `parity` compares the two outputs.
 //!
-//! Usage: `parity std|usnet GROUP 4|6 NAMESPACE`. It runs on the server of a testbed. The peer is the
-//! kernel in the client's namespace.
+//! Usage: `parity std|usnet GROUP 4|6 NAMESPACE`. It runs in a testbed's server namespace. The peer
+//! is the kernel's stack in NAMESPACE.
 
 #![forbid(unsafe_code)]
 #![allow(clippy::duplicate_mod)]
 
 #[macro_use]
-mod scene;
+mod fixture;
 mod on_std;
 mod on_usnet;
 
@@ -20,7 +21,7 @@ fn main() {
         "std" => on_std::scenarios::run,
         _ => on_usnet::scenarios::run,
     };
-    // Sooner than the test gives up, so that it can say which call hangs.
+    // Die before the test times out, so that the test can show which call hung.
     nix::unistd::alarm::set(usnet_tests::rig::PATIENCE.as_secs() as u32 * 9 / 10);
     run(group, version == "6", namespace);
 }

@@ -1,5 +1,5 @@
-//! The scenarios on std, socket2, Tokio and mio themselves. What socket2 does in other words than
-//! `usnet_sockets` is put into its words here.
+//! The scenarios on std, socket2, Tokio and mio. The adapters here give socket2 the method names of
+//! `usnet_sockets`.
 
 use std::io;
 use std::net::{self, SocketAddr};
@@ -9,7 +9,7 @@ use std::thread::sleep as idle;
 use std::time::Duration;
 
 use mio::net as mio_net;
-use rustix::event::{PollFd, PollFlags, Timespec};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net as tokio_net;
 
@@ -20,12 +20,20 @@ fn options(socket: &impl AsFd) -> SockRef<'_> {
     socket.into()
 }
 
-fn state(socket: &impl AsFd) -> [bool; 5] {
-    let asked = [PollFlags::IN, PollFlags::OUT, PollFlags::RDHUP];
-    let mut entries = [PollFd::new(socket, asked[0] | asked[1] | asked[2])];
-    rustix::event::poll(&mut entries, Some(&Timespec::default())).unwrap();
-    [asked[0], asked[1], asked[2], PollFlags::HUP, PollFlags::ERR]
-        .map(|flag| entries[0].revents().contains(flag))
+fn poll_state(socket: &impl AsFd) -> [bool; 5] {
+    // nix does not know POLLRDHUP, and `revents` is `None` when it is set. So it gets its own entry.
+    let rdhup = PollFlags::from_bits_retain(nix::libc::POLLRDHUP);
+    let mut entries = [PollFlags::POLLIN | PollFlags::POLLOUT, rdhup]
+        .map(|flags| PollFd::new(socket.as_fd(), flags));
+    poll(&mut entries, PollTimeout::ZERO).unwrap();
+    let has = |flag| entries[0].revents().unwrap().contains(flag);
+    [
+        has(PollFlags::POLLIN),
+        has(PollFlags::POLLOUT),
+        entries[1].revents().is_none(),
+        has(PollFlags::POLLHUP),
+        has(PollFlags::POLLERR),
+    ]
 }
 
 macro_rules! unbound {

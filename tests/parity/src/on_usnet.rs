@@ -10,7 +10,7 @@ use usnet_sockets::{mio as mio_net, net, tokio as tokio_net};
 #[path = "scenarios/mod.rs"]
 pub(crate) mod scenarios;
 
-/// What has socket2's options.
+/// Our types have socket2's options themselves.
 fn options<T>(socket: &T) -> &T {
     socket
 }
@@ -19,8 +19,8 @@ fn idle(time: Duration) {
     Stack::global().drive(time).unwrap();
 }
 
-/// Whether it is readable, writable, closed for reading, hung up, and has an error.
-fn state<'a>(socket: impl Into<PollSource<'a>>) -> [bool; 5] {
+/// Polls for `POLLIN`, `POLLOUT`, `POLLRDHUP`, `POLLHUP` and `POLLERR`, in that order.
+fn poll_state<'a>(socket: impl Into<PollSource<'a>>) -> [bool; 5] {
     let asked = [Events::READABLE, Events::WRITABLE, Events::READ_CLOSED];
     let mut entries = [PollEntry::new(socket, asked[0] | asked[1] | asked[2])];
     usnet_sockets::poll(&mut entries, Some(Duration::ZERO)).unwrap();

@@ -1,14 +1,16 @@
-//! The scenarios. They are compiled twice, and name their sockets only through the parent module.
+//! The scenarios. This module is compiled twice, and gets its socket types from its parent.
+//!
+//! In each scenario `ours` is the socket under test, and `theirs` is the peer's kernel socket.
 
-mod asynchronous;
+mod closing;
 mod datagrams;
-mod endings;
-mod evented;
-mod groups;
 mod listening;
 mod local;
-mod settings;
+mod mio_sockets;
+mod multicast;
+mod socket_options;
 mod streams;
+mod tokio_sockets;
 
 use std::io::{self, Read, Write};
 use std::time::Duration;
@@ -18,59 +20,66 @@ use usnet_tests::pattern::pattern;
 use super::net::{
     IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket,
 };
-use super::{TcpSocket, UnboundUdpSocket, options, state};
-use crate::scene::{BRIEF, Scene, blocked, reset};
+use super::{TcpSocket, UnboundUdpSocket, options, poll_state};
+use crate::fixture::{Fixture, SHORT_TIMEOUT, reset, spawn_blocked};
 
-/// The far end of a connection.
-type Far = std::net::TcpStream;
+/// The peer's end of a connection.
+type PeerStream = std::net::TcpStream;
 
-macro_rules! play {
-    ($scene:expr, connected: $($scenario:path),+ $(,)?) => {$(
-        for (role, pair) in [("accepted", accepted as fn(&Scene) -> _), ("dialled", dialled)] {
+/// Prints each scenario's name and runs it. With `connected:`, each runs twice: on an accepted
+/// connection and on an outgoing one.
+macro_rules! run_scenarios {
+    ($fixture:expr, connected: $($scenario:path),+ $(,)?) => {$(
+        for (role, pair) in [("accepted", accepted_pair as fn(&Fixture) -> _), ("connected", connected_pair)] {
             println!("{} ({role})", stringify!($scenario));
-            let (ours, theirs) = pair($scene);
-            $scenario($scene, ours, theirs);
+            let (ours, theirs) = pair($fixture);
+            $scenario($fixture, ours, theirs);
         }
     )+};
-    ($scene:expr, $($scenario:path),+ $(,)?) => {$(
+    ($fixture:expr, $($scenario:path),+ $(,)?) => {$(
         println!("{}", stringify!($scenario));
-        $scenario($scene);
+        $scenario($fixture);
     )+};
 }
 
-use play;
+use run_scenarios;
 
 pub(crate) fn run(group: &str, ipv6: bool, namespace: &str) {
-    let scene = &Scene::new(ipv6, namespace, super::idle);
+    let fixture = &Fixture::new(ipv6, namespace, super::idle);
     match group {
-        "tcp" => [streams::all, endings::all, listening::all, settings::all]
+        "tcp" => [
+            streams::all,
+            closing::all,
+            listening::all,
+            socket_options::all,
+        ]
+        .iter()
+        .for_each(|all| all(fixture)),
+        "udp" => [datagrams::all, multicast::all]
             .iter()
-            .for_each(|all| all(scene)),
-        "udp" => [datagrams::all, groups::all]
-            .iter()
-            .for_each(|all| all(scene)),
-        "tokio" => asynchronous::all(scene),
-        "mio" => evented::all(scene),
-        "local" => local::all(scene),
+            .for_each(|all| all(fixture)),
+        "tokio" => tokio_sockets::all(fixture),
+        "mio" => mio_sockets::all(fixture),
+        "local" => local::all(fixture),
         _ => panic!("no group {group}"),
     }
 }
 
-fn accepted(s: &Scene) -> (TcpStream, Far) {
-    let listener = Box::leak(Box::new(TcpListener::bind(s.here(0)).unwrap()));
-    let theirs = s.far_connect(listener.local_addr().unwrap());
+fn accepted_pair(s: &Fixture) -> (TcpStream, PeerStream) {
+    let listener = Box::leak(Box::new(TcpListener::bind(s.local_addr(0)).unwrap()));
+    let theirs = s.peer_connect(listener.local_addr().unwrap());
     (listener.accept().unwrap().0, theirs)
 }
 
-fn dialled(s: &Scene) -> (TcpStream, Far) {
-    let (listener, address) = s.far_listener();
+fn connected_pair(s: &Fixture) -> (TcpStream, PeerStream) {
+    let (listener, address) = s.peer_listener();
     (
         TcpStream::connect(address).unwrap(),
-        s.far_accept(&listener),
+        s.peer_accept(&listener),
     )
 }
 
-fn tcp_socket(s: &Scene) -> TcpSocket {
+fn tcp_socket(s: &Fixture) -> TcpSocket {
     if s.ipv6 {
         TcpSocket::new_v6()
     } else {
@@ -79,7 +88,7 @@ fn tcp_socket(s: &Scene) -> TcpSocket {
     .unwrap()
 }
 
-fn udp_socket(s: &Scene) -> UnboundUdpSocket {
+fn udp_socket(s: &Fixture) -> UnboundUdpSocket {
     if s.ipv6 {
         UnboundUdpSocket::new_v6()
     } else {
@@ -88,40 +97,40 @@ fn udp_socket(s: &Scene) -> UnboundUdpSocket {
     .unwrap()
 }
 
-/// One read, as text.
+/// Reads once, and returns the data as text.
 fn read(mut stream: impl Read) -> io::Result<String> {
     let mut buffer = [0; 100];
     let len = stream.read(&mut buffer)?;
     Ok(String::from_utf8_lossy(&buffer[..len]).into())
 }
 
-/// One datagram, as text, and the address that it is from.
+/// Receives a datagram, and returns it as text with the sender's IP address.
 fn receive(socket: &UdpSocket) -> io::Result<(String, IpAddr)> {
     let mut buffer = [0; 100];
     let (len, from) = socket.recv_from(&mut buffer)?;
     Ok((String::from_utf8_lossy(&buffer[..len]).into(), from.ip()))
 }
 
-/// Writes the pattern until a write fails. Returns how much was taken, and the error.
+/// Writes the test pattern until a write fails. Returns the bytes written and the error.
 fn fill(mut stream: impl Write) -> (usize, io::Result<()>) {
-    let (bytes, mut taken) = (pattern(32 << 20), 0);
+    let (bytes, mut written) = (pattern(32 << 20), 0);
     loop {
-        match stream.write(&bytes[taken..]) {
-            Ok(len) => taken += len,
-            Err(error) => return (taken, Err(error)),
+        match stream.write(&bytes[written..]) {
+            Ok(len) => written += len,
+            Err(error) => return (written, Err(error)),
         }
-        assert!(taken < bytes.len());
+        assert!(written < bytes.len());
     }
 }
 
-/// The far end must get `len` bytes of the pattern, and then the end of the stream.
-fn delivers(s: &Scene, mut theirs: &Far, len: usize) -> io::Result<()> {
+/// Asserts that the peer receives `len` bytes of the test pattern, and then end of file.
+fn peer_receives(s: &Fixture, mut theirs: &PeerStream, len: usize) -> io::Result<()> {
     let mut all = Vec::new();
-    s.far(|| theirs.read_to_end(&mut all))?;
+    s.on_peer(|| theirs.read_to_end(&mut all))?;
     assert!(all == pattern(len), "{} of {len} bytes", all.len());
     Ok(())
 }
 
-fn has_ended(stream: &TcpStream) -> bool {
+fn is_closed(stream: &TcpStream) -> bool {
     stream.peer_addr().is_err()
 }

@@ -1,4 +1,4 @@
-//! A connection that is in use.
+//! Reading, writing and options on an established connection.
 
 use std::io::{IoSlice, IoSliceMut};
 #[allow(unused_imports, reason = "ours has these methods itself")]
@@ -9,8 +9,8 @@ use std::time::Instant;
 
 use super::*;
 
-pub(super) fn all(s: &Scene) {
-    play!(s, connected: addresses, options_and_their_limits, peeked, vectored, empty_buffers, read_timed_out,
+pub(super) fn all(s: &Fixture) {
+    run_scenarios!(s, connected: addresses, options_and_their_limits, peeked, vectored, empty_buffers, read_timed_out,
         write_timed_out, non_blocking, cloned, one_large_write);
 }
 
@@ -30,18 +30,18 @@ const _: () = {
     )>();
 };
 
-fn addresses(_: &Scene, ours: TcpStream, theirs: Far) {
+fn addresses(_: &Fixture, ours: TcpStream, theirs: PeerStream) {
     let (local, peer) = (ours.local_addr().unwrap(), ours.peer_addr().unwrap());
-    see!(
+    print_value!(
         local.ip(),
         peer.ip(),
         (local, peer) == (theirs.peer_addr().unwrap(), theirs.local_addr().unwrap())
     );
-    sure!(format!("{ours:?}").starts_with(&format!("TcpStream {{ addr: {local}, peer: {peer}")));
+    check!(format!("{ours:?}").starts_with(&format!("TcpStream {{ addr: {local}, peer: {peer}")));
 }
 
-fn options_and_their_limits(_: &Scene, ours: TcpStream, _theirs: Far) {
-    note!(
+fn options_and_their_limits(_: &Fixture, ours: TcpStream, _theirs: PeerStream) {
+    print_result!(
         ours.nodelay(),
         ours.set_nodelay(true),
         ours.nodelay(),
@@ -49,12 +49,12 @@ fn options_and_their_limits(_: &Scene, ours: TcpStream, _theirs: Far) {
         ours.ttl()
     );
     for on in [false, true] {
-        note!(ours.set_quickack(on), ours.quickack());
+        print_result!(ours.set_quickack(on), ours.quickack());
     }
     for ttl in [0, 1, 255, 256, u32::MAX] {
-        note!(ours.set_ttl(ttl), ours.ttl());
+        print_result!(ours.set_ttl(ttl), ours.ttl());
     }
-    note!(ours.read_timeout(), ours.write_timeout());
+    print_result!(ours.read_timeout(), ours.write_timeout());
     let odd = [1, 1_234_567, 7_000_000_001].map(Duration::from_nanos);
     for timeout in odd
         .into_iter()
@@ -62,39 +62,41 @@ fn options_and_their_limits(_: &Scene, ours: TcpStream, _theirs: Far) {
         .map(Some)
         .chain([None])
     {
-        note!(ours.set_read_timeout(timeout), ours.read_timeout());
-        note!(ours.set_write_timeout(timeout), ours.write_timeout());
+        print_result!(ours.set_read_timeout(timeout), ours.read_timeout());
+        print_result!(ours.set_write_timeout(timeout), ours.write_timeout());
     }
 }
 
-fn peeked(_: &Scene, ours: TcpStream, mut theirs: Far) {
+fn peeked(_: &Fixture, ours: TcpStream, mut theirs: PeerStream) {
     theirs.write_all(b"hello").unwrap();
     let mut buffer = [0; 8];
-    note!(
+    print_result!(
         ours.peek(&mut buffer[..2]),
         ours.peek(&mut buffer),
         Ok(buffer),
         read(&ours)
     );
     drop(theirs);
-    note!(ours.peek(&mut buffer));
+    print_result!(ours.peek(&mut buffer));
 }
 
-fn vectored(s: &Scene, mut ours: TcpStream, mut theirs: Far) {
-    note!(
+fn vectored(s: &Fixture, mut ours: TcpStream, mut theirs: PeerStream) {
+    print_result!(
         ours.write_vectored(&[&b"one"[..], b"", b"two"].map(IoSlice::new)),
         ours.flush()
     );
-    note!(s.far(|| read(&theirs)));
+    print_result!(s.on_peer(|| read(&theirs)));
     theirs.write_all(b"abcdefgh").unwrap();
     let (mut first, mut second) = ([0; 3], [0; 4]);
-    note!(ours.read_vectored(&mut [&mut first[..], &mut [], &mut second].map(IoSliceMut::new)));
-    note!(Ok((first, second)), read(&ours));
+    print_result!(
+        ours.read_vectored(&mut [&mut first[..], &mut [], &mut second].map(IoSliceMut::new))
+    );
+    print_result!(Ok((first, second)), read(&ours));
 }
 
-fn empty_buffers(s: &Scene, mut ours: TcpStream, mut theirs: Far) {
-    ours.set_read_timeout(Some(BRIEF)).unwrap();
-    note!(
+fn empty_buffers(s: &Fixture, mut ours: TcpStream, mut theirs: PeerStream) {
+    ours.set_read_timeout(Some(SHORT_TIMEOUT)).unwrap();
+    print_result!(
         ours.write(&[]),
         ours.write_vectored(&[]),
         ours.read(&mut []),
@@ -102,64 +104,67 @@ fn empty_buffers(s: &Scene, mut ours: TcpStream, mut theirs: Far) {
         ours.read_vectored(&mut [])
     );
     theirs.write_all(b"x").unwrap();
-    s.until(|| state(&ours)[0]);
-    note!(ours.read(&mut []), read(&ours));
-    note!(
+    s.wait_until(|| poll_state(&ours)[0]);
+    print_result!(ours.read(&mut []), read(&ours));
+    print_result!(
         ours.shutdown(Shutdown::Write),
         ours.write(&[]),
         ours.write_vectored(&[])
     );
 }
 
-fn read_timed_out(_: &Scene, ours: TcpStream, mut theirs: Far) {
-    ours.set_read_timeout(Some(BRIEF)).unwrap();
+fn read_timed_out(_: &Fixture, ours: TcpStream, mut theirs: PeerStream) {
+    ours.set_read_timeout(Some(SHORT_TIMEOUT)).unwrap();
     let start = Instant::now();
-    note!(read(&ours), ours.peek(&mut [0]), ours.take_error());
-    // Each of the two may begin with a tick that is short.
-    sure!(start.elapsed() >= 2 * (BRIEF - Duration::from_millis(10)));
+    print_result!(read(&ours), ours.peek(&mut [0]), ours.take_error());
+    // Each of the two timeouts may expire up to one jiffy early.
+    check!(start.elapsed() >= 2 * (SHORT_TIMEOUT - Duration::from_millis(10)));
     ours.set_read_timeout(None).unwrap();
     theirs.write_all(b"late").unwrap();
-    note!(read(&ours));
+    print_result!(read(&ours));
 }
 
-fn write_timed_out(s: &Scene, ours: TcpStream, theirs: Far) {
-    ours.set_write_timeout(Some(BRIEF)).unwrap();
-    let (taken, outcome) = fill(&ours);
-    note!(
+fn write_timed_out(s: &Fixture, ours: TcpStream, theirs: PeerStream) {
+    ours.set_write_timeout(Some(SHORT_TIMEOUT)).unwrap();
+    let (written, outcome) = fill(&ours);
+    print_result!(
         outcome,
         ours.shutdown(Shutdown::Write),
-        delivers(s, &theirs, taken)
+        peer_receives(s, &theirs, written)
     );
 }
 
-fn non_blocking(s: &Scene, ours: TcpStream, theirs: Far) {
-    note!(
+fn non_blocking(s: &Fixture, ours: TcpStream, theirs: PeerStream) {
+    print_result!(
         ours.set_nonblocking(true),
         read(&ours),
         ours.peek(&mut [0]),
-        Ok(state(&ours))
+        Ok(poll_state(&ours))
     );
-    let (taken, outcome) = fill(&ours);
-    note!(outcome, s.far(|| (&theirs).read_exact(&mut vec![0; taken])));
-    s.until(|| state(&ours)[1]);
-    note!(
+    let (written, outcome) = fill(&ours);
+    print_result!(
+        outcome,
+        s.on_peer(|| (&theirs).read_exact(&mut vec![0; written]))
+    );
+    s.wait_until(|| poll_state(&ours)[1]);
+    print_result!(
         (&ours).write(b"more"),
-        s.far(|| read(&theirs)),
+        s.on_peer(|| read(&theirs)),
         ours.set_nonblocking(false)
     );
     thread::scope(|scope| {
-        let reader = blocked(scope, || read(&ours));
+        let reader = spawn_blocked(scope, || read(&ours));
         (&theirs).write_all(b"awaited").unwrap();
-        note!(reader.join().unwrap());
+        print_result!(reader.join().unwrap());
     });
 }
 
-fn cloned(s: &Scene, ours: TcpStream, mut theirs: Far) {
+fn cloned(s: &Fixture, ours: TcpStream, mut theirs: PeerStream) {
     let mut clone = ours.try_clone().unwrap();
     ours.set_read_timeout(Some(Duration::from_secs(60)))
         .unwrap();
-    note!(ours.set_nodelay(true), ours.set_nonblocking(true));
-    note!(
+    print_result!(ours.set_nodelay(true), ours.set_nonblocking(true));
+    print_result!(
         clone.nodelay(),
         clone.read_timeout(),
         read(&clone),
@@ -167,20 +172,20 @@ fn cloned(s: &Scene, ours: TcpStream, mut theirs: Far) {
     );
     drop(ours);
     theirs.write_all(b"still").unwrap();
-    note!(read(&clone), clone.write(&pattern(10)));
+    print_result!(read(&clone), clone.write(&pattern(10)));
     drop(clone);
-    note!(delivers(s, &theirs, 10));
+    print_result!(peer_receives(s, &theirs, 10));
 }
 
-fn one_large_write(s: &Scene, ours: TcpStream, theirs: Far) {
+fn one_large_write(s: &Fixture, ours: TcpStream, theirs: PeerStream) {
     let bytes = pattern(10 << 20);
     thread::scope(|scope| {
-        let reader = scope.spawn(|| delivers(s, &theirs, 10 << 20));
+        let reader = scope.spawn(|| peer_receives(s, &theirs, 10 << 20));
         let (head, tail) = bytes.split_at(1_000_003);
-        note!(
+        print_result!(
             (&ours).write_vectored(&[head, tail].map(IoSlice::new)),
             ours.shutdown(Shutdown::Write)
         );
-        note!(reader.join().unwrap());
+        print_result!(reader.join().unwrap());
     });
 }

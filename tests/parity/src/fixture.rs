@@ -1,4 +1,4 @@
-//! What a scenario has to work with: addresses, the kernel's sockets at the far end, and waiting.
+//! What the scenarios share: addresses, the peer's kernel sockets, and waiting.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::sync::mpsc;
@@ -8,8 +8,8 @@ use std::{fs, panic};
 
 use usnet_tests::rig::{CLIENT, Host, PATIENCE, SERVER, SILENT, number_after, wait_until};
 
-/// Prints a call, and what it gave.
-macro_rules! note {
+/// Prints each call and its `io::Result`.
+macro_rules! print_result {
     ($($call:expr),+ $(,)?) => {{$(
         let outcome: std::io::Result<_> = $call;
         let outcome = outcome.map_err(|error| (error.kind(), error.raw_os_error(), error.to_string()));
@@ -17,48 +17,50 @@ macro_rules! note {
     )+}};
 }
 
-/// Prints a value.
-macro_rules! see {
+/// Prints each expression and its value.
+macro_rules! print_value {
     ($($value:expr),+ $(,)?) => {{$(
         println!("  {}: {} = {:?}", line!(), stringify!($value).split_whitespace().collect::<String>(), $value);
     )+}};
 }
 
-/// Prints what must be so on both sides.
-macro_rules! sure {
+/// Asserts each condition, and prints it.
+macro_rules! check {
     ($($fact:expr),+ $(,)?) => {{$(
         assert!($fact);
         println!("  {}: {}", line!(), stringify!($fact).split_whitespace().collect::<String>());
     )+}};
 }
 
-/// A timeout that is meant to run out.
-pub(crate) const BRIEF: Duration = Duration::from_millis(30);
+/// A timeout that is expected to expire.
+pub(crate) const SHORT_TIMEOUT: Duration = Duration::from_millis(30);
 
-pub(crate) struct Scene {
+pub(crate) struct Fixture {
     pub(crate) ipv6: bool,
-    pub(crate) here: IpAddr,
-    pub(crate) there: IpAddr,
+    pub(crate) local_ip: IpAddr,
+    pub(crate) peer_ip: IpAddr,
     pub(crate) any: IpAddr,
     pub(crate) loopback: IpAddr,
     pub(crate) group: IpAddr,
-    /// A neighbour that answers nothing, a port that nobody has, and an address without a route.
+    /// A neighbour that never answers.
     pub(crate) silent: SocketAddr,
+    /// A port on the peer that nothing listens on.
     pub(crate) closed: SocketAddr,
+    /// An address without a route.
     pub(crate) unrouted: SocketAddr,
     pub(crate) peer: Host,
-    /// Lets time pass, as a program that drives the stack itself must.
+    /// Sleeps, and meanwhile drives a stack that has no background thread.
     idle: fn(Duration),
 }
 
-impl Scene {
+impl Fixture {
     pub(crate) fn new(ipv6: bool, namespace: &str, idle: fn(Duration)) -> Self {
         let version = usize::from(ipv6);
         let pick = |both: [&str; 2]| both[version].parse::<IpAddr>().unwrap();
         Self {
             ipv6,
-            here: SERVER[version],
-            there: CLIENT[version],
+            local_ip: SERVER[version],
+            peer_ip: CLIENT[version],
             any: [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()][version],
             loopback: pick(["127.0.0.1", "::1"]),
             group: pick(["233.252.0.1", "ff05::db8:0:1"]),
@@ -70,11 +72,11 @@ impl Scene {
         }
     }
 
-    pub(crate) fn here(&self, port: u16) -> SocketAddr {
-        (self.here, port).into()
+    pub(crate) fn local_addr(&self, port: u16) -> SocketAddr {
+        (self.local_ip, port).into()
     }
 
-    pub(crate) fn until(&self, mut condition: impl FnMut() -> bool) {
+    pub(crate) fn wait_until(&self, mut condition: impl FnMut() -> bool) {
         let deadline = Instant::now() + PATIENCE / 4;
         while !condition() {
             assert!(Instant::now() < deadline, "gave up waiting");
@@ -82,54 +84,61 @@ impl Scene {
         }
     }
 
-    /// Does `work` at the far end.
-    pub(crate) fn far<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+    /// Runs `work` in the peer's network namespace, and keeps our stack running meanwhile.
+    pub(crate) fn on_peer<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         thread::scope(|scope| {
-            let working = scope.spawn(|| self.peer.inside(work));
-            self.until(|| working.is_finished());
-            working
+            let worker = scope.spawn(|| self.peer.inside(work));
+            self.wait_until(|| worker.is_finished());
+            worker
                 .join()
                 .unwrap_or_else(|panic| panic::resume_unwind(panic))
         })
     }
 
-    pub(crate) fn far_listener(&self) -> (TcpListener, SocketAddr) {
-        let listener = self.far(|| TcpListener::bind((self.there, 0))).unwrap();
+    pub(crate) fn peer_listener(&self) -> (TcpListener, SocketAddr) {
+        let listener = self
+            .on_peer(|| TcpListener::bind((self.peer_ip, 0)))
+            .unwrap();
         let address = listener.local_addr().unwrap();
         (listener, address)
     }
 
-    pub(crate) fn far_accept(&self, listener: &TcpListener) -> TcpStream {
-        self.far(|| listener.accept()).unwrap().0
+    pub(crate) fn peer_accept(&self, listener: &TcpListener) -> TcpStream {
+        self.on_peer(|| listener.accept()).unwrap().0
     }
 
-    pub(crate) fn far_connect(&self, to: SocketAddr) -> TcpStream {
-        self.far(|| TcpStream::connect(to)).unwrap()
+    pub(crate) fn peer_connect(&self, to: SocketAddr) -> TcpStream {
+        self.on_peer(|| TcpStream::connect(to)).unwrap()
     }
 
-    pub(crate) fn far_udp(&self) -> (UdpSocket, SocketAddr) {
-        let socket = self.far(|| UdpSocket::bind((self.there, 0))).unwrap();
+    pub(crate) fn peer_udp(&self) -> (UdpSocket, SocketAddr) {
+        let socket = self.on_peer(|| UdpSocket::bind((self.peer_ip, 0))).unwrap();
         let address = socket.local_addr().unwrap();
         (socket, address)
     }
 
-    /// The next datagram at the far end, and its sender.
-    pub(crate) fn far_receive(&self, socket: &UdpSocket) -> (Vec<u8>, SocketAddr) {
+    /// Receives a datagram on the peer, and returns it with its sender.
+    pub(crate) fn peer_receive(&self, socket: &UdpSocket) -> (Vec<u8>, SocketAddr) {
         let mut buffer = vec![0; 65_536];
-        let (len, from) = self.far(|| socket.recv_from(&mut buffer)).unwrap();
+        let (len, from) = self.on_peer(|| socket.recv_from(&mut buffer)).unwrap();
         (buffer[..len].into(), from)
     }
 
-    /// Whether `work` sends packets to the far end that match `all`, and each has the hop limit and
-    /// the DSCP given.
-    pub(crate) fn marked(&self, all: &str, (hops, dscp): (u8, u8), work: impl FnOnce()) -> bool {
+    /// Whether `work` sends the peer packets that match the nftables `filter`, and all of them have
+    /// this hop limit and DSCP.
+    pub(crate) fn packets_have(
+        &self,
+        filter: &str,
+        (hops, dscp): (u8, u8),
+        work: impl FnOnce(),
+    ) -> bool {
         let marks = match self.ipv6 {
             true => format!("ip6 hoplimit {hops} ip6 dscp {dscp}"),
             false => format!("ip ttl {hops} ip dscp {dscp}"),
         };
         let chain = "add chain inet seen early { type filter hook prerouting priority 0; }";
         let rules = format!(
-            "add rule inet seen early {all} {marks} counter accept; add rule inet seen early {all} counter"
+            "add rule inet seen early {filter} {marks} counter accept; add rule inet seen early {filter} counter"
         );
         self.peer.run(&format!(
             "nft flush ruleset; add table inet seen; {chain}; {rules}"
@@ -144,25 +153,26 @@ impl Scene {
     }
 }
 
-/// Starts `call` on a thread, and returns once that sleeps.
-pub(crate) fn blocked<'a, T: Send + 'a>(
+/// Starts `call` on a new thread, and returns once that thread is blocked.
+pub(crate) fn spawn_blocked<'a, T: Send + 'a>(
     scope: &'a Scope<'a, '_>,
     call: impl FnOnce() -> T + Send + 'a,
 ) -> ScopedJoinHandle<'a, T> {
-    let (tell, told) = mpsc::channel();
-    let calling = scope.spawn(move || {
-        tell.send(nix::unistd::gettid()).unwrap();
+    let (sender, receiver) = mpsc::channel();
+    let thread = scope.spawn(move || {
+        sender.send(nix::unistd::gettid()).unwrap();
         call()
     });
-    let status = format!("/proc/self/task/{}/status", told.recv().unwrap());
+    let status = format!("/proc/self/task/{}/status", receiver.recv().unwrap());
     wait_until("the thread to block", || {
         fs::read_to_string(&status)
             .unwrap()
             .contains("S (sleeping)")
     });
-    calling
+    thread
 }
 
+/// Closes `stream` with an RST.
 pub(crate) fn reset(stream: TcpStream) {
     socket2::SockRef::from(&stream)
         .set_linger(Some(Duration::ZERO))

@@ -1,4 +1,4 @@
-//! Tokio's sockets, on both of its runtimes.
+//! Tokio's sockets, on the current-thread and the multi-thread runtime.
 
 mod datagrams;
 mod halves;
@@ -16,19 +16,19 @@ use tokio::time::timeout;
 use usnet_tests::pattern::pattern;
 
 use super::super::tokio_net::{self, TcpListener, TcpSocket, TcpStream, UdpSocket};
-use super::Far;
-use crate::scene::{BRIEF, Scene, reset};
+use super::PeerStream;
+use crate::fixture::{Fixture, SHORT_TIMEOUT, reset};
 
-macro_rules! play {
-    ($scene:expr, $($scenario:path),+ $(,)?) => {$(
+macro_rules! run_scenarios {
+    ($fixture:expr, $($scenario:path),+ $(,)?) => {$(
         println!("{}", stringify!($scenario));
-        $scenario($scene).await;
+        $scenario($fixture).await;
     )+};
 }
 
-use play;
+use run_scenarios;
 
-pub(super) fn all(s: &Scene) {
+pub(super) fn all(s: &Fixture) {
     for mut builder in [Builder::new_current_thread(), Builder::new_multi_thread()] {
         let runtime = builder.worker_threads(2).enable_all().build().unwrap();
         runtime.block_on(async {
@@ -39,7 +39,7 @@ pub(super) fn all(s: &Scene) {
     }
 }
 
-/// Such a future can be spawned.
+/// Checks at compile time that the future can be spawned.
 fn is_send<F: Future + Send>(future: F) -> F {
     future
 }

@@ -3,16 +3,18 @@
 use mio::{Events, Interest, Poll, Token};
 
 use super::super::mio_net::{TcpListener, TcpStream, UdpSocket};
-use super::{Far, Read, Scene, Shutdown, Write, delivers, fill, pattern, play, read};
+use super::{
+    Fixture, PeerStream, Read, Shutdown, Write, fill, pattern, peer_receives, read, run_scenarios,
+};
 
-pub(super) fn all(s: &Scene) {
-    play!(s, serving, connecting, datagrams);
+pub(super) fn all(s: &Fixture) {
+    run_scenarios!(s, serving, connecting, datagrams);
 }
 
 /// Waits for an event that has this token and direction.
-fn next(poll: &mut Poll, token: usize, interest: Interest) {
+fn wait_for_event(poll: &mut Poll, token: usize, interest: Interest) {
     let mut events = Events::with_capacity(8);
-    let is_it = |event: &mio::event::Event| {
+    let matches = |event: &mio::event::Event| {
         event.token() == Token(token)
             && if interest.is_readable() {
                 event.is_readable()
@@ -20,7 +22,7 @@ fn next(poll: &mut Poll, token: usize, interest: Interest) {
                 event.is_writable()
             }
     };
-    while !events.iter().any(is_it) {
+    while !events.iter().any(matches) {
         poll.poll(&mut events, Some(usnet_tests::rig::PATIENCE / 4))
             .unwrap();
         assert!(!events.is_empty(), "no event");
@@ -29,23 +31,23 @@ fn next(poll: &mut Poll, token: usize, interest: Interest) {
 
 fn is_quiet(poll: &mut Poll) -> bool {
     let mut events = Events::with_capacity(8);
-    poll.poll(&mut events, Some(super::BRIEF)).unwrap();
+    poll.poll(&mut events, Some(super::SHORT_TIMEOUT)).unwrap();
     events.is_empty()
 }
 
-fn serving(s: &Scene) {
+fn serving(s: &Fixture) {
     let (mut poll, mut listener) = (
         Poll::new().unwrap(),
-        TcpListener::bind(s.here(8300)).unwrap(),
+        TcpListener::bind(s.local_addr(8300)).unwrap(),
     );
-    note!(
+    print_result!(
         poll.registry()
             .deregister(&mut listener)
             .map_err(|error| error.kind().into()),
         poll.registry()
             .register(&mut listener, Token(0), Interest::READABLE)
     );
-    note!(
+    print_result!(
         poll.registry()
             .register(&mut listener, Token(0), Interest::READABLE)
             .map_err(|error| error.kind().into()),
@@ -53,46 +55,49 @@ fn serving(s: &Scene) {
         Ok(is_quiet(&mut poll))
     );
     for _ in 0..3 {
-        let mut theirs: Far = s.far_connect(s.here(8300));
-        next(&mut poll, 0, Interest::READABLE);
+        let mut theirs: PeerStream = s.peer_connect(s.local_addr(8300));
+        wait_for_event(&mut poll, 0, Interest::READABLE);
         let (mut ours, _) = listener.accept().unwrap();
-        note!(
+        print_result!(
             listener.accept(),
             poll.registry()
                 .register(&mut ours, Token(1), Interest::READABLE)
         );
         for text in ["one", "two"] {
             theirs.write_all(text.as_bytes()).unwrap();
-            next(&mut poll, 1, Interest::READABLE);
-            note!(read(&ours), read(&ours));
+            wait_for_event(&mut poll, 1, Interest::READABLE);
+            print_result!(read(&ours), read(&ours));
         }
-        // More comes while it is readable.
+        // New data must raise an event also while the socket is already readable.
         for _ in 0..2 {
             theirs.write_all(b"more").unwrap();
-            next(&mut poll, 1, Interest::READABLE);
+            wait_for_event(&mut poll, 1, Interest::READABLE);
         }
-        s.until(|| ours.peek(&mut [0; 9]).unwrap() == 8);
-        note!(read(&ours));
-        note!(
+        s.wait_until(|| ours.peek(&mut [0; 9]).unwrap() == 8);
+        print_result!(read(&ours));
+        print_result!(
             poll.registry()
                 .reregister(&mut ours, Token(2), Interest::WRITABLE)
         );
-        next(&mut poll, 2, Interest::WRITABLE);
-        let (taken, outcome) = fill(&ours);
-        note!(outcome, s.far(|| theirs.read_exact(&mut vec![0; taken])));
-        next(&mut poll, 2, Interest::WRITABLE);
-        note!(
+        wait_for_event(&mut poll, 2, Interest::WRITABLE);
+        let (written, outcome) = fill(&ours);
+        print_result!(
+            outcome,
+            s.on_peer(|| theirs.read_exact(&mut vec![0; written]))
+        );
+        wait_for_event(&mut poll, 2, Interest::WRITABLE);
+        print_result!(
             poll.registry().deregister(&mut ours),
             ours.write(&pattern(5)),
             ours.shutdown(Shutdown::Write),
-            delivers(s, &theirs, 5)
+            peer_receives(s, &theirs, 5)
         );
-        see!(is_quiet(&mut poll));
+        print_value!(is_quiet(&mut poll));
     }
 }
 
-fn connecting(s: &Scene) {
-    let (mut poll, (listener, address)) = (Poll::new().unwrap(), s.far_listener());
+fn connecting(s: &Fixture) {
+    let (mut poll, (listener, address)) = (Poll::new().unwrap(), s.peer_listener());
     let begin = |peer, token| {
         let mut ours = TcpStream::connect(peer).unwrap();
         poll.registry()
@@ -106,42 +111,42 @@ fn connecting(s: &Scene) {
     };
     let _silent = begin(s.silent, 0);
     let ours = begin(address, 1);
-    next(&mut poll, 1, Interest::WRITABLE);
-    note!(
+    wait_for_event(&mut poll, 1, Interest::WRITABLE);
+    print_result!(
         ours.take_error(),
         ours.peer_addr().map(drop),
         Ok(is_quiet(&mut poll))
     );
-    drop(s.far_accept(&listener));
-    next(&mut poll, 1, Interest::READABLE);
-    note!(read(&ours));
+    drop(s.peer_accept(&listener));
+    wait_for_event(&mut poll, 1, Interest::READABLE);
+    print_result!(read(&ours));
 
     let mut refused = TcpStream::connect(s.closed).unwrap();
     poll.registry()
         .register(&mut refused, Token(2), Interest::WRITABLE)
         .unwrap();
-    next(&mut poll, 2, Interest::WRITABLE);
-    note!(refused.take_error(), TcpStream::connect(s.unrouted));
+    wait_for_event(&mut poll, 2, Interest::WRITABLE);
+    print_result!(refused.take_error(), TcpStream::connect(s.unrouted));
 }
 
-fn datagrams(s: &Scene) {
-    let (mut poll, mut ours, (theirs, far)) = (
+fn datagrams(s: &Fixture) {
+    let (mut poll, mut ours, (theirs, peer_addr)) = (
         Poll::new().unwrap(),
-        UdpSocket::bind(s.here(9300)).unwrap(),
-        s.far_udp(),
+        UdpSocket::bind(s.local_addr(9300)).unwrap(),
+        s.peer_udp(),
     );
     poll.registry()
         .register(&mut ours, Token(0), Interest::READABLE)
         .unwrap();
     for _ in 0..3 {
-        theirs.send_to(b"in", s.here(9300)).unwrap();
-        next(&mut poll, 0, Interest::READABLE);
-        note!(
+        theirs.send_to(b"in", s.local_addr(9300)).unwrap();
+        wait_for_event(&mut poll, 0, Interest::READABLE);
+        print_result!(
             ours.recv(&mut [0; 9]),
             ours.recv(&mut [0; 9]),
-            ours.send_to(b"out", far),
-            Ok(s.far_receive(&theirs))
+            ours.send_to(b"out", peer_addr),
+            Ok(s.peer_receive(&theirs))
         );
     }
-    note!(ours.only_v6(), super::UdpSocket::from(ours).recv(&mut [0]));
+    print_result!(ours.only_v6(), super::UdpSocket::from(ours).recv(&mut [0]));
 }
