@@ -1,29 +1,48 @@
 //! The unprivileged process: workers forward frames, and one more thread serves the daemon's clients.
 
+#[path = "../dataplane/capture.rs"]
 mod capture;
+#[path = "../control/channels.rs"]
 mod channels;
+#[path = "../control/claims.rs"]
 mod claiming;
+#[path = "../control/clients.rs"]
 mod clients;
 mod confinement;
+#[path = "../dataplane/counters.rs"]
 mod counts;
+#[path = "../dataplane/dispatch/dispatcher.rs"]
 mod dispatch;
+#[path = "../control/explain.rs"]
 mod explanations;
+#[path = "../dataplane/firewall/mod.rs"]
 mod firewall;
+#[path = "../control/permits.rs"]
 mod grants;
 #[cfg(any(test, fuzzing))]
 pub mod hostile;
+#[path = "../control/interfaces.rs"]
 mod interfaces;
+#[path = "../dataplane/handoff/mod.rs"]
 mod mail;
+#[path = "../dataplane/transmit/mod.rs"]
 mod outlet;
+#[path = "../dataplane/worker.rs"]
 mod plane;
+#[path = "../legacy/server.rs"]
 mod prototype;
+#[path = "../control/reports.rs"]
 mod reports;
+#[path = "../control/server.rs"]
 mod requests;
+#[path = "../dataplane/dispatch/held_frames.rs"]
 mod rulings;
+#[path = "../dataplane/handoff/batch.rs"]
 mod sack;
 mod server;
 #[cfg(test)]
 mod tests;
+#[path = "../dataplane/threads.rs"]
 mod worker;
 
 use std::io;
