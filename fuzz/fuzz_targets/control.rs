@@ -1,7 +1,7 @@
-//! Runs `usnetd::forwarder::hostile::messages`, which that crate's own tests run too.
+//! Fuzzes both control protocols. `usnetd`'s tests run the same harness on random scripts.
 
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    usnetd::forwarder::hostile::messages(bytes);
+    usnet_testkit::fuzz_control::run(bytes);
 });

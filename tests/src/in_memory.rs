@@ -1,7 +1,6 @@
 //! The switch between shared rings, with no kernel on the frames' path.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use usnet_control::{Claim, Protocol};
@@ -11,9 +10,8 @@ use usnet_packet::TcpFlags;
 use usnet_packet::host::Addresses;
 use usnet_packet::{Batch, Capabilities};
 use usnet_packet::{Offload, Pool};
-use usnet_sys::{Notifier, Poller};
 use usnet_testkit::frames::{HOST_MAC, Sample, parse_ip};
-use usnetd::forwarder::{Carrier, Mail, Pace, Plane, Share};
+use usnetd::dataplane::{Activity, InterfaceConfig, Worker, WorkerQueues};
 use usnetd::switch::{InterfaceId, Link, Rights, Settings, Switch};
 
 /// How many frames [`InMemory::offer`] sends.
@@ -52,10 +50,10 @@ pub enum Traffic {
     Tracked(u32),
 }
 
-/// One worker's plane, and the far ends of its queues: of the NIC link, and of the link that the
+/// One worker, and the far ends of its queues: of the NIC link, and of the link that the
 /// frames are for.
 pub struct InMemory {
-    plane: Plane,
+    worker: Worker,
     wire: Box<dyn Transmit>,
     receiver: Box<dyn Receive>,
     /// In the order in which they are offered, again and again.
@@ -64,12 +62,12 @@ pub struct InMemory {
     pool: Pool,
 }
 
-/// Each worker's share of a link, and the link's far end.
-fn channel(workers: usize) -> (Vec<Share>, Queues) {
+/// Each worker's queues of a link, and the link's far end.
+fn channel(workers: usize) -> (Vec<WorkerQueues>, Queues) {
     let link = Capabilities::offloading(1500);
     let (near, layout, descriptors) = ring::create(workers, link).unwrap();
     (
-        Share::deal(near, 0, workers),
+        WorkerQueues::distribute(near, 0, workers),
         ring::open(layout, descriptors, link).unwrap(),
     )
 }
@@ -110,13 +108,9 @@ impl InMemory {
     /// So many workers, each with a queue of each link. If the NIC `steers`, each gets the frames of
     /// its own flows, and otherwise any.
     pub fn workers(count: usize, traffic: Traffic, steers: bool) -> Vec<Self> {
-        let pollers = Vec::from_iter((0..count).map(|_| Arc::new(Poller::new().unwrap())));
-        let mails = Mail::between(
-            pollers
-                .iter()
-                .map(|it| Notifier::new(it, u64::MAX).unwrap())
-                .collect(),
-        );
+        let switches = (0..count).map(|number| switch_of(number, count));
+        let never = BusyPoll::new(Duration::ZERO);
+        let workers = Worker::new_group(switches, never, || Ok(None)).unwrap();
         let [
             (mut nic, mut wire),
             (mut host, kernel),
@@ -126,31 +120,24 @@ impl InMemory {
             Traffic::Claimed(flows) => (flows, endpoint),
             Traffic::Tracked(flows) => (flows, kernel),
         };
-        let worker = |(number, (poller, mail))| {
-            let mut plane = Plane::new(
-                switch_of(number, count),
-                poller,
-                mail,
-                BusyPoll::new(Duration::ZERO),
-                None,
-            );
-            let carrier = Carrier {
+        let connect_queues = |(number, mut worker): (usize, Worker)| {
+            let config = InterfaceConfig {
                 nic: WIRE,
                 vlan: None,
                 index: 1,
                 mtu: 1500,
             };
-            plane.set_carrier(WIRE, Some(carrier));
-            let id = plane.attach(WIRE, Rights::of(0), None);
-            for (link, shares) in [
+            worker.set_interface(WIRE, Some(config));
+            let id = worker.attach(WIRE, Rights::of(0), None);
+            for (link, queues) in [
                 (Link::Nic, &mut nic),
                 (Link::Host, &mut host),
                 (Link::Endpoint(id), &mut attached),
             ] {
-                plane.add(WIRE, link, shares.remove(0)).unwrap();
+                worker.add_queues(WIRE, link, queues.remove(0)).unwrap();
             }
             let (switch, claim) = (
-                plane.switch(),
+                worker.switch(),
                 Claim::port(Protocol::TCP, [0; 4].into(), 80),
             );
             switch.claim(id, claim, false).unwrap();
@@ -165,7 +152,7 @@ impl InMemory {
             let drawn =
                 (0..4 * frames.len().max(BURST)).map(|_| frames[dice.usize(..frames.len())]);
             Self {
-                plane,
+                worker,
                 wire: wire.transmit.remove(0),
                 receiver: receiver.receive.remove(0),
                 frames: Vec::from_iter(drawn).into_iter().cycle(),
@@ -173,11 +160,10 @@ impl InMemory {
                 pool: Pool::default(),
             }
         };
-        pollers
+        workers
             .into_iter()
-            .zip(mails)
             .enumerate()
-            .map(worker)
+            .map(connect_queues)
             .collect()
     }
 
@@ -192,8 +178,8 @@ impl InMemory {
 
     /// Has the switch forward all that is waiting.
     pub fn forward(&mut self) {
-        self.plane.wake(0);
-        while self.plane.round(Duration::ZERO) != Pace::Asleep {}
+        self.worker.wake(0);
+        while self.worker.poll(Duration::ZERO) != Activity::Idle {}
     }
 
     /// Empties the receiver's ring, and returns how many frames were in it.

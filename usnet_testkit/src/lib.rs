@@ -1,4 +1,6 @@
 //! Scaffolding for usnet's tests and fuzz targets. No product crate depends on it.
 
 pub mod frames;
+#[cfg(feature = "daemon")]
+pub mod fuzz_control;
 pub mod queues;

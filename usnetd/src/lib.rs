@@ -14,12 +14,14 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`switch`] | Decides where each frame goes. Makes no system call and reads no clock |
+//! | [`dataplane`] | The forwarder's worker threads, which move frames as the switch decides |
+//! | [`control`] | The forwarder's server for the control socket: clients, channels, claims and reports |
 //! | [`config`] | The flags, the environment variables and the configuration file |
 //! | [`permits`] | The ports that the operator gives to the kernel or to an endpoint |
 //! | [`port_map`] | A map from port ranges to values, for the permits and the switch's claims |
-//! | `ipc` | The messages between the supervisor and the forwarder |
+//! | [`ipc`] | The messages between the supervisor and the forwarder |
 //! | [`admin`] | Root's requests to the supervisor: allow, revoke and reload |
-//! | `legacy` | The control protocol of the 2019 prototype |
+//! | [`legacy`] | The control protocol of the 2019 prototype |
 //! | [`host`] | Privileges, child processes, and the kernel's sockets |
 //! | [`log`] | Logging to standard error or the journal |
 
@@ -29,10 +31,12 @@
 pub mod admin;
 pub mod capture;
 pub mod config;
+pub mod control;
+pub mod dataplane;
 pub mod forwarder;
 pub mod host;
-mod ipc;
-mod legacy;
+pub mod ipc;
+pub mod legacy;
 pub mod log;
 pub mod permits;
 pub mod port_map;

@@ -27,7 +27,7 @@ pub(crate) enum BackendChoice {
 
 /// The value of `--on-crash`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-pub(crate) enum OnCrash {
+pub enum OnCrash {
     /// A BPF filter passes only what --allow-kernel opens, and the kernel's own connections;
     /// services' connections wait for the next daemon
     #[default]

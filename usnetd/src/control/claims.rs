@@ -1,118 +1,119 @@
-//! Clients' claims, and the flows that some may start without one: the supervisor rules on the port,
-//! and then the switch.
+//! Makes and releases claims. The supervisor first checks that the kernel would let the client bind
+//! the port, and the switches then check that no other link holds it.
 
 use std::os::fd::BorrowedFd;
+use std::rc::Rc;
 
 use usnet_control::{Claim, Code, Protocol, Refusal};
 
-use super::clients::Endpoint;
-use super::server::Server;
+use super::client::ClientId;
+use super::clients::Clients;
+use super::supervisor::SupervisorClient;
+use crate::dataplane::Workers;
 use crate::ipc::{BindRequest, PrivilegedRequest};
 use crate::switch::{ClaimError, EndpointId, Link};
 
-impl Server {
-    fn vet(
-        &mut self,
-        token: u64,
-        claim: Claim,
-        twin: Option<BorrowedFd<'_>>,
-    ) -> Result<(), Refusal> {
-        let client = &self.clients[&token];
-        let application = BindRequest {
-            claim,
-            user: client.user,
-            process: client.process,
-            may_own: self.rights(client).may_own(claim.address),
-        };
-        self.ask(
-            PrivilegedRequest::AuthoriseBind(application),
-            twin.as_slice(),
-        )
-        .map(drop)
+pub(super) struct ClaimBroker {
+    workers: Workers,
+    supervisor: Rc<SupervisorClient>,
+}
+
+impl ClaimBroker {
+    pub(super) fn new(workers: Workers, supervisor: Rc<SupervisorClient>) -> Self {
+        Self {
+            workers,
+            supervisor,
+        }
     }
 
-    pub(super) fn claim(
-        &mut self,
-        token: u64,
+    /// Gets the supervisor's authorisation, unless the endpoint has the port already and brings no
+    /// shadow socket that needs its filter.
+    pub(super) fn authorise(
+        &self,
+        clients: &Clients,
+        client: ClientId,
+        claim: Claim,
+        shadow: Option<BorrowedFd<'_>>,
+    ) -> Result<(), Refusal> {
+        let id = clients.endpoint_of(client)?.id;
+        let has_port = self
+            .workers
+            .one(0, move |worker, _| worker.switch().has_port(id, &claim));
+        match has_port && shadow.is_none() {
+            true => Ok(()),
+            false => self.request_bind(clients, client, claim, shadow),
+        }
+    }
+
+    fn request_bind(
+        &self,
+        clients: &Clients,
+        client: ClientId,
+        claim: Claim,
+        shadow: Option<BorrowedFd<'_>>,
+    ) -> Result<(), Refusal> {
+        let request = PrivilegedRequest::AuthoriseBind(BindRequest {
+            claim,
+            user: clients[client].user,
+            process: clients[client].process,
+            may_own: clients.rights(client).may_own(claim.address),
+        });
+        self.supervisor
+            .request(request, shadow.as_slice())
+            .map(drop)
+    }
+
+    /// Inserts an authorised claim into all switches, or into none.
+    pub(super) fn insert(
+        &self,
+        id: EndpointId,
         claim: Claim,
         shared: bool,
-        twin: Option<BorrowedFd<'_>>,
-    ) -> Result<(), Refusal> {
-        let Endpoint { interface, id, .. } = self.endpoint_of(token)?;
-        let is_known = self
-            .workers
-            .one(0, move |plane, _| plane.switch().has_port(id, &claim));
-        if twin.is_some() || !is_known {
-            self.vet(token, claim, twin)?;
+    ) -> Result<(), ClaimError> {
+        let workers = &self.workers;
+        if workers.count() == 1 {
+            return workers.all(move |worker, _| worker.switch().claim(id, claim, shared));
         }
-        while let Err(denied) = self.enter_claim(id, claim, shared) {
-            let rival = match denied {
-                ClaimError::Refused(refusal) => return Err(refusal),
-                ClaimError::Conflict(rival) => rival,
-            };
-            // A service that was killed and started again can get here before its death does.
-            match self.client_of(rival) {
-                Some((dead, client)) if client.tie.is_cut() => self.dismiss(dead),
-                _ => {
-                    let why = format_args!("{claim} is held by {rival}");
-                    return Err(Refusal::new(Code::InUse, why));
-                }
-            }
-        }
-        if claim.joins_group() {
-            self.follow_groups(interface)
-                .inspect_err(|_| drop(self.release(token, claim)))?;
-        }
-        Ok(())
-    }
-
-    fn enter_claim(&self, id: EndpointId, claim: Claim, shared: bool) -> Result<(), ClaimError> {
-        if self.workers.count() == 1 {
-            return self
-                .workers
-                .all(move |plane, _| plane.switch().claim(id, claim, shared));
-        }
-        let rivals = self
-            .workers
-            .each(move |plane, _| plane.switch().conflicting_flow_owner(id, &claim));
-        match rivals.into_iter().flatten().next() {
-            Some(rival) => Err(ClaimError::Conflict(rival)),
-            None => self
-                .workers
-                .all(move |plane, _| plane.switch().insert_claim(id, claim, shared)),
+        // Each worker has different flows, so all must be checked before any is changed.
+        let owners =
+            workers.each(move |worker, _| worker.switch().conflicting_flow_owner(id, &claim));
+        match owners.flatten().next() {
+            Some(owner) => Err(ClaimError::Conflict(owner)),
+            None => workers.all(move |worker, _| worker.switch().insert_claim(id, claim, shared)),
         }
     }
 
-    pub(super) fn release(&mut self, token: u64, claim: Claim) -> Result<(), Refusal> {
-        let Endpoint { interface, id, .. } = self.endpoint_of(token)?;
-        self.drain(id);
-        let released = self
+    pub(super) fn release(&self, id: EndpointId, claim: Claim) -> Result<(), Refusal> {
+        self.workers.drain(id);
+        if self
             .workers
-            .all(move |plane, _| plane.switch().release(id, &claim));
-        if claim.joins_group() {
-            self.mend_groups(interface);
+            .all(move |worker, _| worker.switch().release(id, &claim))
+        {
+            return Ok(());
         }
         let why = format_args!("this endpoint does not hold {claim}");
-        released
-            .then_some(())
-            .ok_or_else(|| Refusal::new(Code::NotFound, why))
+        Err(Refusal::new(Code::NotFound, why))
     }
 
-    /// Rules on one new flow of each endpoint that waits for that. Returns whether there were any.
-    pub(super) fn settle_questions(&mut self) -> bool {
-        let questions = self.workers.each(|plane, _| plane.questions()).concat();
-        for &question @ (id, tuple) in &questions {
-            let Some((token, Some(Endpoint { interface, .. }))) = self
-                .client_of(Link::Endpoint(id))
-                .map(|(token, client)| (token, client.endpoint))
-            else {
-                continue;
-            };
-            let claim = Claim::port(Protocol(tuple.protocol), tuple.local, tuple.local_port);
-            let permitted = self.vet(token, claim, None).is_ok();
+    /// Authorises or refuses one flow of each endpoint that has sent from an unclaimed port. Returns
+    /// whether there were any.
+    pub(super) fn resolve_pending_binds(&self, clients: &Clients) -> bool {
+        let pending = Vec::from_iter(
             self.workers
-                .all(move |plane, now| plane.settle(interface, question, permitted, now));
+                .each(|worker, _| worker.pending_binds())
+                .flatten(),
+        );
+        for &flow @ (id, tuple) in &pending {
+            if let Some((client, owner)) = clients.owner_of(Link::Endpoint(id))
+                && let Some(endpoint) = owner.endpoint
+            {
+                let claim = Claim::port(Protocol(tuple.protocol), tuple.local, tuple.local_port);
+                let is_authorised = self.request_bind(clients, client, claim, None).is_ok();
+                self.workers.all(move |worker, now| {
+                    worker.resolve_bind(endpoint.interface, flow, is_authorised, now)
+                });
+            }
         }
-        !questions.is_empty()
+        !pending.is_empty()
     }
 }

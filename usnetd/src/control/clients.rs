@@ -1,171 +1,287 @@
-//! Whoever has or may get an endpoint: admitting them, their rights, and their end.
+//! The table of clients, with their limits, their rights and their endpoints on the workers.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Index;
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
-use usnet_control::{ChannelKind, Code, Refusal};
-use usnet_sys::{PidFd, Seqpacket, SeqpacketListener};
+use usnet_control::{ChannelKind, Code, Refusal, Reply};
+use usnet_devices::queue::Queues;
+use usnet_packet::Cidr;
+use usnet_sys::{Poller, close_with_timeout};
 
-use super::Plane;
-use super::server::Server;
+use super::client::{Client, ClientId, ClientKind, Endpoint, FIRST_CLIENT_TOKEN};
+use crate::dataplane::{OnFailure, Workers};
 use crate::switch::{EndpointId, InterfaceId, Link, Rights};
 
-/// The most clients of root, of all other users together, and of each of those.
+/// The most clients of root, and again of all other users together, so that those cannot lock root out.
 const MAX_CLIENTS: usize = 1024;
-const MAX_CLIENTS_EACH: usize = 256;
+/// The most endpoints on one interface.
+const MAX_ENDPOINTS: usize = 256;
+/// The parts of those that one user other than root may have.
+const MAX_CLIENTS_PER_USER: usize = 256;
+const MAX_ENDPOINTS_PER_USER: usize = 64;
 
-/// What a client's life is tied to.
-pub(super) enum Tie {
-    /// The worker holds it too, to hang up on an endpoint whose channel is broken.
-    Control(Arc<Seqpacket>),
-    /// Its socket's address, and its process unless that is in another PID namespace.
-    Prototype(String, Option<PidFd>),
-    /// The configuration, by a name: a pipe, or a listening socket with its latest connection.
-    Static(String, Option<(SeqpacketListener, Option<Seqpacket>)>),
+pub(crate) struct Clients {
+    table: BTreeMap<ClientId, Client>,
+    next_id: ClientId,
+    /// From `--allow-address`.
+    allowed_addresses: Vec<(u32, Cidr)>,
+    poller: Rc<Poller>,
+    workers: Workers,
 }
 
-impl Tie {
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        match self {
-            Self::Control(socket) => Some(socket.as_fd()),
-            Self::Prototype(_, lifeline) => lifeline.as_ref().map(AsFd::as_fd),
-            Self::Static(_, socket) => socket.as_ref().map(|(listener, _)| listener.as_fd()),
-        }
-    }
+impl Index<ClientId> for Clients {
+    type Output = Client;
 
-    pub(super) fn is_cut(&self) -> bool {
-        match self {
-            Self::Control(socket) => socket.is_hung_up(),
-            Self::Prototype(_, lifeline) => lifeline
-                .as_ref()
-                .is_some_and(|process| process.ends_within(Duration::ZERO)),
-            Self::Static(..) => false,
-        }
+    fn index(&self, id: ClientId) -> &Client {
+        &self.table[&id]
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Endpoint {
-    pub(super) interface: InterfaceId,
-    pub(super) id: EndpointId,
-    pub(super) channel: ChannelKind,
-}
+impl Clients {
+    pub(super) fn new(
+        allowed_addresses: Vec<(u32, Cidr)>,
+        poller: Rc<Poller>,
+        workers: Workers,
+    ) -> Self {
+        Self {
+            table: BTreeMap::new(),
+            next_id: ClientId(FIRST_CLIENT_TOKEN),
+            allowed_addresses,
+            poller,
+            workers,
+        }
+    }
 
-pub(super) struct Client {
-    pub(super) tie: Tie,
-    pub(super) process: Option<i32>,
-    pub(super) user: u32,
-    pub(super) endpoint: Option<Endpoint>,
-    /// Whether it is told when the interfaces change.
-    pub(super) watches: bool,
-    pub(super) captures: bool,
-}
+    pub(super) fn get(&self, id: ClientId) -> Option<&Client> {
+        self.table.get(&id)
+    }
 
-impl Server {
-    pub(super) fn admit(
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (ClientId, &Client)> {
+        self.table.iter().map(|(&id, client)| (id, client))
+    }
+
+    /// The client whose endpoint is `link`.
+    pub(super) fn owner_of(&self, link: Link) -> Option<(ClientId, &Client)> {
+        let is_link = |endpoint: Endpoint| Link::Endpoint(endpoint.id) == link;
+        self.iter()
+            .find(|(_, client)| client.endpoint.is_some_and(is_link))
+    }
+
+    pub(super) fn endpoint_of(&self, id: ClientId) -> Result<Endpoint, Refusal> {
+        let endpoint = self.get(id).and_then(|client| client.endpoint);
+        endpoint.ok_or_else(|| Refusal::new(Code::Invalid, "attach first"))
+    }
+
+    pub(super) fn rights(&self, id: ClientId) -> Rights {
+        let client = &self[id];
+        let allowed = self
+            .allowed_addresses
+            .iter()
+            .filter(|(user, _)| *user == client.user);
+        Rights {
+            user: client.user,
+            group: client.group().unwrap_or(Rights::of(client.user).group),
+            process: client.process.unwrap_or(0) as u32,
+            learns_flows: !matches!(client.kind, ClientKind::Control(_)),
+            addresses: allowed.map(|&(_, addresses)| addresses).collect(),
+        }
+    }
+
+    pub(super) fn add(
         &mut self,
-        tie: Tie,
+        kind: ClientKind,
         process: Option<i32>,
         user: u32,
-    ) -> Result<u64, Refusal> {
-        let users = || self.clients.values().map(|client| client.user);
-        let own = users().filter(|&other| other == user).count();
-        let alike = users().filter(|&other| (other == 0) == (user == 0)).count();
-        if alike >= MAX_CLIENTS || (user != 0 && own >= MAX_CLIENTS_EACH) {
-            let why = format_args!(
-                "at most {MAX_CLIENTS_EACH} connections for a user and {MAX_CLIENTS} for all"
+    ) -> Result<ClientId, Refusal> {
+        let users = self.table.values().map(|client| client.user);
+        let same_class = users.filter(|&other| (other == 0) == (user == 0));
+        if !has_room(same_class, user, MAX_CLIENTS, MAX_CLIENTS_PER_USER) {
+            let why = format!(
+                "at most {MAX_CLIENTS_PER_USER} connections for a user and {MAX_CLIENTS} for all"
             );
             return Err(Refusal::new(Code::Limit, why));
         }
-        let token = self.next_token;
-        tie.descriptor()
-            .map_or(Ok(()), |descriptor| self.poller.watch(descriptor, token))?;
-        self.next_token += 1;
-        self.clients.insert(
-            token,
-            Client {
-                tie,
-                process,
-                user,
-                endpoint: None,
-                watches: false,
-                captures: false,
-            },
-        );
-        Ok(token)
-    }
-
-    pub(super) fn rights(&self, client: &Client) -> Rights {
-        let leave = self.policy.allowed_addresses.iter();
-        let peer = match &client.tie {
-            Tie::Control(socket) => socket.peer().ok(),
-            Tie::Static(_, Some((_, Some(socket)))) => socket.peer().ok(),
-            _ => None,
+        let id = self.next_id;
+        let client = Client {
+            kind,
+            process,
+            user,
+            endpoint: None,
+            watches_interfaces: false,
         };
-        Rights {
-            user: client.user,
-            group: peer.map_or(Rights::of(client.user).group, |peer| peer.gid()),
-            process: client.process.unwrap_or(0) as u32,
-            learns_flows: !matches!(client.tie, Tie::Control(_)),
-            addresses: leave
-                .filter_map(|&(user, addresses)| (user == client.user).then_some(addresses))
-                .collect(),
+        if let Some(fd) = client.fd() {
+            self.poller.watch(fd, id.0)?;
         }
+        self.next_id.0 += 1;
+        self.table.insert(id, client);
+        Ok(id)
     }
 
-    pub(super) fn endpoint_of(&self, token: u64) -> Result<Endpoint, Refusal> {
-        self.clients
-            .get(&token)
-            .and_then(|client| client.endpoint)
-            .ok_or_else(|| Refusal::new(Code::Invalid, "attach first"))
-    }
-
-    pub(super) fn client_of(&self, link: Link) -> Option<(u64, &Client)> {
-        let is_it = |endpoint: Endpoint| Link::Endpoint(endpoint.id) == link;
-        let mut clients = self.clients.iter().map(|(&token, client)| (token, client));
-        clients.find(|(_, client)| client.endpoint.is_some_and(is_it))
-    }
-
-    /// Forwards what an endpoint has sent so far, while it still has the claims to send it.
-    pub(super) fn drain(&self, id: EndpointId) {
-        const MAX_ROUNDS: usize = 8;
-        for _ in 0..MAX_ROUNDS {
-            let done = self.workers.each(move |plane, now| plane.drain(id, now));
-            // A frame may go to another worker to be judged, and from there to a third to be sent.
-            for _ in 0..2 * usize::from(self.workers.count() > 1) {
-                self.workers.all(Plane::catch_up);
-            }
-            if !done.contains(&false) {
-                break;
-            }
-        }
-    }
-
-    /// Ends a client, with its endpoint and claims.
-    pub(super) fn dismiss(&mut self, token: u64) {
-        let _ = self.end_capture(token);
-        let Some(client) = self.clients.remove(&token) else {
-            return;
-        };
-        client
-            .tie
-            .descriptor()
-            .inspect(|&descriptor| self.poller.unwatch(descriptor));
-        let channel = client.endpoint.map(|Endpoint { interface, id, .. }| {
-            tracing::info!(
-                "{}: endpoint {} is gone",
-                self.switched[&interface].interface.name,
-                id.0
+    /// Removes a client, after forwarding what its endpoint has sent. Returns it with its queues, for
+    /// [`close_with_timeout`]: unread messages in its sockets can hold fds whose `close` blocks.
+    pub(super) fn remove(&mut self, id: ClientId) -> Option<(Client, Vec<Queues>)> {
+        let client = self.table.remove(&id)?;
+        client.fd().inspect(|&fd| self.poller.unwatch(fd));
+        let mut queues = Vec::new();
+        if let Some(Endpoint { interface, id, .. }) = client.endpoint {
+            self.workers.drain(id);
+            queues.extend(
+                self.workers
+                    .each(move |worker, now| worker.detach(interface, id, now)),
             );
-            self.drain(id);
-            let channel = self
-                .workers
-                .each(move |plane, now| plane.detach(interface, id, now));
-            self.mend_groups(interface);
-            channel
+        }
+        Some((client, queues))
+    }
+
+    /// Gives a client an endpoint with these queues. `name` is the interface's, for the log.
+    pub(super) fn add_endpoint(
+        &mut self,
+        client: ClientId,
+        (interface, name): (InterfaceId, &str),
+        channel: ChannelKind,
+        queues: Queues,
+    ) -> io::Result<EndpointId> {
+        let rights = self.rights(client);
+        let neighbours = self.table.values().filter(|other| other.is_on(interface));
+        check_endpoint_limits(neighbours.map(|other| other.user), rights.user)?;
+        let client = self.table.get_mut(&client).ok_or(io::ErrorKind::NotFound)?;
+        let who = match client.process {
+            Some(process) => format!("process {process} of user {}", client.user),
+            None => "the configuration".into(),
+        };
+        let mut on_failure = None::<OnFailure>;
+        if let ClientKind::Control(socket) = &client.kind {
+            let (socket, who) = (Arc::clone(socket), who.clone());
+            on_failure = Some(Arc::new(move |error| {
+                tracing::warn!("detaching {who}: {error}");
+                socket.hang_up();
+            }));
+        }
+        let workers = &self.workers;
+        let id = workers.all(move |worker, _| worker.attach(interface, rights, on_failure));
+        // With several queue pairs, pair n must go to worker n, which owns the flows that hash to it.
+        // Endpoints with one pair are spread over the workers.
+        let first = if queues.receive.len() > 1 { 0 } else { id.0 };
+        if let Err(error) = workers.add_queues(interface, Link::Endpoint(id), queues, first.into())
+        {
+            workers.all(move |worker, now| worker.detach(interface, id, now));
+            return Err(error);
+        }
+        client.endpoint = Some(Endpoint {
+            interface,
+            id,
+            channel,
         });
-        // Its unread messages may hold descriptors.
-        usnet_sys::close_with_timeout((client.tie, channel));
+        tracing::info!("{name}: endpoint {} is a {channel} for {who}", id.0);
+        Ok(id)
+    }
+
+    /// Accepts a connection for a static endpoint. Unless the previous one is still open, `open` makes
+    /// it the endpoint's channel. Returns whether more connections may be waiting.
+    pub(super) fn accept_static(
+        &mut self,
+        client_id: ClientId,
+        open: impl FnOnce(InterfaceId, OwnedFd) -> io::Result<Queues>,
+    ) -> bool {
+        let Some(client) = self.table.get_mut(&client_id) else {
+            return false;
+        };
+        let ClientKind::Static {
+            listener: Some(listener),
+            connection,
+            ..
+        } = &mut client.kind
+        else {
+            return false;
+        };
+        let (Some(Endpoint { interface, id, .. }), Ok(socket)) =
+            (client.endpoint, listener.accept())
+        else {
+            return false;
+        };
+        if connection.as_ref().is_some_and(|it| !it.is_hung_up()) {
+            close_with_timeout(socket);
+            return true;
+        }
+        let (peer, fd) = (socket.peer().ok(), socket.as_fd().try_clone_to_owned());
+        client.process = peer.map(|peer| peer.pid());
+        client.user = peer.map_or(u32::MAX, |peer| peer.uid());
+        let previous = connection.replace(socket);
+        let (rights, link) = (self.rights(client_id), Link::Endpoint(id));
+        let old_queues = fd.and_then(|fd| {
+            let queues = open(interface, fd)?;
+            let old = self.workers.each(move |worker, now| {
+                worker.switch().reset_endpoint(id, rights, now);
+                worker.remove_queues(interface, link)
+            });
+            self.workers
+                .add_queues(interface, link, queues, id.0.into())?;
+            Ok(old)
+        });
+        if let Err(error) = &old_queues {
+            tracing::warn!("static endpoint {}: {error}", id.0);
+        }
+        close_with_timeout((previous, old_queues));
+        true
+    }
+
+    pub(super) fn watch_interfaces(&mut self, id: ClientId) {
+        self.table
+            .entry(id)
+            .and_modify(|client| client.watches_interfaces = true);
+    }
+
+    /// Sends an update to the clients that watch the interfaces, and disconnects any that cannot take it.
+    pub(super) fn notify_watchers(&self, update: &Reply) {
+        for client in self.table.values().filter(|it| it.watches_interfaces) {
+            if let ClientKind::Control(socket) = &client.kind
+                && socket.send(update).is_err()
+            {
+                socket.hang_up();
+            }
+        }
+    }
+}
+
+/// Whether `user` may have one more of something, given the owner of each that exists.
+fn has_room(
+    owners: impl Iterator<Item = u32> + Clone,
+    user: u32,
+    max: usize,
+    max_per_user: usize,
+) -> bool {
+    let own = owners.clone().filter(|&owner| owner == user).count();
+    owners.count() < max && (user == 0 || own < max_per_user)
+}
+
+fn check_endpoint_limits(owners: impl Iterator<Item = u32> + Clone, user: u32) -> io::Result<()> {
+    if has_room(owners, user, MAX_ENDPOINTS, MAX_ENDPOINTS_PER_USER) {
+        return Ok(());
+    }
+    let why = format!(
+        "at most {MAX_ENDPOINTS_PER_USER} endpoints for a user and {MAX_ENDPOINTS} in all on an interface"
+    );
+    Err(io::Error::new(io::ErrorKind::QuotaExceeded, why))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_user_has_64_endpoints_on_an_interface_and_all_together_256() {
+        let mut owners = Vec::new();
+        let counts = [1000, 1001, 0].map(|user| {
+            let attach = |_: &u16| {
+                let checked = check_endpoint_limits(owners.iter().copied(), user);
+                checked.map(|()| owners.push(user)).is_ok()
+            };
+            (0..300).filter(attach).count()
+        });
+        assert_eq!(counts, [64, 64, 128]);
     }
 }

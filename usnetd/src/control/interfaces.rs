@@ -1,254 +1,238 @@
-//! The switched interfaces as the control thread knows them, and the supervisor's orders about them.
+//! The table of switched interfaces, which are NICs and the VLANs on them, and their multicast groups.
 
-use std::io;
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
 use std::net::IpAddr;
-use std::os::fd::OwnedFd;
+use std::ops::Index;
+use std::rc::Rc;
 
 use usnet_control::{Code, Refusal, Reply};
 use usnet_devices::backend::netmap::Memory;
-use usnet_devices::backend::{Handover, XdpQueues};
-use usnet_packet::Vlan;
+use usnet_devices::queue::Queues;
 use usnet_packet::host::Interface;
+use usnet_packet::{Mac, Vlan};
 
-use super::Carrier;
-use super::clients::Tie;
-use super::server::Server;
+use super::supervisor::SupervisorClient;
 use crate::config::MAX_NICS;
+use crate::dataplane::{InterfaceConfig, Workers};
 use crate::ipc::{MAX_VLANS, PrivilegedRequest};
 use crate::switch::{InterfaceId, Link};
 
-/// A NIC, or a VLAN on one.
-pub(super) struct Switched {
-    pub(super) interface: Interface,
-    /// For a NIC, itself.
-    pub(super) nic: InterfaceId,
+/// A NIC whose queues are open.
+#[derive(Default)]
+pub struct Nic {
+    pub(crate) backend: String,
+    pub(crate) queue_count: usize,
+    /// With netmap, the memory region in which pipes are opened.
+    pub(crate) memory: Option<Memory>,
+    /// The backend loses packets that are longer.
+    pub(crate) max_mtu: Option<usize>,
+    /// Whether the previous daemon on this NIC was killed.
+    pub(crate) inherited: bool,
+}
+
+struct Entry {
+    interface: Interface,
+    /// For a NIC, its own id.
+    nic: InterfaceId,
     vlan: Option<Vlan>,
-    /// The groups that the supervisor has joined for it.
+    /// The multicast groups that the supervisor has joined on it.
     groups: Vec<IpAddr>,
 }
 
-/// A NIC whose queues are open.
-#[derive(Default)]
-pub(super) struct Opened {
-    pub(super) backend: String,
-    pub(super) queues: usize,
-    /// On netmap, where pipes are opened.
-    pub(super) memory: Option<Memory>,
-    max_mtu: Option<usize>,
-    inherited: bool,
+pub(crate) struct Interfaces {
+    /// The ids below `MAX_NICS` are NICs, and the rest VLANs. A NIC's entry stays while it is closed.
+    table: BTreeMap<InterfaceId, Entry>,
+    open_nics: BTreeMap<InterfaceId, Nic>,
+    /// MAC addresses that the host has on every interface, besides the interface's own.
+    extra_macs: Vec<Mac>,
+    workers: Workers,
+    supervisor: Rc<SupervisorClient>,
 }
 
-impl Server {
-    /// The interfaces that are there now.
-    pub(super) fn present(&self) -> impl Iterator<Item = (InterfaceId, &Interface)> {
-        let open = self.switched.iter();
-        open.filter(|(_, switched)| self.opened.contains_key(&switched.nic))
-            .map(|(&id, switched)| (id, &switched.interface))
-    }
+impl Index<InterfaceId> for Interfaces {
+    type Output = Interface;
 
-    pub(super) fn interfaces(&self) -> Reply {
-        let interfaces = self.present().map(|(_, interface)| interface.clone());
-        Reply::Interfaces {
-            interfaces: interfaces.collect(),
+    fn index(&self, id: InterfaceId) -> &Interface {
+        &self.table[&id].interface
+    }
+}
+
+impl Interfaces {
+    pub(super) fn new(
+        extra_macs: Vec<Mac>,
+        workers: Workers,
+        supervisor: Rc<SupervisorClient>,
+    ) -> Self {
+        Self {
+            table: BTreeMap::new(),
+            open_nics: BTreeMap::new(),
+            extra_macs,
+            workers,
+            supervisor,
         }
     }
 
-    pub(super) fn interface_named(&self, name: &str) -> Result<InterfaceId, Refusal> {
-        let mut all = self.switched.iter();
-        let found = all.find(|(_, switched)| switched.interface.name == name);
+    /// All interfaces, including closed NICs.
+    pub(crate) fn ids(&self) -> Vec<InterfaceId> {
+        self.table.keys().copied().collect()
+    }
+
+    /// The interfaces whose NIC is open.
+    pub(super) fn open(&self) -> impl Iterator<Item = (InterfaceId, &Interface)> {
+        let open = self
+            .table
+            .iter()
+            .filter(|(_, it)| self.open_nics.contains_key(&it.nic));
+        open.map(|(&id, entry)| (id, &entry.interface))
+    }
+
+    pub(super) fn to_reply(&self) -> Reply {
+        let interfaces = self.open().map(|(_, it)| it.clone()).collect();
+        Reply::Interfaces { interfaces }
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Result<InterfaceId, Refusal> {
+        let found = self.table.iter().find(|(_, it)| it.interface.name == name);
         let why = format_args!("the switch holds no interface {name:?}");
-        found
-            .map(|(&id, _)| id)
-            .ok_or_else(|| Refusal::new(Code::NotFound, why))
+        Ok(*found.ok_or_else(|| Refusal::new(Code::NotFound, why))?.0)
     }
 
-    pub(super) fn open(
-        &mut self,
-        nic: InterfaceId,
-        handover: &Handover,
-        descriptors: Vec<OwnedFd>,
-        inherited: bool,
-    ) -> io::Result<()> {
-        let mut links = handover.open(descriptors)?;
-        let opened = Opened {
-            backend: handover.backend().to_string(),
-            queues: links.nic.receive.len().max(links.nic.transmit.len()),
-            memory: links.memory.take(),
-            max_mtu: links.max_mtu,
-            inherited,
-        };
-        self.opened.insert(nic, opened);
-        let outcome = self.update(nic, nic, None, handover.interface().clone());
-        let outcome = outcome.and_then(|()| {
-            self.workers
-                .all(move |plane, now| plane.switch().take_over(nic, inherited, now));
-            self.workers.add(nic, Link::Nic, links.nic, 0)?;
-            // The first has all that belongs to no flow already.
-            self.workers
-                .add(nic, Link::Host, links.host, self.workers.count() - 1)
+    pub(super) fn nic_of(&self, id: InterfaceId) -> InterfaceId {
+        self.table[&id].nic
+    }
+
+    /// `None` while the NIC is closed.
+    pub(super) fn nic(&self, nic: InterfaceId) -> Option<&Nic> {
+        self.open_nics.get(&nic)
+    }
+
+    pub(super) fn netmap_memory(&self, id: InterfaceId) -> Option<&Memory> {
+        self.nic(self.nic_of(id))?.memory.as_ref()
+    }
+
+    pub(super) fn insert_nic(&mut self, id: InterfaceId, nic: Nic) {
+        self.open_nics.insert(id, nic);
+    }
+
+    /// Starts forwarding on a NIC's link and on its host link.
+    pub(super) fn start_nic(&self, id: InterfaceId, wire: Queues, host: Queues) -> io::Result<()> {
+        let (workers, inherited) = (&self.workers, self.open_nics[&id].inherited);
+        workers.all(move |worker, now| worker.switch().take_over(id, inherited, now));
+        workers.add_queues(id, Link::Nic, wire, 0)?;
+        // The last worker gets the host link, because the first handles all frames without a flow.
+        workers.add_queues(id, Link::Host, host, workers.count() - 1)
+    }
+
+    pub(crate) fn add_nic_queues(&mut self, id: InterfaceId, queues: Queues) -> io::Result<()> {
+        let nic = self.open_nics.get_mut(&id).ok_or(ErrorKind::NotFound)?;
+        let first = nic.queue_count;
+        nic.queue_count += queues.receive.len();
+        self.workers.add_queues(id, Link::Nic, queues, first)
+    }
+
+    pub(super) fn close_nic(&mut self, id: InterfaceId) {
+        self.open_nics.remove(&id);
+        self.workers.all(move |worker, now| {
+            worker.switch().suspend_interface(id, now);
+            [Link::Nic, Link::Host].map(|link| worker.remove_queues(id, link))
         });
-        outcome.inspect_err(|_| self.close(nic))
     }
 
-    pub(super) fn grow(
+    pub(super) fn vlans(&self, nic: InterfaceId) -> Vec<(InterfaceId, Vlan)> {
+        let on_nic = self.table.iter().filter(|(_, entry)| entry.nic == nic);
+        Vec::from_iter(on_nic.filter_map(|(&id, entry)| Some((id, entry.vlan?))))
+    }
+
+    /// The id that a VLAN has, or else a free one.
+    pub(super) fn vlan_id(&self, nic: InterfaceId, vlan: Vlan) -> io::Result<InterfaceId> {
+        let known = self
+            .vlans(nic)
+            .into_iter()
+            .find(|&(_, other)| other == vlan);
+        let mut ids = (MAX_NICS..MAX_NICS + MAX_VLANS).map(InterfaceId);
+        let id = known
+            .map(|(id, _)| id)
+            .or_else(|| ids.find(|id| !self.table.contains_key(id)));
+        Ok(id.ok_or(ErrorKind::QuotaExceeded)?)
+    }
+
+    /// Adds or changes an interface of an open NIC. A new one starts without claims, and `on_added` is
+    /// called before it carries any frame.
+    pub(super) fn set(
         &mut self,
-        nic: InterfaceId,
-        growth: XdpQueues,
-        descriptors: Vec<OwnedFd>,
-    ) -> io::Result<()> {
-        let opened = self.opened.get_mut(&nic).ok_or(io::ErrorKind::NotFound)?;
-        let (queues, _) = growth.open(descriptors)?;
-        let first = opened.queues;
-        opened.queues += queues.receive.len();
-        self.workers.add(nic, Link::Nic, queues, first)
-    }
-
-    pub(super) fn close(&mut self, nic: InterfaceId) {
-        self.keep_vlans(nic, &[]);
-        self.opened.remove(&nic);
-        let links = [Link::Nic, Link::Host];
-        drop(self.workers.each(move |plane, now| {
-            plane.switch().suspend_interface(nic, now);
-            links.map(|link| plane.remove(nic, link))
-        }));
-        self.announce();
-    }
-
-    pub(super) fn describe(
-        &mut self,
-        nic: InterfaceId,
-        interface: Interface,
-        vlans: Vec<(Vlan, Interface)>,
-    ) -> io::Result<()> {
-        let opened = self.opened.get(&nic).ok_or(io::ErrorKind::NotFound)?;
-        if let Some(most) = opened.max_mtu.filter(|&most| interface.mtu > most) {
-            let (name, backend) = (&interface.name, &opened.backend);
-            tracing::error!("{name}: on this kernel, {backend} loses packets above {most} bytes");
-        }
-        self.update(nic, nic, None, interface)?;
-        self.keep_vlans(nic, &vlans);
-        for (vlan, interface) in vlans {
-            let ids = || (MAX_NICS..MAX_NICS + MAX_VLANS).map(InterfaceId);
-            let has = |id| self.switched.get(&id).map(|known| (known.nic, known.vlan));
-            let id = ids()
-                .find(|&id| has(id) == Some((nic, Some(vlan))))
-                .or_else(|| ids().find(|&id| has(id).is_none()));
-            self.update(
-                id.ok_or(io::ErrorKind::QuotaExceeded)?,
-                nic,
-                Some(vlan),
-                interface,
-            )?;
-        }
-        self.announce();
-        Ok(())
-    }
-
-    /// Adds an interface, or changes it.
-    fn update(
-        &mut self,
-        id: InterfaceId,
+        (id, interface): (InterfaceId, Interface),
         nic: InterfaceId,
         vlan: Option<Vlan>,
-        interface: Interface,
+        on_added: impl FnOnce(&Self) -> io::Result<()>,
     ) -> io::Result<()> {
-        let (inherited, before) = (self.opened[&nic].inherited, self.switched.remove(&id));
-        let (is_new, name) = (before.is_none(), interface.name.clone());
-        let macs = [&[interface.mac], &self.policy.macs[..]].concat();
-        let (mtu, index) = (interface.mtu, interface.index);
-        let same_device = before.filter(|before| before.interface.index == index);
-        let switched = Switched {
-            interface,
+        let (name, index, mtu) = (interface.name.clone(), interface.index, interface.mtu);
+        let macs = [&[interface.mac], &self.extra_macs[..]].concat();
+        let before = self.table.remove(&id);
+        let is_new = before.is_none();
+        // Group memberships belong to the kernel's device, so a new ifindex starts without any.
+        let same_device = before.filter(|it| it.interface.index == index);
+        let groups = same_device.map_or(Vec::new(), |it| it.groups);
+        self.table.insert(
+            id,
+            Entry {
+                interface,
+                nic,
+                vlan,
+                groups,
+            },
+        );
+        if is_new {
+            let inherited = self.open_nics[&nic].inherited;
+            self.workers.all(move |worker, now| {
+                worker.switch().clear_interface(id);
+                worker.switch().take_over(id, inherited, now);
+            });
+            on_added(self)?;
+        }
+        let config = InterfaceConfig {
             nic,
             vlan,
-            groups: same_device.map_or(Vec::new(), |before| before.groups),
+            index,
+            mtu,
         };
-        self.switched.insert(id, switched);
-        if is_new {
-            self.workers.all(move |plane, now| {
-                plane.switch().clear_interface(id);
-                plane.switch().take_over(id, inherited, now);
-            });
-            self.regrant(&[id])?;
-        }
-        self.workers.all(move |plane, _| {
-            plane.switch().set_macs(id, macs);
-            plane.captures().names.insert(id, name);
-            plane.set_carrier(
-                id,
-                Some(Carrier {
-                    nic,
-                    vlan,
-                    index,
-                    mtu,
-                }),
-            );
+        self.workers.all(move |worker, _| {
+            worker.switch().set_macs(id, macs);
+            worker.capture().set_interface_name(id, name);
+            worker.set_interface(id, Some(config));
         });
-        self.mend_groups(id);
+        self.sync_groups_or_warn(id);
         Ok(())
     }
 
-    /// Removes a NIC's other VLANs, with their endpoints.
-    fn keep_vlans(&mut self, nic: InterfaceId, kept: &[(Vlan, Interface)]) {
-        let is_gone = |vlan| kept.iter().all(|&(kept, _)| kept != vlan);
-        let all = self.switched.iter();
-        let gone = all.filter(|(_, known)| known.nic == nic && known.vlan.is_some_and(is_gone));
-        for id in Vec::from_iter(gone.map(|(&id, _)| id)) {
-            let clients = self.clients.iter();
-            let on_it = clients
-                .filter(|(_, client)| client.endpoint.is_some_and(|own| own.interface == id));
-            for token in Vec::from_iter(on_it.map(|(&token, _)| token)) {
-                self.dismiss(token);
-            }
-            self.switched.remove(&id);
-            self.workers.all(move |plane, _| {
-                plane.set_carrier(id, None);
-                plane.switch().clear_interface(id);
-            });
-        }
+    /// Removes a VLAN, which must have no endpoints.
+    pub(super) fn remove(&mut self, id: InterfaceId) {
+        self.table.remove(&id);
+        self.workers.all(move |worker, _| {
+            worker.set_interface(id, None);
+            worker.switch().clear_interface(id);
+        });
     }
 
-    /// Tells those who watch the interfaces how they are now.
-    fn announce(&mut self) {
-        let reply = self.interfaces();
-        for client in self.clients.values().filter(|client| client.watches) {
-            if let Tie::Control(socket) = &client.tie
-                && socket.send(&reply).is_err()
-            {
-                socket.hang_up();
-            }
-        }
-    }
-
-    /// Has the host in the groups that the interface's endpoints have joined, so that the NIC and
-    /// the network let them through.
-    pub(super) fn follow_groups(&mut self, id: InterfaceId) -> Result<(), Refusal> {
-        let mut groups: Vec<_> = self.workers.one(0, move |plane, _| {
-            plane.switch().claims(id).groups().collect()
+    /// Makes the host a member of exactly the multicast groups that the interface's claims name. The
+    /// kernel then programs the NIC's filter, and sends the IGMP and MLD reports.
+    pub(super) fn sync_groups(&mut self, id: InterfaceId) -> Result<(), Refusal> {
+        let mut groups = self.workers.one(0, move |worker, _| {
+            Vec::from_iter(worker.switch().claims(id).groups())
         });
         groups.dedup();
-        let Switched {
-            interface,
-            groups: joined,
-            ..
-        } = &self.switched[&id];
-        if groups != *joined {
-            let favour = PrivilegedRequest::JoinGroups {
-                interface: interface.index,
-                groups: groups.clone(),
-            };
-            self.switched
-                .entry(id)
-                .and_modify(|known| known.groups = groups);
-            self.ask(favour, &[])?;
+        if let Some(entry) = self.table.get_mut(&id).filter(|it| it.groups != groups) {
+            entry.groups.clone_from(&groups);
+            let interface = entry.interface.index;
+            let request = PrivilegedRequest::JoinGroups { interface, groups };
+            self.supervisor.request(request, &[])?;
         }
         Ok(())
     }
 
-    /// As [`Self::follow_groups`], where no client is waiting for the outcome.
-    pub(super) fn mend_groups(&mut self, id: InterfaceId) {
-        if let Err(refusal) = self.follow_groups(id) {
-            tracing::warn!("{}: {}", self.switched[&id].interface.name, refusal.message);
+    pub(super) fn sync_groups_or_warn(&mut self, id: InterfaceId) {
+        if let Err(refusal) = self.sync_groups(id) {
+            tracing::warn!("{}: {}", self[id].name, refusal.message);
         }
     }
 }

@@ -1,144 +1,163 @@
-//! What each request on the control socket does.
+//! Accepts connections on the control socket, and answers their requests. `docs/reference/protocol.md` specifies those.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::Value;
-use usnet_control::{
-    CaptureCounts, Channel, ChannelKind, Code, Filter, Refusal, Reply, Request, VERSION, Versioned,
-};
+use usnet_control::{Channel, ChannelKind, Code, Refusal, Reply, Request, VERSION, Versioned};
 use usnet_packet::Capabilities;
+use usnet_sys::{Seqpacket, SeqpacketListener, close_with_timeout};
 
-use super::capture::MAX_CAPTURES;
-use super::channels::Wanted;
-use super::server::Server;
+use super::channels::ChannelOptions;
+use super::client::{ClientId, ClientKind};
+use super::explain;
+use super::registry::Registry;
+use super::reports::{self, DaemonInfo};
+use super::supervisor::SupervisorClient;
 
-impl Server {
-    pub(super) fn answer(
-        &mut self,
-        token: u64,
-        message: Value,
-        socket: Option<BorrowedFd<'_>>,
-    ) -> Result<(Reply, Vec<OwnedFd>), Refusal> {
-        if message.get("version").and_then(Value::as_u64) != Some(VERSION.into()) {
-            return Err(Refusal::new(
-                Code::Version,
-                format_args!("this usnetd speaks \"version\": {VERSION}"),
-            ));
+/// How many of the channel kinds in a request are tried.
+const MAX_CHANNEL_KINDS: usize = 4;
+
+/// Accepts one connection. Returns whether more may be waiting.
+pub(crate) fn accept(listener: &SeqpacketListener, registry: &mut Registry) -> bool {
+    let (peer, socket) = match listener
+        .accept()
+        .and_then(|it| Ok((it.peer()?, Arc::new(it))))
+    {
+        Ok(accepted) => accepted,
+        Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
+        Err(error) => {
+            tracing::warn!("could not accept a control connection: {error}");
+            return false;
         }
-        let request = Versioned::<Request>::deserialize(message)
-            .map_err(|error| Refusal::new(Code::Invalid, error))?;
-        let user = self.clients[&token].user;
-        let reply = match request.body {
-            Request::Interfaces => self.interfaces(),
-            Request::Watch => {
-                self.clients
-                    .entry(token)
-                    .and_modify(|client| client.watches = true);
-                self.interfaces()
+    };
+    let kind = ClientKind::Control(Arc::clone(&socket));
+    if let Err(refusal) = registry.add_client(kind, Some(peer.pid()), peer.uid()) {
+        let _ = socket.send(&Reply::Refused(refusal));
+        close_with_timeout(socket);
+    }
+    true
+}
+
+/// Handles one event on a client's fd. Returns whether more may be waiting.
+pub(crate) fn handle_event(
+    client: ClientId,
+    registry: &mut Registry,
+    supervisor: &SupervisorClient,
+    info: &DaemonInfo,
+) -> bool {
+    match registry.clients().get(client).map(|it| &it.kind) {
+        Some(ClientKind::Control(socket)) => {
+            match serve_request(client, &Arc::clone(socket), registry, supervisor, info) {
+                Ok(()) => return true,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(_) => registry.remove_client(client),
             }
-            Request::Attach {
-                interface,
+        }
+        Some(ClientKind::Static { .. }) => return registry.accept_static(client),
+        // Its pidfd is readable, so the process has exited.
+        Some(ClientKind::Legacy { .. }) => registry.remove_client(client),
+        None => {}
+    }
+    false
+}
+
+fn serve_request(
+    client: ClientId,
+    socket: &Seqpacket,
+    registry: &mut Registry,
+    supervisor: &SupervisorClient,
+    info: &DaemonInfo,
+) -> io::Result<()> {
+    let mut fds = Vec::new();
+    let result = match socket.receive_into(&mut fds) {
+        Ok(message) => decode(message).and_then(|request| {
+            execute(request, fds.last().map(AsFd::as_fd), client, registry, info)
+        }),
+        Err(error) if error.kind() == ErrorKind::InvalidData => {
+            Err(Refusal::new(Code::Invalid, error))
+        }
+        Err(error) => return Err(error),
+    };
+    // Close before replying: our copy of a shadow socket would keep the client from rebinding its port.
+    if !fds.is_empty() {
+        close_with_timeout(fds);
+    }
+    // Without a supervisor this process is about to exit, and the client will ask the next daemon. So
+    // send no refusal, which it would take as final, and do not remove it, which would reset its peers.
+    if result.is_err() && supervisor.is_gone() {
+        return Ok(());
+    }
+    let (reply, fds) = result.unwrap_or_else(|refusal| (Reply::Refused(refusal), Vec::new()));
+    // `EAGAIN` means that the client does not read its replies. It is fatal like any other error.
+    socket.send_with_fds(&reply, &fds).map_err(io::Error::other)
+}
+
+/// Checks the version first, since another version's request may not parse.
+fn decode(message: Value) -> Result<Request, Refusal> {
+    if message.get("version").and_then(Value::as_u64) != Some(VERSION.into()) {
+        let why = format_args!("this usnetd speaks \"version\": {VERSION}");
+        return Err(Refusal::new(Code::Version, why));
+    }
+    let request = Versioned::<Request>::deserialize(message);
+    Ok(request.map_err(|it| Refusal::new(Code::Invalid, it))?.body)
+}
+
+/// `fd` came with the request. The result has the fds to send with the reply.
+fn execute(
+    request: Request,
+    fd: Option<BorrowedFd<'_>>,
+    client: ClientId,
+    registry: &mut Registry,
+    info: &DaemonInfo,
+) -> Result<(Reply, Vec<OwnedFd>), Refusal> {
+    let (user, done) = (registry.clients()[client].user, |()| Reply::Done);
+    let reply = match request {
+        Request::Interfaces => registry.interfaces().to_reply(),
+        Request::Watch => {
+            registry.watch_interfaces(client);
+            registry.interfaces().to_reply()
+        }
+        Request::Attach {
+            interface,
+            pairs,
+            offloads,
+            channels,
+        } => {
+            let kinds = match channels.len() {
+                0 => &[ChannelKind::Ring],
+                len => &channels[..len.min(MAX_CHANNEL_KINDS)],
+            };
+            let options = ChannelOptions {
+                kinds,
                 pairs,
                 offloads,
-                channels,
-            } => {
-                let interface = self.interface_named(&interface)?;
-                let kinds = if channels.is_empty() {
-                    &[ChannelKind::Ring][..]
-                } else {
-                    &channels[..channels.len().min(4)]
-                };
-                let (channel, descriptors) = self.attach(
-                    token,
-                    interface,
-                    &Wanted {
-                        kinds,
-                        pairs,
-                        offloads,
-                    },
-                )?;
-                let interface = &self.switched[&interface].interface;
-                let capabilities = match channel {
-                    Channel::Ring(_) => Capabilities::offloading(interface.mtu),
-                    _ => Capabilities::plain(interface.mtu),
-                };
-                return Ok((
-                    Reply::Attached {
-                        capabilities,
-                        channel,
-                        kernel: self.policy.settings.kernel,
-                    },
-                    descriptors,
-                ));
-            }
-            Request::Claim { claim, shared } => self
-                .claim(token, claim, shared, socket)
-                .map(|()| Reply::Done)?,
-            Request::Release(claim) => self.release(token, claim).map(|()| Reply::Done)?,
-            Request::Status => Reply::Status(self.status()),
-            Request::Ports { interface, after } => self.ports(&interface, after, user)?,
-            Request::Endpoints { after } => self.endpoints(after),
-            Request::Flows { from } => self.flows(from, user),
-            Request::Explain(question) => self.explain(question, user)?,
-            Request::Capture(filter) => {
-                self.capture(token, filter, socket).map(|()| Reply::Done)?
-            }
-            Request::EndCapture => Reply::Captured(self.end_capture(token)?),
-            _ => return Err(Refusal::new(Code::Invalid, "unknown request")),
-        };
-        Ok((reply, Vec::new()))
-    }
-
-    fn capture(
-        &mut self,
-        token: u64,
-        filter: Filter,
-        outlet: Option<BorrowedFd<'_>>,
-    ) -> Result<(), Refusal> {
-        let client = &self.clients[&token];
-        if client.user != 0 {
-            return Err(Refusal::new(
-                Code::Denied,
-                "only root may capture; use sudo",
-            ));
+            };
+            let interface = registry.interfaces().find(&interface)?;
+            let (channel, fds) = registry.attach(client, interface, &options)?;
+            let mtu = registry.interfaces()[interface].mtu;
+            let reply = Reply::Attached {
+                capabilities: match channel {
+                    Channel::Ring(_) => Capabilities::offloading(mtu),
+                    _ => Capabilities::plain(mtu),
+                },
+                channel,
+                kernel: info.has_kernel,
+            };
+            return Ok((reply, fds));
         }
-        let Some(outlet) = outlet.filter(|_| !client.captures) else {
-            let why = "a connection has one capture, whose socket must come along";
-            return Err(Refusal::new(Code::Invalid, why));
-        };
-        if self.clients.values().filter(|other| other.captures).count() >= MAX_CAPTURES {
-            let why = format_args!("at most {MAX_CAPTURES} captures at once");
-            return Err(Refusal::new(Code::Limit, why));
-        }
-        for name in &filter.interfaces {
-            self.interface_named(name)?;
-        }
-        self.begin_capture(token, filter, outlet.try_clone_to_owned()?);
-        (self.clients.entry(token)).and_modify(|client| client.captures = true);
-        Ok(())
-    }
-
-    pub(super) fn begin_capture(&self, token: u64, filter: Filter, outlet: OwnedFd) {
-        let outlet = Arc::new(outlet);
-        self.workers
-            .all(move |plane, _| plane.captures().begin(token, filter, outlet));
-    }
-
-    pub(super) fn end_capture(&mut self, token: u64) -> Result<CaptureCounts, Refusal> {
-        let client = self.clients.get_mut(&token);
-        if !client.is_some_and(|client| std::mem::take(&mut client.captures)) {
-            return Err(Refusal::new(
-                Code::NotFound,
-                "this connection has no capture",
-            ));
-        }
-        let ended = self
-            .workers
-            .each(move |plane, _| plane.captures().end(token));
-        let (counts, outlets): (Vec<_>, Vec<_>) = ended.into_iter().flatten().unzip();
-        usnet_sys::close_with_timeout(outlets);
-        Ok(counts.into_iter().sum())
-    }
+        Request::Claim { claim, shared } => registry.claim(client, claim, shared, fd).map(done)?,
+        Request::Release(claim) => registry.release(client, claim).map(done)?,
+        Request::Capture(filter) => registry.start_capture(client, filter, fd).map(done)?,
+        Request::EndCapture => Reply::Captured(registry.captures().stop(client)?),
+        Request::Status => Reply::Status(reports::status(registry, info)),
+        Request::Ports { interface, after } => reports::ports(registry, &interface, after, user)?,
+        Request::Endpoints { after } => reports::endpoints(registry, after),
+        Request::Flows { from } => reports::flows(registry.workers(), from, user),
+        Request::Explain(packet) => explain::explain(registry, packet, user)?,
+        _ => return Err(Refusal::new(Code::Invalid, "unknown request")),
+    };
+    Ok((reply, Vec::new()))
 }

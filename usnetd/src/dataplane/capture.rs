@@ -1,174 +1,221 @@
-//! Copies frames with their verdicts to whoever captures, and never waits for them.
+//! The capture tap: copies frames and their verdicts to each capture's socket. It never blocks: records
+//! that a socket cannot take are counted as lost.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::slice;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use nix::sys::socket::{MsgFlags, send};
 use usnet_control::{CaptureCounts, Filter, LinkName};
-use usnet_packet::{Content, Packet, Tag, protocol};
-use usnet_packet::{Frame, Pool};
+use usnet_packet::{Content, Frame, Packet, Pool, Tag, protocol};
 
-use super::outlet::Lane;
+use super::meta::FrameMeta;
 use crate::capture::{BATCH_LEN, Record};
-use crate::switch::{DropReason, InterfaceId, Link};
+use crate::switch::{DropReason, InterfaceId, Link, Verdict};
 
-/// The most captures at once, beside that of `--pcap`.
-pub(super) const MAX_CAPTURES: usize = 8;
+/// What happened to a captured frame.
+pub(super) struct Trace<'a> {
+    from: LinkName,
+    to: &'a [Link],
+    action: &'static str,
+    reason: &'static str,
+    /// Why the frame, or a segment or copy of it, was dropped.
+    dropped: Option<DropReason>,
+}
 
-/// What has become of a frame.
-pub(super) struct Sighting<'a> {
-    pub(super) lane: Lane,
-    pub(super) from: LinkName,
-    pub(super) to: &'a [Link],
-    /// The verdict and its reason.
-    pub(super) verdict: (&'static str, &'static str),
-    /// What it, or a part or copy of it, was dropped for.
-    pub(super) dropped: Option<DropReason>,
+impl<'a> Trace<'a> {
+    /// `None` for a frame that was held or handed off: it is captured when it is classified again.
+    pub(super) fn of_verdict(
+        from: Link,
+        verdict: &'a Verdict,
+        flood_targets: &'a [Link],
+        dropped: Option<DropReason>,
+    ) -> Option<Self> {
+        let (action, to, reason): (_, &[Link], _) = match verdict {
+            Verdict::Forward { to, reason, .. } => ("forward", slice::from_ref(to), reason.name()),
+            Verdict::Flood => ("forward", flood_targets, "group"),
+            Verdict::Answer { refuses: true } => ("refuse", &[], "unsolicited"),
+            Verdict::Answer { refuses: false } => ("answer", &[], "echo"),
+            Verdict::Reject { .. } => ("refuse", &[], DropReason::HostFirewall.name()),
+            Verdict::FragmentQueued => ("hold", &[], "fragment"),
+            _ => ("drop", &[], dropped?.name()),
+        };
+        Some(Self {
+            from: from.into(),
+            to,
+            action,
+            reason,
+            dropped,
+        })
+    }
+
+    /// For a frame that the switch has generated.
+    pub(super) fn generated(to: &'a Link, reason: &'static str) -> Self {
+        Self {
+            from: LinkName::Switch,
+            to: slice::from_ref(to),
+            action: "forward",
+            reason,
+            dropped: None,
+        }
+    }
+
+    /// Such as `forward to endpoint 0: claim`, or `drop: unsolicited`.
+    fn note(&self) -> String {
+        let mut note = String::from(self.action);
+        for (index, &link) in self.to.iter().take(8).enumerate() {
+            let separator = if index == 0 { " to" } else { "," };
+            let _ = write!(note, "{separator} {}", LinkName::from(link));
+        }
+        let _ = write!(note, ": {}", self.reason);
+        if let Some(dropped) = self.dropped.filter(|it| it.name() != self.reason) {
+            let _ = write!(note, "; drop: {}", dropped.name());
+        }
+        note
+    }
 }
 
 struct Capture {
     filter: Filter,
-    outlet: Arc<OwnedFd>,
-    /// The records that are still to be sent, and how many those are.
-    message: (Vec<u8>, u64),
+    socket: Arc<OwnedFd>,
+    /// The encoded records that are not sent yet, and their number.
+    buffer: Vec<u8>,
+    buffered: u64,
     counts: CaptureCounts,
 }
 
-#[derive(Default)]
-pub(super) struct Captures {
-    /// By the token of whoever asked.
-    running: BTreeMap<u64, Capture>,
-    pub(super) names: BTreeMap<InterfaceId, String>,
-    /// Of all captures so far.
-    pub(super) counts: CaptureCounts,
-}
-
-impl Captures {
-    #[inline]
-    pub(super) fn is_on(&self) -> bool {
-        !self.running.is_empty()
-    }
-
-    pub(super) fn begin(&mut self, token: u64, filter: Filter, outlet: Arc<OwnedFd>) {
-        let capture = Capture {
-            filter,
-            outlet,
-            message: Default::default(),
-            counts: CaptureCounts::default(),
-        };
-        self.running.insert(token, capture);
-    }
-
-    pub(super) fn end(&mut self, token: u64) -> Option<(CaptureCounts, Arc<OwnedFd>)> {
-        self.flush();
-        let capture = self.running.remove(&token)?;
-        Some((capture.counts, capture.outlet))
-    }
-
-    /// `frame` is a copy of what was judged, which has no tag.
-    pub(super) fn record(&mut self, sighting: &Sighting<'_>, frame: Frame, pool: &mut Pool) {
-        let name = self.names.get(&sighting.lane.interface);
-        let name = name.map_or("", String::as_str);
-        let all = self.running.values_mut();
-        let wanted =
-            Vec::from_iter(all.filter(|each| admits(&each.filter, name, sighting, &frame)));
-        if wanted.is_empty() {
-            return pool.recycle(frame);
-        }
-        let tagged = |tag: Tag| tag.put(pool.copy(&frame, frame.offload), pool);
-        let tagged = sighting.lane.tag.and_then(tagged);
-        let bytes = tagged.as_ref().unwrap_or(&frame);
-        let (source, note) = (format!("{name}:{}", sighting.from), sighting.note());
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        for capture in wanted {
-            let most = capture
-                .filter
-                .snap_length
-                .map_or(usize::MAX, |n| n as usize);
-            let record = Record {
-                time,
-                length: bytes.len() as u32,
-                inbound: sighting.from == LinkName::Nic,
-                source: &source,
-                note: &note,
-                bytes: &bytes[..bytes.len().min(most)],
-            };
-            record.append_to(&mut capture.message.0);
-            capture.message.1 += 1;
-            if capture.message.0.len() >= BATCH_LEN {
-                capture.send(&mut self.counts);
-            }
-        }
-        (tagged.into_iter().chain([frame])).for_each(|frame| pool.recycle(frame));
-    }
-
-    #[inline]
-    pub(super) fn flush(&mut self) {
-        for capture in self.running.values_mut() {
-            capture.send(&mut self.counts);
-        }
-    }
-}
-
 impl Capture {
-    fn send(&mut self, total: &mut CaptureCounts) {
-        let frames = std::mem::take(&mut self.message.1);
-        if frames > 0 {
+    fn flush(&mut self, totals: &mut CaptureCounts) {
+        let records = std::mem::take(&mut self.buffered);
+        if records > 0 {
             let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-            let sent = send(self.outlet.as_raw_fd(), &self.message.0, flags);
-            self.message.0.clear();
-            for counts in [&mut self.counts, total] {
+            let sent = send(self.socket.as_raw_fd(), &self.buffer, flags);
+            self.buffer.clear();
+            for counts in [&mut self.counts, totals] {
                 match sent {
-                    Ok(_) => counts.written += frames,
-                    Err(_) => counts.lost += frames,
+                    Ok(_) => counts.written += records,
+                    Err(_) => counts.lost += records,
                 }
             }
         }
     }
 }
 
-impl Sighting<'_> {
-    /// Such as `forward to endpoint 0: claim`, or `drop: unsolicited`.
-    fn note(&self) -> String {
-        let (verdict, reason) = self.verdict;
-        let mut note = String::from(verdict);
-        for (place, &link) in self.to.iter().take(8).enumerate() {
-            let before = if place == 0 { " to" } else { "," };
-            let _ = write!(note, "{before} {}", LinkName::from(link));
+/// One worker's part of all running captures.
+#[derive(Default)]
+pub(crate) struct CaptureTap {
+    /// By an id that the control thread chooses.
+    running: BTreeMap<u64, Capture>,
+    interface_names: BTreeMap<InterfaceId, String>,
+    totals: CaptureCounts,
+}
+
+impl CaptureTap {
+    #[inline]
+    pub(super) fn is_active(&self) -> bool {
+        !self.running.is_empty()
+    }
+
+    pub(crate) fn set_interface_name(&mut self, id: InterfaceId, name: String) {
+        self.interface_names.insert(id, name);
+    }
+
+    /// The counts of all captures so far, including those that have ended.
+    pub(crate) fn totals(&self) -> CaptureCounts {
+        self.totals
+    }
+
+    pub(crate) fn start(&mut self, id: u64, filter: Filter, socket: Arc<OwnedFd>) {
+        let capture = Capture {
+            filter,
+            socket,
+            buffer: Vec::new(),
+            buffered: 0,
+            counts: CaptureCounts::default(),
+        };
+        self.running.insert(id, capture);
+    }
+
+    /// Also returns the socket, because closing a client's socket can block.
+    pub(crate) fn stop(&mut self, id: u64) -> Option<(CaptureCounts, Arc<OwnedFd>)> {
+        self.flush();
+        let capture = self.running.remove(&id)?;
+        Some((capture.counts, capture.socket))
+    }
+
+    /// `frame` has no VLAN tag. The record gets the one in `meta`.
+    pub(super) fn record(
+        &mut self,
+        meta: FrameMeta,
+        trace: &Trace<'_>,
+        frame: &Frame,
+        pool: &mut Pool,
+    ) {
+        let name = self.interface_names.get(&meta.interface);
+        let name = name.map_or("", String::as_str);
+        let all = self.running.values_mut();
+        let matching = Vec::from_iter(all.filter(|it| matches(&it.filter, name, trace, frame)));
+        if matching.is_empty() {
+            return;
         }
-        let _ = write!(note, ": {reason}");
-        if let Some(later) = self.dropped.filter(|later| later.name() != reason) {
-            let _ = write!(note, "; drop: {}", later.name());
+        let tagged_copy = |tag: Tag| tag.put(pool.copy(frame, frame.offload), pool);
+        let tagged = meta.tag.and_then(tagged_copy);
+        let bytes = tagged.as_ref().unwrap_or(frame);
+        let (source, note) = (format!("{name}:{}", trace.from), trace.note());
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        for capture in matching {
+            let snap_length = capture.filter.snap_length.unwrap_or(u32::MAX);
+            let record = Record {
+                time,
+                length: bytes.len() as u32,
+                inbound: trace.from == LinkName::Nic,
+                source: &source,
+                note: &note,
+                bytes: &bytes[..bytes.len().min(snap_length as usize)],
+            };
+            record.append_to(&mut capture.buffer);
+            capture.buffered += 1;
+            if capture.buffer.len() >= BATCH_LEN {
+                capture.flush(&mut self.totals);
+            }
         }
-        note
+        tagged.into_iter().for_each(|copy| pool.recycle(copy));
+    }
+
+    #[inline]
+    pub(super) fn flush(&mut self) {
+        for capture in self.running.values_mut() {
+            capture.flush(&mut self.totals);
+        }
     }
 }
 
-fn admits(filter: &Filter, interface: &str, sighting: &Sighting<'_>, frame: &[u8]) -> bool {
-    fn any<T>(list: &[T], test: impl Fn(&T) -> bool) -> bool {
+fn matches(filter: &Filter, interface: &str, trace: &Trace<'_>, frame: &[u8]) -> bool {
+    fn empty_or_any<T>(list: &[T], test: impl Fn(&T) -> bool) -> bool {
         list.is_empty() || list.iter().any(test)
     }
-    let links = || (sighting.to.iter().map(|&to| to.into())).chain([sighting.from]);
+    let has_link =
+        |&link: &LinkName| trace.from == link || trace.to.iter().any(|&to| link == to.into());
     let has_port = |&port: &u16| match Packet::parse(frame).map(|packet| packet.content) {
         Ok(Content::Ip(ip)) if protocol::has_ports(ip.protocol) => {
             [ip.source_port, ip.destination_port].contains(&port)
         }
         _ => false,
     };
-    (!filter.dropped || sighting.dropped.is_some())
-        && any(&filter.interfaces, |name| name == interface)
-        && any(&filter.links, |&link| links().any(|other| other == link))
-        && any(&filter.hosts, |hosts| {
-            (addresses(frame).into_iter().flatten()).any(|address| hosts.contains(&address))
+    (!filter.dropped || trace.dropped.is_some())
+        && empty_or_any(&filter.interfaces, |name| name == interface)
+        && empty_or_any(&filter.links, has_link)
+        && empty_or_any(&filter.hosts, |hosts| {
+            addresses(frame).is_some_and(|both| both.iter().any(|it| hosts.contains(it)))
         })
-        && any(&filter.ports, has_port)
+        && empty_or_any(&filter.ports, has_port)
 }
 
-/// The source and the destination, even of a frame that the parser refuses.
+/// The source and destination of an IPv4, ARP or IPv6 frame, even one that the parser rejects.
 fn addresses(frame: &[u8]) -> Option<[IpAddr; 2]> {
     let v4 = |at: usize| Some(IpAddr::from(*frame.get(at..)?.first_chunk::<4>()?));
     let v6 = |at: usize| Some(IpAddr::from(*frame.get(at..)?.first_chunk::<16>()?));

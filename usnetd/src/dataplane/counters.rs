@@ -1,29 +1,29 @@
-//! The count of what was sent and dropped, on each interface and each link.
+//! A worker's frame counters, for each interface and each link. Reports add up those of all workers.
 
-use std::iter::Sum;
+use std::iter::{Sum, zip};
 
 use usnet_control::Traffic;
 
 use crate::switch::{DropReason, Link};
 
-/// What has become of one interface's frames.
+/// The counters of one interface.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Counts {
-    /// On the NIC link, the host link, and all endpoints together.
+pub struct InterfaceCounters {
+    /// Frames on the NIC link, on the host link, and on all endpoints together.
     pub traffic: [Traffic; 3],
-    /// Those that the switch answered itself.
+    /// Frames that the switch answered itself.
     pub answered: u64,
     drops: [u64; DropReason::ALL.len()],
 }
 
-impl Counts {
+impl InterfaceCounters {
     #[inline]
-    pub(super) fn drop(&mut self, reason: DropReason, frames: u64) {
+    pub(super) fn count_drops(&mut self, reason: DropReason, frames: u64) {
         self.drops[reason as usize] += frames;
     }
 
     #[inline]
-    pub(super) fn on(&mut self, link: Link) -> &mut Traffic {
+    pub(super) fn traffic_on(&mut self, link: Link) -> &mut Traffic {
         &mut self.traffic[match link {
             Link::Nic => 0,
             Link::Host => 1,
@@ -31,25 +31,25 @@ impl Counts {
         }]
     }
 
-    /// A reason whose count has grown.
+    /// The first drop reason whose counter has changed since `before`.
     pub(super) fn dropped_since(&self, before: &Self) -> Option<DropReason> {
-        let mut reasons = DropReason::ALL.iter().map(|&(reason, _)| reason);
-        reasons.find(|&reason| self.drops[reason as usize] != before.drops[reason as usize])
+        let index = zip(self.drops, before.drops).position(|(now, then)| now != then)?;
+        Some(DropReason::ALL[index].0)
     }
 
-    /// The name of every reason, and how many frames were dropped for it.
-    pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        DropReason::ALL
-            .iter()
-            .map(|&(reason, name)| (name, self.drops[reason as usize]))
+    /// The name of every drop reason, with its count.
+    pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        zip(DropReason::ALL, self.drops).map(|(&(_, name), count)| (name, count))
     }
 }
 
-/// What has become of one link's frames.
+/// The counters of one link.
 #[derive(Clone, Copy, Default)]
-pub(super) struct LinkCounts {
-    pub(super) frames: Traffic,
-    pub(super) dropped: Traffic,
+pub struct LinkCounters {
+    /// Frames taken from the link, and frames enqueued on it.
+    pub frames: Traffic,
+    /// Frames from the link that the switch refused, and frames for it that were lost.
+    pub dropped: Traffic,
 }
 
 fn add(total: &mut Traffic, part: Traffic) {
@@ -57,23 +57,23 @@ fn add(total: &mut Traffic, part: Traffic) {
     total.sent += part.sent;
 }
 
-impl Sum for Counts {
+impl Sum for InterfaceCounters {
     fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |mut all, part| {
-            all.answered += part.answered;
-            (all.traffic.iter_mut().zip(part.traffic)).for_each(|(all, part)| add(all, part));
-            (all.drops.iter_mut().zip(part.drops)).for_each(|(all, part)| *all += part);
-            all
+        parts.fold(Self::default(), |mut total, part| {
+            total.answered += part.answered;
+            zip(&mut total.traffic, part.traffic).for_each(|(total, part)| add(total, part));
+            zip(&mut total.drops, part.drops).for_each(|(total, part)| *total += part);
+            total
         })
     }
 }
 
-impl Sum for LinkCounts {
+impl Sum for LinkCounters {
     fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |mut all, part| {
-            add(&mut all.frames, part.frames);
-            add(&mut all.dropped, part.dropped);
-            all
+        parts.fold(Self::default(), |mut total, part| {
+            add(&mut total.frames, part.frames);
+            add(&mut total.dropped, part.dropped);
+            total
         })
     }
 }

@@ -1,174 +1,189 @@
-//! The threads that forward. They wait for nothing but frames, and no client can make them wait.
+//! The worker threads: their event loop, and the handle through which the control thread runs jobs on them.
 
 use std::convert::Infallible;
-use std::io;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, mpsc};
+use std::rc::Rc;
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
+use std::{io, mem, thread, vec};
 
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use usnet_devices::queue::{BusyPoll, Queues};
-use usnet_sys::{Context, Notifier, Poller};
+use usnet_sys::{Context, Notifier};
 
-use super::{Mail, Pace, Plane, Share};
+use super::worker::{Activity, Worker, WorkerQueues};
 use crate::ipc::ForwarderConfig;
-use crate::switch::{InterfaceId, Link, Seconds, Switch};
+use crate::switch::{EndpointId, InterfaceId, Link, Seconds, Switch};
 
-const JOBS: u64 = u64::MAX;
-const MAIL: u64 = u64::MAX - 1;
+const JOB_TOKEN: u64 = u64::MAX;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
-const STALL_RETRY: Duration = Duration::from_millis(1);
+/// How often a drain is resumed after it has stopped for congested hand-off queues.
+const MAX_DRAIN_ROUNDS: usize = 8;
 
-type Job = Box<dyn FnOnce(&mut Plane, Seconds) + Send>;
+type Job = Box<dyn FnOnce(&mut Worker, Seconds) + Send>;
 
-/// The control thread's handle on the forwarding threads. What it changes in one worker's switch it
-/// changes in all, so that they stay alike but for their flows and counts.
-pub(super) struct Workers(Vec<(mpsc::SyncSender<Job>, Notifier)>);
+/// The control thread's handle on the workers.
+///
+/// A job runs between two iterations of a worker's event loop, and the caller waits for its result.
+/// Every change to a switch must be made on all workers, so that they differ only in flows and counters.
+#[derive(Clone)]
+pub struct Workers(Rc<[(mpsc::SyncSender<Job>, Notifier)]>);
 
 impl Workers {
-    /// Starts forwarding. If that ever stops, the process exits. `on_asking` makes each an alarm.
-    pub(super) fn start(
-        policy: &ForwarderConfig,
-        on_asking: impl Fn() -> io::Result<Notifier>,
+    /// Starts the threads. If one of them fails, the process exits, and the supervisor replaces it.
+    pub(crate) fn start(
+        config: &ForwarderConfig,
+        bind_notifier: impl Fn() -> io::Result<Notifier>,
     ) -> io::Result<Self> {
-        let pollers = (0..policy.settings.workers).map(|_| Poller::new().map(Arc::new));
-        let pollers = pollers.collect::<io::Result<Vec<_>>>()?;
-        let alarms = pollers.iter().map(|poller| Notifier::new(poller, MAIL));
-        let mails = Mail::between(alarms.collect::<Result<_, _>>()?);
-        let lull = BusyPoll::new(if policy.busy_poll {
-            Duration::MAX
-        } else {
-            BusyPoll::LONGEST
+        let busy_poll = BusyPoll::new(match config.busy_poll {
+            true => Duration::MAX,
+            false => BusyPoll::LONGEST,
         });
+        let settings = config.settings;
+        let switches = (0..settings.workers).map(|number| Switch::for_worker(settings, number));
         let (start, mut handles) = (Instant::now(), Vec::new());
-        for (number, (poller, mail)) in pollers.into_iter().zip(mails).enumerate() {
-            let switch = Switch::for_worker(policy.settings, number);
-            let mut plane = Plane::new(switch, Arc::clone(&poller), mail, lull, Some(on_asking()?));
-            let (jobs, inbox) = mpsc::sync_channel(1);
-            handles.push((jobs, Notifier::new(&poller, JOBS)?));
-            let work = move || {
-                let run = AssertUnwindSafe(|| run(&mut plane, &poller, &inbox, start));
+        for mut worker in Worker::new_group(switches, busy_poll, || bind_notifier().map(Some))? {
+            let (sender, jobs) = mpsc::sync_channel(1);
+            handles.push((sender, Notifier::new(worker.poller(), JOB_TOKEN)?));
+            let thread = thread::Builder::new().name("usnetd-worker".into());
+            thread.spawn(move || {
+                let run = AssertUnwindSafe(|| event_loop(&mut worker, &jobs, start));
                 if let Ok(Err(error)) = panic::catch_unwind(run) {
                     tracing::error!("forwarding failed: {error}");
                 }
                 std::process::exit(1);
-            };
-            std::thread::Builder::new()
-                .name("usnetd-worker".into())
-                .spawn(work)?;
+            })?;
         }
-        let workers = Self(handles);
-        for (number, &processor) in (0..workers.count()).zip(policy.processors.iter().cycle()) {
+        let workers = Self(handles.into());
+        for (number, &cpu) in (0..workers.count()).zip(config.processors.iter().cycle()) {
             let pinned = workers.one(number, move |_, _| {
                 let mut set = CpuSet::new();
-                set.set(processor)
-                    .and_then(|()| sched_setaffinity(Pid::from_raw(0), &set))
+                set.set(cpu)?;
+                sched_setaffinity(Pid::from_raw(0), &set)
             });
-            pinned.context(format_args!("pinning a worker to processor {processor}"))?;
+            pinned.context(format_args!("pinning a worker to processor {cpu}"))?;
         }
         Ok(workers)
     }
 
-    pub(super) fn count(&self) -> usize {
+    pub(crate) fn count(&self) -> usize {
         self.0.len()
     }
 
-    fn begin<T: Send + 'static>(
+    /// Sends a job, and returns a function that waits for its result.
+    fn submit<T: Send + 'static>(
         &self,
         number: usize,
-        job: impl FnOnce(&mut Plane, Seconds) -> T + Send + 'static,
+        job: impl FnOnce(&mut Worker, Seconds) -> T + Send + 'static,
     ) -> impl FnOnce() -> T {
-        let ((jobs, alarm), (reply, result)) = (&self.0[number], mpsc::sync_channel(1));
-        let _ = jobs.send(Box::new(move |plane, now| {
-            let _ = reply.send(job(plane, now));
+        let ((jobs, notifier), (reply, result)) = (&self.0[number], mpsc::sync_channel(1));
+        let _ = jobs.send(Box::new(move |worker, now| {
+            let _ = reply.send(job(worker, now));
         }));
-        alarm.notify();
-        move || result.recv().expect("the process ends with any worker")
+        notifier.notify();
+        move || result.recv().expect("the process exits with any worker")
     }
 
-    /// Runs `job` between two rounds of one worker, and waits for its result.
-    pub(super) fn one<T: Send + 'static>(
+    /// Runs `job` on one worker.
+    pub(crate) fn one<T: Send + 'static>(
         &self,
         number: usize,
-        job: impl FnOnce(&mut Plane, Seconds) -> T + Send + 'static,
+        job: impl FnOnce(&mut Worker, Seconds) -> T + Send + 'static,
     ) -> T {
-        self.begin(number, job)()
+        self.submit(number, job)()
     }
 
-    /// The same on each worker, with their results in order.
-    pub(super) fn each<T: Send + 'static>(
+    /// Runs `job` on all workers in parallel, and returns the result of each.
+    pub(crate) fn each<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Plane, Seconds) -> T + Clone + Send + 'static,
-    ) -> Vec<T> {
-        let begun = Vec::from_iter((0..self.count()).map(|number| self.begin(number, job.clone())));
-        begun.into_iter().map(|result| result()).collect()
+        job: impl FnOnce(&mut Worker, Seconds) -> T + Clone + Send + 'static,
+    ) -> vec::IntoIter<T> {
+        let waits =
+            Vec::from_iter((0..self.count()).map(|number| self.submit(number, job.clone())));
+        Vec::from_iter(waits.into_iter().map(|wait| wait())).into_iter()
     }
 
-    /// The same for a change whose result is the same on all.
-    pub(super) fn all<T: Send + 'static>(
+    /// Runs a job whose result is the same on all workers, and returns that result.
+    pub fn all<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Plane, Seconds) -> T + Clone + Send + 'static,
+        job: impl FnOnce(&mut Worker, Seconds) -> T + Clone + Send + 'static,
     ) -> T {
-        self.each(job).swap_remove(0)
+        self.each(job).next().expect("there is a worker")
     }
 
-    /// Gives a link further queues, of which the first goes to the worker that `first` comes to.
-    pub(super) fn add(
+    /// Distributes a link's new queues, starting with worker `first` modulo the number of workers.
+    pub(crate) fn add_queues(
         &self,
         interface: InterfaceId,
         link: Link,
         queues: Queues,
         first: usize,
     ) -> io::Result<()> {
-        let shares = Share::deal(queues, first, self.count())
-            .into_iter()
-            .enumerate();
-        let add =
-            |(number, share)| self.one(number, move |plane, _| plane.add(interface, link, share));
-        Vec::from_iter(shares.map(add)).into_iter().collect()
+        let parts = WorkerQueues::distribute(queues, first, self.count());
+        // Every worker gets its part even after an error, so that they agree on the link's queues.
+        let mut result = Ok(());
+        for (number, part) in parts.into_iter().enumerate() {
+            let add = move |worker: &mut Worker, _| worker.add_queues(interface, link, part);
+            result = result.and(self.one(number, add));
+        }
+        result
+    }
+
+    /// Forwards what an endpoint has sent so far. Call this before the endpoint loses a claim, or its
+    /// last frames would be dropped as spoofed.
+    pub(crate) fn drain(&self, id: EndpointId) {
+        for _ in 0..MAX_DRAIN_ROUNDS {
+            let mut finished = self.each(move |worker, now| worker.drain(id, now));
+            // A frame can be handed off twice: to be classified, and then to be transmitted.
+            if self.count() > 1 {
+                self.all(Worker::catch_up);
+                self.all(Worker::catch_up);
+            }
+            if finished.all(|is_finished| is_finished) {
+                break;
+            }
+        }
     }
 }
 
-fn run(
-    plane: &mut Plane,
-    poller: &Poller,
+fn event_loop(
+    worker: &mut Worker,
     jobs: &mpsc::Receiver<Job>,
     start: Instant,
 ) -> io::Result<Infallible> {
-    let (mut timeout, mut swept, mut expiring) = (Some(Duration::ZERO), 0, false);
-    let (mut job, mut next_job) = (None::<Job>, Duration::ZERO);
+    let mut timeout = Some(Duration::ZERO);
+    let (mut last_sweep, mut needs_sweep) = (0, false);
+    let (mut job, mut next_job_at) = (None::<Job>, Duration::ZERO);
     loop {
-        let tokens = poller.wait(timeout)?;
+        let tokens = worker.poller().wait(timeout)?;
         let time = start.elapsed();
         let now = time.as_secs() as Seconds;
         for token in tokens {
-            expiring = true;
+            needs_sweep = true;
             match token {
-                JOBS => job = job.or_else(|| jobs.try_recv().ok()),
-                MAIL => {}
-                source => plane.wake(source),
+                JOB_TOKEN => job = job.or_else(|| jobs.try_recv().ok()),
+                _ => worker.wake(token),
             }
         }
-        // Jobs get a quarter of the time at most, however long clients contrive to make them.
-        if let Some(job) = job.take_if(|_| time >= next_job) {
-            job(plane, now);
-            next_job = time + 4 * (start.elapsed() - time);
+        // Jobs get at most a quarter of the worker's time, so clients cannot use them to stall it.
+        if let Some(job) = job.take_if(|_| time >= next_job_at) {
+            job(worker, now);
+            next_job_at = time + 4 * (start.elapsed() - time);
         }
-        let pace = plane.round(time);
-        if std::mem::replace(&mut swept, now) != now {
-            expiring = plane.switch().sweep(now) || pace != Pace::Asleep;
+        let activity = worker.poll(time);
+        if mem::replace(&mut last_sweep, now) != now {
+            needs_sweep = worker.switch().sweep(now) || activity != Activity::Idle;
         }
-        if pace == Pace::Polling {
-            std::thread::yield_now();
+        if activity == Activity::Polling {
+            thread::yield_now();
         }
-        let wanted = [
-            (pace != Pace::Asleep).then_some(Duration::ZERO),
-            job.as_ref().map(|_| next_job - time),
-            plane.deadline().map(|at| at.saturating_sub(time)),
-            plane.is_stalled().then_some(STALL_RETRY),
-            expiring.then_some(SWEEP_INTERVAL),
+        let timeouts = [
+            (activity != Activity::Idle).then_some(Duration::ZERO),
+            job.as_ref().map(|_| next_job_at - time),
+            worker.timeout(time),
+            needs_sweep.then_some(SWEEP_INTERVAL),
         ];
-        timeout = wanted.into_iter().flatten().min();
+        timeout = timeouts.into_iter().flatten().min();
     }
 }

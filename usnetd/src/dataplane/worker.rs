@@ -1,436 +1,311 @@
-//! Moves one worker's frames on all interfaces: a batch from each of its queues in turn.
+//! One worker: an iteration of its event loop, and the operations that the control thread runs on it.
 
-use std::collections::BTreeMap;
 use std::io;
-use std::mem;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::mpsc;
 use std::time::Duration;
 
-use crate::host::probe_socket::ProbeSocket;
 use usnet_devices::queue::{BusyPoll, Queues, Receive};
-use usnet_packet::Batch;
-use usnet_packet::Pool;
-use usnet_packet::Tuple;
+use usnet_packet::{Batch, Mac, Tuple};
 use usnet_sys::{Notifier, Poller};
 
-use super::capture::Captures;
-use super::counts::{Counts, LinkCounts};
-use super::dispatch::Dispatch;
-use super::firewall::{self, Firewall};
-use super::mail::Mail;
-use super::outlet::{Carrier, Outlets, Way};
-use crate::switch::{DropReason, EndpointId, InterfaceId, Link, Rights, Seconds, Switch};
+use super::capture::CaptureTap;
+use super::counters::{InterfaceCounters, LinkCounters};
+use super::dispatch::{Dispatcher, held_frames};
+use super::firewall::{self, Decision, HostFirewall};
+use super::handoff::Handoff;
+use super::meta::FrameMeta;
+use super::receive::{OnFailure, Receiver};
+use super::transmit::{InterfaceConfig, TxQueue};
+use crate::host::probe_socket::ProbeSocket;
+use crate::switch::{
+    DropReason, EndpointId, FirewallQuery, InterfaceId, Link, Rights, Seconds, Switch,
+};
 
-/// How many frames the mail of a round may make, for each other worker. That is a turn for what comes
-/// from its NIC, the kernel and two endpoints, so that mail does not starve this worker's own queues.
-const MAIL_SHARE: usize = 4 * Batch::MAX_FRAMES;
-/// The most batches taken from an endpoint out of turn, before it gives something up.
-const MAX_DRAIN: usize = 64;
-/// The longest that an endpoint waits for a turn because another worker has fallen behind.
-const MAX_HOLD: Duration = Duration::from_millis(1);
-
-/// Called if an endpoint's channel breaks.
-pub type OnFailure = Arc<dyn Fn(io::Error) + Send + Sync>;
+/// The epoll token of the hand-off notifier. The firewall's tokens are below it, and those of receive
+/// queues count up from zero.
+const HANDOFF_TOKEN: u64 = u64::MAX - 1;
+/// How many handed-off frames an iteration handles for each other worker: one batch each from its
+/// NIC, the kernel and two endpoints. The limit keeps hand-offs from starving this worker's own queues.
+const HANDOFF_BUDGET: usize = 4 * Batch::MAX_FRAMES;
+/// How soon a flush is repeated that a device did not finish.
+const FLUSH_RETRY: Duration = Duration::from_millis(1);
 
 /// One worker's part of a link's queues.
 #[derive(Default)]
-pub struct Share {
+pub struct WorkerQueues {
     receive: Vec<Box<dyn Receive>>,
-    transmit: Vec<Way>,
+    transmit: Vec<TxQueue>,
 }
 
-impl Share {
-    /// Deals queues out to so many workers in turn, beginning with the one that `first` comes to.
-    pub fn deal(queues: Queues, first: usize, workers: usize) -> Vec<Self> {
-        let mut shares = Vec::from_iter((0..workers).map(|_| Self::default()));
-        for (place, queue) in (first..).zip(queues.receive) {
-            shares[place % workers].receive.push(queue);
+impl WorkerQueues {
+    /// Assigns queues to workers round-robin, starting with worker `first % workers`.
+    pub fn distribute(queues: Queues, first: usize, workers: usize) -> Vec<Self> {
+        let mut parts = Vec::from_iter((0..workers).map(|_| Self::default()));
+        for (index, queue) in (first..).zip(queues.receive) {
+            parts[index % workers].receive.push(queue);
         }
-        for (place, queue) in (first..).zip(queues.transmit) {
-            let (owner, mut queue) = (place % workers, Some(queue));
-            for (worker, share) in shares.iter_mut().enumerate() {
-                let own = queue.take_if(|_| worker == owner);
-                share.transmit.push(own.map_or(Way::By(owner), Way::Own));
+        for (index, queue) in (first..).zip(queues.transmit) {
+            let (owner, mut queue) = (index % workers, Some(queue));
+            for (worker, part) in parts.iter_mut().enumerate() {
+                let local = queue.take_if(|_| worker == owner).map(TxQueue::local);
+                part.transmit.push(local.unwrap_or(TxQueue::Remote(owner)));
             }
         }
-        shares
+        parts
     }
 }
 
-/// What a round has left.
+/// What a worker should do after an iteration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pace {
-    /// There is more to do.
+pub enum Activity {
+    /// Go on at once, since there is more work.
     Busy,
-    /// There may be in a moment. Other threads can have the processor meanwhile.
+    /// Yield the CPU and poll again, since more work is likely.
     Polling,
-    /// The poller will tell when there is.
-    Asleep,
+    /// Sleep until epoll reports work.
+    Idle,
 }
 
-struct Source {
-    interface: InterfaceId,
-    from: Link,
-    queue: Box<dyn Receive>,
-    /// Whether it is in the list of sources that get a turn.
-    awake: bool,
-    /// How many frames it gets in a turn.
-    share: usize,
-    /// When its last turn was, if it is an endpoint and that made mail.
-    posted_at: Option<Duration>,
-    lull: BusyPoll,
+/// The state of one forwarding thread.
+pub struct Worker {
+    poller: Poller,
+    rx: Receiver,
+    dispatcher: Dispatcher,
+    handoff_busy_poll: BusyPoll,
 }
 
-/// The switch and its links.
-pub struct Plane {
-    dispatch: Dispatch,
-    poller: Arc<Poller>,
-    /// A source's token is its index.
-    sources: Vec<Option<Source>>,
-    /// Only these cost anything in a round.
-    awake: Vec<usize>,
-    on_failure: BTreeMap<EndpointId, OnFailure>,
-    batch: Batch,
-    /// What each source begins with, and that of the mail.
-    lull: BusyPoll,
-    mail_lull: BusyPoll,
-}
-
-impl Plane {
-    /// A plane without links. `poller` will report tokens that are to be passed to [`Self::wake`].
-    /// `on_asking` rings when there are [questions](Self::questions).
-    pub fn new(
-        switch: Switch,
-        poller: Arc<Poller>,
-        mail: Mail,
-        lull: BusyPoll,
-        on_asking: Option<Notifier>,
-    ) -> Self {
-        Self {
-            dispatch: Dispatch {
-                switch,
-                outlets: Outlets::new(mail),
-                pool: Pool::default(),
-                captures: Captures::default(),
-                firewall: None,
-                hops: Vec::with_capacity(Batch::MAX_FRAMES),
-                strays: Vec::new(),
-                staying: Vec::new(),
-                unpacked: Vec::new(),
-                asking: BTreeMap::new(),
-                on_asking,
-            },
+impl Worker {
+    /// One worker for each switch, connected by hand-off queues and without links. Each uses its
+    /// `bind_notifier` when a flow needs a bind authorisation.
+    pub fn new_group(
+        switches: impl Iterator<Item = Switch>,
+        busy_poll: BusyPoll,
+        bind_notifier: impl Fn() -> io::Result<Option<Notifier>>,
+    ) -> io::Result<Vec<Self>> {
+        let (mut parts, mut notifiers) = (Vec::new(), Vec::new());
+        for switch in switches {
+            let poller = Poller::new()?;
+            notifiers.push(Notifier::new(&poller, HANDOFF_TOKEN)?);
+            parts.push((switch, poller, bind_notifier()?));
+        }
+        let new = |((switch, poller, bind_notifier), handoff)| Self {
             poller,
-            sources: Vec::new(),
-            awake: Vec::new(),
-            on_failure: BTreeMap::new(),
-            batch: Batch::default(),
-            lull,
-            mail_lull: lull,
+            rx: Receiver::new(busy_poll),
+            dispatcher: Dispatcher::new(switch, handoff, bind_notifier),
+            handoff_busy_poll: busy_poll,
+        };
+        Ok(parts
+            .into_iter()
+            .zip(Handoff::connect(notifiers))
+            .map(new)
+            .collect())
+    }
+
+    pub(super) fn poller(&self) -> &Poller {
+        &self.poller
+    }
+
+    /// Notes that epoll has reported `token`.
+    pub fn wake(&mut self, token: u64) {
+        match (token, &mut self.dispatcher.firewall) {
+            (HANDOFF_TOKEN, _) => {}
+            (firewall::FIRST_TOKEN.., Some(firewall)) => firewall.wake(token),
+            _ => self.rx.activate(token as usize),
         }
     }
 
-    /// Decides where frames go.
+    /// Runs one iteration of the event loop. `time` is monotonic.
+    pub fn poll(&mut self, time: Duration) -> Activity {
+        let (dispatcher, now) = (&mut self.dispatcher, time.as_secs() as Seconds);
+        if let Some(firewall) = &mut dispatcher.firewall {
+            firewall.receive(&mut dispatcher.switch, &dispatcher.tx, time);
+        }
+        held_frames::apply_firewall_decisions(dispatcher, now);
+
+        let budget = HANDOFF_BUDGET * dispatcher.tx.handoff().other_workers().count();
+        let had_handoffs = dispatcher.receive_handoffs(budget, now);
+        held_frames::apply_firewall_decisions(dispatcher, now);
+        let has_backlog = self.rx.poll(dispatcher, time);
+
+        dispatcher.switch.end_admission();
+        dispatcher.deliver_firewall_events();
+        if let Some(firewall) = &mut dispatcher.firewall {
+            firewall.send(
+                &dispatcher.switch,
+                &mut dispatcher.tx,
+                &mut dispatcher.pool,
+                time,
+            );
+        }
+        held_frames::apply_firewall_decisions(dispatcher, now);
+        dispatcher.send_resets(now);
+        dispatcher.flush();
+        dispatcher.capture.flush();
+
+        let expects_handoffs = self.handoff_busy_poll.should_poll(had_handoffs, time);
+        if has_backlog || dispatcher.switch.has_resets_due(now) {
+            Activity::Busy
+        } else if expects_handoffs || self.rx.has_active_queues() {
+            Activity::Polling
+        } else if dispatcher.tx.handoff().prepare_to_sleep() {
+            Activity::Idle
+        } else {
+            Activity::Busy
+        }
+    }
+
+    /// The longest that an idle worker may sleep, if there is a limit.
+    pub(super) fn timeout(&self, time: Duration) -> Option<Duration> {
+        let deadline = self
+            .dispatcher
+            .firewall
+            .as_ref()
+            .and_then(|it| it.deadline());
+        let firewall = deadline.map(|at| at.saturating_sub(time));
+        let flush = self.dispatcher.tx.is_stalled().then_some(FLUSH_RETRY);
+        firewall.into_iter().chain(flush).min()
+    }
+
+    /// The worker's own switch.
     pub fn switch(&mut self) -> &mut Switch {
-        &mut self.dispatch.switch
+        &mut self.dispatcher.switch
     }
 
-    pub(super) fn captures(&mut self) -> &mut Captures {
-        &mut self.dispatch.captures
+    pub(crate) fn capture(&mut self) -> &mut CaptureTap {
+        &mut self.dispatcher.capture
     }
 
-    pub(super) fn dispatch(&mut self) -> &mut Dispatch {
-        &mut self.dispatch
+    /// Adds or changes an interface. `None` removes it, and resets its counters.
+    pub fn set_interface(&mut self, id: InterfaceId, config: Option<InterfaceConfig>) {
+        self.dispatcher.tx.set_interface(id, config);
     }
 
-    /// From now on the host's firewall is asked about new flows, unless the `supervisor` says that it has no rules.
-    pub(super) fn connect_firewall(
+    /// Adds queues to a link.
+    pub fn add_queues(
         &mut self,
-        key: u32,
-        supervisor: OwnedFd,
-        probe_sockets: Vec<(ProbeSocket, OwnedFd)>,
+        interface: InterfaceId,
+        link: Link,
+        queues: WorkerQueues,
     ) -> io::Result<()> {
-        let dispatch = &mut self.dispatch;
-        dispatch.switch.set_firewall_active(true);
-        dispatch.firewall = Some(Firewall::new(
-            key,
-            &dispatch.switch,
-            supervisor,
-            probe_sockets,
-            &self.poller,
-        )?);
-        Ok(())
+        self.dispatcher
+            .tx
+            .add_queues(interface, link, queues.transmit);
+        let mut receive = queues.receive.into_iter();
+        receive.try_for_each(|queue| self.rx.add_queue(interface, link, queue, &self.poller))
     }
 
-    pub(super) fn counts_of(&mut self, interface: InterfaceId, link: Link) -> &mut LinkCounts {
-        self.dispatch.outlets.counts_of(interface, link)
-    }
-
-    /// Says how an interface's frames travel. Without a carrier it is gone, and so are its counts.
-    pub fn set_carrier(&mut self, interface: InterfaceId, carrier: Option<Carrier>) {
-        self.dispatch.outlets.carriers[interface.0] = carrier;
-        if carrier.is_none() {
-            self.dispatch.outlets.counts[interface.0] = Counts::default();
-        }
-    }
-
-    /// Gives a link further queues.
-    pub fn add(&mut self, interface: InterfaceId, from: Link, queues: Share) -> io::Result<()> {
-        self.dispatch.outlets.add(interface, from, queues.transmit);
-        for queue in queues.receive {
-            let free = self.sources.iter().position(Option::is_none);
-            let index = free.unwrap_or(self.sources.len());
-            self.sources
-                .resize_with(self.sources.len().max(index + 1), || None);
-            self.poller.watch(queue.readiness(), index as u64)?;
-            self.sources[index] = Some(Source {
-                interface,
-                from,
-                queue,
-                awake: false,
-                share: Batch::MAX_FRAMES,
-                posted_at: None,
-                lull: self.lull,
-            });
-            self.wake(index as u64);
-        }
-        Ok(())
-    }
-
-    /// Takes a link's queues away, and returns them, since they are slow to drop.
-    pub fn remove(&mut self, interface: InterfaceId, link: Link) -> Queues {
-        let is_it = |source: &mut Source| (source.interface, source.from) == (interface, link);
-        let sources = self
-            .sources
-            .iter_mut()
-            .filter_map(|slot| slot.take_if(is_it));
-        let receive: Vec<_> = sources.map(|source| source.queue).collect();
-        receive
-            .iter()
-            .for_each(|queue| self.poller.unwatch(queue.readiness()));
-        self.awake.retain(|&index| self.sources[index].is_some());
-        if let Link::Endpoint(endpoint) = link {
-            self.dispatch.asking.remove(&endpoint);
+    /// Removes a link's queues. They are slow to close, so they are returned for another thread to drop.
+    pub(crate) fn remove_queues(&mut self, interface: InterfaceId, link: Link) -> Queues {
+        if let Link::Endpoint(id) = link {
+            self.dispatcher.pending_binds.remove_endpoint(id);
         }
         Queues {
-            receive,
-            transmit: self.dispatch.outlets.remove(interface, link),
+            receive: self.rx.remove_queues(interface, link, &self.poller),
+            transmit: self.dispatcher.tx.remove_queues(interface, link),
         }
     }
 
-    /// Adds an endpoint. All workers must have done so before any is given its queues.
+    /// Adds an endpoint. Every worker must know it before any worker gets its queues.
     pub fn attach(
         &mut self,
         interface: InterfaceId,
         rights: Rights,
         on_failure: Option<OnFailure>,
     ) -> EndpointId {
-        let endpoint = self.switch().attach(interface, rights);
-        self.dispatch
-            .outlets
-            .add(interface, Link::Endpoint(endpoint), Vec::new());
-        self.on_failure
-            .extend(on_failure.map(|on_failure| (endpoint, on_failure)));
-        endpoint
+        let id = self.switch().attach(interface, rights);
+        self.dispatcher
+            .tx
+            .add_queues(interface, Link::Endpoint(id), Vec::new());
+        self.rx.set_on_failure(id, on_failure);
+        id
     }
 
-    /// Removes an endpoint and its claims, and returns its channel.
-    pub fn detach(&mut self, interface: InterfaceId, endpoint: EndpointId, now: Seconds) -> Queues {
-        self.switch().detach(endpoint, now);
-        self.on_failure.remove(&endpoint);
-        *self.counts_of(interface, Link::Endpoint(endpoint)) = LinkCounts::default();
-        self.remove(interface, Link::Endpoint(endpoint))
+    /// Removes an endpoint with its claims, and returns its queues.
+    pub fn detach(&mut self, interface: InterfaceId, id: EndpointId, now: Seconds) -> Queues {
+        self.switch().detach(id, now);
+        self.rx.set_on_failure(id, None);
+        *self.link_counters(interface, Link::Endpoint(id)) = LinkCounters::default();
+        self.remove_queues(interface, Link::Endpoint(id))
     }
 
-    /// Forwards what an endpoint has sent so far, while it still has the claims to send it; and what
-    /// the kernel has, which may be the endpoint's looped copies. Returns `false` if it has stopped
-    /// for the other workers to [catch up](Self::catch_up).
-    pub(super) fn drain(&mut self, endpoint: EndpointId, now: Seconds) -> bool {
-        for link in [Link::Endpoint(endpoint), Link::Host] {
-            let mut turns = 0..MAX_DRAIN;
-            for index in 0..self.sources.len() {
-                let source = self.sources[index].as_ref();
-                if source.is_none_or(|source| source.from != link) {
-                    continue;
-                }
-                self.wake(index as u64);
-                // An error comes again in its regular turn.
-                while turns.next().is_some()
-                    && matches!(self.take_turn(index, false, now), Ok((true, _)))
-                {
-                    if self.dispatch.outlets.mail.is_crowded() {
-                        return false;
-                    }
-                }
-            }
-        }
-        true
+    /// Forwards what an endpoint has sent so far, and what the kernel has sent, which can include the
+    /// endpoint's looped-back multicasts. Returns `false` if it stopped early, to let the other workers
+    /// [catch up](Self::catch_up).
+    pub fn drain(&mut self, id: EndpointId, now: Seconds) -> bool {
+        let mut links = [Link::Endpoint(id), Link::Host].into_iter();
+        links.all(|link| self.rx.drain(link, &mut self.dispatcher, now))
     }
 
-    /// Does what the other workers' [drains](Self::drain) have left for this one. What they send
-    /// meanwhile is left, or a flood would keep it from ever returning.
-    pub(super) fn catch_up(&mut self, now: Seconds) {
-        self.dispatch.outlets.mail.mark();
-        self.dispatch.read_mail(usize::MAX, now);
-        self.dispatch.outlets.flush(&mut self.dispatch.pool);
+    /// Handles all frames that other workers have handed off so far. Later ones are left, or a flood
+    /// would keep this call from returning.
+    pub fn catch_up(&mut self, now: Seconds) {
+        self.dispatcher.tx.handoff().mark_end();
+        self.dispatcher.receive_handoffs(usize::MAX, now);
+        self.dispatcher.flush();
     }
 
-    /// For each endpoint that has any, the oldest flow on whose port the supervisor has to rule.
-    pub(super) fn questions(&self) -> Vec<(EndpointId, Tuple)> {
-        let asking = self.dispatch.asking.iter();
-        asking.map(|(&id, frames)| (id, frames[0].0)).collect()
+    /// For each endpoint, the oldest flow that waits for a bind authorisation.
+    pub(crate) fn pending_binds(&self) -> Vec<(EndpointId, Tuple)> {
+        self.dispatcher.pending_binds.oldest()
     }
 
-    /// Takes the supervisor's ruling on one of those.
-    pub(super) fn settle(
+    /// Forwards or drops the frames of one of the [pending binds](Self::pending_binds).
+    pub(crate) fn resolve_bind(
         &mut self,
         interface: InterfaceId,
-        (sender, tuple): (EndpointId, Tuple),
-        permitted: bool,
+        flow: (EndpointId, Tuple),
+        is_authorised: bool,
         now: Seconds,
     ) {
-        self.dispatch
-            .settle(interface, sender, tuple, permitted, now);
+        held_frames::apply_bind_result(&mut self.dispatcher, interface, flow, is_authorised, now);
     }
 
-    /// Gives turns to the source that the poller has reported.
-    pub fn wake(&mut self, token: u64) {
-        if let (Some(firewall), firewall::FIRST_TOKEN..) = (&mut self.dispatch.firewall, token) {
-            firewall.wake(token);
-        } else if let Some(Some(source)) = self.sources.get_mut(token as usize)
-            && !mem::replace(&mut source.awake, true)
-        {
-            self.awake.push(token as usize);
+    /// Starts querying the host's firewall about new flows. That stops again if the supervisor reports
+    /// that the host has no rules.
+    pub(crate) fn connect_firewall(
+        &mut self,
+        key: u32,
+        supervisor: OwnedFd,
+        probe_sockets: Vec<(ProbeSocket, OwnedFd)>,
+    ) -> io::Result<()> {
+        let switch = &mut self.dispatcher.switch;
+        switch.set_firewall_active(true);
+        let firewall = HostFirewall::new(key, switch, supervisor, probe_sockets, &self.poller)?;
+        self.dispatcher.firewall = Some(firewall);
+        Ok(())
+    }
+
+    /// Queries the firewall about a hypothetical packet with these destination and source MAC addresses.
+    /// If the firewall cannot be queried, the channel closes without a decision.
+    pub(crate) fn query_firewall(
+        &mut self,
+        interface: InterfaceId,
+        query: FirewallQuery,
+        macs: [Mac; 2],
+    ) -> mpsc::Receiver<Decision> {
+        let (observer, decision) = mpsc::channel();
+        let origin = self
+            .dispatcher
+            .tx
+            .link_ref(FrameMeta::untagged(interface), Link::Nic);
+        if let Some(firewall) = &mut self.dispatcher.firewall {
+            firewall.observe(query, origin, macs, observer);
         }
+        decision
     }
 
-    /// Gives each source that is awake one turn. `time` is on a clock that never goes back.
-    pub fn round(&mut self, time: Duration) -> Pace {
-        let (now, mut kept) = (time.as_secs() as Seconds, 0);
-        let share = MAIL_SHARE * self.dispatch.outlets.mail.others().count();
-        self.dispatch.collect_rulings(time);
-        let has_mail = self.dispatch.read_mail(share, now);
-        self.dispatch.carry_out_rulings(now);
-        let mut is_busy = false;
-        for position in 0..self.awake.len() {
-            let index = self.awake[position];
-            let turn = self.wait_or_take_turn(index, time);
-            let Some(source) = &mut self.sources[index] else {
-                continue;
-            };
-            source.awake = match (turn, source.from) {
-                (Ok((full, any)), _) => {
-                    let polls = source.lull.should_poll(any, time);
-                    let has_more = full || !(polls || source.queue.prepare_to_sleep());
-                    is_busy |= has_more && any;
-                    has_more || polls
-                }
-                (Err(error), Link::Endpoint(endpoint)) => {
-                    if let Some(on_failure) = self.on_failure.remove(&endpoint) {
-                        on_failure(error);
-                    } else {
-                        // It may stay for good, and must not keep others off its ports.
-                        self.dispatch.switch.remove_flows(endpoint, now);
-                    }
-                    false
-                }
-                // Its device is down or gone, which the supervisor hears of too.
-                (Err(error), link) => {
-                    tracing::debug!("reading from {link}: {error}");
-                    false
-                }
-            };
-            self.awake[kept] = index;
-            kept += usize::from(source.awake);
-        }
-        self.awake.truncate(kept);
-        self.dispatch.ask_and_reset(time);
-        is_busy |= self.dispatch.switch.has_resets_due(now);
-        self.dispatch.outlets.flush(&mut self.dispatch.pool);
-        self.dispatch.captures.flush();
-        let polls = self.mail_lull.should_poll(has_mail, time) || kept > 0;
-        match is_busy || !(polls || self.dispatch.outlets.mail.prepare_to_sleep()) {
-            true => Pace::Busy,
-            false if polls => Pace::Polling,
-            false => Pace::Asleep,
-        }
+    /// An interface's counters, brought up to date with those that the queues and the switch keep.
+    pub fn counters(&mut self, interface: InterfaceId) -> InterfaceCounters {
+        let abandoned = self.switch().take_abandoned(interface);
+        let counters = self.dispatcher.tx.counters(interface);
+        counters.count_drops(DropReason::Overrun, self.rx.take_lost(interface));
+        counters.count_drops(DropReason::Incomplete, abandoned);
+        *counters
     }
 
-    /// When the host's firewall needs the next round at the latest.
-    pub(super) fn deadline(&self) -> Option<Duration> {
-        self.dispatch.firewall.as_ref()?.deadline()
-    }
-
-    /// Whether a device has frames that only another round will move.
-    pub fn is_stalled(&self) -> bool {
-        self.dispatch.outlets.is_stalled()
-    }
-
-    /// An endpoint's frames can wait where they are, and the wire's cannot. So one that feeds the
-    /// mail waits while that is crowded.
-    fn wait_or_take_turn(&mut self, index: usize, time: Duration) -> io::Result<(bool, bool)> {
-        let mail = &self.dispatch.outlets.mail;
-        let posted_at = self.sources[index].as_ref().and_then(|it| it.posted_at);
-        if posted_at.is_some_and(|at| time < at + MAX_HOLD && mail.is_crowded()) {
-            return Ok((true, false));
-        }
-        let before = mail.weight();
-        let turn = self.take_turn(index, true, time.as_secs() as Seconds);
-        if let Some(source) = &mut self.sources[index] {
-            let has_posted = self.dispatch.outlets.mail.weight() > before;
-            let may_wait = matches!(source.from, Link::Endpoint(_));
-            source.posted_at = (has_posted && may_wait).then_some(time);
-        }
-        turn
-    }
-
-    /// Forwards one batch, and says whether it was full and whether it had any frame. With `fair`,
-    /// an endpoint whose frames each become many, by being cut or copied, gets so few that they
-    /// make about one batch.
-    fn take_turn(&mut self, index: usize, fair: bool, now: Seconds) -> io::Result<(bool, bool)> {
-        let (Some(source), dispatch) = (&mut self.sources[index], &mut self.dispatch) else {
-            return Ok((false, false));
-        };
-        let is_limited = fair && matches!(source.from, Link::Endpoint(_));
-        self.batch.limit_to(if is_limited {
-            source.share
-        } else {
-            Batch::MAX_FRAMES
-        });
-        let result = source.queue.dequeue(&mut self.batch, &mut dispatch.pool);
-        let (full, taken) = (self.batch.is_full(), self.batch.len());
-        if taken == 0 {
-            return result.map(|()| (false, false));
-        }
-        dispatch.switch.prefetch(source.from, &self.batch);
-        let counts = dispatch.outlets.counts_of(source.interface, source.from);
-        counts.frames.received += taken as u64;
-        dispatch.outlets.offered = 0;
-        dispatch.forward(source.interface, source.from, &mut self.batch, now);
-        dispatch.carry_out_rulings(now);
-        dispatch.outlets.flush(&mut dispatch.pool);
-        // It falls at once and rises slowly, so that a change of frames gains nothing.
-        let due = (Batch::MAX_FRAMES * taken).checked_div(dispatch.outlets.offered);
-        source.share = due.map_or(source.share, |due| {
-            due.clamp(1, source.share + 1).min(Batch::MAX_FRAMES)
-        });
-        result.map(|()| (full, true))
-    }
-
-    /// What has become of an interface's frames so far.
-    pub fn counts(&mut self, interface: InterfaceId) -> Counts {
-        let sources = self.sources.iter_mut().flatten();
-        let own = sources.filter(|source| source.interface == interface);
-        let counts = &mut self.dispatch.outlets.counts[interface.0];
-        counts.drop(
-            DropReason::Overrun,
-            own.map(|source| source.queue.take_lost()).sum(),
-        );
-        counts.drop(
-            DropReason::Incomplete,
-            self.dispatch.switch.take_abandoned(interface),
-        );
-        *counts
+    /// The counters of an endpoint, or of one of a NIC's links.
+    pub fn link_counters(&mut self, interface: InterfaceId, link: Link) -> &mut LinkCounters {
+        self.dispatcher.tx.link_counters(interface, link)
     }
 }

@@ -1,4 +1,5 @@
-//! Shuts the forwarder in, before it has a second thread or has read a packet.
+//! Confines the forwarder with an unprivileged user, Landlock and seccomp. This happens before the
+//! process starts a second thread or reads a packet.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -14,7 +15,8 @@ use usnet_sys::{Context, NETMAP_SYNC_REQUESTS};
 
 use crate::host::privileges::Account;
 
-/// Allowed with any arguments. Each works on descriptors, memory or threads that the process has.
+/// The system calls that are allowed with any arguments. None reaches a file or the network other than
+/// through an fd that the process already has.
 const ALLOWED: &[libc::c_long] = &[
     libc::SYS_read,
     libc::SYS_readv,
@@ -70,9 +72,9 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_exit_group,
 ];
 
-/// These fail with `ENOSYS`. The C library and a backtrace try them, and can do without.
-const ABSENT: &[libc::c_long] = &[
-    // Its flags are in memory, where no filter can read them.
+/// These fail with `ENOSYS`. libc and the backtrace code try them, but can do without.
+const UNIMPLEMENTED: &[libc::c_long] = &[
+    // Its flags are behind a pointer, which seccomp cannot follow. libc falls back to `clone`.
     libc::SYS_clone3,
     libc::SYS_openat,
     libc::SYS_newfstatat,
@@ -85,25 +87,25 @@ const ABSENT: &[libc::c_long] = &[
     libc::SYS_readlink,
 ];
 
-/// Becomes `account` with no capabilities, and gives up all files and most system calls.
+/// Switches to `account` without capabilities, and gives up access to all files and most system calls.
 pub(super) fn enter(account: Account) -> io::Result<Confinement> {
     account.assume()?;
-    let landlock = give_up_files().map_err(io::Error::other);
+    let landlock = enter_landlock().map_err(io::Error::other);
     let landlock = landlock.context("entering Landlock")?;
-    let held = caps::read(None, caps::CapSet::Permitted).map_err(io::Error::other)?;
+    let permitted = caps::read(None, caps::CapSet::Permitted).map_err(io::Error::other)?;
     let confinement = Confinement {
-        no_capabilities: held.is_empty(),
+        no_capabilities: permitted.is_empty(),
         no_new_privileges: nix::sys::prctl::get_no_new_privs()?,
         seccomp: true,
         landlock,
     };
-    let filtered = filter_system_calls().map_err(io::Error::other);
+    let filtered = install_seccomp().map_err(io::Error::other);
     filtered.context("installing the seccomp filter")?;
     Ok(confinement)
 }
 
-/// Returns the version of Landlock that is in force, if the kernel has one.
-fn give_up_files() -> Result<Option<u8>, landlock::RulesetError> {
+/// Denies everything that Landlock can. Returns the ABI version in force, if the kernel has Landlock.
+fn enter_landlock() -> Result<Option<u8>, landlock::RulesetError> {
     let newest = ABI::V9;
     let rules = Ruleset::default()
         .handle_access(AccessFs::from_all(newest))?
@@ -115,15 +117,15 @@ fn give_up_files() -> Result<Option<u8>, landlock::RulesetError> {
     })
 }
 
-/// Any call that is neither allowed nor absent kills the process.
-fn filter_system_calls() -> Result<(), seccompiler::Error> {
+/// Any system call that is not listed kills the process.
+fn install_seccomp() -> Result<(), seccompiler::Error> {
     let any_of = |values: &[u64]| Vec::from_iter(values.iter().map(|&value| (Eq, value)));
     let bit = |bit: libc::c_int, is_set: bool| {
         vec![(MaskedEq(bit as u64), if is_set { bit as u64 } else { 0 })]
     };
     let commands = [libc::F_GETFD, libc::F_DUPFD_CLOEXEC, libc::F_ADD_SEALS];
-    // The call, the place of an argument, and what that may be.
-    let narrowed = [
+    // Each system call, the index of one argument, and the values that are allowed for it.
+    let restricted = [
         (libc::SYS_mmap, 2, bit(libc::PROT_EXEC, false)),
         (libc::SYS_mprotect, 2, bit(libc::PROT_EXEC, false)),
         (libc::SYS_clone, 0, bit(libc::CLONE_THREAD, true)),
@@ -134,27 +136,27 @@ fn filter_system_calls() -> Result<(), seccompiler::Error> {
         (libc::SYS_ioctl, 1, any_of(&NETMAP_SYNC_REQUESTS)),
         (libc::SYS_socketpair, 0, any_of(&[libc::AF_UNIX as u64])),
         (libc::SYS_setsockopt, 1, any_of(&[libc::SOL_XDP as u64])),
-        // A packet socket's address is longer, so none can be moved to another interface.
+        // `sockaddr_ll` is longer, so an `AF_PACKET` socket cannot be rebound to another interface.
         (
             libc::SYS_bind,
             2,
             any_of(&[size_of::<libc::sockaddr_xdp>() as u64]),
         ),
     ];
-    let whole =
+    let unconditional =
         |calls: &[libc::c_long]| BTreeMap::from_iter(calls.iter().map(|&call| (call, Vec::new())));
-    let mut known = whole(&[ALLOWED, ABSENT].concat());
-    for (call, place, choices) in narrowed {
+    let mut listed = unconditional(&[ALLOWED, UNIMPLEMENTED].concat());
+    for (call, index, choices) in restricted {
         for (test, value) in choices {
-            let condition = SeccompCondition::new(place, SeccompCmpArgLen::Dword, test, value)?;
-            (known.entry(call).or_default()).push(SeccompRule::new(vec![condition])?);
+            let condition = SeccompCondition::new(index, SeccompCmpArgLen::Dword, test, value)?;
+            (listed.entry(call).or_default()).push(SeccompRule::new(vec![condition])?);
         }
     }
-    let absent = SeccompAction::Errno(libc::ENOSYS as u32);
-    // The stricter answer of the two counts.
+    let enosys = SeccompAction::Errno(libc::ENOSYS as u32);
+    // A seccompiler filter has one action for a match, so it takes two. The kernel applies the stricter.
     for (calls, otherwise, then) in [
-        (whole(ABSENT), SeccompAction::Allow, absent),
-        (known, SeccompAction::KillProcess, SeccompAction::Allow),
+        (unconditional(UNIMPLEMENTED), SeccompAction::Allow, enosys),
+        (listed, SeccompAction::KillProcess, SeccompAction::Allow),
     ] {
         let filter =
             SeccompFilter::new(calls, otherwise, then, std::env::consts::ARCH.try_into()?)?;
@@ -170,14 +172,14 @@ mod tests {
 
     use super::*;
 
-    const DEED: &str = "USNET_TEST_DEED";
+    const ACTION: &str = "USNET_TEST_ACTION";
 
-    /// Does one thing under the filter, in a process of its own.
+    /// The test runs itself again for each action, since a filter cannot be removed.
     #[test]
     fn the_filter_lets_threads_start_and_kills_for_anything_new() {
-        if let Ok(deed) = std::env::var(DEED) {
-            filter_system_calls().unwrap();
-            let done = match &*deed {
+        if let Ok(action) = std::env::var(ACTION) {
+            install_seccomp().unwrap();
+            let done = match &*action {
                 "thread" => std::thread::spawn(|| ()).join().is_ok(),
                 "file" => std::fs::File::open("/").is_ok(),
                 "socket" => std::os::unix::net::UnixDatagram::unbound().is_ok(),
@@ -186,9 +188,11 @@ mod tests {
             };
             std::process::exit(if done { 10 } else { 11 });
         }
-        let outcome = |deed| {
+        let outcome = |action| {
             let mut again = Command::new(std::env::current_exe().unwrap());
-            again.arg("the_filter_lets_threads_start").env(DEED, deed);
+            again
+                .arg("the_filter_lets_threads_start")
+                .env(ACTION, action);
             let scratch = tempfile::tempdir().unwrap();
             let status = again.current_dir(&scratch).output().unwrap().status;
             status.code().or(status.signal()).unwrap()

@@ -24,7 +24,7 @@ const LOOPBACK: u32 = 1;
 
 /// The IP version and protocol of one raw socket. The fd is kept beside it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct ProbeSocket {
+pub struct ProbeSocket {
     ipv4: bool,
     protocol: u8,
 }

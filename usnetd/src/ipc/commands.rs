@@ -32,8 +32,8 @@ pub(crate) struct Start {
 
 /// The settings that are fixed for the life of a forwarder.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct ForwarderConfig {
-    pub(crate) settings: Settings,
+pub struct ForwarderConfig {
+    pub settings: Settings,
     /// The users whose endpoints may have netmap pipes.
     pub(crate) pipe_users: Vec<u32>,
     /// Additional MAC addresses of the host.
@@ -51,7 +51,7 @@ pub(crate) struct ForwarderConfig {
 
 /// From the supervisor. The forwarder answers with [`Report::Done`], except where noted.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Command {
+pub enum Command {
     /// Answer once the control thread and every worker have shown that they are not stuck.
     Ping,
     /// Apply the settings that can change without a new forwarder.

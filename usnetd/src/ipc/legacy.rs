@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 /// From the supervisor. Only `Datagram` gets a [`LegacyResponse`]; the others are for counting.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum LegacyEvent {
+pub enum LegacyEvent {
     Datagram {
         /// The address of the client's socket.
         sender: String,
@@ -21,7 +21,7 @@ pub(crate) enum LegacyEvent {
 
 /// The reply for the sender of the last datagram. Any attached fds are passed on with it.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum LegacyResponse {
+pub enum LegacyResponse {
     Nothing,
     Text(String),
     Bytes(Vec<u8>),

@@ -8,7 +8,8 @@ pub(crate) mod firewall;
 mod legacy;
 
 pub(crate) use commands::{
-    BindRequest, Command, ForwarderConfig, MAX_ADDRESSES, MAX_CONNECTIONS, MAX_PERMITS, MAX_VLANS,
-    PrivilegedRequest, Report, Start,
+    BindRequest, MAX_ADDRESSES, MAX_CONNECTIONS, MAX_PERMITS, MAX_VLANS, PrivilegedRequest, Report,
+    Start,
 };
-pub(crate) use legacy::{LegacyEvent, LegacyResponse};
+pub use commands::{Command, ForwarderConfig};
+pub use legacy::{LegacyEvent, LegacyResponse};

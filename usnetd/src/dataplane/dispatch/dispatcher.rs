@@ -1,356 +1,342 @@
-//! Takes frames past the switch, and carries the verdicts out.
+//! Passes received and handed-off frames through the switch, and executes its verdicts.
 
-use std::collections::BTreeMap;
 use std::mem;
 use std::vec::Drain;
 
-use usnet_control::LinkName;
-use usnet_packet::Batch;
-use usnet_packet::{Frame, Pool};
-use usnet_packet::{Tag, Tuple};
+use usnet_packet::{Batch, Frame, Offload, Pool, Tag};
 use usnet_sys::Notifier;
 
-use super::capture::{Captures, Sighting};
-use super::firewall::{Firewall, Sighted};
-use super::outlet::{Hop, Lane, Outlets};
-use super::sack::{Errand, Label};
-use crate::switch::{DropReason, EndpointId, InterfaceId, Link, Seconds, Switch, Verdict};
+use super::fast_path::FastPath;
+use super::pending_binds::PendingBinds;
+use crate::dataplane::capture::{CaptureTap, Trace};
+use crate::dataplane::firewall::{HostFirewall, SeenAt};
+use crate::dataplane::handoff::{Handoff, Header, Message};
+use crate::dataplane::meta::{FrameMeta, LinkRef};
+use crate::dataplane::transmit::Transmitter;
+use crate::switch::{DropReason, FirewallEvent, InterfaceId, Link, Seconds, Switch, Verdict};
 
-/// The most frames of one endpoint that wait for the supervisor's word on their ports.
-const MAX_ASKING: usize = 32;
+/// How many connections of dead services are reset in one iteration of the event loop.
+const RESETS_PER_ITERATION: usize = 32;
 
-/// The switch, and all that its verdicts need.
-pub(super) struct Dispatch {
-    pub(super) switch: Switch,
-    pub(super) outlets: Outlets,
-    pub(super) pool: Pool,
-    pub(super) captures: Captures,
-    /// `None` until the supervisor has handed it over.
-    pub(super) firewall: Option<Firewall>,
-    /// Where the frames go that have been judged and not yet sent.
-    pub(super) hops: Vec<Hop>,
-    /// For the frames among those that are another worker's: their places, and its number.
-    pub(super) strays: Vec<(u32, u32)>,
-    /// Empty between calls: the frames that stay when those have gone, and the frames from a sack.
-    pub(super) staying: Vec<Frame>,
-    pub(super) unpacked: Vec<Frame>,
-    /// No list is empty.
-    pub(super) asking: BTreeMap<EndpointId, Vec<(Tuple, Frame)>>,
-    /// Tells the control thread of those.
-    pub(super) on_asking: Option<Notifier>,
+/// The switch, and the places where its verdicts can send a frame. Each of these keeps its own
+/// invariants, so the worker may use them directly.
+pub(in crate::dataplane) struct Dispatcher {
+    pub(in crate::dataplane) switch: Switch,
+    pub(in crate::dataplane) tx: Transmitter,
+    pub(in crate::dataplane) pool: Pool,
+    pub(in crate::dataplane) capture: CaptureTap,
+    /// `None` until the supervisor has passed the sockets for it.
+    pub(in crate::dataplane) firewall: Option<HostFirewall>,
+    pub(in crate::dataplane) pending_binds: PendingBinds,
+    fast_path: FastPath,
+    /// Scratch space for the frames from a hand-off batch.
+    unpacked: Vec<Frame>,
 }
 
-impl Dispatch {
-    /// Forwards a batch from one of `interface`'s links. A NIC's links carry its VLANs too.
+impl Dispatcher {
+    pub(crate) fn new(switch: Switch, handoff: Handoff, bind_notifier: Option<Notifier>) -> Self {
+        Self {
+            switch,
+            tx: Transmitter::new(handoff),
+            pool: Pool::default(),
+            capture: CaptureTap::default(),
+            firewall: None,
+            pending_binds: PendingBinds::new(bind_notifier),
+            fast_path: FastPath::default(),
+            unpacked: Vec::new(),
+        }
+    }
+
+    /// Forwards a batch from one of `interface`'s links. A NIC's links also carry its VLANs' frames.
     #[inline]
-    pub(super) fn forward(
+    pub(crate) fn forward(
         &mut self,
         interface: InterfaceId,
         from: Link,
         batch: &mut Batch,
         now: Seconds,
     ) {
-        let (mut frames, tag) = (batch.drain(), None);
+        let (meta, mut frames) = (FrameMeta::untagged(interface), batch.drain());
         loop {
-            let count = self.take_shortcuts(Lane { interface, tag }, from, &mut frames, now);
-            self.outlets.counts[interface.0].on(from).received += count as u64;
-            match frames.next() {
-                Some(frame) => self.forward_any(interface, from, frame, now),
-                None => return,
-            }
+            let count = self.try_fast_path(meta, from, &mut frames, now);
+            self.tx.counters(interface).traffic_on(from).received += count as u64;
+            let Some(frame) = frames.next() else { return };
+            self.slow_path(interface, from, frame, now);
         }
     }
 
-    /// Forwards the frames up to the first that has no shortcut, and returns how many. They are judged
-    /// where they lie, and then sent together.
+    /// Only the slow path feeds the capture tap, so a capture turns the fast path off.
     #[inline(never)]
-    fn take_shortcuts(
+    fn try_fast_path(
         &mut self,
-        lane: Lane,
+        meta: FrameMeta,
         from: Link,
         frames: &mut Drain<'_, Frame>,
         now: Seconds,
     ) -> usize {
-        if self.captures.is_on() {
+        if self.capture.is_active() {
             return 0;
         }
-        self.hops.clear();
-        self.strays.clear();
-        for (place, frame) in (0..).zip(frames.as_slice()) {
-            match self.switch.fast_path(lane.interface, from, frame, now) {
-                Some(Verdict::Forward { to, hash, .. }) => self.hops.push((to, hash)),
-                Some(Verdict::HandOff(worker)) => self.strays.push((place, worker as u32)),
-                _ => break,
-            }
-        }
-        let (outlets, pool) = (&mut self.outlets, &mut self.pool);
-        let count = self.hops.len() + self.strays.len();
-        if self.strays.is_empty() {
-            outlets.send_all(lane, &self.hops, frames, pool);
-            return count;
-        }
-        let (label, mut place) = (outlets.label(Errand::Judge, lane, from), 0);
-        for &(stray, worker) in &self.strays {
-            self.staying.extend(frames.take((stray - place) as usize));
-            let Some(frame) = frames.next() else { break };
-            outlets.post(worker as usize, label, frame, pool);
-            place = stray + 1;
-        }
-        self.staying.extend(frames.take(count - place as usize));
-        outlets.send_all(lane, &self.hops, &mut self.staying.drain(..), pool);
-        count
+        let (switch, tx, pool) = (&mut self.switch, &mut self.tx, &mut self.pool);
+        self.fast_path
+            .forward(switch, tx, (meta, from), frames, now, pool)
     }
 
     #[inline(never)]
-    fn forward_any(&mut self, interface: InterfaceId, from: Link, mut frame: Frame, now: Seconds) {
+    fn slow_path(&mut self, parent: InterfaceId, from: Link, mut frame: Frame, now: Seconds) {
         let tag = match from {
             Link::Endpoint(_) => None,
             _ => Tag::take(&mut frame),
         };
-        let found = tag.map_or(Some(interface), |tag| {
-            self.outlets.interface_of(interface, tag)
-        });
-        let lane = Lane {
-            interface: found.unwrap_or(interface),
-            tag,
-        };
-        self.outlets.counts[lane.interface.0].on(from).received += 1;
-        self.handle(lane, from, frame, |switch, frame, pool| match found {
-            Some(found) => switch.classify(found, from, frame, now, pool),
+        let known = tag.map_or(Some(parent), |tag| self.tx.interface_for_tag(parent, tag));
+        let interface = known.unwrap_or(parent);
+        self.tx.counters(interface).traffic_on(from).received += 1;
+        let meta = FrameMeta { interface, tag };
+        self.dispatch_with(meta, from, frame, |switch, frame, pool| match known {
+            Some(_) => switch.classify(interface, from, frame, now, pool),
             None => switch.classify_unknown_vlan(from),
         });
     }
 
-    /// Has a frame judged, and carries the verdict out.
+    /// Has the switch classify a frame, and executes the verdict.
+    fn dispatch(&mut self, meta: FrameMeta, from: Link, frame: Frame, now: Seconds) {
+        self.dispatch_with(meta, from, frame, |switch, frame, pool| {
+            switch.classify(meta.interface, from, frame, now, pool)
+        });
+    }
+
+    /// As [`Self::dispatch`], with the verdict from `classify`.
     #[inline]
-    pub(super) fn handle(
+    pub(super) fn dispatch_with(
         &mut self,
-        lane: Lane,
+        meta: FrameMeta,
         from: Link,
         mut frame: Frame,
-        judge: impl FnOnce(&mut Switch, &mut Frame, &mut Pool) -> Verdict,
+        classify: impl FnOnce(&mut Switch, &mut Frame, &mut Pool) -> Verdict,
     ) {
-        // Judging may put another frame in its place, and sending gives it away.
-        let seen = (self.captures.is_on()).then(|| self.pool.copy(&frame, frame.offload));
-        let verdict = judge(&mut self.switch, &mut frame, &mut self.pool);
-        if let Some(station) = self.switch.take_learned_mac() {
-            for worker in self.outlets.mail.others() {
-                let label = self.outlets.label(Errand::Learn(station), lane, from);
-                let nothing = self.pool.take(0);
-                self.outlets.post(worker, label, nothing, &mut self.pool);
+        // A capture needs a copy: the switch may rewrite the frame, or replace it with an answer.
+        let original = (self.capture.is_active()).then(|| self.pool.copy(&frame, frame.offload));
+        let verdict = classify(&mut self.switch, &mut frame, &mut self.pool);
+        if let Some(mac) = self.switch.take_learned_mac() {
+            let header = (Message::AddMac(mac), self.tx.link_ref(meta, from));
+            for worker in self.tx.handoff().other_workers() {
+                self.tx
+                    .hand_off(worker, header, self.pool.take(0), &mut self.pool);
             }
         }
-        self.pass_on_notices();
-        match seen {
-            None => self.carry_out(lane, from, verdict, frame),
-            Some(seen) => self.carry_out_and_record(lane, from, verdict, frame, seen),
+        self.deliver_firewall_events();
+        match original {
+            None => self.execute(meta, from, verdict, frame),
+            Some(original) => self.execute_and_capture(meta, from, verdict, frame, original),
         }
     }
 
-    /// Does what other workers have asked, until that has made about so many frames. Says whether
-    /// there was anything.
-    pub(super) fn read_mail(&mut self, most: usize, now: Seconds) -> bool {
+    #[inline]
+    fn execute(&mut self, meta: FrameMeta, from: Link, verdict: Verdict, frame: Frame) {
+        let (tx, pool) = (&mut self.tx, &mut self.pool);
+        match verdict {
+            Verdict::Forward { to, hash, .. } => tx.send(meta, (to, hash), frame, pool),
+            Verdict::Flood => {
+                for &to in self.switch.flood_targets() {
+                    tx.send(meta, (to, 0), pool.copy(&frame, frame.offload), pool);
+                }
+                pool.recycle(frame);
+            }
+            Verdict::HandOff(worker) => {
+                let header = (Message::Classify, tx.link_ref(meta, from));
+                tx.hand_off(worker, header, frame, pool);
+            }
+            Verdict::Answer { refuses } => {
+                let counters = tx.counters(meta.interface);
+                counters.answered += 1;
+                counters.count_drops(DropReason::Unsolicited, refuses.into());
+                tx.send(meta, (from, 0), frame, pool);
+            }
+            Verdict::Reject { hash } => {
+                tx.count_refused(meta, from, DropReason::HostFirewall);
+                tx.send(meta, (from, hash), frame, pool);
+            }
+            Verdict::AskFirewall(query) => {
+                let refused = match &mut self.firewall {
+                    Some(firewall) => firewall.hold(query, tx.link_ref(meta, from), frame),
+                    None => Some(frame),
+                };
+                self.refuse(meta, from, DropReason::HostFirewall, refused);
+            }
+            Verdict::AuthoriseBind(tuple) => {
+                let refused = match from {
+                    Link::Endpoint(sender) => self.pending_binds.hold(sender, tuple, frame),
+                    _ => Some(frame),
+                };
+                self.refuse(meta, from, DropReason::RateLimit, refused);
+            }
+            Verdict::ProbeResult(result) => {
+                if let (Some(firewall), Some(&mac)) = (&mut self.firewall, frame.first_chunk()) {
+                    firewall.handle_probe_result(result, SeenAt::Egress(mac), tx);
+                }
+                pool.recycle(frame);
+            }
+            Verdict::FragmentQueued => pool.recycle(frame),
+            Verdict::Drop(reason) => self.refuse(meta, from, reason, Some(frame)),
+        }
+    }
+
+    #[inline]
+    fn refuse(&mut self, meta: FrameMeta, from: Link, reason: DropReason, frame: Option<Frame>) {
+        if let Some(frame) = frame {
+            self.tx.count_refused(meta, from, reason);
+            self.pool.recycle(frame);
+        }
+    }
+
+    /// Reads any drop reason off the counters, so that the transmit side need not know of captures.
+    #[cold]
+    fn execute_and_capture(
+        &mut self,
+        meta: FrameMeta,
+        from: Link,
+        verdict: Verdict,
+        frame: Frame,
+        original: Frame,
+    ) {
+        let is_answer = matches!(verdict, Verdict::Answer { .. } | Verdict::Reject { .. });
+        let answer = is_answer.then(|| self.pool.copy(&frame, frame.offload));
+        let before = *self.tx.counters(meta.interface);
+        self.execute(meta, from, verdict, frame);
+        let dropped = self.tx.counters(meta.interface).dropped_since(&before);
+        let (capture, pool) = (&mut self.capture, &mut self.pool);
+        let trace = Trace::of_verdict(from, &verdict, self.switch.flood_targets(), dropped);
+        trace.inspect(|trace| capture.record(meta, trace, &original, pool));
+        pool.recycle(original);
+        if let Some(answer) = answer {
+            capture.record(meta, &Trace::generated(&from, "answer"), &answer, pool);
+            pool.recycle(answer);
+        }
+    }
+
+    /// Handles batches from other workers until they have caused about `budget` frames of work.
+    /// Returns whether there were any.
+    pub(crate) fn receive_handoffs(&mut self, budget: usize, now: Seconds) -> bool {
         let mut work = 0;
-        while work < most
-            && let Some(mut parcel) = self.outlets.mail.collect(&mut self.pool)
+        while work < budget
+            && let Some((sender, mut batch)) = self.tx.handoff().receive(&mut self.pool)
         {
-            let (mut frames, mut sack) = (mem::take(&mut self.unpacked), parcel.sack.open());
-            while let Some(label) = sack.unpack(&mut frames, &mut self.pool) {
+            let (mut frames, mut reader) = (mem::take(&mut self.unpacked), batch.reader());
+            while let Some(header) = reader.read(&mut frames, &mut self.pool) {
                 let count = frames.len();
-                self.outlets.offered = 0;
-                self.run_errand(label, frames.drain(..), now);
-                work += count.max(self.outlets.offered);
+                self.tx.take_offered();
+                self.handle_message(header, frames.drain(..), now);
+                work += count.max(self.tx.take_offered());
             }
             self.unpacked = frames;
-            self.outlets.mail.send_back(parcel);
+            self.tx.handoff().give_back(sender, batch);
         }
         work > 0
     }
 
-    fn run_errand(&mut self, label: Label, mut frames: Drain<'_, Frame>, now: Seconds) {
-        let Label { lane, link, .. } = label;
-        match label.errand {
-            Errand::Note => {
-                let notices = frames
+    fn handle_message(&mut self, header: Header, mut frames: Drain<'_, Frame>, now: Seconds) {
+        let (message, link_ref @ LinkRef { meta, link, .. }) = header;
+        match message {
+            Message::FirewallEvent => {
+                for event in frames
                     .as_slice()
                     .iter()
-                    .flat_map(|it| postcard::from_bytes(it));
-                notices.for_each(|notice| self.take_note(notice, now));
+                    .flat_map(|it| postcard::from_bytes(it))
+                {
+                    self.receive_firewall_event(event, now);
+                }
             }
-            _ if self.outlets.generation(lane.interface, link) != Some(label.generation) => {
-                self.outlets.counts[lane.interface.0]
-                    .drop(DropReason::LinkError, frames.len() as u64)
+            _ if !self.tx.is_current(link_ref) => {
+                let counters = self.tx.counters(meta.interface);
+                counters.count_drops(DropReason::LinkError, frames.len() as u64);
             }
-            Errand::Learn(station) => self.switch.add_endpoint_mac(station),
-            Errand::Send(queue) => {
-                self.hops.clear();
-                self.hops.resize(frames.len(), (link, queue));
-                (self.outlets).send_all(lane, &self.hops, &mut frames, &mut self.pool);
+            Message::AddMac(mac) => self.switch.add_endpoint_mac(mac),
+            Message::Transmit(queue) => {
+                let targets = self.fast_path.repeat((link, queue), frames.len());
+                self.tx.send_all(meta, targets, &mut frames, &mut self.pool);
             }
-            Errand::Judge => {
+            Message::Classify => {
                 self.switch.prefetch(link, frames.as_slice());
                 loop {
-                    self.take_shortcuts(lane, link, &mut frames, now);
+                    self.try_fast_path(meta, link, &mut frames, now);
                     let Some(frame) = frames.next() else { break };
-                    self.handle(lane, link, frame, |switch, frame, pool| {
-                        switch.classify(lane.interface, link, frame, now, pool)
-                    });
+                    self.dispatch(meta, link, frame, now);
                 }
             }
         }
         frames.for_each(|frame| self.pool.recycle(frame));
     }
 
-    /// What was dropped is read off the counts, so that nothing else need know of captures.
-    #[cold]
-    fn carry_out_and_record(
-        &mut self,
-        lane: Lane,
-        from: Link,
-        verdict: Verdict,
-        frame: Frame,
-        seen: Frame,
-    ) {
-        let is_answer = matches!(verdict, Verdict::Answer { .. } | Verdict::Reject { .. });
-        let answer = is_answer.then(|| self.pool.copy(&frame, frame.offload));
-        let before = self.outlets.counts[lane.interface.0];
-        self.carry_out(lane, from, verdict, frame);
-        let dropped = self.outlets.counts[lane.interface.0].dropped_since(&before);
-        let (to, verdict) = match (&verdict, dropped) {
-            (Verdict::Forward { to, reason, .. }, _) => {
-                (std::slice::from_ref(to), ("forward", reason.name()))
+    /// Passes the switch's firewall events to the supervisor, or to the worker that they concern.
+    #[inline]
+    pub(crate) fn deliver_firewall_events(&mut self) {
+        if self.switch.firewall_events().is_empty() {
+            return;
+        }
+        let mut events = mem::take(self.switch.firewall_events());
+        for event in events.drain(..) {
+            match (event, &mut self.firewall) {
+                (FirewallEvent::DeleteConntrack(wire), Some(it)) => it.delete_conntrack(wire),
+                (FirewallEvent::RefreshConntrack(wire), Some(it)) => it.refresh_conntrack(wire),
+                (
+                    FirewallEvent::AddNatAlias(wire, _) | FirewallEvent::RemoveNatAlias(wire, _),
+                    _,
+                ) => self.send_firewall_event(self.switch.worker_of(&wire), event),
+                _ => {}
             }
-            (Verdict::Flood, _) => (self.switch.flood_targets(), ("forward", "group")),
-            (Verdict::Answer { refuses: true }, _) => (&[][..], ("refuse", "unsolicited")),
-            (Verdict::Answer { .. }, _) => (&[][..], ("answer", "echo")),
-            (Verdict::Reject { .. }, _) => (&[][..], ("refuse", DropReason::HostFirewall.name())),
-            (Verdict::FragmentQueued, _) => (&[][..], ("hold", "fragment")),
-            (_, Some(reason)) => (&[][..], ("drop", reason.name())),
-            // It is recorded once the supervisor or the firewall has ruled on it, or by the other worker.
-            (_, None) => return self.pool.recycle(seen),
-        };
-        let sighting = Sighting {
-            lane,
-            from: from.into(),
-            to,
-            verdict,
-            dropped,
-        };
-        self.captures.record(&sighting, seen, &mut self.pool);
-        if let Some(answer) = answer {
-            self.record_own(lane, from, answer, "answer");
+        }
+        // Put the vector back, to reuse its allocation.
+        events.append(self.switch.firewall_events());
+        *self.switch.firewall_events() = events;
+    }
+
+    /// An event for another worker goes through the hand-off queue, and so stays in order with frames.
+    pub(super) fn send_firewall_event(&mut self, worker: usize, event: FirewallEvent) {
+        if worker == self.switch.worker() {
+            self.switch.handle_firewall_event(event);
+        } else if let Ok(bytes) = postcard::to_stdvec(&event) {
+            let any_link = self
+                .tx
+                .link_ref(FrameMeta::untagged(InterfaceId(0)), Link::Nic);
+            let header = (Message::FirewallEvent, any_link);
+            let frame = self.pool.copy(&bytes, Offload::Unverified);
+            self.tx.hand_off(worker, header, frame, &mut self.pool);
         }
     }
 
-    fn record_own(&mut self, lane: Lane, to: Link, frame: Frame, reason: &'static str) {
-        let sighting = Sighting {
-            lane,
-            from: LinkName::Switch,
-            to: &[to],
-            verdict: ("forward", reason),
-            dropped: None,
-        };
-        self.captures.record(&sighting, frame, &mut self.pool);
+    fn receive_firewall_event(&mut self, event: FirewallEvent, now: Seconds) {
+        self.switch.handle_firewall_event(event);
+        // A fast peer's reply can arrive before the NAT alias for its connection, and is then held as
+        // a new flow. With the alias in place, it can be classified correctly.
+        if let (FirewallEvent::AddNatAlias(wire, _), Some(firewall)) = (event, &mut self.firewall)
+            && let Some((origin, frames)) = firewall.take_held_replies(wire)
+        {
+            for frame in frames {
+                self.dispatch(origin.meta, origin.link, frame, now);
+            }
+        }
     }
 
-    /// Sends a frame that the switch has made of its own accord.
-    pub(super) fn send_own(&mut self, lane: Lane, to: Link, frame: Frame, reason: &'static str) {
-        if self.captures.is_on() {
-            let copy = self.pool.copy(&frame, frame.offload);
-            self.record_own(lane, to, copy, reason);
+    /// Sends RSTs for the TCP connections of services that have died.
+    pub(crate) fn send_resets(&mut self, now: Seconds) {
+        let pool = &mut self.pool;
+        for _ in 0..RESETS_PER_ITERATION {
+            let Some((interface, to, resets)) = self.switch.next_resets(now, pool) else {
+                break;
+            };
+            let meta = FrameMeta::untagged(interface);
+            for reset in resets {
+                if self.capture.is_active() {
+                    self.capture
+                        .record(meta, &Trace::generated(&to, "reset"), &reset, pool);
+                }
+                self.tx.send(meta, (to, 0), reset, pool);
+            }
         }
-        self.outlets.send(lane, to, 0, frame, &mut self.pool);
     }
 
     #[inline]
-    fn carry_out(&mut self, lane: Lane, from: Link, verdict: Verdict, frame: Frame) {
-        let (outlets, pool) = (&mut self.outlets, &mut self.pool);
-        let counts = &mut outlets.counts[lane.interface.0];
-        match (verdict, from) {
-            (Verdict::Forward { to, hash, .. }, _) => {
-                return outlets.send(lane, to, hash, frame, pool);
-            }
-            (Verdict::Answer { refuses }, _) => {
-                counts.answered += 1;
-                counts.drop(DropReason::Unsolicited, refuses.into());
-                return outlets.send(lane, from, 0, frame, pool);
-            }
-            (Verdict::Flood, _) => {
-                for &to in self.switch.flood_targets() {
-                    outlets.send(lane, to, 0, pool.copy(&frame, frame.offload), pool);
-                }
-            }
-            (Verdict::HandOff(worker), _) => {
-                return outlets.post(
-                    worker,
-                    outlets.label(Errand::Judge, lane, from),
-                    frame,
-                    pool,
-                );
-            }
-            (Verdict::Reject { hash }, _) => {
-                outlets.refuse(lane, from, DropReason::HostFirewall);
-                return outlets.send(lane, from, hash, frame, pool);
-            }
-            (Verdict::AskFirewall(query), _) => {
-                if let Some(frame) = self.hold(lane, from, query, frame) {
-                    self.outlets.refuse(lane, from, DropReason::HostFirewall);
-                    self.pool.recycle(frame);
-                }
-                return;
-            }
-            (Verdict::ProbeResult(evidence), _) => {
-                if let Some((firewall, &mac)) = self.firewall.as_mut().zip(frame.first_chunk()) {
-                    firewall.take_evidence(evidence, Sighted::Leaving(mac), outlets);
-                }
-            }
-            (Verdict::FragmentQueued, _) => {}
-            (Verdict::AuthoriseBind(tuple), Link::Endpoint(sender))
-                if self.asking.get(&sender).map_or(0, Vec::len) < MAX_ASKING =>
-            {
-                self.asking.entry(sender).or_default().push((tuple, frame));
-                return self.on_asking.iter().for_each(Notifier::notify);
-            }
-            (Verdict::AuthoriseBind(_), _) => outlets.refuse(lane, from, DropReason::RateLimit),
-            (Verdict::Drop(reason), _) => outlets.refuse(lane, from, reason),
-        }
-        pool.recycle(frame);
-    }
-
-    /// Sends or drops the frames that wait for the supervisor's word on `tuple`.
-    pub(super) fn settle(
-        &mut self,
-        interface: InterfaceId,
-        sender: EndpointId,
-        tuple: Tuple,
-        permitted: bool,
-        now: Seconds,
-    ) {
-        let waiting = self.asking.remove(&sender).into_iter().flatten();
-        let (these, others): (Vec<_>, Vec<_>) = waiting.partition(|(of, _)| *of == tuple);
-        self.asking
-            .extend((!others.is_empty()).then_some((sender, others)));
-        if permitted && !these.is_empty() {
-            self.switch.add_authorised_flow(sender, tuple, now);
-        }
-        let (from, lane) = (
-            Link::Endpoint(sender),
-            Lane {
-                interface,
-                tag: None,
-            },
-        );
-        for (_, frame) in these {
-            self.handle(lane, from, frame, |switch, frame, pool| {
-                match switch.classify(interface, from, frame, now, pool) {
-                    Verdict::AuthoriseBind(_) if permitted => {
-                        Verdict::Drop(DropReason::FlowTableFull)
-                    }
-                    Verdict::AuthoriseBind(_) => Verdict::Drop(DropReason::Spoofed),
-                    verdict => verdict,
-                }
-            });
-        }
-        self.outlets.flush(&mut self.pool);
+    pub(crate) fn flush(&mut self) {
+        self.tx.flush(&mut self.pool);
     }
 }

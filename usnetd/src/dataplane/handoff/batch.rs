@@ -1,110 +1,114 @@
-//! The frames that one worker hands to another at a time.
+//! A batch of frames that one worker hands to another.
 //!
-//! What costs is each cache line that moves between their cores. So short frames are copied side by
-//! side, and their buffers stay where they are warm. A long one travels in its own buffer, and the sack
-//! comes back with a spare one for it, so that no worker's pool runs dry.
+//! The cost of a hand-off is the cache lines that move between the two cores. Short frames are
+//! therefore copied into one contiguous buffer, and their own buffers stay in the sender's cache. A
+//! long frame moves with its buffer, and the receiver returns an empty buffer in exchange, so that the
+//! sender's pool does not run out.
+
+use std::{mem, slice};
 
 use usnet_packet::{Frame, Offload, Pool};
 
-use super::outlet::Lane;
-use crate::switch::{EndpointMac, Link};
+use crate::dataplane::meta::LinkRef;
+use crate::switch::EndpointMac;
 
 /// The longest frame that is copied.
-const SHORT: usize = 256;
+const MAX_COPIED_LEN: usize = 256;
 
-/// What the other worker is to do.
+/// What the receiving worker is to do with a frame.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Errand {
-    /// Judge the frame, which has come from the label's link.
-    Judge,
-    /// Send it to that link, on the queue with this number.
-    Send(u32),
-    /// Take note.
-    Learn(EndpointMac),
-    /// Give the switch the [notice](crate::switch::FirewallEvent) that the frame's bytes encode.
-    Note,
+pub(crate) enum Message {
+    /// Classify the frame, which came from the header's link.
+    Classify,
+    /// Send the frame on this queue of the header's link.
+    Transmit(u32),
+    /// Record an endpoint's own MAC address. The frame is empty.
+    AddMac(EndpointMac),
+    /// The frame's bytes are a [`FirewallEvent`](crate::switch::FirewallEvent) in postcard's format.
+    FirewallEvent,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Label {
-    pub(super) errand: Errand,
-    pub(super) lane: Lane,
-    pub(super) link: Link,
-    /// That of the link, so that nothing is taken for a later endpoint with the same number.
-    pub(super) generation: u32,
-}
+pub(in crate::dataplane) type Header = (Message, LinkRef);
 
 #[derive(Default)]
-pub(super) struct Sack {
-    /// Each with the number of frames in a row that it is for.
-    labels: Vec<(Label, usize)>,
-    /// Each frame's length and state.
+pub(crate) struct HandoffBatch {
+    /// Each header, with the number of consecutive frames that it applies to.
+    headers: Vec<(Header, usize)>,
+    /// Each frame's length and offload state.
     frames: Vec<(u32, Offload)>,
-    short: Vec<u8>,
-    long: Vec<Frame>,
+    copied: Vec<u8>,
+    moved: Vec<Frame>,
+    /// The total capacity of the frames' buffers.
+    bytes: usize,
 }
 
-impl Sack {
+impl HandoffBatch {
     pub(super) fn is_empty(&self) -> bool {
-        self.labels.is_empty()
+        self.headers.is_empty()
     }
 
     #[inline(always)]
-    pub(super) fn pack(&mut self, label: Label, frame: Frame, pool: &mut Pool) {
-        match self.labels.last_mut() {
-            Some((last, count)) if *last == label => *count += 1,
-            _ => self.labels.push((label, 1)),
+    pub(super) fn push(&mut self, header: Header, frame: Frame, pool: &mut Pool) {
+        match self.headers.last_mut() {
+            Some((last, count)) if *last == header => *count += 1,
+            _ => self.headers.push((header, 1)),
         }
+        self.bytes += frame.capacity();
         self.frames.push((frame.len() as u32, frame.offload));
-        if frame.len() > SHORT {
-            return self.long.push(frame);
+        if frame.len() > MAX_COPIED_LEN {
+            return self.moved.push(frame);
         }
-        self.short.extend_from_slice(&frame);
+        self.copied.extend_from_slice(&frame);
         pool.recycle(frame);
     }
 
-    /// Begins to take the frames out.
-    pub(super) fn open(&mut self) -> Opened<'_> {
-        Opened {
-            labels: self.labels.iter(),
+    pub(crate) fn reader(&mut self) -> Reader<'_> {
+        Reader {
+            headers: self.headers.iter(),
             frames: self.frames.iter(),
-            short: &self.short,
-            long: self.long.iter_mut(),
+            copied: &self.copied,
+            moved: self.moved.iter_mut(),
         }
     }
 
-    /// Makes one that has come back ready to be packed again.
-    pub(super) fn empty(&mut self, pool: &mut Pool) {
-        self.labels.clear();
+    /// Empties a returned batch for reuse. Returns how many bytes of buffers it had stood for.
+    pub(super) fn clear(&mut self, pool: &mut Pool) -> usize {
+        self.headers.clear();
         self.frames.clear();
-        self.short.clear();
-        self.long.drain(..).for_each(|spare| pool.recycle(spare));
+        self.copied.clear();
+        self.moved.drain(..).for_each(|spare| pool.recycle(spare));
+        mem::take(&mut self.bytes)
     }
 }
 
-pub(super) struct Opened<'a> {
-    labels: std::slice::Iter<'a, (Label, usize)>,
-    frames: std::slice::Iter<'a, (u32, Offload)>,
-    short: &'a [u8],
-    long: std::slice::IterMut<'a, Frame>,
+/// Takes the frames out of a batch.
+pub(crate) struct Reader<'a> {
+    headers: slice::Iter<'a, (Header, usize)>,
+    frames: slice::Iter<'a, (u32, Offload)>,
+    copied: &'a [u8],
+    moved: slice::IterMut<'a, Frame>,
 }
 
-impl Opened<'_> {
-    /// Adds the next label's frames to `frames`.
+impl Reader<'_> {
+    /// Returns the next header, and appends its frames to `frames`.
     #[inline]
-    pub(super) fn unpack(&mut self, frames: &mut Vec<Frame>, pool: &mut Pool) -> Option<Label> {
-        let &(label, count) = self.labels.next()?;
+    pub(in crate::dataplane) fn read(
+        &mut self,
+        frames: &mut Vec<Frame>,
+        pool: &mut Pool,
+    ) -> Option<Header> {
+        let &(header, count) = self.headers.next()?;
         for &(len, offload) in self.frames.by_ref().take(count) {
-            let (len, place) = (len as usize, frames.len());
-            frames.resize_with(place + 1, || pool.take(len));
-            let frame = &mut frames[place];
-            if len > SHORT {
-                std::mem::swap(frame, self.long.next()?);
+            let (len, index) = (len as usize, frames.len());
+            frames.resize_with(index + 1, || pool.take(len));
+            let frame = &mut frames[index];
+            if len > MAX_COPIED_LEN {
+                mem::swap(frame, self.moved.next()?);
             } else {
-                frame.copy_from_slice(self.short.split_off(..len)?);
+                frame.copy_from_slice(self.copied.split_off(..len)?);
                 frame.offload = offload;
             }
         }
-        Some(label)
+        Some(header)
     }
 }

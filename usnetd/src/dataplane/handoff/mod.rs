@@ -1,6 +1,9 @@
-//! Hands frames from one worker to another, in order and in batches, without a lock.
+//! The hand-off queues, which pass frames between workers in order, in batches and without locks.
 //!
-//! A frame that arrives at one worker may belong to another's flow, or be for another's queue.
+//! A worker hands a frame off if another worker owns its flow or its transmit queue. The receiver
+//! returns each batch after use, and only then do its bytes stop counting against the sender's limit.
+
+mod batch;
 
 use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
@@ -9,167 +12,177 @@ use std::sync::{Arc, mpsc};
 use usnet_packet::{Frame, Pool};
 use usnet_sys::Notifier;
 
-use super::sack::{Errand, Label, Sack};
+pub(super) use batch::{HandoffBatch, Header, Message};
 
-/// The most that is under way from one worker to another, by the size of its buffers.
-const MAX_WEIGHT: usize = 8 << 20;
-/// Further room for what the other must [learn](Errand::Learn), which nobody would send again.
+/// The most bytes of frame buffers in flight from one worker to another.
+const MAX_IN_FLIGHT: usize = 8 << 20;
+/// Extra room for messages that update the receiver's switch, since nobody retransmits those.
 const RESERVE: usize = 1 << 20;
-/// The most empty sacks that are kept.
-const MAX_EMPTY: usize = 64;
+/// The most empty batches that are kept for reuse.
+const MAX_SPARE_BATCHES: usize = 64;
 
-/// A sack on its way there or back.
-pub(super) struct Parcel {
-    pub(super) sack: Sack,
-    sender: usize,
-    /// The worker that it is for, or has come back from.
-    receiver: usize,
-    weight: usize,
+/// An item in a worker's inbox. The number is that of the worker which put it there.
+enum Item {
+    Batch(usize, HandoffBatch),
+    Returned(usize, HandoffBatch),
+    Marker,
 }
 
-struct Address {
-    inbox: mpsc::Sender<Parcel>,
+/// What a worker shares with those who send to it.
+struct Peer {
+    inbox: mpsc::Sender<Item>,
     is_sleeping: AtomicBool,
-    alarm: Notifier,
+    notifier: Notifier,
 }
 
-/// One worker's ends of the ways to all others.
-pub struct Mail {
-    number: usize,
-    addresses: Arc<[Address]>,
-    inbox: mpsc::Receiver<Parcel>,
-    /// What was found in the inbox at the last look before sleeping.
-    next: Option<Parcel>,
-    /// For each worker: what is being packed and its weight, and the weight under way.
-    packing: Vec<(Sack, usize)>,
-    under_way: Vec<usize>,
-    empty: Vec<Sack>,
+/// One worker's ends of the hand-off queues to and from all other workers.
+pub(super) struct Handoff {
+    worker: usize,
+    peers: Arc<[Peer]>,
+    inbox: mpsc::Receiver<Item>,
+    /// An item that [`Self::prepare_to_sleep`] has taken from the inbox.
+    peeked: Option<Item>,
+    /// For each worker: the batch that is being filled, and the bytes in flight, which include it.
+    outgoing: Vec<HandoffBatch>,
+    in_flight: Vec<usize>,
+    spare: Vec<HandoffBatch>,
 }
 
-impl Mail {
-    /// One for each worker, which its alarm wakes.
-    pub fn between(alarms: Vec<Notifier>) -> Vec<Self> {
-        let (addresses, inboxes): (Vec<_>, Vec<_>) = (alarms.into_iter())
-            .map(|alarm| {
-                let ((inbox, receiver), is_sleeping) = (mpsc::channel(), AtomicBool::new(false));
-                (
-                    Address {
-                        inbox,
-                        is_sleeping,
-                        alarm,
-                    },
-                    receiver,
-                )
-            })
-            .unzip();
-        let addresses = Arc::<[Address]>::from(addresses);
-        let mail = |(number, inbox)| Self {
-            number,
-            addresses: Arc::clone(&addresses),
-            inbox,
-            next: None,
-            packing: addresses.iter().map(|_| Default::default()).collect(),
-            under_way: vec![0; addresses.len()],
-            empty: Vec::new(),
+impl Handoff {
+    /// Connects as many workers as there are notifiers. A worker's notifier wakes it when a batch arrives.
+    pub(super) fn connect(notifiers: Vec<Notifier>) -> Vec<Self> {
+        let new_peer = |notifier| {
+            let (inbox, receiver) = mpsc::channel();
+            let peer = Peer {
+                inbox,
+                is_sleeping: AtomicBool::new(false),
+                notifier,
+            };
+            (peer, receiver)
         };
-        inboxes.into_iter().enumerate().map(mail).collect()
+        let (peers, inboxes): (Vec<_>, Vec<_>) = notifiers.into_iter().map(new_peer).unzip();
+        let peers = Arc::<[Peer]>::from(peers);
+        let new = |(worker, inbox)| Self {
+            worker,
+            peers: Arc::clone(&peers),
+            inbox,
+            peeked: None,
+            outgoing: peers.iter().map(|_| HandoffBatch::default()).collect(),
+            in_flight: vec![0; peers.len()],
+            spare: Vec::new(),
+        };
+        inboxes.into_iter().enumerate().map(new).collect()
     }
 
-    /// The other workers' numbers.
-    pub(super) fn others(&self) -> impl Iterator<Item = usize> + use<> {
-        let own = self.number;
-        (0..self.addresses.len()).filter(move |&other| other != own)
+    pub(super) fn other_workers(&self) -> impl Iterator<Item = usize> + use<> {
+        let own = self.worker;
+        (0..self.peers.len()).filter(move |&other| other != own)
     }
 
-    /// The weight of all that is under way.
-    pub(super) fn weight(&self) -> usize {
-        self.under_way.iter().sum()
+    pub(super) fn bytes_in_flight(&self) -> usize {
+        self.in_flight.iter().sum()
     }
 
-    /// Whether a worker has fallen so far behind that sources which can wait should.
-    pub(super) fn is_crowded(&self) -> bool {
-        self.under_way.iter().any(|&weight| weight > MAX_WEIGHT / 2)
+    /// Whether the queue to some worker is more than half full.
+    pub(super) fn is_congested(&self) -> bool {
+        self.in_flight
+            .iter()
+            .any(|&bytes| bytes > MAX_IN_FLIGHT / 2)
     }
 
     #[inline(always)]
-    pub(super) fn has_room(&self, worker: usize, errand: Errand) -> bool {
-        let reserve = RESERVE * usize::from(matches!(errand, Errand::Learn(_) | Errand::Note));
-        self.under_way[worker] < MAX_WEIGHT + reserve
+    pub(super) fn has_room(&self, worker: usize, message: Message) -> bool {
+        let is_update = matches!(message, Message::AddMac(_) | Message::FirewallEvent);
+        self.in_flight[worker] < MAX_IN_FLIGHT + RESERVE * usize::from(is_update)
     }
 
     #[inline(always)]
-    pub(super) fn post(&mut self, worker: usize, label: Label, frame: Frame, pool: &mut Pool) {
-        let (weight, (sack, packed)) = (frame.capacity(), &mut self.packing[worker]);
-        self.under_way[worker] += weight;
-        *packed += weight;
-        sack.pack(label, frame, pool);
+    pub(super) fn push(&mut self, worker: usize, header: Header, frame: Frame, pool: &mut Pool) {
+        self.in_flight[worker] += frame.capacity();
+        self.outgoing[worker].push(header, frame, pool);
     }
 
-    /// Sends all that was posted.
+    /// Sends everything that was pushed, and wakes the receivers that sleep.
     pub(super) fn flush(&mut self) {
-        for (receiver, (sack, weight)) in self.packing.iter_mut().enumerate() {
-            if sack.is_empty() {
+        for (batch, peer) in self.outgoing.iter_mut().zip(self.peers.iter()) {
+            if batch.is_empty() {
                 continue;
             }
-            let Address {
-                inbox,
-                is_sleeping,
-                alarm,
-            } = &self.addresses[receiver];
-            // It fails only while the process is ending.
-            let _ = inbox.send(Parcel {
-                sack: mem::replace(sack, self.empty.pop().unwrap_or_default()),
-                sender: self.number,
-                receiver,
-                weight: mem::take(weight),
-            });
-            // With the fence in `prepare_to_sleep`: either we see its flag, or it sees our sack.
+            let full = mem::replace(batch, self.spare.pop().unwrap_or_default());
+            // A send fails only while the process is exiting.
+            let _ = peer.inbox.send(Item::Batch(self.worker, full));
+            // Pairs with the fence in `prepare_to_sleep`: either we see the receiver's flag, or the
+            // receiver sees our batch.
             fence(Ordering::SeqCst);
+            let is_sleeping = &peer.is_sleeping;
             if is_sleeping.load(Ordering::Relaxed) && is_sleeping.swap(false, Ordering::Relaxed) {
-                alarm.notify();
+                peer.notifier.notify();
             }
         }
     }
 
-    /// The next parcel from another worker, which is to be [sent back](Self::send_back).
-    pub(super) fn collect(&mut self, pool: &mut Pool) -> Option<Parcel> {
+    /// The next batch and its sender. The caller must [give it back](Self::give_back).
+    pub(super) fn receive(&mut self, pool: &mut Pool) -> Option<(usize, HandoffBatch)> {
         loop {
-            let mut parcel = self.next.take().or_else(|| self.inbox.try_recv().ok())?;
-            if parcel.sender != self.number {
-                return Some(parcel);
-            } else if parcel.receiver == self.number {
-                return None;
-            }
-            self.under_way[parcel.receiver] -= parcel.weight;
-            parcel.sack.empty(pool);
-            if self.empty.len() < MAX_EMPTY {
-                self.empty.push(parcel.sack);
+            match self.next_item()? {
+                Item::Batch(sender, batch) => return Some((sender, batch)),
+                Item::Marker => return None,
+                Item::Returned(receiver, mut batch) => {
+                    self.in_flight[receiver] -= batch.clear(pool);
+                    if self.spare.len() < MAX_SPARE_BATCHES {
+                        self.spare.push(batch);
+                    }
+                }
             }
         }
     }
 
-    /// Has [`Self::collect`] stop once after what is waiting now, however much more comes.
-    pub(super) fn mark(&self) {
-        self.send_back(Parcel {
-            sack: Sack::default(),
-            sender: self.number,
-            receiver: self.number,
-            weight: 0,
-        });
+    fn next_item(&mut self) -> Option<Item> {
+        self.peeked.take().or_else(|| self.inbox.try_recv().ok())
     }
 
-    /// Its sender need not wake up for that.
-    pub(super) fn send_back(&self, parcel: Parcel) {
-        let _ = self.addresses[parcel.sender].inbox.send(parcel);
+    /// Returns a batch to its sender, without waking that worker.
+    pub(super) fn give_back(&self, sender: usize, batch: HandoffBatch) {
+        let _ = self.peers[sender]
+            .inbox
+            .send(Item::Returned(self.worker, batch));
     }
 
-    /// Asks for the alarm to be rung, unless something is waiting.
+    /// Makes [`Self::receive`] return `None` once, after the batches that are waiting now.
+    pub(super) fn mark_end(&self) {
+        let _ = self.peers[self.worker].inbox.send(Item::Marker);
+    }
+
+    /// Asks the senders to wake this worker. Returns `false` if the inbox is not empty.
     pub(super) fn prepare_to_sleep(&mut self) -> bool {
-        self.addresses[self.number]
-            .is_sleeping
-            .store(true, Ordering::Relaxed);
+        let own = &self.peers[self.worker];
+        own.is_sleeping.store(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
-        self.next = self.next.take().or_else(|| self.inbox.try_recv().ok());
-        self.next.is_none()
+        self.peeked = self.next_item();
+        self.peeked.is_none()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use usnet_sys::Poller;
+
+    use super::*;
+    use crate::dataplane::meta::LinkRef;
+
+    #[test]
+    fn receiving_stops_at_the_marker_however_many_batches_follow() {
+        let poller = Poller::new().unwrap();
+        let notifiers = Vec::from([0, 1].map(|token| Notifier::new(&poller, token).unwrap()));
+        let (mut ends, pool) = (Handoff::connect(notifiers), &mut Pool::default());
+        let (mut receiver, mut sender) = (ends.remove(1), ends.remove(0));
+        let header = (Message::Classify, LinkRef::first_nic());
+        for is_first in [true, false] {
+            sender.push(1, header, pool.take(60), pool);
+            sender.flush();
+            is_first.then(|| receiver.mark_end());
+        }
+        let found = [(); 4].map(|()| receiver.receive(pool).is_some());
+        assert_eq!(found, [true, false, true, false]);
     }
 }

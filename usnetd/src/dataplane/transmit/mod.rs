@@ -1,373 +1,275 @@
-//! The sending side of all links. Each queue is one worker's, and the others reach it by mail.
+//! A worker's transmit side: selects the queue for each frame, or hands the frame to the worker that
+//! owns that queue. A frame for a full queue is dropped, so that one slow link delays no other.
+
+mod links;
+mod writer;
 
 use std::vec::Drain;
 
-use usnet_devices::queue::{Full, Transmit};
-use usnet_packet::Capabilities;
-use usnet_packet::{Frame, Offload, Pool, offload};
-use usnet_packet::{Tag, Vlan};
+use usnet_devices::queue::Transmit;
+use usnet_packet::{Frame, Offload, Pool, Tag};
 
-use super::counts::{Counts, LinkCounts};
-use super::mail::Mail;
-use super::sack::{Errand, Label};
+use super::counters::{InterfaceCounters, LinkCounters};
+use super::handoff::{Handoff, Header, Message};
+use super::meta::{FrameMeta, LinkRef};
 use crate::config::MAX_NICS;
 use crate::ipc::MAX_VLANS;
 use crate::switch::{DropReason, InterfaceId, Link};
+pub use links::InterfaceConfig;
+pub(super) use links::TxQueue;
+use links::{FIRST_ENDPOINT_SLOT, TxLink, slot};
+pub(super) use writer::Target;
+use writer::{Writer, select_queue};
 
-/// How an interface's frames travel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Carrier {
-    /// The NIC whose links they use. Only the first 16 interfaces are NICs.
-    pub nic: InterfaceId,
-    /// What they are tagged with there.
-    pub vlan: Option<Vlan>,
-    /// The index by which the kernel knows the interface.
-    pub index: u32,
-    /// The longest IP packet.
-    pub mtu: usize,
+/// Why this worker cannot enqueue a frame itself.
+enum NoQueue {
+    Remote {
+        queue: u32,
+        worker: usize,
+    },
+    /// The NIC is closed, or no program has connected to the static endpoint.
+    LinkDown,
 }
 
-/// One of a link's transmit queues, as one worker has it.
-pub(super) enum Way<Queue = Box<dyn Transmit>> {
-    /// It is this worker's.
-    Own(Queue),
-    /// It is that of the worker with this number.
-    By(usize),
-}
-
-struct Outlet {
-    queue: Box<dyn Transmit>,
-    capabilities: Capabilities,
-    /// Where its losses are counted.
-    interface: InterfaceId,
-    unflushed: bool,
-}
-
-#[derive(Default)]
-struct Exit {
-    ways: Vec<Way<Outlet>>,
-    counts: LinkCounts,
-    /// How often its queues have been taken away.
-    generation: u32,
-}
-
-pub(super) struct Outlets {
+pub(super) struct Transmitter {
     /// Indexed by [`slot`].
-    links: Vec<Exit>,
-    /// The link and queue of each outlet that needs a flush.
+    links: Vec<TxLink>,
+    /// The slot and index of each queue that needs a flush.
     unflushed: Vec<(usize, usize)>,
-    /// By interface, as are the counts.
-    pub(super) carriers: [Option<Carrier>; MAX_NICS + MAX_VLANS],
-    pub(super) counts: [Counts; MAX_NICS + MAX_VLANS],
-    /// The frames offered to any link since this was last cleared.
-    pub(super) offered: usize,
-    pub(super) mail: Mail,
+    /// Both are indexed by interface.
+    interfaces: [Option<InterfaceConfig>; MAX_NICS + MAX_VLANS],
+    counters: [InterfaceCounters; MAX_NICS + MAX_VLANS],
+    offered: usize,
+    handoff: Handoff,
 }
 
-#[inline]
-fn slot(nic: InterfaceId, link: Link) -> usize {
-    match link {
-        Link::Nic => 2 * nic.0,
-        Link::Host => 2 * nic.0 + 1,
-        Link::Endpoint(endpoint) => 2 * MAX_NICS + usize::from(endpoint.0),
-    }
-}
-
-/// Where a frame is being forwarded.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Lane {
-    pub(super) interface: InterfaceId,
-    /// The tag that it came with, which keeps its priority.
-    pub(super) tag: Option<Tag>,
-}
-
-/// Where a frame goes that has been judged: its link, and the hash that picks a queue.
-pub(super) type Hop = (Link, u32);
-
-/// Why a frame cannot enter a queue here.
-enum Detour {
-    /// The queue with this number is that worker's.
-    By(u32, usize),
-    /// A NIC that is gone, or a static endpoint to which no program has connected.
-    Nowhere,
-}
-
-/// The queue that a hash comes to.
-#[inline]
-fn pick(hash: u32, queues: usize) -> usize {
-    match queues {
-        0 | 1 => 0,
-        _ => (hash % queues as u32) as usize,
-    }
-}
-
-impl Outlets {
-    pub(super) fn new(mail: Mail) -> Self {
+impl Transmitter {
+    pub(super) fn new(handoff: Handoff) -> Self {
         Self {
-            links: Vec::from_iter((0..2 * MAX_NICS).map(|_| Exit::default())),
+            links: Vec::from_iter((0..FIRST_ENDPOINT_SLOT).map(|_| TxLink::default())),
             unflushed: Vec::new(),
+            interfaces: [None; _],
+            counters: [InterfaceCounters::default(); _],
             offered: 0,
-            carriers: [None; _],
-            counts: [Counts::default(); _],
-            mail,
+            handoff,
         }
     }
 
-    pub(super) fn add(&mut self, interface: InterfaceId, link: Link, ways: Vec<Way>) {
-        let slot = slot(interface, link);
-        self.links
-            .resize_with(self.links.len().max(slot + 1), Exit::default);
-        self.links[slot]
-            .ways
-            .extend(ways.into_iter().map(|way| match way {
-                Way::By(worker) => Way::By(worker),
-                Way::Own(queue) => Way::Own(Outlet {
-                    capabilities: queue.capabilities(),
-                    queue,
-                    interface,
-                    unflushed: false,
-                }),
-            }));
-    }
-
-    pub(super) fn remove(&mut self, interface: InterfaceId, link: Link) -> Vec<Box<dyn Transmit>> {
-        let slot = slot(interface, link);
-        self.unflushed.retain(|&(unflushed, _)| unflushed != slot);
-        let exit = &mut self.links[slot];
-        exit.generation = exit.generation.wrapping_add(1);
-        let own = exit.ways.drain(..).filter_map(|way| match way {
-            Way::Own(outlet) => Some(outlet.queue),
-            Way::By(_) => None,
-        });
-        own.collect()
-    }
-
-    /// The counts of an endpoint, or of a NIC's link.
-    #[inline]
-    pub(super) fn counts_of(&mut self, nic: InterfaceId, link: Link) -> &mut LinkCounts {
-        &mut self.links[slot(nic, link)].counts
-    }
-
-    /// `None` if this worker does not know the interface or the link.
-    pub(super) fn generation(&self, interface: InterfaceId, link: Link) -> Option<u32> {
-        let exit = self
-            .links
-            .get(slot(self.carriers[interface.0]?.nic, link))?;
-        Some(exit.generation)
-    }
-
-    /// The kernel's index for an interface, or zero if that is gone.
-    pub(super) fn index_of(&self, interface: InterfaceId) -> u32 {
-        self.carriers[interface.0].map_or(0, |carrier| carrier.index)
-    }
-
-    /// Counts a frame that the switch has refused.
-    #[inline]
-    pub(super) fn refuse(&mut self, lane: Lane, from: Link, reason: DropReason) {
-        self.counts[lane.interface.0].drop(reason, 1);
-        if let Link::Endpoint(_) = from {
-            self.counts_of(lane.interface, from).dropped.received += 1;
+    /// `None` removes the interface, and resets its counters.
+    pub(super) fn set_interface(&mut self, id: InterfaceId, config: Option<InterfaceConfig>) {
+        self.interfaces[id.0] = config;
+        if config.is_none() {
+            self.counters[id.0] = InterfaceCounters::default();
         }
     }
 
-    /// The interface that a NIC's frame with this tag belongs to.
-    pub(super) fn interface_of(&self, nic: InterfaceId, tag: Tag) -> Option<InterfaceId> {
+    /// Zero if the interface is gone.
+    pub(super) fn ifindex(&self, interface: InterfaceId) -> u32 {
+        self.interfaces[interface.0].map_or(0, |config| config.index)
+    }
+
+    /// The interface that a frame with this tag belongs to. VLAN 0 only carries a priority (802.1Q).
+    pub(super) fn interface_for_tag(&self, nic: InterfaceId, tag: Tag) -> Option<InterfaceId> {
         let vlan = Some(tag.vlan()).filter(|vlan| vlan.id != 0);
-        let carries = |carrier: &Option<Carrier>| {
-            carrier.is_some_and(|carrier| (carrier.nic, carrier.vlan) == (nic, vlan))
-        };
-        self.carriers.iter().position(carries).map(InterfaceId)
+        let mut configs = self.interfaces.iter();
+        let found = configs.position(|it| it.is_some_and(|it| (it.nic, it.vlan) == (nic, vlan)));
+        found.map(InterfaceId)
+    }
+
+    pub(super) fn add_queues(&mut self, interface: InterfaceId, link: Link, queues: Vec<TxQueue>) {
+        let slot = slot(interface, link);
+        let len = self.links.len().max(slot + 1);
+        self.links.resize_with(len, TxLink::default);
+        self.links[slot].interface = interface.0;
+        self.links[slot].queues.extend(queues);
+    }
+
+    pub(super) fn remove_queues(
+        &mut self,
+        interface: InterfaceId,
+        link: Link,
+    ) -> Vec<Box<dyn Transmit>> {
+        let slot = slot(interface, link);
+        self.unflushed.retain(|&(other, _)| other != slot);
+        self.links[slot].remove_queues()
     }
 
     #[inline]
-    pub(super) fn label(&self, errand: Errand, lane: Lane, link: Link) -> Label {
-        Label {
-            errand,
-            lane,
-            link,
-            generation: self.generation(lane.interface, link).unwrap_or(u32::MAX),
+    pub(super) fn counters(&mut self, interface: InterfaceId) -> &mut InterfaceCounters {
+        &mut self.counters[interface.0]
+    }
+
+    #[inline]
+    pub(super) fn link_counters(&mut self, nic: InterfaceId, link: Link) -> &mut LinkCounters {
+        &mut self.links[slot(nic, link)].counters
+    }
+
+    /// Counts a frame that the switch refuses to forward.
+    #[inline]
+    pub(super) fn count_refused(&mut self, meta: FrameMeta, from: Link, reason: DropReason) {
+        self.counters(meta.interface).count_drops(reason, 1);
+        if let Link::Endpoint(_) = from {
+            self.link_counters(meta.interface, from).dropped.received += 1;
         }
     }
 
-    /// Gives a frame to another worker, or drops it if that one is too far behind.
+    /// How many frames were offered to queues since the last call, counting each segment and each
+    /// copy. This measures the work that the received frames have caused.
+    #[inline]
+    pub(super) fn take_offered(&mut self) -> usize {
+        std::mem::take(&mut self.offered)
+    }
+
+    #[inline]
+    pub(super) fn handoff(&mut self) -> &mut Handoff {
+        &mut self.handoff
+    }
+
+    fn generation(&self, interface: InterfaceId, link: Link) -> Option<u32> {
+        let nic = self.interfaces[interface.0]?.nic;
+        Some(self.links.get(slot(nic, link))?.generation)
+    }
+
+    #[inline]
+    pub(super) fn link_ref(&self, meta: FrameMeta, link: Link) -> LinkRef {
+        LinkRef {
+            meta,
+            link,
+            generation: self.generation(meta.interface, link).unwrap_or(u32::MAX),
+        }
+    }
+
+    /// Whether the link has been neither removed nor replaced since [`Self::link_ref`].
+    pub(super) fn is_current(&self, link: LinkRef) -> bool {
+        self.generation(link.meta.interface, link.link) == Some(link.generation)
+    }
+
+    /// Hands a frame to another worker, or drops it if the hand-off queue is full.
     #[inline(always)]
-    pub(super) fn post(&mut self, worker: usize, label: Label, frame: Frame, pool: &mut Pool) {
-        // The other worker may have to cut it.
+    pub(super) fn hand_off(
+        &mut self,
+        worker: usize,
+        header: Header,
+        frame: Frame,
+        pool: &mut Pool,
+    ) {
+        // The other worker may have to segment the frame, so count it as its segments.
         self.offered += match frame.offload {
             Offload::Segments(_, size) => frame.len().div_ceil(size.get().into()),
             _ => 1,
         };
-        if self.mail.has_room(worker, label.errand) {
-            self.mail.post(worker, label, frame, pool);
+        let (message, LinkRef { meta, .. }) = header;
+        if self.handoff.has_room(worker, message) {
+            self.handoff.push(worker, header, frame, pool);
         } else {
-            self.counts[label.lane.interface.0].drop(DropReason::Overrun, 1);
+            self.counters(meta.interface)
+                .count_drops(DropReason::Overrun, 1);
             pool.recycle(frame);
         }
     }
 
-    /// Enqueues a frame on a link, or drops it: a full link holds up nobody else.
-    pub(super) fn send(&mut self, lane: Lane, to: Link, hash: u32, frame: Frame, pool: &mut Pool) {
-        match self.entry(lane, to, hash) {
-            Ok(mut entry) if entry.suits(&frame) => entry.enqueue(frame, pool),
-            Ok(entry) => entry.fit(frame, pool),
-            Err(Detour::By(queue, worker)) => self.post(
-                worker,
-                self.label(Errand::Send(queue), lane, to),
-                frame,
-                pool,
-            ),
-            Err(Detour::Nowhere) => {
-                let nic = self.carriers[lane.interface.0].map(|carrier| carrier.nic);
-                if let Some(exit) = nic.and_then(|nic| self.links.get_mut(slot(nic, to))) {
-                    exit.counts.dropped.sent += 1;
+    pub(super) fn send(&mut self, meta: FrameMeta, target: Target, frame: Frame, pool: &mut Pool) {
+        let (to, _) = target;
+        match self.writer(meta, target) {
+            Ok(mut writer) if writer.takes_unchanged(&frame) => writer.enqueue(frame, pool),
+            Ok(writer) => writer.adapt_and_enqueue(frame, pool),
+            Err(NoQueue::Remote { queue, worker }) => {
+                let header = (Message::Transmit(queue), self.link_ref(meta, to));
+                self.hand_off(worker, header, frame, pool);
+            }
+            Err(NoQueue::LinkDown) => {
+                if let Some(config) = self.interfaces[meta.interface.0]
+                    && let Some(link) = self.links.get_mut(slot(config.nic, to))
+                {
+                    link.counters.dropped.sent += 1;
                 }
-                self.counts[lane.interface.0].drop(DropReason::LinkError, 1);
+                self.counters(meta.interface)
+                    .count_drops(DropReason::LinkError, 1);
                 pool.recycle(frame);
             }
         }
     }
 
-    /// Takes a frame for each hop. Those in a row that are for one queue enter it together.
+    /// Sends one frame to each target. Consecutive frames for one queue are enqueued in one call.
     #[inline]
     pub(super) fn send_all(
         &mut self,
-        lane: Lane,
-        mut hops: &[Hop],
+        meta: FrameMeta,
+        mut targets: &[Target],
         frames: &mut Drain<'_, Frame>,
         pool: &mut Pool,
     ) {
-        while let &[(to, hash), ref rest @ ..] = hops {
-            if let Ok(mut entry) = self.entry(lane, to, hash)
-                && let count @ 1.. = entry.run_len(hops, frames.as_slice())
+        while let &[target, ref rest @ ..] = targets {
+            if let Ok(mut writer) = self.writer(meta, target)
+                && let count @ 1.. = writer.run_len(targets, frames.as_slice())
             {
-                entry.enqueue_many(frames, count, pool);
-                hops = &hops[count..];
+                writer.enqueue_many(frames, count, pool);
+                targets = &targets[count..];
                 continue;
             }
             let Some(frame) = frames.next() else { return };
-            self.send(lane, to, hash, frame, pool);
-            hops = rest;
+            self.send(meta, target, frame, pool);
+            targets = rest;
         }
     }
 
     #[inline(always)]
-    fn entry(&mut self, lane: Lane, to: Link, hash: u32) -> Result<Entry<'_>, Detour> {
-        let carrier = self.carriers[lane.interface.0].ok_or(Detour::Nowhere)?;
-        let slot = slot(carrier.nic, to);
-        let Exit { ways, counts, .. } = self.links.get_mut(slot).ok_or(Detour::Nowhere)?;
-        let (index, queues) = (pick(hash, ways.len()), ways.len());
-        let outlet = match ways.get_mut(index).ok_or(Detour::Nowhere)? {
-            Way::Own(outlet) => outlet,
-            Way::By(worker) => return Err(Detour::By(index as u32, *worker)),
+    fn writer(&mut self, meta: FrameMeta, (to, hash): Target) -> Result<Writer<'_>, NoQueue> {
+        let config = self.interfaces[meta.interface.0].ok_or(NoQueue::LinkDown)?;
+        let slot = slot(config.nic, to);
+        let link = self.links.get_mut(slot).ok_or(NoQueue::LinkDown)?;
+        let queue_count = link.queues.len();
+        let queue_index = select_queue(hash, queue_count);
+        let local = match link.queues.get_mut(queue_index).ok_or(NoQueue::LinkDown)? {
+            TxQueue::Local(local) => local,
+            &mut TxQueue::Remote(worker) => {
+                let queue = queue_index as u32;
+                return Err(NoQueue::Remote { queue, worker });
+            }
         };
-        if !outlet.unflushed {
-            outlet.unflushed = true;
-            self.unflushed.push((slot, index));
+        if !local.needs_flush {
+            local.needs_flush = true;
+            self.unflushed.push((slot, queue_index));
         }
-        let mut capabilities = outlet.capabilities;
-        capabilities.mtu = carrier.mtu;
-        Ok(Entry {
-            queue: &mut *outlet.queue,
-            to,
-            place: (index, queues),
+        let mut capabilities = local.capabilities;
+        capabilities.mtu = config.mtu;
+        Ok(Writer {
+            queue: &mut *local.queue,
+            link: to,
+            queue_index,
+            queue_count,
             capabilities,
-            // The kernel gets a tag only for a VLAN that it is on, and an endpoint never.
-            tag: match (to, carrier.vlan) {
+            // Endpoints never get a tag, and the kernel gets no priority-only tag.
+            tag: match (to, config.vlan) {
                 (Link::Endpoint(_), _) | (Link::Host, None) => None,
-                (_, vlan) => lane.tag.or(vlan.map(Tag::from)),
+                (_, vlan) => meta.tag.or(vlan.map(Tag::from)),
             },
-            counts: &mut self.counts[lane.interface.0],
-            own: counts,
+            counters: &mut self.counters[meta.interface.0],
+            link_counters: &mut link.counters,
             offered: &mut self.offered,
         })
     }
 
     pub(super) fn flush(&mut self, pool: &mut Pool) {
-        self.mail.flush();
-        // Endpoints first, so that they can work while we are in the NIC's system call.
+        self.handoff.flush();
+        // Endpoints have the highest slots. They go first, so that they can work while this thread is
+        // in the NIC's system call.
         self.unflushed.sort_unstable_by(|a, b| b.cmp(a));
-        self.unflushed.retain(|&(link, index)| {
-            let Exit { ways, counts, .. } = &mut self.links[link];
-            let Way::Own(outlet) = &mut ways[index] else {
+        self.unflushed.retain(|&(slot, index)| {
+            let link = &mut self.links[slot];
+            let TxQueue::Local(local) = &mut link.queues[index] else {
                 return false;
             };
-            let flushed = outlet.queue.flush(pool);
-            counts.dropped.sent += flushed.lost;
-            self.counts[outlet.interface.0].drop(DropReason::LinkError, flushed.lost);
-            outlet.unflushed = flushed.unfinished;
+            let flushed = local.queue.flush(pool);
+            link.counters.dropped.sent += flushed.lost;
+            self.counters[link.interface].count_drops(DropReason::LinkError, flushed.lost);
+            local.needs_flush = flushed.unfinished;
             flushed.unfinished
         });
     }
 
+    /// Whether a device did not take all frames at the last flush.
     pub(super) fn is_stalled(&self) -> bool {
         !self.unflushed.is_empty()
-    }
-}
-
-/// A queue, what its frames must look like, and where they are counted.
-struct Entry<'a> {
-    queue: &'a mut dyn Transmit,
-    to: Link,
-    /// Which of the link's queues it is, of how many.
-    place: (usize, usize),
-    capabilities: Capabilities,
-    tag: Option<Tag>,
-    counts: &'a mut Counts,
-    own: &'a mut LinkCounts,
-    offered: &'a mut usize,
-}
-
-impl Entry<'_> {
-    #[inline(always)]
-    fn suits(&self, frame: &Frame) -> bool {
-        self.tag.is_none() && offload::suits(frame, self.capabilities)
-    }
-
-    /// How many frames in a row are for this queue, and can enter it as they are.
-    #[inline(always)]
-    fn run_len(&self, hops: &[Hop], frames: &[Frame]) -> usize {
-        let (index, queues) = self.place;
-        let is_here = |(to, hash)| to == self.to && pick(hash, queues) == index;
-        let pairs = hops.iter().zip(frames);
-        pairs
-            .take_while(|&(&hop, frame)| is_here(hop) && self.suits(frame))
-            .count()
-    }
-
-    #[inline(always)]
-    fn count(&mut self, offered: usize, entered: usize) {
-        let (sent, refused) = (entered as u64, (offered - entered) as u64);
-        *self.offered += offered;
-        self.counts.on(self.to).sent += sent;
-        self.own.frames.sent += sent;
-        self.own.dropped.sent += refused;
-        self.counts.drop(DropReason::LinkFull, refused);
-    }
-
-    #[inline(always)]
-    fn enqueue_many(&mut self, frames: &mut Drain<'_, Frame>, count: usize, pool: &mut Pool) {
-        let entered = self.queue.enqueue_many(frames, count, pool);
-        self.count(count, entered);
-    }
-
-    #[inline(always)]
-    fn enqueue(&mut self, frame: Frame, pool: &mut Pool) {
-        let result = self.queue.enqueue(frame, pool);
-        self.count(1, result.is_ok().into());
-        result.unwrap_or_else(|Full(frame)| pool.recycle(frame));
-    }
-
-    #[inline(never)]
-    fn fit(mut self, frame: Frame, pool: &mut Pool) {
-        let frame = match self.tag {
-            Some(tag) => tag.put(frame, pool),
-            None => Some(frame),
-        };
-        let link = self.capabilities;
-        let fitted = frame
-            .map(|frame| offload::fit(frame, link, pool, |piece, pool| self.enqueue(piece, pool)));
-        if let Err(reason) = fitted.map_or(Err(DropReason::TooBig), |outcome| Ok(outcome?)) {
-            self.counts.drop(reason, 1);
-        }
     }
 }

@@ -1,65 +1,57 @@
-//! Two workers whose rounds are taken by hand, so that one can fall behind.
+//! Two workers whose event loops are stepped by hand, so that one can fall behind.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use usnet_control::{Claim, Protocol};
 use usnet_devices::queue::{BusyPoll, Queues, loopback};
 use usnet_packet::host::Addresses;
-use usnet_packet::{Batch, Capabilities};
-use usnet_packet::{Frame, Pool};
-use usnet_sys::{Notifier, Poller};
+use usnet_packet::{Batch, Capabilities, Frame, Pool};
 use usnet_testkit::frames::{HOST_MAC, Sample, parse_ip, reshape};
-
-use super::outlet::Lane;
-use super::sack::{Errand, Label};
-use super::{Carrier, Mail, Plane, Share};
-use crate::switch::{EndpointId, InterfaceId, Link, Rights, Settings, Switch};
+use usnetd::dataplane::{InterfaceConfig, Worker, WorkerQueues};
+use usnetd::switch::{EndpointId, InterfaceId, Link, Rights, Settings, Switch};
 
 const WIRE: InterfaceId = InterfaceId(0);
 const ENDPOINTS: [EndpointId; 2] = [EndpointId(0), EndpointId(1)];
-/// More than the mail holds.
+/// More frames than a hand-off queue holds.
 const MANY: usize = 5000;
 
-/// All queues are the second worker's. Each endpoint has the port that is 1000 above its number.
+/// Worker 1 owns all queues. Endpoint `n` has claimed UDP port `1000 + n`.
 struct Rig {
-    planes: Vec<Plane>,
+    workers: Vec<Worker>,
     wire: Queues,
     endpoints: [Queues; 2],
 }
 
 impl Rig {
     fn new() -> Self {
-        let pollers = [(); 2].map(|()| Arc::new(Poller::new().unwrap()));
-        let alarms = pollers.iter().map(|it| Notifier::new(it, 0).unwrap());
-        let mails = Mail::between(alarms.collect()).into_iter().zip(pollers);
-        let mut planes = Vec::from_iter(mails.enumerate().map(|(number, (mail, poller))| {
-            let settings = Settings {
-                workers: 2,
-                ..Settings::default()
-            };
-            let mut switch = Switch::for_worker(settings, number);
+        let settings = Settings {
+            workers: 2,
+            ..Settings::default()
+        };
+        let switches = (0..2).map(|number| Switch::for_worker(settings, number));
+        let never = BusyPoll::new(Duration::ZERO);
+        let mut workers = Worker::new_group(switches, never, || Ok(None)).unwrap();
+        for worker in &mut workers {
+            let switch = worker.switch();
             switch.clear_interface(WIRE);
             switch.set_macs(WIRE, vec![HOST_MAC]);
             switch.set_addresses(Addresses {
                 own: vec![[198, 51, 100, 1].into()],
                 ..Addresses::default()
             });
-            let mut plane = Plane::new(switch, poller, mail, BusyPoll::new(Duration::ZERO), None);
-            let carrier = Carrier {
+            let config = InterfaceConfig {
                 index: 1,
                 nic: WIRE,
                 vlan: None,
                 mtu: 1500,
             };
-            plane.set_carrier(WIRE, Some(carrier));
+            worker.set_interface(WIRE, Some(config));
             for port in [1000, 1001] {
-                let id = plane.attach(WIRE, Rights::of(0), None);
+                let id = worker.attach(WIRE, Rights::of(0), None);
                 let claim = Claim::port(Protocol::UDP, [0; 4].into(), port);
-                plane.switch().claim(id, claim, false).unwrap();
+                worker.switch().claim(id, claim, false).unwrap();
             }
-            plane
-        }));
+        }
         let mut join = |link| {
             let [(to, from_far), (to_far, from)] =
                 [(); 2].map(|()| loopback(Capabilities::plain(1500), 2 * MANY).unwrap());
@@ -67,27 +59,27 @@ impl Rig {
                 receive: vec![receive],
                 transmit: vec![transmit],
             });
-            for (plane, share) in planes.iter_mut().zip(Share::deal(near, 1, 2)) {
-                plane.add(WIRE, link, share).unwrap();
+            for (worker, queues) in workers.iter_mut().zip(WorkerQueues::distribute(near, 1, 2)) {
+                worker.add_queues(WIRE, link, queues).unwrap();
             }
             far
         };
         let (wire, endpoints) = (join(Link::Nic), ENDPOINTS.map(Link::Endpoint).map(join));
         Self {
-            planes,
+            workers,
             wire,
             endpoints,
         }
     }
 
-    /// A datagram of an endpoint's, in a flow of this worker.
+    /// A datagram from `endpoint`, in a flow that belongs to `worker`.
     fn datagram(&mut self, endpoint: usize, worker: usize, payload: &[u8]) -> Frame {
         let own = format!("198.51.100.1:{}", 1000 + endpoint);
         let to = |port| Sample::udp(&own, &format!("198.51.100.2:{port}")).outgoing();
         let mut frames = (1..).map(|port: u16| to(port).payload(payload).frame());
-        let switch = self.planes[0].switch();
-        let is_its = |frame: &Frame| switch.worker_of(&parse_ip(frame).outbound()) == worker;
-        frames.find(is_its).unwrap()
+        let switch = self.workers[0].switch();
+        let is_owned = |frame: &Frame| switch.worker_of(&parse_ip(frame).outbound()) == worker;
+        frames.find(is_owned).unwrap()
     }
 
     fn send(&mut self, endpoint: usize, frame: &Frame, times: usize) {
@@ -102,24 +94,24 @@ impl Rig {
         }
     }
 
-    fn run(&mut self, workers: &[usize], milliseconds: u64) {
-        (0..3).for_each(|token| self.planes[1].wake(token));
-        for &worker in workers.iter().cycle().take(400) {
-            self.planes[worker].round(Duration::from_millis(milliseconds));
+    fn run(&mut self, numbers: &[usize], milliseconds: u64) {
+        (0..3).for_each(|token| self.workers[1].wake(token));
+        for &worker in numbers.iter().cycle().take(400) {
+            self.workers[worker].poll(Duration::from_millis(milliseconds));
         }
     }
 
     fn taken_from(&mut self, endpoint: usize) -> usize {
-        let counts = self.planes[1].counts_of(WIRE, Link::Endpoint(ENDPOINTS[endpoint]));
-        counts.frames.received as usize
+        let counters = self.workers[1].link_counters(WIRE, Link::Endpoint(ENDPOINTS[endpoint]));
+        counters.frames.received as usize
     }
 
     fn drops(&mut self, worker: usize) -> Vec<(&'static str, u64)> {
-        let counts = self.planes[worker].counts(WIRE);
-        counts.drops().filter(|&(_, count)| count > 0).collect()
+        let counters = self.workers[worker].counters(WIRE);
+        counters.drops().filter(|&(_, count)| count > 0).collect()
     }
 
-    /// The lengths of the frames that have come to the wire.
+    /// The lengths of the frames that were sent to the wire.
     fn sent(&mut self) -> Vec<usize> {
         let (mut lengths, mut batch) = (Vec::new(), Batch::default());
         loop {
@@ -152,7 +144,7 @@ fn a_worker_that_is_behind_slows_only_those_who_feed_it_and_they_lose_nothing() 
 }
 
 #[test]
-fn the_mail_is_bounded_and_what_overruns_it_is_counted() {
+fn a_handoff_queue_is_bounded_and_what_overruns_it_is_counted() {
     let mut rig = Rig::new();
     let far = rig.datagram(0, 0, b"?");
     rig.send(0, &far, MANY);
@@ -163,16 +155,16 @@ fn the_mail_is_bounded_and_what_overruns_it_is_counted() {
 }
 
 #[test]
-fn a_drain_stops_for_the_other_worker_before_it_overruns_the_mail() {
+fn a_drain_stops_for_the_other_worker_before_it_overruns_the_handoff_queue() {
     let mut rig = Rig::new();
     let far = rig.datagram(0, 0, b"?");
     rig.send(0, &far, MANY);
     let mut stops = 0;
-    while !rig.planes[1].drain(ENDPOINTS[0], 0) {
-        rig.planes.iter_mut().for_each(|plane| plane.catch_up(0));
+    while !rig.workers[1].drain(ENDPOINTS[0], 0) {
+        rig.workers.iter_mut().for_each(|worker| worker.catch_up(0));
         stops += 1;
     }
-    rig.planes.iter_mut().for_each(|plane| plane.catch_up(0));
+    rig.workers.iter_mut().for_each(|worker| worker.catch_up(0));
     assert_eq!((stops, rig.sent().len()), (2, MANY));
 }
 
@@ -190,16 +182,16 @@ fn a_datagram_that_is_sent_in_fragments_is_not_overtaken() {
 }
 
 #[test]
-fn mail_of_an_endpoint_that_is_gone_does_not_pass_for_its_successors() {
+fn frames_handed_off_from_a_detached_endpoint_are_not_taken_for_its_successors() {
     let mut rig = Rig::new();
     let far = rig.datagram(0, 0, b"?");
     rig.send(0, &far, 1);
     rig.run(&[1], 0);
-    for plane in &mut rig.planes {
-        plane.detach(WIRE, ENDPOINTS[0], 0);
-        let id = plane.attach(WIRE, Rights::of(0), None);
+    for worker in &mut rig.workers {
+        worker.detach(WIRE, ENDPOINTS[0], 0);
+        let id = worker.attach(WIRE, Rights::of(0), None);
         let claim = Claim::port(Protocol::UDP, [0; 4].into(), 1000);
-        plane.switch().claim(id, claim, false).unwrap();
+        worker.switch().claim(id, claim, false).unwrap();
     }
     rig.run(&[0, 1], 0);
     assert!(rig.sent().is_empty());
@@ -207,7 +199,7 @@ fn mail_of_an_endpoint_that_is_gone_does_not_pass_for_its_successors() {
 }
 
 #[test]
-fn a_backlog_of_mail_leaves_turns_for_the_workers_own_queues() {
+fn a_backlog_of_handoffs_does_not_starve_the_workers_own_queues() {
     let mut rig = Rig::new();
     let [far, near] = [(0, &b"far"[..]), (1, b"?")].map(|(at, text)| rig.datagram(at, at, text));
     rig.send(0, &far, 2000);
@@ -218,28 +210,4 @@ fn a_backlog_of_mail_leaves_turns_for_the_workers_own_queues() {
     let sent = rig.sent();
     let place = sent.iter().position(|&len| len == near.len());
     assert_eq!((sent.len(), place), (2001, Some(4 * Batch::MAX_FRAMES)));
-}
-
-#[test]
-fn catching_up_ends_however_much_mail_follows() {
-    let poller = Poller::new().unwrap();
-    let alarms = Vec::from([0, 1].map(|token| Notifier::new(&poller, token).unwrap()));
-    let (mut mails, pool) = (Mail::between(alarms), &mut Pool::default());
-    let (mut receiver, mut sender) = (mails.remove(1), mails.remove(0));
-    let label = Label {
-        errand: Errand::Judge,
-        lane: Lane {
-            interface: WIRE,
-            tag: None,
-        },
-        link: Link::Nic,
-        generation: 0,
-    };
-    for is_first in [true, false] {
-        sender.post(1, label, pool.take(60), pool);
-        sender.flush();
-        is_first.then(|| receiver.mark());
-    }
-    let found = [(); 4].map(|()| receiver.collect(pool).is_some());
-    assert_eq!(found, [true, false, true, false]);
 }

@@ -1,0 +1,97 @@
+//! A client: a program, or an entry in the configuration, that has an endpoint or may get one.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use usnet_control::ChannelKind;
+use usnet_sys::{PidFd, Seqpacket, SeqpacketListener};
+
+use crate::switch::{EndpointId, InterfaceId};
+
+/// The epoll tokens below this are for the control thread's own fds.
+pub(crate) const FIRST_CLIENT_TOKEN: u64 = 4;
+
+/// Identifies a client, and is its epoll token. Never reused.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ClientId(pub u64);
+
+/// How a client reaches the daemon, which also determines when it ends.
+pub enum ClientKind {
+    /// Ends with its connection to the control socket. A worker shuts that down if the channel fails.
+    Control(Arc<Seqpacket>),
+    /// Speaks the prototype's protocol, and ends with its process.
+    Legacy {
+        /// The address of its datagram socket.
+        address: String,
+        /// `None` if the process is in another PID namespace.
+        pidfd: Option<PidFd>,
+    },
+    /// A static endpoint from the configuration, which never ends.
+    Static {
+        name: String,
+        /// `None` if its channel is a netmap pipe.
+        listener: Option<SeqpacketListener>,
+        /// The last connection that was accepted.
+        connection: Option<Seqpacket>,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Endpoint {
+    pub(crate) interface: InterfaceId,
+    pub(crate) id: EndpointId,
+    pub(crate) channel: ChannelKind,
+}
+
+pub struct Client {
+    pub(crate) kind: ClientKind,
+    pub(crate) process: Option<i32>,
+    pub(crate) user: u32,
+    pub(crate) endpoint: Option<Endpoint>,
+    /// Whether it has asked to be told when the interfaces change.
+    pub(super) watches_interfaces: bool,
+}
+
+impl Client {
+    /// The fd that epoll watches for this client.
+    pub(super) fn fd(&self) -> Option<BorrowedFd<'_>> {
+        match &self.kind {
+            ClientKind::Control(socket) => Some(socket.as_fd()),
+            ClientKind::Legacy { pidfd, .. } => pidfd.as_ref().map(AsFd::as_fd),
+            ClientKind::Static { listener, .. } => listener.as_ref().map(AsFd::as_fd),
+        }
+    }
+
+    /// The gid of the process at the other end of its socket, from `SO_PEERCRED`.
+    pub(super) fn group(&self) -> Option<u32> {
+        let socket = match &self.kind {
+            ClientKind::Control(socket) => socket,
+            ClientKind::Static { connection, .. } => connection.as_ref()?,
+            ClientKind::Legacy { .. } => return None,
+        };
+        Some(socket.peer().ok()?.gid())
+    }
+
+    /// Whether it has ended, even if epoll has not reported that yet.
+    pub(super) fn has_ended(&self) -> bool {
+        match &self.kind {
+            ClientKind::Control(socket) => socket.is_hung_up(),
+            ClientKind::Legacy {
+                pidfd: Some(pidfd), ..
+            } => pidfd.ends_within(Duration::ZERO),
+            _ => false,
+        }
+    }
+
+    pub(super) fn static_name(&self) -> Option<String> {
+        match &self.kind {
+            ClientKind::Static { name, .. } => Some(name.clone()),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_on(&self, interface: InterfaceId) -> bool {
+        self.endpoint.is_some_and(|it| it.interface == interface)
+    }
+}

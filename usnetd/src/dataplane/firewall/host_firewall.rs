@@ -1,0 +1,293 @@
+//! Sends a worker's probes and flow checks, and turns what comes back into decisions.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{io, iter, mem};
+
+use usnet_packet::probe::{Kind, ProbeResult};
+use usnet_packet::{Frame, Mac, Pool, Tuple};
+use usnet_sys::Poller;
+
+use super::query::{Decision, Denial, HeldFrames, PendingQuery, ProbeState, SeenAt};
+use super::requests::RequestQueue;
+use super::scan::ConnectionScan;
+use super::table::{QueryId, QueryTable};
+use crate::dataplane::meta::LinkRef;
+use crate::dataplane::transmit::Transmitter;
+use crate::host::probe_socket::ProbeSocket;
+use crate::ipc::firewall::{Reply, Request, Rules};
+use crate::switch::Direction::{Inbound, Outbound};
+use crate::switch::{FirewallQuery, Link, Seconds, Switch};
+
+/// The epoll token of the supervisor's socket. Those of the probe sockets follow it.
+pub(crate) const FIRST_TOKEN: u64 = u64::MAX - 64;
+/// How many queries of each direction are sent in one iteration of the event loop. A query costs as
+/// much as forwarding dozens of frames, so without a limit a SYN flood would starve open connections.
+const QUERIES_PER_ITERATION: usize = 16;
+/// How many packets are read from each probe socket in one iteration.
+const READS_PER_ITERATION: usize = 4 * QUERIES_PER_ITERATION;
+
+/// One worker's client of the host's firewall.
+pub(in crate::dataplane) struct HostFirewall {
+    rules: Rules,
+    queries: QueryTable,
+    supervisor: RequestQueue,
+    probe_sockets: Vec<(ProbeSocket, OwnedFd)>,
+    /// Bit `n` is set if the socket with the token `FIRST_TOKEN + n` may be readable.
+    readable: u64,
+    scan: ConnectionScan,
+}
+
+impl HostFirewall {
+    pub(crate) fn new(
+        key: u32,
+        switch: &Switch,
+        supervisor: OwnedFd,
+        probe_sockets: Vec<(ProbeSocket, OwnedFd)>,
+        poller: &Poller,
+    ) -> io::Result<Self> {
+        let sockets = iter::once(&supervisor).chain(probe_sockets.iter().map(|(_, fd)| fd));
+        for (token, socket) in (FIRST_TOKEN..).zip(sockets) {
+            poller.watch(socket.as_fd(), token)?;
+        }
+        Ok(Self {
+            rules: Rules::UNKNOWN,
+            queries: QueryTable::new(key, switch.worker()),
+            supervisor: RequestQueue::new(supervisor),
+            probe_sockets,
+            readable: 1,
+            scan: ConnectionScan::default(),
+        })
+    }
+
+    pub(crate) fn wake(&mut self, token: u64) {
+        self.readable |= 1 << (token - FIRST_TOKEN);
+    }
+
+    /// Holds a frame until its query is decided. Gives the frame back if there is no room.
+    pub(crate) fn hold(
+        &mut self,
+        query: FirewallQuery,
+        origin: LinkRef,
+        frame: Frame,
+    ) -> Option<Frame> {
+        let Some(&macs) = frame.as_chunks().0.first_chunk() else {
+            return Some(frame);
+        };
+        let mut pending = PendingQuery::new(query, origin, macs);
+        pending.held.frames.push(frame);
+        self.queries
+            .queue(query.direction)
+            .push(pending)?
+            .held
+            .frames
+            .pop()
+    }
+
+    /// Queues a query without a frame, whose decision goes to `observer`.
+    pub(crate) fn observe(
+        &mut self,
+        query: FirewallQuery,
+        origin: LinkRef,
+        macs: [Mac; 2],
+        observer: mpsc::Sender<Decision>,
+    ) {
+        let mut pending = PendingQuery::new(query, origin, macs);
+        pending.observer = Some(observer);
+        self.queries.queue(query.direction).push(pending);
+    }
+
+    /// Takes back the inbound frames that are held for a flow, except for SYNs.
+    pub(crate) fn take_held_replies(&mut self, tuple: Tuple) -> Option<(LinkRef, Vec<Frame>)> {
+        let queue = self.queries.queue(Inbound);
+        let mut kinds = [Kind::Ack, Kind::Udp].into_iter();
+        kinds.find_map(|kind| queue.take_frames(queue.find(tuple, kind)?))
+    }
+
+    pub(crate) fn delete_conntrack(&mut self, wire: Tuple) {
+        self.supervisor.push(Request::DeleteConntrack(wire));
+    }
+
+    pub(crate) fn refresh_conntrack(&mut self, wire: Tuple) {
+        self.supervisor.push(Request::RefreshConntrack(wire));
+    }
+
+    /// Sends the next queries, and the requests for the supervisor. While the supervisor is behind,
+    /// queries wait, because nothing would delete the conntrack entries that their probes create.
+    pub(crate) fn send(
+        &mut self,
+        switch: &Switch,
+        tx: &mut Transmitter,
+        pool: &mut Pool,
+        time: Duration,
+    ) {
+        let count = QUERIES_PER_ITERATION * usize::from(!self.supervisor.is_backlogged());
+        for direction in [Inbound, Outbound] {
+            for _ in 0..count {
+                let Some(serial) = self.queries.queue(direction).next_to_send(time) else {
+                    break;
+                };
+                self.send_query((direction, serial), switch.has_kernel(), tx, pool);
+            }
+        }
+        self.scan.step(switch, tx, &mut self.supervisor, time);
+        self.supervisor.flush(time);
+    }
+
+    fn send_query(&mut self, id: QueryId, has_kernel: bool, tx: &mut Transmitter, pool: &mut Pool) {
+        let token = self.queries.token(id);
+        let Some(pending) = self.queries.get_mut(id) else {
+            return;
+        };
+        let query = pending.held.query;
+        match query.direction {
+            _ if self.supervisor.is_closed() => self.queries.decide(id, Err(Denial::Dropped)),
+            _ if !self.rules.filters => self.supervisor.push(pending.flow_check(token, None, tx)),
+            Inbound => {
+                pending.probe = ProbeState::InFlight;
+                let probe = pending.inbound_probe(token, pool);
+                tx.send(pending.held.origin.meta, (Link::Host, 0), probe, pool);
+                // The write to a TAP runs the rules synchronously, so the result is usually there.
+                // Reading it now saves an iteration.
+                let mut sockets = self.probe_sockets.iter();
+                if let Some(index) = sockets.position(|(socket, _)| socket.is_for(&query.tuple)) {
+                    self.read_probe_socket(index, 1, tx);
+                }
+            }
+            Outbound => {
+                // A kernel that is cut off from the wire cannot resolve neighbours, so its probe never
+                // reaches the switch. The supervisor's reply then decides alone.
+                pending.probe = match has_kernel {
+                    true => ProbeState::InFlight,
+                    false => ProbeState::Passed(query.tuple),
+                };
+                self.supervisor
+                    .push(pending.flow_check(token, Some(query.kind), tx));
+            }
+        }
+    }
+
+    /// Reads the supervisor's replies and the probe sockets, and denies queries that have timed out.
+    pub(crate) fn receive(&mut self, switch: &mut Switch, tx: &Transmitter, time: Duration) {
+        let readable = mem::take(&mut self.readable);
+        while readable & 1 != 0
+            && let Some(replies) = self.supervisor.receive()
+        {
+            for reply in replies {
+                self.handle_reply(reply, switch, time.as_secs() as Seconds);
+            }
+        }
+        for index in 0..self.probe_sockets.len() {
+            let bit = 2 << index;
+            if readable & bit != 0 && self.read_probe_socket(index, READS_PER_ITERATION, tx) {
+                self.readable |= bit;
+            }
+        }
+        self.queries.expire(time);
+    }
+
+    fn handle_reply(&mut self, reply: Reply, switch: &mut Switch, now: Seconds) {
+        match reply {
+            Reply::Rules(rules) => {
+                if mem::replace(&mut self.rules, rules).route_changes != rules.route_changes {
+                    self.scan.recheck_routes();
+                }
+                switch.set_firewall_active(rules.filters || rules.routes);
+            }
+            Reply::Disconnect(tuple) => switch.remove_connection(&tuple, now),
+            Reply::Passed(token) | Reply::Dropped(token) | Reply::Forbidden(token) => {
+                let Some(id) = self.queries.parse_token(token) else {
+                    return;
+                };
+                let decision = match (reply, self.queries.get_mut(id)) {
+                    (Reply::Passed(_), Some(it)) if it.probe != ProbeState::InFlight => {
+                        Ok(it.admission(None))
+                    }
+                    // A rule that rejects TCP also drops the probe, so wait for its RST or ICMP error.
+                    (Reply::Dropped(_), Some(it)) if it.held.query.kind == Kind::Udp => {
+                        Err(Denial::Dropped)
+                    }
+                    (Reply::Forbidden(_), _) => Err(Denial::Forbidden),
+                    _ => return,
+                };
+                self.queries.decide(id, decision);
+            }
+        }
+    }
+
+    /// Reads at most `count` packets. Returns whether the socket may have more.
+    fn read_probe_socket(&mut self, index: usize, count: usize, tx: &Transmitter) -> bool {
+        for _ in 0..count {
+            let (socket, fd) = &self.probe_sockets[index];
+            match socket.receive(fd.as_fd()) {
+                Ok(Some(result)) => self.handle_probe_result(result, SeenAt::RawSocket, tx),
+                Ok(None) => {}
+                Err(_) => return false,
+            }
+        }
+        true
+    }
+
+    pub(crate) fn handle_probe_result(
+        &mut self,
+        result: ProbeResult,
+        seen_at: SeenAt,
+        tx: &Transmitter,
+    ) {
+        if let Some(id @ (direction, _)) = self.queries.identify(result, seen_at)
+            && let token = self.queries.token(id)
+            && let Some(pending) = self.queries.get_mut(id)
+            && let Some(decision) = pending.handle_probe_result(result, seen_at)
+        {
+            // The kernel delivers an inbound probe even if the route back to its source is a reject route.
+            if decision.is_ok() && direction == Inbound && self.rules.routes {
+                self.supervisor.push(pending.flow_check(token, None, tx));
+            } else {
+                self.queries.decide(id, decision);
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_decisions(&self) -> bool {
+        self.queries.has_decided()
+    }
+
+    /// The next decided query. Deletes its probe's conntrack entry, unless the flow needs that.
+    pub(crate) fn next_decision(&mut self, switch: &Switch) -> Option<(HeldFrames, Decision)> {
+        let (pending, decision) = self.queries.pop_decided()?;
+        if let Some(observer) = &pending.observer {
+            let _ = observer.send(decision);
+        }
+        let mut decision = decision.and_then(|it| pending.forbid_dnat_to_kernel(it, switch));
+        let query = pending.held.query;
+        match (&mut decision, pending.probe) {
+            // A TCP connection keeps its entry, for rules that count connections and for the next
+            // daemon. An outbound UDP flow keeps it so that NAT gives its port to no other flow.
+            (Ok(admission), _) => {
+                let holds_port = query.direction == Outbound && admission.translation.is_some();
+                if admission.in_conntrack && query.kind != Kind::Syn && !holds_port {
+                    admission.in_conntrack = false;
+                    self.delete_conntrack(admission.wire_tuple());
+                }
+            }
+            (Err(_), ProbeState::Passed(_)) => self.delete_conntrack(query.tuple),
+            (Err(_), _) => {}
+        }
+        Some((pending.held, decision))
+    }
+
+    /// When [`Self::receive`] and [`Self::send`] must run again at the latest.
+    pub(crate) fn deadline(&self) -> Option<Duration> {
+        let has_work = self.readable != 0
+            || (self.queries.has_unsent() && !self.supervisor.is_backlogged())
+            || (self.scan.is_active() && self.supervisor.is_nearly_empty());
+        let deadlines = [
+            has_work.then_some(Duration::ZERO),
+            self.queries.deadline(),
+            self.supervisor.deadline(),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+}

@@ -1,0 +1,191 @@
+//! One query to the host's firewall: its held frames, its probe, and what the results mean.
+
+use std::sync::mpsc;
+
+use usnet_packet::probe::{Kind, Probe, ProbeResult};
+use usnet_packet::{ETHERNET_HEADER_LEN, Frame, Mac, Offload, Pool, Tuple, write_ethernet_header};
+
+use crate::dataplane::meta::LinkRef;
+use crate::dataplane::transmit::Transmitter;
+use crate::ipc::firewall::{FlowCheck, Request};
+use crate::switch::Direction::{Inbound, Outbound};
+use crate::switch::{Admission, FirewallQuery, Switch, Translation};
+
+/// The firewall's answer to a query.
+pub(crate) type Decision = Result<Admission, Denial>;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Denial {
+    /// A rule dropped the probe, or the kernel could not be asked.
+    Dropped,
+    /// A rule rejected the probe with a RST.
+    Reset,
+    /// A rule rejected the probe with an ICMP error of this type and code.
+    IcmpError([u8; 2]),
+    /// A route or an IPsec policy forbids the flow.
+    Forbidden,
+}
+
+/// Where a probe, or the kernel's response to one, was seen.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum SeenAt {
+    /// On a raw socket, which is after the input rules.
+    RawSocket,
+    /// On the host link, addressed to this MAC address, which is after the output rules.
+    Egress(Mac),
+}
+
+/// The frames of one flow that wait for the decision on `query`.
+pub(in crate::dataplane) struct HeldFrames {
+    pub(crate) query: FirewallQuery,
+    pub(crate) origin: LinkRef,
+    pub(crate) frames: Vec<Frame>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum ProbeState {
+    /// No probe has been sent, and perhaps none is needed.
+    Unsent,
+    InFlight,
+    /// The probe passed the rules with this tuple, and has left an entry in conntrack.
+    Passed(Tuple),
+}
+
+pub(super) struct PendingQuery {
+    pub(super) held: HeldFrames,
+    /// The destination and source of the first frame, for an inbound probe.
+    macs: [Mac; 2],
+    /// Also gets the decision. Set for `usnetctl explain`, whose query has no frames.
+    pub(super) observer: Option<mpsc::Sender<Decision>>,
+    pub(super) probe: ProbeState,
+}
+
+impl PendingQuery {
+    pub(super) fn new(query: FirewallQuery, origin: LinkRef, macs: [Mac; 2]) -> Self {
+        let frames = Vec::new();
+        Self {
+            held: HeldFrames {
+                query,
+                origin,
+                frames,
+            },
+            macs,
+            observer: None,
+            probe: ProbeState::Unsent,
+        }
+    }
+
+    /// The total capacity of the held frames' buffers.
+    pub(super) fn bytes(&self) -> usize {
+        self.held.frames.iter().map(Frame::capacity).sum()
+    }
+
+    /// Whether the flow's next frame needs a probe of its own. An inbound probe passes at once or not at
+    /// all, so one that is still in flight was probably dropped. A later datagram may pass all the same:
+    /// a rate limit can have room by then, or a multicast group a member.
+    pub(super) fn needs_new_probe(&self) -> bool {
+        let query = self.held.query;
+        self.probe == ProbeState::InFlight && (query.kind, query.direction) == (Kind::Udp, Inbound)
+    }
+
+    /// The tuple after NAT, as far as that is known.
+    fn seen_tuple(&self) -> Tuple {
+        match self.probe {
+            ProbeState::Passed(tuple) => tuple,
+            _ => self.held.query.tuple,
+        }
+    }
+
+    pub(super) fn inbound_probe(&self, token: u64, pool: &mut Pool) -> Frame {
+        let (query, [destination, source]) = (self.held.query, self.macs);
+        let probe = Probe {
+            tuple: query.tuple.reversed(),
+            kind: query.kind,
+            token,
+            // DNAT may route a port that no service has to a container. The probe must not get there.
+            hop_limit: query.credentials.map_or(1, |_| 64),
+        };
+        let mut frame = pool.take(ETHERNET_HEADER_LEN + probe.packet_len());
+        write_ethernet_header(&mut frame, source, destination, query.tuple.local.is_ipv4());
+        probe.write(&mut frame[ETHERNET_HEADER_LEN..]);
+        frame.offload = Offload::Unverified;
+        frame
+    }
+
+    /// Asks the supervisor to check the routes and IPsec policies, and then to send `probe`.
+    pub(super) fn flow_check(&self, token: u64, probe: Option<Kind>, tx: &Transmitter) -> Request {
+        Request::Check(FlowCheck {
+            token: Some(token),
+            tuple: self.seen_tuple(),
+            credentials: self.held.query.credentials.unwrap_or_default(),
+            interface: tx.ifindex(self.held.origin.meta.interface),
+            probe,
+        })
+    }
+
+    /// What a packet from the kernel says about this query, if anything.
+    pub(super) fn handle_probe_result(
+        &mut self,
+        result: ProbeResult,
+        seen_at: SeenAt,
+    ) -> Option<Decision> {
+        let asked = self.held.query.tuple;
+        let (seen, next_hop) = match (result, self.held.query.direction, seen_at) {
+            (ProbeResult::Probe { tuple, .. }, Inbound, SeenAt::RawSocket) => {
+                (tuple.reversed(), None)
+            }
+            (ProbeResult::Probe { tuple, .. }, Outbound, SeenAt::Egress(mac)) => (tuple, Some(mac)),
+            (ProbeResult::EchoReply { .. } | ProbeResult::SynAck(_), Inbound, _) => (asked, None),
+            (ProbeResult::Reset(_), ..) => return Some(Err(Denial::Reset)),
+            (ProbeResult::Error { kind, .. }, ..) => {
+                // Only "destination unreachable" is passed on. "Time exceeded" is about the probe's hop limit.
+                let unreachable = if asked.local.is_ipv4() { 3 } else { 1 };
+                return Some(Err(match kind[0] == unreachable {
+                    true => Denial::IcmpError(kind),
+                    false => Denial::Dropped,
+                }));
+            }
+            _ => return None,
+        };
+        let family = |tuple: Tuple| (tuple.protocol, tuple.local.is_ipv4());
+        if family(seen) != family(asked) || self.probe != ProbeState::InFlight {
+            return None;
+        }
+        self.probe = ProbeState::Passed(seen);
+        Some(Ok(self.admission(next_hop)))
+    }
+
+    /// `next_hop` is the MAC address to which the kernel sent an outbound probe.
+    pub(super) fn admission(&self, next_hop: Option<Mac>) -> Admission {
+        let query = self.held.query;
+        let (tuple, wire) = match query.direction {
+            Inbound => (self.seen_tuple(), query.tuple),
+            Outbound => (query.tuple, self.seen_tuple()),
+        };
+        let next_hop = next_hop.filter(|_| wire.remote != tuple.remote);
+        Admission {
+            tuple,
+            kind: query.kind,
+            translation: (wire != tuple).then_some(Translation { wire, next_hop }),
+            in_conntrack: matches!(self.probe, ProbeState::Passed(_)),
+        }
+    }
+
+    /// Keeps DNAT from opening another port to the kernel. A service's port that is redirected to the
+    /// kernel's is denied. Any other is classified untranslated, and so stays closed.
+    pub(super) fn forbid_dnat_to_kernel(&self, admission: Admission, switch: &Switch) -> Decision {
+        let (query, interface) = (self.held.query, self.held.origin.meta.interface);
+        if admission.tuple == query.tuple || !switch.is_open_to_kernel(interface, &admission.tuple)
+        {
+            return Ok(admission);
+        }
+        match query.credentials {
+            Some(_) => Err(Denial::Dropped),
+            None => Ok(Admission {
+                tuple: query.tuple,
+                translation: None,
+                ..admission
+            }),
+        }
+    }
+}

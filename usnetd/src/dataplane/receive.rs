@@ -1,0 +1,257 @@
+//! A worker's receive side: takes one batch from each active queue in turn, and shares the worker's
+//! time fairly between endpoints.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use usnet_devices::queue::{BusyPoll, Receive};
+use usnet_packet::Batch;
+use usnet_sys::Poller;
+
+use super::dispatch::{Dispatcher, held_frames};
+use crate::switch::{EndpointId, InterfaceId, Link, Seconds};
+
+/// The most batches that one drain takes from a link.
+const MAX_DRAIN_BATCHES: usize = 64;
+/// While a hand-off queue is congested, an endpoint that feeds one is polled only this often.
+const THROTTLE_INTERVAL: Duration = Duration::from_millis(1);
+
+/// Called on a worker thread when an endpoint's channel fails.
+pub type OnFailure = Arc<dyn Fn(io::Error) + Send + Sync>;
+
+/// The result of polling a queue once.
+#[derive(Clone, Copy, PartialEq)]
+enum Polled {
+    Empty,
+    PartialBatch,
+    FullBatch,
+    Throttled,
+}
+
+struct RxQueue {
+    interface: InterfaceId,
+    link: Link,
+    queue: Box<dyn Receive>,
+    /// Whether it is in [`Receiver::active`].
+    is_active: bool,
+    /// For an endpoint, the most frames in its next batch. If its frames multiply, by segmentation or
+    /// flooding, the quota shrinks until they make about one batch of output.
+    quota: usize,
+    /// For an endpoint, the time of its last batch if that put frames in a hand-off queue.
+    handed_off_at: Option<Duration>,
+    busy_poll: BusyPoll,
+}
+
+impl RxQueue {
+    /// Forwards one batch, within the limits for endpoints. An endpoint's frames can wait in its ring
+    /// while another worker catches up, whereas the wire's would be lost.
+    fn poll(
+        &mut self,
+        batch: &mut Batch,
+        dispatcher: &mut Dispatcher,
+        time: Duration,
+    ) -> io::Result<Polled> {
+        let now = time.as_secs() as Seconds;
+        let Link::Endpoint(_) = self.link else {
+            return self.forward_batch(batch, Batch::MAX_FRAMES, dispatcher, now);
+        };
+        let handoff = dispatcher.tx.handoff();
+        if self
+            .handed_off_at
+            .is_some_and(|at| time < at + THROTTLE_INTERVAL)
+            && handoff.is_congested()
+        {
+            return Ok(Polled::Throttled);
+        }
+        let before = handoff.bytes_in_flight();
+        let polled = self.forward_batch(batch, self.quota, dispatcher, now);
+        self.handed_off_at = (dispatcher.tx.handoff().bytes_in_flight() > before).then_some(time);
+        polled
+    }
+
+    fn forward_batch(
+        &mut self,
+        batch: &mut Batch,
+        limit: usize,
+        dispatcher: &mut Dispatcher,
+        now: Seconds,
+    ) -> io::Result<Polled> {
+        batch.limit_to(limit);
+        let result = self.queue.dequeue(batch, &mut dispatcher.pool);
+        let (polled, count) = match (batch.is_full(), batch.len()) {
+            (_, 0) => return result.map(|()| Polled::Empty),
+            (true, count) => (Polled::FullBatch, count),
+            (false, count) => (Polled::PartialBatch, count),
+        };
+        dispatcher.switch.prefetch(self.link, batch);
+        let counters = dispatcher.tx.link_counters(self.interface, self.link);
+        counters.frames.received += count as u64;
+        dispatcher.tx.take_offered();
+        dispatcher.forward(self.interface, self.link, batch, now);
+        held_frames::apply_firewall_decisions(dispatcher, now);
+        dispatcher.flush();
+        // The quota falls at once but rises by one a batch, so that an endpoint gains nothing by
+        // alternating cheap and expensive frames.
+        if let Some(fair) = (Batch::MAX_FRAMES * count).checked_div(dispatcher.tx.take_offered()) {
+            self.quota = fair.clamp(1, self.quota + 1).min(Batch::MAX_FRAMES);
+        }
+        result.map(|()| polled)
+    }
+}
+
+/// The receive queues that one worker owns.
+pub(super) struct Receiver {
+    /// A queue's index is its epoll token.
+    queues: Vec<Option<RxQueue>>,
+    /// The queues that are being polled. The others cost nothing until epoll reports them.
+    active: Vec<usize>,
+    on_failure: BTreeMap<EndpointId, OnFailure>,
+    batch: Batch,
+    /// Each new queue gets a copy.
+    busy_poll: BusyPoll,
+}
+
+impl Receiver {
+    pub(super) fn new(busy_poll: BusyPoll) -> Self {
+        Self {
+            queues: Vec::new(),
+            active: Vec::new(),
+            on_failure: BTreeMap::new(),
+            batch: Batch::default(),
+            busy_poll,
+        }
+    }
+
+    pub(super) fn add_queue(
+        &mut self,
+        interface: InterfaceId,
+        link: Link,
+        queue: Box<dyn Receive>,
+        poller: &Poller,
+    ) -> io::Result<()> {
+        let free = self.queues.iter().position(Option::is_none);
+        let index = free.unwrap_or_else(|| {
+            self.queues.push(None);
+            self.queues.len() - 1
+        });
+        poller.watch(queue.readiness(), index as u64)?;
+        self.queues[index] = Some(RxQueue {
+            interface,
+            link,
+            queue,
+            is_active: false,
+            quota: Batch::MAX_FRAMES,
+            handed_off_at: None,
+            busy_poll: self.busy_poll,
+        });
+        self.activate(index);
+        Ok(())
+    }
+
+    pub(super) fn remove_queues(
+        &mut self,
+        interface: InterfaceId,
+        link: Link,
+        poller: &Poller,
+    ) -> Vec<Box<dyn Receive>> {
+        let mut removed = Vec::new();
+        for slot in &mut self.queues {
+            if let Some(rx) = slot.take_if(|rx| (rx.interface, rx.link) == (interface, link)) {
+                poller.unwatch(rx.queue.readiness());
+                removed.push(rx.queue);
+            }
+        }
+        self.active.retain(|&index| self.queues[index].is_some());
+        removed
+    }
+
+    pub(super) fn set_on_failure(&mut self, endpoint: EndpointId, callback: Option<OnFailure>) {
+        match callback {
+            Some(callback) => self.on_failure.insert(endpoint, callback),
+            None => self.on_failure.remove(&endpoint),
+        };
+    }
+
+    pub(super) fn activate(&mut self, index: usize) {
+        if let Some(Some(rx)) = self.queues.get_mut(index)
+            && !mem::replace(&mut rx.is_active, true)
+        {
+            self.active.push(index);
+        }
+    }
+
+    pub(super) fn has_active_queues(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    /// Forwards one batch from each active queue, and deactivates those that have run empty and are
+    /// past their busy-poll window. Returns whether a queue had frames and has more.
+    pub(super) fn poll(&mut self, dispatcher: &mut Dispatcher, time: Duration) -> bool {
+        let mut is_busy = false;
+        self.active.retain(|&index| {
+            let Some(rx) = &mut self.queues[index] else {
+                return false;
+            };
+            rx.is_active = match (rx.poll(&mut self.batch, dispatcher, time), rx.link) {
+                (Ok(polled), _) => {
+                    let had_frames = matches!(polled, Polled::PartialBatch | Polled::FullBatch);
+                    let keeps_polling = rx.busy_poll.should_poll(had_frames, time);
+                    let has_more = matches!(polled, Polled::FullBatch | Polled::Throttled)
+                        || (!keeps_polling && !rx.queue.prepare_to_sleep());
+                    is_busy |= had_frames && has_more;
+                    has_more || keeps_polling
+                }
+                (Err(error), Link::Endpoint(id)) => {
+                    match self.on_failure.remove(&id) {
+                        Some(on_failure) => on_failure(error),
+                        // Nothing may ever detach this endpoint, so its flows must not keep its ports.
+                        None => dispatcher
+                            .switch
+                            .remove_flows(id, time.as_secs() as Seconds),
+                    }
+                    false
+                }
+                // The device is down or gone. The supervisor learns that from netlink.
+                (Err(error), link) => {
+                    tracing::debug!("reading from {link}: {error}");
+                    false
+                }
+            };
+            rx.is_active
+        });
+        is_busy
+    }
+
+    /// Forwards what is waiting on a link, ignoring its quota. Returns `false` if it stopped early
+    /// because a hand-off queue is congested.
+    pub(super) fn drain(&mut self, link: Link, dispatcher: &mut Dispatcher, now: Seconds) -> bool {
+        let mut budget = 0..MAX_DRAIN_BATCHES;
+        for index in 0..self.queues.len() {
+            if self.queues[index].as_ref().is_none_or(|rx| rx.link != link) {
+                continue;
+            }
+            self.activate(index);
+            // An error can be ignored here, because the next `poll` gets it again.
+            while budget.next().is_some()
+                && let Some(rx) = &mut self.queues[index]
+                && let Ok(Polled::FullBatch) =
+                    rx.forward_batch(&mut self.batch, Batch::MAX_FRAMES, dispatcher, now)
+            {
+                if dispatcher.tx.handoff().is_congested() {
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    /// How many frames the interface's queues have lost to overruns since the last call.
+    pub(super) fn take_lost(&mut self, interface: InterfaceId) -> u64 {
+        let all = self.queues.iter_mut().flatten();
+        let own = all.filter(|rx| rx.interface == interface);
+        own.map(|rx| rx.queue.take_lost()).sum()
+    }
+}

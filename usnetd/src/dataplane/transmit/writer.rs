@@ -1,0 +1,99 @@
+//! Enqueues frames on one transmit queue, adapting them to its link and counting them.
+
+use std::vec::Drain;
+
+use usnet_devices::queue::{Full, Transmit};
+use usnet_packet::{Capabilities, Frame, Pool, Tag, offload};
+
+use crate::dataplane::counters::{InterfaceCounters, LinkCounters};
+use crate::switch::{DropReason, Link};
+
+/// Where a classified frame goes: the link, and the flow hash that selects one of its queues.
+pub(crate) type Target = (Link, u32);
+
+#[inline]
+pub(super) fn select_queue(hash: u32, queue_count: usize) -> usize {
+    match queue_count {
+        0 | 1 => 0,
+        _ => (hash % queue_count as u32) as usize,
+    }
+}
+
+/// A transmit queue with all that enqueueing needs, looked up once for a run of frames.
+pub(super) struct Writer<'a> {
+    pub(super) queue: &'a mut dyn Transmit,
+    pub(super) link: Link,
+    pub(super) queue_index: usize,
+    pub(super) queue_count: usize,
+    pub(super) capabilities: Capabilities,
+    /// The VLAN tag to insert.
+    pub(super) tag: Option<Tag>,
+    pub(super) counters: &'a mut InterfaceCounters,
+    pub(super) link_counters: &'a mut LinkCounters,
+    pub(super) offered: &'a mut usize,
+}
+
+impl Writer<'_> {
+    /// Whether the frame needs no tag, checksum or segmentation.
+    #[inline(always)]
+    pub(super) fn takes_unchanged(&self, frame: &Frame) -> bool {
+        self.tag.is_none() && offload::suits(frame, self.capabilities)
+    }
+
+    /// How many of the leading frames are for this queue and can be enqueued unchanged.
+    #[inline(always)]
+    pub(super) fn run_len(&self, targets: &[Target], frames: &[Frame]) -> usize {
+        let is_here = |(link, hash)| {
+            link == self.link && select_queue(hash, self.queue_count) == self.queue_index
+        };
+        let pairs = targets.iter().zip(frames);
+        pairs
+            .take_while(|&(&target, frame)| is_here(target) && self.takes_unchanged(frame))
+            .count()
+    }
+
+    #[inline(always)]
+    pub(super) fn enqueue_many(
+        &mut self,
+        frames: &mut Drain<'_, Frame>,
+        count: usize,
+        pool: &mut Pool,
+    ) {
+        let enqueued = self.queue.enqueue_many(frames, count, pool);
+        self.count(count, enqueued);
+    }
+
+    #[inline(always)]
+    pub(super) fn enqueue(&mut self, frame: Frame, pool: &mut Pool) {
+        let result = self.queue.enqueue(frame, pool);
+        self.count(1, result.is_ok().into());
+        result.unwrap_or_else(|Full(frame)| pool.recycle(frame));
+    }
+
+    /// Inserts the VLAN tag, does in software the offloads that the link lacks, and enqueues the result.
+    #[inline(never)]
+    pub(super) fn adapt_and_enqueue(mut self, frame: Frame, pool: &mut Pool) {
+        let tagged = match self.tag {
+            Some(tag) => tag.put(frame, pool),
+            None => Some(frame),
+        };
+        let Some(frame) = tagged else {
+            return self.counters.count_drops(DropReason::TooBig, 1);
+        };
+        let capabilities = self.capabilities;
+        let enqueue = |segment, pool: &mut Pool| self.enqueue(segment, pool);
+        if let Err(error) = offload::fit(frame, capabilities, pool, enqueue) {
+            self.counters.count_drops(error.into(), 1);
+        }
+    }
+
+    #[inline(always)]
+    fn count(&mut self, offered: usize, enqueued: usize) {
+        let (sent, dropped) = (enqueued as u64, (offered - enqueued) as u64);
+        *self.offered += offered;
+        self.counters.traffic_on(self.link).sent += sent;
+        self.counters.count_drops(DropReason::LinkFull, dropped);
+        self.link_counters.frames.sent += sent;
+        self.link_counters.dropped.sent += dropped;
+    }
+}

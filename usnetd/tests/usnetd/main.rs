@@ -1,0 +1,4 @@
+//! Tests of the daemon's library that need no root.
+
+mod control;
+mod dataplane;
