@@ -1,7 +1,7 @@
-//! Runs `usnetd::switch::hostile::frames`, which that crate's own tests run too.
+//! Fuzzes the parser and the switch. `usnetd`'s tests run the same harness on random scripts.
 
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    usnetd::switch::hostile::frames(bytes);
+    usnet_testkit::fuzz_switch::run(bytes);
 });

@@ -3,4 +3,8 @@
 pub mod frames;
 #[cfg(feature = "daemon")]
 pub mod fuzz_control;
+#[cfg(feature = "daemon")]
+pub mod fuzz_switch;
 pub mod queues;
+#[cfg(feature = "daemon")]
+pub mod switch_fixture;

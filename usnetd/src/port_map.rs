@@ -18,7 +18,7 @@ pub struct PortRange {
 
 impl PortRange {
     /// `claim` on each of `ports`. A claim on a whole protocol ignores `ports`.
-    pub(crate) fn new(claim: Claim, ports: &RangeInclusive<u16>) -> Self {
+    pub fn new(claim: Claim, ports: &RangeInclusive<u16>) -> Self {
         let port = claim.port.and(Some(*ports.start()));
         Self {
             first: Claim { port, ..claim },

@@ -1,44 +1,19 @@
-//! What would become of a well-formed packet, without anything being changed.
+//! Predicts the verdict on a well-formed packet for `usnetctl explain`, without changing anything.
 //!
-//! On a flow it is taken to fit that flow, and otherwise to begin an exchange: a SYN, or a ping. The
-//! switch is taken to have settled. The tests hold this against the verdicts on real frames.
+//! A packet on a flow is assumed to be in its window, any other to be a SYN, a datagram or a ping,
+//! and the grace period to be over. A test compares predictions with the verdicts on real frames.
 
-use usnet_control::{FlowStatus, PacketQuery};
+use usnet_control::FlowStatus;
 use usnet_packet::{Tuple, protocol};
 
 use super::claims::Scope;
-use super::{DropReason, InterfaceId, Link, Seconds, Switch};
+use super::flows::Flows;
+use super::topology::Topology;
+use super::{DropReason, InterfaceId, Link, Seconds};
 use crate::permits::Origin;
 use crate::port_map::PortRange;
 
-/// What the switch would do.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Action {
-    /// It would go to these links.
-    Forward(Vec<Link>),
-    /// The switch would answer it.
-    Answer {
-        /// Whether to say that the port is closed.
-        refuses: bool,
-    },
-    /// The host's firewall would have it answered with an error. The switch alone never says so.
-    Reject,
-    /// It would go nowhere.
-    Drop(DropReason),
-}
-
-/// What decides that.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Cause {
-    /// It belongs to this flow.
-    Flow(FlowStatus),
-    /// This link's claim covers it, or a grant with this origin.
-    Claim(PortRange, Option<Origin>, Link),
-    /// Anything else, in words.
-    Other(&'static str),
-}
-
-/// The link that a packet would come from, what would become of it, and why.
+/// What would become of a packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Prediction {
     /// The link that the packet would come from.
@@ -49,38 +24,57 @@ pub struct Prediction {
     pub cause: Cause,
 }
 
-impl Switch {
-    /// Flows that `viewer` may not see are left out of account.
-    pub fn explain(
-        &self,
-        interface: InterfaceId,
-        question: &PacketQuery,
-        viewer: u32,
-        now: Seconds,
-    ) -> Prediction {
-        let arriving = Tuple::from(question);
-        let flow = |tuple: &Tuple| {
-            let flow = self.flows.peek(tuple, interface, now)?;
-            let counts = flow.is_shown_to(viewer) && !self.is_superseded(flow, tuple, interface);
-            counts.then(|| (flow.owner, Cause::Flow(flow.status(tuple, now))))
-        };
-        let leaves = self.is_here(interface, question.source)
-            && !self.is_here(interface, question.destination);
-        let (from, (fate, ground)) = if leaves {
-            let tuple = arriving.reversed();
-            let (from, ground) = flow(&tuple).unwrap_or_else(|| self.sender(interface, &tuple));
-            (from, (Action::Forward(vec![Link::Nic]), ground))
+/// A predicted verdict.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// The packet would go to these links.
+    Forward(Vec<Link>),
+    /// The switch would answer it.
+    Answer {
+        /// Whether the answer says that the port is closed.
+        refuses: bool,
+    },
+    /// The host's firewall would reject it. Only the forwarder, which can ask, predicts this.
+    Reject,
+    /// It would be dropped.
+    Drop(DropReason),
+}
+
+/// What decides an [`Action`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The packet belongs to this flow.
+    Flow(FlowStatus),
+    /// This link's claim covers the packet. A grant of the operator's has an origin.
+    Claim(PortRange, Option<Origin>, Link),
+    /// Anything else, in words.
+    Other(&'static str),
+}
+
+pub(crate) struct Explainer<'a> {
+    pub(crate) topology: &'a Topology,
+    pub(crate) flows: &'a Flows,
+    pub(crate) silent: bool,
+    pub(crate) interface: InterfaceId,
+    pub(crate) viewer: u32,
+    pub(crate) now: Seconds,
+}
+
+impl Explainer<'_> {
+    /// `tuple` has the packet's destination as its local end.
+    pub(crate) fn predict(&self, tuple: Tuple) -> Prediction {
+        let is_local = |address| self.topology.is_local(self.interface, address);
+        let (from, (mut action, mut cause)) = if is_local(tuple.remote) && !is_local(tuple.local) {
+            let (from, cause) = self.sender(&tuple.reversed());
+            (from, (Action::Forward(vec![Link::Nic]), cause))
         } else {
-            (Link::Nic, self.receiver(interface, &arriving, flow))
+            (Link::Nic, self.arriving(&tuple))
         };
-        let needs_kernel = from == Link::Host || fate == Action::Forward(vec![Link::Host]);
-        let (action, cause) = match needs_kernel && !self.settings.kernel {
-            true => (
-                Action::Drop(DropReason::NoKernel),
-                Cause::Other("the kernel takes no part"),
-            ),
-            false => (fate, ground),
-        };
+        let needs_kernel = from == Link::Host || action == Action::Forward(vec![Link::Host]);
+        if needs_kernel && !self.topology.has_kernel() {
+            action = Action::Drop(DropReason::NoKernel);
+            cause = Cause::Other("the kernel takes no part");
+        }
         Prediction {
             from,
             action,
@@ -88,77 +82,70 @@ impl Switch {
         }
     }
 
-    fn claimant(&self, interface: InterfaceId, tuple: &Tuple) -> Option<(Link, Scope, Cause)> {
-        let found = self.lookup(interface, tuple)?;
-        let (range, origin) = self.claims(interface).describe(tuple, found);
-        let link = found.pick(tuple).link;
-        Some((link, found.scope, Cause::Claim(range, origin, link)))
+    fn flow(&self, tuple: &Tuple) -> Option<(Link, Cause)> {
+        let flow = self.flows.peek(tuple, self.interface, self.now)?;
+        (flow.is_visible_to(self.viewer) && !flow.is_stale(self.topology, self.interface, tuple))
+            .then(|| (flow.owner, Cause::Flow(flow.status(tuple, self.now))))
     }
 
-    /// The stack that may send on a tuple which has no flow.
-    fn sender(&self, interface: InterfaceId, tuple: &Tuple) -> (Link, Cause) {
-        match self.claimant(interface, tuple) {
-            Some((link, Scope::Port, ground)) => (link, ground),
-            _ => (
-                Link::Host,
-                Cause::Other("nobody has claimed that port, so it starts a flow of the kernel's"),
-            ),
-        }
+    /// The most specific claim for `tuple`, unless it is wider than `widest`.
+    fn claim(&self, tuple: &Tuple, widest: Scope) -> Option<(Link, Cause)> {
+        let claim = self.topology.claim_for(self.interface, tuple)?;
+        let (range, origin) = self.topology[self.interface].claims().source(tuple, claim);
+        let link = claim.pick(tuple).link;
+        (claim.scope() <= widest).then_some((link, Cause::Claim(range, origin, link)))
     }
 
-    fn receiver(
-        &self,
-        interface: InterfaceId,
-        tuple: &Tuple,
-        flow: impl Fn(&Tuple) -> Option<(Link, Cause)>,
-    ) -> (Action, Cause) {
-        let unsolicited = |why| (Action::Drop(DropReason::Unsolicited), Cause::Other(why));
-        let to_group = self.host.is_group(tuple.local);
-        if self.is_martian(tuple.remote, tuple.local, to_group) {
+    /// The stack that may send on `tuple`.
+    fn sender(&self, tuple: &Tuple) -> (Link, Cause) {
+        let why = "nobody has claimed that port, so it starts a flow of the kernel's";
+        let owner = self.flow(tuple).or_else(|| self.claim(tuple, Scope::Port));
+        owner.unwrap_or((Link::Host, Cause::Other(why)))
+    }
+
+    fn arriving(&self, tuple: &Tuple) -> (Action, Cause) {
+        const UNSOLICITED: Action = Action::Drop(DropReason::Unsolicited);
+        const REFUSE: Action = Action::Answer { refuses: true };
+        let host = self.topology.host();
+        let is_icmp = match tuple.local.is_ipv4() {
+            true => tuple.protocol == protocol::ICMP,
+            false => tuple.protocol == protocol::ICMPV6,
+        };
+        let (action, why) = if host.is_martian(tuple.remote, tuple.local) {
             let why = "no packet from the wire can have those addresses";
-            return (Action::Drop(DropReason::Martian), Cause::Other(why));
-        }
-        if to_group {
-            let members = self.claims(interface).members(tuple);
-            let mut members = Vec::from_iter(members.filter(|_| tuple.protocol != protocol::TCP));
+            (Action::Drop(DropReason::Martian), why)
+        } else if host.is_group(tuple.local) {
+            let claims = self.topology[self.interface].claims();
+            let mut members = Vec::from_iter(claims.group_members(tuple));
             members.sort_unstable();
             members.dedup();
-            return match members.is_empty() {
-                true => unsolicited("nobody has claimed that port for a group's packets"),
-                false => (
-                    Action::Forward(members),
-                    Cause::Other("each has a claim that covers the group"),
-                ),
-            };
-        }
-        let claimant = || {
-            self.claimant(interface, tuple)
-                .map(|(link, _, ground)| (link, ground))
+            if members.is_empty() || tuple.protocol == protocol::TCP {
+                let why = "nobody has claimed that port for a group's packets";
+                (UNSOLICITED, why)
+            } else {
+                let why = "each has a claim that covers the group";
+                (Action::Forward(members), why)
+            }
+        } else if let Some((to, cause)) = self.flow(tuple).or_else(|| self.claim(tuple, Scope::Any))
+        {
+            return (Action::Forward(vec![to]), cause);
+        } else if !self.topology.is_local(self.interface, tuple.local) {
+            let why = "no flow has it, and the destination is no address of this host's";
+            (UNSOLICITED, why)
+        } else if self.silent {
+            let why = "no flow and no claim has it, and the switch is silent";
+            (UNSOLICITED, why)
+        } else if tuple.protocol == protocol::TCP {
+            (REFUSE, "no flow and no claim has it, so it gets a reset")
+        } else if tuple.protocol == protocol::UDP {
+            let why = "no flow and no claim has it, so it gets \"port unreachable\"";
+            (REFUSE, why)
+        } else if is_icmp {
+            let why = "nobody has claimed pings, so the switch replies";
+            (Action::Answer { refuses: false }, why)
+        } else {
+            (UNSOLICITED, "no flow and no claim has it")
         };
-        if let Some((link, ground)) = flow(tuple).or_else(claimant) {
-            return (Action::Forward(vec![link]), ground);
-        }
-        let answer = |refuses, why| (Action::Answer { refuses }, Cause::Other(why));
-        let echo = match tuple.local.is_ipv4() {
-            true => protocol::ICMP,
-            false => protocol::ICMPV6,
-        };
-        match tuple.protocol {
-            _ if !self.is_here(interface, tuple.local) => {
-                unsolicited("no flow has it, and the destination is no address of this host's")
-            }
-            _ if self.settings.silent => {
-                unsolicited("no flow and no claim has it, and the switch is silent")
-            }
-            protocol::TCP => answer(true, "no flow and no claim has it, so it gets a reset"),
-            protocol::UDP => answer(
-                true,
-                "no flow and no claim has it, so it gets \"port unreachable\"",
-            ),
-            other if other == echo => {
-                answer(false, "nobody has claimed pings, so the switch replies")
-            }
-            _ => unsolicited("no flow and no claim has it"),
-        }
+        (action, Cause::Other(why))
     }
 }

@@ -1,48 +1,63 @@
-//! What the switch decides about a frame.
+//! What the switch decides about a frame, and why.
 
-use usnet_control::LinkName;
 use usnet_packet::offload::Unfit;
 use usnet_packet::probe::ProbeResult;
 use usnet_packet::{ParseError, Tuple};
 
-use super::FirewallQuery;
+use super::{FirewallQuery, Link};
 
-/// A NIC, or a VLAN on one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct InterfaceId(pub usize);
-
-/// An attached endpoint. The number is used again after the endpoint has gone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct EndpointId(pub u16);
-
-/// Anything that the switch forwards to. The first two are those of the frame's interface.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Link {
-    /// The wire.
-    Nic,
-    /// The kernel.
-    Host,
-    /// A userspace stack.
-    Endpoint(EndpointId),
+/// What the forwarder must do with a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Send it to one link.
+    Forward {
+        /// The link.
+        to: Link,
+        /// The flow's symmetric hash. Frames with the same hash must stay in order.
+        hash: u32,
+        /// Why, for captures.
+        reason: ForwardReason,
+    },
+    /// Send a copy to each of the [flood targets](super::Switch::flood_targets).
+    Flood,
+    /// The switch has replaced the frame with its own answer. Send that back to the sender.
+    Answer {
+        /// True for a RST or an ICMP port unreachable, false for an echo reply.
+        refuses: bool,
+    },
+    /// As `Answer`, with the RST or ICMP error that a reject rule of the host's firewall calls for.
+    Reject {
+        /// The flow's symmetric hash.
+        hash: u32,
+    },
+    /// Hold it, ask the host's firewall, and classify it again if that
+    /// [admits](super::FirewallEvent::Admit) it.
+    AskFirewall(FirewallQuery),
+    /// It is one of our probes, or the kernel's reaction to one. Do not forward it.
+    ProbeResult(ProbeResult),
+    /// Nothing: the switch has copied this fragment, and waits for the rest of the datagram.
+    FragmentQueued,
+    /// Hold it, and ask the supervisor whether the sending endpoint's user may bind the port. If
+    /// so, [add the flow](super::Switch::add_authorised_flow) and classify the frame again.
+    AuthoriseBind(Tuple),
+    /// Give it to the worker with this index, which classifies it.
+    HandOff(usize),
+    /// Drop it.
+    Drop(DropReason),
 }
 
-impl std::fmt::Display for Link {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Nic => f.write_str("the wire"),
-            Self::Host => f.write_str("the kernel"),
-            Self::Endpoint(endpoint) => write!(f, "endpoint {}", endpoint.0),
-        }
+impl Verdict {
+    /// Forwards a frame that belongs to no flow, and so has no hash.
+    pub(super) fn forward_unhashed(to: Link, reason: ForwardReason) -> Self {
+        let hash = 0;
+        Self::Forward { to, hash, reason }
     }
-}
 
-impl From<Link> for LinkName {
-    fn from(link: Link) -> Self {
-        match link {
-            Link::Nic => Self::Nic,
-            Link::Host => Self::Host,
-            Link::Endpoint(endpoint) => Self::Endpoint(endpoint.0),
-        }
+    /// Forwards a frame of the flow with this tuple.
+    #[inline]
+    pub(super) fn forward(to: Link, tuple: &Tuple, reason: ForwardReason) -> Self {
+        let hash = tuple.symmetric_hash();
+        Self::Forward { to, hash, reason }
     }
 }
 
@@ -53,18 +68,18 @@ pub enum ForwardReason {
     Flow,
     /// A claim covers it.
     Claim,
-    /// It is an ICMP error about a flow or a claim.
+    /// It is an ICMP error that quotes a packet of a flow or a claim.
     IcmpError,
-    /// It is for an endpoint's own Ethernet address.
+    /// It is addressed to an endpoint's own MAC address.
     EndpointMac,
-    /// It is DHCP's or EAPOL's.
+    /// It is a DHCP reply or EAPOL.
     LinkControl,
-    /// Its sender may send it.
+    /// It comes from a local stack that may send it.
     Outgoing,
 }
 
 impl ForwardReason {
-    /// As a capture has it.
+    /// The name in captures.
     pub fn name(self) -> &'static str {
         match self {
             Self::Flow => "flow",
@@ -77,58 +92,19 @@ impl ForwardReason {
     }
 }
 
-/// Where a frame goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    /// To one link. Frames with the same hash must keep their order.
-    Forward {
-        /// The link.
-        to: Link,
-        /// The flow's symmetric hash.
-        hash: u32,
-        /// Why.
-        reason: ForwardReason,
-    },
-    /// To each link of the [audience](super::Switch::flood_targets).
-    Flood,
-    /// Back to its sender, for it is now the switch's answer.
-    Answer {
-        /// Whether it says that the port is closed.
-        refuses: bool,
-    },
-    /// The same, for an answer that the host's firewall has called for.
-    Reject {
-        /// The flow's symmetric hash.
-        hash: u32,
-    },
-    /// It is to be judged again if the host's firewall [admits](super::FirewallEvent::Admit) it.
-    AskFirewall(FirewallQuery),
-    /// It is the kernel's reaction to a probe, and goes no further.
-    ProbeResult(ProbeResult),
-    /// The switch has kept a copy of this fragment.
-    FragmentQueued,
-    /// An endpoint's frame is to be judged again, after the supervisor has said whether its user may
-    /// have the port, and the flow has been [permitted](super::Switch::add_authorised_flow).
-    AuthoriseBind(Tuple),
-    /// It is for the worker with this number to judge.
-    HandOff(usize),
-    /// Nowhere.
-    Drop(DropReason),
-}
-
-macro_rules! reasons {
+macro_rules! drop_reasons {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
-        /// Why a frame was dropped.
+        /// Why a frame is dropped.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum DropReason {
             $($(#[$doc])* $variant,)*
         }
 
         impl DropReason {
-            /// Every reason with its name in `usnetctl status`, in the order of their numbers.
+            /// Every reason with its name, indexed by discriminant.
             pub const ALL: &[(Self, &str)] = &[$((Self::$variant, $name),)*];
 
-            /// Its name.
+            /// The name in `usnetctl status`, metrics and captures.
             pub fn name(self) -> &'static str {
                 Self::ALL[self as usize].1
             }
@@ -136,43 +112,43 @@ macro_rules! reasons {
     };
 }
 
-reasons! {
+drop_reasons! {
     /// It belongs to no flow and no claim.
     Unsolicited = "unsolicited",
-    /// Its numbers do not fit the TCP connection that has its tuple.
+    /// Its sequence or acknowledgement number is outside the window of its TCP flow.
     OutOfWindow = "out_of_window",
-    /// A header is cut short or contradicts itself.
+    /// A header is truncated or inconsistent.
     Malformed = "malformed",
     /// A checksum is wrong.
     BadChecksum = "bad_checksum",
-    /// No other host can have its source address.
+    /// No packet from the wire can have its source or destination address.
     Martian = "martian",
     /// It has the tag of a VLAN that the host is not on, or several tags.
     Vlan = "vlan",
-    /// It carries none of IP, ARP and EAPOL.
+    /// It is not IP, ARP or EAPOL.
     Ethertype = "ethertype",
-    /// It is a fragment that overlaps or contradicts another, or holds what may not be fragmented.
+    /// It is a fragment that overlaps or contradicts another, or of a packet that must come whole.
     BadFragment = "bad_fragment",
-    /// It is a fragment whose datagram was given up.
+    /// It is a fragment whose datagram timed out or was evicted.
     Incomplete = "incomplete",
-    /// It names routers that it is to pass.
+    /// It has an IPv4 source route or an IPv6 routing header.
     SourceRoute = "source_route",
-    /// It has an IPv4 or IPv6 option that we do not know.
+    /// It has an IPv4 or IPv6 option that is not allowed.
     IpOptions = "ip_options",
-    /// An endpoint sent too many of its kind.
+    /// The sending endpoint has exceeded a rate limit.
     RateLimit = "rate_limit",
-    /// An endpoint sent it from an address or port that it does not hold.
+    /// A local stack sent it from an address or port that the stack does not hold.
     Spoofed = "spoofed",
-    /// The kernel sent it to a group from an endpoint's port. That is how the endpoint reaches the
-    /// kernel's own members, and the wire has had its copy.
+    /// The kernel sent this multicast or broadcast from an endpoint's port. The library does that
+    /// to reach the kernel's own sockets, and has already sent a copy to the wire.
     Looped = "looped",
-    /// Its offload metadata does not describe it.
+    /// Its offload metadata does not match its headers.
     BadOffload = "bad_offload",
     /// It is longer than the MTU.
     TooBig = "too_big",
-    /// It is from or for the kernel, which takes no part.
+    /// It is from or for the kernel, which `--no-host-rings` has cut off.
     NoKernel = "no_kernel",
-    /// It opened a flow for which the table has no room.
+    /// It starts a flow, and the table is full.
     FlowTableFull = "flow_table_full",
     /// The next link's queue was full.
     LinkFull = "link_full",
@@ -180,13 +156,13 @@ reasons! {
     LinkError = "link_error",
     /// It arrived while the switch's own receive queue was full.
     Overrun = "overrun",
-    /// The host's firewall, routes or IPsec policies keep it out, or the kernel could not be asked.
+    /// The host's firewall, routes or IPsec policies forbid it, or the kernel could not be asked.
     HostFirewall = "host_firewall",
 }
 
 impl From<ParseError> for DropReason {
-    fn from(unparsed: ParseError) -> Self {
-        match unparsed {
+    fn from(error: ParseError) -> Self {
+        match error {
             ParseError::Malformed => Self::Malformed,
             ParseError::Checksum => Self::BadChecksum,
             ParseError::Vlan => Self::Vlan,
@@ -198,8 +174,8 @@ impl From<ParseError> for DropReason {
 }
 
 impl From<Unfit> for DropReason {
-    fn from(unfit: Unfit) -> Self {
-        match unfit {
+    fn from(error: Unfit) -> Self {
+        match error {
             Unfit::TooBig => Self::TooBig,
             Unfit::BadOffload => Self::BadOffload,
         }

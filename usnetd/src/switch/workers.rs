@@ -1,64 +1,59 @@
-//! Which worker judges a frame. Each has a switch of its own, with the same claims as the others and
-//! its own part of the flows.
+//! Which worker classifies a frame. Each worker has its own switch, with a copy of all claims and
+//! the flows whose symmetric hash selects it.
 
-use usnet_packet::{Content, Mac, Packet, Tuple};
+use usnet_packet::probe::ProbeResult;
+use usnet_packet::{Content, Packet, Tuple};
 
-use super::{EndpointId, InterfaceId, Link, Switch};
+use super::Link;
 
-/// An Ethernet address that an endpoint has taken as its own.
-pub type EndpointMac = (InterfaceId, Mac, EndpointId);
+/// The most workers. Each needs its own pair of rings in an endpoint's channel.
+pub(crate) const MAX_WORKERS: usize = usnet_devices::channel::ring::MAX_PAIRS;
 
-impl Switch {
-    /// The worker that has the flow with this symmetric hash, unless it is this one.
-    #[inline(always)]
-    pub(super) fn other_worker_of(&self, hash: u32) -> Option<usize> {
-        let workers = Some(self.settings.workers as u32).filter(|&workers| workers > 1)?;
-        Some((hash % workers) as usize).filter(|&worker| worker != self.worker)
+/// One worker's place among all.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Worker {
+    pub(crate) index: usize,
+    pub(crate) count: usize,
+}
+
+impl Worker {
+    pub(crate) fn owner_of(&self, tuple: &Tuple) -> usize {
+        tuple.symmetric_hash() as usize % self.count
     }
 
-    /// An ICMP error goes with the flow that it quotes. What has no flow goes to the first worker, as
-    /// does DHCP, whose answers have other addresses than its requests.
+    /// The worker that owns the flow with this symmetric hash, unless that is this worker.
+    #[inline(always)]
+    pub(crate) fn hand_off_flow(&self, hash: u32) -> Option<usize> {
+        let count = Some(self.count as u32).filter(|&count| count > 1)?;
+        Some((hash % count) as usize).filter(|&owner| owner != self.index)
+    }
+
+    /// The same for any packet. An ICMP error goes with the flow that it quotes. Worker 0 gets
+    /// what has no flow, and DHCP, whose replies do not mirror the addresses of its requests.
     #[inline]
-    pub(super) fn other_worker_for(
-        &self,
-        from: Link,
-        packet: &Packet,
-        frame: &[u8],
-    ) -> Option<usize> {
-        (self.settings.workers > 1).then_some(())?;
-        self.other_worker_of(match &packet.content {
+    pub(crate) fn hand_off(&self, from: Link, packet: &Packet, frame: &[u8]) -> Option<usize> {
+        if self.count == 1 {
+            return None;
+        }
+        self.hand_off_flow(match &packet.content {
             Content::Ip(ip) if ip.dhcp(frame).is_none() => {
-                let tuple = ip
-                    .icmp_error(frame)
-                    .map_or(ip.inbound(), |complaint| complaint.tuple);
-                tuple.symmetric_hash()
+                let quoted = ip.icmp_error(frame).map(|error| error.tuple);
+                quoted.unwrap_or(ip.inbound()).symmetric_hash()
             }
-            // Joined here, they keep their place in their flow. A NIC may spread a datagram's.
+            // A local stack's fragments are reassembled where they arrive, which keeps its flows in
+            // order. A NIC may spread one datagram over its queues, so those meet at worker 0.
             Content::Fragment(_) if from != Link::Nic => return None,
             _ => 0,
         })
     }
 
-    /// This worker's number.
-    pub fn worker(&self) -> usize {
-        self.worker
-    }
-
-    /// The number of the worker that has a flow.
-    pub fn worker_of(&self, tuple: &Tuple) -> usize {
-        tuple.symmetric_hash() as usize % self.settings.workers
-    }
-
-    /// What the other workers must be told, if one was [added](Self::add_endpoint_mac) since the last call.
-    #[inline]
-    pub fn take_learned_mac(&mut self) -> Option<EndpointMac> {
-        self.new_station.take()
-    }
-
-    /// Gives an attached endpoint an Ethernet address in place of any that it had.
-    pub fn add_endpoint_mac(&mut self, (interface, mac, owner): EndpointMac) {
-        let stations = &mut self.interfaces[interface.0].stations;
-        stations.retain(|&(known, its)| its != owner && known != mac);
-        stations.push((mac, owner));
+    /// The worker that sent a probe. Its index is in the token, since NAT may change the tuple.
+    pub(crate) fn sender_of(&self, result: &ProbeResult) -> usize {
+        match result {
+            ProbeResult::Probe { token, .. }
+            | ProbeResult::EchoReply { token }
+            | ProbeResult::Error { token, .. } => *token as usize % MAX_WORKERS % self.count,
+            ProbeResult::Reset(tuple) | ProbeResult::SynAck(tuple) => self.owner_of(tuple),
+        }
     }
 }

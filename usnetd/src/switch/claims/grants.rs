@@ -1,23 +1,23 @@
-//! The ports that the operator has given to links on one interface.
+//! The ports that the operator has given to the kernel or to endpoints on one interface.
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
 
 use usnet_control::Claim;
 
-use super::shape::Shape;
-use super::{Holder, Link};
+use super::holder::Holder;
+use super::shape::{Shape, first_on_port};
 use crate::permits::Origin;
 use crate::port_map::{PortMap, PortRange};
+use crate::switch::Link;
 
 /// Who gets a range of ports, and by which rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grant {
-    /// It has root's rights.
+    /// It counts as root.
     pub holder: Holder,
     /// Where the rule comes from.
     pub origin: Origin,
-    /// The rule's number, so that listings show neighbouring rules apart.
+    /// The rule's number, which keeps the adjacent ranges of two rules from being merged.
     rule: usize,
 }
 
@@ -27,8 +27,8 @@ impl Grant {
         let holder = Holder {
             link,
             user: 0,
-            share: None,
-            own_address: false,
+            share_key: None,
+            owns_address: false,
         };
         Self {
             holder,
@@ -41,49 +41,55 @@ impl Grant {
 /// All of an interface's grants. The control thread builds them, and the workers share them.
 #[derive(Debug, Default)]
 pub struct Grants {
-    pub(super) ports: PortMap<Grant>,
-    /// The same, in the order of a listing.
-    pub(super) listed: Vec<(PortRange, Grant)>,
-    pub(super) shapes: BTreeSet<Shape>,
-    /// The ports that have a grant for some peers only, whoever those are.
-    narrowed: PortMap<()>,
+    ports: PortMap<Grant>,
+    /// The same, sorted for listings.
+    sorted: Vec<(PortRange, Grant)>,
+    shapes: BTreeSet<Shape>,
+    /// The ports that have a grant for certain peers only, keyed by [`first_on_port`].
+    peer_specific: PortMap<()>,
     links: BTreeSet<Link>,
 }
 
 impl From<PortMap<Grant>> for Grants {
     fn from(ports: PortMap<Grant>) -> Self {
-        let mut listed = Vec::from_iter(ports.iter().map(|(range, &grant)| (range, grant)));
-        listed.sort_unstable_by_key(|&(range, _)| range);
-        let mut narrowed = PortMap::default();
-        for &(range, _) in listed.iter().filter(|it| it.0.first.remote.is_some()) {
-            let first = for_any_peer(range.first);
-            narrowed.insert(PortRange { first, ..range }, ());
+        let mut grants = Self::default();
+        for (range, &grant) in ports.iter() {
+            grants.sorted.push((range, grant));
+            grants.shapes.insert(Shape::of(&range.first));
+            grants.links.insert(grant.holder.link);
+            if range.first.remote.is_some() {
+                let first = first_on_port(&range.first);
+                grants
+                    .peer_specific
+                    .insert(PortRange { first, ..range }, ());
+            }
         }
-        Self {
-            narrowed,
-            shapes: (listed.iter().map(|(range, _)| Shape::of(&range.first))).collect(),
-            links: listed.iter().map(|(_, grant)| grant.holder.link).collect(),
-            ports,
-            listed,
-        }
-    }
-}
-
-fn for_any_peer(claim: Claim) -> Claim {
-    Claim {
-        remote: None,
-        address: Ipv4Addr::UNSPECIFIED.into(),
-        ..claim
+        grants.sorted.sort_unstable_by_key(|&(range, _)| range);
+        Self { ports, ..grants }
     }
 }
 
 impl Grants {
-    /// Whether the claim's port has a grant for some peers only.
-    pub(super) fn narrows(&self, claim: Claim) -> bool {
-        self.narrowed.get(for_any_peer(claim)).is_some()
+    #[inline]
+    pub(super) fn get(&self, claim: Claim) -> Option<(PortRange, &Grant)> {
+        self.ports.get(claim)
     }
 
-    /// The others' grants, if `link` has any.
+    pub(super) fn shapes(&self) -> impl Iterator<Item = Shape> {
+        self.shapes.iter().copied()
+    }
+
+    pub(super) fn list_after(&self, after: Option<Claim>) -> &[(PortRange, Grant)] {
+        let skipped = (self.sorted).partition_point(|(range, _)| Some(range.first) <= after);
+        &self.sorted[skipped..]
+    }
+
+    /// Whether the claim's port has a grant for certain peers only.
+    pub(super) fn has_peer_specific(&self, claim: &Claim) -> bool {
+        self.peer_specific.get(first_on_port(claim)).is_some()
+    }
+
+    /// The grants of all other links, or `None` if `link` has none to remove.
     pub(super) fn without(&self, link: Link) -> Option<Self> {
         self.links.contains(&link).then(|| {
             let mut ports = self.ports.clone();
@@ -93,28 +99,28 @@ impl Grants {
     }
 
     pub(super) fn of(&self, link: Link) -> impl Iterator<Item = PortRange> {
-        let all = self.listed.iter();
+        let all = self.sorted.iter();
         all.filter_map(move |(range, grant)| (grant.holder.link == link).then_some(*range))
     }
 
-    /// The grants on the claim's port that are for all of its peers. A grant for fewer peers is in
-    /// no claim's way, since root may narrow any claim.
-    pub(super) fn around(&self, claim: &Claim) -> impl Iterator<Item = (Claim, &Holder)> {
+    /// The grants on the claim's port that cover all of its peers. A grant for fewer peers
+    /// conflicts with no claim, since root may narrow any claim.
+    pub(super) fn covering(&self, claim: &Claim) -> impl Iterator<Item = (Claim, &Holder)> {
         let own = Shape::of(claim);
-        let wider = self.shapes.iter().filter(move |shape| {
+        let wider = self.shapes().filter(move |shape| {
             (shape.scope, shape.ipv4) == (own.scope, own.ipv4) && shape.peers >= own.peers
         });
         wider.filter_map(|shape| {
             let wider = shape.widen(claim);
-            Some((wider, &self.ports.get(wider)?.1.holder))
+            Some((wider, &self.get(wider)?.1.holder))
         })
     }
 
-    /// Whether the kernel has a port here that it does not have in `next`.
-    pub(super) fn closes_kernel_port(&self, next: &Self) -> bool {
-        let mut lost = PortMap::default();
-        self.of(Link::Host).for_each(|range| lost.insert(range, ()));
-        next.of(Link::Host).for_each(|range| lost.remove(range));
-        lost.iter().next().is_some()
+    pub(super) fn has_kernel_port_missing_from(&self, other: &Self) -> bool {
+        let mut missing = PortMap::default();
+        self.of(Link::Host)
+            .for_each(|range| missing.insert(range, ()));
+        other.of(Link::Host).for_each(|range| missing.remove(range));
+        missing.iter().next().is_some()
     }
 }

@@ -1,267 +1,255 @@
-//! Who has which port on one interface. The tables are ordered, so no peer can aim at a hash.
+//! Who has which port on one interface: the claims of endpoints, and the grants of the operator.
+//!
+//! The tables are B-trees, so no peer can provoke hash collisions.
 
-mod granting;
+mod cache;
 mod grants;
-mod recent;
+mod holder;
+mod quota;
+mod rules;
 mod shape;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use usnet_control::Claim;
+use usnet_control::{Claim, Protocol};
 use usnet_packet::Tuple;
 
 use super::Link;
 use crate::permits::Origin;
 use crate::port_map::PortRange;
-pub use granting::ClaimError;
+use cache::SoleHolderCache;
 pub use grants::{Grant, Grants};
-pub(super) use shape::Scope;
-use shape::Shape;
+pub use holder::Holder;
+pub(crate) use holder::Match;
+use quota::{Quota, adjust_count};
+pub use rules::ClaimError;
+pub(crate) use shape::Scope;
+use shape::{Shape, Shapes, first_on_port, is_same_port, wildcard};
 
-/// Who has a claim.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Holder {
-    /// An endpoint, or the kernel.
-    pub link: Link,
-    /// The user that the kernel vouched for when it attached; root for what the operator set up.
-    pub user: u32,
-    /// If others may have the claim too, the number that decides which flows are this one's.
-    pub(super) share: Option<u32>,
-    /// Whether the address is the holder's own. Otherwise the claim counts only while the host has it.
-    pub(super) own_address: bool,
-}
+/// The fast path gives up on a port with more claims than this.
+const MAX_CLAIMS_TO_SCAN: usize = 16;
 
-impl Holder {
-    /// Whether its claim is on a port that there is only one of on the host.
-    pub(super) fn is_on_the_hosts_port(&self, claim: &Claim) -> bool {
-        !self.own_address && !claim.joins_group() && claim.port.is_some()
-    }
-}
-
-/// A row of a listing. It has an origin if the operator has granted it.
+/// A row of a listing. It has an origin if it is a grant.
 pub type ClaimRow = (PortRange, Holder, Option<Origin>);
 
-/// The claim that covers a tuple.
-#[derive(Clone, Copy)]
-pub(super) struct Found<'a> {
-    pub(super) holders: &'a [Holder],
-    pub(super) scope: Scope,
-    shape: Shape,
-}
-
-impl Found<'_> {
-    /// The holder with the highest hash. So one that comes or goes moves no flow between the others,
-    /// and since the hash has no key, the next daemon picks the same. A peer can aim at a holder.
-    #[inline]
-    pub(super) fn pick(&self, tuple: &Tuple) -> Holder {
-        let weight = |holder: &&Holder| {
-            BuildHasherDefault::<DefaultHasher>::default().hash_one((holder.share, tuple))
-        };
-        match self.holders {
-            [only] => *only,
-            several => *several.iter().max_by_key(weight).unwrap_or(&several[0]),
-        }
-    }
-
-    #[inline]
-    pub(super) fn held_by(&self, link: Link) -> Option<Holder> {
-        self.holders.iter().find(|held| held.link == link).copied()
-    }
-}
-
-/// The claims on one interface.
+/// The claims and grants on one interface.
 #[derive(Debug, Default)]
 pub struct Claims {
-    /// What endpoints have asked for. No list is empty.
+    /// No list is empty. Only a shared claim has more than one holder.
     table: BTreeMap<Claim, Vec<Holder>>,
     grants: Arc<Grants>,
-    /// In order, each with the number of holdings that have it. The grants count as one.
-    shapes: Vec<(Shape, usize)>,
+    shapes: Shapes,
     by_link: BTreeMap<Link, BTreeSet<Claim>>,
-    by_user: BTreeMap<u32, usize>,
+    /// The number of claims that each link has on each address of its own.
     own_addresses: BTreeMap<(IpAddr, Link), usize>,
-    groups: BTreeMap<(IpAddr, u32), usize>,
-    recent: recent::Recent,
-}
-
-/// Counts one more or one fewer, and keeps no zero.
-fn tally<K: Ord + Copy>(counts: &mut BTreeMap<K, usize>, key: K, step: isize) {
-    let count = counts.entry(key).or_default();
-    *count = count.saturating_add_signed(step);
-    if *count == 0 {
-        counts.remove(&key);
-    }
+    quota: Quota,
+    cache: SoleHolderCache,
 }
 
 impl Claims {
-    fn insert(&mut self, claim: Claim, holder: Holder) {
+    /// Adds a claim if the `rules` and the `quota` allow it. Adding it twice changes nothing.
+    pub(super) fn add(&mut self, claim: Claim, mut holder: Holder) -> Result<(), ClaimError> {
+        rules::check(&claim, holder.user)?;
+        let sharers = self.table.get(&claim).map_or(&[][..], Vec::as_slice);
+        if sharers.iter().any(|other| other.link == holder.link) {
+            return Ok(());
+        }
+        if let Some(rival) = self.conflicts(&claim, &holder).next() {
+            return Err(ClaimError::Conflict(rival.link));
+        }
+        (self.quota).check(&claim, holder.user, self.table.len(), sharers.len())?;
+        holder.make_share_key_unique(sharers);
+
         let holders = self.table.entry(claim).or_default();
         holders.reserve_exact(1);
         holders.push(holder);
         self.by_link.entry(holder.link).or_default().insert(claim);
-        self.account(&claim, holder, 1);
+        self.update_counts(&claim, holder, 1);
+        Ok(())
     }
 
-    fn count_shape(&mut self, shape: Shape, step: isize) {
-        self.recent.forget();
-        match self
-            .shapes
-            .binary_search_by_key(&shape, |&(known, _)| known)
-        {
-            Ok(place) if self.shapes[place].1 == 1 && step < 0 => drop(self.shapes.remove(place)),
-            Ok(place) => self.shapes[place].1 = self.shapes[place].1.saturating_add_signed(step),
-            Err(place) => self.shapes.insert(place, (shape, 1)),
-        }
-    }
-
-    fn account(&mut self, claim: &Claim, holder: Holder, step: isize) {
-        self.count_shape(Shape::of(claim), step);
-        tally(&mut self.by_user, holder.user, step);
-        if holder.own_address {
-            tally(&mut self.own_addresses, (claim.address, holder.link), step);
-        }
-        if claim.joins_group() {
-            tally(&mut self.groups, (claim.address, holder.user), step);
-        }
-    }
-
-    /// Replaces the grants. Returns whether that closes a port to the kernel.
-    pub(super) fn set_grants(&mut self, grants: Arc<Grants>) -> bool {
-        let old = std::mem::replace(&mut self.grants, Arc::clone(&grants));
-        for (shapes, step) in [(&grants.shapes, 1), (&old.shapes, -1)] {
-            (shapes.iter()).for_each(|&shape| self.count_shape(shape, step));
-        }
-        old.closes_kernel_port(&grants)
-    }
-
-    pub(super) fn remove(&mut self, claim: &Claim, link: Link) -> Option<Holder> {
-        let holders = self.table.get_mut(claim)?;
-        let holder = holders.extract_if(.., |held| held.link == link).next()?;
+    /// Returns whether `link` had the claim.
+    pub(super) fn remove(&mut self, claim: &Claim, link: Link) -> bool {
+        let Some(holders) = self.table.get_mut(claim) else {
+            return false;
+        };
+        let Some(holder) = holders.extract_if(.., |holder| holder.link == link).next() else {
+            return false;
+        };
         if holders.is_empty() {
             self.table.remove(claim);
         }
         self.by_link.get_mut(&link).map(|own| own.remove(claim));
-        self.account(claim, holder, -1);
-        Some(holder)
+        self.update_counts(claim, holder, -1);
+        true
     }
 
+    /// Removes a link's claims and grants.
     pub(super) fn remove_all(&mut self, link: Link) {
         for claim in self.by_link.remove(&link).unwrap_or_default() {
             self.remove(&claim, link);
         }
-        if let Some(others) = self.grants.without(link) {
-            self.set_grants(Arc::new(others));
+        if let Some(rest) = self.grants.without(link) {
+            self.set_grants(Arc::new(rest));
         }
     }
 
-    /// The claims that cover `tuple`, the most specific first. Wildcards cover the addresses that
-    /// are `the_hosts`, and not what the kernel routes.
+    fn update_counts(&mut self, claim: &Claim, holder: Holder, step: isize) {
+        self.cache.invalidate();
+        self.shapes.adjust(Shape::of(claim), step);
+        self.quota.adjust(claim, holder.user, step);
+        if holder.owns_address {
+            adjust_count(&mut self.own_addresses, (claim.address, holder.link), step);
+        }
+    }
+
+    /// Replaces the grants. Returns whether that closes a port to the kernel.
+    pub(super) fn set_grants(&mut self, new: Arc<Grants>) -> bool {
+        self.cache.invalidate();
+        new.shapes().for_each(|shape| self.shapes.adjust(shape, 1));
+        let old = std::mem::replace(&mut self.grants, new);
+        old.shapes().for_each(|shape| self.shapes.adjust(shape, -1));
+        old.has_kernel_port_missing_from(&self.grants)
+    }
+
+    /// The holders of the claims and grants that `holder` cannot have `claim` beside.
+    pub(super) fn conflicts(
+        &self,
+        claim: &Claim,
+        holder: &Holder,
+    ) -> impl Iterator<Item = &Holder> {
+        let claimed = rules::nested_claims(&self.table, &self.shapes, claim);
+        let all = claimed.chain(self.grants.covering(claim));
+        all.filter(move |(held, rival)| rules::conflict((claim, holder), (held, rival)))
+            .map(|(_, rival)| rival)
+    }
+
+    /// A claim that conflicts with one of `grants`, and its holder.
+    pub fn conflict_with(&self, grants: &Grants) -> Option<(Claim, Link)> {
+        self.table.iter().find_map(|(claim, holders)| {
+            let holder = holders.iter().find(|&holder| {
+                let mut granted = grants.covering(claim);
+                granted.any(|(held, rival)| rules::conflict((claim, holder), (&held, rival)))
+            })?;
+            Some((*claim, holder.link))
+        })
+    }
+
+    /// The claims that cover `tuple`, most specific first. A wildcard covers only the host's own
+    /// addresses, not those that the kernel routes to.
     #[inline]
     pub(super) fn covering(
         &self,
         tuple: &Tuple,
-        the_hosts: bool,
-    ) -> impl Iterator<Item = Found<'_>> {
-        self.shapes.iter().filter_map(move |&(shape, _)| {
-            if shape.ipv4 != tuple.local.is_ipv4() || (shape.wildcard && !the_hosts) {
+        is_host_address: bool,
+    ) -> impl Iterator<Item = Match<'_>> {
+        self.shapes.iter().filter_map(move |shape| {
+            if shape.ipv4 != tuple.local.is_ipv4() || (shape.wildcard && !is_host_address) {
                 return None;
             }
-            let claim = shape.around(tuple);
+            let claim = shape.claim_for(tuple);
             let holders = match self.table.get(&claim) {
                 Some(holders) => holders,
-                None => std::slice::from_ref(&self.grants.ports.get(claim)?.1.holder),
+                None => std::slice::from_ref(&self.grants.get(claim)?.1.holder),
             };
-            (the_hosts || holders[0].own_address).then_some(Found {
-                holders,
-                scope: shape.scope,
-                shape,
-            })
+            (is_host_address || holders[0].owns_address).then_some(Match::new(holders, shape))
         })
     }
 
-    /// The links that have asked for a packet to a group, some more than once.
-    pub(super) fn members(&self, tuple: &Tuple) -> impl Iterator<Item = Link> {
-        let mut taken = false;
-        let wanted = self.covering(tuple, true).filter(move |found| {
-            taken |= found.scope != Scope::Rest;
-            found.scope != Scope::Rest || !taken
-        });
-        wanted.flat_map(|found| found.holders.iter().map(|holder| holder.link))
+    /// The link that has the tuple's port to itself, for all peers. The address is the host's.
+    #[inline(always)]
+    pub(super) fn sole_holder(&self, tuple: &Tuple) -> Option<Link> {
+        self.cache.get_or_find(tuple, |tuple| {
+            let port = Claim::port(Protocol(tuple.protocol), tuple.local, tuple.local_port);
+            let from_port = self.table.range(first_on_port(&port)..);
+            let on_port = from_port.take_while(|(claim, _)| is_same_port(claim, &port));
+            let is_for_all_peers = !self.grants.has_peer_specific(&port)
+                && (on_port.enumerate()).all(|(count, (claim, _))| {
+                    count < MAX_CLAIMS_TO_SCAN && claim.remote.is_none()
+                });
+            let claim = self.covering(tuple, true).next()?;
+            let holder = claim.first_holder();
+            (is_for_all_peers && claim.scope() == Scope::Port && !holder.is_shared())
+                .then_some(holder.link)
+        })
     }
 
-    /// The claim or grant that was `found` for `tuple`.
-    pub(super) fn describe(&self, tuple: &Tuple, found: Found<'_>) -> (PortRange, Option<Origin>) {
-        let claim = found.shape.around(tuple);
-        match self.grants.ports.get(claim) {
+    /// The links that get a multicast or broadcast, with repeats. A claim on `any` protocol gets
+    /// it only if no other claim does.
+    pub(super) fn group_members(&self, tuple: &Tuple) -> impl Iterator<Item = Link> {
+        let mut is_taken = false;
+        let claims = self.covering(tuple, true).filter(move |claim| {
+            is_taken |= claim.scope() != Scope::Any;
+            claim.scope() != Scope::Any || !is_taken
+        });
+        claims.flat_map(Match::links)
+    }
+
+    /// The claim or the grant that `found` stands for.
+    pub(super) fn source(&self, tuple: &Tuple, found: Match<'_>) -> (PortRange, Option<Origin>) {
+        let claim = found.claim_for(tuple);
+        match self.grants.get(claim) {
             Some((range, grant)) => (range, Some(grant.origin)),
             None => (claim.into(), None),
         }
     }
 
-    /// Whether one of the first few claims of `link` on the port covers the address, or a grant does.
-    pub(super) fn has_port(&self, link: Link, claim: &Claim, the_hosts: bool) -> bool {
-        let first = Claim {
-            remote: None,
-            address: std::net::Ipv4Addr::UNSPECIFIED.into(),
-            ..*claim
-        };
+    /// Whether a grant to `link`, or one of its first 8 claims on the port, covers the address.
+    pub(super) fn has_port(&self, link: Link, claim: &Claim, is_host_address: bool) -> bool {
         let own = self.by_link.get(&link).into_iter();
-        let granted = self.grants.around(claim);
+        let own = own.flat_map(|own| own.range(first_on_port(claim)..).take(8));
+        let granted = self.grants.covering(claim);
         let granted = granted.filter_map(|(held, holder)| (holder.link == link).then_some(held));
-        let own = own.flat_map(|own| own.range(first..).take(8)).copied();
-        own.chain(granted).any(|held| {
-            (held.protocol, held.port) == (claim.protocol, claim.port)
+        own.copied().chain(granted).any(|held| {
+            is_same_port(&held, claim)
                 && (held.address == claim.address
-                    || (the_hosts && held.address == shape::wildcard(claim.address)))
+                    || (is_host_address && held.address == wildcard(claim.address)))
         })
     }
 
     /// The links that have claimed `address` as their own.
     pub(super) fn owners(&self, address: IpAddr) -> impl Iterator<Item = Link> {
-        self.own_addresses
-            .range((address, Link::Nic)..)
-            .map_while(move |(&(owned, link), _)| (owned == address).then_some(link))
+        let from_address = self.own_addresses.range((address, Link::Nic)..);
+        from_address.map_while(move |(&(owned, link), _)| (owned == address).then_some(link))
     }
 
     /// The addresses that `link` has claimed as its own.
     pub(super) fn addresses_of(&self, link: Link) -> impl Iterator<Item = IpAddr> {
-        self.own_addresses
-            .keys()
-            .filter_map(move |&(address, owner)| (owner == link).then_some(address))
+        let all = self.own_addresses.keys();
+        all.filter_map(move |&(address, owner)| (owner == link).then_some(address))
     }
 
-    /// The ports that `link` has claimed, some more than once.
+    /// The ports that `link` has claimed, with repeats.
     pub(super) fn ports_of(&self, link: Link) -> impl Iterator<Item = u16> {
         let claims = self.by_link.get(&link).into_iter().flatten();
         claims.filter_map(|claim| claim.port)
     }
 
-    /// The multicast groups that endpoints have joined, some more than once.
+    /// The multicast groups that endpoints have joined, with repeats.
     pub fn groups(&self) -> impl Iterator<Item = IpAddr> {
-        self.groups.keys().map(|&(group, _)| group)
+        self.quota.groups()
     }
 
-    /// The claims and grants in order, from the one after `after`. The rows of one claim come together.
+    /// The claims and grants that follow `after`, in order. Each item has all rows of one claim.
     pub fn list_after(&self, after: Option<Claim>) -> impl Iterator<Item = Vec<ClaimRow>> {
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);
         let mut claims = self.table.range((start, Bound::Unbounded)).peekable();
-        let listed = &self.grants.listed;
-        let skipped = listed.partition_point(|(range, _)| Some(range.first) <= after);
-        let mut grants = listed[skipped..].iter().peekable();
+        let mut grants = self.grants.list_after(after).iter().peekable();
         std::iter::from_fn(move || {
-            let next = claims.peek().map(|(claim, _)| **claim).into_iter();
-            let next = next.chain(grants.peek().map(|it| it.0.first)).min()?;
+            let next_claim = claims.peek().map(|(claim, _)| **claim);
+            let next_grant = grants.peek().map(|(range, _)| range.first);
+            let next = next_claim.into_iter().chain(next_grant).min()?;
             let granted = grants.next_if(|(range, _)| range.first == next);
             let granted = granted.map(|&(range, grant)| (range, grant.holder, Some(grant.origin)));
             let claimed = claims.next_if(|(claim, _)| **claim == next);
-            let claimed = claimed.into_iter().flat_map(|(_, holders)| holders);
-            // An endpoint may claim what it was granted.
-            let claimed = claimed.filter(|it| granted.is_none_or(|row| row.1.link != it.link));
-            let claimed = claimed.map(|&holder| (next.into(), holder, None));
+            let holders = claimed.into_iter().flat_map(|(_, holders)| holders);
+            // An endpoint that claims what it was granted gets one row.
+            let holders =
+                holders.filter(|holder| granted.is_none_or(|row| row.1.link != holder.link));
+            let claimed = holders.map(|&holder| (next.into(), holder, None));
             Some(granted.into_iter().chain(claimed).collect())
         })
     }
@@ -271,8 +259,8 @@ impl Claims {
         self.by_link.get(&link).map_or(0, BTreeSet::len) + self.grants.of(link).count()
     }
 
-    /// How many claims and grants there are. A range counts as one.
+    /// How many claims and grants there are. A range of ports counts as one.
     pub fn count(&self) -> usize {
-        self.table.len() + self.grants.listed.len()
+        self.table.len() + self.grants.list_after(None).len()
     }
 }

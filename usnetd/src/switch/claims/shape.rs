@@ -1,4 +1,5 @@
-//! How specific a claim is. A look-up tries each shape that some claim has, in this order.
+//! A claim's shape: which of its fields are wildcards. As in tuple space search, a lookup tries
+//! each shape that is in use, most specific first, with one exact match each.
 
 use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -6,35 +7,33 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use usnet_control::{Claim, Protocol, Remote};
 use usnet_packet::{Cidr, Tuple};
 
-/// How much a claim takes of what is sent to its address.
+/// How much of an address's traffic a claim takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::switch) enum Scope {
+pub(crate) enum Scope {
     Port,
     Protocol,
-    Rest,
+    /// All protocols.
+    Any,
 }
 
+/// Which peers a claim is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Peers {
+    /// One address and port.
     Socket,
-    /// With this many bits.
+    /// A prefix of this length.
     Prefix(Reverse<u8>),
     All,
 }
 
+/// Ordered with the most specific first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Shape {
     pub(super) scope: Scope,
     pub(super) peers: Peers,
+    /// Whether the local address is `0.0.0.0` or `::`.
     pub(super) wildcard: bool,
     pub(super) ipv4: bool,
-}
-
-pub(super) fn wildcard(like: IpAddr) -> IpAddr {
-    match like {
-        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-    }
 }
 
 impl Shape {
@@ -42,7 +41,7 @@ impl Shape {
         Self {
             scope: match (claim.port, claim.protocol) {
                 (Some(_), _) => Scope::Port,
-                (None, Protocol::ANY) => Scope::Rest,
+                (None, Protocol::ANY) => Scope::Any,
                 (None, _) => Scope::Protocol,
             },
             peers: match claim.remote {
@@ -57,39 +56,43 @@ impl Shape {
 
     /// The claim of this shape that covers `tuple`.
     #[inline]
-    pub(super) fn around(self, tuple: &Tuple) -> Claim {
+    pub(super) fn claim_for(self, tuple: &Tuple) -> Claim {
         Claim {
             protocol: match self.scope {
-                Scope::Rest => Protocol::ANY,
+                Scope::Any => Protocol::ANY,
                 _ => Protocol(tuple.protocol),
             },
             port: (self.scope == Scope::Port).then_some(tuple.local_port),
-            remote: self.peers.around(tuple.remote, tuple.remote_port),
-            address: match self.wildcard {
-                true => wildcard(tuple.local),
-                false => tuple.local,
-            },
+            remote: self.peers.containing(tuple.remote, tuple.remote_port),
+            address: self.address_for(tuple.local),
         }
     }
 
     /// `claim` with this shape's address and peers, which must not be narrower than its own.
     pub(super) fn widen(self, claim: &Claim) -> Claim {
-        let peers =
-            |peer: Remote| (self.peers).around(peer.address.network(), peer.port.unwrap_or(0));
+        let widen =
+            |peer: Remote| (self.peers).containing(peer.address.network(), peer.port.unwrap_or(0));
         Claim {
-            remote: claim.remote.and_then(peers),
-            address: match self.wildcard {
-                true => wildcard(claim.address),
-                false => claim.address,
-            },
+            remote: claim.remote.and_then(widen),
+            address: self.address_for(claim.address),
             ..*claim
+        }
+    }
+
+    #[inline]
+    fn address_for(self, local: IpAddr) -> IpAddr {
+        if self.wildcard {
+            wildcard(local)
+        } else {
+            local
         }
     }
 }
 
 impl Peers {
+    /// The set of peers of this size that contains the given one. `None` stands for all peers.
     #[inline]
-    pub(super) fn around(self, address: IpAddr, port: u16) -> Option<Remote> {
+    pub(super) fn containing(self, address: IpAddr, port: u16) -> Option<Remote> {
         let (address, port) = match self {
             Self::Socket => (address.into(), Some(port)),
             Self::Prefix(Reverse(bits)) => (Cidr::new(address, bits), None),
@@ -97,4 +100,45 @@ impl Peers {
         };
         Some(Remote { address, port })
     }
+}
+
+/// The shapes that are in use, sorted, each with a reference count.
+#[derive(Debug, Default)]
+pub(super) struct Shapes(Vec<(Shape, usize)>);
+
+impl Shapes {
+    #[inline]
+    pub(super) fn iter(&self) -> impl Iterator<Item = Shape> {
+        self.0.iter().map(|&(shape, _)| shape)
+    }
+
+    /// `step` is 1 or -1.
+    pub(super) fn adjust(&mut self, shape: Shape, step: isize) {
+        match self.0.binary_search_by_key(&shape, |&(known, _)| known) {
+            Ok(index) if self.0[index].1 == 1 && step < 0 => drop(self.0.remove(index)),
+            Ok(index) => self.0[index].1 = self.0[index].1.saturating_add_signed(step),
+            Err(index) => self.0.insert(index, (shape, 1)),
+        }
+    }
+}
+
+/// The unspecified address of the same IP version.
+pub(super) fn wildcard(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    }
+}
+
+/// The claim that sorts before all others with the same protocol and port.
+pub(super) fn first_on_port(claim: &Claim) -> Claim {
+    Claim {
+        remote: None,
+        address: Ipv4Addr::UNSPECIFIED.into(),
+        ..*claim
+    }
+}
+
+pub(super) fn is_same_port(a: &Claim, b: &Claim) -> bool {
+    (a.protocol, a.port) == (b.protocol, b.port)
 }

@@ -1,339 +1,352 @@
-//! The table of the TCP connections and UDP flows on the ports that endpoints have claimed.
+//! The connection table: the TCP connections and UDP flows on the ports that endpoints have claimed.
 //!
-//! It is learned from the packets alone, so it costs a service no message and trusts none. It says
-//! which flows the host's firewall has let in, which sharer of a port has a connection, and whom to
-//! reset when a service dies. Claims decide who may send and receive; a connection only remembers.
+//! It is learned from packets alone, so endpoints send no messages about it and need not be
+//! trusted. It records which flows the host's firewall has admitted, which sharer of a port has
+//! each, and whom to reset when an endpoint dies. Only claims decide who may send and receive.
 
 mod connection;
+mod conntrack;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::{Index, IndexMut};
 
-use usnet_packet::Tuple;
+use usnet_control::Claim;
+use usnet_packet::probe::Kind;
+use usnet_packet::{Tuple, protocol};
 
-use super::firewall::{Admission, FirewallEvent, Translation};
 use super::table::{Slot, Table};
-use super::{EndpointId, InterfaceId, Seconds};
-use connection::Conntrack;
-pub(super) use connection::{Connection, Owner};
+use super::topology::Topology;
+use super::{Admission, EndpointId, FirewallEvent, InterfaceId, Link, Seconds, Translation};
+use connection::ConntrackEntry;
+pub(crate) use connection::{Connection, Owner};
+use conntrack::Conntrack;
 
-/// How many of a user's connections can be half open, closed or short-lived, as a part of the table.
-const SHORT_LIVED_PART: usize = 16;
-/// How many connections that are not established keep their entries in conntrack, and how long.
-const MAX_OPENING_IN_CONNTRACK: usize = 1024;
-const OPENING_IN_CONNTRACK: Seconds = 2;
-/// Of so many connections, the one that was idle longest makes room in a full table.
+/// One user's [short-lived](Connection::is_short_lived) connections get 1/16 of the table.
+const SHORT_LIVED_SHARE: usize = 16;
+/// How many slots a new connection examines to find one to evict from a full table.
 const EVICTION_SAMPLE: usize = 32;
 
 /// A row of [`Switch::connection_page`](super::Switch::connection_page).
 pub struct OpenConnection {
-    /// As its service knows it.
+    /// The tuple as the endpoint sees it.
     pub tuple: Tuple,
-    /// That service's user.
+    /// The endpoint's uid.
     pub user: u32,
-    /// The interface that it last sent on.
+    /// The endpoint's interface.
     pub interface: InterfaceId,
-    /// Its tuple on the wire, if conntrack has it.
+    /// The tuple on the wire, if the connection has a conntrack entry to refresh.
     pub in_conntrack: Option<Tuple>,
 }
 
 #[derive(Debug, Default)]
 struct Usage {
     count: usize,
-    /// Connections as they were opened or closed, each with its ticket. At the front, one that has not
-    /// become lasting makes room.
+    /// Connections join this queue, with a ticket, when they are created and when they close. One
+    /// that is still short-lived when it is pushed out is removed, so a flood evicts no other.
     short_lived: VecDeque<(Slot, u16)>,
 }
 
 #[derive(Debug)]
-pub(super) struct Connections {
+pub(crate) struct Connections {
     table: Table<Connection>,
-    /// A user other than root gets half of it at most.
+    /// A user other than root gets at most half of it.
     capacity: usize,
     by_port: BTreeSet<(u16, Slot)>,
-    users: BTreeMap<u32, Usage>,
+    by_user: BTreeMap<u32, Usage>,
     last_ticket: u16,
-    translations: HashMap<Tuple, Translation>,
-    /// The connections that have lately got an entry in conntrack, oldest first.
-    opening: VecDeque<(Slot, Seconds)>,
-    /// The connections of dead endpoints that are due for a reset at once, and at a later second.
+    conntrack: Conntrack,
+    /// The connections of dead endpoints that are due for a RST now, and at a given time.
     resets: Vec<Tuple>,
-    later_resets: VecDeque<(Tuple, Seconds)>,
-    pub(super) notices: Vec<FirewallEvent>,
+    delayed_resets: VecDeque<(Tuple, Seconds)>,
 }
 
 impl Connections {
-    pub(super) fn new(capacity: usize) -> Self {
+    pub(crate) fn new(capacity: usize) -> Self {
         Self {
             table: Table::new(capacity),
             capacity,
             by_port: BTreeSet::new(),
-            users: BTreeMap::new(),
+            by_user: BTreeMap::new(),
             last_ticket: 0,
-            translations: HashMap::new(),
-            opening: VecDeque::new(),
+            conntrack: Conntrack::default(),
             resets: Vec::new(),
-            later_resets: VecDeque::new(),
-            notices: Vec::new(),
+            delayed_resets: VecDeque::new(),
         }
     }
 
-    pub(super) fn table(&self) -> &Table<Connection> {
+    pub(crate) fn table(&self) -> &Table<Connection> {
         &self.table
     }
 
-    /// The slot of a connection that has not expired.
+    #[inline]
+    pub(crate) fn events(&mut self) -> &mut Vec<FirewallEvent> {
+        &mut self.conntrack.events
+    }
+
+    pub(crate) fn translation(&self, tuple: &Tuple) -> Option<Translation> {
+        self.conntrack.translation(tuple)
+    }
+
+    /// The connection with this tuple, unless it has expired.
     #[inline(always)]
-    pub(super) fn find(&self, tuple: &Tuple, now: Seconds) -> Option<Slot> {
-        let (slot, connection) = self.table.locate(tuple, |_| true)?;
+    pub(crate) fn find(&self, tuple: &Tuple, now: Seconds) -> Option<Slot> {
+        let (slot, connection) = self.table.find(tuple, |_| true)?;
         (connection.expires > now).then_some(slot)
     }
 
-    pub(super) fn translation(&self, tuple: &Tuple) -> Option<Translation> {
-        self.translations.get(tuple).copied()
+    pub(crate) fn is_live(&self, tuple: &Tuple, now: Seconds) -> bool {
+        (self.find(tuple, now)).is_some_and(|slot| self[slot].is_live())
     }
 
-    /// The tuple that a connection has on the wire.
-    pub(super) fn on_wire(&self, tuple: &Tuple) -> Tuple {
-        self.translation(tuple).map_or(*tuple, |it| it.wire)
-    }
-
-    /// Adds a connection in place of any with that tuple. `None` if there is no room.
-    pub(super) fn add(&mut self, tuple: Tuple, connection: Connection) -> Option<Slot> {
-        if let Some((slot, _)) = self.table.locate(&tuple, |_| true) {
-            // A new probe may just have used that entry.
-            self.table[slot].conntrack = Conntrack::None;
+    /// Adds a connection, in place of any with that tuple. `None` if there is no room.
+    pub(crate) fn add(&mut self, tuple: Tuple, connection: Connection) -> Option<Slot> {
+        if let Some((slot, _)) = self.table.find(&tuple, |_| true) {
+            // Leave the conntrack entry: the new connection's probe may just have reused it.
+            self[slot].conntrack = ConntrackEntry::None;
             self.remove(slot);
         }
         let user = connection.user;
-        let own = self.users.get(&user).map_or(0, |usage| usage.count);
-        let is_full = self.table.len() >= self.capacity || (user != 0 && own >= self.capacity / 2);
-        if is_full {
+        let own = self.by_user.get(&user).map_or(0, |usage| usage.count);
+        if self.table.len() >= self.capacity || (user != 0 && own >= self.capacity / 2) {
             self.evict(user)?;
         }
         let slot = self.table.insert(tuple, connection);
         self.by_port.insert((tuple.local_port, slot));
-        self.users.entry(user).or_default().count += 1;
-        self.queue(slot);
+        self.by_user.entry(user).or_default().count += 1;
+        self.enqueue_short_lived(slot);
         Some(slot)
     }
 
+    /// Adds a connection that an earlier daemon admitted, and that conntrack still has.
+    pub(crate) fn inherit(&mut self, tuple: Tuple, wire: Tuple, now: Seconds) {
+        let connection = Connection::new(&tuple, Owner::Unknown, 0, InterfaceId(0), now);
+        if self.find(&tuple, now).is_none()
+            && let Some(slot) = self.add(tuple, connection)
+        {
+            let next_hop = None;
+            let admission = Admission {
+                tuple,
+                kind: Kind::Syn,
+                translation: (wire != tuple).then_some(Translation { wire, next_hop }),
+                in_conntrack: true,
+            };
+            self.admit(slot, &admission, now);
+        }
+    }
+
+    pub(crate) fn admit(&mut self, slot: Slot, admission: &Admission, now: Seconds) {
+        self.conntrack.admit(&mut self.table, slot, admission, now);
+    }
+
+    /// Removes the one of `user`'s connections in a sample that would expire first.
     fn evict(&mut self, user: u32) -> Option<()> {
         let sample = (0..EVICTION_SAMPLE).filter_map(|_| {
-            let slot = self.table.next_in_turn();
+            let slot = self.table.advance_cursor();
             let (_, connection) = self.table.get(slot)?;
             (connection.user == user).then_some((connection.expires, slot))
         });
         sample.min().map(|(_, slot)| self.remove(slot))
     }
 
-    /// Puts a connection at the back of its user's short-lived ones.
-    fn queue(&mut self, slot: Slot) {
+    fn enqueue_short_lived(&mut self, slot: Slot) {
         self.last_ticket = self.last_ticket.wrapping_add(1);
         self.table[slot].ticket = self.last_ticket;
         let user = self.table[slot].user;
-        let queue = &mut self.users.entry(user).or_default().short_lived;
+        let queue = &mut self.by_user.entry(user).or_default().short_lived;
         queue.push_back((slot, self.last_ticket));
-        let is_full = queue.len() > (self.capacity / SHORT_LIVED_PART).max(1);
+        let is_full = queue.len() > (self.capacity / SHORT_LIVED_SHARE).max(1);
         if let Some((oldest, ticket)) = queue.pop_front_if(|_| is_full)
             && let Some((_, connection)) = self.table.get(oldest)
             && (connection.ticket, connection.user) == (ticket, user)
-            && !connection.is_lasting()
+            && connection.is_short_lived()
             && oldest != slot
         {
             self.remove(oldest);
         }
     }
 
-    /// Takes note of what the host's firewall has said about the connection.
-    pub(super) fn admit(&mut self, slot: Slot, admission: &Admission, now: Seconds) {
-        let tuple = admission.tuple;
-        self.table[slot].admitted = now;
-        if self.translation(&tuple) != admission.translation {
-            self.end_translation(&tuple);
-            self.translations
-                .extend(admission.translation.map(|it| (tuple, it)));
-            let alias = admission
-                .translation
-                .map(|it| FirewallEvent::AddNatAlias(it.wire, tuple));
-            self.notices.extend(alias);
-        }
-        self.table[slot].is_translated = admission.translation.is_some();
-        if self.table[slot].conntrack == Conntrack::Deleted {
-            self.table[slot].conntrack = Conntrack::None;
-        }
-        if admission.in_conntrack {
-            self.table[slot].conntrack = Conntrack::Kept;
-            if self.table[slot].owner != Owner::Unknown {
-                self.opening.push_back((slot, now));
-            }
-            self.limit_opening(now);
-        }
-    }
-
-    /// Keeps a flood of SYNs from filling conntrack. The entry of a connection that has opened gets a
-    /// longer life, since conntrack takes it for unanswered.
-    fn limit_opening(&mut self, now: Seconds) {
-        while let Some(&(slot, since)) = self.opening.front()
-            && (self.opening.len() > MAX_OPENING_IN_CONNTRACK || since + OPENING_IN_CONNTRACK < now)
-        {
-            self.opening.pop_front();
-            match self.table.get(slot).filter(|it| it.1.holds_conntrack()) {
-                Some((&tuple, it)) if it.is_established() => {
-                    self.notices
-                        .push(FirewallEvent::RefreshConntrack(self.on_wire(&tuple)));
-                }
-                Some((&tuple, _)) => self.leave_conntrack(slot, &tuple),
-                None => {}
-            }
-        }
-    }
-
-    fn leave_conntrack(&mut self, slot: Slot, tuple: &Tuple) {
-        if self.table[slot].holds_conntrack() {
-            self.table[slot].conntrack = Conntrack::Deleted;
-            self.notices
-                .push(FirewallEvent::DeleteConntrack(self.on_wire(tuple)));
-        }
-    }
-
-    fn end_translation(&mut self, tuple: &Tuple) {
-        let ended = self.translations.remove(tuple);
-        self.notices
-            .extend(ended.map(|it| FirewallEvent::RemoveNatAlias(it.wire, *tuple)));
-    }
-
-    /// Changes a connection in a way that may close it.
-    pub(super) fn update(
+    /// Applies a change that may close the connection.
+    pub(crate) fn update(
         &mut self,
         slot: Slot,
         tuple: &Tuple,
         change: impl FnOnce(&mut Connection),
     ) {
-        let was_closed = self.table[slot].is_closed();
-        change(&mut self.table[slot]);
-        if self.table[slot].is_closed() && !was_closed {
-            self.leave_conntrack(slot, tuple);
-            self.queue(slot);
-        }
-    }
-
-    /// Gives a connection to an endpoint.
-    pub(super) fn assign(
-        &mut self,
-        slot: Slot,
-        owner: EndpointId,
-        user: u32,
-        interface: InterfaceId,
-    ) {
         let connection = &mut self.table[slot];
-        (connection.owner, connection.interface) = (Owner::Endpoint(owner), interface.0 as u8);
-        let before = std::mem::replace(&mut connection.user, user);
-        if before != user {
-            self.users.entry(user).or_default().count += 1;
-            self.uncount(before);
+        let was_closed = connection.is_closed();
+        change(connection);
+        if connection.is_closed() && !was_closed {
+            self.conntrack.delete_entry(connection, tuple);
+            self.enqueue_short_lived(slot);
         }
     }
 
-    fn uncount(&mut self, user: u32) {
-        let usage = self.users.entry(user).or_default();
+    /// Gives a connection to an endpoint, and moves it to the quota of that endpoint's user.
+    pub(crate) fn assign(&mut self, slot: Slot, owner: EndpointId, user: u32, on: InterfaceId) {
+        let connection = &mut self.table[slot];
+        (connection.owner, connection.interface) = (Owner::Endpoint(owner), on.0 as u8);
+        let previous = std::mem::replace(&mut connection.user, user);
+        if previous != user {
+            self.by_user.entry(user).or_default().count += 1;
+            self.release_quota(previous);
+        }
+    }
+
+    fn release_quota(&mut self, user: u32) {
+        let usage = self.by_user.entry(user).or_default();
         usage.count -= 1;
         if usage.count == 0 {
-            self.users.remove(&user);
+            self.by_user.remove(&user);
         }
     }
 
-    pub(super) fn remove(&mut self, slot: Slot) {
-        let Some((&tuple, &connection)) = self.table.get(slot) else {
-            return;
-        };
-        self.leave_conntrack(slot, &tuple);
-        if connection.is_translated {
-            self.end_translation(&tuple);
+    pub(crate) fn remove(&mut self, slot: Slot) {
+        if let Some((tuple, mut connection)) = self.table.remove(slot) {
+            self.conntrack.delete_entry(&mut connection, &tuple);
+            if connection.is_translated {
+                self.conntrack.end_translation(&tuple);
+            }
+            self.by_port.remove(&(tuple.local_port, slot));
+            self.release_quota(connection.user);
         }
-        self.table.remove(slot);
-        self.by_port.remove(&(tuple.local_port, slot));
-        self.uncount(connection.user);
     }
 
-    /// The connections on a local port, or on all.
-    pub(super) fn on_port(&self, port: Option<u16>) -> Vec<(Slot, Tuple)> {
-        let [first, last] = port.map_or([0, u16::MAX], |port| [port; 2]);
-        let from = self.by_port.range((first, Slot::at(0))..);
-        let slots = from.take_while(|(port, _)| *port <= last);
+    /// After a claim has `changed`, or with `None` the grants: removes the connections whose owner
+    /// has lost the port, and spreads UDP flows over the port's current sharers.
+    pub(crate) fn reconcile(
+        &mut self,
+        topology: &Topology,
+        on: InterfaceId,
+        changed: Option<&Claim>,
+    ) {
+        for (slot, tuple) in self.candidates(changed) {
+            let connection = &self[slot];
+            let Owner::Endpoint(owner) = connection.owner else {
+                continue;
+            };
+            // An endpoint with its own MAC address needs no claims.
+            let has_own_mac = topology[on].endpoint_with_mac(connection.macs[0]).is_some();
+            if connection.interface() != on || has_own_mac {
+                continue;
+            }
+            let claim = topology.claim_for(on, &tuple);
+            let Some(claim) = claim.filter(|claim| claim.held_by(Link::Endpoint(owner)).is_some())
+            else {
+                self.remove(slot);
+                continue;
+            };
+            if tuple.protocol == protocol::UDP
+                && let holder = claim.pick(&tuple)
+                && let Link::Endpoint(id) = holder.link
+            {
+                self.assign(slot, id, holder.user, on);
+            }
+        }
+    }
+
+    /// At least the connections that `claim` covers. `None` stands for all.
+    fn candidates(&self, claim: Option<&Claim>) -> Vec<(Slot, Tuple)> {
+        if let Some(tuple) = claim.and_then(single_tuple) {
+            return Vec::from_iter(self.find(&tuple, 0).map(|slot| (slot, tuple)));
+        }
+        let port = claim.and_then(|claim| claim.port);
+        let from_port = self.by_port.range((port.unwrap_or(0), Slot::at(0))..);
+        let slots = from_port.take_while(|(local, _)| port.is_none_or(|port| port == *local));
         Vec::from_iter(slots.filter_map(|&(_, slot)| Some((slot, *self.table.get(slot)?.0))))
     }
 
-    /// Has the peers of a dead endpoint reset now, and once more in case that is lost.
-    pub(super) fn orphan(&mut self, owner: EndpointId, now: Seconds) {
-        let all = self.table.slots_from(0).flatten();
-        let owned = all.filter(|(_, _, it)| it.owner == Owner::Endpoint(owner));
-        for (slot, tuple) in Vec::from_iter(owned.map(|(slot, &tuple, _)| (slot, tuple))) {
+    fn owned_by(&self, id: EndpointId) -> Vec<(Slot, Tuple)> {
+        let all = self.table.iter();
+        let owned = all.filter(|(_, _, connection)| connection.owner == Owner::Endpoint(id));
+        owned.map(|(slot, &tuple, _)| (slot, tuple)).collect()
+    }
+
+    /// Leaves an endpoint's connections to whoever sends on them next.
+    pub(crate) fn disown(&mut self, id: EndpointId) {
+        for (slot, _) in self.owned_by(id) {
+            self[slot].owner = Owner::Unknown;
+        }
+    }
+
+    /// Schedules RSTs for the peers of a dead endpoint: now, and in a second in case that is lost.
+    /// After a FIN only the second is sent, since the ACK for the FIN may be on its way.
+    pub(crate) fn orphan(&mut self, id: EndpointId, now: Seconds) {
+        for (slot, tuple) in self.owned_by(id) {
             let connection = &mut self.table[slot];
             if !connection.leaves_peer_waiting() {
                 self.remove(slot);
                 continue;
             }
             connection.owner = Owner::Dead;
-            connection.renew(now);
-            self.resets
-                .extend((!connection.has_sent_fin()).then_some(tuple));
-            self.later_resets.push_back((tuple, now + 1));
-            self.leave_conntrack(slot, &tuple);
-        }
-    }
-
-    /// Leaves an endpoint's connections to whoever sends on them next.
-    pub(super) fn disown(&mut self, owner: EndpointId) {
-        for (slot, _) in self.on_port(None) {
-            if self.table[slot].owner == Owner::Endpoint(owner) {
-                self.table[slot].owner = Owner::Unknown;
+            connection.restart_timeout(now);
+            if !connection.has_sent_fin() {
+                self.resets.push(tuple);
             }
+            self.delayed_resets.push_back((tuple, now + 1));
+            self.conntrack.delete_entry(connection, &tuple);
         }
     }
 
     #[inline]
-    pub(super) fn has_resets_due(&self, now: Seconds) -> bool {
-        !self.resets.is_empty() || self.later_resets.front().is_some_and(|it| it.1 <= now)
+    pub(crate) fn has_resets_due(&self, now: Seconds) -> bool {
+        !self.resets.is_empty()
+            || self
+                .delayed_resets
+                .front()
+                .is_some_and(|next| next.1 <= now)
     }
 
-    /// The next connection whose peer is due for a reset.
-    pub(super) fn next_to_reset(&mut self, now: Seconds) -> Option<(Tuple, Connection)> {
+    pub(crate) fn next_to_reset(&mut self, now: Seconds) -> Option<(Tuple, Connection)> {
         loop {
-            let later = || Some(self.later_resets.pop_front_if(|it| it.1 <= now)?.0);
-            let tuple = self.resets.pop().or_else(later)?;
-            let is_due = |it: &Connection| it.owner == Owner::Dead && it.leaves_peer_waiting();
-            if let Some((_, &connection)) = self.table.locate(&tuple, is_due) {
+            let delayed = || Some(self.delayed_resets.pop_front_if(|next| next.1 <= now)?.0);
+            let tuple = self.resets.pop().or_else(delayed)?;
+            if let Some((_, &connection)) = self.table.find(&tuple, Connection::leaves_peer_waiting)
+                && connection.owner == Owner::Dead
+            {
                 return Some((tuple, connection));
             }
         }
     }
 
     /// Frees the expired connections in the next part of the table.
-    pub(super) fn sweep(&mut self, now: Seconds) {
-        self.limit_opening(now);
+    pub(crate) fn sweep(&mut self, now: Seconds) {
+        self.conntrack.expire_half_open(&mut self.table, now);
         for slot in self.table.sweep(|connection| connection.expires <= now) {
             self.remove(slot);
         }
     }
 
-    /// The open connections in `count` slots from this index on. `None` beyond the table's end.
-    pub(super) fn page(
+    pub(crate) fn page(
         &self,
-        index: usize,
+        start: usize,
         count: usize,
         now: Seconds,
     ) -> Option<Vec<OpenConnection>> {
-        let all = self.table.slots_from(index).take(count).flatten();
-        let live = all.filter(|(_, _, it)| !it.is_over());
-        let row = |(_, tuple, it): (Slot, &Tuple, &Connection)| OpenConnection {
-            tuple: *tuple,
-            user: it.user,
-            interface: it.interface(),
-            in_conntrack: (it.holds_conntrack() && !it.is_stale(now)).then(|| self.on_wire(tuple)),
+        let end = self.table.slot_count().min(start.saturating_add(count));
+        let row = |(_, tuple, open): (Slot, &Tuple, &Connection)| {
+            let has_entry = open.owns_conntrack_entry() && !open.is_idle_beyond_conntrack(now);
+            (!open.is_finished()).then(|| OpenConnection {
+                tuple: *tuple,
+                user: open.user,
+                interface: open.interface(),
+                in_conntrack: has_entry.then(|| self.conntrack.wire_tuple(tuple)),
+            })
         };
-        (index < self.table.extent()).then(|| live.map(row).collect())
+        let rows = self.table.range(start..end).filter_map(row);
+        (start < self.table.slot_count()).then(|| rows.collect())
     }
+}
+
+/// The tuple of a claim that covers exactly one.
+fn single_tuple(claim: &Claim) -> Option<Tuple> {
+    let remote = claim.remote.filter(|_| !claim.address.is_unspecified())?;
+    Some(Tuple {
+        protocol: claim.protocol.0,
+        local: claim.address,
+        local_port: claim.port?,
+        remote: remote.address.network(),
+        remote_port: remote.port?,
+    })
 }
 
 impl Index<Slot> for Connections {

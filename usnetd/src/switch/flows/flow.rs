@@ -1,81 +1,93 @@
-//! One flow: whose it is, how far it has come, and when it ends.
+//! One flow: its owner, its state and its timeout.
 
 use usnet_control::{FlowStatus, Protocol};
 use usnet_packet::{IcmpError, Ip, Transport, Tuple, protocol};
 
 use super::tcp::Tracker;
-use super::{InterfaceId, Link, Seconds};
+use crate::switch::topology::Topology;
+use crate::switch::{InterfaceId, Link, Seconds};
 
-/// How long a flow outlives its last packet, as in conntrack.
-const UDP_ANSWERED: Seconds = 120;
-const UNANSWERED_OR_ECHO: Seconds = 30;
-const OTHER_PROTOCOLS: Seconds = 600;
+// Idle timeouts, as in conntrack.
+const UDP_ANSWERED_TIMEOUT: Seconds = 120;
+const UNANSWERED_OR_ECHO_TIMEOUT: Seconds = 30;
+const GENERIC_TIMEOUT: Seconds = 600;
 
+// The bits of `Flow::seen`.
 const OWNER: u8 = 1;
 const PEER: u8 = 2;
 
 #[derive(Clone, Copy, Debug)]
-pub(in crate::switch) struct Flow {
-    pub(in crate::switch) owner: Link,
-    /// Whose allowance an endpoint's flow counts against.
+pub(crate) struct Flow {
+    pub(crate) owner: Link,
+    /// Whose quota the flow counts against. The kernel's flows are root's.
     pub(super) user: u32,
-    /// An endpoint's flow counts only on its interface.
     interface: u8,
     pub(super) expires: Seconds,
-    /// Who has taken part. Two flags that are set apart and read together would stall the processor.
-    heard: u8,
-    /// Whether it is UDP from one of the kernel's own sockets, and not from a container behind NAT.
-    pub(in crate::switch) is_sockets: bool,
+    /// Which ends have sent. Two `bool`s, written separately and read together, would cause a
+    /// store-forwarding stall.
+    seen: u8,
+    /// Whether it is UDP from one of the host's sockets, and not from a container behind NAT.
+    pub(crate) is_kernel_udp_socket: bool,
     tcp: Tracker,
 }
 
 impl Flow {
-    pub(in crate::switch) fn new(
-        owner: Link,
-        user: u32,
-        interface: InterfaceId,
-        now: Seconds,
-    ) -> Self {
+    pub(crate) fn new(owner: Link, user: u32, interface: InterfaceId, now: Seconds) -> Self {
         Self {
             owner,
             user,
             interface: interface.0 as u8,
-            expires: now.saturating_add(UNANSWERED_OR_ECHO),
-            heard: 0,
-            is_sockets: false,
+            expires: now.saturating_add(UNANSWERED_OR_ECHO_TIMEOUT),
+            seen: 0,
+            is_kernel_udp_socket: false,
             tcp: Tracker::default(),
         }
     }
 
-    /// One of the kernel's that began before the switch did.
-    pub(super) fn adopted(expires: Seconds) -> Self {
+    /// A flow of the kernel's that began before the switch saw it.
+    pub(super) fn adopted(expires: Seconds, is_kernel_udp_socket: bool) -> Self {
         Self {
             expires,
-            heard: OWNER | PEER,
+            seen: OWNER | PEER,
+            is_kernel_udp_socket,
             ..Self::new(Link::Host, 0, InterfaceId(0), 0)
         }
     }
 
+    /// The kernel's flows are valid on all interfaces, an endpoint's only on its own.
     #[inline]
-    pub(super) fn counts_on(&self, interface: Option<InterfaceId>) -> bool {
+    pub(super) fn is_valid_on(&self, interface: Option<InterfaceId>) -> bool {
         self.owner == Link::Host || interface == Some(InterfaceId(self.interface.into()))
     }
 
-    /// Whether both ends have spoken, and it has not been closed.
-    pub(in crate::switch) fn is_established(&self) -> bool {
-        self.heard == OWNER | PEER && !self.is_closed()
+    /// Whether both ends have sent, and the flow has not been closed.
+    pub(crate) fn is_established(&self) -> bool {
+        self.seen == OWNER | PEER && !self.is_closed()
     }
 
-    pub(in crate::switch) fn is_closed(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         self.tcp.is_closed()
     }
 
-    /// The kernel's flows count as root's.
-    pub(in crate::switch) fn is_shown_to(&self, viewer: u32) -> bool {
+    /// Whether another local stack's SYN replaces the flow. An unanswered flow may be a `connect`
+    /// in progress, and yields only to a stack that holds the port.
+    pub(crate) fn yields_to_syn(&self, sender_holds_port: bool) -> bool {
+        self.is_closed() || (sender_holds_port && !self.is_established())
+    }
+
+    /// Whether the kernel's UDP socket has been closed. No packet says so, but an endpoint can
+    /// only have got its port afterwards.
+    #[inline]
+    pub(crate) fn is_stale(&self, topology: &Topology, on: InterfaceId, tuple: &Tuple) -> bool {
+        self.is_kernel_udp_socket
+            && (topology.claim_for(on, tuple)).is_some_and(|claim| claim.excludes(Link::Host))
+    }
+
+    pub(crate) fn is_visible_to(&self, viewer: u32) -> bool {
         viewer == 0 || viewer == self.user
     }
 
-    pub(in crate::switch) fn status(&self, tuple: &Tuple, now: Seconds) -> FlowStatus {
+    pub(crate) fn status(&self, tuple: &Tuple, now: Seconds) -> FlowStatus {
         let state = match (self.is_closed(), self.is_established()) {
             (true, _) => "closed",
             (_, true) => "established",
@@ -92,49 +104,48 @@ impl Flow {
         }
     }
 
-    /// Notes a packet from the owner.
+    /// Tracks a packet from the owner.
     #[inline]
-    pub(in crate::switch) fn send(&mut self, ip: &Ip, frame: &[u8], now: Seconds) {
+    pub(crate) fn send(&mut self, ip: &Ip, frame: &[u8], now: Seconds) {
         let is_new = ip.tcp(frame).is_some_and(|tcp| self.tcp.send(&tcp));
-        self.heard = OWNER | if is_new { 0 } else { self.heard };
-        // What was routed has lost a hop. A container that makes up for that harms only itself.
-        self.is_sockets = ip.transport == Transport::Udp
+        self.seen = OWNER | if is_new { 0 } else { self.seen };
+        // A routed packet has lost a hop from the usual initial TTLs. A container that makes up
+        // for that only loses its own flow.
+        self.is_kernel_udp_socket = ip.transport == Transport::Udp
             && self.owner == Link::Host
             && matches!(ip.hop_limit(frame), 64 | 128 | 255);
-        self.renew(ip, now);
+        self.restart_timeout(ip, now);
     }
 
-    /// Notes a packet from the peer, or returns `false` if it cannot belong to the flow.
+    /// Tracks a packet from the peer, or returns false if it cannot belong to the flow.
     #[inline]
-    pub(in crate::switch) fn receive(&mut self, ip: &Ip, frame: &[u8], now: Seconds) -> bool {
-        let Some(takes_part) = ip
-            .tcp(frame)
-            .map_or(Some(true), |tcp| self.tcp.receive(&tcp))
-        else {
+    pub(crate) fn receive(&mut self, ip: &Ip, frame: &[u8], now: Seconds) -> bool {
+        let segment = ip.tcp(frame);
+        let Some(peer_is_alive) = segment.map_or(Some(true), |tcp| self.tcp.receive(&tcp)) else {
             return false;
         };
-        self.heard |= if takes_part { PEER } else { 0 };
-        // What anyone could have sent keeps no flow alive, though it may end one sooner.
+        self.seen |= if peer_is_alive { PEER } else { 0 };
+        // A segment that anyone could have forged may shorten the timeout, but not extend it.
         let before = self.expires;
-        self.renew(ip, now);
-        if !takes_part {
+        self.restart_timeout(ip, now);
+        if !peer_is_alive {
             self.expires = self.expires.min(before);
         }
         true
     }
 
     /// Whether an ICMP error can be about a packet of this flow (RFC 5927 §4.1).
-    pub(in crate::switch) fn explains(&self, complaint: &IcmpError) -> bool {
-        complaint.tuple.protocol != protocol::TCP || self.tcp.may_be_in_flight(complaint.sequence)
+    pub(crate) fn may_have_caused(&self, error: &IcmpError) -> bool {
+        error.tuple.protocol != protocol::TCP || self.tcp.may_be_in_flight(error.sequence)
     }
 
-    fn renew(&mut self, ip: &Ip, now: Seconds) {
-        let answered = self.heard == OWNER | PEER;
+    fn restart_timeout(&mut self, ip: &Ip, now: Seconds) {
+        let answered = self.seen == OWNER | PEER;
         self.expires = now.saturating_add(match ip.transport {
-            Transport::Tcp(_) => self.tcp.life(answered),
-            Transport::Udp if answered => UDP_ANSWERED,
-            Transport::Other => OTHER_PROTOCOLS,
-            _ => UNANSWERED_OR_ECHO,
+            Transport::Tcp(_) => self.tcp.timeout(answered),
+            Transport::Udp if answered => UDP_ANSWERED_TIMEOUT,
+            Transport::Other => GENERIC_TIMEOUT,
+            _ => UNANSWERED_OR_ECHO_TIMEOUT,
         });
     }
 }

@@ -1,6 +1,7 @@
-//! The table of flows: what stacks have sent without a claim, so that they get the answers.
+//! The flow table: the tuples that stacks have sent on without a claim, so that they get replies.
 //!
-//! All interfaces share it, since an answer to the kernel may come by another than the question left by.
+//! All interfaces share it, because a reply to the kernel may arrive on another interface than the
+//! request left by.
 
 mod flow;
 mod tcp;
@@ -14,68 +15,63 @@ use usnet_packet::{Tuple, protocol};
 
 use super::table::{Slot, Table};
 use super::{EndpointId, InterfaceId, Link, Seconds};
-pub(super) use flow::Flow;
-pub(super) use tcp::{later, within};
+pub(crate) use flow::Flow;
 
-/// The most flows. Endpoints get half of them at most, and those of one user a quarter.
+/// The default capacity. All endpoints get at most half, and those of one user a quarter.
 pub const MAX_FLOWS: usize = 1 << 20;
-/// How many entries a new flow looks at for one that makes room.
+/// How many old flows a new one examines to find one to evict.
 const EVICTION_TRIES: usize = 4096;
-/// How many entries one page of a listing looks at, and how many flows fit in its message.
-const PAGE_REACH: usize = 4096;
-const PAGE: usize = 256;
+/// How many slots one page of a listing examines, and how many flows fit in its message.
+const PAGE_SLOTS: usize = 4096;
+const PAGE_FLOWS: usize = 256;
 
-/// The kernel's word that it has a connection.
+/// A connection that the kernel has, according to its socket list or conntrack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KernelConnection {
-    /// As it is on the wire.
+    /// The tuple on the wire.
     pub tuple: Tuple,
-    /// How long the word holds.
+    /// How much longer its flow is to live at least.
     pub timeout: Seconds,
-    /// Whether it ends on this host, and is not a container's behind NAT.
+    /// Whether it ends at a socket of the host, and not in a container behind NAT.
     pub has_socket: bool,
 }
 
 #[derive(Debug)]
-pub(super) struct Flows {
+pub(crate) struct Flows {
     table: Table<Flow>,
     capacity: usize,
-    /// The slots of the latest flows, oldest first, less those that an eviction has passed over.
-    ages: VecDeque<Slot>,
-    /// With the protocol and the local port of each.
-    of_endpoints: BTreeSet<(EndpointId, (u8, u16), Slot)>,
-    of_users: BTreeMap<u32, usize>,
+    /// The slots of the latest flows, oldest first.
+    eviction_queue: VecDeque<Slot>,
+    /// The endpoints' flows by owner, protocol and local port.
+    by_endpoint: BTreeSet<(EndpointId, u8, u16, Slot)>,
+    count_by_user: BTreeMap<u32, usize>,
 }
 
 impl Flows {
-    pub(super) fn new(capacity: usize) -> Self {
+    pub(crate) fn new(capacity: usize) -> Self {
         Self {
             table: Table::new(capacity),
             capacity,
-            ages: VecDeque::with_capacity(capacity),
-            of_endpoints: BTreeSet::new(),
-            of_users: BTreeMap::new(),
+            eviction_queue: VecDeque::with_capacity(capacity),
+            by_endpoint: BTreeSet::new(),
+            count_by_user: BTreeMap::new(),
         }
     }
 
-    pub(super) fn table(&self) -> &Table<Flow> {
+    pub(crate) fn table(&self) -> &Table<Flow> {
         &self.table
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.table.len()
-    }
-
-    /// The live flow with this tuple: the kernel's, or that of an endpoint on `interface`.
+    /// The flow with this tuple: the kernel's, or that of an endpoint on `interface`. One that has
+    /// expired is removed instead.
     #[inline(always)]
-    pub(super) fn find(
+    pub(crate) fn find(
         &mut self,
         tuple: &Tuple,
-        interface: impl Into<Option<InterfaceId>>,
+        interface: Option<InterfaceId>,
         now: Seconds,
     ) -> Option<Slot> {
-        let interface = interface.into();
-        let (slot, flow) = self.table.locate(tuple, |it| it.counts_on(interface))?;
+        let (slot, flow) = self.table.find(tuple, |flow| flow.is_valid_on(interface))?;
         if flow.expires > now {
             return Some(slot);
         }
@@ -83,128 +79,109 @@ impl Flows {
         None
     }
 
-    /// As [`Self::find`], but it leaves one that has expired where it is.
-    pub(super) fn peek(&self, tuple: &Tuple, on: InterfaceId, now: Seconds) -> Option<&Flow> {
-        let (_, flow) = self.table.locate(tuple, |it| it.counts_on(Some(on)))?;
+    /// As [`Self::find`], without removing anything.
+    pub(crate) fn peek(&self, tuple: &Tuple, on: InterfaceId, now: Seconds) -> Option<&Flow> {
+        let (_, flow) = self.table.find(tuple, |flow| flow.is_valid_on(Some(on)))?;
         (flow.expires > now).then_some(flow)
     }
 
-    /// The live flows that `viewer` may see in the next part of the table, and where that ends.
-    pub(super) fn page(
-        &self,
-        from: usize,
-        viewer: u32,
-        now: Seconds,
-    ) -> (Vec<FlowStatus>, Option<usize>) {
-        let (mut page, mut next) = (Vec::new(), from);
-        for entry in self.table.slots_from(from).take(PAGE_REACH) {
-            if page.len() == PAGE {
-                break;
-            }
-            next += 1;
-            let shown = entry.filter(|(_, _, flow)| flow.expires > now && flow.is_shown_to(viewer));
-            page.extend(shown.map(|(_, tuple, flow)| flow.status(tuple, now)));
-        }
-        (page, (next < self.table.extent()).then_some(next))
-    }
-
     /// Adds a flow for a tuple that [`Self::find`] has not found. `None` if there is no room.
-    pub(super) fn add(&mut self, tuple: Tuple, flow: Flow, now: Seconds) -> Option<Slot> {
-        let capacity = self.capacity;
+    /// Only the kernel's flows evict others.
+    pub(crate) fn add(&mut self, tuple: Tuple, flow: Flow, now: Seconds) -> Option<Slot> {
+        let (capacity, is_full) = (self.capacity, self.table.len() >= self.capacity);
         let has_room = match flow.owner {
             Link::Endpoint(_) => {
-                let own = self.of_users.get(&flow.user).copied().unwrap_or(0);
-                self.len() < capacity
-                    && self.of_endpoints.len() < capacity / 2
-                    && (own < capacity / 4 || flow.user == 0)
+                let own = self.count_by_user.get(&flow.user).copied().unwrap_or(0);
+                let is_within_quota = own < capacity / 4 || flow.user == 0;
+                !is_full && self.by_endpoint.len() < capacity / 2 && is_within_quota
             }
-            _ => self.len() < capacity || self.evict(now),
+            _ => !is_full || self.evict(now),
         };
-        has_room.then_some(())?;
-        let slot = self.table.insert(tuple, flow);
-        if let Link::Endpoint(endpoint) = flow.owner {
-            self.of_endpoints
-                .insert((endpoint, (tuple.protocol, tuple.local_port), slot));
-            *self.of_users.entry(flow.user).or_default() += 1;
+        let slot = has_room.then(|| self.table.insert(tuple, flow))?;
+        if let Link::Endpoint(id) = flow.owner {
+            (self.by_endpoint).insert((id, tuple.protocol, tuple.local_port, slot));
+            *self.count_by_user.entry(flow.user).or_default() += 1;
         }
-        if self.ages.len() == capacity {
-            self.ages.pop_front();
+        if self.eviction_queue.len() == capacity {
+            self.eviction_queue.pop_front();
         }
-        self.ages.push_back(slot);
+        self.eviction_queue.push_back(slot);
         Some(slot)
     }
 
-    /// Removes the oldest flow that is over, or was never answered. An established one never makes
-    /// room, and is not looked at again: once it closes, its timer ends it.
+    /// Removes the oldest flow that is expired, closed or unanswered. Established flows that come
+    /// before it leave the queue for good: when they close, their timeouts end them.
     fn evict(&mut self, now: Seconds) -> bool {
-        let is_spare = |flow: &Flow| flow.expires <= now || !flow.is_established();
-        (0..self.ages.len().min(EVICTION_TRIES)).any(|_| {
-            let oldest = self.ages.pop_front();
-            oldest.is_some_and(|slot| self.remove_if(slot, is_spare))
-        })
+        let oldest = std::iter::from_fn(|| self.eviction_queue.pop_front());
+        let victim = oldest.take(EVICTION_TRIES).find(|&slot| {
+            let entry = self.table.get(slot);
+            entry.is_some_and(|(_, flow)| flow.expires <= now || !flow.is_established())
+        });
+        victim.inspect(|&slot| self.remove(slot)).is_some()
     }
 
-    fn remove_if(&mut self, slot: Slot, condition: impl Fn(&Flow) -> bool) -> bool {
-        let found = self
-            .table
-            .get(slot)
-            .is_some_and(|(_, flow)| condition(flow));
-        if found {
-            self.remove(slot);
-        }
-        found
-    }
-
-    pub(super) fn remove(&mut self, slot: Slot) {
-        let Some((tuple, flow)) = self.table.remove(slot) else {
-            return;
-        };
-        let port = (tuple.protocol, tuple.local_port);
-        if let Link::Endpoint(endpoint) = flow.owner {
-            self.of_endpoints.remove(&(endpoint, port, slot));
-            self.of_users.entry(flow.user).and_modify(|own| *own -= 1);
+    pub(crate) fn remove(&mut self, slot: Slot) {
+        if let Some((tuple, flow)) = self.table.remove(slot)
+            && let Link::Endpoint(id) = flow.owner
+        {
+            (self.by_endpoint).remove(&(id, tuple.protocol, tuple.local_port, slot));
+            (self.count_by_user.entry(flow.user)).and_modify(|count| *count -= 1);
         }
     }
 
-    /// One of an endpoint's flows: on this protocol and local port, or on any.
-    pub(super) fn any_of(&self, owner: EndpointId, port: Option<(u8, u16)>) -> Option<Slot> {
-        let first = (owner, port.unwrap_or_default(), Slot::at(0));
-        let &(next, its_port, slot) = self.of_endpoints.range(first..).next()?;
-        (next == owner && port.is_none_or(|port| port == its_port)).then_some(slot)
-    }
-
-    pub(super) fn remove_all(&mut self, owner: EndpointId, port: Option<(u8, u16)>) {
-        while let Some(slot) = self.any_of(owner, port) {
+    pub(crate) fn remove_all(&mut self, id: EndpointId) {
+        while let Some(&(owner, .., slot)) =
+            self.by_endpoint.range((id, 0, 0, Slot::at(0))..).next()
+            && owner == id
+        {
             self.remove(slot);
         }
     }
 
-    /// Keeps the kernel's flow alive, and with `adopt` makes it if there is none.
-    pub(super) fn vouch(&mut self, connection: &KernelConnection, adopt: bool, now: Seconds) {
-        let until = now.saturating_add(connection.timeout);
-        match self.find(&connection.tuple, None, now) {
-            Some(slot) => {
-                self[slot].expires = self[slot].expires.max(until);
-            }
-            None if adopt => {
-                let mut flow = Flow::adopted(until);
-                flow.is_sockets =
-                    connection.has_socket && connection.tuple.protocol == protocol::UDP;
-                self.add(connection.tuple, flow, now);
-            }
-            _ => {}
+    /// Whether an endpoint has a flow on this local port.
+    pub(crate) fn uses_port(&self, id: EndpointId, protocol: u8, port: u16) -> bool {
+        let next = self
+            .by_endpoint
+            .range((id, protocol, port, Slot::at(0))..)
+            .next();
+        next.is_some_and(|next| (next.0, next.1, next.2) == (id, protocol, port))
+    }
+
+    /// Extends the flow of a kernel connection. With `adopt`, adds it if it is missing.
+    pub(crate) fn sync(&mut self, connection: &KernelConnection, adopt: bool, now: Seconds) {
+        let (tuple, expires) = (connection.tuple, now.saturating_add(connection.timeout));
+        if let Some(slot) = self.find(&tuple, None, now) {
+            self[slot].expires = self[slot].expires.max(expires);
+        } else if adopt {
+            let is_udp_socket = connection.has_socket && tuple.protocol == protocol::UDP;
+            self.add(tuple, Flow::adopted(expires, is_udp_socket), now);
         }
     }
 
     /// Frees the expired flows in the next part of the table.
-    pub(super) fn sweep(&mut self, now: Seconds) {
+    pub(crate) fn sweep(&mut self, now: Seconds) {
         for slot in self.table.sweep(|flow| flow.expires <= now) {
             self.remove(slot);
         }
     }
 
-    pub(super) fn tuples(&self) -> impl Iterator<Item = &Tuple> {
-        self.table.slots_from(0).flatten().map(|entry| entry.1)
+    /// The live flows that `viewer` may see from slot `start` on, and where the next page starts.
+    pub(crate) fn page(
+        &self,
+        start: usize,
+        viewer: u32,
+        now: Seconds,
+    ) -> (Vec<FlowStatus>, Option<usize>) {
+        let (mut page, mut next) = (Vec::new(), start);
+        while next < self.table.slot_count() && next - start < PAGE_SLOTS && page.len() < PAGE_FLOWS
+        {
+            let entry = self.table.get(Slot::at(next));
+            let visible =
+                entry.filter(|(_, flow)| flow.expires > now && flow.is_visible_to(viewer));
+            page.extend(visible.map(|(tuple, flow)| flow.status(tuple, now)));
+            next += 1;
+        }
+        (page, (next < self.table.slot_count()).then_some(next))
     }
 }
 

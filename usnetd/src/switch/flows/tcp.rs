@@ -1,159 +1,151 @@
-//! Follows a TCP connection's flags and windows, after van Rooij's "Real Stateful TCP Packet
-//! Filtering in IP Filter", as Linux's conntrack does.
+//! Tracks a TCP flow's state and windows as Linux's conntrack does, after van Rooij's "Real
+//! Stateful TCP Packet Filtering in IP Filter".
 //!
-//! The flow's owner is believed, and the peer is checked against what the owner has said. So a
-//! forged segment moves no window.
+//! The flow's owner is trusted, and the peer's segments are checked against what the owner has
+//! sent. A forged segment therefore moves no window.
 
 use usnet_packet::{TcpFlags, TcpHeader};
 
-use super::Seconds;
+use crate::switch::Seconds;
+use crate::switch::sequence::{later, within};
 
-/// How long a connection outlives its last segment. But for the last, these are conntrack's. Each
-/// is longer than the time between two looks at the kernel's sockets.
-const ESTABLISHED: Seconds = 5 * 24 * 3600;
-const DOUBTFUL: Seconds = 300;
-const OPENING_OR_CLOSING: Seconds = 120;
-const RESET: Seconds = 30;
+// Idle timeouts: conntrack's, except the last. Each is longer than the interval at which the
+// supervisor reports the kernel's sockets, so the flow of a live socket never expires.
+const ESTABLISHED_TIMEOUT: Seconds = 5 * 24 * 3600;
+const UNCONFIRMED_TIMEOUT: Seconds = 300;
+const OPENING_OR_CLOSING_TIMEOUT: Seconds = 120;
+const RESET_TIMEOUT: Seconds = 30;
 
-/// How far an acknowledgement may lag behind at least, whatever the peer's window.
-const LEAST_LAG: u32 = 66_000;
-/// What stands in for the window of a connection that was picked up.
-const NEAR: u32 = 1 << 20;
+/// How far an ACK may lag behind, however small the peer's window. Conntrack's `MAXACKWINCONST`.
+const MIN_ACK_WINDOW: u32 = 66_000;
+/// On a picked-up flow, a FIN or RST counts only within this distance of RCV.NXT.
+const ASSUMED_WINDOW: u32 = 1 << 20;
+
+// Indices into the pairs of a `Tracker`.
+const OWNER: usize = 0;
+const PEER: usize = 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Phase {
-    /// Begun before we saw it, and the owner has not spoken since.
+enum State {
+    /// The kernel has reported the connection, and has sent nothing on it since.
     #[default]
-    Unheard,
-    /// Picked up in mid-stream. The window scale and what is in flight are unknown, so no segment
-    /// can be refused for its numbers.
+    Adopted,
+    /// First seen in mid-stream. The window scale and the data in flight are unknown, so no
+    /// segment can be dropped for its numbers.
     PickedUp,
     SynSent,
     SynReceived,
-    Synchronised,
+    Established,
 }
 
-/// Pairs have the owner's value first.
+/// The sequence variables are the owner's, and named as in RFC 9293 §3.3.1.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Tracker {
-    phase: Phase,
-    /// The number of the owner's SYN.
-    first: u32,
-    /// The number after all that the owner has sent.
-    sent: u32,
-    /// The number that the owner expects next, and the end of its window.
-    expected: u32,
-    edge: u32,
-    widest: [u32; 2],
-    scales: [Option<u8>; 2],
-    finished: [bool; 2],
+    state: State,
+    iss: u32,
+    snd_nxt: u32,
+    rcv_nxt: u32,
+    rcv_window_end: u32,
+    max_window: [u32; 2],
+    window_scale: [Option<u8>; 2],
+    sent_fin: [bool; 2],
     reset: bool,
-    /// The peer's last segment was a reset that the owner may not have believed (RFC 5961 §3.2).
-    doubtful: bool,
-}
-
-/// Whether `number` lies from `low` to `high`, going round.
-#[inline]
-pub(in crate::switch) fn within(number: u32, low: u32, high: u32) -> bool {
-    number.wrapping_sub(low) <= high.wrapping_sub(low)
-}
-
-#[inline]
-pub(in crate::switch) fn later(one: u32, other: u32) -> u32 {
-    if (other.wrapping_sub(one) as i32) > 0 {
-        other
-    } else {
-        one
-    }
+    /// The peer's last segment was a RST, which the owner may have ignored (RFC 5961 §3.2).
+    unconfirmed_reset: bool,
 }
 
 impl Tracker {
-    /// Scaling takes the consent of both, and a SYN's own window is never scaled (RFC 7323 §2.2).
+    /// Scaling needs the option from both ends, and never applies to a SYN (RFC 7323 §2.2).
     fn window(&self, side: usize, segment: &TcpHeader) -> u32 {
-        let scale = self.scales[1 - side].and(self.scales[side]);
+        let scale = self.window_scale[1 - side].and(self.window_scale[side]);
         let scale = scale.filter(|_| !segment.flags.has(TcpFlags::SYN));
         u32::from(segment.window) << scale.unwrap_or(0)
     }
 
     fn is_opening(&self) -> bool {
-        matches!(self.phase, Phase::SynSent | Phase::SynReceived)
+        matches!(self.state, State::SynSent | State::SynReceived)
     }
 
-    /// Notes a segment from the owner. Returns whether it starts a new connection.
+    /// Tracks a segment from the owner. Returns whether it starts a new connection.
     pub(super) fn send(&mut self, segment: &TcpHeader) -> bool {
         let flags = segment.flags;
         if flags.is_initial_syn() {
-            let is_new = !self.is_opening() || self.reset || self.first != segment.sequence;
+            let is_new = !self.is_opening() || self.reset || self.iss != segment.sequence;
             if is_new {
                 *self = Self {
-                    phase: Phase::SynSent,
-                    first: segment.sequence,
-                    sent: segment.end,
-                    widest: [segment.window.into(), 0],
-                    scales: [segment.scale, None],
+                    state: State::SynSent,
+                    iss: segment.sequence,
+                    snd_nxt: segment.end,
+                    max_window: [segment.window.into(), 0],
+                    window_scale: [segment.scale, None],
                     ..Self::default()
                 };
             }
             return is_new;
         }
-        (self.reset, self.doubtful) = (flags.has(TcpFlags::RST), false);
+        (self.reset, self.unconfirmed_reset) = (flags.has(TcpFlags::RST), false);
         if self.reset {
             return false;
         }
-        self.note_fin(0, flags);
-        match self.phase {
-            // It acknowledges a SYN that came by a way that we do not see.
-            Phase::Unheard | Phase::PickedUp | Phase::SynSent => {
-                (self.phase, self.expected) = (Phase::PickedUp, segment.acknowledgement);
+        self.note_fin(OWNER, flags);
+        match self.state {
+            // From `SynSent`, the owner has got a SYN-ACK by a path that bypasses the switch.
+            State::Adopted | State::PickedUp | State::SynSent => {
+                (self.state, self.rcv_nxt) = (State::PickedUp, segment.acknowledgement);
                 return false;
             }
-            Phase::SynReceived if flags.has(TcpFlags::SYN) => {}
-            Phase::SynReceived => {
-                self.phase = Phase::Synchronised;
-                (self.expected, self.edge) = (segment.acknowledgement, segment.acknowledgement);
+            State::SynReceived if flags.has(TcpFlags::SYN) => {}
+            State::SynReceived => {
+                self.state = State::Established;
+                (self.rcv_nxt, self.rcv_window_end) =
+                    (segment.acknowledgement, segment.acknowledgement);
             }
-            Phase::Synchronised => {}
+            State::Established => {}
         }
-        let window = self.window(0, segment);
-        self.sent = later(self.sent, segment.end);
-        self.expected = later(self.expected, segment.acknowledgement);
-        self.edge = later(self.edge, segment.acknowledgement.wrapping_add(window));
-        self.widest[0] = self.widest[0].max(window);
+        let window = self.window(OWNER, segment);
+        self.snd_nxt = later(self.snd_nxt, segment.end);
+        self.rcv_nxt = later(self.rcv_nxt, segment.acknowledgement);
+        self.rcv_window_end = later(
+            self.rcv_window_end,
+            segment.acknowledgement.wrapping_add(window),
+        );
+        self.max_window[OWNER] = self.max_window[OWNER].max(window);
         false
     }
 
-    /// Notes a segment from the peer, if it can belong to the connection. `None` if it cannot, and
-    /// otherwise whether it shows that the peer is taking part.
+    /// Tracks a segment from the peer. Returns `None` if it cannot belong to the connection, and
+    /// otherwise whether it proves that the peer is alive, which a RST or a blind guess does not.
     pub(super) fn receive(&mut self, segment: &TcpHeader) -> Option<bool> {
         let flags = segment.flags;
         let acknowledges_syn = flags.has(TcpFlags::ACK)
             && within(
                 segment.acknowledgement,
-                self.first.wrapping_add(1),
-                self.sent,
+                self.iss.wrapping_add(1),
+                self.snd_nxt,
             );
-        match self.phase {
-            // A bare SYN is a simultaneous open, while a socket has this very tuple.
+        match self.state {
+            // A SYN without ACK is a simultaneous open, unless the socket is gone after a RST.
             _ if self.is_opening() && flags.has(TcpFlags::SYN) => {
                 (acknowledges_syn || (flags.is_initial_syn() && !self.reset)).then_some(())?;
-                self.phase = Phase::SynReceived;
-                self.expected = segment.sequence.wrapping_add(1);
-                self.edge = self.expected.wrapping_add(self.widest[0]);
-                (self.widest[1], self.scales[1]) = (segment.window.into(), segment.scale);
+                self.state = State::SynReceived;
+                self.rcv_nxt = segment.sequence.wrapping_add(1);
+                self.rcv_window_end = self.rcv_nxt.wrapping_add(self.max_window[OWNER]);
+                (self.max_window[PEER], self.window_scale[PEER]) =
+                    (segment.window.into(), segment.scale);
                 return Some(acknowledges_syn);
             }
-            Phase::SynSent if flags.has(TcpFlags::RST) => {
+            State::SynSent if flags.has(TcpFlags::RST) => {
                 self.reset |= acknowledges_syn;
                 return acknowledges_syn.then_some(false);
             }
-            // A peer that still has an earlier connection says so, and the owner must reset that
-            // (RFC 9293 §3.5.1).
-            Phase::SynSent => return (segment.end == segment.sequence).then_some(false),
+            // A peer that still has an earlier connection on this tuple sends an empty ACK, which
+            // the owner must get in order to reset that connection (RFC 9293 §3.5.1).
+            State::SynSent => return (segment.end == segment.sequence).then_some(false),
             _ if flags.is_initial_syn() => return None,
-            // No blind guess ends such a flow.
-            Phase::Unheard | Phase::PickedUp => {
-                let distance = (segment.sequence.wrapping_sub(self.expected) as i32).unsigned_abs();
-                let is_near = self.phase == Phase::PickedUp && distance <= NEAR;
+            // The windows are unknown. Any segment passes, but a blind FIN or RST ends nothing.
+            State::Adopted | State::PickedUp => {
+                let distance = (segment.sequence.wrapping_sub(self.rcv_nxt) as i32).unsigned_abs();
+                let is_near = self.state == State::PickedUp && distance <= ASSUMED_WINDOW;
                 if flags.has(TcpFlags::RST | TcpFlags::FIN) && !is_near {
                     return Some(false);
                 }
@@ -161,53 +153,55 @@ impl Tracker {
             _ => self.fits_windows(segment).then_some(())?,
         }
         if flags.has(TcpFlags::RST) {
-            self.reset |= segment.sequence == self.expected;
+            self.reset |= segment.sequence == self.rcv_nxt;
         } else {
-            self.note_fin(1, flags);
-            self.widest[1] = self.widest[1].max(self.window(1, segment));
+            self.note_fin(PEER, flags);
+            self.max_window[PEER] = self.max_window[PEER].max(self.window(PEER, segment));
         }
-        self.doubtful = flags.has(TcpFlags::RST);
-        Some(!self.doubtful)
+        self.unconfirmed_reset = flags.has(TcpFlags::RST);
+        Some(!self.unconfirmed_reset)
     }
 
-    /// It writes only for a FIN: both flags are read next, and that would wait for the write.
+    /// Writes only for a FIN: both flags are read as one word next, which would stall on a write.
     fn note_fin(&mut self, side: usize, flags: TcpFlags) {
         if flags.has(TcpFlags::FIN) {
-            self.finished[side] = true;
+            self.sent_fin[side] = true;
         }
     }
 
     fn fits_windows(&self, segment: &TcpHeader) -> bool {
-        // One more each way, for keep-alives and for probes of a closed window.
-        let low = self.expected.wrapping_sub(self.widest[0] + 1);
-        let high = later(self.expected, self.edge).wrapping_add(1);
+        // One byte more at each end, for keep-alives and zero-window probes.
+        let low = self.rcv_nxt.wrapping_sub(self.max_window[OWNER] + 1);
+        let high = later(self.rcv_nxt, self.rcv_window_end).wrapping_add(1);
         (within(segment.sequence, low, high) || within(segment.end, low, high))
             && (segment.flags.has(TcpFlags::RST) || self.may_be_in_flight(segment.acknowledgement))
     }
 
-    /// Whether the owner has lately sent this number, or is about to.
+    /// Whether the owner has sent this sequence number recently, or will send it next.
     pub(super) fn may_be_in_flight(&self, number: u32) -> bool {
-        let low = match self.phase {
-            Phase::Unheard | Phase::PickedUp => return true,
-            Phase::SynSent => self.first,
-            _ => self.sent.wrapping_sub(self.widest[1].max(LEAST_LAG) + 1),
+        let low = match self.state {
+            State::Adopted | State::PickedUp => return true,
+            State::SynSent => self.iss,
+            _ => self
+                .snd_nxt
+                .wrapping_sub(self.max_window[PEER].max(MIN_ACK_WINDOW) + 1),
         };
-        within(number, low, self.sent)
+        within(number, low, self.snd_nxt)
     }
 
     pub(super) fn is_closed(&self) -> bool {
-        self.reset || self.finished == [true; 2]
+        self.reset || self.sent_fin == [true; 2]
     }
 
-    pub(super) fn life(&self, answered: bool) -> Seconds {
+    pub(super) fn timeout(&self, answered: bool) -> Seconds {
         if self.reset {
-            RESET
-        } else if self.is_opening() || self.finished != [false; 2] {
-            OPENING_OR_CLOSING
-        } else if self.doubtful || !answered {
-            DOUBTFUL
+            RESET_TIMEOUT
+        } else if self.is_opening() || self.sent_fin != [false; 2] {
+            OPENING_OR_CLOSING_TIMEOUT
+        } else if self.unconfirmed_reset || !answered {
+            UNCONFIRMED_TIMEOUT
         } else {
-            ESTABLISHED
+            ESTABLISHED_TIMEOUT
         }
     }
 }

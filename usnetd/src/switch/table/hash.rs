@@ -1,4 +1,4 @@
-//! A hash of tuples that a peer cannot aim at, in a few multiplications.
+//! A keyed hash of tuples, in a few multiplications, whose collisions a peer cannot predict.
 //!
 //! It is pair-multiply-shift (Thorup, "High Speed Hashing for Integers and Strings"): for any two
 //! tuples that are chosen without knowledge of the key, the hashes are independent.
@@ -14,13 +14,13 @@ pub(super) struct Key([u64; 11]);
 impl Key {
     pub(super) fn random() -> Self {
         let source = RandomState::new();
-        Self(std::array::from_fn(|place| source.hash_one(place)))
+        Self(std::array::from_fn(|index| source.hash_one(index)))
     }
 
     #[inline(always)]
     pub(super) fn hash(&self, tuple: &Tuple) -> u32 {
-        let pair = |place: usize, words: u64| {
-            let [one, other] = [self.0[2 * place], self.0[2 * place + 1]];
+        let pair = |index: usize, words: u64| {
+            let [one, other] = [self.0[2 * index], self.0[2 * index + 1]];
             (one.wrapping_add(words >> 32)).wrapping_mul(other.wrapping_add(words & 0xffff_ffff))
         };
         let ports = u64::from(tuple.local_port) << 16 | u64::from(tuple.remote_port);
@@ -37,8 +37,8 @@ impl Key {
                     remote.to_bits() >> 64,
                     remote.to_bits(),
                 ];
-                (0..4).fold(0, |sum: u64, place| {
-                    sum.wrapping_add(pair(1 + place, halves[place] as u64))
+                (0..4).fold(0, |sum: u64, index| {
+                    sum.wrapping_add(pair(1 + index, halves[index] as u64))
                 })
             }
             // No packet mixes IP versions.
@@ -48,7 +48,8 @@ impl Key {
             .wrapping_add(addresses)
             .wrapping_add(self.0[10])
             >> 32) as u32;
-        // One to one, so it keeps that. Without it, some keys would bunch ports that count up.
+        // Without this mixing, some keys would put consecutive ports into few buckets. It is a
+        // bijection, so the hashes stay independent.
         let mixed = (hash ^ hash >> 16).wrapping_mul(0x9e37_79b1);
         mixed ^ mixed >> 15
     }

@@ -1,25 +1,25 @@
-//! A hash table keyed by tuples. It is chained and never grows its buckets, so no frame waits for a rehash.
+//! The hash table under flows and connections. It chains its entries and has a fixed number of
+//! buckets, so no frame waits for a rehash.
 
 mod hash;
 
 use std::hint::black_box;
 use std::num::NonZeroU32;
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, Range};
 
-use usnet_packet::Batch;
-use usnet_packet::Tuple;
+use usnet_packet::{Batch, Tuple};
 
-/// How many entries one sweep looks at.
-const SWEEP: usize = 1 << 14;
-/// A table with fewer entries stays in the processor's cache.
-const CACHED: usize = 2048;
+/// How many slots one sweep examines.
+const SWEEP_SLOTS: usize = 1 << 14;
+/// A table with fewer entries stays in the CPU's cache.
+const FITS_IN_CACHE: usize = 2048;
 
-/// An entry's place in the table, counted from 1. It holds until that entry is removed.
+/// An entry's index plus 1. It is valid until that entry is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Slot(NonZeroU32);
+pub(crate) struct Slot(NonZeroU32);
 
 impl Slot {
-    pub(super) fn at(index: usize) -> Self {
+    pub(crate) fn at(index: usize) -> Self {
         Self(NonZeroU32::MIN.saturating_add(index as u32))
     }
 
@@ -28,7 +28,7 @@ impl Slot {
     }
 }
 
-/// So aligned, it never reaches into a third cache line.
+/// Aligned so that it spans at most two cache lines.
 #[derive(Debug)]
 #[repr(align(32))]
 struct Entry<V> {
@@ -38,40 +38,40 @@ struct Entry<V> {
 }
 
 #[derive(Debug)]
-pub(super) struct Table<V> {
+pub(crate) struct Table<V> {
     key: hash::Key,
     /// The first slot of each chain, or 0.
     heads: Vec<u32>,
-    /// How many entries have each local port. A frame for a port with none needs no search.
-    on_port: Vec<u32>,
+    /// How many entries have each local port. A lookup for a port with none skips the hash.
+    count_by_port: Vec<u32>,
     entries: Vec<Option<Entry<V>>>,
     free: Vec<Slot>,
-    /// Where [`Self::next_in_turn`] has come to.
-    hand: usize,
+    /// The position of [`Self::advance_cursor`].
+    cursor: usize,
 }
 
 impl<V> Table<V> {
-    /// The caller keeps to the capacity.
-    pub(super) fn new(capacity: usize) -> Self {
-        // Entries land on these pages at random. Written now, they cost no frame a page fault, and
-        // the process does not seem to leak while it comes across them.
+    /// The caller must keep within `capacity`.
+    pub(crate) fn new(capacity: usize) -> Self {
+        // Touch every page now, which `vec![0; n]` would not. Otherwise frames would pay for the
+        // page faults, and the slowly growing RSS would look like a leak.
         let heads = Vec::from_iter((0..capacity.next_power_of_two()).map(|_| black_box(0)));
         Self {
             key: hash::Key::random(),
             heads,
-            on_port: vec![0; 1 << u16::BITS],
+            count_by_port: vec![0; 1 << u16::BITS],
             entries: Vec::with_capacity(capacity),
             free: Vec::new(),
-            hand: 0,
+            cursor: 0,
         }
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.entries.len() - self.free.len()
     }
 
     /// How many slots have ever been used.
-    pub(super) fn extent(&self) -> usize {
+    pub(crate) fn slot_count(&self) -> usize {
         self.entries.len()
     }
 
@@ -80,64 +80,65 @@ impl<V> Table<V> {
         self.key.hash(tuple) as usize & (self.heads.len() - 1)
     }
 
-    /// Where its entry would be, unless there can be none.
+    /// The tuple's bucket, unless no entry has its local port.
     #[inline(always)]
-    pub(super) fn likely_bucket(&self, tuple: &Tuple) -> Option<usize> {
-        (self.on_port[usize::from(tuple.local_port)] > 0).then(|| self.bucket(tuple))
+    pub(crate) fn bucket_to_search(&self, tuple: &Tuple) -> Option<usize> {
+        (self.count_by_port[usize::from(tuple.local_port)] > 0).then(|| self.bucket(tuple))
     }
 
-    /// Whether [`Self::fetch`] is worth its cost.
-    pub(super) fn exceeds_cache(&self) -> bool {
-        self.len() >= CACHED
+    /// Whether [`Self::prefetch`] is worth its cost.
+    pub(crate) fn exceeds_cache(&self) -> bool {
+        self.len() >= FITS_IN_CACHE
     }
 
-    /// Brings the first two entries of each bucket into the cache. The loads of each loop depend on
-    /// nothing, so the processor has many under way at once. So many prefetch hints it would drop.
+    /// Loads the first two entries of each bucket into the cache. The loads within one loop are
+    /// independent, so their misses overlap. They are real loads: the CPU would drop so many hints.
     #[inline]
-    pub(super) fn fetch(&self, buckets: impl Iterator<Item = usize>) {
-        let mut places = [0; Batch::MAX_FRAMES];
-        let count = places
+    pub(crate) fn prefetch(&self, buckets: impl Iterator<Item = usize>) {
+        // Each holds a bucket at first, and then a slot or 0.
+        let mut cursors = [0; Batch::MAX_FRAMES];
+        let count = cursors
             .iter_mut()
             .zip(buckets)
-            .map(|(place, bucket)| *place = bucket)
+            .map(|(cursor, bucket)| *cursor = bucket)
             .count();
-        for place in &mut places[..count] {
-            *place = self.heads[*place] as usize;
+        for cursor in &mut cursors[..count] {
+            *cursor = self.heads[*cursor] as usize;
         }
         for _ in 0..2 {
-            for place in &mut places[..count] {
-                let entry = self.entries.get(place.wrapping_sub(1));
+            for cursor in &mut cursors[..count] {
+                let entry = self.entries.get(cursor.wrapping_sub(1));
                 let entry = entry.and_then(Option::as_ref);
                 let next = entry.and_then(|entry| black_box((entry.next, entry.tuple.protocol)).0);
-                *place = next.map_or(0, |next| next.0.get() as usize);
+                *cursor = next.map_or(0, |next| next.0.get() as usize);
             }
         }
     }
 
-    /// The first entry with this tuple whose value `suits`.
+    /// The first entry with this tuple whose value is accepted.
     #[inline(always)]
-    pub(super) fn locate(&self, tuple: &Tuple, suits: impl Fn(&V) -> bool) -> Option<(Slot, &V)> {
-        let mut slot = Slot(NonZeroU32::new(self.heads[self.likely_bucket(tuple)?])?);
+    pub(crate) fn find(&self, tuple: &Tuple, accept: impl Fn(&V) -> bool) -> Option<(Slot, &V)> {
+        let mut slot = Slot(NonZeroU32::new(self.heads[self.bucket_to_search(tuple)?])?);
         loop {
             let entry = self.entries[slot.index()].as_ref()?;
-            if entry.tuple == *tuple && suits(&entry.value) {
+            if entry.tuple == *tuple && accept(&entry.value) {
                 return Some((slot, &entry.value));
             }
             slot = entry.next?;
         }
     }
 
-    pub(super) fn get(&self, slot: Slot) -> Option<(&Tuple, &V)> {
+    pub(crate) fn get(&self, slot: Slot) -> Option<(&Tuple, &V)> {
         let entry = self.entries.get(slot.index())?.as_ref()?;
         Some((&entry.tuple, &entry.value))
     }
 
-    pub(super) fn insert(&mut self, tuple: Tuple, value: V) -> Slot {
+    pub(crate) fn insert(&mut self, tuple: Tuple, value: V) -> Slot {
         let slot = self.free.pop().unwrap_or_else(|| {
             self.entries.push(None);
             Slot::at(self.entries.len() - 1)
         });
-        self.on_port[usize::from(tuple.local_port)] += 1;
+        self.count_by_port[usize::from(tuple.local_port)] += 1;
         let bucket = self.bucket(&tuple);
         let next = std::mem::replace(&mut self.heads[bucket], slot.0.get());
         let next = NonZeroU32::new(next).map(Slot);
@@ -145,47 +146,48 @@ impl<V> Table<V> {
         slot
     }
 
-    pub(super) fn remove(&mut self, slot: Slot) -> Option<(Tuple, V)> {
+    pub(crate) fn remove(&mut self, slot: Slot) -> Option<(Tuple, V)> {
         let Entry { tuple, value, next } = self.entries[slot.index()].take()?;
         let bucket = self.bucket(&tuple);
         if self.heads[bucket] == slot.0.get() {
             self.heads[bucket] = next.map_or(0, |next| next.0.get());
         } else {
             let mut earlier = NonZeroU32::new(self.heads[bucket]).map(Slot);
-            while let Some(entry) = earlier.and_then(|it| self.entries[it.index()].as_mut()) {
-                earlier = entry.next.filter(|&it| it != slot);
+            while let Some(entry) = earlier.and_then(|at| self.entries[at.index()].as_mut()) {
+                earlier = entry.next.filter(|&next| next != slot);
                 if earlier.is_none() {
                     entry.next = next;
                 }
             }
         }
         self.free.push(slot);
-        self.on_port[usize::from(tuple.local_port)] -= 1;
+        self.count_by_port[usize::from(tuple.local_port)] -= 1;
         Some((tuple, value))
     }
 
-    /// The entries in the slots from this index on. `None` stands for a free slot.
-    pub(super) fn slots_from(
-        &self,
-        index: usize,
-    ) -> impl Iterator<Item = Option<(Slot, &Tuple, &V)>> {
-        (index..self.entries.len()).map(|index| {
-            let (tuple, value) = self.get(Slot::at(index))?;
-            Some((Slot::at(index), tuple, value))
+    /// The entries in a range of slot indices.
+    pub(crate) fn range(&self, indices: Range<usize>) -> impl Iterator<Item = (Slot, &Tuple, &V)> {
+        indices.map(Slot::at).filter_map(|slot| {
+            let (tuple, value) = self.get(slot)?;
+            Some((slot, tuple, value))
         })
     }
 
-    /// Goes round all slots, one at each call.
-    pub(super) fn next_in_turn(&mut self) -> Slot {
-        self.hand = (self.hand + 1) % self.entries.len().max(1);
-        Slot::at(self.hand)
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (Slot, &Tuple, &V)> {
+        self.range(0..self.slot_count())
+    }
+
+    /// Returns the next slot, round-robin.
+    pub(crate) fn advance_cursor(&mut self) -> Slot {
+        self.cursor = (self.cursor + 1) % self.entries.len().max(1);
+        Slot::at(self.cursor)
     }
 
     /// The slots in the next part of the table whose entries have expired.
-    pub(super) fn sweep(&mut self, has_expired: impl Fn(&V) -> bool) -> Vec<Slot> {
-        let count = self.extent().min(SWEEP);
+    pub(crate) fn sweep(&mut self, has_expired: impl Fn(&V) -> bool) -> Vec<Slot> {
+        let count = self.slot_count().min(SWEEP_SLOTS);
         let next = |_| {
-            let slot = self.next_in_turn();
+            let slot = self.advance_cursor();
             has_expired(self.get(slot)?.1).then_some(slot)
         };
         (0..count).filter_map(next).collect()
@@ -198,7 +200,9 @@ impl<V> Index<Slot> for Table<V> {
     #[inline]
     fn index(&self, slot: Slot) -> &V {
         let entry = self.entries[slot.index()].as_ref();
-        &entry.expect("a slot is used only while it holds").value
+        &entry
+            .expect("a slot is used only while its entry exists")
+            .value
     }
 }
 
@@ -206,6 +210,8 @@ impl<V> IndexMut<Slot> for Table<V> {
     #[inline]
     fn index_mut(&mut self, slot: Slot) -> &mut V {
         let entry = self.entries[slot.index()].as_mut();
-        &mut entry.expect("a slot is used only while it holds").value
+        &mut entry
+            .expect("a slot is used only while its entry exists")
+            .value
     }
 }

@@ -1,0 +1,100 @@
+//! The holders of a claim, and which of them gets a flow when they share it.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use usnet_control::Claim;
+use usnet_packet::Tuple;
+
+use super::shape::{Scope, Shape};
+use crate::switch::Link;
+
+/// Who has a claim or a grant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Holder {
+    /// An endpoint, or the kernel.
+    pub link: Link,
+    /// The endpoint's uid, or root for a grant.
+    pub user: u32,
+    /// Set if the claim is shared, as with `SO_REUSEPORT`. [`Match::pick`] hashes it.
+    pub(crate) share_key: Option<u32>,
+    /// Whether the address is the holder's own. If not, the claim counts only while the host has it.
+    pub(crate) owns_address: bool,
+}
+
+impl Holder {
+    pub(crate) fn is_shared(&self) -> bool {
+        self.share_key.is_some()
+    }
+
+    pub(crate) fn shares_with(&self, other: &Self) -> bool {
+        self.user == other.user && self.is_shared() && other.is_shared()
+    }
+
+    /// Whether the claim is for a port on the host's addresses, which all interfaces have in common.
+    pub(crate) fn takes_host_port(&self, claim: &Claim) -> bool {
+        !self.owns_address && !claim.joins_group() && claim.port.is_some()
+    }
+
+    /// The key starts as the pid, which endpoints of one process have in common. Pids are below 2²⁴.
+    pub(super) fn make_share_key_unique(&mut self, others: &[Self]) {
+        while self.is_shared() && others.iter().any(|other| other.share_key == self.share_key) {
+            self.share_key = self.share_key.map(|key| key.wrapping_add(1 << 24));
+        }
+    }
+}
+
+/// A claim that covers a tuple. It has at least one holder.
+#[derive(Clone, Copy)]
+pub(crate) struct Match<'a> {
+    holders: &'a [Holder],
+    shape: Shape,
+}
+
+impl<'a> Match<'a> {
+    #[inline]
+    pub(super) fn new(holders: &'a [Holder], shape: Shape) -> Self {
+        Self { holders, shape }
+    }
+
+    #[inline]
+    pub(crate) fn scope(self) -> Scope {
+        self.shape.scope
+    }
+
+    pub(super) fn claim_for(self, tuple: &Tuple) -> Claim {
+        self.shape.claim_for(tuple)
+    }
+
+    pub(crate) fn first_holder(self) -> &'a Holder {
+        &self.holders[0]
+    }
+
+    pub(super) fn links(self) -> impl Iterator<Item = Link> {
+        self.holders.iter().map(|holder| holder.link)
+    }
+
+    /// The holder that gets a new flow, by rendezvous hashing: one that joins or leaves moves no
+    /// flow between the others. The hash has no secret, so that the next daemon picks the same.
+    /// A peer can therefore aim at one holder.
+    #[inline]
+    pub(crate) fn pick(self, tuple: &Tuple) -> Holder {
+        let weight = |holder: &&Holder| {
+            BuildHasherDefault::<DefaultHasher>::default().hash_one((holder.share_key, tuple))
+        };
+        match self.holders {
+            [only] => *only,
+            several => *several.iter().max_by_key(weight).unwrap_or(&several[0]),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn held_by(self, link: Link) -> Option<Holder> {
+        self.holders.iter().find(|held| held.link == link).copied()
+    }
+
+    /// Whether the claim is for this very port, and `link` is not among its holders.
+    #[inline]
+    pub(crate) fn excludes(self, link: Link) -> bool {
+        self.scope() == Scope::Port && self.held_by(link).is_none()
+    }
+}

@@ -1,0 +1,117 @@
+//! Which claims are valid, which need root, and which exclude each other.
+
+use std::cmp::{Ordering, Reverse};
+use std::collections::BTreeMap;
+
+use usnet_control::{Claim, Code, Protocol, Refusal, Remote};
+use usnet_packet::{Cidr, is_peer};
+
+use super::holder::Holder;
+use super::shape::{Peers, Shape, Shapes, first_on_port, is_same_port, wildcard};
+use crate::switch::Link;
+
+/// Why an endpoint does not get a claim.
+#[derive(Debug, PartialEq, Eq)]
+pub enum ClaimError {
+    /// This link has a claim, a grant or a flow that conflicts with it.
+    Conflict(Link),
+    /// It is invalid, needs root, or exceeds a limit.
+    Refused(Refusal),
+}
+
+impl ClaimError {
+    pub(super) fn refused(code: Code, claim: &Claim, why: &str) -> Self {
+        Self::Refused(Refusal::new(code, format_args!("{claim}: {why}")))
+    }
+}
+
+/// Checks that the claim makes sense, and that `user` may make such a claim. Root is needed where
+/// the kernel would require a raw socket, and for prefixes, which make every lookup longer.
+pub(super) fn check(claim: &Claim, user: u32) -> Result<(), ClaimError> {
+    let invalid = |why| Err(ClaimError::refused(Code::Invalid, claim, why));
+    let denied = |why| Err(ClaimError::refused(Code::Denied, claim, why));
+    let ports = [claim.port, claim.remote.and_then(|remote| remote.port)];
+    let is_impossible = |Remote { address, port }| {
+        address.network().is_ipv4() != claim.address.is_ipv4()
+            || match address.is_single() {
+                true => !is_peer(address.network()),
+                false => port.is_some(),
+            }
+    };
+    if ports.contains(&Some(0)) {
+        invalid("port 0 cannot be claimed")
+    } else if ports != [None; 2] && !claim.protocol.has_ports() {
+        invalid("that protocol has no ports")
+    } else if claim.joins_group() && claim.protocol == Protocol::TCP {
+        invalid("TCP has no groups")
+    } else if !(claim.address.is_unspecified() || claim.joins_group() || is_peer(claim.address)) {
+        invalid("no packet from the wire is delivered to that address")
+    } else if claim.remote.is_some_and(is_impossible) {
+        invalid("no peer of that IP version has that address")
+    } else if user == 0 {
+        Ok(())
+    } else if claim.port.is_none() {
+        denied("only root may claim a whole protocol")
+    } else if ![Protocol::TCP, Protocol::UDP].contains(&claim.protocol) {
+        denied("only root may claim ports of that protocol")
+    } else if claim.remote.is_some_and(|peer| !peer.address.is_single()) {
+        denied("only root may narrow a claim to a prefix")
+    } else {
+        Ok(())
+    }
+}
+
+/// Whether two [nested](nested_claims) claims exclude each other. The narrower one may take peers
+/// from the wider one if it is root's or the same user's. Equal ones must both be shared.
+pub(super) fn conflict(
+    (claim, holder): (&Claim, &Holder),
+    (held, rival): (&Claim, &Holder),
+) -> bool {
+    let covers = |wide: &Claim, narrow: &Claim, narrow_holder: &Holder| {
+        wide.address == wildcard(narrow.address) && !narrow_holder.owns_address
+    };
+    let addresses_overlap =
+        held.address == claim.address || covers(held, claim, holder) || covers(claim, held, rival);
+    let may_coexist = match Shape::of(claim).peers.cmp(&Shape::of(held).peers) {
+        Ordering::Less => holder.user == rival.user || holder.user == 0,
+        Ordering::Greater => holder.user == rival.user || rival.user == 0,
+        Ordering::Equal => holder.shares_with(rival),
+    };
+    let is_multicast = claim.joins_group() || held.joins_group();
+    rival.link != holder.link && addresses_overlap && !may_coexist && !is_multicast
+}
+
+/// The claims on the same port whose peers include those of `claim`, or are included in them.
+/// A claim on a multicast group conflicts with nothing, so for that there is no search.
+pub(super) fn nested_claims<'a>(
+    table: &'a BTreeMap<Claim, Vec<Holder>>,
+    shapes: &Shapes,
+    claim: &Claim,
+) -> impl Iterator<Item = (Claim, &'a Holder)> {
+    let starting_at = move |remote| {
+        let first = Claim {
+            remote,
+            ..first_on_port(claim)
+        };
+        let rest = table.range(first..);
+        rest.take_while(move |(held, _)| is_same_port(held, claim) && !claim.joins_group())
+    };
+    let peers = Shape::of(claim).peers;
+    // In the table's order, a prefix is directly followed by all that it includes.
+    let is_included = move |held: &Claim| match (peers, claim.remote, held.remote) {
+        (Peers::Prefix(Reverse(bits)), Some(ours), Some(theirs)) => {
+            Cidr::new(theirs.address.network(), bits) == ours.address
+        }
+        _ => peers == Peers::All || held.remote == claim.remote,
+    };
+    let narrower = starting_at(claim.remote).take_while(move |(held, _)| is_included(held));
+    let wider_remotes = shapes.iter().filter_map(move |shape| {
+        let peer = claim.remote.filter(|_| shape.peers > peers)?;
+        Some(shape.peers.containing(peer.address.network(), 0))
+    });
+    let wider = wider_remotes.flat_map(move |remote| {
+        starting_at(remote).take_while(move |(held, _)| held.remote == remote)
+    });
+    let all = narrower.chain(wider);
+    all.flat_map(|(&held, holders)| holders.iter().map(move |holder| (held, holder)))
+}

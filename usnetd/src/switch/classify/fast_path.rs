@@ -1,0 +1,191 @@
+//! Classifies nearly all traffic without the general parser or a search of the claims: TCP and UDP
+//! without IP options, between the wire and a stack that has the flow or the connection, or the
+//! kernel on a port that it has to itself.
+//!
+//! The fast path only forwards or hands off. For any other frame it returns `None` without having
+//! tracked it, and the slow path decides. The fuzzer checks that both give the same verdicts.
+
+use usnet_packet::{Frame, Ip, Mac, Offload, TcpFlags, Transport, Tuple, is_group, probe};
+
+use super::anti_spoof::{MIN_COMMON_SEGMENT_SIZE, is_checksum_field};
+use super::context::{Arrival, is_syn};
+use super::host_firewall::HostFirewall;
+use crate::switch::connections::{Connection, Connections, Owner};
+use crate::switch::flows::Flows;
+use crate::switch::table::Table;
+use crate::switch::topology::Topology;
+use crate::switch::workers::Worker;
+use crate::switch::{Direction, EndpointId, ForwardReason, Link, Verdict};
+
+/// Borrows the switch's tables for one frame. Every method is inlined, so this never exists in
+/// memory, and the code is compiled once for each IP version.
+pub(crate) struct FastPath<'a> {
+    pub(crate) at: Arrival,
+    pub(crate) worker: &'a Worker,
+    pub(crate) topology: &'a Topology,
+    pub(crate) firewall: &'a HostFirewall,
+    pub(crate) flows: &'a mut Flows,
+    pub(crate) connections: &'a mut Connections,
+}
+
+impl FastPath<'_> {
+    #[inline(always)]
+    pub(crate) fn classify(self, frame: &Frame) -> Option<Verdict> {
+        let bytes = &**frame;
+        // The first byte of the EtherType.
+        match bytes.get(12)? {
+            0x08 => self.classify_ip(Ip::parse_fast::<true>(bytes)?, frame),
+            _ => self.classify_ip(Ip::parse_fast::<false>(bytes)?, frame),
+        }
+    }
+
+    #[inline(always)]
+    fn classify_ip(self, parsed: Ip, frame: &Frame) -> Option<Verdict> {
+        // `ip` points to a copy, so that `parsed` and the tuple stay in registers. Reading the
+        // tuple back from memory would cause a store-forwarding stall.
+        let (tuple, ip) = (parsed.inbound(), &{ parsed });
+        let may_be_dhcp =
+            ip.transport == Transport::Udp && matches!(ip.destination_port, 67 | 68 | 546 | 547);
+        if may_be_dhcp || matches!(frame.offload, Offload::Reassembled { .. }) {
+            return None;
+        }
+        let hash = tuple.symmetric_hash();
+        if let Some(worker) = self.worker.hand_off_flow(hash) {
+            return (!self.is_probe(ip, frame)).then_some(Verdict::HandOff(worker));
+        }
+        let &[destination, source] = frame.as_chunks().0.first_chunk()?;
+        let (to, reason) = match self.at.from {
+            Link::Nic => self.inbound(tuple, ip, frame, destination)?,
+            _ => self.outbound(tuple.reversed(), ip, frame, [source, destination])?,
+        };
+        Some(Verdict::Forward { to, hash, reason })
+    }
+
+    #[inline(always)]
+    fn inbound(
+        self,
+        tuple: Tuple,
+        ip: &Ip,
+        frame: &Frame,
+        mac: Mac,
+    ) -> Option<(Link, ForwardReason)> {
+        let (at, topology) = (self.at, self.topology);
+        let (interface, host) = (&topology[at.interface], topology.host());
+        let is_for_host =
+            interface.is_only_host_mac(mac) && host.has(tuple.local) && !host.is_group(tuple.local);
+        if !is_for_host || !host.is_remote(tuple.remote) {
+            return None;
+        }
+        let is_valid_for =
+            |to| to != Link::Host || (topology.has_kernel() && ip.validate(frame).is_ok());
+        if let Some(slot) = self.flows.find(&tuple, Some(at.interface), at.now) {
+            let flow = &mut self.flows[slot];
+            let belongs = !is_syn(ip)
+                && !flow.is_kernel_udp_socket
+                && is_valid_for(flow.owner)
+                && flow.receive(ip, frame, at.now);
+            return belongs.then_some((flow.owner, ForwardReason::Flow));
+        }
+        if let Some(slot) = self.connections.find(&tuple, at.now) {
+            let connection = &mut self.connections[slot];
+            let owner = mid_stream_owner(connection, at, ip, Direction::Inbound, self.firewall)?;
+            connection.receive(ip, frame, at.now);
+            return Some((Link::Endpoint(owner), ForwardReason::Claim));
+        }
+        let is_open = interface.claims().sole_holder(&tuple)? == Link::Host;
+        (is_open && is_valid_for(Link::Host)).then_some((Link::Host, ForwardReason::Claim))
+    }
+
+    #[inline(always)]
+    fn outbound(
+        self,
+        tuple: Tuple,
+        ip: &Ip,
+        frame: &Frame,
+        [source, destination]: [Mac; 2],
+    ) -> Option<(Link, ForwardReason)> {
+        let (at, topology) = (self.at, self.topology);
+        let interface = &topology[at.interface];
+        let may_send = match frame.offload {
+            _ if at.from == Link::Host => topology.has_kernel(),
+            Offload::Segments(_, size) if size.get() < MIN_COMMON_SEGMENT_SIZE => false,
+            Offload::Partial(checksum) | Offload::Segments(checksum, _) => {
+                is_checksum_field(checksum, ip, frame)
+            }
+            _ => true,
+        };
+        let is_for_wire = !is_group(destination) && !interface.is_local_mac(destination);
+        let is_from_host =
+            || interface.is_only_host_mac(source) && topology.host().has(tuple.local);
+        if !(may_send && is_for_wire && is_from_host()) {
+            return None;
+        }
+        if let Some(slot) = self.flows.find(&tuple, Some(at.interface), at.now) {
+            let flow = &self.flows[slot];
+            if flow.owner != at.from
+                || flow.is_kernel_udp_socket
+                || is_syn(ip)
+                || self.is_probe(ip, frame)
+            {
+                return None;
+            }
+            self.flows[slot].send(ip, frame, at.now);
+        } else if let Link::Endpoint(sender) = at.from {
+            let slot = self.connections.find(&tuple, at.now)?;
+            let connection = &mut self.connections[slot];
+            let owner = mid_stream_owner(connection, at, ip, Direction::Outbound, self.firewall)?;
+            if owner != sender || connection.is_translated {
+                return None;
+            }
+            connection.send(ip, frame, at.now);
+        } else if interface.claims().sole_holder(&tuple)? != at.from || self.is_probe(ip, frame) {
+            return None;
+        }
+        Some((Link::Nic, ForwardReason::Outgoing))
+    }
+
+    /// A probe must go to the worker that sent it, whatever tuple NAT has given it. Callers check
+    /// this last, so that a frame bound for the slow path anyway is only checked there.
+    #[inline(always)]
+    fn is_probe(&self, ip: &Ip, frame: &Frame) -> bool {
+        self.at.from == Link::Host && probe::token_in(&frame[ip.segment()]).is_some()
+    }
+}
+
+/// The connection's owner, if the packet has no SYN, FIN or RST and needs no firewall query.
+#[inline(always)]
+fn mid_stream_owner(
+    connection: &Connection,
+    at: Arrival,
+    ip: &Ip,
+    direction: Direction,
+    firewall: &HostFirewall,
+) -> Option<EndpointId> {
+    let control = TcpFlags::SYN | TcpFlags::FIN | TcpFlags::RST;
+    let is_plain = !(matches!(ip.transport, Transport::Tcp(flags) if flags.has(control))
+        || (firewall.is_active() && connection.needs_new_query(direction, at.now)));
+    match connection.owner {
+        Owner::Endpoint(owner) if is_plain && connection.interface() == at.interface => Some(owner),
+        _ => None,
+    }
+}
+
+/// Loads a batch's table entries together. Classifying would wait for one cache miss at a time.
+#[inline]
+pub(crate) fn prefetch<V>(table: &Table<V>, from: Link, frames: &[Frame]) {
+    #[inline(always)]
+    fn tuple<const IPV4: bool>(from: Link, frame: &[u8]) -> Option<Tuple> {
+        let tuple = Ip::parse_fast::<IPV4>(frame)?.inbound();
+        Some(match from {
+            Link::Nic => tuple,
+            _ => tuple.reversed(),
+        })
+    }
+    if table.exceeds_cache() && frames.len() > 1 {
+        let bucket = |frame: &Frame| match tuple::<true>(from, frame) {
+            Some(tuple) => table.bucket_to_search(&tuple),
+            None => table.bucket_to_search(&tuple::<false>(from, frame)?),
+        };
+        table.prefetch(frames.iter().filter_map(bucket));
+    }
+}

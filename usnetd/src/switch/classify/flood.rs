@@ -1,0 +1,88 @@
+//! Finds the links that get a copy of a broadcast, a multicast, ARP or neighbour discovery.
+
+use usnet_packet::{Neighbour, Transport, is_interface_local};
+
+use super::context::{Arrival, Context};
+use super::services::Services;
+use crate::switch::topology::{Interface, Topology};
+use crate::switch::{DropReason, Link, Verdict};
+
+/// Holds the targets of the last flood, so that no frame needs an allocation.
+#[derive(Debug, Default)]
+pub(crate) struct Flooder {
+    targets: Vec<Link>,
+}
+
+impl Flooder {
+    pub(crate) fn targets(&self) -> &[Link] {
+        &self.targets
+    }
+
+    /// Every stack has its own neighbour cache, so all get ARP and neighbour discovery.
+    pub(super) fn neighbour(
+        &mut self,
+        topology: &Topology,
+        at: Arrival,
+        message: &Neighbour,
+    ) -> Result<Verdict, DropReason> {
+        self.start(&topology[at.interface], true);
+        // The kernel would take an endpoint's message about the host's address for a conflict.
+        let to_kernel = at.from == Link::Nic || !topology.host().has(message.address);
+        self.finish(at.from, to_kernel && topology.has_kernel())
+    }
+
+    /// Floods an IP packet whose destination MAC or IP address is multicast or broadcast.
+    pub(super) fn multicast(
+        &mut self,
+        cx: &Context<'_>,
+        services: &mut Services<'_>,
+    ) -> Result<Verdict, DropReason> {
+        let (ip, from) = (cx.ip, cx.at.from);
+        let is_membership_query = ip.is_membership_query(cx.frame);
+        self.start(cx.interface(), is_membership_query);
+        if ip.hop_limit(cx.frame) == 0 || is_interface_local(ip.destination) {
+            self.targets.retain(|&link| link != Link::Nic);
+        }
+        // No claim gets a unicast packet that came in a broadcast frame (RFC 1122 §3.3.6).
+        if cx.host().is_group(ip.destination) && !matches!(ip.transport, Transport::Tcp(_)) {
+            let first_member = self.targets.len();
+            (self.targets).extend(cx.interface().claims().group_members(&ip.inbound()));
+            let mut members = self.targets[first_member..].iter().copied();
+            let endpoint = members.find(|&link| link != Link::Host);
+            match endpoint.and_then(|endpoint| services.query_multicast(cx, endpoint)) {
+                // The host's DHCP client reads a packet socket, which no input rule filters. So
+                // its replies are not held for the firewall, and the members go without.
+                Some(_) if cx.is_dhcp_reply() => self.targets.truncate(first_member),
+                Some(query) => return Ok(Verdict::AskFirewall(query)),
+                None => {}
+            }
+        }
+        let kernel_wants_it =
+            is_membership_query || cx.is_dhcp_reply() || self.targets.contains(&Link::Host);
+        let validation = kernel_wants_it.then(|| cx.validate_for(Link::Host));
+        let is_from_host_address = from != Link::Nic && cx.host().has(ip.source);
+        self.finish(from, validation == Some(Ok(())) && !is_from_host_address)
+            .map_err(|reason| validation.and_then(Result::err).unwrap_or(reason))
+    }
+
+    /// Starts with the wire and the endpoints that are separate hosts, or with all endpoints.
+    fn start(&mut self, interface: &Interface, all_endpoints: bool) {
+        let all = interface.endpoints().filter(|_| all_endpoints);
+        let endpoints = interface.endpoints_with_own_mac().chain(all);
+        self.targets.clear();
+        self.targets.push(Link::Nic);
+        self.targets.extend(endpoints.map(Link::Endpoint));
+    }
+
+    fn finish(&mut self, from: Link, to_kernel: bool) -> Result<Verdict, DropReason> {
+        self.targets.retain(|&link| link != Link::Host);
+        self.targets.extend(to_kernel.then_some(Link::Host));
+        self.targets.retain(|&link| link != from);
+        self.targets.sort_unstable();
+        self.targets.dedup();
+        match self.targets.is_empty() {
+            true => Err(DropReason::Unsolicited),
+            false => Ok(Verdict::Flood),
+        }
+    }
+}

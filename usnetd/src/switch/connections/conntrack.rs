@@ -1,0 +1,92 @@
+//! What connections have in the host's netfilter: their conntrack entries and their NAT.
+
+use std::collections::{HashMap, VecDeque};
+
+use usnet_packet::Tuple;
+
+use super::connection::{Connection, ConntrackEntry, Owner};
+use crate::switch::table::{Slot, Table};
+use crate::switch::{Admission, FirewallEvent, Seconds, Translation};
+
+/// How many half-open connections keep their conntrack entries, and for how long.
+const MAX_HALF_OPEN: usize = 1024;
+const HALF_OPEN_TIMEOUT: Seconds = 2;
+
+#[derive(Debug, Default)]
+pub(super) struct Conntrack {
+    /// By the tuple that the endpoint knows.
+    translations: HashMap<Tuple, Translation>,
+    /// The connections that have recently got an entry, oldest first, and when.
+    recent: VecDeque<(Slot, Seconds)>,
+    pub(super) events: Vec<FirewallEvent>,
+}
+
+impl Conntrack {
+    pub(super) fn translation(&self, tuple: &Tuple) -> Option<Translation> {
+        self.translations.get(tuple).copied()
+    }
+
+    pub(super) fn wire_tuple(&self, tuple: &Tuple) -> Tuple {
+        self.translation(tuple).map_or(*tuple, |nat| nat.wire)
+    }
+
+    /// Records the firewall's answer for the connection in `slot`.
+    pub(super) fn admit(
+        &mut self,
+        table: &mut Table<Connection>,
+        slot: Slot,
+        admission: &Admission,
+        now: Seconds,
+    ) {
+        let (connection, tuple) = (&mut table[slot], admission.tuple);
+        connection.admitted = now;
+        connection.is_translated = admission.translation.is_some();
+        if self.translation(&tuple) != admission.translation {
+            self.end_translation(&tuple);
+            if let Some(nat) = admission.translation {
+                self.translations.insert(tuple, nat);
+                self.events
+                    .push(FirewallEvent::AddNatAlias(nat.wire, tuple));
+            }
+        }
+        if admission.in_conntrack {
+            connection.conntrack = ConntrackEntry::Kept;
+            if connection.owner != Owner::Unknown {
+                self.recent.push_back((slot, now));
+            }
+            self.expire_half_open(table, now);
+        } else if connection.conntrack == ConntrackEntry::Deleted {
+            connection.conntrack = ConntrackEntry::None;
+        }
+    }
+
+    /// Keeps a SYN flood from filling conntrack. An established connection's entry is refreshed
+    /// instead: conntrack has seen only the probe, and would soon time it out in `SYN_SENT`.
+    pub(super) fn expire_half_open(&mut self, table: &mut Table<Connection>, now: Seconds) {
+        while let Some(&(slot, since)) = self.recent.front()
+            && (self.recent.len() > MAX_HALF_OPEN || since + HALF_OPEN_TIMEOUT < now)
+        {
+            self.recent.pop_front();
+            match table.get(slot) {
+                Some((tuple, open)) if open.is_established() && open.owns_conntrack_entry() => {
+                    (self.events).push(FirewallEvent::RefreshConntrack(self.wire_tuple(tuple)));
+                }
+                Some((&tuple, _)) => self.delete_entry(&mut table[slot], &tuple),
+                None => {}
+            }
+        }
+    }
+
+    pub(super) fn delete_entry(&mut self, connection: &mut Connection, tuple: &Tuple) {
+        if connection.owns_conntrack_entry() {
+            connection.conntrack = ConntrackEntry::Deleted;
+            (self.events).push(FirewallEvent::DeleteConntrack(self.wire_tuple(tuple)));
+        }
+    }
+
+    pub(super) fn end_translation(&mut self, tuple: &Tuple) {
+        if let Some(nat) = self.translations.remove(tuple) {
+            (self.events).push(FirewallEvent::RemoveNatAlias(nat.wire, *tuple));
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The host's IP addresses. As in Linux, each is valid on every interface (the weak host model).
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use usnet_packet::host::Addresses;
+use usnet_packet::{is_interface_local, is_peer};
+
+/// Keeps sorted copies as integers, because each frame needs several lookups.
+#[derive(Debug, Default)]
+pub(crate) struct HostAddresses {
+    all: Addresses,
+    v4: Vec<u32>,
+    v6: Vec<u128>,
+    broadcast: Vec<u32>,
+}
+
+#[inline(always)]
+fn contains<T: Ord>(sorted: &[T], wanted: T) -> bool {
+    match sorted {
+        [] => false,
+        [only] => *only == wanted,
+        [first, second] => *first == wanted || *second == wanted,
+        _ => sorted.binary_search(&wanted).is_ok(),
+    }
+}
+
+impl HostAddresses {
+    pub(super) fn new(mut all: Addresses) -> Self {
+        all.own.sort();
+        all.broadcast.sort();
+        let (mut v4, mut v6) = (Vec::new(), Vec::new());
+        for address in &all.own {
+            match address {
+                IpAddr::V4(address) => v4.push(address.to_bits()),
+                IpAddr::V6(address) => v6.push(address.to_bits()),
+            }
+        }
+        Self {
+            v4,
+            v6,
+            broadcast: all.broadcast.iter().map(|ip| ip.to_bits()).collect(),
+            all,
+        }
+    }
+
+    pub(crate) fn all(&self) -> &[IpAddr] {
+        &self.all.own
+    }
+
+    #[inline(always)]
+    pub(crate) fn has(&self, address: IpAddr) -> bool {
+        match address {
+            IpAddr::V4(address) => contains(&self.v4, address.to_bits()),
+            IpAddr::V6(address) => contains(&self.v6, address.to_bits()),
+        }
+    }
+
+    /// Whether the kernel can take a datagram for this address that exceeds the MTU. DNAT may
+    /// route it on, and the kernel then fragments only IPv4.
+    pub(crate) fn accepts_oversized(&self, address: IpAddr) -> bool {
+        self.has(address) && (address.is_ipv4() || !self.all.forwards_ipv6)
+    }
+
+    /// Whether it is a multicast or broadcast address.
+    #[inline(always)]
+    pub(crate) fn is_group(&self, address: IpAddr) -> bool {
+        let is_broadcast =
+            |ip: Ipv4Addr| ip.is_broadcast() || contains(&self.broadcast, ip.to_bits());
+        address.is_multicast() || matches!(address, IpAddr::V4(address) if is_broadcast(address))
+    }
+
+    /// Whether another host can have this address. A router may well have the same link-local
+    /// address as this host has on another link.
+    #[inline(always)]
+    pub(crate) fn is_remote(&self, address: IpAddr) -> bool {
+        let link_local = matches!(address, IpAddr::V6(address) if address.is_unicast_link_local());
+        is_peer(address) && !self.is_group(address) && (link_local || !self.has(address))
+    }
+
+    /// Whether no packet from the wire can have these addresses.
+    #[inline]
+    pub(crate) fn is_martian(&self, source: IpAddr, destination: IpAddr) -> bool {
+        // A DHCP client and an IGMP snooping querier send from 0.0.0.0.
+        let anonymous = source == Ipv4Addr::UNSPECIFIED && self.is_group(destination);
+        !(self.is_remote(source) || anonymous) || is_interface_local(destination)
+    }
+}

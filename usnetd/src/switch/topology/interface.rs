@@ -1,0 +1,207 @@
+//! One interface (a NIC, or a VLAN on one): its MAC addresses, endpoints and claims.
+//!
+//! For a few seconds after the switch takes an interface over, endpoints are still attaching and
+//! the kernel's connections are still being reported. During this *grace period* a packet without
+//! a flow or claim may yet have an owner, so the switch is slow to answer it with a RST.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use usnet_packet::{Dhcp, Mac};
+
+use crate::switch::{Claims, EndpointId, Grants, Link, Seconds};
+
+const GRACE_PERIOD: Seconds = 5;
+/// How long a DHCP request lets replies in. Clients retransmit sooner.
+const DHCP_TIMEOUT: Seconds = 60;
+/// How long the addresses of a dead endpoint are remembered.
+const ORPHANED_TIMEOUT: Seconds = 600;
+/// The most DHCP requests, and the most such addresses, that are remembered.
+const MAX_REMEMBERED: usize = 256;
+
+/// Something that an endpoint had to itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Address {
+    Ip(IpAddr),
+    Mac(Mac),
+    /// Recorded only during the grace period. After it, every closed port gets RSTs.
+    Port(u16),
+}
+
+/// Items with their expiry times, newest first. When it is full, the oldest is evicted.
+#[derive(Debug)]
+struct ExpiringSet<T>(VecDeque<(T, Seconds)>);
+
+impl<T> Default for ExpiringSet<T> {
+    fn default() -> Self {
+        Self(VecDeque::new())
+    }
+}
+
+impl<T: PartialEq> ExpiringSet<T> {
+    fn insert(&mut self, item: T, expires: Seconds) {
+        self.0.retain(|(known, _)| *known != item);
+        self.0.truncate(MAX_REMEMBERED - 1);
+        self.0.push_front((item, expires));
+    }
+
+    fn contains(&self, item: &T, now: Seconds) -> bool {
+        let mut live = self.0.iter().take_while(|(_, expires)| *expires > now);
+        live.any(|(known, _)| known == item)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Interface {
+    host_macs: Vec<Mac>,
+    /// At most one for each endpoint.
+    endpoint_macs: Vec<(Mac, EndpointId)>,
+    endpoints: Vec<EndpointId>,
+    claims: Claims,
+    grace_period_start: Seconds,
+    /// The endpoints that were attached when the grace period started.
+    earlier_endpoints: Vec<EndpointId>,
+    /// Whether the last daemon on this interface was killed.
+    after_crash: bool,
+    /// When the operator last closed a port to the kernel.
+    last_revocation: Option<Seconds>,
+    /// The transactions of the kernel's DHCP client.
+    dhcp_requests: ExpiringSet<(u32, bool)>,
+    /// What dead endpoints had, so that their peers get RSTs.
+    orphaned: ExpiringSet<Address>,
+}
+
+impl Interface {
+    pub(crate) fn set_host_macs(&mut self, macs: Vec<Mac>) {
+        self.host_macs = macs;
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_host_mac(&self, mac: Mac) -> bool {
+        self.host_macs.contains(&mac)
+    }
+
+    /// The endpoint that has `mac` as its own. It wins if the host gets that address too.
+    #[inline]
+    pub(crate) fn endpoint_with_mac(&self, mac: Mac) -> Option<Link> {
+        let entry = self.endpoint_macs.iter().find(|(known, _)| *known == mac);
+        entry.map(|&(_, owner)| Link::Endpoint(owner))
+    }
+
+    /// Whether the host has `mac`, and no endpoint has it as its own.
+    #[inline(always)]
+    pub(crate) fn is_only_host_mac(&self, mac: Mac) -> bool {
+        self.is_host_mac(mac) && self.endpoint_with_mac(mac).is_none()
+    }
+
+    /// Whether a frame for `mac` stays on this machine.
+    #[inline(always)]
+    pub(crate) fn is_local_mac(&self, mac: Mac) -> bool {
+        self.is_host_mac(mac) || self.endpoint_with_mac(mac).is_some()
+    }
+
+    pub(crate) fn set_endpoint_mac(&mut self, id: EndpointId, mac: Mac) {
+        (self.endpoint_macs).retain(|&(known, owner)| owner != id && known != mac);
+        self.endpoint_macs.push((mac, id));
+    }
+
+    pub(super) fn remove_endpoint_mac(&mut self, id: EndpointId) {
+        self.endpoint_macs.retain(|&(_, owner)| owner != id);
+    }
+
+    pub(crate) fn endpoints(&self) -> impl Iterator<Item = EndpointId> {
+        self.endpoints.iter().copied()
+    }
+
+    pub(crate) fn endpoints_with_own_mac(&self) -> impl Iterator<Item = EndpointId> {
+        self.endpoint_macs.iter().map(|&(_, owner)| owner)
+    }
+
+    pub(super) fn attach(&mut self, id: EndpointId) {
+        self.endpoints.push(id);
+    }
+
+    pub(super) fn detach(&mut self, id: EndpointId, now: Seconds) {
+        let link = Link::Endpoint(id);
+        if !self.may_be_reattaching(id, now) {
+            let in_grace_period = self.in_grace_period(now);
+            let macs = self.endpoint_macs.iter().filter(|(_, owner)| *owner == id);
+            let ips = self.claims.addresses_of(link).map(Address::Ip);
+            let ports = self.claims.ports_of(link).filter(|_| in_grace_period);
+            let all = macs.map(|&(mac, _)| Address::Mac(mac)).chain(ips);
+            for address in all.chain(ports.map(Address::Port)).take(MAX_REMEMBERED) {
+                (self.orphaned).insert(address, now.saturating_add(ORPHANED_TIMEOUT));
+            }
+        }
+        self.claims.remove_all(link);
+        self.remove_endpoint_mac(id);
+        self.endpoints.retain(|&other| other != id);
+        self.earlier_endpoints.retain(|&other| other != id);
+    }
+
+    /// Whether an endpoint that had this address has died recently.
+    pub(crate) fn is_orphaned(&self, address: Address, now: Seconds) -> bool {
+        self.orphaned.contains(&address, now)
+    }
+
+    #[inline(always)]
+    pub(crate) fn claims(&self) -> &Claims {
+        &self.claims
+    }
+
+    pub(crate) fn claims_mut(&mut self) -> &mut Claims {
+        &mut self.claims
+    }
+
+    pub(crate) fn set_grants(&mut self, grants: Arc<Grants>, now: Seconds) {
+        if self.claims.set_grants(grants) {
+            self.last_revocation = Some(now);
+        }
+    }
+
+    /// Whether a port was just closed to the kernel. The kernel's connections on an open port have
+    /// no flows, and must not be reset before the supervisor has reported them.
+    pub(crate) fn awaits_kernel_flows(&self, now: Seconds) -> bool {
+        (self.last_revocation).is_some_and(|time| now <= time.saturating_add(GRACE_PERIOD))
+    }
+
+    pub(crate) fn take_over(&mut self, after_crash: bool, now: Seconds) {
+        self.after_crash = after_crash;
+        self.orphaned = ExpiringSet::default();
+        self.start_grace_period(now);
+    }
+
+    pub(crate) fn start_grace_period(&mut self, now: Seconds) {
+        self.grace_period_start = now;
+        self.earlier_endpoints.clone_from(&self.endpoints);
+    }
+
+    pub(crate) fn in_grace_period(&self, now: Seconds) -> bool {
+        now <= self.grace_period_start.saturating_add(GRACE_PERIOD)
+    }
+
+    /// Whether the grace period is still in its first second.
+    pub(crate) fn has_just_started(&self, now: Seconds) -> bool {
+        now <= self.grace_period_start
+    }
+
+    /// Whether the endpoints of a killed daemon may still be about to claim their ports again.
+    pub(crate) fn is_recovering(&self, now: Seconds) -> bool {
+        self.after_crash && self.in_grace_period(now)
+    }
+
+    /// Whether an endpoint that detaches now may do so only to attach again.
+    pub(crate) fn may_be_reattaching(&self, id: EndpointId, now: Seconds) -> bool {
+        self.in_grace_period(now) && self.earlier_endpoints.contains(&id)
+    }
+
+    pub(crate) fn note_dhcp_request(&mut self, request: Dhcp, now: Seconds) {
+        (self.dhcp_requests).insert(request.transaction, now.saturating_add(DHCP_TIMEOUT));
+    }
+
+    /// Several servers may reply to one request, so a reply does not end the transaction.
+    pub(crate) fn expects_dhcp_reply(&self, reply: Dhcp, now: Seconds) -> bool {
+        !reply.is_request && self.dhcp_requests.contains(&reply.transaction, now)
+    }
+}

@@ -1,0 +1,51 @@
+//! The identifiers and the unit of time that all parts of the switch share.
+
+use std::fmt;
+
+use usnet_control::LinkName;
+use usnet_packet::Mac;
+
+/// A point in time on a monotonic clock, or a duration.
+pub type Seconds = u32;
+
+/// A NIC, or a VLAN on one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct InterfaceId(pub usize);
+
+/// An attached endpoint. Its number is reused after it detaches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct EndpointId(pub u16);
+
+/// A MAC address that an endpoint uses instead of the host's, like an entry in a bridge's FDB.
+pub type EndpointMac = (InterfaceId, Mac, EndpointId);
+
+/// Where a frame comes from or goes to. Each interface has its own `Nic` and `Host` link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Link {
+    /// The wire.
+    Nic,
+    /// The kernel.
+    Host,
+    /// A userspace stack.
+    Endpoint(EndpointId),
+}
+
+impl fmt::Display for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Nic => f.write_str("the wire"),
+            Self::Host => f.write_str("the kernel"),
+            Self::Endpoint(endpoint) => write!(f, "endpoint {}", endpoint.0),
+        }
+    }
+}
+
+impl From<Link> for LinkName {
+    fn from(link: Link) -> Self {
+        match link {
+            Link::Nic => Self::Nic,
+            Link::Host => Self::Host,
+            Link::Endpoint(endpoint) => Self::Endpoint(endpoint.0),
+        }
+    }
+}
