@@ -39,7 +39,8 @@ pub(crate) struct Child {
 
 impl Child {
     /// Executes this program again, so that the child has none of the supervisor's memory or fds.
-    /// /proc/self/exe is the supervisor's own binary even if a new release has been installed since.
+    /// /proc/self/exe is the supervisor's own binary even if a new release has been installed
+    /// since.
     pub(crate) fn spawn(role: &'static str) -> io::Result<Self> {
         let (socket, theirs) = Seqpacket::pair()?;
         socket.set_timeout(TIMEOUT)?;

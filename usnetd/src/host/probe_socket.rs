@@ -30,8 +30,9 @@ pub struct ProbeSocket {
 }
 
 impl ProbeSocket {
-    /// Opens sockets for TCP, UDP and ICMP, for each IP version that the kernel has. They receive the
-    /// probes whose tokens begin with `key`, and the RSTs and ICMP errors with which rules reject probes.
+    /// Opens sockets for TCP, UDP and ICMP, for each IP version that the kernel has. They receive
+    /// the probes whose tokens begin with `key`, and the RSTs and ICMP errors with which rules
+    /// reject probes.
     pub(crate) fn open_all(key: u32) -> io::Result<Vec<(Self, OwnedFd)>> {
         let mut all = Vec::new();
         for (ipv4, icmp) in [(true, protocol::ICMP), (false, protocol::ICMPV6)] {

@@ -88,8 +88,8 @@ pub enum Command {
         name: String,
         pipe: Option<Registration>,
     },
-    /// Let a worker query the host's firewall, with probe tokens that begin with `key`. Attached are
-    /// one fd for each probe socket, and then the socket for [`super::firewall`]'s messages.
+    /// Let a worker query the host's firewall, with probe tokens that begin with `key`. Attached
+    /// are one fd for each probe socket, and then the socket for [`super::firewall`]'s messages.
     ConnectFirewall {
         worker: usize,
         key: u32,
@@ -127,7 +127,8 @@ pub(crate) enum PrivilegedRequest {
     /// Check that the kernel would let a client bind a port. If the client's shadow socket is
     /// attached, put a filter on it that drops all traffic from the switched interfaces.
     AuthoriseBind(BindRequest),
-    /// Set the multicast groups that the host joins for endpoints on the interface with this ifindex.
+    /// Set the multicast groups that the host joins for endpoints on the interface with this
+    /// ifindex.
     JoinGroups { interface: u32, groups: Vec<IpAddr> },
     /// Raise the buffers of the attached sockets above the limit for unprivileged processes.
     EnlargeBuffers,

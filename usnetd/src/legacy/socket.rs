@@ -1,8 +1,9 @@
 //! The privileged half: a supervisor thread that passes datagrams between the prototype's socket
 //! and the forwarder, without parsing them.
 //!
-//! Replies must come from the socket itself, and the unprivileged forwarder could not send to root's
-//! clients. It never gets the socket, so it can only reply to the sender of the current datagram.
+//! Replies must come from the socket itself, and the unprivileged forwarder could not send to
+//! root's clients. It never gets the socket, so it can only reply to the sender of the current
+//! datagram.
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -139,7 +140,8 @@ impl Proxy {
         Ok(address.map(|address| (address, peer, String::from_utf8_lossy(&text[..len]).into())))
     }
 
-    /// Sends with the client's fsuid and fsgid, since its path may by now lead to another user's socket.
+    /// Sends with the client's fsuid and fsgid, since its path may by now lead to another user's
+    /// socket.
     fn reply(
         &self,
         to: &UnixAddr,

@@ -134,7 +134,8 @@ impl<'a> Daemon<'a> {
             ));
         }
         tracing::info!("usnetctl has {verb} {rule}");
-        // This gives the shield the new rules, and keeps the kernel's connections on a revoked port.
+        // This gives the shield the new rules, and keeps the kernel's connections on a revoked
+        // port.
         let activated = self.nics.activate_all(&self.settings, &mut self.forwarder);
         Ok(Vec::from_iter(activated.err().map(|it| it.to_string())))
     }

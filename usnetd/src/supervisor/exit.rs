@@ -31,7 +31,7 @@ impl From<io::Error> for Failure {
 }
 
 /// Adds to the daemon's `error` which NICs stay shut or shielded. If systemd is stopping the
-/// service, it hands those NICs back instead, and succeeds.
+/// service, it releases those NICs instead, and succeeds.
 pub(super) fn fail(error: io::Error, state_file: &StateFile) -> Result<(), Failure> {
     let guarded = match guarded_interfaces() {
         Ok(nics) if nics.is_empty() => return Err(error.into()),

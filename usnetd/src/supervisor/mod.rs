@@ -7,7 +7,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `settings` | The configuration in force, `usnetctl`'s changes to it, and the state file |
-//! | `nics` | Taking NICs over, following their changes, and handing them back |
+//! | `nics` | Taking NICs over, following their changes, and releasing them |
 //! | `forwarder` | The forwarder process, and the commands to it |
 //! | `privileged` | The forwarder's privileged requests, bind authorisation above all |
 //! | `sockets` | The listening Unix sockets |

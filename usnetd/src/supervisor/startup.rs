@@ -43,22 +43,22 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         State::empty()
     });
     // So could a mistake in the configuration file, if the last daemon has left its NICs guarded.
-    // The file's last working version is then the fallback.
+    // The file's last working version is then used instead.
     let validate = |config: io::Result<Config>| config?.tolerate_bare_ports()?.resolve();
-    let fallback = (state.document.clone())
+    let previous = (state.document.clone())
         .filter(|document| state.closed && document.is_named_by(flags))
         .and_then(|document| validate(Config::load(Some(document))).ok());
-    run_daemon(validate(config), fallback, state_file.clone(), state)
+    run_daemon(validate(config), previous, state_file.clone(), state)
         .or_else(|error| exit::fail(error, &state_file))
 }
 
 fn run_daemon(
     resolved: io::Result<ResolvedConfig>,
-    mut fallback: Option<ResolvedConfig>,
+    mut previous: Option<ResolvedConfig>,
     state_file: StateFile,
     state: State,
 ) -> io::Result<()> {
-    let mut fall_back = |error: io::Error| match fallback.take() {
+    let mut fall_back = |error: io::Error| match previous.take() {
         Some(resolved) => {
             tracing::error!("{error}; the earlier settings stay in force");
             Ok(resolved)

@@ -64,8 +64,8 @@ impl Entry {
     }
 
     /// If a firewall probe may have created the entry: the tuple that the service sees, and the
-    /// tuple on the wire. Such an entry is TCP between this host and another, and has seen no reply.
-    /// The kernel's own half-open connections match too, but the socket table lists those.
+    /// tuple on the wire. Such an entry is TCP between this host and another, and has seen no
+    /// reply. The kernel's own half-open connections match too, but the socket table lists those.
     pub(super) fn service_tuples(&self, own: &[IpAddr]) -> Option<(Tuple, Tuple)> {
         let (original, reply) = self.original.zip(self.reply)?;
         let is_own = |address| own.binary_search(&address).is_ok();

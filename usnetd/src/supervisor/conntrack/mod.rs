@@ -1,7 +1,8 @@
 //! Keeps the switch and the kernel's connection state in step.
 //!
 //! `sync` tells the switch of the kernel's connections, from the socket table and from a `dump` of
-//! conntrack. `update` goes the other way: it maintains conntrack's entries for services' connections.
+//! conntrack. `update` goes the other way: it maintains conntrack's entries for services'
+//! connections.
 
 mod dump;
 mod sync;

@@ -1,7 +1,7 @@
 //! Deletes and refreshes the conntrack entries that firewall probes create.
 //!
-//! There is a request for every connection. For speed, the netlink messages are written straight into
-//! one buffer, and sent together without asking for acknowledgements.
+//! There is a request for every connection. For speed, the netlink messages are written straight
+//! into one buffer, and sent together without asking for acknowledgements.
 
 use std::net::IpAddr;
 
@@ -11,7 +11,8 @@ use usnet_sys::netlink::{NETLINK_NETFILTER, Netlink};
 /// In seconds. The workers refresh each entry every 40 s.
 const REFRESHED_TIMEOUT: u32 = 180;
 
-/// `IPCTNL_MSG_CT_NEW`, which only changes an entry without `NLM_F_CREATE`, and `IPCTNL_MSG_CT_DELETE`.
+/// `IPCTNL_MSG_CT_NEW`, which only changes an entry without `NLM_F_CREATE`, and
+/// `IPCTNL_MSG_CT_DELETE`.
 const CHANGE: u16 = 1 << 8;
 const DELETE: u16 = 1 << 8 | 2;
 
@@ -96,11 +97,8 @@ impl ConntrackUpdates {
         };
         // `struct nlmsghdr`, whose length is not known yet, and `struct nfgenmsg`.
         buffer.extend([0; 4]);
-        buffer.extend(
-            [kind, libc::NLM_F_REQUEST as u16]
-                .map(u16::to_ne_bytes)
-                .as_flattened(),
-        );
+        buffer.extend(kind.to_ne_bytes());
+        buffer.extend((libc::NLM_F_REQUEST as u16).to_ne_bytes());
         buffer.extend([0; 8]);
         buffer.extend([family as u8, 0, 0, 0]);
         nest(buffer, TUPLE, |buffer| write_tuple(buffer, tuple));

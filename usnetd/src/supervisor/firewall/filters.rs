@@ -18,17 +18,15 @@ fn netfilter() -> io::Result<Netlink> {
 }
 
 fn request(message: NfTablesMessage) -> NetfilterMessage {
-    NetfilterMessage::new(
-        NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0),
-        message,
-    )
+    let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
+    NetfilterMessage::new(header, message)
 }
 
-/// Maps the errors of a kernel without nftables to `None`.
-fn none_if_unsupported<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+/// A kernel without nftables fails with one of these errors, and has no nftables rules.
+fn false_if_unsupported(result: io::Result<bool>) -> io::Result<bool> {
     match result.as_ref().map_err(io::Error::raw_os_error) {
-        Err(Some(libc::EPROTONOSUPPORT | libc::EINVAL)) => Ok(None),
-        _ => result.map(Some),
+        Err(Some(libc::EPROTONOSUPPORT | libc::EINVAL)) => Ok(false),
+        _ => result,
     }
 }
 
@@ -50,19 +48,19 @@ fn has_nftables_rules() -> io::Result<bool> {
         || netfilter()?.dump_any(request(chains), |it| drops(it.parse()))?)
 }
 
-/// Legacy iptables' rules cannot be counted cheaply, so any table counts. One exists from its first use.
+/// Legacy iptables' rules cannot be counted cheaply, so any table counts. One exists from its first
+/// use.
 fn has_legacy_tables() -> bool {
-    ["ip", "ip6"].iter().any(
-        |family| match fs::read(format!("/proc/net/{family}_tables_names")) {
-            Ok(names) => !names.is_empty(),
-            Err(error) => error.kind() != io::ErrorKind::NotFound,
-        },
-    )
+    let lists = ["/proc/net/ip_tables_names", "/proc/net/ip6_tables_names"];
+    lists.iter().any(|path| match fs::read(path) {
+        Ok(names) => !names.is_empty(),
+        Err(error) => error.kind() != io::ErrorKind::NotFound,
+    })
 }
 
 /// Whether nftables or legacy iptables has any rule.
 pub fn has_netfilter_rules() -> io::Result<bool> {
-    Ok(has_legacy_tables() || none_if_unsupported(has_nftables_rules())? == Some(true))
+    Ok(has_legacy_tables() || false_if_unsupported(has_nftables_rules())?)
 }
 
 /// The ruleset's generation id, which rises with each change.
@@ -70,11 +68,8 @@ fn nftables_generation() -> io::Result<Vec<GenAttribute>> {
     let message = NfTablesMessage::GetGen(GenMessage {
         attributes: Vec::new(),
     });
-    match netfilter()?
-        .request(request(message), 0)?
-        .pop()
-        .map(|it| it.inner)
-    {
+    let answer = netfilter()?.request(request(message), 0)?.pop();
+    match answer.map(|it| it.inner) {
         Some(NetfilterMessageInner::NfTables(NfTablesMessage::NewGen(it))) => Ok(it.attributes),
         _ => Err(io::ErrorKind::InvalidData.into()),
     }
@@ -108,7 +103,7 @@ impl Filters {
     pub(super) fn exist(&mut self) -> bool {
         let is_on = |path: &String| fs::read(path).is_ok_and(|value| value == b"1\n");
         self.foreign_ingress_hooks.load(Ordering::Relaxed)
-            || none_if_unsupported(self.has_nftables_rules()).map_or(true, |it| it == Some(true))
+            || false_if_unsupported(self.has_nftables_rules()).unwrap_or(true)
             || has_legacy_tables()
             || self.sysctls.iter().any(is_on)
     }

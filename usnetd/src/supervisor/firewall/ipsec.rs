@@ -26,8 +26,8 @@ struct Policy {
 }
 
 impl Policy {
-    /// `None` for a policy that applies only to marked packets or to an XFRM interface. Routes select
-    /// the traffic for those, and their selectors usually match everything.
+    /// `None` for a policy that applies only to marked packets or to an XFRM interface. Routes
+    /// select the traffic for those, and their selectors usually match everything.
     fn new(message: ModifyMessage) -> Option<Self> {
         let info = message.user_policy_info;
         let mut is_bypass = info.action == ALLOW;

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use libc::{RTN_BLACKHOLE, RTN_PROHIBIT, RTN_UNREACHABLE};
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 use netlink_packet_route::rule::RuleMessage;
@@ -9,19 +10,16 @@ use usnet_devices::host::route_request;
 use usnet_packet::{Tuple, is_peer, protocol};
 use usnet_sys::netlink::{NETLINK_ROUTE, Netlink, RawMessage};
 
-/// `rtmsg.rtm_type` and `fib_rule_hdr.action` have the same offset, and the same values for these three.
+/// `rtmsg.rtm_type` and `fib_rule_hdr.action` have the same offset, and the same values for these
+/// three.
 fn rejects(message: &RawMessage) -> bool {
     const TYPE_OR_ACTION: usize = 7;
     let [kind] = message.body_field(TYPE_OR_ACTION);
-    [
-        libc::RTN_BLACKHOLE,
-        libc::RTN_UNREACHABLE,
-        libc::RTN_PROHIBIT,
-    ]
-    .contains(&kind)
+    matches!(kind, RTN_BLACKHOLE | RTN_UNREACHABLE | RTN_PROHIBIT)
 }
 
-/// Remembers only whether any exist. Whether one applies to a flow is left to the kernel's route lookup.
+/// Remembers only whether any exist. Whether one applies to a flow is left to the kernel's route
+/// lookup.
 #[derive(Debug)]
 pub(super) struct RejectRoutes {
     notifications: Netlink,
@@ -64,7 +62,8 @@ impl RejectRoutes {
         self.exist
     }
 
-    /// Whether the kernel would route `user`'s packets to the tuple's peer. `scope` is an ifindex or 0.
+    /// Whether the kernel would route `user`'s packets to the tuple's peer. `scope` is an ifindex
+    /// or 0.
     pub(super) fn allow(&mut self, tuple: &Tuple, scope: u32, user: u32) -> bool {
         // A datagram from 0.0.0.0 gets no reply that could be rejected.
         if !self.exist || tuple.remote.is_unspecified() {

@@ -126,7 +126,8 @@ impl FirewallThread {
             }
         }
         self.conntrack.flush();
-        // A `Disconnect` must not be lost. Waiting cannot deadlock, since a worker never waits for us.
+        // A `Disconnect` must not be lost. Waiting cannot deadlock, since a worker never waits for
+        // us.
         let socket = &self.links[worker].socket;
         while !replies.is_empty() {
             match send_batch(socket, &replies) {

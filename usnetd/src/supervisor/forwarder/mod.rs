@@ -142,13 +142,12 @@ impl Forwarder {
         for endpoint in options.static_endpoints() {
             let (name, id) = (endpoint.name.clone(), endpoint.pipe);
             let pending = &mut self.process()?.static_endpoints;
-            let socket = pending
-                .get_mut(&name)
-                .filter(|_| endpoint.interface == interface);
-            let (pipe, fd) = match socket.map(Option::take) {
-                None => continue,
-                Some(Some(socket)) => (None, socket),
-                Some(None) => {
+            if endpoint.interface != interface || !pending.contains_key(&name) {
+                continue;
+            }
+            let (pipe, fd) = match pending.get_mut(&name).and_then(Option::take) {
+                Some(socket) => (None, socket),
+                None => {
                     let takeover = nics.takeover(nic)?;
                     let (pipe, fd) =
                         retry_while_busy(|| takeover.open_pipe(PortKind::Slave(id), false))

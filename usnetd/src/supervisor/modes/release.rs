@@ -1,4 +1,4 @@
-//! `--release`: hands back the NICs that a killed daemon has left shut or shielded.
+//! `--release`: returns to the kernel the NICs that a killed daemon has left shut or shielded.
 
 use std::io;
 

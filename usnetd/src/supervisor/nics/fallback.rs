@@ -9,7 +9,8 @@ use crate::config::OnCrash;
 use crate::permits::{self, Permit, Target};
 use crate::port_map::PortRange;
 
-/// The fallback for the NIC `name`. The shield has separate rules for a VLAN only if a permit names it.
+/// The fallback for the NIC `name`. The shield has separate rules for a VLAN only if a permit names
+/// it.
 pub(crate) fn fallback(
     on_crash: OnCrash,
     permits: &[Permit],

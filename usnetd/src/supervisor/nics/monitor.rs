@@ -33,7 +33,8 @@ struct Status {
 }
 
 impl NicMonitor {
-    /// Checks every NIC. An error with one is logged, and is returned only if the forwarder has died.
+    /// Checks every NIC. An error with one is logged, and is returned only if the forwarder has
+    /// died.
     pub(crate) fn check(
         &mut self,
         nics: &mut Nics,

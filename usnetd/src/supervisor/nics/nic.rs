@@ -62,7 +62,8 @@ impl Nic {
         })
     }
 
-    /// Reserves a NIC that has come back, and guards it at once, since opening it is slow and can fail.
+    /// Reserves a NIC that has come back, and guards it at once, since opening it is slow and can
+    /// fail.
     pub(super) fn reserve_again(&mut self, settings: &Settings) -> io::Result<()> {
         self.takeover = Some(Takeover::new(&self.name)?);
         self.update_fallback(settings)?;

@@ -191,7 +191,8 @@ impl Nics {
     ) -> io::Result<()> {
         let takeover = self.current[nic].takeover_mut()?;
         let interface = takeover.interface()?;
-        // If the backend cannot carry VLANs, the NIC itself is still updated before that is reported.
+        // If the backend cannot carry VLANs, the NIC itself is still updated before that is
+        // reported.
         let (mut vlans, vlan_support) = match takeover.vlans() {
             Err(error) if error.kind() == ErrorKind::Unsupported => (Vec::new(), Err(error)),
             vlans => (vlans?, Ok(())),

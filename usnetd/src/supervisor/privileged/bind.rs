@@ -97,7 +97,8 @@ fn first_unprivileged_port() -> u16 {
 /// Whether the client has `CAP_NET_BIND_SERVICE` in its ambient set, in our user namespace.
 ///
 /// The effective set would prove nothing. Anyone gets all capabilities in a new user namespace, and
-/// a client could connect and then execute a file that has the capability, which clears the ambient set.
+/// a client could connect and then execute a file that has the capability, which clears the ambient
+/// set.
 fn has_bind_capability(request: &BindRequest) -> bool {
     let check = |process: i32| {
         let read = |file| fs::read_to_string(format!("/proc/{process}/{file}")).ok();

@@ -15,8 +15,8 @@ const MAX_MEMBERSHIPS: usize = 2048;
 pub(super) struct Memberships(BTreeMap<(u32, IpAddr), OwnedFd>);
 
 impl Memberships {
-    /// Makes `groups` the only groups on `ifindex`, and leaves all groups on interfaces that are not
-    /// `switched`.
+    /// Makes `groups` the only groups on `ifindex`, and leaves all groups on interfaces that are
+    /// not `switched`.
     pub(super) fn set(
         &mut self,
         ifindex: u32,

@@ -1,4 +1,4 @@
-//! The state file, which carries a daemon's state over a restart or a crash. A clean stop removes it.
+//! The state file, which outlasts a restart or a crash of the daemon. A clean stop removes it.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};

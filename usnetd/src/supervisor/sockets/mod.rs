@@ -26,7 +26,7 @@ pub(super) struct ListeningSockets {
 }
 
 impl ListeningSockets {
-    /// Binds the configured sockets that do not exist yet, and gives all of them the configured group.
+    /// Binds the configured sockets that do not exist yet, and applies `--allow-group`.
     pub(super) fn open(&mut self, resolved: &ResolvedConfig, poller: &Poller) -> io::Result<()> {
         for key in needed_by(resolved) {
             let (path, kind) = (&key.0, key.1);
