@@ -40,7 +40,7 @@ pub(super) fn merge(
         let field = option.get_id().as_str();
         let winner = match (flags.value_source(field), option.get_env()) {
             (Some(ValueSource::CommandLine), _) => {
-                variables.ignore(field);
+                variables.discard(field)?;
                 option.get_long().map(|name| Location::Flag(name.into()))
             }
             (Some(ValueSource::EnvVariable), Some(name)) => {

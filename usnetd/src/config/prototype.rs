@@ -9,6 +9,7 @@ use usnet_control::Protocol;
 use super::capture::CaptureFormat;
 use super::file::ConfigFile;
 use super::location::Location;
+use super::parse;
 use super::settings::{PROTOTYPE_SOCKET, Settings};
 use super::static_endpoint::StaticPorts;
 use super::values::KernelRule;
@@ -79,8 +80,12 @@ impl Variables {
         self.0.get(field).map(|(_, location)| location)
     }
 
-    pub(super) fn ignore(&mut self, field: &str) {
-        self.0.remove(field);
+    /// Drops a variable that a flag overrides. Unless it is a boolean, it must still be valid.
+    pub(super) fn discard(&mut self, field: &str) -> io::Result<()> {
+        match self.0.remove_entry(field) {
+            None | Some(("no_host_rings" | "no_zero_copy", _)) => Ok(()),
+            Some(variable) => Self([variable].into()).apply(&mut parse::defaults()),
+        }
     }
 
     pub(super) fn apply(&self, settings: &mut Settings) -> io::Result<()> {

@@ -180,6 +180,11 @@ fn a_bad_value_is_reported_with_its_location_and_never_widens_a_rule() {
         ),
         ("", "NO_ZERO_COPY=perhaps", "neither true nor false"),
         ("", "PCAP_LOG=\"open", "old.conf:2: a quote is not closed"),
+        (
+            "--allow-kernel udp:53",
+            "DEBUG_PORTS=eth0:TCP",
+            "tcp needs a port",
+        ),
         ("", "eth1", "old.conf:2: expected KEY=value"),
         (
             "--backend xdp",
@@ -281,6 +286,7 @@ fn each_error_in_toml_names_the_file_the_line_and_the_key() {
             "alow_kernel = 'tcp:22'",
             "2: alow_kernel: unknown key; did you mean allow_kernel?",
         ),
+        ("[silent]", "2: silent: expected true or false"),
         ("release = true", "2: release: unknown key"),
         ("[usnetd]\nsilent = true", "2: usnetd: unknown key"),
         (

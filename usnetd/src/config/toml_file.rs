@@ -24,9 +24,11 @@ pub(super) fn read(file: &ConfigFile) -> io::Result<(Settings, Locations)> {
     let table = DeTable::parse(&file.text).map_err(|error| syntax_error(file, &error))?;
     let mut entries = Vec::from_iter(table.get_ref());
     entries.sort_by_key(|(key, _)| key.span().start);
-    // An error at a byte offset belongs to the last key that starts before it.
+    // An error at a byte offset belongs to the last entry that starts before it. The span of a
+    // `[table]` starts at its bracket, before its key.
     let locate = |offset| {
-        let entry = entries.iter().rfind(|(key, _)| key.span().start <= offset);
+        let entry = (entries.iter())
+            .rfind(|(key, value)| key.span().start.min(value.span().start) <= offset);
         let key = entry.map_or("", |(key, _)| key.get_ref());
         Location::key(&file.path, line_at(file, offset), key)
     };

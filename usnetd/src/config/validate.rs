@@ -101,7 +101,10 @@ fn check_socket_paths(options: &ForwarderOptions, control_socket: &Path) -> Chec
             continue;
         };
         if used.contains(&path) {
-            return Err((setting, format!("two sockets are at {}", path.display())));
+            return Err((
+                setting,
+                format!("two sockets are to be at {}", path.display()),
+            ));
         }
         used.push(path);
     }
