@@ -1,4 +1,4 @@
-//! Handshakes that are begun and never finished, from a test host to its neighbour.
+//! A SYN flood from the testbed's client to its server.
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV4};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -11,7 +11,8 @@ use usnet_testkit::frames::Sample;
 
 use crate::rig::{CLIENT, Host, Testbed};
 
-/// Sends SYNs in the name of 203.0.113.0/24, to which the server's route leads nowhere.
+/// Sends SYNs with source addresses in 203.0.113.0/24. The server routes that network to the
+/// client, which drops the SYN-ACKs.
 pub struct Flood<'a> {
     client: &'a Host,
     socket: OwnedFd,
@@ -20,7 +21,7 @@ pub struct Flood<'a> {
 }
 
 impl<'a> Flood<'a> {
-    /// Gets ready to send to an IPv4 address of the server. Call it before the service starts.
+    /// Prepares a flood to an IPv4 address of the server. Call it before the service starts.
     pub fn new(bed: &'a Testbed, to: SocketAddr) -> Self {
         let SocketAddr::V4(to) = to else {
             panic!("{to} is not IPv4")
@@ -45,7 +46,7 @@ impl<'a> Flood<'a> {
         }
     }
 
-    /// Sends so many more, each from another address and port.
+    /// Sends `count` more SYNs, each from a different address and port.
     pub fn send(&mut self, count: u32) {
         for index in self.sent..self.sent + count {
             let from = SocketAddr::new(
@@ -59,7 +60,8 @@ impl<'a> Flood<'a> {
         self.sent += count;
     }
 
-    /// How many answers to any flood the client has had, and dropped for being no router.
+    /// The number of replies so far. The client counts them as misaddressed, since it does not
+    /// forward.
     pub fn answers(&self) -> u64 {
         self.client.counter("IpInAddrErrors")
     }

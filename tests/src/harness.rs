@@ -1,8 +1,8 @@
-//! Runs a list of tests, and says so when it leaves out those that need root.
+//! A test harness that skips the tests that need root when run without it, and says so.
 
 use libtest_mimic::{Arguments, Trial};
 
-/// When this is set, a test that cannot run fails the whole run.
+/// If this variable is set, skipping a test fails the whole run.
 const EVERYTHING: &str = "USNET_TEST_EVERYTHING";
 
 /// The tests of one test program.
@@ -13,7 +13,7 @@ pub struct Suite {
 }
 
 impl Suite {
-    /// Adds a test that anyone can run.
+    /// Adds a test that needs no privileges.
     pub fn add(&mut self, name: impl Into<String>, test: impl FnOnce() + Send + 'static) {
         self.trials.push(Trial::test(name, || {
             test();
@@ -21,7 +21,7 @@ impl Suite {
         }));
     }
 
-    /// Adds a test that makes network namespaces.
+    /// Adds a test that needs root, to create network namespaces.
     pub fn add_privileged(
         &mut self,
         name: impl Into<String>,
@@ -35,12 +35,12 @@ impl Suite {
         }
     }
 
-    /// Runs the tests that the command line selects, and exits. Its filter may be several parts of
-    /// names, with commas between them.
+    /// Runs the tests that the command line selects, and exits. The filter may be a comma-separated
+    /// list of substrings.
     pub fn run(mut self) -> ! {
         let mut arguments = Arguments::from_args();
-        // Much of the time goes into waiting for other processes.
-        // But netmap's memory is the whole machine's, and one test uses it up.
+        // The tests mostly wait for other processes, so four can run at once. Not with netmap: its
+        // memory pool is machine-wide, and one test exhausts it.
         arguments
             .test_threads
             .get_or_insert(if crate::rig::has_netmap() { 1 } else { 4 });
@@ -62,8 +62,8 @@ impl Suite {
     }
 }
 
-/// Adds tests that need root under the names of their functions. After `for`, each is added once
-/// for every value in the list, and gets that value.
+/// Adds tests that need root, named after their functions. With `for VALUES =>`, each test is added
+/// once for every value, and is called with that value.
 #[macro_export]
 macro_rules! privileged {
     ($suite:expr, for $values:expr => $($test:path),+ $(,)?) => {$(

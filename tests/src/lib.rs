@@ -1,7 +1,7 @@
-//! What the end-to-end tests and the benchmark share.
+//! Code shared by the end-to-end tests and the benchmark.
 //!
-//! Every test host is a network namespace with no name and no uplink, which goes away with the
-//! last process in it. Failures panic.
+//! Every test host is an anonymous network namespace without an uplink, which disappears with its
+//! last process. Failures panic.
 
 #![forbid(unsafe_code)]
 

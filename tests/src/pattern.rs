@@ -1,9 +1,9 @@
-//! Bytes in which a lost, repeated or moved piece shows.
+//! Test data in which lost, duplicated or reordered bytes can be detected.
 
 use std::io::{self, Read, Write};
 use std::sync::LazyLock;
 
-/// `len` bytes in which no aligned eight are the same as any other eight.
+/// `len` bytes in which every aligned 8-byte word is unique.
 pub fn pattern(len: usize) -> Vec<u8> {
     let words = (0_u64..).flat_map(|index| index.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes());
     words.take(len).collect()
@@ -30,11 +30,12 @@ where
     assert!(received == sent, "the echo differs");
 }
 
-/// What an endless stream repeats. Its length is a prime, so no window or buffer is a multiple.
+/// The block that an endless stream repeats. Its length is prime, so no window or buffer size is a
+/// multiple of it.
 pub static ROUND: LazyLock<Vec<u8>> = LazyLock::new(|| pattern(131_071));
 
-/// Reads repeated rounds and checks every byte, for as long as `more` says or until the stream ends.
-/// Returns how many bytes that was.
+/// Reads repetitions of [`BLOCK`] and checks every byte, until the stream ends or `more` returns
+/// false for the total so far. Returns that total.
 pub fn check_rounds(
     mut stream: impl Read,
     mut more: impl FnMut(usize) -> bool,
@@ -43,7 +44,7 @@ pub fn check_rounds(
     while more(total) {
         let expected = &ROUND[total % ROUND.len()..];
         let len = match stream.read(&mut buffer[..expected.len()]) {
-            // A read with a timeout is not restarted, and other tests' children end at any time.
+            // A read with a timeout is not restarted after a signal, and other tests cause SIGCHLD.
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             outcome => outcome?,
         };

@@ -1,4 +1,4 @@
-//! Knocks without pause on a kernel port that must stay shielded.
+//! Continuously tries a kernel port that must stay unreachable.
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
@@ -20,7 +20,7 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// Call it while the daemon runs.
+    /// Starts the scan. The daemon or the shield must already protect the port.
     pub fn start(bed: &Testbed) -> Self {
         let any = SocketAddr::from(([0_u16; 8], PORT));
         let listen = || {
@@ -52,7 +52,7 @@ impl Probe {
         }
     }
 
-    /// How often it has knocked, and how many of those the kernel has seen.
+    /// Stops the scan. Returns the number of attempts, and how many reached the kernel.
     pub fn finish(mut self) -> (u64, u64) {
         self.is_over.store(true, Ordering::Relaxed);
         let (knocks, connected) = self.thread.take().unwrap().join().unwrap();

@@ -1,4 +1,4 @@
-//! Restart after restart with `--on-crash closed`, under loads that would notice.
+//! Restarts the daemon repeatedly with `--on-crash closed`, under loads that detect any failure.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -14,20 +14,20 @@ use crate::probe::Probe;
 use crate::rig::{CLIENT, Process, SERVER, Setup, Testbed, wait_until, wrk_outcome};
 
 const FLAGS: &str = "--on-crash closed --allow-kernel tcp:22";
-/// Between two restarts each load makes so many steps, and so has recovered.
+/// Each load must make this many steps between two restarts, to show that it has recovered.
 const STEPS: u64 = 20;
 
-/// What came of it. It panics for a failed request, a wrong byte, or a probe that the kernel saw.
+/// The totals of a run.
 #[derive(Debug)]
 pub struct Outcome {
-    /// wrk's.
+    /// Requests that wrk completed.
     pub requests: u64,
-    /// Checked in the bulk transfer.
+    /// Bytes checked in the bulk transfer.
     pub bytes: usize,
-    /// Of the shielded port.
+    /// Attempts to reach a closed kernel port.
     pub probes: u64,
-    /// The longest that a service's connection waited for an echo, the kernel's incoming one, the
-    /// kernel's outgoing one, and the bulk transfer for more bytes.
+    /// The longest stall of each load: an echo from a service, an echo into the kernel, an echo out
+    /// of the kernel, and the bulk transfer.
     pub pauses: [Duration; 4],
 }
 
@@ -46,7 +46,7 @@ impl Pulse {
     }
 }
 
-/// Tells the loads to end, also when the test fails.
+/// Tells the loads to stop, even if the test panics.
 struct Ending<'a>(&'a AtomicBool);
 
 impl Drop for Ending<'_> {
@@ -67,7 +67,7 @@ fn converse(mut stream: TcpStream, pulse: &Pulse, is_over: &AtomicBool) {
     }
 }
 
-/// In turn: a clean restart, SIGKILL for the supervisor, for the forwarder, and for both.
+/// Rotates through a clean restart and SIGKILL for the supervisor, the forwarder, or both.
 fn restart(bed: &Testbed, daemon: &mut Process, number: usize) {
     let forwarder = bed.control().status().unwrap().forwarder;
     let kill_forwarder = || kill(Pid::from_raw(forwarder as i32), Signal::SIGKILL).unwrap();
@@ -92,7 +92,8 @@ fn restart(bed: &Testbed, daemon: &mut Process, number: usize) {
     *daemon = bed.daemon_with(FLAGS);
 }
 
-/// Restarts the daemon so many times.
+/// Restarts the daemon `restarts` times. Panics if a request fails, a byte is wrong, or the port
+/// scan reaches the kernel.
 pub fn run(setup: Setup, restarts: usize) -> Outcome {
     let bed = Testbed::new(setup);
     let (mut daemon, _service) = (bed.daemon_with(FLAGS), bed.service("serve [::]:80"));

@@ -1,9 +1,9 @@
-//! An endpoint that has no stack and shows no kernel socket, to be run as any user.
+//! An endpoint without a TCP stack or a shadow socket, which tests can run as any user.
 //!
 //! - `claim PROTOCOL ADDRESS` claims a port on `wire`, and exits.
-//! - `flood FROM TO SECONDS BYTES` claims a UDP port and sends from it as fast as its ring takes frames.
-//!   They are addressed to an Ethernet address that nobody has, and are to be cut every 500 bytes.
-//! - `static PATH FROM TO` sends one datagram to all on a static socket, and stays.
+//! - `flood FROM TO SECONDS BYTES` claims a UDP port and sends from it as fast as its ring allows.
+//!   The frames go to an unused Ethernet address, and request segmentation at 500 bytes.
+//! - `static PATH FROM TO` broadcasts one datagram through a static socket, and stays connected.
 
 #![forbid(unsafe_code)]
 
@@ -50,7 +50,8 @@ fn main() -> Result<(), Box<dyn Error>> {
                 .take(1 << 16)
                 .find_map(Result::err);
                 queue.flush(pool);
-                // The ring holds far more than the switch takes meanwhile, so it never runs dry.
+                // The ring holds far more than the switch drains during this sleep, so it never
+                // empties.
                 if let Some(Full(frame)) = refused {
                     pool.recycle(frame);
                     std::thread::sleep(Duration::from_millis(2));

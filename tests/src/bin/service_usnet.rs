@@ -1,14 +1,14 @@
-//! The test service on `usnet_sockets`, with commands for what `std::net` has no call for.
+//! The test service on `usnet_sockets`, with extra commands that only this build has.
 //!
 //! - `children ADDRESS` accepts a connection, starts a program, forks, and then echoes on that
 //!   connection and the next.
-//! - `ending ADDRESS BYTES HOW` writes and ends, as [`ending`] describes.
-//! - `redial ADDRESS` exchanges a byte on one connection, and then makes another.
+//! - `write-and-end ADDRESS BYTES HOW` is described in [`termination`].
+//! - `connect-twice ADDRESS` exchanges a byte on one connection, and then opens another.
 //! - `keep-alive ADDRESS` connects, sets the options, and reads.
-//! - `share ADDRESS` serves beside other processes, and reports each connection.
+//! - `share ADDRESS` listens with `SO_REUSEPORT`, and prints each connection.
 //! - `resolve NAME:PORT` prints the addresses.
-//! - `reflect ADDRESS` sends each datagram back.
-//! - `tell ADDRESS` sends one datagram, and exits with the socket open.
+//! - `udp-echo ADDRESS` sends each datagram back.
+//! - `udp-send ADDRESS` sends one datagram, and exits with the socket open.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,4 @@
-//! A network namespace of our own.
+//! A test host: a network namespace, and the commands that tests run in it.
 
 use std::fs::{self, File};
 use std::io;
@@ -14,10 +14,11 @@ use usnet_devices::takeover::Takeover;
 
 use super::{IS_PROBE, PATIENCE, Process};
 
-/// A test host.
+/// A network namespace.
 pub struct Host(File);
 
-/// A hold on a test host's interface, which is handed back on that host and no other.
+/// A takeover of a test host's interface. Dropping it releases the interface from inside that
+/// host's namespace, never from the caller's.
 pub struct Held(Host, Option<Takeover>);
 
 impl Drop for Held {
@@ -35,7 +36,8 @@ impl Default for Host {
         });
         let host = Self(namespace.join().unwrap());
         host.run("ip link set lo up");
-        // Addresses are usable at once, and no host speaks unasked.
+        // No duplicate address detection and no router solicitations: addresses are usable at once,
+        // and an idle host is silent.
         for setting in ["accept_dad", "router_solicitations"] {
             host.sysctl(&format!("ipv6/conf/default/{setting}"), "0");
         }
@@ -44,12 +46,12 @@ impl Default for Host {
 }
 
 impl Host {
-    /// The host that another process has, by its [path](Self::path).
+    /// Opens a host that another process created, by its [path](Self::path).
     pub fn at(path: &str) -> Self {
         Self(File::open(path).unwrap())
     }
 
-    /// Runs `work` on a thread that is on this host. Its sockets and children stay there.
+    /// Runs `work` on a thread in this namespace. Sockets and children that it creates stay there.
     pub fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let enter = || {
             setns(&self.0, CloneFlags::CLONE_NEWNET).expect("entering a network namespace");
@@ -82,7 +84,7 @@ impl Host {
             .unwrap();
     }
 
-    /// How `ip` can name the namespace.
+    /// A path to the namespace, as `ip ... netns` accepts it.
     pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
@@ -105,11 +107,11 @@ impl Host {
         }
     }
 
-    /// Makes this host's end of `wire` behave as a real cable would towards netmap.
+    /// Makes this host's end of `wire` behave like a physical link for a peer that uses netmap.
     ///
-    /// netmap cannot take unfinished frames. And its generic adapter sends from a ring of kernel
-    /// buffers, which it overwrites a lap later even if a veth peer's socket still holds them. A rule
-    /// that writes to each packet makes this host's kernel take a copy.
+    /// netmap cannot handle checksum or segmentation offloads. Its generic adapter also sends from
+    /// a ring of skbs, and reuses them even if a socket behind the veth peer still holds them. A
+    /// rule that modifies each packet makes this host's kernel copy it.
     pub fn suit_netmap_peer(&self) {
         self.run("ethtool -K wire tx off tso off gso off");
         let commands = [
@@ -134,7 +136,8 @@ impl Host {
         });
     }
 
-    /// Makes the middle of a bridged testbed lose so many of a thousand TCP segments, each way.
+    /// Makes the middle host of a bridged testbed drop this many TCP segments per thousand, each
+    /// way.
     pub fn lose(&self, per_mille: u32) {
         self.run("nft flush ruleset; add table netdev loss");
         for side in ["left", "right"] {
@@ -163,7 +166,7 @@ impl Host {
         })
     }
 
-    /// Connects with the kernel's stack. No call on the stream waits for ever.
+    /// Connects a kernel socket, with timeouts on all calls.
     pub fn connect(&self, to: SocketAddr) -> io::Result<TcpStream> {
         let stream = self.inside(|| TcpStream::connect_timeout(&to, PATIENCE))?;
         stream.set_read_timeout(Some(PATIENCE))?;
@@ -171,7 +174,7 @@ impl Host {
         Ok(stream)
     }
 
-    /// Binds with the kernel's stack. No call on the socket waits for ever.
+    /// Binds a kernel UDP socket, with a read timeout.
     pub fn udp(&self, address: SocketAddr) -> UdpSocket {
         let socket = self.inside(|| UdpSocket::bind(address)).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -191,8 +194,8 @@ impl Host {
         self.counter("TcpInSegs")
     }
 
-    /// Counts from now on the segments and datagrams from `peers` that reach this host's IP layer. Its
-    /// rules make the switch send probes in their name, which do not count.
+    /// Starts counting the TCP and UDP packets from the given peers that reach this host's IP
+    /// layer. The counting rules make the switch send firewall probes, which are excluded.
     pub fn count_arrivals(&self, [v4, v6]: [IpAddr; 2]) -> impl Fn() -> u64 + '_ {
         let chain = "add chain inet arrivals early { type filter hook prerouting priority -400; }";
         let rules = [format!("ip saddr {v4}"), format!("ip6 saddr {v6}")].map(|from| {

@@ -1,4 +1,4 @@
-//! Frames of any kind onto a test host's cable.
+//! Sends arbitrary frames from a test host, and receives raw ones.
 
 use usnet_devices::backend::{Backend, Links};
 use usnet_packet::Batch;
@@ -8,7 +8,7 @@ use usnet_testkit::frames::HOST_MAC;
 
 use super::{Held, Host, wait_until};
 
-/// A host's interface, which its kernel can neither hear nor use meanwhile.
+/// Raw access to a host's interface. The host's kernel is cut off from it while this exists.
 pub struct Injector {
     links: Links,
     pool: Pool,
@@ -23,7 +23,7 @@ impl Injector {
         Self { links, pool, _held }
     }
 
-    /// Sends a sample frame. One for the host under test goes to `mac`.
+    /// Sends a frame. The samples' placeholder destination, `HOST_MAC`, is replaced by `mac`.
     pub fn send(&mut self, mac: Mac, frame: &[u8]) {
         let mut frame = self.pool.copy(frame, Offload::Unverified);
         if frame.starts_with(&HOST_MAC) {
@@ -34,7 +34,7 @@ impl Injector {
         assert_eq!(wire.flush(&mut self.pool).lost, 0);
     }
 
-    /// Waits until such a frame arrives.
+    /// Waits until a `wanted` frame arrives.
     #[track_caller]
     pub fn wait_for(&mut self, wanted: impl Fn(&[u8]) -> bool) {
         wait_until("the frame", || {

@@ -1,4 +1,4 @@
-//! Test hosts, the cable between them, and the real programs that run on them.
+//! Test hosts, the veth pairs between them, and the real programs that run on them.
 
 mod host;
 mod injector;
@@ -17,13 +17,13 @@ pub use programs::program;
 pub use setup::Setup;
 pub use testbed::{CLIENT, SECOND, SERVER, SILENT, Testbed};
 
-/// How long anything may take before it counts as hung. No test passes by waiting this long.
+/// How long any step may take before it counts as hung. A passing test never waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(100);
 
 /// An nftables match for the probes with which the switch asks the host's firewall.
 pub const IS_PROBE: &str = "@th,192,64 0xfe1075736e65743f";
 
-/// Waits until `probe` returns something.
+/// Polls until `poll` returns a value.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + PATIENCE;
@@ -79,12 +79,12 @@ pub fn wrk_outcome(report: &str) -> (u64, bool) {
     (requests.parse().unwrap(), has_failed)
 }
 
-/// The bytes that a file in `/proc` gives in kilobytes after `label`.
+/// Reads the kB figure after `label` in a file from `/proc`, and returns it in bytes.
 pub fn kilobytes(report: &str, label: &str) -> usize {
     number_after::<usize>(label, report) * 1024
 }
 
-/// A process's resident memory and page tables in bytes, without its program and the rings.
+/// A process's anonymous memory and page tables in bytes. Excludes its code and the shared rings.
 pub fn memory_of(process: u32) -> usize {
     let read = |file| std::fs::read_to_string(format!("/proc/{process}/{file}")).unwrap();
     kilobytes(&read("smaps_rollup"), "\nAnonymous:") + kilobytes(&read("status"), "\nVmPTE:")

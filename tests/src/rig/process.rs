@@ -42,12 +42,12 @@ impl Process {
         self.child.id()
     }
 
-    /// What it has written to standard output so far.
+    /// Its standard output so far.
     pub fn stdout(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.stdout).unwrap()).into()
     }
 
-    /// What it has written to standard error so far.
+    /// Its standard error so far.
     pub fn stderr(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.stderr).unwrap()).into()
     }
@@ -98,7 +98,7 @@ impl Process {
         self.stdout()
     }
 
-    /// Waits for it to fail with nothing on standard output, and returns its standard error.
+    /// Waits for it to exit with status 1 and no standard output, and returns its standard error.
     #[track_caller]
     pub fn failure(&mut self) -> String {
         let outcome = (self.wait().code(), self.stdout());

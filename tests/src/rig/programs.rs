@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{LazyLock, Once};
 
-/// Names a directory in which they have been built already, so that root need not run cargo.
+/// If set, the directory of the already built programs, so that root need not run cargo.
 const BUILT: &str = "USNET_PROGRAMS";
 
-/// The path of `usnetd`, `usnetctl`, one of those in `src/bin`, one of the library's `examples/`,
-/// what `scripts/build-outside` puts in `outside/`, the image of `scripts/build-container`, or the
-/// files of `scripts/build-fail2ban`.
+/// The path of a program or other build product: `usnetd`, `usnetctl`, those in `src/bin`,
+/// `examples/NAME`, `outside/NAME` from `scripts/build-outside`, or the output of
+/// `scripts/build-container` or `scripts/build-fail2ban`.
 pub fn program(name: &str) -> PathBuf {
     static DIRECTORY: LazyLock<PathBuf> =
         LazyLock::new(|| env::var_os(BUILT).map_or_else(build, PathBuf::from));
@@ -31,7 +31,8 @@ pub fn program(name: &str) -> PathBuf {
     DIRECTORY.join(name)
 }
 
-/// Cargo builds another package's programs for no test, so a stale one could pass for the new.
+/// Builds the workspace. `cargo test` does not build other packages' programs, so they could be
+/// stale.
 fn build() -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args([

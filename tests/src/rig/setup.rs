@@ -1,4 +1,4 @@
-//! The ways in which the server's interface can be run.
+//! The combinations of backend, channel and threads that a test can run with.
 
 use std::fmt;
 
@@ -7,9 +7,9 @@ use std::fmt;
 pub struct Setup {
     /// The value of `--backend`.
     pub backend: &'static str,
-    /// The channel that the library asks for; empty for its own choice.
+    /// The channel that the library requests; empty for its default.
     pub channel: &'static str,
-    /// One further flag for usnetd, or nothing.
+    /// An extra flag for usnetd, or empty.
     pub flag: &'static str,
     /// The veth pair's queues each way.
     pub queues: usize,

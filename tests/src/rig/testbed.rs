@@ -1,4 +1,4 @@
-//! A server and a client on one cable, with the real programs.
+//! A server and a client on one link, with helpers to run the real programs on them.
 
 use std::fs::{self, Permissions};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -24,13 +24,13 @@ const fn addresses(host: u8) -> [IpAddr; 2] {
 pub const SERVER: [IpAddr; 2] = addresses(1);
 /// The client's IPv4 and IPv6 address.
 pub const CLIENT: [IpAddr; 2] = addresses(2);
-/// Further addresses on their link, for a test to give to the server, and to nobody.
+/// Spare addresses on the same link, which a test can assign to either host.
 pub const SECOND: [IpAddr; 2] = addresses(7);
-/// See [`SECOND`].
+/// Addresses on the same link that no host has.
 pub const SILENT: [IpAddr; 2] = addresses(9);
 
-/// Two hosts, joined by a veth pair called `wire` that has its default offloads. For
-/// netmap the client's are off.
+/// Two hosts, joined by a veth pair called `wire` with its default offloads. For netmap, the
+/// client's offloads are off.
 pub struct Testbed {
     /// Where usnetd and the services run.
     pub server: Host,
@@ -49,8 +49,8 @@ impl Testbed {
         Self::around(server, client, setup)
     }
 
-    /// Makes the hosts with a third between them, which bridges its `left` to its `right`. Frames
-    /// cross it one segment at a time, so that what it drops is lost as on a real network.
+    /// Creates the hosts with a third between them, which bridges its ports `left` and `right`.
+    /// Segmentation offloads are off, so the bridge drops single segments, as a real network does.
     pub fn bridged(setup: Setup) -> (Self, Host) {
         let [server, middle, client] = [(); 3].map(|()| Host::default());
         middle.run("ip link add name bridge up type bridge mcast_snooping 0");
@@ -59,8 +59,8 @@ impl Testbed {
         (Self::around(server, client, setup), middle)
     }
 
-    /// Makes the hosts with the test guest's two NICs, which QEMU joins to each other and to nothing
-    /// else. They can be had once.
+    /// Creates the hosts on the test guest's two NICs, which QEMU connects only to each other. Only
+    /// one test in each run can do this.
     pub fn on_emulated_nics(setup: Setup) -> Self {
         assert!(super::in_guest(), "these would be a real machine's NICs");
         let [server, client] = ["eth0", "eth1"].map(|name| {
@@ -114,8 +114,8 @@ impl Testbed {
 
     /// As [`Self::command`], for a user and group other than root.
     pub fn command_as(&self, (user, group): (u32, u32), name: &str, arguments: &str) -> Command {
-        // The build may lie where only root can go. Another process makes the copy, since a file
-        // that we had open for writing while we started a child could not be run.
+        // The build directory may be readable only by root. `install` makes the copy, because a
+        // file that this process had open for writing during a fork would fail with `ETXTBSY`.
         let copy = self.directory.path().join(name);
         if !fs::exists(&copy).unwrap() {
             self.server
@@ -193,7 +193,8 @@ impl Testbed {
         serde_json::from_str(&self.ctl(&format!("--json {arguments}"))).unwrap()
     }
 
-    /// Runs a shell's command line on the server, in the scratch space, with our programs in its path.
+    /// Runs a bash command line on the server, in the scratch directory, with our programs in
+    /// `PATH`.
     pub fn shell(&self, line: &str) -> Process {
         let path = format!(
             "{}:{}",
@@ -209,8 +210,8 @@ impl Testbed {
         )
     }
 
-    /// Turns ufw on at the server, with its default rules and these. Its settings are a copy, and its
-    /// sysctls are those of the server's namespace.
+    /// Enables ufw on the server, with its default rules and `rules`. It uses a copy of `/etc/ufw`,
+    /// and changes sysctls only in the server's namespace.
     pub fn enable_ufw(&self, rules: &[&str]) {
         let script = format!(
             "cp -a /etc/ufw .; cp /usr/share/ufw/iptables/user*.rules ufw; sed -i s/ENABLED=yes/ENABLED=no/ ufw/ufw.conf
@@ -232,7 +233,8 @@ impl Testbed {
         name.unwrap().into_string().unwrap()
     }
 
-    /// Whether the daemon has seen that the server has firewall rules. It asks the kernel nothing.
+    /// Whether the daemon has noticed that the server has firewall rules. This runs `explain` as an
+    /// ordinary user, which sends no probe.
     pub fn is_asking(&self) -> bool {
         let line = format!("explain tcp {} {}:1", CLIENT[0], SERVER[0]);
         let mode = fs::metadata(self.socket()).unwrap().permissions();
@@ -243,7 +245,7 @@ impl Testbed {
         explanation.contains("if the host firewall agrees")
     }
 
-    /// The daemon's report on `wire`.
+    /// The daemon's status of `wire`.
     pub fn status(&self) -> InterfaceStatus {
         self.control().status().unwrap().interfaces.remove(0)
     }

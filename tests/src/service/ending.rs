@@ -1,9 +1,10 @@
-//! `ending ADDRESS BYTES HOW` writes the pattern, and then does one of these:
+//! `write-and-end ADDRESS BYTES HOW` writes the pattern. HOW says what it does next:
 //!
-//! - `read` waits for a byte, and returns. So do `handler-first` and `handler-later`, which handle
-//!   SIGTERM from before the library starts or after, and `fork`, whose child raises SIGTERM.
-//! - `exit`, `abort`, or `overflow` its stack.
-//! - `abort-locked` or `hang-locked`, within `read_no_copy`.
+//! - `read` waits for a byte and returns. So do `handler-first` and `handler-later`, which install
+//!   a SIGTERM handler before or after the library starts, and `fork`, whose child raises SIGTERM.
+//! - `exit` and `abort` call those functions, and `overflow` overflows a stack.
+//! - `abort-locked` and `hang-locked` abort or hang inside `read_no_copy`, which holds the socket's
+//!   lock.
 
 use std::hint::black_box;
 use std::io::{self, Read, Write};

@@ -1,15 +1,16 @@
-//! One program that is built twice, on the socket types that its parent module imports.
+//! The test service. It is built twice, on `std::net` and on `usnet_sockets`: the parent module
+//! imports the socket types.
 //!
 //! - `serve ADDRESS` answers each connection on a thread, as [`server`] describes.
 //! - `axum ADDRESS` answers HTTP with axum, on Tokio's default runtime. `/page` has 200 KB, and
 //!   `/stuck` never reads a request's body.
 //! - `serve-once ADDRESS` accepts one connection, drops the listener, and then answers it.
 //! - `serve-later ADDRESS FILE` is `serve`, but accepts nothing until the file exists.
-//! - `send ADDRESS BYTES HOW` writes the pattern and ends at once: by `return`, by `exit`, or by
-//!   returning while a `thread` is reading the stream.
+//! - `send ADDRESS BYTES HOW` writes the pattern and exits at once. HOW is `return`, `exit`, or
+//!   `thread`, which returns while another thread is reading the stream.
 //! - `echo ADDRESS BYTES CONNECTIONS ROUNDS` checks an echo server, with that many connections at
 //!   once in each round.
-//! - `ask ADDRESS` prints both ends of a connection as it and the server see them.
+//! - `addresses ADDRESS` connects, and prints both addresses as it and the server see them.
 
 pub(super) mod server;
 
@@ -51,7 +52,7 @@ pub(super) fn run() -> io::Result<()> {
             let (stream, _) = listen(address)?.try_clone()?.accept()?;
             println!("closed");
             server::answer(stream)?;
-            // So that the test sees its claim released, and not ended with the process.
+            // Stay alive, so that the test sees the claim released rather than removed at exit.
             loop {
                 thread::park();
             }
@@ -87,7 +88,8 @@ async fn axum(address: &str) -> io::Result<()> {
         SocketAddr::V6(_) => AsyncSocket::new_v6()?,
     };
     socket.bind(address)?;
-    // The two kinds of `bind` ask for other backlogs, and the kernel's would overflow under `wrk -c1000`.
+    // The two `TcpListener::bind`s use different backlogs, and the kernel's would overflow under
+    // `wrk -c1000`.
     let listener = socket.listen(4096)?;
     println!("listening on {}", listener.local_addr()?);
     let hello = axum::routing::get(async || "Hello, world\n");

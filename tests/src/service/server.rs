@@ -1,11 +1,12 @@
-//! Answers one connection. Its first byte says how:
+//! Serves one connection. Its first byte selects the mode:
 //!
 //! - `G` begins an HTTP request. HTTP/1.1 is kept alive and HTTP/1.0 is not.
 //! - `E` echoes the rest.
-//! - `I` takes all that comes in, and `O` sends for as long as the peer reads.
-//! - `P` sends the pattern's round for as long as the peer reads. `C` checks that for all that comes
-//!   in, and answers with its length.
-//! - `H` echoes as many bytes as the next four say, and leaves the connection open with no thread.
+//! - `I` discards all input, and `O` sends for as long as the peer reads.
+//! - `P` repeats the pattern block for as long as the peer reads. `C` checks that the input repeats
+//!   that block, and replies with the input's length.
+//! - `H` reads a 32-bit length, echoes that many bytes, and leaves the connection open without a
+//!   thread.
 //! - `A` sends this end's address and the peer's.
 
 use std::io::{self, BufRead, BufReader, Read, Write};

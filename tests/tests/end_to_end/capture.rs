@@ -22,7 +22,7 @@ fn finish(mut capture: Process) -> [usize; 2] {
     ["usnetctl:", "written,"].map(|label| number_after(label, last))
 }
 
-/// A line for each frame. tshark fails on a file that is damaged or cut short.
+/// Has tshark print a line for each frame. tshark fails on a damaged or truncated file.
 fn read(bed: &Testbed, file: &str, fields: &str) -> String {
     let fields = fields.replace(' ', " -e ");
     let options = "-n -T fields -E separator=/s -E occurrence=f";

@@ -1,4 +1,4 @@
-//! The host changes under a running daemon and a running service.
+//! Interfaces, addresses and routes change while the daemon and a service run.
 
 use std::io::{ErrorKind, Write};
 use std::net::IpAddr;
@@ -21,7 +21,8 @@ fn on_both(bed: &Testbed, line: &str) {
     }
 }
 
-/// The service is reached, the kernel connects out, and its own port is shut.
+/// Asserts that the service is reachable, the kernel can connect out, and the kernel's port is
+/// closed.
 fn assert_switched(bed: &Testbed, server: IpAddr, client: IpAddr) {
     let _servers = [(&bed.server, "[::]:22"), (&bed.client, "[::]:80")]
         .map(|(host, port)| bed.kernel_service(host, port));
@@ -69,7 +70,7 @@ pub(crate) fn the_mtu_rises_to_9000_and_falls(setup: Setup) {
     };
     let early = open_echo(&bed.client, at(SERVER[0], 80));
     set(9000);
-    // The service hears of it a moment after the daemon.
+    // The service learns the new MTU shortly after the daemon.
     wait_until("jumbo frames", || {
         let mut stream = bed.client.connect(at(SERVER[0], 80)).unwrap();
         stream.write_all(b"P").unwrap();
@@ -99,7 +100,7 @@ pub(crate) fn new_queues_are_served(setup: Setup) {
     on_both(&bed, "ethtool -L wire rx 1 tx 1");
     let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
     let early = open_echo(&bed.client, at(SERVER[0], 80));
-    // Receive queues first, or the other end would send to ones that are not there.
+    // Add receive queues first, or the peer would send to queues that do not exist.
     for change in ["rx 4", "tx 4"] {
         on_both(&bed, &format!("ethtool -L wire {change}"));
     }
@@ -110,7 +111,7 @@ pub(crate) fn new_queues_are_served(setup: Setup) {
         if setup.backend == "xdp" { 4 } else { 1 }
     );
     bed.client.run("ethtool -L wire tx 2");
-    // Linux takes no queue from an AF_XDP socket.
+    // Linux refuses to remove a queue that an AF_XDP socket is bound to.
     let fewer = bed.server.start("ethtool -L wire rx 2").wait();
     assert_eq!(fewer.success(), setup.backend != "xdp");
     (0..32).for_each(|_| echo(&bed.client, at(SERVER[0], 80), 1000));
@@ -215,7 +216,7 @@ pub(crate) fn connections_follow_the_routes_from_one_interface_to_another() {
     ];
     streams.iter().for_each(ping);
 
-    // The client still answers by the first, so the kernel's flow is asymmetric.
+    // The client still replies through `wire`, so the kernel's flow is asymmetric.
     bed.server.run("ip route replace default via 203.0.113.2");
     let on_second = || bed.control().status().unwrap().interfaces[1].frames["nic"].sent;
     for stream in &streams {
@@ -232,14 +233,14 @@ pub(crate) fn connections_follow_the_routes_from_one_interface_to_another() {
 pub(crate) fn a_vlan_is_switched_while_the_host_is_on_it(setup: Setup) {
     let bed = Testbed::new(setup);
     let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
-    // A veth peer passes a tag on beside the frame, where XDP does not look.
+    // With VLAN offload, veth passes the tag as metadata, which XDP does not see.
     bed.client
         .run("ethtool -K wire txvlan off tx-vlan-stag-hw-insert off");
     let names = || {
         let interfaces = bed.control().status().unwrap().interfaces.into_iter();
         Vec::from_iter(interfaces.map(|status| (status.interface.name, status.claims)))
     };
-    // AF_PACKET leaves room beyond the MTU only for the first kind of tag.
+    // AF_PACKET allows a frame to exceed the MTU only by an 802.1Q tag.
     for (protocol, mtu) in [("802.1q", 1500), ("802.1ad", 1496)] {
         on_both(
             &bed,

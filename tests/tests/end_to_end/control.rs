@@ -212,7 +212,7 @@ pub(crate) fn a_descriptor_that_is_slow_to_close_holds_nobody_up() {
     let attach =
         json!({"version": 1, "request": "attach", "interface": "wire", "channels": ["socket"]});
     let channel = Seqpacket::from(ask(&socket, attach).1.remove(0));
-    // The daemon's copy must be the last.
+    // Stop the forwarder, so that its copy of each fd is the last and its close would linger.
     let forwarder = Pid::from_raw(bed.control().status().unwrap().forwarder as i32);
     kill(forwarder, Signal::SIGSTOP).unwrap();
     socket
@@ -223,7 +223,7 @@ pub(crate) fn a_descriptor_that_is_slow_to_close_holds_nobody_up() {
         .unwrap();
     kill(forwarder, Signal::SIGCONT).unwrap();
     assert_eq!(socket.receive::<Value>().unwrap().0["reply"], "status");
-    // No thread is left behind that waits for either.
+    // No thread stays blocked in either close.
     wait_until("the closes", || {
         std::fs::read_dir(format!("/proc/{forwarder}/task"))
             .unwrap()

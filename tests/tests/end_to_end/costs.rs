@@ -1,4 +1,4 @@
-//! What the system spends: counted, never timed against a rate.
+//! CPU time and system calls. These tests count; none depends on the machine's throughput.
 
 use std::time::{Duration, Instant};
 
@@ -44,8 +44,8 @@ pub(crate) fn an_idle_daemon_and_service_use_under_one_percent_of_a_core(setup: 
     );
 }
 
-/// Nothing else is sent, so a held packet could be freed only by a retransmission, 200 ms later at
-/// the soonest. A thousand of those would outlast the rig's patience twice over.
+/// Nothing else is sent, so a packet stuck in a batch would move only with a retransmission, after
+/// at least 200 ms. A thousand of those would take twice `TIMEOUT`.
 pub(crate) fn a_lone_request_waits_for_no_later_packet(setup: Setup) {
     let bed = Testbed::new(setup);
     let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));

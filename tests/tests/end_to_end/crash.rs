@@ -11,7 +11,7 @@ use crate::host_firewall::{Attempt, Seen, check};
 use crate::snapshot::{assert_unchanged, settled};
 use crate::{assert_has, at, echo, finish_echo, open_echo, ping};
 
-/// Waits until the probe has tried some more.
+/// Waits until the port scan has made 20 more attempts.
 fn let_it_knock(bed: &Testbed) {
     let tries = || bed.client.counter("TcpActiveOpens");
     let goal = tries() + 20;
@@ -101,7 +101,7 @@ pub(crate) fn the_shield_lets_in_answers_and_follows_the_rules() {
     bed.ctl("revoke tcp:2000");
     bed.ctl("allow tcp:2001 --from 2001:db8::/32");
     daemon.stop(Signal::SIGKILL);
-    // Until the kernel has emptied the gate, everything is dropped.
+    // Everything is dropped until the kernel has cleared the dead daemon's BPF program array.
     echo(&bed.client, at(SERVER[0], 1000), 1000);
 
     for version in 0..2 {
@@ -115,7 +115,7 @@ pub(crate) fn the_shield_lets_in_answers_and_follows_the_rules() {
             (knock(second, 3000), Seen::Service),
         ]);
 
-        // An unconnected socket gets its answers, in fragments too, and so does an open port.
+        // An unconnected socket receives replies, even fragmented ones, and so does an open port.
         let [asker, open] = [5000, 7].map(|port| bed.server.udp(at(server, port)));
         let (peer, stranger) = (
             bed.client.udp(at(client, 53)),
@@ -129,14 +129,14 @@ pub(crate) fn the_shield_lets_in_answers_and_follows_the_rules() {
                 .unwrap();
             assert_eq!(socket.recv(&mut [0; 5000]).unwrap(), 4000);
         }
-        // So do pings and ICMP errors.
+        // Echo replies and ICMP errors pass too.
         bed.server.run(&format!("ping -c1 {client}"));
         asker.connect(at(client, 9)).unwrap();
         asker.send(b"?").unwrap();
         let error = asker.recv(&mut [0]).unwrap_err();
         assert_eq!(error.kind(), std::io::ErrorKind::ConnectionRefused);
     }
-    // A guest connects out, and an open port is not open on it.
+    // A guest can connect out, but a port that is open on the host is not open on the guest.
     let routed = Attempt::tcp(
         &bed.client,
         at(CLIENT[0], 0),
@@ -162,7 +162,7 @@ pub(crate) fn the_shield_stands_before_the_first_start() {
     let_it_knock(&bed);
     assert_has(&bed.ctl("doctor --interface wire"), &["it is shielded"]);
 
-    // A start that fails leaves it standing.
+    // A failed start leaves the shield in place.
     let mut false_start = bed.start("usnetd", flags);
     assert_eq!(false_start.wait().code(), Some(75));
     assert_has(&false_start.stderr(), &["wire stays shielded"]);

@@ -1,4 +1,4 @@
-//! Many connections at once, and what they leave behind.
+//! Many connections at once, and the memory that they leave allocated.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -51,7 +51,7 @@ pub(crate) fn clients_are_served_through_a_flood_of_syns() {
 pub(crate) fn health_checks_leave_no_trace() {
     let bed = Testbed::new(Setup::PACKET);
     let _daemon = bed.daemon();
-    // Room for a hundred connections, so any trace would soon keep all others out.
+    // Memory for a hundred connections, so that any leak would soon block new ones.
     let mut command = bed.command("service_usnet", "serve [::]:80");
     let mut service = bed
         .server

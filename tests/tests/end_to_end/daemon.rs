@@ -46,13 +46,13 @@ pub(crate) fn with_open_a_killed_daemon_leaves_the_host_reachable_and_the_next_c
     let (bed, before) = settled(setup);
     let _sshd = bed.kernel_service(&bed.server, "[::]:22");
     bed.daemon_with("--on-crash open").stop(Signal::SIGKILL);
-    // There the addresses stay on the TAP.
+    // With macvtap the addresses stay on the TAP, so the host is unreachable.
     if setup.backend != "macvtap" {
         echo(&bed.client, at(SERVER[0], 22), 100_000);
     }
     bed.daemon().stop(Signal::SIGKILL);
     assert!(bed.daemon().stop(Signal::SIGTERM).success());
-    // Only the first daemon knew that it had made the socket's directory.
+    // Only the first daemon knew that it had created the socket's directory.
     fs::remove_dir(bed.socket().parent().unwrap()).unwrap();
     assert_unchanged(&bed, &before);
 }
@@ -101,7 +101,7 @@ pub(crate) fn the_forwarder_has_no_privileges() {
             && report.contains("no capabilities, no new privileges, seccomp, "),
         "{report}"
     );
-    // Debian's kernel has it.
+    // The guest's Debian kernel has Landlock.
     assert!(status.confinement.landlock.is_some() || !usnet_tests::rig::in_guest());
 }
 
@@ -174,7 +174,7 @@ pub(crate) fn a_second_daemon_is_turned_away() {
 
 pub(crate) fn the_operators_own_qdisc_and_filters_stay() {
     let (bed, _) = settled(Setup::PACKET);
-    // Only without tcx does the daemon need a place among these.
+    // Only without tcx does the daemon attach as a tc filter, and so conflict with these.
     let start_and_stop = |obstacle: Option<&str>| {
         let before = snapshot(&bed);
         match obstacle.filter(|_| !has_tcx()) {

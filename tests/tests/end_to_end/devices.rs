@@ -27,7 +27,8 @@ pub(crate) fn serve_on(bed: &Testbed, devices: &str, address: &str) -> Process {
     service
 }
 
-/// Serves the client and then connects to it, and the server's kernel sees no segment.
+/// Asserts that the library can accept and connect on `devices`, and that the server's kernel sees
+/// no TCP segment.
 pub(crate) fn both_ways(bed: &Testbed, devices: &str, addresses: [IpAddr; 2]) {
     let _peer = bed.kernel_service(&bed.client, "[::]:80");
     let service = serve_on(bed, devices, "[::]:80");

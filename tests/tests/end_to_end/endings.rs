@@ -1,4 +1,4 @@
-//! What becomes of connections when a process ends, has children, or loses its peer.
+//! What happens to connections when a process exits, has children, or loses its peer.
 
 use std::io::{ErrorKind, Read};
 use std::net::{TcpListener, TcpStream};
@@ -10,7 +10,8 @@ use usnet_tests::rig::{CLIENT, Host, PATIENCE, Process, SERVER, Setup, Testbed, 
 
 use crate::{at, echo};
 
-/// More than the listener's sockets take unread, and less than the library's do.
+/// More than fits in the receive buffer of `small_buffer_listener`, and less than fits in the
+/// library's send buffer.
 pub(crate) const LEN: usize = 100_000;
 
 pub(crate) fn narrow_listener(host: &Host) -> TcpListener {
@@ -19,7 +20,7 @@ pub(crate) fn narrow_listener(host: &Host) -> TcpListener {
     listener
 }
 
-/// Starts a program that writes and ends, and returns when it has written.
+/// Starts a program that writes and exits, and returns once it has written.
 fn written(bed: &Testbed, listener: &TcpListener, command: &mut Command) -> (Process, TcpStream) {
     let mut program = bed.server.spawn(command);
     program.wait_for_text("written");
@@ -51,7 +52,7 @@ pub(crate) fn what_was_written_arrives_however_the_process_ends() {
 pub(crate) fn an_exit_waits_a_bounded_time_and_only_for_data() {
     let bed = Testbed::new(Setup::PACKET);
     let (_daemon, listener) = (bed.daemon(), narrow_listener(&bed.client));
-    // A peer that never reads is told that it has not had everything.
+    // A peer that never reads gets a RST, so that it knows that data is missing.
     let (mut program, mut stream) = written(
         &bed,
         &listener,
@@ -66,7 +67,7 @@ pub(crate) fn an_exit_waits_a_bounded_time_and_only_for_data() {
         Err(ErrorKind::ConnectionReset)
     );
 
-    // One that has had all data is not waited for, although it never hears of the end.
+    // The exit does not wait for a peer that has all the data, even if the FIN never arrives.
     let chain = "add chain inet deaf in { type filter hook input priority 0; }";
     bed.client.run(&format!(
         "nft add table inet deaf; {chain}; add rule inet deaf in tcp flags & fin == fin meta length <= 52 drop"
@@ -98,7 +99,7 @@ pub(crate) fn keep_alive_finds_a_peer_that_is_gone() {
         program
     });
     assert!(bed.server.run("ss --tcp --options").contains("keepalive"));
-    // More probes than may go unanswered.
+    // Wait for more probes than `TCP_KEEPCNT`, to show that answered ones do not count.
     let before = bed.client.tcp_segments();
     wait_until("the probes", || bed.client.tcp_segments() >= before + 4);
     assert!(remote.is_running() && local.is_running());

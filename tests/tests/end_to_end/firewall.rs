@@ -1,4 +1,4 @@
-//! What the kernel can still do, and what no longer reaches it.
+//! The basic policy: the kernel can connect out, but its ports cannot be reached.
 
 use std::net::UdpSocket;
 
@@ -61,7 +61,7 @@ pub(crate) fn the_kernels_ports_cannot_be_reached(setup: Setup) {
         expect_drop(&mut || probes.push(bed.client.start(&format!("ping -c1 -W60 {address}"))));
         assert!(probes.pop().unwrap().is_running());
     }
-    // The same in frames that are addressed to all, of which a macvtap takes only a copy.
+    // The same with broadcast and multicast frames, of which a macvtap gets only a copy.
     for address in SERVER {
         bed.client.run(&format!(
             "ip neighbour replace {address} lladdr ff:ff:ff:ff:ff:ff dev wire"
@@ -85,6 +85,6 @@ pub(crate) fn the_kernels_ports_cannot_be_reached(setup: Setup) {
     }
     assert_eq!(bed.server.tcp_segments(), 0);
     assert!(datagrams.recv(&mut [0]).is_err());
-    // The port is there, and open to the host itself.
+    // The listener works, and the host itself can reach it.
     echo(&bed.server, at(SERVER[0], 22), 100);
 }

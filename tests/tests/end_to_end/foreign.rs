@@ -1,4 +1,4 @@
-//! Stacks that are not ours: on the documented protocol, and on the configuration's endpoints.
+//! Third-party stacks: on the documented protocol, and on static endpoints.
 
 use std::fs;
 use std::net::UdpSocket;
@@ -23,7 +23,8 @@ pub(crate) fn greet(bed: &Testbed, port: u16) -> UdpSocket {
     peer
 }
 
-/// Until the client's kernel has resolved the server, it keeps only a few datagrams for it.
+/// Waits for ARP. Until it has resolved the server, the client's kernel queues only a few
+/// datagrams.
 pub(crate) fn wait_for_neighbour(bed: &Testbed) {
     wait_until("the neighbour", || {
         bed.client.run("ip -4 neighbour").contains("REACHABLE")
@@ -49,7 +50,8 @@ pub(crate) fn next_frame(channel: &UnixDatagram, ethertype: [u8; 2]) -> Vec<u8> 
     }
 }
 
-/// Answers one datagram with itself. The kernel at the other end checks the checksum.
+/// Echoes one UDP datagram by swapping its addresses and ports. The client's kernel checks the
+/// checksum.
 pub(crate) fn reflect(channel: &UnixDatagram) {
     let mut frame = next_frame(channel, [8, 0]);
     for (start, size) in [(0, 6), (26, 4), (34, 2)] {
@@ -90,7 +92,7 @@ pub(crate) fn a_static_socket_keeps_its_ports_from_one_program_to_the_next(setup
         || UnixDatagram::from(OwnedFd::from(Seqpacket::connect(&path, PATIENCE).unwrap()));
     for port in [7, 8] {
         let (channel, second) = (connect(), connect());
-        // By the time that the second is turned away, the first is the endpoint's channel.
+        // Once the second connection is refused, the first has become the endpoint's channel.
         assert_eq!(second.recv(&mut [0]).unwrap(), 0);
         let peer = greet(&bed, port);
         reflect(&channel);

@@ -1,4 +1,4 @@
-//! Other programs' hooks on the interface.
+//! Other programs' tc and tcx hooks on the same interface.
 
 use nix::sys::signal::Signal;
 use usnet_tests::probe::Probe;
@@ -13,7 +13,8 @@ fn attach_by_tcx(bed: &Testbed, place: &str, verdict: &str) -> Process {
     hook
 }
 
-/// The kernel's ports are shut, and the open one and the service's work.
+/// Asserts that the allowed kernel port and the service work, and that another kernel port is
+/// closed.
 fn assert_shielded(bed: &Testbed) {
     let probe = Probe::start(bed);
     for (server, port) in SERVER.into_iter().zip([22, 80]) {
@@ -32,7 +33,7 @@ pub(crate) fn one_that_another_program_puts_first_does_not_stay_there(setup: Set
     let _service = bed.service("serve [::]:80");
     let regained = |daemon: &Process| daemon.stderr().matches("ours runs first again").count();
 
-    // This filter matches every frame, which ends the chain with "OK".
+    // This filter matches every frame and ends the chain with `TC_ACT_OK`.
     let filter = "tc filter add dev wire ingress priority 1 protocol all bpf bytecode '1,6 0 0 1,'";
     bed.shell(&format!("tc qdisc replace dev wire clsact; {filter}"))
         .success();
@@ -40,7 +41,7 @@ pub(crate) fn one_that_another_program_puts_first_does_not_stay_there(setup: Set
     assert_shielded(&bed);
     assert_eq!(regained(&daemon), usize::from(!has_tcx()));
     if !has_tcx() {
-        // Stopped, the daemon cannot come between the two commands.
+        // Stop the daemon, so that it cannot react between the two commands.
         for (count, usurper) in (2..).zip([
             "qdisc delete dev wire clsact\nqdisc add dev wire ingress",
             "filter delete dev wire ingress\nfilter add dev wire ingress priority 1 u32 match u8 0 0",
@@ -61,7 +62,8 @@ pub(crate) fn one_that_another_program_puts_first_does_not_stay_there(setup: Set
     assert_shielded(&bed);
     drop((behind, before));
 
-    // Another's program still rules on what we let through. With macvtap that arrives on the TAP.
+    // Another program's hook still sees what usnetd passes to the kernel. With macvtap, those
+    // frames arrive on the TAP instead.
     if setup.backend != "macvtap" {
         let (ours, theirs) = (
             bed.server.udp(at(SERVER[0], 7)),

@@ -1,4 +1,4 @@
-//! What `usnetctl` tells about the daemon and the host.
+//! What `usnetctl` reports about the daemon and the host.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -158,7 +158,7 @@ pub(crate) fn doctor_says_what_to_fix() {
     let mut doctor = bed.start("usnetctl", "doctor --interface wire,eth9");
     assert_eq!(doctor.wait().code(), Some(1));
     assert_has(&doctor.stdout(), &["no such interface"]);
-    // Only a tc filter needs the qdisc's place.
+    // An `ingress` qdisc is an obstacle only without tcx.
     let is_in_the_way = !usnet_tests::rig::has_tcx();
     assert_eq!(doctor.stdout().contains("`ingress` qdisc"), is_in_the_way);
     let count = format!("problems to fix: {}", 1 + u8::from(is_in_the_way));

@@ -1,4 +1,4 @@
-//! The main job from installed files: the Debian package under systemd, and `cargo install`.
+//! usnetd as users install it: the Debian package under systemd, and `cargo install`.
 
 use std::fs;
 use std::process::Command;
@@ -30,7 +30,7 @@ pub(crate) fn what_cargo_installs_does_the_main_job() {
     );
 }
 
-/// A Debian with systemd as its first process, on the server's network.
+/// A Debian container that runs systemd, in the server's network namespace.
 struct Container<'a> {
     bed: &'a Testbed,
     nspawn: Process,
@@ -178,7 +178,7 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
         &["as usnetd;", "seccomp", "on a crash: shield"],
     );
     host.wait_for_service();
-    // The unit's confinement lets the probes through.
+    // The unit's sandbox does not block the firewall probes.
     bed.server.run("nft add table inet host; add chain inet host in { type filter hook input priority 0; }; add rule inet host in tcp sport 1 drop");
     let explain = |port| format!("usnetctl explain tcp 198.51.100.2:{port} 198.51.100.1:80");
     wait_until("the rule", || host.run(&explain(1)).contains("drops it"));
@@ -201,7 +201,7 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
     };
     streams.iter().for_each(ping);
     is_replaced_by("systemctl restart usnetd");
-    // systemd reports a failure if the forwarder has died by itself when its turn comes.
+    // `systemctl kill` fails if the forwarder has already exited when it is signalled.
     is_replaced_by("systemctl kill --signal KILL usnetd || true");
     is_replaced_by("systemctl kill --signal STOP --kill-whom main usnetd");
     host.run("rm /etc/systemd/system/usnetd.service.d/watchdog.conf");
@@ -233,7 +233,7 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
     host.run("systemctl stop usnetd");
     assert_unchanged(&bed, &before);
     assert!(is_open(&bed, 3306));
-    // Also when the daemon does not act on the signal, and has to be killed.
+    // A stop also releases the interface if the daemon has to be killed.
     host.run(
         "printf '[Service]\\nKillSignal=SIGKILL' >/etc/systemd/system/usnetd.service.d/stop.conf",
     );
@@ -274,7 +274,7 @@ pub(crate) fn the_package_shields_at_boot_and_when_an_interface_comes_late() {
     assert_has(&order, &["network-pre.target", "=active"]);
     echo(&bed.client, at(SERVER[0], 22), 1000);
 
-    // Network managers wait for udev as this does.
+    // Adds an interface and waits for udev, as a network manager does.
     let plug_in = |host: &Container<'_>| {
         host.run("udevadm control --ping");
         bed.server.run("ip link add late type veth");
@@ -302,7 +302,7 @@ pub(crate) fn the_package_shields_at_boot_and_when_an_interface_comes_late() {
     plug_in(&host);
     assert!(!bed.server.run("ip link").contains("usnet"));
 
-    // Without its only interface the daemon fails at boot, and starts when that comes.
+    // Without its only interface the daemon fails at boot, and starts when the interface appears.
     unplug();
     host.run("sed -i 's/\"wire\", //' /etc/usnet/usnetd.toml");
     let host = host.reboot();

@@ -1,4 +1,5 @@
-//! The kernel's own traffic through the switch: what it had before, errors, fragments and loss.
+//! The kernel's own traffic through the switch: existing connections, ICMP errors, fragments and
+//! loss.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
@@ -40,7 +41,7 @@ pub(crate) fn connections_from_before_the_start_carry_on(setup: Setup) {
         }
         start.join().unwrap()
     });
-    // The peer speaks first.
+    // The peer sends first, so the switch cannot have learned these flows from outgoing packets.
     for stream in idle.iter().chain([&busy]) {
         finish_echo(stream, 1_000_000);
     }
@@ -75,9 +76,9 @@ pub(crate) fn a_containers_translated_connections_are_adopted_from_conntrack() {
         .unwrap();
     let mut outgoing = container.connect(at(CLIENT[0], 443)).unwrap();
     let (mut accepted, _) = listener.accept().unwrap();
-    // As WireGuard's, this socket is not connected.
+    // This socket is not connected, like WireGuard's.
     let (near, far, asker) = udp_pair(&bed.server, &bed.client, CLIENT[0]);
-    // And this one has never answered.
+    // This socket has received but never replied, so its flow must not be adopted.
     let unasked = bed.server.udp(at(SERVER[0], 53));
     assert_arrives(&far, at(SERVER[0], 53), &unasked, 1);
 
@@ -169,7 +170,8 @@ pub(crate) fn long_datagrams_cross_both_ways(setup: Setup) {
         bed.server.run(&format!("ping -c1 -s9000 -W60 {client}"));
         bed.client.run(&format!("ping -c1 -s9000 -W60 {server}"));
     }
-    // netmap's host rings take no long frame, so there the kernel joins our cuts.
+    // netmap's host rings cannot carry long frames, so the switch fragments again and the kernel
+    // reassembles.
     let joined = ["IpReasmReqds", "Ip6ReasmReqds"].map(|name| bed.server.counter(name) > 0);
     assert_eq!(joined, [setup.backend == "netmap"; 2]);
 }
@@ -183,7 +185,7 @@ pub(crate) fn a_lossy_connection_stays_within_its_tracked_windows() {
         echo(&bed.server, at(client, 80), 5_000_000);
     }
     assert!(bed.server.counter("TcpRetransSegs") > 10);
-    // One that was overtaken by a whole window is dropped by rights.
+    // A segment that was overtaken by a whole window is rightly dropped.
     let status = bed.status();
     let (dropped, all) = (
         status.dropped["out_of_window"],

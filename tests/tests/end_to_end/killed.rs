@@ -8,7 +8,7 @@ use usnet_tests::rig::{CLIENT, PATIENCE, SERVER, Setup, Testbed, wait_until};
 
 use crate::{at, open_echo, ping};
 
-/// Reads to the end, and sends nothing that could draw the reset.
+/// Reads to the end, without sending anything that could itself trigger a RST.
 #[track_caller]
 fn assert_ends_in_reset(mut stream: &TcpStream) {
     let end = io::copy(&mut stream, &mut io::sink());
@@ -37,7 +37,7 @@ pub(crate) fn every_peer_is_reset(setup: Setup) {
 
     service.stop(Signal::SIGKILL);
     dialler.stop(Signal::SIGKILL);
-    // Reading would open the window, and that segment would draw a reset.
+    // Do not read yet: the window update would itself trigger a RST.
     wait_until("the reset", || stalled.peer_addr().is_err());
     (idle.iter().chain([&stalled, &dialled])).for_each(assert_ends_in_reset);
 }

@@ -1,4 +1,4 @@
-//! The backend that moves the host's addresses and routes.
+//! The macvtap backend, which moves the host's addresses and routes to a TAP.
 
 use nix::sys::signal::Signal;
 use usnet_tests::rig::{CLIENT, SERVER, Setup, wait_until};

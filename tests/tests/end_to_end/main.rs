@@ -1,4 +1,4 @@
-//! The real programs and real clients, in network namespaces of their own.
+//! End-to-end tests: the real programs and real clients, in network namespaces of their own.
 
 #![forbid(unsafe_code)]
 
@@ -49,7 +49,7 @@ use usnet_tests::pattern::{check_echo, pattern};
 use usnet_tests::privileged;
 use usnet_tests::rig::{Host, SERVER, Setup, Testbed, has_netmap, in_guest, wait_until};
 
-/// Each backend, with the channel that it gives unasked.
+/// Each backend with its default channel.
 fn backends() -> Vec<Setup> {
     [Setup::PACKET, Setup::XDP, Setup::MACVTAP]
         .into_iter()
@@ -82,7 +82,8 @@ fn with_four_queues_too() -> impl Iterator<Item = Setup> {
     )
 }
 
-/// With four queues. Where the numbers differ, most frames go from one worker to another.
+/// Each backend with four queues and several workers. Where the numbers of queues, workers and
+/// shards differ, most frames are handed from one worker to another.
 fn with_workers() -> impl Iterator<Item = Setup> {
     let threads = [(4, 4), (3, 2), (2, 1), (3, 1)];
     backends()
@@ -365,7 +366,7 @@ fn at(address: IpAddr, port: u16) -> SocketAddr {
     SocketAddr::new(address, port)
 }
 
-/// A connection on which the test service echoes.
+/// Opens a connection in the test service's echo mode.
 fn open_echo(from: &Host, to: SocketAddr) -> TcpStream {
     let mut stream = from.connect(to).unwrap();
     stream.write_all(b"E").unwrap();
@@ -390,7 +391,7 @@ fn ping(mut stream: &TcpStream) {
     assert_eq!(sent, received);
 }
 
-/// The other end is dead. A late acknowledgement may have drawn the reset before we write.
+/// Asserts that the peer is gone. A late ACK of ours may have triggered the RST before this writes.
 fn assert_reset(mut stream: &TcpStream) {
     let outcome = stream
         .write_all(b"still there?")

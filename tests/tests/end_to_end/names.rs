@@ -1,5 +1,5 @@
-//! Names are resolved over the library's own sockets, with the feature `resolver`, and
-//! without it by the system.
+//! Name resolution: over the library's own sockets with the feature `resolver`, and otherwise by
+//! the system.
 
 use std::fs;
 use std::process::Command;
@@ -36,7 +36,7 @@ fn start_with(bed: &Testbed, texts: [&str; 2], mut command: Command) -> Process 
     })
 }
 
-/// `many.test` has more addresses than a datagram holds.
+/// Starts a DNS server. `many.test` has more addresses than fit in a UDP reply.
 fn name_server(host: &Host) -> Process {
     let many: String = (1..=200)
         .map(|last| format!(" --host-record=many.test,203.0.113.{last}"))

@@ -1,4 +1,4 @@
-//! What only the netmap backend does. These need its module.
+//! The netmap backend. Most of these tests need its kernel module.
 
 use std::process::Command;
 
@@ -81,7 +81,7 @@ pub(crate) fn a_pipe_whose_endpoint_is_still_there_is_not_handed_out_again() {
     wait_until("the frames", || bed.status().frames["endpoints"].sent >= 2);
     daemon.stop(Signal::SIGTERM);
 
-    // A new daemon counts from the same number.
+    // A new daemon numbers its pipes from the same start.
     let _daemon = bed.daemon();
     let ((_client, mut pipe), _peer, mut batch) = (attach(8), greet(&bed, 8), Batch::default());
     wait_until("the datagram", || {

@@ -1,4 +1,5 @@
-//! The differential suite: the scenarios of the `parity` program give the same on both sides.
+//! Differential tests: the `parity` program's scenarios give the same results on `std::net` and on
+//! usnet.
 
 use std::fmt;
 
@@ -18,13 +19,13 @@ impl fmt::Display for Case {
     }
 }
 
-/// All groups on one setup, and those with UDP on the others too, where frames take other ways.
+/// All groups on the packet backend, and those with UDP on the other setups too.
 pub(crate) fn cases(setups: Vec<Setup>) -> impl Iterator<Item = Case> {
     let all = ["tcp", "tokio", "mio"].map(|group| (group, Setup::PACKET));
     let udp = setups
         .into_iter()
         .flat_map(|setup| [("udp", setup), ("local", setup)]);
-    // netmap's generic adapter takes what the kernel loops back to itself.
+    // netmap's generic adapter intercepts the frames that the kernel loops back to itself.
     let has_local = |setup: &Setup| setup.channel.is_empty() && setup.backend != "netmap";
     let udp = udp.filter(move |(group, setup)| *group == "udp" || has_local(setup));
     let both = |(group, setup)| {

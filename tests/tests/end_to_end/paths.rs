@@ -1,4 +1,4 @@
-//! The library against Linux, over paths that lose, narrow, end or move.
+//! The library against Linux, over paths with loss, a small MTU, a dead host or a changed next hop.
 
 use std::io::Write;
 
@@ -24,7 +24,8 @@ pub(crate) fn streams_cross_a_lossy_link_whatever_options_linux_has() {
         )
         .success();
     }
-    // Linux has had to repair by our SACK blocks, and has had gaps that we repaired.
+    // Linux has recovered using our SACK blocks, and has queued segments behind gaps that we
+    // filled.
     for name in ["TcpExtTCPSackRecovery", "TcpExtTCPOFOQueue"] {
         assert!(bed.client.counter(name) > 10, "{name}");
     }
@@ -54,7 +55,7 @@ pub(crate) fn a_narrow_link_is_found_with_icmp_and_without() {
                 stream.local_addr().unwrap()
             ));
             let mtu = number_after::<usize>(" rcvmss:", &view) + headers;
-            // A search stops short if one of its probes is overtaken, and so seems lost.
+            // Without ICMP, the MTU search ends early if a probe is reordered and so seems lost.
             assert!(
                 (if black_hole { 1100 } else { 1300 }..=1300).contains(&mtu),
                 "{view}"
@@ -71,7 +72,7 @@ pub(crate) fn a_host_that_is_down_is_unreachable() {
     let bed = Testbed::new(Setup::PACKET);
     let _far = beyond_a_router(&bed);
     let _daemon = bed.daemon();
-    // On our link, and behind the router, which says so.
+    // Two hosts on the local link, and two behind the router, which sends ICMP errors.
     let peers = [
         "198.51.100.9:80",
         "[2001:db8::9]:80",
@@ -90,7 +91,8 @@ pub(crate) fn a_neighbour_that_changes_its_ethernet_address_is_followed() {
     let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
     let streams = SERVER.map(|address| open_echo(&far, at(address, 80)));
     streams.iter().for_each(ping);
-    // With these entries the router has no cause to speak, and so to give its new address away.
+    // With static entries the router sends no ARP or neighbour solicitation that would reveal its
+    // new address.
     let mac = bed
         .status()
         .interface

@@ -1,4 +1,4 @@
-//! Real frameworks on the library, against real clients, while the kernel's TCP hears nothing.
+//! Real frameworks on the library, against real clients.
 
 use std::fs;
 use std::process::Command;
@@ -8,7 +8,7 @@ use usnet_tests::rig::{CLIENT, Host, Process, SERVER, Setup, Testbed, number_aft
 
 use crate::at;
 
-/// Runs `test` beside a daemon.
+/// Runs `test` with a daemon, and asserts that the server's kernel handled no TCP segment.
 fn unheard_by_the_kernel(test: impl FnOnce(&Testbed)) {
     let bed = Testbed::new(Setup::PACKET);
     let _daemon = bed.daemon();
@@ -164,7 +164,7 @@ pub(crate) fn tiny_http_and_rouille_serve_with_only_the_imports_swapped() {
 }
 
 pub(crate) fn projects_outside_the_checkout_serve() {
-    // One of them sleeps until a signal comes.
+    // One of the counted threads only waits for signals.
     for (program, threads) in [("from_git", 3), ("from_package", 3), ("single", 2)] {
         unheard_by_the_kernel(|bed| {
             let server = serve(bed, &format!("outside/{program}"), "[::]:80");

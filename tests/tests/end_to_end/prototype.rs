@@ -98,7 +98,7 @@ pub(crate) fn a_stack_written_for_it_works(setup: Setup) {
     reflect(&channel);
     expect_hello(&peer);
 
-    // It resolves neighbours itself, and gets answers on a port for which it added no match.
+    // The stack does its own ARP, and gets replies on a port for which it added no match.
     let mac = bed.status().interface.mac;
     channel
         .send(&solicitation(mac, SERVER[0], CLIENT[0], &mut Pool::default()).unwrap())
@@ -206,7 +206,7 @@ pub(crate) fn bad_requests_get_er_or_are_counted_and_claim_nothing() {
 pub(crate) fn a_client_that_never_reads_holds_nobody_up() {
     let (bed, _daemon) = start(Setup::PACKET);
     let (hog, client) = (Client::new(&bed, "hog"), Client::new(&bed, "client"));
-    // Once connected, nothing limits its queue but the daemon's send buffer.
+    // For a connected socket, only the daemon's send buffer limits the queue.
     hog.0.connect(&hog.1).unwrap();
     let _channel = client.channel();
     for _ in 0..100 {

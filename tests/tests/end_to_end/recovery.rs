@@ -1,4 +1,4 @@
-//! The forwarder or the whole daemon dies, and no connection does.
+//! Connections survive the death of the forwarder or of the whole daemon.
 
 use std::fs;
 
@@ -21,7 +21,7 @@ pub(crate) fn each_kind_of_restart_goes_unnoticed(setup: Setup) {
     assert!(outcome.requests > 4 && outcome.probes > 4, "{outcome:?}");
 }
 
-/// So the other tests' probes can fail.
+/// Shows that the port scan, on which other tests rely, can detect an open port.
 pub(crate) fn the_probe_is_seen_where_the_kernel_gets_the_interface_back() {
     let bed = Testbed::new(Setup::PACKET);
     let (mut daemon, probe) = (bed.daemon_with("--on-crash open"), Probe::start(&bed));
@@ -155,7 +155,7 @@ pub(crate) fn a_restart_with_a_bad_file_keeps_the_earlier_settings() {
     }
     assert_eq!(probe.finish().1, 0);
 
-    // An interface that the file names no longer is handed back.
+    // An interface that the file no longer names is released.
     bed.server
         .run("ip link add spare up type veth peer name spare-peer");
     daemon.stop(Signal::SIGKILL);

@@ -1,4 +1,4 @@
-//! Either side dies, and the other carries on.
+//! A service or the daemon dies, and the other carries on.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -29,7 +29,7 @@ pub(crate) fn a_killed_service_gets_its_port_back_at_once(setup: Setup) {
     wait_until("its claims to end", || bed.status().claims == 0);
 }
 
-/// The claim and the news of the holder's death race, and the claim is heard first in a tie.
+/// A new claim races with the previous holder's disconnect. The daemon may see the claim first.
 pub(crate) fn a_dead_holder_never_blocks_a_claim() {
     let bed = Testbed::new(Setup::PACKET);
     let _daemon = bed.daemon();
@@ -38,10 +38,10 @@ pub(crate) fn a_dead_holder_never_blocks_a_claim() {
     clients
         .iter_mut()
         .for_each(|client| drop(client.attach("wire", &[]).unwrap()));
-    // The daemon looks at older connections first.
+    // The daemon serves older connections first, so go from the newest to the oldest.
     while let Some(mut client) = clients.pop() {
         client.claim(claim, None).unwrap();
-        // Not left to the close, which a child that another test is starting could delay.
+        // Shut down explicitly: a child that another test is forking could delay a plain close.
         client.hang_up();
     }
 }
@@ -100,7 +100,7 @@ pub(crate) fn sockets_fail_once_the_daemon_has_been_gone_for_a_minute() {
         let refusal = stack.connect(at(CLIENT[0], 80)).unwrap_err();
         assert_has(&refusal.to_string(), &["cannot reach usnetd"]);
 
-        // A program that outlasts the error, as one on axum does, serves again.
+        // A program that survives the error, as axum does, serves again.
         let _daemon = bed.daemon();
         wait_until("the claim", || bed.status().claims == 1);
         let theirs = bed.client.connect(at(SERVER[0], 81)).unwrap();

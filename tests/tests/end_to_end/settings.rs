@@ -1,4 +1,4 @@
-//! The file, reloads, and what root changes with `usnetctl`.
+//! The configuration file, reloads, and `usnetctl allow` and `revoke`.
 
 use std::fs;
 use std::path::PathBuf;
@@ -50,7 +50,8 @@ pub(crate) fn check_names_faults_and_touches_nothing() {
 pub(crate) fn the_start_names_each_listener_that_it_cuts_off() {
     let bed = Testbed::new(Setup::PACKET);
     let (mut earlier, _service) = (bed.daemon(), bed.service("serve [::]:80"));
-    // The kernel's sockets of both have a filter. The one that never comes back is named last.
+    // Both services' shadow sockets have a socket filter. Only the stopped service, which never
+    // claims its port again, gets a warning, and it comes last.
     let mut absent = bed.service("serve [::]:81");
     absent.signal(Signal::SIGSTOP);
     earlier.stop(Signal::SIGTERM);

@@ -1,4 +1,4 @@
-//! Unsolicited frames of every kind, and the kernel's prerouting hook.
+//! No unsolicited frame of any kind reaches the kernel's prerouting hook.
 
 use std::net::{IpAddr, UdpSocket};
 
@@ -18,7 +18,7 @@ use crate::{at, open_echo, ping};
 const OPEN: u16 = 9;
 /// The kernel has sent a datagram from this port, to the same.
 const ASKED: u16 = 4000;
-/// So few frames overflow no queue on the way.
+/// Frames are sent in bursts this small, so that no queue overflows.
 const AT_A_TIME: usize = 50;
 
 /// `connected` is the port of the kernel's connection to the client's port 80.
@@ -45,7 +45,7 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
         packet(ASKED, ASKED, Kind::Udp).payload(&[0; 64]),
     );
 
-    // Whole packets that answer nothing.
+    // Well-formed packets that belong to no flow.
     let mut samples: Vec<_> = (0..64)
         .map(|flags| packet(1, 22, Kind::Tcp(flags)))
         .collect();
@@ -67,7 +67,7 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
     let icmp = |kind| packet(0, 0, Kind::Icmp([kind, 0, 0, 0, 0, 0, 0, 0])).payload(&[0; 48]);
     samples.extend((0..=255).map(icmp));
     samples.push(icmp(137).hops(255));
-    // An error about no flow; a live connection's tuple with the wrong flags.
+    // An ICMP error that quotes no flow, and a live connection's tuple with the wrong flags.
     let never_sent = Sample::udp(&at(server, 1).to_string(), &at(client, 1).to_string());
     samples.push(Sample::too_big(client, &never_sent.frame(), 1280));
     samples.extend(
@@ -79,7 +79,7 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
         [stranger, server, all, pick("127.0.0.1", "::1")]
             .map(|source| from(source, to_open.clone())),
     );
-    // Groups.
+    // Multicast and broadcast.
     for group in [
         all,
         pick("255.255.255.255", "ff02::2"),
@@ -111,7 +111,8 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
     ]);
     let mut frames: Vec<_> = samples.iter().map(Sample::frame).collect();
     frames.extend(link_control::membership_queries(64));
-    // What is not IP: EAPOL that is cut short, other ethertypes, and a garbled question for a neighbour.
+    // Non-IP frames: truncated EAPOL and other ethertypes. Also a corrupt ARP request or neighbour
+    // solicitation.
     let eapol = link_control::eapol(99);
     frames.extend(
         [[0x88, 0xcc], [0x88, 0x47], [0, 9]]
@@ -121,7 +122,7 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
     question[21] = 99;
     frames.extend([eapol, question]);
 
-    // What would pass, but for a flaw.
+    // Packets that would pass, each with one defect.
     for good in [to_open.frame(), answer.frame()] {
         let mut damaged = frame_of(&good);
         *damaged.last_mut().unwrap() ^= 1;
@@ -139,7 +140,7 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
             frames.push(with_extension(&padded, 60, &[1, 4, 0, 0, 0, 0]));
         }
     }
-    // A priority tag, and fragments, around what is unsolicited.
+    // Unsolicited packets with a priority tag, or in fragments.
     for closed in [
         packet(1, 22, Kind::Tcp(TcpFlags::SYN)),
         packet(1, 53, Kind::Udp),
@@ -151,7 +152,7 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
         frames.extend(fragments(&closed, 1, 8).into_iter().rev());
         frames.extend(fragments(&to_all.frame(), 2, 32));
     }
-    // Fragments of an answer that overlap, and that never end; an advertisement in fragments.
+    // Overlapping and incomplete fragments of a reply, and a fragmented router advertisement.
     frames.extend([0..32, 24..48, 32..99].map(|bytes| fragment(&answer.frame(), 3, bytes)));
     frames.push(fragment(&answer.frame(), 4, 0..32));
     frames.extend(fragments(
@@ -169,7 +170,8 @@ fn prerouted(bed: &Testbed) -> usize {
     )
 }
 
-/// Sends the frames, and then one to the open port. Returns how many others the hook saw.
+/// Sends the frames in bursts, each followed by a marker to the open port. Returns how many packets
+/// other than markers the hook saw.
 fn bombard(
     bed: &Testbed,
     injector: &mut Injector,
@@ -217,7 +219,8 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
         .flat_map(|version| unsolicited(version, ports[version]))
         .collect();
 
-    // From here on the client's kernel is mute. Neighbour discovery is not what is being tested.
+    // From here on the client's kernel is cut off, so its neighbour discovery cannot disturb the
+    // counts.
     let mut injector = Injector::on(&bed.client, "wire");
     let chain = "add chain inet watch early { type filter hook prerouting priority -500; }";
     bed.server.run(&format!("nft add table inet watch; add counter inet watch seen; {chain}; \
@@ -237,7 +240,7 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
     let to_kernel = || bed.status().frames["host"].sent as usize - probes();
     let before = to_kernel();
     assert_eq!(bombard(&bed, &mut injector, mac, &frames, &marks), 0);
-    // That hook sees only IP, and no VLAN that the host is not on.
+    // The hook sees only IP and no unknown VLAN, so also check all that the switch gave the kernel.
     wait_until("the last probe", || {
         to_kernel() - before == frames.len().div_ceil(AT_A_TIME)
     });
@@ -246,7 +249,7 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
         [0; 2]
     );
 
-    // A guess hits both of a connection's windows once in a billion runs.
+    // Arbitrary sequence and ACK numbers are both in the window about once in a billion runs.
     let wild = [0, 1].map(|version| {
         let [from, to] = [at(CLIENT[version], 80), at(SERVER[version], ports[version])]
             .map(|end| end.to_string());
@@ -271,7 +274,7 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
     let sees_tags = ["packet", "xdp"].contains(&setup.backend);
     assert_eq!(dropped["vlan"] > 0, sees_tags);
 
-    // The same flaws apart, those packets do pass; and so does nearly all, without the switch.
+    // Controls: without their defects the packets do pass, and without the switch nearly all do.
     let good = (0..2).flat_map(|version| {
         let [from, to] = [CLIENT, SERVER].map(|host| at(host[version], ASKED).to_string());
         let answer = Sample::udp(&from, &to).payload(&[0; 64]).frame();

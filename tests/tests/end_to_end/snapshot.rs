@@ -1,4 +1,4 @@
-//! What a host looks like, for checking that it was left as it was found.
+//! Snapshots of the hosts' network configuration, to check that the daemon restores it.
 
 use std::fs;
 
@@ -35,7 +35,7 @@ pub(crate) fn snapshot(bed: &Testbed) -> Vec<String> {
         .collect()
 }
 
-/// A testbed whose server has GRO on, and what it looks like once it has settled.
+/// Creates a testbed whose server has GRO on, and takes a snapshot once its addresses are stable.
 pub(crate) fn settled(setup: Setup) -> (Testbed, Vec<String>) {
     let bed = Testbed::new(setup);
     bed.server.run("ethtool -K wire gro on");

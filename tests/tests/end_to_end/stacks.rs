@@ -1,4 +1,5 @@
-//! Stacks that are built by hand in this process, and UDP where the kernel has nothing to compare.
+//! `Stack`s built explicitly in the test process, and UDP features that `std::net` cannot be
+//! compared on.
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -29,7 +30,7 @@ fn bind(stack: &Stack, address: &str) -> UdpSocket {
         .unwrap()
 }
 
-/// A long datagram from a connected kernel socket on `from`, and back.
+/// Sends a fragmented datagram from a connected kernel socket on `from`, and echoes it.
 fn exchange(ours: &UdpSocket, from: &Host, to: SocketAddr) {
     let (theirs, mut buffer) = (
         from.udp(at(
@@ -77,7 +78,7 @@ pub(crate) fn two_in_one_process_serve_and_each_gives_its_device_back() {
         }
         assert!(bed.server.run("ip link").contains("ustap"));
         drop((switched, tap));
-        // Another test's child holds our descriptors until it has started its program.
+        // Another test's forked child holds copies of our fds until it calls exec.
         wait_until("the TAP to go", || {
             !bed.server.run("ip link").contains("ustap")
         });

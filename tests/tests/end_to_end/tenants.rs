@@ -1,4 +1,4 @@
-//! Endpoints of several users, who trust neither each other nor the kernel's other users.
+//! Isolation between endpoints of different users, and from other users' kernel sockets.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -29,7 +29,7 @@ fn assert_refused(mut process: Process, words: &str) {
     assert!(error.contains(words), "{error}");
 }
 
-/// One of our programs as Alice, inside a command that changes her capabilities.
+/// Runs one of our programs as Alice, under `wrapper`, which changes her capabilities.
 fn wrapped(bed: &Testbed, wrapper: &str, name: &str, arguments: &str) -> Process {
     let inner = bed.command_as(ALICE, name, arguments);
     let mut command = Command::new("setpriv");
@@ -54,7 +54,7 @@ pub(crate) fn low_ports_need_what_the_kernel_would_ask() {
     let claim = "claim udp 0.0.0.0:53";
     let needs = "ports under 1024 need CAP_NET_BIND_SERVICE";
     assert_refused(run_as(&bed, ALICE, "bare_endpoint", claim), needs);
-    // Anyone has every capability in a user namespace of their own, where they may make one.
+    // Capabilities in a user namespace of one's own must not count. Some hosts forbid creating one.
     let contained = wrapped(
         &bed,
         "unshare --user --map-root-user",
@@ -98,7 +98,7 @@ pub(crate) fn nobody_takes_the_port_of_another_users_kernel_socket() {
     );
     run_as(&bed, ALICE, "bare_endpoint", "claim udp [::]:5000").success();
 
-    // A stack that may send without a claim is held to the same.
+    // The same checks apply to a static endpoint, which may send without a claim.
     let peer = bed.client.udp("0.0.0.0:9".parse().unwrap());
     let send = |port| {
         let (from, to) = (at(SERVER[0], port), at(CLIENT[0], 9));
@@ -196,7 +196,7 @@ pub(crate) fn processes_share_a_listening_port_and_keep_their_connections() {
         .collect();
     assert_eq!(processes.len(), 2);
 
-    // The next daemon splits the flows as this one did.
+    // The next daemon hashes connections to the same processes.
     daemon.stop(Signal::SIGTERM);
     let _daemon = bed.daemon_with(GROUP);
     late.iter().for_each(|stream| finish_echo(stream, 1000));

@@ -1,4 +1,4 @@
-//! The main job: a service on the host's addresses whose packets the kernel never sees.
+//! The main use: a service on the host's addresses whose packets the kernel never sees.
 
 use std::net::IpAddr;
 
@@ -66,7 +66,8 @@ pub(crate) fn the_library_connects_out(setup: Setup) {
     let bed = Testbed::new(setup);
     let (_daemon, _peer) = (bed.daemon(), bed.kernel_service(&bed.client, "[::]:80"));
     for address in CLIENT.map(|address| at(address, 80)) {
-        // One large transfer; more connections than the first ports; the same ports over and over.
+        // One large transfer; more connections than the initial port pool; repeated reuse of the
+        // same ports.
         for load in ["20000000 1 1", "1000 40 1", "1000 4 50"] {
             bed.start("service_usnet", &format!("echo {address} {load}"))
                 .success();
@@ -75,7 +76,8 @@ pub(crate) fn the_library_connects_out(setup: Setup) {
     assert_eq!(bed.server.tcp_segments(), 0);
 }
 
-/// Makes the client a router between the server and a new host, and returns that and its addresses.
+/// Makes the client a router between the server and a new host. Returns that host and its
+/// addresses.
 pub(crate) fn beyond_a_router(bed: &Testbed) -> (Host, [IpAddr; 2]) {
     let far = Host::default();
     bed.client.cable(&far, "beyond", 1);

@@ -1,4 +1,4 @@
-//! The host stays configured behind the switch: DHCP, SLAAC and multicast groups.
+//! Link-local control traffic still works behind the switch: DHCP, SLAAC, IGMP and MLD.
 
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
@@ -17,7 +17,8 @@ use crate::{at, echo, finish_echo, open_echo};
 fn script(bed: &Testbed, text: &str) -> PathBuf {
     let [draft, path] = ["draft", "script"].map(|name| bed.directory.path().join(name));
     fs::write(&draft, format!("#!/bin/sh\n{text}\n")).unwrap();
-    // A file that this process had open for writing while it started a child could not be run.
+    // Copy it: a file that this process had open for writing during a fork would fail with
+    // `ETXTBSY`.
     bed.server
         .run(&format!("cp {} {}", draft.display(), path.display()));
     fs::set_permissions(&path, PermissionsExt::from_mode(0o755)).unwrap();
@@ -145,7 +146,7 @@ pub(crate) fn groups_reach_those_who_joined_and_the_kernel_answers_queries(setup
     shielded.set_nonblocking(true).unwrap();
     assert!(shielded.recv(&mut [0]).is_err());
 
-    // A report that answers a query has records of type 2, and one of a change has type 4.
+    // A reply to a query has records of type 2 (MODE_IS_EXCLUDE); a report of a change has type 4.
     let mut router = Injector::on(&bed.client, "wire");
     let bytes = |group| match group {
         IpAddr::V4(group) => group.octets().to_vec(),

@@ -29,7 +29,8 @@ pub(crate) fn status(thread: &Path) -> String {
     fs::read_to_string(thread.join("status")).unwrap()
 }
 
-/// With nothing to do, a thread that waits would not be found running time after time.
+/// Waits until the thread is busy-polling: an idle thread that sleeps would not be runnable 100
+/// times in a row.
 pub(crate) fn wait_for_polling(thread: &Path) {
     wait_until("the polling", || {
         (0..100).all(|_| status(thread).contains("State:\tR"))
@@ -42,7 +43,8 @@ fn processors() -> Vec<usize> {
     Vec::from_iter((0..CpuSet::count()).filter(|&it| allowed.is_set(it).unwrap()))
 }
 
-/// Sends numbered datagrams on all flows in turn, and checks what comes back. No queue overflows.
+/// Sends numbered datagrams on all flows in turn, and checks the order of the echoes. Callers send
+/// too few to overflow a queue.
 fn exchange(flows: &[UdpSocket], numbers: std::ops::Range<u32>) {
     for number in numbers.clone() {
         for flow in flows {
@@ -59,7 +61,7 @@ fn exchange(flows: &[UdpSocket], numbers: std::ops::Range<u32>) {
 
 pub(crate) fn all_take_part_and_each_flow_keeps_its_order(setup: Setup) {
     let (bed, processors) = (Testbed::new(setup), processors());
-    // veth itself keeps the order only of what is sent from one processor.
+    // veth preserves order only for frames sent from one CPU.
     let list = Vec::from_iter(processors.iter().map(usize::to_string)).join(",");
     let _daemon = bed.daemon_with(&format!("--pin-worker {list}"));
     let service = bed.service("reflect [::]:7");
@@ -80,7 +82,7 @@ pub(crate) fn all_take_part_and_each_flow_keeps_its_order(setup: Setup) {
         let mut one = CpuSet::new();
         one.set(processors[0]).unwrap();
         sched_setaffinity(Pid::from_raw(0), &one).unwrap();
-        // Each shard finds its neighbours.
+        // Warm up, so that each shard has resolved its neighbours.
         flows.chunks(1).for_each(|flow| exchange(flow, 0..1));
         let before = all.each_ref().map(|it| Vec::from_iter(it.iter().map(time)));
         for round in 0..20 {

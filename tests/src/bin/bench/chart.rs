@@ -7,7 +7,7 @@ const WIDTH: f64 = 520.0;
 const TOP: f64 = 44.0;
 const ROW: f64 = 34.0;
 
-/// Each rate over the kernel's.
+/// One row's rates, as multiples of the kernel's.
 pub(crate) struct Bar {
     pub(crate) name: &'static str,
     pub(crate) usnet: f64,

@@ -1,4 +1,4 @@
-//! What 100,000 connections cost, open and half open.
+//! The cost of 100,000 connections, established or half-open.
 
 use std::fs;
 use std::io::{self, Read, Write};
@@ -17,24 +17,24 @@ use crate::loads::round_trips;
 pub(crate) const OPEN: &str = "100,000 open";
 pub(crate) const HALF_OPEN: &str = "100,000 half open";
 const COUNT: u32 = 100_000;
-/// A process may have too few descriptors for all, so the kernel's are spread over this many.
+/// The kernel's connections are spread over this many processes, to stay below `RLIMIT_NOFILE`.
 const KERNEL_PROCESSES: u16 = 10;
-/// The ordinary clients that come during the flood.
+/// The number of legitimate clients during the flood.
 const CLIENTS: u32 = 1000;
 
 fn at(port: u16) -> SocketAddr {
     SocketAddr::new(SERVER[0], port)
 }
 
-/// The server's memory and all that the kernel has in its slabs, once that has had time to settle.
+/// The server's memory plus the kernel's slabs, after waiting for both to stabilise.
 fn memory(server: &Server) -> f64 {
     std::thread::sleep(Duration::from_secs(5));
     let slabs = kilobytes(&fs::read_to_string("/proc/meminfo").unwrap(), "\nSlab:");
     (server.memory() + slabs) as f64
 }
 
-/// Has a byte echoed on a connection that the server then keeps. The client forgets its own end
-/// without a word, so that only the server's takes up memory.
+/// Opens a connection that the server keeps, and echoes one byte. `TCP_REPAIR` closes the client's
+/// end without a FIN or RST, so that only the server's end uses memory.
 fn leave_open(index: u32, to: SocketAddr) -> io::Result<()> {
     let from = SocketAddrV4::new(
         [198, 51, 100, 10 + (index % 2) as u8].into(),
@@ -66,7 +66,7 @@ pub(crate) fn open(setup: Setup, runs: u64, time: Duration) {
         } else {
             1
         };
-        // The service on port 80 stays without the crowd.
+        // The service on port 80 gets none of these connections, and is the baseline.
         let server = Server::start(&bed, side, (80..=80 + processes).map(at));
         let before = memory(&server);
         let port = |index| 81 + (index % u32::from(processes)) as u16;
@@ -74,7 +74,7 @@ pub(crate) fn open(setup: Setup, runs: u64, time: Duration) {
             .inside(|| (0..COUNT).try_for_each(|index| leave_open(index, at(port(index)))))
             .unwrap();
         let each = (memory(&server) - before) / f64::from(COUNT) / 1e3;
-        // In short turns, as the round trip depends more on where the scheduler has put the threads.
+        // Alternate often, because thread placement affects the round trip more than the load does.
         let pairs = (0..runs * 30)
             .map(|_| [80, 81].map(|port| round_trips(&bed.client, at(port), time / 30).latency[0]));
         let (alone, crowded): (Vec<_>, Vec<_>) = pairs.map(<(_, _)>::from).unzip();
@@ -125,7 +125,7 @@ pub(crate) fn half_open(setup: Setup) {
         "%",
         [vec![kernel.0], vec![usnet.0]],
     );
-    // The kernel's is within the noise of its slabs, so a ratio would mean nothing.
+    // The kernel's figure is within the noise of its slabs, so no ratio is shown.
     println!(
         "| {HALF_OPEN}: memory for all | MB | {:.1} | {:.1} | |",
         kernel.1, usnet.1

@@ -10,7 +10,7 @@ pub(crate) fn median(values: Vec<f64>) -> f64 {
     percentile(values, 0.5)
 }
 
-/// With three significant digits at least.
+/// Formats a number with two decimals below 10, one below 100, and otherwise none.
 pub(crate) fn short(value: f64) -> String {
     let decimals = [100.0, 10.0]
         .iter()
@@ -28,7 +28,7 @@ pub(crate) fn summary(values: Vec<f64>) -> String {
     }
 }
 
-/// A row of the table of other loads.
+/// Prints a row that compares the kernel with usnet.
 pub(crate) fn row(name: &str, unit: &str, [kernel, usnet]: [Vec<f64>; 2]) {
     let ratio = median(usnet.clone()) / median(kernel.clone());
     println!(

@@ -1,4 +1,4 @@
-//! The switch with a full flow table, and beside an endpoint that floods it.
+//! The switch at its limits: with a full flow table, and with an endpoint that floods it.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -75,7 +75,7 @@ pub(crate) fn flows() {
     println!("| {FLOWS}: unanswered ones that found room | % | | {sent:.2} | |");
 }
 
-/// One service's keep-alive requests, alone and while another endpoint's ring never runs dry.
+/// One service's keep-alive request rate, alone and while another endpoint keeps its ring full.
 pub(crate) fn flooded(setup: Setup, runs: u64, time: Duration, bytes: usize) {
     let (bed, address) = (Testbed::new(setup), SocketAddr::new(SERVER[0], 80));
     let _server = Server::start(&bed, Side::Usnet, [address]);

@@ -1,4 +1,4 @@
-//! What it costs that the host's firewall applies to services, under ufw's default rules.
+//! The cost of applying the host's firewall to services, with ufw's default rules.
 
 use std::net::SocketAddr;
 use std::thread;
@@ -47,7 +47,7 @@ pub(crate) fn short(plan: &Plan) {
     row(SHORT, "% of no rules", shares);
 }
 
-/// axum's keep-alive requests, alone and while SYNs from ever new peers come to its port.
+/// axum's keep-alive request rate, alone and during a SYN flood on its port.
 pub(crate) fn flooded(plan: &Plan) {
     let (mut shares, mut entries) = ([vec![], vec![]], [vec![], vec![]]);
     for _ in 0..plan.runs {

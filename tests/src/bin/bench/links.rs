@@ -11,13 +11,13 @@ pub(crate) const RIVAL: &str = "198.51.100.3:80";
 
 #[derive(Clone, Copy)]
 pub(crate) enum Link {
-    /// A veth pair as it comes.
+    /// A veth pair with its default offloads.
     Plain,
-    /// Without TSO, GSO and GRO, as are the next two.
+    /// Without TSO, GSO and GRO. The links below have them off too.
     NoOffloads,
     /// Through a bridge that loses 1% each way. Linux sends with this congestion control.
     Lossy(&'static str),
-    /// Through a queue of 20 ms for 100 Mbit/s, which a third host's CUBIC also fills.
+    /// Through a 100 Mbit/s bottleneck with a 20 ms queue, shared with a third host's CUBIC flow.
     Shared,
 }
 
@@ -28,7 +28,7 @@ fn control_congestion(host: &Host, algorithm: &str) {
 }
 
 impl Link {
-    /// The testbed, and whatever else must live as long.
+    /// Returns the testbed, and other hosts and processes that must live as long.
     pub(crate) fn build(self, setup: Setup) -> (Testbed, Box<dyn Any>) {
         match self {
             Self::Plain => (Testbed::new(setup), Box::new(())),
@@ -104,7 +104,7 @@ impl Server {
     }
 
     fn pasta(bed: &Testbed, port: u16, line: &str) -> Process {
-        // It copies the addresses of the interface that has the default route.
+        // pasta copies the addresses of the interface that has the default route.
         let route = format!("ip route replace default via {}", CLIENT[0]);
         let options =
             "--foreground --quiet --runas 0 --ipv4-only --config-net -u none -T none -U none";
@@ -113,7 +113,7 @@ impl Server {
         ))
     }
 
-    /// `command` is the test service's.
+    /// Starts the test service with `command`, such as `serve` or `axum`.
     pub(crate) fn run(
         bed: &Testbed,
         side: Side,
@@ -153,7 +153,7 @@ impl Server {
         }
     }
 
-    /// That of all its processes that see packets.
+    /// The memory of the services and the forwarder.
     pub(crate) fn memory(&self) -> usize {
         self.services
             .iter()

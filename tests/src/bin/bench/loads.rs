@@ -1,4 +1,4 @@
-//! What the client does to the server, each for a bounded time.
+//! The loads that the client generates, each for a bounded time.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
@@ -15,7 +15,7 @@ const PIECE: usize = 128 * 1024;
 
 pub(crate) type Load = fn(&Host, SocketAddr, Duration) -> Tally;
 
-/// What a load has got done.
+/// The result of one load.
 pub(crate) struct Tally {
     /// Requests, or bytes.
     pub(crate) work: f64,
@@ -77,14 +77,14 @@ pub(crate) fn short(client: &Host, server: SocketAddr, time: Duration) -> Tally 
     }
 }
 
-/// A connection on which the test service does as `mode` says.
+/// Opens a connection in one of the test service's modes.
 fn open(client: &Host, server: SocketAddr, mode: u8) -> TcpStream {
     let mut stream = client.connect(server).unwrap();
     stream.write_all(&[mode]).unwrap();
     stream
 }
 
-/// Takes step after step, each of which does so much work, and then ends.
+/// Repeats `step`, which does `work` units, for `time`. Then calls `end` with the total.
 fn repeat(time: Duration, work: usize, mut step: impl FnMut(), end: impl FnOnce(usize)) -> Tally {
     let (start, mut times) = (Instant::now(), Vec::new());
     let mut last = start;
@@ -122,7 +122,7 @@ pub(crate) fn stream_out(client: &Host, server: SocketAddr, time: Duration) -> T
     )
 }
 
-/// Ends our stream, and returns the server's answer, which comes once it has read it all.
+/// Sends a FIN and returns the server's reply, which comes once it has read everything.
 fn conclude(mut stream: &TcpStream) -> String {
     stream.shutdown(Shutdown::Write).unwrap();
     let mut answer = String::new();

@@ -49,7 +49,7 @@ struct Options {
     only: Vec<String>,
 }
 
-/// What all rows are run with.
+/// The parameters of every benchmark row.
 struct Plan {
     setup: Setup,
     runs: u64,

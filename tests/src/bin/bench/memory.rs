@@ -57,7 +57,8 @@ pub(crate) fn run(plan: &Plan) {
     }
 }
 
-/// Ring to verdict to ring, on a thread for each worker. Filling and emptying the rings is not timed.
+/// Measures Mpps from ring to ring, on a thread for each worker. Filling and emptying the rings is
+/// not timed.
 fn forward(workers: Vec<InMemory>, time: Duration) -> f64 {
     let (start, is_alone) = (Instant::now(), workers.len() == 1);
     let work = move |mut worker: InMemory| {
@@ -84,8 +85,8 @@ fn forward(workers: Vec<InMemory>, time: Duration) -> f64 {
         .sum()
 }
 
-/// The seconds for one buffer in and for one out, in batches of 32, with the copy and its share of
-/// the flush. 16 batches are timed together, since the clock takes longer than a buffer.
+/// The seconds to enqueue and to dequeue one frame in batches of 32, including the copy and a share
+/// of the flush. 16 batches are timed together, because reading the clock costs more than a frame.
 fn ring(time: Duration) -> [f64; 2] {
     const BATCHES: usize = 16;
     let (link, pool) = (Capabilities::plain(1500), &mut Pool::default());
@@ -114,7 +115,7 @@ fn ring(time: Duration) -> [f64; 2] {
     busy.map(|busy| busy.as_secs_f64() / frames as f64)
 }
 
-/// The seconds of one cycle, from a chain of instructions that each take one.
+/// The length of a CPU cycle in seconds, from a chain of dependent single-cycle instructions.
 fn cycle() -> f64 {
     const STEPS: u32 = 50_000_000;
     let (start, step) = (Instant::now(), black_box(7_u64));

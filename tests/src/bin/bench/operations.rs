@@ -1,4 +1,4 @@
-//! The daemon under an operator's hands: restarts, a long listing, and a soak.
+//! Operating the daemon under load: restarts, a long listing, and a soak test.
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr};
@@ -41,7 +41,7 @@ pub(crate) fn restarts(setup: Setup) {
     );
 }
 
-/// The kernel sends one datagram each to a million peers, which are then listed beside an echo.
+/// Creates a million kernel flows, then lists them while measuring a service's round trips.
 pub(crate) fn listing(setup: Setup) {
     const FLOWS: usize = 1_000_000;
     let (bed, address) = (Testbed::new(setup), SocketAddr::new(SERVER[0], 80));
@@ -83,8 +83,8 @@ pub(crate) fn listing(setup: Setup) {
     println!("| {LISTING}: the same afterwards | µs | | {idle_p99}, {idle_longest} | |");
 }
 
-/// Endpoints, connections, rules and captures come and go. It fails if, from the end of the third
-/// minute on, a process gains a descriptor or a megabyte: by then flows expire as fast as they begin.
+/// Endpoints, connections, rules and captures come and go. Fails if a process gains an fd or a
+/// megabyte after the third minute, by when flows expire as fast as they are created.
 pub(crate) fn soak(setup: Setup) {
     let bed = Testbed::new(setup);
     let (_daemon, steady) = (bed.daemon(), bed.service("serve [::]:80"));
@@ -102,7 +102,7 @@ pub(crate) fn soak(setup: Setup) {
             rounds += 1;
         }
         wait_until("the endpoints to go", || bed.status().endpoints == 1);
-        // The least of many, since the daemon has a few open now and then for its own work.
+        // Take the minimum, because the daemon opens a few fds briefly for its own work.
         let settled = |id| (0..200).map(|_| descriptors(id)).min().unwrap();
         let sample = processes.map(|id| (memory_of(id) / 1024, settled(id)));
         let cells = sample.map(|(memory, descriptors)| format!("{memory}, {descriptors}"));

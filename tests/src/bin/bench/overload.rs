@@ -10,12 +10,12 @@ use crate::Plan;
 use crate::figures::{median, short, summary};
 
 const NAME: &str = "overload";
-/// The payload of a 64-byte frame, and how many of those the client's kernel cuts from one call.
+/// The UDP payload of a 64-byte frame, and how many such frames one send makes with UDP GSO.
 const PAYLOAD: usize = 22;
 const BURST: usize = 64;
 
-/// The frames are for the kernel, which costs the switch the most: a system call for each. So a
-/// client on the other core can offer twice as many as it carries.
+/// The frames go to the kernel, which is the switch's slowest path: one system call each. That lets
+/// a client on another core offer twice the load that the switch can carry.
 pub(crate) fn run(plan: &Plan) {
     if !plan.wants(NAME) {
         return;

@@ -1,4 +1,4 @@
-//! The same server, client and link for each side, in turn.
+//! Compares the kernel, usnet and pasta in alternating runs, with the same server, client and link.
 
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -44,12 +44,12 @@ const fn switched(name: &'static str, load: Load) -> Row {
     }
 }
 
-/// The name of a rate's unit and how much work a second that is; and the same for processor time.
+/// The name and the size of the unit for the rate, and the same for CPU time per unit of work.
 struct Units((&'static str, f64), (&'static str, f64));
 const REQUESTS: Units = Units(("k requests/s", 1e3), ("µs a request", 1e-6));
 const BYTES: Units = Units(("Gbit/s", 1.25e8), ("s a GB", 1e-9));
 
-/// With the least ratio that each aims at.
+/// Each row, its units, and its target as a multiple of the kernel's rate.
 const TARGETS: [(Row, Units, f64); 12] = [
     (
         axum("axum, wrk -c64", loads::keep_alive::<64>),
@@ -130,10 +130,10 @@ const HARD_PATHS: [Row; 5] = [
     ),
 ];
 
-/// One run, and the seconds that all processors together were busy for it.
+/// One run's result, and the CPU seconds that the whole machine spent on it.
 type Run = (Tally, f64);
 
-/// How many processors there are, and for how long they have been idle or taken by the hypervisor.
+/// The number of CPUs, and their total idle, iowait and steal time.
 fn unused_seconds() -> (usize, f64) {
     let report = std::fs::read_to_string("/proc/stat").unwrap();
     let ticks = report
@@ -162,7 +162,7 @@ fn race(plan: &Plan, row: &Row, sides: &[Side]) -> Vec<Vec<Run>> {
             let _server = Server::run(&bed, side, row.server, [address]);
             let (start, (processors, before)) = (Instant::now(), unused_seconds());
             let tally = match (side, (row.load)(&bed.client, address, plan.time)) {
-                // It fails a request now and then, which is not ours to mend.
+                // pasta occasionally fails a request, which must not end the benchmark.
                 (Side::Pasta, tally) => tally,
                 (_, tally) => tally.flawless(),
             };

@@ -1,4 +1,4 @@
-//! The input rules.
+//! Netfilter's rules for incoming packets.
 
 use std::net::Ipv4Addr;
 
@@ -163,7 +163,8 @@ pub(crate) fn a_flood_of_syns_leaves_conntrack_nearly_empty(setup: Setup) {
         wait_until("an answer to each", || flood.answers() >= round * 100);
         most = most.max(bed.server.conntrack_entries());
     }
-    // Each worker keeps 1,024, and the supervisor deletes a moment later.
+    // Each worker keeps 1,024 half-open entries, and the supervisor deletes older ones shortly
+    // after.
     assert!(
         (100..1024 * setup.threads.0 as u32 + 2000).contains(&most),
         "{most}"
@@ -267,7 +268,7 @@ pub(crate) fn explain_counters_and_captures_name_it() {
             &expected,
         );
     }
-    // Nobody but root may use up a peer's rate limit.
+    // Only root's `explain` sends a probe, because a probe counts against the peer's rate limits.
     let probes = || {
         number_after::<u32>(
             "packets",

@@ -1,5 +1,5 @@
-//! The host's firewall applies to services. The oracle is the kernel: each table of expectations for
-//! netfilter's rules is checked against the same program on its sockets first.
+//! The host's firewall applies to services. The kernel is the oracle: each table of expected
+//! results is first checked against the same program on kernel sockets.
 
 pub(crate) mod input;
 pub(crate) mod output;
@@ -36,7 +36,7 @@ impl Seen {
     }
 }
 
-/// A connection that was begun, or a datagram that was sent, to a server that echoes.
+/// A TCP connect or a UDP datagram to an echo server, whose result is not yet known.
 pub(crate) struct Attempt {
     socket: Socket,
     is_tcp: bool,
@@ -96,7 +96,8 @@ impl Attempt {
     }
 }
 
-/// Waits for those that are to get an answer. The others began no later, and must have none by then.
+/// Checks each attempt's result. Those that expect a reply are awaited first, so those that expect
+/// silence have had at least as long.
 #[track_caller]
 pub(crate) fn check(attempts: impl IntoIterator<Item = (Attempt, Seen)>) {
     let mut attempts = Vec::from_iter(attempts);
@@ -111,7 +112,7 @@ pub(crate) fn check(attempts: impl IntoIterator<Item = (Attempt, Seen)>) {
     }
 }
 
-/// Sends back each datagram that comes to a kernel socket, until it is dropped.
+/// A UDP echo server on a kernel socket. It runs until it is dropped.
 pub(crate) struct Reflector(Arc<UdpSocket>, Option<thread::JoinHandle<()>>);
 
 impl Reflector {
@@ -134,7 +135,7 @@ impl Drop for Reflector {
     fn drop(&mut self) {
         let socket = socket2::SockRef::from(&*self.0);
         socket.set_nonblocking(true).unwrap();
-        // It reports that there is no peer, and wakes the thread all the same.
+        // This fails with `ENOTCONN`, but still wakes the thread.
         let _ = socket.shutdown(std::net::Shutdown::Read);
         self.1.take().unwrap().join().unwrap();
     }
@@ -146,8 +147,8 @@ fn nft(host: &Host, script: &str) {
     host.run(&format!("nft --file {}", file.path().display()));
 }
 
-/// Runs `test` against echo servers on port 8080: the kernel's, and then services behind usnetd.
-/// It gets a number to add to its source ports, so that the second run meets nothing of the first.
+/// Runs `test` against echo servers on port 8080: first on kernel sockets, then as services behind
+/// usnetd. `test` gets an offset for its source ports, so that the runs share no conntrack entries.
 fn on_both_stacks(bed: &Testbed, load_rules: impl Fn(), test: impl Fn(u16)) {
     load_rules();
     let servers = (

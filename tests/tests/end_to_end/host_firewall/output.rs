@@ -1,4 +1,4 @@
-//! The output rules.
+//! Netfilter's rules for outgoing packets.
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
@@ -141,7 +141,7 @@ pub(crate) fn a_datagram_leaves_though_its_socket_has_closed_meanwhile() {
         for number in 0..200 {
             let ours = stack.bind_udp("0.0.0.0:0").unwrap();
             ours.send_to(&[number], to).unwrap();
-            // The first must wait for its neighbour.
+            // The first datagram waits for ARP, so its socket must stay open.
             let _kept = (number == 0).then_some(ours);
             let mut received = [0];
             theirs.recv(&mut received).unwrap();

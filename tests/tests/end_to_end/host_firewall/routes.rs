@@ -9,7 +9,8 @@ use super::Seen::{Service, Silence};
 use super::{Attempt, check};
 use crate::{at, finish_echo, open_echo, ping};
 
-/// Runs `ban` for one IP version's client, checks that it is cut off, and then runs `lift`.
+/// Runs the `ban` commands, checks that the client is cut off for that IP version only, and then
+/// runs the `lift` commands.
 fn assert_bans(bed: &Testbed, version: usize, ban: &[String], lift: &[String]) {
     let (client, server) = (at(CLIENT[version], 0), at(SERVER[version], 8080));
     let mut open = open_echo(&bed.client, server);

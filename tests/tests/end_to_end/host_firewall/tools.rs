@@ -1,4 +1,4 @@
-//! The tools with which operators write their rules.
+//! The tools that operators write rules with: iptables, ufw and fail2ban.
 
 use std::fs;
 use std::io::Write;

@@ -1,4 +1,4 @@
-//! A service under a cgroup's memory limit, with crowds of peers.
+//! A service under a cgroup's memory limit, with thousands of peers.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -15,8 +15,8 @@ const LIMIT: usize = 256 << 20;
 const PEERS: usize = 5000;
 const PAGE_LEN: usize = 200_000;
 
-/// Where a group with a memory limit can be made, and the file for its limit. In v2 a group that has
-/// processes cannot have such children.
+/// The directory in which to create a memory cgroup, and the name of its limit file. cgroup v2 does
+/// not allow that below a group that has processes, so there it is the root.
 pub(super) fn parent() -> Option<(PathBuf, &'static str)> {
     let root = Path::new("/sys/fs/cgroup");
     let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
@@ -28,7 +28,7 @@ pub(super) fn parent() -> Option<(PathBuf, &'static str)> {
     (controllers.contains("memory")).then(|| (root.into(), "memory.max"))
 }
 
-/// It must outlive its processes.
+/// A cgroup. It can be removed only after its processes have exited.
 struct Cgroup(PathBuf);
 
 impl Cgroup {
@@ -71,7 +71,7 @@ pub(super) fn a_service_in_256_mb_lives_and_serves(load: &str) {
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     let (group, bed) = (Cgroup::new(load), Testbed::new(Setup::PACKET));
     let _daemon = bed.daemon();
-    // It is moved there while it runs, so it must notice a new limit too.
+    // The service is moved while it runs, so it must also notice a changed limit.
     let mut service = bed.service("axum [::]:80");
     fs::write(group.0.join("cgroup.procs"), service.id().to_string()).unwrap();
 
@@ -106,7 +106,7 @@ pub(super) fn a_service_in_256_mb_lives_and_serves(load: &str) {
     }
     assert_serves(&bed);
     assert!(service.is_running());
-    // With swap, a service could be alive and yet have wanted more.
+    // With swap, a service could survive although it exceeded the limit.
     assert!(
         group.peak().is_none_or(|peak| peak < LIMIT),
         "{:?}",

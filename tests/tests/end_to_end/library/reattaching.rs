@@ -1,4 +1,4 @@
-//! Sockets that were there before the daemon that now has their interface.
+//! Sockets that were opened before the current daemon took their interface over.
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
@@ -50,7 +50,7 @@ pub(super) fn a_pool_port_that_another_endpoint_has_taken_is_not_dialled_from() 
     let pool = bed.control().ports("wire").unwrap();
     let taken = Vec::from_iter(pool.iter().filter_map(|port| port.claim.port));
 
-    // While it is stopped, the daemon is replaced, and all but one port of its pool are taken.
+    // While the service is stopped, replace the daemon and claim all but one port of its pool.
     service.signal(Signal::SIGSTOP);
     daemon.stop(Signal::SIGKILL);
     let _daemon = bed.daemon();

@@ -1,4 +1,4 @@
-//! What becomes of written data when a signal or an abort ends the process.
+//! What happens to written data when a signal or an abort ends the process.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -28,9 +28,9 @@ impl Scene {
         }
     }
 
-    /// Starts `ending` under `env` with these arguments, and returns when it has written.
+    /// Starts `write-and-end` under `env` with these arguments, and returns once it has written.
     fn written(&self, environment: &str, how: &str) -> (Process, TcpStream) {
-        // Whoever runs the tests may ignore SIGINT or SIGHUP.
+        // The test runner may have SIGINT or SIGHUP ignored, which children inherit.
         let env = format!("env --default-signal {environment} USNET_SOCKETS_LINGER=3600");
         let peer = at(CLIENT[0], 80);
         let line = format!("ulimit -c 0; exec {env} service_usnet ending {peer} {LEN} {how}");
@@ -94,7 +94,7 @@ pub(super) fn a_second_signal_ends_the_wait() {
             program.signal(SIGTERM);
         }
         wait_for_cleanup(&mut program);
-        // An earlier one would count as the same request.
+        // A signal that came sooner would count as part of the first.
         std::thread::sleep(std::time::Duration::from_millis(60));
         program.signal(SIGTERM);
         assert_dies_of(&mut program, SIGTERM);

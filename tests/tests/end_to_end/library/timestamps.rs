@@ -23,7 +23,7 @@ pub(super) fn linux_agrees_to_them_and_its_bare_reset_ends_a_dialled_connection(
             .run("ss --tcp --info --options state established");
         assert_eq!(report.contains("\t ts "), timestamps, "{report}");
 
-        // The peer loses the connection, and we miss the reset that says so.
+        // The peer aborts the connection, and its first RST is dropped.
         let chain = "add chain inet mute out { type filter hook output priority 0; }";
         let rule = "add rule inet mute out tcp flags & (rst | ack) == rst | ack drop";
         bed.client
@@ -38,7 +38,7 @@ pub(super) fn linux_agrees_to_them_and_its_bare_reset_ends_a_dialled_connection(
         ours.write_all(b"anyone?").unwrap();
         let error = ours.read(&mut [0]).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::ConnectionReset);
-        // One for the data, and one for the probe.
+        // One RST answers the data, and another answers the probe that verifies the first.
         assert!(bed.client.counter("TcpOutRsts") >= before + 2);
     }
 }
