@@ -1,4 +1,4 @@
-//! The switch between shared rings, with no kernel on the frames' path.
+//! A forwarder's workers between shared rings, with no kernel on the frames' path.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use usnetd::switch::{InterfaceId, Link, Rights, Settings, Switch};
 
 /// How many frames [`InMemory::offer`] sends.
 pub const BURST: usize = 512;
-/// The one interface.
+/// The only interface.
 pub const WIRE: InterfaceId = InterfaceId(0);
 
 /// A switch for a host that has 198.51.100.1 and 2001:db8::1.
@@ -41,22 +41,21 @@ fn switch_of(worker: usize, workers: usize) -> Switch {
     switch
 }
 
-/// What comes from the wire, on so many connections at random.
+/// The incoming traffic, spread randomly over this many connections.
 #[derive(Clone, Copy)]
 pub enum Traffic {
-    /// For an endpoint's port. The switch follows the connections, and checks nothing.
+    /// For an endpoint's port. The switch tracks the connections, but checks no checksum or window.
     Claimed(u32),
-    /// For the kernel, which has made the connections. Their checksums and windows are checked.
+    /// For connections that the kernel opened. The switch checks checksums and windows.
     Tracked(u32),
 }
 
-/// One worker, and the far ends of its queues: of the NIC link, and of the link that the
-/// frames are for.
+/// One worker, and the far ends of its NIC link and of the link that the frames are for.
 pub struct InMemory {
     worker: Worker,
     wire: Box<dyn Transmit>,
     receiver: Box<dyn Receive>,
-    /// In the order in which they are offered, again and again.
+    /// The frames to offer, repeated endlessly.
     frames: std::iter::Cycle<std::vec::IntoIter<[u8; 64]>>,
     batch: Batch,
     pool: Pool,
@@ -72,7 +71,7 @@ fn channel(workers: usize) -> (Vec<WorkerQueues>, Queues) {
     )
 }
 
-/// A data segment from the wire, on a connection that `owner` makes first.
+/// Plays a handshake that `owner` begins, and returns an incoming data segment of that connection.
 fn connect(switch: &mut Switch, number: u32, (owner, port): (Link, u16)) -> [u8; 64] {
     let peer = SocketAddr::from((
         [203, 0, 113, (1 + number % 250) as u8],
@@ -100,13 +99,13 @@ fn connect(switch: &mut Switch, number: u32, (owner, port): (Link, u16)) -> [u8;
 }
 
 impl InMemory {
-    /// A lone worker.
+    /// A single worker.
     pub fn new(traffic: Traffic) -> Self {
         Self::workers(1, traffic, true).remove(0)
     }
 
-    /// So many workers, each with a queue of each link. If the NIC `steers`, each gets the frames of
-    /// its own flows, and otherwise any.
+    /// `count` workers, each with a queue of each link. If the NIC `steers`, each worker receives
+    /// only its own flows; otherwise it receives any, and hands the others off.
     pub fn workers(count: usize, traffic: Traffic, steers: bool) -> Vec<Self> {
         let switches = (0..count).map(|number| switch_of(number, count));
         let never = BusyPoll::new(Duration::ZERO);
@@ -148,9 +147,9 @@ impl InMemory {
             let mut frames = Vec::from_iter((0..flows).map(|number| connect(switch, number, end)));
             frames
                 .retain(|frame| !steers || switch.worker_of(&parse_ip(frame).inbound()) == number);
-            let mut dice = fastrand::Rng::with_seed(1);
+            let mut random = fastrand::Rng::with_seed(1);
             let drawn =
-                (0..4 * frames.len().max(BURST)).map(|_| frames[dice.usize(..frames.len())]);
+                (0..4 * frames.len().max(BURST)).map(|_| frames[random.usize(..frames.len())]);
             Self {
                 worker,
                 wire: wire.transmit.remove(0),

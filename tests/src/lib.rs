@@ -5,10 +5,10 @@
 
 #![forbid(unsafe_code)]
 
-pub mod flood;
 pub mod harness;
 pub mod in_memory;
 pub mod pattern;
-pub mod probe;
+pub mod port_scan;
+pub mod restart_stress;
 pub mod rig;
-pub mod upheaval;
+pub mod syn_flood;

@@ -32,17 +32,17 @@ where
 
 /// The block that an endless stream repeats. Its length is prime, so no window or buffer size is a
 /// multiple of it.
-pub static ROUND: LazyLock<Vec<u8>> = LazyLock::new(|| pattern(131_071));
+pub static BLOCK: LazyLock<Vec<u8>> = LazyLock::new(|| pattern(131_071));
 
 /// Reads repetitions of [`BLOCK`] and checks every byte, until the stream ends or `more` returns
 /// false for the total so far. Returns that total.
-pub fn check_rounds(
+pub fn check_blocks(
     mut stream: impl Read,
     mut more: impl FnMut(usize) -> bool,
 ) -> io::Result<usize> {
-    let (mut buffer, mut total) = (vec![0; ROUND.len()], 0);
+    let (mut buffer, mut total) = (vec![0; BLOCK.len()], 0);
     while more(total) {
-        let expected = &ROUND[total % ROUND.len()..];
+        let expected = &BLOCK[total % BLOCK.len()..];
         let len = match stream.read(&mut buffer[..expected.len()]) {
             // A read with a timeout is not restarted after a signal, and other tests cause SIGCHLD.
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,

@@ -6,7 +6,7 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 use std::{fs, panic};
 
-use usnet_tests::rig::{CLIENT, Host, PATIENCE, SERVER, SILENT, number_after, wait_until};
+use usnet_tests::rig::{CLIENT, Host, SERVER, TIMEOUT, UNASSIGNED, number_after, wait_until};
 
 /// Prints each call and its `io::Result`.
 macro_rules! print_result {
@@ -64,7 +64,7 @@ impl Fixture {
             any: [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()][version],
             loopback: pick(["127.0.0.1", "::1"]),
             group: pick(["233.252.0.1", "ff05::db8:0:1"]),
-            silent: (SILENT[version], 80).into(),
+            silent: (UNASSIGNED[version], 80).into(),
             closed: (CLIENT[version], 1).into(),
             unrouted: (pick(["203.0.113.1", "2001:db8:1::1"]), 80).into(),
             peer: Host::at(namespace),
@@ -77,7 +77,7 @@ impl Fixture {
     }
 
     pub(crate) fn wait_until(&self, mut condition: impl FnMut() -> bool) {
-        let deadline = Instant::now() + PATIENCE / 4;
+        let deadline = Instant::now() + TIMEOUT / 4;
         while !condition() {
             assert!(Instant::now() < deadline, "gave up waiting");
             (self.idle)(Duration::from_micros(200));

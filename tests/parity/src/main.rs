@@ -22,6 +22,6 @@ fn main() {
         _ => on_usnet::scenarios::run,
     };
     // Die before the test times out, so that the test can show which call hung.
-    nix::unistd::alarm::set(usnet_tests::rig::PATIENCE.as_secs() as u32 * 9 / 10);
+    nix::unistd::alarm::set(usnet_tests::rig::TIMEOUT.as_secs() as u32 * 9 / 10);
     run(group, version == "6", namespace);
 }

@@ -17,7 +17,7 @@ use usnet_devices::queue::Full;
 use usnet_packet::Pool;
 use usnet_sys::Seqpacket;
 use usnet_testkit::frames::Sample;
-use usnet_tests::rig::PATIENCE;
+use usnet_tests::rig::TIMEOUT;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -59,9 +59,9 @@ fn main() -> Result<(), Box<dyn Error>> {
             }
         }
         ["static", path, from, to] => {
-            let socket = Seqpacket::connect(Path::new(path), PATIENCE)?;
+            let socket = Seqpacket::connect(Path::new(path), TIMEOUT)?;
             nix::unistd::write(&socket, &datagram(from, to, [0xff; 6], 22).frame())?;
-            std::thread::sleep(PATIENCE);
+            std::thread::sleep(TIMEOUT);
         }
         _ => return Err("unknown command".into()),
     }

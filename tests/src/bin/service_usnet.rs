@@ -23,17 +23,17 @@ use usnet_sockets::{
 };
 use usnet_sys::lifecycle::in_forked_child;
 
-#[path = "../service/ending.rs"]
-mod ending;
 #[path = "../service/mod.rs"]
 mod service;
+#[path = "../service/termination.rs"]
+mod termination;
 
 fn main() -> io::Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["children", address] => children(address),
-        ["ending", address, bytes, how] => ending::run(address, bytes, how),
-        ["redial", address] => {
+        ["write-and-end", address, bytes, how] => termination::run(address, bytes, how),
+        ["connect-twice", address] => {
             let mut first = TcpStream::connect(address)?;
             first.write_all(b"x")?;
             first.read_exact(&mut [0])?;
@@ -44,8 +44,8 @@ fn main() -> io::Result<()> {
         ["resolve", name] => name
             .usnet_to_socket_addrs()
             .map(|all| all.for_each(|one| println!("{one}"))),
-        ["reflect", address] => reflect(address),
-        ["tell", address] => {
+        ["udp-echo", address] => udp_echo(address),
+        ["udp-send", address] => {
             let socket = UdpSocket::bind("[::]:0")?;
             socket.send_to(b"told", address)?;
             std::process::exit(0)
@@ -78,8 +78,8 @@ fn children(address: &str) -> io::Result<()> {
     })?;
     assert!(matches!(status, WaitStatus::Exited(_, 0)), "{status:?}");
     let (stream, listener) = sockets.unwrap();
-    service::server::answer(stream)?;
-    service::server::answer(listener.accept()?.0)
+    service::server::serve_connection(stream)?;
+    service::server::serve_connection(listener.accept()?.0)
 }
 
 fn keep_alive(address: &str) -> io::Result<()> {
@@ -112,11 +112,11 @@ fn share(address: &str) -> io::Result<()> {
     loop {
         let (stream, peer) = listener.accept()?;
         println!("accepted {peer}");
-        std::thread::spawn(|| service::server::answer(stream));
+        std::thread::spawn(|| service::server::serve_connection(stream));
     }
 }
 
-fn reflect(address: &str) -> io::Result<()> {
+fn udp_echo(address: &str) -> io::Result<()> {
     let (socket, mut buffer) = (UdpSocket::bind(address)?, [0; 65_536]);
     println!("listening");
     loop {

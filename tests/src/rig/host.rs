@@ -12,16 +12,16 @@ use nix::sched::{CloneFlags, setns, unshare};
 use usnet_devices::backend::{Backend, Links};
 use usnet_devices::takeover::Takeover;
 
-use super::{IS_PROBE, PATIENCE, Process};
+use super::{IS_PROBE, Process, TIMEOUT};
 
 /// A network namespace.
 pub struct Host(File);
 
 /// A takeover of a test host's interface. Dropping it releases the interface from inside that
 /// host's namespace, never from the caller's.
-pub struct Held(Host, Option<Takeover>);
+pub struct TakeoverGuard(Host, Option<Takeover>);
 
-impl Drop for Held {
+impl Drop for TakeoverGuard {
     fn drop(&mut self) {
         let takeover = self.1.take();
         self.0.inside(|| drop(takeover));
@@ -90,7 +90,7 @@ impl Host {
     }
 
     /// Joins two hosts by a veth pair with the same name at both ends.
-    pub fn cable(&self, other: &Self, name: &str, queues: usize) {
+    pub fn add_veth(&self, other: &Self, name: &str, queues: usize) {
         let far = other.path();
         let queues = format!("numrxqueues {queues} numtxqueues {queues}");
         self.run(&format!(
@@ -112,7 +112,7 @@ impl Host {
     /// netmap cannot handle checksum or segmentation offloads. Its generic adapter also sends from
     /// a ring of skbs, and reuses them even if a socket behind the veth peer still holds them. A
     /// rule that modifies each packet makes this host's kernel copy it.
-    pub fn suit_netmap_peer(&self) {
+    pub fn prepare_as_netmap_peer(&self) {
         self.run("ethtool -K wire tx off tso off gso off");
         let commands = [
             "add table inet copy",
@@ -125,7 +125,7 @@ impl Host {
 
     /// Joins this host's `wire`, without segmentation offloads, to the bridge in `middle` as `port`.
     pub fn join_bridge(&self, middle: &Self, port: &str, queues: usize) {
-        self.cable(middle, "wire", queues);
+        self.add_veth(middle, "wire", queues);
         self.run("ethtool -K wire tso off gso off gro off");
         middle.run("ip link set wire down");
         middle.run(&format!("ip link set wire name {port} master bridge up"));
@@ -138,7 +138,7 @@ impl Host {
 
     /// Makes the middle host of a bridged testbed drop this many TCP segments per thousand, each
     /// way.
-    pub fn lose(&self, per_mille: u32) {
+    pub fn set_tcp_loss(&self, per_mille: u32) {
         self.run("nft flush ruleset; add table netdev loss");
         for side in ["left", "right"] {
             let chain = format!(
@@ -153,7 +153,7 @@ impl Host {
     }
 
     /// Takes one of this host's interfaces over in this process.
-    pub fn take_over(&self, name: &str, backend: Backend) -> (Links, Held) {
+    pub fn take_over(&self, name: &str, backend: Backend) -> (Links, TakeoverGuard) {
         self.inside(|| {
             let mut takeover = Takeover::new(name).unwrap();
             let (handover, descriptors) = takeover.prepare(backend).unwrap();
@@ -161,23 +161,23 @@ impl Host {
             takeover.activate().unwrap();
             (
                 links,
-                Held(Self(self.0.try_clone().unwrap()), Some(takeover)),
+                TakeoverGuard(Self(self.0.try_clone().unwrap()), Some(takeover)),
             )
         })
     }
 
     /// Connects a kernel socket, with timeouts on all calls.
     pub fn connect(&self, to: SocketAddr) -> io::Result<TcpStream> {
-        let stream = self.inside(|| TcpStream::connect_timeout(&to, PATIENCE))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        let stream = self.inside(|| TcpStream::connect_timeout(&to, TIMEOUT))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_write_timeout(Some(TIMEOUT))?;
         Ok(stream)
     }
 
     /// Binds a kernel UDP socket, with a read timeout.
     pub fn udp(&self, address: SocketAddr) -> UdpSocket {
         let socket = self.inside(|| UdpSocket::bind(address)).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket
     }
 

@@ -6,21 +6,25 @@ use usnet_packet::Mac;
 use usnet_packet::{Offload, Pool};
 use usnet_testkit::frames::HOST_MAC;
 
-use super::{Held, Host, wait_until};
+use super::{Host, TakeoverGuard, wait_until};
 
 /// Raw access to a host's interface. The host's kernel is cut off from it while this exists.
 pub struct Injector {
     links: Links,
     pool: Pool,
-    _held: Held,
+    _takeover: TakeoverGuard,
 }
 
 impl Injector {
     /// Takes the interface over.
     pub fn on(host: &Host, name: &str) -> Self {
-        let (links, _held) = host.take_over(name, Backend::Packet);
+        let (links, _takeover) = host.take_over(name, Backend::Packet);
         let pool = Pool::default();
-        Self { links, pool, _held }
+        Self {
+            links,
+            pool,
+            _takeover,
+        }
     }
 
     /// Sends a frame. The samples' placeholder destination, `HOST_MAC`, is replaced by `mac`.

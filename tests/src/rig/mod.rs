@@ -10,25 +10,25 @@ mod testbed;
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
-pub use host::{Held, Host};
+pub use host::{Host, TakeoverGuard};
 pub use injector::Injector;
 pub use process::Process;
 pub use programs::program;
 pub use setup::Setup;
-pub use testbed::{CLIENT, SECOND, SERVER, SILENT, Testbed};
+pub use testbed::{CLIENT, SECOND, SERVER, Testbed, UNASSIGNED};
 
 /// How long any step may take before it counts as hung. A passing test never waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(100);
+pub const TIMEOUT: Duration = Duration::from_secs(100);
 
 /// An nftables match for the probes with which the switch asks the host's firewall.
 pub const IS_PROBE: &str = "@th,192,64 0xfe1075736e65743f";
 
 /// Polls until `poll` returns a value.
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + TIMEOUT;
     loop {
-        if let Some(value) = probe() {
+        if let Some(value) = poll() {
             return value;
         }
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
@@ -50,7 +50,7 @@ pub fn in_guest() -> bool {
 /// Whether the kernel has tcx, which came with Linux 6.6.
 pub fn has_tcx() -> bool {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
-    let numbers = release.split(|letter: char| !letter.is_ascii_digit());
+    let numbers = release.split(|c: char| !c.is_ascii_digit());
     numbers.map_while(|it| it.parse::<u32>().ok()).ge([6, 6])
 }
 
@@ -70,7 +70,7 @@ pub fn number_after<T: FromStr>(label: &str, report: &str) -> T {
 }
 
 /// How many requests wrk's report counts, and whether any failed.
-pub fn wrk_outcome(report: &str) -> (u64, bool) {
+pub fn parse_wrk_report(report: &str) -> (u64, bool) {
     let counted = report
         .lines()
         .find_map(|line| line.trim().split_once(" requests in"));

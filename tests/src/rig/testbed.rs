@@ -27,7 +27,7 @@ pub const CLIENT: [IpAddr; 2] = addresses(2);
 /// Spare addresses on the same link, which a test can assign to either host.
 pub const SECOND: [IpAddr; 2] = addresses(7);
 /// Addresses on the same link that no host has.
-pub const SILENT: [IpAddr; 2] = addresses(9);
+pub const UNASSIGNED: [IpAddr; 2] = addresses(9);
 
 /// Two hosts, joined by a veth pair called `wire` with its default offloads. For netmap, the
 /// client's offloads are off.
@@ -42,11 +42,11 @@ pub struct Testbed {
 }
 
 impl Testbed {
-    /// Makes the hosts. Nothing runs on them yet.
+    /// Creates the hosts. Nothing runs on them yet.
     pub fn new(setup: Setup) -> Self {
         let (server, client) = (Host::default(), Host::default());
-        server.cable(&client, "wire", setup.queues);
-        Self::around(server, client, setup)
+        server.add_veth(&client, "wire", setup.queues);
+        Self::configure(server, client, setup)
     }
 
     /// Creates the hosts with a third between them, which bridges its ports `left` and `right`.
@@ -56,7 +56,7 @@ impl Testbed {
         middle.run("ip link add name bridge up type bridge mcast_snooping 0");
         server.join_bridge(&middle, "left", setup.queues);
         client.join_bridge(&middle, "right", setup.queues);
-        (Self::around(server, client, setup), middle)
+        (Self::configure(server, client, setup), middle)
     }
 
     /// Creates the hosts on the test guest's two NICs, which QEMU connects only to each other. Only
@@ -78,16 +78,16 @@ impl Testbed {
             .success();
             host
         });
-        Self::around(server, client, setup)
+        Self::configure(server, client, setup)
     }
 
-    fn around(server: Host, client: Host, setup: Setup) -> Self {
+    fn configure(server: Host, client: Host, setup: Setup) -> Self {
         for (host, [v4, v6]) in [(&server, SERVER), (&client, CLIENT)] {
             host.run(&format!("ip address add {v4}/24 dev wire"));
             host.run(&format!("ip address add {v6}/64 dev wire nodad"));
         }
         if setup.backend == "netmap" {
-            client.suit_netmap_peer();
+            client.prepare_as_netmap_peer();
         }
         let directory = tempfile::Builder::new()
             .prefix("usnet")
@@ -235,7 +235,7 @@ impl Testbed {
 
     /// Whether the daemon has noticed that the server has firewall rules. This runs `explain` as an
     /// ordinary user, which sends no probe.
-    pub fn is_asking(&self) -> bool {
+    pub fn applies_host_firewall(&self) -> bool {
         let line = format!("explain tcp {} {}:1", CLIENT[0], SERVER[0]);
         let mode = fs::metadata(self.socket()).unwrap().permissions();
         fs::set_permissions(self.socket(), Permissions::from_mode(0o666)).unwrap();

@@ -51,7 +51,7 @@ pub(super) fn run() -> io::Result<()> {
         ["serve-once", address] => {
             let (stream, _) = listen(address)?.try_clone()?.accept()?;
             println!("closed");
-            server::answer(stream)?;
+            server::serve_connection(stream)?;
             // Stay alive, so that the test sees the claim released rather than removed at exit.
             loop {
                 thread::park();
@@ -61,7 +61,7 @@ pub(super) fn run() -> io::Result<()> {
             let (bytes, connections) = (number(bytes)?, number(connections)?);
             (0..number(rounds)?).try_for_each(|_| echo(address, bytes, connections))
         }
-        ["ask", address] => {
+        ["addresses", address] => {
             let (mut stream, mut answer) = (TcpStream::connect(address)?, String::new());
             stream.write_all(b"A")?;
             println!("{} {}", stream.peer_addr()?, stream.local_addr()?);
@@ -76,7 +76,7 @@ pub(super) fn run() -> io::Result<()> {
 fn serve(listener: &TcpListener) -> io::Result<()> {
     for stream in listener.incoming() {
         let stream = stream?;
-        thread::spawn(|| server::answer(stream));
+        thread::spawn(|| server::serve_connection(stream));
     }
     Ok(())
 }

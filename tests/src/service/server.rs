@@ -11,14 +11,14 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 
-use usnet_tests::pattern::{ROUND, check_rounds};
+use usnet_tests::pattern::{BLOCK, check_blocks};
 
 use super::TcpStream;
 
 const RESPONSE: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 13\r\n\r\nHello, world\n";
 const BULK: usize = 128 * 1024;
 
-pub(crate) fn answer(stream: TcpStream) -> io::Result<()> {
+pub(crate) fn serve_connection(stream: TcpStream) -> io::Result<()> {
     let (mut reader, mut writer) = (BufReader::new(&stream), &stream);
     let Some(&mode) = reader.fill_buf()?.first() else {
         return Ok(());
@@ -28,7 +28,7 @@ pub(crate) fn answer(stream: TcpStream) -> io::Result<()> {
     }
     reader.consume(1);
     match mode {
-        b'C' => return writer.write_all(check_rounds(reader, |_| true)?.to_string().as_bytes()),
+        b'C' => return writer.write_all(check_blocks(reader, |_| true)?.to_string().as_bytes()),
         b'H' => {
             let mut len = [0; 4];
             reader.read_exact(&mut len)?;
@@ -44,7 +44,7 @@ pub(crate) fn answer(stream: TcpStream) -> io::Result<()> {
     let mut buffer = vec![0; BULK];
     loop {
         match mode {
-            b'P' => writer.write_all(&ROUND)?,
+            b'P' => writer.write_all(&BLOCK)?,
             b'O' => writer.write_all(&buffer)?,
             b'E' | b'I' => match reader.read(&mut buffer)? {
                 0 => return Ok(()),

@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use nix::sys::signal::Signal;
 use usnet_packet::TcpFlags;
 use usnet_testkit::frames::{Sample, reshape};
-use usnet_tests::pattern::check_rounds;
-use usnet_tests::probe::Probe;
+use usnet_tests::pattern::check_blocks;
+use usnet_tests::port_scan::PortScan;
 use usnet_tests::rig::{
     CLIENT, Host, Injector, Process, SERVER, Setup, Testbed, number_after, wait_until,
 };
@@ -74,7 +74,7 @@ pub(crate) fn the_mtu_rises_to_9000_and_falls(setup: Setup) {
     wait_until("jumbo frames", || {
         let mut stream = bed.client.connect(at(SERVER[0], 80)).unwrap();
         stream.write_all(b"P").unwrap();
-        check_rounds(&stream, |total| total < 1_000_000).unwrap();
+        check_blocks(&stream, |total| total < 1_000_000).unwrap();
         let view = bed.client.run(&format!(
             "ss --tcp --info state established src {}",
             stream.local_addr().unwrap()
@@ -131,7 +131,7 @@ fn add_addresses(bed: &Testbed, devices: [&str; 2], network: &str) {
 
 pub(crate) fn an_interface_disappears_and_comes_back(setup: Setup) {
     let bed = Testbed::new(setup);
-    bed.server.cable(&bed.client, "second", 1);
+    bed.server.add_veth(&bed.client, "second", 1);
     add_addresses(&bed, ["second"; 2], "203.0.113");
     if setup.backend == "netmap" {
         bed.client.run("ethtool -K second tx off tso off gso off");
@@ -147,7 +147,7 @@ pub(crate) fn an_interface_disappears_and_comes_back(setup: Setup) {
     bed.server.run("ip link delete wire");
     wait_until("its loss", || bed.status().backend == "none");
     ping(&stays);
-    bed.server.cable(&bed.client, "wire", 1);
+    bed.server.add_veth(&bed.client, "wire", 1);
     if setup.backend == "netmap" {
         bed.client.run("ethtool -K wire tx off tso off gso off");
     }
@@ -169,7 +169,7 @@ pub(crate) fn a_hold_that_is_taken_away_is_renewed_and_a_new_name_changes_nothin
     let stream = open_echo(&bed.client, at(SERVER[0], 80));
     let tap = format!("usnet{}", bed.status().interface.index);
     let takeovers = |daemon: &Process| daemon.stderr().matches("wire: backend").count();
-    let probe = Probe::start(&bed);
+    let scan = PortScan::start(&bed);
     for (count, line) in (2..).zip([
         format!("ip link set {tap} down"),
         format!("ip link delete {tap}"),
@@ -178,7 +178,7 @@ pub(crate) fn a_hold_that_is_taken_away_is_renewed_and_a_new_name_changes_nothin
         wait_until(&line, || takeovers(&daemon) == count);
         ping(&stream);
     }
-    assert_eq!(probe.finish().1, 0);
+    assert_eq!(scan.finish().1, 0);
     assert_switched(&bed, SERVER[0], CLIENT[0]);
 
     for change in ["wire down", "wire name renamed up"] {
@@ -192,7 +192,7 @@ pub(crate) fn a_hold_that_is_taken_away_is_renewed_and_a_new_name_changes_nothin
 
 pub(crate) fn connections_follow_the_routes_from_one_interface_to_another() {
     let bed = Testbed::new(Setup::PACKET);
-    bed.server.cable(&bed.client, "second", 1);
+    bed.server.add_veth(&bed.client, "second", 1);
     for (host, number) in [(&bed.server, 1), (&bed.client, 2)] {
         host.run(&format!("ip address add 203.0.113.{number}/25 dev second"));
         for name in ["all", "wire", "second"] {
@@ -225,7 +225,7 @@ pub(crate) fn connections_follow_the_routes_from_one_interface_to_another() {
         assert!(on_second() > before + 10);
     }
     let ends = bed
-        .start("service_usnet", &format!("ask {}", at(far, 80)))
+        .start("service_usnet", &format!("addresses {}", at(far, 80)))
         .success();
     assert!(ends.contains("203.0.113.1:"), "{ends}");
 }

@@ -12,12 +12,12 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 use usnet_control::{Claim, Protocol};
 use usnet_sys::Seqpacket;
-use usnet_tests::rig::{PATIENCE, SERVER, Setup, Testbed, wait_until};
+use usnet_tests::rig::{SERVER, Setup, TIMEOUT, Testbed, wait_until};
 
 use crate::{at, echo};
 
 fn raw(bed: &Testbed) -> Seqpacket {
-    Seqpacket::connect(&bed.socket(), PATIENCE).unwrap()
+    Seqpacket::connect(&bed.socket(), TIMEOUT).unwrap()
 }
 
 fn ask(socket: &Seqpacket, request: Value) -> (Value, Vec<OwnedFd>) {

@@ -9,9 +9,9 @@ use usnet_control::{Claim, Protocol};
 use usnet_packet::Batch;
 use usnet_packet::Pool;
 use usnet_testkit::frames::Sample;
-use usnet_tests::rig::{CLIENT, PATIENCE, SERVER, Setup, Testbed, wait_until};
+use usnet_tests::rig::{CLIENT, SERVER, Setup, TIMEOUT, Testbed, wait_until};
 
-use crate::foreign::{greet, wait_for_neighbour};
+use crate::foreign::{send_hello, wait_for_neighbour};
 use crate::{at, echo, open_echo, ping};
 
 /// The processor time of some processes, with that of their threads that have ended.
@@ -52,7 +52,7 @@ pub(crate) fn a_lone_request_waits_for_no_later_packet(setup: Setup) {
     let (stream, start) = (open_echo(&bed.client, at(SERVER[0], 80)), Instant::now());
     for _ in 0..1000 {
         ping(&stream);
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIMEOUT);
     }
 }
 
@@ -65,7 +65,7 @@ pub(crate) fn the_switch_makes_far_fewer_system_calls_than_it_moves_frames(setup
     endpoint
         .claim(Claim::port(Protocol::UDP, SERVER[0], 9), None)
         .unwrap();
-    let peer = greet(&bed, 9);
+    let peer = send_hello(&bed, 9);
     wait_for_neighbour(&bed);
 
     // Frames pile up in both directions while the forwarder is stopped.

@@ -4,18 +4,18 @@ use std::io::{Read, Write};
 use std::net::{IpAddr, TcpStream};
 
 use nix::sys::signal::Signal;
-use usnet_tests::probe::Probe;
+use usnet_tests::port_scan::PortScan;
 use usnet_tests::rig::{CLIENT, Host, SECOND, SERVER, Setup, Testbed, wait_until};
 
-use crate::host_firewall::{Attempt, Seen, check};
-use crate::snapshot::{assert_unchanged, settled};
+use crate::host_firewall::{Attempt, Observed, check};
+use crate::snapshot::{assert_unchanged, stable_testbed};
 use crate::{assert_has, at, echo, finish_echo, open_echo, ping};
 
 /// Waits until the port scan has made 20 more attempts.
-fn let_it_knock(bed: &Testbed) {
+fn wait_for_scan_attempts(bed: &Testbed) {
     let tries = || bed.client.counter("TcpActiveOpens");
     let goal = tries() + 20;
-    wait_until("probes", || tries() >= goal);
+    wait_until("scan attempts", || tries() >= goal);
 }
 
 pub(crate) fn the_shield_keeps_open_what_was_open_and_nothing_else(setup: Setup) {
@@ -27,17 +27,18 @@ pub(crate) fn the_shield_keeps_open_what_was_open_and_nothing_else(setup: Setup)
         open_echo(&bed.client, at(SERVER[0], 22)),
         open_echo(&bed.server, at(CLIENT[1], 22)),
     ];
-    let dialled = bed
+    let outgoing = bed
         .server
-        .inside(|| crate::stacks::build(&bed, "usnetd").connect(at(CLIENT[0], 22)));
-    let (mut dialled, mut accepted) = (dialled.unwrap(), open_echo(&bed.client, at(SERVER[1], 80)));
-    dialled.write_all(b"E").unwrap();
+        .inside(|| crate::stacks::build_stack(&bed, "usnetd").connect(at(CLIENT[0], 22)));
+    let (mut outgoing, mut accepted) =
+        (outgoing.unwrap(), open_echo(&bed.client, at(SERVER[1], 80)));
+    outgoing.write_all(b"E").unwrap();
     of_kernel.iter().chain([&accepted]).for_each(ping);
-    let probe = Probe::start(&bed);
+    let scan = PortScan::start(&bed);
 
     daemon.stop(Signal::SIGKILL);
     accepted.write_all(b"later").unwrap();
-    let_it_knock(&bed);
+    wait_for_scan_attempts(&bed);
     // With macvtap the addresses stay on the TAP, and nothing passes.
     if setup.backend != "macvtap" {
         for host in [&bed.server, &bed.client] {
@@ -53,16 +54,16 @@ pub(crate) fn the_shield_keeps_open_what_was_open_and_nothing_else(setup: Setup)
 
     let _daemon = bed.daemon_with("--allow-kernel tcp:22");
     accepted.read_exact(&mut [0; 5]).unwrap();
-    dialled.write_all(b"x").unwrap();
-    dialled.read_exact(&mut [0]).unwrap();
+    outgoing.write_all(b"x").unwrap();
+    outgoing.read_exact(&mut [0]).unwrap();
     (of_kernel.iter().chain([&accepted])).for_each(|stream| finish_echo(stream, 1000));
-    assert_eq!(probe.finish().1, 0);
+    assert_eq!(scan.finish().1, 0);
 }
 
 /// Gives the server a guest at 203.0.113.2, for which it routes and masquerades.
 fn add_guest(bed: &Testbed) -> Host {
     let guest = Host::default();
-    bed.server.cable(&guest, "inner", 1);
+    bed.server.add_veth(&guest, "inner", 1);
     bed.server.run("ip address add 203.0.113.1/24 dev inner");
     guest.run("ip address add 203.0.113.2/24 dev inner");
     guest.run("ip route add default via 203.0.113.1");
@@ -106,13 +107,13 @@ pub(crate) fn the_shield_lets_in_answers_and_follows_the_rules() {
 
     for version in 0..2 {
         let [client, second, server] = [CLIENT, SECOND, SERVER].map(|all| all[version]);
-        let knock = |from: IpAddr, port| Attempt::tcp(&bed.client, at(from, 0), at(server, port));
+        let attempt = |from: IpAddr, port| Attempt::tcp(&bed.client, at(from, 0), at(server, port));
         check([
-            (knock(client, 2000), Seen::Silence),
-            (knock(client, 3000), Seen::Silence),
-            (knock(client, 1000), Seen::Service),
-            (knock(second, 2001), Seen::Service),
-            (knock(second, 3000), Seen::Service),
+            (attempt(client, 2000), Observed::Silence),
+            (attempt(client, 3000), Observed::Silence),
+            (attempt(client, 1000), Observed::Service),
+            (attempt(second, 2001), Observed::Service),
+            (attempt(second, 3000), Observed::Service),
         ]);
 
         // An unconnected socket receives replies, even fragmented ones, and so does an open port.
@@ -143,7 +144,7 @@ pub(crate) fn the_shield_lets_in_answers_and_follows_the_rules() {
         at([203, 0, 113, 2].into(), 1000),
     );
     echo(&guest, at(CLIENT[0], 22), 100_000);
-    check([(routed, Seen::Silence)]);
+    check([(routed, Observed::Silence)]);
 
     let _dhcp = bed
         .client
@@ -153,25 +154,25 @@ pub(crate) fn the_shield_lets_in_answers_and_follows_the_rules() {
 }
 
 pub(crate) fn the_shield_stands_before_the_first_start() {
-    let (bed, before) = settled(Setup::PACKET);
+    let (bed, before) = stable_testbed(Setup::PACKET);
     let _sshd = bed.kernel_service(&bed.server, "[::]:22");
     let flags = "--interface wire --interface late --allow-kernel tcp:22";
     bed.start("usnetd", &format!("--shield {flags}")).success();
-    let probe = Probe::start(&bed);
+    let scan = PortScan::start(&bed);
     let login: TcpStream = open_echo(&bed.client, at(SERVER[0], 22));
-    let_it_knock(&bed);
+    wait_for_scan_attempts(&bed);
     assert_has(&bed.ctl("doctor --interface wire"), &["it is shielded"]);
 
     // A failed start leaves the shield in place.
-    let mut false_start = bed.start("usnetd", flags);
-    assert_eq!(false_start.wait().code(), Some(75));
-    assert_has(&false_start.stderr(), &["wire stays shielded"]);
+    let mut failed_start = bed.start("usnetd", flags);
+    assert_eq!(failed_start.wait().code(), Some(75));
+    assert_has(&failed_start.stderr(), &["wire stays shielded"]);
     ping(&login);
 
     let mut daemon = bed.daemon_with("--allow-kernel tcp:22");
     finish_echo(&login, 1000);
-    let_it_knock(&bed);
-    assert_eq!(probe.finish().1, 0);
+    wait_for_scan_attempts(&bed);
+    assert_eq!(scan.finish().1, 0);
     daemon.stop(Signal::SIGTERM);
     assert_unchanged(&bed, &before);
     bed.client.run(&format!("ping -c1 {}", SERVER[0]));

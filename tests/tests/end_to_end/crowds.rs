@@ -6,9 +6,9 @@ use std::net::TcpStream;
 
 use nix::libc::linger;
 use nix::sys::socket::{setsockopt, sockopt};
-use usnet_tests::flood::Flood;
 use usnet_tests::pattern::pattern;
 use usnet_tests::rig::{SERVER, Setup, Testbed, memory_of, wait_until};
+use usnet_tests::syn_flood::SynFlood;
 
 use crate::{at, echo, finish_echo, open_echo};
 
@@ -37,14 +37,14 @@ pub(crate) fn five_hundred_connects_wait_for_a_slow_acceptor() {
 
 pub(crate) fn clients_are_served_through_a_flood_of_syns() {
     let bed = Testbed::new(Setup::PACKET);
-    let mut flood = Flood::new(&bed, at(SERVER[0], 80));
+    let mut flood = SynFlood::new(&bed, at(SERVER[0], 80));
     let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
     // Three times the backlog.
     for round in 0..120 {
         flood.send(100);
         echo(&bed.client, at(SERVER[round % 2], 80), 100_000);
     }
-    wait_until("an answer to each", || flood.answers() >= 12_000);
+    wait_until("an answer to each", || flood.replies() >= 12_000);
     assert_eq!(bed.server.tcp_segments(), 0);
 }
 
@@ -74,7 +74,7 @@ pub(crate) fn health_checks_leave_no_trace() {
 }
 
 /// Opens connections that have each had two megabytes echoed, and that the service keeps.
-fn used(bed: &Testbed, count: usize) -> Vec<TcpStream> {
+fn open_used_connections(bed: &Testbed, count: usize) -> Vec<TcpStream> {
     let data = pattern(1 << 21);
     let open = |_| {
         let (stream, mut echoed) = (
@@ -98,7 +98,7 @@ pub(crate) fn an_idle_connection_is_small_after_it_has_carried_megabytes() {
     const COUNT: usize = 600;
     let bed = Testbed::new(Setup::PACKET);
     let (_daemon, service) = (bed.daemon(), bed.service("serve [::]:80"));
-    let (before, _streams) = (memory_of(service.id()), used(&bed, COUNT));
+    let (before, _streams) = (memory_of(service.id()), open_used_connections(&bed, COUNT));
     wait_until("the buffers to go", || {
         memory_of(service.id()) - before <= COUNT * 16_000
     });

@@ -5,7 +5,7 @@ use std::fs;
 use nix::sys::signal::Signal;
 use usnet_tests::rig::{SERVER, Setup, Testbed, has_tcx, wait_until};
 
-use crate::snapshot::{assert_unchanged, settled, snapshot};
+use crate::snapshot::{assert_unchanged, snapshot, stable_testbed};
 use crate::{at, echo};
 
 fn assert_one_line(error: &str, words: &[&str]) {
@@ -16,7 +16,7 @@ fn assert_one_line(error: &str, words: &[&str]) {
 }
 
 pub(crate) fn a_signal_hands_the_interface_back_as_it_was(setup: Setup) {
-    let (bed, before) = settled(setup);
+    let (bed, before) = stable_testbed(setup);
     let _sshd = bed.kernel_service(&bed.server, "[::]:22");
     for signal in [Signal::SIGTERM, Signal::SIGINT] {
         let routes = bed.server.run("ip route show table all dev wire");
@@ -43,7 +43,7 @@ pub(crate) fn a_signal_hands_the_interface_back_as_it_was(setup: Setup) {
 pub(crate) fn with_open_a_killed_daemon_leaves_the_host_reachable_and_the_next_cleans_up(
     setup: Setup,
 ) {
-    let (bed, before) = settled(setup);
+    let (bed, before) = stable_testbed(setup);
     let _sshd = bed.kernel_service(&bed.server, "[::]:22");
     bed.daemon_with("--on-crash open").stop(Signal::SIGKILL);
     // With macvtap the addresses stay on the TAP, so the host is unreachable.
@@ -106,7 +106,7 @@ pub(crate) fn the_forwarder_has_no_privileges() {
 }
 
 pub(crate) fn a_start_that_cannot_work_says_why_in_one_line_and_changes_nothing() {
-    let (bed, _) = settled(Setup::PACKET);
+    let (bed, _) = stable_testbed(Setup::PACKET);
     let mut unprivileged = bed.command_as((65_534, 65_534), "usnetd", "--interface wire");
     let file = bed.directory.path().join("notes");
     fs::write(&file, "keep me").unwrap();
@@ -145,7 +145,7 @@ pub(crate) fn a_start_that_cannot_work_says_why_in_one_line_and_changes_nothing(
 }
 
 pub(crate) fn a_second_daemon_is_turned_away() {
-    let (bed, _) = settled(Setup::PACKET);
+    let (bed, _) = stable_testbed(Setup::PACKET);
     bed.server
         .run("ip link add spare type veth peer name spare-peer");
     let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
@@ -173,7 +173,7 @@ pub(crate) fn a_second_daemon_is_turned_away() {
 }
 
 pub(crate) fn the_operators_own_qdisc_and_filters_stay() {
-    let (bed, _) = settled(Setup::PACKET);
+    let (bed, _) = stable_testbed(Setup::PACKET);
     // Only without tcx does the daemon attach as a tc filter, and so conflict with these.
     let start_and_stop = |obstacle: Option<&str>| {
         let before = snapshot(&bed);

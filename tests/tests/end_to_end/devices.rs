@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use usnet_tests::rig::{CLIENT, Host, Process, SERVER, Setup, Testbed, wait_until};
 
-use crate::snapshot::{assert_unchanged, settled};
-use crate::workers::{status, threads, wait_for_polling};
+use crate::snapshot::{assert_unchanged, stable_testbed};
+use crate::workers::{thread_status, threads_named, wait_for_polling};
 use crate::{at, echo};
 
 const OWN: &str = "address=198.51.100.7/24,address=2001:db8::7/64";
@@ -29,7 +29,7 @@ pub(crate) fn serve_on(bed: &Testbed, devices: &str, address: &str) -> Process {
 
 /// Asserts that the library can accept and connect on `devices`, and that the server's kernel sees
 /// no TCP segment.
-pub(crate) fn both_ways(bed: &Testbed, devices: &str, addresses: [IpAddr; 2]) {
+pub(crate) fn assert_both_directions(bed: &Testbed, devices: &str, addresses: [IpAddr; 2]) {
     let _peer = bed.kernel_service(&bed.client, "[::]:80");
     let service = serve_on(bed, devices, "[::]:80");
     for address in addresses {
@@ -37,7 +37,7 @@ pub(crate) fn both_ways(bed: &Testbed, devices: &str, addresses: [IpAddr; 2]) {
     }
     drop(service);
     for (ours, peer) in addresses.into_iter().zip(CLIENT) {
-        let ends = start_on(bed, devices, &format!("ask {}", at(peer, 80))).success();
+        let ends = start_on(bed, devices, &format!("addresses {}", at(peer, 80))).success();
         assert!(
             ends.lines().last().unwrap().contains(&ours.to_string()),
             "{ends}"
@@ -47,10 +47,10 @@ pub(crate) fn both_ways(bed: &Testbed, devices: &str, addresses: [IpAddr; 2]) {
 }
 
 pub(crate) fn a_passthru_macvtap_takes_the_nic_and_is_removed_even_after_a_kill() {
-    let (bed, _) = settled(Setup::PACKET);
+    let (bed, _) = stable_testbed(Setup::PACKET);
     bed.server.run("ip route add default via 198.51.100.2");
     let before = crate::snapshot::snapshot(&bed);
-    both_ways(&bed, "macvtap", SERVER);
+    assert_both_directions(&bed, "macvtap", SERVER);
     wait_until("the macvtap", || {
         bed.server
             .run("ip -details link show wire")
@@ -61,7 +61,7 @@ pub(crate) fn a_passthru_macvtap_takes_the_nic_and_is_removed_even_after_a_kill(
 
 pub(crate) fn a_bridge_macvtap_has_addresses_of_its_own_beside_the_kernel() {
     let bed = Testbed::new(Setup::PACKET);
-    both_ways(
+    assert_both_directions(
         &bed,
         &format!("macvtap:wire,mac=02:00:00:00:00:07,{OWN}"),
         own(),
@@ -89,7 +89,7 @@ pub(crate) fn a_macvtap_that_exists_is_used_and_left() {
     bed.server.sysctl("ipv6/conf/mine/disable_ipv6", "1");
     bed.server
         .run("ip link set mine up allmulticast on arp off");
-    both_ways(&bed, &format!("macvtap:mine,existing,{OWN}"), own());
+    assert_both_directions(&bed, &format!("macvtap:mine,existing,{OWN}"), own());
     bed.server.run("ip link show mine");
 }
 
@@ -103,7 +103,7 @@ pub(crate) fn several_taps_lead_to_the_kernel_and_through_it() {
     let made = r#"{"TapConfig":{"Create":{"mac":"Random","host_ip":"203.0.113.1","ipv4":{"Static":{"ipv4":"203.0.113.2","sub":25,"gateway":"203.0.113.1"}}}}}"#;
     let _peer = bed.kernel_service(&bed.client, "[::]:80");
     assert!(
-        start_on(&bed, made, "ask 198.51.100.2:80")
+        start_on(&bed, made, "addresses 198.51.100.2:80")
             .success()
             .contains(" 203.0.113.2:")
     );
@@ -119,7 +119,7 @@ pub(crate) fn an_address_of_ones_own_works_through_the_daemon(setup: Setup) {
     let bed = Testbed::new(setup);
     let (_daemon, _hosts) = (bed.daemon(), bed.service("serve [::]:81"));
     for mac in ["copy", "random"] {
-        both_ways(&bed, &format!("usnetd:wire,mac={mac},{OWN}"), own());
+        assert_both_directions(&bed, &format!("usnetd:wire,mac={mac},{OWN}"), own());
     }
     echo(&bed.client, at(SERVER[0], 81), 1000);
 }
@@ -150,7 +150,7 @@ pub(crate) fn dhcp_gives_an_address_and_renews_it(devices: &str) {
 
 pub(crate) fn only_the_named_interface_is_attached_to() {
     let bed = Testbed::new(Setup::PACKET);
-    bed.server.cable(&bed.client, "second", 1);
+    bed.server.add_veth(&bed.client, "second", 1);
     bed.server.run("ip route add default via 198.51.100.2");
     let _daemon = bed.daemon_with("--interface second");
     let json = r#"{"UsnetConfig":{"Interface":{"interface":"DiscoverFromRoute","ipc":"UnixDomainSocket","mac":"Passthru","ipv4":"Passthru"}}}"#;
@@ -187,8 +187,8 @@ pub(crate) fn the_tuning_variables_take_effect() {
     );
     crate::finish_echo(&stream, 100_000);
 
-    let background = &threads(service.id(), "usnet")[0];
-    assert!(status(background).contains("Cpus_allowed_list:\t0\n"));
+    let background = &threads_named(service.id(), "usnet")[0];
+    assert!(thread_status(background).contains("Cpus_allowed_list:\t0\n"));
     wait_for_polling(background);
 }
 

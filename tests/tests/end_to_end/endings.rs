@@ -6,26 +6,30 @@ use std::process::Command;
 
 use nix::sys::socket::{setsockopt, sockopt};
 use usnet_tests::pattern::pattern;
-use usnet_tests::rig::{CLIENT, Host, PATIENCE, Process, SERVER, Setup, Testbed, wait_until};
+use usnet_tests::rig::{CLIENT, Host, Process, SERVER, Setup, TIMEOUT, Testbed, wait_until};
 
 use crate::{at, echo};
 
 /// More than fits in the receive buffer of `small_buffer_listener`, and less than fits in the
 /// library's send buffer.
-pub(crate) const LEN: usize = 100_000;
+pub(crate) const WRITE_LEN: usize = 100_000;
 
-pub(crate) fn narrow_listener(host: &Host) -> TcpListener {
+pub(crate) fn small_buffer_listener(host: &Host) -> TcpListener {
     let listener = host.inside(|| TcpListener::bind("[::]:80")).unwrap();
     setsockopt(&listener, sockopt::RcvBuf, &4096).unwrap();
     listener
 }
 
 /// Starts a program that writes and exits, and returns once it has written.
-fn written(bed: &Testbed, listener: &TcpListener, command: &mut Command) -> (Process, TcpStream) {
+fn start_writer(
+    bed: &Testbed,
+    listener: &TcpListener,
+    command: &mut Command,
+) -> (Process, TcpStream) {
     let mut program = bed.server.spawn(command);
     program.wait_for_text("written");
     let stream = listener.accept().unwrap().0;
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     (program, stream)
 }
 
@@ -38,12 +42,17 @@ fn sender(bed: &Testbed, len: usize, how: &str) -> Command {
 
 pub(crate) fn what_was_written_arrives_however_the_process_ends() {
     let bed = Testbed::new(Setup::PACKET);
-    let (_daemon, listener) = (bed.daemon(), narrow_listener(&bed.client));
+    let (_daemon, listener) = (bed.daemon(), small_buffer_listener(&bed.client));
     for how in ["return", "exit", "thread"] {
-        let (mut program, mut stream) = written(&bed, &listener, &mut sender(&bed, LEN, how));
+        let (mut program, mut stream) =
+            start_writer(&bed, &listener, &mut sender(&bed, WRITE_LEN, how));
         let mut received = Vec::new();
         stream.read_to_end(&mut received).unwrap();
-        assert!(received == pattern(LEN), "{how}: {} bytes", received.len());
+        assert!(
+            received == pattern(WRITE_LEN),
+            "{how}: {} bytes",
+            received.len()
+        );
         program.success();
         assert_eq!(program.stderr(), "");
     }
@@ -51,12 +60,12 @@ pub(crate) fn what_was_written_arrives_however_the_process_ends() {
 
 pub(crate) fn an_exit_waits_a_bounded_time_and_only_for_data() {
     let bed = Testbed::new(Setup::PACKET);
-    let (_daemon, listener) = (bed.daemon(), narrow_listener(&bed.client));
+    let (_daemon, listener) = (bed.daemon(), small_buffer_listener(&bed.client));
     // A peer that never reads gets a RST, so that it knows that data is missing.
-    let (mut program, mut stream) = written(
+    let (mut program, mut stream) = start_writer(
         &bed,
         &listener,
-        sender(&bed, LEN, "return").env("USNET_SOCKETS_LINGER", "1"),
+        sender(&bed, WRITE_LEN, "return").env("USNET_SOCKETS_LINGER", "1"),
     );
     program.success();
     wait_until("the reset", || stream.peer_addr().is_err());
@@ -72,7 +81,7 @@ pub(crate) fn an_exit_waits_a_bounded_time_and_only_for_data() {
     bed.client.run(&format!(
         "nft add table inet deaf; {chain}; add rule inet deaf in tcp flags & fin == fin meta length <= 52 drop"
     ));
-    let (mut program, _stream) = written(
+    let (mut program, _stream) = start_writer(
         &bed,
         &listener,
         sender(&bed, 100, "return").env("USNET_SOCKETS_LINGER", "3600"),
@@ -103,7 +112,7 @@ pub(crate) fn keep_alive_finds_a_peer_that_is_gone() {
     let before = bed.client.tcp_segments();
     wait_until("the probes", || bed.client.tcp_segments() >= before + 4);
     assert!(remote.is_running() && local.is_running());
-    middle.lose(1000);
+    middle.set_tcp_loss(1000);
     let error = remote.failure();
     assert!(error.contains("TimedOut"), "{error}");
 }

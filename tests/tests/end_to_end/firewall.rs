@@ -2,7 +2,7 @@
 
 use std::net::UdpSocket;
 
-use usnet_tests::rig::{CLIENT, PATIENCE, SERVER, Setup, Testbed, wait_until};
+use usnet_tests::rig::{CLIENT, SERVER, Setup, TIMEOUT, Testbed, wait_until};
 
 use crate::{at, echo};
 
@@ -22,7 +22,7 @@ pub(crate) fn the_kernel_connects_out(setup: Setup) {
             .inside(|| UdpSocket::bind(at(client, 53)))
             .unwrap();
         for socket in [&near, &far] {
-            socket.set_read_timeout(Some(PATIENCE)).unwrap();
+            socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         }
         near.send_to(b"question", at(client, 53)).unwrap();
         let (_, asker) = far.recv_from(&mut [0; 16]).unwrap();

@@ -8,17 +8,17 @@ use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
 use usnet_sys::Seqpacket;
-use usnet_tests::rig::{CLIENT, PATIENCE, SERVER, Setup, Testbed, wait_until};
+use usnet_tests::rig::{CLIENT, SERVER, Setup, TIMEOUT, Testbed, wait_until};
 
 use crate::{at, echo};
 
 /// A client's socket that has sent `hello` to a port of the server.
-pub(crate) fn greet(bed: &Testbed, port: u16) -> UdpSocket {
+pub(crate) fn send_hello(bed: &Testbed, port: u16) -> UdpSocket {
     let peer = bed
         .client
         .inside(|| UdpSocket::bind(at(CLIENT[0], 0)))
         .unwrap();
-    peer.set_read_timeout(Some(PATIENCE)).unwrap();
+    peer.set_read_timeout(Some(TIMEOUT)).unwrap();
     peer.send_to(b"hello", at(SERVER[0], port)).unwrap();
     peer
 }
@@ -39,7 +39,7 @@ pub(crate) fn expect_hello(peer: &UdpSocket) {
 
 /// The next frame of the given ethertype on a Unix-socket channel.
 pub(crate) fn next_frame(channel: &UnixDatagram, ethertype: [u8; 2]) -> Vec<u8> {
-    channel.set_read_timeout(Some(PATIENCE)).unwrap();
+    channel.set_read_timeout(Some(TIMEOUT)).unwrap();
     loop {
         let mut frame = vec![0; 2000];
         let len = channel.recv(&mut frame).unwrap();
@@ -52,7 +52,7 @@ pub(crate) fn next_frame(channel: &UnixDatagram, ethertype: [u8; 2]) -> Vec<u8> 
 
 /// Echoes one UDP datagram by swapping its addresses and ports. The client's kernel checks the
 /// checksum.
-pub(crate) fn reflect(channel: &UnixDatagram) {
+pub(crate) fn echo_frame(channel: &UnixDatagram) {
     let mut frame = next_frame(channel, [8, 0]);
     for (start, size) in [(0, 6), (26, 4), (34, 2)] {
         frame[start..][..2 * size].rotate_left(size);
@@ -73,7 +73,7 @@ pub(crate) fn the_python_example_is_a_stack(setup: Setup) {
         .env("USNETD_SOCKET", bed.socket());
     let mut example = bed.server.spawn(&mut python);
     example.wait_for_text("listening");
-    expect_hello(&greet(&bed, 7));
+    expect_hello(&send_hello(&bed, 7));
 }
 
 pub(crate) fn a_static_socket_keeps_its_ports_from_one_program_to_the_next(setup: Setup) {
@@ -88,14 +88,13 @@ pub(crate) fn a_static_socket_keeps_its_ports_from_one_program_to_the_next(setup
             .failure()
             .contains("AddrInUse")
     );
-    let connect =
-        || UnixDatagram::from(OwnedFd::from(Seqpacket::connect(&path, PATIENCE).unwrap()));
+    let connect = || UnixDatagram::from(OwnedFd::from(Seqpacket::connect(&path, TIMEOUT).unwrap()));
     for port in [7, 8] {
         let (channel, second) = (connect(), connect());
         // Once the second connection is refused, the first has become the endpoint's channel.
         assert_eq!(second.recv(&mut [0]).unwrap(), 0);
-        let peer = greet(&bed, port);
-        reflect(&channel);
+        let peer = send_hello(&bed, port);
+        echo_frame(&channel);
         expect_hello(&peer);
         channel.shutdown(std::net::Shutdown::Both).unwrap();
     }

@@ -1,7 +1,7 @@
 //! Other programs' tc and tcx hooks on the same interface.
 
 use nix::sys::signal::Signal;
-use usnet_tests::probe::Probe;
+use usnet_tests::port_scan::PortScan;
 use usnet_tests::rig::{CLIENT, Process, SERVER, Setup, Testbed, has_tcx, wait_until};
 
 use crate::{at, echo};
@@ -16,14 +16,14 @@ fn attach_by_tcx(bed: &Testbed, place: &str, verdict: &str) -> Process {
 /// Asserts that the allowed kernel port and the service work, and that another kernel port is
 /// closed.
 fn assert_shielded(bed: &Testbed) {
-    let probe = Probe::start(bed);
+    let scan = PortScan::start(bed);
     for (server, port) in SERVER.into_iter().zip([22, 80]) {
         echo(&bed.client, at(server, port), 100_000);
     }
     let tries = || bed.client.counter("TcpActiveOpens");
     let goal = tries() + 10;
-    wait_until("probes", || tries() >= goal);
-    assert_eq!(probe.finish().1, 0);
+    wait_until("scan attempts", || tries() >= goal);
+    assert_eq!(scan.finish().1, 0);
 }
 
 pub(crate) fn one_that_another_program_puts_first_does_not_stay_there(setup: Setup) {
@@ -31,7 +31,7 @@ pub(crate) fn one_that_another_program_puts_first_does_not_stay_there(setup: Set
     let _sshd = bed.kernel_service(&bed.server, "[::]:22");
     let mut daemon = bed.daemon_with("--allow-kernel tcp:22,udp:7");
     let _service = bed.service("serve [::]:80");
-    let regained = |daemon: &Process| daemon.stderr().matches("ours runs first again").count();
+    let repair_count = |daemon: &Process| daemon.stderr().matches("ours runs first again").count();
 
     // This filter matches every frame and ends the chain with `TC_ACT_OK`.
     let filter = "tc filter add dev wire ingress priority 1 protocol all bpf bytecode '1,6 0 0 1,'";
@@ -39,17 +39,17 @@ pub(crate) fn one_that_another_program_puts_first_does_not_stay_there(setup: Set
         .success();
     daemon.wait_for_text("ours runs first");
     assert_shielded(&bed);
-    assert_eq!(regained(&daemon), usize::from(!has_tcx()));
+    assert_eq!(repair_count(&daemon), usize::from(!has_tcx()));
     if !has_tcx() {
         // Stop the daemon, so that it cannot react between the two commands.
-        for (count, usurper) in (2..).zip([
+        for (count, commands) in (2..).zip([
             "qdisc delete dev wire clsact\nqdisc add dev wire ingress",
             "filter delete dev wire ingress\nfilter add dev wire ingress priority 1 u32 match u8 0 0",
         ]) {
             daemon.signal(Signal::SIGSTOP);
-            bed.shell(&format!("tc -batch - <<<'{usurper}'")).success();
+            bed.shell(&format!("tc -batch - <<<'{commands}'")).success();
             daemon.signal(Signal::SIGCONT);
-            wait_until("the new filters", || regained(&daemon) == count);
+            wait_until("the new filters", || repair_count(&daemon) == count);
             assert_shielded(&bed);
         }
         return;
@@ -58,7 +58,7 @@ pub(crate) fn one_that_another_program_puts_first_does_not_stay_there(setup: Set
     let behind = attach_by_tcx(&bed, "last", "pass");
     assert_shielded(&bed);
     let before = attach_by_tcx(&bed, "first", "pass");
-    wait_until("the first place", || regained(&daemon) == 1);
+    wait_until("the first place", || repair_count(&daemon) == 1);
     assert_shielded(&bed);
     drop((behind, before));
 

@@ -128,14 +128,14 @@ pub(crate) fn explain_names_the_rule() {
         bed.json("explain tcp 203.0.113.9 198.51.100.1:80")[0]["to"],
         json!(["endpoint 0"])
     );
-    for (question, fault) in [
+    for (question, error_text) in [
         ("tcp ::1 ::2", "port"),
         ("gre ::1 198.51.100.1", "IP versions"),
     ] {
         assert_has(
             &bed.start("usnetctl", &format!("explain {question}"))
                 .failure(),
-            &[fault],
+            &[error_text],
         );
     }
 }

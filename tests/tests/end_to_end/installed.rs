@@ -5,12 +5,12 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 use usnet_control::SOCKET_VARIABLE;
-use usnet_tests::probe::Probe;
+use usnet_tests::port_scan::PortScan;
 use usnet_tests::rig::{
     Process, SERVER, Setup, Testbed, number_after, program, wait_for, wait_until,
 };
 
-use crate::snapshot::{assert_unchanged, settled, snapshot};
+use crate::snapshot::{assert_unchanged, snapshot, stable_testbed};
 use crate::{assert_has, at, echo, finish_echo, is_open, open_echo, ping};
 
 pub(crate) fn what_cargo_installs_does_the_main_job() {
@@ -126,7 +126,7 @@ impl Drop for Container<'_> {
 }
 
 pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
-    let (bed, _) = settled(Setup::PACKET);
+    let (bed, _) = stable_testbed(Setup::PACKET);
     let host = Container::create(&bed);
     let (before, examples) = (snapshot(&bed), "/usr/share/doc/usnetd/examples");
     host.run("dpkg --install /usnetd.deb");
@@ -187,9 +187,9 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
         &host.run("usnetctl explain tcp 198.51.100.1:80 198.51.100.2:2"),
         &["forward"],
     );
-    let (streams, probe) = (
+    let (streams, scan) = (
         [80, 22].map(|port| open_echo(&bed.client, at(SERVER[0], port))),
-        Probe::start(&bed),
+        PortScan::start(&bed),
     );
 
     let is_replaced_by = |cause: &str| {
@@ -221,7 +221,7 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
     streams
         .iter()
         .for_each(|stream| finish_echo(stream, 1_000_000));
-    assert_eq!(probe.finish().1, 0);
+    assert_eq!(scan.finish().1, 0);
 
     let metrics = "/var/lib/prometheus/node-exporter";
     host.run(&format!(
@@ -269,7 +269,7 @@ pub(crate) fn the_package_shields_at_boot_and_when_an_interface_comes_late() {
         done",
     );
     let host = host.reboot();
-    let probe = Probe::start(&bed);
+    let scan = PortScan::start(&bed);
     let order = host.run("systemctl show --property Before,ActiveState usnetd-shield");
     assert_has(&order, &["network-pre.target", "=active"]);
     echo(&bed.client, at(SERVER[0], 22), 1000);
@@ -292,7 +292,7 @@ pub(crate) fn the_package_shields_at_boot_and_when_an_interface_comes_late() {
     wait_until("the daemon", || {
         host.start("usnetctl status").wait().success()
     });
-    assert_eq!(probe.finish().1, 0);
+    assert_eq!(scan.finish().1, 0);
 
     host.run("systemctl stop usnetd");
     wait_until("the shield's end", || {

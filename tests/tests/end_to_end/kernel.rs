@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 use usnet_tests::pattern::pattern;
 use usnet_tests::rig::{CLIENT, Host, SERVER, Setup, Testbed, wait_until};
 
-use crate::traffic::beyond_a_router;
+use crate::traffic::add_host_behind_router;
 use crate::{assert_reset, at, echo, finish_echo, open_echo, ping};
 
 fn udp_pair(near: &Host, far: &Host, to: IpAddr) -> (UdpSocket, UdpSocket, SocketAddr) {
@@ -54,7 +54,7 @@ pub(crate) fn connections_from_before_the_start_carry_on(setup: Setup) {
 
 pub(crate) fn a_containers_translated_connections_are_adopted_from_conntrack() {
     let (bed, container) = (Testbed::new(Setup::PACKET), Host::default());
-    bed.server.cable(&container, "inner", 1);
+    bed.server.add_veth(&container, "inner", 1);
     bed.server.run("ip address add 203.0.113.1/24 dev inner");
     container.run("ip address add 203.0.113.2/24 dev inner");
     container.run("ip route add default via 203.0.113.1");
@@ -97,7 +97,7 @@ pub(crate) fn a_containers_translated_connections_are_adopted_from_conntrack() {
 pub(crate) fn a_long_ipv6_answer_reaches_a_container_through_nat() {
     let (bed, container) = (Testbed::new(Setup::PACKET), Host::default());
     let _daemon = bed.daemon();
-    bed.server.cable(&container, "inner", 1);
+    bed.server.add_veth(&container, "inner", 1);
     bed.server.sysctl("ipv6/conf/all/forwarding", "1");
     bed.server.run("ip address add 2001:db8:1::1/64 dev inner");
     container.run("ip address add 2001:db8:1::2/64 dev inner");
@@ -130,7 +130,7 @@ pub(crate) fn an_idle_socket_keeps_its_flow_when_others_have_expired() {
 
 pub(crate) fn the_kernel_learns_of_a_narrow_path_and_of_a_closed_port() {
     let bed = Testbed::new(Setup::PACKET);
-    let (far, addresses) = beyond_a_router(&bed);
+    let (far, addresses) = add_host_behind_router(&bed);
     let (_daemon, _peer) = (bed.daemon(), bed.kernel_service(&far, "[::]:80"));
     for address in addresses {
         bed.client
@@ -179,7 +179,7 @@ pub(crate) fn long_datagrams_cross_both_ways(setup: Setup) {
 pub(crate) fn a_lossy_connection_stays_within_its_tracked_windows() {
     let (bed, middle) = Testbed::bridged(Setup::PACKET);
     let (_daemon, _peer) = (bed.daemon(), bed.kernel_service(&bed.client, "[::]:80"));
-    middle.lose(20);
+    middle.set_tcp_loss(20);
     for (scaling, client) in ["1", "0"].into_iter().zip(CLIENT) {
         bed.client.sysctl("ipv4/tcp_window_scaling", scaling);
         echo(&bed.server, at(client, 80), 5_000_000);
@@ -214,7 +214,7 @@ pub(crate) fn one_tuple_serves_connection_after_connection() {
 
 pub(crate) fn ports_are_opened_by_range_and_source() {
     let bed = Testbed::new(Setup::PACKET);
-    let (far, _) = beyond_a_router(&bed);
+    let (far, _) = add_host_behind_router(&bed);
     let _servers =
         ["[::]:22", "[::]:8001", "[::]:8003"].map(|port| bed.kernel_service(&bed.server, port));
     let _daemon =

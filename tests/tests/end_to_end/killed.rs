@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
 use nix::sys::signal::Signal;
-use usnet_tests::rig::{CLIENT, PATIENCE, SERVER, Setup, Testbed, wait_until};
+use usnet_tests::rig::{CLIENT, SERVER, Setup, TIMEOUT, Testbed, wait_until};
 
 use crate::{at, open_echo, ping};
 
@@ -30,16 +30,19 @@ pub(crate) fn every_peer_is_reset(setup: Setup) {
         .client
         .inside(|| TcpListener::bind("[::]:5432"))
         .unwrap();
-    let mut dialler = bed.start("service_usnet", &format!("ask {}", at(CLIENT[1], 5432)));
-    let (mut dialled, _) = database.accept().unwrap();
-    dialled.set_read_timeout(Some(PATIENCE)).unwrap();
-    dialled.read_exact(&mut [0]).unwrap();
+    let mut connector = bed.start(
+        "service_usnet",
+        &format!("addresses {}", at(CLIENT[1], 5432)),
+    );
+    let (mut outgoing, _) = database.accept().unwrap();
+    outgoing.set_read_timeout(Some(TIMEOUT)).unwrap();
+    outgoing.read_exact(&mut [0]).unwrap();
 
     service.stop(Signal::SIGKILL);
-    dialler.stop(Signal::SIGKILL);
+    connector.stop(Signal::SIGKILL);
     // Do not read yet: the window update would itself trigger a RST.
     wait_until("the reset", || stalled.peer_addr().is_err());
-    (idle.iter().chain([&stalled, &dialled])).for_each(assert_ends_in_reset);
+    (idle.iter().chain([&stalled, &outgoing])).for_each(assert_ends_in_reset);
 }
 
 pub(crate) fn idle_peers_are_reset_even_after_a_restart_of_the_daemon() {

@@ -3,11 +3,11 @@
 use nix::sys::signal::Signal;
 use usnet_tests::rig::{CLIENT, SERVER, Setup, wait_until};
 
-use crate::snapshot::{assert_unchanged, settled, snapshot};
+use crate::snapshot::{assert_unchanged, snapshot, stable_testbed};
 use crate::{at, echo};
 
 pub(crate) fn addresses_and_routes_come_back_however_the_daemon_ends() {
-    let (bed, _) = settled(Setup::MACVTAP);
+    let (bed, _) = stable_testbed(Setup::MACVTAP);
     for line in [
         "address add 198.51.100.7/24 dev wire label wire:web",
         "address add 2001:db8:2::1/64 dev wire nodad",

@@ -74,12 +74,12 @@ pub(crate) fn they_come_from_the_hosts_file_and_then_from_the_servers() {
             "198.51.100.2:2\n[2001:db8::2]:2\n"
         );
         assert_eq!(resolve("resolve many.test:3").lines().count(), 200);
-        assert!(resolve("ask peer.test:80").starts_with("198.51.100.2:80 "));
+        assert!(resolve("addresses peer.test:80").starts_with("198.51.100.2:80 "));
         assert_eq!(
             run("examples/fetch", "http://peer.test/").success(),
             "Hello, world\n"
         );
-        let unknown = run("service_usnet", "ask nobody.test:80").failure();
+        let unknown = run("service_usnet", "addresses nobody.test:80").failure();
         assert!(
             unknown.contains("failed to lookup address information: nobody.test"),
             "{unknown}"

@@ -8,9 +8,9 @@ use usnet_packet::Batch;
 use usnet_packet::Pool;
 use usnet_tests::rig::{SERVER, Setup, Testbed, wait_until};
 
-use crate::devices::{both_ways, serve_on, start_on};
-use crate::foreign::greet;
-use crate::snapshot::{assert_unchanged, settled, snapshot};
+use crate::devices::{assert_both_directions, serve_on, start_on};
+use crate::foreign::send_hello;
+use crate::snapshot::{assert_unchanged, snapshot, stable_testbed};
 use crate::{at, echo};
 
 pub(crate) fn auto_prefers_it_and_only_trusted_users_get_pipes() {
@@ -18,7 +18,7 @@ pub(crate) fn auto_prefers_it_and_only_trusted_users_get_pipes() {
         backend: "auto",
         ..Setup::NETMAP
     });
-    bed.client.suit_netmap_peer();
+    bed.client.prepare_as_netmap_peer();
     let mut daemon = bed.daemon_with("--allow-group 4000 --allow-pipe 4001");
     daemon.wait_for_text("wire: backend netmap: its module is loaded");
     let users = [
@@ -35,13 +35,13 @@ pub(crate) fn auto_prefers_it_and_only_trusted_users_get_pipes() {
         let ports = bed.control().ports("wire").unwrap();
         assert_eq!(ports.last().unwrap().channel, Some(channel));
     }
-    let mut insistent = bed.command_as((4002, 4000), "service_usnet", "serve [::]:9000");
-    let mut refused = (bed.server).spawn(insistent.env("USNET_SOCKETS", "usnetd,channel=pipe"));
+    let mut wants_pipe = bed.command_as((4002, 4000), "service_usnet", "serve [::]:9000");
+    let mut refused = (bed.server).spawn(wants_pipe.env("USNET_SOCKETS", "usnetd,channel=pipe"));
     assert!(refused.failure().contains("--allow-pipe"));
 }
 
 pub(crate) fn the_operators_qdiscs_come_back() {
-    let (bed, _) = settled(Setup::NETMAP);
+    let (bed, _) = stable_testbed(Setup::NETMAP);
     for line in [
         "qdisc add dev wire root handle 1: htb default 10",
         "class add dev wire parent 1: classid 1:1 htb rate 1gbit quantum 9000",
@@ -77,13 +77,14 @@ pub(crate) fn a_pipe_whose_endpoint_is_still_there_is_not_handed_out_again() {
     };
     let mut daemon = bed.daemon();
     let _old = attach(7);
-    let _unread = greet(&bed, 7);
+    let _unread = send_hello(&bed, 7);
     wait_until("the frames", || bed.status().frames["endpoints"].sent >= 2);
     daemon.stop(Signal::SIGTERM);
 
     // A new daemon numbers its pipes from the same start.
     let _daemon = bed.daemon();
-    let ((_client, mut pipe), _peer, mut batch) = (attach(8), greet(&bed, 8), Batch::default());
+    let ((_client, mut pipe), _peer, mut batch) =
+        (attach(8), send_hello(&bed, 8), Batch::default());
     wait_until("the datagram", || {
         pipe.receive[0]
             .dequeue(&mut batch, &mut Pool::default())
@@ -125,7 +126,7 @@ pub(crate) fn when_pipes_run_out_the_next_endpoint_gets_a_ring() {
 }
 
 pub(crate) fn static_pipes_have_several_claims_and_count_down() {
-    let (bed, before) = settled(Setup::NETMAP);
+    let (bed, before) = stable_testbed(Setup::NETMAP);
     let mut daemon = bed.daemon_with("--static-pipe wire:tcp:80,tcp:81 --static-pipe wire:tcp:82");
     for (pipe, port) in [(4094, 80), (4094, 81), (4093, 82)] {
         let _service = serve_on(
@@ -152,7 +153,7 @@ pub(crate) fn pkt_gen_is_an_endpoint() {
                 .args(arguments.split(' ')),
         )
     };
-    let peer = greet(&bed, 7);
+    let peer = send_hello(&bed, 7);
     crate::foreign::wait_for_neighbour(&bed);
     (0..300).for_each(|index| drop(peer.send_to(b"hello", at(SERVER[0], 7 + index % 2))));
     let report = pkt_gen("-f rx -n 300").success();
@@ -185,7 +186,7 @@ pub(crate) fn the_library_takes_a_nic_or_a_queue_without_the_daemon() {
                 .contains("ethtool -K wire gro off")
         );
         bed.server.run("ethtool -K wire gro off");
-        both_ways(&bed, devices, SERVER);
+        assert_both_directions(&bed, devices, SERVER);
     }
 }
 
@@ -206,7 +207,7 @@ pub(crate) fn two_programs_meet_on_a_vale_switch() {
 }
 
 pub(crate) fn without_the_module_the_error_says_so() {
-    let (bed, before) = settled(Setup::NETMAP);
+    let (bed, before) = stable_testbed(Setup::NETMAP);
     let error = bed
         .start("usnetd", "--interface wire --backend netmap")
         .failure();

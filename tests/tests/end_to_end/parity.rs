@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use usnet_tests::rig::{CLIENT, SECOND, SILENT, Setup, Testbed};
+use usnet_tests::rig::{CLIENT, SECOND, Setup, Testbed, UNASSIGNED};
 
 /// One group of scenarios, over one IP version.
 #[derive(Clone, Copy)]
@@ -46,7 +46,7 @@ fn testbed(setup: Setup) -> Testbed {
         "ip address add {}/64 dev wire nodad preferred_lft 0",
         SECOND[1]
     ));
-    for silent in SILENT {
+    for silent in UNASSIGNED {
         server.run(&format!(
             "ip neighbour add {silent} lladdr 02:00:00:00:00:09 dev wire"
         ));
@@ -60,7 +60,7 @@ fn testbed(setup: Setup) -> Testbed {
     bed
 }
 
-fn play(
+fn run_scenarios(
     bed: &Testbed,
     Case { group, version, .. }: Case,
     side: &str,
@@ -70,8 +70,8 @@ fn play(
         "parity",
         &format!("{side} {group} {version} {}", bed.client.path()),
     );
-    let mut playing = bed.server.spawn(command.envs(variables.iter().copied()));
-    let (status, notes) = (playing.wait(), playing.stdout());
+    let mut process = bed.server.spawn(command.envs(variables.iter().copied()));
+    let (status, notes) = (process.wait(), process.stdout());
     let last: Vec<_> = notes.lines().rev().take(4).collect();
     assert!(
         status.success(),
@@ -94,12 +94,12 @@ fn assert_same(expected: &str, found: &str, what: &str) {
 }
 
 pub(crate) fn results_equal_the_kernels(case: Case) {
-    let expected = play(&testbed(case.setup), case, "std", &[]);
+    let expected = run_scenarios(&testbed(case.setup), case, "std", &[]);
     assert!(expected.lines().count() > 40, "{expected}");
     for thread in ["true", "false"] {
         let bed = testbed(case.setup);
         let (_daemon, arrivals) = (bed.daemon(), bed.server.count_arrivals(CLIENT));
-        let found = play(&bed, case, "usnet", &[("USNET_SOCKETS_THREAD", thread)]);
+        let found = run_scenarios(&bed, case, "usnet", &[("USNET_SOCKETS_THREAD", thread)]);
         assert_same(&expected, &found, &format!("with the thread: {thread}"));
         assert_eq!(arrivals(), 0);
         if case.group == "udp" {
@@ -108,7 +108,7 @@ pub(crate) fn results_equal_the_kernels(case: Case) {
     }
     let bed = testbed(case.setup);
     let arrivals = bed.server.count_arrivals(CLIENT);
-    let found = play(&bed, case, "usnet", &[("USNET_SOCKETS", "host")]);
+    let found = run_scenarios(&bed, case, "usnet", &[("USNET_SOCKETS", "host")]);
     assert!(arrivals() > 0);
     assert_same(&expected, &found, "on the host's sockets");
 }

@@ -2,17 +2,17 @@
 
 use std::io::Write;
 
-use usnet_tests::pattern::check_rounds;
+use usnet_tests::pattern::check_blocks;
 use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed, number_after};
 
-use crate::traffic::beyond_a_router;
+use crate::traffic::add_host_behind_router;
 use crate::{at, echo, finish_echo, open_echo, ping};
 
 pub(crate) fn streams_cross_a_lossy_link_whatever_options_linux_has() {
     let (bed, middle) = Testbed::bridged(Setup::PACKET);
     let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
     let _peer = bed.kernel_service(&bed.client, "[::]:80");
-    middle.lose(20);
+    middle.set_tcp_loss(20);
     for (options, len) in [("1", 5_000_000), ("0", 500_000)] {
         for name in ["ipv4/tcp_sack", "ipv4/tcp_window_scaling"] {
             bed.client.sysctl(name, options);
@@ -34,7 +34,7 @@ pub(crate) fn streams_cross_a_lossy_link_whatever_options_linux_has() {
 
 pub(crate) fn a_narrow_link_is_found_with_icmp_and_without() {
     let bed = Testbed::new(Setup::PACKET);
-    let (far, _) = beyond_a_router(&bed);
+    let (far, _) = add_host_behind_router(&bed);
     bed.client.run("ip link set beyond mtu 1300");
     let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
     for black_hole in [false, true] {
@@ -49,7 +49,7 @@ pub(crate) fn a_narrow_link_is_found_with_icmp_and_without() {
         for (address, headers) in SERVER.into_iter().zip([52, 72]) {
             let mut stream = far.connect(at(address, 80)).unwrap();
             stream.write_all(b"P").unwrap();
-            assert!(check_rounds(&stream, |total| total < 20_000_000).unwrap() >= 20_000_000);
+            assert!(check_blocks(&stream, |total| total < 20_000_000).unwrap() >= 20_000_000);
             let view = far.run(&format!(
                 "ss --tcp --info state established src {}",
                 stream.local_addr().unwrap()
@@ -70,7 +70,7 @@ pub(crate) fn a_narrow_link_is_found_with_icmp_and_without() {
 
 pub(crate) fn a_host_that_is_down_is_unreachable() {
     let bed = Testbed::new(Setup::PACKET);
-    let _far = beyond_a_router(&bed);
+    let _far = add_host_behind_router(&bed);
     let _daemon = bed.daemon();
     // Two hosts on the local link, and two behind the router, which sends ICMP errors.
     let peers = [
@@ -79,7 +79,7 @@ pub(crate) fn a_host_that_is_down_is_unreachable() {
         "203.0.113.9:80",
         "[2001:db8:1::9]:80",
     ];
-    for mut program in peers.map(|peer| bed.start("service_usnet", &format!("ask {peer}"))) {
+    for mut program in peers.map(|peer| bed.start("service_usnet", &format!("addresses {peer}"))) {
         let error = program.failure();
         assert!(error.contains("HostUnreachable"), "{error}");
     }
@@ -87,7 +87,7 @@ pub(crate) fn a_host_that_is_down_is_unreachable() {
 
 pub(crate) fn a_neighbour_that_changes_its_ethernet_address_is_followed() {
     let bed = Testbed::new(Setup::PACKET);
-    let (far, _) = beyond_a_router(&bed);
+    let (far, _) = add_host_behind_router(&bed);
     let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
     let streams = SERVER.map(|address| open_echo(&far, at(address, 80)));
     streams.iter().for_each(ping);

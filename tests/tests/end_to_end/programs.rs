@@ -9,7 +9,7 @@ use usnet_tests::rig::{CLIENT, Host, Process, SERVER, Setup, Testbed, number_aft
 use crate::at;
 
 /// Runs `test` with a daemon, and asserts that the server's kernel handled no TCP segment.
-fn unheard_by_the_kernel(test: impl FnOnce(&Testbed)) {
+fn without_kernel_tcp(test: impl FnOnce(&Testbed)) {
     let bed = Testbed::new(Setup::PACKET);
     let _daemon = bed.daemon();
     test(&bed);
@@ -46,7 +46,7 @@ fn assert_serves_many(bed: &Testbed) {
 }
 
 pub(crate) fn axum_knows_the_peer_and_echoes_on_a_websocket() {
-    unheard_by_the_kernel(|bed| {
+    without_kernel_tcp(|bed| {
         let _server = serve(bed, "examples/websocket", "[::]:80");
         for (server, client) in SERVER.map(|it| at(it, 80)).into_iter().zip(CLIENT) {
             assert_eq!(
@@ -66,7 +66,7 @@ pub(crate) fn axum_knows_the_peer_and_echoes_on_a_websocket() {
 }
 
 pub(crate) fn rustls_serves_http_2_and_http_1() {
-    unheard_by_the_kernel(|bed| {
+    without_kernel_tcp(|bed| {
         let [certificate, key, sent, back] = ["certificate", "key", "sent", "back"]
             .map(|name| bed.directory.path().join(name).display().to_string());
         let names = format!(
@@ -102,7 +102,7 @@ pub(crate) fn rustls_serves_http_2_and_http_1() {
 }
 
 pub(crate) fn tonic_serves_and_calls_grpc() {
-    unheard_by_the_kernel(|bed| {
+    without_kernel_tcp(|bed| {
         let ours = serve(bed, "examples/grpc", "serve [::]:50051");
         let mut theirs = python(&bed.client, "health.py", &["serve", "[::]:50051"]);
         theirs.wait_for_text("listening");
@@ -127,7 +127,7 @@ pub(crate) fn tonic_serves_and_calls_grpc() {
 }
 
 pub(crate) fn hypers_client_fetches() {
-    unheard_by_the_kernel(|bed| {
+    without_kernel_tcp(|bed| {
         let text = "all work and no play\n".repeat(100_000);
         fs::write(bed.directory.path().join("text"), &text).unwrap();
         let directory = bed.directory.path().display();
@@ -146,7 +146,7 @@ pub(crate) fn hypers_client_fetches() {
 
 pub(crate) fn tiny_http_and_rouille_serve_with_only_the_imports_swapped() {
     for program in ["tiny_http", "rouille"] {
-        unheard_by_the_kernel(|bed| {
+        without_kernel_tcp(|bed| {
             let _server = serve(bed, &format!("outside/{program}"), "[::]:80");
             for (server, client) in SERVER.map(|it| at(it, 80)).into_iter().zip(CLIENT) {
                 let twice = curl(
@@ -166,7 +166,7 @@ pub(crate) fn tiny_http_and_rouille_serve_with_only_the_imports_swapped() {
 pub(crate) fn projects_outside_the_checkout_serve() {
     // One of the counted threads only waits for signals.
     for (program, threads) in [("from_git", 3), ("from_package", 3), ("single", 2)] {
-        unheard_by_the_kernel(|bed| {
+        without_kernel_tcp(|bed| {
             let server = serve(bed, &format!("outside/{program}"), "[::]:80");
             assert_eq!(curl(bed, &format!("http://{}/", SERVER[0])), "served\n");
             assert_serves_many(bed);

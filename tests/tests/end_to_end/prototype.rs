@@ -16,9 +16,9 @@ use usnet_packet::Pool;
 use usnet_packet::solicitation;
 use usnet_sys::Seqpacket;
 use usnet_testkit::frames::Sample;
-use usnet_tests::rig::{CLIENT, PATIENCE, Process, SERVER, Setup, Testbed, wait_until};
+use usnet_tests::rig::{CLIENT, Process, SERVER, Setup, TIMEOUT, Testbed, wait_until};
 
-use crate::foreign::{expect_hello, greet, next_frame, reflect};
+use crate::foreign::{echo_frame, expect_hello, next_frame, send_hello};
 use crate::{at, echo};
 
 const UDS: &str = r#"{"RequestUDS":["wire",1234]}"#;
@@ -47,17 +47,17 @@ struct Client(UnixDatagram, PathBuf);
 impl Client {
     fn new(bed: &Testbed, name: &str) -> Self {
         let socket = UnixDatagram::bind(bed.directory.path().join(name)).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         Self(socket, socket_path(bed))
     }
 
-    fn tell(&self, request: &str) {
+    fn send(&self, request: &str) {
         self.0.send_to(request.as_bytes(), &self.1).unwrap();
     }
 
     /// Checks where the reply comes from, and that only descriptors come with it.
     fn ask_for_bytes(&self, request: &str) -> (Vec<u8>, Vec<OwnedFd>) {
-        self.tell(request);
+        self.send(request);
         let mut reply = vec![0; 65_536];
         let parts = &mut [IoSliceMut::new(&mut reply)];
         let peeked =
@@ -94,8 +94,8 @@ pub(crate) fn a_stack_written_for_it_works(setup: Setup) {
         .inside(|| std::net::UdpSocket::bind("0.0.0.0:7"))
         .unwrap();
     assert_eq!(client.ask(&add(FIELDS)), "OK");
-    let peer = greet(&bed, 7);
-    reflect(&channel);
+    let peer = send_hello(&bed, 7);
+    echo_frame(&channel);
     expect_hello(&peer);
 
     // The stack does its own ARP, and gets replies on a port for which it added no match.
@@ -127,10 +127,10 @@ pub(crate) fn a_stack_written_for_it_works(setup: Setup) {
     let rival = Client::new(&bed, "rival");
     let _channel = rival.channel();
     assert_eq!(rival.ask(&add(FIELDS)), "ER");
-    client.tell(&format!(r#"{{"RemoveMatch":{FIELDS}}}"#));
+    client.send(&format!(r#"{{"RemoveMatch":{FIELDS}}}"#));
     assert_eq!(rival.ask(&add(FIELDS)), "OK");
-    client.tell(r#""DeleteClient""#);
-    rival.tell(r#""DeleteClient""#);
+    client.send(r#""DeleteClient""#);
+    rival.send(r#""DeleteClient""#);
     assert_eq!(
         client.ask(r#""QueryUsedPorts""#),
         r#"{"QueryUsedPortsAnswer":{"listening":[],"connected":[]}}"#
@@ -153,7 +153,7 @@ pub(crate) fn its_pipe_comes_with_the_kernels_nmreq() {
     )
     .unwrap();
     assert_eq!(client.ask(&add(FIELDS)), "OK");
-    let (_peer, mut batch) = (greet(&bed, 7), Batch::default());
+    let (_peer, mut batch) = (send_hello(&bed, 7), Batch::default());
     wait_until("the datagram", || {
         pipe.receive[0]
             .dequeue(&mut batch, &mut Pool::default())
@@ -182,7 +182,7 @@ pub(crate) fn bad_requests_get_er_or_are_counted_and_claim_nothing() {
     ] {
         assert_eq!(client.ask(&add(&FIELDS.replace(good, bad))), "ER", "{bad}");
     }
-    client.tell(&" ".repeat(50_000));
+    client.send(&" ".repeat(50_000));
     UnixDatagram::unbound()
         .unwrap()
         .send_to(UDS.as_bytes(), socket_path(&bed))
@@ -205,12 +205,12 @@ pub(crate) fn bad_requests_get_er_or_are_counted_and_claim_nothing() {
 
 pub(crate) fn a_client_that_never_reads_holds_nobody_up() {
     let (bed, _daemon) = start(Setup::PACKET);
-    let (hog, client) = (Client::new(&bed, "hog"), Client::new(&bed, "client"));
+    let (never_reads, client) = (Client::new(&bed, "hog"), Client::new(&bed, "client"));
     // For a connected socket, only the daemon's send buffer limits the queue.
-    hog.0.connect(&hog.1).unwrap();
+    never_reads.0.connect(&never_reads.1).unwrap();
     let _channel = client.channel();
     for _ in 0..100 {
-        (0..20).for_each(|_| hog.tell(r#""QueryUsedPorts""#));
+        (0..20).for_each(|_| never_reads.send(r#""QueryUsedPorts""#));
         assert_eq!(client.ask(&add(FIELDS)), "OK");
     }
     assert!(bed.control().status().unwrap().prototype["unanswered"] > 1900);

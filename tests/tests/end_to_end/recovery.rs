@@ -4,38 +4,44 @@ use std::fs;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use usnet_tests::probe::Probe;
+use usnet_tests::port_scan::PortScan;
+use usnet_tests::restart_stress;
 use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed, wait_until};
-use usnet_tests::upheaval;
 
-use crate::snapshot::{assert_unchanged, settled};
+use crate::snapshot::{assert_unchanged, stable_testbed};
 use crate::{assert_has, at, crash_forwarder, echo, finish_echo, open_echo, ping};
 
 pub(crate) fn fifty_restarts_under_load_go_unnoticed() {
-    let outcome = upheaval::run(Setup::PACKET, 50);
-    assert!(outcome.requests > 50 && outcome.probes > 50, "{outcome:?}");
+    let outcome = restart_stress::run(Setup::PACKET, 50);
+    assert!(
+        outcome.requests > 50 && outcome.scan_attempts > 50,
+        "{outcome:?}"
+    );
 }
 
 pub(crate) fn each_kind_of_restart_goes_unnoticed(setup: Setup) {
-    let outcome = upheaval::run(setup, 4);
-    assert!(outcome.requests > 4 && outcome.probes > 4, "{outcome:?}");
+    let outcome = restart_stress::run(setup, 4);
+    assert!(
+        outcome.requests > 4 && outcome.scan_attempts > 4,
+        "{outcome:?}"
+    );
 }
 
 /// Shows that the port scan, on which other tests rely, can detect an open port.
 pub(crate) fn the_probe_is_seen_where_the_kernel_gets_the_interface_back() {
     let bed = Testbed::new(Setup::PACKET);
-    let (mut daemon, probe) = (bed.daemon_with("--on-crash open"), Probe::start(&bed));
+    let (mut daemon, scan) = (bed.daemon_with("--on-crash open"), PortScan::start(&bed));
     daemon.stop(Signal::SIGKILL);
-    wait_until("a probe", || bed.server.tcp_segments() > 2);
-    assert!(probe.finish().1 > 0);
+    wait_until("a scan attempt", || bed.server.tcp_segments() > 2);
+    assert!(scan.finish().1 > 0);
 }
 
 pub(crate) fn a_crashed_forwarder_is_replaced_and_connections_live(setup: Setup) {
-    let (bed, before) = settled(setup);
+    let (bed, before) = stable_testbed(setup);
     let (mut daemon, service) = (bed.daemon(), bed.service("serve [::]:80"));
-    let (_peer, probe) = (
+    let (_peer, scan) = (
         bed.kernel_service(&bed.client, "[::]:22"),
-        Probe::start(&bed),
+        PortScan::start(&bed),
     );
     let streams = [
         open_echo(&bed.client, at(SERVER[0], 80)),
@@ -49,7 +55,7 @@ pub(crate) fn a_crashed_forwarder_is_replaced_and_connections_live(setup: Setup)
         .iter()
         .for_each(|stream| finish_echo(stream, 100_000));
     echo(&bed.client, at(SERVER[1], 80), 1000);
-    assert_eq!(probe.finish().1, 0);
+    assert_eq!(scan.finish().1, 0);
     assert_has(
         &daemon.stderr(),
         &["the forwarder failed (signal: 6", "starting another"],
@@ -69,7 +75,7 @@ pub(crate) fn a_forwarder_that_hangs_is_replaced() {
 }
 
 pub(crate) fn closed_keeps_the_interface_shut_until_a_start_or_a_release(setup: Setup) {
-    let (bed, _) = settled(setup);
+    let (bed, _) = stable_testbed(setup);
     fs::create_dir(bed.socket().parent().unwrap()).unwrap();
     let (before, _sshd) = (
         crate::snapshot::snapshot(&bed),
@@ -83,16 +89,16 @@ pub(crate) fn closed_keeps_the_interface_shut_until_a_start_or_a_release(setup: 
     let mut daemon = bed.daemon_with(flags);
     assert!(!daemon.stderr().contains(caveat));
 
-    let (login, probe) = (
+    let (login, scan) = (
         open_echo(&bed.client, at(SERVER[0], 22)),
-        Probe::start(&bed),
+        PortScan::start(&bed),
     );
     for signal in [Signal::SIGUSR2, Signal::SIGKILL] {
         ping(&login);
         daemon.stop(signal);
         let tries = || bed.client.counter("TcpActiveOpens");
         let goal = tries() + 20;
-        wait_until("probes", || tries() >= goal);
+        wait_until("scan attempts", || tries() >= goal);
         let mut doctor = bed.start("usnetctl", "doctor --interface wire");
         assert_eq!(doctor.wait().code(), Some(1));
         assert_has(&doctor.stdout(), &["has left it shut", "usnetd --release"]);
@@ -100,10 +106,10 @@ pub(crate) fn closed_keeps_the_interface_shut_until_a_start_or_a_release(setup: 
     }
     ping(&login);
     daemon.stop(Signal::SIGUSR2);
-    let mut false_start = bed.start("usnetd", "--interface wire --interface eth9");
-    assert_eq!(false_start.wait().code(), Some(75));
-    assert_has(&false_start.stderr(), &["eth9", "wire stays shut"]);
-    assert_eq!(probe.finish().1, 0);
+    let mut failed_start = bed.start("usnetd", "--interface wire --interface eth9");
+    assert_eq!(failed_start.wait().code(), Some(75));
+    assert_has(&failed_start.stderr(), &["eth9", "wire stays shut"]);
+    assert_eq!(scan.finish().1, 0);
 
     bed.start("usnetd", "--release").success();
     finish_echo(&login, 1000);
@@ -139,8 +145,8 @@ pub(crate) fn a_restart_with_a_bad_file_keeps_the_earlier_settings() {
     );
     let mut daemon = start(&good);
     fs::remove_dir_all(disk).unwrap();
-    let probe = Probe::start(&bed);
-    for (text, fault) in [
+    let scan = PortScan::start(&bed);
+    for (text, error_text) in [
         (&*good, "going on without that capture"),
         ("interfaces = wire", "a.toml:1"),
         ("interfaces = 'wier'", "wier"),
@@ -149,11 +155,11 @@ pub(crate) fn a_restart_with_a_bad_file_keeps_the_earlier_settings() {
         daemon = start(text);
         assert_has(
             &daemon.stderr(),
-            &[fault, "the earlier settings stay in force"],
+            &[error_text, "the earlier settings stay in force"],
         );
         echo(&bed.client, at(SERVER[0], 22), 1000);
     }
-    assert_eq!(probe.finish().1, 0);
+    assert_eq!(scan.finish().1, 0);
 
     // An interface that the file no longer names is released.
     bed.server

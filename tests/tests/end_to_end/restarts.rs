@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 use usnet_control::{Claim, Protocol};
 use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed, wait_until};
 
-use crate::stacks::build;
+use crate::stacks::build_stack;
 use crate::{assert_has, assert_reset, at, echo, finish_echo, is_open, open_echo, ping};
 
 pub(crate) fn a_killed_service_gets_its_port_back_at_once(setup: Setup) {
@@ -87,7 +87,7 @@ pub(crate) fn sockets_fail_once_the_daemon_has_been_gone_for_a_minute() {
     let bed = Testbed::new(Setup::PACKET);
     let (mut daemon, mut service) = (bed.daemon(), bed.service("serve [::]:80"));
     bed.server.inside(|| {
-        let stack = build(&bed, "usnetd");
+        let stack = build_stack(&bed, "usnetd");
         let (listener, start) = (stack.listen("0.0.0.0:81").unwrap(), Instant::now());
         daemon.stop(Signal::SIGTERM);
         assert_eq!(service.wait().code(), Some(1));
@@ -113,7 +113,7 @@ pub(crate) fn a_bind_and_a_connect_wait_for_the_next_daemon() {
     let start = || bed.daemon_with("--on-crash closed");
     let (mut daemon, _peer) = (start(), bed.kernel_service(&bed.client, "[::]:80"));
     bed.server.inside(|| {
-        let (stack, begun) = (build(&bed, "usnetd"), Barrier::new(3));
+        let (stack, begun) = (build_stack(&bed, "usnetd"), Barrier::new(3));
         daemon.stop(Signal::SIGUSR2);
         thread::scope(|scope| {
             let listener = scope.spawn(|| (begun.wait(), stack.listen("0.0.0.0:80")).1);
@@ -157,7 +157,7 @@ pub(crate) fn a_port_that_another_took_meanwhile_fails_until_it_is_free() {
 
 pub(crate) fn a_daemon_without_one_of_a_services_interfaces_serves_the_other() {
     let bed = Testbed::new(Setup::PACKET);
-    bed.server.cable(&bed.client, "second", 1);
+    bed.server.add_veth(&bed.client, "second", 1);
     let mut daemon = bed.daemon_with("--interface second");
     let mut command = bed.command("service_usnet", "serve [::]:80");
     command.env("USNET_SOCKETS", "usnetd:second usnetd:wire");

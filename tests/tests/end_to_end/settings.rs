@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use nix::sys::signal::Signal;
 use serde_json::json;
 use usnet_control::{Claim, Protocol, Remote};
-use usnet_tests::probe::Probe;
+use usnet_tests::port_scan::PortScan;
 use usnet_tests::rig::{CLIENT, Process, SERVER, Setup, Testbed, wait_until};
 
-use crate::snapshot::{assert_unchanged, settled, snapshot};
+use crate::snapshot::{assert_unchanged, snapshot, stable_testbed};
 use crate::{assert_has, at, crash_forwarder, echo, finish_echo, is_open, open_echo, ping};
 
 fn write(bed: &Testbed, text: &str) -> PathBuf {
@@ -29,13 +29,13 @@ fn kernel_services<const N: usize>(bed: &Testbed, ports: [u16; N]) -> [Process; 
 }
 
 pub(crate) fn check_names_faults_and_touches_nothing() {
-    let (bed, _) = settled(Setup::PACKET);
+    let (bed, _) = stable_testbed(Setup::PACKET);
     let check = |text: &str| {
         let arguments = format!("--check {}", write(&bed, text).display());
         (bed.server).spawn(&mut bed.command_as((4001, 4001), "usnetd", &arguments))
     };
-    let fault = check("interfaces = 'wire'\n\nallow_kernel = 'ssh'").failure();
-    assert_has(&fault, &["usnetd.toml:3: allow_kernel: \"ssh\""]);
+    let error_text = check("interfaces = 'wire'\n\nallow_kernel = 'ssh'").failure();
+    assert_has(&error_text, &["usnetd.toml:3: allow_kernel: \"ssh\""]);
     let (before, _sshd) = (snapshot(&bed), kernel_services(&bed, [22]));
     let pcap = bed.directory.path().join("a.pcapng");
     let mut good = check(&format!("interfaces = ['wire', 'eth9']\npcap = {pcap:?}"));
@@ -90,7 +90,7 @@ pub(crate) fn the_start_names_each_listener_that_it_cuts_off() {
 }
 
 pub(crate) fn a_reload_applies_changes_and_drops_no_connection() {
-    let (bed, _) = settled(Setup::PACKET);
+    let (bed, _) = stable_testbed(Setup::PACKET);
     bed.server
         .run("ip link add spare up type veth peer name spare-peer");
     let _kernels = kernel_services(&bed, [22, 23]);
@@ -98,7 +98,7 @@ pub(crate) fn a_reload_applies_changes_and_drops_no_connection() {
         &bed,
         "interfaces = 'wire'\nbackend = 'packet'\nallow_kernel = 'tcp:22'",
     );
-    let (_service, probe) = (bed.service("serve [::]:80"), Probe::start(&bed));
+    let (_service, scan) = (bed.service("serve [::]:80"), PortScan::start(&bed));
     let streams = [80, 22].map(|port| open_echo(&bed.client, at(SERVER[0], port)));
     let status = || bed.control().status().unwrap();
     let first = status().forwarder;
@@ -119,7 +119,7 @@ pub(crate) fn a_reload_applies_changes_and_drops_no_connection() {
     .success();
     streams.iter().for_each(ping);
 
-    for (layout, backend, count) in [
+    for (forwarder_keys, backend, count) in [
         (
             "interfaces = ['spare', 'wire']\nbackend = 'xdp'\nuser = 'daemon'",
             "xdp",
@@ -127,7 +127,7 @@ pub(crate) fn a_reload_applies_changes_and_drops_no_connection() {
         ),
         ("interfaces = 'wire'\nbackend = 'packet'", "packet", 1),
     ] {
-        write(&bed, &format!("{layout}\n{rules}"));
+        write(&bed, &format!("{forwarder_keys}\n{rules}"));
         bed.ctl("reload");
         assert_eq!(
             (&*bed.status().backend, status().interfaces.len()),
@@ -140,7 +140,7 @@ pub(crate) fn a_reload_applies_changes_and_drops_no_connection() {
     streams
         .iter()
         .for_each(|stream| finish_echo(stream, 100_000));
-    assert_eq!((probe.finish().1, status().crashes), (0, 0));
+    assert_eq!((scan.finish().1, status().crashes), (0, 0));
 }
 
 pub(crate) fn a_reload_that_cannot_work_leaves_the_old_settings() {
@@ -150,9 +150,9 @@ pub(crate) fn a_reload_that_cannot_work_leaves_the_old_settings() {
         &bed,
         "interfaces = 'wire'\nbackend = 'packet'\nallow_kernel = 'tcp:22'",
     );
-    let (_service, probe) = (bed.service("serve [::]:80"), Probe::start(&bed));
+    let (_service, scan) = (bed.service("serve [::]:80"), PortScan::start(&bed));
     let stream = open_echo(&bed.client, at(SERVER[0], 80));
-    for (text, fault) in [
+    for (text, error_text) in [
         ("interfaces = 'wire'\nsilent = 3", "usnetd.toml:3: silent"),
         ("interfaces = ['wire', 'eth9']", "eth9"),
         (
@@ -166,7 +166,7 @@ pub(crate) fn a_reload_that_cannot_work_leaves_the_old_settings() {
     ] {
         write(&bed, &format!("allow_kernel = 'tcp:23'\n{text}"));
         let error = bed.start("usnetctl", "reload").failure();
-        assert_has(&error, &[fault, "the old settings stay in force"]);
+        assert_has(&error, &[error_text, "the old settings stay in force"]);
         ping(&stream);
     }
     write(
@@ -186,7 +186,7 @@ pub(crate) fn a_reload_that_cannot_work_leaves_the_old_settings() {
         &[":80 is held by endpoint 0"],
     );
     assert_eq!([22, 23].map(|port| is_open(&bed, port)), [true, false]);
-    assert_eq!((&*bed.status().backend, probe.finish().1), ("packet", 0));
+    assert_eq!((&*bed.status().backend, scan.finish().1), ("packet", 0));
 }
 
 pub(crate) fn what_is_allowed_lasts_until_the_daemon_is_stopped() {
@@ -249,19 +249,22 @@ pub(crate) fn what_is_allowed_lasts_until_the_daemon_is_stopped() {
 
 pub(crate) fn ports_are_allowed_to_an_endpoint() {
     let bed = Testbed::new(Setup::PACKET);
-    let fixture = bed.directory.path().join("frames");
-    let _daemon = bed.daemon_with(&format!("--static-socket wire:udp:7@{}", fixture.display()));
+    let static_socket = bed.directory.path().join("frames");
+    let _daemon = bed.daemon_with(&format!(
+        "--static-socket wire:udp:7@{}",
+        static_socket.display()
+    ));
     let service = bed.service("serve [::]:80");
     bed.ctl("allow udp:8 --to 0");
     bed.ctl("allow udp:9 --to 1");
-    for (arguments, fault) in [
+    for (arguments, error_text) in [
         ("udp:9", "held by endpoint 1"),
         ("udp:10 --to 5", "endpoint 5"),
     ] {
         assert_has(
             &bed.start("usnetctl", &format!("allow {arguments}"))
                 .failure(),
-            &[fault],
+            &[error_text],
         );
     }
     let holder = |port| {

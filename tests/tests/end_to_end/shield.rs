@@ -9,7 +9,7 @@ use usnet_testkit::frames::reshape::{
 };
 use usnet_testkit::frames::{Kind, Sample, link_control};
 use usnet_tests::rig::{
-    CLIENT, IS_PROBE, Injector, PATIENCE, SERVER, Setup, Testbed, number_after, wait_until,
+    CLIENT, IS_PROBE, Injector, SERVER, Setup, TIMEOUT, Testbed, number_after, wait_until,
 };
 
 use crate::{at, open_echo, ping};
@@ -17,9 +17,9 @@ use crate::{at, open_echo, ping};
 /// The one port that is open, and only to the client.
 const OPEN: u16 = 9;
 /// The kernel has sent a datagram from this port, to the same.
-const ASKED: u16 = 4000;
+const FLOW_PORT: u16 = 4000;
 /// Frames are sent in bursts this small, so that no queue overflows.
-const AT_A_TIME: usize = 50;
+const BURST: usize = 50;
 
 /// `connected` is the port of the kernel's connection to the client's port 80.
 fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
@@ -42,7 +42,7 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
     };
     let (to_open, answer) = (
         packet(1, OPEN, Kind::Udp),
-        packet(ASKED, ASKED, Kind::Udp).payload(&[0; 64]),
+        packet(FLOW_PORT, FLOW_PORT, Kind::Udp).payload(&[0; 64]),
     );
 
     // Well-formed packets that belong to no flow.
@@ -61,7 +61,7 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
     }));
     samples.extend([
         packet(1, 53, Kind::Udp),
-        packet(ASKED + 1, ASKED, Kind::Udp),
+        packet(FLOW_PORT + 1, FLOW_PORT, Kind::Udp),
     ]);
     samples.extend((0..=255).map(|protocol| packet(0, 0, Kind::Raw(protocol)).payload(&[0; 32])));
     let icmp = |kind| packet(0, 0, Kind::Icmp([kind, 0, 0, 0, 0, 0, 0, 0])).payload(&[0; 48]);
@@ -163,7 +163,7 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
     frames
 }
 
-fn prerouted(bed: &Testbed) -> usize {
+fn prerouting_count(bed: &Testbed) -> usize {
     number_after(
         "packets",
         &bed.server.run("nft list counter inet watch seen"),
@@ -172,39 +172,39 @@ fn prerouted(bed: &Testbed) -> usize {
 
 /// Sends the frames in bursts, each followed by a marker to the open port. Returns how many packets
 /// other than markers the hook saw.
-fn bombard(
+fn inject(
     bed: &Testbed,
     injector: &mut Injector,
     mac: Mac,
     frames: &[Frame],
-    marks: &UdpSocket,
+    markers: &UdpSocket,
 ) -> usize {
     bed.server.run("nft reset counter inet watch seen");
-    let mark = Sample::udp(
+    let marker = Sample::udp(
         &at(CLIENT[0], 1).to_string(),
         &at(SERVER[0], OPEN).to_string(),
     );
-    let (mark, mut count) = (mark.payload(b"mark").frame(), 0);
-    for some in frames.chunks(AT_A_TIME) {
+    let (marker, mut count) = (marker.payload(b"mark").frame(), 0);
+    for some in frames.chunks(BURST) {
         some.iter()
-            .chain([&mark])
+            .chain([&marker])
             .for_each(|frame| injector.send(mac, frame));
-        while marks.recv(&mut [0; 99]).unwrap() != 4 {}
+        while markers.recv(&mut [0; 99]).unwrap() != 4 {}
         count += 1;
     }
-    prerouted(bed) - count
+    prerouting_count(bed) - count
 }
 
 pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
     let bed = Testbed::new(setup);
     let _servers = [(&bed.server, "[::]:22"), (&bed.client, "[::]:80")]
         .map(|(host, port)| bed.kernel_service(host, port));
-    let [marks, asker, _resolver] = [OPEN, ASKED, 53].map(|port| {
+    let [markers, asker, _resolver] = [OPEN, FLOW_PORT, 53].map(|port| {
         bed.server
             .inside(|| UdpSocket::bind(format!("[::]:{port}")))
             .unwrap()
     });
-    marks.set_read_timeout(Some(PATIENCE)).unwrap();
+    markers.set_read_timeout(Some(TIMEOUT)).unwrap();
     let open = CLIENT
         .map(|client| format!("udp:{OPEN}@{client},tcp:{OPEN}@{client}"))
         .join(",");
@@ -226,9 +226,9 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
     bed.server.run(&format!("nft add table inet watch; add counter inet watch seen; {chain}; \
         add counter inet watch probes; add rule inet watch early {IS_PROBE} counter name probes accept; \
         add rule inet watch early counter name seen"));
-    wait_until("the firewall", || bed.is_asking());
+    wait_until("the firewall", || bed.applies_host_firewall());
     for client in CLIENT {
-        asker.send_to(b"?", at(client, ASKED)).unwrap();
+        asker.send_to(b"?", at(client, FLOW_PORT)).unwrap();
     }
     wait_until("the flows", || bed.control().status().unwrap().flows == 4);
     let probes = || {
@@ -239,10 +239,10 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
     };
     let to_kernel = || bed.status().frames["host"].sent as usize - probes();
     let before = to_kernel();
-    assert_eq!(bombard(&bed, &mut injector, mac, &frames, &marks), 0);
+    assert_eq!(inject(&bed, &mut injector, mac, &frames, &markers), 0);
     // The hook sees only IP and no unknown VLAN, so also check all that the switch gave the kernel.
     wait_until("the last probe", || {
-        to_kernel() - before == frames.len().div_ceil(AT_A_TIME)
+        to_kernel() - before == frames.len().div_ceil(BURST)
     });
     assert_eq!(
         ["IpReasmReqds", "Ip6ReasmReqds"].map(|name| bed.server.counter(name)),
@@ -250,12 +250,12 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
     );
 
     // Arbitrary sequence and ACK numbers are both in the window about once in a billion runs.
-    let wild = [0, 1].map(|version| {
+    let guessed = [0, 1].map(|version| {
         let [from, to] = [at(CLIENT[version], 80), at(SERVER[version], ports[version])]
             .map(|end| end.to_string());
         Sample::tcp(&from, &to, TcpFlags::ACK).frame()
     });
-    assert_eq!(bombard(&bed, &mut injector, mac, &wild, &marks), 0);
+    assert_eq!(inject(&bed, &mut injector, mac, &guessed, &markers), 0);
     let dropped = bed.status().dropped;
     for reason in [
         "unsolicited",
@@ -276,7 +276,7 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
 
     // Controls: without their defects the packets do pass, and without the switch nearly all do.
     let good = (0..2).flat_map(|version| {
-        let [from, to] = [CLIENT, SERVER].map(|host| at(host[version], ASKED).to_string());
+        let [from, to] = [CLIENT, SERVER].map(|host| at(host[version], FLOW_PORT).to_string());
         let answer = Sample::udp(&from, &to).payload(&[0; 64]).frame();
         let with_harmless_options = match version {
             0 => with_options(&answer, &[1, 7, 7, 4, 0, 0, 0, 0]),
@@ -287,9 +287,9 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
         fragments(&answer, 6, 8).into_iter().chain(others)
     });
     assert_eq!(
-        bombard(&bed, &mut injector, mac, &Vec::from_iter(good), &marks),
+        inject(&bed, &mut injector, mac, &Vec::from_iter(good), &markers),
         6
     );
     daemon.stop(nix::sys::signal::Signal::SIGTERM);
-    assert!(bombard(&bed, &mut injector, mac, &frames, &marks) > frames.len() * 9 / 10);
+    assert!(inject(&bed, &mut injector, mac, &frames, &markers) > frames.len() * 9 / 10);
 }

@@ -36,7 +36,7 @@ pub(crate) fn snapshot(bed: &Testbed) -> Vec<String> {
 }
 
 /// Creates a testbed whose server has GRO on, and takes a snapshot once its addresses are stable.
-pub(crate) fn settled(setup: Setup) -> (Testbed, Vec<String>) {
+pub(crate) fn stable_testbed(setup: Setup) -> (Testbed, Vec<String>) {
     let bed = Testbed::new(setup);
     bed.server.run("ethtool -K wire gro on");
     for host in [&bed.server, &bed.client] {

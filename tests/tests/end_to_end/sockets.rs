@@ -54,7 +54,7 @@ pub(crate) fn addresses_are_those_that_std_reports() {
             "[2001:db8::2]:80",
             "[::ffff:198.51.100.2]:80",
         ] {
-            let both = bed.start(program, &format!("ask {peer}")).success();
+            let both = bed.start(program, &format!("addresses {peer}")).success();
             let port = both.trim_end().rsplit_once(':').unwrap().1;
             views.push(both.replace(&format!(":{port}\n"), "\n"));
         }
@@ -131,12 +131,12 @@ pub(crate) fn errors_are_those_that_std_reports() {
         ("serve 198.51.100.1:81", "AddrInUse"),
         ("serve 203.0.113.1:82", "AddrNotAvailable"),
         ("serve nonsense", "InvalidInput"),
-        ("ask 198.51.100.2:1", "ConnectionRefused"),
-        ("ask [2001:db8::2]:1", "ConnectionRefused"),
-        ("ask 198.51.100.1:1", "ConnectionRefused"),
-        ("ask 203.0.113.1:80", "NetworkUnreachable"),
-        ("ask [2001:db8:1::1]:80", "NetworkUnreachable"),
-        ("ask [fe80::2]:80", "InvalidInput"),
+        ("addresses 198.51.100.2:1", "ConnectionRefused"),
+        ("addresses [2001:db8::2]:1", "ConnectionRefused"),
+        ("addresses 198.51.100.1:1", "ConnectionRefused"),
+        ("addresses 203.0.113.1:80", "NetworkUnreachable"),
+        ("addresses [2001:db8:1::1]:80", "NetworkUnreachable"),
+        ("addresses [fe80::2]:80", "InvalidInput"),
     ] {
         let [ours, std] =
             ["service_usnet", "service_kernel"].map(|name| bed.start(name, arguments).failure());
@@ -154,7 +154,7 @@ pub(crate) fn without_a_daemon_only_local_sockets_work() {
         "serve 0.0.0.0:80",
         "serve [::]:80",
         "serve 198.51.100.1:80",
-        "ask 198.51.100.2:80",
+        "addresses 198.51.100.2:80",
     ] {
         let error = bed.start("service_usnet", arguments).failure();
         assert!(
@@ -213,7 +213,7 @@ pub(crate) fn an_address_that_is_added_later_is_served() {
 pub(crate) fn each_interface_is_served_by_its_own_stack() {
     let bed = Testbed::new(Setup::PACKET);
     for (name, network) in [("second", 0), ("unswitched", 128)] {
-        bed.server.cable(&bed.client, name, 1);
+        bed.server.add_veth(&bed.client, name, 1);
         for (host, number) in [(&bed.server, 1), (&bed.client, 2)] {
             host.run(&format!(
                 "ip address add 203.0.113.{}/25 dev {name}",
@@ -226,7 +226,7 @@ pub(crate) fn each_interface_is_served_by_its_own_stack() {
         bed.service("serve [::]:80"),
     );
     let _peer = bed.kernel_service(&bed.client, "[::]:80");
-    let both_ways = |server: IpAddr, client: IpAddr| {
+    let assert_both_directions = |server: IpAddr, client: IpAddr| {
         echo(&bed.client, at(server, 80), 100_000);
         bed.start(
             "service_usnet",
@@ -234,9 +234,9 @@ pub(crate) fn each_interface_is_served_by_its_own_stack() {
         )
         .success();
     };
-    both_ways(SERVER[0], CLIENT[0]);
-    both_ways([203, 0, 113, 1].into(), [203, 0, 113, 2].into());
+    assert_both_directions(SERVER[0], CLIENT[0]);
+    assert_both_directions([203, 0, 113, 1].into(), [203, 0, 113, 2].into());
     assert_eq!(bed.server.tcp_segments(), 0);
-    both_ways([203, 0, 113, 129].into(), [203, 0, 113, 130].into());
+    assert_both_directions([203, 0, 113, 129].into(), [203, 0, 113, 130].into());
     assert!(bed.server.tcp_segments() > 0);
 }

@@ -7,14 +7,14 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use nix::sys::signal::Signal;
 use usnet_sockets::{Stack, UdpSocket};
 use usnet_tests::pattern::pattern;
-use usnet_tests::rig::{CLIENT, Host, PATIENCE, SERVER, Setup, Testbed, wait_until};
+use usnet_tests::rig::{CLIENT, Host, SERVER, Setup, TIMEOUT, Testbed, wait_until};
 
 use crate::at;
 
 const OWN: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 51, 100, 77));
 const GROUPS: [&str; 2] = ["233.252.0.1", "ff05::db8:0:1"];
 
-pub(crate) fn build(bed: &Testbed, devices: &str) -> Stack {
+pub(crate) fn build_stack(bed: &Testbed, devices: &str) -> Stack {
     Stack::builder()
         .devices(devices)
         .control_socket(bed.socket())
@@ -25,7 +25,7 @@ pub(crate) fn build(bed: &Testbed, devices: &str) -> Stack {
 fn bind(stack: &Stack, address: &str) -> UdpSocket {
     let socket = stack.bind_udp(address).unwrap();
     socket
-        .set_read_timeout(Some(PATIENCE))
+        .set_read_timeout(Some(TIMEOUT))
         .map(|()| socket)
         .unwrap()
 }
@@ -57,8 +57,8 @@ pub(crate) fn two_in_one_process_serve_and_each_gives_its_device_back() {
     let _daemon = bed.daemon();
     bed.server.inside(|| {
         let (switched, tap) = (
-            build(&bed, "usnetd"),
-            build(&bed, "tap,address=203.0.113.2/24,kernel=203.0.113.1"),
+            build_stack(&bed, "usnetd"),
+            build_stack(&bed, "tap,address=203.0.113.2/24,kernel=203.0.113.1"),
         );
         for (stack, from, to) in [
             (&switched, &bed.client, at(SERVER[0], 80)),
@@ -92,7 +92,7 @@ pub(crate) fn udp_and_groups_work_on_addresses_of_ones_own(device: &str) {
     bed.client.run("ip route add 224.0.0.0/4 dev wire");
     let _daemon = device.starts_with("usnetd").then(|| bed.daemon());
     bed.server.inside(|| {
-        let stack = build(
+        let stack = build_stack(
             &bed,
             &format!("{device},address={OWN}/24,address=2001:db8::77/64"),
         );
@@ -124,7 +124,7 @@ pub(crate) fn a_connected_udp_socket_outlives_its_daemon() {
     let bed = Testbed::new(Setup::PACKET);
     let (mut daemon, theirs) = (bed.daemon(), bed.client.udp(at(CLIENT[0], 7)));
     bed.server.inside(|| {
-        let ours = bind(&build(&bed, "usnetd"), "0.0.0.0:5000");
+        let ours = bind(&build_stack(&bed, "usnetd"), "0.0.0.0:5000");
         ours.connect(at(CLIENT[0], 7)).unwrap();
         daemon.stop(Signal::SIGTERM);
         theirs
@@ -148,7 +148,7 @@ pub(crate) fn a_datagram_that_is_sent_just_before_the_exit_arrives() {
     {
         let (theirs, mut command) = (
             bed.client.udp(client),
-            bed.command("service_usnet", &format!("tell {client}")),
+            bed.command("service_usnet", &format!("udp-send {client}")),
         );
         bed.server
             .spawn(command.env("USNET_SOCKETS_THREAD", thread))
@@ -181,14 +181,14 @@ pub(crate) fn a_port_is_shared_between_endpoints_and_taken_over_from_the_kernel(
 
     bed.server.inside(|| {
         let sharers = [(); 2].map(|()| {
-            let socket = build(&bed, "usnetd").udp_v4().unwrap();
+            let socket = build_stack(&bed, "usnetd").udp_v4().unwrap();
             socket
                 .set_reuse_port(true)
                 .and_then(|()| socket.bind(here))
                 .unwrap()
         });
         let ours = &sharers[0];
-        ours.set_read_timeout(Some(PATIENCE)).unwrap();
+        ours.set_read_timeout(Some(TIMEOUT)).unwrap();
         for peer in &peers {
             let send = |to| _ = ours.connect(to).and_then(|()| ours.send(b"x")).unwrap();
             round_trip(peer, &send, &|| _ = ours.recv(&mut [0]).unwrap());

@@ -18,7 +18,7 @@ fn run_as(bed: &Testbed, account: (u32, u32), name: &str, arguments: &str) -> Pr
         .spawn(&mut bed.command_as(account, name, arguments))
 }
 
-fn serving(mut service: Process) -> Process {
+fn wait_until_listening(mut service: Process) -> Process {
     service.wait_for_text("listening");
     service
 }
@@ -30,7 +30,7 @@ fn assert_refused(mut process: Process, words: &str) {
 }
 
 /// Runs one of our programs as Alice, under `wrapper`, which changes her capabilities.
-fn wrapped(bed: &Testbed, wrapper: &str, name: &str, arguments: &str) -> Process {
+fn run_wrapped(bed: &Testbed, wrapper: &str, name: &str, arguments: &str) -> Process {
     let inner = bed.command_as(ALICE, name, arguments);
     let mut command = Command::new("setpriv");
     command.args(
@@ -55,7 +55,7 @@ pub(crate) fn low_ports_need_what_the_kernel_would_ask() {
     let needs = "ports under 1024 need CAP_NET_BIND_SERVICE";
     assert_refused(run_as(&bed, ALICE, "bare_endpoint", claim), needs);
     // Capabilities in a user namespace of one's own must not count. Some hosts forbid creating one.
-    let contained = wrapped(
+    let contained = run_wrapped(
         &bed,
         "unshare --user --map-root-user",
         "bare_endpoint",
@@ -68,8 +68,9 @@ pub(crate) fn low_ports_need_what_the_kernel_would_ask() {
     );
 
     let capable = "--inh-caps +net_bind_service --ambient-caps +net_bind_service";
-    wrapped(&bed, capable, "bare_endpoint", claim).success();
-    let _service = serving(wrapped(&bed, capable, "service_usnet", "serve [::]:80"));
+    run_wrapped(&bed, capable, "bare_endpoint", claim).success();
+    let _service =
+        wait_until_listening(run_wrapped(&bed, capable, "service_usnet", "serve [::]:80"));
     echo(&bed.client, at(SERVER[0], 80), 1000);
     bed.server.sysctl("ipv4/ip_unprivileged_port_start", "53");
     run_as(&bed, ALICE, "bare_endpoint", claim).success();
@@ -79,7 +80,7 @@ pub(crate) fn nobody_takes_the_port_of_another_users_kernel_socket() {
     let bed = Testbed::new(Setup::PACKET);
     let path = bed.directory.path().join("frames").display().to_string();
     let _daemon = bed.daemon_with(&format!("{GROUP} --static-socket wire:udp:7@{path}"));
-    let _bobs = serving(run_as(&bed, BOB, "service_kernel", "serve [::]:8080"));
+    let _bobs = wait_until_listening(run_as(&bed, BOB, "service_kernel", "serve [::]:8080"));
     let _roots = bed.server.udp(at(SERVER[0], 5000));
     for claim in ["claim tcp 0.0.0.0:8080", "claim tcp [2001:db8::1]:8080"] {
         assert_refused(
@@ -129,7 +130,7 @@ pub(crate) fn an_address_of_ones_own_needs_leave() {
     };
     assert_refused(serve(BOB, 7), "--allow-address");
     assert_refused(serve(ALICE, 8), "--allow-address");
-    let _service = serving(serve(ALICE, 7));
+    let _service = wait_until_listening(serve(ALICE, 7));
     echo(&bed.client, "198.51.100.7:8080".parse().unwrap(), 100_000);
     bed.client.run("ping -c1 -W60 198.51.100.7");
 }
@@ -174,10 +175,10 @@ pub(crate) fn processes_share_a_listening_port_and_keep_their_connections() {
             .map(|index| open_echo(&bed.client, at(SERVER[index % 2], 8080)))
             .collect::<Vec<_>>()
     };
-    let first = serving(share(ALICE));
+    let first = wait_until_listening(share(ALICE));
     let early = connect();
     early.iter().for_each(ping);
-    let second = serving(share(ALICE));
+    let second = wait_until_listening(share(ALICE));
     assert_refused(share(BOB), "AddrInUse");
     assert_refused(
         run_as(&bed, ALICE, "service_usnet", "serve [::]:8080"),
@@ -212,7 +213,7 @@ pub(crate) fn a_stopped_endpoint_and_a_flooding_one_harm_only_themselves(setup: 
     let stream = open_echo(&bed.client, at(SERVER[0], 81));
     ping(&stream);
     stopped.signal(Signal::SIGSTOP);
-    let mut flood = usnet_tests::flood::Flood::new(&bed, at(SERVER[0], 81));
+    let mut flood = usnet_tests::syn_flood::SynFlood::new(&bed, at(SERVER[0], 81));
     wait_until("its channel to fill", || {
         flood.send(2000);
         let dropped = bed.status().dropped;

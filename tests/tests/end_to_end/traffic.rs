@@ -78,9 +78,9 @@ pub(crate) fn the_library_connects_out(setup: Setup) {
 
 /// Makes the client a router between the server and a new host. Returns that host and its
 /// addresses.
-pub(crate) fn beyond_a_router(bed: &Testbed) -> (Host, [IpAddr; 2]) {
+pub(crate) fn add_host_behind_router(bed: &Testbed) -> (Host, [IpAddr; 2]) {
     let far = Host::default();
-    bed.client.cable(&far, "beyond", 1);
+    bed.client.add_veth(&far, "beyond", 1);
     bed.client.sysctl("ipv4/ip_forward", "1");
     bed.client.sysctl("ipv6/conf/all/forwarding", "1");
     let addresses = [
@@ -103,7 +103,7 @@ pub(crate) fn a_peer_behind_a_router_is_served(setup: Setup) {
     let bed = Testbed::new(setup);
     // The service has been running since before there was a route.
     let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
-    let (far, addresses) = beyond_a_router(&bed);
+    let (far, addresses) = add_host_behind_router(&bed);
     let _peer = bed.kernel_service(&far, "[::]:80");
     for (server, peer) in SERVER.into_iter().zip(addresses) {
         echo(&far, at(server, 80), 1_000_000);

@@ -12,7 +12,7 @@ use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed, number_after, wait_until}
 use crate::{assert_has, at, echo, finish_echo, open_echo, ping};
 
 /// The directories in `/proc` of a process's threads that have this name.
-pub(crate) fn threads(process: u32, name: &str) -> Vec<PathBuf> {
+pub(crate) fn threads_named(process: u32, name: &str) -> Vec<PathBuf> {
     let all = fs::read_dir(format!("/proc/{process}/task")).unwrap();
     let has_name = |thread: &PathBuf| {
         fs::read_to_string(thread.join("comm")).is_ok_and(|comm| comm.trim_end() == name)
@@ -22,10 +22,10 @@ pub(crate) fn threads(process: u32, name: &str) -> Vec<PathBuf> {
 }
 
 fn workers(bed: &Testbed) -> Vec<PathBuf> {
-    threads(bed.control().status().unwrap().forwarder, "usnetd-worker")
+    threads_named(bed.control().status().unwrap().forwarder, "usnetd-worker")
 }
 
-pub(crate) fn status(thread: &Path) -> String {
+pub(crate) fn thread_status(thread: &Path) -> String {
     fs::read_to_string(thread.join("status")).unwrap()
 }
 
@@ -33,7 +33,7 @@ pub(crate) fn status(thread: &Path) -> String {
 /// times in a row.
 pub(crate) fn wait_for_polling(thread: &Path) {
     wait_until("the polling", || {
-        (0..100).all(|_| status(thread).contains("State:\tR"))
+        (0..100).all(|_| thread_status(thread).contains("State:\tR"))
     });
 }
 
@@ -64,7 +64,7 @@ pub(crate) fn all_take_part_and_each_flow_keeps_its_order(setup: Setup) {
     // veth preserves order only for frames sent from one CPU.
     let list = Vec::from_iter(processors.iter().map(usize::to_string)).join(",");
     let _daemon = bed.daemon_with(&format!("--pin-worker {list}"));
-    let service = bed.service("reflect [::]:7");
+    let service = bed.service("udp-echo [::]:7");
     let flows = Vec::from_iter((0..64).map(|number| {
         let flow = bed
             .client
@@ -72,7 +72,7 @@ pub(crate) fn all_take_part_and_each_flow_keeps_its_order(setup: Setup) {
         flow.connect(at(SERVER[number % 2], 7)).unwrap();
         flow
     }));
-    let all = [workers(&bed), threads(service.id(), "usnet")];
+    let all = [workers(&bed), threads_named(service.id(), "usnet")];
     assert_eq!((all[0].len(), all[1].len()), setup.threads);
     let time = |thread: &PathBuf| {
         number_after::<u64>("", &fs::read_to_string(thread.join("schedstat")).unwrap())
@@ -135,7 +135,7 @@ pub(crate) fn they_follow_the_queues_and_can_be_pinned_and_made_to_poll() {
     assert_eq!(workers(&bed).len(), count);
     for worker in workers(&bed) {
         assert_has(
-            &status(&worker),
+            &thread_status(&worker),
             &[&format!("Cpus_allowed_list:\t{last}\n")],
         );
         wait_for_polling(&worker);

@@ -8,7 +8,7 @@ use usnet_sys::Poller;
 use usnet_testkit::frames::{Sample, parse_ip};
 use usnet_testkit::queues::Checker;
 use usnet_tests::pattern::pattern;
-use usnet_tests::rig::PATIENCE;
+use usnet_tests::rig::TIMEOUT;
 
 use crate::subjects::Subject;
 
@@ -130,8 +130,8 @@ impl Sender {
 impl Receiver {
     /// Sleeps only as the interface allows, so a lost wake-up fails the test.
     fn sleep(&mut self) {
-        let deadline = Instant::now() + PATIENCE;
-        while self.poller.wait(Some(PATIENCE)).unwrap().next().is_none() {
+        let deadline = Instant::now() + TIMEOUT;
+        while self.poller.wait(Some(TIMEOUT)).unwrap().next().is_none() {
             assert!(
                 Instant::now() < deadline,
                 "never woken; {} lost",

@@ -120,7 +120,7 @@ fn silent_host() -> Host {
 /// From one end of a veth pair to the other.
 fn nic_links(backend: Backend) -> Subject {
     let hosts = [silent_host(), silent_host()];
-    hosts[0].cable(&hosts[1], "wire", 1);
+    hosts[0].add_veth(&hosts[1], "wire", 1);
     let [(from, first), (to, second)] =
         hosts.each_ref().map(|host| host.take_over("wire", backend));
     join(from.nic, to.nic, (first, second, hosts))
@@ -132,7 +132,7 @@ fn host_links() -> Subject {
     let host = &hosts[0];
     host.run("ip link add bridge0 up type bridge mcast_snooping 0");
     let [(from, first), (to, second)] = ["one", "two"].map(|name| {
-        host.cable(&hosts[1], name, 1);
+        host.add_veth(&hosts[1], name, 1);
         host.run(&format!("ip link set {name} master bridge0"));
         wait_until("the bridge", || {
             host.run(&format!("bridge link show dev {name}"))

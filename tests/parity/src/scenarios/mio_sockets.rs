@@ -23,7 +23,7 @@ fn wait_for_event(poll: &mut Poll, token: usize, interest: Interest) {
             }
     };
     while !events.iter().any(matches) {
-        poll.poll(&mut events, Some(usnet_tests::rig::PATIENCE / 4))
+        poll.poll(&mut events, Some(usnet_tests::rig::TIMEOUT / 4))
             .unwrap();
         assert!(!events.is_empty(), "no event");
     }

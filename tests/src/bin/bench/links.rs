@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use usnet_tests::rig::{CLIENT, Host, Process, Setup, Testbed, memory_of, wait_until};
 
 /// The kernel's server that competes on [`Link::Shared`].
-pub(crate) const RIVAL: &str = "198.51.100.3:80";
+pub(crate) const COMPETITOR: &str = "198.51.100.3:80";
 
 #[derive(Clone, Copy)]
 pub(crate) enum Link {
@@ -21,7 +21,7 @@ pub(crate) enum Link {
     Shared,
 }
 
-fn control_congestion(host: &Host, algorithm: &str) {
+fn set_congestion_control(host: &Host, algorithm: &str) {
     host.run(&format!(
         "ip route replace 198.51.100.0/24 dev wire congctl {algorithm}"
     ));
@@ -41,22 +41,22 @@ impl Link {
             }
             Self::Lossy(algorithm) => {
                 let (bed, middle) = Testbed::bridged(setup);
-                middle.lose(10);
+                middle.set_tcp_loss(10);
                 for host in [&bed.server, &bed.client] {
-                    control_congestion(host, algorithm);
+                    set_congestion_control(host, algorithm);
                 }
                 (bed, Box::new(middle))
             }
             Self::Shared => {
-                let ((bed, middle), rival) = (Testbed::bridged(setup), Host::default());
-                rival.join_bridge(&middle, "third", 1);
-                rival.run("ip address add 198.51.100.3/24 dev wire");
+                let ((bed, middle), competitor) = (Testbed::bridged(setup), Host::default());
+                competitor.join_bridge(&middle, "third", 1);
+                competitor.run("ip address add 198.51.100.3/24 dev wire");
                 middle.run("tc qdisc add dev right root tbf rate 100mbit burst 15k latency 20ms");
-                for host in [&bed.server, &rival] {
-                    control_congestion(host, "cubic");
+                for host in [&bed.server, &competitor] {
+                    set_congestion_control(host, "cubic");
                 }
-                let service = bed.kernel_service(&rival, RIVAL);
-                (bed, Box::new((service, rival, middle)))
+                let service = bed.kernel_service(&competitor, COMPETITOR);
+                (bed, Box::new((service, competitor, middle)))
             }
         }
     }

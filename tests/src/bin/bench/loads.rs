@@ -4,19 +4,19 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
-use usnet_tests::pattern::{ROUND, check_rounds};
-use usnet_tests::rig::{Host, number_after, wrk_outcome};
+use usnet_tests::pattern::{BLOCK, check_blocks};
+use usnet_tests::rig::{Host, number_after, parse_wrk_report};
 
-use crate::figures::percentile;
-use crate::links::RIVAL;
+use crate::links::COMPETITOR;
+use crate::statistics::percentile;
 
 /// A stream is read and written in pieces of this size, and its latency is the time for one.
 const PIECE: usize = 128 * 1024;
 
-pub(crate) type Load = fn(&Host, SocketAddr, Duration) -> Tally;
+pub(crate) type Load = fn(&Host, SocketAddr, Duration) -> Measurement;
 
 /// The result of one load.
-pub(crate) struct Tally {
+pub(crate) struct Measurement {
     /// Requests, or bytes.
     pub(crate) work: f64,
     pub(crate) seconds: f64,
@@ -26,9 +26,9 @@ pub(crate) struct Tally {
     failure: Option<String>,
 }
 
-impl Tally {
+impl Measurement {
     /// Ends the benchmark if a request failed.
-    pub(crate) fn flawless(self) -> Self {
+    pub(crate) fn expect_no_failures(self) -> Self {
         if let Some(report) = self.failure {
             panic!("{report}");
         }
@@ -40,12 +40,12 @@ pub(crate) fn keep_alive<const CONNECTIONS: u32>(
     client: &Host,
     server: SocketAddr,
     time: Duration,
-) -> Tally {
+) -> Measurement {
     let (seconds, limit) = (time.as_secs(), 2 * CONNECTIONS);
     let report = client.run(&format!(
         "prlimit --nofile={limit} wrk --latency -t1 -c{CONNECTIONS} -d{seconds}s --timeout 10s http://{server}/"
     ));
-    let (requests, has_failed) = wrk_outcome(&report);
+    let (requests, has_failed) = parse_wrk_report(&report);
     let latency = [" 50%", " 99%"].map(|label| {
         let text: String = number_after(label, report.split_once("Distribution").unwrap().1);
         let units = [("us", 1.0), ("ms", 1e3), ("s", 1e6)].into_iter();
@@ -54,7 +54,7 @@ pub(crate) fn keep_alive<const CONNECTIONS: u32>(
         read.next().unwrap()
     });
     let work = requests as f64;
-    Tally {
+    Measurement {
         work,
         seconds: work / number_after::<f64>("Requests/sec:", &report),
         latency,
@@ -62,14 +62,14 @@ pub(crate) fn keep_alive<const CONNECTIONS: u32>(
     }
 }
 
-pub(crate) fn short(client: &Host, server: SocketAddr, time: Duration) -> Tally {
+pub(crate) fn short(client: &Host, server: SocketAddr, time: Duration) -> Measurement {
     let (seconds, table) = (time.as_secs(), tempfile::NamedTempFile::new().unwrap());
     let path = table.path().display();
     let report = client.run(&format!(
         "ab -q -r -c32 -t{seconds} -n2000000 -e {path} http://{server}/"
     ));
     let table = std::fs::read_to_string(&table).unwrap();
-    Tally {
+    Measurement {
         work: number_after("Complete requests:", &report),
         seconds: number_after("Time taken for tests:", &report),
         latency: ["\n50,", "\n99,"].map(|label| 1e3 * number_after::<f64>(label, &table)),
@@ -85,7 +85,12 @@ fn open(client: &Host, server: SocketAddr, mode: u8) -> TcpStream {
 }
 
 /// Repeats `step`, which does `work` units, for `time`. Then calls `end` with the total.
-fn repeat(time: Duration, work: usize, mut step: impl FnMut(), end: impl FnOnce(usize)) -> Tally {
+fn repeat(
+    time: Duration,
+    work: usize,
+    mut step: impl FnMut(),
+    end: impl FnOnce(usize),
+) -> Measurement {
     let (start, mut times) = (Instant::now(), Vec::new());
     let mut last = start;
     while last - start < time {
@@ -94,7 +99,7 @@ fn repeat(time: Duration, work: usize, mut step: impl FnMut(), end: impl FnOnce(
         times.push((last - before).as_secs_f64() * 1e6);
     }
     end(work * times.len());
-    Tally {
+    Measurement {
         work: (work * times.len()) as f64,
         seconds: start.elapsed().as_secs_f64(),
         latency: [0.5, 0.99].map(|share| percentile(times.clone(), share)),
@@ -102,7 +107,7 @@ fn repeat(time: Duration, work: usize, mut step: impl FnMut(), end: impl FnOnce(
     }
 }
 
-pub(crate) fn round_trips(client: &Host, server: SocketAddr, time: Duration) -> Tally {
+pub(crate) fn round_trips(client: &Host, server: SocketAddr, time: Duration) -> Measurement {
     let (mut stream, mut message) = (open(client, server, b'E'), [0; 64]);
     let exchange = || {
         (stream.write_all(&message))
@@ -112,7 +117,7 @@ pub(crate) fn round_trips(client: &Host, server: SocketAddr, time: Duration) -> 
     repeat(time, 1, exchange, drop)
 }
 
-pub(crate) fn stream_out(client: &Host, server: SocketAddr, time: Duration) -> Tally {
+pub(crate) fn stream_out(client: &Host, server: SocketAddr, time: Duration) -> Measurement {
     let (mut stream, mut buffer) = (open(client, server, b'O'), vec![0; PIECE]);
     repeat(
         time,
@@ -123,36 +128,38 @@ pub(crate) fn stream_out(client: &Host, server: SocketAddr, time: Duration) -> T
 }
 
 /// Sends a FIN and returns the server's reply, which comes once it has read everything.
-fn conclude(mut stream: &TcpStream) -> String {
+fn finish_stream(mut stream: &TcpStream) -> String {
     stream.shutdown(Shutdown::Write).unwrap();
     let mut answer = String::new();
     stream.read_to_string(&mut answer).unwrap();
     answer
 }
 
-pub(crate) fn stream_in(client: &Host, server: SocketAddr, time: Duration) -> Tally {
+pub(crate) fn stream_in(client: &Host, server: SocketAddr, time: Duration) -> Measurement {
     let (stream, buffer) = (open(client, server, b'I'), vec![0; PIECE]);
     let step = || (&stream).write_all(&buffer).unwrap();
-    repeat(time, PIECE, step, |_| assert_eq!(conclude(&stream), ""))
-}
-
-pub(crate) fn checked_out(client: &Host, server: SocketAddr, time: Duration) -> Tally {
-    let stream = open(client, server, b'P');
-    let step = || _ = check_rounds(&stream, |read| read < ROUND.len()).unwrap();
-    repeat(time, ROUND.len(), step, drop)
-}
-
-pub(crate) fn checked_in(client: &Host, server: SocketAddr, time: Duration) -> Tally {
-    let stream = open(client, server, b'C');
-    let step = || (&stream).write_all(&ROUND).unwrap();
-    repeat(time, ROUND.len(), step, |sent| {
-        assert_eq!(conclude(&stream), sent.to_string())
+    repeat(time, PIECE, step, |_| {
+        assert_eq!(finish_stream(&stream), "")
     })
 }
 
-pub(crate) fn beside_rival(client: &Host, server: SocketAddr, time: Duration) -> Tally {
+pub(crate) fn checked_out(client: &Host, server: SocketAddr, time: Duration) -> Measurement {
+    let stream = open(client, server, b'P');
+    let step = || _ = check_blocks(&stream, |read| read < BLOCK.len()).unwrap();
+    repeat(time, BLOCK.len(), step, drop)
+}
+
+pub(crate) fn checked_in(client: &Host, server: SocketAddr, time: Duration) -> Measurement {
+    let stream = open(client, server, b'C');
+    let step = || (&stream).write_all(&BLOCK).unwrap();
+    repeat(time, BLOCK.len(), step, |sent| {
+        assert_eq!(finish_stream(&stream), sent.to_string())
+    })
+}
+
+pub(crate) fn with_competitor(client: &Host, server: SocketAddr, time: Duration) -> Measurement {
     std::thread::scope(|scope| {
-        scope.spawn(|| checked_out(client, RIVAL.parse().unwrap(), 3 * time));
+        scope.spawn(|| checked_out(client, COMPETITOR.parse().unwrap(), 3 * time));
         checked_out(client, server, 3 * time)
     })
 }

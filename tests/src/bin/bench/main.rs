@@ -3,16 +3,16 @@
 #![forbid(unsafe_code)]
 
 mod chart;
-mod crowds;
-mod figures;
-mod firewall;
+mod comparison;
 mod host_firewall;
 mod links;
 mod loads;
-mod memory;
+mod many_connections;
+mod micro;
 mod operations;
 mod overload;
-mod race;
+mod statistics;
+mod switch_limits;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -50,14 +50,14 @@ struct Options {
 }
 
 /// The parameters of every benchmark row.
-struct Plan {
+struct Parameters {
     setup: Setup,
     runs: u64,
     time: Duration,
     only: Vec<String>,
 }
 
-impl Plan {
+impl Parameters {
     fn wants(&self, row: &str) -> bool {
         self.only.is_empty() || self.only.iter().any(|part| row.contains(part))
     }
@@ -66,7 +66,7 @@ impl Plan {
 fn main() {
     let options = Options::parse();
     let workers = options.workers.into();
-    let plan = Plan {
+    let parameters = Parameters {
         setup: Setup {
             backend: options.backend.leak(),
             channel: options.channel.unwrap_or_default().leak(),
@@ -78,41 +78,47 @@ fn main() {
         time: Duration::from_secs(options.seconds),
         only: options.only,
     };
-    let Plan {
+    let Parameters {
         setup, runs, time, ..
-    } = plan;
-    if plan.only == [operations::SOAK] {
+    } = parameters;
+    if parameters.only == [operations::SOAK] {
         return operations::soak(setup);
     }
     let (backend, channel) = (setup.backend, setup.expected_channel());
     println!(
         "Backend {backend}, channel {channel}, workers {workers}; medians of {runs} runs of {time:?}, with the lowest and highest.\n"
     );
-    let bars = race::targets(&plan, !options.no_pasta);
+    let bars = comparison::targets(&parameters, !options.no_pasta);
     if let Some(path) = options.chart {
         std::fs::write(path, chart::draw(&bars)).unwrap();
     }
     println!("\n| The switch alone | Unit | usnet | Target |\n|---|---|---|---|");
-    memory::run(&plan);
-    overload::run(&plan);
+    micro::run(&parameters);
+    overload::run(&parameters);
     println!("\n| Load | Unit | Kernel | usnet | usnet / kernel |\n|---|---|---|---|---|");
-    race::hard_paths(&plan);
+    comparison::impaired_links(&parameters);
     let others: [(&str, &dyn Fn()); 8] = [
-        (host_firewall::SHORT, &|| host_firewall::short(&plan)),
-        (host_firewall::FLOODED, &|| host_firewall::flooded(&plan)),
-        (crowds::OPEN, &|| crowds::open(setup, runs, time)),
-        (crowds::HALF_OPEN, &|| crowds::half_open(setup)),
-        (firewall::FLOODED, &|| {
+        (host_firewall::SHORT, &|| host_firewall::short(&parameters)),
+        (host_firewall::FLOODED, &|| {
+            host_firewall::flooded(&parameters)
+        }),
+        (many_connections::OPEN, &|| {
+            many_connections::open(setup, runs, time)
+        }),
+        (many_connections::HALF_OPEN, &|| {
+            many_connections::half_open(setup)
+        }),
+        (switch_limits::FLOODED, &|| {
             for bytes in [22, 64_000] {
-                firewall::flooded(setup, runs, time, bytes);
+                switch_limits::flooded(setup, runs, time, bytes);
             }
         }),
-        (firewall::FLOWS, &firewall::flows),
+        (switch_limits::FLOWS, &switch_limits::flows),
         (operations::LISTING, &|| operations::listing(setup)),
         (operations::RESTARTS, &|| operations::restarts(setup)),
     ];
     others
         .iter()
-        .filter(|(name, _)| plan.wants(name))
+        .filter(|(name, _)| parameters.wants(name))
         .for_each(|(_, run)| run());
 }

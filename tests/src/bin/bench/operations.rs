@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use usnet_tests::pattern::check_echo;
+use usnet_tests::restart_stress;
 use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed, memory_of, wait_until};
-use usnet_tests::upheaval;
 
 pub(crate) const RESTARTS: &str = "50 restarts";
 pub(crate) const LISTING: &str = "listing a million flows";
@@ -16,7 +16,7 @@ pub(crate) const SOAK: &str = "soak";
 const SOAK_MINUTES: u64 = 10;
 
 pub(crate) fn restarts(setup: Setup) {
-    let outcome = upheaval::run(setup, 50);
+    let outcome = restart_stress::run(setup, 50);
     let loads = [
         "a service's echo",
         "an echo into the kernel",
@@ -29,14 +29,14 @@ pub(crate) fn restarts(setup: Setup) {
             pause.as_millis()
         );
     }
-    let upheaval::Outcome {
+    let restart_stress::Totals {
         requests,
         bytes,
-        probes,
+        scan_attempts,
         ..
     } = outcome;
     println!(
-        "| {RESTARTS}: requests, MB checked, probes; none failed | | | {requests}, {}, {probes} | |",
+        "| {RESTARTS}: requests, MB checked, probes; none failed | | | {requests}, {}, {scan_attempts} | |",
         bytes / 1_000_000
     );
 }
@@ -59,9 +59,9 @@ pub(crate) fn listing(setup: Setup) {
             .unwrap();
         while number % 250 == 0 && control.status().unwrap().flows < number {}
     }
-    let mut round_trips = |goes_on: &mut dyn FnMut() -> bool| {
+    let mut round_trips = |keep_going: &mut dyn FnMut() -> bool| {
         let mut times = Vec::new();
-        while goes_on() {
+        while keep_going() {
             let start = Instant::now();
             stream
                 .write_all(b"?")
@@ -70,7 +70,7 @@ pub(crate) fn listing(setup: Setup) {
             times.push(start.elapsed());
         }
         times.sort();
-        [times.len() * 99 / 100, times.len() - 1].map(|place| times[place].as_micros())
+        [times.len() * 99 / 100, times.len() - 1].map(|index| times[index].as_micros())
     };
     let start = Instant::now();
     let mut lister = bed.shell("usnetctl flows | wc -l");
@@ -103,8 +103,8 @@ pub(crate) fn soak(setup: Setup) {
         }
         wait_until("the endpoints to go", || bed.status().endpoints == 1);
         // Take the minimum, because the daemon opens a few fds briefly for its own work.
-        let settled = |id| (0..200).map(|_| descriptors(id)).min().unwrap();
-        let sample = processes.map(|id| (memory_of(id) / 1024, settled(id)));
+        let steady_count = |id| (0..200).map(|_| descriptors(id)).min().unwrap();
+        let sample = processes.map(|id| (memory_of(id) / 1024, steady_count(id)));
         let cells = sample.map(|(memory, descriptors)| format!("{memory}, {descriptors}"));
         println!("| {minute} | {rounds} | {} |", cells.join(" | "));
         samples.push(sample);

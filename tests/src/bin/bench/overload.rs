@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use nix::sys::socket::{setsockopt, sockopt};
 use usnet_tests::rig::{CLIENT, SERVER, Testbed};
 
-use crate::Plan;
-use crate::figures::{median, short, summary};
+use crate::Parameters;
+use crate::statistics::{median, short, summary};
 
 const NAME: &str = "overload";
 /// The UDP payload of a 64-byte frame, and how many such frames one send makes with UDP GSO.
@@ -16,11 +16,14 @@ const BURST: usize = 64;
 
 /// The frames go to the kernel, which is the switch's slowest path: one system call each. That lets
 /// a client on another core offer twice the load that the switch can carry.
-pub(crate) fn run(plan: &Plan) {
-    if !plan.wants(NAME) {
+pub(crate) fn run(parameters: &Parameters) {
+    if !parameters.wants(NAME) {
         return;
     }
-    let (bed, to) = (Testbed::new(plan.setup), SocketAddr::new(SERVER[0], 9));
+    let (bed, to) = (
+        Testbed::new(parameters.setup),
+        SocketAddr::new(SERVER[0], 9),
+    );
     bed.client.run("ethtool -K wire tx-udp-segmentation off");
     let (_daemon, _sink) = (bed.daemon_with("--allow-kernel udp:9"), bed.server.udp(to));
     let socket = bed.client.udp(SocketAddr::new(CLIENT[0], 9));
@@ -41,15 +44,15 @@ pub(crate) fn run(plan: &Plan) {
         (sent / seconds, carried / seconds)
     };
     let mut figures = [(); 3].map(|()| Vec::new());
-    for _ in 0..plan.runs {
+    for _ in 0..parameters.runs {
         // The load rises from far below until a quarter of it is lost, so that the peak is found
         // even if the switch collapses beyond it.
         let (mut rate, mut peak) = (50_000.0, 0.0_f64);
         while peak > 0.75 * rate || peak == 0.0 {
             rate *= 1.15;
-            peak = peak.max(offer(rate, plan.time / 8).1.max(1.0));
+            peak = peak.max(offer(rate, parameters.time / 8).1.max(1.0));
         }
-        let (offered, carried) = offer(2.0 * peak, plan.time / 2);
+        let (offered, carried) = offer(2.0 * peak, parameters.time / 2);
         for (list, figure) in
             figures
                 .iter_mut()

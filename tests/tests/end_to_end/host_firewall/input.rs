@@ -3,12 +3,12 @@
 use std::net::Ipv4Addr;
 
 use nix::sys::signal::Signal;
-use usnet_tests::flood::Flood;
 use usnet_tests::rig::{
     CLIENT, IS_PROBE, SECOND, SERVER, Setup, Testbed, number_after, wait_until,
 };
+use usnet_tests::syn_flood::SynFlood;
 
-use super::Seen::{Refusal, Service, Silence, Unreachable};
+use super::Observed::{Refusal, Service, Silence, Unreachable};
 use super::{Attempt, check, nft, on_both_stacks};
 use crate::{assert_has, assert_reset, at, echo, finish_echo, open_echo, ping};
 
@@ -145,22 +145,22 @@ pub(crate) fn a_redirect_opens_no_further_port_to_the_kernel() {
     nft(&bed.server, REDIRECT);
     let _server = bed.kernel_service(&bed.server, "[::]:8080");
     let _daemon = bed.daemon_with("--allow-kernel tcp:8080");
-    let knock = |port| Attempt::tcp(&bed.client, at(CLIENT[0], 0), at(SERVER[0], port));
-    check([(knock(80), Refusal), (knock(8080), Service)]);
+    let attempt = |port| Attempt::tcp(&bed.client, at(CLIENT[0], 0), at(SERVER[0], port));
+    check([(attempt(80), Refusal), (attempt(8080), Service)]);
     bed.ctl("allow tcp:80");
-    check([(knock(80), Service)]);
+    check([(attempt(80), Service)]);
 }
 
 pub(crate) fn a_flood_of_syns_leaves_conntrack_nearly_empty(setup: Setup) {
     let bed = Testbed::new(setup);
     nft(&bed.server, REDIRECT);
-    let mut flood = Flood::new(&bed, at(SERVER[0], 8080));
+    let mut flood = SynFlood::new(&bed, at(SERVER[0], 8080));
     let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:8080"));
     let (open, mut most) = (open_echo(&bed.client, at(SERVER[1], 8080)), 0);
     for round in 1..=120 {
         flood.send(100);
         ping(&open);
-        wait_until("an answer to each", || flood.answers() >= round * 100);
+        wait_until("an answer to each", || flood.replies() >= round * 100);
         most = most.max(bed.server.conntrack_entries());
     }
     // Each worker keeps 1,024 half-open entries, and the supervisor deletes older ones shortly
@@ -211,14 +211,14 @@ pub(crate) fn groups_and_pings_are_subject_too() {
     bed.client.run("ip route add 224.0.0.0/4 dev wire");
     let (_daemon, group) = (bed.daemon(), Ipv4Addr::new(233, 252, 0, 1));
     let ours = bed.server.inside(|| {
-        let ours = crate::stacks::build(&bed, "usnetd")
+        let ours = crate::stacks::build_stack(&bed, "usnetd")
             .bind_udp("0.0.0.0:5000")
             .unwrap();
         ours.join_multicast_v4(&group, &[198, 51, 100, 1].into())
             .map(|()| ours)
     });
     let ours = ours.unwrap();
-    ours.set_read_timeout(Some(usnet_tests::rig::PATIENCE))
+    ours.set_read_timeout(Some(usnet_tests::rig::TIMEOUT))
         .unwrap();
     for to in [group, Ipv4Addr::BROADCAST, [198, 51, 100, 255].into()] {
         for port in [1, 2] {
@@ -275,10 +275,10 @@ pub(crate) fn explain_counters_and_captures_name_it() {
             &bed.server.run("nft list counter inet host probes"),
         )
     };
-    assert_eq!((bed.is_asking(), probes()), (true, 4));
+    assert_eq!((bed.applies_host_firewall(), probes()), (true, 4));
 
-    let knock = |port| Attempt::tcp(&bed.client, at(CLIENT[0], port), at(SERVER[0], 8080));
-    check([(knock(20_001), Silence), (knock(20_002), Refusal)]);
+    let attempt = |port| Attempt::tcp(&bed.client, at(CLIENT[0], port), at(SERVER[0], 8080));
+    check([(attempt(20_001), Silence), (attempt(20_002), Refusal)]);
     wait_until("the count", || bed.status().dropped["host_firewall"] == 2);
     daemon.stop(Signal::SIGTERM);
     let capture = String::from_utf8_lossy(&std::fs::read(file).unwrap()).into_owned();

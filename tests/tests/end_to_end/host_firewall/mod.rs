@@ -15,11 +15,11 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
 use socket2::{Domain, Socket, Type};
-use usnet_tests::rig::{Host, PATIENCE, Testbed};
+use usnet_tests::rig::{Host, TIMEOUT, Testbed};
 
 /// What a client sees.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Seen {
+pub(crate) enum Observed {
     Service,
     Silence,
     Refusal,
@@ -27,7 +27,7 @@ pub(crate) enum Seen {
     Unreachable,
 }
 
-impl Seen {
+impl Observed {
     fn of(error: ErrorKind) -> Self {
         match error {
             ErrorKind::ConnectionRefused => Self::Refusal,
@@ -70,7 +70,7 @@ impl Attempt {
         attempt
     }
 
-    fn outcome(&self, patience: Duration) -> Seen {
+    fn outcome(&self, timeout: Duration) -> Observed {
         let mut socket = &self.socket;
         let wanted = if self.is_tcp {
             PollFlags::POLLOUT
@@ -79,43 +79,43 @@ impl Attempt {
         };
         if poll(
             &mut [PollFd::new(socket.as_fd(), wanted)],
-            patience.as_millis().min(60_000) as u16,
+            timeout.as_millis().min(60_000) as u16,
         ) == Ok(0)
         {
-            return Seen::Silence;
+            return Observed::Silence;
         }
         socket.set_nonblocking(false).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         let sent = if self.is_tcp {
             socket.write_all(b"E?")
         } else {
             Ok(())
         };
         let echoed = sent.and_then(|()| socket.read_exact(&mut [0]));
-        echoed.map_or_else(|error| Seen::of(error.kind()), |()| Seen::Service)
+        echoed.map_or_else(|error| Observed::of(error.kind()), |()| Observed::Service)
     }
 }
 
 /// Checks each attempt's result. Those that expect a reply are awaited first, so those that expect
 /// silence have had at least as long.
 #[track_caller]
-pub(crate) fn check(attempts: impl IntoIterator<Item = (Attempt, Seen)>) {
+pub(crate) fn check(attempts: impl IntoIterator<Item = (Attempt, Observed)>) {
     let mut attempts = Vec::from_iter(attempts);
-    attempts.sort_by_key(|(_, expected)| *expected == Seen::Silence);
+    attempts.sort_by_key(|(_, expected)| *expected == Observed::Silence);
     let mut grace = Duration::from_millis(50);
     for (attempt, expected) in &attempts {
-        let patience = match expected {
-            Seen::Silence => std::mem::take(&mut grace),
-            _ => PATIENCE,
+        let timeout = match expected {
+            Observed::Silence => std::mem::take(&mut grace),
+            _ => TIMEOUT,
         };
-        assert_eq!(attempt.outcome(patience), *expected, "{}", attempt.name);
+        assert_eq!(attempt.outcome(timeout), *expected, "{}", attempt.name);
     }
 }
 
 /// A UDP echo server on a kernel socket. It runs until it is dropped.
-pub(crate) struct Reflector(Arc<UdpSocket>, Option<thread::JoinHandle<()>>);
+pub(crate) struct UdpEchoServer(Arc<UdpSocket>, Option<thread::JoinHandle<()>>);
 
-impl Reflector {
+impl UdpEchoServer {
     pub(crate) fn on(host: &Host, port: u16) -> Self {
         let socket = Arc::new(
             host.inside(|| UdpSocket::bind(format!("[::]:{port}")))
@@ -131,7 +131,7 @@ impl Reflector {
     }
 }
 
-impl Drop for Reflector {
+impl Drop for UdpEchoServer {
     fn drop(&mut self) {
         let socket = socket2::SockRef::from(&*self.0);
         socket.set_nonblocking(true).unwrap();
@@ -153,12 +153,12 @@ fn on_both_stacks(bed: &Testbed, load_rules: impl Fn(), test: impl Fn(u16)) {
     load_rules();
     let servers = (
         bed.kernel_service(&bed.server, "[::]:8080"),
-        Reflector::on(&bed.server, 8080),
+        UdpEchoServer::on(&bed.server, 8080),
     );
     test(0);
     drop(servers);
     load_rules();
     let _daemon = bed.daemon();
-    let _services = ["serve", "reflect"].map(|mode| bed.service(&format!("{mode} [::]:8080")));
+    let _services = ["serve", "udp-echo"].map(|mode| bed.service(&format!("{mode} [::]:8080")));
     test(100);
 }

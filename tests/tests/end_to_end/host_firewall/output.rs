@@ -3,9 +3,9 @@
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
 
-use usnet_tests::rig::{CLIENT, PATIENCE, Process, SECOND, SERVER, Setup, Testbed, wait_until};
+use usnet_tests::rig::{CLIENT, Process, SECOND, SERVER, Setup, TIMEOUT, Testbed, wait_until};
 
-use super::{Reflector, nft};
+use super::{UdpEchoServer, nft};
 use crate::{assert_has, at};
 
 const RULES: &str = "
@@ -40,8 +40,8 @@ const NAT: &str = "
         }
     }";
 
-fn dial(bed: &Testbed, program: &str, to: SocketAddr) -> Process {
-    (bed.server).spawn(&mut bed.command_as((4001, 4000), program, &format!("ask {to}")))
+fn start_connect(bed: &Testbed, program: &str, to: SocketAddr) -> Process {
+    (bed.server).spawn(&mut bed.command_as((4001, 4000), program, &format!("addresses {to}")))
 }
 
 pub(crate) fn nftables_decides_as_for_the_kernels_sockets(setup: Setup) {
@@ -57,10 +57,10 @@ pub(crate) fn nftables_decides_as_for_the_kernels_sockets(setup: Setup) {
     };
     let forbidden = [1001, 1002, 1003, 1004, 1006].map(listen);
     let test = |program| {
-        let mut dropped = CLIENT.map(|client| dial(&bed, program, at(client, 1001)));
+        let mut dropped = CLIENT.map(|client| start_connect(&bed, program, at(client, 1001)));
         for client in CLIENT {
             let mut all = [1000, 1005, 1002, 1003, 1004, 1006]
-                .map(|port| dial(&bed, program, at(client, port)));
+                .map(|port| start_connect(&bed, program, at(client, port)));
             let (allowed, rejected) = all.split_at_mut(2);
             allowed.iter_mut().for_each(|it| drop(it.success()));
             (rejected.iter_mut()).for_each(|it| assert_has(&it.failure(), &["ConnectionRefused"]));
@@ -76,15 +76,15 @@ pub(crate) fn nftables_decides_as_for_the_kernels_sockets(setup: Setup) {
     }
 
     // The answer to a datagram passes the input rules as established.
-    let (_reflector, unheard) = (
-        Reflector::on(&bed.client, 1000),
+    let (_echo_server, blocked) = (
+        UdpEchoServer::on(&bed.client, 1000),
         bed.client.udp("[::]:1001".parse().unwrap()),
     );
     let ours = bed
         .server
-        .inside(|| crate::stacks::build(&bed, "usnetd").bind_udp("[::]:0"))
+        .inside(|| crate::stacks::build_stack(&bed, "usnetd").bind_udp("[::]:0"))
         .unwrap();
-    ours.set_read_timeout(Some(PATIENCE)).unwrap();
+    ours.set_read_timeout(Some(TIMEOUT)).unwrap();
     for client in CLIENT {
         ours.send_to(b"no", at(client, 1001)).unwrap();
         (1..=20).for_each(|number| drop(ours.send_to(&[number], at(client, 1000))));
@@ -93,9 +93,9 @@ pub(crate) fn nftables_decides_as_for_the_kernels_sockets(setup: Setup) {
             assert_eq!((ours.recv(&mut answer).unwrap(), answer[0]), (1, number));
         }
     }
-    unheard.set_nonblocking(true).unwrap();
+    blocked.set_nonblocking(true).unwrap();
     assert_eq!(
-        unheard.recv(&mut [0]).unwrap_err().kind(),
+        blocked.recv(&mut [0]).unwrap_err().kind(),
         ErrorKind::WouldBlock
     );
     wait_until("the count", || bed.status().dropped["host_firewall"] >= 10);
@@ -111,8 +111,10 @@ pub(crate) fn nat_applies_to_what_a_service_dials(setup: Setup) {
     let _server = bed.kernel_service(&bed.client, "[::]:2000");
     let test = |program| {
         for version in 0..2 {
-            let dialled = at(CLIENT[version], 1000);
-            let report = bed.start(program, &format!("ask {dialled}")).success();
+            let outgoing = at(CLIENT[version], 1000);
+            let report = bed
+                .start(program, &format!("addresses {outgoing}"))
+                .success();
             let ends = report
                 .split_whitespace()
                 .map(|it| it.parse::<SocketAddr>().unwrap());
@@ -122,7 +124,7 @@ pub(crate) fn nat_applies_to_what_a_service_dials(setup: Setup) {
                 ((CLIENT[version], 1), SERVER[version])
             );
             assert_eq!(ends[2..], [(CLIENT[version], 2), (SECOND[version], 5)]);
-            bed.start(program, &format!("echo {dialled} 1000000 4 1"))
+            bed.start(program, &format!("echo {outgoing} 1000000 4 1"))
                 .success();
         }
     };
@@ -137,7 +139,7 @@ pub(crate) fn a_datagram_leaves_though_its_socket_has_closed_meanwhile() {
     let (_daemon, to) = (bed.daemon(), at(CLIENT[0], 514));
     let theirs = bed.client.udp(to);
     bed.server.inside(|| {
-        let stack = crate::stacks::build(&bed, "usnetd");
+        let stack = crate::stacks::build_stack(&bed, "usnetd");
         for number in 0..200 {
             let ours = stack.bind_udp("0.0.0.0:0").unwrap();
             ours.send_to(&[number], to).unwrap();

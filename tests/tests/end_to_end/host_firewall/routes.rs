@@ -5,7 +5,7 @@ use std::io::Write;
 use nix::sys::signal::Signal;
 use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed, wait_until};
 
-use super::Seen::{Service, Silence};
+use super::Observed::{Service, Silence};
 use super::{Attempt, check};
 use crate::{at, finish_echo, open_echo, ping};
 
@@ -38,7 +38,7 @@ fn assert_bans(bed: &Testbed, version: usize, ban: &[String], lift: &[String]) {
     ]);
     bed.start(
         "service_usnet",
-        &format!("ask {}", at(CLIENT[version], 8080)),
+        &format!("addresses {}", at(CLIENT[version], 8080)),
     )
     .failure();
 
@@ -69,7 +69,7 @@ pub(crate) fn while_the_kernel_cannot_be_asked_the_answer_is_no() {
 pub(crate) fn a_blackhole_bans_a_peer() {
     let bed = Testbed::new(Setup::PACKET);
     let (_daemon, _peer) = (bed.daemon(), bed.kernel_service(&bed.client, "[::]:8080"));
-    let _services = ["serve", "reflect"].map(|mode| bed.service(&format!("{mode} [::]:8080")));
+    let _services = ["serve", "udp-echo"].map(|mode| bed.service(&format!("{mode} [::]:8080")));
     for (version, ip) in ["ip -4", "ip -6"].into_iter().enumerate() {
         let client = CLIENT[version];
         for change in [
@@ -86,7 +86,7 @@ pub(crate) fn a_blackhole_bans_a_peer() {
 pub(crate) fn what_ipsec_covers_never_travels_in_the_clear() {
     let bed = Testbed::new(Setup::PACKET);
     let (mut daemon, _peer) = (bed.daemon(), bed.kernel_service(&bed.client, "[::]:8080"));
-    let _services = ["serve", "reflect"].map(|mode| bed.service(&format!("{mode} [::]:8080")));
+    let _services = ["serve", "udp-echo"].map(|mode| bed.service(&format!("{mode} [::]:8080")));
     let policy = |from, to, rest| {
         format!("ip xfrm policy add src {from} dst {to} {rest} tmpl proto esp mode transport")
     };
@@ -117,6 +117,6 @@ pub(crate) fn what_ipsec_covers_never_travels_in_the_clear() {
         at(SERVER[0], 8080)
     );
     wait_until("the policy", || bed.ctl(&explain).contains("IPsec"));
-    let knock = |port| Attempt::tcp(&bed.client, at(CLIENT[0], port), at(SERVER[0], 8080));
-    check([(knock(20_000), Silence), (knock(20_001), Service)]);
+    let attempt = |port| Attempt::tcp(&bed.client, at(CLIENT[0], port), at(SERVER[0], 8080));
+    check([(attempt(20_000), Silence), (attempt(20_001), Service)]);
 }

@@ -5,14 +5,14 @@ use std::io::Write;
 
 use usnet_tests::rig::{CLIENT, SECOND, SERVER, Setup, Testbed, program, wait_until};
 
-use super::Seen::{Refusal, Service, Silence};
+use super::Observed::{Refusal, Service, Silence};
 use super::{Attempt, check, on_both_stacks};
 use crate::{at, finish_echo, open_echo, ping};
 
 pub(crate) fn the_first_rule_holds_without_a_reload_and_spares_open_connections(tool: &str) {
     let bed = Testbed::new(Setup::PACKET);
     let _daemon = bed.daemon();
-    let _services = ["serve", "reflect"].map(|mode| bed.service(&format!("{mode} [::]:8080")));
+    let _services = ["serve", "udp-echo"].map(|mode| bed.service(&format!("{mode} [::]:8080")));
     let streams = SERVER.map(|server| open_echo(&bed.client, at(server, 8080)));
     let flow = bed.client.udp(at(CLIENT[0], 0));
     let reflect = || {
@@ -22,7 +22,7 @@ pub(crate) fn the_first_rule_holds_without_a_reload_and_spares_open_connections(
     };
     streams.iter().for_each(ping);
     reflect();
-    assert!(!bed.is_asking());
+    assert!(!bed.applies_host_firewall());
 
     let tools = [tool.into(), tool.replace("iptables", "ip6tables")];
     let change = |verb| {
@@ -44,7 +44,7 @@ pub(crate) fn the_first_rule_holds_without_a_reload_and_spares_open_connections(
         }
     };
     change("-A");
-    wait_until("the rules", || bed.is_asking());
+    wait_until("the rules", || bed.applies_host_firewall());
     assert_new_ones(Refusal, Silence);
     streams
         .iter()

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use usnet_tests::rig::{SERVER, Setup, Testbed, wait_until, wrk_outcome};
+use usnet_tests::rig::{SERVER, Setup, Testbed, parse_wrk_report, wait_until};
 
 use crate::at;
 
@@ -82,7 +82,7 @@ pub(super) fn a_service_in_256_mb_lives_and_serves(load: &str) {
             let report = bed
                 .client
                 .run(&format!("wrk -t1 -c2000 -d3 --timeout 100 {url}"));
-            let (requests, has_failed) = wrk_outcome(&report);
+            let (requests, has_failed) = parse_wrk_report(&report);
             assert!(requests > 0 && !has_failed, "{report}");
         }
         "peers_that_never_read" => {

@@ -5,14 +5,14 @@ use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
 
 use nix::sys::signal::Signal;
 use usnet_control::{ChannelKind, Claim, Protocol};
-use usnet_tests::rig::{CLIENT, Host, PATIENCE, Setup, Testbed, wait_until};
+use usnet_tests::rig::{CLIENT, Host, Setup, TIMEOUT, Testbed, wait_until};
 
 use crate::at;
-use crate::stacks::build;
+use crate::stacks::build_stack;
 
 pub(super) fn a_group_that_was_joined_before_usnetd_took_its_interface_is_heard() {
     let (bed, elsewhere) = (Testbed::new(Setup::PACKET), Host::default());
-    bed.server.cable(&elsewhere, "other", 1);
+    bed.server.add_veth(&elsewhere, "other", 1);
     for host in [&bed.server, &bed.client] {
         host.run("ip route add 224.0.0.0/4 dev wire");
     }
@@ -23,7 +23,7 @@ pub(super) fn a_group_that_was_joined_before_usnetd_took_its_interface_is_heard(
         "ff05::db8:0:1".parse().unwrap(),
     );
     let ours = bed.server.inside(|| {
-        let ours = build(&bed, "usnetd").bind_udp("[::]:5000").unwrap();
+        let ours = build_stack(&bed, "usnetd").bind_udp("[::]:5000").unwrap();
         ours.join_multicast_v4(&v4, &Ipv4Addr::UNSPECIFIED).unwrap();
         let wire = nix::net::if_::if_nametoindex("wire").unwrap();
         ours.join_multicast_v6(&v6, wire).unwrap();
@@ -32,7 +32,7 @@ pub(super) fn a_group_that_was_joined_before_usnetd_took_its_interface_is_heard(
     first.stop(Signal::SIGTERM);
     let _daemon = bed.daemon();
     wait_until("the claims", || bed.status().claims == 2);
-    ours.set_read_timeout(Some(PATIENCE)).unwrap();
+    ours.set_read_timeout(Some(TIMEOUT)).unwrap();
     for (client, group) in CLIENT.into_iter().zip([v4.into(), v6.into()]) {
         let theirs = bed.client.udp(at(client, 0));
         theirs.send_to(b"to all", at(group, 5000)).unwrap();
@@ -44,7 +44,10 @@ pub(super) fn a_pool_port_that_another_endpoint_has_taken_is_not_dialled_from() 
     let bed = Testbed::new(Setup::PACKET);
     let mut daemon = bed.daemon();
     let listener = bed.client.inside(|| TcpListener::bind("[::]:80")).unwrap();
-    let mut service = bed.start("service_usnet", &format!("redial {}", at(CLIENT[0], 80)));
+    let mut service = bed.start(
+        "service_usnet",
+        &format!("connect-twice {}", at(CLIENT[0], 80)),
+    );
     let (mut first, _) = listener.accept().unwrap();
     first.read_exact(&mut [0]).unwrap();
     let pool = bed.control().ports("wire").unwrap();

@@ -7,37 +7,38 @@ use std::os::unix::process::ExitStatusExt;
 
 use nix::sys::signal::Signal::{self, SIGABRT, SIGHUP, SIGINT, SIGTERM};
 use usnet_tests::pattern::pattern;
-use usnet_tests::rig::{CLIENT, PATIENCE, Process, Setup, Testbed, wait_until};
+use usnet_tests::rig::{CLIENT, Process, Setup, TIMEOUT, Testbed, wait_until};
 
 use crate::at;
-use crate::endings::{LEN, narrow_listener};
+use crate::endings::{WRITE_LEN, small_buffer_listener};
 
-struct Scene {
+struct Fixture {
     _daemon: Process,
     listener: TcpListener,
     bed: Testbed,
 }
 
-impl Scene {
+impl Fixture {
     fn new() -> Self {
         let bed = Testbed::new(Setup::PACKET);
         Self {
             _daemon: bed.daemon(),
-            listener: narrow_listener(&bed.client),
+            listener: small_buffer_listener(&bed.client),
             bed,
         }
     }
 
     /// Starts `write-and-end` under `env` with these arguments, and returns once it has written.
-    fn written(&self, environment: &str, how: &str) -> (Process, TcpStream) {
+    fn start_writer(&self, environment: &str, how: &str) -> (Process, TcpStream) {
         // The test runner may have SIGINT or SIGHUP ignored, which children inherit.
         let env = format!("env --default-signal {environment} USNET_SOCKETS_LINGER=3600");
         let peer = at(CLIENT[0], 80);
-        let line = format!("ulimit -c 0; exec {env} service_usnet ending {peer} {LEN} {how}");
+        let line =
+            format!("ulimit -c 0; exec {env} service_usnet write-and-end {peer} {WRITE_LEN} {how}");
         let mut program = self.bed.shell(&line);
         program.wait_for_text("written");
         let stream = self.listener.accept().unwrap().0;
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         (program, stream)
     }
 }
@@ -56,7 +57,7 @@ fn wait_for_cleanup(program: &mut Process) {
 fn assert_delivered(mut stream: TcpStream) {
     let mut received = Vec::new();
     stream.read_to_end(&mut received).unwrap();
-    assert!(received == pattern(LEN), "{} bytes", received.len());
+    assert!(received == pattern(WRITE_LEN), "{} bytes", received.len());
 }
 
 #[track_caller]
@@ -65,7 +66,7 @@ fn assert_dies_of(program: &mut Process, signal: Signal) {
 }
 
 pub(super) fn what_was_written_is_delivered_and_then_the_signal_kills() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     for thread in ["USNET_SOCKETS_THREAD=true", "USNET_SOCKETS_THREAD=false"] {
         for (how, signal) in [
             ("read", SIGTERM),
@@ -75,7 +76,7 @@ pub(super) fn what_was_written_is_delivered_and_then_the_signal_kills() {
             ("abort", SIGABRT),
             ("overflow", SIGABRT),
         ] {
-            let (mut program, stream) = scene.written(thread, how);
+            let (mut program, stream) = fixture.start_writer(thread, how);
             if signal != SIGABRT {
                 program.signal(signal);
             }
@@ -87,9 +88,9 @@ pub(super) fn what_was_written_is_delivered_and_then_the_signal_kills() {
 }
 
 pub(super) fn a_second_signal_ends_the_wait() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     for how in ["read", "abort"] {
-        let (mut program, _stream) = scene.written("", how);
+        let (mut program, _stream) = fixture.start_writer("", how);
         if how == "read" {
             program.signal(SIGTERM);
         }
@@ -102,8 +103,8 @@ pub(super) fn a_second_signal_ends_the_wait() {
 }
 
 pub(super) fn two_signals_at_once_are_one_request() {
-    let scene = Scene::new();
-    let (mut program, stream) = scene.written("", "read");
+    let fixture = Fixture::new();
+    let (mut program, stream) = fixture.start_writer("", "read");
     program.signal(Signal::SIGSTOP);
     let status = format!("/proc/{}/status", program.id());
     wait_until("the stop", || {
@@ -117,13 +118,13 @@ pub(super) fn two_signals_at_once_are_one_request() {
 }
 
 pub(super) fn the_programs_own_handlers_and_ignored_signals_are_left_alone() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     for (environment, how) in [
         ("", "handler-first"),
         ("", "handler-later"),
         ("--ignore-signal=TERM", "read"),
     ] {
-        let (mut program, mut stream) = scene.written(environment, how);
+        let (mut program, mut stream) = fixture.start_writer(environment, how);
         for count in 1..=2 {
             program.signal(SIGTERM);
             if how != "read" {
@@ -137,8 +138,8 @@ pub(super) fn the_programs_own_handlers_and_ignored_signals_are_left_alone() {
 }
 
 pub(super) fn a_forked_child_dies_alone() {
-    let scene = Scene::new();
-    let (mut program, mut stream) = scene.written("", "fork");
+    let fixture = Fixture::new();
+    let (mut program, mut stream) = fixture.start_writer("", "fork");
     program.wait_for_text("SIGTERM");
     stream.write_all(b"x").unwrap();
     assert_delivered(stream);
@@ -146,9 +147,9 @@ pub(super) fn a_forked_child_dies_alone() {
 }
 
 pub(super) fn a_lock_that_is_never_released_does_not_keep_the_process_alive() {
-    let scene = Scene::new();
-    let (mut aborting, mut first) = scene.written("", "abort-locked");
-    let (mut hanging, mut second) = scene.written("", "hang-locked");
+    let fixture = Fixture::new();
+    let (mut aborting, mut first) = fixture.start_writer("", "abort-locked");
+    let (mut hanging, mut second) = fixture.start_writer("", "hang-locked");
     first.write_all(b"x").unwrap();
     second.write_all(b"x").unwrap();
     hanging.wait_for_text("locked");

@@ -3,20 +3,20 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpListener;
 
-use usnet_tests::rig::{CLIENT, PATIENCE, Setup, Testbed};
+use usnet_tests::rig::{CLIENT, Setup, TIMEOUT, Testbed};
 
 use crate::at;
-use crate::stacks::build;
+use crate::stacks::build_stack;
 
 pub(super) fn linux_agrees_to_them_and_its_bare_reset_ends_a_dialled_connection() {
     let bed = Testbed::new(Setup::PACKET);
     let _daemon = bed.daemon();
     let listener = bed.client.inside(|| TcpListener::bind("[::]:80")).unwrap();
-    let stack = bed.server.inside(|| build(&bed, "usnetd"));
+    let stack = bed.server.inside(|| build_stack(&bed, "usnetd"));
     for (client, timestamps) in CLIENT.into_iter().zip([true, false]) {
         (bed.client).sysctl("ipv4/tcp_timestamps", if timestamps { "1" } else { "0" });
         let mut ours = bed.server.inside(|| stack.connect(at(client, 80))).unwrap();
-        ours.set_read_timeout(Some(PATIENCE)).unwrap();
+        ours.set_read_timeout(Some(TIMEOUT)).unwrap();
         let theirs = listener.accept().unwrap().0;
         let report = bed
             .client

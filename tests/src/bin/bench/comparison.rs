@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use usnet_tests::rig::SERVER;
 
-use crate::Plan;
+use crate::Parameters;
 use crate::chart::Bar;
-use crate::figures::{median, row, short, summary};
 use crate::links::{Link, Server, Side};
-use crate::loads::{self, Load, Tally};
+use crate::loads::{self, Load, Measurement};
+use crate::statistics::{median, row, short, summary};
 
 struct Row {
     name: &'static str,
@@ -114,7 +114,7 @@ const TARGETS: [(Row, Units, f64); 12] = [
 ];
 
 const MEGABITS: (&str, f64) = ("Mbit/s", 1.25e5);
-const HARD_PATHS: [Row; 5] = [
+const IMPAIRED_LINKS: [Row; 5] = [
     threads(
         "1% loss out, CUBIC",
         Link::Lossy("cubic"),
@@ -126,12 +126,12 @@ const HARD_PATHS: [Row; 5] = [
     threads(
         "100 Mbit/s shared with Linux",
         Link::Shared,
-        loads::beside_rival,
+        loads::with_competitor,
     ),
 ];
 
 /// One run's result, and the CPU seconds that the whole machine spent on it.
-type Run = (Tally, f64);
+type Run = (Measurement, f64);
 
 /// The number of CPUs, and their total idle, iowait and steal time.
 fn unused_seconds() -> (usize, f64) {
@@ -142,7 +142,7 @@ fn unused_seconds() -> (usize, f64) {
         .map_while(|word| word.parse::<f64>().ok());
     let unused = (0..)
         .zip(ticks)
-        .filter(|(place, _)| [3, 4, 7].contains(place));
+        .filter(|(index, _)| [3, 4, 7].contains(index));
     let processors = report
         .lines()
         .filter(|line| line.starts_with("cpu"))
@@ -151,23 +151,23 @@ fn unused_seconds() -> (usize, f64) {
     (processors, unused.map(|(_, ticks)| ticks / 100.0).sum())
 }
 
-fn race(plan: &Plan, row: &Row, sides: &[Side]) -> Vec<Vec<Run>> {
-    let (bed, _others) = row.link.build(plan.setup);
+fn run_sides(parameters: &Parameters, row: &Row, sides: &[Side]) -> Vec<Vec<Run>> {
+    let (bed, _others) = row.link.build(parameters.setup);
     let mut results = Vec::from_iter(sides.iter().map(|_| Vec::new()));
     // Each run has a port of its own, so that none meets what another left in TIME-WAIT.
     let mut addresses = (8000..).map(|port| SocketAddr::new(SERVER[0], port));
-    for _ in 0..plan.runs {
+    for _ in 0..parameters.runs {
         for (&side, results) in sides.iter().zip(&mut results) {
             let address = addresses.next().unwrap();
             let _server = Server::run(&bed, side, row.server, [address]);
             let (start, (processors, before)) = (Instant::now(), unused_seconds());
-            let tally = match (side, (row.load)(&bed.client, address, plan.time)) {
+            let measurement = match (side, (row.load)(&bed.client, address, parameters.time)) {
                 // pasta occasionally fails a request, which must not end the benchmark.
-                (Side::Pasta, tally) => tally,
-                (_, tally) => tally.flawless(),
+                (Side::Pasta, measurement) => measurement,
+                (_, measurement) => measurement.expect_no_failures(),
             };
             let all = start.elapsed().as_secs_f64() * processors as f64;
-            results.push((tally, all - (unused_seconds().1 - before)));
+            results.push((measurement, all - (unused_seconds().1 - before)));
         }
     }
     results
@@ -175,20 +175,22 @@ fn race(plan: &Plan, row: &Row, sides: &[Side]) -> Vec<Vec<Run>> {
 
 fn rates(runs: &[Run], unit: f64) -> Vec<f64> {
     runs.iter()
-        .map(|(tally, _)| tally.work / tally.seconds / unit)
+        .map(|(measurement, _)| measurement.work / measurement.seconds / unit)
         .collect()
 }
 
-pub(crate) fn targets(plan: &Plan, with_pasta: bool) -> Vec<Bar> {
-    let with_pasta = with_pasta && Server::has_pasta(plan.setup);
+pub(crate) fn targets(parameters: &Parameters, with_pasta: bool) -> Vec<Bar> {
+    let with_pasta = with_pasta && Server::has_pasta(parameters.setup);
     println!(
         "| Work | Unit | Kernel | usnet | pasta | usnet / kernel | Target | CPU | p50, µs | p99, µs |"
     );
     println!("|---|---|---|---|---|---|---|---|---|---|");
-    let wanted = TARGETS.iter().filter(|(row, ..)| plan.wants(row.name));
+    let wanted = TARGETS
+        .iter()
+        .filter(|(row, ..)| parameters.wants(row.name));
     let bars = wanted.map(|(row, Units(rate, cost), target)| {
         let sides = [Side::Kernel, row.ours, Side::Pasta];
-        let all = race(plan, row, &sides[..2 + usize::from(with_pasta && row.ours == Side::Usnet)]);
+        let all = run_sides(parameters, row, &sides[..2 + usize::from(with_pasta && row.ours == Side::Usnet)]);
         let ratio = |side: usize| Some(median(rates(all.get(side)?, 1.0)) / median(rates(&all[0], 1.0)));
         let each = |figure: &dyn Fn(&Run) -> f64| {
             let medians = all.iter().map(|runs| short(median(runs.iter().map(figure).collect())));
@@ -207,19 +209,19 @@ pub(crate) fn targets(plan: &Plan, with_pasta: bool) -> Vec<Bar> {
             "| {} | {} | {kernel} | {usnet} | {pasta} | **{ratio:.2}** | {target:.1}{missed} | {} {} | {} | {} |",
             row.name,
             rate.0,
-            each(&|(tally, busy)| busy / tally.work / cost.1),
+            each(&|(measurement, busy)| busy / measurement.work / cost.1),
             cost.0,
-            each(&|(tally, _)| tally.latency[0]),
-            each(&|(tally, _)| tally.latency[1]),
+            each(&|(measurement, _)| measurement.latency[0]),
+            each(&|(measurement, _)| measurement.latency[1]),
         );
         bar
     });
     bars.collect()
 }
 
-pub(crate) fn hard_paths(plan: &Plan) {
-    for it in HARD_PATHS.iter().filter(|it| plan.wants(it.name)) {
-        let all = race(plan, it, &Side::BOTH);
+pub(crate) fn impaired_links(parameters: &Parameters) {
+    for it in IMPAIRED_LINKS.iter().filter(|it| parameters.wants(it.name)) {
+        let all = run_sides(parameters, it, &Side::BOTH);
         row(
             it.name,
             MEGABITS.0,

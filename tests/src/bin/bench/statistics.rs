@@ -2,8 +2,8 @@
 
 pub(crate) fn percentile(mut values: Vec<f64>, share: f64) -> f64 {
     values.sort_by(f64::total_cmp);
-    let place = share * (values.len() - 1) as f64;
-    (values[place.floor() as usize] + values[place.ceil() as usize]) / 2.0
+    let index = share * (values.len() - 1) as f64;
+    (values[index.floor() as usize] + values[index.ceil() as usize]) / 2.0
 }
 
 pub(crate) fn median(values: Vec<f64>) -> f64 {

@@ -7,12 +7,12 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, sockopt};
-use usnet_tests::flood::Flood;
 use usnet_tests::rig::{SERVER, Setup, Testbed, kilobytes, wait_until};
+use usnet_tests::syn_flood::SynFlood;
 
-use crate::figures::{median, row};
 use crate::links::{Server, Side};
 use crate::loads::round_trips;
+use crate::statistics::{median, row};
 
 pub(crate) const OPEN: &str = "100,000 open";
 pub(crate) const HALF_OPEN: &str = "100,000 half open";
@@ -77,13 +77,13 @@ pub(crate) fn open(setup: Setup, runs: u64, time: Duration) {
         // Alternate often, because thread placement affects the round trip more than the load does.
         let pairs = (0..runs * 30)
             .map(|_| [80, 81].map(|port| round_trips(&bed.client, at(port), time / 30).latency[0]));
-        let (alone, crowded): (Vec<_>, Vec<_>) = pairs.map(<(_, _)>::from).unzip();
+        let (alone, loaded): (Vec<_>, Vec<_>) = pairs.map(<(_, _)>::from).unzip();
         assert_eq!(
             bed.client.counter("TcpOutRsts"),
             0,
             "not all are still open"
         );
-        (each, median(crowded) / median(alone))
+        (each, median(loaded) / median(alone))
     });
     row(
         &format!("{OPEN}: memory for each"),
@@ -101,7 +101,7 @@ pub(crate) fn half_open(setup: Setup) {
     let [kernel, usnet] = Side::BOTH.map(|side| {
         let bed = Testbed::new(setup);
         let (mut flood, server) = (
-            Flood::new(&bed, at(80)),
+            SynFlood::new(&bed, at(80)),
             Server::start(&bed, side, [at(80)]),
         );
         let ask = || {
@@ -114,7 +114,7 @@ pub(crate) fn half_open(setup: Setup) {
             flood.send(COUNT / CLIENTS);
             served += u32::from(ask().is_ok_and(|answer| answer.ends_with("Hello, world\n")));
         }
-        wait_until("an answer to each SYN", || flood.answers() >= COUNT.into());
+        wait_until("an answer to each SYN", || flood.replies() >= COUNT.into());
         (
             f64::from(served * 100) / f64::from(CLIENTS),
             (memory(&server) - before) / 1e6,

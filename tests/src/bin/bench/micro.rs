@@ -8,17 +8,17 @@ use usnet_packet::Pool;
 use usnet_packet::{Batch, Capabilities};
 use usnet_tests::in_memory::{BURST, InMemory, Traffic};
 
-use crate::Plan;
-use crate::figures::summary;
+use crate::Parameters;
+use crate::statistics::summary;
 
-pub(crate) fn run(plan: &Plan) {
+pub(crate) fn run(parameters: &Parameters) {
     let row = |name: &str, unit, target, measure: &dyn Fn() -> f64| {
-        if plan.wants(name) {
-            let figures = (0..plan.runs).map(|_| measure()).collect();
+        if parameters.wants(name) {
+            let figures = (0..parameters.runs).map(|_| measure()).collect();
             println!("| {name} | {unit} | {} | {target} |", summary(figures));
         }
     };
-    let time = plan.time / 2;
+    let time = parameters.time / 2;
     for (name, traffic, target) in [
         ("8 flows of a service", Traffic::Claimed(8), "14.88"),
         ("8 flows of the kernel", Traffic::Tracked(8), "14.88"),

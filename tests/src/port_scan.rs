@@ -13,13 +13,13 @@ const PORT: u16 = 5432;
 const INTERVAL: Duration = Duration::from_millis(1);
 
 /// The server's kernel listens on a TCP and a UDP port, and the client tries both every millisecond.
-pub struct Probe {
+pub struct PortScan {
     listeners: (TcpListener, UdpSocket),
-    is_over: Arc<AtomicBool>,
+    stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<(u64, u64)>>,
 }
 
-impl Probe {
+impl PortScan {
     /// Starts the scan. The daemon or the shield must already protect the port.
     pub fn start(bed: &Testbed) -> Self {
         let any = SocketAddr::from(([0_u16; 8], PORT));
@@ -29,42 +29,42 @@ impl Probe {
                 UdpSocket::bind(any).unwrap(),
             )
         };
-        let (listeners, is_over) = (bed.server.inside(listen), Arc::new(AtomicBool::new(false)));
-        let ends = Arc::clone(&is_over);
-        let knock = move || {
-            let (socket, mut knocks, mut connected) = (UdpSocket::bind("[::]:0").unwrap(), 0, 0);
-            while !ends.load(Ordering::Relaxed) {
-                let to = SocketAddr::new(SERVER[knocks as usize % 2], PORT);
+        let (listeners, stop) = (bed.server.inside(listen), Arc::new(AtomicBool::new(false)));
+        let stopped = Arc::clone(&stop);
+        let scan = move || {
+            let (socket, mut attempts, mut connected) = (UdpSocket::bind("[::]:0").unwrap(), 0, 0);
+            while !stopped.load(Ordering::Relaxed) {
+                let to = SocketAddr::new(SERVER[attempts as usize % 2], PORT);
                 let _ = socket.send_to(b"?", to);
                 match TcpStream::connect_timeout(&to, INTERVAL) {
                     Err(error) if error.kind() == ErrorKind::TimedOut => {}
                     Err(_) => thread::sleep(INTERVAL),
                     Ok(_) => connected += 1,
                 }
-                knocks += 1;
+                attempts += 1;
             }
-            (knocks, connected)
+            (attempts, connected)
         };
         Self {
             listeners,
-            is_over,
-            thread: Some(bed.client.inside(|| thread::spawn(knock))),
+            stop,
+            thread: Some(bed.client.inside(|| thread::spawn(scan))),
         }
     }
 
     /// Stops the scan. Returns the number of attempts, and how many reached the kernel.
     pub fn finish(mut self) -> (u64, u64) {
-        self.is_over.store(true, Ordering::Relaxed);
-        let (knocks, connected) = self.thread.take().unwrap().join().unwrap();
+        self.stop.store(true, Ordering::Relaxed);
+        let (attempts, connected) = self.thread.take().unwrap().join().unwrap();
         let datagrams = &self.listeners.1;
         datagrams.set_nonblocking(true).unwrap();
         let received = std::iter::from_fn(|| datagrams.recv(&mut [0]).ok());
-        (knocks, connected + received.count() as u64)
+        (attempts, connected + received.count() as u64)
     }
 }
 
-impl Drop for Probe {
+impl Drop for PortScan {
     fn drop(&mut self) {
-        self.is_over.store(true, Ordering::Relaxed);
+        self.stop.store(true, Ordering::Relaxed);
     }
 }

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::pattern::check_rounds;
-use crate::probe::Probe;
-use crate::rig::{CLIENT, Process, SERVER, Setup, Testbed, wait_until, wrk_outcome};
+use crate::pattern::check_blocks;
+use crate::port_scan::PortScan;
+use crate::rig::{CLIENT, Process, SERVER, Setup, Testbed, parse_wrk_report, wait_until};
 
 const FLAGS: &str = "--on-crash closed --allow-kernel tcp:22";
 /// Each load must make this many steps between two restarts, to show that it has recovered.
@@ -19,13 +19,13 @@ const STEPS: u64 = 20;
 
 /// The totals of a run.
 #[derive(Debug)]
-pub struct Outcome {
+pub struct Totals {
     /// Requests that wrk completed.
     pub requests: u64,
     /// Bytes checked in the bulk transfer.
     pub bytes: usize,
     /// Attempts to reach a closed kernel port.
-    pub probes: u64,
+    pub scan_attempts: u64,
     /// The longest stall of each load: an echo from a service, an echo into the kernel, an echo out
     /// of the kernel, and the bulk transfer.
     pub pauses: [Duration; 4],
@@ -33,13 +33,13 @@ pub struct Outcome {
 
 /// Counts a load's steps, and times the longest.
 #[derive(Default)]
-struct Pulse {
+struct Progress {
     steps: AtomicU64,
     longest: AtomicU64,
 }
 
-impl Pulse {
-    fn beat(&self, since: Instant) {
+impl Progress {
+    fn record_step(&self, since: Instant) {
         self.longest
             .fetch_max(since.elapsed().as_micros() as u64, Relaxed);
         self.steps.fetch_add(1, Relaxed);
@@ -47,22 +47,22 @@ impl Pulse {
 }
 
 /// Tells the loads to stop, even if the test panics.
-struct Ending<'a>(&'a AtomicBool);
+struct StopOnDrop<'a>(&'a AtomicBool);
 
-impl Drop for Ending<'_> {
+impl Drop for StopOnDrop<'_> {
     fn drop(&mut self) {
         self.0.store(true, Relaxed);
     }
 }
 
-fn converse(mut stream: TcpStream, pulse: &Pulse, is_over: &AtomicBool) {
+fn echo_loop(mut stream: TcpStream, progress: &Progress, stop: &AtomicBool) {
     stream.write_all(b"E").unwrap();
-    for number in (0_u64..).take_while(|_| !is_over.load(Relaxed)) {
+    for number in (0_u64..).take_while(|_| !stop.load(Relaxed)) {
         let (start, mut echo) = (Instant::now(), [0; 8]);
         stream.write_all(&number.to_be_bytes()).unwrap();
         stream.read_exact(&mut echo).unwrap();
         assert_eq!(u64::from_be_bytes(echo), number);
-        pulse.beat(start);
+        progress.record_step(start);
         thread::sleep(Duration::from_millis(1));
     }
 }
@@ -94,12 +94,12 @@ fn restart(bed: &Testbed, daemon: &mut Process, number: usize) {
 
 /// Restarts the daemon `restarts` times. Panics if a request fails, a byte is wrong, or the port
 /// scan reaches the kernel.
-pub fn run(setup: Setup, restarts: usize) -> Outcome {
+pub fn run(setup: Setup, restarts: usize) -> Totals {
     let bed = Testbed::new(setup);
     let (mut daemon, _service) = (bed.daemon_with(FLAGS), bed.service("serve [::]:80"));
     let _kernels = [&bed.server, &bed.client].map(|host| bed.kernel_service(host, "[::]:22"));
     let to = |address, port| SocketAddr::new(address, port);
-    let conversations = [
+    let echo_streams = [
         bed.client.connect(to(SERVER[1], 80)),
         bed.client.connect(to(SERVER[0], 22)),
         bed.server.connect(to(CLIENT[0], 22)),
@@ -107,26 +107,29 @@ pub fn run(setup: Setup, restarts: usize) -> Outcome {
     let mut bulk = bed.client.connect(to(SERVER[0], 80)).unwrap();
     bulk.write_all(b"P").unwrap();
     let wrk = format!("wrk -t1 -c16 -d20m --timeout 100s http://{}/", SERVER[0]);
-    let (mut wrk, probe) = (bed.client.start(&wrk), Probe::start(&bed));
-    let (pulses, is_over) = ([(); 4].map(|()| Pulse::default()), &AtomicBool::new(false));
+    let (mut wrk, scan) = (bed.client.start(&wrk), PortScan::start(&bed));
+    let (loads, stop) = (
+        [(); 4].map(|()| Progress::default()),
+        &AtomicBool::new(false),
+    );
 
     let bytes = thread::scope(|scope| {
-        let ending = Ending(is_over);
-        for (stream, pulse) in conversations.into_iter().zip(&pulses) {
-            scope.spawn(move || converse(stream.unwrap(), pulse, is_over));
+        let stop_loads = StopOnDrop(stop);
+        for (stream, progress) in echo_streams.into_iter().zip(&loads) {
+            scope.spawn(move || echo_loop(stream.unwrap(), progress, stop));
         }
         let transfer = scope.spawn(|| {
             let mut last = Instant::now();
-            check_rounds(&bulk, |_| {
-                pulses[3].beat(std::mem::replace(&mut last, Instant::now()));
-                !is_over.load(Relaxed)
+            check_blocks(&bulk, |_| {
+                loads[3].record_step(std::mem::replace(&mut last, Instant::now()));
+                !stop.load(Relaxed)
             })
             .expect("the bulk transfer")
         });
         let recover = || {
-            for pulse in &pulses {
-                let goal = pulse.steps.load(Relaxed) + STEPS;
-                wait_until("each load to move", || pulse.steps.load(Relaxed) >= goal);
+            for progress in &loads {
+                let goal = progress.steps.load(Relaxed) + STEPS;
+                wait_until("each load to move", || progress.steps.load(Relaxed) >= goal);
             }
         };
         for number in 0..restarts {
@@ -134,20 +137,20 @@ pub fn run(setup: Setup, restarts: usize) -> Outcome {
             restart(&bed, &mut daemon, number);
         }
         recover();
-        drop(ending);
+        drop(stop_loads);
         transfer.join().unwrap()
     });
 
     wrk.signal(Signal::SIGINT);
     let report = wrk.success();
-    let (requests, has_failed) = wrk_outcome(&report);
+    let (requests, has_failed) = parse_wrk_report(&report);
     assert!(!has_failed, "{report}");
-    let (probes, seen) = probe.finish();
-    assert_eq!(seen, 0, "probes that reached the kernel");
-    Outcome {
+    let (scan_attempts, seen) = scan.finish();
+    assert_eq!(seen, 0, "scan attempts that reached the kernel");
+    Totals {
         requests,
         bytes,
-        probes,
-        pauses: pulses.map(|pulse| Duration::from_micros(pulse.longest.into_inner())),
+        scan_attempts,
+        pauses: loads.map(|progress| Duration::from_micros(progress.longest.into_inner())),
     }
 }

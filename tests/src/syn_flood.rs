@@ -13,14 +13,14 @@ use crate::rig::{CLIENT, Host, Testbed};
 
 /// Sends SYNs with source addresses in 203.0.113.0/24. The server routes that network to the
 /// client, which drops the SYN-ACKs.
-pub struct Flood<'a> {
+pub struct SynFlood<'a> {
     client: &'a Host,
     socket: OwnedFd,
     to: SocketAddrV4,
     sent: u32,
 }
 
-impl<'a> Flood<'a> {
+impl<'a> SynFlood<'a> {
     /// Prepares a flood to an IPv4 address of the server. Call it before the service starts.
     pub fn new(bed: &'a Testbed, to: SocketAddr) -> Self {
         let SocketAddr::V4(to) = to else {
@@ -62,7 +62,7 @@ impl<'a> Flood<'a> {
 
     /// The number of replies so far. The client counts them as misaddressed, since it does not
     /// forward.
-    pub fn answers(&self) -> u64 {
+    pub fn replies(&self) -> u64 {
         self.client.counter("IpInAddrErrors")
     }
 }

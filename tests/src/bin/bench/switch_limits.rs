@@ -10,9 +10,9 @@ use usnet_tests::in_memory::{WIRE, switch};
 use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed, memory_of};
 use usnetd::switch::{Link, MAX_FLOWS, Verdict};
 
-use crate::figures::{median, summary};
 use crate::links::{Server, Side};
 use crate::loads;
+use crate::statistics::{median, summary};
 
 pub(crate) const FLOWS: &str = "a million flows";
 pub(crate) const FLOODED: &str = "beside a flood";
@@ -87,8 +87,8 @@ pub(crate) fn flooded(setup: Setup, runs: u64, time: Duration, bytes: usize) {
     );
     let (mut shares, mut floods) = (Vec::new(), Vec::new());
     let keep_alive = |client, address, time| {
-        let tally = loads::keep_alive::<64>(client, address, time).flawless();
-        tally.work / tally.seconds
+        let measurement = loads::keep_alive::<64>(client, address, time).expect_no_failures();
+        measurement.work / measurement.seconds
     };
     let forwarded = || bed.status().frames["nic"].sent as f64;
     for _ in 0..runs {
