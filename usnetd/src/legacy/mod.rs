@@ -1,6 +1,6 @@
 //! The control protocol of the 2019 prototype: text datagrams on a Unix socket.
 //!
-//! The supervisor owns the `socket`, and relays each datagram to the `server` in the forwarder.
+//! The supervisor owns the `socket`, and passes each datagram to the `server` in the forwarder.
 
 mod messages;
 mod server;

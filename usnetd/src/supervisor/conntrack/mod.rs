@@ -8,7 +8,7 @@ mod dump;
 mod sync;
 mod update;
 
-pub(super) use sync::{SYNC_INTERVAL, sync};
+pub(super) use sync::{SYNC_INTERVAL, list_connections};
 pub(super) use update::ConntrackUpdates;
 
 /// Check this before any request: a request to an unused conntrack would load its kernel modules.

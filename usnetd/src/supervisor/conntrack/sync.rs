@@ -23,7 +23,11 @@ const FLOW_TIMEOUT: Seconds = 3 * SYNC_INTERVAL.as_secs() as Seconds;
 ///
 /// With `adopt`, the connections that only conntrack knows, such as those of containers behind NAT,
 /// are listed too. Their flows need no refreshing, since they time out no sooner than in conntrack.
-pub(crate) fn sync(own: &[IpAddr], adopt: bool, mut send: impl FnMut(Command)) -> io::Result<()> {
+pub(crate) fn list_connections(
+    own: &[IpAddr],
+    adopt: bool,
+    mut send: impl FnMut(Command),
+) -> io::Result<()> {
     let (mut page, mut of_services) = (Vec::new(), Vec::new());
     let mut add = |connection| {
         page.push(connection);

@@ -189,7 +189,7 @@ impl Forwarder {
 
     fn sync_connections(&mut self, adopt: bool) -> io::Result<()> {
         let (own, mut sent) = (self.addresses.own().to_vec(), Ok(()));
-        let listed = conntrack::sync(&own, adopt, |command| {
+        let listed = conntrack::list_connections(&own, adopt, |command| {
             if sent.is_ok() {
                 sent = self.send(&command, &[]);
             }
