@@ -38,17 +38,11 @@ fn link(name: &str) -> io::Result<Link> {
 
 fn of_kind(name: &str, kind: &str) -> io::Result<Link> {
     let link = link(name)?;
-    let wrong = || {
-        io::Error::new(
-            ErrorKind::InvalidInput,
-            format!("{name} is not a {kind} device"),
-        )
-    };
-    if link.kind.as_deref() == Some(kind) {
-        Ok(link)
-    } else {
-        Err(wrong())
+    if link.kind.as_deref() != Some(kind) {
+        let why = format!("{name} is not a {kind} device");
+        return Err(io::Error::new(ErrorKind::InvalidInput, why));
     }
+    Ok(link)
 }
 
 /// Makes a NIC accept frames for another Ethernet address, until the result is dropped.
@@ -59,21 +53,23 @@ pub fn accept_mac(interface: u32, mac: Mac) -> io::Result<Box<dyn Any + Send>> {
 }
 
 impl Device {
+    fn new(queues: Queues, mtu: usize, parent: Option<Interface>) -> Self {
+        Self {
+            queues,
+            parent,
+            mac: None,
+            mtu,
+            cleanup: None,
+        }
+    }
+
     /// Wraps queues that the program itself provides.
     pub fn from_queues(queues: Queues) -> io::Result<Self> {
-        let Some(first) = queues.transmit.first() else {
-            return Err(io::Error::new(
-                ErrorKind::InvalidInput,
-                "the device has no transmit queue",
-            ));
+        let Some(mtu) = queues.transmit.first().map(|it| it.capabilities().mtu) else {
+            let why = "the device has no transmit queue";
+            return Err(io::Error::new(ErrorKind::InvalidInput, why));
         };
-        Ok(Self {
-            mtu: first.capabilities().mtu,
-            queues,
-            parent: None,
-            mac: None,
-            cleanup: None,
-        })
+        Ok(Self::new(queues, mtu, None))
     }
 
     /// Opens a netmap port. Its parent is the interface in its name, unless another is given.
@@ -87,9 +83,8 @@ impl Device {
             }
             // Refuse to change the qdisc or GRO: nothing would restore them if we were killed.
             let root = qdisc::root(&mut Netlink::route()?, nic.index)?;
-            if !["", "pfifo", "mq", "netmapemu"]
-                .contains(&root.split(' ').next().unwrap_or_default())
-            {
+            let root_kind = root.split(' ').next().unwrap_or_default();
+            if !["", "pfifo", "mq", "netmapemu"].contains(&root_kind) {
                 return Err(io::Error::other(format!(
                     "netmap would replace the qdisc {root} of {base}; remove it, or use usnetd"
                 )));
@@ -100,22 +95,12 @@ impl Device {
                 )));
             }
         }
-        let parent = parent
-            .map(link)
-            .transpose()?
-            .or(nic)
-            .map(|link| link.interface())
-            .transpose()?;
+        let parent = parent.map(link).transpose()?.or(nic);
+        let parent = parent.map(|link| link.interface()).transpose()?;
         let mtu = parent.as_ref().map_or(1500, |parent| parent.mtu);
         let (port, device) =
             retry_while_busy(|| Registration::open(base, kind, PortOptions::default()))?;
-        Ok(Self {
-            queues: netmap::open(&port, device, mtu)?,
-            parent,
-            mac: None,
-            mtu,
-            cleanup: None,
-        })
+        Ok(Self::new(netmap::open(&port, device, mtu)?, mtu, parent))
     }
 
     /// Creates a macvtap on `parent`. With `mac` it is in bridge mode. Without, it is in passthru
@@ -126,11 +111,9 @@ impl Device {
         let (macvtap, device) = Macvtap::create(&link, mac).context("creating a macvtap")?;
         let (mac, mtu) = (Some(mac.unwrap_or(parent.mac)), parent.mtu);
         Ok(Self {
-            queues: tap::open(device, mtu)?,
-            parent: Some(parent),
             mac,
-            mtu,
             cleanup: Some(Box::new(macvtap)),
+            ..Self::tap(device, mtu, Some(parent))?
         })
     }
 
@@ -141,13 +124,9 @@ impl Device {
             .parent
             .map(|index| Link::by_index(&mut Netlink::route()?, index)?.interface())
             .transpose()?;
-        Ok(Self {
-            queues: tap::open(macvtap::open(&link)?, link.mtu)?,
-            parent,
-            mac: link.mac,
-            mtu: link.mtu,
-            cleanup: None,
-        })
+        let device = Self::tap(macvtap::open(&link)?, link.mtu, parent)?;
+        let mac = link.mac;
+        Ok(Self { mac, ..device })
     }
 
     /// Creates a TAP, and gives the kernel's side of it these addresses and prefix lengths.
@@ -159,23 +138,17 @@ impl Device {
             link.add_address(&mut netlink, address, prefix_len)
                 .context(format_args!("giving the kernel {address}"))?;
         }
-        Self::tap(device, &link)
+        Self::tap(device, link.mtu, None)
     }
 
     /// Attaches to a TAP that exists.
     pub fn open_tap(name: &str) -> io::Result<Self> {
         let link = of_kind(name, "tun")?;
         let (device, _) = retry_while_busy(|| usnet_sys::tap::open(name, 0)).context(name)?;
-        Self::tap(device, &link)
+        Self::tap(device, link.mtu, None)
     }
 
-    fn tap(device: OwnedFd, link: &Link) -> io::Result<Self> {
-        Ok(Self {
-            queues: tap::open(device, link.mtu)?,
-            parent: None,
-            mac: None,
-            mtu: link.mtu,
-            cleanup: None,
-        })
+    fn tap(device: OwnedFd, mtu: usize, parent: Option<Interface>) -> io::Result<Self> {
+        Ok(Self::new(tap::open(device, mtu)?, mtu, parent))
     }
 }

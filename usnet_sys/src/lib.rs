@@ -10,7 +10,7 @@ mod context;
 mod device;
 #[cfg(feature = "host-names")]
 mod host_name;
-mod memory;
+mod mapping;
 pub mod netlink;
 mod poller;
 mod process;
@@ -23,7 +23,9 @@ pub use device::netmap::SYNC_REQUESTS as NETMAP_SYNC_REQUESTS;
 pub use device::{ethtool, netmap, tap};
 #[cfg(feature = "host-names")]
 pub use host_name::{HostName, host_name};
-pub use memory::{Mapping, Pages, sealed_memory};
+pub use mapping::{Mapping, sealed_memory};
+/// Private memory that returns to the kernel when it is dropped, which freed heap memory may not.
+pub use memmap2::MmapMut as Pages;
 pub use poller::{Notifier, Poller, eventfd};
 pub use process::{PidFd, lifecycle, termination};
 pub use retry::retry_while_busy;

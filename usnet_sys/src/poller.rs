@@ -43,17 +43,12 @@ impl Poller {
 
     /// Also reports an already watched descriptor whenever it becomes writable.
     pub fn watch_writable(&self, descriptor: BorrowedFd<'_>, token: u64) -> io::Result<()> {
-        let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
-        Ok(self
-            .0
-            .modify(descriptor, &mut EpollEvent::new(flags, token))?)
+        let mut event = edge_triggered(EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT, token);
+        Ok(self.0.modify(descriptor, &mut event)?)
     }
 
     fn add(&self, descriptor: BorrowedFd<'_>, flags: EpollFlags, token: u64) -> io::Result<()> {
-        Ok(self.0.add(
-            descriptor,
-            EpollEvent::new(flags | EpollFlags::EPOLLET, token),
-        )?)
+        Ok(self.0.add(descriptor, edge_triggered(flags, token))?)
     }
 
     /// Stops watching. Closing is not enough if another process has a copy of the descriptor.
@@ -66,34 +61,24 @@ impl Poller {
     /// It uses `epoll_pwait2`, because `epoll_wait` counts only in milliseconds.
     pub fn wait(&self, timeout: Option<Duration>) -> io::Result<impl Iterator<Item = u64> + use<>> {
         // `struct __kernel_timespec`, which is the same on every machine.
-        let time = timeout.map(|timeout| {
-            [
-                timeout.as_secs().min(1 << 30),
-                timeout.subsec_nanos().into(),
-            ]
-        });
+        let time = timeout.map(|it| [it.as_secs().min(1 << 30), it.subsec_nanos().into()]);
         let time = time.as_ref().map_or(ptr::null(), ptr::from_ref);
         let mut events = [EpollEvent::empty(); Self::MAX_TOKENS];
         let (set, list, len) = (self.0.0.as_raw_fd(), events.as_mut_ptr(), events.len());
+        let (call, no_mask) = (libc::SYS_epoll_pwait2, ptr::null::<()>());
         // SAFETY: `list` has room for `len` events, `time` is null or outlives the call, and there
         // is no signal mask.
-        let result = unsafe {
-            libc::syscall(
-                libc::SYS_epoll_pwait2,
-                set,
-                list,
-                len,
-                time,
-                0_usize,
-                0_usize,
-            )
-        };
+        let result = unsafe { libc::syscall(call, set, list, len, time, no_mask, 0_usize) };
         let count = match Errno::result(result) {
             Err(Errno::EINTR) => 0,
             result => result? as usize,
         };
         Ok(events.into_iter().take(count).map(|event| event.data()))
     }
+}
+
+fn edge_triggered(flags: EpollFlags, token: u64) -> EpollEvent {
+    EpollEvent::new(flags | EpollFlags::EPOLLET, token)
 }
 
 /// A non-blocking eventfd. A [`Poller`] reports each write to it, so it never needs to be read.

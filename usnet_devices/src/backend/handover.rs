@@ -65,48 +65,41 @@ impl Handover {
     /// Opens the queues. It needs no privileges.
     pub fn open(&self, mut descriptors: Vec<OwnedFd>) -> io::Result<Links> {
         let mtu = self.interface.mtu;
-        let mut last = || {
-            descriptors.pop().ok_or_else(|| {
-                io::Error::new(io::ErrorKind::InvalidInput, "a descriptor is missing")
-            })
-        };
-        let host = last()?;
-        let (nic, max_mtu) = match &self.details {
+        let missing = || io::Error::new(io::ErrorKind::InvalidInput, "a descriptor is missing");
+        let host = descriptors.pop().ok_or_else(missing)?;
+        // netmap has no `max_mtu`, since it refuses a change of MTU by itself.
+        let (mut memory, mut max_mtu) = (None, None);
+        let (nic, host) = match &self.details {
             Details::Packet => {
-                let each = descriptors
-                    .into_iter()
-                    .map(|socket| packet::open(socket, mtu));
-                (each.collect::<io::Result<_>>()?, None)
+                let each = descriptors.into_iter().map(|it| packet::open(it, mtu));
+                (each.collect::<io::Result<_>>()?, tap::open(host, mtu)?)
             }
-            Details::Macvtap => (tap::open(last()?, mtu)?, None),
-            Details::Xdp(sockets) => sockets.open(descriptors)?,
+            Details::Macvtap => {
+                let nic = descriptors.pop().ok_or_else(missing)?;
+                (tap::open(nic, mtu)?, tap::open(host, mtu)?)
+            }
+            Details::Xdp(sockets) => {
+                let nic;
+                (nic, max_mtu) = sockets.open(descriptors)?;
+                (nic, tap::open(host, mtu)?)
+            }
             Details::Netmap {
                 nic: nic_port,
                 host: host_port,
             } => {
-                let nic = last()?;
-                let memory = Memory::map(
-                    nic_port,
-                    nic.as_fd(),
-                    self.backend == Backend::Netmap { zero_copy: true },
-                )?;
-                let (nic, host) = (
-                    memory.open(nic_port, nic, mtu)?,
-                    memory.open(host_port, host, mtu)?,
-                );
-                return Ok(Links {
-                    nic,
-                    host,
-                    memory: Some(memory),
-                    // netmap itself refuses a new MTU.
-                    max_mtu: None,
-                });
+                let nic = descriptors.pop().ok_or_else(missing)?;
+                let zero_copy = self.backend == Backend::Netmap { zero_copy: true };
+                let region = memory.insert(Memory::map(nic_port, nic.as_fd(), zero_copy)?);
+                (
+                    region.open(nic_port, nic, mtu)?,
+                    region.open(host_port, host, mtu)?,
+                )
             }
         };
         Ok(Links {
             nic,
-            host: tap::open(host, mtu)?,
-            memory: None,
+            host,
+            memory,
             max_mtu,
         })
     }

@@ -69,11 +69,7 @@ impl Macvtap {
             unshare(CloneFlags::CLONE_NEWNET).context("making a network namespace")?;
             File::open("/proc/thread-self/ns/net")
         })?;
-        let mode = if mac.is_some() {
-            MacVtapMode::Bridge
-        } else {
-            MacVtapMode::Passthrough
-        };
+        let mode = mac.map_or(MacVtapMode::Passthrough, |_| MacVtapMode::Bridge);
         let details = [
             LinkInfo::Kind(InfoKind::MacVtap),
             LinkInfo::Data(InfoData::MacVtap(vec![InfoMacVtap::Mode(mode)])),
@@ -86,13 +82,10 @@ impl Macvtap {
             LinkAttribute::TxQueueLen(4096),
             LinkAttribute::LinkInfo(details.into()),
         ];
-        request
-            .attributes
-            .extend(mac.map(|mac| LinkAttribute::Address(mac.into())));
-        Netlink::route()?.request(
-            RouteNetlinkMessage::NewLink(request),
-            NLM_F_CREATE | NLM_F_EXCL,
-        )?;
+        let address = mac.map(|mac| LinkAttribute::Address(mac.into()));
+        request.attributes.extend(address);
+        let request = RouteNetlinkMessage::NewLink(request);
+        Netlink::route()?.execute(request, NLM_F_CREATE | NLM_F_EXCL)?;
 
         on_new_thread(|| {
             setns(&namespace, CloneFlags::CLONE_NEWNET)?;
@@ -101,9 +94,8 @@ impl Macvtap {
             let mut macvtap = Self { netlink, link };
             let device = open(&macvtap.link)?;
             // Neighbour discovery needs multicast groups that the kernel there has not joined.
-            macvtap
-                .link
-                .bring_up(&mut macvtap.netlink, LinkFlags::Noarp | LinkFlags::Allmulti)?;
+            let flags = LinkFlags::Noarp | LinkFlags::Allmulti;
+            macvtap.link.bring_up(&mut macvtap.netlink, flags)?;
             Ok((macvtap, device))
         })
     }
@@ -112,9 +104,8 @@ impl Macvtap {
 impl Drop for Macvtap {
     fn drop(&mut self) {
         // It is gone already if its parent is.
-        let _ = self
-            .netlink
-            .request(RouteNetlinkMessage::DelLink(self.link.message()), 0);
+        let request = RouteNetlinkMessage::DelLink(self.link.message());
+        let _ = self.netlink.execute(request, 0);
     }
 }
 
@@ -129,27 +120,15 @@ pub(crate) fn open(link: &Link) -> io::Result<OwnedFd> {
             let none = None::<&str>;
             mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)
                 .context("making mounts private")?;
-            mount(Some("tmpfs"), "/dev", Some("tmpfs"), MsFlags::empty(), none)?;
+            let mount_new =
+                |kind: &str, path, flags| mount(Some(kind), path, Some(kind), flags, none);
+            mount_new("tmpfs", "/dev", MsFlags::empty())?;
             fs::create_dir("/dev/sys")?;
-            mount(
-                Some("sysfs"),
-                "/dev/sys",
-                Some("sysfs"),
-                MsFlags::MS_RDONLY,
-                none,
-            )?;
-            let numbers =
-                fs::read_to_string(format!("/dev/sys/class/macvtap/tap{}/dev", link.index))?;
-            let number = |(major, minor): (&str, &str)| {
-                Some(makedev(major.parse().ok()?, minor.parse().ok()?))
-            };
-            let number = numbers
-                .trim()
-                .split_once(':')
-                .and_then(number)
-                .ok_or(io::ErrorKind::InvalidData)?;
+            mount_new("sysfs", "/dev/sys", MsFlags::MS_RDONLY)?;
+            let text = fs::read_to_string(format!("/dev/sys/class/macvtap/tap{}/dev", link.index))?;
+            let number = device_number(&text).ok_or(io::ErrorKind::InvalidData)?;
             mknod(
-                Path::new(&node),
+                &*node,
                 SFlag::S_IFCHR,
                 Mode::S_IRUSR | Mode::S_IWUSR,
                 number,
@@ -159,4 +138,10 @@ pub(crate) fn open(link: &Link) -> io::Result<OwnedFd> {
     })?;
     tap::tune(device.as_fd())?;
     Ok(device)
+}
+
+/// Parses `major:minor`.
+fn device_number(text: &str) -> Option<libc::dev_t> {
+    let (major, minor) = text.trim().split_once(':')?;
+    Some(makedev(major.parse().ok()?, minor.parse().ok()?))
 }

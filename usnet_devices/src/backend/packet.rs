@@ -94,11 +94,7 @@ impl Receiver {
         let word = |offset| u32::from_ne_bytes(self.ring.read_array(self.slot + offset)) as usize;
         let half_word = |offset| u16::from_ne_bytes(self.ring.read_array(self.slot + offset));
         let (len, captured, start) = (word(4), word(8), self.slot + usize::from(half_word(12)));
-        let tag_len = if status & libc::TP_STATUS_VLAN_VALID != 0 {
-            TAG_LEN
-        } else {
-            0
-        };
+        let tag_len = TAG_LEN * usize::from(status & libc::TP_STATUS_VLAN_VALID != 0);
 
         let mut frame = pool.take((tag_len + len).min(MAX_FRAME_LEN));
         let header = if status & libc::TP_STATUS_COPY != 0 {
@@ -116,11 +112,9 @@ impl Receiver {
         if tag_len != 0 {
             // The kernel has stripped the VLAN tag. Put it back, or the frame would be treated as
             // untagged.
-            let known = status & libc::TP_STATUS_VLAN_TPID_VALID != 0;
-            let protocol = if known {
-                half_word(26)
-            } else {
-                ethertype::VLAN
+            let protocol = match status & libc::TP_STATUS_VLAN_TPID_VALID {
+                0 => ethertype::VLAN,
+                _ => half_word(26),
             };
             frame.copy_within(TAG_LEN..TAG_LEN + 12, 0);
             frame[12..14].copy_from_slice(&protocol.to_be_bytes());
@@ -189,19 +183,16 @@ impl Sender {
         }
         let mut rest = &messages[..self.waiting.len()];
         while !rest.is_empty() {
-            let done = match socket::send_many(self.socket.as_fd(), rest) {
-                Ok(sent) => sent,
-                Err(error) => {
-                    // A full socket would refuse the rest too; other errors concern one frame.
-                    let refused = if error == Errno::EAGAIN {
-                        rest.len()
-                    } else {
-                        1
-                    };
-                    self.lost += refused as u64;
-                    refused
-                }
-            };
+            let sent = socket::send_many(self.socket.as_fd(), rest);
+            let done = sent.unwrap_or_else(|error| {
+                // A full socket would refuse the rest too; other errors concern one frame.
+                let refused = match error {
+                    Errno::EAGAIN => rest.len(),
+                    _ => 1,
+                };
+                self.lost += refused as u64;
+                refused
+            });
             rest = &rest[done..];
         }
         self.waiting

@@ -16,14 +16,12 @@ pub(crate) fn open(device: OwnedFd, mtu: usize) -> io::Result<Queues> {
         mtu,
         lost: 0,
     };
-    Ok(Queues::pair(
-        Receiver {
-            device,
-            drained: false,
-            lost: 0,
-        },
-        sender,
-    ))
+    let receiver = Receiver {
+        device,
+        drained: false,
+        lost: 0,
+    };
+    Ok(Queues::pair(receiver, sender))
 }
 
 struct Receiver {

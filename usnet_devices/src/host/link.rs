@@ -37,10 +37,8 @@ pub(crate) struct Link {
 }
 
 fn not_found() -> io::Error {
-    io::Error::new(
-        io::ErrorKind::NotFound,
-        "no such interface; `ip link` lists them",
-    )
+    let why = "no such interface; `ip link` lists them";
+    io::Error::new(io::ErrorKind::NotFound, why)
 }
 
 fn vlan(attributes: &[InfoVlan]) -> Vlan {
@@ -58,27 +56,19 @@ fn vlan(attributes: &[InfoVlan]) -> Vlan {
 impl Link {
     /// The error is `NotFound` if there is no such interface.
     pub(crate) fn by_name(netlink: &mut Netlink, name: &str) -> io::Result<Self> {
-        Self::by_index(
-            netlink,
-            nix::net::if_::if_nametoindex(name).map_err(|_| not_found())?,
-        )
+        let index = nix::net::if_::if_nametoindex(name).map_err(|_| not_found())?;
+        Self::by_index(netlink, index)
     }
 
     /// The error is `NotFound` if there is no such interface.
     pub(crate) fn by_index(netlink: &mut Netlink, index: u32) -> io::Result<Self> {
-        let request = Self {
-            index,
-            ..Self::default()
-        }
-        .message();
-        match netlink.request(RouteNetlinkMessage::GetLink(request), 0) {
-            Err(error) if error.raw_os_error() != Some(libc::ENODEV) => Err(error),
-            answers => answers
-                .into_iter()
-                .flatten()
-                .find_map(Self::parse)
-                .ok_or_else(not_found),
-        }
+        let mut request = LinkMessage::default();
+        request.header.index = index;
+        let answer = match netlink.request(RouteNetlinkMessage::GetLink(request), 0) {
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => None,
+            answers => answers?.into_iter().find_map(Self::parse),
+        };
+        answer.ok_or_else(not_found)
     }
 
     pub(crate) fn all(netlink: &mut Netlink) -> io::Result<Vec<Self>> {
@@ -98,14 +88,11 @@ impl Link {
             return None;
         };
         let ethernet = message.header.link_layer_type == LinkLayerType::Ether;
-        let is_parent_in_other_namespace = message
-            .attributes
-            .iter()
-            .any(|attribute| matches!(attribute, LinkAttribute::LinkNetNsId(_)));
-        let is_up = message.header.flags.contains(LinkFlags::Up);
+        let is_namespace = |it: &LinkAttribute| matches!(it, LinkAttribute::LinkNetNsId(_));
+        let has_local_parent = !message.attributes.iter().any(is_namespace);
         let mut link = Self {
             index: message.header.index,
-            is_up,
+            is_up: message.header.flags.contains(LinkFlags::Up),
             ..Self::default()
         };
         for attribute in message.attributes {
@@ -116,9 +103,7 @@ impl Link {
                 LinkAttribute::Carrier(carrier) => link.has_carrier = carrier != 0,
                 LinkAttribute::Controller(master) => link.master = Some(master),
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu as usize,
-                LinkAttribute::Link(parent) if !is_parent_in_other_namespace => {
-                    link.parent = Some(parent)
-                }
+                LinkAttribute::Link(parent) if has_local_parent => link.parent = Some(parent),
                 LinkAttribute::LinkInfo(details) => {
                     for detail in details {
                         match detail {
@@ -159,18 +144,14 @@ impl Link {
     pub(crate) fn set(&self, netlink: &mut Netlink, attribute: LinkAttribute) -> io::Result<()> {
         let mut request = self.message();
         request.attributes.push(attribute);
-        netlink
-            .request(RouteNetlinkMessage::SetLink(request), 0)
-            .map(drop)
+        netlink.execute(RouteNetlinkMessage::SetLink(request), 0)
     }
 
     /// Brings the interface up with further `flags`, without giving it a link-local address.
     pub(crate) fn bring_up(&self, netlink: &mut Netlink, flags: LinkFlags) -> io::Result<()> {
         let mode = vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)];
-        match self.set(
-            netlink,
-            LinkAttribute::AfSpecUnspec(vec![AfSpecUnspec::Inet6(mode)]),
-        ) {
+        let mode = LinkAttribute::AfSpecUnspec(vec![AfSpecUnspec::Inet6(mode)]);
+        match self.set(netlink, mode) {
             // A kernel without IPv6 makes no address anyway.
             Err(error) if error.raw_os_error() != Some(libc::EAFNOSUPPORT) => return Err(error),
             _ => {}
@@ -180,7 +161,7 @@ impl Link {
         for flags in [flags, flags | LinkFlags::Up] {
             let mut request = self.message();
             (request.header.flags, request.header.change_mask) = (flags, flags);
-            netlink.request(RouteNetlinkMessage::SetLink(request), 0)?;
+            netlink.execute(RouteNetlinkMessage::SetLink(request), 0)?;
         }
         Ok(())
     }
@@ -189,9 +170,7 @@ impl Link {
     pub(crate) fn take_down(&self, netlink: &mut Netlink) -> io::Result<()> {
         let mut request = self.message();
         request.header.change_mask = LinkFlags::Up | LinkFlags::Noarp;
-        netlink
-            .request(RouteNetlinkMessage::SetLink(request), 0)
-            .map(drop)
+        netlink.execute(RouteNetlinkMessage::SetLink(request), 0)
     }
 
     pub(crate) fn add_address(
@@ -201,19 +180,13 @@ impl Link {
         prefix_len: u8,
     ) -> io::Result<()> {
         let mut request = AddressMessage::default();
-        request.header.family = if address.is_ipv4() {
-            AddressFamily::Inet
-        } else {
-            AddressFamily::Inet6
+        let header = &mut request.header;
+        (header.index, header.prefix_len) = (self.index, prefix_len);
+        (header.family, header.flags) = match address {
+            IpAddr::V4(_) => (AddressFamily::Inet, AddressHeaderFlags::empty()),
+            IpAddr::V6(_) => (AddressFamily::Inet6, AddressHeaderFlags::Nodad),
         };
-        (request.header.index, request.header.prefix_len) = (self.index, prefix_len);
-        request
-            .header
-            .flags
-            .set(AddressHeaderFlags::Nodad, address.is_ipv6());
         request.attributes.push(AddressAttribute::Local(address));
-        netlink
-            .request(RouteNetlinkMessage::NewAddress(request), NLM_F_CREATE)
-            .map(drop)
+        netlink.execute(RouteNetlinkMessage::NewAddress(request), NLM_F_CREATE)
     }
 }

@@ -1,5 +1,6 @@
 //! The host's interfaces, addresses and routes, read and changed over rtnetlink.
 
+pub(crate) mod dump;
 pub(crate) mod link;
 mod monitor;
 mod tables;

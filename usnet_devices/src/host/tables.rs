@@ -4,10 +4,8 @@ use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use netlink_packet_route::address::{AddressAttribute, AddressMessage};
-use netlink_packet_route::neighbour::{
-    NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
-};
+use netlink_packet_route::address::AddressAttribute;
+use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage};
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType, RouteVia,
 };
@@ -16,6 +14,8 @@ use nix::errno::Errno;
 use usnet_packet::host::{Addresses, Route, StaticNeighbour};
 use usnet_packet::{Cidr, is_peer};
 use usnet_sys::netlink::Netlink;
+
+use super::dump;
 
 /// How the kernel would reach one address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,14 +46,7 @@ impl Tables {
     /// The addresses on all interfaces.
     pub fn addresses(&mut self) -> io::Result<Addresses> {
         let (mut own, mut broadcast) = (BTreeSet::new(), BTreeSet::new());
-        for answer in self
-            .0
-            .dump(RouteNetlinkMessage::GetAddress(AddressMessage::default()))?
-        {
-            let RouteNetlinkMessage::NewAddress(message) = answer else {
-                continue;
-            };
-
+        for message in dump::addresses(&mut self.0)? {
             // On a point-to-point link `Address` is the far end, and `Local` ours.
             let mut ours = None;
             for attribute in message.attributes {
@@ -87,27 +80,21 @@ impl Tables {
     /// The unicast routes of the main table, one for each next hop.
     pub fn routes(&mut self) -> io::Result<Vec<Route>> {
         let mut routes = Vec::new();
-        for answer in self
-            .0
-            .dump(RouteNetlinkMessage::GetRoute(RouteMessage::default()))?
-        {
-            if let RouteNetlinkMessage::NewRoute(message) = answer
-                && message.header.table == RouteHeader::RT_TABLE_MAIN
-                && message.header.kind == RouteType::Unicast
-            {
-                let network = match message.header.address_family {
-                    AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
-                    AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
-                    _ => continue,
-                };
-                let prefix_len = message.header.destination_prefix_length;
-                let route = Route {
-                    network,
-                    prefix_len,
-                    interface: 0,
-                    gateway: None,
-                    metric: 0,
-                };
+        for message in dump::routes(&mut self.0)? {
+            let header = &message.header;
+            let network = match header.address_family {
+                AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
+                AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
+                _ => continue,
+            };
+            let route = Route {
+                network,
+                prefix_len: header.destination_prefix_length,
+                interface: 0,
+                gateway: None,
+                metric: 0,
+            };
+            if (header.table, header.kind) == (RouteHeader::RT_TABLE_MAIN, RouteType::Unicast) {
                 collect_routes(route, &message.attributes, &mut routes);
             }
         }
@@ -116,24 +103,17 @@ impl Tables {
 
     /// The index of the interface of the best default route, IPv4's before IPv6's.
     pub fn default_interface(&mut self) -> io::Result<u32> {
-        let defaults = self
-            .routes()?
-            .into_iter()
-            .filter(|route| route.prefix_len == 0);
+        let routes = self.routes()?;
+        let defaults = routes.iter().filter(|route| route.prefix_len == 0);
         let best = defaults.min_by_key(|route| (route.network, route.metric));
-        best.map(|route| route.interface).ok_or_else(|| {
-            io::Error::new(
-                io::ErrorKind::NotFound,
-                "there is no default route; name an interface",
-            )
-        })
+        let why = "there is no default route; name an interface";
+        best.map(|route| route.interface)
+            .ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, why))
     }
 
     /// The permanent entries of the neighbour table.
     pub fn static_neighbours(&mut self) -> io::Result<Vec<StaticNeighbour>> {
-        let answers = self.0.dump(RouteNetlinkMessage::GetNeighbour(
-            NeighbourMessage::default(),
-        ))?;
+        let answers = dump::permanent_neighbours(&mut self.0)?;
         Ok(answers.into_iter().filter_map(static_neighbour).collect())
     }
 
@@ -145,11 +125,8 @@ impl Tables {
         scope: u32,
         from: Option<IpAddr>,
     ) -> io::Result<RouteLookup> {
-        let request = route_request(destination, scope, from);
-        let answer = self
-            .0
-            .request(RouteNetlinkMessage::GetRoute(request), 0)?
-            .pop();
+        let request = RouteNetlinkMessage::GetRoute(route_request(destination, scope, from));
+        let answer = self.0.request(request, 0)?.pop();
         let Some(RouteNetlinkMessage::NewRoute(route)) = answer else {
             return Err(Errno::ENETUNREACH.into());
         };
@@ -184,16 +161,13 @@ pub fn route_request(destination: IpAddr, scope: u32, from: Option<IpAddr>) -> R
     };
     request.header.address_family = family;
     request.header.destination_prefix_length = bits;
+    let attributes = &mut request.attributes;
     if let Some(from) = from {
         request.header.source_prefix_length = bits;
-        request.attributes.push(RouteAttribute::Source(from.into()));
+        attributes.push(RouteAttribute::Source(from.into()));
     }
-    request
-        .attributes
-        .push(RouteAttribute::Destination(destination.into()));
-    request
-        .attributes
-        .extend((scope != 0).then_some(RouteAttribute::Oif(scope)));
+    attributes.push(RouteAttribute::Destination(destination.into()));
+    attributes.extend((scope != 0).then_some(RouteAttribute::Oif(scope)));
     request
 }
 
@@ -226,35 +200,23 @@ fn collect_routes(mut route: Route, attributes: &[RouteAttribute], routes: &mut 
         routes.push(route);
     }
     for hop in hops {
-        collect_routes(
-            Route {
-                interface: hop.interface_index,
-                ..route
-            },
-            &hop.attributes,
-            routes,
-        );
+        route.interface = hop.interface_index;
+        collect_routes(route, &hop.attributes, routes);
     }
 }
 
-fn static_neighbour(answer: RouteNetlinkMessage) -> Option<StaticNeighbour> {
-    let RouteNetlinkMessage::NewNeighbour(message) = answer else {
-        return None;
-    };
+fn static_neighbour(message: NeighbourMessage) -> Option<StaticNeighbour> {
+    use NeighbourAttribute::{Destination, LinkLayerAddress};
     let (mut address, mut mac) = (None, None);
     for attribute in message.attributes {
         match attribute {
-            NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => {
-                address = Some(ip.into())
-            }
-            NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => {
-                address = Some(ip.into())
-            }
-            NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes.try_into().ok(),
+            Destination(NeighbourAddress::Inet(ip)) => address = Some(ip.into()),
+            Destination(NeighbourAddress::Inet6(ip)) => address = Some(ip.into()),
+            LinkLayerAddress(bytes) => mac = bytes.try_into().ok(),
             _ => {}
         }
     }
-    (message.header.state == NeighbourState::Permanent).then_some(StaticNeighbour {
+    Some(StaticNeighbour {
         interface: message.header.ifindex,
         address: address?,
         mac: mac?,

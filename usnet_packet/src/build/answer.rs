@@ -28,13 +28,8 @@ pub fn reset(packet: &Packet, ip: &Ip, tcp: &TcpHeader, pool: &mut Pool) -> Fram
         true => (tcp.acknowledgement, 0, TcpFlags::RST),
         false => (0, tcp.end, TcpFlags::RST | TcpFlags::ACK),
     };
-    build_reset(
-        reply_macs(packet),
-        &ip.inbound(),
-        [sequence, acknowledgement],
-        flags,
-        pool,
-    )
+    let (macs, tuple) = (reply_macs(packet), ip.inbound());
+    build_reset(macs, &tuple, [sequence, acknowledgement], flags, pool)
 }
 
 /// The reset that aborts a connection (RFC 9293 §3.10.5). `macs` are the source and the
@@ -51,13 +46,8 @@ fn build_reset(
     pool: &mut Pool,
 ) -> Frame {
     let ports = u32::from(tuple.local_port) << 16 | u32::from(tuple.remote_port);
-    let words = [
-        ports,
-        sequence,
-        acknowledgement,
-        5 << 28 | u32::from(flags) << 16,
-        0,
-    ];
+    let offset_and_flags = 5 << 28 | u32::from(flags) << 16;
+    let words = [ports, sequence, acknowledgement, offset_and_flags, 0];
     let header = words.map(u32::to_be_bytes);
     build(macs, tuple, [header.as_flattened(), &[]], 16, pool)
 }

@@ -27,12 +27,8 @@ pub fn rewrite(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseError>
     // Update the checksum incrementally (RFC 1624): subtract the old words and add the new ones.
     let pseudo_header = checksum::pseudo_header(to.local, to.remote, ip.protocol, ip.segment_len);
     let addresses = checksum::add(&[!ip.pseudo_header(), pseudo_header]);
-    let ports = [
-        !ip.source_port,
-        !ip.destination_port,
-        to.local_port,
-        to.remote_port,
-    ];
+    let old_ports = checksum::add(&[ip.source_port, ip.destination_port]);
+    let ports = [!old_ports, to.local_port, to.remote_port];
     let field = &mut frame[location.position()..][..2];
     let sum = match u16::from_be_bytes([field[0], field[1]]) {
         old if is_partial => checksum::add(&[old, addresses]),
@@ -65,18 +61,13 @@ fn rewrite_error(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseErro
     }
     // The error's source is translated if the peer sent it. A router on the path keeps its address.
     let quoted_peer = if ip.source.is_ipv4() { 16 } else { 24 };
-    let is_from_destination = starts_with_address(&quote[quoted_peer..], ip.source);
-    let source = if is_from_destination {
-        to.local
-    } else {
-        ip.source
+    let source = match starts_with_address(&quote[quoted_peer..], ip.source) {
+        true => to.local,
+        false => ip.source,
     };
     set_addresses(quote, to.remote, to.local);
-    set_ports(
-        &mut quote[quoted_header_len..],
-        to.remote_port,
-        to.local_port,
-    );
+    let quoted_segment = &mut quote[quoted_header_len..];
+    set_ports(quoted_segment, to.remote_port, to.local_port);
     set_addresses(&mut frame[ETHERNET_HEADER_LEN..], source, to.remote);
 
     let segment = &mut frame[ip.segment()];

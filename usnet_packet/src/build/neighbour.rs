@@ -4,8 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{
-    ArpOperation, ArpPacket, ArpRepr, EthernetAddress, Icmpv6Packet, Icmpv6Repr, IpProtocol,
-    Ipv6Packet, Ipv6Repr, NdiscNeighborFlags, NdiscRepr, RawHardwareAddress,
+    ArpOperation, ArpPacket, ArpRepr, EthernetAddress, IPV6_LINK_LOCAL_ALL_NODES, Icmpv6Packet,
+    Icmpv6Repr, IpProtocol, Ipv6Packet, Ipv6Repr, NdiscNeighborFlags, NdiscRepr,
+    RawHardwareAddress,
 };
 
 use crate::parse::neighbour::ON_LINK_HOP_LIMIT;
@@ -46,29 +47,20 @@ pub fn advertisement(
         // An ARP announcement is a request for one's own address (RFC 5227 §3).
         (IpAddr::V4(address), _) => arp((mac, address), (None, address), pool),
         (IpAddr::V6(address), requester) => {
-            let (to, solicited) = match requester {
+            let mut flags = NdiscNeighborFlags::OVERRIDE;
+            let to = match requester {
                 Some((to, IpAddr::V6(requester))) if !requester.is_unspecified() => {
-                    ((Some(to), requester), NdiscNeighborFlags::SOLICITED)
+                    flags |= NdiscNeighborFlags::SOLICITED;
+                    (Some(to), requester)
                 }
-                _ => (
-                    (None, Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1)),
-                    NdiscNeighborFlags::empty(),
-                ),
+                _ => (None, IPV6_LINK_LOCAL_ALL_NODES),
             };
-            let (flags, lladdr) = (
-                solicited | NdiscNeighborFlags::OVERRIDE,
-                Some(RawHardwareAddress::from_bytes(&mac)),
-            );
-            discovery(
-                (mac, address),
-                to,
-                NdiscRepr::NeighborAdvert {
-                    flags,
-                    target_addr: address,
-                    lladdr,
-                },
-                pool,
-            )
+            let message = NdiscRepr::NeighborAdvert {
+                flags,
+                target_addr: address,
+                lladdr: Some(RawHardwareAddress::from_bytes(&mac)),
+            };
+            discovery((mac, address), to, message, pool)
         }
     }
 }
@@ -76,27 +68,17 @@ pub fn advertisement(
 /// A reply if the receiver's Ethernet address is known, and otherwise a request.
 fn arp(from: (Mac, Ipv4Addr), to: (Option<Mac>, Ipv4Addr), pool: &mut Pool) -> Frame {
     let arp = ArpRepr::EthernetIpv4 {
-        operation: if to.0.is_some() {
-            ArpOperation::Reply
-        } else {
-            ArpOperation::Request
-        },
+        operation: to.0.map_or(ArpOperation::Request, |_| ArpOperation::Reply),
         source_hardware_addr: EthernetAddress(from.0),
         source_protocol_addr: from.1,
         target_hardware_addr: EthernetAddress(to.0.unwrap_or_default()),
         target_protocol_addr: to.1,
     };
     let mut frame = pool.take(ETHERNET_HEADER_LEN + arp.buffer_len());
-    write_ethernet_header(
-        &mut frame,
-        from.0,
-        to.0.unwrap_or(EthernetAddress::BROADCAST.0),
-        true,
-    );
+    write_ethernet_header(&mut frame, from.0, to.0.unwrap_or([0xff; 6]), true);
     frame[12..14].copy_from_slice(&ethertype::ARP.to_be_bytes());
-    arp.emit(&mut ArpPacket::new_unchecked(
-        &mut frame[ETHERNET_HEADER_LEN..],
-    ));
+    let payload = &mut frame[ETHERNET_HEADER_LEN..];
+    arp.emit(&mut ArpPacket::new_unchecked(payload));
     frame
 }
 
@@ -117,12 +99,8 @@ fn discovery(
     };
     let mut frame = pool.take(ETHERNET_HEADER_LEN + ip.buffer_len() + ip.payload_len);
     frame.fill(0);
-    write_ethernet_header(
-        &mut frame,
-        from.0,
-        to.0.unwrap_or(group_mac(to.1.into())),
-        false,
-    );
+    let destination = to.0.unwrap_or(group_mac(to.1.into()));
+    write_ethernet_header(&mut frame, from.0, destination, false);
     let mut packet = Ipv6Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);
     ip.emit(&mut packet);
     let mut icmp = Icmpv6Packet::new_unchecked(packet.payload_mut());

@@ -36,7 +36,7 @@ impl IcmpError {
     /// `receiver`.
     pub(super) fn parse(receiver: IpAddr, message: &[u8]) -> Option<Self> {
         let (header, quoted) = message.split_first_chunk()?;
-        let (kind, local, remote, protocol, transport) = if receiver.is_ipv4() {
+        let (local, remote, protocol, transport) = if receiver.is_ipv4() {
             let ip: &[u8; 20] = quoted.first_chunk()?;
             let (version, header_len) = (ip[0] >> 4, usize::from(ip[0] & 15) * 4);
             // Only the first fragment has the ports.
@@ -45,26 +45,13 @@ impl IcmpError {
             }
             let address = |at| Some(IpAddr::from(*ip.get(at..)?.first_chunk::<4>()?));
             let transport = quoted.get(header_len..)?;
-            (
-                kind_v4(header)?,
-                address(12)?,
-                address(16)?,
-                ip[9],
-                transport,
-            )
+            (address(12)?, address(16)?, ip[9], transport)
         } else {
-            let (ip, transport) = quoted
-                .split_first_chunk::<40>()
-                .filter(|(ip, _)| ip[0] >> 4 == 6)?;
+            let (ip, transport) = quoted.split_first_chunk::<40>()?;
+            (ip[0] >> 4 == 6).then_some(())?;
             let address = |at| Some(IpAddr::from(*ip.get(at..)?.first_chunk::<16>()?));
             let (protocol, transport) = skip_extensions(ip[6], transport)?;
-            (
-                kind_v6(header)?,
-                address(8)?,
-                address(24)?,
-                protocol,
-                transport,
-            )
+            (address(8)?, address(24)?, protocol, transport)
         };
         let [_, _, _, _, sequence @ ..] = transport.first_chunk::<8>()?;
         let (quoted, local_port, remote_port) =
@@ -81,7 +68,10 @@ impl IcmpError {
                 remote_port,
             },
             sequence: u32::from_be_bytes(*sequence),
-            kind,
+            kind: match local {
+                IpAddr::V4(_) => kind_v4(header)?,
+                IpAddr::V6(_) => kind_v6(header)?,
+            },
             is_soft: match local {
                 IpAddr::V4(_) => matches!(header, [3, 0 | 1 | 5 | 11 | 12, ..] | [11, ..]),
                 IpAddr::V6(_) => matches!(header, [1, 0 | 2 | 3, ..] | [3, ..]),

@@ -169,7 +169,7 @@ impl Ip {
 
     /// Whether the packet has IPv4 options or IPv6 extension headers.
     #[inline]
-    pub fn has_options(&self) -> bool {
+    pub(super) fn has_options(&self) -> bool {
         usize::from(self.start) > ETHERNET_HEADER_LEN + ip_header_len(self.source)
     }
 

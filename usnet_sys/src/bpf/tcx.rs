@@ -59,6 +59,7 @@ pub fn programs(interface: u32, direction: Direction) -> io::Result<Option<Vec<u
 }
 
 /// The attributes of `BPF_PROG_ATTACH` and `BPF_PROG_DETACH`.
+#[derive(Default)]
 #[repr(C)]
 struct Change {
     interface: u32,
@@ -73,19 +74,8 @@ struct Change {
 }
 
 impl Change {
-    fn new(interface: u32, direction: Direction, flags: u32) -> Self {
-        Self {
-            interface,
-            program: 0,
-            attach_type: attach_type(direction),
-            flags,
-            replaced: 0,
-            relative_to: 0,
-            revision: 0,
-        }
-    }
-
-    fn apply(mut self, command: i32) -> io::Result<()> {
+    fn apply(mut self, command: i32, interface: u32, direction: Direction) -> io::Result<()> {
+        (self.interface, self.attach_type) = (interface, attach_type(direction));
         // SAFETY: It holds no addresses.
         unsafe { bpf(command, &mut self) }.map(drop)
     }
@@ -101,9 +91,10 @@ pub fn attach_first(
     let change = Change {
         program: program.as_raw_fd(),
         replaced: replaced.map_or(0, |it| it.as_raw_fd()),
-        ..Change::new(interface, direction, replaced.map_or(BEFORE, |_| REPLACE))
+        flags: replaced.map_or(BEFORE, |_| REPLACE),
+        ..Change::default()
     };
-    change.apply(PROG_ATTACH)
+    change.apply(PROG_ATTACH, interface, direction)
 }
 
 /// Detaches the programs with these ids, if they are attached.
@@ -118,13 +109,10 @@ pub fn detach(interface: u32, direction: Direction, ids: &[u32]) -> io::Result<(
         let change = Change {
             relative_to: before.copied().unwrap_or(0),
             revision,
-            ..Change::new(
-                interface,
-                direction,
-                before.map_or(BEFORE, |_| AFTER | BY_ID),
-            )
+            flags: before.map_or(BEFORE, |_| AFTER | BY_ID),
+            ..Change::default()
         };
-        match change.apply(PROG_DETACH) {
+        match change.apply(PROG_DETACH, interface, direction) {
             Err(error) if error.raw_os_error() == Some(libc::ESTALE) => {}
             outcome => outcome?,
         }

@@ -79,22 +79,15 @@ pub fn disable(interface: &str, offloads: Offloads) -> io::Result<()> {
     set(Command::SetGro, 0)?;
     if offloads >= Offloads::Receive {
         for flag in RX_VLAN_AND_LRO {
-            set(
-                Command::SetFlags,
-                ethtool(interface, Command::GetFlags, &[])?[0] & !flag,
-            )?;
+            let flags = ethtool(interface, Command::GetFlags, &[])?[0];
+            set(Command::SetFlags, flags & !flag)?;
         }
     }
     if offloads == Offloads::All {
-        let commands = [
-            Command::SetTso,
-            Command::SetGso,
-            Command::SetTransmitChecksum,
-            Command::SetReceiveChecksum,
-        ];
-        commands
-            .into_iter()
-            .try_for_each(|command| set(command, 0))?;
+        set(Command::SetTso, 0)?;
+        set(Command::SetGso, 0)?;
+        set(Command::SetTransmitChecksum, 0)?;
+        set(Command::SetReceiveChecksum, 0)?;
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::mem::offset_of;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use netmap_sys::netmap::{NIOCREGIF, NIOCRXSYNC, NIOCTXSYNC, netmap_if, nmreq};
 use nix::errno::Errno;
@@ -22,19 +22,14 @@ pub const SYNC_REQUESTS: [u64; 2] = [NIOCTXSYNC as u64, NIOCRXSYNC as u64];
 
 /// Opens `/dev/netmap`.
 pub fn open_device() -> io::Result<OwnedFd> {
-    let device = File::options()
-        .read(true)
-        .write(true)
-        .open(DEVICE)
-        .map_err(|error| {
-            let advice = if error.kind() == io::ErrorKind::NotFound {
-                "; load the netmap kernel module"
-            } else {
-                ""
-            };
-            io::Error::new(error.kind(), format!("{DEVICE}: {error}{advice}"))
-        })?;
-    Ok(device.into())
+    let device = File::options().read(true).write(true).open(DEVICE);
+    device.map(Into::into).map_err(|error| {
+        let advice = match error.kind() {
+            io::ErrorKind::NotFound => "; load the netmap kernel module",
+            _ => "",
+        };
+        io::Error::new(error.kind(), format!("{DEVICE}: {error}{advice}"))
+    })
 }
 
 /// `NIOCREGIF`: binds a descriptor to a port. The kernel overwrites `request` with its reply.
@@ -71,9 +66,6 @@ pub fn synchronize(device: BorrowedFd<'_>, transmit: bool) -> io::Result<()> {
 #[derive(Debug)]
 pub struct Region(Mapping);
 
-// SAFETY: Shared words are atomic, and by netmap's rule no two threads touch the same other bytes.
-unsafe impl Sync for Region {}
-
 impl std::ops::Deref for Region {
     type Target = Mapping;
 
@@ -94,7 +86,7 @@ impl Region {
         let destination = self.0.at(offset, bytes.len());
         // SAFETY: The destination is in bounds. `bytes` lies outside the region or in an
         // `OwnedBuffer`, which no slot names, so the two do not overlap.
-        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), destination.as_ptr(), bytes.len()) }
+        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), destination, bytes.len()) }
     }
 }
 
@@ -145,12 +137,10 @@ impl SpareBuffers {
     #[inline]
     pub fn take(self: &Arc<Self>) -> Option<OwnedBuffer> {
         let first = self.first.lock();
-        let index = self.region.word(*first).load(Ordering::Relaxed);
+        let head = self.region.word(*first);
+        let index = head.load(Relaxed);
         let offset = self.buffers.offset(index)?;
-        self.region.word(*first).store(
-            self.region.word(offset).load(Ordering::Relaxed),
-            Ordering::Relaxed,
-        );
+        head.store(self.region.word(offset).load(Relaxed), Relaxed);
         Some(OwnedBuffer {
             spares: Arc::clone(self),
             index,
@@ -172,16 +162,12 @@ impl OwnedBuffer {
     /// the slot is in another region or names no valid buffer.
     #[inline]
     pub fn swap(&mut self, region: &Arc<Region>, slot: &AtomicU32) -> bool {
-        let index = slot.load(Ordering::Relaxed);
-        let Some(offset) = self
-            .spares
-            .buffers
-            .offset(index)
-            .filter(|_| Arc::ptr_eq(region, &self.spares.region))
-        else {
+        let index = slot.load(Relaxed);
+        let is_same_region = Arc::ptr_eq(region, &self.spares.region);
+        let Some(offset) = self.spares.buffers.offset(index).filter(|_| is_same_region) else {
             return false;
         };
-        slot.store(self.index, Ordering::Relaxed);
+        slot.store(self.index, Relaxed);
         (self.index, self.offset) = (index, offset);
         true
     }
@@ -189,7 +175,7 @@ impl OwnedBuffer {
     #[inline]
     fn memory(&self) -> *mut [u8] {
         let len = self.spares.buffers.len;
-        std::ptr::slice_from_raw_parts_mut(self.spares.region.0.at(self.offset, len).as_ptr(), len)
+        std::ptr::slice_from_raw_parts_mut(self.spares.region.0.at(self.offset, len), len)
     }
 
     /// The whole buffer.
@@ -212,10 +198,8 @@ impl Drop for OwnedBuffer {
     #[inline]
     fn drop(&mut self) {
         let (first, region) = (self.spares.first.lock(), &self.spares.region);
-        region.word(self.offset).store(
-            region.word(*first).load(Ordering::Relaxed),
-            Ordering::Relaxed,
-        );
-        region.word(*first).store(self.index, Ordering::Relaxed);
+        let next = region.word(*first).load(Relaxed);
+        region.word(self.offset).store(next, Relaxed);
+        region.word(*first).store(self.index, Relaxed);
     }
 }

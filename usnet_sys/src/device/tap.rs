@@ -1,24 +1,20 @@
 //! Opens and configures TAP and macvtap devices.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::stat::Mode;
 
 use super::ethtool::ifreq;
 use crate::Context;
 
 /// Opens a device node without blocking.
 pub fn open_node(path: &Path) -> io::Result<OwnedFd> {
-    let mut options = File::options();
-    options
-        .read(true)
-        .write(true)
-        .custom_flags(libc::O_NONBLOCK);
-    Ok(options.open(path).context(path.display())?.into())
+    let flags = OFlag::O_RDWR | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+    nix::fcntl::open(path, flags, Mode::empty()).context(path.display())
 }
 
 /// Attaches to the TAP called `name`, and returns its descriptor and actual name. If it does not
@@ -36,12 +32,8 @@ pub fn open(name: &str, index: u32) -> io::Result<(OwnedFd, String)> {
     // SAFETY: This request reads and writes one `ifreq`.
     Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, &mut request) })?;
     tune(device.as_fd())?;
-    let name = request
-        .ifr_name
-        .iter()
-        .take_while(|&&byte| byte != 0)
-        .map(|&byte| char::from(byte as u8));
-    Ok((device, name.collect()))
+    let name = request.ifr_name.iter().map(|&byte| char::from(byte as u8));
+    Ok((device, name.take_while(|&it| it != '\0').collect()))
 }
 
 /// Turns on checksum and TCP segmentation offload for a TAP or macvtap, and enlarges its send
@@ -58,13 +50,8 @@ pub fn tune(device: BorrowedFd<'_>) -> io::Result<()> {
 
 /// Sets whether the TAP stays after its descriptor is closed.
 pub fn persist(device: BorrowedFd<'_>, on: bool) -> io::Result<()> {
+    let on = libc::c_ulong::from(on);
     // SAFETY: This request takes its argument by value.
-    Errno::result(unsafe {
-        libc::ioctl(
-            device.as_raw_fd(),
-            libc::TUNSETPERSIST,
-            libc::c_ulong::from(on),
-        )
-    })?;
+    Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETPERSIST, on) })?;
     Ok(())
 }

@@ -109,9 +109,14 @@ impl Netlink {
         Ok(replies.iter().filter_map(RawMessage::parse).collect())
     }
 
+    /// Sends a request that changes something, and waits for its acknowledgement.
+    pub fn execute(&mut self, request: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
+        self.replay(RawMessage::new(request), flags)
+    }
+
     /// Sends an entry of an earlier dump back as a request, to create that entry again.
-    fn replay(&mut self, entry: &RawMessage, flags: u16) -> io::Result<()> {
-        self.collect(entry.clone(), flags | NLM_F_ACK).map(drop)
+    fn replay(&mut self, entry: RawMessage, flags: u16) -> io::Result<()> {
+        self.collect(entry, flags | NLM_F_ACK).map(drop)
     }
 
     /// Lists a table, and starts again if the table changes meanwhile.

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::io;
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
-use netlink_packet_route::RouteNetlinkMessage;
-use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
+use netlink_packet_route::RouteNetlinkMessage::*;
+use netlink_packet_route::tc::{TcHandle, TcMessage};
 
+use super::tc::kind;
 use super::{Netlink, RawMessage};
 
 /// Qdiscs, classes and filters as the kernel dumped them. It accepts most of these messages back as
@@ -15,9 +16,9 @@ use super::{Netlink, RawMessage};
 pub struct Tree(Vec<RawMessage>);
 
 fn qdiscs(netlink: &mut Netlink, interface: u32) -> io::Result<Vec<(TcMessage, RawMessage)>> {
-    let all = netlink.dump_raw(RouteNetlinkMessage::GetQueueDiscipline(TcMessage::default()))?;
+    let all = netlink.dump_raw(GetQueueDiscipline(TcMessage::default()))?;
     let ours = |raw: RawMessage| match raw.parse()? {
-        RouteNetlinkMessage::NewQueueDiscipline(qdisc)
+        NewQueueDiscipline(qdisc)
             if qdisc.header.index == interface as i32
                 && qdisc.header.parent != TcHandle::CLSACT =>
         {
@@ -30,35 +31,25 @@ fn qdiscs(netlink: &mut Netlink, interface: u32) -> io::Result<Vec<(TcMessage, R
 
 /// The root qdisc's kind and handle, such as `htb 1:`. Empty if it is the kernel's default.
 pub fn root(netlink: &mut Netlink, interface: u32) -> io::Result<String> {
-    let configured = |qdisc: &TcMessage| {
-        qdisc.header.parent == TcHandle::ROOT && qdisc.header.handle != TcHandle::UNSPEC
-    };
-    let root = qdiscs(netlink, interface)?
-        .into_iter()
-        .map(|(qdisc, _)| qdisc)
-        .find(configured);
-    let name = |root: TcMessage| {
-        root.attributes
-            .iter()
-            .find_map(|attribute| match attribute {
-                TcAttribute::Kind(kind) => Some(format!("{kind} {:x}:", root.header.handle.major)),
-                _ => None,
-            })
-    };
-    Ok(root.and_then(name).unwrap_or_default())
+    for (qdisc, _) in qdiscs(netlink, interface)? {
+        let (parent, handle) = (qdisc.header.parent, qdisc.header.handle);
+        if let (TcHandle::ROOT, Some(kind)) = (parent, kind(&qdisc))
+            && handle != TcHandle::UNSPEC
+        {
+            return Ok(format!("{kind} {:x}:", handle.major));
+        }
+    }
+    Ok(String::new())
 }
 
 /// Deletes the root qdisc, so that the kernel's default returns.
 pub fn reset(netlink: &mut Netlink, interface: u32) -> io::Result<()> {
     let mut root = TcMessage::with_index(interface as i32);
     root.header.parent = TcHandle::ROOT;
-    netlink
-        .request(RouteNetlinkMessage::DelQueueDiscipline(root), 0)
-        .map(drop)
+    netlink.execute(DelQueueDiscipline(root), 0)
 }
 
 fn tc_message(raw: &RawMessage) -> Option<TcMessage> {
-    use RouteNetlinkMessage::{NewQueueDiscipline, NewTrafficClass, NewTrafficFilter};
     match raw.parse()? {
         NewQueueDiscipline(message) | NewTrafficClass(message) | NewTrafficFilter(message) => {
             Some(message)
@@ -87,17 +78,11 @@ fn parents_first(mut classes: Vec<RawMessage>) -> Vec<RawMessage> {
 /// Patches the dumps of htb and u32, which the kernel refuses as requests unless they are changed.
 fn make_request(raw: &mut RawMessage) {
     let attribute = |len: u16, kind: u16, value: u32| {
-        [
-            &len.to_ne_bytes()[..],
-            &kind.to_ne_bytes(),
-            &value.to_ne_bytes(),
-        ]
-        .concat()
+        let header = [len, kind].map(u16::to_ne_bytes);
+        [header.as_flattened(), &value.to_ne_bytes()].concat()
     };
-    let is = |kind: &str| {
-        tc_message(raw)
-            .is_some_and(|message| message.attributes.contains(&TcAttribute::Kind(kind.into())))
-    };
+    let message = tc_message(raw);
+    let is = |wanted| message.as_ref().and_then(kind) == Some(wanted);
     if is("htb") {
         // `TCA_HTB_INIT` begins with a version, which must come without its minor number.
         raw.replace(&attribute(24, 2, 0x3_0011), &attribute(24, 2, 3));
@@ -116,13 +101,13 @@ impl Tree {
             if qdisc.header.handle != TcHandle::UNSPEC {
                 let mut under = on_interface.clone();
                 under.header.parent = qdisc.header.handle;
-                filters.extend(netlink.dump_raw(RouteNetlinkMessage::GetTrafficFilter(under))?);
+                filters.extend(netlink.dump_raw(GetTrafficFilter(under))?);
                 tree.push(raw);
             }
         }
         if !tree.is_empty() {
             tree.extend(parents_first(
-                netlink.dump_raw(RouteNetlinkMessage::GetTrafficClass(on_interface))?,
+                netlink.dump_raw(GetTrafficClass(on_interface))?,
             ));
         }
         tree.extend(filters);
@@ -137,7 +122,11 @@ impl Tree {
         // that the kernel creates by itself always fails.
         loop {
             let before = left.len();
-            left.retain(|raw| netlink.replay(raw, NLM_F_CREATE | NLM_F_EXCL).is_err());
+            left.retain(|raw| {
+                netlink
+                    .replay(raw.clone(), NLM_F_CREATE | NLM_F_EXCL)
+                    .is_err()
+            });
             if left.len() == before {
                 return Ok(count > 0 && Self::save(netlink, interface)?.0.len() == count);
             }

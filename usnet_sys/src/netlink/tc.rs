@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
-use netlink_packet_route::RouteNetlinkMessage;
+use netlink_packet_route::RouteNetlinkMessage::{self, *};
 use netlink_packet_route::tc::{
     TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption,
 };
@@ -18,6 +18,8 @@ const INFO: u32 = PRIORITY << 16 | (libc::ETH_P_ALL as u16).to_be() as u32;
 /// The handles that identify our filter among others of its priority. To get ahead of a newer
 /// filter, ours is added again under the other handle.
 const HANDLES: [u16; 2] = [0x7573, 0x7574];
+
+const CLSACT_HANDLE: u32 = 0xffff << 16;
 
 const INGRESS_ONLY: &str = "it has an `ingress` qdisc, with no egress hook; use `clsact` instead";
 
@@ -38,16 +40,16 @@ fn message(interface: u32, parent: TcHandle, handle: TcHandle, kind: &str) -> Tc
     message
 }
 
+/// The kind of a qdisc or filter, such as `bpf`.
+pub(super) fn kind(message: &TcMessage) -> Option<&str> {
+    message.attributes.iter().find_map(|it| match it {
+        TcAttribute::Kind(kind) => Some(kind.as_str()),
+        _ => None,
+    })
+}
+
 fn qdisc(interface: u32) -> TcMessage {
-    message(
-        interface,
-        TcHandle::CLSACT,
-        TcHandle {
-            major: 0xffff,
-            minor: 0,
-        },
-        "clsact",
-    )
+    message(interface, TcHandle::CLSACT, CLSACT_HANDLE.into(), "clsact")
 }
 
 fn filter(interface: u32, direction: Direction, handle: u16) -> TcMessage {
@@ -55,27 +57,20 @@ fn filter(interface: u32, direction: Direction, handle: u16) -> TcMessage {
         Direction::Ingress => TcHandle::MIN_INGRESS,
         Direction::Egress => TcHandle::MIN_EGRESS,
     };
-    let mut filter = message(
-        interface,
-        TcHandle {
-            major: 0xffff,
-            minor,
-        },
-        u32::from(handle).into(),
-        "bpf",
-    );
+    let parent = (CLSACT_HANDLE | u32::from(minor)).into();
+    let mut filter = message(interface, parent, u32::from(handle).into(), "bpf");
     filter.header.info = INFO;
     filter
 }
 
 /// Makes sure that the interface has a `clsact` qdisc, and says whether it had to be added.
 pub fn ensure_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<bool> {
-    let add = RouteNetlinkMessage::NewQueueDiscipline(qdisc(interface));
-    match netlink.request(add.clone(), NLM_F_CREATE | NLM_F_EXCL) {
+    let add = NewQueueDiscipline(qdisc(interface));
+    match netlink.execute(add.clone(), NLM_F_CREATE | NLM_F_EXCL) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             // An empty change succeeds only if the existing qdisc is of the same kind.
             netlink
-                .request(add, 0)
+                .execute(add, 0)
                 .map_err(|_| io::Error::other(INGRESS_ONLY))?;
             Ok(false)
         }
@@ -85,9 +80,9 @@ pub fn ensure_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<bool> {
 
 /// Removes the `clsact` qdisc with all its filters. Succeeds also if there is none.
 pub fn remove_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<()> {
-    match netlink.request(RouteNetlinkMessage::DelQueueDiscipline(qdisc(interface)), 0) {
+    match netlink.execute(DelQueueDiscipline(qdisc(interface)), 0) {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINVAL)) => Ok(()),
-        result => result.map(drop),
+        result => result,
     }
 }
 
@@ -109,23 +104,13 @@ pub fn set_filter(
         TcFilterBpfOption::ProgName("usnetd".into()),
         TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
     ];
-    let mut filter = filter(interface, direction, handle);
-    filter
-        .attributes
-        .push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
-    netlink.request(RouteNetlinkMessage::NewTrafficFilter(filter), NLM_F_CREATE)?;
+    let options = TcAttribute::Options(options.map(TcOption::Bpf).into());
+    let mut new = filter(interface, direction, handle);
+    new.attributes.push(options);
+    netlink.execute(NewTrafficFilter(new), NLM_F_CREATE)?;
     let mut earlier = before.ours.into_iter().filter(|&it| it != handle);
-    earlier.try_for_each(|handle| remove(netlink, interface, direction, handle))
-}
-
-fn remove(
-    netlink: &mut Netlink,
-    interface: u32,
-    direction: Direction,
-    handle: u16,
-) -> io::Result<()> {
-    let request = RouteNetlinkMessage::DelTrafficFilter(filter(interface, direction, handle));
-    netlink.request(request, 0).map(drop)
+    earlier
+        .try_for_each(|old| netlink.execute(DelTrafficFilter(filter(interface, direction, old)), 0))
 }
 
 /// Removes our filters, and returns what was installed before.
@@ -135,7 +120,9 @@ pub fn remove_filters(
     direction: Direction,
 ) -> io::Result<Filters> {
     let before = filters(netlink, interface, direction)?;
-    (before.ours.iter()).try_for_each(|&handle| remove(netlink, interface, direction, handle))?;
+    for &handle in &before.ours {
+        netlink.execute(DelTrafficFilter(filter(interface, direction, handle)), 0)?;
+    }
     Ok(before)
 }
 
@@ -160,13 +147,12 @@ pub fn filters(netlink: &mut Netlink, interface: u32, direction: Direction) -> i
     // Other chains run only if a filter jumps to them.
     request.attributes.push(TcAttribute::Chain(0));
     let mut found = Filters::default();
-    for answer in netlink.dump(RouteNetlinkMessage::GetTrafficFilter(request))? {
-        let RouteNetlinkMessage::NewTrafficFilter(filter) = answer else {
+    for answer in netlink.dump(GetTrafficFilter(request))? {
+        let NewTrafficFilter(filter) = answer else {
             continue;
         };
         let (info, TcHandle { major, minor }) = (filter.header.info, filter.header.handle);
-        let is_like_ours =
-            info == INFO && filter.attributes.contains(&TcAttribute::Kind("bpf".into()));
+        let is_like_ours = info == INFO && kind(&filter) == Some("bpf");
         if is_like_ours && major == 0 && HANDLES.contains(&minor) {
             found.is_first |= !found.others;
             found.ours.push(minor);
@@ -181,11 +167,11 @@ pub fn filters(netlink: &mut Netlink, interface: u32, direction: Direction) -> i
 
 fn has_ingress_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<bool> {
     let is_ingress = |answer: &RouteNetlinkMessage| {
-        matches!(answer, RouteNetlinkMessage::NewQueueDiscipline(qdisc)
+        matches!(answer, NewQueueDiscipline(qdisc)
             if qdisc.header.index == interface as i32
-                && qdisc.attributes.contains(&TcAttribute::Kind("ingress".into())))
+                && kind(qdisc) == Some("ingress"))
     };
-    let qdiscs = netlink.dump(RouteNetlinkMessage::GetQueueDiscipline(TcMessage::default()))?;
+    let qdiscs = netlink.dump(GetQueueDiscipline(TcMessage::default()))?;
     Ok(qdiscs.iter().any(is_ingress))
 }
 
@@ -199,18 +185,18 @@ pub fn remove_obstacle(
     let (request, what) = if has_ingress_qdisc(netlink, interface)? {
         let mut any = qdisc(interface);
         any.attributes.clear();
-        let request = RouteNetlinkMessage::DelQueueDiscipline(any);
+        let request = DelQueueDiscipline(any);
         (request, "an `ingress` qdisc")
     } else if filters(netlink, interface, direction)?.blocks_ours {
         let mut any = filter(interface, direction, 0);
         any.attributes.clear();
         any.header.info = PRIORITY << 16;
-        let request = RouteNetlinkMessage::DelTrafficFilter(any);
+        let request = DelTrafficFilter(any);
         (request, "a tc filter at priority 1")
     } else {
         return Ok(None);
     };
-    netlink.request(request, 0).map(|_| Some(what))
+    netlink.execute(request, 0).map(|_| Some(what))
 }
 
 /// Describes what would prevent our filters from being added, if anything does.

@@ -1,7 +1,7 @@
 //! JSON messages and descriptors over a `SOCK_SEQPACKET` Unix socket.
 
 use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::time::Duration;
 
@@ -11,9 +11,9 @@ use nix::sys::socket::{
     self, AddressFamily, Backlog, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr,
     UnixCredentials, sockopt,
 };
-use nix::sys::time::TimeVal;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use socket2::SockRef;
 
 use super::rights::ScmRights;
 
@@ -21,12 +21,8 @@ use super::rights::ScmRights;
 pub const MAX_MESSAGE_LEN: usize = 64 * 1024;
 
 fn open(flags: SockFlag) -> nix::Result<OwnedFd> {
-    socket::socket(
-        AddressFamily::Unix,
-        SockType::SeqPacket,
-        flags | SockFlag::SOCK_CLOEXEC,
-        None,
-    )
+    let flags = flags | SockFlag::SOCK_CLOEXEC;
+    socket::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)
 }
 
 fn retry_on_eintr<T>(mut call: impl FnMut() -> nix::Result<T>) -> nix::Result<T> {
@@ -74,13 +70,8 @@ impl Seqpacket {
 
     /// Makes a call that would block for longer than `timeout` fail with `WouldBlock`.
     pub fn set_timeout(&self, timeout: Duration) -> io::Result<()> {
-        let timeout = TimeVal::new(timeout.as_secs() as _, timeout.subsec_micros().into());
-        socket::setsockopt(&self.0, sockopt::SendTimeout, &timeout)?;
-        Ok(socket::setsockopt(
-            &self.0,
-            sockopt::ReceiveTimeout,
-            &timeout,
-        )?)
+        SockRef::from(self).set_write_timeout(Some(timeout))?;
+        SockRef::from(self).set_read_timeout(Some(timeout))
     }
 
     /// Two blocking ends that are connected to each other.
@@ -125,10 +116,7 @@ impl Seqpacket {
         if text.len() > MAX_MESSAGE_LEN {
             return Err(too_long());
         }
-        let raw: Vec<RawFd> = descriptors
-            .iter()
-            .map(|fd| fd.as_fd().as_raw_fd())
-            .collect();
+        let raw = Vec::from_iter(descriptors.iter().map(|fd| fd.as_fd().as_raw_fd()));
         let rights = [ControlMessage::ScmRights(&raw)];
         let rights = if raw.is_empty() { &[][..] } else { &rights };
         let (fd, text) = (self.0.as_raw_fd(), [IoSlice::new(&text)]);

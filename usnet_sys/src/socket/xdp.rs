@@ -30,7 +30,7 @@ pub fn open() -> io::Result<OwnedFd> {
 pub fn register_umem(socket: BorrowedFd<'_>, memory: &Mapping, chunk_len: u32) -> io::Result<()> {
     // The kernel pins the pages and may write to them at any time, which a `Mapping` allows for.
     let region = libc::xdp_umem_reg_v1 {
-        addr: memory.at(0, 0).as_ptr() as u64,
+        addr: memory.at(0, 0) as u64,
         len: memory.size() as u64,
         chunk_size: chunk_len,
         headroom: 0,

@@ -1,6 +1,6 @@
 //! Maps a netmap region, and finds the rings of the ports in it.
 
-use std::io;
+use std::io::{self, ErrorKind::InvalidData};
 use std::mem::offset_of;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -32,11 +32,8 @@ impl Memory {
         };
         if zero_copy {
             let buffers = memory.rings(port, true)?[0].buffers();
-            memory.spares = Some(SpareBuffers::new(
-                Arc::clone(&memory.region),
-                buffers,
-                port.offset(),
-            ));
+            let region = Arc::clone(&memory.region);
+            memory.spares = Some(SpareBuffers::new(region, buffers, port.offset()));
         }
         Ok(memory)
     }
@@ -74,12 +71,7 @@ impl Memory {
     /// The port's rings in one direction; never empty. `netmap_sys` cannot find them, because it
     /// assumes a single host ring.
     fn rings(&self, port: &Registration, transmit: bool) -> io::Result<Vec<Ring>> {
-        let invalid = || {
-            io::Error::new(
-                io::ErrorKind::InvalidData,
-                "the netmap port has no such rings",
-            )
-        };
+        let invalid = || io::Error::new(InvalidData, "the netmap port has no such rings");
         let read = |field: usize| {
             let offset = port.offset() + field;
             (offset + 8 <= self.region.size())
@@ -93,15 +85,11 @@ impl Memory {
                 [[a, b, c, d], rest].map(|count| u32::from_ne_bytes(count) as usize)
             })
         };
-        let (wire, host) = (
-            pair(offset_of!(netmap_if, ni_tx_rings))?,
-            pair(offset_of!(netmap_if, ni_spare1))?,
-        );
-        let (first, side) = if transmit {
-            (0, 0)
-        } else {
-            (wire[0] + host[0], 1)
-        };
+        let wire = pair(offset_of!(netmap_if, ni_tx_rings))?;
+        let host = pair(offset_of!(netmap_if, ni_spare1))?;
+        // The table of offsets lists all transmit rings before the receive rings.
+        let side = usize::from(!transmit);
+        let first = side * (wire[0] + host[0]);
         let indices: Range<usize> = match port.kind() {
             PortKind::Host => wire[side]..wire[side] + host[side],
             PortKind::Queue(queue) => queue.into()..wire[side].min(usize::from(queue) + 1),

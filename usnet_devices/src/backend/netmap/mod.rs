@@ -11,7 +11,7 @@ mod ring;
 
 pub use driver::Driver;
 pub use memory::{Memory, open};
-pub use port::{MAX_ID, PortKind, Registration};
+pub use port::{PortKind, Registration};
 pub(crate) use port::{PortOptions, parse_name};
 
 /// Checks that netmap's device can be opened. The error says what is missing.

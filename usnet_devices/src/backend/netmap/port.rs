@@ -14,7 +14,7 @@ use usnet_sys::netmap::{self, REQUEST_LEN};
 /// netmap's API version. The module refuses the older one that `netmap_sys` defines.
 const API: u32 = 14;
 /// The highest pipe id. netmap silently wraps a higher one round to another pipe's.
-pub const MAX_ID: u16 = 4095;
+const MAX_ID: u16 = 4095;
 
 /// Which rings of an interface or VALE port to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,10 +54,8 @@ pub(crate) fn parse_name(
     if is_interface(base) || (base.starts_with("vale") && base.contains(':')) {
         Ok((base, kind))
     } else {
-        Err(io::Error::new(
-            ErrorKind::NotFound,
-            format!("{base} is neither an interface nor a VALE port"),
-        ))
+        let why = format!("{base} is neither an interface nor a VALE port");
+        Err(io::Error::new(ErrorKind::NotFound, why))
     }
 }
 
@@ -101,17 +99,9 @@ impl Registration {
         options: PortOptions,
     ) -> io::Result<(Self, OwnedFd)> {
         let device = netmap::open_device()?;
-        let mut request = Self::request(base, kind, options)?;
-        netmap::register(device.as_fd(), &mut request.0)?;
-        Ok((request, device))
-    }
-
-    fn request(base: &str, kind: PortKind, options: PortOptions) -> io::Result<Self> {
         if base.len() >= libc::IFNAMSIZ {
-            return Err(io::Error::new(
-                ErrorKind::InvalidInput,
-                "the name is longer than 15 bytes",
-            ));
+            let why = "the name is longer than 15 bytes";
+            return Err(io::Error::new(ErrorKind::InvalidInput, why));
         }
         let (mode, id) = match kind {
             PortKind::All => (NR_REG_ALL_NIC, 0),
@@ -120,29 +110,17 @@ impl Registration {
             PortKind::Master(id) => (NR_REG_PIPE_MASTER, id),
             PortKind::Slave(id) => (NR_REG_PIPE_SLAVE, id),
         };
-        let id = id
-            | if options.poll_sends {
-                0
-            } else {
-                NETMAP_NO_TX_POLL as u16
-            };
-        let mut request = Self([0; REQUEST_LEN]);
-        request.set(offset_of!(nmreq, nr_name), base.as_bytes());
-        request.set(offset_of!(nmreq, nr_version), &API.to_ne_bytes());
-        request.set(offset_of!(nmreq, nr_ringid), &id.to_ne_bytes());
-        request.set(
-            offset_of!(nmreq, nr_arg3),
-            &options.spare_buffers.to_ne_bytes(),
-        );
-        request.set(
-            offset_of!(nmreq, nr_flags),
-            &(mode | NR_EXCLUSIVE).to_ne_bytes(),
-        );
-        Ok(request)
-    }
-
-    fn set(&mut self, offset: usize, bytes: &[u8]) {
-        self.0[offset..][..bytes.len()].copy_from_slice(bytes);
+        let id = id | (NETMAP_NO_TX_POLL as u16 * u16::from(!options.poll_sends));
+        let (flags, spares) = (mode | NR_EXCLUSIVE, options.spare_buffers);
+        let mut request = [0; REQUEST_LEN];
+        let mut set = |at, bytes: &[u8]| request[at..at + bytes.len()].copy_from_slice(bytes);
+        set(offset_of!(nmreq, nr_name), base.as_bytes());
+        set(offset_of!(nmreq, nr_version), &API.to_ne_bytes());
+        set(offset_of!(nmreq, nr_ringid), &id.to_ne_bytes());
+        set(offset_of!(nmreq, nr_arg3), &spares.to_ne_bytes());
+        set(offset_of!(nmreq, nr_flags), &flags.to_ne_bytes());
+        netmap::register(device.as_fd(), &mut request)?;
+        Ok((Self(request), device))
     }
 
     fn field<const N: usize>(&self, offset: usize) -> [u8; N] {

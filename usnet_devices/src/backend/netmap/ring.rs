@@ -1,9 +1,10 @@
 //! One `struct netmap_ring`. We own the slots from `head` up to `tail`.
 
-use std::io;
+use std::io::{self, ErrorKind::InvalidData};
 use std::mem::offset_of;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use netmap_sys::netmap::{netmap_ring, netmap_slot};
 use usnet_sys::netmap::{Buffers, OwnedBuffer, Region};
@@ -19,27 +20,17 @@ pub(super) struct Ring {
 
 impl Ring {
     pub(super) fn new(region: &Arc<Region>, start: usize) -> io::Result<Self> {
-        let invalid = || {
-            io::Error::new(
-                io::ErrorKind::InvalidData,
-                "netmap's rings are not laid out as expected",
-            )
-        };
+        let invalid = || io::Error::new(InvalidData, "netmap's rings are not laid out as expected");
         let slots_start = start
             .checked_add(offset_of!(netmap_ring, slot))
-            .filter(|&end| end <= region.size());
-        let slots_start = slots_start
-            .filter(|_| start.is_multiple_of(8))
+            .filter(|&end| end <= region.size() && start.is_multiple_of(8))
             .ok_or_else(invalid)?;
-        let word = |field| region.word(start + field).load(Ordering::Relaxed);
-        let (slots, head) = (
-            word(offset_of!(netmap_ring, num_slots)),
-            word(offset_of!(netmap_ring, head)),
-        );
+        let word = |field| region.word(start + field).load(Relaxed);
+        let slots = word(offset_of!(netmap_ring, num_slots));
+        let head = word(offset_of!(netmap_ring, head));
         let len = word(offset_of!(netmap_ring, nr_buf_size)) as usize;
-        let first = start.wrapping_add(u64::from_ne_bytes(
-            region.read_array(start + offset_of!(netmap_ring, buf_ofs)),
-        ) as usize);
+        let distance = region.read_array(start + offset_of!(netmap_ring, buf_ofs));
+        let first = start.wrapping_add(u64::from_ne_bytes(distance) as usize);
         let fits = slots_start + slots as usize * size_of::<netmap_slot>() <= region.size()
             && first < region.size();
         if !fits || head >= slots || len == 0 || !(len | first).is_multiple_of(4) {
@@ -70,10 +61,8 @@ impl Ring {
     /// How many slots are ours: frames to read, or room to write.
     #[inline]
     pub(super) fn space(&self) -> u32 {
-        let tail = self
-            .word(offset_of!(netmap_ring, tail))
-            .load(Ordering::Acquire)
-            .min(self.slots - 1);
+        let tail = self.word(offset_of!(netmap_ring, tail)).load(Acquire);
+        let tail = tail.min(self.slots - 1);
         if tail >= self.head {
             tail - self.head
         } else {
@@ -96,31 +85,25 @@ impl Ring {
     /// The length and flags of the slot at `head`.
     #[inline]
     pub(super) fn len_and_flags(&self) -> (usize, u16) {
-        let [a, b, c, d] = self
-            .slot_word(offset_of!(netmap_slot, len))
-            .load(Ordering::Relaxed)
-            .to_ne_bytes();
-        (
-            u16::from_ne_bytes([a, b]).into(),
-            u16::from_ne_bytes([c, d]),
-        )
+        let word = self.slot_word(offset_of!(netmap_slot, len)).load(Relaxed);
+        let [a, b, c, d] = word.to_ne_bytes();
+        let [len, flags] = [[a, b], [c, d]].map(u16::from_ne_bytes);
+        (len.into(), flags)
     }
 
     /// The offset of the buffer at `head`, if its index is valid and it has room for `len` bytes.
     #[inline]
     pub(super) fn buffer(&self, len: usize) -> Option<usize> {
         let index = self.slot_word(offset_of!(netmap_slot, buf_idx));
-        let offset = self.buffers.offset(index.load(Ordering::Relaxed));
+        let offset = self.buffers.offset(index.load(Relaxed));
         offset.filter(|_| len <= self.buffers.len)
     }
 
     /// Swaps `buffer` with the buffer at `head`. Returns `false` if that is not possible.
     #[inline]
     pub(super) fn swap(&self, buffer: &mut OwnedBuffer) -> bool {
-        buffer.swap(
-            &self.region,
-            self.slot_word(offset_of!(netmap_slot, buf_idx)),
-        )
+        let index = self.slot_word(offset_of!(netmap_slot, buf_idx));
+        buffer.swap(&self.region, index)
     }
 
     #[inline]
@@ -133,19 +116,18 @@ impl Ring {
     pub(super) fn advance(&mut self, len: usize, flags: u16) {
         let ([a, b], [c, d]) = ((len as u16).to_ne_bytes(), flags.to_ne_bytes());
         self.slot_word(offset_of!(netmap_slot, len))
-            .store(u32::from_ne_bytes([a, b, c, d]), Ordering::Relaxed);
-        self.head = if self.head + 1 == self.slots {
-            0
-        } else {
-            self.head + 1
-        };
+            .store(u32::from_ne_bytes([a, b, c, d]), Relaxed);
+        self.head += 1;
+        if self.head == self.slots {
+            self.head = 0;
+        }
     }
 
     /// Stores `cur` before `head`: the kernel resets a ring whose `head` is beyond its `cur`.
     pub(super) fn publish(&self) {
         self.word(offset_of!(netmap_ring, cur))
-            .store(self.head, Ordering::Release);
+            .store(self.head, Release);
         self.word(offset_of!(netmap_ring, head))
-            .store(self.head, Ordering::Release);
+            .store(self.head, Release);
     }
 }

@@ -122,23 +122,13 @@ impl Program {
             Operand::Number(number) => (0, number),
             _ => unreachable!("an address must be set in a register first"),
         };
-        (self.code).push(Instruction::new(
-            opcode,
-            target as u8,
-            register,
-            offset,
-            immediate,
-        ));
+        let instruction = Instruction::new(opcode, target as u8, register, offset, immediate);
+        self.code.push(instruction);
     }
 
     fn push_binary(&mut self, opcode: u8, target: Register, source: Operand<'_>) {
-        let is_register = matches!(source, Operand::Register(_));
-        self.push(
-            opcode | (FROM_REGISTER * u8::from(is_register)),
-            target,
-            0,
-            source,
-        );
+        let source_bit = FROM_REGISTER * u8::from(matches!(source, Operand::Register(_)));
+        self.push(opcode | source_bit, target, 0, source);
     }
 
     pub(super) fn apply<'a>(
@@ -158,16 +148,11 @@ impl Program {
                 self.set(target, Register::Stack);
                 self.apply(target, Operation::Add, i32::from(offset));
             }
-            Operand::Map(map) => self.code.extend([
-                Instruction::new(
-                    LOAD_WIDE,
-                    target as u8,
-                    MAP_DESCRIPTOR,
-                    0,
-                    map.as_fd().as_raw_fd(),
-                ),
-                Instruction::new(0, 0, 0, 0, 0),
-            ]),
+            Operand::Map(map) => {
+                let fd = map.as_fd().as_raw_fd();
+                let low = Instruction::new(LOAD_WIDE, target as u8, MAP_DESCRIPTOR, 0, fd);
+                self.code.extend([low, Instruction::new(0, 0, 0, 0, 0)]);
+            }
             source => self.apply(target, Operation::Move, source),
         }
     }
@@ -217,6 +202,11 @@ impl Program {
         self.push(0x85, Register::R0, 0, (helper as i32).into());
     }
 
+    /// Looks up the key at this stack offset. `R0` then points at the value, or is zero.
+    pub(super) fn look_up(&mut self, map: &Map, key: i16) {
+        self.call(Helper::MapLookup, &[Operand::Map(map), Operand::Local(key)]);
+    }
+
     pub(super) fn label(&mut self, name: &'static str) {
         self.labels.push((self.code.len(), name));
     }
@@ -245,10 +235,7 @@ impl Program {
     /// Resolves the labels, and gives the program to the kernel.
     pub(super) fn finish(mut self, kind: ProgramKind) -> io::Result<OwnedFd> {
         for (position, name) in self.jumps {
-            let next = self
-                .labels
-                .iter()
-                .find(|label| label.1 == name && label.0 > position);
+            let next = (self.labels.iter()).find(|&&(at, label)| label == name && at > position);
             let (target, _) = next.expect("each jump has its label");
             self.code[position].set_offset((target - position - 1) as i16);
         }

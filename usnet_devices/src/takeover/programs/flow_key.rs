@@ -30,6 +30,7 @@ pub(super) const IDENTIFICATION: i16 = TRANSPORT - 8;
 #[derive(Clone, Copy)]
 pub(super) struct Version {
     pub(super) number: i32,
+    pub(super) family: i32,
     pub(super) ethertype: u16,
     pub(super) header_len: i32,
     pub(super) address_len: i16,
@@ -41,11 +42,14 @@ pub(super) struct Version {
     pub(super) echo_request: i32,
     pub(super) echo_reply: i32,
     pub(super) errors: &'static [i32],
+    /// The server's port and the client's.
+    pub(super) dhcp_ports: (i32, i32),
 }
 
 pub(super) const VERSIONS: [Version; 2] = [
     Version {
         number: 4,
+        family: libc::AF_INET,
         ethertype: ethertype::IPV4,
         header_len: 20,
         address_len: 4,
@@ -56,9 +60,11 @@ pub(super) const VERSIONS: [Version; 2] = [
         echo_request: 8,
         echo_reply: 0,
         errors: &[3, 11, 12],
+        dhcp_ports: (67, 68),
     },
     Version {
         number: 6,
+        family: libc::AF_INET6,
         ethertype: ethertype::IPV6,
         header_len: 40,
         address_len: 16,
@@ -69,6 +75,7 @@ pub(super) const VERSIONS: [Version; 2] = [
         echo_request: 128,
         echo_reply: 129,
         errors: &[1, 2, 3, 4],
+        dhcp_ports: (547, 546),
     },
 ];
 

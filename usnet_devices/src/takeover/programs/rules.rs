@@ -13,7 +13,7 @@ use usnet_sys::bpf::{Map, MapKind};
 
 use super::assembler::Register::{Context, R0, R1, Stack};
 use super::assembler::Test::{Equal, NotEqual};
-use super::assembler::{Helper, Operand, Operation, Program, Width};
+use super::assembler::{Operation, Program, Width};
 use super::flow_key::{IDENTIFICATION, Version, flow};
 use super::skb;
 
@@ -144,10 +144,7 @@ impl Rules {
         program.store(Width::U8, Stack, PORT_KEY + 8, R0);
         program.copy(PORT_KEY + 10, flow::LOCAL_PORT, 2);
         for _ in 0..self.lengths.max(1) {
-            program.call(
-                Helper::MapLookup,
-                &[Operand::Map(&self.peers), Operand::Local(PEER_KEY)],
-            );
+            program.look_up(&self.peers, PEER_KEY);
             program.jump_if(R0, Equal, 0, closed);
             program.load(R1, Width::U32, R0, 0);
             program.store(Width::U32, Stack, PORT_KEY + 4, R1);
@@ -155,10 +152,7 @@ impl Rules {
             program.load(R1, Width::U32, R0, 4);
             program.apply(R1, Operation::Add, -1);
             program.store(Width::U32, Stack, PEER_KEY, R1);
-            program.call(
-                Helper::MapLookup,
-                &[Operand::Map(&self.ports), Operand::Local(PORT_KEY)],
-            );
+            program.look_up(&self.ports, PORT_KEY);
             program.jump_if(R0, NotEqual, 0, "port is open");
         }
         program.jump(closed);

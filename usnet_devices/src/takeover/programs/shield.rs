@@ -177,10 +177,7 @@ fn remember(program: &mut Program, map: &Map) {
 /// Jumps to `live` if the key on the stack is in the map and has not timed out, and otherwise to
 /// `drop`.
 fn find(program: &mut Program, map: &Map, live: &'static str) {
-    program.call(
-        Helper::MapLookup,
-        &[Operand::Map(map), Operand::Local(flow::KEY)],
-    );
+    program.look_up(map, flow::KEY);
     program.jump_if(R0, Equal, 0, "drop");
     program.load(R7, Width::U64, R0, 0);
     program.set(R1, FLOW_TIMEOUT_SECS);
@@ -201,12 +198,8 @@ fn pass_with_hop_limit(program: &mut Program, version: Version, hop_limit: i32) 
 fn for_each_version(program: &mut Program, write: impl Fn(&mut Program, Version)) {
     for version in VERSIONS {
         program.load(R0, Width::U32, Context, skb::PROTOCOL);
-        program.jump_if(
-            R0,
-            NotEqual,
-            protocol_field(version.ethertype),
-            "other version",
-        );
+        let ethertype = protocol_field(version.ethertype);
+        program.jump_if(R0, NotEqual, ethertype, "other version");
         program.set(R7, ETHERNET_HEADER_LEN as i32);
         write(program, version);
         program.label("other version");
@@ -236,11 +229,7 @@ fn pass_igmp_query(program: &mut Program, version: Version) {
 
 /// A DHCP reply has other addresses than its request, so they are left out of a client's flow.
 fn key_dhcp_by_ports(program: &mut Program, version: Version) {
-    let (server, client) = if version.number == 4 {
-        (67, 68)
-    } else {
-        (547, 546)
-    };
+    let (server, client) = version.dhcp_ports;
     program.jump_if(R8, NotEqual, UDP, "no dhcp");
     program.load_big_endian(R0, flow::REMOTE_PORT);
     program.load_big_endian(R1, flow::LOCAL_PORT);
@@ -262,12 +251,7 @@ fn jump_unless_routed(program: &mut Program, version: Version, label: &'static s
     // The kernel forwards only frames for its own Ethernet address.
     program.load(R0, Width::U32, Context, skb::PKT_TYPE);
     program.jump_if(R0, NotEqual, PACKET_HOST, label);
-    let family = if version.number == 4 {
-        libc::AF_INET
-    } else {
-        libc::AF_INET6
-    };
-    program.store(Width::U8, Stack, SCRATCH, family);
+    program.store(Width::U8, Stack, SCRATCH, version.family);
     program.load(R0, Width::U32, Context, skb::IFINDEX);
     program.store(Width::U32, Stack, SCRATCH + IFINDEX, R0);
     program.copy(SCRATCH + SOURCE, flow::REMOTE, version.address_len);
@@ -292,16 +276,9 @@ fn jump_if_connected(program: &mut Program, version: Version, lookup: Helper, la
     program.copy(SCRATCH + len, flow::LOCAL, len);
     program.copy(SCRATCH + 2 * len, flow::REMOTE_PORT, 4);
     let (tuple, tuple_len) = (Operand::Local(SCRATCH), i32::from(2 * len + 4));
-    program.call(
-        lookup,
-        &[
-            Context.into(),
-            tuple,
-            tuple_len.into(),
-            THIS_NAMESPACE.into(),
-            0.into(),
-        ],
-    );
+    let (namespace, flags) = (THIS_NAMESPACE.into(), 0.into());
+    let arguments = [Context.into(), tuple, tuple_len.into(), namespace, flags];
+    program.call(lookup, &arguments);
     program.jump_if(R0, Equal, 0, "not connected");
     program.load(R7, Width::U32, R0, STATE);
     program.call(Helper::ReleaseSocket, &[R0.into()]);

@@ -13,7 +13,7 @@ use usnet_sys::socket;
 
 use super::assembler::Register::{Context, R0, R7, R8, Stack};
 use super::assembler::Test::{Equal, NotEqual};
-use super::assembler::{Helper, Operand, Operation, Program, Width};
+use super::assembler::{Helper, Operation, Program, Width};
 use super::flow_key::VERSIONS;
 use super::skb::{self, DROP, protocol_field, read};
 
@@ -50,10 +50,7 @@ impl Sinks {
     pub(super) fn take_probes(&self, program: &mut Program) {
         recognise_probe(program);
         program.store(Width::U32, Stack, BYTES, R7);
-        program.call(
-            Helper::MapLookup,
-            &[Operand::Map(&self.map), Operand::Local(BYTES)],
-        );
+        program.look_up(&self.map, BYTES);
         program.jump_if(R0, Equal, 0, "no sink");
         program.set(R7, R0);
         program.call(Helper::AssignSocket, &[Context.into(), R7.into(), 0.into()]);

@@ -184,7 +184,7 @@ impl MemoryPool {
             Some(_) => usage.bytes_cached -= cost(size),
             None => self.record_demand(&mut usage, cost(size)),
         }
-        let pages = cached.or_else(|| Pages::new(with_slack(size)).ok())?;
+        let pages = cached.or_else(|| Pages::map_anon(with_slack(size)).ok())?;
         usage.bytes_in_use += cost(size);
         usage.buffers += 1;
         self.rebalance(&mut usage);

@@ -2,14 +2,13 @@
 
 use std::ffi::CStr;
 use std::io;
-use std::num::NonZeroUsize;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::ptr::{self, NonNull};
+use std::ptr;
 use std::sync::atomic::AtomicU32;
 
+use memmap2::{MmapOptions, MmapRaw};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 /// Creates a memfd whose size is sealed. Shrinking it would send SIGBUS to whoever has it mapped.
 pub fn sealed_memory(name: &CStr, len: u64) -> io::Result<OwnedFd> {
@@ -27,54 +26,27 @@ pub fn sealed_memory(name: &CStr, len: u64) -> io::Result<OwnedFd> {
 /// cannot change a value after it was checked. Every access is bounds-checked and panics on
 /// failure, so callers must mask or check any offset that another process chose.
 #[derive(Debug)]
-pub struct Mapping {
-    start: NonNull<u8>,
-    len: usize,
-}
-
-// SAFETY: The value owns its range of addresses, which is tied to no thread.
-unsafe impl Send for Mapping {}
+pub struct Mapping(MmapRaw);
 
 impl Mapping {
-    const ACCESS: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
-
     /// Maps part of a file or device.
     pub fn shared(file: BorrowedFd<'_>, offset: u64, len: usize) -> io::Result<Self> {
-        let size = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
-        let offset = offset.try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
-        // SAFETY: The kernel picks an unused address, so no existing memory is affected.
-        let start = unsafe { mmap(None, size, Self::ACCESS, MapFlags::MAP_SHARED, file, offset) }?;
-        Ok(Self {
-            start: start.cast(),
-            len,
-        })
-    }
-
-    /// Maps fresh zeroed memory.
-    pub(super) fn anonymous(len: usize) -> io::Result<Self> {
-        let size = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
-        // SAFETY: As above.
-        let start = unsafe { mmap_anonymous(None, size, Self::ACCESS, MapFlags::MAP_PRIVATE) }?;
-        Ok(Self {
-            start: start.cast(),
-            len,
-        })
+        let mapping = MmapOptions::new().offset(offset).len(len).map_raw(&file);
+        mapping.map(Self)
     }
 
     /// The length in bytes.
+    #[inline]
     pub fn size(&self) -> usize {
-        self.len
+        self.0.len()
     }
 
     /// A pointer to `len` bytes at `offset`, after checking the bounds.
     #[inline]
-    pub(crate) fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
-        assert!(
-            offset <= self.len && len <= self.len - offset,
-            "outside the mapping"
-        );
-        // SAFETY: `offset` is within the mapping or at its end.
-        unsafe { self.start.add(offset) }
+    pub(crate) fn at(&self, offset: usize, len: usize) -> *mut u8 {
+        let is_inside = offset <= self.size() && len <= self.size() - offset;
+        assert!(is_inside, "outside the mapping");
+        self.0.as_mut_ptr().wrapping_add(offset)
     }
 
     /// The atomic word at `offset`, which must be a multiple of four.
@@ -84,7 +56,7 @@ impl Mapping {
         assert!(word.is_aligned());
         // SAFETY: It is in bounds, aligned and mapped for as long as `self` is borrowed. Every bit
         // pattern is valid, and an atomic may change behind a shared reference.
-        unsafe { word.as_ref() }
+        unsafe { &*word }
     }
 
     /// Copies bytes out.
@@ -93,7 +65,7 @@ impl Mapping {
         let source = self.at(offset, bytes.len());
         // SAFETY: The source is in bounds, and cannot overlap `bytes` since no reference to the
         // mapping's bytes exists. Whatever another process writes meanwhile is a valid `u8`.
-        unsafe { copy(source.as_ptr(), bytes.as_mut_ptr(), bytes.len()) }
+        unsafe { copy(source, bytes.as_mut_ptr(), bytes.len()) }
     }
 
     /// Copies `N` bytes out.
@@ -109,7 +81,7 @@ impl Mapping {
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         let destination = self.at(offset, bytes.len());
         // SAFETY: As for `read`, and `&mut self` rules out a live reference from `word`.
-        unsafe { copy(bytes.as_ptr(), destination.as_ptr(), bytes.len()) }
+        unsafe { copy(bytes.as_ptr(), destination, bytes.len()) }
     }
 }
 
@@ -117,24 +89,13 @@ impl Mapping {
 /// `memcpy`.
 #[inline(always)]
 unsafe fn copy(source: *const u8, destination: *mut u8, len: usize) {
-    // SAFETY: Each piece below lies within the `len` bytes.
-    let piece = |start, len| unsafe {
-        ptr::copy_nonoverlapping(
-            source.wrapping_add(start),
-            destination.wrapping_add(start),
-            len,
-        )
+    // SAFETY: Each block below lies within the `len` bytes.
+    let block = |at, len| unsafe {
+        ptr::copy_nonoverlapping(source.wrapping_add(at), destination.wrapping_add(at), len)
     };
     match len {
-        32..=64 => _ = (piece(0, 32), piece(len - 32, 32)),
-        65..=128 => _ = (piece(0, 64), piece(len - 64, 64)),
-        _ => piece(0, len),
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: The range is ours alone, and nothing borrowed from it outlives `self`.
-        let _ = unsafe { munmap(self.start.cast(), self.len) };
+        32..=64 => _ = (block(0, 32), block(len - 32, 32)),
+        65..=128 => _ = (block(0, 64), block(len - 64, 64)),
+        _ => block(0, len),
     }
 }
