@@ -19,8 +19,9 @@ const WIRE: InterfaceId = InterfaceId(0);
 const VLAN: InterfaceId = InterfaceId(16);
 const USERS: [u32; 4] = [0, 1000, 1000, 1001];
 
-/// Members of a JSON request. A script's byte from 128 up stands for one of these, and any other byte for
-/// itself. The first 11 are whole requests. The rest modify one, since a repeated name overrides.
+/// Members of a JSON request. A script's byte from 128 up stands for one of these, and any other
+/// byte for itself. The first 11 are whole requests. The rest modify one, since a repeated name
+/// overrides.
 pub const MEMBERS: &[&str] = &[
     r#""version":1,"request":"attach","interface":"wire""#,
     r#""version":1,"request":"claim","protocol":"tcp","address":"0.0.0.0","port":80"#,
@@ -118,7 +119,7 @@ pub fn run(script: &[u8]) -> usize {
     FORWARDER.with_borrow_mut(|forwarder| {
         let served = send_messages(forwarder, script);
         let registry = forwarder.registry();
-        registry.workers().all(|worker, _| {
+        registry.workers.all(|worker, _| {
             let mut claims = worker.switch().claims(WIRE).list_after(None).flatten();
             assert!(
                 claims.all(|(range, holder, _)| range.first.port.is_some() || holder.user == 0)
@@ -126,7 +127,7 @@ pub fn run(script: &[u8]) -> usize {
         });
         registry.remove_clients(|_| true);
         for id in [WIRE, VLAN] {
-            let left = registry.workers().all(move |worker, _| {
+            let left = registry.workers.all(move |worker, _| {
                 let switch = worker.switch();
                 let claims = switch.claims(id);
                 claims.count() + claims.groups().count() + switch.endpoints(id).count()
@@ -142,7 +143,7 @@ fn send_messages(forwarder: &mut Forwarder, script: &[u8]) -> usize {
     let clients = USERS.map(|user| {
         let (ours, theirs) = Seqpacket::pair().unwrap();
         let kind = ClientKind::Control(Arc::new(theirs));
-        let id = forwarder.registry().add_client(kind, None, user).unwrap();
+        let id = forwarder.registry().clients.add(kind, None, user).unwrap();
         (id, ours)
     });
     let mut served = 0;

@@ -28,13 +28,15 @@ pub enum ClientKind {
         pidfd: Option<PidFd>,
     },
     /// A static endpoint from the configuration, which never ends.
-    Static {
-        name: String,
-        /// `None` if its channel is a netmap pipe.
-        listener: Option<SeqpacketListener>,
-        /// The last connection that was accepted.
-        connection: Option<Seqpacket>,
-    },
+    Static(StaticClient),
+}
+
+pub struct StaticClient {
+    pub(super) name: String,
+    /// `None` if its channel is a netmap pipe.
+    pub(super) listener: Option<SeqpacketListener>,
+    /// The last connection that was accepted.
+    pub(super) connection: Option<Seqpacket>,
 }
 
 #[derive(Clone, Copy)]
@@ -59,7 +61,7 @@ impl Client {
         match &self.kind {
             ClientKind::Control(socket) => Some(socket.as_fd()),
             ClientKind::Legacy { pidfd, .. } => pidfd.as_ref().map(AsFd::as_fd),
-            ClientKind::Static { listener, .. } => listener.as_ref().map(AsFd::as_fd),
+            ClientKind::Static(it) => it.listener.as_ref().map(AsFd::as_fd),
         }
     }
 
@@ -67,7 +69,7 @@ impl Client {
     pub(super) fn group(&self) -> Option<u32> {
         let socket = match &self.kind {
             ClientKind::Control(socket) => socket,
-            ClientKind::Static { connection, .. } => connection.as_ref()?,
+            ClientKind::Static(it) => it.connection.as_ref()?,
             ClientKind::Legacy { .. } => return None,
         };
         Some(socket.peer().ok()?.gid())
@@ -86,7 +88,7 @@ impl Client {
 
     pub(super) fn static_name(&self) -> Option<String> {
         match &self.kind {
-            ClientKind::Static { name, .. } => Some(name.clone()),
+            ClientKind::Static(it) => Some(it.name.clone()),
             _ => None,
         }
     }

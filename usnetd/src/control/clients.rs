@@ -7,13 +7,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use usnet_control::{ChannelKind, Code, Refusal, Reply};
+use usnet_control::{ChannelKind, Claim, Code, Refusal, Reply};
 use usnet_devices::queue::Queues;
 use usnet_packet::Cidr;
 use usnet_sys::{Poller, close_with_timeout};
 
 use super::client::{Client, ClientId, ClientKind, Endpoint, FIRST_CLIENT_TOKEN};
 use crate::dataplane::{OnFailure, Workers};
+use crate::ipc::BindRequest;
 use crate::switch::{EndpointId, InterfaceId, Link, Rights};
 
 /// The most clients of root, and again of all other users together, so that those cannot lock root out.
@@ -24,7 +25,7 @@ const MAX_ENDPOINTS: usize = 256;
 const MAX_CLIENTS_PER_USER: usize = 256;
 const MAX_ENDPOINTS_PER_USER: usize = 64;
 
-pub(crate) struct Clients {
+pub struct Clients {
     table: BTreeMap<ClientId, Client>,
     next_id: ClientId,
     /// From `--allow-address`.
@@ -76,30 +77,38 @@ impl Clients {
         endpoint.ok_or_else(|| Refusal::new(Code::Invalid, "attach first"))
     }
 
-    pub(super) fn rights(&self, id: ClientId) -> Rights {
+    fn rights(&self, id: ClientId) -> Rights {
         let client = &self[id];
-        let allowed = self
-            .allowed_addresses
-            .iter()
-            .filter(|(user, _)| *user == client.user);
+        let allowed = self.allowed_addresses.iter();
+        let own = allowed.filter(|(user, _)| *user == client.user);
         Rights {
             user: client.user,
             group: client.group().unwrap_or(Rights::of(client.user).group),
             process: client.process.unwrap_or(0) as u32,
             learns_flows: !matches!(client.kind, ClientKind::Control(_)),
-            addresses: allowed.map(|&(_, addresses)| addresses).collect(),
+            addresses: own.map(|&(_, addresses)| addresses).collect(),
         }
     }
 
-    pub(super) fn add(
+    pub(super) fn bind_request(&self, id: ClientId, claim: Claim) -> BindRequest {
+        BindRequest {
+            claim,
+            user: self[id].user,
+            process: self[id].process,
+            may_own: self.rights(id).may_own(claim.address),
+        }
+    }
+
+    pub fn add(
         &mut self,
         kind: ClientKind,
         process: Option<i32>,
         user: u32,
     ) -> Result<ClientId, Refusal> {
-        let users = self.table.values().map(|client| client.user);
-        let same_class = users.filter(|&other| (other == 0) == (user == 0));
-        if !has_room(same_class, user, MAX_CLIENTS, MAX_CLIENTS_PER_USER) {
+        let users = || self.table.values().map(|client| client.user);
+        let own = users().filter(|&other| other == user).count();
+        let same_class = users().filter(|&other| (other == 0) == (user == 0)).count();
+        if same_class >= MAX_CLIENTS || (user != 0 && own >= MAX_CLIENTS_PER_USER) {
             let why = format!(
                 "at most {MAX_CLIENTS_PER_USER} connections for a user and {MAX_CLIENTS} for all"
             );
@@ -121,27 +130,25 @@ impl Clients {
         Ok(id)
     }
 
-    /// Removes a client, after forwarding what its endpoint has sent. Returns it with its queues, for
-    /// [`close_with_timeout`]: unread messages in its sockets can hold fds whose `close` blocks.
-    pub(super) fn remove(&mut self, id: ClientId) -> Option<(Client, Vec<Queues>)> {
-        let client = self.table.remove(&id)?;
+    /// Removes a client, after forwarding what its endpoint has sent. Returns that endpoint.
+    pub(super) fn remove(&mut self, id: ClientId) -> Option<Endpoint> {
+        let (client, workers) = (self.table.remove(&id)?, &self.workers);
         client.fd().inspect(|&fd| self.poller.unwatch(fd));
-        let mut queues = Vec::new();
-        if let Some(Endpoint { interface, id, .. }) = client.endpoint {
-            self.workers.drain(id);
-            queues.extend(
-                self.workers
-                    .each(move |worker, now| worker.detach(interface, id, now)),
-            );
-        }
-        Some((client, queues))
+        let queues = client.endpoint.map(|Endpoint { interface, id, .. }| {
+            workers.drain(id);
+            workers.each(move |worker, now| worker.detach(interface, id, now))
+        });
+        // Unread messages in its sockets can hold fds whose `close` blocks.
+        close_with_timeout((client.kind, queues));
+        client.endpoint
     }
 
     /// Gives a client an endpoint with these queues. `name` is the interface's, for the log.
     pub(super) fn add_endpoint(
         &mut self,
         client: ClientId,
-        (interface, name): (InterfaceId, &str),
+        interface: InterfaceId,
+        name: &str,
         channel: ChannelKind,
         queues: Queues,
     ) -> io::Result<EndpointId> {
@@ -190,19 +197,14 @@ impl Clients {
         let Some(client) = self.table.get_mut(&client_id) else {
             return false;
         };
-        let ClientKind::Static {
-            listener: Some(listener),
-            connection,
-            ..
-        } = &mut client.kind
+        let (Some(endpoint), ClientKind::Static(config)) = (client.endpoint, &mut client.kind)
         else {
             return false;
         };
-        let (Some(Endpoint { interface, id, .. }), Ok(socket)) =
-            (client.endpoint, listener.accept())
-        else {
+        let Some(Ok(socket)) = config.listener.as_ref().map(|it| it.accept()) else {
             return false;
         };
+        let (Endpoint { interface, id, .. }, connection) = (endpoint, &mut config.connection);
         if connection.as_ref().is_some_and(|it| !it.is_hung_up()) {
             close_with_timeout(socket);
             return true;
@@ -235,7 +237,8 @@ impl Clients {
             .and_modify(|client| client.watches_interfaces = true);
     }
 
-    /// Sends an update to the clients that watch the interfaces, and disconnects any that cannot take it.
+    /// Sends an update to the clients that watch the interfaces, and disconnects any that cannot
+    /// take it.
     pub(super) fn notify_watchers(&self, update: &Reply) {
         for client in self.table.values().filter(|it| it.watches_interfaces) {
             if let ClientKind::Control(socket) = &client.kind
@@ -247,19 +250,10 @@ impl Clients {
     }
 }
 
-/// Whether `user` may have one more of something, given the owner of each that exists.
-fn has_room(
-    owners: impl Iterator<Item = u32> + Clone,
-    user: u32,
-    max: usize,
-    max_per_user: usize,
-) -> bool {
-    let own = owners.clone().filter(|&owner| owner == user).count();
-    owners.count() < max && (user == 0 || own < max_per_user)
-}
-
+/// `owners` has the user of each endpoint on the interface.
 fn check_endpoint_limits(owners: impl Iterator<Item = u32> + Clone, user: u32) -> io::Result<()> {
-    if has_room(owners, user, MAX_ENDPOINTS, MAX_ENDPOINTS_PER_USER) {
+    let own = owners.clone().filter(|&owner| owner == user).count();
+    if owners.count() < MAX_ENDPOINTS && (user == 0 || own < MAX_ENDPOINTS_PER_USER) {
         return Ok(());
     }
     let why = format!(

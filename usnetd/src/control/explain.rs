@@ -8,7 +8,7 @@ use usnet_packet::probe::Kind;
 use usnet_packet::{Mac, Tuple, protocol};
 
 use super::registry::Registry;
-use crate::dataplane::{Decision, Denial, Workers};
+use crate::dataplane::{Decision, Denial, Worker, Workers};
 use crate::permits::Origin;
 use crate::switch::{
     Action, Cause, Direction, DropReason, FirewallQuery, InterfaceId, Link, Prediction,
@@ -29,31 +29,45 @@ pub(super) fn explain(
         let why = "the source and the destination are of different IP versions";
         return Err(Refusal::new(Code::Invalid, why));
     }
-    let workers = registry.workers();
-    let explain_on = |(id, interface): (InterfaceId, &Interface)| {
-        let prediction = predict(workers, id, packet, viewer);
-        let query = firewall_query(workers, &packet, &prediction);
-        let Prediction {
-            from,
-            action,
-            cause,
-        } = prediction;
-        let rule = describe(cause, viewer);
-        let (action, rule) = match query {
-            None => (action, rule),
-            // A probe counts against rate limits and can be logged in the peer's name.
-            Some(_) if viewer != 0 => (
-                action,
-                rule + ", if the host firewall agrees; root can ask that",
-            ),
-            Some(query) => match ask_firewall(workers, id, interface.mac, query) {
-                Ok(admission) if from == Link::Nic && admission.translation.is_some() => {
-                    explain_redirect(workers, id, packet, admission.tuple)
-                }
-                Ok(_) => (action, rule),
-                Err(denial) => explain_denial(denial),
-            },
+    let explain_on = |(id, interface)| {
+        let explainer = Explainer {
+            workers: &registry.workers,
+            id,
+            interface,
+            viewer,
         };
+        explainer.explain(packet)
+    };
+    let explanations = registry.interfaces.open().map(explain_on).collect();
+    Ok(Reply::Explanations { explanations })
+}
+
+/// Explains packets on one interface.
+struct Explainer<'a> {
+    workers: &'a Workers,
+    id: InterfaceId,
+    interface: &'a Interface,
+    viewer: u32,
+}
+
+impl Explainer<'_> {
+    fn explain(&self, packet: PacketQuery) -> Explanation {
+        let prediction = self.predict(packet);
+        let (from, query) = (prediction.from, self.firewall_query(&packet, &prediction));
+        let (mut action, mut rule) = (prediction.action, describe(prediction.cause, self.viewer));
+        if query.is_some() && self.viewer != 0 {
+            // Only root may send a probe: it counts against rate limits, and is logged in the
+            // peer's name.
+            rule += ", if the host firewall agrees; root can ask that";
+        } else if let Some(query) = query {
+            match self.ask_firewall(query) {
+                Ok(admission) if from == Link::Nic && admission.translation.is_some() => {
+                    (action, rule) = self.explain_redirect(packet, admission.tuple)
+                }
+                Ok(_) => {}
+                Err(denial) => (action, rule) = explain_denial(denial),
+            }
+        }
         let (verdict, to, dropped) = match action {
             Action::Forward(to) => ("forward", to, None),
             Action::Answer { refuses: true } => {
@@ -64,81 +78,73 @@ pub(super) fn explain(
             Action::Drop(reason) => ("drop", Vec::new(), Some(reason)),
         };
         Explanation {
-            interface: interface.name.clone(),
+            interface: self.interface.name.clone(),
             from: from.into(),
             verdict: verdict.into(),
             to: to.into_iter().map(Into::into).collect(),
             dropped_as: dropped.map(|reason| reason.name().into()),
             rule,
         }
-    };
-    let explanations = registry.interfaces().open().map(explain_on).collect();
-    Ok(Reply::Explanations { explanations })
-}
+    }
 
-/// The workers' predictions differ only if one of them has the packet's flow, and then that one counts.
-fn predict(workers: &Workers, id: InterfaceId, packet: PacketQuery, viewer: u32) -> Prediction {
-    let each = workers.each(move |worker, now| worker.switch().explain(id, &packet, viewer, now));
-    let best = each.min_by_key(|it| !matches!(it.cause, Cause::Flow(_)));
-    best.expect("there is a worker")
-}
+    /// The workers' predictions differ only if one has the packet's flow, and then that one counts.
+    fn predict(&self, packet: PacketQuery) -> Prediction {
+        let (workers, id, viewer) = (self.workers, self.id, self.viewer);
+        let each = workers.each(move |it, now| it.switch().explain(id, &packet, viewer, now));
+        let best = each.min_by_key(|it| !matches!(it.cause, Cause::Flow(_)));
+        best.expect("there is a worker")
+    }
 
-/// The query that a real packet would cause, if any.
-fn firewall_query(
-    workers: &Workers,
-    packet: &PacketQuery,
-    prediction: &Prediction,
-) -> Option<FirewallQuery> {
-    let inbound = Tuple::from(packet);
-    let (tuple, direction, service) = match (prediction.from, &prediction.action) {
-        _ if matches!(prediction.cause, Cause::Flow(_)) => return None,
-        (Link::Host, _) => return None,
-        (Link::Nic, Action::Drop(DropReason::Martian | DropReason::NoKernel)) => return None,
-        (Link::Nic, Action::Forward(to)) => {
-            let service = *to.iter().find(|&&link| link != Link::Host)?;
-            (inbound, Direction::Inbound, Some(service))
-        }
-        (Link::Nic, _) => (inbound, Direction::Inbound, None),
-        (sender, _) => (inbound.reversed(), Direction::Outbound, Some(sender)),
-    };
-    let kind = match (tuple.protocol, direction) {
-        (protocol::TCP, _) => Kind::Syn,
-        (protocol::UDP, _) => Kind::Udp,
-        (protocol::ICMP | protocol::ICMPV6, Direction::Inbound) => Kind::Echo,
-        _ => return None,
-    };
-    workers.one(owner_of(&tuple, workers), move |worker, now| {
-        let switch = worker.switch();
-        switch.query_for_new_flow(tuple, direction, kind, service, now)
-    })
-}
+    /// The query that a real packet would cause, if any.
+    fn firewall_query(
+        &self,
+        packet: &PacketQuery,
+        prediction: &Prediction,
+    ) -> Option<FirewallQuery> {
+        let inbound = Tuple::from(packet);
+        let (tuple, direction, service) = match (prediction.from, &prediction.action) {
+            _ if matches!(prediction.cause, Cause::Flow(_)) => return None,
+            (Link::Host, _) => return None,
+            (Link::Nic, Action::Drop(DropReason::Martian | DropReason::NoKernel)) => return None,
+            (Link::Nic, Action::Forward(to)) => {
+                let service = *to.iter().find(|&&link| link != Link::Host)?;
+                (inbound, Direction::Inbound, Some(service))
+            }
+            (Link::Nic, _) => (inbound, Direction::Inbound, None),
+            (sender, _) => (inbound.reversed(), Direction::Outbound, Some(sender)),
+        };
+        let kind = match (tuple.protocol, direction) {
+            (protocol::TCP, _) => Kind::Syn,
+            (protocol::UDP, _) => Kind::Udp,
+            (protocol::ICMP | protocol::ICMPV6, Direction::Inbound) => Kind::Echo,
+            _ => return None,
+        };
+        self.workers.one(self.owner_of(tuple), move |worker, now| {
+            let switch = worker.switch();
+            switch.query_for_new_flow(tuple, direction, kind, service, now)
+        })
+    }
 
-fn owner_of(tuple: &Tuple, workers: &Workers) -> usize {
-    tuple.symmetric_hash() as usize % workers.count()
-}
+    fn owner_of(&self, flow: Tuple) -> usize {
+        flow.symmetric_hash() as usize % self.workers.count()
+    }
 
-fn ask_firewall(workers: &Workers, id: InterfaceId, mac: Mac, query: FirewallQuery) -> Decision {
-    let decision = workers.one(owner_of(&query.tuple, workers), move |worker, _| {
-        worker.query_firewall(id, query, [mac, PEER_MAC])
-    });
-    decision
-        .recv_timeout(MAX_WAIT)
-        .unwrap_or(Err(Denial::Dropped))
-}
+    fn ask_firewall(&self, query: FirewallQuery) -> Decision {
+        let (id, macs) = (self.id, [self.interface.mac, PEER_MAC]);
+        let ask = move |worker: &mut Worker, _| worker.query_firewall(id, query, macs);
+        let channel = self.workers.one(self.owner_of(query.tuple), ask);
+        let decision = channel.and_then(|it| it.recv_timeout(MAX_WAIT).ok());
+        decision.unwrap_or(Err(Denial::Dropped))
+    }
 
-/// Only root can get here.
-fn explain_redirect(
-    workers: &Workers,
-    id: InterfaceId,
-    mut packet: PacketQuery,
-    translated: Tuple,
-) -> (Action, String) {
-    let port = translated.local_port;
-    (packet.destination, packet.destination_port) = (translated.local, port);
-    let Prediction { action, cause, .. } = predict(workers, id, packet, 0);
-    let rule = describe(cause, 0);
-    let rule = format!("the host firewall redirects it to port {port}, and {rule}");
-    (action, rule)
+    fn explain_redirect(&self, mut packet: PacketQuery, translated: Tuple) -> (Action, String) {
+        let port = translated.local_port;
+        (packet.destination, packet.destination_port) = (translated.local, port);
+        let Prediction { action, cause, .. } = self.predict(packet);
+        let rule = describe(cause, self.viewer);
+        let rule = format!("the host firewall redirects it to port {port}, and {rule}");
+        (action, rule)
+    }
 }
 
 fn explain_denial(denial: Denial) -> (Action, String) {

@@ -33,9 +33,7 @@ pub struct Nic {
 
 struct Entry {
     interface: Interface,
-    /// For a NIC, its own id.
-    nic: InterfaceId,
-    vlan: Option<Vlan>,
+    config: InterfaceConfig,
     /// The multicast groups that the supervisor has joined on it.
     groups: Vec<IpAddr>,
 }
@@ -80,10 +78,8 @@ impl Interfaces {
 
     /// The interfaces whose NIC is open.
     pub(super) fn open(&self) -> impl Iterator<Item = (InterfaceId, &Interface)> {
-        let open = self
-            .table
-            .iter()
-            .filter(|(_, it)| self.open_nics.contains_key(&it.nic));
+        let all = self.table.iter();
+        let open = all.filter(|(_, it)| self.open_nics.contains_key(&it.config.nic));
         open.map(|(&id, entry)| (id, &entry.interface))
     }
 
@@ -99,7 +95,7 @@ impl Interfaces {
     }
 
     pub(super) fn nic_of(&self, id: InterfaceId) -> InterfaceId {
-        self.table[&id].nic
+        self.table[&id].config.nic
     }
 
     /// `None` while the NIC is closed.
@@ -140,62 +136,59 @@ impl Interfaces {
     }
 
     pub(super) fn vlans(&self, nic: InterfaceId) -> Vec<(InterfaceId, Vlan)> {
-        let on_nic = self.table.iter().filter(|(_, entry)| entry.nic == nic);
-        Vec::from_iter(on_nic.filter_map(|(&id, entry)| Some((id, entry.vlan?))))
+        let on_nic = self.table.iter().filter(|(_, it)| it.config.nic == nic);
+        Vec::from_iter(on_nic.filter_map(|(&id, entry)| Some((id, entry.config.vlan?))))
     }
 
     /// The id that a VLAN has, or else a free one.
-    pub(super) fn vlan_id(&self, nic: InterfaceId, vlan: Vlan) -> io::Result<InterfaceId> {
-        let known = self
-            .vlans(nic)
-            .into_iter()
-            .find(|&(_, other)| other == vlan);
-        let mut ids = (MAX_NICS..MAX_NICS + MAX_VLANS).map(InterfaceId);
-        let id = known
-            .map(|(id, _)| id)
-            .or_else(|| ids.find(|id| !self.table.contains_key(id)));
-        Ok(id.ok_or(ErrorKind::QuotaExceeded)?)
+    fn vlan_id(&self, nic: InterfaceId, vlan: Vlan) -> Option<InterfaceId> {
+        let ids = || (MAX_NICS..MAX_NICS + MAX_VLANS).map(InterfaceId);
+        let entry = |id| {
+            self.table
+                .get(&id)
+                .map(|it| (it.config.nic, it.config.vlan))
+        };
+        let known = ids().find(|&id| entry(id) == Some((nic, Some(vlan))));
+        known.or_else(|| ids().find(|&id| entry(id).is_none()))
     }
 
-    /// Adds or changes an interface of an open NIC. A new one starts without claims, and `on_added` is
-    /// called before it carries any frame.
+    /// Adds or changes a NIC, or with `vlan` a VLAN on it. A new interface starts without claims, and
+    /// `on_added` is called for it before it carries any frame.
     pub(super) fn set(
         &mut self,
-        (id, interface): (InterfaceId, Interface),
         nic: InterfaceId,
         vlan: Option<Vlan>,
-        on_added: impl FnOnce(&Self) -> io::Result<()>,
+        interface: Interface,
+        on_added: impl FnOnce(&Self, InterfaceId) -> io::Result<()>,
     ) -> io::Result<()> {
+        let id = vlan.map_or(Some(nic), |vlan| self.vlan_id(nic, vlan));
+        let id = id.ok_or(ErrorKind::QuotaExceeded)?;
         let (name, index, mtu) = (interface.name.clone(), interface.index, interface.mtu);
         let macs = [&[interface.mac], &self.extra_macs[..]].concat();
-        let before = self.table.remove(&id);
-        let is_new = before.is_none();
-        // Group memberships belong to the kernel's device, so a new ifindex starts without any.
-        let same_device = before.filter(|it| it.interface.index == index);
-        let groups = same_device.map_or(Vec::new(), |it| it.groups);
-        self.table.insert(
-            id,
-            Entry {
-                interface,
-                nic,
-                vlan,
-                groups,
-            },
-        );
-        if is_new {
-            let inherited = self.open_nics[&nic].inherited;
-            self.workers.all(move |worker, now| {
-                worker.switch().clear_interface(id);
-                worker.switch().take_over(id, inherited, now);
-            });
-            on_added(self)?;
-        }
         let config = InterfaceConfig {
             nic,
             vlan,
             index,
             mtu,
         };
+        let before = self.table.remove(&id);
+        let is_new = before.is_none();
+        // Group memberships belong to the kernel's device, so a new ifindex starts without any.
+        let same_device = before.filter(|it| it.config.index == index);
+        let entry = Entry {
+            interface,
+            config,
+            groups: same_device.map_or(Vec::new(), |it| it.groups),
+        };
+        self.table.insert(id, entry);
+        if is_new {
+            let inherited = self.open_nics[&nic].inherited;
+            self.workers.all(move |worker, now| {
+                worker.switch().clear_interface(id);
+                worker.switch().take_over(id, inherited, now);
+            });
+            on_added(self, id)?;
+        }
         self.workers.all(move |worker, _| {
             worker.switch().set_macs(id, macs);
             worker.capture().set_interface_name(id, name);

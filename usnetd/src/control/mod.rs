@@ -1,9 +1,9 @@
 //! The server of the control socket, and the state that the forwarder's control thread keeps.
 //!
-//! `server` decodes each request. The [`Registry`] carries out those that change something, and
-//! `reports` and `explain` answer those that only ask. The registry is made of one type for each of
-//! `clients`, `interfaces`, `channels`, `claims`, `permits` and `captures`. These apply their changes to
-//! the workers, and leave whatever needs privileges to the `supervisor`.
+//! The `server` decodes each request. `reports` and `explain` answer those that only ask, and the
+//! [`Registry`] carries out those that change something. It holds the tables of `clients`, `interfaces`,
+//! `permits` and `captures`, each of which applies its changes to the workers. Whatever needs
+//! privileges is requested from the `supervisor`.
 
 mod captures;
 mod channels;
@@ -24,4 +24,5 @@ pub use client::{Client, ClientId, ClientKind};
 pub use interfaces::Nic;
 pub use registry::Registry;
 pub(crate) use reports::DaemonInfo;
-pub(crate) use supervisor::SupervisorClient;
+
+pub(crate) use claims::resolve_pending_binds;

@@ -4,35 +4,37 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
-use usnet_control::{ChannelKind, Claim, Code, Filter, Refusal};
+use usnet_control::{ChannelKind, Claim, Code, Refusal};
 use usnet_devices::backend::netmap::Registration;
 use usnet_devices::queue::Queues;
 use usnet_packet::Vlan;
 use usnet_packet::host::Interface;
-use usnet_sys::Poller;
+use usnet_sys::{Poller, Seqpacket};
 
 use super::captures::Captures;
 use super::channels::{ChannelFactory, ChannelOptions, ClientEnd};
-use super::claims::ClaimBroker;
-use super::client::{Client, ClientId, ClientKind, Endpoint};
+use super::claims;
+use super::client::{Client, ClientId, ClientKind, Endpoint, StaticClient};
 use super::clients::Clients;
 use super::interfaces::{Interfaces, Nic};
 use super::permits::PermitTable;
 use super::supervisor::SupervisorClient;
-use crate::dataplane::Workers;
+use crate::dataplane::{Worker, Workers};
 use crate::ipc::ForwarderConfig;
 use crate::permits::Permit;
-use crate::switch::{ClaimError, InterfaceId};
+use crate::switch::{ClaimError, EndpointId, InterfaceId};
 
 /// The control thread's state. Both control protocols and the supervisor's commands act on it.
+///
+/// A change that concerns one table is a method of that table. The methods here span several.
 pub struct Registry {
-    clients: Clients,
-    interfaces: Interfaces,
-    channels: ChannelFactory,
-    claims: ClaimBroker,
+    pub clients: Clients,
+    pub(crate) interfaces: Interfaces,
+    pub(crate) captures: Captures,
     permits: PermitTable,
-    captures: Captures,
-    workers: Workers,
+    channels: ChannelFactory,
+    pub workers: Workers,
+    pub(crate) supervisor: Rc<SupervisorClient>,
 }
 
 impl Registry {
@@ -40,59 +42,28 @@ impl Registry {
         config: ForwarderConfig,
         poller: Rc<Poller>,
         workers: Workers,
-        supervisor: &Rc<SupervisorClient>,
+        supervisor: Seqpacket,
     ) -> Self {
+        let supervisor = Rc::new(SupervisorClient::new(supervisor, workers.clone()));
         Self {
             clients: Clients::new(config.allowed_addresses, poller, workers.clone()),
             interfaces: Interfaces::new(config.macs, workers.clone(), supervisor.clone()),
             channels: ChannelFactory::new(config.pipe_users, supervisor.clone()),
-            claims: ClaimBroker::new(workers.clone(), supervisor.clone()),
             permits: PermitTable::new(workers.clone()),
             captures: Captures::new(workers.clone()),
             workers,
+            supervisor,
         }
-    }
-
-    pub(crate) fn clients(&self) -> &Clients {
-        &self.clients
-    }
-
-    pub(crate) fn interfaces(&self) -> &Interfaces {
-        &self.interfaces
-    }
-
-    pub(crate) fn captures(&mut self) -> &mut Captures {
-        &mut self.captures
-    }
-
-    pub fn workers(&self) -> &Workers {
-        &self.workers
-    }
-
-    pub fn add_client(
-        &mut self,
-        kind: ClientKind,
-        process: Option<i32>,
-        user: u32,
-    ) -> Result<ClientId, Refusal> {
-        self.clients.add(kind, process, user)
     }
 
     /// Removes a client with its capture, its endpoint and its claims.
-    pub fn remove_client(&mut self, id: ClientId) {
+    pub(crate) fn remove_client(&mut self, id: ClientId) {
         let _ = self.captures.stop(id);
-        let Some((client, queues)) = self.clients.remove(id) else {
-            return;
-        };
-        if let Some(Endpoint { interface, id, .. }) = client.endpoint {
-            tracing::info!(
-                "{}: endpoint {} is gone",
-                self.interfaces[interface].name,
-                id.0
-            );
+        if let Some(Endpoint { interface, id, .. }) = self.clients.remove(id) {
+            let name = &self.interfaces[interface].name;
+            tracing::info!("{name}: endpoint {} is gone", id.0);
             self.interfaces.sync_groups_or_warn(interface);
         }
-        usnet_sys::close_with_timeout((client, queues));
     }
 
     /// Removes the clients for which `predicate` holds.
@@ -103,10 +74,6 @@ impl Registry {
         }
     }
 
-    pub(super) fn watch_interfaces(&mut self, client: ClientId) {
-        self.clients.watch_interfaces(client);
-    }
-
     /// Gives a client an endpoint on an interface.
     pub(crate) fn attach(
         &mut self,
@@ -114,20 +81,18 @@ impl Registry {
         interface: InterfaceId,
         options: &ChannelOptions<'_>,
     ) -> Result<ClientEnd, Refusal> {
-        if self.clients[client].endpoint.is_some() {
+        let (requester, interfaces) = (&self.clients[client], &self.interfaces);
+        if requester.endpoint.is_some() {
             let why = "this connection is attached already";
             return Err(Refusal::new(Code::Invalid, why));
         }
-        let (kind, queues, end) =
-            self.channels
-                .open(&self.clients[client], &self.interfaces, interface, options)?;
-        let named = (interface, &*self.interfaces[interface].name);
-        let id = self.clients.add_endpoint(client, named, kind, queues)?;
+        let (kind, queues, end) = self
+            .channels
+            .open(requester, interfaces, interface, options)?;
+        let (clients, name) = (&mut self.clients, &interfaces[interface].name);
+        let EndpointId(id) = clients.add_endpoint(client, interface, name, kind, queues)?;
         if let Err(error) = self.grant_permitted_ports(client, interface) {
-            tracing::warn!(
-                "endpoint {} lacks a port that it was allowed: {error}",
-                id.0
-            );
+            tracing::warn!("endpoint {id} lacks a port that it was allowed: {error}");
         }
         Ok(end)
     }
@@ -140,41 +105,33 @@ impl Registry {
         pipe: Option<Registration>,
         fd: OwnedFd,
     ) -> io::Result<()> {
-        let interface = &self.interfaces[nic];
+        let (interface, mtu) = (&self.interfaces[nic].name, self.interfaces[nic].mtu);
         let (channel, queues, listener) = match pipe.zip(self.interfaces.netmap_memory(nic)) {
-            Some((pipe, memory)) => (
-                ChannelKind::Pipe,
-                memory.open(&pipe, fd, interface.mtu)?,
-                None,
-            ),
+            Some((pipe, memory)) => (ChannelKind::Pipe, memory.open(&pipe, fd, mtu)?, None),
             None => (ChannelKind::Socket, Queues::default(), Some(fd.into())),
         };
-        let kind = ClientKind::Static {
+        let kind = ClientKind::Static(StaticClient {
             name,
             listener,
             connection: None,
-        };
+        });
         let added = self.clients.add(kind, None, 0);
         let client = added.map_err(|refusal| io::Error::other(refusal.message))?;
         self.clients
-            .add_endpoint(client, (nic, &interface.name), channel, queues)?;
+            .add_endpoint(client, nic, interface, channel, queues)?;
         self.grant_permitted_ports(client, nic)
     }
 
     /// Accepts a connection for a static endpoint. Returns whether more may be waiting.
     pub(super) fn accept_static(&mut self, client: ClientId) -> bool {
-        let open = |id, socket| {
-            self.channels
-                .open_connected(socket, self.interfaces[id].mtu)
-        };
+        let open = |id, fd| self.channels.open_connected(fd, self.interfaces[id].mtu);
         self.clients.accept_static(client, open)
     }
 
     fn grant_permitted_ports(&self, client: ClientId, interface: InterfaceId) -> io::Result<()> {
-        match self.permits.names(&self.clients[client]) {
-            true => self
-                .permits
-                .apply(&[interface], &self.interfaces, &self.clients),
+        let (permits, clients) = (&self.permits, &self.clients);
+        match permits.names(&clients[client]) {
+            true => permits.apply(&[interface], &self.interfaces, clients),
             false => Ok(()),
         }
     }
@@ -193,9 +150,13 @@ impl Registry {
         shadow: Option<BorrowedFd<'_>>,
     ) -> Result<(), Refusal> {
         let Endpoint { interface, id, .. } = self.clients.endpoint_of(client)?;
-        self.claims
-            .authorise(&self.clients, client, claim, shadow)?;
-        while let Err(error) = self.claims.insert(id, claim, shared) {
+        // If the endpoint holds the port already, the supervisor is needed only to filter a new socket.
+        let has_port = move |worker: &mut Worker, _| worker.switch().has_port(id, &claim);
+        if shadow.is_some() || !self.workers.one(0, has_port) {
+            let request = self.clients.bind_request(client, claim);
+            claims::authorise(&self.supervisor, request, shadow)?;
+        }
+        while let Err(error) = claims::insert(&self.workers, id, claim, shared) {
             let holder = match error {
                 ClaimError::Refused(refusal) => return Err(refusal),
                 ClaimError::Conflict(holder) => holder,
@@ -218,30 +179,11 @@ impl Registry {
 
     pub(crate) fn release(&mut self, client: ClientId, claim: Claim) -> Result<(), Refusal> {
         let Endpoint { interface, id, .. } = self.clients.endpoint_of(client)?;
-        let result = self.claims.release(id, claim);
+        let result = claims::release(&self.workers, id, claim);
         if claim.joins_group() {
             self.interfaces.sync_groups_or_warn(interface);
         }
         result
-    }
-
-    /// See [`ClaimBroker::resolve_pending_binds`].
-    pub(crate) fn resolve_pending_binds(&self) -> bool {
-        self.claims.resolve_pending_binds(&self.clients)
-    }
-
-    pub(super) fn start_capture(
-        &mut self,
-        client: ClientId,
-        filter: Filter,
-        socket: Option<BorrowedFd<'_>>,
-    ) -> Result<(), Refusal> {
-        if self.clients[client].user != 0 {
-            let why = "only root may capture; use sudo";
-            return Err(Refusal::new(Code::Denied, why));
-        }
-        self.captures
-            .start(client, filter, socket, &self.interfaces)
     }
 
     /// Starts switching a NIC, with the queues of its NIC link and of its host link.
@@ -253,13 +195,9 @@ impl Registry {
         [wire, host]: [Queues; 2],
     ) -> io::Result<()> {
         self.interfaces.insert_nic(id, nic);
-        self.set_interface((id, interface), id, None)
+        self.set_interface(id, None, interface)
             .and_then(|()| self.interfaces.start_nic(id, wire, host))
             .inspect_err(|_| self.close_nic(id))
-    }
-
-    pub(crate) fn add_nic_queues(&mut self, id: InterfaceId, queues: Queues) -> io::Result<()> {
-        self.interfaces.add_nic_queues(id, queues)
     }
 
     /// Closes a NIC's queues and removes its VLANs. The NIC's own endpoints and claims stay.
@@ -281,11 +219,10 @@ impl Registry {
             let (name, backend) = (&interface.name, &nic.backend);
             tracing::error!("{name}: on this kernel, {backend} loses packets above {max} bytes");
         }
-        self.set_interface((id, interface), id, None)?;
+        self.set_interface(id, None, interface)?;
         self.retain_vlans(id, &vlans);
         for (vlan, interface) in vlans {
-            let vlan_id = self.interfaces.vlan_id(id, vlan)?;
-            self.set_interface((vlan_id, interface), id, Some(vlan))?;
+            self.set_interface(id, Some(vlan), interface)?;
         }
         self.clients.notify_watchers(&self.interfaces.to_reply());
         Ok(())
@@ -293,13 +230,12 @@ impl Registry {
 
     fn set_interface(
         &mut self,
-        new: (InterfaceId, Interface),
         nic: InterfaceId,
         vlan: Option<Vlan>,
+        interface: Interface,
     ) -> io::Result<()> {
-        let id = new.0;
-        let grant = |all: &Interfaces| self.permits.apply(&[id], all, &self.clients);
-        self.interfaces.set(new, nic, vlan, grant)
+        let grant = |all: &Interfaces, id| self.permits.apply(&[id], all, &self.clients);
+        self.interfaces.set(nic, vlan, interface, grant)
     }
 
     /// Removes a NIC's VLANs other than `kept`, and the clients that are attached to them.

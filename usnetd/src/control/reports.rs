@@ -33,7 +33,7 @@ pub(crate) struct DaemonInfo {
 }
 
 pub(super) fn status(registry: &Registry, info: &DaemonInfo) -> Status {
-    let (workers, ids) = (registry.workers(), registry.interfaces().ids());
+    let (workers, ids) = (&registry.workers, registry.interfaces.ids());
     let mut interfaces = Vec::from_iter(ids.iter().map(|&id| interface_status(registry, id)));
     // A configured NIC that has never appeared is listed by its name alone.
     for (index, name) in info.nic_names.iter().enumerate() {
@@ -66,7 +66,7 @@ pub(super) fn status(registry: &Registry, info: &DaemonInfo) -> Status {
 }
 
 fn interface_status(registry: &Registry, id: InterfaceId) -> InterfaceStatus {
-    let (interfaces, workers) = (registry.interfaces(), registry.workers());
+    let (interfaces, workers) = (&registry.interfaces, &registry.workers);
     let nic = interfaces.nic(interfaces.nic_of(id));
     let counters: InterfaceCounters = workers.each(move |worker, _| worker.counters(id)).sum();
     let (endpoints, claims) = workers.one(0, move |worker, _| {
@@ -92,13 +92,13 @@ pub(super) fn ports(
     after: Option<Claim>,
     viewer: u32,
 ) -> Result<Reply, Refusal> {
-    let interface = registry.interfaces().find(interface)?;
+    let interface = registry.interfaces.find(interface)?;
     // A claim for one remote port reveals a connection, so only its owner and root may see it.
     let is_visible = move |(range, holder, _): &ClaimRow| {
         let is_connection = range.first.remote.is_some_and(|peer| peer.port.is_some());
         !is_connection || viewer == 0 || viewer == holder.user
     };
-    let page = registry.workers().one(0, move |worker, _| {
+    let page = registry.workers.one(0, move |worker, _| {
         let mut page = Vec::new();
         // All holders of a claim go on one page, because the next page starts after that claim.
         for rows in worker.switch().claims(interface).list_after(after) {
@@ -110,7 +110,7 @@ pub(super) fn ports(
         page
     });
     let to_port = |(range, holder, origin): ClaimRow| {
-        let client = registry.clients().owner_of(holder.link).map(|(_, it)| it);
+        let client = registry.clients.owner_of(holder.link).map(|(_, it)| it);
         let endpoint = client.and_then(|client| client.endpoint);
         Port {
             claim: range.first,
@@ -127,7 +127,7 @@ pub(super) fn ports(
 }
 
 pub(super) fn endpoints(registry: &Registry, after: Option<u16>) -> Reply {
-    let clients = registry.clients().iter();
+    let clients = registry.clients.iter();
     let attached = clients.filter_map(|(_, client)| Some((client.endpoint?, client)));
     let mut page = Vec::from_iter(attached.filter(|(endpoint, _)| Some(endpoint.id.0) > after));
     page.sort_by_key(|(endpoint, _)| endpoint.id);
@@ -137,7 +137,7 @@ pub(super) fn endpoints(registry: &Registry, after: Option<u16>) -> Reply {
             .map(|(it, _)| (it.interface, Link::Endpoint(it.id))),
     );
     // One job for the whole page. Each worker returns each endpoint's claim count and counters.
-    let by_worker = Vec::from_iter(registry.workers().each(move |worker, _| {
+    let by_worker = Vec::from_iter(registry.workers.each(move |worker, _| {
         Vec::from_iter(links.into_iter().map(|(interface, link)| {
             let claims = worker.switch().claims(interface).count_of(link);
             (claims, *worker.link_counters(interface, link))
@@ -150,7 +150,7 @@ pub(super) fn endpoints(registry: &Registry, after: Option<u16>) -> Reply {
             let counters: LinkCounters = by_worker.iter().map(|rows| rows[row].1).sum();
             EndpointStatus {
                 endpoint: endpoint.id.0,
-                interface: registry.interfaces()[endpoint.interface].name.clone(),
+                interface: registry.interfaces[endpoint.interface].name.clone(),
                 channel: endpoint.channel,
                 process: client.process,
                 user: client.user,

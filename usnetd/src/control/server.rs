@@ -1,4 +1,5 @@
-//! Accepts connections on the control socket, and answers their requests. `docs/reference/protocol.md` specifies those.
+//! Accepts connections on the control socket, and answers the requests that
+//! `docs/reference/protocol.md` specifies.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,17 +16,14 @@ use super::client::{ClientId, ClientKind};
 use super::explain;
 use super::registry::Registry;
 use super::reports::{self, DaemonInfo};
-use super::supervisor::SupervisorClient;
 
 /// How many of the channel kinds in a request are tried.
 const MAX_CHANNEL_KINDS: usize = 4;
 
 /// Accepts one connection. Returns whether more may be waiting.
 pub(crate) fn accept(listener: &SeqpacketListener, registry: &mut Registry) -> bool {
-    let (peer, socket) = match listener
-        .accept()
-        .and_then(|it| Ok((it.peer()?, Arc::new(it))))
-    {
+    let accepted = listener.accept();
+    let (peer, socket) = match accepted.and_then(|it| Ok((it.peer()?, Arc::new(it)))) {
         Ok(accepted) => accepted,
         Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
         Err(error) => {
@@ -34,7 +32,7 @@ pub(crate) fn accept(listener: &SeqpacketListener, registry: &mut Registry) -> b
         }
     };
     let kind = ClientKind::Control(Arc::clone(&socket));
-    if let Err(refusal) = registry.add_client(kind, Some(peer.pid()), peer.uid()) {
+    if let Err(refusal) = registry.clients.add(kind, Some(peer.pid()), peer.uid()) {
         let _ = socket.send(&Reply::Refused(refusal));
         close_with_timeout(socket);
     }
@@ -42,21 +40,16 @@ pub(crate) fn accept(listener: &SeqpacketListener, registry: &mut Registry) -> b
 }
 
 /// Handles one event on a client's fd. Returns whether more may be waiting.
-pub(crate) fn handle_event(
-    client: ClientId,
-    registry: &mut Registry,
-    supervisor: &SupervisorClient,
-    info: &DaemonInfo,
-) -> bool {
-    match registry.clients().get(client).map(|it| &it.kind) {
+pub(crate) fn handle_event(client: ClientId, registry: &mut Registry, info: &DaemonInfo) -> bool {
+    match registry.clients.get(client).map(|it| &it.kind) {
         Some(ClientKind::Control(socket)) => {
-            match serve_request(client, &Arc::clone(socket), registry, supervisor, info) {
+            match serve_request(client, &Arc::clone(socket), registry, info) {
                 Ok(()) => return true,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Err(_) => registry.remove_client(client),
             }
         }
-        Some(ClientKind::Static { .. }) => return registry.accept_static(client),
+        Some(ClientKind::Static(_)) => return registry.accept_static(client),
         // Its pidfd is readable, so the process has exited.
         Some(ClientKind::Legacy { .. }) => registry.remove_client(client),
         None => {}
@@ -68,7 +61,7 @@ fn serve_request(
     client: ClientId,
     socket: &Seqpacket,
     registry: &mut Registry,
-    supervisor: &SupervisorClient,
+
     info: &DaemonInfo,
 ) -> io::Result<()> {
     let mut fds = Vec::new();
@@ -87,7 +80,7 @@ fn serve_request(
     }
     // Without a supervisor this process is about to exit, and the client will ask the next daemon. So
     // send no refusal, which it would take as final, and do not remove it, which would reset its peers.
-    if result.is_err() && supervisor.is_gone() {
+    if result.is_err() && registry.supervisor.is_gone() {
         return Ok(());
     }
     let (reply, fds) = result.unwrap_or_else(|refusal| (Reply::Refused(refusal), Vec::new()));
@@ -113,12 +106,12 @@ fn execute(
     registry: &mut Registry,
     info: &DaemonInfo,
 ) -> Result<(Reply, Vec<OwnedFd>), Refusal> {
-    let (user, done) = (registry.clients()[client].user, |()| Reply::Done);
+    let (user, done) = (registry.clients[client].user, |()| Reply::Done);
     let reply = match request {
-        Request::Interfaces => registry.interfaces().to_reply(),
+        Request::Interfaces => registry.interfaces.to_reply(),
         Request::Watch => {
-            registry.watch_interfaces(client);
-            registry.interfaces().to_reply()
+            registry.clients.watch_interfaces(client);
+            registry.interfaces.to_reply()
         }
         Request::Attach {
             interface,
@@ -135,9 +128,9 @@ fn execute(
                 pairs,
                 offloads,
             };
-            let interface = registry.interfaces().find(&interface)?;
+            let interface = registry.interfaces.find(&interface)?;
             let (channel, fds) = registry.attach(client, interface, &options)?;
-            let mtu = registry.interfaces()[interface].mtu;
+            let mtu = registry.interfaces[interface].mtu;
             let reply = Reply::Attached {
                 capabilities: match channel {
                     Channel::Ring(_) => Capabilities::offloading(mtu),
@@ -150,12 +143,19 @@ fn execute(
         }
         Request::Claim { claim, shared } => registry.claim(client, claim, shared, fd).map(done)?,
         Request::Release(claim) => registry.release(client, claim).map(done)?,
-        Request::Capture(filter) => registry.start_capture(client, filter, fd).map(done)?,
-        Request::EndCapture => Reply::Captured(registry.captures().stop(client)?),
+        Request::Capture(_) if user != 0 => {
+            let why = "only root may capture; use sudo";
+            return Err(Refusal::new(Code::Denied, why));
+        }
+        Request::Capture(filter) => registry
+            .captures
+            .start(client, filter, fd, &registry.interfaces)
+            .map(done)?,
+        Request::EndCapture => Reply::Captured(registry.captures.stop(client)?),
         Request::Status => Reply::Status(reports::status(registry, info)),
         Request::Ports { interface, after } => reports::ports(registry, &interface, after, user)?,
         Request::Endpoints { after } => reports::endpoints(registry, after),
-        Request::Flows { from } => reports::flows(registry.workers(), from, user),
+        Request::Flows { from } => reports::flows(&registry.workers, from, user),
         Request::Explain(packet) => explain::explain(registry, packet, user)?,
         _ => return Err(Refusal::new(Code::Invalid, "unknown request")),
     };

@@ -66,7 +66,8 @@ impl SupervisorClient {
             }
         };
         exchange().inspect_err(|error| {
-            // A call can fail just before the socket reports the hang-up. `is_gone` must be true by then.
+            // A call can fail just before the socket reports the hang-up. `is_gone` must be true by
+            // then.
             if let ErrorKind::BrokenPipe | ErrorKind::ConnectionReset = error.kind() {
                 self.socket.hang_up();
             }

@@ -19,6 +19,7 @@ use crate::switch::{DropReason, InterfaceId, Link, Verdict};
 
 /// What happened to a captured frame.
 pub(super) struct Trace<'a> {
+    meta: FrameMeta,
     from: LinkName,
     to: &'a [Link],
     action: &'static str,
@@ -30,7 +31,7 @@ pub(super) struct Trace<'a> {
 impl<'a> Trace<'a> {
     /// `None` for a frame that was held or handed off: it is captured when it is classified again.
     pub(super) fn of_verdict(
-        from: Link,
+        meta: FrameMeta,
         verdict: &'a Verdict,
         flood_targets: &'a [Link],
         dropped: Option<DropReason>,
@@ -45,7 +46,8 @@ impl<'a> Trace<'a> {
             _ => ("drop", &[], dropped?.name()),
         };
         Some(Self {
-            from: from.into(),
+            meta,
+            from: meta.link.into(),
             to,
             action,
             reason,
@@ -53,11 +55,12 @@ impl<'a> Trace<'a> {
         })
     }
 
-    /// For a frame that the switch has generated.
-    pub(super) fn generated(to: &'a Link, reason: &'static str) -> Self {
+    /// For a frame that the switch has generated, and sends to `meta.link`.
+    pub(super) fn generated(meta: &'a FrameMeta, reason: &'static str) -> Self {
         Self {
+            meta: *meta,
             from: LinkName::Switch,
-            to: slice::from_ref(to),
+            to: slice::from_ref(&meta.link),
             action: "forward",
             reason,
             dropped: None,
@@ -147,15 +150,9 @@ impl CaptureTap {
         Some((capture.counts, capture.socket))
     }
 
-    /// `frame` has no VLAN tag. The record gets the one in `meta`.
-    pub(super) fn record(
-        &mut self,
-        meta: FrameMeta,
-        trace: &Trace<'_>,
-        frame: &Frame,
-        pool: &mut Pool,
-    ) {
-        let name = self.interface_names.get(&meta.interface);
+    /// `frame` has no VLAN tag. The record gets the one in the trace's metadata.
+    pub(super) fn record(&mut self, trace: &Trace<'_>, frame: &Frame, pool: &mut Pool) {
+        let name = self.interface_names.get(&trace.meta.interface);
         let name = name.map_or("", String::as_str);
         let all = self.running.values_mut();
         let matching = Vec::from_iter(all.filter(|it| matches(&it.filter, name, trace, frame)));
@@ -163,7 +160,7 @@ impl CaptureTap {
             return;
         }
         let tagged_copy = |tag: Tag| tag.put(pool.copy(frame, frame.offload), pool);
-        let tagged = meta.tag.and_then(tagged_copy);
+        let tagged = trace.meta.tag.and_then(tagged_copy);
         let bytes = tagged.as_ref().unwrap_or(frame);
         let (source, note) = (format!("{name}:{}", trace.from), trace.note());
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();

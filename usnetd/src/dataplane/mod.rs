@@ -19,6 +19,7 @@ mod transmit;
 mod worker;
 
 pub use counters::{InterfaceCounters, LinkCounters};
+
 pub(crate) use firewall::{Decision, Denial};
 pub use receive::OnFailure;
 pub use threads::Workers;

@@ -12,6 +12,7 @@ use usnet_packet::Batch;
 use usnet_sys::Poller;
 
 use super::dispatch::{Dispatcher, held_frames};
+use super::meta::FrameMeta;
 use crate::switch::{EndpointId, InterfaceId, Link, Seconds};
 
 /// The most batches that one drain takes from a link.
@@ -32,8 +33,7 @@ enum Polled {
 }
 
 struct RxQueue {
-    interface: InterfaceId,
-    link: Link,
+    meta: FrameMeta,
     queue: Box<dyn Receive>,
     /// Whether it is in [`Receiver::active`].
     is_active: bool,
@@ -55,20 +55,17 @@ impl RxQueue {
         time: Duration,
     ) -> io::Result<Polled> {
         let now = time.as_secs() as Seconds;
-        let Link::Endpoint(_) = self.link else {
+        let Link::Endpoint(_) = self.meta.link else {
             return self.forward_batch(batch, Batch::MAX_FRAMES, dispatcher, now);
         };
-        let handoff = dispatcher.tx.handoff();
-        if self
-            .handed_off_at
-            .is_some_and(|at| time < at + THROTTLE_INTERVAL)
-            && handoff.is_congested()
-        {
+        let handoff = &dispatcher.tx.handoff;
+        let is_recent = |at| time < at + THROTTLE_INTERVAL;
+        if self.handed_off_at.is_some_and(is_recent) && handoff.is_congested() {
             return Ok(Polled::Throttled);
         }
         let before = handoff.bytes_in_flight();
         let polled = self.forward_batch(batch, self.quota, dispatcher, now);
-        self.handed_off_at = (dispatcher.tx.handoff().bytes_in_flight() > before).then_some(time);
+        self.handed_off_at = (dispatcher.tx.handoff.bytes_in_flight() > before).then_some(time);
         polled
     }
 
@@ -80,19 +77,20 @@ impl RxQueue {
         now: Seconds,
     ) -> io::Result<Polled> {
         batch.limit_to(limit);
-        let result = self.queue.dequeue(batch, &mut dispatcher.pool);
+        let result = self.queue.dequeue(batch, &mut dispatcher.tx.pool);
         let (polled, count) = match (batch.is_full(), batch.len()) {
             (_, 0) => return result.map(|()| Polled::Empty),
             (true, count) => (Polled::FullBatch, count),
             (false, count) => (Polled::PartialBatch, count),
         };
-        dispatcher.switch.prefetch(self.link, batch);
-        let counters = dispatcher.tx.link_counters(self.interface, self.link);
+        let (interface, link) = (self.meta.interface, self.meta.link);
+        dispatcher.switch.prefetch(link, batch);
+        let counters = dispatcher.tx.link_counters(interface, link);
         counters.frames.received += count as u64;
         dispatcher.tx.take_offered();
-        dispatcher.forward(self.interface, self.link, batch, now);
+        dispatcher.forward(self.meta, batch, now);
         held_frames::apply_firewall_decisions(dispatcher, now);
-        dispatcher.flush();
+        dispatcher.tx.flush();
         // The quota falls at once but rises by one a batch, so that an endpoint gains nothing by
         // alternating cheap and expensive frames.
         if let Some(fair) = (Batch::MAX_FRAMES * count).checked_div(dispatcher.tx.take_offered()) {
@@ -104,6 +102,8 @@ impl RxQueue {
 
 /// The receive queues that one worker owns.
 pub(super) struct Receiver {
+    /// The worker's epoll instance.
+    pub(super) poller: Poller,
     /// A queue's index is its epoll token.
     queues: Vec<Option<RxQueue>>,
     /// The queues that are being polled. The others cost nothing until epoll reports them.
@@ -115,8 +115,9 @@ pub(super) struct Receiver {
 }
 
 impl Receiver {
-    pub(super) fn new(busy_poll: BusyPoll) -> Self {
+    pub(super) fn new(poller: Poller, busy_poll: BusyPoll) -> Self {
         Self {
+            poller,
             queues: Vec::new(),
             active: Vec::new(),
             on_failure: BTreeMap::new(),
@@ -125,22 +126,15 @@ impl Receiver {
         }
     }
 
-    pub(super) fn add_queue(
-        &mut self,
-        interface: InterfaceId,
-        link: Link,
-        queue: Box<dyn Receive>,
-        poller: &Poller,
-    ) -> io::Result<()> {
+    pub(super) fn add_queue(&mut self, meta: FrameMeta, queue: Box<dyn Receive>) -> io::Result<()> {
         let free = self.queues.iter().position(Option::is_none);
         let index = free.unwrap_or_else(|| {
             self.queues.push(None);
             self.queues.len() - 1
         });
-        poller.watch(queue.readiness(), index as u64)?;
+        self.poller.watch(queue.readiness(), index as u64)?;
         self.queues[index] = Some(RxQueue {
-            interface,
-            link,
+            meta,
             queue,
             is_active: false,
             quota: Batch::MAX_FRAMES,
@@ -151,16 +145,11 @@ impl Receiver {
         Ok(())
     }
 
-    pub(super) fn remove_queues(
-        &mut self,
-        interface: InterfaceId,
-        link: Link,
-        poller: &Poller,
-    ) -> Vec<Box<dyn Receive>> {
+    pub(super) fn remove_queues(&mut self, meta: FrameMeta) -> Vec<Box<dyn Receive>> {
         let mut removed = Vec::new();
         for slot in &mut self.queues {
-            if let Some(rx) = slot.take_if(|rx| (rx.interface, rx.link) == (interface, link)) {
-                poller.unwatch(rx.queue.readiness());
+            if let Some(rx) = slot.take_if(|rx| rx.meta == meta) {
+                self.poller.unwatch(rx.queue.readiness());
                 removed.push(rx.queue);
             }
         }
@@ -190,12 +179,12 @@ impl Receiver {
     /// Forwards one batch from each active queue, and deactivates those that have run empty and are
     /// past their busy-poll window. Returns whether a queue had frames and has more.
     pub(super) fn poll(&mut self, dispatcher: &mut Dispatcher, time: Duration) -> bool {
-        let mut is_busy = false;
+        let (mut is_busy, now) = (false, time.as_secs() as Seconds);
         self.active.retain(|&index| {
             let Some(rx) = &mut self.queues[index] else {
                 return false;
             };
-            rx.is_active = match (rx.poll(&mut self.batch, dispatcher, time), rx.link) {
+            rx.is_active = match (rx.poll(&mut self.batch, dispatcher, time), rx.meta.link) {
                 (Ok(polled), _) => {
                     let had_frames = matches!(polled, Polled::PartialBatch | Polled::FullBatch);
                     let keeps_polling = rx.busy_poll.should_poll(had_frames, time);
@@ -207,10 +196,9 @@ impl Receiver {
                 (Err(error), Link::Endpoint(id)) => {
                     match self.on_failure.remove(&id) {
                         Some(on_failure) => on_failure(error),
-                        // Nothing may ever detach this endpoint, so its flows must not keep its ports.
-                        None => dispatcher
-                            .switch
-                            .remove_flows(id, time.as_secs() as Seconds),
+                        // A static or legacy endpoint may stay attached for ever. Its flows must
+                        // not keep others off their ports.
+                        None => dispatcher.switch.remove_flows(id, now),
                     }
                     false
                 }
@@ -230,7 +218,7 @@ impl Receiver {
     pub(super) fn drain(&mut self, link: Link, dispatcher: &mut Dispatcher, now: Seconds) -> bool {
         let mut budget = 0..MAX_DRAIN_BATCHES;
         for index in 0..self.queues.len() {
-            if self.queues[index].as_ref().is_none_or(|rx| rx.link != link) {
+            if !matches!(&self.queues[index], Some(rx) if rx.meta.link == link) {
                 continue;
             }
             self.activate(index);
@@ -240,7 +228,7 @@ impl Receiver {
                 && let Ok(Polled::FullBatch) =
                     rx.forward_batch(&mut self.batch, Batch::MAX_FRAMES, dispatcher, now)
             {
-                if dispatcher.tx.handoff().is_congested() {
+                if dispatcher.tx.handoff.is_congested() {
                     return false;
                 }
             }
@@ -251,7 +239,7 @@ impl Receiver {
     /// How many frames the interface's queues have lost to overruns since the last call.
     pub(super) fn take_lost(&mut self, interface: InterfaceId) -> u64 {
         let all = self.queues.iter_mut().flatten();
-        let own = all.filter(|rx| rx.interface == interface);
+        let own = all.filter(|rx| rx.meta.interface == interface);
         own.map(|rx| rx.queue.take_lost()).sum()
     }
 }

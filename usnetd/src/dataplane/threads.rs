@@ -1,4 +1,5 @@
-//! The worker threads: their event loop, and the handle through which the control thread runs jobs on them.
+//! The worker threads: their event loop, and the handle through which the control thread runs jobs
+//! on them.
 
 use std::convert::Infallible;
 use std::panic::{self, AssertUnwindSafe};
@@ -21,14 +22,18 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// How often a drain is resumed after it has stopped for congested hand-off queues.
 const MAX_DRAIN_ROUNDS: usize = 8;
 
-type Job = Box<dyn FnOnce(&mut Worker, Seconds) + Send>;
+/// A closure that runs on a worker, and gets the worker's clock.
+pub trait Job<T>: FnOnce(&mut Worker, Seconds) -> T + Send + 'static {}
+impl<T, F: FnOnce(&mut Worker, Seconds) -> T + Send + 'static> Job<T> for F {}
+
+type BoxedJob = Box<dyn Job<()>>;
 
 /// The control thread's handle on the workers.
 ///
 /// A job runs between two iterations of a worker's event loop, and the caller waits for its result.
 /// Every change to a switch must be made on all workers, so that they differ only in flows and counters.
 #[derive(Clone)]
-pub struct Workers(Rc<[(mpsc::SyncSender<Job>, Notifier)]>);
+pub struct Workers(Rc<[(mpsc::SyncSender<BoxedJob>, Notifier)]>);
 
 impl Workers {
     /// Starts the threads. If one of them fails, the process exits, and the supervisor replaces it.
@@ -72,13 +77,9 @@ impl Workers {
     }
 
     /// Sends a job, and returns a function that waits for its result.
-    fn submit<T: Send + 'static>(
-        &self,
-        number: usize,
-        job: impl FnOnce(&mut Worker, Seconds) -> T + Send + 'static,
-    ) -> impl FnOnce() -> T {
+    fn submit<T: Send + 'static>(&self, number: usize, job: impl Job<T>) -> impl FnOnce() -> T {
         let ((jobs, notifier), (reply, result)) = (&self.0[number], mpsc::sync_channel(1));
-        let _ = jobs.send(Box::new(move |worker, now| {
+        let _ = jobs.send(Box::new(move |worker: &mut Worker, now| {
             let _ = reply.send(job(worker, now));
         }));
         notifier.notify();
@@ -86,29 +87,19 @@ impl Workers {
     }
 
     /// Runs `job` on one worker.
-    pub(crate) fn one<T: Send + 'static>(
-        &self,
-        number: usize,
-        job: impl FnOnce(&mut Worker, Seconds) -> T + Send + 'static,
-    ) -> T {
+    pub(crate) fn one<T: Send + 'static>(&self, number: usize, job: impl Job<T>) -> T {
         self.submit(number, job)()
     }
 
     /// Runs `job` on all workers in parallel, and returns the result of each.
-    pub(crate) fn each<T: Send + 'static>(
-        &self,
-        job: impl FnOnce(&mut Worker, Seconds) -> T + Clone + Send + 'static,
-    ) -> vec::IntoIter<T> {
+    pub(crate) fn each<T: Send + 'static>(&self, job: impl Job<T> + Clone) -> vec::IntoIter<T> {
         let waits =
             Vec::from_iter((0..self.count()).map(|number| self.submit(number, job.clone())));
         Vec::from_iter(waits.into_iter().map(|wait| wait())).into_iter()
     }
 
     /// Runs a job whose result is the same on all workers, and returns that result.
-    pub fn all<T: Send + 'static>(
-        &self,
-        job: impl FnOnce(&mut Worker, Seconds) -> T + Clone + Send + 'static,
-    ) -> T {
+    pub fn all<T: Send + 'static>(&self, job: impl Job<T> + Clone) -> T {
         self.each(job).next().expect("there is a worker")
     }
 
@@ -149,12 +140,12 @@ impl Workers {
 
 fn event_loop(
     worker: &mut Worker,
-    jobs: &mpsc::Receiver<Job>,
+    jobs: &mpsc::Receiver<BoxedJob>,
     start: Instant,
 ) -> io::Result<Infallible> {
     let mut timeout = Some(Duration::ZERO);
     let (mut last_sweep, mut needs_sweep) = (0, false);
-    let (mut job, mut next_job_at) = (None::<Job>, Duration::ZERO);
+    let (mut job, mut next_job_at) = (None::<BoxedJob>, Duration::ZERO);
     loop {
         let tokens = worker.poller().wait(timeout)?;
         let time = start.elapsed();

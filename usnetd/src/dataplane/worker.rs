@@ -1,18 +1,19 @@
 //! One worker: an iteration of its event loop, and the operations that the control thread runs on it.
 
 use std::io;
+use std::iter::zip;
 use std::os::fd::OwnedFd;
 use std::sync::mpsc;
 use std::time::Duration;
 
 use usnet_devices::queue::{BusyPoll, Queues, Receive};
-use usnet_packet::{Batch, Mac, Tuple};
+use usnet_packet::{Batch, Mac};
 use usnet_sys::{Notifier, Poller};
 
 use super::capture::CaptureTap;
 use super::counters::{InterfaceCounters, LinkCounters};
-use super::dispatch::{Dispatcher, held_frames};
-use super::firewall::{self, Decision, HostFirewall};
+use super::dispatch::{Bind, Dispatcher, held_frames};
+use super::firewall::{self, Decision, HostFirewall, PendingQuery};
 use super::handoff::Handoff;
 use super::meta::FrameMeta;
 use super::receive::{OnFailure, Receiver};
@@ -69,7 +70,6 @@ pub enum Activity {
 
 /// The state of one forwarding thread.
 pub struct Worker {
-    poller: Poller,
     rx: Receiver,
     dispatcher: Dispatcher,
     handoff_busy_poll: BusyPoll,
@@ -90,20 +90,15 @@ impl Worker {
             parts.push((switch, poller, bind_notifier()?));
         }
         let new = |((switch, poller, bind_notifier), handoff)| Self {
-            poller,
-            rx: Receiver::new(busy_poll),
+            rx: Receiver::new(poller, busy_poll),
             dispatcher: Dispatcher::new(switch, handoff, bind_notifier),
             handoff_busy_poll: busy_poll,
         };
-        Ok(parts
-            .into_iter()
-            .zip(Handoff::connect(notifiers))
-            .map(new)
-            .collect())
+        Ok(zip(parts, Handoff::connect(notifiers)).map(new).collect())
     }
 
     pub(super) fn poller(&self) -> &Poller {
-        &self.poller
+        &self.rx.poller
     }
 
     /// Notes that epoll has reported `token`.
@@ -123,7 +118,7 @@ impl Worker {
         }
         held_frames::apply_firewall_decisions(dispatcher, now);
 
-        let budget = HANDOFF_BUDGET * dispatcher.tx.handoff().other_workers().count();
+        let budget = HANDOFF_BUDGET * dispatcher.tx.handoff.other_workers().count();
         let had_handoffs = dispatcher.receive_handoffs(budget, now);
         held_frames::apply_firewall_decisions(dispatcher, now);
         let has_backlog = self.rx.poll(dispatcher, time);
@@ -131,16 +126,11 @@ impl Worker {
         dispatcher.switch.end_admission();
         dispatcher.deliver_firewall_events();
         if let Some(firewall) = &mut dispatcher.firewall {
-            firewall.send(
-                &dispatcher.switch,
-                &mut dispatcher.tx,
-                &mut dispatcher.pool,
-                time,
-            );
+            firewall.send(&dispatcher.switch, &mut dispatcher.tx, time);
         }
         held_frames::apply_firewall_decisions(dispatcher, now);
         dispatcher.send_resets(now);
-        dispatcher.flush();
+        dispatcher.tx.flush();
         dispatcher.capture.flush();
 
         let expects_handoffs = self.handoff_busy_poll.should_poll(had_handoffs, time);
@@ -148,7 +138,7 @@ impl Worker {
             Activity::Busy
         } else if expects_handoffs || self.rx.has_active_queues() {
             Activity::Polling
-        } else if dispatcher.tx.handoff().prepare_to_sleep() {
+        } else if dispatcher.tx.handoff.prepare_to_sleep() {
             Activity::Idle
         } else {
             Activity::Busy
@@ -157,12 +147,8 @@ impl Worker {
 
     /// The longest that an idle worker may sleep, if there is a limit.
     pub(super) fn timeout(&self, time: Duration) -> Option<Duration> {
-        let deadline = self
-            .dispatcher
-            .firewall
-            .as_ref()
-            .and_then(|it| it.deadline());
-        let firewall = deadline.map(|at| at.saturating_sub(time));
+        let firewall = self.dispatcher.firewall.as_ref();
+        let firewall = firewall.and_then(|it| Some(it.deadline()?.saturating_sub(time)));
         let flush = self.dispatcher.tx.is_stalled().then_some(FLUSH_RETRY);
         firewall.into_iter().chain(flush).min()
     }
@@ -188,11 +174,13 @@ impl Worker {
         link: Link,
         queues: WorkerQueues,
     ) -> io::Result<()> {
-        self.dispatcher
-            .tx
-            .add_queues(interface, link, queues.transmit);
+        let (meta, tx) = (
+            FrameMeta::untagged(interface, link),
+            &mut self.dispatcher.tx,
+        );
+        tx.add_queues(interface, link, queues.transmit);
         let mut receive = queues.receive.into_iter();
-        receive.try_for_each(|queue| self.rx.add_queue(interface, link, queue, &self.poller))
+        receive.try_for_each(|queue| self.rx.add_queue(meta, queue))
     }
 
     /// Removes a link's queues. They are slow to close, so they are returned for another thread to drop.
@@ -201,7 +189,7 @@ impl Worker {
             self.dispatcher.pending_binds.remove_endpoint(id);
         }
         Queues {
-            receive: self.rx.remove_queues(interface, link, &self.poller),
+            receive: self.rx.remove_queues(FrameMeta::untagged(interface, link)),
             transmit: self.dispatcher.tx.remove_queues(interface, link),
         }
     }
@@ -240,25 +228,19 @@ impl Worker {
     /// Handles all frames that other workers have handed off so far. Later ones are left, or a flood
     /// would keep this call from returning.
     pub fn catch_up(&mut self, now: Seconds) {
-        self.dispatcher.tx.handoff().mark_end();
+        self.dispatcher.tx.handoff.mark_end();
         self.dispatcher.receive_handoffs(usize::MAX, now);
-        self.dispatcher.flush();
+        self.dispatcher.tx.flush();
     }
 
     /// For each endpoint, the oldest flow that waits for a bind authorisation.
-    pub(crate) fn pending_binds(&self) -> Vec<(EndpointId, Tuple)> {
+    pub(crate) fn pending_binds(&self) -> Vec<Bind> {
         self.dispatcher.pending_binds.oldest()
     }
 
     /// Forwards or drops the frames of one of the [pending binds](Self::pending_binds).
-    pub(crate) fn resolve_bind(
-        &mut self,
-        interface: InterfaceId,
-        flow: (EndpointId, Tuple),
-        is_authorised: bool,
-        now: Seconds,
-    ) {
-        held_frames::apply_bind_result(&mut self.dispatcher, interface, flow, is_authorised, now);
+    pub(crate) fn resolve_bind(&mut self, bind: Bind, is_allowed: bool, now: Seconds) {
+        held_frames::apply_bind(&mut self.dispatcher, bind, is_allowed, now);
     }
 
     /// Starts querying the host's firewall about new flows. That stops again if the supervisor reports
@@ -271,28 +253,21 @@ impl Worker {
     ) -> io::Result<()> {
         let switch = &mut self.dispatcher.switch;
         switch.set_firewall_active(true);
-        let firewall = HostFirewall::new(key, switch, supervisor, probe_sockets, &self.poller)?;
+        let firewall = HostFirewall::new(key, switch, supervisor, probe_sockets, &self.rx.poller)?;
         self.dispatcher.firewall = Some(firewall);
         Ok(())
     }
 
     /// Queries the firewall about a hypothetical packet with these destination and source MAC addresses.
-    /// If the firewall cannot be queried, the channel closes without a decision.
     pub(crate) fn query_firewall(
         &mut self,
         interface: InterfaceId,
         query: FirewallQuery,
         macs: [Mac; 2],
-    ) -> mpsc::Receiver<Decision> {
-        let (observer, decision) = mpsc::channel();
-        let origin = self
-            .dispatcher
-            .tx
-            .link_ref(FrameMeta::untagged(interface), Link::Nic);
-        if let Some(firewall) = &mut self.dispatcher.firewall {
-            firewall.observe(query, origin, macs, observer);
-        }
-        decision
+    ) -> Option<mpsc::Receiver<Decision>> {
+        let meta = FrameMeta::untagged(interface, Link::Nic);
+        let pending = PendingQuery::new(query, self.dispatcher.tx.link_ref(meta), macs);
+        Some(self.dispatcher.firewall.as_mut()?.observe(pending))
     }
 
     /// An interface's counters, brought up to date with those that the queues and the switch keep.

@@ -7,13 +7,11 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use usnet_control::Confinement;
-use usnet_devices::backend::Handover;
+
 use usnet_sys::{Notifier, Poller, Seqpacket, SeqpacketListener};
 
 use crate::config::OnCrash;
-use crate::control::{
-    ClientId, DaemonInfo, FIRST_CLIENT_TOKEN, Nic, Registry, SupervisorClient, server,
-};
+use crate::control::{self, ClientId, DaemonInfo, FIRST_CLIENT_TOKEN, Nic, Registry, server};
 use crate::dataplane::Workers;
 use crate::ipc::{Command, ForwarderConfig};
 use crate::legacy;
@@ -28,7 +26,7 @@ const PENDING_BINDS: u64 = FIRST_CLIENT_TOKEN - 1;
 /// The state of the control thread.
 pub struct Forwarder {
     poller: Rc<Poller>,
-    supervisor: Rc<SupervisorClient>,
+
     /// Both are `None` until [`Command::Serve`].
     listener: Option<SeqpacketListener>,
     legacy_relay: Option<Seqpacket>,
@@ -46,7 +44,7 @@ impl Forwarder {
         let poller = Rc::new(Poller::new()?);
         poller.watch(supervisor.as_fd(), SUPERVISOR)?;
         let workers = Workers::start(&config, || Notifier::new(&poller, PENDING_BINDS))?;
-        let supervisor = Rc::new(SupervisorClient::new(supervisor, workers.clone()));
+
         let info = DaemonInfo {
             started: Instant::now(),
             confinement,
@@ -57,9 +55,8 @@ impl Forwarder {
             legacy_outcomes: BTreeMap::new(),
         };
         Ok(Self {
-            registry: Registry::new(config, Rc::clone(&poller), workers, &supervisor),
+            registry: Registry::new(config, Rc::clone(&poller), workers, supervisor),
             poller,
-            supervisor,
             listener: None,
             legacy_relay: None,
             info,
@@ -73,7 +70,7 @@ impl Forwarder {
     /// Handles one message from each ready fd in turn, so that no client can starve another. The epoll
     /// is edge-triggered, so an fd counts as ready until it has run empty.
     pub fn run(mut self) -> io::Result<()> {
-        let mut ready = BTreeSet::new();
+        let (supervisor, mut ready) = (Rc::clone(&self.registry.supervisor), BTreeSet::new());
         loop {
             let timeout = (!ready.is_empty()).then_some(Duration::ZERO);
             ready.extend(self.poller.wait(timeout)?);
@@ -81,13 +78,10 @@ impl Forwarder {
                 if self.handle_event(token)? {
                     ready.insert(token);
                 }
-                while let Some((command, fds)) = self.supervisor.next_command() {
+                while let Some((command, fds)) = supervisor.next_command() {
                     match command {
                         Command::Serve => self.start_serving(fds)?,
-                        _ => {
-                            let result = self.execute(command, fds);
-                            self.supervisor.report(result)?;
-                        }
+                        _ => supervisor.report(self.execute(command, fds))?,
                     }
                 }
             }
@@ -96,13 +90,10 @@ impl Forwarder {
 
     /// Handles one event on the fd with this epoll token. Returns whether more may be waiting.
     pub fn handle_event(&mut self, token: u64) -> io::Result<bool> {
-        let registry = &mut self.registry;
+        let (registry, listener) = (&mut self.registry, self.listener.as_ref());
         Ok(match token {
-            SUPERVISOR => self.supervisor.poll()?,
-            LISTENER => self
-                .listener
-                .as_ref()
-                .is_some_and(|it| server::accept(it, registry)),
+            SUPERVISOR => registry.supervisor.poll()?,
+            LISTENER => listener.is_some_and(|it| server::accept(it, registry)),
             LEGACY_RELAY => {
                 let Some(relay) = self.legacy_relay.as_ref().filter(|it| it.is_readable()) else {
                     return Ok(false);
@@ -111,8 +102,12 @@ impl Forwarder {
                 *self.info.legacy_outcomes.entry(outcome.into()).or_default() += 1;
                 true
             }
-            PENDING_BINDS => registry.resolve_pending_binds(),
-            _ => server::handle_event(ClientId(token), registry, &self.supervisor, &self.info),
+            PENDING_BINDS => control::resolve_pending_binds(
+                &registry.workers,
+                &registry.supervisor,
+                &registry.clients,
+            ),
+            _ => server::handle_event(ClientId(token), registry, &self.info),
         })
     }
 
@@ -131,7 +126,7 @@ impl Forwarder {
 
     /// Executes a command whose result the supervisor waits for.
     fn execute(&mut self, command: Command, mut fds: Vec<OwnedFd>) -> io::Result<()> {
-        let (workers, registry) = (self.registry.workers().clone(), &mut self.registry);
+        let (workers, registry) = (self.registry.workers.clone(), &mut self.registry);
         match command {
             Command::Ping => workers.all(|_, _| ()),
             Command::Reconfigure {
@@ -144,14 +139,28 @@ impl Forwarder {
                 workers.all(move |worker, _| worker.switch().set_silent(silent));
             }
             Command::Permits { list, is_last } => registry.load_permits(list, is_last)?,
-            Command::Capture(filter) => registry.captures().set_pcap(filter.zip(fds.pop())),
+            Command::Capture(filter) => registry.captures.set_pcap(filter.zip(fds.pop())),
             Command::OpenNic {
                 nic,
                 handover,
                 inherited,
-            } => self.open_nic(InterfaceId(nic), &handover, fds, inherited)?,
+            } => {
+                let links = handover.open(fds)?;
+                let state = Nic {
+                    backend: handover.backend().to_string(),
+                    queue_count: links.nic.receive.len().max(links.nic.transmit.len()),
+                    memory: links.memory,
+                    max_mtu: links.max_mtu,
+                    inherited,
+                };
+                let interface = handover.interface().clone();
+                registry.open_nic(InterfaceId(nic), state, interface, [links.nic, links.host])?;
+            }
             Command::AddQueues { nic, growth } => {
-                registry.add_nic_queues(InterfaceId(nic), growth.open(fds)?.0)?
+                let (queues, _) = growth.open(fds)?;
+                registry
+                    .interfaces
+                    .add_nic_queues(InterfaceId(nic), queues)?;
             }
             Command::CloseNic { nic } => registry.close_nic(InterfaceId(nic)),
             Command::UpdateInterfaces {
@@ -177,25 +186,5 @@ impl Forwarder {
             _ => return Err(ErrorKind::InvalidData.into()),
         }
         Ok(())
-    }
-
-    fn open_nic(
-        &mut self,
-        id: InterfaceId,
-        handover: &Handover,
-        fds: Vec<OwnedFd>,
-        inherited: bool,
-    ) -> io::Result<()> {
-        let links = handover.open(fds)?;
-        let nic = Nic {
-            backend: handover.backend().to_string(),
-            queue_count: links.nic.receive.len().max(links.nic.transmit.len()),
-            memory: links.memory,
-            max_mtu: links.max_mtu,
-            inherited,
-        };
-        let interface = handover.interface().clone();
-        self.registry
-            .open_nic(id, nic, interface, [links.nic, links.host])
     }
 }

@@ -25,35 +25,24 @@ type Response = (LegacyResponse, Vec<OwnedFd>);
 
 /// Handles one message from the supervisor's relay. Returns its outcome.
 pub fn serve(relay: &Seqpacket, registry: &mut Registry) -> io::Result<&'static str> {
-    let (sender, text) = match relay.receive()?.0 {
-        LegacyEvent::Unreadable => return Ok(MALFORMED),
-        LegacyEvent::Unanswered => return Ok(UNANSWERED),
+    match relay.receive()?.0 {
+        LegacyEvent::Unreadable => Ok(MALFORMED),
+        LegacyEvent::Unanswered => Ok(UNANSWERED),
         LegacyEvent::Datagram {
             sender: address,
             process,
             user,
             text,
-        } => (
-            Sender {
+        } => {
+            let sender = Sender {
                 address,
                 process,
                 user,
-            },
-            text,
-        ),
-    };
-    let error = (LegacyResponse::Text("ER".into()), Vec::new());
-    let result = serde_json::from_str(&text).map(|request| sender.execute(request, registry));
-    let (outcome, (response, fds)) = match result {
-        Ok(Ok(response)) => (SERVED, response),
-        Ok(Err(refusal)) => {
-            tracing::debug!("refusing process {}: {}", sender.process, refusal.message);
-            (REFUSED, error)
+            };
+            let (outcome, (response, fds)) = sender.respond(&text, registry);
+            relay.send_with_fds(&response, &fds).map(|()| outcome)
         }
-        Err(_) => (MALFORMED, error),
-    };
-    relay.send_with_fds(&response, &fds)?;
-    Ok(outcome)
+    }
 }
 
 /// The sender of a datagram, as the kernel identifies it.
@@ -70,8 +59,20 @@ impl Sender {
             && matches!(&client.kind, ClientKind::Legacy { address, .. } if *address == self.address)
     }
 
+    fn respond(&self, text: &str, registry: &mut Registry) -> (&'static str, Response) {
+        let error = (LegacyResponse::Text("ER".into()), Vec::new());
+        match serde_json::from_str(text).map(|request| self.execute(request, registry)) {
+            Ok(Ok(response)) => (SERVED, response),
+            Ok(Err(refusal)) => {
+                tracing::debug!("refusing process {}: {}", self.process, refusal.message);
+                (REFUSED, error)
+            }
+            Err(_) => (MALFORMED, error),
+        }
+    }
+
     fn execute(&self, request: Request, registry: &mut Registry) -> Result<Response, Refusal> {
-        let owned = registry.clients().iter().filter(|(_, it)| self.owns(it));
+        let owned = registry.clients.iter().filter(|(_, it)| self.owns(it));
         let clients = Vec::from_iter(owned.map(|(id, _)| id));
         let release = |registry: &mut Registry, clients: &[_], claim| {
             for &client in clients {
@@ -121,7 +122,7 @@ impl Sender {
         kind: ChannelKind,
         registry: &mut Registry,
     ) -> Result<Response, Refusal> {
-        let interface = registry.interfaces().find(interface)?;
+        let interface = registry.interfaces.find(interface)?;
         registry.remove_clients(|client| self.owns(client) && client.is_on(interface));
         let pidfd = (self.process > 0)
             .then(|| PidFd::of(self.process))
@@ -130,7 +131,9 @@ impl Sender {
             address: self.address.clone(),
             pidfd: pidfd.map_err(|error| Refusal::new(Code::Failed, error))?,
         };
-        let client = registry.add_client(client, Some(self.process), self.user)?;
+        let client = registry
+            .clients
+            .add(client, Some(self.process), self.user)?;
         let options = ChannelOptions {
             kinds: &[kind],
             pairs: 1,

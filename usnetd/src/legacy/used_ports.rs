@@ -14,11 +14,8 @@ const MAX_LISTED: usize = 450;
 
 pub(super) fn answer(registry: &Registry) -> Answer {
     let mut all = [UsedPorts::new(), UsedPorts::new()];
-    for id in registry.interfaces().ids() {
-        for [listening, connected] in registry
-            .workers()
-            .each(move |it, _| collect(it.switch(), id))
-        {
+    for id in registry.interfaces.ids() {
+        for [listening, connected] in registry.workers.each(move |it, _| collect(it.switch(), id)) {
             all[0].extend(listening);
             all[1].extend(connected);
         }

@@ -23,7 +23,7 @@ const RESETS_PER_ITERATION: usize = 32;
 pub(in crate::dataplane) struct Dispatcher {
     pub(in crate::dataplane) switch: Switch,
     pub(in crate::dataplane) tx: Transmitter,
-    pub(in crate::dataplane) pool: Pool,
+
     pub(in crate::dataplane) capture: CaptureTap,
     /// `None` until the supervisor has passed the sockets for it.
     pub(in crate::dataplane) firewall: Option<HostFirewall>,
@@ -38,7 +38,7 @@ impl Dispatcher {
         Self {
             switch,
             tx: Transmitter::new(handoff),
-            pool: Pool::default(),
+
             capture: CaptureTap::default(),
             firewall: None,
             pending_binds: PendingBinds::new(bind_notifier),
@@ -47,61 +47,57 @@ impl Dispatcher {
         }
     }
 
-    /// Forwards a batch from one of `interface`'s links. A NIC's links also carry its VLANs' frames.
+    /// Forwards a batch from one link. A NIC's links also carry the frames of its VLANs.
     #[inline]
-    pub(crate) fn forward(
-        &mut self,
-        interface: InterfaceId,
-        from: Link,
-        batch: &mut Batch,
-        now: Seconds,
-    ) {
-        let (meta, mut frames) = (FrameMeta::untagged(interface), batch.drain());
+    pub(crate) fn forward(&mut self, meta: FrameMeta, batch: &mut Batch, now: Seconds) {
+        let mut frames = batch.drain();
         loop {
-            let count = self.try_fast_path(meta, from, &mut frames, now);
-            self.tx.counters(interface).traffic_on(from).received += count as u64;
+            let count = self.try_fast_path(meta, &mut frames, now);
+            let counters = self.tx.counters(meta.interface);
+            counters.traffic_on(meta.link).received += count as u64;
             let Some(frame) = frames.next() else { return };
-            self.slow_path(interface, from, frame, now);
+            self.slow_path(meta, frame, now);
         }
     }
 
     /// Only the slow path feeds the capture tap, so a capture turns the fast path off.
-    #[inline(never)]
+    #[inline]
     fn try_fast_path(
         &mut self,
         meta: FrameMeta,
-        from: Link,
-        frames: &mut Drain<'_, Frame>,
+        rest: &mut Drain<'_, Frame>,
         now: Seconds,
     ) -> usize {
         if self.capture.is_active() {
             return 0;
         }
-        let (switch, tx, pool) = (&mut self.switch, &mut self.tx, &mut self.pool);
-        self.fast_path
-            .forward(switch, tx, (meta, from), frames, now, pool)
+        let (switch, tx) = (&mut self.switch, &mut self.tx);
+        self.fast_path.forward(switch, tx, meta, rest, now)
     }
 
+    /// Strips any VLAN tag, which selects the interface, and dispatches the frame.
     #[inline(never)]
-    fn slow_path(&mut self, parent: InterfaceId, from: Link, mut frame: Frame, now: Seconds) {
-        let tag = match from {
-            Link::Endpoint(_) => None,
-            _ => Tag::take(&mut frame),
+    fn slow_path(&mut self, mut meta: FrameMeta, mut frame: Frame, now: Seconds) {
+        if let Link::Nic | Link::Host = meta.link {
+            meta.tag = Tag::take(&mut frame);
+        }
+        let known = match meta.tag {
+            Some(tag) => self.tx.interface_for_tag(meta.interface, tag),
+            None => Some(meta.interface),
         };
-        let known = tag.map_or(Some(parent), |tag| self.tx.interface_for_tag(parent, tag));
-        let interface = known.unwrap_or(parent);
-        self.tx.counters(interface).traffic_on(from).received += 1;
-        let meta = FrameMeta { interface, tag };
-        self.dispatch_with(meta, from, frame, |switch, frame, pool| match known {
-            Some(_) => switch.classify(interface, from, frame, now, pool),
-            None => switch.classify_unknown_vlan(from),
+        meta.interface = known.unwrap_or(meta.interface);
+        let counters = self.tx.counters(meta.interface);
+        counters.traffic_on(meta.link).received += 1;
+        self.dispatch_with(meta, frame, |switch, frame, pool| match known {
+            Some(interface) => switch.classify(interface, meta.link, frame, now, pool),
+            None => switch.classify_unknown_vlan(meta.link),
         });
     }
 
     /// Has the switch classify a frame, and executes the verdict.
-    fn dispatch(&mut self, meta: FrameMeta, from: Link, frame: Frame, now: Seconds) {
-        self.dispatch_with(meta, from, frame, |switch, frame, pool| {
-            switch.classify(meta.interface, from, frame, now, pool)
+    fn dispatch(&mut self, meta: FrameMeta, frame: Frame, now: Seconds) {
+        self.dispatch_with(meta, frame, |switch, frame, pool| {
+            switch.classify(meta.interface, meta.link, frame, now, pool)
         });
     }
 
@@ -110,106 +106,96 @@ impl Dispatcher {
     pub(super) fn dispatch_with(
         &mut self,
         meta: FrameMeta,
-        from: Link,
         mut frame: Frame,
         classify: impl FnOnce(&mut Switch, &mut Frame, &mut Pool) -> Verdict,
     ) {
         // A capture needs a copy: the switch may rewrite the frame, or replace it with an answer.
-        let original = (self.capture.is_active()).then(|| self.pool.copy(&frame, frame.offload));
-        let verdict = classify(&mut self.switch, &mut frame, &mut self.pool);
+        let copy = (self.capture.is_active()).then(|| self.tx.pool.copy(&frame, frame.offload));
+        let verdict = classify(&mut self.switch, &mut frame, &mut self.tx.pool);
         if let Some(mac) = self.switch.take_learned_mac() {
-            let header = (Message::AddMac(mac), self.tx.link_ref(meta, from));
-            for worker in self.tx.handoff().other_workers() {
-                self.tx
-                    .hand_off(worker, header, self.pool.take(0), &mut self.pool);
+            let header = (Message::AddMac(mac), self.tx.link_ref(meta));
+            for worker in self.tx.handoff.other_workers() {
+                let empty = self.tx.pool.take(0);
+                self.tx.hand_off(worker, header, empty);
             }
         }
         self.deliver_firewall_events();
-        match original {
-            None => self.execute(meta, from, verdict, frame),
-            Some(original) => self.execute_and_capture(meta, from, verdict, frame, original),
+        match copy {
+            None => self.execute(meta, verdict, frame),
+            Some(copy) => self.execute_captured(meta, verdict, frame, copy),
         }
     }
 
     #[inline]
-    fn execute(&mut self, meta: FrameMeta, from: Link, verdict: Verdict, frame: Frame) {
-        let (tx, pool) = (&mut self.tx, &mut self.pool);
+    fn execute(&mut self, meta: FrameMeta, verdict: Verdict, frame: Frame) {
+        let tx = &mut self.tx;
         match verdict {
-            Verdict::Forward { to, hash, .. } => tx.send(meta, (to, hash), frame, pool),
+            Verdict::Forward { to, hash, .. } => tx.send(meta, (to, hash), frame),
             Verdict::Flood => {
                 for &to in self.switch.flood_targets() {
-                    tx.send(meta, (to, 0), pool.copy(&frame, frame.offload), pool);
+                    let copy = tx.pool.copy(&frame, frame.offload);
+                    tx.send(meta, (to, 0), copy);
                 }
-                pool.recycle(frame);
+                tx.pool.recycle(frame);
             }
             Verdict::HandOff(worker) => {
-                let header = (Message::Classify, tx.link_ref(meta, from));
-                tx.hand_off(worker, header, frame, pool);
+                tx.hand_off(worker, (Message::Classify, tx.link_ref(meta)), frame)
             }
             Verdict::Answer { refuses } => {
                 let counters = tx.counters(meta.interface);
                 counters.answered += 1;
                 counters.count_drops(DropReason::Unsolicited, refuses.into());
-                tx.send(meta, (from, 0), frame, pool);
+                tx.send(meta, (meta.link, 0), frame);
             }
             Verdict::Reject { hash } => {
-                tx.count_refused(meta, from, DropReason::HostFirewall);
-                tx.send(meta, (from, hash), frame, pool);
+                tx.count_refused(meta, DropReason::HostFirewall);
+                tx.send(meta, (meta.link, hash), frame);
             }
             Verdict::AskFirewall(query) => {
                 let refused = match &mut self.firewall {
-                    Some(firewall) => firewall.hold(query, tx.link_ref(meta, from), frame),
+                    Some(firewall) => firewall.hold(query, tx.link_ref(meta), frame),
                     None => Some(frame),
                 };
-                self.refuse(meta, from, DropReason::HostFirewall, refused);
+                self.refuse(meta, DropReason::HostFirewall, refused);
             }
             Verdict::AuthoriseBind(tuple) => {
-                let refused = match from {
-                    Link::Endpoint(sender) => self.pending_binds.hold(sender, tuple, frame),
-                    _ => Some(frame),
-                };
-                self.refuse(meta, from, DropReason::RateLimit, refused);
+                let refused = self.pending_binds.hold(meta, tuple, frame);
+                self.refuse(meta, DropReason::RateLimit, refused);
             }
             Verdict::ProbeResult(result) => {
                 if let (Some(firewall), Some(&mac)) = (&mut self.firewall, frame.first_chunk()) {
-                    firewall.handle_probe_result(result, SeenAt::Egress(mac), tx);
+                    firewall.handle_result(result, SeenAt::Egress(mac), tx);
                 }
-                pool.recycle(frame);
+                tx.pool.recycle(frame);
             }
-            Verdict::FragmentQueued => pool.recycle(frame),
-            Verdict::Drop(reason) => self.refuse(meta, from, reason, Some(frame)),
+            Verdict::FragmentQueued => tx.pool.recycle(frame),
+            Verdict::Drop(reason) => self.refuse(meta, reason, Some(frame)),
         }
     }
 
     #[inline]
-    fn refuse(&mut self, meta: FrameMeta, from: Link, reason: DropReason, frame: Option<Frame>) {
+    fn refuse(&mut self, meta: FrameMeta, reason: DropReason, frame: Option<Frame>) {
         if let Some(frame) = frame {
-            self.tx.count_refused(meta, from, reason);
-            self.pool.recycle(frame);
+            self.tx.count_refused(meta, reason);
+            self.tx.pool.recycle(frame);
         }
     }
 
-    /// Reads any drop reason off the counters, so that the transmit side need not know of captures.
+    /// `copy` is the frame as it was received. The reason for any drop is read off the counters, so
+    /// that the transmit side need not know of captures.
     #[cold]
-    fn execute_and_capture(
-        &mut self,
-        meta: FrameMeta,
-        from: Link,
-        verdict: Verdict,
-        frame: Frame,
-        original: Frame,
-    ) {
+    fn execute_captured(&mut self, meta: FrameMeta, verdict: Verdict, frame: Frame, copy: Frame) {
         let is_answer = matches!(verdict, Verdict::Answer { .. } | Verdict::Reject { .. });
-        let answer = is_answer.then(|| self.pool.copy(&frame, frame.offload));
+        let answer = is_answer.then(|| self.tx.pool.copy(&frame, frame.offload));
         let before = *self.tx.counters(meta.interface);
-        self.execute(meta, from, verdict, frame);
+        self.execute(meta, verdict, frame);
         let dropped = self.tx.counters(meta.interface).dropped_since(&before);
-        let (capture, pool) = (&mut self.capture, &mut self.pool);
-        let trace = Trace::of_verdict(from, &verdict, self.switch.flood_targets(), dropped);
-        trace.inspect(|trace| capture.record(meta, trace, &original, pool));
-        pool.recycle(original);
+        let (capture, pool) = (&mut self.capture, &mut self.tx.pool);
+        let trace = Trace::of_verdict(meta, &verdict, self.switch.flood_targets(), dropped);
+        trace.inspect(|trace| capture.record(trace, &copy, pool));
+        pool.recycle(copy);
         if let Some(answer) = answer {
-            capture.record(meta, &Trace::generated(&from, "answer"), &answer, pool);
+            capture.record(&Trace::generated(&meta, "answer"), &answer, pool);
             pool.recycle(answer);
         }
     }
@@ -219,30 +205,27 @@ impl Dispatcher {
     pub(crate) fn receive_handoffs(&mut self, budget: usize, now: Seconds) -> bool {
         let mut work = 0;
         while work < budget
-            && let Some((sender, mut batch)) = self.tx.handoff().receive(&mut self.pool)
+            && let Some((sender, mut batch)) = self.tx.handoff.receive(&mut self.tx.pool)
         {
             let (mut frames, mut reader) = (mem::take(&mut self.unpacked), batch.reader());
-            while let Some(header) = reader.read(&mut frames, &mut self.pool) {
+            while let Some(header) = reader.read(&mut frames, &mut self.tx.pool) {
                 let count = frames.len();
                 self.tx.take_offered();
                 self.handle_message(header, frames.drain(..), now);
                 work += count.max(self.tx.take_offered());
             }
             self.unpacked = frames;
-            self.tx.handoff().give_back(sender, batch);
+            self.tx.handoff.give_back(sender, batch);
         }
         work > 0
     }
 
     fn handle_message(&mut self, header: Header, mut frames: Drain<'_, Frame>, now: Seconds) {
-        let (message, link_ref @ LinkRef { meta, link, .. }) = header;
+        let (message, link_ref @ LinkRef { meta, .. }) = header;
         match message {
             Message::FirewallEvent => {
-                for event in frames
-                    .as_slice()
-                    .iter()
-                    .flat_map(|it| postcard::from_bytes(it))
-                {
+                let encoded = frames.as_slice().iter();
+                for event in encoded.flat_map(|it| postcard::from_bytes(it)) {
                     self.receive_firewall_event(event, now);
                 }
             }
@@ -252,19 +235,19 @@ impl Dispatcher {
             }
             Message::AddMac(mac) => self.switch.add_endpoint_mac(mac),
             Message::Transmit(queue) => {
-                let targets = self.fast_path.repeat((link, queue), frames.len());
-                self.tx.send_all(meta, targets, &mut frames, &mut self.pool);
+                let targets = self.fast_path.repeat((meta.link, queue), frames.len());
+                self.tx.send_all(meta, targets, &mut frames);
             }
             Message::Classify => {
-                self.switch.prefetch(link, frames.as_slice());
+                self.switch.prefetch(meta.link, frames.as_slice());
                 loop {
-                    self.try_fast_path(meta, link, &mut frames, now);
+                    self.try_fast_path(meta, &mut frames, now);
                     let Some(frame) = frames.next() else { break };
-                    self.dispatch(meta, link, frame, now);
+                    self.dispatch(meta, frame, now);
                 }
             }
         }
-        frames.for_each(|frame| self.pool.recycle(frame));
+        frames.for_each(|frame| self.tx.pool.recycle(frame));
     }
 
     /// Passes the switch's firewall events to the supervisor, or to the worker that they concern.
@@ -278,10 +261,10 @@ impl Dispatcher {
             match (event, &mut self.firewall) {
                 (FirewallEvent::DeleteConntrack(wire), Some(it)) => it.delete_conntrack(wire),
                 (FirewallEvent::RefreshConntrack(wire), Some(it)) => it.refresh_conntrack(wire),
-                (
-                    FirewallEvent::AddNatAlias(wire, _) | FirewallEvent::RemoveNatAlias(wire, _),
-                    _,
-                ) => self.send_firewall_event(self.switch.worker_of(&wire), event),
+                (FirewallEvent::AddNatAlias(wire, _), _)
+                | (FirewallEvent::RemoveNatAlias(wire, _), _) => {
+                    self.send_firewall_event(self.switch.worker_of(&wire), event)
+                }
                 _ => {}
             }
         }
@@ -295,12 +278,10 @@ impl Dispatcher {
         if worker == self.switch.worker() {
             self.switch.handle_firewall_event(event);
         } else if let Ok(bytes) = postcard::to_stdvec(&event) {
-            let any_link = self
-                .tx
-                .link_ref(FrameMeta::untagged(InterfaceId(0)), Link::Nic);
-            let header = (Message::FirewallEvent, any_link);
-            let frame = self.pool.copy(&bytes, Offload::Unverified);
-            self.tx.hand_off(worker, header, frame, &mut self.pool);
+            let unused = FrameMeta::untagged(InterfaceId(0), Link::Nic);
+            let header = (Message::FirewallEvent, self.tx.link_ref(unused));
+            let frame = self.tx.pool.copy(&bytes, Offload::Unverified);
+            self.tx.hand_off(worker, header, frame);
         }
     }
 
@@ -312,31 +293,26 @@ impl Dispatcher {
             && let Some((origin, frames)) = firewall.take_held_replies(wire)
         {
             for frame in frames {
-                self.dispatch(origin.meta, origin.link, frame, now);
+                self.dispatch(origin.meta, frame, now);
             }
         }
     }
 
     /// Sends RSTs for the TCP connections of services that have died.
     pub(crate) fn send_resets(&mut self, now: Seconds) {
-        let pool = &mut self.pool;
         for _ in 0..RESETS_PER_ITERATION {
-            let Some((interface, to, resets)) = self.switch.next_resets(now, pool) else {
+            let Some((interface, to, resets)) = self.switch.next_resets(now, &mut self.tx.pool)
+            else {
                 break;
             };
-            let meta = FrameMeta::untagged(interface);
+            let meta = FrameMeta::untagged(interface, to);
             for reset in resets {
                 if self.capture.is_active() {
-                    self.capture
-                        .record(meta, &Trace::generated(&to, "reset"), &reset, pool);
+                    let trace = Trace::generated(&meta, "reset");
+                    self.capture.record(&trace, &reset, &mut self.tx.pool);
                 }
-                self.tx.send(meta, (to, 0), reset, pool);
+                self.tx.send(meta, (to, 0), reset);
             }
         }
-    }
-
-    #[inline]
-    pub(crate) fn flush(&mut self) {
-        self.tx.flush(&mut self.pool);
     }
 }

@@ -4,12 +4,12 @@
 
 use std::vec::Drain;
 
-use usnet_packet::{Frame, Pool};
+use usnet_packet::Frame;
 
 use crate::dataplane::handoff::Message;
 use crate::dataplane::meta::FrameMeta;
 use crate::dataplane::transmit::{Target, Transmitter};
-use crate::switch::{Link, Seconds, Switch, Verdict};
+use crate::switch::{Seconds, Switch, Verdict};
 
 /// Scratch vectors, kept between calls so that forwarding allocates nothing.
 #[derive(Default)]
@@ -24,20 +24,19 @@ pub(super) struct FastPath {
 
 impl FastPath {
     /// Forwards the frames up to the first that needs the slow path. Returns how many that were.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn forward(
         &mut self,
         switch: &mut Switch,
         tx: &mut Transmitter,
-        (meta, from): (FrameMeta, Link),
+        meta: FrameMeta,
         frames: &mut Drain<'_, Frame>,
         now: Seconds,
-        pool: &mut Pool,
     ) -> usize {
         self.targets.clear();
         self.handoffs.clear();
         for (index, frame) in (0..).zip(frames.as_slice()) {
-            match switch.fast_path(meta.interface, from, frame, now) {
+            match switch.fast_path(meta.interface, meta.link, frame, now) {
                 Some(Verdict::Forward { to, hash, .. }) => self.targets.push((to, hash)),
                 Some(Verdict::HandOff(worker)) => self.handoffs.push((index, worker as u32)),
                 _ => break,
@@ -45,18 +44,18 @@ impl FastPath {
         }
         let count = self.targets.len() + self.handoffs.len();
         if self.handoffs.is_empty() {
-            tx.send_all(meta, &self.targets, frames, pool);
+            tx.send_all(meta, &self.targets, frames);
             return count;
         }
-        let (header, mut taken) = ((Message::Classify, tx.link_ref(meta, from)), 0);
+        let (header, mut taken) = ((Message::Classify, tx.link_ref(meta)), 0);
         for &(index, worker) in &self.handoffs {
             self.local.extend(frames.take((index - taken) as usize));
             let Some(frame) = frames.next() else { break };
-            tx.hand_off(worker as usize, header, frame, pool);
+            tx.hand_off(worker as usize, header, frame);
             taken = index + 1;
         }
         self.local.extend(frames.take(count - taken as usize));
-        tx.send_all(meta, &self.targets, &mut self.local.drain(..), pool);
+        tx.send_all(meta, &self.targets, &mut self.local.drain(..));
         count
     }
 

@@ -2,56 +2,43 @@
 
 use std::mem;
 
-use usnet_packet::{Content, Frame, Packet, Pool, TcpFlags, Tuple, answer, is_group, nat};
+use usnet_packet::{Content, Frame, Packet, Pool, TcpFlags, answer, is_group, nat};
 
 use super::dispatcher::Dispatcher;
-use crate::dataplane::firewall::{Denial, HeldFrames};
-use crate::dataplane::meta::{FrameMeta, LinkRef};
-use crate::switch::{
-    Admission, Direction, DropReason, EndpointId, FirewallEvent, FirewallQuery, InterfaceId, Link,
-    Seconds, Verdict,
-};
+use super::pending_binds::Bind;
+use crate::dataplane::firewall::{Denial, HostFirewall, PendingQuery};
+use crate::dataplane::meta::FrameMeta;
+use crate::switch::{Admission, Direction, DropReason, FirewallEvent, Link, Seconds, Verdict};
 
 /// The type and code of "administratively prohibited" (RFC 1812 5.2.7.1, RFC 4443 3.1).
 const ICMP_PROHIBITED: [u8; 2] = [3, 13];
 const ICMPV6_PROHIBITED: [u8; 2] = [1, 1];
 
-/// Applies the supervisor's answer to the frames that wait in `PendingBinds` for this flow.
-pub(crate) fn apply_bind_result(
-    dispatcher: &mut Dispatcher,
-    interface: InterfaceId,
-    (sender, tuple): (EndpointId, Tuple),
-    is_authorised: bool,
-    now: Seconds,
-) {
-    let frames = dispatcher.pending_binds.take(sender, tuple);
-    if is_authorised && !frames.is_empty() {
-        dispatcher.switch.add_authorised_flow(sender, tuple, now);
+/// Applies the supervisor's answer to the frames that wait for this bind.
+pub(crate) fn apply_bind(dispatcher: &mut Dispatcher, bind: Bind, is_allowed: bool, now: Seconds) {
+    let (frames, switch) = (dispatcher.pending_binds.take(bind), &mut dispatcher.switch);
+    if is_allowed && !frames.is_empty() {
+        switch.add_authorised_flow(bind.sender, bind.tuple, now);
     }
-    let (meta, from) = (FrameMeta::untagged(interface), Link::Endpoint(sender));
+    let meta = FrameMeta::untagged(bind.interface, Link::Endpoint(bind.sender));
     for frame in frames {
-        dispatcher.dispatch_with(meta, from, frame, |switch, frame, pool| {
-            match switch.classify(interface, from, frame, now, pool) {
-                Verdict::AuthoriseBind(_) if is_authorised => {
-                    Verdict::Drop(DropReason::FlowTableFull)
-                }
+        dispatcher.dispatch_with(meta, frame, |switch, frame, pool| {
+            match switch.classify(meta.interface, meta.link, frame, now, pool) {
+                Verdict::AuthoriseBind(_) if is_allowed => Verdict::Drop(DropReason::FlowTableFull),
                 Verdict::AuthoriseBind(_) => Verdict::Drop(DropReason::Spoofed),
                 verdict => verdict,
             }
         });
     }
-    dispatcher.flush();
+    dispatcher.tx.flush();
 }
 
 /// Applies the decisions that the host's firewall has made. This must run before the next batch is
 /// received, or a flow's later frames would overtake its held ones.
 #[inline]
 pub(crate) fn apply_firewall_decisions(dispatcher: &mut Dispatcher, now: Seconds) {
-    if !dispatcher
-        .firewall
-        .as_ref()
-        .is_some_and(|it| it.has_decisions())
-    {
+    let firewall = dispatcher.firewall.as_ref();
+    if !firewall.is_some_and(HostFirewall::has_decisions) {
         return;
     }
     while let Some(firewall) = &mut dispatcher.firewall
@@ -67,8 +54,8 @@ pub(crate) fn apply_firewall_decisions(dispatcher: &mut Dispatcher, now: Seconds
 }
 
 /// Tells the flow's worker of the admission, and classifies the held frames again.
-fn admit(dispatcher: &mut Dispatcher, held: HeldFrames, admission: Admission, now: Seconds) {
-    let (query, LinkRef { meta, link, .. }) = (held.query, held.origin);
+fn admit(dispatcher: &mut Dispatcher, held: PendingQuery, admission: Admission, now: Seconds) {
+    let (query, meta) = (held.query, held.origin.meta);
     let worker = dispatcher.switch.worker_of(&admission.tuple);
     dispatcher.send_firewall_event(worker, FirewallEvent::Admit(admission));
     let sender_exists = dispatcher.tx.is_current(held.origin);
@@ -76,7 +63,7 @@ fn admit(dispatcher: &mut Dispatcher, held: HeldFrames, admission: Admission, no
         return discard(dispatcher, held, DropReason::LinkError);
     }
     for frame in held.frames {
-        dispatcher.dispatch_with(meta, link, frame, |switch, frame, pool| {
+        dispatcher.dispatch_with(meta, frame, |switch, frame, pool| {
             if admission.tuple != query.tuple && apply_dnat(frame, &admission).is_none() {
                 return Verdict::Drop(DropReason::Malformed);
             }
@@ -85,7 +72,7 @@ fn admit(dispatcher: &mut Dispatcher, held: HeldFrames, admission: Admission, no
             if !sender_exists {
                 return switch.forward_held(meta.interface, frame, &admission, now);
             }
-            match switch.classify(meta.interface, link, frame, now, pool) {
+            match switch.classify(meta.interface, meta.link, frame, now, pool) {
                 Verdict::Drop(DropReason::Spoofed) if query.sender_verified => {
                     switch.forward_held(meta.interface, frame, &admission, now)
                 }
@@ -105,14 +92,14 @@ fn apply_dnat(frame: &mut Frame, admission: &Admission) -> Option<()> {
 }
 
 /// Drops the held frames, and answers each as the kernel would have.
-fn deny(dispatcher: &mut Dispatcher, held: HeldFrames, denial: Denial) {
+fn deny(dispatcher: &mut Dispatcher, held: PendingQuery, denial: Denial) {
     if !dispatcher.tx.is_current(held.origin) {
         return discard(dispatcher, held, DropReason::HostFirewall);
     }
-    let (query, LinkRef { meta, link, .. }) = (held.query, held.origin);
+    let (query, meta) = (held.query, held.origin.meta);
     for frame in held.frames {
-        dispatcher.dispatch_with(meta, link, frame, |_, frame, pool| {
-            let Some(answer) = rejection(frame, query, denial, pool) else {
+        dispatcher.dispatch_with(meta, frame, |_, frame, pool| {
+            let Some(answer) = rejection(frame, query.direction, denial, pool) else {
                 return Verdict::Drop(DropReason::HostFirewall);
             };
             pool.recycle(mem::replace(frame, answer));
@@ -125,7 +112,7 @@ fn deny(dispatcher: &mut Dispatcher, held: HeldFrames, denial: Denial) {
 /// The RST or ICMP error for a denied frame. A RST, a broadcast and a multicast never get one.
 fn rejection(
     frame: &Frame,
-    query: FirewallQuery,
+    direction: Direction,
     denial: Denial,
     pool: &mut Pool,
 ) -> Option<Frame> {
@@ -137,7 +124,7 @@ fn rejection(
     if segment.is_some_and(|it| it.flags.has(TcpFlags::RST)) || is_group(packet.destination_mac) {
         return None;
     }
-    let type_and_code = match (denial, query.direction) {
+    let type_and_code = match (denial, direction) {
         (Denial::Reset, _) => return Some(answer::reset(&packet, &ip, &segment?, pool)),
         (Denial::IcmpError(type_and_code), _) => type_and_code,
         // The error makes `connect` fail at once, as it does on the kernel's stack.
@@ -149,10 +136,9 @@ fn rejection(
 }
 
 /// Drops frames whose link is gone.
-fn discard(dispatcher: &mut Dispatcher, held: HeldFrames, reason: DropReason) {
-    let counters = dispatcher.tx.counters(held.origin.meta.interface);
-    counters.count_drops(reason, held.frames.len() as u64);
+fn discard(dispatcher: &mut Dispatcher, held: PendingQuery, reason: DropReason) {
+    let interface = held.origin.meta.interface;
     for frame in held.frames {
-        dispatcher.pool.recycle(frame);
+        dispatcher.tx.drop_frame(interface, reason, frame);
     }
 }

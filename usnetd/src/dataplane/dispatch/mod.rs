@@ -6,3 +6,4 @@ pub(super) mod held_frames;
 mod pending_binds;
 
 pub(super) use dispatcher::Dispatcher;
+pub(crate) use pending_binds::Bind;

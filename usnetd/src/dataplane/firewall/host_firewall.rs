@@ -6,10 +6,10 @@ use std::time::Duration;
 use std::{io, iter, mem};
 
 use usnet_packet::probe::{Kind, ProbeResult};
-use usnet_packet::{Frame, Mac, Pool, Tuple};
+use usnet_packet::{Frame, Tuple};
 use usnet_sys::Poller;
 
-use super::query::{Decision, Denial, HeldFrames, PendingQuery, ProbeState, SeenAt};
+use super::query::{Decision, Denial, PendingQuery, ProbeState, SeenAt};
 use super::requests::RequestQueue;
 use super::scan::ConnectionScan;
 use super::table::{QueryId, QueryTable};
@@ -69,33 +69,24 @@ impl HostFirewall {
     pub(crate) fn hold(
         &mut self,
         query: FirewallQuery,
-        origin: LinkRef,
+        from: LinkRef,
         frame: Frame,
     ) -> Option<Frame> {
         let Some(&macs) = frame.as_chunks().0.first_chunk() else {
             return Some(frame);
         };
-        let mut pending = PendingQuery::new(query, origin, macs);
-        pending.held.frames.push(frame);
-        self.queries
-            .queue(query.direction)
-            .push(pending)?
-            .held
-            .frames
-            .pop()
+        let mut pending = PendingQuery::new(query, from, macs);
+        pending.frames.push(frame);
+        let mut refused = self.queries.queue(query.direction).push(pending)?;
+        refused.frames.pop()
     }
 
-    /// Queues a query without a frame, whose decision goes to `observer`.
-    pub(crate) fn observe(
-        &mut self,
-        query: FirewallQuery,
-        origin: LinkRef,
-        macs: [Mac; 2],
-        observer: mpsc::Sender<Decision>,
-    ) {
-        let mut pending = PendingQuery::new(query, origin, macs);
+    /// Queues a query without frames, and returns the channel for its decision.
+    pub(crate) fn observe(&mut self, mut pending: PendingQuery) -> mpsc::Receiver<Decision> {
+        let (observer, decision) = mpsc::channel();
         pending.observer = Some(observer);
-        self.queries.queue(query.direction).push(pending);
+        self.queries.queue(pending.query.direction).push(pending);
+        decision
     }
 
     /// Takes back the inbound frames that are held for a flow, except for SYNs.
@@ -115,39 +106,33 @@ impl HostFirewall {
 
     /// Sends the next queries, and the requests for the supervisor. While the supervisor is behind,
     /// queries wait, because nothing would delete the conntrack entries that their probes create.
-    pub(crate) fn send(
-        &mut self,
-        switch: &Switch,
-        tx: &mut Transmitter,
-        pool: &mut Pool,
-        time: Duration,
-    ) {
+    pub(crate) fn send(&mut self, switch: &Switch, tx: &mut Transmitter, time: Duration) {
         let count = QUERIES_PER_ITERATION * usize::from(!self.supervisor.is_backlogged());
         for direction in [Inbound, Outbound] {
             for _ in 0..count {
                 let Some(serial) = self.queries.queue(direction).next_to_send(time) else {
                     break;
                 };
-                self.send_query((direction, serial), switch.has_kernel(), tx, pool);
+                self.send_query((direction, serial), switch.has_kernel(), tx);
             }
         }
         self.scan.step(switch, tx, &mut self.supervisor, time);
         self.supervisor.flush(time);
     }
 
-    fn send_query(&mut self, id: QueryId, has_kernel: bool, tx: &mut Transmitter, pool: &mut Pool) {
+    fn send_query(&mut self, id: QueryId, has_kernel: bool, tx: &mut Transmitter) {
         let token = self.queries.token(id);
         let Some(pending) = self.queries.get_mut(id) else {
             return;
         };
-        let query = pending.held.query;
+        let query = pending.query;
         match query.direction {
             _ if self.supervisor.is_closed() => self.queries.decide(id, Err(Denial::Dropped)),
             _ if !self.rules.filters => self.supervisor.push(pending.flow_check(token, None, tx)),
             Inbound => {
                 pending.probe = ProbeState::InFlight;
-                let probe = pending.inbound_probe(token, pool);
-                tx.send(pending.held.origin.meta, (Link::Host, 0), probe, pool);
+                let probe = pending.inbound_probe(token, &mut tx.pool);
+                tx.send(pending.origin.meta, (Link::Host, 0), probe);
                 // The write to a TAP runs the rules synchronously, so the result is usually there.
                 // Reading it now saves an iteration.
                 let mut sockets = self.probe_sockets.iter();
@@ -205,7 +190,7 @@ impl HostFirewall {
                         Ok(it.admission(None))
                     }
                     // A rule that rejects TCP also drops the probe, so wait for its RST or ICMP error.
-                    (Reply::Dropped(_), Some(it)) if it.held.query.kind == Kind::Udp => {
+                    (Reply::Dropped(_), Some(it)) if it.query.kind == Kind::Udp => {
                         Err(Denial::Dropped)
                     }
                     (Reply::Forbidden(_), _) => Err(Denial::Forbidden),
@@ -221,7 +206,7 @@ impl HostFirewall {
         for _ in 0..count {
             let (socket, fd) = &self.probe_sockets[index];
             match socket.receive(fd.as_fd()) {
-                Ok(Some(result)) => self.handle_probe_result(result, SeenAt::RawSocket, tx),
+                Ok(Some(result)) => self.handle_result(result, SeenAt::RawSocket, tx),
                 Ok(None) => {}
                 Err(_) => return false,
             }
@@ -229,18 +214,14 @@ impl HostFirewall {
         true
     }
 
-    pub(crate) fn handle_probe_result(
-        &mut self,
-        result: ProbeResult,
-        seen_at: SeenAt,
-        tx: &Transmitter,
-    ) {
-        if let Some(id @ (direction, _)) = self.queries.identify(result, seen_at)
+    pub(crate) fn handle_result(&mut self, result: ProbeResult, at: SeenAt, tx: &Transmitter) {
+        if let Some(id @ (direction, _)) = self.queries.identify(result, at)
             && let token = self.queries.token(id)
             && let Some(pending) = self.queries.get_mut(id)
-            && let Some(decision) = pending.handle_probe_result(result, seen_at)
+            && let Some(decision) = pending.handle_result(result, at)
         {
-            // The kernel delivers an inbound probe even if the route back to its source is a reject route.
+            // The kernel delivers an inbound probe even if the route back to its source is a reject
+            // route.
             if decision.is_ok() && direction == Inbound && self.rules.routes {
                 self.supervisor.push(pending.flow_check(token, None, tx));
             } else {
@@ -255,13 +236,13 @@ impl HostFirewall {
     }
 
     /// The next decided query. Deletes its probe's conntrack entry, unless the flow needs that.
-    pub(crate) fn next_decision(&mut self, switch: &Switch) -> Option<(HeldFrames, Decision)> {
+    pub(crate) fn next_decision(&mut self, switch: &Switch) -> Option<(PendingQuery, Decision)> {
         let (pending, decision) = self.queries.pop_decided()?;
         if let Some(observer) = &pending.observer {
             let _ = observer.send(decision);
         }
         let mut decision = decision.and_then(|it| pending.forbid_dnat_to_kernel(it, switch));
-        let query = pending.held.query;
+        let query = pending.query;
         match (&mut decision, pending.probe) {
             // A TCP connection keeps its entry, for rules that count connections and for the next
             // daemon. An outbound UDP flow keeps it so that NAT gives its port to no other flow.
@@ -275,7 +256,7 @@ impl HostFirewall {
             (Err(_), ProbeState::Passed(_)) => self.delete_conntrack(query.tuple),
             (Err(_), _) => {}
         }
-        Some((pending.held, decision))
+        Some((pending, decision))
     }
 
     /// When [`Self::receive`] and [`Self::send`] must run again at the latest.

@@ -7,8 +7,9 @@
 //! - Outbound, the supervisor sends the probe as the service's user. If it reaches the switch, it has
 //!   passed the output rules.
 //!
-//! The probe's tuple at that point shows what NAT does. If the host has reject routes or IPsec policies,
-//! the supervisor also checks the flow against those. `docs/reference/host-firewall.md` has the user's view.
+//! The probe's tuple at that point shows what NAT does. If the host has reject routes or IPsec
+//! policies, the supervisor also checks the flow against those. `docs/reference/host-firewall.md`
+//! has the user's view.
 
 mod host_firewall;
 mod query;
@@ -19,4 +20,4 @@ mod table;
 
 pub(super) use host_firewall::{FIRST_TOKEN, HostFirewall};
 pub(crate) use query::{Decision, Denial};
-pub(super) use query::{HeldFrames, SeenAt};
+pub(super) use query::{PendingQuery, SeenAt};

@@ -35,13 +35,6 @@ pub(crate) enum SeenAt {
     Egress(Mac),
 }
 
-/// The frames of one flow that wait for the decision on `query`.
-pub(in crate::dataplane) struct HeldFrames {
-    pub(crate) query: FirewallQuery,
-    pub(crate) origin: LinkRef,
-    pub(crate) frames: Vec<Frame>,
-}
-
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum ProbeState {
     /// No probe has been sent, and perhaps none is needed.
@@ -51,8 +44,11 @@ pub(super) enum ProbeState {
     Passed(Tuple),
 }
 
-pub(super) struct PendingQuery {
-    pub(super) held: HeldFrames,
+/// A query, with the frames that are held until it is decided.
+pub(in crate::dataplane) struct PendingQuery {
+    pub(crate) query: FirewallQuery,
+    pub(crate) origin: LinkRef,
+    pub(crate) frames: Vec<Frame>,
     /// The destination and source of the first frame, for an inbound probe.
     macs: [Mac; 2],
     /// Also gets the decision. Set for `usnetctl explain`, whose query has no frames.
@@ -61,14 +57,11 @@ pub(super) struct PendingQuery {
 }
 
 impl PendingQuery {
-    pub(super) fn new(query: FirewallQuery, origin: LinkRef, macs: [Mac; 2]) -> Self {
-        let frames = Vec::new();
+    pub(crate) fn new(query: FirewallQuery, origin: LinkRef, macs: [Mac; 2]) -> Self {
         Self {
-            held: HeldFrames {
-                query,
-                origin,
-                frames,
-            },
+            query,
+            origin,
+            frames: Vec::new(),
             macs,
             observer: None,
             probe: ProbeState::Unsent,
@@ -77,14 +70,14 @@ impl PendingQuery {
 
     /// The total capacity of the held frames' buffers.
     pub(super) fn bytes(&self) -> usize {
-        self.held.frames.iter().map(Frame::capacity).sum()
+        self.frames.iter().map(Frame::capacity).sum()
     }
 
     /// Whether the flow's next frame needs a probe of its own. An inbound probe passes at once or not at
     /// all, so one that is still in flight was probably dropped. A later datagram may pass all the same:
     /// a rate limit can have room by then, or a multicast group a member.
     pub(super) fn needs_new_probe(&self) -> bool {
-        let query = self.held.query;
+        let query = self.query;
         self.probe == ProbeState::InFlight && (query.kind, query.direction) == (Kind::Udp, Inbound)
     }
 
@@ -92,12 +85,12 @@ impl PendingQuery {
     fn seen_tuple(&self) -> Tuple {
         match self.probe {
             ProbeState::Passed(tuple) => tuple,
-            _ => self.held.query.tuple,
+            _ => self.query.tuple,
         }
     }
 
     pub(super) fn inbound_probe(&self, token: u64, pool: &mut Pool) -> Frame {
-        let (query, [destination, source]) = (self.held.query, self.macs);
+        let (query, [destination, source]) = (self.query, self.macs);
         let probe = Probe {
             tuple: query.tuple.reversed(),
             kind: query.kind,
@@ -117,20 +110,16 @@ impl PendingQuery {
         Request::Check(FlowCheck {
             token: Some(token),
             tuple: self.seen_tuple(),
-            credentials: self.held.query.credentials.unwrap_or_default(),
-            interface: tx.ifindex(self.held.origin.meta.interface),
+            credentials: self.query.credentials.unwrap_or_default(),
+            interface: tx.ifindex(self.origin.meta.interface),
             probe,
         })
     }
 
     /// What a packet from the kernel says about this query, if anything.
-    pub(super) fn handle_probe_result(
-        &mut self,
-        result: ProbeResult,
-        seen_at: SeenAt,
-    ) -> Option<Decision> {
-        let asked = self.held.query.tuple;
-        let (seen, next_hop) = match (result, self.held.query.direction, seen_at) {
+    pub(super) fn handle_result(&mut self, result: ProbeResult, at: SeenAt) -> Option<Decision> {
+        let asked = self.query.tuple;
+        let (seen, next_hop) = match (result, self.query.direction, at) {
             (ProbeResult::Probe { tuple, .. }, Inbound, SeenAt::RawSocket) => {
                 (tuple.reversed(), None)
             }
@@ -138,7 +127,8 @@ impl PendingQuery {
             (ProbeResult::EchoReply { .. } | ProbeResult::SynAck(_), Inbound, _) => (asked, None),
             (ProbeResult::Reset(_), ..) => return Some(Err(Denial::Reset)),
             (ProbeResult::Error { kind, .. }, ..) => {
-                // Only "destination unreachable" is passed on. "Time exceeded" is about the probe's hop limit.
+                // Only "destination unreachable" is passed on. "Time exceeded" is about the probe's
+                // hop limit.
                 let unreachable = if asked.local.is_ipv4() { 3 } else { 1 };
                 return Some(Err(match kind[0] == unreachable {
                     true => Denial::IcmpError(kind),
@@ -157,7 +147,7 @@ impl PendingQuery {
 
     /// `next_hop` is the MAC address to which the kernel sent an outbound probe.
     pub(super) fn admission(&self, next_hop: Option<Mac>) -> Admission {
-        let query = self.held.query;
+        let query = self.query;
         let (tuple, wire) = match query.direction {
             Inbound => (self.seen_tuple(), query.tuple),
             Outbound => (query.tuple, self.seen_tuple()),
@@ -174,7 +164,7 @@ impl PendingQuery {
     /// Keeps DNAT from opening another port to the kernel. A service's port that is redirected to the
     /// kernel's is denied. Any other is classified untranslated, and so stays closed.
     pub(super) fn forbid_dnat_to_kernel(&self, admission: Admission, switch: &Switch) -> Decision {
-        let (query, interface) = (self.held.query, self.held.origin.meta.interface);
+        let (query, interface) = (self.query, self.origin.meta.interface);
         if admission.tuple == query.tuple || !switch.is_open_to_kernel(interface, &admission.tuple)
         {
             return Ok(admission);

@@ -57,12 +57,13 @@ impl QueryQueue {
         (self.first_serial + index as u32) % SERIALS
     }
 
-    /// Adds a query, or merges it into a pending one about the same flow. Gives it back if there is no room.
+    /// Adds a query, or merges it into a pending one about the same flow. Gives it back if there is
+    /// no room.
     pub(super) fn push(&mut self, new: PendingQuery) -> Option<PendingQuery> {
         if self.bytes > MAX_BYTES && self.sent == 0 {
             return Some(new);
         }
-        let (query, bytes) = (new.held.query, new.bytes());
+        let (query, bytes) = (new.query, new.bytes());
         let may_use_reserve = query.credentials.is_some() && query.kind != Kind::Ack;
         let bucket =
             may_use_reserve.then(|| self.serials.hasher().hash_one(query.tuple.remote) as u8);
@@ -74,9 +75,9 @@ impl QueryQueue {
         match earlier.and_then(|index| self.entries[index].as_mut()) {
             Some(earlier) if new.observer.is_some() => earlier.pending.observer = new.observer,
             // One endpoint's frames must never be released as another's.
-            Some(earlier) if earlier.pending.held.origin != new.held.origin => return Some(new),
+            Some(earlier) if earlier.pending.origin != new.origin => return Some(new),
             Some(earlier) if !earlier.pending.needs_new_probe() => {
-                earlier.pending.held.frames.extend(new.held.frames)
+                earlier.pending.frames.extend(new.frames)
             }
             _ if !has_room => return Some(new),
             earlier => {
@@ -134,7 +135,7 @@ impl QueryQueue {
     /// Removes a query that has been sent.
     pub(super) fn take(&mut self, serial: u32) -> Option<PendingQuery> {
         let pending = self.sent_slot(serial)?.take()?.pending;
-        let key = (pending.held.query.tuple, pending.held.query.kind);
+        let key = (pending.query.tuple, pending.query.kind);
         if self.serials.get(&key) == Some(&serial) {
             self.serials.remove(&key);
         }
@@ -151,7 +152,7 @@ impl QueryQueue {
         let successor = self.sent_slot(serial)?.as_ref()?.successor;
         let mut pending = self.take(serial)?;
         if let Some((_, later)) = successor.and_then(|it| self.take_frames(it)) {
-            pending.held.frames.extend(later);
+            pending.frames.extend(later);
         }
         Some(pending)
     }
@@ -163,8 +164,8 @@ impl QueryQueue {
             && let Some(Some(entry)) = self.entries.get_mut(index)
         {
             self.bytes -= entry.pending.bytes();
-            frames.append(&mut entry.pending.held.frames);
-            (next, origin) = (entry.successor.take(), Some(entry.pending.held.origin));
+            frames.append(&mut entry.pending.frames);
+            (next, origin) = (entry.successor.take(), Some(entry.pending.origin));
         }
         Some((origin?, frames))
     }
@@ -189,7 +190,8 @@ mod tests {
 
     use super::*;
     use crate::dataplane::firewall::query::ProbeState;
-    use crate::switch::{Direction, FirewallQuery};
+    use crate::dataplane::meta::FrameMeta;
+    use crate::switch::{Direction, FirewallQuery, InterfaceId, Link};
 
     fn query(peer: u32, port: u16, kind: Kind, is_for_service: bool) -> PendingQuery {
         let tuple = Tuple {
@@ -206,8 +208,16 @@ mod tests {
             credentials: is_for_service.then_some((0, 0)),
             sender_verified: false,
         };
-        let mut pending = PendingQuery::new(query, LinkRef::first_nic(), [[2; 6]; 2]);
-        pending.held.frames.push(Pool::default().take(1));
+        let meta = FrameMeta::untagged(InterfaceId(0), Link::Nic);
+        let mut pending = PendingQuery::new(
+            query,
+            LinkRef {
+                meta,
+                generation: 0,
+            },
+            [[2; 6]; 2],
+        );
+        pending.frames.push(Pool::default().take(1));
         pending
     }
 
@@ -238,12 +248,9 @@ mod tests {
             serial
         });
         let admitted = queue.take_admitted(serials[1]).unwrap();
-        assert_eq!(admitted.held.frames.len(), 2);
+        assert_eq!(admitted.frames.len(), 2);
         let failed = std::iter::from_fn(|| queue.take_failed(TIMEOUT));
-        assert_eq!(
-            Vec::from_iter(failed.map(|it| it.held.frames.len())),
-            [1, 0]
-        );
+        assert_eq!(Vec::from_iter(failed.map(|it| it.frames.len())), [1, 0]);
         assert_eq!((queue.bytes, queue.serials.len()), (0, 0));
     }
 }

@@ -49,7 +49,8 @@ pub(super) struct Handoff {
 }
 
 impl Handoff {
-    /// Connects as many workers as there are notifiers. A worker's notifier wakes it when a batch arrives.
+    /// Connects as many workers as there are notifiers. A worker's notifier wakes it when a batch
+    /// arrives.
     pub(super) fn connect(notifiers: Vec<Notifier>) -> Vec<Self> {
         let new_peer = |notifier| {
             let (inbox, receiver) = mpsc::channel();
@@ -168,7 +169,8 @@ mod tests {
     use usnet_sys::Poller;
 
     use super::*;
-    use crate::dataplane::meta::LinkRef;
+    use crate::dataplane::meta::{FrameMeta, LinkRef};
+    use crate::switch::{InterfaceId, Link};
 
     #[test]
     fn receiving_stops_at_the_marker_however_many_batches_follow() {
@@ -176,7 +178,14 @@ mod tests {
         let notifiers = Vec::from([0, 1].map(|token| Notifier::new(&poller, token).unwrap()));
         let (mut ends, pool) = (Handoff::connect(notifiers), &mut Pool::default());
         let (mut receiver, mut sender) = (ends.remove(1), ends.remove(0));
-        let header = (Message::Classify, LinkRef::first_nic());
+        let meta = FrameMeta::untagged(InterfaceId(0), Link::Nic);
+        let header = (
+            Message::Classify,
+            LinkRef {
+                meta,
+                generation: 0,
+            },
+        );
         for is_first in [true, false] {
             sender.push(1, header, pool.take(60), pool);
             sender.flush();

@@ -40,7 +40,9 @@ pub(super) struct Transmitter {
     interfaces: [Option<InterfaceConfig>; MAX_NICS + MAX_VLANS],
     counters: [InterfaceCounters; MAX_NICS + MAX_VLANS],
     offered: usize,
-    handoff: Handoff,
+    pub(super) handoff: Handoff,
+    /// The worker's spare buffers. Every frame that is sent or dropped ends here.
+    pub(super) pool: Pool,
 }
 
 impl Transmitter {
@@ -52,6 +54,7 @@ impl Transmitter {
             counters: [InterfaceCounters::default(); _],
             offered: 0,
             handoff,
+            pool: Pool::default(),
         }
     }
 
@@ -84,12 +87,8 @@ impl Transmitter {
         self.links[slot].queues.extend(queues);
     }
 
-    pub(super) fn remove_queues(
-        &mut self,
-        interface: InterfaceId,
-        link: Link,
-    ) -> Vec<Box<dyn Transmit>> {
-        let slot = slot(interface, link);
+    pub(super) fn remove_queues(&mut self, nic: InterfaceId, link: Link) -> Vec<Box<dyn Transmit>> {
+        let slot = slot(nic, link);
         self.unflushed.retain(|&(other, _)| other != slot);
         self.links[slot].remove_queues()
     }
@@ -104,12 +103,19 @@ impl Transmitter {
         &mut self.links[slot(nic, link)].counters
     }
 
+    #[inline]
+    pub(super) fn drop_frame(&mut self, interface: InterfaceId, reason: DropReason, frame: Frame) {
+        self.counters(interface).count_drops(reason, 1);
+        self.pool.recycle(frame);
+    }
+
     /// Counts a frame that the switch refuses to forward.
     #[inline]
-    pub(super) fn count_refused(&mut self, meta: FrameMeta, from: Link, reason: DropReason) {
+    pub(super) fn count_refused(&mut self, meta: FrameMeta, reason: DropReason) {
         self.counters(meta.interface).count_drops(reason, 1);
-        if let Link::Endpoint(_) = from {
-            self.link_counters(meta.interface, from).dropped.received += 1;
+        if let Link::Endpoint(_) = meta.link {
+            let counters = self.link_counters(meta.interface, meta.link);
+            counters.dropped.received += 1;
         }
     }
 
@@ -120,39 +126,25 @@ impl Transmitter {
         std::mem::take(&mut self.offered)
     }
 
-    #[inline]
-    pub(super) fn handoff(&mut self) -> &mut Handoff {
-        &mut self.handoff
-    }
-
-    fn generation(&self, interface: InterfaceId, link: Link) -> Option<u32> {
-        let nic = self.interfaces[interface.0]?.nic;
-        Some(self.links.get(slot(nic, link))?.generation)
+    fn generation(&self, meta: FrameMeta) -> Option<u32> {
+        let nic = self.interfaces[meta.interface.0]?.nic;
+        Some(self.links.get(slot(nic, meta.link))?.generation)
     }
 
     #[inline]
-    pub(super) fn link_ref(&self, meta: FrameMeta, link: Link) -> LinkRef {
-        LinkRef {
-            meta,
-            link,
-            generation: self.generation(meta.interface, link).unwrap_or(u32::MAX),
-        }
+    pub(super) fn link_ref(&self, meta: FrameMeta) -> LinkRef {
+        let generation = self.generation(meta).unwrap_or(u32::MAX);
+        LinkRef { meta, generation }
     }
 
     /// Whether the link has been neither removed nor replaced since [`Self::link_ref`].
     pub(super) fn is_current(&self, link: LinkRef) -> bool {
-        self.generation(link.meta.interface, link.link) == Some(link.generation)
+        self.generation(link.meta) == Some(link.generation)
     }
 
     /// Hands a frame to another worker, or drops it if the hand-off queue is full.
     #[inline(always)]
-    pub(super) fn hand_off(
-        &mut self,
-        worker: usize,
-        header: Header,
-        frame: Frame,
-        pool: &mut Pool,
-    ) {
+    pub(super) fn hand_off(&mut self, worker: usize, header: Header, frame: Frame) {
         // The other worker may have to segment the frame, so count it as its segments.
         self.offered += match frame.offload {
             Offload::Segments(_, size) => frame.len().div_ceil(size.get().into()),
@@ -160,22 +152,20 @@ impl Transmitter {
         };
         let (message, LinkRef { meta, .. }) = header;
         if self.handoff.has_room(worker, message) {
-            self.handoff.push(worker, header, frame, pool);
+            self.handoff.push(worker, header, frame, &mut self.pool);
         } else {
-            self.counters(meta.interface)
-                .count_drops(DropReason::Overrun, 1);
-            pool.recycle(frame);
+            self.drop_frame(meta.interface, DropReason::Overrun, frame);
         }
     }
 
-    pub(super) fn send(&mut self, meta: FrameMeta, target: Target, frame: Frame, pool: &mut Pool) {
+    pub(super) fn send(&mut self, meta: FrameMeta, target: Target, frame: Frame) {
         let (to, _) = target;
         match self.writer(meta, target) {
-            Ok(mut writer) if writer.takes_unchanged(&frame) => writer.enqueue(frame, pool),
-            Ok(writer) => writer.adapt_and_enqueue(frame, pool),
+            Ok(mut writer) if writer.takes_unchanged(&frame) => writer.enqueue(frame),
+            Ok(writer) => writer.adapt_and_enqueue(frame),
             Err(NoQueue::Remote { queue, worker }) => {
-                let header = (Message::Transmit(queue), self.link_ref(meta, to));
-                self.hand_off(worker, header, frame, pool);
+                let link_ref = self.link_ref(FrameMeta { link: to, ..meta });
+                self.hand_off(worker, (Message::Transmit(queue), link_ref), frame);
             }
             Err(NoQueue::LinkDown) => {
                 if let Some(config) = self.interfaces[meta.interface.0]
@@ -183,9 +173,7 @@ impl Transmitter {
                 {
                     link.counters.dropped.sent += 1;
                 }
-                self.counters(meta.interface)
-                    .count_drops(DropReason::LinkError, 1);
-                pool.recycle(frame);
+                self.drop_frame(meta.interface, DropReason::LinkError, frame);
             }
         }
     }
@@ -197,18 +185,17 @@ impl Transmitter {
         meta: FrameMeta,
         mut targets: &[Target],
         frames: &mut Drain<'_, Frame>,
-        pool: &mut Pool,
     ) {
         while let &[target, ref rest @ ..] = targets {
             if let Ok(mut writer) = self.writer(meta, target)
                 && let count @ 1.. = writer.run_len(targets, frames.as_slice())
             {
-                writer.enqueue_many(frames, count, pool);
+                writer.enqueue_many(frames, count);
                 targets = &targets[count..];
                 continue;
             }
             let Some(frame) = frames.next() else { return };
-            self.send(meta, target, frame, pool);
+            self.send(meta, target, frame);
             targets = rest;
         }
     }
@@ -247,10 +234,11 @@ impl Transmitter {
             counters: &mut self.counters[meta.interface.0],
             link_counters: &mut link.counters,
             offered: &mut self.offered,
+            pool: &mut self.pool,
         })
     }
 
-    pub(super) fn flush(&mut self, pool: &mut Pool) {
+    pub(super) fn flush(&mut self) {
         self.handoff.flush();
         // Endpoints have the highest slots. They go first, so that they can work while this thread is
         // in the NIC's system call.
@@ -260,7 +248,7 @@ impl Transmitter {
             let TxQueue::Local(local) = &mut link.queues[index] else {
                 return false;
             };
-            let flushed = local.queue.flush(pool);
+            let flushed = local.queue.flush(&mut self.pool);
             link.counters.dropped.sent += flushed.lost;
             self.counters[link.interface].count_drops(DropReason::LinkError, flushed.lost);
             local.needs_flush = flushed.unfinished;

@@ -31,6 +31,7 @@ pub(super) struct Writer<'a> {
     pub(super) counters: &'a mut InterfaceCounters,
     pub(super) link_counters: &'a mut LinkCounters,
     pub(super) offered: &'a mut usize,
+    pub(super) pool: &'a mut Pool,
 }
 
 impl Writer<'_> {
@@ -53,38 +54,34 @@ impl Writer<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn enqueue_many(
-        &mut self,
-        frames: &mut Drain<'_, Frame>,
-        count: usize,
-        pool: &mut Pool,
-    ) {
-        let enqueued = self.queue.enqueue_many(frames, count, pool);
+    pub(super) fn enqueue_many(&mut self, frames: &mut Drain<'_, Frame>, count: usize) {
+        let enqueued = self.queue.enqueue_many(frames, count, self.pool);
         self.count(count, enqueued);
     }
 
     #[inline(always)]
-    pub(super) fn enqueue(&mut self, frame: Frame, pool: &mut Pool) {
-        let result = self.queue.enqueue(frame, pool);
-        self.count(1, result.is_ok().into());
-        result.unwrap_or_else(|Full(frame)| pool.recycle(frame));
+    pub(super) fn enqueue(&mut self, frame: Frame) {
+        let is_enqueued = enqueue_or_recycle(self.queue, frame, self.pool);
+        self.count(1, is_enqueued.into());
     }
 
     /// Inserts the VLAN tag, does in software the offloads that the link lacks, and enqueues the result.
     #[inline(never)]
-    pub(super) fn adapt_and_enqueue(mut self, frame: Frame, pool: &mut Pool) {
+    pub(super) fn adapt_and_enqueue(mut self, frame: Frame) {
         let tagged = match self.tag {
-            Some(tag) => tag.put(frame, pool),
+            Some(tag) => tag.put(frame, self.pool),
             None => Some(frame),
         };
         let Some(frame) = tagged else {
             return self.counters.count_drops(DropReason::TooBig, 1);
         };
-        let capabilities = self.capabilities;
-        let enqueue = |segment, pool: &mut Pool| self.enqueue(segment, pool);
-        if let Err(error) = offload::fit(frame, capabilities, pool, enqueue) {
-            self.counters.count_drops(error.into(), 1);
-        }
+        let (mut offered, mut enqueued) = (0, 0);
+        let result = offload::fit(frame, self.capabilities, self.pool, |segment, pool| {
+            offered += 1;
+            enqueued += usize::from(enqueue_or_recycle(self.queue, segment, pool));
+        });
+        self.count(offered, enqueued);
+        result.unwrap_or_else(|error| self.counters.count_drops(error.into(), 1));
     }
 
     #[inline(always)]
@@ -96,4 +93,10 @@ impl Writer<'_> {
         self.link_counters.frames.sent += sent;
         self.link_counters.dropped.sent += dropped;
     }
+}
+
+#[inline(always)]
+fn enqueue_or_recycle(queue: &mut dyn Transmit, frame: Frame, pool: &mut Pool) -> bool {
+    let result = queue.enqueue(frame, pool);
+    result.map_err(|Full(frame)| pool.recycle(frame)).is_ok()
 }
