@@ -1,5 +1,5 @@
-//! Runs `hostile::frames`, which the library's own tests run too.
+//! Runs `usnet_testkit::stack::fuzz::frames`, which `usnet_stack`'s tests run too.
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| usnet_sockets::hostile::frames(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| usnet_testkit::stack::fuzz::frames(bytes));

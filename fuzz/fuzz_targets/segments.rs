@@ -1,5 +1,5 @@
-//! Runs `hostile::segments`, which the library's own tests run too.
+//! Runs `usnet_testkit::stack::fuzz::segments`, which `usnet_stack`'s tests run too.
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| usnet_sockets::hostile::segments(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| usnet_testkit::stack::fuzz::segments(bytes));

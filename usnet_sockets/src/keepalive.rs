@@ -4,8 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use nix::errno::Errno;
-
-use crate::options::Keepalive;
+use usnet_stack::options::Keepalive;
 
 /// Linux's limits on the times, in seconds, and on the number of probes.
 const MAX_SECONDS: u64 = 32_767;

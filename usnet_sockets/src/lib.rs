@@ -96,8 +96,6 @@ mod keepalive;
 #[cfg(all(unix, feature = "mio"))]
 pub mod mio;
 #[cfg(unix)]
-mod options;
-#[cfg(unix)]
 mod poll;
 #[cfg(all(unix, feature = "tokio"))]
 mod reactor;
@@ -107,16 +105,11 @@ mod resolve;
 mod runtime;
 #[cfg(unix)]
 mod socket;
-#[cfg(target_os = "linux")]
-mod stack;
 #[cfg(all(unix, feature = "tokio"))]
 pub mod tokio;
 #[cfg(all(unix, feature = "tonic"))]
 mod tonic;
 
-#[cfg(fuzzing)]
-#[doc(hidden)]
-pub use stack::rig::hostile;
 /// Queues and frames, for implementing a custom device. See [`StackBuilder::queues`].
 #[cfg(target_os = "linux")]
 pub use usnet_devices as devices;
@@ -126,8 +119,8 @@ pub use {
         Incoming, Stack, StackBuilder, TcpListener, TcpSocket, TcpStream, UdpSocket,
         UnboundUdpSocket,
     },
-    events::Events,
     keepalive::TcpKeepalive,
     poll::{PollEntry, PollSource, poll},
     resolve::UsnetToSocketAddrs,
+    usnet_stack::Events,
 };

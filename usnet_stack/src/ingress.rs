@@ -1,174 +1,126 @@
-//! Takes each arriving frame to its connection or its UDP port, if it has one.
+//! Parses a received frame, reassembles fragments, and says which part of the stack gets it.
 
-use std::panic::{self, AssertUnwindSafe};
-use std::sync::Arc;
+use std::ops::DerefMut;
 
 use smoltcp::time::Instant;
-use smoltcp::wire::TcpSeqNumber;
-use usnet_packet::Batch;
 use usnet_packet::{
-    Content, IcmpError, Packet, ReassemblyOutcome, Transport, ip_header_len, is_peer, protocol,
+    Content, Frame, IcmpError, Ip, Mac, Packet, Pool, Reassembly, ReassemblyOutcome, Transport,
+    ip_header_len, protocol,
 };
-use usnet_packet::{Frame, Pool, offload};
 
-use super::passive::{Arrived, Outcome};
-use super::segment::Segment;
-use super::shard::Used;
-use super::wakeups::Wakeups;
-use super::wire::DHCP_PORT;
-use super::{Path, Socket, Stack};
+use crate::path::Path;
+use crate::segment::Segment;
 
-impl Stack {
-    /// Takes a batch of frames from one interface. Each connection answers once for all of them,
-    /// unless they show loss, and each waiter is woken once.
-    pub(crate) fn handle_frames(
-        &self,
-        now: Instant,
-        interface: u32,
-        batch: &mut Batch,
-        pool: &mut Pool,
-    ) {
-        let (mut wakeups, mut used) = (Wakeups::default(), Used::default());
-        let mut touched = Vec::with_capacity(batch.len());
-        offload::merge(batch, pool, |mut frame, pool| {
-            // A panic before the frame has reached a connection costs only the frame.
-            let handle = AssertUnwindSafe(|| {
-                self.handle_frame(now, interface, &mut frame, pool, &mut used, &mut wakeups)
-            });
-            if let Ok(Some(socket)) = panic::catch_unwind(handle)
-                && !touched
-                    .iter()
-                    .rev()
-                    .any(|other| Arc::ptr_eq(other, &socket))
-            {
-                touched.push(socket);
-            }
-            pool.recycle(frame);
-        });
-        for socket in touched {
-            self.settle(now, &socket, &mut socket.state.lock(), &mut wakeups);
-        }
-        for shard in self.shards.iter().filter(|shard| used.has(shard)) {
-            shard.flush(now, &mut wakeups);
-        }
+/// The size for a stack's [`Reassembly`] buffer: Linux's `ipfrag_high_thresh`.
+pub const REASSEMBLY_LIMIT: usize = 4 << 20;
+pub(crate) const UDP_HEADER_LEN: usize = 8;
+
+/// A valid frame, by the part of the stack that handles it.
+pub enum Incoming<'a> {
+    /// For [`Demux::handle_segment`](crate::tcp::Demux::handle_segment).
+    Segment(IncomingSegment<'a>),
+    /// For [`IpLayer::accept_datagram`](crate::ip::IpLayer::accept_datagram).
+    Datagram(IncomingDatagram<'a>),
+    /// For [`Connection::handle_icmp_error`](crate::tcp::Connection::handle_icmp_error).
+    TcpError(IcmpError),
+    /// For [`Ports::handle_icmp_error`](crate::udp::Ports::handle_icmp_error).
+    UdpError(IcmpError),
+    /// For [`IpLayer::handle_control`](crate::ip::IpLayer::handle_control).
+    Control(ControlFrame<'a>),
+}
+
+/// A TCP segment.
+pub struct IncomingSegment<'a> {
+    /// Its flow.
+    pub path: Path,
+    pub(crate) destination_mac: Mac,
+    pub(crate) segment: Segment<'a>,
+}
+
+impl IncomingSegment<'_> {
+    /// Whether it is a SYN without ACK.
+    #[inline]
+    pub fn is_syn(&self) -> bool {
+        self.segment.is_initial_syn()
     }
+}
 
-    fn handle_frame(
-        &self,
-        now: Instant,
-        interface: u32,
-        frame: &mut Frame,
-        pool: &mut Pool,
-        used: &mut Used,
-        wakeups: &mut Wakeups,
-    ) -> Option<Arc<Socket>> {
-        let mut parsed = Packet::parse(frame).ok()?;
-        if let Content::Fragment(fragment) = parsed.content {
-            let seconds = now.secs() as u32;
-            let progress =
-                self.fragments
-                    .lock()
-                    .add(interface as u16, &fragment, frame, seconds, pool);
-            let ReassemblyOutcome::Whole(whole) = progress else {
-                return None;
-            };
-            pool.recycle(std::mem::replace(frame, whole));
-            // No fragment holds another, or neighbour discovery (RFC 6980 §5).
-            parsed = Packet::parse(frame)
-                .ok()
-                .filter(|whole| matches!(whole.content, Content::Ip(_)))?;
-        }
-        let ip = match parsed.content {
-            Content::Ip(ip) if !ip.has_valid_checksum(frame) => return None,
-            Content::Ip(ip) if matches!(ip.transport, Transport::Tcp(_)) => ip,
-            Content::Ip(ip) if ip.transport == Transport::Udp => {
-                if ip.destination_port == DHCP_PORT && ip.source.is_ipv4() && is_peer(ip.source) {
-                    used.note(self.first())
-                        .wire
-                        .lock()
-                        .hear(now, interface, &parsed, frame);
-                }
-                used.note(self.shard_of(&ip.inbound()));
-                self.handle_datagram(now, interface, (&parsed, &ip), frame, wakeups);
-                return None;
-            }
-            Content::Ip(ip) if ip.is_membership_query(frame) => {
-                used.note(self.first())
-                    .wire
-                    .lock()
-                    .answer_query(now, interface, ip.destination);
-                return None;
-            }
-            Content::Ip(ip) => {
-                let complaint = ip.icmp_error(frame)?;
-                if complaint.tuple.protocol == protocol::UDP {
-                    self.handle_udp_complaint(now, interface, &complaint, wakeups);
-                    return None;
-                }
-                used.note(self.shard_of(&complaint.tuple));
-                return self.handle_complaint(now, &complaint);
-            }
-            Content::Neighbour(_) => {
-                for shard in &self.shards {
-                    used.note(shard)
-                        .wire
-                        .lock()
-                        .hear(now, interface, &parsed, frame);
-                }
-                return None;
-            }
-            Content::Fragment(_) | Content::Eapol => return None,
+/// A UDP datagram.
+pub struct IncomingDatagram<'a> {
+    /// Its flow.
+    pub path: Path,
+    pub(crate) packet: Packet,
+    pub(crate) ip: Ip,
+    pub(crate) frame: &'a [u8],
+}
+
+impl IncomingDatagram<'_> {
+    /// What follows the UDP header.
+    #[inline]
+    pub fn payload(&self) -> &[u8] {
+        &self.frame[self.ip.segment()][UDP_HEADER_LEN..]
+    }
+}
+
+/// ARP, neighbour discovery, or an IGMP or MLD query.
+pub struct ControlFrame<'a> {
+    pub(crate) interface: u32,
+    pub(crate) packet: Packet,
+    pub(crate) frame: &'a [u8],
+}
+
+/// Returns `None` for a frame that is invalid, of no interest, or a fragment of an incomplete
+/// datagram. The last fragment is replaced in `frame` by the whole datagram.
+#[inline]
+pub fn parse<'a, R: DerefMut<Target = Reassembly>>(
+    now: Instant,
+    interface: u32,
+    frame: &'a mut Frame,
+    pool: &mut Pool,
+    reassembly: impl FnOnce() -> R,
+) -> Option<Incoming<'a>> {
+    let mut packet = Packet::parse(frame).ok()?;
+    if let Content::Fragment(fragment) = packet.content {
+        let seconds = now.secs() as u32;
+        let outcome = reassembly().add(interface as u16, &fragment, frame, seconds, pool);
+        let ReassemblyOutcome::Whole(whole) = outcome else {
+            return None;
         };
-        let path = Path {
+        pool.recycle(std::mem::replace(frame, whole));
+        // Fragments must not contain more fragments, or neighbour discovery (RFC 6980 §5).
+        packet = Packet::parse(frame)
+            .ok()
+            .filter(|whole| matches!(whole.content, Content::Ip(_)))?;
+    }
+    let path = |ip: &Ip| Path {
+        interface,
+        tuple: ip.inbound(),
+    };
+    Some(match packet.content {
+        Content::Fragment(_) | Content::Eapol => return None,
+        Content::Ip(ip) if !ip.has_valid_checksum(frame) => return None,
+        Content::Ip(ip) if matches!(ip.transport, Transport::Tcp(_)) => {
+            let (path, start) = (path(&ip), ip.segment().start - ip_header_len(ip.source));
+            Incoming::Segment(IncomingSegment {
+                path,
+                destination_mac: packet.destination_mac,
+                segment: Segment::parse(&path.tuple, &mut frame[start..ip.segment().end])?,
+            })
+        }
+        Content::Ip(ip) if ip.transport == Transport::Udp => Incoming::Datagram(IncomingDatagram {
+            path: path(&ip),
+            packet,
+            ip,
+            frame,
+        }),
+        Content::Ip(ip) if !ip.is_membership_query(frame) => match ip.icmp_error(frame)? {
+            error if error.tuple.protocol == protocol::UDP => Incoming::UdpError(error),
+            error => Incoming::TcpError(error),
+        },
+        Content::Ip(_) | Content::Neighbour(_) => Incoming::Control(ControlFrame {
             interface,
-            tuple: ip.inbound(),
-        };
-        let start = ip.segment().start - ip_header_len(ip.source);
-        let segment = Segment::parse(&path.tuple, &mut frame[start..ip.segment().end])?;
-        let arrived = Arrived {
-            now,
-            path,
-            mac: parsed.destination_mac,
-            segment: &segment,
-        };
-        let shard = used.note(self.shard_of(&path.tuple));
-        let mut outcome = self.classify(&arrived, wakeups);
-        if let Outcome::Deliver(socket) = &outcome
-            && segment.is_initial_syn()
-        {
-            // This batch may have ended it.
-            self.settle(now, socket, &mut socket.state.lock(), wakeups);
-            outcome = self.classify(&arrived, wakeups);
-        }
-        match outcome {
-            Outcome::Deliver(socket) => {
-                let egress = &mut self.egress(now, &socket.path);
-                socket.state.lock().connection.receive(egress, segment);
-                return Some(socket);
-            }
-            Outcome::Answer(answer, marks) => {
-                shard.wire.lock().send_header(now, &path, marks, &answer)
-            }
-            Outcome::Ignore => {}
-        }
-        None
-    }
-
-    fn handle_complaint(&self, now: Instant, complaint: &IcmpError) -> Option<Arc<Socket>> {
-        let socket = self
-            .shard_of(&complaint.tuple)
-            .table
-            .lock()
-            .socket(&complaint.tuple)?;
-        let (egress, sequence) = (
-            &mut self.egress(now, &socket.path),
-            TcpSeqNumber(complaint.sequence as i32),
-        );
-        socket
-            .state
-            .lock()
-            .connection
-            .on_icmp_error(egress, sequence, complaint.kind);
-        Some(socket)
-    }
+            packet,
+            frame,
+        }),
+    })
 }

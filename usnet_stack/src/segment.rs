@@ -4,60 +4,60 @@ use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{IpRepr, Ipv4Packet, Ipv6Packet, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber};
 use usnet_packet::Tuple;
 
-use crate::options::Marks;
+use crate::options::IpSettings;
 
 /// The largest payload of a GSO segment. With its headers it stays under Linux's `gso_max_size`.
-pub(super) const MAX_PAYLOAD: usize = 65_000;
+pub(crate) const MAX_PAYLOAD: usize = 65_000;
 /// The smallest MSS that we accept from a peer: Linux's `tcp_min_snd_mss`.
-pub(super) const MIN_MSS: usize = 48;
+pub(crate) const MIN_MSS: usize = 48;
 
 /// A TCP header, with an empty `payload`.
-pub(super) type Header = TcpRepr<'static>;
+pub(crate) type Header = TcpRepr<'static>;
 
 /// A byte's offset in one direction's stream. Unlike a sequence number it does not wrap. The first
 /// byte is at 0, and the SYN at -1.
-pub(super) type Position = i64;
+pub(crate) type Position = i64;
 
 /// Converts between positions and sequence numbers. Holds the initial sequence number (ISN).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct SequenceSpace(pub(super) TcpSeqNumber);
+pub(crate) struct SequenceSpace(pub(super) TcpSeqNumber);
 
 impl SequenceSpace {
-    pub(super) fn sequence(self, position: Position) -> TcpSeqNumber {
+    pub(crate) fn sequence(self, position: Position) -> TcpSeqNumber {
         TcpSeqNumber(self.0.0.wrapping_add((position + 1) as i32))
     }
 
     /// The position closest to `near` that has this sequence number.
-    pub(super) fn position(self, number: TcpSeqNumber, near: Position) -> Position {
+    pub(crate) fn position(self, number: TcpSeqNumber, near: Position) -> Position {
         near + Position::from(number.0.wrapping_sub(self.sequence(near).0))
     }
 }
 
 /// `to - from`, or 0 if that is negative.
-pub(super) fn distance(from: Position, to: Position) -> usize {
+pub(crate) fn distance(from: Position, to: Position) -> usize {
     usize::try_from(to - from).unwrap_or(0)
 }
 
 /// smoltcp computes only the IPv4 header checksum. The TCP checksum is verified once on ingress,
 /// and offloaded as far as possible on egress.
-pub(super) fn checksums() -> ChecksumCapabilities {
+pub(crate) fn checksums() -> ChecksumCapabilities {
     let mut checksums = ChecksumCapabilities::ignored();
     checksums.ipv4 = smoltcp::phy::Checksum::Tx;
     checksums
 }
 
-pub(super) fn ip_header_len(tuple: &Tuple) -> usize {
+pub(crate) fn ip_header_len(tuple: &Tuple) -> usize {
     usnet_packet::ip_header_len(tuple.local)
 }
 
 /// The MSS for a packet of `mtu` bytes. It includes TCP options (RFC 6691).
-pub(super) fn mss_for(tuple: &Tuple, mtu: usize) -> usize {
+pub(crate) fn mss_for(tuple: &Tuple, mtu: usize) -> usize {
     mtu.saturating_sub(ip_header_len(tuple) + 20)
         .clamp(MIN_MSS, MAX_PAYLOAD)
 }
 
 /// A header without options or window. [`write_headers`] fills in the ports.
-pub(super) fn header(
+pub(crate) fn header(
     control: TcpControl,
     sequence: TcpSeqNumber,
     ack_number: Option<TcpSeqNumber>,
@@ -67,7 +67,7 @@ pub(super) fn header(
         dst_port: 0,
         control,
         seq_number: sequence,
-        ack_number: ack_number,
+        ack_number,
         window_len: 0,
         window_scale: None,
         max_seg_size: None,
@@ -79,7 +79,7 @@ pub(super) fn header(
 }
 
 /// Writes the IP header of `packet`, which goes from the tuple's local end to its remote end.
-pub(super) fn write_ip_header(tuple: &Tuple, marks: Marks, packet: &mut [u8]) {
+pub(crate) fn write_ip_header(tuple: &Tuple, settings: IpSettings, packet: &mut [u8]) {
     let (source, destination) = (tuple.local.into(), tuple.remote.into());
     let (payload_len, version) = (
         packet.len() - ip_header_len(tuple),
@@ -90,10 +90,10 @@ pub(super) fn write_ip_header(tuple: &Tuple, marks: Marks, packet: &mut [u8]) {
         destination,
         tuple.protocol.into(),
         payload_len,
-        marks.hop_limit[version],
+        settings.hop_limit[version],
     )
     .emit(&mut *packet, &checksums());
-    match marks.traffic_class[version] {
+    match settings.traffic_class[version] {
         0 => {}
         class if tuple.local.is_ipv6() => {
             Ipv6Packet::new_unchecked(packet).set_traffic_class(class)
@@ -106,11 +106,16 @@ pub(super) fn write_ip_header(tuple: &Tuple, marks: Marks, packet: &mut [u8]) {
 }
 
 /// Writes the IP and TCP headers at the start of `packet`, and leaves the payload untouched.
-pub(super) fn write_headers(tuple: &Tuple, mut marks: Marks, header: &Header, packet: &mut [u8]) {
+pub(crate) fn write_headers(
+    tuple: &Tuple,
+    mut settings: IpSettings,
+    header: &Header,
+    packet: &mut [u8],
+) {
     let (source, destination) = (tuple.local.into(), tuple.remote.into());
     // Clear the ECN field: we do not support ECN.
-    marks.traffic_class = marks.traffic_class.map(|class| class & !3);
-    write_ip_header(tuple, marks, packet);
+    settings.traffic_class = settings.traffic_class.map(|class| class & !3);
+    write_ip_header(tuple, settings, packet);
     let header = TcpRepr {
         src_port: tuple.local_port,
         dst_port: tuple.remote_port,
@@ -127,16 +132,16 @@ pub(super) fn write_headers(tuple: &Tuple, mut marks: Marks, header: &Header, pa
 }
 
 /// A received segment.
-pub(super) struct Segment<'a> {
-    pub(super) header: Header,
-    pub(super) payload_len: usize,
+pub(crate) struct Segment<'a> {
+    pub(crate) header: Header,
+    pub(crate) payload_len: usize,
     /// The whole IP packet, which ends with the payload. The receiver may overwrite it.
-    pub(super) packet: &'a mut [u8],
+    pub(crate) packet: &'a mut [u8],
 }
 
 impl<'a> Segment<'a> {
     /// Parses an IP packet whose checksums have already been verified.
-    pub(super) fn parse(tuple: &Tuple, packet: &'a mut [u8]) -> Option<Self> {
+    pub(crate) fn parse(tuple: &Tuple, packet: &'a mut [u8]) -> Option<Self> {
         let tcp = TcpPacket::new_checked(packet.get(ip_header_len(tuple)..)?).ok()?;
         let (source, destination) = (tuple.remote.into(), tuple.local.into());
         let parsed = TcpRepr::parse(&tcp, &source, &destination, &checksums()).ok()?;
@@ -151,17 +156,17 @@ impl<'a> Segment<'a> {
     }
 
     /// SEG.LEN of RFC 9293: the payload, plus one for a SYN or FIN.
-    pub(super) fn sequence_len(&self) -> usize {
+    pub(crate) fn sequence_len(&self) -> usize {
         self.payload_len + self.header.control.len()
     }
 
     /// Whether this is a SYN without an ACK.
-    pub(super) fn is_initial_syn(&self) -> bool {
+    pub(crate) fn is_initial_syn(&self) -> bool {
         self.header.control == TcpControl::Syn && self.header.ack_number.is_none()
     }
 
     /// The RST that answers this segment if it belongs to no connection (RFC 9293 §3.10.7.1).
-    pub(super) fn reset_reply(&self) -> Option<Header> {
+    pub(crate) fn reset_reply(&self) -> Option<Header> {
         let end = self.header.seq_number + self.sequence_len();
         (self.header.control != TcpControl::Rst).then(|| match self.header.ack_number {
             Some(ack_number) => header(TcpControl::Rst, ack_number, None),

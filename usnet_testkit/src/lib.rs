@@ -6,5 +6,6 @@ pub mod fuzz_control;
 #[cfg(feature = "daemon")]
 pub mod fuzz_switch;
 pub mod queues;
+pub mod stack;
 #[cfg(feature = "daemon")]
 pub mod switch_fixture;

@@ -103,6 +103,7 @@ fn kind_v4(header: &[u8; 8]) -> Option<IcmpErrorKind> {
         [3, 3, ..] => Errno::ECONNREFUSED,
         [3, 5, ..] => Errno::EOPNOTSUPP,
         [3, 7, ..] => Errno::EHOSTDOWN,
+        #[cfg(target_os = "linux")]
         [3, 8, ..] => Errno::ENONET,
         [3, ..] | [11, 0, ..] => Errno::EHOSTUNREACH,
         [12, ..] => Errno::EPROTO,

@@ -5,8 +5,7 @@ use std::net::IpAddr;
 
 use usnet_control::ChannelKind;
 use usnet_packet::{Mac, is_peer};
-
-use crate::stack::{Addressing, Subnets};
+use usnet_stack::ip::{Addressing, Subnets};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Device {

@@ -6,9 +6,9 @@ use std::net::Ipv4Addr;
 use serde::Deserialize;
 use usnet_control::ChannelKind;
 use usnet_packet::parse_mac;
+use usnet_stack::ip::{Addressing, Subnets};
 
 use super::device::{Device, DeviceKind, InterfaceName, random_mac};
-use crate::stack::{Addressing, Subnets};
 
 #[derive(Deserialize)]
 enum Config {

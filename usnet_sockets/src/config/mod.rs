@@ -11,8 +11,9 @@ use std::time::Duration;
 
 use usnet_control::ChannelKind;
 use usnet_devices::channel::ring::MAX_PAIRS;
+use usnet_stack::ip::Addressing;
+use usnet_stack::options::Limits;
 
-use crate::stack::{Addressing, Limits};
 pub(crate) use device::{Device, DeviceKind, InterfaceName, random_mac};
 
 pub(crate) const VARIABLE: &str = "USNET_SOCKETS";

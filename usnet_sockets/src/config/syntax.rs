@@ -5,9 +5,9 @@ use std::net::IpAddr;
 
 use usnet_control::ChannelKind;
 use usnet_packet::parse_mac;
+use usnet_stack::ip::{Addressing, Subnets};
 
 use super::device::{Device, DeviceKind, InterfaceName, random_mac};
-use crate::stack::{Addressing, Subnets};
 
 pub(super) fn parse(text: &str) -> Result<Vec<Device>, String> {
     let text = text.split(',').map(str::trim).collect::<Vec<_>>().join(",");

@@ -1,133 +1,114 @@
-//! Turns a configured device into a link of the stack.
+//! Opens a configured device as a link for the stack.
 
+use std::any::Any;
 use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 
+use nix::net::if_::if_indextoname;
 use usnet_devices::direct;
 use usnet_devices::host::Tables;
 use usnet_devices::queue::Queues;
 use usnet_packet::host::Interface;
+use usnet_stack::ip::Addressing;
 
-use crate::config::{Device, DeviceKind, InterfaceName};
-use crate::stack::Addressing;
+use crate::config::{Device, DeviceKind, InterfaceName, random_mac};
 
-/// A link with addresses of its own is known by this plus its place in the configuration. One with
-/// the host's is known by the kernel's index, which the kernel's routes name.
+/// The index of a link with its own addresses is this plus its position in the configuration. A link
+/// with the host's addresses has the kernel's index, since the kernel's routes refer to that.
 pub(super) const FIRST_OWN_INDEX: u32 = 2_000_000_000;
 
-/// A link that is ready for the stack.
-pub(super) struct Opened {
+pub(super) struct OpenLink {
     pub(super) interface: Interface,
     pub(super) addressing: Addressing,
     pub(super) queues: Queues,
-    /// The kernel's index of the interface under it, on which a twin must not serve.
-    pub(super) parent: Option<u32>,
-    /// What must live as long as the link.
-    pub(super) made: Option<Box<dyn std::any::Any + Send>>,
+    /// The kernel's index of the interface below, if we must shield our shadow sockets from it ourselves.
+    pub(super) unshielded_parent: Option<u32>,
+    /// Undoes the device's setup when it is dropped.
+    pub(super) guard: Option<Box<dyn Any + Send>>,
 }
 
-impl Device {
-    pub(super) fn has_own_addresses(&self) -> bool {
-        matches!(self.addressing, Addressing::Static(_) | Addressing::Dhcp)
-    }
+fn has_own_addresses(device: &Device) -> bool {
+    matches!(device.addressing, Addressing::Static(_) | Addressing::Dhcp)
+}
 
-    /// The interface as the stack knows it, given the one under it.
-    pub(super) fn interface(&self, place: usize, under: Interface) -> Interface {
-        let index = if self.has_own_addresses() {
-            FIRST_OWN_INDEX + place as u32
-        } else {
-            under.index
-        };
-        Interface {
-            index,
-            mac: self.mac.unwrap_or(under.mac),
-            ..under
-        }
+/// The interface as the stack sees it, for the device at `position` on top of `parent`.
+pub(super) fn link_interface(device: &Device, position: usize, parent: Interface) -> Interface {
+    Interface {
+        index: match has_own_addresses(device) {
+            true => FIRST_OWN_INDEX + position as u32,
+            false => parent.index,
+        },
+        mac: device.mac.unwrap_or(parent.mac),
+        ..parent
     }
 }
 
 fn resolve(name: &InterfaceName) -> io::Result<String> {
     match name {
         InterfaceName::Named(name) => Ok(name.clone()),
-        InterfaceName::Default => Ok(nix::net::if_::if_indextoname(
-            Tables::open()?.default_interface()?,
-        )?
-        .to_string_lossy()
-        .into()),
+        InterfaceName::Default => {
+            let name = if_indextoname(Tables::open()?.default_interface()?)?;
+            Ok(name.to_string_lossy().into())
+        }
     }
 }
 
-/// Opens a device that needs no daemon. `None` for one that does. `given` has the program's own.
+/// Gives each of the kernel's addresses on a new TAP the prefix length of our own address.
+fn with_our_prefixes(kernel: &[IpAddr], ours: &Addressing) -> Vec<(IpAddr, u8)> {
+    let Addressing::Static(ours) = ours else {
+        return Vec::new();
+    };
+    let with_prefix = |&address: &IpAddr| {
+        let same_version = |(own, _): &&(IpAddr, u8)| own.is_ipv4() == address.is_ipv4();
+        Some((address, ours.addresses.iter().find(same_version)?.1))
+    };
+    kernel.iter().filter_map(with_prefix).collect()
+}
+
+/// Returns `None` for a device of usnetd's. `queues` belong to the program's own devices.
 pub(super) fn open(
-    place: usize,
-    wanted: &Device,
-    given: &mut impl Iterator<Item = Queues>,
-) -> io::Result<Option<Opened>> {
-    let device = match &wanted.kind {
+    position: usize,
+    device: &Device,
+    queues: &mut impl Iterator<Item = Queues>,
+) -> io::Result<Option<OpenLink>> {
+    let mut opened = match &device.kind {
         DeviceKind::Usnetd { .. } => return Ok(None),
         DeviceKind::Netmap { port, parent } => {
             direct::Device::netmap(&resolve(port)?, parent.as_deref())?
         }
         DeviceKind::NewMacvtap { parent } => {
-            direct::Device::create_macvtap(&resolve(parent)?, wanted.mac)?
+            direct::Device::create_macvtap(&resolve(parent)?, device.mac)?
         }
-        DeviceKind::Queues => direct::Device::from_queues(given.next().unwrap_or_default())?,
+        DeviceKind::Queues => direct::Device::from_queues(queues.next().unwrap_or_default())?,
         DeviceKind::Macvtap(name) => direct::Device::open_macvtap(name)?,
         DeviceKind::Tap(name) => direct::Device::open_tap(name)?,
         DeviceKind::NewTap(kernel) => {
-            let own = if let Addressing::Static(subnets) = &wanted.addressing {
-                &subnets.addresses[..]
-            } else {
-                &[]
-            };
-            let in_our_subnet = |&address: &std::net::IpAddr| {
-                own.iter()
-                    .find(|(own, _)| own.is_ipv4() == address.is_ipv4())
-                    .map(|&(_, len)| (address, len))
-            };
-            direct::Device::create_tap(
-                &kernel.iter().filter_map(in_our_subnet).collect::<Vec<_>>(),
-            )?
+            direct::Device::create_tap(&with_our_prefixes(kernel, &device.addressing))?
         }
     };
-    let direct::Device {
-        queues,
-        parent,
-        mac,
-        mtu,
-        cleanup: mut made,
-    } = device;
-    if parent.is_none() && !wanted.has_own_addresses() {
-        return Err(io::Error::new(
-            ErrorKind::InvalidInput,
-            "the device has no parent to copy addresses from; give an address",
-        ));
+    if opened.parent.is_none() && !has_own_addresses(device) {
+        let message = "the device has no parent to copy addresses from; give an address";
+        return Err(io::Error::new(ErrorKind::InvalidInput, message));
     }
     if let (DeviceKind::Netmap { .. }, Some(parent), Some(mac)) =
-        (&wanted.kind, &parent, wanted.mac)
+        (&device.kind, &opened.parent, device.mac)
     {
-        made = direct::accept_mac(parent.index, mac)
+        opened.cleanup = direct::accept_mac(parent.index, mac)
             .inspect_err(|error| tracing::warn!("{} may filter our address: {error}", parent.name))
             .ok();
     }
-    let under = parent.clone().unwrap_or_else(|| Interface {
-        name: format!("device {place}"),
-        index: 0,
-        mac: crate::config::random_mac(),
-        mtu,
+    let unshielded_parent = opened.parent.as_ref().map(|parent| parent.index);
+    let mut parent = opened.parent.unwrap_or_else(|| Interface {
+        name: format!("device {position}"),
+        mac: random_mac(),
+        ..Interface::default()
     });
-    let interface = wanted.interface(
-        place,
-        Interface {
-            mac: mac.unwrap_or(under.mac),
-            mtu,
-            ..under
-        },
-    );
-    Ok(Some(Opened {
-        interface,
-        addressing: wanted.addressing.clone(),
-        queues,
-        parent: parent.map(|parent| parent.index),
-        made,
+    (parent.mac, parent.mtu) = (opened.mac.unwrap_or(parent.mac), opened.mtu);
+    Ok(Some(OpenLink {
+        interface: link_interface(device, position, parent),
+        addressing: device.addressing.clone(),
+        queues: opened.queues,
+        unshielded_parent,
+        guard: opened.cleanup,
     }))
 }

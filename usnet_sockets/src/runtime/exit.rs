@@ -1,136 +1,124 @@
-//! The stack ends with the process, and is not in a forked child. What a kernel would do for a
-//! process that has exited or been killed by a signal is done here, just before that.
+//! Delivers written data before the process ends. The kernel does that for its sockets after an exit
+//! or a fatal signal, but our stack dies with the process, so it must do so beforehand.
 
 use std::io;
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use nix::unistd::{Pid, gettid};
 use parking_lot::Mutex;
 use usnet_sys::{lifecycle, termination};
 
-use super::Driver;
-use super::stream::Watched;
+use super::event_loop::EventLoops;
+use super::process;
+use super::stack::SharedStack;
+use super::watch::ConnectionWatch;
 use crate::events::Events;
 use crate::poll::wait_until;
-use crate::socket::{Waitable, no_copy};
+use crate::socket::Waitable;
 
-/// How long the end of a stream is waited for, once its data has arrived. It allows for one loss.
-/// Datagrams get as long to find their neighbours.
-const FIN_PATIENCE: Duration = Duration::from_millis(300);
-/// How often a wait shows that it is not stuck.
+/// How long to wait for the ACK of a FIN once the data is acknowledged. It allows for one loss.
+/// Unsent datagrams get the same time for address resolution.
+const FIN_TIMEOUT: Duration = Duration::from_millis(300);
+/// How often a wait tells the signal handler's watchdog that it is not stuck.
 const HEARTBEAT: Duration = Duration::from_millis(20);
 
-/// The thread that is closing the sockets.
-static EXITING: OnceLock<Pid> = OnceLock::new();
-/// When the other threads may go on, in case a later exit handler waits for one of them.
-static RELEASE: OnceLock<Instant> = OnceLock::new();
-const GRACE: Duration = Duration::from_secs(1);
+/// All stacks of the process. `None` until the handlers are installed.
+static STACKS: Mutex<Option<Vec<Weak<Shutdown>>>> = Mutex::new(None);
 
-/// `None` until the handlers are installed.
-static DRIVERS: Mutex<Option<Vec<Weak<Driver>>>> = Mutex::new(None);
+extern "C" fn at_exit() {
+    if !process::must_not_lock() && process::begin_exit() {
+        close_all_stacks();
+        process::finish_exit();
+    }
+    termination::yield_to_signal();
+}
 
-pub(super) fn register(driver: &Arc<Driver>) -> io::Result<()> {
-    extern "C" fn at_exit() {
-        if !is_barred() && finish_all() {
-            RELEASE.get_or_init(|| Instant::now() + GRACE);
+fn before_fatal_signal() {
+    match process::begin_exit() {
+        true => close_all_stacks(),
+        false => process::wait_for_exit(),
+    }
+}
+
+fn close_all_stacks() {
+    let stacks = STACKS.lock().clone().unwrap_or_default();
+    let stacks: Vec<_> = stacks.iter().filter_map(Weak::upgrade).collect();
+    // The stacks may be each other's peers, and no other thread is left to drive them.
+    for stack in stacks.iter().filter(|_| stacks.len() > 1) {
+        let _ = stack.loops.spawn();
+    }
+    stacks.iter().for_each(|stack| stack.close_sockets());
+}
+
+/// Closes the sockets of one stack.
+pub(super) struct Shutdown {
+    stack: Arc<SharedStack>,
+    loops: Arc<EventLoops>,
+    /// How long to wait for written data to be acknowledged.
+    linger: Duration,
+}
+
+impl Shutdown {
+    /// While the result lives, an exit or a fatal signal calls [`Self::close_sockets`].
+    pub(super) fn register(
+        stack: &Arc<SharedStack>,
+        loops: &Arc<EventLoops>,
+        linger: Duration,
+    ) -> io::Result<Arc<Self>> {
+        let mut stacks = STACKS.lock();
+        if stacks.is_none() {
+            lifecycle::watch_for_forks()?;
+            lifecycle::at_exit(at_exit)?;
+            if let Err(error) = termination::install(before_fatal_signal) {
+                tracing::warn!(
+                    "a signal will lose what was written and not yet delivered: {error}"
+                );
+            }
         }
-        termination::yield_to_signal();
+        let (stack, loops) = (Arc::clone(stack), Arc::clone(loops));
+        let this = Arc::new(Self {
+            stack,
+            loops,
+            linger,
+        });
+        let stacks = stacks.get_or_insert_default();
+        stacks.retain(|known| known.strong_count() > 0);
+        stacks.push(Arc::downgrade(&this));
+        Ok(this)
     }
-    fn before_fatal_signal() {
-        if !finish_all() {
-            // An exit was first.
-            RELEASE.wait();
-        }
-    }
-    let mut drivers = DRIVERS.lock();
-    if drivers.is_none() {
-        lifecycle::watch_for_forks()?;
-        lifecycle::at_exit(at_exit)?;
-        if let Err(error) = termination::install(before_fatal_signal) {
-            tracing::warn!("a signal will lose what was written and not yet delivered: {error}");
-        }
-    }
-    let drivers = drivers.get_or_insert_default();
-    drivers.retain(|known| known.strong_count() > 0);
-    drivers.push(Arc::downgrade(driver));
-    Ok(())
-}
 
-/// Finishes every stack. `false` if another thread has begun to.
-fn finish_all() -> bool {
-    if EXITING.set(gettid()).is_err() {
-        return false;
-    }
-    let drivers = DRIVERS.lock().clone().unwrap_or_default();
-    let drivers: Vec<_> = drivers.iter().filter_map(Weak::upgrade).collect();
-    // They may be each other's peers, and no other thread is left to drive them.
-    for other in drivers.iter().filter(|_| drivers.len() > 1) {
-        let _ = other.spawn();
-    }
-    drivers.iter().for_each(Driver::finish);
-    true
-}
-
-/// Whether this thread must take none of the stack's locks. Its next call will fail, and say why.
-#[inline]
-pub(super) fn is_barred() -> bool {
-    lifecycle::is_forked() || no_copy::ensure_not_reentered().is_err()
-}
-
-/// Fails in a forked child. While the process exits, it holds any other thread back: under the
-/// kernel that would be gone before it could see its sockets closed.
-#[inline]
-pub(super) fn ensure_usable() -> io::Result<()> {
-    if lifecycle::is_forked() {
-        let message =
-            "usnet_sockets was started before this process was forked, and stays with the parent";
-        return Err(io::Error::new(io::ErrorKind::Unsupported, message));
-    }
-    if EXITING.get().is_some_and(|&exiting| exiting != gettid()) {
-        std::thread::sleep(RELEASE.wait().saturating_duration_since(Instant::now()));
-    }
-    Ok(())
-}
-
-impl Driver {
-    /// Closes every socket, and waits for the peers to get what was written.
-    pub(super) fn finish(self: &Arc<Self>) {
-        self.stack.unlisten_all(self.now());
-        let watched = |socket| Watched {
-            driver: Arc::clone(self),
-            socket,
-        };
-        let sockets: Vec<_> = self.stack.sockets().into_iter().map(watched).collect();
-        for Watched { socket, .. } in &sockets {
-            self.stack.close(self.now(), socket);
+    /// Closes every socket, and waits for the peers to acknowledge what was written.
+    pub(super) fn close_sockets(&self) {
+        self.stack.tcp.unlisten_all(self.stack.now());
+        let watch = |shared| ConnectionWatch::new(&self.stack, &self.loops, shared);
+        let connections = Vec::from_iter(self.stack.tcp.connections().into_iter().map(watch));
+        for connection in &connections {
+            connection.update(|locked, now| locked.connection.close(now));
             termination::note_progress();
         }
         let deadline = Instant::now() + self.linger;
-        for late in sockets
-            .iter()
-            .filter(|it| !self.reaches(it, Events::DELIVERED, deadline))
-        {
-            // The peer must not take a part for the whole, or wait for the rest.
-            self.stack.reset(self.now(), &late.socket);
+        for connection in &connections {
+            if !self.wait(connection, Events::DELIVERED, deadline) {
+                // The peer must not mistake a truncated stream for a whole one, or wait for the rest.
+                connection.update(|locked, now| locked.connection.reset(now));
+            }
         }
-        let deadline = Instant::now() + FIN_PATIENCE.min(self.linger);
-        for socket in &sockets {
-            self.reaches(socket, Events::FINISHED, deadline);
+        let deadline = Instant::now() + FIN_TIMEOUT.min(self.linger);
+        for connection in &connections {
+            self.wait(connection, Events::FINISHED, deadline);
         }
-        while self.stack.is_sending(None) && Instant::now() < deadline {
-            self.pause(Duration::from_millis(1));
-            self.check_pumps();
+        while self.stack.udp.has_unsent(None) && Instant::now() < deadline {
+            self.loops.sleep(Duration::from_millis(1));
+            self.heartbeat();
         }
     }
 
-    /// Whether `milestone` holds for the socket by `deadline`.
-    fn reaches(&self, socket: &Watched, milestone: Events, deadline: Instant) -> bool {
+    /// Returns whether `event` has occurred by `deadline`.
+    fn wait(&self, connection: &ConnectionWatch, event: Events, deadline: Instant) -> bool {
         loop {
             let until = deadline.min(Instant::now() + HEARTBEAT);
-            match wait_until(Waitable::Ours(socket), milestone, Some(until)) {
-                Ok(false) if until < deadline => self.check_pumps(),
+            match wait_until(Waitable::Ours(connection), event, Some(until)) {
+                Ok(false) if until < deadline => self.heartbeat(),
                 outcome => {
                     termination::note_progress();
                     return outcome.unwrap_or(false);
@@ -139,14 +127,11 @@ impl Driver {
         }
     }
 
-    /// Waiting is progress only while every pump works. One may have aborted, or wait for the lock
-    /// of a thread that has.
-    fn check_pumps(&self) {
-        let answers = || self.lanes.iter().map(|lane| &lane.has_answered);
-        if answers().all(|answer| answer.load(Ordering::SeqCst)) {
-            answers().for_each(|answer| answer.store(false, Ordering::SeqCst));
+    /// Waiting counts as progress only while every event loop runs. One may have aborted, or be
+    /// blocked on a lock that an aborted thread holds.
+    fn heartbeat(&self) {
+        if self.loops.ping() {
             termination::note_progress();
         }
-        self.ring_all();
     }
 }

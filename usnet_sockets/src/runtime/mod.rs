@@ -1,274 +1,192 @@
-//! Joins a stack to the outside: usnetd, the kernel's tables and sockets, a clock and a thread.
+//! Runs `usnet_stack` in a process: connects it to usnetd or to devices, to the kernel's tables and
+//! sockets, to a clock and to threads.
+//!
+//! Outside `stack/`, locks are taken in the order event loop, port pool, daemon session, and then
+//! any other.
 
-mod attachment;
+mod addresses;
 mod budget;
-mod datagrams;
+mod daemon;
 mod devices;
-mod dial;
-mod endpoint;
+mod event_loop;
 mod exit;
-mod listen;
-mod pump;
-mod running;
-mod stream;
-mod trickle;
-mod turns;
-mod twin;
-mod upkeep;
-mod ways;
+mod links;
+mod loop_handle;
+mod port_pool;
+mod process;
+mod route_cache;
+mod shadow;
+mod sockets;
+mod stack;
+mod start;
+mod watch;
 
-use std::any::Any;
-use std::collections::{BTreeSet, HashMap};
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
-use std::thread::JoinHandle;
-use std::time::Duration;
+use std::io::{self, ErrorKind};
+use std::panic::RefUnwindSafe;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use usnet_control::{Claim, Protocol, Remote};
-use usnet_devices::host::{Monitor, Tables};
+use usnet_devices::host::Monitor;
 use usnet_devices::queue::Queues;
-use usnet_sys::{Context, Notifier, Poller};
+use usnet_stack::options::Limits;
+use usnet_sys::Context;
 
 use crate::config::Config;
-use crate::stack::{Instant, Path, Stack};
-use attachment::Attachment;
+use crate::socket::{Drive, no_copy};
 use budget::DefaultBudget;
-use devices::Opened;
-use exit::ensure_usable;
-use pump::{Pump, Receivers};
-pub(crate) use running::{process_wide, start_custom};
+use daemon::{RECONNECT_FAST, RECONNECT_TIMEOUT, Session};
+use event_loop::{EventLoop, EventLoops, KernelEvents};
+use exit::Shutdown;
+use links::Links;
+use loop_handle::LoopHandles;
+use port_pool::PortPool;
+use process::ensure_usable;
+use route_cache::RouteCache;
+use shadow::ShadowSockets;
+use stack::SharedStack;
+pub(crate) use start::{process_wide, start_custom};
 
-/// What the poller reports.
-struct Token;
+/// How long a `bind` or `connect` waits for the first DHCP lease.
+const LEASE_TIMEOUT: Duration = Duration::from_secs(30);
 
-impl Token {
-    const FRAMES: u64 = 0;
-    const ALARM: u64 = 1;
-    /// One of our connections to it has ended, or brings news.
-    const DAEMON: u64 = 2;
-    const TABLES: u64 = 3;
-    /// A twin is this plus its descriptor.
-    const FIRST_TWIN: u64 = 4;
-}
-
-/// What works one of the stack's shards.
-struct Lane {
-    poller: Poller,
-    alarm: Arc<Notifier>,
-    /// Until a thread takes it, or it fails.
-    pump: Mutex<Option<Pump>>,
-    /// On their way to the pump, each to replace those that it has for a link.
-    new_receivers: Mutex<Vec<(u32, Receivers)>>,
-    /// Set whenever the pump hears the alarm, which shows that it is not stuck.
-    has_answered: AtomicBool,
-}
-
-impl Lane {
-    fn new() -> io::Result<Self> {
-        let poller = Poller::new()?;
-        Ok(Self {
-            alarm: Arc::new(Notifier::new(&poller, Token::ALARM)?),
-            poller,
-            pump: Mutex::default(),
-            new_receivers: Mutex::default(),
-            has_answered: AtomicBool::new(false),
-        })
-    }
-}
-
-/// Locks are taken in the order `pump`, `ports`, `attachment`, and then any other.
-struct Driver {
-    stack: Stack,
-    epoch: std::time::Instant,
-    /// What the errors about its devices name.
-    origin: &'static str,
-    /// How long an exit waits for written data.
-    linger: Duration,
+/// The parts of one running stack. Each socket holds it, and the background threads do not, so the
+/// stack stops when the last socket or handle is dropped.
+struct Runtime {
+    stack: Arc<SharedStack>,
+    loops: Arc<EventLoops>,
+    shutdown: Arc<Shutdown>,
+    routes: Arc<RouteCache>,
+    shadows: Arc<ShadowSockets>,
+    ports: PortPool,
+    session: Arc<Session>,
+    links: Arc<Links>,
     /// `None` if the user has set a budget.
     default_budget: Option<DefaultBudget>,
-    lanes: Vec<Lane>,
-    threads: Mutex<Vec<JoinHandle<()>>>,
-    processor: Option<usize>,
-    /// Whether it is the callers who work the pump.
-    is_undriven: AtomicBool,
-    is_stopped: AtomicBool,
-    failure: OnceLock<String>,
-    ports: Mutex<dial::Ports>,
-    /// The ports of the pool that a new daemon has not given back to us.
-    refused_ports: Mutex<BTreeSet<u16>>,
-    attachment: Mutex<Attachment>,
-    /// Whether the stack knows its links: from the first attachment until it gives up on a daemon.
-    has_links: AtomicBool,
-    twins: Mutex<HashMap<u64, twin::Twin>>,
-    parted: Mutex<Vec<twin::Parted>>,
-    tables: Mutex<Tables>,
-    courses: Mutex<ways::Courses>,
-    /// Set when the pump is to see to the attachment, as when the daemon was found gone.
-    needs_upkeep: AtomicBool,
-    /// Whether usnetd has given us a link on which it has not yet seen our connections.
-    has_new_link: AtomicBool,
-    /// The kernel's indexes of the interfaces on which we shield twins ourselves.
-    exposed: Mutex<BTreeSet<u32>>,
-    /// What was made for the devices.
-    made: Mutex<Vec<Box<dyn Any + Send>>>,
+    /// Where the configuration came from, for error messages.
+    origin: &'static str,
 }
 
-impl Driver {
-    /// `queues` are for the devices that the program has made, in their order.
+// A panic in a connection resets that connection, and the program's panics never enter the stack.
+impl RefUnwindSafe for Runtime {}
+
+impl Runtime {
+    /// `queues` belong to the devices that the program has made itself, in their order.
     fn start(config: Config, queues: Vec<Queues>) -> io::Result<Arc<Self>> {
         config.check_shards()?;
-        let lanes = (0..config.shards).map(|_| Lane::new());
-        let lanes = lanes.collect::<io::Result<Vec<_>>>()?;
-        let wakers = lanes.iter().map(|lane| Arc::clone(&lane.alarm).into());
+        let handles = LoopHandles::new(config.shards)?;
+        // Before the tables are read, so that no change is missed.
         let changes = Monitor::subscribe()?;
-        let driver = Arc::new(Self {
-            stack: Stack::new(
-                wakers,
-                crate::stack::Limits {
-                    has_lazy_timers: !config.thread,
-                    ..config.limits
-                },
-            ),
-            epoch: std::time::Instant::now(),
-            origin: config.origin,
-            linger: config.linger,
+        let limits = Limits {
+            has_lazy_timers: !config.thread,
+            ..config.limits
+        };
+        let stack = Arc::new(SharedStack::new(handles.wakers(), limits));
+        let routes = Arc::new(RouteCache::new(Arc::clone(&stack))?);
+        let shadows = Arc::new(ShadowSockets::new(handles.clone()));
+        let links = Arc::new(Links::new(Arc::clone(&stack), handles.clone()));
+        let session = Arc::new(Session::new(&config, &stack, &handles, &routes, &links));
+
+        let (mut receivers, mut queues) = (Vec::new(), queues.into_iter());
+        for (position, device) in config.devices.iter().enumerate() {
+            let link = devices::open(position, device, &mut queues).context(config.origin)?;
+            receivers.extend(link.into_iter().flat_map(|link| links.add(link)));
+        }
+        routes.reload()?;
+
+        let new_loop = |shard| EventLoop::new(shard, &stack, &handles, &session, &config);
+        let mut loops: Vec<_> = (0..config.shards)
+            .map(new_loop)
+            .collect::<io::Result<_>>()?;
+        let kernel = KernelEvents::new(changes, Arc::clone(&routes), Arc::clone(&shadows));
+        loops[0].add_sources(receivers, kernel)?;
+        let loops = Arc::new(EventLoops::new(loops, handles, &session, &config));
+        let runtime = Arc::new(Self {
+            shutdown: Shutdown::register(&stack, &loops, config.linger)?,
+            stack,
+            loops,
+            routes,
+            shadows,
+            ports: PortPool::default(),
+            session,
+            links,
             default_budget: (!config.is_memory_set).then(|| DefaultBudget::new(config.shards)),
-            lanes,
-            threads: Mutex::default(),
-            processor: config.first_cpu,
-            is_undriven: AtomicBool::new(!config.thread),
-            is_stopped: AtomicBool::new(false),
-            failure: OnceLock::new(),
-            ports: Mutex::default(),
-            refused_ports: Mutex::default(),
-            attachment: Mutex::new(Attachment::new(config.clone())),
-            has_links: AtomicBool::new(false),
-            twins: Mutex::default(),
-            parted: Mutex::default(),
-            tables: Mutex::new(Tables::open()?),
-            courses: Mutex::default(),
-            needs_upkeep: AtomicBool::new(false),
-            has_new_link: AtomicBool::new(false),
-            exposed: Mutex::default(),
-            made: Mutex::default(),
+            origin: config.origin,
         });
-        let (mut direct, mut queues) = (Vec::new(), queues.into_iter());
-        for (place, device) in config.devices.iter().enumerate() {
-            direct.extend(
-                devices::open(place, device, &mut queues)
-                    .context(config.origin)?
-                    .into_iter()
-                    .flat_map(|link| driver.add_link(link)),
-            );
-        }
-        driver.read_tables()?;
-        driver.refresh_budget();
-        let mut changes = Some(changes);
-        for (shard, lane) in driver.lanes.iter().enumerate() {
-            let direct = std::mem::take(&mut direct);
-            let pump = Pump::new(shard, &lane.poller, changes.take(), direct, &config)?;
-            *lane.pump.lock() = Some(pump);
-        }
-        exit::register(&driver)?;
+        runtime.refresh_budget();
         match config.thread {
-            true => driver.spawn()?,
+            true => runtime.loops.spawn()?,
             false => tracing::info!(
                 "there is no background thread: the stack gets on only within its calls"
             ),
         }
-        Ok(driver)
+        Ok(runtime)
     }
 
-    /// The lane that also hears from the daemon, the kernel's tables and the twins.
-    fn first(&self) -> &Lane {
-        &self.lanes[0]
+    /// Begins each socket call. Without a background thread, it runs the event loop once.
+    #[inline]
+    fn enter(&self) -> io::Result<()> {
+        ensure_usable()?;
+        no_copy::ensure_not_reentered()?;
+        if self.stack.memory.take_budget_check() {
+            self.refresh_budget();
+        }
+        self.loops.run_once();
+        Ok(())
     }
 
     #[cold]
     fn refresh_budget(&self) {
         if let Some(budget) = &self.default_budget {
-            self.stack.set_memory_budget(budget.read());
+            self.stack.memory.set_budget(budget.read());
         }
     }
 
-    fn ring_all(&self) {
-        self.lanes.iter().for_each(|lane| lane.alarm.notify());
+    /// Precedes a `bind`: a shadow socket must not listen without a daemon to shield it. Waits for a
+    /// daemon that is restarting.
+    fn wait_until_attached(&self) -> io::Result<()> {
+        let start = Instant::now();
+        loop {
+            self.session.check_failure()?;
+            match self.session.ensure_attached() {
+                Err(error)
+                    if error.kind() == ErrorKind::NotConnected
+                        && start.elapsed() < RECONNECT_TIMEOUT =>
+                {
+                    self.loops.sleep(RECONNECT_FAST)
+                }
+                outcome => return outcome.and_then(|()| self.wait_for_lease()),
+            }
+        }
     }
 
-    /// Returns its receive queues, for the pumps.
-    fn add_link(&self, link: Opened) -> Receivers {
-        let Opened {
-            interface,
-            addressing,
-            queues,
-            parent,
-            made,
-        } = link;
-        let index = interface.index;
-        self.exposed.lock().extend(parent);
-        self.made.lock().extend(made);
-        (self.stack).connect_link(self.now(), interface, addressing, queues.transmit);
-        queues
-            .receive
-            .into_iter()
-            .map(|queue| (index, queue))
-            .collect()
+    /// Precedes a `connect`, which needs only the links: if the daemon is restarting, the SYN is
+    /// retransmitted.
+    fn wait_for_links(&self) -> io::Result<()> {
+        match self.session.has_links() {
+            true => (self.session.check_failure()).and_then(|()| self.wait_for_lease()),
+            false => self.wait_until_attached(),
+        }
     }
 
-    fn now(&self) -> Instant {
-        Instant::from_micros(self.epoch.elapsed().as_micros() as i64)
-    }
-
-    fn read_tables(&self) -> io::Result<()> {
-        let mut tables = self.tables.lock();
-        self.stack.set_tables(
-            tables.addresses()?,
-            &tables.routes()?,
-            &tables.static_neighbours()?,
-        );
-        self.courses.lock().clear();
+    fn wait_for_lease(&self) -> io::Result<()> {
+        let start = Instant::now();
+        while self.stack.shards.ip().awaits_lease() {
+            if start.elapsed() > LEASE_TIMEOUT {
+                let message = format!("{}: no DHCP lease in {LEASE_TIMEOUT:?}", self.origin);
+                return Err(io::Error::new(ErrorKind::TimedOut, message));
+            }
+            self.loops.sleep(Duration::from_millis(1));
+        }
         Ok(())
     }
 }
 
-fn wide(protocol: Protocol, addresses: &[IpAddr], port: u16) -> Vec<Claim> {
-    addresses
-        .iter()
-        .map(|&address| Claim::port(protocol, address, port))
-        .collect()
-}
-
-fn narrowed(Path { tuple, .. }: &Path) -> Claim {
-    let remote = Some(Remote {
-        address: tuple.remote.into(),
-        port: Some(tuple.remote_port),
-    });
-    Claim {
-        remote,
-        ..Claim::port(Protocol(tuple.protocol), tuple.local, tuple.local_port)
-    }
-}
-
-/// The same port on loopback, in the same form.
-fn loopback(mut address: SocketAddr) -> SocketAddr {
-    address.set_ip(match (address.ip().to_canonical(), address.is_ipv4()) {
-        (IpAddr::V4(_), true) => Ipv4Addr::LOCALHOST.into(),
-        (IpAddr::V4(_), false) => Ipv4Addr::LOCALHOST.to_ipv6_mapped().into(),
-        (IpAddr::V6(_), _) => Ipv6Addr::LOCALHOST.into(),
-    });
-    SocketAddr::new(address.ip(), address.port())
-}
-
-/// An address on `interface` as the program sees it. On an IPv6 socket, IPv4 appears mapped.
-fn present(ipv6: bool, interface: u32, address: IpAddr, port: u16) -> SocketAddr {
-    match address {
-        IpAddr::V4(address) if ipv6 => (address.to_ipv6_mapped(), port).into(),
-        IpAddr::V6(address) if ways::needs_scope(address) => {
-            SocketAddrV6::new(address, port, 0, interface).into()
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        match ensure_usable() {
+            Ok(()) => self.loops.stop(|| self.shutdown.close_sockets()),
+            // In a forked child the devices belong to the parent. This keeps them all open.
+            Err(_) => std::mem::forget(Arc::clone(&self.loops)),
         }
-        address => (address, port).into(),
     }
 }

@@ -81,7 +81,7 @@ macro_rules! methods {
 
         #[doc = concat!("The limit on ", $what, ". On a connection that has none set, it is `SOCKET_BUFFER`'s default.")]
         pub fn $get(&self) -> std::io::Result<$size> {
-            let size = self.socket().get(|kernel| kernel.$get(), |ours| ours.$field.unwrap_or($crate::options::WINDOW));
+            let size = self.socket().get(|kernel| kernel.$get(), |ours| ours.$field.unwrap_or(usnet_stack::options::MAX_WINDOW));
             size.map(|size| size as $size)
         }
     };
@@ -96,30 +96,30 @@ macro_rules! methods {
         /// Sets the time to live of IPv4 packets, from 1 to 255.
         pub fn set_ttl(&self, ttl: u32) -> std::io::Result<()> {
             let kept = $crate::socket::settings::hop_limit(ttl)?;
-            self.socket().set(|kernel| kernel.set_ttl_v4(ttl), |ours| ours.marks.hop_limit[0] = kept)
+            self.socket().set(|kernel| kernel.set_ttl_v4(ttl), |ours| ours.ip.hop_limit[0] = kept)
         }
 
         /// The time to live of IPv4 packets.
         pub fn ttl(&self) -> std::io::Result<u32> {
-            self.socket().get(|kernel| kernel.ttl_v4(), |ours| ours.marks.hop_limit[0].into())
+            self.socket().get(|kernel| kernel.ttl_v4(), |ours| ours.ip.hop_limit[0].into())
         }
     };
     (@hops) => {
         $crate::socket::methods!(@byte set_unicast_hops_v6 unicast_hops_v6 "the hop limit of IPv6 packets",
-            set_unicast_hops_v6 unicast_hops_v6, ours => ours.marks.hop_limit[1]);
+            set_unicast_hops_v6 unicast_hops_v6, ours => ours.ip.hop_limit[1]);
     };
     (@classes) => {
         $crate::socket::methods!(@byte set_tos_v4 tos_v4 "the type of service of IPv4 packets",
-            set_tos_v4 tos_v4, ours => ours.marks.traffic_class[0]);
+            set_tos_v4 tos_v4, ours => ours.ip.traffic_class[0]);
         $crate::socket::methods!(@byte set_tclass_v6 tclass_v6 "the traffic class of IPv6 packets",
-            set_tclass_v6 tclass_v6, ours => ours.marks.traffic_class[1]);
+            set_tclass_v6 tclass_v6, ours => ours.ip.traffic_class[1]);
     };
     (@device) => {
         /// Keeps the socket to the interface of this name, or frees it: `SO_BINDTODEVICE`.
         #[cfg(target_os = "linux")]
         pub fn bind_device(&self, interface: Option<&[u8]>) -> std::io::Result<()> {
             let index = self.socket().ask(|kernel| kernel.bind_device(interface).and_then(|()| kernel.device_index_v4()))?;
-            self.socket().configure(&mut |ours| ours.marks.device = index.map(Into::into))
+            self.socket().configure(&mut |ours| ours.ip.device = index.map(Into::into))
         }
 
         /// The name of the interface that the socket keeps to.

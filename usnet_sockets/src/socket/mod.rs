@@ -16,9 +16,9 @@ use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use socket2::SockRef;
+use usnet_stack::options::Options;
 
 use crate::events::{Events, Key, Waiter};
-use crate::options::Options;
 pub(crate) use methods::methods;
 pub(crate) use stack_ref::StackRef;
 #[cfg(target_os = "linux")]

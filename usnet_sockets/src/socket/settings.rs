@@ -8,9 +8,9 @@ use std::{fmt, io};
 
 use nix::errno::Errno;
 use socket2::{Domain, SockRef, Type};
+use usnet_stack::options::Options;
 
 use super::{Socket, Waitable};
-use crate::options::Options;
 
 type Kernel = socket2::Socket;
 

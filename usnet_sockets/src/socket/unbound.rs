@@ -11,13 +11,13 @@ use std::time::Duration;
 use nix::errno::Errno;
 use parking_lot::Mutex;
 use socket2::{Domain, SockRef, Type};
+use usnet_stack::options::Options;
 
 use super::settings::zero_timeout;
 use super::{
     Bound, ConnectOutcome, Datagrams, Listener, Socket, StackRef, Stream, UserStack, Waitable,
     is_loopback, may_use_wire,
 };
-use crate::options::Options;
 
 pub(crate) struct Unbound {
     pub(crate) stack: StackRef,

@@ -1,6 +1,7 @@
 //! Gets and renews an IPv4 lease, with smoltcp's client on an Ethernet interface of its own.
 
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
 
 use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{Checksum, Device, DeviceCapabilities, Medium, RxToken, TxToken};
@@ -9,32 +10,31 @@ use smoltcp::time::{Duration, Instant};
 use smoltcp::wire::{EthernetAddress, IpCidr};
 use usnet_packet::{Mac, is_peer};
 
-use super::Subnets;
+use super::addresses::Subnets;
 
-/// The port at which a client gets its answers.
-pub(in crate::stack) const CLIENT_PORT: u16 = 68;
+pub(super) const CLIENT_PORT: u16 = 68;
 
-pub(super) struct Dhcp {
+pub(super) struct DhcpClient {
     interface: Interface,
     sockets: SocketSet<'static>,
     handle: SocketHandle,
     frames: Frames,
 }
 
-/// Stands in for a device. Both lists are emptied in each poll.
+/// The device that smoltcp sees. Each poll empties both lists.
 #[derive(Default)]
 struct Frames {
     incoming: VecDeque<Vec<u8>>,
     outgoing: Vec<Vec<u8>>,
 }
 
-impl Dhcp {
-    pub(super) fn new(mac: Mac, seed: u64, now: Instant) -> Self {
-        let (mut config, mut frames) =
-            (Config::new(EthernetAddress(mac).into()), Frames::default());
-        config.random_seed = seed;
+impl DhcpClient {
+    pub(super) fn new(now: Instant, mac: Mac) -> Self {
+        let mut frames = Frames::default();
+        let mut config = Config::new(EthernetAddress(mac).into());
+        config.random_seed = RandomState::new().hash_one(mac);
         let mut socket = Socket::new();
-        // RFC 2131 §4.1 suggests 4 s, and a program's first `bind` is waiting.
+        // smoltcp's default is longer than the 4 s of RFC 2131 §4.1, and the first `bind` waits.
         let mut retries = RetryConfig::default();
         retries.discover_timeout = Duration::from_secs(4);
         socket.set_retry_config(retries);
@@ -56,18 +56,15 @@ impl Dhcp {
         self.frames.incoming.extend(frame.map(Vec::from));
         self.interface
             .poll(now, &mut self.frames, &mut self.sockets);
-        let lease =
-            self.sockets
-                .get_mut::<Socket<'_>>(self.handle)
-                .poll()
-                .map(|event| match event {
-                    Event::Configured(lease) if is_peer(lease.address.address().into()) => {
-                        Some((lease.address, lease.router))
-                    }
-                    _ => None,
-                });
+        let socket = self.sockets.get_mut::<Socket<'_>>(self.handle);
+        let lease = socket.poll().map(|event| match event {
+            Event::Configured(lease) if is_peer(lease.address.address().into()) => {
+                Some((lease.address, lease.router))
+            }
+            _ => None,
+        });
         let subnets = lease.map(|lease| {
-            // It needs both to reach the server for a renewal.
+            // smoltcp needs the address and the route to reach the server for a renewal.
             self.interface.update_ip_addrs(|addresses| {
                 *addresses = lease.iter().map(|&(own, _)| IpCidr::Ipv4(own)).collect()
             });
@@ -109,7 +106,7 @@ impl Device for Frames {
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = DeviceCapabilities::default();
         (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ethernet, 1514);
-        // What arrives has been checked, or may still be partial.
+        // A received checksum has been verified already, or was offloaded and is still partial.
         capabilities.checksum.udp = Checksum::Tx;
         capabilities
     }

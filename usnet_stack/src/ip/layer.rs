@@ -1,282 +1,371 @@
-//! From an IP packet to a frame in a queue: route, neighbour, Ethernet header and offloads.
+//! The set of links. Sends each packet on the right one, and takes the frames that are for no socket.
 
-mod datagrams;
-mod dhcp;
-mod groups;
-mod link;
-mod neighbours;
-mod routes;
-mod ways;
-
-use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::num::NonZeroU16;
+use std::sync::Arc;
 
 use smoltcp::time::Instant;
-use usnet_devices::queue::{Transmit, Wakeup};
 use usnet_packet::host::Interface;
-use usnet_packet::host::{Addresses, Route, StaticNeighbour};
 use usnet_packet::{
-    Content, ETHERNET_HEADER_LEN, Mac, NeighbourKind, Packet, Tuple, is_peer, protocol,
+    Content, Mac, NeighbourKind, Pool, Tuple, answer, group_mac, is_group, is_interface_local,
+    is_peer, protocol, write_ethernet_header,
 };
-use usnet_packet::{Offload, Pool, TransportChecksum, checksum};
 
-use super::segment::{self, Header};
-use crate::options::Marks;
-pub(crate) use datagrams::Cast;
-use datagrams::Datagrams;
-pub(super) use datagrams::UDP_HEADER_LEN;
-pub(super) use dhcp::CLIENT_PORT as DHCP_PORT;
-use groups::Groups;
-use link::Link;
-pub(crate) use link::{Addressing, Subnets};
-use routes::Routes;
-pub(crate) use ways::OwnWay;
-use ways::{find, route};
+use super::addresses::{Addressing, HostTables};
+use super::dhcp;
+use super::frames::{DatagramBuilder, OutgoingSegment};
+use super::link::Link;
+use super::multicast::{self, Memberships};
+use super::routing::{self, RouteDecision, RouteQuery};
+use super::transmit::TransmitQueue;
+use crate::ingress::{ControlFrame, IncomingDatagram};
+use crate::options::IpSettings;
+use crate::path::{AddressType, Path};
+use crate::segment;
 
-/// A connection's tuple, and the interface that it began on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Path {
-    pub(crate) interface: u32,
-    pub(crate) tuple: Tuple,
-}
+/// The most ICMP "port unreachable" errors that are sent in a second.
+const MAX_ERRORS: u32 = 100;
+/// IPv4's minimum MTU.
+const MIN_MTU: usize = 68;
 
-/// The sending side of all interfaces. A packet for one that is not there is lost.
-#[derive(Default)]
-pub(super) struct Wire {
-    links: Vec<Link>,
-    /// The connections that were in line for a link that is gone.
-    stranded: Vec<Tuple>,
-    /// The kernel's, as are the next two.
-    addresses: Addresses,
-    routes: Routes,
-    fixed: BTreeMap<(u32, IpAddr), Mac>,
-    groups: Groups,
-    datagrams: Datagrams,
-    /// Whether it answers for the host and its groups. Of several shards' wires only one does.
-    speaks: bool,
+/// The IP and Ethernet layers. A packet for an interface that has no link is dropped.
+pub struct IpLayer<Q> {
+    links: Vec<Link<Q>>,
+    host: Arc<HostTables>,
+    /// Blocked flows whose link is gone. They are unblocked at once.
+    blocked_without_link: Vec<Tuple>,
+    memberships: Memberships,
+    datagrams: DatagramBuilder,
+    /// The current second, and the number of ICMP errors sent in it.
+    errors_sent: (i64, u32),
+    is_primary: bool,
     mtu_reduction: usize,
     pool: Pool,
 }
 
-impl Wire {
-    pub(super) fn new(speaks: bool, mtu_reduction: usize) -> Self {
+fn find<Q>(links: &mut [Link<Q>], interface: u32) -> Option<&mut Link<Q>> {
+    links.iter_mut().find(|link| link.index() == interface)
+}
+
+impl<Q: TransmitQueue> IpLayer<Q> {
+    /// A stack with several shards has a layer for each. Only the one that `is_primary` answers
+    /// ARP and neighbour solicitations, and reports multicast groups.
+    pub fn new(is_primary: bool, mtu_reduction: usize) -> Self {
         Self {
-            speaks,
+            links: Vec::new(),
+            host: Arc::default(),
+            blocked_without_link: Vec::new(),
+            memberships: Memberships::default(),
+            datagrams: DatagramBuilder::default(),
+            errors_sent: (0, 0),
+            is_primary,
             mtu_reduction,
-            ..Self::default()
+            pool: Pool::default(),
         }
     }
 
-    /// Adds a link. One that was there before keeps its lease and its neighbours.
-    pub(super) fn connect(
-        &mut self,
-        now: Instant,
-        interface: Interface,
-        addressing: Addressing,
-        queue: Box<dyn Transmit>,
-        seed: u64,
-    ) {
-        let mut earlier = self
+    fn link(&self, interface: u32) -> Option<&Link<Q>> {
+        self.links.iter().find(|link| link.index() == interface)
+    }
+
+    /// Adds a link, or gives it a new queue. An unchanged link keeps its lease and its neighbours.
+    pub fn attach(&mut self, now: Instant, interface: Interface, addressing: Addressing, queue: Q) {
+        let index = interface.index;
+        let mut old = self
             .links
-            .extract_if(.., |link| link.interface.index == interface.index)
+            .extract_if(.., |link| link.index() == index)
             .last();
-        let blocked = earlier
-            .as_mut()
-            .map(|link| std::mem::take(&mut link.blocked));
-        let same = |link: &Link| link.interface == interface && link.addressing == addressing;
-        let mut link = earlier
-            .filter(same)
-            .unwrap_or_else(|| Link::new(interface, addressing, seed, now));
+        let blocked = old.as_mut().map(|link| std::mem::take(&mut link.blocked));
+        let mut link = old
+            .filter(|old| {
+                *old.interface() == interface && *old.addresses().addressing() == addressing
+            })
+            .unwrap_or_else(|| Link::new(now, interface, addressing));
         link.blocked = blocked.unwrap_or_default();
+        link.set_host_tables(&self.host);
         link.set_queue(Some(queue), &mut self.pool);
         self.links.push(link);
     }
 
-    pub(super) fn disconnect(&mut self, interface: u32) {
+    /// Takes a link's queue away. Its connections stay, and carry on once it is attached again.
+    pub fn detach(&mut self, interface: u32) {
         if let Some(link) = find(&mut self.links, interface) {
             link.set_queue(None, &mut self.pool);
         }
     }
 
-    pub(super) fn alter(&mut self, interface: Interface) {
+    /// Changes a link's MTU or Ethernet address.
+    pub fn update_link(&mut self, interface: Interface) {
         if let Some(link) = find(&mut self.links, interface.index) {
-            link.interface = interface;
+            link.set_interface(interface);
         }
     }
 
-    pub(super) fn remove(&mut self, interface: u32) {
-        let gone = self
-            .links
-            .extract_if(.., |link| link.interface.index == interface);
-        self.stranded.extend(gone.flat_map(|link| link.blocked));
+    /// Removes a link. Its connections move to another one, if the routes lead there.
+    pub fn remove_link(&mut self, interface: u32) {
+        let removed = self.links.extract_if(.., |link| link.index() == interface);
+        (self.blocked_without_link).extend(removed.flat_map(|link| link.blocked));
     }
 
-    pub(super) fn announce(&mut self) {
-        for link in &mut self.links {
-            link.announce(&mut self.pool);
+    /// Replaces the copy of the kernel's addresses, routes and permanent neighbours.
+    pub fn set_host_tables(&mut self, host: &Arc<HostTables>) {
+        self.host = Arc::clone(host);
+        (self.links.iter_mut()).for_each(|link| link.set_host_tables(host));
+    }
+
+    /// Sends a gratuitous ARP or neighbour advertisement for each of the links' own addresses.
+    pub fn announce(&mut self) {
+        (self.links.iter_mut()).for_each(|link| link.announce(&mut self.pool));
+    }
+
+    /// Whether there is a link for the interface, attached or not.
+    pub fn has_link(&self, interface: u32) -> bool {
+        self.link(interface).is_some()
+    }
+
+    /// Whether `address` is a link's own, and so unknown to the kernel.
+    pub fn is_own(&self, address: IpAddr) -> bool {
+        self.links.iter().any(|link| link.owns(address))
+    }
+
+    /// Whether `address` is a broadcast address on any link.
+    pub fn is_broadcast(&self, address: IpAddr) -> bool {
+        (self.links.iter()).any(|link| link.addresses().is_broadcast(address))
+    }
+
+    /// Whether any link is still waiting for a DHCP lease.
+    pub fn awaits_lease(&self) -> bool {
+        let mut own = self.links.iter().filter_map(|link| link.addresses().own());
+        own.any(|own| own.addresses.is_empty())
+    }
+
+    /// Chooses the stack, interface and source address for a destination, given the `kernel`'s choice.
+    pub fn route<E>(
+        &self,
+        query: RouteQuery,
+        kernel: Result<RouteDecision, E>,
+    ) -> Result<RouteDecision, E> {
+        routing::choose_route(&self.links, query, kernel)
+    }
+
+    /// Joins a group, until as many calls of [`Self::leave`]. With `reports`, sends IGMP or MLD.
+    pub fn join(&mut self, interface: u32, group: IpAddr, reports: bool) {
+        if (self.memberships).join(interface, group, reports && self.is_primary) {
+            self.report(interface, group, true);
         }
     }
 
-    pub(super) fn set_tables(
+    /// Undoes one [`Self::join`].
+    pub fn leave(&mut self, interface: u32, group: IpAddr) {
+        if self.memberships.leave(interface, group) {
+            self.report(interface, group, false);
+        }
+    }
+
+    fn report(&mut self, interface: u32, group: IpAddr, is_member: bool) {
+        if let Some(link) = find(&mut self.links, interface) {
+            let (mac, addresses) = (link.interface().mac, link.addresses().iter());
+            let frame = multicast::report(mac, addresses, group, is_member, &mut self.pool);
+            link.send(frame, &mut self.pool);
+        }
+    }
+
+    /// Handles ARP, neighbour discovery, or a multicast query. Every shard must get each of these.
+    pub fn handle_control(&mut self, now: Instant, control: &ControlFrame<'_>) {
+        let ControlFrame {
+            interface,
+            packet,
+            frame,
+        } = control;
+        match (&packet.content, find(&mut self.links, *interface)) {
+            (Content::Neighbour(neighbour), Some(link)) => {
+                let pool = &mut self.pool;
+                link.handle_neighbour(now, neighbour, packet.source_mac, self.is_primary, pool);
+                if neighbour.kind == NeighbourKind::Advertisement && neighbour.address.is_ipv4() {
+                    link.run_dhcp(now, Some(frame), pool);
+                }
+            }
+            (Content::Ip(query), _) => {
+                for group in self.memberships.answer(now, *interface, query.destination) {
+                    self.report(*interface, group, true);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Returns the type of a datagram's destination, if that is one of our addresses or groups. The
+    /// datagram is then for the UDP sockets. A DHCP reply also goes to the link's client.
+    pub fn accept_datagram(
         &mut self,
-        addresses: Addresses,
-        routes: &[Route],
-        fixed: &[StaticNeighbour],
+        now: Instant,
+        datagram: &IncomingDatagram<'_>,
+    ) -> Option<AddressType> {
+        let Path { interface, tuple } = datagram.path;
+        let (to, from, link) = (tuple.local, tuple.remote, find(&mut self.links, interface)?);
+        if tuple.local_port == dhcp::CLIENT_PORT && from.is_ipv4() && is_peer(from) {
+            link.run_dhcp(now, Some(datagram.frame), &mut self.pool);
+        }
+        if is_interface_local(to) && *link.addresses().addressing() != Addressing::Shared {
+            return None;
+        }
+        // A DHCP client sends from 0.0.0.0.
+        let is_valid_source = is_peer(from) || (from.is_ipv4() && from.is_unspecified());
+        let kind = AddressType::of(to, link.addresses().is_broadcast(to));
+        let is_accepted = match kind {
+            AddressType::Unicast => link.is_for_us(&tuple, datagram.packet.destination_mac),
+            AddressType::Broadcast => is_valid_source,
+            AddressType::Multicast => is_valid_source && self.is_member(interface, to),
+        };
+        is_accepted.then_some(kind)
+    }
+
+    /// Answers an accepted datagram that no socket has matched with ICMP "port unreachable", where
+    /// RFC 1122 §3.2.2 and the rate limit allow.
+    pub fn reject_datagram(
+        &mut self,
+        now: Instant,
+        datagram: &IncomingDatagram<'_>,
+        kind: AddressType,
     ) {
-        (self.addresses, self.routes) = (addresses, Routes::new(routes));
-        self.fixed = fixed
-            .iter()
-            .map(|fixed| ((fixed.interface, fixed.address), fixed.mac))
-            .collect();
+        let IncomingDatagram {
+            path,
+            packet,
+            ip,
+            frame,
+        } = datagram;
+        if self.errors_sent.0 != now.secs() {
+            self.errors_sent = (now.secs(), 0);
+        }
+        if kind == AddressType::Unicast
+            && path.tuple.local_port != dhcp::CLIENT_PORT
+            && self.errors_sent.1 < MAX_ERRORS
+            && !is_group(packet.source_mac)
+            && !is_group(packet.destination_mac)
+            && let Some(link) = find(&mut self.links, path.interface)
+        {
+            self.errors_sent.1 += 1;
+            let error = answer::port_unreachable(packet, ip, frame, &mut self.pool);
+            link.send(error, &mut self.pool);
+        }
     }
 
-    pub(super) fn has_link(&mut self, interface: u32) -> bool {
-        find(&mut self.links, interface).is_some()
+    /// Makes datagrams for `destination` be fragmented to `mtu`. TCP keeps its own path MTU.
+    pub fn set_path_mtu(&mut self, now: Instant, destination: IpAddr, mtu: usize) {
+        self.datagrams.set_path_mtu(now, destination, mtu);
     }
 
-    /// The addresses of each link that has its own. There are none while it waits for its lease.
-    pub(super) fn own(&self) -> impl Iterator<Item = &Vec<(IpAddr, u8)>> {
-        let own = self.links.iter().filter_map(|link| link.own.as_ref());
-        own.map(|(subnets, _)| &subnets.addresses)
+    /// Whether a datagram from `port`, or from any, may be waiting for a neighbour or a queue.
+    pub fn has_unsent_datagrams(&self, port: Option<u16>) -> bool {
+        let is_wanted = |tuple: &Tuple| {
+            tuple.protocol == protocol::UDP && port.is_none_or(|port| port == tuple.local_port)
+        };
+        self.links.iter().any(|link| link.has_unsent(is_wanted))
     }
 
-    /// Whether a segment without a connection is ours to answer. Without the switch, anything comes.
-    pub(super) fn is_for_us(&mut self, path: &Path, mac: Mac) -> bool {
-        find(&mut self.links, path.interface).is_some_and(|link| {
-            let ours = |address| link.answers_for(address, &self.addresses.own);
-            link.addressing == Addressing::Shared
-                || (mac == link.interface.mac
-                    && ours(path.tuple.local)
-                    && is_peer(path.tuple.remote)
-                    && !ours(path.tuple.remote))
+    /// Registers a flow whose transmit queue is full, to be returned by [`Self::pop_unblocked`].
+    pub fn block(&mut self, path: &Path) {
+        match find(&mut self.links, path.interface) {
+            Some(link) => link.blocked.push_back(path.tuple),
+            None => self.blocked_without_link.push(path.tuple),
+        }
+    }
+
+    /// The next blocked flow whose transmit queue has room again.
+    pub fn pop_unblocked(&mut self) -> Option<Tuple> {
+        self.blocked_without_link.pop().or_else(|| {
+            let mut links = self.links.iter_mut().filter(|it| !it.blocked.is_empty());
+            links.find_map(|link| {
+                link.has_room(&mut self.pool)
+                    .then(|| link.blocked.pop_front())?
+            })
         })
     }
 
-    /// Takes a frame about neighbours, or for the DHCP client.
-    pub(super) fn hear(&mut self, now: Instant, interface: u32, packet: &Packet, frame: &[u8]) {
-        let Some(link) = find(&mut self.links, interface) else {
-            return;
-        };
-        if let Content::Neighbour(neighbour) = &packet.content {
-            let hosts = if self.speaks {
-                &self.addresses.own[..]
-            } else {
-                &[]
-            };
-            link.hear_neighbour(now, packet, neighbour, hosts, &mut self.pool);
-            if neighbour.kind != NeighbourKind::Advertisement || neighbour.address.is_ipv6() {
-                return;
-            }
+    /// Repeats unanswered solicitations, and returns the flows whose next hop is unreachable.
+    pub fn expire_neighbours(&mut self, now: Instant) -> Vec<Tuple> {
+        let mut unreachable = Vec::new();
+        for link in &mut self.links {
+            link.expire_neighbours(now, &mut unreachable, &mut self.pool);
         }
-        link.run_dhcp(now, Some(frame), &mut self.pool);
+        unreachable
     }
 
-    /// The most payload that a segment can carry on the path's interface.
-    pub(super) fn mss(&mut self, path: &Path) -> Option<usize> {
-        let mtu = find(&mut self.links, path.interface)?.interface.mtu;
+    /// Flushes the transmit queues, and returns when the timers must run next.
+    pub fn flush(&mut self, now: Instant, wakeups: &mut Q::Wakeups) -> Option<Instant> {
+        (self.links.iter_mut())
+            .filter_map(|link| link.flush(now, &mut self.pool, wakeups))
+            .chain((!self.blocked_without_link.is_empty()).then_some(now))
+            .min()
+    }
+
+    pub(crate) fn is_member(&self, interface: u32, group: IpAddr) -> bool {
+        self.memberships.contains(interface, group)
+    }
+
+    pub(crate) fn is_shared_with_kernel(&self, interface: u32) -> bool {
+        self.link(interface)
+            .is_some_and(Link::is_shared_with_kernel)
+    }
+
+    pub(crate) fn is_for_us(&self, path: &Path, destination_mac: Mac) -> bool {
+        (self.link(path.interface)).is_some_and(|link| link.is_for_us(&path.tuple, destination_mac))
+    }
+
+    pub(crate) fn mss(&self, path: &Path) -> Option<usize> {
+        let mtu = self.link(path.interface)?.interface().mtu;
         Some(segment::mss_for(
             &path.tuple,
             mtu.saturating_sub(self.mtu_reduction),
         ))
     }
 
-    pub(super) fn has_room(&mut self, interface: u32) -> bool {
-        find(&mut self.links, interface).is_none_or(|link| link.send_backlog(&mut self.pool))
+    pub(crate) fn has_room(&mut self, interface: u32) -> bool {
+        find(&mut self.links, interface).is_none_or(|link| link.has_room(&mut self.pool))
     }
 
-    /// Puts a connection in line for a link that had no room.
-    pub(super) fn block(&mut self, path: &Path) {
-        match find(&mut self.links, path.interface) {
-            Some(link) => link.blocked.push_back(path.tuple),
-            None => self.stranded.push(path.tuple),
+    pub(crate) fn mark_next_hop_stale(&mut self, now: Instant, path: &Path, settings: IpSettings) {
+        if let Some((hop, link)) = routing::next_hop(&mut self.links, path, settings) {
+            link.mark_stale(now, hop);
         }
     }
 
-    /// The first in line for a link that has room now.
-    pub(super) fn unblock(&mut self) -> Option<Tuple> {
-        if let Some(stranded) = self.stranded.pop() {
-            return Some(stranded);
-        }
-        let mut waiting = self
-            .links
-            .iter_mut()
-            .filter(|link| !link.blocked.is_empty());
-        waiting.find_map(|link| {
-            link.send_backlog(&mut self.pool)
-                .then(|| link.blocked.pop_front())?
-        })
-    }
-
-    pub(super) fn send_header(&mut self, now: Instant, path: &Path, marks: Marks, header: &Header) {
-        self.send(now, path, marks, header, [&[], &[]], 0);
-    }
-
-    /// Sends `payload`, which is in two parts, in segments of `mss` bytes.
-    pub(super) fn send(
+    pub(crate) fn send_segment(
         &mut self,
         now: Instant,
         path: &Path,
-        marks: Marks,
-        header: &Header,
-        payload: [&[u8]; 2],
-        mss: usize,
+        segment: &OutgoingSegment<'_>,
     ) {
-        let tuple = path.tuple;
-        let Some((hop, link)) = route(&mut self.links, &self.routes, path, marks) else {
+        if let Some((hop, link)) = routing::next_hop(&mut self.links, path, segment.settings) {
+            let frame = segment.to_frame(&path.tuple, link.interface().mtu, &mut self.pool);
+            link.send_via(now, hop, path.tuple, frame, &mut self.pool);
+        }
+    }
+
+    pub(crate) fn send_datagram(
+        &mut self,
+        now: Instant,
+        path: &Path,
+        kind: AddressType,
+        settings: IpSettings,
+        payload: &[u8],
+    ) {
+        let (tuple, pool) = (path.tuple, &mut self.pool);
+        let route = match kind {
+            AddressType::Unicast => routing::next_hop(&mut self.links, path, settings),
+            _ => find(&mut self.links, path.interface).map(|link| (tuple.remote, link)),
+        };
+        let Some((hop, link)) = route else {
             return;
         };
-        let start = ETHERNET_HEADER_LEN + segment::ip_header_len(&tuple);
-        let len = payload[0].len() + payload[1].len();
-        let mut frame = self.pool.take(start + header.header_len() + len);
-        segment::write_headers(&tuple, marks, header, &mut frame[ETHERNET_HEADER_LEN..]);
-        let (first, second) = frame[start + header.header_len()..].split_at_mut(payload[0].len());
-        first.copy_from_slice(payload[0]);
-        second.copy_from_slice(payload[1]);
-
-        let place = TransportChecksum {
-            start: start as u16,
-            field: TransportChecksum::TCP_FIELD,
+        let &Interface { mac, mtu, .. } = link.interface();
+        let mtu = mtu.saturating_sub(self.mtu_reduction).max(MIN_MTU);
+        let mut frame = (self.datagrams).build(now, &tuple, settings, payload, mtu, pool);
+        let destination = match kind {
+            AddressType::Unicast => return link.send_via(now, hop, tuple, frame, pool),
+            AddressType::Broadcast => [0xff; 6],
+            AddressType::Multicast => group_mac(tuple.remote),
         };
-        let partial = checksum::pseudo_header(
-            tuple.local,
-            tuple.remote,
-            protocol::TCP,
-            (frame.len() - start) as u16,
-        );
-        frame[start + usize::from(place.field)..][..2].copy_from_slice(&partial.to_be_bytes());
-        // The MTU may have fallen since the connection began.
-        let room =
-            (link.interface.mtu + ETHERNET_HEADER_LEN).saturating_sub(start + header.header_len());
-        let mss = mss.min(room);
-        let large = NonZeroU16::new(mss as u16).filter(|_| len > mss);
-        frame.offload = large.map_or(Offload::Partial(place), |mss| Offload::Segments(place, mss));
-
-        link.send_by(now, hop, tuple, frame, &self.fixed, &mut self.pool);
-    }
-
-    /// Notes that the path's next hop may have gone, or changed its Ethernet address.
-    pub(super) fn doubt(&mut self, now: Instant, path: &Path, marks: Marks) {
-        if let Some((hop, link)) = route(&mut self.links, &self.routes, path, marks) {
-            link.neighbours.doubt(now, hop);
-        }
-    }
-
-    /// Asks again for the neighbours that have not answered. Returns the flows of those given up on.
-    pub(super) fn ask_again(&mut self, now: Instant) -> Vec<Tuple> {
-        let mut unreachable = Vec::new();
-        for link in &mut self.links {
-            link.ask_again(now, &mut unreachable, &mut self.pool);
-        }
-        unreachable
-    }
-
-    /// Sends all that can be sent, and returns when this should be called again at the latest.
-    pub(super) fn flush(&mut self, now: Instant, doorbells: &mut Vec<Wakeup>) -> Option<Instant> {
-        self.links
-            .iter_mut()
-            .filter_map(|link| link.flush(now, doorbells, &mut self.pool))
-            .chain((!self.stranded.is_empty()).then_some(now))
-            .min()
+        write_ethernet_header(&mut frame, mac, destination, tuple.local.is_ipv4());
+        link.send(frame, pool);
     }
 }

@@ -1,153 +1,121 @@
-//! One interface: its queue, its neighbours, and the addresses that it answers for.
+//! One interface: its Ethernet header, ARP and neighbour discovery, and its DHCP client.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::net::{IpAddr, Ipv4Addr};
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::sync::Arc;
 
 use smoltcp::time::{Duration, Instant};
-use usnet_devices::queue::{Full, Transmit, Wakeup};
-use usnet_packet::host::Addresses;
 use usnet_packet::host::Interface;
 use usnet_packet::{
-    Cidr, Mac, Neighbour, NeighbourKind, Packet, Tuple, advertisement, solicitation,
-    write_ethernet_header,
+    Content, Frame, Mac, Neighbour, NeighbourKind, Offload, Packet, Pool, Tuple, advertisement,
+    is_peer, solicitation, write_ethernet_header,
 };
-use usnet_packet::{Frame, Offload, Pool, offload};
 
-use super::dhcp::Dhcp;
-use super::neighbours::{Due, Neighbours};
-use super::routes::Routes;
+use super::addresses::{Addressing, HostTables, LinkAddresses};
+use super::dhcp::DhcpClient;
+use super::neighbours::{Expired, Neighbours};
+use super::transmit::{TransmitQueue, Transmitter};
 
-/// How soon a queue that was full is tried again.
+/// How soon a full transmit queue is tried again.
 const RETRY: Duration = Duration::from_millis(1);
-/// The most frames kept for a full queue. Connections stop sending as soon as there is one, so
-/// these are the pieces of one large segment, and replies.
-const MAX_BACKLOG: usize = 2048;
 
-/// Where an interface's addresses and routes come from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Addressing {
-    /// The host's. The kernel answers for them, and the switch gives us only what is ours.
-    Shared,
-    /// The host's, but the kernel does not hear this interface.
-    Copied,
-    Static(Subnets),
-    Dhcp,
-}
-
-/// Addresses with their prefix lengths, and a gateway for each IP version that has one.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Subnets {
-    pub(crate) addresses: Vec<(IpAddr, u8)>,
-    pub(crate) gateways: Vec<IpAddr>,
-}
-
-pub(super) struct Link {
-    pub(super) interface: Interface,
-    pub(super) addressing: Addressing,
-    /// Without one, frames are lost.
-    queue: Option<Box<dyn Transmit>>,
-    pub(super) backlog: VecDeque<Frame>,
-    /// The connections that wait for the backlog to go, each once.
+pub(super) struct Link<Q> {
+    interface: Interface,
+    addresses: LinkAddresses,
+    transmitter: Transmitter<Q>,
+    /// The flows that wait for room in the transmit queue, each once.
     pub(super) blocked: VecDeque<Tuple>,
-    pub(super) neighbours: Neighbours,
-    /// Its own addresses and routes, unless it has the host's.
-    pub(super) own: Option<(Subnets, Routes)>,
-    dhcp: Option<Box<Dhcp>>,
-    unflushed: bool,
+    neighbours: Neighbours,
+    dhcp: Option<Box<DhcpClient>>,
 }
 
-impl Link {
-    pub(super) fn new(
-        interface: Interface,
-        addressing: Addressing,
-        seed: u64,
-        now: Instant,
-    ) -> Self {
-        let own = match &addressing {
-            Addressing::Shared | Addressing::Copied => None,
-            Addressing::Static(subnets) => Some(subnets.clone()),
-            Addressing::Dhcp => Some(Subnets::default()),
-        };
+impl<Q> Link<Q> {
+    pub(super) fn index(&self) -> u32 {
+        self.interface.index
+    }
+
+    pub(super) fn interface(&self) -> &Interface {
+        &self.interface
+    }
+
+    pub(super) fn addresses(&self) -> &LinkAddresses {
+        &self.addresses
+    }
+
+    /// Whether `address` is one of the link's own, and so not the host's.
+    pub(super) fn owns(&self, address: IpAddr) -> bool {
+        self.addresses.own().is_some() && self.addresses.answers_for(address)
+    }
+}
+
+impl<Q: TransmitQueue> Link<Q> {
+    pub(super) fn new(now: Instant, interface: Interface, addressing: Addressing) -> Self {
         Self {
-            own: own.map(|subnets| (subnets.clone(), Routes::of(interface.index, &subnets))),
             dhcp: (addressing == Addressing::Dhcp)
-                .then(|| Box::new(Dhcp::new(interface.mac, seed, now))),
+                .then(|| Box::new(DhcpClient::new(now, interface.mac))),
             interface,
-            addressing,
-            queue: None,
-            backlog: VecDeque::new(),
+            addresses: LinkAddresses::new(addressing),
+            transmitter: Transmitter::new(),
             blocked: VecDeque::new(),
             neighbours: Neighbours::default(),
-            unflushed: false,
         }
     }
 
-    pub(super) fn set_queue(&mut self, queue: Option<Box<dyn Transmit>>, pool: &mut Pool) {
-        self.queue = queue;
+    pub(super) fn set_interface(&mut self, interface: Interface) {
+        self.interface = interface;
+    }
+
+    pub(super) fn set_host_tables(&mut self, host: &Arc<HostTables>) {
+        let index = self.index();
+        self.addresses.set_host(index, host);
+        let permanent = host.neighbours.iter().filter(|it| it.interface == index);
+        (self.neighbours).set_permanent(permanent.map(|it| (it.address, it.mac)).collect());
+    }
+
+    pub(super) fn set_queue(&mut self, queue: Option<Q>, pool: &mut Pool) {
+        self.transmitter.set_queue(queue);
         self.announce(pool);
     }
 
-    /// Tells the neighbours, and the switch, where our own addresses are now.
+    pub(super) fn is_shared_with_kernel(&self) -> bool {
+        *self.addresses.addressing() == Addressing::Shared && self.transmitter.is_attached()
+    }
+
+    /// Whether a unicast packet without a connection is ours to answer. On a shared link the switch
+    /// has checked that; any other link may deliver anything.
+    pub(super) fn is_for_us(&self, tuple: &Tuple, destination_mac: Mac) -> bool {
+        *self.addresses.addressing() == Addressing::Shared
+            || (destination_mac == self.interface.mac
+                && self.addresses.answers_for(tuple.local)
+                && is_peer(tuple.remote)
+                && !self.addresses.answers_for(tuple.remote))
+    }
+
+    /// Sends a gratuitous ARP or an unsolicited neighbour advertisement for each own address.
     pub(super) fn announce(&mut self, pool: &mut Pool) {
-        for (address, _) in self
-            .own
-            .as_ref()
-            .map_or(Vec::new(), |(subnets, _)| subnets.addresses.clone())
-        {
-            self.send(advertisement(self.interface.mac, address, None, pool), pool);
+        let Interface { mac, mtu, .. } = self.interface;
+        for &(address, _) in self.addresses.own().iter().flat_map(|own| &own.addresses) {
+            (self.transmitter).send(advertisement(mac, address, None, pool), mtu, pool);
         }
     }
 
-    /// Whether it is we who answer for `address` here. `hosts` are the host's addresses.
-    pub(super) fn answers_for(&self, address: IpAddr, hosts: &[IpAddr]) -> bool {
-        match &self.own {
-            Some((subnets, _)) => subnets.addresses.iter().any(|&(own, _)| own == address),
-            None => self.addressing == Addressing::Copied && hosts.contains(&address),
-        }
-    }
-
-    /// Its own addresses, or else the host's.
-    pub(super) fn addresses<'a>(&'a self, hosts: &'a Addresses) -> impl Iterator<Item = IpAddr> {
-        let own = self.own.iter().flat_map(|(subnets, _)| &subnets.addresses);
-        let hosts = hosts.own.iter().filter(|_| self.own.is_none());
-        own.map(|(address, _)| address).chain(hosts).copied()
-    }
-
-    pub(super) fn is_broadcast(&self, address: Ipv4Addr, hosts: &Addresses) -> bool {
-        // A subnet of two addresses has no broadcast (RFC 3021).
-        let ends_it =
-            |&(own, len): &(IpAddr, u8)| len < 31 && Cidr::new(own, len).broadcast() == address;
-        address.is_broadcast()
-            || match &self.own {
-                Some((subnets, _)) => subnets.addresses.iter().any(ends_it),
-                None => hosts.broadcast.contains(&address),
-            }
-    }
-
-    pub(super) fn is_connected(&self) -> bool {
-        self.queue.is_some()
-    }
-
-    pub(super) fn hear_neighbour(
+    /// Learns the sender's Ethernet address, and if `may_answer`, answers a request for ours.
+    pub(super) fn handle_neighbour(
         &mut self,
         now: Instant,
-        packet: &Packet,
         neighbour: &Neighbour,
-        hosts: &[IpAddr],
+        source_mac: Mac,
+        may_answer: bool,
         pool: &mut Pool,
     ) {
         if let NeighbourKind::Solicitation(target) = neighbour.kind
-            && self.answers_for(target, hosts)
+            && may_answer
+            && self.addresses.answers_for(target)
             && target != neighbour.address
         {
-            let asker = (
-                neighbour.mac.unwrap_or(packet.source_mac),
-                neighbour.address,
-            );
-            self.send(
-                advertisement(self.interface.mac, target, Some(asker), pool),
-                pool,
-            );
+            let requester = (neighbour.mac.unwrap_or(source_mac), neighbour.address);
+            let answer = advertisement(self.interface.mac, target, Some(requester), pool);
+            self.send(answer, pool);
         }
         if let Some(mac) = neighbour.mac {
             for mut frame in self.neighbours.learn(now, neighbour.address, mac) {
@@ -157,144 +125,104 @@ impl Link {
         }
     }
 
-    /// Sends a frame of `tuple` to `hop`, once that has given its Ethernet address unless it is `fixed`.
-    pub(super) fn send_by(
+    /// Sends a frame of the flow `tuple` to `hop`, or queues it until `hop` is resolved.
+    pub(super) fn send_via(
         &mut self,
         now: Instant,
         hop: IpAddr,
         tuple: Tuple,
         mut frame: Frame,
-        fixed: &BTreeMap<(u32, IpAddr), Mac>,
         pool: &mut Pool,
     ) {
-        let (mac, ask) = match fixed.get(&(self.interface.index, hop)) {
-            Some(&fixed) => (Some(fixed), false),
-            None => self.neighbours.resolve(now, hop, tuple.local, pool),
-        };
-        if ask {
-            self.ask(tuple.local, hop, pool);
+        let (mac, must_solicit) = self.neighbours.resolve(now, hop, tuple.local, pool);
+        if must_solicit {
+            self.solicit(tuple.local, hop, pool);
         }
-        let ipv4 = tuple.local.is_ipv4();
-        write_ethernet_header(
-            &mut frame,
-            self.interface.mac,
-            mac.unwrap_or_default(),
-            ipv4,
-        );
+        let (ours, is_ipv4) = (self.interface.mac, tuple.local.is_ipv4());
+        write_ethernet_header(&mut frame, ours, mac.unwrap_or_default(), is_ipv4);
         match mac {
             Some(_) => self.send(frame, pool),
-            None => self.neighbours.hold(hop, tuple, frame, pool),
+            None => self.neighbours.enqueue(hop, tuple, frame, pool),
         }
     }
 
-    fn ask(&mut self, source: IpAddr, hop: IpAddr, pool: &mut Pool) {
-        if let Some(question) = solicitation(self.interface.mac, source, hop, pool) {
-            self.send(question, pool);
+    /// Sends a frame whose Ethernet header is complete.
+    pub(super) fn send(&mut self, frame: Frame, pool: &mut Pool) {
+        self.transmitter.send(frame, self.interface.mtu, pool);
+    }
+
+    pub(super) fn has_room(&mut self, pool: &mut Pool) -> bool {
+        self.transmitter.drain_backlog(pool)
+    }
+
+    /// Whether a frame of a flow that `is_wanted` may be waiting for a neighbour or for room. A
+    /// fragment has no ports, and so counts for every flow.
+    pub(super) fn has_unsent(&self, is_wanted: impl Fn(&Tuple) -> bool) -> bool {
+        let may_be_wanted = |frame: &Frame| match Packet::parse(frame).map(|it| it.content) {
+            Ok(Content::Ip(ip)) => is_wanted(&ip.outbound()),
+            other => matches!(other, Ok(Content::Fragment(_))),
+        };
+        self.transmitter.backlog().any(may_be_wanted) || self.neighbours.queued().any(&is_wanted)
+    }
+
+    pub(super) fn mark_stale(&mut self, now: Instant, hop: IpAddr) {
+        self.neighbours.mark_stale(now, hop);
+    }
+
+    fn solicit(&mut self, source: IpAddr, hop: IpAddr, pool: &mut Pool) {
+        if let Some(request) = solicitation(self.interface.mac, source, hop, pool) {
+            self.send(request, pool);
         }
     }
 
-    /// Repeats the questions that are due, and adds to `unreachable` the flows that wait in vain.
-    pub(super) fn ask_again(
+    /// Repeats the solicitations that are due, and adds to `unreachable` the flows whose next hop
+    /// has not answered the last one.
+    pub(super) fn expire_neighbours(
         &mut self,
         now: Instant,
         unreachable: &mut Vec<Tuple>,
         pool: &mut Pool,
     ) {
-        while let Some(due) = self.neighbours.pop_due(now, self.is_connected(), pool) {
-            match due {
-                Due::Ask { source, hop } => self.ask(source, hop, pool),
-                Due::Unreachable(tuples) => unreachable.extend(tuples),
+        let is_attached = self.transmitter.is_attached();
+        while let Some(expired) = self.neighbours.pop_expired(now, is_attached, pool) {
+            match expired {
+                Expired::Solicit { source, hop } => self.solicit(source, hop, pool),
+                Expired::Unreachable(tuples) => unreachable.extend(tuples),
             }
         }
     }
 
-    /// Runs the DHCP client, if there is one, on an answer or an ARP reply.
+    /// Runs the DHCP client, if there is one. `frame` is a DHCP reply or an ARP reply.
     pub(super) fn run_dhcp(&mut self, now: Instant, frame: Option<&[u8]>, pool: &mut Pool) {
         let Some((frames, lease)) = self.dhcp.as_mut().map(|dhcp| dhcp.poll(now, frame)) else {
             return;
         };
-        frames
-            .iter()
-            .for_each(|frame| self.send(pool.copy(frame, Offload::Unverified), pool));
-        if let Some(subnets) =
-            lease.filter(|lease| self.own.as_ref().is_none_or(|(old, _)| old != lease))
-        {
-            tracing::info!(
-                "{}: the DHCP lease is now {:?}",
-                self.interface.name,
-                subnets.addresses
-            );
-            self.own = Some((subnets.clone(), Routes::of(self.interface.index, &subnets)));
+        for frame in frames {
+            self.send(pool.copy(&frame, Offload::Unverified), pool);
+        }
+        if let Some(lease) = lease.filter(|lease| self.addresses.own() != Some(lease)) {
+            let name = &self.interface.name;
+            tracing::info!("{name}: the DHCP lease is now {:?}", lease.addresses);
+            self.addresses.set_own(lease);
             self.announce(pool);
         }
     }
 
-    pub(super) fn send(&mut self, frame: Frame, pool: &mut Pool) {
-        let Some(queue) = &mut self.queue else {
-            return pool.recycle(frame);
-        };
-        self.unflushed = true;
-        let mut capabilities = queue.capabilities();
-        capabilities.mtu = self.interface.mtu;
-        // A frame that fits no link is lost, as it would be on the way.
-        let _ = offload::fit(frame, capabilities, pool, |frame, pool| {
-            let refused = if self.backlog.is_empty() {
-                queue.enqueue(frame, pool)
-            } else {
-                Err(Full(frame))
-            };
-            match refused {
-                Ok(()) => {}
-                Err(Full(frame)) if self.backlog.len() < MAX_BACKLOG => {
-                    self.backlog.push_back(frame)
-                }
-                Err(Full(frame)) => pool.recycle(frame),
-            }
-        });
-    }
-
-    /// Returns whether the backlog is gone.
-    pub(super) fn send_backlog(&mut self, pool: &mut Pool) -> bool {
-        while let Some(frame) = self.backlog.pop_front() {
-            match self.queue.as_mut() {
-                None => pool.recycle(frame),
-                Some(queue) => {
-                    // Even a full queue may need flushes to empty.
-                    self.unflushed = true;
-                    if let Err(Full(frame)) = queue.enqueue(frame, pool) {
-                        self.backlog.push_front(frame);
-                        return false;
-                    }
-                }
-            }
-        }
-        true
-    }
-
-    /// Sends all that can be sent, and returns when this should be called again at the latest.
+    /// Sends all that can be sent, and returns when to be called again.
     pub(super) fn flush(
         &mut self,
         now: Instant,
-        doorbells: &mut Vec<Wakeup>,
         pool: &mut Pool,
+        wakeups: &mut Q::Wakeups,
     ) -> Option<Instant> {
-        let lease_due = |link: &mut Self| link.dhcp.as_mut().and_then(|dhcp| dhcp.deadline(now));
-        if lease_due(self).is_some_and(|due| due <= now) {
+        let dhcp_due = |link: &mut Self| link.dhcp.as_mut().and_then(|dhcp| dhcp.deadline(now));
+        if dhcp_due(self).is_some_and(|due| due <= now) {
             self.run_dhcp(now, None, pool);
         }
-        let all_queued = self.send_backlog(pool);
-        if std::mem::take(&mut self.unflushed)
-            && let Some(queue) = &mut self.queue
-        {
-            let flushed = queue.flush(pool);
-            self.unflushed = flushed.unfinished;
-            doorbells.extend(Some(flushed.wakeup).filter(Wakeup::is_owed));
-        }
-        let retry = (!all_queued || self.unflushed || !self.blocked.is_empty()).then_some(now);
-        [retry, self.neighbours.deadline(), lease_due(self)]
-            .into_iter()
-            .flatten()
-            .min()
-            .map(|due| due.max(now + RETRY))
+        let is_done = self.transmitter.flush(pool, wakeups) && self.blocked.is_empty();
+        let retry = (!is_done).then_some(now);
+        let deadlines = [retry, self.neighbours.deadline(), dhcp_due(self)];
+        let earliest = deadlines.into_iter().flatten().min();
+        earliest.map(|due| due.max(now + RETRY))
     }
 }

@@ -1,55 +1,59 @@
-//! The Ethernet addresses of the next hops on one interface, and the frames that wait for them.
+//! The neighbour cache of one link, and the frames that wait for address resolution.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use smoltcp::time::{Duration, Instant};
-use usnet_packet::{Frame, MAX_FRAME_LEN, Pool};
-use usnet_packet::{Mac, Tuple};
+use usnet_packet::{Frame, MAX_FRAME_LEN, Mac, Pool, Tuple};
 
-/// The most neighbours that are known, and that are being asked for.
-const MAX_KNOWN: usize = 4096;
-const MAX_QUESTIONS: usize = 1024;
-/// The most bytes of buffers that wait for one answer, and for all.
-const MAX_WAITING_EACH: usize = 2 << 20;
-const MAX_WAITING: usize = 8 << 20;
-/// RFC 4861 §10: `REACHABLE_TIME`, `RETRANS_TIMER` and `MAX_MULTICAST_SOLICIT`.
-const FRESH: Duration = Duration::from_secs(30);
-const ASK_INTERVAL: Duration = Duration::from_secs(1);
-const MAX_ASKED: u8 = 3;
+const MAX_RESOLVED: usize = 4096;
+const MAX_PENDING: usize = 1024;
+/// The most bytes of buffers that wait for one neighbour, and for all.
+const MAX_QUEUED_EACH: usize = 2 << 20;
+const MAX_QUEUED: usize = 8 << 20;
+// From RFC 4861 §10. They are used for ARP too.
+const REACHABLE_TIME: Duration = Duration::from_secs(30);
+const RETRANS_TIMER: Duration = Duration::from_secs(1);
+const MAX_MULTICAST_SOLICIT: u8 = 3;
 
-struct Question {
-    /// The address of ours in whose name we ask.
+/// An address that is being resolved.
+struct Pending {
+    /// The source address of the solicitations.
     source: IpAddr,
-    asked: u8,
-    due: Instant,
-    waiting: Vec<(Tuple, Frame)>,
-    weight: usize,
+    solicitations: u8,
+    deadline: Instant,
+    frames: Vec<(Tuple, Frame)>,
+    queued_bytes: usize,
 }
 
-/// Only addresses that we have asked for are learned, so a peer cannot fill the table. When there
-/// are too many questions, the one that has been unanswered for longest makes room.
+/// Only solicited addresses are learned, so a peer cannot fill the cache. When too many are
+/// pending, the one with the earliest deadline is dropped.
 #[derive(Default)]
 pub(super) struct Neighbours {
-    /// With the time until which each is trusted.
-    known: BTreeMap<IpAddr, (Mac, Instant)>,
-    questions: BTreeMap<IpAddr, Question>,
-    schedule: BTreeSet<(Instant, IpAddr)>,
-    weight: usize,
+    permanent: BTreeMap<IpAddr, Mac>,
+    /// Each with the time at which it goes stale.
+    resolved: BTreeMap<IpAddr, (Mac, Instant)>,
+    pending: BTreeMap<IpAddr, Pending>,
+    timers: BTreeSet<(Instant, IpAddr)>,
+    queued_bytes: usize,
 }
 
-/// What [`Neighbours::pop_due`] has found.
-pub(super) enum Due {
-    Ask {
+/// What an expired timer calls for.
+pub(super) enum Expired {
+    Solicit {
         source: IpAddr,
         hop: IpAddr,
     },
-    /// These flows' next hop has not answered.
+    /// The next hop of these flows has not answered.
     Unreachable(Vec<Tuple>),
 }
 
 impl Neighbours {
-    /// The address to send to, and whether the caller is to ask for it because it is unknown or old.
+    pub(super) fn set_permanent(&mut self, permanent: BTreeMap<IpAddr, Mac>) {
+        self.permanent = permanent;
+    }
+
+    /// The Ethernet address of `hop`, even if it is stale, and whether the caller must solicit it.
     pub(super) fn resolve(
         &mut self,
         now: Instant,
@@ -57,130 +61,132 @@ impl Neighbours {
         source: IpAddr,
         pool: &mut Pool,
     ) -> (Option<Mac>, bool) {
-        let known = self.known.get(&hop).copied();
-        let ask = known.is_none_or(|(_, until)| now >= until) && !self.questions.contains_key(&hop);
-        if ask {
-            if self.questions.len() == MAX_QUESTIONS {
+        if let Some(&mac) = self.permanent.get(&hop) {
+            return (Some(mac), false);
+        }
+        let entry = self.resolved.get(&hop).copied();
+        let must_solicit =
+            entry.is_none_or(|(_, stale_at)| now >= stale_at) && !self.pending.contains_key(&hop);
+        if must_solicit {
+            if self.pending.len() == MAX_PENDING {
                 self.evict(pool);
             }
-            let question = Question {
+            let pending = Pending {
                 source,
-                asked: 1,
-                due: now + ASK_INTERVAL,
-                waiting: Vec::new(),
-                weight: 0,
+                solicitations: 1,
+                deadline: now + RETRANS_TIMER,
+                frames: Vec::new(),
+                queued_bytes: 0,
             };
-            self.schedule.insert((question.due, hop));
-            self.questions.insert(hop, question);
+            self.timers.insert((pending.deadline, hop));
+            self.pending.insert(hop, pending);
         }
-        (known.map(|(mac, _)| mac), ask)
+        (entry.map(|(mac, _)| mac), must_solicit)
     }
 
-    /// Has the next frame for `hop` ask for it, unless it has only just answered.
-    pub(super) fn doubt(&mut self, now: Instant, hop: IpAddr) {
-        if let Some((_, until)) = self
-            .known
-            .get_mut(&hop)
-            .filter(|(_, until)| *until + ASK_INTERVAL <= now + FRESH)
+    /// Makes the next frame for `hop` trigger a solicitation, unless `hop` has only just answered.
+    pub(super) fn mark_stale(&mut self, now: Instant, hop: IpAddr) {
+        if let Some((_, stale_at)) = self.resolved.get_mut(&hop)
+            && *stale_at + RETRANS_TIMER <= now + REACHABLE_TIME
         {
-            *until = now;
+            *stale_at = now;
         }
     }
 
-    /// Keeps a frame of `tuple` until `hop` answers, if there is room.
-    pub(super) fn hold(&mut self, hop: IpAddr, tuple: Tuple, frame: Frame, pool: &mut Pool) {
-        let weight = if frame.len() <= 2048 {
+    /// Keeps a frame of the flow `tuple` until `hop` is resolved, if there is room.
+    pub(super) fn enqueue(&mut self, hop: IpAddr, tuple: Tuple, frame: Frame, pool: &mut Pool) {
+        // The pool's two buffer sizes.
+        let size = if frame.len() <= 2048 {
             2048
         } else {
             MAX_FRAME_LEN
         };
-        match self.questions.get_mut(&hop) {
-            Some(question) if question.weight + weight <= MAX_WAITING_EACH => {
-                question.waiting.push((tuple, frame));
-                question.weight += weight;
-                self.weight += weight;
+        match self.pending.get_mut(&hop) {
+            Some(pending) if pending.queued_bytes + size <= MAX_QUEUED_EACH => {
+                pending.frames.push((tuple, frame));
+                pending.queued_bytes += size;
+                self.queued_bytes += size;
             }
             _ => pool.recycle(frame),
         }
-        while self.weight > MAX_WAITING {
+        while self.queued_bytes > MAX_QUEUED {
             self.evict(pool);
         }
     }
 
-    /// The flows of the frames that wait.
-    pub(super) fn waiting(&self) -> impl Iterator<Item = &Tuple> {
-        let waiting = self
-            .questions
-            .values()
-            .flat_map(|question| &question.waiting);
-        waiting.map(|(tuple, _)| tuple)
+    /// The flows of the queued frames.
+    pub(super) fn queued(&self) -> impl Iterator<Item = &Tuple> {
+        let frames = self.pending.values().flat_map(|pending| &pending.frames);
+        frames.map(|(tuple, _)| tuple)
     }
 
     fn evict(&mut self, pool: &mut Pool) {
-        if let Some(&(_, hop)) = self.schedule.first() {
+        if let Some(&(_, hop)) = self.timers.first() {
             self.give_up(hop, pool);
         }
     }
 
+    /// Drops the frames for `hop`, and returns their flows.
     fn give_up(&mut self, hop: IpAddr, pool: &mut Pool) -> Vec<Tuple> {
-        let waiting = self.withdraw(hop).into_iter().flatten();
-        waiting
-            .map(|(tuple, frame)| {
-                pool.recycle(frame);
-                tuple
-            })
-            .collect()
+        let (tuples, frames): (_, Vec<_>) = self.take_pending(hop).into_iter().flatten().unzip();
+        frames.into_iter().for_each(|frame| pool.recycle(frame));
+        tuples
     }
 
-    fn withdraw(&mut self, hop: IpAddr) -> Option<Vec<(Tuple, Frame)>> {
-        let question = self.questions.remove(&hop)?;
-        self.schedule.remove(&(question.due, hop));
-        self.weight -= question.weight;
-        Some(question.waiting)
+    fn take_pending(&mut self, hop: IpAddr) -> Option<Vec<(Tuple, Frame)>> {
+        let pending = self.pending.remove(&hop)?;
+        self.timers.remove(&(pending.deadline, hop));
+        self.queued_bytes -= pending.queued_bytes;
+        Some(pending.frames)
     }
 
-    /// Takes a neighbour's word, and returns the frames that were waiting for it.
+    /// Records a neighbour's Ethernet address, and returns the frames that were waiting for it.
     pub(super) fn learn(
         &mut self,
         now: Instant,
         address: IpAddr,
         mac: Mac,
     ) -> impl Iterator<Item = Frame> + use<> {
-        let waiting = self.withdraw(address);
-        if waiting.is_some() || self.known.contains_key(&address) {
-            self.known.insert(address, (mac, now + FRESH));
+        let frames = self.take_pending(address);
+        if frames.is_some() || self.resolved.contains_key(&address) {
+            self.resolved.insert(address, (mac, now + REACHABLE_TIME));
         }
-        if self.known.len() > MAX_KNOWN
-            && let Some((&oldest, _)) = self.known.iter().min_by_key(|(_, (_, until))| until)
+        if self.resolved.len() > MAX_RESOLVED
+            && let Some((&oldest, _)) = self
+                .resolved
+                .iter()
+                .min_by_key(|(_, (_, stale_at))| stale_at)
         {
-            self.known.remove(&oldest);
+            self.resolved.remove(&oldest);
         }
-        waiting.into_iter().flatten().map(|(_, frame)| frame)
+        frames.into_iter().flatten().map(|(_, frame)| frame)
     }
 
-    /// A question counts only if the link `is_connected`, and so can carry it.
-    pub(super) fn pop_due(
+    /// Unless the link `is_attached`, its solicitations are lost, and do not count towards the limit.
+    pub(super) fn pop_expired(
         &mut self,
         now: Instant,
-        is_connected: bool,
+        is_attached: bool,
         pool: &mut Pool,
-    ) -> Option<Due> {
-        let &(due, hop) = self.schedule.first().filter(|&&(due, _)| due <= now)?;
-        let question = self.questions.get_mut(&hop)?;
-        if !is_connected {
-            question.asked = 0;
-        } else if question.asked == MAX_ASKED {
-            self.known.remove(&hop);
-            return Some(Due::Unreachable(self.give_up(hop, pool)));
+    ) -> Option<Expired> {
+        let &(deadline, hop) = self.timers.first().filter(|timer| timer.0 <= now)?;
+        let pending = self.pending.get_mut(&hop)?;
+        if !is_attached {
+            pending.solicitations = 0;
+        } else if pending.solicitations == MAX_MULTICAST_SOLICIT {
+            self.resolved.remove(&hop);
+            return Some(Expired::Unreachable(self.give_up(hop, pool)));
         }
-        (question.asked, question.due) = (question.asked + 1, now + ASK_INTERVAL);
-        self.schedule.remove(&(due, hop));
-        self.schedule.insert((question.due, hop));
-        let source = question.source;
-        Some(Due::Ask { source, hop })
+        pending.solicitations += 1;
+        pending.deadline = now + RETRANS_TIMER;
+        self.timers.remove(&(deadline, hop));
+        self.timers.insert((pending.deadline, hop));
+        let source = pending.source;
+        Some(Expired::Solicit { source, hop })
     }
 
+    #[inline]
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.schedule.first().map(|&(due, _)| due)
+        self.timers.first().map(|&(deadline, _)| deadline)
     }
 }

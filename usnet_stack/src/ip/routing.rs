@@ -1,96 +1,120 @@
-//! Which link, and which next hop, leads to a peer.
+//! The two routing decisions.
+//!
+//! - [`choose_route`] runs on the program's thread, for a `connect` or a datagram's destination. It
+//!   picks the stack, the interface and the source address. The kernel's answer to the same query is
+//!   an input, so that policy rules and source selection are the kernel's.
+//! - [`next_hop`] runs for each packet, and cannot wait for the kernel. It reads the links' routing
+//!   tables, so a connection follows when the host's routes change.
 
 use std::cmp::Reverse;
 use std::net::IpAddr;
 
+use usnet_packet::Cidr;
+
 use super::link::Link;
-use super::routes::{self, Routes};
-use super::{Cast, Path, Wire};
-use crate::options::Marks;
+use crate::options::IpSettings;
+use crate::path::{AddressType, Path};
 
-/// How one of the links with addresses of their own reaches a peer.
+/// The arguments of `ip route get`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RouteQuery {
+    /// The peer's address.
+    pub destination: IpAddr,
+    /// The socket's address, unless it is bound to a wildcard.
+    pub source: Option<IpAddr>,
+    /// The index of the interface that must be used, or zero.
+    pub interface: u32,
+}
+
+/// The answer to a [`RouteQuery`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct OwnWay {
-    pub(crate) interface: u32,
-    pub(crate) source: IpAddr,
-    pub(crate) cast: Cast,
-    /// Whether the peer is in the link's own subnet.
-    pub(crate) is_near: bool,
+pub enum RouteDecision {
+    /// Out of an interface.
+    Link {
+        /// Its index.
+        interface: u32,
+        /// The address to send from.
+        source: IpAddr,
+        /// The type of the destination address.
+        kind: AddressType,
+    },
+    /// The kernel sends it: the destination is the host itself, or is behind none of our links.
+    Kernel,
+    /// The destination is a link's own address. The kernel does not know it, so the shadow sockets
+    /// for that address are on loopback.
+    Loopback,
 }
 
-pub(super) fn find(links: &mut [Link], interface: u32) -> Option<&mut Link> {
-    links
-        .iter_mut()
-        .find(|link| link.interface.index == interface)
+/// In order of preference: a link's own subnet, the `kernel`'s route if it is local or leaves by one
+/// of our links, a link's own gateway, and the kernel's stack.
+pub(super) fn choose_route<Q, E>(
+    links: &[Link<Q>],
+    query: RouteQuery,
+    kernel: Result<RouteDecision, E>,
+) -> Result<RouteDecision, E> {
+    if links.iter().any(|link| link.owns(query.destination)) {
+        return Ok(RouteDecision::Loopback);
+    }
+    let has_link = |interface| links.iter().any(|link| link.index() == interface);
+    let own = (links.iter())
+        .filter(|link| query.interface == 0 || link.index() == query.interface)
+        .filter_map(|link| from_own_address(link, query))
+        .min_by_key(|&(_, is_on_link)| !is_on_link);
+    match (own, kernel) {
+        (Some((own, true)), _) => Ok(own),
+        (_, Ok(RouteDecision::Kernel)) => Ok(RouteDecision::Kernel),
+        (_, Ok(route @ RouteDecision::Link { interface, .. })) if has_link(interface) => Ok(route),
+        (Some((own, false)), _) => Ok(own),
+        (None, kernel) => kernel.map(|_| RouteDecision::Kernel),
+    }
 }
 
-/// The next hop and its link. `kernels` are the routes of the links that have none of their own.
+/// The route by a link with its own addresses, and whether the destination is in its subnet.
+fn from_own_address<Q>(link: &Link<Q>, query: RouteQuery) -> Option<(RouteDecision, bool)> {
+    let (addresses, destination) = (link.addresses(), query.destination);
+    let mut sources = addresses.own()?.addresses.iter().filter(|&&(own, _)| {
+        own.is_ipv4() == destination.is_ipv4() && query.source.is_none_or(|source| source == own)
+    });
+    let kind = AddressType::of(destination, addresses.is_broadcast(destination));
+    let hop = match kind {
+        AddressType::Unicast => addresses.routes().lookup(destination)?.next_hop,
+        _ => destination,
+    };
+    let in_subnet_of_hop = (sources.clone())
+        .find(|&&(own, len)| Cidr::new(own, len).network() == Cidr::new(hop, len).network());
+    let route = RouteDecision::Link {
+        interface: link.index(),
+        source: in_subnet_of_hop.or(sources.next())?.0,
+        kind,
+    };
+    let is_direct = kind == AddressType::Unicast || in_subnet_of_hop.is_some();
+    Some((route, hop == destination && is_direct))
+}
+
+/// The next hop for a unicast packet, and the link to send it on.
 ///
-/// Of those, the longest prefix wins, as in the kernel. Between equals a connection keeps to its own
-/// link: policy rules, which we do not read, may have sent it there.
-pub(super) fn route<'a>(
-    links: &'a mut [Link],
-    kernels: &Routes,
+/// A flow on the host's addresses may move between the links that have those. The longest prefix
+/// wins, as in the kernel. On a tie the flow stays on its first link, since a policy rule, which is
+/// not in our tables, may have chosen that one.
+pub(super) fn next_hop<'a, Q>(
+    links: &'a mut [Link<Q>],
     path: &Path,
-    marks: Marks,
-) -> Option<(IpAddr, &'a mut Link)> {
-    let peer = path.tuple.remote;
-    let is_bound = marks.device.is_some()
-        || matches!(peer, IpAddr::V6(peer) if peer.is_unicast_link_local())
-        || find(links, path.interface).is_some_and(|link| link.own.is_some());
+    settings: IpSettings,
+) -> Option<(IpAddr, &'a mut Link<Q>)> {
+    let destination = path.tuple.remote;
+    let has_own_addresses = |link: &Link<Q>| link.addresses().own().is_some();
+    let is_pinned = settings.device.is_some()
+        || matches!(destination, IpAddr::V6(address) if address.is_unicast_link_local())
+        || (links.iter()).any(|link| link.index() == path.interface && has_own_addresses(link));
     let candidates = links.iter_mut().filter_map(|link| {
-        let is_first = link.interface.index == path.interface;
-        let routes = match &link.own {
-            _ if is_bound && !is_first => return None,
-            Some((_, routes)) if is_first => routes,
-            Some(_) => return None,
-            None => kernels,
-        };
-        let route = routes.best(link.interface.index, peer)?;
+        let is_first = link.index() == path.interface;
+        if !is_first && (is_pinned || has_own_addresses(link)) {
+            return None;
+        }
+        let route = link.addresses().routes().lookup(destination)?;
         let rank = (route.prefix_len, is_first, Reverse(route.metric));
-        Some((rank, route.gateway.unwrap_or(peer), link))
+        Some((rank, route.next_hop, link))
     });
     let (_, hop, link) = candidates.max_by_key(|&(rank, ..)| rank)?;
     Some((hop, link))
-}
-
-impl Wire {
-    /// The first link with `peer` in its own subnet, or else the first that leads there at all. It
-    /// must have the address `source`, if that is given, and the index `scope` unless that is zero.
-    pub(in crate::stack) fn own_way(
-        &self,
-        peer: IpAddr,
-        source: Option<IpAddr>,
-        scope: u32,
-    ) -> Option<OwnWay> {
-        let way = |link: &Link| {
-            let ((subnets, routes), interface) = (link.own.as_ref()?, link.interface.index);
-            let cast = match peer {
-                _ if peer.is_multicast() => Cast::Multicast,
-                IpAddr::V4(peer) if link.is_broadcast(peer, &self.addresses) => Cast::Broadcast,
-                _ => Cast::Unicast,
-            };
-            let hop = match cast {
-                Cast::Unicast => routes.next_hop(interface, peer)?,
-                _ => peer,
-            };
-            let mut usable = subnets.addresses.iter().filter(|&&(own, _)| {
-                own.is_ipv4() == peer.is_ipv4() && source.is_none_or(|source| source == own)
-            });
-            let beside_hop = usable
-                .clone()
-                .find(|&&(own, len)| routes::network(own, len) == routes::network(hop, len));
-            Some(OwnWay {
-                interface,
-                source: beside_hop.or(usable.next())?.0,
-                cast,
-                is_near: hop == peer && (cast == Cast::Unicast || beside_hop.is_some()),
-            })
-        };
-        let links = self
-            .links
-            .iter()
-            .filter(|link| scope == 0 || link.interface.index == scope);
-        links.filter_map(way).min_by_key(|way| !way.is_near)
-    }
 }

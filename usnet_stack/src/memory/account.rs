@@ -57,7 +57,7 @@ impl Account {
         }
     }
 
-    fn allocate(&self, choose_size: impl FnOnce(usize) -> Option<usize>) -> Option<Buffer> {
+    fn allocate(&self, choose_size: impl Fn(usize) -> Option<usize>) -> Option<Buffer> {
         let (size, pages) = self.0.allocate(choose_size)?;
         Some(Buffer::mapped(size, pages, Arc::clone(&self.0)))
     }

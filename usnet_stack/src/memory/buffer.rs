@@ -3,9 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use usnet_sys::Pages;
-
-use super::pool::{MemoryPool, with_slack};
+use super::pool::{MemoryPool, Pages, with_slack};
 
 /// The size of a heap buffer. Each connection's three buffers start at this size and shrink back to it.
 pub(crate) const MIN_BUFFER_SIZE: usize = 2048;

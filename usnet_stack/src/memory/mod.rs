@@ -4,8 +4,7 @@ mod account;
 mod buffer;
 mod pool;
 
-pub(super) use account::Account;
-pub(super) use buffer::{Buffer, MIN_BUFFER_SIZE};
-#[cfg(test)]
-pub(super) use pool::CONNECTION_COST;
-pub(super) use pool::{MemoryPool, SHRINK_INTERVAL};
+pub(crate) use account::Account;
+pub(crate) use buffer::{Buffer, MIN_BUFFER_SIZE};
+pub(crate) use pool::SHRINK_INTERVAL;
+pub use pool::{Allocator, CONNECTION_COST, MemoryPool, Pages, Usage};

@@ -1,11 +1,10 @@
 //! Accounts for the memory of all connections, and caches freed buffers for reuse.
 
+use std::ops::DerefMut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use parking_lot::Mutex;
 use smoltcp::time::{Duration, Instant};
-use usnet_sys::Pages;
 
 /// Larger buffers are powers of two from this size on. They are mapped, so that freeing them returns
 /// the memory to the kernel.
@@ -13,7 +12,7 @@ pub(super) const MIN_MAPPED_SIZE: usize = 8 * 1024;
 /// The budget is recomputed each time that this much new memory has been requested.
 const BUDGET_CHECK_BYTES: usize = 8 << 20;
 /// What a connection is charged: its state, its table entry and its minimal buffers.
-pub(crate) const CONNECTION_COST: usize = 10 * 1024;
+pub const CONNECTION_COST: usize = 10 * 1024;
 /// How often oversized buffers are shrunk, and unused cached buffers are unmapped.
 pub(crate) const SHRINK_INTERVAL: Duration = Duration::from_secs(1);
 const PAGE_SIZE: usize = 4096;
@@ -28,19 +27,36 @@ const fn cost(size: usize) -> usize {
     with_slack(size).next_multiple_of(PAGE_SIZE)
 }
 
-pub(crate) struct MemoryPool {
-    usage: Mutex<Usage>,
-    /// This and the next field are derived from `usage`, so that each segment can read them without
-    /// the lock.
+/// A large buffer's memory.
+pub type Pages = Box<dyn DerefMut<Target = [u8]> + Send>;
+
+/// What the user supplies to a [`MemoryPool`]. Neither method is called for each segment, but only
+/// when a connection opens or closes, or resizes a buffer.
+pub trait Allocator: Send + Sync {
+    /// Allocates `len` bytes, best in a way that returns them to the kernel when they are dropped.
+    fn allocate(&self, len: usize) -> Option<Pages>;
+
+    /// Calls `update` once, with exclusive access to a [`Usage`] that began as the default. The
+    /// allocator keeps it, because connections on any thread change it, and this crate has no lock.
+    fn with_usage(&self, update: &mut dyn FnMut(&mut Usage));
+}
+
+/// The memory budget of a stack's connections and their buffers.
+pub struct MemoryPool {
+    allocator: Box<dyn Allocator>,
+    /// This and the next two fields are derived from the [`Usage`], so that each segment can read
+    /// them without exclusive access.
     share: AtomicUsize,
     is_under_pressure: AtomicBool,
+    is_nearly_exhausted: AtomicBool,
     is_check_due: AtomicBool,
     /// Whether a buffer has been cached while no [`Self::trim`] is scheduled.
     needs_trim: AtomicBool,
 }
 
+/// A [`MemoryPool`]'s counters and free lists.
 #[derive(Default)]
-struct Usage {
+pub struct Usage {
     budget: usize,
     connections: usize,
     /// How many mapped buffers are in use.
@@ -91,9 +107,11 @@ impl Usage {
 }
 
 impl MemoryPool {
-    pub(crate) fn new(budget: usize) -> Arc<Self> {
+    /// A pool with a budget of so many bytes.
+    pub fn new(budget: usize, allocator: impl Allocator + 'static) -> Arc<Self> {
         let pool = Arc::new(Self {
-            usage: Mutex::default(),
+            allocator: Box::new(allocator),
+            is_nearly_exhausted: AtomicBool::new(false),
             share: AtomicUsize::new(0),
             is_under_pressure: AtomicBool::new(false),
             is_check_due: AtomicBool::new(false),
@@ -103,15 +121,24 @@ impl MemoryPool {
         pool
     }
 
-    pub(crate) fn set_budget(&self, budget: usize) {
-        let mut usage = self.usage.lock();
-        usage.budget = budget;
-        self.rebalance(&mut usage);
+    /// Buffers above a lowered budget shrink as they drain.
+    pub fn set_budget(&self, budget: usize) {
+        self.update(|usage| usage.budget = budget);
+    }
+
+    /// Changes the usage, and then [rebalances](Self::rebalance).
+    fn update<T: Default>(&self, mut change: impl FnMut(&mut Usage) -> T) -> T {
+        let mut result = T::default();
+        self.allocator.with_usage(&mut |usage| {
+            result = change(usage);
+            self.rebalance(usage);
+        });
+        result
     }
 
     /// Whether the budget should be recomputed. Clears the flag.
     #[inline]
-    pub(crate) fn take_budget_check(&self) -> bool {
+    pub fn take_budget_check(&self) -> bool {
         let is_due = &self.is_check_due;
         is_due.load(Ordering::Relaxed) && is_due.swap(false, Ordering::Relaxed)
     }
@@ -124,8 +151,7 @@ impl MemoryPool {
         }
     }
 
-    /// Updates the derived fields, and empties the cache if over budget. Call it after each change
-    /// to `usage`.
+    /// Updates the derived fields, and empties the cache if over budget.
     fn rebalance(&self, usage: &mut Usage) {
         if usage.used() + usage.bytes_cached > usage.budget {
             usage.evict(|list| list.buffers.len());
@@ -133,6 +159,10 @@ impl MemoryPool {
         let share = (usage.available() / usage.buffers.max(1)).max(MIN_MAPPED_SIZE);
         self.share.store(1 << share.ilog2(), Ordering::Relaxed);
         (self.is_under_pressure).store(usage.bytes_in_use >= usage.budget / 4, Ordering::Relaxed);
+        (self.is_nearly_exhausted).store(
+            usage.bytes_in_use >= usage.budget / 8 * 3,
+            Ordering::Relaxed,
+        );
     }
 
     /// The fair size of a buffer: the available memory divided by the buffers in use. Under load all
@@ -148,85 +178,82 @@ impl MemoryPool {
 
     /// Whether buffers use three quarters of their limit.
     pub(crate) fn is_nearly_exhausted(&self) -> bool {
-        let usage = self.usage.lock();
-        usage.bytes_in_use >= usage.budget / 8 * 3
+        self.is_nearly_exhausted.load(Ordering::Relaxed)
     }
 
     /// Charges for one more connection. Returns `false` if the budget does not allow it.
     pub(super) fn add_connection(&self) -> bool {
-        let mut usage = self.usage.lock();
-        self.record_demand(&mut usage, CONNECTION_COST);
-        let fits = usage.used() + CONNECTION_COST <= usage.budget;
-        if fits {
-            usage.connections += 1;
-            self.rebalance(&mut usage);
-        }
-        fits
+        self.update(|usage| {
+            self.record_demand(usage, CONNECTION_COST);
+            let fits = usage.used() + CONNECTION_COST <= usage.budget;
+            usage.connections += usize::from(fits);
+            fits
+        })
     }
 
     pub(super) fn remove_connection(&self) {
-        let mut usage = self.usage.lock();
-        usage.connections -= 1;
-        self.rebalance(&mut usage);
+        self.update(|usage| usage.connections -= 1);
     }
 
     /// Reuses or maps a buffer. `choose_size` gets the available bytes, and picks a power of two.
     pub(super) fn allocate(
         &self,
-        choose_size: impl FnOnce(usize) -> Option<usize>,
+        choose_size: impl Fn(usize) -> Option<usize>,
     ) -> Option<(usize, Pages)> {
-        let mut usage = self.usage.lock();
-        let size = choose_size(usage.available())?;
-        let list = &mut usage.free_lists[size.ilog2() as usize];
-        let cached = list.buffers.pop();
-        list.idle = list.idle.min(list.buffers.len());
-        match cached {
-            Some(_) => usage.bytes_cached -= cost(size),
-            None => self.record_demand(&mut usage, cost(size)),
-        }
-        let pages = cached.or_else(|| Pages::map_anon(with_slack(size)).ok())?;
-        usage.bytes_in_use += cost(size);
-        usage.buffers += 1;
-        self.rebalance(&mut usage);
-        Some((size, pages))
+        self.update(|usage| {
+            let size = choose_size(usage.available())?;
+            let list = &mut usage.free_lists[size.ilog2() as usize];
+            let cached = list.buffers.pop();
+            list.idle = list.idle.min(list.buffers.len());
+            match cached {
+                Some(_) => usage.bytes_cached -= cost(size),
+                None => self.record_demand(usage, cost(size)),
+            }
+            let pages = cached.or_else(|| self.allocator.allocate(with_slack(size)))?;
+            usage.bytes_in_use += cost(size);
+            usage.buffers += 1;
+            Some((size, pages))
+        })
     }
 
     /// Keeps a buffer for reuse.
     pub(super) fn release(&self, size: usize, pages: Pages) {
-        let mut usage = self.usage.lock();
-        usage.buffers -= 1;
-        usage.bytes_in_use -= cost(size);
-        usage.bytes_cached += cost(size);
-        usage.free_lists[size.ilog2() as usize].buffers.push(pages);
-        self.rebalance(&mut usage);
-        self.needs_trim
-            .store(usage.trim_at.is_none(), Ordering::SeqCst);
+        let mut pages = Some(pages);
+        self.update(|usage| {
+            usage.buffers -= 1;
+            usage.bytes_in_use -= cost(size);
+            usage.bytes_cached += cost(size);
+            usage.free_lists[size.ilog2() as usize]
+                .buffers
+                .extend(pages.take());
+            (self.needs_trim).store(usage.trim_at.is_none(), Ordering::SeqCst);
+        });
     }
 
-    /// Whether the caller must schedule a [`Self::trim`] within [`SHRINK_INTERVAL`].
-    pub(crate) fn needs_trim(&self) -> bool {
-        self.needs_trim.load(Ordering::SeqCst)
+    /// When to call [`Self::trim`], if a buffer has been cached since that last returned `None`.
+    #[inline]
+    pub fn unscheduled_trim(&self, now: Instant) -> Option<Instant> {
+        (self.needs_trim.load(Ordering::SeqCst)).then(|| now + SHRINK_INTERVAL)
     }
 
-    /// Unmaps the cached buffers that were unused for a whole interval. Returns when to call it
-    /// again.
-    pub(crate) fn trim(&self, now: Instant) -> Option<Instant> {
-        // Declared before the guard, so that the buffers are unmapped after unlocking.
-        let mut _freed = Vec::new();
-        let mut usage = self.usage.lock();
-        if usage.trim_at.is_none_or(|due| due <= now) && usage.bytes_cached > 0 {
-            _freed = usage.evict(|list| list.idle);
-            usage.trim_at = Some(now + SHRINK_INTERVAL);
-        }
-        usage.trim_at = usage.trim_at.filter(|_| usage.bytes_cached > 0);
-        self.needs_trim.store(false, Ordering::SeqCst);
-        usage.trim_at
+    /// Frees the cached buffers that were unused for a whole interval. Returns when to call it again.
+    pub fn trim(&self, now: Instant) -> Option<Instant> {
+        // They are unmapped after the exclusive access has ended.
+        let (mut _freed, mut next) = (Vec::new(), None);
+        self.allocator.with_usage(&mut |usage| {
+            if usage.trim_at.is_none_or(|due| due <= now) && usage.bytes_cached > 0 {
+                _freed = usage.evict(|list| list.idle);
+                usage.trim_at = Some(now + SHRINK_INTERVAL);
+            }
+            usage.trim_at = usage.trim_at.filter(|_| usage.bytes_cached > 0);
+            self.needs_trim.store(false, Ordering::SeqCst);
+            next = usage.trim_at;
+        });
+        next
     }
 
-    /// The memory in use or cached.
-    #[cfg(any(test, fuzzing))]
-    pub(crate) fn allocated(&self) -> usize {
-        let usage = self.usage.lock();
-        usage.used() + usage.bytes_cached
+    /// The bytes that are in use or cached.
+    pub fn allocated(&self) -> usize {
+        self.update(|usage| usage.used() + usage.bytes_cached)
     }
 }

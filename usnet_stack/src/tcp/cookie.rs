@@ -11,7 +11,7 @@ use smoltcp::wire::TcpSeqNumber;
 use usnet_packet::Tuple;
 
 use super::handshake::SynOptions;
-use super::segment::Header;
+use crate::segment::Header;
 
 /// A cookie is valid in the period in which it was made, and in the next.
 const PERIOD_SECS: i64 = 64;

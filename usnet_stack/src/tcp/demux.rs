@@ -1,260 +1,454 @@
-//! Answers for the tuples that have no open connection: handshakes that peers begin, TIME-WAIT, and
-//! closed ports.
+//! Finds a segment's connection, and answers the segments that have none: passive opens, TIME-WAIT
+//! and closed ports.
 
+use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
+use std::ops::Deref;
 use std::sync::Arc;
 
-use smoltcp::time::Instant;
+use smoltcp::time::{Duration, Instant};
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
-use usnet_packet::Mac;
+use usnet_packet::Tuple;
 
-use super::connection::{Connection, TimeWaitRecord};
+use super::connection::{Change, Connection, TableEvent, TimeWaitRecord};
+use super::cookie::Cookies;
 use super::handshake::{Handshake, SynOptions, SynTimer};
-use super::memory::Account;
-use super::segment::{Header, Segment};
-use super::table::{Entry, HalfOpen, Kind, Table};
-use super::wakeups::Wakeups;
-use super::{Path, Socket, Stack};
-use crate::options::Marks;
+use super::listeners::{Listener, Listeners};
+use super::output::{Output, Reply};
+use super::table::{Counts, Entry, HalfOpen, Table};
+use crate::ingress::IncomingSegment;
+use crate::ip::OutgoingSegment;
+use crate::memory::{Account, MemoryPool};
+use crate::options::{IpSettings, Limits, Options};
+use crate::path::Path;
+use crate::segment::Header;
+use crate::socket_queue::QueueHandle;
 
-/// The SYN-ACK is repeated this often, and given up on after 63 s, as in Linux.
-const MAX_TIMEOUTS: u8 = 5;
+/// Linux's `tcp_synack_retries`. The handshake is given up after 63 s.
+const SYN_ACK_RETRIES: u8 = 5;
+/// Linux's `TCP_TIMEWAIT_LEN`.
+const TIME_WAIT: Duration = Duration::from_secs(60);
+/// Beyond this many TIME-WAIT records, a closed connection is forgotten at once, as in Linux.
+const MAX_TIME_WAIT: usize = 65_536;
 
-pub(super) struct Arrived<'a> {
-    pub(super) now: Instant,
-    pub(super) path: Path,
-    /// Whom its frame was for.
-    pub(super) mac: Mac,
-    pub(super) segment: &'a Segment<'a>,
+/// What is to be done about a segment or an expired timer, once the [`Demux`] is no longer borrowed.
+pub enum Dispatch<C> {
+    /// This connection must handle it.
+    Connection(C),
+    /// This segment must be sent.
+    Reply(Reply),
+    /// Nothing.
+    Done,
 }
 
-/// What becomes of a segment.
-pub(super) enum Outcome {
-    Deliver(Arc<Socket>),
-    Answer(Header, Marks),
-    Ignore,
+impl<C> Dispatch<C> {
+    /// Sends the reply, if it is one, or returns the connection.
+    pub fn send_reply(self, now: Instant, ip: &dyn Output) -> Option<C> {
+        match self {
+            Self::Connection(connection) => return Some(connection),
+            Self::Reply(Reply {
+                path,
+                header,
+                settings,
+            }) => ip.send(now, &path, &OutgoingSegment::empty(&header, settings)),
+            Self::Done => {}
+        }
+        None
+    }
+
+    fn reply(path: Path, header: Header, settings: IpSettings) -> Self {
+        Self::Reply(Reply {
+            path,
+            header,
+            settings,
+        })
+    }
+
+    /// Answers with an RST, unless the segment is one.
+    fn reset(incoming: &IncomingSegment<'_>) -> Self {
+        let reply = |reset| Self::reply(incoming.path, reset, IpSettings::default());
+        incoming.segment.reset_reply().map_or(Self::Done, reply)
+    }
 }
 
-fn refuse(segment: &Segment<'_>) -> Outcome {
-    segment.reset_reply().map_or(Outcome::Ignore, |reset| {
-        Outcome::Answer(reset, Marks::default())
-    })
+/// The TCP state that is not in a connection. `C` is the user's handle to a [`Connection`], and `L`
+/// points to a listener's [`QueueHandle`].
+pub struct Demux<C, L> {
+    table: Table<C>,
+    listeners: Listeners<L>,
+    cookies: Cookies,
+    /// Keys the initial sequence numbers and timestamps.
+    secret: RandomState,
+    limits: Limits,
+    memory: Arc<MemoryPool>,
 }
 
-/// Keeps a handshake until its SYN-ACK is next due.
-fn remember(table: &mut Table, Path { interface, tuple }: Path, handshake: Handshake) {
-    let half = Box::new(HalfOpen {
-        interface,
-        handshake,
-    });
-    table.insert(tuple, Entry::HalfOpen(half), handshake.timer.deadline());
-}
+impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
+    /// The connections that it accepts are charged to `memory`.
+    pub fn new(limits: Limits, memory: Arc<MemoryPool>) -> Self {
+        Self {
+            table: Table::new(),
+            listeners: Listeners::new(),
+            cookies: Cookies::default(),
+            secret: RandomState::new(),
+            limits,
+            memory,
+        }
+    }
 
-impl Stack {
-    pub(super) fn classify(&self, arrived: &Arrived<'_>, wakeups: &mut Wakeups) -> Outcome {
-        let Arrived { path, segment, .. } = arrived;
-        let shard = self.shard_of(&path.tuple);
-        let table = &mut *shard.table.lock();
-        match table.get_mut(&path.tuple) {
-            Some(Entry::Open(socket)) => Outcome::Deliver(Arc::clone(socket)),
-            None if !shard.wire.lock().is_for_us(path, arrived.mac) => Outcome::Ignore,
+    /// Listens on `port` of each of `addresses`. Listeners on the same one share its connections.
+    pub fn listen(&mut self, queue: &L, addresses: &[IpAddr], port: u16, backlog: usize) {
+        // Linux, too, queues one more than the backlog.
+        let capacity = backlog.saturating_add(1).min(self.limits.backlog);
+        for &address in addresses {
+            let queue = queue.clone();
+            self.listeners
+                .add(port, address, Listener { queue, capacity });
+        }
+    }
+
+    /// Removes a listener, and returns the accepted connections that this leaves without one. The
+    /// caller resets those that are still in the queue.
+    pub fn unlisten(&mut self, queue: &L) -> Vec<C> {
+        let accepted = (self.table.connections()).filter_map(|(tuple, connection, interface)| {
+            let path = Path {
+                interface: interface?,
+                tuple,
+            };
+            self.listeners.find(&path).map(|_| (path, connection))
+        });
+        let accepted: Vec<_> = accepted.collect();
+        self.listeners.remove(queue);
+        let orphans =
+            (accepted.into_iter()).filter(|(path, _)| self.listeners.find(path).is_none());
+        orphans.map(|(_, connection)| connection.clone()).collect()
+    }
+
+    /// Removes all listeners, and returns them.
+    pub fn unlisten_all(&mut self) -> Vec<L> {
+        self.listeners.remove_all()
+    }
+
+    /// The connection that has this tuple.
+    pub fn connection(&self, tuple: &Tuple) -> Option<C> {
+        match self.table.get(tuple)? {
+            Entry::Open(connection, _) => Some(connection.clone()),
+            _ => None,
+        }
+    }
+
+    /// All connections that have not closed.
+    pub fn connections(&self) -> impl Iterator<Item = &C> {
+        self.table
+            .connections()
+            .map(|(_, connection, _)| connection)
+    }
+
+    /// The number of tuples in each state.
+    pub fn counts(&self) -> Counts {
+        self.table.counts()
+    }
+
+    /// When [`Self::pop_expired`] must be called next.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.table.deadline()
+    }
+
+    /// Handles one expired timer. A connection gets [`Connection::handle_timeout`].
+    pub fn pop_expired(&mut self, now: Instant) -> Option<Dispatch<C>> {
+        let (tuple, entry) = self.table.pop_expired(now)?;
+        match entry {
+            Entry::Open(connection, _) => return Some(Dispatch::Connection(connection)),
+            Entry::HalfOpen(mut half) => {
+                if half.handshake.timer.on_timeout(now, SYN_ACK_RETRIES) {
+                    let path = Path {
+                        interface: half.interface,
+                        tuple,
+                    };
+                    self.insert_half_open(path, half.handshake);
+                    return Some(self.syn_ack(path, &half.handshake));
+                }
+            }
+            Entry::Closed(_) => {}
+        }
+        self.table.remove(tuple);
+        Some(Dispatch::Done)
+    }
+
+    /// Applies an event from the connection with this tuple. Returns the timer that it has set, if any.
+    pub fn handle_event(
+        &mut self,
+        now: Instant,
+        tuple: &Tuple,
+        event: TableEvent,
+    ) -> Option<Instant> {
+        match event.0 {
+            Change::Schedule(deadline) => {
+                self.table.schedule(*tuple, deadline);
+                Some(deadline)
+            }
+            Change::Close(Some(record)) if self.table.counts().closed < MAX_TIME_WAIT => {
+                // On a whole second, so that one wake-up expires many.
+                let expiry = Instant::from_secs((now + TIME_WAIT).secs() + 1);
+                self.table
+                    .insert(*tuple, Entry::Closed(record), Some(expiry));
+                Some(expiry)
+            }
+            Change::Close(_) => {
+                self.table.remove(*tuple);
+                None
+            }
+        }
+    }
+
+    pub(super) fn is_free(&self, tuple: &Tuple, may_reuse: bool) -> bool {
+        (self.table.get(tuple)).is_none_or(|entry| may_reuse && matches!(entry, Entry::Closed(_)))
+    }
+
+    /// An active open on a tuple that [is free](Self::is_free).
+    pub(super) fn connect(
+        &mut self,
+        now: Instant,
+        path: Path,
+        mss: usize,
+        (account, options): (Account, Options),
+        wrap: impl FnOnce(Connection) -> C,
+    ) -> C {
+        let previous = match self.table.get(&path.tuple) {
+            Some(&Entry::Closed(record)) => Some(record),
+            _ => None,
+        };
+        let syn = self.local_syn(now, &path.tuple, self.isn(now, &path.tuple, previous), mss);
+        let connection = wrap(Connection::connect(
+            now,
+            path,
+            &self.limits,
+            account,
+            options,
+            syn,
+        ));
+        (self.table).insert(path.tuple, Entry::Open(connection.clone(), None), None);
+        connection
+    }
+
+    /// A clock plus a keyed hash (RFC 6528), but beyond all that the `previous` connection sent.
+    fn isn(&self, now: Instant, tuple: &Tuple, previous: Option<TimeWaitRecord>) -> TcpSeqNumber {
+        let clock = (now.total_micros() / 4) as i32;
+        let fresh = TcpSeqNumber((self.secret.hash_one(tuple) as i32).wrapping_add(clock));
+        previous.map_or(fresh, |previous| fresh.max(previous.snd_nxt + 65_537))
+    }
+
+    fn local_syn(&self, now: Instant, tuple: &Tuple, isn: TcpSeqNumber, mss: usize) -> SynOptions {
+        // Milliseconds from a secret offset for each tuple (RFC 7323 §7.1). So a tuple's timestamps
+        // keep rising from one connection to the next, which a peer in TIME-WAIT requires.
+        let offset = (self.secret.hash_one(tuple) >> 32) as u32;
+        let timestamp = offset.wrapping_add(now.total_millis() as u32);
+        SynOptions::local(isn, timestamp, mss, self.limits.max_window)
+    }
+
+    /// Says what to do with a segment. If it completes a handshake, `accept` gets the listener and
+    /// the new connection: it makes the handle, and adds it to the listener's queue.
+    ///
+    /// If a SYN is dispatched to a connection that has not transmitted since its last segment, let
+    /// that transmit and ask again: it may have closed, and freed the tuple for the SYN.
+    pub fn handle_segment(
+        &mut self,
+        now: Instant,
+        incoming: &IncomingSegment<'_>,
+        ip: &dyn Output,
+        accept: impl FnOnce(&L, Connection) -> C,
+    ) -> Dispatch<C> {
+        let (path, header) = (incoming.path, &incoming.segment.header);
+        let completed = match self.table.get_mut(&path.tuple) {
+            Some(Entry::Open(connection, _)) => return Dispatch::Connection(connection.clone()),
+            None if !ip.is_for_us(&path, incoming.destination_mac) => return Dispatch::Done,
             // If the peer has started over, it resets this handshake when it sees the old SYN-ACK.
-            Some(Entry::HalfOpen(half)) if segment.header.control == TcpControl::Syn => {
-                half.handshake.on_duplicate_syn(&segment.header);
+            Some(Entry::HalfOpen(half)) if header.control == TcpControl::Syn => {
+                half.handshake.on_duplicate_syn(header);
                 let handshake = half.handshake;
-                self.syn_ack(table, path, &handshake)
+                return self.syn_ack(path, &handshake);
             }
             Some(Entry::HalfOpen(half)) => {
                 let handshake = half.handshake;
-                self.confirm(table, arrived, &handshake, wakeups)
+                self.check_final_ack(incoming, handshake)
             }
-            Some(&mut Entry::Ended(record))
-                if segment.is_initial_syn() && record.may_be_reopened_by(&segment.header) =>
+            Some(&mut Entry::Closed(record))
+                if incoming.is_syn() && record.may_be_reopened_by(header) =>
             {
-                self.begin(table, arrived, Some(record))
+                return self.handle_syn(now, incoming, ip, Some(record));
             }
-            Some(&mut Entry::Ended(record)) if record.time_wait => {
-                time_wait(table, arrived, record)
+            Some(&mut Entry::Closed(record)) if record.time_wait => {
+                return self.handle_in_time_wait(incoming, record);
             }
-            _ if segment.is_initial_syn() => self.begin(table, arrived, None),
-            _ => self.redeem(table, arrived, wakeups),
+            _ if incoming.is_syn() => return self.handle_syn(now, incoming, ip, None),
+            _ => self.check_cookie(now, incoming, ip),
+        };
+        match completed {
+            Completion::Complete(handshake) => self.establish(now, incoming, &handshake, accept),
+            Completion::Invalid => Dispatch::reset(incoming),
+            Completion::Ignored => Dispatch::Done,
         }
     }
 
-    fn offer(&self, now: Instant, path: &Path, start: TcpSeqNumber) -> Option<SynOptions> {
-        let mss = self.shard_of(&path.tuple).wire.lock().mss(path)?;
-        let timestamp = self.first_timestamp(now, &path.tuple);
-        Some(SynOptions::local(
-            start,
-            timestamp,
-            mss,
-            self.limits.max_window,
-        ))
-    }
-
-    /// Answers a SYN. One that finds the listener's queue full is ignored, so that the peer tries again.
-    fn begin(
-        &self,
-        table: &mut Table,
-        arrived: &Arrived<'_>,
-        before: Option<TimeWaitRecord>,
-    ) -> Outcome {
-        let &Arrived {
-            now, path, segment, ..
-        } = arrived;
-        match table.listener(&path) {
-            None => return refuse(segment),
-            Some(listener) if !listener.has_room() => return Outcome::Ignore,
+    /// A SYN for a closed port gets an RST. One for a full accept queue is dropped, so that the peer
+    /// retries.
+    fn handle_syn(
+        &mut self,
+        now: Instant,
+        incoming: &IncomingSegment<'_>,
+        ip: &dyn Output,
+        previous: Option<TimeWaitRecord>,
+    ) -> Dispatch<C> {
+        let (path, tuple) = (incoming.path, &incoming.path.tuple);
+        match self.listeners.find(&path) {
+            None => return Dispatch::reset(incoming),
+            Some(listener) if !listener.has_room() => return Dispatch::Done,
             Some(_) => {}
         }
-        let remote = SynOptions::from_syn(&segment.header, path.tuple.local.is_ipv4());
-        let has_room = table.count(Kind::HalfOpen) < self.limits.backlog;
-        let start = match has_room {
-            true => self.first_sequence_number(now, &path.tuple, before),
-            false => table.cookies.make(now, &path.tuple, &remote),
+        let remote = SynOptions::from_syn(&incoming.segment.header, tuple.local.is_ipv4());
+        let uses_cookie = self.table.counts().half_open >= self.limits.backlog;
+        let isn = match uses_cookie {
+            true => self.cookies.make(now, tuple, &remote),
+            false => self.isn(now, tuple, previous),
         };
-        let Some(local) = self.offer(now, &path, start) else {
-            return Outcome::Ignore;
+        let Some(mss) = ip.mss(&path) else {
+            return Dispatch::Done;
         };
         let handshake = Handshake {
-            local,
+            local: self.local_syn(now, tuple, isn, mss),
             remote,
             timer: SynTimer::started(now),
         };
-        if has_room {
-            remember(table, path, handshake);
-        } else {
-            table.remove(path.tuple);
+        match uses_cookie {
+            true => self.table.remove(*tuple),
+            false => self.insert_half_open(path, handshake),
         }
-        self.syn_ack(table, &path, &handshake)
+        self.syn_ack(path, &handshake)
     }
 
-    /// It has the window and the marks that the listener's options ask for.
-    fn syn_ack(&self, table: &Table, path: &Path, handshake: &Handshake) -> Outcome {
-        let options = table.listener(path).map(|listener| listener.options());
-        let options = options.unwrap_or_default();
-        let window = options.window(self.limits.max_window);
-        Outcome::Answer(handshake.syn_ack(window), options.marks)
+    fn insert_half_open(&mut self, Path { interface, tuple }: Path, handshake: Handshake) {
+        let entry = Entry::HalfOpen(Box::new(HalfOpen {
+            interface,
+            handshake,
+        }));
+        self.table.insert(tuple, entry, handshake.timer.deadline());
     }
 
-    /// Repeats a SYN-ACK that has drawn no answer, or gives up.
-    pub(super) fn repeat_syn_ack(
-        &self,
-        now: Instant,
-        table: &mut Table,
-        path: Path,
-        mut handshake: Handshake,
-    ) {
-        if !handshake.timer.on_timeout(now, MAX_TIMEOUTS) {
-            return table.remove(path.tuple);
-        }
-        remember(table, path, handshake);
-        if let Outcome::Answer(header, marks) = self.syn_ack(table, &path, &handshake) {
-            self.shard_of(&path.tuple)
-                .wire
-                .lock()
-                .send_header(now, &path, marks, &header);
-        }
+    /// The window and the IP settings come from the listener's options.
+    fn syn_ack(&self, path: Path, handshake: &Handshake) -> Dispatch<C> {
+        let options = self
+            .listeners
+            .find(&path)
+            .map(Listener::options)
+            .unwrap_or_default();
+        let window = options.receive_window(self.limits.max_window);
+        Dispatch::reply(path, handshake.syn_ack(window), options.ip)
     }
 
-    /// Takes what follows our SYN-ACK (RFC 9293 §3.10.7.4).
-    fn confirm(
-        &self,
-        table: &mut Table,
-        arrived: &Arrived<'_>,
-        handshake: &Handshake,
-        wakeups: &mut Wakeups,
-    ) -> Outcome {
-        let header = &arrived.segment.header;
+    /// Checks a segment in SYN-RECEIVED (RFC 9293 §3.10.7.4).
+    fn check_final_ack(
+        &mut self,
+        incoming: &IncomingSegment<'_>,
+        handshake: Handshake,
+    ) -> Completion {
+        let header = &incoming.segment.header;
         match (header.control, header.ack_number) {
             (TcpControl::Rst, _) if header.seq_number == handshake.remote.isn + 1 => {
-                table.remove(arrived.path.tuple);
-                Outcome::Ignore
+                self.table.remove(incoming.path.tuple);
+                Completion::Ignored
             }
-            (TcpControl::Rst, _) | (_, None) => Outcome::Ignore,
-            (_, Some(number)) if number != handshake.local.isn + 1 => refuse(arrived.segment),
-            _ if handshake.is_in_window(header.seq_number) => {
-                self.establish(table, arrived, handshake, wakeups)
-            }
-            _ => Outcome::Ignore,
+            (TcpControl::Rst, _) | (_, None) => Completion::Ignored,
+            (_, Some(ack)) if ack != handshake.local.isn + 1 => Completion::Invalid,
+            _ if handshake.is_in_window(header.seq_number) => Completion::Complete(handshake),
+            _ => Completion::Ignored,
         }
     }
 
-    /// Takes a segment that belongs to nothing that we remember, unless it returns a cookie.
-    fn redeem(&self, table: &mut Table, arrived: &Arrived<'_>, wakeups: &mut Wakeups) -> Outcome {
-        let &Arrived {
-            now, path, segment, ..
-        } = arrived;
+    /// Checks whether a segment for an unknown tuple returns a SYN cookie.
+    fn check_cookie(
+        &self,
+        now: Instant,
+        incoming: &IncomingSegment<'_>,
+        ip: &dyn Output,
+    ) -> Completion {
+        let IncomingSegment { path, segment, .. } = incoming;
         if matches!(segment.header.control, TcpControl::Syn | TcpControl::Rst)
-            || table.listener(&path).is_none()
+            || self.listeners.find(path).is_none()
         {
-            return refuse(segment);
+            return Completion::Invalid;
         }
-        let handshake = table
-            .cookies
-            .check(now, &path.tuple, &segment.header)
-            .and_then(|(start, remote)| {
-                Some(Handshake {
-                    local: self.offer(now, &path, start)?,
-                    remote,
-                    timer: SynTimer::UNKNOWN,
-                })
+        if let Some((isn, remote)) = self.cookies.check(now, &path.tuple, &segment.header)
+            && let Some(mss) = ip.mss(path)
+        {
+            let (local, timer) = (
+                self.local_syn(now, &path.tuple, isn, mss),
+                SynTimer::UNKNOWN,
+            );
+            return Completion::Complete(Handshake {
+                local,
+                remote,
+                timer,
             });
-        match handshake {
-            Some(handshake) => self.establish(table, arrived, &handshake, wakeups),
-            // Only a stream's first segment can return the cookie, and that may be yet to come again.
-            None if segment.sequence_len() > 0 && table.cookies.are_in_use(now) => Outcome::Ignore,
-            None => refuse(segment),
+        }
+        // Only a stream's first segment matches the cookie. If that was lost, a later one must not
+        // draw an RST before it is retransmitted.
+        match segment.sequence_len() > 0 && self.cookies.are_in_use(now) {
+            true => Completion::Ignored,
+            false => Completion::Invalid,
         }
     }
 
     fn establish(
-        &self,
-        table: &mut Table,
-        arrived: &Arrived<'_>,
+        &mut self,
+        now: Instant,
+        incoming: &IncomingSegment<'_>,
         handshake: &Handshake,
-        wakeups: &mut Wakeups,
-    ) -> Outcome {
-        let &Arrived {
-            now, path, segment, ..
-        } = arrived;
-        let Some(listener) = table.listener(&path).cloned() else {
-            table.remove(path.tuple);
-            return refuse(segment);
+        accept: impl FnOnce(&L, Connection) -> C,
+    ) -> Dispatch<C> {
+        let path = incoming.path;
+        let Some(listener) = self.listeners.find(&path) else {
+            self.table.remove(path.tuple);
+            return Dispatch::reset(incoming);
         };
-        // Without room it stays as it is, and our next SYN-ACK or the peer's data brings it back.
-        let Some(account) = listener
-            .has_room()
-            .then(|| Account::open(&self.memory))
-            .flatten()
-        else {
-            return Outcome::Ignore;
+        // Without room it stays half-open. The peer's answer to our next SYN-ACK, or its data, retries.
+        let Some(Some(account)) = listener.has_room().then(|| Account::open(&self.memory)) else {
+            return Dispatch::Done;
         };
-        let connection = Connection::accept(
-            &mut self.egress(now, &path),
-            account,
-            listener.options(),
-            handshake,
-            &segment.header,
-        );
-        let socket = Socket::new(path, connection, false);
-        table.insert(path.tuple, Entry::Open(Arc::clone(&socket)), None);
-        listener.push(Arc::clone(&socket), wakeups);
-        Outcome::Deliver(socket)
+        let options = listener.options();
+        let connection =
+            Connection::accept(now, incoming, &self.limits, account, options, handshake);
+        let connection = accept(&listener.queue, connection);
+        let entry = Entry::Open(connection.clone(), Some(path.interface));
+        self.table.insert(path.tuple, entry, None);
+        Dispatch::Connection(connection)
+    }
+
+    fn handle_in_time_wait(
+        &mut self,
+        incoming: &IncomingSegment<'_>,
+        record: TimeWaitRecord,
+    ) -> Dispatch<C> {
+        let IncomingSegment { path, segment, .. } = incoming;
+        let is_reset = segment.header.control == TcpControl::Rst;
+        if is_reset
+            && segment.header.seq_number == record.rcv_nxt
+            && !record.is_old(&segment.header)
+        {
+            self.table.remove(path.tuple);
+        }
+        // If a pure ACK were answered, two ends in TIME-WAIT would answer each other for ever.
+        if is_reset || segment.sequence_len() == 0 {
+            return Dispatch::Done;
+        }
+        let ack = record.header(TcpControl::None, record.snd_nxt);
+        Dispatch::reply(*path, ack, IpSettings::default())
     }
 }
 
-fn time_wait(table: &mut Table, arrived: &Arrived<'_>, record: TimeWaitRecord) -> Outcome {
-    let header = &arrived.segment.header;
-    if header.control == TcpControl::Rst
-        && header.seq_number == record.rcv_nxt
-        && !record.is_old(header)
-    {
-        table.remove(arrived.path.tuple);
-    }
-    // Answering a bare acknowledgement would have two ends in TIME-WAIT answer each other for ever.
-    if header.control == TcpControl::Rst || arrived.segment.sequence_len() == 0 {
-        return Outcome::Ignore;
-    }
-    let answer = record.header(TcpControl::None, record.snd_nxt);
-    Outcome::Answer(answer, Marks::default())
+/// Whether a segment completes a passive open.
+enum Completion {
+    Complete(Handshake),
+    /// It is answered with an RST.
+    Invalid,
+    Ignored,
 }

@@ -3,8 +3,8 @@
 use smoltcp::time::{Duration, Instant};
 use smoltcp::wire::{TcpControl, TcpSeqNumber, TcpTimestampRepr};
 
-use super::segment::{self, Header, MIN_MSS};
 use super::timestamps::{self, Timestamps};
+use crate::segment::{self, Header, MIN_MSS};
 
 /// The initial sequence number and the options in one side's SYN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,116 +1,109 @@
-//! Every tuple in use and its timer, and the listeners. No call here walks all connections, but
-//! for [`Table::sockets`].
+//! Every tuple in use, and its timer. Only [`Table::connections`] walks all entries.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::hash::BuildHasher;
-use std::net::IpAddr;
-use std::sync::Arc;
+use std::collections::{BTreeSet, HashMap};
 
 use smoltcp::time::Instant;
 use usnet_packet::Tuple;
 
 use super::connection::TimeWaitRecord;
-use super::cookie::Cookies;
 use super::handshake::Handshake;
-use super::listener::Listener;
-use super::socket::Socket;
-use super::{Path, wildcard};
 
-/// Room for this many entries is kept when a crowd has gone.
-const SMALLEST: usize = 256;
+/// The table does not shrink below room for this many entries.
+const MIN_CAPACITY: usize = 256;
 
-/// What a tuple is used for.
 #[derive(Clone)]
-pub(super) enum Entry {
+pub(super) enum Entry<C> {
+    /// SYN-RECEIVED.
     HalfOpen(Box<HalfOpen>),
-    Open(Arc<Socket>),
-    /// Kept for a while after the end, so that old segments are not taken for a new connection's.
-    Ended(TimeWaitRecord),
+    /// The user's handle to the connection, and the interface that it came from if it was accepted.
+    Open(C, Option<u32>),
+    /// Kept for a while, so that old segments are not taken for those of a new connection.
+    Closed(TimeWaitRecord),
 }
 
-/// A connection that a peer has asked for and not yet confirmed.
 #[derive(Clone)]
 pub(super) struct HalfOpen {
     pub(super) interface: u32,
     pub(super) handshake: Handshake,
 }
 
-/// The kinds of [`Entry`].
-#[derive(Clone, Copy)]
-pub(super) enum Kind {
-    HalfOpen,
-    Open,
-    Ended,
+/// The number of tuples in each state.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    /// In SYN-RECEIVED.
+    pub half_open: usize,
+    /// With a connection.
+    pub open: usize,
+    /// With a TIME-WAIT record.
+    pub closed: usize,
 }
 
-impl Entry {
-    fn kind(&self) -> Kind {
-        match self {
-            Self::HalfOpen(_) => Kind::HalfOpen,
-            Self::Open(_) => Kind::Open,
-            Self::Ended(_) => Kind::Ended,
+impl Counts {
+    fn of<C>(&mut self, entry: &Entry<C>) -> &mut usize {
+        match entry {
+            Entry::HalfOpen(_) => &mut self.half_open,
+            Entry::Open(..) => &mut self.open,
+            Entry::Closed(_) => &mut self.closed,
         }
     }
 }
 
-#[derive(Default)]
-pub(super) struct Table {
-    /// Hashed by SipHash with a random key, so a peer cannot aim at it.
-    entries: HashMap<Tuple, (Entry, Option<Instant>)>,
+pub(super) struct Table<C> {
+    /// The hash is SipHash with a random key, so a peer cannot force collisions.
+    entries: HashMap<Tuple, (Entry<C>, Option<Instant>)>,
     timers: BTreeSet<(Instant, Tuple)>,
-    counts: [usize; 3],
-    /// By port and address, which may be a wildcard.
-    pub(super) listeners: BTreeMap<(u16, IpAddr), Vec<Arc<Listener>>>,
-    pub(super) cookies: Cookies,
+    counts: Counts,
 }
 
-impl Table {
-    pub(super) fn get(&self, tuple: &Tuple) -> Option<&Entry> {
+impl<C: Clone> Table<C> {
+    pub(super) fn new() -> Self {
+        Self {
+            entries: HashMap::new(),
+            timers: BTreeSet::new(),
+            counts: Counts::default(),
+        }
+    }
+
+    pub(super) fn get(&self, tuple: &Tuple) -> Option<&Entry<C>> {
         self.entries.get(tuple).map(|(entry, _)| entry)
     }
 
-    /// The entry must stay of its kind.
-    pub(super) fn get_mut(&mut self, tuple: &Tuple) -> Option<&mut Entry> {
+    /// The caller must not change the entry's variant.
+    pub(super) fn get_mut(&mut self, tuple: &Tuple) -> Option<&mut Entry<C>> {
         self.entries.get_mut(tuple).map(|(entry, _)| entry)
     }
 
-    pub(super) fn socket(&self, tuple: &Tuple) -> Option<Arc<Socket>> {
-        match self.get(tuple)? {
-            Entry::Open(socket) => Some(Arc::clone(socket)),
-            _ => None,
-        }
+    pub(super) fn counts(&self) -> Counts {
+        self.counts
     }
 
-    pub(super) fn count(&self, kind: Kind) -> usize {
-        self.counts[kind as usize]
-    }
-
-    /// Puts `entry` in the place of whatever the tuple had.
-    pub(super) fn insert(&mut self, tuple: Tuple, entry: Entry, timer: Option<Instant>) {
-        self.counts[entry.kind() as usize] += 1;
+    /// Replaces any entry and timer that the tuple had.
+    pub(super) fn insert(&mut self, tuple: Tuple, entry: Entry<C>, timer: Option<Instant>) {
+        *self.counts.of(&entry) += 1;
         let replaced = self.entries.insert(tuple, (entry, timer));
-        self.forget(tuple, replaced);
+        self.clean_up(tuple, replaced);
         self.timers.extend(timer.map(|timer| (timer, tuple)));
     }
 
     pub(super) fn remove(&mut self, tuple: Tuple) {
         let removed = self.entries.remove(&tuple);
-        self.forget(tuple, removed);
-        if self.entries.capacity() > 8 * self.entries.len().max(SMALLEST) {
-            self.entries.shrink_to(2 * self.entries.len().max(SMALLEST));
+        self.clean_up(tuple, removed);
+        let needed = self.entries.len().max(MIN_CAPACITY);
+        if self.entries.capacity() > 8 * needed {
+            self.entries.shrink_to(2 * needed);
         }
     }
 
-    fn forget(&mut self, tuple: Tuple, slot: Option<(Entry, Option<Instant>)>) {
-        if let Some((entry, timer)) = slot {
-            self.counts[entry.kind() as usize] -= 1;
+    fn clean_up(&mut self, tuple: Tuple, removed: Option<(Entry<C>, Option<Instant>)>) {
+        if let Some((entry, timer)) = removed {
+            *self.counts.of(&entry) -= 1;
             if let Some(timer) = timer {
                 self.timers.remove(&(timer, tuple));
             }
         }
     }
 
-    /// Moves the tuple's one timer.
+    /// Sets or moves the tuple's one timer.
     pub(super) fn schedule(&mut self, tuple: Tuple, deadline: Instant) {
         if let Some((_, timer)) = self.entries.get_mut(&tuple) {
             if let Some(old) = timer.replace(deadline) {
@@ -124,8 +117,8 @@ impl Table {
         self.timers.first().map(|&(deadline, _)| deadline)
     }
 
-    /// Clears one timer that has run out, and returns what it was for.
-    pub(super) fn pop_due(&mut self, now: Instant) -> Option<(Tuple, Entry)> {
+    /// Clears one expired timer, and returns a copy of its entry.
+    pub(super) fn pop_expired(&mut self, now: Instant) -> Option<(Tuple, Entry<C>)> {
         self.deadline().filter(|&deadline| deadline <= now)?;
         let (_, tuple) = self.timers.pop_first()?;
         let (entry, timer) = self.entries.get_mut(&tuple)?;
@@ -133,25 +126,21 @@ impl Table {
         Some((tuple, entry.clone()))
     }
 
-    /// Who gets a new connection: of those on its address, or else on the wildcard, one by a hash.
-    pub(super) fn listener(&self, Path { interface, tuple }: &Path) -> Option<&Arc<Listener>> {
-        [tuple.local, wildcard(tuple.local)]
-            .into_iter()
-            .find_map(|address| {
-                let sharers = self.listeners.get(&(tuple.local_port, address))?;
-                let first = match sharers.len() {
-                    1 => 0,
-                    count => self.entries.hasher().hash_one(tuple) as usize % count,
-                };
-                let mut in_turn = sharers[first..].iter().chain(&sharers[..first]);
-                in_turn.find(|listener| listener.options().marks.allow(*interface))
-            })
-    }
-
-    pub(super) fn sockets(&self) -> impl Iterator<Item = &Arc<Socket>> {
-        self.entries.values().filter_map(|(entry, _)| match entry {
-            Entry::Open(socket) => Some(socket),
+    /// The fields of each [`Entry::Open`], with its tuple.
+    pub(super) fn connections(&self) -> impl Iterator<Item = (Tuple, &C, Option<u32>)> {
+        (self.entries.iter()).filter_map(|(&tuple, (entry, _))| match entry {
+            Entry::Open(connection, accepted_on) => Some((tuple, connection, *accepted_on)),
             _ => None,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn time_wait_is_three_words_beside_its_tuple() {
+        assert!(size_of::<Entry<std::sync::Arc<()>>>() <= 24);
     }
 }

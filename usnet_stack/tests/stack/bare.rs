@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 use std::num::NonZeroUsize;
 
 use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
-use smoltcp::phy::{Device, DeviceCapabilities, Medium, RxToken, TxToken};
+use smoltcp::phy::{
+    Checksum, ChecksumCapabilities, Device, DeviceCapabilities, Medium, RxToken, TxToken,
+};
 use smoltcp::socket::tcp::{self, RecvError, SocketBuffer};
 use smoltcp::wire::{HardwareAddress, IpCidr};
 use usnet_packet::{ETHERNET_HEADER_LEN, write_ethernet_header};
@@ -74,7 +76,7 @@ impl Server for Bare {
         assert_eq!(self.socket().send_slice(bytes), Ok(bytes.len()));
     }
 
-    fn finish(&mut self) {
+    fn shutdown_write(&mut self) {
         self.socket().close();
     }
 }
@@ -118,7 +120,8 @@ impl Device for Queues {
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = DeviceCapabilities::default();
         (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, 1500);
-        capabilities.checksum = crate::stack::segment::checksums();
+        capabilities.checksum = ChecksumCapabilities::ignored();
+        capabilities.checksum.ipv4 = Checksum::Tx;
         capabilities.segmentation.tcpv6 = NonZeroUsize::new(65_000);
         capabilities
     }

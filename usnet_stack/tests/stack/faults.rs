@@ -10,13 +10,13 @@ pub(super) trait Server: Subject {
     fn start(addresses: [&str; 2]) -> Self;
     fn read(&mut self) -> Read;
     fn write(&mut self, bytes: &[u8]);
-    /// Ends the writing as soon as there is anything to call that on.
-    fn finish(&mut self);
+    /// Shuts down writing as soon as there is a connection.
+    fn shutdown_write(&mut self);
 }
 
 struct Ours {
     host: Host,
-    socket: Option<Arc<Socket>>,
+    socket: Option<Rc<Socket>>,
     finished: bool,
 }
 
@@ -25,7 +25,7 @@ impl Subject for Ours {
         self.host.deliver(frame);
         self.socket = self.socket.take().or_else(|| self.host.accept());
         if let Some(socket) = self.socket.as_ref().filter(|_| self.finished) {
-            self.host.finish(socket);
+            self.host.shutdown_write(socket);
         }
         self.host.run(None, time)
     }
@@ -51,7 +51,7 @@ impl Server for Ours {
         );
     }
 
-    fn finish(&mut self) {
+    fn shutdown_write(&mut self) {
         self.finished = true;
     }
 }
@@ -109,8 +109,8 @@ fn data_beyond_the_buffer_is_ignored<S: Server>() {
 fn a_fin_acknowledged_with_a_closed_window_leaves_the_connection_quiet<S: Server>() {
     let mut script = established::<S>(V4);
     script.host.write(b"ab");
-    script.host.finish();
-    script.seen();
+    script.host.shutdown_write();
+    script.take_sent();
     script.window = 0;
     for len in [1, 2] {
         script.acknowledge(len);
@@ -122,14 +122,14 @@ fn a_fin_acknowledged_with_a_closed_window_leaves_the_connection_quiet<S: Server
 fn data_in_flight_is_sent_again_after_the_window_closed_and_opened<S: Server>() {
     let mut script = established::<S>(V4);
     script.host.write(&[0; 1000]);
-    script.seen();
+    script.take_sent();
     script.acknowledge(500);
     script.exchange(&Sample {
         window: 0,
         ..script.segment(ACK)
     });
     let sent = [
-        script.draws(&script.segment(ACK)),
+        script.replies_to(&script.segment(ACK)),
         script.sends_within(5000),
     ]
     .concat();
@@ -138,8 +138,8 @@ fn data_in_flight_is_sent_again_after_the_window_closed_and_opened<S: Server>() 
 
 fn a_lost_fin_is_sent_again_after_three_duplicate_acks<S: Server>() {
     let mut script = established::<S>(V4);
-    script.host.finish();
-    assert_eq!(flags(&script.seen()), [FIN]);
+    script.host.shutdown_write();
+    assert_eq!(flags(&script.take_sent()), [FIN]);
     let mut sent: Vec<_> = (0..3).flat_map(|_| script.send(ACK, b"")).collect();
     sent.extend(script.after(5000));
     assert!(flags(&sent).contains(&FIN), "stalled");
@@ -161,8 +161,8 @@ fn a_fin_does_not_end_the_stream_before_all_its_data_has_been_taken<S: Server>()
 
 fn time_wait<S: Server>() -> Script<S> {
     let mut script = established::<S>(V4);
-    script.host.finish();
-    script.seen();
+    script.host.shutdown_write();
+    script.take_sent();
     script.acknowledge(1);
     script.send(FIN, b"answer");
     script.after(100);
@@ -202,7 +202,7 @@ fn an_acknowledgement_of_unsent_data_frees_nothing<S: Server>() {
     });
     script.acknowledge(1280);
     assert_eq!(
-        script.draws(&script.segment(ACK)),
+        script.replies_to(&script.segment(ACK)),
         [(1280, 2560)],
         "skipped"
     );
@@ -212,18 +212,18 @@ fn data_with_an_old_acknowledgement_is_taken<S: Server>() {
     let mut script = established::<S>(V4);
     let overtaken = script.segment(ACK).payload(b"late");
     script.host.write(b"hello");
-    script.seen();
+    script.take_sent();
     script.acknowledge(5);
     script.send(ACK, b"");
     script.exchange(&overtaken);
     assert_eq!(script.host.read(), Some(Ok(b"late".into())), "dropped");
 }
 
-/// The cure is that neither smoltcp nor the program gets a connection before it is established.
+/// The stack avoids this because neither smoltcp nor the program gets a connection before it is established.
 fn a_close_during_the_handshake_sends_a_fin<S: Server>() {
     let mut script = Script::against(S::start(V4), V4);
     script.syn();
-    script.host.finish();
+    script.host.shutdown_write();
     let mut sent = script.send(ACK, b"");
     sent.extend(script.after(5000));
     assert!(flags(&sent).contains(&FIN), "no FIN");
@@ -233,7 +233,11 @@ fn a_large_write_over_ipv6_is_sent<S: Server>() {
     let mut script = established::<S>(V6);
     script.host.write(&[0; 10_000]);
     assert_eq!(
-        script.seen().iter().map(|seen| seen.len).sum::<usize>(),
+        script
+            .take_sent()
+            .iter()
+            .map(|seen| seen.len)
+            .sum::<usize>(),
         10_000,
         "dropped"
     );

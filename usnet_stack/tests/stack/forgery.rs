@@ -1,36 +1,37 @@
-//! What a blind forger must get right, above all on a connection that we have dialled.
+//! What an off-path attacker must guess, above all on an outgoing connection.
 
+use super::timestamps::script_with_timestamps;
 use super::*;
 
 const RESET: Read = Some(Err(ErrorKind::ConnectionReset));
 
-/// A dialled connection on which 5,000 bytes have been sent and acknowledged.
-fn dialled(timestamps: bool) -> (Script, Arc<Socket>) {
-    let mut script = Script::with_timestamps(Setup::default());
+/// An outgoing connection on which 5,000 bytes have been sent and acknowledged.
+fn outgoing(timestamps: bool) -> (Script, Rc<Socket>) {
+    let mut script = script_with_timestamps(Setup::default());
     script.timestamp.take_if(|_| !timestamps);
     script.peer_port = PORT;
-    let socket = script.host.dial(&[PORT]).unwrap();
-    let syn = script.seen().remove(0);
+    let socket = script.host.connect(&[PORT]).unwrap();
+    let syn = script.take_sent().remove(0);
     assert_eq!(syn.header.timestamp.unwrap().tsecr, 0);
-    script.note_syn(&syn);
+    script.acknowledge_syn(&syn);
     let ack = script.syn_with(ACK).remove(0);
     assert_eq!(ack.header.timestamp.is_some(), timestamps);
     script.host.write(&socket, &[0; 5000]).unwrap();
-    script.seen();
+    script.take_sent();
     script.acknowledge(5000);
     script.send(ACK, b"");
     (script, socket)
 }
 
-/// Whether the stack keeps a segment that leaves a gap.
+/// Whether the stack accepts an out-of-order segment.
 fn is_kept(script: &mut Script, start: usize) -> bool {
     let answers = script.exchange(&script.data(ACK, start..start + 10));
     let first = script.starts[0].wrapping_add(start as u32);
     (answers.iter()).any(|seen| seen.header.sack_ranges[0].is_some_and(|block| block.0 == first))
 }
 
-/// As a host without the connection sends it, and usnetd for a service that was killed.
-fn bare_reset(script: &mut Script, sequence: u32) -> Vec<Seen> {
+/// An RST without ACK or timestamp, as sent by a host without the connection, or by usnetd.
+fn bare_reset(script: &mut Script, sequence: u32) -> Vec<SentSegment> {
     script.exchange(&Sample {
         sequence,
         options: Vec::new(),
@@ -38,19 +39,19 @@ fn bare_reset(script: &mut Script, sequence: u32) -> Vec<Seen> {
     })
 }
 
-/// Sends a reset with the right sequence number, and returns the probe that it draws.
-fn draw_probe(script: &mut Script) -> Seen {
+/// Sends an RST with the right sequence number, and returns the probe that the stack answers with.
+fn draw_probe(script: &mut Script) -> SentSegment {
     let [probe] = bare_reset(script, script.sequence).try_into().unwrap();
     assert_eq!((probe.flags, probe.len), (ACK, 0));
     probe
 }
 
 #[test]
-fn data_in_the_window_needs_the_echo_and_few_values_pass_even_after_days() {
-    let (mut script, socket) = dialled(true);
+fn in_window_data_needs_a_valid_tsecr_and_few_values_pass_even_after_days() {
+    let (mut script, socket) = outgoing(true);
     let [value, echo] = script.timestamp.unwrap();
     script.host.wait(10 * 86_400);
-    // The challenge makes the stack read its clock.
+    // The challenge ACK makes the stack read its clock.
     script.exchange(&script.segment(SYN));
     for (place, (offset, passes)) in [
         (None, false),
@@ -70,7 +71,7 @@ fn data_in_the_window_needs_the_echo_and_few_values_pass_even_after_days() {
             "{offset:?}"
         );
     }
-    // A peer that has stopped sending the option still gets on, in order.
+    // A peer that has stopped sending the option still makes progress with in-order segments.
     script.timestamp = None;
     script.send(ACK, b"next");
     assert_eq!(script.host.read(&socket), Some(Ok(b"next".into())));
@@ -78,7 +79,7 @@ fn data_in_the_window_needs_the_echo_and_few_values_pass_even_after_days() {
 
 #[test]
 fn without_timestamps_data_in_the_window_needs_a_current_acknowledgement() {
-    let (mut script, socket) = dialled(false);
+    let (mut script, socket) = outgoing(false);
     assert!(is_kept(&mut script, 100));
     script.acknowledgement = script.acknowledgement.wrapping_sub(1);
     assert!(!is_kept(&mut script, 200));
@@ -87,9 +88,9 @@ fn without_timestamps_data_in_the_window_needs_a_current_acknowledgement() {
 }
 
 #[test]
-fn a_reset_with_the_acknowledgement_or_the_echo_counts_at_once() {
+fn a_reset_with_a_valid_ack_or_tsecr_is_accepted_at_once() {
     for (timestamps, flags) in [(false, RST | ACK), (true, RST)] {
-        let (mut script, socket) = dialled(timestamps);
+        let (mut script, socket) = outgoing(timestamps);
         assert!(script.send(flags, b"").is_empty());
         assert_eq!(script.host.read(&socket), RESET);
     }
@@ -98,7 +99,7 @@ fn a_reset_with_the_acknowledgement_or_the_echo_counts_at_once() {
 #[test]
 fn a_bare_reset_counts_once_the_peer_has_confirmed_it() {
     for timestamps in [false, true] {
-        let (mut script, socket) = dialled(timestamps);
+        let (mut script, socket) = outgoing(timestamps);
         let probe = draw_probe(&mut script);
         let again = script.sequence;
         assert!(bare_reset(&mut script, again).is_empty());
@@ -109,8 +110,8 @@ fn a_bare_reset_counts_once_the_peer_has_confirmed_it() {
 }
 
 #[test]
-fn a_live_peer_outlasts_bare_resets_and_a_forger_has_one_guess_for_each() {
-    let (mut script, socket) = dialled(true);
+fn a_live_peer_survives_bare_resets_and_an_attacker_has_one_guess_for_each() {
+    let (mut script, socket) = outgoing(true);
     let mut nonces = std::collections::BTreeSet::new();
     for _ in 0..20 {
         let nonce = draw_probe(&mut script).acknowledgement;
@@ -124,8 +125,8 @@ fn a_live_peer_outlasts_bare_resets_and_a_forger_has_one_guess_for_each() {
 }
 
 #[test]
-fn a_bare_reset_that_silence_follows_counts_within_a_second() {
-    let (mut script, socket) = dialled(true);
+fn a_bare_reset_followed_by_silence_is_accepted_within_a_second() {
+    let (mut script, socket) = outgoing(true);
     draw_probe(&mut script);
     assert_eq!(flags(&script.after(799)), [ACK; 3]);
     assert_eq!(script.host.read(&socket), None);

@@ -1,49 +1,6 @@
 //! Opening and closing, as a peer and as the program see them.
 
-use std::net::Shutdown;
-
-use usnet_sys::Poller;
-
 use super::*;
-
-#[test]
-fn a_segment_wakes_only_the_reader_of_its_own_socket() {
-    let (mut script, first) = Script::established();
-    script.peer_port += 1;
-    script.handshake();
-    let sockets = [first, script.host.accept().unwrap()];
-    let counters = sockets.each_ref().map(|socket| {
-        let counter = Arc::<Counter>::default();
-        let waker = Arc::clone(&counter).into();
-        assert!(
-            socket
-                .watch(Waiter::once(Key::new(), Events::READABLE, &waker))
-                .is_empty()
-        );
-        counter
-    });
-    script.send(ACK, b"hello");
-    assert_eq!(
-        counters.map(|counter| counter.0.load(Ordering::Relaxed)),
-        [0, 1]
-    );
-}
-
-#[test]
-fn a_write_wakes_the_switch_before_it_returns() {
-    let (mut script, socket) = Script::established();
-    let poller = Poller::new().unwrap();
-    poller.watch(script.host.sent.readiness(), 0).unwrap();
-    let wakeups = || {
-        poller
-            .wait(Some(std::time::Duration::ZERO))
-            .unwrap()
-            .count()
-    };
-    assert!(script.host.sent.prepare_to_sleep() && wakeups() == 0);
-    script.host.write(&socket, b"x").unwrap();
-    assert_eq!(wakeups(), 1);
-}
 
 #[test]
 fn after_a_reset_the_data_is_read_and_then_the_error_once() {
@@ -62,48 +19,48 @@ fn after_a_reset_the_data_is_read_and_then_the_error_once() {
 fn data_that_nobody_will_read_resets_the_peer() {
     let (mut script, socket) = Script::established();
     script.send(ACK, b"unread");
-    script.host.stack.close(script.host.now, &socket);
-    assert_eq!(flags(&script.seen()), [RST | ACK]);
+    script.host.close(Rc::clone(&socket));
+    assert_eq!(flags(&script.take_sent()), [RST | ACK]);
 
     let (mut script, socket) = Script::established();
-    script.host.stack.close(script.host.now, &socket);
-    assert_eq!(flags(&script.seen()), [FIN]);
+    script.host.close(Rc::clone(&socket));
+    assert_eq!(flags(&script.take_sent()), [FIN]);
     script.acknowledge(1);
     assert_eq!(flags(&script.send(ACK, b"late")), [RST | ACK]);
 }
 
 #[test]
-fn a_silent_peer_is_given_up_on_only_while_it_owes_an_answer() {
+fn a_silent_peer_is_given_up_on_only_while_data_is_unacknowledged() {
     let (mut script, socket) = Script::established();
     script.peer_port = PORT;
-    let dialled = script.host.dial(&[PORT]).unwrap();
-    let syn = script.seen().remove(0);
-    script.note_syn(&syn);
+    let outgoing = script.host.connect(&[PORT]).unwrap();
+    let syn = script.take_sent().remove(0);
+    script.acknowledge_syn(&syn);
     script.send(SYN | ACK, b"");
     script.host.wait(100_000);
     assert_eq!(
-        (script.host.read(&socket), script.host.read(&dialled)),
+        (script.host.read(&socket), script.host.read(&outgoing)),
         (None, None)
     );
     script.host.write(&socket, b"anyone there?").unwrap();
     script.host.wait(925);
     assert_eq!(script.host.read(&socket), Some(Err(ErrorKind::TimedOut)));
 
-    script.host.stack.close(script.host.now, &dialled);
+    script.host.close(Rc::clone(&outgoing));
     script.host.wait(121);
     assert_eq!(script.host.counts()[1], 0);
 }
 
 #[test]
-fn a_dial_is_refused_or_times_out() {
-    let mut script = Script::new();
+fn a_connect_is_refused_or_times_out() {
+    let mut script = Script::default();
     script.peer_port = PORT;
     let (refused, ignored) = (
-        script.host.dial(&[PORT]).unwrap(),
-        script.host.dial(&[81]).unwrap(),
+        script.host.connect(&[PORT]).unwrap(),
+        script.host.connect(&[81]).unwrap(),
     );
-    let syn = script.seen().remove(0);
-    script.note_syn(&syn);
+    let syn = script.take_sent().remove(0);
+    script.acknowledge_syn(&syn);
     script.send(RST | ACK, b"");
     assert_eq!(
         script.host.connected(&refused),
@@ -119,43 +76,31 @@ fn a_dial_is_refused_or_times_out() {
 }
 
 #[test]
-fn a_port_is_dialled_from_again_only_after_its_connection_ended_and_with_higher_numbers() {
-    let mut script = Script::new();
-    let socket = script.host.dial(&[1]).unwrap();
-    let first = script.seen()[0].sequence;
-    assert!(script.host.dial(&[1]).is_none());
-    script.host.stack.close(script.host.now, &socket);
-    assert_eq!(script.host.dial(&[1, 2]).unwrap().path.tuple.local_port, 2);
-    script.seen();
-    assert_eq!(script.host.dial(&[1, 2]).unwrap().path.tuple.local_port, 1);
-    assert_eq!(script.seen()[0].sequence.wrapping_sub(first), 65_538);
-}
-
-#[test]
-fn shutdown_wakes_a_blocked_reader_and_refuses_later_writes() {
-    let (script, socket) = Script::established();
-    let (host, counter) = (&script.host, Arc::<Counter>::default());
-    let waker = Arc::clone(&counter).into();
-    assert!(
-        socket
-            .watch(Waiter::once(Key::new(), Events::READABLE, &waker))
-            .is_empty()
+fn a_port_is_outgoing_from_again_only_after_its_connection_ended_and_with_higher_numbers() {
+    let mut script = Script::default();
+    let socket = script.host.connect(&[1]).unwrap();
+    let first = script.take_sent()[0].sequence;
+    assert!(script.host.connect(&[1]).is_none());
+    script.host.close(Rc::clone(&socket));
+    assert_eq!(
+        script.host.connect(&[1, 2]).unwrap().path.tuple.local_port,
+        2
     );
-    host.stack
-        .shutdown(host.now, &socket, Shutdown::Both)
-        .unwrap();
-    assert_eq!(counter.0.load(Ordering::Relaxed), 1);
-    assert_eq!(host.read(&socket), Some(Ok(vec![])));
-    assert_eq!(host.write(&socket, b"x"), Err(ErrorKind::BrokenPipe));
+    script.take_sent();
+    assert_eq!(
+        script.host.connect(&[1, 2]).unwrap().path.tuple.local_port,
+        1
+    );
+    assert_eq!(script.take_sent()[0].sequence.wrapping_sub(first), 65_538);
 }
 
 #[test]
 fn two_syns_that_cross_make_one_connection() {
     for last in [ACK, SYN | ACK] {
-        let mut script = Script::new();
+        let mut script = Script::default();
         script.peer_port = PORT;
-        let socket = script.host.dial(&[PORT]).unwrap();
-        let ours = script.seen().remove(0);
+        let socket = script.host.connect(&[PORT]).unwrap();
+        let ours = script.take_sent().remove(0);
         let answer = script.syn().remove(0);
         assert_eq!((answer.flags, answer.sequence), (SYN | ACK, ours.sequence));
         let sequence = script.sequence.wrapping_sub(u32::from(last & SYN != 0));
@@ -172,8 +117,8 @@ fn two_syns_that_cross_make_one_connection() {
 #[test]
 fn two_fins_that_cross_end_in_time_wait() {
     let (mut script, socket) = Script::established();
-    script.host.finish(&socket);
-    assert_eq!(flags(&script.seen()), [FIN]);
+    script.host.shutdown_write(&socket);
+    assert_eq!(flags(&script.take_sent()), [FIN]);
     assert_eq!(flags(&script.send(FIN, b"")), [ACK]);
     assert_eq!(flags(&script.after(200)), [FIN]);
     script.acknowledge(1);
@@ -186,7 +131,7 @@ fn two_fins_that_cross_end_in_time_wait() {
 
 #[test]
 fn what_was_written_is_delivered_before_unread_data_resets_the_peer() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     script.window = 0;
     let socket = script.open();
     script.send(ACK, b"unread");
@@ -194,7 +139,7 @@ fn what_was_written_is_delivered_before_unread_data_resets_the_peer() {
     script.host.close(socket);
     assert_eq!(flags(&script.send(ACK, b"more")), [ACK]);
     script.window = 1000;
-    assert_eq!(script.draws(&script.segment(ACK)), [(0, 8)]);
+    assert_eq!(script.replies_to(&script.segment(ACK)), [(0, 8)]);
     script.acknowledge(8);
     assert_eq!(flags(&script.send(ACK, b"")), [RST | ACK]);
 }
@@ -213,7 +158,7 @@ fn a_window_that_opens_after_both_sides_closed_is_used_at_once() {
 
 #[test]
 fn a_connection_dropped_against_a_peer_that_never_reads_is_freed_after_two_minutes() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     script.window = 0;
     let socket = script.open();
     script.host.write(&socket, pattern(0, CHUNK)).unwrap();
@@ -232,9 +177,7 @@ fn a_connection_dropped_against_a_peer_that_never_reads_is_freed_after_two_minut
 fn keep_alive_spares_a_peer_that_answers_and_finds_one_that_is_gone() {
     let (mut script, socket) = Script::established();
     let host = &script.host;
-    host.stack.configure(host.now, &socket, |options| {
-        options.keepalive.enabled = true
-    });
+    host.configure(&socket, |options| options.keepalive.enabled = true);
     assert!(script.after(7_199_999).is_empty());
     let probe = script.after(1).remove(0);
     assert_eq!(probe.sequence.wrapping_add(1), script.acknowledgement);
@@ -249,13 +192,11 @@ fn keep_alive_spares_a_peer_that_answers_and_finds_one_that_is_gone() {
 fn an_exit_has_nothing_to_wait_for_but_what_is_unacknowledged() {
     let (mut script, socket) = Script::established();
     script.host.write(&socket, b"hello").unwrap();
-    script.host.close(Arc::clone(&socket));
+    script.host.close(Rc::clone(&socket));
     for (len, expected) in [(4, [false, false]), (1, [true, false]), (1, [true, true])] {
         script.acknowledge(len);
         script.send(ACK, b"");
-        let is_past = |milestone| {
-            socket.watch(Waiter::once(Key::new(), milestone, Waker::noop())) == milestone
-        };
+        let is_past = |milestone| socket.events().contains(milestone);
         assert_eq!([Events::DELIVERED, Events::FINISHED].map(is_past), expected);
     }
 }
@@ -264,7 +205,7 @@ fn an_exit_has_nothing_to_wait_for_but_what_is_unacknowledged() {
 fn a_reset_suits_the_peer_whether_or_not_the_data_in_flight_has_reached_it() {
     let (mut script, socket) = Script::established();
     script.host.write(&socket, b"hello").unwrap();
-    script.seen();
-    script.host.stack.reset(script.host.now, &socket);
+    script.take_sent();
+    script.host.reset(&socket);
     assert_eq!(script.sends_within(0), [(5, 5), (0, 0)]);
 }

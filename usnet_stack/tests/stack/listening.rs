@@ -2,10 +2,10 @@
 
 use super::*;
 
-/// The default.
+/// The default of `Limits::backlog`.
 const BACKLOG: usize = 4096;
 
-/// A listener with as many half-open connections as it will keep.
+/// A listener whose SYN queue is full.
 fn flooded() -> Script {
     let mut script = Script::with(
         V4,
@@ -24,8 +24,8 @@ fn flooded() -> Script {
 
 #[test]
 fn a_syn_is_answered_with_the_options_that_it_offered() {
-    let mut script = Script::new();
-    let options = |seen: Vec<Seen>| {
+    let mut script = Script::default();
+    let options = |seen: Vec<SentSegment>| {
         let header = seen[0].header;
         (
             header.max_seg_size,
@@ -36,34 +36,31 @@ fn a_syn_is_answered_with_the_options_that_it_offered() {
     assert_eq!(options(script.syn()), (Some(1460), Some(7), true));
     (script.peer_port, script.options) = (1000, Vec::new());
     assert_eq!(options(script.syn()), (Some(1460), None, false));
-    script.host.dial(&[1]).unwrap();
-    assert_eq!(options(script.seen()), (Some(1460), Some(7), true));
+    script.host.connect(&[1]).unwrap();
+    assert_eq!(options(script.take_sent()), (Some(1460), Some(7), true));
 }
 
 #[test]
 fn a_closed_port_answers_with_a_reset_and_a_reset_with_nothing() {
-    let mut script = Script::new();
-    script
-        .host
-        .stack
-        .unlisten(script.host.now, &script.host.listener);
+    let mut script = Script::default();
+    script.host.unlisten();
     assert_eq!(flags(&script.syn()), [RST | ACK]);
     assert_eq!(flags(&script.send(ACK, b"")), [RST]);
     assert!(script.send(RST, b"").is_empty());
 }
 
 #[test]
-fn an_unconfirmed_handshake_is_repeated_and_then_forgotten() {
-    let mut script = Script::new();
+fn an_unanswered_syn_ack_is_retransmitted_and_then_given_up() {
+    let mut script = Script::default();
     script.syn();
     script.host.wait(64);
-    assert_eq!(flags(&script.seen()), [SYN | ACK; 5]);
+    assert_eq!(flags(&script.take_sent()), [SYN | ACK; 5]);
     assert_eq!(script.host.counts(), [0, 0, 0]);
 }
 
 #[test]
 fn connections_queue_in_order_up_to_the_backlog_and_the_next_waits_its_turn() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     for port in 1..BACKLOG as u16 {
         script.peer_port = port;
         script.handshake();
@@ -87,8 +84,8 @@ fn connections_queue_in_order_up_to_the_backlog_and_the_next_waits_its_turn() {
 fn time_wait_answers_a_repeated_fin_gives_way_to_a_new_syn_and_expires() {
     for reused in [false, true] {
         let (mut script, socket) = Script::established();
-        script.host.stack.close(script.host.now, &socket);
-        script.seen();
+        script.host.close(Rc::clone(&socket));
+        script.take_sent();
         script.acknowledge(1);
         let fin = script.segment(FIN);
         assert_eq!(flags(&script.send(FIN, b"")), [ACK]);
@@ -104,27 +101,8 @@ fn time_wait_answers_a_repeated_fin_gives_way_to_a_new_syn_and_expires() {
 }
 
 #[test]
-fn dropping_a_listener_resets_its_queue_and_spares_what_was_accepted() {
-    let (mut script, socket) = Script::established();
-    let reset = script.segment(RST);
-    script.peer_port += 1;
-    script.handshake();
-    assert_eq!(
-        script
-            .host
-            .stack
-            .unlisten(script.host.now, &script.host.listener),
-        [socket.path]
-    );
-    assert_eq!(flags(&script.seen()), [RST | ACK]);
-    assert_eq!(script.host.stack.take_ended_claimants(), []);
-    script.exchange(&reset);
-    assert_eq!(script.host.stack.take_ended_claimants(), [socket.path]);
-}
-
-#[test]
 fn a_flood_of_syns_takes_no_memory_beyond_the_backlog_and_keeps_nobody_out() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     for port in 1000..30_000 {
         script.peer_port = port;
         assert_eq!(flags(&script.syn()), [SYN | ACK]);
@@ -148,7 +126,7 @@ fn a_flood_of_syns_takes_no_memory_beyond_the_backlog_and_keeps_nobody_out() {
 }
 
 #[test]
-fn a_cookie_that_is_altered_anothers_or_old_opens_nothing() {
+fn a_cookie_that_is_altered_expired_or_for_another_tuple_opens_nothing() {
     let mut script = flooded();
     script.syn();
     let good = script.segment(ACK);
@@ -185,7 +163,7 @@ fn a_stream_whose_first_segments_are_lost_survives_on_a_cookie() {
 
 #[test]
 fn health_checks_by_the_thousand_leave_no_trace() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     for port in 1..6000 {
         script.peer_port = port;
         script.syn();
@@ -198,7 +176,7 @@ fn health_checks_by_the_thousand_leave_no_trace() {
             .accept()
             .into_iter()
             .for_each(|socket| script.host.close(socket));
-        if flags(&script.seen()) == [FIN] {
+        if flags(&script.take_sent()) == [FIN] {
             script.acknowledge(1);
             script.send(ACK, b"");
         }
@@ -208,27 +186,22 @@ fn health_checks_by_the_thousand_leave_no_trace() {
 }
 
 #[test]
-fn time_wait_is_three_words_beside_its_tuple() {
-    assert!(size_of::<Entry>() <= 24);
-}
-
-#[test]
 fn a_syn_in_the_batch_that_ends_the_tuples_last_connection_is_answered() {
     for flags_of_last in [FIN, RST] {
         let (mut script, socket) = Script::established();
-        script.host.finish(&socket);
+        script.host.shutdown_write(&socket);
         script.acknowledge(1);
         script.host.deliver([
             script.segment(flags_of_last).frame(),
             script.data(SYN, 1000..1000).frame(),
         ]);
-        assert_eq!(flags(&script.seen()).last(), Some(&(SYN | ACK)));
+        assert_eq!(flags(&script.take_sent()).last(), Some(&(SYN | ACK)));
     }
 }
 
 #[test]
 fn a_connection_that_takes_over_a_tuple_gets_none_of_the_last_ones_data() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     script.window = 0;
     let old = script.open();
     script.host.write(&old, b"for the first").unwrap();

@@ -1,8 +1,9 @@
 //! The budget, and buffers that come and go.
 
+use usnet_stack::memory::CONNECTION_COST;
+
 use super::network::{Network, delay};
 use super::*;
-use crate::stack::memory::CONNECTION_COST;
 
 #[test]
 fn buffers_shrink_back_within_seconds_of_the_last_byte() {
@@ -24,7 +25,7 @@ fn buffers_shrink_back_within_seconds_of_the_last_byte() {
 }
 
 #[test]
-fn peers_that_never_read_stay_within_the_budget_and_a_latecomer_is_still_served() {
+fn peers_that_never_read_stay_within_the_budget_and_a_new_connection_is_still_served() {
     let budget = 4 << 20;
     let mut network = Network::new(
         V4,
@@ -78,11 +79,11 @@ fn short_of_memory() -> Network {
 }
 
 #[test]
-fn a_crowd_that_is_stuck_either_way_leaves_a_latecomer_room_for_a_wide_window() {
+fn many_stalled_connections_leave_a_new_one_room_for_a_large_window() {
     for stuck_end in [0, 1] {
         let mut network = short_of_memory();
-        // Only the server is short.
-        network.hosts[1].stack.set_memory_budget(1 << 30);
+        // Only the server is short of memory.
+        network.hosts[1].memory.set_budget(1 << 30);
         for _ in 0..400 {
             let ends = network.connect([0; 2]);
             (ends[stuck_end].paused, ends[1 - stuck_end].to_write) = (true, 400_000);
@@ -98,9 +99,9 @@ fn a_crowd_that_is_stuck_either_way_leaves_a_latecomer_room_for_a_wide_window() 
 }
 
 #[test]
-fn a_busy_crowd_shares_the_buffers() {
+fn many_busy_connections_share_the_buffers() {
     let mut network = short_of_memory();
-    network.hosts[1].stack.set_memory_budget(1 << 30);
+    network.hosts[1].memory.set_budget(1 << 30);
     (0..200).for_each(|_| _ = network.connect([usize::MAX, 0]));
     network.run_until(Duration::from_millis(40), |_| false);
     let slowest = network.connections.iter().map(|ends| ends[1].read).min();
@@ -109,7 +110,7 @@ fn a_busy_crowd_shares_the_buffers() {
 }
 
 #[test]
-fn a_connection_beyond_the_budget_waits_if_accepted_and_fails_if_dialled() {
+fn a_connection_beyond_the_budget_waits_if_incoming_and_fails_if_outgoing() {
     let mut script = Script::with(
         V4,
         limited(Limits {
@@ -122,8 +123,12 @@ fn a_connection_beyond_the_budget_waits_if_accepted_and_fails_if_dialled() {
     script.peer_port += 1;
     script.handshake();
     assert_eq!(script.host.counts(), [1, 1, 0]);
-    let error = script.host.dial_to(script.host.peer, &[1]).err().unwrap();
-    assert_eq!(error.raw_os_error(), Some(Errno::ENOBUFS as i32));
+    let error = script
+        .host
+        .connect_to(script.host.peer, &[1])
+        .err()
+        .unwrap();
+    assert_eq!(error, nix::errno::Errno::ENOBUFS);
 
     script.exchange(&reset);
     script.host.close(first);
@@ -132,8 +137,8 @@ fn a_connection_beyond_the_budget_waits_if_accepted_and_fails_if_dialled() {
 }
 
 #[test]
-fn buffers_move_in_every_state_in_which_data_can_wait() {
-    // Whether we finish first, whether that is acknowledged, and whether the peer finishes.
+fn buffers_are_resized_in_every_state_in_which_data_can_wait() {
+    // Whether we send a FIN first, whether that is acknowledged, and whether the peer sends a FIN.
     for (first, acknowledged, peer_finishes) in [
         (false, false, true),
         (true, false, false),
@@ -142,11 +147,11 @@ fn buffers_move_in_every_state_in_which_data_can_wait() {
     ] {
         let (mut script, socket) = Script::established();
         if first {
-            script.host.finish(&socket);
+            script.host.shutdown_write(&socket);
         }
         script.acknowledge(acknowledged.into());
         script.send(if peer_finishes { FIN } else { ACK }, pattern(0, 40_000));
-        script.host.finish(&socket);
+        script.host.shutdown_write(&socket);
         script.host.read_into(&socket, &mut [0; 39_000]);
         script.host.wait(5);
         assert_eq!(script.host.memory(), CONNECTION_COST);
@@ -186,7 +191,7 @@ fn single_bytes_beyond_gaps_cannot_take_the_buffers_of_others() {
 }
 
 #[test]
-fn a_peer_that_reads_by_the_byte_keeps_a_dropped_connection_only_while_memory_is_ample() {
+fn a_peer_that_reads_by_the_byte_keeps_an_orphan_alive_only_while_memory_is_ample() {
     for (budget, open) in [(1 << 30, 2), (1 << 20, 0)] {
         let mut script = Script::with(
             V4,
@@ -200,7 +205,7 @@ fn a_peer_that_reads_by_the_byte_keeps_a_dropped_connection_only_while_memory_is
             let socket = script.open();
             script.host.write(&socket, pattern(0, CHUNK)).unwrap();
             script.host.close(socket);
-            script.seen();
+            script.take_sent();
             script.segment(ACK)
         });
         for _ in 0..5 {

@@ -6,7 +6,7 @@ use super::*;
 
 const NEW_MAC: Mac = [2, 0, 0, 0, 0, 9];
 
-/// Whom the host has asked for, and to which Ethernet addresses it has sent segments.
+/// The addresses that the host has solicited, and to which Ethernet addresses it has sent segments.
 fn traffic(host: &mut Host) -> (Vec<IpAddr>, Vec<Mac>) {
     let (mut asked, mut macs) = (Vec::new(), Vec::new());
     for packet in host
@@ -29,7 +29,7 @@ fn announce(host: &mut Host, address: IpAddr, mac: Mac) {
     host.deliver([advertisement(mac, address, None, &mut Pool::default())]);
 }
 
-fn stranger(number: u16) -> IpAddr {
+fn other_host(number: u16) -> IpAddr {
     [0x2001, 0xdb8, 0, 0, 0, 0, 1, number].into()
 }
 
@@ -38,7 +38,7 @@ fn the_first_packet_waits_for_its_neighbour() {
     for addresses in [V4, V6] {
         let mut host = Host::new(addresses, [HOST_MAC, PEER_MAC], Setup::default());
         host.set_tables(None, &[]);
-        host.dial(&[1]).unwrap();
+        host.connect(&[1]).unwrap();
         let asked: Vec<_> = host
             .take_sent()
             .iter()
@@ -70,14 +70,14 @@ fn the_first_packet_waits_for_its_neighbour() {
 }
 
 #[test]
-fn a_neighbour_that_never_answers_is_asked_three_times_and_is_unreachable() {
+fn a_neighbour_that_never_answers_is_solicited_three_times_and_is_unreachable() {
     for addresses in [V4, V6] {
         let mut host = Script::with(addresses, Setup::default()).host;
         host.set_tables(None, &[]);
-        let sockets = [1, 2].map(|port| host.dial(&[port]).unwrap());
-        host.pass(Duration::from_millis(2999));
+        let sockets = [1, 2].map(|port| host.connect(&[port]).unwrap());
+        host.advance(Duration::from_millis(2999));
         assert_eq!(host.connected(&sockets[0]), None);
-        host.pass(Duration::from_millis(1));
+        host.advance(Duration::from_millis(1));
         assert_eq!(traffic(&mut host), (vec![host.peer; 3], vec![]));
         assert_eq!(
             sockets.map(|socket| host.connected(&socket)),
@@ -90,8 +90,8 @@ fn a_neighbour_that_never_answers_is_asked_three_times_and_is_unreachable() {
 fn a_neighbour_is_not_given_up_on_while_the_daemon_is_away() {
     let mut host = Host::new(V4, [HOST_MAC, PEER_MAC], Setup::default());
     host.set_tables(None, &[]);
-    host.stack.disconnect_link(INTERFACE);
-    let socket = host.dial(&[1]).unwrap();
+    host.ip.borrow_mut().detach(INTERFACE);
+    let socket = host.connect(&[1]).unwrap();
     host.wait(50);
     assert_eq!(host.connected(&socket), None);
 }
@@ -103,12 +103,13 @@ fn any_number_of_unreachable_neighbours_delay_nobody_else() {
         let mut host = Script::with(V6, Setup::default()).host;
         host.set_tables(None, &[]);
         for index in 0..neighbours * each {
-            host.dial_to(stranger(index / each), &[index + 1]).unwrap();
+            host.connect_to(other_host(index / each), &[index + 1])
+                .unwrap();
         }
         host.take_sent();
-        host.pass(Duration::from_millis(1));
+        host.advance(Duration::from_millis(1));
         let peer = host.peer;
-        (1..=500).for_each(|port| drop(host.dial(&[port])));
+        (1..=500).for_each(|port| drop(host.connect(&[port])));
         assert_eq!(traffic(&mut host), (vec![peer], vec![]));
         announce(&mut host, peer, PEER_MAC);
         assert_eq!(traffic(&mut host), (vec![], vec![PEER_MAC; 500]));
@@ -116,11 +117,11 @@ fn any_number_of_unreachable_neighbours_delay_nobody_else() {
 }
 
 /// A connection through a gateway that answered two seconds ago.
-fn through_gateway() -> (Host, Arc<Socket>, IpAddr) {
+fn through_gateway() -> (Host, Rc<Socket>, IpAddr) {
     let mut script = Script::with(V6, Setup::default());
-    let (socket, mut host, gateway) = (script.open(), script.host, stranger(1));
+    let (socket, mut host, gateway) = (script.open(), script.host, other_host(1));
     host.set_tables(Some(gateway), &[]);
-    host.close(host.dial(&[1]).unwrap());
+    host.close(host.connect(&[1]).unwrap());
     announce(&mut host, gateway, PEER_MAC);
     assert_eq!(traffic(&mut host), (vec![gateway], vec![PEER_MAC]));
     host.wait(2);
@@ -136,13 +137,13 @@ fn a_gateway_that_announces_a_new_address_is_followed_at_once() {
 }
 
 #[test]
-fn a_gateway_that_moves_in_silence_is_asked_for_at_the_first_timeout() {
+fn a_gateway_that_moves_silently_is_solicited_at_the_first_timeout() {
     let (mut host, socket, gateway) = through_gateway();
     host.write(&socket, b"hello").unwrap();
-    host.pass(Duration::from_millis(500));
+    host.advance(Duration::from_millis(500));
     assert_eq!(traffic(&mut host), (vec![gateway], vec![PEER_MAC; 4]));
     announce(&mut host, gateway, NEW_MAC);
-    host.pass(Duration::from_millis(400));
+    host.advance(Duration::from_millis(400));
     assert_eq!(traffic(&mut host), (vec![], vec![NEW_MAC]));
 }
 

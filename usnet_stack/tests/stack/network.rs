@@ -13,13 +13,13 @@ pub(super) struct Conditions {
     pub(super) delay: Duration,
     /// Bits a second, and the longest that a packet may queue for them before it is dropped.
     pub(super) bottleneck: Option<(u64, Duration)>,
-    /// Chances for each packet. One that is reordered takes up to a quarter longer.
+    /// Probabilities for each packet. A reordered one is delayed by up to a quarter more.
     pub(super) loss: f64,
     pub(super) duplication: f64,
     pub(super) reordering: f64,
-    /// The MTU of a link on the way, and whether its router says so.
+    /// The MTU of a link on the way, and whether its router sends ICMP errors.
     pub(super) narrow: Option<(u16, bool)>,
-    /// The kinds of option that are taken out of SYNs.
+    /// The kinds of TCP option that a middlebox strips from SYNs.
     pub(super) stripped: &'static [u8],
 }
 
@@ -30,17 +30,17 @@ pub(super) struct Pipe {
     travelling: BTreeMap<(Instant, u64), Frame>,
     count: u64,
     free_at: Option<Instant>,
-    /// The payload that was put in, and the most in one segment that came out of late.
+    /// The bytes of payload sent, and the largest payload that has passed the MTU check.
     pub(super) offered: usize,
     pub(super) largest: usize,
 }
 
 impl Pipe {
-    /// Returns what a router sends back.
+    /// Returns the ICMP error that a router sends back, if any.
     fn send(&mut self, now: Instant, frame: Frame, random: &mut fastrand::Rng) -> Option<Frame> {
-        let (conditions, mut seen) = (self.conditions, Seen::new(frame));
+        let (conditions, mut seen) = (self.conditions, SentSegment::new(frame));
         self.offered += seen.len;
-        if let Some((mtu, says_so)) = conditions
+        if let Some((mtu, sends_icmp)) = conditions
             .narrow
             .filter(|&(mtu, _)| seen.frame.len() - ETHERNET_HEADER_LEN > mtu.into())
         {
@@ -49,7 +49,7 @@ impl Pipe {
                 seen.frame[..6].try_into().unwrap(),
                 seen.frame[6..12].try_into().unwrap(),
             );
-            return says_so.then(|| error.frame());
+            return sends_icmp.then(|| error.frame());
         }
         self.largest = self.largest.max(seen.len);
         if seen.flags & SYN != 0 {
@@ -101,11 +101,11 @@ fn strip(frame: &mut Frame, kinds: &[u8]) {
 /// One end of a connection: a program that writes so much, and checks all that it reads.
 #[derive(Default)]
 pub(super) struct End {
-    pub(super) socket: Option<Arc<Socket>>,
+    pub(super) socket: Option<Rc<Socket>>,
     pub(super) to_write: usize,
     pub(super) written: usize,
     pub(super) read: usize,
-    /// Whether it neither reads nor ends its stream for now.
+    /// While this is set, it does not read.
     pub(super) paused: bool,
     pub(super) keeps_open: bool,
     finished: bool,
@@ -134,7 +134,7 @@ impl End {
             && !self.keeps_open
             && !std::mem::replace(&mut self.finished, true)
         {
-            host.finish(socket);
+            host.shutdown_write(socket);
         }
         while let Some(len) = (!self.paused && !self.at_end)
             .then(|| host.read_into(socket, buffer))
@@ -157,7 +157,7 @@ impl End {
 /// In each pair, the server comes first and the client second.
 pub(super) struct Network {
     pub(super) hosts: [Host; 2],
-    /// Each from its host.
+    /// The path from each host to the other.
     pub(super) pipes: [Pipe; 2],
     pub(super) connections: Vec<[End; 2]>,
     random: fastrand::Rng,
@@ -186,13 +186,13 @@ impl Network {
         }
     }
 
-    /// Dials a connection on which each end writes so many bytes.
+    /// Opens a connection on which each end writes so many bytes.
     pub(super) fn connect(&mut self, lens: [usize; 2]) -> &mut [End; 2] {
         let mut ends = lens.map(|to_write| End {
             to_write,
             ..End::default()
         });
-        ends[1].socket = self.hosts[1].dial(&[self.connections.len() as u16 + 1]);
+        ends[1].socket = self.hosts[1].connect(&[self.connections.len() as u16 + 1]);
         self.connections.push_mut(ends)
     }
 

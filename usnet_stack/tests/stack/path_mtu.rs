@@ -1,8 +1,7 @@
-//! A narrow link on the way, and other ICMP errors.
+//! A link with a small MTU on the path, and other ICMP errors.
 
 use super::network::{Conditions, Network, delay};
 use super::*;
-use crate::stack::timestamps::OPTION_LEN;
 
 /// Each IP version's addresses, with the length of its headers and TCP's without options.
 const VERSIONS: [([&str; 2], usize); 2] = [(V4, 40), (V6, 60)];
@@ -20,7 +19,7 @@ fn through(addresses: [&str; 2], mtu: u16, says_so: bool) -> Network {
 }
 
 #[test]
-fn a_routers_word_is_followed_within_a_round_trip_and_doubted_after_ten_minutes() {
+fn an_icmp_mtu_is_used_within_a_round_trip_and_expires_after_ten_minutes() {
     for (addresses, headers) in VERSIONS {
         let mut network = through(addresses, 1300, true);
         let took = network.run_until(Duration::from_secs(1), |network| {
@@ -29,14 +28,14 @@ fn a_routers_word_is_followed_within_a_round_trip_and_doubted_after_ten_minutes(
         assert!(took < Duration::from_millis(40), "{took}");
         network.pipes[0].conditions.narrow = None;
         network.run(590);
-        assert_eq!(network.pipes[0].largest, 1300 - headers - OPTION_LEN);
+        assert_eq!(network.pipes[0].largest, 1300 - headers - TIMESTAMPS_LEN);
         network.run(20);
-        assert_eq!(network.pipes[0].largest, 1500 - headers - OPTION_LEN);
+        assert_eq!(network.pipes[0].largest, 1500 - headers - TIMESTAMPS_LEN);
     }
 }
 
 #[test]
-fn a_black_hole_is_got_through_after_a_few_timeouts_and_then_measured() {
+fn a_black_hole_is_detected_after_a_few_timeouts_and_then_probed() {
     for (addresses, headers, mtu) in [
         (V4, 40, 1400),
         (V6, 60, 1400),
@@ -52,7 +51,7 @@ fn a_black_hole_is_got_through_after_a_few_timeouts_and_then_measured() {
             "{took}"
         );
         network.run(20);
-        let found = network.pipes[0].largest + headers + OPTION_LEN;
+        let found = network.pipes[0].largest + headers + TIMESTAMPS_LEN;
         assert!(
             (mtu - 8..=mtu).contains(&(found as u16)),
             "{found} for {mtu}"
@@ -61,7 +60,7 @@ fn a_black_hole_is_got_through_after_a_few_timeouts_and_then_measured() {
 }
 
 #[test]
-fn an_outage_is_no_black_hole_for_long() {
+fn an_outage_is_not_mistaken_for_a_black_hole_for_long() {
     let mut network = through(V4, 1500, false);
     network.run(1);
     network.pipes[0].conditions.loss = 1.0;
@@ -70,9 +69,9 @@ fn an_outage_is_no_black_hole_for_long() {
     network.run_until(Duration::from_secs(20), |network| {
         network.pipes[0].largest > 0
     });
-    assert!(network.pipes[0].largest < MSS - OPTION_LEN);
+    assert!(network.pipes[0].largest < MSS - TIMESTAMPS_LEN);
     network.run(30);
-    assert_eq!(network.pipes[0].largest, MSS - OPTION_LEN);
+    assert_eq!(network.pipes[0].largest, MSS - TIMESTAMPS_LEN);
 }
 
 #[test]
@@ -81,7 +80,7 @@ fn an_error_counts_only_if_it_quotes_what_is_in_flight_and_leads_no_lower_than_t
         let mut script = Script::with(addresses, Setup::default());
         let (socket, router) = (script.open(), script.host.peer);
         script.host.write(&socket, &[0; 4000]).unwrap();
-        let sent = script.seen();
+        let sent = script.take_sent();
         script.acknowledge(sent[0].len);
         script.send(ACK, b"");
         let mut anothers = Sample::too_big(router, &sent[1].frame, 68);
@@ -105,7 +104,7 @@ fn an_error_counts_only_if_it_quotes_what_is_in_flight_and_leads_no_lower_than_t
 fn take_error_reports_once_a_soft_error_that_no_acknowledgement_has_cleared() {
     let (mut script, socket) = Script::established();
     script.host.write(&socket, b"hello").unwrap();
-    let sent = script.seen().remove(0).frame;
+    let sent = script.take_sent().remove(0).frame;
     let error = Sample::icmp_error(script.host.peer, &sent, [3, 1, 0, 0, 0, 0, 0, 0]);
     let take = || socket.take_error().map(|error| error.kind());
     script.exchange(&error);
@@ -116,13 +115,13 @@ fn take_error_reports_once_a_soft_error_that_no_acknowledgement_has_cleared() {
 }
 
 #[test]
-fn unreachable_fails_a_dial_and_only_names_a_later_timeout_of_a_connection() {
+fn unreachable_fails_a_connect_and_is_a_soft_error_once_established() {
     for (addresses, kind) in [(V4, 3), (V6, 1)] {
         let mut script = Script::with(addresses, Setup::default());
         let socket = script.open();
         script.host.write(&socket, b"hello").unwrap();
-        let dialled = script.host.dial(&[1]).unwrap();
-        for seen in script.seen() {
+        let outgoing = script.host.connect(&[1]).unwrap();
+        for seen in script.take_sent() {
             script.exchange(&Sample::icmp_error(
                 script.host.peer,
                 &seen.frame,
@@ -130,7 +129,7 @@ fn unreachable_fails_a_dial_and_only_names_a_later_timeout_of_a_connection() {
             ));
         }
         assert_eq!(
-            script.host.connected(&dialled),
+            script.host.connected(&outgoing),
             Some(Err(ErrorKind::NetworkUnreachable))
         );
         assert_eq!(script.host.read(&socket), None);

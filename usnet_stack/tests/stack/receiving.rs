@@ -3,7 +3,7 @@
 use super::*;
 
 /// What an acknowledgement says, as positions in the peer's stream.
-fn says(script: &Script, ack: &Seen) -> (usize, Vec<(usize, usize)>) {
+fn says(script: &Script, ack: &SentSegment) -> (usize, Vec<(usize, usize)>) {
     let position = |number: u32| number.wrapping_sub(script.starts[0]) as usize;
     let blocks = ack.header.sack_ranges.iter().flatten();
     (
@@ -27,7 +27,7 @@ fn a_batch_is_acknowledged_once() {
         .map(|index| script.data(ACK, index * MSS..(index + 1) * MSS).frame())
         .collect();
     script.host.deliver(batch);
-    let acks = script.seen();
+    let acks = script.take_sent();
     assert_eq!(
         (acks.len(), says(&script, &acks[0])),
         (1, (20 * MSS, vec![]))
@@ -35,14 +35,15 @@ fn a_batch_is_acknowledged_once() {
 }
 
 #[test]
-fn segments_that_are_joined_behind_a_gap_each_draw_a_duplicate_only_without_sack() {
+fn merged_out_of_order_segments_each_cause_a_duplicate_ack_only_without_sack() {
     for (options, duplicates) in [(&OPTIONS[..4], 5), (&OPTIONS, 1)] {
-        let mut script = Script::new();
+        let mut script = Script::default();
         script.options = options.into();
         let _socket = script.open();
         let batch = (1..=5).map(|index| script.data(ACK, index * MSS..(index + 1) * MSS).frame());
         script.host.deliver(Vec::from_iter(batch));
-        let acknowledged = Vec::from_iter(script.seen().iter().map(|ack| says(&script, ack).0));
+        let acknowledged =
+            Vec::from_iter(script.take_sent().iter().map(|ack| says(&script, ack).0));
         assert_eq!(acknowledged, vec![0; duplicates]);
     }
 }
@@ -76,11 +77,11 @@ fn data_that_goes_out_does_not_take_the_place_of_sack_blocks() {
 #[test]
 fn acknowledgements_wait_40_ms_for_an_answer_only_while_the_program_gives_one() {
     let (mut script, socket) = Script::established();
-    // The first waits only 1 ms.
+    // The first ACK is delayed by only 1 ms.
     assert!(script.send(ACK, b"question").is_empty());
     assert_eq!(script.after(1).len(), 1);
     script.host.write(&socket, b"answer").unwrap();
-    script.seen();
+    script.take_sent();
     script.acknowledge(6);
     assert!(script.send(ACK, b"question").is_empty() && script.after(39).is_empty());
     assert_eq!(script.after(1)[0].acknowledgement, script.sequence);
@@ -97,7 +98,7 @@ fn each_segment_out_of_order_is_answered_at_once_with_the_latest_blocks_first() 
     assert_eq!(answer(10..20), (0, vec![(10, 20)]));
     assert_eq!(answer(50..60), (0, vec![(50, 60), (10, 20)]));
     assert_eq!(answer(20..30), (0, vec![(10, 30), (50, 60)]));
-    // Duplicates come first of all.
+    // A D-SACK block comes first.
     assert_eq!(answer(52..55), (0, vec![(52, 55), (50, 60), (10, 30)]));
     assert_eq!(answer(0..10), (30, vec![(50, 60)]));
     assert_eq!(answer(0..10), (30, vec![(0, 10), (50, 60)]));
@@ -135,7 +136,7 @@ fn a_33rd_gap_is_not_kept_and_is_not_said_to_be() {
 }
 
 #[test]
-fn all_that_was_ever_offered_is_taken_although_rounding_moves_the_window_back() {
+fn all_of_an_advertised_window_is_accepted_although_rounding_moves_the_window_back() {
     let (mut script, socket) = Script::established();
     let (mut sent, mut furthest) = (0, 3000);
     while sent < furthest {
@@ -161,7 +162,10 @@ fn a_full_window_answers_probes_and_opens_by_no_less_than_a_segment() {
         (script.sequence, 0)
     );
     script.host.read_into(&socket, &mut [0; MSS - 1]);
-    assert!(script.seen().is_empty());
+    assert!(script.take_sent().is_empty());
     script.host.read_into(&socket, &mut [0; 1]);
-    assert_eq!(usize::from(script.seen()[0].header.window_len), MSS >> 7);
+    assert_eq!(
+        usize::from(script.take_sent()[0].header.window_len),
+        MSS >> 7
+    );
 }

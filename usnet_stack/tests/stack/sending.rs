@@ -2,9 +2,9 @@
 
 use super::*;
 
-/// A connection with a round trip of 10 ms that has sent what it may of `len` bytes.
-fn sending(options: &[u8], len: usize) -> (Script, Arc<Socket>) {
-    let mut script = Script::new();
+/// A connection with a round trip of 10 ms that has sent its initial window of `len` bytes.
+fn sending(options: &[u8], len: usize) -> (Script, Rc<Socket>) {
+    let mut script = Script::default();
     script.options = options.into();
     script.syn();
     script.after(10);
@@ -22,11 +22,11 @@ fn segments(numbers: impl IntoIterator<Item = usize>) -> Vec<(usize, usize)> {
         .collect()
 }
 
-/// Acknowledges up to this segment, 10 ms from now, and returns what that draws.
+/// Acknowledges up to this segment, 10 ms from now, and returns what is sent in reply.
 fn acknowledge_to(script: &mut Script, number: usize) -> Vec<(usize, usize)> {
     script.after(10);
     script.acknowledgement = script.starts[1].wrapping_add((number * MSS) as u32);
-    script.draws(&script.segment(ACK))
+    script.replies_to(&script.segment(ACK))
 }
 
 #[test]
@@ -37,7 +37,7 @@ fn the_window_starts_at_ten_segments_and_doubles() {
 }
 
 #[test]
-fn the_window_neither_grows_unused_nor_outlasts_a_silence() {
+fn the_window_neither_grows_unused_nor_survives_an_idle_period() {
     let (mut script, socket) = sending(&OPTIONS, 10 * MSS);
     acknowledge_to(&mut script, 10);
     for number in 11..40 {
@@ -62,13 +62,12 @@ fn a_second_small_write_waits_for_the_first_unless_nodelay_is_set() {
     }
     assert_eq!(script.sends_within(0), [(0, 1)]);
     script.acknowledge(1);
-    assert_eq!(script.draws(&script.segment(ACK)), [(1, 3)]);
+    assert_eq!(script.replies_to(&script.segment(ACK)), [(1, 3)]);
     script.host.write(&socket, b"x").unwrap();
     assert_eq!(script.sends_within(0), []);
     script
         .host
-        .stack
-        .configure(script.host.now, &socket, |options| options.nodelay = true);
+        .configure(&socket, |options| options.nodelay = true);
     script.host.write(&socket, b"x").unwrap();
     assert_eq!(script.sends_within(0), [(3, 4), (4, 5)]);
 }
@@ -76,7 +75,7 @@ fn a_second_small_write_waits_for_the_first_unless_nodelay_is_set() {
 #[test]
 fn the_timeout_is_200_ms_above_the_round_trip_and_doubles() {
     let (mut script, _socket) = sending(&OPTIONS[..4], 3 * MSS);
-    script.seen();
+    script.take_sent();
     for timeout in [210, 420] {
         assert_eq!(script.sends_within(timeout - 1), []);
         assert_eq!(script.sends_within(1)[0].0, 0);
@@ -88,8 +87,11 @@ fn a_gap_that_three_segments_have_passed_is_repaired_at_once_and_the_window_fall
 {
     let (mut script, _socket) = sending(&OPTIONS, CHUNK);
     script.after(10);
-    assert_eq!(script.draws(&script.sack(&[(MSS, 4 * MSS)]))[0], (0, MSS));
-    let mut sent = script.draws(&script.sack(&[(MSS, 10 * MSS)]));
+    assert_eq!(
+        script.replies_to(&script.sack(&[(MSS, 4 * MSS)]))[0],
+        (0, MSS)
+    );
+    let mut sent = script.replies_to(&script.sack(&[(MSS, 10 * MSS)]));
     assert!(sent.iter().all(|&(start, _)| start >= 10 * MSS));
     let end = sent.last().unwrap().1 / MSS;
     sent = acknowledge_to(&mut script, end);
@@ -97,46 +99,46 @@ fn a_gap_that_three_segments_have_passed_is_repaired_at_once_and_the_window_fall
 }
 
 #[test]
-fn a_gap_that_fewer_have_passed_gets_a_quarter_of_a_round_trip_to_fill() {
+fn a_gap_with_fewer_than_three_later_segments_gets_a_quarter_of_a_round_trip_to_fill() {
     let (mut script, _socket) = sending(&OPTIONS, 2 * MSS);
     script.after(10);
-    assert_eq!(script.draws(&script.sack(&[(MSS, 2 * MSS)])), []);
+    assert_eq!(script.replies_to(&script.sack(&[(MSS, 2 * MSS)])), []);
     assert_eq!(script.sends_within(2), []);
     assert_eq!(script.sends_within(1), segments([0]));
 }
 
 #[test]
-fn a_lost_repair_is_repaired_without_a_timeout() {
+fn a_lost_retransmission_is_repeated_without_a_timeout() {
     let (mut script, _socket) = sending(&OPTIONS, CHUNK);
     script.after(10);
-    let sent = script.draws(&script.sack(&[(MSS, 10 * MSS)]));
+    let sent = script.replies_to(&script.sack(&[(MSS, 10 * MSS)]));
     script.after(10);
-    let again = script.draws(&script.sack(&[(MSS, sent.last().unwrap().1)]));
+    let again = script.replies_to(&script.sack(&[(MSS, sent.last().unwrap().1)]));
     assert_eq!((sent[0], again[0]), ((0, MSS), (0, MSS)));
 }
 
 #[test]
-fn a_lost_tail_is_probed_after_two_round_trips_and_then_repaired() {
+fn a_lost_tail_is_probed_after_two_round_trips_and_then_retransmitted() {
     let (mut script, _socket) = sending(&OPTIONS, 3 * MSS);
-    script.seen();
+    script.take_sent();
     assert_eq!(script.sends_within(21), []);
     assert_eq!(script.sends_within(1), segments([2]));
-    // The probe is lost too, and gets a second after twice as long.
+    // The probe is lost too, and a second one follows after twice as long.
     assert_eq!(script.sends_within(43), []);
     assert_eq!(script.sends_within(1), segments([2]));
     script.after(10);
     assert_eq!(
-        script.draws(&script.sack(&[(2 * MSS, 3 * MSS)]))[0],
+        script.replies_to(&script.sack(&[(2 * MSS, 3 * MSS)]))[0],
         (0, MSS)
     );
 }
 
 #[test]
-fn a_repair_that_was_not_needed_is_undone_and_teaches_patience() {
+fn a_spurious_retransmission_is_undone_and_widens_the_reordering_window() {
     let (mut script, socket) = sending(&OPTIONS, 10 * MSS);
     script.after(10);
     assert_eq!(
-        script.draws(&script.sack(&[(MSS, 10 * MSS)])),
+        script.replies_to(&script.sack(&[(MSS, 10 * MSS)])),
         segments([0])
     );
     script.acknowledge(10 * MSS);
@@ -144,7 +146,7 @@ fn a_repair_that_was_not_needed_is_undone_and_teaches_patience() {
     script.exchange(&script.sack(&[(0, MSS)]));
     script.host.write(&socket, &[0; 10 * MSS]).unwrap();
     assert_eq!(script.sends_within(10), segments(10..20));
-    assert_eq!(script.draws(&script.sack(&[(11 * MSS, 20 * MSS)])), []);
+    assert_eq!(script.replies_to(&script.sack(&[(11 * MSS, 20 * MSS)])), []);
 }
 
 #[test]
@@ -157,10 +159,10 @@ fn what_the_peer_sacked_and_threw_away_is_sent_again() {
 }
 
 #[test]
-fn without_sack_three_duplicates_and_each_partial_acknowledgement_repair_a_segment() {
+fn without_sack_three_duplicates_and_each_partial_acknowledgement_retransmit_a_segment() {
     let (mut script, _socket) = sending(&OPTIONS[..4], 10 * MSS);
     script.after(10);
-    let drawn = [(); 3].map(|()| script.draws(&script.segment(ACK)));
+    let drawn = [(); 3].map(|()| script.replies_to(&script.segment(ACK)));
     assert_eq!(drawn, [vec![], vec![], segments([0])]);
     (0..5).for_each(|_| drop(script.send(ACK, b"")));
     assert_eq!(acknowledge_to(&mut script, 5), segments([5]));
@@ -168,7 +170,7 @@ fn without_sack_three_duplicates_and_each_partial_acknowledgement_repair_a_segme
 
 #[test]
 fn a_closed_window_is_probed_for_as_long_as_the_peer_answers() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     script.window = 0;
     let socket = script.open();
     script.host.write(&socket, b"hello").unwrap();
@@ -189,19 +191,19 @@ fn a_closed_window_is_probed_for_as_long_as_the_peer_answers() {
 }
 
 #[test]
-fn our_numbers_wrap_and_change_sign_in_the_middle_of_a_repair() {
+fn sequence_numbers_wrap_and_change_sign_during_recovery() {
     for edge in [0_u32, 1 << 31] {
-        let mut script = Script::new();
+        let mut script = Script::default();
         let first = script.syn()[0].sequence;
         script.send(RST, b"");
         let ticks = edge.wrapping_sub(first).wrapping_sub(2000);
         script
             .host
-            .pass(Duration::from_micros(4 * u64::from(ticks)));
+            .advance(Duration::from_micros(4 * u64::from(ticks)));
         let socket = script.open();
         assert_eq!(edge.wrapping_sub(script.starts[1]), 1999);
         script.host.write(&socket, pattern(0, 6 * MSS)).unwrap();
-        script.seen();
+        script.take_sent();
         script.acknowledge(MSS);
         let repair = script.exchange(&script.sack(&[(2 * MSS, 6 * MSS)]));
         assert!(repair.len() == 1 && repair[0].frame.ends_with(pattern(MSS, MSS)));
@@ -217,20 +219,20 @@ fn sack_blocks_of_one_byte_cannot_cut_the_stream_into_ever_more_pieces() {
     script.after(10);
     let mut repairs = 0;
     for start in (1..10 * MSS).step_by(2) {
-        repairs += script.draws(&script.sack(&[(start, start + 1)])).len();
+        repairs += script.replies_to(&script.sack(&[(start, start + 1)])).len();
     }
     repairs += script.after(100).len();
     assert!((1..100).contains(&repairs), "{repairs}");
 }
 
 #[test]
-fn a_window_that_closes_and_opens_draws_one_segment_and_not_the_whole_flight() {
+fn a_window_that_closes_and_opens_resends_one_segment_and_not_the_whole_flight() {
     let (mut script, _socket) = sending(&OPTIONS, 10 * MSS);
     script.exchange(&Sample {
         window: 0,
         ..script.segment(ACK)
     });
-    assert_eq!(script.draws(&script.segment(ACK)), segments([0]));
+    assert_eq!(script.replies_to(&script.segment(ACK)), segments([0]));
 }
 
 #[test]
@@ -261,7 +263,7 @@ fn connections_wait_in_line_for_a_full_queue_and_time_out_if_it_stays_full() {
         script.host.write(socket, &[0; 9 * MSS]).unwrap();
     }
     let mut ports: Vec<_> = (0..5)
-        .flat_map(|_| script.seen())
+        .flat_map(|_| script.take_sent())
         .map(|seen| seen.header.dst_port)
         .collect();
     ports.dedup();
@@ -274,7 +276,7 @@ fn connections_wait_in_line_for_a_full_queue_and_time_out_if_it_stays_full() {
 }
 
 #[test]
-fn the_timeout_stays_doubled_unless_a_repair_is_answered_in_the_usual_time() {
+fn the_timeout_stays_doubled_unless_a_retransmission_is_acknowledged_in_the_usual_time() {
     for (answered_after, timeout) in [(10, 210), (100, 420)] {
         let (mut script, socket) = sending(&OPTIONS[..4], MSS);
         assert_eq!(script.sends_within(210 + answered_after), segments([0, 0]));

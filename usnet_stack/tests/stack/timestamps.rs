@@ -2,40 +2,38 @@
 
 use super::*;
 
-/// The peer's first value. Its clock wraps at once.
+/// The peer's first TSval. Its clock wraps right after the handshake.
 const FIRST: u32 = u32::MAX - 50;
 
-impl Script {
-    pub(super) fn with_timestamps(setup: Setup) -> Self {
-        let mut script = Self::with(V4, setup);
-        script.timestamp = Some([FIRST, 0]);
-        script
-    }
-
-    /// Sets the peer's clock to so many ticks after its first value.
-    fn set_clock(&mut self, ticks: u32) {
-        self.timestamp.as_mut().unwrap()[0] = FIRST.wrapping_add(ticks);
-    }
+pub(super) fn script_with_timestamps(setup: Setup) -> Script {
+    let mut script = Script::with(V4, setup);
+    script.timestamp = Some([FIRST, 0]);
+    script
 }
 
-fn value(seen: &Seen) -> u32 {
+/// Sets the peer's clock to so many ticks after its first value.
+fn set_clock(script: &mut Script, ticks: u32) {
+    script.timestamp.as_mut().unwrap()[0] = FIRST.wrapping_add(ticks);
+}
+
+fn value(seen: &SentSegment) -> u32 {
     seen.header.timestamp.unwrap().tsval
 }
 
 /// In ticks after the peer's first value.
-fn echo(seen: &Seen) -> u32 {
+fn echo(seen: &SentSegment) -> u32 {
     seen.header.timestamp.unwrap().tsecr.wrapping_sub(FIRST)
 }
 
 #[test]
-fn they_are_used_only_if_both_sides_offer_them_and_come_out_of_the_payload() {
+fn timestamps_are_used_only_if_both_sides_offer_them_and_come_out_of_the_payload() {
     let with_cookies = limited(Limits {
         backlog: 1,
         ..Limits::default()
     });
     for (in_syn, in_ack) in [(true, true), (true, false), (false, false)] {
         for takes_cookie in [false, true] {
-            let mut script = Script::with_timestamps(with_cookies);
+            let mut script = script_with_timestamps(with_cookies);
             if takes_cookie {
                 script.syn();
                 script.peer_port += 1;
@@ -46,7 +44,7 @@ fn they_are_used_only_if_both_sides_offer_them_and_come_out_of_the_payload() {
             script.send(ACK, b"");
             let socket = script.host.accept().unwrap();
             script.host.write(&socket, &[0; 3000]).unwrap();
-            let sent = script.seen().remove(0);
+            let sent = script.take_sent().remove(0);
             assert_eq!(sent.frame.len(), 1514);
             assert_eq!(sent.len, if in_ack { MSS - 12 } else { MSS });
             assert_eq!(sent.frame[54..58] == [1, 1, 8, 10], in_ack);
@@ -62,7 +60,7 @@ fn the_offset_is_secret_and_a_tuples_next_connection_starts_later() {
         script.send(RST, b"");
         first
     };
-    let [mut one, mut other] = [(); 2].map(|()| Script::with_timestamps(Setup::default()));
+    let [mut one, mut other] = [(); 2].map(|()| script_with_timestamps(Setup::default()));
     let before = first(&mut one, 1);
     assert!(before != first(&mut one, 2) && before != first(&mut other, 1));
     one.after(1000);
@@ -71,28 +69,28 @@ fn the_offset_is_secret_and_a_tuples_next_connection_starts_later() {
 
 #[test]
 fn a_repeated_syn_is_the_one_that_is_echoed() {
-    let mut script = Script::with_timestamps(Setup::default());
+    let mut script = script_with_timestamps(Setup::default());
     script.syn();
     script.sequence = script.sequence.wrapping_sub(1);
-    script.set_clock(1000);
+    set_clock(&mut script, 1000);
     assert_eq!(echo(&script.syn()[0]), 1000);
 }
 
 #[test]
-fn a_segment_from_the_last_lap_of_sequence_numbers_is_refused() {
-    let mut script = Script::with_timestamps(Setup::default());
+fn a_segment_from_before_the_sequence_numbers_wrapped_is_refused() {
+    let mut script = script_with_timestamps(Setup::default());
     let socket = script.open();
-    script.set_clock(3400);
+    set_clock(&mut script, 3400);
     script.send(ACK, b"one ");
-    script.set_clock(0);
+    set_clock(&mut script, 0);
     let answer = script.exchange(&script.segment(FIN).payload(b"old"));
     assert_eq!(answer[0].acknowledgement, script.sequence);
-    script.set_clock(3400);
+    set_clock(&mut script, 3400);
     script.send(ACK, b"new");
     assert_eq!(script.host.read(&socket), Some(Ok(b"one new".into())));
 
     // Resets are exempt (RFC 7323 §5.2).
-    script.set_clock(0);
+    set_clock(&mut script, 0);
     script.send(RST, b"");
     assert_eq!(
         script.host.read(&socket),
@@ -102,10 +100,10 @@ fn a_segment_from_the_last_lap_of_sequence_numbers_is_refused() {
 
 #[test]
 fn after_25_idle_days_the_peers_wrapped_clock_is_accepted() {
-    let mut script = Script::with_timestamps(Setup::default());
+    let mut script = script_with_timestamps(Setup::default());
     let (socket, seconds) = (script.open(), 25 * 86_400);
     script.host.wait(seconds.into());
-    script.set_clock(seconds * 1000);
+    set_clock(&mut script, seconds * 1000);
     script.send(ACK, b"back");
     assert_eq!(echo(&script.after(1)[0]), seconds * 1000);
     assert_eq!(script.host.read(&socket), Some(Ok(b"back".into())));
@@ -114,15 +112,15 @@ fn after_25_idle_days_the_peers_wrapped_clock_is_accepted() {
 /// The examples of RFC 7323 §4.3.
 #[test]
 fn the_echo_is_of_the_earliest_unacknowledged_segment_and_of_the_one_that_fills_a_gap() {
-    let mut script = Script::with_timestamps(Setup::default());
+    let mut script = script_with_timestamps(Setup::default());
     let _socket = script.open();
     let mut send = |parts: &[(u32, usize)]| {
         let frames = Vec::from_iter(parts.iter().map(|&(ticks, start)| {
-            script.set_clock(ticks);
+            set_clock(&mut script, ticks);
             script.data(ACK, start..start + 10).frame()
         }));
         script.host.deliver(frames);
-        script.seen().pop().unwrap()
+        script.take_sent().pop().unwrap()
     };
     assert_eq!(echo(&send(&[(100, 0), (110, 10)])), 100);
     let with_gaps = send(&[(120, 30), (130, 50), (140, 70)]);
@@ -132,12 +130,12 @@ fn the_echo_is_of_the_earliest_unacknowledged_segment_and_of_the_one_that_fills_
 }
 
 #[test]
-fn probes_and_resets_carry_them() {
-    let mut script = Script::with_timestamps(Setup::default());
+fn probes_and_resets_carry_timestamps() {
+    let mut script = script_with_timestamps(Setup::default());
     let socket = script.open();
     let start = script.timestamp.unwrap()[1];
     let host = &script.host;
-    host.stack.configure(host.now, &socket, |options| {
+    host.configure(&socket, |options| {
         options.keepalive.enabled = true;
         options.keepalive.idle = std::time::Duration::from_secs(2);
     });
@@ -146,8 +144,8 @@ fn probes_and_resets_carry_them() {
     script.send(ACK, b"");
     script.host.write(&socket, b"held up").unwrap();
     assert_eq!(value(&script.after(200)[0]).wrapping_sub(start), 2200);
-    script.host.stack.reset(script.host.now, &socket);
-    let reset = script.seen().remove(0);
+    script.host.reset(&socket);
+    let reset = script.take_sent().remove(0);
     assert_eq!((reset.flags, echo(&reset)), (RST | ACK, 0));
 }
 
@@ -159,17 +157,17 @@ fn in_time_wait_the_timestamp_decides_before_the_sequence_number() {
         (1000, -5000, ACK),
         (0, 5000, ACK),
     ] {
-        let mut script = Script::with_timestamps(Setup::default());
+        let mut script = script_with_timestamps(Setup::default());
         let socket = script.open();
         script.host.close(socket);
         script.acknowledge(1);
-        script.set_clock(1000);
+        set_clock(&mut script, 1000);
         script.send(FIN, b"");
-        script.set_clock(0);
+        set_clock(&mut script, 0);
         script.send(RST, b"");
         assert_eq!(script.host.counts(), [0, 0, 1]);
 
-        script.set_clock(ticks);
+        set_clock(&mut script, ticks);
         script.sequence = script.sequence.wrapping_add_signed(step);
         let seen = script.syn().remove(0);
         assert_eq!((seen.flags, echo(&seen)), (answer, ticks.max(1000)));

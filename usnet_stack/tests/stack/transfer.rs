@@ -67,7 +67,7 @@ fn a_full_queue_delays_frames_and_loses_none() {
 }
 
 #[test]
-fn a_reduced_mtu_is_kept_to() {
+fn a_reduced_mtu_is_respected() {
     let mut network = Network::new(
         V4,
         limited(Limits {
@@ -79,10 +79,7 @@ fn a_reduced_mtu_is_kept_to() {
     );
     network.connect([100_000, 0]);
     network.complete();
-    assert_eq!(
-        network.pipes[0].largest,
-        MSS - 100 - crate::stack::timestamps::OPTION_LEN
-    );
+    assert_eq!(network.pipes[0].largest, MSS - 100 - TIMESTAMPS_LEN);
 }
 
 #[test]

@@ -1,6 +1,6 @@
-//! Reads a fuzzer's bytes as choices that are mostly plausible.
+//! Turns a fuzzer's bytes into choices, weighted towards plausible values.
 
-/// The fuzzer's bytes. After the last come zeros.
+/// The fuzzer's bytes. Once they are used up, it yields zeros.
 pub(super) struct Choices<'a>(pub(super) &'a [u8]);
 
 impl Choices<'_> {
@@ -12,7 +12,7 @@ impl Choices<'_> {
         choices[self.byte() % choices.len()]
     }
 
-    /// Mostly nothing, or a few bytes or segments; now and then a window or half the number space.
+    /// Mostly zero, a few bytes or a few segments; rarely a window or half the sequence space.
     pub(super) fn size(&mut self) -> usize {
         self.pick(&[
             0,
@@ -30,7 +30,7 @@ impl Choices<'_> {
         ]) * self.byte().max(1)
     }
 
-    /// `position` or, mostly not far from it, another.
+    /// `position` half the time, and otherwise mostly a position close to it.
     pub(super) fn near(&mut self, position: usize) -> usize {
         match self.pick(&[0, 0, 0, 1, 1, 2]) {
             0 => position,

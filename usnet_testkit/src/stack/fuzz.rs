@@ -1,38 +1,39 @@
-//! Turns any bytes into what a hostile peer and a program do, and checks what must always hold: no
-//! panic, no spinning, no flood of answers, no wrong byte either way, no stall, and nothing left
-//! behind.
+//! Fuzz harnesses. They turn any bytes into the actions of a hostile peer and of a program, and check
+//! the invariants: no panic, no busy loop, no flood of replies, no wrong byte in either direction, no
+//! stall, and no leak.
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::rc::Rc;
 
-use smoltcp::time::Duration;
-use usnet_packet::{MAX_FRAME_LEN, Offload, Pool};
-use usnet_packet::{advertisement, solicitation};
-use usnet_testkit::frames::link_control::membership_queries;
-use usnet_testkit::frames::reshape::fragments;
-use usnet_testkit::frames::{PEER_MAC, Sample};
+use usnet_packet::{MAX_FRAME_LEN, Offload, Pool, advertisement, solicitation};
+use usnet_stack::Duration;
+use usnet_stack::options::Limits;
 
 use super::choices::Choices;
-use super::*;
-use crate::options::Options;
-use crate::stack::{Limits, Socket};
+use super::host::{INTERFACE, PORT, Setup, Socket};
+use super::pattern::{CHUNK, PERIOD, pattern};
+use super::script::{ACK, FIN, OPTIONS, RST, SYN, Script, SentSegment, V4, V6};
+use crate::frames::link_control::membership_queries;
+use crate::frames::reshape::fragments;
+use crate::frames::{PEER_MAC, Sample};
 
 const SMALL_QUEUE: usize = 4;
-/// A long segment may draw a duplicate acknowledgement for so many of its bytes.
-const LEAST_MSS: usize = 524;
+/// A long segment may cause one duplicate ACK for each this many bytes.
+const MIN_MSS: usize = 524;
 
 struct Run {
     script: Script,
-    socket: Arc<Socket>,
-    /// How far the program has got, and how far the stack has shown that it has.
+    socket: Rc<Socket>,
+    /// The bytes that the program has read and written.
     read: usize,
     written: usize,
+    /// The stack's RCV.NXT and SND.NXT as its segments show them, and the peer's highest valid ACK.
     received: usize,
     sent: usize,
     acknowledged: usize,
-    latest: Option<Seen>,
-    /// Where the peer's segments have started.
+    latest: Option<SentSegment>,
+    /// The stream positions at which the peer's segments have started.
     starts: Vec<usize>,
     /// Whether frames may be waiting behind a small queue.
     backlogged: bool,
@@ -71,9 +72,9 @@ impl Run {
             script.open()
         } else {
             script.peer_port = PORT;
-            let socket = script.host.dial(&[PORT]).unwrap();
-            let syn = script.seen().remove(0);
-            script.note_syn(&syn);
+            let socket = script.host.connect(&[PORT]).unwrap();
+            let syn = script.take_sent().remove(0);
+            script.acknowledge_syn(&syn);
             script.syn_with(choices.pick(&[ACK, 0]));
             script.send(ACK, b"");
             socket
@@ -137,7 +138,7 @@ impl Run {
             } else {
                 self.script.sack(&blocks).options
             },
-            // What lies before the stream's start is cut off, so the pattern must fit what follows.
+            // The stack trims what lies before the stream's start, so the pattern must match after that.
             payload: pattern(
                 (start as i32 as isize).rem_euclid(PERIOD as isize) as usize,
                 len,
@@ -159,7 +160,7 @@ impl Run {
                 self.written += written.unwrap_or(0);
             }
             4..7 => self.read(choices.size().min(CHUNK)),
-            7..10 => host.pass(Duration::from_millis(choices.pick(&[
+            7..10 => host.advance(Duration::from_millis(choices.pick(&[
                 1,
                 3,
                 50,
@@ -168,14 +169,10 @@ impl Run {
                 self.longest_wait,
             ]))),
             10 => match choices.byte() % 8 {
-                0 => host.finish(socket),
-                1 => host.close(Arc::clone(socket)),
-                2 => host.stack.configure(host.now, socket, |options| {
-                    options.keepalive.enabled ^= true
-                }),
-                _ => host
-                    .stack
-                    .configure(host.now, socket, |options| options.nodelay ^= true),
+                0 => host.shutdown_write(socket),
+                1 => host.close(Rc::clone(socket)),
+                2 => host.configure(socket, |options| options.keepalive.enabled ^= true),
+                _ => host.configure(socket, |options| options.nodelay ^= true),
             },
             11 => {
                 let mtu = choices.pick(&[0, 600, 1300, 1400, 9000]);
@@ -189,11 +186,11 @@ impl Run {
                 let batch: Vec<_> = (0..=kind / 28 * 3)
                     .map(|_| self.segment(choices).frame())
                     .collect();
-                joined = batch.iter().map(|frame| frame.len() / LEAST_MSS).sum();
+                joined = batch.iter().map(|frame| frame.len() / MIN_MSS).sum();
                 self.script.host.deliver(batch);
             }
         }
-        self.watch(joined);
+        self.check_sent(joined);
     }
 
     fn read(&mut self, len: usize) {
@@ -209,9 +206,9 @@ impl Run {
         }
     }
 
-    /// `provoked` segments may each have drawn an answer, beyond the few of an ordinary step.
-    fn watch(&mut self, provoked: usize) {
-        let seen = self.script.seen();
+    /// Checks what the stack has sent. It may have sent `provoked` more ACKs than usual.
+    fn check_sent(&mut self, provoked: usize) {
+        let seen = self.script.take_sent();
         self.backlogged = seen.len() == SMALL_QUEUE;
         assert!(
             seen.iter().filter(|seen| seen.len == 0).count() < 40 + provoked,
@@ -221,7 +218,7 @@ impl Run {
             .into_iter()
             .filter(|seen| seen.flags & (SYN | RST) == 0)
         {
-            let (start, end) = self.script.place(&seen);
+            let (start, end) = self.script.range_of(&seen);
             if seen.len > 0 {
                 assert!(
                     end <= self.written && seen.frame.ends_with(pattern(start, seen.len)),
@@ -237,26 +234,18 @@ impl Run {
         }
     }
 
-    /// Has the peer behave from now on, which must get all that was written moving.
-    fn make_amends(&mut self) {
-        // So that any acknowledgement that was being delayed has come.
-        self.script.host.pass(Duration::from_millis(500));
-        self.watch(0);
+    /// Lets the peer behave correctly from now on. All written data must then be sent.
+    fn check_progress(&mut self) {
+        // Wait for any delayed ACK.
+        self.script.host.advance(Duration::from_millis(500));
+        self.check_sent(0);
         let received = self.received as i32;
-        // A window counts only from a segment that is no older than the last one that stated any.
+        // A window update counts only if its sequence number is at least SND.WL1, so try them all.
         self.starts
             .retain(|&start| (1..=4 << 20).contains(&(start as i32).wrapping_sub(received)));
         let mut idle = 0;
         for _ in 0..40 {
-            if self.sent >= self.written
-                || self
-                    .socket
-                    .state
-                    .lock()
-                    .connection
-                    .time_wait_record()
-                    .is_some()
-            {
+            if self.sent >= self.written || self.socket.has_closed() {
                 return;
             }
             let (sent, script) = (self.sent, &mut self.script);
@@ -268,8 +257,8 @@ impl Run {
                 .map(|&start| script.data(ACK, start..start).frame())
                 .collect();
             script.host.deliver(acks);
-            script.host.pass(Duration::from_millis(1));
-            self.watch(self.starts.len());
+            script.host.advance(Duration::from_millis(1));
+            self.check_sent(self.starts.len());
             idle = if self.sent > sent || self.backlogged {
                 0
             } else {
@@ -281,9 +270,9 @@ impl Run {
 
     fn end(self) {
         let mut host = self.script.host;
-        host.close(Arc::clone(&self.socket));
-        host.stack.unlisten(host.now, &host.listener);
-        host.stack.disconnect_link(INTERFACE);
+        host.close(Rc::clone(&self.socket));
+        host.unlisten();
+        host.ip.borrow_mut().detach(INTERFACE);
         host.wait(200);
         assert_ne!(
             host.read(&self.socket),
@@ -302,21 +291,19 @@ pub fn segments(bytes: &[u8]) {
     while !choices.0.is_empty() {
         run.step(&mut choices);
     }
-    run.make_amends();
+    run.check_progress();
     run.end();
 }
 
-/// Frames of each kind that the stack reads, cut and scribbled on, beside a busy connection.
+/// Frames of each kind that the stack reads, truncated and corrupted, beside a busy connection.
 pub fn frames(bytes: &[u8]) {
     let mut choices = Choices(bytes);
     let mut run = Run::start(&mut choices);
     let _ = run.script.host.write(&run.socket, pattern(0, CHUNK));
-    let (sent, pool) = (run.script.seen().remove(0).frame, &mut Pool::default());
+    let (sent, pool) = (run.script.take_sent().remove(0).frame, &mut Pool::default());
     run.script.host.set_tables(None, &[]);
-    let host = &run.script.host;
-    let port = host
-        .stack
-        .bind(&[host.address], PORT, false, Options::default());
+    let host = &mut run.script.host;
+    let udp = host.bind_udp(host.address);
     let [from, to] = [host.peer, host.address].map(|end| SocketAddr::new(end, PORT).to_string());
     let datagram = Sample::udp(&from, &to).payload(pattern(0, 100)).frame();
     let answer = Sample::udp(&to, &from).frame();
@@ -354,14 +341,14 @@ pub fn frames(bytes: &[u8]) {
                 .filter(|&len| len < 128)
                 .unwrap_or(MAX_FRAME_LEN),
         );
-        // With the device's word for the checksum, the damage gets past it.
+        // Marked as verified, so that the corruption gets past the checksum.
         frame.offload = Offload::Verified;
         script.host.deliver([frame]);
         script
             .host
-            .pass(Duration::from_millis(choices.pick(&[0, 0, 1, 1100])));
+            .advance(Duration::from_millis(choices.pick(&[0, 0, 1, 1100])));
         script.host.take_sent();
-        let _ = port.inbox.take(false, || Ok(()));
+        udp.borrow_mut().pop();
         assert_ne!(
             script.host.read(&run.socket),
             Some(Err(ErrorKind::ConnectionAborted))

@@ -1,32 +1,76 @@
-//! A stack that listens, and the far end of its transmit queue.
+//! A complete single-threaded user of `usnet_stack`, with one link and one listener.
 
-use std::io::{ErrorKind, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown};
+use std::cell::RefCell;
+use std::io::{self, ErrorKind, Write};
+use std::net::{IpAddr, Shutdown};
+use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::Poll;
 
-use smoltcp::time::{Duration, Instant};
-use usnet_devices::queue::{Receive, Transmit, loopback};
-use usnet_packet::host::Interface;
-use usnet_packet::host::{Addresses, Route, StaticNeighbour};
-use usnet_packet::{Batch, Capabilities};
-use usnet_packet::{Frame, Pool};
-use usnet_packet::{Mac, Tuple, protocol};
+use nix::errno::Errno;
+use parking_lot::Mutex;
+use usnet_devices::queue::{Full, Receive, Transmit, loopback};
+use usnet_packet::host::{Addresses, Interface, Route, StaticNeighbour};
+use usnet_packet::{Batch, Capabilities, Frame, Mac, Pool, Reassembly, Tuple, offload, protocol};
+use usnet_stack::ingress::{self, Incoming, REASSEMBLY_LIMIT};
+use usnet_stack::ip::{Addressing, HostTables, IpLayer, TransmitQueue};
+use usnet_stack::memory::{Allocator, MemoryPool, Pages, Usage};
+use usnet_stack::options::{Limits, Options};
+use usnet_stack::tcp::{ConnectRequest, Connection, Connector, Demux, Dispatch};
+use usnet_stack::udp::{self, Datagram, Ports};
+use usnet_stack::{AddressType, Duration, Events, Instant, Path, SocketQueue, wildcard};
 
-use super::{CHUNK, INTERFACE, PORT};
-use crate::options::Options;
-use crate::stack::table::Kind;
-use crate::stack::{Addressing, Arrival, Limits, Listener, Path, Socket, Stack};
+use super::pattern::CHUNK;
 
-/// `None` if it would block.
-pub(in crate::stack) type Read = Option<Result<Vec<u8>, ErrorKind>>;
+/// The index of the host's link.
+pub const INTERFACE: u32 = 7;
+/// The port that the host listens on, and connects to.
+pub const PORT: u16 = 80;
 
+/// The result of a read. `None` if it would block.
+pub type Read = Option<Result<Vec<u8>, ErrorKind>>;
+/// A UDP socket.
+pub type UdpQueue = Rc<RefCell<SocketQueue<Datagram>>>;
+type AcceptQueue = Rc<RefCell<SocketQueue<Rc<Socket>>>>;
+
+/// A TCP socket.
+pub struct Socket {
+    /// Its tuple and interface.
+    pub path: Path,
+    connection: RefCell<Connection>,
+}
+
+impl Socket {
+    fn new(connection: Connection) -> Rc<Self> {
+        let (path, connection) = (connection.path(), RefCell::new(connection));
+        Rc::new(Self { path, connection })
+    }
+
+    /// The events that are ready.
+    pub fn events(&self) -> Events {
+        self.connection.borrow().events()
+    }
+
+    /// Whether it is in CLOSED or TIME-WAIT.
+    pub fn has_closed(&self) -> bool {
+        !self.connection.borrow().is_open() && self.events().contains(Events::HANGUP)
+    }
+
+    /// `SO_ERROR`.
+    pub fn take_error(&self) -> Option<io::Error> {
+        self.connection.borrow_mut().take_error()
+    }
+}
+
+/// The host's link and limits.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::stack) struct Setup {
-    pub(in crate::stack) capabilities: Capabilities,
-    /// Of the transmit queue, in frames.
-    pub(in crate::stack) capacity: usize,
-    pub(in crate::stack) limits: Limits,
+pub struct Setup {
+    /// The offloads of the transmit queue.
+    pub capabilities: Capabilities,
+    /// The length of the transmit queue, in frames.
+    pub capacity: usize,
+    /// The stack's limits.
+    pub limits: Limits,
 }
 
 impl Default for Setup {
@@ -39,84 +83,154 @@ impl Default for Setup {
     }
 }
 
-pub(in crate::stack) struct Host {
-    pub(in crate::stack) stack: Stack,
-    pub(in crate::stack) listener: Arc<Listener>,
-    pub(in crate::stack) sent: Box<dyn Receive>,
-    pub(in crate::stack) address: IpAddr,
-    pub(in crate::stack) peer: IpAddr,
-    pub(in crate::stack) now: Instant,
+/// The host's transmit queue.
+pub struct Queue(Box<dyn Transmit>);
+
+impl TransmitQueue for Queue {
+    type Wakeups = ();
+
+    fn capabilities(&self) -> Capabilities {
+        self.0.capabilities()
+    }
+
+    fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Frame> {
+        self.0.enqueue(frame, pool).map_err(|Full(frame)| frame)
+    }
+
+    fn flush(&mut self, pool: &mut Pool, (): &mut ()) -> bool {
+        !self.0.flush(pool).unfinished
+    }
+}
+
+#[derive(Default)]
+struct Mapped(Mutex<Usage>);
+
+impl Allocator for Mapped {
+    fn allocate(&self, len: usize) -> Option<Pages> {
+        Some(Box::new(usnet_sys::Pages::map_anon(len).ok()?))
+    }
+
+    fn with_usage(&self, update: &mut dyn FnMut(&mut Usage)) {
+        update(&mut self.0.lock());
+    }
+}
+
+/// The host's interface, with this Ethernet address.
+pub fn interface(mac: Mac) -> Interface {
+    Interface {
+        name: "test".into(),
+        index: INTERFACE,
+        mac,
+        mtu: 1500,
+    }
+}
+
+/// Tables with one `address` and a default route, which is on-link unless there is a `gateway`.
+pub fn host_tables(
+    address: IpAddr,
+    gateway: Option<IpAddr>,
+    permanent: &[(IpAddr, Mac)],
+) -> Arc<HostTables> {
+    let interface = INTERFACE;
+    let neighbour = |&(address, mac)| StaticNeighbour {
+        interface,
+        address,
+        mac,
+    };
+    Arc::new(HostTables {
+        addresses: Addresses {
+            own: vec![address],
+            ..Addresses::default()
+        },
+        routes: vec![Route {
+            network: wildcard(address),
+            prefix_len: 0,
+            interface,
+            gateway,
+            metric: 0,
+        }],
+        neighbours: permanent.iter().map(neighbour).collect(),
+    })
+}
+
+/// A stack that listens on [`PORT`], its clock, and the far end of its transmit queue.
+pub struct Host {
+    /// Its address.
+    pub address: IpAddr,
+    /// The address that [`Self::connect`] connects to.
+    pub peer: IpAddr,
+    /// The virtual time.
+    pub now: Instant,
+    /// Receives what the stack sends.
+    pub sent: Box<dyn Receive>,
+    /// The stack's IP layer.
+    pub ip: RefCell<IpLayer<Queue>>,
+    /// The stack's UDP sockets.
+    pub udp: Ports<UdpQueue>,
+    /// The stack's memory budget.
+    pub memory: Arc<MemoryPool>,
+    tcp: RefCell<Demux<Rc<Socket>, AcceptQueue>>,
+    connector: Connector,
+    listener: AcceptQueue,
+    reassembly: RefCell<Reassembly>,
     mac: Mac,
-    pool: Pool,
+    pool: RefCell<Pool>,
 }
 
 impl Host {
-    /// Every address is on its link, and the peer's Ethernet address is fixed.
-    pub(in crate::stack) fn new(
-        [address, peer]: [&str; 2],
-        [mac, peer_mac]: [Mac; 2],
-        setup: Setup,
-    ) -> Self {
+    /// Every address is on-link, and the peer is a permanent neighbour.
+    pub fn new([address, peer]: [&str; 2], [mac, peer_mac]: [Mac; 2], setup: Setup) -> Self {
         let (transmit, sent) = loopback(setup.capabilities, setup.capacity).unwrap();
         let (address, peer) = (address.parse().unwrap(), peer.parse().unwrap());
-        let stack = Stack::new(std::iter::once(Waker::noop().clone()), setup.limits);
+        let memory = MemoryPool::new(setup.limits.memory, Mapped::default());
+        let listener = Rc::new(RefCell::new(SocketQueue::for_listener(Options::default())));
+        let mut tcp = Demux::new(setup.limits, Arc::clone(&memory));
+        tcp.listen(&listener, &[address], PORT, usize::MAX);
         let host = Self {
-            listener: stack.listen(&[address], PORT, usize::MAX, Options::default()),
-            stack,
-            sent,
             address,
             peer,
             now: Instant::from_secs(1000),
+            sent,
+            ip: RefCell::new(IpLayer::new(true, setup.limits.mtu_reduction)),
+            udp: Ports::default(),
+            tcp: RefCell::new(tcp),
+            connector: Connector::new(Arc::clone(&memory)),
+            memory,
+            listener,
+            reassembly: RefCell::new(Reassembly::new(REASSEMBLY_LIMIT)),
             mac,
-            pool: Pool::default(),
+            pool: RefCell::default(),
         };
-        host.plug_in(transmit);
-        let fixed = StaticNeighbour {
-            interface: INTERFACE,
-            address: peer,
-            mac: peer_mac,
-        };
-        host.set_tables(None, &[fixed]);
+        host.attach(transmit);
+        host.set_tables(None, &[(peer, peer_mac)]);
         host
     }
 
-    pub(in crate::stack) fn plug_in(&self, queue: Box<dyn Transmit>) {
-        let interface = Interface {
-            name: "test".into(),
-            index: INTERFACE,
-            mac: self.mac,
-            mtu: 1500,
-        };
-        self.stack
-            .connect_link(self.now, interface, Addressing::Copied, vec![queue]);
+    /// Replaces the link's transmit queue.
+    pub fn attach(&self, queue: Box<dyn Transmit>) {
+        (self.ip.borrow_mut()).attach(
+            self.now,
+            interface(self.mac),
+            Addressing::Copied,
+            Queue(queue),
+        );
     }
 
-    pub(in crate::stack) fn set_tables(
-        &self,
-        gateway: Option<IpAddr>,
-        neighbours: &[StaticNeighbour],
-    ) {
-        let route = Route {
-            network: match self.peer {
-                IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-                IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-            },
-            prefix_len: 0,
-            interface: INTERFACE,
-            gateway,
-            metric: 0,
-        };
-        let addresses = Addresses {
-            own: vec![self.address],
-            ..Addresses::default()
-        };
-        self.stack.set_tables(addresses, &[route], neighbours);
+    /// Sets the default gateway and the permanent neighbours.
+    pub fn set_tables(&self, gateway: Option<IpAddr>, permanent: &[(IpAddr, Mac)]) {
+        (self.ip.borrow_mut()).set_host_tables(&host_tables(self.address, gateway, permanent));
     }
 
-    pub(in crate::stack) fn take_sent(&mut self) -> Vec<Frame> {
+    /// Flushes the transmit queue, and returns the IP layer's deadline.
+    pub fn flush(&self) -> Option<Instant> {
+        self.ip.borrow_mut().flush(self.now, &mut ())
+    }
+
+    /// Takes the frames that the stack has sent.
+    pub fn take_sent(&mut self) -> Vec<Frame> {
         let (mut frames, mut batch) = (Vec::new(), Batch::default());
         loop {
-            self.sent.dequeue(&mut batch, &mut self.pool).unwrap();
+            self.sent.dequeue(&mut batch, self.pool.get_mut()).unwrap();
             if batch.is_empty() {
                 return frames;
             }
@@ -124,27 +238,148 @@ impl Host {
         }
     }
 
-    pub(in crate::stack) fn deliver(&mut self, frames: impl IntoIterator<Item = Frame>) {
+    /// Passes frames to the stack, in batches as large as possible.
+    pub fn deliver(&mut self, frames: impl IntoIterator<Item = Frame>) {
         let (mut frames, mut batch) = (frames.into_iter().peekable(), Batch::default());
         while frames.peek().is_some() {
             while let Some(frame) = frames.next_if(|_| !batch.is_full()) {
                 batch.push(frame);
             }
-            self.stack
-                .handle_frames(self.now, INTERFACE, &mut batch, &mut self.pool);
+            let mut touched = Vec::new();
+            offload::merge(
+                &mut batch,
+                &mut self.pool.borrow_mut(),
+                |mut frame, pool| {
+                    let reassembly = || self.reassembly.borrow_mut();
+                    let incoming =
+                        ingress::parse(self.now, INTERFACE, &mut frame, pool, reassembly);
+                    let socket = incoming.and_then(|incoming| self.dispatch(incoming));
+                    touched
+                        .extend(socket.filter(|new| !touched.iter().any(|it| Rc::ptr_eq(it, new))));
+                    pool.recycle(frame);
+                },
+            );
+            touched.iter().for_each(|socket| _ = self.transmit(socket));
+            self.flush();
         }
     }
 
-    /// Does what is due, and returns when more is. Panics if the stack spins.
-    pub(in crate::stack) fn run_timers(&self) -> Option<Instant> {
-        let mut deadlines = (0..1000).map(|_| self.stack.handle_timers(0, self.now));
+    /// Returns the connection that got the frame, which is still to transmit.
+    fn dispatch(&self, incoming: Incoming<'_>) -> Option<Rc<Socket>> {
+        let (now, ip) = (self.now, || self.ip.borrow_mut());
+        match incoming {
+            Incoming::Segment(segment) => {
+                let look_up = || {
+                    (self.tcp.borrow_mut()).handle_segment(
+                        now,
+                        &segment,
+                        &ip,
+                        |listener, connection| {
+                            let socket = Socket::new(connection);
+                            listener.borrow_mut().push_connection(Rc::clone(&socket));
+                            socket
+                        },
+                    )
+                };
+                let mut dispatch = look_up();
+                if let Dispatch::Connection(socket) = &dispatch
+                    && segment.is_syn()
+                {
+                    self.transmit(socket);
+                    dispatch = look_up();
+                }
+                let socket = dispatch.send_reply(now, &ip)?;
+                (socket.connection.borrow_mut()).handle_segment(now, segment, &ip);
+                return Some(socket);
+            }
+            Incoming::TcpError(error) => {
+                let socket = self.tcp.borrow().connection(&error.tuple)?;
+                (socket.connection.borrow_mut()).handle_icmp_error(now, &error, &ip);
+                return Some(socket);
+            }
+            Incoming::Datagram(datagram) => {
+                let (kind, mut copy) = (ip().accept_datagram(now, &datagram)?, None);
+                let (path, payload) = (&datagram.path, datagram.payload());
+                let enqueue = |socket: &UdpQueue| {
+                    udp::enqueue(&mut socket.borrow_mut(), path, payload, &mut copy)
+                };
+                if !self.udp.for_each_receiver(path, kind, enqueue) {
+                    ip().reject_datagram(now, &datagram, kind);
+                }
+            }
+            Incoming::UdpError(error) => {
+                let effect = self.udp.handle_icmp_error(INTERFACE, &error)?;
+                (effect.path_mtu).inspect(|&mtu| ip().set_path_mtu(now, error.tuple.remote, mtu));
+                let (socket, errno) = effect.report?;
+                socket.borrow_mut().error = Some(errno);
+            }
+            Incoming::Control(frame) => ip().handle_control(now, &frame),
+        }
+        None
+    }
+
+    /// Returns whether a flush is needed.
+    fn transmit(&self, socket: &Socket) -> bool {
+        let transmitted =
+            (socket.connection.borrow_mut()).transmit(self.now, &|| self.ip.borrow_mut());
+        if let Some(event) = transmitted.event {
+            (self.tcp.borrow_mut()).handle_event(self.now, &socket.path.tuple, event);
+        }
+        transmitted.needs_flush
+    }
+
+    /// Changes a connection, and sends what follows from that.
+    pub fn update<T>(&self, socket: &Socket, change: impl FnOnce(&mut Connection) -> T) -> T {
+        let result = change(&mut socket.connection.borrow_mut());
+        if self.transmit(socket) {
+            self.flush();
+        }
+        result
+    }
+
+    /// Runs at most 256 timers and as many blocked flows, and returns the next deadline.
+    fn handle_timers(&self) -> Option<Instant> {
+        let (now, ip) = (self.now, || self.ip.borrow_mut());
+        let handle = |socket: Option<Rc<Socket>>, event: fn(&mut Connection)| {
+            if let Some(socket) = socket {
+                event(&mut socket.connection.borrow_mut());
+                self.transmit(&socket);
+            }
+        };
+        let find = |tuple| self.tcp.borrow().connection(&tuple);
+        for expired in std::iter::from_fn(|| self.tcp.borrow_mut().pop_expired(now)).take(256) {
+            handle(expired.send_reply(now, &ip), Connection::handle_timeout);
+        }
+        for tuple in std::iter::from_fn(|| ip().pop_unblocked()).take(256) {
+            match tuple.protocol {
+                protocol::UDP => (self.udp.sockets(tuple.local_port))
+                    .for_each(|socket| socket.borrow_mut().is_blocked = false),
+                _ => handle(find(tuple), Connection::handle_unblocked),
+            }
+        }
+        let unreachable = ip().expire_neighbours(now);
+        for tuple in unreachable {
+            handle(find(tuple), Connection::handle_unreachable);
+        }
+        self.reassembly.borrow_mut().expire(now.secs() as u32);
+        let deadlines = [
+            self.flush(),
+            self.tcp.borrow().deadline(),
+            self.memory.trim(now),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    /// Runs all expired timers, and returns the next deadline. Panics if the stack spins.
+    pub fn run_timers(&self) -> Option<Instant> {
+        let mut deadlines = (0..1000).map(|_| self.handle_timers());
         deadlines
             .find(|deadline| deadline.is_none_or(|due| due > self.now))
             .expect("a timer fires without end")
     }
 
-    /// Lets time pass, stopping at each deadline.
-    pub(in crate::stack) fn pass(&mut self, time: Duration) {
+    /// Advances the clock, and stops at each deadline on the way.
+    pub fn advance(&mut self, time: Duration) {
         let end = self.now + time;
         while let Some(deadline) = self.run_timers().filter(|&due| due <= end) {
             self.now = deadline;
@@ -152,30 +387,31 @@ impl Host {
         self.now = end;
     }
 
-    pub(in crate::stack) fn wait(&mut self, seconds: u64) {
-        self.pass(Duration::from_secs(seconds));
+    /// Advances the clock by whole seconds.
+    pub fn wait(&mut self, seconds: u64) {
+        self.advance(Duration::from_secs(seconds));
     }
 
-    pub(in crate::stack) fn accept(&self) -> Option<Arc<Socket>> {
-        match self
-            .listener
-            .inbox
-            .take(false, || Err::<(), _>(ErrorKind::WouldBlock.into()))
-        {
-            Ok(Arrival::Wire(socket)) => Some(socket),
-            _ => None,
+    /// Takes the next connection from the accept queue.
+    pub fn accept(&self) -> Option<Rc<Socket>> {
+        self.listener.borrow_mut().pop()
+    }
+
+    /// Closes the listener, and resets the connections in its queue.
+    pub fn unlisten(&self) {
+        self.tcp.borrow_mut().unlisten(&self.listener);
+        while let Some(socket) = self.accept() {
+            self.reset(&socket);
         }
     }
 
-    pub(in crate::stack) fn dial(&self, ports: &[u16]) -> Option<Arc<Socket>> {
-        self.dial_to(self.peer, ports).unwrap()
+    /// Connects to the peer from one of `ports`. `None` if all are in use.
+    pub fn connect(&self, ports: &[u16]) -> Option<Rc<Socket>> {
+        self.connect_to(self.peer, ports).unwrap()
     }
 
-    pub(in crate::stack) fn dial_to(
-        &self,
-        remote: IpAddr,
-        ports: &[u16],
-    ) -> std::io::Result<Option<Arc<Socket>>> {
+    /// Connects to [`PORT`] of `remote`.
+    pub fn connect_to(&self, remote: IpAddr, ports: &[u16]) -> Result<Option<Rc<Socket>>, Errno> {
         let tuple = Tuple {
             protocol: protocol::TCP,
             local: self.address,
@@ -183,77 +419,118 @@ impl Host {
             remote,
             remote_port: PORT,
         };
-        let interface = INTERFACE;
-        self.stack.connect(
-            self.now,
-            Path { interface, tuple },
-            ports,
-            true,
+        let (path, options) = (
+            Path {
+                interface: INTERFACE,
+                tuple,
+            },
             Options::default(),
-        )
+        );
+        let request = ConnectRequest {
+            path,
+            ports,
+            may_reuse: true,
+            options,
+        };
+        let (ip, demux) = (|| self.ip.borrow_mut(), |_: &_| self.tcp.borrow_mut());
+        let socket = (self.connector).connect(self.now, &request, &ip, demux, Socket::new)?;
+        Ok(socket.inspect(|socket| self.update(socket, |_| ())))
     }
 
-    /// `None` while it is still being dialled.
-    pub(in crate::stack) fn connected(&self, socket: &Socket) -> Option<Result<(), ErrorKind>> {
-        match socket.poll_connected() {
-            Poll::Ready(result) => Some(result.map_err(|error| error.kind())),
-            Poll::Pending => None,
-        }
+    /// The result of the handshake. `None` while it is in progress.
+    pub fn connected(&self, socket: &Socket) -> Option<Result<(), ErrorKind>> {
+        ready(socket.connection.borrow_mut().poll_connected())
     }
 
-    pub(in crate::stack) fn read_into(
+    /// `None` if it would block.
+    pub fn read_into(
         &self,
         socket: &Socket,
         mut buffer: &mut [u8],
     ) -> Option<Result<usize, ErrorKind>> {
-        match self
-            .stack
-            .read(self.now, socket, &mut |bytes| buffer.write(bytes).unwrap())
-        {
-            Poll::Ready(result) => Some(result.map_err(|error| error.kind())),
-            Poll::Pending => None,
-        }
+        let read = (socket.connection.borrow_mut()).read(&mut |bytes| buffer.write(bytes).unwrap());
+        ready(read).inspect(|_| self.update(socket, |_| ()))
     }
 
-    pub(in crate::stack) fn read(&self, socket: &Socket) -> Read {
+    /// Reads up to [`CHUNK`] bytes.
+    pub fn read(&self, socket: &Socket) -> Read {
         let mut bytes = vec![0; CHUNK];
-        Some(
-            self.read_into(socket, &mut bytes)?
-                .map(|len| bytes[..len].to_vec()),
-        )
+        let result = self.read_into(socket, &mut bytes)?;
+        Some(result.map(|len| bytes[..len].to_vec()))
     }
 
-    /// How many bytes were taken without blocking.
-    pub(in crate::stack) fn write(
+    /// Returns how many bytes were written without blocking.
+    pub fn write(&self, socket: &Socket, bytes: &[u8]) -> Result<usize, ErrorKind> {
+        ready(self.update(socket, |it| it.write([bytes].into_iter()))).unwrap_or(Ok(0))
+    }
+
+    /// Changes a socket's options.
+    pub fn configure(&self, socket: &Socket, change: impl FnOnce(&mut Options)) {
+        self.update(socket, |connection| change(&mut connection.options));
+    }
+
+    /// Sends a FIN after the written data, unless the connection has closed.
+    pub fn shutdown_write(&self, socket: &Socket) {
+        let _ = self.update(socket, |connection| connection.shutdown(Shutdown::Write));
+    }
+
+    /// As `close(2)`.
+    pub fn close(&self, socket: Rc<Socket>) {
+        self.update(&socket, |connection| connection.close(self.now));
+    }
+
+    /// Closes the connection with an RST.
+    pub fn reset(&self, socket: &Socket) {
+        self.update(socket, |connection| connection.reset(self.now));
+    }
+
+    /// Binds a UDP socket to [`PORT`] of `address`.
+    pub fn bind_udp(&mut self, address: IpAddr) -> UdpQueue {
+        let socket = Rc::new(RefCell::new(SocketQueue::new(Options::default())));
+        self.udp.bind(Rc::clone(&socket), &[address], PORT, false);
+        socket
+    }
+
+    /// Sends a unicast datagram.
+    pub fn send_datagram(
         &self,
-        socket: &Socket,
-        bytes: &[u8],
-    ) -> Result<usize, ErrorKind> {
-        match self
-            .stack
-            .write(self.now, socket, [bytes].into_iter(), false)
-        {
-            Poll::Ready(result) => result.map_err(|error| error.kind()),
-            Poll::Pending => Ok(0),
+        socket: &UdpQueue,
+        path: Path,
+        payload: &[u8],
+    ) -> Result<(), Errno> {
+        udp::check_length(&path, payload)?;
+        let mut socket = socket.borrow_mut();
+        socket.error.take().map_or(Ok(()), Err)?;
+        let route = (path, AddressType::Unicast);
+        let sent = udp::send(
+            &mut self.ip.borrow_mut(),
+            self.now,
+            route,
+            &socket.options,
+            payload,
+        );
+        if sent.is_none() && !std::mem::replace(&mut socket.is_blocked, true) {
+            self.ip.borrow_mut().block(&path);
         }
+        self.flush();
+        sent.map(drop).ok_or(Errno::EAGAIN)
     }
 
-    /// Ends the socket's writing, unless the connection has ended.
-    pub(in crate::stack) fn finish(&self, socket: &Socket) {
-        let _ = self.stack.shutdown(self.now, socket, Shutdown::Write);
+    /// The numbers of half-open, open and closed tuples.
+    pub fn counts(&self) -> [usize; 3] {
+        let counts = self.tcp.borrow().counts();
+        [counts.half_open, counts.open, counts.closed]
     }
 
-    pub(in crate::stack) fn close(&self, socket: Arc<Socket>) {
-        self.stack.close(self.now, &socket);
+    /// The bytes that are charged to the budget.
+    pub fn memory(&self) -> usize {
+        self.memory.allocated()
     }
+}
 
-    /// Half-open, open and ended.
-    pub(in crate::stack) fn counts(&self) -> [usize; 3] {
-        [Kind::HalfOpen, Kind::Open, Kind::Ended]
-            .map(|kind| self.stack.first().table.lock().count(kind))
-    }
-
-    pub(in crate::stack) fn memory(&self) -> usize {
-        self.stack.memory.allocated()
+fn ready<T>(poll: Poll<io::Result<T>>) -> Option<Result<T, ErrorKind>> {
+    match poll {
+        Poll::Ready(result) => Some(result.map_err(|error| error.kind())),
+        Poll::Pending => None,
     }
 }

@@ -2,22 +2,34 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
-use std::sync::Arc;
+use std::rc::Rc;
 
-use smoltcp::time::Duration;
-use usnet_packet::Frame;
-use usnet_packet::{ETHERNET_HEADER_LEN, TcpFlags};
-use usnet_testkit::frames::{HOST_MAC, PEER_MAC, Sample, parse_ip};
+use smoltcp::phy::ChecksumCapabilities;
+use smoltcp::wire::{TcpPacket, TcpRepr};
+use usnet_packet::{Frame, TcpFlags};
+use usnet_stack::Duration;
 
-use super::{ACK, FIN, Host, PORT, SYN, Setup, V4, pattern};
-use crate::stack::Socket;
-use crate::stack::segment::{Header, Segment};
+use super::host::{Host, PORT, Setup, Socket};
+use super::pattern::pattern;
+use crate::frames::{HOST_MAC, PEER_MAC, Sample, parse_ip};
 
+/// The host's IPv4 address and the peer's.
+pub const V4: [&str; 2] = ["198.51.100.1", "198.51.100.2"];
+/// The host's IPv6 address and the peer's.
+pub const V6: [&str; 2] = ["2001:db8::1", "2001:db8::2"];
+/// The SYN flag.
+pub const SYN: u8 = TcpFlags::SYN;
+/// The ACK flag.
+pub const ACK: u8 = TcpFlags::ACK;
+/// The FIN flag, which always comes with ACK.
+pub const FIN: u8 = TcpFlags::FIN | ACK;
+/// The RST flag.
+pub const RST: u8 = TcpFlags::RST;
 /// An MSS of 1460, a window scale of 7, and SACK.
-pub(in crate::stack) const OPTIONS: [u8; 12] = [2, 4, 5, 180, 3, 3, 7, 4, 2, 1, 1, 1];
+pub const OPTIONS: [u8; 12] = [2, 4, 5, 180, 3, 3, 7, 4, 2, 1, 1, 1];
 
-/// What a script talks to.
-pub(in crate::stack) trait Subject {
+/// The TCP implementation under test.
+pub trait Subject {
     /// Takes a frame, if there is one, lets `time` pass, and returns all that it has sent.
     fn run(&mut self, frame: Option<Frame>, time: Duration) -> Vec<Frame>;
 }
@@ -25,31 +37,43 @@ pub(in crate::stack) trait Subject {
 impl Subject for Host {
     fn run(&mut self, frame: Option<Frame>, time: Duration) -> Vec<Frame> {
         self.deliver(frame);
-        self.pass(time);
+        self.advance(time);
         self.take_sent()
     }
 }
 
 /// A segment that the subject sent.
 #[derive(Debug)]
-pub(in crate::stack) struct Seen {
-    pub(in crate::stack) frame: Frame,
-    pub(in crate::stack) header: Header,
-    pub(in crate::stack) flags: u8,
-    pub(in crate::stack) sequence: u32,
-    pub(in crate::stack) acknowledgement: u32,
-    pub(in crate::stack) len: usize,
+pub struct SentSegment {
+    /// The whole frame.
+    pub frame: Frame,
+    /// The TCP header, without the payload.
+    pub header: TcpRepr<'static>,
+    /// The flags, without PSH.
+    pub flags: u8,
+    /// SEG.SEQ.
+    pub sequence: u32,
+    /// SEG.ACK, or zero.
+    pub acknowledgement: u32,
+    /// The length of the payload.
+    pub len: usize,
 }
 
-impl Seen {
-    pub(in crate::stack) fn new(mut frame: Frame) -> Self {
+impl SentSegment {
+    /// Panics unless `frame` is a valid TCP segment.
+    pub fn new(frame: Frame) -> Self {
         let ip = parse_ip(&frame);
         assert!(ip.has_valid_checksum(&frame));
-        let Segment {
-            header,
-            payload_len: len,
-            ..
-        } = Segment::parse(&ip.inbound(), &mut frame[ETHERNET_HEADER_LEN..]).unwrap();
+        let tcp = TcpPacket::new_checked(&frame[ip.segment()]).unwrap();
+        let (from, to) = (ip.source.into(), ip.destination.into());
+        let parsed = TcpRepr::parse(&tcp, &from, &to, &ChecksumCapabilities::ignored()).unwrap();
+        let (len, header) = (
+            parsed.payload.len(),
+            TcpRepr {
+                payload: &[],
+                ..parsed
+            },
+        );
         Self {
             flags: frame[ip.segment()][13] & !TcpFlags::PSH,
             sequence: header.seq_number.0 as u32,
@@ -61,50 +85,61 @@ impl Seen {
     }
 }
 
-pub(in crate::stack) fn flags(seen: &[Seen]) -> Vec<u8> {
+/// The flags of each segment.
+pub fn flags(seen: &[SentSegment]) -> Vec<u8> {
     seen.iter().map(|segment| segment.flags).collect()
 }
 
-pub(in crate::stack) struct Script<S = Host> {
-    pub(in crate::stack) host: S,
+/// The peer's side of one connection at a time.
+pub struct Script<S = Host> {
+    /// The subject.
+    pub host: S,
     addresses: [IpAddr; 2],
-    pub(in crate::stack) peer_port: u16,
-    /// What the peer's SYN offers, and the window in its segments.
-    pub(in crate::stack) options: Vec<u8>,
-    pub(in crate::stack) window: u16,
-    /// If the peer uses timestamps: its own, and its echo of the subject's.
-    pub(in crate::stack) timestamp: Option<[u32; 2]>,
-    /// The peer's next sequence number, and what it acknowledges.
-    pub(in crate::stack) sequence: u32,
-    pub(in crate::stack) acknowledgement: u32,
-    /// The numbers of the first byte of the peer's stream, and of the subject's.
-    pub(in crate::stack) starts: [u32; 2],
+    /// The peer's port. Change it to start another connection.
+    pub peer_port: u16,
+    /// The TCP options of the peer's SYN.
+    pub options: Vec<u8>,
+    /// The window field of the peer's segments.
+    pub window: u16,
+    /// If the peer uses timestamps: its TSval and TSecr.
+    pub timestamp: Option<[u32; 2]>,
+    /// The peer's next sequence number.
+    pub sequence: u32,
+    /// The ACK number of the peer's segments.
+    pub acknowledgement: u32,
+    /// The sequence numbers of the first byte of the peer's stream, and of the subject's.
+    pub starts: [u32; 2],
+}
+
+impl Default for Script {
+    fn default() -> Self {
+        Self::with(V4, Setup::default())
+    }
 }
 
 impl Script {
-    pub(in crate::stack) fn new() -> Self {
-        Self::with(V4, Setup::default())
-    }
-
-    pub(in crate::stack) fn with(addresses: [&str; 2], setup: Setup) -> Self {
+    /// Against a new [`Host`].
+    pub fn with(addresses: [&str; 2], setup: Setup) -> Self {
         Self::against(Host::new(addresses, [HOST_MAC, PEER_MAC], setup), addresses)
     }
 
-    pub(in crate::stack) fn established() -> (Self, Arc<Socket>) {
-        let mut script = Self::new();
+    /// A default script with one accepted connection.
+    pub fn established() -> (Self, Rc<Socket>) {
+        let mut script = Self::default();
         let socket = script.open();
         (script, socket)
     }
 
-    pub(in crate::stack) fn open(&mut self) -> Arc<Socket> {
+    /// Completes a handshake, and accepts the connection.
+    pub fn open(&mut self) -> Rc<Socket> {
         self.handshake();
         self.host.accept().unwrap()
     }
 }
 
 impl<S: Subject> Script<S> {
-    /// The peer's numbers wrap at once.
-    pub(in crate::stack) fn against(host: S, addresses: [&str; 2]) -> Self {
+    /// Against any subject. The peer's sequence numbers wrap right after the handshake.
+    pub fn against(host: S, addresses: [&str; 2]) -> Self {
         Self {
             host,
             addresses: addresses.map(|address| address.parse().unwrap()),
@@ -119,23 +154,26 @@ impl<S: Subject> Script<S> {
     }
 
     /// Sends the peer's SYN, or with [`ACK`] its SYN-ACK.
-    pub(in crate::stack) fn syn_with(&mut self, flags: u8) -> Vec<Seen> {
+    pub fn syn_with(&mut self, flags: u8) -> Vec<SentSegment> {
         let answers = self.exchange(&Sample {
             options: [self.timestamp_option(), self.options.clone()].concat(),
             ..self.segment(SYN | flags)
         });
         self.sequence = self.sequence.wrapping_add(1);
-        answers.iter().for_each(|answer| self.note_syn(answer));
+        answers
+            .iter()
+            .for_each(|answer| self.acknowledge_syn(answer));
         self.starts = [self.sequence, self.acknowledgement];
         answers
     }
 
-    pub(in crate::stack) fn syn(&mut self) -> Vec<Seen> {
+    /// Sends the peer's SYN.
+    pub fn syn(&mut self) -> Vec<SentSegment> {
         self.syn_with(0)
     }
 
     /// Acknowledges `seen` from now on, if it is a SYN.
-    pub(in crate::stack) fn note_syn(&mut self, seen: &Seen) {
+    pub fn acknowledge_syn(&mut self, seen: &SentSegment) {
         if seen.flags & SYN != 0 {
             self.acknowledgement = seen.sequence.wrapping_add(1);
             self.echo(seen);
@@ -143,7 +181,7 @@ impl<S: Subject> Script<S> {
     }
 
     /// Echoes the timestamp of `seen` from now on.
-    pub(in crate::stack) fn echo(&mut self, seen: &Seen) {
+    pub fn echo(&mut self, seen: &SentSegment) {
         if let Some(([_, echo], option)) = self.timestamp.as_mut().zip(seen.header.timestamp) {
             *echo = option.tsval;
         }
@@ -156,12 +194,14 @@ impl<S: Subject> Script<S> {
         self.timestamp.map_or(Vec::new(), option)
     }
 
-    pub(in crate::stack) fn handshake(&mut self) {
+    /// Sends a SYN, expects a SYN-ACK, and sends the ACK.
+    pub fn handshake(&mut self) {
         assert_eq!(flags(&self.syn()), [SYN | ACK]);
         self.send(ACK, b"");
     }
 
-    pub(in crate::stack) fn segment(&self, flags: u8) -> Sample {
+    /// An empty segment with the peer's current numbers.
+    pub fn segment(&self, flags: u8) -> Sample {
         let [to, from] = self.addresses;
         let [to, from] =
             [(to, PORT), (from, self.peer_port)].map(|end| SocketAddr::from(end).to_string());
@@ -175,7 +215,7 @@ impl<S: Subject> Script<S> {
     }
 
     /// A segment with this part of the peer's stream.
-    pub(in crate::stack) fn data(&self, flags: u8, range: Range<usize>) -> Sample {
+    pub fn data(&self, flags: u8, range: Range<usize>) -> Sample {
         Sample {
             sequence: self.starts[0].wrapping_add(range.start as u32),
             ..self
@@ -185,7 +225,7 @@ impl<S: Subject> Script<S> {
     }
 
     /// An acknowledgement with a SACK block for each of these parts of the subject's stream.
-    pub(in crate::stack) fn sack(&self, blocks: &[(usize, usize)]) -> Sample {
+    pub fn sack(&self, blocks: &[(usize, usize)]) -> Sample {
         let edges = blocks.iter().flat_map(|&(start, end)| [start, end]);
         let numbers = edges.flat_map(|edge| self.starts[1].wrapping_add(edge as u32).to_be_bytes());
         Sample {
@@ -199,7 +239,7 @@ impl<S: Subject> Script<S> {
     }
 
     /// Sends the next segment in order.
-    pub(in crate::stack) fn send(&mut self, flags: u8, payload: &[u8]) -> Vec<Seen> {
+    pub fn send(&mut self, flags: u8, payload: &[u8]) -> Vec<SentSegment> {
         let answers = self.exchange(&self.segment(flags).payload(payload));
         self.sequence = self
             .sequence
@@ -207,33 +247,48 @@ impl<S: Subject> Script<S> {
         answers
     }
 
-    pub(in crate::stack) fn exchange(&mut self, sample: &Sample) -> Vec<Seen> {
+    /// Sends a segment, and returns the subject's immediate replies.
+    pub fn exchange(&mut self, sample: &Sample) -> Vec<SentSegment> {
         self.host
             .run(Some(sample.frame()), Duration::ZERO)
             .into_iter()
-            .map(Seen::new)
+            .map(SentSegment::new)
             .collect()
     }
 
-    /// What has been sent, and is within so many milliseconds.
-    pub(in crate::stack) fn after(&mut self, milliseconds: u64) -> Vec<Seen> {
+    /// Advances the clock, and returns all that the subject has sent.
+    pub fn after(&mut self, milliseconds: u64) -> Vec<SentSegment> {
         self.host
             .run(None, Duration::from_millis(milliseconds))
             .into_iter()
-            .map(Seen::new)
+            .map(SentSegment::new)
             .collect()
     }
 
-    pub(in crate::stack) fn seen(&mut self) -> Vec<Seen> {
+    /// Returns all that the subject has sent.
+    pub fn take_sent(&mut self) -> Vec<SentSegment> {
         self.after(0)
     }
 
-    pub(in crate::stack) fn acknowledge(&mut self, len: usize) {
+    /// Acknowledges `len` more bytes in the following segments.
+    pub fn acknowledge(&mut self, len: usize) {
         self.acknowledgement = self.acknowledgement.wrapping_add(len as u32);
     }
 
+    /// Sends a segment, and returns the ranges of the subject's stream that are sent in reply.
+    pub fn replies_to(&mut self, sample: &Sample) -> Vec<(usize, usize)> {
+        let seen = self.exchange(sample);
+        seen.iter().map(|seen| self.range_of(seen)).collect()
+    }
+
+    /// Advances the clock, and returns the ranges of the subject's stream that it has sent.
+    pub fn sends_within(&mut self, milliseconds: u64) -> Vec<(usize, usize)> {
+        let seen = self.after(milliseconds);
+        seen.iter().map(|seen| self.range_of(seen)).collect()
+    }
+
     /// Where in the subject's stream a segment starts and ends.
-    pub(in crate::stack) fn place(&self, seen: &Seen) -> (usize, usize) {
+    pub fn range_of(&self, seen: &SentSegment) -> (usize, usize) {
         let start = seen.sequence.wrapping_sub(self.starts[1]) as usize;
         (start, start + seen.len)
     }

@@ -8,13 +8,13 @@ use std::path::{Component, Path, PathBuf};
 /// not killed, but throttled until it is useless.
 const LIMIT_FILES: [&str; 3] = ["memory.max", "memory.high", "memory.limit_in_bytes"];
 
-/// So many of a group's processes are looked at.
+/// The most processes of a cgroup that are examined.
 const MAX_PROCESSES: usize = 256;
 
 /// A mounted hierarchy that may have the memory controller.
 struct Mount {
     is_v2: bool,
-    /// The group that is mounted, and where.
+    /// The cgroup at the root of the mount.
     root: PathBuf,
     mount_point: PathBuf,
 }
@@ -75,7 +75,7 @@ impl Mount {
             };
             is_ours.then_some(Path::new(group))
         })?;
-        // In a cgroup namespace, both paths are relative to its root, and `..` leads out of sight.
+        // In a cgroup namespace, both paths are relative to its root, and `..` leads outside the mount.
         let group = group.strip_prefix(&self.root).ok()?;
         if group.components().any(|it| it == Component::ParentDir) {
             return None;
@@ -84,7 +84,7 @@ impl Mount {
         let visible = (group.ancestors())
             .flat_map(|group| LIMIT_FILES.map(|file| read(group, file)))
             .filter_map(|text| text.ok()?.trim().parse().ok());
-        // Only v1 tells of the ancestors that a container cannot see.
+        // Only v1 reports the limits of ancestors that a container cannot see.
         let hidden = (!self.is_v2).then(|| {
             let statistics = read(group, "memory.stat").ok()?;
             let mut lines = statistics.lines();
@@ -92,14 +92,19 @@ impl Mount {
             limit?.parse().ok()
         });
         let limit: u64 = visible.chain(hidden.flatten()).min()?;
-        // That is how v1 says that there is none.
+        // v1 writes a huge number for "no limit".
         let processes = (limit < 1 << 62).then(|| read(group, "cgroup.procs").ok());
-        Some(limit / processes.flatten().map_or(1, |list| count_our_kind(&list)))
+        Some(
+            limit
+                / processes
+                    .flatten()
+                    .map_or(1, |list| count_same_program(&list)),
+        )
     }
 }
 
-/// How many of the listed processes run this program; one at least.
-fn count_our_kind(list: &str) -> u64 {
+/// How many of the listed processes run this executable, but at least one.
+fn count_same_program(list: &str) -> u64 {
     let program = |process: &str| fs::read_link(format!("/proc/{process}/exe")).ok();
     let own = program("self");
     let processes = list.lines().take(MAX_PROCESSES);

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use cgroup::Cgroups;
 
-/// What a shard is charged for outside the budget: 8 MiB of rings, and under load its spare frames
+/// The memory that a shard uses outside the budget: 8 MiB of rings, and under load its frame pool
 /// and TIME-WAIT records.
 const SHARD_OVERHEAD: u64 = 24 << 20;
 
@@ -14,7 +14,7 @@ pub(super) struct DefaultBudget {
     cgroups: Cgroups,
     ram: u64,
     shards: usize,
-    /// The last that could be read.
+    /// The cgroup's limit when it could last be read.
     limit: Mutex<Option<u64>>,
 }
 
@@ -28,11 +28,11 @@ impl DefaultBudget {
         }
     }
 
-    /// The budget under the limit as it is now, which can change, as can the process's group. It
-    /// reads files, so the background threads do not call it.
+    /// Computes the budget anew, since the limit and the process's cgroup can change. It reads
+    /// files, so the event loops do not call it.
     pub(super) fn read(&self) -> usize {
         let mut limit = self.limit.lock();
-        // The program may have run out of descriptors, or confined itself.
+        // The program may have run out of fds, or sandboxed itself.
         *limit = self.cgroups.memory_limit().unwrap_or(*limit);
         let budget = budget(self.ram, *limit, self.shards);
         budget.try_into().unwrap_or(usize::MAX)

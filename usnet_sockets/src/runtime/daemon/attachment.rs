@@ -1,6 +1,6 @@
-//! The connections to usnetd, and the claims that must be made again on each new one.
+//! Keeps one endpoint on each of usnetd's interfaces that the configuration asks for.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -10,78 +10,31 @@ use usnet_devices::host::Tables;
 use usnet_packet::host::Interface;
 use usnet_sys::{Context, Poller};
 
-use super::Token;
-use super::devices::Opened;
-use super::endpoint::{Endpoint, Holder, Purpose};
-use super::twin::Twin;
-use super::upkeep::Standing;
+use super::claims::Claims;
+use super::endpoint::{Endpoint, Purpose, Target};
 use crate::config::{Config, Device, DeviceKind, InterfaceName};
 use crate::events::Key;
+use crate::runtime::devices::OpenLink;
+use crate::runtime::links::LinkChange;
+use crate::runtime::loop_handle::token;
+use crate::runtime::shadow::Shadow;
 
-/// How soon we try again for an endpoint or a port that we did not get.
+/// How soon we ask again for an endpoint or a port that we did not get.
 const RETRY: Duration = Duration::from_secs(1);
 
-/// What the stack must do to keep up with the attachment.
-pub(super) enum Change {
-    /// This link has lost its channel, and may get another.
-    Cut(u32),
-    /// The interface of this link is no longer switched.
-    Gone(u32),
-    /// A link has another MTU or Ethernet address.
-    Altered(Interface),
-    Added(Opened),
-}
-
-/// This process as an endpoint on each of the switch's interfaces that it wants.
 pub(super) struct Attachment {
-    /// Of its devices, only usnetd's matter here.
     config: Config,
-    /// The connection on which the daemon tells of its interfaces, and what it told last.
+    /// The connection on which the daemon announces its interfaces, and its latest list.
     watcher: Option<Client>,
-    held: Vec<Interface>,
+    interfaces: Vec<Interface>,
     /// Empty while there is no daemon.
-    pub(super) endpoints: Vec<Endpoint>,
-    /// When to try again for those that are missing, and for the ports that they were refused.
-    pub(super) retry_at: Option<Instant>,
-    /// The links that the stack has, with or without a channel.
+    endpoints: Vec<Endpoint>,
+    /// The indexes of the links that the stack has, attached or not.
     links: Vec<u32>,
-    /// The truth about our claims. The daemon's copy ends with each connection. One is released
-    /// with its last holder.
-    claims: BTreeMap<Claim, Vec<Holder>>,
-    pub(super) standing: Standing,
-    /// Whether the endpoints or their refusals may have changed since [`Self::take_news`].
-    pub(super) has_news: bool,
-}
-
-/// The interface of the default route is looked up once, and wanted by its name from then on. The
-/// one that we are on, by its `index`, may have been renamed.
-fn choose(
-    held: &[Interface],
-    wanted: &mut Option<InterfaceName>,
-    index: Option<u32>,
-) -> io::Result<Vec<Interface>> {
-    let (found, name) = match &*wanted {
-        None => return Ok(held.into()),
-        Some(_) if let Some(same) = held.iter().find(|held| Some(held.index) == index) => {
-            return Ok(vec![same.clone()]);
-        }
-        Some(InterfaceName::Named(name)) => (
-            held.iter().find(|interface| interface.name == *name),
-            &name[..],
-        ),
-        Some(InterfaceName::Default) => {
-            let index = Tables::open()?.default_interface()?;
-            (
-                held.iter().find(|interface| interface.index == index),
-                "the interface of the default route",
-            )
-        }
-    };
-    let found = found.ok_or_else(|| {
-        io::Error::new(ErrorKind::NotFound, format!("usnetd does not hold {name}"))
-    })?;
-    *wanted = Some(InterfaceName::Named(found.name.clone()));
-    Ok(vec![found.clone()])
+    claims: Claims,
+    /// When to ask again for missing endpoints and refused claims.
+    retry_at: Option<Instant>,
+    has_changed: bool,
 }
 
 impl Attachment {
@@ -89,126 +42,146 @@ impl Attachment {
         Self {
             config,
             watcher: None,
-            held: Vec::new(),
+            interfaces: Vec::new(),
             endpoints: Vec::new(),
-            retry_at: None,
             links: Vec::new(),
-            claims: BTreeMap::new(),
-            standing: Standing::Alone,
-            has_news: false,
+            claims: Claims::default(),
+            retry_at: None,
+            has_changed: false,
         }
     }
 
-    /// Follows the daemon's interfaces, or attaches to a new daemon, and notes in `changes` what
-    /// that did. After an error there is no daemon.
-    pub(super) fn refresh(&mut self, poller: &Poller, changes: &mut Vec<Change>) -> io::Result<()> {
+    pub(super) fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        self.endpoints.iter()
+    }
+
+    /// Whether an endpoint or a claim is missing, and will be asked for again.
+    pub(super) fn is_incomplete(&self) -> bool {
+        self.retry_at.is_some()
+    }
+
+    /// Whether the endpoints or their refusals may have changed since [`Self::take_bound_sockets`].
+    pub(super) fn has_changed(&self) -> bool {
+        self.has_changed
+    }
+
+    /// See [`Claims::bound_sockets`].
+    pub(super) fn take_bound_sockets(&mut self) -> Vec<(Shadow, Option<io::Error>)> {
+        self.has_changed = false;
+        self.claims.bound_sockets(&self.endpoints)
+    }
+
+    pub(super) fn refused_pool_ports(&self) -> BTreeSet<u16> {
+        self.claims.refused_pool_ports(&self.endpoints)
+    }
+
+    pub(super) fn claim(
+        &mut self,
+        claims: &[Claim],
+        holder: Option<Key>,
+        purpose: &Purpose,
+    ) -> io::Result<()> {
+        (self.claims).add(&mut self.endpoints, claims, holder, purpose)
+    }
+
+    pub(super) fn release(&mut self, claims: &[Claim], holder: Option<Key>) {
+        self.claims.release(&mut self.endpoints, claims, holder);
+    }
+
+    /// Follows the daemon's interfaces, or connects to a new daemon, and adds to `changes` what the
+    /// stack must do. After an error there is no daemon. If it `is_first`, any missing endpoint is
+    /// an error; later, only having none is.
+    pub(super) fn refresh(
+        &mut self,
+        poller: &Poller,
+        is_first: bool,
+        changes: &mut Vec<LinkChange>,
+    ) -> io::Result<()> {
         let uses_daemon = |device: &Device| matches!(device.kind, DeviceKind::Usnetd { .. });
         if !self.config.devices.iter().any(uses_daemon) {
             return Ok(());
         }
         let is_due = self.retry_at.is_some_and(|due| due <= Instant::now());
-        match self.watcher.as_mut().map(Client::changed_interfaces) {
-            Some(Ok(None)) if !is_due && !self.endpoints.iter().any(Endpoint::is_lost) => {
-                return Ok(());
+        let outcome = match self.watcher.as_mut().map(Client::changed_interfaces) {
+            Some(Ok(None)) if !is_due && !self.endpoints.iter().any(Endpoint::is_lost) => Ok(()),
+            Some(Ok(changed)) => {
+                changed.into_iter().for_each(|it| self.interfaces = it);
+                self.reconcile(poller, is_first, changes)
             }
-            Some(Ok(news)) => {
-                if let Some(held) = news {
-                    self.held = held;
-                }
-                return self
-                    .reconcile(poller, changes)
-                    .inspect_err(|_| self.detach(changes));
-            }
-            Some(Err(_)) | None => {}
+            // The endpoints stay. A dying daemon's connections close one by one, so one of them may
+            // belong to the next daemon already, which would take its closing for our death and
+            // reset our connections.
+            Some(Err(_)) | None => self.connect(poller, is_first, changes),
+        };
+        if outcome.is_err() {
+            (self.watcher, self.retry_at) = (None, None);
+            let links = self.endpoints.drain(..).map(|endpoint| endpoint.link());
+            changes.extend(links.map(LinkChange::Detached));
         }
-        // A dying daemon's connections close one by one, so an endpoint may be the next one's
-        // already. Giving that up would look like our death, and have our connections reset.
-        self.watch(poller, changes)
-            .inspect_err(|_| self.detach(changes))
+        outcome
     }
 
-    fn watch(&mut self, poller: &Poller, changes: &mut Vec<Change>) -> io::Result<()> {
+    fn connect(
+        &mut self,
+        poller: &Poller,
+        is_first: bool,
+        changes: &mut Vec<LinkChange>,
+    ) -> io::Result<()> {
         self.watcher = None;
         let mut watcher = Client::connect(&self.config.control_socket)?;
-        self.held = watcher.watch()?;
-        poller.watch(watcher.as_fd(), Token::DAEMON)?;
-        self.reconcile(poller, changes)?;
+        self.interfaces = watcher.watch()?;
+        poller.watch(watcher.as_fd(), token::DAEMON)?;
+        self.reconcile(poller, is_first, changes)?;
         self.watcher = Some(watcher);
         Ok(())
     }
 
-    fn detach(&mut self, changes: &mut Vec<Change>) {
-        (self.watcher, self.retry_at) = (None, None);
-        changes.extend(
-            self.endpoints
-                .drain(..)
-                .map(|endpoint| Change::Cut(endpoint.link)),
-        );
-    }
-
-    /// Has one endpoint on each wanted interface. Once we have been attached, trouble with one of
-    /// them is an error only if it leaves us with none.
-    fn reconcile(&mut self, poller: &Poller, changes: &mut Vec<Change>) -> io::Result<()> {
-        let (mut wanted, is_retry) = (Vec::new(), self.retry_at.take().is_some());
-        let (is_first, mut missing) = (self.standing == Standing::Alone, None);
-        for (place, device) in self.config.devices.iter_mut().enumerate() {
-            if let DeviceKind::Usnetd { interface, .. } = &mut device.kind {
-                let mut own = self
-                    .endpoints
-                    .iter()
-                    .filter(|endpoint| endpoint.place == place);
-                let index = own.next().map(|endpoint| endpoint.under.index);
-                match choose(&self.held, interface, index).context(self.config.origin) {
-                    Ok(chosen) => wanted.extend(chosen.into_iter().map(|under| (place, under))),
-                    Err(error) => missing = Some(error),
-                }
-            }
-        }
-        let is_new = self.watcher.is_none();
-        match missing {
-            Some(error) if is_first || (is_new && wanted.is_empty()) => return Err(error),
-            Some(error) if wanted.len() < self.links.len() => {
-                tracing::error!("{error}; its peers are left to the kernel")
-            }
-            _ => {}
-        }
-        let is_on = |endpoint: &Endpoint, (place, under): &(usize, Interface)| {
-            (endpoint.place, endpoint.under.index) == (*place, under.index)
-        };
+    fn reconcile(
+        &mut self,
+        poller: &Poller,
+        is_first: bool,
+        changes: &mut Vec<LinkChange>,
+    ) -> io::Result<()> {
+        let is_retry = self.retry_at.take().is_some();
+        let targets = self.targets(is_first)?;
         let ended = self.endpoints.extract_if(.., |endpoint| {
-            endpoint.is_lost() || !wanted.iter().any(|wanted| is_on(endpoint, wanted))
+            endpoint.is_lost() || !targets.iter().any(|it| it.is_same(&endpoint.target))
         });
-        changes.extend(ended.map(|endpoint| Change::Cut(endpoint.link)));
-        let link_of = |(place, under): &(usize, Interface)| {
-            self.config.devices[*place].interface(*place, under.clone())
-        };
-        let links: Vec<_> = wanted.iter().map(link_of).collect();
-        let gone = self
-            .links
-            .iter()
-            .filter(|&&old| links.iter().all(|link| link.index != old));
-        changes.extend(gone.map(|&old| Change::Gone(old)));
-        self.links = links.iter().map(|link| link.index).collect();
+        changes.extend(ended.map(|endpoint| LinkChange::Detached(endpoint.link())));
+        let links = Vec::from_iter(targets.iter().map(|it| it.link(&self.config).index));
+        let removed = self.links.iter().filter(|old| !links.contains(old));
+        changes.extend(removed.map(|&old| LinkChange::Removed(old)));
+        self.links = links;
 
         let mut failures = Vec::new();
-        for (wanted, link) in wanted.into_iter().zip(links) {
+        for target in targets {
+            let link = target.link(&self.config);
             match self
                 .endpoints
                 .iter_mut()
-                .find(|endpoint| is_on(endpoint, &wanted))
+                .find(|it| it.target.is_same(&target))
             {
-                Some(endpoint) if endpoint.under == wanted.1 => {}
+                Some(endpoint) if endpoint.target == target => {}
                 Some(endpoint) => {
-                    endpoint.under = wanted.1;
-                    changes.push(Change::Altered(link));
+                    endpoint.target = target;
+                    changes.push(LinkChange::Updated(link));
                 }
-                None => match self.attach(wanted, poller) {
-                    Ok(opened) => changes.push(Change::Added(opened)),
+                None => match self.add_endpoint(target, poller) {
+                    Ok(link) => changes.push(LinkChange::Attached(link)),
                     Err(error) => failures.push((link.name, error)),
                 },
             }
         }
-        if !self.retry_refused(is_retry) || !failures.is_empty() {
+        for endpoint in self.endpoints.iter_mut().filter(|_| is_retry) {
+            self.claims.retry_refused(endpoint);
+        }
+        if !failures.is_empty()
+            || self
+                .endpoints()
+                .flat_map(Endpoint::refused)
+                .next()
+                .is_some()
+        {
             self.retry_at = Some(Instant::now() + RETRY);
         }
         for (name, error) in failures {
@@ -218,127 +191,85 @@ impl Attachment {
                 tracing::error!("nothing is served on {name} for now: {error}");
             }
         }
-        self.has_news = true;
+        self.has_changed = true;
         Ok(())
     }
 
-    /// Asks again for the ports that were refused, if that `is_due`. Returns whether all are had.
-    fn retry_refused(&mut self, is_due: bool) -> bool {
-        for endpoint in self.endpoints.iter_mut().filter(|_| is_due) {
-            for claim in Vec::from_iter(endpoint.refused.keys().copied()) {
-                // The poller tells of a lost daemon.
-                let _ = endpoint.reclaim(claim, &self.claims[&claim]);
+    /// Those of the daemon's interfaces that the configuration asks for.
+    fn targets(&mut self, is_first: bool) -> io::Result<Vec<Target>> {
+        let (mut targets, mut missing) = (Vec::new(), None);
+        for (position, device) in self.config.devices.iter_mut().enumerate() {
+            let DeviceKind::Usnetd {
+                interface: wanted, ..
+            } = &mut device.kind
+            else {
+                continue;
+            };
+            let mut current = self.endpoints.iter().map(|endpoint| &endpoint.target);
+            let current = current.find(|target| target.position == position);
+            match select(&self.interfaces, wanted, current).context(self.config.origin) {
+                Ok(found) => targets.extend(found.into_iter().map(|interface| Target {
+                    position,
+                    interface,
+                })),
+                Err(error) => missing = Some(error),
             }
         }
-        self.endpoints.iter().all(|it| it.refused.is_empty())
+        let is_new_daemon = self.watcher.is_none();
+        match missing {
+            Some(error) if is_first || (is_new_daemon && targets.is_empty()) => return Err(error),
+            Some(error) if targets.len() < self.links.len() => {
+                tracing::error!("{error}; its peers are left to the kernel")
+            }
+            _ => {}
+        }
+        Ok(targets)
     }
 
-    /// Adds an endpoint, and makes all claims on it.
-    fn attach(
-        &mut self,
-        (place, under): (usize, Interface),
-        poller: &Poller,
-    ) -> io::Result<Opened> {
-        let (mut endpoint, link) = Endpoint::attach(place, &self.config, under)?;
+    /// Attaches an endpoint, and makes all claims on it.
+    fn add_endpoint(&mut self, target: Target, poller: &Poller) -> io::Result<OpenLink> {
+        let (mut endpoint, link) = Endpoint::attach(&self.config, target)?;
         if self
-            .endpoints
-            .iter()
-            .any(|other| other.link == endpoint.link)
+            .endpoints()
+            .any(|other| other.link() == endpoint.link())
         {
-            return Err(io::Error::new(
-                ErrorKind::InvalidInput,
-                format!(
-                    "{}: {} is named twice",
-                    self.config.origin, link.interface.name
-                ),
-            ));
+            let message = format!(
+                "{}: {} is named twice",
+                self.config.origin, link.interface.name
+            );
+            return Err(io::Error::new(ErrorKind::InvalidInput, message));
         }
-        for (&claim, holders) in &self.claims {
-            endpoint.reclaim(claim, holders)?;
-        }
-        poller.watch_hangup(endpoint.client.as_fd(), Token::DAEMON)?;
+        self.claims.restore(&mut endpoint)?;
+        poller.watch_hangup(endpoint.control_fd(), token::DAEMON)?;
         self.endpoints.push(endpoint);
         Ok(link)
     }
+}
 
-    /// Makes all of `claims` for `holder`, or none.
-    pub(super) fn claim(
-        &mut self,
-        claims: &[Claim],
-        holder: Option<Key>,
-        purpose: &Purpose,
-    ) -> io::Result<()> {
-        for (place, &claim) in claims.iter().enumerate() {
-            self.claims
-                .entry(claim)
-                .or_default()
-                .push((holder, purpose.clone()));
-            match self
-                .endpoints
-                .iter_mut()
-                .try_for_each(|endpoint| endpoint.claim(claim, purpose))
-            {
-                Ok(()) => {}
-                // It is made when the next daemon comes. But an unshielded twin would serve the wire.
-                Err(error)
-                    if error.kind() == ErrorKind::NotConnected
-                        && !matches!(purpose, Purpose::Bound { .. }) => {}
-                Err(error) => {
-                    self.release(&claims[..=place], holder);
-                    return Err(error);
-                }
-            }
+/// The interfaces that one device asks for: all, unless it names one. The `current` one is kept even
+/// if it has been renamed. The default route's is looked up once, and asked for by name from then on.
+fn select(
+    interfaces: &[Interface],
+    wanted: &mut Option<InterfaceName>,
+    current: Option<&Target>,
+) -> io::Result<Vec<Interface>> {
+    let by_index = |index| interfaces.iter().find(|it| it.index == index);
+    let (found, name) = match (
+        &*wanted,
+        current.and_then(|it| by_index(it.interface.index)),
+    ) {
+        (None, _) => return Ok(interfaces.into()),
+        (_, Some(current)) => return Ok(vec![current.clone()]),
+        (Some(InterfaceName::Named(name)), _) => {
+            (interfaces.iter().find(|it| it.name == *name), &name[..])
         }
-        Ok(())
-    }
-
-    pub(super) fn release(&mut self, claims: &[Claim], holder: Option<Key>) {
-        for claim in claims {
-            let Some(holders) = self.claims.get_mut(claim) else {
-                continue;
-            };
-            holders.extract_if(.., |(key, _)| *key == holder).next();
-            if holders.is_empty() {
-                self.claims.remove(claim);
-                self.endpoints
-                    .iter_mut()
-                    .for_each(|endpoint| endpoint.release(*claim));
-            }
+        (Some(InterfaceName::Default), _) => {
+            let index = Tables::open()?.default_interface()?;
+            (by_index(index), "the interface of the default route")
         }
-    }
-
-    /// The ports for outgoing connections that any endpoint was refused.
-    pub(super) fn refused_pool_ports(&self) -> BTreeSet<u16> {
-        let refused = self.endpoints.iter().flat_map(|it| it.refused.keys());
-        let is_for_dialling = |claim: &&Claim| {
-            let mut holders = self.claims.get(claim).into_iter().flatten();
-            holders.any(|(_, purpose)| matches!(purpose, Purpose::Dialling))
-        };
-        refused
-            .filter(is_for_dialling)
-            .filter_map(|claim| claim.port)
-            .collect()
-    }
-
-    /// Why no endpoint has `claim`, if they were all refused.
-    fn refusal(&self, claim: &Claim) -> Option<io::Error> {
-        let mut each = (self.endpoints.iter()).map(|it| it.refused.get(claim)?.as_ref());
-        let error = each.try_fold(None, |_, error| error.map(Some))??;
-        Some(io::Error::new(error.kind(), error.to_string()))
-    }
-
-    /// Each listener and UDP socket, with the refusal of one of its claims if there is any.
-    pub(super) fn take_news(&mut self) -> Vec<(Twin, Option<io::Error>)> {
-        self.has_news = false;
-        let mut ports = HashMap::new();
-        for (claim, holders) in &self.claims {
-            for (key, purpose) in holders {
-                if let Purpose::Bound { twin, .. } = purpose {
-                    let (_, refusal) = ports.entry(key).or_insert_with(|| (twin.clone(), None));
-                    *refusal = refusal.take().or_else(|| self.refusal(claim));
-                }
-            }
-        }
-        ports.into_values().collect()
-    }
+    };
+    let not_held = || io::Error::new(ErrorKind::NotFound, format!("usnetd does not hold {name}"));
+    let found = found.ok_or_else(not_held)?;
+    *wanted = Some(InterfaceName::Named(found.name.clone()));
+    Ok(vec![found.clone()])
 }

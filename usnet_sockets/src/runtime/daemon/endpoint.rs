@@ -1,63 +1,86 @@
-//! This process as an endpoint on one of usnetd's interfaces.
+//! This process as an endpoint on one of usnetd's interfaces: one control connection and its claims.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use usnet_control::{Claim, Client, Protocol};
 use usnet_devices::direct;
 use usnet_packet::host::Interface;
+use usnet_stack::ip::Addressing;
 
-use super::devices::{FIRST_OWN_INDEX, Opened};
-use super::twin::Twin;
 use crate::config::{Config, DeviceKind};
 use crate::events::Key;
-use crate::stack::Addressing;
+use crate::runtime::devices::{FIRST_OWN_INDEX, OpenLink, link_interface};
+use crate::runtime::shadow::Shadow;
 
 /// What a claim is for.
 #[derive(Clone)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
     /// A listener or a UDP socket.
     Bound {
-        twin: Twin,
-        /// Whether other processes may have the port too.
+        shadow: Shadow,
+        /// Whether other processes may claim the port too.
         shared: bool,
     },
-    /// Outgoing connections.
-    Dialling,
-    /// What belongs to the link with this index: a group, a UDP socket's peer, or one connection
-    /// that has a port of its own or has outlived its listener.
+    PortPool,
+    /// Something on the link with this index: a group, a connected UDP socket's peer, or a connection
+    /// that has a source port of the program's choice or has outlived its listener.
     OnLink(u32),
 }
 
-/// Sockets that share a claim are told apart by their keys.
+/// The key tells apart the sockets that share a claim.
 pub(super) type Holder = (Option<Key>, Purpose);
 
+/// One of usnetd's interfaces, and the position in the configuration of the device that asks for it.
+#[derive(Clone, PartialEq)]
+pub(super) struct Target {
+    pub(super) position: usize,
+    pub(super) interface: Interface,
+}
+
+impl Target {
+    /// Whether both mean the same interface, even if its name, MTU or Ethernet address has changed.
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        (self.position, self.interface.index) == (other.position, other.interface.index)
+    }
+
+    /// The interface as the stack sees it.
+    pub(super) fn link(&self, config: &Config) -> Interface {
+        link_interface(
+            &config.devices[self.position],
+            self.position,
+            self.interface.clone(),
+        )
+    }
+}
+
+/// Which addresses an endpoint makes its claims on.
+enum Addresses {
+    Hosts,
+    Own(Vec<IpAddr>),
+    /// None: the switch passes it all frames for its own Ethernet address.
+    OwnMac,
+}
+
 pub(super) struct Endpoint {
-    pub(super) client: Client,
-    /// Its device's place in the configuration, and the interface that it is on.
-    pub(super) place: usize,
-    pub(super) under: Interface,
-    /// The index of its link in the stack.
-    pub(super) link: u32,
-    /// The addresses on which it claims, unless those are the host's. None at all with an Ethernet
-    /// address of its own, for which the switch gives it everything.
-    addresses: Option<Vec<IpAddr>>,
-    /// The ports that we held before it was attached, and that it has yet to get. Each has the
-    /// refusal, unless that may have been a passing fault of the daemon's.
-    pub(super) refused: BTreeMap<Claim, Option<io::Error>>,
-    _accepted_mac: Option<Box<dyn std::any::Any + Send>>,
+    client: Client,
+    pub(super) target: Target,
+    link: u32,
+    addresses: Addresses,
+    /// Claims that we held before this endpoint attached, and that the daemon has refused it. The
+    /// error is `None` after a first failure that may be temporary.
+    refused: BTreeMap<Claim, Option<io::Error>>,
+    /// Keeps our own Ethernet address in the NIC's unicast filter.
+    _mac_filter: Option<Box<dyn Any + Send>>,
 }
 
 impl Endpoint {
-    pub(super) fn attach(
-        place: usize,
-        config: &Config,
-        under: Interface,
-    ) -> io::Result<(Self, Opened)> {
-        let (device, origin) = (&config.devices[place], config.origin);
-        let is_root = nix::unistd::geteuid().is_root();
+    pub(super) fn attach(config: &Config, target: Target) -> io::Result<(Self, OpenLink)> {
+        let (device, origin) = (&config.devices[target.position], config.origin);
+        let (parent, is_root) = (&target.interface, nix::unistd::geteuid().is_root());
         if device.mac.is_some() && !is_root {
             let message =
                 format!("{origin}: usnetd lets only root have an Ethernet address of its own");
@@ -69,96 +92,109 @@ impl Endpoint {
         };
         let mut client = Client::connect(&config.control_socket)?;
         let attached = match config.shards {
-            1 => client.attach(&under.name, channels)?,
-            pairs => client.attach_rings(&under.name, pairs)?,
+            1 => client.attach(&parent.name, channels)?,
+            pairs => client.attach_rings(&parent.name, pairs)?,
         };
         let (addresses, addressing) = match (&device.addressing, device.mac) {
-            (own, Some(_)) => (Some(Vec::new()), own.clone()),
+            (own, Some(_)) => (Addresses::OwnMac, own.clone()),
             (own @ Addressing::Static(subnets), None) => {
                 let addresses = subnets.addresses.iter().map(|&(address, _)| address);
-                (Some(addresses.collect()), own.clone())
+                (Addresses::Own(addresses.collect()), own.clone())
             }
-            _ if attached.kernel => (None, Addressing::Shared),
-            _ => (None, Addressing::Copied),
+            _ if attached.kernel => (Addresses::Hosts, Addressing::Shared),
+            _ => (Addresses::Hosts, Addressing::Copied),
         };
-        let _accepted_mac = device
-            .mac
-            .map(|mac| direct::accept_mac(under.index, mac))
-            .transpose()?;
-        let opened = Opened {
-            interface: device.interface(place, under.clone()),
+        let mac_filter = device.mac.map(|mac| direct::accept_mac(parent.index, mac));
+        // The daemon shields a shadow socket that comes with a claim. On a link with its own
+        // addresses there may be no such claim, and only root can attach the filter instead.
+        let must_shield = !matches!(addresses, Addresses::Hosts) && is_root;
+        let link = OpenLink {
+            interface: target.link(config),
             addressing,
             queues: attached.queues,
-            // The daemon shields a twin when it gets a claim with it. Without one, root must.
-            parent: (addresses.is_some() && is_root).then_some(under.index),
-            made: None,
+            unshielded_parent: must_shield.then_some(parent.index),
+            guard: None,
         };
         let endpoint = Self {
+            _mac_filter: mac_filter.transpose()?,
             client,
-            place,
-            under,
-            link: opened.interface.index,
+            target,
+            link: link.interface.index,
             addresses,
             refused: BTreeMap::new(),
-            _accepted_mac,
         };
-        Ok((endpoint, opened))
+        Ok((endpoint, link))
+    }
+
+    /// The index of its link in the stack.
+    pub(super) fn link(&self) -> u32 {
+        self.link
+    }
+
+    pub(super) fn control_fd(&self) -> BorrowedFd<'_> {
+        self.client.as_fd()
     }
 
     pub(super) fn is_lost(&self) -> bool {
         self.client.is_lost()
     }
 
-    /// Whether it has an Ethernet address of its own, and so may send anything.
-    pub(super) fn is_station(&self) -> bool {
-        self.addresses.as_ref().is_some_and(Vec::is_empty)
+    pub(super) fn hang_up(&self) {
+        self.client.hang_up();
     }
 
+    pub(super) fn has_own_mac(&self) -> bool {
+        matches!(self.addresses, Addresses::OwnMac)
+    }
+
+    pub(super) fn refused(&self) -> impl Iterator<Item = Claim> {
+        self.refused.keys().copied()
+    }
+
+    /// Why the daemon has refused `claim`, unless it has not or the refusal may be temporary.
+    pub(super) fn refusal(&self, claim: &Claim) -> Option<&io::Error> {
+        self.refused.get(claim)?.as_ref()
+    }
+
+    /// The claims that stand for `claim` on this endpoint's addresses.
     fn translate(&self, claim: Claim) -> Vec<Claim> {
-        if claim.joins_group() && !self.is_station() {
-            return vec![claim];
-        }
-        let covered = |own: &&IpAddr| {
+        let is_covered = |own: &&IpAddr| {
             **own == claim.address
                 || (claim.address.is_unspecified() && own.is_ipv4() == claim.address.is_ipv4())
         };
-        self.addresses.as_ref().map_or(vec![claim], |own| {
-            own.iter()
-                .filter(covered)
-                .map(|&address| Claim { address, ..claim })
-                .collect()
-        })
+        match &self.addresses {
+            Addresses::OwnMac => Vec::new(),
+            Addresses::Own(own) if !claim.joins_group() => {
+                let covered = own.iter().filter(is_covered);
+                covered.map(|&address| Claim { address, ..claim }).collect()
+            }
+            _ => vec![claim],
+        }
     }
 
     pub(super) fn claim(&mut self, claim: Claim, purpose: &Purpose) -> io::Result<()> {
-        self.translate(claim)
-            .into_iter()
-            .try_for_each(|claim| match purpose {
-                Purpose::Bound { twin, shared } => {
-                    let twin = twin.socket.upgrade();
-                    let ask = if *shared {
-                        Client::claim_shared
-                    } else {
-                        Client::claim
-                    };
-                    ask(&mut self.client, claim, twin.as_ref().map(AsFd::as_fd))
-                }
-                // A connection on the host's addresses moves between their links with the routes.
-                &Purpose::OnLink(link)
-                    if link != self.link && link.max(self.link) >= FIRST_OWN_INDEX =>
-                {
-                    Ok(())
-                }
-                // A connected UDP socket, on a port that it shares.
-                Purpose::OnLink(_) if claim.protocol == Protocol::UDP => {
-                    self.client.claim_shared(claim, None)
-                }
-                Purpose::Dialling | Purpose::OnLink(_) => self.client.claim(claim, None),
-            })
+        // A flow on the host's addresses follows the routes, so all links with those claim it.
+        if let &Purpose::OnLink(link) = purpose
+            && link != self.link
+            && link.max(self.link) >= FIRST_OWN_INDEX
+        {
+            return Ok(());
+        }
+        let (shadow, shared) = match purpose {
+            Purpose::Bound { shadow, shared } => (shadow.socket.upgrade(), *shared),
+            // A UDP socket claims its peer or a group on a port that others may share.
+            Purpose::OnLink(_) => (None, claim.protocol == Protocol::UDP),
+            Purpose::PortPool => (None, false),
+        };
+        let shadow = shadow.as_ref().map(AsFd::as_fd);
+        (self.translate(claim).into_iter()).try_for_each(|claim| match shared {
+            true => self.client.claim_shared(claim, shadow),
+            false => self.client.claim(claim, shadow),
+        })
     }
 
-    /// Makes a claim that we held before. A port that is refused is noted, to be tried again. The
-    /// error is that of a lost daemon.
+    /// Makes a claim that we held before, and records a refused port for a retry. Fails only if the
+    /// daemon is gone.
     pub(super) fn reclaim(&mut self, claim: Claim, holders: &[Holder]) -> io::Result<()> {
         let is_retry = self.refused.remove(&claim).is_some();
         for (_, purpose) in holders {
@@ -167,11 +203,12 @@ impl Endpoint {
                 Err(error) if error.kind() == ErrorKind::NotConnected => return Err(error),
                 Err(error) => {
                     if !is_retry {
-                        tracing::error!("could not claim {claim} on {}: {error}", self.under.name);
+                        let name = &self.target.interface.name;
+                        tracing::error!("could not claim {claim} on {name}: {error}");
                     }
                     if !matches!(purpose, Purpose::OnLink(_)) {
-                        let lasts = is_retry || error.kind() != ErrorKind::Other;
-                        self.refused.insert(claim, lasts.then_some(error));
+                        let is_lasting = is_retry || error.kind() != ErrorKind::Other;
+                        self.refused.insert(claim, is_lasting.then_some(error));
                     }
                 }
             }
@@ -182,7 +219,7 @@ impl Endpoint {
     pub(super) fn release(&mut self, claim: Claim) {
         self.refused.remove(&claim);
         for claim in self.translate(claim) {
-            // It fails only where the daemon does not have the claim anyway.
+            // It fails only if the daemon does not have the claim anyway.
             let _ = self.client.release(claim);
         }
     }

@@ -1,191 +1,314 @@
-//! Keeps the stack attached to usnetd, and decides what its sockets see while it is not.
+//! Keeps the stack attached to usnetd, and decides what the sockets see while it is not.
 
+use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use parking_lot::MutexGuard;
+use parking_lot::{Mutex, MutexGuard};
+use usnet_control::Claim;
+use usnet_stack::Path;
 
-use super::Driver;
-use super::attachment::{Attachment, Change};
+use super::attachment::Attachment;
+use super::claims::connection_claim;
+use super::endpoint::Purpose;
+use crate::config::Config;
+use crate::events::Key;
+use crate::runtime::links::{LinkChange, Links};
+use crate::runtime::loop_handle::LoopHandles;
+use crate::runtime::route_cache::RouteCache;
+use crate::runtime::stack::SharedStack;
 
 /// How long sockets wait for a lost daemon before they fail.
-const PATIENCE: Duration = Duration::from_secs(60);
-/// How often it is looked for: in the first second, since a restart takes less than that; for the
-/// rest of our patience; and after that.
-const EAGER_RETRY: Duration = Duration::from_millis(5);
+pub(crate) const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+/// The interval between attempts to reconnect in the first second, which is enough for a restart.
+pub(crate) const RECONNECT_FAST: Duration = Duration::from_millis(5);
+/// The interval until the timeout, and for other retries.
 const RETRY: Duration = Duration::from_millis(50);
-const LATE_RETRY: Duration = Duration::from_secs(1);
-/// How long a `bind` or `connect` waits for the first DHCP lease.
-const LEASE_PATIENCE: Duration = Duration::from_secs(30);
+/// The interval after the timeout.
+const RECONNECT_SLOW: Duration = Duration::from_secs(1);
+/// How long a closed UDP socket keeps its claims for unsent datagrams: the time that address
+/// resolution may take.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Standing {
-    /// There has never been a daemon, so none is waited for.
-    Alone,
-    /// There is one, or the devices need none.
+enum Status {
+    /// Calls fail at once if there is no daemon.
+    NeverAttached,
+    /// There is a daemon, or the devices need none.
     Attached,
-    /// Sockets have been waiting for it since then.
-    Lost(Instant),
-    /// They fail until it is back.
-    Abandoned,
+    /// The daemon was lost at this time, and the sockets wait for it.
+    Reconnecting(Instant),
+    /// The sockets fail until the daemon is back.
+    TimedOut,
 }
 
-/// Makes each listener and UDP socket fail with `outage` or its port's refusal, and work if there is
-/// neither. The lock is given up first, since a waker may own a socket and drop it.
-fn tell_ports(mut attachment: MutexGuard<'_, Attachment>, outage: Option<&io::Error>) {
-    let ports = attachment.take_news();
-    drop(attachment);
-    for (twin, refusal) in ports {
-        twin.inbox.set_failure(outage.or(refusal.as_ref()));
-    }
+struct State {
+    attachment: Attachment,
+    status: Status,
 }
 
-impl Driver {
-    /// Before a port is taken: the kernel must not listen on it without a daemon. It waits for one
-    /// that is lost.
-    pub(super) fn get_ready(&self) -> io::Result<()> {
-        let start = Instant::now();
-        loop {
-            self.check()?;
-            let outcome = self.ensure_attached(&mut self.attachment.lock());
-            match outcome {
-                Err(error)
-                    if error.kind() == ErrorKind::NotConnected && start.elapsed() < PATIENCE =>
-                {
-                    self.pause(EAGER_RETRY)
-                }
-                outcome => return outcome.and_then(|()| self.await_lease()),
-            }
+/// The claims of a UDP socket that was closed with datagrams unsent.
+struct Draining {
+    claims: Vec<Claim>,
+    holder: Key,
+    port: u16,
+    deadline: Instant,
+}
+
+pub(crate) struct Session {
+    stack: Arc<SharedStack>,
+    handles: LoopHandles,
+    routes: Arc<RouteCache>,
+    /// Held during requests to the daemon. What must not wait for those is in the fields below.
+    state: Mutex<State>,
+    /// The ports of the port pool that a new daemon has refused us.
+    refused_ports: Mutex<BTreeSet<u16>>,
+    draining: Mutex<Vec<Draining>>,
+    /// True from the first attachment until [`RECONNECT_TIMEOUT`] runs out.
+    has_links: AtomicBool,
+    needs_maintenance: AtomicBool,
+    /// Whether there is a link on which the daemon has not yet seen our connections.
+    has_new_link: AtomicBool,
+    /// Why an event loop has stopped.
+    failure: OnceLock<String>,
+    links: Arc<Links>,
+}
+
+impl Session {
+    pub(crate) fn new(
+        config: &Config,
+        stack: &Arc<SharedStack>,
+        handles: &LoopHandles,
+        routes: &Arc<RouteCache>,
+        links: &Arc<Links>,
+    ) -> Self {
+        Self {
+            stack: Arc::clone(stack),
+            handles: handles.clone(),
+            routes: Arc::clone(routes),
+            state: Mutex::new(State {
+                attachment: Attachment::new(config.clone()),
+                status: Status::NeverAttached,
+            }),
+            refused_ports: Mutex::default(),
+            draining: Mutex::default(),
+            has_links: AtomicBool::new(false),
+            needs_maintenance: AtomicBool::new(false),
+            has_new_link: AtomicBool::new(false),
+            failure: OnceLock::new(),
+            links: Arc::clone(links),
         }
     }
 
-    /// Before a connection is made. That needs only the links, and can wait for a lost daemon as it
-    /// would for a slow peer.
-    pub(super) fn get_links(&self) -> io::Result<()> {
-        match self.has_links.load(Ordering::SeqCst) {
-            true => self.check().and_then(|()| self.await_lease()),
-            false => self.get_ready(),
-        }
+    pub(crate) fn has_links(&self) -> bool {
+        self.has_links.load(Ordering::SeqCst)
     }
 
-    fn check(&self) -> io::Result<()> {
+    pub(crate) fn check_failure(&self) -> io::Result<()> {
         match self.failure.get() {
             Some(failure) => Err(io::Error::new(ErrorKind::NetworkDown, failure.clone())),
             None => Ok(()),
         }
     }
 
-    fn await_lease(&self) -> io::Result<()> {
-        let start = Instant::now();
-        while self.stack.awaits_lease() {
-            if start.elapsed() > LEASE_PATIENCE {
-                let message = format!("{}: no DHCP lease in {LEASE_PATIENCE:?}", self.origin);
-                return Err(io::Error::new(ErrorKind::TimedOut, message));
-            }
-            self.pause(Duration::from_millis(1));
-        }
-        Ok(())
+    /// Makes all sockets fail for good.
+    pub(crate) fn fail(&self, error: &io::Error) {
+        self.failure.get_or_init(|| error.to_string());
+        self.fail_sockets(self.state.lock(), error);
     }
 
-    /// Releases the claims that have ended and attaches again, as needed. Returns when to come back.
-    pub(super) fn maintain(&self) -> Option<Duration> {
-        // Frames must not wait for another thread's talk with the daemon.
-        let Some(mut attachment) = self.attachment.try_lock() else {
-            return Some(EAGER_RETRY);
-        };
-        for path in self.stack.take_ended_claimants() {
-            attachment.release(&[super::narrowed(&path)], None);
+    fn fail_sockets(&self, state: MutexGuard<'_, State>, error: &io::Error) {
+        update_bound_sockets(state, Some(error));
+        self.stack.tcp.fail_all(self.stack.now(), Errno::ENETDOWN);
+    }
+
+    /// Makes all of `claims`, or none.
+    pub(crate) fn claim(
+        &self,
+        claims: &[Claim],
+        holder: Option<Key>,
+        purpose: &Purpose,
+    ) -> io::Result<()> {
+        self.state.lock().attachment.claim(claims, holder, purpose)
+    }
+
+    /// Claims a bound socket's port, and returns the links on which the daemon has shielded its shadow
+    /// socket. It does not wait for a lost daemon, since that socket would serve the wire meanwhile.
+    pub(crate) fn claim_bound(
+        &self,
+        claims: &[Claim],
+        holder: Key,
+        purpose: &Purpose,
+    ) -> io::Result<Vec<u32>> {
+        let mut state = self.state.lock();
+        self.refresh(&mut state)?;
+        state.attachment.claim(claims, Some(holder), purpose)?;
+        Ok(state.attachment.endpoints().map(|it| it.link()).collect())
+    }
+
+    /// Claims each connection that `unlisten` returns. It runs under the lock, so that a connection
+    /// that closes at once is not released before it is claimed.
+    pub(crate) fn claim_orphans(&self, unlisten: impl FnOnce() -> Vec<Path>) {
+        let attachment = &mut self.state.lock().attachment;
+        for path in unlisten() {
+            let purpose = Purpose::OnLink(path.interface);
+            if let Err(error) = attachment.claim(&[connection_claim(&path)], None, &purpose) {
+                tracing::error!("a connection is lost with its listener: {error}");
+            }
         }
-        let is_parting = self.release_parted(&mut attachment);
-        let (outcome, mut outage) = (self.ensure_attached(&mut attachment), None);
-        if let (Err(cause), Standing::Lost(since)) = (outcome, attachment.standing)
-            && since.elapsed() >= PATIENCE
+    }
+
+    pub(crate) fn release(&self, claims: &[Claim], holder: Option<Key>) {
+        self.state.lock().attachment.release(claims, holder);
+    }
+
+    /// Releases a UDP socket's claims once its datagrams have left, since the switch would drop them.
+    pub(crate) fn release_when_sent(&self, claims: Vec<Claim>, holder: Key, port: u16) {
+        let deadline = Instant::now() + DRAIN_TIMEOUT;
+        self.draining.lock().push(Draining {
+            claims,
+            holder,
+            port,
+            deadline,
+        });
+        self.needs_maintenance.store(true, Ordering::SeqCst);
+        self.handles[0].wake();
+    }
+
+    /// Removes the ports whose replies the switch would give to another endpoint.
+    pub(crate) fn remove_refused_ports(&self, ports: &mut Cow<'_, [u16]>) {
+        let refused = self.refused_ports.lock();
+        if !refused.is_empty() {
+            ports.to_mut().retain(|port| !refused.contains(port));
+        }
+    }
+
+    /// Whether a link uses the host's Ethernet address through usnetd. The host then reports its groups.
+    pub(crate) fn shares_hosts_mac(&self, link: u32) -> bool {
+        let state = self.state.lock();
+        (state.attachment.endpoints()).any(|it| it.link() == link && !it.has_own_mac())
+    }
+
+    /// Closes the link's control connection, so that it is attached anew. If the event loop has new
+    /// queues waiting, the broken channel was an earlier endpoint's.
+    pub(crate) fn handle_broken_channel(&self, shard: usize, link: u32) {
+        let state = self.state.lock();
+        if !self.handles[shard].has_new_receivers(link)
+            && let Some(endpoint) = state.attachment.endpoints().find(|it| it.link() == link)
         {
-            let why = format!("gave up after {PATIENCE:?}: {cause}");
+            endpoint.hang_up();
+        }
+    }
+
+    /// Whether the first event loop was woken to call [`Self::maintain`].
+    pub(crate) fn take_maintenance_request(&self) -> bool {
+        self.needs_maintenance.swap(false, Ordering::SeqCst) || self.stack.tcp.has_closed_claims()
+    }
+
+    /// Releases the claims that are done with, and reconnects if need be. Returns when to be called again.
+    pub(crate) fn maintain(&self) -> Option<Duration> {
+        // Frames must not wait for another thread's request to the daemon.
+        let Some(mut state) = self.state.try_lock() else {
+            return Some(RECONNECT_FAST);
+        };
+        for path in self.stack.tcp.take_closed_claims() {
+            state.attachment.release(&[connection_claim(&path)], None);
+        }
+        let is_draining = self.release_drained(&mut state.attachment);
+        let mut outage = None;
+        if let (Err(cause), Status::Reconnecting(since)) = (self.refresh(&mut state), state.status)
+            && since.elapsed() >= RECONNECT_TIMEOUT
+        {
+            let why = format!("gave up after {RECONNECT_TIMEOUT:?}: {cause}");
             tracing::error!("{why}");
-            attachment.standing = Standing::Abandoned;
+            state.status = Status::TimedOut;
             self.has_links.store(false, Ordering::SeqCst);
             outage = Some(io::Error::new(ErrorKind::NetworkDown, why));
         }
-        let pause = match attachment.standing {
-            Standing::Lost(since) if since.elapsed().as_secs() == 0 => Some(EAGER_RETRY),
-            Standing::Lost(_) => Some(RETRY),
-            Standing::Abandoned => Some(LATE_RETRY),
-            _ => (is_parting || attachment.retry_at.is_some()).then_some(RETRY),
+        let delay = match state.status {
+            Status::Reconnecting(since) if since.elapsed().as_secs() == 0 => Some(RECONNECT_FAST),
+            Status::Reconnecting(_) => Some(RETRY),
+            Status::TimedOut => Some(RECONNECT_SLOW),
+            _ => (is_draining || state.attachment.is_incomplete()).then_some(RETRY),
         };
-        let is_attached = attachment.standing == Standing::Attached;
         match outage {
-            Some(outage) => self.fail_sockets(attachment, &outage),
-            None if is_attached && attachment.has_news => {
-                tell_ports(attachment, self.check().err().as_ref())
+            Some(outage) => self.fail_sockets(state, &outage),
+            None if state.status == Status::Attached && state.attachment.has_changed() => {
+                update_bound_sockets(state, self.check_failure().err().as_ref())
             }
-            None => drop(attachment),
+            None => drop(state),
         }
         if self.has_new_link.swap(false, Ordering::SeqCst) {
-            self.stack.show_connections(self.now());
+            self.stack.tcp.probe_all(self.stack.now());
         }
-        pause
+        delay
     }
 
-    pub(super) fn fail_sockets(&self, attachment: MutexGuard<'_, Attachment>, why: &io::Error) {
-        tell_ports(attachment, Some(why));
-        self.stack.fail_connections(self.now(), Errno::ENETDOWN);
-    }
-
-    /// Brings the attachment up to date, with one attempt to attach if there is no daemon.
-    /// While a lost one is waited for, the error is `NotConnected`.
-    pub(super) fn ensure_attached(&self, attachment: &mut Attachment) -> io::Result<()> {
-        let (before, mut changes) = (attachment.standing, Vec::new());
-        let outcome = attachment.refresh(&self.first().poller, &mut changes);
-        attachment.standing = match (&outcome, before) {
-            (Ok(()), _) => Standing::Attached,
-            (Err(error), Standing::Attached) => {
-                tracing::warn!("waiting up to {PATIENCE:?} for usnetd: {error}");
-                Standing::Lost(Instant::now())
-            }
-            (Err(_), same) => same,
+    /// Returns whether any socket is still draining.
+    fn release_drained(&self, attachment: &mut Attachment) -> bool {
+        let mut draining = std::mem::take(&mut *self.draining.lock());
+        let is_done = |it: &mut Draining| {
+            it.deadline <= Instant::now() || !self.stack.udp.has_unsent(Some(it.port))
         };
-        // Closing the connections also withdraws the poller's word of their end.
-        let lost = before == Standing::Attached && outcome.is_err();
-        let needs_upkeep = lost || (outcome.is_ok() && attachment.has_news);
-        self.needs_upkeep.fetch_or(needs_upkeep, Ordering::SeqCst);
-        if needs_upkeep || !changes.is_empty() {
+        for done in draining.extract_if(.., is_done) {
+            attachment.release(&done.claims, Some(done.holder));
+        }
+        let mut left = self.draining.lock();
+        left.append(&mut draining);
+        !left.is_empty()
+    }
+
+    /// Brings the attachment up to date, with one attempt to connect if there is no daemon. While
+    /// the sockets wait for a lost daemon, the error is `NotConnected`.
+    pub(crate) fn ensure_attached(&self) -> io::Result<()> {
+        self.refresh(&mut self.state.lock())
+    }
+
+    fn refresh(&self, State { attachment, status }: &mut State) -> io::Result<()> {
+        let (is_first, mut changes) = (*status == Status::NeverAttached, Vec::new());
+        let outcome = attachment.refresh(&self.handles[0].poller, is_first, &mut changes);
+        let needs_maintenance = match (&outcome, *status) {
+            (Ok(()), _) => {
+                *status = Status::Attached;
+                attachment.has_changed()
+            }
+            (Err(error), Status::Attached) => {
+                tracing::warn!("waiting up to {RECONNECT_TIMEOUT:?} for usnetd: {error}");
+                *status = Status::Reconnecting(Instant::now());
+                // The control connections are closed by now, so epoll will not report their end.
+                true
+            }
+            (Err(_), _) => false,
+        };
+        if needs_maintenance || !changes.is_empty() {
+            let has_new_link = changes
+                .iter()
+                .any(|it| matches!(it, LinkChange::Attached(_)));
             *self.refused_ports.lock() = attachment.refused_pool_ports();
-            changes.into_iter().for_each(|change| self.apply(change));
-            self.courses.lock().clear();
-            self.ring_all();
+            changes.into_iter().for_each(|it| self.links.apply(it));
+            self.routes.clear();
+            self.has_new_link.fetch_or(has_new_link, Ordering::SeqCst);
+            (self.needs_maintenance).fetch_or(needs_maintenance || has_new_link, Ordering::SeqCst);
+            self.handles.wake_all();
         }
         self.has_links.fetch_or(outcome.is_ok(), Ordering::SeqCst);
-        outcome.map_err(|error| match attachment.standing {
-            Standing::Lost(_) => io::Error::new(ErrorKind::NotConnected, error),
+        outcome.map_err(|error| match status {
+            Status::Reconnecting(_) => io::Error::new(ErrorKind::NotConnected, error),
             _ => error,
         })
     }
+}
 
-    fn apply(&self, change: Change) {
-        let (link, receivers) = match change {
-            Change::Altered(interface) => return self.stack.alter_link(interface),
-            Change::Gone(link) => return self.stack.remove_link(link),
-            Change::Cut(link) => {
-                self.stack.disconnect_link(link);
-                (link, Vec::new())
-            }
-            Change::Added(link) => {
-                tracing::info!("attached to usnetd on {}", link.interface.name);
-                let added = (link.interface.index, self.add_link(link));
-                self.has_new_link.store(true, Ordering::SeqCst);
-                self.needs_upkeep.store(true, Ordering::SeqCst);
-                added
-            }
-        };
-        let mut shares = Vec::from_iter(self.lanes.iter().map(|_| Vec::new()));
-        for (pair, queue) in receivers.into_iter().enumerate() {
-            shares[pair % self.lanes.len()].push(queue);
-        }
-        for (lane, share) in self.lanes.iter().zip(shares) {
-            lane.new_receivers.lock().push((link, share));
-        }
+/// Makes each listener and UDP socket fail with `outage` or with the refusal of its port, or work
+/// again if there is neither. It unlocks first, since a waker may own a socket and drop it.
+fn update_bound_sockets(mut state: MutexGuard<'_, State>, outage: Option<&io::Error>) {
+    let sockets = state.attachment.take_bound_sockets();
+    drop(state);
+    for (shadow, refusal) in sockets {
+        shadow.inbox.set_failure(outage.or(refusal.as_ref()));
     }
 }

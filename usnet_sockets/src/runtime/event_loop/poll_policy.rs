@@ -1,47 +1,46 @@
-//! Whether a pump should look for frames again instead of sleeping.
+//! Decides whether an event loop busy-polls instead of sleeping.
 
 use std::time::Duration;
 
 use usnet_devices::queue::BusyPoll;
-use usnet_packet::Batch;
-use usnet_packet::Frame;
+use usnet_packet::{Batch, Frame};
 
-/// The most bytes of a frame that weighs one. A stream's full segment is not light, even alone.
+/// Each this many bytes of a frame weigh one. So a single full-sized TCP segment is not light.
 const SHORT_FRAME: usize = 512;
-/// The weight of a short message and an acknowledgement.
+/// The weight of a short message and an ACK.
 const LIGHT: usize = 2;
-/// So many light turns in a row make a trickle.
-const TURNS: u8 = 8;
+/// Busy-polling begins after this many light iterations in a row.
+const LIGHT_ITERATIONS: u8 = 8;
 
-/// How much work a batch is for the program, in short frames. Only an empty one weighs nothing.
+/// How much work a batch means for the program, in short frames. Only an empty batch weighs nothing.
 pub(super) fn weight(batch: &Batch) -> usize {
     let weigh = |frame: &Frame| frame.len().div_ceil(SHORT_FRAME).max(1);
     batch.iter().map(weigh).sum()
 }
 
-/// While short frames come one by one, each waits for the pump to wake, so polling pays. Once they come in
-/// batches, the program has work, and polling would take its core.
-pub(super) struct Trickle {
-    lull: BusyPoll,
-    turns: u8,
+/// While short frames arrive one by one, each waits for the thread to wake, so busy-polling cuts
+/// latency. Once they arrive in batches the program is busy, and polling would take its core.
+pub(super) struct PollPolicy {
+    window: BusyPoll,
+    light_iterations: u8,
 }
 
-impl Trickle {
+impl PollPolicy {
     pub(super) fn new() -> Self {
         Self {
-            lull: BusyPoll::new(BusyPoll::LONGEST),
-            turns: 0,
+            window: BusyPoll::new(BusyPoll::LONGEST),
+            light_iterations: 0,
         }
     }
 
-    /// Notes the weight of a turn's frames, and says whether to poll for more.
-    pub(super) fn goes_on(&mut self, weight: usize, now: Duration) -> bool {
-        self.turns = match weight {
-            0 => self.turns,
-            1..=LIGHT => self.turns.saturating_add(1),
+    /// Takes the weight of one iteration's frames, and returns whether to poll for more.
+    pub(super) fn should_poll(&mut self, weight: usize, now: Duration) -> bool {
+        self.light_iterations = match weight {
+            0 => self.light_iterations,
+            1..=LIGHT => self.light_iterations.saturating_add(1),
             _ => 0,
         };
-        self.lull.should_poll(weight > 0, now) && self.turns >= TURNS
+        self.window.should_poll(weight > 0, now) && self.light_iterations >= LIGHT_ITERATIONS
     }
 }
 
@@ -70,14 +69,17 @@ mod tests {
     #[test]
     fn it_polls_after_a_run_of_single_frames_until_a_batch_or_a_pause() {
         for (weight, pause) in [(LIGHT + 1, Duration::ZERO), (0, BusyPoll::LONGEST)] {
-            let (mut trickle, mut now) = (Trickle::new(), Duration::ZERO);
-            for turn in 1..=300 {
+            let (mut policy, mut now) = (PollPolicy::new(), Duration::ZERO);
+            for iteration in 1..=300 {
                 now += Duration::from_micros(30);
-                assert_eq!(trickle.goes_on(1, now), turn >= u32::from(TURNS));
+                assert_eq!(
+                    policy.should_poll(1, now),
+                    iteration >= u32::from(LIGHT_ITERATIONS)
+                );
             }
-            assert!(trickle.goes_on(0, now));
-            assert!(!trickle.goes_on(weight, now + pause));
-            assert!(!trickle.goes_on(0, now + pause));
+            assert!(policy.should_poll(0, now));
+            assert!(!policy.should_poll(weight, now + pause));
+            assert!(!policy.should_poll(0, now + pause));
         }
     }
 }

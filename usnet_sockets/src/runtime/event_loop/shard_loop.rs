@@ -1,152 +1,206 @@
-//! The work that goes on beside the program's calls: takes a shard's frames and runs its timers. The
-//! first shard's pump also gets the daemon back when it is lost.
+//! One shard's event loop. The first shard's also handles the daemon, netlink and the shadow sockets.
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use usnet_devices::host::Monitor;
 use usnet_devices::queue::Receive;
-use usnet_packet::Batch;
-use usnet_packet::Pool;
+use usnet_packet::{Batch, Pool};
 use usnet_sys::{Context, Poller};
 
-use super::trickle::{self, Trickle};
-use super::{Driver, Token};
+use super::poll_policy::{self, PollPolicy};
 use crate::config::Config;
+use crate::runtime::daemon::Session;
+use crate::runtime::loop_handle::{LoopHandles, Receivers, token};
+use crate::runtime::route_cache::RouteCache;
+use crate::runtime::shadow::ShadowSockets;
+use crate::runtime::stack::SharedStack;
 
-/// The most batches in a row before timers and descriptors get a turn.
+/// The most batches in a row before timers and fds get a turn.
 const MAX_BATCHES: usize = 8;
-/// The timer is not set again for a deadline that is earlier by less than this.
-const SLACK: Duration = Duration::from_micros(50);
+/// The timerfd is not set again for a deadline that is earlier by less than this.
+const TIMER_SLACK: Duration = Duration::from_micros(50);
 
-/// Each channel's receive queues, with the index of its interface.
-pub(super) type Receivers = Vec<(u32, Box<dyn Receive>)>;
+/// Handles the kernel's events: changes to its tables, and ready shadow sockets.
+pub(crate) struct KernelEvents {
+    changes: Monitor,
+    routes: Arc<RouteCache>,
+    shadows: Arc<ShadowSockets>,
+}
 
-pub(super) struct Pump {
+impl KernelEvents {
+    pub(crate) fn new(
+        changes: Monitor,
+        routes: Arc<RouteCache>,
+        shadows: Arc<ShadowSockets>,
+    ) -> Self {
+        Self {
+            changes,
+            routes,
+            shadows,
+        }
+    }
+
+    fn handle(&mut self, token: u64) {
+        if token != token::NETLINK {
+            self.shadows.handle_event(token);
+        } else if self.changes.take()
+            && let Err(error) = self.routes.reload()
+        {
+            tracing::warn!("keeping the old routes: {error}");
+        }
+    }
+}
+
+pub(crate) struct EventLoop {
     shard: usize,
-    changes: Option<Monitor>,
-    /// Those of the devices that need no daemon, and those of its channels.
-    direct: Receivers,
+    stack: Arc<SharedStack>,
+    handles: LoopHandles,
+    /// The queues of devices that need no daemon. If one fails, the stack stops.
+    devices: Receivers,
+    /// The queues of the channels from usnetd. If one fails, the session attaches again.
     channels: Receivers,
     batch: Batch,
     pool: Pool,
-    /// When to see to the attachment next.
+    kernel: Option<KernelEvents>,
+    session: Arc<Session>,
+    /// When to call [`Session::maintain`] next.
     maintain_at: Option<Instant>,
-    /// Whether the thread always polls instead of sleeping.
-    spin: bool,
-    /// Without a thread: what makes the poller readable when a turn is due, and when it will.
+    /// Whether the thread always busy-polls instead of sleeping.
+    always_polls: bool,
+    /// Without a thread, this makes the epoll fd readable when a timer is due.
     timer: Option<TimerFd>,
-    timer_at: Option<Instant>,
+    timer_expires: Option<Instant>,
 }
 
-impl Pump {
-    pub(super) fn new(
+impl EventLoop {
+    pub(crate) fn new(
         shard: usize,
-        poller: &Poller,
-        changes: Option<Monitor>,
-        direct: Receivers,
+        stack: &Arc<SharedStack>,
+        handles: &LoopHandles,
+        session: &Arc<Session>,
         config: &Config,
     ) -> io::Result<Self> {
-        changes
-            .iter()
-            .try_for_each(|changes| poller.watch(changes.as_fd(), Token::TABLES))?;
-        direct
-            .iter()
-            .try_for_each(|(_, queue)| poller.watch(queue.readiness(), Token::FRAMES))?;
-        let timer = (!config.thread)
-            .then(|| TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC));
-        let timer = timer.transpose()?;
-        timer
-            .iter()
-            .try_for_each(|timer| poller.watch(timer.as_fd(), Token::FRAMES))?;
+        let new_timer = || {
+            let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
+            handles[shard].poller.watch(timer.as_fd(), token::FRAMES)?;
+            io::Result::Ok(timer)
+        };
         Ok(Self {
             shard,
-            changes,
-            direct,
+            stack: Arc::clone(stack),
+            handles: handles.clone(),
+            devices: Vec::new(),
             channels: Vec::new(),
             batch: Batch::default(),
             pool: Pool::default(),
+            kernel: None,
+            session: Arc::clone(session),
             maintain_at: None,
-            spin: config.busy_poll,
-            timer,
-            timer_at: None,
+            always_polls: config.busy_poll,
+            timer: (!config.thread).then(new_timer).transpose()?,
+            timer_expires: None,
         })
     }
 
-    /// Works until the stack is stopped.
-    pub(super) fn run(mut self, driver: &Driver) -> io::Result<()> {
-        let (mut trickle, start) = (Trickle::new(), Instant::now());
-        while !driver.is_stopped.load(Ordering::SeqCst) {
-            let polls = trickle.goes_on(self.take_frames(driver)?, start.elapsed());
-            let timeout = self.finish(driver, self.spin || polls);
-            if polls {
+    /// Adds what only the first loop handles.
+    pub(crate) fn add_sources(
+        &mut self,
+        devices: Receivers,
+        kernel: KernelEvents,
+    ) -> io::Result<()> {
+        let poller = &self.handles[self.shard].poller;
+        poller.watch(kernel.changes.as_fd(), token::NETLINK)?;
+        for (_, queue) in &devices {
+            poller.watch(queue.readiness(), token::FRAMES)?;
+        }
+        (self.devices, self.kernel) = (devices, Some(kernel));
+        Ok(())
+    }
+
+    /// The body of a background thread.
+    pub(super) fn run(mut self, is_stopped: &AtomicBool) -> io::Result<()> {
+        let (mut policy, start) = (PollPolicy::new(), Instant::now());
+        while !is_stopped.load(Ordering::SeqCst) {
+            let busy_polls = policy.should_poll(self.receive()?, start.elapsed());
+            let timeout = self.run_timers(self.always_polls || busy_polls);
+            if busy_polls {
                 std::thread::yield_now();
             }
-            self.wait(driver, timeout)?;
+            self.wait(timeout)?;
         }
         Ok(())
     }
 
-    /// Does what there is to do now, and leaves the poller to become readable when there is more.
-    pub(super) fn turn(&mut self, driver: &Driver) -> io::Result<()> {
-        let is_crowded = self.wait(driver, Some(Duration::ZERO))? == Poller::MAX_TOKENS;
-        self.take_frames(driver)?;
-        let (timeout, now) = (self.finish(driver, false), Instant::now());
-        if is_crowded || timeout == Some(Duration::ZERO) {
-            driver.lanes[self.shard].alarm.notify();
+    /// Does what is due without blocking. The epoll fd becomes readable when there is more to do.
+    pub(super) fn run_once(&mut self) -> io::Result<()> {
+        let may_have_more = self.wait(Some(Duration::ZERO))? == Poller::MAX_TOKENS;
+        self.receive()?;
+        let (timeout, now) = (self.run_timers(false), Instant::now());
+        if may_have_more || timeout == Some(Duration::ZERO) {
+            self.handles[self.shard].wake();
         } else if let Some((timer, timeout)) = self.timer.as_ref().zip(timeout)
-            && self
-                .timer_at
-                .is_none_or(|set| set <= now || now + timeout + SLACK < set)
+            && (self.timer_expires)
+                .is_none_or(|set| set <= now || now + timeout + TIMER_SLACK < set)
         {
             timer.set(
                 Expiration::OneShot(timeout.into()),
                 TimerSetTimeFlags::empty(),
             )?;
-            self.timer_at = Some(now + timeout);
+            self.timer_expires = Some(now + timeout);
         }
         Ok(())
     }
 
-    /// Does the rest of a turn, after the frames. Returns how long it may sleep.
-    fn finish(&mut self, driver: &Driver, spin: bool) -> Option<Duration> {
+    /// Runs the session's and the stack's timers, and returns how long the loop may sleep.
+    fn run_timers(&mut self, busy_polls: bool) -> Option<Duration> {
         if self.maintain_at.is_some_and(|due| due <= Instant::now()) {
-            self.maintain_at = driver.maintain().map(|pause| Instant::now() + pause);
+            self.maintain_at = self.session.maintain().map(|delay| Instant::now() + delay);
         }
-
-        let now = driver.now();
-        let timers = driver
-            .stack
-            .handle_timers(self.shard, now)
-            .map(|due| (due.max(now) - now).into());
-        let upkeep = self
-            .maintain_at
-            .map(|due| due.saturating_duration_since(Instant::now()));
-        let mut queues = self.direct.iter_mut().chain(&mut self.channels);
-        let may_sleep = !spin && queues.all(|(_, queue)| queue.prepare_to_sleep());
-        match may_sleep {
-            true => timers.into_iter().chain(upkeep).min(),
+        let now = self.stack.now();
+        let stack = self.stack.handle_timers(self.shard, now);
+        let stack = stack.map(|due| (due.max(now) - now).into());
+        let session = (self.maintain_at).map(|due| due.saturating_duration_since(Instant::now()));
+        let mut queues = self.devices.iter_mut().chain(&mut self.channels);
+        match !busy_polls && queues.all(|(_, queue)| queue.prepare_to_sleep()) {
+            true => stack.into_iter().chain(session).min(),
             false => Some(Duration::ZERO),
         }
     }
 
-    /// Returns how many tokens there were.
-    fn wait(&mut self, driver: &Driver, timeout: Option<Duration>) -> io::Result<usize> {
-        let mut tokens = driver.lanes[self.shard].poller.wait(timeout)?;
-        driver.stack.driver_is_awake(self.shard);
-        tokens.try_fold(0, |count, token| {
-            self.handle(driver, token).map(|()| count + 1)
-        })
+    /// Waits for epoll events and handles them. Returns how many there were.
+    fn wait(&mut self, timeout: Option<Duration>) -> io::Result<usize> {
+        let mut tokens = self.handles[self.shard].poller.wait(timeout)?;
+        self.stack.shards[self.shard].mark_awake();
+        tokens.try_fold(0, |count, token| self.handle(token).map(|()| count + 1))
     }
 
-    /// Takes a turn's frames, and returns their [weight](trickle::weight).
-    fn take_frames(&mut self, driver: &Driver) -> io::Result<usize> {
+    fn handle(&mut self, token: u64) -> io::Result<()> {
+        match token {
+            token::FRAMES => {}
+            token::WAKE => {
+                for (link, queues) in self.handles[self.shard].respond() {
+                    self.replace_channel(link, queues)?;
+                }
+                if self.shard == 0 && self.session.take_maintenance_request() {
+                    self.maintain_at = Some(Instant::now());
+                }
+            }
+            token::DAEMON => self.maintain_at = Some(Instant::now()),
+            _ => self.kernel.iter_mut().for_each(|it| it.handle(token)),
+        }
+        Ok(())
+    }
+
+    /// Passes received frames to the stack, and returns their [weight](poll_policy::weight).
+    fn receive(&mut self) -> io::Result<usize> {
         let mut weight = 0;
         for _ in 0..MAX_BATCHES {
-            match self.take_batches(driver)? {
+            match self.receive_from_each_queue()? {
                 0 => break,
                 more => weight += more,
             }
@@ -154,83 +208,35 @@ impl Pump {
         Ok(weight)
     }
 
-    /// The same for one batch from each queue.
-    fn take_batches(&mut self, driver: &Driver) -> io::Result<usize> {
-        let mut weight = 0;
-        let mut take = |(interface, queue): &mut (u32, Box<dyn Receive>)| {
+    fn receive_from_each_queue(&mut self) -> io::Result<usize> {
+        let (mut weight, stack) = (0, &self.stack);
+        let mut receive = |(link, queue): &mut (u32, Box<dyn Receive>)| {
             let result = queue.dequeue(&mut self.batch, &mut self.pool);
             if !self.batch.is_empty() {
-                weight += trickle::weight(&self.batch);
-                driver.stack.handle_frames(
-                    driver.now(),
-                    *interface,
-                    &mut self.batch,
-                    &mut self.pool,
-                );
+                weight += poll_policy::weight(&self.batch);
+                stack.handle_frames(stack.now(), *link, &mut self.batch, &mut self.pool);
             }
             result
         };
-        self.direct
-            .iter_mut()
-            .try_for_each(&mut take)
-            .context("its device is gone")?;
-        let failure = |channel: &mut (u32, _)| take(channel).err().map(|error| (channel.0, error));
+        let outcome = self.devices.iter_mut().try_for_each(&mut receive);
+        outcome.context("its device is gone")?;
+        let failure = |channel: &mut (u32, _)| Some((channel.0, receive(channel).err()?));
         if let Some((link, error)) = self.channels.iter_mut().find_map(failure) {
             tracing::warn!("a channel from usnetd is broken: {error}");
-            self.replace_channel(driver, link, Vec::new())?;
-            // Unless it was an earlier endpoint's.
-            let attachment = driver.attachment.lock();
-            let replaced = driver.lanes[self.shard]
-                .new_receivers
-                .lock()
-                .iter()
-                .any(|new| new.0 == link);
-            let mut endpoints = attachment.endpoints.iter();
-            let endpoint = endpoints.find(|endpoint| endpoint.link == link && !replaced);
-            endpoint.inspect(|endpoint| endpoint.client.hang_up());
+            self.replace_channel(link, Vec::new())?;
+            self.session.handle_broken_channel(self.shard, link);
         }
         Ok(weight)
     }
 
-    fn replace_channel(&mut self, driver: &Driver, link: u32, queues: Receivers) -> io::Result<()> {
-        let poller = &driver.lanes[self.shard].poller;
+    fn replace_channel(&mut self, link: u32, queues: Receivers) -> io::Result<()> {
+        let poller = &self.handles[self.shard].poller;
         for (_, queue) in self.channels.extract_if(.., |(of, _)| *of == link) {
             poller.unwatch(queue.readiness());
         }
         for queue in queues {
-            poller.watch(queue.1.readiness(), Token::FRAMES)?;
+            poller.watch(queue.1.readiness(), token::FRAMES)?;
             self.channels.push(queue);
-        }
-        Ok(())
-    }
-
-    fn handle(&mut self, driver: &Driver, token: u64) -> io::Result<()> {
-        match token {
-            Token::FRAMES => {}
-            Token::ALARM => {
-                driver.lanes[self.shard]
-                    .has_answered
-                    .store(true, Ordering::SeqCst);
-                let news = std::mem::take(&mut *driver.lanes[self.shard].new_receivers.lock());
-                for (link, queues) in news {
-                    self.replace_channel(driver, link, queues)?;
-                }
-                if self.shard == 0
-                    && (driver.needs_upkeep.swap(false, Ordering::SeqCst)
-                        || driver.stack.has_ended_claimants())
-                {
-                    self.maintain_at = Some(Instant::now());
-                }
-            }
-            Token::DAEMON => self.maintain_at = Some(Instant::now()),
-            Token::TABLES => {
-                if self.changes.as_mut().is_some_and(|changes| changes.take())
-                    && let Err(error) = driver.read_tables()
-                {
-                    tracing::warn!("keeping the old routes: {error}");
-                }
-            }
-            twin => driver.hear_twin(twin),
         }
         Ok(())
     }

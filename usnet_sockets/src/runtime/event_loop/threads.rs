@@ -1,135 +1,156 @@
-//! Who works the pump: a background thread for each shard, or else the callers, each for one turn.
+//! Runs the event loops: each on a background thread, or else one iteration in each socket call.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::Pid;
+use parking_lot::Mutex;
 use usnet_sys::Context;
 
-use super::{Driver, ensure_usable};
+use super::shard_loop::EventLoop;
+use crate::config::Config;
+use crate::runtime::daemon::Session;
+use crate::runtime::loop_handle::LoopHandles;
+use crate::runtime::process::ensure_usable;
 use crate::socket::{Drive, no_copy};
 
-impl Driver {
-    /// Begins each of the program's calls.
-    #[inline]
-    pub(super) fn enter(&self) -> io::Result<()> {
-        ensure_usable()?;
-        no_copy::ensure_not_reentered()?;
-        if self.stack.take_budget_check() {
-            self.refresh_budget();
+pub(crate) struct EventLoops {
+    /// Each shard's loop, until its thread takes it or it fails.
+    loops: Vec<Mutex<Option<EventLoop>>>,
+    handles: LoopHandles,
+    session: Arc<Session>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+    /// The CPU that the first thread is pinned to. The others get the following ones.
+    first_cpu: Option<usize>,
+    is_run_by_callers: AtomicBool,
+    is_stopped: AtomicBool,
+}
+
+impl EventLoops {
+    pub(crate) fn new(
+        loops: Vec<EventLoop>,
+        handles: LoopHandles,
+        session: &Arc<Session>,
+        config: &Config,
+    ) -> Self {
+        Self {
+            loops: loops.into_iter().map(Some).map(Mutex::new).collect(),
+            handles,
+            session: Arc::clone(session),
+            threads: Mutex::default(),
+            first_cpu: config.first_cpu,
+            is_run_by_callers: AtomicBool::new(!config.thread),
+            is_stopped: AtomicBool::new(false),
         }
+    }
+
+    pub(crate) fn needs_driving(self: &Arc<Self>) -> Option<Arc<dyn Drive>> {
+        (self.is_run_by_callers.load(Ordering::SeqCst)).then(|| Arc::clone(self) as _)
+    }
+
+    /// Sleeps, and then runs the event loop once if there is no thread to do so.
+    pub(crate) fn sleep(&self, time: Duration) {
+        thread::sleep(time);
         self.run_once();
+    }
+
+    /// See [`LoopHandles::ping`].
+    pub(crate) fn ping(&self) -> bool {
+        self.handles.ping()
+    }
+
+    /// Starts the background threads that are not yet running.
+    pub(crate) fn spawn(self: &Arc<Self>) -> io::Result<()> {
+        ensure_usable()?;
+        let mut threads = self.threads.lock();
+        for shard in threads.len()..self.loops.len() {
+            threads.push(self.spawn_one(shard)?);
+        }
         Ok(())
     }
 
-    pub(super) fn needs_driving(self: &Arc<Self>) -> Option<Arc<dyn Drive>> {
-        self.is_undriven
-            .load(Ordering::SeqCst)
-            .then(|| Arc::clone(self) as _)
-    }
-
-    /// Lets a moment pass in which the stack gets on.
-    pub(super) fn pause(&self, moment: Duration) {
-        thread::sleep(moment);
-        self.run_once();
-    }
-
-    /// Starts the background threads, unless they run.
-    pub(super) fn spawn(self: &Arc<Self>) -> io::Result<()> {
-        ensure_usable()?;
-        let mut running = self.threads.lock();
-        for shard in running.len()..self.lanes.len() {
-            running.push(self.spawn_for(shard)?);
-        }
-        Ok(())
-    }
-
-    fn spawn_for(self: &Arc<Self>, shard: usize) -> io::Result<JoinHandle<()>> {
-        let driver = Arc::clone(self);
+    fn spawn_one(self: &Arc<Self>, shard: usize) -> io::Result<JoinHandle<()>> {
+        let this = Arc::clone(self);
         let work = move || {
-            driver.is_undriven.store(false, Ordering::SeqCst);
-            let pump = driver.lanes[shard].pump.lock().take();
-            pump.map(|pump| driver.guard(|| pump.run(&driver)));
+            this.is_run_by_callers.store(false, Ordering::SeqCst);
+            let event_loop = this.loops[shard].lock().take();
+            event_loop.map(|event_loop| this.supervise(|| event_loop.run(&this.is_stopped)));
         };
 
-        // The thread inherits its processors and its signal mask, so no signal ever goes to it.
-        let (this, mut pinned) = (Pid::from_raw(0), CpuSet::new());
-        let processors = self.processor.map(|processor| {
-            let before = sched_getaffinity(this)?;
-            pinned
-                .set(processor + shard)
-                .and_then(|()| sched_setaffinity(this, &pinned))
-                .map(|()| before)
+        // A thread inherits its CPU affinity and signal mask, so both are set on the caller and then
+        // restored. That leaves no moment in which a signal could go to the new thread.
+        let (caller, mut pinned) = (Pid::from_raw(0), CpuSet::new());
+        let affinity = self.first_cpu.map(|cpu| {
+            let before = sched_getaffinity(caller)?;
+            pinned.set(cpu + shard)?;
+            sched_setaffinity(caller, &pinned).map(|()| before)
         });
-        let processors = processors
+        let affinity = affinity
             .transpose()
             .context("BG_THREAD_PIN_CPU_ID: no such processor for this process")?;
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
         let spawned = thread::Builder::new().name("usnet".into()).spawn(work);
         mask.thread_set_mask()?;
-        processors.map_or(Ok(()), |before| sched_setaffinity(this, &before))?;
+        affinity.map_or(Ok(()), |before| sched_setaffinity(caller, &before))?;
         spawned
     }
 
-    /// If the pump ever stops by itself, all sockets fail. Returns whether it goes on.
-    fn guard(&self, work: impl FnOnce() -> io::Result<()>) -> bool {
-        let outcome = panic::catch_unwind(AssertUnwindSafe(work))
+    /// If `run` fails or panics, makes all sockets fail and returns `false`.
+    fn supervise(&self, run: impl FnOnce() -> io::Result<()>) -> bool {
+        let outcome = panic::catch_unwind(AssertUnwindSafe(run))
             .unwrap_or_else(|_| Err(io::Error::other("it panicked")));
         let Err(error) = outcome.context("usnet_sockets has stopped taking frames") else {
             return true;
         };
         tracing::error!("{error}");
-        self.is_undriven.store(false, Ordering::SeqCst);
-        self.failure.get_or_init(|| error.to_string());
-        self.fail_sockets(self.attachment.lock(), &error);
+        self.is_run_by_callers.store(false, Ordering::SeqCst);
+        self.session.fail(&error);
         false
     }
 
-    /// Delivers what was written, as an exit does, and ends the threads.
-    pub(super) fn stop(self: &Arc<Self>) {
+    /// Calls `close_sockets`, and then ends the threads. A waker may own the last socket, so this may
+    /// run on one of those threads. It then neither closes nor joins, since both would wait for itself.
+    pub(crate) fn stop(&self, close_sockets: impl FnOnce()) {
         let threads = std::mem::take(&mut *self.threads.lock());
-        // A waker may own a socket, and be dropped there.
-        let is_here = threads
-            .iter()
-            .any(|it| it.thread().id() == thread::current().id());
-        if !is_here {
-            self.finish();
+        let current = thread::current().id();
+        let may_wait = threads.iter().all(|it| it.thread().id() != current);
+        if may_wait {
+            close_sockets();
         }
         self.is_stopped.store(true, Ordering::SeqCst);
-        self.is_undriven.store(false, Ordering::SeqCst);
-        self.ring_all();
-        for thread in threads.into_iter().filter(|_| !is_here) {
-            // Its panics are caught.
+        self.is_run_by_callers.store(false, Ordering::SeqCst);
+        self.handles.wake_all();
+        for thread in threads.into_iter().filter(|_| may_wait) {
+            // `supervise` has caught any panic.
             let _ = thread.join();
         }
     }
 }
 
-impl Drive for Driver {
+impl Drive for EventLoops {
     #[inline]
     fn run_once(&self) -> bool {
-        if !self.is_undriven.load(Ordering::SeqCst)
-            || ensure_usable()
-                .and_then(|()| no_copy::ensure_not_reentered())
-                .is_err()
+        if !self.is_run_by_callers.load(Ordering::SeqCst)
+            || ensure_usable().is_err()
+            || no_copy::ensure_not_reentered().is_err()
         {
             return false;
         }
-        let mut place = self.first().pump.lock();
-        // It uses wakers and drops them, and one may own a socket.
-        no_copy::forbidding_reentry(|| place.take_if(|pump| !self.guard(|| pump.turn(self))));
-        place.is_some()
+        let mut slot = self.loops[0].lock();
+        // The loop calls and drops the program's wakers, which may own sockets.
+        no_copy::forbidding_reentry(|| slot.take_if(|it| !self.supervise(|| it.run_once())));
+        slot.is_some()
     }
 
     fn readiness(&self) -> BorrowedFd<'_> {
-        self.first().poller.as_fd()
+        self.handles[0].poller.as_fd()
     }
 
     #[cfg(feature = "mio")]

@@ -1,55 +1,55 @@
-//! Outgoing connections, from a port of the pool or the program's own.
+//! Outgoing TCP connections: chooses the stack and the source port.
 
-use std::borrow::Cow;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, SockaddrIn6, sockopt};
-use usnet_control::Protocol;
 use usnet_packet::{Tuple, protocol};
+use usnet_stack::ip::RouteDecision;
+use usnet_stack::options::Options;
+use usnet_stack::tcp::ConnectRequest;
+use usnet_stack::{AddressType, Path};
 
-use super::endpoint::Purpose;
-use super::running::Running;
-use super::stream::Connected;
-use super::ways::{Course, Errand};
-use super::{Driver, loopback, narrowed, wide};
-use crate::options::Options;
+use super::stream::TcpStream;
+use crate::runtime::Runtime;
+use crate::runtime::addresses::{check_scope, on_loopback, route_query};
+use crate::runtime::daemon::{Purpose, connection_claim};
 use crate::socket::ConnectOutcome;
-use crate::stack::{Path, Socket};
 
-/// How many ports are added at a time, and the most there may be. That is also the most
-/// connections to one address and port; each port serves any number of destinations.
-const GROWTH: usize = 32;
-const MAX_PORTS: usize = 512;
-/// Up to this many, ports are added before a tuple in TIME-WAIT is used again. Each is a descriptor.
-const AMPLE: usize = 128;
-
-/// Ports that the kernel has allotted and keeps clear of, and that the switch gives to us.
-#[derive(Default)]
-pub(super) struct Ports {
-    numbers: Vec<u16>,
-    twins: Vec<OwnedFd>,
-}
-
-pub(super) fn dial(
-    running: Arc<Running>,
+pub(super) fn connect(
+    runtime: Arc<Runtime>,
     peer: SocketAddr,
     from: Option<(SocketAddr, &socket2::Socket)>,
     options: Options,
     timeout: Option<Duration>,
 ) -> io::Result<ConnectOutcome> {
-    running.enter()?;
-    let errand = Errand::new(from.map(|from| from.0), peer, options.marks.device);
-    errand.check_scope()?;
-    let (interface, local) = match running.connection_course(errand)? {
-        Course::Kernel => return Ok(ConnectOutcome::Kernel(peer)),
-        Course::Loopback => return Ok(ConnectOutcome::Kernel(loopback(peer))),
-        Course::Ours { .. } if peer.port() == 0 => return Err(Errno::ECONNREFUSED.into()),
-        Course::Ours {
+    runtime.enter()?;
+    let query = route_query(from.map(|from| from.0), peer, options.ip.device);
+    check_scope(&query)?;
+    let kernel = runtime.routes.ask_kernel(query);
+    // A peer on this host needs no daemon.
+    if matches!(kernel, Ok(RouteDecision::Kernel)) {
+        return Ok(ConnectOutcome::Kernel(peer));
+    }
+    runtime.wait_for_links()?;
+    let route = runtime.stack.shards.ip().route(query, kernel)?;
+    let (interface, local) = match route {
+        RouteDecision::Kernel => {
+            let peer_address = query.destination;
+            tracing::info!(
+                "the kernel connects to {peer_address}: none of our devices leads there"
+            );
+            return Ok(ConnectOutcome::Kernel(peer));
+        }
+        RouteDecision::Loopback => return Ok(ConnectOutcome::Kernel(on_loopback(peer))),
+        // The kernel returns the right errno for a broadcast or multicast address.
+        RouteDecision::Link { kind, .. } if kind != AddressType::Unicast => {
+            return Ok(ConnectOutcome::Kernel(peer));
+        }
+        RouteDecision::Link { .. } if peer.port() == 0 => return Err(Errno::ECONNREFUSED.into()),
+        RouteDecision::Link {
             interface, source, ..
         } => (interface, source),
     };
@@ -57,113 +57,35 @@ pub(super) fn dial(
         protocol: protocol::TCP,
         local,
         local_port: from.map_or(0, |from| from.0.port()),
-        remote: errand.peer,
+        remote: query.destination,
         remote_port: peer.port(),
     };
-    let twin = from.map(|from| from.1.try_clone()).transpose()?;
-    let dial = if twin.is_some() {
-        Driver::dial_bound
-    } else {
-        Driver::dial
+    let path = Path { interface, tuple };
+    let send_syn = |ports: &[u16], may_reuse| {
+        let request = ConnectRequest {
+            path,
+            ports,
+            may_reuse,
+            options,
+        };
+        runtime.stack.tcp.connect(runtime.stack.now(), &request)
     };
-    let socket = dial(&running, Path { interface, tuple }, options)?;
-    let stream = Connected::new(running, socket, peer.is_ipv6()).establish(twin, timeout)?;
+    let reservation = from.map(|from| from.1.try_clone()).transpose()?;
+    let shared = if reservation.is_some() {
+        // The program has chosen the port, so this one connection needs a claim.
+        let claims = [connection_claim(&path)];
+        (runtime.session).claim(&claims, None, &Purpose::OnLink(interface))?;
+        let outcome = send_syn(&[tuple.local_port], true);
+        if !matches!(&outcome, Ok(Some(shared)) if shared.mark_claimed()) {
+            runtime.session.release(&claims, None);
+        }
+        outcome?.ok_or(Errno::EADDRNOTAVAIL)?
+    } else {
+        runtime.ports.connect(&runtime.session, send_syn)?
+    };
+    let stream = TcpStream::new(runtime, shared, peer.is_ipv6(), reservation);
+    if !options.nonblocking {
+        stream.wait_until_established(timeout)?;
+    }
     Ok(ConnectOutcome::Ours(Arc::new(stream)))
-}
-
-/// Binds a kernel socket that never listens to a free port of both IP versions.
-fn reserve() -> nix::Result<(OwnedFd, u16)> {
-    let open = |family| socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None);
-    match open(AddressFamily::Inet6) {
-        Err(Errno::EAFNOSUPPORT) => {
-            let twin = open(AddressFamily::Inet)?;
-            socket::bind(twin.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, 0))?;
-            let port = socket::getsockname::<SockaddrIn>(twin.as_raw_fd())?.port();
-            Ok((twin, port))
-        }
-        twin => {
-            let twin = twin?;
-            socket::setsockopt(&twin, sockopt::Ipv6V6Only, &false)?;
-            let any = std::net::SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, 0, 0, 0);
-            socket::bind(twin.as_raw_fd(), &SockaddrIn6::from(any))?;
-            let port = socket::getsockname::<SockaddrIn6>(twin.as_raw_fd())?.port();
-            Ok((twin, port))
-        }
-    }
-}
-
-impl Driver {
-    /// Sends the SYN from the path's own port, under a claim for that one connection.
-    fn dial_bound(&self, path: Path, options: Options) -> io::Result<Arc<Socket>> {
-        let claims = [narrowed(&path)];
-        self.attachment
-            .lock()
-            .claim(&claims, None, &Purpose::OnLink(path.interface))?;
-        let socket = self
-            .stack
-            .connect(self.now(), path, &[path.tuple.local_port], true, options);
-        if !matches!(&socket, Ok(Some(socket)) if socket.report_end()) {
-            self.attachment.lock().release(&claims, None);
-        }
-        Ok(socket?.ok_or(Errno::EADDRNOTAVAIL)?)
-    }
-
-    /// Sends the SYN from a port of the pool.
-    fn dial(&self, path: Path, options: Options) -> io::Result<Arc<Socket>> {
-        let (mut ports, mut reuse) = (self.ports.lock(), false);
-        loop {
-            let usable = self.usable_ports(&ports);
-            reuse |= usable.len() >= AMPLE;
-            if let Some(socket) = self
-                .stack
-                .connect(self.now(), path, &usable, reuse, options)?
-            {
-                return Ok(socket);
-            }
-            if let Err(error) = self.add_ports(&mut ports)
-                && std::mem::replace(&mut reuse, true)
-            {
-                return Err(error);
-            }
-        }
-    }
-
-    /// Those that the switch gives to us. The answers to any other would go to another endpoint.
-    fn usable_ports<'a>(&self, ports: &'a Ports) -> Cow<'a, [u16]> {
-        let (refused, mut usable) = (self.refused_ports.lock(), Cow::from(&ports.numbers));
-        if !refused.is_empty() {
-            usable.to_mut().retain(|port| !refused.contains(port));
-        }
-        usable
-    }
-
-    fn add_ports(&self, ports: &mut Ports) -> io::Result<()> {
-        let (before, mut failure) = (ports.numbers.len(), io::Error::from(Errno::EADDRNOTAVAIL));
-        // One that another endpoint holds without a twin is skipped.
-        for _ in 0..GROWTH.min(MAX_PORTS - before) {
-            let claimed = reserve().map_err(io::Error::from).and_then(|(twin, port)| {
-                let claims = wide(
-                    Protocol::TCP,
-                    &[Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()],
-                    port,
-                );
-                self.attachment
-                    .lock()
-                    .claim(&claims, None, &Purpose::Dialling)
-                    .map(|()| (twin, port))
-            });
-            match claimed {
-                Ok((twin, port)) => {
-                    ports.twins.push(twin);
-                    ports.numbers.push(port);
-                }
-                Err(error) => failure = error,
-            }
-        }
-        if ports.numbers.len() > before {
-            Ok(())
-        } else {
-            Err(failure)
-        }
-    }
 }

@@ -1,93 +1,78 @@
-//! A listener that serves the wire by our stack, and other peers by its twin.
+//! A listener. Our stack accepts the peers on the wire, and its shadow socket accepts the others.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
-use std::panic::RefUnwindSafe;
+use std::net::{self, SocketAddr};
 use std::sync::Arc;
 
 use socket2::SockRef;
 use usnet_control::Protocol;
+use usnet_stack::options::Options;
 
-use super::endpoint::Purpose;
-use super::running::Running;
-use super::stream::Connected;
-use super::twin::{Binding, covered};
-use super::{ensure_usable, narrowed};
+use super::binding::Binding;
+use super::stream::TcpStream;
 use crate::events::Events;
-use crate::options::Options;
+use crate::runtime::Runtime;
+use crate::runtime::addresses::bound_addresses;
+use crate::runtime::process::ensure_usable;
+use crate::runtime::stack::{Arrival, SharedConnection};
 use crate::socket::{Bound, Listener, Socket, Stream, Waitable};
-use crate::stack::{self, Arrival};
 
-struct Listening {
-    binding: Binding<TcpListener, Arc<stack::Socket>>,
-    listener: Arc<stack::Listener>,
+pub(super) struct TcpListener(Binding<net::TcpListener, Arc<SharedConnection>>);
+
+impl TcpListener {
+    pub(super) fn new(runtime: Arc<Runtime>, bound: Bound, backlog: usize) -> io::Result<Self> {
+        let Bound {
+            shadow,
+            address,
+            options,
+        } = bound;
+        runtime.enter()?;
+        // The daemon may have gone since the `bind`.
+        runtime.wait_until_attached()?;
+        let (addresses, shared) = (bound_addresses(&shadow, address)?, shadow.reuse_port()?);
+        shadow.listen(backlog.try_into().unwrap_or(i32::MAX))?;
+        let inbox = (runtime.stack.tcp).listen(&addresses, address.port(), backlog, options);
+        let mut listener = Self(Binding::new(runtime, shadow.into(), inbox, address));
+        listener.0.claim(Protocol::TCP, &addresses, shared)?;
+        Ok(listener)
+    }
 }
 
-impl RefUnwindSafe for Listening {}
-
-pub(super) fn listen(
-    running: Arc<Running>,
-    bound: Bound,
-    backlog: usize,
-) -> io::Result<Arc<dyn Listener>> {
-    let Bound {
-        shadow: twin,
-        address,
-        options,
-    } = bound;
-    // The daemon may have gone since the `bind`, and the kernel must not listen without it.
-    running.enter().and_then(|()| running.get_ready())?;
-    let (addresses, shared) = (covered(&twin, address)?, twin.reuse_port()?);
-    twin.listen(backlog.try_into().unwrap_or(i32::MAX))?;
-    let listener = running
-        .stack
-        .listen(&addresses, address.port(), backlog, options);
-    let binding = Binding::new(running, twin.into(), Arc::clone(&listener.inbox), address);
-    let mut listening = Listening { binding, listener };
-    listening.binding.claim(Protocol::TCP, &addresses, shared)?;
-    Ok(Arc::new(listening))
-}
-
-impl Socket for Listening {
+impl Socket for TcpListener {
     fn waitable(&self) -> Waitable<'_> {
-        Waitable::Ours(&self.binding)
+        Waitable::Ours(&self.0)
     }
 
     fn kernel(&self) -> Option<SockRef<'_>> {
-        Some((&*self.binding.twin).into())
+        Some((&*self.0.shadow).into())
     }
 
     fn configure(&self, change: &mut dyn FnMut(&mut Options)) -> io::Result<()> {
-        self.binding.configure(change)
+        self.0.configure(change)
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
-        Ok(self.binding.address)
+        Ok(self.0.address)
     }
 
     fn take_error(&self) -> io::Result<Option<io::Error>> {
-        self.binding.take_error()
+        self.0.take_error()
     }
 }
 
-impl Listener for Listening {
+impl Listener for TcpListener {
     fn duplicate(self: Arc<Self>) -> io::Result<Arc<dyn Listener>> {
         Ok(self)
     }
 
     fn accept(&self) -> io::Result<(Arc<dyn Stream>, SocketAddr)> {
-        let Binding {
-            running,
-            twin,
-            inbox,
-            address,
-            ..
-        } = &self.binding;
-        let take = || inbox.take(false, || Listener::accept(&**twin));
-        Ok(match self.binding.retry(Events::READABLE, take)? {
-            Arrival::Twin(accepted) => accepted,
-            Arrival::Wire(socket) => {
-                let stream = Connected::new(Arc::clone(running), socket, address.is_ipv6());
+        let binding = &self.0;
+        let take = || (binding.inbox).take(false, || Listener::accept(&*binding.shadow));
+        Ok(match binding.block_on(Events::READABLE, take)? {
+            Arrival::Shadow(accepted) => accepted,
+            Arrival::Stack(shared) => {
+                let runtime = Arc::clone(&binding.runtime);
+                let stream = TcpStream::new(runtime, shared, binding.address.is_ipv6(), None);
                 let peer = stream.peer();
                 (Arc::new(stream), peer)
             }
@@ -95,21 +80,13 @@ impl Listener for Listening {
     }
 }
 
-impl Drop for Listening {
+impl Drop for TcpListener {
     fn drop(&mut self) {
-        if ensure_usable().is_err() {
-            return;
-        }
-        // Accepted connections live on, each under a claim of its own, so that the port is free
-        // for another process at once.
-        let driver = &*self.binding.running;
-        let mut attachment = driver.attachment.lock();
-        for path in driver.stack.unlisten(driver.now(), &self.listener) {
-            if let Err(error) =
-                attachment.claim(&[narrowed(&path)], None, &Purpose::OnLink(path.interface))
-            {
-                tracing::error!("a connection is lost with its listener: {error}");
-            }
+        if ensure_usable().is_ok() {
+            // Accepted connections live on, each under a claim of its own, so that another process
+            // can have the port at once.
+            let Runtime { session, stack, .. } = &*self.0.runtime;
+            session.claim_orphans(|| stack.tcp.unlisten(stack.now(), &self.0.inbox));
         }
     }
 }

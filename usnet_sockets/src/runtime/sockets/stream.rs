@@ -1,126 +1,154 @@
-//! A connection of our stack, with the blocking behaviour of a kernel socket.
+//! A TCP connection of our stack, with the blocking behaviour of a kernel socket.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Write};
 use std::net::{Shutdown, SocketAddr};
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use socket2::SockRef;
+use usnet_stack::options::Options;
+use usnet_stack::tcp::Connection;
+use usnet_stack::{Instant, Path};
 
-use super::exit::is_barred;
-use super::running::Running;
-use super::{Driver, ensure_usable, present};
-use crate::events::{Events, Key, Waiter};
-use crate::options::Options;
+use crate::events::Events;
 use crate::poll::{retry, wait_for};
-use crate::socket::{Drive, Socket, Stream, Waitable, Watch, timed_out};
-use crate::stack::{self, Instant, Path, Stack};
+use crate::runtime::Runtime;
+use crate::runtime::addresses::for_program;
+use crate::runtime::process::ensure_usable;
+use crate::runtime::stack::SharedConnection;
+use crate::runtime::watch::ConnectionWatch;
+use crate::socket::{Socket, Stream, Waitable, timed_out};
 
-/// What is waited for on a connection.
-pub(super) struct Watched {
-    pub(super) driver: Arc<Driver>,
-    pub(super) socket: Arc<stack::Socket>,
-}
-
-/// It is closed when it is dropped.
-pub(super) struct Connected {
-    watched: Watched,
+/// Dropping it closes the connection.
+pub(super) struct TcpStream {
+    watch: ConnectionWatch,
     /// Whether the program sees an IPv6 socket.
     ipv6: bool,
-    /// Keeps the kernel off a port that the program has chosen.
-    _twin: Option<socket2::Socket>,
-    _running: Arc<Running>,
+    /// Reserves in the kernel a source port that the program has chosen.
+    _reservation: Option<socket2::Socket>,
+    runtime: Arc<Runtime>,
 }
 
-// As for `Running`.
-impl RefUnwindSafe for Connected {}
+// As for `Runtime`.
+impl RefUnwindSafe for TcpStream {}
 
-impl Connected {
-    pub(super) fn new(running: Arc<Running>, socket: Arc<stack::Socket>, ipv6: bool) -> Self {
-        let driver = Arc::clone(&running.0);
+impl TcpStream {
+    pub(super) fn new(
+        runtime: Arc<Runtime>,
+        shared: Arc<SharedConnection>,
+        ipv6: bool,
+        reservation: Option<socket2::Socket>,
+    ) -> Self {
         Self {
-            watched: Watched { driver, socket },
+            watch: ConnectionWatch::new(&runtime.stack, &runtime.loops, shared),
             ipv6,
-            _twin: None,
-            _running: running,
+            _reservation: reservation,
+            runtime,
         }
     }
 
-    /// Holds a port that the program has chosen, and unless the options say not to block, waits for the
-    /// handshake until `timeout` is over.
-    pub(super) fn establish(
-        mut self,
-        twin: Option<socket2::Socket>,
-        timeout: Option<Duration>,
-    ) -> io::Result<Self> {
-        self._twin = twin;
-        let patience = || timeout;
-        let attempt = || self.poll(|_, _, socket| socket.poll_connected());
-        if self.watched.socket.options().nonblocking {
-            return Ok(self);
-        }
-        match retry(self.waitable(), Events::WRITABLE, patience, attempt) {
+    pub(super) fn wait_until_established(&self, timeout: Option<Duration>) -> io::Result<()> {
+        let attempt = || or_would_block(self.inspect(Connection::poll_connected)?);
+        match retry(self.waitable(), Events::WRITABLE, || timeout, attempt) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Err(timed_out()),
-            outcome => outcome.map(|()| self),
+            outcome => outcome,
         }
     }
 
     pub(super) fn peer(&self) -> SocketAddr {
-        let Path { interface, tuple } = self.watched.socket.path;
-        present(self.ipv6, interface, tuple.remote, tuple.remote_port)
+        let Path { interface, tuple } = self.watch.shared.path;
+        for_program(self.ipv6, interface, tuple.remote, tuple.remote_port)
     }
 
-    fn call<T>(&self, call: impl FnOnce(&Stack, Instant, &stack::Socket) -> T) -> io::Result<T> {
-        let Watched { driver, socket } = &self.watched;
-        driver.enter()?;
-        let result = call(&driver.stack, driver.now(), socket);
-        // The process may have begun to exit, and closed the socket, in between.
+    fn options(&self) -> Options {
+        self.watch.shared.lock().connection.options
+    }
+
+    /// Makes a call on the connection after which there is nothing to send.
+    fn inspect<T>(&self, call: impl FnOnce(&mut Connection) -> T) -> io::Result<T> {
+        self.runtime.enter()?;
+        let result = call(&mut self.watch.shared.lock().connection);
+        // An exit may have begun meanwhile and closed the socket. The program must not see that.
         ensure_usable().map(|()| result)
     }
 
-    fn poll<T>(
-        &self,
-        poll: impl FnOnce(&Stack, Instant, &stack::Socket) -> Poll<io::Result<T>>,
-    ) -> io::Result<T> {
-        match self.call(poll)? {
-            Poll::Ready(result) => result,
-            Poll::Pending => Err(Errno::EAGAIN.into()),
-        }
+    /// Makes a call on the connection, and sends what follows from it.
+    fn update<T>(&self, call: impl FnOnce(&mut Connection) -> T) -> io::Result<T> {
+        self.runtime.enter()?;
+        let result = self.watch.update(|locked, _| call(&mut locked.connection));
+        ensure_usable().map(|()| result)
     }
 
-    /// Waits for `interest` as the options say, while `poll` is pending.
-    fn wait<T>(
+    /// Repeats `attempt` while it is pending, and waits for `interest` in between as the options allow.
+    fn block_on(
         &self,
         interest: Events,
-        mut poll: impl FnMut(&Stack, Instant, &stack::Socket) -> Poll<io::Result<T>>,
-    ) -> io::Result<T> {
-        let patience = || self.watched.socket.options().timeout(interest);
-        retry(self.waitable(), interest, patience, || self.poll(&mut poll))
+        mut attempt: impl FnMut(Instant) -> Poll<io::Result<usize>>,
+    ) -> io::Result<usize> {
+        let timeout = || self.options().timeout(interest);
+        retry(self.waitable(), interest, timeout, || {
+            self.runtime.enter()?;
+            let outcome = attempt(self.runtime.stack.now());
+            ensure_usable().and_then(|()| or_would_block(outcome))
+        })
     }
 
-    /// Linux reports no timeout to a read into an empty buffer.
-    fn excuse(&self, is_empty: bool, outcome: io::Result<usize>) -> io::Result<usize> {
-        let has_waited = |error: &io::Error| {
-            error.kind() == ErrorKind::WouldBlock && !self.watched.socket.options().nonblocking
+    fn receive(
+        &self,
+        mut read: impl FnMut(&mut Connection) -> Poll<io::Result<usize>>,
+    ) -> io::Result<usize> {
+        self.block_on(Events::READABLE, |now| {
+            let mut locked = self.watch.shared.lock();
+            let result = ready!(read(&mut locked.connection));
+            // The read may have opened the receive window.
+            (self.runtime.stack.tcp).commit(now, &self.watch.shared, locked);
+            Poll::Ready(result)
+        })
+    }
+
+    fn try_write(
+        &self,
+        now: Instant,
+        write: impl FnOnce(&mut Connection) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        let mut locked = self.watch.shared.lock();
+        let outcome = write(&mut locked.connection);
+        if outcome.is_pending() {
+            // The commit may make room at once, and then no waiter would have seen the buffer full.
+            locked.waiters.rearm(Events::WRITABLE);
+        }
+        (self.runtime.stack.tcp).commit(now, &self.watch.shared, locked);
+        outcome
+    }
+
+    /// Linux reports no timeout to a blocking read into an empty buffer.
+    fn ignore_timeout_if(&self, is_empty: bool, outcome: io::Result<usize>) -> io::Result<usize> {
+        let is_timeout = |error: &io::Error| {
+            error.kind() == ErrorKind::WouldBlock && !self.options().nonblocking
         };
-        outcome.or_else(|error| (is_empty && has_waited(&error)).then_some(0).ok_or(error))
+        outcome.or_else(|error| (is_empty && is_timeout(&error)).then_some(0).ok_or(error))
     }
 
-    /// Takes all of `parts`, unless the connection fails or the options say to give up. Then it
-    /// returns what it has taken, if anything.
+    /// Writes all of `parts`. After an error or a timeout, returns the count so far unless that is
+    /// zero. The error then stays for the next call, as in Linux.
     fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let (total, mut written) = (parts.iter().map(|part| part.len()).sum::<usize>(), 0);
-        let outcome = self.wait(Events::WRITABLE, |stack, now, socket| {
+        let outcome = self.block_on(Events::WRITABLE, |now| {
             loop {
                 let rest = parts.iter().scan(written, |skip, part| {
                     let skipped = part.len().min(*skip);
                     *skip -= skipped;
                     Some(&part[skipped..])
                 });
-                let len = std::task::ready!(stack.write(now, socket, rest, written > 0))?;
+                let len = ready!(self.try_write(now, |connection| {
+                    match written > 0 && !connection.is_open_for_writing() {
+                        true => Poll::Ready(Ok(0)),
+                        false => connection.write(rest),
+                    }
+                }))?;
                 written += len;
                 if len == 0 || written == total {
                     return Poll::Ready(Ok(written));
@@ -131,36 +159,16 @@ impl Connected {
     }
 }
 
-impl Watch for Watched {
-    fn watch(&self, waiter: Waiter<'_>) -> Events {
-        match is_barred() {
-            true => waiter.interest,
-            false => self.socket.watch(waiter),
-        }
-    }
-
-    fn unwatch(&self, key: Key) {
-        if !is_barred() {
-            self.socket.unwatch(key);
-        }
-    }
-
-    fn suppress(&self, events: Events, suppressed: bool) {
-        if !is_barred() {
-            self.driver
-                .stack
-                .suppress(self.driver.now(), &self.socket, events, suppressed);
-        }
-    }
-
-    fn needs_driving(&self) -> Option<Arc<dyn Drive>> {
-        self.driver.needs_driving()
+fn or_would_block<T>(poll: Poll<io::Result<T>>) -> io::Result<T> {
+    match poll {
+        Poll::Ready(result) => result,
+        Poll::Pending => Err(Errno::EAGAIN.into()),
     }
 }
 
-impl Socket for Connected {
+impl Socket for TcpStream {
     fn waitable(&self) -> Waitable<'_> {
-        Waitable::Ours(&self.watched)
+        Waitable::Ours(&self.watch)
     }
 
     fn kernel(&self) -> Option<SockRef<'_>> {
@@ -168,39 +176,42 @@ impl Socket for Connected {
     }
 
     fn configure(&self, change: &mut dyn FnMut(&mut Options)) -> io::Result<()> {
-        self.call(|stack, now, socket| stack.configure(now, socket, change))
+        self.update(|connection| change(&mut connection.options))
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
-        let Path { interface, tuple } = self.watched.socket.path;
-        Ok(present(self.ipv6, interface, tuple.local, tuple.local_port))
+        let Path { interface, tuple } = self.watch.shared.path;
+        Ok(for_program(
+            self.ipv6,
+            interface,
+            tuple.local,
+            tuple.local_port,
+        ))
     }
 
     fn take_error(&self) -> io::Result<Option<io::Error>> {
-        self.call(|_, _, socket| socket.take_error())
+        self.inspect(Connection::take_error)
     }
 }
 
-impl Stream for Connected {
+impl Stream for TcpStream {
     fn duplicate(self: Arc<Self>) -> io::Result<Arc<dyn Stream>> {
         Ok(self)
     }
 
     fn peer_addr(&self) -> io::Result<SocketAddr> {
-        let is_open = self.call(|_, _, socket| socket.is_open())?;
+        let is_open = self.inspect(|connection| connection.is_open())?;
         Ok(is_open.then(|| self.peer()).ok_or(Errno::ENOTCONN)?)
     }
 
     fn shutdown(&self, how: Shutdown) -> io::Result<()> {
-        self.call(|stack, now, socket| stack.shutdown(now, socket, how))?
+        self.update(|connection| connection.shutdown(how))?
     }
 
     fn read(&self, mut buffer: &mut [u8]) -> io::Result<usize> {
         let is_empty = buffer.is_empty();
-        self.excuse(
-            is_empty,
-            self.read_in_place(&mut |bytes| buffer.write(bytes).unwrap_or(0)),
-        )
+        let outcome = self.receive(|it| it.read(&mut |bytes| buffer.write(bytes).unwrap_or(0)));
+        self.ignore_timeout_if(is_empty, outcome)
     }
 
     fn read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
@@ -234,16 +245,12 @@ impl Stream for Connected {
     }
 
     fn read_in_place(&self, take: &mut dyn FnMut(&[u8]) -> usize) -> io::Result<usize> {
-        self.wait(Events::READABLE, |stack, now, socket| {
-            stack.read(now, socket, take)
-        })
+        self.receive(|connection| connection.read(take))
     }
 
     fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        let outcome = self.wait(Events::READABLE, |stack, now, socket| {
-            stack.peek(now, socket, buffer)
-        });
-        self.excuse(buffer.is_empty(), outcome)
+        let outcome = self.receive(|connection| connection.peek(buffer));
+        self.ignore_timeout_if(buffer.is_empty(), outcome)
     }
 
     fn write(&self, bytes: &[u8]) -> io::Result<usize> {
@@ -258,26 +265,29 @@ impl Stream for Connected {
     }
 
     fn write_in_place(&self, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> io::Result<usize> {
-        self.wait(Events::WRITABLE, |stack, now, socket| {
-            stack.write_in_place(now, socket, fill)
+        self.block_on(Events::WRITABLE, |now| {
+            self.try_write(now, |connection| connection.write_in_place(fill))
         })
     }
 
     fn quick_ack(&self, change: Option<bool>) -> io::Result<bool> {
-        self.call(|stack, now, socket| stack.quick_ack(now, socket, change))
+        self.update(|connection| connection.quick_ack(change))
     }
 }
 
-impl Drop for Connected {
+impl Drop for TcpStream {
     fn drop(&mut self) {
-        let Watched { driver, socket } = &self.watched;
         if ensure_usable().is_err() {
-            // In a forked child, freeing its buffers could wait for a thread that is not there.
-            return std::mem::forget(Arc::clone(socket));
+            // In a forked child, freeing the buffers could wait for a lock whose holder is gone.
+            return std::mem::forget(Arc::clone(&self.watch.shared));
         }
-        if let Some(linger) = driver.stack.close(driver.now(), socket) {
-            // Without the descriptors to wait with, it goes on closing unwatched.
-            let _ = wait_for(self.waitable(), Events::FINISHED, Some(linger));
+        let linger = self.watch.update(|locked, now| {
+            locked.connection.close(now);
+            locked.connection.options.linger
+        });
+        if linger.is_some() {
+            // If there is no fd left to wait with, the connection closes in the background.
+            let _ = wait_for(self.waitable(), Events::FINISHED, linger);
         }
     }
 }

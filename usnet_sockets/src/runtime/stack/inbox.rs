@@ -1,69 +1,54 @@
-//! What has come for a bound port, from the wire and by its twin in the kernel, and who waits for it.
+//! A listener's or UDP socket's queue and waiters behind one lock. It merges two sources: our stack,
+//! and the shadow socket in the kernel.
 
-use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 
-use nix::errno::Errno;
 use parking_lot::Mutex;
+use usnet_stack::options::Options;
+use usnet_stack::{QueueHandle, SocketQueue};
 
+use super::connection::SharedConnection;
 use super::wakeups::{Waiters, Wakeups};
 use crate::events::{Events, Key, Waiter};
-use crate::options::Options;
 
-pub(crate) struct Inbox<T>(Mutex<Contents<T>>);
+pub(crate) struct Inbox<T>(Mutex<State<T>>);
 
-/// Where something has come from.
-pub(crate) enum Arrival<W, K> {
-    Wire(W),
-    Twin(K),
+pub(crate) type AcceptQueue = Inbox<Arc<SharedConnection>>;
+
+/// A connection or datagram, by its source.
+pub(crate) enum Arrival<S, K> {
+    Stack(S),
+    Shadow(K),
 }
 
-pub(super) struct Contents<T> {
-    /// Each with what it counts for against the port's limit.
-    queue: VecDeque<(T, usize)>,
-    pub(super) weight: usize,
-    pub(super) options: Options,
+struct State<T> {
+    queue: SocketQueue<T>,
     waiters: Waiters,
-    /// What the twin may have to report.
-    twin: Events,
-    /// How often the driver has told of it, so that an older answer overrules nothing.
-    heard: u64,
-    /// While both have something waiting, the two sources take turns.
-    twins_turn: bool,
-    /// Whether a datagram found no room to leave, and none has been made since.
-    pub(super) blocked: bool,
-    /// From ICMP. It is reported once.
-    pub(super) error: Option<Errno>,
+    /// The events that may be ready on the shadow socket.
+    shadow_events: Events,
+    /// Counts the event loop's reports on the shadow socket. Other threads query that socket without
+    /// the lock, and must not overwrite a report that has come meanwhile.
+    shadow_reports: u64,
+    /// While both sources have something waiting, they alternate.
+    is_shadows_turn: bool,
+    /// Why the port is out of service: the daemon is gone, or has refused the claim.
     failure: Option<(io::ErrorKind, String)>,
 }
 
-impl<T> Contents<T> {
+impl<T> State<T> {
     fn events(&self) -> Events {
-        self.twin
-            | Events::READABLE.when(!self.queue.is_empty() || self.failure.is_some())
-            | Events::WRITABLE.when(!self.blocked)
-            | Events::ERROR.when(self.error.is_some() || self.failure.is_some())
+        let failed = (Events::READABLE | Events::ERROR).when(self.failure.is_some());
+        self.queue.events() | self.shadow_events | failed
     }
 
-    pub(super) fn push(&mut self, item: T, weight: usize) {
-        self.queue.push_back((item, weight));
-        self.weight += weight;
-        self.waiters.expect(Events::READABLE);
+    /// Records the result of a query that began when there had been so many `reports`.
+    fn record_shadow_query(&mut self, reports: u64, events: Events) {
+        self.shadow_events = events | self.shadow_events.when(self.shadow_reports != reports);
     }
 
-    /// Takes what the twin has said after the driver had told of it `heard` times.
-    fn note_twin(&mut self, heard: u64, events: Events) {
-        self.twin = events | self.twin.when(self.heard != heard);
-    }
-
-    pub(super) fn pop(&mut self) -> Option<T> {
-        let (item, weight) = self.queue.pop_front()?;
-        self.weight -= weight;
-        Some(item)
-    }
-
-    pub(super) fn check(&mut self) -> io::Result<()> {
-        match (self.error.take(), &self.failure) {
+    fn check_errors(&mut self) -> io::Result<()> {
+        match (self.queue.error.take(), &self.failure) {
             (Some(error), _) => Err(error.into()),
             (_, Some((kind, message))) => Err(io::Error::new(*kind, message.clone())),
             _ => Ok(()),
@@ -72,151 +57,169 @@ impl<T> Contents<T> {
 }
 
 impl<T> Inbox<T> {
-    pub(super) fn new(options: Options) -> Self {
-        Self(Mutex::new(Contents {
-            queue: VecDeque::new(),
-            weight: 0,
-            options,
+    pub(super) fn new(queue: SocketQueue<T>) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(State {
+            queue,
             waiters: Waiters::default(),
-            twin: Events::NONE,
-            heard: 0,
-            twins_turn: false,
-            blocked: false,
-            error: None,
+            shadow_events: Events::NONE,
+            shadow_reports: 0,
+            is_shadows_turn: false,
             failure: None,
-        }))
+        })))
     }
 
-    pub(super) fn look<R>(&self, look: impl FnOnce(&Contents<T>) -> R) -> R {
-        look(&self.0.lock())
+    fn change_and_notify<R>(
+        &self,
+        wakeups: &mut Wakeups,
+        change: impl FnOnce(&mut State<T>) -> R,
+    ) -> R {
+        let mut state = self.0.lock();
+        let result = change(&mut state);
+        let events = state.events();
+        state.waiters.notify(events, wakeups);
+        result
+    }
+
+    /// For callers that hold no other lock, and so may wake at once.
+    fn change<R>(&self, change: impl FnOnce(&mut State<T>) -> R) -> R {
+        self.change_and_notify(&mut Wakeups::default(), change)
     }
 
     pub(super) fn update<R>(
         &self,
         wakeups: &mut Wakeups,
-        change: impl FnOnce(&mut Contents<T>) -> R,
+        change: impl FnOnce(&mut SocketQueue<T>) -> R,
     ) -> R {
-        let mut contents = self.0.lock();
-        let result = change(&mut contents);
-        let events = contents.events();
-        contents.waiters.tell(events, wakeups);
-        result
+        self.change_and_notify(wakeups, |state| change(&mut state.queue))
     }
 
-    fn change<R>(&self, change: impl FnOnce(&mut Contents<T>) -> R) -> R {
-        self.update(&mut Wakeups::default(), change)
+    /// As [`Self::update`], and if `push` adds an item, edge-triggered waiters are woken again.
+    pub(super) fn push(&self, wakeups: &mut Wakeups, push: impl FnOnce(&mut SocketQueue<T>)) {
+        self.change_and_notify(wakeups, |state| {
+            let before = state.queue.size();
+            push(&mut state.queue);
+            (state.waiters).rearm(Events::READABLE.when(state.queue.size() > before));
+        });
     }
 
-    /// The next arrival, from the queue or from `ask_twin`, which is called without the lock. A
-    /// `peek` leaves it to be the next again.
+    /// The next arrival, from the queue or from `from_shadow`, which is called without the lock.
+    /// After a `peek`, the same one comes again.
     pub(crate) fn take<R>(
         &self,
         peek: bool,
-        ask_twin: impl FnOnce() -> io::Result<R>,
+        from_shadow: impl FnOnce() -> io::Result<R>,
     ) -> io::Result<Arrival<T, R>>
     where
         T: Clone,
     {
-        let from_queue = |contents: &mut Contents<T>| {
-            contents.twins_turn = !peek && !contents.twin.is_empty();
+        let from_queue = |state: &mut State<T>| {
+            state.is_shadows_turn = !peek && !state.shadow_events.is_empty();
             match peek {
-                true => contents.queue.front().map(|(item, _)| item.clone()),
-                false => contents.pop(),
+                true => state.queue.peek().cloned(),
+                false => state.queue.pop(),
             }
         };
-        let first = self.change(|contents| {
-            if contents.error.is_some() {
-                contents.check()?;
-            }
-            let item = (!contents.twins_turn)
-                .then(|| from_queue(contents))
-                .flatten();
-            io::Result::Ok(item.ok_or(contents.heard))
+        let (item, reports) = self.change(|state| {
+            state.queue.error.take().map_or(Ok(()), Err)?;
+            let item = (!state.is_shadows_turn).then(|| from_queue(state));
+            io::Result::Ok((item.flatten(), state.shadow_reports))
         })?;
-        let heard = match first {
-            Ok(item) => return Ok(Arrival::Wire(item)),
-            Err(heard) => heard,
-        };
-        let outcome = ask_twin();
-        self.change(|contents| match outcome {
+        if let Some(item) = item {
+            return Ok(Arrival::Stack(item));
+        }
+        let outcome = from_shadow();
+        self.change(|state| match outcome {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                contents.note_twin(heard, Events::NONE);
-                match from_queue(contents) {
-                    Some(item) => Ok(Arrival::Wire(item)),
-                    None => contents.check().and(Err(error)),
+                state.record_shadow_query(reports, Events::NONE);
+                match from_queue(state) {
+                    Some(item) => Ok(Arrival::Stack(item)),
+                    None => state.check_errors().and(Err(error)),
                 }
             }
             outcome => {
-                // There may be more, and the poller reports only what is new.
-                contents.note_twin(heard, Events::READABLE);
-                contents.twins_turn = peek;
-                outcome.map(Arrival::Twin)
+                // There may be more, which edge-triggered epoll will not report again.
+                state.record_shadow_query(reports, Events::READABLE);
+                state.is_shadows_turn = peek;
+                outcome.map(Arrival::Shadow)
             }
         })
     }
 
-    /// As [`Waiters::watch`]. `ask_twin` says what holds for that now, and is called without the lock.
-    pub(crate) fn watch(&self, waiter: Waiter<'_>, ask_twin: impl Fn() -> Events) -> Events {
+    /// As [`Waiters::watch`]. `poll_shadow` returns the shadow socket's events, without the lock.
+    pub(crate) fn watch(&self, waiter: Waiter<'_>, poll_shadow: impl Fn() -> Events) -> Events {
         loop {
-            let heard = self.look(|contents| contents.heard);
-            let twin = ask_twin();
-            // If the driver has spoken meanwhile, either of us may be out of date.
-            let found = self.change(|contents| {
-                (contents.heard == heard || !twin.is_empty()).then(|| {
-                    contents.twin = twin;
-                    let events = contents.events();
-                    contents.waiters.watch(events, waiter)
+            let reports = self.0.lock().shadow_reports;
+            let shadow_events = poll_shadow();
+            // If the event loop has reported meanwhile, an empty result may be out of date.
+            let ready = self.change(|state| {
+                (state.shadow_reports == reports || !shadow_events.is_empty()).then(|| {
+                    state.shadow_events = shadow_events;
+                    let events = state.events();
+                    state.waiters.watch(events, waiter)
                 })
             });
-            if let Some(found) = found {
-                return found;
+            if let Some(ready) = ready {
+                return ready;
             }
         }
     }
 
-    pub(crate) fn suppress(&self, events: Events, suppressed: bool) {
-        self.change(|contents| contents.waiters.suppress(events, suppressed));
+    pub(crate) fn unwatch(&self, key: Key) {
+        let _dropped_after_unlock = self.0.lock().waiters.unwatch(key);
     }
 
-    pub(crate) fn unwatch(&self, key: Key) {
-        let _forgotten = self.0.lock().waiters.forget(key);
+    pub(crate) fn suppress(&self, events: Events, suppressed: bool) {
+        self.change(|state| state.waiters.suppress(events, suppressed));
     }
 
     pub(crate) fn configure<R>(&self, change: impl FnOnce(&mut Options) -> R) -> R {
-        change(&mut self.0.lock().options)
+        change(&mut self.0.lock().queue.options)
     }
 
     pub(crate) fn take_error(&self) -> Option<io::Error> {
-        self.change(|contents| contents.error.take().map(Into::into))
+        self.change(|state| state.queue.error.take().map(Into::into))
     }
 
-    /// Notes that a datagram found no room to leave. Returns whether that is news.
+    /// Returns the options, or the error that a send must report.
+    pub(super) fn prepare_to_send(&self) -> io::Result<Options> {
+        self.change(|state| state.check_errors().map(|()| state.queue.options))
+    }
+
+    /// Notes that a send has found no room. Returns `false` if the socket was blocked already.
     pub(crate) fn block(&self) -> bool {
-        self.change(|contents| !std::mem::replace(&mut contents.blocked, true))
+        self.change(|state| !std::mem::replace(&mut state.queue.is_blocked, true))
     }
 }
 
-/// What the driver tells an inbox of either kind.
-pub(crate) trait Twinned: Send + Sync {
-    /// These hold for the twin now.
-    fn hear_twin(&self, events: Events);
+impl<T> QueueHandle for Inbox<T> {
+    type Item = T;
 
-    /// With one, calls fail instead of wait.
+    fn inspect<R>(&self, inspect: impl FnOnce(&SocketQueue<T>) -> R) -> R {
+        inspect(&self.0.lock().queue)
+    }
+}
+
+/// What the event loop does to an inbox, whatever its type of item.
+pub(crate) trait AnyInbox: Send + Sync {
+    /// Reports the events that are ready on the shadow socket.
+    fn report_shadow(&self, events: Events);
+
+    /// While there is a failure, calls return it instead of blocking.
     fn set_failure(&self, failure: Option<&io::Error>);
 }
 
-impl<T: Send> Twinned for Inbox<T> {
-    fn hear_twin(&self, events: Events) {
-        self.change(|contents| {
-            contents.twin = contents.twin | events.without(Events::WRITABLE);
-            contents.heard += 1;
-            contents.waiters.expect(events & Events::READABLE);
-            contents.blocked &= !events.contains(Events::WRITABLE);
+impl<T: Send> AnyInbox for Inbox<T> {
+    fn report_shadow(&self, events: Events) {
+        self.change(|state| {
+            state.shadow_events = state.shadow_events | events.without(Events::WRITABLE);
+            state.shadow_reports += 1;
+            state.waiters.rearm(events & Events::READABLE);
+            state.queue.is_blocked &= !events.contains(Events::WRITABLE);
         });
     }
 
     fn set_failure(&self, failure: Option<&io::Error>) {
         let failure = failure.map(|error| (error.kind(), error.to_string()));
-        self.change(|contents| contents.failure = failure);
+        self.change(|state| state.failure = failure);
     }
 }

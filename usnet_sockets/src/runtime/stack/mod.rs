@@ -1,251 +1,171 @@
-//! The TCP/IP stack. Pure: frames and the time go in, and frames and wake-ups come out. It starts
-//! no thread and reads no clock.
+//! Shares the parts of `usnet_stack` between threads. This folder has the locks and the wakers, and
+//! makes no protocol decision.
 //!
-//! Any thread may call it. Locks are taken in the order socket, table or UDP ports, and then one
-//! of the others; nobody is woken while one is held.
+//! Each connection has a lock, and so have each shard's TCP table and IP layer. A writer builds its
+//! frames on its own thread. Locks are taken in the order connection, TCP table or UDP ports, and
+//! then any one other. Nobody is woken while a lock is held.
 
-mod calls;
 mod connection;
-mod cookie;
-mod handshake;
 mod inbox;
-mod ingress;
-mod listener;
 mod memory;
-mod passive;
-mod segment;
 mod shard;
-mod socket;
-mod table;
-mod timestamps;
-mod udp;
-mod wakeups;
-mod wire;
-
-use std::hash::{BuildHasher, RandomState};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::task::Waker;
-
-use nix::errno::Errno;
-use parking_lot::{Mutex, RwLock};
-pub(crate) use smoltcp::time::{Duration, Instant};
-use smoltcp::wire::TcpSeqNumber;
-use usnet_devices::queue::Transmit;
-use usnet_packet::host::Interface;
-use usnet_packet::host::{Addresses, Route, StaticNeighbour};
-use usnet_packet::{Reassembly, Tuple};
-
-use connection::TimeWaitRecord;
-pub(crate) use inbox::{Arrival, Inbox, Twinned};
-pub(crate) use listener::Listener;
-use memory::MemoryPool;
-use shard::Shard;
-pub(crate) use socket::Socket;
-use udp::Ports;
-pub(crate) use udp::{Datagram, Port};
-use wakeups::Wakeups;
-pub(crate) use wire::{Addressing, Cast, OwnWay, Path, Subnets};
-
-/// The bytes for datagrams that are not yet whole: Linux's `ipfrag_high_thresh`.
-const FRAGMENT_ROOM: usize = 4 << 20;
-
-/// The address that stands for all of the same IP version.
-pub(crate) fn wildcard(like: IpAddr) -> IpAddr {
-    match like {
-        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-    }
-}
-
-/// What the program may tune.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Limits {
-    /// The widest window of a connection, each way.
-    pub(crate) max_window: usize,
-    /// The first budget for all connections and their buffers.
-    pub(crate) memory: usize,
-    /// The most connections that wait in a listener, and the most half-open ones on a shard.
-    pub(crate) backlog: usize,
-    /// Room left in each packet for a tunnel on the way.
-    pub(crate) mtu_reduction: usize,
-    /// Whether timers run only within the program's calls, as without a background thread.
-    pub(crate) has_lazy_timers: bool,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        // The backlog is Linux's default `somaxconn`.
-        Self {
-            max_window: crate::options::WINDOW,
-            memory: 1 << 30,
-            backlog: 4096,
-            mtu_reduction: 0,
-            has_lazy_timers: false,
-        }
-    }
-}
-
-pub(crate) struct Stack {
-    pub(crate) limits: Limits,
-    shards: Box<[Shard]>,
-    memory: Arc<MemoryPool>,
-    ports: RwLock<Ports>,
-    fragments: Mutex<Reassembly>,
-    ended_claimants: Mutex<Vec<Path>>,
-    /// Keys the hash behind sequence numbers and the choice of ports.
-    secret: RandomState,
-    dials: AtomicU64,
-}
-
-impl Stack {
-    /// It has a shard for each of `drivers`.
-    pub(crate) fn new(drivers: impl Iterator<Item = Waker>, limits: Limits) -> Self {
-        let shard = |(number, driver)| Shard::new(number, driver, limits.mtu_reduction);
-        Self {
-            limits,
-            shards: drivers.enumerate().map(shard).collect(),
-            memory: MemoryPool::new(limits.memory),
-            ports: RwLock::default(),
-            fragments: Mutex::new(Reassembly::new(FRAGMENT_ROOM)),
-            ended_claimants: Mutex::default(),
-            secret: RandomState::new(),
-            dials: AtomicU64::new(0),
-        }
-    }
-
-    /// Adds an interface, or gives one its queues back: one for each shard. The drivers must run their
-    /// timers next.
-    pub(crate) fn connect_link(
-        &self,
-        now: Instant,
-        interface: Interface,
-        addressing: Addressing,
-        queues: Vec<Box<dyn Transmit>>,
-    ) {
-        let seed = self.secret.hash_one(interface.mac);
-        for (shard, queue) in self.shards.iter().zip(queues) {
-            let mut wire = shard.wire.lock();
-            wire.connect(now, interface.clone(), addressing.clone(), queue, seed);
-        }
-    }
-
-    /// Takes an interface's queues away. Its connections stay, and carry on when it has them again.
-    pub(crate) fn disconnect_link(&self, interface: u32) {
-        self.on_each_wire(|wire| wire.disconnect(interface));
-    }
-
-    /// Gives an interface another MTU or Ethernet address.
-    pub(crate) fn alter_link(&self, interface: Interface) {
-        self.on_each_wire(|wire| wire.alter(interface.clone()));
-    }
-
-    /// Forgets an interface. Its connections carry on by another, if the routes lead there.
-    pub(crate) fn remove_link(&self, interface: u32) {
-        self.on_each_wire(|wire| wire.remove(interface));
-    }
-
-    /// Tells the neighbours where the addresses are that are ours and not the host's.
-    pub(crate) fn announce(&self, now: Instant) {
-        let mut wakeups = Wakeups::default();
-        self.first().wire.lock().announce();
-        self.first().flush(now, &mut wakeups);
-    }
-
-    pub(crate) fn has_link(&self, interface: u32) -> bool {
-        self.first().wire.lock().has_link(interface)
-    }
-
-    /// Sets what the kernel has.
-    pub(crate) fn set_tables(
-        &self,
-        addresses: Addresses,
-        routes: &[Route],
-        neighbours: &[StaticNeighbour],
-    ) {
-        self.on_each_wire(|wire| wire.set_tables(addresses.clone(), routes, neighbours));
-    }
-
-    /// Whether the address is ours and not the host's.
-    pub(crate) fn is_own(&self, address: IpAddr) -> bool {
-        self.first()
-            .wire
-            .lock()
-            .own()
-            .flatten()
-            .any(|&(own, _)| own == address)
-    }
-
-    pub(crate) fn awaits_lease(&self) -> bool {
-        self.first().wire.lock().own().any(Vec::is_empty)
-    }
-
-    pub(crate) fn own_way(
-        &self,
-        peer: IpAddr,
-        source: Option<IpAddr>,
-        scope: u32,
-    ) -> Option<OwnWay> {
-        self.first().wire.lock().own_way(peer, source, scope)
-    }
-
-    /// Replaces [`Limits::memory`]. Buffers above a lower budget shrink as they drain.
-    pub(crate) fn set_memory_budget(&self, budget: usize) {
-        self.memory.set_budget(budget);
-    }
-
-    /// Whether so much memory has been asked for since the last `true` that the budget is worth
-    /// working out again.
-    #[inline]
-    pub(crate) fn take_budget_check(&self) -> bool {
-        self.memory.take_budget_check()
-    }
-
-    /// All connections that have not ended.
-    pub(crate) fn sockets(&self) -> Vec<Arc<Socket>> {
-        let of = |shard: &Shard| Vec::from_iter(shard.table.lock().sockets().cloned());
-        self.shards.iter().flat_map(of).collect()
-    }
-
-    /// Ends every connection with `error`.
-    pub(crate) fn fail_connections(&self, now: Instant, error: Errno) {
-        for socket in self.sockets() {
-            self.operate(now, &socket, |state| state.connection.fail(error));
-        }
-    }
-
-    /// Has each connection exchange a segment with its peer, one after the other. That is how a new
-    /// usnetd learns of idle connections, so that it can reset their peers if this process is killed.
-    pub(crate) fn show_connections(&self, now: Instant) {
-        const SPACING_MICROS: u64 = 25;
-        for (place, socket) in (0..).zip(self.sockets()) {
-            let due = now + Duration::from_micros(place * SPACING_MICROS);
-            self.operate(now, &socket, |state| state.connection.probe_at(due));
-        }
-    }
-
-    /// A clock and a keyed hash (RFC 6528); and beyond all that the tuple's last connection sent.
-    fn first_sequence_number(
-        &self,
-        now: Instant,
-        tuple: &Tuple,
-        before: Option<TimeWaitRecord>,
-    ) -> TcpSeqNumber {
-        let clock = (now.total_micros() / 4) as i32;
-        let fresh = TcpSeqNumber((self.secret.hash_one(tuple) as i32).wrapping_add(clock));
-        before.map_or(fresh, |before| fresh.max(before.snd_nxt + 65_537))
-    }
-
-    /// Milliseconds from a secret offset for each tuple (RFC 7323 §7.1). A tuple's next connection
-    /// starts later than its last one ended, or a peer in TIME-WAIT would refuse it.
-    fn first_timestamp(&self, now: Instant, tuple: &Tuple) -> u32 {
-        let offset = (self.secret.hash_one(tuple) >> 32) as u32;
-        offset.wrapping_add(now.total_millis() as u32)
-    }
-}
-
-#[cfg(any(test, fuzzing))]
-pub(crate) mod rig;
+mod tcp;
 #[cfg(test)]
 mod tests;
+mod udp;
+mod wakeups;
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::task::Waker;
+
+use parking_lot::Mutex;
+use usnet_packet::{Batch, Pool, Reassembly, offload, protocol};
+use usnet_stack::Instant;
+use usnet_stack::ingress::{self, Incoming, REASSEMBLY_LIMIT};
+use usnet_stack::memory::MemoryPool;
+use usnet_stack::options::Limits;
+
+pub(super) use connection::{Locked, SharedConnection};
+pub(super) use inbox::{AnyInbox, Arrival, Inbox};
+use memory::MappedMemory;
+use shard::{ShardSet, Shards};
+use tcp::Tcp;
+use udp::Udp;
+use wakeups::Wakeups;
+
+/// The most timers, and the most blocked flows, that are handled before frames get a turn again.
+const MAX_TIMERS: usize = 256;
+
+pub(crate) struct SharedStack {
+    pub(super) shards: Shards,
+    pub(super) tcp: Tcp,
+    pub(super) udp: Udp,
+    pub(super) memory: Arc<MemoryPool>,
+    reassembly: Mutex<Reassembly>,
+    epoch: std::time::Instant,
+}
+
+impl SharedStack {
+    /// Makes a shard for each of the wakers in `event_loops`.
+    pub(super) fn new(event_loops: impl Iterator<Item = Waker>, limits: Limits) -> Self {
+        let memory = MemoryPool::new(limits.memory, MappedMemory::default());
+        let shards = Shards::new(event_loops, limits, &memory);
+        Self {
+            tcp: Tcp::new(shards.clone(), Arc::clone(&memory)),
+            udp: Udp::new(shards.clone()),
+            shards,
+            memory,
+            reassembly: Mutex::new(Reassembly::new(REASSEMBLY_LIMIT)),
+            epoch: std::time::Instant::now(),
+        }
+    }
+
+    pub(super) fn now(&self) -> Instant {
+        Instant::from_micros(self.epoch.elapsed().as_micros() as i64)
+    }
+
+    /// Handles a batch of frames from one interface. Each connection transmits once for the whole
+    /// batch, unless it sees loss, and each waiter is woken once.
+    pub(super) fn handle_frames(
+        &self,
+        now: Instant,
+        interface: u32,
+        batch: &mut Batch,
+        pool: &mut Pool,
+    ) {
+        let (mut wakeups, mut used) = (Wakeups::default(), ShardSet::default());
+        let mut touched = Vec::with_capacity(batch.len());
+        offload::merge(batch, pool, |mut frame, pool| {
+            // A panic outside a connection costs only the frame.
+            let handle = AssertUnwindSafe(|| {
+                let incoming =
+                    ingress::parse(now, interface, &mut frame, pool, || self.reassembly.lock())?;
+                self.dispatch(now, interface, incoming, &mut used, &mut wakeups)
+            });
+            if let Ok(Some(connection)) = panic::catch_unwind(handle)
+                && !touched.iter().rev().any(|it| Arc::ptr_eq(it, &connection))
+            {
+                touched.push(connection);
+            }
+            pool.recycle(frame);
+        });
+        for connection in touched {
+            self.tcp
+                .transmit(now, &connection, &mut connection.lock(), &mut wakeups);
+        }
+        for shard in self.shards.iter().filter(|shard| used.contains(shard)) {
+            shard.flush(now, &mut wakeups);
+        }
+    }
+
+    /// Returns the connection that got the frame, which is still to transmit.
+    fn dispatch(
+        &self,
+        now: Instant,
+        interface: u32,
+        incoming: Incoming<'_>,
+        used: &mut ShardSet,
+        wakeups: &mut Wakeups,
+    ) -> Option<Arc<SharedConnection>> {
+        match incoming {
+            Incoming::Segment(segment) => {
+                let shard = used.insert(self.shards.of(&segment.path.tuple));
+                return self.tcp.handle_segment(now, shard, segment, wakeups);
+            }
+            Incoming::TcpError(error) => {
+                let shard = used.insert(self.shards.of(&error.tuple));
+                let shared = shard.tcp().connection(&error.tuple)?;
+                (shared.lock().connection).handle_icmp_error(now, &error, &|| shard.ip());
+                return Some(shared);
+            }
+            Incoming::Datagram(datagram) => {
+                let shard = used.insert(self.shards.of(&datagram.path.tuple));
+                self.udp.handle_datagram(now, shard, &datagram, wakeups);
+            }
+            Incoming::UdpError(error) => {
+                self.udp.handle_icmp_error(now, interface, &error, wakeups)
+            }
+            Incoming::Control(frame) => {
+                for shard in self.shards.iter() {
+                    used.insert(shard).ip().handle_control(now, &frame);
+                }
+            }
+        }
+        None
+    }
+
+    /// Runs a shard's expired timers, and returns when to be called again. If that time changes,
+    /// the shard's event loop is woken.
+    pub(super) fn handle_timers(&self, index: usize, now: Instant) -> Option<Instant> {
+        let (shard, mut wakeups) = (&self.shards[index], Wakeups::default());
+        for expired in std::iter::from_fn(|| shard.tcp().pop_expired(now)).take(MAX_TIMERS) {
+            if let Some(shared) = expired.send_reply(now, &|| shard.ip()) {
+                let mut locked = shared.lock();
+                locked.connection.handle_timeout();
+                self.tcp.transmit(now, &shared, &mut locked, &mut wakeups);
+            }
+        }
+        let connection = |tuple| shard.tcp().connection(&tuple);
+        for tuple in std::iter::from_fn(|| shard.ip().pop_unblocked()).take(MAX_TIMERS) {
+            if tuple.protocol == protocol::UDP {
+                self.udp.unblock(tuple.local_port, &mut wakeups);
+            } else if let Some(shared) = connection(tuple) {
+                let mut locked = shared.lock();
+                locked.connection.handle_unblocked();
+                self.tcp.transmit(now, &shared, &mut locked, &mut wakeups);
+            }
+        }
+        let unreachable = shard.ip().expire_neighbours(now);
+        for shared in unreachable.into_iter().filter_map(connection) {
+            (self.tcp).update(now, &shared, |it| it.connection.handle_unreachable());
+        }
+        shard.prepare_to_sleep(now, &mut wakeups, || {
+            // The first shard's event loop also runs the timers that belong to no shard.
+            (index == 0).then(|| {
+                self.reassembly.lock().expire(now.secs() as u32);
+                self.memory.trim(now)
+            })?
+        })
+    }
+}

@@ -1,156 +1,188 @@
-//! One share of the flows, with all that their frames need, so that threads on different shards do
-//! not meet.
+//! A shard has some of the flows, and all that their frames need. Threads that work on different
+//! shards share no lock.
 
+use std::ops::Deref;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::task::Waker;
 
-use parking_lot::Mutex;
-use smoltcp::time::Instant;
-use usnet_packet::{Tuple, protocol};
+use parking_lot::{Mutex, MutexGuard};
+use usnet_devices::queue::{Full, Transmit, Wakeup};
+use usnet_packet::host::Interface;
+use usnet_packet::{Capabilities, Frame, Pool, Tuple};
+use usnet_stack::Instant;
+use usnet_stack::ip::{Addressing, IpLayer, TransmitQueue};
+use usnet_stack::memory::MemoryPool;
+use usnet_stack::options::Limits;
+use usnet_stack::tcp::Demux;
 
-use super::table::{Entry, Table};
+use super::connection::SharedConnection;
+use super::inbox::AcceptQueue;
 use super::wakeups::Wakeups;
-use super::wire::Wire;
-use super::{Path, Stack};
 
-/// The most timers, and connections in line for a queue, that are handled in one go, so that frames
-/// get their turn.
-const MAX_TIMERS: usize = 256;
+type TcpTable = Demux<Arc<SharedConnection>, Arc<AcceptQueue>>;
 
-/// Each has its own copy of the listeners, links, routes, neighbours and groups. It is aligned to a
-/// pair of cache lines, since processors fetch them in pairs.
-#[repr(align(128))]
-pub(super) struct Shard {
-    number: usize,
-    pub(super) table: Mutex<Table>,
-    pub(super) wire: Mutex<Wire>,
-    /// Wakes whoever calls [`Stack::handle_timers`] for it.
-    pub(super) driver: Waker,
-    /// When that will next happen unasked, in microseconds.
-    driver_due: AtomicI64,
+pub(crate) struct DeviceQueue(Box<dyn Transmit>);
+
+impl TransmitQueue for DeviceQueue {
+    type Wakeups = Vec<Wakeup>;
+
+    fn capabilities(&self) -> Capabilities {
+        self.0.capabilities()
+    }
+
+    fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Frame> {
+        self.0.enqueue(frame, pool).map_err(|Full(frame)| frame)
+    }
+
+    fn flush(&mut self, pool: &mut Pool, wakeups: &mut Vec<Wakeup>) -> bool {
+        let flushed = self.0.flush(pool);
+        wakeups.extend(Some(flushed.wakeup).filter(Wakeup::is_owed));
+        !flushed.unfinished
+    }
 }
 
-/// The shards whose wires a batch has used.
-#[derive(Default)]
-pub(super) struct Used(u32);
-
-impl Used {
-    pub(super) fn note<'a>(&mut self, shard: &'a Shard) -> &'a Shard {
-        self.0 |= 1 << shard.number;
-        shard
-    }
-
-    pub(super) fn has(&self, shard: &Shard) -> bool {
-        self.0 & 1 << shard.number != 0
-    }
+/// Each has its own copy of the listeners, links, routes, neighbours and groups. It is aligned to
+/// two cache lines, since processors fetch them in pairs.
+#[repr(align(128))]
+pub(crate) struct Shard {
+    index: usize,
+    tcp: Mutex<TcpTable>,
+    ip: Mutex<IpLayer<DeviceQueue>>,
+    event_loop: Waker,
+    /// When the event loop will next run the timers by itself, in microseconds.
+    wakes_at: AtomicI64,
 }
 
 impl Shard {
-    pub(super) fn new(number: usize, driver: Waker, mtu_reduction: usize) -> Self {
-        Self {
-            number,
-            table: Mutex::default(),
-            wire: Mutex::new(Wire::new(number == 0, mtu_reduction)),
-            driver,
-            driver_due: AtomicI64::new(i64::MIN),
-        }
+    pub(super) fn tcp(&self) -> MutexGuard<'_, TcpTable> {
+        self.tcp.lock()
     }
 
-    pub(super) fn wake_driver_by(&self, deadline: Instant, wakeups: &mut Wakeups) {
-        if deadline.total_micros() < self.driver_due.load(Ordering::SeqCst) {
-            wakeups.add(&self.driver);
+    pub(crate) fn ip(&self) -> MutexGuard<'_, IpLayer<DeviceQueue>> {
+        self.ip.lock()
+    }
+
+    pub(super) fn wake(&self, wakeups: &mut Wakeups) {
+        wakeups.add(&self.event_loop);
+    }
+
+    /// Wakes the event loop if it would sleep past `deadline`.
+    pub(super) fn wake_by(&self, deadline: Option<Instant>, wakeups: &mut Wakeups) {
+        if deadline.is_some_and(|due| due.total_micros() < self.wakes_at.load(Ordering::SeqCst)) {
+            self.wake(wakeups);
         }
     }
 
     pub(super) fn flush(&self, now: Instant, wakeups: &mut Wakeups) {
-        let deadline = self.wire.lock().flush(now, &mut wakeups.doorbells);
-        if let Some(deadline) = deadline {
-            self.wake_driver_by(deadline, wakeups);
-        }
+        let deadline = self.ip().flush(now, &mut wakeups.receivers);
+        self.wake_by(deadline, wakeups);
+    }
+
+    /// The event loop is running, and will run the timers before it sleeps, so nobody need wake it.
+    pub(crate) fn mark_awake(&self) {
+        self.wakes_at.store(i64::MIN, Ordering::SeqCst);
+    }
+
+    /// Flushes, and returns the earliest of the shard's deadlines and `other`.
+    pub(super) fn prepare_to_sleep(
+        &self,
+        now: Instant,
+        wakeups: &mut Wakeups,
+        other: impl FnOnce() -> Option<Instant>,
+    ) -> Option<Instant> {
+        // Until the result is stored, any thread that sets a deadline must wake the event loop.
+        self.wakes_at.store(i64::MAX, Ordering::SeqCst);
+        let ip = self.ip().flush(now, &mut wakeups.receivers);
+        let tcp = self.tcp().deadline();
+        let deadline = [ip, tcp, other()].into_iter().flatten().min();
+        let micros = deadline.map_or(i64::MAX, |deadline| deadline.total_micros());
+        self.wakes_at.store(micros, Ordering::SeqCst);
+        deadline
     }
 }
 
-impl Stack {
-    /// The switch picks a ring pair and a worker in the same way.
+/// All shards. There is at least one.
+#[derive(Clone)]
+pub(crate) struct Shards(Arc<[Shard]>);
+
+impl Shards {
+    pub(super) fn new(
+        event_loops: impl Iterator<Item = Waker>,
+        limits: Limits,
+        memory: &Arc<MemoryPool>,
+    ) -> Self {
+        let shard = |(index, event_loop)| Shard {
+            index,
+            tcp: Mutex::new(Demux::new(limits, Arc::clone(memory))),
+            ip: Mutex::new(IpLayer::new(index == 0, limits.mtu_reduction)),
+            event_loop,
+            wakes_at: AtomicI64::new(i64::MIN),
+        };
+        Self(event_loops.enumerate().map(shard).collect())
+    }
+
+    /// The switch picks a flow's pair of rings with the same hash.
     #[inline]
-    pub(super) fn shard_of(&self, tuple: &Tuple) -> &Shard {
-        match &*self.shards {
+    pub(super) fn of(&self, tuple: &Tuple) -> &Shard {
+        match &*self.0 {
             [only] => only,
             all => &all[tuple.symmetric_hash() as usize % all.len()],
         }
     }
 
-    /// Its driver also sees to what all have in common.
-    pub(super) fn first(&self) -> &Shard {
-        &self.shards[0]
+    /// The first shard's IP layer, for questions to which all give the same answer.
+    pub(crate) fn ip(&self) -> MutexGuard<'_, IpLayer<DeviceQueue>> {
+        self[0].ip()
     }
 
-    pub(super) fn on_each_wire(&self, mut change: impl FnMut(&mut Wire)) {
-        (self.shards.iter()).for_each(|shard| change(&mut shard.wire.lock()));
+    pub(crate) fn for_each_ip(&self, mut change: impl FnMut(&mut IpLayer<DeviceQueue>)) {
+        self.iter().for_each(|shard| change(&mut shard.ip()));
     }
 
-    /// Says that a shard's driver is at work, and will call [`Self::handle_timers`] before it sleeps.
-    pub(crate) fn driver_is_awake(&self, shard: usize) {
-        self.shards[shard]
-            .driver_due
-            .store(i64::MIN, Ordering::SeqCst);
+    /// Sends the announcements and group reports that the first shard has queued.
+    pub(crate) fn flush_first(&self, now: Instant) {
+        self[0].flush(now, &mut Wakeups::default());
     }
 
-    /// Does what is due on a shard, and returns when to be called again. Its driver is woken if that
-    /// changes.
-    pub(crate) fn handle_timers(&self, shard: usize, now: Instant) -> Option<Instant> {
-        let (is_first, shard) = (shard == 0, &self.shards[shard]);
-        let mut wakeups = Wakeups::default();
-        for _ in 0..MAX_TIMERS {
-            let mut table = shard.table.lock();
-            match table.pop_due(now) {
-                None => break,
-                Some((_, Entry::Open(socket))) => {
-                    drop(table);
-                    let mut state = socket.state.lock();
-                    state.timer = None;
-                    self.settle(now, &socket, &mut state, &mut wakeups);
-                }
-                Some((tuple, Entry::HalfOpen(half))) => {
-                    let interface = half.interface;
-                    self.repeat_syn_ack(now, &mut table, Path { interface, tuple }, half.handshake);
-                }
-                Some((tuple, Entry::Ended(_))) => table.remove(tuple),
-            }
+    /// Attaches a link, with one of `queues` for each shard. The event loops must be woken next.
+    pub(crate) fn attach(
+        &self,
+        now: Instant,
+        interface: &Interface,
+        addressing: &Addressing,
+        queues: Vec<Box<dyn Transmit>>,
+    ) {
+        for (shard, queue) in self.iter().zip(queues) {
+            (shard.ip()).attach(
+                now,
+                interface.clone(),
+                addressing.clone(),
+                DeviceQueue(queue),
+            );
         }
-        for tuple in std::iter::from_fn(|| shard.wire.lock().unblock()).take(MAX_TIMERS) {
-            if tuple.protocol == protocol::UDP {
-                self.unblock_ports(tuple.local_port, &mut wakeups);
-            }
-            let socket = shard.table.lock().socket(&tuple);
-            if let Some(socket) = socket {
-                let mut state = socket.state.lock();
-                state.blocked = false;
-                self.settle(now, &socket, &mut state, &mut wakeups);
-            }
-        }
-        let unreachable = shard.wire.lock().ask_again(now);
-        for tuple in unreachable {
-            let socket = shard.table.lock().socket(&tuple);
-            socket.inspect(|socket| {
-                self.operate(now, socket, |state| {
-                    state.connection.on_neighbour_unreachable()
-                })
-            });
-        }
-        // A deadline that is set after we have looked must find a value here that makes it wake us.
-        shard.driver_due.store(i64::MAX, Ordering::SeqCst);
-        let wire = shard.wire.lock().flush(now, &mut wakeups.doorbells);
-        let table = shard.table.lock().deadline();
-        let memory = is_first.then(|| {
-            self.fragments.lock().expire(now.secs() as u32);
-            self.memory.trim(now)
-        });
-        let deadline = [wire, table, memory.flatten()].into_iter().flatten().min();
-        shard.driver_due.store(
-            deadline.map_or(i64::MAX, |deadline| deadline.total_micros()),
-            Ordering::SeqCst,
-        );
-        deadline
+    }
+}
+
+impl Deref for Shards {
+    type Target = [Shard];
+
+    fn deref(&self) -> &[Shard] {
+        &self.0
+    }
+}
+
+/// The shards that a batch has used, and that need a flush.
+#[derive(Default)]
+pub(super) struct ShardSet(u32);
+
+impl ShardSet {
+    pub(super) fn insert<'a>(&mut self, shard: &'a Shard) -> &'a Shard {
+        self.0 |= 1 << shard.index;
+        shard
+    }
+
+    pub(super) fn contains(&self, shard: &Shard) -> bool {
+        self.0 & 1 << shard.index != 0
     }
 }

@@ -1,4 +1,4 @@
-//! Who is waiting, and waking them once no lock is held.
+//! The threads and tasks that wait for a socket, and waking them once no lock is held.
 
 use std::task::Waker;
 
@@ -6,11 +6,11 @@ use usnet_devices::queue::Wakeup;
 
 use crate::events::{Events, Key, Waiter};
 
-/// The tasks or threads that wait on one socket, one for each key.
+/// The waiters of one socket, one for each key.
 #[derive(Default)]
-pub(super) struct Waiters {
+pub(crate) struct Waiters {
     entries: Vec<Entry>,
-    /// What a caller has found of no use, and so is not reported until there is more of it.
+    /// Events that are not reported until they occur anew.
     suppressed: Events,
 }
 
@@ -18,87 +18,86 @@ struct Entry {
     key: Key,
     interest: Events,
     waker: Waker,
-    /// For one that stays after it is woken: what it was told, for as long as that holds.
-    told: Option<Events>,
+    /// For an edge-triggered waiter, the events that it was woken for and that are still ready.
+    /// `None` for a one-shot waiter.
+    reported: Option<Events>,
 }
 
 impl Waiters {
-    /// Returns those of `events` that interest the waiter, and lists it unless that ends its wait.
+    /// Returns those of `events` that interest the waiter. Registers it if there are none, or if it
+    /// is edge-triggered.
     pub(super) fn watch(&mut self, events: Events, waiter: Waiter<'_>) -> Events {
         let (key, interest) = (waiter.key, waiter.interest);
-        let found = events.without(self.suppressed) & interest;
-        if found.is_empty() || waiter.edge_triggered {
-            let told = waiter.edge_triggered.then_some(found);
+        let ready = events.without(self.suppressed) & interest;
+        if ready.is_empty() || waiter.edge_triggered {
+            let reported = waiter.edge_triggered.then_some(ready);
             match self.entries.iter_mut().find(|entry| entry.key == key) {
                 Some(entry) => {
-                    (entry.interest, entry.told) = (interest, told);
+                    (entry.interest, entry.reported) = (interest, reported);
                     entry.waker.clone_from(waiter.waker);
                 }
                 None => self.entries.push(Entry {
                     key,
                     interest,
                     waker: waiter.waker.clone(),
-                    told,
+                    reported,
                 }),
             }
         }
-        found
+        ready
     }
 
-    /// Returns the waker, to be dropped once no lock is held.
-    pub(super) fn forget(&mut self, key: Key) -> Option<Waker> {
-        let place = self.entries.iter().position(|entry| entry.key == key)?;
-        Some(self.entries.swap_remove(place).waker)
+    /// Returns the waker. It may own a socket, so it must be dropped once no lock is held.
+    pub(super) fn unwatch(&mut self, key: Key) -> Option<Waker> {
+        let index = self.entries.iter().position(|entry| entry.key == key)?;
+        Some(self.entries.swap_remove(index).waker)
     }
 
-    /// Wakes those for whom `events` holds news.
-    pub(super) fn tell(&mut self, events: Events, wakeups: &mut Wakeups) {
+    /// Wakes the waiters to which any of the socket's current `events` is new.
+    pub(super) fn notify(&mut self, events: Events, wakeups: &mut Wakeups) {
         self.suppressed = self.suppressed & events;
         let events = events.without(self.suppressed);
-        let done = self.entries.extract_if(.., |entry| {
-            entry.told.is_none() && !(events & entry.interest).is_empty()
+        let one_shot = self.entries.extract_if(.., |entry| {
+            entry.reported.is_none() && !(events & entry.interest).is_empty()
         });
-        wakeups.wakers.extend(done.map(|entry| entry.waker));
+        wakeups.wakers.extend(one_shot.map(|entry| entry.waker));
         for entry in &mut self.entries {
-            let found = events & entry.interest;
-            if let Some(told) = &mut entry.told
-                && !std::mem::replace(told, found).contains(found)
+            let ready = events & entry.interest;
+            if let Some(reported) = &mut entry.reported
+                && !std::mem::replace(reported, ready).contains(ready)
             {
                 wakeups.add(&entry.waker);
             }
         }
     }
 
-    /// Makes `events` news again.
-    pub(super) fn expect(&mut self, events: Events) {
+    /// Makes `events` count as new at the next [`Self::notify`], even if they have stayed ready.
+    pub(crate) fn rearm(&mut self, events: Events) {
         self.suppressed = self.suppressed.without(events);
-        for told in self
-            .entries
-            .iter_mut()
-            .filter_map(|entry| entry.told.as_mut())
-        {
-            *told = told.without(events);
+        for entry in &mut self.entries {
+            entry.reported = entry.reported.map(|reported| reported.without(events));
         }
     }
 
-    /// Hushes `events`, or makes them news again. [`Self::tell`] must follow.
-    pub(super) fn suppress(&mut self, events: Events, suppressed: bool) {
+    /// Suppresses `events`, or rearms them. [`Self::notify`] must follow.
+    pub(crate) fn suppress(&mut self, events: Events, suppressed: bool) {
         match suppressed {
             true => self.suppressed = self.suppressed | events,
-            false => self.expect(events),
+            false => self.rearm(events),
         }
     }
 
-    /// Whether [`Self::tell`] has nothing to do.
-    pub(super) fn is_empty(&self) -> bool {
+    /// Whether [`Self::notify`] has nothing to do.
+    pub(super) fn is_idle(&self) -> bool {
         self.entries.is_empty() && self.suppressed.is_empty()
     }
 }
 
-/// Wake-ups that are sent when this is dropped. Declared before any lock is taken, it goes last.
+/// Wake-ups that are sent when this is dropped. Declare it before taking any lock.
 #[derive(Default)]
 pub(super) struct Wakeups {
-    pub(super) doorbells: Vec<Wakeup>,
+    /// For whoever reads our transmit queues.
+    pub(super) receivers: Vec<Wakeup>,
     wakers: Vec<Waker>,
 }
 

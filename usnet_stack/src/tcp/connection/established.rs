@@ -7,7 +7,7 @@ use smoltcp::time::{Duration, Instant};
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
 use usnet_packet::IcmpErrorKind;
 
-use super::egress::Egress;
+use super::egress::{Context, Egress};
 use super::keepalive::KeepaliveTimer;
 use super::receiver::Receiver;
 use super::reset_check::ResetCheck;
@@ -16,11 +16,11 @@ use super::streams::ByteStreams;
 use super::time_wait::TimeWaitRecord;
 use super::validate::{Acceptable, Incoming, Verdict, validate};
 use crate::events::Events;
+use crate::memory::{Account, SHRINK_INTERVAL};
 use crate::options::Options;
-use crate::stack::handshake::Handshake;
-use crate::stack::memory::{Account, SHRINK_INTERVAL};
-use crate::stack::segment::{self, Header, Position, Segment};
-use crate::stack::timestamps::{TimestampCheck, Timestamps};
+use crate::segment::{self, Header, Position, Segment};
+use crate::tcp::handshake::Handshake;
+use crate::tcp::timestamps::{TimestampCheck, Timestamps};
 
 /// How long an orphan (a connection that the application has closed) lives without SND.UNA advancing.
 /// Under memory pressure, an orphan with large buffers gets no extension.
@@ -60,15 +60,15 @@ pub(super) struct Established {
 impl Established {
     /// `last` is the segment that completed the handshake.
     pub(super) fn new(
-        egress: &mut Egress<'_>,
+        now: Instant,
+        context: &Context,
         options: &Options,
         handshake: &Handshake,
         last: &Header,
         is_active_open: bool,
     ) -> Self {
         let handshake = &handshake.completed_by(last);
-        let (now, max_window) = (egress.now, egress.max_window);
-        let ipv4 = egress.path.tuple.local.is_ipv4();
+        let (max_window, ipv4) = (context.max_window, context.path.tuple.local.is_ipv4());
         let is_syn_ack = last.control == TcpControl::Syn;
         // The window in a SYN is never scaled (RFC 7323 §2.2).
         let scale = if is_syn_ack {
@@ -77,13 +77,13 @@ impl Established {
             handshake.window_scales().1
         };
         let window = usize::from(last.window_len) << scale;
-        let delays_first_ack = !egress.has_lazy_timers;
-        let mut this = Self {
+        let delays_first_ack = !context.has_lazy_timers;
+        Self {
             streams: ByteStreams::new(),
             receiver: Receiver::new(
                 handshake,
                 max_window,
-                options.window(max_window),
+                options.receive_window(max_window),
                 delays_first_ack,
             ),
             sender: Sender::new(
@@ -105,11 +105,7 @@ impl Established {
             soft_error: None,
             next_challenge_ack_at: now,
             shrink_at: None,
-        };
-        if is_syn_ack {
-            this.send_ack(egress);
         }
-        this
     }
 
     /// Handles a segment. An error means that the peer has reset the connection.
@@ -235,7 +231,7 @@ impl Established {
         match kind {
             _ if !outstanding.contains(&self.sent_position(sequence)) => {}
             IcmpErrorKind::TooBig(mtu) => {
-                let mss = segment::mss_for(&egress.path.tuple, mtu as usize);
+                let mss = segment::mss_for(&egress.context.path.tuple, mtu as usize);
                 self.sender.on_too_big(egress.now, mss);
             }
             IcmpErrorKind::Undeliverable(error) => self.soft_error = Some(error),
@@ -249,9 +245,12 @@ impl Established {
         account: &Account,
         options: &Options,
     ) -> Result<(), Errno> {
-        let (now, max_window) = (egress.now, egress.max_window);
-        self.receiver
-            .set_window_clamp(options.window(max_window).min(account.pool().share()));
+        let (now, max_window) = (egress.now, egress.context.max_window);
+        self.receiver.set_window_clamp(
+            options
+                .receive_window(max_window)
+                .min(account.pool().share()),
+        );
         self.sender
             .set_buffer_limit(options.send_window(max_window));
         self.sender.limit_to_share(account);
@@ -337,7 +336,7 @@ impl Established {
         }
     }
 
-    fn send_ack(&mut self, egress: &mut Egress<'_>) {
+    pub(super) fn send_ack(&mut self, egress: &mut Egress<'_>) {
         self.send_ack_at(egress, self.sender.pure_ack_position());
     }
 
@@ -346,7 +345,7 @@ impl Established {
         self.send_ack_at(egress, self.sender.snd_una() - 1);
     }
 
-    fn send_ack_at(&mut self, egress: &mut Egress<'_>, position: Position) {
+    pub(super) fn send_ack_at(&mut self, egress: &mut Egress<'_>, position: Position) {
         let mut header = self.header(egress.now, position);
         self.receiver.fill_ack(&self.streams, &mut header);
         header.sack_ranges = self.receiver.take_sack_blocks(&self.streams);

@@ -6,6 +6,7 @@ mod egress;
 mod established;
 mod keepalive;
 mod receiver;
+mod registration;
 mod reset_check;
 mod sender;
 mod streams;
@@ -23,15 +24,21 @@ use nix::errno::Errno;
 use smoltcp::socket::tcp;
 use smoltcp::time::Instant;
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
-use usnet_packet::IcmpErrorKind;
+use usnet_packet::{IcmpError, IcmpErrorKind};
 
 use super::handshake::{Handshake, SynOptions};
-use super::memory::Account;
-use super::segment::{Header, Position, Segment};
+use super::output::Output;
 use crate::events::Events;
-use crate::options::Options;
-pub(super) use egress::Egress;
+use crate::ingress::IncomingSegment;
+use crate::memory::Account;
+use crate::options::{Limits, Options};
+use crate::path::Path;
+use crate::segment::Segment;
+use egress::{Context, Egress};
 use established::Established;
+pub(super) use registration::Change;
+use registration::Registration;
+pub use registration::{TableEvent, Transmitted};
 use syn_sent::SynSent;
 pub(super) use time_wait::TimeWaitRecord;
 
@@ -43,10 +50,15 @@ enum State {
     Closed(TimeWaitRecord, Option<Box<Established>>),
 }
 
-pub(super) struct Connection {
+/// One TCP connection. Call [`Self::transmit`] after each call that takes `&mut self`.
+pub struct Connection {
+    /// The socket's options.
+    pub options: Options,
     state: State,
+    context: Context,
+    registration: Registration,
     account: Account,
-    pub(super) options: Options,
+    is_active_open: bool,
     /// The latest time seen. Threads read the clock before they lock, so `now` can go backwards.
     clock: Instant,
     was_established: bool,
@@ -61,13 +73,28 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    fn new(state: State, account: Account, options: Options, now: Instant) -> Self {
+    /// An active open. The next [`Self::transmit`] sends the SYN.
+    pub(super) fn connect(
+        now: Instant,
+        path: Path,
+        limits: &Limits,
+        account: Account,
+        options: Options,
+        syn: SynOptions,
+    ) -> Self {
         Self {
-            was_established: matches!(state, State::Open(_)),
-            state,
-            account,
             options,
+            state: State::SynSent(SynSent::new(syn)),
+            context: Context {
+                path,
+                max_window: limits.max_window,
+                has_lazy_timers: limits.has_lazy_timers,
+            },
+            registration: Registration::default(),
+            account,
+            is_active_open: true,
             clock: now,
+            was_established: false,
             fin_received: false,
             is_orphan: false,
             pending_reset: None,
@@ -75,27 +102,44 @@ impl Connection {
         }
     }
 
-    /// An active open. The next [`Self::transmit`] sends the SYN.
-    pub(super) fn connect(
-        now: Instant,
-        account: Account,
-        options: Options,
-        syn: SynOptions,
-    ) -> Self {
-        Self::new(State::SynSent(SynSent::new(syn)), account, options, now)
-    }
-
-    /// A passive open that the segment `last` completes. The caller must still pass that segment to
-    /// [`Self::receive`].
+    /// A passive open that the segment `last` completes. That segment must still be passed to
+    /// [`Self::handle_segment`].
     pub(super) fn accept(
-        egress: &mut Egress<'_>,
+        now: Instant,
+        last: &IncomingSegment<'_>,
+        limits: &Limits,
         account: Account,
         options: Options,
         handshake: &Handshake,
-        last: &Header,
     ) -> Self {
-        let open = Box::new(Established::new(egress, &options, handshake, last, false));
-        Self::new(State::Open(open), account, options, egress.now)
+        let mut this = Self::connect(now, last.path, limits, account, options, handshake.local);
+        this.is_active_open = false;
+        this.establish(handshake, &last.segment);
+        this
+    }
+
+    fn establish(&mut self, handshake: &Handshake, last: &Segment<'_>) {
+        let Self {
+            clock,
+            context,
+            options,
+            is_active_open,
+            ..
+        } = self;
+        let open = Established::new(
+            *clock,
+            context,
+            options,
+            handshake,
+            &last.header,
+            *is_active_open,
+        );
+        (self.state, self.was_established) = (State::Open(Box::new(open)), true);
+    }
+
+    /// Its tuple and its first interface.
+    pub fn path(&self) -> Path {
+        self.context.path
     }
 
     /// Runs `work`. If it panics, aborts the connection and drops the buffers, which may be corrupt.
@@ -112,16 +156,17 @@ impl Connection {
         result.ok()
     }
 
-    /// Gives `egress` a monotonic time and this socket's IP options.
-    fn prepare(&mut self, egress: &mut Egress<'_>) {
-        self.clock = self.clock.max(egress.now);
-        (egress.now, egress.marks) = (self.clock, self.options.marks);
+    fn egress<'a>(&mut self, now: Instant, ip: &'a dyn Output) -> Egress<'a> {
+        self.clock = self.clock.max(now);
+        Egress::new(self.clock, self.context, self.options.ip, ip)
     }
 
-    pub(super) fn receive(&mut self, egress: &mut Egress<'_>, segment: Segment<'_>) {
-        self.prepare(egress);
+    /// Handles a segment that the `Demux` has dispatched to this connection. The IP layer must be
+    /// flushed afterwards.
+    pub fn handle_segment(&mut self, now: Instant, incoming: IncomingSegment<'_>, ip: &dyn Output) {
+        let egress = &mut self.egress(now, ip);
         self.catch_panic(|this| {
-            if let Err(error) = this.process(egress, segment) {
+            if let Err(error) = this.process(egress, incoming.segment) {
                 this.on_reset(error);
             }
             this.fin_received |= this
@@ -134,9 +179,10 @@ impl Connection {
         if let State::SynSent(syn_sent) = &mut self.state
             && let Some(handshake) = syn_sent.receive(egress, &self.options, &segment)?
         {
-            let open = Established::new(egress, &self.options, &handshake, &segment.header, true);
-            (self.state, self.was_established) = (State::Open(Box::new(open)), true);
-            if segment.header.control == TcpControl::Syn {
+            self.establish(&handshake, &segment);
+            if let (TcpControl::Syn, State::Open(open)) = (segment.header.control, &mut self.state)
+            {
+                open.send_ack(egress);
                 return Ok(());
             }
         }
@@ -152,14 +198,10 @@ impl Connection {
         self.fail(if is_close_wait { Errno::EPIPE } else { error });
     }
 
-    /// Handles an ICMP error that quotes our segment with this sequence number.
-    pub(super) fn on_icmp_error(
-        &mut self,
-        egress: &mut Egress<'_>,
-        sequence: TcpSeqNumber,
-        kind: IcmpErrorKind,
-    ) {
-        self.prepare(egress);
+    /// Handles an ICMP error that quotes one of our segments. The IP layer must be flushed afterwards.
+    pub fn handle_icmp_error(&mut self, now: Instant, error: &IcmpError, ip: &dyn Output) {
+        let (sequence, kind) = (TcpSeqNumber(error.sequence as i32), error.kind);
+        let egress = &mut self.egress(now, ip);
         self.catch_panic(|this| match (&mut this.state, kind) {
             (State::SynSent(syn_sent), IcmpErrorKind::Undeliverable(error))
                 if sequence == syn_sent.isn() =>
@@ -172,16 +214,47 @@ impl Connection {
     }
 
     /// Handles a failure to resolve the next hop by ARP or neighbour discovery.
-    pub(super) fn on_neighbour_unreachable(&mut self) {
+    pub fn handle_unreachable(&mut self) {
         match &mut self.state {
             State::Open(open) => open.soft_error = Some(Errno::EHOSTUNREACH),
             _ => self.fail(Errno::EHOSTUNREACH),
         }
     }
 
-    /// Runs the timers and sends what is due.
-    pub(super) fn transmit(&mut self, egress: &mut Egress<'_>) {
-        self.prepare(egress);
+    /// Notes that the `Demux` has returned this connection's timer as expired.
+    pub fn handle_timeout(&mut self) {
+        self.registration.timer = None;
+    }
+
+    /// Notes that the IP layer has returned this connection as unblocked.
+    pub fn handle_unblocked(&mut self) {
+        self.registration.is_blocked = false;
+    }
+
+    /// Runs the timers, sends what is due, and reports what has changed.
+    pub fn transmit(&mut self, now: Instant, ip: &dyn Output) -> Transmitted {
+        let mut egress = self.egress(now, ip);
+        self.send_due(&mut egress);
+        if egress.is_blocked && !mem::replace(&mut self.registration.is_blocked, true) {
+            ip.block(&self.context.path);
+        }
+        let event = match &self.state {
+            State::SynSent(syn_sent) => self.registration.schedule(syn_sent.deadline()),
+            State::Open(open) => self.registration.schedule(open.deadline(&self.options)),
+            // An active open always leaves a record. The peer may be in TIME-WAIT, and then accepts
+            // our next SYN only with a higher sequence number.
+            &State::Closed(record, _) => (self.registration)
+                .close((record.time_wait || self.is_active_open).then_some(record)),
+        };
+        let rcv_nxt = self.established().map(|it| it.streams.rcv_nxt());
+        Transmitted {
+            needs_flush: egress.has_sent || egress.is_blocked,
+            has_new_data: self.registration.has_advanced(rcv_nxt),
+            event,
+        }
+    }
+
+    fn send_due(&mut self, egress: &mut Egress<'_>) {
         self.catch_panic(|this| {
             if let Err(error) = this.try_transmit(egress) {
                 this.abort(error);
@@ -190,7 +263,8 @@ impl Connection {
                 buffers.take_if(|it| this.is_orphan || it.streams.unread() == 0);
             }
         });
-        if let Some((snd_una, record)) = self.pending_reset.take().zip(self.time_wait_record()) {
+        if let (Some(snd_una), State::Closed(record, _)) = (self.pending_reset.take(), &self.state)
+        {
             // The peer accepts an RST only at exactly its RCV.NXT (RFC 5961 §3.2), which is most
             // likely SND.NXT or SND.UNA. Send both: after an exit nobody would answer a challenge ACK.
             egress.send(&record.header(TcpControl::Rst, record.snd_nxt));
@@ -219,15 +293,6 @@ impl Connection {
         Ok(())
     }
 
-    /// When [`Self::transmit`] must next be called.
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        match &self.state {
-            State::SynSent(syn_sent) => syn_sent.deadline(),
-            State::Open(open) => open.deadline(&self.options),
-            State::Closed(..) => None,
-        }
-    }
-
     fn enter_closed(&mut self, time_wait: bool) {
         let record = match &self.state {
             State::SynSent(syn_sent) => TimeWaitRecord {
@@ -245,7 +310,7 @@ impl Connection {
     }
 
     /// Closes the connection with `error`, without sending an RST.
-    pub(super) fn fail(&mut self, error: Errno) {
+    pub fn fail(&mut self, error: Errno) {
         if !matches!(self.state, State::Closed(..)) {
             self.error = Some(error);
             self.enter_closed(false);
@@ -253,19 +318,11 @@ impl Connection {
     }
 
     /// Closes the connection with `error`. The next [`Self::transmit`] sends an RST.
-    pub(super) fn abort(&mut self, error: Errno) {
+    fn abort(&mut self, error: Errno) {
         if let State::Open(open) = &self.state {
             self.pending_reset = Some(open.snd_una());
         }
         self.fail(error);
-    }
-
-    /// `Some` once the connection has closed. There may still be unread data.
-    pub(super) fn time_wait_record(&self) -> Option<TimeWaitRecord> {
-        match self.state {
-            State::Closed(record, _) => Some(record),
-            _ => None,
-        }
     }
 
     fn established(&self) -> Option<&Established> {
@@ -275,7 +332,8 @@ impl Connection {
         }
     }
 
-    pub(super) fn events(&self) -> Events {
+    /// The events that are ready, as Linux's `tcp_poll` reports them.
+    pub fn events(&self) -> Events {
         match &self.state {
             State::SynSent(_) => Events::NONE,
             State::Open(open) => open.events(),
@@ -283,19 +341,18 @@ impl Connection {
         }
     }
 
-    pub(super) fn rcv_nxt(&self) -> Option<Position> {
-        self.established().map(|it| it.streams.rcv_nxt())
-    }
-
-    pub(super) fn is_open(&self) -> bool {
+    /// Whether it is established, and has not closed.
+    pub fn is_open(&self) -> bool {
         matches!(self.state, State::Open(_))
     }
 
-    pub(super) fn is_open_for_writing(&self) -> bool {
+    /// Whether it is open, and writing has not been shut down.
+    pub fn is_open_for_writing(&self) -> bool {
         matches!(&self.state, State::Open(open) if !open.write_shut)
     }
 
-    pub(super) fn poll_connected(&mut self) -> Poll<io::Result<()>> {
+    /// Ready once the handshake has succeeded or failed.
+    pub fn poll_connected(&mut self) -> Poll<io::Result<()>> {
         match self.error {
             _ if self.was_established => Poll::Ready(Ok(())),
             Some(error) => Poll::Ready(Err(error.into())),
@@ -304,7 +361,7 @@ impl Connection {
     }
 
     /// `SO_ERROR`: the error that closed the connection, or the soft error of an open one.
-    pub(super) fn take_error(&mut self) -> Option<io::Error> {
+    pub fn take_error(&mut self) -> Option<io::Error> {
         let error = match &mut self.state {
             State::Open(open) => open.soft_error.take(),
             _ => self.error.take(),
@@ -312,24 +369,14 @@ impl Connection {
         error.map(Into::into)
     }
 
-    /// `false` only if a read would be pending.
-    pub(super) fn may_read(&self) -> bool {
-        match &self.state {
-            State::Open(open) => open.is_readable(),
-            _ => true,
-        }
-    }
-
     /// Passes each contiguous slice of unread data to `consume`, which returns how much it used.
     /// Stops when that is less than the whole slice.
-    pub(super) fn read(
-        &mut self,
-        consume: &mut dyn FnMut(&[u8]) -> usize,
-    ) -> Poll<io::Result<usize>> {
+    pub fn read(&mut self, consume: &mut dyn FnMut(&[u8]) -> usize) -> Poll<io::Result<usize>> {
         self.poll_read(|it| it.read(consume))
     }
 
-    pub(super) fn peek(&mut self, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+    /// Copies unread data without consuming it.
+    pub fn peek(&mut self, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         self.poll_read(|it| it.streams.peek(buffer))
     }
 
@@ -354,10 +401,7 @@ impl Connection {
     }
 
     /// Queues as much of `parts` as fits in the send buffer.
-    pub(super) fn write<'a>(
-        &mut self,
-        parts: impl Iterator<Item = &'a [u8]>,
-    ) -> Poll<io::Result<usize>> {
+    pub fn write<'a>(&mut self, parts: impl Iterator<Item = &'a [u8]>) -> Poll<io::Result<usize>> {
         self.poll_write(|open, account| {
             let mut written = 0;
             for part in parts {
@@ -372,7 +416,7 @@ impl Connection {
     }
 
     /// Lets `fill` write straight into the send buffer. It returns how many bytes it wrote.
-    pub(super) fn write_in_place(
+    pub fn write_in_place(
         &mut self,
         fill: &mut dyn FnMut(&mut [u8]) -> usize,
     ) -> Poll<io::Result<usize>> {
@@ -396,7 +440,8 @@ impl Connection {
         }
     }
 
-    pub(super) fn shutdown(&mut self, how: Shutdown) -> io::Result<()> {
+    /// As `shutdown(2)`.
+    pub fn shutdown(&mut self, how: Shutdown) -> io::Result<()> {
         match &mut self.state {
             State::Open(open) => {
                 open.read_shut |= how != Shutdown::Write;
@@ -409,7 +454,7 @@ impl Connection {
     }
 
     /// Gets `TCP_QUICKACK`, after setting it to `change` if that is given.
-    pub(super) fn quick_ack(&mut self, change: Option<bool>) -> bool {
+    pub fn quick_ack(&mut self, change: Option<bool>) -> bool {
         match &mut self.state {
             State::Open(open) => open.receiver.quick_ack(change),
             _ => true,
@@ -417,18 +462,24 @@ impl Connection {
     }
 
     /// Schedules one keep-alive probe, whether or not `SO_KEEPALIVE` is set.
-    pub(super) fn probe_at(&mut self, due: Instant) {
+    pub fn probe_at(&mut self, due: Instant) {
         if let State::Open(open) = &mut self.state {
             open.extra_probe_at = Some(due);
         }
     }
 
     /// The application has closed the socket. Written data is still sent, unless `SO_LINGER` is 0.
-    pub(super) fn close(&mut self, now: Instant) {
+    pub fn close(&mut self, now: Instant) {
         self.is_orphan = true;
         match &mut self.state {
             State::Open(open) if self.options.linger != Some(Duration::ZERO) => open.orphan(now),
             _ => self.abort(Errno::ECONNABORTED),
         }
+    }
+
+    /// Closes the socket at once, with an RST.
+    pub fn reset(&mut self, now: Instant) {
+        self.abort(Errno::ECONNRESET);
+        self.close(now);
     }
 }

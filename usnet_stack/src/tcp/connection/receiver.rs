@@ -6,10 +6,10 @@ use std::ops::Range;
 use smoltcp::time::{Duration, Instant};
 
 use super::streams::{ByteStreams, HEADROOM, MAX_RECEIVED};
-use crate::stack::handshake::Handshake;
-use crate::stack::memory::Account;
-use crate::stack::segment::{Header, Position, SequenceSpace, distance};
-use crate::stack::timestamps;
+use crate::memory::Account;
+use crate::segment::{Header, Position, SequenceSpace, distance};
+use crate::tcp::handshake::Handshake;
+use crate::tcp::timestamps;
 
 /// The delayed-ACK timeout: Linux's `TCP_DELACK_MIN`.
 const ACK_DELAY: Duration = Duration::from_millis(40);

@@ -9,7 +9,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use smoltcp::time::{Duration, Instant};
 
-use crate::stack::segment::Position;
+use crate::segment::Position;
 
 /// How far the probe's ACK may lag behind RCV.NXT. Linux's conntrack allows 66,000.
 const MAX_LAG: u64 = 1 << 15;

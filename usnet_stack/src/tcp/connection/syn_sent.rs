@@ -6,8 +6,8 @@ use smoltcp::wire::{TcpControl, TcpSeqNumber};
 
 use super::egress::Egress;
 use crate::options::Options;
-use crate::stack::handshake::{Handshake, SynOptions, SynTimer};
-use crate::stack::segment::Segment;
+use crate::segment::Segment;
+use crate::tcp::handshake::{Handshake, SynOptions, SynTimer};
 
 /// The SYN is retransmitted this often, and times out after 127 s: Linux's `tcp_syn_retries`.
 const MAX_TIMEOUTS: u8 = 6;
@@ -50,11 +50,10 @@ impl SynSent {
             }
             Some(_) => return Err(Errno::ETIMEDOUT),
         }
-        egress.send(
-            &self
-                .local
-                .syn(self.remote.as_ref(), options.window(egress.max_window)),
-        );
+        egress.send(&self.local.syn(
+            self.remote.as_ref(),
+            options.receive_window(egress.context.max_window),
+        ));
         Ok(())
     }
 
@@ -66,7 +65,8 @@ impl SynSent {
         segment: &Segment<'_>,
     ) -> Result<Option<Handshake>, Errno> {
         let header = &segment.header;
-        let options_received = SynOptions::from_syn(header, egress.path.tuple.local.is_ipv4());
+        let options_received =
+            SynOptions::from_syn(header, egress.context.path.tuple.local.is_ipv4());
         let handshake = |remote| Handshake {
             local: self.local,
             remote,
@@ -91,11 +91,10 @@ impl SynSent {
             (TcpControl::Syn, None) => {
                 self.remote = Some(options_received);
                 self.timer.on_retransmit();
-                egress.send(
-                    &self
-                        .local
-                        .syn(Some(&options_received), options.window(egress.max_window)),
-                );
+                egress.send(&self.local.syn(
+                    Some(&options_received),
+                    options.receive_window(egress.context.max_window),
+                ));
             }
             (_, Some(true)) => {
                 return Ok(simultaneous

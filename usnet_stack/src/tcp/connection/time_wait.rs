@@ -2,26 +2,26 @@
 
 use smoltcp::wire::{TcpControl, TcpSeqNumber, TcpTimestampRepr};
 
-use crate::stack::segment::{self, Header};
-use crate::stack::timestamps::{fails_paws, ticks_ahead};
+use crate::segment::{self, Header};
+use crate::tcp::timestamps::{fails_paws, ticks_ahead};
 
 /// The final sequence numbers of a connection.
 ///
 /// It is also made for a connection that skips TIME-WAIT, so that the next connection on the tuple
 /// can start at a higher sequence number.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::stack) struct TimeWaitRecord {
-    pub(in crate::stack) snd_nxt: TcpSeqNumber,
-    pub(in crate::stack) rcv_nxt: TcpSeqNumber,
+pub(crate) struct TimeWaitRecord {
+    pub(crate) snd_nxt: TcpSeqNumber,
+    pub(crate) rcv_nxt: TcpSeqNumber,
     /// Our last TSval and the peer's, if the connection used timestamps.
     pub(super) timestamp: Option<TcpTimestampRepr>,
     /// Whether the state is TIME-WAIT: we closed first, and must acknowledge a retransmitted FIN.
-    pub(in crate::stack) time_wait: bool,
+    pub(crate) time_wait: bool,
 }
 
 impl TimeWaitRecord {
     /// Builds an ACK or RST for the closed connection.
-    pub(in crate::stack) fn header(&self, control: TcpControl, sequence: TcpSeqNumber) -> Header {
+    pub(crate) fn header(&self, control: TcpControl, sequence: TcpSeqNumber) -> Header {
         Header {
             timestamp: self.timestamp,
             ..segment::header(control, sequence, Some(self.rcv_nxt))
@@ -34,13 +34,13 @@ impl TimeWaitRecord {
     }
 
     /// Whether `header` fails the PAWS test.
-    pub(in crate::stack) fn is_old(&self, header: &Header) -> bool {
+    pub(crate) fn is_old(&self, header: &Header) -> bool {
         (self.timestamps(header)).is_some_and(|(value, recent)| fails_paws(value, recent))
     }
 
     /// Whether `syn` may start a new connection on the tuple: it has a later timestamp (RFC 6191),
     /// or else a higher sequence number (RFC 1122 §4.2.2.13).
-    pub(in crate::stack) fn may_be_reopened_by(&self, syn: &Header) -> bool {
+    pub(crate) fn may_be_reopened_by(&self, syn: &Header) -> bool {
         (self.timestamps(syn)).is_some_and(|(value, recent)| ticks_ahead(value, recent) > 0)
             || (syn.seq_number > self.rcv_nxt && !self.is_old(syn))
     }

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use smoltcp::wire::TcpControl;
 
-use crate::stack::segment::Position;
-use crate::stack::timestamps::TimestampCheck;
+use crate::segment::Position;
+use crate::tcp::timestamps::TimestampCheck;
 
 /// A received segment, with its sequence numbers converted to positions.
 pub(super) struct Incoming {

@@ -1,109 +1,109 @@
-//! The multicast groups of a UDP socket. Its twin joins them, so that the kernel checks the request,
-//! opens the NIC's filter and tells the routers. On a link with addresses of its own we do that.
+//! The multicast groups of a UDP socket. Its shadow socket joins them, so that the kernel validates
+//! the request, opens the NIC's filter and sends IGMP or MLD. On a link with its own addresses, which
+//! the kernel does not know, we do that.
 
 use std::io;
 use std::net::{IpAddr, UdpSocket};
 
 use nix::errno::Errno;
 use usnet_control::{Claim, Protocol};
-use usnet_devices::host::RouteLookup;
+use usnet_stack::ip::{RouteDecision, RouteQuery};
+use usnet_stack::udp::Datagram;
 
+use crate::runtime::Runtime;
+use crate::runtime::addresses::specified;
+use crate::runtime::daemon::Purpose;
 use crate::runtime::devices::FIRST_OWN_INDEX;
-use crate::runtime::endpoint::Purpose;
-use crate::runtime::twin::Binding;
-use crate::runtime::ways::{Course, Errand, specified};
+use crate::runtime::sockets::binding::Binding;
 use crate::socket::{Datagrams, Group};
-use crate::stack::Datagram;
 
-/// The most of one socket, as usnetd allows a user. The kernel has limits of its own.
+/// The limit for one socket on links with their own addresses. It is usnetd's limit for one user.
 const MAX_OWN_GROUPS: usize = 64;
 
-type Udp = Binding<UdpSocket, Datagram>;
+type Socket = Binding<UdpSocket, Datagram>;
+/// The index of an interface, and a group's address.
+type Membership = (u32, IpAddr);
 
-/// Each with the index of its interface. One that usnetd does not hold counts too, as it may later.
+/// It includes interfaces that usnetd does not hold, since it may take them later.
 #[derive(Default)]
-pub(super) struct Memberships(Vec<(u32, IpAddr)>);
+pub(super) struct Memberships(Vec<Membership>);
 
-/// The group's address, and the interface that is meant.
-fn locate(udp: &Udp, group: Group) -> Option<(u32, IpAddr)> {
-    let (peer, source, scope) = match group {
+impl Memberships {
+    pub(super) fn join(&mut self, socket: &Socket, group: Group) -> io::Result<()> {
+        let Runtime { stack, session, .. } = &*socket.runtime;
+        let Some(membership @ (link, address)) = resolve(&socket.runtime, group) else {
+            return socket.shadow.set_membership(group, true);
+        };
+        match claim_for(socket, membership) {
+            None => socket.shadow.set_membership(group, true)?,
+            Some(_) if self.0.contains(&membership) => return Err(Errno::EADDRINUSE.into()),
+            Some(_) if self.0.len() >= MAX_OWN_GROUPS => return Err(Errno::ENOBUFS.into()),
+            Some(claim) => session.claim(&[claim], Some(socket.key), &Purpose::OnLink(link))?,
+        }
+        let has_link = stack.shards.ip().has_link(link);
+        let reports = has_link && !session.shares_hosts_mac(link);
+        (stack.shards).for_each_ip(|ip| ip.join(link, address, reports));
+        stack.shards.flush_first(stack.now());
+        self.0.push(membership);
+        Ok(())
+    }
+
+    pub(super) fn leave(&mut self, socket: &Socket, group: Group) -> io::Result<()> {
+        let resolved = resolve(&socket.runtime, group);
+        let index = self.0.iter().position(|&joined| match group {
+            // Without an interface index, Linux leaves the group's first membership.
+            Group::V6(group, 0) => joined.1 == group,
+            _ => Some(joined) == resolved,
+        });
+        match index.map(|index| self.0[index]).or(resolved) {
+            Some((FIRST_OWN_INDEX.., _)) => index.map(drop).ok_or(Errno::EADDRNOTAVAIL)?,
+            _ => socket.shadow.set_membership(group, false)?,
+        }
+        index.inspect(|&index| leave_in_stack(socket, self.0.remove(index)));
+        Ok(())
+    }
+
+    /// The shadow socket leaves its groups when it is closed.
+    pub(super) fn leave_all(&mut self, socket: &Socket) {
+        self.0.drain(..).for_each(|it| leave_in_stack(socket, it));
+    }
+}
+
+/// Finds the interface that a request means. `None` if it is invalid, which the kernel will report.
+fn resolve(runtime: &Runtime, group: Group) -> Option<Membership> {
+    let (destination, source, interface) = match group {
         Group::V4(group, interface) => (IpAddr::from(group), specified(interface.into()), 0),
         Group::V6(group, interface) => (group.into(), None, interface),
     };
-    let errand = Errand {
-        peer,
+    let query = RouteQuery {
+        destination,
         source,
-        scope,
+        interface,
     };
-    match udp.running.datagram_course(errand) {
-        _ if !peer.is_multicast() => None,
-        Ok(Course::Ours { interface, .. }) => Some((interface, peer)),
-        // It may have no address to send from yet.
-        _ if udp.running.stack.has_link(scope) || (1..FIRST_OWN_INDEX).contains(&scope) => {
-            Some((scope, peer))
+    match runtime.routes.lookup(query) {
+        _ if !destination.is_multicast() => None,
+        Ok(RouteDecision::Link { interface, .. }) => Some((interface, destination)),
+        // The named interface may have no source address yet, and so no route.
+        _ if runtime.stack.shards.ip().has_link(interface)
+            || (1..FIRST_OWN_INDEX).contains(&interface) =>
+        {
+            Some((interface, destination))
         }
-        _ => match udp.running.kernels_way(errand) {
-            Ok(RouteLookup::Out { interface, .. }) => Some((interface, peer)),
+        _ => match runtime.routes.ask_kernel(query) {
+            Ok(RouteDecision::Link { interface, .. }) => Some((interface, destination)),
             _ => None,
         },
     }
 }
 
-/// A claim on an address of one's own does not bring a group's datagrams along.
-fn claim(udp: &Udp, (link, group): (u32, IpAddr)) -> Option<Claim> {
-    (link >= FIRST_OWN_INDEX).then(|| Claim::port(Protocol::UDP, group, udp.address.port()))
+/// A claim on a link's own address does not cover multicast, so the group needs one of its own.
+fn claim_for(socket: &Socket, (link, group): Membership) -> Option<Claim> {
+    (link >= FIRST_OWN_INDEX).then(|| Claim::port(Protocol::UDP, group, socket.address.port()))
 }
 
-impl Memberships {
-    pub(super) fn join(&mut self, udp: &Udp, group: Group) -> io::Result<()> {
-        let Some(membership @ (link, address)) = locate(udp, group) else {
-            return udp.twin.set_membership(group, true);
-        };
-        let mut attachment = udp.running.attachment.lock();
-        match claim(udp, membership) {
-            None => udp.twin.set_membership(group, true)?,
-            Some(_) if self.0.contains(&membership) => return Err(Errno::EADDRINUSE.into()),
-            Some(_) if self.0.len() >= MAX_OWN_GROUPS => return Err(Errno::ENOBUFS.into()),
-            Some(claim) => attachment.claim(&[claim], Some(udp.key), &Purpose::OnLink(link))?,
-        }
-        let reports = udp.running.stack.has_link(link)
-            && attachment
-                .endpoints
-                .iter()
-                .all(|it| it.link != link || it.is_station());
-        drop(attachment);
-        udp.running
-            .stack
-            .join(udp.running.now(), link, address, reports);
-        self.0.push(membership);
-        Ok(())
-    }
-
-    pub(super) fn leave(&mut self, udp: &Udp, group: Group) -> io::Result<()> {
-        let meant = locate(udp, group);
-        let place = self.0.iter().position(|&held| match group {
-            // Without an index, Linux takes the group's first membership.
-            Group::V6(group, 0) => held.1 == group,
-            _ => Some(held) == meant,
-        });
-        match place.map(|place| self.0[place]).or(meant) {
-            Some((FIRST_OWN_INDEX.., _)) => place.map(drop).ok_or(Errno::EADDRNOTAVAIL)?,
-            _ => udp.twin.set_membership(group, false)?,
-        }
-        place.inspect(|&place| end(udp, self.0.remove(place)));
-        Ok(())
-    }
-
-    /// The twin leaves its own when it is closed.
-    pub(super) fn leave_all(&mut self, udp: &Udp) {
-        self.0.drain(..).for_each(|membership| end(udp, membership));
-    }
-}
-
-fn end(udp: &Udp, membership @ (link, group): (u32, IpAddr)) {
-    udp.running.stack.leave(udp.running.now(), link, group);
-    udp.running
-        .attachment
-        .lock()
-        .release(claim(udp, membership).as_slice(), Some(udp.key));
+fn leave_in_stack(socket: &Socket, membership @ (link, group): Membership) {
+    let Runtime { stack, session, .. } = &*socket.runtime;
+    stack.shards.for_each_ip(|ip| ip.leave(link, group));
+    stack.shards.flush_first(stack.now());
+    session.release(claim_for(socket, membership).as_slice(), Some(socket.key));
 }

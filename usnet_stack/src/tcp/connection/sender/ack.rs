@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smoltcp::wire::TcpSeqNumber;
 
-use crate::stack::segment::{Header, Position, SequenceSpace};
+use crate::segment::{Header, Position, SequenceSpace};
 
 /// The acknowledgement in a valid segment.
 pub(crate) struct Ack<'a> {

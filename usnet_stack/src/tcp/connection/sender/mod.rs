@@ -12,9 +12,9 @@ use smoltcp::time::{Duration, Instant};
 use smoltcp::wire::TcpControl;
 
 use super::streams::ByteStreams;
-use crate::stack::handshake::Handshake;
-use crate::stack::memory::{Account, MIN_BUFFER_SIZE};
-use crate::stack::segment::{MAX_PAYLOAD, Position, SequenceSpace, distance};
+use crate::memory::{Account, MIN_BUFFER_SIZE};
+use crate::segment::{MAX_PAYLOAD, Position, SequenceSpace, distance};
+use crate::tcp::handshake::Handshake;
 pub(super) use ack::Ack;
 pub(super) use recovery::Timeout;
 use recovery::{Recovery, Status};

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::stack::connection::streams::{ByteStreams, HEADROOM};
-use crate::stack::memory::{Account, Buffer, MIN_BUFFER_SIZE};
+use crate::memory::{Account, Buffer, MIN_BUFFER_SIZE};
+use crate::tcp::connection::streams::{ByteStreams, HEADROOM};
 
 /// A ring buffer. It has [`HEADROOM`] bytes in front, because smoltcp writes headers before the
 /// payload.

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use super::ack::Ack;
-use crate::stack::segment::Position;
+use crate::segment::Position;
 
 pub(super) struct SendWindow {
     scale: u8,

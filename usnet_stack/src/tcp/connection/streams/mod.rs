@@ -14,8 +14,8 @@ use std::ops::Range;
 use smoltcp::socket::tcp::{self, State};
 use smoltcp::wire::TcpControl;
 
-use crate::stack::memory::{Account, Buffer, MIN_BUFFER_SIZE};
-use crate::stack::segment::{MAX_PAYLOAD, Position, distance};
+use crate::memory::{Account, Buffer, MIN_BUFFER_SIZE};
+use crate::segment::{MAX_PAYLOAD, Position, distance};
 use out_of_order::OutOfOrder;
 pub(super) use smol_socket::HEADROOM;
 use smol_socket::SmolSocket;

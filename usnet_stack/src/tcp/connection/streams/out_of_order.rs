@@ -4,7 +4,7 @@ use std::ops::{Deref, Range};
 
 use smoltcp::config::ASSEMBLER_MAX_SEGMENT_COUNT;
 
-use crate::stack::segment::Position;
+use crate::segment::Position;
 
 /// Disjoint, non-adjacent ranges. The most recently changed comes first, which is the order of SACK
 /// blocks (RFC 2018 §4).

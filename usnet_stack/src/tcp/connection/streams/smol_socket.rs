@@ -16,9 +16,9 @@ use smoltcp::wire::{
 };
 use usnet_packet::{Tuple, protocol};
 
-use crate::options::Marks;
-use crate::stack::memory::Buffer;
-use crate::stack::segment::{self, Header, MAX_PAYLOAD, Position};
+use crate::memory::Buffer;
+use crate::options::IpSettings;
+use crate::segment::{self, Header, MAX_PAYLOAD, Position};
 
 /// The IPv4 and TCP headers of a packet to or from smoltcp, without options.
 pub(crate) const HEADROOM: usize = 40;
@@ -146,7 +146,7 @@ impl SmolSocket {
 
     /// Writes `header` over the start of `packet` and passes that to smoltcp. Discards any reply.
     fn feed(&mut self, header: &Header, packet: &mut [u8]) {
-        segment::write_headers(&TUPLE, Marks::default(), header, packet);
+        segment::write_headers(&TUPLE, IpSettings::default(), header, packet);
         let mut answer = [0; CONTROL_PACKET_LEN];
         let mut device = OneShotDevice::new(Some(packet), &mut answer);
         self.sockets.with_dependent_mut(|_, sockets| {

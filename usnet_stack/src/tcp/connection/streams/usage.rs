@@ -1,6 +1,6 @@
 //! Tracks how much of its buffers a connection needs, so that they can shrink again.
 
-use crate::stack::memory::Account;
+use crate::memory::Account;
 
 /// A byte count for each of the two buffers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

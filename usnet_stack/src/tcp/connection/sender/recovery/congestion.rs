@@ -9,7 +9,7 @@ use super::cubic::Cubic;
 use super::hystart::HyStart;
 use super::rtt::RttEstimator;
 use super::scoreboard::Scoreboard;
-use crate::stack::segment::{Position, distance};
+use crate::segment::{Position, distance};
 
 /// What an ACK, or the reordering timer, has revealed.
 #[derive(Default)]

@@ -4,7 +4,7 @@
 use smoltcp::time::Duration;
 
 use super::scoreboard::Scoreboard;
-use crate::stack::segment::Position;
+use crate::segment::Position;
 
 // The constants of §4.3.
 const MIN_RTT_THRESH: Duration = Duration::from_millis(4);

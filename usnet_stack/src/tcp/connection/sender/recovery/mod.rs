@@ -15,8 +15,8 @@ use smoltcp::time::{Duration, Instant};
 
 use super::ack::{Ack, SackBlocks};
 use super::window::WindowUpdate;
-use crate::stack::handshake::Handshake;
-use crate::stack::segment::{Position, SequenceSpace, distance};
+use crate::segment::{Position, SequenceSpace, distance};
+use crate::tcp::handshake::Handshake;
 use congestion::{AckSummary, CongestionControl, CongestionState};
 use path_mtu::PathMtu;
 use rack::Rack;

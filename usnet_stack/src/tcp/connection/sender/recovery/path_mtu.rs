@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use smoltcp::time::{Duration, Instant};
 
-use crate::stack::segment::{Position, distance};
+use crate::segment::{Position, distance};
 
 /// How long a reduced path MTU is kept before a larger one is tried (RFC 1191 §6.3).
 const LIFETIME: Duration = Duration::from_secs(600);

@@ -5,7 +5,7 @@ use smoltcp::time::{Duration, Instant};
 
 use super::rtt::RttEstimator;
 use super::scoreboard::{Record, Scoreboard};
-use crate::stack::segment::Position;
+use crate::segment::Position;
 
 /// For how many recoveries an enlarged reordering window is kept.
 const REO_WND_PERSIST: u8 = 16;

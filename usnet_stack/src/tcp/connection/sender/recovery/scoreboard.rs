@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use smoltcp::time::Instant;
 
-use crate::stack::segment::{Position, distance};
+use crate::segment::{Position, distance};
 
 /// The limit on records is `MIN_RECORDS`, plus one for each `BYTES_PER_RECORD` outstanding, up to
 /// `MAX_RECORDS`. At the limit SACK blocks split no more records, so a peer cannot make ACKs

@@ -8,7 +8,7 @@ use std::ops::Range;
 use smoltcp::time::{Duration, Instant};
 
 use super::rtt::{MIN_RTO_MARGIN, RttEstimator};
-use crate::stack::segment::Position;
+use crate::segment::Position;
 
 /// The probe timeout is 2 × SRTT plus a margin for the peer's scheduler. The maximum is Linux's. On a
 /// path that has had a loss, the margin is the measured jitter, within these bounds.

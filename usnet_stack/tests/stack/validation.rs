@@ -1,23 +1,26 @@
 //! Forged, damaged and hostile segments, and a panic.
 
 use proptest::prelude::*;
-use usnet_devices::queue::{Flushed, Full, loopback};
+use usnet_devices::queue::{Flushed, Full, Transmit, loopback};
 use usnet_packet::Offload;
 
 use super::*;
 
 #[test]
 fn a_segment_with_a_wrong_checksum_is_ignored() {
-    let mut script = Script::new();
+    let mut script = Script::default();
     let mut frame = script.segment(SYN).frame();
     frame[40] ^= 1;
     script.host.deliver([frame]);
-    assert_eq!((script.seen().len(), script.host.counts()), (0, [0, 0, 0]));
+    assert_eq!(
+        (script.take_sent().len(), script.host.counts()),
+        (0, [0, 0, 0])
+    );
 }
 
 #[test]
-fn without_the_switch_what_is_for_another_host_or_from_none_draws_no_answer() {
-    let mut script = Script::new();
+fn without_the_switch_segments_for_another_host_or_from_an_invalid_source_get_no_reply() {
+    let mut script = Script::default();
     let mut samples = [(); 4].map(|()| script.segment(SYN));
     samples[0].macs.1 = [2; 6];
     samples[1].to.set_ip([198, 51, 100, 9].into());
@@ -32,16 +35,16 @@ fn without_the_switch_what_is_for_another_host_or_from_none_draws_no_answer() {
 }
 
 #[test]
-fn a_checksum_for_which_the_device_vouches_is_not_checked_again() {
-    let mut script = Script::new();
+fn a_checksum_that_the_device_has_verified_is_not_checked_again() {
+    let mut script = Script::default();
     let mut frame = script.segment(SYN).frame();
     (frame[50], frame.offload) = (!frame[50], Offload::Verified);
     script.host.deliver([frame]);
-    assert_eq!(flags(&script.seen()), [SYN | ACK]);
+    assert_eq!(flags(&script.take_sent()), [SYN | ACK]);
 }
 
 #[test]
-fn blind_segments_change_nothing_and_draw_at_most_two_challenges_a_second() {
+fn blind_segments_change_nothing_and_cause_at_most_two_challenge_acks_a_second() {
     let (mut script, socket) = Script::established();
     script.host.write(&socket, b"hello").unwrap();
     script.acknowledge(5);
@@ -72,25 +75,25 @@ fn blind_segments_change_nothing_and_draw_at_most_two_challenges_a_second() {
 }
 
 #[test]
-fn a_dial_takes_no_answer_to_another_syn() {
-    let mut script = Script::new();
+fn a_connect_ignores_the_reply_to_another_syn() {
+    let mut script = Script::default();
     script.peer_port = PORT;
-    let socket = script.host.dial(&[PORT]).unwrap();
-    script.acknowledgement = script.seen()[0].sequence.wrapping_add(2);
+    let socket = script.host.connect(&[PORT]).unwrap();
+    script.acknowledgement = script.take_sent()[0].sequence.wrapping_add(2);
     assert_eq!(flags(&script.send(SYN | ACK, b"")), [RST]);
     assert!(script.send(RST | ACK, b"").is_empty() && script.send(RST, b"").is_empty());
     assert_eq!(script.host.connected(&socket), None);
 }
 
 #[test]
-fn first_numbers_follow_from_a_secret_the_tuple_and_a_clock() {
+fn initial_sequence_numbers_follow_from_a_secret_the_tuple_and_a_clock() {
     let first = |script: &mut Script, port| {
         script.peer_port = port;
         let first = script.syn()[0].sequence;
         script.send(RST, b"");
         first
     };
-    let (mut one, mut other) = (Script::new(), Script::new());
+    let (mut one, mut other) = (Script::default(), Script::default());
     let steps = |script: &mut Script| {
         [1, 2, 3].map(|port| first(script, port).wrapping_sub(first(script, port + 1)))
     };
@@ -102,10 +105,10 @@ fn first_numbers_follow_from_a_secret_the_tuple_and_a_clock() {
 }
 
 #[test]
-fn ports_are_drawn_in_no_order() {
+fn source_ports_are_chosen_at_random() {
     let orders = [(); 2].map(|()| {
-        let (host, pool) = (Script::new().host, Vec::from_iter(1..=32));
-        [(); 16].map(|()| host.dial(&pool).unwrap().path.tuple.local_port)
+        let (host, pool) = (Script::default().host, Vec::from_iter(1..=32));
+        [(); 16].map(|()| host.connect(&pool).unwrap().path.tuple.local_port)
     });
     assert!(
         orders[0] != orders[1] && !orders[0].is_sorted(),
@@ -122,7 +125,7 @@ impl Transmit for Trap {
     }
 
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full> {
-        let seen = Seen::new(frame);
+        let seen = SentSegment::new(frame);
         assert!(
             (seen.flags, seen.header.dst_port) != (ACK, self.1),
             "the trap"
@@ -137,7 +140,7 @@ impl Transmit for Trap {
 
 #[test]
 fn a_panic_inside_a_connection_resets_it_and_no_other() {
-    // While a segment is taken, and while what is due is sent.
+    // A panic in `handle_segment`, and one in `transmit`.
     for range in [5..10, 0..5] {
         let (mut script, bystander) = Script::established();
         let hello = script.segment(ACK).payload(b"hello");
@@ -146,7 +149,7 @@ fn a_panic_inside_a_connection_resets_it_and_no_other() {
         let (transmit, sent) = loopback(Capabilities::plain(1500), 64).unwrap();
         script
             .host
-            .plug_in(Box::new(Trap(transmit, script.peer_port)));
+            .attach(Box::new(Trap(transmit, script.peer_port)));
         script.host.sent = sent;
 
         script
@@ -169,11 +172,11 @@ proptest! {
 
     #[test]
     fn no_segments_break_a_connection(bytes in prop::collection::vec(any::<u8>(), 0..1500)) {
-        hostile::segments(&bytes);
+        fuzz::segments(&bytes);
     }
 
     #[test]
     fn no_frames_break_the_stack(bytes in prop::collection::vec(any::<u8>(), 0..500)) {
-        hostile::frames(&bytes);
+        fuzz::frames(&bytes);
     }
 }

@@ -1,0 +1,79 @@
+//! Adds and removes links: the transmit queues go to the stack, and the receive queues to the event
+//! loops.
+
+use std::any::Any;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use usnet_packet::host::Interface;
+
+use super::devices::OpenLink;
+use super::loop_handle::{LoopHandles, Receivers};
+use super::stack::SharedStack;
+
+/// A change to one of the links that usnetd provides.
+pub(super) enum LinkChange {
+    Attached(OpenLink),
+    /// The link has lost its channel, and may get another.
+    Detached(u32),
+    /// The link has a new MTU or Ethernet address.
+    Updated(Interface),
+    /// usnetd no longer holds the link's interface.
+    Removed(u32),
+}
+
+pub(crate) struct Links {
+    stack: Arc<SharedStack>,
+    handles: LoopHandles,
+    unshielded: Mutex<BTreeSet<u32>>,
+    guards: Mutex<Vec<Box<dyn Any + Send>>>,
+}
+
+impl Links {
+    pub(super) fn new(stack: Arc<SharedStack>, handles: LoopHandles) -> Self {
+        Self {
+            stack,
+            handles,
+            unshielded: Mutex::default(),
+            guards: Mutex::default(),
+        }
+    }
+
+    /// Gives a link to the stack, and returns its receive queues.
+    pub(super) fn add(&self, link: OpenLink) -> Receivers {
+        self.unshielded.lock().extend(link.unshielded_parent);
+        self.guards.lock().extend(link.guard);
+        let (stack, queues) = (&self.stack, link.queues);
+        (stack.shards).attach(
+            stack.now(),
+            &link.interface,
+            &link.addressing,
+            queues.transmit,
+        );
+        let receivers = queues.receive.into_iter();
+        receivers.map(|it| (link.interface.index, it)).collect()
+    }
+
+    /// The event loops must be woken next.
+    pub(super) fn apply(&self, change: LinkChange) {
+        let shards = &self.stack.shards;
+        match change {
+            LinkChange::Attached(link) => {
+                tracing::info!("attached to usnetd on {}", link.interface.name);
+                (self.handles).replace_receivers(link.interface.index, self.add(link));
+            }
+            LinkChange::Detached(link) => {
+                shards.for_each_ip(|ip| ip.detach(link));
+                self.handles.replace_receivers(link, Vec::new());
+            }
+            LinkChange::Updated(link) => shards.for_each_ip(|ip| ip.update_link(link.clone())),
+            LinkChange::Removed(link) => shards.for_each_ip(|ip| ip.remove_link(link)),
+        }
+    }
+
+    /// The kernel's indexes of the interfaces on which no daemon shields our shadow sockets.
+    pub(super) fn unshielded(&self) -> Vec<u32> {
+        self.unshielded.lock().iter().copied().collect()
+    }
+}

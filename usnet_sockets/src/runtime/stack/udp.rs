@@ -1,0 +1,138 @@
+//! Passes datagrams between the shards' IP layers and the UDP sockets' inboxes.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use parking_lot::RwLock;
+use usnet_packet::IcmpError;
+use usnet_stack::ingress::IncomingDatagram;
+use usnet_stack::options::Options;
+use usnet_stack::udp::{self, Datagram, Ports};
+use usnet_stack::{AddressType, Instant, Path, SocketQueue};
+
+use super::inbox::Inbox;
+use super::shard::{Shard, Shards};
+use super::wakeups::Wakeups;
+
+type Socket = Arc<Inbox<Datagram>>;
+
+pub(crate) struct Udp {
+    shards: Shards,
+    ports: RwLock<Ports<Socket>>,
+}
+
+impl Udp {
+    pub(super) fn new(shards: Shards) -> Self {
+        let ports = RwLock::default();
+        Self { shards, ports }
+    }
+
+    pub(crate) fn bind(
+        &self,
+        addresses: &[IpAddr],
+        port: u16,
+        reuse_port: bool,
+        options: Options,
+    ) -> Socket {
+        let socket = Inbox::new(SocketQueue::new(options));
+        (self.ports.write()).bind(Arc::clone(&socket), addresses, port, reuse_port);
+        socket
+    }
+
+    pub(crate) fn connect(&self, socket: &Socket, local: SocketAddr, peer: Option<SocketAddr>) {
+        self.ports.write().connect(socket, local, peer);
+    }
+
+    pub(crate) fn unbind(&self, socket: &Socket, port: u16) {
+        self.ports.write().unbind(socket, port);
+    }
+
+    /// Whether a datagram from `port`, or from any, may be waiting for a neighbour or a queue.
+    pub(crate) fn has_unsent(&self, port: Option<u16>) -> bool {
+        (self.shards.iter()).any(|shard| shard.ip().has_unsent_datagrams(port))
+    }
+
+    /// Sends a datagram, or fails with `EAGAIN`. Returns whether the kernel's sockets need a copy.
+    pub(crate) fn send(
+        &self,
+        now: Instant,
+        socket: &Socket,
+        (path, kind): (Path, AddressType),
+        payload: &[u8],
+    ) -> io::Result<bool> {
+        udp::check_length(&path, payload)?;
+        let options = socket.prepare_to_send()?;
+        let (shard, mut wakeups) = (self.shards.of(&path.tuple), Wakeups::default());
+        let sent = udp::send(&mut shard.ip(), now, (path, kind), &options, payload);
+        let Some(loopback) = sent else {
+            if socket.block() {
+                shard.ip().block(&path);
+                shard.flush(now, &mut wakeups);
+            }
+            return Err(Errno::EAGAIN.into());
+        };
+        if let Some(path) = loopback.to_stack {
+            self.deliver(&path, kind, payload, &mut wakeups);
+        }
+        shard.flush(now, &mut wakeups);
+        Ok(loopback.to_kernel)
+    }
+
+    pub(super) fn unblock(&self, port: u16, wakeups: &mut Wakeups) {
+        for socket in self.ports.read().sockets(port) {
+            socket.update(wakeups, |queue| queue.is_blocked = false);
+        }
+    }
+
+    pub(super) fn handle_datagram(
+        &self,
+        now: Instant,
+        shard: &Shard,
+        datagram: &IncomingDatagram<'_>,
+        wakeups: &mut Wakeups,
+    ) {
+        let accepted = shard.ip().accept_datagram(now, datagram);
+        if let Some(kind) = accepted
+            && !self.deliver(&datagram.path, kind, datagram.payload(), wakeups)
+        {
+            shard.ip().reject_datagram(now, datagram, kind);
+        }
+    }
+
+    /// Returns whether any socket matched.
+    fn deliver(
+        &self,
+        path: &Path,
+        kind: AddressType,
+        payload: &[u8],
+        wakeups: &mut Wakeups,
+    ) -> bool {
+        let mut copy = None;
+        self.ports.read().for_each_receiver(path, kind, |socket| {
+            socket.push(wakeups, |queue| {
+                udp::enqueue(queue, path, payload, &mut copy)
+            });
+        })
+    }
+
+    pub(super) fn handle_icmp_error(
+        &self,
+        now: Instant,
+        interface: u32,
+        error: &IcmpError,
+        wakeups: &mut Wakeups,
+    ) {
+        let ports = self.ports.read();
+        let Some(effect) = ports.handle_icmp_error(interface, error) else {
+            return;
+        };
+        if let Some(mtu) = effect.path_mtu {
+            (self.shards).for_each_ip(|ip| ip.set_path_mtu(now, error.tuple.remote, mtu));
+        }
+        if let Some((socket, errno)) = effect.report {
+            socket.update(wakeups, |queue| queue.error = Some(errno));
+        }
+    }
+}

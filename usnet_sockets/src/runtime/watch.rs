@@ -1,0 +1,65 @@
+//! Waiting for the events of one TCP connection.
+
+use std::sync::Arc;
+
+use usnet_stack::Instant;
+
+use super::event_loop::EventLoops;
+use super::process::must_not_lock;
+use super::stack::{Locked, SharedConnection, SharedStack};
+use crate::events::{Events, Key, Waiter};
+use crate::socket::{Drive, Watch};
+
+/// Unlike a stream, it neither closes the connection when dropped nor keeps the stack running.
+pub(super) struct ConnectionWatch {
+    pub(super) shared: Arc<SharedConnection>,
+    stack: Arc<SharedStack>,
+    loops: Arc<EventLoops>,
+}
+
+impl ConnectionWatch {
+    pub(super) fn new(
+        stack: &Arc<SharedStack>,
+        loops: &Arc<EventLoops>,
+        shared: Arc<SharedConnection>,
+    ) -> Self {
+        let (stack, loops) = (Arc::clone(stack), Arc::clone(loops));
+        Self {
+            shared,
+            stack,
+            loops,
+        }
+    }
+
+    /// Changes the connection, and sends what follows from that.
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut Locked, Instant) -> T) -> T {
+        let now = self.stack.now();
+        (self.stack.tcp).update(now, &self.shared, |locked| change(locked, now))
+    }
+}
+
+impl Watch for ConnectionWatch {
+    fn watch(&self, waiter: Waiter<'_>) -> Events {
+        match must_not_lock() {
+            // So that the caller tries its call, which fails.
+            true => waiter.interest,
+            false => self.shared.watch(waiter),
+        }
+    }
+
+    fn unwatch(&self, key: Key) {
+        if !must_not_lock() {
+            self.shared.unwatch(key);
+        }
+    }
+
+    fn suppress(&self, events: Events, suppressed: bool) {
+        if !must_not_lock() {
+            self.update(|locked, _| locked.waiters.suppress(events, suppressed));
+        }
+    }
+
+    fn needs_driving(&self) -> Option<Arc<dyn Drive>> {
+        self.loops.needs_driving()
+    }
+}

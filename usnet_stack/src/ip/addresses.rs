@@ -1,0 +1,161 @@
+//! A link's addresses and routes: either the host's, or its own.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use usnet_packet::Cidr;
+use usnet_packet::host::{Addresses, Route, StaticNeighbour};
+
+use super::routing_table::RoutingTable;
+
+/// Where a link's addresses and routes come from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Addressing {
+    /// From the host, whose kernel is on the same link and answers ARP. The switch passes us only
+    /// the packets that we have claimed.
+    Shared,
+    /// From the host, but its kernel gets no frames from this link, so we answer ARP.
+    Copied,
+    /// The link has its own, which are fixed.
+    Static(Subnets),
+    /// The link has its own, from DHCP.
+    Dhcp,
+}
+
+/// A link's own addresses and gateways.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Subnets {
+    /// Each address with its prefix length.
+    pub addresses: Vec<(IpAddr, u8)>,
+    /// The default gateway of each IP version that has one.
+    pub gateways: Vec<IpAddr>,
+}
+
+/// A copy of the kernel's network configuration.
+#[derive(Debug, Default)]
+pub struct HostTables {
+    /// The addresses of all interfaces.
+    pub addresses: Addresses,
+    /// The main routing table.
+    pub routes: Vec<Route>,
+    /// The permanent entries of the neighbour table.
+    pub neighbours: Vec<StaticNeighbour>,
+}
+
+pub(super) struct LinkAddresses {
+    addressing: Addressing,
+    /// `None` if the link uses the host's. Empty while it waits for a DHCP lease.
+    own: Option<Subnets>,
+    host: Arc<HostTables>,
+    routes: RoutingTable,
+}
+
+impl LinkAddresses {
+    pub(super) fn new(addressing: Addressing) -> Self {
+        let mut this = Self {
+            addressing,
+            own: None,
+            host: Arc::default(),
+            routes: RoutingTable::default(),
+        };
+        match &this.addressing {
+            Addressing::Shared | Addressing::Copied => {}
+            Addressing::Static(subnets) => this.set_own(subnets.clone()),
+            Addressing::Dhcp => this.set_own(Subnets::default()),
+        }
+        this
+    }
+
+    pub(super) fn set_own(&mut self, subnets: Subnets) {
+        let on_link = (subnets.addresses.iter()).map(|&(address, len)| (address, len, None, 0));
+        let default = (subnets.gateways.iter()).map(|&gateway| (gateway, 0, Some(gateway), 0));
+        self.routes = RoutingTable::new(on_link.chain(default));
+        self.own = Some(subnets);
+    }
+
+    pub(super) fn set_host(&mut self, interface: u32, host: &Arc<HostTables>) {
+        if self.own.is_none() {
+            let routes = host.routes.iter().filter(|it| it.interface == interface);
+            self.routes = RoutingTable::new(
+                routes.map(|it| (it.network, it.prefix_len, it.gateway, it.metric)),
+            );
+            self.host = Arc::clone(host);
+        }
+    }
+
+    #[inline]
+    pub(super) fn addressing(&self) -> &Addressing {
+        &self.addressing
+    }
+
+    #[inline]
+    pub(super) fn own(&self) -> Option<&Subnets> {
+        self.own.as_ref()
+    }
+
+    /// The routes that leave by this link.
+    #[inline]
+    pub(super) fn routes(&self) -> &RoutingTable {
+        &self.routes
+    }
+
+    /// The link's own addresses, or else the host's.
+    pub(super) fn iter(&self) -> impl Iterator<Item = IpAddr> {
+        let own = self.own.iter().flat_map(|subnets| &subnets.addresses);
+        let own = own.map(|(address, _)| address);
+        own.chain(&self.host.addresses.own).copied()
+    }
+
+    /// Whether this stack, and not the kernel, answers for `address` on the link.
+    pub(super) fn answers_for(&self, address: IpAddr) -> bool {
+        self.addressing != Addressing::Shared && self.iter().any(|ours| ours == address)
+    }
+
+    pub(super) fn is_broadcast(&self, address: IpAddr) -> bool {
+        let IpAddr::V4(address) = address else {
+            return false;
+        };
+        // A /31 has no broadcast address (RFC 3021).
+        let is_last =
+            |&(own, len): &(IpAddr, u8)| len < 31 && Cidr::new(own, len).broadcast() == address;
+        address.is_broadcast()
+            || self.own.iter().any(|own| own.addresses.iter().any(is_last))
+            || self.host.addresses.broadcast.contains(&address)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_prefix_and_then_the_lowest_metric_on_the_interface_wins() {
+        let route = |interface, network: &str, prefix_len, gateway: &str, metric| Route {
+            network: network.parse().unwrap(),
+            prefix_len,
+            interface,
+            gateway: gateway.parse().ok(),
+            metric,
+        };
+        let host = HostTables {
+            routes: vec![
+                route(1, "0.0.0.0", 0, "198.51.100.8", 200),
+                route(1, "0.0.0.0", 0, "198.51.100.9", 100),
+                route(1, "198.51.100.0", 24, "", 0),
+                route(2, "203.0.113.0", 24, "", 0),
+                route(1, "2001:db8::7", 128, "fe80::1", 0),
+            ],
+            ..HostTables::default()
+        };
+        let mut link = LinkAddresses::new(Addressing::Shared);
+        link.set_host(1, &Arc::new(host));
+        let hop = |to: &str| {
+            let route = link.routes().lookup(to.parse().unwrap());
+            route.map(|route| route.next_hop.to_string())
+        };
+        assert_eq!(hop("198.51.100.2").unwrap(), "198.51.100.2");
+        assert_eq!(hop("203.0.113.2").unwrap(), "198.51.100.9");
+        assert_eq!(hop("2001:db8::7").unwrap(), "fe80::1");
+        assert_eq!(hop("2001:db8::8"), None);
+    }
+}

@@ -1,0 +1,18 @@
+//! Everything below TCP and UDP: links, addresses, routes, neighbours, multicast and DHCP.
+
+mod addresses;
+mod dhcp;
+mod frames;
+mod layer;
+mod link;
+mod multicast;
+mod neighbours;
+mod routing;
+mod routing_table;
+mod transmit;
+
+pub use addresses::{Addressing, HostTables, Subnets};
+pub use frames::OutgoingSegment;
+pub use layer::IpLayer;
+pub use routing::{RouteDecision, RouteQuery};
+pub use transmit::TransmitQueue;

@@ -1,0 +1,103 @@
+//! A link's transmit queue, and the backlog of frames for when that queue is full.
+
+use std::collections::VecDeque;
+
+use usnet_packet::{Capabilities, Frame, Pool, offload};
+
+/// The most frames in a backlog. Connections stop sending as soon as there is one, so it holds only
+/// the rest of a segmented packet, and replies such as ACKs.
+const MAX_BACKLOG: usize = 2048;
+
+/// Where a link's frames go. No method may block.
+pub trait TransmitQueue {
+    /// Collects the wake-ups that a flush owes, for the user to send once it holds no lock.
+    type Wakeups;
+
+    /// The offloads that the queue supports.
+    fn capabilities(&self) -> Capabilities;
+
+    /// Takes a frame, or returns it if the queue is full.
+    fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Frame>;
+
+    /// Sends what was enqueued. Returns `false` if that needs another flush.
+    fn flush(&mut self, pool: &mut Pool, wakeups: &mut Self::Wakeups) -> bool;
+}
+
+pub(super) struct Transmitter<Q> {
+    /// `None` while the link is detached. Frames are dropped then.
+    queue: Option<Q>,
+    backlog: VecDeque<Frame>,
+    needs_flush: bool,
+}
+
+impl<Q: TransmitQueue> Transmitter<Q> {
+    pub(super) fn new() -> Self {
+        Self {
+            queue: None,
+            backlog: VecDeque::new(),
+            needs_flush: false,
+        }
+    }
+
+    pub(super) fn set_queue(&mut self, queue: Option<Q>) {
+        self.queue = queue;
+    }
+
+    pub(super) fn is_attached(&self) -> bool {
+        self.queue.is_some()
+    }
+
+    pub(super) fn backlog(&self) -> impl Iterator<Item = &Frame> {
+        self.backlog.iter()
+    }
+
+    /// Does in software the segmentation and checksums that the queue cannot, and enqueues the result.
+    pub(super) fn send(&mut self, frame: Frame, mtu: usize, pool: &mut Pool) {
+        let Some(queue) = &mut self.queue else {
+            return pool.recycle(frame);
+        };
+        self.needs_flush = true;
+        let mut capabilities = queue.capabilities();
+        capabilities.mtu = mtu;
+        // A frame that cannot be made to fit is dropped, as a router would drop it.
+        let _ = offload::fit(frame, capabilities, pool, |frame, pool| {
+            let outcome = match self.backlog.is_empty() {
+                true => queue.enqueue(frame, pool),
+                false => Err(frame),
+            };
+            match outcome {
+                Ok(()) => {}
+                Err(frame) if self.backlog.len() < MAX_BACKLOG => self.backlog.push_back(frame),
+                Err(frame) => pool.recycle(frame),
+            }
+        });
+    }
+
+    /// Moves the backlog to the queue, and returns whether all of it has fitted.
+    pub(super) fn drain_backlog(&mut self, pool: &mut Pool) -> bool {
+        while let Some(frame) = self.backlog.pop_front() {
+            let Some(queue) = &mut self.queue else {
+                pool.recycle(frame);
+                continue;
+            };
+            // A full queue may need a flush to make room.
+            self.needs_flush = true;
+            if let Err(frame) = queue.enqueue(frame, pool) {
+                self.backlog.push_front(frame);
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Returns whether all frames have left.
+    pub(super) fn flush(&mut self, pool: &mut Pool, wakeups: &mut Q::Wakeups) -> bool {
+        let is_drained = self.drain_backlog(pool);
+        if std::mem::take(&mut self.needs_flush)
+            && let Some(queue) = &mut self.queue
+        {
+            self.needs_flush = !queue.flush(pool, wakeups);
+        }
+        is_drained && !self.needs_flush
+    }
+}

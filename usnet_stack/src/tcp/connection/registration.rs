@@ -1,0 +1,65 @@
+//! What a connection has told its [`Demux`](crate::tcp::Demux) and its user, so that it reports only changes.
+
+use std::mem;
+
+use smoltcp::time::Instant;
+
+use super::time_wait::TimeWaitRecord;
+use crate::segment::Position;
+
+/// A change that [`Demux::handle_event`](crate::tcp::Demux::handle_event) must make to the connection's entry.
+#[derive(Clone, Copy)]
+pub struct TableEvent(pub(crate) Change);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Change {
+    /// Its timer must fire earlier.
+    Schedule(Instant),
+    /// It has closed. If there is a record, that takes its place.
+    Close(Option<TimeWaitRecord>),
+}
+
+impl TableEvent {
+    /// Whether the connection has closed. This is reported once.
+    #[inline]
+    pub fn is_close(&self) -> bool {
+        matches!(self.0, Change::Close(_))
+    }
+}
+
+/// The result of [`Connection::transmit`](super::Connection::transmit).
+pub struct Transmitted {
+    /// Whether the IP layer must be flushed.
+    pub needs_flush: bool,
+    /// Whether more of the peer's stream has arrived since the last call.
+    pub has_new_data: bool,
+    /// For the connection's `Demux`.
+    pub event: Option<TableEvent>,
+}
+
+#[derive(Default)]
+pub(super) struct Registration {
+    /// When the table's timer fires. A later deadline leaves it alone, which saves most updates.
+    pub(super) timer: Option<Instant>,
+    /// Whether the IP layer has the connection in its list of blocked flows.
+    pub(super) is_blocked: bool,
+    has_reported_close: bool,
+    rcv_nxt: Position,
+}
+
+impl Registration {
+    pub(super) fn schedule(&mut self, deadline: Option<Instant>) -> Option<TableEvent> {
+        let deadline = deadline.filter(|&due| self.timer.is_none_or(|timer| due < timer))?;
+        self.timer = Some(deadline);
+        Some(TableEvent(Change::Schedule(deadline)))
+    }
+
+    pub(super) fn close(&mut self, record: Option<TimeWaitRecord>) -> Option<TableEvent> {
+        (!mem::replace(&mut self.has_reported_close, true))
+            .then_some(TableEvent(Change::Close(record)))
+    }
+
+    pub(super) fn has_advanced(&mut self, rcv_nxt: Option<Position>) -> bool {
+        rcv_nxt.is_some_and(|next| mem::replace(&mut self.rcv_nxt, next) != next)
+    }
+}

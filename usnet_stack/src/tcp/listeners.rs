@@ -1,0 +1,83 @@
+//! The listening sockets, and which of them gets a new connection.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::ptr;
+
+use crate::options::Options;
+use crate::path::{Path, wildcard};
+use crate::socket_queue::QueueHandle;
+
+#[derive(Clone)]
+pub(super) struct Listener<L> {
+    pub(super) queue: L,
+    /// The most connections that may wait in the queue.
+    pub(super) capacity: usize,
+}
+
+impl<L: Deref<Target: QueueHandle>> Listener<L> {
+    pub(super) fn has_room(&self) -> bool {
+        self.queue.inspect(|queue| queue.size() < self.capacity)
+    }
+
+    /// The options that a new connection inherits. As in Linux, `O_NONBLOCK` is not among them.
+    pub(super) fn options(&self) -> Options {
+        Options {
+            nonblocking: false,
+            ..self.queue.inspect(|queue| queue.options)
+        }
+    }
+}
+
+pub(super) struct Listeners<L> {
+    /// By port and address, which may be a wildcard. With `SO_REUSEPORT` there can be several.
+    groups: BTreeMap<(u16, IpAddr), Vec<Listener<L>>>,
+    hasher: RandomState,
+}
+
+impl<L: Deref<Target: QueueHandle>> Listeners<L> {
+    pub(super) fn new() -> Self {
+        Self {
+            groups: BTreeMap::new(),
+            hasher: RandomState::new(),
+        }
+    }
+
+    pub(super) fn add(&mut self, port: u16, address: IpAddr, listener: Listener<L>) {
+        let group = self.groups.entry((port, address)).or_default();
+        group.push(listener);
+    }
+
+    pub(super) fn remove(&mut self, queue: &L) {
+        self.groups.retain(|_, group| {
+            group.retain(|listener| !ptr::eq(&*listener.queue, &**queue));
+            !group.is_empty()
+        });
+    }
+
+    pub(super) fn remove_all(&mut self) -> Vec<L> {
+        let listeners = std::mem::take(&mut self.groups).into_values().flatten();
+        listeners.map(|listener| listener.queue).collect()
+    }
+
+    /// A listener on the exact address wins over one on the wildcard. Among equals, a hash of the
+    /// tuple decides.
+    pub(super) fn find(&self, Path { interface, tuple }: &Path) -> Option<&Listener<L>> {
+        [tuple.local, wildcard(tuple.local)]
+            .into_iter()
+            .find_map(|address| {
+                let group = self.groups.get(&(tuple.local_port, address))?;
+                let first = match group.len() {
+                    1 => 0,
+                    count => self.hasher.hash_one(tuple) as usize % count,
+                };
+                let mut rotated = group[first..].iter().chain(&group[..first]);
+                rotated.find(|it| {
+                    it.queue
+                        .inspect(|queue| queue.options.ip.allows(*interface))
+                })
+            })
+    }
+}

@@ -1,0 +1,17 @@
+//! TCP: connections, and the tables that find a segment's connection or listener.
+
+mod connection;
+mod connector;
+mod cookie;
+mod demux;
+mod handshake;
+mod listeners;
+mod output;
+mod table;
+mod timestamps;
+
+pub use connection::{Connection, TableEvent, Transmitted};
+pub use connector::{ConnectRequest, Connector};
+pub use demux::{Demux, Dispatch};
+pub use output::{Output, Reply};
+pub use table::Counts;
