@@ -48,7 +48,7 @@ pub enum Verdict {
 
 impl Verdict {
     /// Forwards a frame that belongs to no flow, and so has no hash.
-    pub(super) fn forward_unhashed(to: Link, reason: ForwardReason) -> Self {
+    pub(super) fn unhashed(to: Link, reason: ForwardReason) -> Self {
         let hash = 0;
         Self::Forward { to, hash, reason }
     }

@@ -17,7 +17,7 @@ pub struct Holder {
     pub user: u32,
     /// Set if the claim is shared, as with `SO_REUSEPORT`. [`Match::pick`] hashes it.
     pub(crate) share_key: Option<u32>,
-    /// Whether the address is the holder's own. If not, the claim counts only while the host has it.
+    /// Whether the address is the holder's own. If not, the claim needs the host to have it.
     pub(crate) owns_address: bool,
 }
 
@@ -30,12 +30,12 @@ impl Holder {
         self.user == other.user && self.is_shared() && other.is_shared()
     }
 
-    /// Whether the claim is for a port on the host's addresses, which all interfaces have in common.
+    /// Whether the claim is for a port on the host's addresses, which all interfaces share.
     pub(crate) fn takes_host_port(&self, claim: &Claim) -> bool {
         !self.owns_address && !claim.joins_group() && claim.port.is_some()
     }
 
-    /// The key starts as the pid, which endpoints of one process have in common. Pids are below 2²⁴.
+    /// The key starts as the pid, which endpoints of one process share. No pid reaches 2²⁴.
     pub(super) fn make_share_key_unique(&mut self, others: &[Self]) {
         while self.is_shared() && others.iter().any(|other| other.share_key == self.share_key) {
             self.share_key = self.share_key.map(|key| key.wrapping_add(1 << 24));

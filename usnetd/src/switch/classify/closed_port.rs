@@ -37,7 +37,7 @@ impl Responder {
     #[cold]
     pub(super) fn answer(
         &mut self,
-        cx: &Context<'_>,
+        cx: &Context,
         pool: &mut Pool,
     ) -> Result<(Frame, Verdict), DropReason> {
         let (packet, ip, frame) = (cx.packet, cx.ip, cx.frame);
@@ -60,7 +60,7 @@ impl Responder {
 }
 
 /// Whether the packet is for this machine, and no owner can be about to turn up for it.
-fn deserves_answer(cx: &Context<'_>) -> bool {
+fn deserves_answer(cx: &Context) -> bool {
     let (interface, ip, now) = (cx.interface(), cx.ip, cx.at.now);
     let mac = cx.packet.destination_mac;
     let to_host_mac = interface.is_host_mac(mac);

@@ -13,9 +13,9 @@ use crate::switch::{DropReason, ForwardReason, Link, Verdict};
 /// error quotes, a flow, and the most specific claim.
 #[inline]
 pub(super) fn deliver(
-    cx: &Context<'_>,
+    cx: &Context,
     flows: &mut Flows,
-    services: &mut Services<'_>,
+    services: &mut Services,
 ) -> Result<Decision, DropReason> {
     if let Some(to) = cx.interface().endpoint_with_mac(cx.packet.destination_mac) {
         services.track_if_known(cx);
@@ -60,10 +60,10 @@ pub(super) fn deliver(
 /// Returns `None` for a SYN that may replace the flow.
 #[inline]
 fn deliver_by_flow(
-    cx: &Context<'_>,
+    cx: &Context,
     flows: &mut Flows,
     slot: Slot,
-    services: &mut Services<'_>,
+    services: &mut Services,
 ) -> Result<Option<Decision>, DropReason> {
     let flow = &mut flows[slot];
     cx.validate_for(flow.owner)?;
@@ -88,7 +88,7 @@ fn deliver_by_flow(
 }
 
 /// On a flow, the quoted sequence number is checked here. The holder of a claim does that itself.
-fn sender_of_quoted_packet(cx: &Context<'_>, flows: &mut Flows, error: &IcmpError) -> Option<Link> {
+fn sender_of_quoted_packet(cx: &Context, flows: &mut Flows, error: &IcmpError) -> Option<Link> {
     match cx.find_flow(flows, &error.tuple).map(|slot| &flows[slot]) {
         Some(flow) => flow.may_have_caused(error).then_some(flow.owner),
         None => cx.topology.receiver(cx.at.interface, &error.tuple),

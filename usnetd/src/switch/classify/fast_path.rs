@@ -51,7 +51,7 @@ impl FastPath<'_> {
         }
         let hash = tuple.symmetric_hash();
         if let Some(worker) = self.worker.hand_off_flow(hash) {
-            return (!self.is_probe(ip, frame)).then_some(Verdict::HandOff(worker));
+            return (!is_probe(self.at, ip, frame)).then_some(Verdict::HandOff(worker));
         }
         let &[destination, source] = frame.as_chunks().0.first_chunk()?;
         let (to, reason) = match self.at.from {
@@ -80,6 +80,7 @@ impl FastPath<'_> {
             |to| to != Link::Host || (topology.has_kernel() && ip.validate(frame).is_ok());
         if let Some(slot) = self.flows.find(&tuple, Some(at.interface), at.now) {
             let flow = &mut self.flows[slot];
+            // Only the slow path checks whether the flow of a kernel's UDP socket is stale.
             let belongs = !is_syn(ip)
                 && !flow.is_kernel_udp_socket
                 && is_valid_for(flow.owner)
@@ -121,15 +122,12 @@ impl FastPath<'_> {
             return None;
         }
         if let Some(slot) = self.flows.find(&tuple, Some(at.interface), at.now) {
-            let flow = &self.flows[slot];
-            if flow.owner != at.from
-                || flow.is_kernel_udp_socket
-                || is_syn(ip)
-                || self.is_probe(ip, frame)
-            {
+            let flow = &mut self.flows[slot];
+            let belongs = flow.owner == at.from && !flow.is_kernel_udp_socket && !is_syn(ip);
+            if !belongs || is_probe(at, ip, frame) {
                 return None;
             }
-            self.flows[slot].send(ip, frame, at.now);
+            flow.send(ip, frame, at.now);
         } else if let Link::Endpoint(sender) = at.from {
             let slot = self.connections.find(&tuple, at.now)?;
             let connection = &mut self.connections[slot];
@@ -138,18 +136,18 @@ impl FastPath<'_> {
                 return None;
             }
             connection.send(ip, frame, at.now);
-        } else if interface.claims().sole_holder(&tuple)? != at.from || self.is_probe(ip, frame) {
+        } else if interface.claims().sole_holder(&tuple)? != at.from || is_probe(at, ip, frame) {
             return None;
         }
         Some((Link::Nic, ForwardReason::Outgoing))
     }
+}
 
-    /// A probe must go to the worker that sent it, whatever tuple NAT has given it. Callers check
-    /// this last, so that a frame bound for the slow path anyway is only checked there.
-    #[inline(always)]
-    fn is_probe(&self, ip: &Ip, frame: &Frame) -> bool {
-        self.at.from == Link::Host && probe::token_in(&frame[ip.segment()]).is_some()
-    }
+/// A probe must go to the worker that sent it, whatever tuple NAT has given it. Callers check this
+/// last, so that a frame that needs the slow path anyway is checked only there.
+#[inline(always)]
+fn is_probe(at: Arrival, ip: &Ip, frame: &Frame) -> bool {
+    at.from == Link::Host && probe::token_in(&frame[ip.segment()]).is_some()
 }
 
 /// The connection's owner, if the packet has no SYN, FIN or RST and needs no firewall query.

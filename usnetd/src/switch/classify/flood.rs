@@ -34,8 +34,8 @@ impl Flooder {
     /// Floods an IP packet whose destination MAC or IP address is multicast or broadcast.
     pub(super) fn multicast(
         &mut self,
-        cx: &Context<'_>,
-        services: &mut Services<'_>,
+        cx: &Context,
+        services: &mut Services,
     ) -> Result<Verdict, DropReason> {
         let (ip, from) = (cx.ip, cx.at.from);
         let is_membership_query = ip.is_membership_query(cx.frame);

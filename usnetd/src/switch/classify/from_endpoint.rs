@@ -14,10 +14,10 @@ use crate::switch::{DropReason, EndpointId, Verdict};
 /// Returns `None` if the packet may go on to its destination as it is.
 #[inline]
 pub(super) fn check(
-    cx: &Context<'_>,
+    cx: &Context,
     sender: EndpointId,
     flows: &mut Flows,
-    services: &mut Services<'_>,
+    services: &mut Services,
 ) -> Result<Option<Decision>, DropReason> {
     let (at, ip, tuple) = (cx.at, cx.ip, cx.ip.outbound());
     // With its own MAC address it is a separate host, and has all ports of its IP address.
@@ -78,14 +78,14 @@ pub(super) fn check(
 /// The sender's claim on a shared UDP port, where another sharer has a `narrower` one for this
 /// peer. As with `SO_REUSEPORT`, a connected socket does not stop the others sending to its peer.
 #[cold]
-fn wider_shared_claim(cx: &Context<'_>, tuple: &Tuple, narrower: Match<'_>) -> Option<Holder> {
+fn wider_shared_claim(cx: &Context, tuple: &Tuple, narrower: Match<'_>) -> Option<Holder> {
     let mut claims = (cx.interface().claims()).covering(tuple, cx.host().has(tuple.local));
     let own = claims.find_map(|claim| claim.held_by(cx.at.from))?;
     (tuple.protocol == protocol::UDP && own.shares_with(narrower.first_holder())).then_some(own)
 }
 
 /// The one ICMP error that an endpoint may send without holding ICMP.
-fn is_port_unreachable_for_own_port(cx: &Context<'_>) -> bool {
+fn is_port_unreachable_for_own_port(cx: &Context) -> bool {
     cx.ip.icmp_error(cx.frame).is_some_and(|error| {
         let tuple = error.tuple.reversed();
         error.kind == IcmpErrorKind::Undeliverable(Errno::ECONNREFUSED)

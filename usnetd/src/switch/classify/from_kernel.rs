@@ -15,9 +15,9 @@ const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 
 #[inline]
 pub(super) fn check(
-    cx: &Context<'_>,
+    cx: &Context,
     flows: &mut Flows,
-    services: &Services<'_>,
+    services: &Services,
 ) -> Result<(), DropReason> {
     let (ip, tuple) = (cx.ip, cx.ip.outbound());
     let slot = cx.find_outbound_flow(flows);
@@ -70,10 +70,7 @@ pub(super) fn note_dhcp(topology: &mut Topology, at: Arrival, ip: &Ip, frame: &[
 /// A frame that the switch cannot read is dropped for `reason`, unless the kernel sent it.
 pub(crate) fn unparsable(from: Link, reason: DropReason) -> Result<Verdict, DropReason> {
     match from {
-        Link::Host => Ok(Verdict::forward_unhashed(
-            Link::Nic,
-            ForwardReason::Outgoing,
-        )),
+        Link::Host => Ok(Verdict::unhashed(Link::Nic, ForwardReason::Outgoing)),
         _ => Err(reason),
     }
 }

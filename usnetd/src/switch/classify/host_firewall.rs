@@ -79,7 +79,7 @@ impl HostFirewall {
     /// sends it or would receive it.
     pub(super) fn query(
         &self,
-        cx: &Context<'_>,
+        cx: &Context,
         direction: Direction,
         known: Option<&Connection>,
         endpoint: Option<Link>,

@@ -2,7 +2,7 @@
 //!
 //! `fast_path` decides the common frames. `slow_path` takes all others through these steps:
 //!
-//! | Frame | Is checked in | And then goes to |
+//! | Frame | Is decided in | And then goes to |
 //! |---|---|---|
 //! | A fragment | `fragments` | The rows below, once its datagram is complete |
 //! | From the wire | `from_wire` | `deliver` or `flood` |

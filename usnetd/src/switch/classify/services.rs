@@ -10,6 +10,7 @@ use crate::switch::table::Slot;
 use crate::switch::{Direction, DropReason, EndpointId, FirewallQuery, ForwardReason};
 use crate::switch::{Holder, Link, Seconds, Translation, Verdict};
 
+/// A service is an endpoint on its claimed ports. This borrows the two tables that its packets use.
 pub(crate) struct Services<'a> {
     connections: &'a mut Connections,
     firewall: &'a mut HostFirewall,
@@ -34,7 +35,7 @@ impl<'a> Services<'a> {
 
     /// Delivers a packet to the holder that its claim has `picked`, unless another sharer of the
     /// port has the connection. The kernel applies its firewall and tracks connections itself.
-    pub(super) fn deliver(&mut self, cx: &Context<'_>, picked: Holder) -> Decision {
+    pub(super) fn deliver(&mut self, cx: &Context, picked: Holder) -> Decision {
         if picked.link == Link::Host {
             return cx.forward(Link::Host, ForwardReason::Claim);
         }
@@ -43,7 +44,8 @@ impl<'a> Services<'a> {
         if let Some(query) = self.query(cx, Direction::Inbound, known, Some(picked.link)) {
             return ask(query);
         }
-        // A SYN replaces the entry. On a live connection its owner challenges it (RFC 5961 §4.2).
+        // A SYN starts a new entry, unless the connection is live: then the SYN goes to the owner,
+        // which sends a challenge ACK (RFC 5961 §4.2).
         let known = known.filter(|&slot| !is_syn(cx.ip) || self.connections[slot].is_live());
         let pinned = known.and_then(|slot| self.pinned_holder(cx, slot, &tuple));
         let holder = pinned.unwrap_or(picked);
@@ -63,7 +65,7 @@ impl<'a> Services<'a> {
     }
 
     /// Decides on a packet that no flow or claim covers.
-    pub(super) fn unclaimed(&mut self, cx: &Context<'_>) -> Result<Decision, DropReason> {
+    pub(super) fn unclaimed(&mut self, cx: &Context) -> Result<Decision, DropReason> {
         let (ip, tuple) = (cx.ip, cx.ip.inbound());
         let known = self.connections.find(&tuple, cx.at.now);
         if let Some(slot) = known.filter(|&slot| self.connections[slot].owner == Owner::Dead)
@@ -91,7 +93,7 @@ impl<'a> Services<'a> {
     /// Handles a packet from a port that `sender` holds. Returns `None` if it may go on as it is.
     pub(super) fn send(
         &mut self,
-        cx: &Context<'_>,
+        cx: &Context,
         sender: EndpointId,
     ) -> Result<Option<Decision>, DropReason> {
         let (at, ip, tuple) = (cx.at, cx.ip, cx.ip.outbound());
@@ -138,10 +140,7 @@ impl<'a> Services<'a> {
 
     /// The output rules also apply to an endpoint that sends without a claim. It gets no
     /// connection that could hold a translation, so a packet that NAT would change is dropped.
-    pub(super) fn query_without_claim(
-        &self,
-        cx: &Context<'_>,
-    ) -> Result<Option<Decision>, DropReason> {
+    pub(super) fn query_without_claim(&self, cx: &Context) -> Result<Option<Decision>, DropReason> {
         let query = self.query(cx, Direction::Outbound, None, Some(cx.at.from));
         if query.is_none() && self.translated_tuple(&cx.ip.outbound()).is_some() {
             return Err(DropReason::HostFirewall);
@@ -150,7 +149,7 @@ impl<'a> Services<'a> {
     }
 
     /// What must be asked before `to` and other endpoints get a multicast or broadcast.
-    pub(super) fn query_multicast(&mut self, cx: &Context<'_>, to: Link) -> Option<FirewallQuery> {
+    pub(super) fn query_multicast(&mut self, cx: &Context, to: Link) -> Option<FirewallQuery> {
         if !self.firewall.is_active() || cx.ip.transport != Transport::Udp {
             return None;
         }
@@ -163,7 +162,7 @@ impl<'a> Services<'a> {
     }
 
     /// Tracks an inbound packet only if it has a connection already.
-    pub(super) fn track_if_known(&mut self, cx: &Context<'_>) {
+    pub(super) fn track_if_known(&mut self, cx: &Context) {
         if let Some(slot) = self.connections.find(&cx.ip.inbound(), cx.at.now) {
             self.receive(cx, slot);
         }
@@ -189,9 +188,8 @@ impl<'a> Services<'a> {
         if !self.firewall.has_nat_aliases() || is_syn(ip) {
             return None;
         }
-        let wire = ip
-            .icmp_error(frame)
-            .map_or(ip.inbound(), |error| error.tuple);
+        let quoted = ip.icmp_error(frame).map(|error| error.tuple);
+        let wire = quoted.unwrap_or(ip.inbound());
         let alias = self.firewall.nat_alias(&wire);
         alias.filter(|_| self.connections.find(&wire, now).is_none())
     }
@@ -205,7 +203,7 @@ impl<'a> Services<'a> {
 
     fn query(
         &self,
-        cx: &Context<'_>,
+        cx: &Context,
         direction: Direction,
         known: Option<Slot>,
         endpoint: Option<Link>,
@@ -215,7 +213,7 @@ impl<'a> Services<'a> {
     }
 
     /// The owner of a TCP connection, if it still holds a claim that covers the connection.
-    fn pinned_holder(&self, cx: &Context<'_>, slot: Slot, tuple: &Tuple) -> Option<Holder> {
+    fn pinned_holder(&self, cx: &Context, slot: Slot, tuple: &Tuple) -> Option<Holder> {
         match self.connections[slot].owner {
             Owner::Endpoint(owner) if tuple.protocol == protocol::TCP => {
                 cx.claim_for(tuple)?.held_by(Link::Endpoint(owner))
@@ -225,7 +223,7 @@ impl<'a> Services<'a> {
     }
 
     /// Tracks a peer's packet in the `known` connection, or in a new one for `owner`.
-    fn track_inbound(&mut self, cx: &Context<'_>, known: Option<Slot>, owner: Owner, user: u32) {
+    fn track_inbound(&mut self, cx: &Context, known: Option<Slot>, owner: Owner, user: u32) {
         let (at, ip, tuple) = (cx.at, cx.ip, cx.ip.inbound());
         let new = || Connection::new(&tuple, owner, user, at.interface, at.now);
         let Some(slot) = known.or_else(|| self.connections.add(tuple, new())) else {
@@ -238,7 +236,7 @@ impl<'a> Services<'a> {
         self.receive(cx, slot);
     }
 
-    fn receive(&mut self, cx: &Context<'_>, slot: Slot) {
+    fn receive(&mut self, cx: &Context, slot: Slot) {
         let change = |entry: &mut Connection| entry.receive(cx.ip, cx.frame, cx.at.now);
         self.connections.update(slot, &cx.ip.inbound(), change);
     }

@@ -138,10 +138,7 @@ impl SlowPath<'_> {
             // EAPOL is only for the supplicant on the kernel's stack.
             _ if at.from != Link::Nic => unparsable(at.from, DropReason::Ethertype),
             _ if !self.topology.has_kernel() => Err(DropReason::NoKernel),
-            _ => Ok(Verdict::forward_unhashed(
-                Link::Host,
-                ForwardReason::LinkControl,
-            )),
+            _ => Ok(Verdict::unhashed(Link::Host, ForwardReason::LinkControl)),
         }
     }
 
@@ -158,20 +155,18 @@ impl SlowPath<'_> {
             frame,
         };
         let (flows, services) = (&mut *self.flows, &mut self.services);
-        // Each of these drops the packet, decides on it, or lets it go on to its destination.
-        let early = match at.from {
-            Link::Nic => from_wire::check(cx).map(|()| None)?,
+        let decision = match at.from {
+            Link::Nic => Some(from_wire::classify(cx, flows, services, self.flooder)?),
             Link::Host if is_dhcp_request => None,
             Link::Host => from_kernel::check(cx, flows, services).map(|()| None)?,
             Link::Endpoint(sender) => from_endpoint::check(cx, sender, flows, services)?,
         };
-        let (mac, from_wire) = (packet.destination_mac, at.from == Link::Nic);
-        let decision = match early {
+        // A local stack's packet that has passed its checks goes by its destination MAC address.
+        let mac = packet.destination_mac;
+        let decision = match decision {
             Some(decision) => decision,
-            None if is_group(mac) || (from_wire && cx.host().is_group(ip.destination)) => {
-                Decision::Verdict(self.flooder.multicast(cx, services)?)
-            }
-            None if from_wire || cx.interface().is_local_mac(mac) => deliver(cx, flows, services)?,
+            None if is_group(mac) => Decision::Verdict(self.flooder.multicast(cx, services)?),
+            None if cx.interface().is_local_mac(mac) => deliver(cx, flows, services)?,
             None => cx.forward(Link::Nic, ForwardReason::Outgoing),
         };
         match decision {
@@ -180,7 +175,8 @@ impl SlowPath<'_> {
             }
             // Redo the NAT: the rules must be asked about the port that the peer has sent to.
             Decision::Verdict(Verdict::AskFirewall(query))
-                if from_wire && let Some(tuple) = services.tuple_before_nat(ip, at.now) =>
+                if at.from == Link::Nic
+                    && let Some(tuple) = services.tuple_before_nat(ip, at.now) =>
             {
                 nat::rewrite(frame, ip, &tuple.reversed())?;
                 Ok(Verdict::AskFirewall(FirewallQuery { tuple, ..query }))

@@ -1,4 +1,4 @@
-//! The connection table: the TCP connections and UDP flows on the ports that endpoints have claimed.
+//! The connection table: the TCP connections and UDP flows on endpoints' claimed ports.
 //!
 //! It is learned from packets alone, so endpoints send no messages about it and need not be
 //! trusted. It records which flows the host's firewall has admitted, which sharer of a port has

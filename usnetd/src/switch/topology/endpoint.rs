@@ -24,7 +24,7 @@ pub struct Rights {
     pub group: u32,
     /// The pid, or 0.
     pub process: u32,
-    /// Whether it may send from unclaimed ports. Each such packet starts a flow, as the kernel's do.
+    /// Whether it may send from unclaimed ports. That starts a flow, as it does for the kernel.
     pub learns_flows: bool,
     /// The IP addresses that the operator lets it use as its own.
     pub addresses: Vec<Cidr>,
