@@ -81,7 +81,8 @@ pub(crate) fn wait(
     }
 }
 
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(target_os = "linux")]
+#[cfg(test)]
 mod tests {
     use std::net::Shutdown;
     use std::os::unix::net::UnixStream;

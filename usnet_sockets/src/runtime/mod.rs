@@ -116,7 +116,7 @@ impl Runtime {
         match config.thread {
             true => runtime.loops.spawn()?,
             false => tracing::info!(
-                "there is no background thread: the stack gets on only within its calls"
+                "there is no background thread: the stack runs only within socket calls"
             ),
         }
         Ok(runtime)

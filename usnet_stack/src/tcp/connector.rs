@@ -81,7 +81,10 @@ impl Connector {
                     ..path.tuple
                 };
                 let demux = demux_of(&tuple);
-                demux.is_free(&tuple, may_reuse).then_some((tuple, demux))
+                demux
+                    .table
+                    .is_free(&tuple, may_reuse)
+                    .then_some((tuple, demux))
             })
         };
         let found = find(false).or_else(|| may_reuse.then(|| find(true))?);

@@ -6,75 +6,31 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use smoltcp::time::{Duration, Instant};
+use smoltcp::time::Instant;
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
 use usnet_packet::Tuple;
 
-use super::connection::{Change, Connection, TableEvent, TimeWaitRecord};
+use super::connection::{Connection, TimeWaitRecord};
 use super::cookie::Cookies;
+use super::dispatch::Dispatch;
 use super::handshake::{Handshake, SynOptions, SynTimer};
 use super::listeners::{Listener, Listeners};
-use super::output::{Output, Reply};
-use super::table::{Counts, Entry, HalfOpen, Table};
+use super::output::Output;
+use super::table::{Entry, HalfOpen, Table};
 use crate::ingress::IncomingSegment;
-use crate::ip::OutgoingSegment;
 use crate::memory::{Account, MemoryPool};
 use crate::options::{IpSettings, Limits, Options};
 use crate::path::Path;
-use crate::segment::Header;
 use crate::socket_queue::QueueHandle;
 
 /// Linux's `tcp_synack_retries`. The handshake is given up after 63 s.
 const SYN_ACK_RETRIES: u8 = 5;
-/// Linux's `TCP_TIMEWAIT_LEN`.
-const TIME_WAIT: Duration = Duration::from_secs(60);
-/// Beyond this many TIME-WAIT records, a closed connection is forgotten at once, as in Linux.
-const MAX_TIME_WAIT: usize = 65_536;
-
-/// What is to be done about a segment or an expired timer, once the [`Demux`] is no longer borrowed.
-pub enum Dispatch<C> {
-    /// This connection must handle it.
-    Connection(C),
-    /// This segment must be sent.
-    Reply(Reply),
-    /// Nothing.
-    Done,
-}
-
-impl<C> Dispatch<C> {
-    /// Sends the reply, if it is one, or returns the connection.
-    pub fn send_reply(self, now: Instant, ip: &dyn Output) -> Option<C> {
-        match self {
-            Self::Connection(connection) => return Some(connection),
-            Self::Reply(Reply {
-                path,
-                header,
-                settings,
-            }) => ip.send(now, &path, &OutgoingSegment::empty(&header, settings)),
-            Self::Done => {}
-        }
-        None
-    }
-
-    fn reply(path: Path, header: Header, settings: IpSettings) -> Self {
-        Self::Reply(Reply {
-            path,
-            header,
-            settings,
-        })
-    }
-
-    /// Answers with an RST, unless the segment is one.
-    fn reset(incoming: &IncomingSegment<'_>) -> Self {
-        let reply = |reset| Self::reply(incoming.path, reset, IpSettings::default());
-        incoming.segment.reset_reply().map_or(Self::Done, reply)
-    }
-}
 
 /// The TCP state that is not in a connection. `C` is the user's handle to a [`Connection`], and `L`
 /// points to a listener's [`QueueHandle`].
 pub struct Demux<C, L> {
-    table: Table<C>,
+    /// The tuples in use, and their timers.
+    pub table: Table<C>,
     listeners: Listeners<L>,
     cookies: Cookies,
     /// Keys the initial sequence numbers and timestamps.
@@ -110,48 +66,17 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
     /// Removes a listener, and returns the accepted connections that this leaves without one. The
     /// caller resets those that are still in the queue.
     pub fn unlisten(&mut self, queue: &L) -> Vec<C> {
-        let accepted = (self.table.connections()).filter_map(|(tuple, connection, interface)| {
-            let path = Path {
-                interface: interface?,
-                tuple,
-            };
-            self.listeners.find(&path).map(|_| (path, connection))
-        });
-        let accepted: Vec<_> = accepted.collect();
+        let accepted = self.table.accepted();
+        let mut orphans =
+            Vec::from_iter(accepted.filter(|it| self.listeners.find(&it.0).is_some()));
         self.listeners.remove(queue);
-        let orphans =
-            (accepted.into_iter()).filter(|(path, _)| self.listeners.find(path).is_none());
-        orphans.map(|(_, connection)| connection.clone()).collect()
+        orphans.retain(|(path, _)| self.listeners.find(path).is_none());
+        orphans.into_iter().map(|(_, it)| it.clone()).collect()
     }
 
     /// Removes all listeners, and returns them.
     pub fn unlisten_all(&mut self) -> Vec<L> {
         self.listeners.remove_all()
-    }
-
-    /// The connection that has this tuple.
-    pub fn connection(&self, tuple: &Tuple) -> Option<C> {
-        match self.table.get(tuple)? {
-            Entry::Open(connection, _) => Some(connection.clone()),
-            _ => None,
-        }
-    }
-
-    /// All connections that have not closed.
-    pub fn connections(&self) -> impl Iterator<Item = &C> {
-        self.table
-            .connections()
-            .map(|(_, connection, _)| connection)
-    }
-
-    /// The number of tuples in each state.
-    pub fn counts(&self) -> Counts {
-        self.table.counts()
-    }
-
-    /// When [`Self::pop_expired`] must be called next.
-    pub fn deadline(&self) -> Option<Instant> {
-        self.table.deadline()
     }
 
     /// Handles one expired timer. A connection gets [`Connection::handle_timeout`].
@@ -175,37 +100,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         Some(Dispatch::Done)
     }
 
-    /// Applies an event from the connection with this tuple. Returns the timer that it has set, if any.
-    pub fn handle_event(
-        &mut self,
-        now: Instant,
-        tuple: &Tuple,
-        event: TableEvent,
-    ) -> Option<Instant> {
-        match event.0 {
-            Change::Schedule(deadline) => {
-                self.table.schedule(*tuple, deadline);
-                Some(deadline)
-            }
-            Change::Close(Some(record)) if self.table.counts().closed < MAX_TIME_WAIT => {
-                // On a whole second, so that one wake-up expires many.
-                let expiry = Instant::from_secs((now + TIME_WAIT).secs() + 1);
-                self.table
-                    .insert(*tuple, Entry::Closed(record), Some(expiry));
-                Some(expiry)
-            }
-            Change::Close(_) => {
-                self.table.remove(*tuple);
-                None
-            }
-        }
-    }
-
-    pub(super) fn is_free(&self, tuple: &Tuple, may_reuse: bool) -> bool {
-        (self.table.get(tuple)).is_none_or(|entry| may_reuse && matches!(entry, Entry::Closed(_)))
-    }
-
-    /// An active open on a tuple that [is free](Self::is_free).
+    /// An active open on a tuple that [is free](Table::is_free).
     pub(super) fn connect(
         &mut self,
         now: Instant,
@@ -219,14 +114,8 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
             _ => None,
         };
         let syn = self.local_syn(now, &path.tuple, self.isn(now, &path.tuple, previous), mss);
-        let connection = wrap(Connection::connect(
-            now,
-            path,
-            &self.limits,
-            account,
-            options,
-            syn,
-        ));
+        let connection = Connection::connect(now, path, &self.limits, account, options, syn);
+        let connection = wrap(connection);
         (self.table).insert(path.tuple, Entry::Open(connection.clone(), None), None);
         connection
     }
@@ -342,7 +231,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
             .map(Listener::options)
             .unwrap_or_default();
         let window = options.receive_window(self.limits.max_window);
-        Dispatch::reply(path, handshake.syn_ack(window), options.ip)
+        Dispatch::Reply(path, handshake.syn_ack(window), options.ip)
     }
 
     /// Checks a segment in SYN-RECEIVED (RFC 9293 §3.10.7.4).
@@ -441,7 +330,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
             return Dispatch::Done;
         }
         let ack = record.header(TcpControl::None, record.snd_nxt);
-        Dispatch::reply(*path, ack, IpSettings::default())
+        Dispatch::Reply(*path, ack, IpSettings::default())
     }
 }
 

@@ -4,6 +4,7 @@ mod connection;
 mod connector;
 mod cookie;
 mod demux;
+mod dispatch;
 mod handshake;
 mod listeners;
 mod output;
@@ -12,6 +13,7 @@ mod timestamps;
 
 pub use connection::{Connection, TableEvent, Transmitted};
 pub use connector::{ConnectRequest, Connector};
-pub use demux::{Demux, Dispatch};
-pub use output::{Output, Reply};
-pub use table::Counts;
+pub use demux::Demux;
+pub use dispatch::Dispatch;
+pub use output::Output;
+pub use table::{Counts, Table};

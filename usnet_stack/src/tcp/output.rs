@@ -8,7 +8,6 @@ use usnet_packet::Mac;
 use crate::ip::{IpLayer, OutgoingSegment, TransmitQueue};
 use crate::options::IpSettings;
 use crate::path::Path;
-use crate::segment::Header;
 
 /// What TCP needs from an [`IpLayer`]. It is implemented for every closure that borrows one, such as
 /// `|| mutex.lock()`, and the borrow lasts for one method call.
@@ -61,11 +60,4 @@ where
     fn mark_next_hop_stale(&self, now: Instant, path: &Path, settings: IpSettings) {
         self().mark_next_hop_stale(now, path, settings);
     }
-}
-
-/// A segment that belongs to no connection: a SYN-ACK, an RST, or an ACK from TIME-WAIT.
-pub struct Reply {
-    pub(super) path: Path,
-    pub(super) header: Header,
-    pub(super) settings: IpSettings,
 }

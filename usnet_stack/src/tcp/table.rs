@@ -1,15 +1,20 @@
-//! Every tuple in use, and its timer. Only [`Table::connections`] walks all entries.
+//! Every tuple in use, and its timer. No call for a segment or a timer walks all entries.
 
 use std::collections::{BTreeSet, HashMap};
 
-use smoltcp::time::Instant;
+use smoltcp::time::{Duration, Instant};
 use usnet_packet::Tuple;
 
-use super::connection::TimeWaitRecord;
+use super::connection::{Change, TableEvent, TimeWaitRecord};
 use super::handshake::Handshake;
+use crate::path::Path;
 
 /// The table does not shrink below room for this many entries.
 const MIN_CAPACITY: usize = 256;
+/// Linux's `TCP_TIMEWAIT_LEN`.
+const TIME_WAIT: Duration = Duration::from_secs(60);
+/// Beyond this many TIME-WAIT records, a closed connection is forgotten at once, as in Linux.
+const MAX_TIME_WAIT: usize = 65_536;
 
 #[derive(Clone)]
 pub(super) enum Entry<C> {
@@ -19,6 +24,15 @@ pub(super) enum Entry<C> {
     Open(C, Option<u32>),
     /// Kept for a while, so that old segments are not taken for those of a new connection.
     Closed(TimeWaitRecord),
+}
+
+impl<C> Entry<C> {
+    fn connection(&self) -> Option<&C> {
+        match self {
+            Self::Open(connection, _) => Some(connection),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -48,7 +62,8 @@ impl Counts {
     }
 }
 
-pub(super) struct Table<C> {
+/// The tuples in use. `C` is the user's handle to a connection.
+pub struct Table<C> {
     /// The hash is SipHash with a random key, so a peer cannot force collisions.
     entries: HashMap<Tuple, (Entry<C>, Option<Instant>)>,
     timers: BTreeSet<(Instant, Tuple)>,
@@ -73,7 +88,8 @@ impl<C: Clone> Table<C> {
         self.entries.get_mut(tuple).map(|(entry, _)| entry)
     }
 
-    pub(super) fn counts(&self) -> Counts {
+    /// The number of tuples in each state.
+    pub fn counts(&self) -> Counts {
         self.counts
     }
 
@@ -104,7 +120,7 @@ impl<C: Clone> Table<C> {
     }
 
     /// Sets or moves the tuple's one timer.
-    pub(super) fn schedule(&mut self, tuple: Tuple, deadline: Instant) {
+    fn schedule(&mut self, tuple: Tuple, deadline: Instant) {
         if let Some((_, timer)) = self.entries.get_mut(&tuple) {
             if let Some(old) = timer.replace(deadline) {
                 self.timers.remove(&(old, tuple));
@@ -113,7 +129,8 @@ impl<C: Clone> Table<C> {
         }
     }
 
-    pub(super) fn deadline(&self) -> Option<Instant> {
+    /// When the next timer expires.
+    pub fn deadline(&self) -> Option<Instant> {
         self.timers.first().map(|&(deadline, _)| deadline)
     }
 
@@ -126,10 +143,50 @@ impl<C: Clone> Table<C> {
         Some((tuple, entry.clone()))
     }
 
-    /// The fields of each [`Entry::Open`], with its tuple.
-    pub(super) fn connections(&self) -> impl Iterator<Item = (Tuple, &C, Option<u32>)> {
+    /// Applies an event from the connection with this tuple. Returns the timer that it has set, if any.
+    pub fn handle_event(
+        &mut self,
+        now: Instant,
+        tuple: &Tuple,
+        event: TableEvent,
+    ) -> Option<Instant> {
+        match event.0 {
+            Change::Schedule(deadline) => {
+                self.schedule(*tuple, deadline);
+                Some(deadline)
+            }
+            Change::Close(Some(record)) if self.counts.closed < MAX_TIME_WAIT => {
+                // On a whole second, so that one wake-up expires many.
+                let expiry = Instant::from_secs((now + TIME_WAIT).secs() + 1);
+                self.insert(*tuple, Entry::Closed(record), Some(expiry));
+                Some(expiry)
+            }
+            Change::Close(_) => {
+                self.remove(*tuple);
+                None
+            }
+        }
+    }
+
+    /// Whether a new connection may take the tuple.
+    pub(super) fn is_free(&self, tuple: &Tuple, may_reuse: bool) -> bool {
+        (self.get(tuple)).is_none_or(|entry| may_reuse && matches!(entry, Entry::Closed(_)))
+    }
+
+    /// The connection that has this tuple.
+    pub fn connection(&self, tuple: &Tuple) -> Option<C> {
+        self.get(tuple)?.connection().cloned()
+    }
+
+    /// All connections that have not closed.
+    pub fn connections(&self) -> impl Iterator<Item = &C> {
+        self.entries.values().filter_map(|(it, _)| it.connection())
+    }
+
+    /// Those of them that came from a listener.
+    pub(super) fn accepted(&self) -> impl Iterator<Item = (Path, &C)> {
         (self.entries.iter()).filter_map(|(&tuple, (entry, _))| match entry {
-            Entry::Open(connection, accepted_on) => Some((tuple, connection, *accepted_on)),
+            &Entry::Open(ref it, Some(interface)) => Some((Path { interface, tuple }, it)),
             _ => None,
         })
     }

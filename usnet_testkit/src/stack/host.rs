@@ -293,7 +293,7 @@ impl Host {
                 return Some(socket);
             }
             Incoming::TcpError(error) => {
-                let socket = self.tcp.borrow().connection(&error.tuple)?;
+                let socket = self.tcp.borrow().table.connection(&error.tuple)?;
                 (socket.connection.borrow_mut()).handle_icmp_error(now, &error, &ip);
                 return Some(socket);
             }
@@ -323,7 +323,9 @@ impl Host {
         let transmitted =
             (socket.connection.borrow_mut()).transmit(self.now, &|| self.ip.borrow_mut());
         if let Some(event) = transmitted.event {
-            (self.tcp.borrow_mut()).handle_event(self.now, &socket.path.tuple, event);
+            (self.tcp.borrow_mut())
+                .table
+                .handle_event(self.now, &socket.path.tuple, event);
         }
         transmitted.needs_flush
     }
@@ -346,7 +348,7 @@ impl Host {
                 self.transmit(&socket);
             }
         };
-        let find = |tuple| self.tcp.borrow().connection(&tuple);
+        let find = |tuple| self.tcp.borrow().table.connection(&tuple);
         for expired in std::iter::from_fn(|| self.tcp.borrow_mut().pop_expired(now)).take(256) {
             handle(expired.send_reply(now, &ip), Connection::handle_timeout);
         }
@@ -364,7 +366,7 @@ impl Host {
         self.reassembly.borrow_mut().expire(now.secs() as u32);
         let deadlines = [
             self.flush(),
-            self.tcp.borrow().deadline(),
+            self.tcp.borrow().table.deadline(),
             self.memory.trim(now),
         ];
         deadlines.into_iter().flatten().min()
@@ -518,7 +520,7 @@ impl Host {
 
     /// The numbers of half-open, open and closed tuples.
     pub fn counts(&self) -> [usize; 3] {
-        let counts = self.tcp.borrow().counts();
+        let counts = self.tcp.borrow().table.counts();
         [counts.half_open, counts.open, counts.closed]
     }
 

@@ -1,23 +1,20 @@
 //! Keeps one endpoint on each of usnetd's interfaces that the configuration asks for.
 
-use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use usnet_control::{Claim, Client};
+use usnet_control::Client;
 use usnet_devices::host::Tables;
 use usnet_packet::host::Interface;
 use usnet_sys::{Context, Poller};
 
 use super::claims::Claims;
-use super::endpoint::{Endpoint, Purpose, Target};
+use super::endpoint::{Endpoint, Target};
 use crate::config::{Config, Device, DeviceKind, InterfaceName};
-use crate::events::Key;
 use crate::runtime::devices::OpenLink;
 use crate::runtime::links::LinkChange;
 use crate::runtime::loop_handle::token;
-use crate::runtime::shadow::Shadow;
 
 /// How soon we ask again for an endpoint or a port that we did not get.
 const RETRY: Duration = Duration::from_secs(1);
@@ -27,14 +24,13 @@ pub(super) struct Attachment {
     /// The connection on which the daemon announces its interfaces, and its latest list.
     watcher: Option<Client>,
     interfaces: Vec<Interface>,
-    /// Empty while there is no daemon.
-    endpoints: Vec<Endpoint>,
     /// The indexes of the links that the stack has, attached or not.
     links: Vec<u32>,
-    claims: Claims,
+    pub(super) claims: Claims,
     /// When to ask again for missing endpoints and refused claims.
     retry_at: Option<Instant>,
-    has_changed: bool,
+    /// Whether the endpoints or their refusals may have changed since the sockets were last told.
+    pub(super) has_changed: bool,
 }
 
 impl Attachment {
@@ -43,7 +39,6 @@ impl Attachment {
             config,
             watcher: None,
             interfaces: Vec::new(),
-            endpoints: Vec::new(),
             links: Vec::new(),
             claims: Claims::default(),
             retry_at: None,
@@ -52,40 +47,12 @@ impl Attachment {
     }
 
     pub(super) fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
-        self.endpoints.iter()
+        self.claims.endpoints.iter()
     }
 
     /// Whether an endpoint or a claim is missing, and will be asked for again.
     pub(super) fn is_incomplete(&self) -> bool {
         self.retry_at.is_some()
-    }
-
-    /// Whether the endpoints or their refusals may have changed since [`Self::take_bound_sockets`].
-    pub(super) fn has_changed(&self) -> bool {
-        self.has_changed
-    }
-
-    /// See [`Claims::bound_sockets`].
-    pub(super) fn take_bound_sockets(&mut self) -> Vec<(Shadow, Option<io::Error>)> {
-        self.has_changed = false;
-        self.claims.bound_sockets(&self.endpoints)
-    }
-
-    pub(super) fn refused_pool_ports(&self) -> BTreeSet<u16> {
-        self.claims.refused_pool_ports(&self.endpoints)
-    }
-
-    pub(super) fn claim(
-        &mut self,
-        claims: &[Claim],
-        holder: Option<Key>,
-        purpose: &Purpose,
-    ) -> io::Result<()> {
-        (self.claims).add(&mut self.endpoints, claims, holder, purpose)
-    }
-
-    pub(super) fn release(&mut self, claims: &[Claim], holder: Option<Key>) {
-        self.claims.release(&mut self.endpoints, claims, holder);
     }
 
     /// Follows the daemon's interfaces, or connects to a new daemon, and adds to `changes` what the
@@ -103,7 +70,9 @@ impl Attachment {
         }
         let is_due = self.retry_at.is_some_and(|due| due <= Instant::now());
         let outcome = match self.watcher.as_mut().map(Client::changed_interfaces) {
-            Some(Ok(None)) if !is_due && !self.endpoints.iter().any(Endpoint::is_lost) => Ok(()),
+            Some(Ok(None)) if !is_due && !self.claims.endpoints.iter().any(Endpoint::is_lost) => {
+                Ok(())
+            }
             Some(Ok(changed)) => {
                 changed.into_iter().for_each(|it| self.interfaces = it);
                 self.reconcile(poller, is_first, changes)
@@ -115,7 +84,11 @@ impl Attachment {
         };
         if outcome.is_err() {
             (self.watcher, self.retry_at) = (None, None);
-            let links = self.endpoints.drain(..).map(|endpoint| endpoint.link());
+            let links = self
+                .claims
+                .endpoints
+                .drain(..)
+                .map(|endpoint| endpoint.link());
             changes.extend(links.map(LinkChange::Detached));
         }
         outcome
@@ -144,7 +117,7 @@ impl Attachment {
     ) -> io::Result<()> {
         let is_retry = self.retry_at.take().is_some();
         let targets = self.targets(is_first)?;
-        let ended = self.endpoints.extract_if(.., |endpoint| {
+        let ended = self.claims.endpoints.extract_if(.., |endpoint| {
             endpoint.is_lost() || !targets.iter().any(|it| it.is_same(&endpoint.target))
         });
         changes.extend(ended.map(|endpoint| LinkChange::Detached(endpoint.link())));
@@ -157,6 +130,7 @@ impl Attachment {
         for target in targets {
             let link = target.link(&self.config);
             match self
+                .claims
                 .endpoints
                 .iter_mut()
                 .find(|it| it.target.is_same(&target))
@@ -172,20 +146,14 @@ impl Attachment {
                 },
             }
         }
-        for endpoint in self.endpoints.iter_mut().filter(|_| is_retry) {
-            self.claims.retry_refused(endpoint);
+        if is_retry {
+            self.claims.retry_refused();
         }
-        if !failures.is_empty()
-            || self
-                .endpoints()
-                .flat_map(Endpoint::refused)
-                .next()
-                .is_some()
-        {
+        if !failures.is_empty() || self.claims.refused().next().is_some() {
             self.retry_at = Some(Instant::now() + RETRY);
         }
         for (name, error) in failures {
-            if is_first || self.endpoints.is_empty() {
+            if is_first || self.claims.endpoints.is_empty() {
                 return Err(error);
             } else if !is_retry {
                 tracing::error!("nothing is served on {name} for now: {error}");
@@ -205,7 +173,11 @@ impl Attachment {
             else {
                 continue;
             };
-            let mut current = self.endpoints.iter().map(|endpoint| &endpoint.target);
+            let mut current = self
+                .claims
+                .endpoints
+                .iter()
+                .map(|endpoint| &endpoint.target);
             let current = current.find(|target| target.position == position);
             match select(&self.interfaces, wanted, current).context(self.config.origin) {
                 Ok(found) => targets.extend(found.into_iter().map(|interface| Target {
@@ -241,7 +213,7 @@ impl Attachment {
         }
         self.claims.restore(&mut endpoint)?;
         poller.watch_hangup(endpoint.control_fd(), token::DAEMON)?;
-        self.endpoints.push(endpoint);
+        self.claims.endpoints.push(endpoint);
         Ok(link)
     }
 }

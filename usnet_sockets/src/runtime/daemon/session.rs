@@ -133,7 +133,11 @@ impl Session {
         holder: Option<Key>,
         purpose: &Purpose,
     ) -> io::Result<()> {
-        self.state.lock().attachment.claim(claims, holder, purpose)
+        self.state
+            .lock()
+            .attachment
+            .claims
+            .add(claims, holder, purpose)
     }
 
     /// Claims a bound socket's port, and returns the links on which the daemon has shielded its shadow
@@ -146,7 +150,7 @@ impl Session {
     ) -> io::Result<Vec<u32>> {
         let mut state = self.state.lock();
         self.refresh(&mut state)?;
-        state.attachment.claim(claims, Some(holder), purpose)?;
+        state.attachment.claims.add(claims, Some(holder), purpose)?;
         Ok(state.attachment.endpoints().map(|it| it.link()).collect())
     }
 
@@ -156,14 +160,17 @@ impl Session {
         let attachment = &mut self.state.lock().attachment;
         for path in unlisten() {
             let purpose = Purpose::OnLink(path.interface);
-            if let Err(error) = attachment.claim(&[connection_claim(&path)], None, &purpose) {
+            if let Err(error) = attachment
+                .claims
+                .add(&[connection_claim(&path)], None, &purpose)
+            {
                 tracing::error!("a connection is lost with its listener: {error}");
             }
         }
     }
 
     pub(crate) fn release(&self, claims: &[Claim], holder: Option<Key>) {
-        self.state.lock().attachment.release(claims, holder);
+        self.state.lock().attachment.claims.release(claims, holder);
     }
 
     /// Releases a UDP socket's claims once its datagrams have left, since the switch would drop them.
@@ -216,7 +223,10 @@ impl Session {
             return Some(RECONNECT_FAST);
         };
         for path in self.stack.tcp.take_closed_claims() {
-            state.attachment.release(&[connection_claim(&path)], None);
+            state
+                .attachment
+                .claims
+                .release(&[connection_claim(&path)], None);
         }
         let is_draining = self.release_drained(&mut state.attachment);
         let mut outage = None;
@@ -237,7 +247,7 @@ impl Session {
         };
         match outage {
             Some(outage) => self.fail_sockets(state, &outage),
-            None if state.status == Status::Attached && state.attachment.has_changed() => {
+            None if state.status == Status::Attached && state.attachment.has_changed => {
                 update_bound_sockets(state, self.check_failure().err().as_ref())
             }
             None => drop(state),
@@ -255,7 +265,7 @@ impl Session {
             it.deadline <= Instant::now() || !self.stack.udp.has_unsent(Some(it.port))
         };
         for done in draining.extract_if(.., is_done) {
-            attachment.release(&done.claims, Some(done.holder));
+            attachment.claims.release(&done.claims, Some(done.holder));
         }
         let mut left = self.draining.lock();
         left.append(&mut draining);
@@ -274,7 +284,7 @@ impl Session {
         let needs_maintenance = match (&outcome, *status) {
             (Ok(()), _) => {
                 *status = Status::Attached;
-                attachment.has_changed()
+                attachment.has_changed
             }
             (Err(error), Status::Attached) => {
                 tracing::warn!("waiting up to {RECONNECT_TIMEOUT:?} for usnetd: {error}");
@@ -288,7 +298,7 @@ impl Session {
             let has_new_link = changes
                 .iter()
                 .any(|it| matches!(it, LinkChange::Attached(_)));
-            *self.refused_ports.lock() = attachment.refused_pool_ports();
+            *self.refused_ports.lock() = attachment.claims.refused_pool_ports();
             changes.into_iter().for_each(|it| self.links.apply(it));
             self.routes.clear();
             self.has_new_link.fetch_or(has_new_link, Ordering::SeqCst);
@@ -306,7 +316,8 @@ impl Session {
 /// Makes each listener and UDP socket fail with `outage` or with the refusal of its port, or work
 /// again if there is neither. It unlocks first, since a waker may own a socket and drop it.
 fn update_bound_sockets(mut state: MutexGuard<'_, State>, outage: Option<&io::Error>) {
-    let sockets = state.attachment.take_bound_sockets();
+    state.attachment.has_changed = false;
+    let sockets = state.attachment.claims.bound_sockets();
     drop(state);
     for (shadow, refusal) in sockets {
         shadow.inbox.set_failure(outage.or(refusal.as_ref()));

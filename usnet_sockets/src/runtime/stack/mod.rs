@@ -115,7 +115,7 @@ impl SharedStack {
             }
             Incoming::TcpError(error) => {
                 let shard = used.insert(self.shards.of(&error.tuple));
-                let shared = shard.tcp().connection(&error.tuple)?;
+                let shared = shard.tcp().table.connection(&error.tuple)?;
                 (shared.lock().connection).handle_icmp_error(now, &error, &|| shard.ip());
                 return Some(shared);
             }
@@ -146,7 +146,7 @@ impl SharedStack {
                 self.tcp.transmit(now, &shared, &mut locked, &mut wakeups);
             }
         }
-        let connection = |tuple| shard.tcp().connection(&tuple);
+        let connection = |tuple| shard.tcp().table.connection(&tuple);
         for tuple in std::iter::from_fn(|| shard.ip().pop_unblocked()).take(MAX_TIMERS) {
             if tuple.protocol == protocol::UDP {
                 self.udp.unblock(tuple.local_port, &mut wakeups);

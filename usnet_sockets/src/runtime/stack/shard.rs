@@ -20,7 +20,7 @@ use super::connection::SharedConnection;
 use super::inbox::AcceptQueue;
 use super::wakeups::Wakeups;
 
-type TcpTable = Demux<Arc<SharedConnection>, Arc<AcceptQueue>>;
+type ShardDemux = Demux<Arc<SharedConnection>, Arc<AcceptQueue>>;
 
 pub(crate) struct DeviceQueue(Box<dyn Transmit>);
 
@@ -47,7 +47,7 @@ impl TransmitQueue for DeviceQueue {
 #[repr(align(128))]
 pub(crate) struct Shard {
     index: usize,
-    tcp: Mutex<TcpTable>,
+    tcp: Mutex<ShardDemux>,
     ip: Mutex<IpLayer<DeviceQueue>>,
     event_loop: Waker,
     /// When the event loop will next run the timers by itself, in microseconds.
@@ -55,7 +55,7 @@ pub(crate) struct Shard {
 }
 
 impl Shard {
-    pub(super) fn tcp(&self) -> MutexGuard<'_, TcpTable> {
+    pub(super) fn tcp(&self) -> MutexGuard<'_, ShardDemux> {
         self.tcp.lock()
     }
 
@@ -94,7 +94,7 @@ impl Shard {
         // Until the result is stored, any thread that sets a deadline must wake the event loop.
         self.wakes_at.store(i64::MAX, Ordering::SeqCst);
         let ip = self.ip().flush(now, &mut wakeups.receivers);
-        let tcp = self.tcp().deadline();
+        let tcp = self.tcp().table.deadline();
         let deadline = [ip, tcp, other()].into_iter().flatten().min();
         let micros = deadline.map_or(i64::MAX, |deadline| deadline.total_micros());
         self.wakes_at.store(micros, Ordering::SeqCst);

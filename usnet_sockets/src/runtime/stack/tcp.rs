@@ -42,8 +42,8 @@ impl Tcp {
         now: Instant,
         request: &ConnectRequest<'_>,
     ) -> Result<Option<Arc<SharedConnection>>, Errno> {
-        let (ip, table) = (|| self.shards.ip(), |tuple: &_| self.shards.of(tuple).tcp());
-        let shared = (self.connector).connect(now, request, &ip, table, SharedConnection::new)?;
+        let (ip, demux) = (|| self.shards.ip(), |tuple: &_| self.shards.of(tuple).tcp());
+        let shared = (self.connector).connect(now, request, &ip, demux, SharedConnection::new)?;
         Ok(shared.inspect(|shared| self.commit(now, shared, shared.lock())))
     }
 
@@ -85,7 +85,7 @@ impl Tcp {
 
     /// All connections that have not closed.
     pub(crate) fn connections(&self) -> Vec<Arc<SharedConnection>> {
-        let of = |shard: &Shard| Vec::from_iter(shard.tcp().connections().cloned());
+        let of = |shard: &Shard| Vec::from_iter(shard.tcp().table.connections().cloned());
         self.shards.iter().flat_map(of).collect()
     }
 
@@ -185,7 +185,10 @@ impl Tcp {
         let (shard, first) = (self.shards.of(&shared.path.tuple), &self.shards[0]);
         let transmitted = locked.connection.transmit(now, &|| shard.ip());
         if let Some(event) = transmitted.event {
-            let deadline = shard.tcp().handle_event(now, &shared.path.tuple, event);
+            let deadline = shard
+                .tcp()
+                .table
+                .handle_event(now, &shared.path.tuple, event);
             shard.wake_by(deadline, wakeups);
             if event.is_close() && shared.mark_closed() {
                 self.closed_claims.lock().push(shared.path);

@@ -347,6 +347,7 @@ impl Connection {
     }
 
     /// Whether it is open, and writing has not been shut down.
+    #[inline]
     pub fn is_open_for_writing(&self) -> bool {
         matches!(&self.state, State::Open(open) if !open.write_shut)
     }

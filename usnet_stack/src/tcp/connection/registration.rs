@@ -1,4 +1,4 @@
-//! What a connection has told its [`Demux`](crate::tcp::Demux) and its user, so that it reports only changes.
+//! What a connection has told the tuple table and its user, so that it reports only changes.
 
 use std::mem;
 
@@ -7,7 +7,7 @@ use smoltcp::time::Instant;
 use super::time_wait::TimeWaitRecord;
 use crate::segment::Position;
 
-/// A change that [`Demux::handle_event`](crate::tcp::Demux::handle_event) must make to the connection's entry.
+/// A change that [`Table::handle_event`](crate::tcp::Table::handle_event) must make to the connection's entry.
 #[derive(Clone, Copy)]
 pub struct TableEvent(pub(crate) Change);
 
@@ -33,7 +33,7 @@ pub struct Transmitted {
     pub needs_flush: bool,
     /// Whether more of the peer's stream has arrived since the last call.
     pub has_new_data: bool,
-    /// For the connection's `Demux`.
+    /// For the table that holds the connection.
     pub event: Option<TableEvent>,
 }
 
