@@ -1,4 +1,4 @@
-//! usnetd's control protocol: its messages, and a client. `docs/reference/protocol.md` specifies it.
+//! usnetd's control protocol (`docs/reference/protocol.md`): its messages, and a client.
 //!
 //! Start at [`Request`] and [`Client`]. serde derives the wire format from the names of fields and
 //! variants, so renaming one needs a `#[serde(rename)]`.

@@ -1,5 +1,5 @@
-//! A host's network configuration as plain data: its interfaces, addresses, routes and static
-//! neighbours. `usnet_devices` reads these from the kernel, and the switch and the stack act on them.
+//! A host's interfaces, addresses, routes and static neighbours, as plain data. `usnet_devices`
+//! reads them from the kernel, and the switch and the stack act on them.
 
 use std::net::{IpAddr, Ipv4Addr};
 

@@ -19,8 +19,8 @@ use usnet_sys::socket::{self, MAX_MESSAGES, QueueShare, packet};
 use super::vnet;
 use crate::queue::{Flushed, Full, Queues, Receive, Transmit};
 
-/// The `skb->mark` of a frame that the switch sent, to the wire or to the kernel. The hook that sees
-/// the mark clears it, so routing and firewall rules never see it.
+/// The `skb->mark` of a frame that the switch sent, to the wire or to the kernel. The hook that
+/// sees the mark clears it, so routing and firewall rules never see it.
 pub(crate) const SWITCHED: u32 = 0x7573_6e64;
 
 const RING_LEN: usize = 8 << 20;

@@ -54,7 +54,7 @@ impl BackendState {
         lease.disable_offloads(nic, Offloads::Gro)?;
         reinject_from_tap(lease)?;
         *self = Self::Packet;
-        // A socket filter picks each worker's queues, as `PACKET_FANOUT` fails on a link that is down.
+        // A socket filter picks each worker's queues: `PACKET_FANOUT` fails on a link that is down.
         let sockets = (0..workers).map(|index| {
             let count = workers;
             let share = (count > 1).then_some(QueueShare { index, count });
@@ -91,7 +91,7 @@ impl BackendState {
     ) -> Prepared {
         refuse_vlans(lease, nic)?;
         lease.disable_offloads(nic, Offloads::Gro)?;
-        // Setting the TAP's Ethernet address again would flush the neighbours that were moved to it.
+        // Setting the TAP's Ethernet address again would flush the neighbours moved to it.
         if !lease.record().moved_addresses {
             let (netlink, tap) = lease.netlink_and_tap();
             tap.set(netlink, LinkAttribute::Address(nic.interface()?.mac.into()))?;

@@ -120,7 +120,7 @@ pub(super) fn order(lease: &mut Lease) -> io::Result<HookOrder> {
     for direction in DIRECTIONS {
         let filters = tc::filters(lease.netlink(), nic, direction)?;
         let is_ours = |id: &u32| lease.record().programs.contains(id);
-        let programs = tcx::programs(lease.nic(), direction)?;
+        let programs = tcx::programs(nic, direction)?;
         order.is_first &= match &programs {
             Some(programs) => programs.first().is_some_and(is_ours),
             None => filters.is_first,

@@ -161,8 +161,7 @@ impl Lease {
         tap::persist(self.device.as_fd(), true)
     }
 
-    /// Looks the NIC up again, since it may have been renamed. If it is gone, there is nothing to
-    /// undo.
+    /// Looks the NIC up again, since it may have been renamed or deleted.
     fn find_nic(&mut self) -> io::Result<Option<Link>> {
         match Link::by_index(&mut self.netlink, self.nic) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),

@@ -28,7 +28,7 @@ fn settings(version: &str, link: &Link) -> PathBuf {
     format!("/proc/sys/net/{version}/conf/{}", link.name).into()
 }
 
-/// Gives `to` the IP sysctls of `from`, such as whether it forwards or accepts router advertisements.
+/// Gives `to` the IP sysctls of `from`, such as `forwarding` and `accept_ra`.
 pub(super) fn copy_settings(from: &Link, to: &Link) {
     for version in ["ipv4", "ipv6"] {
         let directory = fs::read_dir(settings(version, from));

@@ -58,8 +58,8 @@ pub enum Health {
 /// Dropping it leaves the NIC to its [`Fallback`] if it was [activated](Self::activate), and
 /// otherwise restores the NIC. On netmap, the queues must be closed first.
 pub struct Takeover {
-    // The fields drop in this order. The XDP program must go before the lease restores the offloads,
-    // because veth changes its offloads while it has one.
+    // The fields drop in this order. The XDP program must go before the lease restores the
+    // offloads, because veth ties its offloads to having such a program.
     hooks: Hooks,
     backend: BackendState,
     sinks: Sinks,
@@ -297,7 +297,7 @@ impl Takeover {
         self.lease.restore_qdisc()
     }
 
-    /// Reads the NIC's state again. With macvtap, it copies a new MTU or Ethernet address to the TAP.
+    /// Reads the NIC's state again. With macvtap, the TAP gets any new MTU or Ethernet address.
     pub fn refresh(&mut self) -> io::Result<Health> {
         let (netlink, tap) = self.lease.netlink_and_tap();
         let nic = match Link::by_index(netlink, self.nic.index) {

@@ -76,6 +76,7 @@ impl Pool {
     #[inline(always)]
     pub fn recycle(&mut self, frame: Frame) {
         self.outstanding -= 1;
+        #[allow(clippy::infallible_destructuring_match, reason = "netmap adds an arm")]
         let buffer = match frame.buffer {
             Buffer::Heap(buffer) => buffer,
             // Dropping a netmap buffer returns it to its port.

@@ -31,7 +31,7 @@ impl Segment {
         })
     }
 
-    /// Parses a data segment that is worth merging, and notes in the frame that its checksum is valid.
+    /// Parses a data segment that is worth merging, and marks the frame's checksum as verified.
     #[inline]
     fn mergeable(frame: &mut Frame) -> Option<Self> {
         if !(MIN_FRAME_LEN..=MAX_PAYLOAD / 2).contains(&frame.len()) {
@@ -76,31 +76,34 @@ impl Segment {
 /// a stack to read: it exceeds the MTU, and its checksum field is stale although it is marked
 /// [`Offload::Verified`].
 pub fn merge(batch: &mut Batch, pool: &mut Pool, mut emit: impl FnMut(Frame, &mut Pool)) {
+    // The frame that is being extended, and the headers of its first segment.
     let mut run: Option<(Frame, Segment)> = None;
-    let mut finish = |run: Option<(Frame, Segment)>, next: Option<Frame>, pool: &mut Pool| {
-        if let Some((mut frame, first)) = run {
-            if frame.len() > first.ip.segment().end {
-                update_length(&mut frame[ETHERNET_HEADER_LEN..], first.ip.source.is_ipv4());
-            }
-            emit(frame, pool);
-        }
-        next.map(|frame| emit(frame, pool))
-    };
     for mut frame in batch.drain() {
         let Some(segment) = Segment::mergeable(&mut frame) else {
-            finish(run.take(), Some(frame), pool);
+            finish(run.take(), pool, &mut emit);
+            emit(frame, pool);
             continue;
         };
         match &mut run {
-            Some((joined, first)) if first.is_continued_by(joined, &segment, &frame) => {
-                append(joined, &frame[segment.payload..], pool);
-                joined[first.flags_offset()] |= frame[segment.flags_offset()];
+            Some((merged, first)) if first.is_continued_by(merged, &segment, &frame) => {
+                append(merged, &frame[segment.payload..], pool);
+                merged[first.flags_offset()] |= frame[segment.flags_offset()];
                 pool.recycle(frame);
             }
-            _ => drop(finish(run.replace((frame, segment)), None, pool)),
+            _ => finish(run.replace((frame, segment)), pool, &mut emit),
         }
     }
-    finish(run, None, pool);
+    finish(run, pool, &mut emit);
+}
+
+/// Emits a run's frame, with its IP length corrected if it has grown.
+fn finish(run: Option<(Frame, Segment)>, pool: &mut Pool, mut emit: impl FnMut(Frame, &mut Pool)) {
+    if let Some((mut frame, first)) = run {
+        if frame.len() > first.ip.segment().end {
+            update_length(&mut frame[ETHERNET_HEADER_LEN..], first.ip.source.is_ipv4());
+        }
+        emit(frame, pool);
+    }
 }
 
 /// If `next` is the empty FIN that follows `data`, sets the FIN flag in `data` and returns `true`.

@@ -54,16 +54,11 @@ impl Partial {
         let (bytes, source) = (&frame[fragment.payload()], fragment.datagram.source);
         let start = usize::from(fragment.offset);
         let end = start + bytes.len();
-        let index = self
-            .fragments
-            .partition_point(|&(offset, _)| offset < start);
+        let index = self.fragments.partition_point(|it| it.0 < start);
         let (before, after) = self.fragments.split_at(index);
         let end_of = |(offset, bytes): &(usize, Box<[u8]>)| offset + bytes.len();
         // An exact duplicate is normal, and is ignored (RFC 8200 §4.5).
-        if after
-            .first()
-            .is_some_and(|(offset, known)| *offset == start && **known == *bytes)
-        {
+        if matches!(after, [(offset, known), ..] if *offset == start && **known == *bytes) {
             return true;
         }
         let has_valid_end = match fragment.more {
@@ -75,7 +70,7 @@ impl Partial {
             || bytes.is_empty()
             || end > max_len
             || self.fragments.len() == MAX_FRAGMENTS
-            || before.last().is_some_and(|piece| end_of(piece) > start)
+            || before.last().is_some_and(|it| end_of(it) > start)
             || after.first().is_some_and(|&(offset, _)| offset < end)
         {
             return false;
@@ -83,11 +78,9 @@ impl Partial {
         self.fragments.insert(index, (start, bytes.into()));
         self.received += bytes.len();
         self.len = self.len.or((!fragment.more).then_some(end));
-        self.largest = self
-            .largest
-            .max(fragment.payload().end - ETHERNET_HEADER_LEN);
-        self.congested |=
-            frame[ECN] & congestion_mark(source.is_ipv4()) == congestion_mark(source.is_ipv4());
+        self.largest = (self.largest).max(fragment.payload().end - ETHERNET_HEADER_LEN);
+        let mark = congestion_mark(source.is_ipv4());
+        self.congested |= frame[ECN] & mark == mark;
         if start == 0 {
             let head = &frame[..ETHERNET_HEADER_LEN + ip_header_len(source)];
             self.first = Some((head.into(), fragment.protocol));
@@ -125,10 +118,9 @@ fn congestion_mark(ipv4: bool) -> u8 {
 
 /// The incomplete datagrams. When memory runs out, the oldest is discarded. The tables are B-trees,
 /// so a peer cannot slow them down with hash collisions.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Reassembly {
-    /// The key includes the caller's number for the link, so fragments from different links never
-    /// mix.
+    /// Keyed by link too, so that fragments from different links never mix.
     partials: BTreeMap<(u16, DatagramId), Partial>,
     /// The keys of `partials`, ordered by expiry time and then by arrival.
     deadlines: BTreeMap<(u32, u64), (u16, DatagramId)>,
@@ -147,14 +139,8 @@ impl Reassembly {
     /// A table that uses at most about `max_memory` bytes.
     pub fn new(max_memory: usize) -> Self {
         Self {
-            partials: BTreeMap::new(),
-            deadlines: BTreeMap::new(),
-            arrivals: 0,
-            completed: 0,
-            key: RandomState::new(),
             max_memory,
-            cost: 0,
-            abandoned: BTreeMap::new(),
+            ..Self::default()
         }
     }
 
@@ -169,8 +155,7 @@ impl Reassembly {
     ) -> ReassemblyOutcome {
         self.expire(now);
         let key = (link, fragment.datagram);
-        // An atomic fragment is processed apart from any others with its identification (RFC 6946
-        // §4).
+        // An atomic fragment is not combined with any others (RFC 6946 §4).
         let is_atomic = fragment.offset == 0 && !fragment.more;
         let known = (!is_atomic).then(|| self.remove(&key)).flatten();
         let mut partial = known.unwrap_or_else(|| {
@@ -206,8 +191,7 @@ impl Reassembly {
         Some(partial)
     }
 
-    /// Discards the datagrams that have timed out, and the oldest ones while memory is over the
-    /// limit.
+    /// Discards the datagrams that have timed out, and the oldest while memory is over the limit.
     pub fn expire(&mut self, now: u32) {
         while let Some((&(end, _), &key)) = self.deadlines.first_key_value()
             && (end <= now || self.cost > self.max_memory)

@@ -25,8 +25,7 @@ pub struct DatagramId {
     pub source: IpAddr,
     /// The receiver's address.
     pub destination: IpAddr,
-    /// The IP identification. For IPv4 the upper 16 bits hold the protocol, which is part of the
-    /// key.
+    /// The IP identification. For IPv4, the upper 16 bits are the protocol.
     pub identification: u32,
 }
 

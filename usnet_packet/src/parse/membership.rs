@@ -1,4 +1,4 @@
-//! Recognises multicast membership queries: IGMP (RFC 3376 §4.1, §7.1) and MLD (RFC 3810 §5.1, §8.1).
+//! Recognises IGMP (RFC 3376 §4.1, §7.1) and MLD (RFC 3810 §5.1, §8.1) membership queries.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 

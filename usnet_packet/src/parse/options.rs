@@ -8,6 +8,14 @@ const MAX_DESTINATION_HEADERS: usize = 2;
 const MAX_OPTIONS: usize = 8;
 const MAX_PADDING: usize = 7;
 
+// IPv4 option types.
+const RECORD_ROUTE: u8 = 7;
+const TIMESTAMP: u8 = 68;
+const LOOSE_SOURCE_ROUTE: u8 = 131;
+const STRICT_SOURCE_ROUTE: u8 = 137;
+const ROUTER_ALERT: u8 = 148;
+
+// IPv6 extension headers.
 const HOP_BY_HOP: u8 = 0;
 const ROUTING: u8 = 43;
 const DESTINATION: u8 = 60;
@@ -47,15 +55,15 @@ pub(super) fn check_v4(mut options: &[u8]) -> Result<Options, ParseError> {
         };
         let (which, is_valid) = match *option {
             [1] => continue,
-            [148, ..] => (0, len == 4),
-            // Record route and timestamp, which `ping -R` and `ping -T` get back.
-            [7, _, pointer, ..] => (1, is_valid_pointer(pointer, 4, 4)),
-            [68, _, pointer, flags, ..] => match flags & 15 {
+            [ROUTER_ALERT, ..] => (0, len == 4),
+            // The replies to `ping -R` and `ping -T` have these two.
+            [RECORD_ROUTE, _, pointer, ..] => (1, is_valid_pointer(pointer, 4, 4)),
+            [TIMESTAMP, _, pointer, flags, ..] => match flags & 15 {
                 0 => (2, is_valid_pointer(pointer, 5, 4)),
                 1 | 3 => (2, is_valid_pointer(pointer, 5, 8)),
                 _ => (2, false),
             },
-            [131 | 137, ..] => return Err(ParseError::SourceRoute),
+            [LOOSE_SOURCE_ROUTE | STRICT_SOURCE_ROUTE, ..] => return Err(ParseError::SourceRoute),
             _ => return Err(ParseError::Options),
         };
         if !is_valid || std::mem::replace(&mut seen[which], true) {
@@ -90,11 +98,9 @@ pub(super) fn walk_v6(first: u8, payload: &[u8]) -> Result<Options, ParseError> 
     }
 }
 
-/// Checks the options of one extension header (RFC 8200 §4.2). Returns whether one is a router
-/// alert.
+/// Checks one extension header's options (RFC 8200 §4.2). Returns whether one is a router alert.
 ///
-/// An unknown option is refused even if its type says to skip it: the kernel may know it and parse
-/// it.
+/// An unknown option is refused even if its type says to skip it: the kernel may parse it.
 fn check_v6(mut options: &[u8], hop_by_hop: bool) -> Result<bool, ParseError> {
     let (mut alert, mut padding, mut count) = (false, 0, 0);
     while let Some(&kind) = options.first() {
@@ -105,6 +111,7 @@ fn check_v6(mut options: &[u8], hop_by_hop: bool) -> Result<bool, ParseError> {
         };
         let option = options.split_off(..len).ok_or(ParseError::Malformed)?;
         match (kind, len) {
+            // Pad1 and PadN, and then the router alert.
             (0 | 1, _) if option.iter().skip(2).all(|&byte| byte == 0) => padding += len,
             (0 | 1, _) => return Err(ParseError::Malformed),
             (5, 4) if hop_by_hop => (alert, padding, count) = (true, 0, count + 1),

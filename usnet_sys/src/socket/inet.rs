@@ -23,9 +23,9 @@ pub fn sink(ipv4: bool, is_tcp: bool) -> io::Result<Option<OwnedFd>> {
         return Ok(None);
     };
     drop_all(socket.as_fd())?;
-    // On a host with any NAT chain, `nf_nat_ipv4_local_in` takes a packet away from the socket that it
-    // was assigned to, unless that is transparent. The option holds for IPv6 too, and also lets the
-    // socket bind while the loopback interface is down.
+    // On a host with any NAT chain, `nf_nat_ipv4_local_in` takes a packet away from the socket that
+    // it was assigned to, unless that socket has `IP_TRANSPARENT`. The option holds for IPv6 too,
+    // and also lets the socket bind while the loopback interface is down.
     socket.set_ip_transparent_v4(true)?;
     let address: IpAddr = match ipv4 {
         true => Ipv4Addr::LOCALHOST.into(),

@@ -21,8 +21,7 @@ pub(super) struct Receiver {
     driver: Arc<dyn Driver>,
     /// Each ring, and whether it is in the middle of a frame that spans several slots.
     rings: Vec<(Ring, bool)>,
-    /// If there are spare buffers, a frame takes its buffer out of the ring instead of being
-    /// copied.
+    /// With spare buffers, a frame takes its buffer out of the ring instead of being copied.
     spares: Option<Arc<SpareBuffers>>,
     lost: u64,
 }
@@ -52,8 +51,7 @@ impl Receive for Receiver {
                     break;
                 }
                 let (len, flags) = ring.len_and_flags();
-                // A frame that spans slots is dropped. Only a sender with offloads turned on makes
-                // one.
+                // A frame that spans slots is dropped. Only a sender with offloads on makes one.
                 let whole = !mem::replace(is_mid_frame, flags & NS_MOREFRAG != 0) && !*is_mid_frame;
                 let mut changed = 0;
                 match ring.buffer(len).filter(|_| whole) {

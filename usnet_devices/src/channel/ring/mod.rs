@@ -1,8 +1,7 @@
-//! The shared-memory channel between the switch and one endpoint. The switch does not trust the
-//! endpoint.
+//! The shared-memory channel between the switch and an endpoint that it does not trust.
 //!
-//! A sealed memfd holds pairs of rings, one ring for each direction. `docs/reference/protocol.md` gives the
-//! layout.
+//! A sealed memfd holds pairs of rings, one ring for each direction. The layout is in
+//! `docs/reference/protocol.md`.
 
 mod memory;
 #[cfg(test)]
