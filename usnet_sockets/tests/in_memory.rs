@@ -1,4 +1,4 @@
-//! Two stacks that are built by hand, on a wire in memory. It needs no privileges.
+//! Two stacks from `StackBuilder`, joined by queues in memory. These tests need no privileges.
 
 #![cfg(target_os = "linux")]
 
@@ -42,7 +42,7 @@ fn pair(thread: bool) -> [TcpStream; 2] {
     ]
 }
 
-/// Ours with a thread and without, and the kernel's.
+/// Three connected pairs: ours with a background thread, ours without, and the kernel's.
 fn each_kind() -> [[TcpStream; 2]; 3] {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let kernels = [
@@ -82,7 +82,7 @@ fn a_stream_is_echoed_through_the_sockets_own_buffers() {
 }
 
 #[test]
-fn a_closure_is_not_called_in_vain_and_its_panic_leaves_the_stream_whole() {
+fn a_no_copy_closure_is_not_called_on_an_error_and_its_panic_leaves_the_stream_intact() {
     for [mut ours, mut theirs] in each_kind() {
         ours.set_nonblocking(true).unwrap();
         let unread = ours.read_no_copy::<()>(|_| panic!("there is nothing"));

@@ -1,5 +1,6 @@
 //! TCP, UDP and neighbour discovery on smoltcp, without I/O. Frames and the time go in; frames and
-//! events come out. The crate has no lock, thread, clock or system call, which `clippy.toml` enforces.
+//! events come out. The crate has no lock, thread, clock or system call, which `clippy.toml`
+//! enforces.
 //!
 //! The state is split into parts, so that a threaded user can lock each of them separately:
 //!

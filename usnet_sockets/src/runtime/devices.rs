@@ -13,15 +13,16 @@ use usnet_stack::ip::Addressing;
 
 use crate::config::{Device, DeviceKind, InterfaceName, random_mac};
 
-/// The index of a link with its own addresses is this plus its position in the configuration. A link
-/// with the host's addresses has the kernel's index, since the kernel's routes refer to that.
+/// The index of a link with its own addresses is this plus its position in the configuration. A
+/// link with the host's addresses has the kernel's index, since the kernel's routes refer to that.
 pub(super) const FIRST_OWN_INDEX: u32 = 2_000_000_000;
 
 pub(super) struct OpenLink {
     pub(super) interface: Interface,
     pub(super) addressing: Addressing,
     pub(super) queues: Queues,
-    /// The kernel's index of the interface below, if we must shield our shadow sockets from it ourselves.
+    /// The kernel's index of the interface below, if we must shield our shadow sockets from it
+    /// ourselves.
     pub(super) unshielded_parent: Option<u32>,
     /// Undoes the device's setup when it is dropped.
     pub(super) guard: Option<Box<dyn Any + Send>>,

@@ -1,5 +1,5 @@
-//! Delivers written data before the process ends. The kernel does that for its sockets after an exit
-//! or a fatal signal, but our stack dies with the process, so it must do so beforehand.
+//! Delivers written data before the process ends. The kernel does that for its sockets after an
+//! exit or a fatal signal, but our stack dies with the process, so it must do so beforehand.
 
 use std::io;
 use std::sync::{Arc, Weak};
@@ -99,7 +99,8 @@ impl Shutdown {
         let deadline = Instant::now() + self.linger;
         for connection in &connections {
             if !self.wait(connection, Events::DELIVERED, deadline) {
-                // The peer must not mistake a truncated stream for a whole one, or wait for the rest.
+                // The peer must not mistake a truncated stream for a whole one, or wait for the
+                // rest.
                 connection.update(|locked, now| locked.connection.reset(now));
             }
         }

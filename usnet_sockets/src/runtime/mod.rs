@@ -141,8 +141,8 @@ impl Runtime {
         }
     }
 
-    /// Precedes a `bind`: a shadow socket must not listen without a daemon to shield it. Waits for a
-    /// daemon that is restarting.
+    /// Precedes a `bind`: a shadow socket must not listen without a daemon to shield it. Waits for
+    /// a daemon that is restarting.
     fn wait_until_attached(&self) -> io::Result<()> {
         let start = Instant::now();
         loop {

@@ -1,5 +1,5 @@
-//! Whether the calling thread may use the stack: not in a forked child, and not while another thread
-//! closes the sockets for an exit.
+//! Whether the calling thread may use the stack: not in a forked child, and not while another
+//! thread closes the sockets for an exit.
 
 use std::io;
 use std::sync::OnceLock;
@@ -39,8 +39,8 @@ pub(super) fn must_not_lock() -> bool {
     lifecycle::is_forked() || no_copy::ensure_not_reentered().is_err()
 }
 
-/// Fails in a forked child. During an exit, blocks all other threads: with kernel sockets they would
-/// be killed before they could see their sockets close.
+/// Fails in a forked child. During an exit, blocks all other threads: with kernel sockets they
+/// would be killed before they could see their sockets close.
 #[inline]
 pub(super) fn ensure_usable() -> io::Result<()> {
     if lifecycle::is_forked() {

@@ -30,7 +30,7 @@ macro_rules! methods {
             self.socket().set(|kernel| kernel.$set(kept), |ours| ours.$get = kept)
         }
 
-        #[doc = concat!("The timeout for ", $what, ", rounded up to the kernel's tick. At first there is none.")]
+        #[doc = concat!("The timeout for ", $what, ", rounded up to the kernel's tick. By default there is none.")]
         pub fn $get(&self) -> std::io::Result<Option<std::time::Duration>> {
             self.socket().get(|kernel| kernel.$get(), |ours| ours.$get)
         }
@@ -86,8 +86,8 @@ macro_rules! methods {
         }
     };
     (@sizes $size:ty) => {
-        $crate::socket::methods!(@size set_recv_buffer_size recv_buffer_size receive_buffer $size, "what may wait to be read");
-        $crate::socket::methods!(@size set_send_buffer_size send_buffer_size send_buffer $size, "what may wait to be sent");
+        $crate::socket::methods!(@size set_recv_buffer_size recv_buffer_size receive_buffer $size, "the receive buffer (`SO_RCVBUF`)");
+        $crate::socket::methods!(@size set_send_buffer_size send_buffer_size send_buffer $size, "the send buffer (`SO_SNDBUF`)");
     };
     (@buffers) => {
         $crate::socket::methods!(@sizes usize);
@@ -115,14 +115,15 @@ macro_rules! methods {
             set_tclass_v6 tclass_v6, ours => ours.ip.traffic_class[1]);
     };
     (@device) => {
-        /// Keeps the socket to the interface of this name, or frees it: `SO_BINDTODEVICE`.
+        /// Binds the socket to the interface of this name, or with `None` unbinds it:
+        /// `SO_BINDTODEVICE`.
         #[cfg(target_os = "linux")]
         pub fn bind_device(&self, interface: Option<&[u8]>) -> std::io::Result<()> {
             let index = self.socket().ask(|kernel| kernel.bind_device(interface).and_then(|()| kernel.device_index_v4()))?;
             self.socket().configure(&mut |ours| ours.ip.device = index.map(Into::into))
         }
 
-        /// The name of the interface that the socket keeps to.
+        /// The name of the interface that the socket is bound to.
         #[cfg(target_os = "linux")]
         pub fn device(&self) -> std::io::Result<Option<Vec<u8>>> {
             self.socket().ask(|kernel| kernel.device())
@@ -130,7 +131,7 @@ macro_rules! methods {
     };
     (@nodelay) => {
         $crate::socket::methods!(@flag set_nodelay nodelay
-            "a small write is sent without waiting for the one before it to be acknowledged",
+            "`TCP_NODELAY` is on, so that a small write is sent without waiting for an ACK",
             set_tcp_nodelay tcp_nodelay, ours => ours.nodelay);
     };
     (@keepalive) => {
@@ -138,16 +139,17 @@ macro_rules! methods {
             "an idle connection is probed, and fails with `TimedOut` if the peer has gone",
             set_keepalive keepalive, ours => ours.keepalive.enabled);
 
-        /// Turns keep-alive on, with these times. If one is out of its range, that is `InvalidInput`
-        /// and nothing is changed.
+        /// Turns keep-alive on, with these times. If one is out of its range, that is
+        /// `InvalidInput` and nothing is changed.
         pub fn set_tcp_keepalive(&self, params: &$crate::TcpKeepalive) -> std::io::Result<()> {
             let checked = params.to_socket2()?;
             self.socket().set(|kernel| kernel.set_tcp_keepalive(&checked), |ours| params.apply(&mut ours.keepalive))
         }
     };
     (@linger) => {
-        /// Makes dropping the connection wait, for at most so many whole seconds, until the peer has
-        /// acknowledged all of it. With zero it is reset instead, and what is unsent is lost.
+        /// Sets `SO_LINGER`: dropping the connection waits, for at most so many whole seconds,
+        /// until the peer has acknowledged all data and the FIN. With zero it sends an RST instead,
+        /// and unsent data is lost.
         pub fn set_linger(&self, dur: Option<std::time::Duration>) -> std::io::Result<()> {
             let kept = dur.map(|dur| std::time::Duration::from_secs(dur.as_secs()));
             self.socket().set(|kernel| kernel.set_linger(dur), |ours| ours.linger = kept)
@@ -158,20 +160,20 @@ macro_rules! methods {
             self.set_linger(Some(std::time::Duration::ZERO))
         }
 
-        /// How long dropping the connection waits. At first it does not.
+        /// How long dropping the connection waits. By default it does not.
         pub fn linger(&self) -> std::io::Result<Option<std::time::Duration>> {
             self.socket().get(|kernel| kernel.linger(), |ours| ours.linger)
         }
     };
     (@only_v6) => {
-        $crate::socket::methods!(@kernel_flag set_only_v6 only_v6 "`[::]` leaves IPv4 alone", set_only_v6 only_v6);
+        $crate::socket::methods!(@kernel_flag set_only_v6 only_v6 "`IPV6_V6ONLY` is on, so that `[::]` does not include IPv4", set_only_v6 only_v6);
     };
     (@reuse $set_address:ident $address:ident $set_port:ident $port:ident) => {
         $crate::socket::methods!(@kernel_flag $set_address $address
             "`SO_REUSEADDR` is on, so that ended connections do not hold a TCP port, and UDP sockets may share one",
             set_reuse_address reuse_address);
         $crate::socket::methods!(@kernel_flag $set_port $port
-            "the user's sockets may share the port, each with a share of its peers", set_reuse_port reuse_port);
+            "`SO_REUSEPORT` is on, so that one user's sockets may share the port and its peers", set_reuse_port reuse_port);
     };
     (@groups) => {
         $crate::socket::methods!(@flag set_broadcast broadcast "datagrams may be sent to a broadcast address",
@@ -180,17 +182,17 @@ macro_rules! methods {
             set_multicast_loop_v4 multicast_loop_v4, ours => ours.multicast.loops[0]);
         $crate::socket::methods!(@flag set_multicast_loop_v6 multicast_loop_v6 "this host's members of an IPv6 group get what is sent to it",
             set_multicast_loop_v6 multicast_loop_v6, ours => ours.multicast.loops[1]);
-        $crate::socket::methods!(@byte set_multicast_ttl_v4 multicast_ttl_v4 "the time to live of datagrams for IPv4 groups, at first 1",
+        $crate::socket::methods!(@byte set_multicast_ttl_v4 multicast_ttl_v4 "the time to live of datagrams for IPv4 groups, by default 1",
             set_multicast_ttl_v4 multicast_ttl_v4, ours => ours.multicast.hop_limit[0]);
-        $crate::socket::methods!(@byte set_multicast_hops_v6 multicast_hops_v6 "the hop limit of datagrams for IPv6 groups, at first 1",
+        $crate::socket::methods!(@byte set_multicast_hops_v6 multicast_hops_v6 "the hop limit of datagrams for IPv6 groups, by default 1",
             set_multicast_hops_v6 multicast_hops_v6, ours => ours.multicast.hop_limit[1]);
 
-        /// Has datagrams for IPv4 groups leave by the interface with this address.
+        /// Sends IPv4 multicast from the interface with this address: `IP_MULTICAST_IF`.
         pub fn set_multicast_if_v4(&self, interface: &std::net::Ipv4Addr) -> std::io::Result<()> {
             self.socket().set(|kernel| kernel.set_multicast_if_v4(interface), |ours| ours.multicast.interface_v4 = *interface)
         }
 
-        /// Has datagrams for IPv6 groups leave by the interface with this index.
+        /// Sends IPv6 multicast from the interface with this index: `IPV6_MULTICAST_IF`.
         pub fn set_multicast_if_v6(&self, interface: u32) -> std::io::Result<()> {
             self.socket().set(|kernel| kernel.set_multicast_if_v6(interface), |ours| ours.multicast.interface_v6 = interface)
         }

@@ -57,7 +57,8 @@ impl Unbound {
         Ok(())
     }
 
-    /// Binds to the wildcard address if need be. The stack is `None` if the kernel serves the socket.
+    /// Binds to the wildcard address if need be. The stack is `None` if the kernel serves the
+    /// socket.
     fn into_bound(self) -> io::Result<(Bound, Option<Arc<dyn UserStack>>)> {
         if self.bound.get().is_none() {
             self.bind(any(self.ipv6))?;

@@ -1,4 +1,5 @@
-//! The set of links. Sends each packet on the right one, and takes the frames that are for no socket.
+//! The set of links. Sends each packet on the right one, and takes the frames that are for no
+//! socket.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -138,7 +139,8 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         own.any(|own| own.addresses.is_empty())
     }
 
-    /// Chooses the stack, interface and source address for a destination, given the `kernel`'s choice.
+    /// Chooses the stack, interface and source address for a destination, given the `kernel`'s
+    /// choice.
     pub fn route<E>(
         &self,
         query: RouteQuery,

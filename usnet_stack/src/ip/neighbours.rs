@@ -162,7 +162,8 @@ impl Neighbours {
         frames.into_iter().flatten().map(|(_, frame)| frame)
     }
 
-    /// Unless the link `is_attached`, its solicitations are lost, and do not count towards the limit.
+    /// Unless the link `is_attached`, its solicitations are lost, and do not count towards the
+    /// limit.
     pub(super) fn pop_expired(
         &mut self,
         now: Instant,

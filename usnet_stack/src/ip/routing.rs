@@ -45,8 +45,8 @@ pub enum RouteDecision {
     Loopback,
 }
 
-/// In order of preference: a link's own subnet, the `kernel`'s route if it is local or leaves by one
-/// of our links, a link's own gateway, and the kernel's stack.
+/// In order of preference: a link's own subnet, the `kernel`'s route if it is local or leaves by
+/// one of our links, a link's own gateway, and the kernel's stack.
 pub(super) fn choose_route<Q, E>(
     links: &[Link<Q>],
     query: RouteQuery,

@@ -51,7 +51,8 @@ impl<Q: TransmitQueue> Transmitter<Q> {
         self.backlog.iter()
     }
 
-    /// Does in software the segmentation and checksums that the queue cannot, and enqueues the result.
+    /// Does in software the segmentation and checksums that the queue cannot, and enqueues the
+    /// result.
     pub(super) fn send(&mut self, frame: Frame, mtu: usize, pool: &mut Pool) {
         let Some(queue) = &mut self.queue else {
             return pool.recycle(frame);

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::pool::{MemoryPool, Pages, with_slack};
 
-/// The size of a heap buffer. Each connection's three buffers start at this size and shrink back to it.
+/// The size of a heap buffer. Each connection's three buffers start at this size and shrink back to
+/// it.
 pub(crate) const MIN_BUFFER_SIZE: usize = 2048;
 
 /// A buffer for [`Self::size`] bytes, plus some slack. It may hold another connection's old data.

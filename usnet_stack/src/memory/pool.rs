@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use smoltcp::time::{Duration, Instant};
 
-/// Larger buffers are powers of two from this size on. They are mapped, so that freeing them returns
-/// the memory to the kernel.
+/// Larger buffers are powers of two from this size on. They are mapped, so that freeing them
+/// returns the memory to the kernel.
 pub(super) const MIN_MAPPED_SIZE: usize = 8 * 1024;
 /// The budget is recomputed each time that this much new memory has been requested.
 const BUDGET_CHECK_BYTES: usize = 8 << 20;
@@ -165,13 +165,14 @@ impl MemoryPool {
         );
     }
 
-    /// The fair size of a buffer: the available memory divided by the buffers in use. Under load all
-    /// buffers shrink alike, which leaves room for new connections.
+    /// The fair size of a buffer: the available memory divided by the buffers in use. Under load
+    /// all buffers shrink alike, which leaves room for new connections.
     pub(crate) fn share(&self) -> usize {
         self.share.load(Ordering::Relaxed)
     }
 
-    /// Whether buffers use half of their limit. The rest is kept for connections that make progress.
+    /// Whether buffers use half of their limit. The rest is kept for connections that make
+    /// progress.
     pub(crate) fn is_under_pressure(&self) -> bool {
         self.is_under_pressure.load(Ordering::Relaxed)
     }
@@ -236,7 +237,8 @@ impl MemoryPool {
         (self.needs_trim.load(Ordering::SeqCst)).then(|| now + SHRINK_INTERVAL)
     }
 
-    /// Frees the cached buffers that were unused for a whole interval. Returns when to call it again.
+    /// Frees the cached buffers that were unused for a whole interval. Returns when to call it
+    /// again.
     pub fn trim(&self, now: Instant) -> Option<Instant> {
         // They are unmapped after the exclusive access has ended.
         let (mut _freed, mut next) = (Vec::new(), None);

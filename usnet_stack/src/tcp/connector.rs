@@ -48,7 +48,8 @@ impl Connector {
     }
 
     /// Makes a connection, whose first [`Connection::transmit`] sends the SYN. Returns `None` if no
-    /// port is free for that peer. `demux_of` borrows a tuple's `Demux`, and `wrap` makes the handle.
+    /// port is free for that peer. `demux_of` borrows a tuple's `Demux`, and `wrap` makes the
+    /// handle.
     pub fn connect<C, L, D>(
         &self,
         now: Instant,

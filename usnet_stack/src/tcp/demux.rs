@@ -179,8 +179,8 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         }
     }
 
-    /// A SYN for a closed port gets an RST. One for a full accept queue is dropped, so that the peer
-    /// retries.
+    /// A SYN for a closed port gets an RST. One for a full accept queue is dropped, so that the
+    /// peer retries.
     fn handle_syn(
         &mut self,
         now: Instant,
@@ -299,7 +299,8 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
             self.table.remove(path.tuple);
             return Dispatch::reset(incoming);
         };
-        // Without room it stays half-open. The peer's answer to our next SYN-ACK, or its data, retries.
+        // Without room it stays half-open. The peer's answer to our next SYN-ACK, or its data,
+        // retries.
         let Some(Some(account)) = listener.has_room().then(|| Account::open(&self.memory)) else {
             return Dispatch::Done;
         };

@@ -9,8 +9,8 @@ use crate::ip::{IpLayer, OutgoingSegment, TransmitQueue};
 use crate::options::IpSettings;
 use crate::path::Path;
 
-/// What TCP needs from an [`IpLayer`]. It is implemented for every closure that borrows one, such as
-/// `|| mutex.lock()`, and the borrow lasts for one method call.
+/// What TCP needs from an [`IpLayer`]. It is implemented for every closure that borrows one, such
+/// as `|| mutex.lock()`, and the borrow lasts for one method call.
 pub trait Output {
     /// The MSS that the path's link allows. `None` if there is no such link.
     fn mss(&self, path: &Path) -> Option<usize>;

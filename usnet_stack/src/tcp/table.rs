@@ -143,7 +143,8 @@ impl<C: Clone> Table<C> {
         Some((tuple, entry.clone()))
     }
 
-    /// Applies an event from the connection with this tuple. Returns the timer that it has set, if any.
+    /// Applies an event from the connection with this tuple. Returns the timer that it has set, if
+    /// any.
     pub fn handle_event(
         &mut self,
         now: Instant,

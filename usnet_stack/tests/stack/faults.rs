@@ -219,7 +219,8 @@ fn data_with_an_old_acknowledgement_is_taken<S: Server>() {
     assert_eq!(script.host.read(), Some(Ok(b"late".into())), "dropped");
 }
 
-/// The stack avoids this because neither smoltcp nor the program gets a connection before it is established.
+/// The stack avoids this because neither smoltcp nor the program gets a connection before it is
+/// established.
 fn a_close_during_the_handshake_sends_a_fin<S: Server>() {
     let mut script = Script::against(S::start(V4), V4);
     script.syn();

@@ -1,6 +1,6 @@
-//! Fuzz harnesses. They turn any bytes into the actions of a hostile peer and of a program, and check
-//! the invariants: no panic, no busy loop, no flood of replies, no wrong byte in either direction, no
-//! stall, and no leak.
+//! Fuzz harnesses. They turn any bytes into the actions of a hostile peer and of a program, and
+//! check the invariants: no panic, no busy loop, no flood of replies, no wrong byte in either
+//! direction, no stall, and no leak.
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -138,7 +138,8 @@ impl Run {
             } else {
                 self.script.sack(&blocks).options
             },
-            // The stack trims what lies before the stream's start, so the pattern must match after that.
+            // The stack trims what lies before the stream's start, so the pattern must match after
+            // that.
             payload: pattern(
                 (start as i32 as isize).rem_euclid(PERIOD as isize) as usize,
                 len,

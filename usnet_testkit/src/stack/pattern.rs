@@ -4,7 +4,8 @@ use std::sync::LazyLock;
 
 /// The most that is read or written at a time.
 pub const CHUNK: usize = 100_000;
-/// The pattern repeats after this many bytes. It is a prime, so no buffer or segment size divides it.
+/// The pattern repeats after this many bytes. It is a prime, so no buffer or segment size divides
+/// it.
 pub(super) const PERIOD: usize = 65_521;
 
 /// `len` bytes, but at most [`CHUNK`], from `position` in the stream.

@@ -75,7 +75,8 @@ impl Mount {
             };
             is_ours.then_some(Path::new(group))
         })?;
-        // In a cgroup namespace, both paths are relative to its root, and `..` leads outside the mount.
+        // In a cgroup namespace, both paths are relative to its root, and `..` leads outside the
+        // mount.
         let group = group.strip_prefix(&self.root).ok()?;
         if group.components().any(|it| it == Component::ParentDir) {
             return None;

@@ -218,8 +218,9 @@ impl Attachment {
     }
 }
 
-/// The interfaces that one device asks for: all, unless it names one. The `current` one is kept even
-/// if it has been renamed. The default route's is looked up once, and asked for by name from then on.
+/// The interfaces that one device asks for: all, unless it names one. The `current` one is kept
+/// even if it has been renamed. The default route's is looked up once, and asked for by name from
+/// then on.
 fn select(
     interfaces: &[Interface],
     wanted: &mut Option<InterfaceName>,

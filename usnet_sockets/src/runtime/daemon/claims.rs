@@ -105,7 +105,8 @@ impl Claims {
             .collect()
     }
 
-    /// Each listener and UDP socket, with the error if all endpoints were refused one of its claims.
+    /// Each listener and UDP socket, with the error if all endpoints were refused one of its
+    /// claims.
     pub(super) fn bound_sockets(&self) -> Vec<(Shadow, Option<io::Error>)> {
         let refusal = |claim| {
             let mut refusals = self

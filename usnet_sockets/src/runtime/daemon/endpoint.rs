@@ -1,4 +1,5 @@
-//! This process as an endpoint on one of usnetd's interfaces: one control connection and its claims.
+//! This process as an endpoint on one of usnetd's interfaces: one control connection and its
+//! claims.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -26,15 +27,16 @@ pub(crate) enum Purpose {
         shared: bool,
     },
     PortPool,
-    /// Something on the link with this index: a group, a connected UDP socket's peer, or a connection
-    /// that has a source port of the program's choice or has outlived its listener.
+    /// Something on the link with this index: a group, a connected UDP socket's peer, or a
+    /// connection that has a source port of the program's choice or has outlived its listener.
     OnLink(u32),
 }
 
 /// The key tells apart the sockets that share a claim.
 pub(super) type Holder = (Option<Key>, Purpose);
 
-/// One of usnetd's interfaces, and the position in the configuration of the device that asks for it.
+/// One of usnetd's interfaces, and the position in the configuration of the device that asks for
+/// it.
 #[derive(Clone, PartialEq)]
 pub(super) struct Target {
     pub(super) position: usize,

@@ -140,8 +140,9 @@ impl Session {
             .add(claims, holder, purpose)
     }
 
-    /// Claims a bound socket's port, and returns the links on which the daemon has shielded its shadow
-    /// socket. It does not wait for a lost daemon, since that socket would serve the wire meanwhile.
+    /// Claims a bound socket's port, and returns the links on which the daemon has shielded its
+    /// shadow socket. It does not wait for a lost daemon, since that socket would serve the wire
+    /// meanwhile.
     pub(crate) fn claim_bound(
         &self,
         claims: &[Claim],
@@ -173,7 +174,8 @@ impl Session {
         self.state.lock().attachment.claims.release(claims, holder);
     }
 
-    /// Releases a UDP socket's claims once its datagrams have left, since the switch would drop them.
+    /// Releases a UDP socket's claims once its datagrams have left, since the switch would drop
+    /// them.
     pub(crate) fn release_when_sent(&self, claims: Vec<Claim>, holder: Key, port: u16) {
         let deadline = Instant::now() + DRAIN_TIMEOUT;
         self.draining.lock().push(Draining {
@@ -194,7 +196,8 @@ impl Session {
         }
     }
 
-    /// Whether a link uses the host's Ethernet address through usnetd. The host then reports its groups.
+    /// Whether a link uses the host's Ethernet address through usnetd. The host then reports its
+    /// groups.
     pub(crate) fn shares_hosts_mac(&self, link: u32) -> bool {
         let state = self.state.lock();
         (state.attachment.endpoints()).any(|it| it.link() == link && !it.has_own_mac())
@@ -216,7 +219,8 @@ impl Session {
         self.needs_maintenance.swap(false, Ordering::SeqCst) || self.stack.tcp.has_closed_claims()
     }
 
-    /// Releases the claims that are done with, and reconnects if need be. Returns when to be called again.
+    /// Releases the claims that are done with, and reconnects if need be. Returns when to be called
+    /// again.
     pub(crate) fn maintain(&self) -> Option<Duration> {
         // Frames must not wait for another thread's request to the daemon.
         let Some(mut state) = self.state.try_lock() else {

@@ -12,7 +12,8 @@ const LIGHT: usize = 2;
 /// Busy-polling begins after this many light iterations in a row.
 const LIGHT_ITERATIONS: u8 = 8;
 
-/// How much work a batch means for the program, in short frames. Only an empty batch weighs nothing.
+/// How much work a batch means for the program, in short frames. Only an empty batch weighs
+/// nothing.
 pub(super) fn weight(batch: &Batch) -> usize {
     let weigh = |frame: &Frame| frame.len().div_ceil(SHORT_FRAME).max(1);
     batch.iter().map(weigh).sum()

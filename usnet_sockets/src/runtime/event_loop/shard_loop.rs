@@ -1,4 +1,5 @@
-//! One shard's event loop. The first shard's also handles the daemon, netlink and the shadow sockets.
+//! One shard's event loop. The first shard's also handles the daemon, netlink and the shadow
+//! sockets.
 
 use std::io;
 use std::os::fd::AsFd;

@@ -84,8 +84,8 @@ impl EventLoops {
             event_loop.map(|event_loop| this.supervise(|| event_loop.run(&this.is_stopped)));
         };
 
-        // A thread inherits its CPU affinity and signal mask, so both are set on the caller and then
-        // restored. That leaves no moment in which a signal could go to the new thread.
+        // A thread inherits its CPU affinity and signal mask, so both are set on the caller and
+        // then restored. That leaves no moment in which a signal could go to the new thread.
         let (caller, mut pinned) = (Pid::from_raw(0), CpuSet::new());
         let affinity = self.first_cpu.map(|cpu| {
             let before = sched_getaffinity(caller)?;
@@ -115,8 +115,9 @@ impl EventLoops {
         false
     }
 
-    /// Calls `close_sockets`, and then ends the threads. A waker may own the last socket, so this may
-    /// run on one of those threads. It then neither closes nor joins, since both would wait for itself.
+    /// Calls `close_sockets`, and then ends the threads. A waker may own the last socket, so this
+    /// may run on one of those threads. It then neither closes nor joins, since both would wait for
+    /// itself.
     pub(crate) fn stop(&self, close_sockets: impl FnOnce()) {
         let threads = std::mem::take(&mut *self.threads.lock());
         let current = thread::current().id();

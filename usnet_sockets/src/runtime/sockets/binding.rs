@@ -86,7 +86,8 @@ impl<K: AsFd + Send + Sync + 'static, T: Send + 'static> Binding<K, T> {
         runtime.shadows.add(fd, shadow)
     }
 
-    /// Repeats `attempt` while it would block, and waits for `interest` in between as the options allow.
+    /// Repeats `attempt` while it would block, and waits for `interest` in between as the options
+    /// allow.
     pub(super) fn block_on<R>(
         &self,
         interest: Events,

@@ -82,7 +82,8 @@ impl TcpStream {
         ensure_usable().map(|()| result)
     }
 
-    /// Repeats `attempt` while it is pending, and waits for `interest` in between as the options allow.
+    /// Repeats `attempt` while it is pending, and waits for `interest` in between as the options
+    /// allow.
     fn block_on(
         &self,
         interest: Events,

@@ -1,5 +1,5 @@
-//! A listener's or UDP socket's queue and waiters behind one lock. It merges two sources: our stack,
-//! and the shadow socket in the kernel.
+//! A listener's or UDP socket's queue and waiters behind one lock. It merges two sources: our
+//! stack, and the shadow socket in the kernel.
 
 use std::io;
 use std::sync::Arc;
@@ -27,8 +27,8 @@ struct State<T> {
     waiters: Waiters,
     /// The events that may be ready on the shadow socket.
     shadow_events: Events,
-    /// Counts the event loop's reports on the shadow socket. Other threads query that socket without
-    /// the lock, and must not overwrite a report that has come meanwhile.
+    /// Counts the event loop's reports on the shadow socket. Other threads query that socket
+    /// without the lock, and must not overwrite a report that has come meanwhile.
     shadow_reports: u64,
     /// While both sources have something waiting, they alternate.
     is_shadows_turn: bool,

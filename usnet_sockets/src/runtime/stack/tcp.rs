@@ -61,8 +61,8 @@ impl Tcp {
         listener
     }
 
-    /// Stops listening, and resets the connections that were never accepted. Returns those that live
-    /// on without a listener, each of which the caller must claim.
+    /// Stops listening, and resets the connections that were never accepted. Returns those that
+    /// live on without a listener, each of which the caller must claim.
     pub(crate) fn unlisten(&self, now: Instant, listener: &Arc<AcceptQueue>) -> Vec<Path> {
         let remove = |shard: &Shard| shard.tcp().unlisten(listener);
         let orphans = Vec::from_iter(self.shards.iter().flat_map(remove));

@@ -1,5 +1,5 @@
-//! A connection after its handshake: passes segments between validation, the receiver, the sender and
-//! smoltcp, and runs their timers.
+//! A connection after its handshake: passes segments between validation, the receiver, the sender
+//! and smoltcp, and runs their timers.
 
 use nix::errno::Errno;
 use smoltcp::socket::tcp::State;
@@ -22,8 +22,8 @@ use crate::segment::{self, Header, Position, Segment};
 use crate::tcp::handshake::Handshake;
 use crate::tcp::timestamps::{TimestampCheck, Timestamps};
 
-/// How long an orphan (a connection that the application has closed) lives without SND.UNA advancing.
-/// Under memory pressure, an orphan with large buffers gets no extension.
+/// How long an orphan (a connection that the application has closed) lives without SND.UNA
+/// advancing. Under memory pressure, an orphan with large buffers gets no extension.
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(120);
 /// The least time between two challenge ACKs: Linux's `tcp_invalid_ratelimit`. The limit is per
 /// connection, because a global one is a side channel (CVE-2016-5696).
@@ -48,10 +48,11 @@ pub(super) struct Established {
     pub(super) write_shut: bool,
     /// Set for an orphan: when it is reset.
     orphan_deadline: Option<Instant>,
-    /// Whether received data was discarded because the application can no longer read it. An RST then
-    /// takes the place of our FIN.
+    /// Whether received data was discarded because the application can no longer read it. An RST
+    /// then takes the place of our FIN.
     has_discarded: bool,
-    /// The latest ICMP or neighbour error. It replaces `ETIMEDOUT`, and any valid segment clears it.
+    /// The latest ICMP or neighbour error. It replaces `ETIMEDOUT`, and any valid segment clears
+    /// it.
     pub(super) soft_error: Option<Errno>,
     next_challenge_ack_at: Instant,
     shrink_at: Option<Instant>,
@@ -219,8 +220,8 @@ impl Established {
             .position(sequence, self.sender.snd_una())
     }
 
-    /// Handles an ICMP error, if the `sequence` that it quotes is outstanding (RFC 5927 §4.1). No ICMP
-    /// error closes an established connection.
+    /// Handles an ICMP error, if the `sequence` that it quotes is outstanding (RFC 5927 §4.1). No
+    /// ICMP error closes an established connection.
     pub(super) fn on_icmp_error(
         &mut self,
         egress: &Egress<'_>,

@@ -142,7 +142,8 @@ impl Connection {
         self.context.path
     }
 
-    /// Runs `work`. If it panics, aborts the connection and drops the buffers, which may be corrupt.
+    /// Runs `work`. If it panics, aborts the connection and drops the buffers, which may be
+    /// corrupt.
     fn catch_panic<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Option<T> {
         let result = panic::catch_unwind(AssertUnwindSafe(|| work(self)));
         if result.is_err() {
@@ -198,7 +199,8 @@ impl Connection {
         self.fail(if is_close_wait { Errno::EPIPE } else { error });
     }
 
-    /// Handles an ICMP error that quotes one of our segments. The IP layer must be flushed afterwards.
+    /// Handles an ICMP error that quotes one of our segments. The IP layer must be flushed
+    /// afterwards.
     pub fn handle_icmp_error(&mut self, now: Instant, error: &IcmpError, ip: &dyn Output) {
         let (sequence, kind) = (TcpSeqNumber(error.sequence as i32), error.kind);
         let egress = &mut self.egress(now, ip);
@@ -266,7 +268,8 @@ impl Connection {
         if let (Some(snd_una), State::Closed(record, _)) = (self.pending_reset.take(), &self.state)
         {
             // The peer accepts an RST only at exactly its RCV.NXT (RFC 5961 §3.2), which is most
-            // likely SND.NXT or SND.UNA. Send both: after an exit nobody would answer a challenge ACK.
+            // likely SND.NXT or SND.UNA. Send both: after an exit nobody would answer a challenge
+            // ACK.
             egress.send(&record.header(TcpControl::Rst, record.snd_nxt));
             if snd_una != record.snd_nxt {
                 egress.send(&record.header(TcpControl::Rst, snd_una));
@@ -381,7 +384,8 @@ impl Connection {
         self.poll_read(|it| it.streams.peek(buffer))
     }
 
-    /// Calls `read` if there is unread data. Otherwise reports end of file, the error, or `Pending`.
+    /// Calls `read` if there is unread data. Otherwise reports end of file, the error, or
+    /// `Pending`.
     fn poll_read(
         &mut self,
         read: impl FnOnce(&mut Established) -> usize,

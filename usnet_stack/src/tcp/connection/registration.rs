@@ -7,7 +7,8 @@ use smoltcp::time::Instant;
 use super::time_wait::TimeWaitRecord;
 use crate::segment::Position;
 
-/// A change that [`Table::handle_event`](crate::tcp::Table::handle_event) must make to the connection's entry.
+/// A change that [`Table::handle_event`](crate::tcp::Table::handle_event) must make to the
+/// connection's entry.
 #[derive(Clone, Copy)]
 pub struct TableEvent(pub(crate) Change);
 

@@ -1,6 +1,6 @@
 //! The multicast groups of a UDP socket. Its shadow socket joins them, so that the kernel validates
-//! the request, opens the NIC's filter and sends IGMP or MLD. On a link with its own addresses, which
-//! the kernel does not know, we do that.
+//! the request, opens the NIC's filter and sends IGMP or MLD. On a link with its own addresses,
+//! which the kernel does not know, we do that.
 
 use std::io;
 use std::net::{IpAddr, UdpSocket};

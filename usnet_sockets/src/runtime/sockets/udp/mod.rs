@@ -29,7 +29,8 @@ use groups::Memberships;
 use sender::{Sender, Source};
 
 /// While a socket is connected to a peer on the wire, its shadow socket is connected to this port
-/// of the host. The kernel then refuses local senders, and the switch learns no kernel flow from it.
+/// of the host. The kernel then refuses local senders, and the switch learns no kernel flow from
+/// it.
 const DISCARD_PORT: u16 = 9;
 
 /// What `connect` changes.

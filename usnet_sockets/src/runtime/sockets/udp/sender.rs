@@ -79,7 +79,8 @@ impl Source {
             RouteDecision::Kernel => return Ok(Sender::Shadow(peer)),
             RouteDecision::Loopback => return Ok(Sender::Shadow(on_loopback(peer))),
         };
-        // The socket has claimed only the group, so the switch would refuse any real source address.
+        // The socket has claimed only the group, so the switch would refuse any real source
+        // address.
         if local.ip().to_canonical().is_multicast() {
             return Ok(Sender::Shadow(peer));
         }

@@ -1,5 +1,5 @@
-//! The send side: chooses what to send next, within the peer's window and the congestion window, and
-//! keeps the data until it is acknowledged.
+//! The send side: chooses what to send next, within the peer's window and the congestion window,
+//! and keeps the data until it is acknowledged.
 
 mod ack;
 mod recovery;
@@ -126,8 +126,8 @@ impl Sender {
     }
 
     /// How much unsent data to accept from the application: enough to keep cwnd full. Under memory
-    /// pressure it is only what fits in the peer's window, so that a peer that never reads cannot pin
-    /// a large buffer.
+    /// pressure it is only what fits in the peer's window, so that a peer that never reads cannot
+    /// pin a large buffer.
     pub(super) fn send_limit(&self) -> usize {
         let wanted = self.recovery.cwnd().saturating_mul(2);
         let limit = wanted
@@ -172,7 +172,8 @@ impl Sender {
         has_work
     }
 
-    /// Picks a tail loss probe, a retransmission or new data, in that order, and records it as sent.
+    /// Picks a tail loss probe, a retransmission or new data, in that order, and records it as
+    /// sent.
     pub(super) fn next_segment(
         &mut self,
         now: Instant,
@@ -237,8 +238,8 @@ impl Sender {
         (len > 0).then(|| lost.start..lost.start + len as Position)
     }
 
-    /// Moves up to `limit` unsent bytes into the retransmission buffer. Returns their range, including
-    /// any FIN, and their segment size, which exceeds the MSS for an MTU probe.
+    /// Moves up to `limit` unsent bytes into the retransmission buffer. Returns their range,
+    /// including any FIN, and their segment size, which exceeds the MSS for an MTU probe.
     fn pull_new_data(
         &mut self,
         now: Instant,

@@ -1,8 +1,9 @@
-//! smoltcp's part of a connection: both byte streams, reassembly, and the states from ESTABLISHED on.
+//! smoltcp's part of a connection: both byte streams, reassembly, and the states from ESTABLISHED
+//! on.
 //!
-//! smoltcp never sees the real peer, only a simulated one that loses nothing. That peer acknowledges
-//! each byte as soon as our sender has pulled it, opens its window by exactly what the sender asks
-//! for, and sends only what fits in the receive buffer.
+//! smoltcp never sees the real peer, only a simulated one that loses nothing. That peer
+//! acknowledges each byte as soon as our sender has pulled it, opens its window by exactly what the
+//! sender asks for, and sends only what fits in the receive buffer.
 
 mod out_of_order;
 mod smol_socket;
@@ -111,9 +112,9 @@ impl ByteStreams {
 
     /// Grows the receive buffer to fit `range` if the budget allows. Returns the end of the buffer.
     ///
-    /// One out-of-order byte could claim a whole window, so under memory pressure only in-order data
-    /// grows the buffer. When memory is nearly exhausted, the buffer grows only to as much as the
-    /// application has read from this connection.
+    /// One out-of-order byte could claim a whole window, so under memory pressure only in-order
+    /// data grows the buffer. When memory is nearly exhausted, the buffer grows only to as much as
+    /// the application has read from this connection.
     pub(super) fn reserve_receive(
         &mut self,
         account: &Account,
@@ -309,8 +310,8 @@ impl ByteStreams {
         }
     }
 
-    /// Switches to new buffers, which must fit all in-order data. A smoltcp socket cannot change its
-    /// buffers, so this replays the data and the state transitions into a new socket.
+    /// Switches to new buffers, which must fit all in-order data. A smoltcp socket cannot change
+    /// its buffers, so this replays the data and the state transitions into a new socket.
     fn move_to(&mut self, receive: Buffer, send: Buffer) {
         let (state, mut buffer) = (self.state(), [0; HEADROOM + COPY_CHUNK]);
         let mut new = Self::with_buffers(receive, send, self.read);

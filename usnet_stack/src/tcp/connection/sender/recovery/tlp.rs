@@ -1,7 +1,8 @@
-//! Tail loss probes (TLP, RFC 8985 §7): retransmitting the last segment to draw an ACK before the RTO.
+//! Tail loss probes (TLP, RFC 8985 §7): retransmitting the last segment to draw an ACK before the
+//! RTO.
 //!
-//! Two changes come from QUIC (RFC 9002 §6.2): a probe is also sent during fast recovery, and a second
-//! probe may follow the first. Without them, one more loss would cost an RTO.
+//! Two changes come from QUIC (RFC 9002 §6.2): a probe is also sent during fast recovery, and a
+//! second probe may follow the first. Without them, one more loss would cost an RTO.
 
 use std::ops::Range;
 
@@ -10,8 +11,8 @@ use smoltcp::time::{Duration, Instant};
 use super::rtt::{MIN_RTO_MARGIN, RttEstimator};
 use crate::segment::Position;
 
-/// The probe timeout is 2 × SRTT plus a margin for the peer's scheduler. The maximum is Linux's. On a
-/// path that has had a loss, the margin is the measured jitter, within these bounds.
+/// The probe timeout is 2 × SRTT plus a margin for the peer's scheduler. The maximum is Linux's. On
+/// a path that has had a loss, the margin is the measured jitter, within these bounds.
 const MAX_MARGIN: Duration = Duration::from_millis(2);
 const MIN_MARGIN: Duration = Duration::from_micros(100);
 const MAX_PROBES: u8 = 2;
