@@ -123,7 +123,10 @@ impl UdpEchoServer {
         );
         let (own, mut bytes) = (Arc::clone(&socket), [0; 9000]);
         let reflect = move || {
-            while let Ok((len @ 1.., peer)) = own.recv_from(&mut bytes) {
+            // After `shutdown`, `recvfrom` returns no address, on which std's `recv_from` can panic.
+            while let Ok(1..) = own.peek(&mut bytes)
+                && let Ok((len, peer)) = own.recv_from(&mut bytes)
+            {
                 let _ = own.send_to(&bytes[..len], peer);
             }
         };
