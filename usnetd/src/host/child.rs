@@ -39,8 +39,7 @@ pub(crate) struct Child {
 
 impl Child {
     /// Executes this program again, so that the child has none of the supervisor's memory or fds.
-    /// /proc/self/exe is the supervisor's own binary even if a new release has been installed
-    /// since.
+    /// /proc/self/exe is the supervisor's own binary even after an upgrade.
     pub(crate) fn spawn(role: &'static str) -> io::Result<Self> {
         let (socket, theirs) = Seqpacket::pair()?;
         socket.set_timeout(TIMEOUT)?;
@@ -83,12 +82,11 @@ impl Child {
         let _ = self.process.kill();
         self.socket.hang_up();
         // A process that polls a netmap interface which is down cannot be killed.
-        match self.exits_within(TIMEOUT / 3) {
-            true => self.process.wait(),
-            false => Err(io::Error::other(
-                "it does not exit; on netmap, bring the interface up",
-            )),
+        if !self.exits_within(TIMEOUT / 3) {
+            let why = "it does not exit; on netmap, bring the interface up";
+            return Err(io::Error::other(why));
         }
+        self.process.wait()
     }
 }
 

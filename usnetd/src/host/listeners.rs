@@ -72,7 +72,7 @@ pub(crate) fn claims_of_permits(names: &[String], permits: &[Permit]) -> Claims 
 /// The addresses of the interfaces that are not switched. A socket bound to one is not affected.
 fn unswitched_addresses(switched: &Claims) -> io::Result<Vec<IpAddr>> {
     let vlans = switched.keys().filter_map(|name| NicReport::of(name).ok());
-    let vlans = Vec::from_iter(vlans.flat_map(|survey| survey.vlans));
+    let vlans = Vec::from_iter(vlans.flat_map(|report| report.vlans));
     let is_switched = |label: &str| {
         // An address may have a label such as `eth0:1`.
         let name = label.split(':').next().unwrap_or(label).to_owned();
@@ -97,10 +97,8 @@ fn ephemeral_ports() -> Option<std::ops::RangeInclusive<u16>> {
 pub fn unreachable(claims: &Claims) -> io::Result<Vec<Unreachable>> {
     let (unswitched, ephemeral) = (unswitched_addresses(claims)?, ephemeral_ports());
     let mut found = BTreeMap::new();
-    for (protocol, states) in [
-        (Protocol::TCP, StateFlags::LISTEN),
-        (Protocol::UDP, StateFlags::CLOSE),
-    ] {
+    let (tcp, udp) = (StateFlags::LISTEN, StateFlags::CLOSE);
+    for (protocol, states) in [(Protocol::TCP, tcp), (Protocol::UDP, udp)] {
         socket_table::visit(protocol.0, states, 0, ExtensionFlags::SKMEMINFO, |socket| {
             let id = &socket.header.socket_id;
             let (address, port) = (id.source_address.to_canonical(), id.source_port);
@@ -118,14 +116,10 @@ pub fn unreachable(claims: &Claims) -> io::Result<Vec<Unreachable>> {
             };
             let unclaimed = claims.iter().filter(|(_, all)| !all.iter().any(covers));
             let has_filter = |nla: &Nla| matches!(nla, Nla::MemInfo(memory) if memory.options > 0);
+            let shadow = (socket.nlas.iter().any(has_filter)).then_some(Doubt::ShadowSocket);
             let listener = Unreachable {
                 port: (protocol, port),
-                doubt: (socket
-                    .nlas
-                    .iter()
-                    .any(has_filter)
-                    .then_some(Doubt::ShadowSocket))
-                .or(is_ephemeral.then_some(Doubt::Client)),
+                doubt: shadow.or(is_ephemeral.then_some(Doubt::Client)),
                 interfaces: unclaimed.map(|(name, _)| name.clone()).collect(),
                 inode: socket.header.inode,
                 cgroup: socket.nlas.iter().find_map(cgroup_id),
@@ -165,9 +159,8 @@ fn cgroups() -> BTreeMap<u64, String> {
 
 /// By socket inode, the name and pid of a process that has it open. Only root sees all processes.
 fn owners(listeners: &[Unreachable]) -> BTreeMap<u32, (String, u32)> {
-    let mut wanted = BTreeMap::from_iter(
-        (listeners.iter()).map(|each| (format!("socket:[{}]", each.inode), each.inode)),
-    );
+    let link_of = |it: &Unreachable| (format!("socket:[{}]", it.inode), it.inode);
+    let mut wanted = BTreeMap::from_iter(listeners.iter().map(link_of));
     let mut owners = BTreeMap::new();
     let entries = |path: &str| fs::read_dir(path).into_iter().flatten().flatten();
     let processes = entries("/proc").filter_map(|entry| entry.file_name().to_str()?.parse().ok());
@@ -217,12 +210,10 @@ pub fn describe(listeners: &[Unreachable]) -> Vec<String> {
         let rest = list.split_off(list.len().min(MAX_NAMED)).len();
         list.extend((rest > 0).then(|| format!("and {rest} more")));
     }
-    warnings.extend((!doubtful.is_empty()).then(|| {
+    if !doubtful.is_empty() {
         let harmless = "which does no harm to a client or a service on usnet, but does to a VPN";
-        format!(
-            "these ports get only answers, {harmless}: {}",
-            doubtful.join(", ")
-        )
-    }));
+        let ports = doubtful.join(", ");
+        warnings.push(format!("these ports get only answers, {harmless}: {ports}"));
+    }
     warnings
 }

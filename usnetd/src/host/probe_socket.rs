@@ -73,11 +73,8 @@ impl ProbeSocket {
         let (start, ip_header_len) = if self.ipv4 { (20, 20) } else { (0, 40) };
         let signed = |segment: u32| {
             let at = segment + probe::SIGNATURE_OFFSET as u32;
-            let words = probe::SIGNATURE
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&it| u32::from_be_bytes(it));
+            let (words, _) = probe::SIGNATURE.as_chunks();
+            let words = words.iter().map(|&word| u32::from_be_bytes(word));
             Vec::from_iter((at..).step_by(4).zip(words.chain([key])))
         };
         let looped = ((libc::SKF_AD_OFF + libc::SKF_AD_IFINDEX) as u32, LOOPBACK);
@@ -123,11 +120,8 @@ impl ProbeSocket {
             ControlMessageOwned::Ipv6PacketInfo(info) => Some(IpAddr::from(info.ipi6_addr.s6_addr)),
             _ => None,
         });
-        let addresses = message
-            .address
-            .map(|it| IpAddr::from(it.ip()))
-            .zip(destinations.next());
-        let len = message.bytes;
+        let source = message.address.map(|it| IpAddr::from(it.ip()));
+        let (addresses, len) = (source.zip(destinations.next()), message.bytes);
         Ok(addresses.and_then(|ends| parse((ends, &packet[..len]))))
     }
 }

@@ -18,19 +18,15 @@ pub(crate) fn visit(
     mut visit: impl FnMut(InetResponse),
 ) -> io::Result<()> {
     let mut netlink = Netlink::open(NETLINK_SOCK_DIAG)?;
-    for (family, any) in [
-        (AF_INET, SocketId::new_v4()),
-        (AF_INET6, SocketId::new_v6()),
-    ] {
+    let (v4, v6) = (SocketId::new_v4(), SocketId::new_v6());
+    for (family, mut socket_id) in [(AF_INET, v4), (AF_INET6, v6)] {
+        socket_id.source_port = port;
         let request = SockDiagMessage::InetRequest(InetRequest {
             family,
             protocol,
             extensions: extensions.clone(),
             states: states.clone(),
-            socket_id: SocketId {
-                source_port: port,
-                ..any
-            },
+            socket_id,
         });
         netlink.dump_each(request, |answer| {
             if let SockDiagMessage::InetResponse(socket) = answer {

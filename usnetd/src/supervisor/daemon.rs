@@ -1,72 +1,65 @@
 //! The running daemon: the operations that involve several of its parts, such as a reload.
 
 use std::io;
+use std::mem::replace;
 
 use sd_notify::NotifyState;
 use usnet_sys::Poller;
 
 use super::forwarder::Forwarder;
-use super::listener_warnings::ListenerWarnings;
-use super::nics::{Nics, Shutdown};
+use super::nics::{Nic, Shutdown};
 use super::recorder::Recorder;
 use super::settings::{OnError, Settings};
 use super::sockets::ListeningSockets;
-use super::{firewall, systemd};
+use super::{firewall, nic_setup};
 use crate::admin::Outcome;
+use crate::ipc::Command;
 use crate::log;
 use crate::permits::Permit;
 
-/// Everything that must outlive a forwarder is here, so the forwarder can be replaced at any time.
-///
 /// A start and a reload take the same two steps. [`Self::apply_settings`] sets up what the settings
 /// need, and only then does [`Self::commit_settings`] release what they do not need.
-pub(super) struct Daemon<'a> {
+pub(super) struct Daemon {
     pub(super) settings: Settings,
-    // Dropped in this order: the forwarder's queues keep a NIC in netmap mode, and the sockets must
-    // stay until the NICs are released.
+    // Dropped in this order: the sockets must stay until the forwarder's NICs are released.
     pub(super) forwarder: Forwarder,
-    pub(super) nics: Nics,
     recorder: Option<Recorder>,
     pub(super) sockets: ListeningSockets,
-    listener_warnings: ListenerWarnings,
-    /// The event loop's, which must wake for the admin socket and for each new forwarder.
-    poller: &'a Poller,
+    /// Only wakes the event loop. Each iteration looks at every source, so all have the token 0.
+    pub(super) poller: Poller,
 }
 
-impl<'a> Daemon<'a> {
-    pub(super) fn new(settings: Settings, poller: &'a Poller) -> io::Result<Self> {
-        let listener_warnings = ListenerWarnings::default();
+impl Daemon {
+    pub(super) fn new(settings: Settings) -> io::Result<Self> {
         Ok(Self {
             settings,
-            forwarder: Forwarder::new(listener_warnings.clone())?,
-            nics: Nics::default(),
+            forwarder: Forwarder::new()?,
             recorder: None,
             sockets: ListeningSockets::default(),
-            listener_warnings,
-            poller,
+            poller: Poller::new()?,
         })
     }
 
     /// Sets up what the settings need, and keeps the NICs and sockets of earlier settings. After an
     /// error, applying the earlier settings again therefore restores them.
     pub(super) fn apply_settings(&mut self, on_error: OnError) -> io::Result<()> {
-        let resolved = self.settings.resolved();
-        log::set_filter(&resolved.config.log);
-        self.nics.reserve(self.settings.nic_names(), on_error)?;
-        self.sockets.open(resolved, self.poller)?;
+        log::set_filter(&self.settings.config().log);
+        (self.forwarder.nics).reserve(self.settings.nic_names(), on_error)?;
+        self.sockets.open(&self.settings.resolved, &self.poller)?;
         match self.update_recorder() {
             Err(error) if on_error == OnError::Continue => {
                 tracing::error!("{error}; going on without that capture");
             }
             result => result?,
         }
-        if self.forwarder.options() == Some(&self.settings.config().forwarder) {
-            self.forwarder.reconfigure(&self.settings, &self.nics)?;
-            return self.nics.activate_all(&self.settings, &mut self.forwarder);
-        }
-        if self.forwarder.is_running() && on_error == OnError::Abort {
+        match &self.forwarder.process {
+            Some(process) if process.options == self.settings.config().forwarder => {
+                self.forwarder.reconfigure(&self.settings)?;
+                return nic_setup::activate_all(&mut self.forwarder, &self.settings);
+            }
             // Only the old forwarder can tell whether a new rule takes a port from a service.
-            self.forwarder.reconfigure(&self.settings, &self.nics)?;
+            Some(_) if on_error == OnError::Abort => self.forwarder.reconfigure(&self.settings)?,
+            _ => {}
         }
         self.replace_forwarder(on_error)
     }
@@ -74,21 +67,21 @@ impl<'a> Daemon<'a> {
     /// Releases the NICs and sockets that the settings do not need, and writes the state file.
     /// Logs and returns warnings about the settings.
     pub(super) fn commit_settings(&mut self) -> Vec<String> {
-        self.nics.release_unused(&self.settings);
-        self.sockets.close_unused(self.settings.resolved());
-        let saved = self.settings.save(self.nics.nic_ifindexes());
+        let (settings, nics) = (&mut self.settings, &mut self.forwarder.nics);
+        nics.release_unused(settings);
+        self.sockets.close_unused(settings.config());
+        let saved = settings.save(nics.current.iter().filter_map(Nic::ifindex).collect());
 
-        let config = self.settings.config();
-        let mut warnings = self.settings.warnings();
-        warnings.extend(self.nics.warnings(config.on_crash));
-        warnings.extend(config.capture_warning(&self.nics.interface_names()));
-        warnings.extend(saved.err().map(|error| error.to_string()));
-        for warning in &warnings {
-            tracing::warn!("{warning}");
+        let (config, mut warnings) = (settings.config(), settings.warnings());
+        for nic in &nics.current {
+            nic.warn(config.on_crash, &mut warnings);
         }
-        let status = format!("switching {}", config.forwarder.interfaces.join(", "));
-        systemd::notify(NotifyState::Status(&status));
-        self.listener_warnings.log_in_background(&self.settings);
+        warnings.extend(config.capture_warning(&nics.interface_names()));
+        warnings.extend(saved.err().map(|error| error.to_string()));
+        warnings.iter().for_each(|it| tracing::warn!("{it}"));
+        let status = format!("switching {}", settings.nic_names().join(", "));
+        notify_systemd(NotifyState::Status(&status));
+        (self.forwarder.privileged.listener_warnings).log_in_background(settings);
         warnings
     }
 
@@ -101,10 +94,11 @@ impl<'a> Daemon<'a> {
     }
 
     fn try_reload(&mut self) -> io::Result<Vec<String>> {
-        let old = self.settings.replace(self.settings.read_again()?);
+        let new = self.settings.read_again()?;
+        let old = replace(&mut self.settings.resolved, new);
         let applied = self.apply_settings(OnError::Abort);
         if applied.is_err() {
-            self.settings.replace(old);
+            self.settings.resolved = old;
             if let Err(error) = self.apply_settings(OnError::Continue) {
                 tracing::error!("going back to the old settings: {error}");
             }
@@ -115,53 +109,56 @@ impl<'a> Daemon<'a> {
 
     /// Carries out `usnetctl allow` or `usnetctl revoke`.
     pub(super) fn amend(&mut self, permit: Permit) -> Outcome {
+        let (settings, forwarder) = (&mut self.settings, &mut self.forwarder);
         if let Some(name) = &permit.interface
-            && !self.nics.interface_names().contains(name)
+            && !forwarder.nics.interface_names().contains(name)
         {
             return Err(format!("the switch holds no interface {name:?}"));
         }
         let verb = permit.to.as_ref().map_or("revoked", |_| "allowed");
         let rule = permit.rule.clone();
-        let amendments = self.settings.amendments_with(permit)?;
-        let permits = self.settings.permits_with(&amendments);
-        let accepted = self.forwarder.set_permits(&permits, &self.nics);
-        accepted.map_err(|error| error.to_string())?;
-        if let Err(error) = self.settings.save_amendments(amendments) {
-            let old = self.settings.permits();
-            let _ = self.forwarder.set_permits(&old, &self.nics);
-            return Err(format!(
-                "{error}; nothing is changed, since it would not last"
-            ));
+        let amendments = settings.amendments_with(permit)?;
+        let old = replace(&mut settings.state.amendments, amendments);
+        if let Err(error) = forwarder.set_permits(&settings.permits()) {
+            settings.state.amendments = old;
+            return Err(error.to_string());
+        }
+        if let Err(error) = settings.state_file.write(&settings.state) {
+            settings.state.amendments = old;
+            let _ = forwarder.set_permits(&settings.permits());
+            let outcome = "nothing is changed, since it would not last";
+            return Err(format!("{error}; {outcome}"));
         }
         tracing::info!("usnetctl has {verb} {rule}");
-        // This gives the shield the new rules, and keeps the kernel's connections on a revoked
-        // port.
-        let activated = self.nics.activate_all(&self.settings, &mut self.forwarder);
+        // This updates the shield, and keeps the kernel's connections on a revoked port.
+        let activated = nic_setup::activate_all(forwarder, settings);
         Ok(Vec::from_iter(activated.err().map(|it| it.to_string())))
     }
 
     /// Starts a forwarder in place of the running one, if any. After an error none is running.
     /// NICs that are guarded stay so throughout.
     pub(super) fn replace_forwarder(&mut self, on_error: OnError) -> io::Result<()> {
-        self.forwarder.stop();
-        self.nics.make_current(self.settings.nic_names());
-        self.start_forwarder(on_error)
-            .inspect_err(|_| self.forwarder.stop())
+        self.forwarder.process = None;
+        self.forwarder.nics.make_current(self.settings.nic_names());
+        let started = self.start_forwarder(on_error);
+        started.inspect_err(|_| self.forwarder.process = None)
     }
 
     fn start_forwarder(&mut self, on_error: OnError) -> io::Result<()> {
-        let (settings, forwarder, nics) = (&self.settings, &mut self.forwarder, &mut self.nics);
-        forwarder.start(settings, &self.sockets, self.poller, nics)?;
-        let (workers, names) = (forwarder.workers(), settings.nic_names());
-        for (command, fds) in firewall::start(workers, names, nics.foreign_ingress_hooks())? {
-            forwarder.call(&command, fds, nics)?;
+        let (settings, forwarder) = (&self.settings, &mut self.forwarder);
+        let client_sockets = forwarder.start(&settings.resolved, &self.sockets, &self.poller)?;
+        let workers = forwarder.process()?.workers;
+        let hooks = forwarder.nics.foreign_ingress_hooks.clone();
+        for (command, fds) in firewall::start(workers, settings.nic_names(), hooks)? {
+            forwarder.call(&command, fds)?;
         }
-        forwarder.reconfigure(settings, nics)?;
-        forwarder.set_recorder(self.recorder.as_ref(), nics)?;
+        forwarder.reconfigure(settings)?;
+        connect_recorder(forwarder, self.recorder.as_ref())?;
         forwarder.update_addresses()?;
         forwarder.adopt_kernel_connections()?;
-        nics.open_all(settings, forwarder, on_error)?;
-        forwarder.serve_clients()
+        nic_setup::open_all(forwarder, settings, on_error)?;
+        // Until now, clients have waited in the control socket's backlog.
+        forwarder.send(&Command::Serve, &client_sockets)
     }
 
     /// Starts, replaces or stops the recorder to match the settings.
@@ -175,20 +172,29 @@ impl<'a> Daemon<'a> {
             return Ok(());
         }
         // The old recorder can finish only after the forwarder has closed its socket to it.
-        let new = wanted.map(Recorder::start).transpose()?;
-        let _old = std::mem::replace(&mut self.recorder, new);
+        let _old = replace(&mut self.recorder, wanted.map(Recorder::start).transpose()?);
         if self.forwarder.is_running() {
-            self.forwarder
-                .set_recorder(self.recorder.as_ref(), &self.nics)?;
+            connect_recorder(&mut self.forwarder, self.recorder.as_ref())?;
         }
         Ok(())
     }
 
     pub(super) fn shut_down(mut self, shutdown: Shutdown) {
-        self.forwarder.leave_multicast_groups();
-        self.nics.shut_down(shutdown, || self.forwarder.stop());
+        self.forwarder.shut_down(shutdown);
         if shutdown == Shutdown::Stop {
-            self.settings.remove_state_file();
+            self.settings.state_file.remove();
         }
+    }
+}
+
+fn connect_recorder(forwarder: &mut Forwarder, recorder: Option<&Recorder>) -> io::Result<()> {
+    let (filter, sink) = recorder.map(Recorder::input).transpose()?.unzip();
+    forwarder.call(&Command::Capture(filter), Vec::from_iter(sink))
+}
+
+/// Does nothing unless systemd has started us.
+pub(super) fn notify_systemd(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::debug!("notifying systemd: {error}");
     }
 }

@@ -10,12 +10,14 @@ use sd_notify::NotifyState;
 use usnet_devices::host::Monitor;
 use usnet_sys::Poller;
 
-use super::daemon::Daemon;
-use super::nics::{NicMonitor, Shutdown};
+use super::daemon::{Daemon, notify_systemd};
+use super::nic_setup::monitor;
+use super::nics::Shutdown;
 use super::settings::OnError;
-use super::{conntrack, sockets, systemd};
+use super::{conntrack, sockets};
 use crate::admin::AdminRequest;
 use crate::host::child::supervisor_signals;
+use crate::ipc::Command;
 
 /// How often we check for what the kernel does not announce: a hung forwarder, a NIC's new queue,
 /// a tcx program in front of ours, or a NIC that has become available.
@@ -25,23 +27,20 @@ const RESTART_INTERVAL: Duration = Duration::from_millis(100);
 /// The daemon gives up after this many failed starts in a row.
 const MAX_FAILED_STARTS: u32 = 5;
 
-pub(super) struct EventLoop<'a> {
-    /// Only wakes the loop. Each iteration looks at every source, so all have the token 0.
-    poller: &'a Poller,
+pub(super) struct EventLoop {
     signals: SignalFd,
     /// Netlink notifications about the host's links and addresses.
     changes: Monitor,
     /// Set when the host must be read again even without a notification.
     is_stale: bool,
-    nic_monitor: NicMonitor,
     next_check: Instant,
     next_sync: Instant,
     next_restart: Instant,
     failed_starts: u32,
 }
 
-impl<'a> EventLoop<'a> {
-    pub(super) fn new(poller: &'a Poller) -> io::Result<Self> {
+impl EventLoop {
+    pub(super) fn new(poller: &Poller) -> io::Result<Self> {
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         let signals = SignalFd::with_flags(&supervisor_signals(), flags)?;
         let changes = Monitor::subscribe_with_tc()?;
@@ -49,11 +48,9 @@ impl<'a> EventLoop<'a> {
         poller.watch(changes.as_fd(), 0)?;
         let now = Instant::now();
         Ok(Self {
-            poller,
             signals,
             changes,
             is_stale: true,
-            nic_monitor: NicMonitor::default(),
             next_check: now,
             next_sync: now + conntrack::SYNC_INTERVAL,
             next_restart: now,
@@ -62,18 +59,30 @@ impl<'a> EventLoop<'a> {
     }
 
     /// Runs until a signal asks for a shutdown.
-    pub(super) fn run(&mut self, daemon: &mut Daemon<'_>) -> io::Result<Shutdown> {
+    pub(super) fn run(&mut self, daemon: &mut Daemon) -> io::Result<Shutdown> {
         loop {
-            if let Some(shutdown) = self.handle_signals(daemon)? {
-                return Ok(shutdown);
-            }
-            if !daemon.forwarder.is_running() {
+            if let Some(signal) = self.signals.read_signal()? {
+                let names = daemon.settings.nic_names().join(", ");
+                match Signal::try_from(signal.ssi_signo as i32)? {
+                    Signal::SIGHUP => self.is_stale |= daemon.reload().is_err(),
+                    Signal::SIGUSR2 => {
+                        tracing::info!("SIGUSR2: leaving {names} to the next usnetd");
+                        return Ok(Shutdown::Restart);
+                    }
+                    signal => {
+                        tracing::info!("{signal}: handing back {names}");
+                        return Ok(Shutdown::Stop);
+                    }
+                }
+            } else if !daemon.forwarder.is_running() {
                 self.restart_forwarder(daemon)?;
             } else if let Some(client) = daemon.sockets.accept_admin() {
-                sockets::serve_admin(&client, |request| match request {
-                    AdminRequest::Amend(permit) => daemon.amend(permit),
-                    AdminRequest::Reload => daemon.reload(),
-                });
+                let outcome = match sockets::read_admin_request(&client) {
+                    Ok(AdminRequest::Amend(permit)) => daemon.amend(permit),
+                    Ok(AdminRequest::Reload) => daemon.reload(),
+                    Err(error) => Err(error),
+                };
+                let _ = client.send(&outcome);
                 self.is_stale = true;
             } else if let Err(error) = self.run_once(daemon) {
                 if daemon.forwarder.is_running() {
@@ -84,29 +93,11 @@ impl<'a> EventLoop<'a> {
         }
     }
 
-    fn handle_signals(&mut self, daemon: &mut Daemon<'_>) -> io::Result<Option<Shutdown>> {
-        while let Some(signal) = self.signals.read_signal()? {
-            let names = daemon.settings.nic_names().join(", ");
-            match Signal::try_from(signal.ssi_signo as i32)? {
-                Signal::SIGHUP => self.is_stale |= daemon.reload().is_err(),
-                Signal::SIGUSR2 => {
-                    tracing::info!("SIGUSR2: leaving {names} to the next usnetd");
-                    return Ok(Some(Shutdown::Restart));
-                }
-                signal => {
-                    tracing::info!("{signal}: handing back {names}");
-                    return Ok(Some(Shutdown::Stop));
-                }
-            }
-        }
-        Ok(None)
-    }
-
-    fn restart_forwarder(&mut self, daemon: &mut Daemon<'_>) -> io::Result<()> {
+    fn restart_forwarder(&mut self, daemon: &mut Daemon) -> io::Result<()> {
         std::thread::sleep(self.next_restart.saturating_duration_since(Instant::now()));
         self.next_restart = Instant::now() + RESTART_INTERVAL * (1 << self.failed_starts);
         self.is_stale = true;
-        systemd::notify(NotifyState::Watchdog);
+        notify_systemd(NotifyState::Watchdog);
         match daemon.replace_forwarder(OnError::Continue) {
             Ok(()) => self.failed_starts = 0,
             Err(error) if self.failed_starts + 1 == MAX_FAILED_STARTS => return Err(error),
@@ -119,33 +110,32 @@ impl<'a> EventLoop<'a> {
     }
 
     /// Does the work that is due. Then serves one privileged request, or sleeps if there is none.
-    fn run_once(&mut self, daemon: &mut Daemon<'_>) -> io::Result<()> {
-        let (forwarder, nics) = (&mut daemon.forwarder, &mut daemon.nics);
-        let now = Instant::now();
+    fn run_once(&mut self, daemon: &mut Daemon) -> io::Result<()> {
+        let (forwarder, now) = (&mut daemon.forwarder, Instant::now());
         let host_changed = self.changes.take() | std::mem::take(&mut self.is_stale);
         let check_is_due = now >= self.next_check;
         if check_is_due {
             self.next_check = now + CHECK_INTERVAL;
-            forwarder.ping(nics)?;
-            systemd::notify(NotifyState::Watchdog);
+            let answer = forwarder.call(&Command::Ping, Vec::new());
+            answer.map_err(|error| forwarder.kill(error))?;
+            notify_systemd(NotifyState::Watchdog);
         }
         if host_changed {
             forwarder.update_addresses()?;
         }
         if host_changed || check_is_due {
-            self.nic_monitor
-                .check(nics, &daemon.settings, forwarder, host_changed)?;
+            monitor::check_all(forwarder, &daemon.settings, host_changed)?;
         }
         if now >= self.next_sync {
             self.next_sync = now + conntrack::SYNC_INTERVAL;
-            match forwarder.refresh_kernel_connections() {
+            match forwarder.sync_connections(false) {
                 Err(error) if forwarder.is_running() => tracing::warn!("{error}"),
                 result => result?,
             }
         }
-        if !forwarder.serve_pending_request(nics)? {
+        if !forwarder.serve_pending_request()? {
             let timeout = self.next_check.saturating_duration_since(Instant::now());
-            self.poller.wait(Some(timeout)).map(drop)?;
+            daemon.poller.wait(Some(timeout)).map(drop)?;
         }
         Ok(())
     }

@@ -2,39 +2,23 @@
 //! at the end. It never sees a packet.
 //!
 //! `startup` reads the configuration and starts a `Daemon`, which `event_loop` then drives. The
-//! daemon's parts each own their state:
-//!
-//! | Module | Job |
-//! |---|---|
-//! | `settings` | The configuration in force, `usnetctl`'s changes to it, and the state file |
-//! | `nics` | Taking NICs over, following their changes, and releasing them |
-//! | `forwarder` | The forwarder process, and the commands to it |
-//! | `privileged` | The forwarder's privileged requests, bind authorisation above all |
-//! | `sockets` | The listening Unix sockets |
-//! | `recorder` | The process that writes the file of `--pcap` |
-//! | `firewall` | The thread that applies the host's firewall and routes to services |
-//! | `conntrack` | Telling the switch of the kernel's connections, and editing conntrack entries |
-//! | `addresses` | The host's IP addresses |
-//!
-//! `modes` has `--check`, `--shield` and `--release`, which run once and exit.
+//! daemon has `settings`, listening `sockets`, a `recorder` and a `forwarder`. The forwarder's
+//! handle has the `nics`, which `nic_setup` opens, and passes its requests to `privileged`.
 
-mod addresses;
 mod conntrack;
 mod daemon;
 mod event_loop;
-mod exit;
 mod firewall;
 mod forwarder;
 mod listener_warnings;
 mod modes;
+mod nic_setup;
 mod nics;
 mod privileged;
 mod recorder;
 mod settings;
 mod sockets;
 mod startup;
-mod systemd;
 
-pub use exit::Failure;
 pub use firewall::has_netfilter_rules;
-pub use startup::run;
+pub use startup::{Failure, run};

@@ -20,13 +20,26 @@ use crate::switch::{KernelConnection, Seconds};
 /// `CTA_PROTO_ICMP_ID` and `CTA_PROTO_ICMPV6_ID`.
 const ECHO_IDENTIFIERS: [u16; 2] = [4, 7];
 
+pub(crate) fn netfilter() -> io::Result<Netlink> {
+    Netlink::open(NETLINK_NETFILTER)
+}
+
+/// A netfilter request for all address families.
+pub(crate) fn request(message: impl Into<NetfilterMessageInner>) -> NetfilterMessage {
+    let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
+    NetfilterMessage::new(header, message)
+}
+
+/// Check this before any request: a request to an unused conntrack would load its kernel modules.
+pub(super) fn has_entries() -> bool {
+    std::fs::read("/proc/sys/net/netfilter/nf_conntrack_count").is_ok_and(|count| count != b"0\n")
+}
+
 pub(super) fn visit(mut visit: impl FnMut(Entry)) -> io::Result<()> {
-    if !super::has_entries() {
+    if !has_entries() {
         return Ok(());
     }
-    let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
-    let request = NetfilterMessage::new(header, ConntrackMessage::Get(Vec::new()));
-    Netlink::open(NETLINK_NETFILTER)?.dump_each(request, |answer| {
+    netfilter()?.dump_each(request(ConntrackMessage::Get(Vec::new())), |answer| {
         if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = answer.inner {
             visit(Entry::parse(&attributes));
         }

@@ -5,8 +5,11 @@
 
 use std::net::IpAddr;
 
+use socket2::Domain;
 use usnet_packet::{Tuple, protocol};
-use usnet_sys::netlink::{NETLINK_NETFILTER, Netlink};
+use usnet_sys::netlink::Netlink;
+
+use super::dump::{has_entries, netfilter};
 
 /// In seconds. The workers refresh each entry every 40 s.
 const REFRESHED_TIMEOUT: u32 = 180;
@@ -90,17 +93,13 @@ impl ConntrackUpdates {
     fn add(&mut self, kind: u16, tuple: &Tuple, timeout: Option<u32>) {
         let buffer = &mut self.requests;
         let start = buffer.len();
-        let family = if tuple.local.is_ipv4() {
-            libc::AF_INET
-        } else {
-            libc::AF_INET6
-        };
+        let family = Domain::for_address((tuple.local, 0).into());
         // `struct nlmsghdr`, whose length is not known yet, and `struct nfgenmsg`.
         buffer.extend([0; 4]);
         buffer.extend(kind.to_ne_bytes());
         buffer.extend((libc::NLM_F_REQUEST as u16).to_ne_bytes());
         buffer.extend([0; 8]);
-        buffer.extend([family as u8, 0, 0, 0]);
+        buffer.extend([i32::from(family) as u8, 0, 0, 0]);
         nest(buffer, TUPLE, |buffer| write_tuple(buffer, tuple));
         timeout.inspect(|seconds| attribute(buffer, TIMEOUT, &seconds.to_be_bytes()));
         let len = (buffer.len() - start) as u32;
@@ -108,18 +107,12 @@ impl ConntrackUpdates {
     }
 
     pub(crate) fn flush(&mut self) {
-        if self.requests.is_empty() {
-            return;
-        }
-        if !super::has_entries() {
-            return self.requests.clear();
-        }
-        if self.socket.is_none() {
-            self.socket = Netlink::open(NETLINK_NETFILTER).ok();
-        }
-        let socket = self.socket.as_mut();
-        if let Some(Err(error)) = socket.map(|it| it.send_unacknowledged(&self.requests)) {
-            tracing::debug!("writing to conntrack: {error}");
+        if !self.requests.is_empty() && has_entries() {
+            self.socket = self.socket.take().or_else(|| netfilter().ok());
+            let socket = self.socket.as_mut();
+            if let Some(Err(error)) = socket.map(|it| it.send_unacknowledged(&self.requests)) {
+                tracing::debug!("writing to conntrack: {error}");
+            }
         }
         self.requests.clear();
     }

@@ -8,19 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use netlink_packet_netfilter::nftables::{
     ChainAttribute, ChainMessage, GenAttribute, GenMessage, NfTablesMessage, RuleMessage,
 };
-use netlink_packet_netfilter::{
-    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
-};
-use usnet_sys::netlink::{NETLINK_NETFILTER, Netlink};
+use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner};
 
-fn netfilter() -> io::Result<Netlink> {
-    Netlink::open(NETLINK_NETFILTER)
-}
-
-fn request(message: NfTablesMessage) -> NetfilterMessage {
-    let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
-    NetfilterMessage::new(header, message)
-}
+use crate::supervisor::conntrack::{netfilter, request};
 
 /// A kernel without nftables fails with one of these errors, and has no nftables rules.
 fn false_if_unsupported(result: io::Result<bool>) -> io::Result<bool> {
@@ -38,18 +28,13 @@ fn has_nftables_rules() -> io::Result<bool> {
         }
         _ => true,
     };
-    let rules = NfTablesMessage::GetRule(RuleMessage {
-        attributes: Vec::new(),
-    });
-    let chains = NfTablesMessage::GetChain(ChainMessage {
-        attributes: Vec::new(),
-    });
+    let rules = NfTablesMessage::GetRule(RuleMessage { attributes: vec![] });
+    let chains = NfTablesMessage::GetChain(ChainMessage { attributes: vec![] });
     Ok(netfilter()?.dump_any(request(rules), |_| true)?
         || netfilter()?.dump_any(request(chains), |it| drops(it.parse()))?)
 }
 
-/// Legacy iptables' rules cannot be counted cheaply, so any table counts. One exists from its first
-/// use.
+/// Legacy iptables' rules cannot be counted cheaply, so any table that was ever used counts.
 fn has_legacy_tables() -> bool {
     let lists = ["/proc/net/ip_tables_names", "/proc/net/ip6_tables_names"];
     lists.iter().any(|path| match fs::read(path) {
@@ -65,9 +50,7 @@ pub fn has_netfilter_rules() -> io::Result<bool> {
 
 /// The ruleset's generation id, which rises with each change.
 fn nftables_generation() -> io::Result<Vec<GenAttribute>> {
-    let message = NfTablesMessage::GetGen(GenMessage {
-        attributes: Vec::new(),
-    });
+    let message = NfTablesMessage::GetGen(GenMessage { attributes: vec![] });
     let answer = netfilter()?.request(request(message), 0)?.pop();
     match answer.map(|it| it.inner) {
         Some(NetfilterMessageInner::NfTables(NfTablesMessage::NewGen(it))) => Ok(it.attributes),
@@ -76,7 +59,7 @@ fn nftables_generation() -> io::Result<Vec<GenAttribute>> {
 }
 
 pub(super) struct Filters {
-    /// The paths of the sysctls that make the kernel drop packets when they are 1.
+    /// The sysctls under `/proc/sys/net` that make the kernel drop packets when they are 1.
     sysctls: Vec<String>,
     /// Whether another program has a tc ingress hook on one of our NICs.
     foreign_ingress_hooks: Arc<AtomicBool>,
@@ -87,13 +70,11 @@ pub(super) struct Filters {
 impl Filters {
     pub(super) fn new(interfaces: &[String], foreign_ingress_hooks: Arc<AtomicBool>) -> Self {
         let names = interfaces.iter().map(String::as_str).chain(["all"]);
-        let rp_filters = names.map(|name| format!("ipv4/conf/{name}/rp_filter"));
-        let pings = ["ipv4/icmp_echo_ignore_all", "ipv6/icmp/echo_ignore_all"].map(String::from);
+        let mut sysctls = Vec::from_iter(names.map(|name| format!("ipv4/conf/{name}/rp_filter")));
+        sysctls.push("ipv4/icmp_echo_ignore_all".into());
+        sysctls.push("ipv6/icmp/echo_ignore_all".into());
         Self {
-            sysctls: rp_filters
-                .chain(pings)
-                .map(|name| format!("/proc/sys/net/{name}"))
-                .collect(),
+            sysctls,
             foreign_ingress_hooks,
             nftables: None,
         }
@@ -101,7 +82,7 @@ impl Filters {
 
     /// Also true if the ruleset cannot be read.
     pub(super) fn exist(&mut self) -> bool {
-        let is_on = |path: &String| fs::read(path).is_ok_and(|value| value == b"1\n");
+        let is_on = |name| fs::read(format!("/proc/sys/net/{name}")).is_ok_and(|it| it == b"1\n");
         self.foreign_ingress_hooks.load(Ordering::Relaxed)
             || false_if_unsupported(self.has_nftables_rules()).unwrap_or(true)
             || has_legacy_tables()

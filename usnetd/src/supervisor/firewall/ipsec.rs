@@ -39,14 +39,12 @@ impl Policy {
                 _ => {}
             }
         }
-        [INBOUND, OUTBOUND]
-            .contains(&info.direction)
-            .then_some(Self {
-                selector: info.selector,
-                direction: info.direction,
-                priority: info.priority,
-                is_bypass,
-            })
+        matches!(info.direction, INBOUND | OUTBOUND).then_some(Self {
+            selector: info.selector,
+            direction: info.direction,
+            priority: info.priority,
+            is_bypass,
+        })
     }
 
     /// Whether the selector matches packets from the tuple's local end to its remote end.
@@ -118,12 +116,10 @@ impl IpsecPolicies {
 
     /// Whether a policy protects or blocks either direction of the flow.
     pub(super) fn cover(&self, tuple: &Tuple) -> bool {
-        [(OUTBOUND, *tuple), (INBOUND, tuple.reversed())]
-            .iter()
-            .any(|(direction, packet)| {
-                let mut all = self.policies.iter();
-                let first = all.find(|it| it.direction == *direction && it.selects(packet));
-                first.is_some_and(|policy| !policy.is_bypass)
-            })
+        let covers = |direction, packet: &Tuple| {
+            let applies = |it: &&Policy| it.direction == direction && it.selects(packet);
+            (self.policies.iter().find(applies)).is_some_and(|first| !first.is_bypass)
+        };
+        covers(OUTBOUND, tuple) || covers(INBOUND, &tuple.reversed())
     }
 }

@@ -1,42 +1,56 @@
-//! Whether the host's routes and IPsec policies allow a flow.
+//! Whether the host's routes, routing rules and IPsec policies allow a flow.
 
 use std::io;
 use std::time::{Duration, Instant};
 
-use usnet_packet::Tuple;
+use libc::{RTN_BLACKHOLE, RTN_PROHIBIT, RTN_UNREACHABLE};
+use netlink_packet_route::RouteNetlinkMessage::{GetRoute, GetRule};
+use netlink_packet_route::route::{RouteAttribute, RouteMessage};
+use netlink_packet_route::rule::RuleMessage;
+use usnet_devices::host::route_request;
+use usnet_packet::{Tuple, is_peer, protocol};
 use usnet_sys::Context;
+use usnet_sys::netlink::{NETLINK_ROUTE, Netlink, RawMessage};
 
 use super::ipsec::IpsecPolicies;
-use super::reject_routes::RejectRoutes;
 
 /// The least time between two warnings about flows that IPsec covers.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) struct RoutingPolicy {
-    reject_routes: RejectRoutes,
+    notifications: Netlink,
+    requests: Netlink,
+    /// Whether any route or rule [`rejects`]. The kernel's lookup decides if it applies to a flow.
+    has_reject_routes: bool,
+    routes_are_stale: bool,
     ipsec: IpsecPolicies,
-    is_known: bool,
-    has_rules: bool,
-    changes: u32,
+    /// Whether the last update succeeded. If not, no flow is allowed.
+    pub(super) is_known: bool,
+    /// Counts the updates after which an open connection may have become forbidden.
+    pub(super) changes: u32,
     last_warning: Option<Instant>,
 }
 
 impl RoutingPolicy {
     /// Nothing is read before the first [`Self::update`].
     pub(super) fn subscribe() -> io::Result<Self> {
+        let routes = libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE;
+        let rules = libc::RTMGRP_IPV4_RULE | 1 << (libc::RTNLGRP_IPV6_RULE - 1);
+        let notifications = Netlink::subscribe(NETLINK_ROUTE, (routes | rules) as u32);
         Ok(Self {
-            reject_routes: RejectRoutes::subscribe().context("following the routes")?,
+            notifications: notifications.context("following the routes")?,
+            requests: Netlink::route().context("following the routes")?,
+            has_reject_routes: false,
+            routes_are_stale: true,
             ipsec: IpsecPolicies::subscribe().context("following the IPsec policies")?,
             is_known: true,
-            has_rules: true,
             changes: 0,
             last_warning: None,
         })
     }
 
     pub(super) fn update(&mut self) {
-        let routes_changed = self.reject_routes.update();
-        let changed = routes_changed.and_then(|routes| Ok(self.ipsec.update()? || routes));
+        let changed = (self.update_routes()).and_then(|routes| Ok(self.ipsec.update()? || routes));
         match &changed {
             Ok(true) => self.changes = self.changes.wrapping_add(1),
             Err(error) if self.is_known => tracing::error!(
@@ -45,34 +59,35 @@ impl RoutingPolicy {
             _ => {}
         }
         self.is_known = changed.is_ok();
-        self.has_rules = !self.is_known || self.reject_routes.exist() || self.ipsec.exist();
     }
 
-    /// Whether the last update succeeded. If not, no flow is allowed.
-    pub(super) fn is_known(&self) -> bool {
-        self.is_known
+    /// Reads the tables again if they have changed. Returns whether more flows may now be rejected.
+    fn update_routes(&mut self) -> io::Result<bool> {
+        let is_rule = |it: &RawMessage| [libc::RTM_NEWRULE, libc::RTM_DELRULE].contains(&it.kind());
+        let matters = |message: &RawMessage| rejects(message) || is_rule(message);
+        self.routes_are_stale |= self.notifications.drain_notifications(matters);
+        if !self.routes_are_stale {
+            return Ok(false);
+        }
+        let has_any = |table| Netlink::route()?.dump_any(table, rejects);
+        self.has_reject_routes = has_any(GetRule(RuleMessage::default()))?
+            || has_any(GetRoute(RouteMessage::default()))?;
+        self.routes_are_stale = false;
+        Ok(self.has_reject_routes)
     }
 
     /// Whether any flow could be forbidden.
     pub(super) fn has_rules(&self) -> bool {
-        self.has_rules
-    }
-
-    /// Counts the updates after which an open connection may have become forbidden.
-    pub(super) fn changes(&self) -> u32 {
-        self.changes
+        !self.is_known || self.has_reject_routes || self.ipsec.exist()
     }
 
     /// `scope` is an ifindex or 0, and `user` is the service's uid.
     pub(super) fn allows(&mut self, tuple: &Tuple, scope: u32, user: u32) -> bool {
-        if !self.has_rules {
-            return true;
-        }
+        let Tuple { local, remote, .. } = *tuple;
         // The switch cannot encrypt, and must not carry such a flow in the clear.
         if self.ipsec.cover(tuple) {
             if (self.last_warning).is_none_or(|at| at.elapsed() > WARNING_INTERVAL) {
                 self.last_warning = Some(Instant::now());
-                let Tuple { local, remote, .. } = tuple;
                 tracing::warn!(
                     "an IPsec policy covers the traffic between {local} and {remote}, so services on usnet \
                      are kept from it; run those that need it with USNET_SOCKETS=host"
@@ -80,6 +95,28 @@ impl RoutingPolicy {
             }
             return false;
         }
-        self.is_known && self.reject_routes.allow(tuple, scope, user)
+        // A datagram from 0.0.0.0 gets no reply that could be rejected.
+        if !self.is_known || !self.has_reject_routes || remote.is_unspecified() {
+            return self.is_known;
+        }
+        // The reply to a multicast or broadcast comes from an address that we do not know.
+        let mut request = route_request(remote, scope, is_peer(local).then_some(local));
+        request.attributes.push(RouteAttribute::Uid(user));
+        if [protocol::TCP, protocol::UDP].contains(&tuple.protocol) {
+            request.attributes.extend([
+                RouteAttribute::IpProto(tuple.protocol),
+                RouteAttribute::Sport(tuple.local_port),
+                RouteAttribute::Dport(tuple.remote_port),
+            ]);
+        }
+        self.requests.request(GetRoute(request), 0).is_ok()
     }
+}
+
+/// Whether a route or rule is `blackhole`, `unreachable` or `prohibit`. `rtmsg.rtm_type` and
+/// `fib_rule_hdr.action` have the same offset, and the same values for these three.
+fn rejects(message: &RawMessage) -> bool {
+    const TYPE_OR_ACTION: usize = 7;
+    let [kind] = message.body_field(TYPE_OR_ACTION);
+    matches!(kind, RTN_BLACKHOLE | RTN_UNREACHABLE | RTN_PROHIBIT)
 }

@@ -1,19 +1,125 @@
-//! The NICs that the daemon switches.
-//!
-//! A NIC goes through three steps. *Reserving* it locks other daemons out and changes nothing else.
-//! *Opening* it sets a backend up and gives the queues to the forwarder. *Activating* it attaches
-//! the hooks that send its traffic to those queues.
+//! The NICs that the daemon holds: reserving and releasing them.
 //!
 //! A NIC is *guarded* if its hooks keep the wire from the kernel while no switch runs. It is then
 //! either shut (`--on-crash closed`) or shielded.
 
-mod backend;
 mod fallback;
-mod monitor;
 mod nic;
-mod set;
 
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use usnet_devices::takeover::{Takeover, guarded_interfaces};
+use usnet_sys::Context;
+
+use super::settings::{OnError, Settings};
+use crate::config::Workers;
+use crate::switch::MAX_WORKERS;
 pub(super) use fallback::fallback;
-pub(super) use monitor::NicMonitor;
-pub(super) use nic::Shutdown;
-pub(super) use set::Nics;
+pub(super) use nic::Nic;
+
+/// Why the daemon ends, which decides what becomes of its NICs.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Shutdown {
+    /// The host is restored as if the daemon had never run.
+    Stop,
+    /// Another daemon will take over. The NICs are left as `--on-crash` says.
+    Restart,
+    /// The NICs are left as they were found.
+    FailedStart,
+}
+
+#[derive(Default)]
+pub(super) struct Nics {
+    /// The forwarder's NICs. A command's `nic` is an index into this list.
+    pub(super) current: Vec<Nic>,
+    /// Reserved for settings that are not in force yet, or not any more.
+    spare: Vec<Nic>,
+    /// Set while another program has a tc ingress hook on one of the NICs.
+    pub(super) foreign_ingress_hooks: Arc<AtomicBool>,
+}
+
+impl Nics {
+    /// Fails if there is no NIC with this index, or if it is not held at present.
+    pub(super) fn takeover(&mut self, nic: usize) -> io::Result<&mut Takeover> {
+        let held = self
+            .current
+            .get_mut(nic)
+            .and_then(|it| it.takeover.as_mut());
+        held.ok_or_else(|| io::Error::new(ErrorKind::NotFound, "the interface is gone"))
+    }
+
+    /// Every interface on which the kernel may see frames from the switch: NICs, TAPs and VLANs.
+    pub(super) fn switched_ifindexes(&self) -> Vec<u32> {
+        self.current.iter().flat_map(Nic::ifindexes).collect()
+    }
+
+    /// The names of the NICs and of their VLANs.
+    pub(super) fn interface_names(&self) -> Vec<String> {
+        let vlans = self.current.iter().flat_map(|nic| &nic.vlans);
+        let nics = self.current.iter().map(|nic| &nic.name);
+        nics.chain(vlans.map(|it| &it.1.name)).cloned().collect()
+    }
+
+    /// `--workers auto` goes by the most receive queues of any NIC.
+    pub(super) fn worker_count(&self, workers: Workers) -> usize {
+        if let Workers::Count(count) = workers {
+            return count;
+        }
+        let queues = |nic: &Nic| nic.takeover.as_ref()?.queues().ok();
+        let most = self.current.iter().filter_map(queues).max().unwrap_or(1);
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        cpus.min(most as usize).min(MAX_WORKERS)
+    }
+
+    /// Reserves the named NICs that are new, which locks other daemons out and changes nothing
+    /// else. They are spare until [`Self::make_current`].
+    pub(super) fn reserve(&mut self, names: &[String], on_error: OnError) -> io::Result<()> {
+        for name in names {
+            if (self.current.iter().chain(&self.spare)).all(|nic| nic.name != *name) {
+                match Nic::reserve(name).context(name) {
+                    Err(error) if on_error == OnError::Continue => tracing::error!("{error}"),
+                    nic => self.spare.push(nic?),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the named NICs those of the next forwarder, in this order, and all others spare.
+    pub(super) fn make_current(&mut self, names: &[String]) {
+        self.spare.append(&mut self.current);
+        for name in names {
+            let known = self.spare.extract_if(.., |nic| nic.name == *name).next();
+            let mut nic = known.unwrap_or_else(|| Nic::absent(name));
+            nic.clear_interfaces();
+            self.current.push(nic);
+        }
+    }
+
+    /// Releases the spare NICs, and any that the state file lists but the settings do not name.
+    pub(super) fn release_unused(&mut self, settings: &Settings) {
+        let (names, saved) = (settings.nic_names(), &settings.state.interfaces);
+        let mut left = guarded_interfaces().unwrap_or_default();
+        left.retain(|it| saved.contains(&it.index) && !names.contains(&it.name));
+        for mut nic in (self.spare.drain(..)).chain(left.iter().map(|it| Nic::absent(&it.name))) {
+            nic.release();
+        }
+    }
+
+    /// Releases the NICs that `shutdown` asks for. To lose no traffic, that happens before
+    /// `stop_forwarder`, except where the forwarder's queues must be closed first.
+    pub(super) fn shut_down(&mut self, shutdown: Shutdown, stop_forwarder: impl FnOnce()) {
+        let (after, before): (Vec<_>, Vec<_>) = (self.current.iter_mut().chain(&mut self.spare))
+            .filter(|nic| match shutdown {
+                Shutdown::Stop => true,
+                Shutdown::Restart => nic.takeover.as_ref().is_some_and(|it| !it.stays_guarded()),
+                Shutdown::FailedStart => nic.takeover.is_some() && !nic.was_guarded,
+            })
+            .partition(|nic| (nic.takeover.as_ref()).is_some_and(Takeover::is_held_by_queues));
+        before.into_iter().for_each(Nic::release);
+        stop_forwarder();
+        after.into_iter().for_each(Nic::release);
+    }
+}

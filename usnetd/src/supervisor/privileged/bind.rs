@@ -17,7 +17,7 @@ const CAP_NET_BIND_SERVICE: u64 = 1 << 10;
 
 /// `is_local` says whether the host has the claim's address. `shadow` is the cookie of the socket
 /// that the client has sent along, which counts only if the kernel lists it on the claimed port.
-pub(super) fn authorise(
+pub(crate) fn authorise(
     request: &BindRequest,
     is_local: bool,
     shadow: Option<u64>,
@@ -31,7 +31,8 @@ pub(super) fn authorise(
         _ => return Ok(()),
     };
     let (mut shadow_address, mut other_user) = (None, None);
-    let inspect = |socket: InetResponse| {
+    let (protocol, extensions) = (claim.protocol.0, ExtensionFlags::empty());
+    socket_table::visit(protocol, states, port, extensions, |socket| {
         let id = &socket.header.socket_id;
         if id.source_port != port {
             return;
@@ -41,14 +42,7 @@ pub(super) fn authorise(
         } else if socket.header.uid != user && overlaps(&socket, claim.address, is_local) {
             other_user = Some(socket.header.uid);
         }
-    };
-    socket_table::visit(
-        claim.protocol.0,
-        states,
-        port,
-        ExtensionFlags::empty(),
-        inspect,
-    )
+    })
     .context("reading the kernel's sockets")?;
 
     // A shadow socket may be bound to an address that the host has lost or is yet to get.
@@ -61,7 +55,8 @@ pub(super) fn authorise(
         let why = format_args!("a kernel socket of user {owner} has that port");
         return Err(Refusal::new(Code::InUse, why));
     }
-    let first_unprivileged = first_unprivileged_port();
+    let sysctl = fs::read_to_string("/proc/sys/net/ipv4/ip_unprivileged_port_start");
+    let first_unprivileged = sysctl.unwrap_or_default().trim().parse().unwrap_or(1024);
     let is_privileged = || user == 0 || shadow_address.is_some() || has_bind_capability(request);
     if port < first_unprivileged && !is_privileged() {
         let why = format_args!("ports under {first_unprivileged} need CAP_NET_BIND_SERVICE");
@@ -85,13 +80,6 @@ fn overlaps(socket: &InetResponse, claimed: IpAddr, is_local: bool) -> bool {
     }
     // A wildcard claim takes nothing from a loopback socket, which gets no traffic from the wire.
     bound == claimed || (claimed.is_unspecified() && same_family && !bound.is_loopback())
-}
-
-fn first_unprivileged_port() -> u16 {
-    fs::read_to_string("/proc/sys/net/ipv4/ip_unprivileged_port_start")
-        .ok()
-        .and_then(|text| text.trim().parse().ok())
-        .unwrap_or(1024)
 }
 
 /// Whether the client has `CAP_NET_BIND_SERVICE` in its ambient set, in our user namespace.

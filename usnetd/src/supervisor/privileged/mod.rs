@@ -1,104 +1,93 @@
-//! Serves the forwarder's privileged requests. The forwarder is not trusted, so each is bounded.
+//! The work behind the forwarder's privileged requests.
 
-mod bind;
-mod multicast;
-mod pipes;
+pub(super) mod bind;
 
-use std::io;
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
-use usnet_control::{Claim, Code, Refusal};
-use usnet_devices::channel::unix;
+use usnet_control::Claim;
+use usnet_devices::backend::netmap::{PortKind, Registration};
 use usnet_devices::takeover::Takeover;
 use usnet_sys::Context;
 
-use multicast::Memberships;
-pub(super) use pipes::PipeEnds;
-use pipes::PipeIds;
-
-use super::addresses::HostAddresses;
 use super::listener_warnings::ListenerWarnings;
-use crate::ipc::PrivilegedRequest;
+use super::nics::Nics;
 
-/// What the forwarder and its requests need from the NICs. A trait, because `nics` imports both.
-pub(super) trait HeldNics {
-    /// Every interface on which the kernel may see frames from the switch: NICs, TAPs and VLANs.
-    fn switched_ifindexes(&self) -> Vec<u32>;
+/// The most multicast memberships on all interfaces together. Each costs an fd.
+const MAX_MEMBERSHIPS: usize = 2048;
+/// The ids of endpoints' netmap pipes are below this. Static pipes have higher ones.
+const PIPE_IDS: u16 = 4000;
 
-    /// Fails if there is no NIC with this number, or if it is not held at present.
-    fn takeover(&self, nic: usize) -> io::Result<&Takeover>;
+/// A netmap pipe: the switch's end, then the endpoint's.
+pub(super) type PipeEnds = Vec<(Registration, OwnedFd)>;
 
-    /// The most receive queues of any NIC.
-    fn max_queues(&self) -> usize;
-}
-
-/// The state that requests leave behind. It outlives each forwarder process.
+/// The state that requests leave behind.
+#[derive(Default)]
 pub(super) struct PrivilegedService {
-    memberships: Memberships,
-    pipe_ids: PipeIds,
-    listener_warnings: ListenerWarnings,
+    /// One socket for each ifindex and multicast group.
+    pub(super) memberships: BTreeMap<(u32, IpAddr), OwnedFd>,
+    pub(super) listener_warnings: ListenerWarnings,
+    last_pipe_id: u16,
 }
 
 impl PrivilegedService {
-    pub(super) fn new(listener_warnings: ListenerWarnings) -> Self {
-        Self {
-            memberships: Memberships::default(),
-            pipe_ids: PipeIds::default(),
-            listener_warnings,
-        }
-    }
-
-    /// `isolate` is the flag `--isolate`. The result is empty except for `OpenPipe`.
-    pub(super) fn serve(
-        &mut self,
-        request: PrivilegedRequest,
-        sockets: &[OwnedFd],
-        nics: &impl HeldNics,
-        addresses: &HostAddresses,
-        isolate: bool,
-    ) -> Result<PipeEnds, Refusal> {
-        match request {
-            PrivilegedRequest::AuthoriseBind(request) => {
-                let claim = &request.claim;
-                let filter = |socket| self.filter_shadow_socket(claim, socket, nics);
-                let cookie = sockets.first().map(filter).transpose()?;
-                bind::authorise(&request, addresses.is_local(claim.address), cookie)
-                    .map_err(|it| Refusal::new(it.code, format_args!("{claim}: {}", it.message)))?;
-            }
-            PrivilegedRequest::JoinGroups { interface, groups } => {
-                let switched = nics.switched_ifindexes();
-                self.memberships.set(interface, &groups, &switched)?;
-            }
-            PrivilegedRequest::EnlargeBuffers => {
-                for socket in sockets {
-                    unix::enlarge_send_buffer(socket.as_fd())?;
-                }
-            }
-            PrivilegedRequest::OpenPipe { .. } if isolate => {
-                return Err(Refusal::new(Code::Denied, "no pipes are handed out"));
-            }
-            PrivilegedRequest::OpenPipe { nic, poll_sends } => {
-                return Ok(self.pipe_ids.open_next(nics.takeover(nic)?, poll_sends)?);
-            }
-        }
-        Ok(PipeEnds::new())
-    }
-
-    pub(super) fn leave_multicast_groups(&mut self) {
-        self.memberships = Memberships::default();
-    }
-
     /// Makes a shadow socket drop all traffic from the switched interfaces, so that it serves no
     /// peer on the wire even after the daemon has gone. Returns its `SO_COOKIE`.
-    fn filter_shadow_socket(
+    pub(super) fn filter_shadow_socket(
         &self,
         claim: &Claim,
         socket: &OwnedFd,
-        nics: &impl HeldNics,
+        nics: &Nics,
     ) -> io::Result<u64> {
         usnet_sys::ignore_interfaces(socket.as_fd(), &nics.switched_ifindexes())
             .and_then(|()| usnet_sys::cookie(socket.as_fd()))
             .context(format_args!("{claim}: shielding its kernel socket"))
             .inspect(|_| self.listener_warnings.note_shadow_socket(claim))
+    }
+
+    /// Joins exactly `groups` on `ifindex`, so that the NIC accepts them and the kernel reports
+    /// them. Leaves all groups on interfaces that are not switched.
+    pub(super) fn set_groups(
+        &mut self,
+        ifindex: u32,
+        groups: &[IpAddr],
+        nics: &Nics,
+    ) -> io::Result<()> {
+        let (joined, switched) = (&mut self.memberships, nics.switched_ifindexes());
+        joined.retain(|(on, _), _| switched.contains(on));
+        joined.retain(|(on, group), _| *on != ifindex || groups.contains(group));
+        for &group in groups {
+            if !switched.contains(&ifindex) || joined.contains_key(&(ifindex, group)) {
+                continue;
+            }
+            if joined.len() >= MAX_MEMBERSHIPS {
+                let why = format!("at most {MAX_MEMBERSHIPS} groups on all interfaces");
+                return Err(io::Error::new(ErrorKind::QuotaExceeded, why));
+            }
+            let socket =
+                usnet_sys::join_group(ifindex, group).context(format!("joining {group}"))?;
+            joined.insert((ifindex, group), socket);
+        }
+        Ok(())
+    }
+
+    /// Takes the ids round-robin, and skips any pipe of which one end is still open. Such a pipe
+    /// would deliver an earlier endpoint's frames, or let that endpoint read the new one's.
+    pub(super) fn open_pipe(&mut self, nic: &Takeover, poll_sends: bool) -> io::Result<PipeEnds> {
+        let open = |id| -> io::Result<PipeEnds> {
+            let switchs_end = nic.open_pipe(PortKind::Slave(id), false)?;
+            let endpoints_end = nic.open_pipe(PortKind::Master(id), poll_sends)?;
+            Ok(vec![switchs_end, endpoints_end])
+        };
+        for _ in 0..PIPE_IDS {
+            self.last_pipe_id = (self.last_pipe_id + 1) % PIPE_IDS;
+            match open(self.last_pipe_id) {
+                Err(error) if error.kind() == ErrorKind::ResourceBusy => {}
+                result => return result,
+            }
+        }
+        Err(ErrorKind::ResourceBusy.into())
     }
 }

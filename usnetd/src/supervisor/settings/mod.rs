@@ -23,24 +23,13 @@ pub(super) enum OnError {
 }
 
 pub(super) struct Settings {
-    resolved: ResolvedConfig,
-    state_file: StateFile,
-    state: State,
+    pub(super) resolved: ResolvedConfig,
+    pub(super) state_file: StateFile,
+    /// Until the first [`Self::save`], this is an earlier daemon's.
+    pub(super) state: State,
 }
 
 impl Settings {
-    pub(super) fn new(resolved: ResolvedConfig, state_file: StateFile, state: State) -> Self {
-        Self {
-            resolved,
-            state_file,
-            state,
-        }
-    }
-
-    pub(super) fn resolved(&self) -> &ResolvedConfig {
-        &self.resolved
-    }
-
     pub(super) fn config(&self) -> &Config {
         &self.resolved.config
     }
@@ -49,33 +38,21 @@ impl Settings {
         &self.config().forwarder.interfaces
     }
 
-    /// Returns the old configuration.
-    pub(super) fn replace(&mut self, resolved: ResolvedConfig) -> ResolvedConfig {
-        std::mem::replace(&mut self.resolved, resolved)
-    }
-
     /// Reads and validates the configuration file for a reload.
     pub(super) fn read_again(&self) -> io::Result<ResolvedConfig> {
         let file = self.config().file.as_ref().map(ConfigFile::read_again);
-        let resolved = Config::load(file.transpose()?)?
-            .reject_bare_ports()?
-            .resolve()?;
+        let config = Config::load(file.transpose()?)?;
+        let resolved = config.reject_bare_ports()?.resolve()?;
         if resolved.config.control_socket != self.config().control_socket {
-            return Err(io::Error::other(
-                "control_socket cannot change without a stop",
-            ));
+            let why = "control_socket cannot change without a stop";
+            return Err(io::Error::other(why));
         }
         Ok(resolved)
     }
 
     /// The configuration's permits, followed by `usnetctl`'s amendments.
     pub(super) fn permits(&self) -> Vec<Permit> {
-        self.permits_with(&self.state.amendments)
-    }
-
-    /// As [`Self::permits`], with other amendments.
-    pub(super) fn permits_with(&self, amendments: &[Permit]) -> Vec<Permit> {
-        [&self.config().permits(), amendments].concat()
+        [self.config().permits(), self.state.amendments.clone()].concat()
     }
 
     /// What the amendments would be after `usnetctl` has added `permit`.
@@ -90,13 +67,6 @@ impl Settings {
             .map_err(|error| error.to_string())
     }
 
-    /// Replaces the amendments, unless the state file cannot be written.
-    pub(super) fn save_amendments(&mut self, amendments: Vec<Permit>) -> io::Result<()> {
-        let old = std::mem::replace(&mut self.state.amendments, amendments);
-        let written = self.state_file.write(&self.state);
-        written.inspect_err(|_| self.state.amendments = old)
-    }
-
     /// Records the configuration and the ifindexes of the held NICs in the state file.
     pub(super) fn save(&mut self, ifindexes: Vec<u32>) -> io::Result<()> {
         let (config, state) = (&self.resolved.config, &mut self.state);
@@ -105,15 +75,6 @@ impl Settings {
         state.document.clone_from(&config.file);
         state.amendments = permits::prune(&config.permits(), &state.amendments);
         self.state_file.write(state)
-    }
-
-    /// The ifindexes from the last [`Self::save`], which may have been an earlier daemon's.
-    pub(super) fn saved_ifindexes(&self) -> &[u32] {
-        &self.state.interfaces
-    }
-
-    pub(super) fn remove_state_file(&self) {
-        self.state_file.remove();
     }
 
     /// The configuration's own warnings, and one for each revocation that overrides it.

@@ -23,58 +23,50 @@ pub(crate) struct State {
     /// The kernel's boot id. A file from an earlier boot is ignored.
     boot: String,
     /// What `usnetctl` has allowed and revoked.
-    pub(super) amendments: Vec<Permit>,
+    pub(crate) amendments: Vec<Permit>,
     /// The ifindexes of the NICs that the daemon holds.
-    pub(super) interfaces: Vec<u32>,
+    pub(crate) interfaces: Vec<u32>,
     /// Whether those NICs stay shut or shielded when the daemon dies.
     pub(crate) closed: bool,
     /// The path and text of the configuration file in force.
     pub(crate) document: Option<ConfigFile>,
 }
 
-impl State {
-    pub(crate) fn empty() -> Self {
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        Self {
-            format: FORMAT,
-            boot: boot.trim().into(),
-            ..Self::default()
-        }
-    }
-}
-
 #[derive(Clone)]
-pub(crate) struct StateFile {
-    path: PathBuf,
-}
+pub(crate) struct StateFile(PathBuf);
 
 impl StateFile {
     pub(crate) fn beside(control_socket: &Path) -> Self {
-        let path = control_socket.with_added_extension("state");
-        Self { path }
+        Self(control_socket.with_added_extension("state"))
     }
 
     pub(crate) fn control_socket(&self) -> PathBuf {
-        self.path.with_extension("")
+        self.0.with_extension("")
     }
 
-    /// Returns the empty state if there is no file from this boot.
-    pub(crate) fn read(&self) -> io::Result<State> {
+    /// Returns the empty state unless there is a valid file from this boot. Refusing to start over
+    /// a bad file could leave the host unreachable.
+    pub(crate) fn read(&self) -> State {
         use ErrorKind::{NotADirectory, NotFound, PermissionDenied};
-        let empty = State::empty();
-        match load(&self.path) {
-            Ok(state) if state.boot == empty.boot => Ok(state),
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        match load(&self.0).context(self.0.display()) {
+            Ok(state) if state.boot == boot.trim() => return state,
             // A user who may not read the file cannot start a daemon either, and gets that error.
             Err(error) if !matches!(error.kind(), NotFound | NotADirectory | PermissionDenied) => {
-                Err(error).context(self.path.display())
+                tracing::warn!("{error}; what usnetctl had allowed is lost");
             }
-            _ => Ok(empty),
+            _ => {}
+        }
+        State {
+            format: FORMAT,
+            boot: boot.trim().into(),
+            ..State::default()
         }
     }
 
     /// Replaces the file atomically.
-    pub(super) fn write(&self, state: &State) -> io::Result<()> {
-        let temporary = self.path.with_added_extension("new");
+    pub(crate) fn write(&self, state: &State) -> io::Result<()> {
+        let temporary = self.0.with_added_extension("new");
         let _ = fs::remove_file(&temporary);
         File::options()
             .write(true)
@@ -82,12 +74,12 @@ impl StateFile {
             .mode(0o600)
             .open(&temporary)
             .and_then(|mut file| file.write_all(&serde_json::to_vec(state)?))
-            .and_then(|()| fs::rename(&temporary, &self.path))
-            .context(self.path.display())
+            .and_then(|()| fs::rename(&temporary, &self.0))
+            .context(self.0.display())
     }
 
     pub(crate) fn remove(&self) {
-        let _ = fs::remove_file(&self.path);
+        let _ = fs::remove_file(&self.0);
     }
 }
 

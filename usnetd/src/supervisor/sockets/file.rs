@@ -26,7 +26,7 @@ pub(super) enum Kind {
 
 /// A bound socket. Dropping it removes the file, and the directories that were created for it.
 pub(super) struct SocketFile {
-    socket: OwnedFd,
+    pub(super) socket: OwnedFd,
     path: PathBuf,
     kind: Kind,
     /// Tells our file from one that has replaced it.
@@ -39,7 +39,11 @@ impl SocketFile {
     pub(super) fn bind(path: &Path, kind: Kind, group: Option<Gid>) -> io::Result<Self> {
         let path = std::path::absolute(path)?;
         let directory = path.parent().ok_or(ErrorKind::InvalidInput)?;
-        let directories = CreatedDirectories::create(directory)?;
+        let missing = directory.ancestors().take_while(|it| !it.exists());
+        let directories = CreatedDirectories(missing.map(PathBuf::from).collect());
+        let mut builder = DirBuilder::new();
+        builder.recursive(true).mode(0o755);
+        with_umask(0o022, || builder.create(directory))?;
 
         // Two daemons that start at once must not both find the path unused.
         let lock = File::open(directory)?;
@@ -64,10 +68,6 @@ impl SocketFile {
             _directories: directories,
         };
         file.set_group(group).map(|()| file)
-    }
-
-    pub(super) fn socket(&self) -> &OwnedFd {
-        &self.socket
     }
 
     /// Lets only root and `group` connect from now on.
@@ -118,16 +118,6 @@ pub(crate) fn check_unused(path: &Path) -> io::Result<()> {
 
 /// Innermost first. Dropping this removes those that are empty.
 struct CreatedDirectories(Vec<PathBuf>);
-
-impl CreatedDirectories {
-    fn create(directory: &Path) -> io::Result<Self> {
-        let missing = directory.ancestors().take_while(|it| !it.exists());
-        let created = Self(missing.map(PathBuf::from).collect());
-        let mut builder = DirBuilder::new();
-        builder.recursive(true).mode(0o755);
-        with_umask(0o022, || builder.create(directory)).map(|()| created)
-    }
-}
 
 impl Drop for CreatedDirectories {
     fn drop(&mut self) {

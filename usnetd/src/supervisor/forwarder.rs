@@ -1,0 +1,322 @@
+//! The supervisor's handle on the forwarder: sends it commands and receives its requests.
+//!
+//! The forwarder parses packets, so it may have been compromised and may send anything. An error on
+//! its socket, a timeout or an unexpected message kills it, and the event loop starts another.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use usnet_control::{Code, Refusal};
+use usnet_devices::backend::netmap::PortKind;
+use usnet_devices::channel::unix;
+use usnet_devices::host::Tables;
+use usnet_packet::host::Addresses;
+use usnet_sys::{Context, Poller, retry_while_busy};
+
+use super::conntrack;
+use super::nics::{Nics, Shutdown};
+use super::privileged::{PipeEnds, PrivilegedService, bind};
+use super::settings::Settings;
+use super::sockets::ListeningSockets;
+use crate::config::{ForwarderOptions, ResolvedConfig};
+use crate::host::child::Child;
+use crate::ipc::{
+    Command, ForwarderConfig, MAX_ADDRESSES, MAX_PERMITS, PrivilegedRequest, Report, Start,
+};
+use crate::legacy::LegacySocket;
+use crate::log::printable;
+use crate::permits::Permit;
+use crate::switch;
+
+/// How long the forwarder may keep sending requests instead of answering a command.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(20);
+/// The most characters of an error text from the forwarder that are passed on.
+const MAX_ERROR_LEN: usize = 400;
+
+/// The forwarder, and the state that its requests need and that outlives each of its processes.
+pub(super) struct Forwarder {
+    /// `None` while none runs. Dropped first, since its queues keep a NIC in netmap mode.
+    pub(super) process: Option<Process>,
+    pub(super) nics: Nics,
+    pub(super) privileged: PrivilegedService,
+    tables: Tables,
+    crashes: u64,
+}
+
+/// Dropping it kills the process.
+pub(super) struct Process {
+    child: Child,
+    pub(super) options: ForwarderOptions,
+    pub(super) workers: usize,
+    /// The host's addresses, as last sent.
+    addresses: Addresses,
+    /// By name, the static endpoints whose NIC has not been opened yet, with their listening
+    /// sockets. A netmap pipe has none.
+    pending_endpoints: BTreeMap<String, Option<OwnedFd>>,
+    _legacy_socket: Option<LegacySocket>,
+}
+
+impl Forwarder {
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self {
+            process: None,
+            nics: Nics::default(),
+            privileged: PrivilegedService::default(),
+            tables: Tables::open()?,
+            crashes: 0,
+        })
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.process.is_some()
+    }
+
+    pub(super) fn process(&mut self) -> io::Result<&mut Process> {
+        let process = self.process.as_mut();
+        process.ok_or_else(|| io::Error::other("there is no forwarder at present"))
+    }
+
+    /// Starts a process, adds its socket to `poller`, and waits until it has confined itself.
+    /// Returns the fds for [`Command::Serve`].
+    pub(super) fn start(
+        &mut self,
+        resolved: &ResolvedConfig,
+        sockets: &ListeningSockets,
+        poller: &Poller,
+    ) -> io::Result<Vec<OwnedFd>> {
+        let (options, account) = (&resolved.config.forwarder, resolved.account);
+        let child = Child::spawn("forwarder")?;
+        poller.watch(child.socket.as_fd(), 0)?;
+        let legacy = (options.prototype_socket.as_ref())
+            .map(|path| LegacySocket::start(sockets.duplicate(path)?, resolved.group));
+        let (legacy_socket, legacy_fd) = legacy.transpose()?.unzip();
+        let mut pending_endpoints = BTreeMap::new();
+        for endpoint in options.static_endpoints() {
+            let socket = endpoint.socket.as_ref().map(|path| sockets.duplicate(path));
+            pending_endpoints.insert(endpoint.name.clone(), socket.transpose()?);
+        }
+        let workers = self.nics.worker_count(options.workers);
+        self.process = Some(Process {
+            child,
+            options: options.clone(),
+            workers,
+            addresses: Addresses::default(),
+            pending_endpoints,
+            _legacy_socket: legacy_socket,
+        });
+        let config = ForwarderConfig {
+            settings: switch::Settings {
+                kernel: options.kernel,
+                workers,
+                ..switch::Settings::default()
+            },
+            pipe_users: resolved.pipe_users.clone(),
+            macs: options.macs.clone(),
+            allowed_addresses: resolved.allowed_addresses.clone(),
+            processors: options.processors.clone(),
+            busy_poll: options.busy_poll,
+            nics: options.interfaces.clone(),
+            crashes: self.crashes,
+        };
+        self.call(&Start { account, config }, Vec::new())?;
+        let control = sockets.duplicate(&resolved.config.control_socket)?;
+        Ok([control].into_iter().chain(legacy_fd).collect())
+    }
+
+    /// Stops the process, and releases the NICs that `shutdown` asks for.
+    pub(super) fn shut_down(&mut self, shutdown: Shutdown) {
+        // First, so that the kernel's IGMP and MLD reports still reach the wire.
+        self.privileged.memberships.clear();
+        self.nics.shut_down(shutdown, || self.process = None);
+    }
+
+    /// Sends all settings that can change while the forwarder runs.
+    pub(super) fn reconfigure(&mut self, settings: &Settings) -> io::Result<()> {
+        self.set_permits(&settings.permits())?;
+        let config = settings.config();
+        let command = Command::Reconfigure {
+            silent: config.silent,
+            on_crash: config.on_crash,
+            log: config.log.clone(),
+        };
+        self.call(&command, Vec::new())
+    }
+
+    pub(super) fn set_permits(&mut self, permits: &[Permit]) -> io::Result<()> {
+        let pages = permits.chunks(MAX_PERMITS).map(|it| (it.to_vec(), false));
+        for (list, is_last) in pages.chain([(Vec::new(), true)]) {
+            self.call(&Command::Permits { list, is_last }, Vec::new())?;
+        }
+        Ok(())
+    }
+
+    /// Adds the pending static endpoints of an open NIC. Returns a line for the log for each pipe.
+    pub(super) fn add_static_endpoints(&mut self, nic: usize) -> io::Result<Vec<String>> {
+        let (options, mut log) = (self.process()?.options.clone(), Vec::new());
+        let interface = &options.interfaces[nic];
+        for endpoint in (options.static_endpoints()).filter(|it| it.interface == *interface) {
+            let (name, id) = (endpoint.name.clone(), endpoint.pipe);
+            let pending = self.process()?.pending_endpoints.get_mut(&name);
+            let (pipe, fd) = match pending.map(Option::take) {
+                None => continue,
+                Some(Some(socket)) => (None, socket),
+                Some(None) => {
+                    let takeover = self.nics.takeover(nic)?;
+                    let opened =
+                        retry_while_busy(|| takeover.open_pipe(PortKind::Slave(id), false));
+                    let (pipe, fd) = opened.context(format_args!("static pipe {id}"))?;
+                    log.push(format!("{interface}: static pipe {name}"));
+                    (Some(pipe), fd)
+                }
+            };
+            self.process()?.pending_endpoints.remove(&name);
+            self.call(&Command::AddStaticEndpoint { nic, name, pipe }, vec![fd])?;
+        }
+        Ok(log)
+    }
+
+    /// Sends the host's addresses if they have changed.
+    pub(super) fn update_addresses(&mut self) -> io::Result<()> {
+        let mut addresses = self.tables.addresses().context("listing addresses")?;
+        let count = addresses.own.len();
+        if count > MAX_ADDRESSES {
+            tracing::warn!("endpoints can use only the first {MAX_ADDRESSES} of {count} addresses");
+        }
+        addresses.own.truncate(MAX_ADDRESSES);
+        addresses.broadcast.truncate(MAX_ADDRESSES);
+        if self.process()?.addresses != addresses {
+            self.process()?.addresses = addresses.clone();
+            self.send(&Command::Addresses(addresses), &[])?;
+        }
+        Ok(())
+    }
+
+    /// Creates flows for the connections that the kernel has made without the switch seeing them.
+    pub(super) fn adopt_kernel_connections(&mut self) -> io::Result<()> {
+        self.sync_connections(true)
+    }
+
+    /// Keeps the flows of the kernel's idle connections from timing out. With `adopt`, it also
+    /// creates those that are missing.
+    pub(super) fn sync_connections(&mut self, adopt: bool) -> io::Result<()> {
+        let (own, mut sent) = (self.process()?.addresses.own.clone(), Ok(()));
+        let listed = conntrack::list_connections(&own, adopt, |command| {
+            if sent.is_ok() {
+                sent = self.send(&command, &[]);
+            }
+        });
+        sent.and(listed)
+    }
+
+    /// Sends a command and waits for its result, serving privileged requests meanwhile.
+    pub(super) fn call(&mut self, command: &impl Serialize, fds: Vec<OwnedFd>) -> io::Result<()> {
+        self.send(command, &fds)?;
+        // Our copy of a netmap fd would keep the NIC in netmap mode after the forwarder has died.
+        drop(fds);
+        let start = Instant::now();
+        while start.elapsed() < COMMAND_TIMEOUT {
+            if let Some(result) = self.receive()? {
+                let shorten = |text: String| String::from_iter(text.chars().take(MAX_ERROR_LEN));
+                return result.map_err(|text| io::Error::other(printable(&shorten(text))));
+            }
+        }
+        Err(self.kill(ErrorKind::InvalidData.into()))
+    }
+
+    /// Sends a command that is not answered.
+    pub(super) fn send(&mut self, command: &impl Serialize, fds: &[OwnedFd]) -> io::Result<()> {
+        let sent = self.process()?.child.socket.send_with_fds(command, fds);
+        sent.map_err(|error| self.kill(error))
+    }
+
+    /// Serves one privileged request if one is waiting, and returns whether one was.
+    pub(super) fn serve_pending_request(&mut self) -> io::Result<bool> {
+        let is_waiting = self.process()?.child.socket.is_readable();
+        if is_waiting && self.receive()?.is_some() {
+            // That was a result, but no command is outstanding.
+            return Err(self.kill(ErrorKind::InvalidData.into()));
+        }
+        Ok(is_waiting)
+    }
+
+    /// Receives one report. A request is served; a command's result is returned.
+    fn receive(&mut self) -> io::Result<Option<Result<(), String>>> {
+        let mut fds = ClientFds(Vec::new());
+        let report = self.process()?.child.socket.receive_into(&mut fds.0);
+        let served = match report.map_err(|error| self.kill(error))? {
+            Report::Done(result) => return Ok(Some(result)),
+            Report::Request(request) => self.serve(request, &fds.0),
+        };
+        // Before the reply: our copy of a shadow socket would keep its port bound.
+        drop(fds);
+        let (reply, fds) = match served.map(|ends| ends.into_iter().unzip()) {
+            Ok((registrations, fds)) => (Ok(registrations), fds),
+            Err(refusal) => (Err(refusal), Vec::new()),
+        };
+        self.send(&Command::PrivilegedReply(reply), &fds)?;
+        Ok(None)
+    }
+
+    /// Every request comes from an untrusted process, so the work for each is bounded.
+    fn serve(&mut self, request: PrivilegedRequest, fds: &[OwnedFd]) -> Result<PipeEnds, Refusal> {
+        match request {
+            PrivilegedRequest::AuthoriseBind(request) => {
+                let (claim, nics) = (&request.claim, &self.nics);
+                let filter = |socket| self.privileged.filter_shadow_socket(claim, socket, nics);
+                let shadow = fds.first().map(filter).transpose()?;
+                bind::authorise(&request, self.is_local(claim.address)?, shadow)
+                    .map_err(|it| Refusal::new(it.code, format_args!("{claim}: {}", it.message)))?;
+            }
+            PrivilegedRequest::JoinGroups { interface, groups } => {
+                self.privileged.set_groups(interface, &groups, &self.nics)?;
+            }
+            PrivilegedRequest::EnlargeBuffers => {
+                for socket in fds {
+                    unix::enlarge_send_buffer(socket.as_fd())?;
+                }
+            }
+            PrivilegedRequest::OpenPipe { nic, poll_sends } => {
+                if self.process()?.options.isolate {
+                    return Err(Refusal::new(Code::Denied, "no pipes are handed out"));
+                }
+                let takeover = self.nics.takeover(nic)?;
+                return Ok(self.privileged.open_pipe(takeover, poll_sends)?);
+            }
+        }
+        Ok(PipeEnds::new())
+    }
+
+    /// Whether a socket could bind to `address`.
+    fn is_local(&mut self, address: IpAddr) -> io::Result<bool> {
+        if address.is_unspecified() || self.process()?.addresses.own.contains(&address) {
+            return Ok(true);
+        }
+        // A client may learn of a new address before we have read the netlink notification.
+        self.update_addresses()?;
+        Ok(self.process()?.addresses.own.contains(&address))
+    }
+
+    /// Counts a crash, and returns an error that says how the process has failed.
+    pub(super) fn kill(&mut self, cause: io::Error) -> io::Error {
+        let Some(process) = self.process.take() else {
+            return cause;
+        };
+        self.crashes += 1;
+        process.child.into_failure(&cause)
+    }
+}
+
+/// Fds that come from a client, which can make `close` block. They are closed with a timeout.
+struct ClientFds(Vec<OwnedFd>);
+
+impl Drop for ClientFds {
+    fn drop(&mut self) {
+        if !self.0.is_empty() {
+            usnet_sys::close_with_timeout(std::mem::take(&mut self.0));
+        }
+    }
+}
