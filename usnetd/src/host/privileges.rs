@@ -48,24 +48,18 @@ pub(crate) fn keep_only(kept: &[Capability]) -> io::Result<()> {
 
 /// Looks a group up by name or number.
 pub(crate) fn group(name: &str) -> io::Result<Gid> {
-    match (Group::from_name(name)?, name.parse()) {
-        (Some(group), _) => Ok(group.gid),
-        (None, Ok(number)) => Ok(Gid::from_raw(number)),
-        (None, Err(_)) => Err(io::Error::new(io::ErrorKind::NotFound, "no such group")),
-    }
+    let by_name = Group::from_name(name)?.map(|group| group.gid);
+    (by_name.or(name.parse().ok().map(Gid::from_raw))).ok_or_else(|| no_such("group"))
 }
 
 /// Looks a user up by name or number.
 pub(crate) fn user(name: &str) -> io::Result<u32> {
-    match (User::from_name(name)?, name.parse()) {
-        (Some(user), _) => Ok(user.uid.as_raw()),
-        (None, Ok(number)) => Ok(number),
-        (None, Err(_)) => Err(no_such_user()),
-    }
+    let by_name = User::from_name(name)?.map(|user| user.uid.as_raw());
+    by_name.or(name.parse().ok()).ok_or_else(|| no_such("user"))
 }
 
-fn no_such_user() -> io::Error {
-    io::Error::new(io::ErrorKind::NotFound, "no such user")
+fn no_such(what: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::NotFound, format!("no such {what}"))
 }
 
 /// A user other than root, and that user's primary group.
@@ -78,14 +72,12 @@ pub(crate) struct Account {
 impl Account {
     /// Looks a user up by name or number.
     pub(crate) fn find(name: &str) -> io::Result<Self> {
-        let user = User::from_uid(Uid::from_raw(user(name)?))?.ok_or_else(no_such_user)?;
+        let user = User::from_uid(Uid::from_raw(user(name)?))?.ok_or_else(|| no_such("user"))?;
         if user.uid.is_root() {
             return Err(io::Error::other("packets must not be parsed as root"));
         }
-        Ok(Self {
-            user: user.uid.as_raw(),
-            group: user.gid.as_raw(),
-        })
+        let (user, group) = (user.uid.as_raw(), user.gid.as_raw());
+        Ok(Self { user, group })
     }
 
     /// Becomes this user for good, with no capabilities.

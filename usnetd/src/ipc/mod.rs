@@ -1,10 +1,9 @@
 //! The messages between the supervisor and the forwarder: commands and privileged requests.
 //!
-//! `firewall` and `legacy` are further conversations, each on a `SOCK_SEQPACKET` socket pair of its
+//! The firewall thread and the prototype's socket each have a `SOCK_SEQPACKET` socket pair of their
 //! own. Both processes run the same executable, so the formats need no version.
 
 pub(crate) mod firewall;
-mod legacy;
 
 use std::net::IpAddr;
 
@@ -20,7 +19,6 @@ use crate::host::privileges::Account;
 use crate::host::probe_socket::ProbeSocket;
 use crate::permits::Permit;
 use crate::switch::{KernelConnection, Settings};
-pub use legacy::{LegacyEvent, LegacyResponse};
 
 /// The most VLANs on all NICs together. The status of all interfaces must fit in one message.
 pub(crate) const MAX_VLANS: usize = 32;
@@ -151,4 +149,29 @@ pub(crate) struct BindRequest {
     pub(crate) process: Option<i32>,
     /// Whether the user may claim the address even if the host does not have it.
     pub(crate) may_own: bool,
+}
+
+/// From the supervisor, which holds the 2019 prototype's socket. Only `Datagram` gets a
+/// [`LegacyResponse`]; the others are for counting.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum LegacyEvent {
+    Datagram {
+        /// The address of the client's socket.
+        sender: String,
+        process: i32,
+        user: u32,
+        text: String,
+    },
+    /// A datagram was too long, carried fds, or came from an unbound socket.
+    Unreadable,
+    /// A datagram or its reply was dropped, because the client does not read its replies.
+    Unanswered,
+}
+
+/// The reply for the sender of the last datagram. Any attached fds are passed on with it.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum LegacyResponse {
+    Nothing,
+    Text(String),
+    Bytes(Vec<u8>),
 }

@@ -7,6 +7,7 @@ use sd_notify::NotifyState;
 use usnet_sys::Poller;
 
 use super::forwarder::Forwarder;
+use super::listener_warnings::log_in_background;
 use super::nics::{Nic, Shutdown};
 use super::recorder::Recorder;
 use super::settings::{OnError, Settings};
@@ -23,23 +24,13 @@ pub(super) struct Daemon {
     pub(super) settings: Settings,
     // Dropped in this order: the sockets must stay until the forwarder's NICs are released.
     pub(super) forwarder: Forwarder,
-    recorder: Option<Recorder>,
+    pub(super) recorder: Option<Recorder>,
     pub(super) sockets: ListeningSockets,
     /// Only wakes the event loop. Each iteration looks at every source, so all have the token 0.
     pub(super) poller: Poller,
 }
 
 impl Daemon {
-    pub(super) fn new(settings: Settings) -> io::Result<Self> {
-        Ok(Self {
-            settings,
-            forwarder: Forwarder::new()?,
-            recorder: None,
-            sockets: ListeningSockets::default(),
-            poller: Poller::new()?,
-        })
-    }
-
     /// Sets up what the settings need, and keeps the NICs and sockets of earlier settings. After an
     /// error, applying the earlier settings again therefore restores them.
     pub(super) fn apply_settings(&mut self, on_error: OnError) -> io::Result<()> {
@@ -81,7 +72,7 @@ impl Daemon {
         warnings.iter().for_each(|it| tracing::warn!("{it}"));
         let status = format!("switching {}", settings.nic_names().join(", "));
         notify_systemd(NotifyState::Status(&status));
-        (self.forwarder.privileged.listener_warnings).log_in_background(settings);
+        log_in_background(settings, self.forwarder.privileged.shadow_ports.clone());
         warnings
     }
 
@@ -180,7 +171,10 @@ impl Daemon {
     }
 
     pub(super) fn shut_down(mut self, shutdown: Shutdown) {
-        self.forwarder.shut_down(shutdown);
+        let forwarder = &mut self.forwarder;
+        // First, so that the kernel's IGMP and MLD reports still reach the wire.
+        forwarder.privileged.memberships.clear();
+        (forwarder.nics).shut_down(shutdown, || forwarder.process = None);
         if shutdown == Shutdown::Stop {
             self.settings.state_file.remove();
         }

@@ -4,18 +4,20 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use sd_notify::NotifyState;
+use usnet_control::{VERSION, Versioned};
 use usnet_devices::host::Monitor;
-use usnet_sys::Poller;
+use usnet_sys::{Poller, Seqpacket};
 
+use super::conntrack;
 use super::daemon::{Daemon, notify_systemd};
 use super::nic_setup::monitor;
 use super::nics::Shutdown;
 use super::settings::OnError;
-use super::{conntrack, sockets};
-use crate::admin::AdminRequest;
+use crate::admin::{AdminRequest, ROOT_ONLY};
 use crate::host::child::supervisor_signals;
 use crate::ipc::Command;
 
@@ -26,6 +28,8 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const RESTART_INTERVAL: Duration = Duration::from_millis(100);
 /// The daemon gives up after this many failed starts in a row.
 const MAX_FAILED_STARTS: u32 = 5;
+/// How long a client of the admin socket may take to send its request.
+const ADMIN_TIMEOUT_MS: u16 = 5000;
 
 pub(super) struct EventLoop {
     signals: SignalFd,
@@ -77,7 +81,7 @@ impl EventLoop {
             } else if !daemon.forwarder.is_running() {
                 self.restart_forwarder(daemon)?;
             } else if let Some(client) = daemon.sockets.accept_admin() {
-                let outcome = match sockets::read_admin_request(&client) {
+                let outcome = match read_admin_request(&client) {
                     Ok(AdminRequest::Amend(permit)) => daemon.amend(permit),
                     Ok(AdminRequest::Reload) => daemon.reload(),
                     Err(error) => Err(error),
@@ -138,5 +142,19 @@ impl EventLoop {
             daemon.poller.wait(Some(timeout)).map(drop)?;
         }
         Ok(())
+    }
+}
+
+/// Reads the one request on a connection to the admin socket, which only root may use.
+fn read_admin_request(client: &Seqpacket) -> Result<AdminRequest, String> {
+    if !client.peer().is_ok_and(|peer| peer.uid() == 0) {
+        return Err(ROOT_ONLY.into());
+    }
+    let readable = PollFd::new(client.as_fd(), PollFlags::POLLIN);
+    let _ = poll(&mut [readable], ADMIN_TIMEOUT_MS);
+    let (Versioned { version, body }, _) = client.receive().map_err(|error| error.to_string())?;
+    match version {
+        VERSION => Ok(body),
+        _ => Err(format!("this usnetd speaks \"version\": {VERSION}")),
     }
 }

@@ -18,7 +18,7 @@ use usnet_packet::host::Addresses;
 use usnet_sys::{Context, Poller, retry_while_busy};
 
 use super::conntrack;
-use super::nics::{Nics, Shutdown};
+use super::nics::Nics;
 use super::privileged::{PipeEnds, PrivilegedService, bind};
 use super::settings::Settings;
 use super::sockets::ListeningSockets;
@@ -38,12 +38,12 @@ const COMMAND_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_ERROR_LEN: usize = 400;
 
 /// The forwarder, and the state that its requests need and that outlives each of its processes.
+#[derive(Default)]
 pub(super) struct Forwarder {
     /// `None` while none runs. Dropped first, since its queues keep a NIC in netmap mode.
     pub(super) process: Option<Process>,
     pub(super) nics: Nics,
     pub(super) privileged: PrivilegedService,
-    tables: Tables,
     crashes: u64,
 }
 
@@ -52,6 +52,7 @@ pub(super) struct Process {
     child: Child,
     pub(super) options: ForwarderOptions,
     pub(super) workers: usize,
+    tables: Tables,
     /// The host's addresses, as last sent.
     addresses: Addresses,
     /// By name, the static endpoints whose NIC has not been opened yet, with their listening
@@ -61,16 +62,6 @@ pub(super) struct Process {
 }
 
 impl Forwarder {
-    pub(super) fn new() -> io::Result<Self> {
-        Ok(Self {
-            process: None,
-            nics: Nics::default(),
-            privileged: PrivilegedService::default(),
-            tables: Tables::open()?,
-            crashes: 0,
-        })
-    }
-
     pub(super) fn is_running(&self) -> bool {
         self.process.is_some()
     }
@@ -104,6 +95,7 @@ impl Forwarder {
             child,
             options: options.clone(),
             workers,
+            tables: Tables::open()?,
             addresses: Addresses::default(),
             pending_endpoints,
             _legacy_socket: legacy_socket,
@@ -125,13 +117,6 @@ impl Forwarder {
         self.call(&Start { account, config }, Vec::new())?;
         let control = sockets.duplicate(&resolved.config.control_socket)?;
         Ok([control].into_iter().chain(legacy_fd).collect())
-    }
-
-    /// Stops the process, and releases the NICs that `shutdown` asks for.
-    pub(super) fn shut_down(&mut self, shutdown: Shutdown) {
-        // First, so that the kernel's IGMP and MLD reports still reach the wire.
-        self.privileged.memberships.clear();
-        self.nics.shut_down(shutdown, || self.process = None);
     }
 
     /// Sends all settings that can change while the forwarder runs.
@@ -162,13 +147,12 @@ impl Forwarder {
             let (name, id) = (endpoint.name.clone(), endpoint.pipe);
             let pending = self.process()?.pending_endpoints.get_mut(&name);
             let (pipe, fd) = match pending.map(Option::take) {
-                None => continue,
+                None => continue, // Added when the NIC was last opened.
                 Some(Some(socket)) => (None, socket),
                 Some(None) => {
                     let takeover = self.nics.takeover(nic)?;
-                    let opened =
-                        retry_while_busy(|| takeover.open_pipe(PortKind::Slave(id), false));
-                    let (pipe, fd) = opened.context(format_args!("static pipe {id}"))?;
+                    let open = || takeover.open_pipe(PortKind::Slave(id), false);
+                    let (pipe, fd) = retry_while_busy(open).context(format!("static pipe {id}"))?;
                     log.push(format!("{interface}: static pipe {name}"));
                     (Some(pipe), fd)
                 }
@@ -181,15 +165,16 @@ impl Forwarder {
 
     /// Sends the host's addresses if they have changed.
     pub(super) fn update_addresses(&mut self) -> io::Result<()> {
-        let mut addresses = self.tables.addresses().context("listing addresses")?;
+        let process = self.process()?;
+        let mut addresses = process.tables.addresses().context("listing addresses")?;
         let count = addresses.own.len();
         if count > MAX_ADDRESSES {
             tracing::warn!("endpoints can use only the first {MAX_ADDRESSES} of {count} addresses");
         }
         addresses.own.truncate(MAX_ADDRESSES);
         addresses.broadcast.truncate(MAX_ADDRESSES);
-        if self.process()?.addresses != addresses {
-            self.process()?.addresses = addresses.clone();
+        if process.addresses != addresses {
+            process.addresses = addresses.clone();
             self.send(&Command::Addresses(addresses), &[])?;
         }
         Ok(())
@@ -265,14 +250,14 @@ impl Forwarder {
     fn serve(&mut self, request: PrivilegedRequest, fds: &[OwnedFd]) -> Result<PipeEnds, Refusal> {
         match request {
             PrivilegedRequest::AuthoriseBind(request) => {
-                let (claim, nics) = (&request.claim, &self.nics);
-                let filter = |socket| self.privileged.filter_shadow_socket(claim, socket, nics);
+                let claim = request.claim;
+                let filter = |fd| self.privileged.filter_shadow(claim, fd, &self.nics);
                 let shadow = fds.first().map(filter).transpose()?;
                 bind::authorise(&request, self.is_local(claim.address)?, shadow)
                     .map_err(|it| Refusal::new(it.code, format_args!("{claim}: {}", it.message)))?;
             }
             PrivilegedRequest::JoinGroups { interface, groups } => {
-                self.privileged.set_groups(interface, &groups, &self.nics)?;
+                self.privileged.join(interface, &groups, &self.nics)?;
             }
             PrivilegedRequest::EnlargeBuffers => {
                 for socket in fds {

@@ -75,15 +75,10 @@ pub(super) fn shield(config: &Config) -> io::Result<()> {
 /// Returns to the kernel the named NICs, or else all that a killed daemon has left guarded.
 pub(super) fn release(names: &[String], state_file: &StateFile) -> io::Result<()> {
     privileges::require()?;
-    let release_one = |name: &String| {
-        (
-            name.clone(),
-            Takeover::new(name).and_then(Takeover::release),
-        )
-    };
+    let release = |name: &str| Takeover::new(name)?.release();
     let results = match names {
         [] => Takeover::release_all()?,
-        names => names.iter().map(release_one).collect(),
+        names => names.iter().map(|it| (it.clone(), release(it))).collect(),
     };
     if results.is_empty() {
         tracing::info!("there is nothing to release");

@@ -10,7 +10,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::SignalFd;
 use sd_notify::NotifyState;
 use usnet_devices::takeover::{Guarded, guarded_interfaces};
-use usnet_sys::Context;
+use usnet_sys::{Context, Poller};
 
 use super::daemon::{Daemon, notify_systemd};
 use super::event_loop::EventLoop;
@@ -42,9 +42,8 @@ impl From<io::Error> for Failure {
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let config = ConfigFile::named_by(flags).and_then(Config::load);
     if flags.check {
-        return Ok(modes::check(
-            &config?.reject_bare_ports()?.resolve()?.config,
-        )?);
+        let resolved = config?.reject_bare_ports()?.resolve()?;
+        return Ok(modes::check(&resolved.config)?);
     }
     // From here on a signal stays pending until the event loop can clean up.
     let signals = child::supervisor_signals();
@@ -91,11 +90,17 @@ fn run_daemon(flags: &Flags, config: io::Result<Config>, state_file: StateFile) 
     let control = format!("socket {}", resolved.config.control_socket.display());
     sockets::check_unused(&resolved.config.control_socket).context(&control)?;
 
-    let mut daemon = Daemon::new(Settings {
-        resolved,
-        state_file,
-        state,
-    })?;
+    let mut daemon = Daemon {
+        settings: Settings {
+            resolved,
+            state_file,
+            state,
+        },
+        forwarder: Default::default(),
+        recorder: None,
+        sockets: Default::default(),
+        poller: Poller::new()?,
+    };
     let mut event_loop = EventLoop::new(&daemon.poller)?;
     let started = daemon.apply_settings(on_error).or_else(|error| {
         daemon.settings.resolved = fall_back(error)?;

@@ -116,21 +116,27 @@ impl Entry {
 
 fn parse_tuple(parts: &[conntrack::Tuple]) -> Tuple {
     let unspecified = Ipv4Addr::UNSPECIFIED.into();
-    let (mut local, mut remote, mut protocol) = (unspecified, unspecified, 0);
-    let (mut ports, mut identifier) = ((0, 0), [0; 2]);
+    let mut tuple = Tuple {
+        protocol: 0,
+        local: unspecified,
+        local_port: 0,
+        remote: unspecified,
+        remote_port: 0,
+    };
+    let mut echo_id = [0; 2];
     for part in parts {
         match part {
             conntrack::Tuple::Ip(fields) => fields.iter().for_each(|field| match *field {
-                IPTuple::SourceAddress(address) => remote = address,
-                IPTuple::DestinationAddress(address) => local = address,
+                IPTuple::SourceAddress(address) => tuple.remote = address,
+                IPTuple::DestinationAddress(address) => tuple.local = address,
                 _ => {}
             }),
             conntrack::Tuple::Proto(fields) => fields.iter().for_each(|field| match field {
-                ProtoTuple::Protocol(number) => protocol = (*number).into(),
-                ProtoTuple::SourcePort(port) => ports.1 = *port,
-                ProtoTuple::DestinationPort(port) => ports.0 = *port,
+                ProtoTuple::Protocol(number) => tuple.protocol = (*number).into(),
+                ProtoTuple::SourcePort(port) => tuple.remote_port = *port,
+                ProtoTuple::DestinationPort(port) => tuple.local_port = *port,
                 _ if ECHO_IDENTIFIERS.contains(&field.kind()) && field.value_len() == 2 => {
-                    field.emit_value(&mut identifier)
+                    field.emit_value(&mut echo_id)
                 }
                 _ => {}
             }),
@@ -138,15 +144,8 @@ fn parse_tuple(parts: &[conntrack::Tuple]) -> Tuple {
         }
     }
     // For GRE, conntrack puts the keys in the port fields, but the switch does not read GRE keys.
-    let (local_port, remote_port) = match protocol::has_ports(protocol) {
-        true => ports,
-        false => (u16::from_be_bytes(identifier), 0),
-    };
-    Tuple {
-        protocol,
-        local,
-        local_port,
-        remote,
-        remote_port,
+    if !protocol::has_ports(tuple.protocol) {
+        (tuple.local_port, tuple.remote_port) = (u16::from_be_bytes(echo_id), 0);
     }
+    tuple
 }

@@ -16,7 +16,7 @@ const OUTBOUND: u8 = 1;
 /// `XFRM_POLICY_ALLOW`.
 const ALLOW: u8 = 0;
 
-#[derive(Debug, PartialEq)]
+#[derive(PartialEq)]
 struct Policy {
     selector: Selector,
     direction: u8,
@@ -67,7 +67,6 @@ impl Policy {
 }
 
 /// The policies of this network namespace.
-#[derive(Debug)]
 pub(super) struct IpsecPolicies {
     /// `None` if the kernel has no IPsec.
     notifications: Option<Netlink>,

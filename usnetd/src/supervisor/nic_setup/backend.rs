@@ -24,12 +24,10 @@ pub(super) fn choose<E: Display>(
     criteria: &Criteria,
     mut set_up: impl FnMut(Backend) -> Result<(), E>,
 ) -> Result<(Backend, String), E> {
-    let netmap = Backend::Netmap {
-        zero_copy: criteria.netmap_zero_copy,
-    };
-    let xdp = Backend::Xdp {
-        zero_copy: criteria.xdp_zero_copy,
-    };
+    let zero_copy = criteria.netmap_zero_copy;
+    let netmap = Backend::Netmap { zero_copy };
+    let zero_copy = criteria.xdp_zero_copy;
+    let xdp = Backend::Xdp { zero_copy };
     let asked = match choice {
         BackendChoice::Netmap => Some(netmap),
         BackendChoice::Xdp => Some(xdp),

@@ -1,7 +1,7 @@
 //! Gives reserved NICs to the forwarder.
 //!
-//! *Opening* a NIC sets a backend up and gives the queues to the forwarder. *Activating* it attaches
-//! the hooks that send its traffic to those queues.
+//! *Opening* a NIC sets a backend up and gives the queues to the forwarder. *Activating* it
+//! attaches the hooks that send its traffic to those queues.
 
 mod backend;
 pub(super) mod monitor;

@@ -78,7 +78,8 @@ fn check_health(setup: &mut NicSetup<'_>) -> io::Result<()> {
             tracing::warn!("{name}: its TAP was deleted or taken down; setting it up again");
             setup.close_queues()?;
             setup.nic().clear_interfaces();
-            reopen(setup, |setup| setup.takeover()?.repair())
+            let repaired = setup.takeover()?.repair();
+            reopen(setup, repaired)
         }
     }
 }
@@ -95,22 +96,20 @@ fn retake(setup: &mut NicSetup<'_>, exists: bool) -> io::Result<()> {
     {
         return Err(io::Error::other(error.clone()));
     }
-    reopen(setup, |setup| {
-        setup.nic().takeover = Some(Takeover::new(&setup.name)?);
+    let guarded = Takeover::new(&nic.name).and_then(|takeover| {
+        setup.nic().takeover = Some(takeover);
         // Guard it at once, since opening it is slow and can fail.
         setup.update_fallback()?;
         setup.takeover()?.apply_fallback()
-    })
+    });
+    reopen(setup, guarded)
 }
 
-/// Opens and activates the NIC after `prepare`. After an error, it gives the NIC up until the next
-/// attempt, and says what state it is left in.
-fn reopen(
-    setup: &mut NicSetup<'_>,
-    prepare: fn(&mut NicSetup<'_>) -> io::Result<()>,
-) -> io::Result<()> {
+/// Opens and activates the NIC if it was `prepared`. After an error, it gives the NIC up until the
+/// next attempt, and says what state it is left in.
+fn reopen(setup: &mut NicSetup<'_>, prepared: io::Result<()>) -> io::Result<()> {
     let last = setup.nic().backoff.take();
-    let reopened = prepare(setup).and_then(|()| {
+    let reopened = prepared.and_then(|()| {
         let log = setup.open()?;
         setup.activate()?;
         log.iter().for_each(|line| tracing::info!("{line}"));

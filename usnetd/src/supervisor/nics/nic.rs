@@ -68,7 +68,7 @@ impl Nic {
         (self.interface, self.vlans) = (None, Vec::new());
     }
 
-    /// Warns of macvtap's limits: it can only fail closed, and netfilter sees the traffic on the TAP.
+    /// Warns of macvtap's limits: it can only fail closed, and netfilter sees only the TAP.
     pub(crate) fn warn(&self, on_crash: OnCrash, warnings: &mut Vec<String>) {
         let (Some(Backend::Macvtap), Some(takeover)) = (self.backend, &self.takeover) else {
             return;

@@ -12,7 +12,7 @@ use usnet_devices::backend::netmap::{PortKind, Registration};
 use usnet_devices::takeover::Takeover;
 use usnet_sys::Context;
 
-use super::listener_warnings::ListenerWarnings;
+use super::listener_warnings::ShadowPorts;
 use super::nics::Nics;
 
 /// The most multicast memberships on all interfaces together. Each costs an fd.
@@ -28,33 +28,23 @@ pub(super) type PipeEnds = Vec<(Registration, OwnedFd)>;
 pub(super) struct PrivilegedService {
     /// One socket for each ifindex and multicast group.
     pub(super) memberships: BTreeMap<(u32, IpAddr), OwnedFd>,
-    pub(super) listener_warnings: ListenerWarnings,
+    pub(super) shadow_ports: ShadowPorts,
     last_pipe_id: u16,
 }
 
 impl PrivilegedService {
     /// Makes a shadow socket drop all traffic from the switched interfaces, so that it serves no
     /// peer on the wire even after the daemon has gone. Returns its `SO_COOKIE`.
-    pub(super) fn filter_shadow_socket(
-        &self,
-        claim: &Claim,
-        socket: &OwnedFd,
-        nics: &Nics,
-    ) -> io::Result<u64> {
-        usnet_sys::ignore_interfaces(socket.as_fd(), &nics.switched_ifindexes())
-            .and_then(|()| usnet_sys::cookie(socket.as_fd()))
+    pub(super) fn filter_shadow(&self, claim: Claim, fd: &OwnedFd, nics: &Nics) -> io::Result<u64> {
+        usnet_sys::ignore_interfaces(fd.as_fd(), &nics.switched_ifindexes())
+            .and_then(|()| usnet_sys::cookie(fd.as_fd()))
             .context(format_args!("{claim}: shielding its kernel socket"))
-            .inspect(|_| self.listener_warnings.note_shadow_socket(claim))
+            .inspect(|_| self.shadow_ports.insert(claim))
     }
 
     /// Joins exactly `groups` on `ifindex`, so that the NIC accepts them and the kernel reports
     /// them. Leaves all groups on interfaces that are not switched.
-    pub(super) fn set_groups(
-        &mut self,
-        ifindex: u32,
-        groups: &[IpAddr],
-        nics: &Nics,
-    ) -> io::Result<()> {
+    pub(super) fn join(&mut self, ifindex: u32, groups: &[IpAddr], nics: &Nics) -> io::Result<()> {
         let (joined, switched) = (&mut self.memberships, nics.switched_ifindexes());
         joined.retain(|(on, _), _| switched.contains(on));
         joined.retain(|(on, group), _| *on != ifindex || groups.contains(group));
@@ -66,9 +56,8 @@ impl PrivilegedService {
                 let why = format!("at most {MAX_MEMBERSHIPS} groups on all interfaces");
                 return Err(io::Error::new(ErrorKind::QuotaExceeded, why));
             }
-            let socket =
-                usnet_sys::join_group(ifindex, group).context(format!("joining {group}"))?;
-            joined.insert((ifindex, group), socket);
+            let socket = usnet_sys::join_group(ifindex, group).context(format!("joining {group}"));
+            joined.insert((ifindex, group), socket?);
         }
         Ok(())
     }

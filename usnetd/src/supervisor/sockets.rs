@@ -1,9 +1,12 @@
-//! One Unix socket in the file system: its directory, owner and mode, and its removal.
+//! The daemon's listening Unix sockets.
+//!
+//! The supervisor owns them and gives each forwarder a copy. A client that connects between two
+//! forwarders therefore waits in the backlog, and is not refused.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, lchown};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -12,10 +15,76 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::socket::{UnixAddr, bind, setsockopt, sockopt};
 use nix::sys::stat::{FchmodatFlags, Mode, fchmodat, umask};
 use nix::unistd::Gid;
-use usnet_sys::{Context, Seqpacket, SeqpacketListener, retry_while_busy};
+use usnet_sys::{Context, Poller, Seqpacket, SeqpacketListener, retry_while_busy};
+
+use crate::admin;
+use crate::config::{Config, ResolvedConfig};
+
+#[derive(Default)]
+pub(super) struct ListeningSockets {
+    /// In the order of their creation.
+    files: Vec<((PathBuf, Kind), SocketFile)>,
+    admin: Option<SeqpacketListener>,
+}
+
+impl ListeningSockets {
+    /// Binds the configured sockets that do not exist yet, and applies `--allow-group`.
+    pub(super) fn open(&mut self, resolved: &ResolvedConfig, poller: &Poller) -> io::Result<()> {
+        for key in needed_by(&resolved.config) {
+            let (path, kind) = (&key.0, key.1);
+            let context = format!("socket {}", path.display());
+            let group = resolved.group.filter(|_| kind != Kind::Admin);
+            if let Some((_, file)) = self.files.iter().find(|(known, _)| *known == key) {
+                file.set_group(group).context(context)?;
+                continue;
+            }
+            let file = SocketFile::bind(path, kind, group).context(context)?;
+            if kind == Kind::Admin {
+                poller.watch(file.socket.as_fd(), 0)?;
+                self.admin = Some(file.socket.try_clone()?.into());
+            }
+            self.files.push((key, file));
+        }
+        Ok(())
+    }
+
+    pub(super) fn close_unused(&mut self, config: &Config) {
+        let needed = needed_by(config);
+        self.files.retain(|(key, _)| needed.contains(key));
+    }
+
+    /// A new fd for the socket at `path`.
+    pub(super) fn duplicate(&self, path: &Path) -> io::Result<OwnedFd> {
+        let found = self.files.iter().find(|((known, _), _)| known == path);
+        found.ok_or(ErrorKind::NotFound)?.1.socket.try_clone()
+    }
+
+    /// Does not block.
+    pub(super) fn accept_admin(&self) -> Option<Seqpacket> {
+        self.admin.as_ref()?.accept().ok()
+    }
+}
+
+impl Drop for ListeningSockets {
+    /// In reverse order, since the first socket may have created the directory of the others.
+    fn drop(&mut self) {
+        while self.files.pop().is_some() {}
+    }
+}
+
+fn needed_by(config: &Config) -> Vec<(PathBuf, Kind)> {
+    let (control, options) = (&config.control_socket, &config.forwarder);
+    let mut needed = vec![(control.clone(), Kind::Seqpacket)];
+    needed.push((admin::socket_path(control), Kind::Admin));
+    needed.extend((options.prototype_socket.clone()).map(|path| (path, Kind::Legacy)));
+    for endpoint in options.static_endpoints() {
+        needed.extend(endpoint.socket.clone().map(|path| (path, Kind::Seqpacket)));
+    }
+    needed
+}
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+enum Kind {
     /// The control socket, or a static endpoint's.
     Seqpacket,
     /// Also `SOCK_SEQPACKET`, but for root only.
@@ -25,8 +94,8 @@ pub(super) enum Kind {
 }
 
 /// A bound socket. Dropping it removes the file, and the directories that were created for it.
-pub(super) struct SocketFile {
-    pub(super) socket: OwnedFd,
+struct SocketFile {
+    socket: OwnedFd,
     path: PathBuf,
     kind: Kind,
     /// Tells our file from one that has replaced it.
@@ -36,7 +105,7 @@ pub(super) struct SocketFile {
 
 impl SocketFile {
     /// Binds a socket at `path` for root and `group`. It replaces a dead daemon's socket.
-    pub(super) fn bind(path: &Path, kind: Kind, group: Option<Gid>) -> io::Result<Self> {
+    fn bind(path: &Path, kind: Kind, group: Option<Gid>) -> io::Result<Self> {
         let path = std::path::absolute(path)?;
         let directory = path.parent().ok_or(ErrorKind::InvalidInput)?;
         let missing = directory.ancestors().take_while(|it| !it.exists());
@@ -71,14 +140,14 @@ impl SocketFile {
     }
 
     /// Lets only root and `group` connect from now on.
-    pub(super) fn set_group(&self, group: Option<Gid>) -> io::Result<()> {
+    fn set_group(&self, group: Option<Gid>) -> io::Result<()> {
         let mode = Mode::from_bits_truncate(match (self.kind, group) {
             (Kind::Legacy, _) => 0o770,
             (_, Some(_)) => 0o660,
             (_, None) => 0o600,
         });
         let group = group.unwrap_or_else(Gid::effective);
-        std::os::unix::fs::lchown(&self.path, None, Some(group.as_raw())).context(format_args!(
+        lchown(&self.path, None, Some(group.as_raw())).context(format_args!(
             "giving it to group {group}, which takes being in it, or CAP_CHOWN"
         ))?;
         let no_follow = FchmodatFlags::NoFollowSymlink;
@@ -95,7 +164,7 @@ impl Drop for SocketFile {
 }
 
 /// Fails if a daemon listens at `path`, or if something other than a socket is there.
-pub(crate) fn check_unused(path: &Path) -> io::Result<()> {
+pub(super) fn check_unused(path: &Path) -> io::Result<()> {
     retry_while_busy(|| {
         match fs::symlink_metadata(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
