@@ -31,8 +31,10 @@ need() {
     [[ ${#missing[@]} -gt 0 ]] || return 0
     command -v apt-get >/dev/null || fail "please install these, by Debian's names: ${missing[*]}"
     need_root "install ${missing[*]}"
-    "${root[@]}" apt-get update -qq
-    "${root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    # apt fails if it is running already, as it may be for another of these scripts.
+    local one_at_a_time=("${root[@]}" flock /var/lib/apt)
+    "${one_at_a_time[@]}" apt-get update -qq
+    "${one_at_a_time[@]}" env DEBIAN_FRONTEND=noninteractive \
         apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
@@ -50,23 +52,23 @@ need_guest_tools() {
         depmod:kmod xz:xz-utils
 }
 
-# aside COMMAND...: starts it in the background, and holds its output back. One at a time.
-aside_id='' aside_log=''
-aside() {
-    aside_log=$(mktemp)
-    "$@" >"$aside_log" 2>&1 &
-    aside_id=$!
-    trap '[[ -z $aside_id ]] || pkill --parent "$aside_id" || true; rm -f "$aside_log"' EXIT
+# start_background COMMAND...: runs the command in the background, and saves its output. One at a time.
+background_pid='' background_log=''
+start_background() {
+    background_log=$(mktemp)
+    "$@" >"$background_log" 2>&1 &
+    background_pid=$!
+    trap '[[ -z $background_pid ]] || pkill --parent "$background_pid" || true; rm -f "$background_log"' EXIT
 }
 
-# finish_aside: waits for that, if there is one, shows its output, and fails if it did.
-finish_aside() {
-    [[ -n $aside_id ]] || return 0
+# finish_background: waits for that command, if any, shows its output, and fails if it failed.
+finish_background() {
+    [[ -n $background_pid ]] || return 0
     local status=0
-    wait "$aside_id" || status=$?
-    cat "$aside_log"
-    rm "$aside_log"
-    aside_id=''
+    wait "$background_pid" || status=$?
+    cat "$background_log"
+    rm "$background_log"
+    background_pid=''
     return "$status"
 }
 
