@@ -1,6 +1,7 @@
 //! A test harness that skips the tests that need root when run without it, and says so.
 
 use libtest_mimic::{Arguments, Trial};
+use nix::sys::signal::{SigSet, Signal};
 
 /// If this variable is set, skipping a test fails the whole run.
 const EVERYTHING: &str = "USNET_TEST_EVERYTHING";
@@ -38,6 +39,9 @@ impl Suite {
     /// Runs the tests that the command line selects, and exits. The filter may be a comma-separated
     /// list of substrings.
     pub fn run(mut self) -> ! {
+        // One test's SIGCHLD could otherwise fail another's read with EINTR: a read with a timeout is
+        // never restarted. All threads inherit this mask.
+        SigSet::from(Signal::SIGCHLD).thread_block().unwrap();
         let mut arguments = Arguments::from_args();
         // The tests mostly wait for other processes, so four can run at once. Not with netmap: its
         // memory pool is machine-wide, and one test exhausts it.

@@ -43,11 +43,7 @@ pub fn check_blocks(
     let (mut buffer, mut total) = (vec![0; BLOCK.len()], 0);
     while more(total) {
         let expected = &BLOCK[total % BLOCK.len()..];
-        let len = match stream.read(&mut buffer[..expected.len()]) {
-            // A read with a timeout is not restarted after a signal, and other tests cause SIGCHLD.
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-            outcome => outcome?,
-        };
+        let len = stream.read(&mut buffer[..expected.len()])?;
         assert!(
             buffer[..len] == expected[..len],
             "a wrong byte after {total}"

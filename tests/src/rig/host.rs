@@ -9,6 +9,7 @@ use std::process::Command;
 use std::thread;
 
 use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::signal::SigSet;
 use usnet_devices::backend::{Backend, Links};
 use usnet_devices::takeover::Takeover;
 
@@ -63,7 +64,11 @@ impl Host {
 
     /// Starts a program on this host.
     pub fn spawn(&self, command: &mut Command) -> Process {
-        self.inside(|| Process::spawn(command))
+        self.inside(|| {
+            // The program inherits this thread's signal mask, in which the harness blocks SIGCHLD.
+            SigSet::empty().thread_set_mask().unwrap();
+            Process::spawn(command)
+        })
     }
 
     /// Starts a command line, which is split at spaces.
