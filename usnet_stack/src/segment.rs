@@ -18,8 +18,11 @@ pub(crate) type Header = TcpRepr<'static>;
 /// byte is at 0, and the SYN at -1.
 pub(crate) type Position = i64;
 
+/// A range of bytes in one direction's stream.
+pub(crate) type Span = std::ops::Range<Position>;
+
 /// Converts between positions and sequence numbers. Holds the initial sequence number (ISN).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct SequenceSpace(pub(super) TcpSeqNumber);
 
 impl SequenceSpace {
@@ -57,17 +60,13 @@ pub(crate) fn mss_for(tuple: &Tuple, mtu: usize) -> usize {
 }
 
 /// A header without options or window. [`write_headers`] fills in the ports.
-pub(crate) fn header(
-    control: TcpControl,
-    sequence: TcpSeqNumber,
-    ack_number: Option<TcpSeqNumber>,
-) -> Header {
+pub(crate) fn header(control: TcpControl, seq: TcpSeqNumber, ack: Option<TcpSeqNumber>) -> Header {
     TcpRepr {
         src_port: 0,
         dst_port: 0,
         control,
-        seq_number: sequence,
-        ack_number,
+        seq_number: seq,
+        ack_number: ack,
         window_len: 0,
         window_scale: None,
         max_seg_size: None,
@@ -81,23 +80,13 @@ pub(crate) fn header(
 /// Writes the IP header of `packet`, which goes from the tuple's local end to its remote end.
 pub(crate) fn write_ip_header(tuple: &Tuple, settings: IpSettings, packet: &mut [u8]) {
     let (source, destination) = (tuple.local.into(), tuple.remote.into());
-    let (payload_len, version) = (
-        packet.len() - ip_header_len(tuple),
-        usize::from(tuple.local.is_ipv6()),
-    );
-    IpRepr::new(
-        source,
-        destination,
-        tuple.protocol.into(),
-        payload_len,
-        settings.hop_limit[version],
-    )
-    .emit(&mut *packet, &checksums());
-    match settings.traffic_class[version] {
+    let (len, is_ipv6) = (packet.len() - ip_header_len(tuple), tuple.local.is_ipv6());
+    let hop_limit = settings.hop_limit[usize::from(is_ipv6)];
+    let header = IpRepr::new(source, destination, tuple.protocol.into(), len, hop_limit);
+    header.emit(&mut *packet, &checksums());
+    match settings.traffic_class[usize::from(is_ipv6)] {
         0 => {}
-        class if tuple.local.is_ipv6() => {
-            Ipv6Packet::new_unchecked(packet).set_traffic_class(class)
-        }
+        class if is_ipv6 => Ipv6Packet::new_unchecked(packet).set_traffic_class(class),
         class => {
             packet[1] = class;
             Ipv4Packet::new_unchecked(packet).fill_checksum();
@@ -106,21 +95,13 @@ pub(crate) fn write_ip_header(tuple: &Tuple, settings: IpSettings, packet: &mut 
 }
 
 /// Writes the IP and TCP headers at the start of `packet`, and leaves the payload untouched.
-pub(crate) fn write_headers(
-    tuple: &Tuple,
-    mut settings: IpSettings,
-    header: &Header,
-    packet: &mut [u8],
-) {
+pub(crate) fn write_headers(tuple: &Tuple, mut ip: IpSettings, header: &Header, packet: &mut [u8]) {
     let (source, destination) = (tuple.local.into(), tuple.remote.into());
     // Clear the ECN field: we do not support ECN.
-    settings.traffic_class = settings.traffic_class.map(|class| class & !3);
-    write_ip_header(tuple, settings, packet);
-    let header = TcpRepr {
-        src_port: tuple.local_port,
-        dst_port: tuple.remote_port,
-        ..*header
-    };
+    ip.traffic_class = ip.traffic_class.map(|class| class & !3);
+    write_ip_header(tuple, ip, packet);
+    let mut header = *header;
+    (header.src_port, header.dst_port) = (tuple.local_port, tuple.remote_port);
     let mut tcp = TcpPacket::new_unchecked(&mut packet[ip_header_len(tuple)..]);
     header.emit(&mut tcp, &source, &destination, &checksums());
     // smoltcp pads a lone timestamp option at its end. Receivers have a fast path for two NOPs in

@@ -1,8 +1,9 @@
 //! One connection's charge against the budget, and the rules for resizing its buffers.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
-use super::buffer::{Buffer, MIN_BUFFER_SIZE};
+use super::buffer::{Buffer, MIN_BUFFER_SIZE, Storage};
 use super::pool::{MIN_MAPPED_SIZE, MemoryPool};
 
 /// While memory is plentiful, a buffer grows straight to this size, since each step costs a copy.
@@ -17,17 +18,11 @@ impl Account {
         pool.add_connection().then(|| Self(Arc::clone(pool)))
     }
 
-    pub(crate) fn pool(&self) -> &MemoryPool {
-        &self.0
-    }
-
     /// The buffer size to use for `len` bytes.
     pub(crate) fn size_for(&self, len: usize) -> usize {
         match len {
             ..=MIN_BUFFER_SIZE => MIN_BUFFER_SIZE,
-            _ => len
-                .next_power_of_two()
-                .max(self.0.share().min(FIRST_GROWTH)),
+            _ => len.next_power_of_two().max(self.share().min(FIRST_GROWTH)),
         }
     }
 
@@ -35,9 +30,7 @@ impl Account {
     /// buffer gets more than a quarter of the available memory.
     pub(crate) fn grow(&self, size: usize, len: usize) -> Option<Buffer> {
         self.allocate(|available| {
-            let granted = self
-                .size_for(len)
-                .min(1 << (available / 4).checked_ilog2()?);
+            let granted = (self.size_for(len)).min(1 << (available / 4).checked_ilog2()?);
             (granted > size && granted >= MIN_MAPPED_SIZE).then_some(granted)
         })
     }
@@ -52,14 +45,23 @@ impl Account {
     /// only if `mmap` does.
     pub(crate) fn replacement(&self, size: usize) -> Option<Buffer> {
         match size {
-            MIN_BUFFER_SIZE => Some(Buffer::minimal()),
+            MIN_BUFFER_SIZE => Some(Buffer::default()),
             _ => self.allocate(|_| Some(size)),
         }
     }
 
     fn allocate(&self, choose_size: impl Fn(usize) -> Option<usize>) -> Option<Buffer> {
         let (size, pages) = self.0.allocate(choose_size)?;
-        Some(Buffer::mapped(size, pages, Arc::clone(&self.0)))
+        let bytes = Storage::Mapped(pages, Arc::clone(&self.0));
+        Some(Buffer { size, bytes })
+    }
+}
+
+impl Deref for Account {
+    type Target = MemoryPool;
+
+    fn deref(&self) -> &MemoryPool {
+        &self.0
     }
 }
 

@@ -5,37 +5,27 @@ use std::sync::Arc;
 
 use super::pool::{MemoryPool, Pages, with_slack};
 
-/// The size of a heap buffer. Each connection's three buffers start at this size and shrink back to
-/// it.
+/// The size of a heap buffer. A connection's three buffers start at it, and shrink back to it.
 pub(crate) const MIN_BUFFER_SIZE: usize = 2048;
 
-/// A buffer for [`Self::size`] bytes, plus some slack. It may hold another connection's old data.
+/// A buffer for `size` bytes, plus some slack. It may hold another connection's old data.
 pub(crate) struct Buffer {
-    size: usize,
-    bytes: Storage,
+    pub(crate) size: usize,
+    pub(super) bytes: Storage,
 }
 
-enum Storage {
+pub(super) enum Storage {
     Heap(Box<[u8]>),
+    /// The pages return to the pool when the buffer is dropped.
     Mapped(Pages, Arc<MemoryPool>),
 }
 
-impl Buffer {
-    /// The pages return to `pool` when the buffer is dropped.
-    pub(super) fn mapped(size: usize, pages: Pages, pool: Arc<MemoryPool>) -> Self {
-        let bytes = Storage::Mapped(pages, pool);
-        Self { size, bytes }
-    }
-
-    pub(crate) fn minimal() -> Self {
+impl Default for Buffer {
+    fn default() -> Self {
         Self {
             size: MIN_BUFFER_SIZE,
             bytes: Storage::Heap(vec![0; with_slack(MIN_BUFFER_SIZE)].into()),
         }
-    }
-
-    pub(crate) fn size(&self) -> usize {
-        self.size
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::ops::DerefMut;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use smoltcp::time::{Duration, Instant};
 
@@ -84,8 +85,7 @@ impl Usage {
         self.connections * CONNECTION_COST + self.bytes_in_use
     }
 
-    /// Removes the oldest `count` buffers of each free list. The caller can unmap them after
-    /// unlocking.
+    /// Removes the oldest `count` buffers of each list, for the caller to unmap after unlocking.
     fn evict(&mut self, count: impl Fn(&FreeList) -> usize) -> Vec<Pages> {
         let mut freed = Vec::new();
         for (class, list) in self.free_lists.iter_mut().enumerate() {
@@ -100,9 +100,8 @@ impl Usage {
     /// The memory left for buffers. They get at most half of the budget, so that they cannot lock
     /// out new connections.
     fn available(&self) -> usize {
-        (self.budget / 2)
-            .saturating_sub(self.bytes_in_use)
-            .min(self.budget.saturating_sub(self.used()))
+        let for_buffers = (self.budget / 2).saturating_sub(self.bytes_in_use);
+        for_buffers.min(self.budget.saturating_sub(self.used()))
     }
 }
 
@@ -140,14 +139,14 @@ impl MemoryPool {
     #[inline]
     pub fn take_budget_check(&self) -> bool {
         let is_due = &self.is_check_due;
-        is_due.load(Ordering::Relaxed) && is_due.swap(false, Ordering::Relaxed)
+        is_due.load(Relaxed) && is_due.swap(false, Relaxed)
     }
 
     fn record_demand(&self, usage: &mut Usage, bytes: usize) {
         usage.unchecked_demand += bytes;
         if usage.unchecked_demand >= BUDGET_CHECK_BYTES {
             usage.unchecked_demand = 0;
-            self.is_check_due.store(true, Ordering::Relaxed);
+            self.is_check_due.store(true, Relaxed);
         }
     }
 
@@ -157,29 +156,26 @@ impl MemoryPool {
             usage.evict(|list| list.buffers.len());
         }
         let share = (usage.available() / usage.buffers.max(1)).max(MIN_MAPPED_SIZE);
-        self.share.store(1 << share.ilog2(), Ordering::Relaxed);
-        (self.is_under_pressure).store(usage.bytes_in_use >= usage.budget / 4, Ordering::Relaxed);
-        (self.is_nearly_exhausted).store(
-            usage.bytes_in_use >= usage.budget / 8 * 3,
-            Ordering::Relaxed,
-        );
+        self.share.store(1 << share.ilog2(), Relaxed);
+        let (in_use, budget) = (usage.bytes_in_use, usage.budget);
+        self.is_under_pressure.store(in_use >= budget / 4, Relaxed);
+        (self.is_nearly_exhausted).store(in_use >= budget / 8 * 3, Relaxed);
     }
 
     /// The fair size of a buffer: the available memory divided by the buffers in use. Under load
     /// all buffers shrink alike, which leaves room for new connections.
     pub(crate) fn share(&self) -> usize {
-        self.share.load(Ordering::Relaxed)
+        self.share.load(Relaxed)
     }
 
-    /// Whether buffers use half of their limit. The rest is kept for connections that make
-    /// progress.
+    /// Whether buffers use half of their limit. The rest is for connections that make progress.
     pub(crate) fn is_under_pressure(&self) -> bool {
-        self.is_under_pressure.load(Ordering::Relaxed)
+        self.is_under_pressure.load(Relaxed)
     }
 
     /// Whether buffers use three quarters of their limit.
     pub(crate) fn is_nearly_exhausted(&self) -> bool {
-        self.is_nearly_exhausted.load(Ordering::Relaxed)
+        self.is_nearly_exhausted.load(Relaxed)
     }
 
     /// Charges for one more connection. Returns `false` if the budget does not allow it.
@@ -224,21 +220,19 @@ impl MemoryPool {
             usage.buffers -= 1;
             usage.bytes_in_use -= cost(size);
             usage.bytes_cached += cost(size);
-            usage.free_lists[size.ilog2() as usize]
-                .buffers
-                .extend(pages.take());
-            (self.needs_trim).store(usage.trim_at.is_none(), Ordering::SeqCst);
+            let list = &mut usage.free_lists[size.ilog2() as usize];
+            list.buffers.extend(pages.take());
+            self.needs_trim.store(usage.trim_at.is_none(), SeqCst);
         });
     }
 
     /// When to call [`Self::trim`], if a buffer has been cached since that last returned `None`.
     #[inline]
     pub fn unscheduled_trim(&self, now: Instant) -> Option<Instant> {
-        (self.needs_trim.load(Ordering::SeqCst)).then(|| now + SHRINK_INTERVAL)
+        self.needs_trim.load(SeqCst).then(|| now + SHRINK_INTERVAL)
     }
 
-    /// Frees the cached buffers that were unused for a whole interval. Returns when to call it
-    /// again.
+    /// Frees the cached buffers that were idle for a whole interval. Returns when to call again.
     pub fn trim(&self, now: Instant) -> Option<Instant> {
         // They are unmapped after the exclusive access has ended.
         let (mut _freed, mut next) = (Vec::new(), None);
@@ -248,7 +242,7 @@ impl MemoryPool {
                 usage.trim_at = Some(now + SHRINK_INTERVAL);
             }
             usage.trim_at = usage.trim_at.filter(|_| usage.bytes_cached > 0);
-            self.needs_trim.store(false, Ordering::SeqCst);
+            self.needs_trim.store(false, SeqCst);
             next = usage.trim_at;
         });
         next

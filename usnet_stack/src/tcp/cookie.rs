@@ -29,21 +29,12 @@ pub(super) struct Cookies {
 }
 
 impl Cookies {
-    pub(super) fn make(
-        &mut self,
-        now: Instant,
-        tuple: &Tuple,
-        remote: &SynOptions,
-    ) -> TcpSeqNumber {
-        let mss_index = MSS_TABLE
-            .iter()
-            .rposition(|&mss| mss <= remote.mss)
-            .unwrap_or(0);
-        let options = (mss_index as u8) << 5
-            | remote.window_scale.unwrap_or(NO_SCALE) << 1
-            | u8::from(remote.sack);
+    /// The cookie for the peer's `syn`.
+    pub(super) fn make(&mut self, now: Instant, tuple: &Tuple, syn: &SynOptions) -> TcpSeqNumber {
+        let mss = MSS_TABLE.iter().rposition(|&it| it <= syn.mss).unwrap_or(0) as u8;
+        let options = mss << 5 | syn.window_scale.unwrap_or(NO_SCALE) << 1 | u8::from(syn.sack);
         let period = *self.latest_period.insert(now.secs() / PERIOD_SECS);
-        self.encode(tuple, remote.isn, options, period)
+        self.encode(tuple, syn.isn, options, period)
     }
 
     fn encode(&self, tuple: &Tuple, isn: TcpSeqNumber, options: u8, period: i64) -> TcpSeqNumber {
@@ -53,8 +44,7 @@ impl Cookies {
 
     /// Whether any cookie that we have sent is still valid.
     pub(super) fn are_in_use(&self, now: Instant) -> bool {
-        self.latest_period
-            .is_some_and(|latest_period| now.secs() / PERIOD_SECS <= latest_period + 1)
+        self.latest_period >= Some(now.secs() / PERIOD_SECS - 1)
     }
 
     /// If `header` acknowledges a valid cookie, returns our ISN and the options of the peer's SYN.
@@ -74,9 +64,7 @@ impl Cookies {
             sack: options & 1 != 0,
             timestamp: header.timestamp.map(|option| option.tsval),
         };
-        [period, period - 1]
-            .into_iter()
-            .any(|period| self.encode(tuple, isn, options, period) == cookie)
-            .then_some((cookie, remote))
+        let is_from = |period| self.encode(tuple, isn, options, period) == cookie;
+        (is_from(period) || is_from(period - 1)).then_some((cookie, remote))
     }
 }

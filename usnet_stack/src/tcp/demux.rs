@@ -271,7 +271,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         {
             let (local, timer) = (
                 self.local_syn(now, &path.tuple, isn, mss),
-                SynTimer::UNKNOWN,
+                SynTimer::default(),
             );
             return Completion::Complete(Handshake {
                 local,

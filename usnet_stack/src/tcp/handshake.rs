@@ -20,14 +20,11 @@ pub(super) struct SynOptions {
 impl SynOptions {
     /// Our options, with the smallest window scale that can express `max_window`.
     pub(super) fn local(isn: TcpSeqNumber, timestamp: u32, mss: usize, max_window: usize) -> Self {
+        let scale = usize::BITS - (max_window >> 16).leading_zeros();
         Self {
             isn,
             mss: mss as u16,
-            window_scale: Some(
-                (max_window >> 16)
-                    .checked_ilog2()
-                    .map_or(0, |log| log as u8 + 1),
-            ),
+            window_scale: Some(scale as u8),
             sack: true,
             timestamp: Some(timestamp),
         }
@@ -36,12 +33,11 @@ impl SynOptions {
     /// The peer's options, with the default MSS of RFC 9293 §3.7.1 and the window scale limit of
     /// RFC 7323 §2.3.
     pub(super) fn from_syn(syn: &Header, ipv4: bool) -> Self {
+        let default_mss = if ipv4 { 536 } else { 1220 };
         let mss = syn.max_seg_size.filter(|&mss| mss != 0);
         Self {
             isn: syn.seq_number,
-            mss: mss
-                .unwrap_or(if ipv4 { 536 } else { 1220 })
-                .max(MIN_MSS as u16),
+            mss: mss.unwrap_or(default_mss).max(MIN_MSS as u16),
             window_scale: syn.window_scale.map(|window_scale| window_scale.min(14)),
             sack: syn.sack_permitted,
             timestamp: syn.timestamp.map(|option| option.tsval),
@@ -66,25 +62,20 @@ impl SynOptions {
 }
 
 /// The retransmission timer of a SYN or SYN-ACK.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct SynTimer {
     /// `None` before the first SYN, and for a SYN cookie, which keeps no state.
     sent_at: Option<Instant>,
-    timeouts: u8,
-    retransmitted: bool,
+    pub(super) timeouts: u8,
+    /// Set by a timeout, and also when the peer's SYN causes a retransmission.
+    pub(super) retransmitted: bool,
 }
 
 impl SynTimer {
-    pub(super) const UNKNOWN: Self = Self {
-        sent_at: None,
-        timeouts: 0,
-        retransmitted: false,
-    };
-
     pub(super) fn started(now: Instant) -> Self {
         Self {
             sent_at: Some(now),
-            ..Self::UNKNOWN
+            ..Self::default()
         }
     }
 
@@ -100,17 +91,7 @@ impl SynTimer {
         self.timeouts <= max_timeouts
     }
 
-    /// Records a retransmission that the peer's SYN caused, and not the timer.
-    pub(super) fn on_retransmit(&mut self) {
-        self.retransmitted = true;
-    }
-
-    pub(super) fn timeouts(&self) -> u8 {
-        self.timeouts
-    }
-
-    /// The RTT sample from an answer at `now`. There is none after a retransmission (Karn's
-    /// algorithm).
+    /// The RTT sample from an answer at `now`. Karn's algorithm allows none after a retransmission.
     pub(super) fn rtt(&self, now: Instant) -> Option<Duration> {
         let sent = self.sent_at.filter(|_| !self.retransmitted)?;
         Some(now.max(sent) - sent)
@@ -142,17 +123,14 @@ impl Handshake {
 
     /// `None` unless both SYNs had the timestamp option.
     pub(super) fn timestamps(&self, now: Instant) -> Option<Timestamps> {
-        Some(Timestamps::new(
-            now,
-            self.local.timestamp?,
-            self.remote.timestamp?,
-        ))
+        let (local, remote) = self.local.timestamp.zip(self.remote.timestamp)?;
+        Some(Timestamps::new(now, local, remote))
     }
 
     /// Handles a retransmitted SYN. Our SYN-ACK then echoes its timestamp, so that the peer
     /// measures the right RTT.
     pub(super) fn on_duplicate_syn(&mut self, syn: &Header) {
-        self.timer.on_retransmit();
+        self.timer.retransmitted = true;
         if let Some((recent, option)) = self.remote.timestamp.as_mut().zip(syn.timestamp)
             && syn.seq_number == self.remote.isn
             && timestamps::ticks_ahead(option.tsval, *recent) > 0
@@ -170,10 +148,7 @@ impl Handshake {
 
     /// Our window scale and the peer's.
     pub(super) fn window_scales(&self) -> (u8, u8) {
-        self.local
-            .window_scale
-            .zip(self.remote.window_scale)
-            .unwrap_or((0, 0))
+        (self.local.window_scale.zip(self.remote.window_scale)).unwrap_or((0, 0))
     }
 
     /// Whether `sequence` is within the window that our SYN-ACK advertised.

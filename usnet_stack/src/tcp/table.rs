@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use smoltcp::time::{Duration, Instant};
 use usnet_packet::Tuple;
 
-use super::connection::{Change, TableEvent, TimeWaitRecord};
+use super::connection::{TableEvent, TimeWaitRecord};
 use super::handshake::Handshake;
 use crate::path::Path;
 
@@ -151,18 +151,18 @@ impl<C: Clone> Table<C> {
         tuple: &Tuple,
         event: TableEvent,
     ) -> Option<Instant> {
-        match event.0 {
-            Change::Schedule(deadline) => {
+        match event {
+            TableEvent::Schedule(deadline) => {
                 self.schedule(*tuple, deadline);
                 Some(deadline)
             }
-            Change::Close(Some(record)) if self.counts.closed < MAX_TIME_WAIT => {
+            TableEvent::Close(Some(record)) if self.counts.closed < MAX_TIME_WAIT => {
                 // On a whole second, so that one wake-up expires many.
                 let expiry = Instant::from_secs((now + TIME_WAIT).secs() + 1);
                 self.insert(*tuple, Entry::Closed(record), Some(expiry));
                 Some(expiry)
             }
-            Change::Close(_) => {
+            TableEvent::Close(_) => {
                 self.remove(*tuple);
                 None
             }

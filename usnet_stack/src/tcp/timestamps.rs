@@ -77,14 +77,12 @@ impl Timestamps {
 
     pub(super) fn check(&self, now: Instant, option: Option<TcpTimestampRepr>) -> TimestampCheck {
         match option {
-            Some(option) if self.is_old(now, option.tsval) => TimestampCheck::Old,
-            Some(option) if self.is_valid_echo(option.tsecr) => TimestampCheck::Valid,
+            Some(it) if fails_paws(it.tsval, self.recent) && !self.has_expired(now) => {
+                TimestampCheck::Old
+            }
+            Some(it) if self.is_valid_echo(it.tsecr) => TimestampCheck::Valid,
             _ => TimestampCheck::MissingOrBadEcho,
         }
-    }
-
-    fn is_old(&self, now: Instant, value: u32) -> bool {
-        fails_paws(value, self.recent) && !self.has_expired(now)
     }
 
     fn has_expired(&self, now: Instant) -> bool {

@@ -5,10 +5,9 @@ use nix::errno::Errno;
 use smoltcp::socket::tcp::State;
 use smoltcp::time::{Duration, Instant};
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
-use usnet_packet::IcmpErrorKind;
+use usnet_packet::{IcmpError, IcmpErrorKind};
 
-use super::egress::{Context, Egress};
-use super::keepalive::KeepaliveTimer;
+use super::egress::Egress;
 use super::receiver::Receiver;
 use super::reset_check::ResetCheck;
 use super::sender::{Ack, Push, Sender, Timeout};
@@ -16,8 +15,8 @@ use super::streams::ByteStreams;
 use super::time_wait::TimeWaitRecord;
 use super::validate::{Acceptable, Incoming, Verdict, validate};
 use crate::events::Events;
-use crate::memory::{Account, SHRINK_INTERVAL};
-use crate::options::Options;
+use crate::memory::{Account, Buffer, SHRINK_INTERVAL};
+use crate::options::{Limits, Options};
 use crate::segment::{self, Header, Position, Segment};
 use crate::tcp::handshake::Handshake;
 use crate::tcp::timestamps::{TimestampCheck, Timestamps};
@@ -35,7 +34,9 @@ pub(super) struct Established {
     pub(super) streams: ByteStreams,
     pub(super) receiver: Receiver,
     sender: Sender,
-    keepalive: KeepaliveTimer,
+    /// When the last segment was received, or the last keep-alive probe sent (RFC 9293 §3.8.4).
+    idle_since: Instant,
+    unanswered_keepalives: u32,
     /// When to send a one-off keep-alive probe, whose answer is not awaited.
     pub(super) extra_probe_at: Option<Instant>,
     /// `None` if they were not negotiated.
@@ -51,8 +52,7 @@ pub(super) struct Established {
     /// Whether received data was discarded because the application can no longer read it. An RST
     /// then takes the place of our FIN.
     has_discarded: bool,
-    /// The latest ICMP or neighbour error. It replaces `ETIMEDOUT`, and any valid segment clears
-    /// it.
+    /// The latest ICMP or neighbour error. It replaces `ETIMEDOUT`; any valid segment clears it.
     pub(super) soft_error: Option<Errno>,
     next_challenge_ack_at: Instant,
     shrink_at: Option<Instant>,
@@ -62,39 +62,22 @@ impl Established {
     /// `last` is the segment that completed the handshake.
     pub(super) fn new(
         now: Instant,
-        context: &Context,
+        ipv4: bool,
+        limits: &Limits,
         options: &Options,
         handshake: &Handshake,
         last: &Header,
         is_active_open: bool,
     ) -> Self {
         let handshake = &handshake.completed_by(last);
-        let (max_window, ipv4) = (context.max_window, context.path.tuple.local.is_ipv4());
-        let is_syn_ack = last.control == TcpControl::Syn;
-        // The window in a SYN is never scaled (RFC 7323 §2.2).
-        let scale = if is_syn_ack {
-            0
-        } else {
-            handshake.window_scales().1
-        };
-        let window = usize::from(last.window_len) << scale;
-        let delays_first_ack = !context.has_lazy_timers;
+        let mut sender = Sender::new(now, handshake, last, ipv4);
+        sender.buffer_limit = options.send_window(limits.max_window);
         Self {
-            streams: ByteStreams::new(),
-            receiver: Receiver::new(
-                handshake,
-                max_window,
-                options.receive_window(max_window),
-                delays_first_ack,
-            ),
-            sender: Sender::new(
-                now,
-                handshake,
-                ipv4,
-                window,
-                options.send_window(max_window),
-            ),
-            keepalive: KeepaliveTimer::new(now),
+            streams: ByteStreams::new(Buffer::default(), Buffer::default(), 0),
+            receiver: Receiver::new(handshake, limits, options.receive_window(limits.max_window)),
+            sender,
+            idle_since: now,
+            unanswered_keepalives: 0,
             extra_probe_at: None,
             timestamps: handshake.timestamps(now),
             is_active_open,
@@ -122,10 +105,10 @@ impl Established {
             outstanding: self.sender.snd_una()..self.sender.snd_nxt(),
             oldest_ack: self.sender.oldest_ack(),
             is_active_open: self.is_active_open,
-            fin_received: self.streams.fin_received(),
+            fin_received: self.streams.fin_received,
         };
-        let seq =
-            (self.receiver.sequence_space).position(header.seq_number, acceptable.window.start);
+        let space = self.receiver.sequence_space;
+        let seq = space.position(header.seq_number, acceptable.window.start);
         let incoming = Incoming {
             control: header.control,
             data: seq..seq + segment.payload_len as Position,
@@ -172,25 +155,23 @@ impl Established {
         ack: Position,
     ) -> usize {
         let (header, is_pure) = (&segment.header, segment.sequence_len() == 0);
-        (self.keepalive, self.soft_error) = (KeepaliveTimer::new(now), None);
-        self.reset_check.cancel();
+        (self.idle_since, self.unanswered_keepalives) = (now, 0);
+        (self.soft_error, self.reset_check.due) = (None, None);
         if let Some((timestamps, option)) = self.timestamps.as_mut().zip(header.timestamp) {
-            timestamps.accept(now, option, seq <= self.receiver.last_ack_sent());
+            timestamps.accept(now, option, seq <= self.receiver.last_ack_sent);
         }
 
         let has_advanced = ack > self.sender.snd_una();
-        self.sender.on_ack(
-            now,
-            &Ack {
-                header,
-                ack,
-                seq,
-                is_pure,
-            },
-        );
+        let ack = Ack {
+            header,
+            ack,
+            seq,
+            is_pure,
+        };
+        self.sender.on_ack(now, &ack);
         if has_advanced
             && let Some(deadline) = &mut self.orphan_deadline
-            && !(self.shrink_at.is_some() && account.pool().is_under_pressure())
+            && !(self.shrink_at.is_some() && account.is_under_pressure())
         {
             *deadline = now + ORPHAN_TIMEOUT;
         }
@@ -202,10 +183,7 @@ impl Established {
             // Nobody will read it, so reset the connection, as Linux does (RFC 1122 §4.2.2.13).
             self.has_discarded = true;
         } else if !is_pure {
-            let (streams, fin) = (&mut self.streams, header.control == TcpControl::Fin);
-            acks = self
-                .receiver
-                .receive(now, streams, account, data, fin, segment.packet);
+            acks = (self.receiver).receive(now, &mut self.streams, account, data, segment);
         }
         if has_advanced && self.sender.is_fin_acknowledged() {
             self.streams.on_fin_acknowledged();
@@ -215,25 +193,18 @@ impl Established {
 
     /// The position in our stream of one of our sequence numbers.
     fn sent_position(&self, sequence: TcpSeqNumber) -> Position {
-        self.sender
-            .sequence_space
-            .position(sequence, self.sender.snd_una())
+        (self.sender.sequence_space).position(sequence, self.sender.snd_una())
     }
 
-    /// Handles an ICMP error, if the `sequence` that it quotes is outstanding (RFC 5927 §4.1). No
+    /// Handles an ICMP error, if the segment that it quotes is outstanding (RFC 5927 §4.1). No
     /// ICMP error closes an established connection.
-    pub(super) fn on_icmp_error(
-        &mut self,
-        egress: &Egress<'_>,
-        sequence: TcpSeqNumber,
-        kind: IcmpErrorKind,
-    ) {
-        let outstanding = self.sender.snd_una()..self.sender.snd_nxt();
-        match kind {
-            _ if !outstanding.contains(&self.sent_position(sequence)) => {}
+    pub(super) fn on_icmp_error(&mut self, egress: &Egress<'_>, error: &IcmpError) {
+        let position = self.sent_position(TcpSeqNumber(error.sequence as i32));
+        match error.kind {
+            _ if !(self.sender.snd_una()..self.sender.snd_nxt()).contains(&position) => {}
             IcmpErrorKind::TooBig(mtu) => {
-                let mss = segment::mss_for(&egress.context.path.tuple, mtu as usize);
-                self.sender.on_too_big(egress.now, mss);
+                let mss = segment::mss_for(&egress.path.tuple, mtu as usize);
+                self.sender.recovery.on_too_big(egress.now, mss);
             }
             IcmpErrorKind::Undeliverable(error) => self.soft_error = Some(error),
         }
@@ -246,17 +217,12 @@ impl Established {
         account: &Account,
         options: &Options,
     ) -> Result<(), Errno> {
-        let (now, max_window) = (egress.now, egress.context.max_window);
-        self.receiver.set_window_clamp(
-            options
-                .receive_window(max_window)
-                .min(account.pool().share()),
-        );
-        self.sender
-            .set_buffer_limit(options.send_window(max_window));
+        let (now, max_window) = (egress.now, egress.max_window);
+        self.receiver.window_clamp = account.share().min(options.receive_window(max_window));
+        self.sender.buffer_limit = options.send_window(max_window);
         self.sender.limit_to_share(account);
         if self.orphan_deadline.is_some() && self.streams.unread() > 0 {
-            self.streams.discard_unread();
+            self.streams.read_with(&mut <[u8]>::len);
             self.has_discarded = true;
         }
         if self.has_discarded && self.is_delivered() {
@@ -266,7 +232,7 @@ impl Established {
         if !self.handle_timers(egress, options) {
             return Err(self.soft_error.unwrap_or(Errno::ETIMEDOUT));
         }
-        if self.reset_check.deadline().is_some() {
+        if self.reset_check.due.is_some_and(|due| due <= now) {
             self.send_reset_probe(egress);
         }
         if self.extra_probe_at.take_if(|due| *due <= now).is_some() {
@@ -288,24 +254,32 @@ impl Established {
             Some(Timeout::Retransmission) => egress.reprobe_neighbour(),
             Some(Timeout::Persist) => self.send_probe(egress),
             None if self.keepalive_at(options).is_none_or(|due| now < due) => {}
-            None if self.keepalive.on_timeout(now, &options.keepalive) => self.send_probe(egress),
-            None => return false,
+            None if self.unanswered_keepalives >= options.keepalive.probes => return false,
+            None => {
+                self.idle_since = now;
+                self.unanswered_keepalives += 1;
+                self.send_probe(egress);
+            }
         }
         self.orphan_deadline.is_none_or(|deadline| now < deadline)
     }
 
     /// Keep-alive runs only while the retransmission timer does not.
-    fn keepalive_at(&self, options: &Options) -> Option<Instant> {
-        let deadline = self.keepalive.deadline(&options.keepalive);
-        deadline.filter(|_| self.sender.deadline().is_none())
+    fn keepalive_at(&self, Options { keepalive, .. }: &Options) -> Option<Instant> {
+        let wait = match self.unanswered_keepalives {
+            0 => keepalive.idle,
+            _ => keepalive.interval,
+        };
+        let is_running = keepalive.enabled && self.sender.recovery.deadline().is_none();
+        is_running.then(|| self.idle_since + wait.into())
     }
 
     /// When [`Self::transmit`] must next be called.
     pub(super) fn deadline(&self, options: &Options) -> Option<Instant> {
         let deadlines = [
-            self.sender.deadline(),
-            self.receiver.deadline(),
-            self.reset_check.deadline(),
+            self.sender.recovery.deadline(),
+            self.receiver.ack_due,
+            self.reset_check.due,
             self.keepalive_at(options),
             self.extra_probe_at,
             self.orphan_deadline,
@@ -322,17 +296,16 @@ impl Established {
         } else {
             Push::Nagle
         };
-        let (now, space) = (egress.now, self.sender.sequence_space);
-        while self.sender.prepare_send(now, &self.streams, push)
+        let (now, sender, streams) = (egress.now, &mut self.sender, &mut self.streams);
+        let space = sender.sequence_space;
+        while sender.prepare_send(now, streams, push)
             && egress.has_room()
-            && let Some(data) = self
-                .sender
-                .next_segment(now, &mut self.streams, account, push)
+            && let Some(data) = sender.next_segment(now, streams, account, push)
         {
             let mut header = segment::header(data.control, space.sequence(data.start), None);
             header.timestamp = self.timestamps.as_mut().map(|it| it.next(now));
             self.receiver.on_data_sent(now);
-            self.receiver.fill_ack(&self.streams, &mut header);
+            self.receiver.fill_ack(streams, &mut header);
             egress.send_data(&header, data.payload, data.mss);
         }
     }
@@ -346,26 +319,22 @@ impl Established {
         self.send_ack_at(egress, self.sender.snd_una() - 1);
     }
 
-    pub(super) fn send_ack_at(&mut self, egress: &mut Egress<'_>, position: Position) {
+    fn send_ack_at(&mut self, egress: &mut Egress<'_>, position: Position) {
         let mut header = self.header(egress.now, position);
         self.receiver.fill_ack(&self.streams, &mut header);
         header.sack_ranges = self.receiver.take_sack_blocks(&self.streams);
         egress.send(&header);
     }
 
-    /// Sends the next probe of the [`ResetCheck`], if one is due.
+    /// Sends the next probe of the [`ResetCheck`].
     fn send_reset_probe(&mut self, egress: &mut Egress<'_>) {
-        let (now, rto) = (egress.now, self.sender.base_rto());
-        if let Some(nonce) = self
-            .reset_check
-            .poll_probe(now, self.streams.rcv_nxt(), rto)
-        {
-            egress.send(&Header {
-                ack_number: Some(self.receiver.sequence_space.sequence(nonce)),
-                window_len: self.receiver.last_window_sent(),
-                ..self.header(now, self.sender.snd_una() - 1)
-            });
-        }
+        let (now, rto) = (egress.now, self.sender.recovery.rtt.base_rto());
+        let nonce = self.reset_check.probe(now, self.streams.rcv_nxt(), rto);
+        egress.send(&Header {
+            ack_number: Some(self.receiver.sequence_space.sequence(nonce)),
+            window_len: self.receiver.last_window_sent(),
+            ..self.header(now, self.sender.snd_una() - 1)
+        });
     }
 
     /// A header with a sequence number and timestamp, but no ACK or window yet.
@@ -379,19 +348,20 @@ impl Established {
 
     fn shrink_buffers(&mut self, now: Instant, account: &Account) {
         // Other connections need the memory, so this does not wait for the timer.
-        if account.pool().is_under_pressure() && !self.is_closed() {
+        if account.is_under_pressure() && !self.is_closed() {
             self.streams.shrink_to_share(account);
-            self.sender.shrink_to_share(account);
+            self.sender.buffer.shrink_to_share(account);
         }
         if !self.is_closed() && self.shrink_at.take_if(|due| *due <= now).is_some() {
             self.streams.shrink_to_peak(account);
             self.sender.shrink_to_peak(account);
-            // Otherwise a larger window would only invite data that must be dropped again.
-            if self.streams.unread() == 0 || !account.pool().is_nearly_exhausted() {
-                self.receiver.retry_buffer_growth();
+            // Let the window exceed the buffer again, so that the next data asks for a larger one,
+            // unless that data would only be dropped again.
+            if self.streams.unread() == 0 || !account.is_nearly_exhausted() {
+                self.receiver.is_buffer_limited = false;
             }
         }
-        if self.streams.is_large() || self.sender.is_large() || self.receiver.is_buffer_limited() {
+        if self.streams.is_large() || self.sender.is_large() || self.receiver.is_buffer_limited {
             self.shrink_at.get_or_insert(now + SHRINK_INTERVAL);
         }
     }
@@ -408,27 +378,19 @@ impl Established {
     pub(super) fn time_wait_record(&self, time_wait: bool) -> TimeWaitRecord {
         TimeWaitRecord {
             snd_nxt: self.sender.sequence_space.sequence(self.sender.snd_nxt()),
-            rcv_nxt: self
-                .receiver
-                .sequence_space
-                .sequence(self.streams.rcv_nxt()),
+            rcv_nxt: (self.receiver.sequence_space).sequence(self.streams.rcv_nxt()),
             timestamp: self.timestamps.as_ref().map(Timestamps::latest),
             time_wait,
         }
     }
 
-    /// Whether a read would return data or end of file.
-    pub(super) fn is_readable(&self) -> bool {
-        self.streams.fin_received() || self.read_shut || self.streams.unread() > 0
-    }
-
     /// The events of Linux's `tcp_poll`, and whether our data and our FIN are acknowledged.
     pub(super) fn events(&self) -> Events {
-        let read_closed = self.streams.fin_received() || self.read_shut;
+        let read_closed = self.streams.fin_received || self.read_shut;
         // As in Linux, a writer is woken only once a third of the buffer is free.
-        let capacity = self.sender.send_limit().min(self.streams.send_size());
-        let has_room = self.streams.unsent() <= capacity / 3 * 2;
-        Events::READABLE.when(self.is_readable())
+        let capacity = self.sender.send_limit().min(self.streams.send_size);
+        let has_room = self.streams.unsent <= capacity / 3 * 2;
+        Events::READABLE.when(read_closed || self.streams.unread() > 0)
             | Events::READ_CLOSED.when(read_closed)
             | Events::WRITABLE.when(self.write_shut || has_room)
             | Events::HANGUP.when(read_closed && self.write_shut)
@@ -438,7 +400,7 @@ impl Established {
 
     /// Whether the peer has acknowledged every byte that was written.
     fn is_delivered(&self) -> bool {
-        self.streams.unsent() == 0 && self.sender.is_drained()
+        self.streams.unsent == 0 && self.sender.buffer.len == 0
     }
 
     pub(super) fn read(&mut self, consume: &mut dyn FnMut(&[u8]) -> usize) -> usize {
@@ -449,9 +411,7 @@ impl Established {
 
     fn write_capacity(&mut self, account: &Account) -> usize {
         self.sender.limit_to_share(account);
-        self.sender
-            .send_limit()
-            .saturating_sub(self.streams.unsent())
+        self.sender.send_limit().saturating_sub(self.streams.unsent)
     }
 
     pub(super) fn write(&mut self, account: &Account, bytes: &[u8]) -> usize {

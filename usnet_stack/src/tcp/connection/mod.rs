@@ -4,11 +4,11 @@
 
 mod egress;
 mod established;
-mod keepalive;
 mod receiver;
 mod registration;
 mod reset_check;
 mod sender;
+mod smol_socket;
 mod streams;
 mod syn_sent;
 mod time_wait;
@@ -26,19 +26,19 @@ use smoltcp::time::Instant;
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
 use usnet_packet::{IcmpError, IcmpErrorKind};
 
-use super::handshake::{Handshake, SynOptions};
+use super::handshake::{Handshake, SynOptions, SynTimer};
 use super::output::Output;
 use crate::events::Events;
 use crate::ingress::IncomingSegment;
 use crate::memory::Account;
 use crate::options::{Limits, Options};
 use crate::path::Path;
-use crate::segment::Segment;
-use egress::{Context, Egress};
+use crate::segment::{Header, Segment};
+use egress::Egress;
 use established::Established;
-pub(super) use registration::Change;
 use registration::Registration;
 pub use registration::{TableEvent, Transmitted};
+use streams::ByteStreams;
 use syn_sent::SynSent;
 pub(super) use time_wait::TimeWaitRecord;
 
@@ -55,7 +55,8 @@ pub struct Connection {
     /// The socket's options.
     pub options: Options,
     state: State,
-    context: Context,
+    path: Path,
+    limits: Limits,
     registration: Registration,
     account: Account,
     is_active_open: bool,
@@ -80,16 +81,17 @@ impl Connection {
         limits: &Limits,
         account: Account,
         options: Options,
-        syn: SynOptions,
+        local: SynOptions,
     ) -> Self {
         Self {
             options,
-            state: State::SynSent(SynSent::new(syn)),
-            context: Context {
-                path,
-                max_window: limits.max_window,
-                has_lazy_timers: limits.has_lazy_timers,
-            },
+            state: State::SynSent(SynSent {
+                local,
+                remote: None,
+                timer: SynTimer::default(),
+            }),
+            path,
+            limits: *limits,
             registration: Registration::default(),
             account,
             is_active_open: true,
@@ -114,36 +116,23 @@ impl Connection {
     ) -> Self {
         let mut this = Self::connect(now, last.path, limits, account, options, handshake.local);
         this.is_active_open = false;
-        this.establish(handshake, &last.segment);
+        this.establish(handshake, &last.segment.header);
         this
     }
 
-    fn establish(&mut self, handshake: &Handshake, last: &Segment<'_>) {
-        let Self {
-            clock,
-            context,
-            options,
-            is_active_open,
-            ..
-        } = self;
-        let open = Established::new(
-            *clock,
-            context,
-            options,
-            handshake,
-            &last.header,
-            *is_active_open,
-        );
+    fn establish(&mut self, handshake: &Handshake, last: &Header) {
+        let (now, ipv4) = (self.clock, self.path.tuple.local.is_ipv4());
+        let (limits, options, is_active) = (&self.limits, &self.options, self.is_active_open);
+        let open = Established::new(now, ipv4, limits, options, handshake, last, is_active);
         (self.state, self.was_established) = (State::Open(Box::new(open)), true);
     }
 
     /// Its tuple and its first interface.
     pub fn path(&self) -> Path {
-        self.context.path
+        self.path
     }
 
-    /// Runs `work`. If it panics, aborts the connection and drops the buffers, which may be
-    /// corrupt.
+    /// Runs `work`. If it panics, aborts the connection and drops the possibly corrupt buffers.
     fn catch_panic<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Option<T> {
         let result = panic::catch_unwind(AssertUnwindSafe(|| work(self)));
         if result.is_err() {
@@ -159,7 +148,15 @@ impl Connection {
 
     fn egress<'a>(&mut self, now: Instant, ip: &'a dyn Output) -> Egress<'a> {
         self.clock = self.clock.max(now);
-        Egress::new(self.clock, self.context, self.options.ip, ip)
+        Egress {
+            now: self.clock,
+            path: self.path,
+            max_window: self.limits.max_window,
+            settings: self.options.ip,
+            ip,
+            has_sent: false,
+            is_blocked: false,
+        }
     }
 
     /// Handles a segment that the `Demux` has dispatched to this connection. The IP layer must be
@@ -170,17 +167,16 @@ impl Connection {
             if let Err(error) = this.process(egress, incoming.segment) {
                 this.on_reset(error);
             }
-            this.fin_received |= this
-                .established()
-                .is_some_and(|it| it.streams.fin_received());
+            this.fin_received |= this.streams().is_some_and(|it| it.fin_received);
         });
     }
 
     fn process(&mut self, egress: &mut Egress<'_>, segment: Segment<'_>) -> Result<(), Errno> {
         if let State::SynSent(syn_sent) = &mut self.state
-            && let Some(handshake) = syn_sent.receive(egress, &self.options, &segment)?
+            && let window = self.options.receive_window(self.limits.max_window)
+            && let Some(handshake) = syn_sent.receive(egress, window, &segment)?
         {
-            self.establish(&handshake, &segment);
+            self.establish(&handshake, &segment.header);
             if let (TcpControl::Syn, State::Open(open)) = (segment.header.control, &mut self.state)
             {
                 open.send_ack(egress);
@@ -199,18 +195,13 @@ impl Connection {
         self.fail(if is_close_wait { Errno::EPIPE } else { error });
     }
 
-    /// Handles an ICMP error that quotes one of our segments. The IP layer must be flushed
-    /// afterwards.
+    /// Handles an ICMP error about one of our segments. The IP layer must be flushed afterwards.
     pub fn handle_icmp_error(&mut self, now: Instant, error: &IcmpError, ip: &dyn Output) {
-        let (sequence, kind) = (TcpSeqNumber(error.sequence as i32), error.kind);
-        let egress = &mut self.egress(now, ip);
-        self.catch_panic(|this| match (&mut this.state, kind) {
-            (State::SynSent(syn_sent), IcmpErrorKind::Undeliverable(error))
-                if sequence == syn_sent.isn() =>
-            {
-                this.fail(error)
-            }
-            (State::Open(open), _) => open.on_icmp_error(egress, sequence, kind),
+        let (egress, sequence) = (&self.egress(now, ip), TcpSeqNumber(error.sequence as i32));
+        self.catch_panic(|this| match (&mut this.state, error.kind) {
+            (State::SynSent(syn), _) if sequence != syn.local.isn => {}
+            (State::SynSent(_), IcmpErrorKind::Undeliverable(error)) => this.fail(error),
+            (State::Open(open), _) => open.on_icmp_error(egress, error),
             _ => {}
         });
     }
@@ -238,17 +229,17 @@ impl Connection {
         let mut egress = self.egress(now, ip);
         self.send_due(&mut egress);
         if egress.is_blocked && !mem::replace(&mut self.registration.is_blocked, true) {
-            ip.block(&self.context.path);
+            ip.block(&self.path);
         }
         let event = match &self.state {
-            State::SynSent(syn_sent) => self.registration.schedule(syn_sent.deadline()),
+            State::SynSent(syn_sent) => self.registration.schedule(syn_sent.timer.deadline()),
             State::Open(open) => self.registration.schedule(open.deadline(&self.options)),
             // An active open always leaves a record. The peer may be in TIME-WAIT, and then accepts
             // our next SYN only with a higher sequence number.
             &State::Closed(record, _) => (self.registration)
                 .close((record.time_wait || self.is_active_open).then_some(record)),
         };
-        let rcv_nxt = self.established().map(|it| it.streams.rcv_nxt());
+        let rcv_nxt = self.streams().map(ByteStreams::rcv_nxt);
         Transmitted {
             needs_flush: egress.has_sent || egress.is_blocked,
             has_new_data: self.registration.has_advanced(rcv_nxt),
@@ -267,9 +258,8 @@ impl Connection {
         });
         if let (Some(snd_una), State::Closed(record, _)) = (self.pending_reset.take(), &self.state)
         {
-            // The peer accepts an RST only at exactly its RCV.NXT (RFC 5961 §3.2), which is most
-            // likely SND.NXT or SND.UNA. Send both: after an exit nobody would answer a challenge
-            // ACK.
+            // The peer accepts an RST only at its RCV.NXT (RFC 5961 §3.2), most likely SND.NXT or
+            // SND.UNA. Send both: after an exit nobody would answer a challenge ACK.
             egress.send(&record.header(TcpControl::Rst, record.snd_nxt));
             if snd_una != record.snd_nxt {
                 egress.send(&record.header(TcpControl::Rst, snd_una));
@@ -279,7 +269,9 @@ impl Connection {
 
     fn try_transmit(&mut self, egress: &mut Egress<'_>) -> Result<(), Errno> {
         match &mut self.state {
-            State::SynSent(syn_sent) => syn_sent.transmit(egress, &self.options)?,
+            State::SynSent(syn_sent) => {
+                syn_sent.transmit(egress, self.options.receive_window(self.limits.max_window))?
+            }
             State::Open(open) if open.reset_check.has_timed_out(egress.now) => {
                 self.on_reset(Errno::ECONNRESET)
             }
@@ -299,7 +291,7 @@ impl Connection {
     fn enter_closed(&mut self, time_wait: bool) {
         let record = match &self.state {
             State::SynSent(syn_sent) => TimeWaitRecord {
-                snd_nxt: syn_sent.isn() + 1,
+                snd_nxt: syn_sent.local.isn + 1,
                 rcv_nxt: TcpSeqNumber(0),
                 timestamp: None,
                 time_wait,
@@ -328,9 +320,9 @@ impl Connection {
         self.fail(error);
     }
 
-    fn established(&self) -> Option<&Established> {
+    fn streams(&self) -> Option<&ByteStreams> {
         match &self.state {
-            State::Open(it) | State::Closed(_, Some(it)) => Some(it),
+            State::Open(it) | State::Closed(_, Some(it)) => Some(&it.streams),
             _ => None,
         }
     }
@@ -384,8 +376,7 @@ impl Connection {
         self.poll_read(|it| it.streams.peek(buffer))
     }
 
-    /// Calls `read` if there is unread data. Otherwise reports end of file, the error, or
-    /// `Pending`.
+    /// Calls `read` if there is unread data. Otherwise reports EOF, the error, or `Pending`.
     fn poll_read(
         &mut self,
         read: impl FnOnce(&mut Established) -> usize,

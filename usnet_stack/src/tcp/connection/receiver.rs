@@ -1,13 +1,13 @@
-//! The receive side: trims segments to the window, sizes the window, and decides when to send an
-//! ACK.
-
-use std::ops::Range;
+//! The receive side: trims segments to the window, sizes the window, and schedules ACKs.
 
 use smoltcp::time::{Duration, Instant};
+use smoltcp::wire::TcpControl;
 
-use super::streams::{ByteStreams, HEADROOM, MAX_RECEIVED};
+use super::smol_socket::HEADROOM;
+use super::streams::{ByteStreams, MAX_RECEIVED};
 use crate::memory::Account;
-use crate::segment::{Header, Position, SequenceSpace, distance};
+use crate::options::Limits;
+use crate::segment::{Header, Position, Segment, SequenceSpace, Span, distance};
 use crate::tcp::handshake::Handshake;
 use crate::tcp::timestamps;
 
@@ -26,6 +26,7 @@ const MIN_COALESCED_MSS: usize = 536 - timestamps::OPTION_LEN;
 /// The window in our SYN, unless `SO_RCVBUF` is smaller.
 const INITIAL_WINDOW: usize = 65_535;
 
+#[derive(Default)]
 pub(super) struct Receiver {
     pub(super) sequence_space: SequenceSpace,
     window_scale: u8,
@@ -34,97 +35,70 @@ pub(super) struct Receiver {
     /// The receive window, measured from the application's read position. It only grows.
     window_size: usize,
     max_window_size: usize,
-    /// The limit from `SO_RCVBUF` and the memory budget. Lowering it never shrinks a window that
-    /// has been advertised.
-    window_clamp: usize,
-    /// Whether the budget has refused a larger buffer. The window is then limited to the buffer's
-    /// size.
-    is_buffer_limited: bool,
-    /// The ACK number and the right window edge in our latest segment.
-    last_ack_sent: Position,
+    /// The limit from `SO_RCVBUF` and the memory budget. It never shrinks an advertised window.
+    pub(super) window_clamp: usize,
+    /// Set when the budget refuses a larger buffer, to limit the window to the buffer's size.
+    pub(super) is_buffer_limited: bool,
+    /// The ACK number (Last.ACK.sent of RFC 7323) and the right window edge in our latest segment.
+    pub(super) last_ack_sent: Position,
     advertised_end: Position,
     /// The position of the peer's FIN, which may have arrived out of order.
     fin: Option<Position>,
     /// A range received twice, for the next ACK to report by D-SACK (RFC 2883).
-    dsack: Option<Range<Position>>,
-    ack_due: Option<Instant>,
+    dsack: Option<Span>,
+    pub(super) ack_due: Option<Instant>,
     unacked_segments: usize,
-    /// Whether the application responds quickly enough for ACKs to be delayed: Linux's ping-pong
-    /// mode.
+    /// Linux's ping-pong mode: the application responds quickly enough for ACKs to be delayed.
     is_interactive: bool,
     delays_first_ack: bool,
     last_data_at: Option<Instant>,
-    double_ack_until: Instant,
+    double_ack_until: Option<Instant>,
 }
 
 impl Receiver {
-    pub(super) fn new(
-        handshake: &Handshake,
-        max_window: usize,
-        window_clamp: usize,
-        delays_first_ack: bool,
-    ) -> Self {
-        let (window_scale, window_size) = (
-            handshake.window_scales().0,
-            window_clamp.min(INITIAL_WINDOW),
-        );
+    pub(super) fn new(handshake: &Handshake, limits: &Limits, window_clamp: usize) -> Self {
+        let window_scale = handshake.window_scales().0;
+        let window_size = window_clamp.min(INITIAL_WINDOW);
         Self {
             sequence_space: SequenceSpace(handshake.remote.isn),
             window_scale,
             sack: handshake.remote.sack,
             mss: handshake.mss(),
             window_size,
-            max_window_size: max_window.min(usize::from(u16::MAX) << window_scale),
+            max_window_size: limits.max_window.min(usize::from(u16::MAX) << window_scale),
             window_clamp,
-            is_buffer_limited: false,
-            last_ack_sent: 0,
             advertised_end: window_size as Position,
-            fin: None,
-            dsack: None,
-            ack_due: None,
-            unacked_segments: 0,
-            is_interactive: false,
-            delays_first_ack,
-            last_data_at: None,
-            double_ack_until: Instant::ZERO,
+            delays_first_ack: !limits.has_lazy_timers,
+            ..Self::default()
         }
-    }
-
-    pub(super) fn set_window_clamp(&mut self, clamp: usize) {
-        self.window_clamp = clamp;
     }
 
     /// The range of acceptable data. It includes all that was ever advertised, although window
     /// scaling rounds down and so can retract the right edge (RFC 7323 §2.4).
-    pub(super) fn window(&self, streams: &ByteStreams) -> Range<Position> {
-        streams.rcv_nxt()
-            ..streams
-                .rcv_nxt()
-                .max(streams.read_position() + self.window_size as Position)
+    pub(super) fn window(&self, streams: &ByteStreams) -> Span {
+        let end = streams.read + self.window_size as Position;
+        streams.rcv_nxt()..end.max(streams.rcv_nxt())
     }
 
-    /// Stores the payload of a valid segment, which is at the end of `packet`, and handles its FIN.
+    /// Stores the payload of a valid segment, which is at `data` in the stream, and handles a FIN.
     /// Returns how many ACKs must be sent at once, without waiting for the end of the batch.
     pub(super) fn receive(
         &mut self,
         now: Instant,
         streams: &mut ByteStreams,
         account: &Account,
-        data: Range<Position>,
-        fin: bool,
-        packet: &mut [u8],
+        data: Span,
+        Segment { header, packet, .. }: Segment<'_>,
     ) -> usize {
-        let (window, gaps) = (self.window(streams), streams.out_of_order().len());
+        let fin = header.control == TcpControl::Fin;
+        let (window, gaps) = (self.window(streams), streams.out_of_order.len());
         self.record_dsack(streams, &data);
-        if streams.fin_received() {
+        if streams.fin_received {
             return 1;
         }
         let start = data.start.max(window.start);
-        let limit = self
-            .fin
-            .unwrap_or(Position::MAX)
-            .min(start + MAX_RECEIVED as Position);
-        let mut end = data.end.min(window.end).min(limit);
+        let limit = window.end.min(start + MAX_RECEIVED as Position);
+        let mut end = data.end.min(limit).min(self.fin.unwrap_or(limit));
         if start < end {
             let buffer_end = streams.reserve_receive(account, start..end);
             self.is_buffer_limited |= buffer_end < end && start == window.start;
@@ -137,8 +111,7 @@ impl Receiver {
             self.last_data_at = Some(now);
         }
         // Accept a FIN only if no data before it was trimmed, and no data beyond it has arrived.
-        let is_last =
-            end >= window.start && streams.out_of_order().iter().all(|range| range.end <= end);
+        let is_last = end >= window.start && streams.out_of_order.iter().all(|it| it.end <= end);
         if fin && end == data.end && is_last {
             self.fin = Some(end);
         }
@@ -151,22 +124,19 @@ impl Receiver {
         let is_in_order = gaps == 0 && (data.start, data.end) == (window.start, end);
         let segments = (distance(data.start, data.end) / self.mss.max(MIN_COALESCED_MSS)).max(1);
         if !is_in_order {
-            self.double_ack_until = now + DOUBLE_ACK_PERIOD;
-            // Without SACK the sender counts duplicate ACKs, so it needs one for each segment that
-            // GRO coalesced.
+            self.double_ack_until = Some(now + DOUBLE_ACK_PERIOD);
+            // Without SACK the sender counts duplicate ACKs: send one for each segment GRO merged.
             if !self.sack && data.start > window.start {
                 return segments;
             }
-            if !self.sack || self.dsack.is_some() || streams.out_of_order().len() > gaps {
+            if !self.sack || self.dsack.is_some() || streams.out_of_order.len() > gaps {
                 return 1;
             }
         }
         self.unacked_segments += segments;
         let unacked_bytes = distance(self.last_ack_sent, streams.rcv_nxt());
-        let may_wait = is_in_order
-            && unacked_bytes <= self.mss
-            && !fin
-            && !self.is_window_nearly_closed(streams);
+        let has_room = distance(streams.rcv_nxt(), self.advertised_end) >= self.mss;
+        let may_wait = is_in_order && unacked_bytes <= self.mss && !fin && has_room;
         let due = match may_wait {
             true if self.is_interactive => now + ACK_DELAY,
             true if self.delays_first_ack && data.start == 0 && unacked_bytes < self.mss => {
@@ -178,17 +148,11 @@ impl Receiver {
         0
     }
 
-    pub(super) fn record_dsack(&mut self, streams: &ByteStreams, data: &Range<Position>) {
+    pub(super) fn record_dsack(&mut self, streams: &ByteStreams, data: &Span) {
         let in_order = Position::MIN..streams.rcv_nxt();
-        self.dsack = [&in_order]
-            .into_iter()
-            .chain(streams.out_of_order())
+        self.dsack = (std::iter::once(&in_order).chain(&streams.out_of_order))
             .map(|received| received.start.max(data.start)..received.end.min(data.end))
             .find(|overlap| !overlap.is_empty());
-    }
-
-    fn is_window_nearly_closed(&self, streams: &ByteStreams) -> bool {
-        distance(streams.rcv_nxt(), self.advertised_end) < self.mss
     }
 
     /// Grows the window after a read of `len` bytes, if the application keeps up with the sender.
@@ -200,28 +164,16 @@ impl Receiver {
         }
     }
 
-    /// Lets the window exceed the buffer again, so that the next data asks the budget for a larger
-    /// one.
-    pub(super) fn retry_buffer_growth(&mut self) {
-        self.is_buffer_limited = false;
-    }
-
-    pub(super) fn is_buffer_limited(&self) -> bool {
-        self.is_buffer_limited
-    }
-
-    /// The right edge of the window to advertise, with silly window syndrome avoidance (RFC 9293
-    /// §3.8.6.2.2).
+    /// The right edge to advertise, with silly window syndrome avoidance (RFC 9293 §3.8.6.2.2).
     fn right_edge(&self, streams: &ByteStreams) -> Position {
         let window_size = match self.is_buffer_limited {
-            true => self.window_size.min(streams.receive_size()),
+            true => self.window_size.min(streams.receive_size),
             false => self.window_size,
         };
-        let ahead = |len: usize| streams.read_position() + len as Position;
+        let ahead = |len: usize| streams.read + len as Position;
         let right_edge = ahead(window_size).min(ahead(self.window_clamp).max(self.advertised_end));
-        match distance(self.advertised_end, right_edge)
-            < self.mss.min(window_size.min(self.window_clamp) / 2)
-        {
+        let min_step = self.mss.min(window_size.min(self.window_clamp) / 2);
+        match distance(self.advertised_end, right_edge) < min_step {
             true => right_edge.min(self.advertised_end),
             false => right_edge,
         }
@@ -231,29 +183,17 @@ impl Receiver {
     pub(super) fn acks_due(&mut self, now: Instant, streams: &ByteStreams) -> usize {
         if let Some(due) = self.ack_due.filter(|&due| due <= now) {
             // Leave ping-pong mode if the ACK was delayed in full and no response came.
-            self.is_interactive &= self
-                .last_data_at
-                .is_none_or(|last_data_at| due < last_data_at + ACK_DELAY);
+            self.is_interactive &= self.last_data_at.is_none_or(|at| due < at + ACK_DELAY);
             // Never send two ACKs for one segment (RFC 5681 §4.2), or to a sender without SACK,
             // which would count a duplicate.
-            return 1 + usize::from(
-                self.unacked_segments > 1 && self.sack && now < self.double_ack_until,
-            );
+            let follows_loss = self.double_ack_until.is_some_and(|until| now < until);
+            return 1 + usize::from(self.unacked_segments > 1 && self.sack && follows_loss);
         }
         let open = |right_edge| distance(streams.rcv_nxt(), right_edge);
         let (left, available) = (open(self.advertised_end), open(self.right_edge(streams)));
         let has_doubled = left <= self.window_size / 2
             && available >> self.window_scale > (2 * left) >> self.window_scale;
-        usize::from(has_doubled && !streams.fin_received())
-    }
-
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        self.ack_due
-    }
-
-    /// Last.ACK.sent of RFC 7323.
-    pub(super) fn last_ack_sent(&self) -> Position {
-        self.last_ack_sent
+        usize::from(has_doubled && !streams.fin_received)
     }
 
     /// The window field of our latest segment.
@@ -267,43 +207,34 @@ impl Receiver {
         header.ack_number = Some(self.sequence_space.sequence(self.last_ack_sent));
         header.window_len = self.last_window_sent();
         // Only pure ACKs carry SACK blocks, so one stays due while there are gaps.
-        if !self.sack || streams.out_of_order().is_empty() {
+        if !self.sack || streams.out_of_order.is_empty() {
             (self.ack_due, self.unacked_segments) = (None, 0);
         }
     }
 
-    /// Gets `TCP_QUICKACK`, after setting it to `change` if that is given. As in Linux, the setting
-    /// is not permanent.
+    /// Gets `TCP_QUICKACK`, after setting it to any `change`. As in Linux, it is not permanent.
     pub(super) fn quick_ack(&mut self, change: Option<bool>) -> bool {
         if let Some(quick) = change {
             self.is_interactive = !quick;
-            self.ack_due = self
-                .ack_due
-                .map(|due| if quick { Instant::ZERO } else { due });
+            if quick && let Some(due) = &mut self.ack_due {
+                *due = Instant::ZERO;
+            }
         }
         !self.is_interactive
     }
 
     /// Enters ping-pong mode if data is sent soon after data was received.
     pub(super) fn on_data_sent(&mut self, now: Instant) {
-        self.is_interactive |= self
-            .last_data_at
-            .is_some_and(|last_data_at| now < last_data_at + ACK_DELAY);
+        self.is_interactive |= self.last_data_at.is_some_and(|at| now < at + ACK_DELAY);
     }
 
     /// The SACK blocks for an outgoing pure ACK, with any D-SACK block first.
     pub(super) fn take_sack_blocks(&mut self, streams: &ByteStreams) -> [Option<(u32, u32)>; 3] {
         let dsack = self.dsack.take();
         (self.ack_due, self.unacked_segments) = (None, 0);
-        let mut ranges = dsack
-            .iter()
-            .chain(streams.out_of_order())
-            .filter(|_| self.sack);
+        let ranges = dsack.iter().chain(&streams.out_of_order);
         let number = |position| self.sequence_space.sequence(position).0 as u32;
-        std::array::from_fn(|_| {
-            ranges
-                .next()
-                .map(|range| (number(range.start), number(range.end)))
-        })
+        let mut blocks = ranges.map(|it| (number(it.start), number(it.end)));
+        std::array::from_fn(|_| self.sack.then(|| blocks.next())?)
     }
 }

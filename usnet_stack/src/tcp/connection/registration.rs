@@ -7,13 +7,9 @@ use smoltcp::time::Instant;
 use super::time_wait::TimeWaitRecord;
 use crate::segment::Position;
 
-/// A change that [`Table::handle_event`](crate::tcp::Table::handle_event) must make to the
-/// connection's entry.
+/// What [`Table::handle_event`](crate::tcp::Table::handle_event) must do to a connection's entry.
 #[derive(Clone, Copy)]
-pub struct TableEvent(pub(crate) Change);
-
-#[derive(Clone, Copy)]
-pub(crate) enum Change {
+pub enum TableEvent {
     /// Its timer must fire earlier.
     Schedule(Instant),
     /// It has closed. If there is a record, that takes its place.
@@ -24,7 +20,7 @@ impl TableEvent {
     /// Whether the connection has closed. This is reported once.
     #[inline]
     pub fn is_close(&self) -> bool {
-        matches!(self.0, Change::Close(_))
+        matches!(self, Self::Close(_))
     }
 }
 
@@ -52,12 +48,11 @@ impl Registration {
     pub(super) fn schedule(&mut self, deadline: Option<Instant>) -> Option<TableEvent> {
         let deadline = deadline.filter(|&due| self.timer.is_none_or(|timer| due < timer))?;
         self.timer = Some(deadline);
-        Some(TableEvent(Change::Schedule(deadline)))
+        Some(TableEvent::Schedule(deadline))
     }
 
     pub(super) fn close(&mut self, record: Option<TimeWaitRecord>) -> Option<TableEvent> {
-        (!mem::replace(&mut self.has_reported_close, true))
-            .then_some(TableEvent(Change::Close(record)))
+        (!mem::replace(&mut self.has_reported_close, true)).then_some(TableEvent::Close(record))
     }
 
     pub(super) fn has_advanced(&mut self, rcv_nxt: Option<Position>) -> bool {

@@ -19,11 +19,11 @@ const MAX_PROBES: u8 = 4;
 
 #[derive(Default)]
 pub(super) struct ResetCheck {
-    /// When the next probe is due, or after the last probe the timeout. `None` unless a check is
-    /// running.
-    due: Option<Instant>,
+    /// When the next probe is due, or after the last probe the timeout. A valid segment clears it.
+    pub(super) due: Option<Instant>,
     probes: u8,
-    /// The ACK number of the latest probe.
+    /// The ACK number of the latest probe. It outlives a valid segment, which the peer may have
+    /// sent before its RST.
     nonce: Option<Position>,
 }
 
@@ -35,19 +35,9 @@ impl ResetCheck {
         }
     }
 
-    /// Stops probing, because a valid segment has arrived. The nonce stays valid, since the peer
-    /// may have sent that segment before its RST.
-    pub(super) fn cancel(&mut self) {
-        self.due = None;
-    }
-
     /// Whether an RST at `position` answers the probe. A wrong guess invalidates the nonce.
     pub(super) fn is_answered_by(&mut self, position: Position) -> bool {
         self.nonce.take() == Some(position)
-    }
-
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        self.due
     }
 
     /// Whether all probes have gone unanswered.
@@ -55,18 +45,11 @@ impl ResetCheck {
         self.probes == MAX_PROBES && self.due.is_some_and(|due| due <= now)
     }
 
-    /// If a probe is due, returns the position that it must acknowledge.
-    pub(super) fn poll_probe(
-        &mut self,
-        now: Instant,
-        rcv_nxt: Position,
-        rto: Duration,
-    ) -> Option<Position> {
-        self.due.filter(|&due| due <= now)?;
+    /// Counts a probe, and returns the position that it must acknowledge.
+    pub(super) fn probe(&mut self, now: Instant, rcv_nxt: Position, rto: Duration) -> Position {
         (self.due, self.probes) = (Some(now + rto), self.probes + 1);
         // Avoid RCV.NXT - 1, which counts as an exact match after a FIN.
         let lag = 2 + RandomState::new().hash_one(()) % MAX_LAG;
-        self.nonce = Some(rcv_nxt - lag as Position);
-        self.nonce
+        *self.nonce.insert(rcv_nxt - lag as Position)
     }
 }

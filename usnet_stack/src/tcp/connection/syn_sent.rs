@@ -1,11 +1,9 @@
 //! The SYN-SENT state of an outgoing connection (RFC 9293 §3.10.7.3).
 
 use nix::errno::Errno;
-use smoltcp::time::Instant;
-use smoltcp::wire::{TcpControl, TcpSeqNumber};
+use smoltcp::wire::TcpControl;
 
 use super::egress::Egress;
-use crate::options::Options;
 use crate::segment::Segment;
 use crate::tcp::handshake::{Handshake, SynOptions, SynTimer};
 
@@ -13,47 +11,23 @@ use crate::tcp::handshake::{Handshake, SynOptions, SynTimer};
 const MAX_TIMEOUTS: u8 = 6;
 
 pub(super) struct SynSent {
-    local: SynOptions,
+    pub(super) local: SynOptions,
     /// The peer's SYN, in a simultaneous open (RFC 9293 §3.5).
-    remote: Option<SynOptions>,
-    timer: SynTimer,
+    pub(super) remote: Option<SynOptions>,
+    pub(super) timer: SynTimer,
 }
 
 impl SynSent {
-    pub(super) fn new(local: SynOptions) -> Self {
-        Self {
-            local,
-            remote: None,
-            timer: SynTimer::UNKNOWN,
-        }
-    }
-
-    pub(super) fn isn(&self) -> TcpSeqNumber {
-        self.local.isn
-    }
-
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        self.timer.deadline()
-    }
-
-    /// Sends or retransmits the SYN if that is due.
-    pub(super) fn transmit(
-        &mut self,
-        egress: &mut Egress<'_>,
-        options: &Options,
-    ) -> Result<(), Errno> {
-        match self.deadline() {
-            None => self.timer = SynTimer::started(egress.now),
-            Some(deadline) if egress.now < deadline => return Ok(()),
-            Some(_) if self.timer.on_timeout(egress.now, MAX_TIMEOUTS) => {
-                egress.reprobe_neighbour()
-            }
+    /// Sends or retransmits the SYN if that is due. `window` is the largest that it may advertise.
+    pub(super) fn transmit(&mut self, egress: &mut Egress<'_>, window: usize) -> Result<(), Errno> {
+        let now = egress.now;
+        match self.timer.deadline() {
+            None => self.timer = SynTimer::started(now),
+            Some(deadline) if now < deadline => return Ok(()),
+            Some(_) if self.timer.on_timeout(now, MAX_TIMEOUTS) => egress.reprobe_neighbour(),
             Some(_) => return Err(Errno::ETIMEDOUT),
         }
-        egress.send(&self.local.syn(
-            self.remote.as_ref(),
-            options.receive_window(egress.context.max_window),
-        ));
+        egress.send(&self.local.syn(self.remote.as_ref(), window));
         Ok(())
     }
 
@@ -61,44 +35,29 @@ impl SynSent {
     pub(super) fn receive(
         &mut self,
         egress: &mut Egress<'_>,
-        options: &Options,
+        window: usize,
         segment: &Segment<'_>,
     ) -> Result<Option<Handshake>, Errno> {
-        let header = &segment.header;
-        let options_received =
-            SynOptions::from_syn(header, egress.context.path.tuple.local.is_ipv4());
+        let (header, seq) = (&segment.header, segment.header.seq_number);
+        let received = SynOptions::from_syn(header, egress.path.tuple.local.is_ipv4());
         let handshake = |remote| Handshake {
             local: self.local,
             remote,
             timer: self.timer,
         };
-        let simultaneous = self.remote.map(handshake);
+        let follows_their_syn = self.remote.is_some_and(|it| seq == it.isn + 1);
         let acks_our_syn = header.ack_number.map(|number| number == self.local.isn + 1);
         match (header.control, acks_our_syn) {
             (TcpControl::Rst, Some(true)) => return Err(Errno::ECONNREFUSED),
-            (TcpControl::Rst, _)
-                if simultaneous.is_some_and(|simultaneous| {
-                    header.seq_number == simultaneous.remote.isn + 1
-                }) =>
-            {
-                return Err(Errno::ECONNREFUSED);
-            }
-            (_, Some(false)) => segment
-                .reset_reply()
-                .iter()
-                .for_each(|reset| egress.send(reset)),
-            (TcpControl::Syn, Some(true)) => return Ok(Some(handshake(options_received))),
+            (TcpControl::Rst, _) if follows_their_syn => return Err(Errno::ECONNREFUSED),
+            (_, Some(false)) => segment.reset_reply().iter().for_each(|it| egress.send(it)),
+            (TcpControl::Syn, Some(true)) => return Ok(Some(handshake(received))),
             (TcpControl::Syn, None) => {
-                self.remote = Some(options_received);
-                self.timer.on_retransmit();
-                egress.send(&self.local.syn(
-                    Some(&options_received),
-                    options.receive_window(egress.context.max_window),
-                ));
+                (self.remote, self.timer.retransmitted) = (Some(received), true);
+                egress.send(&self.local.syn(Some(&received), window));
             }
             (_, Some(true)) => {
-                return Ok(simultaneous
-                    .filter(|simultaneous| simultaneous.is_in_window(header.seq_number)));
+                return Ok(self.remote.map(handshake).filter(|it| it.is_in_window(seq)));
             }
             (_, None) => {}
         }

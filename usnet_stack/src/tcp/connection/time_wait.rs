@@ -10,7 +10,7 @@ use crate::tcp::timestamps::{fails_paws, ticks_ahead};
 /// It is also made for a connection that skips TIME-WAIT, so that the next connection on the tuple
 /// can start at a higher sequence number.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct TimeWaitRecord {
+pub struct TimeWaitRecord {
     pub(crate) snd_nxt: TcpSeqNumber,
     pub(crate) rcv_nxt: TcpSeqNumber,
     /// Our last TSval and the peer's, if the connection used timestamps.

@@ -1,18 +1,16 @@
 //! Decides whether a segment is acceptable (RFC 9293 §3.10.7.4, RFC 5961, RFC 7323 §5.3), before it
 //! can change any state. docs/reference/tcp.md lists what a blind attacker must guess.
 
-use std::ops::Range;
-
 use smoltcp::wire::TcpControl;
 
-use crate::segment::Position;
+use crate::segment::{Position, Span};
 use crate::tcp::timestamps::TimestampCheck;
 
 /// A received segment, with its sequence numbers converted to positions.
 pub(super) struct Incoming {
     pub(super) control: TcpControl,
     /// The payload's range in the peer's stream.
-    pub(super) data: Range<Position>,
+    pub(super) data: Span,
     /// SEG.ACK, in our stream.
     pub(super) ack: Option<Position>,
     pub(super) timestamp: TimestampCheck,
@@ -21,9 +19,9 @@ pub(super) struct Incoming {
 /// The state of the connection that a segment is checked against.
 pub(super) struct Acceptable {
     /// The receive window, from RCV.NXT.
-    pub(super) window: Range<Position>,
+    pub(super) window: Span,
     /// SND.UNA to SND.NXT.
-    pub(super) outstanding: Range<Position>,
+    pub(super) outstanding: Span,
     /// SND.UNA - MAX.SND.WND (RFC 5961 §5.2).
     pub(super) oldest_ack: Position,
     pub(super) fin_received: bool,

@@ -1,25 +1,19 @@
 //! The send side: chooses what to send next, within the peer's window and the congestion window,
 //! and keeps the data until it is acknowledged.
 
-mod ack;
 mod recovery;
 mod retransmit_buffer;
-mod window;
 
-use std::ops::Range;
-
-use smoltcp::time::{Duration, Instant};
+use smoltcp::time::Instant;
 use smoltcp::wire::TcpControl;
 
 use super::streams::ByteStreams;
 use crate::memory::{Account, MIN_BUFFER_SIZE};
-use crate::segment::{MAX_PAYLOAD, Position, SequenceSpace, distance};
+use crate::segment::{Header, MAX_PAYLOAD, Position, SequenceSpace, Span, distance};
 use crate::tcp::handshake::Handshake;
-pub(super) use ack::Ack;
-pub(super) use recovery::Timeout;
+pub(super) use recovery::{Ack, Timeout};
 use recovery::{Recovery, Status};
 use retransmit_buffer::RetransmitBuffer;
-use window::SendWindow;
 
 /// The limit on unsent data is twice cwnd, within these bounds.
 const MIN_SEND_LIMIT: usize = 128 << 10;
@@ -49,11 +43,10 @@ pub(super) struct GsoSegment<'a> {
 
 pub(super) struct Sender {
     pub(super) sequence_space: SequenceSpace,
-    window: SendWindow,
-    recovery: Recovery,
-    buffer: RetransmitBuffer,
+    pub(super) recovery: Recovery,
+    pub(super) buffer: RetransmitBuffer,
     /// The limit on unacknowledged data, from `SO_SNDBUF` and the memory budget.
-    buffer_limit: usize,
+    pub(super) buffer_limit: usize,
     is_under_pressure: bool,
     /// The end of the latest segment shorter than the MSS.
     short_segment_end: Position,
@@ -62,20 +55,13 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    /// `window` is the peer's, from the segment that completed the handshake.
-    pub(super) fn new(
-        now: Instant,
-        handshake: &Handshake,
-        ipv4: bool,
-        window: usize,
-        buffer_limit: usize,
-    ) -> Self {
+    /// `last` is the segment that completed the handshake.
+    pub(super) fn new(now: Instant, handshake: &Handshake, last: &Header, ipv4: bool) -> Self {
         Self {
             sequence_space: SequenceSpace(handshake.local.isn),
-            window: SendWindow::new(window, handshake.window_scales().1),
-            recovery: Recovery::new(now, handshake, ipv4, window),
-            buffer: RetransmitBuffer::new(),
-            buffer_limit,
+            recovery: Recovery::new(now, handshake, last, ipv4),
+            buffer: RetransmitBuffer::default(),
+            buffer_limit: 0,
             is_under_pressure: false,
             short_segment_end: 0,
             fin: None,
@@ -83,88 +69,65 @@ impl Sender {
     }
 
     pub(super) fn snd_una(&self) -> Position {
-        self.recovery.scoreboard().snd_una()
+        self.recovery.scoreboard.snd_una
     }
 
     pub(super) fn snd_nxt(&self) -> Position {
-        self.recovery.scoreboard().snd_nxt()
+        self.recovery.scoreboard.snd_nxt
     }
 
     /// The oldest acceptable ACK (RFC 5961 §5.2).
     pub(super) fn oldest_ack(&self) -> Position {
-        (self.snd_una() - self.window.largest() as Position).max(0)
+        (self.snd_una() - self.recovery.window.largest as Position).max(0)
     }
 
-    /// The position for a pure ACK: SND.NXT, unless that is beyond the window, where the peer would
-    /// drop it.
+    /// The position for a pure ACK: SND.NXT, unless the peer would drop that as out of window.
     pub(super) fn pure_ack_position(&self) -> Position {
-        self.window.end().clamp(self.snd_una(), self.snd_nxt())
-    }
-
-    /// The RTO without backoff.
-    pub(super) fn base_rto(&self) -> Duration {
-        self.recovery.base_rto()
+        (self.recovery.window.end).clamp(self.snd_una(), self.snd_nxt())
     }
 
     pub(super) fn is_fin_acknowledged(&self) -> bool {
         self.fin.is_some_and(|fin| self.snd_una() > fin)
     }
 
-    /// Whether all data that was sent is acknowledged. The FIN does not count.
-    pub(super) fn is_drained(&self) -> bool {
-        self.buffer.len() == 0
-    }
-
-    pub(super) fn set_buffer_limit(&mut self, limit: usize) {
-        self.buffer_limit = limit;
-    }
-
     /// Lowers the buffer limit to the connection's fair share of memory.
     pub(super) fn limit_to_share(&mut self, account: &Account) {
-        self.buffer_limit = self.buffer_limit.min(account.pool().share());
-        self.is_under_pressure = account.pool().is_under_pressure();
+        self.buffer_limit = self.buffer_limit.min(account.share());
+        self.is_under_pressure = account.is_under_pressure();
     }
 
     /// How much unsent data to accept from the application: enough to keep cwnd full. Under memory
     /// pressure it is only what fits in the peer's window, so that a peer that never reads cannot
     /// pin a large buffer.
     pub(super) fn send_limit(&self) -> usize {
-        let wanted = self.recovery.cwnd().saturating_mul(2);
-        let limit = wanted
-            .clamp(MIN_SEND_LIMIT, MAX_SEND_LIMIT)
-            .min(self.buffer_limit);
+        let wanted = self.recovery.congestion.cwnd().saturating_mul(2);
+        let limit = (wanted.clamp(MIN_SEND_LIMIT, MAX_SEND_LIMIT)).min(self.buffer_limit);
         match self.is_under_pressure {
-            true => limit.min(distance(self.snd_nxt(), self.window.end()).max(MIN_BUFFER_SIZE)),
+            true => limit.min(self.window_from(self.snd_nxt()).max(MIN_BUFFER_SIZE)),
             false => limit,
         }
     }
 
+    fn window_from(&self, start: Position) -> usize {
+        distance(start, self.recovery.window.end)
+    }
+
     pub(super) fn on_ack(&mut self, now: Instant, ack: &Ack<'_>) {
-        let snd_una = self.snd_una();
-        if ack.ack >= snd_una {
-            self.buffer.release(distance(snd_una, ack.ack));
-            let update = self.window.update(ack, snd_una);
-            self.recovery.on_ack(now, ack, self.sequence_space, update);
+        if ack.ack >= self.snd_una() {
+            self.buffer.release(distance(self.snd_una(), ack.ack));
+            self.recovery.on_ack(now, ack, self.sequence_space);
         }
     }
 
-    /// Handles an ICMP "packet too big". `mss` includes TCP options.
-    pub(super) fn on_too_big(&mut self, now: Instant, mss: usize) {
-        self.recovery.on_too_big(now, mss);
-    }
-
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        self.recovery.deadline()
-    }
-
     pub(super) fn handle_timers(&mut self, now: Instant) -> Option<Timeout> {
-        self.recovery.handle_timers(now, self.buffer.len())
+        self.recovery.handle_timers(now, self.buffer.len)
     }
 
     /// Returns whether anything waits to be sent, and if so starts the retransmission timer.
     pub(super) fn prepare_send(&mut self, now: Instant, streams: &ByteStreams, push: Push) -> bool {
-        let has_work = streams.unsent() > 0
-            || self.recovery.wants_to_send()
+        let has_work = streams.unsent > 0
+            || self.recovery.scoreboard.total(Status::Lost) > 0
+            || self.recovery.tlp.is_pending
             || (push == Push::Fin && self.fin.is_none());
         if has_work {
             self.recovery.start_timer(now);
@@ -172,8 +135,7 @@ impl Sender {
         has_work
     }
 
-    /// Picks a tail loss probe, a retransmission or new data, in that order, and records it as
-    /// sent.
+    /// Picks a tail loss probe, a retransmission or new data, in that order, and marks it as sent.
     pub(super) fn next_segment(
         &mut self,
         now: Instant,
@@ -181,13 +143,13 @@ impl Sender {
         account: &Account,
         push: Push,
     ) -> Option<GsoSegment<'_>> {
-        let (mss, available) = (self.recovery.mtu.mss(), self.recovery.cwnd_available());
-        let (range, mss) = if self.recovery.take_pending_probe() {
+        let (mss, available) = (self.recovery.mtu.mss, self.recovery.cwnd_available());
+        let (range, mss) = if std::mem::take(&mut self.recovery.tlp.is_pending) {
             // A probe ignores cwnd (RFC 8985 §7.3). It is never new data: if only an ACK was lost,
             // the peer would delay the ACK for new data.
             let lost = self.next_retransmission(mss);
             (lost.or_else(|| self.recovery.start_tail_probe())?, mss)
-        } else if self.recovery.scoreboard().total(Status::Lost) > 0 {
+        } else if self.recovery.scoreboard.total(Status::Lost) > 0 {
             (self.next_retransmission(available)?, mss)
         } else {
             self.pull_new_data(now, streams, account, available, push)?
@@ -197,44 +159,40 @@ impl Sender {
         let has_fin = self.fin.is_some_and(|fin| range.end > fin);
         let control = if has_fin {
             TcpControl::Fin
-        } else if range.end == self.snd_nxt() && streams.unsent() == 0 {
+        } else if range.end == self.snd_nxt() && streams.unsent == 0 {
             TcpControl::Psh
         } else {
             TcpControl::None
         };
         let len = distance(range.start, range.end) - usize::from(has_fin);
+        let offset = distance(self.snd_una(), range.start);
         Some(GsoSegment {
             start: range.start,
             control,
-            payload: self
-                .buffer
-                .bytes(distance(self.snd_una(), range.start), len),
+            payload: self.buffer.bytes(offset, len),
             mss,
         })
     }
 
     fn max_gso_len(&self) -> usize {
-        let mss = self.recovery.mtu.mss();
+        let mss = self.recovery.mtu.mss;
         (MAX_PAYLOAD / mss).min(MAX_GSO_SEGMENTS) * mss
     }
 
     /// The start of the first lost range, up to `limit` bytes.
-    fn next_retransmission(&self, limit: usize) -> Option<Range<Position>> {
-        let mss = self.recovery.mtu.mss();
-        let mut records = self.recovery.scoreboard().records();
+    fn next_retransmission(&self, limit: usize) -> Option<Span> {
+        let mss = self.recovery.mtu.mss;
+        let mut records = self.recovery.scoreboard.records();
         let lost = records.find(|record| record.status == Status::Lost)?;
-        let mut window = distance(lost.start, self.window.end());
+        let mut window = self.window_from(lost.start);
         if lost.start == self.snd_una() {
             // If the peer has shrunk its window, this segment serves as the window probe.
             window = window.max(mss);
         }
         let limit = limit.min(window).min(self.max_gso_len());
-        let data_len = lost.len() - usize::from(self.fin.is_some_and(|fin| lost.end > fin));
-        let len = if data_len <= limit {
-            lost.len()
-        } else {
-            limit - limit % mss
-        };
+        let has_fin = self.fin.is_some_and(|fin| lost.end > fin);
+        let fits = lost.len() - usize::from(has_fin) <= limit;
+        let len = if fits { lost.len() } else { limit / mss * mss };
         (len > 0).then(|| lost.start..lost.start + len as Position)
     }
 
@@ -247,18 +205,18 @@ impl Sender {
         account: &Account,
         limit: usize,
         push: Push,
-    ) -> Option<(Range<Position>, usize)> {
-        if self.fin.is_some() || self.recovery.scoreboard().is_overfull() {
+    ) -> Option<(Span, usize)> {
+        if self.fin.is_some() || self.recovery.scoreboard.is_overfull() {
             return None;
         }
-        let (start, unsent, mss) = (self.snd_nxt(), streams.unsent(), self.recovery.mtu.mss());
-        let sendable = unsent
-            .min(distance(start, self.window.end()))
-            .min(self.buffer_limit.saturating_sub(self.buffer.len()));
+        let (start, unsent, mss) = (self.snd_nxt(), streams.unsent, self.recovery.mtu.mss);
+        let room = self.buffer_limit.saturating_sub(self.buffer.len);
+        let sendable = unsent.min(self.window_from(start)).min(room);
         let mtu_probe = self.recovery.mtu.probe_size(now).filter(|&size| {
             !self.recovery.is_recovering()
-                && !self.recovery.scoreboard().is_full()
-                && size + SEGMENTS_AFTER_MTU_PROBE * mss <= sendable.min(self.recovery.cwnd())
+                && !self.recovery.scoreboard.is_full()
+                && size + SEGMENTS_AFTER_MTU_PROBE * mss
+                    <= sendable.min(self.recovery.congestion.cwnd())
                 && self.buffer.reserve(account, size) == size
         });
 
@@ -266,14 +224,11 @@ impl Sender {
             if size > limit {
                 return None;
             }
-            self.recovery
-                .mtu
-                .on_probe_sent(start..start + size as Position);
+            self.recovery.mtu.probe = Some(start..start + size as Position);
             size
         } else {
-            let len = self
-                .buffer
-                .reserve(account, sendable.min(limit).min(self.max_gso_len()));
+            let wanted = sendable.min(limit).min(self.max_gso_len());
+            let len = self.buffer.reserve(account, wanted);
             let may_be_short = match len == unsent {
                 true => push != Push::Nagle || self.short_segment_end <= self.snd_una(),
                 // With nothing outstanding, no ACK will come to make room for a full segment.
@@ -296,15 +251,11 @@ impl Sender {
 
     /// Whether it holds more memory than a new sender.
     pub(super) fn is_large(&self) -> bool {
-        self.buffer.is_large() || self.recovery.scoreboard().is_large()
-    }
-
-    pub(super) fn shrink_to_share(&mut self, account: &Account) {
-        self.buffer.shrink_to_share(account);
+        self.buffer.is_large() || self.recovery.scoreboard.is_large()
     }
 
     pub(super) fn shrink_to_peak(&mut self, account: &Account) {
         self.buffer.shrink_to_peak(account);
-        self.recovery.shrink_to_fit();
+        self.recovery.scoreboard.shrink_to_fit();
     }
 }

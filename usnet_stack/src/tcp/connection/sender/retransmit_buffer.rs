@@ -3,48 +3,37 @@
 use std::ops::Range;
 
 use crate::memory::{Account, Buffer, MIN_BUFFER_SIZE};
-use crate::tcp::connection::streams::{ByteStreams, HEADROOM};
+use crate::tcp::connection::smol_socket::HEADROOM;
+use crate::tcp::connection::streams::ByteStreams;
 
-/// A ring buffer. It has [`HEADROOM`] bytes in front, because smoltcp writes headers before the
-/// payload.
-pub(super) struct RetransmitBuffer {
+/// A ring buffer, with [`HEADROOM`] in front for the headers that smoltcp writes before a payload.
+#[derive(Default)]
+pub(crate) struct RetransmitBuffer {
     buffer: Buffer,
     head: usize,
-    len: usize,
+    /// The FIN does not count.
+    pub(crate) len: usize,
     /// The highest `len` since the last [`Self::shrink_to_peak`].
     peak: usize,
 }
 
 impl RetransmitBuffer {
-    pub(super) fn new() -> Self {
-        Self {
-            buffer: Buffer::minimal(),
-            head: 0,
-            len: 0,
-            peak: 0,
-        }
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.len
-    }
-
     /// Grows to fit `more` bytes if the budget allows, and returns how many of them fit.
     pub(super) fn reserve(&mut self, account: &Account, more: usize) -> usize {
         let len = self.len + more;
         self.peak = self.peak.max(len);
-        if len > self.buffer.size()
-            && let Some(buffer) = account.grow(self.buffer.size(), len)
+        if len > self.buffer.size
+            && let Some(buffer) = account.grow(self.buffer.size, len)
         {
             self.move_to(buffer);
         }
-        more.min(self.buffer.size() - self.len)
+        more.min(self.buffer.size - self.len)
     }
 
     /// The one or two ranges of the ring that hold `len` bytes from `offset`.
     fn ranges(&self, offset: usize, len: usize) -> [Range<usize>; 2] {
-        let start = (self.head + offset) % self.buffer.size();
-        let first = len.min(self.buffer.size() - start);
+        let start = (self.head + offset) % self.buffer.size;
+        let first = len.min(self.buffer.size - start);
         [start..start + first, 0..len - first]
     }
 
@@ -57,8 +46,8 @@ impl RetransmitBuffer {
     }
 
     pub(super) fn bytes(&self, offset: usize, len: usize) -> [&[u8]; 2] {
-        self.ranges(offset, len)
-            .map(|range| &self.buffer[HEADROOM..][range])
+        let ring = &self.buffer[HEADROOM..];
+        self.ranges(offset, len).map(|range| &ring[range])
     }
 
     /// Drops up to `len` of the oldest bytes.
@@ -67,26 +56,26 @@ impl RetransmitBuffer {
         // When empty, restart at the front, which is likely to be in the CPU cache.
         self.head = match self.len {
             0 => 0,
-            _ => (self.head + len) % self.buffer.size(),
+            _ => (self.head + len) % self.buffer.size,
         };
     }
 
     pub(super) fn is_large(&self) -> bool {
-        self.buffer.size() > MIN_BUFFER_SIZE
+        self.buffer.size > MIN_BUFFER_SIZE
     }
 
     /// Shrinks to the size that was needed since the last call.
     pub(super) fn shrink_to_peak(&mut self, account: &Account) {
         let size = account.size_for(std::mem::replace(&mut self.peak, self.len));
-        if size < self.buffer.size()
+        if size < self.buffer.size
             && let Some(buffer) = account.replacement(size)
         {
             self.move_to(buffer);
         }
     }
 
-    pub(super) fn shrink_to_share(&mut self, account: &Account) {
-        if let Some(buffer) = account.shrink_to_share(self.buffer.size(), self.len) {
+    pub(crate) fn shrink_to_share(&mut self, account: &Account) {
+        if let Some(buffer) = account.shrink_to_share(self.buffer.size, self.len) {
             self.move_to(buffer);
         }
     }

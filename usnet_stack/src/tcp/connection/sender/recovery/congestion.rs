@@ -1,15 +1,11 @@
 //! Congestion control: slow start, proportional rate reduction (PRR, RFC 6937), and undoing a
 //! spurious recovery (RFC 3708).
 
-use std::ops::Range;
-
 use smoltcp::time::{Duration, Instant};
 
 use super::cubic::Cubic;
 use super::hystart::HyStart;
-use super::rtt::RttEstimator;
-use super::scoreboard::Scoreboard;
-use crate::segment::{Position, distance};
+use crate::segment::{Position, Span, distance};
 
 /// What an ACK, or the reordering timer, has revealed.
 #[derive(Default)]
@@ -23,35 +19,65 @@ pub(super) struct AckSummary {
     pub(super) loss: bool,
 }
 
+/// What is outstanding.
+#[derive(Clone, Copy)]
+pub(super) struct Flight {
+    pub(super) snd_una: Position,
+    pub(super) snd_nxt: Position,
+    /// The bytes that are still in the network: "pipe" of RFC 6675.
+    pub(super) size: usize,
+    pub(super) mss: usize,
+}
+
 /// As Linux's `tcp_ca_state`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum CongestionState {
     Open,
-    /// Fast recovery, with PRR's RecoverFS, prr_delivered and prr_out.
-    Recovery {
-        recover_fs: usize,
-        delivered: usize,
-        sent: usize,
-    },
+    Recovery(Prr),
     /// Retransmitting everything after an RTO.
     Loss,
+}
+
+/// RecoverFS, prr_delivered and prr_out of RFC 6937.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Prr {
+    recover_fs: usize,
+    delivered: usize,
+    sent: usize,
+}
+
+impl Prr {
+    /// How many bytes may be sent in response to `ack`.
+    fn on_ack(&mut self, ack: &AckSummary, flight: Flight, ssthresh: f64) -> usize {
+        self.delivered += ack.delivered;
+        let allowed = if flight.size > ssthresh as usize {
+            let share = self.delivered as f64 * ssthresh / self.recover_fs as f64;
+            (share.ceil() as usize).saturating_sub(self.sent)
+        } else {
+            let growth = flight.mss * usize::from(ack.advanced > 0 && !ack.loss);
+            let limit = self.delivered.saturating_sub(self.sent).max(ack.delivered) + growth;
+            limit.min(ssthresh as usize - flight.size)
+        };
+        // The fast retransmit itself is always allowed.
+        allowed.max(if self.sent == 0 { flight.mss } else { 0 })
+    }
 }
 
 /// What is needed to undo the latest cwnd reduction.
 struct Undo {
     cubic: Cubic,
     /// Covers all retransmissions since the reduction.
-    retransmitted: Range<Position>,
+    retransmitted: Span,
     /// Retransmitted bytes that no D-SACK has reported yet.
     unconfirmed: usize,
 }
 
-pub(super) struct CongestionControl {
+pub(crate) struct CongestionControl {
     cubic: Cubic,
     hystart: HyStart,
-    state: CongestionState,
+    pub(super) state: CongestionState,
     /// Recovery ends when this position is acknowledged. It is -1 before the first loss.
-    recovery_point: Position,
+    pub(super) recovery_point: Position,
     undo: Option<Undo>,
     /// Data before this position was sent while cwnd was the limit. Only its ACKs grow cwnd
     /// (RFC 9438 §5.8).
@@ -69,12 +95,9 @@ fn initial_window(mss: usize) -> usize {
 
 impl CongestionControl {
     pub(super) fn new(mss: usize, syn_timeouts: u8) -> Self {
+        let cwnd = initial_window(mss);
         Self {
-            cubic: Cubic::new(if syn_timeouts > 1 {
-                mss
-            } else {
-                initial_window(mss)
-            }),
+            cubic: Cubic::new(if syn_timeouts > 1 { mss } else { cwnd }),
             hystart: HyStart::default(),
             state: CongestionState::Open,
             recovery_point: -1,
@@ -85,11 +108,7 @@ impl CongestionControl {
         }
     }
 
-    pub(super) fn state(&self) -> CongestionState {
-        self.state
-    }
-
-    pub(super) fn cwnd(&self) -> usize {
+    pub(crate) fn cwnd(&self) -> usize {
         self.cubic.cwnd as usize
     }
 
@@ -97,39 +116,25 @@ impl CongestionControl {
         self.recovery_point >= 0
     }
 
-    /// Whether SND.UNA is beyond all that was sent before the last loss (RFC 6582 §3.2).
-    pub(super) fn is_past_recovery_point(&self, scoreboard: &Scoreboard) -> bool {
-        scoreboard.snd_una() > self.recovery_point
-    }
-
-    pub(super) fn on_sent(
-        &mut self,
-        scoreboard: &Scoreboard,
-        range: &Range<Position>,
-        retransmitted: bool,
-        in_flight: usize,
-        mss: usize,
-    ) {
+    pub(super) fn on_sent(&mut self, range: &Span, is_retransmission: bool, flight: Flight) {
         let len = distance(range.start, range.end);
-        if let CongestionState::Recovery { sent, .. } = &mut self.state {
-            *sent += len;
+        if let CongestionState::Recovery(prr) = &mut self.state {
+            prr.sent += len;
         }
-        if let Some(undo) = self
-            .undo
-            .as_mut()
-            .filter(|_| retransmitted && self.state != CongestionState::Open)
+        if is_retransmission
+            && self.state != CongestionState::Open
+            && let Some(undo) = &mut self.undo
         {
             undo.unconfirmed += len;
             undo.retransmitted.end = undo.retransmitted.end.max(range.end);
         }
-        self.max_in_flight = self.max_in_flight.max(in_flight);
-        let headroom = if self.cubic.is_in_slow_start() {
-            in_flight.max(mss)
-        } else {
-            mss
+        self.max_in_flight = self.max_in_flight.max(flight.size);
+        let headroom = match self.cubic.is_in_slow_start() {
+            true => flight.size.max(flight.mss),
+            false => flight.mss,
         };
-        if in_flight + headroom > self.cwnd() {
-            self.cwnd_limited_until = scoreboard.snd_nxt();
+        if flight.size + headroom > self.cwnd() {
+            self.cwnd_limited_until = flight.snd_nxt;
         }
     }
 
@@ -145,33 +150,33 @@ impl CongestionControl {
     }
 
     /// Ends recovery if the recovery point is acknowledged, and returns whether it did.
-    pub(super) fn finish_recovery(&mut self, scoreboard: &Scoreboard) -> bool {
-        let finished =
-            self.state != CongestionState::Open && scoreboard.snd_una() >= self.recovery_point;
-        if finished
-            && std::mem::replace(&mut self.state, CongestionState::Open) != CongestionState::Loss
-        {
-            self.cubic.cwnd = self.cubic.ssthresh;
+    pub(super) fn finish_recovery(&mut self, snd_una: Position) -> bool {
+        match self.state {
+            _ if snd_una < self.recovery_point => return false,
+            CongestionState::Open => return false,
+            CongestionState::Recovery(_) => self.cubic.cwnd = self.cubic.ssthresh,
+            CongestionState::Loss => {}
         }
-        finished
+        self.state = CongestionState::Open;
+        true
     }
 
-    fn on_loss(&mut self, scoreboard: &Scoreboard, mss: usize) {
+    fn on_loss(&mut self, flight: Flight) {
         if self.state == CongestionState::Open {
             self.undo = Some(Undo {
                 cubic: self.cubic,
-                retransmitted: scoreboard.snd_una()..scoreboard.snd_una(),
+                retransmitted: flight.snd_una..flight.snd_una,
                 unconfirmed: 0,
             });
-            self.cubic.on_loss(mss as f64);
+            self.cubic.on_loss(flight.mss as f64);
         }
-        self.recovery_point = scoreboard.snd_nxt();
+        self.recovery_point = flight.snd_nxt;
     }
 
-    pub(super) fn on_rto(&mut self, scoreboard: &Scoreboard, mss: usize) {
-        self.on_loss(scoreboard, mss);
+    pub(super) fn on_rto(&mut self, flight: Flight) {
+        self.on_loss(flight);
         self.state = CongestionState::Loss;
-        self.cubic.restart(mss as f64);
+        self.cubic.restart(flight.mss as f64);
     }
 
     /// Reduces cwnd for a loss that a tail loss probe has repaired (RFC 8985 §7.4.2).
@@ -182,13 +187,12 @@ impl CongestionControl {
 
     /// Handles a D-SACK. Returns `None` unless `range` was retransmitted in the latest recovery,
     /// and `Some(true)` if all its retransmissions have proved spurious and cwnd is restored.
-    pub(super) fn on_dsack(&mut self, range: &Range<Position>) -> Option<bool> {
+    pub(super) fn on_dsack(&mut self, range: &Span) -> Option<bool> {
         let undo = self.undo.as_mut().filter(|undo| {
             undo.retransmitted.start <= range.start && range.end <= undo.retransmitted.end
         })?;
-        undo.unconfirmed = undo
-            .unconfirmed
-            .saturating_sub(distance(range.start, range.end));
+        let len = distance(range.start, range.end);
+        undo.unconfirmed = undo.unconfirmed.saturating_sub(len);
         let undone = self.undo.take_if(|undo| undo.unconfirmed == 0);
         if let Some(Undo { cubic, .. }) = undone {
             (self.cubic, self.state) = (cubic, CongestionState::Open);
@@ -197,84 +201,40 @@ impl CongestionControl {
     }
 
     /// Enters recovery on a loss, and sets cwnd.
-    pub(super) fn update(
-        &mut self,
-        now: Instant,
-        summary: &AckSummary,
-        scoreboard: &Scoreboard,
-        rtt: &RttEstimator,
-        in_flight: usize,
-        mss: usize,
-    ) {
+    pub(super) fn update(&mut self, now: Instant, ack: AckSummary, flight: Flight, srtt: Duration) {
         let elapsed = now - std::mem::replace(&mut self.last_activity, now);
-        if summary.loss && self.state == CongestionState::Open {
-            self.on_loss(scoreboard, mss);
-            self.state = CongestionState::Recovery {
-                recover_fs: scoreboard.outstanding(),
-                delivered: 0,
-                sent: 0,
-            };
+        if ack.loss && self.state == CongestionState::Open {
+            self.on_loss(flight);
+            self.state = CongestionState::Recovery(Prr {
+                recover_fs: distance(flight.snd_una, flight.snd_nxt),
+                ..Prr::default()
+            });
         }
-        if let CongestionState::Recovery {
-            recover_fs,
-            delivered,
-            sent,
-        } = &mut self.state
+        if let CongestionState::Recovery(prr) = &mut self.state {
+            self.cubic.cwnd = (flight.size + prr.on_ack(&ack, flight, self.cubic.ssthresh)) as f64;
+        } else if flight.snd_una - (ack.advanced as Position) < self.cwnd_limited_until
+            && let delivered = self.slow_start(&ack, flight)
+            && delivered > 0.0
         {
-            *delivered += summary.delivered;
-            let ssthresh = self.cubic.ssthresh as usize;
-            let allowed = if in_flight > ssthresh {
-                let share = *delivered as f64 * self.cubic.ssthresh / *recover_fs as f64;
-                (share.ceil() as usize).saturating_sub(*sent)
-            } else {
-                let growth = if summary.advanced > 0 && !summary.loss {
-                    mss
-                } else {
-                    0
-                };
-                (delivered.saturating_sub(*sent).max(summary.delivered) + growth)
-                    .min(ssthresh - in_flight)
-            };
-            // The fast retransmit itself is always allowed.
-            let minimum = if *sent == 0 { mss } else { 0 };
-            self.cubic.cwnd = (in_flight + allowed.max(minimum)) as f64;
-            return;
-        }
-        if scoreboard.snd_una() - (summary.advanced as Position) < self.cwnd_limited_until {
-            self.grow(summary, scoreboard, rtt, elapsed, mss);
+            self.cubic.grow(delivered, elapsed, srtt, flight.mss as f64);
         }
     }
 
-    /// Grows cwnd by slow start up to ssthresh, and by CUBIC beyond it.
-    fn grow(
-        &mut self,
-        summary: &AckSummary,
-        scoreboard: &Scoreboard,
-        rtt: &RttEstimator,
-        elapsed: Duration,
-        mss: usize,
-    ) {
-        let (mut delivered, cubic) = (summary.delivered as f64, &mut self.cubic);
-        let mut growth = 1.0;
+    /// Grows cwnd up to ssthresh, and returns the delivered bytes that are left for CUBIC.
+    fn slow_start(&mut self, ack: &AckSummary, flight: Flight) -> f64 {
+        let (delivered, cubic, mut growth) = (ack.delivered as f64, &mut self.cubic, 1.0);
         if cubic.ssthresh.is_infinite() {
-            match self.hystart.growth(scoreboard, summary.rtt) {
+            match self.hystart.growth(flight.snd_una..flight.snd_nxt, ack.rtt) {
                 Some(allowed) => growth = allowed,
                 None => cubic.ssthresh = cubic.cwnd,
             }
         }
-        if cubic.is_in_slow_start() {
-            let used = delivered.min(cubic.ssthresh - cubic.cwnd);
-            let max_growth = (2.0 * self.max_in_flight as f64 - cubic.cwnd).max(0.0);
-            cubic.cwnd += (used * growth).min(max_growth);
-            delivered -= used;
+        if !cubic.is_in_slow_start() {
+            return delivered;
         }
-        if delivered > 0.0 {
-            cubic.grow(
-                delivered,
-                elapsed,
-                rtt.srtt().unwrap_or_default(),
-                mss as f64,
-            );
-        }
+        let used = delivered.min(cubic.ssthresh - cubic.cwnd);
+        let max_growth = (2.0 * self.max_in_flight as f64 - cubic.cwnd).max(0.0);
+        cubic.cwnd += (used * growth).min(max_growth);
+        delivered - used
     }
 }

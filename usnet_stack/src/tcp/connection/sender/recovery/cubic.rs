@@ -7,7 +7,7 @@ const BETA: f64 = 0.7;
 /// The additive increase that makes the Reno-friendly estimate as fast as Reno (§4.3).
 const ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Cubic {
     pub(super) cwnd: f64,
     pub(super) ssthresh: f64,
@@ -36,9 +36,7 @@ impl Cubic {
         Self {
             cwnd: cwnd as f64,
             ssthresh: f64::INFINITY,
-            cwnd_prior: 0.0,
-            w_max: 0.0,
-            epoch: None,
+            ..Self::default()
         }
     }
 
@@ -50,27 +48,17 @@ impl Cubic {
     /// which cwnd was not the limit does not count (§5.8).
     pub(super) fn grow(&mut self, delivered: f64, elapsed: Duration, rtt: Duration, mss: f64) {
         let cwnd = self.cwnd;
-        let epoch = match &mut self.epoch {
-            Some(epoch) => {
-                epoch.time += seconds(elapsed);
-                epoch
-            }
-            None => {
-                self.w_max = self.w_max.max(cwnd);
-                self.epoch.insert(Epoch {
-                    time: -((self.w_max - cwnd) / mss / C).cbrt(),
-                    w_est: cwnd,
-                })
-            }
-        };
+        if let Some(epoch) = &mut self.epoch {
+            epoch.time += seconds(elapsed);
+        }
+        let epoch = self.epoch.get_or_insert_with(|| {
+            self.w_max = self.w_max.max(cwnd);
+            let time = -((self.w_max - cwnd) / mss / C).cbrt();
+            Epoch { time, w_est: cwnd }
+        });
         let share = (delivered / cwnd).min(1.0);
-        epoch.w_est += share
-            * mss
-            * if epoch.w_est < self.cwnd_prior {
-                ALPHA
-            } else {
-                1.0
-            };
+        let is_below_prior = epoch.w_est < self.cwnd_prior;
+        epoch.w_est += share * mss * if is_below_prior { ALPHA } else { 1.0 };
         let curve = |time: f64| C * time.powi(3) * mss + self.w_max;
         self.cwnd = if curve(epoch.time) < epoch.w_est {
             cwnd.max(epoch.w_est)

@@ -1,5 +1,6 @@
 //! Loss recovery: from ACKs and timeouts, works out what is lost and how much may be in flight.
 
+mod ack;
 mod congestion;
 mod cubic;
 mod hystart;
@@ -9,15 +10,13 @@ mod rtt;
 mod scoreboard;
 mod tlp;
 
-use std::ops::Range;
-
 use smoltcp::time::{Duration, Instant};
 
-use super::ack::{Ack, SackBlocks};
-use super::window::WindowUpdate;
-use crate::segment::{Position, SequenceSpace, distance};
+use crate::segment::{Header, Position, SequenceSpace, Span, distance};
 use crate::tcp::handshake::Handshake;
-use congestion::{AckSummary, CongestionControl, CongestionState};
+pub(crate) use ack::Ack;
+use ack::SendWindow;
+use congestion::{AckSummary, CongestionControl, CongestionState, Flight};
 use path_mtu::PathMtu;
 use rack::Rack;
 use rtt::RttEstimator;
@@ -40,16 +39,16 @@ pub(crate) enum Timeout {
     User,
 }
 
-pub(super) struct Recovery {
+pub(crate) struct Recovery {
     sack: bool,
-    scoreboard: Scoreboard,
-    rtt: RttEstimator,
-    congestion: CongestionControl,
+    pub(super) scoreboard: Scoreboard,
+    pub(super) window: SendWindow,
+    pub(crate) rtt: RttEstimator,
+    pub(super) congestion: CongestionControl,
     rack: Rack,
-    tlp: TailLossProbe,
+    pub(super) tlp: TailLossProbe,
     /// The sender drives MTU probing. The results come from the ACKs and losses seen here.
     pub(super) mtu: PathMtu,
-    is_window_closed: bool,
     /// Without SACK, each duplicate ACK stands for a segment that has left the network.
     duplicate_acks: usize,
     /// Consecutive RTOs.
@@ -63,17 +62,18 @@ pub(super) struct Recovery {
 }
 
 impl Recovery {
-    pub(super) fn new(now: Instant, handshake: &Handshake, ipv4: bool, window: usize) -> Self {
+    /// `last` is the segment that completed the handshake.
+    pub(super) fn new(now: Instant, handshake: &Handshake, last: &Header, ipv4: bool) -> Self {
         let (mss, syn_timer) = (handshake.mss(), handshake.timer);
         Self {
             sack: handshake.remote.sack,
             scoreboard: Scoreboard::default(),
-            rtt: RttEstimator::new(syn_timer.rtt(now), syn_timer.timeouts() > 0),
-            congestion: CongestionControl::new(mss, syn_timer.timeouts()),
+            window: SendWindow::new(last, handshake.window_scales().1),
+            rtt: RttEstimator::new(syn_timer.rtt(now), syn_timer.timeouts > 0),
+            congestion: CongestionControl::new(mss, syn_timer.timeouts),
             rack: Rack::default(),
             tlp: TailLossProbe::default(),
             mtu: PathMtu::new(mss, handshake.options_len(), ipv4),
-            is_window_closed: window == 0,
             duplicate_acks: 0,
             timeouts: 0,
             waiting_since: now,
@@ -82,99 +82,84 @@ impl Recovery {
         }
     }
 
-    pub(super) fn scoreboard(&self) -> &Scoreboard {
-        &self.scoreboard
-    }
-
-    pub(super) fn base_rto(&self) -> Duration {
-        self.rtt.base_rto()
-    }
-
-    pub(super) fn cwnd(&self) -> usize {
-        self.congestion.cwnd()
-    }
-
     /// How many more bytes the congestion window allows.
     pub(super) fn cwnd_available(&self) -> usize {
-        match self.in_flight() {
-            0 => self.cwnd().max(self.mtu.mss()),
-            in_flight => self.cwnd().saturating_sub(in_flight),
+        match self.flight().size {
+            0 => self.congestion.cwnd().max(self.mtu.mss),
+            in_flight => self.congestion.cwnd().saturating_sub(in_flight),
         }
     }
 
     pub(super) fn is_recovering(&self) -> bool {
-        self.congestion.state() != CongestionState::Open
+        self.congestion.state != CongestionState::Open
     }
 
-    fn in_flight(&self) -> usize {
-        let left_network = self.duplicate_acks * self.mtu.mss();
-        self.scoreboard
-            .total(Status::InFlight)
-            .saturating_sub(left_network)
+    fn is_window_closed(&self) -> bool {
+        self.window.end <= self.scoreboard.snd_una
     }
 
-    /// Whether a retransmission or a tail loss probe waits to be sent.
-    pub(super) fn wants_to_send(&self) -> bool {
-        self.scoreboard.total(Status::Lost) > 0 || self.tlp.is_pending()
-    }
-
-    pub(super) fn take_pending_probe(&mut self) -> bool {
-        self.tlp.take_pending()
+    fn flight(&self) -> Flight {
+        let (board, mss) = (&self.scoreboard, self.mtu.mss);
+        Flight {
+            snd_una: board.snd_una,
+            snd_nxt: board.snd_nxt,
+            size: (board.total(Status::InFlight)).saturating_sub(self.duplicate_acks * mss),
+            mss,
+        }
     }
 
     /// Starts the retransmission timer, unless it is running.
     pub(super) fn start_timer(&mut self, now: Instant) {
         if self.rto_at.is_none() {
             let rto = self.rtt.rto();
-            self.congestion.restart_after_idle(now, rto, self.mtu.mss());
+            self.congestion.restart_after_idle(now, rto, self.mtu.mss);
             (self.waiting_since, self.rto_at) = (now, Some(now + rto));
         }
     }
 
     /// Records that `range` is sent, in segments of `mss` bytes. It is new data if it starts at
     /// SND.NXT, and otherwise a retransmission from within one record.
-    pub(super) fn on_sent(&mut self, now: Instant, range: &Range<Position>, mss: usize) {
+    pub(super) fn on_sent(&mut self, now: Instant, range: &Span, mss: usize) {
         if self.scoreboard.outstanding() == 0 {
             self.rto_at = Some(now + self.rtt.rto());
         }
-        let is_retransmission = range.start < self.scoreboard.snd_nxt();
+        let is_retransmission = range.start < self.scoreboard.snd_nxt;
         if is_retransmission {
             self.scoreboard.retransmit(now, range);
             self.mtu.on_probe_result(now, range, false);
         } else {
             self.scoreboard.push(now, distance(range.start, range.end));
         }
-        let in_flight = self.in_flight();
-        self.congestion
-            .on_sent(&self.scoreboard, range, is_retransmission, in_flight, mss);
+        let mut flight = self.flight();
+        flight.mss = mss;
+        self.congestion.on_sent(range, is_retransmission, flight);
         self.schedule_probe(now);
     }
 
     /// Picks the last segment in flight as a tail loss probe.
-    pub(super) fn start_tail_probe(&mut self) -> Option<Range<Position>> {
-        let is_in_flight = |record: &&Record| record.status == Status::InFlight;
-        let tail = *self.scoreboard.records().rfind(is_in_flight)?;
+    pub(super) fn start_tail_probe(&mut self) -> Option<Span> {
+        let mut records = self.scoreboard.records();
+        let tail = records.rfind(|it| it.status == Status::InFlight)?;
         if !self.is_recovering() {
-            self.tlp.start_episode(tail.end);
+            self.tlp.end = Some(tail.end);
         }
-        Some(tail.start.max(tail.end - self.mtu.mss() as Position)..tail.end)
+        Some(tail.start.max(tail.end - self.mtu.mss as Position)..tail.end)
     }
 
     fn schedule_probe(&mut self, now: Instant) {
         let outstanding = self.scoreboard.outstanding();
         let is_wanted = self.sack
-            && self.congestion.state() != CongestionState::Loss
+            && self.congestion.state != CongestionState::Loss
             && outstanding > 0
-            && !self.is_window_closed;
-        let rto_at = self.rto_at.filter(|_| is_wanted);
-        let is_single_segment = outstanding <= self.mtu.mss();
-        let has_seen_loss = self.congestion.has_seen_loss();
-        self.tlp
-            .schedule(now, rto_at, &self.rtt, is_single_segment, has_seen_loss);
+            && !self.is_window_closed();
+        let (is_single, is_lossy) = (outstanding <= self.mtu.mss, self.congestion.has_seen_loss());
+        let timeout = self.tlp.timeout(&self.rtt, is_single, is_lossy);
+        let due = timeout.filter(|_| is_wanted).map(|timeout| now + timeout);
+        self.tlp.schedule(due.zip(self.rto_at));
     }
 
     /// Handles an ICMP "packet too big". `mss` includes TCP options.
-    pub(super) fn on_too_big(&mut self, now: Instant, mss: usize) {
+    pub(crate) fn on_too_big(&mut self, now: Instant, mss: usize) {
         if self.mtu.on_too_big(now, mss) {
             // Retransmit without reducing cwnd: this loss is not congestion.
             self.scoreboard.change_all(Status::InFlight, Status::Lost);
@@ -182,23 +167,19 @@ impl Recovery {
     }
 
     /// Handles an ACK at or above SND.UNA.
-    pub(super) fn on_ack(
-        &mut self,
-        now: Instant,
-        ack: &Ack<'_>,
-        space: SequenceSpace,
-        window: WindowUpdate,
-    ) {
-        self.is_window_closed = window.is_closed;
-        let SackBlocks { dsack, blocks } = match self.sack {
-            true => ack.sack_blocks(space, self.scoreboard.snd_nxt()),
-            false => SackBlocks::default(),
+    pub(super) fn on_ack(&mut self, now: Instant, ack: &Ack<'_>, space: SequenceSpace) {
+        let (old_window_end, was_closed) = (self.window.end, self.is_window_closed());
+        self.window.update(ack, self.scoreboard.snd_una);
+        let has_reopened = was_closed && self.window.end > old_window_end.max(ack.ack);
+        let (dsack, blocks) = match self.sack {
+            true => ack.sack_blocks(space, self.scoreboard.snd_nxt),
+            false => Default::default(),
         };
         let mut summary = self.mark_delivered(now, ack.ack, &blocks);
         let has_advanced = summary.advanced > 0;
-        let is_duplicate = ack.is_pure && !has_advanced && !window.has_moved;
+        let is_duplicate = ack.is_pure && !has_advanced && self.window.end == old_window_end;
         self.detect_spurious(ack.ack, dsack, is_duplicate && summary.delivered == 0);
-        if self.congestion.finish_recovery(&self.scoreboard) {
+        if self.congestion.finish_recovery(ack.ack) {
             self.rack.on_recovery_finished();
         }
         if !self.sack {
@@ -206,36 +187,31 @@ impl Recovery {
         }
 
         let has_outstanding = self.scoreboard.outstanding() > 0;
-        if window.has_reopened {
-            self.rtt.reset_backoff();
+        if has_reopened {
+            self.rtt.backoff = 0;
             if !has_advanced && has_outstanding {
                 // The peer had no room for the data in flight. The ACK of this retransmission will
                 // show how much it dropped.
-                self.scoreboard.mark_head_lost(self.mtu.mss());
+                self.scoreboard.mark_head_lost(self.mtu.mss);
             }
         }
-        if has_advanced || window.has_reopened {
+        if has_advanced || has_reopened {
             self.rto_at = has_outstanding.then(|| now + self.rtt.rto());
         }
-        if has_advanced || window.has_reopened || window.is_closed {
+        if has_advanced || has_reopened || self.is_window_closed() {
             (self.waiting_since, self.timeouts) = (now, 0);
         }
         if has_advanced || summary.delivered > 0 || summary.loss {
-            self.tlp.on_progress();
+            (self.tlp.count, self.tlp.is_pending) = (0, false);
             self.detect_loss(now, summary);
             self.schedule_probe(now);
         }
     }
 
     /// Applies the cumulative ACK and the SACK blocks to the scoreboard, and samples the RTT.
-    fn mark_delivered(
-        &mut self,
-        now: Instant,
-        ack: Position,
-        blocks: &[Range<Position>],
-    ) -> AckSummary {
+    fn mark_delivered(&mut self, now: Instant, ack: Position, sacked: &[Span]) -> AckSummary {
         let mut summary = AckSummary {
-            advanced: distance(self.scoreboard.snd_una(), ack),
+            advanced: distance(self.scoreboard.snd_una, ack),
             ..AckSummary::default()
         };
         let (mut last_sent, mut is_ambiguous, min_rtt) = (None, false, self.rtt.min_rtt());
@@ -244,11 +220,10 @@ impl Recovery {
             is_ambiguous |= record.retransmitted;
             last_sent = last_sent.max(Some(record.sent_at));
             self.rack.on_delivered(now, record, min_rtt);
-            self.mtu
-                .on_probe_result(now, &(record.start..record.end), true);
+            self.mtu.on_probe_result(now, &record.span(), true);
         };
         self.scoreboard.acknowledge(ack, &mut on_delivered);
-        for block in blocks.iter().filter(|block| !block.is_empty()) {
+        for block in sacked.iter().filter(|block| !block.is_empty()) {
             self.scoreboard.sack(block, &mut on_delivered);
         }
         match last_sent.map(|sent_at| now - sent_at) {
@@ -260,15 +235,10 @@ impl Recovery {
     }
 
     /// Finds out whether a tail loss probe or a retransmission was needed (RFC 3708).
-    fn detect_spurious(
-        &mut self,
-        ack: Position,
-        dsack: Option<Range<Position>>,
-        is_duplicate: bool,
-    ) {
+    fn detect_spurious(&mut self, ack: Position, dsack: Option<Span>, is_duplicate: bool) {
         match self.tlp.on_ack(ack, dsack.as_ref(), is_duplicate) {
             Some(ProbeOutcome::Spurious) => return,
-            Some(ProbeOutcome::RepairedLoss) => self.congestion.on_tlp_recovery(self.mtu.mss()),
+            Some(ProbeOutcome::RepairedLoss) => self.congestion.on_tlp_recovery(self.mtu.mss),
             None => {}
         }
         if let Some(is_undone) = dsack.and_then(|dsack| self.congestion.on_dsack(&dsack)) {
@@ -281,22 +251,20 @@ impl Recovery {
 
     /// NewReno (RFC 6582), for a peer without SACK.
     fn count_duplicate_acks(&mut self, summary: &mut AckSummary, is_duplicate: bool) {
-        let mss = self.mtu.mss();
-        let in_recovery = matches!(self.congestion.state(), CongestionState::Recovery { .. });
+        let mss = self.mtu.mss;
+        let in_recovery = matches!(self.congestion.state, CongestionState::Recovery(_));
         if summary.advanced > 0 {
             let counted = self.duplicate_acks.min((summary.advanced - 1) / mss);
             summary.delivered -= counted * mss;
-            self.duplicate_acks = if in_recovery {
-                self.duplicate_acks - counted
-            } else {
-                0
-            };
+            let remaining = self.duplicate_acks - counted;
+            self.duplicate_acks = if in_recovery { remaining } else { 0 };
             // A partial ACK shows the next hole.
             summary.loss = in_recovery;
         } else if is_duplicate
-            && self.in_flight() > 0
-            && !self.is_window_closed
-            && (in_recovery || self.congestion.is_past_recovery_point(&self.scoreboard))
+            && self.flight().size > 0
+            && !self.is_window_closed()
+            // Not for data that was sent before the last loss (RFC 6582 §3.2).
+            && (in_recovery || self.scoreboard.snd_una > self.congestion.recovery_point)
         {
             self.duplicate_acks += 1;
             summary.delivered = if in_recovery { mss } else { 0 };
@@ -309,32 +277,26 @@ impl Recovery {
 
     /// Runs RACK, and then updates the congestion window.
     fn detect_loss(&mut self, now: Instant, mut summary: AckSummary) {
-        let mss = self.mtu.mss();
         if self.sack {
-            let is_likely =
-                self.is_recovering() || self.scoreboard.total(Status::Sacked) >= DUP_THRESH * mss;
+            let sacked = self.scoreboard.total(Status::Sacked);
+            let is_likely = self.is_recovering() || sacked >= DUP_THRESH * self.mtu.mss;
             let window = self.rack.reordering_window(&self.rtt, is_likely);
-            self.reordering_at =
-                self.rack
-                    .detect_loss(now, &mut self.scoreboard, window, |record| {
-                        // A lost MTU probe is no sign of congestion (RFC 4821 §7.6.2).
-                        summary.loss |= !self.mtu.is_probe(&(record.start..record.end));
-                    });
+            // A lost MTU probe is no sign of congestion (RFC 4821 §7.6.2).
+            let on_lost = |record: &Record| summary.loss |= !self.mtu.is_probe(&record.span());
+            let board = &mut self.scoreboard;
+            self.reordering_at = self.rack.detect_loss(now, board, window, on_lost);
         }
         if summary.loss {
-            self.tlp.cancel_episode();
+            self.tlp.end = None;
         }
-        let in_flight = self.in_flight();
-        self.congestion
-            .update(now, &summary, &self.scoreboard, &self.rtt, in_flight, mss);
+        let (flight, srtt) = (self.flight(), self.rtt.srtt().unwrap_or_default());
+        self.congestion.update(now, summary, flight, srtt);
     }
 
-    pub(super) fn deadline(&self) -> Option<Instant> {
+    pub(crate) fn deadline(&self) -> Option<Instant> {
         let timeout_at = self.rto_at?.min(self.waiting_since + USER_TIMEOUT);
-        let earlier = [self.tlp.deadline(), self.reordering_at]
-            .into_iter()
-            .flatten();
-        earlier.chain([timeout_at]).min()
+        let deadlines = [self.tlp.deadline, self.reordering_at, Some(timeout_at)];
+        deadlines.into_iter().flatten().min()
     }
 
     /// `unacked_len` is the payload that is outstanding.
@@ -349,7 +311,8 @@ impl Recovery {
         if self.reordering_at.take_if(is_due).is_some() {
             self.detect_loss(now, AckSummary::default());
         }
-        if self.tlp.handle_timer(now) {
+        if self.tlp.deadline.take_if(is_due).is_some() {
+            (self.tlp.count, self.tlp.is_pending) = (self.tlp.count + 1, true);
             self.rto_at = Some(now + self.rtt.rto());
         }
         self.rto_at.take_if(is_due)?;
@@ -364,21 +327,16 @@ impl Recovery {
 
     fn on_rto(&mut self, now: Instant, unacked_len: usize) {
         self.timeouts = self.timeouts.saturating_add(1);
-        self.congestion.on_rto(&self.scoreboard, self.mtu.mss());
+        self.congestion.on_rto(self.flight());
         // The peer may have dropped data that it SACKed (reneging, RFC 2018 §8).
         let head = self.scoreboard.records().next().map(|record| record.status);
         if self.timeouts > 1 || head == Some(Status::Sacked) {
             self.scoreboard.change_all(Status::Sacked, Status::Lost);
         }
         self.scoreboard.change_all(Status::InFlight, Status::Lost);
-        if self.timeouts.is_multiple_of(2) && !self.is_window_closed {
+        if self.timeouts.is_multiple_of(2) && !self.is_window_closed() {
             self.mtu.on_black_hole(now, unacked_len);
         }
-        (self.duplicate_acks, self.reordering_at) = (0, None);
-        self.tlp.cancel_episode();
-    }
-
-    pub(super) fn shrink_to_fit(&mut self) {
-        self.scoreboard.shrink_to_fit();
+        (self.duplicate_acks, self.reordering_at, self.tlp.end) = (0, None, None);
     }
 }

@@ -1,11 +1,9 @@
 //! Path MTU discovery: by ICMP (RFC 1191, RFC 8201), and by probing where ICMP is blocked
 //! (RFC 4821). All sizes are payload sizes.
 
-use std::ops::Range;
-
 use smoltcp::time::{Duration, Instant};
 
-use crate::segment::{Position, distance};
+use crate::segment::{Span, distance};
 
 /// How long a reduced path MTU is kept before a larger one is tried (RFC 1191 §6.3).
 const LIFETIME: Duration = Duration::from_secs(600);
@@ -19,14 +17,14 @@ pub(crate) struct PathMtu {
     fallbacks: [usize; 2],
     /// The bytes of options in each segment.
     options_len: usize,
-    mss: usize,
+    pub(crate) mss: usize,
     /// The upper bound of the search, and when it returns to `negotiated_mss`.
     search_high: usize,
     expires: Instant,
     /// Whether to probe `search_high` itself before bisecting. It is usually right, unless it came
     /// from a lost probe.
     should_probe_high: bool,
-    probe: Option<Range<Position>>,
+    pub(crate) probe: Option<Span>,
 }
 
 impl PathMtu {
@@ -45,33 +43,28 @@ impl PathMtu {
         }
     }
 
-    pub(crate) fn mss(&self) -> usize {
-        self.mss
-    }
-
-    /// Handles an ICMP "packet too big". `limit` includes TCP options. Returns whether the MSS was
-    /// reduced.
-    pub(crate) fn on_too_big(&mut self, now: Instant, limit: usize) -> bool {
-        let limit = limit
-            .saturating_sub(self.options_len)
-            .max(self.fallbacks[1]);
+    /// Handles an ICMP "packet too big". `mss` includes options. Returns whether ours was larger.
+    pub(crate) fn on_too_big(&mut self, now: Instant, mss: usize) -> bool {
+        let limit = mss.saturating_sub(self.options_len).max(self.fallbacks[1]);
         if limit < self.search_high {
-            (self.search_high, self.should_probe_high, self.expires) =
-                (limit, true, now + LIFETIME);
+            self.restart_search(now, limit, true);
         }
         let too_big = limit < self.mss;
         self.mss = self.mss.min(limit);
         too_big
     }
 
+    fn restart_search(&mut self, now: Instant, high: usize, should_probe_high: bool) {
+        (self.search_high, self.should_probe_high) = (high, should_probe_high);
+        self.expires = now + LIFETIME;
+    }
+
     /// Reduces the MSS after repeated timeouts. If size was not the cause, one probe restores it.
     pub(crate) fn on_black_hole(&mut self, now: Instant, lost_len: usize) {
-        if let Some(&fallback) = self
-            .fallbacks
-            .iter()
-            .find(|&&fallback| fallback < self.mss.min(lost_len))
-        {
-            (self.mss, self.should_probe_high, self.expires) = (fallback, true, now + LIFETIME);
+        let lost_size = self.mss.min(lost_len);
+        if let Some(fallback) = self.fallbacks.into_iter().find(|&it| it < lost_size) {
+            self.mss = fallback;
+            self.restart_search(now, self.search_high, true);
         }
     }
 
@@ -88,24 +81,12 @@ impl PathMtu {
         }
     }
 
-    pub(crate) fn on_probe_sent(&mut self, range: Range<Position>) {
-        self.probe = Some(range);
+    pub(crate) fn is_probe(&self, range: &Span) -> bool {
+        matches!(&self.probe, Some(probe) if probe.start < range.end && range.start < probe.end)
     }
 
-    pub(crate) fn is_probe(&self, range: &Range<Position>) -> bool {
-        self.probe
-            .as_ref()
-            .is_some_and(|probe| probe.start < range.end && range.start < probe.end)
-    }
-
-    /// Updates the search if `range`, which was delivered or is being retransmitted, overlaps the
-    /// probe.
-    pub(crate) fn on_probe_result(
-        &mut self,
-        now: Instant,
-        range: &Range<Position>,
-        delivered: bool,
-    ) {
+    /// Updates the search if `range`, now delivered or retransmitted, overlaps the probe.
+    pub(crate) fn on_probe_result(&mut self, now: Instant, range: &Span, delivered: bool) {
         if self.is_probe(range)
             && let Some(probe) = self.probe.take()
             && let size = distance(probe.start, probe.end)
@@ -113,10 +94,7 @@ impl PathMtu {
         {
             match delivered {
                 true => self.mss = size,
-                false => {
-                    (self.search_high, self.should_probe_high, self.expires) =
-                        (size - 1, false, now + LIFETIME)
-                }
+                false => self.restart_search(now, size - 1, false),
             }
         }
     }

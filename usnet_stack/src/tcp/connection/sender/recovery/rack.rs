@@ -12,8 +12,7 @@ const REO_WND_PERSIST: u8 = 16;
 
 #[derive(Default)]
 pub(super) struct Rack {
-    /// RACK.xmit_ts, RACK.end_seq and RACK.rtt: of the most recently sent segment that was
-    /// delivered.
+    /// RACK.xmit_ts, RACK.end_seq and RACK.rtt, of the last-sent segment that was delivered.
     latest: Option<((Instant, Position), Duration)>,
     /// RACK.fack: the highest position delivered.
     fack: Position,
@@ -42,9 +41,9 @@ impl Rack {
     /// Enlarges the reordering window after a D-SACK for a retransmission.
     pub(super) fn on_spurious_retransmit(&mut self, scoreboard: &Scoreboard) {
         self.reordering_seen = true;
-        if scoreboard.snd_una() >= self.dsack_round_end {
+        if scoreboard.snd_una >= self.dsack_round_end {
             self.reo_wnd_steps = self.reo_wnd_steps.saturating_add(1);
-            (self.dsack_round_end, self.recoveries_left) = (scoreboard.snd_nxt(), REO_WND_PERSIST);
+            (self.dsack_round_end, self.recoveries_left) = (scoreboard.snd_nxt, REO_WND_PERSIST);
         }
     }
 

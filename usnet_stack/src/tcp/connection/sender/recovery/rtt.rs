@@ -7,12 +7,12 @@ pub(super) const MIN_RTO_MARGIN: Duration = Duration::from_millis(200);
 /// Linux's `TCP_RTO_MAX`.
 const MAX_RTO: Duration = Duration::from_secs(120);
 
-pub(super) struct RttEstimator {
+pub(crate) struct RttEstimator {
     /// SRTT and RTTVAR.
     estimate: Option<(Duration, Duration)>,
     min_rtt: Option<Duration>,
     /// How often the RTO has doubled.
-    backoff: u32,
+    pub(super) backoff: u32,
     /// The RTO before the first sample.
     initial_rto: Duration,
 }
@@ -29,13 +29,11 @@ impl RttEstimator {
     }
 
     pub(super) fn on_sample(&mut self, sample: Duration) {
-        self.estimate = Some(
-            self.estimate
-                .map_or((sample, sample / 2), |(srtt, rttvar)| {
-                    let error = srtt.max(sample) - srtt.min(sample);
-                    ((srtt * 7 + sample) / 8, (rttvar * 3 + error) / 4)
-                }),
-        );
+        let smooth = |(srtt, rttvar): (Duration, Duration)| {
+            let error = srtt.max(sample) - srtt.min(sample);
+            ((srtt * 7 + sample) / 8, (rttvar * 3 + error) / 4)
+        };
+        self.estimate = Some(self.estimate.map_or((sample, sample / 2), smooth));
         self.min_rtt = Some(self.min_rtt.map_or(sample, |min_rtt| min_rtt.min(sample)));
         self.backoff = 0;
     }
@@ -43,11 +41,9 @@ impl RttEstimator {
     /// Handles the time from a retransmission to its ACK. Karn's algorithm forbids using it as a
     /// sample. But if it is a normal RTT, the path has not slowed down, and the backoff can end.
     pub(super) fn on_ambiguous_sample(&mut self, time: Duration) {
-        if self
-            .srtt()
-            .is_some_and(|srtt| (self.min_rtt()..=srtt + self.jitter()).contains(&time))
-        {
-            self.reset_backoff();
+        let is_normal = |srtt| (self.min_rtt()..=srtt + self.jitter()).contains(&time);
+        if self.srtt().is_some_and(is_normal) {
+            self.backoff = 0;
         }
     }
 
@@ -57,8 +53,7 @@ impl RttEstimator {
 
     /// 4 × RTTVAR.
     pub(super) fn jitter(&self) -> Duration {
-        self.estimate
-            .map_or(Duration::ZERO, |(_, rttvar)| rttvar * 4)
+        self.estimate.unwrap_or_default().1 * 4
     }
 
     pub(super) fn min_rtt(&self) -> Duration {
@@ -66,7 +61,7 @@ impl RttEstimator {
     }
 
     /// The RTO without backoff.
-    pub(super) fn base_rto(&self) -> Duration {
+    pub(crate) fn base_rto(&self) -> Duration {
         let margin = self.jitter().max(MIN_RTO_MARGIN);
         self.srtt().map_or(self.initial_rto, |srtt| srtt + margin)
     }
@@ -78,9 +73,5 @@ impl RttEstimator {
     /// Doubles the RTO until the next sample (RFC 6298 §5.5).
     pub(super) fn back_off(&mut self) {
         self.backoff += u32::from(self.rto() < MAX_RTO);
-    }
-
-    pub(super) fn reset_backoff(&mut self) {
-        self.backoff = 0;
     }
 }

@@ -1,11 +1,10 @@
 //! The SACK scoreboard: whether each range from SND.UNA to SND.NXT is in flight, lost or SACKed.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
 use smoltcp::time::Instant;
 
-use crate::segment::{Position, distance};
+use crate::segment::{Position, Span, distance};
 
 /// The limit on records is `MIN_RECORDS`, plus one for each `BYTES_PER_RECORD` outstanding, up to
 /// `MAX_RECORDS`. At the limit SACK blocks split no more records, so a peer cannot make ACKs
@@ -38,27 +37,23 @@ impl Record {
     pub(crate) fn len(&self) -> usize {
         distance(self.start, self.end)
     }
+
+    pub(crate) fn span(&self) -> Span {
+        self.start..self.end
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Scoreboard {
     /// In order and without gaps, from `snd_una` to `snd_nxt`.
     records: VecDeque<Record>,
-    snd_una: Position,
-    snd_nxt: Position,
+    pub(crate) snd_una: Position,
+    pub(crate) snd_nxt: Position,
     /// The number of bytes in each [`Status`].
     totals: [usize; 3],
 }
 
 impl Scoreboard {
-    pub(crate) fn snd_una(&self) -> Position {
-        self.snd_una
-    }
-
-    pub(crate) fn snd_nxt(&self) -> Position {
-        self.snd_nxt
-    }
-
     pub(crate) fn outstanding(&self) -> usize {
         distance(self.snd_una, self.snd_nxt)
     }
@@ -102,14 +97,12 @@ impl Scoreboard {
     }
 
     /// Records the retransmission of `range`, which lies within one record.
-    pub(crate) fn retransmit(&mut self, now: Instant, range: &Range<Position>) {
+    pub(crate) fn retransmit(&mut self, now: Instant, range: &Span) {
         let index = self.split(range.start);
         self.split(range.end);
         self.set_status(index, Status::InFlight);
-        (
-            self.records[index].sent_at,
-            self.records[index].retransmitted,
-        ) = (now, true);
+        let record = &mut self.records[index];
+        (record.sent_at, record.retransmitted) = (now, true);
         if self.is_full() {
             self.merge(index, Status::InFlight);
         }
@@ -135,19 +128,13 @@ impl Scoreboard {
     }
 
     /// Handles a SACK block, and calls `delivered` for each newly SACKed range.
-    pub(crate) fn sack(&mut self, block: &Range<Position>, delivered: &mut impl FnMut(&Record)) {
+    pub(crate) fn sack(&mut self, block: &Span, delivered: &mut impl FnMut(&Record)) {
         if !self.is_full() {
             self.split(block.start);
             self.split(block.end);
         }
-        let mut index = self
-            .records
-            .partition_point(|record| record.start < block.start);
-        while let Some(record) = self
-            .records
-            .get(index)
-            .filter(|record| record.end <= block.end)
-        {
+        let mut index = self.records.partition_point(|it| it.start < block.start);
+        while let Some(record) = self.records.get(index).filter(|it| it.end <= block.end) {
             if record.status != Status::Sacked {
                 delivered(record);
                 self.set_status(index, Status::Sacked);
@@ -177,11 +164,10 @@ impl Scoreboard {
     }
 
     pub(crate) fn change_all(&mut self, from: Status, to: Status) {
-        for index in 0..self.records.len() {
-            if self.records[index].status == from {
-                self.set_status(index, to);
-            }
+        for record in self.records.iter_mut().filter(|it| it.status == from) {
+            record.status = to;
         }
+        self.totals[to as usize] += std::mem::take(&mut self.totals[from as usize]);
     }
 
     pub(crate) fn is_large(&self) -> bool {
@@ -202,9 +188,7 @@ impl Scoreboard {
     /// Splits the record that contains `position`, unless it is SACKed. Returns the index of the
     /// record that then contains `position`.
     fn split(&mut self, position: Position) -> usize {
-        let index = self
-            .records
-            .partition_point(|record| record.end <= position);
+        let index = self.records.partition_point(|it| it.end <= position);
         match self.records.get_mut(index) {
             Some(record) if record.start < position && record.status != Status::Sacked => {
                 let rest = Record {
@@ -221,11 +205,7 @@ impl Scoreboard {
 
     /// Merges a record into the previous one, if both have this status.
     fn merge(&mut self, index: usize, status: Status) -> bool {
-        let has_status = |index: usize| {
-            self.records
-                .get(index)
-                .is_some_and(|record| record.status == status)
-        };
+        let has_status = |index| matches!(self.records.get(index), Some(it) if it.status == status);
         let merges = index > 0 && has_status(index - 1) && has_status(index);
         if merges && let Some(later) = self.records.remove(index) {
             let earlier = &mut self.records[index - 1];

@@ -1,66 +1,66 @@
-//! smoltcp's part of a connection: both byte streams, reassembly, and the states from ESTABLISHED
-//! on.
+//! smoltcp's part of a connection: both byte streams, reassembly, and the states after the SYNs.
 //!
 //! smoltcp never sees the real peer, only a simulated one that loses nothing. That peer
 //! acknowledges each byte as soon as our sender has pulled it, opens its window by exactly what the
 //! sender asks for, and sends only what fits in the receive buffer.
 
-mod out_of_order;
-mod smol_socket;
-mod usage;
-
 use std::io::Write;
-use std::ops::Range;
 
+use smoltcp::config::ASSEMBLER_MAX_SEGMENT_COUNT;
 use smoltcp::socket::tcp::{self, State};
 use smoltcp::wire::TcpControl;
 
+use super::smol_socket::{HEADROOM, SmolSocket};
 use crate::memory::{Account, Buffer, MIN_BUFFER_SIZE};
-use crate::segment::{MAX_PAYLOAD, Position, distance};
-use out_of_order::OutOfOrder;
-pub(super) use smol_socket::HEADROOM;
-use smol_socket::SmolSocket;
-use usage::{PeakUsage, Sizes};
+use crate::segment::{MAX_PAYLOAD, Position, Span, distance};
 
 /// The largest payload that smoltcp accepts in one packet.
 pub(super) const MAX_RECEIVED: usize = 65_535 - HEADROOM;
 /// How many bytes are copied at a time when the buffers are resized.
 const COPY_CHUNK: usize = 8192;
 
+/// The high-water marks of the buffers since they were last shrunk.
+#[derive(Clone, Copy, Default)]
+struct PeakUsage {
+    received_in_order: usize,
+    /// Including out-of-order data and the gaps before it.
+    received: usize,
+    unsent: usize,
+}
+
+/// The visible fields mirror smoltcp's state, so others must only read them.
 pub(super) struct ByteStreams {
     socket: SmolSocket,
-    sizes: Sizes,
+    /// The current sizes of the buffers.
+    pub(super) receive_size: usize,
+    pub(super) send_size: usize,
     peak: PeakUsage,
     /// The application's read position, and the end of the in-order data. The simulated peer uses
     /// positions as its sequence numbers.
-    read: Position,
+    pub(super) read: Position,
     received: Position,
     /// `read` when smoltcp last advertised its window. It accepts nothing beyond that window.
     read_at_window_update: Position,
-    out_of_order: OutOfOrder,
+    /// The ranges received beyond a gap, which smoltcp does not expose. No two touch. The latest to
+    /// change comes first, as in SACK blocks (RFC 2018 §4).
+    pub(super) out_of_order: Vec<Span>,
     /// Bytes that the application has written and the sender has not yet pulled.
-    unsent: usize,
+    pub(super) unsent: usize,
     /// Whether the peer's FIN and all data before it have arrived.
-    fin_received: bool,
+    pub(super) fin_received: bool,
 }
 
 impl ByteStreams {
-    pub(super) fn new() -> Self {
-        Self::with_buffers(Buffer::minimal(), Buffer::minimal(), 0)
-    }
-
-    fn with_buffers(receive: Buffer, send: Buffer, read: Position) -> Self {
+    pub(super) fn new(receive: Buffer, send: Buffer, read: Position) -> Self {
         Self {
-            sizes: Sizes {
-                receive: receive.size(),
-                send: send.size(),
-            },
+            receive_size: receive.size,
+            send_size: send.size,
             socket: SmolSocket::new(receive, send, read),
             peak: PeakUsage::default(),
             read,
             received: read,
             read_at_window_update: read,
-            out_of_order: OutOfOrder::default(),
+            out_of_order: Vec::new(),
             unsent: 0,
             fin_received: false,
         }
@@ -72,8 +72,7 @@ impl ByteStreams {
 
     /// Acknowledges to smoltcp all that was pulled, and lets it send `window` more bytes.
     fn inject_ack(&mut self, window: u16) {
-        self.socket
-            .inject_control(TcpControl::None, self.rcv_nxt(), window);
+        self.socket.inject(TcpControl::None, self.rcv_nxt(), window);
     }
 
     /// Makes smoltcp advertise its current window, by sending it a duplicate byte.
@@ -88,26 +87,8 @@ impl ByteStreams {
         self.received + Position::from(self.fin_received)
     }
 
-    pub(super) fn read_position(&self) -> Position {
-        self.read
-    }
-
     pub(super) fn unread(&self) -> usize {
         distance(self.read, self.received)
-    }
-
-    pub(super) fn fin_received(&self) -> bool {
-        self.fin_received
-    }
-
-    /// The ranges received beyond a gap, the most recent first.
-    pub(super) fn out_of_order(&self) -> &[Range<Position>] {
-        &self.out_of_order
-    }
-
-    /// The current size of the receive buffer.
-    pub(super) fn receive_size(&self) -> usize {
-        self.sizes.receive
     }
 
     /// Grows the receive buffer to fit `range` if the budget allows. Returns the end of the buffer.
@@ -115,49 +96,56 @@ impl ByteStreams {
     /// One out-of-order byte could claim a whole window, so under memory pressure only in-order
     /// data grows the buffer. When memory is nearly exhausted, the buffer grows only to as much as
     /// the application has read from this connection.
-    pub(super) fn reserve_receive(
-        &mut self,
-        account: &Account,
-        range: Range<Position>,
-    ) -> Position {
+    pub(super) fn reserve_receive(&mut self, account: &Account, range: Span) -> Position {
         let (len, is_in_order) = (distance(self.read, range.end), range.start == self.received);
-        self.peak.record_receive(len, is_in_order);
-        if len > self.sizes.receive && (is_in_order || !account.pool().is_under_pressure()) {
-            let allowed = match account.pool().is_nearly_exhausted() {
+        self.peak.received = self.peak.received.max(len);
+        if is_in_order {
+            self.peak.received_in_order = self.peak.received_in_order.max(len);
+        }
+        if len > self.receive_size && (is_in_order || !account.is_under_pressure()) {
+            let allowed = match account.is_nearly_exhausted() {
                 true => len.min(distance(0, self.read)),
                 false => len,
             };
-            if let Some(receive) = account.grow(self.sizes.receive, allowed)
-                && let Some(send) = account.replacement(self.sizes.send)
+            if let Some(receive) = account.grow(self.receive_size, allowed)
+                && let Some(send) = account.replacement(self.send_size)
             {
                 self.move_to(receive, send);
             }
         }
-        self.read + self.sizes.receive as Position
+        self.read + self.receive_size as Position
     }
 
     /// Stores the payload that follows [`HEADROOM`] spare bytes in `packet`. It must lie between
     /// RCV.NXT and the end of the buffer. It is dropped if it would open one gap too many.
     pub(super) fn receive(&mut self, start: Position, packet: &mut [u8]) {
         let end = start + (packet.len() - HEADROOM) as Position;
-        let Some(received) = self.out_of_order.add(self.received, start..end) else {
+        let mut merged = start..end;
+        self.out_of_order.retain(|other| {
+            let touches = other.start <= merged.end && merged.start <= other.end;
+            if touches {
+                merged = merged.start.min(other.start)..merged.end.max(other.end);
+            }
+            !touches
+        });
+        let is_in_order = merged.start == self.received;
+        if !is_in_order && self.out_of_order.len() >= ASSEMBLER_MAX_SEGMENT_COUNT {
             return;
-        };
-        if distance(self.read_at_window_update, end) > self.sizes.receive {
+        }
+        if distance(self.read_at_window_update, end) > self.receive_size {
             self.force_window_update();
         }
         self.socket.inject_data(start, packet);
-        self.received = received;
-        assert_eq!(
-            self.socket.inspect(|socket| socket.recv_queue()),
-            self.unread()
-        );
+        match is_in_order {
+            true => self.received = merged.end,
+            false => self.out_of_order.insert(0, merged),
+        }
+        assert_eq!(self.socket.inspect(|it| it.recv_queue()), self.unread());
     }
 
     /// Handles the peer's FIN. All data before it must have been received.
     pub(super) fn receive_fin(&mut self) {
-        self.socket
-            .inject_control(TcpControl::Fin, self.rcv_nxt(), 0);
+        self.socket.inject(TcpControl::Fin, self.rcv_nxt(), 0);
         self.fin_received = true;
         // The FIN may have moved smoltcp's RCV.NXT past the edge of its own window.
         self.force_window_update();
@@ -180,39 +168,25 @@ impl ByteStreams {
         distance(before, self.read)
     }
 
-    fn read(&mut self, mut buffer: &mut [u8]) -> usize {
-        self.read_with(&mut |bytes| buffer.write(bytes).unwrap_or(0))
+    fn read_into(&mut self, mut buffer: &mut [u8]) {
+        self.read_with(&mut |bytes| buffer.write(bytes).unwrap_or(0));
     }
 
     pub(super) fn peek(&mut self, buffer: &mut [u8]) -> usize {
-        self.socket
-            .modify(|socket| socket.peek_slice(buffer).unwrap_or(0))
-    }
-
-    pub(super) fn discard_unread(&mut self) {
-        self.read_with(&mut <[u8]>::len);
-    }
-
-    pub(super) fn unsent(&self) -> usize {
-        self.unsent
-    }
-
-    /// The current size of the send buffer.
-    pub(super) fn send_size(&self) -> usize {
-        self.sizes.send
+        self.socket.modify(|it| it.peek_slice(buffer).unwrap_or(0))
     }
 
     /// Grows the send buffer for `wanted` more bytes if the budget allows. Returns how many fit.
     fn reserve_send(&mut self, account: &Account, wanted: usize) -> usize {
         let len = self.unsent + wanted;
-        self.peak.record_send(len);
-        if len > self.sizes.send
-            && let Some(send) = account.grow(self.sizes.send, len)
-            && let Some(receive) = account.replacement(self.sizes.receive)
+        self.peak.unsent = self.peak.unsent.max(len);
+        if len > self.send_size
+            && let Some(send) = account.grow(self.send_size, len)
+            && let Some(receive) = account.replacement(self.receive_size)
         {
             self.move_to(receive, send);
         }
-        wanted.min(self.sizes.send - self.unsent)
+        wanted.min(self.send_size - self.unsent)
     }
 
     /// Queues as many of `bytes` as the budget allows, and returns how many.
@@ -239,10 +213,7 @@ impl ByteStreams {
         (room > 0).then(|| self.enqueue(|socket| socket.send(fill_slice)))
     }
 
-    fn enqueue(
-        &mut self,
-        send: impl FnOnce(&mut tcp::Socket<'_>) -> Result<usize, tcp::SendError>,
-    ) -> usize {
+    fn enqueue<E>(&mut self, send: impl FnOnce(&mut tcp::Socket<'_>) -> Result<usize, E>) -> usize {
         // Free the space of the bytes that have been pulled.
         if self.socket.inspect(|socket| socket.send_queue()) > self.unsent {
             self.inject_ack(0);
@@ -261,7 +232,7 @@ impl ByteStreams {
             assert!(len > 0, "smoltcp withheld written data");
             buffer[..HEADROOM].copy_from_slice(&saved);
             buffer = &mut buffer[len..];
-            self.socket.advance_ack(len);
+            self.socket.ack += len;
             self.unsent -= len;
             self.read_at_window_update = self.read;
         }
@@ -275,27 +246,33 @@ impl ByteStreams {
 
     /// Passes on the real peer's ACK of our FIN. It changes the state, so it is never simulated.
     pub(super) fn on_fin_acknowledged(&mut self) {
-        self.socket.advance_ack(1);
+        self.socket.ack += 1;
         self.inject_ack(0);
     }
 
     /// Whether either buffer has grown.
     pub(super) fn is_large(&self) -> bool {
-        self.sizes.receive.max(self.sizes.send) > MIN_BUFFER_SIZE
+        self.receive_size.max(self.send_size) > MIN_BUFFER_SIZE
     }
 
-    /// Shrinks the buffers to the sizes that were needed since the last call.
+    /// Shrinks the buffers to the sizes that were needed since the last call. Under memory pressure
+    /// out-of-order data is dropped, and the peer must retransmit it (reneging, RFC 2018 §8).
     pub(super) fn shrink_to_peak(&mut self, account: &Account) {
-        let needed = self.peak.needed(account, self.sizes, self.unread());
+        let mut needed = self.peak.received_in_order.max(self.unread());
+        if !account.is_under_pressure() {
+            needed = needed.max(self.peak.received);
+        }
+        let receive_size = account.size_for(needed).min(self.receive_size);
+        let send_size = account.size_for(self.peak.unsent).min(self.send_size);
         let end = self.out_of_order.iter().map(|range| range.end).max();
-        let queued = Sizes {
-            receive: self.unread(),
-            send: self.unsent,
+        self.peak = PeakUsage {
+            received_in_order: self.unread(),
+            received: end.map_or(0, |end| distance(self.read, end)),
+            unsent: self.unsent,
         };
-        self.peak = PeakUsage::new(queued, end.map_or(0, |end| distance(self.read, end)));
-        if needed != self.sizes
-            && let Some(receive) = account.replacement(needed.receive)
-            && let Some(send) = account.replacement(needed.send)
+        if (receive_size, send_size) != (self.receive_size, self.send_size)
+            && let Some(receive) = account.replacement(receive_size)
+            && let Some(send) = account.replacement(send_size)
         {
             self.move_to(receive, send);
         }
@@ -303,8 +280,8 @@ impl ByteStreams {
 
     /// Shrinks a send buffer that is far above the connection's fair share.
     pub(super) fn shrink_to_share(&mut self, account: &Account) {
-        if let Some(send) = account.shrink_to_share(self.sizes.send, self.unsent)
-            && let Some(receive) = account.replacement(self.sizes.receive)
+        if let Some(send) = account.shrink_to_share(self.send_size, self.unsent)
+            && let Some(receive) = account.replacement(self.receive_size)
         {
             self.move_to(receive, send);
         }
@@ -314,7 +291,7 @@ impl ByteStreams {
     /// its buffers, so this replays the data and the state transitions into a new socket.
     fn move_to(&mut self, receive: Buffer, send: Buffer) {
         let (state, mut buffer) = (self.state(), [0; HEADROOM + COPY_CHUNK]);
-        let mut new = Self::with_buffers(receive, send, self.read);
+        let mut new = Self::new(receive, send, self.read);
         new.peak = self.peak;
 
         while self.unsent > 0 {
@@ -323,8 +300,8 @@ impl ByteStreams {
             new.enqueue(|socket| socket.send_slice(&chunk[HEADROOM..]));
         }
 
-        let mut ranges = self.out_of_order.to_vec();
-        ranges.retain(|range| distance(self.read, range.end) <= new.sizes.receive);
+        let mut ranges = self.out_of_order.clone();
+        ranges.retain(|range| distance(self.read, range.end) <= new.receive_size);
         ranges.sort_unstable_by_key(|range| range.start);
         for range in std::iter::once(self.read..self.received).chain(ranges) {
             // smoltcp releases out-of-order data only once the gap before it is filled, so fill the
@@ -335,11 +312,11 @@ impl ByteStreams {
             }
             while self.read < range.start {
                 let len = distance(self.read, range.start).min(COPY_CHUNK);
-                self.read(&mut buffer[..len]);
+                self.read_into(&mut buffer[..len]);
             }
             for start in range.clone().step_by(COPY_CHUNK) {
                 let chunk = &mut buffer[..HEADROOM + distance(start, range.end).min(COPY_CHUNK)];
-                self.read(&mut chunk[HEADROOM..]);
+                self.read_into(&mut chunk[HEADROOM..]);
                 new.receive(start, chunk);
             }
         }

@@ -11,19 +11,19 @@ use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{ChecksumCapabilities, Device, DeviceCapabilities, Medium, RxToken, TxToken};
 use smoltcp::socket::tcp::{self, SocketBuffer};
 use smoltcp::time::Instant;
-use smoltcp::wire::{
-    HardwareAddress, IPV4_HEADER_LEN, IpCidr, TcpControl, TcpPacket, TcpSeqNumber,
-};
+use smoltcp::wire::{HardwareAddress, IpCidr, TcpControl, TcpPacket, TcpSeqNumber};
 use usnet_packet::{Tuple, protocol};
 
 use crate::memory::Buffer;
 use crate::options::IpSettings;
-use crate::segment::{self, Header, MAX_PAYLOAD, Position};
+use crate::segment::{self, Header, MAX_PAYLOAD, Position, ip_header_len};
 
 /// The IPv4 and TCP headers of a packet to or from smoltcp, without options.
-pub(crate) const HEADROOM: usize = 40;
+pub(super) const HEADROOM: usize = 40;
 /// Enough for any packet from smoltcp that has no payload.
 const CONTROL_PACKET_LEN: usize = 64;
+
+const NOW: Instant = Instant::ZERO;
 
 /// Documentation addresses. `local` is the simulated peer, and `remote` is smoltcp.
 const TUPLE: Tuple = Tuple {
@@ -47,7 +47,7 @@ pub(super) struct SmolSocket {
     sockets: Sockets,
     handle: SocketHandle,
     /// The ACK number of the simulated peer, in smoltcp's own sequence space.
-    ack: TcpSeqNumber,
+    pub(super) ack: TcpSeqNumber,
 }
 
 impl SmolSocket {
@@ -59,39 +59,30 @@ impl SmolSocket {
             window_scale: Some(0),
             ..segment::header(TcpControl::Syn, TcpSeqNumber((start - 1) as i32), None)
         };
-        let mut packet = [0; CONTROL_PACKET_LEN];
-        socket.feed(&syn, &mut packet[..IPV4_HEADER_LEN + syn.header_len()]);
+        let (mut packet, ip_len) = ([0; CONTROL_PACKET_LEN], ip_header_len(&TUPLE));
+        socket.feed(&syn, &mut packet[..ip_len + syn.header_len()]);
         socket.emit(&mut packet);
-        socket.ack = TcpPacket::new_unchecked(&packet[IPV4_HEADER_LEN..]).seq_number() + 1;
-        socket.inject_control(TcpControl::None, start, 0);
+        socket.ack = TcpPacket::new_unchecked(&packet[ip_len..]).seq_number() + 1;
+        socket.inject(TcpControl::None, start, 0);
         socket
     }
 
     fn listening(receive: Buffer, send: Buffer) -> Self {
         let mut handle = SocketHandle::default();
         let sockets = Sockets::new(MutBorrow::new([receive, send]), |buffers| {
-            let [receive, send] = buffers
-                .borrow_mut()
-                .each_mut()
-                .map(|buffer| SocketBuffer::new(&mut buffer[..]));
+            let buffers = buffers.borrow_mut().each_mut();
+            let [receive, send] = buffers.map(|it| SocketBuffer::new(&mut it[..]));
             let mut socket = tcp::Socket::new(receive, send);
             socket.set_nagle_enabled(false);
             socket.set_ack_delay(None);
-            socket
-                .listen(TUPLE.remote_port)
-                .expect("a closed socket and a port");
+            socket.listen(TUPLE.remote_port).expect("a new socket");
             let mut sockets = SocketSet::new(Vec::with_capacity(1));
             handle = sockets.add(socket);
             sockets
         });
-        let config = Config::new(HardwareAddress::Ip);
-        let mut interface = Interface::new(
-            config,
-            &mut OneShotDevice::new(None, &mut []),
-            Instant::ZERO,
-        );
-        interface
-            .update_ip_addrs(|addresses| addresses.extend([IpCidr::new(TUPLE.remote.into(), 32)]));
+        let device = &mut OneShotDevice::default();
+        let mut interface = Interface::new(Config::new(HardwareAddress::Ip), device, NOW);
+        interface.update_ip_addrs(|list| list.extend([IpCidr::new(TUPLE.remote.into(), 32)]));
         Self {
             interface,
             sockets,
@@ -110,27 +101,15 @@ impl SmolSocket {
             .with_dependent_mut(|_, sockets| modify(sockets.get_mut(self.handle)))
     }
 
-    /// Makes all later segments acknowledge `len` more sequence numbers.
-    pub(super) fn advance_ack(&mut self, len: usize) {
-        self.ack += len;
-    }
-
     /// Delivers the payload that follows [`HEADROOM`] spare bytes in `packet`.
     pub(super) fn inject_data(&mut self, start: Position, packet: &mut [u8]) {
         self.feed(&self.header(TcpControl::None, start), packet);
     }
 
     /// Delivers an ACK or FIN without payload.
-    pub(super) fn inject_control(
-        &mut self,
-        control: TcpControl,
-        position: Position,
-        window_len: u16,
-    ) {
-        let header = Header {
-            window_len,
-            ..self.header(control, position)
-        };
+    pub(super) fn inject(&mut self, control: TcpControl, position: Position, window: u16) {
+        let mut header = self.header(control, position);
+        header.window_len = window;
         self.feed(&header, &mut [0; HEADROOM]);
     }
 
@@ -147,61 +126,52 @@ impl SmolSocket {
     /// Writes `header` over the start of `packet` and passes that to smoltcp. Discards any reply.
     fn feed(&mut self, header: &Header, packet: &mut [u8]) {
         segment::write_headers(&TUPLE, IpSettings::default(), header, packet);
-        let mut answer = [0; CONTROL_PACKET_LEN];
-        let mut device = OneShotDevice::new(Some(packet), &mut answer);
-        self.sockets.with_dependent_mut(|_, sockets| {
-            self.interface
-                .poll_ingress_single(Instant::ZERO, &mut device, sockets)
+        let mut device = OneShotDevice {
+            rx: Some(packet),
+            tx: &mut [0; CONTROL_PACKET_LEN],
+            tx_len: 0,
+        };
+        self.sockets.with_dependent_mut(|_, set| {
+            self.interface.poll_ingress_single(NOW, &mut device, set);
         });
     }
 
-    /// Lets smoltcp write its next packet into `buffer`, and returns the packet's length.
-    pub(super) fn emit(&mut self, buffer: &mut [u8]) -> usize {
-        let mut device = OneShotDevice::new(None, buffer);
-        self.sockets.with_dependent_mut(|_, sockets| {
-            self.interface
-                .poll_egress(Instant::ZERO, &mut device, sockets)
-        });
-        device.tx.len
+    /// Lets smoltcp write its next packet into `tx`, and returns the packet's length.
+    pub(super) fn emit(&mut self, tx: &mut [u8]) -> usize {
+        let (rx, tx_len) = (None, 0);
+        let mut device = OneShotDevice { rx, tx, tx_len };
+        self.sockets
+            .with_dependent_mut(|_, set| self.interface.poll_egress(NOW, &mut device, set));
+        device.tx_len
     }
 }
 
 /// A device that receives at most one packet, and transmits into one buffer.
+#[derive(Default)]
 struct OneShotDevice<'a> {
     rx: Option<&'a [u8]>,
-    tx: TxBuffer<'a>,
-}
-
-struct TxBuffer<'a> {
-    buffer: &'a mut [u8],
-    len: usize,
+    tx: &'a mut [u8],
+    tx_len: usize,
 }
 
 struct RxPacket<'a>(&'a [u8]);
 
-impl<'a> OneShotDevice<'a> {
-    fn new(rx: Option<&'a [u8]>, buffer: &'a mut [u8]) -> Self {
-        let tx = TxBuffer { buffer, len: 0 };
-        Self { rx, tx }
-    }
-}
-
-impl<'b> Device for OneShotDevice<'b> {
+impl Device for OneShotDevice<'_> {
     type RxToken<'a>
         = RxPacket<'a>
     where
         Self: 'a;
     type TxToken<'a>
-        = &'a mut TxBuffer<'b>
+        = &'a mut Self
     where
         Self: 'a;
 
     fn receive(&mut self, _: Instant) -> Option<(Self::RxToken<'_>, Self::TxToken<'_>)> {
-        Some((RxPacket(self.rx.take()?), &mut self.tx))
+        Some((RxPacket(self.rx.take()?), self))
     }
 
     fn transmit(&mut self, _: Instant) -> Option<Self::TxToken<'_>> {
-        Some(&mut self.tx)
+        Some(self)
     }
 
     fn capabilities(&self) -> DeviceCapabilities {
@@ -219,9 +189,9 @@ impl RxToken for RxPacket<'_> {
     }
 }
 
-impl TxToken for &mut TxBuffer<'_> {
+impl TxToken for &mut OneShotDevice<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
-        self.len = len;
-        fill(&mut self.buffer[..len])
+        self.tx_len = len;
+        fill(&mut self.tx[..len])
     }
 }
