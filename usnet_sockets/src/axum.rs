@@ -8,8 +8,7 @@ use axum::serve::{Listener, ListenerExt, TapIo};
 
 use crate::tokio::{TcpListener, TcpStream};
 
-/// axum's `accept` cannot fail, so an error of the listener is logged, and retried after this
-/// delay.
+/// axum's `accept` cannot fail, so an error is logged, and the call is retried after this delay.
 const ACCEPT_ERROR_DELAY: Duration = Duration::from_secs(1);
 
 impl Listener for TcpListener {

@@ -1,6 +1,6 @@
 //! `poll(2)` on kernel fds, in terms of [`Events`].
 
-use std::io;
+use std::io::Result;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -50,24 +50,18 @@ pub(crate) fn poll(fds: &mut [PollFd<'_>], deadline: Option<Instant>) -> nix::Re
 }
 
 /// What [`poll`] has reported for an fd that was polled for `interest`.
-pub(crate) fn revents(polled: &PollFd<'_>, interest: Events) -> io::Result<Events> {
+pub(crate) fn revents(polled: &PollFd<'_>, interest: Events) -> Result<Events> {
     let Some(flags) = polled.revents() else {
         // nix does not know POLLRDHUP, and hides all flags when that is set. Poll for the others.
         let others = interest.without(Events::READ_CLOSED);
         return Ok(Events::READ_CLOSED | wait(polled.as_fd(), others, Some(Duration::ZERO))?);
     };
-    let found = FLAGS
-        .iter()
-        .map(|&(event, flag)| event.when(flags.intersects(flag)));
-    Ok(found.fold(Events::NONE, |all, event| all | event))
+    let found = FLAGS.iter().filter(|(_, flag)| flags.intersects(*flag));
+    Ok(found.fold(Events::NONE, |all, &(event, _)| all | event))
 }
 
 /// Waits for `interest` on one fd, and retries on `EINTR`. The result is empty after a timeout.
-pub(crate) fn wait(
-    fd: BorrowedFd<'_>,
-    interest: Events,
-    timeout: Option<Duration>,
-) -> io::Result<Events> {
+pub(crate) fn wait(fd: BorrowedFd, interest: Events, timeout: Option<Duration>) -> Result<Events> {
     let (mut fds, deadline) = ([poll_fd(fd, interest)], deadline(timeout));
     loop {
         match poll(&mut fds, deadline) {

@@ -34,19 +34,14 @@ impl Connector {
         Self::default()
     }
 
-    /// Sets whether only `http://` URIs are accepted. Pass `false` if a TLS connector wraps this
-    /// one.
+    /// Sets whether only `http://` URIs are accepted. Pass `false` under a TLS connector.
     pub fn enforce_http(&mut self, is_enforced: bool) {
         self.allows_any_scheme = !is_enforced;
     }
 
     fn destination(&self, uri: &Uri) -> io::Result<(String, u16)> {
-        let refuse = |why| {
-            io::Error::new(
-                ErrorKind::InvalidInput,
-                format!("cannot connect to {uri}: {why}"),
-            )
-        };
+        let message = |why| format!("cannot connect to {uri}: {why}");
+        let refuse = |why| io::Error::new(ErrorKind::InvalidInput, message(why));
         let port = match uri.scheme_str() {
             Some("http") => 80,
             _ if !self.allows_any_scheme => return Err(refuse("the scheme is not http")),
@@ -54,10 +49,8 @@ impl Connector {
             _ => uri.port_u16().ok_or_else(|| refuse("it has no port"))?,
         };
         let host = uri.host().ok_or_else(|| refuse("it has no host"))?;
-        Ok((
-            host.trim_matches(['[', ']']).into(),
-            uri.port_u16().unwrap_or(port),
-        ))
+        let host = host.trim_matches(['[', ']']);
+        Ok((host.into(), uri.port_u16().unwrap_or(port)))
     }
 }
 

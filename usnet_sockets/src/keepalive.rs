@@ -42,31 +42,25 @@ impl TcpKeepalive {
     /// Sets how long the connection must be idle before the first probe (`TCP_KEEPIDLE`). It is
     /// rounded down to whole seconds, and must be from 1 to 32,767.
     #[must_use]
-    pub const fn with_time(self, time: Duration) -> Self {
-        Self {
-            time: Some(time.as_secs()),
-            ..self
-        }
+    pub const fn with_time(mut self, time: Duration) -> Self {
+        self.time = Some(time.as_secs());
+        self
     }
 
     /// Sets the time between probes (`TCP_KEEPINTVL`). It is rounded down to whole seconds, and
     /// must be from 1 to 32,767.
     #[must_use]
-    pub const fn with_interval(self, interval: Duration) -> Self {
-        Self {
-            interval: Some(interval.as_secs()),
-            ..self
-        }
+    pub const fn with_interval(mut self, interval: Duration) -> Self {
+        self.interval = Some(interval.as_secs());
+        self
     }
 
     /// Sets how many probes may go unanswered before the connection fails (`TCP_KEEPCNT`). It must
     /// be from 1 to 127.
     #[must_use]
-    pub const fn with_retries(self, retries: u32) -> Self {
-        Self {
-            retries: Some(retries),
-            ..self
-        }
+    pub const fn with_retries(mut self, retries: u32) -> Self {
+        self.retries = Some(retries);
+        self
     }
 
     /// Fails with `EINVAL` if a value is out of range.

@@ -1,9 +1,9 @@
 //! The blocking `TcpListener`, and its iterator.
 
+use std::io;
 use std::iter::FusedIterator;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
-use std::{fmt, io};
 
 use socket2::Type;
 
@@ -48,9 +48,7 @@ impl TcpListener {
             socket.bind(address)?;
             socket.listen(u32::MAX).map(Self)
         };
-        each_address(stack, addr, |address| {
-            retry_if_daemon_lost(|| listen(address))
-        })
+        each_address(stack, addr, |it| retry_if_daemon_lost(|| listen(it)))
     }
 
     pub(crate) fn socket(&self) -> &dyn Socket {
@@ -68,9 +66,7 @@ impl TcpListener {
     ///
     /// Fails with `NetworkDown` once `usnetd` has been unreachable for 60 seconds.
     pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
-        self.0
-            .accept()
-            .map(|(stream, peer)| (TcpStream(stream), peer))
+        self.0.accept().map(|(it, peer)| (TcpStream(it), peer))
     }
 
     /// Returns an iterator that calls [`accept`](Self::accept) forever.
@@ -93,14 +89,7 @@ impl TcpListener {
     methods!(basics, nonblocking, ttl);
 }
 
-impl fmt::Debug for TcpListener {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.socket().describe(f, "TcpListener", None)
-    }
-}
-
-/// An iterator that accepts connections on a [`TcpListener`], like [`std::net::Incoming`]. It never
-/// returns `None`.
+/// An endless iterator that accepts connections on a [`TcpListener`], like [`std::net::Incoming`].
 #[derive(Debug)]
 #[must_use = "iterators are lazy and do nothing unless consumed"]
 pub struct Incoming<'a> {

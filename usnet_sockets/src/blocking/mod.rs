@@ -25,4 +25,16 @@ macro_rules! pollable {
     )+};
 }
 
+/// Implements `Debug` for the types that show no peer.
+macro_rules! debug {
+    ($($type:ty),+) => {$(
+        impl std::fmt::Debug for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                self.socket().describe(f, stringify!($type), None)
+            }
+        }
+    )+};
+}
+
 pollable!(TcpListener, TcpStream, UdpSocket);
+debug!(TcpListener, TcpSocket, UdpSocket, UnboundUdpSocket);

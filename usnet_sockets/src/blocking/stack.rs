@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use socket2::Type;
 #[cfg(target_os = "linux")]
 use usnet_devices::queue::Queues;
 
@@ -13,7 +14,7 @@ use super::{TcpListener, TcpSocket, TcpStream, UdpSocket, UnboundUdpSocket};
 use crate::events::{Events, Key, Waiter};
 use crate::global::GLOBAL_STACK;
 use crate::poll::wait_for;
-use crate::socket::{Drive, StackRef, UserStack, Waitable, Watch};
+use crate::socket::{Drive, StackRef, Unbound, UserStack, Waitable, Watch};
 
 /// A handle to a TCP/IP stack.
 ///
@@ -70,22 +71,22 @@ impl Stack {
 
     /// Like [`TcpSocket::new_v4`], on this stack.
     pub fn tcp_v4(&self) -> io::Result<TcpSocket> {
-        TcpSocket::new_on(&self.0, false)
+        Unbound::new(&self.0, false, Type::STREAM).map(TcpSocket)
     }
 
     /// Like [`TcpSocket::new_v6`], on this stack.
     pub fn tcp_v6(&self) -> io::Result<TcpSocket> {
-        TcpSocket::new_on(&self.0, true)
+        Unbound::new(&self.0, true, Type::STREAM).map(TcpSocket)
     }
 
     /// Like [`UnboundUdpSocket::new_v4`], on this stack.
     pub fn udp_v4(&self) -> io::Result<UnboundUdpSocket> {
-        UnboundUdpSocket::new_on(&self.0, false)
+        Unbound::new(&self.0, false, Type::DGRAM).map(UnboundUdpSocket)
     }
 
     /// Like [`UnboundUdpSocket::new_v6`], on this stack.
     pub fn udp_v6(&self) -> io::Result<UnboundUdpSocket> {
-        UnboundUdpSocket::new_on(&self.0, true)
+        Unbound::new(&self.0, true, Type::DGRAM).map(UnboundUdpSocket)
     }
 
     /// Sleeps for `time`. If the stack has no background thread, it processes packets and timers
@@ -125,8 +126,7 @@ impl fmt::Debug for Stack {
 
 /// Configures a [`Stack`] that is separate from the process-wide one.
 ///
-/// `USNET_SOCKETS` does not apply to such a stack. The tuning variables, such as `SOCKET_BUFFER`,
-/// do.
+/// `USNET_SOCKETS` does not apply to it. The tuning variables, such as `SOCKET_BUFFER`, do.
 ///
 /// ```
 /// use usnet_sockets::Stack;
@@ -197,8 +197,7 @@ impl StackBuilder {
         self
     }
 
-    /// Starts the stack. Depending on the devices, this attaches to usnetd and waits for a DHCP
-    /// lease.
+    /// Starts the stack. Depending on the devices, it attaches to usnetd and waits for DHCP.
     ///
     /// On systems other than Linux, the returned stack uses kernel sockets.
     pub fn build(self) -> io::Result<Stack> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::global::GLOBAL_STACK;
 use crate::resolve::each_address;
-use crate::socket::{self, Socket, StackRef, Stream, methods, no_copy};
+use crate::socket::{Socket, StackRef, Stream, connect, methods, no_copy};
 
 /// A TCP connection, like [`std::net::TcpStream`]. It also has socket2's options.
 ///
@@ -41,16 +41,13 @@ impl TcpStream {
     }
 
     pub(super) fn connect_on(stack: &StackRef, addr: impl ToSocketAddrs) -> io::Result<Self> {
-        each_address(stack, addr, |peer| {
-            socket::connect(stack, peer, false, None)
-        })
-        .map(Self)
+        each_address(stack, addr, |peer| connect(stack, peer, false, None)).map(Self)
     }
 
     /// Opens a connection to a single address, or fails with `TimedOut` after `timeout`. A zero
     /// timeout is `InvalidInput`.
     pub fn connect_timeout(addr: &SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
-        socket::connect(&GLOBAL_STACK, *addr, false, Some(timeout)).map(Self)
+        connect(&GLOBAL_STACK, *addr, false, Some(timeout)).map(Self)
     }
 
     pub(crate) fn socket(&self) -> &dyn Socket {
@@ -143,18 +140,8 @@ impl TcpStream {
         no_copy::write(&*self.0, f)
     }
 
-    methods!(
-        basics,
-        nonblocking,
-        timeouts,
-        nodelay,
-        ttl,
-        hops,
-        classes,
-        keepalive,
-        linger,
-        buffers
-    );
+    methods!(basics, nonblocking, timeouts, buffers);
+    methods!(nodelay, keepalive, linger, ttl, hops, classes);
 }
 
 /// Implements `Read` and `Write` for types that are, or dereference to, a `TcpStream`.
@@ -171,8 +158,7 @@ macro_rules! impl_read_and_write {
         }
 
         impl Write for $type {
-            /// In blocking mode, waits until all of `buf` is in the send buffer, as a kernel socket
-            /// does.
+            /// In blocking mode, waits until all of `buf` is in the send buffer, as the kernel does.
             fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
                 self.0.write(buf)
             }

@@ -1,8 +1,8 @@
 //! The blocking `UdpSocket`.
 
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
-use std::{fmt, io};
 
 use crate::global::GLOBAL_STACK;
 use crate::resolve::{each_address, first_address, resolve};
@@ -55,8 +55,7 @@ impl UdpSocket {
         Ok(Self { inner, stack })
     }
 
-    /// Sets the destination for [`send`](Self::send) to the first of the addresses that has a
-    /// route.
+    /// Sets the destination for [`send`](Self::send) to the first of the addresses with a route.
     ///
     /// A connected socket receives datagrams only from that peer, and reports ICMP errors.
     pub fn connect<A: ToSocketAddrs>(&self, addr: A) -> io::Result<()> {
@@ -80,9 +79,9 @@ impl UdpSocket {
             .send(buf, Some(first_address(resolve(&self.stack, &addr)?)?))
     }
 
-    pub(crate) fn receive(&self, buf: &mut [u8], peek: bool) -> io::Result<(usize, SocketAddr)> {
-        self.inner.receive(buf.len(), peek, &mut |bytes| {
-            buf[..bytes.len()].copy_from_slice(bytes)
+    fn receive(&self, buf: &mut [u8], peek: bool) -> io::Result<(usize, SocketAddr)> {
+        (self.inner).receive(buf.len(), peek, &mut |it| {
+            buf[..it.len()].copy_from_slice(it)
         })
     }
 
@@ -133,21 +132,6 @@ impl UdpSocket {
             .set_membership(Group::V6(*multiaddr, interface), false)
     }
 
-    methods!(
-        basics,
-        nonblocking,
-        timeouts,
-        ttl,
-        hops,
-        classes,
-        groups,
-        buffers,
-        device
-    );
-}
-
-impl fmt::Debug for UdpSocket {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.socket().describe(f, "UdpSocket", None)
-    }
+    methods!(basics, nonblocking, timeouts, buffers, device);
+    methods!(ttl, hops, classes, groups);
 }

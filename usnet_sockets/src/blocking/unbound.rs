@@ -1,14 +1,14 @@
 //! `TcpSocket` and `UnboundUdpSocket`, for the options that must be set before a socket is used.
 
+use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
-use std::{fmt, io};
 
 use socket2::Type;
 
 use super::{TcpListener, TcpStream, UdpSocket};
 use crate::global::GLOBAL_STACK;
-use crate::socket::{Socket, StackRef, Unbound, methods};
+use crate::socket::{Socket, Unbound, methods};
 
 /// A TCP socket that is not yet listening or connected, like socket2's `Socket`.
 ///
@@ -28,20 +28,16 @@ pub struct TcpSocket(pub(crate) Unbound);
 impl TcpSocket {
     /// Creates an IPv4 socket.
     pub fn new_v4() -> io::Result<TcpSocket> {
-        Self::new_on(&GLOBAL_STACK, false)
+        Unbound::new(&GLOBAL_STACK, false, Type::STREAM).map(Self)
     }
 
     /// Creates an IPv6 socket. It also handles IPv4-mapped addresses, unless
     /// [`set_only_v6`](Self::set_only_v6) is set.
     pub fn new_v6() -> io::Result<TcpSocket> {
-        Self::new_on(&GLOBAL_STACK, true)
+        Unbound::new(&GLOBAL_STACK, true, Type::STREAM).map(Self)
     }
 
-    pub(super) fn new_on(stack: &StackRef, ipv6: bool) -> io::Result<Self> {
-        Unbound::new(stack, ipv6, Type::STREAM).map(Self)
-    }
-
-    fn socket(&self) -> &dyn Socket {
+    pub(super) fn socket(&self) -> &dyn Socket {
         &self.0
     }
 
@@ -71,19 +67,8 @@ impl TcpSocket {
         self.0.connect(addr, Some(timeout)).map(TcpStream)
     }
 
-    methods!(
-        basics,
-        nonblocking,
-        only_v6,
-        nodelay,
-        keepalive,
-        linger,
-        buffers,
-        ttl,
-        hops,
-        classes,
-        device
-    );
+    methods!(basics, nonblocking, nodelay, keepalive, linger, buffers);
+    methods!(only_v6, ttl, hops, classes, device);
     methods!(@reuse set_reuse_address reuse_address set_reuse_port reuse_port);
 }
 
@@ -101,44 +86,26 @@ pub struct UnboundUdpSocket(pub(crate) Unbound);
 impl UnboundUdpSocket {
     /// Creates an IPv4 socket.
     pub fn new_v4() -> io::Result<UnboundUdpSocket> {
-        Self::new_on(&GLOBAL_STACK, false)
+        Unbound::new(&GLOBAL_STACK, false, Type::DGRAM).map(Self)
     }
 
     /// Creates an IPv6 socket. It also handles IPv4-mapped addresses, unless
     /// [`set_only_v6`](Self::set_only_v6) is set.
     pub fn new_v6() -> io::Result<UnboundUdpSocket> {
-        Self::new_on(&GLOBAL_STACK, true)
+        Unbound::new(&GLOBAL_STACK, true, Type::DGRAM).map(Self)
     }
 
-    pub(super) fn new_on(stack: &StackRef, ipv6: bool) -> io::Result<Self> {
-        Unbound::new(stack, ipv6, Type::DGRAM).map(Self)
-    }
-
-    fn socket(&self) -> &dyn Socket {
+    pub(super) fn socket(&self) -> &dyn Socket {
         &self.0
     }
 
     /// Binds the socket. See [`UdpSocket::bind`].
     pub fn bind(self, addr: SocketAddr) -> io::Result<UdpSocket> {
         self.0.bind(addr)?;
-        let stack = self.0.stack.clone();
-        self.0
-            .into_datagrams()
-            .map(|inner| UdpSocket { inner, stack })
+        let (stack, inner) = (self.0.stack.clone(), self.0.into_datagrams()?);
+        Ok(UdpSocket { inner, stack })
     }
 
     methods!(only_v6, device);
     methods!(@reuse set_reuse_address reuse_address set_reuse_port reuse_port);
-}
-
-impl fmt::Debug for TcpSocket {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.socket().describe(f, "TcpSocket", None)
-    }
-}
-
-impl fmt::Debug for UnboundUdpSocket {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.socket().describe(f, "UnboundUdpSocket", None)
-    }
 }

@@ -23,13 +23,10 @@ pub(crate) enum DeviceKind {
         interface: Option<InterfaceName>,
         channels: Vec<ChannelKind>,
     },
-    Netmap {
-        port: InterfaceName,
-        parent: Option<String>,
-    },
-    NewMacvtap {
-        parent: InterfaceName,
-    },
+    /// A netmap port, and the interface to copy addresses from.
+    Netmap(InterfaceName, Option<String>),
+    /// A macvtap to create on this parent.
+    NewMacvtap(InterfaceName),
     /// An existing macvtap.
     Macvtap(String),
     /// A TAP to create, with the addresses for the kernel's side.
@@ -40,10 +37,14 @@ pub(crate) enum DeviceKind {
     Queues,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// The serde names are those of the legacy JSON form.
+#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
 pub(crate) enum InterfaceName {
     /// The interface of the default route.
+    #[default]
+    #[serde(rename = "DiscoverFromRoute")]
     Default,
+    #[serde(rename = "Interface")]
     Named(String),
 }
 
@@ -56,37 +57,28 @@ pub(crate) fn random_mac() -> Mac {
 impl Device {
     /// Rejects addresses and combinations of options that cannot work.
     pub(super) fn validate(&self) -> Result<(), String> {
-        if let Addressing::Static(subnets) = &self.addressing {
+        use Addressing::{Copied, Dhcp, Static};
+        use DeviceKind::{Macvtap, NewMacvtap, NewTap, Queues, Tap, Usnetd};
+
+        if let Static(subnets) = &self.addressing {
             self.validate_addresses(subnets)?;
         }
         let message = match (&self.kind, self.mac, &self.addressing) {
-            (DeviceKind::Usnetd { .. }, None, Addressing::Dhcp) => {
+            (Usnetd { .. }, None, Dhcp) => {
                 "DHCP through usnetd would get the host's lease; add mac=random"
             }
-            (
-                DeviceKind::Usnetd { .. } | DeviceKind::NewMacvtap { .. },
-                Some(_),
-                Addressing::Copied,
-            ) => {
+            (Usnetd { .. } | NewMacvtap(_), Some(_), Copied) => {
                 "two Ethernet addresses would answer for the host's IP address; give an address, or use DHCP"
             }
-            (
-                DeviceKind::Usnetd {
-                    interface: None, ..
-                },
-                _,
-                Addressing::Static(_) | Addressing::Dhcp,
-            ) => "an address of one's own needs an interface's name",
-            (DeviceKind::Macvtap(_), Some(_), _) => {
-                "a macvtap that exists has its own Ethernet address"
+            (Usnetd { interface, .. }, _, Static(_) | Dhcp) if interface.is_none() => {
+                "an address of one's own needs an interface's name"
             }
-            (DeviceKind::NewTap(_) | DeviceKind::Tap(_), _, Addressing::Copied) => {
+            (Macvtap(_), Some(_), _) => "a macvtap that exists has its own Ethernet address",
+            (NewTap(_) | Tap(_), _, Copied) => {
                 "a TAP has no parent to copy addresses from; give an address"
             }
-            (DeviceKind::Queues, _, Addressing::Copied) => {
-                "queues have no addresses to copy; give an address"
-            }
-            (DeviceKind::NewTap(kernel), _, Addressing::Dhcp) if !kernel.is_empty() => {
+            (Queues, _, Copied) => "queues have no addresses to copy; give an address",
+            (NewTap(kernel), _, Dhcp) if !kernel.is_empty() => {
                 "with DHCP the kernel's subnet on a new TAP is unknown"
             }
             _ => return Ok(()),
@@ -106,12 +98,11 @@ impl Device {
             _ => &[],
         };
         for &other in subnets.gateways.iter().chain(kernel_addresses) {
-            let can_reach =
+            let reaches =
                 |&(own, _): &(IpAddr, u8)| own.is_ipv4() == other.is_ipv4() && own != other;
-            if !is_peer(other) || !subnets.addresses.iter().any(can_reach) {
-                return Err(format!(
-                    "{other} cannot be a neighbour of the addresses that are given"
-                ));
+            if !is_peer(other) || !subnets.addresses.iter().any(reaches) {
+                let reason = "cannot be a neighbour of the addresses that are given";
+                return Err(format!("{other} {reason}"));
             }
         }
         Ok(())

@@ -11,23 +11,19 @@ use usnet_stack::ip::{Addressing, Subnets};
 use super::device::{Device, DeviceKind, InterfaceName, random_mac};
 
 #[derive(Deserialize)]
+#[expect(clippy::enum_variant_names)]
 enum Config {
-    #[serde(rename = "UsnetConfig")]
-    Usnet(Usnet),
-    #[serde(rename = "NetmapConfig")]
-    Netmap(Netmap),
-    #[serde(rename = "MacVtapConfig")]
-    Macvtap(Macvtap),
-    #[serde(rename = "TapConfig")]
-    Tap(Tap),
-    #[serde(rename = "RawConfig")]
-    Raw(serde::de::IgnoredAny),
+    UsnetConfig(Usnet),
+    NetmapConfig(Netmap),
+    MacVtapConfig(Macvtap),
+    TapConfig(Tap),
+    RawConfig(serde::de::IgnoredAny),
 }
 
 #[derive(Deserialize)]
 enum Usnet {
     Interface {
-        interface: System,
+        interface: InterfaceName,
         ipc: Ipc,
         mac: MacChoice,
         ipv4: Ipv4,
@@ -37,7 +33,8 @@ enum Usnet {
 #[derive(Deserialize)]
 enum Netmap {
     Interface {
-        interface: Port,
+        #[serde(rename = "interface")]
+        port: Port,
         mac: MacChoice,
         ipv4: Ipv4,
     },
@@ -47,7 +44,7 @@ enum Netmap {
 enum Macvtap {
     Create {
         mac: MacChoice,
-        parent: System,
+        parent: InterfaceName,
         ipv4: Ipv4,
     },
     Interface {
@@ -64,16 +61,11 @@ enum Tap {
         host_ip: Ipv4Addr,
     },
     Interface {
-        interface: String,
+        #[serde(rename = "interface")]
+        name: String,
         mac: MacChoice,
         ipv4: Ipv4,
     },
-}
-
-#[derive(Deserialize)]
-enum System {
-    DiscoverFromRoute,
-    Interface(String),
 }
 
 #[derive(Deserialize)]
@@ -106,31 +98,18 @@ enum Ipv4 {
     },
 }
 
-impl From<System> for InterfaceName {
-    fn from(system: System) -> Self {
-        match system {
-            System::DiscoverFromRoute => Self::Default,
-            System::Interface(name) => Self::Named(name),
-        }
-    }
-}
-
 pub(super) fn parse(text: &str) -> Result<Vec<Device>, String> {
-    let configs = if text.starts_with('[') {
-        serde_json::from_str(text)
-    } else {
-        serde_json::from_str(text).map(|one| vec![one])
+    let configs = match text.starts_with('[') {
+        true => serde_json::from_str(text),
+        false => serde_json::from_str(text).map(|one| vec![one]),
     };
-    configs
-        .map_err(|error| format!("bad JSON: {error}"))?
-        .into_iter()
-        .map(to_device)
-        .collect()
+    let configs = configs.map_err(|error| format!("bad JSON: {error}"))?;
+    configs.into_iter().map(to_device).collect()
 }
 
 fn to_device(config: Config) -> Result<Device, String> {
     let (kind, mac, ipv4) = match config {
-        Config::Usnet(Usnet::Interface {
+        Config::UsnetConfig(Usnet::Interface {
             interface,
             ipc,
             mac,
@@ -140,57 +119,36 @@ fn to_device(config: Config) -> Result<Device, String> {
                 Ipc::UnixDomainSocket => vec![ChannelKind::Socket],
                 Ipc::NetmapPipe => vec![ChannelKind::Pipe, ChannelKind::Ring],
             };
-            (
-                DeviceKind::Usnetd {
-                    interface: Some(interface.into()),
-                    channels,
-                },
-                mac,
-                ipv4,
-            )
-        }
-        Config::Netmap(Netmap::Interface {
-            interface,
-            mac,
-            ipv4,
-        }) => {
-            let kind = match interface {
-                Port::DiscoverFromRoute => DeviceKind::Netmap {
-                    port: InterfaceName::Default,
-                    parent: None,
-                },
-                Port::Interface {
-                    netmap_name,
-                    parent,
-                } => DeviceKind::Netmap {
-                    port: InterfaceName::Named(netmap_name),
-                    parent: Some(parent),
-                },
+            let kind = DeviceKind::Usnetd {
+                interface: Some(interface),
+                channels,
             };
             (kind, mac, ipv4)
         }
-        Config::Macvtap(Macvtap::Create { mac, parent, ipv4 }) => (
-            DeviceKind::NewMacvtap {
-                parent: parent.into(),
-            },
-            mac,
-            ipv4,
-        ),
-        Config::Macvtap(Macvtap::Interface { interface, ipv4 }) => {
+        Config::NetmapConfig(Netmap::Interface { port, mac, ipv4 }) => {
+            let (port, parent) = match port {
+                Port::DiscoverFromRoute => (InterfaceName::Default, None),
+                Port::Interface {
+                    netmap_name,
+                    parent,
+                } => (InterfaceName::Named(netmap_name), Some(parent)),
+            };
+            (DeviceKind::Netmap(port, parent), mac, ipv4)
+        }
+        Config::MacVtapConfig(Macvtap::Create { mac, parent, ipv4 }) => {
+            (DeviceKind::NewMacvtap(parent), mac, ipv4)
+        }
+        Config::MacVtapConfig(Macvtap::Interface { interface, ipv4 }) => {
             (DeviceKind::Macvtap(interface), MacChoice::Passthru, ipv4)
         }
-        Config::Tap(Tap::Create { mac, ipv4, host_ip }) => {
+        Config::TapConfig(Tap::Create { mac, ipv4, host_ip }) => {
             (DeviceKind::NewTap(vec![host_ip.into()]), mac, ipv4)
         }
-        Config::Tap(Tap::Interface {
-            interface,
-            mac,
-            ipv4,
-        }) => (DeviceKind::Tap(interface), mac, ipv4),
-        Config::Raw(_) => return Err(
-            "RawConfig is refused: it shares a NIC with a kernel that nothing shields. Use usnetd"
-                .into(),
-        ),
+        Config::TapConfig(Tap::Interface { name, mac, ipv4 }) => (DeviceKind::Tap(name), mac, ipv4),
+        Config::RawConfig(_) => {
+            let reason = "it shares a NIC with a kernel that nothing shields";
+            return Err(format!("RawConfig is refused: {reason}. Use usnetd"));
+        }
     };
     let mac = match mac {
         MacChoice::Passthru => None,
@@ -200,14 +158,14 @@ fn to_device(config: Config) -> Result<Device, String> {
     let addressing = match ipv4 {
         Ipv4::Passthru => Addressing::Copied,
         Ipv4::Dhcp => Addressing::Dhcp,
-        // In this format, 0.0.0.0 or the device's own address means "no gateway".
-        Ipv4::Static { ipv4, sub, gateway } => Addressing::Static(Subnets {
-            addresses: vec![(ipv4.into(), sub)],
-            gateways: (!gateway.is_unspecified() && gateway != ipv4)
-                .then_some(gateway.into())
-                .into_iter()
-                .collect(),
-        }),
+        Ipv4::Static { ipv4, sub, gateway } => {
+            // In this format, 0.0.0.0 or the device's own address means "no gateway".
+            let has_gateway = !gateway.is_unspecified() && gateway != ipv4;
+            Addressing::Static(Subnets {
+                addresses: vec![(ipv4.into(), sub)],
+                gateways: Vec::from_iter(has_gateway.then_some(gateway.into())),
+            })
+        }
     };
     Ok(Device {
         kind,

@@ -19,10 +19,9 @@ pub(crate) use device::{Device, DeviceKind, InterfaceName, random_mac};
 pub(crate) const VARIABLE: &str = "USNET_SOCKETS";
 const MAX_DEVICES: usize = 16;
 const LINGER_SECONDS: usize = 30;
-const DEFAULT_DEVICE: &str = if cfg!(feature = "host") {
-    "host"
-} else {
-    "usnetd"
+const DEFAULT_DEVICE: &str = match cfg!(feature = "host") {
+    true => "host",
+    false => "usnetd",
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,8 +32,7 @@ pub(crate) struct Config {
     pub(crate) origin: &'static str,
     pub(crate) control_socket: PathBuf,
     pub(crate) limits: Limits,
-    /// Whether `USNET_SOCKETS_MEMORY` is set. If not, the budget follows the RAM and the cgroup's
-    /// limit.
+    /// Unless `USNET_SOCKETS_MEMORY` is set, the budget follows the RAM and the cgroup's limit.
     pub(crate) is_memory_set: bool,
     /// How long a process exit waits for written data to be acknowledged.
     pub(crate) linger: Duration,
@@ -54,24 +52,17 @@ impl Config {
         Self::read(environment).map_err(invalid_input)
     }
 
-    /// The devices come from `StackBuilder`: those in `device_lists`, and a custom device for each
-    /// of `queue_options`. The tuning variables still apply.
-    pub(crate) fn for_builder(
-        device_lists: &[String],
-        queue_options: &[String],
-    ) -> io::Result<Self> {
+    /// The devices come from `StackBuilder`: those in `lists`, and a custom device for each of
+    /// `queue_options`. The tuning variables still apply.
+    pub(crate) fn for_builder(lists: &[String], queue_options: &[String]) -> io::Result<Self> {
         let origin = "StackBuilder";
-        let devices = match (device_lists, queue_options) {
+        let custom =
+            |options: &String| Ok(vec![syntax::with_options(DeviceKind::Queues, options)?]);
+        let devices = match (lists, queue_options) {
             ([], []) => parse_devices(DEFAULT_DEVICE),
             ([only], []) => parse_devices(only),
-            _ => device_lists
-                .iter()
-                .map(|text| parse_list(text))
-                .chain(
-                    queue_options
-                        .iter()
-                        .map(|options| Ok(vec![syntax::parse_queue_options(options)?])),
-                )
+            _ => (lists.iter().map(|text| parse_list(text)))
+                .chain(queue_options.iter().map(custom))
                 .collect::<Result<Vec<_>, _>>()
                 .and_then(|lists| validate(lists.concat())),
         };
@@ -83,53 +74,45 @@ impl Config {
         })
     }
 
-    /// Several shards need usnetd's rings, because only usnetd steers each flow to one queue. They
-    /// also need the host's addresses, because only one shard can manage a DHCP lease or a static
-    /// address.
+    /// Several shards need usnetd's rings, because only usnetd steers each flow to one queue, and
+    /// the host's addresses, because only one shard can manage a DHCP lease or a static address.
     pub(crate) fn check_shards(&self) -> io::Result<()> {
         let supports_shards = |device: &Device| {
             device.addressing == Addressing::Copied
                 && matches!(&device.kind, DeviceKind::Usnetd { channels, .. } if channels.contains(&ChannelKind::Ring))
         };
-        let requirement = match self.shards {
-            1 => return Ok(()),
-            _ if !self.thread => "background threads",
-            _ if !self.devices.iter().all(supports_shards) => {
+        let need = match self.shards {
+            2.. if !self.thread => "background threads",
+            2.. if !self.devices.iter().all(supports_shards) => {
                 "usnetd's rings and the host's addresses"
             }
             _ => return Ok(()),
         };
-        Err(invalid_input(format!(
-            "USNET_SOCKETS_SHARDS: several shards need {requirement}"
-        )))
+        let message = format!("USNET_SOCKETS_SHARDS: several shards need {need}");
+        Err(invalid_input(message))
     }
 
     fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
-        let value = |name: &str| {
-            let text = variable(name)?.trim().to_owned();
-            (!text.is_empty()).then_some(text)
-        };
+        let value =
+            |name: &str| Some(variable(name)?.trim().to_owned()).filter(|it| !it.is_empty());
         // A negative number counts as unset.
         let number = |name: &str, range: RangeInclusive<i64>| {
-            let Some(text) = value(name) else {
-                return Ok(None);
-            };
             let (min, max) = (range.start(), range.end());
-            match text.parse() {
+            value(name).map_or(Ok(None), |text| match text.parse() {
                 Ok(number) if range.contains(&number) => Ok(usize::try_from(number).ok()),
                 _ => Err(format!(
                     "{name}: {text:?} is not a number from {min} to {max}"
                 )),
-            }
+            })
         };
         let flag = |name: &str| {
-            let Some(text) = value(name) else {
-                return Ok(None);
-            };
-            let parsed = text.to_lowercase().parse::<bool>().map(Some);
-            parsed.map_err(|_| format!("{name}: {text:?} is neither true nor false"))
+            value(name).map_or(Ok(None), |text| match text.to_lowercase().parse::<bool>() {
+                Ok(flag) => Ok(Some(flag)),
+                Err(_) => Err(format!("{name}: {text:?} is neither true nor false")),
+            })
         };
         let defaults = Limits::default();
+        let linger = number("USNET_SOCKETS_LINGER", 0..=3600);
         let memory = number("USNET_SOCKETS_MEMORY", 1 << 20..=1 << 46)?;
         Ok(Self {
             devices: parse_devices(value(VARIABLE).as_deref().unwrap_or(DEFAULT_DEVICE))
@@ -144,9 +127,7 @@ impl Config {
                 ..defaults
             },
             is_memory_set: memory.is_some(),
-            linger: Duration::from_secs(
-                number("USNET_SOCKETS_LINGER", 0..=3600)?.unwrap_or(LINGER_SECONDS) as u64,
-            ),
+            linger: Duration::from_secs(linger?.unwrap_or(LINGER_SECONDS) as u64),
             shards: number("USNET_SOCKETS_SHARDS", 1..=MAX_PAIRS as i64)?.unwrap_or(1),
             first_cpu: number("BG_THREAD_PIN_CPU_ID", -1024..=1023)?,
             thread: flag("USNET_SOCKETS_THREAD")?.unwrap_or(!cfg!(feature = "single")),

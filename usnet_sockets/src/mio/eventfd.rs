@@ -1,7 +1,7 @@
 //! Lets epoll wait for one of our sockets, which have no fd. An eventfd stands in for each direction,
 //! so that mio's events tell readable from writable.
 
-use std::io;
+use std::io::Result;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::task::{Wake, Waker};
@@ -31,11 +31,9 @@ impl Notifier {
         registry: &Registry,
         token: Token,
         direction: Interest,
-    ) -> io::Result<Arc<Self>> {
+    ) -> Result<Arc<Self>> {
         if let Some(event_loop) = socket.needs_driving() {
-            tracing::info!(
-                "starting the background thread after all, since mio cannot drive the stack"
-            );
+            tracing::info!("starting the background thread, since mio cannot drive the stack");
             event_loop.start_thread()?;
         }
         let eventfd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
@@ -51,10 +49,8 @@ impl Notifier {
             direction,
         });
         let waker = Waker::from(Arc::clone(&notifier));
-        let waiter = Waiter {
-            edge_triggered: true,
-            ..Waiter::once(notifier.key, interest, &waker)
-        };
+        let mut waiter = Waiter::once(notifier.key, interest, &waker);
+        waiter.edge_triggered = true;
         if !socket.watch(waiter).is_empty() {
             waker.wake();
         }
@@ -83,10 +79,8 @@ pub(super) struct EventFdSource {
 
 impl EventFdSource {
     pub(super) fn new(socket: Arc<dyn Socket>) -> Self {
-        Self {
-            socket,
-            notifiers: None,
-        }
+        let notifiers = None;
+        Self { socket, notifiers }
     }
 
     fn watched(&self) -> Option<&dyn Watch> {
@@ -105,18 +99,13 @@ impl EventFdSource {
 }
 
 impl Source for EventFdSource {
-    fn register(
-        &mut self,
-        registry: &Registry,
-        token: Token,
-        interests: Interest,
-    ) -> io::Result<()> {
+    fn register(&mut self, registry: &Registry, token: Token, interest: Interest) -> Result<()> {
         if self.notifiers.is_some() {
             return Err(Errno::EEXIST.into());
         }
         let directions = [
-            interests.is_readable().then_some(Interest::READABLE),
-            interests.is_writable().then_some(Interest::WRITABLE),
+            interest.is_readable().then_some(Interest::READABLE),
+            interest.is_writable().then_some(Interest::WRITABLE),
         ];
         self.notifiers = Some(Vec::new());
         for direction in directions.into_iter().flatten() {
@@ -128,17 +117,12 @@ impl Source for EventFdSource {
         Ok(())
     }
 
-    fn reregister(
-        &mut self,
-        registry: &Registry,
-        token: Token,
-        interests: Interest,
-    ) -> io::Result<()> {
+    fn reregister(&mut self, registry: &Registry, token: Token, interest: Interest) -> Result<()> {
         self.deregister(registry)?;
-        self.register(registry, token, interests)
+        self.register(registry, token, interest)
     }
 
-    fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
+    fn deregister(&mut self, registry: &Registry) -> Result<()> {
         for notifier in self.unwatch().ok_or(Errno::ENOENT)? {
             registry.deregister(&mut SourceFd(&notifier.eventfd.as_raw_fd()))?;
         }

@@ -62,12 +62,8 @@ macro_rules! sources {
                 socket.set_nonblocking(true).map(|()| Self::from_std(socket))
             }
 
-            /// Passes `call` the kernel socket's fd, or the eventfds that stand in for one of our
-            /// sockets.
-            fn with_source(
-                &mut self,
-                call: impl FnOnce(&mut dyn Source) -> io::Result<()>,
-            ) -> io::Result<()> {
+            /// Passes `call` the kernel socket's fd, or the eventfds that stand in for our socket.
+            fn with_source(&mut self, call: impl FnOnce(&mut dyn Source) -> io::Result<()>) -> io::Result<()> {
                 match self.socket.socket().waitable() {
                     Waitable::Descriptor(descriptor) => call(&mut SourceFd(&descriptor.as_raw_fd())),
                     #[cfg(target_os = "linux")]

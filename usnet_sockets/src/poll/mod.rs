@@ -2,7 +2,7 @@
 
 mod park;
 
-use std::io::{self, ErrorKind};
+use std::io::{ErrorKind, Result};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -33,8 +33,7 @@ impl fmt::Debug for PollSource<'_> {
     }
 }
 
-/// A source, the events to wait for, and the events that [`poll`] found. It corresponds to `struct
-/// pollfd`.
+/// A source, the events to wait for, and the events that [`poll`] found, like `struct pollfd`.
 #[derive(Debug)]
 pub struct PollEntry<'a> {
     source: PollSource<'a>,
@@ -82,11 +81,11 @@ impl<'a> PollEntry<'a> {
 /// }
 /// # Ok::<(), std::io::Error>(())
 /// ```
-pub fn poll(entries: &mut [PollEntry<'_>], timeout: Option<Duration>) -> io::Result<usize> {
+pub fn poll(entries: &mut [PollEntry<'_>], timeout: Option<Duration>) -> Result<usize> {
     poll_until(entries, deadline(timeout))
 }
 
-fn poll_until(entries: &mut [PollEntry<'_>], deadline: Option<Instant>) -> io::Result<usize> {
+fn poll_until(entries: &mut [PollEntry<'_>], deadline: Option<Instant>) -> Result<usize> {
     let outcome = Parker::with(|parker| {
         loop {
             let is_last_attempt = has_passed(deadline);
@@ -105,12 +104,8 @@ fn poll_until(entries: &mut [PollEntry<'_>], deadline: Option<Instant>) -> io::R
 }
 
 /// Returns how many entries are ready. If none is, it first sleeps until an fd is ready, one of our
-/// sockets wakes the thread, or `deadline` passes.
-fn poll_once(
-    entries: &mut [PollEntry<'_>],
-    parker: &Parker,
-    deadline: Option<Instant>,
-) -> io::Result<usize> {
+/// sockets wakes the thread, or `until` passes.
+fn poll_once(entries: &mut [PollEntry], parker: &Parker, until: Option<Instant>) -> Result<usize> {
     let (mut event_loops, mut fds) = (Vec::<Arc<dyn Drive>>::new(), Vec::new());
     let mut has_ours = false;
     for entry in &mut *entries {
@@ -119,9 +114,7 @@ fn poll_once(
             Waitable::Descriptor(descriptor) => fds.push(fd::poll_fd(descriptor, entry.interest)),
             Waitable::Ours(socket) => {
                 if let Some(event_loop) = socket.needs_driving()
-                    && !event_loops
-                        .iter()
-                        .any(|known| Arc::ptr_eq(known, &event_loop))
+                    && !event_loops.iter().any(|it| Arc::ptr_eq(it, &event_loop))
                     && event_loop.run_once()
                 {
                     event_loops.push(event_loop);
@@ -142,7 +135,7 @@ fn poll_once(
     fds.extend(internal.map(|descriptor| fd::poll_fd(descriptor, Events::READABLE)));
     parker.park_in_poll(|is_woken| {
         let must_not_sleep = is_woken || ready > 0;
-        fd::poll(&mut fds, must_not_sleep.then(Instant::now).or(deadline))?;
+        fd::poll(&mut fds, must_not_sleep.then(Instant::now).or(until))?;
         Ok(has_ours && fds.last().is_some_and(|last| last.any() == Some(true)))
     })?;
     let is_fd = |entry: &&mut PollEntry<'_>| matches!(entry.source.0, Waitable::Descriptor(_));
@@ -157,28 +150,22 @@ fn count_ready(entries: &[PollEntry<'_>]) -> usize {
 }
 
 /// Waits for any of `interest` on one source, and retries on `EINTR`. Returns `false` on timeout.
-pub(crate) fn wait_for(
-    source: Waitable<'_>,
-    interest: Events,
-    timeout: Option<Duration>,
-) -> io::Result<bool> {
-    wait_until(source, interest, deadline(timeout))
+pub(crate) fn wait_for(on: Waitable, interest: Events, timeout: Option<Duration>) -> Result<bool> {
+    wait_until(on, interest, deadline(timeout))
 }
 
 pub(crate) fn wait_until(
     source: Waitable<'_>,
     interest: Events,
     deadline: Option<Instant>,
-) -> io::Result<bool> {
+) -> Result<bool> {
     // Fast path: with a background thread there is no fd to poll, so sleep on a condition variable.
     if let Waitable::Ours(socket) = source
         && socket.needs_driving().is_none()
     {
         return Ok(Parker::with(|parker| {
-            while socket
-                .watch(Waiter::once(parker.key, interest, &parker.waker))
-                .is_empty()
-            {
+            let waiter = Waiter::once(parker.key, interest, &parker.waker);
+            while socket.watch(waiter).is_empty() {
                 if has_passed(deadline) {
                     socket.unwatch(parker.key);
                     return false;
@@ -188,10 +175,9 @@ pub(crate) fn wait_until(
             true
         }));
     }
-    let mut entry = PollEntry {
-        interest,
-        ..PollEntry::new(PollSource(source), interest)
-    };
+    let mut entry = PollEntry::new(PollSource(source), interest);
+    // Without the events that `new` adds.
+    entry.interest = interest;
     loop {
         match poll_until(slice::from_mut(&mut entry), deadline) {
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
@@ -200,15 +186,14 @@ pub(crate) fn wait_until(
     }
 }
 
-/// Turns a non-blocking call into a blocking one: repeats `attempt` whenever `source` is ready,
-/// until it returns anything but `WouldBlock`. `timeout` is called only if the first attempt would
-/// block.
+/// Makes a non-blocking call block: repeats `attempt` whenever `source` is ready, until it returns
+/// anything but `WouldBlock`. `timeout` is called only if the first attempt would block.
 pub(crate) fn retry<T>(
     source: Waitable<'_>,
     interest: Events,
     timeout: impl FnOnce() -> Option<Duration>,
-    mut attempt: impl FnMut() -> io::Result<T>,
-) -> io::Result<T> {
+    mut attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
     let mut outcome = attempt();
     if would_block(&outcome)
         && let timeout = timeout()
@@ -225,6 +210,6 @@ pub(crate) fn retry<T>(
     outcome
 }
 
-pub(crate) fn would_block<T>(outcome: &io::Result<T>) -> bool {
+pub(crate) fn would_block<T>(outcome: &Result<T>) -> bool {
     matches!(outcome, Err(error) if error.kind() == ErrorKind::WouldBlock)
 }

@@ -2,7 +2,7 @@
 //!
 //! It does not use `thread::park`, because that would consume the program's own unpark token.
 
-use std::io::{self, Read, Write};
+use std::io::{Read, Result, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
@@ -25,8 +25,7 @@ enum State {
 struct Shared {
     state: Mutex<State>,
     changed: Condvar,
-    /// Wakes the thread from `poll(2)`: the reading end, then the writing end. It is created on
-    /// first use.
+    /// Wakes the thread from `poll(2)`: the reading end, then the writing end.
     socket_pair: OnceLock<[UnixStream; 2]>,
 }
 
@@ -60,18 +59,16 @@ impl Parker {
     /// Runs `work` with the calling thread's parker.
     pub(crate) fn with<T>(mut work: impl FnMut(&Self) -> T) -> T {
         thread_local!(static PARKER: Parker = Parker::new());
-        // The thread-local may already be destroyed if this is called from another one's
-        // destructor.
-        PARKER
-            .try_with(&mut work)
-            .unwrap_or_else(|_| work(&Self::new()))
+        // The thread-local may be gone already, if another one's destructor calls this.
+        let outcome = PARKER.try_with(&mut work);
+        outcome.unwrap_or_else(|_| work(&Self::new()))
     }
 
     /// Sleeps until the waker is woken or `deadline` passes. A wake-up since the last call counts.
     pub(crate) fn park(&self, deadline: Option<Instant>) {
         let Shared { state, changed, .. } = &*self.shared;
-        let (mut state, is_not_notified) =
-            (state.lock(), |state: &mut State| *state != State::Notified);
+        let mut state = state.lock();
+        let is_not_notified = |state: &mut State| *state != State::Notified;
         match deadline {
             Some(deadline) => _ = changed.wait_while_until(&mut state, is_not_notified, deadline),
             None => changed.wait_while(&mut state, is_not_notified),
@@ -80,24 +77,19 @@ impl Parker {
     }
 
     /// The fd that the waker makes readable during [`Self::park_in_poll`].
-    pub(crate) fn wake_fd(&self) -> io::Result<BorrowedFd<'_>> {
+    pub(crate) fn wake_fd(&self) -> Result<BorrowedFd<'_>> {
         if let Some([reader, _]) = self.shared.socket_pair.get() {
             return Ok(reader.as_fd());
         }
-        let socket_pair: [UnixStream; 2] = UnixStream::pair()?.into();
-        socket_pair
-            .iter()
-            .try_for_each(|end| end.set_nonblocking(true))?;
-        Ok(self.shared.socket_pair.get_or_init(|| socket_pair)[0].as_fd())
+        let (reader, writer) = UnixStream::pair()?;
+        reader.set_nonblocking(true)?;
+        writer.set_nonblocking(true)?;
+        Ok(self.shared.socket_pair.get_or_init(|| [reader, writer])[0].as_fd())
     }
 
-    /// Runs `poll`, which includes [`Self::wake_fd`] among its fds. Its argument is `true` if a
-    /// wake-up is already pending, so that it must not sleep. It returns whether the wake fd was
-    /// readable.
-    pub(crate) fn park_in_poll(
-        &self,
-        poll: impl FnOnce(bool) -> io::Result<bool>,
-    ) -> io::Result<()> {
+    /// Runs `poll`, which includes [`Self::wake_fd`] among its fds and returns whether that was
+    /// readable. Its argument is `true` if a wake-up is pending, so that it must not sleep.
+    pub(crate) fn park_in_poll(&self, poll: impl FnOnce(bool) -> Result<bool>) -> Result<()> {
         let before = std::mem::replace(&mut *self.shared.state.lock(), State::InPoll);
         let is_wake_fd_readable = poll(before == State::Notified);
         *self.shared.state.lock() = State::Empty;

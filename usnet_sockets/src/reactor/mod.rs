@@ -1,12 +1,12 @@
 //! Lets a Tokio task wait for a socket. A kernel socket is registered with Tokio's I/O driver, and
 //! one of ours stores the task's waker.
 
-mod event_loop_task;
-mod registered_fd;
+mod driver;
 mod stream;
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
+use std::ops::BitOr;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
@@ -18,7 +18,7 @@ use tokio::task::coop;
 use crate::events::{Events, Key, Waiter};
 use crate::poll::would_block;
 use crate::socket::{Socket, Waitable, Watch};
-use registered_fd::{RegisteredFd, register};
+use driver::{RegisteredFd, register};
 pub(crate) use stream::{impl_async_read, impl_async_write, shutdown_write};
 
 /// Runs the non-blocking calls on one socket, and wakes tasks when the socket is ready.
@@ -26,8 +26,7 @@ pub(crate) struct Reactor {
     /// `Some` for a kernel socket.
     registered: Option<RegisteredFd>,
     socket: Arc<dyn Socket>,
-    /// The waiter keys for `poll_*` reads and writes. As in Tokio, only the latest task in each
-    /// direction is woken.
+    /// For `poll_*` reads and writes. As in Tokio, only the latest task in each direction is woken.
     keys: [Key; 2],
 }
 
@@ -35,8 +34,10 @@ pub(crate) struct Reactor {
 impl UnwindSafe for Reactor {}
 impl RefUnwindSafe for Reactor {}
 
+pub(crate) const READABLE: Interest = Interest::READABLE;
+pub(crate) const WRITABLE: Interest = Interest::WRITABLE;
 /// The interest for receiving a datagram. A pending ICMP error must end the wait too.
-pub(crate) const READABLE_OR_ERROR: Interest = Interest::READABLE.add(Interest::ERROR);
+pub(crate) const READABLE_OR_ERROR: Interest = READABLE.add(Interest::ERROR);
 
 enum Source<'a> {
     Kernel(&'a RegisteredFd),
@@ -50,10 +51,9 @@ struct WaiterGuard<'a> {
 }
 
 impl WaiterGuard<'_> {
-    fn watch(&mut self, interest: Interest, waker: &Waker) -> Events {
-        let key = *self.key.get_or_insert_with(Key::new);
-        self.socket
-            .watch(Waiter::once(key, to_events(interest), waker))
+    fn is_ready(&mut self, interest: Events, waker: &Waker) -> bool {
+        let waiter = Waiter::once(*self.key.get_or_insert_with(Key::new), interest, waker);
+        !self.socket.watch(waiter).is_empty()
     }
 }
 
@@ -69,18 +69,21 @@ fn to_events(interest: Interest) -> Events {
         | Events::ERROR.when(interest.is_error())
 }
 
-fn to_ready(events: Events) -> Ready {
-    let pairs = [
-        (Events::READABLE, Ready::READABLE),
-        (Events::WRITABLE, Ready::WRITABLE),
-        (Events::READ_CLOSED, Ready::READ_CLOSED),
-        (Events::HANGUP, Ready::WRITE_CLOSED),
-        (Events::ERROR, Ready::ERROR),
+/// The socket's readiness for `interest`, or `WouldBlock`.
+fn ready_now(socket: &dyn Watch, interest: Interest) -> io::Result<Ready> {
+    let key = Key::new();
+    let found = socket.watch(Waiter::once(key, to_events(interest), Waker::noop()));
+    socket.unwatch(key);
+    let when = |event, ready| found.contains(event).then_some(ready);
+    let flags = [
+        when(Events::READABLE, Ready::READABLE),
+        when(Events::WRITABLE, Ready::WRITABLE),
+        when(Events::READ_CLOSED, Ready::READ_CLOSED),
+        when(Events::HANGUP, Ready::WRITE_CLOSED),
+        when(Events::ERROR, Ready::ERROR),
     ];
-    let set = pairs
-        .into_iter()
-        .filter(|&(event, _)| events.contains(event));
-    set.fold(Ready::EMPTY, |all, (_, ready)| all | ready)
+    let ready = flags.into_iter().flatten().reduce(Ready::bitor);
+    ready.ok_or(ErrorKind::WouldBlock.into())
 }
 
 /// Repeats `call` until it does not block, or until `is_ready` returns `false`, having registered
@@ -110,19 +113,18 @@ impl Reactor {
         // Panic outside a runtime, as Tokio does, also if the socket needs no runtime.
         let runtime = Handle::current();
         let registered = match socket.waitable() {
-            Waitable::Descriptor(descriptor) => Some(register(descriptor, Arc::clone(&socket))?),
+            Waitable::Descriptor(fd) => Some(register(fd, Box::new(Arc::clone(&socket)))?),
             Waitable::Ours(ours) => {
                 if let Some(event_loop) = ours.needs_driving() {
-                    event_loop_task::ensure_running(&runtime, event_loop)?;
+                    driver::ensure_running(&runtime, event_loop)?;
                 }
                 None
             }
         };
-        let keys = [Key::new(), Key::new()];
         Ok(Self {
             registered,
             socket,
-            keys,
+            keys: [Key::new(), Key::new()],
         })
     }
 
@@ -143,36 +145,29 @@ impl Reactor {
         let writes = interest.is_writable();
         match self.source() {
             Source::Kernel(kernel) => loop {
-                let ready = if writes {
-                    kernel.poll_write_ready(cx)
-                } else {
-                    kernel.poll_read_ready(cx)
+                let ready = match writes {
+                    true => kernel.poll_write_ready(cx),
+                    false => kernel.poll_read_ready(cx),
                 };
                 if let Ok(outcome) = ready!(ready)?.try_io(|_| call()) {
                     return Poll::Ready(outcome);
                 }
             },
             Source::Ours(ours) => poll_ours(cx, call, |waker| {
-                let waiter =
-                    Waiter::once(self.keys[usize::from(writes)], to_events(interest), waker);
-                !ours.watch(waiter).is_empty()
+                let (key, events) = (self.keys[usize::from(writes)], to_events(interest));
+                !ours.watch(Waiter::once(key, events, waker)).is_empty()
             }),
         }
     }
 
-    pub(crate) fn poll_ready(
-        &self,
-        cx: &mut Context<'_>,
-        interest: Interest,
-    ) -> Poll<io::Result<()>> {
+    pub(crate) fn poll_ready(&self, cx: &mut Context, interest: Interest) -> Poll<io::Result<()>> {
         self.poll(cx, interest, || match self.source() {
             Source::Kernel(_) => Ok(()),
             Source::Ours(ours) => ready_now(ours, interest).map(drop),
         })
     }
 
-    /// Repeats `call` until it does not block. Unlike with [`Self::poll`], any number of tasks may
-    /// wait.
+    /// Repeats `call` until it does not block. Unlike with [`Self::poll`], many tasks may wait.
     pub(crate) async fn run<R>(
         &self,
         interest: Interest,
@@ -181,13 +176,9 @@ impl Reactor {
         match self.source() {
             Source::Kernel(kernel) => kernel.async_io(interest, |_| call()).await,
             Source::Ours(socket) => {
-                let mut guard = WaiterGuard { socket, key: None };
-                poll_fn(move |cx| {
-                    poll_ours(cx, &mut call, |waker| {
-                        !guard.watch(interest, waker).is_empty()
-                    })
-                })
-                .await
+                let (mut guard, events) = (WaiterGuard { socket, key: None }, to_events(interest));
+                let mut is_ready = move |waker: &Waker| guard.is_ready(events, waker);
+                poll_fn(move |cx| poll_ours(cx, &mut call, &mut is_ready)).await
             }
         }
     }
@@ -201,12 +192,11 @@ impl Reactor {
 
     /// Waits for a non-blocking `connect` to finish, and returns its result.
     pub(crate) async fn connected(&self) -> io::Result<()> {
-        self.ready(Interest::WRITABLE).await?;
+        self.ready(WRITABLE).await?;
         self.socket.take_error()?.map_or(Ok(()), Err)
     }
 
-    /// For `try_read` and the like. Our sockets skip the readiness check, because `call` reports
-    /// `WouldBlock` itself.
+    /// For `try_read` and the like. Our sockets need no readiness check: `call` makes its own.
     pub(crate) fn try_now<R>(
         &self,
         interest: Interest,
@@ -238,13 +228,6 @@ impl Reactor {
         }
         outcome
     }
-}
-
-fn ready_now(socket: &dyn Watch, interest: Interest) -> io::Result<Ready> {
-    let found = WaiterGuard { socket, key: None }.watch(interest, Waker::noop());
-    (!found.is_empty())
-        .then(|| to_ready(found))
-        .ok_or(ErrorKind::WouldBlock.into())
 }
 
 impl Drop for Reactor {

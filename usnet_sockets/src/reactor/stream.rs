@@ -23,7 +23,9 @@ macro_rules! impl_async_read {
             ) -> Poll<io::Result<()>> {
                 let (reactor, stream) = self.parts();
                 let read = || stream.read_into(buf.remaining(), &mut |bytes| buf.put_slice(bytes));
-                reactor.poll(cx, Interest::READABLE, read).map_ok(drop)
+                reactor
+                    .poll(cx, $crate::reactor::READABLE, read)
+                    .map_ok(drop)
             }
         }
     };
@@ -38,7 +40,7 @@ macro_rules! impl_async_write {
                 buf: &[u8],
             ) -> Poll<io::Result<usize>> {
                 let (reactor, stream) = self.parts();
-                reactor.poll(cx, Interest::WRITABLE, || stream.write(buf))
+                reactor.poll(cx, $crate::reactor::WRITABLE, || stream.write(buf))
             }
 
             fn poll_write_vectored(
@@ -47,7 +49,9 @@ macro_rules! impl_async_write {
                 bufs: &[io::IoSlice<'_>],
             ) -> Poll<io::Result<usize>> {
                 let (reactor, stream) = self.parts();
-                reactor.poll(cx, Interest::WRITABLE, || stream.write_vectored(bufs))
+                reactor.poll(cx, $crate::reactor::WRITABLE, || {
+                    stream.write_vectored(bufs)
+                })
             }
 
             fn is_write_vectored(&self) -> bool {

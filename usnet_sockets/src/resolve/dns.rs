@@ -15,10 +15,10 @@ use hickory_resolver::net::runtime::{DnsUdpSocket, RuntimeProvider, TokioHandle,
 use hickory_resolver::proto::op::Query;
 use hickory_resolver::proto::rr::{Name, RecordType};
 use hickory_resolver::{Hosts, Resolver};
-use tokio::io::Interest;
+use tokio::runtime::Builder;
 use usnet_sys::{HostName, host_name};
 
-use crate::reactor::{READABLE_OR_ERROR, Reactor, impl_async_read, impl_async_write};
+use crate::reactor::{READABLE_OR_ERROR, Reactor, WRITABLE, impl_async_read, impl_async_write};
 use crate::socket::{self, Datagrams, Socket, StackRef, Stream};
 
 /// For a TCP connection to a DNS server, unless hickory gives a timeout.
@@ -28,12 +28,6 @@ pub(super) struct Lookup {
     stack: StackRef,
     host: String,
     port: u16,
-}
-
-fn lookup_error(host: &str, why: impl fmt::Display) -> io::Error {
-    io::Error::other(format!(
-        "failed to lookup address information: {host}: {why}"
-    ))
 }
 
 /// Whether `host` is an IP address. That includes short forms such as `0` and `127.1`.
@@ -51,56 +45,44 @@ impl Lookup {
                 Some((host, port.parse().ok()?))
             }
         });
-        Ok(match parts {
-            Some((host, port)) if !is_numeric(host) && stack.user_stack()?.is_some() => {
-                Some(Self {
-                    stack: stack.clone(),
-                    host: host.into(),
-                    port,
-                })
-            }
-            _ => None,
-        })
+        let Some((host, port)) = parts.filter(|(host, _)| !is_numeric(host)) else {
+            return Ok(None);
+        };
+        let (stack, host) = (stack.clone(), host.into());
+        Ok(stack.user_stack()?.map(|_| Self { stack, host, port }))
     }
 
-    /// Runs the lookup on a new thread, because the caller may be inside a Tokio runtime, where
-    /// `block_on` panics.
+    fn error(&self, why: impl fmt::Display) -> io::Error {
+        let message = format!("failed to lookup address information: {}: {why}", self.host);
+        io::Error::other(message)
+    }
+
+    /// Blocks on a new thread, since the caller may be in a Tokio runtime, where `block_on` panics.
     pub(super) fn run_on_new_thread(self) -> io::Result<Vec<SocketAddr>> {
         let thread = thread::Builder::new().spawn(|| self.run())?;
-        thread
-            .join()
-            .unwrap_or_else(|panic| panic::resume_unwind(panic))
+        thread.join().unwrap_or_else(|it| panic::resume_unwind(it))
     }
 
     /// Runs the lookup and blocks. It must not be called from an async task.
     pub(super) fn run(self) -> io::Result<Vec<SocketAddr>> {
-        let name =
-            Name::from_str_relaxed(&self.host).map_err(|error| lookup_error(&self.host, error))?;
+        let name = Name::from_str_relaxed(&self.host).map_err(|error| self.error(error))?;
         let mut found = search_hosts_file(&name);
         if found.is_empty() {
-            let runtime = tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .build()?;
+            let runtime = Builder::new_current_thread().enable_all().build()?;
             found = runtime.block_on(self.query_servers(name))?;
         }
-        Ok(found
-            .into_iter()
-            .map(|address| (address, self.port).into())
-            .collect())
+        Ok(found.into_iter().map(|ip| (ip, self.port).into()).collect())
     }
 
     async fn query_servers(&self, name: Name) -> io::Result<Vec<IpAddr>> {
         let sockets = SocketProvider(self.stack.clone(), TokioHandle::default());
         let mut builder = Resolver::builder(sockets)
-            .map_err(|error| lookup_error(&self.host, format_args!("/etc/resolv.conf: {error}")))?;
+            .map_err(|error| self.error(format_args!("/etc/resolv.conf: {error}")))?;
         let options = builder.options_mut();
         options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
         options.use_hosts_file = ResolveHosts::Never;
         let found = async { builder.build()?.lookup_ip(name).await }.await;
-        Ok(found
-            .map_err(|error| lookup_error(&self.host, error))?
-            .iter()
-            .collect())
+        Ok(found.map_err(|error| self.error(error))?.iter().collect())
     }
 }
 
@@ -108,13 +90,9 @@ impl Lookup {
 /// version that the file lacks.
 fn search_hosts_file(name: &Name) -> Vec<IpAddr> {
     let hosts = Hosts::from_system().unwrap_or_default();
-    let queries =
-        [RecordType::A, RecordType::AAAA].map(|kind| Query::query(name.to_lowercase(), kind));
-    let lookups: Vec<_> = queries
-        .iter()
-        .filter_map(|query| hosts.lookup_static_host(query))
-        .collect();
-    let records = lookups.iter().flat_map(|lookup| lookup.answers());
+    let find = |kind| hosts.lookup_static_host(&Query::query(name.to_lowercase(), kind));
+    let lookups = [RecordType::A, RecordType::AAAA].map(find);
+    let records = lookups.iter().flatten().flat_map(|lookup| lookup.answers());
     records.filter_map(|record| record.data.ip_addr()).collect()
 }
 
@@ -144,10 +122,8 @@ impl RuntimeProvider for SocketProvider {
             let stream = socket::connect(&stack, server, true, None)?;
             let reactor = Reactor::new(stream.clone())?;
             tokio::time::timeout(timeout.unwrap_or(CONNECT_TIMEOUT), reactor.connected()).await??;
-            (&*stream as &dyn Socket).set(
-                |kernel| kernel.set_tcp_nodelay(true),
-                |ours| ours.nodelay = true,
-            )?;
+            let socket: &dyn Socket = &*stream;
+            socket.set(|it| it.set_tcp_nodelay(true), |ours| ours.nodelay = true)?;
             Ok(AsyncIoTokioAsStd(DnsStream(reactor, stream)))
         })
     }
@@ -189,20 +165,19 @@ impl DnsUdpSocket for DnsSocket {
         cx: &mut Context<'_>,
         buffer: &mut [u8],
     ) -> Poll<io::Result<(usize, SocketAddr)>> {
-        self.0.poll(cx, READABLE_OR_ERROR, || {
-            self.1.receive(buffer.len(), false, &mut |bytes| {
-                buffer[..bytes.len()].copy_from_slice(bytes)
-            })
+        let limit = buffer.len();
+        let mut put = |bytes: &[u8]| buffer[..bytes.len()].copy_from_slice(bytes);
+        (self.0).poll(cx, READABLE_OR_ERROR, || {
+            self.1.receive(limit, false, &mut put)
         })
     }
 
     fn poll_send_to(
         &self,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
+        cx: &mut Context,
+        buf: &[u8],
         to: SocketAddr,
     ) -> Poll<io::Result<usize>> {
-        self.0
-            .poll(cx, Interest::WRITABLE, || self.1.send(bytes, Some(to)))
+        self.0.poll(cx, WRITABLE, || self.1.send(buf, Some(to)))
     }
 }

@@ -36,25 +36,21 @@ impl<T: ToSocketAddrs + ?Sized> UsnetToSocketAddrs for T {
     }
 }
 
+/// Gives the results of both resolvers one type, without allocating for a literal address.
+fn either<I: Iterator>(system: Option<I>, ours: Vec<I::Item>) -> impl Iterator<Item = I::Item> {
+    system.into_iter().flatten().chain(ours)
+}
+
 /// Resolves `name` with our DNS client if that applies, and otherwise with std.
-///
-/// Both branches return "an optional iterator, then a `Vec`", so that they have the same type and a
-/// literal address needs no allocation.
 pub(crate) fn resolve<A: ToSocketAddrs + ?Sized>(
     _stack: &StackRef,
     name: &A,
 ) -> io::Result<impl Iterator<Item = SocketAddr> + use<A>> {
     #[cfg(all(target_os = "linux", feature = "resolver"))]
     if let Some(lookup) = dns::Lookup::new(_stack, name)? {
-        return Ok(None
-            .into_iter()
-            .flatten()
-            .chain(lookup.run_on_new_thread()?));
+        return Ok(either(None, lookup.run_on_new_thread()?));
     }
-    Ok(Some(name.to_socket_addrs()?)
-        .into_iter()
-        .flatten()
-        .chain(Vec::new()))
+    Ok(either(Some(name.to_socket_addrs()?), Vec::new()))
 }
 
 /// As [`resolve`], with Tokio's lookup in place of std's.
@@ -64,15 +60,12 @@ pub(crate) async fn resolve_async<A: tokio::net::ToSocketAddrs>(
     name: A,
 ) -> io::Result<impl Iterator<Item = SocketAddr>> {
     #[cfg(all(target_os = "linux", feature = "resolver"))]
-    {
-        let lookup = dns::Lookup::new(&_stack, &name)?;
-        if let Some(lookup) = lookup {
-            let found = tokio::task::spawn_blocking(|| lookup.run()).await??;
-            return Ok(None.into_iter().flatten().chain(found));
-        }
+    if let Some(lookup) = dns::Lookup::new(&_stack, &name)? {
+        let found = tokio::task::spawn_blocking(|| lookup.run()).await??;
+        return Ok(either(None, found));
     }
     let found = tokio::net::lookup_host(name).await?;
-    Ok(Some(found).into_iter().flatten().chain(Vec::new()))
+    Ok(either(Some(found), Vec::new()))
 }
 
 /// As [`resolve_async`], but fails with Tokio's error if there is no address.
@@ -112,12 +105,8 @@ pub(crate) fn first_success<T>(
 }
 
 /// The address that `send_to` uses.
-pub(crate) fn first_address(
-    mut addresses: impl Iterator<Item = SocketAddr>,
-) -> io::Result<SocketAddr> {
-    addresses
-        .next()
-        .ok_or_else(|| invalid_input("no addresses to send data to"))
+pub(crate) fn first_address(mut found: impl Iterator<Item = SocketAddr>) -> io::Result<SocketAddr> {
+    (found.next()).ok_or_else(|| invalid_input("no addresses to send data to"))
 }
 
 fn invalid_input(message: &str) -> io::Error {

@@ -74,10 +74,10 @@ pub(super) fn open(
 ) -> io::Result<Option<OpenLink>> {
     let mut opened = match &device.kind {
         DeviceKind::Usnetd { .. } => return Ok(None),
-        DeviceKind::Netmap { port, parent } => {
+        DeviceKind::Netmap(port, parent) => {
             direct::Device::netmap(&resolve(port)?, parent.as_deref())?
         }
-        DeviceKind::NewMacvtap { parent } => {
+        DeviceKind::NewMacvtap(parent) => {
             direct::Device::create_macvtap(&resolve(parent)?, device.mac)?
         }
         DeviceKind::Queues => direct::Device::from_queues(queues.next().unwrap_or_default())?,
@@ -91,7 +91,7 @@ pub(super) fn open(
         let message = "the device has no parent to copy addresses from; give an address";
         return Err(io::Error::new(ErrorKind::InvalidInput, message));
     }
-    if let (DeviceKind::Netmap { .. }, Some(parent), Some(mac)) =
+    if let (DeviceKind::Netmap(..), Some(parent), Some(mac)) =
         (&device.kind, &opened.parent, device.mac)
     {
         opened.cleanup = direct::accept_mac(parent.index, mac)

@@ -4,19 +4,18 @@ use std::io;
 use std::net::SocketAddr;
 use std::task::{Context, Poll};
 
-use tokio::io::Interest;
 use tokio::net::ToSocketAddrs;
 
 use super::TcpStream;
 use super::macros::conversions;
 use crate::global::GLOBAL_STACK;
-use crate::reactor::Reactor;
+use crate::reactor::{READABLE, Reactor};
 use crate::resolve::{first_success, resolve_nonempty};
 use crate::socket::methods;
 
 /// A TCP server socket, like [`tokio::net::TcpListener`]. See the [module](super) for an example.
 pub struct TcpListener {
-    reactor: Reactor,
+    io: Reactor,
     socket: crate::TcpListener,
 }
 
@@ -37,15 +36,12 @@ impl TcpListener {
 
     /// Waits for a connection, and returns it with the peer's address. It is cancel safe.
     pub async fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
-        self.reactor
-            .run(Interest::READABLE, || self.try_accept())
-            .await
+        self.io.run(READABLE, || self.try_accept()).await
     }
 
     /// Polls for [`accept`](Self::accept). Only the task that called last is woken.
     pub fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<io::Result<(TcpStream, SocketAddr)>> {
-        self.reactor
-            .poll(cx, Interest::READABLE, || self.try_accept())
+        self.io.poll(cx, READABLE, || self.try_accept())
     }
 
     methods!(basics, ttl);

@@ -1,6 +1,6 @@
 //! The methods that Tokio's socket types have in common.
 
-/// Adds the conversions to a type with the fields `reactor` and `socket`. `$inner` is the field of
+/// Adds the conversions to a type with the fields `io` and `socket`. `$inner` is the field of
 /// the blocking type that holds its `Arc`.
 macro_rules! conversions {
     ($name:ident, $inner:tt) => {
@@ -13,8 +13,8 @@ macro_rules! conversions {
             #[track_caller]
             pub fn from_std(socket: crate::$name) -> std::io::Result<$name> {
                 socket.set_nonblocking(true)?;
-                let reactor = Reactor::new(socket.$inner.clone())?;
-                Ok(Self { reactor, socket })
+                let io = Reactor::new(socket.$inner.clone())?;
+                Ok(Self { io, socket })
             }
 
             /// Converts it to this crate's blocking type. The socket stays in non-blocking mode.
@@ -48,17 +48,15 @@ macro_rules! readiness_methods {
     () => {
         /// Waits until the socket is ready for any of `interest`, and returns its readiness.
         pub async fn ready(&self, interest: Interest) -> io::Result<tokio::io::Ready> {
-            self.reactor.ready(interest).await
+            self.io.ready(interest).await
         }
 
-        /// Waits until the socket is readable. A following `try_*` call may still return
-        /// `WouldBlock`.
+        /// Waits until the socket is readable. The next `try_*` call may still return `WouldBlock`.
         pub async fn readable(&self) -> io::Result<()> {
             self.ready(Interest::READABLE).await.map(drop)
         }
 
-        /// Waits until the socket is writable. A following `try_*` call may still return
-        /// `WouldBlock`.
+        /// Waits until the socket is writable. The next `try_*` call may still return `WouldBlock`.
         pub async fn writable(&self) -> io::Result<()> {
             self.ready(Interest::WRITABLE).await.map(drop)
         }
@@ -70,7 +68,7 @@ macro_rules! readiness_methods {
             interest: Interest,
             f: impl FnOnce() -> io::Result<R>,
         ) -> io::Result<R> {
-            self.reactor.try_if_ready(interest, f)
+            self.io.try_if_ready(interest, f)
         }
 
         /// Calls `f` each time the socket is ready for `interest`, until it returns anything but
@@ -80,8 +78,8 @@ macro_rules! readiness_methods {
             interest: Interest,
             mut f: impl FnMut() -> io::Result<R>,
         ) -> io::Result<R> {
-            self.reactor
-                .run(interest, || self.reactor.try_if_ready(interest, &mut f))
+            self.io
+                .run(interest, || self.io.try_if_ready(interest, &mut f))
                 .await
         }
     };

@@ -28,7 +28,7 @@ mod stream;
 pub mod tcp;
 mod udp;
 
-use std::io;
+use std::io::Result;
 use std::net::SocketAddr;
 
 pub use listener::TcpListener;
@@ -42,8 +42,6 @@ use crate::resolve::resolve_async;
 
 /// Resolves a host name without blocking. See [`UsnetToSocketAddrs`](crate::UsnetToSocketAddrs) for
 /// which resolver is used.
-pub async fn lookup_host<T: ToSocketAddrs>(
-    host: T,
-) -> io::Result<impl Iterator<Item = SocketAddr>> {
+pub async fn lookup_host<T: ToSocketAddrs>(host: T) -> Result<impl Iterator<Item = SocketAddr>> {
     resolve_async(GLOBAL_STACK, host).await
 }

@@ -50,9 +50,8 @@ impl TcpSocket {
         TcpStream::finish_connect(self.0.connect(addr)?).await
     }
 
-    methods!(
-        basics, only_v6, nodelay, keepalive, linger, ttl, hops, classes, device
-    );
+    methods!(basics, nodelay, keepalive, linger, device);
+    methods!(only_v6, ttl, hops, classes);
     methods!(@sizes u32);
     methods!(@reuse set_reuseaddr reuseaddr set_reuseport reuseport);
 }

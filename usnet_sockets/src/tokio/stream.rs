@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::BufMut;
 use tokio::io::{Interest, ReadBuf};
@@ -11,7 +11,7 @@ use tokio::net::ToSocketAddrs;
 
 use super::macros::{conversions, readiness_methods};
 use crate::global::GLOBAL_STACK;
-use crate::reactor::{Reactor, impl_async_read, impl_async_write};
+use crate::reactor::{READABLE, Reactor, WRITABLE, impl_async_read, impl_async_write};
 use crate::resolve::resolve_nonempty;
 use crate::socket::{self, Stream, methods};
 
@@ -27,22 +27,19 @@ use crate::socket::{self, Stream, methods};
 /// # Ok(()) }
 /// ```
 pub struct TcpStream {
-    reactor: Reactor,
+    io: Reactor,
     socket: crate::TcpStream,
 }
 
 conversions!(TcpStream, 0);
 
 impl TcpStream {
-    /// Opens a connection; see [`crate::TcpStream::connect`]. Dropping the future cancels the
-    /// attempt.
+    /// Opens a connection; see [`crate::TcpStream::connect`]. Dropping the future cancels it.
     pub async fn connect<A: ToSocketAddrs>(addr: A) -> io::Result<TcpStream> {
         let mut outcome = Err(ErrorKind::InvalidInput.into());
         for peer in resolve_nonempty(GLOBAL_STACK, addr).await? {
-            outcome = match socket::connect(&GLOBAL_STACK, peer, true, None) {
-                Ok(stream) => Self::finish_connect(crate::TcpStream(stream)).await,
-                Err(error) => Err(error),
-            };
+            let started = socket::connect(&GLOBAL_STACK, peer, true, None);
+            outcome = async { Self::finish_connect(crate::TcpStream(started?)).await }.await;
             if outcome.is_ok() {
                 break;
             }
@@ -53,7 +50,7 @@ impl TcpStream {
     /// Waits for the handshake of a non-blocking `connect`.
     pub(super) async fn finish_connect(connecting: crate::TcpStream) -> io::Result<TcpStream> {
         let stream = Self::from_std(connecting)?;
-        stream.reactor.connected().await.map(|()| stream)
+        stream.io.connected().await.map(|()| stream)
     }
 
     /// Returns the peer's address.
@@ -61,69 +58,55 @@ impl TcpStream {
         self.socket.peer_addr()
     }
 
-    /// Waits for data, and copies it to `buf` without removing it from the receive buffer. It is
-    /// cancel safe.
+    /// Waits for data, and copies it to `buf` without consuming it. It is cancel safe.
     pub async fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
-        self.reactor
-            .run(Interest::READABLE, || self.socket.peek(buf))
-            .await
+        self.io.run(READABLE, || self.socket.peek(buf)).await
     }
 
     /// Polls for [`peek`](Self::peek). Only the task that called last is woken.
-    pub fn poll_peek(
-        &self,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<usize>> {
-        let peek = || {
-            self.socket
-                .peek(buf.initialize_unfilled())
-                .inspect(|&len| buf.advance(len))
-        };
-        self.reactor.poll(cx, Interest::READABLE, peek)
+    pub fn poll_peek(&self, cx: &mut Context, buf: &mut ReadBuf) -> Poll<io::Result<usize>> {
+        let peek = || self.socket.peek(buf.initialize_unfilled());
+        let len = ready!(self.io.poll(cx, READABLE, peek))?;
+        buf.advance(len);
+        Poll::Ready(Ok(len))
     }
 
     /// Polls for [`readable`](Self::readable). Only the task that called last is woken.
     pub fn poll_read_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.reactor.poll_ready(cx, Interest::READABLE)
+        self.io.poll_ready(cx, READABLE)
     }
 
     /// Polls for [`writable`](Self::writable). Only the task that called last is woken.
     pub fn poll_write_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.reactor.poll_ready(cx, Interest::WRITABLE)
+        self.io.poll_ready(cx, WRITABLE)
     }
 
     /// Reads without waiting. Fails with `WouldBlock` if no data is available.
     pub fn try_read(&self, buf: &mut [u8]) -> io::Result<usize> {
-        self.reactor
-            .try_now(Interest::READABLE, || self.socket.0.read(buf))
+        self.io.try_now(READABLE, || self.socket.0.read(buf))
     }
 
     /// Like [`try_read`](Self::try_read), but into several buffers.
     pub fn try_read_vectored(&self, bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        self.reactor
-            .try_now(Interest::READABLE, || self.socket.0.read_vectored(bufs))
+        self.io
+            .try_now(READABLE, || self.socket.0.read_vectored(bufs))
     }
 
     /// Like [`try_read`](Self::try_read), but advances the cursor of `buf`.
     pub fn try_read_buf<B: BufMut>(&self, buf: &mut B) -> io::Result<usize> {
-        self.reactor.try_now(Interest::READABLE, || {
-            self.socket
-                .0
-                .read_into(buf.chunk_mut().len(), &mut |bytes| buf.put_slice(bytes))
-        })
+        let read = || (self.socket.0).read_into(buf.chunk_mut().len(), &mut |it| buf.put_slice(it));
+        self.io.try_now(READABLE, read)
     }
 
     /// Writes without waiting. Fails with `WouldBlock` if the send buffer is full.
     pub fn try_write(&self, buf: &[u8]) -> io::Result<usize> {
-        self.reactor
-            .try_now(Interest::WRITABLE, || self.socket.0.write(buf))
+        self.io.try_now(WRITABLE, || self.socket.0.write(buf))
     }
 
     /// Like [`try_write`](Self::try_write), but from several buffers.
     pub fn try_write_vectored(&self, bufs: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.reactor
-            .try_now(Interest::WRITABLE, || self.socket.0.write_vectored(bufs))
+        self.io
+            .try_now(WRITABLE, || self.socket.0.write_vectored(bufs))
     }
 
     /// Returns whether ACKs are sent at once instead of being delayed (`TCP_QUICKACK`).
@@ -139,12 +122,11 @@ impl TcpStream {
     }
 
     readiness_methods!();
-    methods!(
-        basics, nodelay, ttl, hops, classes, keepalive, linger, buffers
-    );
+    methods!(basics, nodelay, keepalive, linger, buffers);
+    methods!(ttl, hops, classes);
 
     pub(super) fn parts(&self) -> (&Reactor, &dyn Stream) {
-        (&self.reactor, &*self.socket.0)
+        (&self.io, &*self.socket.0)
     }
 }
 

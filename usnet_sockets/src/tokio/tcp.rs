@@ -1,7 +1,5 @@
 //! The read and write halves of a [`TcpStream`], like [`tokio::net::tcp`].
 
-use std::error::Error;
-use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::pin::Pin;
@@ -36,16 +34,9 @@ pub struct OwnedWriteHalf(
 );
 
 /// The error from `reunite` if the halves belong to different streams.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("tried to reunite halves that are not from the same socket")]
 pub struct ReuniteError(pub OwnedReadHalf, pub OwnedWriteHalf);
-
-impl fmt::Display for ReuniteError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("tried to reunite halves that are not from the same socket")
-    }
-}
-
-impl Error for ReuniteError {}
 
 impl TcpStream {
     /// Borrows the stream as two halves, to read and write concurrently within one task.
@@ -56,10 +47,7 @@ impl TcpStream {
     /// Splits the stream into two halves that can move to different tasks.
     pub fn into_split(self) -> (OwnedReadHalf, OwnedWriteHalf) {
         let stream = Arc::new(self);
-        (
-            OwnedReadHalf(Arc::clone(&stream)),
-            OwnedWriteHalf(stream, true),
-        )
+        (OwnedReadHalf(stream.clone()), OwnedWriteHalf(stream, true))
     }
 }
 

@@ -10,7 +10,7 @@ use tokio::net::ToSocketAddrs;
 
 use super::macros::{conversions, readiness_methods};
 use crate::global::GLOBAL_STACK;
-use crate::reactor::{READABLE_OR_ERROR, Reactor};
+use crate::reactor::{READABLE, READABLE_OR_ERROR, Reactor, WRITABLE};
 use crate::resolve::{first_address, first_success, resolve_async, resolve_nonempty};
 use crate::socket::methods;
 
@@ -28,43 +28,29 @@ use crate::socket::methods;
 /// # Ok(()) }
 /// ```
 pub struct UdpSocket {
-    reactor: Reactor,
+    io: Reactor,
     socket: crate::UdpSocket,
 }
 
 conversions!(UdpSocket, inner);
 
-/// Adds the `async`, `try_*` and `poll_*` forms of a receive method, with and without the sender's
-/// address.
+/// Adds the `async`, `try_*` and `poll_*` forms of a receive method, with and without the sender.
 macro_rules! receive_methods {
     ($peek:literal, $from:ident $try_from:ident $poll_from:ident, $plain:ident $try:ident $poll:ident) => {
         #[doc = concat!("The async form of [`crate::UdpSocket::", stringify!($from), "`].")]
         pub async fn $from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-            self.reactor
-                .run(READABLE_OR_ERROR, || self.socket.receive(buf, $peek))
-                .await
+            self.io.run(READABLE_OR_ERROR, || self.socket.$from(buf)).await
         }
 
         #[doc = concat!("Like [`Self::", stringify!($from), "`], but fails with `WouldBlock` instead of waiting.")]
         pub fn $try_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-            self.reactor
-                .try_now(Interest::READABLE, || self.socket.receive(buf, $peek))
+            self.io.try_now(READABLE, || self.socket.$from(buf))
         }
 
         #[doc = concat!("Polls for [`Self::", stringify!($from), "`].")]
-        pub fn $poll_from(
-            &self,
-            cx: &mut Context<'_>,
-            buf: &mut ReadBuf<'_>,
-        ) -> Poll<io::Result<SocketAddr>> {
-            let receive = || {
-                self.socket
-                    .inner
-                    .receive(buf.remaining(), $peek, &mut |bytes| buf.put_slice(bytes))
-            };
-            self.reactor
-                .poll(cx, READABLE_OR_ERROR, receive)
-                .map_ok(|(_, from)| from)
+        pub fn $poll_from(&self, cx: &mut Context, buf: &mut ReadBuf) -> Poll<io::Result<SocketAddr>> {
+            let receive = || self.socket.inner.receive(buf.remaining(), $peek, &mut |it| buf.put_slice(it));
+            self.io.poll(cx, READABLE_OR_ERROR, receive).map_ok(|(_, from)| from)
         }
 
         #[doc = concat!("The async form of [`crate::UdpSocket::", stringify!($plain), "`].")]
@@ -105,35 +91,30 @@ impl UdpSocket {
 
     /// The async form of [`crate::UdpSocket::send`].
     pub async fn send(&self, buf: &[u8]) -> io::Result<usize> {
-        self.reactor
-            .run(Interest::WRITABLE, || self.socket.send(buf))
-            .await
+        self.io.run(WRITABLE, || self.socket.send(buf)).await
     }
 
     /// Like [`Self::send`], but fails with `WouldBlock` instead of waiting.
     pub fn try_send(&self, buf: &[u8]) -> io::Result<usize> {
-        self.reactor
-            .try_now(Interest::WRITABLE, || self.socket.send(buf))
+        self.io.try_now(WRITABLE, || self.socket.send(buf))
     }
 
     /// Polls for [`Self::send`].
     pub fn poll_send(&self, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.reactor
-            .poll(cx, Interest::WRITABLE, || self.socket.send(buf))
+        self.io.poll(cx, WRITABLE, || self.socket.send(buf))
     }
 
     /// The async form of [`crate::UdpSocket::send_to`].
     pub async fn send_to<A: ToSocketAddrs>(&self, buf: &[u8], addr: A) -> io::Result<usize> {
         let target = first_address(resolve_async(self.socket.stack.clone(), addr).await?)?;
-        self.reactor
-            .run(Interest::WRITABLE, || self.socket.send_to(buf, target))
-            .await
+        let send = || self.socket.send_to(buf, target);
+        self.io.run(WRITABLE, send).await
     }
 
     /// Like [`Self::send_to`], but fails with `WouldBlock` instead of waiting.
     pub fn try_send_to(&self, buf: &[u8], target: SocketAddr) -> io::Result<usize> {
-        self.reactor
-            .try_now(Interest::WRITABLE, || self.socket.send_to(buf, target))
+        self.io
+            .try_now(WRITABLE, || self.socket.send_to(buf, target))
     }
 
     /// Polls for [`Self::send_to`].
@@ -143,42 +124,37 @@ impl UdpSocket {
         buf: &[u8],
         target: SocketAddr,
     ) -> Poll<io::Result<usize>> {
-        self.reactor
-            .poll(cx, Interest::WRITABLE, || self.socket.send_to(buf, target))
+        self.io
+            .poll(cx, WRITABLE, || self.socket.send_to(buf, target))
     }
 
     /// Polls for [`Self::writable`].
     pub fn poll_send_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.reactor.poll_ready(cx, Interest::WRITABLE)
+        self.io.poll_ready(cx, WRITABLE)
     }
 
     /// Polls for [`Self::readable`].
     pub fn poll_recv_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.reactor.poll_ready(cx, Interest::READABLE)
+        self.io.poll_ready(cx, READABLE)
     }
 
     receive_methods!(false, recv_from try_recv_from poll_recv_from, recv try_recv poll_recv);
     receive_methods!(true, peek_from try_peek_from poll_peek_from, peek try_peek poll_peek);
 
     fn receive_buf(&self, buf: &mut impl BufMut) -> io::Result<(usize, SocketAddr)> {
-        self.socket
-            .inner
-            .receive(buf.chunk_mut().len(), false, &mut |bytes| {
-                buf.put_slice(bytes)
-            })
+        let limit = buf.chunk_mut().len();
+        (self.socket.inner).receive(limit, false, &mut |bytes| buf.put_slice(bytes))
     }
 
     /// Like [`Self::recv_from`], but advances the cursor of `buf`.
     pub async fn recv_buf_from<B: BufMut>(&self, buf: &mut B) -> io::Result<(usize, SocketAddr)> {
-        self.reactor
-            .run(READABLE_OR_ERROR, || self.receive_buf(buf))
-            .await
+        let receive = || self.receive_buf(buf);
+        self.io.run(READABLE_OR_ERROR, receive).await
     }
 
     /// Like [`Self::recv_buf_from`], but fails with `WouldBlock` instead of waiting.
     pub fn try_recv_buf_from<B: BufMut>(&self, buf: &mut B) -> io::Result<(usize, SocketAddr)> {
-        self.reactor
-            .try_now(Interest::READABLE, || self.receive_buf(buf))
+        self.io.try_now(READABLE, || self.receive_buf(buf))
     }
 
     /// Like [`Self::recv`], but advances the cursor of `buf`.

@@ -1,14 +1,32 @@
-//! For a stack without a background thread: runs its event loop in a task, one on each Tokio
-//! runtime that uses the stack.
+//! Registers fds with Tokio's I/O driver: a kernel socket's, or that of an event loop to run.
 
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tokio::io::unix::AsyncFd;
 use tokio::runtime::{Handle, Id};
 
-use super::registered_fd::register;
 use crate::socket::Drive;
+
+pub(super) type RegisteredFd = AsyncFd<KeptOpen>;
+
+/// An fd, and the owner that keeps it open.
+pub(super) struct KeptOpen(RawFd, #[expect(dead_code)] Box<dyn Send + Sync>);
+
+impl AsRawFd for KeptOpen {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0
+    }
+}
+
+#[track_caller]
+pub(super) fn register(fd: BorrowedFd, owner: Box<dyn Send + Sync>) -> io::Result<RegisteredFd> {
+    // It is deprecated because the fd must outlive the registration, which `KeptOpen` ensures.
+    #[allow(deprecated)]
+    AsyncFd::new(KeptOpen(fd.as_raw_fd(), owner))
+}
 
 /// The running tasks, by runtime and by the address of the event loop.
 static TASKS: Mutex<Vec<(Id, usize)>> = Mutex::new(Vec::new());
@@ -22,13 +40,14 @@ impl Drop for TaskGuard {
     }
 }
 
+/// For a stack without a background thread: runs its event loop in one task on each runtime.
 pub(super) fn ensure_running(runtime: &Handle, event_loop: Arc<dyn Drive>) -> io::Result<()> {
     let task = (runtime.id(), Arc::as_ptr(&event_loop).addr());
     let mut tasks = TASKS.lock();
     if tasks.contains(&task) {
         return Ok(());
     }
-    let readiness = register(event_loop.readiness(), Arc::clone(&event_loop))?;
+    let readiness = register(event_loop.readiness(), Box::new(Arc::clone(&event_loop)))?;
     tasks.push(task);
     drop(tasks);
     let guard = TaskGuard(task);
