@@ -12,7 +12,7 @@ use usnet_packet::{Batch, Capabilities};
 use usnet_packet::{Offload, Pool};
 use usnet_testkit::frames::{HOST_MAC, Sample, parse_ip};
 use usnetd::dataplane::{Activity, InterfaceConfig, Worker, WorkerQueues};
-use usnetd::switch::{InterfaceId, Link, Rights, Settings, Switch};
+use usnetd::switch::{Arrival, InterfaceId, Link, Rights, Settings, Switch};
 
 /// How many frames [`InMemory::offer`] sends.
 pub const BURST: usize = 512;
@@ -32,9 +32,9 @@ fn switch_of(worker: usize, workers: usize) -> Switch {
         },
         worker,
     );
-    switch.clear_interface(WIRE);
-    switch.set_macs(WIRE, vec![HOST_MAC]);
-    switch.set_addresses(Addresses {
+    switch.topology.clear_interface(WIRE);
+    switch.topology[WIRE].host_macs = vec![HOST_MAC];
+    switch.topology.host.replace(Addresses {
         own: crate::rig::SERVER.into(),
         ..Addresses::default()
     });
@@ -89,7 +89,11 @@ fn connect(switch: &mut Switch, number: u32, (owner, port): (Link, u16)) -> [u8;
         (owner, outbound(TcpFlags::ACK).numbers(1, 1)),
     ];
     for (from, segment) in handshake {
-        switch.classify(WIRE, from, &mut segment.frame(), 0, &mut Pool::default());
+        switch.classify(
+            Arrival::new(WIRE, from, 0),
+            &mut segment.frame(),
+            &mut Pool::default(),
+        );
     }
     let data = inbound(TcpFlags::ACK)
         .numbers(1, 1)
@@ -145,8 +149,9 @@ impl InMemory {
                 Traffic::Tracked(_) => (Link::Host, 40_000),
             };
             let mut frames = Vec::from_iter((0..flows).map(|number| connect(switch, number, end)));
-            frames
-                .retain(|frame| !steers || switch.worker_of(&parse_ip(frame).inbound()) == number);
+            frames.retain(|frame| {
+                !steers || switch.worker.owner_of(&parse_ip(frame).inbound()) == number
+            });
             let mut random = fastrand::Rng::with_seed(1);
             let drawn =
                 (0..4 * frames.len().max(BURST)).map(|_| frames[random.usize(..frames.len())]);

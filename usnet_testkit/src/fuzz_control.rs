@@ -130,7 +130,7 @@ pub fn run(script: &[u8]) -> usize {
             let left = registry.workers.all(move |worker, _| {
                 let switch = worker.switch();
                 let claims = switch.claims(id);
-                claims.count() + claims.groups().count() + switch.endpoints(id).count()
+                claims.count() + claims.groups().count() + switch.topology[id].endpoints.len()
             });
             assert_eq!(left, 0);
         }

@@ -11,7 +11,7 @@ use usnet_packet::{Capabilities, Content, Frame, Ip, Packet, Pool, Tag, TcpFlags
 use usnet_packet::{checksum, is_group, protocol, solicitation};
 use usnetd::permits::Origin;
 use usnetd::port_map::PortMap;
-use usnetd::switch::{EndpointId, Grant, Link, Rights, Settings, Switch, Verdict};
+use usnetd::switch::{Arrival, EndpointId, Grant, Link, Rights, Settings, Switch, Verdict};
 
 use crate::frames::reshape::{fragments, frame_of, sealed, tagged, with_extension, with_options};
 use crate::frames::{HOST_MAC, Kind, PEER_MAC, Sample, link_control};
@@ -147,13 +147,13 @@ fn new_switch(own: [IpAddr; 2]) -> Switch {
         flows: 16,
         ..Settings::default()
     });
-    switch.clear_interface(WIRE);
-    switch.set_macs(WIRE, vec![HOST_MAC]);
-    switch.set_addresses(Addresses {
+    switch.topology.clear_interface(WIRE);
+    switch.topology[WIRE].host_macs = vec![HOST_MAC];
+    switch.topology.host.replace(Addresses {
         own: own.into(),
         ..Addresses::default()
     });
-    let endpoint = switch.attach(WIRE, Rights::of(1000));
+    let endpoint = switch.topology.attach(WIRE, Rights::of(1000));
     let mut opened = PortMap::default();
     for address in own {
         let open = Claim::port(Protocol::UDP, address, OPEN);
@@ -216,14 +216,14 @@ pub fn run(mut script: &[u8]) -> usize {
                 assert_eq!(Packet::parse(&frame).unwrap().content, Content::Ip(plain));
             }
             let mut copy = pool.copy(&frame, frame.offload);
-            let verdict = switch.classify(WIRE, from, &mut frame, now, pool);
+            let verdict = switch.classify(Arrival::new(WIRE, from, now), &mut frame, pool);
             assert_eq!(
                 verdict,
-                slow_only.slow_path(WIRE, from, &mut copy, now, pool)
+                slow_only.slow_path(Arrival::new(WIRE, from, now), &mut copy, pool)
             );
             let gets = |link| match verdict {
                 Verdict::Forward { to, .. } => to == link,
-                Verdict::Flood => switch.flood_targets().contains(&link),
+                Verdict::Flood => switch.flooder.targets.contains(&link),
                 _ => false,
             };
             let parsed = Packet::parse(&frame);

@@ -7,7 +7,9 @@ use usnet_packet::host::Addresses;
 use usnet_packet::{Frame, Mac, Pool, TcpFlags, solicitation};
 use usnetd::permits::Origin;
 use usnetd::port_map::{PortMap, PortRange};
-use usnetd::switch::{ClaimError, DropReason, EndpointId, Grant, Grants, InterfaceId, Link};
+use usnetd::switch::{
+    Arrival, ClaimError, DropReason, EndpointId, Grant, Grants, InterfaceId, Link,
+};
 use usnetd::switch::{Rights, Seconds, Settings, Switch, Verdict};
 
 use crate::frames::{HOST_MAC, Kind, Sample, reshape};
@@ -97,15 +99,15 @@ pub fn cases_with(settings: Settings) -> [Case; 2] {
     .map(|addresses| addresses.map(|address| address.parse().unwrap()));
     versions.map(|[host, peer, stranger, group, any]| {
         let mut switch = Switch::new(settings);
-        switch.clear_interface(WIRE);
-        switch.set_macs(WIRE, vec![HOST_MAC]);
-        switch.set_addresses(Addresses {
+        switch.topology.clear_interface(WIRE);
+        switch.topology[WIRE].host_macs = vec![HOST_MAC];
+        switch.topology.host.replace(Addresses {
             own: vec![versions[1][0], versions[0][0]],
             broadcast: vec![[198, 51, 100, 255].into()],
             forwards_ipv6: false,
         });
         for (process, user) in (1..).zip(USERS) {
-            switch.attach(
+            switch.topology.attach(
                 WIRE,
                 Rights {
                     process,
@@ -179,7 +181,7 @@ impl Case {
         self.frame = frame;
         let pool = &mut Pool::default();
         self.switch
-            .classify(WIRE, from, &mut self.frame, self.now, pool)
+            .classify(Arrival::new(WIRE, from, self.now), &mut self.frame, pool)
     }
 
     /// Classifies a unicast frame. A RST or port unreachable from the switch counts as a drop.
@@ -200,7 +202,7 @@ impl Case {
     /// Classifies a frame, and returns the links that get it.
     pub fn receivers(&mut self, from: Link, frame: Frame) -> Vec<Link> {
         match self.verdict(from, frame) {
-            Verdict::Flood => self.switch.flood_targets().into(),
+            Verdict::Flood => self.switch.flooder.targets.clone(),
             Verdict::Forward { to, .. } => vec![to],
             Verdict::Drop(_) => Vec::new(),
             other => panic!("{other:?}"),
@@ -295,7 +297,7 @@ impl Case {
 
     /// Adds an endpoint.
     pub fn attach(&mut self, rights: Rights) -> Link {
-        Link::Endpoint(self.switch.attach(WIRE, rights))
+        Link::Endpoint(self.switch.topology.attach(WIRE, rights))
     }
 
     /// An ARP request or neighbour solicitation for the peer's address.

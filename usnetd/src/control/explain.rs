@@ -121,7 +121,8 @@ impl Explainer<'_> {
         };
         self.workers.one(self.owner_of(tuple), move |worker, now| {
             let switch = worker.switch();
-            switch.query_for_new_flow(tuple, direction, kind, service, now)
+            let query = (switch.topology).firewall_query(tuple, direction, kind, service);
+            query.filter(|_| !switch.connections.is_established(&tuple, now))
         })
     }
 

@@ -114,7 +114,7 @@ impl Interfaces {
     /// Starts forwarding on a NIC's link and on its host link.
     pub(super) fn start_nic(&self, id: InterfaceId, wire: Queues, host: Queues) -> io::Result<()> {
         let (workers, inherited) = (&self.workers, self.open_nics[&id].inherited);
-        workers.all(move |worker, now| worker.switch().take_over(id, inherited, now));
+        workers.all(move |worker, now| worker.switch().topology[id].take_over(inherited, now));
         workers.add_queues(id, Link::Nic, wire, 0)?;
         // The last worker gets the host link, because the first handles all frames without a flow.
         workers.add_queues(id, Link::Host, host, workers.count() - 1)
@@ -130,7 +130,7 @@ impl Interfaces {
     pub(super) fn close_nic(&mut self, id: InterfaceId) {
         self.open_nics.remove(&id);
         self.workers.all(move |worker, now| {
-            worker.switch().suspend_interface(id, now);
+            worker.switch().topology.suspend_interface(id, now);
             [Link::Nic, Link::Host].map(|link| worker.remove_queues(id, link))
         });
     }
@@ -184,13 +184,13 @@ impl Interfaces {
         if is_new {
             let inherited = self.open_nics[&nic].inherited;
             self.workers.all(move |worker, now| {
-                worker.switch().clear_interface(id);
-                worker.switch().take_over(id, inherited, now);
+                worker.switch().topology.clear_interface(id);
+                worker.switch().topology[id].take_over(inherited, now);
             });
             on_added(self, id)?;
         }
         self.workers.all(move |worker, _| {
-            worker.switch().set_macs(id, macs);
+            worker.switch().topology[id].host_macs = macs;
             worker.capture().set_interface_name(id, name);
             worker.set_interface(id, Some(config));
         });
@@ -203,7 +203,7 @@ impl Interfaces {
         self.table.remove(&id);
         self.workers.all(move |worker, _| {
             worker.set_interface(id, None);
-            worker.switch().clear_interface(id);
+            worker.switch().topology.clear_interface(id);
         });
     }
 

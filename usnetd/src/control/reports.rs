@@ -50,8 +50,12 @@ pub(super) fn status(registry: &Registry, info: &DaemonInfo) -> Status {
         forwarder: std::process::id(),
         user: nix::unistd::getuid().as_raw(),
         workers: workers.count(),
-        flows: workers.each(|worker, _| worker.switch().flow_count()).sum(),
-        connections: workers.each(|it, _| it.switch().connection_count()).sum(),
+        flows: workers
+            .each(|worker, _| worker.switch().flows.table.len())
+            .sum(),
+        connections: workers
+            .each(|it, _| it.switch().connections.table.len())
+            .sum(),
         interfaces,
         prototype: info.legacy_outcomes.clone(),
         capture: workers.each(|worker, _| worker.capture().totals()).sum(),
@@ -71,7 +75,10 @@ fn interface_status(registry: &Registry, id: InterfaceId) -> InterfaceStatus {
     let counters: InterfaceCounters = workers.each(move |worker, _| worker.counters(id)).sum();
     let (endpoints, claims) = workers.one(0, move |worker, _| {
         let switch = worker.switch();
-        (switch.endpoints(id).count(), switch.claims(id).count())
+        (
+            switch.topology[id].endpoints.len(),
+            switch.claims(id).count(),
+        )
     });
     let link_names = ["nic", "host", "endpoints"].map(String::from);
     InterfaceStatus {
@@ -168,7 +175,7 @@ pub(super) fn endpoints(registry: &Registry, after: Option<u16>) -> Reply {
 pub(super) fn flows(workers: &Workers, from: usize, viewer: u32) -> Reply {
     let number = (from / MAX_FLOWS).min(workers.count() - 1);
     let (flows, next) = workers.one(number, move |worker, now| {
-        worker.switch().flow_page(from % MAX_FLOWS, viewer, now)
+        worker.switch().flows.page(from % MAX_FLOWS, viewer, now)
     });
     let next = number * MAX_FLOWS + next.unwrap_or(MAX_FLOWS);
     let next = (next < workers.count() * MAX_FLOWS).then_some(next);

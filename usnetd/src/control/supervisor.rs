@@ -81,7 +81,7 @@ impl SupervisorClient {
         match command {
             Command::PrivilegedReply(result) => return Ok(Some(result.map(|ports| (ports, fds)))),
             Command::Addresses(addresses) => {
-                workers.all(move |worker, _| worker.switch().set_addresses(addresses))
+                workers.all(move |worker, _| worker.switch().topology.host.replace(addresses))
             }
             Command::KernelConnections { list, adopt } => {
                 workers.all(move |worker, now| worker.switch().sync_kernel_flows(&list, adopt, now))

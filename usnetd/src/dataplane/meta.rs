@@ -2,7 +2,7 @@
 
 use usnet_packet::Tag;
 
-use crate::switch::{InterfaceId, Link};
+use crate::switch::{Arrival, InterfaceId, Link, Seconds};
 
 /// Where a frame came from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,6 +22,11 @@ impl FrameMeta {
             tag: None,
             link,
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn arrival(self, now: Seconds) -> Arrival {
+        Arrival::new(self.interface, self.link, now)
     }
 }
 

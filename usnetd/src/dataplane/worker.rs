@@ -123,7 +123,7 @@ impl Worker {
         held_frames::apply_firewall_decisions(dispatcher, now);
         let has_backlog = self.rx.poll(dispatcher, time);
 
-        dispatcher.switch.end_admission();
+        dispatcher.switch.connections.conntrack.end_admission();
         dispatcher.deliver_firewall_events();
         if let Some(firewall) = &mut dispatcher.firewall {
             firewall.send(&dispatcher.switch, &mut dispatcher.tx, time);
@@ -134,7 +134,7 @@ impl Worker {
         dispatcher.capture.flush();
 
         let expects_handoffs = self.handoff_busy_poll.should_poll(had_handoffs, time);
-        if has_backlog || dispatcher.switch.has_resets_due(now) {
+        if has_backlog || dispatcher.switch.connections.has_resets_due(now) {
             Activity::Busy
         } else if expects_handoffs || self.rx.has_active_queues() {
             Activity::Polling
@@ -201,7 +201,7 @@ impl Worker {
         rights: Rights,
         on_failure: Option<OnFailure>,
     ) -> EndpointId {
-        let id = self.switch().attach(interface, rights);
+        let id = self.switch().topology.attach(interface, rights);
         self.dispatcher
             .tx
             .add_queues(interface, Link::Endpoint(id), Vec::new());
@@ -252,7 +252,7 @@ impl Worker {
         probe_sockets: Vec<(ProbeSocket, OwnedFd)>,
     ) -> io::Result<()> {
         let switch = &mut self.dispatcher.switch;
-        switch.set_firewall_active(true);
+        switch.topology.has_firewall = true;
         let firewall = HostFirewall::new(key, switch, supervisor, probe_sockets, &self.rx.poller)?;
         self.dispatcher.firewall = Some(firewall);
         Ok(())
@@ -272,7 +272,7 @@ impl Worker {
 
     /// An interface's counters, brought up to date with those that the queues and the switch keep.
     pub fn counters(&mut self, interface: InterfaceId) -> InterfaceCounters {
-        let abandoned = self.switch().take_abandoned(interface);
+        let abandoned = self.switch().fragments.take_abandoned(interface);
         let counters = self.dispatcher.tx.counters(interface);
         counters.count_drops(DropReason::Overrun, self.rx.take_lost(interface));
         counters.count_drops(DropReason::Incomplete, abandoned);

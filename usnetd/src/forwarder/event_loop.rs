@@ -136,7 +136,7 @@ impl Forwarder {
             } => {
                 crate::log::set_filter(&log);
                 self.info.on_crash = on_crash;
-                workers.all(move |worker, _| worker.switch().set_silent(silent));
+                workers.all(move |worker, _| worker.switch().topology.is_silent = silent);
             }
             Command::Permits { list, is_last } => registry.load_permits(list, is_last)?,
             Command::Capture(filter) => registry.captures.set_pcap(filter.zip(fds.pop())),

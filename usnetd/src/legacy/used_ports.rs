@@ -31,6 +31,7 @@ pub(super) fn answer(registry: &Registry) -> Answer {
 /// certain peers, and of flows.
 fn collect(switch: &Switch, interface: InterfaceId) -> [UsedPorts; 2] {
     let mut used = [UsedPorts::new(), UsedPorts::new()];
+    let own = &switch.topology.host.all.own;
     let rows = switch.claims(interface).list_after(None).flatten();
     let claims = rows.flat_map(|(range, ..)| {
         let single = move |port| PortRange::new(range.first, &(port..=port)).first;
@@ -40,15 +41,14 @@ fn collect(switch: &Switch, interface: InterfaceId) -> [UsedPorts; 2] {
         // A wildcard address is listed as each of the host's addresses of its IP version.
         let is_wildcard = claim.address.is_unspecified();
         let is_covered = |it: &IpAddr| is_wildcard && it.is_ipv4() == claim.address.is_ipv4();
-        let covered = switch.addresses().iter().copied().filter(is_covered);
+        let covered = own.iter().copied().filter(is_covered);
         let addresses = covered.chain((!is_wildcard).then_some(claim.address));
         let entries = addresses.filter_map(|it| Some((claim.protocol.0, it.into(), claim.port?)));
         let list = &mut used[usize::from(claim.remote.is_some())];
         list.extend(entries.take(MAX_LISTED.saturating_sub(list.len())));
     }
-    let flows = switch
-        .flows()
-        .filter(|flow| Protocol(flow.protocol).has_ports());
+    let flows = switch.flows.table.iter().map(|(_, tuple, _)| tuple);
+    let flows = flows.filter(|flow| Protocol(flow.protocol).has_ports());
     let entries = flows.map(|flow| (flow.protocol, flow.local.into(), flow.local_port));
     used[1].extend(entries.take(MAX_LISTED));
     used

@@ -4,7 +4,8 @@
 //! and the grace period to be over. A test compares predictions with the verdicts on real frames.
 
 use usnet_control::FlowStatus;
-use usnet_packet::{Tuple, protocol};
+use usnet_packet::Tuple;
+use usnet_packet::protocol::{ICMP, ICMPV6, TCP, UDP};
 
 use super::claims::Scope;
 use super::flows::Flows;
@@ -54,7 +55,6 @@ pub enum Cause {
 pub(crate) struct Explainer<'a> {
     pub(crate) topology: &'a Topology,
     pub(crate) flows: &'a Flows,
-    pub(crate) silent: bool,
     pub(crate) interface: InterfaceId,
     pub(crate) viewer: u32,
     pub(crate) now: Seconds,
@@ -71,7 +71,7 @@ impl Explainer<'_> {
             (Link::Nic, self.arriving(&tuple))
         };
         let needs_kernel = from == Link::Host || action == Action::Forward(vec![Link::Host]);
-        if needs_kernel && !self.topology.has_kernel() {
+        if needs_kernel && !self.topology.has_kernel {
             action = Action::Drop(DropReason::NoKernel);
             cause = Cause::Other("the kernel takes no part");
         }
@@ -91,9 +91,9 @@ impl Explainer<'_> {
     /// The most specific claim for `tuple`, unless it is wider than `widest`.
     fn claim(&self, tuple: &Tuple, widest: Scope) -> Option<(Link, Cause)> {
         let claim = self.topology.claim_for(self.interface, tuple)?;
-        let (range, origin) = self.topology[self.interface].claims().source(tuple, claim);
+        let (range, origin) = self.topology[self.interface].claims.source(tuple, claim);
         let link = claim.pick(tuple).link;
-        (claim.scope() <= widest).then_some((link, Cause::Claim(range, origin, link)))
+        (claim.shape.scope <= widest).then_some((link, Cause::Claim(range, origin, link)))
     }
 
     /// The stack that may send on `tuple`.
@@ -106,20 +106,17 @@ impl Explainer<'_> {
     fn arriving(&self, tuple: &Tuple) -> (Action, Cause) {
         const UNSOLICITED: Action = Action::Drop(DropReason::Unsolicited);
         const REFUSE: Action = Action::Answer { refuses: true };
-        let host = self.topology.host();
-        let is_icmp = match tuple.local.is_ipv4() {
-            true => tuple.protocol == protocol::ICMP,
-            false => tuple.protocol == protocol::ICMPV6,
-        };
+        let host = &self.topology.host;
+        let icmp = if tuple.local.is_ipv4() { ICMP } else { ICMPV6 };
         let (action, why) = if host.is_martian(tuple.remote, tuple.local) {
             let why = "no packet from the wire can have those addresses";
             (Action::Drop(DropReason::Martian), why)
         } else if host.is_group(tuple.local) {
-            let claims = self.topology[self.interface].claims();
+            let claims = &self.topology[self.interface].claims;
             let mut members = Vec::from_iter(claims.group_members(tuple));
             members.sort_unstable();
             members.dedup();
-            if members.is_empty() || tuple.protocol == protocol::TCP {
+            if members.is_empty() || tuple.protocol == TCP {
                 let why = "nobody has claimed that port for a group's packets";
                 (UNSOLICITED, why)
             } else {
@@ -132,15 +129,15 @@ impl Explainer<'_> {
         } else if !self.topology.is_local(self.interface, tuple.local) {
             let why = "no flow has it, and the destination is no address of this host's";
             (UNSOLICITED, why)
-        } else if self.silent {
+        } else if self.topology.is_silent {
             let why = "no flow and no claim has it, and the switch is silent";
             (UNSOLICITED, why)
-        } else if tuple.protocol == protocol::TCP {
+        } else if tuple.protocol == TCP {
             (REFUSE, "no flow and no claim has it, so it gets a reset")
-        } else if tuple.protocol == protocol::UDP {
+        } else if tuple.protocol == UDP {
             let why = "no flow and no claim has it, so it gets \"port unreachable\"";
             (REFUSE, why)
-        } else if is_icmp {
+        } else if tuple.protocol == icmp {
             let why = "nobody has claimed pings, so the switch replies";
             (Action::Answer { refuses: false }, why)
         } else {

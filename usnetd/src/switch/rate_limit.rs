@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 
+use super::verdict::Outcome;
 use super::{DropReason, Seconds};
 
 const MAX_ANSWERS_PER_INTERFACE: usize = 10_000;
@@ -47,13 +48,13 @@ pub(crate) struct UserLimits(BTreeMap<u32, [Counter; 4]>);
 
 impl UserLimits {
     /// Root has no limit.
-    pub(crate) fn charge(
+    pub(super) fn charge(
         &mut self,
         user: u32,
         work: Work,
-        amount: usize,
+        cost: usize,
         now: Seconds,
-    ) -> Result<(), DropReason> {
+    ) -> Outcome<()> {
         let limit = match work {
             Work::NeighbourMessages => 8_192,
             Work::Copies => 1_048_576,
@@ -61,7 +62,7 @@ impl UserLimits {
             Work::FirewallQueries => 65_536,
         };
         let allowed =
-            user == 0 || self.0.entry(user).or_default()[work as usize].try_add(amount, limit, now);
+            user == 0 || self.0.entry(user).or_default()[work as usize].try_add(cost, limit, now);
         allowed.then_some(()).ok_or(DropReason::RateLimit)
     }
 

@@ -30,6 +30,26 @@ pub enum Link {
     Endpoint(EndpointId),
 }
 
+/// Where and when a frame came to the switch.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub(super) interface: InterfaceId,
+    pub(super) from: Link,
+    pub(super) now: Seconds,
+}
+
+impl Arrival {
+    /// A frame has come `from` a link of `interface`.
+    #[inline(always)]
+    pub fn new(interface: InterfaceId, from: Link, now: Seconds) -> Self {
+        Self {
+            interface,
+            from,
+            now,
+        }
+    }
+}
+
 impl fmt::Display for Link {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

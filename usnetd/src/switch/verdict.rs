@@ -6,6 +6,9 @@ use usnet_packet::{ParseError, Tuple};
 
 use super::{FirewallQuery, Link};
 
+/// The result of a step that may drop the frame.
+pub(super) type Outcome<T = Verdict> = Result<T, DropReason>;
+
 /// What the forwarder must do with a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -18,7 +21,7 @@ pub enum Verdict {
         /// Why, for captures.
         reason: ForwardReason,
     },
-    /// Send a copy to each of the [flood targets](super::Switch::flood_targets).
+    /// Send a copy to each of the [flood targets](super::Switch::flooder).
     Flood,
     /// The switch has replaced the frame with its own answer. Send that back to the sender.
     Answer {

@@ -11,13 +11,14 @@ pub(crate) const MAX_WORKERS: usize = usnet_devices::channel::ring::MAX_PAIRS;
 
 /// One worker's place among all.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Worker {
+pub struct Worker {
     pub(crate) index: usize,
     pub(crate) count: usize,
 }
 
 impl Worker {
-    pub(crate) fn owner_of(&self, tuple: &Tuple) -> usize {
+    /// The index of the worker that owns a flow.
+    pub fn owner_of(&self, tuple: &Tuple) -> usize {
         tuple.symmetric_hash() as usize % self.count
     }
 

@@ -33,9 +33,9 @@ impl Rig {
         let mut workers = Worker::new_group(switches, never, || Ok(None)).unwrap();
         for worker in &mut workers {
             let switch = worker.switch();
-            switch.clear_interface(WIRE);
-            switch.set_macs(WIRE, vec![HOST_MAC]);
-            switch.set_addresses(Addresses {
+            switch.topology.clear_interface(WIRE);
+            switch.topology[WIRE].host_macs = vec![HOST_MAC];
+            switch.topology.host.replace(Addresses {
                 own: vec![[198, 51, 100, 1].into()],
                 ..Addresses::default()
             });
@@ -78,7 +78,8 @@ impl Rig {
         let to = |port| Sample::udp(&own, &format!("198.51.100.2:{port}")).outgoing();
         let mut frames = (1..).map(|port: u16| to(port).payload(payload).frame());
         let switch = self.workers[0].switch();
-        let is_owned = |frame: &Frame| switch.worker_of(&parse_ip(frame).outbound()) == worker;
+        let is_owned =
+            |frame: &Frame| switch.worker.owner_of(&parse_ip(frame).outbound()) == worker;
         frames.find(is_owned).unwrap()
     }
 

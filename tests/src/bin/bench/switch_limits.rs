@@ -8,7 +8,7 @@ use usnet_packet::TcpFlags;
 use usnet_testkit::frames::Sample;
 use usnet_tests::in_memory::{WIRE, switch};
 use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed, memory_of};
-use usnetd::switch::{Link, MAX_FLOWS, Verdict};
+use usnetd::switch::{Arrival, Link, MAX_FLOWS, Verdict};
 
 use crate::links::{Server, Side};
 use crate::loads;
@@ -53,7 +53,7 @@ pub(crate) fn flows() {
         }
         .frame();
         matches!(
-            switch.classify(WIRE, from, &mut frame, 0, pool),
+            switch.classify(Arrival::new(WIRE, from, 0), &mut frame, pool),
             Verdict::Forward { .. }
         )
     };
@@ -69,7 +69,7 @@ pub(crate) fn flows() {
     let kept = (0..ESTABLISHED).filter(|&number| passes(Link::Nic, number, ack, 1, 1));
     let evicted = ESTABLISHED as usize - kept.count();
     let megabytes = (memory_of(std::process::id()) - before) as f64 / 1e6;
-    assert_eq!((switch.flow_count(), evicted), (MAX_FLOWS, 0));
+    assert_eq!((switch.flows.table.len(), evicted), (MAX_FLOWS, 0));
     println!("| {FLOWS}: memory of the full table | MB | | {megabytes:.1} | |");
     println!("| {FLOWS}: established ones evicted | flows | | {evicted} | |");
     println!("| {FLOWS}: unanswered ones that found room | % | | {sent:.2} | |");

@@ -13,7 +13,9 @@ use crate::dataplane::firewall::{HostFirewall, SeenAt};
 use crate::dataplane::handoff::{Handoff, Header, Message};
 use crate::dataplane::meta::{FrameMeta, LinkRef};
 use crate::dataplane::transmit::Transmitter;
-use crate::switch::{DropReason, FirewallEvent, InterfaceId, Link, Seconds, Switch, Verdict};
+use crate::switch::{
+    Arrival, DropReason, FirewallEvent, InterfaceId, Link, Seconds, Switch, Verdict,
+};
 
 /// How many connections of dead services are reset in one iteration of the event loop.
 const RESETS_PER_ITERATION: usize = 32;
@@ -89,7 +91,9 @@ impl Dispatcher {
         let counters = self.tx.counters(meta.interface);
         counters.traffic_on(meta.link).received += 1;
         self.dispatch_with(meta, frame, |switch, frame, pool| match known {
-            Some(interface) => switch.classify(interface, meta.link, frame, now, pool),
+            Some(interface) => {
+                switch.classify(Arrival::new(interface, meta.link, now), frame, pool)
+            }
             None => switch.classify_unknown_vlan(meta.link),
         });
     }
@@ -97,7 +101,7 @@ impl Dispatcher {
     /// Has the switch classify a frame, and executes the verdict.
     fn dispatch(&mut self, meta: FrameMeta, frame: Frame, now: Seconds) {
         self.dispatch_with(meta, frame, |switch, frame, pool| {
-            switch.classify(meta.interface, meta.link, frame, now, pool)
+            switch.classify(meta.arrival(now), frame, pool)
         });
     }
 
@@ -112,7 +116,7 @@ impl Dispatcher {
         // A capture needs a copy: the switch may rewrite the frame, or replace it with an answer.
         let copy = (self.capture.is_active()).then(|| self.tx.pool.copy(&frame, frame.offload));
         let verdict = classify(&mut self.switch, &mut frame, &mut self.tx.pool);
-        if let Some(mac) = self.switch.take_learned_mac() {
+        if let Some(mac) = self.switch.topology.learned_mac.take() {
             let header = (Message::AddMac(mac), self.tx.link_ref(meta));
             for worker in self.tx.handoff.other_workers() {
                 let empty = self.tx.pool.take(0);
@@ -132,7 +136,7 @@ impl Dispatcher {
         match verdict {
             Verdict::Forward { to, hash, .. } => tx.send(meta, (to, hash), frame),
             Verdict::Flood => {
-                for &to in self.switch.flood_targets() {
+                for &to in &self.switch.flooder.targets {
                     let copy = tx.pool.copy(&frame, frame.offload);
                     tx.send(meta, (to, 0), copy);
                 }
@@ -191,7 +195,7 @@ impl Dispatcher {
         self.execute(meta, verdict, frame);
         let dropped = self.tx.counters(meta.interface).dropped_since(&before);
         let (capture, pool) = (&mut self.capture, &mut self.tx.pool);
-        let trace = Trace::of_verdict(meta, &verdict, self.switch.flood_targets(), dropped);
+        let trace = Trace::of_verdict(meta, &verdict, &self.switch.flooder.targets, dropped);
         trace.inspect(|trace| capture.record(trace, &copy, pool));
         pool.recycle(copy);
         if let Some(answer) = answer {
@@ -233,7 +237,7 @@ impl Dispatcher {
                 let counters = self.tx.counters(meta.interface);
                 counters.count_drops(DropReason::LinkError, frames.len() as u64);
             }
-            Message::AddMac(mac) => self.switch.add_endpoint_mac(mac),
+            Message::AddMac((on, mac, id)) => self.switch.topology[on].set_endpoint_mac(id, mac),
             Message::Transmit(queue) => {
                 let targets = self.fast_path.repeat((meta.link, queue), frames.len());
                 self.tx.send_all(meta, targets, &mut frames);
@@ -253,30 +257,30 @@ impl Dispatcher {
     /// Passes the switch's firewall events to the supervisor, or to the worker that they concern.
     #[inline]
     pub(crate) fn deliver_firewall_events(&mut self) {
-        if self.switch.firewall_events().is_empty() {
+        if self.switch.connections.conntrack.events.is_empty() {
             return;
         }
-        let mut events = mem::take(self.switch.firewall_events());
+        let mut events = mem::take(&mut self.switch.connections.conntrack.events);
         for event in events.drain(..) {
             match (event, &mut self.firewall) {
                 (FirewallEvent::DeleteConntrack(wire), Some(it)) => it.delete_conntrack(wire),
                 (FirewallEvent::RefreshConntrack(wire), Some(it)) => it.refresh_conntrack(wire),
                 (FirewallEvent::AddNatAlias(wire, _), _)
                 | (FirewallEvent::RemoveNatAlias(wire, _), _) => {
-                    self.send_firewall_event(self.switch.worker_of(&wire), event)
+                    self.send_firewall_event(self.switch.worker.owner_of(&wire), event)
                 }
                 _ => {}
             }
         }
         // Put the vector back, to reuse its allocation.
-        events.append(self.switch.firewall_events());
-        *self.switch.firewall_events() = events;
+        events.append(&mut self.switch.connections.conntrack.events);
+        self.switch.connections.conntrack.events = events;
     }
 
     /// An event for another worker goes through the hand-off queue, and so stays in order with frames.
     pub(super) fn send_firewall_event(&mut self, worker: usize, event: FirewallEvent) {
-        if worker == self.switch.worker() {
-            self.switch.handle_firewall_event(event);
+        if worker == self.switch.worker.index {
+            self.switch.connections.conntrack.handle(event);
         } else if let Ok(bytes) = postcard::to_stdvec(&event) {
             let unused = FrameMeta::untagged(InterfaceId(0), Link::Nic);
             let header = (Message::FirewallEvent, self.tx.link_ref(unused));
@@ -286,7 +290,7 @@ impl Dispatcher {
     }
 
     fn receive_firewall_event(&mut self, event: FirewallEvent, now: Seconds) {
-        self.switch.handle_firewall_event(event);
+        self.switch.connections.conntrack.handle(event);
         // A fast peer's reply can arrive before the NAT alias for its connection, and is then held as
         // a new flow. With the alias in place, it can be classified correctly.
         if let (FirewallEvent::AddNatAlias(wire, _), Some(firewall)) = (event, &mut self.firewall)

@@ -36,7 +36,7 @@ impl FastPath {
         self.targets.clear();
         self.handoffs.clear();
         for (index, frame) in (0..).zip(frames.as_slice()) {
-            match switch.fast_path(meta.interface, meta.link, frame, now) {
+            match switch.fast_path(meta.arrival(now), frame) {
                 Some(Verdict::Forward { to, hash, .. }) => self.targets.push((to, hash)),
                 Some(Verdict::HandOff(worker)) => self.handoffs.push((index, worker as u32)),
                 _ => break,

@@ -23,7 +23,7 @@ pub(crate) fn apply_bind(dispatcher: &mut Dispatcher, bind: Bind, is_allowed: bo
     let meta = FrameMeta::untagged(bind.interface, Link::Endpoint(bind.sender));
     for frame in frames {
         dispatcher.dispatch_with(meta, frame, |switch, frame, pool| {
-            match switch.classify(meta.interface, meta.link, frame, now, pool) {
+            match switch.classify(meta.arrival(now), frame, pool) {
                 Verdict::AuthoriseBind(_) if is_allowed => Verdict::Drop(DropReason::FlowTableFull),
                 Verdict::AuthoriseBind(_) => Verdict::Drop(DropReason::Spoofed),
                 verdict => verdict,
@@ -49,14 +49,14 @@ pub(crate) fn apply_firewall_decisions(dispatcher: &mut Dispatcher, now: Seconds
             Err(denial) => deny(dispatcher, held, denial),
         }
     }
-    dispatcher.switch.end_admission();
+    dispatcher.switch.connections.conntrack.end_admission();
     dispatcher.deliver_firewall_events();
 }
 
 /// Tells the flow's worker of the admission, and classifies the held frames again.
 fn admit(dispatcher: &mut Dispatcher, held: PendingQuery, admission: Admission, now: Seconds) {
     let (query, meta) = (held.query, held.origin.meta);
-    let worker = dispatcher.switch.worker_of(&admission.tuple);
+    let worker = dispatcher.switch.worker.owner_of(&admission.tuple);
     dispatcher.send_firewall_event(worker, FirewallEvent::Admit(admission));
     let sender_exists = dispatcher.tx.is_current(held.origin);
     if !sender_exists && !query.sender_verified {
@@ -70,11 +70,11 @@ fn admit(dispatcher: &mut Dispatcher, held: PendingQuery, admission: Admission, 
             // A verified sender had the claim when it sent the frame, so the frame goes out even if
             // the sender has since exited or closed its socket.
             if !sender_exists {
-                return switch.forward_held(meta.interface, frame, &admission, now);
+                return switch.forward_held(meta.arrival(now), frame, &admission);
             }
-            match switch.classify(meta.interface, meta.link, frame, now, pool) {
+            match switch.classify(meta.arrival(now), frame, pool) {
                 Verdict::Drop(DropReason::Spoofed) if query.sender_verified => {
-                    switch.forward_held(meta.interface, frame, &admission, now)
+                    switch.forward_held(meta.arrival(now), frame, &admission)
                 }
                 Verdict::AskFirewall(_) => Verdict::Drop(DropReason::HostFirewall),
                 verdict => verdict,

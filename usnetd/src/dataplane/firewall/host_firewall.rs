@@ -53,7 +53,7 @@ impl HostFirewall {
         }
         Ok(Self {
             rules: Rules::UNKNOWN,
-            queries: QueryTable::new(key, switch.worker()),
+            queries: QueryTable::new(key, switch.worker.index),
             supervisor: RequestQueue::new(supervisor),
             probe_sockets,
             readable: 1,
@@ -113,7 +113,7 @@ impl HostFirewall {
                 let Some(serial) = self.queries.queue(direction).next_to_send(time) else {
                     break;
                 };
-                self.send_query((direction, serial), switch.has_kernel(), tx);
+                self.send_query((direction, serial), switch.topology.has_kernel, tx);
             }
         }
         self.scan.step(switch, tx, &mut self.supervisor, time);
@@ -178,9 +178,9 @@ impl HostFirewall {
                 if mem::replace(&mut self.rules, rules).route_changes != rules.route_changes {
                     self.scan.recheck_routes();
                 }
-                switch.set_firewall_active(rules.filters || rules.routes);
+                switch.topology.has_firewall = rules.filters || rules.routes;
             }
-            Reply::Disconnect(tuple) => switch.remove_connection(&tuple, now),
+            Reply::Disconnect(tuple) => switch.connections.forget(&tuple, now),
             Reply::Passed(token) | Reply::Dropped(token) | Reply::Forbidden(token) => {
                 let Some(id) = self.queries.parse_token(token) else {
                     return;

@@ -9,7 +9,7 @@ use crate::dataplane::meta::LinkRef;
 use crate::dataplane::transmit::Transmitter;
 use crate::ipc::firewall::{FlowCheck, Request};
 use crate::switch::Direction::{Inbound, Outbound};
-use crate::switch::{Admission, FirewallQuery, Switch, Translation};
+use crate::switch::{Admission, FirewallQuery, Link, Switch, Translation};
 
 /// The firewall's answer to a query.
 pub(crate) type Decision = Result<Admission, Denial>;
@@ -165,8 +165,8 @@ impl PendingQuery {
     /// kernel's is denied. Any other is classified untranslated, and so stays closed.
     pub(super) fn forbid_dnat_to_kernel(&self, admission: Admission, switch: &Switch) -> Decision {
         let (query, interface) = (self.query, self.origin.meta.interface);
-        if admission.tuple == query.tuple || !switch.is_open_to_kernel(interface, &admission.tuple)
-        {
+        let receiver = || switch.topology.receiver(interface, &admission.tuple);
+        if admission.tuple == query.tuple || receiver() != Some(Link::Host) {
             return Ok(admission);
         }
         match query.credentials {

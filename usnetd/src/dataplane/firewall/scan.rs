@@ -50,7 +50,7 @@ impl ConnectionScan {
         }
         let now = time.as_secs() as Seconds;
         let next_page = |cursor: &mut Option<usize>| {
-            let page = cursor.and_then(|index| switch.connection_page(index, STEP, now));
+            let page = cursor.and_then(|index| switch.connections.page(index..index + STEP, now));
             *cursor = cursor.filter(|_| page.is_some()).map(|index| index + STEP);
             page.into_iter().flatten()
         };

@@ -41,10 +41,10 @@ impl Grant {
 /// All of an interface's grants. The control thread builds them, and the workers share them.
 #[derive(Debug, Default)]
 pub struct Grants {
-    ports: PortMap<Grant>,
+    pub(super) ports: PortMap<Grant>,
     /// The same, sorted for listings.
-    sorted: Vec<(PortRange, Grant)>,
-    shapes: BTreeSet<Shape>,
+    pub(super) sorted: Vec<(PortRange, Grant)>,
+    pub(super) shapes: BTreeSet<Shape>,
     /// The ports that have a grant for certain peers only, keyed by [`first_on_port`].
     peer_specific: PortMap<()>,
     links: BTreeSet<Link>,
@@ -59,9 +59,8 @@ impl From<PortMap<Grant>> for Grants {
             grants.links.insert(grant.holder.link);
             if range.first.remote.is_some() {
                 let first = first_on_port(&range.first);
-                grants
-                    .peer_specific
-                    .insert(PortRange { first, ..range }, ());
+                let ports = PortRange { first, ..range };
+                grants.peer_specific.insert(ports, ());
             }
         }
         grants.sorted.sort_unstable_by_key(|&(range, _)| range);
@@ -70,15 +69,6 @@ impl From<PortMap<Grant>> for Grants {
 }
 
 impl Grants {
-    #[inline]
-    pub(super) fn get(&self, claim: Claim) -> Option<(PortRange, &Grant)> {
-        self.ports.get(claim)
-    }
-
-    pub(super) fn shapes(&self) -> impl Iterator<Item = Shape> {
-        self.shapes.iter().copied()
-    }
-
     pub(super) fn list_after(&self, after: Option<Claim>) -> &[(PortRange, Grant)] {
         let skipped = (self.sorted).partition_point(|(range, _)| Some(range.first) <= after);
         &self.sorted[skipped..]
@@ -107,19 +97,18 @@ impl Grants {
     /// conflicts with no claim, since root may narrow any claim.
     pub(super) fn covering(&self, claim: &Claim) -> impl Iterator<Item = (Claim, &Holder)> {
         let own = Shape::of(claim);
-        let wider = self.shapes().filter(move |shape| {
+        let wider = self.shapes.iter().filter(move |shape| {
             (shape.scope, shape.ipv4) == (own.scope, own.ipv4) && shape.peers >= own.peers
         });
         wider.filter_map(|shape| {
             let wider = shape.widen(claim);
-            Some((wider, &self.get(wider)?.1.holder))
+            Some((wider, &self.ports.get(wider)?.1.holder))
         })
     }
 
     pub(super) fn has_kernel_port_missing_from(&self, other: &Self) -> bool {
         let mut missing = PortMap::default();
-        self.of(Link::Host)
-            .for_each(|range| missing.insert(range, ()));
+        (self.of(Link::Host)).for_each(|range| missing.insert(range, ()));
         other.of(Link::Host).for_each(|range| missing.remove(range));
         missing.iter().next().is_some()
     }

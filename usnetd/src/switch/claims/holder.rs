@@ -46,33 +46,11 @@ impl Holder {
 /// A claim that covers a tuple. It has at least one holder.
 #[derive(Clone, Copy)]
 pub(crate) struct Match<'a> {
-    holders: &'a [Holder],
-    shape: Shape,
+    pub(crate) holders: &'a [Holder],
+    pub(crate) shape: Shape,
 }
 
-impl<'a> Match<'a> {
-    #[inline]
-    pub(super) fn new(holders: &'a [Holder], shape: Shape) -> Self {
-        Self { holders, shape }
-    }
-
-    #[inline]
-    pub(crate) fn scope(self) -> Scope {
-        self.shape.scope
-    }
-
-    pub(super) fn claim_for(self, tuple: &Tuple) -> Claim {
-        self.shape.claim_for(tuple)
-    }
-
-    pub(crate) fn first_holder(self) -> &'a Holder {
-        &self.holders[0]
-    }
-
-    pub(super) fn links(self) -> impl Iterator<Item = Link> {
-        self.holders.iter().map(|holder| holder.link)
-    }
-
+impl Match<'_> {
     /// The holder that gets a new flow, by rendezvous hashing: one that joins or leaves moves no
     /// flow between the others. The hash has no secret, so that the next daemon picks the same.
     /// A peer can therefore aim at one holder.
@@ -95,6 +73,6 @@ impl<'a> Match<'a> {
     /// Whether the claim is for this very port, and `link` is not among its holders.
     #[inline]
     pub(crate) fn excludes(self, link: Link) -> bool {
-        self.scope() == Scope::Port && self.held_by(link).is_none()
+        self.shape.scope == Scope::Port && self.held_by(link).is_none()
     }
 }

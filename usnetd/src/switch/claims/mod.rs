@@ -5,7 +5,6 @@
 mod cache;
 mod grants;
 mod holder;
-mod quota;
 mod rules;
 mod shape;
 
@@ -24,8 +23,8 @@ use cache::SoleHolderCache;
 pub use grants::{Grant, Grants};
 pub use holder::Holder;
 pub(crate) use holder::Match;
-use quota::{Quota, adjust_count};
 pub use rules::ClaimError;
+use rules::{Quota, adjust_count};
 pub(crate) use shape::Scope;
 use shape::{Shape, Shapes, first_on_port, is_same_port, wildcard};
 
@@ -50,7 +49,7 @@ pub struct Claims {
 }
 
 impl Claims {
-    /// Adds a claim if the `rules` and the `quota` allow it. Adding it twice changes nothing.
+    /// Adds a claim if the `rules` allow it. Adding it twice changes nothing.
     pub(super) fn add(&mut self, claim: Claim, mut holder: Holder) -> Result<(), ClaimError> {
         rules::check(&claim, holder.user)?;
         let sharers = self.table.get(&claim).map_or(&[][..], Vec::as_slice);
@@ -109,9 +108,9 @@ impl Claims {
     /// Replaces the grants. Returns whether that closes a port to the kernel.
     pub(super) fn set_grants(&mut self, new: Arc<Grants>) -> bool {
         self.cache.invalidate();
-        new.shapes().for_each(|shape| self.shapes.adjust(shape, 1));
+        (new.shapes.iter()).for_each(|&shape| self.shapes.adjust(shape, 1));
         let old = std::mem::replace(&mut self.grants, new);
-        old.shapes().for_each(|shape| self.shapes.adjust(shape, -1));
+        (old.shapes.iter()).for_each(|&shape| self.shapes.adjust(shape, -1));
         old.has_kernel_port_missing_from(&self.grants)
     }
 
@@ -138,24 +137,20 @@ impl Claims {
         })
     }
 
-    /// The claims that cover `tuple`, most specific first. A wildcard covers only the host's own
-    /// addresses, not those that the kernel routes to.
+    /// The claims that cover `tuple`, most specific first. `on_host` says that its local address
+    /// is the host's. A wildcard covers only those, not the addresses that the kernel routes to.
     #[inline]
-    pub(super) fn covering(
-        &self,
-        tuple: &Tuple,
-        is_host_address: bool,
-    ) -> impl Iterator<Item = Match<'_>> {
+    pub(super) fn covering(&self, tuple: &Tuple, on_host: bool) -> impl Iterator<Item = Match<'_>> {
         self.shapes.iter().filter_map(move |shape| {
-            if shape.ipv4 != tuple.local.is_ipv4() || (shape.wildcard && !is_host_address) {
+            if shape.ipv4 != tuple.local.is_ipv4() || (shape.wildcard && !on_host) {
                 return None;
             }
             let claim = shape.claim_for(tuple);
             let holders = match self.table.get(&claim) {
                 Some(holders) => holders,
-                None => std::slice::from_ref(&self.grants.get(claim)?.1.holder),
+                None => std::slice::from_ref(&self.grants.ports.get(claim)?.1.holder),
             };
-            (is_host_address || holders[0].owns_address).then_some(Match::new(holders, shape))
+            (on_host || holders[0].owns_address).then_some(Match { holders, shape })
         })
     }
 
@@ -171,8 +166,8 @@ impl Claims {
                     count < MAX_CLAIMS_TO_SCAN && claim.remote.is_none()
                 });
             let claim = self.covering(tuple, true).next()?;
-            let holder = claim.first_holder();
-            (is_for_all_peers && claim.scope() == Scope::Port && !holder.is_shared())
+            let holder = &claim.holders[0];
+            (is_for_all_peers && claim.shape.scope == Scope::Port && !holder.is_shared())
                 .then_some(holder.link)
         })
     }
@@ -182,16 +177,16 @@ impl Claims {
     pub(super) fn group_members(&self, tuple: &Tuple) -> impl Iterator<Item = Link> {
         let mut is_taken = false;
         let claims = self.covering(tuple, true).filter(move |claim| {
-            is_taken |= claim.scope() != Scope::Any;
-            claim.scope() != Scope::Any || !is_taken
+            is_taken |= claim.shape.scope != Scope::Any;
+            claim.shape.scope != Scope::Any || !is_taken
         });
-        claims.flat_map(Match::links)
+        claims.flat_map(|claim| claim.holders.iter().map(|holder| holder.link))
     }
 
     /// The claim or the grant that `found` stands for.
     pub(super) fn source(&self, tuple: &Tuple, found: Match<'_>) -> (PortRange, Option<Origin>) {
-        let claim = found.claim_for(tuple);
-        match self.grants.get(claim) {
+        let claim = found.shape.claim_for(tuple);
+        match self.grants.ports.get(claim) {
             Some((range, grant)) => (range, Some(grant.origin)),
             None => (claim.into(), None),
         }
@@ -261,6 +256,6 @@ impl Claims {
 
     /// How many claims and grants there are. A range of ports counts as one.
     pub fn count(&self) -> usize {
-        self.table.len() + self.grants.list_after(None).len()
+        self.table.len() + self.grants.sorted.len()
     }
 }

@@ -28,8 +28,8 @@ pub(super) enum Peers {
 
 /// Ordered with the most specific first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Shape {
-    pub(super) scope: Scope,
+pub(crate) struct Shape {
+    pub(crate) scope: Scope,
     pub(super) peers: Peers,
     /// Whether the local address is `0.0.0.0` or `::`.
     pub(super) wildcard: bool,
@@ -81,10 +81,9 @@ impl Shape {
 
     #[inline]
     fn address_for(self, local: IpAddr) -> IpAddr {
-        if self.wildcard {
-            wildcard(local)
-        } else {
-            local
+        match self.wildcard {
+            true => wildcard(local),
+            false => local,
         }
     }
 }

@@ -7,6 +7,7 @@ use usnet_packet::{Content, Frame, Ip, Neighbour, NeighbourKind, Offload, Packet
 use usnet_packet::{TransportChecksum, is_group, is_peer};
 
 use crate::switch::topology::Topology;
+use crate::switch::verdict::Outcome;
 use crate::switch::{DropReason, EndpointId, Link};
 
 /// The smallest GSO size, as Linux's `tcp_min_snd_mss`. It bounds the work that one frame causes.
@@ -19,7 +20,7 @@ const IPV6_SOURCE: usize = 22;
 /// Checks that the offload metadata matches the headers. If the GSO size is uncommonly small,
 /// returns the number of segments.
 #[inline]
-pub(super) fn check_offload(packet: &Packet, frame: &Frame) -> Result<Option<usize>, DropReason> {
+pub(super) fn check_offload(packet: &Packet, frame: &Frame) -> Outcome<Option<usize>> {
     let (checksum, tiny_size) = match frame.offload {
         Offload::Unverified | Offload::Verified | Offload::Reassembled { .. } => return Ok(None),
         Offload::Partial(checksum) => (checksum, None),
@@ -52,13 +53,13 @@ pub(super) fn check_addresses(
     sender: EndpointId,
     packet: &Packet,
     frame: &[u8],
-) -> Result<(), DropReason> {
+) -> Outcome<()> {
     let (endpoint, mac) = (&topology[sender], packet.source_mac);
     let (interface, rights) = (endpoint.interface, &endpoint.rights);
     let uses_host_mac = topology[interface].is_host_mac(mac);
     let is_allowed = match &packet.content {
         Content::Ip(ip) if uses_host_mac => {
-            topology.host().has(ip.source) || rights.may_own(ip.source)
+            topology.host.has(ip.source) || rights.may_own(ip.source)
         }
         Content::Ip(ip) => is_free(topology, sender, ip.source),
         Content::Neighbour(message) if message.mac.is_some_and(|named| named != mac) => false,
@@ -75,7 +76,8 @@ pub(super) fn check_addresses(
         match topology[interface].endpoint_with_mac(mac) {
             Some(owner) if owner == Link::Endpoint(sender) => {}
             None if rights.user == 0 && !is_group(mac) => {
-                topology.learn_mac(interface, mac, sender);
+                topology[interface].set_endpoint_mac(sender, mac);
+                topology.learned_mac = Some((interface, mac, sender));
             }
             _ => return Err(DropReason::Spoofed),
         }
@@ -85,27 +87,20 @@ pub(super) fn check_addresses(
 
 /// Whether neither the host nor another endpoint has the address.
 fn is_free(topology: &Topology, sender: EndpointId, address: IpAddr) -> bool {
-    let claims = topology[topology[sender].interface].claims();
+    let claims = &topology[topology[sender].interface].claims;
     (is_peer(address) || address.is_unspecified())
-        && !topology.host().has(address)
+        && !topology.host.has(address)
         && (claims.owners(address)).all(|owner| owner == Link::Endpoint(sender))
 }
 
-/// Whether an ARP or neighbour discovery message names only addresses that the sender uses.
-fn may_announce(
-    topology: &Topology,
-    sender: EndpointId,
-    message: &Neighbour,
-    frame: &[u8],
-) -> bool {
-    let rights = &topology[sender].rights;
-    let claims = topology[topology[sender].interface].claims();
+/// Whether an ARP or neighbour discovery message names only addresses that the endpoint uses.
+fn may_announce(topology: &Topology, id: EndpointId, message: &Neighbour, frame: &[u8]) -> bool {
+    let rights = &topology[id].rights;
+    let claims = &topology[topology[id].interface].claims;
     let uses = |address| {
-        topology.host().has(address)
-            || (claims.owners(address)).any(|owner| owner == Link::Endpoint(sender))
-            || (rights.learns_flows
-                && rights.may_own(address)
-                && is_free(topology, sender, address))
+        topology.host.has(address)
+            || (claims.owners(address)).any(|owner| owner == Link::Endpoint(id))
+            || (rights.learns_flows && rights.may_own(address) && is_free(topology, id, address))
     };
     // A neighbour advertisement has a source address as well as a target.
     let source = frame.get(IPV6_SOURCE..).and_then(<[u8]>::first_chunk::<16>);

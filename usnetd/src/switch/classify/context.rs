@@ -3,29 +3,12 @@
 use usnet_packet::{Frame, Ip, Packet, TcpFlags, Transport, Tuple, is_peer};
 
 use crate::switch::claims::Match;
+use crate::switch::connections::Connections;
 use crate::switch::flows::{Flow, Flows};
 use crate::switch::table::Slot;
-use crate::switch::topology::{HostAddresses, Interface, Topology};
-use crate::switch::{DropReason, ForwardReason, InterfaceId, Link, Seconds, Translation, Verdict};
-
-/// Where and when a frame came to the switch.
-#[derive(Clone, Copy)]
-pub(crate) struct Arrival {
-    pub(super) interface: InterfaceId,
-    pub(super) from: Link,
-    pub(super) now: Seconds,
-}
-
-impl Arrival {
-    #[inline(always)]
-    pub(crate) fn new(interface: InterfaceId, from: Link, now: Seconds) -> Self {
-        Self {
-            interface,
-            from,
-            now,
-        }
-    }
-}
+use crate::switch::topology::{Interface, Topology};
+use crate::switch::verdict::Outcome;
+use crate::switch::{Arrival, DropReason, ForwardReason, Link, Translation, Verdict};
 
 /// What a step decides. Steps only read the frame; the slow path makes the changes.
 pub(super) enum Decision {
@@ -49,28 +32,25 @@ pub(super) fn is_reset(ip: &Ip) -> bool {
     matches!(ip.transport, Transport::Tcp(flags) if flags.has(TcpFlags::RST))
 }
 
-/// The IP packet that is being classified, and the topology around it.
+/// The IP packet that is being classified, and the tables that decide it.
 pub(super) struct Context<'a> {
     pub(super) at: Arrival,
     pub(super) topology: &'a Topology,
+    pub(super) flows: &'a mut Flows,
+    pub(super) connections: &'a mut Connections,
     pub(super) packet: &'a Packet,
     pub(super) ip: &'a Ip,
     pub(super) frame: &'a Frame,
 }
 
-impl Context<'_> {
+impl<'a> Context<'a> {
     #[inline]
-    pub(super) fn host(&self) -> &HostAddresses {
-        self.topology.host()
-    }
-
-    #[inline]
-    pub(super) fn interface(&self) -> &Interface {
+    pub(super) fn interface(&self) -> &'a Interface {
         &self.topology[self.at.interface]
     }
 
     #[inline]
-    pub(super) fn claim_for(&self, tuple: &Tuple) -> Option<Match<'_>> {
+    pub(super) fn claim_for(&self, tuple: &Tuple) -> Option<Match<'a>> {
         self.topology.claim_for(self.at.interface, tuple)
     }
 
@@ -82,9 +62,9 @@ impl Context<'_> {
     /// Checks that `to` may get the packet. The kernel gets only what is fully validated, but on
     /// any MAC address, since it may bridge. An endpoint validates for itself.
     #[inline]
-    pub(super) fn validate_for(&self, to: Link) -> Result<(), DropReason> {
+    pub(super) fn validate_for(&self, to: Link) -> Outcome<()> {
         match to {
-            Link::Host if !self.topology.has_kernel() => Err(DropReason::NoKernel),
+            Link::Host if !self.topology.has_kernel => Err(DropReason::NoKernel),
             Link::Host => Ok(self.ip.validate(self.frame)?),
             _ if self.interface().is_host_mac(self.packet.destination_mac) => Ok(()),
             _ => Err(DropReason::Unsolicited),
@@ -106,10 +86,11 @@ impl Context<'_> {
 
     /// Looks a flow up, and removes it instead if it is [stale](Flow::is_stale).
     #[inline]
-    pub(super) fn find_flow(&self, flows: &mut Flows, tuple: &Tuple) -> Option<Slot> {
-        let slot = flows.find(tuple, Some(self.at.interface), self.at.now)?;
-        if flows[slot].is_stale(self.topology, self.at.interface, tuple) {
-            flows.remove(slot);
+    pub(super) fn find_flow(&mut self, tuple: &Tuple) -> Option<Slot> {
+        let interface = self.at.interface;
+        let slot = self.flows.find(tuple, Some(interface), self.at.now)?;
+        if self.flows.table[slot].is_stale(self.topology, interface, tuple) {
+            self.flows.remove(slot);
             return None;
         }
         Some(slot)
@@ -117,22 +98,21 @@ impl Context<'_> {
 
     /// The flow with the tuple of an outgoing packet, whoever owns it.
     #[inline]
-    pub(super) fn find_outbound_flow(&self, flows: &mut Flows) -> Option<Slot> {
+    pub(super) fn find_outbound_flow(&mut self) -> Option<Slot> {
         match self.ip.transport {
             Transport::EchoReply | Transport::Icmp => None,
-            _ => self.find_flow(flows, &self.ip.outbound()),
+            _ => self.find_flow(&self.ip.outbound()),
         }
     }
 
     /// Starts a flow for the sender, if a reply to this outgoing packet can come.
     #[inline]
-    pub(super) fn learn_flow(&self, flows: &mut Flows) -> Result<(), DropReason> {
-        let Self { at, ip, .. } = *self;
+    pub(super) fn learn_flow(&mut self) -> Outcome<()> {
+        let (at, ip) = (self.at, self.ip);
         if self.expects_reply() && is_peer(ip.destination) {
-            let user = self.topology.user_of(at.from);
-            let mut flow = Flow::new(at.from, user, at.interface, at.now);
+            let mut flow = Flow::new(self.topology.user_of(at.from), at);
             flow.send(ip, self.frame, at.now);
-            (flows.add(ip.outbound(), flow, at.now)).ok_or(DropReason::FlowTableFull)?;
+            (self.flows.add(ip.outbound(), flow, at.now)).ok_or(DropReason::FlowTableFull)?;
         }
         Ok(())
     }

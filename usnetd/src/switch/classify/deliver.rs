@@ -4,21 +4,19 @@
 use usnet_packet::{IcmpError, Transport};
 
 use super::context::{Context, Decision, is_syn};
-use super::services::Services;
-use crate::switch::flows::Flows;
+use super::services;
 use crate::switch::table::Slot;
+use crate::switch::verdict::Outcome;
 use crate::switch::{DropReason, ForwardReason, Link, Verdict};
 
 /// The first match wins: an endpoint's own MAC address, a DHCP request, the packet that an ICMP
 /// error quotes, a flow, and the most specific claim.
 #[inline]
-pub(super) fn deliver(
-    cx: &Context,
-    flows: &mut Flows,
-    services: &mut Services,
-) -> Result<Decision, DropReason> {
+pub(super) fn deliver(cx: &mut Context) -> Outcome<Decision> {
     if let Some(to) = cx.interface().endpoint_with_mac(cx.packet.destination_mac) {
-        services.track_if_known(cx);
+        if let Some(slot) = cx.connections.find(&cx.ip.inbound(), cx.at.now) {
+            services::receive(cx, slot);
+        }
         return Ok(cx.forward(to, ForwardReason::EndpointMac));
     }
     if cx.is_dhcp_reply() {
@@ -26,7 +24,7 @@ pub(super) fn deliver(
         return Ok(cx.forward(Link::Host, ForwardReason::LinkControl));
     }
     if let Some(error) = cx.ip.icmp_error(cx.frame)
-        && let Some(to) = sender_of_quoted_packet(cx, flows, &error)
+        && let Some(to) = sender_of_quoted_packet(cx, &error)
     {
         cx.validate_for(to)?;
         let verdict = Verdict::forward(to, &error.tuple, ForwardReason::IcmpError);
@@ -36,10 +34,10 @@ pub(super) fn deliver(
     let tuple = cx.ip.inbound();
     let slot = match cx.ip.transport {
         Transport::EchoRequest | Transport::Icmp => None,
-        _ => cx.find_flow(flows, &tuple),
+        _ => cx.find_flow(&tuple),
     };
     if let Some(slot) = slot
-        && let Some(decision) = deliver_by_flow(cx, flows, slot, services)?
+        && let Some(decision) = deliver_by_flow(cx, slot)?
     {
         return Ok(decision);
     }
@@ -47,49 +45,43 @@ pub(super) fn deliver(
     // If there still is a flow, the packet is a SYN and the flow is not established.
     let Some(claim) = cx.claim_for(&tuple) else {
         return match slot {
-            Some(slot) if !flows[slot].is_closed() => Err(DropReason::Unsolicited),
-            _ => services.unclaimed(cx),
+            Some(slot) if !cx.flows.table[slot].is_closed() => Err(DropReason::Unsolicited),
+            _ => services::unclaimed(cx),
         };
     };
     let holder = claim.pick(&tuple);
     cx.validate_for(holder.link)?;
-    slot.inspect(|&replaced| flows.remove(replaced));
-    Ok(services.deliver(cx, holder))
+    slot.inspect(|&replaced| cx.flows.remove(replaced));
+    Ok(services::deliver(cx, holder))
 }
 
 /// Returns `None` for a SYN that may replace the flow.
 #[inline]
-fn deliver_by_flow(
-    cx: &Context,
-    flows: &mut Flows,
-    slot: Slot,
-    services: &mut Services,
-) -> Result<Option<Decision>, DropReason> {
-    let flow = &mut flows[slot];
-    cx.validate_for(flow.owner)?;
-    let claim = || cx.claim_for(&cx.ip.inbound());
+fn deliver_by_flow(cx: &mut Context, slot: Slot) -> Outcome<Option<Decision>> {
+    let (ip, owner) = (cx.ip, cx.flows.table[slot].owner);
+    cx.validate_for(owner)?;
+    let claim = is_syn(ip).then(|| cx.claim_for(&ip.inbound())).flatten();
     // A stale flow must not capture a new SYN: the port's current holder gets it.
-    let is_for_other = is_syn(cx.ip) && claim().is_some_and(|claim| claim.excludes(flow.owner));
-    if !is_for_other && flow.receive(cx.ip, cx.frame, cx.at.now) {
-        return Ok(Some(cx.forward(flow.owner, ForwardReason::Flow)));
+    let is_for_other = claim.is_some_and(|claim| claim.excludes(owner));
+    if !is_for_other && cx.flows.table[slot].receive(ip, cx.frame, cx.at.now) {
+        return Ok(Some(cx.forward(owner, ForwardReason::Flow)));
     }
-    if !is_syn(cx.ip) {
+    if !is_syn(ip) {
         return Err(DropReason::OutOfWindow);
     }
-    if !flow.is_established() {
+    if !cx.flows.table[slot].is_established() {
         return Ok(None);
     }
     // A SYN on an established flow is for its owner to challenge (RFC 5961 §4.2). But the owner
     // must hold the port too, or any flow would expose a listening socket.
-    let holder = claim().and_then(|claim| claim.held_by(flow.owner));
-    Ok(Some(
-        services.deliver(cx, holder.ok_or(DropReason::Unsolicited)?),
-    ))
+    let holder = claim.and_then(|claim| claim.held_by(owner));
+    let holder = holder.ok_or(DropReason::Unsolicited)?;
+    Ok(Some(services::deliver(cx, holder)))
 }
 
 /// On a flow, the quoted sequence number is checked here. The holder of a claim does that itself.
-fn sender_of_quoted_packet(cx: &Context, flows: &mut Flows, error: &IcmpError) -> Option<Link> {
-    match cx.find_flow(flows, &error.tuple).map(|slot| &flows[slot]) {
+fn sender_of_quoted_packet(cx: &mut Context, error: &IcmpError) -> Option<Link> {
+    match cx.find_flow(&error.tuple).map(|slot| &cx.flows.table[slot]) {
         Some(flow) => flow.may_have_caused(error).then_some(flow.owner),
         None => cx.topology.receiver(cx.at.interface, &error.tuple),
     }

@@ -8,14 +8,15 @@
 use usnet_packet::{Frame, Ip, Mac, Offload, TcpFlags, Transport, Tuple, is_group, probe};
 
 use super::anti_spoof::{MIN_COMMON_SEGMENT_SIZE, is_checksum_field};
-use super::context::{Arrival, is_syn};
-use super::host_firewall::HostFirewall;
+use super::context::is_syn;
 use crate::switch::connections::{Connection, Connections, Owner};
 use crate::switch::flows::Flows;
 use crate::switch::table::Table;
 use crate::switch::topology::Topology;
 use crate::switch::workers::Worker;
-use crate::switch::{Direction, EndpointId, ForwardReason, Link, Verdict};
+use crate::switch::{Arrival, Direction, EndpointId, ForwardReason, Link, Verdict};
+
+type Route = (Link, ForwardReason);
 
 /// Borrows the switch's tables for one frame. Every method is inlined, so this never exists in
 /// memory, and the code is compiled once for each IP version.
@@ -23,7 +24,6 @@ pub(crate) struct FastPath<'a> {
     pub(crate) at: Arrival,
     pub(crate) worker: &'a Worker,
     pub(crate) topology: &'a Topology,
-    pub(crate) firewall: &'a HostFirewall,
     pub(crate) flows: &'a mut Flows,
     pub(crate) connections: &'a mut Connections,
 }
@@ -53,33 +53,28 @@ impl FastPath<'_> {
         if let Some(worker) = self.worker.hand_off_flow(hash) {
             return (!is_probe(self.at, ip, frame)).then_some(Verdict::HandOff(worker));
         }
-        let &[destination, source] = frame.as_chunks().0.first_chunk()?;
+        // The destination and the source.
+        let &macs = frame.as_chunks().0.first_chunk()?;
         let (to, reason) = match self.at.from {
-            Link::Nic => self.inbound(tuple, ip, frame, destination)?,
-            _ => self.outbound(tuple.reversed(), ip, frame, [source, destination])?,
+            Link::Nic => self.inbound(tuple, ip, frame, macs[0])?,
+            _ => self.outbound(tuple.reversed(), ip, frame, macs)?,
         };
         Some(Verdict::Forward { to, hash, reason })
     }
 
     #[inline(always)]
-    fn inbound(
-        self,
-        tuple: Tuple,
-        ip: &Ip,
-        frame: &Frame,
-        mac: Mac,
-    ) -> Option<(Link, ForwardReason)> {
+    fn inbound(self, tuple: Tuple, ip: &Ip, frame: &Frame, mac: Mac) -> Option<Route> {
         let (at, topology) = (self.at, self.topology);
-        let (interface, host) = (&topology[at.interface], topology.host());
+        let (interface, host) = (&topology[at.interface], &topology.host);
         let is_for_host =
             interface.is_only_host_mac(mac) && host.has(tuple.local) && !host.is_group(tuple.local);
         if !is_for_host || !host.is_remote(tuple.remote) {
             return None;
         }
         let is_valid_for =
-            |to| to != Link::Host || (topology.has_kernel() && ip.validate(frame).is_ok());
+            |to| to != Link::Host || (topology.has_kernel && ip.validate(frame).is_ok());
         if let Some(slot) = self.flows.find(&tuple, Some(at.interface), at.now) {
-            let flow = &mut self.flows[slot];
+            let flow = &mut self.flows.table[slot];
             // Only the slow path checks whether the flow of a kernel's UDP socket is stale.
             let belongs = !is_syn(ip)
                 && !flow.is_kernel_udp_socket
@@ -88,27 +83,21 @@ impl FastPath<'_> {
             return belongs.then_some((flow.owner, ForwardReason::Flow));
         }
         if let Some(slot) = self.connections.find(&tuple, at.now) {
-            let connection = &mut self.connections[slot];
-            let owner = mid_stream_owner(connection, at, ip, Direction::Inbound, self.firewall)?;
+            let connection = &mut self.connections.table[slot];
+            let owner = mid_stream_owner(connection, at, ip, Direction::Inbound, topology)?;
             connection.receive(ip, frame, at.now);
             return Some((Link::Endpoint(owner), ForwardReason::Claim));
         }
-        let is_open = interface.claims().sole_holder(&tuple)? == Link::Host;
+        let is_open = interface.claims.sole_holder(&tuple)? == Link::Host;
         (is_open && is_valid_for(Link::Host)).then_some((Link::Host, ForwardReason::Claim))
     }
 
     #[inline(always)]
-    fn outbound(
-        self,
-        tuple: Tuple,
-        ip: &Ip,
-        frame: &Frame,
-        [source, destination]: [Mac; 2],
-    ) -> Option<(Link, ForwardReason)> {
+    fn outbound(self, tuple: Tuple, ip: &Ip, frame: &Frame, macs: [Mac; 2]) -> Option<Route> {
         let (at, topology) = (self.at, self.topology);
-        let interface = &topology[at.interface];
+        let (interface, [destination, source]) = (&topology[at.interface], macs);
         let may_send = match frame.offload {
-            _ if at.from == Link::Host => topology.has_kernel(),
+            _ if at.from == Link::Host => topology.has_kernel,
             Offload::Segments(_, size) if size.get() < MIN_COMMON_SEGMENT_SIZE => false,
             Offload::Partial(checksum) | Offload::Segments(checksum, _) => {
                 is_checksum_field(checksum, ip, frame)
@@ -116,13 +105,12 @@ impl FastPath<'_> {
             _ => true,
         };
         let is_for_wire = !is_group(destination) && !interface.is_local_mac(destination);
-        let is_from_host =
-            || interface.is_only_host_mac(source) && topology.host().has(tuple.local);
+        let is_from_host = || interface.is_only_host_mac(source) && topology.host.has(tuple.local);
         if !(may_send && is_for_wire && is_from_host()) {
             return None;
         }
         if let Some(slot) = self.flows.find(&tuple, Some(at.interface), at.now) {
-            let flow = &mut self.flows[slot];
+            let flow = &mut self.flows.table[slot];
             let belongs = flow.owner == at.from && !flow.is_kernel_udp_socket && !is_syn(ip);
             if !belongs || is_probe(at, ip, frame) {
                 return None;
@@ -130,13 +118,13 @@ impl FastPath<'_> {
             flow.send(ip, frame, at.now);
         } else if let Link::Endpoint(sender) = at.from {
             let slot = self.connections.find(&tuple, at.now)?;
-            let connection = &mut self.connections[slot];
-            let owner = mid_stream_owner(connection, at, ip, Direction::Outbound, self.firewall)?;
+            let connection = &mut self.connections.table[slot];
+            let owner = mid_stream_owner(connection, at, ip, Direction::Outbound, topology)?;
             if owner != sender || connection.is_translated {
                 return None;
             }
             connection.send(ip, frame, at.now);
-        } else if interface.claims().sole_holder(&tuple)? != at.from || is_probe(at, ip, frame) {
+        } else if interface.claims.sole_holder(&tuple)? != at.from || is_probe(at, ip, frame) {
             return None;
         }
         Some((Link::Nic, ForwardReason::Outgoing))
@@ -157,11 +145,11 @@ fn mid_stream_owner(
     at: Arrival,
     ip: &Ip,
     direction: Direction,
-    firewall: &HostFirewall,
+    topology: &Topology,
 ) -> Option<EndpointId> {
     let control = TcpFlags::SYN | TcpFlags::FIN | TcpFlags::RST;
     let is_plain = !(matches!(ip.transport, Transport::Tcp(flags) if flags.has(control))
-        || (firewall.is_active() && connection.needs_new_query(direction, at.now)));
+        || (topology.has_firewall && connection.needs_new_query(direction, at.now)));
     match connection.owner {
         Owner::Endpoint(owner) if is_plain && connection.interface() == at.interface => Some(owner),
         _ => None,

@@ -1,42 +1,38 @@
 //! Finds the links that get a copy of a broadcast, a multicast, ARP or neighbour discovery.
 
-use usnet_packet::{Neighbour, Transport, is_interface_local};
+use std::net::IpAddr;
 
-use super::context::{Arrival, Context};
-use super::services::Services;
+use usnet_packet::{Transport, is_interface_local};
+
+use super::context::Context;
+use super::services;
+use crate::switch::rate_limit::{UserLimits, Work};
 use crate::switch::topology::{Interface, Topology};
-use crate::switch::{DropReason, Link, Verdict};
+use crate::switch::verdict::Outcome;
+use crate::switch::{Arrival, DropReason, Link, Verdict};
 
 /// Holds the targets of the last flood, so that no frame needs an allocation.
 #[derive(Debug, Default)]
-pub(crate) struct Flooder {
-    targets: Vec<Link>,
+pub struct Flooder {
+    pub targets: Vec<Link>,
 }
 
 impl Flooder {
-    pub(crate) fn targets(&self) -> &[Link] {
-        &self.targets
-    }
-
     /// Every stack has its own neighbour cache, so all get ARP and neighbour discovery.
-    pub(super) fn neighbour(
-        &mut self,
-        topology: &Topology,
-        at: Arrival,
-        message: &Neighbour,
-    ) -> Result<Verdict, DropReason> {
+    pub(super) fn neighbour(&mut self, topology: &Topology, at: Arrival, about: IpAddr) -> Outcome {
         self.start(&topology[at.interface], true);
         // The kernel would take an endpoint's message about the host's address for a conflict.
-        let to_kernel = at.from == Link::Nic || !topology.host().has(message.address);
-        self.finish(at.from, to_kernel && topology.has_kernel())
+        let to_kernel = at.from == Link::Nic || !topology.host.has(about);
+        self.finish(at.from, to_kernel && topology.has_kernel)
+    }
+
+    /// What the last flood counts against its sender's limit on [`Work::Copies`].
+    pub(super) fn cost(&self, frame: &[u8]) -> usize {
+        self.targets.len().saturating_sub(1) * (1 + frame.len() / 128)
     }
 
     /// Floods an IP packet whose destination MAC or IP address is multicast or broadcast.
-    pub(super) fn multicast(
-        &mut self,
-        cx: &Context,
-        services: &mut Services,
-    ) -> Result<Verdict, DropReason> {
+    pub(super) fn multicast(&mut self, cx: &mut Context, limits: &mut UserLimits) -> Outcome {
         let (ip, from) = (cx.ip, cx.at.from);
         let is_membership_query = ip.is_membership_query(cx.frame);
         self.start(cx.interface(), is_membership_query);
@@ -44,12 +40,12 @@ impl Flooder {
             self.targets.retain(|&link| link != Link::Nic);
         }
         // No claim gets a unicast packet that came in a broadcast frame (RFC 1122 §3.3.6).
-        if cx.host().is_group(ip.destination) && !matches!(ip.transport, Transport::Tcp(_)) {
+        if cx.topology.host.is_group(ip.destination) && !matches!(ip.transport, Transport::Tcp(_)) {
             let first_member = self.targets.len();
-            (self.targets).extend(cx.interface().claims().group_members(&ip.inbound()));
+            (self.targets).extend(cx.interface().claims.group_members(&ip.inbound()));
             let mut members = self.targets[first_member..].iter().copied();
             let endpoint = members.find(|&link| link != Link::Host);
-            match endpoint.and_then(|endpoint| services.query_multicast(cx, endpoint)) {
+            match endpoint.and_then(|endpoint| services::query_multicast(cx, endpoint)) {
                 // The host's DHCP client reads a packet socket, which no input rule filters. So
                 // its replies are not held for the firewall, and the members go without.
                 Some(_) if cx.is_dhcp_reply() => self.targets.truncate(first_member),
@@ -60,21 +56,27 @@ impl Flooder {
         let kernel_wants_it =
             is_membership_query || cx.is_dhcp_reply() || self.targets.contains(&Link::Host);
         let validation = kernel_wants_it.then(|| cx.validate_for(Link::Host));
-        let is_from_host_address = from != Link::Nic && cx.host().has(ip.source);
-        self.finish(from, validation == Some(Ok(())) && !is_from_host_address)
-            .map_err(|reason| validation.and_then(Result::err).unwrap_or(reason))
+        let is_from_host_address = from != Link::Nic && cx.topology.host.has(ip.source);
+        let verdict = self.finish(from, validation == Some(Ok(())) && !is_from_host_address);
+        let user = cx.topology.user_of(from);
+        let charged = limits.charge(user, Work::Copies, self.cost(cx.frame), cx.at.now);
+        (charged.and(verdict)).map_err(|reason| validation.and_then(Result::err).unwrap_or(reason))
     }
 
     /// Starts with the wire and the endpoints that are separate hosts, or with all endpoints.
     fn start(&mut self, interface: &Interface, all_endpoints: bool) {
-        let all = interface.endpoints().filter(|_| all_endpoints);
+        let all = interface
+            .endpoints
+            .iter()
+            .copied()
+            .filter(|_| all_endpoints);
         let endpoints = interface.endpoints_with_own_mac().chain(all);
         self.targets.clear();
         self.targets.push(Link::Nic);
         self.targets.extend(endpoints.map(Link::Endpoint));
     }
 
-    fn finish(&mut self, from: Link, to_kernel: bool) -> Result<Verdict, DropReason> {
+    fn finish(&mut self, from: Link, to_kernel: bool) -> Outcome {
         self.targets.retain(|&link| link != Link::Host);
         self.targets.extend(to_kernel.then_some(Link::Host));
         self.targets.retain(|&link| link != from);

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use usnet_packet::{Fragment, Frame, Offload, Pool, Reassembly, ReassemblyOutcome};
 
-use super::context::Arrival;
-use crate::switch::{EndpointId, InterfaceId, Link, Seconds, Verdict};
+use crate::switch::{Arrival, EndpointId, InterfaceId, Link, Seconds, Verdict};
 
 /// The memory for the wire's fragments, and again for the kernel's. Linux allows itself 4 MiB.
 const MEMORY: usize = 16 << 20;
@@ -15,7 +14,7 @@ const MIN_IPV6_MTU: u16 = 1280;
 
 /// Each link has its own memory, so none can evict another's fragments.
 #[derive(Debug, Default)]
-pub(crate) struct Fragments(BTreeMap<Link, Reassembly>);
+pub struct Fragments(BTreeMap<Link, Reassembly>);
 
 impl Fragments {
     pub(super) fn add(
@@ -42,7 +41,8 @@ impl Fragments {
         self.0.values().any(|table| table.memory() > 0)
     }
 
-    pub(crate) fn take_abandoned(&mut self, interface: InterfaceId) -> u64 {
+    /// How many of an interface's fragments have timed out or been evicted since the last call.
+    pub fn take_abandoned(&mut self, interface: InterfaceId) -> u64 {
         let take = |table: &mut Reassembly| table.take_abandoned(interface.0 as u16);
         self.0.values_mut().map(take).sum()
     }

@@ -6,32 +6,27 @@ use nix::errno::Errno;
 use usnet_packet::{IcmpErrorKind, Transport, Tuple, protocol};
 
 use super::context::{Context, Decision, is_syn};
-use super::services::Services;
+use super::services;
 use crate::switch::claims::{Holder, Match};
-use crate::switch::flows::Flows;
+use crate::switch::verdict::Outcome;
 use crate::switch::{DropReason, EndpointId, Verdict};
 
 /// Returns `None` if the packet may go on to its destination as it is.
 #[inline]
-pub(super) fn check(
-    cx: &Context,
-    sender: EndpointId,
-    flows: &mut Flows,
-    services: &mut Services,
-) -> Result<Option<Decision>, DropReason> {
+pub(super) fn check(cx: &mut Context, sender: EndpointId) -> Outcome<Option<Decision>> {
     let (at, ip, tuple) = (cx.at, cx.ip, cx.ip.outbound());
     // With its own MAC address it is a separate host, and has all ports of its IP address.
     if cx.interface().endpoint_with_mac(cx.packet.source_mac) == Some(at.from) {
-        return services.send(cx, sender);
+        return services::send(cx, sender);
     }
 
-    let slot = cx.find_outbound_flow(flows);
-    if let Some(slot) = slot.filter(|&slot| flows[slot].owner == at.from) {
-        let reopens = is_syn(ip) && flows[slot].is_closed();
-        if reopens && let Some(query) = services.query_without_claim(cx)? {
+    let slot = cx.find_outbound_flow();
+    if let Some(slot) = slot.filter(|&slot| cx.flows.table[slot].owner == at.from) {
+        let reopens = is_syn(ip) && cx.flows.table[slot].is_closed();
+        if reopens && let Some(query) = services::query_without_claim(cx)? {
             return Ok(Some(query));
         }
-        flows[slot].send(ip, cx.frame, at.now);
+        cx.flows.table[slot].send(ip, cx.frame, at.now);
         return Ok(None);
     }
 
@@ -39,7 +34,9 @@ pub(super) fn check(
     let holder = claim.and_then(|claim| {
         (claim.held_by(at.from)).or_else(|| wider_shared_claim(cx, &tuple, claim))
     });
-    if slot.is_some_and(|slot| !(is_syn(ip) && flows[slot].yields_to_syn(holder.is_some()))) {
+    if slot
+        .is_some_and(|slot| !(is_syn(ip) && cx.flows.table[slot].yields_to_syn(holder.is_some())))
+    {
         return Err(DropReason::Spoofed);
     }
     if let Some(holder) = holder {
@@ -48,8 +45,8 @@ pub(super) fn check(
         if holder.is_shared() && !cx.expects_reply() && cx.interface().in_grace_period(at.now) {
             return Err(DropReason::Unsolicited);
         }
-        slot.inspect(|&replaced| flows.remove(replaced));
-        return services.send(cx, sender);
+        slot.inspect(|&replaced| cx.flows.remove(replaced));
+        return services::send(cx, sender);
     }
     if is_port_unreachable_for_own_port(cx) {
         return Ok(None);
@@ -59,7 +56,7 @@ pub(super) fn check(
     if claim.is_some() || !rights.learns_flows {
         return Err(DropReason::Spoofed);
     }
-    if let Some(query) = services.query_without_claim(cx)? {
+    if let Some(query) = services::query_without_claim(cx)? {
         return Ok(Some(query));
     }
     let needs_bind = match ip.transport {
@@ -68,10 +65,10 @@ pub(super) fn check(
         Transport::Tcp(_) | Transport::Udp if cx.expects_reply() => true,
         _ => return Err(DropReason::Spoofed),
     };
-    slot.inspect(|&replaced| flows.remove(replaced));
+    slot.inspect(|&replaced| cx.flows.remove(replaced));
     match needs_bind {
         true => Ok(Some(Decision::Verdict(Verdict::AuthoriseBind(tuple)))),
-        false => cx.learn_flow(flows).map(|()| None),
+        false => cx.learn_flow().map(|()| None),
     }
 }
 
@@ -79,9 +76,10 @@ pub(super) fn check(
 /// peer. As with `SO_REUSEPORT`, a connected socket does not stop the others sending to its peer.
 #[cold]
 fn wider_shared_claim(cx: &Context, tuple: &Tuple, narrower: Match<'_>) -> Option<Holder> {
-    let mut claims = (cx.interface().claims()).covering(tuple, cx.host().has(tuple.local));
+    let on_host = cx.topology.host.has(tuple.local);
+    let mut claims = cx.interface().claims.covering(tuple, on_host);
     let own = claims.find_map(|claim| claim.held_by(cx.at.from))?;
-    (tuple.protocol == protocol::UDP && own.shares_with(narrower.first_holder())).then_some(own)
+    (tuple.protocol == protocol::UDP && own.shares_with(&narrower.holders[0])).then_some(own)
 }
 
 /// The one ICMP error that an endpoint may send without holding ICMP.

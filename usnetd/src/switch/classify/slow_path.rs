@@ -3,31 +3,28 @@
 
 use usnet_packet::probe::ProbeResult;
 use usnet_packet::{Content, Fragment, Frame, Ip, Offload, Packet, Pool, ReassemblyOutcome};
-use usnet_packet::{answer, is_group, nat};
+use usnet_packet::{Transport, Tuple, is_group, nat};
 
-use super::context::{Arrival, Context, Decision};
+use super::context::{Context, Decision, is_syn};
 use super::deliver::deliver;
-use super::from_kernel::unparsable;
-use super::{Flooder, Fragments, Responder, Services};
-use super::{anti_spoof, fragments, from_endpoint, from_kernel, from_wire, services};
+use super::{Flooder, Fragments, anti_spoof, closed_port, fragments, from_endpoint, from_kernel};
+use crate::switch::connections::Connections;
 use crate::switch::flows::Flows;
 use crate::switch::rate_limit::{UserLimits, Work};
 use crate::switch::topology::Topology;
+use crate::switch::verdict::{DropReason, ForwardReason, Outcome, Verdict};
 use crate::switch::workers::Worker;
-use crate::switch::{Direction, DropReason, FirewallQuery, ForwardReason, Link, Verdict};
+use crate::switch::{Arrival, Direction, FirewallQuery, Link, Translation};
 
-type Outcome = Result<Verdict, DropReason>;
-
-/// Borrows the switch's tables for one frame, and gives each step those that it needs.
+/// Borrows the switch's tables for one frame.
 pub(crate) struct SlowPath<'a> {
     pub(crate) at: Arrival,
     pub(crate) worker: &'a Worker,
     pub(crate) topology: &'a mut Topology,
     pub(crate) flows: &'a mut Flows,
-    pub(crate) services: Services<'a>,
+    pub(crate) connections: &'a mut Connections,
     pub(crate) fragments: &'a mut Fragments,
     pub(crate) flooder: &'a mut Flooder,
-    pub(crate) responder: &'a mut Responder,
     pub(crate) limits: &'a mut UserLimits,
     pub(crate) pool: &'a mut Pool,
 }
@@ -38,7 +35,7 @@ impl SlowPath<'_> {
         let from = self.at.from;
         match Packet::parse(frame) {
             Ok(packet) if let Some(verdict) = self.probe_result(&packet, frame) => Ok(verdict),
-            _ if from == Link::Host && !self.topology.has_kernel() => Err(DropReason::NoKernel),
+            _ if from == Link::Host && !self.topology.has_kernel => Err(DropReason::NoKernel),
             // Another worker has reassembled it and handed it off.
             _ if matches!(frame.offload, Offload::Reassembled { .. }) => self.reassembled(frame),
             Ok(packet) if let Some(worker) = self.worker.hand_off(from, &packet, frame) => {
@@ -92,7 +89,7 @@ impl SlowPath<'_> {
             return Ok(Verdict::HandOff(worker));
         }
         let verdict = self.undo_nat_and_apply_rules(&packet, frame)?;
-        let kernel_takes_whole = self.topology.host().accepts_oversized(ip.destination);
+        let kernel_takes_whole = self.topology.host.accepts_oversized(ip.destination);
         fragments::set_fragment_size(frame, from, verdict, kernel_takes_whole);
         Ok(verdict)
     }
@@ -102,7 +99,7 @@ impl SlowPath<'_> {
     #[inline]
     fn undo_nat_and_apply_rules(&mut self, packet: &Packet, frame: &mut Frame) -> Outcome {
         if let (Link::Nic, Content::Ip(ip)) = (self.at.from, &packet.content)
-            && let Some(tuple) = self.services.tuple_behind_nat(ip, frame, self.at.now)
+            && let Some(tuple) = self.tuple_behind_nat(ip, frame)
         {
             nat::rewrite(frame, ip, &tuple.reversed())?;
             return match self.worker.hand_off_flow(tuple.symmetric_hash()) {
@@ -111,6 +108,27 @@ impl SlowPath<'_> {
             };
         }
         self.apply_rules(packet, frame)
+    }
+
+    /// The tuple that an endpoint knows for this packet from the wire, if NAT makes it differ.
+    /// A SYN is not translated: the firewall decides on each new connection afresh.
+    #[inline]
+    fn tuple_behind_nat(&self, ip: &Ip, frame: &[u8]) -> Option<Tuple> {
+        let aliases = &self.connections.conntrack.nat_aliases;
+        if aliases.is_empty() || is_syn(ip) {
+            return None;
+        }
+        let quoted = ip.icmp_error(frame).map(|error| error.tuple);
+        let wire = quoted.unwrap_or(ip.inbound());
+        let alias = aliases.get(&wire).copied();
+        alias.filter(|_| self.connections.find(&wire, self.at.now).is_none())
+    }
+
+    /// The inverse of [`Self::tuple_behind_nat`], for a packet that has been translated.
+    fn tuple_before_nat(&self, ip: &Ip) -> Option<Tuple> {
+        let known = self.connections.find(&ip.inbound(), self.at.now);
+        let nat = self.connections.conntrack.translation(&ip.inbound())?;
+        (known.is_some() && !is_syn(ip)).then_some(nat.wire)
     }
 
     #[inline]
@@ -132,105 +150,117 @@ impl SlowPath<'_> {
             }
             Content::Neighbour(message) => {
                 self.charge(Work::NeighbourMessages, 1)?;
-                let verdict = self.flooder.neighbour(self.topology, at, message)?;
-                self.charge_for(verdict, frame)
+                let verdict = self.flooder.neighbour(self.topology, at, message.address)?;
+                self.charge(Work::Copies, self.flooder.cost(frame))?;
+                Ok(verdict)
             }
             // EAPOL is only for the supplicant on the kernel's stack.
             _ if at.from != Link::Nic => unparsable(at.from, DropReason::Ethertype),
-            _ if !self.topology.has_kernel() => Err(DropReason::NoKernel),
+            _ if !self.topology.has_kernel => Err(DropReason::NoKernel),
             _ => Ok(Verdict::unhashed(Link::Host, ForwardReason::LinkControl)),
         }
     }
 
     #[inline]
     fn ip_packet(&mut self, packet: &Packet, ip: &Ip, frame: &mut Frame) -> Outcome {
-        let at = self.at;
-        let is_dhcp_request =
-            at.from == Link::Host && from_kernel::note_dhcp(self.topology, at, ip, frame);
-        let cx = &Context {
+        let (at, mac) = (self.at, packet.destination_mac);
+        // A flow could not let DHCP's replies in: they do not mirror the request's addresses.
+        let dhcp = (at.from == Link::Host).then(|| ip.dhcp(frame)).flatten();
+        let dhcp_request = dhcp.filter(|dhcp| dhcp.is_request);
+        if let Some(request) = dhcp_request {
+            self.topology[at.interface].note_dhcp_request(request, at.now);
+        }
+        let cx = &mut Context {
             at,
             topology: self.topology,
+            flows: self.flows,
+            connections: self.connections,
             packet,
             ip,
             frame,
         };
-        let (flows, services) = (&mut *self.flows, &mut self.services);
+        let (host, from_wire) = (&cx.topology.host, at.from == Link::Nic);
         let decision = match at.from {
-            Link::Nic => Some(from_wire::classify(cx, flows, services, self.flooder)?),
-            Link::Host if is_dhcp_request => None,
-            Link::Host => from_kernel::check(cx, flows, services).map(|()| None)?,
-            Link::Endpoint(sender) => from_endpoint::check(cx, sender, flows, services)?,
+            Link::Nic if host.is_martian(ip.source, ip.destination) => Err(DropReason::Martian),
+            Link::Host if dhcp_request.is_none() => from_kernel::check(cx).map(|()| None),
+            Link::Endpoint(sender) => from_endpoint::check(cx, sender),
+            _ => Ok(None),
         };
         // A local stack's packet that has passed its checks goes by its destination MAC address.
-        let mac = packet.destination_mac;
-        let decision = match decision {
+        let decision = match decision? {
             Some(decision) => decision,
-            None if is_group(mac) => Decision::Verdict(self.flooder.multicast(cx, services)?),
-            None if cx.interface().is_local_mac(mac) => deliver(cx, flows, services)?,
+            None if is_group(mac) || (from_wire && host.is_group(ip.destination)) => {
+                Decision::Verdict(self.flooder.multicast(cx, self.limits)?)
+            }
+            None if from_wire || cx.interface().is_local_mac(mac) => deliver(cx)?,
             None => cx.forward(Link::Nic, ForwardReason::Outgoing),
         };
         match decision {
             Decision::Verdict(Verdict::Forward { to, .. }) if to == at.from => {
                 Err(DropReason::Unsolicited)
             }
-            // Redo the NAT: the rules must be asked about the port that the peer has sent to.
-            Decision::Verdict(Verdict::AskFirewall(query))
-                if at.from == Link::Nic
-                    && let Some(tuple) = services.tuple_before_nat(ip, at.now) =>
-            {
-                nat::rewrite(frame, ip, &tuple.reversed())?;
-                Ok(Verdict::AskFirewall(FirewallQuery { tuple, ..query }))
+            Decision::Verdict(Verdict::AskFirewall(query)) => self.ask_firewall(query, ip, frame),
+            Decision::Verdict(verdict) => Ok(verdict),
+            Decision::Translate(nat) => translate(frame, ip, nat),
+            Decision::Orphaned => self.answer(packet, ip, frame),
+            Decision::Unclaimed if closed_port::deserves_answer(cx) => {
+                ip.validate(frame)?;
+                let limit = &mut self.topology[at.interface].answer_limit;
+                match limit.allow(ip.source, at.now) {
+                    true => self.answer(packet, ip, frame),
+                    false => Err(DropReason::Unsolicited),
+                }
             }
-            Decision::Verdict(verdict) => self.charge_for(verdict, frame),
-            Decision::Translate(nat) => services::translate(frame, ip, nat),
-            Decision::Unclaimed => {
-                let (answer, verdict) = self.responder.answer(cx, self.pool)?;
-                self.replace_with_answer(frame, ip, answer)?;
-                Ok(verdict)
-            }
-            Decision::Orphaned => {
-                let segment = ip.tcp(frame).ok_or(DropReason::Unsolicited)?;
-                let reset = answer::reset(packet, ip, &segment, self.pool);
-                self.replace_with_answer(frame, ip, reset)?;
-                Ok(Verdict::Answer { refuses: true })
-            }
+            Decision::Unclaimed => Err(DropReason::Unsolicited),
         }
     }
 
-    /// Applies NAT to the answer, so that it comes from the address and port that the peer used.
-    fn replace_with_answer(
-        &mut self,
-        frame: &mut Frame,
-        ip: &Ip,
-        mut answer: Frame,
-    ) -> Result<(), DropReason> {
-        if let Some(wire) = self.services.translated_tuple(&ip.inbound())
+    fn ask_firewall(&mut self, mut query: FirewallQuery, ip: &Ip, frame: &mut Frame) -> Outcome {
+        if query.direction == Direction::Outbound {
+            self.charge(Work::FirewallQueries, 1)?;
+        } else if self.at.from == Link::Nic
+            && let Some(tuple) = self.tuple_before_nat(ip)
+        {
+            // Redo the NAT: the rules must be asked about the port that the peer has sent to.
+            nat::rewrite(frame, ip, &tuple.reversed())?;
+            query.tuple = tuple;
+        }
+        Ok(Verdict::AskFirewall(query))
+    }
+
+    /// Replaces the frame with its answer, from the address and port that the peer used before NAT.
+    fn answer(&mut self, packet: &Packet, ip: &Ip, frame: &mut Frame) -> Outcome {
+        let mut answer = closed_port::answer(packet, ip, frame, self.pool);
+        if let Some(wire) = self.connections.conntrack.translated_tuple(&ip.inbound())
             && let Content::Ip(answer_ip) = Packet::parse(&answer)?.content
         {
             nat::rewrite(&mut answer, &answer_ip, &wire)?;
         }
         self.pool.recycle(std::mem::replace(frame, answer));
-        Ok(())
+        let refuses = ip.transport != Transport::EchoRequest;
+        Ok(Verdict::Answer { refuses })
     }
 
-    /// Counts the extra work of a verdict against the sender's limits.
-    #[inline]
-    fn charge_for(&mut self, verdict: Verdict, frame: &Frame) -> Outcome {
-        match verdict {
-            Verdict::Flood => {
-                let copies = self.flooder.targets().len() - 1;
-                self.charge(Work::Copies, copies * (1 + frame.len() / 128))?;
-            }
-            Verdict::AskFirewall(query) if query.direction == Direction::Outbound => {
-                self.charge(Work::FirewallQueries, 1)?;
-            }
-            _ => {}
-        }
-        Ok(verdict)
-    }
-
-    fn charge(&mut self, work: Work, amount: usize) -> Result<(), DropReason> {
+    fn charge(&mut self, work: Work, amount: usize) -> Outcome<()> {
         let user = self.topology.user_of(self.at.from);
         self.limits.charge(user, work, amount, self.at.now)
     }
+}
+
+/// A frame that the switch cannot read is dropped for `reason`, unless the kernel sent it.
+pub(crate) fn unparsable(from: Link, reason: DropReason) -> Outcome {
+    match from {
+        Link::Host => Ok(Verdict::unhashed(Link::Nic, ForwardReason::Outgoing)),
+        _ => Err(reason),
+    }
+}
+
+/// Applies NAT to an outgoing frame, and forwards it to the wire.
+pub(crate) fn translate(frame: &mut Frame, ip: &Ip, to: Translation) -> Outcome {
+    let Translation { wire, next_hop } = to;
+    nat::rewrite(frame, ip, &wire)?;
+    if let Some(mac) = next_hop {
+        frame[..6].copy_from_slice(&mac);
+    }
+    Ok(Verdict::forward(Link::Nic, &wire, ForwardReason::Outgoing))
 }

@@ -6,7 +6,7 @@
 use usnet_packet::{Ip, Mac, TcpFlags, TcpHeader, Tuple, protocol};
 
 use crate::switch::sequence::{later, within};
-use crate::switch::{Direction, EndpointId, InterfaceId, Seconds};
+use crate::switch::{Arrival, Direction, EndpointId, InterfaceId, Seconds};
 
 const DAY: Seconds = 24 * 3600;
 /// An idle connection must stay known, so that its peer gets a RST whenever its endpoint dies.
@@ -35,26 +35,28 @@ const PICKED_UP: u8 = 1 << 6;
 const BOTH_SEEN: u8 = OWNER_SEEN | PEER_SEEN;
 const BOTH_FIN: u8 = OWNER_FIN | PEER_FIN;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Owner {
     Endpoint(EndpointId),
     /// The first endpoint that holds the port and sends on the connection will become the owner.
+    #[default]
     Unknown,
     /// The endpoint has gone, so the peer is to be reset.
     Dead,
 }
 
 /// The state of the conntrack entry that the connection's probe has left.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum ConntrackEntry {
+    #[default]
     None,
     Kept,
     /// Deleted because the connection was slow to open, or seemed closed.
     Deleted,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Connection {
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Connection {
     pub(crate) owner: Owner,
     /// Whose quota the connection counts against.
     pub(super) user: u32,
@@ -79,29 +81,16 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(crate) fn new(
-        tuple: &Tuple,
-        owner: Owner,
-        user: u32,
-        on: InterfaceId,
-        now: Seconds,
-    ) -> Self {
+    pub(crate) fn new(tuple: &Tuple, owner: Owner, user: u32, at: Arrival) -> Self {
         Self {
             owner,
             user,
-            interface: on.0 as u8,
-            macs: [[0; 6]; 2],
-            expires: now.saturating_add(OPENING_OR_CLOSING_TIMEOUT),
-            created: now,
-            admitted: now,
-            snd_nxt: 0,
-            snd_una: 0,
-            rcv_nxt: 0,
-            flags: 0,
+            interface: at.interface.0 as u8,
+            expires: at.now.saturating_add(OPENING_OR_CLOSING_TIMEOUT),
+            created: at.now,
+            admitted: at.now,
             is_tcp: tuple.protocol == protocol::TCP,
-            is_translated: false,
-            conntrack: ConntrackEntry::None,
-            ticket: 0,
+            ..Self::default()
         }
     }
 

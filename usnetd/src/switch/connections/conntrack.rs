@@ -1,10 +1,12 @@
-//! What connections have in the host's netfilter: their conntrack entries and their NAT.
+//! What connections have in the host's netfilter: its permission, conntrack entries and NAT.
 
 use std::collections::{HashMap, VecDeque};
 
 use usnet_packet::Tuple;
 
 use super::connection::{Connection, ConntrackEntry, Owner};
+use crate::switch::FirewallEvent::{AddNatAlias, Admit, RemoveNatAlias};
+use crate::switch::FirewallEvent::{DeleteConntrack, RefreshConntrack};
 use crate::switch::table::{Slot, Table};
 use crate::switch::{Admission, FirewallEvent, Seconds, Translation};
 
@@ -13,16 +15,64 @@ const MAX_HALF_OPEN: usize = 1024;
 const HALF_OPEN_TIMEOUT: Seconds = 2;
 
 #[derive(Debug, Default)]
-pub(super) struct Conntrack {
+pub struct Conntrack {
     /// By the tuple that the endpoint knows.
     translations: HashMap<Tuple, Translation>,
+    /// Maps a tuple on the wire to the one that the endpoint knows. The connection itself belongs
+    /// to the worker of the latter.
+    pub(crate) nat_aliases: HashMap<Tuple, Tuple>,
+    /// The permission for the held frames that are now being classified again.
+    admission: Option<Admission>,
     /// The connections that have recently got an entry, oldest first, and when.
     recent: VecDeque<(Slot, Seconds)>,
-    pub(super) events: Vec<FirewallEvent>,
+    /// The outbox, which the forwarder empties.
+    pub events: Vec<FirewallEvent>,
 }
 
 impl Conntrack {
-    pub(super) fn translation(&self, tuple: &Tuple) -> Option<Translation> {
+    /// Applies an event that is addressed to this worker.
+    pub fn handle(&mut self, event: FirewallEvent) {
+        match event {
+            AddNatAlias(wire, tuple) => {
+                self.nat_aliases.insert(wire, tuple);
+            }
+            RemoveNatAlias(wire, tuple) if self.nat_aliases.get(&wire) == Some(&tuple) => {
+                self.nat_aliases.remove(&wire);
+            }
+            Admit(admission) => {
+                self.end_admission();
+                self.admission = Some(admission);
+            }
+            _ => {}
+        }
+    }
+
+    /// Ends the last [`Admit`]. The probe's conntrack entry is deleted unless a connection has it.
+    #[inline]
+    pub fn end_admission(&mut self) {
+        if let Some(admission) = self.admission.take().filter(|ended| ended.in_conntrack) {
+            self.events.push(DeleteConntrack(admission.wire_tuple()));
+        }
+    }
+
+    pub(crate) fn admission_for(&self, tuple: &Tuple) -> Option<&Admission> {
+        (self.admission.as_ref()).filter(|admission| admission.tuple == *tuple)
+    }
+
+    /// The admission for a connection. The first caller takes the conntrack entry over.
+    pub(super) fn use_admission(&mut self, tuple: &Tuple) -> Option<Admission> {
+        let admission = *self.admission_for(tuple)?;
+        self.admission.as_mut()?.in_conntrack = false;
+        Some(admission)
+    }
+
+    /// The tuple on the wire, if the current admission or else the connection has a translation.
+    pub(crate) fn translated_tuple(&self, tuple: &Tuple) -> Option<Tuple> {
+        let admitted = self.admission_for(tuple).map(|new| new.translation);
+        Some(admitted.unwrap_or_else(|| self.translation(tuple))?.wire)
+    }
+
+    pub(crate) fn translation(&self, tuple: &Tuple) -> Option<Translation> {
         self.translations.get(tuple).copied()
     }
 
@@ -45,8 +95,7 @@ impl Conntrack {
             self.end_translation(&tuple);
             if let Some(nat) = admission.translation {
                 self.translations.insert(tuple, nat);
-                self.events
-                    .push(FirewallEvent::AddNatAlias(nat.wire, tuple));
+                self.events.push(AddNatAlias(nat.wire, tuple));
             }
         }
         if admission.in_conntrack {
@@ -69,7 +118,7 @@ impl Conntrack {
             self.recent.pop_front();
             match table.get(slot) {
                 Some((tuple, open)) if open.is_established() && open.owns_conntrack_entry() => {
-                    (self.events).push(FirewallEvent::RefreshConntrack(self.wire_tuple(tuple)));
+                    self.events.push(RefreshConntrack(self.wire_tuple(tuple)));
                 }
                 Some((&tuple, _)) => self.delete_entry(&mut table[slot], &tuple),
                 None => {}
@@ -80,13 +129,13 @@ impl Conntrack {
     pub(super) fn delete_entry(&mut self, connection: &mut Connection, tuple: &Tuple) {
         if connection.owns_conntrack_entry() {
             connection.conntrack = ConntrackEntry::Deleted;
-            (self.events).push(FirewallEvent::DeleteConntrack(self.wire_tuple(tuple)));
+            self.events.push(DeleteConntrack(self.wire_tuple(tuple)));
         }
     }
 
     pub(super) fn end_translation(&mut self, tuple: &Tuple) {
         if let Some(nat) = self.translations.remove(tuple) {
-            (self.events).push(FirewallEvent::RemoveNatAlias(nat.wire, *tuple));
+            self.events.push(RemoveNatAlias(nat.wire, *tuple));
         }
     }
 }

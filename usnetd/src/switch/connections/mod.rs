@@ -8,7 +8,7 @@ mod connection;
 mod conntrack;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::{Index, IndexMut};
+use std::ops::Range;
 
 use usnet_control::Claim;
 use usnet_packet::probe::Kind;
@@ -16,7 +16,7 @@ use usnet_packet::{Tuple, protocol};
 
 use super::table::{Slot, Table};
 use super::topology::Topology;
-use super::{Admission, EndpointId, FirewallEvent, InterfaceId, Link, Seconds, Translation};
+use super::{Admission, Arrival, EndpointId, InterfaceId, Link, Seconds, Translation};
 use connection::ConntrackEntry;
 pub(crate) use connection::{Connection, Owner};
 use conntrack::Conntrack;
@@ -26,7 +26,7 @@ const SHORT_LIVED_SHARE: usize = 16;
 /// How many slots a new connection examines to find one to evict from a full table.
 const EVICTION_SAMPLE: usize = 32;
 
-/// A row of [`Switch::connection_page`](super::Switch::connection_page).
+/// A row of a listing of the connection table.
 pub struct OpenConnection {
     /// The tuple as the endpoint sees it.
     pub tuple: Tuple,
@@ -47,14 +47,15 @@ struct Usage {
 }
 
 #[derive(Debug)]
-pub(crate) struct Connections {
-    table: Table<Connection>,
+pub struct Connections {
+    /// Entries are added and removed only by the methods below, which keep the indices.
+    pub table: Table<Connection>,
     /// A user other than root gets at most half of it.
     capacity: usize,
     by_port: BTreeSet<(u16, Slot)>,
     by_user: BTreeMap<u32, Usage>,
     last_ticket: u16,
-    conntrack: Conntrack,
+    pub conntrack: Conntrack,
     /// The connections of dead endpoints that are due for a RST now, and at a given time.
     resets: Vec<Tuple>,
     delayed_resets: VecDeque<(Tuple, Seconds)>,
@@ -74,19 +75,6 @@ impl Connections {
         }
     }
 
-    pub(crate) fn table(&self) -> &Table<Connection> {
-        &self.table
-    }
-
-    #[inline]
-    pub(crate) fn events(&mut self) -> &mut Vec<FirewallEvent> {
-        &mut self.conntrack.events
-    }
-
-    pub(crate) fn translation(&self, tuple: &Tuple) -> Option<Translation> {
-        self.conntrack.translation(tuple)
-    }
-
     /// The connection with this tuple, unless it has expired.
     #[inline(always)]
     pub(crate) fn find(&self, tuple: &Tuple, now: Seconds) -> Option<Slot> {
@@ -94,15 +82,20 @@ impl Connections {
         (connection.expires > now).then_some(slot)
     }
 
-    pub(crate) fn is_live(&self, tuple: &Tuple, now: Seconds) -> bool {
-        (self.find(tuple, now)).is_some_and(|slot| self[slot].is_live())
+    pub(crate) fn is_established(&self, tuple: &Tuple, now: Seconds) -> bool {
+        (self.find(tuple, now)).is_some_and(|slot| self.table[slot].is_established())
+    }
+
+    /// Whether a live endpoint has an established connection with this tuple.
+    pub fn is_live(&self, tuple: &Tuple, now: Seconds) -> bool {
+        (self.find(tuple, now)).is_some_and(|slot| self.table[slot].is_live())
     }
 
     /// Adds a connection, in place of any with that tuple. `None` if there is no room.
     pub(crate) fn add(&mut self, tuple: Tuple, connection: Connection) -> Option<Slot> {
         if let Some((slot, _)) = self.table.find(&tuple, |_| true) {
             // Leave the conntrack entry: the new connection's probe may just have reused it.
-            self[slot].conntrack = ConntrackEntry::None;
+            self.table[slot].conntrack = ConntrackEntry::None;
             self.remove(slot);
         }
         let user = connection.user;
@@ -119,9 +112,9 @@ impl Connections {
 
     /// Adds a connection that an earlier daemon admitted, and that conntrack still has.
     pub(crate) fn inherit(&mut self, tuple: Tuple, wire: Tuple, now: Seconds) {
-        let connection = Connection::new(&tuple, Owner::Unknown, 0, InterfaceId(0), now);
+        let at = Arrival::new(InterfaceId(0), Link::Nic, now);
         if self.find(&tuple, now).is_none()
-            && let Some(slot) = self.add(tuple, connection)
+            && let Some(slot) = self.add(tuple, Connection::new(&tuple, Owner::Unknown, 0, at))
         {
             let next_hop = None;
             let admission = Admission {
@@ -130,12 +123,8 @@ impl Connections {
                 translation: (wire != tuple).then_some(Translation { wire, next_hop }),
                 in_conntrack: true,
             };
-            self.admit(slot, &admission, now);
+            self.conntrack.admit(&mut self.table, slot, &admission, now);
         }
-    }
-
-    pub(crate) fn admit(&mut self, slot: Slot, admission: &Admission, now: Seconds) {
-        self.conntrack.admit(&mut self.table, slot, admission, now);
     }
 
     /// Removes the one of `user`'s connections in a sample that would expire first.
@@ -165,16 +154,18 @@ impl Connections {
         }
     }
 
+    /// Gives the connection the firewall's current admission, if that is for its tuple.
+    pub(crate) fn apply_admission(&mut self, slot: Slot, tuple: &Tuple, now: Seconds) {
+        if let Some(admission) = self.conntrack.use_admission(tuple) {
+            self.conntrack.admit(&mut self.table, slot, &admission, now);
+        }
+    }
+
     /// Applies a change that may close the connection.
-    pub(crate) fn update(
-        &mut self,
-        slot: Slot,
-        tuple: &Tuple,
-        change: impl FnOnce(&mut Connection),
-    ) {
+    pub(crate) fn update(&mut self, slot: Slot, tuple: &Tuple, edit: impl FnOnce(&mut Connection)) {
         let connection = &mut self.table[slot];
         let was_closed = connection.is_closed();
-        change(connection);
+        edit(connection);
         if connection.is_closed() && !was_closed {
             self.conntrack.delete_entry(connection, tuple);
             self.enqueue_short_lived(slot);
@@ -200,7 +191,12 @@ impl Connections {
         }
     }
 
-    pub(crate) fn remove(&mut self, slot: Slot) {
+    /// Removes a connection, so that the host's firewall is asked about its next packet.
+    pub(crate) fn forget(&mut self, tuple: &Tuple, now: Seconds) {
+        self.find(tuple, now).inspect(|&slot| self.remove(slot));
+    }
+
+    fn remove(&mut self, slot: Slot) {
         if let Some((tuple, mut connection)) = self.table.remove(slot) {
             self.conntrack.delete_entry(&mut connection, &tuple);
             if connection.is_translated {
@@ -211,16 +207,16 @@ impl Connections {
         }
     }
 
-    /// After a claim has `changed`, or with `None` the grants: removes the connections whose owner
+    /// After a `claim` has changed, or with `None` the grants: removes the connections whose owner
     /// has lost the port, and spreads UDP flows over the port's current sharers.
     pub(crate) fn reconcile(
         &mut self,
         topology: &Topology,
         on: InterfaceId,
-        changed: Option<&Claim>,
+        claim: Option<&Claim>,
     ) {
-        for (slot, tuple) in self.candidates(changed) {
-            let connection = &self[slot];
+        for (slot, tuple) in self.candidates(claim) {
+            let connection = &self.table[slot];
             let Owner::Endpoint(owner) = connection.owner else {
                 continue;
             };
@@ -229,17 +225,16 @@ impl Connections {
             if connection.interface() != on || has_own_mac {
                 continue;
             }
-            let claim = topology.claim_for(on, &tuple);
-            let Some(claim) = claim.filter(|claim| claim.held_by(Link::Endpoint(owner)).is_some())
-            else {
-                self.remove(slot);
-                continue;
-            };
-            if tuple.protocol == protocol::UDP
-                && let holder = claim.pick(&tuple)
-                && let Link::Endpoint(id) = holder.link
-            {
-                self.assign(slot, id, holder.user, on);
+            let held = topology.claim_for(on, &tuple);
+            match held.filter(|held| held.held_by(Link::Endpoint(owner)).is_some()) {
+                None => self.remove(slot),
+                Some(held) if tuple.protocol == protocol::UDP => {
+                    let holder = held.pick(&tuple);
+                    if let Link::Endpoint(id) = holder.link {
+                        self.assign(slot, id, holder.user, on);
+                    }
+                }
+                Some(_) => {}
             }
         }
     }
@@ -264,7 +259,7 @@ impl Connections {
     /// Leaves an endpoint's connections to whoever sends on them next.
     pub(crate) fn disown(&mut self, id: EndpointId) {
         for (slot, _) in self.owned_by(id) {
-            self[slot].owner = Owner::Unknown;
+            self.table[slot].owner = Owner::Unknown;
         }
     }
 
@@ -289,11 +284,8 @@ impl Connections {
 
     #[inline]
     pub(crate) fn has_resets_due(&self, now: Seconds) -> bool {
-        !self.resets.is_empty()
-            || self
-                .delayed_resets
-                .front()
-                .is_some_and(|next| next.1 <= now)
+        let next = self.delayed_resets.front();
+        !self.resets.is_empty() || next.is_some_and(|&(_, due)| due <= now)
     }
 
     pub(crate) fn next_to_reset(&mut self, now: Seconds) -> Option<(Tuple, Connection)> {
@@ -316,13 +308,8 @@ impl Connections {
         }
     }
 
-    pub(crate) fn page(
-        &self,
-        start: usize,
-        count: usize,
-        now: Seconds,
-    ) -> Option<Vec<OpenConnection>> {
-        let end = self.table.slot_count().min(start.saturating_add(count));
+    /// The open connections in a range of slots. `None` beyond the table's end.
+    pub(crate) fn page(&self, slots: Range<usize>, now: Seconds) -> Option<Vec<OpenConnection>> {
         let row = |(_, tuple, open): (Slot, &Tuple, &Connection)| {
             let has_entry = open.owns_conntrack_entry() && !open.is_idle_beyond_conntrack(now);
             (!open.is_finished()).then(|| OpenConnection {
@@ -332,8 +319,8 @@ impl Connections {
                 in_conntrack: has_entry.then(|| self.conntrack.wire_tuple(tuple)),
             })
         };
-        let rows = self.table.range(start..end).filter_map(row);
-        (start < self.table.slot_count()).then(|| rows.collect())
+        let is_in_table = slots.start < self.table.slot_count();
+        is_in_table.then(|| self.table.range(slots).filter_map(row).collect())
     }
 }
 
@@ -347,20 +334,4 @@ fn single_tuple(claim: &Claim) -> Option<Tuple> {
         remote: remote.address.network(),
         remote_port: remote.port?,
     })
-}
-
-impl Index<Slot> for Connections {
-    type Output = Connection;
-
-    #[inline]
-    fn index(&self, slot: Slot) -> &Connection {
-        &self.table[slot]
-    }
-}
-
-impl IndexMut<Slot> for Connections {
-    #[inline]
-    fn index_mut(&mut self, slot: Slot) -> &mut Connection {
-        &mut self.table[slot]
-    }
 }

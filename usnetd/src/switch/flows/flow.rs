@@ -5,7 +5,7 @@ use usnet_packet::{IcmpError, Ip, Transport, Tuple, protocol};
 
 use super::tcp::Tracker;
 use crate::switch::topology::Topology;
-use crate::switch::{InterfaceId, Link, Seconds};
+use crate::switch::{Arrival, InterfaceId, Link, Seconds};
 
 // Idle timeouts, as in conntrack.
 const UDP_ANSWERED_TIMEOUT: Seconds = 120;
@@ -17,7 +17,7 @@ const OWNER: u8 = 1;
 const PEER: u8 = 2;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Flow {
+pub struct Flow {
     pub(crate) owner: Link,
     /// Whose quota the flow counts against. The kernel's flows are root's.
     pub(super) user: u32,
@@ -32,12 +32,12 @@ pub(crate) struct Flow {
 }
 
 impl Flow {
-    pub(crate) fn new(owner: Link, user: u32, interface: InterfaceId, now: Seconds) -> Self {
+    pub(crate) fn new(user: u32, at: Arrival) -> Self {
         Self {
-            owner,
+            owner: at.from,
             user,
-            interface: interface.0 as u8,
-            expires: now.saturating_add(UNANSWERED_OR_ECHO_TIMEOUT),
+            interface: at.interface.0 as u8,
+            expires: at.now.saturating_add(UNANSWERED_OR_ECHO_TIMEOUT),
             seen: 0,
             is_kernel_udp_socket: false,
             tcp: Tracker::default(),
@@ -50,7 +50,7 @@ impl Flow {
             expires,
             seen: OWNER | PEER,
             is_kernel_udp_socket,
-            ..Self::new(Link::Host, 0, InterfaceId(0), 0)
+            ..Self::new(0, Arrival::new(InterfaceId(0), Link::Host, 0))
         }
     }
 

@@ -7,7 +7,6 @@ mod flow;
 mod tcp;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
 use usnet_control::FlowStatus;
@@ -37,8 +36,9 @@ pub struct KernelConnection {
 }
 
 #[derive(Debug)]
-pub(crate) struct Flows {
-    table: Table<Flow>,
+pub struct Flows {
+    /// Entries are added and removed only by the methods below, which keep the indices.
+    pub table: Table<Flow>,
     capacity: usize,
     /// The slots of the latest flows, oldest first.
     eviction_queue: VecDeque<Slot>,
@@ -56,10 +56,6 @@ impl Flows {
             by_endpoint: BTreeSet::new(),
             count_by_user: BTreeMap::new(),
         }
-    }
-
-    pub(crate) fn table(&self) -> &Table<Flow> {
-        &self.table
     }
 
     /// The flow with this tuple: the kernel's, or that of an endpoint on `interface`. One that has
@@ -130,8 +126,8 @@ impl Flows {
     }
 
     pub(crate) fn remove_all(&mut self, id: EndpointId) {
-        while let Some(&(owner, .., slot)) =
-            self.by_endpoint.range((id, 0, 0, Slot::at(0))..).next()
+        let first = (id, 0, 0, Slot::at(0));
+        while let Some(&(owner, .., slot)) = self.by_endpoint.range(first..).next()
             && owner == id
         {
             self.remove(slot);
@@ -140,10 +136,8 @@ impl Flows {
 
     /// Whether an endpoint has a flow on this local port.
     pub(crate) fn uses_port(&self, id: EndpointId, protocol: u8, port: u16) -> bool {
-        let next = self
-            .by_endpoint
-            .range((id, protocol, port, Slot::at(0))..)
-            .next();
+        let first = (id, protocol, port, Slot::at(0));
+        let next = self.by_endpoint.range(first..).next();
         next.is_some_and(|next| (next.0, next.1, next.2) == (id, protocol, port))
     }
 
@@ -151,7 +145,7 @@ impl Flows {
     pub(crate) fn sync(&mut self, connection: &KernelConnection, adopt: bool, now: Seconds) {
         let (tuple, expires) = (connection.tuple, now.saturating_add(connection.timeout));
         if let Some(slot) = self.find(&tuple, None, now) {
-            self[slot].expires = self[slot].expires.max(expires);
+            self.table[slot].expires = self.table[slot].expires.max(expires);
         } else if adopt {
             let is_udp_socket = connection.has_socket && tuple.protocol == protocol::UDP;
             self.add(tuple, Flow::adopted(expires, is_udp_socket), now);
@@ -182,21 +176,5 @@ impl Flows {
             next += 1;
         }
         (page, (next < self.table.slot_count()).then_some(next))
-    }
-}
-
-impl Index<Slot> for Flows {
-    type Output = Flow;
-
-    #[inline]
-    fn index(&self, slot: Slot) -> &Flow {
-        &self.table[slot]
-    }
-}
-
-impl IndexMut<Slot> for Flows {
-    #[inline]
-    fn index_mut(&mut self, slot: Slot) -> &mut Flow {
-        &mut self.table[slot]
     }
 }

@@ -68,7 +68,7 @@ impl Tracker {
 
     /// Tracks a segment from the owner. Returns whether it starts a new connection.
     pub(super) fn send(&mut self, segment: &TcpHeader) -> bool {
-        let flags = segment.flags;
+        let (flags, ack) = (segment.flags, segment.acknowledgement);
         if flags.is_initial_syn() {
             let is_new = !self.is_opening() || self.reset || self.iss != segment.sequence;
             if is_new {
@@ -91,24 +91,20 @@ impl Tracker {
         match self.state {
             // From `SynSent`, the owner has got a SYN-ACK by a path that bypasses the switch.
             State::Adopted | State::PickedUp | State::SynSent => {
-                (self.state, self.rcv_nxt) = (State::PickedUp, segment.acknowledgement);
+                (self.state, self.rcv_nxt) = (State::PickedUp, ack);
                 return false;
             }
             State::SynReceived if flags.has(TcpFlags::SYN) => {}
             State::SynReceived => {
                 self.state = State::Established;
-                (self.rcv_nxt, self.rcv_window_end) =
-                    (segment.acknowledgement, segment.acknowledgement);
+                (self.rcv_nxt, self.rcv_window_end) = (ack, ack);
             }
             State::Established => {}
         }
         let window = self.window(OWNER, segment);
         self.snd_nxt = later(self.snd_nxt, segment.end);
-        self.rcv_nxt = later(self.rcv_nxt, segment.acknowledgement);
-        self.rcv_window_end = later(
-            self.rcv_window_end,
-            segment.acknowledgement.wrapping_add(window),
-        );
+        self.rcv_nxt = later(self.rcv_nxt, ack);
+        self.rcv_window_end = later(self.rcv_window_end, ack.wrapping_add(window));
         self.max_window[OWNER] = self.max_window[OWNER].max(window);
         false
     }
@@ -116,13 +112,9 @@ impl Tracker {
     /// Tracks a segment from the peer. Returns `None` if it cannot belong to the connection, and
     /// otherwise whether it proves that the peer is alive, which a RST or a blind guess does not.
     pub(super) fn receive(&mut self, segment: &TcpHeader) -> Option<bool> {
-        let flags = segment.flags;
-        let acknowledges_syn = flags.has(TcpFlags::ACK)
-            && within(
-                segment.acknowledgement,
-                self.iss.wrapping_add(1),
-                self.snd_nxt,
-            );
+        let (flags, ack) = (segment.flags, segment.acknowledgement);
+        let acknowledges_syn =
+            flags.has(TcpFlags::ACK) && within(ack, self.iss.wrapping_add(1), self.snd_nxt);
         match self.state {
             // A SYN without ACK is a simultaneous open, unless the socket is gone after a RST.
             _ if self.is_opening() && flags.has(TcpFlags::SYN) => {
@@ -130,8 +122,8 @@ impl Tracker {
                 self.state = State::SynReceived;
                 self.rcv_nxt = segment.sequence.wrapping_add(1);
                 self.rcv_window_end = self.rcv_nxt.wrapping_add(self.max_window[OWNER]);
-                (self.max_window[PEER], self.window_scale[PEER]) =
-                    (segment.window.into(), segment.scale);
+                self.max_window[PEER] = segment.window.into();
+                self.window_scale[PEER] = segment.scale;
                 return Some(acknowledges_syn);
             }
             State::SynSent if flags.has(TcpFlags::RST) => {
@@ -179,12 +171,11 @@ impl Tracker {
 
     /// Whether the owner has sent this sequence number recently, or will send it next.
     pub(super) fn may_be_in_flight(&self, number: u32) -> bool {
+        let window = self.max_window[PEER].max(MIN_ACK_WINDOW);
         let low = match self.state {
             State::Adopted | State::PickedUp => return true,
             State::SynSent => self.iss,
-            _ => self
-                .snd_nxt
-                .wrapping_sub(self.max_window[PEER].max(MIN_ACK_WINDOW) + 1),
+            _ => self.snd_nxt.wrapping_sub(window + 1),
         };
         within(number, low, self.snd_nxt)
     }

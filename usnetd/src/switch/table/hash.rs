@@ -26,28 +26,21 @@ impl Key {
         let ports = u64::from(tuple.local_port) << 16 | u64::from(tuple.remote_port);
         let rest = ports | u64::from(tuple.protocol) << 32 | u64::from(tuple.local.is_ipv6()) << 40;
         let addresses = match (tuple.local, tuple.remote) {
-            (IpAddr::V4(local), IpAddr::V4(remote)) => pair(
-                1,
-                u64::from(local.to_bits()) << 32 | u64::from(remote.to_bits()),
-            ),
+            (IpAddr::V4(local), IpAddr::V4(remote)) => {
+                let (local, remote) = (local.to_bits(), remote.to_bits());
+                pair(1, u64::from(local) << 32 | u64::from(remote))
+            }
             (IpAddr::V6(local), IpAddr::V6(remote)) => {
-                let halves = [
-                    local.to_bits() >> 64,
-                    local.to_bits(),
-                    remote.to_bits() >> 64,
-                    remote.to_bits(),
-                ];
-                (0..4).fold(0, |sum: u64, index| {
-                    sum.wrapping_add(pair(1 + index, halves[index] as u64))
-                })
+                let (local, remote) = (local.to_bits(), remote.to_bits());
+                let halves = [local >> 64, local, remote >> 64, remote];
+                let products = (0..4).map(|index| pair(1 + index, halves[index] as u64));
+                products.fold(0, u64::wrapping_add)
             }
             // No packet mixes IP versions.
             _ => 0,
         };
-        let hash = (pair(0, rest)
-            .wrapping_add(addresses)
-            .wrapping_add(self.0[10])
-            >> 32) as u32;
+        let sum = pair(0, rest).wrapping_add(addresses);
+        let hash = (sum.wrapping_add(self.0[10]) >> 32) as u32;
         // Without this mixing, some keys would put consecutive ports into few buckets. It is a
         // bijection, so the hashes stay independent.
         let mixed = (hash ^ hash >> 16).wrapping_mul(0x9e37_79b1);

@@ -13,10 +13,11 @@ use usnet_packet::{Batch, Tuple};
 const SWEEP_SLOTS: usize = 1 << 14;
 /// A table with fewer entries stays in the CPU's cache.
 const FITS_IN_CACHE: usize = 2048;
+const SLOT_IN_USE: &str = "a slot is used only while its entry exists";
 
 /// An entry's index plus 1. It is valid until that entry is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Slot(NonZeroU32);
+pub struct Slot(NonZeroU32);
 
 impl Slot {
     pub(crate) fn at(index: usize) -> Self {
@@ -38,10 +39,10 @@ struct Entry<V> {
 }
 
 #[derive(Debug)]
-pub(crate) struct Table<V> {
+pub struct Table<V> {
     key: hash::Key,
-    /// The first slot of each chain, or 0.
-    heads: Vec<u32>,
+    /// The first slot of each chain.
+    heads: Vec<Option<Slot>>,
     /// How many entries have each local port. A lookup for a port with none skips the hash.
     count_by_port: Vec<u32>,
     entries: Vec<Option<Entry<V>>>,
@@ -55,7 +56,7 @@ impl<V> Table<V> {
     pub(crate) fn new(capacity: usize) -> Self {
         // Touch every page now, which `vec![0; n]` would not. Otherwise frames would pay for the
         // page faults, and the slowly growing RSS would look like a leak.
-        let heads = Vec::from_iter((0..capacity.next_power_of_two()).map(|_| black_box(0)));
+        let heads = Vec::from_iter((0..capacity.next_power_of_two()).map(|_| black_box(None)));
         Self {
             key: hash::Key::random(),
             heads,
@@ -66,7 +67,8 @@ impl<V> Table<V> {
         }
     }
 
-    pub(crate) fn len(&self) -> usize {
+    /// The number of entries, including expired ones that have not been swept.
+    pub fn len(&self) -> usize {
         self.entries.len() - self.free.len()
     }
 
@@ -97,13 +99,10 @@ impl<V> Table<V> {
     pub(crate) fn prefetch(&self, buckets: impl Iterator<Item = usize>) {
         // Each holds a bucket at first, and then a slot or 0.
         let mut cursors = [0; Batch::MAX_FRAMES];
-        let count = cursors
-            .iter_mut()
-            .zip(buckets)
-            .map(|(cursor, bucket)| *cursor = bucket)
-            .count();
+        let pairs = cursors.iter_mut().zip(buckets);
+        let count = pairs.map(|(cursor, bucket)| *cursor = bucket).count();
         for cursor in &mut cursors[..count] {
-            *cursor = self.heads[*cursor] as usize;
+            *cursor = self.heads[*cursor].map_or(0, |head| head.0.get() as usize);
         }
         for _ in 0..2 {
             for cursor in &mut cursors[..count] {
@@ -118,7 +117,7 @@ impl<V> Table<V> {
     /// The first entry with this tuple whose value is accepted.
     #[inline(always)]
     pub(crate) fn find(&self, tuple: &Tuple, accept: impl Fn(&V) -> bool) -> Option<(Slot, &V)> {
-        let mut slot = Slot(NonZeroU32::new(self.heads[self.bucket_to_search(tuple)?])?);
+        let mut slot = self.heads[self.bucket_to_search(tuple)?]?;
         loop {
             let entry = self.entries[slot.index()].as_ref()?;
             if entry.tuple == *tuple && accept(&entry.value) {
@@ -140,8 +139,7 @@ impl<V> Table<V> {
         });
         self.count_by_port[usize::from(tuple.local_port)] += 1;
         let bucket = self.bucket(&tuple);
-        let next = std::mem::replace(&mut self.heads[bucket], slot.0.get());
-        let next = NonZeroU32::new(next).map(Slot);
+        let next = self.heads[bucket].replace(slot);
         self.entries[slot.index()] = Some(Entry { tuple, value, next });
         slot
     }
@@ -149,10 +147,10 @@ impl<V> Table<V> {
     pub(crate) fn remove(&mut self, slot: Slot) -> Option<(Tuple, V)> {
         let Entry { tuple, value, next } = self.entries[slot.index()].take()?;
         let bucket = self.bucket(&tuple);
-        if self.heads[bucket] == slot.0.get() {
-            self.heads[bucket] = next.map_or(0, |next| next.0.get());
+        if self.heads[bucket] == Some(slot) {
+            self.heads[bucket] = next;
         } else {
-            let mut earlier = NonZeroU32::new(self.heads[bucket]).map(Slot);
+            let mut earlier = self.heads[bucket];
             while let Some(entry) = earlier.and_then(|at| self.entries[at.index()].as_mut()) {
                 earlier = entry.next.filter(|&next| next != slot);
                 if earlier.is_none() {
@@ -165,12 +163,10 @@ impl<V> Table<V> {
         Some((tuple, value))
     }
 
-    /// The entries in a range of slot indices.
+    /// The entries in a range of slot indices, which may reach beyond the table.
     pub(crate) fn range(&self, indices: Range<usize>) -> impl Iterator<Item = (Slot, &Tuple, &V)> {
-        indices.map(Slot::at).filter_map(|slot| {
-            let (tuple, value) = self.get(slot)?;
-            Some((slot, tuple, value))
-        })
+        let slots = (indices.start..indices.end.min(self.slot_count())).map(Slot::at);
+        slots.filter_map(|slot| self.get(slot).map(|(tuple, value)| (slot, tuple, value)))
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (Slot, &Tuple, &V)> {
@@ -199,9 +195,9 @@ impl<V> Index<Slot> for Table<V> {
 
     #[inline]
     fn index(&self, slot: Slot) -> &V {
-        let entry = self.entries[slot.index()].as_ref();
-        &entry
-            .expect("a slot is used only while its entry exists")
+        &self.entries[slot.index()]
+            .as_ref()
+            .expect(SLOT_IN_USE)
             .value
     }
 }
@@ -209,9 +205,9 @@ impl<V> Index<Slot> for Table<V> {
 impl<V> IndexMut<Slot> for Table<V> {
     #[inline]
     fn index_mut(&mut self, slot: Slot) -> &mut V {
-        let entry = self.entries[slot.index()].as_mut();
-        &mut entry
-            .expect("a slot is used only while its entry exists")
+        &mut self.entries[slot.index()]
+            .as_mut()
+            .expect(SLOT_IN_USE)
             .value
     }
 }

@@ -7,8 +7,8 @@ use usnet_packet::{is_interface_local, is_peer};
 
 /// Keeps sorted copies as integers, because each frame needs several lookups.
 #[derive(Debug, Default)]
-pub(crate) struct HostAddresses {
-    all: Addresses,
+pub struct HostAddresses {
+    pub(crate) all: Addresses,
     v4: Vec<u32>,
     v6: Vec<u128>,
     broadcast: Vec<u32>,
@@ -25,26 +25,18 @@ fn contains<T: Ord>(sorted: &[T], wanted: T) -> bool {
 }
 
 impl HostAddresses {
-    pub(super) fn new(mut all: Addresses) -> Self {
+    pub fn replace(&mut self, mut all: Addresses) {
         all.own.sort();
         all.broadcast.sort();
-        let (mut v4, mut v6) = (Vec::new(), Vec::new());
+        *self = Self::default();
         for address in &all.own {
             match address {
-                IpAddr::V4(address) => v4.push(address.to_bits()),
-                IpAddr::V6(address) => v6.push(address.to_bits()),
+                IpAddr::V4(address) => self.v4.push(address.to_bits()),
+                IpAddr::V6(address) => self.v6.push(address.to_bits()),
             }
         }
-        Self {
-            v4,
-            v6,
-            broadcast: all.broadcast.iter().map(|ip| ip.to_bits()).collect(),
-            all,
-        }
-    }
-
-    pub(crate) fn all(&self) -> &[IpAddr] {
-        &self.all.own
+        self.broadcast = all.broadcast.iter().map(|ip| ip.to_bits()).collect();
+        self.all = all;
     }
 
     #[inline(always)]

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use usnet_packet::{Dhcp, Mac};
 
+use crate::switch::rate_limit::AnswerLimit;
 use crate::switch::{Claims, EndpointId, Grants, Link, Seconds};
 
 const GRACE_PERIOD: Seconds = 5;
@@ -53,12 +54,13 @@ impl<T: PartialEq> ExpiringSet<T> {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Interface {
-    host_macs: Vec<Mac>,
+pub struct Interface {
+    pub host_macs: Vec<Mac>,
     /// At most one for each endpoint.
     endpoint_macs: Vec<(Mac, EndpointId)>,
-    endpoints: Vec<EndpointId>,
-    claims: Claims,
+    pub endpoints: Vec<EndpointId>,
+    pub(crate) claims: Claims,
+    pub(crate) answer_limit: AnswerLimit,
     grace_period_start: Seconds,
     /// The endpoints that were attached when the grace period started.
     earlier_endpoints: Vec<EndpointId>,
@@ -73,10 +75,6 @@ pub(crate) struct Interface {
 }
 
 impl Interface {
-    pub(crate) fn set_host_macs(&mut self, macs: Vec<Mac>) {
-        self.host_macs = macs;
-    }
-
     #[inline(always)]
     pub(crate) fn is_host_mac(&self, mac: Mac) -> bool {
         self.host_macs.contains(&mac)
@@ -101,6 +99,7 @@ impl Interface {
         self.is_host_mac(mac) || self.endpoint_with_mac(mac).is_some()
     }
 
+    /// Gives an endpoint its own MAC address, in place of any that it had.
     pub(crate) fn set_endpoint_mac(&mut self, id: EndpointId, mac: Mac) {
         (self.endpoint_macs).retain(|&(known, owner)| owner != id && known != mac);
         self.endpoint_macs.push((mac, id));
@@ -110,16 +109,8 @@ impl Interface {
         self.endpoint_macs.retain(|&(_, owner)| owner != id);
     }
 
-    pub(crate) fn endpoints(&self) -> impl Iterator<Item = EndpointId> {
-        self.endpoints.iter().copied()
-    }
-
     pub(crate) fn endpoints_with_own_mac(&self) -> impl Iterator<Item = EndpointId> {
         self.endpoint_macs.iter().map(|&(_, owner)| owner)
-    }
-
-    pub(super) fn attach(&mut self, id: EndpointId) {
-        self.endpoints.push(id);
     }
 
     pub(super) fn detach(&mut self, id: EndpointId, now: Seconds) {
@@ -145,15 +136,6 @@ impl Interface {
         self.orphaned.contains(&address, now)
     }
 
-    #[inline(always)]
-    pub(crate) fn claims(&self) -> &Claims {
-        &self.claims
-    }
-
-    pub(crate) fn claims_mut(&mut self) -> &mut Claims {
-        &mut self.claims
-    }
-
     pub(crate) fn set_grants(&mut self, grants: Arc<Grants>, now: Seconds) {
         if self.claims.set_grants(grants) {
             self.last_revocation = Some(now);
@@ -166,13 +148,14 @@ impl Interface {
         (self.last_revocation).is_some_and(|time| now <= time.saturating_add(GRACE_PERIOD))
     }
 
-    pub(crate) fn take_over(&mut self, after_crash: bool, now: Seconds) {
+    /// Notes that the interface's frames come to the switch from now on.
+    pub fn take_over(&mut self, after_crash: bool, now: Seconds) {
         self.after_crash = after_crash;
-        self.orphaned = ExpiringSet::default();
+        self.orphaned.0.clear();
         self.start_grace_period(now);
     }
 
-    pub(crate) fn start_grace_period(&mut self, now: Seconds) {
+    pub(super) fn start_grace_period(&mut self, now: Seconds) {
         self.grace_period_start = now;
         self.earlier_endpoints.clone_from(&self.endpoints);
     }

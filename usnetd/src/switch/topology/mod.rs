@@ -1,72 +1,108 @@
 //! What the switch connects: the host, its interfaces, and the endpoints attached to those.
 
 mod addresses;
-mod endpoint;
 mod interface;
 
 use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
 
 use usnet_control::Claim;
-use usnet_packet::host::Addresses;
-use usnet_packet::{Mac, Tuple, is_peer};
+use usnet_packet::probe::Kind;
+use usnet_packet::{Cidr, Tuple, is_peer};
 
 use super::claims::{ClaimError, Holder, Match};
-use super::{EndpointId, EndpointMac, InterfaceId, Link, Seconds};
-pub(crate) use addresses::HostAddresses;
-use endpoint::Endpoint;
-pub use endpoint::Rights;
+use super::{Direction, EndpointId, EndpointMac, FirewallQuery, InterfaceId, Link, Seconds};
+use addresses::HostAddresses;
 pub(crate) use interface::{Address, Interface};
+
+/// Linux's `overflowgid`, which stands for an unknown group.
+const NO_GROUP: u32 = 65_534;
+
+#[derive(Debug)]
+pub struct Endpoint {
+    pub(crate) interface: InterfaceId,
+    pub(crate) rights: Rights,
+}
+
+/// Whose an endpoint is, and what it may do besides claiming ports on the host's addresses.
+#[derive(Clone, Debug)]
+pub struct Rights {
+    /// The uid, as the kernel reported it. Root may use any IP or MAC address that is free.
+    pub user: u32,
+    /// The gid, for the host's output rules.
+    pub group: u32,
+    /// The pid, or 0.
+    pub process: u32,
+    /// Whether it may send from unclaimed ports. That starts a flow, as it does for the kernel.
+    pub learns_flows: bool,
+    /// The IP addresses that the operator lets it use as its own.
+    pub addresses: Vec<Cidr>,
+}
+
+impl Rights {
+    /// The rights that every endpoint of this user has.
+    pub fn of(user: u32) -> Self {
+        Self {
+            user,
+            group: NO_GROUP,
+            process: 0,
+            learns_flows: false,
+            addresses: Vec::new(),
+        }
+    }
+
+    /// Whether the endpoint may use an address that is not the host's.
+    pub fn may_own(&self, address: IpAddr) -> bool {
+        self.user == 0 || self.addresses.iter().any(|range| range.contains(&address))
+    }
+}
 
 /// Indexed by [`InterfaceId`] and by [`EndpointId`].
 #[derive(Debug, Default)]
-pub(crate) struct Topology {
-    has_kernel: bool,
-    host: HostAddresses,
+pub struct Topology {
+    /// Whether the kernel may send and receive at all.
+    pub(crate) has_kernel: bool,
+    /// Whether the host has any firewall rule that could matter. If not, nothing is asked.
+    pub has_firewall: bool,
+    /// Whether pings and packets for closed ports go unanswered.
+    pub is_silent: bool,
+    pub host: HostAddresses,
     interfaces: Vec<Interface>,
     endpoints: Vec<Option<Endpoint>>,
     /// Learned by this worker, and not yet announced to the others.
-    learned_mac: Option<EndpointMac>,
+    pub(crate) learned_mac: Option<EndpointMac>,
 }
 
 impl Topology {
-    pub(crate) fn new(has_kernel: bool) -> Self {
+    pub(crate) fn new(has_kernel: bool, is_silent: bool) -> Self {
         Self {
             has_kernel,
+            is_silent,
             ..Self::default()
         }
     }
 
-    #[inline(always)]
-    pub(crate) fn has_kernel(&self) -> bool {
-        self.has_kernel
-    }
-
-    #[inline(always)]
-    pub(crate) fn host(&self) -> &HostAddresses {
-        &self.host
-    }
-
-    pub(crate) fn set_addresses(&mut self, addresses: Addresses) {
-        self.host = HostAddresses::new(addresses);
-    }
-
     /// Whether the address is the host's, or that of an endpoint on the interface.
     pub(crate) fn is_local(&self, interface: InterfaceId, address: IpAddr) -> bool {
-        self.host.has(address) || self[interface].claims().owners(address).next().is_some()
+        self.host.has(address) || self[interface].claims.owners(address).next().is_some()
     }
 
-    pub(crate) fn has_interface(&self, id: InterfaceId) -> bool {
-        id.0 < self.interfaces.len()
+    /// Notes that an interface has disappeared. Its endpoints will detach, but are not dead.
+    pub fn suspend_interface(&mut self, id: InterfaceId, now: Seconds) {
+        if let Some(interface) = self.interfaces.get_mut(id.0) {
+            interface.start_grace_period(now);
+        }
     }
 
-    pub(crate) fn clear_interface(&mut self, id: InterfaceId) {
+    /// Creates an interface, or empties one. No endpoint may be attached to it.
+    pub fn clear_interface(&mut self, id: InterfaceId) {
         let len = self.interfaces.len().max(id.0 + 1);
         self.interfaces.resize_with(len, Interface::default);
         self[id] = Interface::default();
     }
 
-    pub(crate) fn attach(&mut self, interface: InterfaceId, rights: Rights) -> EndpointId {
+    /// Adds an endpoint under the lowest free number.
+    pub fn attach(&mut self, interface: InterfaceId, rights: Rights) -> EndpointId {
         let free = self.endpoints.iter().position(Option::is_none);
         let index = free.unwrap_or_else(|| {
             self.endpoints.push(None);
@@ -74,7 +110,7 @@ impl Topology {
         });
         self.endpoints[index] = Some(Endpoint { interface, rights });
         let id = EndpointId(index as u16);
-        self[interface].attach(id);
+        self[interface].endpoints.push(id);
         id
     }
 
@@ -103,26 +139,43 @@ impl Topology {
         }
     }
 
-    pub(crate) fn learn_mac(&mut self, interface: InterfaceId, mac: Mac, owner: EndpointId) {
-        self[interface].set_endpoint_mac(owner, mac);
-        self.learned_mac = Some((interface, mac, owner));
-    }
-
-    #[inline]
-    pub(crate) fn take_learned_mac(&mut self) -> Option<EndpointMac> {
-        self.learned_mac.take()
-    }
-
     /// The most specific claim that covers a unicast tuple.
     #[inline]
     pub(crate) fn claim_for(&self, interface: InterfaceId, tuple: &Tuple) -> Option<Match<'_>> {
-        let claims = self[interface].claims();
+        let claims = &self[interface].claims;
         claims.covering(tuple, self.host.has(tuple.local)).next()
     }
 
     /// The link that the claims give a new flow with this tuple to.
     pub(crate) fn receiver(&self, interface: InterfaceId, tuple: &Tuple) -> Option<Link> {
         Some(self.claim_for(interface, tuple)?.pick(tuple).link)
+    }
+
+    /// The query about a new flow, which `endpoint` sends or would receive. `None` if the host's
+    /// rules do not apply: an endpoint with its own IP address counts as another host, and traffic
+    /// between the host's addresses as loopback traffic.
+    pub(crate) fn firewall_query(
+        &self,
+        tuple: Tuple,
+        direction: Direction,
+        kind: Kind,
+        endpoint: Option<Link>,
+    ) -> Option<FirewallQuery> {
+        let is_for_group = direction == Direction::Inbound && self.host.is_group(tuple.local);
+        let applies = self.has_firewall
+            && (self.host.has(tuple.local) || is_for_group)
+            && (!self.host.has(tuple.remote) || self.host.is_remote(tuple.remote));
+        let rights = match endpoint {
+            Some(Link::Endpoint(id)) if applies => Some(&self[id].rights),
+            _ => None,
+        };
+        applies.then(|| FirewallQuery {
+            tuple,
+            direction,
+            kind,
+            credentials: rights.map(|rights| (rights.user, rights.group)),
+            sender_verified: false,
+        })
     }
 
     /// The endpoint as the holder of a claim that it asks for.
@@ -138,22 +191,21 @@ impl Topology {
 
     pub(crate) fn add_claim(
         &mut self,
-        id: EndpointId,
+        on: InterfaceId,
         claim: Claim,
-        shared: bool,
+        holder: Holder,
     ) -> Result<(), ClaimError> {
-        let (holder, interface) = (self.holder(id, &claim, shared), self[id].interface);
         // All interfaces share the host's addresses, so another user's claim on any of them counts.
         for (index, other) in self.interfaces.iter().enumerate() {
-            if index != interface.0
+            if index != on.0
                 && holder.takes_host_port(&claim)
-                && let mut rivals = other.claims().conflicts(&claim, &holder)
+                && let mut rivals = other.claims.conflicts(&claim, &holder)
                 && let Some(rival) = rivals.find(|rival| rival.user != holder.user)
             {
                 return Err(ClaimError::Conflict(rival.link));
             }
         }
-        self[interface].claims_mut().add(claim, holder)
+        self[on].claims.add(claim, holder)
     }
 }
 

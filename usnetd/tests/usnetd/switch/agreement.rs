@@ -126,7 +126,7 @@ fn run(seed: u64) -> [usize; 4] {
                 let frame = Sample { kind, ..sample }.payload(payload).frame();
                 let ip = parse_ip(&frame);
                 // The model does not know which of the services' connections are open.
-                if from == Link::Host && case.switch.has_connection(&ip.outbound(), case.now) {
+                if from == Link::Host && case.switch.connections.is_live(&ip.outbound(), case.now) {
                     continue;
                 }
                 let expected = match from {

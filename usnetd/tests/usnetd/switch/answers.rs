@@ -92,7 +92,7 @@ fn no_broadcast_error_reset_or_damaged_packet_is_answered_and_nothing_when_silen
         for sample in [error, case.inbound(1, RST)] {
             assert!(!is_answered(&mut case, &sample));
         }
-        case.switch.set_silent(true);
+        case.switch.topology.is_silent = true;
         assert!(
             !answerable
                 .iter()
@@ -126,7 +126,7 @@ fn answers_are_limited_for_each_peer_and_in_all() {
 fn no_connection_is_reset_while_its_service_may_be_on_its_way_back() {
     for_both_versions(|mut case| {
         for after_crash in [false, true] {
-            case.switch.take_over(WIRE, after_crash, case.now);
+            case.switch.topology[WIRE].take_over(after_crash, case.now);
             let probes = [case.inbound(1, SYN), case.inbound(1, ACK)];
             for (wait, expected) in [(0, [false; 2]), (5, [!after_crash, false]), (1, [true; 2])] {
                 case.now += wait;
@@ -143,7 +143,7 @@ fn no_connection_is_reset_while_its_service_may_be_on_its_way_back() {
 fn the_peers_of_a_dead_endpoint_are_reset_whichever_addresses_it_had() {
     for_both_versions(|mut case| {
         case.claim(BOB, tcp(case.any, 79));
-        case.switch.take_over(WIRE, false, case.now);
+        case.switch.topology[WIRE].take_over(false, case.now);
         let [service, addressed, with_own_mac] =
             [1000, 0, 0].map(|user| case.attach(Rights::of(user)));
         case.claim(service, tcp(case.any, 80));

@@ -107,7 +107,7 @@ fn a_port_is_opened_to_the_kernel_for_a_prefix_and_needs_no_flows() {
         );
         assert_eq!(case.wire(22, SYN), TO_KERNEL);
         assert_eq!(case.send(Link::Host, 22, SYN | ACK), OUT);
-        assert_eq!(case.switch.flow_count(), 0);
+        assert_eq!(case.switch.flows.table.len(), 0);
         let mut stranger = case.inbound(22, SYN);
         stranger.from.set_ip(case.stranger);
         assert_eq!(case.arrives(&stranger), UNSOLICITED);
@@ -229,7 +229,7 @@ fn a_shared_port_is_split_by_flow_and_a_connection_stays_where_it_is() {
 #[test]
 fn after_a_restart_no_sharer_resets_the_connections_of_another() {
     for_both_versions(|mut case| {
-        case.switch.take_over(WIRE, true, case.now);
+        case.switch.topology[WIRE].take_over(true, case.now);
         case.switch
             .claim(id(ALICE), tcp(case.any, 80), true)
             .unwrap();
@@ -260,9 +260,12 @@ fn no_flow_and_no_other_interface_is_a_way_to_another_users_port() {
             (SPOOFED, Ok(ALICE))
         );
 
-        case.switch.clear_interface(InterfaceId(1));
+        case.switch.topology.clear_interface(InterfaceId(1));
         for (user, expected) in [(1001, Err(ClaimError::Conflict(ALICE))), (1000, Ok(()))] {
-            let there = case.switch.attach(InterfaceId(1), Rights::of(user));
+            let there = case
+                .switch
+                .topology
+                .attach(InterfaceId(1), Rights::of(user));
             assert_eq!(case.switch.claim(there, claim, false), expected);
         }
     });
@@ -277,7 +280,7 @@ fn a_user_joins_64_groups_and_64_endpoints_share_a_claim() {
     });
     assert_eq!(joined.count(), 64);
     let shared = (0..100).filter(|_| {
-        let endpoint = case.switch.attach(WIRE, Rights::of(0));
+        let endpoint = case.switch.topology.attach(WIRE, Rights::of(0));
         case.switch.claim(endpoint, tcp(case.any, 80), true).is_ok()
     });
     assert_eq!(shared.count(), 64);

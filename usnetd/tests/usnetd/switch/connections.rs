@@ -46,7 +46,7 @@ fn a_dead_services_peer_is_reset_twice_at_both_numbers_that_it_may_expect() {
         assert_eq!(case.resets(), [151, 101]);
 
         // A peer that has received part of the data sends a challenge ACK, and gets an exact RST.
-        case.switch.set_silent(true);
+        case.switch.topology.is_silent = true;
         let challenge = case.inbound(80, ACK).numbers(501, 120).frame();
         assert_eq!(
             case.verdict(Link::Nic, challenge),
@@ -96,7 +96,7 @@ fn a_flood_of_syns_takes_a_sixteenth_of_the_table_and_no_open_connection() {
             syn.from.set_port(port);
             assert_eq!(case.arrives(&syn), Ok(ALICE));
         }
-        assert_eq!(case.switch.connection_count(), 1 + 64 / 16);
+        assert_eq!(case.switch.connections.table.len(), 1 + 64 / 16);
         case.switch.detach(id(ALICE), case.now);
         assert_eq!(case.resets(), [101]);
     });
@@ -109,7 +109,7 @@ fn a_user_has_half_the_table_and_further_connections_still_work() {
             case.claim(ALICE, tcp(case.any, port));
             case.peer_connects(ALICE, port);
         }
-        assert_eq!(case.switch.connection_count(), 32);
+        assert_eq!(case.switch.connections.table.len(), 32);
         assert!((1..100).all(|port| case.wire(port, ACK) == Ok(ALICE)));
     });
 }
@@ -120,7 +120,7 @@ fn a_connection_ends_with_its_claim_and_outlives_a_wider_one() {
         case.alice_serves();
         case.claim(ALICE, case.narrowed(80));
         case.switch.release(id(ALICE), &tcp(case.any, 80));
-        assert_eq!(case.switch.connection_count(), 1);
+        assert_eq!(case.switch.connections.table.len(), 1);
         case.switch.release(id(ALICE), &case.narrowed(80));
         assert_eq!(
             (case.wire(80, ACK), case.send(ALICE, 80, ACK)),
@@ -144,7 +144,7 @@ fn an_endpoint_that_leaves_because_its_interface_has_gone_is_not_taken_for_dead(
     for_both_versions(|mut case| {
         case.alice_serves();
         case.now += 60;
-        case.switch.suspend_interface(WIRE, case.now);
+        case.switch.topology.suspend_interface(WIRE, case.now);
         case.switch.detach(id(ALICE), case.now);
         case.now += 2;
         assert!(case.resets().is_empty());

@@ -11,7 +11,7 @@ fn an_explanation_predicts_the_verdict() {
     for seed in 0..300 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut case = rng.choice(cases()).unwrap();
-        case.switch.set_silent(rng.u8(..4) == 0);
+        case.switch.topology.is_silent = rng.u8(..4) == 0;
         for _ in 0..rng.u8(..6) {
             let link = rng.choice([Link::Host, ALICE, BOB, ROOT]).unwrap();
             let _ = case.try_claim(link, random_claim(&case, &mut rng));
@@ -52,7 +52,7 @@ fn an_explanation_predicts_the_verdict() {
             let happened = match case.verdict(link, sample.frame()) {
                 Verdict::Forward { to, .. } => Action::Forward(vec![to]),
                 Verdict::Flood => {
-                    let targets = BTreeSet::from_iter(case.switch.flood_targets());
+                    let targets = BTreeSet::from_iter(&case.switch.flooder.targets);
                     Action::Forward(targets.into_iter().copied().collect())
                 }
                 Verdict::Answer { refuses } => Action::Answer { refuses },

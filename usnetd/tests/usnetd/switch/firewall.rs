@@ -22,7 +22,9 @@ impl FirewallSteps for Case {
     fn admit(&mut self, from: Link, sample: &Sample, wire: Option<Tuple>) -> Outcome {
         let FirewallQuery { tuple, kind, .. } = self.query(from, sample).unwrap();
         self.switch
-            .handle_firewall_event(FirewallEvent::Admit(Admission {
+            .connections
+            .conntrack
+            .handle(FirewallEvent::Admit(Admission {
                 tuple,
                 kind,
                 translation: wire.map(|wire| Translation {
@@ -32,15 +34,15 @@ impl FirewallSteps for Case {
                 in_conntrack: kind == probe::Kind::Syn,
             }));
         let outcome = self.classify(from, sample.frame());
-        self.switch.end_admission();
-        for event in self.switch.firewall_events().clone() {
-            self.switch.handle_firewall_event(event);
+        self.switch.connections.conntrack.end_admission();
+        for event in self.switch.connections.conntrack.events.clone() {
+            self.switch.connections.conntrack.handle(event);
         }
         outcome
     }
 
     fn take_conntrack_deletions(&mut self) -> usize {
-        let events = self.switch.firewall_events().drain(..);
+        let events = self.switch.connections.conntrack.events.drain(..);
         events
             .filter(|it| matches!(it, FirewallEvent::DeleteConntrack(_)))
             .count()
@@ -49,7 +51,7 @@ impl FirewallSteps for Case {
 
 fn with_rules(test: impl Fn(Case)) {
     for_both_versions(|mut case| {
-        case.switch.set_firewall_active(true);
+        case.switch.topology.has_firewall = true;
         case.claim(ALICE, tcp(case.any, 80));
         case.claim(ALICE, udp(case.any, 80));
         test(case);
@@ -175,7 +177,7 @@ fn a_connection_that_opens_slowly_is_asked_about_again_to_get_its_entry_back() {
         case.now += 3;
         case.switch.sweep(case.now);
         assert!(matches!(
-            case.switch.firewall_events()[..],
+            case.switch.connections.conntrack.events[..],
             [FirewallEvent::RefreshConntrack(_)]
         ));
     });
@@ -205,7 +207,7 @@ fn only_a_frame_from_a_claim_may_leave_after_its_sender_has_gone() {
             learns_flows: true,
             ..Rights::of(1234)
         };
-        let learner = Link::Endpoint(case.switch.attach(WIRE, rights));
+        let learner = Link::Endpoint(case.switch.topology.attach(WIRE, rights));
         assert!(sender_verified(&mut case, ALICE, 80));
         assert!(!sender_verified(&mut case, learner, 81));
     });

@@ -32,7 +32,7 @@ fn a_reset_an_error_or_an_echo_reply_from_the_kernel_opens_nothing() {
         for sample in [case.outbound(22, RST), error.outgoing(), reply] {
             assert_eq!(case.classify(Link::Host, sample.frame()), OUT);
         }
-        assert_eq!(case.switch.flow_count(), 0);
+        assert_eq!(case.switch.flows.table.len(), 0);
     });
 }
 
@@ -119,10 +119,13 @@ fn a_flow_lives_while_the_kernel_reports_it_and_only_adoption_makes_one() {
 fn an_answer_may_come_by_another_interface() {
     for_both_versions(|mut case| {
         let (other, [question, answer]) = (InterfaceId(1), case.exchange(1, Kind::Udp));
-        case.switch.clear_interface(other);
+        case.switch.topology.clear_interface(other);
         let pool = &mut Pool::default();
-        case.switch
-            .classify(other, Link::Host, &mut question.frame(), case.now, pool);
+        case.switch.classify(
+            Arrival::new(other, Link::Host, case.now),
+            &mut question.frame(),
+            pool,
+        );
         assert_eq!(case.arrives(&answer), TO_KERNEL);
     });
 }

@@ -96,7 +96,7 @@ fn an_endpoint_cannot_hide_its_port_in_fragments_or_evict_anothers_fragments() {
         for name in 0..1000 {
             case.verdict(BOB, pieces(&case, 1, name).remove(0));
         }
-        assert!(case.switch.take_abandoned(WIRE) > 800);
+        assert!(case.switch.fragments.take_abandoned(WIRE) > 800);
         assert_eq!(to(last(&mut case, ALICE, own)), Some(Link::Nic));
     });
 }
