@@ -1,9 +1,7 @@
 //! Sends arbitrary frames from a test host, and receives raw ones.
 
 use usnet_devices::backend::{Backend, Links};
-use usnet_packet::Batch;
-use usnet_packet::Mac;
-use usnet_packet::{Offload, Pool};
+use usnet_packet::{Batch, Mac, Offload, Pool};
 use usnet_testkit::frames::HOST_MAC;
 
 use super::{Host, TakeoverGuard, wait_until};

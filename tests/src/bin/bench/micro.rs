@@ -4,8 +4,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use usnet_devices::channel::ring;
-use usnet_packet::Pool;
-use usnet_packet::{Batch, Capabilities};
+use usnet_packet::{Batch, Capabilities, Pool};
 use usnet_tests::in_memory::{BURST, InMemory, Traffic};
 
 use crate::Parameters;

@@ -3,8 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use usnet_packet::Pool;
-use usnet_packet::TcpFlags;
+use usnet_packet::{Pool, TcpFlags};
 use usnet_testkit::frames::Sample;
 use usnet_tests::in_memory::{WIRE, switch};
 use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed, memory_of};

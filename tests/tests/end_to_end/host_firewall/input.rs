@@ -8,9 +8,11 @@ use usnet_tests::rig::{
 };
 use usnet_tests::syn_flood::SynFlood;
 
-use super::Observed::{Refusal, Service, Silence, Unreachable};
-use super::{Attempt, check, nft, on_both_stacks};
-use crate::{assert_has, assert_reset, at, echo, finish_echo, open_echo, ping};
+use super::{nft, on_both_stacks};
+use crate::support::Observed::{Refusal, Service, Silence, Unreachable};
+use crate::support::{
+    Attempt, assert_has, assert_reset, at, build_stack, check, echo, finish_echo, open_echo, ping,
+};
 
 const RULES: &str = "
     flush ruleset
@@ -199,7 +201,7 @@ pub(crate) fn a_limit_on_connections_counts_those_of_services() {
     );
 }
 
-pub(crate) fn groups_and_pings_are_subject_too() {
+pub(crate) fn rules_apply_to_multicast_broadcast_and_pings() {
     let bed = Testbed::new(Setup::PACKET);
     nft(
         &bed.server,
@@ -211,7 +213,7 @@ pub(crate) fn groups_and_pings_are_subject_too() {
     bed.client.run("ip route add 224.0.0.0/4 dev wire");
     let (_daemon, group) = (bed.daemon(), Ipv4Addr::new(233, 252, 0, 1));
     let ours = bed.server.inside(|| {
-        let ours = crate::stacks::build_stack(&bed, "usnetd")
+        let ours = build_stack(&bed, "usnetd")
             .bind_udp("0.0.0.0:5000")
             .unwrap();
         ours.join_multicast_v4(&group, &[198, 51, 100, 1].into())
@@ -238,7 +240,7 @@ pub(crate) fn groups_and_pings_are_subject_too() {
     assert!(!is_answered(SERVER[0]));
 }
 
-pub(crate) fn explain_counters_and_captures_name_it() {
+pub(crate) fn explain_counters_and_captures_name_the_host_firewall() {
     let bed = Testbed::new(Setup::PACKET);
     nft(&bed.server, RULES);
     bed.server.run(&format!("nft add counter inet host probes; insert rule inet host early {IS_PROBE} counter name probes"));

@@ -5,8 +5,8 @@ use std::net::{SocketAddr, TcpListener};
 
 use usnet_tests::rig::{CLIENT, Process, SECOND, SERVER, Setup, TIMEOUT, Testbed, wait_until};
 
-use super::{UdpEchoServer, nft};
-use crate::{assert_has, at};
+use super::nft;
+use crate::support::{UdpEchoServer, assert_has, at, build_stack};
 
 const RULES: &str = "
     table inet host {
@@ -82,7 +82,7 @@ pub(crate) fn nftables_decides_as_for_the_kernels_sockets(setup: Setup) {
     );
     let ours = bed
         .server
-        .inside(|| crate::stacks::build_stack(&bed, "usnetd").bind_udp("[::]:0"))
+        .inside(|| build_stack(&bed, "usnetd").bind_udp("[::]:0"))
         .unwrap();
     ours.set_read_timeout(Some(TIMEOUT)).unwrap();
     for client in CLIENT {
@@ -101,7 +101,7 @@ pub(crate) fn nftables_decides_as_for_the_kernels_sockets(setup: Setup) {
     wait_until("the count", || bed.status().dropped["host_firewall"] >= 10);
 }
 
-pub(crate) fn nat_applies_to_what_a_service_dials(setup: Setup) {
+pub(crate) fn nat_applies_to_a_services_outgoing_connections(setup: Setup) {
     let bed = Testbed::new(setup);
     for (second, bits) in SECOND.into_iter().zip(["24", "64 nodad preferred_lft 0"]) {
         bed.server
@@ -111,10 +111,8 @@ pub(crate) fn nat_applies_to_what_a_service_dials(setup: Setup) {
     let _server = bed.kernel_service(&bed.client, "[::]:2000");
     let test = |program| {
         for version in 0..2 {
-            let outgoing = at(CLIENT[version], 1000);
-            let report = bed
-                .start(program, &format!("addresses {outgoing}"))
-                .success();
+            let target = at(CLIENT[version], 1000);
+            let report = bed.start(program, &format!("addresses {target}")).success();
             let ends = report
                 .split_whitespace()
                 .map(|it| it.parse::<SocketAddr>().unwrap());
@@ -124,7 +122,7 @@ pub(crate) fn nat_applies_to_what_a_service_dials(setup: Setup) {
                 ((CLIENT[version], 1), SERVER[version])
             );
             assert_eq!(ends[2..], [(CLIENT[version], 2), (SECOND[version], 5)]);
-            bed.start(program, &format!("echo {outgoing} 1000000 4 1"))
+            bed.start(program, &format!("echo {target} 1000000 4 1"))
                 .success();
         }
     };
@@ -139,7 +137,7 @@ pub(crate) fn a_datagram_leaves_though_its_socket_has_closed_meanwhile() {
     let (_daemon, to) = (bed.daemon(), at(CLIENT[0], 514));
     let theirs = bed.client.udp(to);
     bed.server.inside(|| {
-        let stack = crate::stacks::build_stack(&bed, "usnetd");
+        let stack = build_stack(&bed, "usnetd");
         for number in 0..200 {
             let ours = stack.bind_udp("0.0.0.0:0").unwrap();
             ours.send_to(&[number], to).unwrap();

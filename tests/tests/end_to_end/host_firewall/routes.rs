@@ -5,9 +5,8 @@ use std::io::Write;
 use nix::sys::signal::Signal;
 use usnet_tests::rig::{CLIENT, SERVER, Setup, Testbed, wait_until};
 
-use super::Observed::{Service, Silence};
-use super::{Attempt, check};
-use crate::{at, finish_echo, open_echo, ping};
+use crate::support::Observed::{Service, Silence};
+use crate::support::{Attempt, at, check, finish_echo, open_echo, ping};
 
 /// Runs the `ban` commands, checks that the client is cut off for that IP version only, and then
 /// runs the `lift` commands.
@@ -47,7 +46,7 @@ fn assert_bans(bed: &Testbed, version: usize, ban: &[String], lift: &[String]) {
     finish_echo(&open, 1000);
 }
 
-pub(crate) fn while_the_kernel_cannot_be_asked_the_answer_is_no() {
+pub(crate) fn new_connections_are_dropped_while_the_supervisor_is_stopped() {
     let bed = Testbed::new(Setup::PACKET);
     bed.server.run("ip route add blackhole 203.0.113.9");
     let (mut supervisor, _service) = (bed.daemon(), bed.service("serve [::]:8080"));

@@ -5,11 +5,11 @@ use std::io::Write;
 
 use usnet_tests::rig::{CLIENT, SECOND, SERVER, Setup, Testbed, program, wait_until};
 
-use super::Observed::{Refusal, Service, Silence};
-use super::{Attempt, check, on_both_stacks};
-use crate::{at, finish_echo, open_echo, ping};
+use super::on_both_stacks;
+use crate::support::Observed::{Refusal, Service, Silence};
+use crate::support::{Attempt, at, check, finish_echo, open_echo, ping};
 
-pub(crate) fn the_first_rule_holds_without_a_reload_and_spares_open_connections(tool: &str) {
+pub(crate) fn the_first_rule_applies_without_a_reload_and_spares_open_connections(tool: &str) {
     let bed = Testbed::new(Setup::PACKET);
     let _daemon = bed.daemon();
     let _services = ["serve", "udp-echo"].map(|mode| bed.service(&format!("{mode} [::]:8080")));

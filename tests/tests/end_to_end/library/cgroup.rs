@@ -8,16 +8,16 @@ use std::path::{Path, PathBuf};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use usnet_tests::rig::{SERVER, Setup, Testbed, parse_wrk_report, wait_until};
 
-use crate::at;
+use crate::support::at;
 
-pub(super) const LOADS: [&str; 3] = ["wrk", "peers_that_never_read", "peers_that_are_never_read"];
+pub(crate) const LOADS: [&str; 3] = ["wrk", "peers_that_never_read", "peers_that_are_never_read"];
 const LIMIT: usize = 256 << 20;
 const PEERS: usize = 5000;
 const PAGE_LEN: usize = 200_000;
 
 /// The directory in which to create a memory cgroup, and the name of its limit file. cgroup v2 does
 /// not allow that below a group that has processes, so there it is the root.
-pub(super) fn parent() -> Option<(PathBuf, &'static str)> {
+pub(crate) fn parent() -> Option<(PathBuf, &'static str)> {
     let root = Path::new("/sys/fs/cgroup");
     let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
     if let Some((_, own)) = membership.lines().find_map(|it| it.split_once(":memory:/")) {
@@ -66,7 +66,7 @@ fn assert_serves(bed: &Testbed) {
     assert!(page.ends_with(&[b'x'; PAGE_LEN]));
 }
 
-pub(super) fn a_service_in_256_mb_lives_and_serves(load: &str) {
+pub(crate) fn a_service_limited_to_256_mb_keeps_serving(load: &str) {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     let (group, bed) = (Cgroup::new(load), Testbed::new(Setup::PACKET));

@@ -7,10 +7,9 @@ use nix::sys::signal::Signal;
 use usnet_control::{ChannelKind, Claim, Protocol};
 use usnet_tests::rig::{CLIENT, Host, Setup, TIMEOUT, Testbed, wait_until};
 
-use crate::at;
-use crate::stacks::build_stack;
+use crate::support::{at, build_stack};
 
-pub(super) fn a_group_that_was_joined_before_usnetd_took_its_interface_is_heard() {
+pub(crate) fn a_multicast_group_joined_before_the_takeover_still_receives() {
     let (bed, elsewhere) = (Testbed::new(Setup::PACKET), Host::default());
     bed.server.add_veth(&elsewhere, "other", 1);
     for host in [&bed.server, &bed.client] {
@@ -40,7 +39,7 @@ pub(super) fn a_group_that_was_joined_before_usnetd_took_its_interface_is_heard(
     }
 }
 
-pub(super) fn a_pool_port_that_another_endpoint_has_taken_is_not_dialled_from() {
+pub(crate) fn connect_skips_a_pool_port_that_another_endpoint_has_claimed() {
     let bed = Testbed::new(Setup::PACKET);
     let mut daemon = bed.daemon();
     let listener = bed.client.inside(|| TcpListener::bind("[::]:80")).unwrap();

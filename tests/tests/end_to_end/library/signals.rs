@@ -9,8 +9,7 @@ use nix::sys::signal::Signal::{self, SIGABRT, SIGHUP, SIGINT, SIGTERM};
 use usnet_tests::pattern::pattern;
 use usnet_tests::rig::{CLIENT, Process, Setup, TIMEOUT, Testbed, wait_until};
 
-use crate::at;
-use crate::endings::{WRITE_LEN, small_buffer_listener};
+use crate::support::{WRITE_LEN, at, small_buffer_listener};
 
 struct Fixture {
     _daemon: Process,
@@ -65,7 +64,7 @@ fn assert_dies_of(program: &mut Process, signal: Signal) {
     assert_eq!(program.wait().signal(), Some(signal as i32));
 }
 
-pub(super) fn what_was_written_is_delivered_and_then_the_signal_kills() {
+pub(crate) fn what_was_written_is_delivered_and_then_the_signal_kills() {
     let fixture = Fixture::new();
     for thread in ["USNET_SOCKETS_THREAD=true", "USNET_SOCKETS_THREAD=false"] {
         for (how, signal) in [
@@ -87,7 +86,7 @@ pub(super) fn what_was_written_is_delivered_and_then_the_signal_kills() {
     }
 }
 
-pub(super) fn a_second_signal_ends_the_wait() {
+pub(crate) fn a_second_signal_ends_the_wait() {
     let fixture = Fixture::new();
     for how in ["read", "abort"] {
         let (mut program, _stream) = fixture.start_writer("", how);
@@ -102,7 +101,7 @@ pub(super) fn a_second_signal_ends_the_wait() {
     }
 }
 
-pub(super) fn two_signals_at_once_are_one_request() {
+pub(crate) fn two_simultaneous_signals_count_as_one() {
     let fixture = Fixture::new();
     let (mut program, stream) = fixture.start_writer("", "read");
     program.signal(Signal::SIGSTOP);
@@ -117,7 +116,7 @@ pub(super) fn two_signals_at_once_are_one_request() {
     assert_delivered(stream);
 }
 
-pub(super) fn the_programs_own_handlers_and_ignored_signals_are_left_alone() {
+pub(crate) fn the_programs_own_handlers_and_ignored_signals_are_left_alone() {
     let fixture = Fixture::new();
     for (environment, how) in [
         ("", "handler-first"),
@@ -137,7 +136,7 @@ pub(super) fn the_programs_own_handlers_and_ignored_signals_are_left_alone() {
     }
 }
 
-pub(super) fn a_forked_child_dies_alone() {
+pub(crate) fn a_signal_in_a_forked_child_does_not_affect_the_parent() {
     let fixture = Fixture::new();
     let (mut program, mut stream) = fixture.start_writer("", "fork");
     program.wait_for_text("SIGTERM");
@@ -146,7 +145,7 @@ pub(super) fn a_forked_child_dies_alone() {
     program.success();
 }
 
-pub(super) fn a_lock_that_is_never_released_does_not_keep_the_process_alive() {
+pub(crate) fn a_lock_that_is_never_released_does_not_keep_the_process_alive() {
     let fixture = Fixture::new();
     let (mut aborting, mut first) = fixture.start_writer("", "abort-locked");
     let (mut hanging, mut second) = fixture.start_writer("", "hang-locked");

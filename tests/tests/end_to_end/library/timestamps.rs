@@ -5,10 +5,9 @@ use std::net::TcpListener;
 
 use usnet_tests::rig::{CLIENT, Setup, TIMEOUT, Testbed};
 
-use crate::at;
-use crate::stacks::build_stack;
+use crate::support::{at, build_stack};
 
-pub(super) fn linux_agrees_to_them_and_its_bare_reset_ends_a_dialled_connection() {
+pub(crate) fn linux_negotiates_timestamps_and_its_rst_without_ack_ends_an_outgoing_connection() {
     let bed = Testbed::new(Setup::PACKET);
     let _daemon = bed.daemon();
     let listener = bed.client.inside(|| TcpListener::bind("[::]:80")).unwrap();

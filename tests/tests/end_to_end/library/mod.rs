@@ -1,0 +1,16 @@
+//! `usnet_sockets` against Linux.
+
+pub(crate) mod cgroup;
+pub(crate) mod devices;
+pub(crate) mod dns;
+pub(crate) mod frameworks;
+pub(crate) mod many_connections;
+pub(crate) mod network_paths;
+pub(crate) mod parity;
+pub(crate) mod process_exit;
+pub(crate) mod reattaching;
+pub(crate) mod signals;
+pub(crate) mod sockets;
+pub(crate) mod stacks;
+pub(crate) mod timestamps;
+pub(crate) mod traffic;
