@@ -88,9 +88,7 @@ pub fn parse<'a, R: DerefMut<Target = Reassembly>>(
         };
         pool.recycle(std::mem::replace(frame, whole));
         // Fragments must not contain more fragments, or neighbour discovery (RFC 6980 §5).
-        packet = Packet::parse(frame)
-            .ok()
-            .filter(|whole| matches!(whole.content, Content::Ip(_)))?;
+        packet = (Packet::parse(frame).ok()).filter(|it| matches!(it.content, Content::Ip(_)))?;
     }
     let path = |ip: &Ip| Path {
         interface,

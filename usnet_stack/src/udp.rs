@@ -81,10 +81,8 @@ pub fn send<Q: TransmitQueue>(
         return None;
     }
     let (mut settings, tuple) = (options.ip, path.tuple);
-    let (is_multicast, version) = (
-        kind == AddressType::Multicast,
-        tuple.local.is_ipv6() as usize,
-    );
+    let is_multicast = kind == AddressType::Multicast;
+    let version = usize::from(tuple.local.is_ipv6());
     if is_multicast {
         settings.hop_limit = options.multicast.hop_limit;
     }

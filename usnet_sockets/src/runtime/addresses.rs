@@ -7,6 +7,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use nix::errno::Errno;
 use usnet_stack::ip::RouteQuery;
 
+use crate::socket::Bound;
+
 /// Whether the address is link-local or interface-local, and so needs an interface index.
 fn needs_scope(address: Ipv6Addr) -> bool {
     address.is_unicast_link_local()
@@ -48,18 +50,13 @@ pub(super) fn for_program(ipv6: bool, interface: u32, address: IpAddr, port: u16
     }
 }
 
-/// The addresses that a socket bound to `address` receives for. `[::]` may include IPv4.
-pub(super) fn bound_addresses(
-    socket: &socket2::Socket,
-    address: SocketAddr,
-) -> io::Result<Vec<IpAddr>> {
-    let address = address.ip().to_canonical();
-    Ok(
-        match address.is_ipv6() && address.is_unspecified() && !socket.only_v6()? {
-            true => vec![address, Ipv4Addr::UNSPECIFIED.into()],
-            false => vec![address],
-        },
-    )
+/// The addresses that a bound socket receives for. `[::]` may include IPv4.
+pub(super) fn bound_addresses(bound: &Bound) -> io::Result<Vec<IpAddr>> {
+    let mut addresses = vec![bound.address.ip().to_canonical()];
+    if addresses[0] == Ipv6Addr::UNSPECIFIED && !bound.shadow.only_v6()? {
+        addresses.push(Ipv4Addr::UNSPECIFIED.into());
+    }
+    Ok(addresses)
 }
 
 /// The query for a socket that may be bound to the address `local` and to a `device`.

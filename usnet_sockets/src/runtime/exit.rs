@@ -10,7 +10,6 @@ use usnet_sys::{lifecycle, termination};
 
 use super::event_loop::EventLoops;
 use super::process;
-use super::stack::SharedStack;
 use super::watch::ConnectionWatch;
 use crate::events::Events;
 use crate::poll::wait_until;
@@ -52,7 +51,6 @@ fn close_all_stacks() {
 
 /// Closes the sockets of one stack.
 pub(super) struct Shutdown {
-    stack: Arc<SharedStack>,
     loops: Arc<EventLoops>,
     /// How long to wait for written data to be acknowledged.
     linger: Duration,
@@ -60,11 +58,7 @@ pub(super) struct Shutdown {
 
 impl Shutdown {
     /// While the result lives, an exit or a fatal signal calls [`Self::close_sockets`].
-    pub(super) fn register(
-        stack: &Arc<SharedStack>,
-        loops: &Arc<EventLoops>,
-        linger: Duration,
-    ) -> io::Result<Arc<Self>> {
+    pub(super) fn register(loops: Arc<EventLoops>, linger: Duration) -> io::Result<Arc<Self>> {
         let mut stacks = STACKS.lock();
         if stacks.is_none() {
             lifecycle::watch_for_forks()?;
@@ -75,12 +69,7 @@ impl Shutdown {
                 );
             }
         }
-        let (stack, loops) = (Arc::clone(stack), Arc::clone(loops));
-        let this = Arc::new(Self {
-            stack,
-            loops,
-            linger,
-        });
+        let this = Arc::new(Self { loops, linger });
         let stacks = stacks.get_or_insert_default();
         stacks.retain(|known| known.strong_count() > 0);
         stacks.push(Arc::downgrade(&this));
@@ -89,9 +78,10 @@ impl Shutdown {
 
     /// Closes every socket, and waits for the peers to acknowledge what was written.
     pub(super) fn close_sockets(&self) {
-        self.stack.tcp.unlisten_all(self.stack.now());
-        let watch = |shared| ConnectionWatch::new(&self.stack, &self.loops, shared);
-        let connections = Vec::from_iter(self.stack.tcp.connections().into_iter().map(watch));
+        let stack = &self.loops.stack;
+        stack.tcp.unlisten_all(stack.now());
+        let watch = |shared| ConnectionWatch::new(&self.loops, shared);
+        let connections = Vec::from_iter(stack.tcp.connections().into_iter().map(watch));
         for connection in &connections {
             connection.update(|locked, now| locked.connection.close(now));
             termination::note_progress();
@@ -99,8 +89,7 @@ impl Shutdown {
         let deadline = Instant::now() + self.linger;
         for connection in &connections {
             if !self.wait(connection, Events::DELIVERED, deadline) {
-                // The peer must not mistake a truncated stream for a whole one, or wait for the
-                // rest.
+                // The peer must not take a truncated stream for a whole one, or wait for the rest.
                 connection.update(|locked, now| locked.connection.reset(now));
             }
         }
@@ -108,7 +97,7 @@ impl Shutdown {
         for connection in &connections {
             self.wait(connection, Events::FINISHED, deadline);
         }
-        while self.stack.udp.has_unsent(None) && Instant::now() < deadline {
+        while stack.udp.has_unsent(None) && Instant::now() < deadline {
             self.loops.sleep(Duration::from_millis(1));
             self.heartbeat();
         }
@@ -131,7 +120,7 @@ impl Shutdown {
     /// Waiting counts as progress only while every event loop runs. One may have aborted, or be
     /// blocked on a lock that an aborted thread holds.
     fn heartbeat(&self) {
-        if self.loops.ping() {
+        if self.loops.handles.ping() {
             termination::note_progress();
         }
     }

@@ -10,7 +10,7 @@ use usnet_packet::host::Interface;
 
 use super::devices::OpenLink;
 use super::loop_handle::{LoopHandles, Receivers};
-use super::stack::SharedStack;
+use super::stack::{DeviceQueue, SharedStack};
 
 /// A change to one of the links that usnetd provides.
 pub(super) enum LinkChange {
@@ -24,9 +24,10 @@ pub(super) enum LinkChange {
 }
 
 pub(crate) struct Links {
-    stack: Arc<SharedStack>,
-    handles: LoopHandles,
-    unshielded: Mutex<BTreeSet<u32>>,
+    pub(super) stack: Arc<SharedStack>,
+    pub(super) handles: LoopHandles,
+    /// The kernel's indexes of the interfaces on which no daemon shields our shadow sockets.
+    pub(super) unshielded: Mutex<BTreeSet<u32>>,
     guards: Mutex<Vec<Box<dyn Any + Send>>>,
 }
 
@@ -44,14 +45,11 @@ impl Links {
     pub(super) fn add(&self, link: OpenLink) -> Receivers {
         self.unshielded.lock().extend(link.unshielded_parent);
         self.guards.lock().extend(link.guard);
-        let (stack, queues) = (&self.stack, link.queues);
-        (stack.shards).attach(
-            stack.now(),
-            &link.interface,
-            &link.addressing,
-            queues.transmit,
-        );
-        let receivers = queues.receive.into_iter();
+        for (shard, queue) in self.stack.shards.iter().zip(link.queues.transmit) {
+            let (interface, addressing) = (link.interface.clone(), link.addressing.clone());
+            (shard.ip()).attach(self.stack.now(), interface, addressing, DeviceQueue(queue));
+        }
+        let receivers = link.queues.receive.into_iter();
         receivers.map(|it| (link.interface.index, it)).collect()
     }
 
@@ -70,10 +68,5 @@ impl Links {
             LinkChange::Updated(link) => shards.for_each_ip(|ip| ip.update_link(link.clone())),
             LinkChange::Removed(link) => shards.for_each_ip(|ip| ip.remove_link(link)),
         }
-    }
-
-    /// The kernel's indexes of the interfaces on which no daemon shields our shadow sockets.
-    pub(super) fn unshielded(&self) -> Vec<u32> {
-        self.unshielded.lock().iter().copied().collect()
     }
 }

@@ -4,7 +4,6 @@ use std::io;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Waker;
 
 use parking_lot::Mutex;
 use usnet_devices::queue::Receive;
@@ -27,7 +26,7 @@ pub(super) type Receivers = Vec<(u32, Box<dyn Receive>)>;
 
 pub(crate) struct LoopHandle {
     pub(super) poller: Poller,
-    notifier: Arc<Notifier>,
+    pub(super) notifier: Arc<Notifier>,
     /// Each replaces all the queues that the loop has for a link.
     new_receivers: Mutex<Vec<(u32, Receivers)>>,
     /// Set whenever the loop handles a wake-up, which shows that it is not stuck.
@@ -35,10 +34,6 @@ pub(crate) struct LoopHandle {
 }
 
 impl LoopHandle {
-    pub(super) fn wake(&self) {
-        self.notifier.notify();
-    }
-
     /// The loop calls this when it is woken. Returns its new receive queues.
     pub(super) fn respond(&self) -> Vec<(u32, Receivers)> {
         self.has_responded.store(true, Ordering::SeqCst);
@@ -68,13 +63,8 @@ impl LoopHandles {
         (0..count).map(handle).collect::<io::Result<_>>().map(Self)
     }
 
-    pub(super) fn wakers(&self) -> impl Iterator<Item = Waker> {
-        self.iter()
-            .map(|handle| Arc::clone(&handle.notifier).into())
-    }
-
     pub(super) fn wake_all(&self) {
-        self.iter().for_each(LoopHandle::wake);
+        self.iter().for_each(|handle| handle.notifier.notify());
     }
 
     /// Wakes all loops, and returns whether all have responded since the last `true`.

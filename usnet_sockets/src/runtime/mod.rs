@@ -18,24 +18,24 @@ mod route_cache;
 mod shadow;
 mod sockets;
 mod stack;
-mod start;
 mod watch;
 
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::panic::RefUnwindSafe;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use usnet_devices::host::Monitor;
+use parking_lot::Mutex;
+use tracing::{info, warn};
 use usnet_devices::queue::Queues;
-use usnet_stack::options::Limits;
 use usnet_sys::Context;
 
-use crate::config::Config;
-use crate::socket::{Drive, no_copy};
+use crate::config::{Config, VARIABLE};
+use crate::socket::{Drive, UserStack, no_copy};
 use budget::DefaultBudget;
 use daemon::{RECONNECT_FAST, RECONNECT_TIMEOUT, Session};
-use event_loop::{EventLoop, EventLoops, KernelEvents};
+use event_loop::EventLoops;
 use exit::Shutdown;
 use links::Links;
 use loop_handle::LoopHandles;
@@ -44,10 +44,50 @@ use process::ensure_usable;
 use route_cache::RouteCache;
 use shadow::ShadowSockets;
 use stack::SharedStack;
-pub(crate) use start::{process_wide, start_custom};
 
 /// How long a `bind` or `connect` waits for the first DHCP lease.
 const LEASE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The process-wide stack, which the first call starts. `None` if the kernel's stack is to be used.
+pub(crate) fn process_wide() -> io::Result<Option<Arc<dyn UserStack>>> {
+    static STARTED: OnceLock<Option<Arc<dyn UserStack>>> = OnceLock::new();
+    static STARTING: Mutex<()> = Mutex::new(());
+    if STARTED.get().is_none() {
+        ensure_usable()?;
+        let _guard = STARTING.lock();
+        if STARTED.get().is_none() {
+            let started = start(Config::from_environment()?, Vec::new())?;
+            STARTED.get_or_init(|| started.map(|runtime| runtime as _));
+        }
+    }
+    Ok(STARTED.get().cloned().flatten())
+}
+
+/// Starts a stack and waits until it is attached. `queues` belong to the program's own devices.
+pub(crate) fn start_custom(
+    config: Config,
+    queues: Vec<Queues>,
+) -> io::Result<Option<Arc<dyn UserStack>>> {
+    ensure_usable()?;
+    let started = start(config, queues)?;
+    started.iter().try_for_each(|it| it.wait_until_attached())?;
+    Ok(started.map(|runtime| runtime as _))
+}
+
+fn start(config: Config, queues: Vec<Queues>) -> io::Result<Option<Arc<Runtime>>> {
+    if config.devices.is_empty() {
+        let why = match (config.origin, cfg!(feature = "host")) {
+            (VARIABLE, true) => {
+                "the feature `host` makes that the default, and USNET_SOCKETS=usnetd undoes it"
+            }
+            (VARIABLE, false) => "USNET_SOCKETS=host asks for that",
+            _ => "this stack was built on `host`",
+        };
+        warn!("the sockets are the kernel's, whose C parses every packet: {why}");
+        return Ok(None);
+    }
+    Runtime::start(config, queues).map(Some)
+}
 
 /// The parts of one running stack. Each socket holds it, and the background threads do not, so the
 /// stack stops when the last socket or handle is dropped.
@@ -59,7 +99,6 @@ struct Runtime {
     shadows: Arc<ShadowSockets>,
     ports: PortPool,
     session: Arc<Session>,
-    links: Arc<Links>,
     /// `None` if the user has set a budget.
     default_budget: Option<DefaultBudget>,
     /// Where the configuration came from, for error messages.
@@ -74,18 +113,14 @@ impl Runtime {
     fn start(config: Config, queues: Vec<Queues>) -> io::Result<Arc<Self>> {
         config.check_shards()?;
         let handles = LoopHandles::new(config.shards)?;
-        // Before the tables are read, so that no change is missed.
-        let changes = Monitor::subscribe()?;
-        let limits = Limits {
-            has_lazy_timers: !config.thread,
-            ..config.limits
-        };
-        let stack = Arc::new(SharedStack::new(handles.wakers(), limits));
-        let routes = Arc::new(RouteCache::new(Arc::clone(&stack))?);
+        let mut limits = config.limits;
+        limits.has_lazy_timers = !config.thread;
+        let wakers = handles.iter().map(|it| Arc::clone(&it.notifier).into());
+        let stack = Arc::new(SharedStack::new(wakers, limits));
+        let routes = Arc::new(RouteCache::new(Arc::clone(&stack), &handles[0].poller)?);
         let shadows = Arc::new(ShadowSockets::new(handles.clone()));
-        let links = Arc::new(Links::new(Arc::clone(&stack), handles.clone()));
-        let session = Arc::new(Session::new(&config, &stack, &handles, &routes, &links));
 
+        let links = Links::new(Arc::clone(&stack), handles);
         let (mut receivers, mut queues) = (Vec::new(), queues.into_iter());
         for (position, device) in config.devices.iter().enumerate() {
             let link = devices::open(position, device, &mut queues).context(config.origin)?;
@@ -93,31 +128,25 @@ impl Runtime {
         }
         routes.reload()?;
 
-        let new_loop = |shard| EventLoop::new(shard, &stack, &handles, &session, &config);
-        let mut loops: Vec<_> = (0..config.shards)
-            .map(new_loop)
-            .collect::<io::Result<_>>()?;
-        let kernel = KernelEvents::new(changes, Arc::clone(&routes), Arc::clone(&shadows));
-        loops[0].add_sources(receivers, kernel)?;
-        let loops = Arc::new(EventLoops::new(loops, handles, &session, &config));
+        let session = Arc::new(Session::new(&config, links, Arc::clone(&routes)));
+        let loops = Arc::new(EventLoops::new(&config, &session, &shadows, receivers)?);
         let runtime = Arc::new(Self {
-            shutdown: Shutdown::register(&stack, &loops, config.linger)?,
+            shutdown: Shutdown::register(Arc::clone(&loops), config.linger)?,
             stack,
             loops,
             routes,
             shadows,
             ports: PortPool::default(),
             session,
-            links,
             default_budget: (!config.is_memory_set).then(|| DefaultBudget::new(config.shards)),
             origin: config.origin,
         });
         runtime.refresh_budget();
         match config.thread {
             true => runtime.loops.spawn()?,
-            false => tracing::info!(
-                "there is no background thread: the stack runs only within socket calls"
-            ),
+            false => {
+                info!("there is no background thread: the stack runs only within socket calls")
+            }
         }
         Ok(runtime)
     }
@@ -134,6 +163,14 @@ impl Runtime {
         Ok(())
     }
 
+    /// The kernel does not know a link's own address, so shadow sockets use loopback in its place.
+    fn in_kernel(&self, address: SocketAddr) -> SocketAddr {
+        match self.stack.shards.ip().is_own(address.ip().to_canonical()) {
+            true => addresses::on_loopback(address),
+            false => address,
+        }
+    }
+
     #[cold]
     fn refresh_budget(&self) {
         if let Some(budget) = &self.default_budget {
@@ -144,17 +181,14 @@ impl Runtime {
     /// Precedes a `bind`: a shadow socket must not listen without a daemon to shield it. Waits for
     /// a daemon that is restarting.
     fn wait_until_attached(&self) -> io::Result<()> {
-        let start = Instant::now();
+        let deadline = Instant::now() + RECONNECT_TIMEOUT;
         loop {
             self.session.check_failure()?;
             match self.session.ensure_attached() {
-                Err(error)
-                    if error.kind() == ErrorKind::NotConnected
-                        && start.elapsed() < RECONNECT_TIMEOUT =>
-                {
-                    self.loops.sleep(RECONNECT_FAST)
-                }
-                outcome => return outcome.and_then(|()| self.wait_for_lease()),
+                Ok(()) => return self.wait_for_lease(),
+                Err(error) if error.kind() != ErrorKind::NotConnected => return Err(error),
+                Err(error) if Instant::now() >= deadline => return Err(error),
+                Err(_) => self.loops.sleep(RECONNECT_FAST),
             }
         }
     }

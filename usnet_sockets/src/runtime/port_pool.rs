@@ -74,7 +74,7 @@ impl Ports {
         let address = reservation.local_addr()?.as_socket();
         let port = address.ok_or(Errno::EAFNOSUPPORT)?.port();
         let claims = WILDCARDS.map(|any| Claim::port(Protocol::TCP, any, port));
-        session.claim(&claims, None, &Purpose::PortPool)?;
+        session.claims().add(&claims, None, &Purpose::PortPool)?;
         self.numbers.push(port);
         self.reservations.push(reservation);
         Ok(())

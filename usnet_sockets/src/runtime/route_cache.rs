@@ -3,14 +3,17 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use nix::errno::Errno;
 use parking_lot::Mutex;
-use usnet_devices::host::{RouteLookup, Tables};
+use usnet_devices::host::{Monitor, RouteLookup, Tables};
 use usnet_stack::ip::{HostTables, RouteDecision, RouteQuery};
 use usnet_stack::{AddressType, Duration, Instant};
+use usnet_sys::Poller;
 
+use super::loop_handle::token;
 use super::stack::SharedStack;
 
 const MAX_ENTRIES: usize = 4096;
@@ -21,17 +24,29 @@ const LIFETIME: Duration = Duration::from_secs(1);
 pub(crate) struct RouteCache {
     stack: Arc<SharedStack>,
     kernel: Mutex<Tables>,
+    changes: Mutex<Monitor>,
     /// Each answer with its expiry.
     entries: Mutex<HashMap<RouteQuery, (RouteDecision, Instant)>>,
 }
 
 impl RouteCache {
-    pub(super) fn new(stack: Arc<SharedStack>) -> io::Result<Self> {
+    /// Subscribes `poller` to changes before the tables are first read, so that none is missed.
+    pub(super) fn new(stack: Arc<SharedStack>, poller: &Poller) -> io::Result<Self> {
+        let changes = Monitor::subscribe()?;
+        poller.watch(changes.as_fd(), token::NETLINK)?;
         Ok(Self {
             stack,
             kernel: Mutex::new(Tables::open()?),
+            changes: Mutex::new(changes),
             entries: Mutex::default(),
         })
+    }
+
+    pub(super) fn handle_changes(&self) {
+        let has_changed = self.changes.lock().take();
+        if has_changed && let Err(error) = self.reload() {
+            tracing::warn!("keeping the old routes: {error}");
+        }
     }
 
     /// Copies the kernel's addresses, main routing table and permanent neighbours to the stack.
@@ -53,20 +68,13 @@ impl RouteCache {
 
     /// The kernel's own route, as `ip route get` shows it. The event loops never call this.
     pub(super) fn ask_kernel(&self, query: RouteQuery) -> io::Result<RouteDecision> {
-        let RouteQuery {
-            destination,
-            source,
-            interface,
-        } = query;
+        let (destination, source) = (query.destination, query.source);
         if source.is_some_and(|source| self.stack.shards.ip().is_own(source)) {
             return Err(Errno::ENETUNREACH.into());
         }
+        let mut kernel = self.kernel.lock();
         Ok(
-            match self
-                .kernel
-                .lock()
-                .route_to(destination, interface, source)?
-            {
+            match kernel.route_to(destination, query.interface, source)? {
                 RouteLookup::Local => RouteDecision::Kernel,
                 RouteLookup::Out {
                     interface,

@@ -6,35 +6,26 @@ use usnet_stack::Instant;
 
 use super::event_loop::EventLoops;
 use super::process::must_not_lock;
-use super::stack::{Locked, SharedConnection, SharedStack};
+use super::stack::{Locked, SharedConnection};
 use crate::events::{Events, Key, Waiter};
 use crate::socket::{Drive, Watch};
 
 /// Unlike a stream, it neither closes the connection when dropped nor keeps the stack running.
 pub(super) struct ConnectionWatch {
     pub(super) shared: Arc<SharedConnection>,
-    stack: Arc<SharedStack>,
     loops: Arc<EventLoops>,
 }
 
 impl ConnectionWatch {
-    pub(super) fn new(
-        stack: &Arc<SharedStack>,
-        loops: &Arc<EventLoops>,
-        shared: Arc<SharedConnection>,
-    ) -> Self {
-        let (stack, loops) = (Arc::clone(stack), Arc::clone(loops));
-        Self {
-            shared,
-            stack,
-            loops,
-        }
+    pub(super) fn new(loops: &Arc<EventLoops>, shared: Arc<SharedConnection>) -> Self {
+        let loops = Arc::clone(loops);
+        Self { shared, loops }
     }
 
     /// Changes the connection, and sends what follows from that.
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut Locked, Instant) -> T) -> T {
-        let now = self.stack.now();
-        (self.stack.tcp).update(now, &self.shared, |locked| change(locked, now))
+        let (tcp, now) = (&self.loops.stack.tcp, self.loops.stack.now());
+        tcp.update(now, &self.shared, |locked| change(locked, now))
     }
 }
 

@@ -1,7 +1,8 @@
 //! The kernel's sockets, for local peers and for `USNET_SOCKETS=host`.
 
 use std::cell::Cell;
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::io::ErrorKind::{Interrupted, WouldBlock};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -22,10 +23,8 @@ const NO_COPY_WRITE_LEN: usize = 4096;
 /// Runs `work` on a thread-local buffer of `len` bytes, but at most [`SCRATCH_LEN`].
 fn with_scratch<T>(len: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
     thread_local!(static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
-    let (mut scratch, len) = (
-        SCRATCH.try_with(Cell::take).unwrap_or_default(),
-        len.min(SCRATCH_LEN),
-    );
+    let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
+    let len = len.min(SCRATCH_LEN);
     scratch.resize(scratch.len().max(len), 0);
     let result = work(&mut scratch[..len]);
     let _ = SCRATCH.try_with(|place| place.set(scratch));
@@ -122,9 +121,7 @@ impl Stream for TcpStream {
         while !rest.is_empty() {
             match Stream::write(self, rest) {
                 Ok(len) => rest = &rest[len..],
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
-                {
+                Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => {
                     fd::wait(self.as_fd(), Events::WRITABLE, None)?;
                 }
                 Err(error) => return Err(error),
@@ -135,11 +132,10 @@ impl Stream for TcpStream {
 
     #[cfg(target_os = "linux")]
     fn quick_ack(&self, change: Option<bool>) -> io::Result<bool> {
-        let socket = SockRef::from(self);
-        change.map_or_else(
-            || socket.tcp_quickack(),
-            |on| socket.set_tcp_quickack(on).map(|()| on),
-        )
+        match change {
+            Some(on) => SockRef::from(self).set_tcp_quickack(on).map(|()| on),
+            None => SockRef::from(self).tcp_quickack(),
+        }
     }
 }
 
@@ -177,10 +173,9 @@ impl Datagrams for UdpSocket {
         peek: bool,
         put: &mut dyn FnMut(&[u8]),
     ) -> io::Result<(usize, SocketAddr)> {
-        let receive = if peek {
-            Self::peek_from
-        } else {
-            Self::recv_from
+        let receive = match peek {
+            true => Self::peek_from,
+            false => Self::recv_from,
         };
         with_scratch(limit, |buffer| {
             receive(self, buffer).inspect(|&(len, _)| put(&buffer[..len]))

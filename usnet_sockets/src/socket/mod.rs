@@ -5,19 +5,14 @@
 mod kernel;
 mod methods;
 pub(crate) mod no_copy;
-mod reachability;
 pub(crate) mod settings;
-mod stack_ref;
+mod stack;
 mod traits;
 mod unbound;
 
 pub(crate) use methods::methods;
-pub(crate) use reachability::{is_loopback, may_use_wire};
-pub(crate) use stack_ref::StackRef;
-pub(crate) use traits::{
-    Bound, ConnectOutcome, Datagrams, Drive, Group, Listener, Socket, Stream, UserStack, Waitable,
-    Watch,
-};
+pub(crate) use stack::{Bound, ConnectOutcome, StackRef, UserStack, may_use_wire};
+pub(crate) use traits::{Datagrams, Drive, Group, Listener, Socket, Stream, Waitable, Watch};
 #[cfg(target_os = "linux")]
 pub(crate) use unbound::timed_out;
 pub(crate) use unbound::{Unbound, bind_udp, connect, retry_if_daemon_lost};

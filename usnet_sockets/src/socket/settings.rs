@@ -49,14 +49,11 @@ impl dyn Socket + '_ {
         kernel: impl FnOnce(&Kernel) -> io::Result<T>,
         ours: impl Fn(&mut Options, T),
     ) -> io::Result<()> {
+        let temporary = |address| Kernel::new(Domain::for_address(address), Type::STREAM, None);
         let kept = match self.kernel() {
-            Some(socket) => kernel(&socket),
-            None => kernel(&Kernel::new(
-                Domain::for_address(self.local_addr()?),
-                Type::STREAM,
-                None,
-            )?),
-        }?;
+            Some(socket) => kernel(&socket)?,
+            None => kernel(&temporary(self.local_addr()?)?)?,
+        };
         self.configure(&mut |options| ours(options, kept))
     }
 
@@ -82,12 +79,13 @@ impl dyn Socket + '_ {
     }
 }
 
-/// The same error as std's.
-pub(super) fn zero_timeout() -> io::Error {
-    io::Error::new(
-        io::ErrorKind::InvalidInput,
-        "cannot set a 0 duration timeout",
-    )
+/// Fails as std does.
+pub(super) fn check_timeout(timeout: Option<Duration>) -> io::Result<()> {
+    let message = "cannot set a 0 duration timeout";
+    match timeout {
+        Some(Duration::ZERO) => Err(io::Error::new(io::ErrorKind::InvalidInput, message)),
+        _ => Ok(()),
+    }
 }
 
 /// Rounds a timeout up to whole jiffies, as `SO_RCVTIMEO` does. One that overflows becomes `None`.
@@ -96,13 +94,9 @@ pub(crate) fn in_ticks(timeout: Option<Duration>) -> io::Result<Option<Duration>
     let tick = Duration::from(nix::time::ClockId::CLOCK_MONOTONIC_COARSE.res()?).as_micros();
     #[cfg(not(target_os = "linux"))]
     let tick = 1;
-    if timeout == Some(Duration::ZERO) {
-        return Err(zero_timeout());
-    }
+    check_timeout(timeout)?;
     let micros = timeout.map(|timeout| timeout.as_micros().max(1).next_multiple_of(tick.max(1)));
-    Ok(micros
-        .and_then(|micros| micros.try_into().ok())
-        .map(Duration::from_micros))
+    Ok(micros.and_then(|micros| Some(Duration::from_micros(micros.try_into().ok()?))))
 }
 
 /// Validates a TTL as `IP_TTL` does, where -1 means the default.

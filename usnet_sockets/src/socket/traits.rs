@@ -16,7 +16,9 @@ pub(crate) trait Socket: Send + Sync + RefUnwindSafe {
     fn waitable(&self) -> Waitable<'_>;
 
     /// The kernel socket: this one itself, or its shadow socket. Our TCP streams have none.
-    fn kernel(&self) -> Option<SockRef<'_>>;
+    fn kernel(&self) -> Option<SockRef<'_>> {
+        None
+    }
 
     /// Reads or changes the options that our stack uses.
     fn configure(&self, _change: &mut dyn FnMut(&mut Options)) -> io::Result<()> {
@@ -45,7 +47,7 @@ pub(crate) trait Watch: Sync {
     /// Hides `events` from waiters until they occur anew, or undoes that. It stands in for
     /// edge-triggered epoll when Tokio clears a socket's readiness.
     #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
-    fn suppress(&self, _events: Events, _hushed: bool) {}
+    fn suppress(&self, _events: Events, _suppressed: bool) {}
 
     /// The socket's event loop, if there is no background thread and so the waiter must run it.
     fn needs_driving(&self) -> Option<Arc<dyn Drive>>;
@@ -129,39 +131,4 @@ pub(crate) trait Datagrams: Socket {
 pub(crate) enum Group {
     V4(Ipv4Addr, Ipv4Addr),
     V6(Ipv6Addr, u32),
-}
-
-/// A running userspace stack, which creates sockets.
-pub(crate) trait UserStack: Send + Sync + RefUnwindSafe {
-    /// Waits until the stack is attached, and returns the address to bind the shadow socket to.
-    fn shadow_address(&self, address: SocketAddr) -> io::Result<SocketAddr>;
-
-    fn listen(self: Arc<Self>, bound: Bound, backlog: usize) -> io::Result<Arc<dyn Listener>>;
-
-    fn bind_udp(self: Arc<Self>, bound: Bound) -> io::Result<Arc<dyn Datagrams>>;
-
-    /// Sends a SYN and, unless `options` are non-blocking, waits up to `timeout` for the handshake.
-    /// `from` is the local address and its kernel socket, if the program called `bind`.
-    fn connect(
-        self: Arc<Self>,
-        peer: SocketAddr,
-        from: Option<(SocketAddr, &socket2::Socket)>,
-        options: Options,
-        timeout: Option<std::time::Duration>,
-    ) -> io::Result<ConnectOutcome>;
-
-    fn needs_driving(&self) -> Option<Arc<dyn Drive>>;
-}
-
-/// A bound kernel socket that becomes a shadow socket, and the address that the program asked for.
-pub(crate) struct Bound {
-    pub(crate) shadow: socket2::Socket,
-    pub(crate) address: SocketAddr,
-    pub(crate) options: Options,
-}
-
-pub(crate) enum ConnectOutcome {
-    Ours(Arc<dyn Stream>),
-    /// The kernel must connect to this address: the peer is local, or not routed via our devices.
-    Kernel(SocketAddr),
 }

@@ -13,11 +13,9 @@ use parking_lot::Mutex;
 use socket2::{Domain, SockRef, Type};
 use usnet_stack::options::Options;
 
-use super::settings::zero_timeout;
-use super::{
-    Bound, ConnectOutcome, Datagrams, Listener, Socket, StackRef, Stream, UserStack, Waitable,
-    is_loopback, may_use_wire,
-};
+use super::settings::check_timeout;
+use super::stack::{Bound, ConnectOutcome, StackRef, UserStack, is_loopback, may_use_wire};
+use super::traits::{Datagrams, Listener, Socket, Stream, Waitable};
 
 pub(crate) struct Unbound {
     pub(crate) stack: StackRef,
@@ -48,31 +46,25 @@ impl Unbound {
             true => None,
             false => self.stack.user_stack()?,
         };
-        let shadow = user_stack
-            .as_ref()
-            .map_or(Ok(address), |ours| ours.shadow_address(address))?;
+        let shadow = (user_stack.as_ref()).map_or(Ok(address), |it| it.shadow_address(address))?;
         self.kernel.bind(&shadow.into())?;
         address.set_port(self.local_addr()?.port());
         self.bound.get_or_init(|| (address, user_stack));
         Ok(())
     }
 
-    /// Binds to the wildcard address if need be. The stack is `None` if the kernel serves the
-    /// socket.
+    /// Binds to the wildcard address if need be. The stack is `None` for a kernel socket.
     fn into_bound(self) -> io::Result<(Bound, Option<Arc<dyn UserStack>>)> {
         if self.bound.get().is_none() {
             self.bind(any(self.ipv6))?;
         }
         let (address, user_stack) = self.bound.into_inner().ok_or(Errno::EINVAL)?;
-        let (shadow, options) = (self.kernel, self.options.into_inner());
-        Ok((
-            Bound {
-                shadow,
-                address,
-                options,
-            },
-            user_stack,
-        ))
+        let bound = Bound {
+            shadow: self.kernel,
+            address,
+            options: self.options.into_inner(),
+        };
+        Ok((bound, user_stack))
     }
 
     pub(crate) fn listen(self, backlog: u32) -> io::Result<Arc<dyn Listener>> {
@@ -97,9 +89,7 @@ impl Unbound {
         mut peer: SocketAddr,
         timeout: Option<Duration>,
     ) -> io::Result<Arc<dyn Stream>> {
-        if timeout == Some(Duration::ZERO) {
-            return Err(zero_timeout());
-        }
+        check_timeout(timeout)?;
         // As socket2 does.
         if timeout.is_some() {
             (&self as &dyn Socket).set_nonblocking(false)?;
@@ -117,14 +107,15 @@ impl Unbound {
             }
         }
         let outcome = match timeout {
-            Some(timeout) => self
-                .kernel
-                .connect_timeout(&peer.into(), timeout)
-                .map_err(|error| {
-                    let is_ours =
-                        error.kind() == ErrorKind::TimedOut && error.raw_os_error().is_none();
-                    if is_ours { timed_out() } else { error }
-                }),
+            Some(timeout) => match self.kernel.connect_timeout(&peer.into(), timeout) {
+                // socket2's own timeout has no errno, and another text than std's.
+                Err(error)
+                    if error.kind() == ErrorKind::TimedOut && error.raw_os_error().is_none() =>
+                {
+                    Err(timed_out())
+                }
+                outcome => outcome,
+            },
             None => loop {
                 let outcome = self.kernel.connect(&peer.into());
                 let errno = outcome.as_ref().err().and_then(io::Error::raw_os_error);
@@ -147,9 +138,7 @@ pub(crate) fn connect(
     nonblocking: bool,
     timeout: Option<Duration>,
 ) -> io::Result<Arc<dyn Stream>> {
-    if timeout == Some(Duration::ZERO) {
-        return Err(zero_timeout());
-    }
+    check_timeout(timeout)?;
     if may_use_wire(any(peer.is_ipv6()), false, peer)
         && let Some(user_stack) = stack.user_stack()?
     {
@@ -214,11 +203,7 @@ impl Socket for Unbound {
     fn local_addr(&self) -> io::Result<SocketAddr> {
         match self.bound.get() {
             Some(&(address, _)) => Ok(address),
-            None => Ok(self
-                .kernel
-                .local_addr()?
-                .as_socket()
-                .ok_or(Errno::EAFNOSUPPORT)?),
+            None => Ok((self.kernel.local_addr()?.as_socket()).ok_or(Errno::EAFNOSUPPORT)?),
         }
     }
 

@@ -1,12 +1,11 @@
 //! A link's addresses and routes: either the host's, or its own.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use usnet_packet::Cidr;
 use usnet_packet::host::{Addresses, Route, StaticNeighbour};
-
-use super::routing_table::RoutingTable;
 
 /// Where a link's addresses and routes come from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +30,14 @@ pub struct Subnets {
     pub gateways: Vec<IpAddr>,
 }
 
+impl Subnets {
+    fn routes(&self) -> RoutingTable {
+        let on_link = (self.addresses.iter()).map(|&(address, len)| (address, len, None, 0));
+        let default = (self.gateways.iter()).map(|&gateway| (gateway, 0, Some(gateway), 0));
+        RoutingTable::new(on_link.chain(default))
+    }
+}
+
 /// A copy of the kernel's network configuration.
 #[derive(Debug, Default)]
 pub struct HostTables {
@@ -43,60 +50,46 @@ pub struct HostTables {
 }
 
 pub(super) struct LinkAddresses {
-    addressing: Addressing,
+    pub(super) addressing: Addressing,
     /// `None` if the link uses the host's. Empty while it waits for a DHCP lease.
-    own: Option<Subnets>,
+    pub(super) own: Option<Subnets>,
     host: Arc<HostTables>,
-    routes: RoutingTable,
+    /// The routes that leave by this link.
+    pub(super) routes: RoutingTable,
 }
 
 impl LinkAddresses {
     pub(super) fn new(addressing: Addressing) -> Self {
-        let mut this = Self {
-            addressing,
-            own: None,
-            host: Arc::default(),
-            routes: RoutingTable::default(),
+        let own = match &addressing {
+            Addressing::Shared | Addressing::Copied => None,
+            Addressing::Static(subnets) => Some(subnets.clone()),
+            Addressing::Dhcp => Some(Subnets::default()),
         };
-        match &this.addressing {
-            Addressing::Shared | Addressing::Copied => {}
-            Addressing::Static(subnets) => this.set_own(subnets.clone()),
-            Addressing::Dhcp => this.set_own(Subnets::default()),
+        Self {
+            addressing,
+            routes: own.as_ref().map(Subnets::routes).unwrap_or_default(),
+            own,
+            host: Arc::default(),
         }
-        this
     }
 
     pub(super) fn set_own(&mut self, subnets: Subnets) {
-        let on_link = (subnets.addresses.iter()).map(|&(address, len)| (address, len, None, 0));
-        let default = (subnets.gateways.iter()).map(|&gateway| (gateway, 0, Some(gateway), 0));
-        self.routes = RoutingTable::new(on_link.chain(default));
+        self.routes = subnets.routes();
         self.own = Some(subnets);
     }
 
     pub(super) fn set_host(&mut self, interface: u32, host: &Arc<HostTables>) {
         if self.own.is_none() {
             let routes = host.routes.iter().filter(|it| it.interface == interface);
-            self.routes = RoutingTable::new(
-                routes.map(|it| (it.network, it.prefix_len, it.gateway, it.metric)),
-            );
+            let routes = routes.map(|it| (it.network, it.prefix_len, it.gateway, it.metric));
+            self.routes = RoutingTable::new(routes);
             self.host = Arc::clone(host);
         }
     }
 
-    #[inline]
-    pub(super) fn addressing(&self) -> &Addressing {
-        &self.addressing
-    }
-
-    #[inline]
-    pub(super) fn own(&self) -> Option<&Subnets> {
-        self.own.as_ref()
-    }
-
-    /// The routes that leave by this link.
-    #[inline]
-    pub(super) fn routes(&self) -> &RoutingTable {
-        &self.routes
+    /// Whether `address` is one of the link's own, and so not the host's.
+    pub(super) fn owns(&self, address: IpAddr) -> bool {
+        self.own.is_some() && self.answers_for(address)
     }
 
     /// The link's own addresses, or else the host's.
@@ -121,6 +114,52 @@ impl LinkAddresses {
         address.is_broadcast()
             || self.own.iter().any(|own| own.addresses.iter().any(is_last))
             || self.host.addresses.broadcast.contains(&address)
+    }
+}
+
+/// The route that matches a destination.
+pub(super) struct Match {
+    pub(super) next_hop: IpAddr,
+    pub(super) prefix_len: u8,
+    pub(super) metric: u32,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct RoutingTable {
+    /// The gateway and metric of the best route to each network and prefix length.
+    routes: BTreeMap<(IpAddr, u8), (Option<IpAddr>, u32)>,
+    /// The prefix lengths in use, for IPv4 and for IPv6. A lookup tries each.
+    lengths: [BTreeSet<u8>; 2],
+}
+
+fn prefix(address: IpAddr, len: u8) -> (IpAddr, u8) {
+    (Cidr::new(address, len).network(), len)
+}
+
+impl RoutingTable {
+    /// Each route is an address in its network, the prefix length, the gateway and the metric.
+    fn new(routes: impl Iterator<Item = (IpAddr, u8, Option<IpAddr>, u32)>) -> Self {
+        let mut this = Self::default();
+        for (address, len, gateway, metric) in routes {
+            this.lengths[usize::from(address.is_ipv6())].insert(len);
+            let best = (this.routes.entry(prefix(address, len))).or_insert((gateway, metric));
+            if metric < best.1 {
+                *best = (gateway, metric);
+            }
+        }
+        this
+    }
+
+    pub(super) fn lookup(&self, destination: IpAddr) -> Option<Match> {
+        let lengths = &self.lengths[usize::from(destination.is_ipv6())];
+        lengths.iter().rev().find_map(|&prefix_len| {
+            let &(gateway, metric) = self.routes.get(&prefix(destination, prefix_len))?;
+            Some(Match {
+                next_hop: gateway.unwrap_or(destination),
+                prefix_len,
+                metric,
+            })
+        })
     }
 }
 
@@ -150,7 +189,7 @@ mod tests {
         let mut link = LinkAddresses::new(Addressing::Shared);
         link.set_host(1, &Arc::new(host));
         let hop = |to: &str| {
-            let route = link.routes().lookup(to.parse().unwrap());
+            let route = link.routes.lookup(to.parse().unwrap());
             route.map(|route| route.next_hop.to_string())
         };
         assert_eq!(hop("198.51.100.2").unwrap(), "198.51.100.2");

@@ -7,7 +7,7 @@ use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
 use smoltcp::phy::{Checksum, Device, DeviceCapabilities, Medium, RxToken, TxToken};
 use smoltcp::socket::dhcpv4::{Event, RetryConfig, Socket};
 use smoltcp::time::{Duration, Instant};
-use smoltcp::wire::{EthernetAddress, IpCidr};
+use smoltcp::wire::EthernetAddress;
 use usnet_packet::{Mac, is_peer};
 
 use super::addresses::Subnets;
@@ -54,32 +54,26 @@ impl DhcpClient {
         frame: Option<&[u8]>,
     ) -> (Vec<Vec<u8>>, Option<Subnets>) {
         self.frames.incoming.extend(frame.map(Vec::from));
-        self.interface
-            .poll(now, &mut self.frames, &mut self.sockets);
+        let interface = &mut self.interface;
+        interface.poll(now, &mut self.frames, &mut self.sockets);
         let socket = self.sockets.get_mut::<Socket<'_>>(self.handle);
-        let lease = socket.poll().map(|event| match event {
-            Event::Configured(lease) if is_peer(lease.address.address().into()) => {
-                Some((lease.address, lease.router))
-            }
-            _ => None,
-        });
-        let subnets = lease.map(|lease| {
+        let subnets = socket.poll().map(|event| {
             // smoltcp needs the address and the route to reach the server for a renewal.
-            self.interface.update_ip_addrs(|addresses| {
-                *addresses = lease.iter().map(|&(own, _)| IpCidr::Ipv4(own)).collect()
-            });
-            let gateway = lease
-                .and_then(|(_, gateway)| gateway)
-                .filter(|&gateway| is_peer(gateway.into()));
-            self.interface.routes_mut().remove_default_ipv4_route();
-            gateway.map(|gateway| self.interface.routes_mut().add_default_ipv4_route(gateway));
-            Subnets {
-                addresses: lease
-                    .iter()
-                    .map(|(own, _)| (own.address().into(), own.prefix_len()))
-                    .collect(),
-                gateways: gateway.into_iter().map(Into::into).collect(),
+            interface.update_ip_addrs(|addresses| addresses.clear());
+            interface.routes_mut().remove_default_ipv4_route();
+            let mut subnets = Subnets::default();
+            if let Event::Configured(lease) = event
+                && let (address, len) = (lease.address.address().into(), lease.address.prefix_len())
+                && is_peer(address)
+            {
+                interface.update_ip_addrs(|addresses| _ = addresses.push(lease.address.into()));
+                subnets.addresses.push((address, len));
+                if let Some(gateway) = lease.router.filter(|&gateway| is_peer(gateway.into())) {
+                    let _ = interface.routes_mut().add_default_ipv4_route(gateway);
+                    subnets.gateways.push(gateway.into());
+                }
             }
+            subnets
         });
         (std::mem::take(&mut self.frames.outgoing), subnets)
     }

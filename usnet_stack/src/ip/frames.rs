@@ -11,6 +11,7 @@ use usnet_packet::{
     protocol,
 };
 
+use super::neighbours::evict_oldest;
 use crate::ingress::UDP_HEADER_LEN;
 use crate::options::IpSettings;
 use crate::segment::{self, Header};
@@ -47,12 +48,8 @@ impl<'a> OutgoingSegment<'a> {
         let start = ETHERNET_HEADER_LEN + ip_header_len(tuple.local);
         let (headers_len, len) = (start + self.header.header_len(), first.len() + second.len());
         let mut frame = pool.take(headers_len + len);
-        segment::write_headers(
-            tuple,
-            self.settings,
-            self.header,
-            &mut frame[ETHERNET_HEADER_LEN..],
-        );
+        let packet = &mut frame[ETHERNET_HEADER_LEN..];
+        segment::write_headers(tuple, self.settings, self.header, packet);
         frame[headers_len..][..first.len()].copy_from_slice(first);
         frame[headers_len + first.len()..].copy_from_slice(second);
 
@@ -85,13 +82,8 @@ impl DatagramBuilder {
     pub(super) fn set_path_mtu(&mut self, now: Instant, destination: IpAddr, mtu: usize) {
         // Linux's `min_pmtu`, and IPv6's minimum.
         let mtu = mtu.max(if destination.is_ipv4() { 552 } else { 1280 });
-        let cache = &mut self.path_mtus;
-        cache.insert(destination, (mtu, now + PATH_MTU_LIFETIME));
-        if cache.len() > MAX_PATH_MTUS
-            && let Some((&oldest, _)) = cache.iter().min_by_key(|(_, (_, expiry))| expiry)
-        {
-            cache.remove(&oldest);
-        }
+        (self.path_mtus).insert(destination, (mtu, now + PATH_MTU_LIFETIME));
+        evict_oldest(&mut self.path_mtus, MAX_PATH_MTUS);
     }
 
     pub(super) fn build(

@@ -1,5 +1,4 @@
-//! The set of links. Sends each packet on the right one, and takes the frames that are for no
-//! socket.
+//! The set of links. Sends each packet on the right one, and takes the frames for no socket.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -71,33 +70,32 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     /// Adds a link, or gives it a new queue. An unchanged link keeps its lease and its neighbours.
     pub fn attach(&mut self, now: Instant, interface: Interface, addressing: Addressing, queue: Q) {
         let index = interface.index;
-        let mut old = self
-            .links
-            .extract_if(.., |link| link.index() == index)
-            .last();
-        let blocked = old.as_mut().map(|link| std::mem::take(&mut link.blocked));
-        let mut link = old
-            .filter(|old| {
-                *old.interface() == interface && *old.addresses().addressing() == addressing
-            })
-            .unwrap_or_else(|| Link::new(now, interface, addressing));
-        link.blocked = blocked.unwrap_or_default();
+        let mut link = Link::new(now, interface, addressing);
+        for old in (self.links).extract_if(.., |link| link.interface.index == index) {
+            let is_unchanged = old.interface == link.interface
+                && old.addresses.addressing == link.addresses.addressing;
+            match is_unchanged {
+                true => link = old,
+                false => link.blocked = old.blocked,
+            }
+        }
         link.set_host_tables(&self.host);
-        link.set_queue(Some(queue), &mut self.pool);
+        link.transmitter.queue = Some(queue);
+        link.announce(&mut self.pool);
         self.links.push(link);
     }
 
     /// Takes a link's queue away. Its connections stay, and carry on once it is attached again.
     pub fn detach(&mut self, interface: u32) {
         if let Some(link) = find(&mut self.links, interface) {
-            link.set_queue(None, &mut self.pool);
+            link.transmitter.queue = None;
         }
     }
 
     /// Changes a link's MTU or Ethernet address.
     pub fn update_link(&mut self, interface: Interface) {
         if let Some(link) = find(&mut self.links, interface.index) {
-            link.set_interface(interface);
+            link.interface = interface;
         }
     }
 
@@ -125,22 +123,21 @@ impl<Q: TransmitQueue> IpLayer<Q> {
 
     /// Whether `address` is a link's own, and so unknown to the kernel.
     pub fn is_own(&self, address: IpAddr) -> bool {
-        self.links.iter().any(|link| link.owns(address))
+        self.links.iter().any(|link| link.addresses.owns(address))
     }
 
     /// Whether `address` is a broadcast address on any link.
     pub fn is_broadcast(&self, address: IpAddr) -> bool {
-        (self.links.iter()).any(|link| link.addresses().is_broadcast(address))
+        (self.links.iter()).any(|link| link.addresses.is_broadcast(address))
     }
 
     /// Whether any link is still waiting for a DHCP lease.
     pub fn awaits_lease(&self) -> bool {
-        let mut own = self.links.iter().filter_map(|link| link.addresses().own());
+        let mut own = self.links.iter().flat_map(|link| &link.addresses.own);
         own.any(|own| own.addresses.is_empty())
     }
 
-    /// Chooses the stack, interface and source address for a destination, given the `kernel`'s
-    /// choice.
+    /// Chooses the stack, interface and source address, given the `kernel`'s choice.
     pub fn route<E>(
         &self,
         query: RouteQuery,
@@ -165,7 +162,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
 
     fn report(&mut self, interface: u32, group: IpAddr, is_member: bool) {
         if let Some(link) = find(&mut self.links, interface) {
-            let (mac, addresses) = (link.interface().mac, link.addresses().iter());
+            let (mac, addresses) = (link.interface.mac, link.addresses.iter());
             let frame = multicast::report(mac, addresses, group, is_member, &mut self.pool);
             link.send(frame, &mut self.pool);
         }
@@ -173,22 +170,18 @@ impl<Q: TransmitQueue> IpLayer<Q> {
 
     /// Handles ARP, neighbour discovery, or a multicast query. Every shard must get each of these.
     pub fn handle_control(&mut self, now: Instant, control: &ControlFrame<'_>) {
-        let ControlFrame {
-            interface,
-            packet,
-            frame,
-        } = control;
-        match (&packet.content, find(&mut self.links, *interface)) {
+        let (interface, packet) = (control.interface, &control.packet);
+        match (&packet.content, find(&mut self.links, interface)) {
             (Content::Neighbour(neighbour), Some(link)) => {
                 let pool = &mut self.pool;
                 link.handle_neighbour(now, neighbour, packet.source_mac, self.is_primary, pool);
                 if neighbour.kind == NeighbourKind::Advertisement && neighbour.address.is_ipv4() {
-                    link.run_dhcp(now, Some(frame), pool);
+                    link.run_dhcp(now, Some(control.frame), pool);
                 }
             }
             (Content::Ip(query), _) => {
-                for group in self.memberships.answer(now, *interface, query.destination) {
-                    self.report(*interface, group, true);
+                for group in self.memberships.answer(now, interface, query.destination) {
+                    self.report(interface, group, true);
                 }
             }
             _ => {}
@@ -207,12 +200,12 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         if tuple.local_port == dhcp::CLIENT_PORT && from.is_ipv4() && is_peer(from) {
             link.run_dhcp(now, Some(datagram.frame), &mut self.pool);
         }
-        if is_interface_local(to) && *link.addresses().addressing() != Addressing::Shared {
+        if is_interface_local(to) && !link.is_shared() {
             return None;
         }
         // A DHCP client sends from 0.0.0.0.
         let is_valid_source = is_peer(from) || (from.is_ipv4() && from.is_unspecified());
-        let kind = AddressType::of(to, link.addresses().is_broadcast(to));
+        let kind = AddressType::of(to, link.addresses.is_broadcast(to));
         let is_accepted = match kind {
             AddressType::Unicast => link.is_for_us(&tuple, datagram.packet.destination_mac),
             AddressType::Broadcast => is_valid_source,
@@ -229,12 +222,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         datagram: &IncomingDatagram<'_>,
         kind: AddressType,
     ) {
-        let IncomingDatagram {
-            path,
-            packet,
-            ip,
-            frame,
-        } = datagram;
+        let IncomingDatagram { path, packet, .. } = datagram;
         if self.errors_sent.0 != now.secs() {
             self.errors_sent = (now.secs(), 0);
         }
@@ -246,7 +234,8 @@ impl<Q: TransmitQueue> IpLayer<Q> {
             && let Some(link) = find(&mut self.links, path.interface)
         {
             self.errors_sent.1 += 1;
-            let error = answer::port_unreachable(packet, ip, frame, &mut self.pool);
+            let error =
+                answer::port_unreachable(packet, &datagram.ip, datagram.frame, &mut self.pool);
             link.send(error, &mut self.pool);
         }
     }
@@ -276,20 +265,16 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     pub fn pop_unblocked(&mut self) -> Option<Tuple> {
         self.blocked_without_link.pop().or_else(|| {
             let mut links = self.links.iter_mut().filter(|it| !it.blocked.is_empty());
-            links.find_map(|link| {
-                link.has_room(&mut self.pool)
-                    .then(|| link.blocked.pop_front())?
-            })
+            let link =
+                links.find_map(|it| it.transmitter.drain_backlog(&mut self.pool).then_some(it));
+            link?.blocked.pop_front()
         })
     }
 
     /// Repeats unanswered solicitations, and returns the flows whose next hop is unreachable.
     pub fn expire_neighbours(&mut self, now: Instant) -> Vec<Tuple> {
-        let mut unreachable = Vec::new();
-        for link in &mut self.links {
-            link.expire_neighbours(now, &mut unreachable, &mut self.pool);
-        }
-        unreachable
+        let expire = |link: &mut Link<Q>| link.expire_neighbours(now, &mut self.pool);
+        self.links.iter_mut().flat_map(expire).collect()
     }
 
     /// Flushes the transmit queues, and returns when the timers must run next.
@@ -305,8 +290,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     }
 
     pub(crate) fn is_shared_with_kernel(&self, interface: u32) -> bool {
-        self.link(interface)
-            .is_some_and(Link::is_shared_with_kernel)
+        (self.link(interface)).is_some_and(|it| it.is_shared() && it.transmitter.queue.is_some())
     }
 
     pub(crate) fn is_for_us(&self, path: &Path, destination_mac: Mac) -> bool {
@@ -314,31 +298,25 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     }
 
     pub(crate) fn mss(&self, path: &Path) -> Option<usize> {
-        let mtu = self.link(path.interface)?.interface().mtu;
-        Some(segment::mss_for(
-            &path.tuple,
-            mtu.saturating_sub(self.mtu_reduction),
-        ))
+        let mtu = self.link(path.interface)?.interface.mtu;
+        let mtu = mtu.saturating_sub(self.mtu_reduction);
+        Some(segment::mss_for(&path.tuple, mtu))
     }
 
     pub(crate) fn has_room(&mut self, interface: u32) -> bool {
-        find(&mut self.links, interface).is_none_or(|link| link.has_room(&mut self.pool))
+        let link = find(&mut self.links, interface);
+        link.is_none_or(|link| link.transmitter.drain_backlog(&mut self.pool))
     }
 
     pub(crate) fn mark_next_hop_stale(&mut self, now: Instant, path: &Path, settings: IpSettings) {
         if let Some((hop, link)) = routing::next_hop(&mut self.links, path, settings) {
-            link.mark_stale(now, hop);
+            link.neighbours.mark_stale(now, hop);
         }
     }
 
-    pub(crate) fn send_segment(
-        &mut self,
-        now: Instant,
-        path: &Path,
-        segment: &OutgoingSegment<'_>,
-    ) {
+    pub(crate) fn send_segment(&mut self, now: Instant, path: &Path, segment: &OutgoingSegment) {
         if let Some((hop, link)) = routing::next_hop(&mut self.links, path, segment.settings) {
-            let frame = segment.to_frame(&path.tuple, link.interface().mtu, &mut self.pool);
+            let frame = segment.to_frame(&path.tuple, link.interface.mtu, &mut self.pool);
             link.send_via(now, hop, path.tuple, frame, &mut self.pool);
         }
     }
@@ -359,7 +337,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         let Some((hop, link)) = route else {
             return;
         };
-        let &Interface { mac, mtu, .. } = link.interface();
+        let Interface { mac, mtu, .. } = link.interface;
         let mtu = mtu.saturating_sub(self.mtu_reduction).max(MIN_MTU);
         let mut frame = (self.datagrams).build(now, &tuple, settings, payload, mtu, pool);
         let destination = match kind {

@@ -20,31 +20,18 @@ use super::transmit::{TransmitQueue, Transmitter};
 const RETRY: Duration = Duration::from_millis(1);
 
 pub(super) struct Link<Q> {
-    interface: Interface,
-    addresses: LinkAddresses,
-    transmitter: Transmitter<Q>,
+    pub(super) interface: Interface,
+    pub(super) addresses: LinkAddresses,
+    pub(super) transmitter: Transmitter<Q>,
     /// The flows that wait for room in the transmit queue, each once.
     pub(super) blocked: VecDeque<Tuple>,
-    neighbours: Neighbours,
+    pub(super) neighbours: Neighbours,
     dhcp: Option<Box<DhcpClient>>,
 }
 
 impl<Q> Link<Q> {
     pub(super) fn index(&self) -> u32 {
         self.interface.index
-    }
-
-    pub(super) fn interface(&self) -> &Interface {
-        &self.interface
-    }
-
-    pub(super) fn addresses(&self) -> &LinkAddresses {
-        &self.addresses
-    }
-
-    /// Whether `address` is one of the link's own, and so not the host's.
-    pub(super) fn owns(&self, address: IpAddr) -> bool {
-        self.addresses.own().is_some() && self.addresses.answers_for(address)
     }
 }
 
@@ -61,30 +48,21 @@ impl<Q: TransmitQueue> Link<Q> {
         }
     }
 
-    pub(super) fn set_interface(&mut self, interface: Interface) {
-        self.interface = interface;
-    }
-
     pub(super) fn set_host_tables(&mut self, host: &Arc<HostTables>) {
-        let index = self.index();
+        let index = self.interface.index;
         self.addresses.set_host(index, host);
         let permanent = host.neighbours.iter().filter(|it| it.interface == index);
-        (self.neighbours).set_permanent(permanent.map(|it| (it.address, it.mac)).collect());
+        self.neighbours.permanent = permanent.map(|it| (it.address, it.mac)).collect();
     }
 
-    pub(super) fn set_queue(&mut self, queue: Option<Q>, pool: &mut Pool) {
-        self.transmitter.set_queue(queue);
-        self.announce(pool);
-    }
-
-    pub(super) fn is_shared_with_kernel(&self) -> bool {
-        *self.addresses.addressing() == Addressing::Shared && self.transmitter.is_attached()
+    pub(super) fn is_shared(&self) -> bool {
+        self.addresses.addressing == Addressing::Shared
     }
 
     /// Whether a unicast packet without a connection is ours to answer. On a shared link the switch
     /// has checked that; any other link may deliver anything.
     pub(super) fn is_for_us(&self, tuple: &Tuple, destination_mac: Mac) -> bool {
-        *self.addresses.addressing() == Addressing::Shared
+        self.is_shared()
             || (destination_mac == self.interface.mac
                 && self.addresses.answers_for(tuple.local)
                 && is_peer(tuple.remote)
@@ -94,7 +72,7 @@ impl<Q: TransmitQueue> Link<Q> {
     /// Sends a gratuitous ARP or an unsolicited neighbour advertisement for each own address.
     pub(super) fn announce(&mut self, pool: &mut Pool) {
         let Interface { mac, mtu, .. } = self.interface;
-        for &(address, _) in self.addresses.own().iter().flat_map(|own| &own.addresses) {
+        for &(address, _) in self.addresses.own.iter().flat_map(|own| &own.addresses) {
             (self.transmitter).send(advertisement(mac, address, None, pool), mtu, pool);
         }
     }
@@ -118,7 +96,7 @@ impl<Q: TransmitQueue> Link<Q> {
             self.send(answer, pool);
         }
         if let Some(mac) = neighbour.mac {
-            for mut frame in self.neighbours.learn(now, neighbour.address, mac) {
+            for (_, mut frame) in self.neighbours.learn(now, neighbour.address, mac) {
                 frame[..6].copy_from_slice(&mac);
                 self.send(frame, pool);
             }
@@ -151,10 +129,6 @@ impl<Q: TransmitQueue> Link<Q> {
         self.transmitter.send(frame, self.interface.mtu, pool);
     }
 
-    pub(super) fn has_room(&mut self, pool: &mut Pool) -> bool {
-        self.transmitter.drain_backlog(pool)
-    }
-
     /// Whether a frame of a flow that `is_wanted` may be waiting for a neighbour or for room. A
     /// fragment has no ports, and so counts for every flow.
     pub(super) fn has_unsent(&self, is_wanted: impl Fn(&Tuple) -> bool) -> bool {
@@ -162,11 +136,8 @@ impl<Q: TransmitQueue> Link<Q> {
             Ok(Content::Ip(ip)) => is_wanted(&ip.outbound()),
             other => matches!(other, Ok(Content::Fragment(_))),
         };
-        self.transmitter.backlog().any(may_be_wanted) || self.neighbours.queued().any(&is_wanted)
-    }
-
-    pub(super) fn mark_stale(&mut self, now: Instant, hop: IpAddr) {
-        self.neighbours.mark_stale(now, hop);
+        self.transmitter.backlog.iter().any(may_be_wanted)
+            || self.neighbours.queued().any(&is_wanted)
     }
 
     fn solicit(&mut self, source: IpAddr, hop: IpAddr, pool: &mut Pool) {
@@ -175,21 +146,16 @@ impl<Q: TransmitQueue> Link<Q> {
         }
     }
 
-    /// Repeats the solicitations that are due, and adds to `unreachable` the flows whose next hop
-    /// has not answered the last one.
-    pub(super) fn expire_neighbours(
-        &mut self,
-        now: Instant,
-        unreachable: &mut Vec<Tuple>,
-        pool: &mut Pool,
-    ) {
-        let is_attached = self.transmitter.is_attached();
+    /// Repeats the solicitations that are due, and returns the flows whose next hop is unreachable.
+    pub(super) fn expire_neighbours(&mut self, now: Instant, pool: &mut Pool) -> Vec<Tuple> {
+        let (mut unreachable, is_attached) = (Vec::new(), self.transmitter.queue.is_some());
         while let Some(expired) = self.neighbours.pop_expired(now, is_attached, pool) {
             match expired {
-                Expired::Solicit { source, hop } => self.solicit(source, hop, pool),
+                Expired::Solicit(source, hop) => self.solicit(source, hop, pool),
                 Expired::Unreachable(tuples) => unreachable.extend(tuples),
             }
         }
+        unreachable
     }
 
     /// Runs the DHCP client, if there is one. `frame` is a DHCP reply or an ARP reply.
@@ -200,7 +166,7 @@ impl<Q: TransmitQueue> Link<Q> {
         for frame in frames {
             self.send(pool.copy(&frame, Offload::Unverified), pool);
         }
-        if let Some(lease) = lease.filter(|lease| self.addresses.own() != Some(lease)) {
+        if let Some(lease) = lease.filter(|lease| self.addresses.own.as_ref() != Some(lease)) {
             let name = &self.interface.name;
             tracing::info!("{name}: the DHCP lease is now {:?}", lease.addresses);
             self.addresses.set_own(lease);

@@ -8,7 +8,6 @@ mod link;
 mod multicast;
 mod neighbours;
 mod routing;
-mod routing_table;
 mod transmit;
 
 pub use addresses::{Addressing, HostTables, Subnets};

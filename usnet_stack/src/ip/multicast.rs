@@ -102,24 +102,13 @@ fn fill_checksum(bytes: &mut [u8], field: usize, pseudo_header: u16) {
 
 fn igmp(source: Ipv4Addr, group: Ipv4Addr, is_member: bool) -> (IpAddr, Vec<u8>) {
     const ROUTER_ALERT: [u8; 4] = [0x94, 4, 0, 0];
-    let (kind, to) = if is_member {
-        (0x16, group)
-    } else {
-        (0x17, ALL_ROUTERS_V4)
+    let (kind, to) = match is_member {
+        true => (0x16, group),
+        false => (0x17, ALL_ROUTERS_V4),
     };
-    let fixed = [
-        [0x46, 0xc0, 0, 32],
-        [0, 0, 0x40, 0],
-        [1, protocol::IGMP, 0, 0],
-    ];
-    let rest = [
-        source.octets(),
-        to.octets(),
-        ROUTER_ALERT,
-        [kind, 0, 0, 0],
-        group.octets(),
-    ];
-    let mut packet = [fixed.as_flattened(), rest.as_flattened()].concat();
+    let mut packet = vec![0x46, 0xc0, 0, 32, 0, 0, 0x40, 0, 1, protocol::IGMP, 0, 0];
+    packet.extend([source.octets(), to.octets(), ROUTER_ALERT].as_flattened());
+    packet.extend([[kind, 0, 0, 0], group.octets()].as_flattened());
     fill_checksum(&mut packet[..24], 10, 0);
     fill_checksum(&mut packet[24..], 2, 0);
     (to.into(), packet)
@@ -127,21 +116,14 @@ fn igmp(source: Ipv4Addr, group: Ipv4Addr, is_member: bool) -> (IpAddr, Vec<u8>)
 
 fn mld(source: Ipv6Addr, group: Ipv6Addr, is_member: bool) -> (IpAddr, Vec<u8>) {
     const ROUTER_ALERT: [u8; 8] = [protocol::ICMPV6, 0, 5, 2, 0, 0, 1, 0];
-    let (kind, to) = if is_member {
-        (131, group)
-    } else {
-        (132, ALL_ROUTERS_V6)
+    let (kind, to) = match is_member {
+        true => (131, group),
+        false => (132, ALL_ROUTERS_V6),
     };
-    let (fixed, message) = ([0x60, 0, 0, 0, 0, 32, 0, 1], [kind, 0, 0, 0, 0, 0, 0, 0]);
-    let mut packet = [
-        &fixed[..],
-        &source.octets(),
-        &to.octets(),
-        &ROUTER_ALERT,
-        &message,
-        &group.octets(),
-    ]
-    .concat();
+    let mut packet = vec![0x60, 0, 0, 0, 0, 32, 0, 1];
+    packet.extend([source.octets(), to.octets()].as_flattened());
+    packet.extend([ROUTER_ALERT, [kind, 0, 0, 0, 0, 0, 0, 0]].as_flattened());
+    packet.extend(group.octets());
     let pseudo_header = checksum::pseudo_header(source.into(), to.into(), protocol::ICMPV6, 24);
     fill_checksum(&mut packet[48..], 2, pseudo_header);
     (to.into(), packet)

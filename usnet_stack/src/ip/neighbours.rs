@@ -30,7 +30,7 @@ struct Pending {
 /// pending, the one with the earliest deadline is dropped.
 #[derive(Default)]
 pub(super) struct Neighbours {
-    permanent: BTreeMap<IpAddr, Mac>,
+    pub(super) permanent: BTreeMap<IpAddr, Mac>,
     /// Each with the time at which it goes stale.
     resolved: BTreeMap<IpAddr, (Mac, Instant)>,
     pending: BTreeMap<IpAddr, Pending>,
@@ -40,19 +40,22 @@ pub(super) struct Neighbours {
 
 /// What an expired timer calls for.
 pub(super) enum Expired {
-    Solicit {
-        source: IpAddr,
-        hop: IpAddr,
-    },
+    /// Another solicitation, from this source address for this next hop.
+    Solicit(IpAddr, IpAddr),
     /// The next hop of these flows has not answered.
     Unreachable(Vec<Tuple>),
 }
 
-impl Neighbours {
-    pub(super) fn set_permanent(&mut self, permanent: BTreeMap<IpAddr, Mac>) {
-        self.permanent = permanent;
+/// Removes the entry that expires first, if the cache has more than `max`.
+pub(super) fn evict_oldest<T>(cache: &mut BTreeMap<IpAddr, (T, Instant)>, max: usize) {
+    if cache.len() > max
+        && let Some((&oldest, _)) = cache.iter().min_by_key(|(_, (_, expiry))| expiry)
+    {
+        cache.remove(&oldest);
     }
+}
 
+impl Neighbours {
     /// The Ethernet address of `hop`, even if it is stale, and whether the caller must solicit it.
     pub(super) fn resolve(
         &mut self,
@@ -96,11 +99,8 @@ impl Neighbours {
     /// Keeps a frame of the flow `tuple` until `hop` is resolved, if there is room.
     pub(super) fn enqueue(&mut self, hop: IpAddr, tuple: Tuple, frame: Frame, pool: &mut Pool) {
         // The pool's two buffer sizes.
-        let size = if frame.len() <= 2048 {
-            2048
-        } else {
-            MAX_FRAME_LEN
-        };
+        let is_small = frame.len() <= 2048;
+        let size = if is_small { 2048 } else { MAX_FRAME_LEN };
         match self.pending.get_mut(&hop) {
             Some(pending) if pending.queued_bytes + size <= MAX_QUEUED_EACH => {
                 pending.frames.push((tuple, frame));
@@ -141,29 +141,16 @@ impl Neighbours {
     }
 
     /// Records a neighbour's Ethernet address, and returns the frames that were waiting for it.
-    pub(super) fn learn(
-        &mut self,
-        now: Instant,
-        address: IpAddr,
-        mac: Mac,
-    ) -> impl Iterator<Item = Frame> + use<> {
+    pub(super) fn learn(&mut self, now: Instant, address: IpAddr, mac: Mac) -> Vec<(Tuple, Frame)> {
         let frames = self.take_pending(address);
         if frames.is_some() || self.resolved.contains_key(&address) {
             self.resolved.insert(address, (mac, now + REACHABLE_TIME));
+            evict_oldest(&mut self.resolved, MAX_RESOLVED);
         }
-        if self.resolved.len() > MAX_RESOLVED
-            && let Some((&oldest, _)) = self
-                .resolved
-                .iter()
-                .min_by_key(|(_, (_, stale_at))| stale_at)
-        {
-            self.resolved.remove(&oldest);
-        }
-        frames.into_iter().flatten().map(|(_, frame)| frame)
+        frames.unwrap_or_default()
     }
 
-    /// Unless the link `is_attached`, its solicitations are lost, and do not count towards the
-    /// limit.
+    /// Unless the link `is_attached`, solicitations are lost, and do not count towards the limit.
     pub(super) fn pop_expired(
         &mut self,
         now: Instant,
@@ -182,8 +169,7 @@ impl Neighbours {
         pending.deadline = now + RETRANS_TIMER;
         self.timers.remove(&(deadline, hop));
         self.timers.insert((pending.deadline, hop));
-        let source = pending.source;
-        Some(Expired::Solicit { source, hop })
+        Some(Expired::Solicit(pending.source, hop))
     }
 
     #[inline]

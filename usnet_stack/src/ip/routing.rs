@@ -52,7 +52,10 @@ pub(super) fn choose_route<Q, E>(
     query: RouteQuery,
     kernel: Result<RouteDecision, E>,
 ) -> Result<RouteDecision, E> {
-    if links.iter().any(|link| link.owns(query.destination)) {
+    if links
+        .iter()
+        .any(|link| link.addresses.owns(query.destination))
+    {
         return Ok(RouteDecision::Loopback);
     }
     let has_link = |interface| links.iter().any(|link| link.index() == interface);
@@ -71,13 +74,19 @@ pub(super) fn choose_route<Q, E>(
 
 /// The route by a link with its own addresses, and whether the destination is in its subnet.
 fn from_own_address<Q>(link: &Link<Q>, query: RouteQuery) -> Option<(RouteDecision, bool)> {
-    let (addresses, destination) = (link.addresses(), query.destination);
-    let mut sources = addresses.own()?.addresses.iter().filter(|&&(own, _)| {
-        own.is_ipv4() == destination.is_ipv4() && query.source.is_none_or(|source| source == own)
-    });
+    let (addresses, destination) = (&link.addresses, query.destination);
+    let mut sources = addresses
+        .own
+        .as_ref()?
+        .addresses
+        .iter()
+        .filter(|&&(own, _)| {
+            own.is_ipv4() == destination.is_ipv4()
+                && query.source.is_none_or(|source| source == own)
+        });
     let kind = AddressType::of(destination, addresses.is_broadcast(destination));
     let hop = match kind {
-        AddressType::Unicast => addresses.routes().lookup(destination)?.next_hop,
+        AddressType::Unicast => addresses.routes.lookup(destination)?.next_hop,
         _ => destination,
     };
     let in_subnet_of_hop = (sources.clone())
@@ -102,7 +111,7 @@ pub(super) fn next_hop<'a, Q>(
     settings: IpSettings,
 ) -> Option<(IpAddr, &'a mut Link<Q>)> {
     let destination = path.tuple.remote;
-    let has_own_addresses = |link: &Link<Q>| link.addresses().own().is_some();
+    let has_own_addresses = |link: &Link<Q>| link.addresses.own.is_some();
     let is_pinned = settings.device.is_some()
         || matches!(destination, IpAddr::V6(address) if address.is_unicast_link_local())
         || (links.iter()).any(|link| link.index() == path.interface && has_own_addresses(link));
@@ -111,7 +120,7 @@ pub(super) fn next_hop<'a, Q>(
         if !is_first && (is_pinned || has_own_addresses(link)) {
             return None;
         }
-        let route = link.addresses().routes().lookup(destination)?;
+        let route = link.addresses.routes.lookup(destination)?;
         let rank = (route.prefix_len, is_first, Reverse(route.metric));
         Some((rank, route.next_hop, link))
     });

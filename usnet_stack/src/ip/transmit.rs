@@ -25,8 +25,8 @@ pub trait TransmitQueue {
 
 pub(super) struct Transmitter<Q> {
     /// `None` while the link is detached. Frames are dropped then.
-    queue: Option<Q>,
-    backlog: VecDeque<Frame>,
+    pub(super) queue: Option<Q>,
+    pub(super) backlog: VecDeque<Frame>,
     needs_flush: bool,
 }
 
@@ -39,20 +39,7 @@ impl<Q: TransmitQueue> Transmitter<Q> {
         }
     }
 
-    pub(super) fn set_queue(&mut self, queue: Option<Q>) {
-        self.queue = queue;
-    }
-
-    pub(super) fn is_attached(&self) -> bool {
-        self.queue.is_some()
-    }
-
-    pub(super) fn backlog(&self) -> impl Iterator<Item = &Frame> {
-        self.backlog.iter()
-    }
-
-    /// Does in software the segmentation and checksums that the queue cannot, and enqueues the
-    /// result.
+    /// Enqueues a frame, after doing in software the offloads that the queue lacks.
     pub(super) fn send(&mut self, frame: Frame, mtu: usize, pool: &mut Pool) {
         let Some(queue) = &mut self.queue else {
             return pool.recycle(frame);

@@ -12,11 +12,10 @@ use usnet_packet::Tuple;
 
 use super::connection::{Connection, TimeWaitRecord};
 use super::cookie::Cookies;
-use super::dispatch::Dispatch;
 use super::handshake::{Handshake, SynOptions, SynTimer};
 use super::listeners::{Listener, Listeners};
-use super::output::Output;
-use super::table::{Entry, HalfOpen, Table};
+use super::output::{Dispatch, Output};
+use super::table::{Entry, Table};
 use crate::ingress::IncomingSegment;
 use crate::memory::{Account, MemoryPool};
 use crate::options::{IpSettings, Limits, Options};
@@ -57,9 +56,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         // Linux, too, queues one more than the backlog.
         let capacity = backlog.saturating_add(1).min(self.limits.backlog);
         for &address in addresses {
-            let queue = queue.clone();
-            self.listeners
-                .add(port, address, Listener { queue, capacity });
+            self.listeners.add(port, address, queue.clone(), capacity);
         }
     }
 
@@ -84,14 +81,11 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         let (tuple, entry) = self.table.pop_expired(now)?;
         match entry {
             Entry::Open(connection, _) => return Some(Dispatch::Connection(connection)),
-            Entry::HalfOpen(mut half) => {
-                if half.handshake.timer.on_timeout(now, SYN_ACK_RETRIES) {
-                    let path = Path {
-                        interface: half.interface,
-                        tuple,
-                    };
-                    self.insert_half_open(path, half.handshake);
-                    return Some(self.syn_ack(path, &half.handshake));
+            Entry::HalfOpen(mut handshake, interface) => {
+                if handshake.timer.on_timeout(now, SYN_ACK_RETRIES) {
+                    let path = Path { interface, tuple };
+                    self.insert_half_open(path, *handshake);
+                    return Some(self.syn_ack(path, &handshake));
                 }
             }
             Entry::Closed(_) => {}
@@ -152,13 +146,13 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
             Some(Entry::Open(connection, _)) => return Dispatch::Connection(connection.clone()),
             None if !ip.is_for_us(&path, incoming.destination_mac) => return Dispatch::Done,
             // If the peer has started over, it resets this handshake when it sees the old SYN-ACK.
-            Some(Entry::HalfOpen(half)) if header.control == TcpControl::Syn => {
-                half.handshake.on_duplicate_syn(header);
-                let handshake = half.handshake;
+            Some(Entry::HalfOpen(handshake, _)) if header.control == TcpControl::Syn => {
+                handshake.on_duplicate_syn(header);
+                let handshake = **handshake;
                 return self.syn_ack(path, &handshake);
             }
-            Some(Entry::HalfOpen(half)) => {
-                let handshake = half.handshake;
+            Some(Entry::HalfOpen(handshake, _)) => {
+                let handshake = **handshake;
                 self.check_final_ack(incoming, handshake)
             }
             Some(&mut Entry::Closed(record))
@@ -179,8 +173,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         }
     }
 
-    /// A SYN for a closed port gets an RST. One for a full accept queue is dropped, so that the
-    /// peer retries.
+    /// A SYN for a closed port gets an RST. One for a full accept queue is dropped, to be retried.
     fn handle_syn(
         &mut self,
         now: Instant,
@@ -195,7 +188,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
             Some(_) => {}
         }
         let remote = SynOptions::from_syn(&incoming.segment.header, tuple.local.is_ipv4());
-        let uses_cookie = self.table.counts().half_open >= self.limits.backlog;
+        let uses_cookie = self.table.counts.half_open >= self.limits.backlog;
         let isn = match uses_cookie {
             true => self.cookies.make(now, tuple, &remote),
             false => self.isn(now, tuple, previous),
@@ -216,30 +209,20 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
     }
 
     fn insert_half_open(&mut self, Path { interface, tuple }: Path, handshake: Handshake) {
-        let entry = Entry::HalfOpen(Box::new(HalfOpen {
-            interface,
-            handshake,
-        }));
+        let entry = Entry::HalfOpen(Box::new(handshake), interface);
         self.table.insert(tuple, entry, handshake.timer.deadline());
     }
 
     /// The window and the IP settings come from the listener's options.
     fn syn_ack(&self, path: Path, handshake: &Handshake) -> Dispatch<C> {
-        let options = self
-            .listeners
-            .find(&path)
-            .map(Listener::options)
-            .unwrap_or_default();
+        let listener = self.listeners.find(&path);
+        let options = listener.map(Listener::options).unwrap_or_default();
         let window = options.receive_window(self.limits.max_window);
         Dispatch::Reply(path, handshake.syn_ack(window), options.ip)
     }
 
     /// Checks a segment in SYN-RECEIVED (RFC 9293 §3.10.7.4).
-    fn check_final_ack(
-        &mut self,
-        incoming: &IncomingSegment<'_>,
-        handshake: Handshake,
-    ) -> Completion {
+    fn check_final_ack(&mut self, incoming: &IncomingSegment, handshake: Handshake) -> Completion {
         let header = &incoming.segment.header;
         match (header.control, header.ack_number) {
             (TcpControl::Rst, _) if header.seq_number == handshake.remote.isn + 1 => {
@@ -254,13 +237,8 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
     }
 
     /// Checks whether a segment for an unknown tuple returns a SYN cookie.
-    fn check_cookie(
-        &self,
-        now: Instant,
-        incoming: &IncomingSegment<'_>,
-        ip: &dyn Output,
-    ) -> Completion {
-        let IncomingSegment { path, segment, .. } = incoming;
+    fn check_cookie(&self, now: Instant, ack: &IncomingSegment, ip: &dyn Output) -> Completion {
+        let IncomingSegment { path, segment, .. } = ack;
         if matches!(segment.header.control, TcpControl::Syn | TcpControl::Rst)
             || self.listeners.find(path).is_none()
         {
@@ -269,14 +247,10 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         if let Some((isn, remote)) = self.cookies.check(now, &path.tuple, &segment.header)
             && let Some(mss) = ip.mss(path)
         {
-            let (local, timer) = (
-                self.local_syn(now, &path.tuple, isn, mss),
-                SynTimer::default(),
-            );
             return Completion::Complete(Handshake {
-                local,
+                local: self.local_syn(now, &path.tuple, isn, mss),
                 remote,
-                timer,
+                timer: SynTimer::default(),
             });
         }
         // Only a stream's first segment matches the cookie. If that was lost, a later one must not
@@ -299,8 +273,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
             self.table.remove(path.tuple);
             return Dispatch::reset(incoming);
         };
-        // Without room it stays half-open. The peer's answer to our next SYN-ACK, or its data,
-        // retries.
+        // Without room it stays half-open, until the peer sends data or answers our next SYN-ACK.
         let Some(Some(account)) = listener.has_room().then(|| Account::open(&self.memory)) else {
             return Dispatch::Done;
         };
@@ -320,10 +293,8 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
     ) -> Dispatch<C> {
         let IncomingSegment { path, segment, .. } = incoming;
         let is_reset = segment.header.control == TcpControl::Rst;
-        if is_reset
-            && segment.header.seq_number == record.rcv_nxt
-            && !record.is_old(&segment.header)
-        {
+        let header = &segment.header;
+        if is_reset && header.seq_number == record.rcv_nxt && !record.is_old(header) {
             self.table.remove(path.tuple);
         }
         // If a pure ACK were answered, two ends in TIME-WAIT would answer each other for ever.

@@ -8,13 +8,12 @@ use std::ptr;
 
 use crate::options::Options;
 use crate::path::{Path, wildcard};
-use crate::socket_queue::QueueHandle;
+use crate::socket_queue::{QueueHandle, SocketQueue};
 
-#[derive(Clone)]
 pub(super) struct Listener<L> {
     pub(super) queue: L,
     /// The most connections that may wait in the queue.
-    pub(super) capacity: usize,
+    capacity: usize,
 }
 
 impl<L: Deref<Target: QueueHandle>> Listener<L> {
@@ -45,9 +44,9 @@ impl<L: Deref<Target: QueueHandle>> Listeners<L> {
         }
     }
 
-    pub(super) fn add(&mut self, port: u16, address: IpAddr, listener: Listener<L>) {
+    pub(super) fn add(&mut self, port: u16, address: IpAddr, queue: L, capacity: usize) {
         let group = self.groups.entry((port, address)).or_default();
-        group.push(listener);
+        group.push(Listener { queue, capacity });
     }
 
     pub(super) fn remove(&mut self, queue: &L) {
@@ -65,19 +64,16 @@ impl<L: Deref<Target: QueueHandle>> Listeners<L> {
     /// A listener on the exact address wins over one on the wildcard. Among equals, a hash of the
     /// tuple decides.
     pub(super) fn find(&self, Path { interface, tuple }: &Path) -> Option<&Listener<L>> {
-        [tuple.local, wildcard(tuple.local)]
-            .into_iter()
-            .find_map(|address| {
-                let group = self.groups.get(&(tuple.local_port, address))?;
-                let first = match group.len() {
-                    1 => 0,
-                    count => self.hasher.hash_one(tuple) as usize % count,
-                };
-                let mut rotated = group[first..].iter().chain(&group[..first]);
-                rotated.find(|it| {
-                    it.queue
-                        .inspect(|queue| queue.options.ip.allows(*interface))
-                })
-            })
+        let allows_link = |queue: &SocketQueue<_>| queue.options.ip.allows(*interface);
+        let find_on = |address| {
+            let group = self.groups.get(&(tuple.local_port, address))?;
+            let first = match group.len() {
+                1 => 0,
+                count => self.hasher.hash_one(tuple) as usize % count,
+            };
+            let mut rotated = group[first..].iter().chain(&group[..first]);
+            rotated.find(|listener| listener.queue.inspect(allows_link))
+        };
+        find_on(tuple.local).or_else(|| find_on(wildcard(tuple.local)))
     }
 }

@@ -18,8 +18,8 @@ const MAX_TIME_WAIT: usize = 65_536;
 
 #[derive(Clone)]
 pub(super) enum Entry<C> {
-    /// SYN-RECEIVED.
-    HalfOpen(Box<HalfOpen>),
+    /// SYN-RECEIVED, with the interface that the SYN came from.
+    HalfOpen(Box<Handshake>, u32),
     /// The user's handle to the connection, and the interface that it came from if it was accepted.
     Open(C, Option<u32>),
     /// Kept for a while, so that old segments are not taken for those of a new connection.
@@ -33,12 +33,6 @@ impl<C> Entry<C> {
             _ => None,
         }
     }
-}
-
-#[derive(Clone)]
-pub(super) struct HalfOpen {
-    pub(super) interface: u32,
-    pub(super) handshake: Handshake,
 }
 
 /// The number of tuples in each state.
@@ -55,7 +49,7 @@ pub struct Counts {
 impl Counts {
     fn of<C>(&mut self, entry: &Entry<C>) -> &mut usize {
         match entry {
-            Entry::HalfOpen(_) => &mut self.half_open,
+            Entry::HalfOpen(..) => &mut self.half_open,
             Entry::Open(..) => &mut self.open,
             Entry::Closed(_) => &mut self.closed,
         }
@@ -67,7 +61,8 @@ pub struct Table<C> {
     /// The hash is SipHash with a random key, so a peer cannot force collisions.
     entries: HashMap<Tuple, (Entry<C>, Option<Instant>)>,
     timers: BTreeSet<(Instant, Tuple)>,
-    counts: Counts,
+    /// The number of tuples in each state. Only the table may change it.
+    pub counts: Counts,
 }
 
 impl<C: Clone> Table<C> {
@@ -86,11 +81,6 @@ impl<C: Clone> Table<C> {
     /// The caller must not change the entry's variant.
     pub(super) fn get_mut(&mut self, tuple: &Tuple) -> Option<&mut Entry<C>> {
         self.entries.get_mut(tuple).map(|(entry, _)| entry)
-    }
-
-    /// The number of tuples in each state.
-    pub fn counts(&self) -> Counts {
-        self.counts
     }
 
     /// Replaces any entry and timer that the tuple had.
@@ -143,8 +133,7 @@ impl<C: Clone> Table<C> {
         Some((tuple, entry.clone()))
     }
 
-    /// Applies an event from the connection with this tuple. Returns the timer that it has set, if
-    /// any.
+    /// Applies an event from the connection with this tuple. Returns the timer that it sets.
     pub fn handle_event(
         &mut self,
         now: Instant,

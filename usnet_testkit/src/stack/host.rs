@@ -16,7 +16,7 @@ use usnet_stack::ingress::{self, Incoming, REASSEMBLY_LIMIT};
 use usnet_stack::ip::{Addressing, HostTables, IpLayer, TransmitQueue};
 use usnet_stack::memory::{Allocator, MemoryPool, Pages, Usage};
 use usnet_stack::options::{Limits, Options};
-use usnet_stack::tcp::{ConnectRequest, Connection, Connector, Demux, Dispatch};
+use usnet_stack::tcp::{ConnectRequest, Connection, Demux, Dispatch};
 use usnet_stack::udp::{self, Datagram, Ports};
 use usnet_stack::{AddressType, Duration, Events, Instant, Path, SocketQueue, wildcard};
 
@@ -170,7 +170,6 @@ pub struct Host {
     /// The stack's memory budget.
     pub memory: Arc<MemoryPool>,
     tcp: RefCell<Demux<Rc<Socket>, AcceptQueue>>,
-    connector: Connector,
     listener: AcceptQueue,
     reassembly: RefCell<Reassembly>,
     mac: Mac,
@@ -194,7 +193,6 @@ impl Host {
             ip: RefCell::new(IpLayer::new(true, setup.limits.mtu_reduction)),
             udp: Ports::default(),
             tcp: RefCell::new(tcp),
-            connector: Connector::new(Arc::clone(&memory)),
             memory,
             listener,
             reassembly: RefCell::new(Reassembly::new(REASSEMBLY_LIMIT)),
@@ -435,7 +433,7 @@ impl Host {
             options,
         };
         let (ip, demux) = (|| self.ip.borrow_mut(), |_: &_| self.tcp.borrow_mut());
-        let socket = (self.connector).connect(self.now, &request, &ip, demux, Socket::new)?;
+        let socket = request.connect(self.now, &self.memory, &ip, demux, Socket::new)?;
         Ok(socket.inspect(|socket| self.update(socket, |_| ())))
     }
 
@@ -520,7 +518,7 @@ impl Host {
 
     /// The numbers of half-open, open and closed tuples.
     pub fn counts(&self) -> [usize; 3] {
-        let counts = self.tcp.borrow().table.counts();
+        let counts = self.tcp.borrow().table.counts;
         [counts.half_open, counts.open, counts.closed]
     }
 

@@ -19,8 +19,21 @@ use crate::runtime::loop_handle::token;
 /// How soon we ask again for an endpoint or a port that we did not get.
 const RETRY: Duration = Duration::from_secs(1);
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Status {
+    /// Calls fail at once if there is no daemon, or if any endpoint is missing.
+    NeverAttached,
+    /// There is a daemon and at least one endpoint, or the devices need none.
+    Attached,
+    /// The daemon was lost at this time, and the sockets wait for it.
+    Reconnecting(Instant),
+    /// The sockets fail until the daemon is back.
+    TimedOut,
+}
+
 pub(super) struct Attachment {
     config: Config,
+    pub(super) status: Status,
     /// The connection on which the daemon announces its interfaces, and its latest list.
     watcher: Option<Client>,
     interfaces: Vec<Interface>,
@@ -28,7 +41,9 @@ pub(super) struct Attachment {
     links: Vec<u32>,
     pub(super) claims: Claims,
     /// When to ask again for missing endpoints and refused claims.
-    retry_at: Option<Instant>,
+    pub(super) retry_at: Option<Instant>,
+    /// What the stack must do after a [`Self::refresh`].
+    pub(super) changes: Vec<LinkChange>,
     /// Whether the endpoints or their refusals may have changed since the sockets were last told.
     pub(super) has_changed: bool,
 }
@@ -37,111 +52,80 @@ impl Attachment {
     pub(super) fn new(config: Config) -> Self {
         Self {
             config,
+            status: Status::NeverAttached,
             watcher: None,
             interfaces: Vec::new(),
             links: Vec::new(),
             claims: Claims::default(),
             retry_at: None,
+            changes: Vec::new(),
             has_changed: false,
         }
     }
 
-    pub(super) fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
-        self.claims.endpoints.iter()
-    }
-
-    /// Whether an endpoint or a claim is missing, and will be asked for again.
-    pub(super) fn is_incomplete(&self) -> bool {
-        self.retry_at.is_some()
-    }
-
-    /// Follows the daemon's interfaces, or connects to a new daemon, and adds to `changes` what the
-    /// stack must do. After an error there is no daemon. If it `is_first`, any missing endpoint is
-    /// an error; later, only having none is.
-    pub(super) fn refresh(
-        &mut self,
-        poller: &Poller,
-        is_first: bool,
-        changes: &mut Vec<LinkChange>,
-    ) -> io::Result<()> {
+    /// Follows the daemon's interfaces, or connects to a new daemon. After an error there is none.
+    pub(super) fn refresh(&mut self, poller: &Poller) -> io::Result<()> {
         let uses_daemon = |device: &Device| matches!(device.kind, DeviceKind::Usnetd { .. });
         if !self.config.devices.iter().any(uses_daemon) {
             return Ok(());
         }
         let is_due = self.retry_at.is_some_and(|due| due <= Instant::now());
+        let has_lost_one = || self.claims.endpoints.iter().any(|it| it.client.is_lost());
         let outcome = match self.watcher.as_mut().map(Client::changed_interfaces) {
-            Some(Ok(None)) if !is_due && !self.claims.endpoints.iter().any(Endpoint::is_lost) => {
-                Ok(())
-            }
+            Some(Ok(None)) if !is_due && !has_lost_one() => Ok(()),
             Some(Ok(changed)) => {
                 changed.into_iter().for_each(|it| self.interfaces = it);
-                self.reconcile(poller, is_first, changes)
+                self.reconcile(poller)
             }
             // The endpoints stay. A dying daemon's connections close one by one, so one of them may
             // belong to the next daemon already, which would take its closing for our death and
             // reset our connections.
-            Some(Err(_)) | None => self.connect(poller, is_first, changes),
+            Some(Err(_)) | None => self.connect(poller),
         };
         if outcome.is_err() {
             (self.watcher, self.retry_at) = (None, None);
-            let links = self
-                .claims
-                .endpoints
-                .drain(..)
-                .map(|endpoint| endpoint.link());
-            changes.extend(links.map(LinkChange::Detached));
+            let ended = self.claims.endpoints.drain(..);
+            (self.changes).extend(ended.map(|endpoint| LinkChange::Detached(endpoint.link)));
         }
         outcome
     }
 
-    fn connect(
-        &mut self,
-        poller: &Poller,
-        is_first: bool,
-        changes: &mut Vec<LinkChange>,
-    ) -> io::Result<()> {
+    fn connect(&mut self, poller: &Poller) -> io::Result<()> {
         self.watcher = None;
         let mut watcher = Client::connect(&self.config.control_socket)?;
         self.interfaces = watcher.watch()?;
         poller.watch(watcher.as_fd(), token::DAEMON)?;
-        self.reconcile(poller, is_first, changes)?;
+        self.reconcile(poller)?;
         self.watcher = Some(watcher);
         Ok(())
     }
 
-    fn reconcile(
-        &mut self,
-        poller: &Poller,
-        is_first: bool,
-        changes: &mut Vec<LinkChange>,
-    ) -> io::Result<()> {
+    /// Removes, updates and adds endpoints until they match the daemon's interfaces.
+    fn reconcile(&mut self, poller: &Poller) -> io::Result<()> {
+        let is_first = self.status == Status::NeverAttached;
         let is_retry = self.retry_at.take().is_some();
         let targets = self.targets(is_first)?;
         let ended = self.claims.endpoints.extract_if(.., |endpoint| {
-            endpoint.is_lost() || !targets.iter().any(|it| it.is_same(&endpoint.target))
+            endpoint.client.is_lost() || !targets.iter().any(|it| it.is_same(&endpoint.target))
         });
-        changes.extend(ended.map(|endpoint| LinkChange::Detached(endpoint.link())));
+        (self.changes).extend(ended.map(|endpoint| LinkChange::Detached(endpoint.link)));
         let links = Vec::from_iter(targets.iter().map(|it| it.link(&self.config).index));
         let removed = self.links.iter().filter(|old| !links.contains(old));
-        changes.extend(removed.map(|&old| LinkChange::Removed(old)));
+        (self.changes).extend(removed.map(|&old| LinkChange::Removed(old)));
         self.links = links;
 
         let mut failures = Vec::new();
         for target in targets {
             let link = target.link(&self.config);
-            match self
-                .claims
-                .endpoints
-                .iter_mut()
-                .find(|it| it.target.is_same(&target))
-            {
+            let endpoints = &mut self.claims.endpoints;
+            match endpoints.iter_mut().find(|it| it.target.is_same(&target)) {
                 Some(endpoint) if endpoint.target == target => {}
                 Some(endpoint) => {
                     endpoint.target = target;
-                    changes.push(LinkChange::Updated(link));
+                    self.changes.push(LinkChange::Updated(link));
                 }
                 None => match self.add_endpoint(target, poller) {
-                    Ok(link) => changes.push(LinkChange::Attached(link)),
+                    Ok(link) => self.changes.push(LinkChange::Attached(link)),
                     Err(error) => failures.push((link.name, error)),
                 },
             }
@@ -167,19 +151,12 @@ impl Attachment {
     fn targets(&mut self, is_first: bool) -> io::Result<Vec<Target>> {
         let (mut targets, mut missing) = (Vec::new(), None);
         for (position, device) in self.config.devices.iter_mut().enumerate() {
-            let DeviceKind::Usnetd {
-                interface: wanted, ..
-            } = &mut device.kind
-            else {
+            let DeviceKind::Usnetd { interface, .. } = &mut device.kind else {
                 continue;
             };
-            let mut current = self
-                .claims
-                .endpoints
-                .iter()
-                .map(|endpoint| &endpoint.target);
+            let mut current = self.claims.endpoints.iter().map(|it| &it.target);
             let current = current.find(|target| target.position == position);
-            match select(&self.interfaces, wanted, current).context(self.config.origin) {
+            match select(&self.interfaces, interface, current).context(self.config.origin) {
                 Ok(found) => targets.extend(found.into_iter().map(|interface| Target {
                     position,
                     interface,
@@ -201,18 +178,13 @@ impl Attachment {
     /// Attaches an endpoint, and makes all claims on it.
     fn add_endpoint(&mut self, target: Target, poller: &Poller) -> io::Result<OpenLink> {
         let (mut endpoint, link) = Endpoint::attach(&self.config, target)?;
-        if self
-            .endpoints()
-            .any(|other| other.link() == endpoint.link())
-        {
-            let message = format!(
-                "{}: {} is named twice",
-                self.config.origin, link.interface.name
-            );
+        if self.claims.endpoint(endpoint.link).is_some() {
+            let (origin, name) = (self.config.origin, &link.interface.name);
+            let message = format!("{origin}: {name} is named twice");
             return Err(io::Error::new(ErrorKind::InvalidInput, message));
         }
         self.claims.restore(&mut endpoint)?;
-        poller.watch_hangup(endpoint.control_fd(), token::DAEMON)?;
+        poller.watch_hangup(endpoint.client.as_fd(), token::DAEMON)?;
         self.claims.endpoints.push(endpoint);
         Ok(link)
     }
@@ -227,10 +199,8 @@ fn select(
     current: Option<&Target>,
 ) -> io::Result<Vec<Interface>> {
     let by_index = |index| interfaces.iter().find(|it| it.index == index);
-    let (found, name) = match (
-        &*wanted,
-        current.and_then(|it| by_index(it.interface.index)),
-    ) {
+    let current = current.and_then(|it| by_index(it.interface.index));
+    let (found, name) = match (&*wanted, current) {
         (None, _) => return Ok(interfaces.into()),
         (_, Some(current)) => return Ok(vec![current.clone()]),
         (Some(InterfaceName::Named(name)), _) => {

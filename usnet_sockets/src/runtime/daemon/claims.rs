@@ -24,7 +24,7 @@ pub(crate) fn connection_claim(Path { tuple, .. }: &Path) -> Claim {
 }
 
 #[derive(Default)]
-pub(super) struct Claims {
+pub(crate) struct Claims {
     /// A claim is released with its last holder.
     holders: BTreeMap<Claim, Vec<Holder>>,
     /// Each has made every claim, or was refused it. There are none while there is no daemon.
@@ -32,8 +32,12 @@ pub(super) struct Claims {
 }
 
 impl Claims {
+    pub(super) fn endpoint(&self, link: u32) -> Option<&Endpoint> {
+        self.endpoints.iter().find(|endpoint| endpoint.link == link)
+    }
+
     /// Makes all of `claims` on all endpoints, or none.
-    pub(super) fn add(
+    pub(crate) fn add(
         &mut self,
         claims: &[Claim],
         holder: Option<Key>,
@@ -47,10 +51,8 @@ impl Claims {
         for (index, &claim) in claims.iter().enumerate() {
             let holders = self.holders.entry(claim).or_default();
             holders.push((holder, purpose.clone()));
-            if let Err(error) = self
-                .endpoints
-                .iter_mut()
-                .try_for_each(|it| it.claim(claim, purpose))
+            let mut endpoints = self.endpoints.iter_mut();
+            if let Err(error) = endpoints.try_for_each(|it| it.claim(claim, purpose))
                 && !can_wait(&error)
             {
                 self.release(&claims[..=index], holder);
@@ -60,7 +62,7 @@ impl Claims {
         Ok(())
     }
 
-    pub(super) fn release(&mut self, claims: &[Claim], holder: Option<Key>) {
+    pub(crate) fn release(&mut self, claims: &[Claim], holder: Option<Key>) {
         for claim in claims {
             let Some(holders) = self.holders.get_mut(claim) else {
                 continue;
@@ -81,7 +83,7 @@ impl Claims {
     /// Asks again for the claims that were refused.
     pub(super) fn retry_refused(&mut self) {
         for endpoint in &mut self.endpoints {
-            for claim in Vec::from_iter(endpoint.refused()) {
+            for claim in Vec::from_iter(endpoint.refused.keys().copied()) {
                 // If the daemon is gone, epoll reports that.
                 let _ = endpoint.reclaim(claim, &self.holders[&claim]);
             }
@@ -90,7 +92,7 @@ impl Claims {
 
     /// The claims that any endpoint was refused.
     pub(super) fn refused(&self) -> impl Iterator<Item = Claim> {
-        self.endpoints.iter().flat_map(Endpoint::refused)
+        (self.endpoints.iter()).flat_map(|endpoint| endpoint.refused.keys().copied())
     }
 
     /// The ports of the port pool that any endpoint was refused.
@@ -99,20 +101,14 @@ impl Claims {
             let mut holders = self.holders.get(claim).into_iter().flatten();
             holders.any(|(_, purpose)| matches!(purpose, Purpose::PortPool))
         };
-        self.refused()
-            .filter(is_for_pool)
-            .filter_map(|it| it.port)
-            .collect()
+        let refused = self.refused().filter(is_for_pool);
+        refused.filter_map(|claim| claim.port).collect()
     }
 
-    /// Each listener and UDP socket, with the error if all endpoints were refused one of its
-    /// claims.
+    /// Each listener and UDP socket, with the error if all endpoints were refused a claim of its.
     pub(super) fn bound_sockets(&self) -> Vec<(Shadow, Option<io::Error>)> {
         let refusal = |claim| {
-            let mut refusals = self
-                .endpoints
-                .iter()
-                .map(|endpoint| endpoint.refusal(claim));
+            let mut refusals = (self.endpoints.iter()).map(|it| it.refused.get(claim)?.as_ref());
             let error = refusals.try_fold(None, |_, error| error.map(Some))??;
             Some(io::Error::new(error.kind(), error.to_string()))
         };

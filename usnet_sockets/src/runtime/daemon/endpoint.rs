@@ -1,11 +1,10 @@
-//! This process as an endpoint on one of usnetd's interfaces: one control connection and its
-//! claims.
+//! This process as an endpoint on one of usnetd's interfaces: a control connection and its claims.
 
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 
 use usnet_control::{Claim, Client, Protocol};
 use usnet_devices::direct;
@@ -35,8 +34,7 @@ pub(crate) enum Purpose {
 /// The key tells apart the sockets that share a claim.
 pub(super) type Holder = (Option<Key>, Purpose);
 
-/// One of usnetd's interfaces, and the position in the configuration of the device that asks for
-/// it.
+/// One of usnetd's interfaces, and the position of the configured device that asks for it.
 #[derive(Clone, PartialEq)]
 pub(super) struct Target {
     pub(super) position: usize,
@@ -51,11 +49,8 @@ impl Target {
 
     /// The interface as the stack sees it.
     pub(super) fn link(&self, config: &Config) -> Interface {
-        link_interface(
-            &config.devices[self.position],
-            self.position,
-            self.interface.clone(),
-        )
+        let device = &config.devices[self.position];
+        link_interface(device, self.position, self.interface.clone())
     }
 }
 
@@ -68,13 +63,14 @@ enum Addresses {
 }
 
 pub(super) struct Endpoint {
-    client: Client,
+    pub(super) client: Client,
     pub(super) target: Target,
-    link: u32,
+    /// The index of its link in the stack.
+    pub(super) link: u32,
     addresses: Addresses,
     /// Claims that we held before this endpoint attached, and that the daemon has refused it. The
     /// error is `None` after a first failure that may be temporary.
-    refused: BTreeMap<Claim, Option<io::Error>>,
+    pub(super) refused: BTreeMap<Claim, Option<io::Error>>,
     /// Keeps our own Ethernet address in the NIC's unicast filter.
     _mac_filter: Option<Box<dyn Any + Send>>,
 }
@@ -128,34 +124,8 @@ impl Endpoint {
         Ok((endpoint, link))
     }
 
-    /// The index of its link in the stack.
-    pub(super) fn link(&self) -> u32 {
-        self.link
-    }
-
-    pub(super) fn control_fd(&self) -> BorrowedFd<'_> {
-        self.client.as_fd()
-    }
-
-    pub(super) fn is_lost(&self) -> bool {
-        self.client.is_lost()
-    }
-
-    pub(super) fn hang_up(&self) {
-        self.client.hang_up();
-    }
-
     pub(super) fn has_own_mac(&self) -> bool {
         matches!(self.addresses, Addresses::OwnMac)
-    }
-
-    pub(super) fn refused(&self) -> impl Iterator<Item = Claim> {
-        self.refused.keys().copied()
-    }
-
-    /// Why the daemon has refused `claim`, unless it has not or the refusal may be temporary.
-    pub(super) fn refusal(&self, claim: &Claim) -> Option<&io::Error> {
-        self.refused.get(claim)?.as_ref()
     }
 
     /// The claims that stand for `claim` on this endpoint's addresses.
@@ -200,19 +170,18 @@ impl Endpoint {
     pub(super) fn reclaim(&mut self, claim: Claim, holders: &[Holder]) -> io::Result<()> {
         let is_retry = self.refused.remove(&claim).is_some();
         for (_, purpose) in holders {
-            match self.claim(claim, purpose) {
-                Ok(()) => {}
-                Err(error) if error.kind() == ErrorKind::NotConnected => return Err(error),
-                Err(error) => {
-                    if !is_retry {
-                        let name = &self.target.interface.name;
-                        tracing::error!("could not claim {claim} on {name}: {error}");
-                    }
-                    if !matches!(purpose, Purpose::OnLink(_)) {
-                        let is_lasting = is_retry || error.kind() != ErrorKind::Other;
-                        self.refused.insert(claim, is_lasting.then_some(error));
-                    }
-                }
+            let Err(error) = self.claim(claim, purpose) else {
+                continue;
+            };
+            if error.kind() == ErrorKind::NotConnected {
+                return Err(error);
+            } else if !is_retry {
+                let name = &self.target.interface.name;
+                tracing::error!("could not claim {claim} on {name}: {error}");
+            }
+            if !matches!(purpose, Purpose::OnLink(_)) {
+                let is_lasting = is_retry || error.kind() != ErrorKind::Other;
+                self.refused.insert(claim, is_lasting.then_some(error));
             }
         }
         Ok(())

@@ -1,10 +1,270 @@
-//! This process as a client of usnetd: its endpoints, its claims, and reconnecting.
+//! Keeps the stack attached to usnetd, and decides what the sockets see while it is not.
 
 mod attachment;
 mod claims;
 mod endpoint;
-mod session;
 
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use usnet_control::Claim;
+
+use super::links::{LinkChange, Links};
+use super::route_cache::RouteCache;
+use crate::config::Config;
+use crate::events::Key;
+use attachment::{Attachment, Status};
+use claims::Claims;
 pub(super) use claims::connection_claim;
 pub(super) use endpoint::Purpose;
-pub(super) use session::{RECONNECT_FAST, RECONNECT_TIMEOUT, Session};
+
+/// How long sockets wait for a lost daemon before they fail.
+pub(crate) const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+/// The interval between attempts to reconnect in the first second, which is enough for a restart.
+pub(crate) const RECONNECT_FAST: Duration = Duration::from_millis(5);
+/// The interval until the timeout, and for other retries.
+const RETRY: Duration = Duration::from_millis(50);
+/// The interval after the timeout.
+const RECONNECT_SLOW: Duration = Duration::from_secs(1);
+/// How long a closed UDP socket keeps its claims for unsent datagrams: the time that address
+/// resolution may take.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// The claims of a UDP socket that was closed with datagrams unsent.
+struct Draining {
+    claims: Vec<Claim>,
+    holder: Key,
+    port: u16,
+    deadline: Instant,
+}
+
+pub(crate) struct Session {
+    pub(super) links: Links,
+    pub(super) routes: Arc<RouteCache>,
+    /// Held during requests to the daemon. What must not wait for those is in the fields below.
+    attachment: Mutex<Attachment>,
+    /// The ports of the port pool that a new daemon has refused us.
+    refused_ports: Mutex<BTreeSet<u16>>,
+    draining: Mutex<Vec<Draining>>,
+    /// True from the first attachment until [`RECONNECT_TIMEOUT`] runs out.
+    has_links: AtomicBool,
+    needs_maintenance: AtomicBool,
+    /// Whether there is a link on which the daemon has not yet seen our connections.
+    has_new_link: AtomicBool,
+    /// Why an event loop has stopped.
+    failure: OnceLock<String>,
+}
+
+impl Session {
+    pub(crate) fn new(config: &Config, links: Links, routes: Arc<RouteCache>) -> Self {
+        Self {
+            links,
+            routes,
+            attachment: Mutex::new(Attachment::new(config.clone())),
+            refused_ports: Mutex::default(),
+            draining: Mutex::default(),
+            has_links: AtomicBool::new(false),
+            needs_maintenance: AtomicBool::new(false),
+            has_new_link: AtomicBool::new(false),
+            failure: OnceLock::new(),
+        }
+    }
+
+    pub(crate) fn has_links(&self) -> bool {
+        self.has_links.load(Ordering::SeqCst)
+    }
+
+    pub(crate) fn check_failure(&self) -> io::Result<()> {
+        match self.failure.get() {
+            Some(failure) => Err(io::Error::new(ErrorKind::NetworkDown, failure.clone())),
+            None => Ok(()),
+        }
+    }
+
+    /// Makes all sockets fail for good.
+    pub(crate) fn fail(&self, error: &io::Error) {
+        self.failure.get_or_init(|| error.to_string());
+        self.fail_sockets(self.attachment.lock(), error);
+    }
+
+    fn fail_sockets(&self, attachment: MutexGuard<'_, Attachment>, error: &io::Error) {
+        update_bound_sockets(attachment, Some(error));
+        let stack = &self.links.stack;
+        stack.tcp.fail_all(stack.now(), Errno::ENETDOWN);
+    }
+
+    /// Locks the session.
+    pub(super) fn claims(&self) -> MappedMutexGuard<'_, Claims> {
+        MutexGuard::map(self.attachment.lock(), |attachment| &mut attachment.claims)
+    }
+
+    /// Claims a bound socket's port, and returns the links on which the daemon has shielded its
+    /// shadow socket. It does not wait for a lost daemon, since that socket would serve the wire
+    /// meanwhile.
+    pub(crate) fn claim_bound(
+        &self,
+        claims: &[Claim],
+        holder: Key,
+        purpose: &Purpose,
+    ) -> io::Result<Vec<u32>> {
+        let mut attachment = self.attachment.lock();
+        self.refresh(&mut attachment)?;
+        attachment.claims.add(claims, Some(holder), purpose)?;
+        let endpoints = attachment.claims.endpoints.iter();
+        Ok(endpoints.map(|endpoint| endpoint.link).collect())
+    }
+
+    /// Keeps a UDP socket's claims until its datagrams have left, or the switch would drop them.
+    pub(crate) fn release_when_sent(&self, claims: Vec<Claim>, holder: Key, port: u16) {
+        let deadline = Instant::now() + DRAIN_TIMEOUT;
+        self.draining.lock().push(Draining {
+            claims,
+            holder,
+            port,
+            deadline,
+        });
+        self.needs_maintenance.store(true, Ordering::SeqCst);
+        self.links.handles[0].notifier.notify();
+    }
+
+    /// Removes the ports whose replies the switch would give to another endpoint.
+    pub(crate) fn remove_refused_ports(&self, ports: &mut Cow<'_, [u16]>) {
+        let refused = self.refused_ports.lock();
+        if !refused.is_empty() {
+            ports.to_mut().retain(|port| !refused.contains(port));
+        }
+    }
+
+    /// Whether a link uses the host's Ethernet address through usnetd. The host then reports its
+    /// groups.
+    pub(crate) fn shares_hosts_mac(&self, link: u32) -> bool {
+        (self.claims().endpoint(link)).is_some_and(|endpoint| !endpoint.has_own_mac())
+    }
+
+    /// Closes the link's control connection, so that it is attached anew. If the event loop has new
+    /// queues waiting, the broken channel was an earlier endpoint's.
+    pub(crate) fn handle_broken_channel(&self, shard: usize, link: u32) {
+        if let Some(endpoint) = self.claims().endpoint(link)
+            && !self.links.handles[shard].has_new_receivers(link)
+        {
+            endpoint.client.hang_up();
+        }
+    }
+
+    /// Whether the first event loop was woken to call [`Self::maintain`].
+    pub(crate) fn take_maintenance_request(&self) -> bool {
+        self.needs_maintenance.swap(false, Ordering::SeqCst)
+            || !self.links.stack.tcp.closed_claims.lock().is_empty()
+    }
+
+    /// Releases the claims that are done with, and reconnects if need be. Returns when to be called
+    /// again.
+    pub(crate) fn maintain(&self) -> Option<Duration> {
+        // Frames must not wait for another thread's request to the daemon.
+        let Some(mut attachment) = self.attachment.try_lock() else {
+            return Some(RECONNECT_FAST);
+        };
+        let stack = &self.links.stack;
+        for path in stack.tcp.take_closed_claims() {
+            attachment.claims.release(&[connection_claim(&path)], None);
+        }
+        let is_draining = self.release_drained(&mut attachment.claims);
+        let mut outage = None;
+        if let Err(cause) = self.refresh(&mut attachment)
+            && let Status::Reconnecting(since) = attachment.status
+            && since.elapsed() >= RECONNECT_TIMEOUT
+        {
+            let why = format!("gave up after {RECONNECT_TIMEOUT:?}: {cause}");
+            tracing::error!("{why}");
+            attachment.status = Status::TimedOut;
+            self.has_links.store(false, Ordering::SeqCst);
+            outage = Some(io::Error::new(ErrorKind::NetworkDown, why));
+        }
+        let delay = match attachment.status {
+            Status::Reconnecting(since) if since.elapsed().as_secs() == 0 => Some(RECONNECT_FAST),
+            Status::Reconnecting(_) => Some(RETRY),
+            Status::TimedOut => Some(RECONNECT_SLOW),
+            _ => (is_draining || attachment.retry_at.is_some()).then_some(RETRY),
+        };
+        match outage {
+            Some(outage) => self.fail_sockets(attachment, &outage),
+            None if attachment.status == Status::Attached && attachment.has_changed => {
+                update_bound_sockets(attachment, self.check_failure().err().as_ref())
+            }
+            None => drop(attachment),
+        }
+        if self.has_new_link.swap(false, Ordering::SeqCst) {
+            stack.tcp.probe_all(stack.now());
+        }
+        delay
+    }
+
+    /// Returns whether any socket is still draining.
+    fn release_drained(&self, claims: &mut Claims) -> bool {
+        let mut draining = std::mem::take(&mut *self.draining.lock());
+        let is_done = |it: &mut Draining| {
+            it.deadline <= Instant::now() || !self.links.stack.udp.has_unsent(Some(it.port))
+        };
+        for done in draining.extract_if(.., is_done) {
+            claims.release(&done.claims, Some(done.holder));
+        }
+        let mut left = self.draining.lock();
+        left.append(&mut draining);
+        !left.is_empty()
+    }
+
+    /// Brings the attachment up to date, with one attempt to connect if there is no daemon. While
+    /// the sockets wait for a lost daemon, the error is `NotConnected`.
+    pub(crate) fn ensure_attached(&self) -> io::Result<()> {
+        self.refresh(&mut self.attachment.lock())
+    }
+
+    fn refresh(&self, attachment: &mut Attachment) -> io::Result<()> {
+        let outcome = attachment.refresh(&self.links.handles[0].poller);
+        let needs_maintenance = match (&outcome, attachment.status) {
+            (Ok(()), _) => {
+                attachment.status = Status::Attached;
+                attachment.has_changed
+            }
+            (Err(error), Status::Attached) => {
+                tracing::warn!("waiting up to {RECONNECT_TIMEOUT:?} for usnetd: {error}");
+                attachment.status = Status::Reconnecting(Instant::now());
+                // The control connections are closed by now, so epoll will not report their end.
+                true
+            }
+            (Err(_), _) => false,
+        };
+        let changes = std::mem::take(&mut attachment.changes);
+        if needs_maintenance || !changes.is_empty() {
+            let has_new_link = (changes.iter()).any(|it| matches!(it, LinkChange::Attached(_)));
+            *self.refused_ports.lock() = attachment.claims.refused_pool_ports();
+            changes.into_iter().for_each(|it| self.links.apply(it));
+            self.routes.clear();
+            self.has_new_link.fetch_or(has_new_link, Ordering::SeqCst);
+            (self.needs_maintenance).fetch_or(needs_maintenance || has_new_link, Ordering::SeqCst);
+            self.links.handles.wake_all();
+        }
+        self.has_links.fetch_or(outcome.is_ok(), Ordering::SeqCst);
+        outcome.map_err(|error| match attachment.status {
+            Status::Reconnecting(_) => io::Error::new(ErrorKind::NotConnected, error),
+            _ => error,
+        })
+    }
+}
+
+/// Makes each listener and UDP socket fail with `outage` or with the refusal of its port, or work
+/// again if there is neither. It unlocks first, since a waker may own a socket and drop it.
+fn update_bound_sockets(mut attachment: MutexGuard<'_, Attachment>, outage: Option<&io::Error>) {
+    attachment.has_changed = false;
+    let sockets = attachment.claims.bound_sockets();
+    drop(attachment);
+    for (shadow, refusal) in sockets {
+        shadow.inbox.set_failure(outage.or(refusal.as_ref()));
+    }
+}

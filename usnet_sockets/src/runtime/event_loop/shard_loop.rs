@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
-use usnet_devices::host::Monitor;
 use usnet_devices::queue::Receive;
 use usnet_packet::{Batch, Pool};
 use usnet_sys::{Context, Poller};
@@ -17,7 +16,6 @@ use super::poll_policy::{self, PollPolicy};
 use crate::config::Config;
 use crate::runtime::daemon::Session;
 use crate::runtime::loop_handle::{LoopHandles, Receivers, token};
-use crate::runtime::route_cache::RouteCache;
 use crate::runtime::shadow::ShadowSockets;
 use crate::runtime::stack::SharedStack;
 
@@ -26,38 +24,7 @@ const MAX_BATCHES: usize = 8;
 /// The timerfd is not set again for a deadline that is earlier by less than this.
 const TIMER_SLACK: Duration = Duration::from_micros(50);
 
-/// Handles the kernel's events: changes to its tables, and ready shadow sockets.
-pub(crate) struct KernelEvents {
-    changes: Monitor,
-    routes: Arc<RouteCache>,
-    shadows: Arc<ShadowSockets>,
-}
-
-impl KernelEvents {
-    pub(crate) fn new(
-        changes: Monitor,
-        routes: Arc<RouteCache>,
-        shadows: Arc<ShadowSockets>,
-    ) -> Self {
-        Self {
-            changes,
-            routes,
-            shadows,
-        }
-    }
-
-    fn handle(&mut self, token: u64) {
-        if token != token::NETLINK {
-            self.shadows.handle_event(token);
-        } else if self.changes.take()
-            && let Err(error) = self.routes.reload()
-        {
-            tracing::warn!("keeping the old routes: {error}");
-        }
-    }
-}
-
-pub(crate) struct EventLoop {
+pub(super) struct EventLoop {
     shard: usize,
     stack: Arc<SharedStack>,
     handles: LoopHandles,
@@ -67,7 +34,7 @@ pub(crate) struct EventLoop {
     channels: Receivers,
     batch: Batch,
     pool: Pool,
-    kernel: Option<KernelEvents>,
+    shadows: Arc<ShadowSockets>,
     session: Arc<Session>,
     /// When to call [`Session::maintain`] next.
     maintain_at: Option<Instant>,
@@ -79,48 +46,35 @@ pub(crate) struct EventLoop {
 }
 
 impl EventLoop {
-    pub(crate) fn new(
+    pub(super) fn new(
         shard: usize,
-        stack: &Arc<SharedStack>,
-        handles: &LoopHandles,
-        session: &Arc<Session>,
         config: &Config,
+        session: &Arc<Session>,
+        shadows: &Arc<ShadowSockets>,
+        devices: Receivers,
     ) -> io::Result<Self> {
-        let new_timer = || {
-            let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
-            handles[shard].poller.watch(timer.as_fd(), token::FRAMES)?;
-            io::Result::Ok(timer)
-        };
+        let new_timer = || TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC);
+        let timer = (!config.thread).then(new_timer).transpose()?;
+        let handles = session.links.handles.clone();
+        let queues = devices.iter().map(|(_, queue)| queue.readiness());
+        for fd in queues.chain(timer.as_ref().map(AsFd::as_fd)) {
+            handles[shard].poller.watch(fd, token::FRAMES)?;
+        }
         Ok(Self {
             shard,
-            stack: Arc::clone(stack),
-            handles: handles.clone(),
-            devices: Vec::new(),
+            stack: Arc::clone(&session.links.stack),
+            handles,
+            devices,
             channels: Vec::new(),
             batch: Batch::default(),
             pool: Pool::default(),
-            kernel: None,
+            shadows: Arc::clone(shadows),
             session: Arc::clone(session),
             maintain_at: None,
             always_polls: config.busy_poll,
-            timer: (!config.thread).then(new_timer).transpose()?,
+            timer,
             timer_expires: None,
         })
-    }
-
-    /// Adds what only the first loop handles.
-    pub(crate) fn add_sources(
-        &mut self,
-        devices: Receivers,
-        kernel: KernelEvents,
-    ) -> io::Result<()> {
-        let poller = &self.handles[self.shard].poller;
-        poller.watch(kernel.changes.as_fd(), token::NETLINK)?;
-        for (_, queue) in &devices {
-            poller.watch(queue.readiness(), token::FRAMES)?;
-        }
-        (self.devices, self.kernel) = (devices, Some(kernel));
-        Ok(())
     }
 
     /// The body of a background thread.
@@ -143,15 +97,12 @@ impl EventLoop {
         self.receive()?;
         let (timeout, now) = (self.run_timers(false), Instant::now());
         if may_have_more || timeout == Some(Duration::ZERO) {
-            self.handles[self.shard].wake();
+            self.handles[self.shard].notifier.notify();
         } else if let Some((timer, timeout)) = self.timer.as_ref().zip(timeout)
-            && (self.timer_expires)
-                .is_none_or(|set| set <= now || now + timeout + TIMER_SLACK < set)
+            && (self.timer_expires).is_none_or(|at| at <= now || now + timeout + TIMER_SLACK < at)
         {
-            timer.set(
-                Expiration::OneShot(timeout.into()),
-                TimerSetTimeFlags::empty(),
-            )?;
+            let expiration = Expiration::OneShot(timeout.into());
+            timer.set(expiration, TimerSetTimeFlags::empty())?;
             self.timer_expires = Some(now + timeout);
         }
         Ok(())
@@ -192,7 +143,8 @@ impl EventLoop {
                 }
             }
             token::DAEMON => self.maintain_at = Some(Instant::now()),
-            _ => self.kernel.iter_mut().for_each(|it| it.handle(token)),
+            token::NETLINK => self.session.routes.handle_changes(),
+            _ => self.shadows.handle_event(token),
         }
         Ok(())
     }

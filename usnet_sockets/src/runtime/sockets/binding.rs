@@ -1,14 +1,15 @@
 //! What a listener and a UDP socket have in common: a shadow socket, claims, and an inbox.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
-use socket2::SockRef;
+use socket2::{SockRef, Socket};
 use usnet_control::{Claim, Protocol};
 use usnet_stack::options::Options;
+use usnet_stack::udp::Datagram;
 use usnet_sys::Context;
 
 use crate::events::{Events, Key, Waiter};
@@ -18,7 +19,7 @@ use crate::runtime::daemon::Purpose;
 use crate::runtime::process::{ensure_usable, must_not_lock};
 use crate::runtime::shadow::{Shadow, ready_events};
 use crate::runtime::stack::Inbox;
-use crate::socket::{Drive, Waitable, Watch};
+use crate::socket::{Bound, Drive, Waitable, Watch};
 
 /// Holds a port until it is dropped. `K` is the shadow socket's type, and `T` what the inbox holds.
 pub(super) struct Binding<K: AsFd, T> {
@@ -27,25 +28,22 @@ pub(super) struct Binding<K: AsFd, T> {
     pub(super) inbox: Arc<Inbox<T>>,
     pub(super) address: SocketAddr,
     /// Identifies this socket among the holders of a claim.
-    pub(super) key: Key,
+    key: Key,
     claims: Vec<Claim>,
 }
+
+pub(super) type UdpBinding = Binding<UdpSocket, Datagram>;
 
 // No call runs the program's code while it holds the inbox's lock.
 impl<K: AsFd, T> RefUnwindSafe for Binding<K, T> {}
 
-impl<K: AsFd + Send + Sync + 'static, T: Send + 'static> Binding<K, T> {
-    pub(super) fn new(
-        runtime: Arc<Runtime>,
-        shadow: K,
-        inbox: Arc<Inbox<T>>,
-        address: SocketAddr,
-    ) -> Self {
+impl<K: AsFd + From<Socket> + Send + Sync + 'static, T: Send + 'static> Binding<K, T> {
+    pub(super) fn new(runtime: Arc<Runtime>, bound: Bound, inbox: Arc<Inbox<T>>) -> Self {
         Self {
             runtime,
-            shadow: Arc::new(shadow),
+            shadow: Arc::new(bound.shadow.into()),
             inbox,
-            address,
+            address: bound.address,
             key: Key::new(),
             claims: Vec::new(),
         }
@@ -77,7 +75,7 @@ impl<K: AsFd + Send + Sync + 'static, T: Send + 'static> Binding<K, T> {
         let shards = &runtime.stack.shards;
         shards.ip().announce();
         shards.flush_first(runtime.stack.now());
-        let unshielded = runtime.links.unshielded();
+        let unshielded = Vec::from_iter(runtime.session.links.unshielded.lock().clone());
         if !unshielded.is_empty() && !shards.ip().is_own(self.address.ip().to_canonical()) {
             // A socket has only one filter, so ours must include the daemon's interfaces.
             usnet_sys::ignore_interfaces(fd, &[unshielded, shielded].concat())
@@ -86,8 +84,18 @@ impl<K: AsFd + Send + Sync + 'static, T: Send + 'static> Binding<K, T> {
         runtime.shadows.add(fd, shadow)
     }
 
-    /// Repeats `attempt` while it would block, and waits for `interest` in between as the options
-    /// allow.
+    /// Makes a further claim, on a group or a peer. The caller must [release](Self::release) it.
+    pub(super) fn claim_on(&self, link: u32, claim: Claim) -> io::Result<()> {
+        (self.runtime.session.claims()).add(&[claim], Some(self.key), &Purpose::OnLink(link))
+    }
+
+    pub(super) fn release(&self, claim: Option<Claim>) {
+        if let Some(claim) = claim {
+            (self.runtime.session.claims()).release(&[claim], Some(self.key));
+        }
+    }
+
+    /// Repeats `attempt` while it would block, waiting for `interest` as the options allow.
     pub(super) fn block_on<R>(
         &self,
         interest: Events,
@@ -95,12 +103,8 @@ impl<K: AsFd + Send + Sync + 'static, T: Send + 'static> Binding<K, T> {
     ) -> io::Result<R> {
         let timeout = || self.options().timeout(interest);
         let attempt = || self.runtime.enter().and_then(|()| attempt());
-        retry(
-            Waitable::Ours(self),
-            interest | Events::ERROR,
-            timeout,
-            attempt,
-        )
+        let interest = interest | Events::ERROR;
+        retry(Waitable::Ours(self), interest, timeout, attempt)
     }
 
     pub(super) fn options(&self) -> Options {
@@ -159,7 +163,7 @@ impl<K: AsFd, T> Drop for Binding<K, T> {
         let is_udp = claims.iter().any(|claim| claim.protocol == Protocol::UDP);
         match is_udp && runtime.stack.udp.has_unsent(Some(port)) {
             true => runtime.session.release_when_sent(claims, self.key, port),
-            false => runtime.session.release(&claims, Some(self.key)),
+            false => runtime.session.claims().release(&claims, Some(self.key)),
         }
     }
 }

@@ -13,6 +13,7 @@ use super::stream::TcpStream;
 use crate::events::Events;
 use crate::runtime::Runtime;
 use crate::runtime::addresses::bound_addresses;
+use crate::runtime::daemon::{Purpose, connection_claim};
 use crate::runtime::process::ensure_usable;
 use crate::runtime::stack::{Arrival, SharedConnection};
 use crate::socket::{Bound, Listener, Socket, Stream, Waitable};
@@ -21,18 +22,14 @@ pub(super) struct TcpListener(Binding<net::TcpListener, Arc<SharedConnection>>);
 
 impl TcpListener {
     pub(super) fn new(runtime: Arc<Runtime>, bound: Bound, backlog: usize) -> io::Result<Self> {
-        let Bound {
-            shadow,
-            address,
-            options,
-        } = bound;
         runtime.enter()?;
         // The daemon may have gone since the `bind`.
         runtime.wait_until_attached()?;
-        let (addresses, shared) = (bound_addresses(&shadow, address)?, shadow.reuse_port()?);
+        let (shadow, port) = (&bound.shadow, bound.address.port());
+        let (addresses, shared) = (bound_addresses(&bound)?, shadow.reuse_port()?);
         shadow.listen(backlog.try_into().unwrap_or(i32::MAX))?;
-        let inbox = (runtime.stack.tcp).listen(&addresses, address.port(), backlog, options);
-        let mut listener = Self(Binding::new(runtime, shadow.into(), inbox, address));
+        let inbox = (runtime.stack.tcp).listen(&addresses, port, backlog, bound.options);
+        let mut listener = Self(Binding::new(runtime, bound, inbox));
         listener.0.claim(Protocol::TCP, &addresses, shared)?;
         Ok(listener)
     }
@@ -82,11 +79,19 @@ impl Listener for TcpListener {
 
 impl Drop for TcpListener {
     fn drop(&mut self) {
-        if ensure_usable().is_ok() {
-            // Accepted connections live on, each under a claim of its own, so that another process
-            // can have the port at once.
-            let Runtime { session, stack, .. } = &*self.0.runtime;
-            session.claim_orphans(|| stack.tcp.unlisten(stack.now(), &self.0.inbox));
+        if ensure_usable().is_err() {
+            return;
+        }
+        // Accepted connections live on, each under a claim of its own, so that another process can
+        // have the port at once. The lock comes first, so that a connection that closes at once is
+        // not released before it is claimed.
+        let Runtime { session, stack, .. } = &*self.0.runtime;
+        let mut claims = session.claims();
+        for path in stack.tcp.unlisten(stack.now(), &self.0.inbox) {
+            let purpose = Purpose::OnLink(path.interface);
+            if let Err(error) = claims.add(&[connection_claim(&path)], None, &purpose) {
+                tracing::error!("a connection is lost with its listener: {error}");
+            }
         }
     }
 }

@@ -8,7 +8,6 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use socket2::SockRef;
 use usnet_stack::options::Options;
 use usnet_stack::tcp::Connection;
 use usnet_stack::{Instant, Path};
@@ -21,6 +20,9 @@ use crate::runtime::process::ensure_usable;
 use crate::runtime::stack::SharedConnection;
 use crate::runtime::watch::ConnectionWatch;
 use crate::socket::{Socket, Stream, Waitable, timed_out};
+
+/// The result of one attempt to read or write.
+type Transfer = Poll<io::Result<usize>>;
 
 /// Dropping it closes the connection.
 pub(super) struct TcpStream {
@@ -43,7 +45,7 @@ impl TcpStream {
         reservation: Option<socket2::Socket>,
     ) -> Self {
         Self {
-            watch: ConnectionWatch::new(&runtime.stack, &runtime.loops, shared),
+            watch: ConnectionWatch::new(&runtime.loops, shared),
             ipv6,
             _reservation: reservation,
             runtime,
@@ -82,12 +84,11 @@ impl TcpStream {
         ensure_usable().map(|()| result)
     }
 
-    /// Repeats `attempt` while it is pending, and waits for `interest` in between as the options
-    /// allow.
+    /// Repeats `attempt` while it is pending, waiting for `interest` as the options allow.
     fn block_on(
         &self,
         interest: Events,
-        mut attempt: impl FnMut(Instant) -> Poll<io::Result<usize>>,
+        mut attempt: impl FnMut(Instant) -> Transfer,
     ) -> io::Result<usize> {
         let timeout = || self.options().timeout(interest);
         retry(self.waitable(), interest, timeout, || {
@@ -97,10 +98,7 @@ impl TcpStream {
         })
     }
 
-    fn receive(
-        &self,
-        mut read: impl FnMut(&mut Connection) -> Poll<io::Result<usize>>,
-    ) -> io::Result<usize> {
+    fn receive(&self, mut read: impl FnMut(&mut Connection) -> Transfer) -> io::Result<usize> {
         self.block_on(Events::READABLE, |now| {
             let mut locked = self.watch.shared.lock();
             let result = ready!(read(&mut locked.connection));
@@ -110,11 +108,7 @@ impl TcpStream {
         })
     }
 
-    fn try_write(
-        &self,
-        now: Instant,
-        write: impl FnOnce(&mut Connection) -> Poll<io::Result<usize>>,
-    ) -> Poll<io::Result<usize>> {
+    fn try_write(&self, now: Instant, write: impl FnOnce(&mut Connection) -> Transfer) -> Transfer {
         let mut locked = self.watch.shared.lock();
         let outcome = write(&mut locked.connection);
         if outcome.is_pending() {
@@ -172,22 +166,14 @@ impl Socket for TcpStream {
         Waitable::Ours(&self.watch)
     }
 
-    fn kernel(&self) -> Option<SockRef<'_>> {
-        None
-    }
-
     fn configure(&self, change: &mut dyn FnMut(&mut Options)) -> io::Result<()> {
         self.update(|connection| change(&mut connection.options))
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
         let Path { interface, tuple } = self.watch.shared.path;
-        Ok(for_program(
-            self.ipv6,
-            interface,
-            tuple.local,
-            tuple.local_port,
-        ))
+        let (address, port) = (tuple.local, tuple.local_port);
+        Ok(for_program(self.ipv6, interface, address, port))
     }
 
     fn take_error(&self) -> io::Result<Option<io::Error>> {
@@ -216,10 +202,7 @@ impl Stream for TcpStream {
     }
 
     fn read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        let mut buffers = buffers
-            .iter_mut()
-            .map(|it| &mut **it)
-            .filter(|it| !it.is_empty());
+        let mut buffers = (buffers.iter_mut().map(|it| &mut **it)).filter(|it| !it.is_empty());
         let Some(mut buffer) = buffers.next() else {
             return Ok(0);
         };

@@ -68,11 +68,8 @@ impl<T> Inbox<T> {
         })))
     }
 
-    fn change_and_notify<R>(
-        &self,
-        wakeups: &mut Wakeups,
-        change: impl FnOnce(&mut State<T>) -> R,
-    ) -> R {
+    /// Changes the state, and adds to `wakeups` the waiters whose events have become ready.
+    fn notify<R>(&self, wakeups: &mut Wakeups, change: impl FnOnce(&mut State<T>) -> R) -> R {
         let mut state = self.0.lock();
         let result = change(&mut state);
         let events = state.events();
@@ -82,24 +79,20 @@ impl<T> Inbox<T> {
 
     /// For callers that hold no other lock, and so may wake at once.
     fn change<R>(&self, change: impl FnOnce(&mut State<T>) -> R) -> R {
-        self.change_and_notify(&mut Wakeups::default(), change)
+        self.notify(&mut Wakeups::default(), change)
     }
 
-    pub(super) fn update<R>(
-        &self,
-        wakeups: &mut Wakeups,
-        change: impl FnOnce(&mut SocketQueue<T>) -> R,
-    ) -> R {
-        self.change_and_notify(wakeups, |state| change(&mut state.queue))
-    }
-
-    /// As [`Self::update`], and if `push` adds an item, edge-triggered waiters are woken again.
-    pub(super) fn push(&self, wakeups: &mut Wakeups, push: impl FnOnce(&mut SocketQueue<T>)) {
-        self.change_and_notify(wakeups, |state| {
+    /// Changes the queue. If it has grown, edge-triggered waiters are woken again.
+    pub(super) fn update(&self, wakeups: &mut Wakeups, change: impl FnOnce(&mut SocketQueue<T>)) {
+        self.notify(wakeups, |state| {
             let before = state.queue.size();
-            push(&mut state.queue);
+            change(&mut state.queue);
             (state.waiters).rearm(Events::READABLE.when(state.queue.size() > before));
         });
+    }
+
+    pub(super) fn pop(&self) -> Option<T> {
+        self.change(|state| state.queue.pop())
     }
 
     /// The next arrival, from the queue or from `from_shadow`, which is called without the lock.
@@ -154,8 +147,7 @@ impl<T> Inbox<T> {
             let ready = self.change(|state| {
                 (state.shadow_reports == reports || !shadow_events.is_empty()).then(|| {
                     state.shadow_events = shadow_events;
-                    let events = state.events();
-                    state.waiters.watch(events, waiter)
+                    state.waiters.watch(state.events(), waiter)
                 })
             });
             if let Some(ready) = ready {

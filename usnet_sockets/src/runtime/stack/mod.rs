@@ -25,10 +25,12 @@ use usnet_stack::Instant;
 use usnet_stack::ingress::{self, Incoming, REASSEMBLY_LIMIT};
 use usnet_stack::memory::MemoryPool;
 use usnet_stack::options::Limits;
+use usnet_stack::tcp::Connection;
 
 pub(super) use connection::{Locked, SharedConnection};
 pub(super) use inbox::{AnyInbox, Arrival, Inbox};
 use memory::MappedMemory;
+pub(super) use shard::DeviceQueue;
 use shard::{ShardSet, Shards};
 use tcp::Tcp;
 use udp::Udp;
@@ -90,9 +92,8 @@ impl SharedStack {
             }
             pool.recycle(frame);
         });
-        for connection in touched {
-            self.tcp
-                .transmit(now, &connection, &mut connection.lock(), &mut wakeups);
+        for shared in touched {
+            (self.tcp).transmit(now, &shared, &mut shared.lock(), &mut wakeups);
         }
         for shard in self.shards.iter().filter(|shard| used.contains(shard)) {
             shard.flush(now, &mut wakeups);
@@ -139,26 +140,27 @@ impl SharedStack {
     /// the shard's event loop is woken.
     pub(super) fn handle_timers(&self, index: usize, now: Instant) -> Option<Instant> {
         let (shard, mut wakeups) = (&self.shards[index], Wakeups::default());
-        for expired in std::iter::from_fn(|| shard.tcp().pop_expired(now)).take(MAX_TIMERS) {
-            if let Some(shared) = expired.send_reply(now, &|| shard.ip()) {
+        let handle = |shared: Option<Arc<SharedConnection>>, event: fn(&mut _), wakeups: &mut _| {
+            if let Some(shared) = shared {
                 let mut locked = shared.lock();
-                locked.connection.handle_timeout();
-                self.tcp.transmit(now, &shared, &mut locked, &mut wakeups);
+                event(&mut locked.connection);
+                self.tcp.transmit(now, &shared, &mut locked, wakeups);
             }
+        };
+        for expired in std::iter::from_fn(|| shard.tcp().pop_expired(now)).take(MAX_TIMERS) {
+            let shared = expired.send_reply(now, &|| shard.ip());
+            handle(shared, Connection::handle_timeout, &mut wakeups);
         }
-        let connection = |tuple| shard.tcp().table.connection(&tuple);
+        let find = |tuple| shard.tcp().table.connection(&tuple);
         for tuple in std::iter::from_fn(|| shard.ip().pop_unblocked()).take(MAX_TIMERS) {
-            if tuple.protocol == protocol::UDP {
-                self.udp.unblock(tuple.local_port, &mut wakeups);
-            } else if let Some(shared) = connection(tuple) {
-                let mut locked = shared.lock();
-                locked.connection.handle_unblocked();
-                self.tcp.transmit(now, &shared, &mut locked, &mut wakeups);
+            match tuple.protocol {
+                protocol::UDP => self.udp.unblock(tuple.local_port, &mut wakeups),
+                _ => handle(find(tuple), Connection::handle_unblocked, &mut wakeups),
             }
         }
         let unreachable = shard.ip().expire_neighbours(now);
-        for shared in unreachable.into_iter().filter_map(connection) {
-            (self.tcp).update(now, &shared, |it| it.connection.handle_unreachable());
+        for tuple in unreachable {
+            handle(find(tuple), Connection::handle_unreachable, &mut wakeups);
         }
         shard.prepare_to_sleep(now, &mut wakeups, || {
             // The first shard's event loop also runs the timers that belong to no shard.

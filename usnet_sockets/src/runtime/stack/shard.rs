@@ -8,10 +8,9 @@ use std::task::Waker;
 
 use parking_lot::{Mutex, MutexGuard};
 use usnet_devices::queue::{Full, Transmit, Wakeup};
-use usnet_packet::host::Interface;
 use usnet_packet::{Capabilities, Frame, Pool, Tuple};
 use usnet_stack::Instant;
-use usnet_stack::ip::{Addressing, IpLayer, TransmitQueue};
+use usnet_stack::ip::{IpLayer, TransmitQueue};
 use usnet_stack::memory::MemoryPool;
 use usnet_stack::options::Limits;
 use usnet_stack::tcp::Demux;
@@ -22,7 +21,7 @@ use super::wakeups::Wakeups;
 
 type ShardDemux = Demux<Arc<SharedConnection>, Arc<AcceptQueue>>;
 
-pub(crate) struct DeviceQueue(Box<dyn Transmit>);
+pub(crate) struct DeviceQueue(pub(crate) Box<dyn Transmit>);
 
 impl TransmitQueue for DeviceQueue {
     type Wakeups = Vec<Wakeup>;
@@ -49,7 +48,7 @@ pub(crate) struct Shard {
     index: usize,
     tcp: Mutex<ShardDemux>,
     ip: Mutex<IpLayer<DeviceQueue>>,
-    event_loop: Waker,
+    pub(super) event_loop: Waker,
     /// When the event loop will next run the timers by itself, in microseconds.
     wakes_at: AtomicI64,
 }
@@ -63,14 +62,10 @@ impl Shard {
         self.ip.lock()
     }
 
-    pub(super) fn wake(&self, wakeups: &mut Wakeups) {
-        wakeups.add(&self.event_loop);
-    }
-
     /// Wakes the event loop if it would sleep past `deadline`.
     pub(super) fn wake_by(&self, deadline: Option<Instant>, wakeups: &mut Wakeups) {
         if deadline.is_some_and(|due| due.total_micros() < self.wakes_at.load(Ordering::SeqCst)) {
-            self.wake(wakeups);
+            wakeups.add(&self.event_loop);
         }
     }
 
@@ -143,24 +138,6 @@ impl Shards {
     /// Sends the announcements and group reports that the first shard has queued.
     pub(crate) fn flush_first(&self, now: Instant) {
         self[0].flush(now, &mut Wakeups::default());
-    }
-
-    /// Attaches a link, with one of `queues` for each shard. The event loops must be woken next.
-    pub(crate) fn attach(
-        &self,
-        now: Instant,
-        interface: &Interface,
-        addressing: &Addressing,
-        queues: Vec<Box<dyn Transmit>>,
-    ) {
-        for (shard, queue) in self.iter().zip(queues) {
-            (shard.ip()).attach(
-                now,
-                interface.clone(),
-                addressing.clone(),
-                DeviceQueue(queue),
-            );
-        }
     }
 }
 

@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use usnet_stack::ingress::IncomingSegment;
 use usnet_stack::memory::MemoryPool;
 use usnet_stack::options::Options;
-use usnet_stack::tcp::{ConnectRequest, Connector, Dispatch};
+use usnet_stack::tcp::{ConnectRequest, Dispatch};
 use usnet_stack::{Duration, Instant, Path, SocketQueue};
 
 use super::connection::{Locked, SharedConnection};
@@ -21,16 +21,14 @@ use crate::events::Events;
 pub(crate) struct Tcp {
     shards: Shards,
     memory: Arc<MemoryPool>,
-    connector: Connector,
     /// Connections with a claim of their own that have closed.
-    closed_claims: Mutex<Vec<Path>>,
+    pub(crate) closed_claims: Mutex<Vec<Path>>,
 }
 
 impl Tcp {
     pub(super) fn new(shards: Shards, memory: Arc<MemoryPool>) -> Self {
         Self {
             shards,
-            connector: Connector::new(Arc::clone(&memory)),
             memory,
             closed_claims: Mutex::default(),
         }
@@ -43,7 +41,7 @@ impl Tcp {
         request: &ConnectRequest<'_>,
     ) -> Result<Option<Arc<SharedConnection>>, Errno> {
         let (ip, demux) = (|| self.shards.ip(), |tuple: &_| self.shards.of(tuple).tcp());
-        let shared = (self.connector).connect(now, request, &ip, demux, SharedConnection::new)?;
+        let shared = request.connect(now, &self.memory, &ip, demux, SharedConnection::new)?;
         Ok(shared.inspect(|shared| self.commit(now, shared, shared.lock())))
     }
 
@@ -78,7 +76,7 @@ impl Tcp {
     }
 
     fn reset_queued(&self, now: Instant, listener: &AcceptQueue) {
-        while let Some(shared) = listener.update(&mut Wakeups::default(), SocketQueue::pop) {
+        while let Some(shared) = listener.pop() {
             self.update(now, &shared, |locked| locked.connection.reset(now));
         }
     }
@@ -106,10 +104,6 @@ impl Tcp {
         }
     }
 
-    pub(crate) fn has_closed_claims(&self) -> bool {
-        !self.closed_claims.lock().is_empty()
-    }
-
     pub(crate) fn take_closed_claims(&self) -> Vec<Path> {
         mem::take(&mut self.closed_claims.lock())
     }
@@ -124,13 +118,12 @@ impl Tcp {
     ) -> Option<Arc<SharedConnection>> {
         let ip = || shard.ip();
         let look_up = |wakeups: &mut Wakeups| {
-            shard
-                .tcp()
-                .handle_segment(now, &segment, &ip, |listener, connection| {
-                    let shared = SharedConnection::new(connection);
-                    listener.push(wakeups, |queue| queue.push_connection(Arc::clone(&shared)));
-                    shared
-                })
+            let accept = |listener: &Arc<AcceptQueue>, connection| {
+                let shared = SharedConnection::new(connection);
+                listener.update(wakeups, |queue| queue.push_connection(Arc::clone(&shared)));
+                shared
+            };
+            shard.tcp().handle_segment(now, &segment, &ip, accept)
         };
         let mut dispatch = look_up(wakeups);
         if let Dispatch::Connection(shared) = &dispatch
@@ -182,17 +175,15 @@ impl Tcp {
         locked: &mut Locked,
         wakeups: &mut Wakeups,
     ) -> bool {
-        let (shard, first) = (self.shards.of(&shared.path.tuple), &self.shards[0]);
+        let tuple = &shared.path.tuple;
+        let (shard, first) = (self.shards.of(tuple), &self.shards[0]);
         let transmitted = locked.connection.transmit(now, &|| shard.ip());
         if let Some(event) = transmitted.event {
-            let deadline = shard
-                .tcp()
-                .table
-                .handle_event(now, &shared.path.tuple, event);
+            let deadline = shard.tcp().table.handle_event(now, tuple, event);
             shard.wake_by(deadline, wakeups);
             if event.is_close() && shared.mark_closed() {
                 self.closed_claims.lock().push(shared.path);
-                first.wake(wakeups);
+                wakeups.add(&first.event_loop);
             }
         }
         if transmitted.has_new_data {

@@ -19,7 +19,7 @@ use usnet_testkit::stack::{
 };
 
 use super::inbox::AcceptQueue;
-use super::{Arrival, SharedConnection, SharedStack};
+use super::{Arrival, DeviceQueue, SharedConnection, SharedStack};
 use crate::events::{Events, Key, Waiter};
 
 /// A stack with one shard and one listener, on a virtual clock.
@@ -41,12 +41,8 @@ impl Host {
             Instant::from_secs(1000),
             host_tables(address, None, &[(peer, PEER_MAC)]),
         );
-        (stack.shards).attach(
-            now,
-            &interface(HOST_MAC),
-            &Addressing::Copied,
-            vec![transmit],
-        );
+        let (link, queue) = (interface(HOST_MAC), DeviceQueue(transmit));
+        (stack.shards.ip()).attach(now, link, Addressing::Copied, queue);
         stack.shards.for_each_ip(|ip| ip.set_host_tables(&tables));
         let listener = stack
             .tcp

@@ -1,7 +1,7 @@
 //! Passes datagrams between the shards' IP layers and the UDP sockets' inboxes.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use nix::errno::Errno;
@@ -20,7 +20,7 @@ type Socket = Arc<Inbox<Datagram>>;
 
 pub(crate) struct Udp {
     shards: Shards,
-    ports: RwLock<Ports<Socket>>,
+    pub(crate) ports: RwLock<Ports<Socket>>,
 }
 
 impl Udp {
@@ -39,14 +39,6 @@ impl Udp {
         let socket = Inbox::new(SocketQueue::new(options));
         (self.ports.write()).bind(Arc::clone(&socket), addresses, port, reuse_port);
         socket
-    }
-
-    pub(crate) fn connect(&self, socket: &Socket, local: SocketAddr, peer: Option<SocketAddr>) {
-        self.ports.write().connect(socket, local, peer);
-    }
-
-    pub(crate) fn unbind(&self, socket: &Socket, port: u16) {
-        self.ports.write().unbind(socket, port);
     }
 
     /// Whether a datagram from `port`, or from any, may be waiting for a neighbour or a queue.
@@ -74,7 +66,7 @@ impl Udp {
             return Err(Errno::EAGAIN.into());
         };
         if let Some(path) = loopback.to_stack {
-            self.deliver(&path, kind, payload, &mut wakeups);
+            self.deliver((&path, kind), payload, &mut wakeups);
         }
         shard.flush(now, &mut wakeups);
         Ok(loopback.to_kernel)
@@ -95,7 +87,7 @@ impl Udp {
     ) {
         let accepted = shard.ip().accept_datagram(now, datagram);
         if let Some(kind) = accepted
-            && !self.deliver(&datagram.path, kind, datagram.payload(), wakeups)
+            && !self.deliver((&datagram.path, kind), datagram.payload(), wakeups)
         {
             shard.ip().reject_datagram(now, datagram, kind);
         }
@@ -104,16 +96,13 @@ impl Udp {
     /// Returns whether any socket matched.
     fn deliver(
         &self,
-        path: &Path,
-        kind: AddressType,
-        payload: &[u8],
+        (path, kind): (&Path, AddressType),
+        data: &[u8],
         wakeups: &mut Wakeups,
     ) -> bool {
         let mut copy = None;
         self.ports.read().for_each_receiver(path, kind, |socket| {
-            socket.push(wakeups, |queue| {
-                udp::enqueue(queue, path, payload, &mut copy)
-            });
+            socket.update(wakeups, |it| udp::enqueue(it, path, data, &mut copy));
         })
     }
 

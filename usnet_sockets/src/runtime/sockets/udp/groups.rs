@@ -3,24 +3,21 @@
 //! which the kernel does not know, we do that.
 
 use std::io;
-use std::net::{IpAddr, UdpSocket};
+use std::net::IpAddr;
 
 use nix::errno::Errno;
 use usnet_control::{Claim, Protocol};
 use usnet_stack::ip::{RouteDecision, RouteQuery};
-use usnet_stack::udp::Datagram;
 
 use crate::runtime::Runtime;
 use crate::runtime::addresses::specified;
-use crate::runtime::daemon::Purpose;
 use crate::runtime::devices::FIRST_OWN_INDEX;
-use crate::runtime::sockets::binding::Binding;
+use crate::runtime::sockets::binding::UdpBinding;
 use crate::socket::{Datagrams, Group};
 
 /// The limit for one socket on links with their own addresses. It is usnetd's limit for one user.
 const MAX_OWN_GROUPS: usize = 64;
 
-type Socket = Binding<UdpSocket, Datagram>;
 /// The index of an interface, and a group's address.
 type Membership = (u32, IpAddr);
 
@@ -29,7 +26,7 @@ type Membership = (u32, IpAddr);
 pub(super) struct Memberships(Vec<Membership>);
 
 impl Memberships {
-    pub(super) fn join(&mut self, socket: &Socket, group: Group) -> io::Result<()> {
+    pub(super) fn join(&mut self, socket: &UdpBinding, group: Group) -> io::Result<()> {
         let Runtime { stack, session, .. } = &*socket.runtime;
         let Some(membership @ (link, address)) = resolve(&socket.runtime, group) else {
             return socket.shadow.set_membership(group, true);
@@ -38,7 +35,7 @@ impl Memberships {
             None => socket.shadow.set_membership(group, true)?,
             Some(_) if self.0.contains(&membership) => return Err(Errno::EADDRINUSE.into()),
             Some(_) if self.0.len() >= MAX_OWN_GROUPS => return Err(Errno::ENOBUFS.into()),
-            Some(claim) => session.claim(&[claim], Some(socket.key), &Purpose::OnLink(link))?,
+            Some(claim) => socket.claim_on(link, claim)?,
         }
         let has_link = stack.shards.ip().has_link(link);
         let reports = has_link && !session.shares_hosts_mac(link);
@@ -48,7 +45,7 @@ impl Memberships {
         Ok(())
     }
 
-    pub(super) fn leave(&mut self, socket: &Socket, group: Group) -> io::Result<()> {
+    pub(super) fn leave(&mut self, socket: &UdpBinding, group: Group) -> io::Result<()> {
         let resolved = resolve(&socket.runtime, group);
         let index = self.0.iter().position(|&joined| match group {
             // Without an interface index, Linux leaves the group's first membership.
@@ -64,7 +61,7 @@ impl Memberships {
     }
 
     /// The shadow socket leaves its groups when it is closed.
-    pub(super) fn leave_all(&mut self, socket: &Socket) {
+    pub(super) fn leave_all(&mut self, socket: &UdpBinding) {
         self.0.drain(..).for_each(|it| leave_in_stack(socket, it));
     }
 }
@@ -75,35 +72,35 @@ fn resolve(runtime: &Runtime, group: Group) -> Option<Membership> {
         Group::V4(group, interface) => (IpAddr::from(group), specified(interface.into()), 0),
         Group::V6(group, interface) => (group.into(), None, interface),
     };
+    if !destination.is_multicast() {
+        return None;
+    }
     let query = RouteQuery {
         destination,
         source,
         interface,
     };
-    match runtime.routes.lookup(query) {
-        _ if !destination.is_multicast() => None,
-        Ok(RouteDecision::Link { interface, .. }) => Some((interface, destination)),
-        // The named interface may have no source address yet, and so no route.
-        _ if runtime.stack.shards.ip().has_link(interface)
-            || (1..FIRST_OWN_INDEX).contains(&interface) =>
-        {
-            Some((interface, destination))
-        }
-        _ => match runtime.routes.ask_kernel(query) {
-            Ok(RouteDecision::Link { interface, .. }) => Some((interface, destination)),
-            _ => None,
-        },
-    }
+    let link_of = |route| match route {
+        Ok(RouteDecision::Link { interface, .. }) => Some(interface),
+        _ => None,
+    };
+    // The named interface may have no source address yet, and so no route.
+    let is_known =
+        (1..FIRST_OWN_INDEX).contains(&interface) || runtime.stack.shards.ip().has_link(interface);
+    let link = link_of(runtime.routes.lookup(query))
+        .or(is_known.then_some(interface))
+        .or_else(|| link_of(runtime.routes.ask_kernel(query)));
+    Some((link?, destination))
 }
 
 /// A claim on a link's own address does not cover multicast, so the group needs one of its own.
-fn claim_for(socket: &Socket, (link, group): Membership) -> Option<Claim> {
+fn claim_for(socket: &UdpBinding, (link, group): Membership) -> Option<Claim> {
     (link >= FIRST_OWN_INDEX).then(|| Claim::port(Protocol::UDP, group, socket.address.port()))
 }
 
-fn leave_in_stack(socket: &Socket, membership @ (link, group): Membership) {
-    let Runtime { stack, session, .. } = &*socket.runtime;
+fn leave_in_stack(socket: &UdpBinding, membership @ (link, group): Membership) {
+    let stack = &socket.runtime.stack;
     stack.shards.for_each_ip(|ip| ip.leave(link, group));
     stack.shards.flush_first(stack.now());
-    session.release(claim_for(socket, membership).as_slice(), Some(socket.key));
+    socket.release(claim_for(socket, membership));
 }

@@ -4,7 +4,7 @@ mod groups;
 mod sender;
 
 use std::io::{self, ErrorKind};
-use std::net::{self, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
@@ -14,23 +14,21 @@ use parking_lot::Mutex;
 use socket2::SockRef;
 use usnet_control::{Claim, Protocol};
 use usnet_stack::options::Options;
-use usnet_stack::udp::Datagram;
 use usnet_stack::{AddressType, Path, wildcard};
 
-use super::binding::Binding;
+use super::binding::{Binding, UdpBinding};
 use crate::events::Events;
 use crate::runtime::Runtime;
-use crate::runtime::addresses::{bound_addresses, for_program, on_loopback, specified};
-use crate::runtime::daemon::{Purpose, connection_claim};
+use crate::runtime::addresses::{bound_addresses, check_scope, for_program, specified};
+use crate::runtime::daemon::connection_claim;
 use crate::runtime::process::ensure_usable;
 use crate::runtime::stack::Arrival;
-use crate::socket::{Bound, Datagrams, Group, Socket, Waitable};
+use crate::socket::{Bound, Datagrams, Group, Socket, Waitable, may_use_wire};
 use groups::Memberships;
 use sender::{Sender, Source};
 
 /// While a socket is connected to a peer on the wire, its shadow socket is connected to this port
-/// of the host. The kernel then refuses local senders, and the switch learns no kernel flow from
-/// it.
+/// of the host. The kernel then refuses local senders, and the switch learns no kernel flow.
 const DISCARD_PORT: u16 = 9;
 
 /// What `connect` changes.
@@ -46,7 +44,7 @@ struct Association {
 }
 
 pub(super) struct UdpSocket {
-    binding: Binding<net::UdpSocket, Datagram>,
+    binding: UdpBinding,
     source: Source,
     /// Whether other processes may bind the port too.
     is_shared: bool,
@@ -59,25 +57,19 @@ impl RefUnwindSafe for UdpSocket {}
 
 impl UdpSocket {
     pub(super) fn new(runtime: Arc<Runtime>, bound: Bound) -> io::Result<Self> {
-        let Bound {
-            shadow,
-            address,
-            mut options,
-        } = bound;
         runtime.enter()?;
-        let (mut addresses, reuse_port) =
-            (bound_addresses(&shadow, address)?, shadow.reuse_port()?);
+        let (shadow, address, mut options) = (&bound.shadow, bound.address, bound.options);
+        let (mut addresses, reuse_port) = (bound_addresses(&bound)?, shadow.reuse_port()?);
         let is_shared = reuse_port || shadow.reuse_address()?;
         let is_broadcast = runtime.stack.shards.ip().is_broadcast(addresses[0]);
         let source = Source {
-            bound: address,
             only_v6: address.is_ipv6() && shadow.only_v6()?,
             is_group: is_broadcast || addresses[0].is_multicast(),
         };
         options.receive_buffer = Some(shadow.recv_buffer_size()?);
         let inbox = (runtime.stack.udp).bind(&addresses, address.port(), reuse_port, options);
         let mut socket = Self {
-            binding: Binding::new(runtime, shadow.into(), inbox, address),
+            binding: Binding::new(runtime, bound, inbox),
             source,
             is_shared,
             association: Mutex::new(Association {
@@ -96,25 +88,16 @@ impl UdpSocket {
         Ok(socket)
     }
 
-    fn choose_sender(&self, local: SocketAddr, peer: SocketAddr) -> io::Result<Sender> {
-        let routes = &self.binding.runtime.routes;
-        (self.source).choose_sender(routes, local, peer, &self.binding.options())
-    }
-
     fn try_send(&self, payload: &[u8], to: Option<SocketAddr>) -> io::Result<usize> {
-        let Binding {
-            runtime,
-            shadow,
-            inbox,
-            ..
-        } = &self.binding;
+        let binding = &self.binding;
+        let (runtime, shadow, inbox) = (&binding.runtime, &binding.shadow, &binding.inbox);
         let association = *self.association.lock();
         let peer = to.or(association.peer).ok_or(Errno::EDESTADDRREQ)?;
         // The kernel has the right errno for port 0.
         if to.is_some() && peer.port() == 0 {
             return shadow.send_to(payload, peer);
         }
-        let sender = self.choose_sender(association.local, peer)?;
+        let sender = (self.source).choose_sender(binding, association.local, peer)?;
         if to.is_none() && matches!(sender, Sender::Shadow(_)) != association.uses_shadow {
             // The routes have changed since the `connect`.
             self.connect(peer)?;
@@ -137,64 +120,39 @@ impl UdpSocket {
         outcome
     }
 
-    /// `target` is the `peer`, or its stand-in on loopback.
-    fn connect_shadow(
-        &self,
-        local: SocketAddr,
-        peer: SocketAddr,
-        target: SocketAddr,
-    ) -> io::Result<Association> {
-        let shadow = &self.binding.shadow;
-        shadow.connect(target)?;
-        let reported = shadow.peer_addr().ok().filter(|_| target == peer);
+    /// Connects the shadow socket, and claims the flow if need be. The stack is yet to be told.
+    fn associate(&self, mut local: SocketAddr, peer: SocketAddr) -> io::Result<Association> {
+        let (binding, ipv6) = (&self.binding, local.is_ipv6());
+        let sender = self.source.choose_sender(binding, local, peer)?;
+        let (peer, claim) = match sender {
+            Sender::Shadow(target) => {
+                binding.shadow.connect(target)?;
+                if specified(local.ip()).is_none() {
+                    local = binding.shadow.local_addr()?;
+                }
+                // The target may be the peer's stand-in on loopback.
+                let reported = binding.shadow.peer_addr().ok().filter(|_| target == peer);
+                (reported.unwrap_or(peer), None)
+            }
+            Sender::Stack(path @ Path { interface, tuple }, kind) => {
+                let show = |address, port| for_program(ipv6, interface, address, port);
+                let discard = binding.runtime.in_kernel(show(tuple.local, DISCARD_PORT));
+                binding.shadow.connect(discard)?;
+                let is_one_peer = kind == AddressType::Unicast && tuple.remote_port != 0;
+                let claim = (self.is_shared && is_one_peer).then(|| connection_claim(&path));
+                claim.map_or(Ok(()), |claim| binding.claim_on(interface, claim))?;
+                if !self.source.is_group {
+                    local = show(tuple.local, tuple.local_port);
+                }
+                (show(tuple.remote, tuple.remote_port), claim)
+            }
+        };
         Ok(Association {
-            local: specified(local.ip()).map_or_else(|| shadow.local_addr(), |_| Ok(local))?,
-            peer: Some(reported.unwrap_or(peer)),
-            uses_shadow: true,
-            claim: None,
-        })
-    }
-
-    fn connect_stack(
-        &self,
-        local: SocketAddr,
-        path: Path,
-        kind: AddressType,
-    ) -> io::Result<Association> {
-        let Binding {
-            runtime,
-            shadow,
-            key,
-            ..
-        } = &self.binding;
-        let Path { interface, tuple } = path;
-        let show = |address, port| for_program(local.is_ipv6(), interface, address, port);
-        let discard = show(tuple.local, DISCARD_PORT);
-        let is_own = runtime.stack.shards.ip().is_own(tuple.local);
-        shadow.connect(if is_own {
-            on_loopback(discard)
-        } else {
-            discard
-        })?;
-        let needs_claim = self.is_shared && kind == AddressType::Unicast && tuple.remote_port != 0;
-        let claim = needs_claim.then(|| connection_claim(&path));
-        (runtime.session).claim(claim.as_slice(), Some(*key), &Purpose::OnLink(interface))?;
-        Ok(Association {
-            local: if self.source.is_group {
-                local
-            } else {
-                show(tuple.local, tuple.local_port)
-            },
-            peer: Some(show(tuple.remote, tuple.remote_port)),
-            uses_shadow: false,
+            local,
+            peer: Some(peer),
+            uses_shadow: matches!(sender, Sender::Shadow(_)),
             claim,
         })
-    }
-
-    fn release(&self, claim: Option<Claim>) {
-        if let Some(claim) = claim {
-            (self.binding.runtime.session).release(&[claim], Some(self.binding.key));
-        }
     }
 }
 
@@ -230,14 +188,17 @@ impl Datagrams for UdpSocket {
         runtime.enter()?;
         let mut association = self.association.lock();
         let local = association.local;
-        (self.source).check_scope(local, peer, &self.binding.options())?;
-        let new = match self.choose_sender(local, peer)? {
-            Sender::Stack(path, kind) => self.connect_stack(local, path, kind)?,
-            Sender::Shadow(target) => self.connect_shadow(local, peer, target)?,
-        };
-        self.release(std::mem::replace(&mut *association, new).claim);
+        if may_use_wire(local, self.source.only_v6, peer) {
+            check_scope(&self.source.query(local, peer, &self.binding.options()))?;
+        }
+        let new = self.associate(local, peer)?;
+        (self.binding).release(std::mem::replace(&mut *association, new).claim);
         let unmapped = |it: SocketAddr| SocketAddr::new(it.ip().to_canonical(), it.port());
-        (runtime.stack.udp).connect(inbox, unmapped(new.local), new.peer.map(unmapped));
+        (runtime.stack.udp.ports.write()).connect(
+            inbox,
+            unmapped(new.local),
+            new.peer.map(unmapped),
+        );
         Ok(())
     }
 
@@ -260,17 +221,11 @@ impl Datagrams for UdpSocket {
         let take = || (binding.inbox).take(peek, || binding.shadow.receive(limit, peek, put));
         Ok(match binding.block_on(Events::READABLE, take)? {
             Arrival::Shadow(received) => received,
-            Arrival::Stack(Datagram {
-                payload,
-                source,
-                interface,
-            }) => {
-                let (len, ipv6) = (payload.len().min(limit), binding.address.is_ipv6());
-                put(&payload[..len]);
-                (
-                    len,
-                    for_program(ipv6, interface, source.ip(), source.port()),
-                )
+            Arrival::Stack(datagram) => {
+                let (len, ipv6) = (datagram.payload.len().min(limit), binding.address.is_ipv6());
+                put(&datagram.payload[..len]);
+                let (address, port) = (datagram.source.ip(), datagram.source.port());
+                (len, for_program(ipv6, datagram.interface, address, port))
             }
         })
     }
@@ -288,9 +243,10 @@ impl Drop for UdpSocket {
     fn drop(&mut self) {
         if ensure_usable().is_ok() {
             let binding = &self.binding;
-            self.release(self.association.lock().claim);
+            binding.release(self.association.get_mut().claim);
             self.memberships.get_mut().leave_all(binding);
-            (binding.runtime.stack.udp).unbind(&binding.inbox, binding.address.port());
+            let ports = &binding.runtime.stack.udp.ports;
+            ports.write().unbind(&binding.inbox, binding.address.port());
         }
     }
 }

@@ -9,8 +9,8 @@ use usnet_stack::ip::{RouteDecision, RouteQuery};
 use usnet_stack::options::Options;
 use usnet_stack::{AddressType, Path};
 
-use crate::runtime::addresses::{check_scope, on_loopback, route_query, specified};
-use crate::runtime::route_cache::RouteCache;
+use crate::runtime::addresses::{on_loopback, route_query, specified};
+use crate::runtime::sockets::binding::UdpBinding;
 use crate::socket::may_use_wire;
 
 pub(super) enum Sender {
@@ -21,14 +21,18 @@ pub(super) enum Sender {
 
 /// What a UDP socket was bound to.
 pub(super) struct Source {
-    pub(super) bound: SocketAddr,
     pub(super) only_v6: bool,
-    /// Whether that is a broadcast or multicast address, which cannot be a packet's source.
+    /// Whether it is a broadcast or multicast address, which cannot be a packet's source.
     pub(super) is_group: bool,
 }
 
 impl Source {
-    fn query(&self, local: SocketAddr, peer: SocketAddr, options: &Options) -> RouteQuery {
+    pub(super) fn query(
+        &self,
+        local: SocketAddr,
+        peer: SocketAddr,
+        options: &Options,
+    ) -> RouteQuery {
         let local = Some(local).filter(|_| !self.is_group);
         let mut query = route_query(local, peer, options.ip.device);
         match query.destination {
@@ -41,36 +45,23 @@ impl Source {
         query
     }
 
-    /// A `connect` to a link-local address must name an interface.
-    pub(super) fn check_scope(
-        &self,
-        local: SocketAddr,
-        peer: SocketAddr,
-        options: &Options,
-    ) -> Result<(), Errno> {
-        match may_use_wire(local, self.only_v6, peer) {
-            true => check_scope(&self.query(local, peer, options)),
-            false => Ok(()),
-        }
-    }
-
     /// `local` is the socket's current address, which a `connect` may have made specific.
     pub(super) fn choose_sender(
         &self,
-        routes: &RouteCache,
+        socket: &UdpBinding,
         mut local: SocketAddr,
         peer: SocketAddr,
-        options: &Options,
     ) -> io::Result<Sender> {
+        let options = socket.options();
         // As in Linux, connecting to an IPv6 peer does not fix the source address for IPv4.
         if peer.ip().to_canonical().is_ipv4() && local.ip().to_canonical().is_ipv6() {
-            local = self.bound;
+            local = socket.address;
         }
         if !may_use_wire(local, self.only_v6, peer) {
             return Ok(Sender::Shadow(peer));
         }
-        let query = self.query(local, peer, options);
-        let (interface, source, kind) = match routes.lookup(query)? {
+        let query = self.query(local, peer, &options);
+        let (interface, source, kind) = match socket.runtime.routes.lookup(query)? {
             RouteDecision::Link {
                 interface,
                 source,
@@ -79,8 +70,7 @@ impl Source {
             RouteDecision::Kernel => return Ok(Sender::Shadow(peer)),
             RouteDecision::Loopback => return Ok(Sender::Shadow(on_loopback(peer))),
         };
-        // The socket has claimed only the group, so the switch would refuse any real source
-        // address.
+        // The socket has claimed only the group, so the switch would refuse a unicast source.
         if local.ip().to_canonical().is_multicast() {
             return Ok(Sender::Shadow(peer));
         }

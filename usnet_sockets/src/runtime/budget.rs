@@ -1,15 +1,58 @@
-//! The memory limit of this process's control group, in cgroup v1 and v2. See `cgroups(7)`.
+//! The default memory budget, which follows the RAM and the limit of this process's control group,
+//! in cgroup v1 and v2. See `cgroups(7)`.
 
 use std::fs;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
+use parking_lot::Mutex;
+
 /// The files that hold a group's limit: two in v2, and one in v1. Above `memory.high` a process is
 /// not killed, but throttled until it is useless.
 const LIMIT_FILES: [&str; 3] = ["memory.max", "memory.high", "memory.limit_in_bytes"];
-
 /// The most processes of a cgroup that are examined.
 const MAX_PROCESSES: usize = 256;
+/// The memory that a shard uses outside the budget: 8 MiB of rings, and under load its frame pool
+/// and TIME-WAIT records.
+const SHARD_OVERHEAD: u64 = 24 << 20;
+
+pub(super) struct DefaultBudget {
+    cgroups: Cgroups,
+    ram: u64,
+    shards: usize,
+    /// The cgroup's limit when it could last be read.
+    limit: Mutex<Option<u64>>,
+}
+
+impl DefaultBudget {
+    pub(super) fn new(shards: usize) -> Self {
+        Self {
+            cgroups: Cgroups::new(Path::new("/proc/self")),
+            ram: nix::sys::sysinfo::sysinfo().map_or(4 << 30, |info| info.ram_total()),
+            shards,
+            limit: Mutex::default(),
+        }
+    }
+
+    /// Computes the budget anew, since the limit and the process's cgroup can change. It reads
+    /// files, so the event loops do not call it.
+    pub(super) fn read(&self) -> usize {
+        let mut limit = self.limit.lock();
+        // The program may have run out of fds, or sandboxed itself.
+        *limit = self.cgroups.memory_limit().unwrap_or(*limit);
+        let budget = budget(self.ram, *limit, self.shards);
+        budget.try_into().unwrap_or(usize::MAX)
+    }
+}
+
+/// A quarter of the RAM, but no more than half of what the limit leaves after the overhead. The
+/// other half is the program's. The overhead is reached only under load, so a low limit gets an
+/// eighth.
+fn budget(ram: u64, limit: Option<u64>, shards: usize) -> u64 {
+    let overhead = SHARD_OVERHEAD * shards as u64;
+    let within = |limit: u64| (limit.saturating_sub(overhead) / 2).max(limit / 8);
+    limit.map_or(u64::MAX, within).min(ram / 4)
+}
 
 /// A mounted hierarchy that may have the memory controller.
 struct Mount {
@@ -19,17 +62,13 @@ struct Mount {
     mount_point: PathBuf,
 }
 
-pub(super) struct Cgroups {
+struct Cgroups {
     /// `/proc/self/cgroup`.
     membership: PathBuf,
     mounts: Vec<Mount>,
 }
 
 impl Cgroups {
-    pub(super) fn of_this_process() -> Self {
-        Self::new(Path::new("/proc/self"))
-    }
-
     fn new(process: &Path) -> Self {
         let mountinfo = fs::read(process.join("mountinfo")).unwrap_or_default();
         let mountinfo = String::from_utf8_lossy(&mountinfo);
@@ -41,7 +80,7 @@ impl Cgroups {
 
     /// The lowest limit in bytes of the process's group and its ancestors, as they are now. The
     /// group's processes that run this same program each get an equal part.
-    pub(super) fn memory_limit(&self) -> io::Result<Option<u64>> {
+    fn memory_limit(&self) -> io::Result<Option<u64>> {
         let membership = fs::read_to_string(&self.membership)?;
         let limits = (self.mounts.iter()).filter_map(|mount| mount.memory_limit(&membership));
         Ok(limits.min())
@@ -95,12 +134,8 @@ impl Mount {
         let limit: u64 = visible.chain(hidden.flatten()).min()?;
         // v1 writes a huge number for "no limit".
         let processes = (limit < 1 << 62).then(|| read(group, "cgroup.procs").ok());
-        Some(
-            limit
-                / processes
-                    .flatten()
-                    .map_or(1, |list| count_same_program(&list)),
-        )
+        let sharers = processes.flatten().map(|list| count_same_program(&list));
+        Some(limit / sharers.unwrap_or(1))
     }
 }
 
@@ -120,6 +155,18 @@ fn has_memory(controllers: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_budget_leaves_the_program_half_of_the_limit() {
+        let in_mib = |limit: Option<u64>, shards| {
+            budget(4096 << 20, limit.map(|limit| limit << 20), shards) >> 20
+        };
+        assert_eq!(in_mib(None, 1), 1024);
+        assert_eq!(in_mib(Some(1 << 40), 1), 1024);
+        assert_eq!(in_mib(Some(256), 1), 116);
+        assert_eq!(in_mib(Some(256), 4), 80);
+        assert_eq!(in_mib(Some(16), 1), 2);
+    }
 
     /// The limit with `root` mounted as `kind`, for a member of `membership`.
     fn limit(kind: &str, root: &str, membership: &str, files: &[(&str, &str)]) -> Option<u64> {
