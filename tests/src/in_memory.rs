@@ -111,7 +111,7 @@ impl InMemory {
     pub fn workers(count: usize, traffic: Traffic, steers: bool) -> Vec<Self> {
         let switches = (0..count).map(|number| switch_of(number, count));
         let never = BusyPoll::new(Duration::ZERO);
-        let workers = Worker::new_group(switches, never, || Ok(None)).unwrap();
+        let workers = Worker::new_group(switches, never, None).unwrap();
         let [
             (mut nic, mut wire),
             (mut host, kernel),

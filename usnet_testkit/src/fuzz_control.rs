@@ -83,7 +83,7 @@ thread_local! {
 pub fn forwarder(supervisor: Seqpacket) -> Forwarder {
     let mut config = ForwarderConfig::default();
     config.settings.workers = 2;
-    let mut forwarder = Forwarder::new(supervisor, config, Default::default()).unwrap();
+    let mut forwarder = Forwarder::new(supervisor, config).unwrap();
     let interface = |name: &str, index| Interface {
         name: name.into(),
         index,
@@ -94,7 +94,7 @@ pub fn forwarder(supervisor: Seqpacket) -> Forwarder {
         protocol: 0x8100,
         id: 7,
     };
-    let (registry, wire) = (forwarder.registry(), interface("wire", 1));
+    let (registry, wire) = (&mut forwarder.registry, interface("wire", 1));
     registry
         .open_nic(WIRE, Nic::default(), wire.clone(), Default::default())
         .unwrap();
@@ -118,7 +118,7 @@ fn expand(bytes: &[u8], words: &[&str], separator: &str) -> String {
 pub fn run(script: &[u8]) -> usize {
     FORWARDER.with_borrow_mut(|forwarder| {
         let served = send_messages(forwarder, script);
-        let registry = forwarder.registry();
+        let registry = &mut forwarder.registry;
         registry.workers.all(|worker, _| {
             let mut claims = worker.switch().claims(WIRE).list_after(None).flatten();
             assert!(
@@ -143,7 +143,7 @@ fn send_messages(forwarder: &mut Forwarder, script: &[u8]) -> usize {
     let clients = USERS.map(|user| {
         let (ours, theirs) = Seqpacket::pair().unwrap();
         let kind = ClientKind::Control(Arc::new(theirs));
-        let id = forwarder.registry().clients.add(kind, None, user).unwrap();
+        let id = forwarder.registry.clients.add(kind, None, user).unwrap();
         (id, ours)
     });
     let mut served = 0;
@@ -160,7 +160,7 @@ fn send_messages(forwarder: &mut Forwarder, script: &[u8]) -> usize {
                 text: expand(bytes, DATAGRAMS, ""),
             };
             supervisor.send(&datagram).unwrap();
-            legacy::serve(&relay, forwarder.registry()).unwrap();
+            legacy::serve(&relay, &mut forwarder.registry).unwrap();
             supervisor.receive::<LegacyResponse>().unwrap();
             continue;
         }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use usnet_control::ChannelKind;
+use usnet_packet::Cidr;
 use usnet_sys::{PidFd, Seqpacket, SeqpacketListener};
 
-use crate::switch::{EndpointId, InterfaceId};
+use crate::switch::{EndpointId, InterfaceId, Rights};
 
 /// The epoll tokens below this are for the control thread's own fds.
 pub(crate) const FIRST_CLIENT_TOKEN: u64 = 4;
@@ -20,13 +21,9 @@ pub struct ClientId(pub u64);
 pub enum ClientKind {
     /// Ends with its connection to the control socket. A worker shuts that down if the channel fails.
     Control(Arc<Seqpacket>),
-    /// Speaks the prototype's protocol, and ends with its process.
-    Legacy {
-        /// The address of its datagram socket.
-        address: String,
-        /// `None` if the process is in another PID namespace.
-        pidfd: Option<PidFd>,
-    },
+    /// Speaks the prototype's protocol from this address, and ends with its process. That has no pidfd
+    /// if it is in another PID namespace.
+    Legacy(String, Option<PidFd>),
     /// A static endpoint from the configuration, which never ends.
     Static(StaticClient),
 }
@@ -51,8 +48,8 @@ pub struct Client {
     pub(crate) process: Option<i32>,
     pub(crate) user: u32,
     pub(crate) endpoint: Option<Endpoint>,
-    /// Whether it has asked to be told when the interfaces change.
     pub(super) watches_interfaces: bool,
+    pub(super) is_capturing: bool,
 }
 
 impl Client {
@@ -60,28 +57,33 @@ impl Client {
     pub(super) fn fd(&self) -> Option<BorrowedFd<'_>> {
         match &self.kind {
             ClientKind::Control(socket) => Some(socket.as_fd()),
-            ClientKind::Legacy { pidfd, .. } => pidfd.as_ref().map(AsFd::as_fd),
+            ClientKind::Legacy(_, pidfd) => pidfd.as_ref().map(AsFd::as_fd),
             ClientKind::Static(it) => it.listener.as_ref().map(AsFd::as_fd),
         }
     }
 
-    /// The gid of the process at the other end of its socket, from `SO_PEERCRED`.
-    pub(super) fn group(&self) -> Option<u32> {
-        let socket = match &self.kind {
-            ClientKind::Control(socket) => socket,
-            ClientKind::Static(it) => it.connection.as_ref()?,
-            ClientKind::Legacy { .. } => return None,
+    /// `allowed` is the list from `--allow-address`.
+    pub(super) fn rights(&self, allowed: &[(u32, Cidr)]) -> Rights {
+        let peer = match &self.kind {
+            ClientKind::Control(socket) => socket.peer().ok(),
+            ClientKind::Static(it) => it.connection.as_ref().and_then(|it| it.peer().ok()),
+            ClientKind::Legacy(..) => None,
         };
-        Some(socket.peer().ok()?.gid())
+        let own = allowed.iter().filter(|(user, _)| *user == self.user);
+        Rights {
+            user: self.user,
+            group: peer.map_or(Rights::of(self.user).group, |peer| peer.gid()),
+            process: self.process.unwrap_or(0) as u32,
+            learns_flows: !matches!(self.kind, ClientKind::Control(_)),
+            addresses: own.map(|&(_, addresses)| addresses).collect(),
+        }
     }
 
     /// Whether it has ended, even if epoll has not reported that yet.
     pub(super) fn has_ended(&self) -> bool {
         match &self.kind {
             ClientKind::Control(socket) => socket.is_hung_up(),
-            ClientKind::Legacy {
-                pidfd: Some(pidfd), ..
-            } => pidfd.ends_within(Duration::ZERO),
+            ClientKind::Legacy(_, Some(pidfd)) => pidfd.ends_within(Duration::ZERO),
             _ => false,
         }
     }

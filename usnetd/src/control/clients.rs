@@ -1,4 +1,4 @@
-//! The table of clients, with their limits, their rights and their endpoints on the workers.
+//! The table of clients, with their limits, and their endpoints and captures on the workers.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -7,15 +7,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use usnet_control::{ChannelKind, Claim, Code, Refusal, Reply};
+use usnet_control::{CaptureCounts, ChannelKind, Code, Refusal, Reply};
 use usnet_devices::queue::Queues;
 use usnet_packet::Cidr;
 use usnet_sys::{Poller, close_with_timeout};
 
 use super::client::{Client, ClientId, ClientKind, Endpoint, FIRST_CLIENT_TOKEN};
 use crate::dataplane::{OnFailure, Workers};
-use crate::ipc::BindRequest;
-use crate::switch::{EndpointId, InterfaceId, Link, Rights};
+use crate::switch::{EndpointId, InterfaceId, Link};
 
 /// The most clients of root, and again of all other users together, so that those cannot lock root out.
 const MAX_CLIENTS: usize = 1024;
@@ -26,9 +25,8 @@ const MAX_CLIENTS_PER_USER: usize = 256;
 const MAX_ENDPOINTS_PER_USER: usize = 64;
 
 pub struct Clients {
-    table: BTreeMap<ClientId, Client>,
+    pub(super) table: BTreeMap<ClientId, Client>,
     next_id: ClientId,
-    /// From `--allow-address`.
     allowed_addresses: Vec<(u32, Cidr)>,
     poller: Rc<Poller>,
     workers: Workers,
@@ -43,66 +41,36 @@ impl Index<ClientId> for Clients {
 }
 
 impl Clients {
-    pub(super) fn new(
-        allowed_addresses: Vec<(u32, Cidr)>,
-        poller: Rc<Poller>,
-        workers: Workers,
-    ) -> Self {
+    pub(super) fn new(allowed: Vec<(u32, Cidr)>, poller: Rc<Poller>, workers: Workers) -> Self {
         Self {
             table: BTreeMap::new(),
             next_id: ClientId(FIRST_CLIENT_TOKEN),
-            allowed_addresses,
+            allowed_addresses: allowed,
             poller,
             workers,
         }
     }
 
-    pub(super) fn get(&self, id: ClientId) -> Option<&Client> {
-        self.table.get(&id)
-    }
-
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (ClientId, &Client)> {
-        self.table.iter().map(|(&id, client)| (id, client))
+    pub(crate) fn ids(&self, predicate: impl Fn(&Client) -> bool) -> Vec<ClientId> {
+        let matching = self.table.iter().filter(|(_, client)| predicate(client));
+        matching.map(|(&id, _)| id).collect()
     }
 
     /// The client whose endpoint is `link`.
-    pub(super) fn owner_of(&self, link: Link) -> Option<(ClientId, &Client)> {
+    pub(super) fn owner_of(&self, link: Link) -> Option<ClientId> {
         let is_link = |endpoint: Endpoint| Link::Endpoint(endpoint.id) == link;
-        self.iter()
-            .find(|(_, client)| client.endpoint.is_some_and(is_link))
+        self.ids(|it| it.endpoint.is_some_and(is_link)).pop()
     }
 
     pub(super) fn endpoint_of(&self, id: ClientId) -> Result<Endpoint, Refusal> {
-        let endpoint = self.get(id).and_then(|client| client.endpoint);
+        let endpoint = self.table.get(&id).and_then(|client| client.endpoint);
         endpoint.ok_or_else(|| Refusal::new(Code::Invalid, "attach first"))
-    }
-
-    fn rights(&self, id: ClientId) -> Rights {
-        let client = &self[id];
-        let allowed = self.allowed_addresses.iter();
-        let own = allowed.filter(|(user, _)| *user == client.user);
-        Rights {
-            user: client.user,
-            group: client.group().unwrap_or(Rights::of(client.user).group),
-            process: client.process.unwrap_or(0) as u32,
-            learns_flows: !matches!(client.kind, ClientKind::Control(_)),
-            addresses: own.map(|&(_, addresses)| addresses).collect(),
-        }
-    }
-
-    pub(super) fn bind_request(&self, id: ClientId, claim: Claim) -> BindRequest {
-        BindRequest {
-            claim,
-            user: self[id].user,
-            process: self[id].process,
-            may_own: self.rights(id).may_own(claim.address),
-        }
     }
 
     pub fn add(
         &mut self,
         kind: ClientKind,
-        process: Option<i32>,
+        pid: Option<i32>,
         user: u32,
     ) -> Result<ClientId, Refusal> {
         let users = || self.table.values().map(|client| client.user);
@@ -117,9 +85,10 @@ impl Clients {
         let id = self.next_id;
         let client = Client {
             kind,
-            process,
+            process: pid,
             user,
             endpoint: None,
+            is_capturing: false,
             watches_interfaces: false,
         };
         if let Some(fd) = client.fd() {
@@ -132,6 +101,7 @@ impl Clients {
 
     /// Removes a client, after forwarding what its endpoint has sent. Returns that endpoint.
     pub(super) fn remove(&mut self, id: ClientId) -> Option<Endpoint> {
+        let _ = self.stop_capture(id);
         let (client, workers) = (self.table.remove(&id)?, &self.workers);
         client.fd().inspect(|&fd| self.poller.unwatch(fd));
         let queues = client.endpoint.map(|Endpoint { interface, id, .. }| {
@@ -152,7 +122,7 @@ impl Clients {
         channel: ChannelKind,
         queues: Queues,
     ) -> io::Result<EndpointId> {
-        let rights = self.rights(client);
+        let rights = self[client].rights(&self.allowed_addresses);
         let neighbours = self.table.values().filter(|other| other.is_on(interface));
         check_endpoint_limits(neighbours.map(|other| other.user), rights.user)?;
         let client = self.table.get_mut(&client).ok_or(io::ErrorKind::NotFound)?;
@@ -173,11 +143,8 @@ impl Clients {
         // With several queue pairs, pair n must go to worker n, which owns the flows that hash to it.
         // Endpoints with one pair are spread over the workers.
         let first = if queues.receive.len() > 1 { 0 } else { id.0 };
-        if let Err(error) = workers.add_queues(interface, Link::Endpoint(id), queues, first.into())
-        {
-            workers.all(move |worker, now| worker.detach(interface, id, now));
-            return Err(error);
-        }
+        let added = workers.add_queues(interface, Link::Endpoint(id), queues, first.into());
+        added.inspect_err(|_| drop(workers.all(move |it, now| it.detach(interface, id, now))))?;
         client.endpoint = Some(Endpoint {
             interface,
             id,
@@ -188,57 +155,59 @@ impl Clients {
     }
 
     /// Accepts a connection for a static endpoint. Unless the previous one is still open, `open` makes
-    /// it the endpoint's channel. Returns whether more connections may be waiting.
+    /// it the endpoint's channel. Returns `None` if no connection was waiting.
     pub(super) fn accept_static(
         &mut self,
-        client_id: ClientId,
+        client: ClientId,
         open: impl FnOnce(InterfaceId, OwnedFd) -> io::Result<Queues>,
-    ) -> bool {
-        let Some(client) = self.table.get_mut(&client_id) else {
-            return false;
+    ) -> Option<()> {
+        let (client, workers) = (self.table.get_mut(&client)?, &self.workers);
+        let Endpoint { interface, id, .. } = client.endpoint?;
+        let ClientKind::Static(state) = &mut client.kind else {
+            return None;
         };
-        let (Some(endpoint), ClientKind::Static(config)) = (client.endpoint, &mut client.kind)
-        else {
-            return false;
-        };
-        let Some(Ok(socket)) = config.listener.as_ref().map(|it| it.accept()) else {
-            return false;
-        };
-        let (Endpoint { interface, id, .. }, connection) = (endpoint, &mut config.connection);
-        if connection.as_ref().is_some_and(|it| !it.is_hung_up()) {
+        let socket = state.listener.as_ref()?.accept().ok()?;
+        if state.connection.as_ref().is_some_and(|it| !it.is_hung_up()) {
             close_with_timeout(socket);
-            return true;
+            return Some(());
         }
         let (peer, fd) = (socket.peer().ok(), socket.as_fd().try_clone_to_owned());
         client.process = peer.map(|peer| peer.pid());
         client.user = peer.map_or(u32::MAX, |peer| peer.uid());
-        let previous = connection.replace(socket);
-        let (rights, link) = (self.rights(client_id), Link::Endpoint(id));
+        let previous = state.connection.replace(socket);
+        let (rights, link) = (client.rights(&self.allowed_addresses), Link::Endpoint(id));
         let old_queues = fd.and_then(|fd| {
             let queues = open(interface, fd)?;
-            let old = self.workers.each(move |worker, now| {
+            let old = workers.each(move |worker, now| {
                 worker.switch().reset_endpoint(id, rights, now);
                 worker.remove_queues(interface, link)
             });
-            self.workers
-                .add_queues(interface, link, queues, id.0.into())?;
+            workers.add_queues(interface, link, queues, id.0.into())?;
             Ok(old)
         });
         if let Err(error) = &old_queues {
             tracing::warn!("static endpoint {}: {error}", id.0);
         }
         close_with_timeout((previous, old_queues));
-        true
+        Some(())
     }
 
-    pub(super) fn watch_interfaces(&mut self, id: ClientId) {
-        self.table
-            .entry(id)
-            .and_modify(|client| client.watches_interfaces = true);
+    pub(super) fn get_mut(&mut self, id: ClientId) -> &mut Client {
+        self.table.get_mut(&id).expect("the client is being served")
     }
 
-    /// Sends an update to the clients that watch the interfaces, and disconnects any that cannot
-    /// take it.
+    pub(super) fn stop_capture(&mut self, id: ClientId) -> Result<CaptureCounts, Refusal> {
+        let client = self.table.get_mut(&id).filter(|it| it.is_capturing);
+        let why = "this connection has no capture";
+        let client = client.ok_or_else(|| Refusal::new(Code::NotFound, why))?;
+        client.is_capturing = false;
+        let stopped = self.workers.each(move |it, _| it.capture().stop(id.0));
+        let (counts, sockets): (Vec<_>, Vec<_>) = stopped.flatten().unzip();
+        close_with_timeout(sockets);
+        Ok(counts.into_iter().sum())
+    }
+
+    /// Sends an update to the clients that watch the interfaces, and disconnects any that is too slow.
     pub(super) fn notify_watchers(&self, update: &Reply) {
         for client in self.table.values().filter(|it| it.watches_interfaces) {
             if let ClientKind::Control(socket) = &client.kind

@@ -20,25 +20,21 @@ const PEER_MAC: Mac = [2, 0, 0, 0, 0, 0];
 const MAX_WAIT: Duration = Duration::from_secs(2);
 
 /// Explains the packet for each open interface. `viewer` is the uid of the client that asks.
-pub(super) fn explain(
-    registry: &Registry,
-    packet: PacketQuery,
-    viewer: u32,
-) -> Result<Reply, Refusal> {
+pub(super) fn explain(on: &Registry, packet: PacketQuery, viewer: u32) -> Result<Reply, Refusal> {
     if packet.source.is_ipv4() != packet.destination.is_ipv4() {
         let why = "the source and the destination are of different IP versions";
         return Err(Refusal::new(Code::Invalid, why));
     }
     let explain_on = |(id, interface)| {
         let explainer = Explainer {
-            workers: &registry.workers,
+            workers: &on.workers,
             id,
             interface,
             viewer,
         };
         explainer.explain(packet)
     };
-    let explanations = registry.interfaces.open().map(explain_on).collect();
+    let explanations = on.interfaces.open().map(explain_on).collect();
     Ok(Reply::Explanations { explanations })
 }
 
@@ -51,18 +47,25 @@ struct Explainer<'a> {
 }
 
 impl Explainer<'_> {
-    fn explain(&self, packet: PacketQuery) -> Explanation {
+    fn explain(&self, mut packet: PacketQuery) -> Explanation {
         let prediction = self.predict(packet);
-        let (from, query) = (prediction.from, self.firewall_query(&packet, &prediction));
+        let (from, query) = (
+            prediction.from,
+            self.firewall_query(Tuple::from(&packet), &prediction),
+        );
         let (mut action, mut rule) = (prediction.action, describe(prediction.cause, self.viewer));
         if query.is_some() && self.viewer != 0 {
-            // Only root may send a probe: it counts against rate limits, and is logged in the
-            // peer's name.
+            // Only root may probe: a probe counts against rate limits, and is logged as the peer's.
             rule += ", if the host firewall agrees; root can ask that";
         } else if let Some(query) = query {
             match self.ask_firewall(query) {
                 Ok(admission) if from == Link::Nic && admission.translation.is_some() => {
-                    (action, rule) = self.explain_redirect(packet, admission.tuple)
+                    let (address, port) = (admission.tuple.local, admission.tuple.local_port);
+                    (packet.destination, packet.destination_port) = (address, port);
+                    let redirected = self.predict(packet);
+                    let then = describe(redirected.cause, self.viewer);
+                    rule = format!("the host firewall redirects it to port {port}, and {then}");
+                    action = redirected.action;
                 }
                 Ok(_) => {}
                 Err(denial) => (action, rule) = explain_denial(denial),
@@ -96,12 +99,7 @@ impl Explainer<'_> {
     }
 
     /// The query that a real packet would cause, if any.
-    fn firewall_query(
-        &self,
-        packet: &PacketQuery,
-        prediction: &Prediction,
-    ) -> Option<FirewallQuery> {
-        let inbound = Tuple::from(packet);
+    fn firewall_query(&self, inbound: Tuple, prediction: &Prediction) -> Option<FirewallQuery> {
         let (tuple, direction, service) = match (prediction.from, &prediction.action) {
             _ if matches!(prediction.cause, Cause::Flow(_)) => return None,
             (Link::Host, _) => return None,
@@ -137,28 +135,16 @@ impl Explainer<'_> {
         let decision = channel.and_then(|it| it.recv_timeout(MAX_WAIT).ok());
         decision.unwrap_or(Err(Denial::Dropped))
     }
-
-    fn explain_redirect(&self, mut packet: PacketQuery, translated: Tuple) -> (Action, String) {
-        let port = translated.local_port;
-        (packet.destination, packet.destination_port) = (translated.local, port);
-        let Prediction { action, cause, .. } = self.predict(packet);
-        let rule = describe(cause, self.viewer);
-        let rule = format!("the host firewall redirects it to port {port}, and {rule}");
-        (action, rule)
-    }
 }
 
 fn explain_denial(denial: Denial) -> (Action, String) {
     let dropped = Action::Drop(DropReason::HostFirewall);
-    let (action, rule) = match denial {
-        Denial::Dropped => (dropped, "the host firewall drops it"),
-        Denial::Reset | Denial::IcmpError(_) => (Action::Reject, "the host firewall rejects it"),
-        Denial::Forbidden => (
-            dropped,
-            "the host firewall: a route bans that peer, or an IPsec policy covers it",
-        ),
-    };
-    (action, rule.into())
+    let by_route = "the host firewall: a route bans that peer, or an IPsec policy covers it";
+    match denial {
+        Denial::Dropped => (dropped, "the host firewall drops it".into()),
+        Denial::Forbidden => (dropped, by_route.into()),
+        _ => (Action::Reject, "the host firewall rejects it".into()),
+    }
 }
 
 fn describe(cause: Cause, viewer: u32) -> String {

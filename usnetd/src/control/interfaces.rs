@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::ops::Index;
-use std::rc::Rc;
 
 use usnet_control::{Code, Refusal, Reply};
 use usnet_devices::backend::netmap::Memory;
@@ -14,7 +13,7 @@ use usnet_packet::{Mac, Vlan};
 
 use super::supervisor::SupervisorClient;
 use crate::config::MAX_NICS;
-use crate::dataplane::{InterfaceConfig, Workers};
+use crate::dataplane::{InterfaceConfig, Worker, Workers};
 use crate::ipc::{MAX_VLANS, PrivilegedRequest};
 use crate::switch::{InterfaceId, Link};
 
@@ -41,11 +40,10 @@ struct Entry {
 pub(crate) struct Interfaces {
     /// The ids below `MAX_NICS` are NICs, and the rest VLANs. A NIC's entry stays while it is closed.
     table: BTreeMap<InterfaceId, Entry>,
-    open_nics: BTreeMap<InterfaceId, Nic>,
+    pub(super) open_nics: BTreeMap<InterfaceId, Nic>,
     /// MAC addresses that the host has on every interface, besides the interface's own.
     extra_macs: Vec<Mac>,
     workers: Workers,
-    supervisor: Rc<SupervisorClient>,
 }
 
 impl Index<InterfaceId> for Interfaces {
@@ -57,17 +55,12 @@ impl Index<InterfaceId> for Interfaces {
 }
 
 impl Interfaces {
-    pub(super) fn new(
-        extra_macs: Vec<Mac>,
-        workers: Workers,
-        supervisor: Rc<SupervisorClient>,
-    ) -> Self {
+    pub(super) fn new(extra_macs: Vec<Mac>, workers: Workers) -> Self {
         Self {
             table: BTreeMap::new(),
             open_nics: BTreeMap::new(),
             extra_macs,
             workers,
-            supervisor,
         }
     }
 
@@ -98,17 +91,13 @@ impl Interfaces {
         self.table[&id].config.nic
     }
 
-    /// `None` while the NIC is closed.
-    pub(super) fn nic(&self, nic: InterfaceId) -> Option<&Nic> {
-        self.open_nics.get(&nic)
+    /// The NIC that carries an interface, unless it is closed.
+    pub(super) fn nic(&self, id: InterfaceId) -> Option<&Nic> {
+        self.open_nics.get(&self.nic_of(id))
     }
 
     pub(super) fn netmap_memory(&self, id: InterfaceId) -> Option<&Memory> {
-        self.nic(self.nic_of(id))?.memory.as_ref()
-    }
-
-    pub(super) fn insert_nic(&mut self, id: InterfaceId, nic: Nic) {
-        self.open_nics.insert(id, nic);
+        self.nic(id)?.memory.as_ref()
     }
 
     /// Starts forwarding on a NIC's link and on its host link.
@@ -142,14 +131,10 @@ impl Interfaces {
 
     /// The id that a VLAN has, or else a free one.
     fn vlan_id(&self, nic: InterfaceId, vlan: Vlan) -> Option<InterfaceId> {
-        let ids = || (MAX_NICS..MAX_NICS + MAX_VLANS).map(InterfaceId);
-        let entry = |id| {
-            self.table
-                .get(&id)
-                .map(|it| (it.config.nic, it.config.vlan))
-        };
-        let known = ids().find(|&id| entry(id) == Some((nic, Some(vlan))));
-        known.or_else(|| ids().find(|&id| entry(id).is_none()))
+        let known = self.vlans(nic).into_iter().find(|it| it.1 == vlan);
+        let mut ids = (MAX_NICS..MAX_NICS + MAX_VLANS).map(InterfaceId);
+        let free = ids.find(|id| !self.table.contains_key(id));
+        known.map(|(id, _)| id).or(free)
     }
 
     /// Adds or changes a NIC, or with `vlan` a VLAN on it. A new interface starts without claims, and
@@ -160,7 +145,7 @@ impl Interfaces {
         vlan: Option<Vlan>,
         interface: Interface,
         on_added: impl FnOnce(&Self, InterfaceId) -> io::Result<()>,
-    ) -> io::Result<()> {
+    ) -> io::Result<InterfaceId> {
         let id = vlan.map_or(Some(nic), |vlan| self.vlan_id(nic, vlan));
         let id = id.ok_or(ErrorKind::QuotaExceeded)?;
         let (name, index, mtu) = (interface.name.clone(), interface.index, interface.mtu);
@@ -191,11 +176,10 @@ impl Interfaces {
         }
         self.workers.all(move |worker, _| {
             worker.switch().topology[id].host_macs = macs;
-            worker.capture().set_interface_name(id, name);
+            worker.capture().interface_names.insert(id, name);
             worker.set_interface(id, Some(config));
         });
-        self.sync_groups_or_warn(id);
-        Ok(())
+        Ok(id)
     }
 
     /// Removes a VLAN, which must have no endpoints.
@@ -209,23 +193,19 @@ impl Interfaces {
 
     /// Makes the host a member of exactly the multicast groups that the interface's claims name. The
     /// kernel then programs the NIC's filter, and sends the IGMP and MLD reports.
-    pub(super) fn sync_groups(&mut self, id: InterfaceId) -> Result<(), Refusal> {
-        let mut groups = self.workers.one(0, move |worker, _| {
-            Vec::from_iter(worker.switch().claims(id).groups())
-        });
+    pub(super) fn sync_groups(
+        &mut self,
+        id: InterfaceId,
+        via: &SupervisorClient,
+    ) -> Result<(), Refusal> {
+        let list = move |it: &mut Worker, _| Vec::from_iter(it.switch().claims(id).groups());
+        let mut groups = self.workers.one(0, list);
         groups.dedup();
         if let Some(entry) = self.table.get_mut(&id).filter(|it| it.groups != groups) {
             entry.groups.clone_from(&groups);
             let interface = entry.interface.index;
-            let request = PrivilegedRequest::JoinGroups { interface, groups };
-            self.supervisor.request(request, &[])?;
+            via.request(PrivilegedRequest::JoinGroups { interface, groups }, &[])?;
         }
         Ok(())
-    }
-
-    pub(super) fn sync_groups_or_warn(&mut self, id: InterfaceId) {
-        if let Err(refusal) = self.sync_groups(id) {
-            tracing::warn!("{}: {}", self[id].name, refusal.message);
-        }
     }
 }

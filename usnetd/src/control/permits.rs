@@ -11,37 +11,27 @@ use crate::dataplane::Workers;
 use crate::permits::{self, Permit, Target};
 use crate::switch::{Grant, Grants, InterfaceId, Link};
 
+#[derive(Default)]
 pub(super) struct PermitTable {
     in_force: Vec<Permit>,
     /// The pages of the next list that have arrived so far.
     incoming: Vec<Permit>,
-    workers: Workers,
 }
 
-impl PermitTable {
-    pub(super) fn new(workers: Workers) -> Self {
-        Self {
-            in_force: Vec::new(),
-            incoming: Vec::new(),
-            workers,
-        }
-    }
+/// The tables that permits are resolved against, and the workers that get the grants.
+pub(super) type Tables<'a> = (&'a Interfaces, &'a Clients, &'a Workers);
 
+impl PermitTable {
     /// Takes one page of a new list, and applies the list after its last page. If that fails, the old
     /// list stays in force.
-    pub(super) fn load(
-        &mut self,
-        page: Vec<Permit>,
-        is_last: bool,
-        interfaces: &Interfaces,
-        clients: &Clients,
-    ) -> io::Result<()> {
+    pub(super) fn load(&mut self, page: Vec<Permit>, is_last: bool, to: Tables) -> io::Result<()> {
         self.incoming.extend(page);
         if !is_last {
             return Ok(());
         }
         let old = mem::replace(&mut self.in_force, mem::take(&mut self.incoming));
-        let applied = self.apply(&interfaces.ids(), interfaces, clients);
+        let (interfaces, ..) = to;
+        let applied = self.apply(&interfaces.ids(), to);
         applied.inspect_err(|_| self.in_force = old)
     }
 
@@ -52,33 +42,23 @@ impl PermitTable {
     }
 
     /// Replaces the grants of all these interfaces, or after an error of none.
-    pub(super) fn apply(
-        &self,
-        ids: &[InterfaceId],
-        interfaces: &Interfaces,
-        clients: &Clients,
-    ) -> io::Result<()> {
-        let all = ids.iter().map(|&id| self.grants(id, interfaces, clients));
+    pub(super) fn apply(&self, ids: &[InterfaceId], tables: Tables) -> io::Result<()> {
+        let (all, (.., workers)) = (ids.iter().map(|&id| self.grants(id, tables)), tables);
         for (&id, grants) in ids.iter().zip(all.collect::<io::Result<Vec<_>>>()?) {
-            self.workers
-                .all(move |worker, now| worker.switch().set_grants(id, grants, now));
+            workers.all(move |worker, now| worker.switch().set_grants(id, grants, now));
         }
         Ok(())
     }
 
     /// Fails if a port would have two holders.
-    fn grants(
-        &self,
-        id: InterfaceId,
-        interfaces: &Interfaces,
-        clients: &Clients,
-    ) -> io::Result<Arc<Grants>> {
+    fn grants(&self, id: InterfaceId, tables: Tables) -> io::Result<Arc<Grants>> {
+        let (interfaces, clients, workers) = tables;
         let names = [id, interfaces.nic_of(id)].map(|id| interfaces[id].name.as_str());
         let applicable = self.in_force.iter().filter(|it| it.applies_to(&names));
         // A process with several endpoints on the interface gets the ports on its first.
         let link_of = |target: &Target| match target {
             Target::Kernel => Some(Link::Host),
-            _ => clients.iter().find_map(|(_, client)| {
+            _ => clients.table.values().find_map(|client| {
                 let endpoint = client.endpoint.filter(|it| it.interface == id)?;
                 (target_of(client)? == *target).then_some(Link::Endpoint(endpoint.id))
             }),
@@ -93,12 +73,8 @@ impl PermitTable {
             Some(Grant::new(link, permit.origin, numbers.next()?))
         })));
         let new = Arc::clone(&grants);
-        match self.workers.one(0, move |worker, _| {
-            worker.switch().claims(id).conflict_with(&new)
-        }) {
-            Some((claim, holder)) => held(claim.into(), holder),
-            None => Ok(grants),
-        }
+        let conflict = workers.one(0, move |it, _| it.switch().claims(id).conflict_with(&new));
+        conflict.map_or(Ok(grants), |(claim, holder)| held(claim.into(), holder))
     }
 }
 

@@ -1,28 +1,29 @@
 //! The operations that change clients, claims and interfaces, and keep those consistent with each other.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::rc::Rc;
+use std::time::Instant;
 
-use usnet_control::{ChannelKind, Claim, Code, Refusal};
+use usnet_control::{ChannelKind, Claim, Code, Confinement, Protocol, Refusal};
 use usnet_devices::backend::netmap::Registration;
 use usnet_devices::queue::Queues;
 use usnet_packet::Vlan;
 use usnet_packet::host::Interface;
 use usnet_sys::{Poller, Seqpacket};
 
-use super::captures::Captures;
-use super::channels::{ChannelFactory, ChannelOptions, ClientEnd};
-use super::claims;
+use super::channels::{ChannelOpener, ChannelOptions, ClientEnd};
 use super::client::{Client, ClientId, ClientKind, Endpoint, StaticClient};
 use super::clients::Clients;
 use super::interfaces::{Interfaces, Nic};
 use super::permits::PermitTable;
 use super::supervisor::SupervisorClient;
+use crate::config::OnCrash;
 use crate::dataplane::{Worker, Workers};
-use crate::ipc::ForwarderConfig;
+use crate::ipc::{BindRequest, ForwarderConfig, PrivilegedRequest};
 use crate::permits::Permit;
-use crate::switch::{ClaimError, EndpointId, InterfaceId};
+use crate::switch::{ClaimError, EndpointId, InterfaceId, Link};
 
 /// The control thread's state. Both control protocols and the supervisor's commands act on it.
 ///
@@ -30,11 +31,16 @@ use crate::switch::{ClaimError, EndpointId, InterfaceId};
 pub struct Registry {
     pub clients: Clients,
     pub(crate) interfaces: Interfaces,
-    pub(crate) captures: Captures,
     permits: PermitTable,
-    channels: ChannelFactory,
     pub workers: Workers,
-    pub(crate) supervisor: Rc<SupervisorClient>,
+    pub(crate) supervisor: SupervisorClient,
+    pub(super) config: ForwarderConfig,
+    // The rest is only for status reports.
+    pub(super) started: Instant,
+    pub(crate) confinement: Confinement,
+    pub(crate) on_crash: OnCrash,
+    /// How many datagrams on the prototype's socket had each outcome.
+    pub(crate) legacy_outcomes: BTreeMap<String, u64>,
 }
 
 impl Registry {
@@ -44,32 +50,35 @@ impl Registry {
         workers: Workers,
         supervisor: Seqpacket,
     ) -> Self {
-        let supervisor = Rc::new(SupervisorClient::new(supervisor, workers.clone()));
         Self {
-            clients: Clients::new(config.allowed_addresses, poller, workers.clone()),
-            interfaces: Interfaces::new(config.macs, workers.clone(), supervisor.clone()),
-            channels: ChannelFactory::new(config.pipe_users, supervisor.clone()),
-            permits: PermitTable::new(workers.clone()),
-            captures: Captures::new(workers.clone()),
+            clients: Clients::new(config.allowed_addresses.clone(), poller, workers.clone()),
+            interfaces: Interfaces::new(config.macs.clone(), workers.clone()),
+            permits: PermitTable::default(),
+            supervisor: SupervisorClient {
+                socket: supervisor,
+                workers: workers.clone(),
+                commands: Default::default(),
+            },
             workers,
-            supervisor,
+            config,
+            started: Instant::now(),
+            confinement: Confinement::default(),
+            on_crash: OnCrash::default(),
+            legacy_outcomes: BTreeMap::new(),
         }
     }
 
     /// Removes a client with its capture, its endpoint and its claims.
     pub(crate) fn remove_client(&mut self, id: ClientId) {
-        let _ = self.captures.stop(id);
         if let Some(Endpoint { interface, id, .. }) = self.clients.remove(id) {
             let name = &self.interfaces[interface].name;
             tracing::info!("{name}: endpoint {} is gone", id.0);
-            self.interfaces.sync_groups_or_warn(interface);
+            self.sync_groups_or_warn(interface);
         }
     }
 
-    /// Removes the clients for which `predicate` holds.
     pub fn remove_clients(&mut self, predicate: impl Fn(&Client) -> bool) {
-        let matching = self.clients.iter().filter(|(_, client)| predicate(client));
-        for id in Vec::from_iter(matching.map(|(id, _)| id)) {
+        for id in self.clients.ids(predicate) {
             self.remove_client(id);
         }
     }
@@ -79,17 +88,21 @@ impl Registry {
         &mut self,
         client: ClientId,
         interface: InterfaceId,
-        options: &ChannelOptions<'_>,
+        options: ChannelOptions,
     ) -> Result<ClientEnd, Refusal> {
-        let (requester, interfaces) = (&self.clients[client], &self.interfaces);
-        if requester.endpoint.is_some() {
+        if self.clients[client].endpoint.is_some() {
             let why = "this connection is attached already";
             return Err(Refusal::new(Code::Invalid, why));
         }
-        let (kind, queues, end) = self
-            .channels
-            .open(requester, interfaces, interface, options)?;
-        let (clients, name) = (&mut self.clients, &interfaces[interface].name);
+        let opener = ChannelOpener {
+            client: &self.clients[client],
+            id: interface,
+            interfaces: &self.interfaces,
+            pipe_users: &self.config.pipe_users,
+            supervisor: &self.supervisor,
+        };
+        let (kind, queues, end) = opener.open(options)?;
+        let (clients, name) = (&mut self.clients, &self.interfaces[interface].name);
         let EndpointId(id) = clients.add_endpoint(client, interface, name, kind, queues)?;
         if let Err(error) = self.grant_permitted_ports(client, interface) {
             tracing::warn!("endpoint {id} lacks a port that it was allowed: {error}");
@@ -115,75 +128,117 @@ impl Registry {
             listener,
             connection: None,
         });
-        let added = self.clients.add(kind, None, 0);
-        let client = added.map_err(|refusal| io::Error::other(refusal.message))?;
-        self.clients
-            .add_endpoint(client, nic, interface, channel, queues)?;
+        let clients = &mut self.clients;
+        let client = clients.add(kind, None, 0);
+        let client = client.map_err(|refusal| io::Error::other(refusal.message))?;
+        clients.add_endpoint(client, nic, interface, channel, queues)?;
         self.grant_permitted_ports(client, nic)
     }
 
-    /// Accepts a connection for a static endpoint. Returns whether more may be waiting.
-    pub(super) fn accept_static(&mut self, client: ClientId) -> bool {
-        let open = |id, fd| self.channels.open_connected(fd, self.interfaces[id].mtu);
-        self.clients.accept_static(client, open)
-    }
-
     fn grant_permitted_ports(&self, client: ClientId, interface: InterfaceId) -> io::Result<()> {
-        let (permits, clients) = (&self.permits, &self.clients);
-        match permits.names(&clients[client]) {
-            true => permits.apply(&[interface], &self.interfaces, clients),
+        let tables = (&self.interfaces, &self.clients, &self.workers);
+        match self.permits.names(&self.clients[client]) {
+            true => self.permits.apply(&[interface], tables),
             false => Ok(()),
         }
     }
 
     pub(crate) fn load_permits(&mut self, page: Vec<Permit>, is_last: bool) -> io::Result<()> {
-        self.permits
-            .load(page, is_last, &self.interfaces, &self.clients)
+        let tables = (&self.interfaces, &self.clients, &self.workers);
+        self.permits.load(page, is_last, tables)
     }
 
-    /// `shadow` is the client's kernel socket on the same port.
+    /// Has the supervisor check that the kernel would let a client bind a port, and put its filter on
+    /// `shadow`, which is the client's kernel socket on that port.
+    fn authorise(&self, id: ClientId, claim: Claim, shadow: &[BorrowedFd]) -> Result<(), Refusal> {
+        let client = &self.clients[id];
+        let rights = client.rights(&self.config.allowed_addresses);
+        let request = PrivilegedRequest::AuthoriseBind(BindRequest {
+            claim,
+            user: client.user,
+            process: client.process,
+            may_own: rights.may_own(claim.address),
+        });
+        self.supervisor.request(request, shadow).map(drop)
+    }
+
+    /// Makes a claim, if the supervisor authorises it and no other link holds the port.
     pub(crate) fn claim(
         &mut self,
         client: ClientId,
         claim: Claim,
         shared: bool,
-        shadow: Option<BorrowedFd<'_>>,
+        shadow: Option<BorrowedFd>,
     ) -> Result<(), Refusal> {
         let Endpoint { interface, id, .. } = self.clients.endpoint_of(client)?;
         // If the endpoint holds the port already, the supervisor is needed only to filter a new socket.
         let has_port = move |worker: &mut Worker, _| worker.switch().has_port(id, &claim);
         if shadow.is_some() || !self.workers.one(0, has_port) {
-            let request = self.clients.bind_request(client, claim);
-            claims::authorise(&self.supervisor, request, shadow)?;
+            self.authorise(client, claim, shadow.as_slice())?;
         }
-        while let Err(error) = claims::insert(&self.workers, id, claim, shared) {
+        while let Err(error) = self.insert_claim(id, claim, shared) {
             let holder = match error {
                 ClaimError::Refused(refusal) => return Err(refusal),
                 ClaimError::Conflict(holder) => holder,
             };
             // A restarted service can claim its port before we have seen its old process end.
-            match self.clients.owner_of(holder) {
-                Some((dead, owner)) if owner.has_ended() => self.remove_client(dead),
-                _ => {
-                    let why = format_args!("{claim} is held by {holder}");
-                    return Err(Refusal::new(Code::InUse, why));
-                }
-            }
+            let owner = self.clients.owner_of(holder);
+            let dead = owner.filter(|&owner| self.clients[owner].has_ended());
+            let why = format_args!("{claim} is held by {holder}");
+            self.remove_client(dead.ok_or_else(|| Refusal::new(Code::InUse, why))?);
         }
         if claim.joins_group() {
-            let joined = self.interfaces.sync_groups(interface);
+            let joined = self.interfaces.sync_groups(interface, &self.supervisor);
             joined.inspect_err(|_| drop(self.release(client, claim)))?;
         }
         Ok(())
     }
 
+    /// Inserts an authorised claim into all switches, or into none.
+    fn insert_claim(&self, id: EndpointId, claim: Claim, shared: bool) -> Result<(), ClaimError> {
+        let workers = &self.workers;
+        if workers.count() == 1 {
+            return workers.all(move |worker, _| worker.switch().claim(id, claim, shared));
+        }
+        // Each worker has different flows, so all must be checked before any is changed.
+        let owners = workers.each(move |it, _| it.switch().conflicting_flow_owner(id, &claim));
+        match owners.flatten().next() {
+            Some(owner) => Err(ClaimError::Conflict(owner)),
+            None => workers.all(move |worker, _| worker.switch().insert_claim(id, claim, shared)),
+        }
+    }
+
     pub(crate) fn release(&mut self, client: ClientId, claim: Claim) -> Result<(), Refusal> {
         let Endpoint { interface, id, .. } = self.clients.endpoint_of(client)?;
-        let result = claims::release(&self.workers, id, claim);
+        let workers = &self.workers;
+        workers.drain(id);
+        let released = workers.all(move |it, _| it.switch().release(id, &claim).then_some(()));
         if claim.joins_group() {
-            self.interfaces.sync_groups_or_warn(interface);
+            self.sync_groups_or_warn(interface);
         }
-        result
+        let why = format_args!("this endpoint does not hold {claim}");
+        released.ok_or_else(|| Refusal::new(Code::NotFound, why))
+    }
+
+    /// Authorises or refuses one flow of each endpoint that has sent from an unclaimed port. Returns
+    /// whether there were any.
+    pub(crate) fn resolve_pending_binds(&self) -> bool {
+        let workers = &self.workers;
+        let pending = Vec::from_iter(workers.each(|worker, _| worker.pending_binds()).flatten());
+        for &bind @ (sender, tuple) in &pending {
+            if let Some(client) = self.clients.owner_of(Link::Endpoint(sender)) {
+                let claim = Claim::port(Protocol(tuple.protocol), tuple.local, tuple.local_port);
+                let is_allowed = self.authorise(client, claim, &[]).is_ok();
+                workers.all(move |worker, now| worker.resolve_bind(bind, is_allowed, now));
+            }
+        }
+        !pending.is_empty()
+    }
+
+    fn sync_groups_or_warn(&mut self, id: InterfaceId) {
+        if let Err(refusal) = self.interfaces.sync_groups(id, &self.supervisor) {
+            tracing::warn!("{}: {}", self.interfaces[id].name, refusal.message);
+        }
     }
 
     /// Starts switching a NIC, with the queues of its NIC link and of its host link.
@@ -194,7 +249,7 @@ impl Registry {
         interface: Interface,
         [wire, host]: [Queues; 2],
     ) -> io::Result<()> {
-        self.interfaces.insert_nic(id, nic);
+        self.interfaces.open_nics.insert(id, nic);
         self.set_interface(id, None, interface)
             .and_then(|()| self.interfaces.start_nic(id, wire, host))
             .inspect_err(|_| self.close_nic(id))
@@ -214,7 +269,8 @@ impl Registry {
         interface: Interface,
         vlans: Vec<(Vlan, Interface)>,
     ) -> io::Result<()> {
-        let nic = self.interfaces.nic(id).ok_or(ErrorKind::NotFound)?;
+        let nic = self.interfaces.open_nics.get(&id);
+        let nic = nic.ok_or(ErrorKind::NotFound)?;
         if let Some(max) = nic.max_mtu.filter(|&max| interface.mtu > max) {
             let (name, backend) = (&interface.name, &nic.backend);
             tracing::error!("{name}: on this kernel, {backend} loses packets above {max} bytes");
@@ -232,10 +288,13 @@ impl Registry {
         &mut self,
         nic: InterfaceId,
         vlan: Option<Vlan>,
-        interface: Interface,
+        to: Interface,
     ) -> io::Result<()> {
-        let grant = |all: &Interfaces, id| self.permits.apply(&[id], all, &self.clients);
-        self.interfaces.set(nic, vlan, interface, grant)
+        let (clients, workers) = (&self.clients, &self.workers);
+        let grant = |all: &Interfaces, id| self.permits.apply(&[id], (all, clients, workers));
+        let id = self.interfaces.set(nic, vlan, to, grant)?;
+        self.sync_groups_or_warn(id);
+        Ok(())
     }
 
     /// Removes a NIC's VLANs other than `kept`, and the clients that are attached to them.

@@ -1,14 +1,11 @@
 //! Answers the requests for the daemon's status, ports, endpoints and flows. `viewer` is the uid of the
 //! client that asks.
 
-use std::collections::BTreeMap;
 use std::iter::zip;
-use std::time::Instant;
 
-use usnet_control::{
-    Claim, Confinement, EndpointStatus, InterfaceStatus, Port, Refusal, Reply, Status,
-};
+use usnet_control::{Claim, EndpointStatus, InterfaceStatus, Port, Refusal, Reply, Status};
 
+use super::client::Endpoint;
 use super::registry::Registry;
 use crate::config::OnCrash;
 use crate::dataplane::{InterfaceCounters, LinkCounters, Workers};
@@ -18,67 +15,49 @@ use crate::switch::{ClaimRow, InterfaceId, Link, MAX_FLOWS};
 const CLAIMS_PER_PAGE: usize = 200;
 const ENDPOINTS_PER_PAGE: usize = 48;
 
-/// Facts about the daemon that clients are told, and that the registry has no use for.
-pub(crate) struct DaemonInfo {
-    pub(crate) started: Instant,
-    pub(crate) confinement: Confinement,
-    pub(crate) on_crash: OnCrash,
-    pub(crate) crashes: u64,
-    /// Whether the kernel's traffic passes through the switch.
-    pub(crate) has_kernel: bool,
-    /// The configured NICs, indexed by their ids.
-    pub(crate) nic_names: Vec<String>,
-    /// How many datagrams on the prototype's socket had each outcome.
-    pub(crate) legacy_outcomes: BTreeMap<String, u64>,
-}
-
-pub(super) fn status(registry: &Registry, info: &DaemonInfo) -> Status {
+pub(super) fn status(registry: &Registry) -> Status {
     let (workers, ids) = (&registry.workers, registry.interfaces.ids());
     let mut interfaces = Vec::from_iter(ids.iter().map(|&id| interface_status(registry, id)));
     // A configured NIC that has never appeared is listed by its name alone.
-    for (index, name) in info.nic_names.iter().enumerate() {
+    for (index, name) in registry.config.nics.iter().enumerate() {
         if !ids.contains(&InterfaceId(index)) {
             let mut missing = InterfaceStatus::default();
             (missing.interface.name, missing.backend) = (name.clone(), "none".into());
             interfaces.push(missing);
         }
     }
+    let flows = workers.each(|it, _| it.switch().flows.table.len());
+    let connections = workers.each(|it, _| it.switch().connections.table.len());
     Status {
         release: env!("CARGO_PKG_VERSION").into(),
-        uptime: info.started.elapsed().as_secs(),
+        uptime: registry.started.elapsed().as_secs(),
         supervisor: std::os::unix::process::parent_id(),
         forwarder: std::process::id(),
         user: nix::unistd::getuid().as_raw(),
         workers: workers.count(),
-        flows: workers
-            .each(|worker, _| worker.switch().flows.table.len())
-            .sum(),
-        connections: workers
-            .each(|it, _| it.switch().connections.table.len())
-            .sum(),
+        flows: flows.sum(),
+        connections: connections.sum(),
         interfaces,
-        prototype: info.legacy_outcomes.clone(),
-        capture: workers.each(|worker, _| worker.capture().totals()).sum(),
-        confinement: info.confinement,
-        on_crash: match info.on_crash {
+        prototype: registry.legacy_outcomes.clone(),
+        capture: workers.each(|worker, _| worker.capture().totals).sum(),
+        confinement: registry.confinement,
+        on_crash: match registry.on_crash {
             OnCrash::Shield => "shield".into(),
             OnCrash::Open => "open".into(),
             OnCrash::Closed => "closed".into(),
         },
-        crashes: info.crashes,
+        crashes: registry.config.crashes,
     }
 }
 
 fn interface_status(registry: &Registry, id: InterfaceId) -> InterfaceStatus {
     let (interfaces, workers) = (&registry.interfaces, &registry.workers);
-    let nic = interfaces.nic(interfaces.nic_of(id));
-    let counters: InterfaceCounters = workers.each(move |worker, _| worker.counters(id)).sum();
+    let nic = interfaces.nic(id);
+    let counters = workers.each(move |worker, _| worker.counters(id));
+    let counters = counters.fold(Default::default(), InterfaceCounters::merge);
     let (endpoints, claims) = workers.one(0, move |worker, _| {
-        let switch = worker.switch();
-        (
-            switch.topology[id].endpoints.len(),
-            switch.claims(id).count(),
-        )
+        let endpoints = worker.switch().topology[id].endpoints.len();
+        (endpoints, worker.switch().claims(id).count())
     });
     let link_names = ["nic", "host", "endpoints"].map(String::from);
     InterfaceStatus {
@@ -117,7 +96,8 @@ pub(super) fn ports(
         page
     });
     let to_port = |(range, holder, origin): ClaimRow| {
-        let client = registry.clients.owner_of(holder.link).map(|(_, it)| it);
+        let client = registry.clients.owner_of(holder.link);
+        let client = client.map(|id| &registry.clients[id]);
         let endpoint = client.and_then(|client| client.endpoint);
         Port {
             claim: range.first,
@@ -134,39 +114,35 @@ pub(super) fn ports(
 }
 
 pub(super) fn endpoints(registry: &Registry, after: Option<u16>) -> Reply {
-    let clients = registry.clients.iter();
-    let attached = clients.filter_map(|(_, client)| Some((client.endpoint?, client)));
+    let clients = registry.clients.table.values();
+    let attached = clients.filter_map(|client| Some((client.endpoint?, client)));
     let mut page = Vec::from_iter(attached.filter(|(endpoint, _)| Some(endpoint.id.0) > after));
     page.sort_by_key(|(endpoint, _)| endpoint.id);
     page.truncate(ENDPOINTS_PER_PAGE);
-    let links = Vec::from_iter(
-        page.iter()
-            .map(|(it, _)| (it.interface, Link::Endpoint(it.id))),
-    );
+    let listed = Vec::from_iter(page.iter().map(|&(endpoint, _)| endpoint));
     // One job for the whole page. Each worker returns each endpoint's claim count and counters.
     let by_worker = Vec::from_iter(registry.workers.each(move |worker, _| {
-        Vec::from_iter(links.into_iter().map(|(interface, link)| {
+        Vec::from_iter(listed.into_iter().map(|Endpoint { interface, id, .. }| {
+            let link = Link::Endpoint(id);
             let claims = worker.switch().claims(interface).count_of(link);
             (claims, *worker.link_counters(interface, link))
         }))
     }));
-    let rows = page
-        .into_iter()
-        .enumerate()
-        .map(|(row, (endpoint, client))| {
-            let counters: LinkCounters = by_worker.iter().map(|rows| rows[row].1).sum();
-            EndpointStatus {
-                endpoint: endpoint.id.0,
-                interface: registry.interfaces[endpoint.interface].name.clone(),
-                channel: endpoint.channel,
-                process: client.process,
-                user: client.user,
-                static_endpoint: client.static_name(),
-                claims: by_worker[0][row].0,
-                frames: counters.frames,
-                dropped: counters.dropped,
-            }
-        });
+    let rows = zip(0.., page).map(|(row, (endpoint, client)): (usize, _)| {
+        let counters = by_worker.iter().map(|rows| rows[row].1);
+        let counters = counters.fold(Default::default(), LinkCounters::merge);
+        EndpointStatus {
+            endpoint: endpoint.id.0,
+            interface: registry.interfaces[endpoint.interface].name.clone(),
+            channel: endpoint.channel,
+            process: client.process,
+            user: client.user,
+            static_endpoint: client.static_name(),
+            claims: by_worker[0][row].0,
+            frames: counters.frames,
+            dropped: counters.dropped,
+        }
+    });
     let endpoints = rows.collect();
     Reply::Endpoints { endpoints }
 }

@@ -7,18 +7,22 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::Value;
-use usnet_control::{Channel, ChannelKind, Code, Refusal, Reply, Request, VERSION, Versioned};
+use usnet_control::{
+    Channel, ChannelKind, Code, Filter, Refusal, Reply, Request, VERSION, Versioned,
+};
+use usnet_devices::channel::unix;
 use usnet_packet::Capabilities;
 use usnet_sys::{Seqpacket, SeqpacketListener, close_with_timeout};
 
 use super::channels::ChannelOptions;
 use super::client::{ClientId, ClientKind};
-use super::explain;
 use super::registry::Registry;
-use super::reports::{self, DaemonInfo};
+use super::{explain, reports};
+use crate::ipc::PrivilegedRequest::EnlargeBuffers;
 
 /// How many of the channel kinds in a request are tried.
 const MAX_CHANNEL_KINDS: usize = 4;
+const MAX_CAPTURES: usize = 8;
 
 /// Accepts one connection. Returns whether more may be waiting.
 pub(crate) fn accept(listener: &SeqpacketListener, registry: &mut Registry) -> bool {
@@ -40,35 +44,32 @@ pub(crate) fn accept(listener: &SeqpacketListener, registry: &mut Registry) -> b
 }
 
 /// Handles one event on a client's fd. Returns whether more may be waiting.
-pub(crate) fn handle_event(client: ClientId, registry: &mut Registry, info: &DaemonInfo) -> bool {
-    match registry.clients.get(client).map(|it| &it.kind) {
-        Some(ClientKind::Control(socket)) => {
-            match serve_request(client, &Arc::clone(socket), registry, info) {
-                Ok(()) => return true,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Err(_) => registry.remove_client(client),
-            }
+pub(crate) fn handle_event(client: ClientId, registry: &mut Registry) -> bool {
+    match registry.clients.table.get(&client).map(|it| &it.kind) {
+        Some(ClientKind::Control(socket)) => match serve(client, &Arc::clone(socket), registry) {
+            Ok(()) => return true,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(_) => registry.remove_client(client),
+        },
+        Some(ClientKind::Static(_)) => {
+            let (supervisor, interfaces) = (&registry.supervisor, &registry.interfaces);
+            let open = |interface, socket: OwnedFd| {
+                supervisor.request_io(EnlargeBuffers, &[socket.as_fd()])?;
+                unix::open(socket, interfaces[interface].mtu)
+            };
+            return registry.clients.accept_static(client, open).is_some();
         }
-        Some(ClientKind::Static(_)) => return registry.accept_static(client),
         // Its pidfd is readable, so the process has exited.
-        Some(ClientKind::Legacy { .. }) => registry.remove_client(client),
+        Some(ClientKind::Legacy(..)) => registry.remove_client(client),
         None => {}
     }
     false
 }
 
-fn serve_request(
-    client: ClientId,
-    socket: &Seqpacket,
-    registry: &mut Registry,
-
-    info: &DaemonInfo,
-) -> io::Result<()> {
+fn serve(client: ClientId, socket: &Seqpacket, registry: &mut Registry) -> io::Result<()> {
     let mut fds = Vec::new();
     let result = match socket.receive_into(&mut fds) {
-        Ok(message) => decode(message).and_then(|request| {
-            execute(request, fds.last().map(AsFd::as_fd), client, registry, info)
-        }),
+        Ok(message) => execute(message, fds.last().map(AsFd::as_fd), client, registry),
         Err(error) if error.kind() == ErrorKind::InvalidData => {
             Err(Refusal::new(Code::Invalid, error))
         }
@@ -80,7 +81,7 @@ fn serve_request(
     }
     // Without a supervisor this process is about to exit, and the client will ask the next daemon. So
     // send no refusal, which it would take as final, and do not remove it, which would reset its peers.
-    if result.is_err() && registry.supervisor.is_gone() {
+    if result.is_err() && registry.supervisor.socket.is_hung_up() {
         return Ok(());
     }
     let (reply, fds) = result.unwrap_or_else(|refusal| (Reply::Refused(refusal), Vec::new()));
@@ -100,17 +101,16 @@ fn decode(message: Value) -> Result<Request, Refusal> {
 
 /// `fd` came with the request. The result has the fds to send with the reply.
 fn execute(
-    request: Request,
-    fd: Option<BorrowedFd<'_>>,
+    message: Value,
+    fd: Option<BorrowedFd>,
     client: ClientId,
     registry: &mut Registry,
-    info: &DaemonInfo,
 ) -> Result<(Reply, Vec<OwnedFd>), Refusal> {
     let (user, done) = (registry.clients[client].user, |()| Reply::Done);
-    let reply = match request {
+    let reply = match decode(message)? {
         Request::Interfaces => registry.interfaces.to_reply(),
         Request::Watch => {
-            registry.clients.watch_interfaces(client);
+            registry.clients.get_mut(client).watches_interfaces = true;
             registry.interfaces.to_reply()
         }
         Request::Attach {
@@ -129,7 +129,7 @@ fn execute(
                 offloads,
             };
             let interface = registry.interfaces.find(&interface)?;
-            let (channel, fds) = registry.attach(client, interface, &options)?;
+            let (channel, fds) = registry.attach(client, interface, options)?;
             let mtu = registry.interfaces[interface].mtu;
             let reply = Reply::Attached {
                 capabilities: match channel {
@@ -137,22 +137,15 @@ fn execute(
                     _ => Capabilities::plain(mtu),
                 },
                 channel,
-                kernel: info.has_kernel,
+                kernel: registry.config.settings.kernel,
             };
             return Ok((reply, fds));
         }
         Request::Claim { claim, shared } => registry.claim(client, claim, shared, fd).map(done)?,
         Request::Release(claim) => registry.release(client, claim).map(done)?,
-        Request::Capture(_) if user != 0 => {
-            let why = "only root may capture; use sudo";
-            return Err(Refusal::new(Code::Denied, why));
-        }
-        Request::Capture(filter) => registry
-            .captures
-            .start(client, filter, fd, &registry.interfaces)
-            .map(done)?,
-        Request::EndCapture => Reply::Captured(registry.captures.stop(client)?),
-        Request::Status => Reply::Status(reports::status(registry, info)),
+        Request::Capture(filter) => start_capture(filter, fd, client, registry).map(done)?,
+        Request::EndCapture => Reply::Captured(registry.clients.stop_capture(client)?),
+        Request::Status => Reply::Status(reports::status(registry)),
         Request::Ports { interface, after } => reports::ports(registry, &interface, after, user)?,
         Request::Endpoints { after } => reports::endpoints(registry, after),
         Request::Flows { from } => reports::flows(&registry.workers, from, user),
@@ -160,4 +153,31 @@ fn execute(
         _ => return Err(Refusal::new(Code::Invalid, "unknown request")),
     };
     Ok((reply, Vec::new()))
+}
+
+fn start_capture(
+    filter: Filter,
+    socket: Option<BorrowedFd>,
+    client: ClientId,
+    registry: &mut Registry,
+) -> Result<(), Refusal> {
+    let (clients, workers) = (&mut registry.clients, &registry.workers);
+    let refuse = |code, why: &str| Err(Refusal::new(code, why));
+    if clients[client].user != 0 {
+        return refuse(Code::Denied, "only root may capture; use sudo");
+    }
+    let Some(socket) = socket.filter(|_| !clients[client].is_capturing) else {
+        let why = "a connection has one capture, whose socket must come along";
+        return refuse(Code::Invalid, why);
+    };
+    if clients.ids(|other| other.is_capturing).len() >= MAX_CAPTURES {
+        let why = format!("at most {MAX_CAPTURES} captures at once");
+        return refuse(Code::Limit, &why);
+    }
+    for name in &filter.interfaces {
+        registry.interfaces.find(name)?;
+    }
+    workers.start_capture(client.0, filter, socket.try_clone_to_owned()?);
+    clients.get_mut(client).is_capturing = true;
+    Ok(())
 }

@@ -10,28 +10,20 @@ use usnet_devices::backend::netmap::Registration;
 use usnet_sys::Seqpacket;
 
 use crate::dataplane::Workers;
-use crate::ipc::{Command, PrivilegedRequest, Report};
+use crate::ipc::{Command, PrivilegedRequest as Request, Report};
 
-/// On success, the netmap ports that the supervisor has opened, if any, and their fds.
-type PrivilegedReply = Result<(Vec<Registration>, Vec<OwnedFd>), Refusal>;
+/// The netmap ports that a privileged request has opened, if any, and their fds.
+type Ports = (Vec<Registration>, Vec<OwnedFd>);
 
 pub(crate) struct SupervisorClient {
-    socket: Seqpacket,
-    workers: Workers,
+    pub(crate) socket: Seqpacket,
+    pub(super) workers: Workers,
     /// A command can arrive while a client's request waits for a privileged reply, and might remove
     /// that very client. Commands are therefore queued, and run between requests.
-    commands: RefCell<VecDeque<(Command, Vec<OwnedFd>)>>,
+    pub(super) commands: RefCell<VecDeque<(Command, Vec<OwnedFd>)>>,
 }
 
 impl SupervisorClient {
-    pub(crate) fn new(socket: Seqpacket, workers: Workers) -> Self {
-        Self {
-            socket,
-            workers,
-            commands: RefCell::default(),
-        }
-    }
-
     /// Receives one message, if there is one. Returns whether more may be waiting.
     pub(crate) fn poll(&self) -> io::Result<bool> {
         Ok(self.socket.is_readable() && self.receive()?.is_none())
@@ -41,22 +33,8 @@ impl SupervisorClient {
         self.commands.borrow_mut().pop_front()
     }
 
-    /// Reports the result of a command.
-    pub(crate) fn report(&self, result: io::Result<()>) -> io::Result<()> {
-        let result = result.map_err(|error| error.to_string());
-        self.socket.send(&Report::Done(result))
-    }
-
-    pub(super) fn is_gone(&self) -> bool {
-        self.socket.is_hung_up()
-    }
-
     /// Sends a request with these fds attached, and waits for the reply.
-    pub(super) fn request(
-        &self,
-        request: PrivilegedRequest,
-        fds: &[BorrowedFd<'_>],
-    ) -> PrivilegedReply {
+    pub(super) fn request(&self, request: Request, fds: &[BorrowedFd]) -> Result<Ports, Refusal> {
         let exchange = || {
             self.socket.send_with_fds(&Report::Request(request), fds)?;
             loop {
@@ -66,17 +44,22 @@ impl SupervisorClient {
             }
         };
         exchange().inspect_err(|error| {
-            // A call can fail just before the socket reports the hang-up. `is_gone` must be true by
-            // then.
+            // A call can fail just before the socket reports the hang-up, which the server checks next.
             if let ErrorKind::BrokenPipe | ErrorKind::ConnectionReset = error.kind() {
                 self.socket.hang_up();
             }
         })?
     }
 
+    /// As [`Self::request`], for a caller that has no use for a refusal's code.
+    pub(super) fn request_io(&self, request: Request, fds: &[BorrowedFd]) -> io::Result<Ports> {
+        let reply = self.request(request, fds);
+        reply.map_err(|refusal| io::Error::other(refusal.message))
+    }
+
     /// Waits for one message, and returns it if it is a privileged reply. Updates that concern only the
     /// switches are applied at once.
-    fn receive(&self) -> io::Result<Option<PrivilegedReply>> {
+    fn receive(&self) -> io::Result<Option<Result<Ports, Refusal>>> {
         let (workers, (command, fds)) = (&self.workers, self.socket.receive()?);
         match command {
             Command::PrivilegedReply(result) => return Ok(Some(result.map(|ports| (ports, fds)))),

@@ -113,8 +113,9 @@ impl Capture {
 pub(crate) struct CaptureTap {
     /// By an id that the control thread chooses.
     running: BTreeMap<u64, Capture>,
-    interface_names: BTreeMap<InterfaceId, String>,
-    totals: CaptureCounts,
+    pub(crate) interface_names: BTreeMap<InterfaceId, String>,
+    /// The counts of all captures so far, including those that have ended.
+    pub(crate) totals: CaptureCounts,
 }
 
 impl CaptureTap {
@@ -123,16 +124,7 @@ impl CaptureTap {
         !self.running.is_empty()
     }
 
-    pub(crate) fn set_interface_name(&mut self, id: InterfaceId, name: String) {
-        self.interface_names.insert(id, name);
-    }
-
-    /// The counts of all captures so far, including those that have ended.
-    pub(crate) fn totals(&self) -> CaptureCounts {
-        self.totals
-    }
-
-    pub(crate) fn start(&mut self, id: u64, filter: Filter, socket: Arc<OwnedFd>) {
+    pub(super) fn start(&mut self, id: u64, filter: Filter, socket: Arc<OwnedFd>) {
         let capture = Capture {
             filter,
             socket,

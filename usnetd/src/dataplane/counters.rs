@@ -1,12 +1,11 @@
 //! A worker's frame counters, for each interface and each link. Reports add up those of all workers.
 
-use std::iter::{Sum, zip};
+use std::iter::zip;
 
 use usnet_control::Traffic;
 
 use crate::switch::{DropReason, Link};
 
-/// The counters of one interface.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct InterfaceCounters {
     /// Frames on the NIC link, on the host link, and on all endpoints together.
@@ -41,9 +40,15 @@ impl InterfaceCounters {
     pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
         zip(DropReason::ALL, self.drops).map(|(&(_, name), count)| (name, count))
     }
+
+    pub(crate) fn merge(mut self, part: Self) -> Self {
+        self.answered += part.answered;
+        zip(&mut self.traffic, part.traffic).for_each(|(total, part)| add(total, part));
+        zip(&mut self.drops, part.drops).for_each(|(total, part)| *total += part);
+        self
+    }
 }
 
-/// The counters of one link.
 #[derive(Clone, Copy, Default)]
 pub struct LinkCounters {
     /// Frames taken from the link, and frames enqueued on it.
@@ -52,28 +57,15 @@ pub struct LinkCounters {
     pub dropped: Traffic,
 }
 
+impl LinkCounters {
+    pub(crate) fn merge(mut self, part: Self) -> Self {
+        add(&mut self.frames, part.frames);
+        add(&mut self.dropped, part.dropped);
+        self
+    }
+}
+
 fn add(total: &mut Traffic, part: Traffic) {
     total.received += part.received;
     total.sent += part.sent;
-}
-
-impl Sum for InterfaceCounters {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |mut total, part| {
-            total.answered += part.answered;
-            zip(&mut total.traffic, part.traffic).for_each(|(total, part)| add(total, part));
-            zip(&mut total.drops, part.drops).for_each(|(total, part)| *total += part);
-            total
-        })
-    }
-}
-
-impl Sum for LinkCounters {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |mut total, part| {
-            add(&mut total.frames, part.frames);
-            add(&mut total.dropped, part.dropped);
-            total
-        })
-    }
 }

@@ -2,16 +2,16 @@
 //! time fairly between endpoints.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{io, mem};
 
 use usnet_devices::queue::{BusyPoll, Receive};
 use usnet_packet::Batch;
 use usnet_sys::Poller;
 
-use super::dispatch::{Dispatcher, held_frames};
+use super::dispatch::Dispatcher;
+use super::held_frames;
 use super::meta::FrameMeta;
 use crate::switch::{EndpointId, InterfaceId, Link, Seconds};
 
@@ -23,8 +23,7 @@ const THROTTLE_INTERVAL: Duration = Duration::from_millis(1);
 /// Called on a worker thread when an endpoint's channel fails.
 pub type OnFailure = Arc<dyn Fn(io::Error) + Send + Sync>;
 
-/// The result of polling a queue once.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 enum Polled {
     Empty,
     PartialBatch,
@@ -58,8 +57,7 @@ impl RxQueue {
         let Link::Endpoint(_) = self.meta.link else {
             return self.forward_batch(batch, Batch::MAX_FRAMES, dispatcher, now);
         };
-        let handoff = &dispatcher.tx.handoff;
-        let is_recent = |at| time < at + THROTTLE_INTERVAL;
+        let (handoff, is_recent) = (&dispatcher.tx.handoff, |at| time < at + THROTTLE_INTERVAL);
         if self.handed_off_at.is_some_and(is_recent) && handoff.is_congested() {
             return Ok(Polled::Throttled);
         }
@@ -87,13 +85,13 @@ impl RxQueue {
         dispatcher.switch.prefetch(link, batch);
         let counters = dispatcher.tx.link_counters(interface, link);
         counters.frames.received += count as u64;
-        dispatcher.tx.take_offered();
+        dispatcher.tx.offered = 0;
         dispatcher.forward(self.meta, batch, now);
         held_frames::apply_firewall_decisions(dispatcher, now);
         dispatcher.tx.flush();
         // The quota falls at once but rises by one a batch, so that an endpoint gains nothing by
         // alternating cheap and expensive frames.
-        if let Some(fair) = (Batch::MAX_FRAMES * count).checked_div(dispatcher.tx.take_offered()) {
+        if let Some(fair) = (Batch::MAX_FRAMES * count).checked_div(dispatcher.tx.offered) {
             self.quota = fair.clamp(1, self.quota + 1).min(Batch::MAX_FRAMES);
         }
         result.map(|()| polled)
@@ -102,13 +100,12 @@ impl RxQueue {
 
 /// The receive queues that one worker owns.
 pub(super) struct Receiver {
-    /// The worker's epoll instance.
     pub(super) poller: Poller,
     /// A queue's index is its epoll token.
     queues: Vec<Option<RxQueue>>,
     /// The queues that are being polled. The others cost nothing until epoll reports them.
-    active: Vec<usize>,
-    on_failure: BTreeMap<EndpointId, OnFailure>,
+    pub(super) active: Vec<usize>,
+    pub(super) on_failure: BTreeMap<EndpointId, OnFailure>,
     batch: Batch,
     /// Each new queue gets a copy.
     busy_poll: BusyPoll,
@@ -157,23 +154,12 @@ impl Receiver {
         removed
     }
 
-    pub(super) fn set_on_failure(&mut self, endpoint: EndpointId, callback: Option<OnFailure>) {
-        match callback {
-            Some(callback) => self.on_failure.insert(endpoint, callback),
-            None => self.on_failure.remove(&endpoint),
-        };
-    }
-
     pub(super) fn activate(&mut self, index: usize) {
         if let Some(Some(rx)) = self.queues.get_mut(index)
             && !mem::replace(&mut rx.is_active, true)
         {
             self.active.push(index);
         }
-    }
-
-    pub(super) fn has_active_queues(&self) -> bool {
-        !self.active.is_empty()
     }
 
     /// Forwards one batch from each active queue, and deactivates those that have run empty and are

@@ -2,14 +2,16 @@
 //! on them.
 
 use std::convert::Infallible;
+use std::os::fd::OwnedFd;
 use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, mem, thread, vec};
 
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
+use usnet_control::Filter;
 use usnet_devices::queue::{BusyPoll, Queues};
 use usnet_sys::{Context, Notifier};
 
@@ -37,10 +39,7 @@ pub struct Workers(Rc<[(mpsc::SyncSender<BoxedJob>, Notifier)]>);
 
 impl Workers {
     /// Starts the threads. If one of them fails, the process exits, and the supervisor replaces it.
-    pub(crate) fn start(
-        config: &ForwarderConfig,
-        bind_notifier: impl Fn() -> io::Result<Notifier>,
-    ) -> io::Result<Self> {
+    pub(crate) fn start(config: &ForwarderConfig, bind_notifier: Notifier) -> io::Result<Self> {
         let busy_poll = BusyPoll::new(match config.busy_poll {
             true => Duration::MAX,
             false => BusyPoll::LONGEST,
@@ -48,9 +47,9 @@ impl Workers {
         let settings = config.settings;
         let switches = (0..settings.workers).map(|number| Switch::for_worker(settings, number));
         let (start, mut handles) = (Instant::now(), Vec::new());
-        for mut worker in Worker::new_group(switches, busy_poll, || bind_notifier().map(Some))? {
+        for mut worker in Worker::new_group(switches, busy_poll, Some(Arc::new(bind_notifier)))? {
             let (sender, jobs) = mpsc::sync_channel(1);
-            handles.push((sender, Notifier::new(worker.poller(), JOB_TOKEN)?));
+            handles.push((sender, Notifier::new(&worker.rx.poller, JOB_TOKEN)?));
             let thread = thread::Builder::new().name("usnetd-worker".into());
             thread.spawn(move || {
                 let run = AssertUnwindSafe(|| event_loop(&mut worker, &jobs, start));
@@ -86,15 +85,13 @@ impl Workers {
         move || result.recv().expect("the process exits with any worker")
     }
 
-    /// Runs `job` on one worker.
     pub(crate) fn one<T: Send + 'static>(&self, number: usize, job: impl Job<T>) -> T {
         self.submit(number, job)()
     }
 
     /// Runs `job` on all workers in parallel, and returns the result of each.
     pub(crate) fn each<T: Send + 'static>(&self, job: impl Job<T> + Clone) -> vec::IntoIter<T> {
-        let waits =
-            Vec::from_iter((0..self.count()).map(|number| self.submit(number, job.clone())));
+        let waits = Vec::from_iter((0..self.count()).map(|it| self.submit(it, job.clone())));
         Vec::from_iter(waits.into_iter().map(|wait| wait())).into_iter()
     }
 
@@ -119,6 +116,11 @@ impl Workers {
             result = result.and(self.one(number, add));
         }
         result
+    }
+
+    pub(crate) fn start_capture(&self, id: u64, filter: Filter, socket: OwnedFd) {
+        let socket = Arc::new(socket);
+        self.all(move |worker, _| worker.capture().start(id, filter, socket));
     }
 
     /// Forwards what an endpoint has sent so far. Call this before the endpoint loses a claim, or its
@@ -147,7 +149,7 @@ fn event_loop(
     let (mut last_sweep, mut needs_sweep) = (0, false);
     let (mut job, mut next_job_at) = (None::<BoxedJob>, Duration::ZERO);
     loop {
-        let tokens = worker.poller().wait(timeout)?;
+        let tokens = worker.rx.poller.wait(timeout)?;
         let time = start.elapsed();
         let now = time.as_secs() as Seconds;
         for token in tokens {

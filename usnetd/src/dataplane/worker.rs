@@ -3,7 +3,7 @@
 use std::io;
 use std::iter::zip;
 use std::os::fd::OwnedFd;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use usnet_devices::queue::{BusyPoll, Queues, Receive};
@@ -12,12 +12,14 @@ use usnet_sys::{Notifier, Poller};
 
 use super::capture::CaptureTap;
 use super::counters::{InterfaceCounters, LinkCounters};
-use super::dispatch::{Bind, Dispatcher, held_frames};
+use super::dispatch::Dispatcher;
 use super::firewall::{self, Decision, HostFirewall, PendingQuery};
 use super::handoff::Handoff;
+use super::held_frames::{self, Bind};
 use super::meta::FrameMeta;
 use super::receive::{OnFailure, Receiver};
-use super::transmit::{InterfaceConfig, TxQueue};
+use super::transmit::InterfaceConfig;
+use super::tx_queue::TxQueue;
 use crate::host::probe_socket::ProbeSocket;
 use crate::switch::{
     DropReason, EndpointId, FirewallQuery, InterfaceId, Link, Rights, Seconds, Switch,
@@ -70,35 +72,31 @@ pub enum Activity {
 
 /// The state of one forwarding thread.
 pub struct Worker {
-    rx: Receiver,
+    pub(super) rx: Receiver,
     dispatcher: Dispatcher,
     handoff_busy_poll: BusyPoll,
 }
 
 impl Worker {
-    /// One worker for each switch, connected by hand-off queues and without links. Each uses its
+    /// One worker for each switch, connected by hand-off queues and without links. They use
     /// `bind_notifier` when a flow needs a bind authorisation.
     pub fn new_group(
         switches: impl Iterator<Item = Switch>,
         busy_poll: BusyPoll,
-        bind_notifier: impl Fn() -> io::Result<Option<Notifier>>,
+        bind_notifier: Option<Arc<Notifier>>,
     ) -> io::Result<Vec<Self>> {
         let (mut parts, mut notifiers) = (Vec::new(), Vec::new());
         for switch in switches {
             let poller = Poller::new()?;
             notifiers.push(Notifier::new(&poller, HANDOFF_TOKEN)?);
-            parts.push((switch, poller, bind_notifier()?));
+            parts.push((switch, poller));
         }
-        let new = |((switch, poller, bind_notifier), handoff)| Self {
+        let new = |((switch, poller), handoff)| Self {
             rx: Receiver::new(poller, busy_poll),
-            dispatcher: Dispatcher::new(switch, handoff, bind_notifier),
+            dispatcher: Dispatcher::new(switch, handoff, bind_notifier.clone()),
             handoff_busy_poll: busy_poll,
         };
         Ok(zip(parts, Handoff::connect(notifiers)).map(new).collect())
-    }
-
-    pub(super) fn poller(&self) -> &Poller {
-        &self.rx.poller
     }
 
     /// Notes that epoll has reported `token`.
@@ -136,7 +134,7 @@ impl Worker {
         let expects_handoffs = self.handoff_busy_poll.should_poll(had_handoffs, time);
         if has_backlog || dispatcher.switch.connections.has_resets_due(now) {
             Activity::Busy
-        } else if expects_handoffs || self.rx.has_active_queues() {
+        } else if expects_handoffs || !self.rx.active.is_empty() {
             Activity::Polling
         } else if dispatcher.tx.handoff.prepare_to_sleep() {
             Activity::Idle
@@ -153,7 +151,6 @@ impl Worker {
         firewall.into_iter().chain(flush).min()
     }
 
-    /// The worker's own switch.
     pub fn switch(&mut self) -> &mut Switch {
         &mut self.dispatcher.switch
     }
@@ -167,26 +164,16 @@ impl Worker {
         self.dispatcher.tx.set_interface(id, config);
     }
 
-    /// Adds queues to a link.
-    pub fn add_queues(
-        &mut self,
-        interface: InterfaceId,
-        link: Link,
-        queues: WorkerQueues,
-    ) -> io::Result<()> {
-        let (meta, tx) = (
-            FrameMeta::untagged(interface, link),
-            &mut self.dispatcher.tx,
-        );
-        tx.add_queues(interface, link, queues.transmit);
-        let mut receive = queues.receive.into_iter();
+    pub fn add_queues(&mut self, on: InterfaceId, link: Link, new: WorkerQueues) -> io::Result<()> {
+        self.dispatcher.tx.add_queues(on, link, new.transmit);
+        let (meta, mut receive) = (FrameMeta::untagged(on, link), new.receive.into_iter());
         receive.try_for_each(|queue| self.rx.add_queue(meta, queue))
     }
 
     /// Removes a link's queues. They are slow to close, so they are returned for another thread to drop.
     pub(crate) fn remove_queues(&mut self, interface: InterfaceId, link: Link) -> Queues {
         if let Link::Endpoint(id) = link {
-            self.dispatcher.pending_binds.remove_endpoint(id);
+            self.dispatcher.pending_binds.remove(&id);
         }
         Queues {
             receive: self.rx.remove_queues(FrameMeta::untagged(interface, link)),
@@ -197,22 +184,21 @@ impl Worker {
     /// Adds an endpoint. Every worker must know it before any worker gets its queues.
     pub fn attach(
         &mut self,
-        interface: InterfaceId,
+        to: InterfaceId,
         rights: Rights,
-        on_failure: Option<OnFailure>,
+        hook: Option<OnFailure>,
     ) -> EndpointId {
-        let id = self.switch().topology.attach(interface, rights);
-        self.dispatcher
-            .tx
-            .add_queues(interface, Link::Endpoint(id), Vec::new());
-        self.rx.set_on_failure(id, on_failure);
+        let id = self.switch().topology.attach(to, rights);
+        let tx = &mut self.dispatcher.tx;
+        tx.add_queues(to, Link::Endpoint(id), Vec::new());
+        self.rx.on_failure.extend(hook.map(|hook| (id, hook)));
         id
     }
 
     /// Removes an endpoint with its claims, and returns its queues.
     pub fn detach(&mut self, interface: InterfaceId, id: EndpointId, now: Seconds) -> Queues {
         self.switch().detach(id, now);
-        self.rx.set_on_failure(id, None);
+        self.rx.on_failure.remove(&id);
         *self.link_counters(interface, Link::Endpoint(id)) = LinkCounters::default();
         self.remove_queues(interface, Link::Endpoint(id))
     }
@@ -235,7 +221,8 @@ impl Worker {
 
     /// For each endpoint, the oldest flow that waits for a bind authorisation.
     pub(crate) fn pending_binds(&self) -> Vec<Bind> {
-        self.dispatcher.pending_binds.oldest()
+        let all = self.dispatcher.pending_binds.iter();
+        Vec::from_iter(all.filter_map(|(&id, frames)| Some((id, frames.first()?.0))))
     }
 
     /// Forwards or drops the frames of one of the [pending binds](Self::pending_binds).
@@ -279,7 +266,6 @@ impl Worker {
         *counters
     }
 
-    /// The counters of an endpoint, or of one of a NIC's links.
     pub fn link_counters(&mut self, interface: InterfaceId, link: Link) -> &mut LinkCounters {
         self.dispatcher.tx.link_counters(interface, link)
     }

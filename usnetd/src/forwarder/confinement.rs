@@ -124,6 +124,7 @@ fn install_seccomp() -> Result<(), seccompiler::Error> {
         vec![(MaskedEq(bit as u64), if is_set { bit as u64 } else { 0 })]
     };
     let commands = [libc::F_GETFD, libc::F_DUPFD_CLOEXEC, libc::F_ADD_SEALS];
+    let xdp_address_len = size_of::<libc::sockaddr_xdp>() as u64;
     // Each system call, the index of one argument, and the values that are allowed for it.
     let restricted = [
         (libc::SYS_mmap, 2, bit(libc::PROT_EXEC, false)),
@@ -137,11 +138,7 @@ fn install_seccomp() -> Result<(), seccompiler::Error> {
         (libc::SYS_socketpair, 0, any_of(&[libc::AF_UNIX as u64])),
         (libc::SYS_setsockopt, 1, any_of(&[libc::SOL_XDP as u64])),
         // `sockaddr_ll` is longer, so an `AF_PACKET` socket cannot be rebound to another interface.
-        (
-            libc::SYS_bind,
-            2,
-            any_of(&[size_of::<libc::sockaddr_xdp>() as u64]),
-        ),
+        (libc::SYS_bind, 2, any_of(&[xdp_address_len])),
     ];
     let unconditional =
         |calls: &[libc::c_long]| BTreeMap::from_iter(calls.iter().map(|&call| (call, Vec::new())));

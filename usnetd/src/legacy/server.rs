@@ -56,7 +56,7 @@ struct Sender {
 impl Sender {
     fn owns(&self, client: &Client) -> bool {
         client.user == self.user
-            && matches!(&client.kind, ClientKind::Legacy { address, .. } if *address == self.address)
+            && matches!(&client.kind, ClientKind::Legacy(address, _) if *address == self.address)
     }
 
     fn respond(&self, text: &str, registry: &mut Registry) -> (&'static str, Response) {
@@ -72,8 +72,7 @@ impl Sender {
     }
 
     fn execute(&self, request: Request, registry: &mut Registry) -> Result<Response, Refusal> {
-        let owned = registry.clients.iter().filter(|(_, it)| self.owns(it));
-        let clients = Vec::from_iter(owned.map(|(id, _)| id));
+        let clients = registry.clients.ids(|client| self.owns(client));
         let release = |registry: &mut Registry, clients: &[_], claim| {
             for &client in clients {
                 let _ = registry.release(client, claim);
@@ -118,28 +117,23 @@ impl Sender {
     /// Opens a channel, in place of any that the sender has on that interface.
     fn attach(
         &self,
-        interface: &str,
+        name: &str,
         kind: ChannelKind,
         registry: &mut Registry,
     ) -> Result<Response, Refusal> {
-        let interface = registry.interfaces.find(interface)?;
+        let interface = registry.interfaces.find(name)?;
         registry.remove_clients(|client| self.owns(client) && client.is_on(interface));
-        let pidfd = (self.process > 0)
-            .then(|| PidFd::of(self.process))
-            .transpose();
-        let client = ClientKind::Legacy {
-            address: self.address.clone(),
-            pidfd: pidfd.map_err(|error| Refusal::new(Code::Failed, error))?,
-        };
-        let client = registry
-            .clients
-            .add(client, Some(self.process), self.user)?;
+        let (pid, user) = (self.process, self.user);
+        let pidfd = (pid > 0).then(|| PidFd::of(pid)).transpose();
+        let pidfd = pidfd.map_err(|error| Refusal::new(Code::Failed, error))?;
+        let client = ClientKind::Legacy(self.address.clone(), pidfd);
+        let client = registry.clients.add(client, Some(pid), user)?;
         let options = ChannelOptions {
             kinds: &[kind],
             pairs: 1,
             offloads: false,
         };
-        let attached = registry.attach(client, interface, &options);
+        let attached = registry.attach(client, interface, options);
         let (channel, fds) = attached.inspect_err(|_| registry.remove_client(client))?;
         let response = match channel {
             Channel::Pipe { nmreq } => LegacyResponse::Bytes(nmreq.into()),

@@ -27,7 +27,7 @@ fn a_client_is_not_refused_because_the_supervisor_died() {
     let running = std::thread::spawn(move || {
         let mut forwarder = fuzz_control::forwarder(ours);
         let kind = ClientKind::Control(Arc::new(theirs));
-        forwarder.registry().clients.add(kind, None, 0).unwrap();
+        forwarder.registry.clients.add(kind, None, 0).unwrap();
         forwarder.run()
     });
     let request = |members| nix::unistd::write(&client, format!("{{{members}}}").as_bytes());

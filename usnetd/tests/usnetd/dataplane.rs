@@ -30,7 +30,7 @@ impl Rig {
         };
         let switches = (0..2).map(|number| Switch::for_worker(settings, number));
         let never = BusyPoll::new(Duration::ZERO);
-        let mut workers = Worker::new_group(switches, never, || Ok(None)).unwrap();
+        let mut workers = Worker::new_group(switches, never, None).unwrap();
         for worker in &mut workers {
             let switch = worker.switch();
             switch.topology.clear_interface(WIRE);

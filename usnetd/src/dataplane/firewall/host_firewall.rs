@@ -10,8 +10,7 @@ use usnet_packet::{Frame, Tuple};
 use usnet_sys::Poller;
 
 use super::query::{Decision, Denial, PendingQuery, ProbeState, SeenAt};
-use super::requests::RequestQueue;
-use super::scan::ConnectionScan;
+use super::supervisor::{ConnectionScan, RequestQueue};
 use super::table::{QueryId, QueryTable};
 use crate::dataplane::meta::LinkRef;
 use crate::dataplane::transmit::Transmitter;
@@ -69,13 +68,13 @@ impl HostFirewall {
     pub(crate) fn hold(
         &mut self,
         query: FirewallQuery,
-        from: LinkRef,
+        on: LinkRef,
         frame: Frame,
     ) -> Option<Frame> {
         let Some(&macs) = frame.as_chunks().0.first_chunk() else {
             return Some(frame);
         };
-        let mut pending = PendingQuery::new(query, from, macs);
+        let mut pending = PendingQuery::new(query, on, macs);
         pending.frames.push(frame);
         let mut refused = self.queries.queue(query.direction).push(pending)?;
         refused.frames.pop()
@@ -127,7 +126,7 @@ impl HostFirewall {
         };
         let query = pending.query;
         match query.direction {
-            _ if self.supervisor.is_closed() => self.queries.decide(id, Err(Denial::Dropped)),
+            _ if self.supervisor.is_closed => self.queries.decide(id, Err(Denial::Dropped)),
             _ if !self.rules.filters => self.supervisor.push(pending.flow_check(token, None, tx)),
             Inbound => {
                 pending.probe = ProbeState::InFlight;
@@ -147,8 +146,8 @@ impl HostFirewall {
                     true => ProbeState::InFlight,
                     false => ProbeState::Passed(query.tuple),
                 };
-                self.supervisor
-                    .push(pending.flow_check(token, Some(query.kind), tx));
+                let check = pending.flow_check(token, Some(query.kind), tx);
+                self.supervisor.push(check);
             }
         }
     }
@@ -176,7 +175,7 @@ impl HostFirewall {
         match reply {
             Reply::Rules(rules) => {
                 if mem::replace(&mut self.rules, rules).route_changes != rules.route_changes {
-                    self.scan.recheck_routes();
+                    self.scan.is_check_due = true;
                 }
                 switch.topology.has_firewall = rules.filters || rules.routes;
             }
@@ -220,8 +219,7 @@ impl HostFirewall {
             && let Some(pending) = self.queries.get_mut(id)
             && let Some(decision) = pending.handle_result(result, at)
         {
-            // The kernel delivers an inbound probe even if the route back to its source is a reject
-            // route.
+            // The kernel delivers an inbound probe even if the route to its source is a reject route.
             if decision.is_ok() && direction == Inbound && self.rules.routes {
                 self.supervisor.push(pending.flow_check(token, None, tx));
             } else {
@@ -232,12 +230,12 @@ impl HostFirewall {
 
     #[inline]
     pub(crate) fn has_decisions(&self) -> bool {
-        self.queries.has_decided()
+        !self.queries.decided.is_empty()
     }
 
     /// The next decided query. Deletes its probe's conntrack entry, unless the flow needs that.
     pub(crate) fn next_decision(&mut self, switch: &Switch) -> Option<(PendingQuery, Decision)> {
-        let (pending, decision) = self.queries.pop_decided()?;
+        let (pending, decision) = self.queries.decided.pop_front()?;
         if let Some(observer) = &pending.observer {
             let _ = observer.send(decision);
         }
@@ -261,14 +259,12 @@ impl HostFirewall {
 
     /// When [`Self::receive`] and [`Self::send`] must run again at the latest.
     pub(crate) fn deadline(&self) -> Option<Duration> {
+        let queues = &self.queries.queues;
         let has_work = self.readable != 0
-            || (self.queries.has_unsent() && !self.supervisor.is_backlogged())
+            || (queues.iter().any(|it| it.has_unsent()) && !self.supervisor.is_backlogged())
             || (self.scan.is_active() && self.supervisor.is_nearly_empty());
-        let deadlines = [
-            has_work.then_some(Duration::ZERO),
-            self.queries.deadline(),
-            self.supervisor.deadline(),
-        ];
-        deadlines.into_iter().flatten().min()
+        let own = [has_work.then_some(Duration::ZERO), self.supervisor.deadline];
+        let timeouts = queues.iter().map(|queue| queue.deadline());
+        timeouts.chain(own).flatten().min()
     }
 }

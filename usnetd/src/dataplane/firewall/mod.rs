@@ -14,8 +14,7 @@
 mod host_firewall;
 mod query;
 mod queue;
-mod requests;
-mod scan;
+mod supervisor;
 mod table;
 
 pub(super) use host_firewall::{FIRST_TOKEN, HostFirewall};

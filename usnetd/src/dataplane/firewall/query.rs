@@ -119,6 +119,7 @@ impl PendingQuery {
     /// What a packet from the kernel says about this query, if anything.
     pub(super) fn handle_result(&mut self, result: ProbeResult, at: SeenAt) -> Option<Decision> {
         let asked = self.query.tuple;
+        let unreachable = if asked.local.is_ipv4() { 3 } else { 1 };
         let (seen, next_hop) = match (result, self.query.direction, at) {
             (ProbeResult::Probe { tuple, .. }, Inbound, SeenAt::RawSocket) => {
                 (tuple.reversed(), None)
@@ -126,15 +127,11 @@ impl PendingQuery {
             (ProbeResult::Probe { tuple, .. }, Outbound, SeenAt::Egress(mac)) => (tuple, Some(mac)),
             (ProbeResult::EchoReply { .. } | ProbeResult::SynAck(_), Inbound, _) => (asked, None),
             (ProbeResult::Reset(_), ..) => return Some(Err(Denial::Reset)),
-            (ProbeResult::Error { kind, .. }, ..) => {
-                // Only "destination unreachable" is passed on. "Time exceeded" is about the probe's
-                // hop limit.
-                let unreachable = if asked.local.is_ipv4() { 3 } else { 1 };
-                return Some(Err(match kind[0] == unreachable {
-                    true => Denial::IcmpError(kind),
-                    false => Denial::Dropped,
-                }));
+            (ProbeResult::Error { kind, .. }, ..) if kind[0] == unreachable => {
+                return Some(Err(Denial::IcmpError(kind)));
             }
+            // No other ICMP error is passed on: "time exceeded" is about the probe's hop limit.
+            (ProbeResult::Error { .. }, ..) => return Some(Err(Denial::Dropped)),
             _ => return None,
         };
         let family = |tuple: Tuple| (tuple.protocol, tuple.local.is_ipv4());

@@ -57,8 +57,7 @@ impl QueryQueue {
         (self.first_serial + index as u32) % SERIALS
     }
 
-    /// Adds a query, or merges it into a pending one about the same flow. Gives it back if there is
-    /// no room.
+    /// Adds a query, or merges it into a pending one about the same flow. Returns it if there is no room.
     pub(super) fn push(&mut self, new: PendingQuery) -> Option<PendingQuery> {
         if self.bytes > MAX_BYTES && self.sent == 0 {
             return Some(new);
@@ -110,9 +109,7 @@ impl QueryQueue {
         let entry = self.entries.get_mut(self.sent)?.as_mut()?;
         entry.deadline = time + TIMEOUT;
         if let Some(bucket) = entry.bucket {
-            self.unsent_per_bucket
-                .entry(bucket)
-                .and_modify(|it| *it -= 1);
+            *self.unsent_per_bucket.get_mut(&bucket)? -= 1;
         }
         self.sent += 1;
         Some(self.serial(self.sent - 1))

@@ -1,7 +1,6 @@
 //! Finds the pending query that a probe or a reply belongs to, and collects the decided ones.
 
 use std::collections::VecDeque;
-use std::iter;
 use std::time::Duration;
 
 use usnet_packet::probe::{Kind, ProbeResult};
@@ -19,8 +18,8 @@ pub(super) struct QueryTable {
     key: u32,
     worker: usize,
     /// Indexed by direction.
-    queues: [QueryQueue; 2],
-    decided: VecDeque<(PendingQuery, Decision)>,
+    pub(super) queues: [QueryQueue; 2],
+    pub(super) decided: VecDeque<(PendingQuery, Decision)>,
 }
 
 impl QueryTable {
@@ -69,10 +68,8 @@ impl QueryTable {
             SeenAt::RawSocket => (Outbound, tuple.reversed()),
         };
         let queue = self.queue(direction);
-        let serial = queue
-            .find(tuple, Kind::Syn)
-            .or_else(|| queue.find(tuple, Kind::Ack))?;
-        Some((direction, serial))
+        let find = |kind| queue.find(tuple, kind);
+        Some((direction, find(Kind::Syn).or_else(|| find(Kind::Ack))?))
     }
 
     pub(super) fn decide(&mut self, (direction, serial): QueryId, decision: Decision) {
@@ -86,26 +83,9 @@ impl QueryTable {
     /// Denies the queries that have timed out or must make room.
     pub(super) fn expire(&mut self, time: Duration) {
         for queue in &mut self.queues {
-            let failed = iter::from_fn(|| queue.take_failed(time));
-            self.decided
-                .extend(failed.map(|it| (it, Err(Denial::Dropped))));
+            while let Some(failed) = queue.take_failed(time) {
+                self.decided.push_back((failed, Err(Denial::Dropped)));
+            }
         }
-    }
-
-    #[inline]
-    pub(super) fn has_decided(&self) -> bool {
-        !self.decided.is_empty()
-    }
-
-    pub(super) fn pop_decided(&mut self) -> Option<(PendingQuery, Decision)> {
-        self.decided.pop_front()
-    }
-
-    pub(super) fn has_unsent(&self) -> bool {
-        self.queues.iter().any(QueryQueue::has_unsent)
-    }
-
-    pub(super) fn deadline(&self) -> Option<Duration> {
-        self.queues.iter().filter_map(QueryQueue::deadline).min()
     }
 }

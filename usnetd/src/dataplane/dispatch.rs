@@ -1,60 +1,73 @@
 //! Passes received and handed-off frames through the switch, and executes its verdicts.
 
+use std::collections::BTreeMap;
 use std::mem;
+use std::sync::Arc;
 use std::vec::Drain;
 
-use usnet_packet::{Batch, Frame, Offload, Pool, Tag};
+use usnet_packet::{Batch, Frame, Offload, Pool, Tag, Tuple};
 use usnet_sys::Notifier;
 
-use super::fast_path::FastPath;
-use super::pending_binds::PendingBinds;
-use crate::dataplane::capture::{CaptureTap, Trace};
-use crate::dataplane::firewall::{HostFirewall, SeenAt};
-use crate::dataplane::handoff::{Handoff, Header, Message};
-use crate::dataplane::meta::{FrameMeta, LinkRef};
-use crate::dataplane::transmit::Transmitter;
-use crate::switch::{
-    Arrival, DropReason, FirewallEvent, InterfaceId, Link, Seconds, Switch, Verdict,
-};
+use super::capture::{CaptureTap, Trace};
+use super::firewall::{HostFirewall, SeenAt};
+use super::handoff::{Handoff, Header, Message};
+use super::meta::{FrameMeta, LinkRef};
+use super::transmit::Transmitter;
+use super::tx_queue::Target;
+use crate::switch::{DropReason, EndpointId, FirewallEvent, InterfaceId};
+use crate::switch::{Link, Seconds, Switch, Verdict};
 
 /// How many connections of dead services are reset in one iteration of the event loop.
 const RESETS_PER_ITERATION: usize = 32;
+/// The most frames of one endpoint that wait for a bind authorisation.
+const MAX_PENDING_BINDS: usize = 32;
 
-/// The switch, and the places where its verdicts can send a frame. Each of these keeps its own
-/// invariants, so the worker may use them directly.
-pub(in crate::dataplane) struct Dispatcher {
-    pub(in crate::dataplane) switch: Switch,
-    pub(in crate::dataplane) tx: Transmitter,
-
-    pub(in crate::dataplane) capture: CaptureTap,
+/// The switch, and the places where its verdicts can send a frame.
+pub(crate) struct Dispatcher {
+    pub(super) switch: Switch,
+    pub(super) tx: Transmitter,
+    pub(crate) capture: CaptureTap,
     /// `None` until the supervisor has passed the sockets for it.
-    pub(in crate::dataplane) firewall: Option<HostFirewall>,
-    pub(in crate::dataplane) pending_binds: PendingBinds,
-    fast_path: FastPath,
-    /// Scratch space for the frames from a hand-off batch.
+    pub(super) firewall: Option<HostFirewall>,
+    /// Static and legacy endpoints may send from a port that they have not claimed. Such frames wait
+    /// here while the control thread, woken by the notifier, asks whether the user may bind the port.
+    pub(super) pending_binds: BTreeMap<EndpointId, Vec<(Tuple, Frame)>>,
+    notifier: Option<Arc<Notifier>>,
+    scratch: Scratch,
+}
+
+/// Vectors that are kept between calls, so that forwarding allocates nothing.
+#[derive(Default)]
+struct Scratch {
+    /// The target of each frame of a run whose flow belongs to this worker.
+    targets: Vec<Target>,
+    /// For each other frame: its index in the run, and the worker that owns its flow.
+    handoffs: Vec<(u32, u32)>,
+    /// The frames for `targets`, once the others are taken out from between them.
+    local: Vec<Frame>,
+    /// The frames from a hand-off batch.
     unpacked: Vec<Frame>,
 }
 
 impl Dispatcher {
-    pub(crate) fn new(switch: Switch, handoff: Handoff, bind_notifier: Option<Notifier>) -> Self {
+    pub(super) fn new(switch: Switch, handoff: Handoff, notifier: Option<Arc<Notifier>>) -> Self {
         Self {
             switch,
             tx: Transmitter::new(handoff),
-
             capture: CaptureTap::default(),
             firewall: None,
-            pending_binds: PendingBinds::new(bind_notifier),
-            fast_path: FastPath::default(),
-            unpacked: Vec::new(),
+            pending_binds: BTreeMap::new(),
+            notifier,
+            scratch: Scratch::default(),
         }
     }
 
     /// Forwards a batch from one link. A NIC's links also carry the frames of its VLANs.
     #[inline]
-    pub(crate) fn forward(&mut self, meta: FrameMeta, batch: &mut Batch, now: Seconds) {
+    pub(super) fn forward(&mut self, meta: FrameMeta, batch: &mut Batch, now: Seconds) {
         let mut frames = batch.drain();
         loop {
-            let count = self.try_fast_path(meta, &mut frames, now);
+            let count = self.fast_path(meta, &mut frames, now);
             let counters = self.tx.counters(meta.interface);
             counters.traffic_on(meta.link).received += count as u64;
             let Some(frame) = frames.next() else { return };
@@ -62,19 +75,38 @@ impl Dispatcher {
         }
     }
 
-    /// Only the slow path feeds the capture tap, so a capture turns the fast path off.
-    #[inline]
-    fn try_fast_path(
-        &mut self,
-        meta: FrameMeta,
-        rest: &mut Drain<'_, Frame>,
-        now: Seconds,
-    ) -> usize {
+    /// Classifies frames in place up to the first that needs the slow path, and then moves them to
+    /// their queues together. Returns their number. Only the slow path feeds the capture tap.
+    #[inline(never)]
+    fn fast_path(&mut self, meta: FrameMeta, frames: &mut Drain<'_, Frame>, now: Seconds) -> usize {
         if self.capture.is_active() {
             return 0;
         }
-        let (switch, tx) = (&mut self.switch, &mut self.tx);
-        self.fast_path.forward(switch, tx, meta, rest, now)
+        let (tx, run) = (&mut self.tx, &mut self.scratch);
+        run.targets.clear();
+        run.handoffs.clear();
+        for (index, frame) in (0..).zip(frames.as_slice()) {
+            match self.switch.fast_path(meta.arrival(now), frame) {
+                Some(Verdict::Forward { to, hash, .. }) => run.targets.push((to, hash)),
+                Some(Verdict::HandOff(worker)) => run.handoffs.push((index, worker as u32)),
+                _ => break,
+            }
+        }
+        let count = run.targets.len() + run.handoffs.len();
+        if run.handoffs.is_empty() {
+            tx.send_all(meta, &run.targets, frames);
+            return count;
+        }
+        let (header, mut taken) = ((Message::Classify, tx.link_ref(meta)), 0);
+        for &(index, worker) in &run.handoffs {
+            run.local.extend(frames.take((index - taken) as usize));
+            let Some(frame) = frames.next() else { break };
+            tx.hand_off(worker as usize, header, frame);
+            taken = index + 1;
+        }
+        run.local.extend(frames.take(count - taken as usize));
+        tx.send_all(meta, &run.targets, &mut run.local.drain(..));
+        count
     }
 
     /// Strips any VLAN tag, which selects the interface, and dispatches the frame.
@@ -91,21 +123,18 @@ impl Dispatcher {
         let counters = self.tx.counters(meta.interface);
         counters.traffic_on(meta.link).received += 1;
         self.dispatch_with(meta, frame, |switch, frame, pool| match known {
-            Some(interface) => {
-                switch.classify(Arrival::new(interface, meta.link, now), frame, pool)
-            }
+            Some(_) => switch.classify(meta.arrival(now), frame, pool),
             None => switch.classify_unknown_vlan(meta.link),
         });
     }
 
-    /// Has the switch classify a frame, and executes the verdict.
     fn dispatch(&mut self, meta: FrameMeta, frame: Frame, now: Seconds) {
         self.dispatch_with(meta, frame, |switch, frame, pool| {
             switch.classify(meta.arrival(now), frame, pool)
         });
     }
 
-    /// As [`Self::dispatch`], with the verdict from `classify`.
+    /// Gets a frame's verdict from `classify`, and executes it.
     #[inline]
     pub(super) fn dispatch_with(
         &mut self,
@@ -160,12 +189,11 @@ impl Dispatcher {
                     Some(firewall) => firewall.hold(query, tx.link_ref(meta), frame),
                     None => Some(frame),
                 };
-                self.refuse(meta, DropReason::HostFirewall, refused);
+                if let Some(frame) = refused {
+                    tx.refuse(meta, DropReason::HostFirewall, frame);
+                }
             }
-            Verdict::AuthoriseBind(tuple) => {
-                let refused = self.pending_binds.hold(meta, tuple, frame);
-                self.refuse(meta, DropReason::RateLimit, refused);
-            }
+            Verdict::AuthoriseBind(tuple) => self.hold_for_bind(meta, tuple, frame),
             Verdict::ProbeResult(result) => {
                 if let (Some(firewall), Some(&mac)) = (&mut self.firewall, frame.first_chunk()) {
                     firewall.handle_result(result, SeenAt::Egress(mac), tx);
@@ -173,16 +201,19 @@ impl Dispatcher {
                 tx.pool.recycle(frame);
             }
             Verdict::FragmentQueued => tx.pool.recycle(frame),
-            Verdict::Drop(reason) => self.refuse(meta, reason, Some(frame)),
+            Verdict::Drop(reason) => tx.refuse(meta, reason, frame),
         }
     }
 
-    #[inline]
-    fn refuse(&mut self, meta: FrameMeta, reason: DropReason, frame: Option<Frame>) {
-        if let Some(frame) = frame {
-            self.tx.count_refused(meta, reason);
-            self.tx.pool.recycle(frame);
+    fn hold_for_bind(&mut self, meta: FrameMeta, tuple: Tuple, frame: Frame) {
+        if let Link::Endpoint(sender) = meta.link
+            && let waiting = self.pending_binds.entry(sender).or_default()
+            && waiting.len() < MAX_PENDING_BINDS
+        {
+            waiting.push((tuple, frame));
+            return self.notifier.iter().for_each(|it| it.notify());
         }
+        self.tx.refuse(meta, DropReason::RateLimit, frame);
     }
 
     /// `copy` is the frame as it was received. The reason for any drop is read off the counters, so
@@ -206,19 +237,19 @@ impl Dispatcher {
 
     /// Handles batches from other workers until they have caused about `budget` frames of work.
     /// Returns whether there were any.
-    pub(crate) fn receive_handoffs(&mut self, budget: usize, now: Seconds) -> bool {
+    pub(super) fn receive_handoffs(&mut self, budget: usize, now: Seconds) -> bool {
         let mut work = 0;
         while work < budget
             && let Some((sender, mut batch)) = self.tx.handoff.receive(&mut self.tx.pool)
         {
-            let (mut frames, mut reader) = (mem::take(&mut self.unpacked), batch.reader());
+            let (mut frames, mut reader) = (mem::take(&mut self.scratch.unpacked), batch.reader());
             while let Some(header) = reader.read(&mut frames, &mut self.tx.pool) {
                 let count = frames.len();
-                self.tx.take_offered();
+                self.tx.offered = 0;
                 self.handle_message(header, frames.drain(..), now);
-                work += count.max(self.tx.take_offered());
+                work += count.max(self.tx.offered);
             }
-            self.unpacked = frames;
+            self.scratch.unpacked = frames;
             self.tx.handoff.give_back(sender, batch);
         }
         work > 0
@@ -229,9 +260,8 @@ impl Dispatcher {
         match message {
             Message::FirewallEvent => {
                 let encoded = frames.as_slice().iter();
-                for event in encoded.flat_map(|it| postcard::from_bytes(it)) {
-                    self.receive_firewall_event(event, now);
-                }
+                let events = encoded.flat_map(|it| postcard::from_bytes(it));
+                events.for_each(|event| self.receive_firewall_event(event, now));
             }
             _ if !self.tx.is_current(link_ref) => {
                 let counters = self.tx.counters(meta.interface);
@@ -239,13 +269,15 @@ impl Dispatcher {
             }
             Message::AddMac((on, mac, id)) => self.switch.topology[on].set_endpoint_mac(id, mac),
             Message::Transmit(queue) => {
-                let targets = self.fast_path.repeat((meta.link, queue), frames.len());
+                let targets = &mut self.scratch.targets;
+                targets.clear();
+                targets.resize(frames.len(), (meta.link, queue));
                 self.tx.send_all(meta, targets, &mut frames);
             }
             Message::Classify => {
                 self.switch.prefetch(meta.link, frames.as_slice());
                 loop {
-                    self.try_fast_path(meta, &mut frames, now);
+                    self.fast_path(meta, &mut frames, now);
                     let Some(frame) = frames.next() else { break };
                     self.dispatch(meta, frame, now);
                 }
@@ -256,7 +288,7 @@ impl Dispatcher {
 
     /// Passes the switch's firewall events to the supervisor, or to the worker that they concern.
     #[inline]
-    pub(crate) fn deliver_firewall_events(&mut self) {
+    pub(super) fn deliver_firewall_events(&mut self) {
         if self.switch.connections.conntrack.events.is_empty() {
             return;
         }
@@ -303,7 +335,7 @@ impl Dispatcher {
     }
 
     /// Sends RSTs for the TCP connections of services that have died.
-    pub(crate) fn send_resets(&mut self, now: Seconds) {
+    pub(super) fn send_resets(&mut self, now: Seconds) {
         for _ in 0..RESETS_PER_ITERATION {
             let Some((interface, to, resets)) = self.switch.next_resets(now, &mut self.tx.pool)
             else {

@@ -2,26 +2,33 @@
 
 use std::mem;
 
-use usnet_packet::{Content, Frame, Packet, Pool, TcpFlags, answer, is_group, nat};
+use usnet_packet::{Content, Frame, Packet, Pool, TcpFlags, Tuple, answer, is_group, nat};
 
-use super::dispatcher::Dispatcher;
-use super::pending_binds::Bind;
-use crate::dataplane::firewall::{Denial, HostFirewall, PendingQuery};
-use crate::dataplane::meta::FrameMeta;
-use crate::switch::{Admission, Direction, DropReason, FirewallEvent, Link, Seconds, Verdict};
+use super::dispatch::Dispatcher;
+use super::firewall::{Denial, PendingQuery};
+use super::meta::FrameMeta;
+use crate::switch::{Admission, Direction, DropReason, EndpointId, FirewallEvent, FirewallQuery};
+use crate::switch::{Link, Seconds, Verdict};
 
 /// The type and code of "administratively prohibited" (RFC 1812 5.2.7.1, RFC 4443 3.1).
 const ICMP_PROHIBITED: [u8; 2] = [3, 13];
 const ICMPV6_PROHIBITED: [u8; 2] = [1, 1];
 
+/// A new flow from a port that its sender has not claimed.
+pub(super) type Bind = (EndpointId, Tuple);
+
 /// Applies the supervisor's answer to the frames that wait for this bind.
-pub(crate) fn apply_bind(dispatcher: &mut Dispatcher, bind: Bind, is_allowed: bool, now: Seconds) {
-    let (frames, switch) = (dispatcher.pending_binds.take(bind), &mut dispatcher.switch);
+pub(super) fn apply_bind(dispatcher: &mut Dispatcher, bind: Bind, is_allowed: bool, now: Seconds) {
+    let ((sender, tuple), switch) = (bind, &mut dispatcher.switch);
+    let Some(waiting) = dispatcher.pending_binds.get_mut(&sender) else {
+        return;
+    };
+    let frames = Vec::from_iter(waiting.extract_if(.., |(other, _)| *other == tuple));
     if is_allowed && !frames.is_empty() {
-        switch.add_authorised_flow(bind.sender, bind.tuple, now);
+        switch.add_authorised_flow(sender, tuple, now);
     }
-    let meta = FrameMeta::untagged(bind.interface, Link::Endpoint(bind.sender));
-    for frame in frames {
+    let meta = FrameMeta::untagged(switch.topology[sender].interface, Link::Endpoint(sender));
+    for (_, frame) in frames {
         dispatcher.dispatch_with(meta, frame, |switch, frame, pool| {
             match switch.classify(meta.arrival(now), frame, pool) {
                 Verdict::AuthoriseBind(_) if is_allowed => Verdict::Drop(DropReason::FlowTableFull),
@@ -36,9 +43,8 @@ pub(crate) fn apply_bind(dispatcher: &mut Dispatcher, bind: Bind, is_allowed: bo
 /// Applies the decisions that the host's firewall has made. This must run before the next batch is
 /// received, or a flow's later frames would overtake its held ones.
 #[inline]
-pub(crate) fn apply_firewall_decisions(dispatcher: &mut Dispatcher, now: Seconds) {
-    let firewall = dispatcher.firewall.as_ref();
-    if !firewall.is_some_and(HostFirewall::has_decisions) {
+pub(super) fn apply_firewall_decisions(dispatcher: &mut Dispatcher, now: Seconds) {
+    if !matches!(&dispatcher.firewall, Some(firewall) if firewall.has_decisions()) {
         return;
     }
     while let Some(firewall) = &mut dispatcher.firewall
@@ -99,7 +105,7 @@ fn deny(dispatcher: &mut Dispatcher, held: PendingQuery, denial: Denial) {
     let (query, meta) = (held.query, held.origin.meta);
     for frame in held.frames {
         dispatcher.dispatch_with(meta, frame, |_, frame, pool| {
-            let Some(answer) = rejection(frame, query.direction, denial, pool) else {
+            let Some(answer) = rejection(frame, query, denial, pool) else {
                 return Verdict::Drop(DropReason::HostFirewall);
             };
             pool.recycle(mem::replace(frame, answer));
@@ -110,12 +116,7 @@ fn deny(dispatcher: &mut Dispatcher, held: PendingQuery, denial: Denial) {
 }
 
 /// The RST or ICMP error for a denied frame. A RST, a broadcast and a multicast never get one.
-fn rejection(
-    frame: &Frame,
-    direction: Direction,
-    denial: Denial,
-    pool: &mut Pool,
-) -> Option<Frame> {
+fn rejection(frame: &Frame, to: FirewallQuery, denial: Denial, pool: &mut Pool) -> Option<Frame> {
     let packet = Packet::parse(frame).ok()?;
     let Content::Ip(ip) = packet.content else {
         return None;
@@ -124,7 +125,7 @@ fn rejection(
     if segment.is_some_and(|it| it.flags.has(TcpFlags::RST)) || is_group(packet.destination_mac) {
         return None;
     }
-    let type_and_code = match (denial, direction) {
+    let type_and_code = match (denial, to.direction) {
         (Denial::Reset, _) => return Some(answer::reset(&packet, &ip, &segment?, pool)),
         (Denial::IcmpError(type_and_code), _) => type_and_code,
         // The error makes `connect` fail at once, as it does on the kernel's stack.
@@ -137,8 +138,7 @@ fn rejection(
 
 /// Drops frames whose link is gone.
 fn discard(dispatcher: &mut Dispatcher, held: PendingQuery, reason: DropReason) {
-    let interface = held.origin.meta.interface;
     for frame in held.frames {
-        dispatcher.tx.drop_frame(interface, reason, frame);
+        dispatcher.tx.drop_frame(held.origin.meta, reason, frame);
     }
 }

@@ -1,21 +1,44 @@
-//! Enqueues frames on one transmit queue, adapting them to its link and counting them.
+//! One transmit queue: enqueues frames on it, adapting them to its link and counting them.
 
 use std::vec::Drain;
 
 use usnet_devices::queue::{Full, Transmit};
 use usnet_packet::{Capabilities, Frame, Pool, Tag, offload};
 
-use crate::dataplane::counters::{InterfaceCounters, LinkCounters};
+use super::counters::{InterfaceCounters, LinkCounters};
 use crate::switch::{DropReason, Link};
 
 /// Where a classified frame goes: the link, and the flow hash that selects one of its queues.
-pub(crate) type Target = (Link, u32);
+pub(super) type Target = (Link, u32);
 
 #[inline]
 pub(super) fn select_queue(hash: u32, queue_count: usize) -> usize {
     match queue_count {
         0 | 1 => 0,
         _ => (hash % queue_count as u32) as usize,
+    }
+}
+
+/// One of a link's transmit queues, as one worker sees it.
+pub(super) enum TxQueue {
+    Local(LocalQueue),
+    /// The worker with this number owns the queue.
+    Remote(usize),
+}
+
+pub(super) struct LocalQueue {
+    pub(super) queue: Box<dyn Transmit>,
+    pub(super) capabilities: Capabilities,
+    pub(super) needs_flush: bool,
+}
+
+impl TxQueue {
+    pub(super) fn local(queue: Box<dyn Transmit>) -> Self {
+        Self::Local(LocalQueue {
+            capabilities: queue.capabilities(),
+            queue,
+            needs_flush: false,
+        })
     }
 }
 
@@ -47,10 +70,8 @@ impl Writer<'_> {
         let is_here = |(link, hash)| {
             link == self.link && select_queue(hash, self.queue_count) == self.queue_index
         };
-        let pairs = targets.iter().zip(frames);
-        pairs
-            .take_while(|&(&target, frame)| is_here(target) && self.takes_unchanged(frame))
-            .count()
+        let fits = |&(&target, frame): &(_, _)| is_here(target) && self.takes_unchanged(frame);
+        targets.iter().zip(frames).take_while(fits).count()
     }
 
     #[inline(always)]

@@ -1,32 +1,56 @@
 //! A worker's transmit side: selects the queue for each frame, or hands the frame to the worker that
 //! owns that queue. A frame for a full queue is dropped, so that one slow link delays no other.
 
-mod links;
-mod writer;
-
 use std::vec::Drain;
 
 use usnet_devices::queue::Transmit;
-use usnet_packet::{Frame, Offload, Pool, Tag};
+use usnet_packet::{Frame, Offload, Pool, Tag, Vlan};
 
 use super::counters::{InterfaceCounters, LinkCounters};
 use super::handoff::{Handoff, Header, Message};
 use super::meta::{FrameMeta, LinkRef};
+use super::tx_queue::{Target, TxQueue, Writer, select_queue};
 use crate::config::MAX_NICS;
 use crate::ipc::MAX_VLANS;
 use crate::switch::{DropReason, InterfaceId, Link};
-pub use links::InterfaceConfig;
-pub(super) use links::TxQueue;
-use links::{FIRST_ENDPOINT_SLOT, TxLink, slot};
-pub(super) use writer::Target;
-use writer::{Writer, select_queue};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InterfaceConfig {
+    /// The NIC whose links carry its frames. For a NIC, that is the interface itself.
+    pub nic: InterfaceId,
+    pub vlan: Option<Vlan>,
+    /// The kernel's ifindex.
+    pub index: u32,
+    pub mtu: usize,
+}
+
+#[derive(Default)]
+struct TxLink {
+    queues: Vec<TxQueue>,
+    counters: LinkCounters,
+    /// The number of the interface against which frames lost in a flush are counted.
+    interface: usize,
+    /// Incremented each time that the queues are removed.
+    generation: u32,
+}
+
+/// The table has a NIC link and a host link for each NIC, and then the endpoints.
+const FIRST_ENDPOINT_SLOT: usize = 2 * MAX_NICS;
+
+/// A link's index in the table. `nic` is ignored for an endpoint.
+#[inline]
+fn slot(nic: InterfaceId, link: Link) -> usize {
+    match link {
+        Link::Nic => 2 * nic.0,
+        Link::Host => 2 * nic.0 + 1,
+        Link::Endpoint(endpoint) => FIRST_ENDPOINT_SLOT + usize::from(endpoint.0),
+    }
+}
 
 /// Why this worker cannot enqueue a frame itself.
 enum NoQueue {
-    Remote {
-        queue: u32,
-        worker: usize,
-    },
+    /// The queue's index, and the worker that owns it.
+    Remote(u32, usize),
     /// The NIC is closed, or no program has connected to the static endpoint.
     LinkDown,
 }
@@ -39,7 +63,8 @@ pub(super) struct Transmitter {
     /// Both are indexed by interface.
     interfaces: [Option<InterfaceConfig>; MAX_NICS + MAX_VLANS],
     counters: [InterfaceCounters; MAX_NICS + MAX_VLANS],
-    offered: usize,
+    /// Counts each segment and copy that is offered to a queue: the work that received frames cause.
+    pub(super) offered: usize,
     pub(super) handoff: Handoff,
     /// The worker's spare buffers. Every frame that is sent or dropped ends here.
     pub(super) pool: Pool,
@@ -87,10 +112,16 @@ impl Transmitter {
         self.links[slot].queues.extend(queues);
     }
 
+    /// Removes a link's queues, and returns those that this worker owns.
     pub(super) fn remove_queues(&mut self, nic: InterfaceId, link: Link) -> Vec<Box<dyn Transmit>> {
         let slot = slot(nic, link);
         self.unflushed.retain(|&(other, _)| other != slot);
-        self.links[slot].remove_queues()
+        let link = &mut self.links[slot];
+        link.generation = link.generation.wrapping_add(1);
+        Vec::from_iter(link.queues.drain(..).filter_map(|queue| match queue {
+            TxQueue::Local(local) => Some(local.queue),
+            TxQueue::Remote(_) => None,
+        }))
     }
 
     #[inline]
@@ -104,8 +135,8 @@ impl Transmitter {
     }
 
     #[inline]
-    pub(super) fn drop_frame(&mut self, interface: InterfaceId, reason: DropReason, frame: Frame) {
-        self.counters(interface).count_drops(reason, 1);
+    pub(super) fn drop_frame(&mut self, meta: FrameMeta, reason: DropReason, frame: Frame) {
+        self.counters(meta.interface).count_drops(reason, 1);
         self.pool.recycle(frame);
     }
 
@@ -119,11 +150,10 @@ impl Transmitter {
         }
     }
 
-    /// How many frames were offered to queues since the last call, counting each segment and each
-    /// copy. This measures the work that the received frames have caused.
     #[inline]
-    pub(super) fn take_offered(&mut self) -> usize {
-        std::mem::take(&mut self.offered)
+    pub(super) fn refuse(&mut self, meta: FrameMeta, reason: DropReason, frame: Frame) {
+        self.count_refused(meta, reason);
+        self.pool.recycle(frame);
     }
 
     fn generation(&self, meta: FrameMeta) -> Option<u32> {
@@ -154,7 +184,7 @@ impl Transmitter {
         if self.handoff.has_room(worker, message) {
             self.handoff.push(worker, header, frame, &mut self.pool);
         } else {
-            self.drop_frame(meta.interface, DropReason::Overrun, frame);
+            self.drop_frame(meta, DropReason::Overrun, frame);
         }
     }
 
@@ -163,7 +193,7 @@ impl Transmitter {
         match self.writer(meta, target) {
             Ok(mut writer) if writer.takes_unchanged(&frame) => writer.enqueue(frame),
             Ok(writer) => writer.adapt_and_enqueue(frame),
-            Err(NoQueue::Remote { queue, worker }) => {
+            Err(NoQueue::Remote(queue, worker)) => {
                 let link_ref = self.link_ref(FrameMeta { link: to, ..meta });
                 self.hand_off(worker, (Message::Transmit(queue), link_ref), frame);
             }
@@ -173,7 +203,7 @@ impl Transmitter {
                 {
                     link.counters.dropped.sent += 1;
                 }
-                self.drop_frame(meta.interface, DropReason::LinkError, frame);
+                self.drop_frame(meta, DropReason::LinkError, frame);
             }
         }
     }
@@ -210,8 +240,7 @@ impl Transmitter {
         let local = match link.queues.get_mut(queue_index).ok_or(NoQueue::LinkDown)? {
             TxQueue::Local(local) => local,
             &mut TxQueue::Remote(worker) => {
-                let queue = queue_index as u32;
-                return Err(NoQueue::Remote { queue, worker });
+                return Err(NoQueue::Remote(queue_index as u32, worker));
             }
         };
         if !local.needs_flush {

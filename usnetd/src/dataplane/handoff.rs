@@ -3,23 +3,91 @@
 //! A worker hands a frame off if another worker owns its flow or its transmit queue. The receiver
 //! returns each batch after use, and only then do its bytes stop counting against the sender's limit.
 
-mod batch;
-
-use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, mpsc};
+use std::{mem, slice};
 
-use usnet_packet::{Frame, Pool};
+use usnet_packet::{Frame, Offload, Pool};
 use usnet_sys::Notifier;
 
-pub(super) use batch::{HandoffBatch, Header, Message};
+use super::meta::LinkRef;
+use crate::switch::EndpointMac;
 
 /// The most bytes of frame buffers in flight from one worker to another.
 const MAX_IN_FLIGHT: usize = 8 << 20;
 /// Extra room for messages that update the receiver's switch, since nobody retransmits those.
 const RESERVE: usize = 1 << 20;
-/// The most empty batches that are kept for reuse.
 const MAX_SPARE_BATCHES: usize = 64;
+const MAX_COPIED_LEN: usize = 256;
+
+/// What the receiving worker is to do with a frame.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Message {
+    /// Classify the frame, which came from the header's link.
+    Classify,
+    /// Send the frame on this queue of the header's link.
+    Transmit(u32),
+    /// Record an endpoint's own MAC address. The frame is empty.
+    AddMac(EndpointMac),
+    /// The frame's bytes are a [`FirewallEvent`](crate::switch::FirewallEvent) in postcard's format.
+    FirewallEvent,
+}
+
+pub(super) type Header = (Message, LinkRef);
+
+/// The cost of a hand-off is the cache lines that move between the two cores. Short frames are
+/// therefore copied into one buffer, and their own stay in the sender's cache. A long frame moves with
+/// its buffer, and the receiver returns an empty one, so that the sender's pool does not run out.
+#[derive(Default)]
+pub(super) struct HandoffBatch {
+    /// Each header, with the number of consecutive frames that it applies to.
+    headers: Vec<(Header, usize)>,
+    /// Each frame's length and offload state.
+    frames: Vec<(u32, Offload)>,
+    copied: Vec<u8>,
+    moved: Vec<Frame>,
+    /// The total capacity of the frames' buffers.
+    bytes: usize,
+}
+
+impl HandoffBatch {
+    pub(super) fn reader(&mut self) -> Reader<'_> {
+        Reader {
+            headers: self.headers.iter(),
+            frames: self.frames.iter(),
+            copied: &self.copied,
+            moved: self.moved.iter_mut(),
+        }
+    }
+}
+
+/// Takes the frames out of a batch.
+pub(super) struct Reader<'a> {
+    headers: slice::Iter<'a, (Header, usize)>,
+    frames: slice::Iter<'a, (u32, Offload)>,
+    copied: &'a [u8],
+    moved: slice::IterMut<'a, Frame>,
+}
+
+impl Reader<'_> {
+    /// Returns the next header, and appends its frames to `frames`.
+    #[inline]
+    pub(super) fn read(&mut self, frames: &mut Vec<Frame>, pool: &mut Pool) -> Option<Header> {
+        let &(header, count) = self.headers.next()?;
+        for &(len, offload) in self.frames.by_ref().take(count) {
+            let (len, index) = (len as usize, frames.len());
+            frames.resize_with(index + 1, || pool.take(len));
+            let frame = &mut frames[index];
+            if len > MAX_COPIED_LEN {
+                mem::swap(frame, self.moved.next()?);
+            } else {
+                frame.copy_from_slice(self.copied.split_off(..len)?);
+                frame.offload = offload;
+            }
+        }
+        Some(header)
+    }
+}
 
 /// An item in a worker's inbox. The number is that of the worker which put it there.
 enum Item {
@@ -49,8 +117,7 @@ pub(super) struct Handoff {
 }
 
 impl Handoff {
-    /// Connects as many workers as there are notifiers. A worker's notifier wakes it when a batch
-    /// arrives.
+    /// Connects one worker for each notifier, which wakes that worker when a batch arrives.
     pub(super) fn connect(notifiers: Vec<Notifier>) -> Vec<Self> {
         let new_peer = |notifier| {
             let (inbox, receiver) = mpsc::channel();
@@ -86,9 +153,7 @@ impl Handoff {
 
     /// Whether the queue to some worker is more than half full.
     pub(super) fn is_congested(&self) -> bool {
-        self.in_flight
-            .iter()
-            .any(|&bytes| bytes > MAX_IN_FLIGHT / 2)
+        self.in_flight.iter().any(|&it| it > MAX_IN_FLIGHT / 2)
     }
 
     #[inline(always)]
@@ -100,13 +165,24 @@ impl Handoff {
     #[inline(always)]
     pub(super) fn push(&mut self, worker: usize, header: Header, frame: Frame, pool: &mut Pool) {
         self.in_flight[worker] += frame.capacity();
-        self.outgoing[worker].push(header, frame, pool);
+        let batch = &mut self.outgoing[worker];
+        match batch.headers.last_mut() {
+            Some((last, count)) if *last == header => *count += 1,
+            _ => batch.headers.push((header, 1)),
+        }
+        batch.bytes += frame.capacity();
+        batch.frames.push((frame.len() as u32, frame.offload));
+        if frame.len() > MAX_COPIED_LEN {
+            return batch.moved.push(frame);
+        }
+        batch.copied.extend_from_slice(&frame);
+        pool.recycle(frame);
     }
 
     /// Sends everything that was pushed, and wakes the receivers that sleep.
     pub(super) fn flush(&mut self) {
         for (batch, peer) in self.outgoing.iter_mut().zip(self.peers.iter()) {
-            if batch.is_empty() {
+            if batch.headers.is_empty() {
                 continue;
             }
             let full = mem::replace(batch, self.spare.pop().unwrap_or_default());
@@ -129,7 +205,11 @@ impl Handoff {
                 Item::Batch(sender, batch) => return Some((sender, batch)),
                 Item::Marker => return None,
                 Item::Returned(receiver, mut batch) => {
-                    self.in_flight[receiver] -= batch.clear(pool);
+                    self.in_flight[receiver] -= mem::take(&mut batch.bytes);
+                    batch.headers.clear();
+                    batch.frames.clear();
+                    batch.copied.clear();
+                    batch.moved.drain(..).for_each(|spare| pool.recycle(spare));
                     if self.spare.len() < MAX_SPARE_BATCHES {
                         self.spare.push(batch);
                     }
@@ -144,9 +224,8 @@ impl Handoff {
 
     /// Returns a batch to its sender, without waking that worker.
     pub(super) fn give_back(&self, sender: usize, batch: HandoffBatch) {
-        let _ = self.peers[sender]
-            .inbox
-            .send(Item::Returned(self.worker, batch));
+        let returned = Item::Returned(self.worker, batch);
+        let _ = self.peers[sender].inbox.send(returned);
     }
 
     /// Makes [`Self::receive`] return `None` once, after the batches that are waiting now.
@@ -169,7 +248,7 @@ mod tests {
     use usnet_sys::Poller;
 
     use super::*;
-    use crate::dataplane::meta::{FrameMeta, LinkRef};
+    use crate::dataplane::meta::FrameMeta;
     use crate::switch::{InterfaceId, Link};
 
     #[test]
