@@ -1,24 +1,29 @@
 //! A capture's filter and counters, and the names of links.
 
-use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
-use usnet_packet::Cidr;
+use usnet_packet::{Cidr, serde_as_text};
 
 /// A link as the operator names it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LinkName {
-    /// The NIC link, written `wire`.
+    /// The NIC link.
+    #[display("wire")]
     Nic,
-    /// The host link, written `kernel`.
+    /// The host link.
+    #[display("kernel")]
     Host,
     /// The channel to the endpoint with this number.
+    #[display("endpoint {_0}")]
     Endpoint(u16),
     /// The switch itself, as the source of its own replies.
+    #[display("switch")]
     Switch,
 }
+
+serde_as_text!(LinkName);
 
 impl FromStr for LinkName {
     type Err = String;
@@ -35,31 +40,6 @@ impl FromStr for LinkName {
                 })
             }
         }
-    }
-}
-
-impl fmt::Display for LinkName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Nic => f.write_str("wire"),
-            Self::Host => f.write_str("kernel"),
-            Self::Endpoint(number) => write!(f, "endpoint {number}"),
-            Self::Switch => f.write_str("switch"),
-        }
-    }
-}
-
-impl TryFrom<String> for LinkName {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl From<LinkName> for String {
-    fn from(link: LinkName) -> Self {
-        link.to_string()
     }
 }
 

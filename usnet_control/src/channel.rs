@@ -1,7 +1,6 @@
 //! The kinds of channel that carry frames between the switch and an endpoint.
 
-use std::fmt;
-
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use usnet_devices::backend::netmap;
 use usnet_devices::channel::ring;
@@ -23,7 +22,8 @@ pub enum Channel {
 }
 
 /// The kinds of [`Channel`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[display(rename_all = "lowercase")]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ChannelKind {
@@ -35,16 +35,6 @@ pub enum ChannelKind {
     Socket,
     /// A kind that a later release adds.
     #[serde(other)]
+    #[display("unknown channel")]
     Unknown,
-}
-
-impl fmt::Display for ChannelKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Ring => "ring",
-            Self::Pipe => "pipe",
-            Self::Socket => "socket",
-            Self::Unknown => "unknown channel",
-        })
-    }
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use usnet_packet::{Cidr, protocol};
+use usnet_packet::{Cidr, protocol, serde_as_text};
 
 /// A local port, on one address or on all of the host's addresses of one IP version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -49,18 +49,14 @@ pub struct Remote {
 }
 
 /// An IP protocol. In text it is a name or a number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Protocol(pub u8);
 
+#[allow(missing_docs, reason = "the names are plain")]
 impl Protocol {
-    /// TCP.
     pub const TCP: Self = Self(protocol::TCP);
-    /// UDP.
     pub const UDP: Self = Self(protocol::UDP);
-    /// ICMP for IPv4.
     pub const ICMP: Self = Self(protocol::ICMP);
-    /// ICMP for IPv6.
     pub const ICMPV6: Self = Self(protocol::ICMPV6);
 
     /// Every protocol that no other claim covers. IANA has reserved the number.
@@ -89,32 +85,17 @@ impl Protocol {
     }
 }
 
+serde_as_text!(Protocol);
+
 impl FromStr for Protocol {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let named = Self::NAMES
-            .iter()
-            .find(|(name, _)| name.eq_ignore_ascii_case(text))
-            .map(|&(_, number)| number);
-        named
-            .or_else(|| text.parse().ok())
-            .map(Self)
-            .ok_or_else(|| format!("{text:?} is not an IP protocol's name or number"))
-    }
-}
-
-impl TryFrom<String> for Protocol {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl From<Protocol> for String {
-    fn from(protocol: Protocol) -> Self {
-        protocol.to_string()
+        let mut names = Self::NAMES.iter();
+        let named = names.find(|(name, _)| name.eq_ignore_ascii_case(text));
+        let number = named.map_or_else(|| text.parse(), |&(_, number)| Ok(number));
+        let unknown = |_| format!("{text:?} is not an IP protocol's name or number");
+        number.map(Self).map_err(unknown)
     }
 }
 
@@ -129,15 +110,8 @@ impl fmt::Display for Protocol {
 
 impl fmt::Display for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} {}",
-            self.protocol,
-            Remote {
-                address: self.address.into(),
-                port: self.port
-            }
-        )?;
+        let (address, port) = (self.address.into(), self.port);
+        write!(f, "{} {}", self.protocol, Remote { address, port })?;
         self.remote
             .map_or(Ok(()), |remote| write!(f, " from {remote}"))
     }

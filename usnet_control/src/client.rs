@@ -13,8 +13,19 @@ use usnet_sys::Seqpacket;
 
 use crate::{
     CaptureCounts, Channel, ChannelKind, Claim, EndpointStatus, Explanation, Filter, FlowStatus,
-    PacketQuery, Port, Reply, Request, SOCKET_VARIABLE, Status, VERSION, Versioned,
+    PacketQuery, Port, Reply, Request, Status, VERSION, Versioned,
 };
+
+/// The environment variable that names the control socket.
+pub const SOCKET_VARIABLE: &str = "USNETD_SOCKET";
+/// The control socket's path if that variable is unset or empty.
+pub const DEFAULT_SOCKET: &str = "/run/usnetd/control";
+
+/// The control socket's path for this process.
+pub fn socket_path() -> PathBuf {
+    let named = std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty());
+    named.map_or_else(|| DEFAULT_SOCKET.into(), PathBuf::from)
+}
 
 /// How long the daemon may take to answer one request.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -44,28 +55,20 @@ impl Client {
                 ErrorKind::PermissionDenied => "run as root or in usnetd's --allow-group".into(),
                 _ => format!("start usnetd, or set {SOCKET_VARIABLE} to its control socket"),
             };
-            let message = format!(
-                "cannot reach usnetd at {}: {error}; {advice}",
-                path.display()
-            );
+            let path = path.display();
+            let message = format!("cannot reach usnetd at {path}: {error}; {advice}");
             io::Error::new(error.kind(), message)
         })?;
-        Ok(Self {
-            socket,
-            path: path.into(),
-        })
+        let path = path.into();
+        Ok(Self { socket, path })
     }
 
-    fn call(
-        &mut self,
-        body: Request,
-        descriptors: &[BorrowedFd<'_>],
-    ) -> io::Result<(Reply, Vec<OwnedFd>)> {
+    fn call(&mut self, body: Request, fds: &[BorrowedFd<'_>]) -> io::Result<(Reply, Vec<OwnedFd>)> {
         // A daemon that refuses a connection sends the reason and closes, perhaps before our
         // request. So after `EPIPE` or `ECONNRESET` a reply may still be waiting.
         let version = VERSION;
         let request = Versioned { version, body };
-        let reply = match self.socket.send_with_fds(&request, descriptors) {
+        let reply = match self.socket.send_with_fds(&request, fds) {
             Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error),
             _ => self.socket.receive().or_else(|error| match error.kind() {
                 ErrorKind::ConnectionReset => self.socket.receive(),
@@ -88,10 +91,8 @@ impl Client {
     /// Shuts the connection down, since a late reply would be mistaken for the next request's.
     fn disconnect(&self, why: impl std::fmt::Display) -> io::Error {
         self.socket.hang_up();
-        io::Error::new(
-            ErrorKind::NotConnected,
-            format!("lost usnetd at {}: {why}", self.path.display()),
-        )
+        let message = format!("lost usnetd at {}: {why}", self.path.display());
+        io::Error::new(ErrorKind::NotConnected, message)
     }
 
     fn unexpected(&self, reply: &Reply) -> io::Error {
@@ -140,10 +141,7 @@ impl Client {
     pub fn changed_interfaces(&mut self) -> io::Result<Option<Vec<Interface>>> {
         let mut latest = None;
         while self.socket.is_readable() {
-            let (reply, _) = self
-                .socket
-                .receive()
-                .map_err(|error| self.disconnect(error))?;
+            let (reply, _) = self.socket.receive().map_err(|why| self.disconnect(why))?;
             latest = Some(self.expect_interfaces(reply)?);
         }
         Ok(latest)
@@ -183,11 +181,8 @@ impl Client {
         else {
             return Err(self.unexpected(&reply));
         };
-        let mut descriptor = || {
-            descriptors
-                .pop()
-                .ok_or_else(|| self.disconnect("it sent no descriptor"))
-        };
+        let missing = || self.disconnect("it sent no descriptor");
+        let mut descriptor = || descriptors.pop().ok_or_else(missing);
         let queues = match channel {
             Channel::Pipe { nmreq } => netmap::open(&nmreq, descriptor()?, capabilities.mtu)?,
             Channel::Socket => unix::open(descriptor()?, capabilities.mtu)?,
@@ -196,21 +191,17 @@ impl Client {
         Ok(Attached { queues, kernel })
     }
 
-    /// Claims a port. `shadow_socket` is the kernel's listening or UDP socket on that port; the
-    /// daemon makes it ignore the switch's interfaces.
-    pub fn claim(&mut self, claim: Claim, shadow_socket: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    /// Claims a port. `shadow` is the kernel's listening or UDP socket on that port; the daemon
+    /// makes it ignore the switch's interfaces.
+    pub fn claim(&mut self, claim: Claim, shadow: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let shared = false;
-        self.execute(Request::Claim { claim, shared }, shadow_socket.as_slice())
+        self.execute(Request::Claim { claim, shared }, shadow.as_slice())
     }
 
     /// As [`Self::claim`], but other endpoints of the same user may share the port.
-    pub fn claim_shared(
-        &mut self,
-        claim: Claim,
-        shadow_socket: Option<BorrowedFd<'_>>,
-    ) -> io::Result<()> {
+    pub fn claim_shared(&mut self, claim: Claim, shadow: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let shared = true;
-        self.execute(Request::Claim { claim, shared }, shadow_socket.as_slice())
+        self.execute(Request::Claim { claim, shared }, shadow.as_slice())
     }
 
     /// Releases a claim. Frames that were flushed before are still sent.

@@ -1,12 +1,14 @@
 //! The requests and replies on the control socket. Each is one JSON object in one packet.
 
+use std::io::{self, ErrorKind};
+
 use serde::{Deserialize, Serialize};
 use usnet_packet::Capabilities;
 use usnet_packet::host::Interface;
 
 use crate::{
     CaptureCounts, Channel, ChannelKind, Claim, EndpointStatus, Explanation, Filter, FlowStatus,
-    PacketQuery, Port, Refusal, Status,
+    PacketQuery, Port, Status,
 };
 
 /// The version of the protocol that this crate speaks.
@@ -26,6 +28,7 @@ pub struct Versioned<T> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
 #[non_exhaustive]
+#[allow(missing_docs, reason = "a variant's text covers its fields")]
 pub enum Request {
     /// Lists the interfaces that the switch has taken over.
     Interfaces,
@@ -33,7 +36,6 @@ pub enum Request {
     Watch,
     /// Makes this connection an endpoint on one interface.
     Attach {
-        /// The interface's name.
         interface: String,
         /// How many ring pairs the endpoint would like.
         #[serde(default)]
@@ -49,7 +51,6 @@ pub enum Request {
     /// Claims a port for this endpoint. The descriptor of its shadow socket may be attached; the
     /// daemon then makes that socket ignore the switch's interfaces.
     Claim {
-        /// What is claimed.
         #[serde(flatten)]
         claim: Claim,
         /// Whether the same user's other endpoints may claim the port too and split its flows, as
@@ -61,18 +62,13 @@ pub enum Request {
     Release(Claim),
     /// Reports on the daemon.
     Status,
-    /// Lists one interface's claims, a page at a time.
+    /// Lists one interface's claims, a page at a time. `after` is the previous page's last.
     Ports {
-        /// The interface's name.
         interface: String,
-        /// The last claim of the previous page.
         after: Option<Claim>,
     },
-    /// Lists the endpoints, a page at a time.
-    Endpoints {
-        /// The number of the last endpoint on the previous page.
-        after: Option<u16>,
-    },
+    /// Lists the endpoints, a page at a time. `after` is the number of the previous page's last.
+    Endpoints { after: Option<u16> },
     /// Lists the flows that the client may see, a page at a time.
     Flows {
         /// The previous page's `next`.
@@ -88,53 +84,99 @@ pub enum Request {
     EndCapture,
 }
 
-/// The daemon's reply.
+/// The daemon's reply. Most variants answer the [`Request`] of the same name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "reply", rename_all = "snake_case")]
 #[non_exhaustive]
+#[allow(missing_docs, reason = "a variant's text covers its fields")]
 pub enum Reply {
     /// The request succeeded.
     Done,
     /// The request failed, and changed nothing.
     Refused(Refusal),
-    /// The answer to [`Request::Interfaces`].
-    Interfaces {
-        /// In the order in which they were configured.
-        interfaces: Vec<Interface>,
-    },
+    /// The interfaces, in the order in which they were configured.
+    Interfaces { interfaces: Vec<Interface> },
     /// The answer to [`Request::Attach`]. The channel's descriptors are attached.
     Attached {
         /// The frames that the switch accepts from the endpoint.
         capabilities: Capabilities,
-        /// How to open the channel.
         channel: Channel,
         /// Whether the kernel answers ARP and neighbour discovery for the host's addresses.
         kernel: bool,
     },
     /// The answer to [`Request::Status`].
     Status(Status),
-    /// The answer to [`Request::Ports`].
-    Ports {
-        /// In order. Empty after the last page.
-        ports: Vec<Port>,
-    },
-    /// The answer to [`Request::Endpoints`].
-    Endpoints {
-        /// In order. Empty after the last page.
-        endpoints: Vec<EndpointStatus>,
-    },
-    /// The answer to [`Request::Flows`].
+    /// A page of claims, in order. It is empty after the last page.
+    Ports { ports: Vec<Port> },
+    /// A page of endpoints, in order. It is empty after the last page.
+    Endpoints { endpoints: Vec<EndpointStatus> },
+    /// A page of flows, which may be empty although more follow. The next page starts at `next`.
     Flows {
-        /// A page may be empty although more pages follow.
         flows: Vec<FlowStatus>,
-        /// Where the next page starts, if there is one.
         next: Option<usize>,
     },
-    /// The answer to [`Request::Explain`].
-    Explanations {
-        /// One for each interface.
-        explanations: Vec<Explanation>,
-    },
+    /// The answer to [`Request::Explain`], for each interface.
+    Explanations { explanations: Vec<Explanation> },
     /// The answer to [`Request::EndCapture`].
     Captured(CaptureCounts),
+}
+
+/// Why a request was refused.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refusal {
+    /// The kind of error, for programs to match on.
+    pub code: Code,
+    /// The explanation, for people to read.
+    pub message: String,
+}
+
+impl Refusal {
+    /// The message is cut to 400 characters, since it may quote a request of any length.
+    pub fn new(code: Code, message: impl ToString) -> Self {
+        let message = message.to_string().chars().take(400).collect();
+        Self { code, message }
+    }
+}
+
+impl From<io::Error> for Refusal {
+    fn from(error: io::Error) -> Self {
+        let full = error.kind() == ErrorKind::QuotaExceeded;
+        Self::new(if full { Code::Limit } else { Code::Failed }, error)
+    }
+}
+
+/// The kinds of refusal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Code {
+    /// The request is malformed, or not allowed in the connection's current state.
+    Invalid,
+    /// The daemon does not speak the client's version.
+    Version,
+    /// There is no such interface or claim.
+    NotFound,
+    /// Someone else has the port.
+    InUse,
+    /// The client lacks permission.
+    Denied,
+    /// A table is full.
+    Limit,
+    /// Anything else, including codes that a later daemon adds.
+    #[serde(other)]
+    Failed,
+}
+
+impl From<Code> for ErrorKind {
+    fn from(code: Code) -> Self {
+        match code {
+            Code::Invalid => Self::InvalidInput,
+            Code::Version => Self::Unsupported,
+            Code::NotFound => Self::NotFound,
+            Code::InUse => Self::AddrInUse,
+            Code::Denied => Self::PermissionDenied,
+            Code::Limit => Self::QuotaExceeded,
+            Code::Failed => Self::Other,
+        }
+    }
 }

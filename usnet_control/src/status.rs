@@ -1,11 +1,13 @@
-//! What the daemon reports about itself.
+//! What the daemon reports about itself, its endpoints, claims and flows, and a queried packet.
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
+use usnet_packet::Tuple;
 use usnet_packet::host::Interface;
 
-use crate::{CaptureCounts, ChannelKind, Claim};
+use crate::{CaptureCounts, ChannelKind, Claim, LinkName, Protocol};
 
 /// The state of the daemon.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -60,17 +62,15 @@ pub struct Confinement {
 
 /// The state of one interface's switch.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names are plain")]
 pub struct InterfaceStatus {
-    /// Which interface.
     #[serde(flatten)]
     pub interface: Interface,
     /// The backend's name; `none` while the interface is gone.
     pub backend: String,
     /// The number of queues on the NIC link.
     pub queues: usize,
-    /// The number of attached endpoints.
     pub endpoints: usize,
-    /// The number of claims.
     pub claims: usize,
     /// Frames to and from `nic`, `host` and `endpoints`.
     pub frames: BTreeMap<String, Traffic>,
@@ -109,4 +109,85 @@ pub struct Port {
     /// `configuration` or `usnetctl`, if the claim is a rule of the operator's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub granted_by: Option<String>,
+}
+
+/// An attached stack.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names are plain")]
+pub struct EndpointStatus {
+    /// The endpoint's number. It is reused after the endpoint detaches.
+    pub endpoint: u16,
+    pub interface: String,
+    pub channel: ChannelKind,
+    /// The process that attached the endpoint, or that is connected to a static endpoint.
+    pub process: Option<i32>,
+    /// That process's user id.
+    pub user: u32,
+    /// The path of a static endpoint's socket, or the name of its pipe.
+    #[serde(rename = "fixture")]
+    pub static_endpoint: Option<String>,
+    pub claims: usize,
+    /// The frames that the switch has taken from it and given to it.
+    pub frames: Traffic,
+    /// The endpoint's frames that the switch refused (`received`), and the frames for it that its
+    /// channel had no room for (`sent`).
+    pub dropped: Traffic,
+}
+
+/// An entry of the table of flows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FlowStatus {
+    /// The IP protocol.
+    pub protocol: Protocol,
+    /// This host's end. For an echo the port is the identifier; for a protocol without ports it is
+    /// 0.
+    pub local: SocketAddr,
+    /// The peer's end.
+    pub remote: SocketAddr,
+    /// The link that gets the flow's packets.
+    pub owner: LinkName,
+    /// The owner's user id.
+    pub user: u32,
+    /// `unanswered`, `established` or `closed`.
+    pub state: String,
+    /// The seconds until the flow expires if no more packets come.
+    pub expires: u32,
+}
+
+/// A hypothetical packet, for [`Request::Explain`](crate::Request::Explain). A port may be 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names are plain")]
+pub struct PacketQuery {
+    pub protocol: Protocol,
+    pub source: IpAddr,
+    #[serde(default)]
+    pub source_port: u16,
+    pub destination: IpAddr,
+    #[serde(default)]
+    pub destination_port: u16,
+}
+
+impl From<&PacketQuery> for Tuple {
+    /// The packet's flow, if it is coming to this host.
+    fn from(query: &PacketQuery) -> Self {
+        let local = (query.destination, query.destination_port);
+        Self::new(query.protocol.0, local, (query.source, query.source_port))
+    }
+}
+
+/// What the switch would do with a [`PacketQuery`] on one interface.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Explanation {
+    /// The interface's name.
+    pub interface: String,
+    /// The link that the packet would come from.
+    pub from: LinkName,
+    /// `forward`, `answer`, `refuse` or `drop`.
+    pub verdict: String,
+    /// The links that would get the packet, or the switch's reply to it.
+    pub to: Vec<LinkName>,
+    /// The drop counter that the packet would increment.
+    pub dropped_as: Option<String>,
+    /// The rule that decides, as a sentence for people.
+    pub rule: String,
 }

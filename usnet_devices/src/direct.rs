@@ -13,7 +13,7 @@ use usnet_sys::socket::packet;
 use usnet_sys::{Context, ethtool, retry_while_busy};
 
 use crate::backend::macvtap::{self, Macvtap};
-use crate::backend::netmap::{self, PortKind, PortOptions, Registration};
+use crate::backend::netmap::{self, PortKind, Registration};
 use crate::backend::tap;
 use crate::host::link::Link;
 use crate::queue::Queues;
@@ -98,8 +98,7 @@ impl Device {
         let parent = parent.map(link).transpose()?.or(nic);
         let parent = parent.map(|link| link.interface()).transpose()?;
         let mtu = parent.as_ref().map_or(1500, |parent| parent.mtu);
-        let (port, device) =
-            retry_while_busy(|| Registration::open(base, kind, PortOptions::default()))?;
+        let (port, device) = retry_while_busy(|| Registration::open(base, kind, 0, false))?;
         Ok(Self::new(netmap::open(&port, device, mtu)?, mtu, parent))
     }
 
@@ -120,10 +119,8 @@ impl Device {
     /// Opens a macvtap that exists.
     pub fn open_macvtap(name: &str) -> io::Result<Self> {
         let link = of_kind(name, "macvtap")?;
-        let parent = link
-            .parent
-            .map(|index| Link::by_index(&mut Netlink::route()?, index)?.interface())
-            .transpose()?;
+        let interface = |index| Link::by_index(&mut Netlink::route()?, index)?.interface();
+        let parent = link.parent.map(interface).transpose()?;
         let device = Self::tap(macvtap::open(&link)?, link.mtu, parent)?;
         let mac = link.mac;
         Ok(Self { mac, ..device })

@@ -2,17 +2,37 @@
 
 use std::fmt;
 use std::net::IpAddr;
-use std::ops::Deref;
 use std::str::FromStr;
 
+use derive_more::{Deref, From};
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 
 /// An [`IpNet`] with no host bits set. Unlike `IpNet`, it reads and prints a single host without a
 /// prefix length, and refuses `198.51.100.7/24`, whose writer may have meant the one host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deref, From)]
+#[from(IpAddr)]
 pub struct Cidr(IpNet);
+
+/// Makes serde write a type with its `Display`, and read it with its `FromStr`.
+#[macro_export]
+macro_rules! serde_as_text {
+    ($type:ty) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+                output.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                let text = <String as serde::Deserialize>::deserialize(input)?;
+                text.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+
+serde_as_text!(Cidr);
 
 impl Cidr {
     /// The network that contains `address`. A prefix longer than the address means that one host.
@@ -24,21 +44,6 @@ impl Cidr {
     /// Whether the range is a single address.
     pub fn is_single(self) -> bool {
         self.prefix_len() == self.max_prefix_len()
-    }
-}
-
-impl Deref for Cidr {
-    type Target = IpNet;
-
-    fn deref(&self) -> &IpNet {
-        &self.0
-    }
-}
-
-impl From<IpAddr> for Cidr {
-    #[inline]
-    fn from(address: IpAddr) -> Self {
-        Self(address.into())
     }
 }
 
@@ -56,26 +61,9 @@ impl FromStr for Cidr {
             .and_then(|len| IpNet::new(address, len).ok())
             .ok_or_else(|| format!("{text:?}: the length of the prefix must be 0 to {most}"))?;
         let cidr = Self(net.trunc());
-        if cidr.0 != net {
-            return Err(format!(
-                "{text:?} has bits set beyond its prefix; write {cidr} or {address}"
-            ));
-        }
-        Ok(cidr)
-    }
-}
-
-impl TryFrom<String> for Cidr {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl From<Cidr> for String {
-    fn from(cidr: Cidr) -> Self {
-        cidr.to_string()
+        let host_bits =
+            || format!("{text:?} has bits set beyond its prefix; write {cidr} or {address}");
+        (cidr.0 == net).then_some(cidr).ok_or_else(host_bits)
     }
 }
 

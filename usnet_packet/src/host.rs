@@ -9,12 +9,10 @@ use crate::Mac;
 
 /// An Ethernet interface.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names are plain")]
 pub struct Interface {
-    /// The name, such as `eth0`.
     pub name: String,
-    /// The kernel's interface index.
     pub index: u32,
-    /// The Ethernet address.
     pub mac: Mac,
     /// The MTU: the longest IP packet that the interface carries.
     pub mtu: usize,

@@ -23,21 +23,20 @@ pub use buffer::pool::Pool;
 pub use build::neighbour::{advertisement, solicitation};
 pub use build::{answer, nat, probe};
 pub use cidr::Cidr;
-pub use offload::capabilities::Capabilities;
+pub use offload::fit::Capabilities;
 pub use offload::reassembly::{Reassembly, ReassemblyOutcome};
+pub use parse::ParseError;
 pub use parse::dhcp::Dhcp;
-pub use parse::error::ParseError;
-pub use parse::fragment::{DatagramId, Fragment};
 pub use parse::icmp_error::{IcmpError, IcmpErrorKind};
 pub use parse::ip::Ip;
 pub use parse::neighbour::{Neighbour, NeighbourKind};
-pub use parse::packet::{Content, Packet};
+pub use parse::packet::{Content, DatagramId, Fragment, Packet};
 pub use parse::transport::Transport;
-pub use wire::checksum;
 pub use wire::ethernet::{
     ETHERNET_HEADER_LEN, Mac, ethertype, group_mac, is_group, parse_mac, write_ethernet_header,
 };
-pub use wire::ip::{ip_header_len, is_interface_local, is_peer, protocol};
+pub use wire::ip::{ip_header_len, is_interface_local, is_peer};
 pub use wire::tcp::{TcpFlags, TcpHeader};
 pub use wire::tuple::Tuple;
 pub use wire::vlan::{Tag, Vlan};
+pub use wire::{checksum, protocol};

@@ -22,11 +22,8 @@ const INTERRUPT_AFTER: Duration = Duration::from_millis(1);
 /// for `SIGURG` in the whole process.
 pub fn interrupt_lingering() -> nix::Result<()> {
     extern "C" fn nothing(_: libc::c_int) {}
-    let action = SigAction::new(
-        SigHandler::Handler(nothing),
-        SaFlags::SA_RESTART,
-        SigSet::empty(),
-    );
+    let handler = SigHandler::Handler(nothing);
+    let action = SigAction::new(handler, SaFlags::SA_RESTART, SigSet::empty());
     // SAFETY: A handler that does nothing is safe at any point.
     unsafe { signal::sigaction(INTERRUPTION, &action) }.map(drop)
 }
@@ -39,10 +36,8 @@ fn start_interrupting() -> nix::Result<Timer> {
         si_value: 0,
     };
     let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(target))?;
-    timer.set(
-        Expiration::Interval(INTERRUPT_AFTER.into()),
-        TimerSetTimeFlags::empty(),
-    )?;
+    let interval = Expiration::Interval(INTERRUPT_AFTER.into());
+    timer.set(interval, TimerSetTimeFlags::empty())?;
     Ok(timer)
 }
 
@@ -51,9 +46,8 @@ fn start_interrupting() -> nix::Result<Timer> {
 /// The last close of a socket with `SO_LINGER`, or of a file on a client's FUSE file system, blocks
 /// for as long as the client chooses.
 pub fn close_with_timeout(descriptors: impl Send + 'static) -> bool {
-    close_in_background(descriptors)
-        .recv_timeout(TIMEOUT)
-        .is_ok()
+    let closed = close_in_background(descriptors);
+    closed.recv_timeout(TIMEOUT).is_ok()
 }
 
 /// As [`close_with_timeout`], without waiting. The channel gets a message when they are closed.

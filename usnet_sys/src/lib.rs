@@ -6,28 +6,27 @@
 
 pub mod bpf;
 mod close;
-mod context;
 mod device;
+mod error;
 #[cfg(feature = "host-names")]
 mod host_name;
+pub mod lifecycle;
 mod mapping;
 pub mod netlink;
 mod poller;
-mod process;
-mod retry;
 pub mod socket;
+pub mod termination;
 
 pub use close::{close_in_background, close_with_timeout, interrupt_lingering};
-pub use context::Context;
 pub use device::netmap::SYNC_REQUESTS as NETMAP_SYNC_REQUESTS;
 pub use device::{ethtool, netmap, tap};
+pub use error::{Context, retry_while_busy};
 #[cfg(feature = "host-names")]
 pub use host_name::{HostName, host_name};
+pub use lifecycle::PidFd;
 pub use mapping::{Mapping, sealed_memory};
 /// Private memory that returns to the kernel when it is dropped, which freed heap memory may not.
 pub use memmap2::MmapMut as Pages;
 pub use poller::{Notifier, Poller, eventfd};
-pub use process::{PidFd, lifecycle, termination};
-pub use retry::retry_while_busy;
 pub use socket::seqpacket::{MAX_MESSAGE_LEN, Seqpacket, SeqpacketListener};
 pub use socket::{cookie, ignore_interfaces, join_group, unread_bytes};

@@ -1,14 +1,15 @@
 //! Creates and opens macvtap devices. Their queues are those of a [TAP](super::tap).
 
 use std::fs::{self, File};
-use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
+use std::{io, thread};
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage;
+use netlink_packet_route::link::LinkAttribute::{self, Mtu};
 use netlink_packet_route::link::{
-    InfoData, InfoKind, InfoMacVtap, LinkAttribute, LinkFlags, LinkInfo, LinkMessage, MacVtapMode,
+    InfoData, InfoKind, InfoMacVtap, LinkFlags, LinkInfo, LinkMessage, MacVtapMode,
 };
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
@@ -17,7 +18,7 @@ use usnet_packet::Mac;
 use usnet_sys::netlink::Netlink;
 use usnet_sys::{Context, retry_while_busy, tap};
 
-use crate::host::link::Link;
+use crate::host::link::{self, Link};
 
 const NAME: &str = "usnet";
 
@@ -33,12 +34,10 @@ pub(crate) struct Macvtap {
 
 /// Runs `work` on a new thread, so that it can change namespaces without affecting the caller.
 fn on_new_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-    let outcome = std::thread::scope(|scope| {
-        std::thread::Builder::new()
-            .spawn_scoped(scope, work)
-            .map(|thread| thread.join())
-    })?;
-    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    thread::scope(|scope| {
+        let outcome = thread::Builder::new().spawn_scoped(scope, work)?.join();
+        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 impl Macvtap {
@@ -60,8 +59,7 @@ impl Macvtap {
 
     /// The kernel lowers a macvtap's MTU along with its parent's, but does not raise it.
     pub(crate) fn set_mtu(&mut self, mtu: usize) -> io::Result<()> {
-        self.link
-            .set(&mut self.netlink, LinkAttribute::Mtu(mtu as u32))
+        self.link.set(&mut self.netlink, Mtu(mtu as u32))
     }
 
     fn try_create(parent: &Link, mac: Option<Mac>) -> io::Result<(Self, OwnedFd)> {
@@ -104,7 +102,7 @@ impl Macvtap {
 impl Drop for Macvtap {
     fn drop(&mut self) {
         // It is gone already if its parent is.
-        let request = RouteNetlinkMessage::DelLink(self.link.message());
+        let request = RouteNetlinkMessage::DelLink(link::message(self.link.index));
         let _ = self.netlink.execute(request, 0);
     }
 }
@@ -127,12 +125,8 @@ pub(crate) fn open(link: &Link) -> io::Result<OwnedFd> {
             mount_new("sysfs", "/dev/sys", MsFlags::MS_RDONLY)?;
             let text = fs::read_to_string(format!("/dev/sys/class/macvtap/tap{}/dev", link.index))?;
             let number = device_number(&text).ok_or(io::ErrorKind::InvalidData)?;
-            mknod(
-                &*node,
-                SFlag::S_IFCHR,
-                Mode::S_IRUSR | Mode::S_IWUSR,
-                number,
-            )?;
+            let mode = Mode::S_IRUSR | Mode::S_IWUSR;
+            mknod(&*node, SFlag::S_IFCHR, mode, number)?;
         }
         tap::open_node(Path::new(&node))
     })?;

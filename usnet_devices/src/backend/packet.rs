@@ -37,11 +37,7 @@ fn slot_len(mtu: usize) -> usize {
 
 /// Opens and binds a socket, which needs privileges. With a `share`, it gets only the frames from
 /// some of the NIC's queues.
-pub(crate) fn prepare(
-    interface: u32,
-    mtu: usize,
-    share: Option<QueueShare>,
-) -> io::Result<OwnedFd> {
+pub(crate) fn prepare(nic: u32, mtu: usize, share: Option<QueueShare>) -> io::Result<OwnedFd> {
     let socket = packet::open()?;
     let fd = socket.as_fd();
     packet::add_receive_ring(fd, RING_LEN as u32, slot_len(mtu) as u32)?;
@@ -51,7 +47,7 @@ pub(crate) fn prepare(
     // for the kernel from coming back to us.
     setsockopt(&fd, sockopt::Mark, &SWITCHED)?;
     socket::drop_where(fd, libc::SKF_AD_MARK, &[SWITCHED], share)?;
-    packet::bind(fd, interface)?;
+    packet::bind(fd, nic)?;
     Ok(socket)
 }
 
@@ -146,9 +142,8 @@ impl Receive for Receiver {
                 Some(frame) => batch.push(frame),
                 None => self.lost += 1,
             }
-            self.ring
-                .word(self.slot)
-                .store(libc::TP_STATUS_KERNEL, Ordering::Release);
+            let status = self.ring.word(self.slot);
+            status.store(libc::TP_STATUS_KERNEL, Ordering::Release);
             self.slot = (self.slot + self.slot_len) % RING_LEN;
         }
         Ok(())
@@ -183,17 +178,14 @@ impl Sender {
         }
         let mut rest = &messages[..self.waiting.len()];
         while !rest.is_empty() {
-            let sent = socket::send_many(self.socket.as_fd(), rest);
-            let done = sent.unwrap_or_else(|error| {
+            let (sent, refused) = match socket::send_many(self.socket.as_fd(), rest) {
+                Ok(sent) => (sent, 0),
                 // A full socket would refuse the rest too; other errors concern one frame.
-                let refused = match error {
-                    Errno::EAGAIN => rest.len(),
-                    _ => 1,
-                };
-                self.lost += refused as u64;
-                refused
-            });
-            rest = &rest[done..];
+                Err(Errno::EAGAIN) => (0, rest.len()),
+                Err(_) => (0, 1),
+            };
+            self.lost += refused as u64;
+            rest = &rest[sent + refused..];
         }
         self.waiting
             .drain(..)
@@ -223,9 +215,6 @@ impl Transmit for Sender {
 
     fn flush(&mut self, pool: &mut Pool) -> Flushed {
         self.send_waiting(pool);
-        Flushed {
-            lost: mem::take(&mut self.lost),
-            ..Flushed::default()
-        }
+        Flushed::new(&mut self.lost, false)
     }
 }

@@ -33,29 +33,25 @@ struct Receiver {
 impl Receive for Receiver {
     fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
         self.drained = false;
-        while !batch.is_full() && !self.drained {
+        while !batch.is_full() {
             let (mut header, mut frame) = ([0; vnet::LEN], pool.take(MAX_FRAME_LEN));
             let parts = &mut [IoSliceMut::new(&mut header), IoSliceMut::new(&mut frame)];
-            match readv(&self.device, parts) {
-                Ok(len) => {
-                    frame.truncate(len.saturating_sub(vnet::LEN));
-                    vnet::decode(header, 0, &mut frame);
-                    batch.push(frame);
-                }
-                Err(error) => {
-                    pool.recycle(frame);
-                    match error {
-                        Errno::EAGAIN => self.drained = true,
-                        // The kernel could not describe one frame's offloads, and dropped it.
-                        Errno::EINVAL => {
-                            self.lost += 1;
-                            break;
-                        }
-                        Errno::EINTR => break,
-                        _ => return Err(error.into()),
-                    }
-                }
+            let result = readv(&self.device, parts);
+            if let Ok(len) = result {
+                frame.truncate(len.saturating_sub(vnet::LEN));
+                vnet::decode(header, 0, &mut frame);
+                batch.push(frame);
+                continue;
             }
+            pool.recycle(frame);
+            match result {
+                Err(Errno::EAGAIN) => self.drained = true,
+                // The kernel could not describe one frame's offloads, and dropped it.
+                Err(Errno::EINVAL) => self.lost += 1,
+                Ok(_) | Err(Errno::EINTR) => {}
+                Err(error) => return Err(error.into()),
+            }
+            break;
         }
         Ok(())
     }
@@ -93,9 +89,6 @@ impl Transmit for Sender {
     }
 
     fn flush(&mut self, _: &mut Pool) -> Flushed {
-        Flushed {
-            lost: std::mem::take(&mut self.lost),
-            ..Flushed::default()
-        }
+        Flushed::new(&mut self.lost, false)
     }
 }

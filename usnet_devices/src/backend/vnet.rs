@@ -22,14 +22,10 @@ pub(super) fn encode(frame: &Frame) -> [u8; LEN] {
     header[6..8].copy_from_slice(&checksum.start.to_ne_bytes());
     header[8..].copy_from_slice(&checksum.field.to_ne_bytes());
     if let Offload::Segments(_, size) = frame.offload
-        && let Some(segmentation) = Segmentation::of(frame, checksum, size.get().into())
+        && let Some(gso) = Segmentation::of(frame, checksum, size.get().into())
     {
-        header[1] = if segmentation.ipv4 {
-            GSO_TCP_V4
-        } else {
-            GSO_TCP_V6
-        };
-        header[2..4].copy_from_slice(&(segmentation.headers_len as u16).to_ne_bytes());
+        header[1] = if gso.ipv4 { GSO_TCP_V4 } else { GSO_TCP_V6 };
+        header[2..4].copy_from_slice(&(gso.headers_len as u16).to_ne_bytes());
         header[4..6].copy_from_slice(&size.get().to_ne_bytes());
     }
     header

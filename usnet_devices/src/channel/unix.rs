@@ -7,7 +7,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use nix::errno::Errno;
 use nix::sys::socket::{Shutdown, SockType, getsockopt, setsockopt, shutdown, sockopt};
 use usnet_packet::{Batch, Capabilities, ETHERNET_HEADER_LEN, Frame, MAX_FRAME_LEN, Pool};
-use usnet_sys::socket::{self, MAX_MESSAGES, ScmRights};
+use usnet_sys::socket;
+use usnet_sys::socket::{MAX_MESSAGES, ScmRights};
 
 use crate::queue::{Flushed, Full, Queues, Receive, Transmit};
 
@@ -66,12 +67,8 @@ impl Receive for Receiver {
         let mut buffers =
             std::array::from_fn(|_| IoSliceMut::new(frames.next().map_or(&mut [], |frame| frame)));
         let mut lengths = [0; MAX_MESSAGES];
-        let received = socket::receive_many(
-            self.socket.as_fd(),
-            &mut buffers,
-            &mut self.rights[..wanted],
-            &mut lengths,
-        );
+        let (fd, rights) = (self.socket.as_fd(), &mut self.rights[..wanted]);
+        let received = socket::receive_many(fd, &mut buffers, rights, &mut lengths);
         let received = received.map(|(count, descriptors)| {
             if !descriptors.is_empty() {
                 // A frame never comes with descriptors, so the sender is misbehaving. Cut it off.
@@ -167,10 +164,6 @@ impl Transmit for Sender {
             self.stalls += 1;
             self.send_waiting(pool);
         }
-        Flushed {
-            lost: mem::take(&mut self.lost),
-            unfinished: !self.waiting.is_empty(),
-            ..Flushed::default()
-        }
+        Flushed::new(&mut self.lost, !self.waiting.is_empty())
     }
 }

@@ -41,6 +41,13 @@ fn not_found() -> io::Error {
     io::Error::new(io::ErrorKind::NotFound, why)
 }
 
+/// A message that names an interface and says nothing else.
+pub(crate) fn message(index: u32) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    message.header.index = index;
+    message
+}
+
 fn vlan(attributes: &[InfoVlan]) -> Vlan {
     let mut vlan = Vlan { protocol: 0, id: 0 };
     for attribute in attributes {
@@ -62,13 +69,14 @@ impl Link {
 
     /// The error is `NotFound` if there is no such interface.
     pub(crate) fn by_index(netlink: &mut Netlink, index: u32) -> io::Result<Self> {
-        let mut request = LinkMessage::default();
-        request.header.index = index;
-        let answer = match netlink.request(RouteNetlinkMessage::GetLink(request), 0) {
-            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => None,
-            answers => answers?.into_iter().find_map(Self::parse),
-        };
-        answer.ok_or_else(not_found)
+        Self::find(netlink, index)?.ok_or_else(not_found)
+    }
+
+    pub(crate) fn find(netlink: &mut Netlink, index: u32) -> io::Result<Option<Self>> {
+        match netlink.request(RouteNetlinkMessage::GetLink(message(index)), 0) {
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
+            answers => Ok(answers?.into_iter().find_map(Self::parse)),
+        }
     }
 
     pub(crate) fn all(netlink: &mut Netlink) -> io::Result<Vec<Self>> {
@@ -108,9 +116,7 @@ impl Link {
                     for detail in details {
                         match detail {
                             LinkInfo::Kind(kind) => link.kind = Some(kind.to_string()),
-                            LinkInfo::Data(InfoData::Vlan(attributes)) => {
-                                link.vlan = Some(vlan(&attributes))
-                            }
+                            LinkInfo::Data(InfoData::Vlan(data)) => link.vlan = Some(vlan(&data)),
                             _ => {}
                         }
                     }
@@ -123,26 +129,17 @@ impl Link {
 
     /// Fails unless this is an Ethernet interface.
     pub(crate) fn interface(&self) -> io::Result<Interface> {
-        let mac = self
-            .mac
-            .ok_or_else(|| io::Error::other("it is not an Ethernet interface"))?;
+        let not_ethernet = || io::Error::other("it is not an Ethernet interface");
         Ok(Interface {
             name: self.name.clone(),
             index: self.index,
-            mac,
+            mac: self.mac.ok_or_else(not_ethernet)?,
             mtu: self.mtu,
         })
     }
 
-    /// A message that names the interface and says nothing else.
-    pub(crate) fn message(&self) -> LinkMessage {
-        let mut message = LinkMessage::default();
-        message.header.index = self.index;
-        message
-    }
-
     pub(crate) fn set(&self, netlink: &mut Netlink, attribute: LinkAttribute) -> io::Result<()> {
-        let mut request = self.message();
+        let mut request = message(self.index);
         request.attributes.push(attribute);
         netlink.execute(RouteNetlinkMessage::SetLink(request), 0)
     }
@@ -158,35 +155,36 @@ impl Link {
         }
         // Set the flags before bringing the link up: a passthru macvtap that gets `Allmulti` while
         // it is up passes it on to its parent, and never takes it back.
-        for flags in [flags, flags | LinkFlags::Up] {
-            let mut request = self.message();
-            (request.header.flags, request.header.change_mask) = (flags, flags);
-            netlink.execute(RouteNetlinkMessage::SetLink(request), 0)?;
-        }
-        Ok(())
+        self.set_flags(netlink, flags, flags)?;
+        self.set_flags(netlink, flags | LinkFlags::Up, flags | LinkFlags::Up)
     }
 
     /// Undoes [`Self::bring_up`] with `Noarp`. The interface's routes go with it.
     pub(crate) fn take_down(&self, netlink: &mut Netlink) -> io::Result<()> {
-        let mut request = self.message();
-        request.header.change_mask = LinkFlags::Up | LinkFlags::Noarp;
+        let mask = LinkFlags::Up | LinkFlags::Noarp;
+        self.set_flags(netlink, LinkFlags::empty(), mask)
+    }
+
+    fn set_flags(&self, netlink: &mut Netlink, set: LinkFlags, mask: LinkFlags) -> io::Result<()> {
+        let mut request = message(self.index);
+        (request.header.flags, request.header.change_mask) = (set, mask);
         netlink.execute(RouteNetlinkMessage::SetLink(request), 0)
     }
 
     pub(crate) fn add_address(
         &self,
         netlink: &mut Netlink,
-        address: IpAddr,
-        prefix_len: u8,
+        ip: IpAddr,
+        bits: u8,
     ) -> io::Result<()> {
         let mut request = AddressMessage::default();
         let header = &mut request.header;
-        (header.index, header.prefix_len) = (self.index, prefix_len);
-        (header.family, header.flags) = match address {
+        (header.index, header.prefix_len) = (self.index, bits);
+        (header.family, header.flags) = match ip {
             IpAddr::V4(_) => (AddressFamily::Inet, AddressHeaderFlags::empty()),
             IpAddr::V6(_) => (AddressFamily::Inet6, AddressHeaderFlags::Nodad),
         };
-        request.attributes.push(AddressAttribute::Local(address));
+        request.attributes.push(AddressAttribute::Local(ip));
         netlink.execute(RouteNetlinkMessage::NewAddress(request), NLM_F_CREATE)
     }
 }

@@ -2,8 +2,6 @@
 
 pub(crate) mod dump;
 pub(crate) mod link;
-mod monitor;
 mod tables;
 
-pub use monitor::Monitor;
-pub use tables::{RouteLookup, Tables, route_request};
+pub use tables::{Monitor, RouteLookup, Tables, route_request};

@@ -1,19 +1,22 @@
-//! The kernel's addresses, routes and static neighbours.
+//! The kernel's addresses, routes and static neighbours, and notifications of their changes.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::fd::{AsFd, BorrowedFd};
 
+use netlink_packet_route::AddressFamily;
+use netlink_packet_route::RouteNetlinkMessage::{self, GetNeighbour, NewNeighbour};
 use netlink_packet_route::address::AddressAttribute;
+use netlink_packet_route::neighbour::NeighbourState::Permanent;
 use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage};
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType, RouteVia,
 };
-use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use nix::errno::Errno;
 use usnet_packet::host::{Addresses, Route, StaticNeighbour};
 use usnet_packet::{Cidr, is_peer};
-use usnet_sys::netlink::Netlink;
+use usnet_sys::netlink::{NETLINK_ROUTE, Netlink};
 
 use super::dump;
 
@@ -22,13 +25,11 @@ use super::dump;
 pub enum RouteLookup {
     /// The address is this host's own.
     Local,
-    /// Out of an interface, from a source address.
+    /// Out of the interface with this index, from `source`. The address may be a `broadcast`.
+    #[allow(missing_docs, reason = "the names are plain")]
     Out {
-        /// The index of the interface.
         interface: u32,
-        /// The address that the kernel would send from.
         source: IpAddr,
-        /// Whether the destination is a broadcast address.
         broadcast: bool,
     },
 }
@@ -183,14 +184,12 @@ fn collect_routes(mut route: Route, attributes: &[RouteAttribute], routes: &mut 
     let mut hops = &[][..];
     for attribute in attributes {
         match attribute {
-            RouteAttribute::Destination(network) => {
-                route.network = ip_address(network).unwrap_or(route.network);
+            RouteAttribute::Destination(to) => {
+                route.network = ip_address(to).unwrap_or(route.network)
             }
             RouteAttribute::Oif(index) => route.interface = *index,
             RouteAttribute::Gateway(gateway) => route.gateway = ip_address(gateway),
-            RouteAttribute::Via(RouteVia::Inet6(gateway)) => {
-                route.gateway = Some((*gateway).into())
-            }
+            RouteAttribute::Via(RouteVia::Inet6(via)) => route.gateway = Some((*via).into()),
             RouteAttribute::Priority(metric) => route.metric = *metric,
             RouteAttribute::MultiPath(multipath) => hops = multipath,
             _ => {}
@@ -221,4 +220,46 @@ fn static_neighbour(message: NeighbourMessage) -> Option<StaticNeighbour> {
         address: address?,
         mac: mac?,
     })
+}
+
+/// Becomes readable when something that [`Tables`] reports may have changed.
+#[derive(Debug)]
+pub struct Monitor(Netlink);
+
+impl Monitor {
+    /// Subscribes. Do so before reading the tables, or a change in between is missed.
+    pub fn subscribe() -> io::Result<Self> {
+        Self::with(0)
+    }
+
+    /// As [`Self::subscribe`], and to changes of tc filters and of IPv6's forwarding too.
+    pub fn subscribe_with_tc() -> io::Result<Self> {
+        Self::with(libc::RTMGRP_TC | 1 << (libc::RTNLGRP_IPV6_NETCONF - 1))
+    }
+
+    fn with(extra_groups: i32) -> io::Result<Self> {
+        // Links are included because a link that goes down loses its IPv4 routes without a
+        // notification for them.
+        let addresses = libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+        let routes = libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE;
+        let groups = libc::RTMGRP_LINK | libc::RTMGRP_NEIGH | addresses | routes | extra_groups;
+        Netlink::subscribe(NETLINK_ROUTE, groups as u32).map(Self)
+    }
+
+    /// Reads all notifications, and says whether the tables should be read again.
+    pub fn take(&mut self) -> bool {
+        self.0.drain_notifications(|message| {
+            let is_neighbour = matches!(message.kind(), libc::RTM_NEWNEIGH | libc::RTM_GETNEIGH);
+            match is_neighbour.then(|| message.parse()).flatten() {
+                Some(NewNeighbour(it) | GetNeighbour(it)) => it.header.state == Permanent,
+                _ => true,
+            }
+        })
+    }
+}
+
+impl AsFd for Monitor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
 }

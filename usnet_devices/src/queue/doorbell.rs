@@ -16,14 +16,11 @@ pub(crate) enum Doorbell {
 
 impl Doorbell {
     fn ring(&self) {
+        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
         // It fails only if the receiver is gone or has wake-ups waiting already.
         let _ = match self {
             Self::Event(event) => nix::unistd::write(event, &1_u64.to_ne_bytes()),
-            Self::Socket(socket) => send(
-                socket.as_raw_fd(),
-                &[1],
-                MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL,
-            ),
+            Self::Socket(socket) => send(socket.as_raw_fd(), &[1], flags),
         };
     }
 }
@@ -32,13 +29,9 @@ impl Doorbell {
 ///
 /// Drop it after releasing your locks: the woken thread often preempts the waker at once.
 #[derive(Debug, Default)]
-pub struct Wakeup(Option<Arc<Doorbell>>);
+pub struct Wakeup(pub(super) Option<Arc<Doorbell>>);
 
 impl Wakeup {
-    pub(crate) fn when(sleeping: bool, doorbell: &Arc<Doorbell>) -> Self {
-        Self(sleeping.then(|| Arc::clone(doorbell)))
-    }
-
     /// Whether the receiver had said that it was going to sleep.
     pub fn is_owed(&self) -> bool {
         self.0.is_some()

@@ -1,15 +1,14 @@
 //! A queue within one process. It passes on the buffers themselves, without copying.
 
 use std::collections::VecDeque;
-use std::io;
-use std::mem;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::{io, mem};
 
 use parking_lot::Mutex;
 use usnet_packet::{Batch, Capabilities, Frame, Pool};
 
-use super::{Doorbell, Flushed, Full, Receive, Transmit, Wakeup};
+use super::{Doorbell, Flushed, Full, Receive, Transmit};
 
 /// The two ends of a queue that holds up to `capacity` frames.
 pub fn loopback(
@@ -57,10 +56,7 @@ impl Transmit for Sender {
     fn flush(&mut self, _: &mut Pool) -> Flushed {
         let mut shared = self.shared.lock();
         let wake = !shared.frames.is_empty() && mem::take(&mut shared.sleeping);
-        Flushed {
-            wakeup: Wakeup::when(wake, &self.doorbell),
-            ..Flushed::default()
-        }
+        Flushed::waking(wake, &self.doorbell)
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::vec::Drain;
 
 use usnet_packet::{Batch, Capabilities, Frame, Pool};
 
-use super::Wakeup;
+use super::{Doorbell, Wakeup};
 
 /// The queue had no room, so the caller still owns this frame.
 #[derive(Debug)]
@@ -24,6 +25,24 @@ pub struct Flushed {
     pub wakeup: Wakeup,
 }
 
+impl Flushed {
+    /// Takes the count out of `lost`.
+    pub(crate) fn new(lost: &mut u64, unfinished: bool) -> Self {
+        Self {
+            lost: std::mem::take(lost),
+            unfinished,
+            wakeup: Wakeup(None),
+        }
+    }
+
+    pub(crate) fn waking(is_sleeping: bool, doorbell: &Arc<Doorbell>) -> Self {
+        Self {
+            wakeup: Wakeup(is_sleeping.then(|| Arc::clone(doorbell))),
+            ..Self::default()
+        }
+    }
+}
+
 /// The sending end of a queue.
 pub trait Transmit: Send {
     /// The frames that this queue accepts. [`fit`](crate::offload::fit) converts any others.
@@ -33,12 +52,7 @@ pub trait Transmit: Send {
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full>;
 
     /// Queues the next `count` of `frames`. Returns how many fitted, and recycles the others.
-    fn enqueue_many(
-        &mut self,
-        frames: &mut Drain<'_, Frame>,
-        count: usize,
-        pool: &mut Pool,
-    ) -> usize {
+    fn enqueue_many(&mut self, frames: &mut Drain<Frame>, count: usize, pool: &mut Pool) -> usize {
         let mut accepted = 0;
         for frame in frames.take(count) {
             match self.enqueue(frame, pool) {

@@ -2,21 +2,21 @@
 
 use std::io::{self, ErrorKind};
 use std::mem;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use netlink_packet_route::link::{LinkAttribute, LinkFlags};
 use usnet_sys::ethtool::Offloads;
-use usnet_sys::netlink::tc::{self, Direction};
+use usnet_sys::netlink::tc::{self, Direction, Hook};
 use usnet_sys::socket::QueueShare;
 use usnet_sys::{Context, retry_while_busy};
 
 use super::lease::Lease;
-use super::migration;
-use super::programs::{self, Sinks};
+use super::programs::Sinks;
 use super::xdp_redirect::XdpRedirect;
+use super::{migration, programs};
 use crate::backend::macvtap::Macvtap;
-use crate::backend::netmap::{self, PortKind, PortOptions, Registration};
-use crate::backend::{Details, packet};
+use crate::backend::netmap::{self, PortKind, Registration};
+use crate::backend::{Backend, Details, packet};
 use crate::host::link::Link;
 
 /// The extra netmap buffers for zero-copy. When all are in use, a frame is copied instead.
@@ -45,55 +45,56 @@ impl BackendState {
         matches!(self, Self::Packet | Self::Xdp(_))
     }
 
-    pub(super) fn prepare_packet(
+    pub(super) fn prepare(
         &mut self,
+        backend: Backend,
         lease: &mut Lease,
         nic: &Link,
+        sinks: &Sinks,
         workers: u32,
     ) -> Prepared {
+        match backend {
+            Backend::Packet => self.prepare_packet(lease, nic, workers),
+            Backend::Xdp { zero_copy } => self.prepare_xdp(lease, nic, zero_copy),
+            Backend::Macvtap => self.prepare_macvtap(lease, nic, sinks),
+            Backend::Netmap { zero_copy } => self.prepare_netmap(lease, nic, zero_copy),
+        }
+    }
+
+    fn prepare_packet(&mut self, lease: &mut Lease, nic: &Link, count: u32) -> Prepared {
         lease.disable_offloads(nic, Offloads::Gro)?;
         reinject_from_tap(lease)?;
         *self = Self::Packet;
         // A socket filter picks each worker's queues: `PACKET_FANOUT` fails on a link that is down.
-        let sockets = (0..workers).map(|index| {
-            let count = workers;
+        let sockets = (0..count).map(|index| {
             let share = (count > 1).then_some(QueueShare { index, count });
             packet::prepare(nic.index, nic.mtu, share).context("opening AF_PACKET")
         });
-        let descriptors = sockets.chain([lease.tap_descriptor()]);
+        let descriptors = sockets.chain([lease.device.try_clone()]);
         Ok((Details::Packet, descriptors.collect::<Result<_, _>>()?))
     }
 
-    pub(super) fn prepare_xdp(
-        &mut self,
-        lease: &mut Lease,
-        nic: &Link,
-        zero_copy: bool,
-    ) -> Prepared {
+    fn prepare_xdp(&mut self, lease: &mut Lease, nic: &Link, zero_copy: bool) -> Prepared {
         lease.disable_offloads(nic, Offloads::Receive)?;
         reinject_from_tap(lease)?;
         // Keep an attached program, because many drivers reset the NIC when one is attached.
         let mut redirect = match mem::take(self) {
-            Self::Xdp(redirect) => redirect.without_sockets(zero_copy),
-            _ => XdpRedirect::attach(nic, zero_copy)?,
+            Self::Xdp(redirect) => redirect,
+            _ => XdpRedirect::attach(nic)?,
         };
+        redirect.reset(zero_copy);
         let (queues, mut descriptors) = redirect.add_queues(nic)?.ok_or(ErrorKind::NotFound)?;
         *self = Self::Xdp(redirect);
-        descriptors.push(lease.tap_descriptor()?);
+        descriptors.push(lease.device.try_clone()?);
         Ok((Details::Xdp(queues), descriptors))
     }
 
-    pub(super) fn prepare_macvtap(
-        &mut self,
-        lease: &mut Lease,
-        nic: &Link,
-        sinks: &Sinks,
-    ) -> Prepared {
+    fn prepare_macvtap(&mut self, lease: &mut Lease, nic: &Link, sinks: &Sinks) -> Prepared {
         refuse_vlans(lease, nic)?;
         lease.disable_offloads(nic, Offloads::Gro)?;
         // Setting the TAP's Ethernet address again would flush the neighbours moved to it.
         if !lease.record().moved_addresses {
-            let (netlink, tap) = lease.netlink_and_tap();
+            let (netlink, tap) = (&mut lease.netlink, &lease.tap);
             tap.set(netlink, LinkAttribute::Address(nic.interface()?.mac.into()))?;
             tap.set(netlink, LinkAttribute::Mtu(nic.mtu as u32))?;
             migration::copy_settings(nic, tap);
@@ -105,17 +106,12 @@ impl BackendState {
             Self::Macvtap(macvtap, device) => (macvtap, device),
             _ => Macvtap::create(nic, None).context("creating a macvtap")?,
         };
-        let descriptors = vec![device.try_clone()?, lease.tap_descriptor()?];
+        let descriptors = vec![device.try_clone()?, lease.device.try_clone()?];
         *self = Self::Macvtap(macvtap, device);
         Ok((Details::Macvtap, descriptors))
     }
 
-    pub(super) fn prepare_netmap(
-        &mut self,
-        lease: &mut Lease,
-        nic: &Link,
-        zero_copy: bool,
-    ) -> Prepared {
+    fn prepare_netmap(&mut self, lease: &mut Lease, nic: &Link, zero_copy: bool) -> Prepared {
         netmap::check_available()?;
         if !nic.is_up {
             let why = "it is down, and netmap would block until it is up";
@@ -124,12 +120,8 @@ impl BackendState {
         refuse_vlans(lease, nic)?;
         lease.disable_offloads(nic, Offloads::All)?;
         lease.save_qdisc()?;
-        let open = |kind, spare_buffers| {
-            let options = PortOptions {
-                spare_buffers,
-                poll_sends: false,
-            };
-            retry_while_busy(|| Registration::open(&nic.name, kind, options))
+        let open = |kind, spares| {
+            retry_while_busy(|| Registration::open(&nic.name, kind, spares, false))
                 .context("opening it in netmap")
         };
         let (nic, nic_device) = open(PortKind::All, if zero_copy { SPARE_BUFFERS } else { 0 })?;
@@ -143,28 +135,25 @@ impl BackendState {
 
 /// Fails with `Unsupported` if the NIC has a VLAN device.
 pub(super) fn refuse_vlans(lease: &mut Lease, nic: &Link) -> io::Result<()> {
-    match nic.vlans(lease.netlink())?.first() {
-        None => Ok(()),
-        Some(Link { name, .. }) => Err(io::Error::new(
-            ErrorKind::Unsupported,
-            format!("{name} is a VLAN on it, which only xdp and packet can switch"),
-        )),
+    if let Some(Link { name, .. }) = nic.vlans(&mut lease.netlink)?.first() {
+        let why = format!("{name} is a VLAN on it, which only xdp and packet can switch");
+        return Err(io::Error::new(ErrorKind::Unsupported, why));
     }
+    Ok(())
 }
 
 /// Puts a program on the TAP's ingress.
 fn hook_tap(lease: &mut Lease, program: &OwnedFd) -> io::Result<()> {
-    let (netlink, tap) = lease.netlink_and_tap();
-    tc::ensure_qdisc(netlink, tap.index)?;
-    tc::set_filter(netlink, tap.index, Direction::Ingress, program.as_fd())
+    let (netlink, tap) = (&mut lease.netlink, lease.tap.index);
+    tc::ensure_qdisc(netlink, tap)?;
+    tc::set_filter(netlink, Hook(tap, Direction::Ingress), program)
 }
 
 /// Makes the frames that are written to the TAP arrive on the NIC.
 fn reinject_from_tap(lease: &mut Lease) -> io::Result<()> {
-    let program = programs::reinject(lease.nic()).context("loading BPF")?;
+    let program = programs::reinject(lease.nic).context("loading BPF")?;
     hook_tap(lease, &program)?;
     // With no address and no ARP, the kernel sends nothing of its own on the TAP.
-    let (netlink, tap) = lease.netlink_and_tap();
-    tap.bring_up(netlink, LinkFlags::Noarp)
-        .context("bringing the TAP up")
+    let result = lease.tap.bring_up(&mut lease.netlink, LinkFlags::Noarp);
+    result.context("bringing the TAP up")
 }

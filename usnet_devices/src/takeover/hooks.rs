@@ -10,12 +10,23 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
-use usnet_sys::Context;
-use usnet_sys::bpf::{self, Map, MapKind, tcx};
-use usnet_sys::netlink::tc::{self, Direction};
+use usnet_sys::bpf::{Map, MapKind, tcx};
+use usnet_sys::netlink::tc::{self, Direction, Hook};
+use usnet_sys::{Context, bpf};
 
 use super::lease::Lease;
-use super::programs::HookAction;
+use super::programs::{HookAction, RuleSet};
+
+/// What stands between the wire and the kernel while no switch does: the `--on-crash` setting.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fallback {
+    /// Nothing: the kernel gets every frame.
+    Open,
+    /// Hooks that drop every frame.
+    Closed,
+    /// The shield, with these rules.
+    Shield(Vec<RuleSet>),
+}
 
 /// Egress is hooked first, so that the switch has seen a flow's outgoing packet before it gets the
 /// reply.
@@ -56,79 +67,75 @@ impl Hooks {
             program_array.set(direction as u32, program.as_fd())?;
             let gate = afterwards.load_gate(direction, &program_array);
             let gate = gate.context("loading BPF")?;
-            match tcx::programs(lease.nic(), direction)? {
-                Some(present) => self.attach_by_tcx(lease, direction, &gate, &present)?,
-                None => attach_by_tc(lease, direction, &gate)?,
+            let hook = Hook(lease.nic, direction);
+            let previous = self.gates[direction as usize].as_ref();
+            match tcx::programs(hook)? {
+                Some(present) => attach_by_tcx(lease, hook, &gate, previous, &present)?,
+                None => attach_by_tc(lease, hook, &gate)?,
             }
             self.gates[direction as usize] = Some(gate);
         }
         self.program_array = Some(program_array);
         Ok(())
     }
-
-    fn attach_by_tcx(
-        &self,
-        lease: &mut Lease,
-        direction: Direction,
-        gate: &OwnedFd,
-        present: &[u32],
-    ) -> io::Result<()> {
-        let (nic, id) = (lease.nic(), bpf::program_id(gate.as_fd())?);
-        let ours = &lease.record().programs;
-        let earlier = Vec::from_iter(present.iter().copied().filter(|it| ours.contains(it)));
-        let is_first =
-            |old: &&OwnedFd| bpf::program_id(old.as_fd()).ok().as_ref() == present.first();
-        let replaced = self.gates[direction as usize].as_ref().filter(is_first);
-        lease.update_record(|record| record.programs.push(id))?;
-        tcx::attach_first(nic, direction, gate.as_fd(), replaced.map(AsFd::as_fd))
-            .context("attaching a tcx program")?;
-        tcx::detach(nic, direction, &earlier)?;
-        // A daemon of an earlier release used tc filters on every kernel.
-        if lease.record().tc_filters {
-            tc::remove_filters(lease.netlink(), nic, direction)?;
-        }
-        let attached = DIRECTIONS.map(|direction| tcx::programs(nic, direction));
-        let attached = attached.into_iter().collect::<io::Result<Vec<_>>>()?;
-        let is_attached = |id: &u32| attached.iter().flatten().any(|all| all.contains(id));
-        lease.update_record(|record| record.programs.retain(is_attached))
-    }
 }
 
-fn attach_by_tc(lease: &mut Lease, direction: Direction, gate: &OwnedFd) -> io::Result<()> {
-    let nic = lease.nic();
+/// `previous` is our last gate on this hook, and `present` the ids of all programs there.
+fn attach_by_tcx(
+    lease: &mut Lease,
+    hook: Hook,
+    gate: &OwnedFd,
+    previous: Option<&OwnedFd>,
+    present: &[u32],
+) -> io::Result<()> {
+    let (id, ours) = (bpf::program_id(gate.as_fd())?, &lease.record().programs);
+    let earlier = Vec::from_iter(present.iter().copied().filter(|it| ours.contains(it)));
+    let is_first = |old: &&OwnedFd| bpf::program_id(old.as_fd()).ok().as_ref() == present.first();
+    let replaced = previous.filter(is_first);
+    lease.update_record(|record| record.programs.push(id))?;
+    tcx::attach_first(hook, gate, replaced).context("attaching a tcx program")?;
+    tcx::detach(hook, &earlier)?;
+    // A daemon of an earlier release used tc filters on every kernel.
+    if lease.record().tc_filters {
+        tc::remove_filters(&mut lease.netlink, hook)?;
+    }
+    let attached = DIRECTIONS.map(|direction| tcx::programs(Hook(lease.nic, direction)));
+    let attached = attached.into_iter().collect::<io::Result<Vec<_>>>()?;
+    let is_attached = |id: &u32| attached.iter().flatten().any(|all| all.contains(id));
+    lease.update_record(|record| record.programs.retain(is_attached))
+}
+
+fn attach_by_tc(lease: &mut Lease, hook: Hook, gate: &OwnedFd) -> io::Result<()> {
     // Something that replaced our earlier filters would leave the kernel unguarded, so remove it.
     if lease.record().tc_filters
-        && let Some(obstacle) = tc::remove_obstacle(lease.netlink(), nic, direction)?
+        && let Some(obstacle) = tc::remove_obstacle(&mut lease.netlink, hook)?
     {
         tracing::warn!("removed {obstacle}, which another program had put in place of our hook");
     }
-    let added = tc::ensure_qdisc(lease.netlink(), nic).context("adding a clsact qdisc")?;
+    let added = tc::ensure_qdisc(&mut lease.netlink, lease.nic).context("adding a clsact qdisc")?;
     lease.update_record(|record| {
         record.tc_filters = true;
         record.added_clsact |= added;
     })?;
-    tc::set_filter(lease.netlink(), nic, direction, gate.as_fd())
+    tc::set_filter(&mut lease.netlink, hook, gate)
         .context("adding a tc filter at priority 1 (other filters must use 2 and up)")
 }
 
 pub(super) fn order(lease: &mut Lease) -> io::Result<HookOrder> {
-    let nic = lease.nic();
-    let mut order = HookOrder {
-        is_first: true,
-        ..HookOrder::default()
-    };
+    let (mut is_first, mut has_others) = (true, [false; 2]);
     for direction in DIRECTIONS {
-        let filters = tc::filters(lease.netlink(), nic, direction)?;
+        let hook = Hook(lease.nic, direction);
+        let (filters, programs) = (tc::filters(&mut lease.netlink, hook)?, tcx::programs(hook)?);
         let is_ours = |id: &u32| lease.record().programs.contains(id);
-        let programs = tcx::programs(nic, direction)?;
-        order.is_first &= match &programs {
+        is_first &= match &programs {
             Some(programs) => programs.first().is_some_and(is_ours),
             None => filters.is_first,
         };
-        *match direction {
-            Direction::Ingress => &mut order.others_on_ingress,
-            Direction::Egress => &mut order.others_on_egress,
-        } = filters.others || !programs.iter().flatten().all(is_ours);
+        has_others[direction as usize] = filters.others || !programs.iter().flatten().all(is_ours);
     }
-    Ok(order)
+    Ok(HookOrder {
+        is_first,
+        others_on_ingress: has_others[Direction::Ingress as usize],
+        others_on_egress: has_others[Direction::Egress as usize],
+    })
 }

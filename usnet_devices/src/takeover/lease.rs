@@ -5,20 +5,64 @@
 //! If the owner is killed the TAP stays. The next owner then undoes the changes or, if the NIC was
 //! left guarded, continues from there.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
 
 use netlink_packet_route::link::LinkAttribute;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tracing::{error, info, warn};
 use usnet_sys::bpf::tcx;
-use usnet_sys::ethtool::{self, Offloads};
-use usnet_sys::netlink::tc::{self, Direction};
+use usnet_sys::ethtool::Offloads;
+use usnet_sys::netlink::tc::{self, Direction, Hook};
 use usnet_sys::netlink::{Netlink, qdisc};
-use usnet_sys::{Context, retry_while_busy, tap};
+use usnet_sys::{Context, ethtool, retry_while_busy, tap};
 
 use super::migration;
-use super::record::Record;
 use crate::host::link::Link;
+
+/// What has to be undone, as JSON in the TAP's alias. Later releases must be able to read it, so
+/// fields may only be added.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Record {
+    /// The ethtool features that were requested before we turned some off.
+    pub(super) offloads: Vec<u32>,
+    /// Whether our tc filters may be installed.
+    #[serde(rename = "hooks")]
+    pub(super) tc_filters: bool,
+    /// The ids of our tcx programs that may be attached.
+    #[serde(rename = "tcx")]
+    pub(super) programs: Vec<u32>,
+    pub(super) added_clsact: bool,
+    /// The root qdisc before netmap replaced it, as `qdisc::root` describes it.
+    pub(super) root_qdisc: Option<String>,
+    /// Whether the NIC's addresses and routes may be on the TAP.
+    pub(super) moved_addresses: bool,
+    /// The name of the backend that the changes were made for.
+    pub(super) backend: String,
+    /// Whether the hooks keep the wire from the kernel once their owner is gone.
+    #[serde(rename = "closed")]
+    pub(super) guarded: bool,
+    /// Whether they do that with the shield, instead of dropping everything.
+    pub(super) shield: bool,
+}
+
+impl Record {
+    /// Reads a TAP's record. An alias that is not one counts as an empty record.
+    pub(super) fn of(tap: &Link) -> Self {
+        serde_json::from_str(&tap.alias).unwrap_or_default()
+    }
+
+    /// An alias holds only 255 bytes, so fields that are false or null are left out.
+    fn to_alias(&self) -> serde_json::Result<String> {
+        let mut fields: BTreeMap<String, Value> = serde_json::from_value(json!(self))?;
+        fields.retain(|_, value| !matches!(value, Value::Null | Value::Bool(false)));
+        serde_json::to_string(&fields)
+    }
+}
 
 const TAP_PREFIX: &str = "usnet";
 /// The TAP's index is the NIC's plus this, so that it is the same after a restart.
@@ -33,10 +77,8 @@ fn open_tap(netlink: &mut Netlink, nic: u32) -> io::Result<(Link, OwnedFd)> {
     let name = format!("{TAP_PREFIX}{nic}");
     let device = match retry_while_busy(|| tap::open(&name, INDEX_OFFSET + nic)) {
         Err(error) if error.kind() == ErrorKind::ResourceBusy => {
-            return Err(io::Error::new(
-                error.kind(),
-                format!("another usnetd holds it (the device {name} is in use)"),
-            ));
+            let why = format!("another usnetd holds it (the device {name} is in use)");
+            return Err(io::Error::new(error.kind(), why));
         }
         result => result.context(format_args!("opening the TAP {name}"))?.0,
     };
@@ -50,13 +92,16 @@ fn open_tap(netlink: &mut Netlink, nic: u32) -> io::Result<(Link, OwnedFd)> {
 /// Unless the record says that the NIC stays guarded, dropping this undoes all changes and removes
 /// the TAP.
 pub(super) struct Lease {
-    netlink: Netlink,
-    tap: Link,
-    device: OwnedFd,
+    pub(super) netlink: Netlink,
+    pub(super) tap: Link,
+    /// The descriptor for the TAP's frames.
+    pub(super) device: OwnedFd,
     /// The saved qdiscs are too large for the alias, so only this process can restore them.
     qdiscs: qdisc::Tree,
-    inherited: bool,
-    nic: u32,
+    /// Whether the previous owner ended without releasing the NIC.
+    pub(super) inherited: bool,
+    /// The NIC's index.
+    pub(super) nic: u32,
     /// Change it only through [`Self::update_record`].
     record: Record,
 }
@@ -68,7 +113,7 @@ impl Lease {
         if lease.record.guarded {
             lease.inherited = true;
         } else if !lease.tap.alias.is_empty() {
-            tracing::info!("cleaning up after a usnetd that was killed");
+            info!("cleaning up after a usnetd that was killed");
             lease.undo()?;
             drop(lease);
             lease = Self::attach(nic)?;
@@ -80,67 +125,34 @@ impl Lease {
     fn attach(nic: u32) -> io::Result<Self> {
         let mut netlink = Netlink::route()?;
         let (tap, device) = open_tap(&mut netlink, nic)?;
-        let record = Record::of(&tap);
         Ok(Self {
+            record: Record::of(&tap),
             netlink,
             tap,
             device,
             qdiscs: qdisc::Tree::default(),
             inherited: false,
             nic,
-            record,
         })
     }
 
     /// The indexes of the NICs that are leased, or were leased by a process that was killed.
     pub(super) fn leased_nics() -> io::Result<Vec<u32>> {
         let nic = |link: &Link| {
-            link.index
-                .checked_sub(INDEX_OFFSET)
-                .filter(|nic| link.name == format!("{TAP_PREFIX}{nic}"))
+            let nic = link.index.checked_sub(INDEX_OFFSET)?;
+            (link.name == format!("{TAP_PREFIX}{nic}")).then_some(nic)
         };
-        Ok(Link::all(&mut Netlink::route()?)?
-            .iter()
-            .filter_map(nic)
-            .collect())
-    }
-
-    /// The NIC's index.
-    pub(super) fn nic(&self) -> u32 {
-        self.nic
-    }
-
-    pub(super) fn tap(&self) -> &Link {
-        &self.tap
-    }
-
-    /// A new descriptor for the TAP's frames.
-    pub(super) fn tap_descriptor(&self) -> io::Result<OwnedFd> {
-        self.device.try_clone()
-    }
-
-    pub(super) fn netlink(&mut self) -> &mut Netlink {
-        &mut self.netlink
-    }
-
-    /// Borrows both at once, for configuring the TAP.
-    pub(super) fn netlink_and_tap(&mut self) -> (&mut Netlink, &Link) {
-        (&mut self.netlink, &self.tap)
+        let links = Link::all(&mut Netlink::route()?)?;
+        Ok(links.iter().filter_map(nic).collect())
     }
 
     pub(super) fn record(&self) -> &Record {
         &self.record
     }
 
-    /// Whether the previous owner ended without releasing the NIC.
-    pub(super) fn is_inherited(&self) -> bool {
-        self.inherited
-    }
-
     /// Whether someone has deleted the TAP.
     fn has_lost_tap(&mut self) -> bool {
-        Link::by_index(&mut self.netlink, self.tap.index)
-            .is_err_and(|error| error.kind() == ErrorKind::NotFound)
+        matches!(Link::find(&mut self.netlink, self.tap.index), Ok(None))
     }
 
     /// Makes a new TAP with the same record, if someone has deleted the old one.
@@ -163,10 +175,7 @@ impl Lease {
 
     /// Looks the NIC up again, since it may have been renamed or deleted.
     fn find_nic(&mut self) -> io::Result<Option<Link>> {
-        match Link::by_index(&mut self.netlink, self.nic) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            nic => nic.map(Some),
-        }
+        Link::find(&mut self.netlink, self.nic)
     }
 
     /// Turns offloads off, after recording the NIC's original features.
@@ -192,16 +201,15 @@ impl Lease {
         };
         let (tree, netlink) = (mem::take(&mut self.qdiscs), &mut self.netlink);
         let now = qdisc::root(netlink, nic.index)?;
-        if now != before {
-            if !now.is_empty() {
-                qdisc::reset(netlink, nic.index)?;
-            }
-            if !before.is_empty() && !tree.restore(netlink, nic.index)? {
-                tracing::warn!(
-                    "{}: the qdisc {before} could not be put back whole; set it up again",
-                    nic.name
-                );
-            }
+        if now == before {
+            return Ok(());
+        }
+        if !now.is_empty() {
+            qdisc::reset(netlink, nic.index)?;
+        }
+        if !before.is_empty() && !tree.restore(netlink, nic.index)? {
+            let name = nic.name;
+            warn!("{name}: the qdisc {before} could not be put back whole; set it up again");
         }
         Ok(())
     }
@@ -232,10 +240,10 @@ impl Lease {
     /// Removes our hooks, and the `clsact` qdisc if we added it and nobody else uses it.
     fn remove_hooks(&mut self) -> io::Result<()> {
         let mut has_others = false;
-        for direction in [Direction::Egress, Direction::Ingress] {
-            tcx::detach(self.nic, direction, &self.record.programs)?;
+        for hook in [Direction::Egress, Direction::Ingress].map(|it| Hook(self.nic, it)) {
+            tcx::detach(hook, &self.record.programs)?;
             if self.record.tc_filters {
-                has_others |= tc::remove_filters(&mut self.netlink, self.nic, direction)?.others;
+                has_others |= tc::remove_filters(&mut self.netlink, hook)?.others;
             }
         }
         if self.record.added_clsact && !has_others {
@@ -266,10 +274,8 @@ impl Drop for Lease {
         let stays_guarded =
             self.record.guarded && !matches!(self.find_nic(), Ok(None)) && !self.has_lost_tap();
         if !stays_guarded && let Err(error) = self.undo() {
-            tracing::error!(
-                "interface {} is not as it was ({error}); `usnetd --release` tries again",
-                self.nic
-            );
+            let nic = self.nic;
+            error!("interface {nic} is not as it was ({error}); `usnetd --release` tries again");
         }
     }
 }

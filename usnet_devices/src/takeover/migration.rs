@@ -4,7 +4,8 @@
 //! interrupted move loses nothing, and a later call can finish or reverse it.
 
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io;
+use std::io::ErrorKind::{self, AlreadyExists, ResourceBusy};
 use std::path::PathBuf;
 
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE};
@@ -40,14 +41,17 @@ pub(super) fn copy_settings(from: &Link, to: &Link) {
     }
 }
 
+fn ignore(kind: ErrorKind, result: io::Result<()>) -> io::Result<()> {
+    match result {
+        Err(error) if error.kind() == kind => Ok(()),
+        result => result,
+    }
+}
+
 pub(super) fn migrate(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Result<()> {
     let addresses = addresses(netlink, from)?;
     let routes = routes(netlink, from)?;
     let neighbours = neighbours(netlink, from)?;
-    let ignore_existing = |result: io::Result<()>| match result {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-        result => result,
-    };
 
     // Skip duplicate address detection: the addresses have passed it already, and would be unusable
     // while it ran.
@@ -56,7 +60,7 @@ pub(super) fn migrate(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Resu
         fs::read(&detection).and_then(|before| fs::write(&detection, "0").map(|()| before));
     let added = addresses.iter().try_for_each(|address| {
         let request = Message::NewAddress(move_address(address, from, to));
-        ignore_existing(netlink.execute(request, NLM_F_CREATE)).context("moving an address")
+        ignore(AlreadyExists, netlink.execute(request, NLM_F_CREATE)).context("moving an address")
     });
     let added = added.and_then(|()| await_addresses(netlink, to));
     before.and_then(|before| fs::write(&detection, before)).ok();
@@ -68,7 +72,7 @@ pub(super) fn migrate(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Resu
             false => NLM_F_CREATE | NLM_F_APPEND,
         };
         let request = Message::NewRoute(move_route(route, from, to));
-        ignore_existing(netlink.execute(request, flags)).context("moving a route")?;
+        ignore(AlreadyExists, netlink.execute(request, flags)).context("moving a route")?;
     }
     for mut moved in neighbours.iter().cloned() {
         moved.header.ifindex = to.index;
@@ -92,11 +96,7 @@ pub(super) fn migrate(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Resu
 /// Makes the kernel send IPv6 multicast on `to`. Every interface has a multicast route, and the
 /// kernel uses the first. If that is on `from`, which has lost its addresses, `to` gets a route
 /// with a lower metric.
-pub(super) fn prefer_for_multicast(
-    netlink: &mut Netlink,
-    from: &Link,
-    to: &Link,
-) -> io::Result<()> {
+pub(super) fn move_multicast(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Result<()> {
     let first = dump::routes(netlink)?.into_iter().find(|route| {
         route.header.kind == RouteType::Multicast
             && route.header.address_family == AddressFamily::Inet6
@@ -129,18 +129,12 @@ fn addresses(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<AddressMessag
 /// tentative, so a timeout is no error.
 fn await_addresses(netlink: &mut Netlink, link: &Link) -> io::Result<()> {
     use netlink_packet_route::address::AddressHeaderFlags as Flags;
-    let outcome = retry_while_busy(|| {
-        let tentative = |address: &AddressMessage| address.header.flags.contains(Flags::Tentative);
-        if addresses(netlink, link)?.iter().any(tentative) {
-            Err(ErrorKind::ResourceBusy.into())
-        } else {
-            Ok(())
-        }
-    });
-    match outcome {
-        Err(error) if error.kind() == ErrorKind::ResourceBusy => Ok(()),
-        outcome => outcome,
-    }
+    let tentative = |address: &AddressMessage| address.header.flags.contains(Flags::Tentative);
+    let check = || match addresses(netlink, link)?.iter().any(tentative) {
+        true => Err(ResourceBusy.into()),
+        false => Ok(()),
+    };
+    ignore(ResourceBusy, retry_while_busy(check))
 }
 
 fn move_address(address: &AddressMessage, from: &Link, to: &Link) -> AddressMessage {
@@ -148,9 +142,8 @@ fn move_address(address: &AddressMessage, from: &Link, to: &Link) -> AddressMess
     moved.header.index = to.index;
     // The default label is the interface's name, and is dropped. A custom one, such as `eth0:web`,
     // stays.
-    moved
-        .attributes
-        .retain(|attribute| *attribute != AddressAttribute::Label(from.name.clone()));
+    let default_label = AddressAttribute::Label(from.name.clone());
+    moved.attributes.retain(|it| *it != default_label);
     moved
 }
 

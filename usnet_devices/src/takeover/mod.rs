@@ -9,12 +9,10 @@
 //! shield or a hook that drops everything is in the way.
 
 mod backend_state;
-mod fallback;
 mod hooks;
 mod lease;
 mod migration;
 mod programs;
-mod record;
 mod report;
 mod xdp_redirect;
 
@@ -29,16 +27,14 @@ use usnet_sys::Context;
 use usnet_sys::ethtool::{self, Offloads};
 use usnet_sys::netlink::Netlink;
 
-use crate::backend::netmap::{PortKind, PortOptions, Registration};
+use crate::backend::netmap::{PortKind, Registration};
 use crate::backend::{Backend, Handover, XdpQueues};
 use crate::host::link::Link;
 use backend_state::{BackendState, refuse_vlans};
-pub use fallback::Fallback;
-use fallback::LoadedFallback;
-pub use hooks::HookOrder;
 use hooks::Hooks;
+pub use hooks::{Fallback, HookOrder};
 use lease::Lease;
-use programs::{HookAction, Sinks};
+use programs::{HookAction, Shield, Sinks};
 pub use programs::{OpenPorts, RuleSet};
 pub use report::{Guarded, NicReport, NicState, check_support, guarded_interfaces};
 
@@ -63,7 +59,8 @@ pub struct Takeover {
     hooks: Hooks,
     backend: BackendState,
     sinks: Sinks,
-    fallback: LoadedFallback,
+    fallback: Fallback,
+    shield: Option<Shield>,
     lease: Lease,
     nic: Link,
     /// Whether the NIC is guarded now. It must then stay so while backends are replaced.
@@ -82,7 +79,8 @@ impl Takeover {
             hooks: Hooks::default(),
             backend: BackendState::None,
             sinks: Sinks::open().context("opening the sinks for firewall probes")?,
-            fallback: LoadedFallback::default(),
+            fallback: Fallback::Open,
+            shield: None,
             is_guarded: lease.record().guarded,
             workers: 1,
             lease,
@@ -110,7 +108,7 @@ impl Takeover {
 
     /// Whether an earlier switch had the NIC and did not release it.
     pub fn is_inherited(&self) -> bool {
-        self.lease.is_inherited() || self.is_guarded
+        self.lease.inherited || self.is_guarded
     }
 
     /// Whether the NIC stays closed or shielded when this is dropped.
@@ -130,12 +128,12 @@ impl Takeover {
 
     /// The TAP's name.
     pub fn tap_name(&self) -> &str {
-        &self.lease.tap().name
+        &self.lease.tap.name
     }
 
     /// The interfaces on which the kernel may see the wire's frames: the NIC, then its TAP.
     pub fn indexes(&self) -> [u32; 2] {
-        [self.nic.index, self.lease.tap().index]
+        [self.nic.index, self.lease.tap.index]
     }
 
     /// The kind of a virtual device, such as `veth`. `None` for a NIC with a hardware driver.
@@ -153,7 +151,7 @@ impl Takeover {
     pub fn interface(&self) -> io::Result<Interface> {
         let mut interface = self.nic.interface()?;
         if let BackendState::Macvtap(..) = self.backend {
-            interface.index = self.lease.tap().index;
+            interface.index = self.lease.tap.index;
         }
         Ok(interface)
     }
@@ -163,7 +161,7 @@ impl Takeover {
         if !self.backend.diverts_by_hooks() {
             return refuse_vlans(&mut self.lease, &self.nic).map(|()| Vec::new());
         }
-        let links = self.nic.vlans(self.lease.netlink())?;
+        let links = self.nic.vlans(&mut self.lease.netlink)?;
         let describe = |link: &Link| link.vlan.zip(link.interface().ok());
         Ok(links.iter().filter_map(describe).collect())
     }
@@ -182,7 +180,15 @@ impl Takeover {
 
     /// Sets what is left when this is dropped. It takes effect at the next [`Self::activate`].
     pub fn set_fallback(&mut self, fallback: Fallback) -> io::Result<()> {
-        self.fallback.set(fallback)
+        // An unchanged shield keeps the flows that it has learned.
+        if fallback != self.fallback {
+            self.shield = match &fallback {
+                Fallback::Shield(rules) => Some(Shield::new(rules).context("loading the shield")?),
+                _ => None,
+            };
+            self.fallback = fallback;
+        }
+        Ok(())
     }
 
     /// Sets a backend up. The queues of any earlier backend must be closed. A guarded NIC stays
@@ -206,13 +212,13 @@ impl Takeover {
             // Install hooks that do nothing, to find out now if another filter is in their way.
             (self.hooks).install(lease, HookAction::Pass, HookAction::Pass)?;
         }
-        let (details, descriptors) = match backend {
-            Backend::Packet => state.prepare_packet(lease, nic, self.workers),
-            Backend::Xdp { zero_copy } => state.prepare_xdp(lease, nic, zero_copy),
-            Backend::Macvtap => state.prepare_macvtap(lease, nic, &self.sinks),
-            Backend::Netmap { zero_copy } => state.prepare_netmap(lease, nic, zero_copy),
-        }?;
-        let handover = Handover::new(self.interface()?, backend, details);
+        let (details, descriptors) =
+            state.prepare(backend, lease, nic, &self.sinks, self.workers)?;
+        let handover = Handover {
+            interface: self.interface()?,
+            backend,
+            details,
+        };
         Ok((handover, descriptors))
     }
 
@@ -226,16 +232,17 @@ impl Takeover {
 
     /// Diverts all traffic to the queues, which must be open by now.
     pub fn activate(&mut self) -> io::Result<()> {
-        let (lease, guarded) = (&mut self.lease, !self.fallback.is_open());
+        let (lease, guarded) = (&mut self.lease, self.fallback != Fallback::Open);
         // The record must never say "open" while the hooks guard: the next owner would remove them.
         lease.update_record(|record| record.guarded |= guarded)?;
-        let fallback = match guarded {
-            true => self.fallback.guard(),
-            false => HookAction::Pass,
+        let fallback = match &self.shield {
+            Some(shield) => HookAction::Shield(shield),
+            None if guarded => HookAction::DropAll,
+            None => HookAction::Pass,
         };
         let (now, afterwards) = match self.backend {
             BackendState::Packet | BackendState::Xdp(_) => {
-                (HookAction::Divert(lease.tap().index, &self.sinks), fallback)
+                (HookAction::Divert(lease.tap.index, &self.sinks), fallback)
             }
             // After a crash the addresses stay on the TAP, so the NIC is of no use to the kernel.
             BackendState::Macvtap(..) => (HookAction::BesideMacvtap, HookAction::DropAll),
@@ -248,19 +255,19 @@ impl Takeover {
             BackendState::Xdp(redirect) => redirect.activate()?,
             BackendState::Macvtap(..) => {
                 lease.update_record(|record| record.moved_addresses = true)?;
-                let (netlink, tap) = lease.netlink_and_tap();
+                let (netlink, tap) = (&mut lease.netlink, &lease.tap);
                 migration::migrate(netlink, &self.nic, tap)?;
-                migration::prefer_for_multicast(netlink, &self.nic, tap)?;
+                migration::move_multicast(netlink, &self.nic, tap)?;
             }
             _ => {}
         }
-        let shield = self.fallback.is_shield();
+        let shield = self.shield.is_some();
         lease.update_record(|record| (record.guarded, record.shield) = (guarded, shield))
     }
 
     /// Puts the fallback in force at once, unless it is open. No backend may be prepared.
     pub fn apply_fallback(&mut self) -> io::Result<()> {
-        if self.fallback.is_open() {
+        if self.fallback == Fallback::Open {
             return Ok(());
         }
         let was_guarded = self.stays_guarded();
@@ -286,23 +293,22 @@ impl Takeover {
 
     /// Makes the hooks guard the NIC by themselves, and only then drops the backend.
     fn drop_backend_guarded(&mut self) -> io::Result<()> {
-        let now = self.fallback.guard();
+        let now = (self.shield.as_ref()).map_or(HookAction::DropAll, HookAction::Shield);
         let afterwards = match self.stays_guarded() {
             true => now,
             false => HookAction::Pass,
         };
         self.hooks.install(&mut self.lease, now, afterwards)?;
-        (self.lease).update_record(|record| record.shield = self.fallback.is_shield())?;
+        (self.lease).update_record(|record| record.shield = self.shield.is_some())?;
         self.backend = BackendState::None;
         self.lease.restore_qdisc()
     }
 
     /// Reads the NIC's state again. With macvtap, the TAP gets any new MTU or Ethernet address.
     pub fn refresh(&mut self) -> io::Result<Health> {
-        let (netlink, tap) = self.lease.netlink_and_tap();
-        let nic = match Link::by_index(netlink, self.nic.index) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Health::Gone),
-            nic => nic,
+        let (netlink, tap) = (&mut self.lease.netlink, &self.lease.tap);
+        let Some(nic) = Link::find(netlink, self.nic.index).transpose() else {
+            return Ok(Health::Gone);
         };
         let must_be_up = self.backend.diverts_by_hooks();
         if !Link::by_index(netlink, tap.index).is_ok_and(|tap| tap.is_up || !must_be_up) {
@@ -339,11 +345,7 @@ impl Takeover {
             let why = "pipes need the netmap backend";
             return Err(io::Error::new(ErrorKind::Unsupported, why));
         };
-        let options = PortOptions {
-            spare_buffers: 0,
-            poll_sends,
-        };
-        Registration::open(&self.nic.name, end, options)
+        Registration::open(&self.nic.name, end, 0, poll_sends)
     }
 }
 

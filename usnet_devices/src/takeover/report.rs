@@ -5,13 +5,13 @@ use std::io;
 
 use usnet_sys::bpf::tcx;
 use usnet_sys::netlink::Netlink;
-use usnet_sys::netlink::tc::{self, Direction};
+use usnet_sys::netlink::tc::Direction::Ingress;
+use usnet_sys::netlink::tc::{self, Hook};
 use usnet_sys::socket::{packet, xdp};
 use usnet_sys::{Context, ethtool};
 
-use super::lease::{Lease, find_tap};
+use super::lease::{Lease, Record, find_tap};
 use super::programs::HookAction;
-use super::record::Record;
 use crate::backend::{Backend, netmap};
 use crate::host::link::Link;
 
@@ -19,9 +19,7 @@ use crate::host::link::Link;
 pub fn check_support(backend: Backend) -> io::Result<()> {
     const TUN: &str = "/dev/net/tun";
     File::open(TUN).context(TUN)?;
-    HookAction::DropAll
-        .load(Direction::Ingress)
-        .context("loading BPF")?;
+    HookAction::DropAll.load(Ingress).context("loading BPF")?;
     match backend {
         Backend::Packet => packet::open().map(drop).context("AF_PACKET"),
         Backend::Xdp { .. } => xdp::open().map(drop).context("AF_XDP"),
@@ -85,28 +83,23 @@ pub fn guarded_interfaces() -> io::Result<Vec<Guarded>> {
         let name = Link::by_index(netlink, index).ok()?.name;
         Some(Guarded { index, name, state })
     };
-    Ok(Lease::leased_nics()?
-        .into_iter()
-        .filter_map(guarded)
-        .collect())
+    let nics = Lease::leased_nics()?;
+    Ok(nics.into_iter().filter_map(guarded).collect())
 }
 
 /// The state of one Ethernet interface.
 #[derive(Debug)]
+#[allow(missing_docs, reason = "the names are plain")]
 pub struct NicReport {
-    /// Who controls the interface.
     pub state: NicState,
     /// Whether the operator has brought it up.
     pub is_up: bool,
-    /// Whether it has carrier.
     pub has_carrier: bool,
-    /// Its MTU.
     pub mtu: usize,
     /// The bridge or bond that it is part of.
     pub master: Option<String>,
     /// The names of the VLAN devices on it.
     pub vlans: Vec<String>,
-    /// Whether generic receive offload is on.
     pub gro: bool,
     /// What would prevent our tc filters from being added, if anything.
     pub obstacle: Option<&'static str>,
@@ -121,17 +114,13 @@ impl NicReport {
         let master = nic.master.map(|index| Link::by_index(netlink, index));
         Ok(Self {
             state: NicState::of(netlink, nic.index),
-            vlans: nic
-                .vlans(netlink)?
-                .into_iter()
-                .map(|link| link.name)
-                .collect(),
+            vlans: Vec::from_iter(nic.vlans(netlink)?.into_iter().map(|link| link.name)),
             is_up: nic.is_up,
             has_carrier: nic.has_carrier,
             mtu: nic.mtu,
             master: master.transpose()?.map(|master| master.name),
             gro: ethtool::gro(name)?,
-            obstacle: match tcx::programs(nic.index, Direction::Ingress) {
+            obstacle: match tcx::programs(Hook(nic.index, Ingress)) {
                 Ok(Some(_)) => None,
                 _ => tc::obstacle(netlink, nic.index)?,
             },

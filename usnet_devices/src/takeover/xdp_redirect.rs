@@ -13,6 +13,8 @@ use crate::host::link::Link;
 /// All sockets are handed over in one message, which holds at most 253 descriptors.
 const MAX_QUEUES: u32 = 250;
 
+pub(super) type NewQueues = (XdpQueues, Vec<OwnedFd>);
+
 /// An attached XDP program. Dropping it, or the end of the process, detaches the program.
 pub(super) struct XdpRedirect {
     _link: OwnedFd,
@@ -26,7 +28,7 @@ pub(super) struct XdpRedirect {
 
 impl XdpRedirect {
     /// Attaches the program, which passes every frame on until [`Self::activate`].
-    pub(super) fn attach(nic: &Link, zero_copy: bool) -> io::Result<Self> {
+    pub(super) fn attach(nic: &Link) -> io::Result<Self> {
         let map =
             Map::of_descriptors(MapKind::XdpSockets, MAX_QUEUES).context("creating a BPF map")?;
         let program = programs::xdp(&map).context("loading BPF")?;
@@ -36,27 +38,19 @@ impl XdpRedirect {
         Ok(Self {
             _link: link,
             map,
-            zero_copy,
+            zero_copy: false,
             active: 0,
             pending: Vec::new(),
         })
     }
 
-    /// Starts afresh after all sockets have been closed, which removed them from the map.
-    pub(super) fn without_sockets(self, zero_copy: bool) -> Self {
-        Self {
-            zero_copy,
-            active: 0,
-            pending: Vec::new(),
-            ..self
-        }
+    /// Starts afresh. Any earlier sockets must be closed, which has removed them from the map.
+    pub(super) fn reset(&mut self, zero_copy: bool) {
+        (self.zero_copy, self.active) = (zero_copy, 0);
     }
 
     /// Prepares a socket for each receive queue that has none. Returns `None` if all have one.
-    pub(super) fn add_queues(
-        &mut self,
-        nic: &Link,
-    ) -> io::Result<Option<(XdpQueues, Vec<OwnedFd>)>> {
+    pub(super) fn add_queues(&mut self, nic: &Link) -> io::Result<Option<NewQueues>> {
         self.pending.clear();
         let (receive_queues, transmit_queues) = ethtool::queues(&nic.name)?;
         if receive_queues > MAX_QUEUES {
@@ -78,8 +72,7 @@ impl XdpRedirect {
     pub(super) fn activate(&mut self) -> io::Result<()> {
         let first = self.active;
         self.active += self.pending.len() as u32;
-        (first..)
-            .zip(self.pending.drain(..))
-            .try_for_each(|(queue, socket)| self.map.set(queue, socket.as_fd()))
+        let mut sockets = (first..).zip(self.pending.drain(..));
+        sockets.try_for_each(|(queue, socket)| self.map.set(queue, socket.as_fd()))
     }
 }

@@ -1,14 +1,14 @@
 //! The frames that one call takes from a queue.
 
-use std::ops::Deref;
 use std::vec::Drain;
 
 use crate::{Frame, Offload, Pool};
 
 /// A list of frames, limited in number so that queues get fair turns, and in bytes so that large
 /// segments are still in the CPU cache when they are forwarded.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Deref)]
 pub struct Batch {
+    #[deref(forward)]
     frames: Vec<Frame>,
     bytes: usize,
     limit: usize,
@@ -75,13 +75,5 @@ impl Default for Batch {
             bytes: 0,
             limit: Self::MAX_FRAMES,
         }
-    }
-}
-
-impl Deref for Batch {
-    type Target = [Frame];
-
-    fn deref(&self) -> &[Frame] {
-        &self.frames
     }
 }

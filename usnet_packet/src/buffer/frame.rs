@@ -1,6 +1,5 @@
 //! An Ethernet frame in a buffer with one owner, and its checksum and segmentation state.
 
-use std::fmt;
 use std::num::NonZeroU16;
 use std::ops::{Deref, DerefMut};
 
@@ -17,6 +16,8 @@ pub const MAX_FRAME_LEN: usize = 14 + 4 + 40 + 65_535;
 // With this field order the compiler moves a frame in whole words, even inside an `Option`.
 // Otherwise one field is written in two halves and read as one, which stalls store forwarding.
 #[repr(C)]
+#[derive(derive_more::Debug)]
+#[debug("Frame({len} bytes, {offload:?})")]
 pub struct Frame {
     pub(crate) buffer: Buffer,
     pub(crate) len: usize,
@@ -81,12 +82,6 @@ impl DerefMut for Frame {
             #[cfg(feature = "netmap")]
             Buffer::Netmap(buffer) => &mut buffer.bytes_mut()[..self.len],
         }
-    }
-}
-
-impl fmt::Debug for Frame {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Frame({} bytes, {:?})", self.len, self.offload)
     }
 }
 

@@ -83,10 +83,9 @@ impl Pool {
             #[cfg(feature = "netmap")]
             Buffer::Netmap(_) => return,
         };
-        let (spare, limit) = if buffer.len() == SMALL_LEN {
-            (&mut self.small, MAX_SPARE_SMALL)
-        } else {
-            (&mut self.large, MAX_SPARE_LARGE)
+        let (spare, limit) = match buffer.len() {
+            SMALL_LEN => (&mut self.small, MAX_SPARE_SMALL),
+            _ => (&mut self.large, MAX_SPARE_LARGE),
         };
         if spare.len() < limit {
             spare.push(buffer);

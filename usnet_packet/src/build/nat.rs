@@ -2,7 +2,10 @@
 
 use std::net::IpAddr;
 
+use crate::ParseError::Malformed;
+use crate::parse::ensure;
 use crate::wire::ip::update_v4_checksum;
+use crate::wire::{get_u16, put_u16};
 use crate::{
     ETHERNET_HEADER_LEN, Frame, Ip, Offload, ParseError, Transport, Tuple, checksum, protocol,
 };
@@ -13,13 +16,11 @@ use crate::{
 ///
 /// The IP version must stay the same. A wrong checksum stays wrong.
 pub fn rewrite(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseError> {
-    if ip.source.is_ipv4() != to.local.is_ipv4() {
-        return Err(ParseError::Malformed);
-    }
+    ensure(ip.source.is_ipv4() == to.local.is_ipv4())?;
     if ip.transport == Transport::Icmp {
         return rewrite_error(frame, ip, to);
     }
-    let location = ip.checksum_location().ok_or(ParseError::Malformed)?;
+    let location = ip.checksum_location().ok_or(Malformed)?;
     let is_partial = matches!(frame.offload, Offload::Partial(_) | Offload::Segments(..));
     set_addresses(&mut frame[ETHERNET_HEADER_LEN..], to.local, to.remote);
     set_ports(&mut frame[ip.segment()], to.local_port, to.remote_port);
@@ -29,8 +30,7 @@ pub fn rewrite(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseError>
     let addresses = checksum::add(&[!ip.pseudo_header(), pseudo_header]);
     let old_ports = checksum::add(&[ip.source_port, ip.destination_port]);
     let ports = [!old_ports, to.local_port, to.remote_port];
-    let field = &mut frame[location.position()..][..2];
-    let sum = match u16::from_be_bytes([field[0], field[1]]) {
+    let sum = match get_u16(frame, location.position()) {
         old if is_partial => checksum::add(&[old, addresses]),
         0 if ip.transport == Transport::Udp => 0,
         old => match !checksum::add(&[!old, addresses, checksum::add(&ports)]) {
@@ -38,15 +38,13 @@ pub fn rewrite(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseError>
             sum => sum,
         },
     };
-    field.copy_from_slice(&sum.to_be_bytes());
+    put_u16(frame, location.position(), sum);
     Ok(())
 }
 
 fn rewrite_error(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseError> {
     ip.validate(frame)?;
-    let quote = frame[ip.segment()]
-        .get_mut(8..)
-        .ok_or(ParseError::Malformed)?;
+    let quote = frame[ip.segment()].get_mut(8..).ok_or(Malformed)?;
     let quoted_header_len = match *quote {
         [first @ 0x45..=0x4f, ..] if to.local.is_ipv4() => usize::from(first & 15) * 4,
         [0x60..=0x6f, _, _, _, _, _, next, ..] if to.local.is_ipv6() => match next {
@@ -54,34 +52,21 @@ fn rewrite_error(frame: &mut Frame, ip: &Ip, to: &Tuple) -> Result<(), ParseErro
             protocol::FRAGMENT => 48,
             _ => return Err(ParseError::Options),
         },
-        _ => return Err(ParseError::Malformed),
+        _ => return Err(Malformed),
     };
-    if quote.len() < quoted_header_len + 4 {
-        return Err(ParseError::Malformed);
-    }
+    ensure(quote.len() >= quoted_header_len + 4)?;
     // The error's source is translated if the peer sent it. A router on the path keeps its address.
-    let quoted_peer = if ip.source.is_ipv4() { 16 } else { 24 };
-    let source = match starts_with_address(&quote[quoted_peer..], ip.source) {
-        true => to.local,
-        false => ip.source,
+    let is_from_peer = match ip.source {
+        IpAddr::V4(source) => quote[16..20] == source.octets(),
+        IpAddr::V6(source) => quote[24..40] == source.octets(),
     };
+    let source = if is_from_peer { to.local } else { ip.source };
     set_addresses(quote, to.remote, to.local);
     let quoted_segment = &mut quote[quoted_header_len..];
     set_ports(quoted_segment, to.remote_port, to.local_port);
     set_addresses(&mut frame[ETHERNET_HEADER_LEN..], source, to.remote);
-
-    let segment = &mut frame[ip.segment()];
-    segment[2..4].fill(0);
-    let sum = checksum::of_segment(source, to.remote, ip.protocol, segment);
-    segment[2..4].copy_from_slice(&sum.to_be_bytes());
+    checksum::fill(source, to.remote, ip.protocol, &mut frame[ip.segment()]);
     Ok(())
-}
-
-fn starts_with_address(bytes: &[u8], address: IpAddr) -> bool {
-    match address {
-        IpAddr::V4(address) => bytes.starts_with(&address.octets()),
-        IpAddr::V6(address) => bytes.starts_with(&address.octets()),
-    }
 }
 
 /// `packet` must begin with a complete IP header of the addresses' version.

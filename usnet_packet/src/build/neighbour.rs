@@ -2,31 +2,29 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use smoltcp::phy::ChecksumCapabilities;
-use smoltcp::wire::{
-    ArpOperation, ArpPacket, ArpRepr, EthernetAddress, IPV6_LINK_LOCAL_ALL_NODES, Icmpv6Packet,
-    Icmpv6Repr, IpProtocol, Ipv6Packet, Ipv6Repr, NdiscNeighborFlags, NdiscRepr,
-    RawHardwareAddress,
-};
+use smoltcp::wire::{ArpOperation, ArpPacket, ArpRepr, EthernetAddress, IPV6_LINK_LOCAL_ALL_NODES};
 
-use crate::parse::neighbour::ON_LINK_HOP_LIMIT;
-use crate::{ETHERNET_HEADER_LEN, Frame, Mac, Pool, ethertype, group_mac, write_ethernet_header};
+use crate::parse::neighbour::{
+    NEIGHBOUR_ADVERTISEMENT, NEIGHBOUR_SOLICITATION, ON_LINK_HOP_LIMIT, OVERRIDE, SOLICITED,
+    SOURCE_MAC_OPTION, TARGET_MAC_OPTION,
+};
+use crate::{
+    ETHERNET_HEADER_LEN, Frame, Mac, Pool, Tuple, ethertype, group_mac, protocol,
+    write_ethernet_header,
+};
 
 /// Builds an ARP request or neighbour solicitation for `target`, from `source` at `mac`. Returns
 /// `None` if the two addresses differ in IP version.
 pub fn solicitation(mac: Mac, source: IpAddr, target: IpAddr, pool: &mut Pool) -> Option<Frame> {
     match (source, target) {
         (IpAddr::V4(source), IpAddr::V4(target)) => Some(arp((mac, source), (None, target), pool)),
-        (IpAddr::V6(source), IpAddr::V6(target)) => {
-            let lladdr = Some(RawHardwareAddress::from_bytes(&mac));
+        (IpAddr::V6(_), IpAddr::V6(target)) => {
             // The solicited-node group (RFC 4291 §2.7.1).
             let prefix = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
             let group = Ipv6Addr::from_bits(prefix.to_bits() | target.to_bits() & 0xff_ffff);
-            let message = NdiscRepr::NeighborSolicit {
-                target_addr: target,
-                lladdr,
-            };
-            Some(discovery((mac, source), (None, group), message, pool))
+            let header = [NEIGHBOUR_SOLICITATION, 0, 0, 0, 0, 0, 0, 0];
+            let message = [&header[..], &target.octets(), &[SOURCE_MAC_OPTION, 1], &mac];
+            Some(discovery((mac, source), (None, group), &message, pool))
         }
         _ => None,
     }
@@ -46,21 +44,16 @@ pub fn advertisement(
         }
         // An ARP announcement is a request for one's own address (RFC 5227 §3).
         (IpAddr::V4(address), _) => arp((mac, address), (None, address), pool),
-        (IpAddr::V6(address), requester) => {
-            let mut flags = NdiscNeighborFlags::OVERRIDE;
-            let to = match requester {
+        (IpAddr::V6(target), requester) => {
+            let (flags, to) = match requester {
                 Some((to, IpAddr::V6(requester))) if !requester.is_unspecified() => {
-                    flags |= NdiscNeighborFlags::SOLICITED;
-                    (Some(to), requester)
+                    (OVERRIDE | SOLICITED, (Some(to), requester))
                 }
-                _ => (None, IPV6_LINK_LOCAL_ALL_NODES),
+                _ => (OVERRIDE, (None, IPV6_LINK_LOCAL_ALL_NODES)),
             };
-            let message = NdiscRepr::NeighborAdvert {
-                flags,
-                target_addr: address,
-                lladdr: Some(RawHardwareAddress::from_bytes(&mac)),
-            };
-            discovery((mac, address), to, message, pool)
+            let header = [NEIGHBOUR_ADVERTISEMENT, 0, 0, 0, flags, 0, 0, 0];
+            let message = [&header[..], &target.octets(), &[TARGET_MAC_OPTION, 1], &mac];
+            discovery((mac, address), to, &message, pool)
         }
     }
 }
@@ -84,26 +77,12 @@ fn arp(from: (Mac, Ipv4Addr), to: (Option<Mac>, Ipv4Addr), pool: &mut Pool) -> F
 
 /// Without an Ethernet address in `to`, the destination is a multicast group.
 fn discovery(
-    from: (Mac, Ipv6Addr),
+    from: (Mac, IpAddr),
     to: (Option<Mac>, Ipv6Addr),
-    message: NdiscRepr<'_>,
+    message: &[&[u8]],
     pool: &mut Pool,
 ) -> Frame {
-    let message = Icmpv6Repr::Ndisc(message);
-    let ip = Ipv6Repr {
-        src_addr: from.1,
-        dst_addr: to.1,
-        next_header: IpProtocol::Icmpv6,
-        payload_len: message.buffer_len(),
-        hop_limit: ON_LINK_HOP_LIMIT,
-    };
-    let mut frame = pool.take(ETHERNET_HEADER_LEN + ip.buffer_len() + ip.payload_len);
-    frame.fill(0);
-    let destination = to.0.unwrap_or(group_mac(to.1.into()));
-    write_ethernet_header(&mut frame, from.0, destination, false);
-    let mut packet = Ipv6Packet::new_unchecked(&mut frame[ETHERNET_HEADER_LEN..]);
-    ip.emit(&mut packet);
-    let mut icmp = Icmpv6Packet::new_unchecked(packet.payload_mut());
-    message.emit(&from.1, &to.1, &mut icmp, &ChecksumCapabilities::default());
-    frame
+    let macs = [from.0, to.0.unwrap_or(group_mac(to.1.into()))];
+    let tuple = Tuple::new(protocol::ICMPV6, (from.1, 0), (to.1.into(), 0));
+    super::frame(macs, &tuple, ON_LINK_HOP_LIMIT, message, pool)
 }

@@ -5,10 +5,7 @@
 
 use std::net::IpAddr;
 
-use smoltcp::phy::ChecksumCapabilities;
-use smoltcp::wire::IpRepr;
-
-use crate::{TcpFlags, Tuple, checksum, ip_header_len, protocol};
+use crate::{TcpFlags, Tuple, ip_header_len, protocol};
 
 /// The length of every probe after its IP header.
 pub const LEN: usize = 40;
@@ -23,14 +20,12 @@ pub const ANSWER_NUMBER: u32 = 0x7573_6e3f;
 
 /// What kind of packet a probe stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[allow(missing_docs, reason = "the names are plain")]
 pub enum Kind {
-    /// A SYN.
     Syn,
     /// Any other TCP segment.
     Ack,
-    /// A UDP datagram.
     Udp,
-    /// An ICMP or ICMPv6 echo request.
     Echo,
 }
 
@@ -58,14 +53,9 @@ impl Probe {
         const MSS_1460: [u8; 4] = [2, 4, 0x05, 0xb4];
         const WINDOW: u32 = 64_240;
         let tuple = &self.tuple;
-        packet.fill(0);
-        let (from, to) = (tuple.local.into(), tuple.remote.into());
-        IpRepr::new(from, to, tuple.protocol.into(), LEN, self.hop_limit)
-            .emit(&mut *packet, &ChecksumCapabilities::default());
-        let segment = &mut packet[ip_header_len(tuple.local)..];
-        let words = segment.as_chunks_mut::<4>().0;
+        let mut words = [[0; 4]; SIGNATURE_OFFSET / 4];
         words[0] = (u32::from(tuple.local_port) << 16 | u32::from(tuple.remote_port)).to_be_bytes();
-        let checksum_field = match self.kind {
+        match self.kind {
             Kind::Syn | Kind::Ack => {
                 let (flags, acknowledged, option) = match self.kind {
                     Kind::Syn => (TcpFlags::SYN, 0, MSS_1460),
@@ -75,26 +65,15 @@ impl Probe {
                 words[2] = acknowledged.to_be_bytes();
                 words[3] = ((LEN as u32 / 4) << 28 | u32::from(flags) << 16 | WINDOW).to_be_bytes();
                 words[5] = option;
-                16
             }
-            Kind::Udp => {
-                words[1] = [0, LEN as u8, 0, 0];
-                6
-            }
+            Kind::Udp => words[1] = [0, LEN as u8, 0, 0],
             Kind::Echo => {
                 words[0] = [if tuple.local.is_ipv4() { 8 } else { 128 }, 0, 0, 0];
                 words[1] = (u32::from(tuple.local_port) << 16).to_be_bytes();
-                2
             }
-        };
-        segment[SIGNATURE_OFFSET..][..SIGNATURE.len()].copy_from_slice(&SIGNATURE);
-        segment[LEN - 8..].copy_from_slice(&self.token.to_be_bytes());
-        // In UDP a zero means that there is no checksum (RFC 768).
-        let sum = match checksum::of_segment(tuple.local, tuple.remote, tuple.protocol, segment) {
-            0 => u16::MAX,
-            sum => sum,
-        };
-        segment[checksum_field..][..2].copy_from_slice(&sum.to_be_bytes());
+        }
+        let parts = [words.as_flattened(), &SIGNATURE, &self.token.to_be_bytes()];
+        super::write_packet(packet, tuple, self.hop_limit, &parts);
     }
 }
 
@@ -109,26 +88,15 @@ pub fn token_in(segment: &[u8]) -> Option<u64> {
 /// A packet from the kernel that shows what became of a probe. In its tuples, the local end is that
 /// packet's source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names are plain")]
 pub enum ProbeResult {
-    /// The firewall accepted the probe.
-    Probe {
-        /// The probe's token.
-        token: u64,
-        /// The probe's tuple after NAT.
-        tuple: Tuple,
-    },
+    /// The firewall accepted the probe. `tuple` is the probe's after NAT.
+    Probe { token: u64, tuple: Tuple },
     /// The kernel has answered an echo probe.
-    EchoReply {
-        /// The probe's token.
-        token: u64,
-    },
-    /// An ICMP error: a rule rejected the probe, or the kernel would have routed it on.
-    Error {
-        /// The probe's token.
-        token: u64,
-        /// The error's type and code.
-        kind: [u8; 2],
-    },
+    EchoReply { token: u64 },
+    /// An ICMP error, whose type and code are `kind`: a rule rejected the probe, or the kernel
+    /// would have routed it on.
+    Error { token: u64, kind: [u8; 2] },
     /// A rule rejected the probe with an RST.
     Reset(Tuple),
     /// A SYN proxy answered the probe.
@@ -143,13 +111,8 @@ impl ProbeResult {
         else {
             return None;
         };
-        let tuple = Tuple {
-            protocol,
-            local: source,
-            local_port: u16::from_be_bytes([a, b]),
-            remote: destination,
-            remote_port: u16::from_be_bytes([c, d]),
-        };
+        let ports = [[a, b], [c, d]].map(u16::from_be_bytes);
+        let tuple = Tuple::new(protocol, (source, ports[0]), (destination, ports[1]));
         let (flags, answer) = (TcpFlags(flags), ANSWER_NUMBER.to_be_bytes());
         match (protocol, a) {
             (protocol::TCP, _) if flags.has(TcpFlags::RST) => [sequence, acknowledged]
@@ -165,11 +128,8 @@ impl ProbeResult {
                 token_in(segment).map(|token| Self::EchoReply { token })
             }
             (protocol::ICMP, 3 | 11) | (protocol::ICMPV6, 1 | 3) => {
-                let token = token_in(segment.get(8 + ip_header_len(source)..)?)?;
-                Some(Self::Error {
-                    token,
-                    kind: [a, b],
-                })
+                let (quoted, kind) = (segment.get(8 + ip_header_len(source)..)?, [a, b]);
+                token_in(quoted).map(|token| Self::Error { token, kind })
             }
             _ => None,
         }

@@ -1,14 +1,56 @@
 //! Makes a frame suit a link, by doing in software the offloads that the link lacks.
 
-use super::Unfit;
-use super::fragmentation::fragment;
+use serde::{Deserialize, Serialize};
+
 use super::segmentation::Segmentation;
 use crate::wire::ethernet::network_header;
-use crate::wire::field;
+use crate::wire::ip::rewrite_header;
+use crate::wire::put_u16;
 use crate::{
-    Capabilities, Content, ETHERNET_HEADER_LEN, Frame, Offload, Packet, Pool, TransportChecksum,
-    checksum,
+    Content, ETHERNET_HEADER_LEN, Frame, Offload, Packet, Pool, TransportChecksum, checksum,
+    ethertype, protocol,
 };
+
+/// The frames that a link accepts. [`fit`](crate::offload::fit()) converts any frame to suit it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// The longest IP packet on the wire.
+    pub mtu: usize,
+    /// Whether a checksum may be left partial.
+    pub checksum: bool,
+    /// Whether the link accepts TCP segments of up to 64 KB (TSO).
+    pub tcp_segmentation: bool,
+}
+
+impl Capabilities {
+    /// A link that takes only frames that are ready for the wire.
+    pub const fn plain(mtu: usize) -> Self {
+        Self {
+            mtu,
+            checksum: false,
+            tcp_segmentation: false,
+        }
+    }
+
+    /// A link that takes partial checksums and large TCP segments.
+    pub const fn offloading(mtu: usize) -> Self {
+        Self {
+            mtu,
+            checksum: true,
+            tcp_segmentation: true,
+        }
+    }
+}
+
+/// Why a frame cannot be made to fit a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unfit {
+    /// The frame, or each of its segments, is longer than the link's MTU allows.
+    TooBig,
+    /// The offload metadata does not describe the frame.
+    BadOffload,
+}
 
 /// A quick test for the common case that `frame` suits the link as it is. If it fails, call
 /// [`fit`].
@@ -31,7 +73,7 @@ pub fn fit(
     pool: &mut Pool,
     mut emit: impl FnMut(Frame, &mut Pool),
 ) -> Result<(), Unfit> {
-    if let Offload::Reassembled {
+    let outcome = if let Offload::Reassembled {
         size,
         identification,
     } = frame.offload
@@ -45,16 +87,9 @@ pub fn fit(
             emit(frame, pool);
             return Ok(());
         }
-        let outcome = fragment(&frame, limit, identification, pool, emit);
-        pool.recycle(frame);
-        return outcome;
-    }
-    match prepare(&mut frame, link) {
-        Ok(None) => {
-            emit(frame, pool);
-            Ok(())
-        }
-        Ok(Some(segmentation)) => {
+        fragment(&frame, limit, identification, pool, emit)
+    } else if let Some(segmentation) = prepare(&mut frame, link).transpose() {
+        segmentation.map(|segmentation| {
             let payloads = frame[segmentation.headers_len..].chunks(segmentation.size);
             for (index, payload) in payloads.enumerate() {
                 let mut segment = segmentation.segment(&frame, index, payload, pool);
@@ -63,14 +98,13 @@ pub fn fit(
                 }
                 emit(segment, pool);
             }
-            pool.recycle(frame);
-            Ok(())
-        }
-        Err(unfit) => {
-            pool.recycle(frame);
-            Err(unfit)
-        }
-    }
+        })
+    } else {
+        emit(frame, pool);
+        return Ok(());
+    };
+    pool.recycle(frame);
+    outcome
 }
 
 /// Checks the frame against the MTU. Returns how to segment it, or `None` if it can go whole; its
@@ -111,7 +145,7 @@ fn complete_checksum(frame: &mut Frame, location: TransportChecksum) {
         0 if location.field == TransportChecksum::UDP_FIELD => 0xffff,
         value => value,
     };
-    field::put(frame, location.position(), value);
+    put_u16(frame, location.position(), value);
     frame.offload = Offload::Unverified;
 }
 
@@ -126,4 +160,47 @@ pub fn partial_checksum(frame: &[u8]) -> Option<(TransportChecksum, [u8; 2])> {
     let mut location = ip.checksum_location()?;
     location.start = location.start.checked_add(tags.try_into().ok()?)?;
     Some((location, ip.pseudo_header().to_be_bytes()))
+}
+
+/// Emits a reassembled datagram, whose IP header has no options, as new fragments of at most `size`
+/// bytes with their IP header. The original fragments are never forwarded.
+fn fragment(
+    whole: &[u8],
+    size: usize,
+    identification: u32,
+    pool: &mut Pool,
+    mut emit: impl FnMut(Frame, &mut Pool),
+) -> Result<(), Unfit> {
+    const FRAGMENT_HEADER_LEN: usize = 8;
+    let (network, header_len, added, protocol_at) = match network_header(whole) {
+        Some((network, ethertype::IPV4)) => (network, 20, 0, network + 9),
+        Some((network, ethertype::IPV6)) => (network, 40, FRAGMENT_HEADER_LEN, network + 6),
+        _ => return Err(Unfit::BadOffload),
+    };
+    let parts = whole.split_at_checked(network + header_len);
+    let (head, payload) = parts.ok_or(Unfit::BadOffload)?;
+    let payload_len = size.saturating_sub(header_len + added) & !7;
+    if payload_len == 0 {
+        return Err(Unfit::TooBig);
+    }
+    for (index, bytes) in payload.chunks(payload_len).enumerate() {
+        let offset = index * payload_len;
+        let more = u16::from(offset + bytes.len() < payload.len());
+        let mut piece = pool.take(head.len() + added + bytes.len());
+        piece[..head.len()].copy_from_slice(head);
+        piece[head.len() + added..].copy_from_slice(bytes);
+        let (packet, next) = (&mut piece[network..], whole[protocol_at]);
+        if added == 0 {
+            let flags_and_offset = more << 13 | (offset / 8) as u16;
+            rewrite_header(packet, next, identification as u16, flags_and_offset);
+        } else {
+            let header = &mut packet[header_len..][..added];
+            (header[0], header[1]) = (next, 0);
+            put_u16(header, 2, offset as u16 | more);
+            header[4..].copy_from_slice(&identification.to_be_bytes());
+            rewrite_header(packet, protocol::FRAGMENT, 0, 0);
+        }
+        emit(piece, pool);
+    }
+    Ok(())
 }

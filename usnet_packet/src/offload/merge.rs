@@ -37,10 +37,8 @@ impl Segment {
         if !(MIN_FRAME_LEN..=MAX_PAYLOAD / 2).contains(&frame.len()) {
             return None;
         }
-        let segment = Self::parse(frame, TcpFlags::ACK)?;
-        if !segment.ip.has_valid_checksum(frame) {
-            return None;
-        }
+        let segment =
+            Self::parse(frame, TcpFlags::ACK).filter(|it| it.ip.has_valid_checksum(frame))?;
         if frame.offload == Offload::Unverified {
             frame.offload = Offload::Verified;
         }
@@ -56,19 +54,14 @@ impl Segment {
     /// headers.
     fn is_continued_by(&self, frame: &[u8], next: &Self, next_frame: &[u8]) -> bool {
         let (tcp, len) = (self.ip.segment().start, frame.len() - self.payload);
-        // The Ethernet header; the acknowledgement number and data offset; the window; the options.
-        let same = [
-            0..ETHERNET_HEADER_LEN,
-            tcp + 8..tcp + 13,
-            tcp + 14..tcp + 16,
-            tcp + 20..self.payload,
-        ];
+        // The data offset is compared along with the acknowledgement number.
+        let (acknowledgement, window) = (tcp + 8..tcp + 13, tcp + 14..tcp + 16);
+        let (ethernet, options) = (0..ETHERNET_HEADER_LEN, tcp + 20..self.payload);
+        let mut fields = [ethernet, acknowledgement, window, options].into_iter();
         next.sequence == self.sequence.wrapping_add(len as u32)
             && len + next_frame.len() - next.payload <= MAX_PAYLOAD
             && (next.ip.inbound(), next.payload) == (self.ip.inbound(), self.payload)
-            && same
-                .into_iter()
-                .all(|part| frame[part.clone()] == next_frame[part])
+            && fields.all(|field| frame[field.clone()] == next_frame[field])
     }
 }
 

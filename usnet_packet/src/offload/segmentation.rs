@@ -1,8 +1,10 @@
 //! Cuts a large TCP segment or UDP datagram into packets of the wire's size, as Linux's GSO does.
 
+use smoltcp::wire::TcpPacket;
+
 use crate::wire::ethernet::network_header;
-use crate::wire::field::{get, put};
 use crate::wire::ip::update_length;
+use crate::wire::{get_u16, put_u16};
 use crate::{Frame, Offload, Pool, TcpFlags, TransportChecksum, checksum, ethertype};
 
 const UDP_HEADER_LEN: usize = 8;
@@ -26,14 +28,14 @@ impl Segmentation {
         let transport = usize::from(checksum.start);
         let network_len = transport.checked_sub(network)?;
         let ipv4 = match protocol {
+            // Anything else between the headers is a tunnel, whose lengths we would not correct.
+            ethertype::IPV4 if usize::from(frame.get(network)? & 0xf) * 4 != network_len => {
+                return None;
+            }
             ethertype::IPV4 if network_len >= 20 => true,
             ethertype::IPV6 if network_len >= 40 => false,
             _ => return None,
         };
-        // Anything else between the two headers is a tunnel, whose lengths we would not correct.
-        if ipv4 && usize::from(frame.get(network)? & 0xf) * 4 != network_len {
-            return None;
-        }
         let transport_len = match checksum.field {
             TransportChecksum::TCP_FIELD => {
                 Some(usize::from(frame.get(transport + 12)? >> 4) * 4).filter(|&len| len >= 20)?
@@ -72,16 +74,15 @@ impl Segmentation {
         segment.offload = Offload::Partial(self.checksum);
 
         if self.ipv4 {
-            let identification = get(whole, network + 4).wrapping_add(index as u16);
-            put(&mut segment, network + 4, identification);
+            let identification = get_u16(whole, network + 4).wrapping_add(index as u16);
+            put_u16(&mut segment, network + 4, identification);
         }
         update_length(&mut segment[network..], self.ipv4);
 
         let segment_len = (len - transport) as u16;
         if self.is_tcp() {
             let offset = index * self.size;
-            let first =
-                u32::from(get(whole, transport + 4)) << 16 | u32::from(get(whole, transport + 6));
+            let first = TcpPacket::new_unchecked(&whole[transport..]).seq_number().0 as u32;
             let sequence = first.wrapping_add(offset as u32);
             segment[transport + 4..][..4].copy_from_slice(&sequence.to_be_bytes());
             if index > 0 {
@@ -91,14 +92,14 @@ impl Segmentation {
                 segment[transport + 13] &= !(TcpFlags::FIN | TcpFlags::PSH);
             }
         } else {
-            put(&mut segment, transport + 4, segment_len);
+            put_u16(&mut segment, transport + 4, segment_len);
         }
 
         // Only the length differs between the two pseudo-headers (RFC 1624).
         let field = self.checksum.position();
         let whole_len = (whole.len() - transport) as u16;
-        let pseudo_header = checksum::add(&[get(whole, field), !whole_len, segment_len]);
-        put(&mut segment, field, pseudo_header);
+        let pseudo_header = checksum::add(&[get_u16(whole, field), !whole_len, segment_len]);
+        put_u16(&mut segment, field, pseudo_header);
         segment
     }
 }

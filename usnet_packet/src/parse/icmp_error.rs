@@ -8,6 +8,7 @@ use super::options;
 use super::transport::identify;
 use crate::protocol::FRAGMENT;
 use crate::{Transport, Tuple};
+use IcmpErrorKind::{TooBig, Undeliverable};
 
 /// An ICMP error about a packet that this host supposedly sent. Anyone can forge one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,23 +60,15 @@ impl IcmpError {
         // Among ICMP messages only an echo request starts a flow, and no error is sent about
         // another error (RFC 1122 §3.2.2).
         let has_flow = matches!(quoted, Transport::Other | Transport::EchoRequest);
+        let (kind, is_soft) = match local {
+            IpAddr::V4(_) => kind_v4(header)?,
+            IpAddr::V6(_) => kind_v6(header)?,
+        };
         (local == receiver && has_flow).then_some(Self {
-            tuple: Tuple {
-                protocol,
-                local,
-                local_port,
-                remote,
-                remote_port,
-            },
+            tuple: Tuple::new(protocol, (local, local_port), (remote, remote_port)),
             sequence: u32::from_be_bytes(*sequence),
-            kind: match local {
-                IpAddr::V4(_) => kind_v4(header)?,
-                IpAddr::V6(_) => kind_v6(header)?,
-            },
-            is_soft: match local {
-                IpAddr::V4(_) => matches!(header, [3, 0 | 1 | 5 | 11 | 12, ..] | [11, ..]),
-                IpAddr::V6(_) => matches!(header, [1, 0 | 2 | 3, ..] | [3, ..]),
-            },
+            kind,
+            is_soft,
         })
     }
 }
@@ -90,14 +83,10 @@ fn skip_extensions(first: u8, payload: &[u8]) -> Option<(u8, &[u8])> {
     }
 }
 
-/// Maps an ICMP type and code as Linux does (RFC 792, RFC 1812 §5.2.7.1).
-fn kind_v4(header: &[u8; 8]) -> Option<IcmpErrorKind> {
-    Some(IcmpErrorKind::Undeliverable(match *header {
-        [3, 4, .., high, low] => {
-            return Some(IcmpErrorKind::TooBig(
-                u16::from_be_bytes([high, low]).into(),
-            ));
-        }
+/// Maps an ICMP type and code as Linux does (RFC 792, RFC 1812 §5.2.7.1), and says if it is soft.
+fn kind_v4(header: &[u8; 8]) -> Option<(IcmpErrorKind, bool)> {
+    let errno = match *header {
+        [3, 4, .., a, b] => return Some((TooBig(u32::from_be_bytes([0, 0, a, b])), false)),
         [3, 0 | 6 | 9 | 11, ..] => Errno::ENETUNREACH,
         [3, 2, ..] => Errno::ENOPROTOOPT,
         [3, 3, ..] => Errno::ECONNREFUSED,
@@ -108,18 +97,22 @@ fn kind_v4(header: &[u8; 8]) -> Option<IcmpErrorKind> {
         [3, ..] | [11, 0, ..] => Errno::EHOSTUNREACH,
         [12, ..] => Errno::EPROTO,
         _ => return None,
-    }))
+    };
+    let is_soft = matches!(header, [3, 0 | 1 | 5 | 11 | 12, ..] | [11, ..]);
+    Some((Undeliverable(errno), is_soft))
 }
 
-/// Maps an ICMPv6 type and code as Linux does (RFC 4443 §3).
-fn kind_v6(header: &[u8; 8]) -> Option<IcmpErrorKind> {
-    Some(IcmpErrorKind::Undeliverable(match *header {
-        [2, _, _, _, ref mtu @ ..] => return Some(IcmpErrorKind::TooBig(u32::from_be_bytes(*mtu))),
+/// The same for ICMPv6 (RFC 4443 §3).
+fn kind_v6(header: &[u8; 8]) -> Option<(IcmpErrorKind, bool)> {
+    let errno = match *header {
+        [2, _, _, _, ref mtu @ ..] => return Some((TooBig(u32::from_be_bytes(*mtu)), false)),
         [1, 0, ..] => Errno::ENETUNREACH,
         [1, 1 | 5 | 6, ..] => Errno::EACCES,
         [1, 4, ..] => Errno::ECONNREFUSED,
         [1 | 3, ..] => Errno::EHOSTUNREACH,
         [4, ..] => Errno::EPROTO,
         _ => return None,
-    }))
+    };
+    let is_soft = matches!(header, [1, 0 | 2 | 3, ..] | [3, ..]);
+    Some((Undeliverable(errno), is_soft))
 }

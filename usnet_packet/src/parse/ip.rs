@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use smoltcp::wire::{TcpPacket, UdpPacket};
 
-use super::membership;
 use super::options::Options;
 use super::transport::identify;
+use super::{ensure, membership};
 use crate::wire::tcp;
 use crate::{
     Dhcp, ETHERNET_HEADER_LEN, Frame, IcmpError, Offload, ParseError, TcpFlags, TcpHeader,
@@ -18,18 +18,15 @@ use crate::{
 /// It holds offsets and borrows nothing. A method that takes a `frame` must get the frame that the
 /// packet was parsed from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names are plain")]
 pub struct Ip {
-    /// The sender's address.
     pub source: IpAddr,
-    /// The receiver's address.
     pub destination: IpAddr,
-    /// The IP protocol number.
     pub protocol: u8,
     /// The sender's port; the identifier of an echo request; otherwise 0.
     pub source_port: u16,
     /// The receiver's port; the identifier of an echo reply; otherwise 0.
     pub destination_port: u16,
-    /// What the transport header says.
     pub transport: Transport,
     /// The length of the transport header and payload, without Ethernet's padding.
     pub segment_len: u16,
@@ -41,10 +38,8 @@ pub struct Ip {
 impl Ip {
     #[inline]
     pub(super) fn parse(
-        source: IpAddr,
-        destination: IpAddr,
+        [source, destination]: [IpAddr; 2],
         options: Options,
-        start: usize,
         segment: &[u8],
     ) -> Result<Self, ParseError> {
         let (transport, source_port, destination_port) =
@@ -54,12 +49,10 @@ impl Ip {
                 TcpPacket::new_checked(segment)?;
                 Transport::Tcp(TcpFlags(segment[13]))
             }
-            protocol::UDP
-                if usize::from(UdpPacket::new_checked(segment)?.len()) == segment.len() =>
-            {
+            protocol::UDP => {
+                ensure(usize::from(UdpPacket::new_checked(segment)?.len()) == segment.len())?;
                 Transport::Udp
             }
-            protocol::UDP => return Err(ParseError::Malformed),
             _ => transport,
         };
         Ok(Self {
@@ -70,7 +63,7 @@ impl Ip {
             destination_port,
             transport,
             segment_len: segment.len() as u16,
-            start: start as u16,
+            start: (ETHERNET_HEADER_LEN + ip_header_len(source) + options.len) as u16,
             router_alert: options.router_alert,
         })
     }
@@ -92,10 +85,7 @@ impl Ip {
                 ethernet[12..] == [0x08, 0x00] && first >> 24 == 0x45 && second & 0xbfff == 0;
             // The header checksum is valid if this sum is a multiple of 2¹⁶ - 1, because 2¹⁶ is 1
             // modulo 2¹⁶ - 1.
-            let sum: u64 = words
-                .iter()
-                .map(|&word| u64::from(u32::from_ne_bytes(word)))
-                .sum();
+            let sum = checksum::sum_words(words);
             (is_simple && sum.is_multiple_of(0xffff)).then_some(())?;
             let segment = packet.get(20..usize::from(first as u16))?;
             (words[3].into(), words[4].into(), header[9], segment)
@@ -104,12 +94,8 @@ impl Ip {
             (ethernet[12..] == [0x86, 0xdd] && header[0] >> 4 == 6).then_some(())?;
             let len = usize::from(u16::from_be_bytes([header[4], header[5]]));
             let addresses = addresses.as_chunks::<16>().0;
-            (
-                addresses[0].into(),
-                addresses[1].into(),
-                header[6],
-                packet.get(40..40 + len)?,
-            )
+            let segment = packet.get(40..40 + len)?;
+            (addresses[0].into(), addresses[1].into(), header[6], segment)
         };
         let &[a, b, c, d, high, low, ..] = segment.first_chunk::<8>()?;
         let transport = match protocol {
@@ -145,19 +131,14 @@ impl Ip {
     /// The packet's flow, if it is coming to this host.
     #[inline]
     pub fn inbound(&self) -> Tuple {
-        Tuple {
-            protocol: self.protocol,
-            local: self.destination,
-            local_port: self.destination_port,
-            remote: self.source,
-            remote_port: self.source_port,
-        }
+        self.outbound().reversed()
     }
 
     /// The packet's flow, if it is leaving this host.
     #[inline]
     pub fn outbound(&self) -> Tuple {
-        self.inbound().reversed()
+        let remote = (self.destination, self.destination_port);
+        Tuple::new(self.protocol, (self.source, self.source_port), remote)
     }
 
     /// Where the transport header and payload lie in the frame.
@@ -194,12 +175,8 @@ impl Ip {
     /// The sum of the pseudo-header, which the checksum field holds while the checksum is partial.
     #[inline]
     pub fn pseudo_header(&self) -> u16 {
-        checksum::pseudo_header(
-            self.source,
-            self.destination,
-            self.protocol,
-            self.segment_len,
-        )
+        let len = self.segment_len;
+        checksum::pseudo_header(self.source, self.destination, self.protocol, len)
     }
 
     /// The TCP header, if this is TCP.
@@ -235,10 +212,8 @@ impl Ip {
     /// Protocols that the parser does not know always pass.
     #[inline]
     pub fn has_valid_checksum(&self, frame: &Frame) -> bool {
-        let is_trusted = !matches!(
-            frame.offload,
-            Offload::Unverified | Offload::Reassembled { .. }
-        );
+        use Offload::{Reassembled, Unverified};
+        let is_trusted = !matches!(frame.offload, Unverified | Reassembled { .. });
         // Checksum offload covers only TCP and UDP.
         (is_trusted && self.checksum_location().is_some()) || self.verify_checksum(frame)
     }
@@ -270,12 +245,9 @@ impl Ip {
             Transport::EchoRequest | Transport::EchoReply => segment[1] == 0,
             _ => true,
         };
-        if !is_valid || !self.offload_spares_headers(frame) {
-            return Err(ParseError::Malformed);
-        }
-        self.has_valid_checksum(frame)
-            .then_some(())
-            .ok_or(ParseError::Checksum)
+        ensure(is_valid && self.offload_spares_headers(frame))?;
+        let is_intact = self.has_valid_checksum(frame);
+        is_intact.then_some(()).ok_or(ParseError::Checksum)
     }
 
     /// Whether completing a partial checksum leaves the parsed headers unchanged. A guest behind a

@@ -4,6 +4,8 @@ use std::net::IpAddr;
 
 use smoltcp::wire::{ArpOperation, ArpPacket, ArpRepr, EthernetAddress};
 
+use super::ensure;
+use crate::ParseError::Malformed;
 use crate::{Ip, Mac, ParseError, Transport, is_peer};
 
 /// A hop limit that no router has lowered proves that the sender is on the link (RFC 4861 §3.1).
@@ -11,8 +13,13 @@ pub(crate) const ON_LINK_HOP_LIMIT: u8 = 255;
 
 const ROUTER_SOLICITATION: u8 = 133;
 const ROUTER_ADVERTISEMENT: u8 = 134;
-const NEIGHBOUR_SOLICITATION: u8 = 135;
-const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
+pub(crate) const NEIGHBOUR_SOLICITATION: u8 = 135;
+pub(crate) const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
+// An advertisement's flags, and the types of option.
+pub(crate) const SOLICITED: u8 = 0x40;
+pub(crate) const OVERRIDE: u8 = 0x20;
+pub(crate) const SOURCE_MAC_OPTION: u8 = 1;
+pub(crate) const TARGET_MAC_OPTION: u8 = 2;
 
 /// A valid ARP or neighbour discovery message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,18 +53,15 @@ impl Neighbour {
             ..
         } = ArpRepr::parse(&ArpPacket::new_checked(bytes)?)?
         else {
-            return Err(ParseError::Malformed);
+            return Err(Malformed);
         };
         let kind = match operation {
             ArpOperation::Request => NeighbourKind::Solicitation(target_protocol_addr.into()),
             ArpOperation::Reply => NeighbourKind::Advertisement,
-            ArpOperation::Unknown(_) => return Err(ParseError::Malformed),
+            ArpOperation::Unknown(_) => return Err(Malformed),
         };
-        Self::checked(
-            kind,
-            source_protocol_addr.into(),
-            Some(source_hardware_addr.0),
-        )
+        let mac = Some(source_hardware_addr.0);
+        Self::checked(kind, source_protocol_addr.into(), mac)
     }
 
     /// Returns `None` if the packet is not neighbour discovery. Redirects are left out on purpose:
@@ -71,31 +75,23 @@ impl Neighbour {
             return Ok(None);
         }
         // The checks of RFC 4861 §6.1 and §7.1.
-        if ip.hop_limit(frame) != ON_LINK_HOP_LIMIT || message[1] != 0 || ip.has_options() {
-            return Err(ParseError::Malformed);
-        }
+        ensure(ip.hop_limit(frame) == ON_LINK_HOP_LIMIT && message[1] == 0 && !ip.has_options())?;
         if !ip.verify_checksum(frame) {
             return Err(ParseError::Checksum);
         }
         let link_local = matches!(ip.source, IpAddr::V6(source) if source.is_unicast_link_local());
         let fixed_len = [8, 16, 24, 24][usize::from(message[0] - ROUTER_SOLICITATION)];
-        let (fixed, options) = message
-            .split_at_checked(fixed_len)
-            .ok_or(ParseError::Malformed)?;
-        let mac = find_mac(
-            options,
-            if message[0] == NEIGHBOUR_ADVERTISEMENT {
-                2
-            } else {
-                1
-            },
-        )?;
+        let (fixed, options) = message.split_at_checked(fixed_len).ok_or(Malformed)?;
+        let mac = match message[0] {
+            NEIGHBOUR_ADVERTISEMENT => find_mac(options, TARGET_MAC_OPTION)?,
+            _ => find_mac(options, SOURCE_MAC_OPTION)?,
+        };
         let target = fixed[8..].first_chunk::<16>().map(|&bytes| bytes.into());
         let target = target.filter(|&target| is_peer(target));
         let (anonymous, to_group) = (ip.source.is_unspecified(), ip.destination.is_multicast());
-        let solicited = fixed[4] & 0x40 != 0;
+        let solicited = fixed[4] & SOLICITED != 0;
         let (kind, address) = match (message[0], target) {
-            _ if anonymous && (mac.is_some() || !to_group) => return Err(ParseError::Malformed),
+            _ if anonymous && (mac.is_some() || !to_group) => return Err(Malformed),
             (ROUTER_SOLICITATION, _) => (NeighbourKind::Router, ip.source),
             (ROUTER_ADVERTISEMENT, _) if link_local => (NeighbourKind::Router, ip.source),
             (NEIGHBOUR_SOLICITATION, Some(target)) => {
@@ -106,17 +102,14 @@ impl Neighbour {
             {
                 (NeighbourKind::Advertisement, target)
             }
-            _ => return Err(ParseError::Malformed),
+            _ => return Err(Malformed),
         };
         Self::checked(kind, address, mac).map(Some)
     }
 
     fn checked(kind: NeighbourKind, address: IpAddr, mac: Option<Mac>) -> Result<Self, ParseError> {
-        if !(is_peer(address) || address.is_unspecified())
-            || mac == Some(EthernetAddress::BROADCAST.0)
-        {
-            return Err(ParseError::Malformed);
-        }
+        ensure(is_peer(address) || address.is_unspecified())?;
+        ensure(mac != Some(EthernetAddress::BROADCAST.0))?;
         Ok(Self { kind, address, mac })
     }
 }
@@ -126,8 +119,8 @@ impl Neighbour {
 fn find_mac(mut options: &[u8], wanted: u8) -> Result<Option<Mac>, ParseError> {
     let mut mac = None;
     while !options.is_empty() {
-        let len = 8 * usize::from(*options.get(1).ok_or(ParseError::Malformed)?);
-        let is_valid = match *options.split_off(..len).ok_or(ParseError::Malformed)? {
+        let len = 8 * usize::from(*options.get(1).ok_or(Malformed)?);
+        let is_valid = match *options.split_off(..len).ok_or(Malformed)? {
             [kind, 1, a, b, c, d, e, f] if kind == wanted => {
                 mac.replace([a, b, c, d, e, f]).is_none()
             }
@@ -142,9 +135,7 @@ fn find_mac(mut options: &[u8], wanted: u8) -> Result<Option<Mac>, ParseError> {
             [] => false,
             _ => true,
         };
-        if !is_valid {
-            return Err(ParseError::Malformed);
-        }
+        ensure(is_valid)?;
     }
     Ok(mac)
 }

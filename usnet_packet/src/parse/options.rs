@@ -1,6 +1,8 @@
 //! Validates IPv4 options and IPv6 extension headers. Only a few harmless ones are accepted.
 
+use super::ensure;
 use crate::ParseError;
+use crate::ParseError::Malformed;
 
 /// The most destination options headers in one packet (RFC 8200 §4.1).
 const MAX_DESTINATION_HEADERS: usize = 2;
@@ -21,7 +23,7 @@ const ROUTING: u8 = 43;
 const DESTINATION: u8 = 60;
 
 /// The options or extension headers between the fixed IP header and the payload.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Options {
     /// Their total length.
     pub(super) len: usize,
@@ -31,12 +33,21 @@ pub(super) struct Options {
     pub(super) router_alert: bool,
 }
 
+impl Options {
+    #[inline]
+    pub(super) fn none(protocol: u8) -> Self {
+        Self {
+            len: 0,
+            protocol,
+            router_alert: false,
+        }
+    }
+}
+
 /// Checks the options of an IPv4 header (RFC 791 §3.1).
-pub(super) fn check_v4(mut options: &[u8]) -> Result<Options, ParseError> {
-    let mut found = Options {
-        len: options.len(),
-        ..Options::default()
-    };
+pub(super) fn check_v4(protocol: u8, mut options: &[u8]) -> Result<Options, ParseError> {
+    let mut found = Options::none(protocol);
+    found.len = options.len();
     // Linux accepts router alert, record route and timestamp once each.
     let mut seen = [false; 3];
     loop {
@@ -44,7 +55,7 @@ pub(super) fn check_v4(mut options: &[u8]) -> Result<Options, ParseError> {
             [] | [0, ..] => return Ok(found),
             [1, ..] => 1,
             [_, len @ 2..=255, ..] if usize::from(len) <= options.len() => len,
-            _ => return Err(ParseError::Malformed),
+            _ => return Err(Malformed),
         };
         let option = options.split_off(..len.into()).unwrap_or_default();
         // An option's pointer counts from 1, and points just past the end when the option is full.
@@ -66,9 +77,7 @@ pub(super) fn check_v4(mut options: &[u8]) -> Result<Options, ParseError> {
             [LOOSE_SOURCE_ROUTE | STRICT_SOURCE_ROUTE, ..] => return Err(ParseError::SourceRoute),
             _ => return Err(ParseError::Options),
         };
-        if !is_valid || std::mem::replace(&mut seen[which], true) {
-            return Err(ParseError::Malformed);
-        }
+        ensure(is_valid && !std::mem::replace(&mut seen[which], true))?;
         found.router_alert |= which == 0;
     }
 }
@@ -76,23 +85,19 @@ pub(super) fn check_v4(mut options: &[u8]) -> Result<Options, ParseError> {
 /// Follows the extension headers in `payload` up to a fragment header or an upper layer.
 #[inline]
 pub(super) fn walk_v6(first: u8, payload: &[u8]) -> Result<Options, ParseError> {
-    let mut found = Options {
-        protocol: first,
-        ..Options::default()
-    };
-    let mut destinations = 0;
+    let (mut found, mut destinations) = (Options::none(first), 0);
     loop {
         match found.protocol {
             HOP_BY_HOP if found.len == 0 => {}
             DESTINATION if destinations < MAX_DESTINATION_HEADERS => destinations += 1,
-            HOP_BY_HOP | DESTINATION => return Err(ParseError::Malformed),
+            HOP_BY_HOP | DESTINATION => return Err(Malformed),
             ROUTING => return Err(ParseError::SourceRoute),
             _ => return Ok(found),
         }
         let rest = &payload[found.len..];
-        let &[next, units] = rest.first_chunk().ok_or(ParseError::Malformed)?;
+        let &[next, units] = rest.first_chunk().ok_or(Malformed)?;
         let len = (usize::from(units) + 1) * 8;
-        let options = rest.get(2..len).ok_or(ParseError::Malformed)?;
+        let options = rest.get(2..len).ok_or(Malformed)?;
         found.router_alert |= check_v6(options, found.protocol == HOP_BY_HOP)?;
         (found.len, found.protocol) = (found.len + len, next);
     }
@@ -107,21 +112,19 @@ fn check_v6(mut options: &[u8], hop_by_hop: bool) -> Result<bool, ParseError> {
         let len = match *options {
             [0, ..] => 1,
             [_, len, ..] => 2 + usize::from(len),
-            _ => return Err(ParseError::Malformed),
+            _ => return Err(Malformed),
         };
-        let option = options.split_off(..len).ok_or(ParseError::Malformed)?;
+        let option = options.split_off(..len).ok_or(Malformed)?;
         match (kind, len) {
             // Pad1 and PadN, and then the router alert.
             (0 | 1, _) if option.iter().skip(2).all(|&byte| byte == 0) => padding += len,
-            (0 | 1, _) => return Err(ParseError::Malformed),
+            (0 | 1, _) => return Err(Malformed),
             (5, 4) if hop_by_hop => (alert, padding, count) = (true, 0, count + 1),
             // The encapsulation limit of a tunnel (RFC 2473 §4.1.1).
             (4, 3) if !hop_by_hop => (padding, count) = (0, count + 1),
             _ => return Err(ParseError::Options),
         }
-        if padding > MAX_PADDING || count > MAX_OPTIONS {
-            return Err(ParseError::Malformed);
-        }
+        ensure(padding <= MAX_PADDING && count <= MAX_OPTIONS)?;
     }
     Ok(alert)
 }

@@ -1,17 +1,15 @@
 //! The start of a transport header: enough to tell flows apart.
 
+use crate::ParseError::Malformed;
 use crate::{ParseError, TcpFlags, protocol};
 
 /// The kinds of transport header that the parser distinguishes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names are plain")]
 pub enum Transport {
-    /// A TCP segment.
     Tcp(TcpFlags),
-    /// A UDP datagram.
     Udp,
-    /// An ICMP or ICMPv6 echo request.
     EchoRequest,
-    /// An ICMP or ICMPv6 echo reply.
     EchoReply,
     /// Any other ICMP or ICMPv6 message.
     Icmp,
@@ -32,13 +30,13 @@ pub(super) fn identify(
         (protocol::ICMP, true) => (8, 0),
         (protocol::ICMPV6, false) => (128, 129),
         _ if protocol::has_ports(protocol) => {
-            let &[a, b, c, d, ..] = segment.first_chunk::<8>().ok_or(ParseError::Malformed)?;
+            let &[a, b, c, d, ..] = segment.first_chunk::<8>().ok_or(Malformed)?;
             let (source, destination) = (u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d]));
             return Ok((Transport::Other, source, destination));
         }
         _ => return Ok((Transport::Other, 0, 0)),
     };
-    let header: &[u8; 8] = segment.first_chunk().ok_or(ParseError::Malformed)?;
+    let header: &[u8; 8] = segment.first_chunk().ok_or(Malformed)?;
     let identifier = u16::from_be_bytes([header[4], header[5]]);
     Ok(match header[0] {
         kind if kind == request => (Transport::EchoRequest, identifier, 0),

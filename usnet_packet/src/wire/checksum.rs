@@ -2,23 +2,27 @@
 
 use std::net::IpAddr;
 
+use super::{protocol, put_u16};
+
 /// The one's-complement sum of `bytes`, read as big-endian 16-bit words.
 #[inline]
 pub fn sum(bytes: &[u8]) -> u16 {
     // The sum does not depend on byte order or word size (RFC 1071 §2), so add native 32-bit
     // words, which the compiler vectorises, and swap once at the end.
     let (words, rest) = bytes.as_chunks::<4>();
-    let total: u64 = words
-        .iter()
-        .map(|&word| u64::from(u32::from_ne_bytes(word)))
-        .sum();
     let last = u32::from_ne_bytes(match *rest {
         [a] => [a, 0, 0, 0],
         [a, b] => [a, b, 0, 0],
         [a, b, c] => [a, b, c, 0],
         _ => [0; 4],
     });
-    u16::from_be(fold(total + u64::from(last)))
+    u16::from_be(fold(sum_words(words) + u64::from(last)))
+}
+
+#[inline(always)]
+pub(crate) fn sum_words(words: &[[u8; 4]]) -> u64 {
+    let widen = |&word| u64::from(u32::from_ne_bytes(word));
+    words.iter().map(widen).sum()
 }
 
 /// Adds sums together.
@@ -37,14 +41,21 @@ pub fn pseudo_header(source: IpAddr, destination: IpAddr, protocol: u8, len: u16
     add(&[address(source), address(destination), protocol.into(), len])
 }
 
-/// The value for the checksum field of `segment`, in which that field must be zero.
-pub(crate) fn of_segment(source: IpAddr, destination: IpAddr, protocol: u8, segment: &[u8]) -> u16 {
-    const ICMP: u8 = 1;
-    let pseudo_header = match protocol {
-        ICMP => 0,
-        _ => pseudo_header(source, destination, protocol, segment.len() as u16),
+/// Writes the checksum into a TCP, UDP, ICMP or ICMPv6 segment.
+pub(crate) fn fill(source: IpAddr, destination: IpAddr, protocol: u8, segment: &mut [u8]) {
+    let pseudo_header = pseudo_header(source, destination, protocol, segment.len() as u16);
+    let (field, pseudo_header) = match protocol {
+        protocol::TCP => (16, pseudo_header),
+        protocol::UDP => (6, pseudo_header),
+        protocol::ICMP => (2, 0),
+        _ => (2, pseudo_header),
     };
-    !add(&[pseudo_header, sum(segment)])
+    put_u16(segment, field, 0);
+    match !add(&[pseudo_header, sum(segment)]) {
+        // In UDP a zero means that there is no checksum (RFC 768).
+        0 if protocol == protocol::UDP => put_u16(segment, field, 0xffff),
+        value => put_u16(segment, field, value),
+    }
 }
 
 #[inline]

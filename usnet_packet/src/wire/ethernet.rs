@@ -9,14 +9,12 @@ pub type Mac = [u8; 6];
 pub const ETHERNET_HEADER_LEN: usize = 14;
 
 /// Values of the EtherType field.
+#[allow(missing_docs, reason = "the names are plain")]
 pub mod ethertype {
-    /// IPv4.
     pub const IPV4: u16 = 0x0800;
-    /// ARP.
     pub const ARP: u16 = 0x0806;
     /// An IEEE 802.1Q tag.
     pub const VLAN: u16 = 0x8100;
-    /// IPv6.
     pub const IPV6: u16 = 0x86dd;
     /// Port authentication (IEEE 802.1X).
     pub const EAPOL: u16 = 0x888e;
@@ -47,9 +45,10 @@ pub fn group_mac(group: IpAddr) -> Mac {
 /// Parses a unicast Ethernet address, with colons or hyphens between its bytes.
 pub fn parse_mac(text: &str) -> Result<Mac, String> {
     let byte = |digits: &str| {
+        let is_two_digits = digits.len() == 2 && !digits.starts_with('+');
         u8::from_str_radix(digits, 16)
             .ok()
-            .filter(|_| digits.len() == 2 && !digits.starts_with('+'))
+            .filter(|_| is_two_digits)
     };
     let bytes: Option<Vec<u8>> = text.split([':', '-']).map(byte).collect();
     let mac = bytes
@@ -62,11 +61,8 @@ pub fn parse_mac(text: &str) -> Result<Mac, String> {
 
 /// Writes the Ethernet header of a frame that carries IPv4 or IPv6.
 pub fn write_ethernet_header(frame: &mut [u8], source: Mac, destination: Mac, ipv4: bool) {
-    let ethertype = if ipv4 {
-        ethertype::IPV4
-    } else {
-        ethertype::IPV6
-    };
+    use ethertype::{IPV4, IPV6};
+    let ethertype = if ipv4 { IPV4 } else { IPV6 };
     frame[..6].copy_from_slice(&destination);
     frame[6..12].copy_from_slice(&source);
     frame[12..14].copy_from_slice(&ethertype.to_be_bytes());

@@ -1,30 +1,8 @@
-//! IP protocol numbers, address classes, and the fixed part of the IP header.
+//! Classes of IP address, and the fixed part of the IP header.
 
 use std::net::IpAddr;
 
-use super::{checksum, field};
-
-/// IP protocol numbers.
-pub mod protocol {
-    /// ICMP for IPv4.
-    pub const ICMP: u8 = 1;
-    /// IGMP.
-    pub const IGMP: u8 = 2;
-    /// TCP.
-    pub const TCP: u8 = 6;
-    /// UDP.
-    pub const UDP: u8 = 17;
-    /// IPv6's fragment header.
-    pub const FRAGMENT: u8 = 44;
-    /// ICMP for IPv6.
-    pub const ICMPV6: u8 = 58;
-
-    /// Whether the protocol's header starts with two ports: TCP, UDP, DCCP, SCTP and UDP-Lite.
-    #[inline]
-    pub fn has_ports(protocol: u8) -> bool {
-        matches!(protocol, TCP | UDP | 33 | 132 | 136)
-    }
-}
+use super::{checksum, put_u16};
 
 /// Whether this is a unicast address that a remote host could have (RFC 1122 §3.2.1.3, RFC 4291
 /// §2.5).
@@ -57,10 +35,10 @@ pub fn ip_header_len(address: IpAddr) -> usize {
 #[inline]
 pub(crate) fn update_length(packet: &mut [u8], ipv4: bool) {
     if ipv4 {
-        field::put(packet, 2, packet.len() as u16);
+        put_u16(packet, 2, packet.len() as u16);
         update_v4_checksum(packet);
     } else {
-        field::put(packet, 4, (packet.len() - 40) as u16);
+        put_u16(packet, 4, (packet.len() - 40) as u16);
     }
 }
 
@@ -68,23 +46,18 @@ pub(crate) fn update_length(packet: &mut [u8], ipv4: bool) {
 #[inline]
 pub(crate) fn update_v4_checksum(packet: &mut [u8]) {
     let header_len = usize::from(packet[0] & 15) * 4;
-    field::put(packet, 10, 0);
-    field::put(packet, 10, !checksum::sum(&packet[..header_len]));
+    put_u16(packet, 10, 0);
+    put_u16(packet, 10, !checksum::sum(&packet[..header_len]));
 }
 
 /// Turns the start of `packet` into an IP header without options that describes all of `packet`.
-/// `identification` and `flags_and_offset` apply to IPv4 only.
-pub(crate) fn rewrite_header(
-    packet: &mut [u8],
-    protocol: u8,
-    identification: u16,
-    flags_and_offset: u16,
-) {
+/// `id` and `flags_and_offset` apply to IPv4 only.
+pub(crate) fn rewrite_header(packet: &mut [u8], protocol: u8, id: u16, flags_and_offset: u16) {
     let ipv4 = packet[0] >> 4 != 6;
     if ipv4 {
         (packet[0], packet[9]) = (0x45, protocol);
-        field::put(packet, 4, identification);
-        field::put(packet, 6, flags_and_offset);
+        put_u16(packet, 4, id);
+        put_u16(packet, 6, flags_and_offset);
     } else {
         packet[6] = protocol;
     }

@@ -4,20 +4,14 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TcpFlags(pub u8);
 
+#[allow(missing_docs, reason = "the names are plain")]
 impl TcpFlags {
-    /// No more data from the sender.
     pub const FIN: u8 = 0x01;
-    /// Synchronise sequence numbers.
     pub const SYN: u8 = 0x02;
-    /// Reset the connection.
     pub const RST: u8 = 0x04;
-    /// Push.
     pub const PSH: u8 = 0x08;
-    /// The acknowledgement number is valid.
     pub const ACK: u8 = 0x10;
-    /// The urgent pointer is valid.
     pub const URG: u8 = 0x20;
-    /// Congestion window reduced.
     pub const CWR: u8 = 0x80;
 
     /// Whether any of `bits` is set.
@@ -71,14 +65,15 @@ impl TcpHeader {
         };
         let (sequence, options) = (u32::from_be_bytes(sequence), options(segment));
         let controls = (flags.0 & (TcpFlags::SYN | TcpFlags::FIN)).count_ones();
-        let mut scale = None;
-        if flags.has(TcpFlags::SYN) {
-            walk(options, |option| {
-                if let [3, 3, shift] = *option {
-                    scale = Some(shift.min(14));
-                }
-            });
-        }
+        let offered = if flags.has(TcpFlags::SYN) {
+            options
+        } else {
+            &[]
+        };
+        let scale = split_options(offered).fold(None, |scale, option| match option {
+            Some(&[3, 3, shift]) => Some(shift.min(14)),
+            _ => scale,
+        });
         Some(Self {
             flags,
             sequence,
@@ -95,37 +90,33 @@ fn options(segment: &[u8]) -> &[u8] {
     segment.get(20..end).unwrap_or_default()
 }
 
-/// Visits each option. Returns `false` if an option's length is invalid or runs past the end.
-fn walk(mut options: &[u8], mut visit: impl FnMut(&[u8])) -> bool {
-    loop {
-        let len = match *options {
-            [] | [0, ..] => return true,
-            [1, ..] => 1,
-            [_, len @ 2..=255, ..] => len.into(),
-            _ => return false,
+/// Each option. The last is `None` if its length is invalid or runs past the end.
+#[inline]
+fn split_options(mut rest: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
+    std::iter::from_fn(move || {
+        let parts = match *rest {
+            [] | [0, ..] => return None,
+            [1, ..] => rest.split_at_checked(1),
+            [_, len @ 2..=255, ..] => rest.split_at_checked(len.into()),
+            _ => None,
         };
-        match options.split_off(..len) {
-            Some(option) => visit(option),
-            None => return false,
-        }
-    }
+        rest = parts.unwrap_or_default().1;
+        Some(parts.map(|(option, _)| option))
+    })
 }
 
 /// Whether the options parse, and MSS, window scale, SACK, timestamps and MD5 have their proper
 /// lengths.
 #[inline]
 pub(crate) fn options_are_valid(segment: &[u8]) -> bool {
-    let mut is_valid = true;
-    let whole = walk(options(segment), |option| {
-        is_valid &= match option[0] {
-            2 => option.len() == 4,
-            3 => option.len() == 3,
-            4 => option.len() == 2,
-            5 => option.len() > 2 && option.len() % 8 == 2,
-            8 => option.len() == 10,
-            19 => option.len() == 18,
-            _ => true,
-        };
-    });
-    whole && is_valid
+    let is_valid = |option: &[u8]| match option[0] {
+        2 => option.len() == 4,
+        3 => option.len() == 3,
+        4 => option.len() == 2,
+        5 => option.len() > 2 && option.len() % 8 == 2,
+        8 => option.len() == 10,
+        19 => option.len() == 18,
+        _ => true,
+    };
+    split_options(options(segment)).all(|option| option.is_some_and(is_valid))
 }

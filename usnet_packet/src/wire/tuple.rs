@@ -5,32 +5,35 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-/// A flow's protocol, and the address and port of each end.
+/// A flow's IP protocol number, and the address and port of this host and of its peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names are plain")]
 pub struct Tuple {
-    /// The IP protocol number.
     pub protocol: u8,
-    /// This host's address.
     pub local: IpAddr,
-    /// This host's port.
     pub local_port: u16,
-    /// The peer's address.
     pub remote: IpAddr,
-    /// The peer's port.
     pub remote_port: u16,
 }
 
 impl Tuple {
+    /// Each end is an address and a port.
+    #[inline]
+    pub fn new(protocol: u8, local: (IpAddr, u16), remote: (IpAddr, u16)) -> Self {
+        Self {
+            protocol,
+            local: local.0,
+            local_port: local.1,
+            remote: remote.0,
+            remote_port: remote.1,
+        }
+    }
+
     /// The same flow as the peer sees it.
     #[inline]
     pub fn reversed(self) -> Self {
-        Self {
-            protocol: self.protocol,
-            local: self.remote,
-            local_port: self.remote_port,
-            remote: self.local,
-            remote_port: self.local_port,
-        }
+        let local = (self.remote, self.remote_port);
+        Self::new(self.protocol, local, (self.local, self.local_port))
     }
 
     /// A hash that is the same in both directions, for picking a queue or a worker. It has no

@@ -52,17 +52,16 @@ impl Tag {
     /// Returns a copy of the frame with this tag, and recycles the original. Returns `None` if the
     /// frame is too short or too long for a tag.
     pub fn put(self, frame: Frame, pool: &mut Pool) -> Option<Frame> {
-        let tagged = (OFFSET..=MAX_FRAME_LEN - LEN)
-            .contains(&frame.len())
-            .then(|| {
-                let mut tagged = pool.take(frame.len() + LEN);
-                tagged[..OFFSET].copy_from_slice(&frame[..OFFSET]);
-                tagged[OFFSET..OFFSET + LEN].copy_from_slice(&self.0);
-                tagged[OFFSET + LEN..].copy_from_slice(&frame[OFFSET..]);
-                tagged.offload = frame.offload;
-                shift(&mut tagged.offload, LEN as i16);
-                tagged
-            });
+        let fits = (OFFSET..=MAX_FRAME_LEN - LEN).contains(&frame.len());
+        let tagged = fits.then(|| {
+            let mut tagged = pool.take(frame.len() + LEN);
+            tagged[..OFFSET].copy_from_slice(&frame[..OFFSET]);
+            tagged[OFFSET..OFFSET + LEN].copy_from_slice(&self.0);
+            tagged[OFFSET + LEN..].copy_from_slice(&frame[OFFSET..]);
+            tagged.offload = frame.offload;
+            shift(&mut tagged.offload, LEN as i16);
+            tagged
+        });
         pool.recycle(frame);
         tagged
     }

@@ -13,17 +13,17 @@ use nix::errno::Errno;
 pub struct Instruction {
     code: u8,
     registers: u8,
-    offset: i16,
+    /// For a jump, its distance in instructions after the next one.
+    pub offset: i16,
     immediate: i32,
 }
 
 impl Instruction {
     /// Encodes an instruction. `destination` and `source` are register numbers.
     pub const fn new(code: u8, destination: u8, source: u8, offset: i16, immediate: i32) -> Self {
-        let registers = if cfg!(target_endian = "little") {
-            source << 4 | destination
-        } else {
-            destination << 4 | source
+        let registers = match cfg!(target_endian = "little") {
+            true => source << 4 | destination,
+            false => destination << 4 | source,
         };
         Self {
             code,
@@ -31,11 +31,6 @@ impl Instruction {
             offset,
             immediate,
         }
-    }
-
-    /// Sets a jump's distance, in instructions after the next one.
-    pub fn set_offset(&mut self, offset: i16) {
-        self.offset = offset;
     }
 }
 
@@ -96,10 +91,9 @@ impl Map {
         const NO_PREALLOCATION: u32 = 1;
         let flags = NO_PREALLOCATION * u32::from(matches!(kind, MapKind::PrefixTrie));
         let mut attributes = [kind as u32, key_len, value_len, entries, flags];
-        // SAFETY: It holds no addresses.
-        let descriptor = unsafe { create(MAP_CREATE, &mut attributes) }?;
         Ok(Self {
-            descriptor,
+            // SAFETY: It holds no addresses.
+            descriptor: unsafe { create(MAP_CREATE, &mut attributes) }?,
             key_and_value_len: [key_len as usize, value_len as usize],
         })
     }
@@ -185,10 +179,7 @@ pub fn load(kind: ProgramKind, code: &[Instruction]) -> io::Result<OwnedFd> {
         licence: c"Dual MIT/GPL".as_ptr() as u64,
         log: [0; 2],
         version: 0,
-        flags: match kind {
-            ProgramKind::Xdp => TAKES_SEVERAL_BUFFERS,
-            ProgramKind::TrafficControl => 0,
-        },
+        flags: TAKES_SEVERAL_BUFFERS * u32::from(matches!(kind, ProgramKind::Xdp)),
         name: *b"usnetd\0\0\0\0\0\0\0\0\0\0",
     };
     // SAFETY: `code` holds `count` instructions, the licence ends in a NUL, and there is no log.

@@ -3,10 +3,10 @@
 //! The programs are attached without a BPF link, so they stay when the process ends.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use super::bpf;
-use crate::netlink::tc::Direction;
+use crate::netlink::tc::{Direction, Hook};
 
 const PROG_ATTACH: i32 = 8;
 const PROG_DETACH: i32 = 9;
@@ -21,6 +21,7 @@ const BY_ID: u32 = 1 << 5;
 /// `BPF_MPROG_MAX`.
 const MAX_PROGRAMS: usize = 64;
 
+/// `enum bpf_attach_type`.
 fn attach_type(direction: Direction) -> u32 {
     match direction {
         Direction::Ingress => 46,
@@ -29,7 +30,7 @@ fn attach_type(direction: Direction) -> u32 {
 }
 
 /// The programs' ids in the order in which they run, and the list's revision.
-fn query(interface: u32, direction: Direction) -> io::Result<Option<(Vec<u32>, u64)>> {
+fn query(Hook(interface, direction): Hook) -> io::Result<Option<(Vec<u32>, u64)>> {
     #[derive(Default)]
     #[repr(C)]
     struct Query {
@@ -54,8 +55,8 @@ fn query(interface: u32, direction: Direction) -> io::Result<Option<(Vec<u32>, u
 }
 
 /// The programs' ids in the order in which they run; `None` if the kernel has no tcx.
-pub fn programs(interface: u32, direction: Direction) -> io::Result<Option<Vec<u32>>> {
-    Ok(query(interface, direction)?.map(|(ids, _)| ids))
+pub fn programs(hook: Hook) -> io::Result<Option<Vec<u32>>> {
+    Ok(query(hook)?.map(|(ids, _)| ids))
 }
 
 /// The attributes of `BPF_PROG_ATTACH` and `BPF_PROG_DETACH`.
@@ -74,7 +75,7 @@ struct Change {
 }
 
 impl Change {
-    fn apply(mut self, command: i32, interface: u32, direction: Direction) -> io::Result<()> {
+    fn apply(mut self, command: i32, Hook(interface, direction): Hook) -> io::Result<()> {
         (self.interface, self.attach_type) = (interface, attach_type(direction));
         // SAFETY: It holds no addresses.
         unsafe { bpf(command, &mut self) }.map(drop)
@@ -82,27 +83,22 @@ impl Change {
 }
 
 /// Attaches `program` in the place of `replaced`, or else before all others.
-pub fn attach_first(
-    interface: u32,
-    direction: Direction,
-    program: BorrowedFd<'_>,
-    replaced: Option<BorrowedFd<'_>>,
-) -> io::Result<()> {
+pub fn attach_first(hook: Hook, program: &OwnedFd, replaced: Option<&OwnedFd>) -> io::Result<()> {
     let change = Change {
         program: program.as_raw_fd(),
         replaced: replaced.map_or(0, |it| it.as_raw_fd()),
         flags: replaced.map_or(BEFORE, |_| REPLACE),
         ..Change::default()
     };
-    change.apply(PROG_ATTACH, interface, direction)
+    change.apply(PROG_ATTACH, hook)
 }
 
 /// Detaches the programs with these ids, if they are attached.
 ///
 /// Turning an id into a descriptor needs `CAP_SYS_ADMIN`, so each program is named by its position
 /// in the list instead.
-pub fn detach(interface: u32, direction: Direction, ids: &[u32]) -> io::Result<()> {
-    while let Some((present, revision)) = query(interface, direction)?
+pub fn detach(hook: Hook, ids: &[u32]) -> io::Result<()> {
+    while let Some((present, revision)) = query(hook)?
         && let Some(position) = present.iter().position(|id| ids.contains(id))
     {
         let before = present[..position].last();
@@ -112,7 +108,7 @@ pub fn detach(interface: u32, direction: Direction, ids: &[u32]) -> io::Result<(
             flags: before.map_or(BEFORE, |_| AFTER | BY_ID),
             ..Change::default()
         };
-        match change.apply(PROG_DETACH, interface, direction) {
+        match change.apply(PROG_DETACH, hook) {
             Err(error) if error.raw_os_error() == Some(libc::ESTALE) => {}
             outcome => outcome?,
         }

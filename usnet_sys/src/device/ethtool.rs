@@ -1,9 +1,11 @@
 //! A NIC's offloads and queue counts.
 
 use std::io;
+use std::iter::zip;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
 
+use libc::{EINVAL, EOPNOTSUPP, SIOCETHTOOL};
 use nix::errno::Errno;
 
 /// `ETHTOOL_GFEATURES` returns blocks of four words, each for 32 features. No other command needs
@@ -50,9 +52,7 @@ fn ethtool(interface: &str, command: Command, arguments: &[u32]) -> io::Result<V
     let socket = UnixDatagram::unbound()?;
     // SAFETY: `request` points at `words`, which is long enough for every `Command`: the two that
     // carry a count of blocks are given at most `BLOCKS`.
-    Errno::result(unsafe {
-        libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request)
-    })?;
+    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), SIOCETHTOOL as _, &mut request) })?;
     Ok(words[1..].into())
 }
 
@@ -71,9 +71,7 @@ pub enum Offloads {
 pub fn disable(interface: &str, offloads: Offloads) -> io::Result<()> {
     const RX_VLAN_AND_LRO: [u32; 2] = [1 << 8, 1 << 15];
     let set = |command, value| match ethtool(interface, command, &[value]) {
-        Err(error) if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EINVAL)) => {
-            Ok(())
-        }
+        Err(error) if matches!(error.raw_os_error(), Some(EOPNOTSUPP | EINVAL)) => Ok(()),
         result => result.map(drop),
     };
     set(Command::SetGro, 0)?;
@@ -101,30 +99,24 @@ pub fn gro(interface: &str) -> io::Result<bool> {
 pub fn requested(interface: &str) -> io::Result<Vec<u32>> {
     let answer = ethtool(interface, Command::GetFeatures, &[BLOCKS as u32])?;
     let blocks = answer[1..].as_chunks().0.iter().take(answer[0] as usize);
-    Ok(blocks
-        .map(|[available, requested, _, _]| available & requested)
-        .collect())
+    let changeable = blocks.map(|[available, requested, _, _]| available & requested);
+    Ok(changeable.collect())
 }
 
 /// Turns back on the `features` that [`requested`] returned earlier. It turns nothing off.
 pub fn restore(interface: &str, features: &[u32]) -> io::Result<()> {
     let now = requested(interface)?;
-    let missing = now
-        .iter()
-        .zip(features)
-        .flat_map(|(now, before)| [before & !now; 2]);
-    let arguments: Vec<_> = [now.len() as u32].into_iter().chain(missing).collect();
+    let mut arguments = vec![now.len() as u32];
+    arguments.extend(zip(&now, features).flat_map(|(now, before)| [before & !now; 2]));
     ethtool(interface, Command::SetFeatures, &arguments).map(drop)
 }
 
 /// The numbers of receive and transmit queues in use.
 pub fn queues(interface: &str) -> io::Result<(u32, u32)> {
-    match ethtool(interface, Command::GetChannels, &[]) {
-        Ok(channels) => {
-            let (receive, transmit, both) = (channels[4], channels[5], channels[7]);
-            Ok(((receive + both).max(1), (transmit + both).max(1)))
-        }
-        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok((1, 1)),
-        Err(error) => Err(error),
-    }
+    let channels = match ethtool(interface, Command::GetChannels, &[]) {
+        Err(error) if error.raw_os_error() == Some(EOPNOTSUPP) => return Ok((1, 1)),
+        channels => channels?,
+    };
+    let (receive, transmit, both) = (channels[4], channels[5], channels[7]);
+    Ok(((receive + both).max(1), (transmit + both).max(1)))
 }

@@ -37,10 +37,8 @@ pub fn register(device: BorrowedFd<'_>, request: &mut [u8; REQUEST_LEN]) -> io::
     // Other commands would take a pointer from the request.
     request[offset_of!(nmreq, nr_cmd)..][..2].fill(0);
     // SAFETY: This request copies one `nmreq` in and out, at any alignment.
-    Errno::result(unsafe {
-        libc::ioctl(device.as_raw_fd(), NIOCREGIF as _, request.as_mut_ptr())
-    })?;
-    Ok(())
+    let result = unsafe { libc::ioctl(device.as_raw_fd(), NIOCREGIF as _, request.as_mut_ptr()) };
+    Ok(Errno::result(result).map(drop)?)
 }
 
 /// `NIOCTXSYNC` or `NIOCRXSYNC`: exchanges slots with the kernel on the transmit or receive rings.
@@ -63,16 +61,8 @@ pub fn synchronize(device: BorrowedFd<'_>, transmit: bool) -> io::Result<()> {
 /// [`Self::fill`], [`Mapping::word`] and [`OwnedBuffer::swap`], is trusted to keep that rule.**
 /// Whoever breaks it can change bytes behind a `&[u8]` from [`OwnedBuffer::bytes`], even after a
 /// parser has checked them. Accesses through this type stay inside the mapping in any case.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Deref)]
 pub struct Region(Mapping);
-
-impl std::ops::Deref for Region {
-    type Target = Mapping;
-
-    fn deref(&self) -> &Mapping {
-        &self.0
-    }
-}
 
 impl Region {
     /// Maps the first `len` bytes of the region of a registered port.
@@ -106,9 +96,8 @@ impl Buffers {
     /// that netmap reserves.
     #[inline]
     pub fn offset(&self, index: u32) -> Option<usize> {
-        (2..self.count)
-            .contains(&(index as usize))
-            .then(|| self.start + index as usize * self.len)
+        let is_valid = (2..self.count).contains(&(index as usize));
+        is_valid.then(|| self.start + index as usize * self.len)
     }
 }
 

@@ -4,7 +4,6 @@ pub mod qdisc;
 pub mod tc;
 
 use std::io::{self, ErrorKind};
-use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::{
@@ -60,13 +59,6 @@ impl RawMessage {
             _ => None,
         }
     }
-
-    /// Overwrites the first occurrence of `old` with `new`, which must have the same length.
-    fn replace(&mut self, old: &[u8], new: &[u8]) {
-        if let Some(start) = self.0.windows(old.len()).position(|bytes| bytes == old) {
-            self.0[start..][..old.len()].copy_from_slice(new);
-        }
-    }
 }
 
 /// A blocking netlink socket that matches replies to requests.
@@ -100,23 +92,18 @@ impl Netlink {
     }
 
     /// Sends a request, and returns the replies that came before its acknowledgement.
-    pub fn request<T: NetlinkSerializable + NetlinkDeserializable>(
-        &mut self,
-        request: T,
-        flags: u16,
-    ) -> io::Result<Vec<T>> {
+    pub fn request<T>(&mut self, request: T, flags: u16) -> io::Result<Vec<T>>
+    where
+        T: NetlinkSerializable + NetlinkDeserializable,
+    {
         let replies = self.collect(RawMessage::new(request), flags | NLM_F_ACK)?;
         Ok(replies.iter().filter_map(RawMessage::parse).collect())
     }
 
     /// Sends a request that changes something, and waits for its acknowledgement.
     pub fn execute(&mut self, request: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
-        self.replay(RawMessage::new(request), flags)
-    }
-
-    /// Sends an entry of an earlier dump back as a request, to create that entry again.
-    fn replay(&mut self, entry: RawMessage, flags: u16) -> io::Result<()> {
-        self.collect(entry, flags | NLM_F_ACK).map(drop)
+        let request = RawMessage::new(request);
+        self.collect(request, flags | NLM_F_ACK).map(drop)
     }
 
     /// Lists a table, and starts again if the table changes meanwhile.
@@ -146,7 +133,7 @@ impl Netlink {
     ) -> io::Result<()> {
         let visit = |entry: RawMessage| {
             entry.parse().into_iter().for_each(&mut visit);
-            ControlFlow::Continue(())
+            false
         };
         self.exchange(RawMessage::new(request), NLM_F_DUMP, visit)
             .map(drop)
@@ -159,12 +146,7 @@ impl Netlink {
         request: impl NetlinkSerializable,
         wanted: impl Fn(&RawMessage) -> bool,
     ) -> io::Result<bool> {
-        let stop_if_wanted = |entry| match wanted(&entry) {
-            true => ControlFlow::Break(()),
-            false => ControlFlow::Continue(()),
-        };
-        self.exchange(RawMessage::new(request), NLM_F_DUMP, stop_if_wanted)
-            .map(|flow| flow.is_break())
+        self.exchange(RawMessage::new(request), NLM_F_DUMP, |entry| wanted(&entry))
     }
 
     /// Sends serialised messages that ask for no acknowledgement, and discards any error replies.
@@ -189,20 +171,20 @@ impl Netlink {
 
     fn collect(&mut self, request: RawMessage, flags: u16) -> io::Result<Vec<RawMessage>> {
         let mut replies = Vec::new();
-        let _ = self.exchange(request, flags, |reply| {
+        self.exchange(request, flags, |reply| {
             replies.push(reply);
-            ControlFlow::Continue(())
+            false
         })?;
         Ok(replies)
     }
 
-    /// Sends a request, and passes each reply to `visit` until that breaks or the replies end.
+    /// Sends a request, and passes each reply to `stop_at`. Returns whether that stopped it early.
     fn exchange(
         &mut self,
         RawMessage(mut request): RawMessage,
         flags: u16,
-        mut visit: impl FnMut(RawMessage) -> ControlFlow<()>,
-    ) -> io::Result<ControlFlow<()>> {
+        mut stop_at: impl FnMut(RawMessage) -> bool,
+    ) -> io::Result<bool> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut header = NetlinkBuffer::new(&mut request);
         header.set_flags(flags | NLM_F_REQUEST);
@@ -216,12 +198,12 @@ impl Netlink {
                 // Both begin with a negative errno, or with zero for success.
                 if let NLMSG_DONE | NLMSG_ERROR = reply.kind() {
                     return match i32::from_ne_bytes(reply.body_field(0)) {
-                        0.. => Ok(ControlFlow::Continue(())),
+                        0.. => Ok(false),
                         code => Err(io::Error::from_raw_os_error(-code)),
                     };
                 }
-                if visit(reply).is_break() {
-                    return Ok(ControlFlow::Break(()));
+                if stop_at(reply) {
+                    return Ok(true);
                 }
             }
         }

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage::*;
-use netlink_packet_route::tc::{TcHandle, TcMessage};
+use netlink_packet_route::tc::{TcHandle, TcHeader, TcMessage};
 
 use super::tc::kind;
 use super::{Netlink, RawMessage};
@@ -17,14 +17,10 @@ pub struct Tree(Vec<RawMessage>);
 
 fn qdiscs(netlink: &mut Netlink, interface: u32) -> io::Result<Vec<(TcMessage, RawMessage)>> {
     let all = netlink.dump_raw(GetQueueDiscipline(TcMessage::default()))?;
-    let ours = |raw: RawMessage| match raw.parse()? {
-        NewQueueDiscipline(qdisc)
-            if qdisc.header.index == interface as i32
-                && qdisc.header.parent != TcHandle::CLSACT =>
-        {
-            Some((qdisc, raw))
-        }
-        _ => None,
+    let ours = |raw| {
+        let qdisc = tc_message(&raw)?;
+        let TcHeader { index, parent, .. } = qdisc.header;
+        (index == interface as i32 && parent != TcHandle::CLSACT).then_some((qdisc, raw))
     };
     Ok(all.into_iter().filter_map(ours).collect())
 }
@@ -51,9 +47,7 @@ pub fn reset(netlink: &mut Netlink, interface: u32) -> io::Result<()> {
 
 fn tc_message(raw: &RawMessage) -> Option<TcMessage> {
     match raw.parse()? {
-        NewQueueDiscipline(message) | NewTrafficClass(message) | NewTrafficFilter(message) => {
-            Some(message)
-        }
+        NewQueueDiscipline(it) | NewTrafficClass(it) | NewTrafficFilter(it) => Some(it),
         _ => None,
     }
 }
@@ -68,9 +62,8 @@ fn parents_first(mut classes: Vec<RawMessage>) -> Vec<RawMessage> {
         .collect();
     classes.sort_by_cached_key(|class| {
         let own = tc_message(class).map(|class| number(class.header.handle));
-        std::iter::successors(own, |class| parents.get(class).copied())
-            .take(parents.len() + 1)
-            .count()
+        let ancestors = std::iter::successors(own, |class| parents.get(class).copied());
+        ancestors.take(parents.len() + 1).count()
     });
     classes
 }
@@ -81,14 +74,15 @@ fn make_request(raw: &mut RawMessage) {
         let header = [len, kind].map(u16::to_ne_bytes);
         [header.as_flattened(), &value.to_ne_bytes()].concat()
     };
-    let message = tc_message(raw);
-    let is = |wanted| message.as_ref().and_then(kind) == Some(wanted);
-    if is("htb") {
+    let (old, new) = match tc_message(raw).as_ref().and_then(kind) {
         // `TCA_HTB_INIT` begins with a version, which must come without its minor number.
-        raw.replace(&attribute(24, 2, 0x3_0011), &attribute(24, 2, 3));
-    } else if is("u32") {
+        Some("htb") => (attribute(24, 2, 0x3_0011), attribute(24, 2, 3)),
         // `TCA_U32_FLAGS` must not say "not in hardware".
-        raw.replace(&attribute(8, 11, 1 << 3), &attribute(8, 11, 0));
+        Some("u32") => (attribute(8, 11, 1 << 3), attribute(8, 11, 0)),
+        _ => return,
+    };
+    if let Some(start) = raw.0.windows(old.len()).position(|bytes| bytes == old) {
+        raw.0[start..][..new.len()].copy_from_slice(&new);
     }
 }
 
@@ -106,9 +100,8 @@ impl Tree {
             }
         }
         if !tree.is_empty() {
-            tree.extend(parents_first(
-                netlink.dump_raw(GetTrafficClass(on_interface))?,
-            ));
+            let classes = netlink.dump_raw(GetTrafficClass(on_interface))?;
+            tree.extend(parents_first(classes));
         }
         tree.extend(filters);
         tree.iter_mut().for_each(make_request);
@@ -122,11 +115,8 @@ impl Tree {
         // that the kernel creates by itself always fails.
         loop {
             let before = left.len();
-            left.retain(|raw| {
-                netlink
-                    .replay(raw.clone(), NLM_F_CREATE | NLM_F_EXCL)
-                    .is_err()
-            });
+            let flags = NLM_F_CREATE | NLM_F_EXCL | NLM_F_ACK;
+            left.retain(|raw| netlink.collect(raw.clone(), flags).is_err());
             if left.len() == before {
                 return Ok(count > 0 && Self::save(netlink, interface)?.0.len() == count);
             }

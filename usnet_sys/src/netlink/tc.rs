@@ -1,10 +1,10 @@
 //! The `clsact` qdisc and our BPF filter on it. Unlike tcx, every supported kernel has these.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
-use netlink_packet_route::RouteNetlinkMessage::{self, *};
+use netlink_packet_route::RouteNetlinkMessage::*;
 use netlink_packet_route::tc::{
     TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption,
 };
@@ -23,14 +23,17 @@ const CLSACT_HANDLE: u32 = 0xffff << 16;
 
 const INGRESS_ONLY: &str = "it has an `ingress` qdisc, with no egress hook; use `clsact` instead";
 
-/// The two hooks of an interface.
+/// Which of an interface's two hooks.
 #[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the names are plain")]
 pub enum Direction {
-    /// Arriving frames.
     Ingress,
-    /// Departing frames.
     Egress,
 }
+
+/// A hook of the interface with this index.
+#[derive(Clone, Copy, Debug)]
+pub struct Hook(pub u32, pub Direction);
 
 fn message(interface: u32, parent: TcHandle, handle: TcHandle, kind: &str) -> TcMessage {
     let mut message = TcMessage::with_index(interface as i32);
@@ -52,7 +55,7 @@ fn qdisc(interface: u32) -> TcMessage {
     message(interface, TcHandle::CLSACT, CLSACT_HANDLE.into(), "clsact")
 }
 
-fn filter(interface: u32, direction: Direction, handle: u16) -> TcMessage {
+fn filter(Hook(interface, direction): Hook, handle: u16) -> TcMessage {
     let minor = match direction {
         Direction::Ingress => TcHandle::MIN_INGRESS,
         Direction::Egress => TcHandle::MIN_EGRESS,
@@ -69,10 +72,10 @@ pub fn ensure_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<bool> {
     match netlink.execute(add.clone(), NLM_F_CREATE | NLM_F_EXCL) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             // An empty change succeeds only if the existing qdisc is of the same kind.
-            netlink
-                .execute(add, 0)
-                .map_err(|_| io::Error::other(INGRESS_ONLY))?;
-            Ok(false)
+            let is_clsact = netlink.execute(add, 0).is_ok();
+            is_clsact
+                .then_some(false)
+                .ok_or(io::Error::other(INGRESS_ONLY))
         }
         result => result.map(|_| true),
     }
@@ -87,13 +90,8 @@ pub fn remove_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<()> {
 }
 
 /// Installs our filter ahead of all others, in place of an earlier one of ours if there is one.
-pub fn set_filter(
-    netlink: &mut Netlink,
-    interface: u32,
-    direction: Direction,
-    program: BorrowedFd<'_>,
-) -> io::Result<()> {
-    let before = filters(netlink, interface, direction)?;
+pub fn set_filter(netlink: &mut Netlink, hook: Hook, program: &OwnedFd) -> io::Result<()> {
+    let before = filters(netlink, hook)?;
     let unused = HANDLES.into_iter().find(|it| !before.ours.contains(it));
     let handle = match before.is_first {
         true => before.ours[0],
@@ -105,23 +103,18 @@ pub fn set_filter(
         TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
     ];
     let options = TcAttribute::Options(options.map(TcOption::Bpf).into());
-    let mut new = filter(interface, direction, handle);
+    let mut new = filter(hook, handle);
     new.attributes.push(options);
     netlink.execute(NewTrafficFilter(new), NLM_F_CREATE)?;
     let mut earlier = before.ours.into_iter().filter(|&it| it != handle);
-    earlier
-        .try_for_each(|old| netlink.execute(DelTrafficFilter(filter(interface, direction, old)), 0))
+    earlier.try_for_each(|old| netlink.execute(DelTrafficFilter(filter(hook, old)), 0))
 }
 
 /// Removes our filters, and returns what was installed before.
-pub fn remove_filters(
-    netlink: &mut Netlink,
-    interface: u32,
-    direction: Direction,
-) -> io::Result<Filters> {
-    let before = filters(netlink, interface, direction)?;
+pub fn remove_filters(netlink: &mut Netlink, hook: Hook) -> io::Result<Filters> {
+    let before = filters(netlink, hook)?;
     for &handle in &before.ours {
-        netlink.execute(DelTrafficFilter(filter(interface, direction, handle)), 0)?;
+        netlink.execute(DelTrafficFilter(filter(hook, handle)), 0)?;
     }
     Ok(before)
 }
@@ -141,9 +134,9 @@ pub struct Filters {
 }
 
 /// Lists the filters on one hook.
-pub fn filters(netlink: &mut Netlink, interface: u32, direction: Direction) -> io::Result<Filters> {
-    let mut request = TcMessage::with_index(interface as i32);
-    request.header.parent = filter(interface, direction, 0).header.parent;
+pub fn filters(netlink: &mut Netlink, hook: Hook) -> io::Result<Filters> {
+    let mut request = TcMessage::with_index(hook.0 as i32);
+    request.header.parent = filter(hook, 0).header.parent;
     // Other chains run only if a filter jumps to them.
     request.attributes.push(TcAttribute::Chain(0));
     let mut found = Filters::default();
@@ -166,33 +159,24 @@ pub fn filters(netlink: &mut Netlink, interface: u32, direction: Direction) -> i
 }
 
 fn has_ingress_qdisc(netlink: &mut Netlink, interface: u32) -> io::Result<bool> {
-    let is_ingress = |answer: &RouteNetlinkMessage| {
-        matches!(answer, NewQueueDiscipline(qdisc)
-            if qdisc.header.index == interface as i32
-                && kind(qdisc) == Some("ingress"))
-    };
+    let is_ingress =
+        |it: &TcMessage| it.header.index == interface as i32 && kind(it) == Some("ingress");
     let qdiscs = netlink.dump(GetQueueDiscipline(TcMessage::default()))?;
-    Ok(qdiscs.iter().any(is_ingress))
+    Ok((qdiscs.iter()).any(|it| matches!(it, NewQueueDiscipline(qdisc) if is_ingress(qdisc))))
 }
 
 /// Removes a qdisc or filter that prevents ours from being added, and returns its description.
-pub fn remove_obstacle(
-    netlink: &mut Netlink,
-    interface: u32,
-    direction: Direction,
-) -> io::Result<Option<&'static str>> {
+pub fn remove_obstacle(netlink: &mut Netlink, hook: Hook) -> io::Result<Option<&'static str>> {
     // A request without a kind, handle or protocol deletes whatever is there.
-    let (request, what) = if has_ingress_qdisc(netlink, interface)? {
-        let mut any = qdisc(interface);
+    let (request, what) = if has_ingress_qdisc(netlink, hook.0)? {
+        let mut any = qdisc(hook.0);
         any.attributes.clear();
-        let request = DelQueueDiscipline(any);
-        (request, "an `ingress` qdisc")
-    } else if filters(netlink, interface, direction)?.blocks_ours {
-        let mut any = filter(interface, direction, 0);
+        (DelQueueDiscipline(any), "an `ingress` qdisc")
+    } else if filters(netlink, hook)?.blocks_ours {
+        let mut any = filter(hook, 0);
         any.attributes.clear();
         any.header.info = PRIORITY << 16;
-        let request = DelTrafficFilter(any);
-        (request, "a tc filter at priority 1")
+        (DelTrafficFilter(any), "a tc filter at priority 1")
     } else {
         return Ok(None);
     };
@@ -204,7 +188,7 @@ pub fn obstacle(netlink: &mut Netlink, interface: u32) -> io::Result<Option<&'st
     if has_ingress_qdisc(netlink, interface)? {
         return Ok(Some(INGRESS_ONLY));
     }
-    let has_conflict = filters(netlink, interface, Direction::Ingress)?.blocks_ours
-        || filters(netlink, interface, Direction::Egress)?.blocks_ours;
+    let has_conflict = filters(netlink, Hook(interface, Direction::Ingress))?.blocks_ours
+        || filters(netlink, Hook(interface, Direction::Egress))?.blocks_ours;
     Ok(has_conflict.then_some("it has a tc filter at priority 1; move that to 2 or later"))
 }

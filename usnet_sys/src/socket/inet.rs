@@ -42,12 +42,11 @@ pub fn sink(ipv4: bool, is_tcp: bool) -> io::Result<Option<OwnedFd>> {
 /// not bound, so it receives nothing.
 pub fn join_group(interface: u32, group: IpAddr) -> io::Result<OwnedFd> {
     let socket = Socket::new(Domain::for_address((group, 0).into()), Type::DGRAM, None)?;
+    let index = InterfaceIndexOrAddress::Index(interface);
     match group {
-        IpAddr::V4(group) => {
-            socket.join_multicast_v4_n(&group, &InterfaceIndexOrAddress::Index(interface))
-        }
-        IpAddr::V6(group) => socket.join_multicast_v6(&group, interface),
-    }?;
+        IpAddr::V4(group) => socket.join_multicast_v4_n(&group, &index)?,
+        IpAddr::V6(group) => socket.join_multicast_v6(&group, interface)?,
+    }
     Ok(socket.into())
 }
 

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::time::Duration;
 
+use derive_more::From;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{
@@ -15,7 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::SockRef;
 
-use super::rights::ScmRights;
+use super::message::receive;
 
 /// The longest message, in bytes.
 pub const MAX_MESSAGE_LEN: usize = 64 * 1024;
@@ -35,7 +36,7 @@ fn retry_on_eintr<T>(mut call: impl FnMut() -> nix::Result<T>) -> nix::Result<T>
 }
 
 /// A listening socket. Neither it nor the connections that it accepts ever block.
-#[derive(Debug)]
+#[derive(Debug, From)]
 pub struct SeqpacketListener(OwnedFd);
 
 impl SeqpacketListener {
@@ -55,7 +56,7 @@ impl SeqpacketListener {
 }
 
 /// One end of a connection.
-#[derive(Debug)]
+#[derive(Debug, From)]
 pub struct Seqpacket(OwnedFd);
 
 impl Seqpacket {
@@ -106,17 +107,13 @@ impl Seqpacket {
         let _ = socket::shutdown(self.0.as_raw_fd(), socket::Shutdown::Both);
     }
 
-    /// Sends one message, with copies of `descriptors`.
-    pub fn send_with_fds(
-        &self,
-        message: &impl Serialize,
-        descriptors: &[impl AsFd],
-    ) -> io::Result<()> {
+    /// Sends one message, with copies of `fds`.
+    pub fn send_with_fds(&self, message: &impl Serialize, fds: &[impl AsFd]) -> io::Result<()> {
         let text = serde_json::to_vec(message)?;
         if text.len() > MAX_MESSAGE_LEN {
             return Err(too_long());
         }
-        let raw = Vec::from_iter(descriptors.iter().map(|fd| fd.as_fd().as_raw_fd()));
+        let raw = Vec::from_iter(fds.iter().map(|fd| fd.as_fd().as_raw_fd()));
         let rights = [ControlMessage::ScmRights(&raw)];
         let rights = if raw.is_empty() { &[][..] } else { &rights };
         let (fd, text) = (self.0.as_raw_fd(), [IoSlice::new(&text)]);
@@ -137,24 +134,15 @@ impl Seqpacket {
     }
 
     /// As [`Self::receive`], but the caller gets the descriptors of a bad message too.
-    pub fn receive_into<T: DeserializeOwned>(
-        &self,
-        descriptors: &mut Vec<OwnedFd>,
-    ) -> io::Result<T> {
+    pub fn receive_into<T: DeserializeOwned>(&self, fds: &mut Vec<OwnedFd>) -> io::Result<T> {
         let mut text = vec![0; MAX_MESSAGE_LEN];
-        let (len, flags, received) = retry_on_eintr(|| receive(self.as_fd(), &mut text))?;
-        descriptors.extend(received);
-        if len == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
+        match retry_on_eintr(|| receive(self.as_fd(), &mut text, fds))? {
+            (0, _) => Err(io::ErrorKind::UnexpectedEof.into()),
+            (_, flags) if flags & libc::MSG_TRUNC != 0 => Err(too_long()),
+            (_, flags) if flags & libc::MSG_CTRUNC != 0 => Err(Errno::EMFILE.into()),
+            (len, _) => serde_json::from_slice(&text[..len])
+                .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error)),
         }
-        if flags & libc::MSG_TRUNC != 0 {
-            return Err(too_long());
-        }
-        if flags & libc::MSG_CTRUNC != 0 {
-            return Err(Errno::EMFILE.into());
-        }
-        serde_json::from_slice(&text[..len])
-            .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
     }
 }
 
@@ -163,47 +151,26 @@ fn too_long() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, message)
 }
 
-/// `recvmsg` that takes ownership of every descriptor that arrives. nix hides them if the control
-/// message was truncated, which would let a sender leak descriptors into this process.
-fn receive(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> nix::Result<(usize, i32, Vec<OwnedFd>)> {
-    // SAFETY: It is a plain C structure, for which zero is a valid value of every field.
-    let (mut message, mut rights): (libc::msghdr, _) =
-        (unsafe { std::mem::zeroed() }, ScmRights::default());
-    let mut vector = libc::iovec {
-        iov_base: bytes.as_mut_ptr().cast(),
-        iov_len: bytes.len(),
-    };
-    message.msg_iov = &raw mut vector;
-    message.msg_iovlen = 1;
-    rights.attach_to(&mut message);
-    // SAFETY: `message` points only at `vector`, `bytes` and `rights`, with their true lengths.
-    let len = unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, libc::MSG_CMSG_CLOEXEC) };
-    let len = Errno::result(len)? as usize;
-
-    // SAFETY: The kernel has just filled `message` in.
-    Ok((len, message.msg_flags, unsafe { rights.take(&message) }))
+impl From<Seqpacket> for OwnedFd {
+    fn from(connection: Seqpacket) -> Self {
+        connection.0
+    }
 }
 
-macro_rules! wraps_descriptor {
-    ($($wrapper:ident),*) => {$(
-        impl AsFd for $wrapper {
-            fn as_fd(&self) -> BorrowedFd<'_> {
-                self.0.as_fd()
-            }
-        }
-
-        impl From<OwnedFd> for $wrapper {
-            fn from(descriptor: OwnedFd) -> Self {
-                Self(descriptor)
-            }
-        }
-
-        impl From<$wrapper> for OwnedFd {
-            fn from(wrapper: $wrapper) -> Self {
-                wrapper.0
-            }
-        }
-    )*};
+impl From<SeqpacketListener> for OwnedFd {
+    fn from(listener: SeqpacketListener) -> Self {
+        listener.0
+    }
 }
 
-wraps_descriptor!(Seqpacket, SeqpacketListener);
+impl AsFd for Seqpacket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl AsFd for SeqpacketListener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use libc::SOL_XDP;
+use libc::{SOL_XDP, XDP_UMEM_COMPLETION_RING, XDP_UMEM_PGOFF_COMPLETION_RING};
 
 use super::raw;
 use crate::Mapping;
@@ -50,10 +50,7 @@ pub fn add_ring(
         RingKind::Receive => (libc::XDP_RX_RING, libc::XDP_PGOFF_RX_RING as u64),
         RingKind::Transmit => (libc::XDP_TX_RING, libc::XDP_PGOFF_TX_RING as u64),
         RingKind::Fill => (libc::XDP_UMEM_FILL_RING, libc::XDP_UMEM_PGOFF_FILL_RING),
-        RingKind::Completion => (
-            libc::XDP_UMEM_COMPLETION_RING,
-            libc::XDP_UMEM_PGOFF_COMPLETION_RING,
-        ),
+        RingKind::Completion => (XDP_UMEM_COMPLETION_RING, XDP_UMEM_PGOFF_COMPLETION_RING),
     };
     raw::set(socket, SOL_XDP, option, &entries)?;
     let all: [u64; 16] = raw::get(socket, SOL_XDP, libc::XDP_MMAP_OFFSETS)?;

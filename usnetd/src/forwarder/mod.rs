@@ -159,13 +159,13 @@ impl Forwarder {
             } => {
                 let links = handover.open(fds)?;
                 let state = Nic {
-                    backend: handover.backend().to_string(),
+                    backend: handover.backend.to_string(),
                     queue_count: links.nic.receive.len().max(links.nic.transmit.len()),
                     memory: links.memory,
                     max_mtu: links.max_mtu,
                     inherited,
                 };
-                let interface = handover.interface().clone();
+                let interface = handover.interface.clone();
                 registry.open_nic(InterfaceId(nic), state, interface, [links.nic, links.host])?;
             }
             Command::AddQueues { nic, growth } => {

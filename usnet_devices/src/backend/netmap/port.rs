@@ -9,7 +9,8 @@ use netmap_sys::netmap::{
     NR_REG_PIPE_MASTER, NR_REG_PIPE_SLAVE, NR_REG_SW, nmreq,
 };
 use serde::{Deserialize, Serialize};
-use usnet_sys::netmap::{self, REQUEST_LEN};
+use usnet_sys::netmap;
+use usnet_sys::netmap::REQUEST_LEN;
 
 /// netmap's API version. The module refuses the older one that `netmap_sys` defines.
 const API: u32 = 14;
@@ -35,19 +36,18 @@ pub enum PortKind {
 /// queue, unless the whole name `is_interface`.
 pub(crate) fn parse_name(
     name: &str,
-    is_interface: impl Fn(&str) -> bool,
+    is_interface: fn(&str) -> bool,
 ) -> io::Result<(&str, PortKind)> {
     let invalid = |why: &str| io::Error::new(ErrorKind::InvalidInput, why.to_owned());
     let name = name.strip_prefix("netmap:").unwrap_or(name);
     let number = |text: &str| text.parse().ok().filter(|&id| id <= MAX_ID);
     let pipe = |id| number(id).ok_or_else(|| invalid("a pipe's number is from 0 to 4095"));
-    let queue = name
-        .rsplit_once('-')
-        .and_then(|(base, queue)| Some((base, number(queue)?)));
+    let (base, suffix) = name.rsplit_once('-').unwrap_or_default();
+    let queue = number(suffix);
     let (base, kind) = match (name.split_once('{'), name.split_once('}'), queue) {
         (Some((base, id)), _, _) => (base, PortKind::Master(pipe(id)?)),
         (_, Some((base, id)), _) => (base, PortKind::Slave(pipe(id)?)),
-        (_, _, Some((base, queue))) if !is_interface(name) => (base, PortKind::Queue(queue)),
+        (_, _, Some(queue)) if !is_interface(name) => (base, PortKind::Queue(queue)),
         _ => (name, PortKind::All),
     };
     // For a pipe on an interface that is not there, netmap would quietly make a VALE port.
@@ -69,10 +69,8 @@ impl TryFrom<Vec<u8>> for Registration {
     type Error = &'static str;
 
     fn try_from(bytes: Vec<u8>) -> Result<Self, Self::Error> {
-        bytes
-            .try_into()
-            .map(Self)
-            .map_err(|_| "an nmreq has 60 bytes")
+        let request = bytes.try_into().map_err(|_| "an nmreq has 60 bytes");
+        request.map(Self)
     }
 }
 
@@ -82,21 +80,16 @@ impl From<Registration> for Vec<u8> {
     }
 }
 
-/// The settings of a port besides its name.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct PortOptions {
-    pub(crate) spare_buffers: u32,
-    /// Whether `poll` also flushes the transmit rings. Programs written for netmap expect that; in
-    /// ours it would race with a thread that is sending.
-    pub(crate) poll_sends: bool,
-}
-
 impl Registration {
-    /// Opens a port exclusively (`NR_EXCLUSIVE`).
+    /// Opens a port exclusively (`NR_EXCLUSIVE`), with this many `spares` for zero-copy.
+    ///
+    /// With `poll_sends`, `poll` also flushes the transmit rings. netmap's own programs expect
+    /// that; in ours it would race with a thread that is sending.
     pub(crate) fn open(
         base: &str,
         kind: PortKind,
-        options: PortOptions,
+        spares: u32,
+        poll_sends: bool,
     ) -> io::Result<(Self, OwnedFd)> {
         let device = netmap::open_device()?;
         if base.len() >= libc::IFNAMSIZ {
@@ -110,8 +103,8 @@ impl Registration {
             PortKind::Master(id) => (NR_REG_PIPE_MASTER, id),
             PortKind::Slave(id) => (NR_REG_PIPE_SLAVE, id),
         };
-        let id = id | (NETMAP_NO_TX_POLL as u16 * u16::from(!options.poll_sends));
-        let (flags, spares) = (mode | NR_EXCLUSIVE, options.spare_buffers);
+        let id = id | (NETMAP_NO_TX_POLL as u16 * u16::from(!poll_sends));
+        let flags = mode | NR_EXCLUSIVE;
         let mut request = [0; REQUEST_LEN];
         let mut set = |at, bytes: &[u8]| request[at..at + bytes.len()].copy_from_slice(bytes);
         set(offset_of!(nmreq, nr_name), base.as_bytes());

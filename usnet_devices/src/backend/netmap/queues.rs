@@ -1,45 +1,52 @@
 //! A port's rings behind the queue interface.
 
-use std::io;
-use std::mem;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::{io, mem};
 
 use netmap_sys::netmap::{NS_BUF_CHANGED, NS_MOREFRAG};
 use usnet_packet::{Batch, Capabilities, Frame, Pool};
+use usnet_sys::netmap;
 use usnet_sys::netmap::SpareBuffers;
 
-use super::Driver;
 use super::ring::Ring;
 use crate::queue::{Flushed, Full, Receive, Transmit};
+
+/// The system calls behind a port's rings, as a trait so that tests can simulate the kernel.
+pub trait Driver: Send + Sync {
+    /// `NIOCRXSYNC`: returns the slots that were read, and makes new frames visible.
+    fn receive(&self) -> io::Result<()>;
+    /// `NIOCTXSYNC`: sends the filled slots, and returns those that were sent.
+    fn transmit(&self) -> io::Result<()>;
+    /// The descriptor that becomes readable when frames arrive.
+    fn readiness(&self) -> BorrowedFd<'_>;
+}
+
+impl Driver for OwnedFd {
+    fn receive(&self) -> io::Result<()> {
+        netmap::synchronize(self.as_fd(), false)
+    }
+
+    fn transmit(&self) -> io::Result<()> {
+        netmap::synchronize(self.as_fd(), true)
+    }
+
+    fn readiness(&self) -> BorrowedFd<'_> {
+        self.as_fd()
+    }
+}
 
 /// How many flushes without a new frame still ask a NIC to finish sending.
 const MAX_IDLE_FLUSHES: u8 = 100;
 
 /// All receive rings of a port, since one system call serves them all.
 pub(super) struct Receiver {
-    driver: Arc<dyn Driver>,
+    pub(super) driver: Arc<dyn Driver>,
     /// Each ring, and whether it is in the middle of a frame that spans several slots.
-    rings: Vec<(Ring, bool)>,
+    pub(super) rings: Vec<(Ring, bool)>,
     /// With spare buffers, a frame takes its buffer out of the ring instead of being copied.
-    spares: Option<Arc<SpareBuffers>>,
-    lost: u64,
-}
-
-impl Receiver {
-    pub(super) fn new(
-        driver: Arc<dyn Driver>,
-        rings: Vec<Ring>,
-        spares: Option<Arc<SpareBuffers>>,
-    ) -> Self {
-        let rings = rings.into_iter().map(|ring| (ring, false)).collect();
-        Self {
-            driver,
-            rings,
-            spares,
-            lost: 0,
-        }
-    }
+    pub(super) spares: Option<Arc<SpareBuffers>>,
+    pub(super) lost: u64,
 }
 
 impl Receive for Receiver {
@@ -63,7 +70,7 @@ impl Receive for Receiver {
                             batch.push(pool.adopt(buffer, len));
                         } else {
                             let mut frame = pool.take(len);
-                            ring.region().read(offset, &mut frame);
+                            ring.region.read(offset, &mut frame);
                             batch.push(frame);
                         }
                     }
@@ -138,7 +145,7 @@ impl Transmit for Sender {
         {
             ring.advance(len, NS_BUF_CHANGED);
         } else if let Some(offset) = ring.buffer(len) {
-            ring.region().fill(offset, &frame);
+            ring.region.fill(offset, &frame);
             ring.advance(len, 0);
         } else {
             self.lost += 1;
@@ -151,12 +158,10 @@ impl Transmit for Sender {
     fn flush(&mut self, _: &mut Pool) -> Flushed {
         self.synchronize();
         self.idle_flushes = self.idle_flushes.saturating_add(1);
-        Flushed {
-            lost: mem::take(&mut self.lost),
-            unfinished: self.is_nic
-                && self.ring.has_unsent()
-                && self.idle_flushes < MAX_IDLE_FLUSHES,
-            ..Flushed::default()
-        }
+        let is_sending = self.is_nic && self.ring.has_unsent();
+        Flushed::new(
+            &mut self.lost,
+            is_sending && self.idle_flushes < MAX_IDLE_FLUSHES,
+        )
     }
 }

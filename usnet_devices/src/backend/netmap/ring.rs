@@ -10,10 +10,10 @@ use netmap_sys::netmap::{netmap_ring, netmap_slot};
 use usnet_sys::netmap::{Buffers, OwnedBuffer, Region};
 
 pub(super) struct Ring {
-    region: Arc<Region>,
+    pub(super) region: Arc<Region>,
     start: usize,
     slots: u32,
-    buffers: Buffers,
+    pub(super) buffers: Buffers,
     /// Our position. The kernel sees it only after [`Self::publish`].
     head: u32,
 }
@@ -48,10 +48,6 @@ impl Ring {
             buffers,
             head,
         })
-    }
-
-    pub(super) fn buffers(&self) -> Buffers {
-        self.buffers
     }
 
     fn word(&self, field: usize) -> &AtomicU32 {
@@ -106,11 +102,6 @@ impl Ring {
         buffer.swap(&self.region, index)
     }
 
-    #[inline]
-    pub(super) fn region(&self) -> &Region {
-        &self.region
-    }
-
     /// Finishes with the slot at `head`, overwriting the flags that it had.
     #[inline]
     pub(super) fn advance(&mut self, len: usize, flags: u16) {
@@ -125,9 +116,8 @@ impl Ring {
 
     /// Stores `cur` before `head`: the kernel resets a ring whose `head` is beyond its `cur`.
     pub(super) fn publish(&self) {
-        self.word(offset_of!(netmap_ring, cur))
-            .store(self.head, Release);
-        self.word(offset_of!(netmap_ring, head))
-            .store(self.head, Release);
+        for field in [offset_of!(netmap_ring, cur), offset_of!(netmap_ring, head)] {
+            self.word(field).store(self.head, Release);
+        }
     }
 }

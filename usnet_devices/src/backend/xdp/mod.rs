@@ -4,7 +4,6 @@
 //! so the two directions share nothing.
 
 mod queues;
-mod ring;
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
@@ -78,11 +77,11 @@ impl XdpQueues {
         for (index, socket) in sockets.into_iter().enumerate() {
             let queue = self.first_queue + index as u32;
             let map = |half| Mapping::shared(file.as_fd(), ((2 * index + half) * len) as u64, len);
-            let mut sender = Sender::new(socket.try_clone()?, map(1)?, self.chunk_len, self.mtu)?;
+            let mut sender = Sender::new(socket.try_clone()?, map(1)?, self.mtu)?;
             let receiver = Receiver::new(socket, map(0)?, self.zero_copy, self.is_veth)?;
             if self.bind(receiver.readiness(), queue, XDP_USE_SG).is_err() {
                 self.bind(receiver.readiness(), queue, 0)?;
-                sender.limit_to_one_chunk();
+                sender.max_frame_len = self.chunk_len;
                 max_mtu = Some(self.chunk_len - OVERHEAD);
             }
             if queue < self.transmit_queues {
@@ -90,18 +89,16 @@ impl XdpQueues {
             }
             queues.receive.push(Box::new(receiver));
         }
-        match max_mtu.filter(|&limit| self.mtu > limit) {
-            None => Ok((queues, max_mtu)),
-            Some(limit) => Err(io::Error::new(
-                ErrorKind::Unsupported,
-                format!("an MTU above {limit} needs Linux 6.6 and a driver that takes it"),
-            )),
+        if let Some(limit) = max_mtu.filter(|&limit| self.mtu > limit) {
+            let why = format!("an MTU above {limit} needs Linux 6.6 and a driver that takes it");
+            return Err(io::Error::new(ErrorKind::Unsupported, why));
         }
+        Ok((queues, max_mtu))
     }
 
     /// The length of each half of a socket's memory.
     fn half_len(self) -> usize {
-        ring::ENTRIES as usize * self.chunk_len
+        queues::ENTRIES as usize * self.chunk_len
     }
 
     fn bind(self, socket: BorrowedFd<'_>, queue: u32, flags: u16) -> io::Result<()> {
@@ -111,8 +108,7 @@ impl XdpQueues {
         };
         let flags = flags | mode | libc::XDP_USE_NEED_WAKEUP;
         // A queue stays busy for some milliseconds after its last socket was closed.
-        retry_while_busy(|| xdp::bind(socket, self.interface, queue, flags)).context(format_args!(
-            "binding AF_XDP to queue {queue} in {name} mode"
-        ))
+        retry_while_busy(|| xdp::bind(socket, self.interface, queue, flags))
+            .context(format!("binding AF_XDP to queue {queue} in {name} mode"))
     }
 }

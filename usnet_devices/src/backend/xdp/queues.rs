@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, recv, send};
@@ -10,8 +11,76 @@ use usnet_packet::{Batch, Capabilities, Frame, MAX_FRAME_LEN, Offload, Pool};
 use usnet_sys::Mapping;
 use usnet_sys::socket::xdp::{self, RingKind};
 
-use super::ring::{ENTRIES, Ring};
 use crate::queue::{Flushed, Full, Receive, Transmit};
+
+/// The number of entries in every ring, which is also the number of chunks for each direction.
+pub(super) const ENTRIES: u32 = 2048;
+
+/// A ring of `N`-byte entries that is shared with the kernel. Its kind says which side produces.
+///
+/// There are as many chunks as entries, so a producer that holds a chunk always finds room.
+struct Ring<const N: usize> {
+    mapping: Mapping,
+    /// The offsets in `mapping` of our index, the kernel's index, the entries and the flags.
+    ours: usize,
+    theirs: usize,
+    entries: usize,
+    flags: usize,
+    /// Our index, which the kernel sees only after [`Self::publish`].
+    index: u32,
+}
+
+impl<const N: usize> Ring<N> {
+    fn new(socket: BorrowedFd<'_>, kind: RingKind) -> io::Result<Self> {
+        let (mapping, [producer, consumer, entries, flags]) =
+            xdp::add_ring(socket, kind, ENTRIES, N)?;
+        let (ours, theirs) = match kind {
+            RingKind::Transmit | RingKind::Fill => (producer, consumer),
+            RingKind::Receive | RingKind::Completion => (consumer, producer),
+        };
+        Ok(Self {
+            mapping,
+            ours,
+            theirs,
+            entries,
+            flags,
+            index: 0,
+        })
+    }
+
+    fn next_entry(&mut self) -> usize {
+        let offset = self.entries + N * (self.index % ENTRIES) as usize;
+        self.index = self.index.wrapping_add(1);
+        offset
+    }
+
+    /// The entries between the kernel's index and ours: produced, and not yet consumed.
+    fn outstanding(&self) -> u32 {
+        let theirs = self.mapping.word(self.theirs).load(Acquire);
+        (self.index.wrapping_sub(theirs) as i32).unsigned_abs()
+    }
+
+    fn push(&mut self, entry: [u8; N]) {
+        let offset = self.next_entry();
+        self.mapping.write(offset, &entry);
+    }
+
+    /// Call this only after [`Self::outstanding`] has shown that there is an entry.
+    fn pop(&mut self) -> [u8; N] {
+        let offset = self.next_entry();
+        self.mapping.read_array(offset)
+    }
+
+    fn publish(&self) {
+        self.mapping.word(self.ours).store(self.index, Release);
+    }
+
+    /// Whether the driver has stopped looking at this ring until it gets a system call.
+    fn needs_wakeup(&self) -> bool {
+        std::sync::atomic::fence(SeqCst);
+        self.mapping.word(self.flags).load(Relaxed) & libc::XDP_RING_NEED_WAKEUP != 0
+    }
+}
 
 /// `XDP_PKT_CONTD`: the frame continues in the next descriptor.
 const CONTINUED: u32 = 1;
@@ -67,10 +136,8 @@ impl Receive for Receiver {
             let [address @ .., a, b, c, d, e, f, g, h] = self.receive.pop();
             let len = u32::from_ne_bytes([a, b, c, d]) as usize;
             let continued = u32::from_ne_bytes([e, f, g, h]) & CONTINUED != 0;
-            let (mut frame, start) = self
-                .incomplete
-                .take()
-                .unwrap_or_else(|| (pool.take(if continued { MAX_FRAME_LEN } else { len }), 0));
+            let new = || (pool.take(if continued { MAX_FRAME_LEN } else { len }), 0);
+            let (mut frame, start) = self.incomplete.take().unwrap_or_else(new);
             // A frame that is too long for any link is truncated, and the parser then refuses it.
             let end = frame.len().min(start + len);
             self.memory
@@ -123,19 +190,15 @@ pub(super) struct Sender {
     free: Vec<usize>,
     chunk_len: usize,
     mtu: usize,
-    /// The longest frame that the socket takes.
-    max_frame_len: usize,
+    /// The longest frame that the socket takes: one chunk, if it is bound without `XDP_USE_SG`.
+    pub(super) max_frame_len: usize,
     lost: u64,
 }
 
 impl Sender {
     /// Creates the transmit and completion rings. `memory` is the second half of the UMEM.
-    pub(super) fn new(
-        socket: OwnedFd,
-        memory: Mapping,
-        chunk_len: usize,
-        mtu: usize,
-    ) -> io::Result<Self> {
+    pub(super) fn new(socket: OwnedFd, memory: Mapping, mtu: usize) -> io::Result<Self> {
+        let chunk_len = memory.size() / ENTRIES as usize;
         Ok(Self {
             transmit: Ring::new(socket.as_fd(), RingKind::Transmit)?,
             completion: Ring::new(socket.as_fd(), RingKind::Completion)?,
@@ -147,11 +210,6 @@ impl Sender {
             max_frame_len: MAX_FRAME_LEN,
             lost: 0,
         })
-    }
-
-    /// For a socket that is bound without `XDP_USE_SG`.
-    pub(super) fn limit_to_one_chunk(&mut self) {
-        self.max_frame_len = self.chunk_len;
     }
 
     /// Asks the kernel to send, and takes back the completed chunks. Returns whether frames are
@@ -208,10 +266,6 @@ impl Transmit for Sender {
 
     fn flush(&mut self, _: &mut Pool) -> Flushed {
         let unfinished = self.kick();
-        Flushed {
-            lost: std::mem::take(&mut self.lost),
-            unfinished,
-            ..Flushed::default()
-        }
+        Flushed::new(&mut self.lost, unfinished)
     }
 }

@@ -3,7 +3,6 @@
 //! A sealed memfd holds pairs of rings, one ring for each direction. The layout is in
 //! `docs/reference/protocol.md`.
 
-mod memory;
 #[cfg(test)]
 mod model;
 mod protocol;
@@ -13,16 +12,17 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::vec::Drain;
 
 use nix::sys::socket::{MsgFlags, recv};
 use serde::{Deserialize, Serialize};
 use usnet_packet::{Batch, Capabilities, Frame, Pool};
+use usnet_sys::Mapping;
 
-use crate::queue::{Doorbell, Flushed, Full, Queues, Receive, Transmit, Wakeup};
-use memory::{CONTROL_LEN, SharedMemory};
+use crate::queue::{Doorbell, Flushed, Full, Queues, Receive, Transmit};
 pub use protocol::Corrupt;
-use protocol::{Consumer, Producer};
+use protocol::{Consumer, Memory, Producer, Word};
 
 /// The most ring pairs in a channel.
 pub const MAX_PAIRS: usize = 8;
@@ -63,13 +63,10 @@ pub fn create(pairs: usize, endpoint: Capabilities) -> io::Result<(Queues, Layou
         let (ours, theirs) = UnixStream::pair()?;
         ours.shutdown(Shutdown::Read)?;
         descriptors.extend([theirs.into(), event.try_clone()?]);
-        let doorbell = Doorbell::Socket(ours.into());
-        queues
-            .transmit
-            .push(Sender::boxed(to_endpoint, doorbell, endpoint));
-        queues
-            .receive
-            .push(Receiver::boxed(to_switch, Doorbell::Event(event)));
+        let (socket, event) = (Doorbell::Socket(ours.into()), Doorbell::Event(event));
+        let sender = Sender::boxed(to_endpoint, socket, endpoint);
+        queues.transmit.push(sender);
+        queues.receive.push(Receiver::boxed(to_switch, event));
     }
     Ok((queues, layout, descriptors))
 }
@@ -126,12 +123,7 @@ impl Transmit for Sender {
         Ok(())
     }
 
-    fn enqueue_many(
-        &mut self,
-        frames: &mut Drain<'_, Frame>,
-        count: usize,
-        pool: &mut Pool,
-    ) -> usize {
+    fn enqueue_many(&mut self, frames: &mut Drain<Frame>, count: usize, pool: &mut Pool) -> usize {
         let offered = frames.as_slice().iter().take(count);
         let accepted = offered.filter(|frame| self.ring.push(frame)).count();
         frames.take(count).for_each(|frame| pool.recycle(frame));
@@ -139,10 +131,7 @@ impl Transmit for Sender {
     }
 
     fn flush(&mut self, _: &mut Pool) -> Flushed {
-        Flushed {
-            wakeup: Wakeup::when(self.ring.publish(), &self.doorbell),
-            ..Flushed::default()
-        }
+        Flushed::waking(self.ring.publish(), &self.doorbell)
     }
 }
 
@@ -198,5 +187,67 @@ impl Receive for Receiver {
     fn readiness(&self) -> BorrowedFd<'_> {
         let (Doorbell::Event(descriptor) | Doorbell::Socket(descriptor)) = &self.doorbell;
         descriptor.as_fd()
+    }
+}
+
+/// The size of the area for the shared words, before the data. It is a multiple of the page size on
+/// every architecture.
+const CONTROL_LEN: usize = 64 * 1024;
+
+/// One ring of a channel's file.
+struct SharedMemory {
+    mapping: Mapping,
+    capacity: u32,
+}
+
+impl SharedMemory {
+    /// Maps the ring with the given index.
+    fn map(file: BorrowedFd<'_>, index: usize, capacity: u32) -> io::Result<Self> {
+        let len = CONTROL_LEN + capacity as usize;
+        let mapping = Mapping::shared(file, (index * len) as u64, len)?;
+        Ok(Self { mapping, capacity })
+    }
+
+    /// Each word has two cache lines to itself, since processors prefetch them in pairs.
+    #[inline]
+    fn word(&self, word: Word) -> &AtomicU32 {
+        self.mapping.word(128 * word as usize)
+    }
+}
+
+impl Memory for SharedMemory {
+    #[inline]
+    fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    #[inline]
+    fn load(&self, word: Word, order: Ordering) -> u32 {
+        self.word(word).load(order)
+    }
+
+    #[inline]
+    fn store(&self, word: Word, value: u32, order: Ordering) {
+        self.word(word).store(value, order);
+    }
+
+    #[inline]
+    fn swap(&self, word: Word, value: u32, order: Ordering) -> u32 {
+        self.word(word).swap(value, order)
+    }
+
+    #[inline]
+    fn fence(&self) {
+        fence(Ordering::SeqCst);
+    }
+
+    #[inline]
+    fn read(&self, offset: usize, bytes: &mut [u8]) {
+        self.mapping.read(CONTROL_LEN + offset, bytes);
+    }
+
+    #[inline]
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self.mapping.write(CONTROL_LEN + offset, bytes);
     }
 }

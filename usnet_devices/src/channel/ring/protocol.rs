@@ -15,7 +15,7 @@ use usnet_packet::{Batch, Frame, MAX_FRAME_LEN, Offload, Pool, TransportChecksum
 /// end.
 pub(super) const HEADER_LEN: u32 = 16;
 
-/// The words that both sides share.
+/// The words that both sides share, in their order in memory.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Word {
     /// Bytes produced so far, modulo 2³².

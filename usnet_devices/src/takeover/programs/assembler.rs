@@ -1,9 +1,10 @@
 //! A small eBPF assembler (RFC 9669), with named registers and labels.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
-use usnet_sys::bpf::{self, Instruction, Map, ProgramKind};
+use usnet_sys::bpf;
+use usnet_sys::bpf::{Instruction, Map, ProgramKind};
 
 /// `R0` holds results, and `R1` to `R5` a helper's arguments. `R6` to `R9` are preserved across
 /// calls.
@@ -25,27 +26,25 @@ pub(super) enum Register {
 }
 
 /// The source of an instruction, or an argument of a helper.
-#[derive(Clone, Copy)]
-pub(super) enum Operand<'a> {
+#[derive(Clone, Copy, derive_more::From)]
+pub(super) enum Operand {
+    #[from]
     Register(Register),
+    #[from(i32, u16, u8)]
     Number(i32),
     /// The address of this offset on the stack. Only [`Program::set`] accepts it.
     Local(i16),
-    /// A map. Only [`Program::set`] accepts it.
-    Map(&'a Map),
+    /// A map's descriptor. Only [`Program::set`] accepts it.
+    Map(RawFd),
 }
 
-impl From<Register> for Operand<'_> {
-    fn from(register: Register) -> Self {
-        Self::Register(register)
+impl From<&Map> for Operand {
+    fn from(map: &Map) -> Self {
+        Self::Map(map.as_fd().as_raw_fd())
     }
 }
 
-impl From<i32> for Operand<'_> {
-    fn from(number: i32) -> Self {
-        Self::Number(number)
-    }
-}
+pub(super) type Label = &'static str;
 
 /// The width of an access to memory.
 #[derive(Clone, Copy)]
@@ -99,24 +98,21 @@ const JUMP: u8 = 0x05;
 
 /// A program being assembled. A jump goes forward to the next label of its name, so the same piece
 /// of code can be emitted twice.
+#[derive(Default)]
 pub(super) struct Program {
     code: Vec<Instruction>,
-    labels: Vec<(usize, &'static str)>,
-    jumps: Vec<(usize, &'static str)>,
+    labels: Vec<(usize, Label)>,
+    jumps: Vec<(usize, Label)>,
 }
 
 impl Program {
     pub(super) fn new() -> Self {
-        let mut program = Self {
-            code: Vec::new(),
-            labels: Vec::new(),
-            jumps: Vec::new(),
-        };
+        let mut program = Self::default();
         program.set(Register::Context, Register::R1);
         program
     }
 
-    fn push(&mut self, opcode: u8, target: Register, offset: i16, source: Operand<'_>) {
+    fn push(&mut self, opcode: u8, target: Register, offset: i16, source: Operand) {
         let (register, immediate) = match source {
             Operand::Register(register) => (register as u8, 0),
             Operand::Number(number) => (0, number),
@@ -126,21 +122,16 @@ impl Program {
         self.code.push(instruction);
     }
 
-    fn push_binary(&mut self, opcode: u8, target: Register, source: Operand<'_>) {
+    fn push_binary(&mut self, opcode: u8, target: Register, source: Operand) {
         let source_bit = FROM_REGISTER * u8::from(matches!(source, Operand::Register(_)));
         self.push(opcode | source_bit, target, 0, source);
     }
 
-    pub(super) fn apply<'a>(
-        &mut self,
-        target: Register,
-        operation: Operation,
-        source: impl Into<Operand<'a>>,
-    ) {
-        self.push_binary(ARITHMETIC | operation as u8, target, source.into());
+    pub(super) fn apply(&mut self, target: Register, operation: Operation, by: impl Into<Operand>) {
+        self.push_binary(ARITHMETIC | operation as u8, target, by.into());
     }
 
-    pub(super) fn set<'a>(&mut self, target: Register, source: impl Into<Operand<'a>>) {
+    pub(super) fn set(&mut self, target: Register, source: impl Into<Operand>) {
         const LOAD_WIDE: u8 = 0x18;
         const MAP_DESCRIPTOR: u8 = 1;
         match source.into() {
@@ -148,8 +139,7 @@ impl Program {
                 self.set(target, Register::Stack);
                 self.apply(target, Operation::Add, i32::from(offset));
             }
-            Operand::Map(map) => {
-                let fd = map.as_fd().as_raw_fd();
+            Operand::Map(fd) => {
                 let low = Instruction::new(LOAD_WIDE, target as u8, MAP_DESCRIPTOR, 0, fd);
                 self.code.extend([low, Instruction::new(0, 0, 0, 0, 0)]);
             }
@@ -167,16 +157,16 @@ impl Program {
         self.push(0xdc, target, 0, 16.into());
     }
 
-    pub(super) fn store<'a>(
+    pub(super) fn store(
         &mut self,
         width: Width,
         base: Register,
-        offset: i16,
-        source: impl Into<Operand<'a>>,
+        at: i16,
+        from: impl Into<Operand>,
     ) {
-        let source = source.into();
+        let source = from.into();
         let class = 0x62 + u8::from(matches!(source, Operand::Register(_)));
-        self.push(class | width as u8, base, offset, source);
+        self.push(class | width as u8, base, at, source);
     }
 
     /// Copies an even number of bytes within the stack, through `R0`.
@@ -194,7 +184,7 @@ impl Program {
         }
     }
 
-    pub(super) fn call(&mut self, helper: Helper, arguments: &[Operand<'_>]) {
+    pub(super) fn call(&mut self, helper: Helper, arguments: &[Operand]) {
         use Register::{R1, R2, R3, R4, R5};
         for (register, &argument) in [R1, R2, R3, R4, R5].into_iter().zip(arguments) {
             self.set(register, argument);
@@ -204,30 +194,36 @@ impl Program {
 
     /// Looks up the key at this stack offset. `R0` then points at the value, or is zero.
     pub(super) fn look_up(&mut self, map: &Map, key: i16) {
-        self.call(Helper::MapLookup, &[Operand::Map(map), Operand::Local(key)]);
+        self.call(Helper::MapLookup, &[map.into(), Operand::Local(key)]);
     }
 
-    pub(super) fn label(&mut self, name: &'static str) {
+    pub(super) fn label(&mut self, name: Label) {
         self.labels.push((self.code.len(), name));
     }
 
-    pub(super) fn jump(&mut self, label: &'static str) {
+    pub(super) fn jump(&mut self, label: Label) {
         self.jumps.push((self.code.len(), label));
         self.push(JUMP, Register::R0, 0, 0.into());
     }
 
-    pub(super) fn jump_if<'a>(
-        &mut self,
-        left: Register,
-        test: Test,
-        right: impl Into<Operand<'a>>,
-        label: &'static str,
-    ) {
-        self.jumps.push((self.code.len(), label));
-        self.push_binary(JUMP | test as u8, left, right.into());
+    pub(super) fn jump_if(&mut self, a: Register, test: Test, b: impl Into<Operand>, to: Label) {
+        self.jumps.push((self.code.len(), to));
+        self.push_binary(JUMP | test as u8, a, b.into());
     }
 
-    pub(super) fn exit<'a>(&mut self, result: impl Into<Operand<'a>>) {
+    /// Compares a 32-bit field of the program's argument, which it loads into `R0`.
+    pub(super) fn jump_if_field(&mut self, field: i16, test: Test, value: i32, to: Label) {
+        self.load(Register::R0, Width::U32, Register::Context, field);
+        self.jump_if(Register::R0, test, value, to);
+    }
+
+    /// Compares a byte of the stack, which it loads into `R0`.
+    pub(super) fn jump_if_byte(&mut self, offset: i16, test: Test, value: i32, to: Label) {
+        self.load(Register::R0, Width::U8, Register::Stack, offset);
+        self.jump_if(Register::R0, test, value, to);
+    }
+
+    pub(super) fn exit(&mut self, result: impl Into<Operand>) {
         self.set(Register::R0, result);
         self.push(0x95, Register::R0, 0, 0.into());
     }
@@ -237,7 +233,7 @@ impl Program {
         for (position, name) in self.jumps {
             let next = (self.labels.iter()).find(|&&(at, label)| label == name && at > position);
             let (target, _) = next.expect("each jump has its label");
-            self.code[position].set_offset((target - position - 1) as i16);
+            self.code[position].offset = (target - position - 1) as i16;
         }
         bpf::load(kind, &self.code)
     }

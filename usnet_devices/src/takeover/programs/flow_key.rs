@@ -4,7 +4,7 @@ use usnet_packet::{ethertype, protocol};
 
 use super::assembler::Register::{R0, R7, R8, R9, Stack};
 use super::assembler::Test::{Equal, NotEqual};
-use super::assembler::{Operation, Program, Width};
+use super::assembler::{Label, Operation, Program, Width};
 use super::skb::read;
 
 /// The stack offsets of a flow's key. It starts with the IPv6 form of `struct bpf_sock_tuple`, as
@@ -102,7 +102,7 @@ impl Version {
     /// offset of the transport header, `R8` its protocol, and `R9` zero unless it is a fragment.
     ///
     /// The only options that pass are the router alerts of IGMP and MLD.
-    pub(super) fn read_addresses(self, program: &mut Program, sender: Sender, bad: &'static str) {
+    pub(super) fn read_addresses(self, program: &mut Program, sender: Sender, bad: Label) {
         program.clear(flow::KEY, flow::LEN);
         read(program, IP_HEADER, R7, self.header_len, bad);
         let source = IP_HEADER + self.header_len as i16 - 2 * self.address_len;
@@ -125,11 +125,11 @@ impl Version {
         self,
         program: &mut Program,
         sender: Sender,
-        no_flow: &'static str,
-        bad: &'static str,
+        no_flow: Label,
+        bad: Label,
     ) {
         for with_ports in (0..=u8::MAX).filter(|&it| protocol::has_ports(it)) {
-            program.jump_if(R8, Equal, i32::from(with_ports), "has ports");
+            program.jump_if(R8, Equal, with_ports, "has ports");
         }
         program.jump_if(R8, NotEqual, self.icmp, "ports are read");
         read(program, TRANSPORT, R7, 8, bad);
@@ -137,8 +137,7 @@ impl Version {
             Sender::Peer => self.echo_reply,
             Sender::Host => self.echo_request,
         };
-        program.load(R0, Width::U8, Stack, TRANSPORT);
-        program.jump_if(R0, NotEqual, echo, no_flow);
+        program.jump_if_byte(TRANSPORT, NotEqual, echo, no_flow);
         program.copy(flow::LOCAL_PORT, TRANSPORT + 4, 2);
         program.jump("ports are read");
 
@@ -151,14 +150,14 @@ impl Version {
     }
 }
 
-fn read_rest_of_ipv4(program: &mut Program, bad: &'static str) {
+fn read_rest_of_ipv4(program: &mut Program, bad: Label) {
     const NO_OPTIONS: i32 = 0x45;
     const ONE_OPTION: i32 = 0x46;
     const MORE_FRAGMENTS_AND_OFFSET: i32 = 0x3fff;
     program.load(R0, Width::U8, Stack, IP_HEADER);
     program.jump_if(R0, Equal, NO_OPTIONS, "options are skipped");
     program.jump_if(R0, NotEqual, ONE_OPTION, bad);
-    program.jump_if(R8, NotEqual, i32::from(protocol::IGMP), bad);
+    program.jump_if(R8, NotEqual, protocol::IGMP, bad);
     program.apply(R7, Operation::Add, 4);
     program.label("options are skipped");
     program.copy(IDENTIFICATION, IP_HEADER + 4, 2);
@@ -168,7 +167,7 @@ fn read_rest_of_ipv4(program: &mut Program, bad: &'static str) {
 
 /// Skips one eight-byte hop-by-hop or fragment header. Any other extension header is treated as the
 /// packet's protocol, which no rule opens.
-fn read_extension_header(program: &mut Program, bad: &'static str) {
+fn read_extension_header(program: &mut Program, bad: Label) {
     const HOP_BY_HOP: i32 = 0;
     const FRAGMENT: i32 = 44;
     program.set(R9, 0);
@@ -180,9 +179,8 @@ fn read_extension_header(program: &mut Program, bad: &'static str) {
     program.set(R0, R8);
     program.load(R8, Width::U8, Stack, TRANSPORT);
     program.jump_if(R0, Equal, FRAGMENT, "fragment header");
-    program.jump_if(R8, NotEqual, i32::from(protocol::ICMPV6), bad);
-    program.load(R0, Width::U8, Stack, TRANSPORT + 1);
-    program.jump_if(R0, NotEqual, 0, bad);
+    program.jump_if(R8, NotEqual, protocol::ICMPV6, bad);
+    program.jump_if_byte(TRANSPORT + 1, NotEqual, 0, bad);
     program.jump("no extension");
     program.label("fragment header");
     program.copy(IDENTIFICATION, TRANSPORT + 4, 4);

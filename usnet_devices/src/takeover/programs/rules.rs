@@ -13,7 +13,7 @@ use usnet_sys::bpf::{Map, MapKind};
 
 use super::assembler::Register::{Context, R0, R1, Stack};
 use super::assembler::Test::{Equal, NotEqual};
-use super::assembler::{Operation, Program, Width};
+use super::assembler::{Label, Operation, Program, Width};
 use super::flow_key::{IDENTIFICATION, Version, flow};
 use super::skb;
 
@@ -106,26 +106,24 @@ impl Rules {
             key.resize(24, 0);
             peers.insert(&key, [number, bits].map(u32::to_ne_bytes).as_flattened())?;
         }
-        let lengths =
-            BTreeSet::from_iter(by_peers.keys().map(|(_, prefix)| prefix.prefix_len())).len();
+        let lengths = BTreeSet::from_iter(by_peers.keys().map(|(_, cidr)| cidr.prefix_len()));
         Ok(Self {
             peers,
             ports,
             vlans,
-            lengths,
+            lengths: lengths.len(),
         })
     }
 
     /// Writes code that puts the number of the rule set for the frame's VLAN into the key.
     pub(super) fn choose_set(&self, program: &mut Program) {
         program.set(R1, 0);
-        program.load(R0, Width::U32, Context, skb::VLAN_PRESENT);
-        program.jump_if(R0, Equal, 0, "set is known");
+        program.jump_if_field(skb::VLAN_PRESENT, Equal, 0, "set is known");
         program.load(R0, Width::U32, Context, skb::VLAN_TCI);
         program.apply(R0, Operation::And, 0xfff);
         for &(vlan, number) in &self.vlans {
-            program.set(R1, i32::from(number));
-            program.jump_if(R0, Equal, i32::from(vlan), "set is known");
+            program.set(R1, number);
+            program.jump_if(R0, Equal, vlan, "set is known");
         }
         program.set(R1, 0);
         program.label("set is known");
@@ -134,7 +132,7 @@ impl Rules {
 
     /// Writes code that continues if a rule allows the flow on the stack, and otherwise jumps to
     /// `closed`.
-    pub(super) fn search(&self, program: &mut Program, version: Version, closed: &'static str) {
+    pub(super) fn search(&self, program: &mut Program, version: Version, closed: Label) {
         let bits = PEER_KEY_HEAD as i32 + 8 * i32::from(version.address_len);
         program.store(Width::U32, Stack, PEER_KEY, bits);
         program.store(Width::U8, Stack, PEER_KEY + 5, version.number);
@@ -160,18 +158,23 @@ impl Rules {
     }
 }
 
-#[test]
-fn the_prefixes_of_a_range_cover_just_its_ports() {
-    for ports in [1..=65_535, 22..=22, 1000..=60_001, 65_535..=65_535] {
-        let opening = OpenPorts {
-            peers: Cidr::new([0; 4].into(), 0),
-            protocol: Some(6),
-            ports: Some(ports.clone()),
-        };
-        let prefixes = opening.port_prefixes();
-        let covered = prefixes.iter().flat_map(|&([.., high, low], bits)| {
-            (u16::from_be_bytes([high, low])..=u16::MAX).take(1 << (32 - bits))
-        });
-        assert!(covered.eq(ports) && prefixes.len() <= 30);
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_prefixes_of_a_range_cover_just_its_ports() {
+        for ports in [1..=65_535, 22..=22, 1000..=60_001, 65_535..=65_535] {
+            let opening = OpenPorts {
+                peers: Cidr::new([0; 4].into(), 0),
+                protocol: Some(6),
+                ports: Some(ports.clone()),
+            };
+            let prefixes = opening.port_prefixes();
+            let covered = prefixes.iter().flat_map(|&([.., high, low], bits)| {
+                (u16::from_be_bytes([high, low])..=u16::MAX).take(1 << (32 - bits))
+            });
+            assert!(covered.eq(ports) && prefixes.len() <= 30);
+        }
     }
 }

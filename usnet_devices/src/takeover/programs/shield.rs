@@ -12,12 +12,11 @@ use usnet_sys::netlink::tc::Direction;
 
 use super::assembler::Register::{Context, R0, R1, R7, R8, R9, Stack};
 use super::assembler::Test::{Above, Below, Equal, HasAnyBitOf, NotEqual};
-use super::assembler::{Helper, Operand, Operation, Program, Width};
+use super::assembler::{Helper, Label, Operand, Operation, Program, Width};
 use super::flow_key::{IDENTIFICATION, IP_HEADER, Sender, TRANSPORT, VERSIONS, Version, flow};
 use super::rules::{END_OF_LOCALS, RuleSet, Rules};
-use super::skb::{
-    self, CONTINUE, PACKET_HOST, PACKET_LOOPBACK, drop_or_pass, protocol_field, read,
-};
+use super::skb;
+use super::skb::{CONTINUE, PACKET_HOST, PACKET_LOOPBACK, drop_or_pass, protocol_field, read};
 
 /// The most flows that are remembered. The least recently used one is evicted.
 const MAX_FLOWS: u32 = 65_536;
@@ -71,14 +70,13 @@ impl Shield {
         key_dhcp_by_ports(program, version);
         program.jump_if(R8, NotEqual, TCP, "expects an answer");
         load_tcp_flags(program, "pass");
-        program.jump_if(R0, HasAnyBitOf, i32::from(TcpFlags::RST), "pass");
+        program.jump_if(R0, HasAnyBitOf, TcpFlags::RST, "pass");
         program.label("expects an answer");
         remember(program, &self.flows);
     }
 
     fn filter(&self, program: &mut Program) {
-        program.load(R0, Width::U32, Context, skb::PKT_TYPE);
-        program.jump_if(R0, Equal, PACKET_LOOPBACK, "pass");
+        program.jump_if_field(skb::PKT_TYPE, Equal, PACKET_LOOPBACK, "pass");
         self.rules.choose_set(program);
         for_each_version(program, |program, version| self.filter_ip(program, version));
         program.load(R0, Width::U32, Context, skb::PROTOCOL);
@@ -113,8 +111,8 @@ impl Shield {
         load_tcp_flags(program, "drop");
         // Drop a SYN even on a known flow: it would open a new connection to a listener on that
         // port.
-        program.apply(R0, Operation::And, i32::from(TcpFlags::SYN | TcpFlags::ACK));
-        program.jump_if(R0, Equal, i32::from(TcpFlags::SYN), "drop");
+        program.apply(R0, Operation::And, TcpFlags::SYN | TcpFlags::ACK);
+        program.jump_if(R0, Equal, TcpFlags::SYN, "drop");
         jump_if_connected(program, version, Helper::LookupTcp, "accept");
         find(program, &self.flows, "accept");
 
@@ -167,16 +165,13 @@ fn remember(program: &mut Program, map: &Map) {
     program.call(Helper::Nanoseconds, &[]);
     program.store(Width::U64, Stack, SCRATCH, R0);
     let [key, value] = [flow::KEY, SCRATCH].map(Operand::Local);
-    program.call(
-        Helper::MapUpdate,
-        &[Operand::Map(map), key, value, 0.into()],
-    );
+    program.call(Helper::MapUpdate, &[map.into(), key, value, 0.into()]);
     program.jump("pass");
 }
 
 /// Jumps to `live` if the key on the stack is in the map and has not timed out, and otherwise to
 /// `drop`.
-fn find(program: &mut Program, map: &Map, live: &'static str) {
+fn find(program: &mut Program, map: &Map, live: Label) {
     program.look_up(map, flow::KEY);
     program.jump_if(R0, Equal, 0, "drop");
     program.load(R7, Width::U64, R0, 0);
@@ -189,24 +184,22 @@ fn find(program: &mut Program, map: &Map, live: &'static str) {
 }
 
 fn pass_with_hop_limit(program: &mut Program, version: Version, hop_limit: i32) {
-    program.load(R0, Width::U8, Stack, IP_HEADER + version.hop_limit);
-    program.jump_if(R0, Equal, hop_limit, "pass");
+    program.jump_if_byte(IP_HEADER + version.hop_limit, Equal, hop_limit, "pass");
     program.jump("drop");
 }
 
 /// Calls `write` for each IP version, with `R7` at the IP header. Its code must end in a jump.
 fn for_each_version(program: &mut Program, write: impl Fn(&mut Program, Version)) {
     for version in VERSIONS {
-        program.load(R0, Width::U32, Context, skb::PROTOCOL);
         let ethertype = protocol_field(version.ethertype);
-        program.jump_if(R0, NotEqual, ethertype, "other version");
+        program.jump_if_field(skb::PROTOCOL, NotEqual, ethertype, "other version");
         program.set(R7, ETHERNET_HEADER_LEN as i32);
         write(program, version);
         program.label("other version");
     }
 }
 
-fn load_tcp_flags(program: &mut Program, short: &'static str) {
+fn load_tcp_flags(program: &mut Program, short: Label) {
     read(program, TRANSPORT, R7, i32::from(TCP_FLAGS) + 1, short);
     program.load(R0, Width::U8, Stack, TRANSPORT + TCP_FLAGS);
 }
@@ -218,11 +211,10 @@ fn key_by_datagram(program: &mut Program) {
 
 fn pass_igmp_query(program: &mut Program, version: Version) {
     const QUERY: i32 = 0x11;
-    program.jump_if(R8, NotEqual, i32::from(protocol::IGMP), "no query");
+    program.jump_if(R8, NotEqual, protocol::IGMP, "no query");
     program.jump_if(R9, NotEqual, 0, "drop");
     read(program, TRANSPORT, R7, 8, "drop");
-    program.load(R0, Width::U8, Stack, TRANSPORT);
-    program.jump_if(R0, NotEqual, QUERY, "drop");
+    program.jump_if_byte(TRANSPORT, NotEqual, QUERY, "drop");
     pass_with_hop_limit(program, version, 1);
     program.label("no query");
 }
@@ -241,7 +233,7 @@ fn key_dhcp_by_ports(program: &mut Program, version: Version) {
 
 /// Jumps to `label` unless the kernel would forward the packet. A rule opens only the host's own
 /// addresses.
-fn jump_unless_routed(program: &mut Program, version: Version, label: &'static str) {
+fn jump_unless_routed(program: &mut Program, version: Version, label: Label) {
     /// Offsets in `struct bpf_fib_lookup`, and two results.
     const IFINDEX: i16 = 8;
     const SOURCE: i16 = 16;
@@ -249,23 +241,20 @@ fn jump_unless_routed(program: &mut Program, version: Version, label: &'static s
     const NOT_FORWARDED: i32 = 4;
     const FORWARDING_DISABLED: i32 = 5;
     // The kernel forwards only frames for its own Ethernet address.
-    program.load(R0, Width::U32, Context, skb::PKT_TYPE);
-    program.jump_if(R0, NotEqual, PACKET_HOST, label);
+    program.jump_if_field(skb::PKT_TYPE, NotEqual, PACKET_HOST, label);
     program.store(Width::U8, Stack, SCRATCH, version.family);
     program.load(R0, Width::U32, Context, skb::IFINDEX);
     program.store(Width::U32, Stack, SCRATCH + IFINDEX, R0);
     program.copy(SCRATCH + SOURCE, flow::REMOTE, version.address_len);
     program.copy(SCRATCH + DESTINATION, flow::LOCAL, version.address_len);
-    program.call(
-        Helper::FibLookup,
-        &[Context.into(), Operand::Local(SCRATCH), 64.into(), 0.into()],
-    );
+    let arguments = [Context.into(), Operand::Local(SCRATCH), 64.into(), 0.into()];
+    program.call(Helper::FibLookup, &arguments);
     program.jump_if(R0, Equal, NOT_FORWARDED, label);
     program.jump_if(R0, Equal, FORWARDING_DISABLED, label);
 }
 
 /// Jumps if the kernel has a socket that is connected to the packet's sender.
-fn jump_if_connected(program: &mut Program, version: Version, lookup: Helper, label: &'static str) {
+fn jump_if_connected(program: &mut Program, version: Version, lookup: Helper, label: Label) {
     /// The offset of `state` in `struct bpf_sock`, and the states of sockets without a peer.
     const STATE: i16 = 72;
     const CLOSED: i32 = 7;

@@ -15,7 +15,8 @@ use super::assembler::Register::{Context, R0, R7, R8, Stack};
 use super::assembler::Test::{Equal, NotEqual};
 use super::assembler::{Helper, Operation, Program, Width};
 use super::flow_key::VERSIONS;
-use super::skb::{self, DROP, protocol_field, read};
+use super::skb;
+use super::skb::{DROP, protocol_field, read};
 
 const PROTOCOLS: [u8; 2] = [protocol::TCP, protocol::UDP];
 /// Room on the stack for what is read.
@@ -76,11 +77,10 @@ fn recognise_probe(program: &mut Program) {
     program.clear(BYTES, 8);
     for (first_sink, version) in [0, 2].into_iter().zip(VERSIONS) {
         let segment = ETHERNET_HEADER_LEN as i32 + version.header_len;
-        program.load(R0, Width::U32, Context, skb::LEN);
-        program.jump_if(R0, NotEqual, segment + probe::LEN as i32, "other version");
-        program.load(R0, Width::U32, Context, skb::PROTOCOL);
+        let len = segment + probe::LEN as i32;
+        program.jump_if_field(skb::LEN, NotEqual, len, "other version");
         let ethertype = protocol_field(version.ethertype);
-        program.jump_if(R0, NotEqual, ethertype, "other version");
+        program.jump_if_field(skb::PROTOCOL, NotEqual, ethertype, "other version");
         let signature = segment + probe::SIGNATURE_OFFSET as i32;
         read(program, BYTES, signature, 8, "no probe");
         for (place, &word) in [0, 4].into_iter().zip(probe::SIGNATURE.as_chunks().0) {
@@ -92,7 +92,7 @@ fn recognise_probe(program: &mut Program) {
         program.load(R0, Width::U8, Stack, BYTES);
         program.set(R7, first_sink);
         for protocol in PROTOCOLS {
-            program.jump_if(R0, Equal, i32::from(protocol), "probe");
+            program.jump_if(R0, Equal, protocol, "probe");
             program.apply(R7, Operation::Add, 1);
         }
         program.jump("no probe");

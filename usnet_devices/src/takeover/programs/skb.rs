@@ -2,7 +2,7 @@
 
 use super::assembler::Register::{Context, R0};
 use super::assembler::Test::NotEqual;
-use super::assembler::{Helper, Operand, Program};
+use super::assembler::{Helper, Label, Operand, Program};
 
 // Offsets of its fields.
 pub(super) const LEN: i16 = 0;
@@ -32,17 +32,11 @@ pub(super) fn drop_or_pass(program: &mut Program) {
     program.exit(CONTINUE);
 }
 
-/// Copies `len` bytes at `from` in the frame to `to` on the stack, or jumps to `short`.
-pub(super) fn read<'a>(
-    program: &mut Program,
-    to: i16,
-    from: impl Into<Operand<'a>>,
-    len: i32,
-    short: &'static str,
-) {
+/// Copies `len` bytes at `from` in the frame to `to` on the stack, or jumps to `bad`.
+pub(super) fn read(program: &mut Program, to: i16, from: impl Into<Operand>, len: i32, bad: Label) {
     let arguments = [Context.into(), from.into(), Operand::Local(to), len.into()];
     program.call(Helper::LoadBytes, &arguments);
-    program.jump_if(R0, NotEqual, 0, short);
+    program.jump_if(R0, NotEqual, 0, bad);
 }
 
 /// The value that the [`PROTOCOL`] field has for an EtherType.

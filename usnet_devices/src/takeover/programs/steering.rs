@@ -9,13 +9,14 @@ use usnet_sys::netlink::tc::Direction;
 
 use super::assembler::Register::{Context, R0, R7, R8, Stack};
 use super::assembler::Test::{Equal, HasAnyBitOf, NotEqual};
-use super::assembler::{Helper, Operand, Program, Width};
+use super::assembler::{Helper, Program, Width};
 use super::shield::Shield;
-use super::sinks::{self, Sinks};
+use super::sinks::Sinks;
 use super::skb::{
-    self, CONTINUE, DROP, PACKET_HOST, PACKET_LOOPBACK, PACKET_OTHERHOST, drop_or_pass,
-    protocol_field, read,
+    CONTINUE, DROP, PACKET_HOST, PACKET_LOOPBACK, PACKET_OTHERHOST, drop_or_pass, protocol_field,
+    read,
 };
+use super::{sinks, skb};
 use crate::backend::packet::SWITCHED;
 
 /// What the hooks on a NIC do.
@@ -45,8 +46,7 @@ impl HookAction<'_> {
             }
             (Self::Divert(_, sinks), Direction::Ingress) => {
                 pass_if_switched(program, |program| sinks.take_probes(program));
-                program.load(R0, Width::U32, Context, skb::PKT_TYPE);
-                program.jump_if(R0, Equal, PACKET_LOOPBACK, "pass");
+                program.jump_if_field(skb::PKT_TYPE, Equal, PACKET_LOOPBACK, "pass");
                 drop_or_pass(program);
             }
             (Self::BesideMacvtap, Direction::Ingress) => beside_macvtap(program),
@@ -54,8 +54,7 @@ impl HookAction<'_> {
             // does.
             (Self::BesideNetmap(sinks), Direction::Ingress) => {
                 sinks.take_probes(program);
-                program.load(R0, Width::U32, Context, skb::VLAN_PRESENT);
-                program.jump_if(R0, Equal, 0, "pass");
+                program.jump_if_field(skb::VLAN_PRESENT, Equal, 0, "pass");
                 drop_or_pass(program);
             }
             (Self::DropAll, _) => program.exit(DROP),
@@ -76,22 +75,24 @@ impl HookAction<'_> {
     }
 
     pub(crate) fn load(self, direction: Direction) -> io::Result<OwnedFd> {
-        let mut program = Program::new();
-        self.write(&mut program, direction);
-        program.finish(ProgramKind::TrafficControl)
+        load_tc(|program| self.write(program, direction))
     }
 
     /// Loads a gate: a program that tail-calls the entry for its direction in `programs`, and does
     /// this action if that entry is empty.
     pub(crate) fn load_gate(self, direction: Direction, programs: &Map) -> io::Result<OwnedFd> {
-        let (mut program, slot) = (Program::new(), direction as i32);
-        program.call(
-            Helper::TailCall,
-            &[Context.into(), Operand::Map(programs), slot.into()],
-        );
-        self.write(&mut program, direction);
-        program.finish(ProgramKind::TrafficControl)
+        let arguments = [Context.into(), programs.into(), (direction as i32).into()];
+        load_tc(|program| {
+            program.call(Helper::TailCall, &arguments);
+            self.write(program, direction);
+        })
     }
+}
+
+fn load_tc(write: impl FnOnce(&mut Program)) -> io::Result<OwnedFd> {
+    let mut program = Program::new();
+    write(&mut program);
+    program.finish(ProgramKind::TrafficControl)
 }
 
 fn redirect(program: &mut Program, interface: u32, direction: Direction) {
@@ -103,8 +104,7 @@ fn redirect(program: &mut Program, interface: u32, direction: Direction) {
 /// Writes code that clears the mark of a frame from the switch, runs `first` and passes the frame.
 /// Any other frame continues with the code that follows.
 fn pass_if_switched(program: &mut Program, first: impl FnOnce(&mut Program)) {
-    program.load(R0, Width::U32, Context, skb::MARK);
-    program.jump_if(R0, NotEqual, SWITCHED as i32, "not switched");
+    program.jump_if_field(skb::MARK, NotEqual, SWITCHED as i32, "not switched");
     program.set(R0, 0);
     program.store(Width::U32, Context, skb::MARK, R0);
     first(program);
@@ -121,14 +121,11 @@ fn pass_if_switched(program: &mut Program, first: impl FnOnce(&mut Program)) {
 fn beside_macvtap(program: &mut Program) {
     /// Where a frame has IPv4's flags and fragment offset.
     const FRAGMENT_FIELD: i32 = 20;
-    program.load(R0, Width::U32, Context, skb::VLAN_PRESENT);
-    program.jump_if(R0, NotEqual, 0, "drop");
+    program.jump_if_field(skb::VLAN_PRESENT, NotEqual, 0, "drop");
     program.load(R7, Width::U32, Context, skb::PKT_TYPE);
     program.load(R8, Width::U32, Context, skb::PROTOCOL);
-    program.call(
-        Helper::ChangeType,
-        &[Context.into(), PACKET_OTHERHOST.into()],
-    );
+    let arguments = [Context.into(), PACKET_OTHERHOST.into()];
+    program.call(Helper::ChangeType, &arguments);
     program.jump_if(R7, Equal, PACKET_HOST, "pass");
     program.jump_if(R7, Equal, PACKET_OTHERHOST, "pass");
     program.jump_if(R8, NotEqual, protocol_field(ethertype::IPV4), "pass");
@@ -142,19 +139,19 @@ fn beside_macvtap(program: &mut Program) {
 
 /// For the TAP's ingress: a frame that the switch writes there arrives as if from the NIC.
 pub(crate) fn reinject(nic: u32) -> io::Result<OwnedFd> {
-    let mut program = Program::new();
-    program.set(R0, SWITCHED as i32);
-    program.store(Width::U32, Context, skb::MARK, R0);
-    redirect(&mut program, nic, Direction::Ingress);
-    program.finish(ProgramKind::TrafficControl)
+    load_tc(|program| {
+        program.set(R0, SWITCHED as i32);
+        program.store(Width::U32, Context, skb::MARK, R0);
+        redirect(program, nic, Direction::Ingress);
+    })
 }
 
 /// For the ingress of a TAP that has the host's addresses: assigns firewall probes to their sinks.
 pub(crate) fn take_probes(sinks: &Sinks) -> io::Result<OwnedFd> {
-    let mut program = Program::new();
-    sinks.take_probes(&mut program);
-    program.exit(CONTINUE);
-    program.finish(ProgramKind::TrafficControl)
+    load_tc(|program| {
+        sinks.take_probes(program);
+        program.exit(CONTINUE);
+    })
 }
 
 /// For XDP: sends each frame to its queue's socket. If the queue has none, the frame continues to
@@ -165,10 +162,8 @@ pub(crate) fn xdp(sockets: &Map) -> io::Result<OwnedFd> {
     const XDP_PASS: i32 = 2;
     let mut program = Program::new();
     program.load(R7, Width::U32, Context, QUEUE);
-    program.call(
-        Helper::RedirectMap,
-        &[Operand::Map(sockets), R7.into(), XDP_PASS.into()],
-    );
+    let arguments = [sockets.into(), R7.into(), XDP_PASS.into()];
+    program.call(Helper::RedirectMap, &arguments);
     program.exit(R0);
     program.finish(ProgramKind::Xdp)
 }

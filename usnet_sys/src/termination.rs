@@ -13,16 +13,14 @@ use std::{io, ptr, thread};
 use libc::{c_int, c_void, siginfo_t};
 use nix::errno::Errno;
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use nix::sys::signal::{self, SaFlags, SigAction, SigHandler, SigSet, SigmaskHow, Signal};
+use nix::sys::signal::{
+    self, SIGABRT, SIGHUP, SIGINT, SIGTERM, SaFlags, SigAction, SigHandler, SigSet, SigmaskHow,
+    Signal,
+};
 use nix::time::ClockId;
 use nix::unistd::{Pid, getpid};
 
-const SIGNALS: [Signal; 4] = [
-    Signal::SIGTERM,
-    Signal::SIGINT,
-    Signal::SIGHUP,
-    Signal::SIGABRT,
-];
+const SIGNALS: [Signal; 4] = [SIGTERM, SIGINT, SIGHUP, SIGABRT];
 /// A stall is measured by counting sleeps of this length. A clock would mistake SIGSTOP for a
 /// stall.
 const TICK: Duration = Duration::from_millis(2);
@@ -63,7 +61,7 @@ pub fn install(cleanup: fn()) -> io::Result<()> {
     spawned?;
 
     // PID 1 ignores signals that it has no handler for, so installing one would make them fatal.
-    let is_fatal = |&signal: &Signal| signal == Signal::SIGABRT || getpid().as_raw() != 1;
+    let is_fatal = |&signal: &Signal| signal == SIGABRT || getpid().as_raw() != 1;
     let flags = SaFlags::SA_RESTART | SaFlags::SA_NODEFER;
     let ours = SigAction::new(SigHandler::SigAction(handle), flags, SigSet::empty());
     for signal in SIGNALS.into_iter().filter(is_fatal) {
@@ -115,7 +113,7 @@ extern "C" fn handle(number: c_int, info: *mut siginfo_t, _: *mut c_void) {
         let has_info = action.sa_flags & libc::SA_SIGINFO != 0 && !info.is_null();
         // SAFETY: With that flag the kernel passes a valid `siginfo_t`.
         let is_raised = !has_info || unsafe { (*info).si_code } == libc::SI_TKILL;
-        let is_abort = signal == Signal::SIGABRT && is_raised;
+        let is_abort = signal == SIGABRT && is_raised;
         terminate(signal, is_abort);
     }
     Errno::set_raw(errno);
@@ -141,18 +139,16 @@ fn terminate(signal: Signal, is_abort: bool) {
         return die_of(signal);
     }
     // Die on this thread, so that a core dump shows the thread that aborted.
-    if wait_for_cleanup(if is_abort {
-        GIVE_UP_AFTER
-    } else {
-        RESUME_AFTER
-    }) || is_abort
-    {
+    if is_abort {
+        wait_for_cleanup(GIVE_UP_AFTER);
+    }
+    if is_abort || wait_for_cleanup(RESUME_AFTER) {
         die_of(received());
     }
 }
 
 fn received() -> Signal {
-    Signal::try_from(RECEIVED.load(SeqCst)).unwrap_or(Signal::SIGABRT)
+    Signal::try_from(RECEIVED.load(SeqCst)).unwrap_or(SIGABRT)
 }
 
 fn watch(cleanup: fn()) {
