@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use usnet_packet::host::Interface;
 
 use super::devices::OpenLink;
-use super::loop_handle::{LoopHandles, Receivers};
+use super::loop_handle::{LoopHandle, Receivers};
 use super::stack::{DeviceQueue, SharedStack};
 
 /// A change to one of the links that usnetd provides.
@@ -25,14 +25,15 @@ pub(super) enum LinkChange {
 
 pub(crate) struct Links {
     pub(super) stack: Arc<SharedStack>,
-    pub(super) handles: LoopHandles,
+    /// One for each shard.
+    pub(super) handles: Vec<Arc<LoopHandle>>,
     /// The kernel's indexes of the interfaces on which no daemon shields our shadow sockets.
     pub(super) unshielded: Mutex<BTreeSet<u32>>,
     guards: Mutex<Vec<Box<dyn Any + Send>>>,
 }
 
 impl Links {
-    pub(super) fn new(stack: Arc<SharedStack>, handles: LoopHandles) -> Self {
+    pub(super) fn new(stack: Arc<SharedStack>, handles: Vec<Arc<LoopHandle>>) -> Self {
         Self {
             stack,
             handles,
@@ -53,20 +54,35 @@ impl Links {
         receivers.map(|it| (link.interface.index, it)).collect()
     }
 
-    /// The event loops must be woken next.
+    /// [`Self::wake_loops`] must follow.
     pub(super) fn apply(&self, change: LinkChange) {
         let shards = &self.stack.shards;
         match change {
             LinkChange::Attached(link) => {
                 tracing::info!("attached to usnetd on {}", link.interface.name);
-                (self.handles).replace_receivers(link.interface.index, self.add(link));
+                self.replace_receivers(link.interface.index, self.add(link));
             }
             LinkChange::Detached(link) => {
                 shards.for_each_ip(|ip| ip.detach(link));
-                self.handles.replace_receivers(link, Vec::new());
+                self.replace_receivers(link, Vec::new());
             }
             LinkChange::Updated(link) => shards.for_each_ip(|ip| ip.update_link(link.clone())),
             LinkChange::Removed(link) => shards.for_each_ip(|ip| ip.remove_link(link)),
         }
+    }
+
+    /// Replaces a link's receive queues, which are dealt out to the loops in turn.
+    fn replace_receivers(&self, link: u32, receivers: Receivers) {
+        let mut shares = Vec::from_iter(self.handles.iter().map(|_| Vec::new()));
+        for (index, receiver) in receivers.into_iter().enumerate() {
+            shares[index % self.handles.len()].push(receiver);
+        }
+        for (handle, share) in self.handles.iter().zip(shares) {
+            handle.new_receivers.lock().push((link, share));
+        }
+    }
+
+    pub(super) fn wake_loops(&self) {
+        self.handles.iter().for_each(|it| it.notifier.notify());
     }
 }

@@ -27,7 +27,6 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tracing::{info, warn};
 use usnet_devices::queue::Queues;
 use usnet_sys::Context;
 
@@ -36,9 +35,8 @@ use crate::socket::{Drive, UserStack, no_copy};
 use budget::DefaultBudget;
 use daemon::{RECONNECT_FAST, RECONNECT_TIMEOUT, Session};
 use event_loop::EventLoops;
-use exit::Shutdown;
 use links::Links;
-use loop_handle::LoopHandles;
+use loop_handle::LoopHandle;
 use port_pool::PortPool;
 use process::ensure_usable;
 use route_cache::RouteCache;
@@ -83,7 +81,7 @@ fn start(config: Config, queues: Vec<Queues>) -> io::Result<Option<Arc<Runtime>>
             (VARIABLE, false) => "USNET_SOCKETS=host asks for that",
             _ => "this stack was built on `host`",
         };
-        warn!("the sockets are the kernel's, whose C parses every packet: {why}");
+        tracing::warn!("the sockets are the kernel's, whose C parses every packet: {why}");
         return Ok(None);
     }
     Runtime::start(config, queues).map(Some)
@@ -94,10 +92,9 @@ fn start(config: Config, queues: Vec<Queues>) -> io::Result<Option<Arc<Runtime>>
 struct Runtime {
     stack: Arc<SharedStack>,
     loops: Arc<EventLoops>,
-    shutdown: Arc<Shutdown>,
     routes: Arc<RouteCache>,
     shadows: Arc<ShadowSockets>,
-    ports: PortPool,
+    ports: Mutex<PortPool>,
     session: Arc<Session>,
     /// `None` if the user has set a budget.
     default_budget: Option<DefaultBudget>,
@@ -112,13 +109,14 @@ impl Runtime {
     /// `queues` belong to the devices that the program has made itself, in their order.
     fn start(config: Config, queues: Vec<Queues>) -> io::Result<Arc<Self>> {
         config.check_shards()?;
-        let handles = LoopHandles::new(config.shards)?;
+        let handles = (0..config.shards).map(|_| LoopHandle::new());
+        let handles = handles.collect::<io::Result<Vec<_>>>()?;
         let mut limits = config.limits;
         limits.has_lazy_timers = !config.thread;
         let wakers = handles.iter().map(|it| Arc::clone(&it.notifier).into());
         let stack = Arc::new(SharedStack::new(wakers, limits));
         let routes = Arc::new(RouteCache::new(Arc::clone(&stack), &handles[0].poller)?);
-        let shadows = Arc::new(ShadowSockets::new(handles.clone()));
+        let shadows = Arc::new(ShadowSockets::new(Arc::clone(&handles[0])));
 
         let links = Links::new(Arc::clone(&stack), handles);
         let (mut receivers, mut queues) = (Vec::new(), queues.into_iter());
@@ -130,23 +128,22 @@ impl Runtime {
 
         let session = Arc::new(Session::new(&config, links, Arc::clone(&routes)));
         let loops = Arc::new(EventLoops::new(&config, &session, &shadows, receivers)?);
+        exit::register(&loops)?;
         let runtime = Arc::new(Self {
-            shutdown: Shutdown::register(Arc::clone(&loops), config.linger)?,
             stack,
             loops,
             routes,
             shadows,
-            ports: PortPool::default(),
+            ports: Mutex::default(),
             session,
             default_budget: (!config.is_memory_set).then(|| DefaultBudget::new(config.shards)),
             origin: config.origin,
         });
         runtime.refresh_budget();
-        match config.thread {
-            true => runtime.loops.spawn()?,
-            false => {
-                info!("there is no background thread: the stack runs only within socket calls")
-            }
+        if config.thread {
+            runtime.loops.spawn()?;
+        } else {
+            tracing::info!("there is no background thread: the stack runs only in socket calls");
         }
         Ok(runtime)
     }
@@ -193,8 +190,7 @@ impl Runtime {
         }
     }
 
-    /// Precedes a `connect`, which needs only the links: if the daemon is restarting, the SYN is
-    /// retransmitted.
+    /// Precedes a `connect`. It need not wait for a restarting daemon, since SYNs are retransmitted.
     fn wait_for_links(&self) -> io::Result<()> {
         match self.session.has_links() {
             true => (self.session.check_failure()).and_then(|()| self.wait_for_lease()),
@@ -218,7 +214,7 @@ impl Runtime {
 impl Drop for Runtime {
     fn drop(&mut self) {
         match ensure_usable() {
-            Ok(()) => self.loops.stop(|| self.shutdown.close_sockets()),
+            Ok(()) => self.loops.stop(|| exit::close_sockets(&self.loops)),
             // In a forked child the devices belong to the parent. This keeps them all open.
             Err(_) => std::mem::forget(Arc::clone(&self.loops)),
         }

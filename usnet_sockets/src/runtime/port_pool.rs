@@ -1,13 +1,11 @@
-//! The source ports for outgoing connections. Each is reserved in the kernel and claimed from
-//! usnetd once, and serves any number of destinations. So a `connect` costs no fd and no control
-//! message.
+//! The source ports for outgoing connections. Each is reserved in the kernel and claimed from usnetd
+//! once, and serves any number of destinations. So a `connect` costs no fd and no control message.
 
 use std::borrow::Cow;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use nix::errno::Errno;
-use parking_lot::Mutex;
 use socket2::{Domain, Socket, Type};
 use usnet_control::{Claim, Protocol};
 
@@ -26,10 +24,7 @@ const WILDCARDS: [IpAddr; 2] = [
 ];
 
 #[derive(Default)]
-pub(super) struct PortPool(Mutex<Ports>);
-
-#[derive(Default)]
-struct Ports {
+pub(super) struct PortPool {
     numbers: Vec<u16>,
     reservations: Vec<Socket>,
 }
@@ -38,28 +33,26 @@ impl PortPool {
     /// Calls `connect` with the usable ports, and whether it may reuse a tuple in TIME-WAIT. Adds
     /// ports for as long as it returns `None`.
     pub(super) fn connect<T>(
-        &self,
+        &mut self,
         session: &Session,
         connect: impl Fn(&[u16], bool) -> Result<Option<T>, Errno>,
     ) -> io::Result<T> {
-        let (mut ports, mut may_reuse) = (self.0.lock(), false);
+        let mut may_reuse = false;
         loop {
-            let mut usable = Cow::from(&ports.numbers);
+            let mut usable = Cow::from(&self.numbers);
             session.remove_refused_ports(&mut usable);
             may_reuse |= usable.len() >= PORTS_BEFORE_REUSE;
             if let Some(connection) = connect(&usable, may_reuse)? {
                 return Ok(connection);
             }
-            if let Err(error) = ports.grow(session)
+            if let Err(error) = self.grow(session)
                 && std::mem::replace(&mut may_reuse, true)
             {
                 return Err(error);
             }
         }
     }
-}
 
-impl Ports {
     /// Fails only if no port could be added. A port that another endpoint has claimed is skipped.
     fn grow(&mut self, session: &Session) -> io::Result<()> {
         let (before, mut failure) = (self.numbers.len(), Errno::EADDRNOTAVAIL.into());

@@ -3,35 +3,17 @@
 
 use std::io;
 use std::sync::OnceLock;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nix::unistd::{Pid, gettid};
 use usnet_sys::lifecycle;
 
 use crate::socket::no_copy;
 
-/// How long after our exit handler the other threads stay held. They cannot be held for ever, since
-/// a later exit handler may wait for one of them.
-const HOLD: Duration = Duration::from_secs(1);
-
-/// The thread that is closing the sockets.
-static EXITING: OnceLock<Pid> = OnceLock::new();
-/// When the other threads may continue.
-static RELEASE: OnceLock<Instant> = OnceLock::new();
-
-/// Makes this the exiting thread. Returns `false` if another thread is.
-pub(super) fn begin_exit() -> bool {
-    EXITING.set(gettid()).is_ok()
-}
-
-pub(super) fn finish_exit() {
-    RELEASE.get_or_init(|| Instant::now() + HOLD);
-}
-
-/// Blocks until [`finish_exit`].
-pub(super) fn wait_for_exit() {
-    RELEASE.wait();
-}
+/// The thread that is closing the sockets for an exit or a fatal signal.
+pub(super) static EXITING: OnceLock<Pid> = OnceLock::new();
+/// When the other threads may continue. It is set once an exit has closed the sockets.
+pub(super) static RELEASE: OnceLock<Instant> = OnceLock::new();
 
 /// Whether this thread must not take the stack's locks. Its next socket call fails and says why.
 #[inline]

@@ -72,21 +72,19 @@ impl RouteCache {
         if source.is_some_and(|source| self.stack.shards.ip().is_own(source)) {
             return Err(Errno::ENETUNREACH.into());
         }
-        let mut kernel = self.kernel.lock();
-        Ok(
-            match kernel.route_to(destination, query.interface, source)? {
-                RouteLookup::Local => RouteDecision::Kernel,
-                RouteLookup::Out {
-                    interface,
-                    source,
-                    broadcast,
-                } => RouteDecision::Link {
-                    interface,
-                    source,
-                    kind: AddressType::of(destination, broadcast),
-                },
+        let route = (self.kernel.lock()).route_to(destination, query.interface, source)?;
+        Ok(match route {
+            RouteLookup::Local => RouteDecision::Kernel,
+            RouteLookup::Out {
+                interface,
+                source,
+                broadcast,
+            } => RouteDecision::Link {
+                interface,
+                source,
+                kind: AddressType::of(destination, broadcast),
             },
-        )
+        })
     }
 
     /// The stack's decision, from the cache if possible, since a UDP socket asks for each datagram.

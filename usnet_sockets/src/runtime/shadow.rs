@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::loop_handle::{LoopHandles, token};
+use super::loop_handle::{LoopHandle, token};
 use super::stack::AnyInbox;
 use crate::events::Events;
 use crate::fd;
@@ -33,28 +33,28 @@ fn token_of(socket: BorrowedFd<'_>) -> u64 {
 }
 
 pub(crate) struct ShadowSockets {
-    handles: LoopHandles,
+    handle: Arc<LoopHandle>,
     by_token: Mutex<HashMap<u64, Shadow>>,
 }
 
 impl ShadowSockets {
-    pub(super) fn new(handles: LoopHandles) -> Self {
+    pub(super) fn new(handle: Arc<LoopHandle>) -> Self {
         let by_token = Mutex::default();
-        Self { handles, by_token }
+        Self { handle, by_token }
     }
 
     pub(super) fn add(&self, socket: BorrowedFd<'_>, shadow: Shadow) -> io::Result<()> {
         self.by_token.lock().insert(token_of(socket), shadow);
-        self.handles[0].poller.watch(socket, token_of(socket))
+        self.handle.poller.watch(socket, token_of(socket))
     }
 
     /// Adds `EPOLLOUT`, after a send has failed with `EAGAIN`.
     pub(super) fn watch_writable(&self, socket: BorrowedFd<'_>) -> io::Result<()> {
-        (self.handles[0].poller).watch_writable(socket, token_of(socket))
+        self.handle.poller.watch_writable(socket, token_of(socket))
     }
 
     pub(super) fn remove(&self, socket: BorrowedFd<'_>) {
-        self.handles[0].poller.unwatch(socket);
+        self.handle.poller.unwatch(socket);
         self.by_token.lock().remove(&token_of(socket));
     }
 

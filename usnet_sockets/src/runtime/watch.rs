@@ -13,7 +13,7 @@ use crate::socket::{Drive, Watch};
 /// Unlike a stream, it neither closes the connection when dropped nor keeps the stack running.
 pub(super) struct ConnectionWatch {
     pub(super) shared: Arc<SharedConnection>,
-    loops: Arc<EventLoops>,
+    pub(super) loops: Arc<EventLoops>,
 }
 
 impl ConnectionWatch {

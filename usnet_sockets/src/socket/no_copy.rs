@@ -45,8 +45,10 @@ fn call<R>(
     used
 }
 
-fn resume<R>(outcome: Option<thread::Result<R>>) -> Option<R> {
-    outcome.map(|result| result.unwrap_or_else(|panic| panic::resume_unwind(panic)))
+/// Returns the closure's result, or resumes its panic.
+fn resume<R>(outcome: Option<thread::Result<R>>) -> io::Result<R> {
+    let result = outcome.ok_or(ErrorKind::ConnectionAborted)?;
+    Ok(result.unwrap_or_else(|panic| panic::resume_unwind(panic)))
 }
 
 pub(crate) fn read<R>(stream: &dyn Stream, f: impl FnOnce(&[u8]) -> (usize, R)) -> io::Result<R> {
@@ -58,7 +60,7 @@ pub(crate) fn read<R>(stream: &dyn Stream, f: impl FnOnce(&[u8]) -> (usize, R)) 
     if stream.read_in_place(&mut take)? == 0 {
         take(&[]);
     }
-    resume(outcome).ok_or_else(|| ErrorKind::ConnectionAborted.into())
+    resume(outcome)
 }
 
 pub(crate) fn write<R>(
@@ -70,5 +72,5 @@ pub(crate) fn write<R>(
         f.take()
             .map_or(0, |f| call(bytes.len(), &mut outcome, || f(bytes)))
     })?;
-    resume(outcome).ok_or_else(|| ErrorKind::ConnectionAborted.into())
+    resume(outcome)
 }

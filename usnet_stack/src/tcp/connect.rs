@@ -46,7 +46,7 @@ impl ConnectRequest<'_> {
     {
         let mss = ip.mss(&self.path).ok_or(Errno::ENETDOWN)?;
         let account = Account::open(memory).ok_or(Errno::ENOBUFS)?;
-        // The first port that is tried is unpredictable (RFC 6056): each `RandomState` has a new key.
+        // Each `RandomState` has a new key, so the first port tried is unpredictable (RFC 6056).
         let random = RandomState::new().hash_one(self.path.tuple) as usize;
         let (before, after) = self.ports.split_at(random % self.ports.len().max(1));
         let find = |may_reuse| {

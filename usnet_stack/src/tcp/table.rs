@@ -109,16 +109,6 @@ impl<C: Clone> Table<C> {
         }
     }
 
-    /// Sets or moves the tuple's one timer.
-    fn schedule(&mut self, tuple: Tuple, deadline: Instant) {
-        if let Some((_, timer)) = self.entries.get_mut(&tuple) {
-            if let Some(old) = timer.replace(deadline) {
-                self.timers.remove(&(old, tuple));
-            }
-            self.timers.insert((deadline, tuple));
-        }
-    }
-
     /// When the next timer expires.
     pub fn deadline(&self) -> Option<Instant> {
         self.timers.first().map(|&(deadline, _)| deadline)
@@ -142,7 +132,11 @@ impl<C: Clone> Table<C> {
     ) -> Option<Instant> {
         match event {
             TableEvent::Schedule(deadline) => {
-                self.schedule(*tuple, deadline);
+                let (_, timer) = self.entries.get_mut(tuple)?;
+                if let Some(old) = timer.replace(deadline) {
+                    self.timers.remove(&(old, *tuple));
+                }
+                self.timers.insert((deadline, *tuple));
                 Some(deadline)
             }
             TableEvent::Close(Some(record)) if self.counts.closed < MAX_TIME_WAIT => {

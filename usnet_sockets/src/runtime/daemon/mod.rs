@@ -45,7 +45,6 @@ struct Draining {
 }
 
 pub(crate) struct Session {
-    pub(super) links: Links,
     pub(super) routes: Arc<RouteCache>,
     /// Held during requests to the daemon. What must not wait for those is in the fields below.
     attachment: Mutex<Attachment>,
@@ -59,6 +58,8 @@ pub(crate) struct Session {
     has_new_link: AtomicBool,
     /// Why an event loop has stopped.
     failure: OnceLock<String>,
+    /// Last, so that a device's setup is undone only once its queues are closed.
+    pub(super) links: Links,
 }
 
 impl Session {
@@ -141,8 +142,7 @@ impl Session {
         }
     }
 
-    /// Whether a link uses the host's Ethernet address through usnetd. The host then reports its
-    /// groups.
+    /// Whether a link of usnetd's uses the host's Ethernet address, so the host reports its groups.
     pub(crate) fn shares_hosts_mac(&self, link: u32) -> bool {
         (self.claims().endpoint(link)).is_some_and(|endpoint| !endpoint.has_own_mac())
     }
@@ -150,8 +150,9 @@ impl Session {
     /// Closes the link's control connection, so that it is attached anew. If the event loop has new
     /// queues waiting, the broken channel was an earlier endpoint's.
     pub(crate) fn handle_broken_channel(&self, shard: usize, link: u32) {
+        let new_receivers = &self.links.handles[shard].new_receivers;
         if let Some(endpoint) = self.claims().endpoint(link)
-            && !self.links.handles[shard].has_new_receivers(link)
+            && new_receivers.lock().iter().all(|new| new.0 != link)
         {
             endpoint.client.hang_up();
         }
@@ -163,8 +164,7 @@ impl Session {
             || !self.links.stack.tcp.closed_claims.lock().is_empty()
     }
 
-    /// Releases the claims that are done with, and reconnects if need be. Returns when to be called
-    /// again.
+    /// Releases finished claims, and reconnects if need be. Returns when to be called again.
     pub(crate) fn maintain(&self) -> Option<Duration> {
         // Frames must not wait for another thread's request to the daemon.
         let Some(mut attachment) = self.attachment.try_lock() else {
@@ -248,7 +248,7 @@ impl Session {
             self.routes.clear();
             self.has_new_link.fetch_or(has_new_link, Ordering::SeqCst);
             (self.needs_maintenance).fetch_or(needs_maintenance || has_new_link, Ordering::SeqCst);
-            self.links.handles.wake_all();
+            self.links.wake_loops();
         }
         self.has_links.fetch_or(outcome.is_ok(), Ordering::SeqCst);
         outcome.map_err(|error| match attachment.status {

@@ -19,8 +19,8 @@ use parking_lot::Mutex;
 use usnet_sys::Context;
 
 use super::daemon::Session;
-use super::loop_handle::{LoopHandles, Receivers};
-use super::process::ensure_usable;
+use super::loop_handle::Receivers;
+use super::process::{ensure_usable, must_not_lock};
 use super::shadow::ShadowSockets;
 use super::stack::SharedStack;
 use crate::config::Config;
@@ -31,7 +31,8 @@ pub(crate) struct EventLoops {
     /// Each shard's loop, until its thread takes it or it fails.
     loops: Vec<Mutex<Option<EventLoop>>>,
     pub(super) stack: Arc<SharedStack>,
-    pub(super) handles: LoopHandles,
+    /// How long closing the stack waits for written data to be acknowledged.
+    pub(super) linger: Duration,
     session: Arc<Session>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     /// The CPU that the first thread is pinned to. The others get the following ones.
@@ -55,7 +56,7 @@ impl EventLoops {
         Ok(Self {
             loops: loops.collect::<io::Result<_>>()?,
             stack: Arc::clone(&session.links.stack),
-            handles: session.links.handles.clone(),
+            linger: config.linger,
             session: Arc::clone(session),
             threads: Mutex::default(),
             first_cpu: config.first_cpu,
@@ -72,6 +73,18 @@ impl EventLoops {
     pub(crate) fn sleep(&self, time: Duration) {
         thread::sleep(time);
         self.run_once();
+    }
+
+    /// Wakes all loops, and returns whether all have responded since the last `true`.
+    pub(crate) fn ping(&self) -> bool {
+        let links = &self.session.links;
+        let responses = || links.handles.iter().map(|handle| &handle.has_responded);
+        let are_alive = responses().all(|response| response.load(Ordering::SeqCst));
+        if are_alive {
+            responses().for_each(|response| response.store(false, Ordering::SeqCst));
+        }
+        links.wake_loops();
+        are_alive
     }
 
     /// Starts the background threads that are not yet running.
@@ -100,9 +113,8 @@ impl EventLoops {
             pinned.set(cpu + shard)?;
             sched_setaffinity(caller, &pinned).map(|()| before)
         });
-        let affinity = affinity
-            .transpose()
-            .context("BG_THREAD_PIN_CPU_ID: no such processor for this process")?;
+        let message = "BG_THREAD_PIN_CPU_ID: no such processor for this process";
+        let affinity = affinity.transpose().context(message)?;
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
         let spawned = thread::Builder::new().name("usnet".into()).spawn(work);
         mask.thread_set_mask()?;
@@ -123,9 +135,8 @@ impl EventLoops {
         false
     }
 
-    /// Calls `close_sockets`, and then ends the threads. A waker may own the last socket, so this
-    /// may run on one of those threads. It then neither closes nor joins, since both would wait for
-    /// itself.
+    /// Calls `close_sockets`, and ends the threads. A waker may own the last socket, so this may run
+    /// on one of them. It then neither closes nor joins, since both would wait for itself.
     pub(crate) fn stop(&self, close_sockets: impl FnOnce()) {
         let threads = std::mem::take(&mut *self.threads.lock());
         let current = thread::current().id();
@@ -135,7 +146,7 @@ impl EventLoops {
         }
         self.is_stopped.store(true, Ordering::SeqCst);
         self.is_run_by_callers.store(false, Ordering::SeqCst);
-        self.handles.wake_all();
+        self.session.links.wake_loops();
         for thread in threads.into_iter().filter(|_| may_wait) {
             // `supervise` has caught any panic.
             let _ = thread.join();
@@ -146,10 +157,8 @@ impl EventLoops {
 impl Drive for EventLoops {
     #[inline]
     fn run_once(&self) -> bool {
-        if !self.is_run_by_callers.load(Ordering::SeqCst)
-            || ensure_usable().is_err()
-            || no_copy::ensure_not_reentered().is_err()
-        {
+        let is_needed = self.is_run_by_callers.load(Ordering::SeqCst);
+        if !is_needed || ensure_usable().is_err() || must_not_lock() {
             return false;
         }
         let mut slot = self.loops[0].lock();
@@ -159,7 +168,7 @@ impl Drive for EventLoops {
     }
 
     fn readiness(&self) -> BorrowedFd<'_> {
-        self.handles[0].poller.as_fd()
+        self.session.links.handles[0].poller.as_fd()
     }
 
     #[cfg(feature = "mio")]

@@ -1,5 +1,4 @@
-//! One shard's event loop. The first shard's also handles the daemon, netlink and the shadow
-//! sockets.
+//! One shard's event loop. The first also handles the daemon, netlink and the shadow sockets.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -15,7 +14,7 @@ use usnet_sys::{Context, Poller};
 use super::poll_policy::{self, PollPolicy};
 use crate::config::Config;
 use crate::runtime::daemon::Session;
-use crate::runtime::loop_handle::{LoopHandles, Receivers, token};
+use crate::runtime::loop_handle::{LoopHandle, Receivers, token};
 use crate::runtime::shadow::ShadowSockets;
 use crate::runtime::stack::SharedStack;
 
@@ -27,7 +26,7 @@ const TIMER_SLACK: Duration = Duration::from_micros(50);
 pub(super) struct EventLoop {
     shard: usize,
     stack: Arc<SharedStack>,
-    handles: LoopHandles,
+    handle: Arc<LoopHandle>,
     /// The queues of devices that need no daemon. If one fails, the stack stops.
     devices: Receivers,
     /// The queues of the channels from usnetd. If one fails, the session attaches again.
@@ -55,15 +54,15 @@ impl EventLoop {
     ) -> io::Result<Self> {
         let new_timer = || TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC);
         let timer = (!config.thread).then(new_timer).transpose()?;
-        let handles = session.links.handles.clone();
+        let handle = Arc::clone(&session.links.handles[shard]);
         let queues = devices.iter().map(|(_, queue)| queue.readiness());
         for fd in queues.chain(timer.as_ref().map(AsFd::as_fd)) {
-            handles[shard].poller.watch(fd, token::FRAMES)?;
+            handle.poller.watch(fd, token::FRAMES)?;
         }
         Ok(Self {
             shard,
             stack: Arc::clone(&session.links.stack),
-            handles,
+            handle,
             devices,
             channels: Vec::new(),
             batch: Batch::default(),
@@ -97,7 +96,7 @@ impl EventLoop {
         self.receive()?;
         let (timeout, now) = (self.run_timers(false), Instant::now());
         if may_have_more || timeout == Some(Duration::ZERO) {
-            self.handles[self.shard].notifier.notify();
+            self.handle.notifier.notify();
         } else if let Some((timer, timeout)) = self.timer.as_ref().zip(timeout)
             && (self.timer_expires).is_none_or(|at| at <= now || now + timeout + TIMER_SLACK < at)
         {
@@ -126,16 +125,18 @@ impl EventLoop {
 
     /// Waits for epoll events and handles them. Returns how many there were.
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<usize> {
-        let mut tokens = self.handles[self.shard].poller.wait(timeout)?;
+        let mut tokens = self.handle.poller.wait(timeout)?;
         self.stack.shards[self.shard].mark_awake();
-        tokens.try_fold(0, |count, token| self.handle(token).map(|()| count + 1))
+        tokens.try_fold(0, |count, token| self.dispatch(token).map(|()| count + 1))
     }
 
-    fn handle(&mut self, token: u64) -> io::Result<()> {
+    fn dispatch(&mut self, token: u64) -> io::Result<()> {
         match token {
             token::FRAMES => {}
             token::WAKE => {
-                for (link, queues) in self.handles[self.shard].respond() {
+                self.handle.has_responded.store(true, Ordering::SeqCst);
+                let new_receivers = std::mem::take(&mut *self.handle.new_receivers.lock());
+                for (link, queues) in new_receivers {
                     self.replace_channel(link, queues)?;
                 }
                 if self.shard == 0 && self.session.take_maintenance_request() {
@@ -183,7 +184,7 @@ impl EventLoop {
     }
 
     fn replace_channel(&mut self, link: u32, queues: Receivers) -> io::Result<()> {
-        let poller = &self.handles[self.shard].poller;
+        let poller = &self.handle.poller;
         for (_, queue) in self.channels.extract_if(.., |(of, _)| *of == link) {
             poller.unwatch(queue.readiness());
         }

@@ -75,9 +75,7 @@ impl UserStack for Runtime {
             RouteDecision::Link { kind, .. } if kind != AddressType::Unicast => {
                 return Ok(ConnectOutcome::Kernel(peer));
             }
-            RouteDecision::Link { .. } if peer.port() == 0 => {
-                return Err(Errno::ECONNREFUSED.into());
-            }
+            _ if peer.port() == 0 => return Err(Errno::ECONNREFUSED.into()),
             RouteDecision::Link {
                 interface, source, ..
             } => (interface, source),
@@ -110,7 +108,7 @@ impl UserStack for Runtime {
             }
             outcome?.ok_or(Errno::EADDRNOTAVAIL)?
         } else {
-            self.ports.connect(&self.session, send_syn)?
+            self.ports.lock().connect(&self.session, send_syn)?
         };
         let stream = TcpStream::new(self, shared, peer.is_ipv6(), reservation);
         if !options.nonblocking {

@@ -121,10 +121,11 @@ impl TcpStream {
 
     /// Linux reports no timeout to a blocking read into an empty buffer.
     fn ignore_timeout_if(&self, is_empty: bool, outcome: io::Result<usize>) -> io::Result<usize> {
-        let is_timeout = |error: &io::Error| {
-            error.kind() == ErrorKind::WouldBlock && !self.options().nonblocking
-        };
-        outcome.or_else(|error| (is_empty && is_timeout(&error)).then_some(0).ok_or(error))
+        let is_timeout = matches!(&outcome, Err(error) if error.kind() == ErrorKind::WouldBlock);
+        match is_empty && is_timeout && !self.options().nonblocking {
+            true => Ok(0),
+            false => outcome,
+        }
     }
 
     /// Writes all of `parts`. After an error or a timeout, returns the count so far unless that is

@@ -7,7 +7,6 @@
 
 mod connection;
 mod inbox;
-mod memory;
 mod shard;
 mod tcp;
 #[cfg(test)]
@@ -23,13 +22,12 @@ use parking_lot::Mutex;
 use usnet_packet::{Batch, Pool, Reassembly, offload, protocol};
 use usnet_stack::Instant;
 use usnet_stack::ingress::{self, Incoming, REASSEMBLY_LIMIT};
-use usnet_stack::memory::MemoryPool;
+use usnet_stack::memory::{Allocator, MemoryPool, Pages, Usage};
 use usnet_stack::options::Limits;
 use usnet_stack::tcp::Connection;
 
 pub(super) use connection::{Locked, SharedConnection};
 pub(super) use inbox::{AnyInbox, Arrival, Inbox};
-use memory::MappedMemory;
 pub(super) use shard::DeviceQueue;
 use shard::{ShardSet, Shards};
 use tcp::Tcp;
@@ -38,6 +36,20 @@ use wakeups::Wakeups;
 
 /// The most timers, and the most blocked flows, that are handled before frames get a turn again.
 const MAX_TIMERS: usize = 256;
+
+/// Supplies the stack's large buffers with `mmap`, so that the kernel gets freed ones back.
+#[derive(Default)]
+struct MappedMemory(Mutex<Usage>);
+
+impl Allocator for MappedMemory {
+    fn allocate(&self, len: usize) -> Option<Pages> {
+        Some(Box::new(usnet_sys::Pages::map_anon(len).ok()?))
+    }
+
+    fn with_usage(&self, update: &mut dyn FnMut(&mut Usage)) {
+        update(&mut self.0.lock());
+    }
+}
 
 pub(crate) struct SharedStack {
     pub(super) shards: Shards,
