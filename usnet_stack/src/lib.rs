@@ -17,8 +17,8 @@
 //! 1. [`ingress::parse`] says which part a received frame is for.
 //! 2. After any change to a connection, call [`tcp::Connection::transmit`], and pass the event that
 //!    it returns to [`tcp::Table::handle_event`].
-//! 3. Call [`ip::IpLayer::flush`] after a batch of work. It and [`tcp::Table::deadline`] say when the
-//!    timers must run next.
+//! 3. Call [`ip::IpLayer::flush`] after a batch of work. It and [`tcp::Table::deadline`] say when
+//!    the timers must run next.
 //!
 //! Where one part needs another for a moment, it takes a closure that borrows it, such as
 //! `|| mutex.lock()` or `|| cell.borrow_mut()`. `usnet_testkit::stack::Host` is a complete

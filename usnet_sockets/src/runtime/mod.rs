@@ -143,7 +143,9 @@ impl Runtime {
         if config.thread {
             runtime.loops.spawn()?;
         } else {
-            tracing::info!("there is no background thread: the stack runs only in socket calls");
+            tracing::info!(
+                "there is no background thread: the stack runs only within socket calls"
+            );
         }
         Ok(runtime)
     }
@@ -190,7 +192,7 @@ impl Runtime {
         }
     }
 
-    /// Precedes a `connect`. It need not wait for a restarting daemon, since SYNs are retransmitted.
+    /// Precedes a `connect`. It need not wait for a restarting daemon: SYNs are retransmitted.
     fn wait_for_links(&self) -> io::Result<()> {
         match self.session.has_links() {
             true => (self.session.check_failure()).and_then(|()| self.wait_for_lease()),

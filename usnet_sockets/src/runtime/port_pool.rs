@@ -1,4 +1,4 @@
-//! The source ports for outgoing connections. Each is reserved in the kernel and claimed from usnetd
+//! Source ports for outgoing connections. Each is reserved in the kernel and claimed from usnetd
 //! once, and serves any number of destinations. So a `connect` costs no fd and no control message.
 
 use std::borrow::Cow;

@@ -45,10 +45,6 @@ macro_rules! impl_socket {
             fn local_addr(&self) -> io::Result<SocketAddr> {
                 self.local_addr()
             }
-
-            fn take_error(&self) -> io::Result<Option<io::Error>> {
-                self.take_error()
-            }
         }
     )+};
 }

@@ -64,11 +64,6 @@ pub(crate) enum ConnectOutcome {
     Kernel(SocketAddr),
 }
 
-/// Loopback traffic never reaches a wire, so it is left to the kernel.
-pub(crate) fn is_loopback(address: SocketAddr) -> bool {
-    address.ip().to_canonical().is_loopback()
-}
-
 /// Whether a packet from a socket bound to `local` to `peer` could leave the host. If not, the
 /// kernel gets the call, and either serves it or returns the right errno.
 pub(crate) fn may_use_wire(local: SocketAddr, only_v6: bool, peer: SocketAddr) -> bool {

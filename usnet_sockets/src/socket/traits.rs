@@ -27,7 +27,9 @@ pub(crate) trait Socket: Send + Sync + RefUnwindSafe {
 
     fn local_addr(&self) -> io::Result<SocketAddr>;
 
-    fn take_error(&self) -> io::Result<Option<io::Error>>;
+    fn take_error(&self) -> io::Result<Option<io::Error>> {
+        self.kernel().map_or(Ok(None), |kernel| kernel.take_error())
+    }
 }
 
 /// How to wait for a socket: by `poll(2)` on its fd, or by registering a waker.

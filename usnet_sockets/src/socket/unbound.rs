@@ -14,8 +14,8 @@ use socket2::{Domain, SockRef, Type};
 use usnet_stack::options::Options;
 
 use super::settings::check_timeout;
-use super::stack::{Bound, ConnectOutcome, StackRef, UserStack, is_loopback, may_use_wire};
 use super::traits::{Datagrams, Listener, Socket, Stream, Waitable};
+use super::{Bound, ConnectOutcome, StackRef, UserStack, may_use_wire};
 
 pub(crate) struct Unbound {
     pub(crate) stack: StackRef,
@@ -42,7 +42,8 @@ impl Unbound {
     }
 
     pub(crate) fn bind(&self, mut address: SocketAddr) -> io::Result<()> {
-        let user_stack = match is_loopback(address) {
+        // Loopback traffic never reaches a wire, so it is left to the kernel.
+        let user_stack = match address.ip().to_canonical().is_loopback() {
             true => None,
             false => self.stack.user_stack()?,
         };
@@ -205,9 +206,5 @@ impl Socket for Unbound {
             Some(&(address, _)) => Ok(address),
             None => Ok((self.kernel.local_addr()?.as_socket()).ok_or(Errno::EAFNOSUPPORT)?),
         }
-    }
-
-    fn take_error(&self) -> io::Result<Option<io::Error>> {
-        self.kernel.take_error()
     }
 }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use smoltcp::time::Instant;
 use usnet_packet::host::Interface;
 use usnet_packet::{
-    Content, Mac, NeighbourKind, Pool, Tuple, answer, group_mac, is_group, is_interface_local,
-    is_peer, protocol, write_ethernet_header,
+    Content, NeighbourKind, Pool, Tuple, answer, group_mac, is_group, is_interface_local, is_peer,
+    protocol, write_ethernet_header,
 };
 
 use super::addresses::{Addressing, HostTables};
 use super::dhcp;
-use super::frames::{DatagramBuilder, OutgoingSegment};
+use super::frames::DatagramBuilder;
 use super::link::Link;
 use super::multicast::{self, Memberships};
 use super::routing::{self, RouteDecision, RouteQuery};
@@ -20,7 +20,6 @@ use super::transmit::TransmitQueue;
 use crate::ingress::{ControlFrame, IncomingDatagram};
 use crate::options::IpSettings;
 use crate::path::{AddressType, Path};
-use crate::segment;
 
 /// The most ICMP "port unreachable" errors that are sent in a second.
 const MAX_ERRORS: u32 = 100;
@@ -29,7 +28,7 @@ const MIN_MTU: usize = 68;
 
 /// The IP and Ethernet layers. A packet for an interface that has no link is dropped.
 pub struct IpLayer<Q> {
-    links: Vec<Link<Q>>,
+    pub(super) links: Vec<Link<Q>>,
     host: Arc<HostTables>,
     /// Blocked flows whose link is gone. They are unblocked at once.
     blocked_without_link: Vec<Tuple>,
@@ -38,8 +37,8 @@ pub struct IpLayer<Q> {
     /// The current second, and the number of ICMP errors sent in it.
     errors_sent: (i64, u32),
     is_primary: bool,
-    mtu_reduction: usize,
-    pool: Pool,
+    pub(super) mtu_reduction: usize,
+    pub(super) pool: Pool,
 }
 
 fn find<Q>(links: &mut [Link<Q>], interface: u32) -> Option<&mut Link<Q>> {
@@ -63,7 +62,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         }
     }
 
-    fn link(&self, interface: u32) -> Option<&Link<Q>> {
+    pub(super) fn link(&self, interface: u32) -> Option<&Link<Q>> {
         self.links.iter().find(|link| link.index() == interface)
     }
 
@@ -293,32 +292,9 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         (self.link(interface)).is_some_and(|it| it.is_shared() && it.transmitter.queue.is_some())
     }
 
-    pub(crate) fn is_for_us(&self, path: &Path, destination_mac: Mac) -> bool {
-        (self.link(path.interface)).is_some_and(|link| link.is_for_us(&path.tuple, destination_mac))
-    }
-
-    pub(crate) fn mss(&self, path: &Path) -> Option<usize> {
-        let mtu = self.link(path.interface)?.interface.mtu;
-        let mtu = mtu.saturating_sub(self.mtu_reduction);
-        Some(segment::mss_for(&path.tuple, mtu))
-    }
-
     pub(crate) fn has_room(&mut self, interface: u32) -> bool {
         let link = find(&mut self.links, interface);
         link.is_none_or(|link| link.transmitter.drain_backlog(&mut self.pool))
-    }
-
-    pub(crate) fn mark_next_hop_stale(&mut self, now: Instant, path: &Path, settings: IpSettings) {
-        if let Some((hop, link)) = routing::next_hop(&mut self.links, path, settings) {
-            link.neighbours.mark_stale(now, hop);
-        }
-    }
-
-    pub(crate) fn send_segment(&mut self, now: Instant, path: &Path, segment: &OutgoingSegment) {
-        if let Some((hop, link)) = routing::next_hop(&mut self.links, path, segment.settings) {
-            let frame = segment.to_frame(&path.tuple, link.interface.mtu, &mut self.pool);
-            link.send_via(now, hop, path.tuple, frame, &mut self.pool);
-        }
     }
 
     pub(crate) fn send_datagram(

@@ -7,11 +7,13 @@ mod layer;
 mod link;
 mod multicast;
 mod neighbours;
+mod output;
 mod routing;
 mod transmit;
 
 pub use addresses::{Addressing, HostTables, Subnets};
 pub use frames::OutgoingSegment;
 pub use layer::IpLayer;
+pub use output::Output;
 pub use routing::{RouteDecision, RouteQuery};
 pub use transmit::TransmitQueue;

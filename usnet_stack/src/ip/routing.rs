@@ -1,8 +1,8 @@
 //! The two routing decisions.
 //!
 //! - [`choose_route`] runs on the program's thread, for a `connect` or a datagram's destination. It
-//!   picks the stack, the interface and the source address. The kernel's answer to the same query is
-//!   an input, so that policy rules and source selection are the kernel's.
+//!   picks the stack, the interface and the source address. The kernel's answer to the same query
+//!   is an input, so that policy rules and source selection are the kernel's.
 //! - [`next_hop`] runs for each packet, and cannot wait for the kernel. It reads the links' routing
 //!   tables, so a connection follows when the host's routes change.
 

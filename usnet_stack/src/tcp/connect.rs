@@ -10,7 +10,7 @@ use usnet_packet::Tuple;
 
 use super::connection::Connection;
 use super::demux::Demux;
-use super::output::Output;
+use crate::ip::Output;
 use crate::memory::{Account, MemoryPool};
 use crate::options::Options;
 use crate::path::Path;

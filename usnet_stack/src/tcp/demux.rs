@@ -14,16 +14,48 @@ use super::connection::{Connection, TimeWaitRecord};
 use super::cookie::Cookies;
 use super::handshake::{Handshake, SynOptions, SynTimer};
 use super::listeners::{Listener, Listeners};
-use super::output::{Dispatch, Output};
 use super::table::{Entry, Table};
 use crate::ingress::IncomingSegment;
+use crate::ip::{OutgoingSegment, Output};
 use crate::memory::{Account, MemoryPool};
 use crate::options::{IpSettings, Limits, Options};
 use crate::path::Path;
+use crate::segment::Header;
 use crate::socket_queue::QueueHandle;
 
 /// Linux's `tcp_synack_retries`. The handshake is given up after 63 s.
 const SYN_ACK_RETRIES: u8 = 5;
+
+/// What is to be done about a segment or an expired timer, once the `Demux` is no longer borrowed.
+pub enum Dispatch<C> {
+    /// This connection must handle it.
+    Connection(C),
+    /// A segment that belongs to no connection must be sent: a SYN-ACK, an RST, or an ACK from
+    /// TIME-WAIT.
+    Reply(Path, Header, IpSettings),
+    /// Nothing.
+    Done,
+}
+
+impl<C> Dispatch<C> {
+    /// Sends the reply, if it is one, or returns the connection.
+    pub fn send_reply(self, now: Instant, ip: &dyn Output) -> Option<C> {
+        match self {
+            Self::Connection(connection) => return Some(connection),
+            Self::Reply(path, header, settings) => {
+                ip.send(now, &path, &OutgoingSegment::empty(&header, settings))
+            }
+            Self::Done => {}
+        }
+        None
+    }
+
+    /// Answers with an RST, unless the segment is one.
+    fn reset(incoming: &IncomingSegment<'_>) -> Self {
+        let reply = |reset| Self::Reply(incoming.path, reset, IpSettings::default());
+        incoming.segment.reset_reply().map_or(Self::Done, reply)
+    }
+}
 
 /// The TCP state that is not in a connection. `C` is the user's handle to a [`Connection`], and `L`
 /// points to a listener's [`QueueHandle`].

@@ -6,12 +6,10 @@ mod cookie;
 mod demux;
 mod handshake;
 mod listeners;
-mod output;
 mod table;
 mod timestamps;
 
 pub use connect::ConnectRequest;
 pub use connection::{Connection, TableEvent, Transmitted};
-pub use demux::Demux;
-pub use output::{Dispatch, Output};
+pub use demux::{Demux, Dispatch};
 pub use table::{Counts, Table};

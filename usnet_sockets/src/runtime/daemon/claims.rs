@@ -105,7 +105,7 @@ impl Claims {
         refused.filter_map(|claim| claim.port).collect()
     }
 
-    /// Each listener and UDP socket, with the error if all endpoints were refused a claim of its.
+    /// Each listener and UDP socket, with the error if every endpoint was refused its port.
     pub(super) fn bound_sockets(&self) -> Vec<(Shadow, Option<io::Error>)> {
         let refusal = |claim| {
             let mut refusals = (self.endpoints.iter()).map(|it| it.refused.get(claim)?.as_ref());

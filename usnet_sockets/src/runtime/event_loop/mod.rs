@@ -135,8 +135,8 @@ impl EventLoops {
         false
     }
 
-    /// Calls `close_sockets`, and ends the threads. A waker may own the last socket, so this may run
-    /// on one of them. It then neither closes nor joins, since both would wait for itself.
+    /// Calls `close_sockets`, and ends the threads. A waker may own the last socket, so this may
+    /// run on one of them. It then neither closes nor joins, since both would wait for itself.
     pub(crate) fn stop(&self, close_sockets: impl FnOnce()) {
         let threads = std::mem::take(&mut *self.threads.lock());
         let current = thread::current().id();

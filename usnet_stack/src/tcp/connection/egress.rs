@@ -2,11 +2,10 @@
 
 use smoltcp::time::Instant;
 
-use crate::ip::OutgoingSegment;
+use crate::ip::{OutgoingSegment, Output};
 use crate::options::IpSettings;
 use crate::path::Path;
 use crate::segment::Header;
-use crate::tcp::output::Output;
 
 pub(super) struct Egress<'a> {
     pub(super) now: Instant,

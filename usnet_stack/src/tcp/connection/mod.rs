@@ -27,9 +27,9 @@ use smoltcp::wire::{TcpControl, TcpSeqNumber};
 use usnet_packet::{IcmpError, IcmpErrorKind};
 
 use super::handshake::{Handshake, SynOptions, SynTimer};
-use super::output::Output;
 use crate::events::Events;
 use crate::ingress::IncomingSegment;
+use crate::ip::Output;
 use crate::memory::Account;
 use crate::options::{Limits, Options};
 use crate::path::Path;

@@ -1,15 +1,17 @@
-//! How TCP reaches the IP layer, and the replies that it sends without a connection.
+//! How TCP reaches the IP layer.
 
 use std::ops::DerefMut;
 
 use smoltcp::time::Instant;
 use usnet_packet::Mac;
 
-use crate::ingress::IncomingSegment;
-use crate::ip::{IpLayer, OutgoingSegment, TransmitQueue};
+use super::frames::OutgoingSegment;
+use super::layer::IpLayer;
+use super::routing::next_hop;
+use super::transmit::TransmitQueue;
 use crate::options::IpSettings;
 use crate::path::Path;
-use crate::segment::Header;
+use crate::segment;
 
 /// What TCP needs from an [`IpLayer`]. It is implemented for every closure that borrows one, such
 /// as `|| mutex.lock()`, and the borrow lasts for one method call.
@@ -40,11 +42,14 @@ where
     Q: TransmitQueue,
 {
     fn mss(&self, path: &Path) -> Option<usize> {
-        self().mss(path)
+        let ip = self();
+        let mtu = ip.link(path.interface)?.interface.mtu;
+        let mtu = mtu.saturating_sub(ip.mtu_reduction);
+        Some(segment::mss_for(&path.tuple, mtu))
     }
 
     fn is_for_us(&self, path: &Path, destination_mac: Mac) -> bool {
-        self().is_for_us(path, destination_mac)
+        (self().link(path.interface)).is_some_and(|it| it.is_for_us(&path.tuple, destination_mac))
     }
 
     fn has_room(&self, path: &Path) -> bool {
@@ -56,41 +61,16 @@ where
     }
 
     fn send(&self, now: Instant, path: &Path, segment: &OutgoingSegment<'_>) {
-        self().send_segment(now, path, segment);
+        let IpLayer { links, pool, .. } = &mut *self();
+        if let Some((hop, link)) = next_hop(links, path, segment.settings) {
+            let frame = segment.to_frame(&path.tuple, link.interface.mtu, pool);
+            link.send_via(now, hop, path.tuple, frame, pool);
+        }
     }
 
     fn mark_next_hop_stale(&self, now: Instant, path: &Path, settings: IpSettings) {
-        self().mark_next_hop_stale(now, path, settings);
-    }
-}
-
-/// What is to be done about a segment or an expired timer, once the `Demux` is no longer borrowed.
-pub enum Dispatch<C> {
-    /// This connection must handle it.
-    Connection(C),
-    /// A segment that belongs to no connection must be sent: a SYN-ACK, an RST, or an ACK from
-    /// TIME-WAIT.
-    Reply(Path, Header, IpSettings),
-    /// Nothing.
-    Done,
-}
-
-impl<C> Dispatch<C> {
-    /// Sends the reply, if it is one, or returns the connection.
-    pub fn send_reply(self, now: Instant, ip: &dyn Output) -> Option<C> {
-        match self {
-            Self::Connection(connection) => return Some(connection),
-            Self::Reply(path, header, settings) => {
-                ip.send(now, &path, &OutgoingSegment::empty(&header, settings))
-            }
-            Self::Done => {}
+        if let Some((hop, link)) = next_hop(&mut self().links, path, settings) {
+            link.neighbours.mark_stale(now, hop);
         }
-        None
-    }
-
-    /// Answers with an RST, unless the segment is one.
-    pub(super) fn reset(incoming: &IncomingSegment<'_>) -> Self {
-        let reply = |reset| Self::Reply(incoming.path, reset, IpSettings::default());
-        incoming.segment.reset_reply().map_or(Self::Done, reply)
     }
 }
