@@ -80,9 +80,9 @@ impl UdpSocket {
     }
 
     fn receive(&self, buf: &mut [u8], peek: bool) -> io::Result<(usize, SocketAddr)> {
-        (self.inner).receive(buf.len(), peek, &mut |it| {
-            buf[..it.len()].copy_from_slice(it)
-        })
+        let limit = buf.len();
+        let mut put = |bytes: &[u8]| buf[..bytes.len()].copy_from_slice(bytes);
+        self.inner.receive(limit, peek, &mut put)
     }
 
     /// Receives a datagram, and returns the number of bytes read and the sender. Bytes that do not

@@ -79,8 +79,10 @@ pub(super) struct EventFdSource {
 
 impl EventFdSource {
     pub(super) fn new(socket: Arc<dyn Socket>) -> Self {
-        let notifiers = None;
-        Self { socket, notifiers }
+        Self {
+            socket,
+            notifiers: None,
+        }
     }
 
     fn watched(&self) -> Option<&dyn Watch> {

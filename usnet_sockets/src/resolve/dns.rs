@@ -167,14 +167,13 @@ impl DnsUdpSocket for DnsSocket {
     ) -> Poll<io::Result<(usize, SocketAddr)>> {
         let limit = buffer.len();
         let mut put = |bytes: &[u8]| buffer[..bytes.len()].copy_from_slice(bytes);
-        (self.0).poll(cx, READABLE_OR_ERROR, || {
-            self.1.receive(limit, false, &mut put)
-        })
+        let receive = || self.1.receive(limit, false, &mut put);
+        self.0.poll(cx, READABLE_OR_ERROR, receive)
     }
 
     fn poll_send_to(
         &self,
-        cx: &mut Context,
+        cx: &mut Context<'_>,
         buf: &[u8],
         to: SocketAddr,
     ) -> Poll<io::Result<usize>> {

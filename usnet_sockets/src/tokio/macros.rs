@@ -78,9 +78,8 @@ macro_rules! readiness_methods {
             interest: Interest,
             mut f: impl FnMut() -> io::Result<R>,
         ) -> io::Result<R> {
-            self.io
-                .run(interest, || self.io.try_if_ready(interest, &mut f))
-                .await
+            let call = || self.io.try_if_ready(interest, &mut f);
+            self.io.run(interest, call).await
         }
     };
 }

@@ -222,7 +222,7 @@ impl Established {
         self.sender.buffer_limit = options.send_window(max_window);
         self.sender.limit_to_share(account);
         if self.orphan_deadline.is_some() && self.streams.unread() > 0 {
-            self.streams.read_with(&mut <[u8]>::len);
+            self.streams.read_with(&mut |discarded| discarded.len());
             self.has_discarded = true;
         }
         if self.has_discarded && self.is_delivered() {

@@ -23,6 +23,7 @@ pub(super) const HEADROOM: usize = 40;
 /// Enough for any packet from smoltcp that has no payload.
 const CONTROL_PACKET_LEN: usize = 64;
 
+/// smoltcp's clock.
 const NOW: Instant = Instant::ZERO;
 
 /// Documentation addresses. `local` is the simulated peer, and `remote` is smoltcp.
@@ -138,8 +139,10 @@ impl SmolSocket {
 
     /// Lets smoltcp write its next packet into `tx`, and returns the packet's length.
     pub(super) fn emit(&mut self, tx: &mut [u8]) -> usize {
-        let (rx, tx_len) = (None, 0);
-        let mut device = OneShotDevice { rx, tx, tx_len };
+        let mut device = OneShotDevice {
+            tx,
+            ..Default::default()
+        };
         self.sockets
             .with_dependent_mut(|_, set| self.interface.poll_egress(NOW, &mut device, set));
         device.tx_len

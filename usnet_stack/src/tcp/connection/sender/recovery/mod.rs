@@ -131,6 +131,7 @@ impl Recovery {
             self.scoreboard.push(now, distance(range.start, range.end));
         }
         let mut flight = self.flight();
+        // It exceeds the path's MSS for an MTU probe.
         flight.mss = mss;
         self.congestion.on_sent(range, is_retransmission, flight);
         self.schedule_probe(now);
