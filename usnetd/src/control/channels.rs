@@ -25,6 +25,7 @@ pub(crate) struct ChannelOptions<'a> {
 
 /// The client's end of a channel: its description and its fds.
 pub(crate) type ClientEnd = (Channel, Vec<OwnedFd>);
+type Ends = (Queues, ClientEnd);
 
 /// Opens a channel for `client` on the interface `id`.
 pub(super) struct ChannelOpener<'a> {
@@ -37,10 +38,7 @@ pub(super) struct ChannelOpener<'a> {
 
 impl ChannelOpener<'_> {
     /// Opens the first kind of channel that works, or returns the error of the last.
-    pub(super) fn open(
-        &self,
-        options: ChannelOptions,
-    ) -> io::Result<(ChannelKind, Queues, ClientEnd)> {
+    pub(super) fn open(&self, options: ChannelOptions) -> io::Result<(ChannelKind, Ends)> {
         let (name, mtu) = (&self.interfaces[self.id].name, self.interfaces[self.id].mtu);
         let mut last_error = io::Error::other("no kind of channel was named");
         for &kind in options.kinds {
@@ -51,7 +49,7 @@ impl ChannelOpener<'_> {
                 _ => unsupported("that kind of channel is unknown"),
             };
             match opened {
-                Ok((queues, end)) => return Ok((kind, queues, end)),
+                Ok(ends) => return Ok((kind, ends)),
                 Err(error) => last_error = error,
             }
             if last_error.kind() != ErrorKind::Unsupported {
@@ -61,7 +59,7 @@ impl ChannelOpener<'_> {
         Err(last_error)
     }
 
-    fn open_socket_pair(&self, mtu: usize) -> io::Result<(Queues, ClientEnd)> {
+    fn open_socket_pair(&self, mtu: usize) -> io::Result<Ends> {
         let (ours, theirs) = UnixDatagram::pair()?;
         let both = [ours.as_fd(), theirs.as_fd()];
         self.supervisor.request_io(EnlargeBuffers, &both)?;
@@ -69,7 +67,7 @@ impl ChannelOpener<'_> {
         Ok((queues, (Channel::Socket, vec![theirs.into()])))
     }
 
-    fn open_pipe(&self, mtu: usize) -> io::Result<(Queues, ClientEnd)> {
+    fn open_pipe(&self, mtu: usize) -> io::Result<Ends> {
         let Some(memory) = self.interfaces.netmap_memory(self.id) else {
             return unsupported("pipes need the netmap backend");
         };
@@ -90,7 +88,7 @@ impl ChannelOpener<'_> {
     }
 }
 
-fn open_ring(options: &ChannelOptions, mtu: usize) -> io::Result<(Queues, ClientEnd)> {
+fn open_ring(options: &ChannelOptions, mtu: usize) -> io::Result<Ends> {
     let capabilities = match options.offloads {
         true => Capabilities::offloading(mtu),
         false => Capabilities::plain(mtu),

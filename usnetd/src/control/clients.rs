@@ -13,6 +13,7 @@ use usnet_packet::Cidr;
 use usnet_sys::{Poller, close_with_timeout};
 
 use super::client::{Client, ClientId, ClientKind, Endpoint, FIRST_CLIENT_TOKEN};
+use super::supervisor::OrRefusal;
 use crate::dataplane::{OnFailure, Workers};
 use crate::switch::{EndpointId, InterfaceId, Link};
 
@@ -62,17 +63,12 @@ impl Clients {
         self.ids(|it| it.endpoint.is_some_and(is_link)).pop()
     }
 
-    pub(super) fn endpoint_of(&self, id: ClientId) -> Result<Endpoint, Refusal> {
+    pub(super) fn endpoint_of(&self, id: ClientId) -> OrRefusal<Endpoint> {
         let endpoint = self.table.get(&id).and_then(|client| client.endpoint);
         endpoint.ok_or_else(|| Refusal::new(Code::Invalid, "attach first"))
     }
 
-    pub fn add(
-        &mut self,
-        kind: ClientKind,
-        pid: Option<i32>,
-        user: u32,
-    ) -> Result<ClientId, Refusal> {
+    pub fn add(&mut self, kind: ClientKind, pid: Option<i32>, user: u32) -> OrRefusal<ClientId> {
         let users = || self.table.values().map(|client| client.user);
         let own = users().filter(|&other| other == user).count();
         let same_class = users().filter(|&other| (other == 0) == (user == 0)).count();
@@ -99,8 +95,8 @@ impl Clients {
         Ok(id)
     }
 
-    /// Removes a client, after forwarding what its endpoint has sent. Returns that endpoint.
-    pub(super) fn remove(&mut self, id: ClientId) -> Option<Endpoint> {
+    /// Removes a client, after forwarding what its endpoint has sent. Returns it with its queues.
+    pub(super) fn remove(&mut self, id: ClientId) -> Option<(Client, Vec<Queues>)> {
         let _ = self.stop_capture(id);
         let (client, workers) = (self.table.remove(&id)?, &self.workers);
         client.fd().inspect(|&fd| self.poller.unwatch(fd));
@@ -108,9 +104,7 @@ impl Clients {
             workers.drain(id);
             workers.each(move |worker, now| worker.detach(interface, id, now))
         });
-        // Unread messages in its sockets can hold fds whose `close` blocks.
-        close_with_timeout((client.kind, queues));
-        client.endpoint
+        Some((client, queues.into_iter().flatten().collect()))
     }
 
     /// Gives a client an endpoint with these queues. `name` is the interface's, for the log.
@@ -196,7 +190,7 @@ impl Clients {
         self.table.get_mut(&id).expect("the client is being served")
     }
 
-    pub(super) fn stop_capture(&mut self, id: ClientId) -> Result<CaptureCounts, Refusal> {
+    pub(super) fn stop_capture(&mut self, id: ClientId) -> OrRefusal<CaptureCounts> {
         let client = self.table.get_mut(&id).filter(|it| it.is_capturing);
         let why = "this connection has no capture";
         let client = client.ok_or_else(|| Refusal::new(Code::NotFound, why))?;

@@ -8,6 +8,7 @@ use usnet_packet::probe::Kind;
 use usnet_packet::{Mac, Tuple, protocol};
 
 use super::registry::Registry;
+use super::supervisor::OrRefusal;
 use crate::dataplane::{Decision, Denial, Worker, Workers};
 use crate::permits::Origin;
 use crate::switch::{
@@ -20,21 +21,21 @@ const PEER_MAC: Mac = [2, 0, 0, 0, 0, 0];
 const MAX_WAIT: Duration = Duration::from_secs(2);
 
 /// Explains the packet for each open interface. `viewer` is the uid of the client that asks.
-pub(super) fn explain(on: &Registry, packet: PacketQuery, viewer: u32) -> Result<Reply, Refusal> {
+pub(super) fn explain(registry: &Registry, packet: PacketQuery, viewer: u32) -> OrRefusal<Reply> {
     if packet.source.is_ipv4() != packet.destination.is_ipv4() {
         let why = "the source and the destination are of different IP versions";
         return Err(Refusal::new(Code::Invalid, why));
     }
     let explain_on = |(id, interface)| {
         let explainer = Explainer {
-            workers: &on.workers,
+            workers: &registry.workers,
             id,
             interface,
             viewer,
         };
         explainer.explain(packet)
     };
-    let explanations = on.interfaces.open().map(explain_on).collect();
+    let explanations = registry.interfaces.open().map(explain_on).collect();
     Ok(Reply::Explanations { explanations })
 }
 
@@ -132,7 +133,7 @@ impl Explainer<'_> {
         let (id, macs) = (self.id, [self.interface.mac, PEER_MAC]);
         let ask = move |worker: &mut Worker, _| worker.query_firewall(id, query, macs);
         let channel = self.workers.one(self.owner_of(query.tuple), ask);
-        let decision = channel.and_then(|it| it.recv_timeout(MAX_WAIT).ok());
+        let decision = channel.recv_timeout(MAX_WAIT);
         decision.unwrap_or(Err(Denial::Dropped))
     }
 }

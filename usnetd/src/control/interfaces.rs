@@ -11,7 +11,7 @@ use usnet_devices::queue::Queues;
 use usnet_packet::host::Interface;
 use usnet_packet::{Mac, Vlan};
 
-use super::supervisor::SupervisorClient;
+use super::supervisor::{OrRefusal, SupervisorClient};
 use crate::config::MAX_NICS;
 use crate::dataplane::{InterfaceConfig, Worker, Workers};
 use crate::ipc::{MAX_VLANS, PrivilegedRequest};
@@ -81,7 +81,7 @@ impl Interfaces {
         Reply::Interfaces { interfaces }
     }
 
-    pub(crate) fn find(&self, name: &str) -> Result<InterfaceId, Refusal> {
+    pub(crate) fn find(&self, name: &str) -> OrRefusal<InterfaceId> {
         let found = self.table.iter().find(|(_, it)| it.interface.name == name);
         let why = format_args!("the switch holds no interface {name:?}");
         Ok(*found.ok_or_else(|| Refusal::new(Code::NotFound, why))?.0)
@@ -129,14 +129,6 @@ impl Interfaces {
         Vec::from_iter(on_nic.filter_map(|(&id, entry)| Some((id, entry.config.vlan?))))
     }
 
-    /// The id that a VLAN has, or else a free one.
-    fn vlan_id(&self, nic: InterfaceId, vlan: Vlan) -> Option<InterfaceId> {
-        let known = self.vlans(nic).into_iter().find(|it| it.1 == vlan);
-        let mut ids = (MAX_NICS..MAX_NICS + MAX_VLANS).map(InterfaceId);
-        let free = ids.find(|id| !self.table.contains_key(id));
-        known.map(|(id, _)| id).or(free)
-    }
-
     /// Adds or changes a NIC, or with `vlan` a VLAN on it. A new interface starts without claims, and
     /// `on_added` is called for it before it carries any frame.
     pub(super) fn set(
@@ -146,8 +138,14 @@ impl Interfaces {
         interface: Interface,
         on_added: impl FnOnce(&Self, InterfaceId) -> io::Result<()>,
     ) -> io::Result<InterfaceId> {
-        let id = vlan.map_or(Some(nic), |vlan| self.vlan_id(nic, vlan));
-        let id = id.ok_or(ErrorKind::QuotaExceeded)?;
+        let known = self.vlans(nic).into_iter().find(|it| Some(it.1) == vlan);
+        let vlan_ids = (MAX_NICS..MAX_NICS + MAX_VLANS).map(InterfaceId);
+        let mut free = vlan_ids.filter(|id| !self.table.contains_key(id));
+        let id = match (vlan, known) {
+            (None, _) => nic,
+            (_, Some((id, _))) => id,
+            (_, None) => free.next().ok_or(ErrorKind::QuotaExceeded)?,
+        };
         let (name, index, mtu) = (interface.name.clone(), interface.index, interface.mtu);
         let macs = [&[interface.mac], &self.extra_macs[..]].concat();
         let config = InterfaceConfig {
@@ -193,11 +191,7 @@ impl Interfaces {
 
     /// Makes the host a member of exactly the multicast groups that the interface's claims name. The
     /// kernel then programs the NIC's filter, and sends the IGMP and MLD reports.
-    pub(super) fn sync_groups(
-        &mut self,
-        id: InterfaceId,
-        via: &SupervisorClient,
-    ) -> Result<(), Refusal> {
+    pub(super) fn sync_groups(&mut self, id: InterfaceId, via: &SupervisorClient) -> OrRefusal {
         let list = move |it: &mut Worker, _| Vec::from_iter(it.switch().claims(id).groups());
         let mut groups = self.workers.one(0, list);
         groups.dedup();

@@ -20,3 +20,4 @@ pub(crate) use client::FIRST_CLIENT_TOKEN;
 pub use client::{Client, ClientId, ClientKind};
 pub use interfaces::Nic;
 pub use registry::Registry;
+pub(crate) use supervisor::OrRefusal;

@@ -18,7 +18,7 @@ use super::client::{Client, ClientId, ClientKind, Endpoint, StaticClient};
 use super::clients::Clients;
 use super::interfaces::{Interfaces, Nic};
 use super::permits::PermitTable;
-use super::supervisor::SupervisorClient;
+use super::supervisor::{OrRefusal, SupervisorClient};
 use crate::config::OnCrash;
 use crate::dataplane::{Worker, Workers};
 use crate::ipc::{BindRequest, ForwarderConfig, PrivilegedRequest};
@@ -70,11 +70,16 @@ impl Registry {
 
     /// Removes a client with its capture, its endpoint and its claims.
     pub(crate) fn remove_client(&mut self, id: ClientId) {
-        if let Some(Endpoint { interface, id, .. }) = self.clients.remove(id) {
+        let Some((client, queues)) = self.clients.remove(id) else {
+            return;
+        };
+        if let Some(Endpoint { interface, id, .. }) = client.endpoint {
             let name = &self.interfaces[interface].name;
             tracing::info!("{name}: endpoint {} is gone", id.0);
             self.sync_groups_or_warn(interface);
         }
+        // Unread messages in its sockets can hold fds whose `close` blocks.
+        usnet_sys::close_with_timeout((client.kind, queues));
     }
 
     pub fn remove_clients(&mut self, predicate: impl Fn(&Client) -> bool) {
@@ -89,7 +94,7 @@ impl Registry {
         client: ClientId,
         interface: InterfaceId,
         options: ChannelOptions,
-    ) -> Result<ClientEnd, Refusal> {
+    ) -> OrRefusal<ClientEnd> {
         if self.clients[client].endpoint.is_some() {
             let why = "this connection is attached already";
             return Err(Refusal::new(Code::Invalid, why));
@@ -101,7 +106,7 @@ impl Registry {
             pipe_users: &self.config.pipe_users,
             supervisor: &self.supervisor,
         };
-        let (kind, queues, end) = opener.open(options)?;
+        let (kind, (queues, end)) = opener.open(options)?;
         let (clients, name) = (&mut self.clients, &self.interfaces[interface].name);
         let EndpointId(id) = clients.add_endpoint(client, interface, name, kind, queues)?;
         if let Err(error) = self.grant_permitted_ports(client, interface) {
@@ -150,7 +155,7 @@ impl Registry {
 
     /// Has the supervisor check that the kernel would let a client bind a port, and put its filter on
     /// `shadow`, which is the client's kernel socket on that port.
-    fn authorise(&self, id: ClientId, claim: Claim, shadow: &[BorrowedFd]) -> Result<(), Refusal> {
+    fn authorise(&self, id: ClientId, claim: Claim, shadow: &[BorrowedFd]) -> OrRefusal {
         let client = &self.clients[id];
         let rights = client.rights(&self.config.allowed_addresses);
         let request = PrivilegedRequest::AuthoriseBind(BindRequest {
@@ -169,7 +174,7 @@ impl Registry {
         claim: Claim,
         shared: bool,
         shadow: Option<BorrowedFd>,
-    ) -> Result<(), Refusal> {
+    ) -> OrRefusal {
         let Endpoint { interface, id, .. } = self.clients.endpoint_of(client)?;
         // If the endpoint holds the port already, the supervisor is needed only to filter a new socket.
         let has_port = move |worker: &mut Worker, _| worker.switch().has_port(id, &claim);
@@ -208,7 +213,7 @@ impl Registry {
         }
     }
 
-    pub(crate) fn release(&mut self, client: ClientId, claim: Claim) -> Result<(), Refusal> {
+    pub(crate) fn release(&mut self, client: ClientId, claim: Claim) -> OrRefusal {
         let Endpoint { interface, id, .. } = self.clients.endpoint_of(client)?;
         let workers = &self.workers;
         workers.drain(id);

@@ -17,6 +17,7 @@ use usnet_sys::{Seqpacket, SeqpacketListener, close_with_timeout};
 use super::channels::ChannelOptions;
 use super::client::{ClientId, ClientKind};
 use super::registry::Registry;
+use super::supervisor::OrRefusal;
 use super::{explain, reports};
 use crate::ipc::PrivilegedRequest::EnlargeBuffers;
 
@@ -89,25 +90,21 @@ fn serve(client: ClientId, socket: &Seqpacket, registry: &mut Registry) -> io::R
     socket.send_with_fds(&reply, &fds).map_err(io::Error::other)
 }
 
-/// Checks the version first, since another version's request may not parse.
-fn decode(message: Value) -> Result<Request, Refusal> {
-    if message.get("version").and_then(Value::as_u64) != Some(VERSION.into()) {
-        let why = format_args!("this usnetd speaks \"version\": {VERSION}");
-        return Err(Refusal::new(Code::Version, why));
-    }
-    let request = Versioned::<Request>::deserialize(message);
-    Ok(request.map_err(|it| Refusal::new(Code::Invalid, it))?.body)
-}
-
 /// `fd` came with the request. The result has the fds to send with the reply.
 fn execute(
     message: Value,
     fd: Option<BorrowedFd>,
     client: ClientId,
     registry: &mut Registry,
-) -> Result<(Reply, Vec<OwnedFd>), Refusal> {
+) -> OrRefusal<(Reply, Vec<OwnedFd>)> {
+    // Check the version first, since another version's request may not parse.
+    if message.get("version").and_then(Value::as_u64) != Some(VERSION.into()) {
+        let why = format_args!("this usnetd speaks \"version\": {VERSION}");
+        return Err(Refusal::new(Code::Version, why));
+    }
+    let request = Versioned::<Request>::deserialize(message);
     let (user, done) = (registry.clients[client].user, |()| Reply::Done);
-    let reply = match decode(message)? {
+    let reply = match request.map_err(|it| Refusal::new(Code::Invalid, it))?.body {
         Request::Interfaces => registry.interfaces.to_reply(),
         Request::Watch => {
             registry.clients.get_mut(client).watches_interfaces = true;
@@ -160,7 +157,7 @@ fn start_capture(
     socket: Option<BorrowedFd>,
     client: ClientId,
     registry: &mut Registry,
-) -> Result<(), Refusal> {
+) -> OrRefusal {
     let (clients, workers) = (&mut registry.clients, &registry.workers);
     let refuse = |code, why: &str| Err(Refusal::new(code, why));
     if clients[client].user != 0 {

@@ -12,6 +12,7 @@ use usnet_sys::Seqpacket;
 use crate::dataplane::Workers;
 use crate::ipc::{Command, PrivilegedRequest as Request, Report};
 
+pub(crate) type OrRefusal<T = ()> = Result<T, Refusal>;
 /// The netmap ports that a privileged request has opened, if any, and their fds.
 type Ports = (Vec<Registration>, Vec<OwnedFd>);
 
@@ -34,7 +35,7 @@ impl SupervisorClient {
     }
 
     /// Sends a request with these fds attached, and waits for the reply.
-    pub(super) fn request(&self, request: Request, fds: &[BorrowedFd]) -> Result<Ports, Refusal> {
+    pub(super) fn request(&self, request: Request, fds: &[BorrowedFd]) -> OrRefusal<Ports> {
         let exchange = || {
             self.socket.send_with_fds(&Report::Request(request), fds)?;
             loop {
@@ -59,7 +60,7 @@ impl SupervisorClient {
 
     /// Waits for one message, and returns it if it is a privileged reply. Updates that concern only the
     /// switches are applied at once.
-    fn receive(&self) -> io::Result<Option<Result<Ports, Refusal>>> {
+    fn receive(&self) -> io::Result<Option<OrRefusal<Ports>>> {
         let (workers, (command, fds)) = (&self.workers, self.socket.receive()?);
         match command {
             Command::PrivilegedReply(result) => return Ok(Some(result.map(|ports| (ports, fds)))),

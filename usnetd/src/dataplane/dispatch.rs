@@ -9,7 +9,7 @@ use usnet_packet::{Batch, Frame, Offload, Pool, Tag, Tuple};
 use usnet_sys::Notifier;
 
 use super::capture::{CaptureTap, Trace};
-use super::firewall::{HostFirewall, SeenAt};
+use super::firewall::{HostFirewall, PendingQuery, SeenAt};
 use super::handoff::{Handoff, Header, Message};
 use super::meta::{FrameMeta, LinkRef};
 use super::transmit::Transmitter;
@@ -23,10 +23,10 @@ const RESETS_PER_ITERATION: usize = 32;
 const MAX_PENDING_BINDS: usize = 32;
 
 /// The switch, and the places where its verdicts can send a frame.
-pub(crate) struct Dispatcher {
+pub(super) struct Dispatcher {
     pub(super) switch: Switch,
     pub(super) tx: Transmitter,
-    pub(crate) capture: CaptureTap,
+    pub(super) capture: CaptureTap,
     /// `None` until the supervisor has passed the sockets for it.
     pub(super) firewall: Option<HostFirewall>,
     /// Static and legacy endpoints may send from a port that they have not claimed. Such frames wait
@@ -185,11 +185,13 @@ impl Dispatcher {
                 tx.send(meta, (meta.link, hash), frame);
             }
             Verdict::AskFirewall(query) => {
-                let refused = match &mut self.firewall {
-                    Some(firewall) => firewall.hold(query, tx.link_ref(meta), frame),
-                    None => Some(frame),
+                let macs = frame.as_chunks().0.first_chunk();
+                let (Some(firewall), Some(&macs)) = (&mut self.firewall, macs) else {
+                    return tx.refuse(meta, DropReason::HostFirewall, frame);
                 };
-                if let Some(frame) = refused {
+                let mut pending = PendingQuery::new(query, tx.link_ref(meta), macs);
+                pending.frames.push(frame);
+                for frame in firewall.hold(pending).into_iter().flat_map(|it| it.frames) {
                     tx.refuse(meta, DropReason::HostFirewall, frame);
                 }
             }
@@ -337,11 +339,9 @@ impl Dispatcher {
     /// Sends RSTs for the TCP connections of services that have died.
     pub(super) fn send_resets(&mut self, now: Seconds) {
         for _ in 0..RESETS_PER_ITERATION {
-            let Some((interface, to, resets)) = self.switch.next_resets(now, &mut self.tx.pool)
-            else {
-                break;
-            };
-            let meta = FrameMeta::untagged(interface, to);
+            let next = self.switch.next_resets(now, &mut self.tx.pool);
+            let Some((on, to, resets)) = next else { break };
+            let meta = FrameMeta::untagged(on, to);
             for reset in resets {
                 if self.capture.is_active() {
                     let trace = Trace::generated(&meta, "reset");

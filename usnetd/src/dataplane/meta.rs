@@ -6,7 +6,7 @@ use crate::switch::{Arrival, InterfaceId, Link, Seconds};
 
 /// Where a frame came from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct FrameMeta {
+pub(crate) struct FrameMeta {
     pub(super) interface: InterfaceId,
     /// The VLAN tag that was stripped on receipt. Putting the same one back preserves its priority.
     pub(super) tag: Option<Tag>,
@@ -32,7 +32,7 @@ impl FrameMeta {
 
 /// Refers to a frame's link while the frame waits in a hand-off queue or for the host's firewall.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct LinkRef {
+pub(crate) struct LinkRef {
     pub(super) meta: FrameMeta,
     /// Endpoint numbers are reused. The generation tells whether the link is still the same one.
     pub(super) generation: u32,

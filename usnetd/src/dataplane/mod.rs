@@ -22,7 +22,7 @@ mod tx_queue;
 mod worker;
 
 pub use counters::{InterfaceCounters, LinkCounters};
-pub(crate) use firewall::{Decision, Denial};
+pub(crate) use firewall::{Decision, Denial, HostFirewall};
 pub use receive::OnFailure;
 pub use threads::Workers;
 pub use transmit::InterfaceConfig;

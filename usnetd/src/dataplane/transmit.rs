@@ -55,7 +55,7 @@ enum NoQueue {
     LinkDown,
 }
 
-pub(super) struct Transmitter {
+pub(crate) struct Transmitter {
     /// Indexed by [`slot`].
     links: Vec<TxLink>,
     /// The slot and index of each queue that needs a flush.

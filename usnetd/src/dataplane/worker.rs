@@ -2,7 +2,6 @@
 
 use std::io;
 use std::iter::zip;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -20,7 +19,6 @@ use super::meta::FrameMeta;
 use super::receive::{OnFailure, Receiver};
 use super::transmit::InterfaceConfig;
 use super::tx_queue::TxQueue;
-use crate::host::probe_socket::ProbeSocket;
 use crate::switch::{
     DropReason, EndpointId, FirewallQuery, InterfaceId, Link, Rights, Seconds, Switch,
 };
@@ -132,14 +130,12 @@ impl Worker {
         dispatcher.capture.flush();
 
         let expects_handoffs = self.handoff_busy_poll.should_poll(had_handoffs, time);
-        if has_backlog || dispatcher.switch.connections.has_resets_due(now) {
-            Activity::Busy
-        } else if expects_handoffs || !self.rx.active.is_empty() {
-            Activity::Polling
-        } else if dispatcher.tx.handoff.prepare_to_sleep() {
-            Activity::Idle
-        } else {
-            Activity::Busy
+        let has_more = has_backlog || dispatcher.switch.connections.has_resets_due(now);
+        match expects_handoffs || !self.rx.active.is_empty() {
+            _ if has_more => Activity::Busy,
+            true => Activity::Polling,
+            false if dispatcher.tx.handoff.prepare_to_sleep() => Activity::Idle,
+            false => Activity::Busy,
         }
     }
 
@@ -186,12 +182,12 @@ impl Worker {
         &mut self,
         to: InterfaceId,
         rights: Rights,
-        hook: Option<OnFailure>,
+        on_failure: Option<OnFailure>,
     ) -> EndpointId {
         let id = self.switch().topology.attach(to, rights);
         let tx = &mut self.dispatcher.tx;
         tx.add_queues(to, Link::Endpoint(id), Vec::new());
-        self.rx.on_failure.extend(hook.map(|hook| (id, hook)));
+        self.rx.on_failure.extend(on_failure.map(|it| (id, it)));
         id
     }
 
@@ -232,15 +228,9 @@ impl Worker {
 
     /// Starts querying the host's firewall about new flows. That stops again if the supervisor reports
     /// that the host has no rules.
-    pub(crate) fn connect_firewall(
-        &mut self,
-        key: u32,
-        supervisor: OwnedFd,
-        probe_sockets: Vec<(ProbeSocket, OwnedFd)>,
-    ) -> io::Result<()> {
-        let switch = &mut self.dispatcher.switch;
-        switch.topology.has_firewall = true;
-        let firewall = HostFirewall::new(key, switch, supervisor, probe_sockets, &self.rx.poller)?;
+    pub(crate) fn connect_firewall(&mut self, firewall: HostFirewall) -> io::Result<()> {
+        self.switch().topology.has_firewall = true;
+        firewall.register(&self.rx.poller)?;
         self.dispatcher.firewall = Some(firewall);
         Ok(())
     }
@@ -251,10 +241,13 @@ impl Worker {
         interface: InterfaceId,
         query: FirewallQuery,
         macs: [Mac; 2],
-    ) -> Option<mpsc::Receiver<Decision>> {
+    ) -> mpsc::Receiver<Decision> {
+        let (observer, decision) = mpsc::channel();
         let meta = FrameMeta::untagged(interface, Link::Nic);
-        let pending = PendingQuery::new(query, self.dispatcher.tx.link_ref(meta), macs);
-        Some(self.dispatcher.firewall.as_mut()?.observe(pending))
+        let mut pending = PendingQuery::new(query, self.dispatcher.tx.link_ref(meta), macs);
+        pending.observer = Some(observer);
+        self.dispatcher.firewall.as_mut().map(|it| it.hold(pending));
+        decision
     }
 
     /// An interface's counters, brought up to date with those that the queues and the switch keep.

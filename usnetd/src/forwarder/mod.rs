@@ -12,7 +12,7 @@ use std::time::Duration;
 use usnet_sys::{Notifier, Poller, Seqpacket, SeqpacketListener};
 
 use crate::control::{ClientId, FIRST_CLIENT_TOKEN, Nic, Registry, server};
-use crate::dataplane::Workers;
+use crate::dataplane::{HostFirewall, Workers};
 use crate::host::child;
 use crate::ipc::{Command, ForwarderConfig, Report, Start};
 use crate::legacy;
@@ -87,13 +87,11 @@ impl Forwarder {
                 while let Some((command, fds)) = self.registry.supervisor.next_command() {
                     if let Command::Serve = command {
                         self.start_serving(fds)?;
-                        continue;
+                    } else {
+                        let result = self.execute(command, fds).map_err(|it| it.to_string());
+                        let supervisor = &self.registry.supervisor.socket;
+                        supervisor.send(&Report::Done(result))?;
                     }
-                    let result = self.execute(command, fds).map_err(|it| it.to_string());
-                    self.registry
-                        .supervisor
-                        .socket
-                        .send(&Report::Done(result))?;
                 }
             }
         }
@@ -189,9 +187,8 @@ impl Forwarder {
             } => {
                 let supervisor = fds.pop().ok_or(ErrorKind::InvalidData)?;
                 let sockets = probe_sockets.into_iter().zip(fds).collect();
-                workers.one(worker, move |it, _| {
-                    it.connect_firewall(key, supervisor, sockets)
-                })?;
+                let firewall = HostFirewall::new(key, worker, supervisor, sockets);
+                workers.one(worker, |it, _| it.connect_firewall(firewall))?;
             }
             _ => return Err(ErrorKind::InvalidData.into()),
         }

@@ -32,27 +32,15 @@ pub(super) enum Answer {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Address {
-    Ipv4(Ipv4Addr),
-    Ipv6(Ipv6Addr),
-}
+pub(super) struct Address(#[serde(with = "TaggedAddress")] pub(super) IpAddr);
 
-impl From<Address> for IpAddr {
-    fn from(address: Address) -> Self {
-        match address {
-            Address::Ipv4(address) => address.into(),
-            Address::Ipv6(address) => address.into(),
-        }
-    }
-}
-
-impl From<IpAddr> for Address {
-    fn from(address: IpAddr) -> Self {
-        match address {
-            IpAddr::V4(address) => Self::Ipv4(address),
-            IpAddr::V6(address) => Self::Ipv6(address),
-        }
-    }
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "IpAddr")]
+enum TaggedAddress {
+    #[serde(rename = "Ipv4")]
+    V4(Ipv4Addr),
+    #[serde(rename = "Ipv6")]
+    V6(Ipv6Addr),
 }
 
 /// The prototype's claim. `dst` is the local side. Unknown fields are rejected, because a misspelt
@@ -69,13 +57,13 @@ pub(super) struct Match {
 
 impl Match {
     pub(super) fn to_claim(&self) -> Result<Claim, Refusal> {
-        let address = IpAddr::from(self.dst_addr);
+        let address = self.dst_addr.0;
         // The prototype had no wildcard addresses, so neither case may be taken for one.
         if address.is_unspecified() || (self.src_addr.is_none() && self.src_port.is_some()) {
             return Err(Refusal::new(Code::Invalid, "an address is missing"));
         }
         let remote = self.src_addr.map(|address| Remote {
-            address: IpAddr::from(address).into(),
+            address: address.0.into(),
             port: self.src_port,
         });
         Ok(Claim {

@@ -10,7 +10,7 @@ use usnet_sys::{PidFd, Seqpacket};
 
 use super::messages::Request;
 use super::used_ports;
-use crate::control::{ChannelOptions, Client, ClientKind, Registry};
+use crate::control::{ChannelOptions, Client, ClientKind, OrRefusal, Registry};
 use crate::ipc::{LegacyEvent, LegacyResponse};
 
 /// The outcomes of a datagram, as `usnetctl status` names them.
@@ -25,24 +25,32 @@ type Response = (LegacyResponse, Vec<OwnedFd>);
 
 /// Handles one message from the supervisor's relay. Returns its outcome.
 pub fn serve(relay: &Seqpacket, registry: &mut Registry) -> io::Result<&'static str> {
-    match relay.receive()?.0 {
-        LegacyEvent::Unreadable => Ok(MALFORMED),
-        LegacyEvent::Unanswered => Ok(UNANSWERED),
+    let (address, process, user, text) = match relay.receive()?.0 {
+        LegacyEvent::Unreadable => return Ok(MALFORMED),
+        LegacyEvent::Unanswered => return Ok(UNANSWERED),
         LegacyEvent::Datagram {
-            sender: address,
+            sender,
             process,
             user,
             text,
-        } => {
-            let sender = Sender {
-                address,
-                process,
-                user,
-            };
-            let (outcome, (response, fds)) = sender.respond(&text, registry);
-            relay.send_with_fds(&response, &fds).map(|()| outcome)
+        } => (sender, process, user, text),
+    };
+    let sender = Sender {
+        address,
+        process,
+        user,
+    };
+    let error = (LegacyResponse::Text("ER".into()), Vec::new());
+    let result = serde_json::from_str(&text).map(|request| sender.execute(request, registry));
+    let (outcome, (response, fds)) = match result {
+        Ok(Ok(response)) => (SERVED, response),
+        Ok(Err(refusal)) => {
+            tracing::debug!("refusing process {process}: {}", refusal.message);
+            (REFUSED, error)
         }
-    }
+        Err(_) => (MALFORMED, error),
+    };
+    relay.send_with_fds(&response, &fds).map(|()| outcome)
 }
 
 /// The sender of a datagram, as the kernel identifies it.
@@ -59,19 +67,7 @@ impl Sender {
             && matches!(&client.kind, ClientKind::Legacy(address, _) if *address == self.address)
     }
 
-    fn respond(&self, text: &str, registry: &mut Registry) -> (&'static str, Response) {
-        let error = (LegacyResponse::Text("ER".into()), Vec::new());
-        match serde_json::from_str(text).map(|request| self.execute(request, registry)) {
-            Ok(Ok(response)) => (SERVED, response),
-            Ok(Err(refusal)) => {
-                tracing::debug!("refusing process {}: {}", self.process, refusal.message);
-                (REFUSED, error)
-            }
-            Err(_) => (MALFORMED, error),
-        }
-    }
-
-    fn execute(&self, request: Request, registry: &mut Registry) -> Result<Response, Refusal> {
+    fn execute(&self, request: Request, registry: &mut Registry) -> OrRefusal<Response> {
         let clients = registry.clients.ids(|client| self.owns(client));
         let release = |registry: &mut Registry, clients: &[_], claim| {
             for &client in clients {
@@ -120,7 +116,7 @@ impl Sender {
         name: &str,
         kind: ChannelKind,
         registry: &mut Registry,
-    ) -> Result<Response, Refusal> {
+    ) -> OrRefusal<Response> {
         let interface = registry.interfaces.find(name)?;
         registry.remove_clients(|client| self.owns(client) && client.is_on(interface));
         let (pid, user) = (self.process, self.user);

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use usnet_control::Protocol;
 
-use super::messages::{Answer, UsedPorts};
+use super::messages::{Address, Answer, UsedPorts};
 use crate::control::Registry;
 use crate::port_map::PortRange;
 use crate::switch::{InterfaceId, Switch};
@@ -43,13 +43,13 @@ fn collect(switch: &Switch, interface: InterfaceId) -> [UsedPorts; 2] {
         let is_covered = |it: &IpAddr| is_wildcard && it.is_ipv4() == claim.address.is_ipv4();
         let covered = own.iter().copied().filter(is_covered);
         let addresses = covered.chain((!is_wildcard).then_some(claim.address));
-        let entries = addresses.filter_map(|it| Some((claim.protocol.0, it.into(), claim.port?)));
+        let entries = addresses.flat_map(|it| Some((claim.protocol.0, Address(it), claim.port?)));
         let list = &mut used[usize::from(claim.remote.is_some())];
         list.extend(entries.take(MAX_LISTED.saturating_sub(list.len())));
     }
     let flows = switch.flows.table.iter().map(|(_, tuple, _)| tuple);
     let flows = flows.filter(|flow| Protocol(flow.protocol).has_ports());
-    let entries = flows.map(|flow| (flow.protocol, flow.local.into(), flow.local_port));
+    let entries = flows.map(|flow| (flow.protocol, Address(flow.local), flow.local_port));
     used[1].extend(entries.take(MAX_LISTED));
     used
 }

@@ -1,9 +1,9 @@
 //! Sends a worker's probes and flow checks, and turns what comes back into decisions.
 
+use std::iter::{self, zip};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::mpsc;
 use std::time::Duration;
-use std::{io, iter, mem};
+use std::{io, mem};
 
 use usnet_packet::probe::{Kind, ProbeResult};
 use usnet_packet::{Frame, Tuple};
@@ -17,7 +17,7 @@ use crate::dataplane::transmit::Transmitter;
 use crate::host::probe_socket::ProbeSocket;
 use crate::ipc::firewall::{Reply, Request, Rules};
 use crate::switch::Direction::{Inbound, Outbound};
-use crate::switch::{FirewallQuery, Link, Seconds, Switch};
+use crate::switch::{Link, Seconds, Switch};
 
 /// The epoll token of the supervisor's socket. Those of the probe sockets follow it.
 pub(crate) const FIRST_TOKEN: u64 = u64::MAX - 64;
@@ -27,65 +27,44 @@ const QUERIES_PER_ITERATION: usize = 16;
 /// How many packets are read from each probe socket in one iteration.
 const READS_PER_ITERATION: usize = 4 * QUERIES_PER_ITERATION;
 
+type Sockets = Vec<(ProbeSocket, OwnedFd)>;
+
 /// One worker's client of the host's firewall.
-pub(in crate::dataplane) struct HostFirewall {
+pub(crate) struct HostFirewall {
     rules: Rules,
     queries: QueryTable,
     supervisor: RequestQueue,
-    probe_sockets: Vec<(ProbeSocket, OwnedFd)>,
+    probe_sockets: Sockets,
     /// Bit `n` is set if the socket with the token `FIRST_TOKEN + n` may be readable.
     readable: u64,
     scan: ConnectionScan,
 }
 
 impl HostFirewall {
-    pub(crate) fn new(
-        key: u32,
-        switch: &Switch,
-        supervisor: OwnedFd,
-        probe_sockets: Vec<(ProbeSocket, OwnedFd)>,
-        poller: &Poller,
-    ) -> io::Result<Self> {
-        let sockets = iter::once(&supervisor).chain(probe_sockets.iter().map(|(_, fd)| fd));
-        for (token, socket) in (FIRST_TOKEN..).zip(sockets) {
-            poller.watch(socket.as_fd(), token)?;
-        }
-        Ok(Self {
+    pub(crate) fn new(key: u32, worker: usize, supervisor: OwnedFd, sockets: Sockets) -> Self {
+        Self {
             rules: Rules::UNKNOWN,
-            queries: QueryTable::new(key, switch.worker.index),
+            queries: QueryTable::new(key, worker),
             supervisor: RequestQueue::new(supervisor),
-            probe_sockets,
+            probe_sockets: sockets,
             readable: 1,
             scan: ConnectionScan::default(),
-        })
+        }
+    }
+
+    pub(crate) fn register(&self, poller: &Poller) -> io::Result<()> {
+        let probe_sockets = self.probe_sockets.iter().map(|(_, fd)| fd);
+        let all = iter::once(&self.supervisor.socket).chain(probe_sockets);
+        zip(FIRST_TOKEN.., all).try_for_each(|(token, fd)| poller.watch(fd.as_fd(), token))
     }
 
     pub(crate) fn wake(&mut self, token: u64) {
         self.readable |= 1 << (token - FIRST_TOKEN);
     }
 
-    /// Holds a frame until its query is decided. Gives the frame back if there is no room.
-    pub(crate) fn hold(
-        &mut self,
-        query: FirewallQuery,
-        on: LinkRef,
-        frame: Frame,
-    ) -> Option<Frame> {
-        let Some(&macs) = frame.as_chunks().0.first_chunk() else {
-            return Some(frame);
-        };
-        let mut pending = PendingQuery::new(query, on, macs);
-        pending.frames.push(frame);
-        let mut refused = self.queries.queue(query.direction).push(pending)?;
-        refused.frames.pop()
-    }
-
-    /// Queues a query without frames, and returns the channel for its decision.
-    pub(crate) fn observe(&mut self, mut pending: PendingQuery) -> mpsc::Receiver<Decision> {
-        let (observer, decision) = mpsc::channel();
-        pending.observer = Some(observer);
-        self.queries.queue(pending.query.direction).push(pending);
-        decision
+    /// Holds a query's frames until it is decided. Gives the query back if there is no room.
+    pub(crate) fn hold(&mut self, pending: PendingQuery) -> Option<PendingQuery> {
+        self.queries.queue(pending.query.direction).push(pending)
     }
 
     /// Takes back the inbound frames that are held for a flow, except for SYNs.

@@ -17,6 +17,6 @@ mod queue;
 mod supervisor;
 mod table;
 
-pub(super) use host_firewall::{FIRST_TOKEN, HostFirewall};
+pub(crate) use host_firewall::{FIRST_TOKEN, HostFirewall};
 pub(crate) use query::{Decision, Denial};
 pub(super) use query::{PendingQuery, SeenAt};

@@ -45,14 +45,14 @@ pub(super) enum ProbeState {
 }
 
 /// A query, with the frames that are held until it is decided.
-pub(in crate::dataplane) struct PendingQuery {
+pub(crate) struct PendingQuery {
     pub(crate) query: FirewallQuery,
     pub(crate) origin: LinkRef,
     pub(crate) frames: Vec<Frame>,
     /// The destination and source of the first frame, for an inbound probe.
     macs: [Mac; 2],
     /// Also gets the decision. Set for `usnetctl explain`, whose query has no frames.
-    pub(super) observer: Option<mpsc::Sender<Decision>>,
+    pub(crate) observer: Option<mpsc::Sender<Decision>>,
     pub(super) probe: ProbeState,
 }
 

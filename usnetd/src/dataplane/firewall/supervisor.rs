@@ -26,7 +26,7 @@ const REFRESH_INTERVAL: Duration = Duration::from_secs(40);
 const SCAN_STEP: usize = 256;
 
 pub(super) struct RequestQueue {
-    socket: OwnedFd,
+    pub(super) socket: OwnedFd,
     unsent: VecDeque<Request>,
     /// When to send. For requests that are not urgent, the first flush after them sets it.
     pub(super) deadline: Option<Duration>,
