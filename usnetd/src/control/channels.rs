@@ -9,7 +9,7 @@ use usnet_devices::channel::{ring, unix};
 use usnet_devices::queue::Queues;
 use usnet_packet::Capabilities;
 
-use super::client::{Client, ClientKind};
+use super::clients::{Client, ClientKind};
 use super::interfaces::Interfaces;
 use super::supervisor::SupervisorClient;
 use crate::ipc::PrivilegedRequest::{EnlargeBuffers, OpenPipe};

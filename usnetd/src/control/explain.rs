@@ -39,7 +39,6 @@ pub(super) fn explain(registry: &Registry, packet: PacketQuery, viewer: u32) -> 
     Ok(Reply::Explanations { explanations })
 }
 
-/// Explains packets on one interface.
 struct Explainer<'a> {
     workers: &'a Workers,
     id: InterfaceId,

@@ -5,7 +5,6 @@
 //! `permits` apply their changes to the workers. Privileged work is requested from the `supervisor`.
 
 mod channels;
-mod client;
 mod clients;
 mod explain;
 mod interfaces;
@@ -16,8 +15,8 @@ pub(crate) mod server;
 mod supervisor;
 
 pub(crate) use channels::ChannelOptions;
-pub(crate) use client::FIRST_CLIENT_TOKEN;
-pub use client::{Client, ClientId, ClientKind};
+pub(crate) use clients::FIRST_CLIENT_TOKEN;
+pub use clients::{Client, ClientId, ClientKind};
 pub use interfaces::Nic;
 pub use registry::Registry;
 pub(crate) use supervisor::OrRefusal;

@@ -4,8 +4,7 @@
 use std::sync::Arc;
 use std::{io, mem};
 
-use super::client::Client;
-use super::clients::Clients;
+use super::clients::{Client, Clients};
 use super::interfaces::Interfaces;
 use crate::dataplane::Workers;
 use crate::permits::{self, Permit, Target};

@@ -14,8 +14,7 @@ use usnet_packet::host::Interface;
 use usnet_sys::{Poller, Seqpacket};
 
 use super::channels::{ChannelOpener, ChannelOptions, ClientEnd};
-use super::client::{Client, ClientId, ClientKind, Endpoint, StaticClient};
-use super::clients::Clients;
+use super::clients::{Client, ClientId, ClientKind, Clients, Endpoint, StaticClient};
 use super::interfaces::{Interfaces, Nic};
 use super::permits::PermitTable;
 use super::supervisor::{OrRefusal, SupervisorClient};

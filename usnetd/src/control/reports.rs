@@ -5,7 +5,7 @@ use std::iter::zip;
 
 use usnet_control::{Claim, EndpointStatus, InterfaceStatus, Port, Refusal, Reply, Status};
 
-use super::client::Endpoint;
+use super::clients::Endpoint;
 use super::registry::Registry;
 use crate::config::OnCrash;
 use crate::dataplane::{InterfaceCounters, LinkCounters, Workers};

@@ -15,7 +15,7 @@ use usnet_packet::Capabilities;
 use usnet_sys::{Seqpacket, SeqpacketListener, close_with_timeout};
 
 use super::channels::ChannelOptions;
-use super::client::{ClientId, ClientKind};
+use super::clients::{ClientId, ClientKind};
 use super::registry::Registry;
 use super::supervisor::OrRefusal;
 use super::{explain, reports};

@@ -6,7 +6,6 @@ mod messages;
 mod server;
 mod socket;
 mod unread;
-mod used_ports;
 
 pub(crate) use server::OUTCOMES;
 pub use server::serve;

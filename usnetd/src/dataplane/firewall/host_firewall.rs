@@ -1,5 +1,6 @@
 //! Sends a worker's probes and flow checks, and turns what comes back into decisions.
 
+use std::collections::VecDeque;
 use std::iter::{self, zip};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
@@ -10,14 +11,14 @@ use usnet_packet::{Frame, Tuple};
 use usnet_sys::Poller;
 
 use super::query::{Decision, Denial, PendingQuery, ProbeState, SeenAt};
+use super::queue::{QueryQueue, SERIALS};
 use super::supervisor::{ConnectionScan, RequestQueue};
-use super::table::{QueryId, QueryTable};
 use crate::dataplane::meta::LinkRef;
 use crate::dataplane::transmit::Transmitter;
 use crate::host::probe_socket::ProbeSocket;
 use crate::ipc::firewall::{Reply, Request, Rules};
-use crate::switch::Direction::{Inbound, Outbound};
-use crate::switch::{Link, Seconds, Switch};
+use crate::switch::Direction::{self, Inbound, Outbound};
+use crate::switch::{Link, MAX_WORKERS, Seconds, Switch};
 
 /// The epoll token of the supervisor's socket. Those of the probe sockets follow it.
 pub(crate) const FIRST_TOKEN: u64 = u64::MAX - 64;
@@ -27,12 +28,19 @@ const QUERIES_PER_ITERATION: usize = 16;
 /// How many packets are read from each probe socket in one iteration.
 const READS_PER_ITERATION: usize = 4 * QUERIES_PER_ITERATION;
 
+/// A query's direction and serial number.
+type QueryId = (Direction, u32);
 type Sockets = Vec<(ProbeSocket, OwnedFd)>;
 
 /// One worker's client of the host's firewall.
 pub(crate) struct HostFirewall {
     rules: Rules,
-    queries: QueryTable,
+    /// The secret upper half of this worker's tokens, which keeps others from forging results.
+    key: u32,
+    worker: usize,
+    /// Indexed by direction.
+    queues: [QueryQueue; 2],
+    decided: VecDeque<(PendingQuery, Decision)>,
     supervisor: RequestQueue,
     probe_sockets: Sockets,
     /// Bit `n` is set if the socket with the token `FIRST_TOKEN + n` may be readable.
@@ -44,7 +52,10 @@ impl HostFirewall {
     pub(crate) fn new(key: u32, worker: usize, supervisor: OwnedFd, sockets: Sockets) -> Self {
         Self {
             rules: Rules::UNKNOWN,
-            queries: QueryTable::new(key, worker),
+            key,
+            worker,
+            queues: Default::default(),
+            decided: VecDeque::new(),
             supervisor: RequestQueue::new(supervisor),
             probe_sockets: sockets,
             readable: 1,
@@ -62,14 +73,27 @@ impl HostFirewall {
         self.readable |= 1 << (token - FIRST_TOKEN);
     }
 
+    /// The token that a query's probe and flow check carry. From the highest bits down, it holds the
+    /// key, the serial number, the direction and the worker's number.
+    fn token(&self, (direction, serial): QueryId) -> u64 {
+        let id = u64::from(serial) * 2 + direction as u64;
+        u64::from(self.key) << 32 | (id * MAX_WORKERS as u64) | self.worker as u64
+    }
+
+    fn parse_token(&self, token: u64) -> Option<QueryId> {
+        let id = token as u32 / MAX_WORKERS as u32;
+        let direction = [Inbound, Outbound][id as usize % 2];
+        (token >> 32 == u64::from(self.key)).then_some((direction, id / 2 % SERIALS))
+    }
+
     /// Holds a query's frames until it is decided. Gives the query back if there is no room.
     pub(crate) fn hold(&mut self, pending: PendingQuery) -> Option<PendingQuery> {
-        self.queries.queue(pending.query.direction).push(pending)
+        self.queues[pending.query.direction as usize].push(pending)
     }
 
     /// Takes back the inbound frames that are held for a flow, except for SYNs.
     pub(crate) fn take_held_replies(&mut self, tuple: Tuple) -> Option<(LinkRef, Vec<Frame>)> {
-        let queue = self.queries.queue(Inbound);
+        let queue = &mut self.queues[Inbound as usize];
         let mut kinds = [Kind::Ack, Kind::Udp].into_iter();
         kinds.find_map(|kind| queue.take_frames(queue.find(tuple, kind)?))
     }
@@ -88,9 +112,8 @@ impl HostFirewall {
         let count = QUERIES_PER_ITERATION * usize::from(!self.supervisor.is_backlogged());
         for direction in [Inbound, Outbound] {
             for _ in 0..count {
-                let Some(serial) = self.queries.queue(direction).next_to_send(time) else {
-                    break;
-                };
+                let next = self.queues[direction as usize].next_to_send(time);
+                let Some(serial) = next else { break };
                 self.send_query((direction, serial), switch.topology.has_kernel, tx);
             }
         }
@@ -99,13 +122,13 @@ impl HostFirewall {
     }
 
     fn send_query(&mut self, id: QueryId, has_kernel: bool, tx: &mut Transmitter) {
-        let token = self.queries.token(id);
-        let Some(pending) = self.queries.get_mut(id) else {
+        let (token, (direction, serial)) = (self.token(id), id);
+        let Some(pending) = self.queues[direction as usize].get_mut(serial) else {
             return;
         };
         let query = pending.query;
-        match query.direction {
-            _ if self.supervisor.is_closed => self.queries.decide(id, Err(Denial::Dropped)),
+        match direction {
+            _ if self.supervisor.is_closed => self.decide(id, Err(Denial::Dropped)),
             _ if !self.rules.filters => self.supervisor.push(pending.flow_check(token, None, tx)),
             Inbound => {
                 pending.probe = ProbeState::InFlight;
@@ -147,7 +170,11 @@ impl HostFirewall {
                 self.readable |= bit;
             }
         }
-        self.queries.expire(time);
+        for queue in &mut self.queues {
+            while let Some(failed) = queue.take_failed(time) {
+                self.decided.push_back((failed, Err(Denial::Dropped)));
+            }
+        }
     }
 
     fn handle_reply(&mut self, reply: Reply, switch: &mut Switch, now: Seconds) {
@@ -160,10 +187,10 @@ impl HostFirewall {
             }
             Reply::Disconnect(tuple) => switch.connections.forget(&tuple, now),
             Reply::Passed(token) | Reply::Dropped(token) | Reply::Forbidden(token) => {
-                let Some(id) = self.queries.parse_token(token) else {
+                let Some(id @ (direction, serial)) = self.parse_token(token) else {
                     return;
                 };
-                let decision = match (reply, self.queries.get_mut(id)) {
+                let decision = match (reply, self.queues[direction as usize].get_mut(serial)) {
                     (Reply::Passed(_), Some(it)) if it.probe != ProbeState::InFlight => {
                         Ok(it.admission(None))
                     }
@@ -174,7 +201,7 @@ impl HostFirewall {
                     (Reply::Forbidden(_), _) => Err(Denial::Forbidden),
                     _ => return,
                 };
-                self.queries.decide(id, decision);
+                self.decide(id, decision);
             }
         }
     }
@@ -192,29 +219,55 @@ impl HostFirewall {
         true
     }
 
+    /// The query that a packet from the kernel is about.
+    fn identify(&self, result: ProbeResult, seen_at: SeenAt) -> Option<QueryId> {
+        let tuple = match result {
+            ProbeResult::Probe { token, .. }
+            | ProbeResult::EchoReply { token }
+            | ProbeResult::Error { token, .. } => return self.parse_token(token),
+            ProbeResult::Reset(tuple) | ProbeResult::SynAck(tuple) => tuple,
+        };
+        // A TCP response has no token. The kernel sends its response to an inbound probe towards the
+        // wire, and loops its response to an outbound probe back.
+        let (direction, tuple) = match seen_at {
+            SeenAt::Egress(_) => (Inbound, tuple),
+            SeenAt::RawSocket => (Outbound, tuple.reversed()),
+        };
+        let find = |kind| self.queues[direction as usize].find(tuple, kind);
+        Some((direction, find(Kind::Syn).or_else(|| find(Kind::Ack))?))
+    }
+
     pub(crate) fn handle_result(&mut self, result: ProbeResult, at: SeenAt, tx: &Transmitter) {
-        if let Some(id @ (direction, _)) = self.queries.identify(result, at)
-            && let token = self.queries.token(id)
-            && let Some(pending) = self.queries.get_mut(id)
+        if let Some(id @ (direction, serial)) = self.identify(result, at)
+            && let token = self.token(id)
+            && let Some(pending) = self.queues[direction as usize].get_mut(serial)
             && let Some(decision) = pending.handle_result(result, at)
         {
             // The kernel delivers an inbound probe even if the route to its source is a reject route.
             if decision.is_ok() && direction == Inbound && self.rules.routes {
                 self.supervisor.push(pending.flow_check(token, None, tx));
             } else {
-                self.queries.decide(id, decision);
+                self.decide(id, decision);
             }
         }
     }
 
+    fn decide(&mut self, (direction, serial): QueryId, decision: Decision) {
+        let pending = match decision {
+            Ok(_) => self.queues[direction as usize].take_admitted(serial),
+            Err(_) => self.queues[direction as usize].take(serial),
+        };
+        self.decided.extend(pending.map(|it| (it, decision)));
+    }
+
     #[inline]
     pub(crate) fn has_decisions(&self) -> bool {
-        !self.queries.decided.is_empty()
+        !self.decided.is_empty()
     }
 
     /// The next decided query. Deletes its probe's conntrack entry, unless the flow needs that.
     pub(crate) fn next_decision(&mut self, switch: &Switch) -> Option<(PendingQuery, Decision)> {
-        let (pending, decision) = self.queries.decided.pop_front()?;
+        let (pending, decision) = self.decided.pop_front()?;
         if let Some(observer) = &pending.observer {
             let _ = observer.send(decision);
         }
@@ -238,7 +291,7 @@ impl HostFirewall {
 
     /// When [`Self::receive`] and [`Self::send`] must run again at the latest.
     pub(crate) fn deadline(&self) -> Option<Duration> {
-        let queues = &self.queries.queues;
+        let queues = &self.queues;
         let has_work = self.readable != 0
             || (queues.iter().any(|it| it.has_unsent()) && !self.supervisor.is_backlogged())
             || (self.scan.is_active() && self.supervisor.is_nearly_empty());

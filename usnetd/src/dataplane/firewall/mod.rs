@@ -15,7 +15,6 @@ mod host_firewall;
 mod query;
 mod queue;
 mod supervisor;
-mod table;
 
 pub(crate) use host_firewall::{FIRST_TOKEN, HostFirewall};
 pub(crate) use query::{Decision, Denial};

@@ -11,7 +11,6 @@ use crate::ipc::firewall::{FlowCheck, Request};
 use crate::switch::Direction::{Inbound, Outbound};
 use crate::switch::{Admission, FirewallQuery, Link, Switch, Translation};
 
-/// The firewall's answer to a query.
 pub(crate) type Decision = Result<Admission, Denial>;
 
 #[derive(Clone, Copy, Debug)]

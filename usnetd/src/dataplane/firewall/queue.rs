@@ -167,7 +167,6 @@ impl QueryQueue {
         Some((origin?, frames))
     }
 
-    /// When the oldest query times out.
     pub(super) fn deadline(&self) -> Option<Duration> {
         Some(self.entries.front()?.as_ref()?.deadline)
     }
