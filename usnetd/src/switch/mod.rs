@@ -2,14 +2,8 @@
 //! [`Verdict`] comes out. The forwarder carries it out.
 //!
 //! The rules are in `classify/`. [`Switch`] owns the tables that they use, and has the operations
-//! that involve several of them:
-//!
-//! | Table | Holds | Filled by |
-//! |---|---|---|
-//! | `topology/` | The host's addresses, the interfaces and their endpoints | The control thread |
-//! | `claims/` | Who has which port on one interface | The control thread |
-//! | `flows/` | Tuples that a stack has sent on without a claim, to let the replies in | Packets |
-//! | `connections/` | Tuples on an endpoint's claim, with their owner and their NAT | Packets |
+//! that involve several tables. The control thread fills `topology/` and each interface's
+//! `claims/`; packets fill `flows/` and `connections/`.
 
 mod claims;
 mod classify;
@@ -78,9 +72,9 @@ pub struct Switch {
     pub worker: Worker,
     /// The host, its interfaces and their endpoints.
     pub topology: Topology,
-    /// The tuples that stacks have sent on without a claim.
+    /// The tuples that stacks have sent on without a claim, to let the replies in.
     pub flows: Flows,
-    /// The tuples on endpoints' claims.
+    /// The tuples on endpoints' claims, with their owners and their NAT.
     pub connections: Connections,
     /// The datagrams that are being reassembled.
     pub fragments: Fragments,

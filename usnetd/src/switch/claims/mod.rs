@@ -225,7 +225,7 @@ impl Claims {
 
     /// The multicast groups that endpoints have joined, with repeats.
     pub fn groups(&self) -> impl Iterator<Item = IpAddr> {
-        self.quota.groups()
+        self.quota.by_group.keys().map(|&(group, _)| group)
     }
 
     /// The claims and grants that follow `after`, in order. Each item has all rows of one claim.

@@ -137,7 +137,7 @@ pub(super) fn adjust_count<K: Ord + Copy>(counts: &mut BTreeMap<K, usize>, key: 
 #[derive(Debug, Default)]
 pub(super) struct Quota {
     by_user: BTreeMap<u32, usize>,
-    by_group: BTreeMap<(IpAddr, u32), usize>,
+    pub(super) by_group: BTreeMap<(IpAddr, u32), usize>,
 }
 
 impl Quota {
@@ -146,10 +146,6 @@ impl Quota {
         if claim.joins_group() {
             adjust_count(&mut self.by_group, (claim.address, user), step);
         }
-    }
-
-    pub(super) fn groups(&self) -> impl Iterator<Item = IpAddr> {
-        self.by_group.keys().map(|&(group, _)| group)
     }
 
     /// Checks that there is room for one more claim beside `total`. Root has no per-user limits.

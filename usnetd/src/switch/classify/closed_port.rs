@@ -8,12 +8,10 @@ use crate::switch::topology::Address;
 
 #[cold]
 pub(super) fn answer(packet: &Packet, ip: &Ip, frame: &Frame, pool: &mut Pool) -> Frame {
-    match ip.tcp(frame) {
-        Some(segment) => answer::reset(packet, ip, &segment, pool),
-        None if ip.transport == Transport::EchoRequest => {
-            answer::echo_reply(packet, ip, frame, pool)
-        }
-        None => answer::port_unreachable(packet, ip, frame, pool),
+    match (ip.tcp(frame), ip.transport) {
+        (Some(segment), _) => answer::reset(packet, ip, &segment, pool),
+        (_, Transport::EchoRequest) => answer::echo_reply(packet, ip, frame, pool),
+        _ => answer::port_unreachable(packet, ip, frame, pool),
     }
 }
 

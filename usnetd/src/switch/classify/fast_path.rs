@@ -9,9 +9,9 @@ use usnet_packet::{Frame, Ip, Mac, Offload, TcpFlags, Transport, Tuple, is_group
 
 use super::anti_spoof::{MIN_COMMON_SEGMENT_SIZE, is_checksum_field};
 use super::context::is_syn;
-use crate::switch::connections::{Connection, Connections, Owner};
+use crate::switch::connections::{Connections, Owner};
 use crate::switch::flows::Flows;
-use crate::switch::table::Table;
+use crate::switch::table::{Slot, Table};
 use crate::switch::topology::Topology;
 use crate::switch::workers::Worker;
 use crate::switch::{Arrival, Direction, EndpointId, ForwardReason, Link, Verdict};
@@ -83,8 +83,8 @@ impl FastPath<'_> {
             return belongs.then_some((flow.owner, ForwardReason::Flow));
         }
         if let Some(slot) = self.connections.find(&tuple, at.now) {
+            let owner = self.mid_stream_owner(slot, ip, Direction::Inbound)?;
             let connection = &mut self.connections.table[slot];
-            let owner = mid_stream_owner(connection, at, ip, Direction::Inbound, topology)?;
             connection.receive(ip, frame, at.now);
             return Some((Link::Endpoint(owner), ForwardReason::Claim));
         }
@@ -118,8 +118,8 @@ impl FastPath<'_> {
             flow.send(ip, frame, at.now);
         } else if let Link::Endpoint(sender) = at.from {
             let slot = self.connections.find(&tuple, at.now)?;
+            let owner = self.mid_stream_owner(slot, ip, Direction::Outbound)?;
             let connection = &mut self.connections.table[slot];
-            let owner = mid_stream_owner(connection, at, ip, Direction::Outbound, topology)?;
             if owner != sender || connection.is_translated {
                 return None;
             }
@@ -129,6 +129,19 @@ impl FastPath<'_> {
         }
         Some((Link::Nic, ForwardReason::Outgoing))
     }
+
+    /// The connection's owner, if the packet has no SYN, FIN or RST and needs no firewall query.
+    #[inline(always)]
+    fn mid_stream_owner(&self, slot: Slot, ip: &Ip, direction: Direction) -> Option<EndpointId> {
+        let (at, connection) = (self.at, &self.connections.table[slot]);
+        let control = TcpFlags::SYN | TcpFlags::FIN | TcpFlags::RST;
+        let is_plain = !(matches!(ip.transport, Transport::Tcp(flags) if flags.has(control))
+            || (self.topology.has_firewall && connection.needs_new_query(direction, at.now)));
+        match connection.owner {
+            Owner::Endpoint(id) if is_plain && connection.interface() == at.interface => Some(id),
+            _ => None,
+        }
+    }
 }
 
 /// A probe must go to the worker that sent it, whatever tuple NAT has given it. Callers check this
@@ -136,24 +149,6 @@ impl FastPath<'_> {
 #[inline(always)]
 fn is_probe(at: Arrival, ip: &Ip, frame: &Frame) -> bool {
     at.from == Link::Host && probe::token_in(&frame[ip.segment()]).is_some()
-}
-
-/// The connection's owner, if the packet has no SYN, FIN or RST and needs no firewall query.
-#[inline(always)]
-fn mid_stream_owner(
-    connection: &Connection,
-    at: Arrival,
-    ip: &Ip,
-    direction: Direction,
-    topology: &Topology,
-) -> Option<EndpointId> {
-    let control = TcpFlags::SYN | TcpFlags::FIN | TcpFlags::RST;
-    let is_plain = !(matches!(ip.transport, Transport::Tcp(flags) if flags.has(control))
-        || (topology.has_firewall && connection.needs_new_query(direction, at.now)));
-    match connection.owner {
-        Owner::Endpoint(owner) if is_plain && connection.interface() == at.interface => Some(owner),
-        _ => None,
-    }
 }
 
 /// Loads a batch's table entries together. Classifying would wait for one cache miss at a time.

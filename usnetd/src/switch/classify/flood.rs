@@ -60,17 +60,14 @@ impl Flooder {
         let verdict = self.finish(from, validation == Some(Ok(())) && !is_from_host_address);
         let user = cx.topology.user_of(from);
         let charged = limits.charge(user, Work::Copies, self.cost(cx.frame), cx.at.now);
+        // If the kernel's copy was refused as well, that is the reason which counts.
         (charged.and(verdict)).map_err(|reason| validation.and_then(Result::err).unwrap_or(reason))
     }
 
     /// Starts with the wire and the endpoints that are separate hosts, or with all endpoints.
     fn start(&mut self, interface: &Interface, all_endpoints: bool) {
-        let all = interface
-            .endpoints
-            .iter()
-            .copied()
-            .filter(|_| all_endpoints);
-        let endpoints = interface.endpoints_with_own_mac().chain(all);
+        let all = interface.endpoints.iter().filter(|_| all_endpoints);
+        let endpoints = interface.endpoints_with_own_mac().chain(all.copied());
         self.targets.clear();
         self.targets.push(Link::Nic);
         self.targets.extend(endpoints.map(Link::Endpoint));

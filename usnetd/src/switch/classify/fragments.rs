@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use usnet_packet::{Fragment, Frame, Offload, Pool, Reassembly, ReassemblyOutcome};
 
-use crate::switch::{Arrival, EndpointId, InterfaceId, Link, Seconds, Verdict};
+use crate::switch::{Arrival, EndpointId, InterfaceId, Link, Seconds};
 
 /// The memory for the wire's fragments, and again for the kernel's. Linux allows itself 4 MiB.
 const MEMORY: usize = 16 << 20;
@@ -48,20 +48,9 @@ impl Fragments {
     }
 }
 
-/// Says how a reassembled datagram is to be fragmented again. For a local stack it stays whole
-/// where the link allows. Otherwise it keeps the sender's fragment size, which may be the path MTU.
-pub(super) fn set_fragment_size(
-    frame: &mut Frame,
-    from: Link,
-    verdict: Verdict,
-    kernel_takes_whole: bool,
-) {
-    let stays_whole = match verdict {
-        Verdict::Forward { to: Link::Host, .. } => kernel_takes_whole,
-        Verdict::Forward { to, .. } => to != Link::Nic,
-        Verdict::Flood => from == Link::Nic,
-        _ => false,
-    };
+/// Says how a reassembled datagram is to be fragmented again. Unless it stays whole, it keeps the
+/// sender's fragment size, which may be the path MTU.
+pub(super) fn set_fragment_size(frame: &mut Frame, from: Link, stays_whole: bool) {
     // A peer must not be able to make the switch send tiny fragments.
     let min_size = match from {
         Link::Nic => MIN_IPV6_MTU,

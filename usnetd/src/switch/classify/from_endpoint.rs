@@ -34,9 +34,8 @@ pub(super) fn check(cx: &mut Context, sender: EndpointId) -> Outcome<Option<Deci
     let holder = claim.and_then(|claim| {
         (claim.held_by(at.from)).or_else(|| wider_shared_claim(cx, &tuple, claim))
     });
-    if slot
-        .is_some_and(|slot| !(is_syn(ip) && cx.flows.table[slot].yields_to_syn(holder.is_some())))
-    {
+    let yields = |slot| is_syn(ip) && cx.flows.table[slot].yields_to_syn(holder.is_some());
+    if !slot.is_none_or(yields) {
         return Err(DropReason::Spoofed);
     }
     if let Some(holder) = holder {

@@ -89,13 +89,19 @@ impl SlowPath<'_> {
             return Ok(Verdict::HandOff(worker));
         }
         let verdict = self.undo_nat_and_apply_rules(&packet, frame)?;
-        let kernel_takes_whole = self.topology.host.accepts_oversized(ip.destination);
-        fragments::set_fragment_size(frame, from, verdict, kernel_takes_whole);
+        // For a local stack the datagram stays whole where the link allows.
+        let host = &self.topology.host;
+        let stays_whole = match verdict {
+            Verdict::Forward { to: Link::Host, .. } => host.accepts_oversized(ip.destination),
+            Verdict::Forward { to, .. } => to != Link::Nic,
+            Verdict::Flood => from == Link::Nic,
+            _ => false,
+        };
+        fragments::set_fragment_size(frame, from, stays_whole);
         Ok(verdict)
     }
 
-    /// Gives a packet from the wire the tuple that its endpoint knows, which may be another
-    /// worker's.
+    /// Gives a packet from the wire its endpoint's tuple, which may be another worker's.
     #[inline]
     fn undo_nat_and_apply_rules(&mut self, packet: &Packet, frame: &mut Frame) -> Outcome {
         if let (Link::Nic, Content::Ip(ip)) = (self.at.from, &packet.content)
@@ -186,7 +192,7 @@ impl SlowPath<'_> {
             Link::Endpoint(sender) => from_endpoint::check(cx, sender),
             _ => Ok(None),
         };
-        // A local stack's packet that has passed its checks goes by its destination MAC address.
+        // Of the packets that have passed, only a local stack's can be for the wire.
         let decision = match decision? {
             Some(decision) => decision,
             None if is_group(mac) || (from_wire && host.is_group(ip.destination)) => {

@@ -195,19 +195,15 @@ impl<V> Index<Slot> for Table<V> {
 
     #[inline]
     fn index(&self, slot: Slot) -> &V {
-        &self.entries[slot.index()]
-            .as_ref()
-            .expect(SLOT_IN_USE)
-            .value
+        let entry = self.entries[slot.index()].as_ref();
+        &entry.expect(SLOT_IN_USE).value
     }
 }
 
 impl<V> IndexMut<Slot> for Table<V> {
     #[inline]
     fn index_mut(&mut self, slot: Slot) -> &mut V {
-        &mut self.entries[slot.index()]
-            .as_mut()
-            .expect(SLOT_IN_USE)
-            .value
+        let entry = self.entries[slot.index()].as_mut();
+        &mut entry.expect(SLOT_IN_USE).value
     }
 }

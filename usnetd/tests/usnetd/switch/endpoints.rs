@@ -259,3 +259,23 @@ fn a_user_causes_only_so_many_tiny_segments_and_copies() {
         }
     });
 }
+
+#[test]
+fn a_multicast_over_the_limit_that_the_kernel_may_not_get_counts_as_that_refusal() {
+    let settings = Settings {
+        kernel: false,
+        flows: 64,
+        ..Settings::default()
+    };
+    for mut case in cases_with(settings) {
+        case.claim(ALICE, udp(case.any, 7));
+        case.claim(BOB, udp(case.group, 8));
+        case.claim(Link::Host, udp(case.any, 8));
+        let sample = Sample::udp(&at(case.host, 7), &at(case.group, 8));
+        let sample = sample.outgoing().broadcast().payload(&[0; 48_000]);
+        let verdicts =
+            Vec::from_iter((0..3000).map(|_| case.verdict(ALICE, sample.segments(1400))));
+        assert_eq!(verdicts[0], Verdict::Flood);
+        assert_eq!(verdicts[2999], Verdict::Drop(DropReason::NoKernel));
+    }
+}
