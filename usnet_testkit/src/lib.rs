@@ -1,5 +1,7 @@
 //! Scaffolding for usnet's tests and fuzz targets. No product crate depends on it.
 
+#![forbid(unsafe_code)]
+
 pub mod frames;
 #[cfg(feature = "daemon")]
 pub mod fuzz_control;
