@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use usnet_control::{Client, VERSION, Versioned};
 use usnet_sys::{Context, Seqpacket};
 
-use crate::config::ADMIN_SOCKET_EXTENSION;
 use crate::permits::Permit;
 
 /// Long enough for a reload that starts a forwarder, fails, and starts another to roll back.
@@ -33,7 +32,7 @@ pub enum AdminRequest {
 pub(crate) type Outcome = Result<Vec<String>, String>;
 
 pub(crate) fn socket_path(control_socket: &Path) -> PathBuf {
-    control_socket.with_added_extension(ADMIN_SOCKET_EXTENSION)
+    control_socket.with_added_extension("admin")
 }
 
 /// Sends a request to the daemon that has this control socket. Returns the daemon's warnings.

@@ -43,10 +43,7 @@ pub fn init() {
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr);
     // tracing would report a failed write with `eprintln!`, which panics if standard error is closed.
     let lines = lines.log_internal_errors(false).event_format(LineFormat);
-    tracing_subscriber::registry()
-        .with(filter)
-        .with(lines)
-        .init();
+    Registry::default().with(filter).with(lines).init();
     FILTER.get_or_init(|| handle);
 }
 
@@ -57,9 +54,8 @@ pub(crate) fn parse_filter(text: &str) -> Result<String, String> {
     let is_known = |part: &str| part.contains('=') || part.starts_with("usnet") || is_level(part);
     let parts = Vec::from_iter(text.split(',').map(str::trim));
     if let Some(word) = parts.iter().find(|part| !is_known(part)) {
-        return Err(format!(
-            "{word:?} is none of off, error, warn, info, debug and trace"
-        ));
+        let levels = "off, error, warn, info, debug and trace";
+        return Err(format!("{word:?} is none of {levels}"));
     }
     let filter = parts.join(",");
     let parsed = filter.parse::<Targets>();

@@ -46,10 +46,8 @@ impl PortRange {
 
     /// The claim without its port number: what the ranges that can overlap have in common.
     fn key(&self) -> Claim {
-        Claim {
-            port: self.first.port.and(Some(0)),
-            ..self.first
-        }
+        let port = self.first.port.and(Some(0));
+        Claim { port, ..self.first }
     }
 }
 
@@ -61,10 +59,8 @@ impl From<Claim> for PortRange {
 
 impl From<&Port> for PortRange {
     fn from(port: &Port) -> Self {
-        Self {
-            first: port.claim,
-            last: port.last_port,
-        }
+        let (first, last) = (port.claim, port.last_port);
+        Self { first, last }
     }
 }
 

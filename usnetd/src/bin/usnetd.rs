@@ -6,18 +6,17 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
-use usnetd::config::{Flags, Role};
+use usnetd::config::{Flags, Role, shorten_error};
 use usnetd::supervisor::Failure;
 use usnetd::{capture, forwarder, log, supervisor};
 
 fn main() -> ExitCode {
-    run(&Flags::parse()).map_or_else(
-        |failure| {
-            let _ = io::stderr().write_all(log::fatal_line(&failure.error).as_bytes());
-            failure.status
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    let flags = Flags::try_parse().unwrap_or_else(|error| shorten_error(error).exit());
+    let Err(failure) = run(&flags) else {
+        return ExitCode::SUCCESS;
+    };
+    let _ = io::stderr().write_all(log::fatal_line(&failure.error).as_bytes());
+    failure.status
 }
 
 fn run(flags: &Flags) -> Result<(), Failure> {

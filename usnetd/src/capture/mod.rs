@@ -6,9 +6,7 @@
 mod encoder;
 mod record;
 pub mod recorder;
-mod rotation;
 mod writer;
 
 pub(crate) use record::{BATCH_LEN, Record};
-pub use rotation::ExistingFile;
-pub use writer::{Writer, channel};
+pub use writer::{ExistingFile, Writer, channel};

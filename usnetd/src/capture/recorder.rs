@@ -11,8 +11,7 @@ use landlock::{
     ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules,
 };
 
-use super::rotation::ExistingFile;
-use super::writer::Writer;
+use super::writer::{ExistingFile, Writer};
 use crate::config::CaptureOutput;
 use crate::host::{child, privileges};
 

@@ -3,18 +3,19 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::Path;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::fcntl::OFlag;
 use nix::sys::socket::{MsgFlags, recv};
 use usnet_devices::channel::unix::enlarge_send_buffer;
 use usnet_sys::{Context, Seqpacket};
 
 use super::encoder::Encoder;
 use super::record::{MAX_MESSAGE_LEN, Record};
-use super::rotation::{ExistingFile, RotatingFile, open_options};
 use crate::config::CaptureOutput;
 
 /// How often a write is retried while the disk is full.
@@ -98,21 +99,20 @@ impl Writer {
     }
 
     /// Encodes a record. If it does not fit in the current file, it begins the next.
-    fn add(
-        &mut self,
-        record: &Record<'_>,
-        source: &Seqpacket,
-        written: &AtomicU64,
-    ) -> io::Result<()> {
+    fn add(&mut self, record: &Record, source: &Seqpacket, written: &AtomicU64) -> io::Result<()> {
         let record_start = self.pending.len();
         self.encoder.add(record, &mut self.pending)?;
         if let Destination::File(file) = &self.destination
-            && file.len() + self.pending.len() as u64 > self.output.max_size
+            && file.len + self.pending.len() as u64 > self.output.max_size
         {
             self.pending.truncate(record_start);
             self.flush(source, written)?;
             if let Destination::File(file) = &mut self.destination {
-                retry_while_disk_full(source, || file.rotate(self.output.max_files))?;
+                let rotate = || {
+                    RotatingFile::create(&file.path, self.output.max_files)
+                        .context(file.path.display())
+                };
+                *file = retry_while_disk_full(source, rotate)?;
             }
             self.encoder = Encoder::begin(self.output, &mut self.pending)?;
             self.encoder.add(record, &mut self.pending)?;
@@ -135,10 +135,10 @@ impl Writer {
 }
 
 /// Repeats `attempt` after `ENOSPC` or `EDQUOT`, until the other end of `source` is closed.
-fn retry_while_disk_full(
+fn retry_while_disk_full<T>(
     source: &Seqpacket,
-    mut attempt: impl FnMut() -> io::Result<()>,
-) -> io::Result<()> {
+    mut attempt: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
     let is_full = |error: &io::Error| {
         [ErrorKind::StorageFull, ErrorKind::QuotaExceeded].contains(&error.kind())
     };
@@ -151,4 +151,62 @@ fn retry_while_disk_full(
         result = attempt();
     }
     result
+}
+
+/// What to do with a file that exists when a capture starts.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ExistingFile {
+    /// Rotate it, as if it were full.
+    Rotate,
+    /// Delete it.
+    Replace,
+}
+
+/// A file that is rotated to `FILE.1`, `FILE.2` and so on.
+struct RotatingFile {
+    path: PathBuf,
+    file: File,
+    /// The length up to the end of the last complete write.
+    len: u64,
+}
+
+impl RotatingFile {
+    /// Renames the existing files one number up and creates a new one, keeping `max_files` in all.
+    fn create(path: &Path, max_files: u16) -> io::Result<Self> {
+        let numbered = |number: u16| match number {
+            0 => path.into(),
+            _ => path.with_added_extension(number.to_string()),
+        };
+        if path.try_exists()? {
+            let free = (1..max_files).find(|&number| !numbered(number).exists());
+            let last = free.unwrap_or(max_files - 1);
+            if last == 0 {
+                fs::remove_file(path)?;
+            }
+            ((0..last).rev()).try_for_each(|n| fs::rename(numbered(n), numbered(n + 1)))?;
+        }
+        Ok(Self {
+            path: path.into(),
+            file: open_options().create_new(true).open(path)?,
+            len: 0,
+        })
+    }
+
+    /// Appends all of `bytes` or none, so that the file never ends in the middle of a frame.
+    fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if let Err(error) = self.file.write_all_at(bytes, self.len) {
+            return (self.file.set_len(self.len).and(Err(error))).context(self.path.display());
+        }
+        self.len += bytes.len() as u64;
+        Ok(())
+    }
+}
+
+/// Write-only, mode 0600, and no symbolic links.
+fn open_options() -> fs::OpenOptions {
+    // With `O_CREAT`, fs.protected_fifos refuses another user's FIFO in a shared directory.
+    let flags = OFlag::O_NOFOLLOW | OFlag::O_CREAT;
+    let mut options = File::options();
+    options.write(true).mode(0o600).custom_flags(flags.bits());
+    options
 }

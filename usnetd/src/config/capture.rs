@@ -125,12 +125,9 @@ impl FromStr for FileSize {
             _ => None,
         };
         let number = digits.trim().parse::<u64>().ok();
-        match (number.zip(shift)).and_then(|(number, shift)| number.checked_mul(1 << shift)) {
-            Some(bytes @ MIN_FILE_SIZE..) => Ok(Self(bytes)),
-            _ => Err(format!(
-                "{text:?} is not a size of 100K or more, such as 10M"
-            )),
-        }
+        let bytes = (number.zip(shift)).and_then(|(number, shift)| number.checked_mul(1 << shift));
+        let size = bytes.filter(|&bytes| bytes >= MIN_FILE_SIZE).map(Self);
+        size.ok_or_else(|| format!("{text:?} is not a size of 100K or more, such as 10M"))
     }
 }
 

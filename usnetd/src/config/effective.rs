@@ -1,8 +1,11 @@
 //! The configuration that the supervisor runs with, before and after user names are resolved.
 
+use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
 
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches};
 use nix::unistd::Gid;
 use usnet_packet::Cidr;
 use usnet_sys::Context;
@@ -11,10 +14,11 @@ use super::capture::CaptureOptions;
 use super::file::ConfigFile;
 use super::forwarder::ForwarderOptions;
 use super::location::{Location, Locations, excerpt};
-use super::merge::{Merged, merge};
+use super::prototype::{self, Variables};
+use super::settings::Flags;
 use super::static_endpoint::StaticEndpoint;
-use super::validate::validate;
-use super::values::{KernelRule, OnCrash};
+use super::values::OnCrash;
+use super::{parse, toml_file};
 use crate::host::privileges::{self, Account};
 use crate::permits::Permit;
 
@@ -24,7 +28,7 @@ pub(crate) struct Config {
     pub(crate) forwarder: ForwarderOptions,
     pub(crate) control_socket: PathBuf,
     pub(super) allow_group: Option<String>,
-    pub(super) allow_kernel: Vec<KernelRule>,
+    pub(super) allow_kernel: Vec<Permit>,
     pub(crate) silent: bool,
     pub(crate) on_crash: OnCrash,
     pub(crate) pcap: Option<(PathBuf, CaptureOptions)>,
@@ -53,14 +57,56 @@ impl Config {
     /// Merges this process's command line and environment over `file`.
     pub(crate) fn load(file: Option<ConfigFile>) -> io::Result<Self> {
         let environment = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into());
-        let merged = merge(std::env::args_os(), environment, file.as_ref())?;
-        Ok(Self::new(merged, file))
+        Self::merge(std::env::args_os(), environment, file)
     }
 
-    pub(super) fn new(merged: Merged, file: Option<ConfigFile>) -> Self {
-        let settings = merged.settings;
+    /// A flag overrides a variable, and a variable overrides the file. `environment` looks up the
+    /// prototype's variables; clap reads `USNETD_SOCKET` by itself.
+    pub(super) fn merge(
+        arguments: impl IntoIterator<Item = OsString>,
+        environment: impl Fn(&str) -> Option<String>,
+        file: Option<ConfigFile>,
+    ) -> io::Result<Self> {
+        let mut warnings = Vec::new();
+        let prototype_file = file
+            .as_ref()
+            .filter(|file| prototype::is_prototype_format(file));
+        let mut variables = Variables::read(prototype_file, environment, &mut warnings)?;
+        let (mut settings, mut locations) = match (&file, prototype_file) {
+            (Some(file), None) => toml_file::read(file)?,
+            _ => (parse::defaults(), Locations::new()),
+        };
+
+        let command = Flags::command();
+        let mut flags =
+            (command.clone().try_get_matches_from(arguments)).map_err(io::Error::other)?;
+        for option in command.get_arguments() {
+            let field = option.get_id().as_str();
+            let winner = match (flags.value_source(field), option.get_env()) {
+                (Some(ValueSource::CommandLine), _) => {
+                    variables.discard(field)?;
+                    option.get_long().map(|name| Location::Flag(name.into()))
+                }
+                (Some(ValueSource::EnvVariable), Some(name)) => {
+                    Some(Location::Variable(name.display().to_string()))
+                }
+                _ => {
+                    // A flag's default must not override the file.
+                    flags.try_clear_id(field).map_err(io::Error::other)?;
+                    variables.location(field).cloned()
+                }
+            };
+            if let Some(winner) = winner
+                && let Some(key) = locations.insert(field.into(), winner.clone())
+            {
+                warnings.push(key.annotate(format!("ignored, since {winner} is given")));
+            }
+        }
+        variables.apply(&mut settings)?;
+        (settings.update_from_arg_matches(&flags)).map_err(io::Error::other)?;
+
         let (pipes, sockets) = (settings.static_pipes, settings.static_sockets);
-        Self {
+        Ok(Self {
             forwarder: ForwarderOptions {
                 interfaces: settings.interfaces.into_iter().map(|name| name.0).collect(),
                 backend: settings.backend,
@@ -85,10 +131,10 @@ impl Config {
             on_crash: settings.on_crash,
             pcap: settings.pcap.map(|path| (path, settings.capture)),
             log: settings.log.0,
-            warnings: merged.warnings,
+            warnings,
             file,
-            locations: merged.locations,
-        }
+            locations,
+        })
     }
 
     /// Where a setting was given. `setting` is the name of a field of `Settings`.
@@ -139,10 +185,10 @@ impl Config {
             }
         }
         let configured = self.allow_kernel.clone();
-        for KernelRule { interface, rule } in &configured {
-            if let Some(rule) = rule.meant_for_ssh() {
-                let interface = interface.clone();
-                self.allow_kernel.push(KernelRule { interface, rule });
+        for mut permit in configured.iter().cloned() {
+            if let Some(rule) = permit.rule.meant_for_ssh() {
+                permit.rule = rule;
+                self.allow_kernel.push(permit);
             }
         }
         // The added rules may conflict with a static endpoint that has TCP port 22.
@@ -154,15 +200,16 @@ impl Config {
 
     pub(super) fn validate(&self) -> io::Result<()> {
         if self.forwarder.interfaces.is_empty() {
-            return Err(io::Error::other(match &self.file {
-                Some(file) => format!(
-                    "{}: no interface is given; name one, as in interfaces = [\"eth0\"]",
-                    file.path.display()
-                ),
-                None => "no interface is given; name one with --interface".into(),
-            }));
+            let Some(file) = &self.file else {
+                return Err(io::Error::other(
+                    "no interface is given; name one with --interface",
+                ));
+            };
+            let why = "no interface is given; name one, as in interfaces = [\"eth0\"]";
+            return Err(io::Error::other(why)).context(file.path.display());
         }
-        validate(&self.forwarder, &self.allow_kernel, &self.control_socket)
+        self.forwarder
+            .validate(&self.allow_kernel, &self.control_socket)
             .map_err(|(setting, why)| self.location(setting).error(why))
     }
 

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use usnet_sys::Context;
 
-use super::flags::Flags;
+use super::location::excerpt;
+use super::settings::Flags;
 
 const MAX_FILE_LEN: u64 = 1 << 20;
 
@@ -38,7 +39,7 @@ impl ConfigFile {
         File::open(path)
             .and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes))
             .and_then(|_| Self::decode(path, &bytes))
-            .context(path.display())
+            .context(excerpt(&path.to_string_lossy()))
     }
 
     pub(super) fn decode(path: &Path, bytes: &[u8]) -> io::Result<Self> {

@@ -1,9 +1,12 @@
-//! Where a setting was given, so that errors and warnings can point to it.
+//! Errors and warnings about settings: where the setting was given, and how its value is quoted.
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Display};
+use std::error::Error as _;
+use std::fmt::Display;
 use std::io;
 use std::path::Path;
+
+use clap::error::ContextKind::{InvalidArg, InvalidSubcommand, InvalidValue};
 
 use crate::log::printable;
 
@@ -13,9 +16,10 @@ const EXCERPT_LEN: usize = 120;
 /// The location of each setting that was given, by the name of its field in `Settings`.
 pub(super) type Locations = BTreeMap<String, Location>;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, derive_more::Display)]
 pub(crate) enum Location {
     /// A flag's name, without the leading dashes.
+    #[display("--{_0}")]
     Flag(String),
     /// An environment variable's name.
     Variable(String),
@@ -42,15 +46,6 @@ impl Location {
     }
 }
 
-impl Display for Location {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Flag(name) => write!(f, "--{name}"),
-            Self::Variable(text) | Self::File(text) => f.write_str(text),
-        }
-    }
-}
-
 /// Escapes control characters, and cuts the middle out of a long text. The end is kept because a
 /// message usually quotes the value first and then says what is wrong with it.
 pub(super) fn excerpt(text: &str) -> String {
@@ -60,4 +55,16 @@ pub(super) fn excerpt(text: &str) -> String {
     let start = &text[..text.floor_char_boundary(EXCERPT_LEN)];
     let end = &text[text.floor_char_boundary(text.len() - EXCERPT_LEN)..];
     printable(&format!("{start}[...]{end}"))
+}
+
+/// Replaces an error of clap's that would repeat a huge argument in full with one that has excerpts.
+pub fn shorten_error(error: clap::Error) -> clap::Error {
+    let quoted = [InvalidSubcommand, InvalidArg, InvalidValue].map(|kind| error.get(kind));
+    let mut parts = Vec::from_iter(quoted.into_iter().flatten().map(ToString::to_string));
+    if parts.iter().all(|part| part.len() <= 3 * EXCERPT_LEN) {
+        return error;
+    }
+    parts.push((error.source()).map_or(error.kind().to_string(), ToString::to_string));
+    let message = Vec::from_iter(parts.iter().map(|part| excerpt(part))).join(": ");
+    clap::Error::raw(error.kind(), message + "\n")
 }

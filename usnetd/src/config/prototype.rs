@@ -11,9 +11,8 @@ use super::file::ConfigFile;
 use super::location::Location;
 use super::parse;
 use super::settings::{PROTOTYPE_SOCKET, Settings};
-use super::static_endpoint::StaticPorts;
-use super::values::KernelRule;
-use crate::permits::Rule;
+use super::static_endpoint::StaticEndpoint;
+use crate::permits::{Permit, Rule, Target};
 
 /// Each variable, and the field of [`Settings`] that it sets.
 const VARIABLES: [(&str, &str); 9] = [
@@ -107,18 +106,12 @@ fn set(settings: &mut Settings, field: &str, text: &str) -> Result<(), String> {
         }
         "allow_group" => settings.allow_group = Some(text.into()),
         "allow_kernel" => {
-            settings.allow_kernel = parse_list(text, |text| {
-                let (interface, rule) = parse_port(text)?;
-                let interface = Some(interface);
-                Ok(KernelRule { interface, rule })
-            })?;
+            let permit = |(name, rule)| Permit::configured(rule, Some(name), Target::Kernel);
+            settings.allow_kernel = parse_list(text, |text| parse_port(text).map(permit))?;
         }
         "static_pipes" => {
-            settings.static_pipes = parse_list(text, |text| {
-                let (interface, rule) = parse_port(text)?;
-                let rules = vec![rule];
-                Ok(StaticPorts { interface, rules })
-            })?;
+            let pipe = |(name, rule)| StaticEndpoint::new(name, vec![rule]);
+            settings.static_pipes = parse_list(text, |text| parse_port(text).map(pipe))?;
         }
         "macs" => settings.macs = parse_list(text, str::parse)?,
         "no_host_rings" => settings.no_host_rings = parse_bool(text)?,
@@ -133,7 +126,7 @@ fn set(settings: &mut Settings, field: &str, text: &str) -> Result<(), String> {
     Ok(())
 }
 
-fn parse_list<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Vec<T>, String> {
+fn parse_list<T>(text: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, String> {
     let items = text.split(',').map(str::trim);
     items.filter(|item| !item.is_empty()).map(parse).collect()
 }

@@ -1,20 +1,20 @@
-//! Every setting, declared once as a flag (clap) and as a TOML key (serde).
+//! usnetd's command line. Each setting is declared once, as a flag (clap) and as a TOML key (serde).
 //!
 //! The doc comments are the text of `usnetd --help` and usnetd(8).
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use clap::Args;
+use clap::{Args, Parser, ValueEnum};
 use serde::Deserialize;
 use usnet_control::{DEFAULT_SOCKET, SOCKET_VARIABLE};
 
 use super::capture::CaptureOptions;
 use super::parse::{self, choice, list, one, trimmed};
-use super::static_endpoint::{StaticPorts, StaticSocket};
+use super::static_endpoint::{StaticEndpoint, StaticSocket};
 use super::values::{
-    BackendChoice, InterfaceName, KernelRule, LogFilter, MacAddress, OnCrash, UserAddresses,
-    Workers,
+    BackendChoice, InterfaceName, LogFilter, MacAddress, OnCrash, UserAddresses, Workers,
 };
+use crate::permits::Permit;
 
 /// Where the prototype's clients look for the daemon.
 pub(super) const PROTOTYPE_SOCKET: &str = "/run/usnetd.socket";
@@ -45,7 +45,7 @@ pub(super) struct Settings {
     /// name or number; append @198.51.100.0/24 to allow only those peers
     #[arg(long, value_name = "RULE[@CIDR]", value_delimiter = ',')]
     #[serde(deserialize_with = "list")]
-    pub(super) allow_kernel: Vec<KernelRule>,
+    pub(super) allow_kernel: Vec<Permit>,
 
     /// Lets a user's services use these IP addresses, although the host does not have them
     #[arg(long, value_name = "USER@CIDR", value_delimiter = ',')]
@@ -82,7 +82,7 @@ pub(super) struct Settings {
     /// Forwards ports to a netmap pipe: the first is netmap:IF{4094, the next netmap:IF{4093
     #[arg(long = "static-pipe", value_name = "IF:RULE,...")]
     #[serde(deserialize_with = "list")]
-    pub(super) static_pipes: Vec<StaticPorts>,
+    pub(super) static_pipes: Vec<StaticEndpoint>,
 
     /// Forwards ports, as Ethernet frames, to the program that connects to the Unix socket PATH
     #[arg(long = "static-socket", value_name = "IF:RULE,...@PATH")]
@@ -132,4 +132,56 @@ pub(super) struct Settings {
     #[command(flatten, next_help_heading = "Capture")]
     #[serde(skip)]
     pub(super) capture: CaptureOptions,
+}
+
+/// Shares a NIC and its addresses between userspace network stacks and a firewalled kernel.
+///
+/// While usnetd runs, the kernel's listening ports cannot be reached through that NIC unless
+/// --allow-kernel opens them. That includes SSH.
+///
+/// SIGHUP reloads CONFIG. SIGTERM and SIGINT stop the daemon and return the interfaces to the
+/// kernel. SIGUSR2 stops it for a restart: the interfaces are left as --on-crash says, and rules
+/// added with usnetctl are kept for the next daemon.
+#[derive(Debug, Parser)]
+#[command(name = "usnetd", version)]
+pub struct Flags {
+    /// A TOML file whose keys are the option names with underscores, or a KEY=value file of the
+    /// 2019 prototype
+    pub(super) config: Option<PathBuf>,
+
+    /// Validates the settings and exits without changing anything
+    #[arg(long, conflicts_with = "release")]
+    pub(crate) check: bool,
+
+    /// Cleans up after a killed usnetd: returns the given interfaces (by default, all) to the
+    /// kernel, and exits
+    #[arg(long)]
+    pub(crate) release: bool,
+
+    /// Installs the shield (see --on-crash) on the configured interfaces that exist, and exits
+    #[arg(long, conflicts_with_all = ["check", "release"])]
+    pub(crate) shield: bool,
+
+    /// Runs as a child process of the supervisor, whose socket is standard input
+    #[arg(long, hide = true, value_enum)]
+    pub role: Option<Role>,
+
+    #[command(flatten)]
+    settings: Settings,
+}
+
+impl Flags {
+    /// The control socket's path without regard to the file, for when the file cannot be read.
+    pub(crate) fn control_socket(&self) -> &Path {
+        &self.settings.control_socket
+    }
+}
+
+/// The child processes of the supervisor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Role {
+    /// Parses and forwards frames.
+    Forwarder,
+    /// Writes the file of `--pcap`.
+    Recorder,
 }

@@ -4,7 +4,6 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::location::Location;
-use super::merge::merge;
 use super::{CaptureFormat, Config, ConfigFile, Flags, OnCrash};
 use crate::permits::Rule;
 
@@ -20,8 +19,11 @@ fn read_as(
     };
     let arguments = ["usnetd", name].into_iter().chain(flags.split_whitespace());
     let file = ConfigFile::decode(Path::new(name), file).unwrap();
-    let merged = merge(arguments.map(Into::into), environment, Some(&file));
-    let config = Config::new(merged.map_err(|error| error.to_string())?, None);
+    let merged = Config::merge(arguments.map(Into::into), environment, Some(file));
+    let config = Config {
+        file: None,
+        ..merged.map_err(|error| error.to_string())?
+    };
     config.validate().map_err(|error| error.to_string())?;
     Ok(config)
 }
@@ -389,6 +391,34 @@ fn a_huge_bad_value_is_quoted_in_part_and_escaped() {
     }
     let error = error_for("old.conf", &format!("ADD_MACS=\x1b{}", "x".repeat(900_000)));
     assert!(error.len() < 500 && error.starts_with("old.conf:1: ADD_MACS: \"\\u{1b}x"));
+}
+
+#[test]
+fn a_huge_bad_argument_is_quoted_in_part_and_escaped() {
+    let huge = format!("\x1b[2J\n{}", "\u{e9}\n".repeat(40_000));
+    let error_for = |argument: &str| {
+        let error = <Flags as clap::Parser>::try_parse_from(["usnetd", argument]).unwrap_err();
+        super::shorten_error(error)
+    };
+    for (start, expected) in [
+        ("--backend=", "--backend"),
+        ("--allow-kernel=tcp:", "is not a port"),
+        ("--silent=", "--silent"),
+        ("--unknown", "unexpected argument"),
+    ] {
+        let error = error_for(&format!("{start}{huge}"));
+        let text = error.to_string();
+        assert!(text.len() < 1000, "{start}: {} bytes", text.len());
+        assert!(text.contains(expected) && text.contains("[...]"), "{text}");
+        assert!(!text.trim_end().contains(char::is_control), "{text}");
+        assert_eq!(error.exit_code(), 2);
+    }
+    assert!(
+        error_for("--backend=dpdk")
+            .to_string()
+            .contains("possible values")
+    );
+    assert_eq!(error_for("--help").exit_code(), 0);
 }
 
 #[test]

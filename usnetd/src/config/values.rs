@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use usnet_packet::{Cidr, Mac, parse_mac};
 
 use crate::log;
-use crate::permits::Rule;
+use crate::permits::{Permit, Target};
 use crate::switch::MAX_WORKERS;
 
 /// The value of `--backend`.
@@ -50,12 +50,11 @@ impl FromStr for Workers {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        let wrong = || format!("{text:?} is neither auto nor a number from 1 to {MAX_WORKERS}");
         match text.trim().parse() {
             Ok(count @ 1..=MAX_WORKERS) => Ok(Self::Count(count)),
             _ if text.trim().eq_ignore_ascii_case("auto") => Ok(Self::Auto),
-            _ => Err(format!(
-                "{text:?} is neither auto nor a number from 1 to {MAX_WORKERS}"
-            )),
+            _ => Err(wrong()),
         }
     }
 }
@@ -71,30 +70,19 @@ impl FromStr for InterfaceName {
         let name = text.trim();
         let is_forbidden = |c: char| c.is_whitespace() || "/:".contains(c);
         if !(1..libc::IFNAMSIZ).contains(&name.len()) || name.contains(is_forbidden) {
-            return Err(format!(
-                "{name:?} is not an interface's name: 1 to 15 bytes, with no space, slash or colon"
-            ));
+            let expected = "1 to 15 bytes, with no space, slash or colon";
+            return Err(format!("{name:?} is not an interface's name: {expected}"));
         }
         Ok(Self(name.into()))
     }
 }
 
-/// A value of `--allow-kernel`.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct KernelRule {
-    /// `None` means all interfaces. Only the prototype's `DEBUG_PORTS` names one.
-    pub(super) interface: Option<String>,
-    pub(super) rule: Rule,
-}
-
-impl FromStr for KernelRule {
+/// Parses a value of `--allow-kernel`, which applies to all interfaces.
+impl FromStr for Permit {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Ok(Self {
-            interface: None,
-            rule: text.parse()?,
-        })
+        Ok(Self::configured(text.parse()?, None, Target::Kernel))
     }
 }
 
@@ -112,10 +100,8 @@ impl FromStr for UserAddresses {
         let split = text.rsplit_once('@').filter(|(user, _)| !user.is_empty());
         let (user, addresses) =
             split.ok_or("expected a user and addresses, as in web@198.51.100.80")?;
-        Ok(Self {
-            user: user.trim().into(),
-            addresses: addresses.trim().parse()?,
-        })
+        let (user, addresses) = (user.trim().into(), addresses.trim().parse()?);
+        Ok(Self { user, addresses })
     }
 }
 

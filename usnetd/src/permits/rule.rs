@@ -46,9 +46,8 @@ impl Rule {
         })?;
         // A forgotten port must not open the whole protocol.
         if ports.is_none() && [Protocol::TCP, Protocol::UDP].contains(&protocol) {
-            return Err(format!(
-                "{protocol} needs a port or a range, as in {protocol}:53"
-            ));
+            let why = format!("{protocol} needs a port or a range, as in {protocol}:53");
+            return Err(why);
         }
         if ports.is_some() && !protocol.has_ports() {
             return Err(format!("{protocol} has no ports"));
@@ -62,36 +61,32 @@ impl Rule {
     }
 
     /// The same ports, for `peers` only.
-    pub fn restricted_to(self, peers: Cidr) -> Result<Self, String> {
+    pub fn restricted_to(mut self, peers: Cidr) -> Result<Self, String> {
         if self.remote.is_some() {
             return Err(format!("{self} names its peers already"));
         }
         if peers.is_single() && !is_peer(peers.network()) {
             return Err(format!("no peer has the address {peers}"));
         }
-        Ok(Self {
-            remote: Some(peers),
-            ..self
-        })
+        self.remote = Some(peers);
+        Ok(self)
     }
 
-    /// The port that the operator probably meant, if the rule is just a well-known port's number.
-    fn bare_port(&self) -> Option<u16> {
-        let number = self.protocol.0;
-        (!self.is_explicit && WELL_KNOWN_PORTS.contains(&number)).then_some(number.into())
+    fn is_bare_port(&self) -> bool {
+        !self.is_explicit && WELL_KNOWN_PORTS.contains(&self.protocol.0)
     }
 
     /// Fails, with advice on what to write, if the rule is just a well-known port's number.
     pub fn reject_bare_port(&self) -> Result<(), String> {
-        self.bare_port().map(bare_port_advice).map_or(Ok(()), Err)
+        let advice = (self.is_bare_port()).then(|| bare_port_advice(self.protocol.0.into()));
+        advice.map_or(Ok(()), Err)
     }
 
     /// `tcp:22` for the same peers, if the rule is a bare `22`.
     pub(crate) fn meant_for_ssh(&self) -> Option<Self> {
-        let port = self.bare_port().filter(|&port| port == 22)?;
-        Some(Self {
+        (self.is_bare_port() && self.protocol.0 == 22).then(|| Self {
             protocol: Protocol::TCP,
-            ports: Some(port..=port),
+            ports: Some(22..=22),
             ..self.clone()
         })
     }
@@ -155,12 +150,10 @@ impl FromStr for Rule {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.split_once('@') {
-            Some((ports, peers)) => {
-                Self::parse_for_any_peer(ports)?.restricted_to(peers.trim().parse()?)
-            }
-            None => Self::parse_for_any_peer(text),
-        }
+        let Some((ports, peers)) = text.split_once('@') else {
+            return Self::parse_for_any_peer(text);
+        };
+        Self::parse_for_any_peer(ports)?.restricted_to(peers.trim().parse()?)
     }
 }
 

@@ -1,6 +1,5 @@
 //! `capture`: receives copies of frames from the daemon, and writes them to a file or a pipe.
 
-use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -22,12 +21,8 @@ use crate::output::notice;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) fn run(mut daemon: Client, arguments: Capture) -> io::Result<()> {
-    let Capture {
-        file,
-        count,
-        options,
-    } = arguments;
-    let (file, stdout) = (file.filter(|path| path != Path::new("-")), io::stdout());
+    let (count, options, stdout) = (arguments.count, arguments.options, io::stdout());
+    let file = arguments.file.filter(|path| path != Path::new("-"));
     if file.is_none() && stdout.is_terminal() {
         let why = "a capture is not text; use -w FILE, or pipe it into `tcpdump -r -`";
         return Err(io::Error::other(why));
@@ -37,12 +32,10 @@ pub(crate) fn run(mut daemon: Client, arguments: Capture) -> io::Result<()> {
     let (receiver, sender) = capture::channel()?;
     daemon.capture(options.filter(), sender.as_fd())?;
     drop(sender);
+    let output = options.output();
     let mut writer = match &file {
-        Some(path) => Writer::to_path(path, options.output(), ExistingFile::Replace)?,
-        None => Writer::to_stream(
-            File::from(stdout.as_fd().try_clone_to_owned()?),
-            options.output(),
-        )?,
+        Some(path) => Writer::to_path(path, output, ExistingFile::Replace)?,
+        None => Writer::to_stream(stdout.as_fd().try_clone_to_owned()?.into(), output)?,
     };
     let signals = Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP;
     signals.thread_block()?;

@@ -11,9 +11,8 @@ use usnet_devices::takeover::{NicReport, NicState, check_support};
 use usnetd::host::listeners::{self, Claims};
 use usnetd::host::privileges;
 
-use crate::output::Output;
+use crate::output::{Output, table};
 use crate::status::confinement;
-use crate::table::table;
 
 const OLDEST_KERNEL: [u32; 2] = [6, 1];
 const MAX_MTU: usize = 9216;
@@ -49,13 +48,10 @@ pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -
         report.backends();
     }
     let status = report.daemon(Client::connect(control).and_then(|mut daemon| daemon.status()));
-    if names.is_empty() {
-        names = match &status {
-            Some(status) => {
-                Vec::from_iter(status.interfaces.iter().map(|it| it.interface.name.clone()))
-            }
-            None => usable_interfaces()?,
-        };
+    match &status {
+        _ if !names.is_empty() => {}
+        Some(status) => names.extend(status.interfaces.iter().map(|it| it.interface.name.clone())),
+        None => names = usable_interfaces()?,
     }
     let claims = match status {
         Some(_) => listeners::claims(control)?,
@@ -67,10 +63,9 @@ pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -
     if is_privileged {
         report.host_firewall();
     }
-    let when = if status.is_some() {
-        ""
-    } else {
-        "once usnetd runs without a rule for it, "
+    let when = match status {
+        Some(_) => "",
+        None => "once usnetd runs without a rule for it, ",
     };
     for warning in listeners::describe(&listeners::unreachable(&claims)?) {
         report.add(Level::Warning, "listener", format!("{when}{warning}"));
@@ -80,7 +75,7 @@ pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -
             let level = ["ok", "note", "WARNING", "PROBLEM"][finding.level as usize];
             [level.into(), finding.subject.clone(), finding.text.clone()]
         });
-        table(["RESULT", "SUBJECT", "FINDING"], rows)
+        table("RESULT SUBJECT FINDING", rows)
     })?;
     let levels = report.0.iter().map(|finding| finding.level);
     match levels.filter(|&level| level == Level::Problem).count() {
@@ -91,13 +86,10 @@ pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -
 
 /// The Ethernet interfaces that are up, are not part of a bridge or bond, and are not usnetd's own.
 fn usable_interfaces() -> io::Result<Vec<String>> {
-    let all = BTreeSet::from_iter(nix::ifaddrs::getifaddrs()?.map(|entry| entry.interface_name));
-    let is_usable =
-        |name: &String| NicReport::of(name).is_ok_and(|it| it.is_up && it.master.is_none());
-    Ok(all
-        .into_iter()
-        .filter(|name| !name.starts_with("usnet") && is_usable(name))
-        .collect())
+    let mut all = BTreeSet::from_iter(nix::ifaddrs::getifaddrs()?.map(|it| it.interface_name));
+    let is_usable = |nic: NicReport| nic.is_up && nic.master.is_none();
+    all.retain(|name| !name.starts_with("usnet") && NicReport::of(name).is_ok_and(is_usable));
+    Ok(Vec::from_iter(all))
 }
 
 impl Report {
@@ -113,56 +105,41 @@ impl Report {
         let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
         let (release, [major, minor]) = (release.trim(), OLDEST_KERNEL);
         let numbers = release.split(|c: char| !c.is_ascii_digit());
-        match numbers
-            .map_while(|number| number.parse::<u32>().ok())
-            .ge(OLDEST_KERNEL)
-        {
-            true => self.add(Level::Ok, "kernel", format!("Linux {release}")),
-            false => {
-                let text = format!("Linux {release}; boot {major}.{minor} or later");
-                self.add(Level::Problem, "kernel", text);
-            }
-        }
+        let numbers = numbers.map_while(|number| number.parse::<u32>().ok());
+        let (level, advice) = match numbers.ge(OLDEST_KERNEL) {
+            true => (Level::Ok, String::new()),
+            false => (Level::Problem, format!("; boot {major}.{minor} or later")),
+        };
+        self.add(level, "kernel", format!("Linux {release}{advice}"));
         Ok(())
     }
 
     fn privileges(&mut self) -> io::Result<bool> {
         let missing = privileges::missing()?.join(", ");
-        match missing.is_empty() {
-            true => self.add(Level::Ok, "privileges", "enough to run usnetd"),
-            false => {
-                let advice =
-                    "run usnetd as root, and this too to check backends and the host's firewall";
-                self.add(
-                    Level::Warning,
-                    "privileges",
-                    format!("{missing} missing; {advice}"),
-                );
-            }
-        }
+        let advice = "run usnetd as root, and this too to check backends and the host's firewall";
+        let (level, text) = match missing.is_empty() {
+            true => (Level::Ok, "enough to run usnetd".into()),
+            false => (Level::Warning, format!("{missing} missing; {advice}")),
+        };
+        self.add(level, "privileges", text);
         Ok(missing.is_empty())
     }
 
     fn backends(&mut self) {
         let zero_copy = false;
-        for (backend, level, advice) in [
+        for (backend, advice) in [
             (
                 Backend::Packet,
-                Level::Problem,
                 "it needs the module tun, BPF and packet sockets",
             ),
-            (
-                Backend::Xdp { zero_copy },
-                Level::Note,
-                "it needs CONFIG_XDP_SOCKETS",
-            ),
-            (
-                Backend::Macvtap,
-                Level::Note,
-                "`modprobe macvtap` if you want it",
-            ),
-            (Backend::Netmap { zero_copy }, Level::Note, "it is optional"),
+            (Backend::Xdp { zero_copy }, "it needs CONFIG_XDP_SOCKETS"),
+            (Backend::Macvtap, "`modprobe macvtap` if you want it"),
+            (Backend::Netmap { zero_copy }, "it is optional"),
         ] {
+            let level = match backend {
+                Backend::Packet => Level::Problem,
+                _ => Level::Note,
+            };
             let subject = format!("backend {backend}");
             match check_support(backend) {
                 Ok(()) => self.add(Level::Ok, &subject, "available"),
@@ -180,27 +157,18 @@ impl Report {
         });
         let status = status.ok()?;
         let confinement = confinement(&status.confinement);
-        self.add(
-            Level::Ok,
-            "daemon",
-            format!("usnetd {}: {confinement}", status.release),
-        );
+        let text = format!("usnetd {}: {confinement}", status.release);
+        self.add(Level::Ok, "daemon", text);
         if status.release != env!("CARGO_PKG_VERSION") {
             let text = "it is not of this usnetctl's release; `systemctl restart usnetd`";
             self.add(Level::Warning, "daemon", text);
         }
         if status.confinement.landlock.is_none() {
-            self.add(
-                Level::Note,
-                "daemon",
-                "for Landlock, add it to the kernel's lsm= option",
-            );
+            let text = "for Landlock, add it to the kernel's lsm= option";
+            self.add(Level::Note, "daemon", text);
         }
-        if status.crashes > 0 {
-            let text = format!(
-                "{} forwarders have failed; the log says why",
-                status.crashes
-            );
+        if let crashes @ 1.. = status.crashes {
+            let text = format!("{crashes} forwarders have failed; the log says why");
             self.add(Level::Warning, "daemon", text);
         }
         Some(status)

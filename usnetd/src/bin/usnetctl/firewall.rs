@@ -15,32 +15,20 @@ pub(crate) fn allow(control: &Path, mut ports: Ports, to: LinkName) -> io::Resul
     ports.rule.reject_bare_port().map_err(io::Error::other)?;
     let target = match to {
         LinkName::Host => Target::Kernel,
-        _ => find_endpoint(control, to, &mut ports.interface)?,
+        _ => find_endpoint(control, to, &mut ports)?,
     };
-    change(control, amendment(ports, Some(target))?)
-}
-
-pub(crate) fn revoke(control: &Path, ports: Ports) -> io::Result<()> {
-    change(control, amendment(ports, None)?)
-}
-
-pub(crate) fn reload(control: &Path) -> io::Result<()> {
-    change(control, AdminRequest::Reload)
+    amend(control, ports, Some(target))
 }
 
 /// Translates an endpoint's number into a target that stays valid across a restart of the daemon.
-/// Sets `interface` to the endpoint's, and fails if it names another.
-fn find_endpoint(
-    control: &Path,
-    to: LinkName,
-    interface: &mut Option<String>,
-) -> io::Result<Target> {
+/// Limits `ports` to the endpoint's interface, and fails if it names another.
+fn find_endpoint(control: &Path, to: LinkName, ports: &mut Ports) -> io::Result<Target> {
     let mut endpoints = Client::connect(control)?.endpoints()?.into_iter();
     let Some(found) = endpoints.find(|status| LinkName::Endpoint(status.endpoint) == to) else {
         let why = format!("{to} is neither the kernel nor in `usnetctl endpoints`");
         return Err(io::Error::other(why));
     };
-    if *interface.get_or_insert(found.interface.clone()) != found.interface {
+    if *ports.interface.get_or_insert(found.interface.clone()) != found.interface {
         return Err(io::Error::other(format!("{to} is on {}", found.interface)));
     }
     match (found.static_endpoint, found.process, found.user) {
@@ -52,21 +40,23 @@ fn find_endpoint(
     }
 }
 
-fn amendment(ports: Ports, to: Option<Target>) -> io::Result<AdminRequest> {
+/// Gives the ports to a target, or with `None` revokes them.
+pub(crate) fn amend(control: &Path, ports: Ports, to: Option<Target>) -> io::Result<()> {
     let rule = match ports.from {
         Some(peers) => ports.rule.restricted_to(peers).map_err(io::Error::other)?,
         None => ports.rule,
     };
-    Ok(AdminRequest::Amend(Permit {
+    let permit = Permit {
         rule,
         interface: ports.interface,
         to,
         origin: Origin::Usnetctl,
-    }))
+    };
+    change(control, AdminRequest::Amend(permit))
 }
 
 /// Sends the request, and warns of each kernel listener that it has made unreachable.
-fn change(control: &Path, request: AdminRequest) -> io::Result<()> {
+pub(crate) fn change(control: &Path, request: AdminRequest) -> io::Result<()> {
     let unreachable = || listeners::claims(control).and_then(|all| listeners::unreachable(&all));
     let before = unreachable().unwrap_or_default();
     let warnings = admin::call(control, request)?;

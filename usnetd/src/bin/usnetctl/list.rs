@@ -1,28 +1,19 @@
-//! `endpoints`, `ports` and `flows`: the commands that print one table.
+//! `endpoints`, `ports`, `flows` and `explain`: the commands that print one table.
 
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use serde::Serialize;
-use usnet_control::{Client, EndpointStatus, FlowStatus, Port};
+use usnet_control::{Client, EndpointStatus, FlowStatus, PacketQuery, Port, Protocol};
 use usnetd::host::listeners::process_name;
 use usnetd::port_map::PortRange;
 
-use crate::output::Output;
-use crate::table::{Columns, cell, table, user_name};
+use crate::options::Packet;
+use crate::output::{Output, Users, align, cell, heading_row, table};
 
 /// Flows are printed in batches of this size. Columns can widen from one batch to the next.
 const FLOW_BATCH: usize = 10_000;
-
-/// A cache of user names, by uid.
-#[derive(Default)]
-struct Users(BTreeMap<u32, String>);
-
-impl Users {
-    fn name(&mut self, uid: u32) -> String {
-        self.0.entry(uid).or_insert_with(|| user_name(uid)).clone()
-    }
-}
+/// The source port for `explain` if none is given: the first ephemeral one (RFC 6335, section 6).
+const DEFAULT_SOURCE_PORT: u16 = 49_152;
 
 #[derive(Serialize)]
 struct EndpointRow {
@@ -57,13 +48,8 @@ pub(crate) fn endpoints(daemon: &mut Client, output: &mut Output) -> io::Result<
         });
         let heading =
             "ENDPOINT INTERFACE CHANNEL PID PROGRAM USER CLAIMS FROM TO REFUSED LOST STATIC";
-        table(words(heading), rows)
+        table(heading, rows)
     })
-}
-
-fn words<const N: usize>(heading: &str) -> [&str; N] {
-    let mut words = heading.split(' ');
-    std::array::from_fn(|_| words.next().unwrap_or_default())
 }
 
 #[derive(Serialize)]
@@ -76,11 +62,10 @@ struct PortRow {
 pub(crate) fn ports(daemon: &mut Client, output: &mut Output) -> io::Result<()> {
     let mut all = Vec::new();
     for interface in daemon.interfaces()? {
-        let ports = daemon.ports(&interface.name)?.into_iter();
-        all.extend(ports.map(|port| PortRow {
-            interface: interface.name.clone(),
-            port,
-        }));
+        for port in daemon.ports(&interface.name)? {
+            let interface = interface.name.clone();
+            all.push(PortRow { interface, port });
+        }
     }
     output.show(&all, |all| {
         let mut users = Users::default();
@@ -97,10 +82,8 @@ pub(crate) fn ports(daemon: &mut Client, output: &mut Output) -> io::Result<()> 
                 cell(port.granted_by.as_ref()),
             ]
         });
-        table(
-            words("INTERFACE PROTO LOCAL REMOTE ENDPOINT CHANNEL PID USER ALLOWED-BY"),
-            rows,
-        )
+        let heading = "INTERFACE PROTO LOCAL REMOTE ENDPOINT CHANNEL PID USER ALLOWED-BY";
+        table(heading, rows)
     })
 }
 
@@ -116,14 +99,13 @@ pub(crate) fn flows(daemon: &mut Client, output: &mut Output) -> io::Result<()> 
         })?;
         return writeln!(stream, "\n]");
     }
-    let heading = words("PROTO LOCAL REMOTE OWNER USER STATE EXPIRES");
-    let (mut columns, mut users) = (Columns::for_heading(heading), Users::default());
-    let mut rows = vec![heading.map(String::from)];
-    let mut print = |rows: &mut Vec<[String; 7]>| {
-        rows.iter().for_each(|row| columns.fit(row));
-        (rows.drain(..)).try_for_each(|row| writeln!(stream, "{}", columns.line(&row)))
-    };
+    let (mut widths, mut users) = ([0; 7], Users::default());
+    let mut rows = vec![heading_row("PROTO LOCAL REMOTE OWNER USER STATE EXPIRES")];
     daemon.flows(|flow: FlowStatus| {
+        if rows.len() == FLOW_BATCH {
+            writeln!(stream, "{}", align(&mut widths, &rows))?;
+            rows.clear();
+        }
         rows.push([
             flow.protocol.to_string(),
             flow.local.to_string(),
@@ -133,10 +115,43 @@ pub(crate) fn flows(daemon: &mut Client, output: &mut Output) -> io::Result<()> 
             flow.state,
             flow.expires.to_string(),
         ]);
-        match rows.len() {
-            FLOW_BATCH.. => print(&mut rows),
-            _ => Ok(()),
-        }
+        Ok(())
     })?;
-    print(&mut rows)
+    writeln!(stream, "{}", align(&mut widths, &rows))
+}
+
+/// Asks the daemon what it would do with a packet, and why.
+pub(crate) fn explain(daemon: &mut Client, packet: Packet, output: &mut Output) -> io::Result<()> {
+    let (mut protocol, from, to) = (packet.protocol, packet.source, packet.destination);
+    let (source_port, destination_port) = match (protocol.has_ports(), from.port, to.port) {
+        (true, from, Some(to)) => (from.unwrap_or(DEFAULT_SOURCE_PORT), to),
+        (true, _, None) => return Err(io::Error::other(format!("{protocol} needs DST's port"))),
+        (false, None, None) => (0, 0),
+        (false, ..) => return Err(io::Error::other(format!("{protocol} has no ports"))),
+    };
+    // As in a rule, `icmp` also stands for ICMPv6.
+    if protocol == Protocol::ICMP && to.ip.is_ipv6() {
+        protocol = Protocol::ICMPV6;
+    }
+    let explanations = daemon.explain(PacketQuery {
+        protocol,
+        source: from.ip,
+        source_port,
+        destination: to.ip,
+        destination_port,
+    })?;
+    output.show(&explanations, |all| {
+        let rows = all.iter().map(|explanation| {
+            let to = Vec::from_iter(explanation.to.iter().map(ToString::to_string)).join(", ");
+            [
+                explanation.interface.clone(),
+                explanation.from.to_string(),
+                explanation.verdict.clone(),
+                cell(Some(to).filter(|_| explanation.verdict == "forward")),
+                cell(explanation.dropped_as.as_ref()),
+                explanation.rule.clone(),
+            ]
+        });
+        table("INTERFACE FROM VERDICT TO COUNTED-AS WHY", rows)
+    })
 }

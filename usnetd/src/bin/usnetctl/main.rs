@@ -4,7 +4,6 @@
 
 mod capture;
 mod doctor;
-mod explain;
 mod firewall;
 mod list;
 mod manuals;
@@ -12,19 +11,20 @@ mod metrics;
 mod options;
 mod output;
 mod status;
-mod table;
 
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
 use usnet_control::Client;
+use usnetd::admin::AdminRequest;
+use usnetd::config::shorten_error;
 
 use crate::options::{Command, Options};
 use crate::output::{Output, notice};
 
 fn main() -> ExitCode {
-    let options = Options::parse();
+    let options = Options::try_parse().unwrap_or_else(|error| shorten_error(error).exit());
     let mut output = Output {
         stream: BufWriter::new(io::stdout()),
         is_json: options.json,
@@ -48,16 +48,12 @@ fn run(options: Options, output: &mut Output) -> io::Result<()> {
         Command::Ports => list::ports(&mut daemon()?, output),
         Command::Flows => list::flows(&mut daemon()?, output),
         Command::Metrics { file } => metrics::run(daemon(), file.as_deref(), output),
-        Command::Reload => firewall::reload(control),
+        Command::Reload => firewall::change(control, AdminRequest::Reload),
         Command::Doctor { interfaces } => doctor::run(control, interfaces, output),
         Command::Allow { ports, to } => firewall::allow(control, ports, to),
-        Command::Revoke(ports) => firewall::revoke(control, ports),
+        Command::Revoke(ports) => firewall::amend(control, ports, None),
         Command::Capture(arguments) => capture::run(daemon()?, arguments),
-        Command::Explain {
-            protocol,
-            source,
-            destination,
-        } => explain::run(&mut daemon()?, protocol, source, destination, output),
+        Command::Explain(packet) => list::explain(&mut daemon()?, packet, output),
         Command::Manuals { directory } => manuals::write(&directory),
     }
 }

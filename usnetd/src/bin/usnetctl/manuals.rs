@@ -21,22 +21,17 @@ pub(crate) fn write(share: &Path) -> io::Result<()> {
         let name = program.get_name().to_owned();
         let mut top_level = program.clone().disable_help_subcommand(true);
         top_level.build();
-        let commands = top_level
-            .get_subcommands()
-            .filter(|command| !command.is_hide_set());
-        for command in commands.chain([&top_level]) {
+        let commands = top_level.get_subcommands().chain([&top_level]);
+        for command in commands.filter(|command| !command.is_hide_set()) {
             let page = clap_mangen::Man::new(command.clone()).section("8");
             let page = page.source(concat!("usnet ", env!("CARGO_PKG_VERSION")));
             page.generate_to(directory("man/man8")?)?;
         }
+        let (zsh, fish) = (format!("_{name}"), format!("{name}.fish"));
         for (shell, path, file) in [
             (Shell::Bash, "bash-completion/completions", name.clone()),
-            (Shell::Zsh, "zsh/vendor-completions", format!("_{name}")),
-            (
-                Shell::Fish,
-                "fish/vendor_completions.d",
-                format!("{name}.fish"),
-            ),
+            (Shell::Zsh, "zsh/vendor-completions", zsh),
+            (Shell::Fish, "fish/vendor_completions.d", fish),
         ] {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut program, &name, &mut script);

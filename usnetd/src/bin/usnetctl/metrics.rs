@@ -22,17 +22,13 @@ pub(crate) fn run(
     output: &mut Output,
 ) -> io::Result<()> {
     if output.is_json {
-        return Err(io::Error::other(
-            "for the counters as JSON, use `usnetctl status --json`",
-        ));
+        let why = "for the counters as JSON, use `usnetctl status --json`";
+        return Err(io::Error::other(why));
     }
     let report = daemon.and_then(|mut daemon| Ok((daemon.status()?, daemon.endpoints()?)));
     let mut text = Exposition::default();
-    text.family(
-        "up",
-        "Whether the daemon answers.",
-        [(vec![], report.is_ok().into())],
-    );
+    let help = "Whether the daemon answers.";
+    text.family("up", help, [(vec![], report.is_ok().into())]);
     match (report, file) {
         (Ok((status, endpoints)), _) => {
             text.daemon(&status);
@@ -62,12 +58,9 @@ fn replace(path: &Path, text: &str) -> io::Result<()> {
 }
 
 fn both_directions(labels: &[(&'static str, String)], traffic: Traffic) -> [Sample; 2] {
-    [("received", traffic.received), ("sent", traffic.sent)].map(|(direction, frames)| {
-        (
-            [labels, &[("direction", direction.into())]].concat(),
-            frames,
-        )
-    })
+    let with = |direction: &str| [labels, &[("direction", direction.into())]].concat();
+    let Traffic { received, sent } = traffic;
+    [(with("received"), received), (with("sent"), sent)]
 }
 
 /// The output so far.
@@ -77,20 +70,13 @@ struct Exposition(String);
 impl Exposition {
     /// Appends one metric. It is a counter if its name ends in `_total`, and otherwise a gauge.
     fn family(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = Sample>) {
-        let kind = if name.ends_with("_total") {
-            "counter"
-        } else {
-            "gauge"
-        };
-        let _ = writeln!(
-            self.0,
-            "# HELP usnetd_{name} {help}\n# TYPE usnetd_{name} {kind}"
-        );
+        let is_counter = name.ends_with("_total");
+        let kind = if is_counter { "counter" } else { "gauge" };
+        let _ = writeln!(self.0, "# HELP usnetd_{name} {help}");
+        let _ = writeln!(self.0, "# TYPE usnetd_{name} {kind}");
         for (labels, value) in samples {
             let quoted = |text: &str| printable(text).replace('\\', "\\\\").replace('"', "\\\"");
-            let pairs = labels
-                .iter()
-                .map(|(key, text)| format!("{key}=\"{}\"", quoted(text)));
+            let pairs = (labels.iter()).map(|(key, text)| format!("{key}=\"{}\"", quoted(text)));
             let _ = match Vec::from_iter(pairs).join(",") {
                 pairs if pairs.is_empty() => writeln!(self.0, "usnetd_{name} {value}"),
                 pairs => writeln!(self.0, "usnetd_{name}{{{pairs}}} {value}"),
@@ -105,41 +91,21 @@ impl Exposition {
             ("release", status.release.clone()),
             ("on_crash", status.on_crash.clone()),
         ];
-        let captured = [
-            ("written", status.capture.written),
-            ("lost", status.capture.lost),
-        ];
-        let datagrams = status
-            .prototype
-            .iter()
-            .map(|(outcome, &n)| by_outcome((outcome, n)));
+        let (written, lost) = (status.capture.written, status.capture.lost);
+        let captured = [("written", written), ("lost", lost)];
+        let datagrams = (status.prototype.iter()).map(|(outcome, &n)| by_outcome((outcome, n)));
         self.family("info", "The release and its settings.", [(labels, 1)]);
-        self.family(
-            "uptime_seconds",
-            "Since the forwarder began, and with it the counts of frames.",
-            only(status.uptime),
-        );
-        self.family(
-            "forwarder_crashes_total",
-            "Forwarders that have failed.",
-            only(status.crashes),
-        );
+        let help = "Since the forwarder began, and with it the counts of frames.";
+        self.family("uptime_seconds", help, only(status.uptime));
+        let help = "Forwarders that have failed.";
+        self.family("forwarder_crashes_total", help, only(status.crashes));
         self.family("flows", "Flows in the table.", only(status.flows as u64));
-        self.family(
-            "connections",
-            "Connections of services that the switch knows, lately closed ones too.",
-            only(status.connections as u64),
-        );
-        self.family(
-            "captured_frames_total",
-            "Frames that captures have matched.",
-            captured.map(by_outcome),
-        );
-        self.family(
-            "prototype_datagrams_total",
-            "Datagrams on the prototype's socket.",
-            datagrams,
-        );
+        let help = "Connections of services that the switch knows, lately closed ones too.";
+        self.family("connections", help, only(status.connections as u64));
+        let help = "Frames that captures have matched.";
+        self.family("captured_frames_total", help, captured.map(by_outcome));
+        let help = "Datagrams on the prototype's socket.";
+        self.family("prototype_datagrams_total", help, datagrams);
     }
 
     fn interfaces(&mut self, all: &[InterfaceStatus]) {
@@ -157,32 +123,21 @@ impl Exposition {
             (it.dropped.iter())
                 .map(|(reason, &count)| (vec![name(it), ("reason", reason.clone())], count))
         });
+        let help = "Whether the switch holds the interface.";
         self.family(
             "interface_up",
-            "Whether the switch holds the interface.",
+            help,
             each(|it| (it.backend != "none").into()),
         );
-        self.family(
-            "endpoints",
-            "Attached endpoints.",
-            each(|it| it.endpoints as u64),
-        );
+        let help = "Attached endpoints.";
+        self.family("endpoints", help, each(|it| it.endpoints as u64));
         self.family("claims", "Claims in force.", each(|it| it.claims as u64));
-        self.family(
-            "frames_total",
-            "Frames that the switch has received from a kind of link, or sent to it.",
-            frames,
-        );
-        self.family(
-            "answered_frames_total",
-            "Pings and packets for closed ports that the switch has answered.",
-            each(|it| it.answered),
-        );
-        self.family(
-            "dropped_frames_total",
-            "Frames that the switch has dropped.",
-            dropped,
-        );
+        let help = "Frames that the switch has received from a kind of link, or sent to it.";
+        self.family("frames_total", help, frames);
+        let help = "Pings and packets for closed ports that the switch has answered.";
+        self.family("answered_frames_total", help, each(|it| it.answered));
+        let help = "Frames that the switch has dropped.";
+        self.family("dropped_frames_total", help, dropped);
     }
 
     fn endpoints(&mut self, all: &[EndpointStatus]) {
@@ -196,15 +151,9 @@ impl Exposition {
                 both_directions(&labels, traffic(it))
             })
         };
-        self.family(
-            "endpoint_frames_total",
-            "Frames that the switch has received from an endpoint, or sent to it.",
-            each(|it| it.frames),
-        );
-        self.family(
-            "endpoint_dropped_frames_total",
-            "An endpoint's frames that were refused, and those for it that were lost.",
-            each(|it| it.dropped),
-        );
+        let help = "Frames that the switch has received from an endpoint, or sent to it.";
+        self.family("endpoint_frames_total", help, each(|it| it.frames));
+        let help = "An endpoint's frames that were refused, and those for it that were lost.";
+        self.family("endpoint_dropped_frames_total", help, each(|it| it.dropped));
     }
 }

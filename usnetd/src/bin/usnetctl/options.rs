@@ -63,20 +63,23 @@ pub(crate) enum Command {
     /// Captures frames with their verdicts until Ctrl-C, to a file or to standard output
     Capture(Capture),
     /// Shows what would happen to a packet, and which rule decides it
-    Explain {
-        /// tcp, udp, icmp, or another protocol's name or number
-        #[arg(value_name = "PROTO")]
-        protocol: Protocol,
-        /// The source: ADDRESS:PORT, [ADDRESS]:PORT, or just an address
-        #[arg(value_name = "SRC")]
-        source: Address,
-        /// The destination, in the same form; tcp and udp need the port
-        #[arg(value_name = "DST")]
-        destination: Address,
-    },
+    Explain(Packet),
     /// Writes the man pages and shell completions of both programs
     #[command(hide = true)]
     Manuals { directory: PathBuf },
+}
+
+#[derive(Args)]
+pub(crate) struct Packet {
+    /// tcp, udp, icmp, or another protocol's name or number
+    #[arg(value_name = "PROTO")]
+    pub(crate) protocol: Protocol,
+    /// The source: ADDRESS:PORT, [ADDRESS]:PORT, or just an address
+    #[arg(value_name = "SRC")]
+    pub(crate) source: Address,
+    /// The destination, in the same form; tcp and udp need the port
+    #[arg(value_name = "DST")]
+    pub(crate) destination: Address,
 }
 
 #[derive(Args)]
@@ -106,10 +109,8 @@ pub(crate) struct Capture {
 
 /// Turns usnetd's `--pcap-port` into `--port`, and adds tcpdump's short options.
 fn without_prefix(option: Arg) -> Arg {
-    let name = option
-        .get_long()
-        .and_then(|name| name.strip_prefix("pcap-"));
-    match name.map(String::from) {
+    let name = option.get_long().unwrap_or_default();
+    match name.strip_prefix("pcap-").map(String::from) {
         Some(name) if name == "snaplen" => option.long(name).short('s'),
         Some(name) if name == "interface" => option.long(name).short('i'),
         Some(name) => option.long(name),
@@ -128,10 +129,8 @@ impl FromStr for Address {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (ip, port) = match (
-            text.parse::<SocketAddr>(),
-            text.trim_matches(['[', ']']).parse(),
-        ) {
+        let ip_alone = text.trim_matches(['[', ']']).parse();
+        let (ip, port) = match (text.parse::<SocketAddr>(), ip_alone) {
             (Ok(both), _) => (both.ip(), Some(both.port())),
             (_, Ok(ip)) => (ip, None),
             _ => return Err("expected 198.51.100.1:22, [2001:db8::1]:22, or an address alone"),
