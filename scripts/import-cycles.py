@@ -15,7 +15,10 @@ from pathlib import Path
 
 Module = tuple[str, ...]
 
-NOT_CODE = re.compile(r'//[^\n]*|\'"\'|"(?:\\.|[^"\\])*"|^#\[cfg\(test\)\]\nmod \w+ \{.*', re.S | re.M)
+NOT_CODE = re.compile(
+    r'//[^\n]*|\'"\'|"(?:\\.|[^"\\])*"|^#\[cfg\(test\)\]\nmod \w+ \{.*',
+    re.DOTALL | re.MULTILINE,
+)
 USE = re.compile(r"\b(pub(?:\([\w: ]+\))? )?use ([^;]+);")
 PATH = re.compile(r"(?<![\w:])\w+(?:::\w+)+")
 
@@ -75,11 +78,15 @@ def cycles(source: Path) -> Iterator[str]:
     for path in source.rglob("*.rs"):
         module = path.relative_to(source).with_suffix("").parts
         if not {"tests", "bin"} & set(module):
-            files[module[:-1] if module[-1] in ("mod", "lib", "main") else module] = File.read(path)
+            files[module[:-1] if module[-1] in ("mod", "lib", "main") else module] = (
+                File.read(path)
+            )
     by_file: dict[Module, set[Module]] = defaultdict(set)
     by_sibling: dict[Module, set[Module]] = defaultdict(set)
     for module, file in files.items():
-        for target in {resolve(files, module, path.split("::")) for path in file.paths} - {module}:
+        for target in {
+            resolve(files, module, path.split("::")) for path in file.paths
+        } - {module}:
             by_file[module].add(target)
             for depth, (ours, theirs) in enumerate(zip(module, target), start=1):
                 if ours != theirs:
@@ -94,4 +101,7 @@ def cycles(source: Path) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(cycle for source in sys.argv[1:] for cycle in cycles(Path(source))) or 0)
+    sys.exit(
+        "\n".join(cycle for source in sys.argv[1:] for cycle in cycles(Path(source)))
+        or 0
+    )

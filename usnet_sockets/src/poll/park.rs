@@ -1,6 +1,7 @@
 //! Parks a thread until its `Waker` is woken, either on a condition variable or inside `poll(2)`.
 //!
 //! It does not use `thread::park`, because that would consume the program's own unpark token.
+//! It does not spin first: the event loop's busy-polling cuts latency more, for less CPU time.
 
 use std::io::{Read, Result, Write};
 use std::os::fd::{AsFd, BorrowedFd};

@@ -2,6 +2,8 @@
 //!
 //! A worker hands a frame off if another worker owns its flow or its transmit queue. The receiver
 //! returns each batch after use, and only then do its bytes stop counting against the sender's limit.
+//!
+//! The queue is under a tenth of a hand-off's cost. The rest is a second parse and two more copies.
 
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, mpsc};

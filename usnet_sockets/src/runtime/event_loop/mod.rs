@@ -1,5 +1,9 @@
 //! Runs the event loops, which receive frames and run timers: each on a background thread, or else
 //! one iteration in each socket call.
+//!
+//! The background thread takes the frames even under Tokio, and even while a reader is blocked. On two
+//! cores, leaving that to Tokio's workers drops axum to 0.61 of the kernel's rate, and leaving it to
+//! blocked readers drops a thread-per-connection server to 0.44.
 
 mod poll_policy;
 mod shard_loop;
