@@ -26,7 +26,7 @@ pub enum Incoming<'a> {
     /// For [`Ports::handle_icmp_error`](crate::udp::Ports::handle_icmp_error).
     UdpError(IcmpError),
     /// For [`IpLayer::handle_control`](crate::ip::IpLayer::handle_control).
-    Control(ControlFrame<'a>),
+    Control(Packet, &'a [u8]),
 }
 
 /// A TCP segment.
@@ -60,13 +60,6 @@ impl IncomingDatagram<'_> {
     pub fn payload(&self) -> &[u8] {
         &self.frame[self.ip.segment()][UDP_HEADER_LEN..]
     }
-}
-
-/// ARP, neighbour discovery, or an IGMP or MLD query.
-pub struct ControlFrame<'a> {
-    pub(crate) interface: u32,
-    pub(crate) packet: Packet,
-    pub(crate) frame: &'a [u8],
 }
 
 /// Returns `None` for a frame that is invalid, of no interest, or a fragment of an incomplete
@@ -115,10 +108,6 @@ pub fn parse<'a, R: DerefMut<Target = Reassembly>>(
             error if error.tuple.protocol == protocol::UDP => Incoming::UdpError(error),
             error => Incoming::TcpError(error),
         },
-        Content::Ip(_) | Content::Neighbour(_) => Incoming::Control(ControlFrame {
-            interface,
-            packet,
-            frame,
-        }),
+        Content::Ip(_) | Content::Neighbour(_) => Incoming::Control(packet, frame),
     })
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use smoltcp::time::Instant;
 use usnet_packet::host::Interface;
 use usnet_packet::{
-    Content, NeighbourKind, Pool, Tuple, answer, group_mac, is_group, is_interface_local, is_peer,
-    protocol, write_ethernet_header,
+    Content, NeighbourKind, Packet, Pool, Tuple, answer, group_mac, is_group, is_interface_local,
+    is_peer, protocol, write_ethernet_header,
 };
 
 use super::addresses::{Addressing, HostTables};
@@ -17,7 +17,7 @@ use super::link::Link;
 use super::multicast::{self, Memberships};
 use super::routing::{self, RouteDecision, RouteQuery};
 use super::transmit::TransmitQueue;
-use crate::ingress::{ControlFrame, IncomingDatagram};
+use crate::ingress::IncomingDatagram;
 use crate::options::IpSettings;
 use crate::path::{AddressType, Path};
 
@@ -168,14 +168,13 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     }
 
     /// Handles ARP, neighbour discovery, or a multicast query. Every shard must get each of these.
-    pub fn handle_control(&mut self, now: Instant, control: &ControlFrame<'_>) {
-        let (interface, packet) = (control.interface, &control.packet);
+    pub fn handle_control(&mut self, now: Instant, interface: u32, packet: &Packet, frame: &[u8]) {
         match (&packet.content, find(&mut self.links, interface)) {
             (Content::Neighbour(neighbour), Some(link)) => {
                 let pool = &mut self.pool;
                 link.handle_neighbour(now, neighbour, packet.source_mac, self.is_primary, pool);
                 if neighbour.kind == NeighbourKind::Advertisement && neighbour.address.is_ipv4() {
-                    link.run_dhcp(now, Some(control.frame), pool);
+                    link.run_dhcp(now, Some(frame), pool);
                 }
             }
             (Content::Ip(query), _) => {

@@ -311,7 +311,7 @@ impl Host {
                 let (socket, errno) = effect.report?;
                 socket.borrow_mut().error = Some(errno);
             }
-            Incoming::Control(frame) => ip().handle_control(now, &frame),
+            Incoming::Control(packet, frame) => ip().handle_control(now, INTERFACE, &packet, frame),
         }
         None
     }

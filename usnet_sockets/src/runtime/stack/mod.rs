@@ -139,9 +139,9 @@ impl SharedStack {
             Incoming::UdpError(error) => {
                 self.udp.handle_icmp_error(now, interface, &error, wakeups)
             }
-            Incoming::Control(frame) => {
+            Incoming::Control(packet, frame) => {
                 for shard in self.shards.iter() {
-                    used.insert(shard).ip().handle_control(now, &frame);
+                    (used.insert(shard).ip()).handle_control(now, interface, &packet, frame);
                 }
             }
         }

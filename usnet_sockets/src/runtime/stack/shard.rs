@@ -1,11 +1,11 @@
 //! A shard has some of the flows, and all that their frames need. Threads that work on different
 //! shards share no lock.
 
-use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::task::Waker;
 
+use derive_more::Deref;
 use parking_lot::{Mutex, MutexGuard};
 use usnet_devices::queue::{Full, Transmit, Wakeup};
 use usnet_packet::{Capabilities, Frame, Pool, Tuple};
@@ -98,7 +98,7 @@ impl Shard {
 }
 
 /// All shards. There is at least one.
-#[derive(Clone)]
+#[derive(Clone, Deref)]
 pub(crate) struct Shards(Arc<[Shard]>);
 
 impl Shards {
@@ -138,14 +138,6 @@ impl Shards {
     /// Sends the announcements and group reports that the first shard has queued.
     pub(crate) fn flush_first(&self, now: Instant) {
         self[0].flush(now, &mut Wakeups::default());
-    }
-}
-
-impl Deref for Shards {
-    type Target = [Shard];
-
-    fn deref(&self) -> &[Shard] {
-        &self.0
     }
 }
 
