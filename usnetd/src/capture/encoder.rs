@@ -33,14 +33,12 @@ impl Encoder {
     /// Begins a file, and appends its header to `bytes`.
     pub(super) fn begin(output: CaptureOutput, bytes: &mut Vec<u8>) -> io::Result<Self> {
         let snaplen = (output.snap_length.unwrap_or(u32::MAX)).min(MAX_FRAME_LEN as u32);
-        let section = match output.format {
-            CaptureFormat::Pcap => pcap_writer(snaplen, bytes).map(|_| None)?,
-            CaptureFormat::Pcapng => {
-                let mut section = Section::begin(snaplen)?;
-                bytes.append(section.writer.get_mut());
-                Some(section)
-            }
-        };
+        let is_pcapng = output.format == CaptureFormat::Pcapng;
+        let mut section = is_pcapng.then(|| Section::begin(snaplen)).transpose()?;
+        match &mut section {
+            Some(section) => bytes.append(section.writer.get_mut()),
+            None => drop(pcap_writer(snaplen, bytes)?),
+        }
         Ok(Self { snaplen, section })
     }
 

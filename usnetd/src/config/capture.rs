@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use usnet_control::{Filter, LinkName};
 use usnet_packet::Cidr;
 
-use super::parse::{self, choice, list, one, trimmed};
+use super::values::{choice, defaults, list, one, trimmed};
 
 /// The smallest `--pcap-max-size`: a file must have room for the longest frame.
 const MIN_FILE_SIZE: u64 = 100_000;
@@ -16,7 +16,7 @@ const MAX_FILES: u16 = 1000;
 /// Which frames are captured, and how they are stored. `usnetctl` drops the `pcap-` prefix.
 #[derive(Args, Clone, Debug, PartialEq, Deserialize)]
 #[group(skip)]
-#[serde(default = "parse::defaults", deny_unknown_fields)]
+#[serde(default = "defaults", deny_unknown_fields)]
 pub struct CaptureOptions {
     /// Captures only frames on this interface
     #[arg(long = "pcap-interface", value_name = "IF", value_delimiter = ',', value_parser = trimmed::<String>)]

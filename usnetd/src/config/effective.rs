@@ -17,8 +17,8 @@ use super::location::{Location, Locations, excerpt};
 use super::prototype::{self, Variables};
 use super::settings::Flags;
 use super::static_endpoint::StaticEndpoint;
-use super::values::OnCrash;
-use super::{parse, toml_file};
+use super::toml_file;
+use super::values::{OnCrash, defaults};
 use crate::host::privileges::{self, Account};
 use crate::permits::Permit;
 
@@ -68,13 +68,11 @@ impl Config {
         file: Option<ConfigFile>,
     ) -> io::Result<Self> {
         let mut warnings = Vec::new();
-        let prototype_file = file
-            .as_ref()
-            .filter(|file| prototype::is_prototype_format(file));
+        let prototype_file = file.as_ref().filter(prototype::is_prototype_format);
         let mut variables = Variables::read(prototype_file, environment, &mut warnings)?;
         let (mut settings, mut locations) = match (&file, prototype_file) {
             (Some(file), None) => toml_file::read(file)?,
-            _ => (parse::defaults(), Locations::new()),
+            _ => (defaults(), Locations::new()),
         };
 
         let command = Flags::command();
@@ -200,17 +198,18 @@ impl Config {
 
     pub(super) fn validate(&self) -> io::Result<()> {
         if self.forwarder.interfaces.is_empty() {
-            let Some(file) = &self.file else {
-                return Err(io::Error::other(
-                    "no interface is given; name one with --interface",
-                ));
-            };
-            let why = "no interface is given; name one, as in interfaces = [\"eth0\"]";
-            return Err(io::Error::other(why)).context(file.path.display());
+            let why = "no interface is given; name one";
+            return Err(io::Error::other(
+                match self.file.as_ref().map(|file| file.path.display()) {
+                    Some(path) => format!("{path}: {why}, as in interfaces = [\"eth0\"]"),
+                    None => format!("{why} with --interface"),
+                },
+            ));
         }
-        self.forwarder
-            .validate(&self.allow_kernel, &self.control_socket)
-            .map_err(|(setting, why)| self.location(setting).error(why))
+        (self
+            .forwarder
+            .validate(&self.allow_kernel, &self.control_socket))
+        .map_err(|(setting, why)| self.location(setting).error(why))
     }
 
     /// Validates the configuration, and looks up its users and its group.
@@ -228,9 +227,7 @@ impl Config {
         for name in &options.allow_pipe {
             pipe_users.push(uid("allow_pipe", name)?);
         }
-        if !options.isolate {
-            pipe_users.push(0);
-        }
+        pipe_users.extend((!options.isolate).then_some(0));
         for allowed in &options.allow_address {
             allowed_addresses.push((uid("allow_address", &allowed.user)?, allowed.addresses));
         }

@@ -8,33 +8,19 @@ use serde::{Deserialize, Serialize};
 use usnet_sys::Context;
 
 use super::location::excerpt;
-use super::settings::Flags;
 
 const MAX_FILE_LEN: u64 = 1 << 20;
 
 /// A configuration file's path and text. The state file stores one, so the field names must stay.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ConfigFile {
-    pub(super) path: PathBuf,
+    pub(crate) path: PathBuf,
     /// Without a byte order mark, and with Unix line endings.
     pub(super) text: String,
 }
 
 impl ConfigFile {
-    /// Reads the file that the command line names, if it names one.
-    pub(crate) fn named_by(flags: &Flags) -> io::Result<Option<Self>> {
-        flags.config.as_deref().map(Self::read).transpose()
-    }
-
-    pub(crate) fn is_named_by(&self, flags: &Flags) -> bool {
-        flags.config.as_ref() == Some(&self.path)
-    }
-
-    pub(crate) fn read_again(&self) -> io::Result<Self> {
-        Self::read(&self.path)
-    }
-
-    fn read(path: &Path) -> io::Result<Self> {
+    pub(crate) fn read(path: &Path) -> io::Result<Self> {
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes))

@@ -9,7 +9,6 @@ mod effective;
 mod file;
 mod forwarder;
 mod location;
-mod parse;
 mod prototype;
 mod settings;
 mod static_endpoint;

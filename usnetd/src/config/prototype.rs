@@ -9,9 +9,9 @@ use usnet_control::Protocol;
 use super::capture::CaptureFormat;
 use super::file::ConfigFile;
 use super::location::Location;
-use super::parse;
 use super::settings::{PROTOTYPE_SOCKET, Settings};
 use super::static_endpoint::StaticEndpoint;
+use super::values::defaults;
 use crate::permits::{Permit, Rule, Target};
 
 /// Each variable, and the field of [`Settings`] that it sets.
@@ -29,15 +29,12 @@ const VARIABLES: [(&str, &str); 9] = [
 
 /// True if the file is not named `*.toml`, and assigns something other than a TOML array to one of
 /// the prototype's variables.
-pub(super) fn is_prototype_format(file: &ConfigFile) -> bool {
-    let sets_variable = |line| match parse_line(line) {
-        Ok(Some((key, value))) => {
-            VARIABLES.iter().any(|(name, _)| *name == key) && !value.trim_start().starts_with('[')
-        }
-        _ => false,
-    };
+pub(super) fn is_prototype_format(file: &&ConfigFile) -> bool {
+    let is_known = |key| VARIABLES.iter().any(|(name, _)| *name == key);
+    let mut assignments = file.text.lines().filter_map(|line| parse_line(line).ok()?);
     let extension = file.path.extension().unwrap_or_default();
-    !extension.eq_ignore_ascii_case("toml") && file.text.lines().any(sets_variable)
+    !extension.eq_ignore_ascii_case("toml")
+        && assignments.any(|(key, value)| is_known(key) && !value.trim_start().starts_with('['))
 }
 
 /// The text and the location of each variable that is set, by the field that it sets.
@@ -83,7 +80,7 @@ impl Variables {
     pub(super) fn discard(&mut self, field: &str) -> io::Result<()> {
         match self.0.remove_entry(field) {
             None | Some(("no_host_rings" | "no_zero_copy", _)) => Ok(()),
-            Some(variable) => Self([variable].into()).apply(&mut parse::defaults()),
+            Some(variable) => Self([variable].into()).apply(&mut defaults()),
         }
     }
 

@@ -2,17 +2,17 @@
 //!
 //! The doc comments are the text of `usnetd --help` and usnetd(8).
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{Args, Parser, ValueEnum};
 use serde::Deserialize;
 use usnet_control::{DEFAULT_SOCKET, SOCKET_VARIABLE};
 
 use super::capture::CaptureOptions;
-use super::parse::{self, choice, list, one, trimmed};
 use super::static_endpoint::{StaticEndpoint, StaticSocket};
 use super::values::{
-    BackendChoice, InterfaceName, LogFilter, MacAddress, OnCrash, UserAddresses, Workers,
+    BackendChoice, InterfaceName, LogFilter, MacAddress, OnCrash, UserAddresses, Workers, choice,
+    defaults, list, one, trimmed,
 };
 use crate::permits::Permit;
 
@@ -21,8 +21,8 @@ pub(super) const PROTOTYPE_SOCKET: &str = "/run/usnetd.socket";
 
 #[derive(Args, Debug, Deserialize)]
 #[group(skip)]
-#[serde(default = "parse::defaults", deny_unknown_fields)]
-pub(super) struct Settings {
+#[serde(default = "defaults", deny_unknown_fields)]
+pub(crate) struct Settings {
     /// An interface to take over; may be given up to 16 times
     #[arg(long = "interface", value_name = "IF", value_delimiter = ',')]
     #[serde(deserialize_with = "list")]
@@ -35,7 +35,7 @@ pub(super) struct Settings {
 
     /// The Unix socket that services and usnetctl connect to
     #[arg(long, value_name = "PATH", env = SOCKET_VARIABLE, default_value = DEFAULT_SOCKET)]
-    pub(super) control_socket: PathBuf,
+    pub(crate) control_socket: PathBuf,
 
     /// A group (name or number) that may use the daemon's sockets, in addition to root
     #[arg(long, value_name = "GROUP")]
@@ -147,7 +147,7 @@ pub(super) struct Settings {
 pub struct Flags {
     /// A TOML file whose keys are the option names with underscores, or a KEY=value file of the
     /// 2019 prototype
-    pub(super) config: Option<PathBuf>,
+    pub(crate) config: Option<PathBuf>,
 
     /// Validates the settings and exits without changing anything
     #[arg(long, conflicts_with = "release")]
@@ -167,14 +167,7 @@ pub struct Flags {
     pub role: Option<Role>,
 
     #[command(flatten)]
-    settings: Settings,
-}
-
-impl Flags {
-    /// The control socket's path without regard to the file, for when the file cannot be read.
-    pub(crate) fn control_socket(&self) -> &Path {
-        &self.settings.control_socket
-    }
+    pub(crate) settings: Settings,
 }
 
 /// The child processes of the supervisor.

@@ -7,9 +7,9 @@
 use std::io;
 
 use clap::{Arg, ArgAction, Args, Command};
-use serde::de::DeserializeOwned;
+use serde::Deserialize;
 use toml::Spanned;
-use toml::de::{DeTable, DeValue, Deserializer};
+use toml::de::{DeTable, DeValue, Deserializer, Error};
 
 use super::file::ConfigFile;
 use super::location::{Location, Locations, excerpt};
@@ -50,19 +50,13 @@ pub(super) fn read(file: &ConfigFile) -> io::Result<(Settings, Locations)> {
         };
         table.extend(value.map(|value| (Spanned::new(key.span(), field.into()), value)));
     }
-    let settings = Settings {
-        capture: deserialise(capture, locate)?,
-        ..deserialise(general, locate)?
-    };
+    let input = |table| Deserializer::from(Spanned::new(0..0, table));
+    let located =
+        |error: Error| locate(error.span().unwrap_or_default().start).error(error.message());
+    let capture = Deserialize::deserialize(input(capture)).map_err(located)?;
+    let general = Settings::deserialize(input(general)).map_err(located)?;
+    let settings = Settings { capture, ..general };
     Ok((settings, locations))
-}
-
-fn deserialise<T: DeserializeOwned>(
-    table: DeTable<'_>,
-    locate: impl Fn(usize) -> Location,
-) -> io::Result<T> {
-    T::deserialize(Deserializer::from(Spanned::new(0..0, table)))
-        .map_err(|error| locate(error.span().unwrap_or_default().start).error(error.message()))
 }
 
 fn line_at(file: &ConfigFile, offset: usize) -> usize {
@@ -71,7 +65,7 @@ fn line_at(file: &ConfigFile, offset: usize) -> usize {
 }
 
 /// The parser does not name the key, so this takes that of the last assignment up to the error.
-fn syntax_error(file: &ConfigFile, error: &toml::de::Error) -> io::Error {
+fn syntax_error(file: &ConfigFile, error: &Error) -> io::Error {
     let line = line_at(file, error.span().unwrap_or_default().start);
     let lines = file.text.lines().take(line);
     let lines = lines.filter(|line| !line.trim().starts_with('#'));
@@ -92,11 +86,10 @@ fn find_option<'a>(options: &'a Command, key: &str) -> Result<&'a Arg, String> {
     options.get_arguments().find(matches).ok_or_else(|| {
         let names = options.get_arguments().map(key_name);
         let scored = names.map(|name| (strsim::jaro(&name, &key), name));
-        match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
-            Some((score, name)) if score > MIN_SIMILARITY => {
-                format!("unknown key; did you mean {name}?")
-            }
-            _ => "unknown key; the keys are the options of `usnetd --help`".into(),
+        let similar = scored.filter(|(score, _)| *score > MIN_SIMILARITY);
+        match similar.max_by(|a, b| a.0.total_cmp(&b.0)) {
+            Some((_, name)) => format!("unknown key; did you mean {name}?"),
+            None => "unknown key; the keys are the options of `usnetd --help`".into(),
         }
     })
 }
@@ -115,7 +108,7 @@ fn normalise<'a>(option: &Arg, value: &Value<'_>) -> Result<Option<Value<'a>>, S
     };
     let mut values = Vec::new();
     for element in elements {
-        let scalars = scalars(option, element.get_ref(), is_list);
+        let scalars = scalars(option, element.get_ref());
         let scalars = scalars.map_err(|why| Spanned::new(element.span(), why))?;
         values.extend((scalars.into_iter()).map(|scalar| Spanned::new(element.span(), scalar)));
     }
@@ -127,11 +120,8 @@ fn normalise<'a>(option: &Arg, value: &Value<'_>) -> Result<Option<Value<'a>>, S
 }
 
 /// Converts one TOML value to a boolean for a flag without a value, and otherwise to strings.
-fn scalars<'a>(
-    option: &Arg,
-    value: &DeValue<'_>,
-    is_list: bool,
-) -> Result<Vec<DeValue<'a>>, String> {
+fn scalars<'a>(option: &Arg, value: &DeValue<'_>) -> Result<Vec<DeValue<'a>>, String> {
+    let is_list = matches!(option.get_action(), ArgAction::Append);
     let is_boolean = !option.get_action().takes_values();
     let text = match value {
         DeValue::Boolean(on) if is_boolean => return Ok(vec![DeValue::Boolean(*on)]),

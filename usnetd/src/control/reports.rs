@@ -106,7 +106,7 @@ pub(super) fn ports(
             channel: endpoint.map(|endpoint| endpoint.channel),
             process: client.and_then(|client| client.process),
             user: holder.user,
-            granted_by: origin.map(|origin| origin.name().into()),
+            granted_by: origin.map(|origin| origin.to_string()),
         }
     };
     let ports = page.into_iter().map(to_port).collect();

@@ -48,22 +48,14 @@ pub enum Target {
 }
 
 /// Where a permit was given.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
 #[serde(rename_all = "snake_case")]
+#[display(rename_all = "snake_case")]
 pub enum Origin {
     /// A flag, a variable or the file.
     Configuration,
     /// `usnetctl allow` or `usnetctl revoke`.
     Usnetctl,
-}
-
-impl Origin {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Configuration => "configuration",
-            Self::Usnetctl => "usnetctl",
-        }
-    }
 }
 
 impl Permit {

@@ -40,7 +40,8 @@ impl From<io::Error> for Failure {
 
 /// Runs the daemon until a signal stops it, or else `--check`, `--shield` or `--release`.
 pub fn run(flags: &Flags) -> Result<(), Failure> {
-    let config = ConfigFile::named_by(flags).and_then(Config::load);
+    let file = flags.config.as_deref().map(ConfigFile::read).transpose();
+    let config = file.and_then(Config::load);
     if flags.check {
         let resolved = config?.reject_bare_ports()?.resolve()?;
         return Ok(modes::check(&resolved.config)?);
@@ -51,7 +52,7 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     if flags.shield {
         return Ok(modes::shield(&config?.tolerate_bare_ports()?)?);
     }
-    let control = (config.as_ref()).map_or(flags.control_socket(), |it| &it.control_socket);
+    let control = (config.as_ref()).map_or(&flags.settings.control_socket, |it| &it.control_socket);
     let state_file = StateFile::beside(control);
     if flags.release {
         // A bad configuration file must not keep the operator from getting the NICs back.
@@ -70,7 +71,7 @@ fn run_daemon(flags: &Flags, config: io::Result<Config>, state_file: StateFile) 
     // the host unreachable. The file's last working version is then used instead.
     let validate = |config: io::Result<Config>| config?.tolerate_bare_ports()?.resolve();
     let mut previous = (state.document.clone())
-        .filter(|document| state.closed && document.is_named_by(flags))
+        .filter(|document| state.closed && flags.config.as_ref() == Some(&document.path))
         .and_then(|document| validate(Config::load(Some(document))).ok());
     let mut fall_back = |error: io::Error| match previous.take() {
         Some(resolved) => {

@@ -32,21 +32,15 @@ pub(crate) fn confinement(state: &Confinement) -> String {
 }
 
 fn daemon(status: &Status) -> String {
-    let (release, uptime, user) = (
-        &status.release,
-        status.uptime,
-        Users::default().name(status.user),
-    );
+    let (release, uptime, crashes) = (&status.release, status.uptime, status.crashes);
+    let (on_crash, user) = (&status.on_crash, Users::default().name(status.user));
     let summary = [
         format!(
             "usnetd {release}, up {uptime} s; supervisor {}, forwarder {} as {user}; workers {}, flows {}, connections {}",
             status.supervisor, status.forwarder, status.workers, status.flows, status.connections
         ),
         format!("confinement: {}", confinement(&status.confinement)),
-        format!(
-            "on a crash: {}; forwarders that have failed: {}",
-            status.on_crash, status.crashes
-        ),
+        format!("on a crash: {on_crash}; forwarders that have failed: {crashes}"),
     ];
     let mut sections = vec![summary.map(|line| printable(&line)).join("\n")];
     sections.extend(status.interfaces.iter().map(interface));

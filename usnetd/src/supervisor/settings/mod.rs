@@ -40,7 +40,11 @@ impl Settings {
 
     /// Reads and validates the configuration file for a reload.
     pub(super) fn read_again(&self) -> io::Result<ResolvedConfig> {
-        let file = self.config().file.as_ref().map(ConfigFile::read_again);
+        let file = self
+            .config()
+            .file
+            .as_ref()
+            .map(|file| ConfigFile::read(&file.path));
         let config = Config::load(file.transpose()?)?;
         let resolved = config.reject_bare_ports()?.resolve()?;
         if resolved.config.control_socket != self.config().control_socket {
