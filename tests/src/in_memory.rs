@@ -132,7 +132,7 @@ impl InMemory {
             let id = worker.attach(WIRE, Rights::of(0), None);
             for (link, queues) in [
                 (Link::Nic, &mut nic),
-                (Link::Host, &mut host),
+                (Link::Kernel, &mut host),
                 (Link::Endpoint(id), &mut attached),
             ] {
                 worker.add_queues(WIRE, link, queues.remove(0)).unwrap();
@@ -144,7 +144,7 @@ impl InMemory {
             switch.claim(id, claim, false).unwrap();
             let end = match traffic {
                 Traffic::Claimed(_) => (Link::Endpoint(id), 80),
-                Traffic::Tracked(_) => (Link::Host, 40_000),
+                Traffic::Tracked(_) => (Link::Kernel, 40_000),
             };
             let mut frames = Vec::from_iter((0..flows).map(|number| connect(switch, number, end)));
             frames.retain(|frame| {

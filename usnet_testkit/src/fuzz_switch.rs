@@ -157,7 +157,7 @@ fn new_switch(own: [IpAddr; 2]) -> Switch {
     let mut opened = PortMap::default();
     for address in own {
         let open = Claim::port(Protocol::UDP, address, OPEN);
-        opened.insert(open.into(), Grant::new(Link::Host, Origin::Usnetctl, 0));
+        opened.insert(open.into(), Grant::new(Link::Kernel, Origin::Usnetctl, 0));
         for protocol in [Protocol::TCP, Protocol::UDP] {
             let shared = address.is_ipv4() == (protocol == Protocol::UDP);
             switch
@@ -184,7 +184,7 @@ pub fn run(mut script: &[u8]) -> usize {
         let bytes;
         (bytes, script) = rest.split_at(rest.len().min(usize::from(count % 8) * 2));
         let from =
-            [Link::Nic, Link::Nic, Link::Host, Link::Endpoint(endpoint)][usize::from(action & 3)];
+            [Link::Nic, Link::Nic, Link::Kernel, Link::Endpoint(endpoint)][usize::from(action & 3)];
         let whole = template(choice, from == Link::Nic);
         let is_fragmented =
             action & 4 != 0 && matches!(whole[12..15], [8, 0, 0x45] | [0x86, 0xdd, _]);
@@ -236,7 +236,7 @@ pub fn run(mut script: &[u8]) -> usize {
                     assert!(ip.validate(&frame).is_ok() && !ip.destination.is_multicast());
                     assert!(!is_group(parsed.unwrap().destination_mac));
                 }
-                (Link::Host, Ok(Content::Ip(ip))) => {
+                (Link::Kernel, Ok(Content::Ip(ip))) => {
                     kernel_sent.tuples.push(ip.outbound());
                     kernel_sent.dhcp |= ip.dhcp(&frame).is_some();
                 }
@@ -246,18 +246,18 @@ pub fn run(mut script: &[u8]) -> usize {
                         "{ip:?}"
                     );
                 }
-                (_, Ok(Content::Ip(ip))) if gets(Link::Host) => {
+                (_, Ok(Content::Ip(ip))) if gets(Link::Kernel) => {
                     assert!(kernel_sent.allows(&ip, &frame), "{ip:?}")
                 }
-                (Link::Host, _)
+                (Link::Kernel, _)
                 | (_, Ok(Content::Neighbour(_)))
                 | (Link::Nic, Ok(Content::Eapol)) => {}
                 _ => assert!(
-                    !gets(Link::Host) && !gets(Link::Nic),
+                    !gets(Link::Kernel) && !gets(Link::Nic),
                     "{content:?} from {from}"
                 ),
             }
-            delivered += usize::from(gets(Link::Host));
+            delivered += usize::from(gets(Link::Kernel));
             let _ = fit(frame, Capabilities::plain(68), pool, |piece, pool| {
                 pool.recycle(piece)
             });

@@ -43,7 +43,7 @@ pub type Outcome = Result<Link, DropReason>;
 /// Forwarded to the wire.
 pub const OUT: Outcome = Ok(Link::Nic);
 /// Forwarded to the kernel.
-pub const TO_KERNEL: Outcome = Ok(Link::Host);
+pub const TO_KERNEL: Outcome = Ok(Link::Kernel);
 /// Dropped or refused as unsolicited.
 pub const UNSOLICITED: Outcome = Err(DropReason::Unsolicited);
 /// Dropped as spoofed.
@@ -244,9 +244,9 @@ impl Case {
 
     /// Plays a handshake that the kernel starts.
     pub fn kernel_connects(&mut self, port: u16) {
-        assert_eq!(self.send(Link::Host, port, SYN), OUT);
+        assert_eq!(self.send(Link::Kernel, port, SYN), OUT);
         assert_eq!(self.wire(port, SYN | ACK), TO_KERNEL);
-        assert_eq!(self.send(Link::Host, port, ACK), OUT);
+        assert_eq!(self.send(Link::Kernel, port, ACK), OUT);
     }
 
     /// Plays a handshake that the peer starts with an endpoint.
@@ -267,7 +267,7 @@ impl Case {
     /// Adds a grant for the kernel, unless a claim conflicts with it.
     pub fn open_to_kernel(&mut self, range: PortRange) -> Result<(), ClaimError> {
         let mut opened = self.opened.clone();
-        opened.insert(range, Grant::new(Link::Host, Origin::Usnetctl, 0));
+        opened.insert(range, Grant::new(Link::Kernel, Origin::Usnetctl, 0));
         let grants = Grants::from(opened.clone());
         if let Some((_, rival)) = self.switch.claims(WIRE).conflict_with(&grants) {
             return Err(ClaimError::Conflict(rival));

@@ -18,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(crate) const ROOT_ONLY: &str = "only root may change the firewall or reload; use sudo";
 
-/// A request. Each connection carries one request and its `Outcome`.
+/// A request. Each connection carries one request and its `AdminReply`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum AdminRequest {
@@ -29,7 +29,7 @@ pub enum AdminRequest {
 }
 
 /// The reply: warnings on success, or the reason why nothing was changed.
-pub(crate) type Outcome = Result<Vec<String>, String>;
+pub(crate) type AdminReply = Result<Vec<String>, String>;
 
 pub(crate) fn socket_path(control_socket: &Path) -> PathBuf {
     control_socket.with_added_extension("admin")
@@ -56,6 +56,6 @@ pub fn call(control_socket: &Path, request: AdminRequest) -> io::Result<Vec<Stri
         ErrorKind::ConnectionReset => socket.receive(),
         _ => Err(error),
     });
-    let (outcome, _): (Outcome, _) = reply.context("usnetd gave no answer")?;
+    let (outcome, _): (AdminReply, _) = reply.context("usnetd gave no answer")?;
     outcome.map_err(io::Error::other)
 }

@@ -10,7 +10,7 @@ use usnet_sys::netlink::tc::{self, Direction, Hook};
 use usnet_sys::socket::QueueShare;
 use usnet_sys::{Context, retry_while_busy};
 
-use super::lease::Lease;
+use super::nic_lock::NicLock;
 use super::programs::Sinks;
 use super::xdp_redirect::XdpRedirect;
 use super::{migration, programs};
@@ -48,35 +48,35 @@ impl BackendState {
     pub(super) fn prepare(
         &mut self,
         backend: Backend,
-        lease: &mut Lease,
+        lock: &mut NicLock,
         nic: &Link,
         sinks: &Sinks,
         workers: u32,
     ) -> Prepared {
         match backend {
-            Backend::Packet => self.prepare_packet(lease, nic, workers),
-            Backend::Xdp { zero_copy } => self.prepare_xdp(lease, nic, zero_copy),
-            Backend::Macvtap => self.prepare_macvtap(lease, nic, sinks),
-            Backend::Netmap { zero_copy } => self.prepare_netmap(lease, nic, zero_copy),
+            Backend::Packet => self.prepare_packet(lock, nic, workers),
+            Backend::Xdp { zero_copy } => self.prepare_xdp(lock, nic, zero_copy),
+            Backend::Macvtap => self.prepare_macvtap(lock, nic, sinks),
+            Backend::Netmap { zero_copy } => self.prepare_netmap(lock, nic, zero_copy),
         }
     }
 
-    fn prepare_packet(&mut self, lease: &mut Lease, nic: &Link, count: u32) -> Prepared {
-        lease.disable_offloads(nic, Offloads::Gro)?;
-        reinject_from_tap(lease)?;
+    fn prepare_packet(&mut self, lock: &mut NicLock, nic: &Link, count: u32) -> Prepared {
+        lock.disable_offloads(nic, Offloads::Gro)?;
+        reinject_from_tap(lock)?;
         *self = Self::Packet;
         // A socket filter picks each worker's queues: `PACKET_FANOUT` fails on a link that is down.
         let sockets = (0..count).map(|index| {
             let share = (count > 1).then_some(QueueShare { index, count });
             packet::prepare(nic.index, nic.mtu, share).context("opening AF_PACKET")
         });
-        let descriptors = sockets.chain([lease.device.try_clone()]);
+        let descriptors = sockets.chain([lock.device.try_clone()]);
         Ok((Details::Packet, descriptors.collect::<Result<_, _>>()?))
     }
 
-    fn prepare_xdp(&mut self, lease: &mut Lease, nic: &Link, zero_copy: bool) -> Prepared {
-        lease.disable_offloads(nic, Offloads::Receive)?;
-        reinject_from_tap(lease)?;
+    fn prepare_xdp(&mut self, lock: &mut NicLock, nic: &Link, zero_copy: bool) -> Prepared {
+        lock.disable_offloads(nic, Offloads::Receive)?;
+        reinject_from_tap(lock)?;
         // Keep an attached program, because many drivers reset the NIC when one is attached.
         let mut redirect = match mem::take(self) {
             Self::Xdp(redirect) => redirect,
@@ -85,41 +85,41 @@ impl BackendState {
         redirect.reset(zero_copy);
         let (queues, mut descriptors) = redirect.add_queues(nic)?.ok_or(ErrorKind::NotFound)?;
         *self = Self::Xdp(redirect);
-        descriptors.push(lease.device.try_clone()?);
+        descriptors.push(lock.device.try_clone()?);
         Ok((Details::Xdp(queues), descriptors))
     }
 
-    fn prepare_macvtap(&mut self, lease: &mut Lease, nic: &Link, sinks: &Sinks) -> Prepared {
-        refuse_vlans(lease, nic)?;
-        lease.disable_offloads(nic, Offloads::Gro)?;
+    fn prepare_macvtap(&mut self, lock: &mut NicLock, nic: &Link, sinks: &Sinks) -> Prepared {
+        refuse_vlans(lock, nic)?;
+        lock.disable_offloads(nic, Offloads::Gro)?;
         // Setting the TAP's Ethernet address again would flush the neighbours moved to it.
-        if !lease.record().moved_addresses {
-            let (netlink, tap) = (&mut lease.netlink, &lease.tap);
+        if !lock.record().moved_addresses {
+            let (netlink, tap) = (&mut lock.netlink, &lock.tap);
             tap.set(netlink, LinkAttribute::Address(nic.interface()?.mac.into()))?;
             tap.set(netlink, LinkAttribute::Mtu(nic.mtu as u32))?;
             migration::copy_settings(nic, tap);
             tap.bring_up(netlink, LinkFlags::empty())
                 .context("bringing the TAP up")?;
         }
-        hook_tap(lease, &programs::take_probes(sinks).context("loading BPF")?)?;
+        hook_tap(lock, &programs::take_probes(sinks).context("loading BPF")?)?;
         let (macvtap, device) = match mem::take(self) {
             Self::Macvtap(macvtap, device) => (macvtap, device),
             _ => Macvtap::create(nic, None).context("creating a macvtap")?,
         };
-        let descriptors = vec![device.try_clone()?, lease.device.try_clone()?];
+        let descriptors = vec![device.try_clone()?, lock.device.try_clone()?];
         *self = Self::Macvtap(macvtap, device);
         Ok((Details::Macvtap, descriptors))
     }
 
-    fn prepare_netmap(&mut self, lease: &mut Lease, nic: &Link, zero_copy: bool) -> Prepared {
+    fn prepare_netmap(&mut self, lock: &mut NicLock, nic: &Link, zero_copy: bool) -> Prepared {
         netmap::check_available()?;
         if !nic.is_up {
             let why = "it is down, and netmap would block until it is up";
             return Err(io::Error::other(why));
         }
-        refuse_vlans(lease, nic)?;
-        lease.disable_offloads(nic, Offloads::All)?;
-        lease.save_qdisc()?;
+        refuse_vlans(lock, nic)?;
+        lock.disable_offloads(nic, Offloads::All)?;
+        lock.save_qdisc()?;
         let open = |kind, spares| {
             retry_while_busy(|| Registration::open(&nic.name, kind, spares, false))
                 .context("opening it in netmap")
@@ -134,8 +134,8 @@ impl BackendState {
 }
 
 /// Fails with `Unsupported` if the NIC has a VLAN device.
-pub(super) fn refuse_vlans(lease: &mut Lease, nic: &Link) -> io::Result<()> {
-    if let Some(Link { name, .. }) = nic.vlans(&mut lease.netlink)?.first() {
+pub(super) fn refuse_vlans(lock: &mut NicLock, nic: &Link) -> io::Result<()> {
+    if let Some(Link { name, .. }) = nic.vlans(&mut lock.netlink)?.first() {
         let why = format!("{name} is a VLAN on it, which only xdp and packet can switch");
         return Err(io::Error::new(ErrorKind::Unsupported, why));
     }
@@ -143,17 +143,17 @@ pub(super) fn refuse_vlans(lease: &mut Lease, nic: &Link) -> io::Result<()> {
 }
 
 /// Puts a program on the TAP's ingress.
-fn hook_tap(lease: &mut Lease, program: &OwnedFd) -> io::Result<()> {
-    let (netlink, tap) = (&mut lease.netlink, lease.tap.index);
+fn hook_tap(lock: &mut NicLock, program: &OwnedFd) -> io::Result<()> {
+    let (netlink, tap) = (&mut lock.netlink, lock.tap.index);
     tc::ensure_qdisc(netlink, tap)?;
     tc::set_filter(netlink, Hook(tap, Direction::Ingress), program)
 }
 
 /// Makes the frames that are written to the TAP arrive on the NIC.
-fn reinject_from_tap(lease: &mut Lease) -> io::Result<()> {
-    let program = programs::reinject(lease.nic).context("loading BPF")?;
-    hook_tap(lease, &program)?;
+fn reinject_from_tap(lock: &mut NicLock) -> io::Result<()> {
+    let program = programs::reinject(lock.nic).context("loading BPF")?;
+    hook_tap(lock, &program)?;
     // With no address and no ARP, the kernel sends nothing of its own on the TAP.
-    let result = lease.tap.bring_up(&mut lease.netlink, LinkFlags::Noarp);
+    let result = lock.tap.bring_up(&mut lock.netlink, LinkFlags::Noarp);
     result.context("bringing the TAP up")
 }

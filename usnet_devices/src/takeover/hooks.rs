@@ -14,7 +14,7 @@ use usnet_sys::bpf::{Map, MapKind, tcx};
 use usnet_sys::netlink::tc::{self, Direction, Hook};
 use usnet_sys::{Context, bpf};
 
-use super::lease::Lease;
+use super::nic_lock::NicLock;
 use super::programs::{HookAction, RuleSet};
 
 /// What stands between the wire and the kernel while no switch does: the `--on-crash` setting.
@@ -56,7 +56,7 @@ impl Hooks {
     /// they replace any earlier hooks of ours without a gap through which a frame could pass.
     pub(super) fn install(
         &mut self,
-        lease: &mut Lease,
+        lock: &mut NicLock,
         now: HookAction<'_>,
         afterwards: HookAction<'_>,
     ) -> io::Result<()> {
@@ -67,11 +67,11 @@ impl Hooks {
             program_array.set(direction as u32, program.as_fd())?;
             let gate = afterwards.load_gate(direction, &program_array);
             let gate = gate.context("loading BPF")?;
-            let hook = Hook(lease.nic, direction);
+            let hook = Hook(lock.nic, direction);
             let previous = self.gates[direction as usize].as_ref();
             match tcx::programs(hook)? {
-                Some(present) => attach_by_tcx(lease, hook, &gate, previous, &present)?,
-                None => attach_by_tc(lease, hook, &gate)?,
+                Some(present) => attach_by_tcx(lock, hook, &gate, previous, &present)?,
+                None => attach_by_tc(lock, hook, &gate)?,
             }
             self.gates[direction as usize] = Some(gate);
         }
@@ -82,51 +82,51 @@ impl Hooks {
 
 /// `previous` is our last gate on this hook, and `present` the ids of all programs there.
 fn attach_by_tcx(
-    lease: &mut Lease,
+    lock: &mut NicLock,
     hook: Hook,
     gate: &OwnedFd,
     previous: Option<&OwnedFd>,
     present: &[u32],
 ) -> io::Result<()> {
-    let (id, ours) = (bpf::program_id(gate.as_fd())?, &lease.record().programs);
+    let (id, ours) = (bpf::program_id(gate.as_fd())?, &lock.record().programs);
     let earlier = Vec::from_iter(present.iter().copied().filter(|it| ours.contains(it)));
     let is_first = |old: &&OwnedFd| bpf::program_id(old.as_fd()).ok().as_ref() == present.first();
     let replaced = previous.filter(is_first);
-    lease.update_record(|record| record.programs.push(id))?;
+    lock.update_record(|record| record.programs.push(id))?;
     tcx::attach_first(hook, gate, replaced).context("attaching a tcx program")?;
     tcx::detach(hook, &earlier)?;
     // A daemon of an earlier release used tc filters on every kernel.
-    if lease.record().tc_filters {
-        tc::remove_filters(&mut lease.netlink, hook)?;
+    if lock.record().tc_filters {
+        tc::remove_filters(&mut lock.netlink, hook)?;
     }
-    let attached = DIRECTIONS.map(|direction| tcx::programs(Hook(lease.nic, direction)));
+    let attached = DIRECTIONS.map(|direction| tcx::programs(Hook(lock.nic, direction)));
     let attached = attached.into_iter().collect::<io::Result<Vec<_>>>()?;
     let is_attached = |id: &u32| attached.iter().flatten().any(|all| all.contains(id));
-    lease.update_record(|record| record.programs.retain(is_attached))
+    lock.update_record(|record| record.programs.retain(is_attached))
 }
 
-fn attach_by_tc(lease: &mut Lease, hook: Hook, gate: &OwnedFd) -> io::Result<()> {
+fn attach_by_tc(lock: &mut NicLock, hook: Hook, gate: &OwnedFd) -> io::Result<()> {
     // Something that replaced our earlier filters would leave the kernel unguarded, so remove it.
-    if lease.record().tc_filters
-        && let Some(obstacle) = tc::remove_obstacle(&mut lease.netlink, hook)?
+    if lock.record().tc_filters
+        && let Some(obstacle) = tc::remove_obstacle(&mut lock.netlink, hook)?
     {
         tracing::warn!("removed {obstacle}, which another program had put in place of our hook");
     }
-    let added = tc::ensure_qdisc(&mut lease.netlink, lease.nic).context("adding a clsact qdisc")?;
-    lease.update_record(|record| {
+    let added = tc::ensure_qdisc(&mut lock.netlink, lock.nic).context("adding a clsact qdisc")?;
+    lock.update_record(|record| {
         record.tc_filters = true;
         record.added_clsact |= added;
     })?;
-    tc::set_filter(&mut lease.netlink, hook, gate)
+    tc::set_filter(&mut lock.netlink, hook, gate)
         .context("adding a tc filter at priority 1 (other filters must use 2 and up)")
 }
 
-pub(super) fn order(lease: &mut Lease) -> io::Result<HookOrder> {
+pub(super) fn order(lock: &mut NicLock) -> io::Result<HookOrder> {
     let (mut is_first, mut has_others) = (true, [false; 2]);
     for direction in DIRECTIONS {
-        let hook = Hook(lease.nic, direction);
-        let (filters, programs) = (tc::filters(&mut lease.netlink, hook)?, tcx::programs(hook)?);
-        let is_ours = |id: &u32| lease.record().programs.contains(id);
+        let hook = Hook(lock.nic, direction);
+        let (filters, programs) = (tc::filters(&mut lock.netlink, hook)?, tcx::programs(hook)?);
+        let is_ours = |id: &u32| lock.record().programs.contains(id);
         is_first &= match &programs {
             Some(programs) => programs.first().is_some_and(is_ours),
             None => filters.is_first,

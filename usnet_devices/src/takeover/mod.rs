@@ -10,8 +10,8 @@
 
 mod backend_state;
 mod hooks;
-mod lease;
 mod migration;
+mod nic_lock;
 mod programs;
 mod report;
 mod xdp_redirect;
@@ -33,7 +33,7 @@ use crate::host::link::Link;
 use backend_state::{BackendState, refuse_vlans};
 use hooks::Hooks;
 pub use hooks::{Fallback, HookOrder};
-use lease::Lease;
+use nic_lock::NicLock;
 use programs::{HookAction, Shield, Sinks};
 pub use programs::{OpenPorts, RuleSet};
 pub use report::{Guarded, NicReport, NicState, check_support, guarded_interfaces};
@@ -54,14 +54,14 @@ pub enum Health {
 /// Dropping it leaves the NIC to its [`Fallback`] if it was [activated](Self::activate), and
 /// otherwise restores the NIC. On netmap, the queues must be closed first.
 pub struct Takeover {
-    // The fields drop in this order. The XDP program must go before the lease restores the
+    // The fields drop in this order. The XDP program must go before the lock restores the
     // offloads, because veth ties its offloads to having such a program.
     hooks: Hooks,
     backend: BackendState,
     sinks: Sinks,
     fallback: Fallback,
     shield: Option<Shield>,
-    lease: Lease,
+    lock: NicLock,
     nic: Link,
     /// Whether the NIC is guarded now. It must then stay so while backends are replaced.
     is_guarded: bool,
@@ -74,16 +74,16 @@ impl Takeover {
     pub fn new(name: &str) -> io::Result<Self> {
         let nic = Link::by_name(&mut Netlink::route()?, name)?;
         nic.interface()?;
-        let lease = Lease::take(nic.index)?;
+        let lock = NicLock::take(nic.index)?;
         Ok(Self {
             hooks: Hooks::default(),
             backend: BackendState::None,
             sinks: Sinks::open().context("opening the sinks for firewall probes")?,
             fallback: Fallback::Open,
             shield: None,
-            is_guarded: lease.record().guarded,
+            is_guarded: lock.record().guarded,
             workers: 1,
-            lease,
+            lock,
             nic,
         })
     }
@@ -91,7 +91,7 @@ impl Takeover {
     /// Restores the NIC to its state before any owner took it over.
     pub fn release(mut self) -> io::Result<()> {
         self.backend = BackendState::None;
-        self.lease.undo()
+        self.lock.undo()
     }
 
     /// Undoes what earlier owners have left on any interface. Returns the name of each interface
@@ -101,19 +101,19 @@ impl Takeover {
         let release = |nic: u32| {
             let name = Link::by_index(&mut netlink, nic)
                 .map_or_else(|_| format!("interface {nic}"), |link| link.name);
-            (name, Lease::take(nic).and_then(|mut lease| lease.undo()))
+            (name, NicLock::take(nic).and_then(|mut lock| lock.undo()))
         };
-        Ok(Lease::leased_nics()?.into_iter().map(release).collect())
+        Ok(NicLock::leased_nics()?.into_iter().map(release).collect())
     }
 
     /// Whether an earlier switch had the NIC and did not release it.
     pub fn is_inherited(&self) -> bool {
-        self.lease.inherited || self.is_guarded
+        self.lock.inherited || self.is_guarded
     }
 
     /// Whether the NIC stays closed or shielded when this is dropped.
     pub fn stays_guarded(&self) -> bool {
-        self.lease.record().guarded
+        self.lock.record().guarded
     }
 
     /// Whether the NIC can be released only after the queues are closed, as on netmap.
@@ -128,12 +128,12 @@ impl Takeover {
 
     /// The TAP's name.
     pub fn tap_name(&self) -> &str {
-        &self.lease.tap.name
+        &self.lock.tap.name
     }
 
     /// The interfaces on which the kernel may see the wire's frames: the NIC, then its TAP.
     pub fn indexes(&self) -> [u32; 2] {
-        [self.nic.index, self.lease.tap.index]
+        [self.nic.index, self.lock.tap.index]
     }
 
     /// The kind of a virtual device, such as `veth`. `None` for a NIC with a hardware driver.
@@ -151,7 +151,7 @@ impl Takeover {
     pub fn interface(&self) -> io::Result<Interface> {
         let mut interface = self.nic.interface()?;
         if let BackendState::Macvtap(..) = self.backend {
-            interface.index = self.lease.tap.index;
+            interface.index = self.lock.tap.index;
         }
         Ok(interface)
     }
@@ -159,9 +159,9 @@ impl Takeover {
     /// The VLAN devices on the NIC. The error is `Unsupported` if the backend drops their frames.
     pub fn vlans(&mut self) -> io::Result<Vec<(Vlan, Interface)>> {
         if !self.backend.diverts_by_hooks() {
-            return refuse_vlans(&mut self.lease, &self.nic).map(|()| Vec::new());
+            return refuse_vlans(&mut self.lock, &self.nic).map(|()| Vec::new());
         }
-        let links = self.nic.vlans(&mut self.lease.netlink)?;
+        let links = self.nic.vlans(&mut self.lock.netlink)?;
         let describe = |link: &Link| link.vlan.zip(link.interface().ok());
         Ok(links.iter().filter_map(describe).collect())
     }
@@ -169,7 +169,7 @@ impl Takeover {
     /// Whether our hooks run first; if not, call [`Self::activate`] again. The kernel announces no
     /// new tcx program, so this must be polled.
     pub fn hook_order(&mut self) -> io::Result<HookOrder> {
-        hooks::order(&mut self.lease)
+        hooks::order(&mut self.lock)
     }
 
     /// Sets how many threads will share the queues. `packet` opens a socket for each; the other
@@ -202,18 +202,18 @@ impl Takeover {
         // What the same backend set up before is reused, except that netmap must be opened afresh.
         match backend {
             _ if !self.is_guarded => {}
-            _ if self.lease.record().backend != backend.to_string() => self.tear_down()?,
+            _ if self.lock.record().backend != backend.to_string() => self.tear_down()?,
             Backend::Netmap { .. } => self.drop_backend_guarded()?,
             _ => {}
         }
-        let (state, lease, nic) = (&mut self.backend, &mut self.lease, &self.nic);
-        lease.update_record(|record| record.backend = backend.to_string())?;
+        let (state, lock, nic) = (&mut self.backend, &mut self.lock, &self.nic);
+        lock.update_record(|record| record.backend = backend.to_string())?;
         if !self.is_guarded {
             // Install hooks that do nothing, to find out now if another filter is in their way.
-            (self.hooks).install(lease, HookAction::Pass, HookAction::Pass)?;
+            (self.hooks).install(lock, HookAction::Pass, HookAction::Pass)?;
         }
         let (details, descriptors) =
-            state.prepare(backend, lease, nic, &self.sinks, self.workers)?;
+            state.prepare(backend, lock, nic, &self.sinks, self.workers)?;
         let handover = Handover {
             interface: self.interface()?,
             backend,
@@ -232,9 +232,9 @@ impl Takeover {
 
     /// Diverts all traffic to the queues, which must be open by now.
     pub fn activate(&mut self) -> io::Result<()> {
-        let (lease, guarded) = (&mut self.lease, self.fallback != Fallback::Open);
+        let (lock, guarded) = (&mut self.lock, self.fallback != Fallback::Open);
         // The record must never say "open" while the hooks guard: the next owner would remove them.
-        lease.update_record(|record| record.guarded |= guarded)?;
+        lock.update_record(|record| record.guarded |= guarded)?;
         let fallback = match &self.shield {
             Some(shield) => HookAction::Shield(shield),
             None if guarded => HookAction::DropAll,
@@ -242,27 +242,27 @@ impl Takeover {
         };
         let (now, afterwards) = match self.backend {
             BackendState::Packet | BackendState::Xdp(_) => {
-                (HookAction::Divert(lease.tap.index, &self.sinks), fallback)
+                (HookAction::Divert(lock.tap.index, &self.sinks), fallback)
             }
             // After a crash the addresses stay on the TAP, so the NIC is of no use to the kernel.
             BackendState::Macvtap(..) => (HookAction::BesideMacvtap, HookAction::DropAll),
             BackendState::Netmap { .. } => (HookAction::BesideNetmap(&self.sinks), fallback),
             BackendState::None => return Err(io::Error::other("no backend is prepared")),
         };
-        self.hooks.install(lease, now, afterwards)?;
+        self.hooks.install(lock, now, afterwards)?;
         self.is_guarded = true;
         match &mut self.backend {
             BackendState::Xdp(redirect) => redirect.activate()?,
             BackendState::Macvtap(..) => {
-                lease.update_record(|record| record.moved_addresses = true)?;
-                let (netlink, tap) = (&mut lease.netlink, &lease.tap);
+                lock.update_record(|record| record.moved_addresses = true)?;
+                let (netlink, tap) = (&mut lock.netlink, &lock.tap);
                 migration::migrate(netlink, &self.nic, tap)?;
                 migration::move_multicast(netlink, &self.nic, tap)?;
             }
             _ => {}
         }
         let shield = self.shield.is_some();
-        lease.update_record(|record| (record.guarded, record.shield) = (guarded, shield))
+        lock.update_record(|record| (record.guarded, record.shield) = (guarded, shield))
     }
 
     /// Puts the fallback in force at once, unless it is open. No backend may be prepared.
@@ -271,24 +271,24 @@ impl Takeover {
             return Ok(());
         }
         let was_guarded = self.stays_guarded();
-        self.lease.update_record(|record| record.guarded = true)?;
+        self.lock.update_record(|record| record.guarded = true)?;
         if let Err(error) = self.drop_backend_guarded() {
-            (self.lease).update_record(|record| record.guarded = was_guarded)?;
+            (self.lock).update_record(|record| record.guarded = was_guarded)?;
             return Err(error);
         }
         self.is_guarded = true;
-        self.lease.undo_backend(&self.nic)?;
-        self.lease.disable_offloads(&self.nic, Offloads::Gro)
+        self.lock.undo_backend(&self.nic)?;
+        self.lock.disable_offloads(&self.nic, Offloads::Gro)
     }
 
     /// Undoes [`Self::prepare`], so that another backend can be tried. The queues must be closed.
     pub fn tear_down(&mut self) -> io::Result<()> {
         if self.is_guarded {
             self.drop_backend_guarded()?;
-            return self.lease.undo_backend(&self.nic);
+            return self.lock.undo_backend(&self.nic);
         }
         self.backend = BackendState::None;
-        self.lease.undo()
+        self.lock.undo()
     }
 
     /// Makes the hooks guard the NIC by themselves, and only then drops the backend.
@@ -298,15 +298,15 @@ impl Takeover {
             true => now,
             false => HookAction::Pass,
         };
-        self.hooks.install(&mut self.lease, now, afterwards)?;
-        (self.lease).update_record(|record| record.shield = self.shield.is_some())?;
+        self.hooks.install(&mut self.lock, now, afterwards)?;
+        (self.lock).update_record(|record| record.shield = self.shield.is_some())?;
         self.backend = BackendState::None;
-        self.lease.restore_qdisc()
+        self.lock.restore_qdisc()
     }
 
     /// Reads the NIC's state again. With macvtap, the TAP gets any new MTU or Ethernet address.
     pub fn refresh(&mut self) -> io::Result<Health> {
-        let (netlink, tap) = (&mut self.lease.netlink, &self.lease.tap);
+        let (netlink, tap) = (&mut self.lock.netlink, &self.lock.tap);
         let Some(nic) = Link::find(netlink, self.nic.index).transpose() else {
             return Ok(Health::Gone);
         };
@@ -330,7 +330,7 @@ impl Takeover {
     /// Replaces a deleted TAP and tears the backend down, whose queues must be closed. The NIC
     /// stays guarded meanwhile.
     pub fn repair(&mut self) -> io::Result<()> {
-        self.lease.replace_lost_tap()?;
+        self.lock.replace_lost_tap()?;
         self.tear_down()
     }
 
@@ -351,7 +351,7 @@ impl Takeover {
 
 impl Drop for Takeover {
     fn drop(&mut self) {
-        // netmap's port must be closed and the qdisc restored, which the lease skips while guarded.
+        // netmap's port must be closed and the qdisc restored, which the lock skips while guarded.
         if self.stays_guarded()
             && self.is_held_by_queues()
             && let Err(error) = self.drop_backend_guarded()

@@ -10,7 +10,7 @@ use usnet_sys::netlink::tc::{self, Hook};
 use usnet_sys::socket::{packet, xdp};
 use usnet_sys::{Context, ethtool};
 
-use super::lease::{Lease, Record, find_tap};
+use super::nic_lock::{NicLock, Record, find_tap};
 use super::programs::HookAction;
 use crate::backend::{Backend, netmap};
 use crate::host::link::Link;
@@ -83,7 +83,7 @@ pub fn guarded_interfaces() -> io::Result<Vec<Guarded>> {
         let name = Link::by_index(netlink, index).ok()?.name;
         Some(Guarded { index, name, state })
     };
-    let nics = Lease::leased_nics()?;
+    let nics = NicLock::leased_nics()?;
     Ok(nics.into_iter().filter_map(guarded).collect())
 }
 

@@ -21,9 +21,9 @@ pub(super) struct OpenLink {
     pub(super) interface: Interface,
     pub(super) addressing: Addressing,
     pub(super) queues: Queues,
-    /// The kernel's index of the interface below, if we must shield our shadow sockets from it
+    /// The kernel's index of the interface below, if we must filter it out of our shadow sockets
     /// ourselves.
-    pub(super) unshielded_parent: Option<u32>,
+    pub(super) unfiltered_parent: Option<u32>,
     /// Undoes the device's setup when it is dropped.
     pub(super) guard: Option<Box<dyn Any + Send>>,
 }
@@ -98,7 +98,7 @@ pub(super) fn open(
             .inspect_err(|error| tracing::warn!("{} may filter our address: {error}", parent.name))
             .ok();
     }
-    let unshielded_parent = opened.parent.as_ref().map(|parent| parent.index);
+    let unfiltered_parent = opened.parent.as_ref().map(|parent| parent.index);
     let mut parent = opened.parent.unwrap_or_else(|| Interface {
         name: format!("device {position}"),
         mac: random_mac(),
@@ -109,7 +109,7 @@ pub(super) fn open(
         interface: link_interface(device, position, parent),
         addressing: device.addressing.clone(),
         queues: opened.queues,
-        unshielded_parent,
+        unfiltered_parent,
         guard: opened.cleanup,
     }))
 }

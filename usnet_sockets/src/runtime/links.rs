@@ -27,8 +27,8 @@ pub(crate) struct Links {
     pub(super) stack: Arc<SharedStack>,
     /// One for each shard.
     pub(super) handles: Vec<Arc<LoopHandle>>,
-    /// The kernel's indexes of the interfaces on which no daemon shields our shadow sockets.
-    pub(super) unshielded: Mutex<BTreeSet<u32>>,
+    /// The kernel's indexes of the interfaces on which no daemon filters our shadow sockets.
+    pub(super) unfiltered: Mutex<BTreeSet<u32>>,
     guards: Mutex<Vec<Box<dyn Any + Send>>>,
 }
 
@@ -37,14 +37,14 @@ impl Links {
         Self {
             stack,
             handles,
-            unshielded: Mutex::default(),
+            unfiltered: Mutex::default(),
             guards: Mutex::default(),
         }
     }
 
     /// Gives a link to the stack, and returns its receive queues.
     pub(super) fn add(&self, link: OpenLink) -> Receivers {
-        self.unshielded.lock().extend(link.unshielded_parent);
+        self.unfiltered.lock().extend(link.unfiltered_parent);
         self.guards.lock().extend(link.guard);
         for (shard, queue) in self.stack.shards.iter().zip(link.queues.transmit) {
             let (interface, addressing) = (link.interface.clone(), link.addressing.clone());

@@ -177,7 +177,7 @@ impl Runtime {
         }
     }
 
-    /// Precedes a `bind`: a shadow socket must not listen without a daemon to shield it. Waits for
+    /// Precedes a `bind`: a shadow socket must not listen without a daemon to filter it. Waits for
     /// a daemon that is restarting.
     fn wait_until_attached(&self) -> io::Result<()> {
         let deadline = Instant::now() + RECONNECT_TIMEOUT;

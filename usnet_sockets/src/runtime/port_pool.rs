@@ -1,5 +1,7 @@
 //! Source ports for outgoing connections. Each is reserved in the kernel and claimed from usnetd
 //! once, and serves any number of destinations. So a `connect` costs no fd and no control message.
+//!
+//! `usnet_stack`'s `tcp/connect.rs` picks one of these ports for each connection.
 
 use std::borrow::Cow;
 use std::io;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use usnet_packet::{Capabilities, Frame, Pool, offload};
 
-/// The most frames in a backlog. Connections stop sending as soon as there is one, so it holds only
+/// The most frames in a backlog. Connections stop sending while it is not empty, so it holds only
 /// the rest of a segmented packet, and replies such as ACKs.
 const MAX_BACKLOG: usize = 2048;
 

@@ -62,8 +62,9 @@ pub struct Usage {
     connections: usize,
     /// How many mapped buffers are in use.
     buffers: usize,
-    /// The memory of the mapped buffers in use, and of those in the free lists.
+    /// The memory of the mapped buffers in use.
     bytes_in_use: usize,
+    /// The memory of the buffers in the free lists.
     bytes_cached: usize,
     /// The new memory requested since the last budget check.
     unchecked_demand: usize,

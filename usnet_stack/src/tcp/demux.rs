@@ -83,7 +83,8 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         }
     }
 
-    /// Listens on `port` of each of `addresses`. Listeners on the same one share its connections.
+    /// Listens on `port` of each of `addresses`. Listeners on the same address and port share the
+    /// incoming connections.
     pub fn listen(&mut self, queue: &L, addresses: &[IpAddr], port: u16, backlog: usize) {
         // Linux, too, queues one more than the backlog.
         let capacity = backlog.saturating_add(1).min(self.limits.backlog);
@@ -164,8 +165,9 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
     /// Says what to do with a segment. If it completes a handshake, `accept` gets the listener and
     /// the new connection: it makes the handle, and adds it to the listener's queue.
     ///
-    /// If a SYN is dispatched to a connection that has not transmitted since its last segment, let
-    /// that transmit and ask again: it may have closed, and freed the tuple for the SYN.
+    /// A connection leaves the table only when it transmits. So if a SYN is dispatched to one that
+    /// has not transmitted since it last got a segment, call [`Connection::transmit`] and then this
+    /// again: the connection may have closed, which frees the tuple for the SYN.
     pub fn handle_segment(
         &mut self,
         now: Instant,

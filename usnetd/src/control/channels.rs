@@ -11,7 +11,7 @@ use usnet_packet::Capabilities;
 
 use super::clients::{Client, ClientKind};
 use super::interfaces::Interfaces;
-use super::supervisor::SupervisorClient;
+use super::supervisor_client::SupervisorClient;
 use crate::ipc::PrivilegedRequest::{EnlargeBuffers, OpenPipe};
 use crate::switch::InterfaceId;
 

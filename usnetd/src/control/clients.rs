@@ -13,7 +13,7 @@ use usnet_devices::queue::Queues;
 use usnet_packet::Cidr;
 use usnet_sys::{PidFd, Poller, Seqpacket, SeqpacketListener, close_with_timeout};
 
-use super::supervisor::OrRefusal;
+use super::supervisor_client::OrRefusal;
 use crate::dataplane::{OnFailure, Workers};
 use crate::switch::{EndpointId, InterfaceId, Link, Rights};
 

@@ -8,7 +8,7 @@ use usnet_packet::probe::Kind;
 use usnet_packet::{Mac, Tuple, protocol};
 
 use super::registry::Registry;
-use super::supervisor::OrRefusal;
+use super::supervisor_client::OrRefusal;
 use crate::dataplane::{Decision, Denial, Worker, Workers};
 use crate::permits::Origin;
 use crate::switch::{
@@ -102,10 +102,10 @@ impl Explainer<'_> {
     fn firewall_query(&self, inbound: Tuple, prediction: &Prediction) -> Option<FirewallQuery> {
         let (tuple, direction, service) = match (prediction.from, &prediction.action) {
             _ if matches!(prediction.cause, Cause::Flow(_)) => return None,
-            (Link::Host, _) => return None,
+            (Link::Kernel, _) => return None,
             (Link::Nic, Action::Drop(DropReason::Martian | DropReason::NoKernel)) => return None,
             (Link::Nic, Action::Forward(to)) => {
-                let service = *to.iter().find(|&&link| link != Link::Host)?;
+                let service = *to.iter().find(|&&link| link != Link::Kernel)?;
                 (inbound, Direction::Inbound, Some(service))
             }
             (Link::Nic, _) => (inbound, Direction::Inbound, None),

@@ -11,7 +11,7 @@ use usnet_devices::queue::Queues;
 use usnet_packet::host::Interface;
 use usnet_packet::{Mac, Vlan};
 
-use super::supervisor::{OrRefusal, SupervisorClient};
+use super::supervisor_client::{OrRefusal, SupervisorClient};
 use crate::config::MAX_NICS;
 use crate::dataplane::{InterfaceConfig, Worker, Workers};
 use crate::ipc::{MAX_VLANS, PrivilegedRequest};
@@ -106,7 +106,7 @@ impl Interfaces {
         workers.all(move |worker, now| worker.switch().topology[id].take_over(inherited, now));
         workers.add_queues(id, Link::Nic, wire, 0)?;
         // The last worker gets the host link, because the first handles all frames without a flow.
-        workers.add_queues(id, Link::Host, host, workers.count() - 1)
+        workers.add_queues(id, Link::Kernel, host, workers.count() - 1)
     }
 
     pub(crate) fn add_nic_queues(&mut self, id: InterfaceId, queues: Queues) -> io::Result<()> {
@@ -120,7 +120,7 @@ impl Interfaces {
         self.open_nics.remove(&id);
         self.workers.all(move |worker, now| {
             worker.switch().topology.suspend_interface(id, now);
-            [Link::Nic, Link::Host].map(|link| worker.remove_queues(id, link))
+            [Link::Nic, Link::Kernel].map(|link| worker.remove_queues(id, link))
         });
     }
 

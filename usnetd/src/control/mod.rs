@@ -12,11 +12,11 @@ mod permits;
 mod registry;
 mod reports;
 pub(crate) mod server;
-mod supervisor;
+mod supervisor_client;
 
 pub(crate) use channels::ChannelOptions;
 pub(crate) use clients::FIRST_CLIENT_TOKEN;
 pub use clients::{Client, ClientId, ClientKind};
 pub use interfaces::Nic;
 pub use registry::Registry;
-pub(crate) use supervisor::OrRefusal;
+pub(crate) use supervisor_client::OrRefusal;

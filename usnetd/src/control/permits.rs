@@ -56,7 +56,7 @@ impl PermitTable {
         let applicable = self.in_force.iter().filter(|it| it.applies_to(&names));
         // A process with several endpoints on the interface gets the ports on its first.
         let link_of = |target: &Target| match target {
-            Target::Kernel => Some(Link::Host),
+            Target::Kernel => Some(Link::Kernel),
             _ => clients.table.values().find_map(|client| {
                 let endpoint = client.endpoint.filter(|it| it.interface == id)?;
                 (target_of(client)? == *target).then_some(Link::Endpoint(endpoint.id))

@@ -17,7 +17,7 @@ use super::channels::{ChannelOpener, ChannelOptions, ClientEnd};
 use super::clients::{Client, ClientId, ClientKind, Clients, Endpoint, StaticClient};
 use super::interfaces::{Interfaces, Nic};
 use super::permits::PermitTable;
-use super::supervisor::{OrRefusal, SupervisorClient};
+use super::supervisor_client::{OrRefusal, SupervisorClient};
 use crate::config::OnCrash;
 use crate::dataplane::{Worker, Workers};
 use crate::ipc::{BindRequest, ForwarderConfig, PrivilegedRequest};

@@ -17,7 +17,7 @@ use usnet_sys::{Seqpacket, SeqpacketListener, close_with_timeout};
 use super::channels::ChannelOptions;
 use super::clients::{ClientId, ClientKind};
 use super::registry::Registry;
-use super::supervisor::OrRefusal;
+use super::supervisor_client::OrRefusal;
 use super::{explain, reports};
 use crate::ipc::PrivilegedRequest::EnlargeBuffers;
 

@@ -25,7 +25,7 @@ impl InterfaceCounters {
     pub(super) fn traffic_on(&mut self, link: Link) -> &mut Traffic {
         &mut self.traffic[match link {
             Link::Nic => 0,
-            Link::Host => 1,
+            Link::Kernel => 1,
             Link::Endpoint(_) => 2,
         }]
     }

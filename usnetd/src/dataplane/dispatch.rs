@@ -112,7 +112,7 @@ impl Dispatcher {
     /// Strips any VLAN tag, which selects the interface, and dispatches the frame.
     #[inline(never)]
     fn slow_path(&mut self, mut meta: FrameMeta, mut frame: Frame, now: Seconds) {
-        if let Link::Nic | Link::Host = meta.link {
+        if let Link::Nic | Link::Kernel = meta.link {
             meta.tag = Tag::take(&mut frame);
         }
         let known = match meta.tag {

@@ -38,7 +38,7 @@ pub(super) enum Message {
 pub(super) type Header = (Message, LinkRef);
 
 /// The cost of a hand-off is the cache lines that move between the two cores. Short frames are
-/// therefore copied into one buffer, and their own stay in the sender's cache. A long frame moves with
+/// therefore copied into `copied`, and their buffers stay in the sender's cache. A long frame moves with
 /// its buffer, and the receiver returns an empty one, so that the sender's pool does not run out.
 #[derive(Default)]
 pub(super) struct HandoffBatch {

@@ -42,7 +42,7 @@ const FIRST_ENDPOINT_SLOT: usize = 2 * MAX_NICS;
 fn slot(nic: InterfaceId, link: Link) -> usize {
     match link {
         Link::Nic => 2 * nic.0,
-        Link::Host => 2 * nic.0 + 1,
+        Link::Kernel => 2 * nic.0 + 1,
         Link::Endpoint(endpoint) => FIRST_ENDPOINT_SLOT + usize::from(endpoint.0),
     }
 }
@@ -257,7 +257,7 @@ impl Transmitter {
             capabilities,
             // Endpoints never get a tag, and the kernel gets no priority-only tag.
             tag: match (to, config.vlan) {
-                (Link::Endpoint(_), _) | (Link::Host, None) => None,
+                (Link::Endpoint(_), _) | (Link::Kernel, None) => None,
                 (_, vlan) => meta.tag.or(vlan.map(Tag::from)),
             },
             counters: &mut self.counters[meta.interface.0],

@@ -203,7 +203,7 @@ impl Worker {
     /// endpoint's looped-back multicasts. Returns `false` if it stopped early, to let the other workers
     /// [catch up](Self::catch_up).
     pub fn drain(&mut self, id: EndpointId, now: Seconds) -> bool {
-        let mut links = [Link::Endpoint(id), Link::Host].into_iter();
+        let mut links = [Link::Endpoint(id), Link::Kernel].into_iter();
         links.all(|link| self.rx.drain(link, &mut self.dispatcher, now))
     }
 

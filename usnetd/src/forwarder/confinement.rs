@@ -150,7 +150,8 @@ fn install_seccomp() -> Result<(), seccompiler::Error> {
         }
     }
     let enosys = SeccompAction::Errno(libc::ENOSYS as u32);
-    // A seccompiler filter has one action for a match, so it takes two. The kernel applies the stricter.
+    // A seccompiler filter has only one action for all its matches, so `ENOSYS` and "allow" need a
+    // filter each. The kernel runs both, and applies the stricter result.
     for (calls, otherwise, then) in [
         (unconditional(UNIMPLEMENTED), SeccompAction::Allow, enosys),
         (listed, SeccompAction::KillProcess, SeccompAction::Allow),

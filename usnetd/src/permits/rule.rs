@@ -11,7 +11,8 @@ use usnet_packet::{Cidr, is_peer};
 
 use crate::port_map::PortRange;
 
-/// Well-known ports below 256. Written alone, each would parse as an IP protocol number.
+/// Well-known ports below 256. A rule that is only a number means an IP protocol, so an operator
+/// who writes one of these, such as `22`, probably means `tcp:22`.
 const WELL_KNOWN_PORTS: [u8; 36] = [
     7, 9, 13, 19, 20, 21, 22, 23, 25, 37, 43, 49, 53, 67, 68, 69, 70, 79, 80, 81, 82, 110, 111,
     113, 119, 123, 135, 137, 138, 139, 143, 161, 162, 179, 194, 222,

@@ -13,7 +13,7 @@ use super::recorder::Recorder;
 use super::settings::{OnError, Settings};
 use super::sockets::ListeningSockets;
 use super::{firewall, nic_setup};
-use crate::admin::Outcome;
+use crate::admin::AdminReply;
 use crate::ipc::Command;
 use crate::log;
 use crate::permits::Permit;
@@ -77,7 +77,7 @@ impl Daemon {
     }
 
     /// Reads the configuration file again. After an error, the old settings are in force.
-    pub(super) fn reload(&mut self) -> Outcome {
+    pub(super) fn reload(&mut self) -> AdminReply {
         self.try_reload()
             .map_err(|error| format!("{error}; the old settings stay in force"))
             .inspect(|_| tracing::info!("the settings are reloaded"))
@@ -99,7 +99,7 @@ impl Daemon {
     }
 
     /// Carries out `usnetctl allow` or `usnetctl revoke`.
-    pub(super) fn amend(&mut self, permit: Permit) -> Outcome {
+    pub(super) fn amend(&mut self, permit: Permit) -> AdminReply {
         let (settings, forwarder) = (&mut self.settings, &mut self.forwarder);
         if let Some(name) = &permit.interface
             && !forwarder.nics.interface_names().contains(name)

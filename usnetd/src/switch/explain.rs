@@ -70,7 +70,7 @@ impl Explainer<'_> {
         } else {
             (Link::Nic, self.arriving(&tuple))
         };
-        let needs_kernel = from == Link::Host || action == Action::Forward(vec![Link::Host]);
+        let needs_kernel = from == Link::Kernel || action == Action::Forward(vec![Link::Kernel]);
         if needs_kernel && !self.topology.has_kernel {
             action = Action::Drop(DropReason::NoKernel);
             cause = Cause::Other("the kernel takes no part");
@@ -100,7 +100,7 @@ impl Explainer<'_> {
     fn sender(&self, tuple: &Tuple) -> (Link, Cause) {
         let why = "nobody has claimed that port, so it starts a flow of the kernel's";
         let owner = self.flow(tuple).or_else(|| self.claim(tuple, Scope::Port));
-        owner.unwrap_or((Link::Host, Cause::Other(why)))
+        owner.unwrap_or((Link::Kernel, Cause::Other(why)))
     }
 
     fn arriving(&self, tuple: &Tuple) -> (Action, Cause) {

@@ -142,7 +142,7 @@ impl Switch {
 
     /// Classifies a frame with the tag of a VLAN that the host is not on.
     pub fn classify_unknown_vlan(&self, from: Link) -> Verdict {
-        match from == Link::Host && !self.topology.has_kernel {
+        match from == Link::Kernel && !self.topology.has_kernel {
             true => Verdict::Drop(DropReason::NoKernel),
             false => classify::unparsable(from, DropReason::Vlan).unwrap_or_else(Verdict::Drop),
         }
@@ -152,7 +152,7 @@ impl Switch {
     #[inline]
     pub fn prefetch(&self, from: Link, frames: &[Frame]) {
         classify::prefetch(&self.flows.table, from, frames);
-        if from != Link::Host {
+        if from != Link::Kernel {
             classify::prefetch(&self.connections.table, from, frames);
         }
     }
@@ -327,7 +327,7 @@ impl Switch {
         }
         match self.link_to_peer(at.interface, packet.destination_mac, tuple, at.now) {
             // The frame has not been validated for the kernel.
-            Link::Host => Verdict::Drop(DropReason::Spoofed),
+            Link::Kernel => Verdict::Drop(DropReason::Spoofed),
             to => Verdict::forward(to, tuple, ForwardReason::Outgoing),
         }
     }

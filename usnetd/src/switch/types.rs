@@ -19,13 +19,13 @@ pub struct EndpointId(pub u16);
 /// A MAC address that an endpoint uses instead of the host's, like an entry in a bridge's FDB.
 pub type EndpointMac = (InterfaceId, Mac, EndpointId);
 
-/// Where a frame comes from or goes to. Each interface has its own `Nic` and `Host` link.
+/// Where a frame comes from or goes to. Each interface has its own `Nic` and `Kernel` link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Link {
     /// The wire.
     Nic,
     /// The kernel.
-    Host,
+    Kernel,
     /// A userspace stack.
     Endpoint(EndpointId),
 }
@@ -54,7 +54,7 @@ impl fmt::Display for Link {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Nic => f.write_str("the wire"),
-            Self::Host => f.write_str("the kernel"),
+            Self::Kernel => f.write_str("the kernel"),
             Self::Endpoint(endpoint) => write!(f, "endpoint {}", endpoint.0),
         }
     }
@@ -64,7 +64,7 @@ impl From<Link> for LinkName {
     fn from(link: Link) -> Self {
         match link {
             Link::Nic => Self::Nic,
-            Link::Host => Self::Host,
+            Link::Kernel => Self::Host,
             Link::Endpoint(endpoint) => Self::Endpoint(endpoint.0),
         }
     }

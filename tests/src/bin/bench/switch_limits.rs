@@ -38,14 +38,14 @@ pub(crate) fn flows() {
             SocketAddr::new(SERVER[1], 40_000),
             SocketAddr::new(peer, 443),
         );
-        (sample.from, sample.to) = if from == Link::Host {
+        (sample.from, sample.to) = if from == Link::Kernel {
             (host, peer)
         } else {
             (peer, host)
         };
         sample.kind = usnet_testkit::frames::Kind::Tcp(flags);
         let sample = sample.clone().numbers(sequence, acknowledged);
-        let mut frame = if from == Link::Host {
+        let mut frame = if from == Link::Kernel {
             sample.outgoing()
         } else {
             sample
@@ -58,12 +58,12 @@ pub(crate) fn flows() {
     };
     let (syn, ack) = (TcpFlags::SYN, TcpFlags::ACK);
     for number in 0..ESTABLISHED {
-        assert!(passes(Link::Host, number, syn, 0, 0));
+        assert!(passes(Link::Kernel, number, syn, 0, 0));
         assert!(passes(Link::Nic, number, syn | ack, 0, 1));
-        assert!(passes(Link::Host, number, ack, 1, 1));
+        assert!(passes(Link::Kernel, number, ack, 1, 1));
     }
     let sent = (ESTABLISHED..ESTABLISHED + UNANSWERED)
-        .filter(|&number| passes(Link::Host, number, syn, 0, 0));
+        .filter(|&number| passes(Link::Kernel, number, syn, 0, 0));
     let sent = 100.0 * sent.count() as f64 / f64::from(UNANSWERED);
     let kept = (0..ESTABLISHED).filter(|&number| passes(Link::Nic, number, ack, 1, 1));
     let evicted = ESTABLISHED as usize - kept.count();

@@ -22,7 +22,7 @@ use crate::backend::packet::SWITCHED;
 /// What the hooks on a NIC do.
 #[derive(Clone, Copy)]
 pub(crate) enum HookAction<'a> {
-    /// Let all frames through, except firewall probes.
+    /// Let all frames through, except firewall probes on the ingress.
     Pass,
     /// Send the kernel's frames to the TAP with this index, and drop the wire's. Only what the
     /// switch sends gets through.

@@ -1,4 +1,5 @@
-//! Keeps one endpoint on each of usnetd's interfaces that the configuration asks for.
+//! Keeps one endpoint on each of usnetd's interfaces that the configuration asks for, and attaches
+//! again after usnetd has restarted.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
@@ -63,7 +64,8 @@ impl Attachment {
         }
     }
 
-    /// Follows the daemon's interfaces, or connects to a new daemon. After an error there is none.
+    /// Follows the daemon's interfaces, or connects to a new daemon. An error drops the connection
+    /// to the daemon and all endpoints.
     pub(super) fn refresh(&mut self, poller: &Poller) -> io::Result<()> {
         let uses_daemon = |device: &Device| matches!(device.kind, DeviceKind::Usnetd { .. });
         if !self.config.devices.iter().any(uses_daemon) {
@@ -77,9 +79,9 @@ impl Attachment {
                 changed.into_iter().for_each(|it| self.interfaces = it);
                 self.reconcile(poller)
             }
-            // The endpoints stay. A dying daemon's connections close one by one, so one of them may
-            // belong to the next daemon already, which would take its closing for our death and
-            // reset our connections.
+            // Keep the endpoints. A dying daemon's control connections close one by one, so we may
+            // have attached an endpoint to the next daemon already. If we closed it, that daemon
+            // would take us for dead, and reset our TCP connections.
             Some(Err(_)) | None => self.connect(poller),
         };
         if outcome.is_err() {

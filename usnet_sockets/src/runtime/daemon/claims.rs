@@ -44,7 +44,7 @@ impl Claims {
         purpose: &Purpose,
     ) -> io::Result<()> {
         // If the daemon is gone, a claim can wait for the next one. A bound socket's cannot, since
-        // its shadow socket would be unshielded meanwhile.
+        // its shadow socket would be unfiltered meanwhile.
         let can_wait = |error: &io::Error| {
             error.kind() == ErrorKind::NotConnected && !matches!(purpose, Purpose::Bound { .. })
         };

@@ -103,14 +103,14 @@ impl Endpoint {
             _ => (Addresses::Hosts, Addressing::Copied),
         };
         let mac_filter = device.mac.map(|mac| direct::accept_mac(parent.index, mac));
-        // The daemon shields a shadow socket that comes with a claim. On a link with its own
+        // The daemon filters a shadow socket that comes with a claim. On a link with its own
         // addresses there may be no such claim, and only root can attach the filter instead.
-        let must_shield = !matches!(addresses, Addresses::Hosts) && is_root;
+        let must_filter = !matches!(addresses, Addresses::Hosts) && is_root;
         let link = OpenLink {
             interface: target.link(config),
             addressing,
             queues: attached.queues,
-            unshielded_parent: must_shield.then_some(parent.index),
+            unfiltered_parent: must_filter.then_some(parent.index),
             guard: None,
         };
         let endpoint = Self {

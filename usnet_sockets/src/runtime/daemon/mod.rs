@@ -46,7 +46,7 @@ struct Draining {
 
 pub(crate) struct Session {
     pub(super) routes: Arc<RouteCache>,
-    /// Held during requests to the daemon. What must not wait for those is in the fields below.
+    /// Locked during requests to the daemon. State that is needed meanwhile is in the fields below.
     attachment: Mutex<Attachment>,
     /// The ports of the port pool that a new daemon has refused us.
     refused_ports: Mutex<BTreeSet<u16>>,
@@ -105,9 +105,9 @@ impl Session {
         MutexGuard::map(self.attachment.lock(), |attachment| &mut attachment.claims)
     }
 
-    /// Claims a bound socket's port, and returns the links on which the daemon has shielded its
-    /// shadow socket. It does not wait for a lost daemon, since that socket would serve the wire
-    /// meanwhile.
+    /// Claims a bound socket's port, and returns the links whose packets the daemon's filter now
+    /// keeps from its shadow socket. It does not wait for a lost daemon, since that socket would
+    /// serve the wire meanwhile.
     pub(crate) fn claim_bound(
         &self,
         claims: &[Claim],
@@ -200,7 +200,7 @@ impl Session {
             None => drop(attachment),
         }
         if self.has_new_link.swap(false, Ordering::SeqCst) {
-            stack.tcp.probe_all(stack.now());
+            stack.tcp.send_keepalives(stack.now());
         }
         delay
     }

@@ -68,17 +68,17 @@ impl<K: AsFd + From<Socket> + Send + Sync + 'static, T: Send + 'static> Binding<
             shadow: shadow.clone(),
             shared,
         };
-        let shielded = runtime.session.claim_bound(&claims, self.key, &purpose)?;
+        let filtered = runtime.session.claim_bound(&claims, self.key, &purpose)?;
         self.claims = claims;
 
         // The switch lets us announce an address only once we have claimed a port on it.
         let shards = &runtime.stack.shards;
         shards.ip().announce();
         shards.flush_first(runtime.stack.now());
-        let unshielded = Vec::from_iter(runtime.session.links.unshielded.lock().clone());
-        if !unshielded.is_empty() && !shards.ip().is_own(self.address.ip().to_canonical()) {
+        let unfiltered = Vec::from_iter(runtime.session.links.unfiltered.lock().clone());
+        if !unfiltered.is_empty() && !shards.ip().is_own(self.address.ip().to_canonical()) {
             // A socket has only one filter, so ours must include the daemon's interfaces.
-            usnet_sys::ignore_interfaces(fd, &[unshielded, shielded].concat())
+            usnet_sys::ignore_interfaces(fd, &[unfiltered, filtered].concat())
                 .context("keeping the kernel's socket on this port from the wire")?;
         }
         runtime.shadows.add(fd, shadow)

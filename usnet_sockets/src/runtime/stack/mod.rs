@@ -2,8 +2,8 @@
 //! makes no protocol decision.
 //!
 //! Each connection has a lock, and so have each shard's TCP table and IP layer. A writer builds its
-//! frames on its own thread. Locks are taken in the order connection, TCP table or UDP ports, and
-//! then any one other. Nobody is woken while a lock is held.
+//! frames on its own thread. The lock order is: (1) a connection, (2) a TCP table or the UDP ports,
+//! (3) at most one other lock. Nobody is woken while a lock is held.
 
 mod connection;
 mod inbox;

@@ -96,7 +96,7 @@ impl Tcp {
 
     /// Sends a keep-alive probe on each connection, spread out in time. That is how a new usnetd
     /// learns of idle connections, so that it can reset their peers if this process is killed.
-    pub(crate) fn probe_all(&self, now: Instant) {
+    pub(crate) fn send_keepalives(&self, now: Instant) {
         const SPACING_MICROS: u64 = 25;
         for (index, shared) in (0..).zip(self.connections()) {
             let due = now + Duration::from_micros(index * SPACING_MICROS);

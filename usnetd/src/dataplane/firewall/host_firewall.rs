@@ -12,7 +12,7 @@ use usnet_sys::Poller;
 
 use super::query::{Decision, Denial, PendingQuery, ProbeState, SeenAt};
 use super::queue::{QueryQueue, SERIALS};
-use super::supervisor::{ConnectionScan, RequestQueue};
+use super::supervisor_client::{ConnectionScan, RequestQueue};
 use crate::dataplane::meta::LinkRef;
 use crate::dataplane::transmit::Transmitter;
 use crate::host::probe_socket::ProbeSocket;
@@ -133,7 +133,7 @@ impl HostFirewall {
             Inbound => {
                 pending.probe = ProbeState::InFlight;
                 let probe = pending.inbound_probe(token, &mut tx.pool);
-                tx.send(pending.origin.meta, (Link::Host, 0), probe);
+                tx.send(pending.origin.meta, (Link::Kernel, 0), probe);
                 // The write to a TAP runs the rules synchronously, so the result is usually there.
                 // Reading it now saves an iteration.
                 let mut sockets = self.probe_sockets.iter();

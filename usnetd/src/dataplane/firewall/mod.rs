@@ -14,7 +14,7 @@
 mod host_firewall;
 mod query;
 mod queue;
-mod supervisor;
+mod supervisor_client;
 
 pub(crate) use host_firewall::{FIRST_TOKEN, HostFirewall};
 pub(crate) use query::{Decision, Denial};

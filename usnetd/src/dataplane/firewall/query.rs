@@ -162,7 +162,7 @@ impl PendingQuery {
     pub(super) fn forbid_dnat_to_kernel(&self, admission: Admission, switch: &Switch) -> Decision {
         let (query, interface) = (self.query, self.origin.meta.interface);
         let receiver = || switch.topology.receiver(interface, &admission.tuple);
-        if admission.tuple == query.tuple || receiver() != Some(Link::Host) {
+        if admission.tuple == query.tuple || receiver() != Some(Link::Kernel) {
             return Ok(admission);
         }
         match query.credentials {

@@ -84,9 +84,9 @@ fn overlaps(socket: &InetResponse, claimed: IpAddr, is_local: bool) -> bool {
 
 /// Whether the client has `CAP_NET_BIND_SERVICE` in its ambient set, in our user namespace.
 ///
-/// The effective set would prove nothing. Anyone gets all capabilities in a new user namespace, and
-/// a client could connect and then execute a file that has the capability, which clears the ambient
-/// set.
+/// The effective set would prove nothing: a client could connect, and then execute a file that has
+/// the capability. That trick fails with the ambient set, which such an `execve` clears. The
+/// namespace matters because anyone gets all capabilities in a new one.
 fn has_bind_capability(request: &BindRequest) -> bool {
     let check = |process: i32| {
         let read = |file| fs::read_to_string(format!("/proc/{process}/{file}")).ok();

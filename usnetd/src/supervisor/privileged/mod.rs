@@ -38,7 +38,7 @@ impl PrivilegedService {
     pub(super) fn filter_shadow(&self, claim: Claim, fd: &OwnedFd, nics: &Nics) -> io::Result<u64> {
         usnet_sys::ignore_interfaces(fd.as_fd(), &nics.switched_ifindexes())
             .and_then(|()| usnet_sys::cookie(fd.as_fd()))
-            .context(format_args!("{claim}: shielding its kernel socket"))
+            .context(format_args!("{claim}: filtering its kernel socket"))
             .inspect(|_| self.shadow_ports.insert(claim))
     }
 

@@ -13,7 +13,7 @@ use crate::switch::Link;
 /// Who gets a range of ports, and by which rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grant {
-    /// It counts as root.
+    /// Its `user` is always 0: a grant has the rights of root's claims.
     pub holder: Holder,
     /// Where the rule comes from.
     pub origin: Origin,
@@ -108,8 +108,10 @@ impl Grants {
 
     pub(super) fn has_kernel_port_missing_from(&self, other: &Self) -> bool {
         let mut missing = PortMap::default();
-        (self.of(Link::Host)).for_each(|range| missing.insert(range, ()));
-        other.of(Link::Host).for_each(|range| missing.remove(range));
+        (self.of(Link::Kernel)).for_each(|range| missing.insert(range, ()));
+        other
+            .of(Link::Kernel)
+            .for_each(|range| missing.remove(range));
         missing.iter().next().is_some()
     }
 }

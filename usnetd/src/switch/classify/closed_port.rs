@@ -15,7 +15,8 @@ pub(super) fn answer(packet: &Packet, ip: &Ip, frame: &Frame, pool: &mut Pool) -
     }
 }
 
-/// Whether the packet is for this machine, and no owner can be about to turn up for it.
+/// Whether to answer a packet that no stack takes. It must be for this machine. Just after a start
+/// or a revocation the switch may stay silent, since the port's owner may not be known yet.
 #[cold]
 pub(super) fn deserves_answer(cx: &Context) -> bool {
     let (interface, ip, now) = (cx.interface(), cx.ip, cx.at.now);

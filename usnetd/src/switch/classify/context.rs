@@ -64,8 +64,8 @@ impl<'a> Context<'a> {
     #[inline]
     pub(super) fn validate_for(&self, to: Link) -> Outcome<()> {
         match to {
-            Link::Host if !self.topology.has_kernel => Err(DropReason::NoKernel),
-            Link::Host => Ok(self.ip.validate(self.frame)?),
+            Link::Kernel if !self.topology.has_kernel => Err(DropReason::NoKernel),
+            Link::Kernel => Ok(self.ip.validate(self.frame)?),
             _ if self.interface().is_host_mac(self.packet.destination_mac) => Ok(()),
             _ => Err(DropReason::Unsolicited),
         }

@@ -3,25 +3,25 @@
 
 use usnet_packet::{IcmpError, Transport};
 
+use super::claimed_ports;
 use super::context::{Context, Decision, is_syn};
-use super::services;
 use crate::switch::table::Slot;
 use crate::switch::verdict::Outcome;
 use crate::switch::{DropReason, ForwardReason, Link, Verdict};
 
-/// The first match wins: an endpoint's own MAC address, a DHCP request, the packet that an ICMP
-/// error quotes, a flow, and the most specific claim.
+/// The first match wins: an endpoint's own MAC address, a reply to the kernel's DHCP request, the
+/// packet that an ICMP error quotes, a flow, and the most specific claim.
 #[inline]
 pub(super) fn deliver(cx: &mut Context) -> Outcome<Decision> {
     if let Some(to) = cx.interface().endpoint_with_mac(cx.packet.destination_mac) {
         if let Some(slot) = cx.connections.find(&cx.ip.inbound(), cx.at.now) {
-            services::receive(cx, slot);
+            claimed_ports::receive(cx, slot);
         }
         return Ok(cx.forward(to, ForwardReason::EndpointMac));
     }
     if cx.is_dhcp_reply() {
-        cx.validate_for(Link::Host)?;
-        return Ok(cx.forward(Link::Host, ForwardReason::LinkControl));
+        cx.validate_for(Link::Kernel)?;
+        return Ok(cx.forward(Link::Kernel, ForwardReason::LinkControl));
     }
     if let Some(error) = cx.ip.icmp_error(cx.frame)
         && let Some(to) = sender_of_quoted_packet(cx, &error)
@@ -46,13 +46,13 @@ pub(super) fn deliver(cx: &mut Context) -> Outcome<Decision> {
     let Some(claim) = cx.claim_for(&tuple) else {
         return match slot {
             Some(slot) if !cx.flows.table[slot].is_closed() => Err(DropReason::Unsolicited),
-            _ => services::unclaimed(cx),
+            _ => claimed_ports::unclaimed(cx),
         };
     };
     let holder = claim.pick(&tuple);
     cx.validate_for(holder.link)?;
     slot.inspect(|&replaced| cx.flows.remove(replaced));
-    Ok(services::deliver(cx, holder))
+    Ok(claimed_ports::deliver(cx, holder))
 }
 
 /// Returns `None` for a SYN that may replace the flow.
@@ -76,7 +76,7 @@ fn deliver_by_flow(cx: &mut Context, slot: Slot) -> Outcome<Option<Decision>> {
     // must hold the port too, or any flow would expose a listening socket.
     let holder = claim.and_then(|claim| claim.held_by(owner));
     let holder = holder.ok_or(DropReason::Unsolicited)?;
-    Ok(Some(services::deliver(cx, holder)))
+    Ok(Some(claimed_ports::deliver(cx, holder)))
 }
 
 /// On a flow, the quoted sequence number is checked here. The holder of a claim does that itself.

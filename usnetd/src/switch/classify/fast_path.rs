@@ -1,6 +1,6 @@
-//! Classifies nearly all traffic without the general parser or a search of the claims: TCP and UDP
-//! without IP options, between the wire and a stack that has the flow or the connection, or the
-//! kernel on a port that it has to itself.
+//! Classifies nearly all traffic without the general parser or a search of the claims. It takes TCP
+//! and UDP without IP options, to or from the wire, if the packet belongs to a known flow or
+//! connection, or is on a port that only the kernel holds.
 //!
 //! The fast path only forwards or hands off. For any other frame it returns `None` without having
 //! tracked it, and the slow path decides. The fuzzer checks that both give the same verdicts.
@@ -72,7 +72,7 @@ impl FastPath<'_> {
             return None;
         }
         let is_valid_for =
-            |to| to != Link::Host || (topology.has_kernel && ip.validate(frame).is_ok());
+            |to| to != Link::Kernel || (topology.has_kernel && ip.validate(frame).is_ok());
         if let Some(slot) = self.flows.find(&tuple, Some(at.interface), at.now) {
             let flow = &mut self.flows.table[slot];
             // Only the slow path checks whether the flow of a kernel's UDP socket is stale.
@@ -88,8 +88,8 @@ impl FastPath<'_> {
             connection.receive(ip, frame, at.now);
             return Some((Link::Endpoint(owner), ForwardReason::Claim));
         }
-        let is_open = interface.claims.sole_holder(&tuple)? == Link::Host;
-        (is_open && is_valid_for(Link::Host)).then_some((Link::Host, ForwardReason::Claim))
+        let is_open = interface.claims.sole_holder(&tuple)? == Link::Kernel;
+        (is_open && is_valid_for(Link::Kernel)).then_some((Link::Kernel, ForwardReason::Claim))
     }
 
     #[inline(always)]
@@ -97,7 +97,7 @@ impl FastPath<'_> {
         let (at, topology) = (self.at, self.topology);
         let (interface, [destination, source]) = (&topology[at.interface], macs);
         let may_send = match frame.offload {
-            _ if at.from == Link::Host => topology.has_kernel,
+            _ if at.from == Link::Kernel => topology.has_kernel,
             Offload::Segments(_, size) if size.get() < MIN_COMMON_SEGMENT_SIZE => false,
             Offload::Partial(checksum) | Offload::Segments(checksum, _) => {
                 is_checksum_field(checksum, ip, frame)
@@ -144,11 +144,12 @@ impl FastPath<'_> {
     }
 }
 
-/// A probe must go to the worker that sent it, whatever tuple NAT has given it. Callers check this
-/// last, so that a frame that needs the slow path anyway is checked only there.
+/// Whether this is one of our firewall probes, coming out of the kernel. A probe needs the slow
+/// path: it belongs to the worker that sent it, which its hash may not select after NAT. Callers
+/// check this last, to spare it for frames that take the slow path anyway.
 #[inline(always)]
 fn is_probe(at: Arrival, ip: &Ip, frame: &Frame) -> bool {
-    at.from == Link::Host && probe::token_in(&frame[ip.segment()]).is_some()
+    at.from == Link::Kernel && probe::token_in(&frame[ip.segment()]).is_some()
 }
 
 /// Loads a batch's table entries together. Classifying would wait for one cache miss at a time.

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use usnet_packet::{Transport, is_interface_local};
 
+use super::claimed_ports;
 use super::context::Context;
-use super::services;
 use crate::switch::rate_limit::{UserLimits, Work};
 use crate::switch::topology::{Interface, Topology};
 use crate::switch::verdict::Outcome;
@@ -44,8 +44,8 @@ impl Flooder {
             let first_member = self.targets.len();
             (self.targets).extend(cx.interface().claims.group_members(&ip.inbound()));
             let mut members = self.targets[first_member..].iter().copied();
-            let endpoint = members.find(|&link| link != Link::Host);
-            match endpoint.and_then(|endpoint| services::query_multicast(cx, endpoint)) {
+            let endpoint = members.find(|&link| link != Link::Kernel);
+            match endpoint.and_then(|endpoint| claimed_ports::query_multicast(cx, endpoint)) {
                 // The host's DHCP client reads a packet socket, which no input rule filters. So
                 // its replies are not held for the firewall, and the members go without.
                 Some(_) if cx.is_dhcp_reply() => self.targets.truncate(first_member),
@@ -54,8 +54,8 @@ impl Flooder {
             }
         }
         let kernel_wants_it =
-            is_membership_query || cx.is_dhcp_reply() || self.targets.contains(&Link::Host);
-        let validation = kernel_wants_it.then(|| cx.validate_for(Link::Host));
+            is_membership_query || cx.is_dhcp_reply() || self.targets.contains(&Link::Kernel);
+        let validation = kernel_wants_it.then(|| cx.validate_for(Link::Kernel));
         let is_from_host_address = from != Link::Nic && cx.topology.host.has(ip.source);
         let verdict = self.finish(from, validation == Some(Ok(())) && !is_from_host_address);
         let user = cx.topology.user_of(from);
@@ -74,8 +74,8 @@ impl Flooder {
     }
 
     fn finish(&mut self, from: Link, to_kernel: bool) -> Outcome {
-        self.targets.retain(|&link| link != Link::Host);
-        self.targets.extend(to_kernel.then_some(Link::Host));
+        self.targets.retain(|&link| link != Link::Kernel);
+        self.targets.extend(to_kernel.then_some(Link::Kernel));
         self.targets.retain(|&link| link != from);
         self.targets.sort_unstable();
         self.targets.dedup();

@@ -5,8 +5,8 @@
 use nix::errno::Errno;
 use usnet_packet::{IcmpErrorKind, Transport, Tuple, protocol};
 
+use super::claimed_ports;
 use super::context::{Context, Decision, is_syn};
-use super::services;
 use crate::switch::claims::{Holder, Match};
 use crate::switch::verdict::Outcome;
 use crate::switch::{DropReason, EndpointId, Verdict};
@@ -17,13 +17,13 @@ pub(super) fn check(cx: &mut Context, sender: EndpointId) -> Outcome<Option<Deci
     let (at, ip, tuple) = (cx.at, cx.ip, cx.ip.outbound());
     // With its own MAC address it is a separate host, and has all ports of its IP address.
     if cx.interface().endpoint_with_mac(cx.packet.source_mac) == Some(at.from) {
-        return services::send(cx, sender);
+        return claimed_ports::send(cx, sender);
     }
 
     let slot = cx.find_outbound_flow();
     if let Some(slot) = slot.filter(|&slot| cx.flows.table[slot].owner == at.from) {
         let reopens = is_syn(ip) && cx.flows.table[slot].is_closed();
-        if reopens && let Some(query) = services::query_without_claim(cx)? {
+        if reopens && let Some(query) = claimed_ports::query_without_claim(cx)? {
             return Ok(Some(query));
         }
         cx.flows.table[slot].send(ip, cx.frame, at.now);
@@ -45,7 +45,7 @@ pub(super) fn check(cx: &mut Context, sender: EndpointId) -> Outcome<Option<Deci
             return Err(DropReason::Unsolicited);
         }
         slot.inspect(|&replaced| cx.flows.remove(replaced));
-        return services::send(cx, sender);
+        return claimed_ports::send(cx, sender);
     }
     if is_port_unreachable_for_own_port(cx) {
         return Ok(None);
@@ -55,7 +55,7 @@ pub(super) fn check(cx: &mut Context, sender: EndpointId) -> Outcome<Option<Deci
     if claim.is_some() || !rights.learns_flows {
         return Err(DropReason::Spoofed);
     }
-    if let Some(query) = services::query_without_claim(cx)? {
+    if let Some(query) = claimed_ports::query_without_claim(cx)? {
         return Ok(Some(query));
     }
     let needs_bind = match ip.transport {
@@ -81,7 +81,7 @@ fn wider_shared_claim(cx: &Context, tuple: &Tuple, narrower: Match<'_>) -> Optio
     (tuple.protocol == protocol::UDP && own.shares_with(&narrower.holders[0])).then_some(own)
 }
 
-/// The one ICMP error that an endpoint may send without holding ICMP.
+/// The one ICMP error that an endpoint may send without a claim on the ICMP protocol.
 fn is_port_unreachable_for_own_port(cx: &Context) -> bool {
     cx.ip.icmp_error(cx.frame).is_some_and(|error| {
         let tuple = error.tuple.reversed();

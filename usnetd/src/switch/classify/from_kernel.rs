@@ -13,12 +13,12 @@ const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 pub(super) fn check(cx: &mut Context) -> Outcome<()> {
     let (ip, tuple) = (cx.ip, cx.ip.outbound());
     let slot = cx.find_outbound_flow();
-    if let Some(slot) = slot.filter(|&slot| cx.flows.table[slot].owner == Link::Host) {
+    if let Some(slot) = slot.filter(|&slot| cx.flows.table[slot].owner == Link::Kernel) {
         cx.flows.table[slot].send(ip, cx.frame, cx.at.now);
         return Ok(());
     }
     let claim = cx.claim_for(&tuple);
-    let is_granted = claim.is_some_and(|claim| claim.held_by(Link::Host).is_some());
+    let is_granted = claim.is_some_and(|claim| claim.held_by(Link::Kernel).is_some());
     let is_port_claimed = claim.is_some_and(|claim| claim.shape.scope == Scope::Port);
     if slot.is_some_and(|slot| !(is_syn(ip) && cx.flows.table[slot].yields_to_syn(is_granted))) {
         return Err(DropReason::Spoofed);

@@ -10,10 +10,11 @@
 //! | From an endpoint | `anti_spoof` (addresses), `from_endpoint` (ports) | The same |
 //!
 //! `deliver` finds the local stack that a unicast packet is for, and `closed_port` answers if there
-//! is none. A packet on an endpoint's claim also passes `services`, which tracks its connection
+//! is none. A packet on an endpoint's claim also passes `claimed_ports`, which tracks its connection
 //! and consults the host's firewall.
 
 mod anti_spoof;
+mod claimed_ports;
 mod closed_port;
 mod context;
 mod deliver;
@@ -22,7 +23,6 @@ mod flood;
 mod fragments;
 mod from_endpoint;
 mod from_kernel;
-mod services;
 mod slow_path;
 
 pub(super) use fast_path::{FastPath, prefetch};

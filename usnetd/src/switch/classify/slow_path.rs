@@ -35,7 +35,7 @@ impl SlowPath<'_> {
         let from = self.at.from;
         match Packet::parse(frame) {
             Ok(packet) if let Some(verdict) = self.probe_result(&packet, frame) => Ok(verdict),
-            _ if from == Link::Host && !self.topology.has_kernel => Err(DropReason::NoKernel),
+            _ if from == Link::Kernel && !self.topology.has_kernel => Err(DropReason::NoKernel),
             // Another worker has reassembled it and handed it off.
             _ if matches!(frame.offload, Offload::Reassembled { .. }) => self.reassembled(frame),
             Ok(packet) if let Some(worker) = self.worker.hand_off(from, &packet, frame) => {
@@ -52,7 +52,7 @@ impl SlowPath<'_> {
     /// Recognises a probe coming out of the kernel, or the kernel's reaction to one.
     #[inline]
     fn probe_result(&self, packet: &Packet, frame: &Frame) -> Option<Verdict> {
-        let (Link::Host, Content::Ip(ip)) = (self.at.from, &packet.content) else {
+        let (Link::Kernel, Content::Ip(ip)) = (self.at.from, &packet.content) else {
             return None;
         };
         let result = ProbeResult::of(ip.source, ip.destination, ip.protocol, &frame[ip.segment()])?;
@@ -92,7 +92,9 @@ impl SlowPath<'_> {
         // For a local stack the datagram stays whole where the link allows.
         let host = &self.topology.host;
         let stays_whole = match verdict {
-            Verdict::Forward { to: Link::Host, .. } => host.accepts_oversized(ip.destination),
+            Verdict::Forward {
+                to: Link::Kernel, ..
+            } => host.accepts_oversized(ip.destination),
             Verdict::Forward { to, .. } => to != Link::Nic,
             Verdict::Flood => from == Link::Nic,
             _ => false,
@@ -163,7 +165,7 @@ impl SlowPath<'_> {
             // EAPOL is only for the supplicant on the kernel's stack.
             _ if at.from != Link::Nic => unparsable(at.from, DropReason::Ethertype),
             _ if !self.topology.has_kernel => Err(DropReason::NoKernel),
-            _ => Ok(Verdict::unhashed(Link::Host, ForwardReason::LinkControl)),
+            _ => Ok(Verdict::unhashed(Link::Kernel, ForwardReason::LinkControl)),
         }
     }
 
@@ -171,7 +173,7 @@ impl SlowPath<'_> {
     fn ip_packet(&mut self, packet: &Packet, ip: &Ip, frame: &mut Frame) -> Outcome {
         let (at, mac) = (self.at, packet.destination_mac);
         // A flow could not let DHCP's replies in: they do not mirror the request's addresses.
-        let dhcp = (at.from == Link::Host).then(|| ip.dhcp(frame)).flatten();
+        let dhcp = (at.from == Link::Kernel).then(|| ip.dhcp(frame)).flatten();
         let dhcp_request = dhcp.filter(|dhcp| dhcp.is_request);
         if let Some(request) = dhcp_request {
             self.topology[at.interface].note_dhcp_request(request, at.now);
@@ -188,7 +190,7 @@ impl SlowPath<'_> {
         let (host, from_wire) = (&cx.topology.host, at.from == Link::Nic);
         let decision = match at.from {
             Link::Nic if host.is_martian(ip.source, ip.destination) => Err(DropReason::Martian),
-            Link::Host if dhcp_request.is_none() => from_kernel::check(cx).map(|()| None),
+            Link::Kernel if dhcp_request.is_none() => from_kernel::check(cx).map(|()| None),
             Link::Endpoint(sender) => from_endpoint::check(cx, sender),
             _ => Ok(None),
         };
@@ -256,7 +258,7 @@ impl SlowPath<'_> {
 /// A frame that the switch cannot read is dropped for `reason`, unless the kernel sent it.
 pub(crate) fn unparsable(from: Link, reason: DropReason) -> Outcome {
     match from {
-        Link::Host => Ok(Verdict::unhashed(Link::Nic, ForwardReason::Outgoing)),
+        Link::Kernel => Ok(Verdict::unhashed(Link::Nic, ForwardReason::Outgoing)),
         _ => Err(reason),
     }
 }

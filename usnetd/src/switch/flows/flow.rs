@@ -50,14 +50,14 @@ impl Flow {
             expires,
             seen: OWNER | PEER,
             is_kernel_udp_socket,
-            ..Self::new(0, Arrival::new(InterfaceId(0), Link::Host, 0))
+            ..Self::new(0, Arrival::new(InterfaceId(0), Link::Kernel, 0))
         }
     }
 
     /// The kernel's flows are valid on all interfaces, an endpoint's only on its own.
     #[inline]
     pub(super) fn is_valid_on(&self, interface: Option<InterfaceId>) -> bool {
-        self.owner == Link::Host || interface == Some(InterfaceId(self.interface.into()))
+        self.owner == Link::Kernel || interface == Some(InterfaceId(self.interface.into()))
     }
 
     /// Whether both ends have sent, and the flow has not been closed.
@@ -80,7 +80,7 @@ impl Flow {
     #[inline]
     pub(crate) fn is_stale(&self, topology: &Topology, on: InterfaceId, tuple: &Tuple) -> bool {
         self.is_kernel_udp_socket
-            && (topology.claim_for(on, tuple)).is_some_and(|claim| claim.excludes(Link::Host))
+            && (topology.claim_for(on, tuple)).is_some_and(|claim| claim.excludes(Link::Kernel))
     }
 
     pub(crate) fn is_visible_to(&self, viewer: u32) -> bool {
@@ -112,7 +112,7 @@ impl Flow {
         // A routed packet has lost a hop from the usual initial TTLs. A container that makes up
         // for that only loses its own flow.
         self.is_kernel_udp_socket = ip.transport == Transport::Udp
-            && self.owner == Link::Host
+            && self.owner == Link::Kernel
             && matches!(ip.hop_limit(frame), 64 | 128 | 255);
         self.restart_timeout(ip, now);
     }

@@ -64,8 +64,9 @@ pub struct Interface {
     grace_period_start: Seconds,
     /// The endpoints that were attached when the grace period started.
     earlier_endpoints: Vec<EndpointId>,
-    /// Whether the last daemon on this interface was killed.
-    after_crash: bool,
+    /// Whether the interface was taken over from an earlier daemon or forwarder, as after a crash
+    /// or a restart.
+    inherited: bool,
     /// When the operator last closed a port to the kernel.
     last_revocation: Option<Seconds>,
     /// The transactions of the kernel's DHCP client.
@@ -149,8 +150,8 @@ impl Interface {
     }
 
     /// Notes that the interface's frames come to the switch from now on.
-    pub fn take_over(&mut self, after_crash: bool, now: Seconds) {
-        self.after_crash = after_crash;
+    pub fn take_over(&mut self, inherited: bool, now: Seconds) {
+        self.inherited = inherited;
         self.orphaned.0.clear();
         self.start_grace_period(now);
     }
@@ -169,9 +170,9 @@ impl Interface {
         now <= self.grace_period_start
     }
 
-    /// Whether the endpoints of a killed daemon may still be about to claim their ports again.
+    /// Whether the endpoints from before a crash or a restart may yet claim their ports again.
     pub(crate) fn is_recovering(&self, now: Seconds) -> bool {
-        self.after_crash && self.in_grace_period(now)
+        self.inherited && self.in_grace_period(now)
     }
 
     /// Whether an endpoint that detaches now may do so only to attach again.

@@ -135,7 +135,7 @@ impl Topology {
     pub(crate) fn user_of(&self, link: Link) -> u32 {
         match link {
             Link::Endpoint(id) => self[id].rights.user,
-            Link::Nic | Link::Host => 0,
+            Link::Nic | Link::Kernel => 0,
         }
     }
 

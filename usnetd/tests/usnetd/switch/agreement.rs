@@ -50,7 +50,7 @@ fn run(seed: u64) -> [usize; 4] {
     for step in 0..600 {
         let link = rng
             .choice(
-                [Link::Host]
+                [Link::Kernel]
                     .into_iter()
                     .chain(ENDPOINTS)
                     .collect::<Vec<_>>(),
@@ -60,7 +60,7 @@ fn run(seed: u64) -> [usize; 4] {
             0 | 1 => {
                 let mut claim = random_claim(&case, &mut rng);
                 // The operator's rules are for all addresses.
-                if link == Link::Host {
+                if link == Link::Kernel {
                     claim.address = case.any;
                 }
                 let granted = case.try_claim(link, claim).is_ok();
@@ -70,7 +70,7 @@ fn run(seed: u64) -> [usize; 4] {
                     "seed {seed}, step {step}: {claim} for {link}"
                 );
             }
-            2 if link != Link::Host => {
+            2 if link != Link::Kernel => {
                 model.claims.retain(|&(_, holder)| holder != link);
                 case.switch.detach(id(link), case.now);
                 assert_eq!(case.attach(Rights::of(user(link))), link);
@@ -81,7 +81,7 @@ fn run(seed: u64) -> [usize; 4] {
             }
             _ => {
                 let from = rng
-                    .choice([Link::Nic, Link::Nic, Link::Host, link])
+                    .choice([Link::Nic, Link::Nic, Link::Kernel, link])
                     .unwrap();
                 let flags = rng
                     .choice([SYN, SYN, SYN | ACK, SYN | ACK, ACK, ACK, FIN | ACK, RST])
@@ -126,7 +126,8 @@ fn run(seed: u64) -> [usize; 4] {
                 let frame = Sample { kind, ..sample }.payload(payload).frame();
                 let ip = parse_ip(&frame);
                 // The model does not know which of the services' connections are open.
-                if from == Link::Host && case.switch.connections.is_live(&ip.outbound(), case.now) {
+                if from == Link::Kernel && case.switch.connections.is_live(&ip.outbound(), case.now)
+                {
                     continue;
                 }
                 let expected = match from {
@@ -154,7 +155,7 @@ fn run(seed: u64) -> [usize; 4] {
                     found, expected,
                     "seed {seed}, step {step}: {ip:?} from {from}"
                 );
-                let places = [Some(Link::Host), None, Some(Link::Nic)];
+                let places = [Some(Link::Kernel), None, Some(Link::Nic)];
                 counts[places.iter().position(|&place| place == found).unwrap_or(3)] += 1;
             }
         }

@@ -125,10 +125,10 @@ fn answers_are_limited_for_each_peer_and_in_all() {
 #[test]
 fn no_connection_is_reset_while_its_service_may_be_on_its_way_back() {
     for_both_versions(|mut case| {
-        for after_crash in [false, true] {
-            case.switch.topology[WIRE].take_over(after_crash, case.now);
+        for inherited in [false, true] {
+            case.switch.topology[WIRE].take_over(inherited, case.now);
             let probes = [case.inbound(1, SYN), case.inbound(1, ACK)];
-            for (wait, expected) in [(0, [false; 2]), (5, [!after_crash, false]), (1, [true; 2])] {
+            for (wait, expected) in [(0, [false; 2]), (5, [!inherited, false]), (1, [true; 2])] {
                 case.now += wait;
                 assert_eq!(
                     probes.each_ref().map(|probe| is_answered(&mut case, probe)),

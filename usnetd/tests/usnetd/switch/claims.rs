@@ -99,21 +99,21 @@ fn a_port_is_opened_to_the_kernel_for_a_prefix_and_needs_no_flows() {
             port: None,
         });
         case.claim(
-            Link::Host,
+            Link::Kernel,
             Claim {
                 remote,
                 ..tcp(case.any, 22)
             },
         );
         assert_eq!(case.wire(22, SYN), TO_KERNEL);
-        assert_eq!(case.send(Link::Host, 22, SYN | ACK), OUT);
+        assert_eq!(case.send(Link::Kernel, 22, SYN | ACK), OUT);
         assert_eq!(case.switch.flows.table.len(), 0);
         let mut stranger = case.inbound(22, SYN);
         stranger.from.set_ip(case.stranger);
         assert_eq!(case.arrives(&stranger), UNSOLICITED);
         assert_eq!(
             case.try_claim(ALICE, case.narrowed(22)),
-            Err(ClaimError::Conflict(Link::Host))
+            Err(ClaimError::Conflict(Link::Kernel))
         );
     });
 }
@@ -133,7 +133,7 @@ fn a_range_is_one_grant_that_covers_each_of_its_ports() {
         );
         assert_eq!(
             case.try_claim(ALICE, tcp(case.host, 30_000)),
-            Err(ClaimError::Conflict(Link::Host))
+            Err(ClaimError::Conflict(Link::Kernel))
         );
     });
 }

@@ -134,7 +134,7 @@ fn a_container_behind_nat_cannot_take_a_services_connection() {
     for_both_versions(|mut case| {
         case.claim(ALICE, tcp(case.any, 40_000));
         case.peer_connects(ALICE, 40_000);
-        assert_eq!(case.send(Link::Host, 40_000, SYN), SPOOFED);
+        assert_eq!(case.send(Link::Kernel, 40_000, SYN), SPOOFED);
         assert_eq!(case.wire(40_000, ACK), Ok(ALICE));
     });
 }

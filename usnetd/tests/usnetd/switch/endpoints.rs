@@ -41,18 +41,18 @@ fn the_kernel_takes_from_a_claimed_port_only_a_new_connection_on_an_ephemeral_on
         let [datagram, answer] = case.exchange(80, Kind::Udp);
         assert_eq!(
             (
-                case.classify(Link::Host, datagram.frame()),
+                case.classify(Link::Kernel, datagram.frame()),
                 case.arrives(&answer)
             ),
             (SPOOFED, Ok(ALICE))
         );
         assert_eq!(
-            (case.send(Link::Host, 80, ACK), case.wire(80, ACK)),
+            (case.send(Link::Kernel, 80, ACK), case.wire(80, ACK)),
             (SPOOFED, Ok(ALICE))
         );
-        assert_eq!(case.send(Link::Host, 80, SYN), SPOOFED);
+        assert_eq!(case.send(Link::Kernel, 80, SYN), SPOOFED);
         case.claim(ALICE, tcp(case.any, 40_000));
-        case.send(Link::Host, 40_000, SYN).unwrap();
+        case.send(Link::Kernel, 40_000, SYN).unwrap();
         assert_eq!(case.wire(40_000, SYN), Ok(ALICE));
         case.kernel_connects(40_000);
     });
@@ -64,7 +64,7 @@ fn a_stack_that_learns_gets_ports_that_nobody_has_once_the_supervisor_agrees() {
         let carol = case.attach(learner(1002));
         case.claim(BOB, tcp(case.any, 80));
         case.kernel_connects(40_000);
-        case.send(Link::Host, 40_002, SYN).unwrap();
+        case.send(Link::Kernel, 40_002, SYN).unwrap();
         let [gre, _] = case.exchange(0, Kind::Raw(47));
         assert_eq!(case.classify(carol, gre.frame()), SPOOFED);
         assert_eq!(
@@ -134,7 +134,7 @@ fn an_own_address_needs_root_or_permission_and_no_wildcard_conflicts_with_it() {
             assert_eq!(case.arrives(&inbound) == Ok(link), allowed);
             assert_eq!(case.classify(link, outbound.frame()) == OUT, allowed);
             let heard = case.receivers(link, case.solicitation(HOST_MAC, case.stranger));
-            assert_eq!(heard.contains(&Link::Host), allowed);
+            assert_eq!(heard.contains(&Link::Kernel), allowed);
             assert_eq!(case.try_claim(ALICE, tcp(case.any, port)).is_ok(), allowed);
         }
     });
@@ -144,7 +144,7 @@ fn an_own_address_needs_root_or_permission_and_no_wildcard_conflicts_with_it() {
 fn an_endpoint_with_its_own_mac_gets_its_frames_and_reaches_the_other_local_stacks() {
     for_both_versions(|mut case| {
         case.claim(BOB, tcp(case.any, 80));
-        case.claim(Link::Host, tcp(case.any, 22));
+        case.claim(Link::Kernel, tcp(case.any, 22));
         let from_own_mac = |case: &Case, source, port| {
             let sample = Sample::tcp(&at(source, 999), &at(case.host, port), SYN);
             Sample {
@@ -189,7 +189,7 @@ fn every_stack_gets_neighbour_messages_and_an_endpoint_cannot_forge_them() {
         let question = case.solicitation(PEER_MAC, case.stranger);
         assert_eq!(
             case.receivers(Link::Nic, question),
-            [Link::Host, ALICE, ALICE_TOO, BOB, ROOT]
+            [Link::Kernel, ALICE, ALICE_TOO, BOB, ROOT]
         );
         let question = case.solicitation(HOST_MAC, case.host);
         assert_eq!(
@@ -270,7 +270,7 @@ fn a_multicast_over_the_limit_that_the_kernel_may_not_get_counts_as_that_refusal
     for mut case in cases_with(settings) {
         case.claim(ALICE, udp(case.any, 7));
         case.claim(BOB, udp(case.group, 8));
-        case.claim(Link::Host, udp(case.any, 8));
+        case.claim(Link::Kernel, udp(case.any, 8));
         let sample = Sample::udp(&at(case.host, 7), &at(case.group, 8));
         let sample = sample.outgoing().broadcast().payload(&[0; 48_000]);
         let verdicts =

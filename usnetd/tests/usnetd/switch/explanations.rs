@@ -13,7 +13,7 @@ fn an_explanation_predicts_the_verdict() {
         let mut case = rng.choice(cases()).unwrap();
         case.switch.topology.is_silent = rng.u8(..4) == 0;
         for _ in 0..rng.u8(..6) {
-            let link = rng.choice([Link::Host, ALICE, BOB, ROOT]).unwrap();
+            let link = rng.choice([Link::Kernel, ALICE, BOB, ROOT]).unwrap();
             let _ = case.try_claim(link, random_claim(&case, &mut rng));
         }
         for _ in 0..40 {

@@ -121,7 +121,7 @@ fn a_udp_flow_is_asked_about_each_second_until_it_is_answered() {
 #[test]
 fn the_kernels_own_ports_and_an_endpoints_own_address_are_not_asked_about() {
     with_rules(|mut case| {
-        case.claim(Link::Host, tcp(case.any, 22));
+        case.claim(Link::Kernel, tcp(case.any, 22));
         assert_eq!(case.wire(22, SYN), TO_KERNEL);
         case.claim(ROOT, tcp(case.stranger, 81));
         let mut syn = case.inbound(81, SYN);

@@ -30,7 +30,7 @@ fn a_reset_an_error_or_an_echo_reply_from_the_kernel_opens_nothing() {
             },
         );
         for sample in [case.outbound(22, RST), error.outgoing(), reply] {
-            assert_eq!(case.classify(Link::Host, sample.frame()), OUT);
+            assert_eq!(case.classify(Link::Kernel, sample.frame()), OUT);
         }
         assert_eq!(case.switch.flows.table.len(), 0);
     });
@@ -48,7 +48,7 @@ fn a_pinged_peer_may_answer_but_its_own_ping_is_not_for_the_kernel() {
                 },
             )
         };
-        case.classify(Link::Host, echo(&case, true, 0)[0].frame())
+        case.classify(Link::Kernel, echo(&case, true, 0)[0].frame())
             .unwrap();
         assert_eq!(case.arrives(&echo(&case, false, 0)[1]), TO_KERNEL);
         assert_eq!(case.arrives(&echo(&case, false, 1)[1]), UNSOLICITED);
@@ -66,7 +66,7 @@ fn each_kind_of_flow_ends_on_its_timer() {
         let (udp, gre) = (case.exchange(1, Kind::Udp), case.exchange(0, Kind::Raw(47)));
         for ([question, answer], first, later) in [(udp, 30, 120), (gre, 600, 600)] {
             for (waits, last) in [(vec![first - 1, later - 1], later), (vec![], first)] {
-                case.classify(Link::Host, question.frame()).unwrap();
+                case.classify(Link::Kernel, question.frame()).unwrap();
                 for wait in waits {
                     case.now += wait;
                     assert_eq!(case.arrives(&answer), TO_KERNEL);
@@ -84,7 +84,7 @@ fn the_ports_of_sctp_tell_its_flows_apart() {
     for_both_versions(|mut case| {
         let [question, answer] = case.exchange(0, Kind::Raw(132));
         let header = |from, to| [0, from, 0, to, 0, 0, 0, 0, 0, 0, 0, 0];
-        case.classify(Link::Host, question.payload(&header(1, 2)).frame())
+        case.classify(Link::Kernel, question.payload(&header(1, 2)).frame())
             .unwrap();
         assert_eq!(
             case.arrives(&answer.clone().payload(&header(2, 1))),
@@ -122,7 +122,7 @@ fn an_answer_may_come_by_another_interface() {
         case.switch.topology.clear_interface(other);
         let pool = &mut Pool::default();
         case.switch.classify(
-            Arrival::new(other, Link::Host, case.now),
+            Arrival::new(other, Link::Kernel, case.now),
             &mut question.frame(),
             pool,
         );
@@ -135,11 +135,11 @@ fn a_full_table_gives_up_unanswered_flows_and_never_an_established_one() {
     for_both_versions(|mut case| {
         (1..=60).for_each(|port| case.kernel_connects(port));
         for port in 1000..2000 {
-            assert_eq!(case.send(Link::Host, port, SYN), OUT);
+            assert_eq!(case.send(Link::Kernel, port, SYN), OUT);
         }
         (61..=64).for_each(|port| case.kernel_connects(port));
         assert_eq!(
-            case.send(Link::Host, 65, SYN),
+            case.send(Link::Kernel, 65, SYN),
             Err(DropReason::FlowTableFull)
         );
         assert!((1..=64).all(|port| case.wire(port, ACK) == TO_KERNEL));
@@ -150,7 +150,7 @@ fn a_full_table_gives_up_unanswered_flows_and_never_an_established_one() {
 fn an_icmp_error_goes_to_the_stack_whose_live_flow_or_claim_it_quotes() {
     for_both_versions(|mut case| {
         case.claim(ALICE, tcp(case.any, 80));
-        case.claim(Link::Host, tcp(case.any, 22));
+        case.claim(Link::Kernel, tcp(case.any, 22));
         case.kernel_connects(1);
         let [ping, _] = case.exchange(
             0,
@@ -163,7 +163,7 @@ fn an_icmp_error_goes_to_the_stack_whose_live_flow_or_claim_it_quotes() {
             .exchange(2, Kind::Udp)
             .map(|sample| sample.payload(&[0; 64]));
         for sample in [&ping, &datagram] {
-            case.classify(Link::Host, sample.frame()).unwrap();
+            case.classify(Link::Kernel, sample.frame()).unwrap();
         }
         let error =
             |case: &Case, cause: &Sample| Sample::too_big(case.stranger, &cause.frame(), 1300);
@@ -189,7 +189,7 @@ fn an_icmp_error_goes_to_the_stack_whose_live_flow_or_claim_it_quotes() {
 #[test]
 fn not_even_an_open_port_gets_the_kernel_a_damaged_segment() {
     for_both_versions(|mut case| {
-        case.claim(Link::Host, tcp(case.any, 22));
+        case.claim(Link::Kernel, tcp(case.any, 22));
         let mut frame = case.inbound(22, ACK).payload(b"data").frame();
         *frame.last_mut().unwrap() ^= 1;
         assert_eq!(
@@ -260,8 +260,8 @@ fn dhcp_replies_pass_only_while_their_request_is_outstanding() {
         ),
     ] {
         assert_eq!(case.receivers(Link::Nic, reply.frame()), []);
-        assert_eq!(case.receivers(Link::Host, request.frame()), [Link::Nic]);
-        assert_eq!(case.receivers(Link::Nic, reply.frame()), [Link::Host]);
+        assert_eq!(case.receivers(Link::Kernel, request.frame()), [Link::Nic]);
+        assert_eq!(case.receivers(Link::Nic, reply.frame()), [Link::Kernel]);
         assert_eq!(case.receivers(Link::Nic, other.frame()), []);
         let cut_short = reply
             .clone()
@@ -279,7 +279,7 @@ fn without_host_rings_the_kernel_gets_nothing() {
         ..Settings::default()
     };
     cases_with(settings).into_iter().for_each(|mut case| {
-        assert_eq!(case.send(Link::Host, 1, SYN), Err(DropReason::NoKernel));
+        assert_eq!(case.send(Link::Kernel, 1, SYN), Err(DropReason::NoKernel));
         assert_eq!(
             case.classify(Link::Nic, link_control::eapol(5)),
             Err(DropReason::NoKernel)
@@ -302,7 +302,10 @@ fn a_claim_ends_the_udp_flow_of_a_kernel_socket_and_not_that_of_a_container() {
             let [out, back] = case.exchange(port, Kind::Udp);
             let out = out.hops(hops);
             assert_eq!(
-                (case.classify(Link::Host, out.frame()), case.arrives(&back)),
+                (
+                    case.classify(Link::Kernel, out.frame()),
+                    case.arrives(&back)
+                ),
                 (OUT, TO_KERNEL)
             );
             case.claim(ALICE, udp(case.any, port));

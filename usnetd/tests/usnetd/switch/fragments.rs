@@ -54,7 +54,7 @@ fn the_kernel_gets_a_datagram_whole_or_in_fragments_that_the_switch_has_made() {
         // The kernel's own fragments keep their size, which may be the path's MTU.
         let sent = reshape::fragments(&question.frame(), 2, 1200);
         let lengths: Vec<_> = sent.iter().map(|piece| piece.len()).collect();
-        assert_eq!(to(last(&mut case, Link::Host, sent)), Some(Link::Nic));
+        assert_eq!(to(last(&mut case, Link::Kernel, sent)), Some(Link::Nic));
         assert!(
             on(&mut case, Capabilities::offloading(1500))
                 .iter()
@@ -62,13 +62,13 @@ fn the_kernel_gets_a_datagram_whole_or_in_fragments_that_the_switch_has_made() {
                 .eq(lengths)
         );
 
-        assert_eq!(to(last(&mut case, Link::Nic, tiny())), Some(Link::Host));
+        assert_eq!(to(last(&mut case, Link::Nic, tiny())), Some(Link::Kernel));
         let whole = on(&mut case, Capabilities::offloading(1500));
         assert!(whole.len() == 1 && whole[0].ends_with(&answer.frame()[26..]));
-        assert_eq!(to(last(&mut case, Link::Nic, tiny())), Some(Link::Host));
+        assert_eq!(to(last(&mut case, Link::Nic, tiny())), Some(Link::Kernel));
         let ours = on(&mut case, Capabilities::plain(1500));
         assert_eq!(ours.len(), 3);
-        assert_eq!(to(last(&mut case, Link::Nic, ours)), Some(Link::Host));
+        assert_eq!(to(last(&mut case, Link::Nic, ours)), Some(Link::Kernel));
         assert!(case.frame.ends_with(&answer.frame()[26..]));
     });
 }

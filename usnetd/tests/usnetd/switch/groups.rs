@@ -4,7 +4,7 @@ use usnet_testkit::frames::link_control;
 
 use super::*;
 
-const EVERYONE: [Link; 5] = [Link::Host, ALICE, ALICE_TOO, BOB, ROOT];
+const EVERYONE: [Link; 5] = [Link::Kernel, ALICE, ALICE_TOO, BOB, ROOT];
 
 fn to_group(case: &Case, group: IpAddr, port: u16) -> Frame {
     Sample::udp(&at(case.peer, 999), &at(group, port))
@@ -22,11 +22,11 @@ fn a_multicast_goes_to_all_who_have_the_port_or_have_joined() {
         case.claim(BOB, udp(group, 5000));
         case.claim(BOB, udp(case.host, 5001));
         case.claim(ROOT, whole(Protocol::ANY, case.any));
-        case.claim(Link::Host, udp(case.any, 5353));
+        case.claim(Link::Kernel, udp(case.any, 5353));
         for (port, expected) in [
             (5000, &[ALICE, ALICE_TOO, BOB][..]),
             (5001, &[ROOT]),
-            (5353, &[Link::Host]),
+            (5353, &[Link::Kernel]),
         ] {
             assert_eq!(
                 case.receivers(Link::Nic, to_group(&case, group, port)),
@@ -53,11 +53,11 @@ fn a_multicast_goes_to_all_who_have_the_port_or_have_joined() {
 fn a_broadcast_reaches_the_kernel_only_where_that_is_allowed() {
     let [mut case, _] = cases();
     case.claim(ALICE, udp(case.any, 5000));
-    case.claim(Link::Host, udp(case.any, 67));
-    case.classify(Link::Host, case.exchange(53, Kind::Udp)[0].frame())
+    case.claim(Link::Kernel, udp(case.any, 67));
+    case.classify(Link::Kernel, case.exchange(53, Kind::Udp)[0].frame())
         .unwrap();
     for address in [[255; 4], [198, 51, 100, 255]] {
-        for (port, expected) in [(5000, &[ALICE][..]), (67, &[Link::Host]), (53, &[])] {
+        for (port, expected) in [(5000, &[ALICE][..]), (67, &[Link::Kernel]), (53, &[])] {
             assert_eq!(
                 case.receivers(Link::Nic, to_group(&case, address.into(), port)),
                 expected
@@ -66,7 +66,7 @@ fn a_broadcast_reaches_the_kernel_only_where_that_is_allowed() {
     }
     assert_eq!(
         case.receivers(Link::Nic, link_control::dhcp(true, 1).frame()),
-        [Link::Host]
+        [Link::Kernel]
     );
     // A unicast packet in a broadcast frame.
     assert_eq!(
@@ -136,7 +136,7 @@ fn eapol_is_for_the_kernel_alone() {
         case.classify(Link::Nic, link_control::eapol(6)),
         Err(DropReason::Malformed)
     );
-    assert_eq!(case.classify(Link::Host, link_control::eapol(5)), OUT);
+    assert_eq!(case.classify(Link::Kernel, link_control::eapol(5)), OUT);
     assert!(case.classify(ALICE, link_control::eapol(5)).is_err());
 }
 
@@ -145,7 +145,7 @@ fn what_the_kernel_loops_back_for_an_endpoint_goes_no_further() {
     for_both_versions(|mut case| {
         case.claim(ALICE, udp(case.any, 5000));
         let copy = Sample::udp(&at(case.host, 5000), &at(case.group, 5000));
-        let outcome = case.classify(Link::Host, copy.outgoing().broadcast().frame());
+        let outcome = case.classify(Link::Kernel, copy.outgoing().broadcast().frame());
         assert_eq!(outcome, Err(DropReason::Looped));
     });
 }

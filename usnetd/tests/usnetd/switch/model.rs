@@ -181,7 +181,7 @@ impl Model {
     fn flow(&mut self, tuple: Tuple, now: Seconds) -> Option<usize> {
         let is_taken = self
             .holder(&tuple)
-            .is_some_and(|(claim, link)| claim.port.is_some() && link != Link::Host);
+            .is_some_and(|(claim, link)| claim.port.is_some() && link != Link::Kernel);
         let is_over = |known: &Tuple| {
             *known == tuple && is_taken && Protocol(tuple.protocol) == Protocol::UDP
         };
@@ -198,7 +198,7 @@ impl Model {
             self.flow(tuple, now).filter(|_| !is_reply),
         );
         let opens = matches!(kind, Kind::Tcp(SYN));
-        if from != Link::Host {
+        if from != Link::Kernel {
             let is_free = place.is_none_or(|place| opens && !self.flows[place].1.is_established());
             let allowed = is_free && holder.is_some_and(|(_, link)| link == from);
             place
@@ -208,7 +208,7 @@ impl Model {
         }
         if place.is_none() {
             match holder.filter(|(claim, _)| claim.port.is_some()) {
-                Some((_, Link::Host)) => return true,
+                Some((_, Link::Kernel)) => return true,
                 Some(_) if !opens || tuple.local_port < 32_768 => return false,
                 _ if is_reply || matches!(kind, Kind::Tcp(RST)) => return true,
                 _ => place = Some(self.flows.len()),
@@ -233,7 +233,7 @@ impl Model {
     ) -> Option<Link> {
         let is_endpoints_port = self
             .holder(&tuple)
-            .is_some_and(|(claim, link)| claim.port.is_some() && link != Link::Host);
+            .is_some_and(|(claim, link)| claim.port.is_some() && link != Link::Kernel);
         let holder = self.holder(&tuple).map(|(_, link)| link);
         let is_request = matches!(kind, Kind::Echo { request: true, .. });
         let Some(place) = self.flow(tuple, now).filter(|_| !is_request) else {
@@ -251,11 +251,11 @@ impl Model {
             flow.answered |= proves;
             flow.until =
                 (now + flow.timeout(kind)).min(if proves { Seconds::MAX } else { flow.until });
-            return Some(Link::Host);
+            return Some(Link::Kernel);
         }
         matches!(kind, Kind::Tcp(SYN)).then_some(())?;
         if flow.is_established() {
-            return holder.filter(|&holder| holder == Link::Host);
+            return holder.filter(|&holder| holder == Link::Kernel);
         }
         let holder = holder?;
         self.flows.remove(place);

@@ -7,7 +7,7 @@ const OUT_OF_WINDOW: Outcome = Err(DropReason::OutOfWindow);
 #[test]
 fn a_syn_is_answered_only_with_its_own_number() {
     for_both_versions(|mut case| {
-        case.send(Link::Host, 1, SYN).unwrap();
+        case.send(Link::Kernel, 1, SYN).unwrap();
         for flags in [SYN | ACK, RST | ACK] {
             for wrong in [100, 102] {
                 assert_eq!(
@@ -37,7 +37,7 @@ fn segments_must_lie_in_the_scaled_window_wherever_the_numbers_wrap() {
                 ..sample
             };
             let next = first.wrapping_add(1);
-            case.classify(Link::Host, scaled(case.outbound(port, SYN)).frame())
+            case.classify(Link::Kernel, scaled(case.outbound(port, SYN)).frame())
                 .unwrap();
             let syn_ack = case.inbound(port, SYN | ACK).numbers(first, 101);
             case.arrives(&if peer_scales {
@@ -50,7 +50,7 @@ fn segments_must_lie_in_the_scaled_window_wherever_the_numbers_wrap() {
                 .outbound(port, ACK)
                 .numbers(101, next)
                 .payload(&[0; 50]);
-            case.classify(Link::Host, ack.frame()).unwrap();
+            case.classify(Link::Kernel, ack.frame()).unwrap();
 
             let window = if peer_scales { 65_535 << 4 } else { 65_535 };
             for (offset, acknowledged, expected) in [
@@ -98,7 +98,7 @@ fn only_the_exact_reset_closes_a_flow() {
 fn an_open_connection_lasts_days_and_a_closed_one_minutes() {
     for_both_versions(|mut case| {
         (1..=2).for_each(|port| case.kernel_connects(port));
-        case.send(Link::Host, 2, FIN | ACK).unwrap();
+        case.send(Link::Kernel, 2, FIN | ACK).unwrap();
         case.wire(2, FIN | ACK).unwrap();
         case.now += 119;
         assert_eq!(case.wire(2, FIN | ACK), TO_KERNEL);
@@ -113,10 +113,10 @@ fn an_open_connection_lasts_days_and_a_closed_one_minutes() {
 fn a_tuple_in_time_wait_is_opened_again_with_new_numbers() {
     for_both_versions(|mut case| {
         case.kernel_connects(1);
-        case.send(Link::Host, 1, FIN | ACK).unwrap();
+        case.send(Link::Kernel, 1, FIN | ACK).unwrap();
         case.wire(1, FIN | ACK).unwrap();
         case.classify(
-            Link::Host,
+            Link::Kernel,
             case.outbound(1, SYN).numbers(1 << 30, 0).frame(),
         )
         .unwrap();
@@ -129,7 +129,7 @@ fn a_tuple_in_time_wait_is_opened_again_with_new_numbers() {
 #[test]
 fn a_connection_is_picked_up_in_mid_stream_but_no_flow_opens_a_listening_port() {
     for_both_versions(|mut case| {
-        case.send(Link::Host, 22, ACK).unwrap();
+        case.send(Link::Kernel, 22, ACK).unwrap();
         assert_eq!(
             case.arrives(&case.inbound(22, ACK).numbers(1 << 29, 1 << 29)),
             TO_KERNEL
@@ -138,7 +138,7 @@ fn a_connection_is_picked_up_in_mid_stream_but_no_flow_opens_a_listening_port() 
             case.verdict(Link::Nic, case.inbound(22, SYN).frame()),
             Verdict::Drop(DropReason::Unsolicited)
         );
-        case.send(Link::Host, 22, RST).unwrap();
+        case.send(Link::Kernel, 22, RST).unwrap();
         assert_eq!(
             case.verdict(Link::Nic, case.inbound(22, SYN).frame()),
             Verdict::Answer { refuses: true }
@@ -149,11 +149,11 @@ fn a_connection_is_picked_up_in_mid_stream_but_no_flow_opens_a_listening_port() 
 #[test]
 fn both_ends_may_open_at_once() {
     for_both_versions(|mut case| {
-        case.send(Link::Host, 1, SYN).unwrap();
+        case.send(Link::Kernel, 1, SYN).unwrap();
         assert_eq!(case.wire(1, SYN), TO_KERNEL);
-        case.send(Link::Host, 1, SYN | ACK).unwrap();
+        case.send(Link::Kernel, 1, SYN | ACK).unwrap();
         assert_eq!(case.wire(1, SYN | ACK), TO_KERNEL);
-        case.send(Link::Host, 1, ACK).unwrap();
+        case.send(Link::Kernel, 1, ACK).unwrap();
         assert_eq!(
             (case.wire(1, ACK), case.wire(1, SYN)),
             (TO_KERNEL, UNSOLICITED)

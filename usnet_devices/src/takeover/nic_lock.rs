@@ -3,7 +3,7 @@
 //! The NIC's TAP serves as the lock: its name follows from the NIC's index, and only one process
 //! can attach to it. Each change is written to the [`Record`] in the TAP's alias before it is made.
 //! If the owner is killed the TAP stays. The next owner then undoes the changes or, if the NIC was
-//! left guarded, continues from there.
+//! left guarded, continues from there. `hooks` says what happens to the NIC's traffic meanwhile.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -91,7 +91,7 @@ fn open_tap(netlink: &mut Netlink, nic: u32) -> io::Result<(Link, OwnedFd)> {
 
 /// Unless the record says that the NIC stays guarded, dropping this undoes all changes and removes
 /// the TAP.
-pub(super) struct Lease {
+pub(super) struct NicLock {
     pub(super) netlink: Netlink,
     pub(super) tap: Link,
     /// The descriptor for the TAP's frames.
@@ -106,20 +106,20 @@ pub(super) struct Lease {
     record: Record,
 }
 
-impl Lease {
-    /// Takes the lease for a NIC. The error is `ResourceBusy` if a live process has it.
+impl NicLock {
+    /// Takes the lock for a NIC. The error is `ResourceBusy` if a live process has it.
     pub(super) fn take(nic: u32) -> io::Result<Self> {
-        let mut lease = Self::attach(nic)?;
-        if lease.record.guarded {
-            lease.inherited = true;
-        } else if !lease.tap.alias.is_empty() {
+        let mut lock = Self::attach(nic)?;
+        if lock.record.guarded {
+            lock.inherited = true;
+        } else if !lock.tap.alias.is_empty() {
             info!("cleaning up after a usnetd that was killed");
-            lease.undo()?;
-            drop(lease);
-            lease = Self::attach(nic)?;
-            lease.inherited = true;
+            lock.undo()?;
+            drop(lock);
+            lock = Self::attach(nic)?;
+            lock.inherited = true;
         }
-        Ok(lease)
+        Ok(lock)
     }
 
     fn attach(nic: u32) -> io::Result<Self> {
@@ -268,7 +268,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for NicLock {
     fn drop(&mut self) {
         // Without the NIC, or without the record, no later owner could carry on.
         let stays_guarded =

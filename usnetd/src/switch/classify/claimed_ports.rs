@@ -20,10 +20,11 @@ fn ask(query: FirewallQuery) -> Decision {
 }
 
 /// Delivers a packet to the holder that its claim has `picked`, unless another sharer of the
-/// port has the connection. The kernel applies its firewall and tracks connections itself.
+/// port has the connection. A packet for the kernel needs no firewall query and no tracking, since
+/// the kernel does both itself.
 pub(super) fn deliver(cx: &mut Context, picked: Holder) -> Decision {
-    if picked.link == Link::Host {
-        return cx.forward(Link::Host, ForwardReason::Claim);
+    if picked.link == Link::Kernel {
+        return cx.forward(Link::Kernel, ForwardReason::Claim);
     }
     let (tuple, now) = (cx.ip.inbound(), cx.at.now);
     let known = cx.connections.find(&tuple, now);
