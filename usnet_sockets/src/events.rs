@@ -5,12 +5,11 @@ use std::task::Waker;
 
 pub(crate) use usnet_stack::Events;
 
-/// Identifies one of a socket's waiters. A waiter that gives up is removed by its key, so that the
-/// socket's list does not grow.
+/// Identifies one of a socket's waiters, or one of a claim's holders, so that it can be removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Key(u64);
+pub(crate) struct UniqueKey(u64);
 
-impl Key {
+impl UniqueKey {
     pub(crate) fn new() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
@@ -19,7 +18,7 @@ impl Key {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Waiter<'a> {
-    pub(crate) key: Key,
+    pub(crate) key: UniqueKey,
     pub(crate) interest: Events,
     pub(crate) waker: &'a Waker,
     /// Whether it stays registered and is woken for each new event, as with `EPOLLET`. Otherwise it
@@ -28,7 +27,7 @@ pub(crate) struct Waiter<'a> {
 }
 
 impl<'a> Waiter<'a> {
-    pub(crate) fn once(key: Key, interest: Events, waker: &'a Waker) -> Self {
+    pub(crate) fn once(key: UniqueKey, interest: Events, waker: &'a Waker) -> Self {
         Self {
             key,
             interest,

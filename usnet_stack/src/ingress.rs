@@ -16,7 +16,7 @@ pub const REASSEMBLY_LIMIT: usize = 4 << 20;
 pub(crate) const UDP_HEADER_LEN: usize = 8;
 
 /// A valid frame, by the part of the stack that handles it.
-pub enum Incoming<'a> {
+pub enum ParsedFrame<'a> {
     /// For [`Demux::handle_segment`](crate::tcp::Demux::handle_segment).
     Segment(IncomingSegment<'a>),
     /// For [`IpLayer::accept_datagram`](crate::ip::IpLayer::accept_datagram).
@@ -71,7 +71,7 @@ pub fn parse<'a, R: DerefMut<Target = Reassembly>>(
     frame: &'a mut Frame,
     pool: &mut Pool,
     reassembly: impl FnOnce() -> R,
-) -> Option<Incoming<'a>> {
+) -> Option<ParsedFrame<'a>> {
     let mut packet = Packet::parse(frame).ok()?;
     if let Content::Fragment(fragment) = packet.content {
         let seconds = now.secs() as u32;
@@ -92,22 +92,24 @@ pub fn parse<'a, R: DerefMut<Target = Reassembly>>(
         Content::Ip(ip) if !ip.has_valid_checksum(frame) => return None,
         Content::Ip(ip) if matches!(ip.transport, Transport::Tcp(_)) => {
             let (path, start) = (path(&ip), ip.segment().start - ip_header_len(ip.source));
-            Incoming::Segment(IncomingSegment {
+            ParsedFrame::Segment(IncomingSegment {
                 path,
                 destination_mac: packet.destination_mac,
                 segment: Segment::parse(&path.tuple, &mut frame[start..ip.segment().end])?,
             })
         }
-        Content::Ip(ip) if ip.transport == Transport::Udp => Incoming::Datagram(IncomingDatagram {
-            path: path(&ip),
-            packet,
-            ip,
-            frame,
-        }),
+        Content::Ip(ip) if ip.transport == Transport::Udp => {
+            ParsedFrame::Datagram(IncomingDatagram {
+                path: path(&ip),
+                packet,
+                ip,
+                frame,
+            })
+        }
         Content::Ip(ip) if !ip.is_membership_query(frame) => match ip.icmp_error(frame)? {
-            error if error.tuple.protocol == protocol::UDP => Incoming::UdpError(error),
-            error => Incoming::TcpError(error),
+            error if error.tuple.protocol == protocol::UDP => ParsedFrame::UdpError(error),
+            error => ParsedFrame::TcpError(error),
         },
-        Content::Ip(_) | Content::Neighbour(_) => Incoming::Control(packet, frame),
+        Content::Ip(_) | Content::Neighbour(_) => ParsedFrame::Control(packet, frame),
     })
 }

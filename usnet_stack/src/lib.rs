@@ -6,7 +6,7 @@
 //!
 //! | Part | Holds |
 //! |---|---|
-//! | [`ip::IpLayer`] | The links, with their transmit queues, addresses, routes and neighbours |
+//! | [`ip::IpLayer`] | Interfaces, with their transmit queues, addresses, routes and neighbours |
 //! | [`tcp::Demux`] | Listeners, half-open and TIME-WAIT connections, and all TCP timers |
 //! | [`tcp::Connection`] | One TCP connection |
 //! | [`udp::Ports`] | The bound UDP sockets |

@@ -25,7 +25,7 @@ pub enum AddressType {
 }
 
 impl AddressType {
-    /// The type of `address`. Whether it `is_broadcast` depends on the link's subnets.
+    /// The type of `address`. Whether it `is_broadcast` depends on the interface's subnets.
     pub fn of(address: IpAddr, is_broadcast: bool) -> Self {
         match (address.is_multicast(), is_broadcast) {
             (true, _) => Self::Multicast,

@@ -19,7 +19,7 @@ use crate::socket_queue::{QueueHandle, SocketQueue};
 
 /// What a queued datagram costs of `SO_RCVBUF` beside its payload. The kernel charges more.
 const OVERHEAD: usize = 128;
-/// Linux's default `rmem_default`.
+/// The default of Linux's `rmem_default`.
 const DEFAULT_RECEIVE_BUFFER: usize = 212_992;
 
 /// A received datagram.
@@ -102,7 +102,7 @@ pub fn send<Q: TransmitQueue>(
     })
 }
 
-/// What an ICMP error for a UDP socket brings about.
+/// What the caller must do about an ICMP error for a UDP socket.
 pub struct ErrorEffect<'a, S> {
     /// To be passed to [`IpLayer::set_path_mtu`].
     pub path_mtu: Option<usize>,

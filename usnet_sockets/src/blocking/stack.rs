@@ -11,7 +11,7 @@ use socket2::Type;
 use usnet_devices::queue::Queues;
 
 use super::{TcpListener, TcpSocket, TcpStream, UdpSocket, UnboundUdpSocket};
-use crate::events::{Events, Key, Waiter};
+use crate::events::{Events, UniqueKey, Waiter};
 use crate::global::GLOBAL_STACK;
 use crate::poll::wait_for;
 use crate::socket::{Drive, StackRef, Unbound, UserStack, Waitable, Watch};
@@ -107,7 +107,7 @@ impl Watch for NeverReady {
         Events::NONE
     }
 
-    fn unwatch(&self, _: Key) {}
+    fn unwatch(&self, _: UniqueKey) {}
 
     fn needs_driving(&self) -> Option<Arc<dyn Drive>> {
         self.0.as_ref()?.needs_driving()

@@ -71,9 +71,9 @@ impl Device {
                 "two Ethernet addresses would answer for the host's IP address; give an address, or use DHCP"
             }
             (Usnetd { interface, .. }, _, Static(_) | Dhcp) if interface.is_none() => {
-                "an address of one's own needs an interface's name"
+                "a static or DHCP address needs an interface name, as in usnetd:eth0"
             }
-            (Macvtap(_), Some(_), _) => "a macvtap that exists has its own Ethernet address",
+            (Macvtap(_), Some(_), _) => "mac= cannot be set on an existing macvtap",
             (NewTap(_) | Tap(_), _, Copied) => {
                 "a TAP has no parent to copy addresses from; give an address"
             }

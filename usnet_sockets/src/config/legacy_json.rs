@@ -12,7 +12,7 @@ use super::device::{Device, DeviceKind, InterfaceName, random_mac};
 
 #[derive(Deserialize)]
 #[expect(clippy::enum_variant_names)]
-enum Config {
+enum LegacyDevice {
     UsnetConfig(Usnet),
     NetmapConfig(Netmap),
     MacVtapConfig(Macvtap),
@@ -107,9 +107,9 @@ pub(super) fn parse(text: &str) -> Result<Vec<Device>, String> {
     configs.into_iter().map(to_device).collect()
 }
 
-fn to_device(config: Config) -> Result<Device, String> {
+fn to_device(config: LegacyDevice) -> Result<Device, String> {
     let (kind, mac, ipv4) = match config {
-        Config::UsnetConfig(Usnet::Interface {
+        LegacyDevice::UsnetConfig(Usnet::Interface {
             interface,
             ipc,
             mac,
@@ -125,7 +125,7 @@ fn to_device(config: Config) -> Result<Device, String> {
             };
             (kind, mac, ipv4)
         }
-        Config::NetmapConfig(Netmap::Interface { port, mac, ipv4 }) => {
+        LegacyDevice::NetmapConfig(Netmap::Interface { port, mac, ipv4 }) => {
             let (port, parent) = match port {
                 Port::DiscoverFromRoute => (InterfaceName::Default, None),
                 Port::Interface {
@@ -135,17 +135,19 @@ fn to_device(config: Config) -> Result<Device, String> {
             };
             (DeviceKind::Netmap(port, parent), mac, ipv4)
         }
-        Config::MacVtapConfig(Macvtap::Create { mac, parent, ipv4 }) => {
+        LegacyDevice::MacVtapConfig(Macvtap::Create { mac, parent, ipv4 }) => {
             (DeviceKind::NewMacvtap(parent), mac, ipv4)
         }
-        Config::MacVtapConfig(Macvtap::Interface { interface, ipv4 }) => {
+        LegacyDevice::MacVtapConfig(Macvtap::Interface { interface, ipv4 }) => {
             (DeviceKind::Macvtap(interface), MacChoice::Passthru, ipv4)
         }
-        Config::TapConfig(Tap::Create { mac, ipv4, host_ip }) => {
+        LegacyDevice::TapConfig(Tap::Create { mac, ipv4, host_ip }) => {
             (DeviceKind::NewTap(vec![host_ip.into()]), mac, ipv4)
         }
-        Config::TapConfig(Tap::Interface { name, mac, ipv4 }) => (DeviceKind::Tap(name), mac, ipv4),
-        Config::RawConfig(_) => {
+        LegacyDevice::TapConfig(Tap::Interface { name, mac, ipv4 }) => {
+            (DeviceKind::Tap(name), mac, ipv4)
+        }
+        LegacyDevice::RawConfig(_) => {
             let reason = "it shares a NIC with a kernel that nothing shields";
             return Err(format!("RawConfig is refused: {reason}. Use usnetd"));
         }

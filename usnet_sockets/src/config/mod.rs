@@ -32,7 +32,7 @@ pub(crate) struct Config {
     pub(crate) origin: &'static str,
     pub(crate) control_socket: PathBuf,
     pub(crate) limits: Limits,
-    /// Unless `USNET_SOCKETS_MEMORY` is set, the budget follows the RAM and the cgroup's limit.
+    /// Whether `USNET_SOCKETS_MEMORY` is set. If not, the RAM and the cgroup's limit decide.
     pub(crate) is_memory_set: bool,
     /// How long a process exit waits for written data to be acknowledged.
     pub(crate) linger: Duration,
@@ -74,8 +74,9 @@ impl Config {
         })
     }
 
-    /// Several shards need usnetd's rings, because only usnetd steers each flow to one queue, and
-    /// the host's addresses, because only one shard can manage a DHCP lease or a static address.
+    /// Checks that several shards can work. They need usnetd's rings, since only usnetd steers each
+    /// flow to one queue. They need the host's addresses, since only one shard can manage a DHCP
+    /// lease or a static address.
     pub(crate) fn check_shards(&self) -> io::Result<()> {
         let supports_shards = |device: &Device| {
             device.addressing == Addressing::Copied

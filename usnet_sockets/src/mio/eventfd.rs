@@ -12,7 +12,7 @@ use mio::{Interest, Registry, Token};
 use nix::errno::Errno;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::events::{Events, Key, Waiter};
+use crate::events::{Events, UniqueKey, Waiter};
 use crate::socket::{Socket, Waitable, Watch};
 
 /// The largest count of an eventfd. At this count it is not writable.
@@ -21,7 +21,7 @@ const FULL: u64 = u64::MAX - 1;
 /// Turns wake-ups for one direction into edge-triggered epoll events.
 struct Notifier {
     eventfd: EventFd,
-    key: Key,
+    key: UniqueKey,
     direction: Interest,
 }
 
@@ -45,7 +45,7 @@ impl Notifier {
         registry.register(&mut SourceFd(&eventfd.as_raw_fd()), token, direction)?;
         let notifier = Arc::new(Self {
             eventfd,
-            key: Key::new(),
+            key: UniqueKey::new(),
             direction,
         });
         let waker = Waker::from(Arc::clone(&notifier));

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, slice};
 
-use crate::events::{Events, Key, Waiter};
+use crate::events::{Events, UniqueKey, Waiter};
 use crate::fd::{self, deadline, has_passed};
 use crate::socket::{Drive, Waitable};
 use park::Parker;
@@ -39,7 +39,7 @@ pub struct PollEntry<'a> {
     source: PollSource<'a>,
     interest: Events,
     found: Events,
-    key: Key,
+    key: UniqueKey,
 }
 
 impl<'a> PollEntry<'a> {
@@ -50,7 +50,7 @@ impl<'a> PollEntry<'a> {
             source: source.into(),
             interest: interest | Events::HANGUP | Events::ERROR,
             found: Events::NONE,
-            key: Key::new(),
+            key: UniqueKey::new(),
         }
     }
 
@@ -176,7 +176,7 @@ pub(crate) fn wait_until(
         }));
     }
     let mut entry = PollEntry::new(PollSource(source), interest);
-    // Without the events that `new` adds.
+    // Undo the `HANGUP` and `ERROR` that `PollEntry::new` adds.
     entry.interest = interest;
     loop {
         match poll_until(slice::from_mut(&mut entry), deadline) {

@@ -12,10 +12,10 @@ use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::events::Key;
+use crate::events::UniqueKey;
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum State {
+enum ParkState {
     #[default]
     Empty,
     InPoll,
@@ -23,58 +23,58 @@ enum State {
 }
 
 #[derive(Default)]
-struct Shared {
-    state: Mutex<State>,
+struct Unparker {
+    state: Mutex<ParkState>,
     changed: Condvar,
     /// Wakes the thread from `poll(2)`: the reading end, then the writing end.
     socket_pair: OnceLock<[UnixStream; 2]>,
 }
 
-impl Wake for Shared {
+impl Wake for Unparker {
     fn wake(self: Arc<Self>) {
-        let before = std::mem::replace(&mut *self.state.lock(), State::Notified);
+        let before = std::mem::replace(&mut *self.state.lock(), ParkState::Notified);
         match self.socket_pair.get() {
             // If the socket's buffer is full, the thread wakes anyway.
-            Some([_, writer]) if before == State::InPoll => _ = (&*writer).write(&[0]),
+            Some([_, writer]) if before == ParkState::InPoll => _ = (&*writer).write(&[0]),
             _ => _ = self.changed.notify_one(),
         }
     }
 }
 
 pub(crate) struct Parker {
-    shared: Arc<Shared>,
+    shared: Arc<Unparker>,
     pub(crate) waker: Waker,
-    pub(crate) key: Key,
+    pub(crate) key: UniqueKey,
 }
 
 impl Parker {
     fn new() -> Self {
-        let shared = Arc::<Shared>::default();
+        let shared = Arc::<Unparker>::default();
         Self {
             waker: Arc::clone(&shared).into(),
             shared,
-            key: Key::new(),
+            key: UniqueKey::new(),
         }
     }
 
     /// Runs `work` with the calling thread's parker.
     pub(crate) fn with<T>(mut work: impl FnMut(&Self) -> T) -> T {
         thread_local!(static PARKER: Parker = Parker::new());
-        // The thread-local may be gone already, if another one's destructor calls this.
+        // The thread-local may be gone already, if another thread-local's destructor calls this.
         let outcome = PARKER.try_with(&mut work);
         outcome.unwrap_or_else(|_| work(&Self::new()))
     }
 
     /// Sleeps until the waker is woken or `deadline` passes. A wake-up since the last call counts.
     pub(crate) fn park(&self, deadline: Option<Instant>) {
-        let Shared { state, changed, .. } = &*self.shared;
+        let Unparker { state, changed, .. } = &*self.shared;
         let mut state = state.lock();
-        let is_not_notified = |state: &mut State| *state != State::Notified;
+        let is_not_notified = |state: &mut ParkState| *state != ParkState::Notified;
         match deadline {
             Some(deadline) => _ = changed.wait_while_until(&mut state, is_not_notified, deadline),
             None => changed.wait_while(&mut state, is_not_notified),
         }
-        *state = State::Empty;
+        *state = ParkState::Empty;
     }
 
     /// The fd that the waker makes readable during [`Self::park_in_poll`].
@@ -91,9 +91,9 @@ impl Parker {
     /// Runs `poll`, which includes [`Self::wake_fd`] among its fds and returns whether that was
     /// readable. Its argument is `true` if a wake-up is pending, so that it must not sleep.
     pub(crate) fn park_in_poll(&self, poll: impl FnOnce(bool) -> Result<bool>) -> Result<()> {
-        let before = std::mem::replace(&mut *self.shared.state.lock(), State::InPoll);
-        let is_wake_fd_readable = poll(before == State::Notified);
-        *self.shared.state.lock() = State::Empty;
+        let before = std::mem::replace(&mut *self.shared.state.lock(), ParkState::InPoll);
+        let is_wake_fd_readable = poll(before == ParkState::Notified);
+        *self.shared.state.lock() = ParkState::Empty;
         if let (true, Some([reader, _])) = (is_wake_fd_readable?, self.shared.socket_pair.get()) {
             _ = (&*reader).read(&mut [0; 16]);
         }

@@ -23,7 +23,8 @@ impl AsRawFd for KeptOpen {
 
 #[track_caller]
 pub(super) fn register(fd: BorrowedFd, owner: Box<dyn Send + Sync>) -> io::Result<RegisteredFd> {
-    // It is deprecated because the fd must outlive the registration, which `KeptOpen` ensures.
+    // `AsyncFd::new` is deprecated because the fd must outlive the registration, which `KeptOpen`
+    // ensures.
     #[allow(deprecated)]
     AsyncFd::new(KeptOpen(fd.as_raw_fd(), owner))
 }

@@ -15,7 +15,7 @@ use tokio::io::{Interest, Ready};
 use tokio::runtime::Handle;
 use tokio::task::coop;
 
-use crate::events::{Events, Key, Waiter};
+use crate::events::{Events, UniqueKey, Waiter};
 use crate::poll::would_block;
 use crate::socket::{Socket, Waitable, Watch};
 use driver::{RegisteredFd, register};
@@ -26,8 +26,9 @@ pub(crate) struct Reactor {
     /// `Some` for a kernel socket.
     registered: Option<RegisteredFd>,
     socket: Arc<dyn Socket>,
-    /// For `poll_*` reads and writes. As in Tokio, only the latest task in each direction is woken.
-    keys: [Key; 2],
+    /// The waiter keys for `poll_*` reads and writes. As in Tokio, only the latest task in each
+    /// direction is woken.
+    keys: [UniqueKey; 2],
 }
 
 // As with Tokio's sockets, a panic cannot leave the registration or the socket inconsistent.
@@ -39,7 +40,7 @@ pub(crate) const WRITABLE: Interest = Interest::WRITABLE;
 /// The interest for receiving a datagram. A pending ICMP error must end the wait too.
 pub(crate) const READABLE_OR_ERROR: Interest = READABLE.add(Interest::ERROR);
 
-enum Source<'a> {
+enum Readiness<'a> {
     Kernel(&'a RegisteredFd),
     Ours(&'a dyn Watch),
 }
@@ -47,12 +48,16 @@ enum Source<'a> {
 /// Removes a future's waker from the socket when the future is dropped.
 struct WaiterGuard<'a> {
     socket: &'a dyn Watch,
-    key: Option<Key>,
+    key: Option<UniqueKey>,
 }
 
 impl WaiterGuard<'_> {
     fn is_ready(&mut self, interest: Events, waker: &Waker) -> bool {
-        let waiter = Waiter::once(*self.key.get_or_insert_with(Key::new), interest, waker);
+        let waiter = Waiter::once(
+            *self.key.get_or_insert_with(UniqueKey::new),
+            interest,
+            waker,
+        );
         !self.socket.watch(waiter).is_empty()
     }
 }
@@ -71,7 +76,7 @@ fn to_events(interest: Interest) -> Events {
 
 /// The socket's readiness for `interest`, or `WouldBlock`.
 fn ready_now(socket: &dyn Watch, interest: Interest) -> io::Result<Ready> {
-    let key = Key::new();
+    let key = UniqueKey::new();
     let found = socket.watch(Waiter::once(key, to_events(interest), Waker::noop()));
     socket.unwatch(key);
     let when = |event, ready| found.contains(event).then_some(ready);
@@ -124,14 +129,14 @@ impl Reactor {
         Ok(Self {
             registered,
             socket,
-            keys: [Key::new(), Key::new()],
+            keys: [UniqueKey::new(), UniqueKey::new()],
         })
     }
 
-    fn source(&self) -> Source<'_> {
+    fn source(&self) -> Readiness<'_> {
         match (self.socket.waitable(), &self.registered) {
-            (Waitable::Ours(ours), _) => Source::Ours(ours),
-            (_, fd) => Source::Kernel(fd.as_ref().expect("a kernel socket is registered")),
+            (Waitable::Ours(ours), _) => Readiness::Ours(ours),
+            (_, fd) => Readiness::Kernel(fd.as_ref().expect("a kernel socket is registered")),
         }
     }
 
@@ -144,7 +149,7 @@ impl Reactor {
     ) -> Poll<io::Result<R>> {
         let writes = interest.is_writable();
         match self.source() {
-            Source::Kernel(kernel) => loop {
+            Readiness::Kernel(kernel) => loop {
                 let ready = match writes {
                     true => kernel.poll_write_ready(cx),
                     false => kernel.poll_read_ready(cx),
@@ -153,7 +158,7 @@ impl Reactor {
                     return Poll::Ready(outcome);
                 }
             },
-            Source::Ours(ours) => poll_ours(cx, call, |waker| {
+            Readiness::Ours(ours) => poll_ours(cx, call, |waker| {
                 let (key, events) = (self.keys[usize::from(writes)], to_events(interest));
                 !ours.watch(Waiter::once(key, events, waker)).is_empty()
             }),
@@ -162,8 +167,8 @@ impl Reactor {
 
     pub(crate) fn poll_ready(&self, cx: &mut Context, interest: Interest) -> Poll<io::Result<()>> {
         self.poll(cx, interest, || match self.source() {
-            Source::Kernel(_) => Ok(()),
-            Source::Ours(ours) => ready_now(ours, interest).map(drop),
+            Readiness::Kernel(_) => Ok(()),
+            Readiness::Ours(ours) => ready_now(ours, interest).map(drop),
         })
     }
 
@@ -174,8 +179,8 @@ impl Reactor {
         mut call: impl FnMut() -> io::Result<R>,
     ) -> io::Result<R> {
         match self.source() {
-            Source::Kernel(kernel) => kernel.async_io(interest, |_| call()).await,
-            Source::Ours(socket) => {
+            Readiness::Kernel(kernel) => kernel.async_io(interest, |_| call()).await,
+            Readiness::Ours(socket) => {
                 let (mut guard, events) = (WaiterGuard { socket, key: None }, to_events(interest));
                 let mut is_ready = move |waker: &Waker| guard.is_ready(events, waker);
                 poll_fn(move |cx| poll_ours(cx, &mut call, &mut is_ready)).await
@@ -185,8 +190,8 @@ impl Reactor {
 
     pub(crate) async fn ready(&self, interest: Interest) -> io::Result<Ready> {
         match self.source() {
-            Source::Kernel(kernel) => Ok(kernel.ready(interest).await?.ready()),
-            Source::Ours(ours) => self.run(interest, || ready_now(ours, interest)).await,
+            Readiness::Kernel(kernel) => Ok(kernel.ready(interest).await?.ready()),
+            Readiness::Ours(ours) => self.run(interest, || ready_now(ours, interest)).await,
         }
     }
 
@@ -203,8 +208,8 @@ impl Reactor {
         call: impl FnOnce() -> io::Result<R>,
     ) -> io::Result<R> {
         match self.source() {
-            Source::Kernel(kernel) => kernel.try_io(interest, |_| call()),
-            Source::Ours(_) => call(),
+            Readiness::Kernel(kernel) => kernel.try_io(interest, |_| call()),
+            Readiness::Ours(_) => call(),
         }
     }
 
@@ -215,7 +220,7 @@ impl Reactor {
         interest: Interest,
         call: impl FnOnce() -> io::Result<R>,
     ) -> io::Result<R> {
-        let Source::Ours(ours) = self.source() else {
+        let Readiness::Ours(ours) = self.source() else {
             return self.try_now(interest, call);
         };
         ready_now(ours, interest)?;
@@ -232,7 +237,7 @@ impl Reactor {
 
 impl Drop for Reactor {
     fn drop(&mut self) {
-        if let Source::Ours(ours) = self.source() {
+        if let Readiness::Ours(ours) = self.source() {
             self.keys.into_iter().for_each(|key| ours.unwatch(key));
             ours.suppress(Events::READABLE | Events::WRITABLE, false);
         }

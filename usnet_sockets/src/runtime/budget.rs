@@ -46,8 +46,8 @@ impl DefaultBudget {
 }
 
 /// A quarter of the RAM, but no more than half of what the limit leaves after the overhead. The
-/// other half is the program's. The overhead is reached only under load, so a low limit gets an
-/// eighth.
+/// other half is the program's. The budget is at least an eighth of the limit, since the overhead
+/// is reached only under load.
 fn budget(ram: u64, limit: Option<u64>, shards: usize) -> u64 {
     let overhead = SHARD_OVERHEAD * shards as u64;
     let within = |limit: u64| (limit.saturating_sub(overhead) / 2).max(limit / 8);

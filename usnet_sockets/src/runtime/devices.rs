@@ -1,4 +1,4 @@
-//! Opens a configured device as a link for the stack.
+//! Opens a configured device as an interface of the stack.
 
 use std::any::Any;
 use std::io::{self, ErrorKind};
@@ -13,11 +13,12 @@ use usnet_stack::ip::Addressing;
 
 use crate::config::{Device, DeviceKind, InterfaceName, random_mac};
 
-/// The index of a link with its own addresses is this plus its position in the configuration. A
-/// link with the host's addresses has the kernel's index, since the kernel's routes refer to that.
+/// The index of an interface with its own addresses is this plus its position in the configuration.
+/// An interface with the host's addresses has the kernel's index, since the kernel's routes refer
+/// to that.
 pub(super) const FIRST_OWN_INDEX: u32 = 2_000_000_000;
 
-pub(super) struct OpenLink {
+pub(super) struct OpenInterface {
     pub(super) interface: Interface,
     pub(super) addressing: Addressing,
     pub(super) queues: Queues,
@@ -33,7 +34,7 @@ fn has_own_addresses(device: &Device) -> bool {
 }
 
 /// The interface as the stack sees it, for the device at `position` on top of `parent`.
-pub(super) fn link_interface(device: &Device, position: usize, parent: Interface) -> Interface {
+pub(super) fn stack_interface(device: &Device, position: usize, parent: Interface) -> Interface {
     Interface {
         index: match has_own_addresses(device) {
             true => FIRST_OWN_INDEX + position as u32,
@@ -66,12 +67,12 @@ fn with_our_prefixes(kernel: &[IpAddr], ours: &Addressing) -> Vec<(IpAddr, u8)> 
     kernel.iter().filter_map(with_prefix).collect()
 }
 
-/// Returns `None` for a device of usnetd's. `queues` belong to the program's own devices.
+/// Returns `None` for a `usnetd` device. `queues` are those from `StackBuilder::queues`.
 pub(super) fn open(
     position: usize,
     device: &Device,
     queues: &mut impl Iterator<Item = Queues>,
-) -> io::Result<Option<OpenLink>> {
+) -> io::Result<Option<OpenInterface>> {
     let mut opened = match &device.kind {
         DeviceKind::Usnetd { .. } => return Ok(None),
         DeviceKind::Netmap(port, parent) => {
@@ -105,8 +106,8 @@ pub(super) fn open(
         ..Interface::default()
     });
     (parent.mac, parent.mtu) = (opened.mac.unwrap_or(parent.mac), opened.mtu);
-    Ok(Some(OpenLink {
-        interface: link_interface(device, position, parent),
+    Ok(Some(OpenInterface {
+        interface: stack_interface(device, position, parent),
         addressing: device.addressing.clone(),
         queues: opened.queues,
         unfiltered_parent,

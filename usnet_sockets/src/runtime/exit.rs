@@ -21,8 +21,8 @@ use crate::socket::Waitable;
 const FIN_TIMEOUT: Duration = Duration::from_millis(300);
 /// How often a wait tells the signal handler's watchdog that it is not stuck.
 const HEARTBEAT: Duration = Duration::from_millis(20);
-/// How long after our exit handler the other threads stay held. They cannot be held for ever, since
-/// a later exit handler may wait for one of them.
+/// How long other threads' socket calls stay blocked after our exit handler. They cannot block for
+/// ever, since a later exit handler may wait for one of those threads.
 const HOLD: Duration = Duration::from_secs(1);
 
 /// All stacks of the process. `None` until the handlers are installed.
@@ -35,7 +35,7 @@ pub(super) fn register(loops: &Arc<EventLoops>) -> io::Result<()> {
         lifecycle::watch_for_forks()?;
         lifecycle::at_exit(at_exit)?;
         if let Err(error) = termination::install(before_fatal_signal) {
-            tracing::warn!("a signal will lose what was written and not yet delivered: {error}");
+            tracing::warn!("undelivered data will be lost on a fatal signal: {error}");
         }
     }
     let stacks = stacks.get_or_insert_default();
@@ -111,8 +111,8 @@ fn wait(connection: &ConnectionWatch, event: Events, deadline: Instant) -> bool 
     }
 }
 
-/// Waiting counts as progress only while every event loop runs. One may have aborted, or be blocked
-/// on a lock that an aborted thread holds.
+/// Reports progress to the watchdog, but only if every event loop responds. One may have aborted,
+/// or be blocked on a lock that an aborted thread holds.
 fn heartbeat(loops: &EventLoops) {
     if loops.ping() {
         termination::note_progress();

@@ -20,13 +20,13 @@ pub(super) mod token {
     pub(crate) const FIRST_SHADOW: u64 = 4;
 }
 
-/// Receive queues, each with the index of its link.
+/// Receive queues, each with the index of its interface.
 pub(super) type Receivers = Vec<(u32, Box<dyn Receive>)>;
 
 pub(crate) struct LoopHandle {
     pub(super) poller: Poller,
     pub(super) notifier: Arc<Notifier>,
-    /// Each replaces all the queues that the loop has for a link.
+    /// By interface index: queues that replace all those the loop has for that interface.
     pub(super) new_receivers: Mutex<Vec<(u32, Receivers)>>,
     /// Set whenever the loop handles a wake-up, which shows that it is not stuck.
     pub(super) has_responded: AtomicBool,

@@ -10,7 +10,7 @@ mod daemon;
 mod devices;
 mod event_loop;
 mod exit;
-mod links;
+mod interfaces;
 mod loop_handle;
 mod port_pool;
 mod process;
@@ -35,7 +35,7 @@ use crate::socket::{Drive, UserStack, no_copy};
 use budget::DefaultBudget;
 use daemon::{RECONNECT_FAST, RECONNECT_TIMEOUT, Session};
 use event_loop::EventLoops;
-use links::Links;
+use interfaces::Interfaces;
 use loop_handle::LoopHandle;
 use port_pool::PortPool;
 use process::ensure_usable;
@@ -61,7 +61,7 @@ pub(crate) fn process_wide() -> io::Result<Option<Arc<dyn UserStack>>> {
     Ok(STARTED.get().cloned().flatten())
 }
 
-/// Starts a stack and waits until it is attached. `queues` belong to the program's own devices.
+/// Starts a stack and waits until it is attached. `queues` are as for [`Runtime::start`].
 pub(crate) fn start_custom(
     config: Config,
     queues: Vec<Queues>,
@@ -76,12 +76,12 @@ fn start(config: Config, queues: Vec<Queues>) -> io::Result<Option<Arc<Runtime>>
     if config.devices.is_empty() {
         let why = match (config.origin, cfg!(feature = "host")) {
             (VARIABLE, true) => {
-                "the feature `host` makes that the default, and USNET_SOCKETS=usnetd undoes it"
+                "the feature `host` makes that the default; set USNET_SOCKETS=usnetd to override it"
             }
-            (VARIABLE, false) => "USNET_SOCKETS=host asks for that",
+            (VARIABLE, false) => "USNET_SOCKETS=host is set",
             _ => "this stack was built on `host`",
         };
-        tracing::warn!("the sockets are the kernel's, whose C parses every packet: {why}");
+        tracing::warn!("using kernel sockets, not the memory-safe stack: {why}");
         return Ok(None);
     }
     Runtime::start(config, queues).map(Some)
@@ -106,7 +106,7 @@ struct Runtime {
 impl RefUnwindSafe for Runtime {}
 
 impl Runtime {
-    /// `queues` belong to the devices that the program has made itself, in their order.
+    /// `queues` has an entry for each device from `StackBuilder::queues`, in order.
     fn start(config: Config, queues: Vec<Queues>) -> io::Result<Arc<Self>> {
         config.check_shards()?;
         let handles = (0..config.shards).map(|_| LoopHandle::new());
@@ -118,15 +118,15 @@ impl Runtime {
         let routes = Arc::new(RouteCache::new(Arc::clone(&stack), &handles[0].poller)?);
         let shadows = Arc::new(ShadowSockets::new(Arc::clone(&handles[0])));
 
-        let links = Links::new(Arc::clone(&stack), handles);
+        let ifaces = Interfaces::new(Arc::clone(&stack), handles);
         let (mut receivers, mut queues) = (Vec::new(), queues.into_iter());
         for (position, device) in config.devices.iter().enumerate() {
-            let link = devices::open(position, device, &mut queues).context(config.origin)?;
-            receivers.extend(link.into_iter().flat_map(|link| links.add(link)));
+            let iface = devices::open(position, device, &mut queues).context(config.origin)?;
+            receivers.extend(iface.into_iter().flat_map(|iface| ifaces.add(iface)));
         }
         routes.reload()?;
 
-        let session = Arc::new(Session::new(&config, links, Arc::clone(&routes)));
+        let session = Arc::new(Session::new(&config, ifaces, Arc::clone(&routes)));
         let loops = Arc::new(EventLoops::new(&config, &session, &shadows, receivers)?);
         exit::register(&loops)?;
         let runtime = Arc::new(Self {
@@ -162,7 +162,7 @@ impl Runtime {
         Ok(())
     }
 
-    /// The kernel does not know a link's own address, so shadow sockets use loopback in its place.
+    /// The address for a shadow socket: `address`, or loopback if only our stack has `address`.
     fn in_kernel(&self, address: SocketAddr) -> SocketAddr {
         match self.stack.shards.ip().is_own(address.ip().to_canonical()) {
             true => addresses::on_loopback(address),
@@ -193,8 +193,8 @@ impl Runtime {
     }
 
     /// Precedes a `connect`. It need not wait for a restarting daemon: SYNs are retransmitted.
-    fn wait_for_links(&self) -> io::Result<()> {
-        match self.session.has_links() {
+    fn wait_for_interfaces(&self) -> io::Result<()> {
+        match self.session.has_interfaces() {
             true => (self.session.check_failure()).and_then(|()| self.wait_for_lease()),
             false => self.wait_until_attached(),
         }

@@ -15,7 +15,7 @@ use super::daemon::{Purpose, Session};
 
 /// How many ports are added at a time.
 const GROWTH: usize = 32;
-/// This also limits the connections to one remote address and port.
+/// The pool's largest size, and so the most connections to one remote address and port.
 const MAX_PORTS: usize = 512;
 /// The pool grows to this size before tuples in TIME-WAIT are reused. Each port costs an fd.
 const PORTS_BEFORE_REUSE: usize = 128;

@@ -15,7 +15,7 @@ pub(super) static EXITING: OnceLock<Pid> = OnceLock::new();
 /// When the other threads may continue. It is set once an exit has closed the sockets.
 pub(super) static RELEASE: OnceLock<Instant> = OnceLock::new();
 
-/// Whether this thread must not take the stack's locks. Its next socket call fails and says why.
+/// Whether locking the stack could deadlock: in a forked child, or in a callback from the stack.
 #[inline]
 pub(super) fn must_not_lock() -> bool {
     lifecycle::is_forked() || no_copy::ensure_not_reentered().is_err()

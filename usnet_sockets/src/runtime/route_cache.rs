@@ -25,7 +25,7 @@ pub(crate) struct RouteCache {
     stack: Arc<SharedStack>,
     kernel: Mutex<Tables>,
     changes: Mutex<Monitor>,
-    /// Each answer with its expiry.
+    /// Each decision with the time at which it expires.
     entries: Mutex<HashMap<RouteQuery, (RouteDecision, Instant)>>,
 }
 
@@ -79,7 +79,7 @@ impl RouteCache {
                 interface,
                 source,
                 broadcast,
-            } => RouteDecision::Link {
+            } => RouteDecision::Interface {
                 interface,
                 source,
                 kind: AddressType::of(destination, broadcast),
@@ -87,7 +87,7 @@ impl RouteCache {
         })
     }
 
-    /// The stack's decision, from the cache if possible, since a UDP socket asks for each datagram.
+    /// The stack's routing decision. It is cached, since a UDP socket needs one for each datagram.
     pub(super) fn lookup(&self, query: RouteQuery) -> io::Result<RouteDecision> {
         let now = self.stack.now();
         if let Some(&(route, expiry)) = self.entries.lock().get(&query)

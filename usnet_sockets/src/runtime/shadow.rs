@@ -59,7 +59,7 @@ impl ShadowSockets {
     }
 
     pub(super) fn handle_event(&self, token: u64) {
-        // The socket is upgraded only under the lock, so it is never held beyond `remove`.
+        // Upgrade the `Weak` only under the lock, so that we never keep the fd open after `remove`.
         let ready = self.by_token.lock().get(&token).and_then(|shadow| {
             let events = ready_events(shadow.socket.upgrade()?.as_fd());
             Some((Arc::clone(&shadow.inbox), events))

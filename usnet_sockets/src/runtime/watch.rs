@@ -7,7 +7,7 @@ use usnet_stack::Instant;
 use super::event_loop::EventLoops;
 use super::process::must_not_lock;
 use super::stack::{Locked, SharedConnection};
-use crate::events::{Events, Key, Waiter};
+use crate::events::{Events, UniqueKey, Waiter};
 use crate::socket::{Drive, Watch};
 
 /// Unlike a stream, it neither closes the connection when dropped nor keeps the stack running.
@@ -32,13 +32,13 @@ impl ConnectionWatch {
 impl Watch for ConnectionWatch {
     fn watch(&self, waiter: Waiter<'_>) -> Events {
         match must_not_lock() {
-            // So that the caller tries its call, which fails.
+            // Report it as ready, so that the caller makes its socket call and gets the error.
             true => waiter.interest,
             false => self.shared.watch(waiter),
         }
     }
 
-    fn unwatch(&self, key: Key) {
+    fn unwatch(&self, key: UniqueKey) {
         if !must_not_lock() {
             self.shared.unwatch(key);
         }

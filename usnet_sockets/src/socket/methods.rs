@@ -3,7 +3,7 @@
 /// Adds the named groups of methods to a type that has `fn socket(&self) -> &dyn Socket`.
 macro_rules! methods {
     (@basics) => {
-        /// The address of this end.
+        /// Returns the socket's local address.
         pub fn local_addr(&self) -> std::io::Result<std::net::SocketAddr> {
             self.socket().local_addr()
         }
@@ -147,7 +147,7 @@ macro_rules! methods {
         }
     };
     (@linger) => {
-        /// Sets `SO_LINGER`: dropping the connection waits, for at most so many whole seconds,
+        /// Sets `SO_LINGER`: dropping the connection waits, for at most `dur` in whole seconds,
         /// until the peer has acknowledged all data and the FIN. With zero it sends an RST instead,
         /// and unsent data is lost.
         pub fn set_linger(&self, dur: Option<std::time::Duration>) -> std::io::Result<()> {

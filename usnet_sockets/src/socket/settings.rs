@@ -37,7 +37,7 @@ impl dyn Socket + '_ {
         Ok(ours(&copy))
     }
 
-    /// For the options that only types with a kernel socket have.
+    /// Runs `kernel` on the kernel socket. Fails with `ENOPROTOOPT` if there is none.
     pub(crate) fn ask<T>(&self, kernel: impl FnOnce(&Kernel) -> io::Result<T>) -> io::Result<T> {
         kernel(&*self.kernel().ok_or(Errno::ENOPROTOOPT)?)
     }
@@ -79,7 +79,7 @@ impl dyn Socket + '_ {
     }
 }
 
-/// Fails as std does.
+/// Rejects a zero timeout, with std's error.
 pub(super) fn check_timeout(timeout: Option<Duration>) -> io::Result<()> {
     let message = "cannot set a 0 duration timeout";
     match timeout {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use socket2::SockRef;
 use usnet_stack::options::Options;
 
-use crate::events::{Events, Key, Waiter};
+use crate::events::{Events, UniqueKey, Waiter};
 
 /// What all kinds of socket have in common.
 pub(crate) trait Socket: Send + Sync + RefUnwindSafe {
@@ -44,7 +44,7 @@ pub(crate) trait Watch: Sync {
     /// Returns the waiter's events that are ready. If none is, registers it to be woken.
     fn watch(&self, waiter: Waiter<'_>) -> Events;
 
-    fn unwatch(&self, key: Key);
+    fn unwatch(&self, key: UniqueKey);
 
     /// Hides `events` from waiters until they occur anew, or undoes that. It stands in for
     /// edge-triggered epoll when Tokio clears a socket's readiness.

@@ -91,7 +91,7 @@ impl Unbound {
         timeout: Option<Duration>,
     ) -> io::Result<Arc<dyn Stream>> {
         check_timeout(timeout)?;
-        // As socket2 does.
+        // As in socket2, a `connect` with a timeout leaves the socket in blocking mode.
         if timeout.is_some() {
             (&self as &dyn Socket).set_nonblocking(false)?;
         }
@@ -175,7 +175,7 @@ pub(crate) fn retry_if_daemon_lost<T>(bind: impl Fn() -> io::Result<T>) -> io::R
     })
 }
 
-/// The same error as std's.
+/// The error that std's `connect_timeout` returns when it times out.
 pub(crate) fn timed_out() -> io::Error {
     io::Error::new(ErrorKind::TimedOut, "connection timed out")
 }

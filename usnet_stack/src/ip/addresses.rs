@@ -1,4 +1,4 @@
-//! A link's addresses and routes: either the host's, or its own.
+//! An interface's addresses and routes: either the host's, or its own.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -7,21 +7,21 @@ use std::sync::Arc;
 use usnet_packet::Cidr;
 use usnet_packet::host::{Addresses, Route, StaticNeighbour};
 
-/// Where a link's addresses and routes come from.
+/// Where an interface's addresses and routes come from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Addressing {
     /// From the host, whose kernel is on the same link and answers ARP. The switch passes us only
     /// the packets that we have claimed.
     Shared,
-    /// From the host, but its kernel gets no frames from this link, so we answer ARP.
+    /// From the host, but its kernel gets no frames from this interface, so we answer ARP.
     Copied,
-    /// The link has its own, which are fixed.
+    /// The interface has its own, which are fixed.
     Static(Subnets),
-    /// The link has its own, from DHCP.
+    /// The interface has its own, from DHCP.
     Dhcp,
 }
 
-/// A link's own addresses and gateways.
+/// An interface's own addresses and gateways.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Subnets {
     /// Each address with its prefix length.
@@ -49,16 +49,16 @@ pub struct HostTables {
     pub neighbours: Vec<StaticNeighbour>,
 }
 
-pub(super) struct LinkAddresses {
+pub(super) struct InterfaceAddresses {
     pub(super) addressing: Addressing,
-    /// `None` if the link uses the host's. Empty while it waits for a DHCP lease.
+    /// `None` if the interface uses the host's. Empty while it awaits a DHCP lease.
     pub(super) own: Option<Subnets>,
     host: Arc<HostTables>,
-    /// The routes that leave by this link.
+    /// The routes that leave by this interface.
     pub(super) routes: RoutingTable,
 }
 
-impl LinkAddresses {
+impl InterfaceAddresses {
     pub(super) fn new(addressing: Addressing) -> Self {
         let own = match &addressing {
             Addressing::Shared | Addressing::Copied => None,
@@ -87,12 +87,12 @@ impl LinkAddresses {
         }
     }
 
-    /// Whether `address` is one of the link's own, and so not the host's.
+    /// Whether `address` is one of the interface's own, and so not the host's.
     pub(super) fn owns(&self, address: IpAddr) -> bool {
         self.own.is_some() && self.answers_for(address)
     }
 
-    /// The link's own addresses, or else the host's.
+    /// The interface's own addresses, or else the host's.
     pub(super) fn iter(&self) -> impl Iterator<Item = IpAddr> {
         let own = self.own.iter().flat_map(|subnets| &subnets.addresses);
         let own = own.map(|(address, _)| address);
@@ -118,7 +118,7 @@ impl LinkAddresses {
 }
 
 /// The route that matches a destination.
-pub(super) struct Match {
+pub(super) struct RouteMatch {
     pub(super) next_hop: IpAddr,
     pub(super) prefix_len: u8,
     pub(super) metric: u32,
@@ -150,11 +150,11 @@ impl RoutingTable {
         this
     }
 
-    pub(super) fn lookup(&self, destination: IpAddr) -> Option<Match> {
+    pub(super) fn lookup(&self, destination: IpAddr) -> Option<RouteMatch> {
         let lengths = &self.lengths[usize::from(destination.is_ipv6())];
         lengths.iter().rev().find_map(|&prefix_len| {
             let &(gateway, metric) = self.routes.get(&prefix(destination, prefix_len))?;
-            Some(Match {
+            Some(RouteMatch {
                 next_hop: gateway.unwrap_or(destination),
                 prefix_len,
                 metric,
@@ -186,10 +186,10 @@ mod tests {
             ],
             ..HostTables::default()
         };
-        let mut link = LinkAddresses::new(Addressing::Shared);
-        link.set_host(1, &Arc::new(host));
+        let mut iface = InterfaceAddresses::new(Addressing::Shared);
+        iface.set_host(1, &Arc::new(host));
         let hop = |to: &str| {
-            let route = link.routes.lookup(to.parse().unwrap());
+            let route = iface.routes.lookup(to.parse().unwrap());
             route.map(|route| route.next_hop.to_string())
         };
         assert_eq!(hop("198.51.100.2").unwrap(), "198.51.100.2");

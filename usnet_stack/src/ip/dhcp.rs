@@ -18,23 +18,23 @@ pub(super) struct DhcpClient {
     interface: Interface,
     sockets: SocketSet<'static>,
     handle: SocketHandle,
-    frames: Frames,
+    frames: DhcpDevice,
 }
 
 /// The device that smoltcp sees. Each poll empties both lists.
 #[derive(Default)]
-struct Frames {
+struct DhcpDevice {
     incoming: VecDeque<Vec<u8>>,
     outgoing: Vec<Vec<u8>>,
 }
 
 impl DhcpClient {
     pub(super) fn new(now: Instant, mac: Mac) -> Self {
-        let mut frames = Frames::default();
+        let mut frames = DhcpDevice::default();
         let mut config = Config::new(EthernetAddress(mac).into());
         config.random_seed = RandomState::new().hash_one(mac);
         let mut socket = Socket::new();
-        // smoltcp's default is longer than the 4 s of RFC 2131 §4.1, and the first `bind` waits.
+        // Retry after the 4 s of RFC 2131 §4.1, sooner than smoltcp would: the first `bind` waits.
         let mut retries = RetryConfig::default();
         retries.discover_timeout = Duration::from_secs(4);
         socket.set_retry_config(retries);
@@ -85,7 +85,7 @@ impl DhcpClient {
 
 struct Token<T>(T);
 
-impl Device for Frames {
+impl Device for DhcpDevice {
     type RxToken<'a> = Token<Vec<u8>>;
     type TxToken<'a> = Token<&'a mut Vec<Vec<u8>>>;
 

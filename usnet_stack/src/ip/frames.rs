@@ -31,7 +31,7 @@ pub struct OutgoingSegment<'a> {
 }
 
 impl<'a> OutgoingSegment<'a> {
-    /// One without payload.
+    /// A segment without payload.
     #[inline]
     pub(crate) fn empty(header: &'a Header, settings: IpSettings) -> Self {
         Self {

@@ -1,4 +1,4 @@
-//! The set of links. Sends each packet on the right one, and takes the frames for no socket.
+//! The set of interfaces. Routes each packet to one, and handles ARP, NDP, IGMP, MLD and DHCP.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use usnet_packet::{
 use super::addresses::{Addressing, HostTables};
 use super::dhcp;
 use super::frames::DatagramBuilder;
-use super::link::Link;
+use super::interface::IpInterface;
 use super::multicast::{self, Memberships};
 use super::routing::{self, RouteDecision, RouteQuery};
 use super::transmit::TransmitQueue;
@@ -26,12 +26,12 @@ const MAX_ERRORS: u32 = 100;
 /// IPv4's minimum MTU.
 const MIN_MTU: usize = 68;
 
-/// The IP and Ethernet layers. A packet for an interface that has no link is dropped.
+/// The IP and Ethernet layers. A packet for an unknown interface is dropped.
 pub struct IpLayer<Q> {
-    pub(super) links: Vec<Link<Q>>,
+    pub(super) ifaces: Vec<IpInterface<Q>>,
     host: Arc<HostTables>,
-    /// Blocked flows whose link is gone. They are unblocked at once.
-    blocked_without_link: Vec<Tuple>,
+    /// Blocked flows whose interface is gone. They are unblocked at once.
+    blocked_without_interface: Vec<Tuple>,
     memberships: Memberships,
     datagrams: DatagramBuilder,
     /// The current second, and the number of ICMP errors sent in it.
@@ -41,8 +41,8 @@ pub struct IpLayer<Q> {
     pub(super) pool: Pool,
 }
 
-fn find<Q>(links: &mut [Link<Q>], interface: u32) -> Option<&mut Link<Q>> {
-    links.iter_mut().find(|link| link.index() == interface)
+fn find<Q>(ifaces: &mut [IpInterface<Q>], interface: u32) -> Option<&mut IpInterface<Q>> {
+    ifaces.iter_mut().find(|iface| iface.index() == interface)
 }
 
 impl<Q: TransmitQueue> IpLayer<Q> {
@@ -50,9 +50,9 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     /// ARP and neighbour solicitations, and reports multicast groups.
     pub fn new(is_primary: bool, mtu_reduction: usize) -> Self {
         Self {
-            links: Vec::new(),
+            ifaces: Vec::new(),
             host: Arc::default(),
-            blocked_without_link: Vec::new(),
+            blocked_without_interface: Vec::new(),
             memberships: Memberships::default(),
             datagrams: DatagramBuilder::default(),
             errors_sent: (0, 0),
@@ -62,77 +62,83 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         }
     }
 
-    pub(super) fn link(&self, interface: u32) -> Option<&Link<Q>> {
-        self.links.iter().find(|link| link.index() == interface)
+    pub(super) fn iface(&self, interface: u32) -> Option<&IpInterface<Q>> {
+        self.ifaces.iter().find(|iface| iface.index() == interface)
     }
 
-    /// Adds a link, or gives it a new queue. An unchanged link keeps its lease and its neighbours.
+    /// Adds an interface, or gives it a new queue. An unchanged interface keeps its lease and its
+    /// neighbours.
     pub fn attach(&mut self, now: Instant, interface: Interface, addressing: Addressing, queue: Q) {
         let index = interface.index;
-        let mut link = Link::new(now, interface, addressing);
-        for old in (self.links).extract_if(.., |link| link.interface.index == index) {
-            let is_unchanged = old.interface == link.interface
-                && old.addresses.addressing == link.addresses.addressing;
+        let mut iface = IpInterface::new(now, interface, addressing);
+        for old in (self.ifaces).extract_if(.., |iface| iface.interface.index == index) {
+            let is_unchanged = old.interface == iface.interface
+                && old.addresses.addressing == iface.addresses.addressing;
             match is_unchanged {
-                true => link = old,
-                false => link.blocked = old.blocked,
+                true => iface = old,
+                false => iface.blocked = old.blocked,
             }
         }
-        link.set_host_tables(&self.host);
-        link.transmitter.queue = Some(queue);
-        link.announce(&mut self.pool);
-        self.links.push(link);
+        iface.set_host_tables(&self.host);
+        iface.transmitter.queue = Some(queue);
+        iface.announce(&mut self.pool);
+        self.ifaces.push(iface);
     }
 
-    /// Takes a link's queue away. Its connections stay, and carry on once it is attached again.
+    /// Takes an interface's queue away. Its connections stay, and carry on once it is attached
+    /// again.
     pub fn detach(&mut self, interface: u32) {
-        if let Some(link) = find(&mut self.links, interface) {
-            link.transmitter.queue = None;
+        if let Some(iface) = find(&mut self.ifaces, interface) {
+            iface.transmitter.queue = None;
         }
     }
 
-    /// Changes a link's MTU or Ethernet address.
-    pub fn update_link(&mut self, interface: Interface) {
-        if let Some(link) = find(&mut self.links, interface.index) {
-            link.interface = interface;
+    /// Changes an interface's MTU or Ethernet address.
+    pub fn update_interface(&mut self, interface: Interface) {
+        if let Some(iface) = find(&mut self.ifaces, interface.index) {
+            iface.interface = interface;
         }
     }
 
-    /// Removes a link. Its connections move to another one, if the routes lead there.
-    pub fn remove_link(&mut self, interface: u32) {
-        let removed = self.links.extract_if(.., |link| link.index() == interface);
-        (self.blocked_without_link).extend(removed.flat_map(|link| link.blocked));
+    /// Removes an interface. Its connections move to another one, if the routes lead there.
+    pub fn remove_interface(&mut self, interface: u32) {
+        let removed = self
+            .ifaces
+            .extract_if(.., |iface| iface.index() == interface);
+        (self.blocked_without_interface).extend(removed.flat_map(|iface| iface.blocked));
     }
 
     /// Replaces the copy of the kernel's addresses, routes and permanent neighbours.
     pub fn set_host_tables(&mut self, host: &Arc<HostTables>) {
         self.host = Arc::clone(host);
-        (self.links.iter_mut()).for_each(|link| link.set_host_tables(host));
+        (self.ifaces.iter_mut()).for_each(|iface| iface.set_host_tables(host));
     }
 
-    /// Sends a gratuitous ARP or neighbour advertisement for each of the links' own addresses.
+    /// Sends a gratuitous ARP or neighbour advertisement for each of the interfaces' own addresses.
     pub fn announce(&mut self) {
-        (self.links.iter_mut()).for_each(|link| link.announce(&mut self.pool));
+        (self.ifaces.iter_mut()).for_each(|iface| iface.announce(&mut self.pool));
     }
 
-    /// Whether there is a link for the interface, attached or not.
-    pub fn has_link(&self, interface: u32) -> bool {
-        self.link(interface).is_some()
+    /// Whether the stack has this interface, attached or not.
+    pub fn has_interface(&self, interface: u32) -> bool {
+        self.iface(interface).is_some()
     }
 
-    /// Whether `address` is a link's own, and so unknown to the kernel.
+    /// Whether `address` is an interface's own, and so unknown to the kernel.
     pub fn is_own(&self, address: IpAddr) -> bool {
-        self.links.iter().any(|link| link.addresses.owns(address))
+        self.ifaces
+            .iter()
+            .any(|iface| iface.addresses.owns(address))
     }
 
-    /// Whether `address` is a broadcast address on any link.
+    /// Whether `address` is a broadcast address on any interface.
     pub fn is_broadcast(&self, address: IpAddr) -> bool {
-        (self.links.iter()).any(|link| link.addresses.is_broadcast(address))
+        (self.ifaces.iter()).any(|iface| iface.addresses.is_broadcast(address))
     }
 
-    /// Whether any link is still waiting for a DHCP lease.
+    /// Whether any interface is still waiting for a DHCP lease.
     pub fn awaits_lease(&self) -> bool {
-        let mut own = self.links.iter().flat_map(|link| &link.addresses.own);
+        let mut own = self.ifaces.iter().flat_map(|iface| &iface.addresses.own);
         own.any(|own| own.addresses.is_empty())
     }
 
@@ -142,7 +148,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         query: RouteQuery,
         kernel: Result<RouteDecision, E>,
     ) -> Result<RouteDecision, E> {
-        routing::choose_route(&self.links, query, kernel)
+        routing::choose_route(&self.ifaces, query, kernel)
     }
 
     /// Joins a group, until as many calls of [`Self::leave`]. With `reports`, sends IGMP or MLD.
@@ -160,21 +166,21 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     }
 
     fn report(&mut self, interface: u32, group: IpAddr, is_member: bool) {
-        if let Some(link) = find(&mut self.links, interface) {
-            let (mac, addresses) = (link.interface.mac, link.addresses.iter());
+        if let Some(iface) = find(&mut self.ifaces, interface) {
+            let (mac, addresses) = (iface.interface.mac, iface.addresses.iter());
             let frame = multicast::report(mac, addresses, group, is_member, &mut self.pool);
-            link.send(frame, &mut self.pool);
+            iface.send(frame, &mut self.pool);
         }
     }
 
     /// Handles ARP, neighbour discovery, or a multicast query. Every shard must get each of these.
     pub fn handle_control(&mut self, now: Instant, interface: u32, packet: &Packet, frame: &[u8]) {
-        match (&packet.content, find(&mut self.links, interface)) {
-            (Content::Neighbour(neighbour), Some(link)) => {
+        match (&packet.content, find(&mut self.ifaces, interface)) {
+            (Content::Neighbour(neighbour), Some(iface)) => {
                 let pool = &mut self.pool;
-                link.handle_neighbour(now, neighbour, packet.source_mac, self.is_primary, pool);
+                iface.handle_neighbour(now, neighbour, packet.source_mac, self.is_primary, pool);
                 if neighbour.kind == NeighbourKind::Advertisement && neighbour.address.is_ipv4() {
-                    link.run_dhcp(now, Some(frame), pool);
+                    iface.run_dhcp(now, Some(frame), pool);
                 }
             }
             (Content::Ip(query), _) => {
@@ -187,25 +193,29 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     }
 
     /// Returns the type of a datagram's destination, if that is one of our addresses or groups. The
-    /// datagram is then for the UDP sockets. A DHCP reply also goes to the link's client.
+    /// datagram is then for the UDP sockets. A DHCP reply also goes to the interface's client.
     pub fn accept_datagram(
         &mut self,
         now: Instant,
         datagram: &IncomingDatagram<'_>,
     ) -> Option<AddressType> {
         let Path { interface, tuple } = datagram.path;
-        let (to, from, link) = (tuple.local, tuple.remote, find(&mut self.links, interface)?);
+        let (to, from, iface) = (
+            tuple.local,
+            tuple.remote,
+            find(&mut self.ifaces, interface)?,
+        );
         if tuple.local_port == dhcp::CLIENT_PORT && from.is_ipv4() && is_peer(from) {
-            link.run_dhcp(now, Some(datagram.frame), &mut self.pool);
+            iface.run_dhcp(now, Some(datagram.frame), &mut self.pool);
         }
-        if is_interface_local(to) && !link.is_shared() {
+        if is_interface_local(to) && !iface.is_shared() {
             return None;
         }
         // A DHCP client sends from 0.0.0.0.
         let is_valid_source = is_peer(from) || (from.is_ipv4() && from.is_unspecified());
-        let kind = AddressType::of(to, link.addresses.is_broadcast(to));
+        let kind = AddressType::of(to, iface.addresses.is_broadcast(to));
         let is_accepted = match kind {
-            AddressType::Unicast => link.is_for_us(&tuple, datagram.packet.destination_mac),
+            AddressType::Unicast => iface.is_for_us(&tuple, datagram.packet.destination_mac),
             AddressType::Broadcast => is_valid_source,
             AddressType::Multicast => is_valid_source && self.is_member(interface, to),
         };
@@ -229,12 +239,12 @@ impl<Q: TransmitQueue> IpLayer<Q> {
             && self.errors_sent.1 < MAX_ERRORS
             && !is_group(packet.source_mac)
             && !is_group(packet.destination_mac)
-            && let Some(link) = find(&mut self.links, path.interface)
+            && let Some(iface) = find(&mut self.ifaces, path.interface)
         {
             self.errors_sent.1 += 1;
             let error =
                 answer::port_unreachable(packet, &datagram.ip, datagram.frame, &mut self.pool);
-            link.send(error, &mut self.pool);
+            iface.send(error, &mut self.pool);
         }
     }
 
@@ -248,38 +258,38 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         let is_wanted = |tuple: &Tuple| {
             tuple.protocol == protocol::UDP && port.is_none_or(|port| port == tuple.local_port)
         };
-        self.links.iter().any(|link| link.has_unsent(is_wanted))
+        self.ifaces.iter().any(|iface| iface.has_unsent(is_wanted))
     }
 
     /// Registers a flow whose transmit queue is full, to be returned by [`Self::pop_unblocked`].
     pub fn block(&mut self, path: &Path) {
-        match find(&mut self.links, path.interface) {
-            Some(link) => link.blocked.push_back(path.tuple),
-            None => self.blocked_without_link.push(path.tuple),
+        match find(&mut self.ifaces, path.interface) {
+            Some(iface) => iface.blocked.push_back(path.tuple),
+            None => self.blocked_without_interface.push(path.tuple),
         }
     }
 
     /// The next blocked flow whose transmit queue has room again.
     pub fn pop_unblocked(&mut self) -> Option<Tuple> {
-        self.blocked_without_link.pop().or_else(|| {
-            let mut links = self.links.iter_mut().filter(|it| !it.blocked.is_empty());
-            let link =
-                links.find_map(|it| it.transmitter.drain_backlog(&mut self.pool).then_some(it));
-            link?.blocked.pop_front()
+        self.blocked_without_interface.pop().or_else(|| {
+            let mut ifaces = self.ifaces.iter_mut().filter(|it| !it.blocked.is_empty());
+            let iface =
+                ifaces.find_map(|it| it.transmitter.drain_backlog(&mut self.pool).then_some(it));
+            iface?.blocked.pop_front()
         })
     }
 
     /// Repeats unanswered solicitations, and returns the flows whose next hop is unreachable.
     pub fn expire_neighbours(&mut self, now: Instant) -> Vec<Tuple> {
-        let expire = |link: &mut Link<Q>| link.expire_neighbours(now, &mut self.pool);
-        self.links.iter_mut().flat_map(expire).collect()
+        let expire = |iface: &mut IpInterface<Q>| iface.expire_neighbours(now, &mut self.pool);
+        self.ifaces.iter_mut().flat_map(expire).collect()
     }
 
     /// Flushes the transmit queues, and returns when the timers must run next.
     pub fn flush(&mut self, now: Instant, wakeups: &mut Q::Wakeups) -> Option<Instant> {
-        (self.links.iter_mut())
-            .filter_map(|link| link.flush(now, &mut self.pool, wakeups))
-            .chain((!self.blocked_without_link.is_empty()).then_some(now))
+        (self.ifaces.iter_mut())
+            .filter_map(|iface| iface.flush(now, &mut self.pool, wakeups))
+            .chain((!self.blocked_without_interface.is_empty()).then_some(now))
             .min()
     }
 
@@ -288,12 +298,12 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     }
 
     pub(crate) fn is_shared_with_kernel(&self, interface: u32) -> bool {
-        (self.link(interface)).is_some_and(|it| it.is_shared() && it.transmitter.queue.is_some())
+        (self.iface(interface)).is_some_and(|it| it.is_shared() && it.transmitter.queue.is_some())
     }
 
     pub(crate) fn has_room(&mut self, interface: u32) -> bool {
-        let link = find(&mut self.links, interface);
-        link.is_none_or(|link| link.transmitter.drain_backlog(&mut self.pool))
+        let iface = find(&mut self.ifaces, interface);
+        iface.is_none_or(|iface| iface.transmitter.drain_backlog(&mut self.pool))
     }
 
     pub(crate) fn send_datagram(
@@ -306,21 +316,21 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     ) {
         let (tuple, pool) = (path.tuple, &mut self.pool);
         let route = match kind {
-            AddressType::Unicast => routing::next_hop(&mut self.links, path, settings),
-            _ => find(&mut self.links, path.interface).map(|link| (tuple.remote, link)),
+            AddressType::Unicast => routing::next_hop(&mut self.ifaces, path, settings),
+            _ => find(&mut self.ifaces, path.interface).map(|iface| (tuple.remote, iface)),
         };
-        let Some((hop, link)) = route else {
+        let Some((hop, iface)) = route else {
             return;
         };
-        let Interface { mac, mtu, .. } = link.interface;
+        let Interface { mac, mtu, .. } = iface.interface;
         let mtu = mtu.saturating_sub(self.mtu_reduction).max(MIN_MTU);
         let mut frame = (self.datagrams).build(now, &tuple, settings, payload, mtu, pool);
         let destination = match kind {
-            AddressType::Unicast => return link.send_via(now, hop, tuple, frame, pool),
+            AddressType::Unicast => return iface.send_via(now, hop, tuple, frame, pool),
             AddressType::Broadcast => [0xff; 6],
             AddressType::Multicast => group_mac(tuple.remote),
         };
         write_ethernet_header(&mut frame, mac, destination, tuple.local.is_ipv4());
-        link.send(frame, pool);
+        iface.send(frame, pool);
     }
 }

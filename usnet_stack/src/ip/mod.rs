@@ -1,10 +1,10 @@
-//! Everything below TCP and UDP: links, addresses, routes, neighbours, multicast and DHCP.
+//! Everything below TCP and UDP: interfaces, addresses, routes, neighbours, multicast and DHCP.
 
 mod addresses;
 mod dhcp;
 mod frames;
+mod interface;
 mod layer;
-mod link;
 mod multicast;
 mod neighbours;
 mod output;

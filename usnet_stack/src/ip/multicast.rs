@@ -1,5 +1,6 @@
-//! Multicast group memberships. On a link without a kernel to do it, they are reported to routers
-//! and snooping switches by IGMPv2 (RFC 2236) and MLDv1 (RFC 2710), which later versions accept.
+//! Multicast group memberships. On an interface without a kernel to do it, they are reported to
+//! routers and snooping switches by IGMPv2 (RFC 2236) and MLDv1 (RFC 2710), which later versions
+//! accept.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -70,7 +71,8 @@ impl Memberships {
     }
 }
 
-/// A report for `group` if `is_member`, and otherwise a leave message. `addresses` are the link's.
+/// A report for `group` if `is_member`, and otherwise a leave message. `addresses` are the
+/// interface's.
 pub(super) fn report(
     mac: Mac,
     mut addresses: impl Iterator<Item = IpAddr>,

@@ -1,4 +1,4 @@
-//! The neighbour cache of one link, and the frames that wait for address resolution.
+//! The neighbour cache of one interface, and the frames that wait for address resolution.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -17,7 +17,7 @@ const RETRANS_TIMER: Duration = Duration::from_secs(1);
 const MAX_MULTICAST_SOLICIT: u8 = 3;
 
 /// An address that is being resolved.
-struct Pending {
+struct Resolution {
     /// The source address of the solicitations.
     source: IpAddr,
     solicitations: u8,
@@ -33,7 +33,7 @@ pub(super) struct Neighbours {
     pub(super) permanent: BTreeMap<IpAddr, Mac>,
     /// Each with the time at which it goes stale.
     resolved: BTreeMap<IpAddr, (Mac, Instant)>,
-    pending: BTreeMap<IpAddr, Pending>,
+    pending: BTreeMap<IpAddr, Resolution>,
     timers: BTreeSet<(Instant, IpAddr)>,
     queued_bytes: usize,
 }
@@ -74,7 +74,7 @@ impl Neighbours {
             if self.pending.len() == MAX_PENDING {
                 self.evict(pool);
             }
-            let pending = Pending {
+            let pending = Resolution {
                 source,
                 solicitations: 1,
                 deadline: now + RETRANS_TIMER,
@@ -150,7 +150,7 @@ impl Neighbours {
         frames.unwrap_or_default()
     }
 
-    /// Unless the link `is_attached`, solicitations are lost, and do not count towards the limit.
+    /// Handles one expired timer. Unless `is_attached`, solicitations are lost and so not counted.
     pub(super) fn pop_expired(
         &mut self,
         now: Instant,

@@ -1,4 +1,4 @@
-//! A link's transmit queue, and the backlog of frames for when that queue is full.
+//! An interface's transmit queue, and the backlog of frames for when that queue is full.
 
 use std::collections::VecDeque;
 
@@ -8,7 +8,7 @@ use usnet_packet::{Capabilities, Frame, Pool, offload};
 /// the rest of a segmented packet, and replies such as ACKs.
 const MAX_BACKLOG: usize = 2048;
 
-/// Where a link's frames go. No method may block.
+/// Where an interface's frames go. No method may block.
 pub trait TransmitQueue {
     /// Collects the wake-ups that a flush owes, for the user to send once it holds no lock.
     type Wakeups;
@@ -24,7 +24,7 @@ pub trait TransmitQueue {
 }
 
 pub(super) struct Transmitter<Q> {
-    /// `None` while the link is detached. Frames are dropped then.
+    /// `None` while the interface is detached. Frames are dropped then.
     pub(super) queue: Option<Q>,
     pub(super) backlog: VecDeque<Frame>,
     needs_flush: bool,

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use smoltcp::time::{Duration, Instant};
 
-/// Larger buffers are powers of two from this size on. They are mapped, so that freeing them
-/// returns the memory to the kernel.
+/// The smallest buffer that is not on the heap. From here on, sizes are powers of two, and buffers
+/// are mapped so that freeing them returns the memory to the kernel.
 pub(super) const MIN_MAPPED_SIZE: usize = 8 * 1024;
 /// The budget is recomputed each time that this much new memory has been requested.
 const BUDGET_CHECK_BYTES: usize = 8 << 20;
@@ -34,7 +34,8 @@ pub type Pages = Box<dyn DerefMut<Target = [u8]> + Send>;
 /// What the user supplies to a [`MemoryPool`]. Neither method is called for each segment, but only
 /// when a connection opens or closes, or resizes a buffer.
 pub trait Allocator: Send + Sync {
-    /// Allocates `len` bytes, best in a way that returns them to the kernel when they are dropped.
+    /// Allocates `len` bytes, ideally in a way that returns them to the kernel when they are
+    /// dropped.
     fn allocate(&self, len: usize) -> Option<Pages>;
 
     /// Calls `update` once, with exclusive access to a [`Usage`] that began as the default. The
@@ -107,7 +108,7 @@ impl Usage {
 }
 
 impl MemoryPool {
-    /// A pool with a budget of so many bytes.
+    /// A pool with a budget of `budget` bytes.
     pub fn new(budget: usize, allocator: impl Allocator + 'static) -> Arc<Self> {
         let pool = Arc::new(Self {
             allocator: Box::new(allocator),
@@ -121,7 +122,7 @@ impl MemoryPool {
         pool
     }
 
-    /// Buffers above a lowered budget shrink as they drain.
+    /// Changes the budget. If it is lowered, buffers shrink as they drain.
     pub fn set_budget(&self, budget: usize) {
         self.update(|usage| usage.budget = budget);
     }
@@ -227,7 +228,7 @@ impl MemoryPool {
         });
     }
 
-    /// When to call [`Self::trim`], if a buffer has been cached since that last returned `None`.
+    /// When to call [`Self::trim`], if a buffer has been cached while no trim is scheduled.
     #[inline]
     pub fn unscheduled_trim(&self, now: Instant) -> Option<Instant> {
         self.needs_trim.load(SeqCst).then(|| now + SHRINK_INTERVAL)

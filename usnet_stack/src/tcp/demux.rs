@@ -14,7 +14,7 @@ use super::connection::{Connection, TimeWaitRecord};
 use super::cookie::Cookies;
 use super::handshake::{Handshake, SynOptions, SynTimer};
 use super::listeners::{Listener, Listeners};
-use super::table::{Entry, Table};
+use super::table::{Table, TupleEntry};
 use crate::ingress::IncomingSegment;
 use crate::ip::{OutgoingSegment, Output};
 use crate::memory::{Account, MemoryPool};
@@ -38,7 +38,7 @@ pub enum Dispatch<C> {
 }
 
 impl<C> Dispatch<C> {
-    /// Sends the reply, if it is one, or returns the connection.
+    /// Sends a `Reply`, or returns a `Connection`.
     pub fn send_reply(self, now: Instant, ip: &dyn Output) -> Option<C> {
         match self {
             Self::Connection(connection) => return Some(connection),
@@ -50,7 +50,7 @@ impl<C> Dispatch<C> {
         None
     }
 
-    /// Answers with an RST, unless the segment is one.
+    /// Answers with an RST, unless the segment is itself an RST.
     fn reset(incoming: &IncomingSegment<'_>) -> Self {
         let reply = |reset| Self::Reply(incoming.path, reset, IpSettings::default());
         incoming.segment.reset_reply().map_or(Self::Done, reply)
@@ -113,15 +113,15 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
     pub fn pop_expired(&mut self, now: Instant) -> Option<Dispatch<C>> {
         let (tuple, entry) = self.table.pop_expired(now)?;
         match entry {
-            Entry::Open(connection, _) => return Some(Dispatch::Connection(connection)),
-            Entry::HalfOpen(mut handshake, interface) => {
+            TupleEntry::Open(connection, _) => return Some(Dispatch::Connection(connection)),
+            TupleEntry::HalfOpen(mut handshake, interface) => {
                 if handshake.timer.on_timeout(now, SYN_ACK_RETRIES) {
                     let path = Path { interface, tuple };
                     self.insert_half_open(path, *handshake);
                     return Some(self.syn_ack(path, &handshake));
                 }
             }
-            Entry::Closed(_) => {}
+            TupleEntry::Closed(_) => {}
         }
         self.table.remove(tuple);
         Some(Dispatch::Done)
@@ -137,13 +137,13 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         wrap: impl FnOnce(Connection) -> C,
     ) -> C {
         let previous = match self.table.get(&path.tuple) {
-            Some(&Entry::Closed(record)) => Some(record),
+            Some(&TupleEntry::Closed(record)) => Some(record),
             _ => None,
         };
         let syn = self.local_syn(now, &path.tuple, self.isn(now, &path.tuple, previous), mss);
         let connection = Connection::connect(now, path, &self.limits, account, options, syn);
         let connection = wrap(connection);
-        (self.table).insert(path.tuple, Entry::Open(connection.clone(), None), None);
+        (self.table).insert(path.tuple, TupleEntry::Open(connection.clone(), None), None);
         connection
     }
 
@@ -177,24 +177,26 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
     ) -> Dispatch<C> {
         let (path, header) = (incoming.path, &incoming.segment.header);
         let completed = match self.table.get_mut(&path.tuple) {
-            Some(Entry::Open(connection, _)) => return Dispatch::Connection(connection.clone()),
+            Some(TupleEntry::Open(connection, _)) => {
+                return Dispatch::Connection(connection.clone());
+            }
             None if !ip.is_for_us(&path, incoming.destination_mac) => return Dispatch::Done,
             // If the peer has started over, it resets this handshake when it sees the old SYN-ACK.
-            Some(Entry::HalfOpen(handshake, _)) if header.control == TcpControl::Syn => {
+            Some(TupleEntry::HalfOpen(handshake, _)) if header.control == TcpControl::Syn => {
                 handshake.on_duplicate_syn(header);
                 let handshake = **handshake;
                 return self.syn_ack(path, &handshake);
             }
-            Some(Entry::HalfOpen(handshake, _)) => {
+            Some(TupleEntry::HalfOpen(handshake, _)) => {
                 let handshake = **handshake;
                 self.check_final_ack(incoming, handshake)
             }
-            Some(&mut Entry::Closed(record))
+            Some(&mut TupleEntry::Closed(record))
                 if incoming.is_syn() && record.may_be_reopened_by(header) =>
             {
                 return self.handle_syn(now, incoming, ip, Some(record));
             }
-            Some(&mut Entry::Closed(record)) if record.time_wait => {
+            Some(&mut TupleEntry::Closed(record)) if record.time_wait => {
                 return self.handle_in_time_wait(incoming, record);
             }
             _ if incoming.is_syn() => return self.handle_syn(now, incoming, ip, None),
@@ -243,7 +245,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
     }
 
     fn insert_half_open(&mut self, Path { interface, tuple }: Path, handshake: Handshake) {
-        let entry = Entry::HalfOpen(Box::new(handshake), interface);
+        let entry = TupleEntry::HalfOpen(Box::new(handshake), interface);
         self.table.insert(tuple, entry, handshake.timer.deadline());
     }
 
@@ -307,7 +309,8 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
             self.table.remove(path.tuple);
             return Dispatch::reset(incoming);
         };
-        // Without room it stays half-open, until the peer sends data or answers our next SYN-ACK.
+        // If the accept queue or the budget is full, stay half-open until the peer sends data or
+        // answers our next SYN-ACK.
         let Some(Some(account)) = listener.has_room().then(|| Account::open(&self.memory)) else {
             return Dispatch::Done;
         };
@@ -315,7 +318,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         let connection =
             Connection::accept(now, incoming, &self.limits, account, options, handshake);
         let connection = accept(&listener.queue, connection);
-        let entry = Entry::Open(connection.clone(), Some(path.interface));
+        let entry = TupleEntry::Open(connection.clone(), Some(path.interface));
         self.table.insert(path.tuple, entry, None);
         Dispatch::Connection(connection)
     }

@@ -64,7 +64,7 @@ impl<L: Deref<Target: QueueHandle>> Listeners<L> {
     /// A listener on the exact address wins over one on the wildcard. Among equals, a hash of the
     /// tuple decides.
     pub(super) fn find(&self, Path { interface, tuple }: &Path) -> Option<&Listener<L>> {
-        let allows_link = |queue: &SocketQueue<_>| queue.options.ip.allows(*interface);
+        let allows_interface = |queue: &SocketQueue<_>| queue.options.ip.allows(*interface);
         let find_on = |address| {
             let group = self.groups.get(&(tuple.local_port, address))?;
             let first = match group.len() {
@@ -72,7 +72,7 @@ impl<L: Deref<Target: QueueHandle>> Listeners<L> {
                 count => self.hasher.hash_one(tuple) as usize % count,
             };
             let mut rotated = group[first..].iter().chain(&group[..first]);
-            rotated.find(|listener| listener.queue.inspect(allows_link))
+            rotated.find(|listener| listener.queue.inspect(allows_interface))
         };
         find_on(tuple.local).or_else(|| find_on(wildcard(tuple.local)))
     }

@@ -17,7 +17,7 @@ const TIME_WAIT: Duration = Duration::from_secs(60);
 const MAX_TIME_WAIT: usize = 65_536;
 
 #[derive(Clone)]
-pub(super) enum Entry<C> {
+pub(super) enum TupleEntry<C> {
     /// SYN-RECEIVED, with the interface that the SYN came from.
     HalfOpen(Box<Handshake>, u32),
     /// The user's handle to the connection, and the interface that it came from if it was accepted.
@@ -26,7 +26,7 @@ pub(super) enum Entry<C> {
     Closed(TimeWaitRecord),
 }
 
-impl<C> Entry<C> {
+impl<C> TupleEntry<C> {
     fn connection(&self) -> Option<&C> {
         match self {
             Self::Open(connection, _) => Some(connection),
@@ -47,11 +47,11 @@ pub struct Counts {
 }
 
 impl Counts {
-    fn of<C>(&mut self, entry: &Entry<C>) -> &mut usize {
+    fn of<C>(&mut self, entry: &TupleEntry<C>) -> &mut usize {
         match entry {
-            Entry::HalfOpen(..) => &mut self.half_open,
-            Entry::Open(..) => &mut self.open,
-            Entry::Closed(_) => &mut self.closed,
+            TupleEntry::HalfOpen(..) => &mut self.half_open,
+            TupleEntry::Open(..) => &mut self.open,
+            TupleEntry::Closed(_) => &mut self.closed,
         }
     }
 }
@@ -59,7 +59,7 @@ impl Counts {
 /// The tuples in use. `C` is the user's handle to a connection.
 pub struct Table<C> {
     /// The hash is SipHash with a random key, so a peer cannot force collisions.
-    entries: HashMap<Tuple, (Entry<C>, Option<Instant>)>,
+    entries: HashMap<Tuple, (TupleEntry<C>, Option<Instant>)>,
     timers: BTreeSet<(Instant, Tuple)>,
     /// The number of tuples in each state. Only the table may change it.
     pub counts: Counts,
@@ -74,17 +74,17 @@ impl<C: Clone> Table<C> {
         }
     }
 
-    pub(super) fn get(&self, tuple: &Tuple) -> Option<&Entry<C>> {
+    pub(super) fn get(&self, tuple: &Tuple) -> Option<&TupleEntry<C>> {
         self.entries.get(tuple).map(|(entry, _)| entry)
     }
 
     /// The caller must not change the entry's variant.
-    pub(super) fn get_mut(&mut self, tuple: &Tuple) -> Option<&mut Entry<C>> {
+    pub(super) fn get_mut(&mut self, tuple: &Tuple) -> Option<&mut TupleEntry<C>> {
         self.entries.get_mut(tuple).map(|(entry, _)| entry)
     }
 
     /// Replaces any entry and timer that the tuple had.
-    pub(super) fn insert(&mut self, tuple: Tuple, entry: Entry<C>, timer: Option<Instant>) {
+    pub(super) fn insert(&mut self, tuple: Tuple, entry: TupleEntry<C>, timer: Option<Instant>) {
         *self.counts.of(&entry) += 1;
         let replaced = self.entries.insert(tuple, (entry, timer));
         self.clean_up(tuple, replaced);
@@ -100,7 +100,7 @@ impl<C: Clone> Table<C> {
         }
     }
 
-    fn clean_up(&mut self, tuple: Tuple, removed: Option<(Entry<C>, Option<Instant>)>) {
+    fn clean_up(&mut self, tuple: Tuple, removed: Option<(TupleEntry<C>, Option<Instant>)>) {
         if let Some((entry, timer)) = removed {
             *self.counts.of(&entry) -= 1;
             if let Some(timer) = timer {
@@ -115,7 +115,7 @@ impl<C: Clone> Table<C> {
     }
 
     /// Clears one expired timer, and returns a copy of its entry.
-    pub(super) fn pop_expired(&mut self, now: Instant) -> Option<(Tuple, Entry<C>)> {
+    pub(super) fn pop_expired(&mut self, now: Instant) -> Option<(Tuple, TupleEntry<C>)> {
         self.deadline().filter(|&deadline| deadline <= now)?;
         let (_, tuple) = self.timers.pop_first()?;
         let (entry, timer) = self.entries.get_mut(&tuple)?;
@@ -140,9 +140,9 @@ impl<C: Clone> Table<C> {
                 Some(deadline)
             }
             TableEvent::Close(Some(record)) if self.counts.closed < MAX_TIME_WAIT => {
-                // On a whole second, so that one wake-up expires many.
+                // Round up to a whole second, so that one wake-up expires many records.
                 let expiry = Instant::from_secs((now + TIME_WAIT).secs() + 1);
-                self.insert(*tuple, Entry::Closed(record), Some(expiry));
+                self.insert(*tuple, TupleEntry::Closed(record), Some(expiry));
                 Some(expiry)
             }
             TableEvent::Close(_) => {
@@ -154,7 +154,7 @@ impl<C: Clone> Table<C> {
 
     /// Whether a new connection may take the tuple.
     pub(super) fn is_free(&self, tuple: &Tuple, may_reuse: bool) -> bool {
-        (self.get(tuple)).is_none_or(|entry| may_reuse && matches!(entry, Entry::Closed(_)))
+        (self.get(tuple)).is_none_or(|entry| may_reuse && matches!(entry, TupleEntry::Closed(_)))
     }
 
     /// The connection that has this tuple.
@@ -167,10 +167,10 @@ impl<C: Clone> Table<C> {
         self.entries.values().filter_map(|(it, _)| it.connection())
     }
 
-    /// Those of them that came from a listener.
+    /// The open connections that came from a listener.
     pub(super) fn accepted(&self) -> impl Iterator<Item = (Path, &C)> {
         (self.entries.iter()).filter_map(|(&tuple, (entry, _))| match entry {
-            &Entry::Open(ref it, Some(interface)) => Some((Path { interface, tuple }, it)),
+            &TupleEntry::Open(ref it, Some(interface)) => Some((Path { interface, tuple }, it)),
             _ => None,
         })
     }
@@ -182,6 +182,6 @@ mod tests {
 
     #[test]
     fn time_wait_is_three_words_beside_its_tuple() {
-        assert!(size_of::<Entry<std::sync::Arc<()>>>() <= 24);
+        assert!(size_of::<TupleEntry<std::sync::Arc<()>>>() <= 24);
     }
 }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use usnet_devices::queue::{Full, Receive, Transmit, loopback};
 use usnet_packet::host::{Addresses, Interface, Route, StaticNeighbour};
 use usnet_packet::{Batch, Capabilities, Frame, Mac, Pool, Reassembly, Tuple, offload, protocol};
-use usnet_stack::ingress::{self, Incoming, REASSEMBLY_LIMIT};
+use usnet_stack::ingress::{self, ParsedFrame, REASSEMBLY_LIMIT};
 use usnet_stack::ip::{Addressing, HostTables, IpLayer, TransmitQueue};
 use usnet_stack::memory::{Allocator, MemoryPool, Pages, Usage};
 use usnet_stack::options::{Limits, Options};
@@ -263,10 +263,10 @@ impl Host {
     }
 
     /// Returns the connection that got the frame, which is still to transmit.
-    fn dispatch(&self, incoming: Incoming<'_>) -> Option<Rc<Socket>> {
+    fn dispatch(&self, incoming: ParsedFrame<'_>) -> Option<Rc<Socket>> {
         let (now, ip) = (self.now, || self.ip.borrow_mut());
         match incoming {
-            Incoming::Segment(segment) => {
+            ParsedFrame::Segment(segment) => {
                 let look_up = || {
                     (self.tcp.borrow_mut()).handle_segment(
                         now,
@@ -290,12 +290,12 @@ impl Host {
                 (socket.connection.borrow_mut()).handle_segment(now, segment, &ip);
                 return Some(socket);
             }
-            Incoming::TcpError(error) => {
+            ParsedFrame::TcpError(error) => {
                 let socket = self.tcp.borrow().table.connection(&error.tuple)?;
                 (socket.connection.borrow_mut()).handle_icmp_error(now, &error, &ip);
                 return Some(socket);
             }
-            Incoming::Datagram(datagram) => {
+            ParsedFrame::Datagram(datagram) => {
                 let (kind, mut copy) = (ip().accept_datagram(now, &datagram)?, None);
                 let (path, payload) = (&datagram.path, datagram.payload());
                 let enqueue = |socket: &UdpQueue| {
@@ -305,13 +305,15 @@ impl Host {
                     ip().reject_datagram(now, &datagram, kind);
                 }
             }
-            Incoming::UdpError(error) => {
+            ParsedFrame::UdpError(error) => {
                 let effect = self.udp.handle_icmp_error(INTERFACE, &error)?;
                 (effect.path_mtu).inspect(|&mtu| ip().set_path_mtu(now, error.tuple.remote, mtu));
                 let (socket, errno) = effect.report?;
                 socket.borrow_mut().error = Some(errno);
             }
-            Incoming::Control(packet, frame) => ip().handle_control(now, INTERFACE, &packet, frame),
+            ParsedFrame::Control(packet, frame) => {
+                ip().handle_control(now, INTERFACE, &packet, frame)
+            }
         }
         None
     }

@@ -179,7 +179,7 @@ pub(crate) fn the_feature_host_changes_only_the_default_and_says_so() {
     let server = serve(&bed, "outside/host", "[::]:80");
     assert_eq!(curl(&bed, &format!("http://{}/", SERVER[0])), "served\n");
     assert!(
-        server.stderr().contains("the sockets are the kernel's"),
+        server.stderr().contains("using kernel sockets"),
         "{}",
         server.stderr()
     );

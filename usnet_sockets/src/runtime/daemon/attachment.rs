@@ -11,40 +11,40 @@ use usnet_packet::host::Interface;
 use usnet_sys::{Context, Poller};
 
 use super::claims::Claims;
-use super::endpoint::{Endpoint, Target};
+use super::endpoint::{Endpoint, WantedInterface};
 use crate::config::{Config, Device, DeviceKind, InterfaceName};
-use crate::runtime::devices::OpenLink;
-use crate::runtime::links::LinkChange;
+use crate::runtime::devices::OpenInterface;
+use crate::runtime::interfaces::InterfaceChange;
 use crate::runtime::loop_handle::token;
 
 /// How soon we ask again for an endpoint or a port that we did not get.
 const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Status {
+pub(super) enum AttachState {
     /// Calls fail at once if there is no daemon, or if any endpoint is missing.
     NeverAttached,
     /// There is a daemon and at least one endpoint, or the devices need none.
     Attached,
     /// The daemon was lost at this time, and the sockets wait for it.
     Reconnecting(Instant),
-    /// The sockets fail until the daemon is back.
+    /// The wait has timed out, and the sockets fail until the daemon is back.
     TimedOut,
 }
 
 pub(super) struct Attachment {
     config: Config,
-    pub(super) status: Status,
-    /// The connection on which the daemon announces its interfaces, and its latest list.
+    pub(super) status: AttachState,
+    /// The connection on which the daemon announces its interfaces.
     watcher: Option<Client>,
     interfaces: Vec<Interface>,
-    /// The indexes of the links that the stack has, attached or not.
-    links: Vec<u32>,
+    /// The stack's index for each wanted interface, attached or not.
+    ifaces: Vec<u32>,
     pub(super) claims: Claims,
     /// When to ask again for missing endpoints and refused claims.
     pub(super) retry_at: Option<Instant>,
-    /// What the stack must do after a [`Self::refresh`].
-    pub(super) changes: Vec<LinkChange>,
+    /// What [`Self::refresh`] has changed, for the caller to apply to the stack.
+    pub(super) changes: Vec<InterfaceChange>,
     /// Whether the endpoints or their refusals may have changed since the sockets were last told.
     pub(super) has_changed: bool,
 }
@@ -53,10 +53,10 @@ impl Attachment {
     pub(super) fn new(config: Config) -> Self {
         Self {
             config,
-            status: Status::NeverAttached,
+            status: AttachState::NeverAttached,
             watcher: None,
             interfaces: Vec::new(),
-            links: Vec::new(),
+            ifaces: Vec::new(),
             claims: Claims::default(),
             retry_at: None,
             changes: Vec::new(),
@@ -64,8 +64,8 @@ impl Attachment {
         }
     }
 
-    /// Follows the daemon's interfaces, or connects to a new daemon. An error drops the connection
-    /// to the daemon and all endpoints.
+    /// Applies changes to the daemon's interfaces, or connects to a new daemon. An error drops the
+    /// connection to the daemon and all endpoints.
     pub(super) fn refresh(&mut self, poller: &Poller) -> io::Result<()> {
         let uses_daemon = |device: &Device| matches!(device.kind, DeviceKind::Usnetd { .. });
         if !self.config.devices.iter().any(uses_daemon) {
@@ -87,7 +87,7 @@ impl Attachment {
         if outcome.is_err() {
             (self.watcher, self.retry_at) = (None, None);
             let ended = self.claims.endpoints.drain(..);
-            (self.changes).extend(ended.map(|endpoint| LinkChange::Detached(endpoint.link)));
+            (self.changes).extend(ended.map(|endpoint| InterfaceChange::Detached(endpoint.iface)));
         }
         outcome
     }
@@ -104,31 +104,31 @@ impl Attachment {
 
     /// Removes, updates and adds endpoints until they match the daemon's interfaces.
     fn reconcile(&mut self, poller: &Poller) -> io::Result<()> {
-        let is_first = self.status == Status::NeverAttached;
+        let is_first = self.status == AttachState::NeverAttached;
         let is_retry = self.retry_at.take().is_some();
         let targets = self.targets(is_first)?;
         let ended = self.claims.endpoints.extract_if(.., |endpoint| {
             endpoint.client.is_lost() || !targets.iter().any(|it| it.is_same(&endpoint.target))
         });
-        (self.changes).extend(ended.map(|endpoint| LinkChange::Detached(endpoint.link)));
-        let links = Vec::from_iter(targets.iter().map(|it| it.link(&self.config).index));
-        let removed = self.links.iter().filter(|old| !links.contains(old));
-        (self.changes).extend(removed.map(|&old| LinkChange::Removed(old)));
-        self.links = links;
+        (self.changes).extend(ended.map(|endpoint| InterfaceChange::Detached(endpoint.iface)));
+        let ifaces = Vec::from_iter(targets.iter().map(|it| it.iface(&self.config).index));
+        let removed = self.ifaces.iter().filter(|old| !ifaces.contains(old));
+        (self.changes).extend(removed.map(|&old| InterfaceChange::Removed(old)));
+        self.ifaces = ifaces;
 
         let mut failures = Vec::new();
         for target in targets {
-            let link = target.link(&self.config);
+            let iface = target.iface(&self.config);
             let endpoints = &mut self.claims.endpoints;
             match endpoints.iter_mut().find(|it| it.target.is_same(&target)) {
                 Some(endpoint) if endpoint.target == target => {}
                 Some(endpoint) => {
                     endpoint.target = target;
-                    self.changes.push(LinkChange::Updated(link));
+                    self.changes.push(InterfaceChange::Updated(iface));
                 }
                 None => match self.add_endpoint(target, poller) {
-                    Ok(link) => self.changes.push(LinkChange::Attached(link)),
-                    Err(error) => failures.push((link.name, error)),
+                    Ok(iface) => self.changes.push(InterfaceChange::Attached(iface)),
+                    Err(error) => failures.push((iface.name, error)),
                 },
             }
         }
@@ -150,7 +150,7 @@ impl Attachment {
     }
 
     /// Those of the daemon's interfaces that the configuration asks for.
-    fn targets(&mut self, is_first: bool) -> io::Result<Vec<Target>> {
+    fn targets(&mut self, is_first: bool) -> io::Result<Vec<WantedInterface>> {
         let (mut targets, mut missing) = (Vec::new(), None);
         for (position, device) in self.config.devices.iter_mut().enumerate() {
             let DeviceKind::Usnetd { interface, .. } = &mut device.kind else {
@@ -159,7 +159,7 @@ impl Attachment {
             let mut current = self.claims.endpoints.iter().map(|it| &it.target);
             let current = current.find(|target| target.position == position);
             match select(&self.interfaces, interface, current).context(self.config.origin) {
-                Ok(found) => targets.extend(found.into_iter().map(|interface| Target {
+                Ok(found) => targets.extend(found.into_iter().map(|interface| WantedInterface {
                     position,
                     interface,
                 })),
@@ -169,7 +169,7 @@ impl Attachment {
         let is_new_daemon = self.watcher.is_none();
         match missing {
             Some(error) if is_first || (is_new_daemon && targets.is_empty()) => return Err(error),
-            Some(error) if targets.len() < self.links.len() => {
+            Some(error) if targets.len() < self.ifaces.len() => {
                 tracing::error!("{error}; its peers are left to the kernel")
             }
             _ => {}
@@ -178,17 +178,21 @@ impl Attachment {
     }
 
     /// Attaches an endpoint, and makes all claims on it.
-    fn add_endpoint(&mut self, target: Target, poller: &Poller) -> io::Result<OpenLink> {
-        let (mut endpoint, link) = Endpoint::attach(&self.config, target)?;
-        if self.claims.endpoint(endpoint.link).is_some() {
-            let (origin, name) = (self.config.origin, &link.interface.name);
+    fn add_endpoint(
+        &mut self,
+        target: WantedInterface,
+        poller: &Poller,
+    ) -> io::Result<OpenInterface> {
+        let (mut endpoint, iface) = Endpoint::attach(&self.config, target)?;
+        if self.claims.endpoint(endpoint.iface).is_some() {
+            let (origin, name) = (self.config.origin, &iface.interface.name);
             let message = format!("{origin}: {name} is named twice");
             return Err(io::Error::new(ErrorKind::InvalidInput, message));
         }
         self.claims.restore(&mut endpoint)?;
         poller.watch_hangup(endpoint.client.as_fd(), token::DAEMON)?;
         self.claims.endpoints.push(endpoint);
-        Ok(link)
+        Ok(iface)
     }
 }
 
@@ -198,7 +202,7 @@ impl Attachment {
 fn select(
     interfaces: &[Interface],
     wanted: &mut Option<InterfaceName>,
-    current: Option<&Target>,
+    current: Option<&WantedInterface>,
 ) -> io::Result<Vec<Interface>> {
     let by_index = |index| interfaces.iter().find(|it| it.index == index);
     let current = current.and_then(|it| by_index(it.interface.index));

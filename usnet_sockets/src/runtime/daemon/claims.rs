@@ -8,7 +8,7 @@ use usnet_control::{Claim, Protocol, Remote};
 use usnet_stack::Path;
 
 use super::endpoint::{Endpoint, Holder, Purpose};
-use crate::events::Key;
+use crate::events::UniqueKey;
 use crate::runtime::shadow::Shadow;
 
 /// The claim on exactly one flow.
@@ -25,22 +25,24 @@ pub(crate) fn connection_claim(Path { tuple, .. }: &Path) -> Claim {
 
 #[derive(Default)]
 pub(crate) struct Claims {
-    /// A claim is released with its last holder.
+    /// A claim is released when its last holder releases it.
     holders: BTreeMap<Claim, Vec<Holder>>,
-    /// Each has made every claim, or was refused it. There are none while there is no daemon.
+    /// Every claim is made on each endpoint, unless refused. Empty while there is no daemon.
     pub(super) endpoints: Vec<Endpoint>,
 }
 
 impl Claims {
-    pub(super) fn endpoint(&self, link: u32) -> Option<&Endpoint> {
-        self.endpoints.iter().find(|endpoint| endpoint.link == link)
+    pub(super) fn endpoint(&self, iface: u32) -> Option<&Endpoint> {
+        self.endpoints
+            .iter()
+            .find(|endpoint| endpoint.iface == iface)
     }
 
     /// Makes all of `claims` on all endpoints, or none.
     pub(crate) fn add(
         &mut self,
         claims: &[Claim],
-        holder: Option<Key>,
+        holder: Option<UniqueKey>,
         purpose: &Purpose,
     ) -> io::Result<()> {
         // If the daemon is gone, a claim can wait for the next one. A bound socket's cannot, since
@@ -62,7 +64,7 @@ impl Claims {
         Ok(())
     }
 
-    pub(crate) fn release(&mut self, claims: &[Claim], holder: Option<Key>) {
+    pub(crate) fn release(&mut self, claims: &[Claim], holder: Option<UniqueKey>) {
         for claim in claims {
             let Some(holders) = self.holders.get_mut(claim) else {
                 continue;

@@ -12,8 +12,8 @@ use usnet_packet::host::Interface;
 use usnet_stack::ip::Addressing;
 
 use crate::config::{Config, DeviceKind};
-use crate::events::Key;
-use crate::runtime::devices::{FIRST_OWN_INDEX, OpenLink, link_interface};
+use crate::events::UniqueKey;
+use crate::runtime::devices::{FIRST_OWN_INDEX, OpenInterface, stack_interface};
 use crate::runtime::shadow::Shadow;
 
 /// What a claim is for.
@@ -26,48 +26,48 @@ pub(crate) enum Purpose {
         shared: bool,
     },
     PortPool,
-    /// Something on the link with this index: a group, a connected UDP socket's peer, or a
-    /// connection that has a source port of the program's choice or has outlived its listener.
-    OnLink(u32),
+    /// A claim for the interface with this index: on a multicast group, a connected UDP socket's
+    /// peer, or a TCP connection that was bound to its source port or has outlived its listener.
+    OnInterface(u32),
 }
 
 /// The key tells apart the sockets that share a claim.
-pub(super) type Holder = (Option<Key>, Purpose);
+pub(super) type Holder = (Option<UniqueKey>, Purpose);
 
 /// One of usnetd's interfaces, and the position of the configured device that asks for it.
 #[derive(Clone, PartialEq)]
-pub(super) struct Target {
+pub(super) struct WantedInterface {
     pub(super) position: usize,
     pub(super) interface: Interface,
 }
 
-impl Target {
+impl WantedInterface {
     /// Whether both mean the same interface, even if its name, MTU or Ethernet address has changed.
     pub(super) fn is_same(&self, other: &Self) -> bool {
         (self.position, self.interface.index) == (other.position, other.interface.index)
     }
 
     /// The interface as the stack sees it.
-    pub(super) fn link(&self, config: &Config) -> Interface {
+    pub(super) fn iface(&self, config: &Config) -> Interface {
         let device = &config.devices[self.position];
-        link_interface(device, self.position, self.interface.clone())
+        stack_interface(device, self.position, self.interface.clone())
     }
 }
 
 /// Which addresses an endpoint makes its claims on.
-enum Addresses {
+enum ClaimScope {
     Hosts,
     Own(Vec<IpAddr>),
-    /// None: the switch passes it all frames for its own Ethernet address.
+    /// No claims are needed: the switch passes it all frames for its own Ethernet address.
     OwnMac,
 }
 
 pub(super) struct Endpoint {
     pub(super) client: Client,
-    pub(super) target: Target,
-    /// The index of its link in the stack.
-    pub(super) link: u32,
-    addresses: Addresses,
+    pub(super) target: WantedInterface,
+    /// The stack's index for its interface.
+    pub(super) iface: u32,
+    addresses: ClaimScope,
     /// Claims that we held before this endpoint attached, and that the daemon has refused it. The
     /// error is `None` after a first failure that may be temporary.
     pub(super) refused: BTreeMap<Claim, Option<io::Error>>,
@@ -76,7 +76,10 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn attach(config: &Config, target: Target) -> io::Result<(Self, OpenLink)> {
+    pub(super) fn attach(
+        config: &Config,
+        target: WantedInterface,
+    ) -> io::Result<(Self, OpenInterface)> {
         let (device, origin) = (&config.devices[target.position], config.origin);
         let (parent, is_root) = (&target.interface, nix::unistd::geteuid().is_root());
         if device.mac.is_some() && !is_root {
@@ -94,20 +97,20 @@ impl Endpoint {
             pairs => client.attach_rings(&parent.name, pairs)?,
         };
         let (addresses, addressing) = match (&device.addressing, device.mac) {
-            (own, Some(_)) => (Addresses::OwnMac, own.clone()),
+            (own, Some(_)) => (ClaimScope::OwnMac, own.clone()),
             (own @ Addressing::Static(subnets), None) => {
                 let addresses = subnets.addresses.iter().map(|&(address, _)| address);
-                (Addresses::Own(addresses.collect()), own.clone())
+                (ClaimScope::Own(addresses.collect()), own.clone())
             }
-            _ if attached.kernel => (Addresses::Hosts, Addressing::Shared),
-            _ => (Addresses::Hosts, Addressing::Copied),
+            _ if attached.kernel => (ClaimScope::Hosts, Addressing::Shared),
+            _ => (ClaimScope::Hosts, Addressing::Copied),
         };
         let mac_filter = device.mac.map(|mac| direct::accept_mac(parent.index, mac));
-        // The daemon filters a shadow socket that comes with a claim. On a link with its own
+        // The daemon filters a shadow socket that comes with a claim. On an interface with its own
         // addresses there may be no such claim, and only root can attach the filter instead.
-        let must_filter = !matches!(addresses, Addresses::Hosts) && is_root;
-        let link = OpenLink {
-            interface: target.link(config),
+        let must_filter = !matches!(addresses, ClaimScope::Hosts) && is_root;
+        let iface = OpenInterface {
+            interface: target.iface(config),
             addressing,
             queues: attached.queues,
             unfiltered_parent: must_filter.then_some(parent.index),
@@ -117,26 +120,26 @@ impl Endpoint {
             _mac_filter: mac_filter.transpose()?,
             client,
             target,
-            link: link.interface.index,
+            iface: iface.interface.index,
             addresses,
             refused: BTreeMap::new(),
         };
-        Ok((endpoint, link))
+        Ok((endpoint, iface))
     }
 
     pub(super) fn has_own_mac(&self) -> bool {
-        matches!(self.addresses, Addresses::OwnMac)
+        matches!(self.addresses, ClaimScope::OwnMac)
     }
 
-    /// The claims that stand for `claim` on this endpoint's addresses.
+    /// The claims to send for `claim`. A wildcard expands to the endpoint's own addresses, if any.
     fn translate(&self, claim: Claim) -> Vec<Claim> {
         let is_covered = |own: &&IpAddr| {
             **own == claim.address
                 || (claim.address.is_unspecified() && own.is_ipv4() == claim.address.is_ipv4())
         };
         match &self.addresses {
-            Addresses::OwnMac => Vec::new(),
-            Addresses::Own(own) if !claim.joins_group() => {
+            ClaimScope::OwnMac => Vec::new(),
+            ClaimScope::Own(own) if !claim.joins_group() => {
                 let covered = own.iter().filter(is_covered);
                 covered.map(|&address| Claim { address, ..claim }).collect()
             }
@@ -145,17 +148,18 @@ impl Endpoint {
     }
 
     pub(super) fn claim(&mut self, claim: Claim, purpose: &Purpose) -> io::Result<()> {
-        // A flow on the host's addresses follows the routes, so all links with those claim it.
-        if let &Purpose::OnLink(link) = purpose
-            && link != self.link
-            && link.max(self.link) >= FIRST_OWN_INDEX
+        // Skip another interface's claim, unless both use the host's addresses: a change of routes
+        // can then move the flow here.
+        if let &Purpose::OnInterface(iface) = purpose
+            && iface != self.iface
+            && iface.max(self.iface) >= FIRST_OWN_INDEX
         {
             return Ok(());
         }
         let (shadow, shared) = match purpose {
             Purpose::Bound { shadow, shared } => (shadow.socket.upgrade(), *shared),
             // A UDP socket claims its peer or a group on a port that others may share.
-            Purpose::OnLink(_) => (None, claim.protocol == Protocol::UDP),
+            Purpose::OnInterface(_) => (None, claim.protocol == Protocol::UDP),
             Purpose::PortPool => (None, false),
         };
         let shadow = shadow.as_ref().map(AsFd::as_fd);
@@ -179,7 +183,7 @@ impl Endpoint {
                 let name = &self.target.interface.name;
                 tracing::error!("could not claim {claim} on {name}: {error}");
             }
-            if !matches!(purpose, Purpose::OnLink(_)) {
+            if !matches!(purpose, Purpose::OnInterface(_)) {
                 let is_lasting = is_retry || error.kind() != ErrorKind::Other;
                 self.refused.insert(claim, is_lasting.then_some(error));
             }

@@ -59,7 +59,7 @@ impl EventLoops {
         });
         Ok(Self {
             loops: loops.collect::<io::Result<_>>()?,
-            stack: Arc::clone(&session.links.stack),
+            stack: Arc::clone(&session.ifaces.stack),
             linger: config.linger,
             session: Arc::clone(session),
             threads: Mutex::default(),
@@ -79,15 +79,15 @@ impl EventLoops {
         self.run_once();
     }
 
-    /// Wakes all loops, and returns whether all have responded since the last `true`.
+    /// Wakes all loops, and returns whether each has responded since this last returned `true`.
     pub(crate) fn ping(&self) -> bool {
-        let links = &self.session.links;
-        let responses = || links.handles.iter().map(|handle| &handle.has_responded);
+        let ifaces = &self.session.ifaces;
+        let responses = || ifaces.handles.iter().map(|handle| &handle.has_responded);
         let are_alive = responses().all(|response| response.load(Ordering::SeqCst));
         if are_alive {
             responses().for_each(|response| response.store(false, Ordering::SeqCst));
         }
-        links.wake_loops();
+        ifaces.wake_loops();
         are_alive
     }
 
@@ -140,7 +140,8 @@ impl EventLoops {
     }
 
     /// Calls `close_sockets`, and ends the threads. A waker may own the last socket, so this may
-    /// run on one of them. It then neither closes nor joins, since both would wait for itself.
+    /// run on a background thread. It then skips both the closing and the join, which would
+    /// deadlock.
     pub(crate) fn stop(&self, close_sockets: impl FnOnce()) {
         let threads = std::mem::take(&mut *self.threads.lock());
         let current = thread::current().id();
@@ -150,7 +151,7 @@ impl EventLoops {
         }
         self.is_stopped.store(true, Ordering::SeqCst);
         self.is_run_by_callers.store(false, Ordering::SeqCst);
-        self.session.links.wake_loops();
+        self.session.ifaces.wake_loops();
         for thread in threads.into_iter().filter(|_| may_wait) {
             // `supervise` has caught any panic.
             let _ = thread.join();
@@ -172,7 +173,7 @@ impl Drive for EventLoops {
     }
 
     fn readiness(&self) -> BorrowedFd<'_> {
-        self.session.links.handles[0].poller.as_fd()
+        self.session.ifaces.handles[0].poller.as_fd()
     }
 
     #[cfg(feature = "mio")]

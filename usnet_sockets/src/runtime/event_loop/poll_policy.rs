@@ -5,16 +5,15 @@ use std::time::Duration;
 use usnet_devices::queue::BusyPoll;
 use usnet_packet::{Batch, Frame};
 
-/// A frame counts as one unit of work for every so many bytes, so that even a single full-sized TCP
-/// segment ends busy-polling.
+/// A frame's weight is its length divided by this, rounded up. So even one full-sized TCP segment
+/// exceeds [`LIGHT`], and ends busy-polling.
 const SHORT_FRAME: usize = 512;
-/// The weight of a short message and an ACK.
+/// An iteration is light up to this weight: a short message and an ACK.
 const LIGHT: usize = 2;
 /// Busy-polling begins after this many light iterations in a row.
 const LIGHT_ITERATIONS: u8 = 8;
 
-/// How much work a batch means for the program, in short frames. Only an empty batch weighs
-/// nothing.
+/// Estimates the work that a batch causes, in units of [`SHORT_FRAME`]. Zero only if it is empty.
 pub(super) fn weight(batch: &Batch) -> usize {
     let weigh = |frame: &Frame| frame.len().div_ceil(SHORT_FRAME).max(1);
     batch.iter().map(weigh).sum()

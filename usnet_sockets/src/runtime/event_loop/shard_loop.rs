@@ -54,14 +54,14 @@ impl EventLoop {
     ) -> io::Result<Self> {
         let new_timer = || TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC);
         let timer = (!config.thread).then(new_timer).transpose()?;
-        let handle = Arc::clone(&session.links.handles[shard]);
+        let handle = Arc::clone(&session.ifaces.handles[shard]);
         let queues = devices.iter().map(|(_, queue)| queue.readiness());
         for fd in queues.chain(timer.as_ref().map(AsFd::as_fd)) {
             handle.poller.watch(fd, token::FRAMES)?;
         }
         Ok(Self {
             shard,
-            stack: Arc::clone(&session.links.stack),
+            stack: Arc::clone(&session.ifaces.stack),
             handle,
             devices,
             channels: Vec::new(),
@@ -136,8 +136,8 @@ impl EventLoop {
             token::WAKE => {
                 self.handle.has_responded.store(true, Ordering::SeqCst);
                 let new_receivers = std::mem::take(&mut *self.handle.new_receivers.lock());
-                for (link, queues) in new_receivers {
-                    self.replace_channel(link, queues)?;
+                for (iface, queues) in new_receivers {
+                    self.replace_channel(iface, queues)?;
                 }
                 if self.shard == 0 && self.session.take_maintenance_request() {
                     self.maintain_at = Some(Instant::now());
@@ -164,28 +164,28 @@ impl EventLoop {
 
     fn receive_from_each_queue(&mut self) -> io::Result<usize> {
         let (mut weight, stack) = (0, &self.stack);
-        let mut receive = |(link, queue): &mut (u32, Box<dyn Receive>)| {
+        let mut receive = |(iface, queue): &mut (u32, Box<dyn Receive>)| {
             let result = queue.dequeue(&mut self.batch, &mut self.pool);
             if !self.batch.is_empty() {
                 weight += poll_policy::weight(&self.batch);
-                stack.handle_frames(stack.now(), *link, &mut self.batch, &mut self.pool);
+                stack.handle_frames(stack.now(), *iface, &mut self.batch, &mut self.pool);
             }
             result
         };
         let outcome = self.devices.iter_mut().try_for_each(&mut receive);
-        outcome.context("its device is gone")?;
+        outcome.context("a device is gone")?;
         let failure = |channel: &mut (u32, _)| Some((channel.0, receive(channel).err()?));
-        if let Some((link, error)) = self.channels.iter_mut().find_map(failure) {
+        if let Some((iface, error)) = self.channels.iter_mut().find_map(failure) {
             tracing::warn!("a channel from usnetd is broken: {error}");
-            self.replace_channel(link, Vec::new())?;
-            self.session.handle_broken_channel(self.shard, link);
+            self.replace_channel(iface, Vec::new())?;
+            self.session.handle_broken_channel(self.shard, iface);
         }
         Ok(weight)
     }
 
-    fn replace_channel(&mut self, link: u32, queues: Receivers) -> io::Result<()> {
+    fn replace_channel(&mut self, iface: u32, queues: Receivers) -> io::Result<()> {
         let poller = &self.handle.poller;
-        for (_, queue) in self.channels.extract_if(.., |(of, _)| *of == link) {
+        for (_, queue) in self.channels.extract_if(.., |(of, _)| *of == iface) {
             poller.unwatch(queue.readiness());
         }
         for queue in queues {

@@ -12,7 +12,7 @@ use usnet_stack::options::Options;
 use usnet_stack::udp::Datagram;
 use usnet_sys::Context;
 
-use crate::events::{Events, Key, Waiter};
+use crate::events::{Events, UniqueKey, Waiter};
 use crate::poll::retry;
 use crate::runtime::Runtime;
 use crate::runtime::daemon::Purpose;
@@ -28,7 +28,7 @@ pub(super) struct Binding<K: AsFd, T> {
     pub(super) inbox: Arc<Inbox<T>>,
     pub(super) address: SocketAddr,
     /// Identifies this socket among the holders of a claim.
-    key: Key,
+    key: UniqueKey,
     claims: Vec<Claim>,
 }
 
@@ -44,7 +44,7 @@ impl<K: AsFd + From<Socket> + Send + Sync + 'static, T: Send + 'static> Binding<
             shadow: Arc::new(bound.shadow.into()),
             inbox,
             address: bound.address,
-            key: Key::new(),
+            key: UniqueKey::new(),
             claims: Vec::new(),
         }
     }
@@ -75,18 +75,18 @@ impl<K: AsFd + From<Socket> + Send + Sync + 'static, T: Send + 'static> Binding<
         let shards = &runtime.stack.shards;
         shards.ip().announce();
         shards.flush_first(runtime.stack.now());
-        let unfiltered = Vec::from_iter(runtime.session.links.unfiltered.lock().clone());
+        let unfiltered = Vec::from_iter(runtime.session.ifaces.unfiltered.lock().clone());
         if !unfiltered.is_empty() && !shards.ip().is_own(self.address.ip().to_canonical()) {
             // A socket has only one filter, so ours must include the daemon's interfaces.
             usnet_sys::ignore_interfaces(fd, &[unfiltered, filtered].concat())
-                .context("keeping the kernel's socket on this port from the wire")?;
+                .context("attaching a filter to the kernel's socket on this port")?;
         }
         runtime.shadows.add(fd, shadow)
     }
 
     /// Makes a further claim, on a group or a peer. The caller must [release](Self::release) it.
-    pub(super) fn claim_on(&self, link: u32, claim: Claim) -> io::Result<()> {
-        (self.runtime.session.claims()).add(&[claim], Some(self.key), &Purpose::OnLink(link))
+    pub(super) fn claim_on(&self, iface: u32, claim: Claim) -> io::Result<()> {
+        (self.runtime.session.claims()).add(&[claim], Some(self.key), &Purpose::OnInterface(iface))
     }
 
     pub(super) fn release(&self, claim: Option<Claim>) {
@@ -127,14 +127,14 @@ impl<K: AsFd + From<Socket> + Send + Sync + 'static, T: Send + 'static> Binding<
 impl<K: AsFd + Send + Sync, T: Send> Watch for Binding<K, T> {
     fn watch(&self, waiter: Waiter<'_>) -> Events {
         if must_not_lock() {
-            // So that the caller tries its call, which fails.
+            // Report it as ready, so that the caller makes its socket call and gets the error.
             return waiter.interest;
         }
         let poll_shadow = || ready_events(self.shadow.as_fd()).without(Events::WRITABLE);
         self.inbox.watch(waiter, poll_shadow)
     }
 
-    fn unwatch(&self, key: Key) {
+    fn unwatch(&self, key: UniqueKey) {
         if !must_not_lock() {
             self.inbox.unwatch(key);
         }

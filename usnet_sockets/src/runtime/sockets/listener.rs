@@ -9,7 +9,7 @@ use usnet_control::Protocol;
 use usnet_stack::options::Options;
 
 use super::binding::Binding;
-use super::stream::TcpStream;
+use super::stream::UserTcpStream;
 use crate::events::Events;
 use crate::runtime::Runtime;
 use crate::runtime::addresses::bound_addresses;
@@ -18,9 +18,9 @@ use crate::runtime::process::ensure_usable;
 use crate::runtime::stack::{Arrival, SharedConnection};
 use crate::socket::{Bound, Listener, Socket, Stream, Waitable};
 
-pub(super) struct TcpListener(Binding<net::TcpListener, Arc<SharedConnection>>);
+pub(super) struct UserTcpListener(Binding<net::TcpListener, Arc<SharedConnection>>);
 
-impl TcpListener {
+impl UserTcpListener {
     pub(super) fn new(runtime: Arc<Runtime>, bound: Bound, backlog: usize) -> io::Result<Self> {
         runtime.enter()?;
         // The daemon may have gone since the `bind`.
@@ -35,7 +35,7 @@ impl TcpListener {
     }
 }
 
-impl Socket for TcpListener {
+impl Socket for UserTcpListener {
     fn waitable(&self) -> Waitable<'_> {
         Waitable::Ours(&self.0)
     }
@@ -57,7 +57,7 @@ impl Socket for TcpListener {
     }
 }
 
-impl Listener for TcpListener {
+impl Listener for UserTcpListener {
     fn duplicate(self: Arc<Self>) -> io::Result<Arc<dyn Listener>> {
         Ok(self)
     }
@@ -69,7 +69,7 @@ impl Listener for TcpListener {
             Arrival::Shadow(accepted) => accepted,
             Arrival::Stack(shared) => {
                 let runtime = Arc::clone(&binding.runtime);
-                let stream = TcpStream::new(runtime, shared, binding.address.is_ipv6(), None);
+                let stream = UserTcpStream::new(runtime, shared, binding.address.is_ipv6(), None);
                 let peer = stream.peer();
                 (Arc::new(stream), peer)
             }
@@ -77,7 +77,7 @@ impl Listener for TcpListener {
     }
 }
 
-impl Drop for TcpListener {
+impl Drop for UserTcpListener {
     fn drop(&mut self) {
         if ensure_usable().is_err() {
             return;
@@ -88,7 +88,7 @@ impl Drop for TcpListener {
         let Runtime { session, stack, .. } = &*self.0.runtime;
         let mut claims = session.claims();
         for path in stack.tcp.unlisten(stack.now(), &self.0.inbox) {
-            let purpose = Purpose::OnLink(path.interface);
+            let purpose = Purpose::OnInterface(path.interface);
             if let Err(error) = claims.add(&[connection_claim(&path)], None, &purpose) {
                 tracing::error!("a connection is lost with its listener: {error}");
             }

@@ -22,8 +22,8 @@ use super::Runtime;
 use super::addresses::{check_scope, on_loopback, route_query, scope_of};
 use super::daemon::{Purpose, connection_claim};
 use crate::socket::{Bound, ConnectOutcome, Datagrams, Drive, Listener, UserStack};
-use listener::TcpListener;
-use stream::TcpStream;
+use listener::UserTcpListener;
+use stream::UserTcpStream;
 
 /// Binding a link-local address also binds the socket to that address's interface.
 fn scoped(mut bound: Bound) -> Bound {
@@ -40,11 +40,15 @@ impl UserStack for Runtime {
     }
 
     fn listen(self: Arc<Self>, bound: Bound, backlog: usize) -> io::Result<Arc<dyn Listener>> {
-        Ok(Arc::new(TcpListener::new(self, scoped(bound), backlog)?))
+        Ok(Arc::new(UserTcpListener::new(
+            self,
+            scoped(bound),
+            backlog,
+        )?))
     }
 
     fn bind_udp(self: Arc<Self>, bound: Bound) -> io::Result<Arc<dyn Datagrams>> {
-        Ok(Arc::new(udp::UdpSocket::new(self, scoped(bound))?))
+        Ok(Arc::new(udp::UserUdpSocket::new(self, scoped(bound))?))
     }
 
     fn connect(
@@ -62,7 +66,7 @@ impl UserStack for Runtime {
         if matches!(kernel, Ok(RouteDecision::Kernel)) {
             return Ok(ConnectOutcome::Kernel(peer));
         }
-        self.wait_for_links()?;
+        self.wait_for_interfaces()?;
         let route = self.stack.shards.ip().route(query, kernel)?;
         let (interface, local) = match route {
             RouteDecision::Kernel => {
@@ -72,11 +76,11 @@ impl UserStack for Runtime {
             }
             RouteDecision::Loopback => return Ok(ConnectOutcome::Kernel(on_loopback(peer))),
             // The kernel returns the right errno for a broadcast or multicast address.
-            RouteDecision::Link { kind, .. } if kind != AddressType::Unicast => {
+            RouteDecision::Interface { kind, .. } if kind != AddressType::Unicast => {
                 return Ok(ConnectOutcome::Kernel(peer));
             }
             _ if peer.port() == 0 => return Err(Errno::ECONNREFUSED.into()),
-            RouteDecision::Link {
+            RouteDecision::Interface {
                 interface, source, ..
             } => (interface, source),
         };
@@ -101,7 +105,7 @@ impl UserStack for Runtime {
         let shared = if reservation.is_some() {
             // The program has chosen the port, so this one connection needs a claim.
             let claims = [connection_claim(&path)];
-            (self.session.claims()).add(&claims, None, &Purpose::OnLink(interface))?;
+            (self.session.claims()).add(&claims, None, &Purpose::OnInterface(interface))?;
             let outcome = send_syn(&[tuple.local_port], true);
             if !matches!(&outcome, Ok(Some(shared)) if shared.mark_claimed()) {
                 self.session.claims().release(&claims, None);
@@ -110,7 +114,7 @@ impl UserStack for Runtime {
         } else {
             self.ports.lock().connect(&self.session, send_syn)?
         };
-        let stream = TcpStream::new(self, shared, peer.is_ipv6(), reservation);
+        let stream = UserTcpStream::new(self, shared, peer.is_ipv6(), reservation);
         if !options.nonblocking {
             stream.wait_until_established(timeout)?;
         }

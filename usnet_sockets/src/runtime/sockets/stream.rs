@@ -25,7 +25,7 @@ use crate::socket::{Socket, Stream, Waitable, timed_out};
 type Transfer = Poll<io::Result<usize>>;
 
 /// Dropping it closes the connection.
-pub(super) struct TcpStream {
+pub(super) struct UserTcpStream {
     watch: ConnectionWatch,
     /// Whether the program sees an IPv6 socket.
     ipv6: bool,
@@ -34,10 +34,10 @@ pub(super) struct TcpStream {
     runtime: Arc<Runtime>,
 }
 
-// As for `Runtime`.
-impl RefUnwindSafe for TcpStream {}
+// A panic in a connection resets it, so no inconsistent state can be seen.
+impl RefUnwindSafe for UserTcpStream {}
 
-impl TcpStream {
+impl UserTcpStream {
     pub(super) fn new(
         runtime: Arc<Runtime>,
         shared: Arc<SharedConnection>,
@@ -69,7 +69,7 @@ impl TcpStream {
         self.watch.shared.lock().connection.options
     }
 
-    /// Makes a call on the connection after which there is nothing to send.
+    /// Runs `call` on the connection without transmitting, so it must leave nothing to send.
     fn inspect<T>(&self, call: impl FnOnce(&mut Connection) -> T) -> io::Result<T> {
         self.runtime.enter()?;
         let result = call(&mut self.watch.shared.lock().connection);
@@ -77,7 +77,7 @@ impl TcpStream {
         ensure_usable().map(|()| result)
     }
 
-    /// Makes a call on the connection, and sends what follows from it.
+    /// Runs `call` on the connection, and then transmits.
     fn update<T>(&self, call: impl FnOnce(&mut Connection) -> T) -> io::Result<T> {
         self.runtime.enter()?;
         let result = self.watch.update(|locked, _| call(&mut locked.connection));
@@ -112,14 +112,14 @@ impl TcpStream {
         let mut locked = self.watch.shared.lock();
         let outcome = write(&mut locked.connection);
         if outcome.is_pending() {
-            // The commit may make room at once, and then no waiter would have seen the buffer full.
+            // The commit may make room at once. Edge-triggered waiters must see that as an edge.
             locked.waiters.rearm(Events::WRITABLE);
         }
         (self.runtime.stack.tcp).commit(now, &self.watch.shared, locked);
         outcome
     }
 
-    /// Linux reports no timeout to a blocking read into an empty buffer.
+    /// As in Linux, a blocking read of zero bytes returns `Ok(0)` when it times out.
     fn ignore_timeout_if(&self, is_empty: bool, outcome: io::Result<usize>) -> io::Result<usize> {
         let is_timeout = matches!(&outcome, Err(error) if error.kind() == ErrorKind::WouldBlock);
         match is_empty && is_timeout && !self.options().nonblocking {
@@ -162,7 +162,7 @@ fn or_would_block<T>(poll: Poll<io::Result<T>>) -> io::Result<T> {
     }
 }
 
-impl Socket for TcpStream {
+impl Socket for UserTcpStream {
     fn waitable(&self) -> Waitable<'_> {
         Waitable::Ours(&self.watch)
     }
@@ -182,7 +182,7 @@ impl Socket for TcpStream {
     }
 }
 
-impl Stream for TcpStream {
+impl Stream for UserTcpStream {
     fn duplicate(self: Arc<Self>) -> io::Result<Arc<dyn Stream>> {
         Ok(self)
     }
@@ -260,7 +260,7 @@ impl Stream for TcpStream {
     }
 }
 
-impl Drop for TcpStream {
+impl Drop for UserTcpStream {
     fn drop(&mut self) {
         if ensure_usable().is_err() {
             // In a forked child, freeing the buffers could wait for a lock whose holder is gone.

@@ -8,7 +8,7 @@ use usnet_stack::Path;
 use usnet_stack::tcp::Connection;
 
 use super::wakeups::Waiters;
-use crate::events::{Events, Key, Waiter};
+use crate::events::{Events, UniqueKey, Waiter};
 
 pub(crate) struct SharedConnection {
     pub(crate) path: Path,
@@ -41,12 +41,12 @@ impl SharedConnection {
         self.locked.lock()
     }
 
-    /// Notes that it has a claim of its own. Returns `false` if it has closed, or has one already.
+    /// Notes that the connection has its own claim. `false` if it is closed or claimed already.
     pub(crate) fn mark_claimed(&self) -> bool {
         !self.is_claimed_or_closed.swap(true, Ordering::SeqCst)
     }
 
-    /// Notes that it has closed. Returns whether it has a claim to release.
+    /// Notes that the connection has closed. Returns whether it has a claim to release.
     pub(super) fn mark_closed(&self) -> bool {
         self.is_claimed_or_closed.swap(true, Ordering::SeqCst)
     }
@@ -57,7 +57,7 @@ impl SharedConnection {
         locked.waiters.watch(events, waiter)
     }
 
-    pub(crate) fn unwatch(&self, key: Key) {
+    pub(crate) fn unwatch(&self, key: UniqueKey) {
         let _dropped_after_unlock = self.lock().waiters.unwatch(key);
     }
 }

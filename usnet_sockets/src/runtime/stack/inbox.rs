@@ -10,9 +10,9 @@ use usnet_stack::{QueueHandle, SocketQueue};
 
 use super::connection::SharedConnection;
 use super::wakeups::{Waiters, Wakeups};
-use crate::events::{Events, Key, Waiter};
+use crate::events::{Events, UniqueKey, Waiter};
 
-pub(crate) struct Inbox<T>(Mutex<State<T>>);
+pub(crate) struct Inbox<T>(Mutex<InboxState<T>>);
 
 pub(crate) type AcceptQueue = Inbox<Arc<SharedConnection>>;
 
@@ -22,7 +22,7 @@ pub(crate) enum Arrival<S, K> {
     Shadow(K),
 }
 
-struct State<T> {
+struct InboxState<T> {
     queue: SocketQueue<T>,
     waiters: Waiters,
     /// The events that may be ready on the shadow socket.
@@ -36,13 +36,14 @@ struct State<T> {
     failure: Option<(io::ErrorKind, String)>,
 }
 
-impl<T> State<T> {
+impl<T> InboxState<T> {
     fn events(&self) -> Events {
         let failed = (Events::READABLE | Events::ERROR).when(self.failure.is_some());
         self.queue.events() | self.shadow_events | failed
     }
 
-    /// Records the result of a query that began when there had been so many `reports`.
+    /// Records the `events` that a query of the shadow socket found. `reports` is `shadow_reports`
+    /// from before the query; if that has changed, the reported events are kept too.
     fn record_shadow_query(&mut self, reports: u64, events: Events) {
         self.shadow_events = events | self.shadow_events.when(self.shadow_reports != reports);
     }
@@ -58,7 +59,7 @@ impl<T> State<T> {
 
 impl<T> Inbox<T> {
     pub(super) fn new(queue: SocketQueue<T>) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(State {
+        Arc::new(Self(Mutex::new(InboxState {
             queue,
             waiters: Waiters::default(),
             shadow_events: Events::NONE,
@@ -69,7 +70,7 @@ impl<T> Inbox<T> {
     }
 
     /// Changes the state, and adds to `wakeups` the waiters whose events have become ready.
-    fn notify<R>(&self, wakeups: &mut Wakeups, change: impl FnOnce(&mut State<T>) -> R) -> R {
+    fn notify<R>(&self, wakeups: &mut Wakeups, change: impl FnOnce(&mut InboxState<T>) -> R) -> R {
         let mut state = self.0.lock();
         let result = change(&mut state);
         let events = state.events();
@@ -77,8 +78,8 @@ impl<T> Inbox<T> {
         result
     }
 
-    /// For callers that hold no other lock, and so may wake at once.
-    fn change<R>(&self, change: impl FnOnce(&mut State<T>) -> R) -> R {
+    /// Changes the state and wakes the waiters at once. The caller must hold no other lock.
+    fn change<R>(&self, change: impl FnOnce(&mut InboxState<T>) -> R) -> R {
         self.notify(&mut Wakeups::default(), change)
     }
 
@@ -96,7 +97,7 @@ impl<T> Inbox<T> {
     }
 
     /// The next arrival, from the queue or from `from_shadow`, which is called without the lock.
-    /// After a `peek`, the same one comes again.
+    /// With `peek`, the next call returns that arrival again.
     pub(crate) fn take<R>(
         &self,
         peek: bool,
@@ -105,7 +106,7 @@ impl<T> Inbox<T> {
     where
         T: Clone,
     {
-        let from_queue = |state: &mut State<T>| {
+        let from_queue = |state: &mut InboxState<T>| {
             state.is_shadows_turn = !peek && !state.shadow_events.is_empty();
             match peek {
                 true => state.queue.peek().cloned(),
@@ -156,7 +157,7 @@ impl<T> Inbox<T> {
         }
     }
 
-    pub(crate) fn unwatch(&self, key: Key) {
+    pub(crate) fn unwatch(&self, key: UniqueKey) {
         let _dropped_after_unlock = self.0.lock().waiters.unwatch(key);
     }
 

@@ -21,7 +21,7 @@ use std::task::Waker;
 use parking_lot::Mutex;
 use usnet_packet::{Batch, Pool, Reassembly, offload, protocol};
 use usnet_stack::Instant;
-use usnet_stack::ingress::{self, Incoming, REASSEMBLY_LIMIT};
+use usnet_stack::ingress::{self, ParsedFrame, REASSEMBLY_LIMIT};
 use usnet_stack::memory::{Allocator, MemoryPool, Pages, Usage};
 use usnet_stack::options::Limits;
 use usnet_stack::tcp::Connection;
@@ -112,34 +112,34 @@ impl SharedStack {
         }
     }
 
-    /// Returns the connection that got the frame, which is still to transmit.
+    /// Passes a frame on. If a TCP connection got it, returns that for the caller to transmit on.
     fn dispatch(
         &self,
         now: Instant,
         interface: u32,
-        incoming: Incoming<'_>,
+        incoming: ParsedFrame<'_>,
         used: &mut ShardSet,
         wakeups: &mut Wakeups,
     ) -> Option<Arc<SharedConnection>> {
         match incoming {
-            Incoming::Segment(segment) => {
+            ParsedFrame::Segment(segment) => {
                 let shard = used.insert(self.shards.of(&segment.path.tuple));
                 return self.tcp.handle_segment(now, shard, segment, wakeups);
             }
-            Incoming::TcpError(error) => {
+            ParsedFrame::TcpError(error) => {
                 let shard = used.insert(self.shards.of(&error.tuple));
                 let shared = shard.tcp().table.connection(&error.tuple)?;
                 (shared.lock().connection).handle_icmp_error(now, &error, &|| shard.ip());
                 return Some(shared);
             }
-            Incoming::Datagram(datagram) => {
+            ParsedFrame::Datagram(datagram) => {
                 let shard = used.insert(self.shards.of(&datagram.path.tuple));
                 self.udp.handle_datagram(now, shard, &datagram, wakeups);
             }
-            Incoming::UdpError(error) => {
+            ParsedFrame::UdpError(error) => {
                 self.udp.handle_icmp_error(now, interface, &error, wakeups)
             }
-            Incoming::Control(packet, frame) => {
+            ParsedFrame::Control(packet, frame) => {
                 for shard in self.shards.iter() {
                     (used.insert(shard).ip()).handle_control(now, interface, &packet, frame);
                 }

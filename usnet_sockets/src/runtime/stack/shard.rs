@@ -1,4 +1,4 @@
-//! A shard has some of the flows, and all that their frames need. Threads that work on different
+//! A shard is a TCP table and an IP layer for a subset of the flows. Threads that work on different
 //! shards share no lock.
 
 use std::sync::Arc;
@@ -41,8 +41,8 @@ impl TransmitQueue for DeviceQueue {
     }
 }
 
-/// Each has its own copy of the listeners, links, routes, neighbours and groups. It is aligned to
-/// two cache lines, since processors fetch them in pairs.
+/// Each has its own copy of the listeners, interfaces, routes, neighbours and groups. It is aligned
+/// to two cache lines, since processors fetch them in pairs.
 #[repr(align(128))]
 pub(crate) struct Shard {
     index: usize,
@@ -117,7 +117,7 @@ impl Shards {
         Self(event_loops.enumerate().map(shard).collect())
     }
 
-    /// The switch picks a flow's pair of rings with the same hash.
+    /// The shard of a flow. The switch picks the flow's pair of rings with the same hash.
     #[inline]
     pub(super) fn of(&self, tuple: &Tuple) -> &Shard {
         match &*self.0 {

@@ -108,7 +108,7 @@ impl Tcp {
         mem::take(&mut self.closed_claims.lock())
     }
 
-    /// Returns the connection that got the segment, which is still to transmit.
+    /// Returns the connection that got the segment. The caller must [`Self::transmit`] on it.
     pub(super) fn handle_segment(
         &self,
         now: Instant,
@@ -151,7 +151,7 @@ impl Tcp {
         result
     }
 
-    /// Sends what follows from a change, on the caller's thread. Then unlocks, flushes and wakes.
+    /// Transmits after a change, on the caller's thread. Then unlocks, flushes and wakes waiters.
     pub(crate) fn commit(
         &self,
         now: Instant,

@@ -20,7 +20,7 @@ use usnet_testkit::stack::{
 
 use super::inbox::AcceptQueue;
 use super::{Arrival, DeviceQueue, SharedConnection, SharedStack};
-use crate::events::{Events, Key, Waiter};
+use crate::events::{Events, UniqueKey, Waiter};
 
 /// A stack with one shard and one listener, on a virtual clock.
 struct Host {
@@ -41,8 +41,8 @@ impl Host {
             Instant::from_secs(1000),
             host_tables(address, None, &[(peer, PEER_MAC)]),
         );
-        let (link, queue) = (interface(HOST_MAC), DeviceQueue(transmit));
-        (stack.shards.ip()).attach(now, link, Addressing::Copied, queue);
+        let (iface, queue) = (interface(HOST_MAC), DeviceQueue(transmit));
+        (stack.shards.ip()).attach(now, iface, Addressing::Copied, queue);
         stack.shards.for_each_ip(|ip| ip.set_host_tables(&tables));
         let listener = stack
             .tcp
@@ -132,8 +132,8 @@ fn count_wakes(
     interest: Events,
     edge_triggered: bool,
     watch: impl FnOnce(Waiter<'_>) -> Events,
-) -> (Key, Arc<Counter>) {
-    let (key, counter) = (Key::new(), Arc::<Counter>::default());
+) -> (UniqueKey, Arc<Counter>) {
+    let (key, counter) = (UniqueKey::new(), Arc::<Counter>::default());
     let waker = &Arc::clone(&counter).into();
     assert!(
         watch(Waiter {
@@ -147,7 +147,7 @@ fn count_wakes(
     (key, counter)
 }
 
-fn reader(shared: &SharedConnection) -> (Key, Arc<Counter>) {
+fn reader(shared: &SharedConnection) -> (UniqueKey, Arc<Counter>) {
     count_wakes(Events::READABLE, false, |waiter| shared.watch(waiter))
 }
 

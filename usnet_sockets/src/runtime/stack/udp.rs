@@ -16,11 +16,11 @@ use super::inbox::Inbox;
 use super::shard::{Shard, Shards};
 use super::wakeups::Wakeups;
 
-type Socket = Arc<Inbox<Datagram>>;
+type UdpInbox = Arc<Inbox<Datagram>>;
 
 pub(crate) struct Udp {
     shards: Shards,
-    pub(crate) ports: RwLock<Ports<Socket>>,
+    pub(crate) ports: RwLock<Ports<UdpInbox>>,
 }
 
 impl Udp {
@@ -35,7 +35,7 @@ impl Udp {
         port: u16,
         reuse_port: bool,
         options: Options,
-    ) -> Socket {
+    ) -> UdpInbox {
         let socket = Inbox::new(SocketQueue::new(options));
         (self.ports.write()).bind(Arc::clone(&socket), addresses, port, reuse_port);
         socket
@@ -50,7 +50,7 @@ impl Udp {
     pub(crate) fn send(
         &self,
         now: Instant,
-        socket: &Socket,
+        socket: &UdpInbox,
         (path, kind): (Path, AddressType),
         payload: &[u8],
     ) -> io::Result<bool> {

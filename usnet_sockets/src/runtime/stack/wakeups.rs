@@ -4,18 +4,18 @@ use std::task::Waker;
 
 use usnet_devices::queue::Wakeup;
 
-use crate::events::{Events, Key, Waiter};
+use crate::events::{Events, UniqueKey, Waiter};
 
 /// The waiters of one socket, one for each key.
 #[derive(Default)]
 pub(crate) struct Waiters {
-    entries: Vec<Entry>,
+    entries: Vec<WaiterEntry>,
     /// Events that are not reported until they occur anew.
     suppressed: Events,
 }
 
-struct Entry {
-    key: Key,
+struct WaiterEntry {
+    key: UniqueKey,
     interest: Events,
     waker: Waker,
     /// For an edge-triggered waiter, the events that it was woken for and that are still ready.
@@ -36,7 +36,7 @@ impl Waiters {
                     (entry.interest, entry.reported) = (interest, reported);
                     entry.waker.clone_from(waiter.waker);
                 }
-                None => self.entries.push(Entry {
+                None => self.entries.push(WaiterEntry {
                     key,
                     interest,
                     waker: waiter.waker.clone(),
@@ -48,12 +48,12 @@ impl Waiters {
     }
 
     /// Returns the waker. It may own a socket, so it must be dropped once no lock is held.
-    pub(super) fn unwatch(&mut self, key: Key) -> Option<Waker> {
+    pub(super) fn unwatch(&mut self, key: UniqueKey) -> Option<Waker> {
         let index = self.entries.iter().position(|entry| entry.key == key)?;
         Some(self.entries.swap_remove(index).waker)
     }
 
-    /// Wakes the waiters to which any of the socket's current `events` is new.
+    /// Given the socket's ready `events`, wakes each waiter that has not yet been told of them.
     pub(super) fn notify(&mut self, events: Events, wakeups: &mut Wakeups) {
         self.suppressed = self.suppressed & events;
         let events = events.without(self.suppressed);
@@ -79,7 +79,7 @@ impl Waiters {
         }
     }
 
-    /// Suppresses `events`, or rearms them. [`Self::notify`] must follow.
+    /// Suppresses `events`, or rearms them. The caller must then call [`Self::notify`].
     pub(crate) fn suppress(&mut self, events: Events, suppressed: bool) {
         match suppressed {
             true => self.suppressed = self.suppressed | events,

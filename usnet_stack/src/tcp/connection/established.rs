@@ -13,7 +13,7 @@ use super::reset_check::ResetCheck;
 use super::sender::{Ack, Push, Sender, Timeout};
 use super::streams::ByteStreams;
 use super::time_wait::TimeWaitRecord;
-use super::validate::{Acceptable, Incoming, Verdict, validate};
+use super::validate::{Acceptable, SegmentFields, Verdict, validate};
 use crate::events::Events;
 use crate::memory::{Account, Buffer, SHRINK_INTERVAL};
 use crate::options::{Limits, Options};
@@ -39,7 +39,7 @@ pub(super) struct Established {
     unanswered_keepalives: u32,
     /// When to send a one-off keep-alive probe, whose answer is not awaited.
     pub(super) extra_probe_at: Option<Instant>,
-    /// `None` if they were not negotiated.
+    /// `None` if the timestamp option was not negotiated.
     timestamps: Option<Timestamps>,
     is_active_open: bool,
     pub(super) reset_check: ResetCheck,
@@ -47,7 +47,7 @@ pub(super) struct Established {
     pub(super) read_shut: bool,
     /// After `SHUT_WR`, a FIN follows the written data.
     pub(super) write_shut: bool,
-    /// Set for an orphan: when it is reset.
+    /// When an orphan is reset. `None` until the application closes the socket.
     orphan_deadline: Option<Instant>,
     /// Whether received data was discarded because the application can no longer read it. An RST
     /// then takes the place of our FIN.
@@ -109,7 +109,7 @@ impl Established {
         };
         let space = self.receiver.sequence_space;
         let seq = space.position(header.seq_number, acceptable.window.start);
-        let incoming = Incoming {
+        let incoming = SegmentFields {
             control: header.control,
             data: seq..seq + segment.payload_len as Position,
             ack: header.ack_number.map(|number| self.sent_position(number)),
@@ -264,7 +264,7 @@ impl Established {
         self.orphan_deadline.is_none_or(|deadline| now < deadline)
     }
 
-    /// Keep-alive runs only while the retransmission timer does not.
+    /// When the next keep-alive probe is due. `None` while the retransmission timer runs.
     fn keepalive_at(&self, Options { keepalive, .. }: &Options) -> Option<Instant> {
         let wait = match self.unanswered_keepalives {
             0 => keepalive.idle,
@@ -355,8 +355,8 @@ impl Established {
         if !self.is_closed() && self.shrink_at.take_if(|due| *due <= now).is_some() {
             self.streams.shrink_to_peak(account);
             self.sender.shrink_to_peak(account);
-            // Let the window exceed the buffer again, so that the next data asks for a larger one,
-            // unless that data would only be dropped again.
+            // Let the window exceed the buffer again, so that the next data makes the buffer grow.
+            // Not while memory is nearly exhausted and data is unread: it would be dropped again.
             if self.streams.unread() == 0 || !account.is_nearly_exhausted() {
                 self.receiver.is_buffer_limited = false;
             }

@@ -42,7 +42,7 @@ use streams::ByteStreams;
 use syn_sent::SynSent;
 pub(super) use time_wait::TimeWaitRecord;
 
-enum State {
+enum ConnectionState {
     SynSent(SynSent),
     /// ESTABLISHED and the closing states, which smoltcp tells apart.
     Open(Box<Established>),
@@ -54,7 +54,7 @@ enum State {
 pub struct Connection {
     /// The socket's options.
     pub options: Options,
-    state: State,
+    state: ConnectionState,
     path: Path,
     limits: Limits,
     registration: Registration,
@@ -85,7 +85,7 @@ impl Connection {
     ) -> Self {
         Self {
             options,
-            state: State::SynSent(SynSent {
+            state: ConnectionState::SynSent(SynSent {
                 local,
                 remote: None,
                 timer: SynTimer::default(),
@@ -124,10 +124,10 @@ impl Connection {
         let (now, ipv4) = (self.clock, self.path.tuple.local.is_ipv4());
         let (limits, options, is_active) = (&self.limits, &self.options, self.is_active_open);
         let open = Established::new(now, ipv4, limits, options, handshake, last, is_active);
-        (self.state, self.was_established) = (State::Open(Box::new(open)), true);
+        (self.state, self.was_established) = (ConnectionState::Open(Box::new(open)), true);
     }
 
-    /// Its tuple and its first interface.
+    /// The connection's tuple, and the interface that it began on.
     pub fn path(&self) -> Path {
         self.path
     }
@@ -138,7 +138,7 @@ impl Connection {
         if result.is_err() {
             tracing::error!("a connection is reset after a panic in it");
             self.abort(Errno::ECONNABORTED);
-            if let State::Closed(_, buffers) = &mut self.state {
+            if let ConnectionState::Closed(_, buffers) = &mut self.state {
                 (*buffers, self.error) = (None, Some(Errno::ECONNABORTED));
                 self.fin_received = false;
             }
@@ -172,19 +172,20 @@ impl Connection {
     }
 
     fn process(&mut self, egress: &mut Egress<'_>, segment: Segment<'_>) -> Result<(), Errno> {
-        if let State::SynSent(syn_sent) = &mut self.state
+        if let ConnectionState::SynSent(syn_sent) = &mut self.state
             && let window = self.options.receive_window(self.limits.max_window)
             && let Some(handshake) = syn_sent.receive(egress, window, &segment)?
         {
             self.establish(&handshake, &segment.header);
-            if let (TcpControl::Syn, State::Open(open)) = (segment.header.control, &mut self.state)
+            if let (TcpControl::Syn, ConnectionState::Open(open)) =
+                (segment.header.control, &mut self.state)
             {
                 open.send_ack(egress);
                 return Ok(());
             }
         }
         match &mut self.state {
-            State::Open(open) => open.receive(egress, &self.account, segment),
+            ConnectionState::Open(open) => open.receive(egress, &self.account, segment),
             _ => Ok(()),
         }
     }
@@ -199,9 +200,9 @@ impl Connection {
     pub fn handle_icmp_error(&mut self, now: Instant, error: &IcmpError, ip: &dyn Output) {
         let (egress, sequence) = (&self.egress(now, ip), TcpSeqNumber(error.sequence as i32));
         self.catch_panic(|this| match (&mut this.state, error.kind) {
-            (State::SynSent(syn), _) if sequence != syn.local.isn => {}
-            (State::SynSent(_), IcmpErrorKind::Undeliverable(error)) => this.fail(error),
-            (State::Open(open), _) => open.on_icmp_error(egress, error),
+            (ConnectionState::SynSent(syn), _) if sequence != syn.local.isn => {}
+            (ConnectionState::SynSent(_), IcmpErrorKind::Undeliverable(error)) => this.fail(error),
+            (ConnectionState::Open(open), _) => open.on_icmp_error(egress, error),
             _ => {}
         });
     }
@@ -209,7 +210,7 @@ impl Connection {
     /// Handles a failure to resolve the next hop by ARP or neighbour discovery.
     pub fn handle_unreachable(&mut self) {
         match &mut self.state {
-            State::Open(open) => open.soft_error = Some(Errno::EHOSTUNREACH),
+            ConnectionState::Open(open) => open.soft_error = Some(Errno::EHOSTUNREACH),
             _ => self.fail(Errno::EHOSTUNREACH),
         }
     }
@@ -232,11 +233,13 @@ impl Connection {
             ip.block(&self.path);
         }
         let event = match &self.state {
-            State::SynSent(syn_sent) => self.registration.schedule(syn_sent.timer.deadline()),
-            State::Open(open) => self.registration.schedule(open.deadline(&self.options)),
+            ConnectionState::SynSent(syn_sent) => {
+                self.registration.schedule(syn_sent.timer.deadline())
+            }
+            ConnectionState::Open(open) => self.registration.schedule(open.deadline(&self.options)),
             // An active open always leaves a record. The peer may be in TIME-WAIT, and then accepts
             // our next SYN only with a higher sequence number.
-            &State::Closed(record, _) => (self.registration)
+            &ConnectionState::Closed(record, _) => (self.registration)
                 .close((record.time_wait || self.is_active_open).then_some(record)),
         };
         let rcv_nxt = self.streams().map(ByteStreams::rcv_nxt);
@@ -252,11 +255,12 @@ impl Connection {
             if let Err(error) = this.try_transmit(egress) {
                 this.abort(error);
             }
-            if let State::Closed(_, buffers) = &mut this.state {
+            if let ConnectionState::Closed(_, buffers) = &mut this.state {
                 buffers.take_if(|it| this.is_orphan || it.streams.unread() == 0);
             }
         });
-        if let (Some(snd_una), State::Closed(record, _)) = (self.pending_reset.take(), &self.state)
+        if let (Some(snd_una), ConnectionState::Closed(record, _)) =
+            (self.pending_reset.take(), &self.state)
         {
             // The peer accepts an RST only at its RCV.NXT (RFC 5961 §3.2), most likely SND.NXT or
             // SND.UNA. Send both: after an exit nobody would answer a challenge ACK.
@@ -269,13 +273,13 @@ impl Connection {
 
     fn try_transmit(&mut self, egress: &mut Egress<'_>) -> Result<(), Errno> {
         match &mut self.state {
-            State::SynSent(syn_sent) => {
+            ConnectionState::SynSent(syn_sent) => {
                 syn_sent.transmit(egress, self.options.receive_window(self.limits.max_window))?
             }
-            State::Open(open) if open.reset_check.has_timed_out(egress.now) => {
+            ConnectionState::Open(open) if open.reset_check.has_timed_out(egress.now) => {
                 self.on_reset(Errno::ECONNRESET)
             }
-            State::Open(open) => {
+            ConnectionState::Open(open) => {
                 open.transmit(egress, &self.account, &self.options)?;
                 match open.streams.state() {
                     tcp::State::TimeWait => self.enter_closed(true),
@@ -283,30 +287,32 @@ impl Connection {
                     _ => {}
                 }
             }
-            State::Closed(..) => {}
+            ConnectionState::Closed(..) => {}
         }
         Ok(())
     }
 
     fn enter_closed(&mut self, time_wait: bool) {
         let record = match &self.state {
-            State::SynSent(syn_sent) => TimeWaitRecord {
+            ConnectionState::SynSent(syn_sent) => TimeWaitRecord {
                 snd_nxt: syn_sent.local.isn + 1,
                 rcv_nxt: TcpSeqNumber(0),
                 timestamp: None,
                 time_wait,
             },
-            State::Open(open) => open.time_wait_record(time_wait),
-            State::Closed(..) => return,
+            ConnectionState::Open(open) => open.time_wait_record(time_wait),
+            ConnectionState::Closed(..) => return,
         };
-        if let State::Open(open) = mem::replace(&mut self.state, State::Closed(record, None)) {
-            self.state = State::Closed(record, Some(open));
+        if let ConnectionState::Open(open) =
+            mem::replace(&mut self.state, ConnectionState::Closed(record, None))
+        {
+            self.state = ConnectionState::Closed(record, Some(open));
         }
     }
 
     /// Closes the connection with `error`, without sending an RST.
     pub fn fail(&mut self, error: Errno) {
-        if !matches!(self.state, State::Closed(..)) {
+        if !matches!(self.state, ConnectionState::Closed(..)) {
             self.error = Some(error);
             self.enter_closed(false);
         }
@@ -314,7 +320,7 @@ impl Connection {
 
     /// Closes the connection with `error`. The next [`Self::transmit`] sends an RST.
     fn abort(&mut self, error: Errno) {
-        if let State::Open(open) = &self.state {
+        if let ConnectionState::Open(open) = &self.state {
             self.pending_reset = Some(open.snd_una());
         }
         self.fail(error);
@@ -322,7 +328,7 @@ impl Connection {
 
     fn streams(&self) -> Option<&ByteStreams> {
         match &self.state {
-            State::Open(it) | State::Closed(_, Some(it)) => Some(&it.streams),
+            ConnectionState::Open(it) | ConnectionState::Closed(_, Some(it)) => Some(&it.streams),
             _ => None,
         }
     }
@@ -330,21 +336,21 @@ impl Connection {
     /// The events that are ready, as Linux's `tcp_poll` reports them.
     pub fn events(&self) -> Events {
         match &self.state {
-            State::SynSent(_) => Events::NONE,
-            State::Open(open) => open.events(),
-            State::Closed(..) => Events::ENDED | Events::ERROR.when(self.error.is_some()),
+            ConnectionState::SynSent(_) => Events::NONE,
+            ConnectionState::Open(open) => open.events(),
+            ConnectionState::Closed(..) => Events::ENDED | Events::ERROR.when(self.error.is_some()),
         }
     }
 
     /// Whether it is established, and has not closed.
     pub fn is_open(&self) -> bool {
-        matches!(self.state, State::Open(_))
+        matches!(self.state, ConnectionState::Open(_))
     }
 
     /// Whether it is open, and writing has not been shut down.
     #[inline]
     pub fn is_open_for_writing(&self) -> bool {
-        matches!(&self.state, State::Open(open) if !open.write_shut)
+        matches!(&self.state, ConnectionState::Open(open) if !open.write_shut)
     }
 
     /// Ready once the handshake has succeeded or failed.
@@ -359,7 +365,7 @@ impl Connection {
     /// `SO_ERROR`: the error that closed the connection, or the soft error of an open one.
     pub fn take_error(&mut self) -> Option<io::Error> {
         let error = match &mut self.state {
-            State::Open(open) => open.soft_error.take(),
+            ConnectionState::Open(open) => open.soft_error.take(),
             _ => self.error.take(),
         };
         error.map(Into::into)
@@ -382,7 +388,9 @@ impl Connection {
         read: impl FnOnce(&mut Established) -> usize,
     ) -> Poll<io::Result<usize>> {
         let len = self.catch_panic(|this| match &mut this.state {
-            State::Open(it) | State::Closed(_, Some(it)) if it.streams.unread() > 0 => {
+            ConnectionState::Open(it) | ConnectionState::Closed(_, Some(it))
+                if it.streams.unread() > 0 =>
+            {
                 Some(read(it))
             }
             _ => None,
@@ -390,8 +398,8 @@ impl Connection {
         match (len.flatten(), &self.state) {
             (Some(len), _) => Poll::Ready(Ok(len)),
             _ if self.fin_received => Poll::Ready(Ok(0)),
-            (_, State::Open(open)) if open.read_shut => Poll::Ready(Ok(0)),
-            (_, State::Closed(..)) => Poll::Ready(self.take_error().map_or(Ok(0), Err)),
+            (_, ConnectionState::Open(open)) if open.read_shut => Poll::Ready(Ok(0)),
+            (_, ConnectionState::Closed(..)) => Poll::Ready(self.take_error().map_or(Ok(0), Err)),
             _ => Poll::Pending,
         }
     }
@@ -425,8 +433,8 @@ impl Connection {
         write: impl FnOnce(&mut Established, &Account) -> Option<usize>,
     ) -> Poll<io::Result<usize>> {
         let written = self.catch_panic(|this| match &mut this.state {
-            State::SynSent(_) => Some(None),
-            State::Open(open) if !open.write_shut => Some(write(open, &this.account)),
+            ConnectionState::SynSent(_) => Some(None),
+            ConnectionState::Open(open) if !open.write_shut => Some(write(open, &this.account)),
             _ => None,
         });
         match written.flatten() {
@@ -439,12 +447,12 @@ impl Connection {
     /// As `shutdown(2)`.
     pub fn shutdown(&mut self, how: Shutdown) -> io::Result<()> {
         match &mut self.state {
-            State::Open(open) => {
+            ConnectionState::Open(open) => {
                 open.read_shut |= how != Shutdown::Write;
                 open.write_shut |= how != Shutdown::Read;
             }
-            State::SynSent(_) => self.fail(Errno::ECONNRESET),
-            State::Closed(..) => return Err(Errno::ENOTCONN.into()),
+            ConnectionState::SynSent(_) => self.fail(Errno::ECONNRESET),
+            ConnectionState::Closed(..) => return Err(Errno::ENOTCONN.into()),
         }
         Ok(())
     }
@@ -452,14 +460,14 @@ impl Connection {
     /// Gets `TCP_QUICKACK`, after setting it to `change` if that is given.
     pub fn quick_ack(&mut self, change: Option<bool>) -> bool {
         match &mut self.state {
-            State::Open(open) => open.receiver.quick_ack(change),
+            ConnectionState::Open(open) => open.receiver.quick_ack(change),
             _ => true,
         }
     }
 
     /// Schedules one keep-alive probe, whether or not `SO_KEEPALIVE` is set.
     pub fn probe_at(&mut self, due: Instant) {
-        if let State::Open(open) = &mut self.state {
+        if let ConnectionState::Open(open) = &mut self.state {
             open.extra_probe_at = Some(due);
         }
     }
@@ -468,7 +476,9 @@ impl Connection {
     pub fn close(&mut self, now: Instant) {
         self.is_orphan = true;
         match &mut self.state {
-            State::Open(open) if self.options.linger != Some(Duration::ZERO) => open.orphan(now),
+            ConnectionState::Open(open) if self.options.linger != Some(Duration::ZERO) => {
+                open.orphan(now)
+            }
             _ => self.abort(Errno::ECONNABORTED),
         }
     }

@@ -39,8 +39,9 @@ pub(super) struct Receiver {
     pub(super) window_clamp: usize,
     /// Set when the budget refuses a larger buffer, to limit the window to the buffer's size.
     pub(super) is_buffer_limited: bool,
-    /// The ACK number (Last.ACK.sent of RFC 7323) and the right window edge in our latest segment.
+    /// The ACK number in our latest segment: Last.ACK.sent of RFC 7323.
     pub(super) last_ack_sent: Position,
+    /// The right edge of the window in our latest segment.
     advertised_end: Position,
     /// The position of the peer's FIN, which may have arrived out of order.
     fin: Option<Position>,

@@ -35,9 +35,9 @@ pub(super) struct ByteStreams {
     pub(super) receive_size: usize,
     pub(super) send_size: usize,
     peak: PeakUsage,
-    /// The application's read position, and the end of the in-order data. The simulated peer uses
-    /// positions as its sequence numbers.
+    /// The application's read position. The simulated peer uses positions as sequence numbers.
     pub(super) read: Position,
+    /// The end of the in-order data.
     received: Position,
     /// `read` when smoltcp last advertised its window. It accepts nothing beyond that window.
     read_at_window_update: Position,

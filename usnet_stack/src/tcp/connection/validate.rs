@@ -7,7 +7,7 @@ use crate::segment::{Position, Span};
 use crate::tcp::timestamps::TimestampCheck;
 
 /// A received segment, with its sequence numbers converted to positions.
-pub(super) struct Incoming {
+pub(super) struct SegmentFields {
     pub(super) control: TcpControl,
     /// The payload's range in the peer's stream.
     pub(super) data: Span,
@@ -45,7 +45,7 @@ pub(super) enum Verdict {
     Drop,
 }
 
-pub(super) fn validate(segment: &Incoming, acceptable: &Acceptable) -> Verdict {
+pub(super) fn validate(segment: &SegmentFields, acceptable: &Acceptable) -> Verdict {
     let (data, window) = (&segment.data, &acceptable.window);
     let end = data.end + Position::from(segment.control == TcpControl::Fin);
     let in_window = end >= window.start && data.start <= window.end;

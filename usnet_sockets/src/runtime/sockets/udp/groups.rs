@@ -1,6 +1,6 @@
 //! The multicast groups of a UDP socket. Its shadow socket joins them, so that the kernel validates
-//! the request, opens the NIC's filter and sends IGMP or MLD. On a link with its own addresses,
-//! which the kernel does not know, we do that.
+//! the request, opens the NIC's filter and sends IGMP or MLD. On an interface with its own
+//! addresses, which the kernel does not know, we do that.
 
 use std::io;
 use std::net::IpAddr;
@@ -15,31 +15,32 @@ use crate::runtime::devices::FIRST_OWN_INDEX;
 use crate::runtime::sockets::binding::UdpBinding;
 use crate::socket::{Datagrams, Group};
 
-/// The limit for one socket on links with their own addresses. It is usnetd's limit for one user.
+/// The limit for one socket on interfaces with their own addresses. It is usnetd's limit for one
+/// user.
 const MAX_OWN_GROUPS: usize = 64;
 
 /// The index of an interface, and a group's address.
 type Membership = (u32, IpAddr);
 
-/// It includes interfaces that usnetd does not hold, since it may take them later.
+/// One socket's groups, also on interfaces that usnetd does not manage, since it may do so later.
 #[derive(Default)]
 pub(super) struct Memberships(Vec<Membership>);
 
 impl Memberships {
     pub(super) fn join(&mut self, socket: &UdpBinding, group: Group) -> io::Result<()> {
         let Runtime { stack, session, .. } = &*socket.runtime;
-        let Some(membership @ (link, address)) = resolve(&socket.runtime, group) else {
+        let Some(membership @ (iface, address)) = resolve(&socket.runtime, group) else {
             return socket.shadow.set_membership(group, true);
         };
         match claim_for(socket, membership) {
             None => socket.shadow.set_membership(group, true)?,
             Some(_) if self.0.contains(&membership) => return Err(Errno::EADDRINUSE.into()),
             Some(_) if self.0.len() >= MAX_OWN_GROUPS => return Err(Errno::ENOBUFS.into()),
-            Some(claim) => socket.claim_on(link, claim)?,
+            Some(claim) => socket.claim_on(iface, claim)?,
         }
-        let has_link = stack.shards.ip().has_link(link);
-        let reports = has_link && !session.shares_hosts_mac(link);
-        (stack.shards).for_each_ip(|ip| ip.join(link, address, reports));
+        let has_interface = stack.shards.ip().has_interface(iface);
+        let reports = has_interface && !session.shares_hosts_mac(iface);
+        (stack.shards).for_each_ip(|ip| ip.join(iface, address, reports));
         stack.shards.flush_first(stack.now());
         self.0.push(membership);
         Ok(())
@@ -60,7 +61,7 @@ impl Memberships {
         Ok(())
     }
 
-    /// The shadow socket leaves its groups when it is closed.
+    /// Leaves the groups in our stack only. The shadow socket leaves them when it is closed.
     pub(super) fn leave_all(&mut self, socket: &UdpBinding) {
         self.0.drain(..).for_each(|it| leave_in_stack(socket, it));
     }
@@ -80,27 +81,28 @@ fn resolve(runtime: &Runtime, group: Group) -> Option<Membership> {
         source,
         interface,
     };
-    let link_of = |route| match route {
-        Ok(RouteDecision::Link { interface, .. }) => Some(interface),
+    let interface_of = |route| match route {
+        Ok(RouteDecision::Interface { interface, .. }) => Some(interface),
         _ => None,
     };
     // The named interface may have no source address yet, and so no route.
-    let is_known =
-        (1..FIRST_OWN_INDEX).contains(&interface) || runtime.stack.shards.ip().has_link(interface);
-    let link = link_of(runtime.routes.lookup(query))
+    let is_known = (1..FIRST_OWN_INDEX).contains(&interface)
+        || runtime.stack.shards.ip().has_interface(interface);
+    let iface = interface_of(runtime.routes.lookup(query))
         .or(is_known.then_some(interface))
-        .or_else(|| link_of(runtime.routes.ask_kernel(query)));
-    Some((link?, destination))
+        .or_else(|| interface_of(runtime.routes.ask_kernel(query)));
+    Some((iface?, destination))
 }
 
-/// A claim on a link's own address does not cover multicast, so the group needs one of its own.
-fn claim_for(socket: &UdpBinding, (link, group): Membership) -> Option<Claim> {
-    (link >= FIRST_OWN_INDEX).then(|| Claim::port(Protocol::UDP, group, socket.address.port()))
+/// The claim for a group, if it needs one: a claim on an interface's own address excludes
+/// multicast.
+fn claim_for(socket: &UdpBinding, (iface, group): Membership) -> Option<Claim> {
+    (iface >= FIRST_OWN_INDEX).then(|| Claim::port(Protocol::UDP, group, socket.address.port()))
 }
 
-fn leave_in_stack(socket: &UdpBinding, membership @ (link, group): Membership) {
+fn leave_in_stack(socket: &UdpBinding, membership @ (iface, group): Membership) {
     let stack = &socket.runtime.stack;
-    stack.shards.for_each_ip(|ip| ip.leave(link, group));
+    stack.shards.for_each_ip(|ip| ip.leave(iface, group));
     stack.shards.flush_first(stack.now());
     socket.release(claim_for(socket, membership));
 }

@@ -25,7 +25,7 @@ use crate::runtime::process::ensure_usable;
 use crate::runtime::stack::Arrival;
 use crate::socket::{Bound, Datagrams, Group, Socket, Waitable, may_use_wire};
 use groups::Memberships;
-use sender::{Sender, Source};
+use sender::{BoundTo, SendVia};
 
 /// While a socket is connected to a peer on the wire, its shadow socket is connected to this port
 /// of the host. The kernel then refuses local senders, and the switch learns no kernel flow.
@@ -34,7 +34,7 @@ const DISCARD_PORT: u16 = 9;
 /// What `connect` changes.
 #[derive(Clone, Copy)]
 struct Association {
-    /// Connecting replaces a wildcard by the source address.
+    /// The local address. `connect` replaces a wildcard by the route's source address.
     local: SocketAddr,
     peer: Option<SocketAddr>,
     /// Whether the shadow socket is connected to the peer.
@@ -43,9 +43,9 @@ struct Association {
     claim: Option<Claim>,
 }
 
-pub(super) struct UdpSocket {
+pub(super) struct UserUdpSocket {
     binding: UdpBinding,
-    source: Source,
+    source: BoundTo,
     /// Whether other processes may bind the port too.
     is_shared: bool,
     association: Mutex<Association>,
@@ -53,16 +53,16 @@ pub(super) struct UdpSocket {
 }
 
 // No call runs the program's code while it holds a lock.
-impl RefUnwindSafe for UdpSocket {}
+impl RefUnwindSafe for UserUdpSocket {}
 
-impl UdpSocket {
+impl UserUdpSocket {
     pub(super) fn new(runtime: Arc<Runtime>, bound: Bound) -> io::Result<Self> {
         runtime.enter()?;
         let (shadow, address, mut options) = (&bound.shadow, bound.address, bound.options);
         let (mut addresses, reuse_port) = (bound_addresses(&bound)?, shadow.reuse_port()?);
         let is_shared = reuse_port || shadow.reuse_address()?;
         let is_broadcast = runtime.stack.shards.ip().is_broadcast(addresses[0]);
-        let source = Source {
+        let source = BoundTo {
             only_v6: address.is_ipv6() && shadow.only_v6()?,
             is_group: is_broadcast || addresses[0].is_multicast(),
         };
@@ -98,20 +98,20 @@ impl UdpSocket {
             return shadow.send_to(payload, peer);
         }
         let sender = (self.source).choose_sender(binding, association.local, peer)?;
-        if to.is_none() && matches!(sender, Sender::Shadow(_)) != association.uses_shadow {
+        if to.is_none() && matches!(sender, SendVia::Shadow(_)) != association.uses_shadow {
             // The routes have changed since the `connect`.
             self.connect(peer)?;
         }
         let outcome = match sender {
-            Sender::Stack(path, kind) => {
+            SendVia::Stack(path, kind) => {
                 if (runtime.stack.udp).send(runtime.stack.now(), inbox, (path, kind), payload)? {
-                    // The kernel loops this copy to its own sockets, and the switch drops it.
+                    // This copy is for the kernel's own sockets. The switch keeps it off the wire.
                     let _ = shadow.send_to(payload, peer);
                 }
                 return Ok(payload.len());
             }
-            Sender::Shadow(_) if to.is_none() => shadow.send(payload),
-            Sender::Shadow(peer) => shadow.send_to(payload, peer),
+            SendVia::Shadow(_) if to.is_none() => shadow.send(payload),
+            SendVia::Shadow(peer) => shadow.send_to(payload, peer),
         };
         if matches!(&outcome, Err(error) if error.kind() == ErrorKind::WouldBlock) {
             inbox.block();
@@ -120,21 +120,21 @@ impl UdpSocket {
         outcome
     }
 
-    /// Connects the shadow socket, and claims the flow if need be. The stack is yet to be told.
+    /// Connects the shadow socket, and claims the flow if need be. The caller updates the stack.
     fn associate(&self, mut local: SocketAddr, peer: SocketAddr) -> io::Result<Association> {
         let (binding, ipv6) = (&self.binding, local.is_ipv6());
         let sender = self.source.choose_sender(binding, local, peer)?;
         let (peer, claim) = match sender {
-            Sender::Shadow(target) => {
+            SendVia::Shadow(target) => {
                 binding.shadow.connect(target)?;
                 if specified(local.ip()).is_none() {
                     local = binding.shadow.local_addr()?;
                 }
-                // The target may be the peer's stand-in on loopback.
+                // If `target` is loopback in place of the peer, report the peer instead.
                 let reported = binding.shadow.peer_addr().ok().filter(|_| target == peer);
                 (reported.unwrap_or(peer), None)
             }
-            Sender::Stack(path @ Path { interface, tuple }, kind) => {
+            SendVia::Stack(path @ Path { interface, tuple }, kind) => {
                 let show = |address, port| for_program(ipv6, interface, address, port);
                 let discard = binding.runtime.in_kernel(show(tuple.local, DISCARD_PORT));
                 binding.shadow.connect(discard)?;
@@ -150,13 +150,13 @@ impl UdpSocket {
         Ok(Association {
             local,
             peer: Some(peer),
-            uses_shadow: matches!(sender, Sender::Shadow(_)),
+            uses_shadow: matches!(sender, SendVia::Shadow(_)),
             claim,
         })
     }
 }
 
-impl Socket for UdpSocket {
+impl Socket for UserUdpSocket {
     fn waitable(&self) -> Waitable<'_> {
         Waitable::Ours(&self.binding)
     }
@@ -178,7 +178,7 @@ impl Socket for UdpSocket {
     }
 }
 
-impl Datagrams for UdpSocket {
+impl Datagrams for UserUdpSocket {
     fn duplicate(self: Arc<Self>) -> io::Result<Arc<dyn Datagrams>> {
         Ok(self)
     }
@@ -239,7 +239,7 @@ impl Datagrams for UdpSocket {
     }
 }
 
-impl Drop for UdpSocket {
+impl Drop for UserUdpSocket {
     fn drop(&mut self) {
         if ensure_usable().is_ok() {
             let binding = &self.binding;

@@ -13,20 +13,20 @@ use crate::runtime::addresses::{on_loopback, route_query, specified};
 use crate::runtime::sockets::binding::UdpBinding;
 use crate::socket::may_use_wire;
 
-pub(super) enum Sender {
+pub(super) enum SendVia {
     Stack(Path, AddressType),
     /// The shadow socket sends to this address.
     Shadow(SocketAddr),
 }
 
 /// What a UDP socket was bound to.
-pub(super) struct Source {
+pub(super) struct BoundTo {
     pub(super) only_v6: bool,
     /// Whether it is a broadcast or multicast address, which cannot be a packet's source.
     pub(super) is_group: bool,
 }
 
-impl Source {
+impl BoundTo {
     pub(super) fn query(
         &self,
         local: SocketAddr,
@@ -51,28 +51,28 @@ impl Source {
         socket: &UdpBinding,
         mut local: SocketAddr,
         peer: SocketAddr,
-    ) -> io::Result<Sender> {
+    ) -> io::Result<SendVia> {
         let options = socket.options();
         // As in Linux, connecting to an IPv6 peer does not fix the source address for IPv4.
         if peer.ip().to_canonical().is_ipv4() && local.ip().to_canonical().is_ipv6() {
             local = socket.address;
         }
         if !may_use_wire(local, self.only_v6, peer) {
-            return Ok(Sender::Shadow(peer));
+            return Ok(SendVia::Shadow(peer));
         }
         let query = self.query(local, peer, &options);
         let (interface, source, kind) = match socket.runtime.routes.lookup(query)? {
-            RouteDecision::Link {
+            RouteDecision::Interface {
                 interface,
                 source,
                 kind,
             } => (interface, source, kind),
-            RouteDecision::Kernel => return Ok(Sender::Shadow(peer)),
-            RouteDecision::Loopback => return Ok(Sender::Shadow(on_loopback(peer))),
+            RouteDecision::Kernel => return Ok(SendVia::Shadow(peer)),
+            RouteDecision::Loopback => return Ok(SendVia::Shadow(on_loopback(peer))),
         };
         // The socket has claimed only the group, so the switch would refuse a unicast source.
         if local.ip().to_canonical().is_multicast() {
-            return Ok(Sender::Shadow(peer));
+            return Ok(SendVia::Shadow(peer));
         }
         if kind == AddressType::Broadcast && !options.broadcast {
             return Err(Errno::EACCES.into());
@@ -85,6 +85,6 @@ impl Source {
             remote: query.destination,
             remote_port: peer.port(),
         };
-        Ok(Sender::Stack(Path { interface, tuple }, kind))
+        Ok(SendVia::Stack(Path { interface, tuple }, kind))
     }
 }

@@ -12,7 +12,7 @@ use crate::memory::{Account, MIN_BUFFER_SIZE};
 use crate::segment::{Header, MAX_PAYLOAD, Position, SequenceSpace, Span, distance};
 use crate::tcp::handshake::Handshake;
 pub(super) use recovery::{Ack, Timeout};
-use recovery::{Recovery, Status};
+use recovery::{Delivery, Recovery};
 use retransmit_buffer::RetransmitBuffer;
 
 /// The limit on unsent data is twice cwnd, within these bounds.
@@ -126,7 +126,7 @@ impl Sender {
     /// Returns whether anything waits to be sent, and if so starts the retransmission timer.
     pub(super) fn prepare_send(&mut self, now: Instant, streams: &ByteStreams, push: Push) -> bool {
         let has_work = streams.unsent > 0
-            || self.recovery.scoreboard.total(Status::Lost) > 0
+            || self.recovery.scoreboard.total(Delivery::Lost) > 0
             || self.recovery.tlp.is_pending
             || (push == Push::Fin && self.fin.is_none());
         if has_work {
@@ -149,7 +149,7 @@ impl Sender {
             // the peer would delay the ACK for new data.
             let lost = self.next_retransmission(mss);
             (lost.or_else(|| self.recovery.start_tail_probe())?, mss)
-        } else if self.recovery.scoreboard.total(Status::Lost) > 0 {
+        } else if self.recovery.scoreboard.total(Delivery::Lost) > 0 {
             (self.next_retransmission(available)?, mss)
         } else {
             self.pull_new_data(now, streams, account, available, push)?
@@ -183,7 +183,7 @@ impl Sender {
     fn next_retransmission(&self, limit: usize) -> Option<Span> {
         let mss = self.recovery.mtu.mss;
         let mut records = self.recovery.scoreboard.records();
-        let lost = records.find(|record| record.status == Status::Lost)?;
+        let lost = records.find(|record| record.status == Delivery::Lost)?;
         let mut window = self.window_from(lost.start);
         if lost.start == self.snd_una() {
             // If the peer has shrunk its window, this segment serves as the window probe.

@@ -11,7 +11,7 @@ use crate::tcp::connection::streams::ByteStreams;
 pub(crate) struct RetransmitBuffer {
     buffer: Buffer,
     head: usize,
-    /// The FIN does not count.
+    /// The bytes held. A FIN does not count.
     pub(crate) len: usize,
     /// The highest `len` since the last [`Self::shrink_to_peak`].
     peak: usize,

@@ -16,7 +16,7 @@ const CSS_GROWTH: f64 = 0.25;
 pub(super) struct HyStart {
     round_end: Position,
     last_round_min_rtt: Option<Duration>,
-    /// Of the current round.
+    /// The lowest RTT of the current round.
     min_rtt: Option<Duration>,
     samples: u8,
     /// Set in conservative slow start (CSS).

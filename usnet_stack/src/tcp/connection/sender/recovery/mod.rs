@@ -20,8 +20,8 @@ use congestion::{AckSummary, CongestionControl, CongestionState, Flight};
 use path_mtu::PathMtu;
 use rack::Rack;
 use rtt::RttEstimator;
-pub(super) use scoreboard::Status;
-use scoreboard::{Record, Scoreboard};
+pub(super) use scoreboard::Delivery;
+use scoreboard::{Scoreboard, SentRecord};
 use tlp::{ProbeOutcome, TailLossProbe};
 
 /// How long data or window probes may go unanswered: what Linux's default `tcp_retries2` comes to.
@@ -103,7 +103,7 @@ impl Recovery {
         Flight {
             snd_una: board.snd_una,
             snd_nxt: board.snd_nxt,
-            size: (board.total(Status::InFlight)).saturating_sub(self.duplicate_acks * mss),
+            size: (board.total(Delivery::InFlight)).saturating_sub(self.duplicate_acks * mss),
             mss,
         }
     }
@@ -131,7 +131,7 @@ impl Recovery {
             self.scoreboard.push(now, distance(range.start, range.end));
         }
         let mut flight = self.flight();
-        // It exceeds the path's MSS for an MTU probe.
+        // For an MTU probe, `mss` exceeds the path's MSS.
         flight.mss = mss;
         self.congestion.on_sent(range, is_retransmission, flight);
         self.schedule_probe(now);
@@ -140,7 +140,7 @@ impl Recovery {
     /// Picks the last segment in flight as a tail loss probe.
     pub(super) fn start_tail_probe(&mut self) -> Option<Span> {
         let mut records = self.scoreboard.records();
-        let tail = records.rfind(|it| it.status == Status::InFlight)?;
+        let tail = records.rfind(|it| it.status == Delivery::InFlight)?;
         if !self.is_recovering() {
             self.tlp.end = Some(tail.end);
         }
@@ -163,7 +163,8 @@ impl Recovery {
     pub(crate) fn on_too_big(&mut self, now: Instant, mss: usize) {
         if self.mtu.on_too_big(now, mss) {
             // Retransmit without reducing cwnd: this loss is not congestion.
-            self.scoreboard.change_all(Status::InFlight, Status::Lost);
+            self.scoreboard
+                .change_all(Delivery::InFlight, Delivery::Lost);
         }
     }
 
@@ -216,7 +217,7 @@ impl Recovery {
             ..AckSummary::default()
         };
         let (mut last_sent, mut is_ambiguous, min_rtt) = (None, false, self.rtt.min_rtt());
-        let mut on_delivered = |record: &Record| {
+        let mut on_delivered = |record: &SentRecord| {
             summary.delivered += record.len();
             is_ambiguous |= record.retransmitted;
             last_sent = last_sent.max(Some(record.sent_at));
@@ -245,7 +246,8 @@ impl Recovery {
         if let Some(is_undone) = dsack.and_then(|dsack| self.congestion.on_dsack(&dsack)) {
             self.rack.on_spurious_retransmit(&self.scoreboard);
             if is_undone {
-                self.scoreboard.change_all(Status::Lost, Status::InFlight);
+                self.scoreboard
+                    .change_all(Delivery::Lost, Delivery::InFlight);
             }
         }
     }
@@ -279,11 +281,11 @@ impl Recovery {
     /// Runs RACK, and then updates the congestion window.
     fn detect_loss(&mut self, now: Instant, mut summary: AckSummary) {
         if self.sack {
-            let sacked = self.scoreboard.total(Status::Sacked);
+            let sacked = self.scoreboard.total(Delivery::Sacked);
             let is_likely = self.is_recovering() || sacked >= DUP_THRESH * self.mtu.mss;
             let window = self.rack.reordering_window(&self.rtt, is_likely);
             // A lost MTU probe is no sign of congestion (RFC 4821 §7.6.2).
-            let on_lost = |record: &Record| summary.loss |= !self.mtu.is_probe(&record.span());
+            let on_lost = |record: &SentRecord| summary.loss |= !self.mtu.is_probe(&record.span());
             let board = &mut self.scoreboard;
             self.reordering_at = self.rack.detect_loss(now, board, window, on_lost);
         }
@@ -331,10 +333,11 @@ impl Recovery {
         self.congestion.on_rto(self.flight());
         // The peer may have dropped data that it SACKed (reneging, RFC 2018 §8).
         let head = self.scoreboard.records().next().map(|record| record.status);
-        if self.timeouts > 1 || head == Some(Status::Sacked) {
-            self.scoreboard.change_all(Status::Sacked, Status::Lost);
+        if self.timeouts > 1 || head == Some(Delivery::Sacked) {
+            self.scoreboard.change_all(Delivery::Sacked, Delivery::Lost);
         }
-        self.scoreboard.change_all(Status::InFlight, Status::Lost);
+        self.scoreboard
+            .change_all(Delivery::InFlight, Delivery::Lost);
         if self.timeouts.is_multiple_of(2) && !self.is_window_closed() {
             self.mtu.on_black_hole(now, unacked_len);
         }

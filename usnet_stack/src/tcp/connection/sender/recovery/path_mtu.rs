@@ -18,8 +18,9 @@ pub(crate) struct PathMtu {
     /// The bytes of options in each segment.
     options_len: usize,
     pub(crate) mss: usize,
-    /// The upper bound of the search, and when it returns to `negotiated_mss`.
+    /// The upper bound of the binary search.
     search_high: usize,
+    /// When `search_high` returns to `negotiated_mss`.
     expires: Instant,
     /// Whether to probe `search_high` itself before bisecting. It is usually right, unless it came
     /// from a lost probe.
@@ -43,7 +44,7 @@ impl PathMtu {
         }
     }
 
-    /// Handles an ICMP "packet too big". `mss` includes options. Returns whether ours was larger.
+    /// Handles an ICMP "packet too big". `mss` includes options. Returns whether our MSS fell.
     pub(crate) fn on_too_big(&mut self, now: Instant, mss: usize) -> bool {
         let limit = mss.saturating_sub(self.options_len).max(self.fallbacks[1]);
         if limit < self.search_high {

@@ -4,7 +4,7 @@
 use smoltcp::time::{Duration, Instant};
 
 use super::rtt::RttEstimator;
-use super::scoreboard::{Record, Scoreboard};
+use super::scoreboard::{Scoreboard, SentRecord};
 use crate::segment::Position;
 
 /// For how many recoveries an enlarged reordering window is kept.
@@ -26,7 +26,7 @@ pub(super) struct Rack {
 
 impl Rack {
     /// Handles a newly delivered record. The records of one ACK must come in sequence order.
-    pub(super) fn on_delivered(&mut self, now: Instant, record: &Record, min_rtt: Duration) {
+    pub(super) fn on_delivered(&mut self, now: Instant, record: &SentRecord, min_rtt: Duration) {
         self.reordering_seen |= record.end < self.fack && !record.retransmitted;
         self.fack = self.fack.max(record.end);
         let (order, rtt) = ((record.sent_at, record.end), now - record.sent_at);
@@ -71,7 +71,7 @@ impl Rack {
         now: Instant,
         scoreboard: &mut Scoreboard,
         window: Duration,
-        mut lost: impl FnMut(&Record),
+        mut lost: impl FnMut(&SentRecord),
     ) -> Option<Instant> {
         let ((latest, rtt), mut deadline) = (self.latest?, None);
         scoreboard.mark_lost(|record| {

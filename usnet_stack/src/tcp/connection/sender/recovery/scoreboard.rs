@@ -14,7 +14,7 @@ const BYTES_PER_RECORD: usize = 512;
 const MAX_RECORDS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Status {
+pub(crate) enum Delivery {
     InFlight,
     /// Considered lost, and not yet retransmitted.
     Lost,
@@ -23,17 +23,17 @@ pub(crate) enum Status {
 
 /// A range that was sent at one time and has one status. The FIN counts as a byte.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Record {
+pub(crate) struct SentRecord {
     pub(crate) start: Position,
     pub(crate) end: Position,
     pub(crate) sent_at: Instant,
-    pub(crate) status: Status,
+    pub(crate) status: Delivery,
     /// Whether any part was also sent before `sent_at`, so that the record gives no RTT sample.
     /// Merging records sets this too.
     pub(crate) retransmitted: bool,
 }
 
-impl Record {
+impl SentRecord {
     pub(crate) fn len(&self) -> usize {
         distance(self.start, self.end)
     }
@@ -46,10 +46,10 @@ impl Record {
 #[derive(Default)]
 pub(crate) struct Scoreboard {
     /// In order and without gaps, from `snd_una` to `snd_nxt`.
-    records: VecDeque<Record>,
+    records: VecDeque<SentRecord>,
     pub(crate) snd_una: Position,
     pub(crate) snd_nxt: Position,
-    /// The number of bytes in each [`Status`].
+    /// The number of bytes in each [`Delivery`] state.
     totals: [usize; 3],
 }
 
@@ -58,7 +58,7 @@ impl Scoreboard {
         distance(self.snd_una, self.snd_nxt)
     }
 
-    pub(crate) fn total(&self, status: Status) -> usize {
+    pub(crate) fn total(&self, status: Delivery) -> usize {
         self.totals[status as usize]
     }
 
@@ -75,7 +75,7 @@ impl Scoreboard {
         self.records.len() >= 2 * self.record_limit()
     }
 
-    pub(crate) fn records(&self) -> impl DoubleEndedIterator<Item = &Record> {
+    pub(crate) fn records(&self) -> impl DoubleEndedIterator<Item = &SentRecord> {
         self.records.iter()
     }
 
@@ -83,16 +83,16 @@ impl Scoreboard {
     pub(crate) fn push(&mut self, now: Instant, len: usize) {
         let start = self.snd_nxt;
         self.snd_nxt += len as Position;
-        self.totals[Status::InFlight as usize] += len;
-        self.records.push_back(Record {
+        self.totals[Delivery::InFlight as usize] += len;
+        self.records.push_back(SentRecord {
             start,
             end: self.snd_nxt,
             sent_at: now,
-            status: Status::InFlight,
+            status: Delivery::InFlight,
             retransmitted: false,
         });
         if self.is_full() {
-            self.merge(self.records.len() - 1, Status::InFlight);
+            self.merge(self.records.len() - 1, Delivery::InFlight);
         }
     }
 
@@ -100,18 +100,18 @@ impl Scoreboard {
     pub(crate) fn retransmit(&mut self, now: Instant, range: &Span) {
         let index = self.split(range.start);
         self.split(range.end);
-        self.set_status(index, Status::InFlight);
+        self.set_status(index, Delivery::InFlight);
         let record = &mut self.records[index];
         (record.sent_at, record.retransmitted) = (now, true);
         if self.is_full() {
-            self.merge(index, Status::InFlight);
+            self.merge(index, Delivery::InFlight);
         }
     }
 
     /// Handles a cumulative ACK, and calls `delivered` for each range that was not SACKed before.
-    pub(crate) fn acknowledge(&mut self, end: Position, delivered: &mut impl FnMut(&Record)) {
+    pub(crate) fn acknowledge(&mut self, end: Position, delivered: &mut impl FnMut(&SentRecord)) {
         while let Some(first) = self.records.front_mut().filter(|first| first.start < end) {
-            let part = Record {
+            let part = SentRecord {
                 end: end.min(first.end),
                 ..*first
             };
@@ -120,7 +120,7 @@ impl Scoreboard {
                 self.records.pop_front();
             }
             self.totals[part.status as usize] -= part.len();
-            if part.status != Status::Sacked {
+            if part.status != Delivery::Sacked {
                 delivered(&part);
             }
         }
@@ -128,28 +128,28 @@ impl Scoreboard {
     }
 
     /// Handles a SACK block, and calls `delivered` for each newly SACKed range.
-    pub(crate) fn sack(&mut self, block: &Span, delivered: &mut impl FnMut(&Record)) {
+    pub(crate) fn sack(&mut self, block: &Span, delivered: &mut impl FnMut(&SentRecord)) {
         if !self.is_full() {
             self.split(block.start);
             self.split(block.end);
         }
         let mut index = self.records.partition_point(|it| it.start < block.start);
         while let Some(record) = self.records.get(index).filter(|it| it.end <= block.end) {
-            if record.status != Status::Sacked {
+            if record.status != Delivery::Sacked {
                 delivered(record);
-                self.set_status(index, Status::Sacked);
+                self.set_status(index, Delivery::Sacked);
             }
-            index += usize::from(!self.merge(index, Status::Sacked));
+            index += usize::from(!self.merge(index, Delivery::Sacked));
         }
-        self.merge(index, Status::Sacked);
+        self.merge(index, Delivery::Sacked);
     }
 
     /// Marks the records in flight for which `is_lost` returns `true`. Stops at the first `None`.
-    pub(crate) fn mark_lost(&mut self, mut is_lost: impl FnMut(&Record) -> Option<bool>) {
+    pub(crate) fn mark_lost(&mut self, mut is_lost: impl FnMut(&SentRecord) -> Option<bool>) {
         for index in 0..self.records.len() {
-            if self.records[index].status == Status::InFlight {
+            if self.records[index].status == Delivery::InFlight {
                 match is_lost(&self.records[index]) {
-                    Some(true) => self.set_status(index, Status::Lost),
+                    Some(true) => self.set_status(index, Delivery::Lost),
                     Some(false) => {}
                     None => break,
                 }
@@ -160,10 +160,10 @@ impl Scoreboard {
     /// Marks at most `len` bytes at SND.UNA as lost.
     pub(crate) fn mark_head_lost(&mut self, len: usize) {
         self.split(self.snd_una + len as Position);
-        self.set_status(0, Status::Lost);
+        self.set_status(0, Delivery::Lost);
     }
 
-    pub(crate) fn change_all(&mut self, from: Status, to: Status) {
+    pub(crate) fn change_all(&mut self, from: Delivery, to: Delivery) {
         for record in self.records.iter_mut().filter(|it| it.status == from) {
             record.status = to;
         }
@@ -178,7 +178,7 @@ impl Scoreboard {
         self.records.shrink_to_fit();
     }
 
-    fn set_status(&mut self, index: usize, status: Status) {
+    fn set_status(&mut self, index: usize, status: Delivery) {
         let record = &mut self.records[index];
         self.totals[record.status as usize] -= record.len();
         self.totals[status as usize] += record.len();
@@ -190,8 +190,8 @@ impl Scoreboard {
     fn split(&mut self, position: Position) -> usize {
         let index = self.records.partition_point(|it| it.end <= position);
         match self.records.get_mut(index) {
-            Some(record) if record.start < position && record.status != Status::Sacked => {
-                let rest = Record {
+            Some(record) if record.start < position && record.status != Delivery::Sacked => {
+                let rest = SentRecord {
                     start: position,
                     ..*record
                 };
@@ -204,7 +204,7 @@ impl Scoreboard {
     }
 
     /// Merges a record into the previous one, if both have this status.
-    fn merge(&mut self, index: usize, status: Status) -> bool {
+    fn merge(&mut self, index: usize, status: Delivery) -> bool {
         let has_status = |index| matches!(self.records.get(index), Some(it) if it.status == status);
         let merges = index > 0 && has_status(index - 1) && has_status(index);
         if merges && let Some(later) = self.records.remove(index) {

@@ -53,7 +53,7 @@ impl TailLossProbe {
         Some((rtt.srtt()? * 2 + margin) * (1 << self.count))
     }
 
-    /// Restarts the timer from the ends of the PTO and the RTO, or stops it.
+    /// Sets the timer, given the deadlines of the PTO and the RTO. `None` stops it.
     pub(super) fn schedule(&mut self, deadlines: Option<(Instant, Instant)>) {
         self.deadline = match deadlines {
             Some((due, rto_at)) if self.count == 0 => Some(due.min(rto_at)),
@@ -62,7 +62,7 @@ impl TailLossProbe {
         };
     }
 
-    /// RFC 8985 §7.4.2.
+    /// Tells from an ACK whether the latest probe repaired a loss (RFC 8985 §7.4.2).
     pub(super) fn on_ack(
         &mut self,
         ack: Position,

@@ -1,4 +1,5 @@
-//! One interface: its Ethernet header, ARP and neighbour discovery, and its DHCP client.
+//! One interface of the stack: its Ethernet header, ARP and neighbour discovery, and its DHCP
+//! client.
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
@@ -11,7 +12,7 @@ use usnet_packet::{
     is_peer, solicitation, write_ethernet_header,
 };
 
-use super::addresses::{Addressing, HostTables, LinkAddresses};
+use super::addresses::{Addressing, HostTables, InterfaceAddresses};
 use super::dhcp::DhcpClient;
 use super::neighbours::{Expired, Neighbours};
 use super::transmit::{TransmitQueue, Transmitter};
@@ -19,9 +20,9 @@ use super::transmit::{TransmitQueue, Transmitter};
 /// How soon a full transmit queue is tried again.
 const RETRY: Duration = Duration::from_millis(1);
 
-pub(super) struct Link<Q> {
+pub(super) struct IpInterface<Q> {
     pub(super) interface: Interface,
-    pub(super) addresses: LinkAddresses,
+    pub(super) addresses: InterfaceAddresses,
     pub(super) transmitter: Transmitter<Q>,
     /// The flows that wait for room in the transmit queue, each once.
     pub(super) blocked: VecDeque<Tuple>,
@@ -29,19 +30,19 @@ pub(super) struct Link<Q> {
     dhcp: Option<Box<DhcpClient>>,
 }
 
-impl<Q> Link<Q> {
+impl<Q> IpInterface<Q> {
     pub(super) fn index(&self) -> u32 {
         self.interface.index
     }
 }
 
-impl<Q: TransmitQueue> Link<Q> {
+impl<Q: TransmitQueue> IpInterface<Q> {
     pub(super) fn new(now: Instant, interface: Interface, addressing: Addressing) -> Self {
         Self {
             dhcp: (addressing == Addressing::Dhcp)
                 .then(|| Box::new(DhcpClient::new(now, interface.mac))),
             interface,
-            addresses: LinkAddresses::new(addressing),
+            addresses: InterfaceAddresses::new(addressing),
             transmitter: Transmitter::new(),
             blocked: VecDeque::new(),
             neighbours: Neighbours::default(),
@@ -59,8 +60,8 @@ impl<Q: TransmitQueue> Link<Q> {
         self.addresses.addressing == Addressing::Shared
     }
 
-    /// Whether a unicast packet without a connection is ours to answer. On a shared link the switch
-    /// has checked that; any other link may deliver anything.
+    /// Whether a unicast packet without a connection is ours to answer. With [`Addressing::Shared`]
+    /// the switch has checked that; otherwise any frame may arrive.
     pub(super) fn is_for_us(&self, tuple: &Tuple, destination_mac: Mac) -> bool {
         self.is_shared()
             || (destination_mac == self.interface.mac
@@ -181,7 +182,7 @@ impl<Q: TransmitQueue> Link<Q> {
         pool: &mut Pool,
         wakeups: &mut Q::Wakeups,
     ) -> Option<Instant> {
-        let dhcp_due = |link: &mut Self| link.dhcp.as_mut().and_then(|dhcp| dhcp.deadline(now));
+        let dhcp_due = |iface: &mut Self| iface.dhcp.as_mut().and_then(|dhcp| dhcp.deadline(now));
         if dhcp_due(self).is_some_and(|due| due <= now) {
             self.run_dhcp(now, None, pool);
         }
