@@ -6,13 +6,13 @@ use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use usnet_packet::{Cidr, serde_as_text};
 
-/// A link as the operator names it.
+/// One of the switch's links, by the name that usnetctl shows.
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LinkName {
-    /// The NIC link.
+    /// The NIC link, to and from the wire.
     #[display("wire")]
     Nic,
-    /// The host link.
+    /// The host link, to and from the kernel.
     #[display("kernel")]
     Host,
     /// The channel to the endpoint with this number.

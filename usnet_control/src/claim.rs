@@ -23,7 +23,7 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// Whether the claim is for a multicast group, which any number of stacks may claim.
+    /// Whether the address is a multicast group. Any number of stacks may claim the same group.
     pub fn joins_group(&self) -> bool {
         self.address.is_multicast()
     }

@@ -137,7 +137,7 @@ impl Client {
         self.expect_interfaces(reply)
     }
 
-    /// The interfaces, if they have changed since the last call. It does not block.
+    /// Returns the interfaces if they have changed since the last call. Does not block.
     pub fn changed_interfaces(&mut self) -> io::Result<Option<Vec<Interface>>> {
         let mut latest = None;
         while self.socket.is_readable() {
@@ -147,8 +147,9 @@ impl Client {
         Ok(latest)
     }
 
-    /// Becomes an endpoint on `interface`, with one queue each way on the first of `channels` that
-    /// the daemon can give. Frames may arrive with any [`Offload`](usnet_packet::Offload).
+    /// Becomes an endpoint on `interface`, with one queue each way. The daemon uses the first kind
+    /// in `channels` that it supports. Frames may arrive with any
+    /// [`Offload`](usnet_packet::Offload).
     pub fn attach(&mut self, interface: &str, channels: &[ChannelKind]) -> io::Result<Attached> {
         self.attach_with(interface, channels, 1)
     }
@@ -204,7 +205,7 @@ impl Client {
         self.execute(Request::Claim { claim, shared }, shadow.as_slice())
     }
 
-    /// Releases a claim. Frames that were flushed before are still sent.
+    /// Releases a claim. Frames that the endpoint has already flushed are still sent.
     pub fn release(&mut self, claim: Claim) -> io::Result<()> {
         self.execute(Request::Release(claim), &[])
     }

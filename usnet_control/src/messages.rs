@@ -32,7 +32,7 @@ pub struct Versioned<T> {
 pub enum Request {
     /// Lists the interfaces that the switch has taken over.
     Interfaces,
-    /// As `Interfaces`, and the reply comes again after each change. No request may follow.
+    /// As `Interfaces`, but the daemon sends a new reply after each change. No request may follow.
     Watch,
     /// Makes this connection an endpoint on one interface.
     Attach {
@@ -62,12 +62,12 @@ pub enum Request {
     Release(Claim),
     /// Reports on the daemon.
     Status,
-    /// Lists one interface's claims, a page at a time. `after` is the previous page's last.
+    /// Lists one interface's claims, a page at a time. `after` is the last claim received.
     Ports {
         interface: String,
         after: Option<Claim>,
     },
-    /// Lists the endpoints, a page at a time. `after` is the number of the previous page's last.
+    /// Lists the endpoints, a page at a time. `after` is the last endpoint number received.
     Endpoints { after: Option<u16> },
     /// Lists the flows that the client may see, a page at a time.
     Flows {

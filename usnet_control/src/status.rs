@@ -39,8 +39,7 @@ pub struct Status {
     pub connections: usize,
     /// One entry for each interface.
     pub interfaces: Vec<InterfaceStatus>,
-    /// The requests on the prototype's socket, counted by outcome. Empty if that socket is not
-    /// open.
+    /// The requests on `--prototype-socket`, counted by outcome. Empty without that socket.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub prototype: BTreeMap<String, u64>,
     /// The counters of all captures so far.
@@ -100,13 +99,13 @@ pub struct Port {
     pub last_port: Option<u16>,
     /// The number of the endpoint; none for the kernel.
     pub endpoint: Option<u32>,
-    /// The kind of its channel.
+    /// The kind of the endpoint's channel.
     pub channel: Option<ChannelKind>,
     /// The process that attached the endpoint; none for a static endpoint.
     pub process: Option<i32>,
     /// That process's user id.
     pub user: u32,
-    /// `configuration` or `usnetctl`, if the claim is a rule of the operator's.
+    /// Where the operator set this claim, if no endpoint made it: `configuration` or `usnetctl`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub granted_by: Option<String>,
 }
@@ -127,10 +126,10 @@ pub struct EndpointStatus {
     #[serde(rename = "fixture")]
     pub static_endpoint: Option<String>,
     pub claims: usize,
-    /// The frames that the switch has taken from it and given to it.
+    /// The frames that the switch has received from the endpoint and sent to it.
     pub frames: Traffic,
-    /// The endpoint's frames that the switch refused (`received`), and the frames for it that its
-    /// channel had no room for (`sent`).
+    /// `received` counts frames from the endpoint that the switch refused. `sent` counts frames to
+    /// the endpoint that found its channel full.
     pub dropped: Traffic,
 }
 
@@ -168,7 +167,7 @@ pub struct PacketQuery {
 }
 
 impl From<&PacketQuery> for Tuple {
-    /// The packet's flow, if it is coming to this host.
+    /// The packet's flow, with its destination as the local end.
     fn from(query: &PacketQuery) -> Self {
         let local = (query.destination, query.destination_port);
         Self::new(query.protocol.0, local, (query.source, query.source_port))

@@ -15,7 +15,7 @@ use usnet_sys::{Context, ethtool, retry_while_busy};
 use crate::backend::macvtap::{self, Macvtap};
 use crate::backend::netmap::{self, PortKind, Registration};
 use crate::backend::tap;
-use crate::host::link::Link;
+use crate::host::netdev::Netdev;
 use crate::queue::Queues;
 
 /// An open device.
@@ -28,21 +28,21 @@ pub struct Device {
     pub mac: Option<Mac>,
     /// The longest IP packet.
     pub mtu: usize,
-    /// Dropping this removes the device, if it was created here. So does the end of the process.
+    /// A device that we created is removed when this is dropped or the process ends.
     pub cleanup: Option<Box<dyn Any + Send>>,
 }
 
-fn link(name: &str) -> io::Result<Link> {
-    Link::by_name(&mut Netlink::route()?, name).context(name)
+fn netdev(name: &str) -> io::Result<Netdev> {
+    Netdev::by_name(&mut Netlink::route()?, name).context(name)
 }
 
-fn of_kind(name: &str, kind: &str) -> io::Result<Link> {
-    let link = link(name)?;
-    if link.kind.as_deref() != Some(kind) {
+fn of_kind(name: &str, kind: &str) -> io::Result<Netdev> {
+    let netdev = netdev(name)?;
+    if netdev.kind.as_deref() != Some(kind) {
         let why = format!("{name} is not a {kind} device");
         return Err(io::Error::new(ErrorKind::InvalidInput, why));
     }
-    Ok(link)
+    Ok(netdev)
 }
 
 /// Makes a NIC accept frames for another Ethernet address, until the result is dropped.
@@ -75,8 +75,8 @@ impl Device {
     /// Opens a netmap port. Its parent is the interface in its name, unless another is given.
     pub fn netmap(name: &str, parent: Option<&str>) -> io::Result<Self> {
         netmap::check_available()?;
-        let (base, kind) = netmap::parse_name(name, |name| link(name).is_ok())?;
-        let nic = link(base).ok();
+        let (base, kind) = netmap::parse_name(name, |name| netdev(name).is_ok())?;
+        let nic = netdev(base).ok();
         if let (Some(nic), PortKind::All | PortKind::Queue(_)) = (&nic, kind) {
             if !nic.is_up {
                 return Err(io::Error::other(format!("{base} is down")));
@@ -95,8 +95,8 @@ impl Device {
                 )));
             }
         }
-        let parent = parent.map(link).transpose()?.or(nic);
-        let parent = parent.map(|link| link.interface()).transpose()?;
+        let parent = parent.map(netdev).transpose()?.or(nic);
+        let parent = parent.map(|netdev| netdev.interface()).transpose()?;
         let mtu = parent.as_ref().map_or(1500, |parent| parent.mtu);
         let (port, device) = retry_while_busy(|| Registration::open(base, kind, 0, false))?;
         Ok(Self::new(netmap::open(&port, device, mtu)?, mtu, parent))
@@ -105,9 +105,9 @@ impl Device {
     /// Creates a macvtap on `parent`. With `mac` it is in bridge mode. Without, it is in passthru
     /// mode and takes all frames away from the kernel.
     pub fn create_macvtap(parent: &str, mac: Option<Mac>) -> io::Result<Self> {
-        let link = link(parent)?;
-        let parent = link.interface()?;
-        let (macvtap, device) = Macvtap::create(&link, mac).context("creating a macvtap")?;
+        let netdev = netdev(parent)?;
+        let parent = netdev.interface()?;
+        let (macvtap, device) = Macvtap::create(&netdev, mac).context("creating a macvtap")?;
         let (mac, mtu) = (Some(mac.unwrap_or(parent.mac)), parent.mtu);
         Ok(Self {
             mac,
@@ -118,31 +118,32 @@ impl Device {
 
     /// Opens a macvtap that exists.
     pub fn open_macvtap(name: &str) -> io::Result<Self> {
-        let link = of_kind(name, "macvtap")?;
-        let interface = |index| Link::by_index(&mut Netlink::route()?, index)?.interface();
-        let parent = link.parent.map(interface).transpose()?;
-        let device = Self::tap(macvtap::open(&link)?, link.mtu, parent)?;
-        let mac = link.mac;
+        let netdev = of_kind(name, "macvtap")?;
+        let interface = |index| Netdev::by_index(&mut Netlink::route()?, index)?.interface();
+        let parent = netdev.parent.map(interface).transpose()?;
+        let device = Self::tap(macvtap::open(&netdev)?, netdev.mtu, parent)?;
+        let mac = netdev.mac;
         Ok(Self { mac, ..device })
     }
 
     /// Creates a TAP, and gives the kernel's side of it these addresses and prefix lengths.
     pub fn create_tap(kernel: &[(IpAddr, u8)]) -> io::Result<Self> {
         let (device, name) = usnet_sys::tap::open("ustap%d", 0).context("creating a TAP")?;
-        let (link, mut netlink) = (link(&name)?, Netlink::route()?);
-        link.bring_up(&mut netlink, LinkFlags::empty())?;
+        let (netdev, mut netlink) = (netdev(&name)?, Netlink::route()?);
+        netdev.bring_up(&mut netlink, LinkFlags::empty())?;
         for &(address, prefix_len) in kernel {
-            link.add_address(&mut netlink, address, prefix_len)
+            netdev
+                .add_address(&mut netlink, address, prefix_len)
                 .context(format_args!("giving the kernel {address}"))?;
         }
-        Self::tap(device, link.mtu, None)
+        Self::tap(device, netdev.mtu, None)
     }
 
     /// Attaches to a TAP that exists.
     pub fn open_tap(name: &str) -> io::Result<Self> {
-        let link = of_kind(name, "tun")?;
+        let netdev = of_kind(name, "tun")?;
         let (device, _) = retry_while_busy(|| usnet_sys::tap::open(name, 0)).context(name)?;
-        Self::tap(device, link.mtu, None)
+        Self::tap(device, netdev.mtu, None)
     }
 
     fn tap(device: OwnedFd, mtu: usize, parent: Option<Interface>) -> io::Result<Self> {

@@ -8,7 +8,7 @@ use derive_more::{Deref, From};
 use ipnet::IpNet;
 
 /// An [`IpNet`] with no host bits set. Unlike `IpNet`, it reads and prints a single host without a
-/// prefix length, and refuses `198.51.100.7/24`, whose writer may have meant the one host.
+/// prefix length, and refuses `198.51.100.7/24`, which could mean the host or the network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deref, From)]
 #[from(IpAddr)]
 pub struct Cidr(IpNet);
@@ -47,23 +47,37 @@ impl Cidr {
     }
 }
 
-impl FromStr for Cidr {
-    type Err = String;
+/// Why a text is not a [`Cidr`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages explain the variants")]
+pub enum CidrError {
+    #[error("{text:?} is not an address or a prefix, such as 198.51.100.0/24")]
+    Address { text: String },
+    #[error("{text:?}: the length of the prefix must be 0 to {max}")]
+    PrefixLength { text: String, max: u8 },
+    #[error(
+        "{text:?} has bits set beyond its prefix; write {} or {}",
+        Cidr(.net.trunc()), .net.addr()
+    )]
+    HostBits { text: String, net: IpNet },
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Cidr {
+    type Err = CidrError;
+
+    fn from_str(text: &str) -> Result<Self, CidrError> {
         let (address, prefix_len) = text.split_once('/').unzip();
-        let address: IpAddr = address.unwrap_or(text).trim().parse().map_err(|_| {
-            format!("{text:?} is not an address or a prefix, such as 198.51.100.0/24")
-        })?;
-        let most = IpNet::from(address).max_prefix_len();
-        let net = prefix_len
-            .map_or(Some(most), |len| len.trim().parse().ok())
-            .and_then(|len| IpNet::new(address, len).ok())
-            .ok_or_else(|| format!("{text:?}: the length of the prefix must be 0 to {most}"))?;
-        let cidr = Self(net.trunc());
-        let host_bits =
-            || format!("{text:?} has bits set beyond its prefix; write {cidr} or {address}");
-        (cidr.0 == net).then_some(cidr).ok_or_else(host_bits)
+        let text = text.to_owned();
+        let Ok(address) = address.unwrap_or(&text).trim().parse::<IpAddr>() else {
+            return Err(CidrError::Address { text });
+        };
+        let max = IpNet::from(address).max_prefix_len();
+        let prefix_len = prefix_len.map_or(Some(max), |len| len.trim().parse().ok());
+        match prefix_len.and_then(|len| IpNet::new(address, len).ok()) {
+            None => Err(CidrError::PrefixLength { text, max }),
+            Some(net) if net != net.trunc() => Err(CidrError::HostBits { text, net }),
+            Some(net) => Ok(Self(net)),
+        }
     }
 }
 

@@ -22,7 +22,7 @@ pub use buffer::frame::{Frame, MAX_FRAME_LEN, Offload, TransportChecksum};
 pub use buffer::pool::Pool;
 pub use build::neighbour::{advertisement, solicitation};
 pub use build::{answer, nat, probe};
-pub use cidr::Cidr;
+pub use cidr::{Cidr, CidrError};
 pub use offload::fit::Capabilities;
 pub use offload::reassembly::{Reassembly, ReassemblyOutcome};
 pub use parse::ParseError;

@@ -14,7 +14,7 @@ use nix::time::ClockId;
 const MAX_PENDING: usize = 256;
 const TIMEOUT: Duration = Duration::from_millis(50);
 
-/// A signal ends the wait of a `close` under `SO_LINGER`. This one is ignored by default.
+/// Interrupts a `close` that blocks under `SO_LINGER`. `SIGURG` is ignored by default.
 const INTERRUPTION: Signal = Signal::SIGURG;
 const INTERRUPT_AFTER: Duration = Duration::from_millis(1);
 

@@ -1,5 +1,5 @@
-//! Extracts the host name from a `ToSocketAddrs`. That trait only passes it to the C library's
-//! resolver.
+//! Extracts the host name from a `ToSocketAddrs`. The trait itself gives no access to the name: it
+//! passes it straight to libc's resolver.
 
 /// An address as text, which a resolver may have to look up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,8 +15,9 @@ pub fn host_name<T: ?Sized>(address: &T) -> Option<HostName<'_>> {
     macro_rules! look_at {
         ($($kind:ty),+ => |$found:pat_param| $name:expr) => {$(
             if typeid::of::<&T>() == typeid::of::<&$kind>() {
-                // SAFETY: The two types differ in their lifetimes at most. Each of those below is
-                // covariant in all of them, and the result lives no longer than `address` does.
+                // SAFETY: The two types differ in their lifetimes at most. Every type listed below
+                // is covariant in its lifetimes, and the result lives no longer than `address`
+                // does.
                 let $found: &$kind = unsafe { std::mem::transmute_copy(&address) };
                 return Some($name);
             }

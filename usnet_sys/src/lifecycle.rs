@@ -10,7 +10,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 
-/// Has `handler` called when `main` returns or any thread calls `exit`. A forked child inherits it.
+/// Registers `handler` to run when `main` returns or a thread calls `exit`. A forked child inherits
+/// it.
 pub fn at_exit(handler: extern "C" fn()) -> io::Result<()> {
     // SAFETY: The handler is a safe function that lives as long as the program.
     match unsafe { libc::atexit(handler) } {
@@ -42,8 +43,8 @@ pub fn is_forked() -> bool {
 /// For tests only: `child` must take no lock that another thread could have held, except malloc's.
 #[cfg(feature = "testing")]
 pub fn in_forked_child(child: impl FnOnce() -> i32) -> io::Result<nix::sys::wait::WaitStatus> {
-    // SAFETY: The C library keeps malloc usable in the child. Any other lock that a lost thread
-    // held stays locked, which can hang the child and cannot corrupt it.
+    // SAFETY: The C library keeps malloc usable in the child. A lock that another thread held at
+    // the fork stays locked, which can hang the child and cannot corrupt it.
     match unsafe { nix::unistd::fork() }? {
         nix::unistd::ForkResult::Child => std::process::exit(child()),
         nix::unistd::ForkResult::Parent { child } => Ok(nix::sys::wait::waitpid(child, None)?),

@@ -60,7 +60,7 @@ impl Poller {
     ///
     /// It uses `epoll_pwait2`, because `epoll_wait` counts only in milliseconds.
     pub fn wait(&self, timeout: Option<Duration>) -> io::Result<impl Iterator<Item = u64> + use<>> {
-        // `struct __kernel_timespec`, which is the same on every machine.
+        // `struct __kernel_timespec`, which is the same on every architecture.
         let time = timeout.map(|it| [it.as_secs().min(1 << 30), it.subsec_nanos().into()]);
         let time = time.as_ref().map_or(ptr::null(), ptr::from_ref);
         let mut events = [EpollEvent::empty(); Self::MAX_TOKENS];

@@ -27,7 +27,7 @@ const TICK: Duration = Duration::from_millis(2);
 /// After this many ticks without progress the interrupted thread resumes, since it may hold a lock
 /// that the cleanup needs.
 const RESUME_AFTER: u32 = 50;
-/// After this many the cleanup is abandoned: a thread that has aborted never releases its locks.
+/// The cleanup is abandoned after this many stalled ticks: an aborted thread keeps its locks.
 const GIVE_UP_AFTER: u32 = 1000;
 
 /// Signals this close together count as one: `timeout(1)` signals its child and then the process
@@ -53,7 +53,7 @@ pub fn install(cleanup: fn()) -> io::Result<()> {
     if WATCHER.set((getpid(), event)).is_err() {
         return Ok(());
     }
-    // The thread inherits the mask, so it takes no signal that the program waits for.
+    // The thread inherits the mask, so it cannot steal a signal from the program's `sigwait`.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let builder = thread::Builder::new().name("usnet-signals".into());
     let spawned = builder.spawn(move || watch(cleanup));

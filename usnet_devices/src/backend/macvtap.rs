@@ -18,7 +18,7 @@ use usnet_packet::Mac;
 use usnet_sys::netlink::Netlink;
 use usnet_sys::{Context, retry_while_busy, tap};
 
-use crate::host::link::{self, Link};
+use crate::host::netdev::{self, Netdev};
 
 const NAME: &str = "usnet";
 
@@ -29,7 +29,7 @@ const NAME: &str = "usnet";
 #[derive(Debug)]
 pub(crate) struct Macvtap {
     netlink: Netlink,
-    link: Link,
+    netdev: Netdev,
 }
 
 /// Runs `work` on a new thread, so that it can change namespaces without affecting the caller.
@@ -43,7 +43,7 @@ fn on_new_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Re
 impl Macvtap {
     /// Without `mac`, creates a passthru macvtap, which takes all of `parent`'s frames. With `mac`,
     /// it takes only the frames for that address, and the kernel keeps the rest.
-    pub(crate) fn create(parent: &Link, mac: Option<Mac>) -> io::Result<(Self, OwnedFd)> {
+    pub(crate) fn create(parent: &Netdev, mac: Option<Mac>) -> io::Result<(Self, OwnedFd)> {
         // The kernel needs a moment to remove the macvtap of a killed owner.
         let busy = |why| io::Error::new(io::ErrorKind::ResourceBusy, why);
         retry_while_busy(|| {
@@ -57,12 +57,12 @@ impl Macvtap {
         })
     }
 
-    /// The kernel lowers a macvtap's MTU along with its parent's, but does not raise it.
+    /// Sets the MTU. The kernel lowers a macvtap's MTU with its parent's, but never raises it.
     pub(crate) fn set_mtu(&mut self, mtu: usize) -> io::Result<()> {
-        self.link.set(&mut self.netlink, Mtu(mtu as u32))
+        self.netdev.set(&mut self.netlink, Mtu(mtu as u32))
     }
 
-    fn try_create(parent: &Link, mac: Option<Mac>) -> io::Result<(Self, OwnedFd)> {
+    fn try_create(parent: &Netdev, mac: Option<Mac>) -> io::Result<(Self, OwnedFd)> {
         let namespace = on_new_thread(|| {
             unshare(CloneFlags::CLONE_NEWNET).context("making a network namespace")?;
             File::open("/proc/thread-self/ns/net")
@@ -88,12 +88,13 @@ impl Macvtap {
         on_new_thread(|| {
             setns(&namespace, CloneFlags::CLONE_NEWNET)?;
             let mut netlink = Netlink::route()?;
-            let link = Link::by_name(&mut netlink, NAME)?;
-            let mut macvtap = Self { netlink, link };
-            let device = open(&macvtap.link)?;
-            // Neighbour discovery needs multicast groups that the kernel there has not joined.
+            let netdev = Netdev::by_name(&mut netlink, NAME)?;
+            let mut macvtap = Self { netlink, netdev };
+            let device = open(&macvtap.netdev)?;
+            // Neighbour discovery needs multicast groups that the kernel has not joined on this
+            // device.
             let flags = LinkFlags::Noarp | LinkFlags::Allmulti;
-            macvtap.link.bring_up(&mut macvtap.netlink, flags)?;
+            macvtap.netdev.bring_up(&mut macvtap.netlink, flags)?;
             Ok((macvtap, device))
         })
     }
@@ -101,8 +102,8 @@ impl Macvtap {
 
 impl Drop for Macvtap {
     fn drop(&mut self) {
-        // It is gone already if its parent is.
-        let request = RouteNetlinkMessage::DelLink(link::message(self.link.index));
+        // This fails if the parent was deleted, which deletes the macvtap too.
+        let request = RouteNetlinkMessage::DelLink(netdev::message(self.netdev.index));
         let _ = self.netlink.execute(request, 0);
     }
 }
@@ -111,9 +112,9 @@ impl Drop for Macvtap {
 ///
 /// `/dev/tapN` may belong to another namespace's device with the same index, and `/sys` may show
 /// another namespace. So if permitted, both are mounted afresh in a private mount namespace.
-pub(crate) fn open(link: &Link) -> io::Result<OwnedFd> {
+pub(crate) fn open(netdev: &Netdev) -> io::Result<OwnedFd> {
     let device = on_new_thread(|| {
-        let node = format!("/dev/tap{}", link.index);
+        let node = format!("/dev/tap{}", netdev.index);
         if unshare(CloneFlags::CLONE_NEWNS).is_ok() {
             let none = None::<&str>;
             mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)
@@ -123,7 +124,8 @@ pub(crate) fn open(link: &Link) -> io::Result<OwnedFd> {
             mount_new("tmpfs", "/dev", MsFlags::empty())?;
             fs::create_dir("/dev/sys")?;
             mount_new("sysfs", "/dev/sys", MsFlags::MS_RDONLY)?;
-            let text = fs::read_to_string(format!("/dev/sys/class/macvtap/tap{}/dev", link.index))?;
+            let text =
+                fs::read_to_string(format!("/dev/sys/class/macvtap/tap{}/dev", netdev.index))?;
             let number = device_number(&text).ok_or(io::ErrorKind::InvalidData)?;
             let mode = Mode::S_IRUSR | Mode::S_IWUSR;
             mknod(&*node, SFlag::S_IFCHR, mode, number)?;

@@ -51,12 +51,13 @@ pub struct Handover {
     pub interface: Interface,
     /// The backend that was prepared.
     pub backend: Backend,
-    pub(crate) details: Details,
+    pub(crate) details: BackendDetails,
 }
 
-/// What each backend adds. The last descriptor is the host link's; the others are the NIC link's.
+/// The backend-specific part of a [`Handover`]. Of the descriptors sent with it, the last is for
+/// the host link and the others are for the NIC link.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Details {
+pub(crate) enum BackendDetails {
     Packet,
     Xdp(XdpQueues),
     Macvtap,
@@ -89,18 +90,18 @@ impl Handover {
         // netmap has no `max_mtu`, since it refuses a change of MTU by itself.
         let (mut memory, mut max_mtu) = (None, None);
         let (nic, host) = match &self.details {
-            Details::Packet => {
+            BackendDetails::Packet => {
                 let each = descriptors.into_iter().map(|it| packet::open(it, mtu));
                 let nic = each.collect::<io::Result<_>>()?;
                 (nic, tap::open(host_device, mtu)?)
             }
-            Details::Macvtap => (tap::open(pop()?, mtu)?, tap::open(host_device, mtu)?),
-            Details::Xdp(sockets) => {
+            BackendDetails::Macvtap => (tap::open(pop()?, mtu)?, tap::open(host_device, mtu)?),
+            BackendDetails::Xdp(sockets) => {
                 let nic;
                 (nic, max_mtu) = sockets.open(descriptors)?;
                 (nic, tap::open(host_device, mtu)?)
             }
-            Details::Netmap { nic, host } => {
+            BackendDetails::Netmap { nic, host } => {
                 let nic_device = pop()?;
                 let zero_copy = self.backend == Backend::Netmap { zero_copy: true };
                 let region = memory.insert(Memory::map(nic, nic_device.as_fd(), zero_copy)?);

@@ -24,13 +24,13 @@ use crate::queue::{Flushed, Full, Queues, Receive, Transmit};
 pub(crate) const SWITCHED: u32 = 0x7573_6e64;
 
 const RING_LEN: usize = 8 << 20;
-/// The kernel doubles both. The first limits the long frames that wait, the second the unsent
-/// frames.
+/// Limits the queued frames that are too long for a ring slot. The kernel doubles the value.
 const RECEIVE_BUFFER: usize = 8 << 20;
+/// Limits the unsent frames. The kernel doubles the value.
 const SEND_BUFFER: usize = 2 << 20;
 const TAG_LEN: usize = 4;
 
-/// Enough for the kernel's headers and a frame of the MTU.
+/// The size of a ring slot: room for the kernel's headers and an MTU-sized frame.
 fn slot_len(mtu: usize) -> usize {
     (mtu + 128).next_power_of_two().clamp(2048, 16_384)
 }
@@ -52,13 +52,13 @@ pub(crate) fn prepare(nic: u32, mtu: usize, share: Option<QueueShare>) -> io::Re
 }
 
 pub(super) fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
-    let sender = Sender {
+    let sender = PacketSender {
         socket: socket.try_clone()?,
         mtu,
         waiting: Vec::with_capacity(MAX_MESSAGES),
         lost: 0,
     };
-    let receiver = Receiver {
+    let receiver = PacketReceiver {
         ring: Mapping::shared(socket.as_fd(), 0, RING_LEN)?,
         socket,
         slot_len: slot_len(mtu),
@@ -68,7 +68,7 @@ pub(super) fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
     Ok(Queues::pair(receiver, sender))
 }
 
-struct Receiver {
+struct PacketReceiver {
     socket: OwnedFd,
     ring: Mapping,
     slot_len: usize,
@@ -77,7 +77,7 @@ struct Receiver {
     lost: u64,
 }
 
-impl Receiver {
+impl PacketReceiver {
     /// The next slot's status, if the kernel has put a frame there.
     fn filled(&self) -> Option<u32> {
         let status = self.ring.word(self.slot).load(Ordering::Acquire);
@@ -132,7 +132,7 @@ impl Receiver {
     }
 }
 
-impl Receive for Receiver {
+impl Receive for PacketReceiver {
     fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
         for _ in 0..Batch::MAX_FRAMES {
             let Some(status) = self.filled().filter(|_| !batch.is_full()) else {
@@ -163,14 +163,14 @@ impl Receive for Receiver {
     }
 }
 
-struct Sender {
+struct PacketSender {
     socket: OwnedFd,
     mtu: usize,
     waiting: Vec<([u8; vnet::LEN], Frame)>,
     lost: u64,
 }
 
-impl Sender {
+impl PacketSender {
     fn send_waiting(&mut self, pool: &mut Pool) {
         let mut messages = [[IoSlice::new(&[]); 2]; MAX_MESSAGES];
         for (message, (header, frame)) in messages.iter_mut().zip(&self.waiting) {
@@ -193,7 +193,7 @@ impl Sender {
     }
 }
 
-impl Transmit for Sender {
+impl Transmit for PacketSender {
     fn capabilities(&self) -> Capabilities {
         // Where the NIC has these offloads off, the kernel does the work on the way out.
         Capabilities::offloading(self.mtu)

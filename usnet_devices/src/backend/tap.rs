@@ -11,12 +11,12 @@ use super::vnet;
 use crate::queue::{Flushed, Full, Queues, Receive, Transmit};
 
 pub(crate) fn open(device: OwnedFd, mtu: usize) -> io::Result<Queues> {
-    let sender = Sender {
+    let sender = TapSender {
         device: device.try_clone()?,
         mtu,
         lost: 0,
     };
-    let receiver = Receiver {
+    let receiver = TapReceiver {
         device,
         drained: false,
         lost: 0,
@@ -24,13 +24,13 @@ pub(crate) fn open(device: OwnedFd, mtu: usize) -> io::Result<Queues> {
     Ok(Queues::pair(receiver, sender))
 }
 
-struct Receiver {
+struct TapReceiver {
     device: OwnedFd,
     drained: bool,
     lost: u64,
 }
 
-impl Receive for Receiver {
+impl Receive for TapReceiver {
     fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
         self.drained = false;
         while !batch.is_full() {
@@ -69,13 +69,13 @@ impl Receive for Receiver {
     }
 }
 
-struct Sender {
+struct TapSender {
     device: OwnedFd,
     mtu: usize,
     lost: u64,
 }
 
-impl Transmit for Sender {
+impl Transmit for TapSender {
     fn capabilities(&self) -> Capabilities {
         Capabilities::offloading(self.mtu)
     }

@@ -12,7 +12,7 @@ const DATA_VALID: u8 = 2;
 const GSO_TCP_V4: u8 = 1;
 const GSO_TCP_V6: u8 = 4;
 
-/// The header for a frame that [`fit`](usnet_packet::offload::fit) has passed.
+/// Builds the header for a frame that came out of [`fit`](usnet_packet::offload::fit).
 pub(super) fn encode(frame: &Frame) -> [u8; LEN] {
     let mut header = [0; LEN];
     let (Offload::Partial(checksum) | Offload::Segments(checksum, _)) = frame.offload else {

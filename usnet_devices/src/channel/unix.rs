@@ -17,7 +17,7 @@ use crate::queue::{Flushed, Full, Queues, Receive, Transmit};
 const SEND_BUFFER: usize = 2 << 20;
 /// The waiting frames are dropped after this many consecutive flushes that send nothing.
 const MAX_STALLS: u8 = 100;
-/// The MTU may rise to this while the channel is open.
+/// Receive buffers allow for this MTU, since the MTU may rise while the channel is open.
 const JUMBO_MTU: usize = 9216;
 
 /// Enlarges the send buffer to hold a TCP window of frames. It needs `CAP_NET_ADMIN`.
@@ -27,14 +27,14 @@ pub fn enlarge_send_buffer(socket: BorrowedFd<'_>) -> io::Result<()> {
 
 /// The queues of a connected `SOCK_DGRAM` or `SOCK_SEQPACKET` socket, blocking or not.
 pub fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
-    let sender = Sender {
+    let sender = UnixSender {
         socket: socket.try_clone()?,
         mtu,
         waiting: Vec::with_capacity(MAX_MESSAGES),
         stalls: 0,
         lost: 0,
     };
-    let receiver = Receiver {
+    let receiver = UnixReceiver {
         is_seqpacket: getsockopt(&socket, sockopt::SockType)? == SockType::SeqPacket,
         socket,
         // The extra byte shows when a message was too long.
@@ -47,7 +47,7 @@ pub fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
     Ok(Queues::pair(receiver, sender))
 }
 
-struct Receiver {
+struct UnixReceiver {
     socket: OwnedFd,
     /// On `SOCK_SEQPACKET`, an empty message means that the other end has closed.
     is_seqpacket: bool,
@@ -58,7 +58,7 @@ struct Receiver {
     lost: u64,
 }
 
-impl Receive for Receiver {
+impl Receive for UnixReceiver {
     fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
         let wanted = batch.room_for(self.buffer_len).min(MAX_MESSAGES);
         self.empty
@@ -114,7 +114,7 @@ impl Receive for Receiver {
     }
 }
 
-struct Sender {
+struct UnixSender {
     socket: OwnedFd,
     mtu: usize,
     waiting: Vec<Frame>,
@@ -122,7 +122,7 @@ struct Sender {
     lost: u64,
 }
 
-impl Sender {
+impl UnixSender {
     fn send_waiting(&mut self, pool: &mut Pool) {
         let mut messages = [[IoSlice::new(&[]); 2]; MAX_MESSAGES];
         for (message, frame) in messages.iter_mut().zip(&self.waiting) {
@@ -143,7 +143,7 @@ impl Sender {
     }
 }
 
-impl Transmit for Sender {
+impl Transmit for UnixSender {
     fn capabilities(&self) -> Capabilities {
         Capabilities::plain(self.mtu)
     }

@@ -25,7 +25,7 @@ use super::dump;
 pub enum RouteLookup {
     /// The address is this host's own.
     Local,
-    /// Out of the interface with this index, from `source`. The address may be a `broadcast`.
+    /// Through the interface with this index, from `source`. `broadcast` marks a broadcast route.
     #[allow(missing_docs, reason = "the names are plain")]
     Out {
         interface: u32,
@@ -227,7 +227,7 @@ fn static_neighbour(message: NeighbourMessage) -> Option<StaticNeighbour> {
 pub struct Monitor(Netlink);
 
 impl Monitor {
-    /// Subscribes. Do so before reading the tables, or a change in between is missed.
+    /// Subscribes to changes. Call it before reading the tables, so that no change is missed.
     pub fn subscribe() -> io::Result<Self> {
         Self::with(0)
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 pub struct BusyPoll {
     window: Duration,
     last_work: Duration,
-    /// Whether the gap before the last work was short.
+    /// Whether the last two rounds of work came close together.
     is_frequent: bool,
 }
 

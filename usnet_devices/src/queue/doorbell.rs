@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use nix::sys::socket::{MsgFlags, send};
 
-/// A descriptor that the receiver's poller reports when it is written to.
+/// A descriptor that the sender writes to, to wake the receiver's poller.
 #[derive(Debug)]
 pub(crate) enum Doorbell {
     /// An eventfd. It is cheaper, but any process that shares it can make a write block.

@@ -15,31 +15,34 @@ pub fn loopback(
     capabilities: Capabilities,
     capacity: usize,
 ) -> io::Result<(Box<dyn Transmit>, Box<dyn Receive>)> {
-    let shared = Arc::<Mutex<Shared>>::default();
+    let shared = Arc::<Mutex<LoopbackQueue>>::default();
     let event = usnet_sys::eventfd()?;
-    let sender = Sender {
+    let sender = LoopbackSender {
         shared: Arc::clone(&shared),
         doorbell: Arc::new(Doorbell::Event(event.try_clone()?)),
         capabilities,
         capacity,
     };
-    Ok((Box::new(sender), Box::new(Receiver { shared, event })))
+    Ok((
+        Box::new(sender),
+        Box::new(LoopbackReceiver { shared, event }),
+    ))
 }
 
 #[derive(Default)]
-struct Shared {
+struct LoopbackQueue {
     frames: VecDeque<Frame>,
     sleeping: bool,
 }
 
-struct Sender {
-    shared: Arc<Mutex<Shared>>,
+struct LoopbackSender {
+    shared: Arc<Mutex<LoopbackQueue>>,
     doorbell: Arc<Doorbell>,
     capabilities: Capabilities,
     capacity: usize,
 }
 
-impl Transmit for Sender {
+impl Transmit for LoopbackSender {
     fn capabilities(&self) -> Capabilities {
         self.capabilities
     }
@@ -60,12 +63,12 @@ impl Transmit for Sender {
     }
 }
 
-struct Receiver {
-    shared: Arc<Mutex<Shared>>,
+struct LoopbackReceiver {
+    shared: Arc<Mutex<LoopbackQueue>>,
     event: OwnedFd,
 }
 
-impl Receive for Receiver {
+impl Receive for LoopbackReceiver {
     fn dequeue(&mut self, batch: &mut Batch, _: &mut Pool) -> io::Result<()> {
         let mut shared = self.shared.lock();
         shared.sleeping = false;

@@ -26,7 +26,7 @@ pub struct Flushed {
 }
 
 impl Flushed {
-    /// Takes the count out of `lost`.
+    /// Reports the count in `lost`, and resets it to zero.
     pub(crate) fn new(lost: &mut u64, unfinished: bool) -> Self {
         Self {
             lost: std::mem::take(lost),
@@ -63,7 +63,7 @@ pub trait Transmit: Send {
         accepted
     }
 
-    /// Sends all that was enqueued, however little that is.
+    /// Sends all enqueued frames now, without waiting for a full batch.
     fn flush(&mut self, pool: &mut Pool) -> Flushed;
 }
 

@@ -16,14 +16,14 @@ use super::xdp_redirect::XdpRedirect;
 use super::{migration, programs};
 use crate::backend::macvtap::Macvtap;
 use crate::backend::netmap::{self, PortKind, Registration};
-use crate::backend::{Backend, Details, packet};
-use crate::host::link::Link;
+use crate::backend::{Backend, BackendDetails, packet};
+use crate::host::netdev::Netdev;
 
 /// The extra netmap buffers for zero-copy. When all are in use, a frame is copied instead.
 const SPARE_BUFFERS: u32 = 1024;
 
 /// What the forwarder needs to open the queues.
-type Prepared = io::Result<(Details, Vec<OwnedFd>)>;
+type Prepared = io::Result<(BackendDetails, Vec<OwnedFd>)>;
 
 /// The kernel objects of the prepared backend. They all go away with the process.
 #[derive(Default)]
@@ -49,7 +49,7 @@ impl BackendState {
         &mut self,
         backend: Backend,
         lock: &mut NicLock,
-        nic: &Link,
+        nic: &Netdev,
         sinks: &Sinks,
         workers: u32,
     ) -> Prepared {
@@ -61,7 +61,7 @@ impl BackendState {
         }
     }
 
-    fn prepare_packet(&mut self, lock: &mut NicLock, nic: &Link, count: u32) -> Prepared {
+    fn prepare_packet(&mut self, lock: &mut NicLock, nic: &Netdev, count: u32) -> Prepared {
         lock.disable_offloads(nic, Offloads::Gro)?;
         reinject_from_tap(lock)?;
         *self = Self::Packet;
@@ -71,10 +71,13 @@ impl BackendState {
             packet::prepare(nic.index, nic.mtu, share).context("opening AF_PACKET")
         });
         let descriptors = sockets.chain([lock.device.try_clone()]);
-        Ok((Details::Packet, descriptors.collect::<Result<_, _>>()?))
+        Ok((
+            BackendDetails::Packet,
+            descriptors.collect::<Result<_, _>>()?,
+        ))
     }
 
-    fn prepare_xdp(&mut self, lock: &mut NicLock, nic: &Link, zero_copy: bool) -> Prepared {
+    fn prepare_xdp(&mut self, lock: &mut NicLock, nic: &Netdev, zero_copy: bool) -> Prepared {
         lock.disable_offloads(nic, Offloads::Receive)?;
         reinject_from_tap(lock)?;
         // Keep an attached program, because many drivers reset the NIC when one is attached.
@@ -86,10 +89,10 @@ impl BackendState {
         let (queues, mut descriptors) = redirect.add_queues(nic)?.ok_or(ErrorKind::NotFound)?;
         *self = Self::Xdp(redirect);
         descriptors.push(lock.device.try_clone()?);
-        Ok((Details::Xdp(queues), descriptors))
+        Ok((BackendDetails::Xdp(queues), descriptors))
     }
 
-    fn prepare_macvtap(&mut self, lock: &mut NicLock, nic: &Link, sinks: &Sinks) -> Prepared {
+    fn prepare_macvtap(&mut self, lock: &mut NicLock, nic: &Netdev, sinks: &Sinks) -> Prepared {
         refuse_vlans(lock, nic)?;
         lock.disable_offloads(nic, Offloads::Gro)?;
         // Setting the TAP's Ethernet address again would flush the neighbours moved to it.
@@ -108,10 +111,10 @@ impl BackendState {
         };
         let descriptors = vec![device.try_clone()?, lock.device.try_clone()?];
         *self = Self::Macvtap(macvtap, device);
-        Ok((Details::Macvtap, descriptors))
+        Ok((BackendDetails::Macvtap, descriptors))
     }
 
-    fn prepare_netmap(&mut self, lock: &mut NicLock, nic: &Link, zero_copy: bool) -> Prepared {
+    fn prepare_netmap(&mut self, lock: &mut NicLock, nic: &Netdev, zero_copy: bool) -> Prepared {
         netmap::check_available()?;
         if !nic.is_up {
             let why = "it is down, and netmap would block until it is up";
@@ -129,13 +132,16 @@ impl BackendState {
         *self = Self::Netmap {
             _descriptors: [nic_device.try_clone()?, host_device.try_clone()?],
         };
-        Ok((Details::Netmap { nic, host }, vec![nic_device, host_device]))
+        Ok((
+            BackendDetails::Netmap { nic, host },
+            vec![nic_device, host_device],
+        ))
     }
 }
 
 /// Fails with `Unsupported` if the NIC has a VLAN device.
-pub(super) fn refuse_vlans(lock: &mut NicLock, nic: &Link) -> io::Result<()> {
-    if let Some(Link { name, .. }) = nic.vlans(&mut lock.netlink)?.first() {
+pub(super) fn refuse_vlans(lock: &mut NicLock, nic: &Netdev) -> io::Result<()> {
+    if let Some(Netdev { name, .. }) = nic.vlans(&mut lock.netlink)?.first() {
         let why = format!("{name} is a VLAN on it, which only xdp and packet can switch");
         return Err(io::Error::new(ErrorKind::Unsupported, why));
     }

@@ -52,8 +52,8 @@ pub(super) struct Hooks {
 }
 
 impl Hooks {
-    /// Installs hooks that do `now`, and do `afterwards` once this is dropped. They run first, and
-    /// they replace any earlier hooks of ours without a gap through which a frame could pass.
+    /// Installs hooks that take the action `now`, and `afterwards` once `self` is dropped. They run
+    /// before all others, and replace our earlier hooks with no gap for a frame to pass.
     pub(super) fn install(
         &mut self,
         lock: &mut NicLock,
@@ -80,7 +80,7 @@ impl Hooks {
     }
 }
 
-/// `previous` is our last gate on this hook, and `present` the ids of all programs there.
+/// Attaches `gate` in first place. `previous` is our last gate, `present` the hook's program ids.
 fn attach_by_tcx(
     lock: &mut NicLock,
     hook: Hook,
@@ -106,7 +106,7 @@ fn attach_by_tcx(
 }
 
 fn attach_by_tc(lock: &mut NicLock, hook: Hook, gate: &OwnedFd) -> io::Result<()> {
-    // Something that replaced our earlier filters would leave the kernel unguarded, so remove it.
+    // Remove any qdisc or filter that displaced ours, or the kernel would stay unguarded.
     if lock.record().tc_filters
         && let Some(obstacle) = tc::remove_obstacle(&mut lock.netlink, hook)?
     {

@@ -20,21 +20,21 @@ use usnet_sys::netlink::Netlink;
 use usnet_sys::{Context, retry_while_busy};
 
 use crate::host::dump;
-use crate::host::link::Link;
+use crate::host::netdev::Netdev;
 
 /// `USER_HZ`, the unit of a route's remaining lifetime.
 const TICKS: u32 = 100;
 
-fn settings(version: &str, link: &Link) -> PathBuf {
-    format!("/proc/sys/net/{version}/conf/{}", link.name).into()
+fn settings(version: &str, netdev: &Netdev) -> PathBuf {
+    format!("/proc/sys/net/{version}/conf/{}", netdev.name).into()
 }
 
 /// Gives `to` the IP sysctls of `from`, such as `forwarding` and `accept_ra`.
-pub(super) fn copy_settings(from: &Link, to: &Link) {
+pub(super) fn copy_settings(from: &Netdev, to: &Netdev) {
     for version in ["ipv4", "ipv6"] {
         let directory = fs::read_dir(settings(version, from));
         for setting in directory.into_iter().flatten().flatten() {
-            // Some cannot be read or written, and those need no copy.
+            // A sysctl that cannot be read or written needs no copy.
             let _ = fs::read(setting.path())
                 .map(|value| fs::write(settings(version, to).join(setting.file_name()), value));
         }
@@ -48,7 +48,7 @@ fn ignore(kind: ErrorKind, result: io::Result<()>) -> io::Result<()> {
     }
 }
 
-pub(super) fn migrate(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Result<()> {
+pub(super) fn migrate(netlink: &mut Netlink, from: &Netdev, to: &Netdev) -> io::Result<()> {
     let addresses = addresses(netlink, from)?;
     let routes = routes(netlink, from)?;
     let neighbours = neighbours(netlink, from)?;
@@ -96,7 +96,7 @@ pub(super) fn migrate(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Resu
 /// Makes the kernel send IPv6 multicast on `to`. Every interface has a multicast route, and the
 /// kernel uses the first. If that is on `from`, which has lost its addresses, `to` gets a route
 /// with a lower metric.
-pub(super) fn move_multicast(netlink: &mut Netlink, from: &Link, to: &Link) -> io::Result<()> {
+pub(super) fn move_multicast(netlink: &mut Netlink, from: &Netdev, to: &Netdev) -> io::Result<()> {
     let first = dump::routes(netlink)?.into_iter().find(|route| {
         route.header.kind == RouteType::Multicast
             && route.header.address_family == AddressFamily::Inet6
@@ -111,12 +111,12 @@ pub(super) fn move_multicast(netlink: &mut Netlink, from: &Link, to: &Link) -> i
         }
     }
     let added = netlink.execute(Message::NewRoute(better), NLM_F_CREATE);
-    added.context("adding a route for IPv6's groups")
+    added.context("adding an IPv6 multicast route")
 }
 
-fn addresses(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<AddressMessage>> {
+fn addresses(netlink: &mut Netlink, netdev: &Netdev) -> io::Result<Vec<AddressMessage>> {
     let mut addresses = dump::addresses(netlink)?;
-    addresses.retain(|address| address.header.index == link.index);
+    addresses.retain(|address| address.header.index == netdev.index);
     // A new IPv6 address goes to the front of the list, and a new IPv4 address to its end.
     let first_v6 =
         addresses.partition_point(|address| address.header.family == AddressFamily::Inet);
@@ -127,30 +127,30 @@ fn addresses(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<AddressMessag
 /// Waits until the link's addresses are usable. Even without duplicate address detection, an IPv6
 /// address is briefly tentative, and no route can use it as its source. Without carrier it stays
 /// tentative, so a timeout is no error.
-fn await_addresses(netlink: &mut Netlink, link: &Link) -> io::Result<()> {
+fn await_addresses(netlink: &mut Netlink, netdev: &Netdev) -> io::Result<()> {
     use netlink_packet_route::address::AddressHeaderFlags as Flags;
     let tentative = |address: &AddressMessage| address.header.flags.contains(Flags::Tentative);
-    let check = || match addresses(netlink, link)?.iter().any(tentative) {
+    let check = || match addresses(netlink, netdev)?.iter().any(tentative) {
         true => Err(ResourceBusy.into()),
         false => Ok(()),
     };
     ignore(ResourceBusy, retry_while_busy(check))
 }
 
-fn move_address(address: &AddressMessage, from: &Link, to: &Link) -> AddressMessage {
+fn move_address(address: &AddressMessage, from: &Netdev, to: &Netdev) -> AddressMessage {
     let mut moved = address.clone();
     moved.header.index = to.index;
-    // The default label is the interface's name, and is dropped. A custom one, such as `eth0:web`,
-    // stays.
+    // The default label is the interface's name, so remove it. Keep a custom label such as
+    // `eth0:web`.
     let default_label = AddressAttribute::Label(from.name.clone());
     moved.attributes.retain(|it| *it != default_label);
     moved
 }
 
-fn uses(route: &RouteMessage, link: &Link) -> bool {
+fn uses(route: &RouteMessage, netdev: &Netdev) -> bool {
     route.attributes.iter().any(|attribute| match attribute {
-        Oif(index) => *index == link.index,
-        MultiPath(hops) => hops.iter().any(|hop| hop.interface_index == link.index),
+        Oif(index) => *index == netdev.index,
+        MultiPath(hops) => hops.iter().any(|hop| hop.interface_index == netdev.index),
         _ => false,
     })
 }
@@ -161,9 +161,9 @@ fn is_multipath(route: &RouteMessage) -> bool {
 
 /// The link's routes in all tables, except those that the kernel derives from addresses. Routes
 /// with a gateway come last, because they depend on the others.
-fn routes(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<RouteMessage>> {
+fn routes(netlink: &mut Netlink, netdev: &Netdev) -> io::Result<Vec<RouteMessage>> {
     let mut routes = dump::routes(netlink)?;
-    routes.retain(|route| uses(route, link) && route.header.protocol != RouteProtocol::Kernel);
+    routes.retain(|route| uses(route, netdev) && route.header.protocol != RouteProtocol::Kernel);
     let mut attributes = routes.iter().flat_map(|route| &route.attributes);
     if attributes.any(|attribute| matches!(attribute, NhId(_))) {
         let why = "a route uses a nexthop object, which cannot be moved";
@@ -176,7 +176,7 @@ fn routes(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<RouteMessage>> {
 
 /// The same route on `to`, without the flags and attributes that the kernel reports but refuses in
 /// a request.
-fn move_route(route: &RouteMessage, from: &Link, to: &Link) -> RouteMessage {
+fn move_route(route: &RouteMessage, from: &Netdev, to: &Netdev) -> RouteMessage {
     let mut moved = route.clone();
     moved.header.flags &= RouteFlags::Onlink;
     moved.attributes.retain_mut(|attribute| {
@@ -199,10 +199,10 @@ fn move_route(route: &RouteMessage, from: &Link, to: &Link) -> RouteMessage {
     moved
 }
 
-fn neighbours(netlink: &mut Netlink, link: &Link) -> io::Result<Vec<NeighbourMessage>> {
+fn neighbours(netlink: &mut Netlink, netdev: &Netdev) -> io::Result<Vec<NeighbourMessage>> {
     use NeighbourAttribute::{Destination, LinkLayerAddress};
     let mut entries = dump::permanent_neighbours(netlink)?;
-    entries.retain(|entry| entry.header.ifindex == link.index);
+    entries.retain(|entry| entry.header.ifindex == netdev.index);
     for entry in &mut entries {
         let is_address = |it: &_| matches!(it, Destination(_) | LinkLayerAddress(_));
         entry.attributes.retain(is_address);

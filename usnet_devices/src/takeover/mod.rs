@@ -29,7 +29,7 @@ use usnet_sys::netlink::Netlink;
 
 use crate::backend::netmap::{PortKind, Registration};
 use crate::backend::{Backend, Handover, XdpQueues};
-use crate::host::link::Link;
+use crate::host::netdev::Netdev;
 use backend_state::{BackendState, refuse_vlans};
 use hooks::Hooks;
 pub use hooks::{Fallback, HookOrder};
@@ -62,17 +62,17 @@ pub struct Takeover {
     fallback: Fallback,
     shield: Option<Shield>,
     lock: NicLock,
-    nic: Link,
-    /// Whether the NIC is guarded now. It must then stay so while backends are replaced.
+    nic: Netdev,
+    /// Whether the NIC is guarded now. If so, it must stay guarded while the backend is replaced.
     is_guarded: bool,
     workers: u32,
 }
 
 impl Takeover {
-    /// Reserves the interface called `name`. It changes nothing, except that it cleans up after a
-    /// killed owner whose fallback was open.
+    /// Reserves the interface called `name`. It changes nothing, except to undo what a killed
+    /// usnetd with [`Fallback::Open`] has left.
     pub fn new(name: &str) -> io::Result<Self> {
-        let nic = Link::by_name(&mut Netlink::route()?, name)?;
+        let nic = Netdev::by_name(&mut Netlink::route()?, name)?;
         nic.interface()?;
         let lock = NicLock::take(nic.index)?;
         Ok(Self {
@@ -99,11 +99,11 @@ impl Takeover {
     pub fn release_all() -> io::Result<Vec<(String, io::Result<()>)>> {
         let mut netlink = Netlink::route()?;
         let release = |nic: u32| {
-            let name = Link::by_index(&mut netlink, nic)
-                .map_or_else(|_| format!("interface {nic}"), |link| link.name);
+            let name = Netdev::by_index(&mut netlink, nic)
+                .map_or_else(|_| format!("interface {nic}"), |netdev| netdev.name);
             (name, NicLock::take(nic).and_then(|mut lock| lock.undo()))
         };
-        Ok(NicLock::leased_nics()?.into_iter().map(release).collect())
+        Ok(NicLock::locked_nics()?.into_iter().map(release).collect())
     }
 
     /// Whether an earlier switch had the NIC and did not release it.
@@ -161,9 +161,9 @@ impl Takeover {
         if !self.backend.diverts_by_hooks() {
             return refuse_vlans(&mut self.lock, &self.nic).map(|()| Vec::new());
         }
-        let links = self.nic.vlans(&mut self.lock.netlink)?;
-        let describe = |link: &Link| link.vlan.zip(link.interface().ok());
-        Ok(links.iter().filter_map(describe).collect())
+        let netdevs = self.nic.vlans(&mut self.lock.netlink)?;
+        let describe = |netdev: &Netdev| netdev.vlan.zip(netdev.interface().ok());
+        Ok(netdevs.iter().filter_map(describe).collect())
     }
 
     /// Whether our hooks run first; if not, call [`Self::activate`] again. The kernel announces no
@@ -178,7 +178,7 @@ impl Takeover {
         self.workers = workers.max(1);
     }
 
-    /// Sets what is left when this is dropped. It takes effect at the next [`Self::activate`].
+    /// Sets what the hooks do once this is dropped. It applies from the next [`Self::activate`].
     pub fn set_fallback(&mut self, fallback: Fallback) -> io::Result<()> {
         // An unchanged shield keeps the flows that it has learned.
         if fallback != self.fallback {
@@ -192,14 +192,14 @@ impl Takeover {
     }
 
     /// Sets a backend up. The queues of any earlier backend must be closed. A guarded NIC stays
-    /// guarded throughout; any other is restored after an error.
+    /// guarded throughout. An unguarded NIC is restored after an error.
     pub fn prepare(&mut self, backend: Backend) -> io::Result<(Handover, Vec<OwnedFd>)> {
         self.try_prepare(backend)
             .or_else(|error| self.tear_down().and(Err(error)))
     }
 
     fn try_prepare(&mut self, backend: Backend) -> io::Result<(Handover, Vec<OwnedFd>)> {
-        // What the same backend set up before is reused, except that netmap must be opened afresh.
+        // If the backend is unchanged, reuse its set-up. Only netmap must be opened again.
         match backend {
             _ if !self.is_guarded => {}
             _ if self.lock.record().backend != backend.to_string() => self.tear_down()?,
@@ -233,7 +233,7 @@ impl Takeover {
     /// Diverts all traffic to the queues, which must be open by now.
     pub fn activate(&mut self) -> io::Result<()> {
         let (lock, guarded) = (&mut self.lock, self.fallback != Fallback::Open);
-        // The record must never say "open" while the hooks guard: the next owner would remove them.
+        // Record `guarded` first: after a crash, the next usnetd removes hooks without that flag.
         lock.update_record(|record| record.guarded |= guarded)?;
         let fallback = match &self.shield {
             Some(shield) => HookAction::Shield(shield),
@@ -265,7 +265,7 @@ impl Takeover {
         lock.update_record(|record| (record.guarded, record.shield) = (guarded, shield))
     }
 
-    /// Puts the fallback in force at once, unless it is open. No backend may be prepared.
+    /// Applies the fallback now, unless it is [`Fallback::Open`]. No backend may be prepared.
     pub fn apply_fallback(&mut self) -> io::Result<()> {
         if self.fallback == Fallback::Open {
             return Ok(());
@@ -307,11 +307,11 @@ impl Takeover {
     /// Reads the NIC's state again. With macvtap, the TAP gets any new MTU or Ethernet address.
     pub fn refresh(&mut self) -> io::Result<Health> {
         let (netlink, tap) = (&mut self.lock.netlink, &self.lock.tap);
-        let Some(nic) = Link::find(netlink, self.nic.index).transpose() else {
+        let Some(nic) = Netdev::find(netlink, self.nic.index).transpose() else {
             return Ok(Health::Gone);
         };
         let must_be_up = self.backend.diverts_by_hooks();
-        if !Link::by_index(netlink, tap.index).is_ok_and(|tap| tap.is_up || !must_be_up) {
+        if !Netdev::by_index(netlink, tap.index).is_ok_and(|tap| tap.is_up || !must_be_up) {
             return Ok(Health::TapIsBroken);
         }
         let before = mem::replace(&mut self.nic, nic?);
@@ -351,12 +351,12 @@ impl Takeover {
 
 impl Drop for Takeover {
     fn drop(&mut self) {
-        // netmap's port must be closed and the qdisc restored, which the lock skips while guarded.
+        // `NicLock` undoes nothing on a guarded NIC, so close netmap and restore the qdisc here.
         if self.stays_guarded()
             && self.is_held_by_queues()
             && let Err(error) = self.drop_backend_guarded()
         {
-            tracing::error!("{} may not stay shut: {error}", self.nic.name);
+            tracing::error!("{} might not stay guarded: {error}", self.nic.name);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The exclusive right to change one NIC, and the undoing of those changes.
 //!
 //! The NIC's TAP serves as the lock: its name follows from the NIC's index, and only one process
-//! can attach to it. Each change is written to the [`Record`] in the TAP's alias before it is made.
+//! can attach to it. Each change first goes into the [`UndoRecord`] in the TAP's alias.
 //! If the owner is killed the TAP stays. The next owner then undoes the changes or, if the NIC was
 //! left guarded, continues from there. `hooks` says what happens to the NIC's traffic meanwhile.
 
@@ -21,13 +21,13 @@ use usnet_sys::netlink::{Netlink, qdisc};
 use usnet_sys::{Context, ethtool, retry_while_busy, tap};
 
 use super::migration;
-use crate::host::link::Link;
+use crate::host::netdev::Netdev;
 
 /// What has to be undone, as JSON in the TAP's alias. Later releases must be able to read it, so
 /// fields may only be added.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Record {
+pub(super) struct UndoRecord {
     /// The ethtool features that were requested before we turned some off.
     pub(super) offloads: Vec<u32>,
     /// Whether our tc filters may be installed.
@@ -43,16 +43,16 @@ pub(super) struct Record {
     pub(super) moved_addresses: bool,
     /// The name of the backend that the changes were made for.
     pub(super) backend: String,
-    /// Whether the hooks keep the wire from the kernel once their owner is gone.
+    /// Whether the hooks still guard the kernel after usnetd has died.
     #[serde(rename = "closed")]
     pub(super) guarded: bool,
-    /// Whether they do that with the shield, instead of dropping everything.
+    /// Whether the hooks then run the shield, instead of dropping everything.
     pub(super) shield: bool,
 }
 
-impl Record {
-    /// Reads a TAP's record. An alias that is not one counts as an empty record.
-    pub(super) fn of(tap: &Link) -> Self {
+impl UndoRecord {
+    /// Reads a TAP's record. An alias that does not parse counts as an empty record.
+    pub(super) fn of(tap: &Netdev) -> Self {
         serde_json::from_str(&tap.alias).unwrap_or_default()
     }
 
@@ -69,11 +69,11 @@ const TAP_PREFIX: &str = "usnet";
 const INDEX_OFFSET: u32 = 1_000_000;
 
 /// The TAP of the NIC with this index, if it has one.
-pub(super) fn find_tap(netlink: &mut Netlink, nic: u32) -> Option<Link> {
-    Link::by_index(netlink, INDEX_OFFSET + nic).ok()
+pub(super) fn find_tap(netlink: &mut Netlink, nic: u32) -> Option<Netdev> {
+    Netdev::by_index(netlink, INDEX_OFFSET + nic).ok()
 }
 
-fn open_tap(netlink: &mut Netlink, nic: u32) -> io::Result<(Link, OwnedFd)> {
+fn open_tap(netlink: &mut Netlink, nic: u32) -> io::Result<(Netdev, OwnedFd)> {
     let name = format!("{TAP_PREFIX}{nic}");
     let device = match retry_while_busy(|| tap::open(&name, INDEX_OFFSET + nic)) {
         Err(error) if error.kind() == ErrorKind::ResourceBusy => {
@@ -82,18 +82,18 @@ fn open_tap(netlink: &mut Netlink, nic: u32) -> io::Result<(Link, OwnedFd)> {
         }
         result => result.context(format_args!("opening the TAP {name}"))?.0,
     };
-    let tap = Link::by_name(netlink, &name)?;
+    let tap = Netdev::by_name(netlink, &name)?;
     if tap.index != INDEX_OFFSET + nic {
         return Err(io::Error::other(format!("the device {name} is in the way")));
     }
     Ok((tap, device))
 }
 
-/// Unless the record says that the NIC stays guarded, dropping this undoes all changes and removes
-/// the TAP.
+/// The lock on one NIC. Dropping it undoes all changes and removes the TAP, unless the record says
+/// that the NIC stays guarded.
 pub(super) struct NicLock {
     pub(super) netlink: Netlink,
-    pub(super) tap: Link,
+    pub(super) tap: Netdev,
     /// The descriptor for the TAP's frames.
     pub(super) device: OwnedFd,
     /// The saved qdiscs are too large for the alias, so only this process can restore them.
@@ -103,7 +103,7 @@ pub(super) struct NicLock {
     /// The NIC's index.
     pub(super) nic: u32,
     /// Change it only through [`Self::update_record`].
-    record: Record,
+    record: UndoRecord,
 }
 
 impl NicLock {
@@ -126,7 +126,7 @@ impl NicLock {
         let mut netlink = Netlink::route()?;
         let (tap, device) = open_tap(&mut netlink, nic)?;
         Ok(Self {
-            record: Record::of(&tap),
+            record: UndoRecord::of(&tap),
             netlink,
             tap,
             device,
@@ -136,23 +136,23 @@ impl NicLock {
         })
     }
 
-    /// The indexes of the NICs that are leased, or were leased by a process that was killed.
-    pub(super) fn leased_nics() -> io::Result<Vec<u32>> {
-        let nic = |link: &Link| {
-            let nic = link.index.checked_sub(INDEX_OFFSET)?;
-            (link.name == format!("{TAP_PREFIX}{nic}")).then_some(nic)
+    /// The indexes of the NICs that are locked, or were locked by a process that was killed.
+    pub(super) fn locked_nics() -> io::Result<Vec<u32>> {
+        let nic = |netdev: &Netdev| {
+            let nic = netdev.index.checked_sub(INDEX_OFFSET)?;
+            (netdev.name == format!("{TAP_PREFIX}{nic}")).then_some(nic)
         };
-        let links = Link::all(&mut Netlink::route()?)?;
-        Ok(links.iter().filter_map(nic).collect())
+        let netdevs = Netdev::all(&mut Netlink::route()?)?;
+        Ok(netdevs.iter().filter_map(nic).collect())
     }
 
-    pub(super) fn record(&self) -> &Record {
+    pub(super) fn record(&self) -> &UndoRecord {
         &self.record
     }
 
     /// Whether someone has deleted the TAP.
     fn has_lost_tap(&mut self) -> bool {
-        matches!(Link::find(&mut self.netlink, self.tap.index), Ok(None))
+        matches!(Netdev::find(&mut self.netlink, self.tap.index), Ok(None))
     }
 
     /// Makes a new TAP with the same record, if someone has deleted the old one.
@@ -166,7 +166,7 @@ impl NicLock {
     }
 
     /// Records a change before it is made, and makes the TAP persistent.
-    pub(super) fn update_record(&mut self, change: impl FnOnce(&mut Record)) -> io::Result<()> {
+    pub(super) fn update_record(&mut self, change: impl FnOnce(&mut UndoRecord)) -> io::Result<()> {
         change(&mut self.record);
         let alias = LinkAttribute::IfAlias(self.record.to_alias()?);
         self.tap.set(&mut self.netlink, alias)?;
@@ -174,12 +174,12 @@ impl NicLock {
     }
 
     /// Looks the NIC up again, since it may have been renamed or deleted.
-    fn find_nic(&mut self) -> io::Result<Option<Link>> {
-        Link::find(&mut self.netlink, self.nic)
+    fn find_nic(&mut self) -> io::Result<Option<Netdev>> {
+        Netdev::find(&mut self.netlink, self.nic)
     }
 
     /// Turns offloads off, after recording the NIC's original features.
-    pub(super) fn disable_offloads(&mut self, nic: &Link, offloads: Offloads) -> io::Result<()> {
+    pub(super) fn disable_offloads(&mut self, nic: &Netdev, offloads: Offloads) -> io::Result<()> {
         if self.record.offloads.is_empty() {
             let before = ethtool::requested(&nic.name).context("reading its offloads")?;
             self.update_record(|record| record.offloads = before)?;
@@ -209,13 +209,13 @@ impl NicLock {
         }
         if !before.is_empty() && !tree.restore(netlink, nic.index)? {
             let name = nic.name;
-            warn!("{name}: the qdisc {before} could not be put back whole; set it up again");
+            warn!("{name}: the qdisc {before} could not be fully restored; set it up again");
         }
         Ok(())
     }
 
     /// Restores the NIC's addresses, qdisc and offloads. The hooks stay.
-    fn restore(&mut self, nic: &Link) -> io::Result<()> {
+    fn restore(&mut self, nic: &Netdev) -> io::Result<()> {
         if self.record.moved_addresses {
             migration::migrate(&mut self.netlink, &self.tap, nic)?;
         }
@@ -227,7 +227,7 @@ impl NicLock {
     }
 
     /// Undoes one backend's changes to the NIC and the TAP. The NIC's hooks stay.
-    pub(super) fn undo_backend(&mut self, nic: &Link) -> io::Result<()> {
+    pub(super) fn undo_backend(&mut self, nic: &Netdev) -> io::Result<()> {
         self.restore(nic)?;
         tc::remove_qdisc(&mut self.netlink, self.tap.index)?;
         self.tap.take_down(&mut self.netlink)?;
@@ -258,7 +258,7 @@ impl NicLock {
             self.remove_hooks().context("removing hooks")?;
             self.restore(&nic)?;
         }
-        self.record = Record::default();
+        self.record = UndoRecord::default();
         if self.has_lost_tap() {
             return Ok(());
         }
@@ -270,7 +270,7 @@ impl NicLock {
 
 impl Drop for NicLock {
     fn drop(&mut self) {
-        // Without the NIC, or without the record, no later owner could carry on.
+        // If the NIC or the TAP with the record is gone, no later usnetd could take over.
         let stays_guarded =
             self.record.guarded && !matches!(self.find_nic(), Ok(None)) && !self.has_lost_tap();
         if !stays_guarded && let Err(error) = self.undo() {

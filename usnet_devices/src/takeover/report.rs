@@ -10,10 +10,10 @@ use usnet_sys::netlink::tc::{self, Hook};
 use usnet_sys::socket::{packet, xdp};
 use usnet_sys::{Context, ethtool};
 
-use super::nic_lock::{NicLock, Record, find_tap};
+use super::nic_lock::{NicLock, UndoRecord, find_tap};
 use super::programs::HookAction;
 use crate::backend::{Backend, netmap};
-use crate::host::link::Link;
+use crate::host::netdev::Netdev;
 
 /// Checks that the kernel and our privileges allow this backend. The error says what is missing.
 pub fn check_support(backend: Backend) -> io::Result<()> {
@@ -50,7 +50,7 @@ pub enum NicState {
 
 impl NicState {
     fn of(netlink: &mut Netlink, nic: u32) -> Self {
-        match find_tap(netlink, nic).map(|tap| (Record::of(&tap), tap)) {
+        match find_tap(netlink, nic).map(|tap| (UndoRecord::of(&tap), tap)) {
             None => Self::Kernel,
             Some((_, tap)) if tap.has_carrier => Self::Daemon,
             Some((record, _)) if record.moved_addresses => Self::Shut,
@@ -80,10 +80,10 @@ pub fn guarded_interfaces() -> io::Result<Vec<Guarded>> {
             NicState::Shielded => "shielded",
             _ => return None,
         };
-        let name = Link::by_index(netlink, index).ok()?.name;
+        let name = Netdev::by_index(netlink, index).ok()?.name;
         Some(Guarded { index, name, state })
     };
-    let nics = NicLock::leased_nics()?;
+    let nics = NicLock::locked_nics()?;
     Ok(nics.into_iter().filter_map(guarded).collect())
 }
 
@@ -109,12 +109,12 @@ impl NicReport {
     /// Looks at the interface called `name`.
     pub fn of(name: &str) -> io::Result<Self> {
         let netlink = &mut Netlink::route()?;
-        let nic = Link::by_name(netlink, name)?;
+        let nic = Netdev::by_name(netlink, name)?;
         nic.interface()?;
-        let master = nic.master.map(|index| Link::by_index(netlink, index));
+        let master = nic.master.map(|index| Netdev::by_index(netlink, index));
         Ok(Self {
             state: NicState::of(netlink, nic.index),
-            vlans: Vec::from_iter(nic.vlans(netlink)?.into_iter().map(|link| link.name)),
+            vlans: Vec::from_iter(nic.vlans(netlink)?.into_iter().map(|netdev| netdev.name)),
             is_up: nic.is_up,
             has_carrier: nic.has_carrier,
             mtu: nic.mtu,

@@ -8,7 +8,7 @@ use usnet_sys::{Context, ethtool};
 
 use super::programs;
 use crate::backend::XdpQueues;
-use crate::host::link::Link;
+use crate::host::netdev::Netdev;
 
 /// All sockets are handed over in one message, which holds at most 253 descriptors.
 const MAX_QUEUES: u32 = 250;
@@ -22,13 +22,13 @@ pub(super) struct XdpRedirect {
     zero_copy: bool,
     /// The number of queues whose sockets are in the map.
     active: u32,
-    /// The sockets for the queues after those, which get no frames yet.
+    /// The sockets of further queues, which [`Self::activate`] has yet to put in the map.
     pending: Vec<OwnedFd>,
 }
 
 impl XdpRedirect {
     /// Attaches the program, which passes every frame on until [`Self::activate`].
-    pub(super) fn attach(nic: &Link) -> io::Result<Self> {
+    pub(super) fn attach(nic: &Netdev) -> io::Result<Self> {
         let map =
             Map::of_descriptors(MapKind::XdpSockets, MAX_QUEUES).context("creating a BPF map")?;
         let program = programs::xdp(&map).context("loading BPF")?;
@@ -50,7 +50,7 @@ impl XdpRedirect {
     }
 
     /// Prepares a socket for each receive queue that has none. Returns `None` if all have one.
-    pub(super) fn add_queues(&mut self, nic: &Link) -> io::Result<Option<NewQueues>> {
+    pub(super) fn add_queues(&mut self, nic: &Netdev) -> io::Result<Option<NewQueues>> {
         self.pending.clear();
         let (receive_queues, transmit_queues) = ethtool::queues(&nic.name)?;
         if receive_queues > MAX_QUEUES {

@@ -29,8 +29,7 @@ pub fn reset(packet: &Packet, ip: &Ip, tcp: &TcpHeader, pool: &mut Pool) -> Fram
     super::frame(macs, &tuple, HOP_LIMIT, &[header.as_flattened()], pool)
 }
 
-/// The reset that aborts a connection (RFC 9293 §3.10.5). `macs` are the source and the
-/// destination.
+/// The reset that aborts a connection (RFC 9293 §3.10.5). `macs` is `[source, destination]`.
 pub fn abort(macs: [Mac; 2], tuple: &Tuple, sequence: u32, pool: &mut Pool) -> Frame {
     let header = tcp_header(tuple, sequence, 0, TcpFlags::RST);
     super::frame(macs, tuple, HOP_LIMIT, &[header.as_flattened()], pool)

@@ -58,7 +58,7 @@ pub fn advertisement(
     }
 }
 
-/// A reply if the receiver's Ethernet address is known, and otherwise a request.
+/// Builds an ARP reply if `to` has an Ethernet address, and otherwise a request.
 fn arp(from: (Mac, Ipv4Addr), to: (Option<Mac>, Ipv4Addr), pool: &mut Pool) -> Frame {
     let arp = ArpRepr::EthernetIpv4 {
         operation: to.0.map_or(ArpOperation::Request, |_| ArpOperation::Reply),
@@ -75,7 +75,7 @@ fn arp(from: (Mac, Ipv4Addr), to: (Option<Mac>, Ipv4Addr), pool: &mut Pool) -> F
     frame
 }
 
-/// Without an Ethernet address in `to`, the destination is a multicast group.
+/// Builds a neighbour discovery frame. If `to` has no Ethernet address, it is a multicast group.
 fn discovery(
     from: (Mac, IpAddr),
     to: (Option<Mac>, Ipv6Addr),

@@ -14,8 +14,8 @@ pub const SIGNATURE_OFFSET: usize = 24;
 /// Marks a packet as a probe. In TCP it starts an experimental option (RFC 6994); otherwise it is
 /// payload.
 pub const SIGNATURE: [u8; 8] = [254, 16, b'u', b's', b'n', b'e', b't', b'?'];
-/// The sequence or acknowledgement number of an RST or SYN-ACK with which the firewall answers a
-/// TCP probe.
+/// If the firewall answers a TCP probe with an RST or SYN-ACK, that answer has this sequence or
+/// acknowledgement number.
 pub const ANSWER_NUMBER: u32 = 0x7573_6e3f;
 
 /// What kind of packet a probe stands for.
@@ -90,7 +90,7 @@ pub fn token_in(segment: &[u8]) -> Option<u64> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the names are plain")]
 pub enum ProbeResult {
-    /// The firewall accepted the probe. `tuple` is the probe's after NAT.
+    /// The firewall accepted the probe. `tuple` is its flow after NAT.
     Probe { token: u64, tuple: Tuple },
     /// The kernel has answered an echo probe.
     EchoReply { token: u64 },

@@ -1,4 +1,4 @@
-//! Makes a frame suit a link, by doing in software the offloads that the link lacks.
+//! Adapts a frame to a link, by doing in software the offloads that the link lacks.
 
 use serde::{Deserialize, Serialize};
 
@@ -52,8 +52,7 @@ pub enum Unfit {
     BadOffload,
 }
 
-/// A quick test for the common case that `frame` suits the link as it is. If it fails, call
-/// [`fit`].
+/// A quick check that the link accepts `frame` unchanged. If it returns `false`, call [`fit`].
 #[inline(always)]
 pub fn suits(frame: &Frame, link: Capabilities) -> bool {
     frame.len <= link.mtu + ETHERNET_HEADER_LEN

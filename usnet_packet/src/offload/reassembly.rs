@@ -20,8 +20,8 @@ const FRAGMENT_COST: usize = 96;
 pub enum ReassemblyOutcome {
     /// The datagram is still incomplete.
     Waiting,
-    /// The datagram is complete. The IP options before the fragment header are removed, and it has
-    /// a new identification in case it must be fragmented again.
+    /// The datagram is complete. It has no IPv4 options or IPv6 headers from before the fragment
+    /// header, and has a new identification in case it must be fragmented again.
     Whole(Frame),
     /// The fragment overlaps or contradicts another, so the whole datagram is discarded (RFC 5722).
     Refused,
@@ -29,7 +29,7 @@ pub enum ReassemblyOutcome {
 
 /// An incomplete datagram.
 #[derive(Debug, Default)]
-struct Partial {
+struct PartialDatagram {
     /// The first fragment's Ethernet header and fixed IP header, and the payload's protocol.
     first: Option<(Vec<u8>, u8)>,
     /// Each fragment's offset and payload, sorted by offset.
@@ -44,7 +44,7 @@ struct Partial {
     deadline: (u32, u64),
 }
 
-impl Partial {
+impl PartialDatagram {
     fn cost(&self) -> usize {
         DATAGRAM_COST + self.fragments.len() * FRAGMENT_COST + self.received
     }
@@ -121,12 +121,12 @@ fn congestion_mark(ipv4: bool) -> u8 {
 #[derive(Debug, Default)]
 pub struct Reassembly {
     /// Keyed by link too, so that fragments from different links never mix.
-    partials: BTreeMap<(u16, DatagramId), Partial>,
+    partials: BTreeMap<(u16, DatagramId), PartialDatagram>,
     /// The keys of `partials`, ordered by expiry time and then by arrival.
     deadlines: BTreeMap<(u32, u64), (u16, DatagramId)>,
     arrivals: u64,
-    /// Counts reassembled datagrams. Each one's new identification is this plus a keyed hash of its
-    /// destination, so that one receiver cannot predict another's (RFC 7739 §5.3).
+    /// Counts reassembled datagrams. A datagram's new IP identification is this count plus a keyed
+    /// hash of its destination, so that one receiver cannot predict another's (RFC 7739 §5.3).
     completed: u32,
     key: RandomState,
     max_memory: usize,
@@ -160,9 +160,9 @@ impl Reassembly {
         let known = (!is_atomic).then(|| self.remove(&key)).flatten();
         let mut partial = known.unwrap_or_else(|| {
             self.arrivals += 1;
-            Partial {
+            PartialDatagram {
                 deadline: (now.saturating_add(TIMEOUT_SECS), self.arrivals),
-                ..Partial::default()
+                ..PartialDatagram::default()
             }
         });
         if !partial.add(fragment, frame) {
@@ -184,7 +184,7 @@ impl Reassembly {
         ReassemblyOutcome::Waiting
     }
 
-    fn remove(&mut self, key: &(u16, DatagramId)) -> Option<Partial> {
+    fn remove(&mut self, key: &(u16, DatagramId)) -> Option<PartialDatagram> {
         let partial = self.partials.remove(key)?;
         self.deadlines.remove(&partial.deadline);
         self.cost -= partial.cost();

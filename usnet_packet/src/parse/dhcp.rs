@@ -13,7 +13,7 @@ const MAGIC_COOKIE: [u8; 4] = [99, 130, 83, 99];
 pub struct Dhcp {
     /// Whether the client sent it.
     pub is_request: bool,
-    /// The transaction id, which pairs a reply with its request, and whether this is DHCPv6.
+    /// Pairs a reply with its request: the transaction id, and `true` for DHCPv6.
     pub transaction: (u32, bool),
 }
 
@@ -52,7 +52,7 @@ fn id_v4(message: &[u8], is_request: bool) -> Option<u32> {
     (fixed[..3] == [if is_request { 1 } else { 2 }, 1, 6]).then_some(id)
 }
 
-/// RFC 8415 §8. The server's messages are Advertise (2) and Reply (7).
+/// As [`id_v4`], for DHCPv6 (RFC 8415 §8). A server sends Advertise (2) and Reply (7).
 fn id_v6(message: &[u8], is_request: bool) -> Option<u32> {
     let (&[kind, a, b, c], mut options) = message.split_first_chunk()?;
     while !options.is_empty() {

@@ -102,7 +102,7 @@ fn kind_v4(header: &[u8; 8]) -> Option<(IcmpErrorKind, bool)> {
     Some((Undeliverable(errno), is_soft))
 }
 
-/// The same for ICMPv6 (RFC 4443 §3).
+/// As [`kind_v4`], for ICMPv6 (RFC 4443 §3).
 fn kind_v6(header: &[u8; 8]) -> Option<(IcmpErrorKind, bool)> {
     let errno = match *header {
         [2, _, _, _, ref mtu @ ..] => return Some((TooBig(u32::from_be_bytes(*mtu)), false)),

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use smoltcp::wire::{TcpPacket, UdpPacket};
 
-use super::options::Options;
+use super::options::IpOptions;
 use super::transport::identify;
 use super::{ensure, membership};
 use crate::wire::tcp;
@@ -39,7 +39,7 @@ impl Ip {
     #[inline]
     pub(super) fn parse(
         [source, destination]: [IpAddr; 2],
-        options: Options,
+        options: IpOptions,
         segment: &[u8],
     ) -> Result<Self, ParseError> {
         let (transport, source_port, destination_port) =
@@ -128,13 +128,13 @@ impl Ip {
         Self::parse_fast::<true>(frame).or_else(|| Self::parse_fast::<false>(frame))
     }
 
-    /// The packet's flow, if it is coming to this host.
+    /// The flow of a received packet: its destination is the local end.
     #[inline]
     pub fn inbound(&self) -> Tuple {
         self.outbound().reversed()
     }
 
-    /// The packet's flow, if it is leaving this host.
+    /// The flow of a sent packet: its source is the local end.
     #[inline]
     pub fn outbound(&self) -> Tuple {
         let remote = (self.destination, self.destination_port);
@@ -188,7 +188,7 @@ impl Ip {
         }
     }
 
-    /// The ICMP error, if this is one and it quotes a packet that its receiver could have sent.
+    /// Parses an ICMP error. `None` unless the quoted packet's source is this packet's destination.
     pub fn icmp_error(&self, frame: &[u8]) -> Option<IcmpError> {
         (self.transport == Transport::Icmp)
             .then(|| IcmpError::parse(self.destination, &frame[self.segment()]))?

@@ -15,9 +15,10 @@ const ROUTER_SOLICITATION: u8 = 133;
 const ROUTER_ADVERTISEMENT: u8 = 134;
 pub(crate) const NEIGHBOUR_SOLICITATION: u8 = 135;
 pub(crate) const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
-// An advertisement's flags, and the types of option.
+// An advertisement's flags.
 pub(crate) const SOLICITED: u8 = 0x40;
 pub(crate) const OVERRIDE: u8 = 0x20;
+// Option types.
 pub(crate) const SOURCE_MAC_OPTION: u8 = 1;
 pub(crate) const TARGET_MAC_OPTION: u8 = 2;
 
@@ -64,7 +65,7 @@ impl Neighbour {
         Self::checked(kind, source_protocol_addr.into(), mac)
     }
 
-    /// Returns `None` if the packet is not neighbour discovery. Redirects are left out on purpose:
+    /// Parses neighbour discovery; `None` for other packets. Redirects are left out on purpose:
     /// they let anyone on the link rewrite routes.
     #[inline]
     pub(super) fn parse_discovery(ip: &Ip, frame: &[u8]) -> Result<Option<Self>, ParseError> {

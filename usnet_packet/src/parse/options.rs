@@ -6,8 +6,9 @@ use crate::ParseError::Malformed;
 
 /// The most destination options headers in one packet (RFC 8200 §4.1).
 const MAX_DESTINATION_HEADERS: usize = 2;
-/// Linux's limits on the options in one header, padding aside, and on consecutive bytes of padding.
+/// Linux's limit on the options in one extension header, not counting padding.
 const MAX_OPTIONS: usize = 8;
+/// Linux's limit on consecutive bytes of padding.
 const MAX_PADDING: usize = 7;
 
 // IPv4 option types.
@@ -24,7 +25,7 @@ const DESTINATION: u8 = 60;
 
 /// The options or extension headers between the fixed IP header and the payload.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Options {
+pub(super) struct IpOptions {
     /// Their total length.
     pub(super) len: usize,
     /// The protocol that follows them. In IPv6 that may be a fragment header.
@@ -33,7 +34,7 @@ pub(super) struct Options {
     pub(super) router_alert: bool,
 }
 
-impl Options {
+impl IpOptions {
     #[inline]
     pub(super) fn none(protocol: u8) -> Self {
         Self {
@@ -45,8 +46,8 @@ impl Options {
 }
 
 /// Checks the options of an IPv4 header (RFC 791 §3.1).
-pub(super) fn check_v4(protocol: u8, mut options: &[u8]) -> Result<Options, ParseError> {
-    let mut found = Options::none(protocol);
+pub(super) fn check_v4(protocol: u8, mut options: &[u8]) -> Result<IpOptions, ParseError> {
+    let mut found = IpOptions::none(protocol);
     found.len = options.len();
     // Linux accepts router alert, record route and timestamp once each.
     let mut seen = [false; 3];
@@ -84,8 +85,8 @@ pub(super) fn check_v4(protocol: u8, mut options: &[u8]) -> Result<Options, Pars
 
 /// Follows the extension headers in `payload` up to a fragment header or an upper layer.
 #[inline]
-pub(super) fn walk_v6(first: u8, payload: &[u8]) -> Result<Options, ParseError> {
-    let (mut found, mut destinations) = (Options::none(first), 0);
+pub(super) fn walk_v6(first: u8, payload: &[u8]) -> Result<IpOptions, ParseError> {
+    let (mut found, mut destinations) = (IpOptions::none(first), 0);
     loop {
         match found.protocol {
             HOP_BY_HOP if found.len == 0 => {}

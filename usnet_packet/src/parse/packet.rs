@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use smoltcp::wire::{Ipv4Packet, Ipv6Packet};
 
-use super::options::Options;
+use super::options::IpOptions;
 use super::{ensure, options};
 use crate::ParseError::Malformed;
 use crate::wire::get_u16;
@@ -110,7 +110,7 @@ fn parse_v4(frame: &[u8]) -> Result<Content, ParseError> {
         return Err(ParseError::Checksum);
     }
     let options = match header_len {
-        20 => Options::none(packet.next_header().into()),
+        20 => IpOptions::none(packet.next_header().into()),
         _ => options::check_v4(packet.next_header().into(), &bytes[20..header_len])?,
     };
     let (source, destination) = (packet.src_addr().into(), packet.dst_addr().into());

@@ -90,7 +90,7 @@ fn options(segment: &[u8]) -> &[u8] {
     segment.get(20..end).unwrap_or_default()
 }
 
-/// Each option. The last is `None` if its length is invalid or runs past the end.
+/// Iterates over TCP options. One with a bad length yields `None` and ends the iteration.
 #[inline]
 fn split_options(mut rest: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
     std::iter::from_fn(move || {

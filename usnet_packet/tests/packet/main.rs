@@ -121,8 +121,12 @@ fn a_prefix_is_read_only_if_it_is_exact() {
         ("::/129", "128"),
         ("web", "not an address"),
     ] {
-        assert!(read(text).unwrap_err().contains(word), "{text}");
+        assert!(read(text).unwrap_err().to_string().contains(word), "{text}");
     }
+    use CidrError::{Address, HostBits, PrefixLength};
+    assert!(matches!(read("198.51.100.7/24"), Err(HostBits { .. })));
+    assert!(matches!(read("::/129"), Err(PrefixLength { max: 128, .. })));
+    assert!(matches!(read("web"), Err(Address { .. })));
     assert!(!Cidr::new([0; 4].into(), 0).contains(&std::net::IpAddr::from([0; 16])));
 }
 

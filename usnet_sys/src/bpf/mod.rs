@@ -65,13 +65,13 @@ pub enum ProgramKind {
 /// Every address in `attributes` must be valid for as much as `command` reads or writes there.
 unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<i32> {
     let (pointer, len) = (std::ptr::from_mut(attributes), size_of::<T>());
-    // SAFETY: `pointer` is valid for `len` bytes, and the caller vouches for the addresses there.
+    // SAFETY: `pointer` is valid for `len` bytes, and the caller guarantees the addresses in it.
     Ok(Errno::result(unsafe { libc::syscall(libc::SYS_bpf, command, pointer, len) })? as i32)
 }
 
 /// As [`bpf`], for a command that returns a new descriptor.
 unsafe fn create<T>(command: i32, attributes: &mut T) -> io::Result<OwnedFd> {
-    // SAFETY: The caller's promise is the same.
+    // SAFETY: The caller upholds the safety condition of `bpf`.
     let raw = unsafe { bpf(command, attributes) }?;
     // SAFETY: The descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(raw) })
@@ -92,7 +92,7 @@ impl Map {
         let flags = NO_PREALLOCATION * u32::from(matches!(kind, MapKind::PrefixTrie));
         let mut attributes = [kind as u32, key_len, value_len, entries, flags];
         Ok(Self {
-            // SAFETY: It holds no addresses.
+            // SAFETY: The attributes hold no pointers.
             descriptor: unsafe { create(MAP_CREATE, &mut attributes) }?,
             key_and_value_len: [key_len as usize, value_len as usize],
         })
@@ -192,6 +192,6 @@ pub fn attach_xdp(program: BorrowedFd<'_>, interface: u32) -> io::Result<OwnedFd
     const ATTACH_XDP: u32 = 37;
     const IN_DRIVER: u32 = 1 << 2;
     let mut link = [program.as_raw_fd() as u32, interface, ATTACH_XDP, IN_DRIVER];
-    // SAFETY: It holds no addresses.
+    // SAFETY: The attributes hold no pointers.
     unsafe { create(LINK_CREATE, &mut link) }
 }

@@ -62,7 +62,7 @@ pub fn programs(hook: Hook) -> io::Result<Option<Vec<u32>>> {
 /// The attributes of `BPF_PROG_ATTACH` and `BPF_PROG_DETACH`.
 #[derive(Default)]
 #[repr(C)]
-struct Change {
+struct ListChange {
     interface: u32,
     program: i32,
     attach_type: u32,
@@ -74,21 +74,21 @@ struct Change {
     revision: u64,
 }
 
-impl Change {
+impl ListChange {
     fn apply(mut self, command: i32, Hook(interface, direction): Hook) -> io::Result<()> {
         (self.interface, self.attach_type) = (interface, attach_type(direction));
-        // SAFETY: It holds no addresses.
+        // SAFETY: The attributes hold no pointers.
         unsafe { bpf(command, &mut self) }.map(drop)
     }
 }
 
 /// Attaches `program` in the place of `replaced`, or else before all others.
 pub fn attach_first(hook: Hook, program: &OwnedFd, replaced: Option<&OwnedFd>) -> io::Result<()> {
-    let change = Change {
+    let change = ListChange {
         program: program.as_raw_fd(),
         replaced: replaced.map_or(0, |it| it.as_raw_fd()),
         flags: replaced.map_or(BEFORE, |_| REPLACE),
-        ..Change::default()
+        ..ListChange::default()
     };
     change.apply(PROG_ATTACH, hook)
 }
@@ -102,11 +102,11 @@ pub fn detach(hook: Hook, ids: &[u32]) -> io::Result<()> {
         && let Some(position) = present.iter().position(|id| ids.contains(id))
     {
         let before = present[..position].last();
-        let change = Change {
+        let change = ListChange {
             relative_to: before.copied().unwrap_or(0),
             revision,
             flags: before.map_or(BEFORE, |_| AFTER | BY_ID),
-            ..Change::default()
+            ..ListChange::default()
         };
         match change.apply(PROG_DETACH, hook) {
             Err(error) if error.raw_os_error() == Some(libc::ESTALE) => {}

@@ -8,8 +8,8 @@ use std::os::unix::net::UnixDatagram;
 use libc::{EINVAL, EOPNOTSUPP, SIOCETHTOOL};
 use nix::errno::Errno;
 
-/// `ETHTOOL_GFEATURES` returns blocks of four words, each for 32 features. No other command needs
-/// more room.
+/// Sizes the buffer for the largest reply, that of `ETHTOOL_GFEATURES`: a block of four words for
+/// every 32 features.
 const BLOCKS: usize = 8;
 const WORDS: usize = 2 + 4 * BLOCKS;
 
@@ -28,7 +28,7 @@ pub(super) fn ifreq(interface: &str) -> io::Result<libc::ifreq> {
 
 /// The `ETHTOOL_*` commands that we use. None has a pointer in its structure.
 #[derive(Clone, Copy)]
-enum Command {
+enum EthtoolCommand {
     SetReceiveChecksum = 0x15,
     SetTransmitChecksum = 0x17,
     SetTso = 0x1f,
@@ -43,14 +43,14 @@ enum Command {
 }
 
 /// Runs a command, and returns the words of its reply after the command number.
-fn ethtool(interface: &str, command: Command, arguments: &[u32]) -> io::Result<Vec<u32>> {
+fn ethtool(interface: &str, command: EthtoolCommand, arguments: &[u32]) -> io::Result<Vec<u32>> {
     let mut words = [0; WORDS];
     words[0] = command as u32;
     words[1..=arguments.len()].copy_from_slice(arguments);
     let mut request = ifreq(interface)?;
     request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
     let socket = UnixDatagram::unbound()?;
-    // SAFETY: `request` points at `words`, which is long enough for every `Command`: the two that
+    // SAFETY: `request` points at `words`, which is long enough for every command: the two that
     // carry a count of blocks are given at most `BLOCKS`.
     Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), SIOCETHTOOL as _, &mut request) })?;
     Ok(words[1..].into())
@@ -74,30 +74,30 @@ pub fn disable(interface: &str, offloads: Offloads) -> io::Result<()> {
         Err(error) if matches!(error.raw_os_error(), Some(EOPNOTSUPP | EINVAL)) => Ok(()),
         result => result.map(drop),
     };
-    set(Command::SetGro, 0)?;
+    set(EthtoolCommand::SetGro, 0)?;
     if offloads >= Offloads::Receive {
         for flag in RX_VLAN_AND_LRO {
-            let flags = ethtool(interface, Command::GetFlags, &[])?[0];
-            set(Command::SetFlags, flags & !flag)?;
+            let flags = ethtool(interface, EthtoolCommand::GetFlags, &[])?[0];
+            set(EthtoolCommand::SetFlags, flags & !flag)?;
         }
     }
     if offloads == Offloads::All {
-        set(Command::SetTso, 0)?;
-        set(Command::SetGso, 0)?;
-        set(Command::SetTransmitChecksum, 0)?;
-        set(Command::SetReceiveChecksum, 0)?;
+        set(EthtoolCommand::SetTso, 0)?;
+        set(EthtoolCommand::SetGso, 0)?;
+        set(EthtoolCommand::SetTransmitChecksum, 0)?;
+        set(EthtoolCommand::SetReceiveChecksum, 0)?;
     }
     Ok(())
 }
 
 /// Whether generic receive offload is on.
 pub fn gro(interface: &str) -> io::Result<bool> {
-    Ok(ethtool(interface, Command::GetGro, &[])?[0] != 0)
+    Ok(ethtool(interface, EthtoolCommand::GetGro, &[])?[0] != 0)
 }
 
 /// The features that can be changed and are currently requested, as the kernel's bit set.
 pub fn requested(interface: &str) -> io::Result<Vec<u32>> {
-    let answer = ethtool(interface, Command::GetFeatures, &[BLOCKS as u32])?;
+    let answer = ethtool(interface, EthtoolCommand::GetFeatures, &[BLOCKS as u32])?;
     let blocks = answer[1..].as_chunks().0.iter().take(answer[0] as usize);
     let changeable = blocks.map(|[available, requested, _, _]| available & requested);
     Ok(changeable.collect())
@@ -108,12 +108,12 @@ pub fn restore(interface: &str, features: &[u32]) -> io::Result<()> {
     let now = requested(interface)?;
     let mut arguments = vec![now.len() as u32];
     arguments.extend(zip(&now, features).flat_map(|(now, before)| [before & !now; 2]));
-    ethtool(interface, Command::SetFeatures, &arguments).map(drop)
+    ethtool(interface, EthtoolCommand::SetFeatures, &arguments).map(drop)
 }
 
 /// The numbers of receive and transmit queues in use.
 pub fn queues(interface: &str) -> io::Result<(u32, u32)> {
-    let channels = match ethtool(interface, Command::GetChannels, &[]) {
+    let channels = match ethtool(interface, EthtoolCommand::GetChannels, &[]) {
         Err(error) if error.raw_os_error() == Some(EOPNOTSUPP) => return Ok((1, 1)),
         channels => channels?,
     };

@@ -139,8 +139,8 @@ impl Netlink {
             .map(drop)
     }
 
-    /// Whether any entry of a table is `wanted`. It stops at the first match and leaves the dump
-    /// unfinished, so it consumes the socket.
+    /// Whether `wanted` is true for any entry of a table. It stops at the first match and leaves
+    /// the dump unfinished, so it consumes the socket.
     pub fn dump_any(
         mut self,
         request: impl NetlinkSerializable,
@@ -156,8 +156,8 @@ impl Netlink {
         Ok(())
     }
 
-    /// Reads all waiting notifications. Returns whether any of them `matters`, or some were lost
-    /// because the socket's buffer overflowed.
+    /// Reads all waiting notifications. Returns whether `matters` is true for any, or some were
+    /// lost because the socket's buffer overflowed.
     pub fn drain_notifications(&mut self, matters: impl Fn(&RawMessage) -> bool) -> bool {
         let mut has_changed = false;
         loop {
@@ -178,7 +178,7 @@ impl Netlink {
         Ok(replies)
     }
 
-    /// Sends a request, and passes each reply to `stop_at`. Returns whether that stopped it early.
+    /// Sends a request, and passes each reply to `stop_at`. Returns `true` as soon as that does.
     fn exchange(
         &mut self,
         RawMessage(mut request): RawMessage,

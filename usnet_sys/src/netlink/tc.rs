@@ -150,7 +150,7 @@ pub fn filters(netlink: &mut Netlink, hook: Hook) -> io::Result<Filters> {
             found.is_first |= !found.others;
             found.ours.push(minor);
         } else if filter.header.handle != TcHandle::UNSPEC {
-            // An entry without a handle only introduces a priority, and is no filter.
+            // Entries without a handle are skipped: they only head a priority's list.
             found.others = true;
             found.blocks_ours |= info >> 16 == PRIORITY && !is_like_ours;
         }

@@ -16,12 +16,12 @@ const fn instruction(code: u32, skip_if_true: u8, constant: u32) -> SockFilter {
     SockFilter::new(code as u16, skip_if_true, 0, constant)
 }
 
-/// One socket's part of a NIC's receive queues.
+/// Selects the receive queues whose number modulo `count` is `index`.
 #[derive(Clone, Copy)]
 pub struct QueueShare {
-    /// Which part, from 0.
+    /// This socket's number, from 0.
     pub index: u32,
-    /// The number of parts.
+    /// The number of sockets that share the queues.
     pub count: u32,
 }
 

@@ -13,8 +13,8 @@ const MAX_DESCRIPTORS: usize = 253;
 
 /// An `SCM_RIGHTS` control message with room for the most descriptors that a sender can attach.
 ///
-/// The kernel would close any that did not fit on the receiving thread, and a sender can make that
-/// close block.
+/// The kernel closes descriptors that do not fit, and does so on the receiving thread. A sender
+/// could make that close block.
 #[repr(C)]
 pub struct ScmRights {
     header: libc::cmsghdr,
@@ -43,7 +43,7 @@ impl ScmRights {
     /// This buffer must have been attached to `message`, the kernel must have received into that
     /// message, and this must be the first call since.
     unsafe fn take(&self, message: &libc::msghdr) -> Vec<OwnedFd> {
-        // No socket of ours asks for other ancillary data, so rights come first or not at all.
+        // No socket of ours asks for other ancillary data, so `SCM_RIGHTS` can only come first.
         let header = &self.header;
         let is_rights =
             (header.cmsg_level, header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS);

@@ -103,7 +103,7 @@ impl FromStr for UserAddresses {
         let split = text.rsplit_once('@').filter(|(user, _)| !user.is_empty());
         let (user, addresses) =
             split.ok_or("expected a user and addresses, as in web@198.51.100.80")?;
-        let (user, addresses) = (user.trim().into(), addresses.trim().parse()?);
+        let (user, addresses) = (user.trim().into(), trimmed(addresses)?);
         Ok(Self { user, addresses })
     }
 }

@@ -154,7 +154,9 @@ impl FromStr for Rule {
         let Some((ports, peers)) = text.split_once('@') else {
             return Self::parse_for_any_peer(text);
         };
-        Self::parse_for_any_peer(ports)?.restricted_to(peers.trim().parse()?)
+        let rule = Self::parse_for_any_peer(ports)?;
+        let peers = peers.trim().parse::<Cidr>();
+        rule.restricted_to(peers.map_err(|error| error.to_string())?)
     }
 }
 

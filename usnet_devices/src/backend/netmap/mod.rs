@@ -23,8 +23,8 @@ use usnet_packet::ETHERNET_HEADER_LEN;
 use usnet_sys::netmap::{Region, SpareBuffers};
 
 use crate::queue::Queues;
-use queues::{Receiver, Sender};
-use ring::Ring;
+use queues::{NetmapReceiver, NetmapSender};
+use ring::NetmapRing;
 
 /// A mapped region, in which ports are opened.
 #[derive(Clone, Debug)]
@@ -68,10 +68,10 @@ impl Memory {
             return Err(io::Error::other(why));
         }
         let is_nic = matches!(port.kind(), PortKind::All | PortKind::Queue(_));
-        let sender = |ring| Box::new(Sender::new(driver.clone(), ring, mtu, is_nic)) as _;
+        let sender = |ring| Box::new(NetmapSender::new(driver.clone(), ring, mtu, is_nic)) as _;
         let transmit = transmit.into_iter().map(sender).collect();
         let rings = self.rings(port, false)?.into_iter();
-        let receive = vec![Box::new(Receiver {
+        let receive = vec![Box::new(NetmapReceiver {
             driver,
             rings: rings.map(|ring| (ring, false)).collect(),
             spares: self.spares.clone(),
@@ -82,7 +82,7 @@ impl Memory {
 
     /// The port's rings in one direction; never empty. `netmap_sys` cannot find them, because it
     /// assumes a single host ring.
-    fn rings(&self, port: &Registration, transmit: bool) -> io::Result<Vec<Ring>> {
+    fn rings(&self, port: &Registration, transmit: bool) -> io::Result<Vec<NetmapRing>> {
         let invalid = || io::Error::new(InvalidData, "the netmap port has no such rings");
         let read = |field: usize| {
             let offset = port.offset() + field;
@@ -90,8 +90,8 @@ impl Memory {
             let bytes = is_inside.then(|| self.region.read_array::<8>(offset));
             bytes.ok_or_else(invalid)
         };
-        // Each pair is the number of transmit rings and of receive rings. `netmap_sys` knows the
-        // host's pair only as `ni_spare1`.
+        // Each pair holds the counts of transmit and receive rings. `netmap_sys` calls the host
+        // rings' pair `ni_spare1`.
         let pair = |[a, b, c, d, rest @ ..]: [u8; 8]| {
             [[a, b, c, d], rest].map(|count| u32::from_ne_bytes(count) as usize)
         };
@@ -111,7 +111,7 @@ impl Memory {
         let ring = |index| {
             let distance =
                 u64::from_ne_bytes(read(offset_of!(netmap_if, ring_ofs) + 8 * (first + index))?);
-            Ring::new(&self.region, port.offset().wrapping_add(distance as usize))
+            NetmapRing::new(&self.region, port.offset().wrapping_add(distance as usize))
         };
         indices.map(ring).collect()
     }

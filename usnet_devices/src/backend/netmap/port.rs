@@ -14,7 +14,7 @@ use usnet_sys::netmap::REQUEST_LEN;
 
 /// netmap's API version. The module refuses the older one that `netmap_sys` defines.
 const API: u32 = 14;
-/// The highest pipe id. netmap silently wraps a higher one round to another pipe's.
+/// The highest pipe id. netmap silently truncates a higher id, and so opens another pipe.
 const MAX_ID: u16 = 4095;
 
 /// Which rings of an interface or VALE port to open.
@@ -32,16 +32,34 @@ pub enum PortKind {
     Slave(u16),
 }
 
-/// Parses a port name as `nm_open` does, with or without `netmap:`. A suffix such as `-1` is a
-/// queue, unless the whole name `is_interface`.
+/// Why a port name is refused.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum PortNameError {
+    #[error("a pipe's number is from 0 to {MAX_ID}")]
+    PipeNumber,
+    #[error("{0} is neither an interface nor a VALE port")]
+    NotFound(String),
+}
+
+impl From<PortNameError> for io::Error {
+    fn from(error: PortNameError) -> Self {
+        let kind = match error {
+            PortNameError::PipeNumber => ErrorKind::InvalidInput,
+            PortNameError::NotFound(_) => ErrorKind::NotFound,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// Parses a port name as `nm_open` does, with or without `netmap:`. A suffix such as `-1` selects a
+/// queue, unless an interface has that whole name.
 pub(crate) fn parse_name(
     name: &str,
     is_interface: fn(&str) -> bool,
-) -> io::Result<(&str, PortKind)> {
-    let invalid = |why: &str| io::Error::new(ErrorKind::InvalidInput, why.to_owned());
+) -> Result<(&str, PortKind), PortNameError> {
     let name = name.strip_prefix("netmap:").unwrap_or(name);
     let number = |text: &str| text.parse().ok().filter(|&id| id <= MAX_ID);
-    let pipe = |id| number(id).ok_or_else(|| invalid("a pipe's number is from 0 to 4095"));
+    let pipe = |id| number(id).ok_or(PortNameError::PipeNumber);
     let (base, suffix) = name.rsplit_once('-').unwrap_or_default();
     let queue = number(suffix);
     let (base, kind) = match (name.split_once('{'), name.split_once('}'), queue) {
@@ -54,8 +72,7 @@ pub(crate) fn parse_name(
     if is_interface(base) || (base.starts_with("vale") && base.contains(':')) {
         Ok((base, kind))
     } else {
-        let why = format!("{base} is neither an interface nor a VALE port");
-        Err(io::Error::new(ErrorKind::NotFound, why))
+        Err(PortNameError::NotFound(base.into()))
     }
 }
 
@@ -81,7 +98,7 @@ impl From<Registration> for Vec<u8> {
 }
 
 impl Registration {
-    /// Opens a port exclusively (`NR_EXCLUSIVE`), with this many `spares` for zero-copy.
+    /// Opens a port exclusively (`NR_EXCLUSIVE`), with `spares` extra buffers for zero-copy.
     ///
     /// With `poll_sends`, `poll` also flushes the transmit rings. netmap's own programs expect
     /// that; in ours it would race with a thread that is sending.
@@ -147,10 +164,7 @@ mod tests {
 
     #[test]
     fn names_are_read_as_netmaps_programs_read_them() {
-        let parse = |name| {
-            parse_name(name, |name| ["eth0", "lan-1"].contains(&name))
-                .map_err(|error| error.to_string())
-        };
+        let parse = |name| parse_name(name, |name| ["eth0", "lan-1"].contains(&name));
         assert_eq!(parse("netmap:eth0"), Ok(("eth0", PortKind::All)));
         assert_eq!(parse("eth0-3"), Ok(("eth0", PortKind::Queue(3))));
         assert_eq!(parse("lan-1"), Ok(("lan-1", PortKind::All)));
@@ -159,7 +173,10 @@ mod tests {
             Ok(("eth0", PortKind::Master(4094)))
         );
         assert_eq!(parse("vale0:a}1"), Ok(("vale0:a", PortKind::Slave(1))));
-        assert!(parse("eth0{4096").unwrap_err().contains("0 to 4095"));
-        assert!(parse("eht0{1").unwrap_err().contains("eht0 is neither"));
+        let [number, name] = ["eth0{4096", "eht0{1"].map(|name| parse(name).unwrap_err());
+        assert_eq!(number, PortNameError::PipeNumber);
+        assert!(number.to_string().contains("0 to 4095"));
+        assert_eq!(name, PortNameError::NotFound("eht0".into()));
+        assert!(name.to_string().contains("eht0 is neither"));
     }
 }

@@ -9,7 +9,7 @@ use usnet_packet::{Batch, Capabilities, Frame, Pool};
 use usnet_sys::netmap;
 use usnet_sys::netmap::SpareBuffers;
 
-use super::ring::Ring;
+use super::ring::NetmapRing;
 use crate::queue::{Flushed, Full, Receive, Transmit};
 
 /// The system calls behind a port's rings, as a trait so that tests can simulate the kernel.
@@ -36,20 +36,20 @@ impl Driver for OwnedFd {
     }
 }
 
-/// How many flushes without a new frame still ask a NIC to finish sending.
+/// After this many flushes with no new frame, `flush` stops reporting a NIC's frames as unsent.
 const MAX_IDLE_FLUSHES: u8 = 100;
 
 /// All receive rings of a port, since one system call serves them all.
-pub(super) struct Receiver {
+pub(super) struct NetmapReceiver {
     pub(super) driver: Arc<dyn Driver>,
     /// Each ring, and whether it is in the middle of a frame that spans several slots.
-    pub(super) rings: Vec<(Ring, bool)>,
+    pub(super) rings: Vec<(NetmapRing, bool)>,
     /// With spare buffers, a frame takes its buffer out of the ring instead of being copied.
     pub(super) spares: Option<Arc<SpareBuffers>>,
     pub(super) lost: u64,
 }
 
-impl Receive for Receiver {
+impl Receive for NetmapReceiver {
     fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
         self.driver.receive()?;
         for (ring, is_mid_frame) in &mut self.rings {
@@ -98,9 +98,9 @@ impl Receive for Receiver {
     }
 }
 
-pub(super) struct Sender {
+pub(super) struct NetmapSender {
     driver: Arc<dyn Driver>,
-    ring: Ring,
+    ring: NetmapRing,
     mtu: usize,
     /// A NIC may send only some frames in one call. A pipe or the host ring takes all.
     is_nic: bool,
@@ -108,8 +108,8 @@ pub(super) struct Sender {
     lost: u64,
 }
 
-impl Sender {
-    pub(super) fn new(driver: Arc<dyn Driver>, ring: Ring, mtu: usize, is_nic: bool) -> Self {
+impl NetmapSender {
+    pub(super) fn new(driver: Arc<dyn Driver>, ring: NetmapRing, mtu: usize, is_nic: bool) -> Self {
         Self {
             driver,
             ring,
@@ -120,14 +120,14 @@ impl Sender {
         }
     }
 
-    /// An error is ignored here: the receiving side reports it, and this ring just stays full.
+    /// Passes the filled slots to the kernel. Errors are left for the receiving side to report.
     fn synchronize(&self) {
         self.ring.publish();
         let _ = self.driver.transmit();
     }
 }
 
-impl Transmit for Sender {
+impl Transmit for NetmapSender {
     fn capabilities(&self) -> Capabilities {
         Capabilities::plain(self.mtu)
     }

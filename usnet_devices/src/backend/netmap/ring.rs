@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use netmap_sys::netmap::{netmap_ring, netmap_slot};
 use usnet_sys::netmap::{Buffers, OwnedBuffer, Region};
 
-pub(super) struct Ring {
+pub(super) struct NetmapRing {
     pub(super) region: Arc<Region>,
     start: usize,
     slots: u32,
@@ -18,7 +18,7 @@ pub(super) struct Ring {
     head: u32,
 }
 
-impl Ring {
+impl NetmapRing {
     pub(super) fn new(region: &Arc<Region>, start: usize) -> io::Result<Self> {
         let invalid = || io::Error::new(InvalidData, "netmap's rings are not laid out as expected");
         let slots_start = start
@@ -71,7 +71,7 @@ impl Ring {
         self.space() + 1 < self.slots
     }
 
-    /// A word of the slot at `head`. The one at `len` also holds the flags.
+    /// A 32-bit word of the slot at `head`. The word at the `len` field also holds `flags`.
     #[inline]
     fn slot_word(&self, field: usize) -> &AtomicU32 {
         let slot = offset_of!(netmap_ring, slot) + self.head as usize * size_of::<netmap_slot>();
@@ -102,7 +102,7 @@ impl Ring {
         buffer.swap(&self.region, index)
     }
 
-    /// Finishes with the slot at `head`, overwriting the flags that it had.
+    /// Writes `len` and `flags` to the slot at `head`, and moves on to the next slot.
     #[inline]
     pub(super) fn advance(&mut self, len: usize, flags: u16) {
         let ([a, b], [c, d]) = ((len as u16).to_ne_bytes(), flags.to_ne_bytes());
@@ -114,7 +114,7 @@ impl Ring {
         }
     }
 
-    /// Stores `cur` before `head`: the kernel resets a ring whose `head` is beyond its `cur`.
+    /// Shows the kernel our position. `cur` goes first: a `head` beyond `cur` resets the ring.
     pub(super) fn publish(&self) {
         for field in [offset_of!(netmap_ring, cur), offset_of!(netmap_ring, head)] {
             self.word(field).store(self.head, Release);

@@ -14,17 +14,17 @@ use usnet_packet::ETHERNET_HEADER_LEN;
 use usnet_sys::socket::xdp;
 use usnet_sys::{Context, Mapping, retry_while_busy};
 
-use crate::host::link::Link;
+use crate::host::netdev::Netdev;
 use crate::queue::{Queues, Receive};
-use queues::{Receiver, Sender};
+use queues::{XdpReceiver, XdpSender};
 
-/// The room in a chunk besides the IP packet: `XDP_PACKET_HEADROOM`, Ethernet and two VLAN tags.
+/// A chunk's bytes before the IP packet: `XDP_PACKET_HEADROOM`, Ethernet and two VLAN tags.
 const OVERHEAD: usize = 256 + ETHERNET_HEADER_LEN + 8;
 /// From Linux 6.6: a frame may span several chunks.
 const XDP_USE_SG: u16 = 1 << 4;
 
-/// Describes the unbound sockets for a range of a NIC's queues. It travels with their descriptors,
-/// which are followed by the descriptor of their memory.
+/// Describes the unbound sockets for a range of a NIC's queues. It is sent with one descriptor for
+/// each socket, and a last one for their memory.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct XdpQueues {
     interface: u32,
@@ -41,7 +41,7 @@ impl XdpQueues {
     ///
     /// Binding is left to [`Self::open`], because Linux 6.1 maps only an unbound socket's rings.
     pub(crate) fn prepare(
-        nic: &Link,
+        nic: &Netdev,
         queues: Range<u32>,
         transmit_queues: u32,
         zero_copy: bool,
@@ -77,8 +77,8 @@ impl XdpQueues {
         for (index, socket) in sockets.into_iter().enumerate() {
             let queue = self.first_queue + index as u32;
             let map = |half| Mapping::shared(file.as_fd(), ((2 * index + half) * len) as u64, len);
-            let mut sender = Sender::new(socket.try_clone()?, map(1)?, self.mtu)?;
-            let receiver = Receiver::new(socket, map(0)?, self.zero_copy, self.is_veth)?;
+            let mut sender = XdpSender::new(socket.try_clone()?, map(1)?, self.mtu)?;
+            let receiver = XdpReceiver::new(socket, map(0)?, self.zero_copy, self.is_veth)?;
             if self.bind(receiver.readiness(), queue, XDP_USE_SG).is_err() {
                 self.bind(receiver.readiness(), queue, 0)?;
                 sender.max_frame_len = self.chunk_len;
@@ -90,7 +90,7 @@ impl XdpQueues {
             queues.receive.push(Box::new(receiver));
         }
         if let Some(limit) = max_mtu.filter(|&limit| self.mtu > limit) {
-            let why = format!("an MTU above {limit} needs Linux 6.6 and a driver that takes it");
+            let why = format!("an MTU above {limit} needs Linux 6.6 and a driver that supports it");
             return Err(io::Error::new(ErrorKind::Unsupported, why));
         }
         Ok((queues, max_mtu))

@@ -19,7 +19,7 @@ pub(super) const ENTRIES: u32 = 2048;
 /// A ring of `N`-byte entries that is shared with the kernel. Its kind says which side produces.
 ///
 /// There are as many chunks as entries, so a producer that holds a chunk always finds room.
-struct Ring<const N: usize> {
+struct XdpRing<const N: usize> {
     mapping: Mapping,
     /// The offsets in `mapping` of our index, the kernel's index, the entries and the flags.
     ours: usize,
@@ -30,7 +30,7 @@ struct Ring<const N: usize> {
     index: u32,
 }
 
-impl<const N: usize> Ring<N> {
+impl<const N: usize> XdpRing<N> {
     fn new(socket: BorrowedFd<'_>, kind: RingKind) -> io::Result<Self> {
         let (mapping, [producer, consumer, entries, flags]) =
             xdp::add_ring(socket, kind, ENTRIES, N)?;
@@ -54,7 +54,7 @@ impl<const N: usize> Ring<N> {
         offset
     }
 
-    /// The entries between the kernel's index and ours: produced, and not yet consumed.
+    /// The number of entries that were produced and not yet consumed.
     fn outstanding(&self) -> u32 {
         let theirs = self.mapping.word(self.theirs).load(Acquire);
         (self.index.wrapping_sub(theirs) as i32).unsigned_abs()
@@ -85,13 +85,13 @@ impl<const N: usize> Ring<N> {
 /// `XDP_PKT_CONTD`: the frame continues in the next descriptor.
 const CONTINUED: u32 = 1;
 
-pub(super) struct Receiver {
+pub(super) struct XdpReceiver {
     socket: OwnedFd,
     memory: Mapping,
-    receive: Ring<16>,
-    fill: Ring<8>,
+    receive: XdpRing<16>,
+    fill: XdpRing<8>,
     zero_copy: bool,
-    /// A veth peer leaves checksums partial, and XDP has no metadata that says so.
+    /// On veth, partial checksums must be guessed, because XDP has no metadata for them.
     is_veth: bool,
     /// A frame whose last chunk has not arrived yet, and its length so far.
     incomplete: Option<(Frame, usize)>,
@@ -99,7 +99,7 @@ pub(super) struct Receiver {
     lost: u64,
 }
 
-impl Receiver {
+impl XdpReceiver {
     /// Creates the receive and fill rings, and gives the kernel every chunk of `memory`.
     pub(super) fn new(
         socket: OwnedFd,
@@ -107,8 +107,8 @@ impl Receiver {
         zero_copy: bool,
         is_veth: bool,
     ) -> io::Result<Self> {
-        let receive = Ring::new(socket.as_fd(), RingKind::Receive)?;
-        let mut fill = Ring::new(socket.as_fd(), RingKind::Fill)?;
+        let receive = XdpRing::new(socket.as_fd(), RingKind::Receive)?;
+        let mut fill = XdpRing::new(socket.as_fd(), RingKind::Fill)?;
         for chunk in (0..memory.size()).step_by(memory.size() / ENTRIES as usize) {
             fill.push((chunk as u64).to_ne_bytes());
         }
@@ -126,7 +126,7 @@ impl Receiver {
     }
 }
 
-impl Receive for Receiver {
+impl Receive for XdpReceiver {
     fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
         for _ in 0..self.receive.outstanding() {
             if batch.is_full() {
@@ -181,11 +181,11 @@ fn guess_offload(frame: &[u8]) -> Option<Offload> {
     (frame[checksum.position()..][..2] == partial).then_some(Offload::Partial(checksum))
 }
 
-pub(super) struct Sender {
+pub(super) struct XdpSender {
     socket: OwnedFd,
     memory: Mapping,
-    transmit: Ring<16>,
-    completion: Ring<8>,
+    transmit: XdpRing<16>,
+    completion: XdpRing<8>,
     /// The offsets in `memory` of the chunks that we hold.
     free: Vec<usize>,
     chunk_len: usize,
@@ -195,13 +195,13 @@ pub(super) struct Sender {
     lost: u64,
 }
 
-impl Sender {
+impl XdpSender {
     /// Creates the transmit and completion rings. `memory` is the second half of the UMEM.
     pub(super) fn new(socket: OwnedFd, memory: Mapping, mtu: usize) -> io::Result<Self> {
         let chunk_len = memory.size() / ENTRIES as usize;
         Ok(Self {
-            transmit: Ring::new(socket.as_fd(), RingKind::Transmit)?,
-            completion: Ring::new(socket.as_fd(), RingKind::Completion)?,
+            transmit: XdpRing::new(socket.as_fd(), RingKind::Transmit)?,
+            completion: XdpRing::new(socket.as_fd(), RingKind::Completion)?,
             free: (0..memory.size()).step_by(chunk_len).collect(),
             socket,
             memory,
@@ -233,7 +233,7 @@ impl Sender {
     }
 }
 
-impl Transmit for Sender {
+impl Transmit for XdpSender {
     fn capabilities(&self) -> Capabilities {
         Capabilities::plain(self.mtu)
     }

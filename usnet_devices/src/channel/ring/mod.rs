@@ -22,7 +22,7 @@ use usnet_sys::Mapping;
 
 use crate::queue::{Doorbell, Flushed, Full, Queues, Receive, Transmit};
 pub use protocol::Corrupt;
-use protocol::{Consumer, Memory, Producer, Word};
+use protocol::{Consumer, Producer, RingMemory, Word};
 
 /// The most ring pairs in a channel.
 pub const MAX_PAIRS: usize = 8;
@@ -45,8 +45,8 @@ impl Layout {
     }
 }
 
-/// Creates a channel of 1 to [`MAX_PAIRS`] pairs. Returns the switch's end, which sends frames that
-/// suit `endpoint`, and the arguments that the endpoint passes to [`open`].
+/// Creates a channel of 1 to [`MAX_PAIRS`] pairs. `endpoint` says which frames the endpoint
+/// accepts. Returns the switch's end, and the endpoint's arguments for [`open`].
 pub fn create(pairs: usize, endpoint: Capabilities) -> io::Result<(Queues, Layout, Vec<OwnedFd>)> {
     let layout = Layout {
         pairs: pairs.clamp(1, MAX_PAIRS),
@@ -64,14 +64,14 @@ pub fn create(pairs: usize, endpoint: Capabilities) -> io::Result<(Queues, Layou
         ours.shutdown(Shutdown::Read)?;
         descriptors.extend([theirs.into(), event.try_clone()?]);
         let (socket, event) = (Doorbell::Socket(ours.into()), Doorbell::Event(event));
-        let sender = Sender::boxed(to_endpoint, socket, endpoint);
+        let sender = RingSender::boxed(to_endpoint, socket, endpoint);
         queues.transmit.push(sender);
-        queues.receive.push(Receiver::boxed(to_switch, event));
+        queues.receive.push(RingReceiver::boxed(to_switch, event));
     }
     Ok((queues, layout, descriptors))
 }
 
-/// Opens the endpoint's end of a channel, which sends frames that suit `switch`.
+/// Opens the endpoint's end of a channel. `switch` says which frames the switch accepts.
 pub fn open(layout: Layout, descriptors: Vec<OwnedFd>, switch: Capabilities) -> io::Result<Queues> {
     let invalid = || io::Error::new(io::ErrorKind::InvalidData, format!("bad ring {layout:?}"));
     let mut descriptors = descriptors.into_iter();
@@ -88,19 +88,21 @@ pub fn open(layout: Layout, descriptors: Vec<OwnedFd>, switch: Capabilities) -> 
         let map = |ring| SharedMemory::map(file.as_fd(), 2 * pair + ring, layout.ring_bytes);
         let socket = Doorbell::Socket(descriptors.next().ok_or_else(invalid)?);
         let event = Doorbell::Event(descriptors.next().ok_or_else(invalid)?);
-        queues.receive.push(Receiver::boxed(map(0)?, socket));
-        queues.transmit.push(Sender::boxed(map(1)?, event, switch));
+        queues.receive.push(RingReceiver::boxed(map(0)?, socket));
+        queues
+            .transmit
+            .push(RingSender::boxed(map(1)?, event, switch));
     }
     Ok(queues)
 }
 
-struct Sender {
+struct RingSender {
     ring: Producer<SharedMemory>,
     doorbell: Arc<Doorbell>,
     capabilities: Capabilities,
 }
 
-impl Sender {
+impl RingSender {
     fn boxed(memory: SharedMemory, doorbell: Doorbell, capabilities: Capabilities) -> Box<Self> {
         Box::new(Self {
             ring: Producer::new(memory),
@@ -110,7 +112,7 @@ impl Sender {
     }
 }
 
-impl Transmit for Sender {
+impl Transmit for RingSender {
     fn capabilities(&self) -> Capabilities {
         self.capabilities
     }
@@ -135,14 +137,14 @@ impl Transmit for Sender {
     }
 }
 
-struct Receiver {
+struct RingReceiver {
     ring: Consumer<SharedMemory>,
     doorbell: Doorbell,
     /// Wake-ups since the doorbell's socket was last emptied.
     unread: usize,
 }
 
-impl Receiver {
+impl RingReceiver {
     /// Well below the 270 or so messages that fill a socket's default buffer.
     const MAX_UNREAD: usize = 32;
 
@@ -170,7 +172,7 @@ impl Receiver {
     }
 }
 
-impl Receive for Receiver {
+impl Receive for RingReceiver {
     fn dequeue(&mut self, batch: &mut Batch, pool: &mut Pool) -> io::Result<()> {
         self.stay_awake();
         let popped = self.ring.pop(batch, pool);
@@ -215,7 +217,7 @@ impl SharedMemory {
     }
 }
 
-impl Memory for SharedMemory {
+impl RingMemory for SharedMemory {
     #[inline]
     fn capacity(&self) -> u32 {
         self.capacity

@@ -7,7 +7,7 @@ use loom::sync::atomic::{AtomicU32, fence};
 use loom::sync::{Arc, Condvar, Mutex};
 use usnet_packet::{Batch, Frame, Offload, Pool};
 
-use super::protocol::{Consumer, HEADER_LEN, Memory, Producer, Word};
+use super::protocol::{Consumer, HEADER_LEN, Producer, RingMemory, Word};
 
 /// Room for two records of one cell each, so the third must wait for the first to be read.
 const CELLS: usize = 4;
@@ -21,20 +21,20 @@ enum Flaw {
 }
 
 #[derive(Default)]
-struct Shared {
+struct ModelMemory {
     words: [AtomicU32; 3],
     /// Never dereferenced: loom fails the run if accesses to one of these are not ordered.
     races: [UnsafeCell<()>; CELLS],
-    /// The bytes, behind a lock that loom does not see and so takes no ordering from.
+    /// The ring's data. loom does not see this lock, so it adds no ordering to the model.
     bytes: std::sync::Mutex<Vec<u8>>,
 }
 
 #[derive(Clone)]
-struct Model(std::rc::Rc<Shared>, Flaw);
+struct Model(std::rc::Rc<ModelMemory>, Flaw);
 
 impl Model {
     fn new(flaw: Flaw) -> Self {
-        let shared = Shared::default();
+        let shared = ModelMemory::default();
         shared.bytes.lock().unwrap().resize(CELLS * CELL, 0);
         Self(shared.into(), flaw)
     }
@@ -48,7 +48,7 @@ impl Model {
     }
 }
 
-impl Memory for Model {
+impl RingMemory for Model {
     fn capacity(&self) -> u32 {
         (CELLS * CELL) as u32
     }
@@ -89,7 +89,7 @@ fn next(consumer: &mut Consumer<Model>, pool: &mut Pool) -> Option<Frame> {
     batch.drain().next()
 }
 
-/// The producer sends what fits of three frames while the consumer reads what it finds.
+/// The producer sends up to three frames while the consumer reads concurrently.
 fn frames_arrive_whole_and_in_order(flaw: Flaw) {
     loom::model(move || {
         let memory = Model::new(flaw);

@@ -4,7 +4,7 @@
 //! private memory and never loads it back. It reads the other side's index and each record's header
 //! once, and checks them. A frame is copied out before anything parses it.
 //!
-//! The code is generic over [`Memory`] so that the loom model runs the same code as production.
+//! The code is generic over [`RingMemory`] so that the loom model tests the real code.
 
 use std::num::NonZeroU16;
 use std::sync::atomic::Ordering;
@@ -27,7 +27,7 @@ pub(super) enum Word {
 }
 
 /// The shared memory of one ring.
-pub(super) trait Memory {
+pub(super) trait RingMemory {
     /// The size of the data area, a power of two.
     fn capacity(&self) -> u32;
     fn load(&self, word: Word, order: Ordering) -> u32;
@@ -64,11 +64,11 @@ pub(super) struct Producer<M> {
     memory: M,
     head: u32,
     published: u32,
-    /// Room known to be free, which saves reading the consumer's cache line for each frame.
+    /// Bytes known to be free. Caching this saves reading the consumer's tail for each frame.
     room: u32,
 }
 
-impl<M: Memory> Producer<M> {
+impl<M: RingMemory> Producer<M> {
     pub(super) fn new(memory: M) -> Self {
         Self {
             room: memory.capacity(),
@@ -134,7 +134,7 @@ pub(super) struct Consumer<M> {
     announced_sleep: bool,
 }
 
-impl<M: Memory> Consumer<M> {
+impl<M: RingMemory> Consumer<M> {
     pub(super) fn new(memory: M) -> Self {
         Self {
             memory,
@@ -192,7 +192,7 @@ impl<M: Memory> Consumer<M> {
         self.memory.store(Word::Tail, self.tail, Ordering::Release);
     }
 
-    /// Asks for a wake-up, unless frames are waiting.
+    /// Asks for a wake-up. Returns `false` if frames are waiting, so the caller must not sleep.
     pub(super) fn prepare_to_sleep(&mut self) -> bool {
         self.announced_sleep = true;
         self.memory.swap(Word::Sleeping, 1, Ordering::Relaxed);

@@ -16,7 +16,7 @@ pub(super) enum Register {
     R3,
     R4,
     R5,
-    /// `R6`, in which every program keeps its argument.
+    /// `R6`, in which every program keeps its context pointer (`__sk_buff` or `xdp_md`).
     Context,
     R7,
     R8,
@@ -66,7 +66,7 @@ pub(super) enum Operation {
 
 /// An unsigned comparison of 64 bits.
 #[derive(Clone, Copy)]
-pub(super) enum Test {
+pub(super) enum Condition {
     Equal = 0x10,
     Above = 0x20,
     HasAnyBitOf = 0x40,
@@ -206,19 +206,25 @@ impl Program {
         self.push(JUMP, Register::R0, 0, 0.into());
     }
 
-    pub(super) fn jump_if(&mut self, a: Register, test: Test, b: impl Into<Operand>, to: Label) {
+    pub(super) fn jump_if(
+        &mut self,
+        a: Register,
+        test: Condition,
+        b: impl Into<Operand>,
+        to: Label,
+    ) {
         self.jumps.push((self.code.len(), to));
         self.push_binary(JUMP | test as u8, a, b.into());
     }
 
-    /// Compares a 32-bit field of the program's argument, which it loads into `R0`.
-    pub(super) fn jump_if_field(&mut self, field: i16, test: Test, value: i32, to: Label) {
+    /// Loads a 32-bit field of the context into `R0`, and jumps if it meets the condition.
+    pub(super) fn jump_if_field(&mut self, field: i16, test: Condition, value: i32, to: Label) {
         self.load(Register::R0, Width::U32, Register::Context, field);
         self.jump_if(Register::R0, test, value, to);
     }
 
-    /// Compares a byte of the stack, which it loads into `R0`.
-    pub(super) fn jump_if_byte(&mut self, offset: i16, test: Test, value: i32, to: Label) {
+    /// Loads a byte of the stack into `R0`, and jumps if it meets the condition.
+    pub(super) fn jump_if_byte(&mut self, offset: i16, test: Condition, value: i32, to: Label) {
         self.load(Register::R0, Width::U8, Register::Stack, offset);
         self.jump_if(Register::R0, test, value, to);
     }

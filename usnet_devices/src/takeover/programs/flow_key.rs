@@ -2,8 +2,8 @@
 
 use usnet_packet::{ethertype, protocol};
 
+use super::assembler::Condition::{Equal, NotEqual};
 use super::assembler::Register::{R0, R7, R8, R9, Stack};
-use super::assembler::Test::{Equal, NotEqual};
 use super::assembler::{Label, Operation, Program, Width};
 use super::skb::read;
 
@@ -20,15 +20,16 @@ pub(super) mod flow {
     pub(crate) const VERSION: i16 = KEY + 37;
 }
 
-/// The stack offsets for copies of the IP header, the start of the transport header, and the IP
-/// identification.
+/// The stack offset of a copy of the IP header.
 pub(super) const IP_HEADER: i16 = flow::KEY - 40;
+/// The stack offset of a copy of the transport header's first bytes.
 pub(super) const TRANSPORT: i16 = IP_HEADER - 16;
+/// The stack offset of a copy of the IP identification.
 pub(super) const IDENTIFICATION: i16 = TRANSPORT - 8;
 
 /// What differs between IPv4 and IPv6. Offsets are in the IP header.
 #[derive(Clone, Copy)]
-pub(super) struct Version {
+pub(super) struct IpVersion {
     pub(super) number: i32,
     pub(super) family: i32,
     pub(super) ethertype: u16,
@@ -46,8 +47,8 @@ pub(super) struct Version {
     pub(super) dhcp_ports: (i32, i32),
 }
 
-pub(super) const VERSIONS: [Version; 2] = [
-    Version {
+pub(super) const VERSIONS: [IpVersion; 2] = [
+    IpVersion {
         number: 4,
         family: libc::AF_INET,
         ethertype: ethertype::IPV4,
@@ -62,7 +63,7 @@ pub(super) const VERSIONS: [Version; 2] = [
         errors: &[3, 11, 12],
         dhcp_ports: (67, 68),
     },
-    Version {
+    IpVersion {
         number: 6,
         family: libc::AF_INET6,
         ethertype: ethertype::IPV6,
@@ -81,12 +82,12 @@ pub(super) const VERSIONS: [Version; 2] = [
 
 /// Who sent a packet.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Sender {
+pub(super) enum Origin {
     Peer,
     Host,
 }
 
-impl Sender {
+impl Origin {
     /// The stack offsets for the packet's source and destination, given those of the remote and the
     /// local end.
     fn order(self, remote: i16, local: i16) -> [i16; 2] {
@@ -97,12 +98,12 @@ impl Sender {
     }
 }
 
-impl Version {
+impl IpVersion {
     /// Reads the IP header at offset `R7` of the frame, or jumps to `bad`. Afterwards `R7` is the
     /// offset of the transport header, `R8` its protocol, and `R9` zero unless it is a fragment.
     ///
-    /// The only options that pass are the router alerts of IGMP and MLD.
-    pub(super) fn read_addresses(self, program: &mut Program, sender: Sender, bad: Label) {
+    /// IP options are accepted only on IGMP and ICMPv6, and only with a router alert's length.
+    pub(super) fn read_addresses(self, program: &mut Program, sender: Origin, bad: Label) {
         program.clear(flow::KEY, flow::LEN);
         read(program, IP_HEADER, R7, self.header_len, bad);
         let source = IP_HEADER + self.header_len as i16 - 2 * self.address_len;
@@ -124,7 +125,7 @@ impl Version {
     pub(super) fn read_ports(
         self,
         program: &mut Program,
-        sender: Sender,
+        sender: Origin,
         no_flow: Label,
         bad: Label,
     ) {
@@ -134,8 +135,8 @@ impl Version {
         program.jump_if(R8, NotEqual, self.icmp, "ports are read");
         read(program, TRANSPORT, R7, 8, bad);
         let echo = match sender {
-            Sender::Peer => self.echo_reply,
-            Sender::Host => self.echo_request,
+            Origin::Peer => self.echo_reply,
+            Origin::Host => self.echo_request,
         };
         program.jump_if_byte(TRANSPORT, NotEqual, echo, no_flow);
         program.copy(flow::LOCAL_PORT, TRANSPORT + 4, 2);

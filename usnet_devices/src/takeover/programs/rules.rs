@@ -11,16 +11,16 @@ use std::ops::RangeInclusive;
 use usnet_packet::Cidr;
 use usnet_sys::bpf::{Map, MapKind};
 
+use super::assembler::Condition::{Equal, NotEqual};
 use super::assembler::Register::{Context, R0, R1, Stack};
-use super::assembler::Test::{Equal, NotEqual};
 use super::assembler::{Label, Operation, Program, Width};
-use super::flow_key::{IDENTIFICATION, Version, flow};
+use super::flow_key::{IDENTIFICATION, IpVersion, flow};
 use super::skb;
 
-/// A key in the first trie: its length in bits, the rule set's number, the IP version, the address.
+/// The stack offset of the peer trie's key: prefix length, rule set number, IP version, address.
 const PEER_KEY: i16 = IDENTIFICATION - 24;
 const PEER_KEY_HEAD: u32 = 16;
-/// A key in the second: its length in bits, the port set's number, the protocol, zero, the port.
+/// The stack offset of the port trie's key: prefix length, port set number, protocol, zero, port.
 const PORT_KEY: i16 = PEER_KEY - 16;
 /// The lowest stack offset that this file uses.
 pub(super) const END_OF_LOCALS: i16 = PORT_KEY;
@@ -66,7 +66,7 @@ impl OpenPorts {
     }
 }
 
-pub(super) struct Rules {
+pub(super) struct RuleTries {
     peers: Map,
     ports: Map,
     /// Each VLAN's id, and the number of its rule set.
@@ -76,7 +76,7 @@ pub(super) struct Rules {
     lengths: usize,
 }
 
-impl Rules {
+impl RuleTries {
     pub(super) fn new(sets: &[RuleSet]) -> io::Result<Self> {
         let mut by_peers = BTreeMap::<(u8, Cidr), Vec<PortPrefix>>::new();
         let mut vlans = Vec::new();
@@ -132,7 +132,7 @@ impl Rules {
 
     /// Writes code that continues if a rule allows the flow on the stack, and otherwise jumps to
     /// `closed`.
-    pub(super) fn search(&self, program: &mut Program, version: Version, closed: Label) {
+    pub(super) fn search(&self, program: &mut Program, version: IpVersion, closed: Label) {
         let bits = PEER_KEY_HEAD as i32 + 8 * i32::from(version.address_len);
         program.store(Width::U32, Stack, PEER_KEY, bits);
         program.store(Width::U8, Stack, PEER_KEY + 5, version.number);

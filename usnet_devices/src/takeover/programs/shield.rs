@@ -10,22 +10,22 @@ use usnet_packet::{ETHERNET_HEADER_LEN, TcpFlags, ethertype, protocol};
 use usnet_sys::bpf::{Map, MapKind};
 use usnet_sys::netlink::tc::Direction;
 
+use super::assembler::Condition::{Above, Below, Equal, HasAnyBitOf, NotEqual};
 use super::assembler::Register::{Context, R0, R1, R7, R8, R9, Stack};
-use super::assembler::Test::{Above, Below, Equal, HasAnyBitOf, NotEqual};
 use super::assembler::{Helper, Label, Operand, Operation, Program, Width};
-use super::flow_key::{IDENTIFICATION, IP_HEADER, Sender, TRANSPORT, VERSIONS, Version, flow};
-use super::rules::{END_OF_LOCALS, RuleSet, Rules};
+use super::flow_key::{IDENTIFICATION, IP_HEADER, IpVersion, Origin, TRANSPORT, VERSIONS, flow};
+use super::rules::{END_OF_LOCALS, RuleSet, RuleTries};
 use super::skb;
 use super::skb::{CONTINUE, PACKET_HOST, PACKET_LOOPBACK, drop_or_pass, protocol_field, read};
 
 /// The most flows that are remembered. The least recently used one is evicted.
 const MAX_FLOWS: u32 = 65_536;
-/// The most fragmented datagrams. They have their own map, so that they cannot evict flows.
+/// The most fragmented datagrams to track. A separate map keeps them from evicting flows.
 const MAX_DATAGRAMS: u32 = 4096;
 /// How long a flow outlives the kernel's last packet on it, in seconds.
 const FLOW_TIMEOUT_SECS: i32 = 180;
 
-/// Room for a helper's arguments, and the lowest offset on the stack.
+/// The stack offset of scratch space for BPF helpers' arguments. Nothing lies below it.
 const SCRATCH: i16 = END_OF_LOCALS - 64;
 /// Where a TCP header has its flags.
 const TCP_FLAGS: i16 = 13;
@@ -34,7 +34,7 @@ const UDP: i32 = protocol::UDP as i32;
 
 /// The maps that the shield's programs use.
 pub(crate) struct Shield {
-    rules: Rules,
+    rules: RuleTries,
     /// When the kernel last sent a packet on each flow. It lets replies through where there is no
     /// connected socket: containers behind NAT, WireGuard, ping.
     flows: Map,
@@ -45,7 +45,7 @@ pub(crate) struct Shield {
 impl Shield {
     pub(crate) fn new(sets: &[RuleSet]) -> io::Result<Self> {
         Ok(Self {
-            rules: Rules::new(sets)?,
+            rules: RuleTries::new(sets)?,
             flows: Map::new(MapKind::LruHash, flow::LEN as u32, 8, MAX_FLOWS)?,
             datagrams: Map::new(MapKind::LruHash, flow::LEN as u32, 8, MAX_DATAGRAMS)?,
         })
@@ -63,10 +63,10 @@ impl Shield {
         }
     }
 
-    fn learn(&self, program: &mut Program, version: Version) {
-        version.read_addresses(program, Sender::Host, "pass");
+    fn learn(&self, program: &mut Program, version: IpVersion) {
+        version.read_addresses(program, Origin::Host, "pass");
         program.jump_if(R9, HasAnyBitOf, version.later_fragment, "pass");
-        version.read_ports(program, Sender::Host, "pass", "pass");
+        version.read_ports(program, Origin::Host, "pass", "pass");
         key_dhcp_by_ports(program, version);
         program.jump_if(R8, NotEqual, TCP, "expects an answer");
         load_tcp_flags(program, "pass");
@@ -85,10 +85,10 @@ impl Shield {
         drop_or_pass(program);
     }
 
-    fn filter_ip(&self, program: &mut Program, version: Version) {
-        version.read_addresses(program, Sender::Peer, "drop");
+    fn filter_ip(&self, program: &mut Program, version: IpVersion) {
+        version.read_addresses(program, Origin::Peer, "drop");
         program.jump_if(R9, HasAnyBitOf, version.later_fragment, "later fragment");
-        version.read_ports(program, Sender::Peer, "rules", "drop");
+        version.read_ports(program, Origin::Peer, "rules", "drop");
         program.label("rules");
         self.rules.search(program, version, "not opened");
         jump_unless_routed(program, version, "accept");
@@ -129,7 +129,7 @@ impl Shield {
         remember(program, &self.datagrams);
     }
 
-    fn filter_icmp(&self, program: &mut Program, version: Version) {
+    fn filter_icmp(&self, program: &mut Program, version: IpVersion) {
         const MLD_QUERY: i32 = 130;
         const ROUTER_SOLICITATION: i32 = 133;
         const NEIGHBOUR_ADVERTISEMENT: i32 = 136;
@@ -154,8 +154,8 @@ impl Shield {
 
         program.label("error");
         program.apply(R7, Operation::Add, 8);
-        version.read_addresses(program, Sender::Host, "drop");
-        version.read_ports(program, Sender::Host, "drop", "drop");
+        version.read_addresses(program, Origin::Host, "drop");
+        version.read_ports(program, Origin::Host, "drop", "drop");
         find(program, &self.flows, "pass");
     }
 }
@@ -183,13 +183,13 @@ fn find(program: &mut Program, map: &Map, live: Label) {
     program.jump("drop");
 }
 
-fn pass_with_hop_limit(program: &mut Program, version: Version, hop_limit: i32) {
+fn pass_with_hop_limit(program: &mut Program, version: IpVersion, hop_limit: i32) {
     program.jump_if_byte(IP_HEADER + version.hop_limit, Equal, hop_limit, "pass");
     program.jump("drop");
 }
 
 /// Calls `write` for each IP version, with `R7` at the IP header. Its code must end in a jump.
-fn for_each_version(program: &mut Program, write: impl Fn(&mut Program, Version)) {
+fn for_each_version(program: &mut Program, write: impl Fn(&mut Program, IpVersion)) {
     for version in VERSIONS {
         let ethertype = protocol_field(version.ethertype);
         program.jump_if_field(skb::PROTOCOL, NotEqual, ethertype, "other version");
@@ -209,7 +209,7 @@ fn key_by_datagram(program: &mut Program) {
     program.copy(flow::REMOTE_PORT, IDENTIFICATION, 4);
 }
 
-fn pass_igmp_query(program: &mut Program, version: Version) {
+fn pass_igmp_query(program: &mut Program, version: IpVersion) {
     const QUERY: i32 = 0x11;
     program.jump_if(R8, NotEqual, protocol::IGMP, "no query");
     program.jump_if(R9, NotEqual, 0, "drop");
@@ -219,8 +219,8 @@ fn pass_igmp_query(program: &mut Program, version: Version) {
     program.label("no query");
 }
 
-/// A DHCP reply has other addresses than its request, so they are left out of a client's flow.
-fn key_dhcp_by_ports(program: &mut Program, version: Version) {
+/// Clears the addresses in a DHCP client's flow key: a reply's differ from its request's.
+fn key_dhcp_by_ports(program: &mut Program, version: IpVersion) {
     let (server, client) = version.dhcp_ports;
     program.jump_if(R8, NotEqual, UDP, "no dhcp");
     program.load_big_endian(R0, flow::REMOTE_PORT);
@@ -231,13 +231,14 @@ fn key_dhcp_by_ports(program: &mut Program, version: Version) {
     program.label("no dhcp");
 }
 
-/// Jumps to `label` unless the kernel would forward the packet. A rule opens only the host's own
-/// addresses.
-fn jump_unless_routed(program: &mut Program, version: Version, label: Label) {
-    /// Offsets in `struct bpf_fib_lookup`, and two results.
+/// Jumps to `label` unless the kernel would forward the packet. Open ports apply only to packets
+/// for the host itself.
+fn jump_unless_routed(program: &mut Program, version: IpVersion, label: Label) {
+    // Offsets in `struct bpf_fib_lookup`.
     const IFINDEX: i16 = 8;
     const SOURCE: i16 = 16;
     const DESTINATION: i16 = 32;
+    // `BPF_FIB_LKUP_RET_*`.
     const NOT_FORWARDED: i32 = 4;
     const FORWARDING_DISABLED: i32 = 5;
     // The kernel forwards only frames for its own Ethernet address.
@@ -254,9 +255,10 @@ fn jump_unless_routed(program: &mut Program, version: Version, label: Label) {
 }
 
 /// Jumps if the kernel has a socket that is connected to the packet's sender.
-fn jump_if_connected(program: &mut Program, version: Version, lookup: Helper, label: Label) {
-    /// The offset of `state` in `struct bpf_sock`, and the states of sockets without a peer.
+fn jump_if_connected(program: &mut Program, version: IpVersion, lookup: Helper, label: Label) {
+    /// The offset of `state` in `struct bpf_sock`.
     const STATE: i16 = 72;
+    // The states of sockets without a peer.
     const CLOSED: i32 = 7;
     const LISTENING: i32 = 10;
     const THIS_NAMESPACE: i32 = -1;

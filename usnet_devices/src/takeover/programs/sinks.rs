@@ -11,15 +11,15 @@ use usnet_packet::{ETHERNET_HEADER_LEN, probe, protocol};
 use usnet_sys::bpf::{Map, MapKind};
 use usnet_sys::socket;
 
+use super::assembler::Condition::{Equal, NotEqual};
 use super::assembler::Register::{Context, R0, R7, R8, Stack};
-use super::assembler::Test::{Equal, NotEqual};
 use super::assembler::{Helper, Operation, Program, Width};
 use super::flow_key::VERSIONS;
 use super::skb;
 use super::skb::{DROP, protocol_field, read};
 
 const PROTOCOLS: [u8; 2] = [protocol::TCP, protocol::UDP];
-/// Room on the stack for what is read.
+/// The stack offset for bytes that are read from the frame.
 const BYTES: i16 = -8;
 
 /// A socket for each IP version and each of [`PROTOCOLS`], in that order.

@@ -1,7 +1,7 @@
 //! What a tc program sees of a frame (`struct __sk_buff`), and the verdicts that it can return.
 
+use super::assembler::Condition::NotEqual;
 use super::assembler::Register::{Context, R0};
-use super::assembler::Test::NotEqual;
 use super::assembler::{Helper, Label, Operand, Program};
 
 // Offsets of its fields.
@@ -13,8 +13,8 @@ pub(super) const VLAN_PRESENT: i16 = 20;
 pub(super) const VLAN_TCI: i16 = 24;
 pub(super) const IFINDEX: i16 = 40;
 
-/// Values of `pkt_type`. The last is for the copy that the kernel keeps of its own broadcast or
-/// multicast; no frame from a wire has it.
+// Values of `pkt_type`. `PACKET_LOOPBACK` marks the kernel's local copy of a broadcast or
+// multicast that it sent; no frame from the wire has it.
 pub(super) const PACKET_HOST: i32 = 0;
 pub(super) const PACKET_OTHERHOST: i32 = 3;
 pub(super) const PACKET_LOOPBACK: i32 = 5;

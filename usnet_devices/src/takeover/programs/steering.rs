@@ -7,8 +7,8 @@ use usnet_packet::ethertype;
 use usnet_sys::bpf::{Map, ProgramKind};
 use usnet_sys::netlink::tc::Direction;
 
+use super::assembler::Condition::{Equal, HasAnyBitOf, NotEqual};
 use super::assembler::Register::{Context, R0, R7, R8, Stack};
-use super::assembler::Test::{Equal, HasAnyBitOf, NotEqual};
 use super::assembler::{Helper, Program, Width};
 use super::shield::Shield;
 use super::sinks::Sinks;
@@ -78,8 +78,8 @@ impl HookAction<'_> {
         load_tc(|program| self.write(program, direction))
     }
 
-    /// Loads a gate: a program that tail-calls the entry for its direction in `programs`, and does
-    /// this action if that entry is empty.
+    /// Loads a gate: a program that tail-calls the entry for its direction in `programs`, and takes
+    /// the action `self` if that entry is empty.
     pub(crate) fn load_gate(self, direction: Direction, programs: &Map) -> io::Result<OwnedFd> {
         let arguments = [Context.into(), programs.into(), (direction as i32).into()];
         load_tc(|program| {

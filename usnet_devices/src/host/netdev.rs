@@ -14,9 +14,9 @@ use usnet_packet::host::Interface;
 use usnet_packet::{Mac, Vlan};
 use usnet_sys::netlink::Netlink;
 
-/// What the kernel says about an interface.
+/// A network interface, as rtnetlink reports it.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Link {
+pub(crate) struct Netdev {
     pub(crate) index: u32,
     pub(crate) name: String,
     pub(crate) alias: String,
@@ -60,7 +60,7 @@ fn vlan(attributes: &[InfoVlan]) -> Vlan {
     vlan
 }
 
-impl Link {
+impl Netdev {
     /// The error is `NotFound` if there is no such interface.
     pub(crate) fn by_name(netlink: &mut Netlink, name: &str) -> io::Result<Self> {
         let index = nix::net::if_::if_nametoindex(name).map_err(|_| not_found())?;
@@ -86,9 +86,9 @@ impl Link {
 
     /// The VLAN devices on this interface.
     pub(crate) fn vlans(&self, netlink: &mut Netlink) -> io::Result<Vec<Self>> {
-        let mut links = Self::all(netlink)?;
-        links.retain(|link| link.vlan.is_some() && link.parent == Some(self.index));
-        Ok(links)
+        let mut netdevs = Self::all(netlink)?;
+        netdevs.retain(|netdev| netdev.vlan.is_some() && netdev.parent == Some(self.index));
+        Ok(netdevs)
     }
 
     fn parse(answer: RouteNetlinkMessage) -> Option<Self> {
@@ -98,25 +98,25 @@ impl Link {
         let ethernet = message.header.link_layer_type == LinkLayerType::Ether;
         let is_namespace = |it: &LinkAttribute| matches!(it, LinkAttribute::LinkNetNsId(_));
         let has_local_parent = !message.attributes.iter().any(is_namespace);
-        let mut link = Self {
+        let mut netdev = Self {
             index: message.header.index,
             is_up: message.header.flags.contains(LinkFlags::Up),
             ..Self::default()
         };
         for attribute in message.attributes {
             match attribute {
-                LinkAttribute::IfName(name) => link.name = name,
-                LinkAttribute::IfAlias(alias) => link.alias = alias,
-                LinkAttribute::Address(mac) if ethernet => link.mac = mac.try_into().ok(),
-                LinkAttribute::Carrier(carrier) => link.has_carrier = carrier != 0,
-                LinkAttribute::Controller(master) => link.master = Some(master),
-                LinkAttribute::Mtu(mtu) => link.mtu = mtu as usize,
-                LinkAttribute::Link(parent) if has_local_parent => link.parent = Some(parent),
+                LinkAttribute::IfName(name) => netdev.name = name,
+                LinkAttribute::IfAlias(alias) => netdev.alias = alias,
+                LinkAttribute::Address(mac) if ethernet => netdev.mac = mac.try_into().ok(),
+                LinkAttribute::Carrier(carrier) => netdev.has_carrier = carrier != 0,
+                LinkAttribute::Controller(master) => netdev.master = Some(master),
+                LinkAttribute::Mtu(mtu) => netdev.mtu = mtu as usize,
+                LinkAttribute::Link(parent) if has_local_parent => netdev.parent = Some(parent),
                 LinkAttribute::LinkInfo(details) => {
                     for detail in details {
                         match detail {
-                            LinkInfo::Kind(kind) => link.kind = Some(kind.to_string()),
-                            LinkInfo::Data(InfoData::Vlan(data)) => link.vlan = Some(vlan(&data)),
+                            LinkInfo::Kind(kind) => netdev.kind = Some(kind.to_string()),
+                            LinkInfo::Data(InfoData::Vlan(data)) => netdev.vlan = Some(vlan(&data)),
                             _ => {}
                         }
                     }
@@ -124,10 +124,10 @@ impl Link {
                 _ => {}
             }
         }
-        Some(link)
+        Some(netdev)
     }
 
-    /// Fails unless this is an Ethernet interface.
+    /// Converts to an [`Interface`]. Fails unless this is an Ethernet interface.
     pub(crate) fn interface(&self) -> io::Result<Interface> {
         let not_ethernet = || io::Error::other("it is not an Ethernet interface");
         Ok(Interface {
@@ -159,7 +159,7 @@ impl Link {
         self.set_flags(netlink, flags | LinkFlags::Up, flags | LinkFlags::Up)
     }
 
-    /// Undoes [`Self::bring_up`] with `Noarp`. The interface's routes go with it.
+    /// Undoes [`Self::bring_up`] with `Noarp`. The kernel deletes the interface's routes.
     pub(crate) fn take_down(&self, netlink: &mut Netlink) -> io::Result<()> {
         let mask = LinkFlags::Up | LinkFlags::Noarp;
         self.set_flags(netlink, LinkFlags::empty(), mask)
