@@ -72,7 +72,7 @@ finish_background() {
     return "$status"
 }
 
-# need_rust: makes sure of a linker and a new enough Rust, and sets `target` to cargo's directory.
+# need_rust: ensures that a linker and a new enough Rust exist, and sets `target` to cargo's directory.
 need_rust() {
     need cc:gcc /usr/include/stdio.h:libc6-dev
     local wanted found

@@ -1,4 +1,4 @@
-//! The admin socket's protocol, with which root changes the firewall or reloads, and its client.
+//! The protocol and client of the admin socket, on which root changes the firewall or reloads.
 //!
 //! The supervisor serves this socket, not the forwarder, so that a compromised forwarder cannot
 //! create a rule that outlives it.
@@ -18,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(crate) const ROOT_ONLY: &str = "only root may change the firewall or reload; use sudo";
 
-/// A request. Each connection carries one request and its `AdminReply`.
+/// Each connection carries one request and its `AdminReply`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum AdminRequest {

@@ -44,7 +44,7 @@ impl PortRange {
         }
     }
 
-    /// The claim without its port number: what the ranges that can overlap have in common.
+    /// The claim with its port zeroed. Only ranges with equal keys can overlap.
     fn key(&self) -> Claim {
         let port = self.first.port.and(Some(0));
         Claim { port, ..self.first }

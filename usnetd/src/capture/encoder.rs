@@ -13,7 +13,7 @@ use pcap_file::pcapng::blocks::interface_description::{
 use pcap_file::pcapng::blocks::opt_common::CommonOption;
 use usnet_packet::MAX_FRAME_LEN;
 
-use super::record::Record;
+use super::record::CaptureRecord;
 use crate::config::{CaptureFormat, CaptureOutput};
 use crate::log::printable;
 
@@ -43,7 +43,11 @@ impl Encoder {
     }
 
     /// Appends one frame to `bytes`.
-    pub(super) fn add(&mut self, record: &Record<'_>, bytes: &mut Vec<u8>) -> io::Result<()> {
+    pub(super) fn add(
+        &mut self,
+        record: &CaptureRecord<'_>,
+        bytes: &mut Vec<u8>,
+    ) -> io::Result<()> {
         let data = &record.bytes[..record.bytes.len().min(self.snaplen as usize)];
         let Some(section) = &mut self.section else {
             // pcap-file writes a packet only after a file header, which is cut off again here.

@@ -6,11 +6,11 @@ use usnet_packet::MAX_FRAME_LEN;
 
 /// The forwarder appends records to a message until it is this long, and then sends it.
 pub(crate) const BATCH_LEN: usize = 64 << 10;
-/// An almost full batch, and one more frame with its header and texts.
+/// Room for an almost full batch plus one frame with its header, `source` and `note`.
 pub(super) const MAX_MESSAGE_LEN: usize = BATCH_LEN + MAX_FRAME_LEN + 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Record<'a> {
+pub(crate) struct CaptureRecord<'a> {
     /// Since the Unix epoch.
     pub(crate) time: Duration,
     /// The frame's length before it was truncated to the snap length.
@@ -24,7 +24,7 @@ pub(crate) struct Record<'a> {
     pub(crate) bytes: &'a [u8],
 }
 
-impl<'a> Record<'a> {
+impl<'a> CaptureRecord<'a> {
     pub(crate) fn append_to(&self, message: &mut Vec<u8>) {
         let short = |text: &'a str| &text.as_bytes()[..text.floor_char_boundary(255)];
         let (source, note) = (short(self.source), short(self.note));
@@ -37,7 +37,7 @@ impl<'a> Record<'a> {
         }
     }
 
-    /// Takes the first record off a message. The forwarder is not trusted, so this may find none.
+    /// Takes the first record off a message. `None` if it is malformed: the forwarder is untrusted.
     pub(super) fn take_from(message: &mut &'a [u8]) -> Option<Self> {
         let (&time, rest) = message.split_first_chunk()?;
         let (&length, rest) = rest.split_first_chunk()?;
@@ -65,7 +65,7 @@ mod tests {
 
     #[test]
     fn a_record_round_trips_and_a_damaged_one_never_panics() {
-        let record = Record {
+        let record = CaptureRecord {
             time: Duration::new(1_800_000_000, 7),
             length: 60,
             inbound: true,
@@ -75,12 +75,12 @@ mod tests {
         };
         let mut message = Vec::new();
         record.append_to(&mut message);
-        assert_eq!(Record::take_from(&mut &message[..]), Some(record));
+        assert_eq!(CaptureRecord::take_from(&mut &message[..]), Some(record));
         for place in 0..message.len() {
-            assert_eq!(Record::take_from(&mut &message[..place]), None);
+            assert_eq!(CaptureRecord::take_from(&mut &message[..place]), None);
             let mut damaged = message.clone();
             damaged[place] = !damaged[place];
-            assert_ne!(Record::take_from(&mut &damaged[..]), Some(record));
+            assert_ne!(CaptureRecord::take_from(&mut &damaged[..]), Some(record));
         }
     }
 }

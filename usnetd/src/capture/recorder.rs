@@ -11,7 +11,7 @@ use landlock::{
     ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules,
 };
 
-use super::writer::{ExistingFile, Writer};
+use super::writer::{CaptureWriter, ExistingFile};
 use crate::config::CaptureOutput;
 use crate::host::{child, privileges};
 
@@ -22,7 +22,8 @@ pub fn run() -> io::Result<()> {
     let supervisor = child::init(c"usnetd-recorder")?;
     let ((path, output), mut descriptors): ((PathBuf, CaptureOutput), _) = supervisor.receive()?;
     let source = descriptors.pop().ok_or(io::ErrorKind::InvalidData)?;
-    match confine(&path).and_then(|()| Writer::to_path(&path, output, ExistingFile::Rotate)) {
+    match confine(&path).and_then(|()| CaptureWriter::to_path(&path, output, ExistingFile::Rotate))
+    {
         Ok(mut writer) => {
             supervisor.send(&Ok::<_, ()>(()))?;
             writer.copy(&source.into(), u64::MAX, &AtomicU64::new(0))
@@ -31,7 +32,7 @@ pub fn run() -> io::Result<()> {
     }
 }
 
-/// Drops all privileges but that of writing in the file's directory, whoever owns it.
+/// Drops all privileges, except to write in the file's directory regardless of its owner.
 fn confine(path: &Path) -> io::Result<()> {
     privileges::keep_only(&[caps::Capability::CAP_DAC_OVERRIDE])?;
     let all = AccessFs::from_all(ABI::V3);

@@ -15,7 +15,7 @@ use usnet_devices::channel::unix::enlarge_send_buffer;
 use usnet_sys::{Context, Seqpacket};
 
 use super::encoder::Encoder;
-use super::record::{MAX_MESSAGE_LEN, Record};
+use super::record::{CaptureRecord, MAX_MESSAGE_LEN};
 use crate::config::CaptureOutput;
 
 /// How often a write is retried while the disk is full.
@@ -30,7 +30,7 @@ pub fn channel() -> io::Result<(Seqpacket, OwnedFd)> {
 }
 
 /// Writes one capture.
-pub struct Writer {
+pub struct CaptureWriter {
     output: CaptureOutput,
     destination: Destination,
     encoder: Encoder,
@@ -45,7 +45,7 @@ enum Destination {
     File(RotatingFile),
 }
 
-impl Writer {
+impl CaptureWriter {
     /// Writes to a pipe or another open file, without rotation.
     pub fn to_stream(file: File, output: CaptureOutput) -> io::Result<Self> {
         Self::new(Destination::Stream(file), output)
@@ -91,15 +91,22 @@ impl Writer {
                 Err(Errno::EINTR) => continue,
                 length => &buffer[..length?],
             };
-            while let Some(record) = Record::take_from(&mut message).filter(|_| remaining > 0) {
+            while let Some(record) =
+                CaptureRecord::take_from(&mut message).filter(|_| remaining > 0)
+            {
                 self.add(&record, source, written)?;
                 remaining -= 1;
             }
         }
     }
 
-    /// Encodes a record. If it does not fit in the current file, it begins the next.
-    fn add(&mut self, record: &Record, source: &Seqpacket, written: &AtomicU64) -> io::Result<()> {
+    /// Encodes a record. Rotates the file first if the record does not fit.
+    fn add(
+        &mut self,
+        record: &CaptureRecord,
+        source: &Seqpacket,
+        written: &AtomicU64,
+    ) -> io::Result<()> {
         let record_start = self.pending.len();
         self.encoder.add(record, &mut self.pending)?;
         if let Destination::File(file) = &self.destination

@@ -33,7 +33,7 @@ pub(crate) struct Config {
     pub(crate) on_crash: OnCrash,
     pub(crate) pcap: Option<(PathBuf, CaptureOptions)>,
     pub(crate) log: String,
-    /// One for each key of the file that is ignored.
+    /// One warning for each ignored key in the file.
     pub(crate) warnings: Vec<String>,
     pub(crate) file: Option<ConfigFile>,
     pub(super) locations: Locations,
@@ -135,7 +135,7 @@ impl Config {
         })
     }
 
-    /// Where a setting was given. `setting` is the name of a field of `Settings`.
+    /// Where a setting was given. `setting` is the name of a field of `RawSettings`.
     pub(crate) fn location(&self, setting: &str) -> Location {
         let given = self.locations.get(setting).cloned();
         given.unwrap_or_else(|| Location::Flag(setting.replace('_', "-")))

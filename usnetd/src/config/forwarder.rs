@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use usnet_packet::Mac;
 
 use super::static_endpoint::StaticEndpoint;
-use super::values::{BackendChoice, UserAddresses, Workers};
+use super::values::{BackendChoice, UserAddresses, WorkerCount};
 use crate::admin;
-use crate::permits::{self, Permit, Target};
+use crate::permits::{self, Grantee, Permit};
 use crate::switch::MAX_WORKERS;
 
 /// The most NICs. The status of all interfaces must fit in one control message.
@@ -23,13 +23,13 @@ const MAX_SOCKET_PATH: usize = 107;
 /// On failure, the name of the setting to blame and what is wrong with it.
 type Checked = Result<(), (&'static str, String)>;
 
-/// A reload that changes any of these replaces the forwarder.
+/// A reload that changes any of these options replaces the forwarder.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ForwarderOptions {
     pub(crate) interfaces: Vec<String>,
     pub(crate) backend: BackendChoice,
     pub(super) user: String,
-    pub(crate) workers: Workers,
+    pub(crate) workers: WorkerCount,
     /// The CPUs that the workers are pinned to, if any.
     pub(crate) processors: Vec<usize>,
     pub(crate) busy_poll: bool,
@@ -60,7 +60,7 @@ impl ForwarderOptions {
         let mut permits = kernel_rules.to_vec();
         for endpoint in &self.static_endpoints {
             for rule in endpoint.rules.iter().cloned() {
-                let to = Target::StaticEndpoint(endpoint.name.clone());
+                let to = Grantee::StaticEndpoint(endpoint.name.clone());
                 permits.push(Permit::configured(
                     rule,
                     Some(endpoint.interface.clone()),
@@ -81,7 +81,7 @@ impl ForwarderOptions {
         for name in &self.interfaces {
             let on_interface = all.iter().filter(|permit| permit.applies_to(&[name]));
             if let Some((ports, _)) = permits::find_conflict(on_interface, Some) {
-                let why = format!("{ports} is given away twice");
+                let why = format!("{ports} is assigned twice");
                 return Err((self.static_setting(), why));
             }
         }
@@ -133,7 +133,7 @@ impl ForwarderOptions {
         let mut used = vec![control_socket];
         for (setting, path) in sockets.chain([("prototype_socket", &self.prototype_socket)]) {
             if let Some(path) = path.as_deref().filter(|path| used.contains(path)) {
-                let why = format!("two sockets are to be at {}", path.display());
+                let why = format!("two sockets have the path {}", path.display());
                 return Err((setting, why));
             }
             used.extend(path.as_deref());

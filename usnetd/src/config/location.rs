@@ -13,7 +13,7 @@ use crate::log::printable;
 /// How many bytes [`excerpt`] keeps at each end of a long text.
 const EXCERPT_LEN: usize = 120;
 
-/// The location of each setting that was given, by the name of its field in `Settings`.
+/// The location of each setting that was given, by the name of its field in `RawSettings`.
 pub(super) type Locations = BTreeMap<String, Location>;
 
 #[derive(Clone, Debug, PartialEq, derive_more::Display)]
@@ -57,7 +57,7 @@ pub(super) fn excerpt(text: &str) -> String {
     printable(&format!("{start}[...]{end}"))
 }
 
-/// Replaces an error of clap's that would repeat a huge argument in full with one that has excerpts.
+/// If a clap error would quote a huge argument in full, shortens the argument to an excerpt.
 pub fn shorten_error(error: clap::Error) -> clap::Error {
     let quoted = [InvalidSubcommand, InvalidArg, InvalidValue].map(|kind| error.get(kind));
     let mut parts = Vec::from_iter(quoted.into_iter().flatten().map(ToString::to_string));

@@ -23,4 +23,4 @@ pub(crate) use file::ConfigFile;
 pub(crate) use forwarder::{ForwarderOptions, MAX_NICS};
 pub use location::shorten_error;
 pub use settings::{Flags, Role};
-pub(crate) use values::{BackendChoice, OnCrash, Workers};
+pub(crate) use values::{BackendChoice, OnCrash, WorkerCount};

@@ -9,12 +9,12 @@ use usnet_control::Protocol;
 use super::capture::CaptureFormat;
 use super::file::ConfigFile;
 use super::location::Location;
-use super::settings::{PROTOTYPE_SOCKET, Settings};
+use super::settings::{PROTOTYPE_SOCKET, RawSettings};
 use super::static_endpoint::StaticEndpoint;
 use super::values::defaults;
-use crate::permits::{Permit, Rule, Target};
+use crate::permits::{Grantee, Permit, Rule};
 
-/// Each variable, and the field of [`Settings`] that it sets.
+/// Each variable, and the field of [`RawSettings`] that it sets.
 const VARIABLES: [(&str, &str); 9] = [
     ("INTERFACES", "interfaces"),
     ("ALLOW_GID", "allow_group"),
@@ -37,7 +37,7 @@ pub(super) fn is_prototype_format(file: &&ConfigFile) -> bool {
         && assignments.any(|(key, value)| is_known(key) && !value.trim_start().starts_with('['))
 }
 
-/// The text and the location of each variable that is set, by the field that it sets.
+/// Maps a field's name to the value and location of the variable that sets it.
 pub(super) struct Variables(BTreeMap<&'static str, (String, Location)>);
 
 impl Variables {
@@ -84,7 +84,7 @@ impl Variables {
         }
     }
 
-    pub(super) fn apply(&self, settings: &mut Settings) -> io::Result<()> {
+    pub(super) fn apply(&self, settings: &mut RawSettings) -> io::Result<()> {
         for (field, (value, location)) in &self.0 {
             set(settings, field, value.trim()).map_err(|why| location.error(why))?;
         }
@@ -92,18 +92,18 @@ impl Variables {
     }
 }
 
-fn set(settings: &mut Settings, field: &str, text: &str) -> Result<(), String> {
+fn set(settings: &mut RawSettings, field: &str, text: &str) -> Result<(), String> {
     match field {
         "interfaces" => {
             settings.interfaces = parse_list(text, str::parse)?;
-            // A host that is configured like the prototype also runs the prototype's clients.
+            // `INTERFACES` implies `--prototype-socket`: such a host runs the prototype's clients.
             if !settings.interfaces.is_empty() {
                 (settings.prototype_socket).get_or_insert(PROTOTYPE_SOCKET.into());
             }
         }
         "allow_group" => settings.allow_group = Some(text.into()),
         "allow_kernel" => {
-            let permit = |(name, rule)| Permit::configured(rule, Some(name), Target::Kernel);
+            let permit = |(name, rule)| Permit::configured(rule, Some(name), Grantee::Kernel);
             settings.allow_kernel = parse_list(text, |text| parse_port(text).map(permit))?;
         }
         "static_pipes" => {

@@ -11,8 +11,8 @@ use usnet_control::{DEFAULT_SOCKET, SOCKET_VARIABLE};
 use super::capture::CaptureOptions;
 use super::static_endpoint::{StaticEndpoint, StaticSocket};
 use super::values::{
-    BackendChoice, InterfaceName, LogFilter, MacAddress, OnCrash, UserAddresses, Workers, choice,
-    defaults, list, one, trimmed,
+    BackendChoice, InterfaceName, LogFilter, MacAddress, OnCrash, UserAddresses, WorkerCount,
+    choice, defaults, list, one, trimmed,
 };
 use crate::permits::Permit;
 
@@ -22,7 +22,7 @@ pub(super) const PROTOTYPE_SOCKET: &str = "/run/usnetd.socket";
 #[derive(Args, Debug, Deserialize)]
 #[group(skip)]
 #[serde(default = "defaults", deny_unknown_fields)]
-pub(crate) struct Settings {
+pub(crate) struct RawSettings {
     /// An interface to take over; may be given up to 16 times
     #[arg(long = "interface", value_name = "IF", value_delimiter = ',')]
     #[serde(deserialize_with = "list")]
@@ -68,7 +68,7 @@ pub(crate) struct Settings {
     /// The number of forwarding threads; auto starts one for each queue of the NIC
     #[arg(long, value_name = "COUNT|auto", default_value = "1")]
     #[serde(deserialize_with = "one")]
-    pub(super) workers: Workers,
+    pub(super) workers: WorkerCount,
 
     /// Pins the workers to these CPUs, round-robin
     #[arg(long = "pin-worker", value_name = "CPU", value_delimiter = ',', value_parser = trimmed::<usize>)]
@@ -167,7 +167,7 @@ pub struct Flags {
     pub role: Option<Role>,
 
     #[command(flatten)]
-    pub(crate) settings: Settings,
+    pub(crate) settings: RawSettings,
 }
 
 /// The child processes of the supervisor.

@@ -24,7 +24,7 @@ pub(crate) struct StaticEndpoint {
 }
 
 impl StaticEndpoint {
-    /// A pipe, which has no number or name until [`Self::all`] gives it them.
+    /// Creates a pipe endpoint. [`Self::all`] assigns its number and name.
     pub(super) fn new(interface: String, rules: Vec<Rule>) -> Self {
         Self {
             interface,
@@ -33,7 +33,7 @@ impl StaticEndpoint {
         }
     }
 
-    /// Numbers and names the endpoints of both options.
+    /// Numbers and names the endpoints of `--static-pipe` and `--static-socket`.
     pub(super) fn all(mut endpoints: Vec<Self>, sockets: Vec<StaticSocket>) -> Vec<Self> {
         endpoints.extend(sockets.into_iter().map(|socket| socket.0));
         for (endpoint, pipe) in endpoints.iter_mut().zip((0..=FIRST_PIPE).rev()) {

@@ -327,7 +327,7 @@ fn each_error_in_toml_names_the_file_the_line_and_the_key() {
         ),
         (
             "allow_kernel = 'udp:7'\nstatic_socket = 'eth0:udp:7@/a'",
-            "3: static_socket: udp 0.0.0.0:7 is given away twice",
+            "3: static_socket: udp 0.0.0.0:7 is assigned twice",
         ),
         (
             "static_sockets = ['eth0:gre@/a', 'eth0:esp@/a']",

@@ -1,4 +1,4 @@
-//! Deserialises a TOML file into [`Settings`].
+//! Deserialises a TOML file into [`RawSettings`].
 //!
 //! A key can be spelt in several ways, and a value written in several forms. Both are normalised
 //! first, keeping their spans, so that serde sees only field names, booleans, strings and arrays of
@@ -13,14 +13,14 @@ use toml::de::{DeTable, DeValue, Deserializer, Error};
 
 use super::file::ConfigFile;
 use super::location::{Location, Locations, excerpt};
-use super::settings::{PROTOTYPE_SOCKET, Settings};
+use super::settings::{PROTOTYPE_SOCKET, RawSettings};
 
 /// The Jaro similarity above which a known key is suggested for an unknown one.
 const MIN_SIMILARITY: f64 = 0.8;
 
 type Value<'a> = Spanned<DeValue<'a>>;
 
-pub(super) fn read(file: &ConfigFile) -> io::Result<(Settings, Locations)> {
+pub(super) fn read(file: &ConfigFile) -> io::Result<(RawSettings, Locations)> {
     let table = DeTable::parse(&file.text).map_err(|error| syntax_error(file, &error))?;
     let mut entries = Vec::from_iter(table.get_ref());
     entries.sort_by_key(|(key, _)| key.span().start);
@@ -33,7 +33,7 @@ pub(super) fn read(file: &ConfigFile) -> io::Result<(Settings, Locations)> {
         Location::key(&file.path, line_at(file, offset), key)
     };
 
-    let options = Settings::augment_args(Command::new("usnetd"));
+    let options = RawSettings::augment_args(Command::new("usnetd"));
     let (mut general, mut capture) = (DeTable::new(), DeTable::new());
     let mut locations = Locations::new();
     for (key, value) in &entries {
@@ -54,8 +54,8 @@ pub(super) fn read(file: &ConfigFile) -> io::Result<(Settings, Locations)> {
     let located =
         |error: Error| locate(error.span().unwrap_or_default().start).error(error.message());
     let capture = Deserialize::deserialize(input(capture)).map_err(located)?;
-    let general = Settings::deserialize(input(general)).map_err(located)?;
-    let settings = Settings { capture, ..general };
+    let general = RawSettings::deserialize(input(general)).map_err(located)?;
+    let settings = RawSettings { capture, ..general };
     Ok((settings, locations))
 }
 
@@ -64,7 +64,7 @@ fn line_at(file: &ConfigFile, offset: usize) -> usize {
     before.filter(|&byte| byte == b'\n').count() + 1
 }
 
-/// The parser does not name the key, so this takes that of the last assignment up to the error.
+/// Locates a syntax error. The parser names no key, so the last one up to the error is used.
 fn syntax_error(file: &ConfigFile, error: &Error) -> io::Error {
     let line = line_at(file, error.span().unwrap_or_default().start);
     let lines = file.text.lines().take(line);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use usnet_packet::{Cidr, Mac, parse_mac};
 
 use crate::log;
-use crate::permits::{Permit, Target};
+use crate::permits::{Grantee, Permit};
 use crate::switch::MAX_WORKERS;
 
 /// The value of `--backend`.
@@ -43,13 +43,13 @@ pub enum OnCrash {
 
 /// The value of `--workers`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Workers {
+pub(crate) enum WorkerCount {
     /// One for each NIC queue, but no more than there are CPUs.
     Auto,
     Count(usize),
 }
 
-impl FromStr for Workers {
+impl FromStr for WorkerCount {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -85,7 +85,7 @@ impl FromStr for Permit {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Ok(Self::configured(text.parse()?, None, Target::Kernel))
+        Ok(Self::configured(text.parse()?, None, Grantee::Kernel))
     }
 }
 
@@ -155,7 +155,7 @@ pub(super) fn one<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
 pub(super) fn list<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
     input: D,
 ) -> Result<Vec<T>, D::Error> {
-    // Parsing inside the element's own `Deserialize` gives an error that element's line.
+    // Each element is parsed in its own `Deserialize`, so that an error has the element's line.
     #[derive(Deserialize)]
     struct Element<T: FromStr<Err: Display>>(#[serde(deserialize_with = "one")] T);
 

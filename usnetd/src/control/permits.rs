@@ -7,7 +7,7 @@ use std::{io, mem};
 use super::clients::{Client, Clients};
 use super::interfaces::Interfaces;
 use crate::dataplane::Workers;
-use crate::permits::{self, Permit, Target};
+use crate::permits::{self, Grantee, Permit};
 use crate::switch::{Grant, Grants, InterfaceId, Link};
 
 #[derive(Default)]
@@ -55,8 +55,8 @@ impl PermitTable {
         let names = [id, interfaces.nic_of(id)].map(|id| interfaces[id].name.as_str());
         let applicable = self.in_force.iter().filter(|it| it.applies_to(&names));
         // A process with several endpoints on the interface gets the ports on its first.
-        let link_of = |target: &Target| match target {
-            Target::Kernel => Some(Link::Kernel),
+        let link_of = |target: &Grantee| match target {
+            Grantee::Kernel => Some(Link::Kernel),
             _ => clients.table.values().find_map(|client| {
                 let endpoint = client.endpoint.filter(|it| it.interface == id)?;
                 (target_of(client)? == *target).then_some(Link::Endpoint(endpoint.id))
@@ -77,8 +77,11 @@ impl PermitTable {
     }
 }
 
-fn target_of(client: &Client) -> Option<Target> {
+fn target_of(client: &Client) -> Option<Grantee> {
     let user = client.user;
-    let process = client.process.map(|id| Target::Process { id, user });
-    client.static_name().map(Target::StaticEndpoint).or(process)
+    let process = client.process.map(|id| Grantee::Process { id, user });
+    client
+        .static_name()
+        .map(Grantee::StaticEndpoint)
+        .or(process)
 }

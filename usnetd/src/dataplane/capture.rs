@@ -14,7 +14,7 @@ use usnet_control::{CaptureCounts, Filter, LinkName};
 use usnet_packet::{Content, Frame, Packet, Pool, Tag, protocol};
 
 use super::meta::FrameMeta;
-use crate::capture::{BATCH_LEN, Record};
+use crate::capture::{BATCH_LEN, CaptureRecord};
 use crate::switch::{DropReason, InterfaceId, Link, Verdict};
 
 /// What happened to a captured frame.
@@ -158,7 +158,7 @@ impl CaptureTap {
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         for capture in matching {
             let snap_length = capture.filter.snap_length.unwrap_or(u32::MAX);
-            let record = Record {
+            let record = CaptureRecord {
                 time,
                 length: bytes.len() as u32,
                 inbound: trace.from == LinkName::Nic,

@@ -1,4 +1,4 @@
-//! The supervisor's child processes: starting and ending one, and a child's first step.
+//! The supervisor's child processes: spawning, initialising and killing them.
 
 use std::ffi::CStr;
 use std::io::{self, ErrorKind};
@@ -20,7 +20,7 @@ pub(crate) fn supervisor_signals() -> SigSet {
     Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP | Signal::SIGUSR2
 }
 
-/// A child's first step. Names the process, and returns its socket to the supervisor.
+/// Called first in a child. Names the process, and returns its socket to the supervisor.
 pub(crate) fn init(name: &CStr) -> io::Result<Seqpacket> {
     // A terminal signals the whole process group, but only the supervisor may react.
     supervisor_signals().thread_block()?;
@@ -71,7 +71,7 @@ impl Child {
         let role = self.role;
         io::Error::other(match (cause.kind(), self.kill()) {
             (ErrorKind::WouldBlock, _) => format!("the {role} gave no answer in {TIMEOUT:?}"),
-            (ErrorKind::InvalidData, _) => format!("the {role} broke the rules"),
+            (ErrorKind::InvalidData, _) => format!("the {role} violated the protocol"),
             (_, Ok(status)) => format!("the {role} failed ({status})"),
             (_, Err(error)) => format!("the {role} failed: {error}"),
         })

@@ -27,13 +27,13 @@ const SSH: (Protocol, u16) = (Protocol::TCP, 22);
 const DHCP_CLIENTS: [u16; 2] = [68, 546];
 
 /// The claimed ports of each switched interface, by the interface's name.
-pub type Claims = BTreeMap<String, Vec<PortRange>>;
+pub type ClaimedPorts = BTreeMap<String, Vec<PortRange>>;
 
 /// A port on which the kernel listens, but that has no claim on some switched interface.
 pub struct Unreachable {
     /// The protocol and the port number.
     pub port: (Protocol, u16),
-    /// Set if the socket may not be a server that the wire should reach.
+    /// Set if the socket might not be a kernel server, so that a warning might be needless.
     pub doubt: Option<Doubt>,
     /// The interfaces that have no claim for the port.
     interfaces: Vec<String>,
@@ -44,15 +44,15 @@ pub struct Unreachable {
 /// What a socket may be, other than a kernel server.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Doubt {
-    /// A service's shadow socket: it uses option memory, as a socket filter does.
+    /// A service's shadow socket: its `optmem` is not zero, which suggests a socket filter.
     ShadowSocket,
     /// A client: it is on an ephemeral UDP port. But so are WireGuard and mosh servers.
     Client,
 }
 
 /// The claims of the running daemon with this control socket.
-pub fn claims(control: &Path) -> io::Result<Claims> {
-    let (mut daemon, mut all) = (Client::connect(control)?, Claims::new());
+pub fn claims(control: &Path) -> io::Result<ClaimedPorts> {
+    let (mut daemon, mut all) = (Client::connect(control)?, ClaimedPorts::new());
     for interface in daemon.interfaces()? {
         let claims = daemon.ports(&interface.name)?.into_iter();
         all.insert(interface.name, claims.map(|port| (&port).into()).collect());
@@ -61,7 +61,7 @@ pub fn claims(control: &Path) -> io::Result<Claims> {
 }
 
 /// The claims that `permits` would make on the named interfaces.
-pub(crate) fn claims_of_permits(names: &[String], permits: &[Permit]) -> Claims {
+pub(crate) fn claims_of_permits(names: &[String], permits: &[Permit]) -> ClaimedPorts {
     let on = |name: &String| {
         let given = permits::granted_on(name, permits);
         (name.clone(), given.iter().map(|it| it.0).collect())
@@ -70,7 +70,7 @@ pub(crate) fn claims_of_permits(names: &[String], permits: &[Permit]) -> Claims 
 }
 
 /// The addresses of the interfaces that are not switched. A socket bound to one is not affected.
-fn unswitched_addresses(switched: &Claims) -> io::Result<Vec<IpAddr>> {
+fn unswitched_addresses(switched: &ClaimedPorts) -> io::Result<Vec<IpAddr>> {
     let vlans = switched.keys().filter_map(|name| NicReport::of(name).ok());
     let vlans = Vec::from_iter(vlans.flat_map(|report| report.vlans));
     let is_switched = |label: &str| {
@@ -94,7 +94,7 @@ fn ephemeral_ports() -> Option<std::ops::RangeInclusive<u16>> {
 }
 
 /// Lists the kernel's listeners that some interface has no claim for, one for each port.
-pub fn unreachable(claims: &Claims) -> io::Result<Vec<Unreachable>> {
+pub fn unreachable(claims: &ClaimedPorts) -> io::Result<Vec<Unreachable>> {
     let (unswitched, ephemeral) = (unswitched_addresses(claims)?, ephemeral_ports());
     let mut found = BTreeMap::new();
     let (tcp, udp) = (StateFlags::LISTEN, StateFlags::CLOSE);
@@ -157,7 +157,7 @@ fn cgroups() -> BTreeMap<u64, String> {
     names
 }
 
-/// By socket inode, the name and pid of a process that has it open. Only root sees all processes.
+/// Maps each socket's inode to its process's name and pid. Only root sees all processes.
 fn owners(listeners: &[Unreachable]) -> BTreeMap<u32, (String, u32)> {
     let link_of = |it: &Unreachable| (format!("socket:[{}]", it.inode), it.inode);
     let mut wanted = BTreeMap::from_iter(listeners.iter().map(link_of));
@@ -211,9 +211,11 @@ pub fn describe(listeners: &[Unreachable]) -> Vec<String> {
         list.extend((rest > 0).then(|| format!("and {rest} more")));
     }
     if !doubtful.is_empty() {
-        let harmless = "which does no harm to a client or a service on usnet, but does to a VPN";
+        let harmless = "which is fine for a client or a service on usnet, but breaks a VPN server";
         let ports = doubtful.join(", ");
-        warnings.push(format!("these ports get only answers, {harmless}: {ports}"));
+        warnings.push(format!(
+            "these ports receive only replies, {harmless}: {ports}"
+        ));
     }
     warnings
 }

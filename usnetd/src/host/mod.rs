@@ -1,4 +1,4 @@
-//! The host's processes, users and sockets, for the parts that more than one process needs.
+//! Helpers for the host's processes, users and sockets, shared by several of our programs.
 
 pub(crate) mod child;
 pub mod listeners;

@@ -31,8 +31,8 @@ pub(crate) fn require() -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::PermissionDenied, message))
 }
 
-/// Drops all capabilities but `kept` for good. Call it before starting a thread: capabilities are
-/// per thread.
+/// Permanently drops all capabilities but `kept`. Call it before starting a thread: capabilities
+/// are per thread.
 pub(crate) fn keep_only(kept: &[Capability]) -> io::Result<()> {
     let limit = || {
         let mut held = caps::read(None, CapSet::Effective)?;
@@ -80,7 +80,7 @@ impl Account {
         Ok(Self { user, group })
     }
 
-    /// Becomes this user for good, with no capabilities.
+    /// Permanently becomes this user, with no capabilities.
     pub(crate) fn assume(self) -> io::Result<()> {
         let (user, group) = (Uid::from_raw(self.user), Gid::from_raw(self.group));
         unistd::setgroups(&[]).context("leaving root's groups")?;

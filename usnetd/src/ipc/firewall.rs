@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 use usnet_packet::Tuple;
 use usnet_packet::probe::Kind;
 
-/// The most messages in one batch, and an upper bound on their size in bytes.
+/// The most messages in one batch.
 pub(crate) const MAX_BATCH: usize = 256;
+/// An upper bound on a batch's size in bytes.
 const MAX_LEN: usize = 96 * MAX_BATCH;
 
 /// Which kinds of rule the host has that could block a flow.
@@ -55,7 +56,7 @@ pub(crate) enum Request {
     Check(FlowCheck),
     /// Delete the conntrack entry for this tuple, given as it is on the wire.
     DeleteConntrack(Tuple),
-    /// Restart the timeout of that entry.
+    /// Restart the timeout of the conntrack entry for this tuple.
     RefreshConntrack(Tuple),
 }
 

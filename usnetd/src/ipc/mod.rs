@@ -152,7 +152,7 @@ pub(crate) struct BindRequest {
 }
 
 /// From the supervisor, which holds the 2019 prototype's socket. Only `Datagram` gets a
-/// [`LegacyResponse`]; the others are for counting.
+/// [`LegacyResponse`]; the others only update counters.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum LegacyEvent {
     Datagram {

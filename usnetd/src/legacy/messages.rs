@@ -1,4 +1,4 @@
-//! The JSON messages of the prototype's protocol. Its clients fix the names of all variants and fields.
+//! The JSON messages of the prototype's protocol. Its clients rely on the variant and field names.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -8,20 +8,20 @@ use serde::{Deserialize, Serialize};
 use usnet_control::{Claim, Code, Protocol, Refusal, Remote};
 
 #[derive(Deserialize)]
-pub(super) enum Request {
+pub(super) enum LegacyRequest {
     /// The interface, and the pid that the client says it has. We use the one that the kernel reports.
     #[serde(rename = "RequestUDS")]
     AttachSocket(String, IgnoredAny),
     #[serde(rename = "RequestNetmapPipe")]
     AttachPipe(String, IgnoredAny),
-    AddMatch(Match),
-    RemoveMatch(Match),
+    AddMatch(LegacyMatch),
+    RemoveMatch(LegacyMatch),
     QueryUsedPorts,
     DeleteClient,
 }
 
 /// Each is a protocol number, a local address and a local port.
-pub(super) type UsedPorts = BTreeSet<(u8, Address, u16)>;
+pub(super) type UsedPorts = BTreeSet<(u8, LegacyAddress, u16)>;
 
 #[derive(Serialize)]
 pub(super) enum Answer {
@@ -32,7 +32,7 @@ pub(super) enum Answer {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Address(#[serde(with = "TaggedAddress")] pub(super) IpAddr);
+pub(super) struct LegacyAddress(#[serde(with = "TaggedAddress")] pub(super) IpAddr);
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "IpAddr")]
@@ -47,18 +47,18 @@ enum TaggedAddress {
 /// field would otherwise count as absent, and widen the match.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Match {
-    dst_addr: Address,
+pub(super) struct LegacyMatch {
+    dst_addr: LegacyAddress,
     dst_port: Option<u16>,
-    src_addr: Option<Address>,
+    src_addr: Option<LegacyAddress>,
     src_port: Option<u16>,
     protocol: u8,
 }
 
-impl Match {
+impl LegacyMatch {
     pub(super) fn to_claim(&self) -> Result<Claim, Refusal> {
         let address = self.dst_addr.0;
-        // The prototype had no wildcard addresses, so neither case may be taken for one.
+        // The prototype had no wildcards, so an unspecified or missing address is an error.
         if address.is_unspecified() || (self.src_addr.is_none() && self.src_port.is_some()) {
             return Err(Refusal::new(Code::Invalid, "an address is missing"));
         }

@@ -1,6 +1,6 @@
 //! The unprivileged half: the forwarder translates each relayed request to clients and claims.
 //!
-//! A sender is one client for each interface on which it has a channel.
+//! The registry has a separate client for each interface on which a sender has a channel.
 
 use std::io;
 use std::net::IpAddr;
@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use usnet_control::{Channel, ChannelKind, Code, Protocol, Refusal};
 use usnet_sys::{PidFd, Seqpacket};
 
-use super::messages::{Address, Answer, Request, UsedPorts};
+use super::messages::{Answer, LegacyAddress, LegacyRequest, UsedPorts};
 use crate::control::{ChannelOptions, Client, ClientKind, OrRefusal, Registry};
 use crate::ipc::{LegacyEvent, LegacyResponse};
 use crate::port_map::PortRange;
@@ -39,7 +39,7 @@ pub fn serve(relay: &Seqpacket, registry: &mut Registry) -> io::Result<&'static 
             text,
         } => (sender, process, user, text),
     };
-    let sender = Sender {
+    let sender = DatagramSender {
         address,
         process,
         user,
@@ -58,20 +58,20 @@ pub fn serve(relay: &Seqpacket, registry: &mut Registry) -> io::Result<&'static 
 }
 
 /// The sender of a datagram, as the kernel identifies it.
-struct Sender {
+struct DatagramSender {
     address: String,
     /// Zero if the process is in another PID namespace.
     process: i32,
     user: u32,
 }
 
-impl Sender {
+impl DatagramSender {
     fn owns(&self, client: &Client) -> bool {
         client.user == self.user
             && matches!(&client.kind, ClientKind::Legacy(address, _) if *address == self.address)
     }
 
-    fn execute(&self, request: Request, registry: &mut Registry) -> OrRefusal<Response> {
+    fn execute(&self, request: LegacyRequest, registry: &mut Registry) -> OrRefusal<Response> {
         let clients = registry.clients.ids(|client| self.owns(client));
         let release = |registry: &mut Registry, clients: &[_], claim| {
             for &client in clients {
@@ -79,15 +79,17 @@ impl Sender {
             }
         };
         let response = match request {
-            Request::AttachSocket(name, _) => {
+            LegacyRequest::AttachSocket(name, _) => {
                 return self.attach(&name, ChannelKind::Socket, registry);
             }
-            Request::AttachPipe(name, _) => return self.attach(&name, ChannelKind::Pipe, registry),
-            Request::AddMatch(_) if clients.is_empty() => {
+            LegacyRequest::AttachPipe(name, _) => {
+                return self.attach(&name, ChannelKind::Pipe, registry);
+            }
+            LegacyRequest::AddMatch(_) if clients.is_empty() => {
                 return Err(Refusal::new(Code::Invalid, "it has no channel"));
             }
-            // The match holds on all of the sender's interfaces, or on none.
-            Request::AddMatch(wanted) => {
+            // The claim is made on all of the sender's interfaces, or on none.
+            LegacyRequest::AddMatch(wanted) => {
                 let claim = wanted.to_claim()?;
                 for (index, &client) in clients.iter().enumerate() {
                     let claimed = registry.claim(client, claim, false, None);
@@ -96,17 +98,17 @@ impl Sender {
                 LegacyResponse::Text("OK".into())
             }
             // The sender expects no reply, and would take an `ER` for the reply to its next request.
-            Request::RemoveMatch(unwanted) => {
+            LegacyRequest::RemoveMatch(unwanted) => {
                 if let Ok(claim) = unwanted.to_claim() {
                     release(registry, &clients, claim);
                 }
                 LegacyResponse::Nothing
             }
-            Request::DeleteClient => {
+            LegacyRequest::DeleteClient => {
                 registry.remove_clients(|client| self.owns(client));
                 LegacyResponse::Nothing
             }
-            Request::QueryUsedPorts => {
+            LegacyRequest::QueryUsedPorts => {
                 let json = serde_json::to_string(&used_ports(registry));
                 LegacyResponse::Text(json.map_err(|error| Refusal::new(Code::Failed, error))?)
             }
@@ -177,13 +179,14 @@ fn ports_on(switch: &Switch, interface: InterfaceId) -> [UsedPorts; 2] {
         let is_covered = |it: &IpAddr| is_wildcard && it.is_ipv4() == claim.address.is_ipv4();
         let covered = own.iter().copied().filter(is_covered);
         let addresses = covered.chain((!is_wildcard).then_some(claim.address));
-        let entries = addresses.flat_map(|it| Some((claim.protocol.0, Address(it), claim.port?)));
+        let entries =
+            addresses.flat_map(|it| Some((claim.protocol.0, LegacyAddress(it), claim.port?)));
         let list = &mut used[usize::from(claim.remote.is_some())];
         list.extend(entries.take(MAX_LISTED.saturating_sub(list.len())));
     }
     let flows = switch.flows.table.iter().map(|(_, tuple, _)| tuple);
     let flows = flows.filter(|flow| Protocol(flow.protocol).has_ports());
-    let entries = flows.map(|flow| (flow.protocol, Address(flow.local), flow.local_port));
+    let entries = flows.map(|flow| (flow.protocol, LegacyAddress(flow.local), flow.local_port));
     used[1].extend(entries.take(MAX_LISTED));
     used
 }

@@ -2,8 +2,8 @@
 //! and the forwarder, without parsing them.
 //!
 //! Replies must come from the socket itself, and the unprivileged forwarder could not send to
-//! root's clients. It never gets the socket, so it can only reply to the sender of the current
-//! datagram.
+//! root's clients. The forwarder never gets the socket, so it can only reply to the sender of
+//! the current datagram.
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -37,7 +37,7 @@ pub(crate) struct LegacySocket {
 }
 
 impl LegacySocket {
-    /// `group` is that of `--allow-group`. Also returns the forwarder's socket to the thread.
+    /// Starts the thread, and returns the forwarder's socket to it. `group` is `--allow-group`.
     pub(crate) fn start(socket: OwnedFd, group: Option<Gid>) -> io::Result<(Self, OwnedFd)> {
         setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER)?;
         let (ours, forwarders_end) = Seqpacket::pair()?;
@@ -123,14 +123,14 @@ impl Proxy {
         let peeked = recvmsg::<()>(fd, &mut [], Some(&mut control), MsgFlags::MSG_PEEK)?;
         let first = peeked.cmsgs().ok().and_then(|mut all| all.next());
         let Some(ControlMessageOwned::ScmCredentials(peer)) = first else {
-            // The datagram has fds. Dequeuing it closes them, which the client can make block.
+            // The datagram has fds. Dequeuing closes them, and `SO_LINGER` can make that block.
             if !usnet_sys::close_with_timeout(DequeueOnDrop(Arc::clone(&self.socket))) {
                 // It may still be queued; do not spin on it.
                 std::thread::sleep(Duration::from_millis(100));
             }
             return Ok(None);
         };
-        // The address is not read with `recvmsg`, because nix panics on that of an unbound sender.
+        // Not `recvmsg`, because nix panics on the address of an unbound sender.
         let mut text = [0; MAX_REQUEST_LEN + 1];
         let (len, sender) = self.socket.recv_from(&mut text)?;
         let address = (sender.as_pathname().map(UnixAddr::new))
@@ -156,7 +156,7 @@ impl Proxy {
         let send = || sendmsg(socket, &parts, rights.as_slice(), flags, Some(to));
         let (own_group, own_user) = (setfsgid(peer.gid().into()), setfsuid(peer.uid().into()));
         let mut sent = send();
-        // The client could send to our socket, so it has this group as a supplementary one.
+        // The client reached our socket, so `--allow-group` is among its supplementary groups.
         if let (Err(Errno::EACCES), Some(group)) = (sent, self.group) {
             setfsgid(group);
             sent = send();

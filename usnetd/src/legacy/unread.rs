@@ -11,11 +11,11 @@ const MAX_UNREAD: usize = 32 << 10;
 const MAX_CLIENTS_PER_USER: usize = 128;
 
 /// A uid and a socket address.
-pub(super) type ClientId = (u32, String);
+pub(super) type ClientAddress = (u32, String);
 
-/// An estimate for each client, since the kernel reports only the socket's total.
+/// Estimates each client's unread bytes, since the kernel reports only the socket's total.
 pub(super) struct UnreadReplies {
-    bytes: HashMap<ClientId, usize>,
+    bytes: HashMap<ClientAddress, usize>,
     total: usize,
 }
 
@@ -41,13 +41,13 @@ impl UnreadReplies {
     }
 
     /// Attributes a rise in the total to `client`.
-    pub(super) fn record_reply(&mut self, client: ClientId, total: usize) {
+    pub(super) fn record_reply(&mut self, client: ClientAddress, total: usize) {
         let added = total.saturating_sub(self.total);
         *self.bytes.entry(client).or_default() += added;
         self.total += added;
     }
 
-    pub(super) fn may_reply_to(&self, client: &ClientId) -> bool {
+    pub(super) fn may_reply_to(&self, client: &ClientAddress) -> bool {
         match self.bytes.get(client) {
             Some(&count) => count < MAX_UNREAD,
             None => self.bytes.keys().filter(|it| it.0 == client.0).count() < MAX_CLIENTS_PER_USER,

@@ -1,7 +1,11 @@
 //! Permits: the operator's decisions on who gets which ports, from the configuration or `usnetctl`.
 //!
-//! The permits in force are one ordered list: the configured ones, followed by the amendments that
-//! `usnetctl allow` and `usnetctl revoke` have made.
+//! - A *rule* only names traffic, such as `tcp:22@198.51.100.0/24`.
+//! - A *permit* is a rule plus a decision on who gets that traffic.
+//! - A *grant* is a permit that has a grantee. A permit without one is a *revocation*.
+//! - An *amendment* is a permit made by `usnetctl allow` or `usnetctl revoke`.
+//!
+//! The permits in force are one ordered list: the configured ones, followed by the amendments.
 //! The state file stores permits as JSON, so the serialised names must stay.
 
 mod rule;
@@ -24,7 +28,7 @@ pub struct Permit {
     /// Limits the permit to this interface and the VLANs on it.
     pub interface: Option<String>,
     /// Who gets the ports. `None` revokes them.
-    pub to: Option<Target>,
+    pub to: Option<Grantee>,
     /// Where the permit was given.
     pub origin: Origin,
 }
@@ -32,7 +36,7 @@ pub struct Permit {
 /// Who gets ports. Endpoints are not identified by number, because numbers change at a restart.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Target {
+pub enum Grantee {
     /// The kernel's network stack.
     Kernel,
     /// The first endpoint that this process has on the interface.
@@ -59,7 +63,7 @@ pub enum Origin {
 }
 
 impl Permit {
-    pub(crate) fn configured(rule: Rule, interface: Option<String>, to: Target) -> Self {
+    pub(crate) fn configured(rule: Rule, interface: Option<String>, to: Grantee) -> Self {
         Self {
             rule,
             interface,
@@ -102,7 +106,7 @@ pub(crate) fn granted_on(interface: &str, permits: &[Permit]) -> PortMap<()> {
 /// ports and the earlier owner. A grant for which `owner` returns `None` is skipped.
 pub(crate) fn find_conflict<'a, T: Clone + Eq>(
     permits: impl Iterator<Item = &'a Permit>,
-    owner: impl Fn(&'a Target) -> Option<T>,
+    owner: impl Fn(&'a Grantee) -> Option<T>,
 ) -> Option<(PortRange, T)> {
     let mut granted = PortMap::<T>::default();
     for permit in permits {
@@ -186,7 +190,7 @@ mod tests {
         Permit {
             rule: text[1..].parse().unwrap(),
             interface: None,
-            to: text.starts_with('+').then_some(Target::Kernel),
+            to: text.starts_with('+').then_some(Grantee::Kernel),
             origin: Origin::Usnetctl,
         }
     }

@@ -6,11 +6,11 @@ use std::mem::replace;
 use sd_notify::NotifyState;
 use usnet_sys::Poller;
 
-use super::forwarder::Forwarder;
+use super::forwarder::ForwarderHandle;
 use super::listener_warnings::log_in_background;
-use super::nics::{Nic, Shutdown};
+use super::nics::{ConfiguredNic, Shutdown};
 use super::recorder::Recorder;
-use super::settings::{OnError, Settings};
+use super::settings::{ActiveSettings, OnError};
 use super::sockets::ListeningSockets;
 use super::{firewall, nic_setup};
 use crate::admin::AdminReply;
@@ -21,9 +21,9 @@ use crate::permits::Permit;
 /// A start and a reload take the same two steps. [`Self::apply_settings`] sets up what the settings
 /// need, and only then does [`Self::commit_settings`] release what they do not need.
 pub(super) struct Daemon {
-    pub(super) settings: Settings,
+    pub(super) settings: ActiveSettings,
     // Dropped in this order: the sockets must stay until the forwarder's NICs are released.
-    pub(super) forwarder: Forwarder,
+    pub(super) forwarder: ForwarderHandle,
     pub(super) recorder: Option<Recorder>,
     pub(super) sockets: ListeningSockets,
     /// Only wakes the event loop. Each iteration looks at every source, so all have the token 0.
@@ -61,7 +61,12 @@ impl Daemon {
         let (settings, nics) = (&mut self.settings, &mut self.forwarder.nics);
         nics.release_unused(settings);
         self.sockets.close_unused(settings.config());
-        let saved = settings.save(nics.current.iter().filter_map(Nic::ifindex).collect());
+        let saved = settings.save(
+            nics.current
+                .iter()
+                .filter_map(ConfiguredNic::ifindex)
+                .collect(),
+        );
 
         let (config, mut warnings) = (settings.config(), settings.warnings());
         for nic in &nics.current {
@@ -117,7 +122,7 @@ impl Daemon {
         if let Err(error) = settings.state_file.write(&settings.state) {
             settings.state.amendments = old;
             let _ = forwarder.set_permits(&settings.permits());
-            let outcome = "nothing is changed, since it would not last";
+            let outcome = "the rule cannot be saved, so nothing is changed";
             return Err(format!("{error}; {outcome}"));
         }
         tracing::info!("usnetctl has {verb} {rule}");
@@ -181,12 +186,15 @@ impl Daemon {
     }
 }
 
-fn connect_recorder(forwarder: &mut Forwarder, recorder: Option<&Recorder>) -> io::Result<()> {
+fn connect_recorder(
+    forwarder: &mut ForwarderHandle,
+    recorder: Option<&Recorder>,
+) -> io::Result<()> {
     let (filter, sink) = recorder.map(Recorder::input).transpose()?.unzip();
     forwarder.call(&Command::Capture(filter), Vec::from_iter(sink))
 }
 
-/// Does nothing unless systemd has started us.
+/// Calls `sd_notify`, which does nothing unless systemd has started us.
 pub(super) fn notify_systemd(state: NotifyState<'_>) {
     if let Err(error) = sd_notify::notify(&[state]) {
         tracing::debug!("notifying systemd: {error}");

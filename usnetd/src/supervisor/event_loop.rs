@@ -35,7 +35,7 @@ pub(super) struct EventLoop {
     signals: SignalFd,
     /// Netlink notifications about the host's links and addresses.
     changes: Monitor,
-    /// Set when the host must be read again even without a notification.
+    /// Set when the links and addresses must be read again, even without a notification.
     is_stale: bool,
     next_check: Instant,
     next_sync: Instant,

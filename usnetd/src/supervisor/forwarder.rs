@@ -20,7 +20,7 @@ use usnet_sys::{Context, Poller, retry_while_busy};
 use super::conntrack;
 use super::nics::Nics;
 use super::privileged::{PipeEnds, PrivilegedService, bind};
-use super::settings::Settings;
+use super::settings::ActiveSettings;
 use super::sockets::ListeningSockets;
 use crate::config::{ForwarderOptions, ResolvedConfig};
 use crate::host::child::Child;
@@ -37,9 +37,9 @@ const COMMAND_TIMEOUT: Duration = Duration::from_secs(20);
 /// The most characters of an error text from the forwarder that are passed on.
 const MAX_ERROR_LEN: usize = 400;
 
-/// The forwarder, and the state that its requests need and that outlives each of its processes.
+/// The forwarder's process, and the state that survives when that process is replaced.
 #[derive(Default)]
-pub(super) struct Forwarder {
+pub(super) struct ForwarderHandle {
     /// `None` while none runs. Dropped first, since its queues keep a NIC in netmap mode.
     pub(super) process: Option<Process>,
     pub(super) nics: Nics,
@@ -47,7 +47,7 @@ pub(super) struct Forwarder {
     crashes: u64,
 }
 
-/// Dropping it kills the process.
+/// A running forwarder. Dropping it kills the process.
 pub(super) struct Process {
     child: Child,
     pub(super) options: ForwarderOptions,
@@ -61,7 +61,7 @@ pub(super) struct Process {
     _legacy_socket: Option<LegacySocket>,
 }
 
-impl Forwarder {
+impl ForwarderHandle {
     pub(super) fn is_running(&self) -> bool {
         self.process.is_some()
     }
@@ -120,7 +120,7 @@ impl Forwarder {
     }
 
     /// Sends all settings that can change while the forwarder runs.
-    pub(super) fn reconfigure(&mut self, settings: &Settings) -> io::Result<()> {
+    pub(super) fn reconfigure(&mut self, settings: &ActiveSettings) -> io::Result<()> {
         self.set_permits(&settings.permits())?;
         let config = settings.config();
         let command = Command::Reconfigure {
@@ -139,7 +139,7 @@ impl Forwarder {
         Ok(())
     }
 
-    /// Adds the pending static endpoints of an open NIC. Returns a line for the log for each pipe.
+    /// Adds the pending static endpoints of an open NIC. Returns one log line for each pipe.
     pub(super) fn add_static_endpoints(&mut self, nic: usize) -> io::Result<Vec<String>> {
         let (options, mut log) = (self.process()?.options.clone(), Vec::new());
         let interface = &options.interfaces[nic];
@@ -246,7 +246,7 @@ impl Forwarder {
         Ok(None)
     }
 
-    /// Every request comes from an untrusted process, so the work for each is bounded.
+    /// Carries out a request. The forwarder is untrusted, so the work for each is bounded.
     fn serve(&mut self, request: PrivilegedRequest, fds: &[OwnedFd]) -> Result<PipeEnds, Refusal> {
         match request {
             PrivilegedRequest::AuthoriseBind(request) => {
@@ -285,7 +285,7 @@ impl Forwarder {
         Ok(self.process()?.addresses.own.contains(&address))
     }
 
-    /// Counts a crash, and returns an error that says how the process has failed.
+    /// Kills the process, counts a crash, and returns an error that says how it failed.
     pub(super) fn kill(&mut self, cause: io::Error) -> io::Error {
         let Some(process) = self.process.take() else {
             return cause;
@@ -295,7 +295,7 @@ impl Forwarder {
     }
 }
 
-/// Fds that come from a client, which can make `close` block. They are closed with a timeout.
+/// A client's fds. They are closed with a timeout, since a client can make `close` block.
 struct ClientFds(Vec<OwnedFd>);
 
 impl Drop for ClientFds {

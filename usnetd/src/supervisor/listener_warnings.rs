@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use usnet_control::{Claim, Protocol};
 
-use super::settings::Settings;
+use super::settings::ActiveSettings;
 use crate::host::listeners::{self, Doubt, Unreachable};
 
 /// How long services get to attach again before their shadow sockets count as kernel listeners.
 const REATTACH_TIME: Duration = Duration::from_secs(1);
 
-/// The TCP and UDP ports on which a service has shown a shadow socket. These need no warning.
+/// The TCP and UDP ports for which a service has passed a shadow socket. These need no warning.
 #[derive(Clone, Default)]
 pub(super) struct ShadowPorts(Arc<Mutex<BTreeSet<(Protocol, u16)>>>);
 
@@ -28,8 +28,8 @@ impl ShadowPorts {
     }
 }
 
-/// Uses a thread, since naming a socket's owner means reading every process's fds in /proc.
-pub(super) fn log_in_background(settings: &Settings, shadow_ports: ShadowPorts) {
+/// Logs from a thread, since naming a socket's owner means reading every process's fds in /proc.
+pub(super) fn log_in_background(settings: &ActiveSettings, shadow_ports: ShadowPorts) {
     let (names, permits) = (settings.nic_names().to_vec(), settings.permits());
     let _ = std::thread::Builder::new().spawn(move || {
         let claims = listeners::claims_of_permits(&names, &permits);

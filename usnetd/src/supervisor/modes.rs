@@ -85,7 +85,7 @@ pub(super) fn release(names: &[String], state_file: &StateFile) -> io::Result<()
     }
     for (name, result) in results {
         result.context(&name)?;
-        tracing::info!("{name} is the kernel's");
+        tracing::info!("{name} is returned to the kernel");
     }
     // The state file is still needed while a NIC is guarded or a daemon runs.
     let control = state_file.control_socket();

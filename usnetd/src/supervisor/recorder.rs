@@ -13,7 +13,7 @@ use crate::host::child::Child;
 
 /// How long the recorder may take to open the file. Claims wait meanwhile, and time out after 10 s.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
-/// How long it may take at the end to write the frames that are still queued.
+/// How long a stopping recorder may take to write the frames that are still queued.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The file to write, and how.
@@ -37,7 +37,7 @@ impl Recorder {
         match sent.and_then(|()| socket.receive::<Result<(), String>>()) {
             Ok((opened, _)) => opened.map_err(io::Error::other)?,
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                let why = "it does not open; a FIFO needs a reader";
+                let why = "opening it timed out; a FIFO needs a reader";
                 return Err(io::Error::other(format!("{}: {why}", path.display())));
             }
             Err(error) => return Err(child.into_failure(&error)),

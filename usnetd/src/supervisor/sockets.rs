@@ -23,7 +23,7 @@ use crate::config::{Config, ResolvedConfig};
 #[derive(Default)]
 pub(super) struct ListeningSockets {
     /// In the order of their creation.
-    files: Vec<((PathBuf, Kind), SocketFile)>,
+    files: Vec<((PathBuf, SocketKind), SocketFile)>,
     admin: Option<SeqpacketListener>,
 }
 
@@ -33,13 +33,13 @@ impl ListeningSockets {
         for key in needed_by(&resolved.config) {
             let (path, kind) = (&key.0, key.1);
             let context = format!("socket {}", path.display());
-            let group = resolved.group.filter(|_| kind != Kind::Admin);
+            let group = resolved.group.filter(|_| kind != SocketKind::Admin);
             if let Some((_, file)) = self.files.iter().find(|(known, _)| *known == key) {
                 file.set_group(group).context(context)?;
                 continue;
             }
             let file = SocketFile::bind(path, kind, group).context(context)?;
-            if kind == Kind::Admin {
+            if kind == SocketKind::Admin {
                 poller.watch(file.socket.as_fd(), 0)?;
                 self.admin = Some(file.socket.try_clone()?.into());
             }
@@ -59,7 +59,7 @@ impl ListeningSockets {
         found.ok_or(ErrorKind::NotFound)?.1.socket.try_clone()
     }
 
-    /// Does not block.
+    /// Accepts a client of the admin socket, without blocking.
     pub(super) fn accept_admin(&self) -> Option<Seqpacket> {
         self.admin.as_ref()?.accept().ok()
     }
@@ -72,19 +72,24 @@ impl Drop for ListeningSockets {
     }
 }
 
-fn needed_by(config: &Config) -> Vec<(PathBuf, Kind)> {
+fn needed_by(config: &Config) -> Vec<(PathBuf, SocketKind)> {
     let (control, options) = (&config.control_socket, &config.forwarder);
-    let mut needed = vec![(control.clone(), Kind::Seqpacket)];
-    needed.push((admin::socket_path(control), Kind::Admin));
-    needed.extend((options.prototype_socket.clone()).map(|path| (path, Kind::Legacy)));
+    let mut needed = vec![(control.clone(), SocketKind::Seqpacket)];
+    needed.push((admin::socket_path(control), SocketKind::Admin));
+    needed.extend((options.prototype_socket.clone()).map(|path| (path, SocketKind::Legacy)));
     for endpoint in options.static_endpoints() {
-        needed.extend(endpoint.socket.clone().map(|path| (path, Kind::Seqpacket)));
+        needed.extend(
+            endpoint
+                .socket
+                .clone()
+                .map(|path| (path, SocketKind::Seqpacket)),
+        );
     }
     needed
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum SocketKind {
     /// The control socket, or a static endpoint's.
     Seqpacket,
     /// Also `SOCK_SEQPACKET`, but for root only.
@@ -97,15 +102,15 @@ enum Kind {
 struct SocketFile {
     socket: OwnedFd,
     path: PathBuf,
-    kind: Kind,
-    /// Tells our file from one that has replaced it.
+    kind: SocketKind,
+    /// Distinguishes our file from one that has replaced it.
     inode: u64,
     _directories: CreatedDirectories,
 }
 
 impl SocketFile {
     /// Binds a socket at `path` for root and `group`. It replaces a dead daemon's socket.
-    fn bind(path: &Path, kind: Kind, group: Option<Gid>) -> io::Result<Self> {
+    fn bind(path: &Path, kind: SocketKind, group: Option<Gid>) -> io::Result<Self> {
         let path = std::path::absolute(path)?;
         let directory = path.parent().ok_or(ErrorKind::InvalidInput)?;
         let missing = directory.ancestors().take_while(|it| !it.exists());
@@ -121,8 +126,10 @@ impl SocketFile {
         check_unused(&path)?;
         let _ = fs::remove_file(&path);
         let socket = with_umask(0o177, || match kind {
-            Kind::Seqpacket | Kind::Admin => SeqpacketListener::bind(&path).map(OwnedFd::from),
-            Kind::Legacy => {
+            SocketKind::Seqpacket | SocketKind::Admin => {
+                SeqpacketListener::bind(&path).map(OwnedFd::from)
+            }
+            SocketKind::Legacy => {
                 let socket = UnixDatagram::unbound()?;
                 setsockopt(&socket, sockopt::PassCred, &true)?;
                 bind(socket.as_raw_fd(), &UnixAddr::new(&path)?)?;
@@ -142,13 +149,13 @@ impl SocketFile {
     /// Lets only root and `group` connect from now on.
     fn set_group(&self, group: Option<Gid>) -> io::Result<()> {
         let mode = Mode::from_bits_truncate(match (self.kind, group) {
-            (Kind::Legacy, _) => 0o770,
+            (SocketKind::Legacy, _) => 0o770,
             (_, Some(_)) => 0o660,
             (_, None) => 0o600,
         });
         let group = group.unwrap_or_else(Gid::effective);
         lchown(&self.path, None, Some(group.as_raw())).context(format_args!(
-            "giving it to group {group}, which takes being in it, or CAP_CHOWN"
+            "changing its group to {group}, which needs membership or CAP_CHOWN"
         ))?;
         let no_follow = FchmodatFlags::NoFollowSymlink;
         Ok(fchmodat(AT_FDCWD, &self.path, mode, no_follow)?)

@@ -15,7 +15,7 @@ use usnet_sys::{Context, Poller};
 use super::daemon::{Daemon, notify_systemd};
 use super::event_loop::EventLoop;
 use super::nics::Shutdown;
-use super::settings::{OnError, Settings, StateFile};
+use super::settings::{ActiveSettings, OnError, StateFile};
 use super::{modes, sockets};
 use crate::config::{Config, ConfigFile, Flags};
 use crate::host::{child, privileges};
@@ -92,7 +92,7 @@ fn run_daemon(flags: &Flags, config: io::Result<Config>, state_file: StateFile) 
     sockets::check_unused(&resolved.config.control_socket).context(&control)?;
 
     let mut daemon = Daemon {
-        settings: Settings {
+        settings: ActiveSettings {
             resolved,
             state_file,
             state,

@@ -186,7 +186,7 @@ pub(crate) fn a_broken_takeover_is_repaired_and_a_renamed_interface_stays_switch
     wait_until("the name", || bed.status().interface.name == "renamed");
     finish_echo(&stream, 100_000);
     bed.server.run("ip link add wire type veth");
-    daemon.wait_for_text("what now has its name is unshielded");
+    daemon.wait_for_text("the new interface of this name is unshielded");
 }
 
 pub(crate) fn connections_follow_the_routes_from_one_interface_to_another() {

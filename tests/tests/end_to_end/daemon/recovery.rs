@@ -100,7 +100,7 @@ pub(crate) fn closed_keeps_the_interface_shut_until_a_start_or_a_release(setup: 
         wait_until("scan attempts", || tries() >= goal);
         let mut doctor = bed.start("usnetctl", "doctor --interface wire");
         assert_eq!(doctor.wait().code(), Some(1));
-        assert_has(&doctor.stdout(), &["has left it shut", "usnetd --release"]);
+        assert_has(&doctor.stdout(), &["left it closed", "usnetd --release"]);
         daemon = bed.daemon_with(flags);
     }
     ping(&login);

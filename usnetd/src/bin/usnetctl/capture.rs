@@ -12,15 +12,15 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use usnet_control::Client;
-use usnetd::capture::{self, ExistingFile, Writer};
+use usnetd::capture::{self, CaptureWriter, ExistingFile};
 
-use crate::options::Capture;
+use crate::options::CaptureArgs;
 use crate::output::notice;
 
-/// When the capture ends, how long the writer may make no progress before it is abandoned.
+/// After the capture ends, the writer is abandoned if it makes no progress for this long.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(crate) fn run(mut daemon: Client, arguments: Capture) -> io::Result<()> {
+pub(crate) fn run(mut daemon: Client, arguments: CaptureArgs) -> io::Result<()> {
     let (count, options, stdout) = (arguments.count, arguments.options, io::stdout());
     let file = arguments.file.filter(|path| path != Path::new("-"));
     if file.is_none() && stdout.is_terminal() {
@@ -34,8 +34,8 @@ pub(crate) fn run(mut daemon: Client, arguments: Capture) -> io::Result<()> {
     drop(sender);
     let output = options.output();
     let mut writer = match &file {
-        Some(path) => Writer::to_path(path, output, ExistingFile::Replace)?,
-        None => Writer::to_stream(stdout.as_fd().try_clone_to_owned()?.into(), output)?,
+        Some(path) => CaptureWriter::to_path(path, output, ExistingFile::Replace)?,
+        None => CaptureWriter::to_stream(stdout.as_fd().try_clone_to_owned()?.into(), output)?,
     };
     let signals = Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP;
     signals.thread_block()?;

@@ -8,7 +8,7 @@ use serde::Serialize;
 use usnet_control::{Client, Status};
 use usnet_devices::backend::Backend;
 use usnet_devices::takeover::{NicReport, NicState, check_support};
-use usnetd::host::listeners::{self, Claims};
+use usnetd::host::listeners::{self, ClaimedPorts};
 use usnetd::host::privileges;
 
 use crate::output::{Output, table};
@@ -37,11 +37,11 @@ struct Finding {
 }
 
 #[derive(Default)]
-struct Report(Vec<Finding>);
+struct Findings(Vec<Finding>);
 
 /// Fails if any finding is a [`Level::Problem`].
 pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -> io::Result<()> {
-    let mut report = Report::default();
+    let mut report = Findings::default();
     report.kernel()?;
     let is_privileged = report.privileges()?;
     if is_privileged {
@@ -55,7 +55,7 @@ pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -
     }
     let claims = match status {
         Some(_) => listeners::claims(control)?,
-        None => Claims::from_iter(names.iter().map(|name| (name.clone(), Vec::new()))),
+        None => ClaimedPorts::from_iter(names.iter().map(|name| (name.clone(), Vec::new()))),
     };
     for name in &names {
         report.interface(name, claims.contains_key(name) && status.is_some());
@@ -92,7 +92,7 @@ fn usable_interfaces() -> io::Result<Vec<String>> {
     Ok(Vec::from_iter(all))
 }
 
-impl Report {
+impl Findings {
     fn add(&mut self, level: Level, subject: &str, text: impl Into<String>) {
         self.0.push(Finding {
             level,
@@ -116,7 +116,7 @@ impl Report {
 
     fn privileges(&mut self) -> io::Result<bool> {
         let missing = privileges::missing()?.join(", ");
-        let advice = "run usnetd as root, and this too to check backends and the host's firewall";
+        let advice = "run usnetd as root; the checks of backends and the firewall need root too";
         let (level, text) = match missing.is_empty() {
             true => (Level::Ok, "enough to run usnetd".into()),
             false => (Level::Warning, format!("{missing} missing; {advice}")),
@@ -133,7 +133,7 @@ impl Report {
                 "it needs the module tun, BPF and packet sockets",
             ),
             (Backend::Xdp { zero_copy }, "it needs CONFIG_XDP_SOCKETS"),
-            (Backend::Macvtap, "`modprobe macvtap` if you want it"),
+            (Backend::Macvtap, "to use it, run `modprobe macvtap`"),
             (Backend::Netmap { zero_copy }, "it is optional"),
         ] {
             let level = match backend {
@@ -160,7 +160,7 @@ impl Report {
         let text = format!("usnetd {}: {confinement}", status.release);
         self.add(Level::Ok, "daemon", text);
         if status.release != env!("CARGO_PKG_VERSION") {
-            let text = "it is not of this usnetctl's release; `systemctl restart usnetd`";
+            let text = "its release differs from usnetctl's; run `systemctl restart usnetd`";
             self.add(Level::Warning, "daemon", text);
         }
         if status.confinement.landlock.is_none() {
@@ -186,8 +186,11 @@ impl Report {
         }
         let leftover = match nic.state {
             NicState::Shielded => Some((Level::Warning, "it is shielded, and no usnetd runs")),
-            NicState::Shut => Some((Level::Problem, "a usnetd that is gone has left it shut")),
-            NicState::Abandoned => Some((Level::Warning, "a usnetd that is gone has left changes")),
+            NicState::Shut => Some((
+                Level::Problem,
+                "usnetd exited and left it closed to all traffic",
+            )),
+            NicState::Abandoned => Some((Level::Warning, "usnetd exited without restoring it")),
             _ => None,
         };
         if let Some((level, what)) = leftover {
@@ -195,26 +198,30 @@ impl Report {
             self.add(level, name, text);
         }
         if mtu > MAX_MTU {
-            let text = format!("its MTU is {mtu}; `ip link set {name} mtu {MAX_MTU}`");
+            let text = format!("its MTU is {mtu}; run `ip link set {name} mtu {MAX_MTU}`");
             self.add(Level::Problem, name, text);
         }
         let mut warn = |text: &str| self.add(Level::Warning, name, text);
         if !nic.is_up {
-            warn(&format!("it is down; `ip link set {name} up`"));
+            warn(&format!("it is down; run `ip link set {name} up`"));
         } else if !nic.has_carrier {
             warn("it has no link; check the cable");
         }
         if let Some(master) = nic.master {
-            warn(&format!("it is part of {master}; give usnetd that instead"));
+            warn(&format!(
+                "it is part of {master}; use --interface {master} instead"
+            ));
         }
         if is_held && nic.gro {
             let fix = format!("ethtool -K {name} gro off");
-            warn(&format!("the kernel parses TCP before the switch; `{fix}`"));
+            warn(&format!(
+                "GRO is on, so the kernel parses TCP before the switch; run `{fix}`"
+            ));
         }
         if self.0.len() == findings_before {
             let state = match (is_switched, is_held) {
                 (true, _) => "switched",
-                (false, true) => "a usnetd holds it",
+                (false, true) => "a running usnetd has taken it over",
                 (false, false) => "usnetd can take it",
             };
             self.add(Level::Ok, name, format!("{state}; MTU {mtu}"));

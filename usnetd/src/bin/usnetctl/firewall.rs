@@ -6,23 +6,23 @@ use std::path::Path;
 use usnet_control::{Client, LinkName};
 use usnetd::admin::{self, AdminRequest};
 use usnetd::host::listeners::{self, Unreachable};
-use usnetd::permits::{Origin, Permit, Target};
+use usnetd::permits::{Grantee, Origin, Permit};
 
-use crate::options::Ports;
+use crate::options::RuleArgs;
 use crate::output::notice;
 
-pub(crate) fn allow(control: &Path, mut ports: Ports, to: LinkName) -> io::Result<()> {
+pub(crate) fn allow(control: &Path, mut ports: RuleArgs, to: LinkName) -> io::Result<()> {
     ports.rule.reject_bare_port().map_err(io::Error::other)?;
     let target = match to {
-        LinkName::Host => Target::Kernel,
+        LinkName::Host => Grantee::Kernel,
         _ => find_endpoint(control, to, &mut ports)?,
     };
     amend(control, ports, Some(target))
 }
 
-/// Translates an endpoint's number into a target that stays valid across a restart of the daemon.
-/// Limits `ports` to the endpoint's interface, and fails if it names another.
-fn find_endpoint(control: &Path, to: LinkName, ports: &mut Ports) -> io::Result<Target> {
+/// Translates an endpoint's number into a grantee that stays valid across a restart of the daemon.
+/// Limits `ports` to the endpoint's interface, and fails if `--interface` differs.
+fn find_endpoint(control: &Path, to: LinkName, ports: &mut RuleArgs) -> io::Result<Grantee> {
     let mut endpoints = Client::connect(control)?.endpoints()?.into_iter();
     let Some(found) = endpoints.find(|status| LinkName::Endpoint(status.endpoint) == to) else {
         let why = format!("{to} is neither the kernel nor in `usnetctl endpoints`");
@@ -32,16 +32,16 @@ fn find_endpoint(control: &Path, to: LinkName, ports: &mut Ports) -> io::Result<
         return Err(io::Error::other(format!("{to} is on {}", found.interface)));
     }
     match (found.static_endpoint, found.process, found.user) {
-        (Some(name), ..) => Ok(Target::StaticEndpoint(name)),
-        (None, Some(id @ 1..), user) => Ok(Target::Process { id, user }),
+        (Some(name), ..) => Ok(Grantee::StaticEndpoint(name)),
+        (None, Some(id @ 1..), user) => Ok(Grantee::Process { id, user }),
         _ => Err(io::Error::other(format!(
             "the process of {to} is outside usnetd's PID namespace, so a rule cannot refer to it"
         ))),
     }
 }
 
-/// Gives the ports to a target, or with `None` revokes them.
-pub(crate) fn amend(control: &Path, ports: Ports, to: Option<Target>) -> io::Result<()> {
+/// Gives the ports to a grantee, or with `None` revokes them.
+pub(crate) fn amend(control: &Path, ports: RuleArgs, to: Option<Grantee>) -> io::Result<()> {
     let rule = match ports.from {
         Some(peers) => ports.rule.restricted_to(peers).map_err(io::Error::other)?,
         None => ports.rule,

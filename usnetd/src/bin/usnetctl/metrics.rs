@@ -12,7 +12,7 @@ use usnetd::log::printable;
 
 use crate::output::{Output, notice};
 
-/// Labels, and the value.
+/// One sample's labels and value.
 type Sample = (Vec<(&'static str, String)>, u64);
 
 /// With a `file`, an unreachable daemon is not an error: the file must then say `usnetd_up 0`.
@@ -95,12 +95,12 @@ impl Exposition {
         let captured = [("written", written), ("lost", lost)];
         let datagrams = (status.prototype.iter()).map(|(outcome, &n)| by_outcome((outcome, n)));
         self.family("info", "The release and its settings.", [(labels, 1)]);
-        let help = "Since the forwarder began, and with it the counts of frames.";
+        let help = "Time since the forwarder started. Frame counters reset with it.";
         self.family("uptime_seconds", help, only(status.uptime));
         let help = "Forwarders that have failed.";
         self.family("forwarder_crashes_total", help, only(status.crashes));
         self.family("flows", "Flows in the table.", only(status.flows as u64));
-        let help = "Connections of services that the switch knows, lately closed ones too.";
+        let help = "Tracked connections of services, including recently closed ones.";
         self.family("connections", help, only(status.connections as u64));
         let help = "Frames that captures have matched.";
         self.family("captured_frames_total", help, captured.map(by_outcome));
@@ -153,7 +153,7 @@ impl Exposition {
         };
         let help = "Frames that the switch has received from an endpoint, or sent to it.";
         self.family("endpoint_frames_total", help, each(|it| it.frames));
-        let help = "An endpoint's frames that were refused, and those for it that were lost.";
+        let help = "Frames from an endpoint that were refused, and frames to it that were lost.";
         self.family("endpoint_dropped_frames_total", help, each(|it| it.dropped));
     }
 }

@@ -53,15 +53,15 @@ pub(crate) enum Command {
     /// Opens ports to the kernel or to an endpoint; this survives a restart, but not a stop
     Allow {
         #[command(flatten)]
-        ports: Ports,
+        ports: RuleArgs,
         /// Who gets the ports: kernel, or a number from `usnetctl endpoints`
         #[arg(long, value_name = "kernel|ENDPOINT", default_value = "kernel")]
         to: LinkName,
     },
     /// Closes ports that `allow` or the configuration opened; established connections continue
-    Revoke(Ports),
+    Revoke(RuleArgs),
     /// Captures frames with their verdicts until Ctrl-C, to a file or to standard output
-    Capture(Capture),
+    Capture(CaptureArgs),
     /// Shows what would happen to a packet, and which rule decides it
     Explain(Packet),
     /// Writes the man pages and shell completions of both programs
@@ -76,14 +76,14 @@ pub(crate) struct Packet {
     pub(crate) protocol: Protocol,
     /// The source: ADDRESS:PORT, [ADDRESS]:PORT, or just an address
     #[arg(value_name = "SRC")]
-    pub(crate) source: Address,
+    pub(crate) source: AddressArg,
     /// The destination, in the same form; tcp and udp need the port
     #[arg(value_name = "DST")]
-    pub(crate) destination: Address,
+    pub(crate) destination: AddressArg,
 }
 
 #[derive(Args)]
-pub(crate) struct Ports {
+pub(crate) struct RuleArgs {
     /// tcp:22, udp:60000-61000, icmp, or an IP protocol's name or number
     pub(crate) rule: Rule,
     /// Applies the rule to these peers only
@@ -96,7 +96,7 @@ pub(crate) struct Ports {
 
 #[derive(Args)]
 #[command(mut_args = without_prefix)]
-pub(crate) struct Capture {
+pub(crate) struct CaptureArgs {
     /// The file to write, with mode 0600; - is standard output
     #[arg(short = 'w', long = "write", value_name = "FILE")]
     pub(crate) file: Option<PathBuf>,
@@ -120,12 +120,12 @@ fn without_prefix(option: Arg) -> Arg {
 
 /// The source or the destination of the packet to explain.
 #[derive(Clone)]
-pub(crate) struct Address {
+pub(crate) struct AddressArg {
     pub(crate) ip: IpAddr,
     pub(crate) port: Option<u16>,
 }
 
-impl FromStr for Address {
+impl FromStr for AddressArg {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {

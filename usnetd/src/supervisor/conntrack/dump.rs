@@ -35,13 +35,13 @@ pub(super) fn has_entries() -> bool {
     std::fs::read("/proc/sys/net/netfilter/nf_conntrack_count").is_ok_and(|count| count != b"0\n")
 }
 
-pub(super) fn visit(mut visit: impl FnMut(Entry)) -> io::Result<()> {
+pub(super) fn visit(mut visit: impl FnMut(ConntrackEntry)) -> io::Result<()> {
     if !has_entries() {
         return Ok(());
     }
     netfilter()?.dump_each(request(ConntrackMessage::Get(Vec::new())), |answer| {
         if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = answer.inner {
-            visit(Entry::parse(&attributes));
+            visit(ConntrackEntry::parse(&attributes));
         }
     })
 }
@@ -53,14 +53,14 @@ pub(super) fn has_remote_peer(tuple: &Tuple, own: &[IpAddr]) -> bool {
 
 /// A conntrack entry. In both tuples, `remote` is the packet's source and `local` its destination.
 #[derive(Default)]
-pub(super) struct Entry {
+pub(super) struct ConntrackEntry {
     original: Option<Tuple>,
     reply: Option<Tuple>,
     timeout: Option<Seconds>,
     seen_reply: bool,
 }
 
-impl Entry {
+impl ConntrackEntry {
     fn parse(attributes: &[ConntrackAttribute]) -> Self {
         use ConntrackAttribute::{CtaStatus, CtaTimeout, CtaTupleOrig, CtaTupleReply};
         let mut entry = Self::default();

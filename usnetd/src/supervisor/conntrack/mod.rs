@@ -55,7 +55,7 @@ pub(super) fn list_connections(
     if !page.is_empty() {
         send(Command::KernelConnections { list: page, adopt });
     }
-    // Each of these has two tuples.
+    // Each entry has two tuples, so half as many fit in a message.
     for page in of_services.chunks(MAX_CONNECTIONS / 2) {
         send(Command::ServiceConnections(page.into()));
     }

@@ -11,12 +11,12 @@ use usnet_sys::netlink::Netlink;
 
 use super::dump::{has_entries, netfilter};
 
-/// In seconds. The workers refresh each entry every 40 s.
+/// The timeout in seconds that a refresh sets. The workers refresh each entry every 40 s.
 const REFRESHED_TIMEOUT: u32 = 180;
 
-/// `IPCTNL_MSG_CT_NEW`, which only changes an entry without `NLM_F_CREATE`, and
-/// `IPCTNL_MSG_CT_DELETE`.
+/// `IPCTNL_MSG_CT_NEW`. Without `NLM_F_CREATE` it only changes an existing entry.
 const CHANGE: u16 = 1 << 8;
+/// `IPCTNL_MSG_CT_DELETE`.
 const DELETE: u16 = 1 << 8 | 2;
 
 /// `CTA_*` attribute types. A destination address has the type after that of the source.
@@ -55,7 +55,7 @@ fn attribute(buffer: &mut Vec<u8>, kind: u16, value: &[u8]) {
     nest(buffer, kind, |buffer| buffer.extend(value));
 }
 
-/// Writes the direction from the peer. Conntrack finds an entry by either direction.
+/// Writes the tuple with the peer as source. Conntrack finds an entry by either direction.
 fn write_tuple(buffer: &mut Vec<u8>, tuple: &Tuple) {
     nest(buffer, TUPLE_IP, |buffer| {
         for (offset, address) in [(0, tuple.remote), (1, tuple.local)] {

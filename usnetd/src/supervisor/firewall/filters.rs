@@ -80,7 +80,7 @@ impl Filters {
         }
     }
 
-    /// Also true if the ruleset cannot be read.
+    /// Whether the host has any filter. Also true if the ruleset cannot be read.
     pub(super) fn exist(&mut self) -> bool {
         let is_on = |name| fs::read(format!("/proc/sys/net/{name}")).is_ok_and(|it| it == b"1\n");
         self.foreign_ingress_hooks.load(Ordering::Relaxed)

@@ -70,7 +70,9 @@ pub(super) fn start(
     builder.spawn(move || {
         let Err(error) = thread.run();
         if ![ErrorKind::BrokenPipe, ErrorKind::ConnectionReset].contains(&error.kind()) {
-            tracing::error!("asking the host's firewall: {error}; services get no new peers");
+            tracing::error!(
+                "asking the host's firewall: {error}; services' new connections are dropped"
+            );
         }
     })?;
     Ok(commands)

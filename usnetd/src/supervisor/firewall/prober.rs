@@ -18,7 +18,7 @@ const MAX_SOCKETS: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Prober {
-    /// By whether the socket is IPv4, and by its uid and gid.
+    /// The key is `(is_ipv4, (uid, gid))`.
     sockets: BTreeMap<(bool, (u32, u32)), Socket>,
 }
 

@@ -54,7 +54,7 @@ impl RoutingPolicy {
         match &changed {
             Ok(true) => self.changes = self.changes.wrapping_add(1),
             Err(error) if self.is_known => tracing::error!(
-                "reading the routes and IPsec policies: {error}; services get no new peers until that works"
+                "reading the routes and IPsec policies: {error}; services' new connections are dropped until that works"
             ),
             _ => {}
         }
@@ -81,7 +81,7 @@ impl RoutingPolicy {
         !self.is_known || self.has_reject_routes || self.ipsec.exist()
     }
 
-    /// `scope` is an ifindex or 0, and `user` is the service's uid.
+    /// Whether the flow is allowed. `scope` is an ifindex or 0, and `user` is the service's uid.
     pub(super) fn allows(&mut self, tuple: &Tuple, scope: u32, user: u32) -> bool {
         let Tuple { local, remote, .. } = *tuple;
         // The switch cannot encrypt, and must not carry such a flow in the clear.
@@ -90,7 +90,7 @@ impl RoutingPolicy {
                 self.last_warning = Some(Instant::now());
                 tracing::warn!(
                     "an IPsec policy covers the traffic between {local} and {remote}, so services on usnet \
-                     are kept from it; run those that need it with USNET_SOCKETS=host"
+                     cannot carry it; run those that need it with USNET_SOCKETS=host"
                 );
             }
             return false;

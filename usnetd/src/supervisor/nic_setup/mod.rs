@@ -15,16 +15,16 @@ use usnet_devices::takeover::Takeover;
 use usnet_packet::host::Interface;
 use usnet_sys::Context;
 
-use super::forwarder::Forwarder;
-use super::nics::{Nic, fallback};
-use super::settings::{OnError, Settings};
+use super::forwarder::ForwarderHandle;
+use super::nics::{ConfiguredNic, fallback};
+use super::settings::{ActiveSettings, OnError};
 use crate::config::BackendChoice;
 use crate::ipc::{Command, MAX_VLANS};
 
 /// Opens and activates all reserved NICs for a new forwarder.
 pub(super) fn open_all(
-    forwarder: &mut Forwarder,
-    settings: &Settings,
+    forwarder: &mut ForwarderHandle,
+    settings: &ActiveSettings,
     on_error: OnError,
 ) -> io::Result<()> {
     let mut log = Vec::new();
@@ -48,7 +48,10 @@ pub(super) fn open_all(
 
 /// Activates all open NICs, with the current permits in their shields. Then adopts the kernel's
 /// connections, which may have bypassed the switch or use a port that is no longer open.
-pub(super) fn activate_all(forwarder: &mut Forwarder, settings: &Settings) -> io::Result<()> {
+pub(super) fn activate_all(
+    forwarder: &mut ForwarderHandle,
+    settings: &ActiveSettings,
+) -> io::Result<()> {
     for index in 0..forwarder.nics.current.len() {
         let mut setup = NicSetup::new(forwarder, settings, index);
         if setup.takeover().is_ok() {
@@ -61,14 +64,14 @@ pub(super) fn activate_all(forwarder: &mut Forwarder, settings: &Settings) -> io
 
 /// The steps for one of the forwarder's NICs.
 struct NicSetup<'a> {
-    forwarder: &'a mut Forwarder,
-    settings: &'a Settings,
+    forwarder: &'a mut ForwarderHandle,
+    settings: &'a ActiveSettings,
     index: usize,
     name: String,
 }
 
 impl<'a> NicSetup<'a> {
-    fn new(forwarder: &'a mut Forwarder, settings: &'a Settings, index: usize) -> Self {
+    fn new(forwarder: &'a mut ForwarderHandle, settings: &'a ActiveSettings, index: usize) -> Self {
         Self {
             name: forwarder.nics.current[index].name.clone(),
             forwarder,
@@ -77,7 +80,7 @@ impl<'a> NicSetup<'a> {
         }
     }
 
-    fn nic(&mut self) -> &mut Nic {
+    fn nic(&mut self) -> &mut ConfiguredNic {
         &mut self.forwarder.nics.current[self.index]
     }
 
@@ -85,7 +88,7 @@ impl<'a> NicSetup<'a> {
         self.forwarder.nics.takeover(self.index)
     }
 
-    /// Returns lines to be logged once the NIC is active.
+    /// Opens the NIC with a suitable backend. Returns lines to log once the NIC is active.
     fn open(&mut self) -> io::Result<Vec<String>> {
         let options = &self.settings.config().forwarder;
         self.update_fallback()?;
@@ -111,7 +114,7 @@ impl<'a> NicSetup<'a> {
         Ok(log)
     }
 
-    /// After an error, another backend can be tried.
+    /// Sets up one backend. After an error, another can be tried.
     fn open_backend(&mut self, backend: Backend) -> io::Result<()> {
         let workers = self.forwarder.process()?.workers;
         self.takeover()?.set_workers(workers as u32);
@@ -128,7 +131,7 @@ impl<'a> NicSetup<'a> {
     /// Reads an open NIC's properties and VLANs, and tells the forwarder if they have changed.
     fn update_interfaces(&mut self) -> io::Result<()> {
         let interface = self.takeover()?.interface()?;
-        // If the backend cannot carry VLANs, the NIC itself is updated before that is reported.
+        // If the backend cannot carry VLANs, still update the NIC, and return that error last.
         let (mut vlans, vlan_support) = match self.takeover()?.vlans() {
             Err(error) if error.kind() == ErrorKind::Unsupported => (Vec::new(), Err(error)),
             vlans => (vlans?, Ok(())),
@@ -177,7 +180,7 @@ impl<'a> NicSetup<'a> {
         self.takeover()?.activate()
     }
 
-    /// A hook that runs before ours can pass the wire's frames straight to the kernel.
+    /// Puts our hooks first again if needed: an earlier hook could pass frames to the kernel.
     fn keep_hooks_first(&mut self) -> io::Result<()> {
         let (now, name) = (self.takeover()?.hook_order()?, self.name.clone());
         let before = std::mem::replace(&mut self.nic().hooks, now);
@@ -197,8 +200,8 @@ impl<'a> NicSetup<'a> {
         let is_xdp = matches!(self.nic().backend, Some(Backend::Xdp { .. }));
         if is_xdp && now.others_on_egress && !before.others_on_egress {
             tracing::warn!(
-                "{name}: another program has a hook on the egress, which AF_XDP sends past; \
-                 use the backend packet, which auto takes from the next start"
+                "{name}: another program has a hook on the egress, which AF_XDP bypasses; \
+                 use the backend packet, which auto chooses at the next start"
             );
         }
         Ok(())
@@ -212,7 +215,7 @@ impl<'a> NicSetup<'a> {
     /// Closes the queues and drops the takeover, which leaves the NIC as `--on-crash` says.
     fn close(&mut self) -> io::Result<()> {
         self.close_queues()?;
-        let mut absent = Nic::absent(&self.name);
+        let mut absent = ConfiguredNic::absent(&self.name);
         absent.error = self.nic().error.take();
         *self.nic() = absent;
         Ok(())

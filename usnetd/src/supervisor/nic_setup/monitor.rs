@@ -9,18 +9,18 @@ use usnet_sys::Context;
 
 use super::NicSetup;
 use crate::ipc::Command;
-use crate::supervisor::forwarder::Forwarder;
-use crate::supervisor::settings::Settings;
+use crate::supervisor::forwarder::ForwarderHandle;
+use crate::supervisor::settings::ActiveSettings;
 
 /// The delay between attempts to take a NIC over again doubles from the first value to the second.
 /// Each attempt may reset the NIC, and causes netlink notifications that would trigger the next.
 const MIN_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(16);
 
-/// An error with one NIC is logged, and is returned only if the forwarder has died.
+/// Checks each NIC. An error is logged, and is returned only if the forwarder has died.
 pub(crate) fn check_all(
-    forwarder: &mut Forwarder,
-    settings: &Settings,
+    forwarder: &mut ForwarderHandle,
+    settings: &ActiveSettings,
     host_changed: bool,
 ) -> io::Result<()> {
     for index in 0..forwarder.nics.current.len() {
@@ -59,7 +59,9 @@ fn check(setup: &mut NicSetup<'_>, host_changed: bool) -> io::Result<()> {
     // The hooks protect the kernel, so they are checked even if an update has failed.
     setup.keep_hooks_first().and(updated)?;
     if name_is_reused {
-        let why = format!("we hold it as {held_as}, and what now has its name is unshielded");
+        let why = format!(
+            "it was renamed to {held_as}, and the new interface of this name is unshielded"
+        );
         return Err(io::Error::other(why));
     }
     Ok(())
@@ -105,7 +107,7 @@ fn retake(setup: &mut NicSetup<'_>, exists: bool) -> io::Result<()> {
     reopen(setup, guarded)
 }
 
-/// Opens and activates the NIC if it was `prepared`. After an error, it gives the NIC up until the
+/// Opens and activates the NIC if `prepared` is `Ok`. After an error, it gives the NIC up until the
 /// next attempt, and says what state it is left in.
 fn reopen(setup: &mut NicSetup<'_>, prepared: io::Result<()>) -> io::Result<()> {
     let last = setup.nic().backoff.take();

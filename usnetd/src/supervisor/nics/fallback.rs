@@ -6,7 +6,7 @@ use usnet_packet::host::Interface;
 use usnet_packet::{Cidr, Vlan};
 
 use crate::config::OnCrash;
-use crate::permits::{self, Permit, Target};
+use crate::permits::{self, Grantee, Permit};
 use crate::port_map::PortRange;
 
 /// The fallback for the NIC `name`. The shield has separate rules for a VLAN only if a permit names
@@ -26,7 +26,9 @@ pub(crate) fn fallback(
         let applying = permits
             .iter()
             .filter(|it| it.applies_to(&[interface, name]));
-        let open = permits::resolve(applying, |it| (it.to == Some(Target::Kernel)).then_some(()));
+        let open = permits::resolve(applying, |it| {
+            (it.to == Some(Grantee::Kernel)).then_some(())
+        });
         RuleSet {
             vlan,
             openings: open.iter().map(|(range, ())| opening(range)).collect(),

@@ -13,11 +13,11 @@ use std::sync::atomic::AtomicBool;
 use usnet_devices::takeover::{Takeover, guarded_interfaces};
 use usnet_sys::Context;
 
-use super::settings::{OnError, Settings};
-use crate::config::Workers;
+use super::settings::{ActiveSettings, OnError};
+use crate::config::WorkerCount;
 use crate::switch::MAX_WORKERS;
 pub(super) use fallback::fallback;
-pub(super) use nic::Nic;
+pub(super) use nic::ConfiguredNic;
 
 /// Why the daemon ends, which decides what becomes of its NICs.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,15 +33,15 @@ pub(super) enum Shutdown {
 #[derive(Default)]
 pub(super) struct Nics {
     /// The forwarder's NICs. A command's `nic` is an index into this list.
-    pub(super) current: Vec<Nic>,
+    pub(super) current: Vec<ConfiguredNic>,
     /// Reserved for settings that are not in force yet, or not any more.
-    spare: Vec<Nic>,
+    spare: Vec<ConfiguredNic>,
     /// Set while another program has a tc ingress hook on one of the NICs.
     pub(super) foreign_ingress_hooks: Arc<AtomicBool>,
 }
 
 impl Nics {
-    /// Fails if there is no NIC with this index, or if it is not held at present.
+    /// The takeover of the NIC with this index. Fails if that NIC is not held at present.
     pub(super) fn takeover(&mut self, nic: usize) -> io::Result<&mut Takeover> {
         let held = self
             .current
@@ -52,7 +52,10 @@ impl Nics {
 
     /// Every interface on which the kernel may see frames from the switch: NICs, TAPs and VLANs.
     pub(super) fn switched_ifindexes(&self) -> Vec<u32> {
-        self.current.iter().flat_map(Nic::ifindexes).collect()
+        self.current
+            .iter()
+            .flat_map(ConfiguredNic::ifindexes)
+            .collect()
     }
 
     /// The names of the NICs and of their VLANs.
@@ -62,12 +65,12 @@ impl Nics {
         nics.chain(vlans.map(|it| &it.1.name)).cloned().collect()
     }
 
-    /// `--workers auto` goes by the most receive queues of any NIC.
-    pub(super) fn worker_count(&self, workers: Workers) -> usize {
-        if let Workers::Count(count) = workers {
+    /// For `auto`, one worker for each receive queue of the NIC that has the most.
+    pub(super) fn worker_count(&self, workers: WorkerCount) -> usize {
+        if let WorkerCount::Count(count) = workers {
             return count;
         }
-        let queues = |nic: &Nic| nic.takeover.as_ref()?.queues().ok();
+        let queues = |nic: &ConfiguredNic| nic.takeover.as_ref()?.queues().ok();
         let most = self.current.iter().filter_map(queues).max().unwrap_or(1);
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         cpus.min(most as usize).min(MAX_WORKERS)
@@ -78,7 +81,7 @@ impl Nics {
     pub(super) fn reserve(&mut self, names: &[String], on_error: OnError) -> io::Result<()> {
         for name in names {
             if (self.current.iter().chain(&self.spare)).all(|nic| nic.name != *name) {
-                match Nic::reserve(name).context(name) {
+                match ConfiguredNic::reserve(name).context(name) {
                     Err(error) if on_error == OnError::Continue => tracing::error!("{error}"),
                     nic => self.spare.push(nic?),
                 }
@@ -92,23 +95,25 @@ impl Nics {
         self.spare.append(&mut self.current);
         for name in names {
             let known = self.spare.extract_if(.., |nic| nic.name == *name).next();
-            let mut nic = known.unwrap_or_else(|| Nic::absent(name));
+            let mut nic = known.unwrap_or_else(|| ConfiguredNic::absent(name));
             nic.clear_interfaces();
             self.current.push(nic);
         }
     }
 
     /// Releases the spare NICs, and any that the state file lists but the settings do not name.
-    pub(super) fn release_unused(&mut self, settings: &Settings) {
+    pub(super) fn release_unused(&mut self, settings: &ActiveSettings) {
         let (names, saved) = (settings.nic_names(), &settings.state.interfaces);
         let mut left = guarded_interfaces().unwrap_or_default();
         left.retain(|it| saved.contains(&it.index) && !names.contains(&it.name));
-        for mut nic in (self.spare.drain(..)).chain(left.iter().map(|it| Nic::absent(&it.name))) {
+        for mut nic in
+            (self.spare.drain(..)).chain(left.iter().map(|it| ConfiguredNic::absent(&it.name)))
+        {
             nic.release();
         }
     }
 
-    /// Releases the NICs that `shutdown` asks for. To lose no traffic, that happens before
+    /// Releases NICs as `shutdown` says. To lose no traffic, each is released before
     /// `stop_forwarder`, except where the forwarder's queues must be closed first.
     pub(super) fn shut_down(&mut self, shutdown: Shutdown, stop_forwarder: impl FnOnce()) {
         let (after, before): (Vec<_>, Vec<_>) = (self.current.iter_mut().chain(&mut self.spare))
@@ -118,8 +123,8 @@ impl Nics {
                 Shutdown::FailedStart => nic.takeover.is_some() && !nic.was_guarded,
             })
             .partition(|nic| (nic.takeover.as_ref()).is_some_and(Takeover::is_held_by_queues));
-        before.into_iter().for_each(Nic::release);
+        before.into_iter().for_each(ConfiguredNic::release);
         stop_forwarder();
-        after.into_iter().for_each(Nic::release);
+        after.into_iter().for_each(ConfiguredNic::release);
     }
 }

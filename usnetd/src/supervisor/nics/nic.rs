@@ -14,14 +14,14 @@ use crate::config::OnCrash;
 use crate::supervisor::firewall::has_netfilter_rules;
 
 #[derive(Default)]
-pub(crate) struct Nic {
+pub(crate) struct ConfiguredNic {
     pub(crate) name: String,
     /// `None` while the NIC is gone, or cannot be taken over.
     pub(crate) takeover: Option<Takeover>,
     /// Whether an earlier daemon had left it guarded.
     pub(super) was_guarded: bool,
     pub(crate) backend: Option<Backend>,
-    /// The NIC accepts the host's additional MAC addresses for as long as these live.
+    /// The NIC accepts the host's additional MAC addresses until these guards are dropped.
     pub(crate) accepted_macs: Vec<Box<dyn Any + Send>>,
     /// The NIC and its VLANs, as last sent to the forwarder.
     pub(crate) interface: Option<Interface>,
@@ -34,7 +34,7 @@ pub(crate) struct Nic {
     pub(crate) backoff: Option<(Instant, Duration)>,
 }
 
-impl Nic {
+impl ConfiguredNic {
     pub(crate) fn absent(name: &str) -> Self {
         Self {
             name: name.into(),

@@ -48,7 +48,7 @@ pub(crate) fn authorise(
     // A shadow socket may be bound to an address that the host has lost or is yet to get.
     let is_bound_there = shadow_address == Some(claim.address);
     if !(is_local || request.may_own || claim.joins_group() || is_bound_there) {
-        let why = "the host does not have that address; one's own needs root or --allow-address";
+        let why = "the host does not have that address; claiming it needs root or --allow-address";
         return Err(Refusal::new(Code::Denied, why));
     }
     if let Some(owner) = other_user.filter(|_| !claim.joins_group()) {
@@ -65,7 +65,7 @@ pub(crate) fn authorise(
     Ok(())
 }
 
-/// sock_diag gives the low word first, whatever the machine's byte order.
+/// Decodes a socket cookie. sock_diag puts the low word first on every machine.
 fn cookie([a, b, c, d, high @ ..]: [u8; 8]) -> u64 {
     u64::from(u32::from_ne_bytes(high)) << 32 | u64::from(u32::from_ne_bytes([a, b, c, d]))
 }

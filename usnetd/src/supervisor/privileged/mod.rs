@@ -23,7 +23,7 @@ const PIPE_IDS: u16 = 4000;
 /// A netmap pipe: the switch's end, then the endpoint's.
 pub(super) type PipeEnds = Vec<(Registration, OwnedFd)>;
 
-/// The state that requests leave behind.
+/// Serves privileged requests, and keeps the state that they create.
 #[derive(Default)]
 pub(super) struct PrivilegedService {
     /// One socket for each ifindex and multicast group.
@@ -62,7 +62,7 @@ impl PrivilegedService {
         Ok(())
     }
 
-    /// Takes the ids round-robin, and skips any pipe of which one end is still open. Such a pipe
+    /// Opens a pipe, trying ids round-robin and skipping any with an end still open. Such a pipe
     /// would deliver an earlier endpoint's frames, or let that endpoint read the new one's.
     pub(super) fn open_pipe(&mut self, nic: &Takeover, poll_sends: bool) -> io::Result<PipeEnds> {
         let open = |id| -> io::Result<PipeEnds> {

@@ -8,10 +8,10 @@ use nix::errno::Errno;
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
-pub(super) use state_file::{State, StateFile};
+pub(super) use state_file::{SavedState, StateFile};
 
 use crate::config::{Config, ConfigFile, OnCrash, ResolvedConfig};
-use crate::permits::{self, Origin, Permit, Target};
+use crate::permits::{self, Grantee, Origin, Permit};
 
 /// What to do when a part of the settings, such as one NIC, cannot be set up.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,14 +22,14 @@ pub(super) enum OnError {
     Continue,
 }
 
-pub(super) struct Settings {
+pub(super) struct ActiveSettings {
     pub(super) resolved: ResolvedConfig,
     pub(super) state_file: StateFile,
-    /// Until the first [`Self::save`], this is an earlier daemon's.
-    pub(super) state: State,
+    /// The state file's content. Until the first [`Self::save`], it is from an earlier daemon.
+    pub(super) state: SavedState,
 }
 
-impl Settings {
+impl ActiveSettings {
     pub(super) fn config(&self) -> &Config {
         &self.resolved.config
     }
@@ -61,8 +61,8 @@ impl Settings {
 
     /// What the amendments would be after `usnetctl` has added `permit`.
     pub(super) fn amendments_with(&self, mut permit: Permit) -> Result<Vec<Permit>, String> {
-        if permit.to == Some(Target::Kernel) && !self.config().forwarder.kernel {
-            return Err("the kernel is to get nothing (no host rings)".into());
+        if permit.to == Some(Grantee::Kernel) && !self.config().forwarder.kernel {
+            return Err("with --no-host-rings, no port can be opened to the kernel".into());
         }
         permit.origin = Origin::Usnetctl;
         let mut amendments = self.state.amendments.clone();
@@ -94,5 +94,5 @@ impl Settings {
 
 fn is_for_exited_process(permit: &Permit) -> bool {
     let has_exited = |id| kill(Pid::from_raw(id), None) == Err(Errno::ESRCH);
-    matches!(permit.to, Some(Target::Process { id, .. }) if has_exited(id))
+    matches!(permit.to, Some(Grantee::Process { id, .. }) if has_exited(id))
 }

@@ -18,7 +18,7 @@ const MAX_LEN: u64 = 8 << 20;
 /// The file's JSON. Later releases must be able to read it, so fields may be added but not renamed.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct State {
+pub(crate) struct SavedState {
     format: u32,
     /// The kernel's boot id. A file from an earlier boot is ignored.
     boot: String,
@@ -44,9 +44,9 @@ impl StateFile {
         self.0.with_extension("")
     }
 
-    /// Returns the empty state unless there is a valid file from this boot. Refusing to start over
-    /// a bad file could leave the host unreachable.
-    pub(crate) fn read(&self) -> State {
+    /// Returns the empty state unless there is a valid file from this boot. Refusing to start
+    /// because of a bad file could leave the host unreachable.
+    pub(crate) fn read(&self) -> SavedState {
         use ErrorKind::{NotADirectory, NotFound, PermissionDenied};
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         match load(&self.0).context(self.0.display()) {
@@ -57,15 +57,15 @@ impl StateFile {
             }
             _ => {}
         }
-        State {
+        SavedState {
             format: FORMAT,
             boot: boot.trim().into(),
-            ..State::default()
+            ..SavedState::default()
         }
     }
 
     /// Replaces the file atomically.
-    pub(crate) fn write(&self, state: &State) -> io::Result<()> {
+    pub(crate) fn write(&self, state: &SavedState) -> io::Result<()> {
         let temporary = self.0.with_added_extension("new");
         let _ = fs::remove_file(&temporary);
         File::options()
@@ -83,7 +83,7 @@ impl StateFile {
     }
 }
 
-fn load(path: &Path) -> io::Result<State> {
+fn load(path: &Path) -> io::Result<SavedState> {
     let file = File::options()
         .read(true)
         .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
@@ -91,9 +91,9 @@ fn load(path: &Path) -> io::Result<State> {
     let metadata = file.metadata()?;
     // The file can open ports, and its directory may be world-writable.
     if metadata.uid() != nix::unistd::geteuid().as_raw() || metadata.mode() & 0o022 != 0 {
-        return Err(io::Error::other("another user can have written it"));
+        return Err(io::Error::other("another user could have written it"));
     }
-    let state: State = serde_json::from_reader(io::BufReader::new(file.take(MAX_LEN)))?;
+    let state: SavedState = serde_json::from_reader(io::BufReader::new(file.take(MAX_LEN)))?;
     match state.format {
         FORMAT => Ok(state),
         other => Err(io::Error::other(format!("its format {other} is unknown"))),
