@@ -37,7 +37,7 @@ impl Encoder {
         let mut section = is_pcapng.then(|| Section::begin(snaplen)).transpose()?;
         match &mut section {
             Some(section) => bytes.append(section.writer.get_mut()),
-            None => drop(pcap_writer(snaplen, bytes)?),
+            None => _ = pcap_writer(snaplen, bytes)?,
         }
         Ok(Self { snaplen, section })
     }
