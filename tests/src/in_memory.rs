@@ -10,7 +10,7 @@ use usnet_packet::host::Addresses;
 use usnet_packet::{Batch, Capabilities, Offload, Pool, TcpFlags};
 use usnet_testkit::frames::{HOST_MAC, Sample, parse_ip};
 use usnetd::dataplane::{Activity, InterfaceConfig, Worker, WorkerQueues};
-use usnetd::switch::{Arrival, InterfaceId, Link, Rights, Settings, Switch};
+use usnetd::switch::{Arrival, InterfaceId, Link, Rights, Switch, SwitchSettings};
 
 /// How many frames [`InMemory::offer`] sends.
 pub const BURST: usize = 512;
@@ -24,9 +24,9 @@ pub fn switch() -> Switch {
 
 fn switch_of(worker: usize, workers: usize) -> Switch {
     let mut switch = Switch::for_worker(
-        Settings {
+        SwitchSettings {
             workers,
-            ..Settings::default()
+            ..SwitchSettings::default()
         },
         worker,
     );

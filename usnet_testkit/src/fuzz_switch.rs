@@ -11,7 +11,7 @@ use usnet_packet::{Capabilities, Content, Frame, Ip, Packet, Pool, Tag, TcpFlags
 use usnet_packet::{checksum, is_group, protocol, solicitation};
 use usnetd::permits::Origin;
 use usnetd::port_map::PortMap;
-use usnetd::switch::{Arrival, EndpointId, Grant, Link, Rights, Settings, Switch, Verdict};
+use usnetd::switch::{Arrival, EndpointId, Grant, Link, Rights, Switch, SwitchSettings, Verdict};
 
 use crate::frames::reshape::{fragments, frame_of, sealed, tagged, with_extension, with_options};
 use crate::frames::{HOST_MAC, Kind, PEER_MAC, Sample, link_control};
@@ -143,9 +143,9 @@ impl KernelSent {
 }
 
 fn new_switch(own: [IpAddr; 2]) -> Switch {
-    let mut switch = Switch::new(Settings {
+    let mut switch = Switch::new(SwitchSettings {
         flows: 16,
-        ..Settings::default()
+        ..SwitchSettings::default()
     });
     switch.topology.clear_interface(WIRE);
     switch.topology[WIRE].host_macs = vec![HOST_MAC];

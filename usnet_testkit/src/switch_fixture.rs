@@ -10,7 +10,7 @@ use usnetd::port_map::{PortMap, PortRange};
 use usnetd::switch::{
     Arrival, ClaimError, DropReason, EndpointId, Grant, Grants, InterfaceId, Link,
 };
-use usnetd::switch::{Rights, Seconds, Settings, Switch, Verdict};
+use usnetd::switch::{Rights, Seconds, Switch, SwitchSettings, Verdict};
 
 use crate::frames::{HOST_MAC, Kind, Sample, reshape};
 
@@ -72,14 +72,14 @@ pub struct Case {
 
 /// A case for IPv4 and one for IPv6, with small tables.
 pub fn cases() -> [Case; 2] {
-    cases_with(Settings {
+    cases_with(SwitchSettings {
         flows: 64,
-        ..Settings::default()
+        ..SwitchSettings::default()
     })
 }
 
 /// The same with other settings.
-pub fn cases_with(settings: Settings) -> [Case; 2] {
+pub fn cases_with(settings: SwitchSettings) -> [Case; 2] {
     let versions = [
         [
             "198.51.100.1",
@@ -137,9 +137,9 @@ pub fn for_both_versions(test: impl Fn(Case)) {
 
 /// The same with tables that hold thousands of connections.
 pub fn for_both_versions_with_room(test: impl Fn(Case)) {
-    let settings = Settings {
+    let settings = SwitchSettings {
         flows: 1 << 16,
-        ..Settings::default()
+        ..SwitchSettings::default()
     };
     cases_with(settings).into_iter().for_each(test);
 }

@@ -18,8 +18,9 @@ use crate::switch::InterfaceId;
 pub(crate) struct ChannelOptions<'a> {
     /// In order of preference.
     pub(crate) kinds: &'a [ChannelKind],
-    /// For a ring: how many queue pairs, and whether the client takes frames with offloads unfinished.
+    /// A ring's number of queue pairs.
     pub(crate) pairs: usize,
+    /// Whether a ring's client accepts GSO frames and partial checksums.
     pub(crate) offloads: bool,
 }
 
@@ -53,7 +54,7 @@ impl ChannelOpener<'_> {
                 Err(error) => last_error = error,
             }
             if last_error.kind() != ErrorKind::Unsupported {
-                tracing::warn!("{name}: no {kind} for an endpoint: {last_error}");
+                tracing::warn!("{name}: could not open a {kind} for an endpoint: {last_error}");
             }
         }
         Err(last_error)

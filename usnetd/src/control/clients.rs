@@ -19,11 +19,11 @@ use crate::switch::{EndpointId, InterfaceId, Link, Rights};
 
 /// The epoll tokens below this are for the control thread's own fds.
 pub(crate) const FIRST_CLIENT_TOKEN: u64 = 4;
-/// The most clients of root, and again of all other users together, so that those cannot lock root out.
+/// Root's clients and all other users' clients are each limited to this, so nobody can lock root out.
 const MAX_CLIENTS: usize = 1024;
 /// The most endpoints on one interface.
 const MAX_ENDPOINTS: usize = 256;
-/// The parts of those that one user other than root may have.
+/// Limits for each user other than root.
 const MAX_CLIENTS_PER_USER: usize = 256;
 const MAX_ENDPOINTS_PER_USER: usize = 64;
 
@@ -35,8 +35,8 @@ pub struct ClientId(pub u64);
 pub enum ClientKind {
     /// Ends with its connection to the control socket. A worker shuts that down if the channel fails.
     Control(Arc<Seqpacket>),
-    /// Speaks the prototype's protocol from this address, and ends with its process. That has no pidfd
-    /// if it is in another PID namespace.
+    /// Speaks the prototype's protocol from this address, and ends with its process. There is no pidfd
+    /// for a process in another PID namespace.
     Legacy(String, Option<PidFd>),
     /// A static endpoint from the configuration, which never ends.
     Static(StaticClient),
@@ -51,7 +51,7 @@ pub struct StaticClient {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Endpoint {
+pub(crate) struct ClientEndpoint {
     pub(crate) interface: InterfaceId,
     pub(crate) id: EndpointId,
     pub(crate) channel: ChannelKind,
@@ -62,7 +62,7 @@ pub struct Client {
     pub(crate) kind: ClientKind,
     pub(crate) process: Option<i32>,
     pub(crate) user: u32,
-    pub(crate) endpoint: Option<Endpoint>,
+    pub(crate) endpoint: Option<ClientEndpoint>,
     pub(super) watches_interfaces: bool,
     pub(super) is_capturing: bool,
 }
@@ -93,7 +93,7 @@ impl Client {
         }
     }
 
-    /// Whether it has ended, even if epoll has not reported that yet.
+    /// Whether the client has disconnected or exited, even if epoll has not reported that yet.
     pub(super) fn has_ended(&self) -> bool {
         match &self.kind {
             ClientKind::Control(socket) => socket.is_hung_up(),
@@ -148,11 +148,11 @@ impl Clients {
 
     /// The client whose endpoint is `link`.
     pub(super) fn owner_of(&self, link: Link) -> Option<ClientId> {
-        let is_link = |endpoint: Endpoint| Link::Endpoint(endpoint.id) == link;
+        let is_link = |endpoint: ClientEndpoint| Link::Endpoint(endpoint.id) == link;
         self.ids(|it| it.endpoint.is_some_and(is_link)).pop()
     }
 
-    pub(super) fn endpoint_of(&self, id: ClientId) -> OrRefusal<Endpoint> {
+    pub(super) fn endpoint_of(&self, id: ClientId) -> OrRefusal<ClientEndpoint> {
         let endpoint = self.table.get(&id).and_then(|client| client.endpoint);
         endpoint.ok_or_else(|| Refusal::new(Code::Invalid, "attach first"))
     }
@@ -189,7 +189,7 @@ impl Clients {
         let _ = self.stop_capture(id);
         let (client, workers) = (self.table.remove(&id)?, &self.workers);
         client.polled_fd().inspect(|&fd| self.poller.unwatch(fd));
-        let queues = client.endpoint.map(|Endpoint { interface, id, .. }| {
+        let queues = client.endpoint.map(|ClientEndpoint { interface, id, .. }| {
             workers.drain(id);
             workers.each(move |worker, now| worker.detach(interface, id, now))
         });
@@ -228,7 +228,7 @@ impl Clients {
         let first = if queues.receive.len() > 1 { 0 } else { id.0 };
         let added = workers.add_queues(interface, Link::Endpoint(id), queues, first.into());
         added.inspect_err(|_| drop(workers.all(move |it, now| it.detach(interface, id, now))))?;
-        client.endpoint = Some(Endpoint {
+        client.endpoint = Some(ClientEndpoint {
             interface,
             id,
             channel,
@@ -237,15 +237,15 @@ impl Clients {
         Ok(id)
     }
 
-    /// Accepts a connection for a static endpoint. Unless the previous one is still open, `open` makes
-    /// it the endpoint's channel. Returns `None` if no connection was waiting.
+    /// Accepts a connection for a static endpoint. `open` makes it the endpoint's channel, unless the
+    /// previous connection is still open. Returns `None` if no connection was waiting.
     pub(super) fn accept_static(
         &mut self,
         client: ClientId,
         open: impl FnOnce(InterfaceId, OwnedFd) -> io::Result<Queues>,
     ) -> Option<()> {
         let (client, workers) = (self.table.get_mut(&client)?, &self.workers);
-        let Endpoint { interface, id, .. } = client.endpoint?;
+        let ClientEndpoint { interface, id, .. } = client.endpoint?;
         let ClientKind::Static(state) = &mut client.kind else {
             return None;
         };
@@ -302,7 +302,7 @@ impl Clients {
     }
 }
 
-/// `owners` has the user of each endpoint on the interface.
+/// Checks that `user` may add an endpoint. `owners` has the uid of each endpoint on the interface.
 fn check_endpoint_limits(owners: impl Iterator<Item = u32> + Clone, user: u32) -> io::Result<()> {
     let own = owners.clone().filter(|&owner| owner == user).count();
     if owners.count() < MAX_ENDPOINTS && (user == 0 || own < MAX_ENDPOINTS_PER_USER) {

@@ -15,7 +15,7 @@ use crate::switch::{
     Action, Cause, Direction, DropReason, FirewallQuery, InterfaceId, Link, Prediction,
 };
 
-/// The source address of an inbound probe, since there is no real frame to take one from.
+/// The source MAC address of an inbound probe, since there is no real frame to take one from.
 const PEER_MAC: Mac = [2, 0, 0, 0, 0, 0];
 /// Only a safeguard: a query to the firewall times out by itself much sooner.
 const MAX_WAIT: Duration = Duration::from_secs(2);
@@ -55,7 +55,7 @@ impl Explainer<'_> {
         );
         let (mut action, mut rule) = (prediction.action, describe(prediction.cause, self.viewer));
         if query.is_some() && self.viewer != 0 {
-            // Only root may probe: a probe counts against rate limits, and is logged as the peer's.
+            // Only root may probe: the firewall logs and rate-limits a probe as if the peer had sent it.
             rule += ", if the host firewall agrees; root can ask that";
         } else if let Some(query) = query {
             match self.ask_firewall(query) {
@@ -90,7 +90,7 @@ impl Explainer<'_> {
         }
     }
 
-    /// The workers' predictions differ only if one has the packet's flow, and then that one counts.
+    /// Asks all workers, and prefers the prediction of the worker that has a flow for the packet.
     fn predict(&self, packet: PacketQuery) -> Prediction {
         let (workers, id, viewer) = (self.workers, self.id, self.viewer);
         let each = workers.each(move |it, now| it.switch().explain(id, &packet, viewer, now));

@@ -24,13 +24,13 @@ pub struct Nic {
     pub(crate) queue_count: usize,
     /// With netmap, the memory region in which pipes are opened.
     pub(crate) memory: Option<Memory>,
-    /// The backend loses packets that are longer.
+    /// The longest packet that the backend can carry, if it has a limit.
     pub(crate) max_mtu: Option<usize>,
     /// Whether the previous daemon on this NIC was killed.
     pub(crate) inherited: bool,
 }
 
-struct Entry {
+struct InterfaceEntry {
     interface: Interface,
     config: InterfaceConfig,
     /// The multicast groups that the supervisor has joined on it.
@@ -39,7 +39,7 @@ struct Entry {
 
 pub(crate) struct Interfaces {
     /// The ids below `MAX_NICS` are NICs, and the rest VLANs. A NIC's entry stays while it is closed.
-    table: BTreeMap<InterfaceId, Entry>,
+    table: BTreeMap<InterfaceId, InterfaceEntry>,
     pub(super) open_nics: BTreeMap<InterfaceId, Nic>,
     /// MAC addresses that the host has on every interface, besides the interface's own.
     extra_macs: Vec<Mac>,
@@ -100,13 +100,14 @@ impl Interfaces {
         self.nic(id)?.memory.as_ref()
     }
 
-    /// Starts forwarding on a NIC's link and on its host link.
-    pub(super) fn start_nic(&self, id: InterfaceId, wire: Queues, host: Queues) -> io::Result<()> {
+    /// Starts forwarding on a NIC's two links: to the wire and to the kernel.
+    pub(super) fn start_nic(&self, id: InterfaceId, links: [Queues; 2]) -> io::Result<()> {
         let (workers, inherited) = (&self.workers, self.open_nics[&id].inherited);
         workers.all(move |worker, now| worker.switch().topology[id].take_over(inherited, now));
+        let [wire, kernel] = links;
         workers.add_queues(id, Link::Nic, wire, 0)?;
-        // The last worker gets the host link, because the first handles all frames without a flow.
-        workers.add_queues(id, Link::Kernel, host, workers.count() - 1)
+        // The last worker gets the kernel link, because the first handles all frames without a flow.
+        workers.add_queues(id, Link::Kernel, kernel, workers.count() - 1)
     }
 
     pub(crate) fn add_nic_queues(&mut self, id: InterfaceId, queues: Queues) -> io::Result<()> {
@@ -158,7 +159,7 @@ impl Interfaces {
         let is_new = before.is_none();
         // Group memberships belong to the kernel's device, so a new ifindex starts without any.
         let same_device = before.filter(|it| it.config.index == index);
-        let entry = Entry {
+        let entry = InterfaceEntry {
             interface,
             config,
             groups: same_device.map_or(Vec::new(), |it| it.groups),

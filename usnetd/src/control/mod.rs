@@ -2,7 +2,7 @@
 //!
 //! The `server` decodes each request. `reports` and `explain` answer those that only ask, and the
 //! [`Registry`] carries out those that change something. Its tables of `clients`, `interfaces` and
-//! `permits` apply their changes to the workers. Privileged work is requested from the `supervisor`.
+//! `permits` apply their changes to the workers. `supervisor_client` requests privileged work.
 
 mod channels;
 mod clients;

@@ -40,7 +40,7 @@ impl PermitTable {
         target.is_some() && self.in_force.iter().any(|permit| permit.to == target)
     }
 
-    /// Replaces the grants of all these interfaces, or after an error of none.
+    /// Replaces the grants of these interfaces. On an error, no interface is changed.
     pub(super) fn apply(&self, ids: &[InterfaceId], tables: Tables) -> io::Result<()> {
         let (all, (.., workers)) = (ids.iter().map(|&id| self.grants(id, tables)), tables);
         for (&id, grants) in ids.iter().zip(all.collect::<io::Result<Vec<_>>>()?) {
@@ -49,12 +49,12 @@ impl PermitTable {
         Ok(())
     }
 
-    /// Fails if a port would have two holders.
+    /// Computes an interface's grants. Fails if a port would have two holders.
     fn grants(&self, id: InterfaceId, tables: Tables) -> io::Result<Arc<Grants>> {
         let (interfaces, clients, workers) = tables;
         let names = [id, interfaces.nic_of(id)].map(|id| interfaces[id].name.as_str());
         let applicable = self.in_force.iter().filter(|it| it.applies_to(&names));
-        // A process with several endpoints on the interface gets the ports on its first.
+        // A process with several endpoints on the interface gets the ports on the first endpoint.
         let link_of = |target: &Grantee| match target {
             Grantee::Kernel => Some(Link::Kernel),
             _ => clients.table.values().find_map(|client| {

@@ -14,7 +14,7 @@ use usnet_packet::host::Interface;
 use usnet_sys::{Poller, Seqpacket};
 
 use super::channels::{ChannelOpener, ChannelOptions, ClientEnd};
-use super::clients::{Client, ClientId, ClientKind, Clients, Endpoint, StaticClient};
+use super::clients::{Client, ClientEndpoint, ClientId, ClientKind, Clients, StaticClient};
 use super::interfaces::{Interfaces, Nic};
 use super::permits::PermitTable;
 use super::supervisor_client::{OrRefusal, SupervisorClient};
@@ -72,7 +72,7 @@ impl Registry {
         let Some((client, queues)) = self.clients.remove(id) else {
             return;
         };
-        if let Some(Endpoint { interface, id, .. }) = client.endpoint {
+        if let Some(ClientEndpoint { interface, id, .. }) = client.endpoint {
             let name = &self.interfaces[interface].name;
             tracing::info!("{name}: endpoint {} is gone", id.0);
             self.sync_groups_or_warn(interface);
@@ -109,12 +109,12 @@ impl Registry {
         let (clients, name) = (&mut self.clients, &self.interfaces[interface].name);
         let EndpointId(id) = clients.add_endpoint(client, interface, name, kind, queues)?;
         if let Err(error) = self.grant_permitted_ports(client, interface) {
-            tracing::warn!("endpoint {id} lacks a port that it was allowed: {error}");
+            tracing::warn!("endpoint {id} did not get a port that a rule allows it: {error}");
         }
         Ok(end)
     }
 
-    /// `fd` is the netmap pipe's if there is one, and otherwise a listening socket.
+    /// `fd` belongs to the netmap `pipe`. Without a pipe, it is a listening socket.
     pub(crate) fn add_static_endpoint(
         &mut self,
         nic: InterfaceId,
@@ -174,7 +174,7 @@ impl Registry {
         shared: bool,
         shadow: Option<BorrowedFd>,
     ) -> OrRefusal {
-        let Endpoint { interface, id, .. } = self.clients.endpoint_of(client)?;
+        let ClientEndpoint { interface, id, .. } = self.clients.endpoint_of(client)?;
         // If the endpoint holds the port already, the supervisor is needed only to filter a new socket.
         let has_port = move |worker: &mut Worker, _| worker.switch().has_port(id, &claim);
         if shadow.is_some() || !self.workers.one(0, has_port) {
@@ -213,7 +213,7 @@ impl Registry {
     }
 
     pub(crate) fn release(&mut self, client: ClientId, claim: Claim) -> OrRefusal {
-        let Endpoint { interface, id, .. } = self.clients.endpoint_of(client)?;
+        let ClientEndpoint { interface, id, .. } = self.clients.endpoint_of(client)?;
         let workers = &self.workers;
         workers.drain(id);
         let released = workers.all(move |it, _| it.switch().release(id, &claim).then_some(()));
@@ -224,8 +224,8 @@ impl Registry {
         released.ok_or_else(|| Refusal::new(Code::NotFound, why))
     }
 
-    /// Authorises or refuses one flow of each endpoint that has sent from an unclaimed port. Returns
-    /// whether there were any.
+    /// For each endpoint that has sent from an unclaimed port, asks the supervisor whether it may bind
+    /// that port. Returns whether any endpoint was waiting.
     pub(crate) fn resolve_pending_binds(&self) -> bool {
         let workers = &self.workers;
         let pending = Vec::from_iter(workers.each(|worker, _| worker.pending_binds()).flatten());
@@ -245,17 +245,17 @@ impl Registry {
         }
     }
 
-    /// Starts switching a NIC, with the queues of its NIC link and of its host link.
+    /// Starts switching a NIC, with its queues to the wire and to the kernel.
     pub fn open_nic(
         &mut self,
         id: InterfaceId,
         nic: Nic,
         interface: Interface,
-        [wire, host]: [Queues; 2],
+        links: [Queues; 2],
     ) -> io::Result<()> {
         self.interfaces.open_nics.insert(id, nic);
         self.set_interface(id, None, interface)
-            .and_then(|()| self.interfaces.start_nic(id, wire, host))
+            .and_then(|()| self.interfaces.start_nic(id, links))
             .inspect_err(|_| self.close_nic(id))
     }
 

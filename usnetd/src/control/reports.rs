@@ -5,13 +5,12 @@ use std::iter::zip;
 
 use usnet_control::{Claim, EndpointStatus, InterfaceStatus, Port, Refusal, Reply, Status};
 
-use super::clients::Endpoint;
 use super::registry::Registry;
 use crate::config::OnCrash;
 use crate::dataplane::{InterfaceCounters, LinkCounters, Workers};
 use crate::switch::{ClaimRow, InterfaceId, Link, MAX_FLOWS};
 
-/// The most claims, and endpoints, in one reply. These fit in a message even with the longest names.
+/// Page sizes, chosen so that a reply fits in one message even with the longest names.
 const CLAIMS_PER_PAGE: usize = 200;
 const ENDPOINTS_PER_PAGE: usize = 48;
 
@@ -26,8 +25,8 @@ pub(super) fn status(registry: &Registry) -> Status {
             interfaces.push(missing);
         }
     }
-    let flows = workers.each(|it, _| it.switch().flows.table.len());
-    let connections = workers.each(|it, _| it.switch().connections.table.len());
+    let flows = workers.each(|it, _| it.switch().flows.count());
+    let connections = workers.each(|it, _| it.switch().connections.count());
     Status {
         release: env!("CARGO_PKG_VERSION").into(),
         uptime: registry.started.elapsed().as_secs(),
@@ -122,8 +121,8 @@ pub(super) fn endpoints(registry: &Registry, after: Option<u16>) -> Reply {
     let listed = Vec::from_iter(page.iter().map(|&(endpoint, _)| endpoint));
     // One job for the whole page. Each worker returns each endpoint's claim count and counters.
     let by_worker = Vec::from_iter(registry.workers.each(move |worker, _| {
-        Vec::from_iter(listed.into_iter().map(|Endpoint { interface, id, .. }| {
-            let link = Link::Endpoint(id);
+        Vec::from_iter(listed.into_iter().map(|endpoint| {
+            let (interface, link) = (endpoint.interface, Link::Endpoint(endpoint.id));
             let claims = worker.switch().claims(interface).count_of(link);
             (claims, *worker.link_counters(interface, link))
         }))

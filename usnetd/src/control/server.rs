@@ -80,8 +80,8 @@ fn serve(client: ClientId, socket: &Seqpacket, registry: &mut Registry) -> io::R
     if !fds.is_empty() {
         close_with_timeout(fds);
     }
-    // Without a supervisor this process is about to exit, and the client will ask the next daemon. So
-    // send no refusal, which it would take as final, and do not remove it, which would reset its peers.
+    // Without a supervisor this process is about to exit, and the client will ask the next daemon. The
+    // client would take a refusal as final, and removing it would reset its peers: do neither.
     if result.is_err() && registry.supervisor.socket.is_hung_up() {
         return Ok(());
     }
@@ -90,7 +90,7 @@ fn serve(client: ClientId, socket: &Seqpacket, registry: &mut Registry) -> io::R
     socket.send_with_fds(&reply, &fds).map_err(io::Error::other)
 }
 
-/// `fd` came with the request. The result has the fds to send with the reply.
+/// Executes a request, which came with `fd`. Returns the reply and the fds to send with it.
 fn execute(
     message: Value,
     fd: Option<BorrowedFd>,
@@ -164,7 +164,7 @@ fn start_capture(
         return refuse(Code::Denied, "only root may capture; use sudo");
     }
     let Some(socket) = socket.filter(|_| !clients[client].is_capturing) else {
-        let why = "a connection has one capture, whose socket must come along";
+        let why = "a capture request needs a socket, and a connection can have only one capture";
         return refuse(Code::Invalid, why);
     };
     if clients.ids(|other| other.is_capturing).len() >= MAX_CAPTURES {

@@ -14,7 +14,7 @@ use crate::ipc::{Command, PrivilegedRequest as Request, Report};
 
 pub(crate) type OrRefusal<T = ()> = Result<T, Refusal>;
 /// The netmap ports that a privileged request has opened, if any, and their fds.
-type Ports = (Vec<Registration>, Vec<OwnedFd>);
+type NewPorts = (Vec<Registration>, Vec<OwnedFd>);
 
 pub(crate) struct SupervisorClient {
     pub(crate) socket: Seqpacket,
@@ -35,7 +35,7 @@ impl SupervisorClient {
     }
 
     /// Sends a request with these fds attached, and waits for the reply.
-    pub(super) fn request(&self, request: Request, fds: &[BorrowedFd]) -> OrRefusal<Ports> {
+    pub(super) fn request(&self, request: Request, fds: &[BorrowedFd]) -> OrRefusal<NewPorts> {
         let exchange = || {
             self.socket.send_with_fds(&Report::Request(request), fds)?;
             loop {
@@ -45,7 +45,7 @@ impl SupervisorClient {
             }
         };
         exchange().inspect_err(|error| {
-            // A call can fail just before the socket reports the hang-up, which the server checks next.
+            // These errors can precede `POLLHUP`. Force it, because the server checks for it next.
             if let ErrorKind::BrokenPipe | ErrorKind::ConnectionReset = error.kind() {
                 self.socket.hang_up();
             }
@@ -53,14 +53,14 @@ impl SupervisorClient {
     }
 
     /// As [`Self::request`], for a caller that has no use for a refusal's code.
-    pub(super) fn request_io(&self, request: Request, fds: &[BorrowedFd]) -> io::Result<Ports> {
+    pub(super) fn request_io(&self, request: Request, fds: &[BorrowedFd]) -> io::Result<NewPorts> {
         let reply = self.request(request, fds);
         reply.map_err(|refusal| io::Error::other(refusal.message))
     }
 
     /// Waits for one message, and returns it if it is a privileged reply. Updates that concern only the
     /// switches are applied at once.
-    fn receive(&self) -> io::Result<Option<OrRefusal<Ports>>> {
+    fn receive(&self) -> io::Result<Option<OrRefusal<NewPorts>>> {
         let (workers, (command, fds)) = (&self.workers, self.socket.receive()?);
         match command {
             Command::PrivilegedReply(result) => return Ok(Some(result.map(|ports| (ports, fds)))),

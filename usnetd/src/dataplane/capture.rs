@@ -67,7 +67,7 @@ impl<'a> Trace<'a> {
         }
     }
 
-    /// Such as `forward to endpoint 0: claim`, or `drop: unsolicited`.
+    /// A comment such as `forward to endpoint 0: claim`, or `drop: unsolicited`.
     fn note(&self) -> String {
         let mut note = String::from(self.action);
         for (index, &link) in self.to.iter().take(8).enumerate() {
@@ -82,16 +82,16 @@ impl<'a> Trace<'a> {
     }
 }
 
-struct Capture {
+struct RunningCapture {
     filter: Filter,
     socket: Arc<OwnedFd>,
-    /// The encoded records that are not sent yet, and their number.
+    /// The encoded records that are not sent yet. `buffered` counts them.
     buffer: Vec<u8>,
     buffered: u64,
     counts: CaptureCounts,
 }
 
-impl Capture {
+impl RunningCapture {
     fn flush(&mut self, totals: &mut CaptureCounts) {
         let records = std::mem::take(&mut self.buffered);
         if records > 0 {
@@ -111,8 +111,8 @@ impl Capture {
 /// One worker's part of all running captures.
 #[derive(Default)]
 pub(crate) struct CaptureTap {
-    /// By an id that the control thread chooses.
-    running: BTreeMap<u64, Capture>,
+    /// Keyed by an id that the control thread chooses.
+    running: BTreeMap<u64, RunningCapture>,
     pub(crate) interface_names: BTreeMap<InterfaceId, String>,
     /// The counts of all captures so far, including those that have ended.
     pub(crate) totals: CaptureCounts,
@@ -125,7 +125,7 @@ impl CaptureTap {
     }
 
     pub(super) fn start(&mut self, id: u64, filter: Filter, socket: Arc<OwnedFd>) {
-        let capture = Capture {
+        let capture = RunningCapture {
             filter,
             socket,
             buffer: Vec::new(),
@@ -135,14 +135,14 @@ impl CaptureTap {
         self.running.insert(id, capture);
     }
 
-    /// Also returns the socket, because closing a client's socket can block.
+    /// Ends a capture. Returns its socket for the caller to close, because closing can block.
     pub(crate) fn stop(&mut self, id: u64) -> Option<(CaptureCounts, Arc<OwnedFd>)> {
         self.flush();
         let capture = self.running.remove(&id)?;
         Some((capture.counts, capture.socket))
     }
 
-    /// `frame` has no VLAN tag. The record gets the one in the trace's metadata.
+    /// Adds an untagged frame to each matching capture, with its VLAN tag restored from `trace`.
     pub(super) fn record(&mut self, trace: &Trace<'_>, frame: &Frame, pool: &mut Pool) {
         let name = self.interface_names.get(&trace.meta.interface);
         let name = name.map_or("", String::as_str);

@@ -8,7 +8,7 @@ use crate::switch::{DropReason, Link};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct InterfaceCounters {
-    /// Frames on the NIC link, on the host link, and on all endpoints together.
+    /// Frames on the NIC link, on the kernel link, and on all endpoints together.
     pub traffic: [Traffic; 3],
     /// Frames that the switch answered itself.
     pub answered: u64,

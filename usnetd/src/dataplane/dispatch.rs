@@ -13,7 +13,7 @@ use super::firewall::{HostFirewall, PendingQuery, SeenAt};
 use super::handoff::{Handoff, Header, Message};
 use super::meta::{FrameMeta, LinkRef};
 use super::transmit::Transmitter;
-use super::tx_queue::Target;
+use super::tx_queue::TxTarget;
 use crate::switch::{DropReason, EndpointId, FirewallEvent, InterfaceId};
 use crate::switch::{Link, Seconds, Switch, Verdict};
 
@@ -39,11 +39,11 @@ pub(super) struct Dispatcher {
 /// Vectors that are kept between calls, so that forwarding allocates nothing.
 #[derive(Default)]
 struct Scratch {
-    /// The target of each frame of a run whose flow belongs to this worker.
-    targets: Vec<Target>,
-    /// For each other frame: its index in the run, and the worker that owns its flow.
+    /// The target of each fast-path frame that this worker forwards itself.
+    targets: Vec<TxTarget>,
+    /// For each fast-path frame that is handed off: its index, and the worker that owns its flow.
     handoffs: Vec<(u32, u32)>,
-    /// The frames for `targets`, once the others are taken out from between them.
+    /// The frames for `targets`, without the handed-off frames.
     local: Vec<Frame>,
     /// The frames from a hand-off batch.
     unpacked: Vec<Frame>,
@@ -218,8 +218,8 @@ impl Dispatcher {
         self.tx.refuse(meta, DropReason::RateLimit, frame);
     }
 
-    /// `copy` is the frame as it was received. The reason for any drop is read off the counters, so
-    /// that the transmit side need not know of captures.
+    /// Executes a verdict and captures `copy`, the frame as it was received. The reason for any drop is
+    /// read off the counters, so that the transmit side need not know of captures.
     #[cold]
     fn execute_captured(&mut self, meta: FrameMeta, verdict: Verdict, frame: Frame, copy: Frame) {
         let is_answer = matches!(verdict, Verdict::Answer { .. } | Verdict::Reject { .. });
@@ -291,11 +291,7 @@ impl Dispatcher {
     /// Passes the switch's firewall events to the supervisor, or to the worker that they concern.
     #[inline]
     pub(super) fn deliver_firewall_events(&mut self) {
-        if self.switch.connections.conntrack.events.is_empty() {
-            return;
-        }
-        let mut events = mem::take(&mut self.switch.connections.conntrack.events);
-        for event in events.drain(..) {
+        while let Some(event) = self.switch.connections.next_firewall_event() {
             match (event, &mut self.firewall) {
                 (FirewallEvent::DeleteConntrack(wire), Some(it)) => it.delete_conntrack(wire),
                 (FirewallEvent::RefreshConntrack(wire), Some(it)) => it.refresh_conntrack(wire),
@@ -306,15 +302,12 @@ impl Dispatcher {
                 _ => {}
             }
         }
-        // Put the vector back, to reuse its allocation.
-        events.append(&mut self.switch.connections.conntrack.events);
-        self.switch.connections.conntrack.events = events;
     }
 
     /// An event for another worker goes through the hand-off queue, and so stays in order with frames.
     pub(super) fn send_firewall_event(&mut self, worker: usize, event: FirewallEvent) {
         if worker == self.switch.worker.index {
-            self.switch.connections.conntrack.handle(event);
+            self.switch.connections.handle_firewall_event(event);
         } else if let Ok(bytes) = postcard::to_stdvec(&event) {
             let unused = FrameMeta::untagged(InterfaceId(0), Link::Nic);
             let header = (Message::FirewallEvent, self.tx.link_ref(unused));
@@ -324,7 +317,7 @@ impl Dispatcher {
     }
 
     fn receive_firewall_event(&mut self, event: FirewallEvent, now: Seconds) {
-        self.switch.connections.conntrack.handle(event);
+        self.switch.connections.handle_firewall_event(event);
         // A fast peer's reply can arrive before the NAT alias for its connection, and is then held as
         // a new flow. With the alias in place, it can be classified correctly.
         if let (FirewallEvent::AddNatAlias(wire, _), Some(firewall)) = (event, &mut self.firewall)

@@ -3,7 +3,7 @@
 //! A worker hands a frame off if another worker owns its flow or its transmit queue. The receiver
 //! returns each batch after use, and only then do its bytes stop counting against the sender's limit.
 //!
-//! The queue is under a tenth of a hand-off's cost. The rest is a second parse and two more copies.
+//! The queue causes under a tenth of a hand-off's cost. A second parse and two copies cause the rest.
 
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, mpsc};
@@ -20,6 +20,7 @@ const MAX_IN_FLIGHT: usize = 8 << 20;
 /// Extra room for messages that update the receiver's switch, since nobody retransmits those.
 const RESERVE: usize = 1 << 20;
 const MAX_SPARE_BATCHES: usize = 64;
+/// Longer frames move with their buffers.
 const MAX_COPIED_LEN: usize = 256;
 
 /// What the receiving worker is to do with a frame.
@@ -53,8 +54,8 @@ pub(super) struct HandoffBatch {
 }
 
 impl HandoffBatch {
-    pub(super) fn reader(&mut self) -> Reader<'_> {
-        Reader {
+    pub(super) fn reader(&mut self) -> BatchReader<'_> {
+        BatchReader {
             headers: self.headers.iter(),
             frames: self.frames.iter(),
             copied: &self.copied,
@@ -64,14 +65,14 @@ impl HandoffBatch {
 }
 
 /// Takes the frames out of a batch.
-pub(super) struct Reader<'a> {
+pub(super) struct BatchReader<'a> {
     headers: slice::Iter<'a, (Header, usize)>,
     frames: slice::Iter<'a, (u32, Offload)>,
     copied: &'a [u8],
     moved: slice::IterMut<'a, Frame>,
 }
 
-impl Reader<'_> {
+impl BatchReader<'_> {
     /// Returns the next header, and appends its frames to `frames`.
     #[inline]
     pub(super) fn read(&mut self, frames: &mut Vec<Frame>, pool: &mut Pool) -> Option<Header> {
@@ -92,15 +93,15 @@ impl Reader<'_> {
 }
 
 /// An item in a worker's inbox. The number is that of the worker which put it there.
-enum Item {
+enum InboxItem {
     Batch(usize, HandoffBatch),
     Returned(usize, HandoffBatch),
     Marker,
 }
 
-/// What a worker shares with those who send to it.
-struct Peer {
-    inbox: mpsc::Sender<Item>,
+/// What other workers need to send to one worker and to wake it.
+struct WorkerHandle {
+    inbox: mpsc::Sender<InboxItem>,
     is_sleeping: AtomicBool,
     notifier: Notifier,
 }
@@ -108,10 +109,10 @@ struct Peer {
 /// One worker's ends of the hand-off queues to and from all other workers.
 pub(super) struct Handoff {
     worker: usize,
-    peers: Arc<[Peer]>,
-    inbox: mpsc::Receiver<Item>,
+    handles: Arc<[WorkerHandle]>,
+    inbox: mpsc::Receiver<InboxItem>,
     /// An item that [`Self::prepare_to_sleep`] has taken from the inbox.
-    peeked: Option<Item>,
+    peeked: Option<InboxItem>,
     /// For each worker: the batch that is being filled, and the bytes in flight, which include it.
     outgoing: Vec<HandoffBatch>,
     in_flight: Vec<usize>,
@@ -119,26 +120,26 @@ pub(super) struct Handoff {
 }
 
 impl Handoff {
-    /// Connects one worker for each notifier, which wakes that worker when a batch arrives.
+    /// Creates the queues between all workers. Notifier `n` wakes worker `n` when a batch arrives.
     pub(super) fn connect(notifiers: Vec<Notifier>) -> Vec<Self> {
-        let new_peer = |notifier| {
+        let new_handle = |notifier| {
             let (inbox, receiver) = mpsc::channel();
-            let peer = Peer {
+            let handle = WorkerHandle {
                 inbox,
                 is_sleeping: AtomicBool::new(false),
                 notifier,
             };
-            (peer, receiver)
+            (handle, receiver)
         };
-        let (peers, inboxes): (Vec<_>, Vec<_>) = notifiers.into_iter().map(new_peer).unzip();
-        let peers = Arc::<[Peer]>::from(peers);
+        let (handles, inboxes): (Vec<_>, Vec<_>) = notifiers.into_iter().map(new_handle).unzip();
+        let handles = Arc::<[WorkerHandle]>::from(handles);
         let new = |(worker, inbox)| Self {
             worker,
-            peers: Arc::clone(&peers),
+            handles: Arc::clone(&handles),
             inbox,
             peeked: None,
-            outgoing: peers.iter().map(|_| HandoffBatch::default()).collect(),
-            in_flight: vec![0; peers.len()],
+            outgoing: handles.iter().map(|_| HandoffBatch::default()).collect(),
+            in_flight: vec![0; handles.len()],
             spare: Vec::new(),
         };
         inboxes.into_iter().enumerate().map(new).collect()
@@ -146,7 +147,7 @@ impl Handoff {
 
     pub(super) fn other_workers(&self) -> impl Iterator<Item = usize> + use<> {
         let own = self.worker;
-        (0..self.peers.len()).filter(move |&other| other != own)
+        (0..self.handles.len()).filter(move |&other| other != own)
     }
 
     pub(super) fn bytes_in_flight(&self) -> usize {
@@ -183,19 +184,19 @@ impl Handoff {
 
     /// Sends everything that was pushed, and wakes the receivers that sleep.
     pub(super) fn flush(&mut self) {
-        for (batch, peer) in self.outgoing.iter_mut().zip(self.peers.iter()) {
+        for (batch, handle) in self.outgoing.iter_mut().zip(self.handles.iter()) {
             if batch.headers.is_empty() {
                 continue;
             }
             let full = mem::replace(batch, self.spare.pop().unwrap_or_default());
             // A send fails only while the process is exiting.
-            let _ = peer.inbox.send(Item::Batch(self.worker, full));
+            let _ = handle.inbox.send(InboxItem::Batch(self.worker, full));
             // Pairs with the fence in `prepare_to_sleep`: either we see the receiver's flag, or the
             // receiver sees our batch.
             fence(Ordering::SeqCst);
-            let is_sleeping = &peer.is_sleeping;
+            let is_sleeping = &handle.is_sleeping;
             if is_sleeping.load(Ordering::Relaxed) && is_sleeping.swap(false, Ordering::Relaxed) {
-                peer.notifier.notify();
+                handle.notifier.notify();
             }
         }
     }
@@ -204,9 +205,9 @@ impl Handoff {
     pub(super) fn receive(&mut self, pool: &mut Pool) -> Option<(usize, HandoffBatch)> {
         loop {
             match self.next_item()? {
-                Item::Batch(sender, batch) => return Some((sender, batch)),
-                Item::Marker => return None,
-                Item::Returned(receiver, mut batch) => {
+                InboxItem::Batch(sender, batch) => return Some((sender, batch)),
+                InboxItem::Marker => return None,
+                InboxItem::Returned(receiver, mut batch) => {
                     self.in_flight[receiver] -= mem::take(&mut batch.bytes);
                     batch.headers.clear();
                     batch.frames.clear();
@@ -220,24 +221,24 @@ impl Handoff {
         }
     }
 
-    fn next_item(&mut self) -> Option<Item> {
+    fn next_item(&mut self) -> Option<InboxItem> {
         self.peeked.take().or_else(|| self.inbox.try_recv().ok())
     }
 
     /// Returns a batch to its sender, without waking that worker.
     pub(super) fn give_back(&self, sender: usize, batch: HandoffBatch) {
-        let returned = Item::Returned(self.worker, batch);
-        let _ = self.peers[sender].inbox.send(returned);
+        let returned = InboxItem::Returned(self.worker, batch);
+        let _ = self.handles[sender].inbox.send(returned);
     }
 
     /// Makes [`Self::receive`] return `None` once, after the batches that are waiting now.
     pub(super) fn mark_end(&self) {
-        let _ = self.peers[self.worker].inbox.send(Item::Marker);
+        let _ = self.handles[self.worker].inbox.send(InboxItem::Marker);
     }
 
     /// Asks the senders to wake this worker. Returns `false` if the inbox is not empty.
     pub(super) fn prepare_to_sleep(&mut self) -> bool {
-        let own = &self.peers[self.worker];
+        let own = &self.handles[self.worker];
         own.is_sleeping.store(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         self.peeked = self.next_item();

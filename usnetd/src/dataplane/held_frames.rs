@@ -55,7 +55,7 @@ pub(super) fn apply_firewall_decisions(dispatcher: &mut Dispatcher, now: Seconds
             Err(denial) => deny(dispatcher, held, denial),
         }
     }
-    dispatcher.switch.connections.conntrack.end_admission();
+    dispatcher.switch.connections.end_admission();
     dispatcher.deliver_firewall_events();
 }
 
@@ -73,8 +73,8 @@ fn admit(dispatcher: &mut Dispatcher, held: PendingQuery, admission: Admission, 
             if admission.tuple != query.tuple && apply_dnat(frame, &admission).is_none() {
                 return Verdict::Drop(DropReason::Malformed);
             }
-            // A verified sender had the claim when it sent the frame, so the frame goes out even if
-            // the sender has since exited or closed its socket.
+            // The sender held the port when it sent the frame (`sender_verified`), so the frame goes out
+            // even if the sender has since exited or closed its socket.
             if !sender_exists {
                 return switch.forward_held(meta.arrival(now), frame, &admission);
             }

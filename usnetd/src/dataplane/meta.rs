@@ -8,7 +8,7 @@ use crate::switch::{Arrival, InterfaceId, Link, Seconds};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct FrameMeta {
     pub(super) interface: InterfaceId,
-    /// The VLAN tag that was stripped on receipt. Putting the same one back preserves its priority.
+    /// The VLAN tag that was stripped on receipt. Reinserting it preserves the 802.1p priority.
     pub(super) tag: Option<Tag>,
     /// For a frame that is handed off only to be transmitted, this is the link that it goes to.
     pub(super) link: Link,
@@ -34,6 +34,6 @@ impl FrameMeta {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct LinkRef {
     pub(super) meta: FrameMeta,
-    /// Endpoint numbers are reused. The generation tells whether the link is still the same one.
+    /// Endpoint numbers are reused. The generation tells whether the link has been replaced since.
     pub(super) generation: u32,
 }

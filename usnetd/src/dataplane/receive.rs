@@ -17,7 +17,7 @@ use crate::switch::{EndpointId, InterfaceId, Link, Seconds};
 
 /// The most batches that one drain takes from a link.
 const MAX_DRAIN_BATCHES: usize = 64;
-/// While a hand-off queue is congested, an endpoint that feeds one is polled only this often.
+/// While a hand-off queue is congested, an endpoint that causes hand-offs is polled only this often.
 const THROTTLE_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Called on a worker thread when an endpoint's channel fails.
@@ -89,8 +89,8 @@ impl RxQueue {
         dispatcher.forward(self.meta, batch, now);
         held_frames::apply_firewall_decisions(dispatcher, now);
         dispatcher.tx.flush();
-        // The quota falls at once but rises by one a batch, so that an endpoint gains nothing by
-        // alternating cheap and expensive frames.
+        // The quota falls at once but rises by only one frame per batch, so that an endpoint gains
+        // nothing by alternating cheap and expensive frames.
         if let Some(fair) = (Batch::MAX_FRAMES * count).checked_div(dispatcher.tx.offered) {
             self.quota = fair.clamp(1, self.quota + 1).min(Batch::MAX_FRAMES);
         }
@@ -107,7 +107,7 @@ pub(super) struct Receiver {
     pub(super) active: Vec<usize>,
     pub(super) on_failure: BTreeMap<EndpointId, OnFailure>,
     batch: Batch,
-    /// Each new queue gets a copy.
+    /// The initial busy-poll state of each new queue.
     busy_poll: BusyPoll,
 }
 
@@ -182,8 +182,8 @@ impl Receiver {
                 (Err(error), Link::Endpoint(id)) => {
                     match self.on_failure.remove(&id) {
                         Some(on_failure) => on_failure(error),
-                        // A static or legacy endpoint may stay attached for ever. Its flows must
-                        // not keep others off their ports.
+                        // A static or legacy endpoint may stay attached for ever. Remove its flows,
+                        // which would block other users' claims on their ports.
                         None => dispatcher.switch.remove_flows(id, now),
                     }
                     false

@@ -21,7 +21,7 @@ use crate::switch::{EndpointId, InterfaceId, Link, Seconds, Switch};
 
 const JOB_TOKEN: u64 = u64::MAX;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
-/// How often a drain is resumed after it has stopped for congested hand-off queues.
+/// How many times a drain is resumed after it has stopped for congested hand-off queues.
 const MAX_DRAIN_ROUNDS: usize = 8;
 
 /// A closure that runs on a worker, and gets the worker's clock.

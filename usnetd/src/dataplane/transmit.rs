@@ -9,7 +9,7 @@ use usnet_packet::{Frame, Offload, Pool, Tag, Vlan};
 use super::counters::{InterfaceCounters, LinkCounters};
 use super::handoff::{Handoff, Header, Message};
 use super::meta::{FrameMeta, LinkRef};
-use super::tx_queue::{Target, TxQueue, Writer, select_queue};
+use super::tx_queue::{TxQueue, TxTarget, TxWriter, select_queue};
 use crate::config::MAX_NICS;
 use crate::ipc::MAX_VLANS;
 use crate::switch::{DropReason, InterfaceId, Link};
@@ -28,13 +28,13 @@ pub struct InterfaceConfig {
 struct TxLink {
     queues: Vec<TxQueue>,
     counters: LinkCounters,
-    /// The number of the interface against which frames lost in a flush are counted.
+    /// The interface whose drop counters get the frames that a flush loses.
     interface: usize,
     /// Incremented each time that the queues are removed.
     generation: u32,
 }
 
-/// The table has a NIC link and a host link for each NIC, and then the endpoints.
+/// The table has a NIC link and a kernel link for each NIC, and then the endpoints.
 const FIRST_ENDPOINT_SLOT: usize = 2 * MAX_NICS;
 
 /// A link's index in the table. `nic` is ignored for an endpoint.
@@ -60,10 +60,10 @@ pub(crate) struct Transmitter {
     links: Vec<TxLink>,
     /// The slot and index of each queue that needs a flush.
     unflushed: Vec<(usize, usize)>,
-    /// Both are indexed by interface.
+    /// Indexed by interface, as is `counters`.
     interfaces: [Option<InterfaceConfig>; MAX_NICS + MAX_VLANS],
     counters: [InterfaceCounters; MAX_NICS + MAX_VLANS],
-    /// Counts each segment and copy that is offered to a queue: the work that received frames cause.
+    /// Counts each segment and copy that is offered to a queue, to measure the work that a batch causes.
     pub(super) offered: usize,
     pub(super) handoff: Handoff,
     /// The worker's spare buffers. Every frame that is sent or dropped ends here.
@@ -188,7 +188,7 @@ impl Transmitter {
         }
     }
 
-    pub(super) fn send(&mut self, meta: FrameMeta, target: Target, frame: Frame) {
+    pub(super) fn send(&mut self, meta: FrameMeta, target: TxTarget, frame: Frame) {
         let (to, _) = target;
         match self.writer(meta, target) {
             Ok(mut writer) if writer.takes_unchanged(&frame) => writer.enqueue(frame),
@@ -213,7 +213,7 @@ impl Transmitter {
     pub(super) fn send_all(
         &mut self,
         meta: FrameMeta,
-        mut targets: &[Target],
+        mut targets: &[TxTarget],
         frames: &mut Drain<'_, Frame>,
     ) {
         while let &[target, ref rest @ ..] = targets {
@@ -231,7 +231,7 @@ impl Transmitter {
     }
 
     #[inline(always)]
-    fn writer(&mut self, meta: FrameMeta, (to, hash): Target) -> Result<Writer<'_>, NoQueue> {
+    fn writer(&mut self, meta: FrameMeta, (to, hash): TxTarget) -> Result<TxWriter<'_>, NoQueue> {
         let config = self.interfaces[meta.interface.0].ok_or(NoQueue::LinkDown)?;
         let slot = slot(config.nic, to);
         let link = self.links.get_mut(slot).ok_or(NoQueue::LinkDown)?;
@@ -249,7 +249,7 @@ impl Transmitter {
         }
         let mut capabilities = local.capabilities;
         capabilities.mtu = config.mtu;
-        Ok(Writer {
+        Ok(TxWriter {
             queue: &mut *local.queue,
             link: to,
             queue_index,

@@ -9,7 +9,7 @@ use super::counters::{InterfaceCounters, LinkCounters};
 use crate::switch::{DropReason, Link};
 
 /// Where a classified frame goes: the link, and the flow hash that selects one of its queues.
-pub(super) type Target = (Link, u32);
+pub(super) type TxTarget = (Link, u32);
 
 #[inline]
 pub(super) fn select_queue(hash: u32, queue_count: usize) -> usize {
@@ -43,7 +43,7 @@ impl TxQueue {
 }
 
 /// A transmit queue with all that enqueueing needs, looked up once for a run of frames.
-pub(super) struct Writer<'a> {
+pub(super) struct TxWriter<'a> {
     pub(super) queue: &'a mut dyn Transmit,
     pub(super) link: Link,
     pub(super) queue_index: usize,
@@ -57,7 +57,7 @@ pub(super) struct Writer<'a> {
     pub(super) pool: &'a mut Pool,
 }
 
-impl Writer<'_> {
+impl TxWriter<'_> {
     /// Whether the frame needs no tag, checksum or segmentation.
     #[inline(always)]
     pub(super) fn takes_unchanged(&self, frame: &Frame) -> bool {
@@ -66,7 +66,7 @@ impl Writer<'_> {
 
     /// How many of the leading frames are for this queue and can be enqueued unchanged.
     #[inline(always)]
-    pub(super) fn run_len(&self, targets: &[Target], frames: &[Frame]) -> usize {
+    pub(super) fn run_len(&self, targets: &[TxTarget], frames: &[Frame]) -> usize {
         let is_here = |(link, hash)| {
             link == self.link && select_queue(hash, self.queue_count) == self.queue_index
         };

@@ -29,7 +29,7 @@ const HANDOFF_TOKEN: u64 = u64::MAX - 1;
 /// How many handed-off frames an iteration handles for each other worker: one batch each from its
 /// NIC, the kernel and two endpoints. The limit keeps hand-offs from starving this worker's own queues.
 const HANDOFF_BUDGET: usize = 4 * Batch::MAX_FRAMES;
-/// How soon a flush is repeated that a device did not finish.
+/// How soon a flush is retried if the device did not take all frames.
 const FLUSH_RETRY: Duration = Duration::from_millis(1);
 
 /// One worker's part of a link's queues.
@@ -76,8 +76,8 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// One worker for each switch, connected by hand-off queues and without links. They use
-    /// `bind_notifier` when a flow needs a bind authorisation.
+    /// Creates one worker for each switch, joined by hand-off queues. They wake the control thread
+    /// through `bind_notifier` when a flow needs a bind authorisation.
     pub fn new_group(
         switches: impl Iterator<Item = Switch>,
         busy_poll: BusyPoll,
@@ -119,7 +119,7 @@ impl Worker {
         held_frames::apply_firewall_decisions(dispatcher, now);
         let has_backlog = self.rx.poll(dispatcher, time);
 
-        dispatcher.switch.connections.conntrack.end_admission();
+        dispatcher.switch.connections.end_admission();
         dispatcher.deliver_firewall_events();
         if let Some(firewall) = &mut dispatcher.firewall {
             firewall.send(&dispatcher.switch, &mut dispatcher.tx, time);
@@ -207,8 +207,8 @@ impl Worker {
         links.all(|link| self.rx.drain(link, &mut self.dispatcher, now))
     }
 
-    /// Handles all frames that other workers have handed off so far. Later ones are left, or a flood
-    /// would keep this call from returning.
+    /// Handles all frames that other workers have handed off so far. It leaves later frames, so that it
+    /// returns even during a flood.
     pub fn catch_up(&mut self, now: Seconds) {
         self.dispatcher.tx.handoff.mark_end();
         self.dispatcher.receive_handoffs(usize::MAX, now);

@@ -117,7 +117,7 @@ fn enter_landlock() -> Result<Option<u8>, landlock::RulesetError> {
     })
 }
 
-/// Any system call that is not listed kills the process.
+/// Installs the seccomp filters. Any system call that is not listed kills the process.
 fn install_seccomp() -> Result<(), seccompiler::Error> {
     let any_of = |values: &[u64]| Vec::from_iter(values.iter().map(|&value| (Eq, value)));
     let bit = |bit: libc::c_int, is_set: bool| {

@@ -26,7 +26,7 @@ const PENDING_BINDS: u64 = FIRST_CLIENT_TOKEN - 1;
 /// The id of the capture for `--pcap`. A client's capture has the client's id, which is never zero.
 const PCAP_ID: u64 = 0;
 
-/// Runs until the supervisor, whose socket is standard input, has gone.
+/// Runs the forwarder until the supervisor closes its socket, which is our standard input.
 pub fn run() -> io::Result<()> {
     let supervisor = child::init(c"usnetd")?;
     let result = match start(supervisor.as_fd().try_clone_to_owned()?.into()) {
@@ -53,7 +53,7 @@ fn start(supervisor: Seqpacket) -> io::Result<Forwarder> {
 /// The state of the control thread.
 pub struct Forwarder {
     poller: Rc<Poller>,
-    /// Both are `None` until [`Command::Serve`].
+    /// This and `legacy_relay` are `None` until [`Command::Serve`].
     listener: Option<SeqpacketListener>,
     legacy_relay: Option<Seqpacket>,
     pub registry: Registry,

@@ -18,7 +18,7 @@ use crate::config::OnCrash;
 use crate::host::privileges::Account;
 use crate::host::probe_socket::ProbeSocket;
 use crate::permits::Permit;
-use crate::switch::{KernelConnection, Settings};
+use crate::switch::{KernelConnection, SwitchSettings};
 
 /// The most VLANs on all NICs together. The status of all interfaces must fit in one message.
 pub(crate) const MAX_VLANS: usize = 32;
@@ -38,7 +38,7 @@ pub(crate) struct Start {
 /// The settings that are fixed for the life of a forwarder.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct ForwarderConfig {
-    pub settings: Settings,
+    pub settings: SwitchSettings,
     /// The users whose endpoints may have netmap pipes.
     pub(crate) pipe_users: Vec<u32>,
     /// Additional MAC addresses of the host.

@@ -184,7 +184,7 @@ fn ports_on(switch: &Switch, interface: InterfaceId) -> [UsedPorts; 2] {
         let list = &mut used[usize::from(claim.remote.is_some())];
         list.extend(entries.take(MAX_LISTED.saturating_sub(list.len())));
     }
-    let flows = switch.flows.table.iter().map(|(_, tuple, _)| tuple);
+    let flows = switch.flows.tuples();
     let flows = flows.filter(|flow| Protocol(flow.protocol).has_ports());
     let entries = flows.map(|flow| (flow.protocol, LegacyAddress(flow.local), flow.local_port));
     used[1].extend(entries.take(MAX_LISTED));

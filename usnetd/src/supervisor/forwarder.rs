@@ -101,10 +101,10 @@ impl ForwarderHandle {
             _legacy_socket: legacy_socket,
         });
         let config = ForwarderConfig {
-            settings: switch::Settings {
+            settings: switch::SwitchSettings {
                 kernel: options.kernel,
                 workers,
-                ..switch::Settings::default()
+                ..switch::SwitchSettings::default()
             },
             pipe_users: resolved.pipe_users.clone(),
             macs: options.macs.clone(),

@@ -1,7 +1,7 @@
 //! Predicts the verdict on a well-formed packet for `usnetctl explain`, without changing anything.
 //!
-//! A packet on a flow is assumed to be in its window, any other to be a SYN, a datagram or a ping,
-//! and the grace period to be over. A test compares predictions with the verdicts on real frames.
+//! It assumes that a flow's packet is within the window, that any other packet is a SYN, a datagram or a
+//! ping, and that the grace period is over. A test compares predictions with real verdicts.
 
 use usnet_control::FlowStatus;
 use usnet_packet::Tuple;
@@ -21,7 +21,7 @@ pub struct Prediction {
     pub from: Link,
     /// What the switch would do with it.
     pub action: Action,
-    /// Why.
+    /// The flow, claim or rule that decides the action.
     pub cause: Cause,
 }
 
@@ -46,13 +46,13 @@ pub enum Action {
 pub enum Cause {
     /// The packet belongs to this flow.
     Flow(FlowStatus),
-    /// This link's claim covers the packet. A grant of the operator's has an origin.
+    /// This link's claim covers the packet. The origin is set if it is a grant.
     Claim(PortRange, Option<Origin>, Link),
     /// Anything else, in words.
     Other(&'static str),
 }
 
-pub(crate) struct Explainer<'a> {
+pub(crate) struct Predictor<'a> {
     pub(crate) topology: &'a Topology,
     pub(crate) flows: &'a Flows,
     pub(crate) interface: InterfaceId,
@@ -60,7 +60,7 @@ pub(crate) struct Explainer<'a> {
     pub(crate) now: Seconds,
 }
 
-impl Explainer<'_> {
+impl Predictor<'_> {
     /// `tuple` has the packet's destination as its local end.
     pub(crate) fn predict(&self, tuple: Tuple) -> Prediction {
         let is_local = |address| self.topology.is_local(self.interface, address);
@@ -71,9 +71,9 @@ impl Explainer<'_> {
             (Link::Nic, self.arriving(&tuple))
         };
         let needs_kernel = from == Link::Kernel || action == Action::Forward(vec![Link::Kernel]);
-        if needs_kernel && !self.topology.has_kernel {
+        if needs_kernel && !self.topology.kernel_enabled {
             action = Action::Drop(DropReason::NoKernel);
-            cause = Cause::Other("the kernel takes no part");
+            cause = Cause::Other("--no-host-rings cuts the kernel off");
         }
         Prediction {
             from,
@@ -98,7 +98,7 @@ impl Explainer<'_> {
 
     /// The stack that may send on `tuple`.
     fn sender(&self, tuple: &Tuple) -> (Link, Cause) {
-        let why = "nobody has claimed that port, so it starts a flow of the kernel's";
+        let why = "nobody has claimed that port, so the kernel sends it and starts a flow";
         let owner = self.flow(tuple).or_else(|| self.claim(tuple, Scope::Port));
         owner.unwrap_or((Link::Kernel, Cause::Other(why)))
     }
@@ -117,31 +117,34 @@ impl Explainer<'_> {
             members.sort_unstable();
             members.dedup();
             if members.is_empty() || tuple.protocol == TCP {
-                let why = "nobody has claimed that port for a group's packets";
+                let why = "nobody has claimed that port for multicast or broadcast";
                 (UNSOLICITED, why)
             } else {
-                let why = "each has a claim that covers the group";
+                let why = "each receiver has a claim that covers the group";
                 (Action::Forward(members), why)
             }
         } else if let Some((to, cause)) = self.flow(tuple).or_else(|| self.claim(tuple, Scope::Any))
         {
             return (Action::Forward(vec![to]), cause);
         } else if !self.topology.is_local(self.interface, tuple.local) {
-            let why = "no flow has it, and the destination is no address of this host's";
+            let why = "no flow matches it, and the destination is not on this host";
             (UNSOLICITED, why)
         } else if self.topology.is_silent {
-            let why = "no flow and no claim has it, and the switch is silent";
+            let why = "no flow and no claim matches it, and the switch is silent";
             (UNSOLICITED, why)
         } else if tuple.protocol == TCP {
-            (REFUSE, "no flow and no claim has it, so it gets a reset")
+            (
+                REFUSE,
+                "no flow and no claim matches it, so it gets a reset",
+            )
         } else if tuple.protocol == UDP {
-            let why = "no flow and no claim has it, so it gets \"port unreachable\"";
+            let why = "no flow and no claim matches it, so it gets \"port unreachable\"";
             (REFUSE, why)
         } else if tuple.protocol == icmp {
             let why = "nobody has claimed pings, so the switch replies";
             (Action::Answer { refuses: false }, why)
         } else {
-            (UNSOLICITED, "no flow and no claim has it")
+            (UNSOLICITED, "no flow and no claim matches it")
         };
         (action, Cause::Other(why))
     }

@@ -27,7 +27,7 @@ pub struct FirewallQuery {
     pub kind: Kind,
     /// The uid and gid of the endpoint that sends or would receive the packet, if there is one.
     pub credentials: Option<(u32, u32)>,
-    /// Whether the sender is known to hold the source port. One without a claim is checked only
+    /// Whether the sender is known to hold the source port. A sender without a claim is checked only
     /// when the frame is classified again.
     pub sender_verified: bool,
 }
@@ -50,7 +50,7 @@ pub struct Admission {
     pub kind: Kind,
     /// What NAT does to the flow.
     pub translation: Option<Translation>,
-    /// Whether the probe left a conntrack entry, which the switch must eventually have deleted.
+    /// Whether the probe left a conntrack entry, which the switch must delete in the end.
     pub in_conntrack: bool,
 }
 

@@ -28,7 +28,7 @@ pub use claims::{ClaimError, ClaimRow, Claims, Grant, Grants, Holder};
 use classify::{FastPath, Flooder, Fragments, SlowPath};
 use connections::Connections;
 pub use connections::OpenConnection;
-use explain::Explainer;
+use explain::Predictor;
 pub use explain::{Action, Cause, Prediction};
 pub use firewall::{Admission, Direction, FirewallEvent, FirewallQuery, Translation};
 use flows::{Flow, Flows};
@@ -39,11 +39,11 @@ use topology::Topology;
 pub use types::{Arrival, EndpointId, EndpointMac, InterfaceId, Link, Seconds};
 pub use verdict::{DropReason, ForwardReason, Verdict};
 pub(crate) use workers::MAX_WORKERS;
-use workers::Worker;
+use workers::WorkerSelector;
 
 /// The operator's settings for the switches of all workers.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
-pub struct Settings {
+pub struct SwitchSettings {
     /// Whether the kernel may send and receive at all. False under `--no-host-rings`.
     pub kernel: bool,
     /// Whether pings and packets for closed ports go unanswered.
@@ -54,7 +54,7 @@ pub struct Settings {
     pub workers: usize,
 }
 
-impl Default for Settings {
+impl Default for SwitchSettings {
     fn default() -> Self {
         Self {
             kernel: true,
@@ -69,7 +69,7 @@ impl Default for Settings {
 #[derive(Debug)]
 pub struct Switch {
     /// Which flows are this worker's.
-    pub worker: Worker,
+    pub worker: WorkerSelector,
     /// The host, its interfaces and their endpoints.
     pub topology: Topology,
     /// The tuples that stacks have sent on without a claim, to let the replies in.
@@ -85,15 +85,15 @@ pub struct Switch {
 
 impl Switch {
     /// The switch of worker 0.
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(settings: SwitchSettings) -> Self {
         Self::for_worker(settings, 0)
     }
 
     /// A switch without interfaces or addresses.
-    pub fn for_worker(settings: Settings, index: usize) -> Self {
+    pub fn for_worker(settings: SwitchSettings, index: usize) -> Self {
         let count = settings.workers;
         Self {
-            worker: Worker { index, count },
+            worker: WorkerSelector { index, count },
             topology: Topology::new(settings.kernel, settings.silent),
             flows: Flows::new(settings.flows / count),
             connections: Connections::new(settings.flows / count),
@@ -142,7 +142,7 @@ impl Switch {
 
     /// Classifies a frame with the tag of a VLAN that the host is not on.
     pub fn classify_unknown_vlan(&self, from: Link) -> Verdict {
-        match from == Link::Kernel && !self.topology.has_kernel {
+        match from == Link::Kernel && !self.topology.kernel_enabled {
             true => Verdict::Drop(DropReason::NoKernel),
             false => classify::unparsable(from, DropReason::Vlan).unwrap_or_else(Verdict::Drop),
         }
@@ -165,14 +165,14 @@ impl Switch {
         viewer: u32,
         now: Seconds,
     ) -> Prediction {
-        let explainer = Explainer {
+        let predictor = Predictor {
             topology: &self.topology,
             flows: &self.flows,
             interface,
             viewer,
             now,
         };
-        explainer.predict(packet.into())
+        predictor.predict(packet.into())
     }
 
     /// Removes an endpoint with its claims and flows. The peers of its TCP connections are reset.
@@ -203,8 +203,8 @@ impl Switch {
         self.connections.reconcile(&self.topology, interface, None);
     }
 
-    /// Gives an endpoint a claim, if no flow or claim conflicts with it. With several workers, do
-    /// the two steps separately: each has different flows, and all must get the same claims.
+    /// Gives an endpoint a claim, if no flow or claim conflicts with it. With several workers, whose
+    /// flows differ, call [`Self::conflicting_flow_owner`] on all before [`Self::insert_claim`].
     pub fn claim(&mut self, id: EndpointId, claim: Claim, shared: bool) -> Result<(), ClaimError> {
         match self.conflicting_flow_owner(id, &claim) {
             Some(owner) => Err(ClaimError::Conflict(owner)),
@@ -288,12 +288,12 @@ impl Switch {
         self.flows.remove_all(id);
     }
 
-    /// Frees some expired entries; lookups ignore them anyway. Returns whether any entry is left.
+    /// Frees some expired entries, which lookups already ignore. Returns whether any entry is left.
     pub fn sweep(&mut self, now: Seconds) -> bool {
         self.flows.sweep(now);
         self.connections.sweep(now);
         self.limits.sweep(now);
-        self.fragments.sweep(now) || self.flows.table.len() + self.connections.table.len() > 0
+        self.fragments.sweep(now) || self.flows.count() + self.connections.count() > 0
     }
 
     /// The RSTs for the next connection of a dead endpoint, and where to send them.

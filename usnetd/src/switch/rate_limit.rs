@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 
-use super::verdict::Outcome;
+use super::verdict::OrDrop;
 use super::{DropReason, Seconds};
 
 const MAX_ANSWERS_PER_INTERFACE: usize = 10_000;
@@ -47,14 +47,14 @@ pub(crate) enum Work {
 pub(crate) struct UserLimits(BTreeMap<u32, [Counter; 4]>);
 
 impl UserLimits {
-    /// Root has no limit.
+    /// Counts `cost` against a user's limit, or fails if that is exceeded. Root has no limit.
     pub(super) fn charge(
         &mut self,
         user: u32,
         work: Work,
         cost: usize,
         now: Seconds,
-    ) -> Outcome<()> {
+    ) -> OrDrop<()> {
         let limit = match work {
             Work::NeighbourMessages => 8_192,
             Work::Copies => 1_048_576,
@@ -83,7 +83,7 @@ pub(crate) struct AnswerLimit {
 impl AnswerLimit {
     /// Counts an answer to `peer`, or returns false if it must not be sent.
     pub(crate) fn allow(&mut self, peer: IpAddr, now: Seconds) -> bool {
-        // Peers share 256 counters, by a keyed hash so that they cannot aim at another's.
+        // Peers share 256 counters, by a keyed hash, so that none can target another peer's counter.
         let bucket = self.by_peer.entry(self.hasher.hash_one(peer) as u8);
         bucket.or_default().try_add(1, MAX_ANSWERS_PER_PEER, now)
             && self.total.try_add(1, MAX_ANSWERS_PER_INTERFACE, now)

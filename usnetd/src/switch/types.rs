@@ -24,7 +24,7 @@ pub type EndpointMac = (InterfaceId, Mac, EndpointId);
 pub enum Link {
     /// The wire.
     Nic,
-    /// The kernel.
+    /// The kernel's network stack. Reports call this link `host`.
     Kernel,
     /// A userspace stack.
     Endpoint(EndpointId),

@@ -7,7 +7,7 @@ use usnet_packet::{ParseError, Tuple};
 use super::{FirewallQuery, Link};
 
 /// The result of a step that may drop the frame.
-pub(super) type Outcome<T = Verdict> = Result<T, DropReason>;
+pub(super) type OrDrop<T = Verdict> = Result<T, DropReason>;
 
 /// What the forwarder must do with a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +38,7 @@ pub enum Verdict {
     AskFirewall(FirewallQuery),
     /// It is one of our probes, or the kernel's reaction to one. Do not forward it.
     ProbeResult(ProbeResult),
-    /// Nothing: the switch has copied this fragment, and waits for the rest of the datagram.
+    /// Discard it: the switch has copied this fragment, and waits for the rest of the datagram.
     FragmentQueued,
     /// Hold it, and ask the supervisor whether the sending endpoint's user may bind the port. If
     /// so, [add the flow](super::Switch::add_authorised_flow) and classify the frame again.

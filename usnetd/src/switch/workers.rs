@@ -9,14 +9,14 @@ use super::Link;
 /// The most workers. Each needs its own pair of rings in an endpoint's channel.
 pub(crate) const MAX_WORKERS: usize = usnet_devices::channel::ring::MAX_PAIRS;
 
-/// One worker's place among all.
+/// Selects the worker for a frame. `index` is this worker's number, out of `count`.
 #[derive(Clone, Copy, Debug)]
-pub struct Worker {
+pub struct WorkerSelector {
     pub(crate) index: usize,
     pub(crate) count: usize,
 }
 
-impl Worker {
+impl WorkerSelector {
     /// The index of the worker that owns a flow.
     pub fn owner_of(&self, tuple: &Tuple) -> usize {
         tuple.symmetric_hash() as usize % self.count
@@ -29,8 +29,8 @@ impl Worker {
         Some((hash % count) as usize).filter(|&owner| owner != self.index)
     }
 
-    /// The same for any packet. An ICMP error goes with the flow that it quotes. Worker 0 gets
-    /// what has no flow, and DHCP, whose replies do not mirror the addresses of its requests.
+    /// As [`Self::hand_off_flow`], for any packet. An ICMP error goes with the flow that it quotes.
+    /// Worker 0 gets what has no flow, and DHCP, whose replies do not mirror the requests' addresses.
     #[inline]
     pub(crate) fn hand_off(&self, from: Link, packet: &Packet, frame: &[u8]) -> Option<usize> {
         if self.count == 1 {
@@ -42,7 +42,7 @@ impl Worker {
                 quoted.unwrap_or(ip.inbound()).symmetric_hash()
             }
             // A local stack's fragments are reassembled where they arrive, which keeps its flows in
-            // order. A NIC may spread one datagram over its queues, so those meet at worker 0.
+            // order. A NIC may spread one datagram over its queues, so worker 0 gets the wire's.
             Content::Fragment(_) if from != Link::Nic => return None,
             _ => 0,
         })

@@ -8,7 +8,7 @@ use usnet_packet::host::Addresses;
 use usnet_packet::{Batch, Capabilities, Frame, Pool};
 use usnet_testkit::frames::{HOST_MAC, Sample, parse_ip, reshape};
 use usnetd::dataplane::{InterfaceConfig, Worker, WorkerQueues};
-use usnetd::switch::{EndpointId, InterfaceId, Link, Rights, Settings, Switch};
+use usnetd::switch::{EndpointId, InterfaceId, Link, Rights, Switch, SwitchSettings};
 
 const WIRE: InterfaceId = InterfaceId(0);
 const ENDPOINTS: [EndpointId; 2] = [EndpointId(0), EndpointId(1)];
@@ -24,9 +24,9 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let settings = Settings {
+        let settings = SwitchSettings {
             workers: 2,
-            ..Settings::default()
+            ..SwitchSettings::default()
         };
         let switches = (0..2).map(|number| Switch::for_worker(settings, number));
         let never = BusyPoll::new(Duration::ZERO);

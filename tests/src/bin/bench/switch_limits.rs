@@ -68,7 +68,7 @@ pub(crate) fn flows() {
     let kept = (0..ESTABLISHED).filter(|&number| passes(Link::Nic, number, ack, 1, 1));
     let evicted = ESTABLISHED as usize - kept.count();
     let megabytes = (memory_of(std::process::id()) - before) as f64 / 1e6;
-    assert_eq!((switch.flows.table.len(), evicted), (MAX_FLOWS, 0));
+    assert_eq!((switch.flows.count(), evicted), (MAX_FLOWS, 0));
     println!("| {FLOWS}: memory of the full table | MB | | {megabytes:.1} | |");
     println!("| {FLOWS}: established ones evicted | flows | | {evicted} | |");
     println!("| {FLOWS}: unanswered ones that found room | % | | {sent:.2} | |");

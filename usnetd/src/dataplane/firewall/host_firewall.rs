@@ -106,7 +106,7 @@ impl HostFirewall {
         self.supervisor.push(Request::RefreshConntrack(wire));
     }
 
-    /// Sends the next queries, and the requests for the supervisor. While the supervisor is behind,
+    /// Sends the next queries, and the requests for the supervisor. While the supervisor has a backlog,
     /// queries wait, because nothing would delete the conntrack entries that their probes create.
     pub(crate) fn send(&mut self, switch: &Switch, tx: &mut Transmitter, time: Duration) {
         let count = QUERIES_PER_ITERATION * usize::from(!self.supervisor.is_backlogged());
@@ -114,14 +114,14 @@ impl HostFirewall {
             for _ in 0..count {
                 let next = self.queues[direction as usize].next_to_send(time);
                 let Some(serial) = next else { break };
-                self.send_query((direction, serial), switch.topology.has_kernel, tx);
+                self.send_query((direction, serial), switch.topology.kernel_enabled, tx);
             }
         }
         self.scan.step(switch, tx, &mut self.supervisor, time);
         self.supervisor.flush(time);
     }
 
-    fn send_query(&mut self, id: QueryId, has_kernel: bool, tx: &mut Transmitter) {
+    fn send_query(&mut self, id: QueryId, kernel_enabled: bool, tx: &mut Transmitter) {
         let (token, (direction, serial)) = (self.token(id), id);
         let Some(pending) = self.queues[direction as usize].get_mut(serial) else {
             return;
@@ -134,7 +134,7 @@ impl HostFirewall {
                 pending.probe = ProbeState::InFlight;
                 let probe = pending.inbound_probe(token, &mut tx.pool);
                 tx.send(pending.origin.meta, (Link::Kernel, 0), probe);
-                // The write to a TAP runs the rules synchronously, so the result is usually there.
+                // The write to a TAP runs the rules synchronously, so the result is usually ready.
                 // Reading it now saves an iteration.
                 let mut sockets = self.probe_sockets.iter();
                 if let Some(index) = sockets.position(|(socket, _)| socket.is_for(&query.tuple)) {
@@ -144,7 +144,7 @@ impl HostFirewall {
             Outbound => {
                 // A kernel that is cut off from the wire cannot resolve neighbours, so its probe never
                 // reaches the switch. The supervisor's reply then decides alone.
-                pending.probe = match has_kernel {
+                pending.probe = match kernel_enabled {
                     true => ProbeState::InFlight,
                     false => ProbeState::Passed(query.tuple),
                 };
@@ -265,7 +265,7 @@ impl HostFirewall {
         !self.decided.is_empty()
     }
 
-    /// The next decided query. Deletes its probe's conntrack entry, unless the flow needs that.
+    /// Takes the next decided query, and deletes its probe's conntrack entry unless the flow needs it.
     pub(crate) fn next_decision(&mut self, switch: &Switch) -> Option<(PendingQuery, Decision)> {
         let (pending, decision) = self.decided.pop_front()?;
         if let Some(observer) = &pending.observer {

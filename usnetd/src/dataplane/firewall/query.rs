@@ -30,7 +30,7 @@ pub(crate) enum Denial {
 pub(crate) enum SeenAt {
     /// On a raw socket, which is after the input rules.
     RawSocket,
-    /// On the host link, addressed to this MAC address, which is after the output rules.
+    /// On the kernel link, addressed to this MAC address, which is after the output rules.
     Egress(Mac),
 }
 
@@ -48,7 +48,7 @@ pub(crate) struct PendingQuery {
     pub(crate) query: FirewallQuery,
     pub(crate) origin: LinkRef,
     pub(crate) frames: Vec<Frame>,
-    /// The destination and source of the first frame, for an inbound probe.
+    /// The first frame's destination and source MAC addresses, for an inbound probe.
     macs: [Mac; 2],
     /// Also gets the decision. Set for `usnetctl explain`, whose query has no frames.
     pub(crate) observer: Option<mpsc::Sender<Decision>>,
@@ -73,8 +73,8 @@ impl PendingQuery {
     }
 
     /// Whether the flow's next frame needs a probe of its own. An inbound probe passes at once or not at
-    /// all, so one that is still in flight was probably dropped. A later datagram may pass all the same:
-    /// a rate limit can have room by then, or a multicast group a member.
+    /// all, so one that is still in flight was probably dropped. A later datagram may still pass, for
+    /// example once a rate limit allows it.
     pub(super) fn needs_new_probe(&self) -> bool {
         let query = self.query;
         self.probe == ProbeState::InFlight && (query.kind, query.direction) == (Kind::Udp, Inbound)
@@ -94,7 +94,7 @@ impl PendingQuery {
             tuple: query.tuple.reversed(),
             kind: query.kind,
             token,
-            // DNAT may route a port that no service has to a container. The probe must not get there.
+            // DNAT may route an unclaimed port to a container. A TTL of 1 keeps the probe out of it.
             hop_limit: query.credentials.map_or(1, |_| 64),
         };
         let mut frame = pool.take(ETHERNET_HEADER_LEN + probe.packet_len());
@@ -115,7 +115,7 @@ impl PendingQuery {
         })
     }
 
-    /// What a packet from the kernel says about this query, if anything.
+    /// Derives the decision from a packet that the kernel has sent, if the packet settles this query.
     pub(super) fn handle_result(&mut self, result: ProbeResult, at: SeenAt) -> Option<Decision> {
         let asked = self.query.tuple;
         let unreachable = if asked.local.is_ipv4() { 3 } else { 1 };
@@ -141,7 +141,7 @@ impl PendingQuery {
         Some(Ok(self.admission(next_hop)))
     }
 
-    /// `next_hop` is the MAC address to which the kernel sent an outbound probe.
+    /// Builds the flow's admission. `next_hop` is the destination MAC address of an outbound probe.
     pub(super) fn admission(&self, next_hop: Option<Mac>) -> Admission {
         let query = self.query;
         let (tuple, wire) = match query.direction {
@@ -157,8 +157,8 @@ impl PendingQuery {
         }
     }
 
-    /// Keeps DNAT from opening another port to the kernel. A service's port that is redirected to the
-    /// kernel's is denied. Any other is classified untranslated, and so stays closed.
+    /// Keeps DNAT from exposing the kernel on a second port. If the flow is redirected to a kernel port,
+    /// it is denied if a service has the original port, and otherwise classified without the DNAT.
     pub(super) fn forbid_dnat_to_kernel(&self, admission: Admission, switch: &Switch) -> Decision {
         let (query, interface) = (self.query, self.origin.meta.interface);
         let receiver = || switch.topology.receiver(interface, &admission.tuple);

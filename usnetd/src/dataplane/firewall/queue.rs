@@ -19,14 +19,14 @@ const MAX_UNSENT: usize = 4096;
 /// queries for new flows to a service's port. Thus neither one peer's flood nor junk for closed ports
 /// locks other peers out.
 const RESERVED_PER_BUCKET: u16 = 16;
-/// The most queries, and bytes of held frames. Beyond either, the oldest query fails. That loses little,
-/// because a result comes within microseconds or never.
+/// The most queries, and bytes of held frames. Beyond either limit, the oldest query fails. That loses
+/// little, because a result comes within microseconds or never.
 const MAX_QUERIES: usize = 16_384;
 const MAX_BYTES: usize = 32 << 20;
 /// Serial numbers wrap here, so that they fit in a probe's token.
 pub(super) const SERIALS: u32 = 1 << 28;
 
-struct Entry {
+struct QueuedQuery {
     pending: PendingQuery,
     deadline: Duration,
     /// The serial number of the next query about the same flow.
@@ -38,7 +38,7 @@ struct Entry {
 #[derive(Default)]
 pub(super) struct QueryQueue {
     /// In the order of their serial numbers. `None` is a query that was decided before an older one.
-    entries: VecDeque<Option<Entry>>,
+    entries: VecDeque<Option<QueuedQuery>>,
     first_serial: u32,
     /// How many entries at the front have been sent.
     sent: usize,
@@ -87,7 +87,7 @@ impl QueryQueue {
                     *self.unsent_per_bucket.entry(bucket).or_default() += 1;
                 }
                 self.serials.insert((query.tuple, query.kind), serial);
-                self.entries.push_back(Some(Entry {
+                self.entries.push_back(Some(QueuedQuery {
                     pending: new,
                     deadline: Duration::MAX,
                     successor: None,
@@ -119,12 +119,12 @@ impl QueryQueue {
         self.sent < self.entries.len()
     }
 
-    fn sent_slot(&mut self, serial: u32) -> Option<&mut Option<Entry>> {
+    fn sent_slot(&mut self, serial: u32) -> Option<&mut Option<QueuedQuery>> {
         let index = self.index(serial);
         (index < self.sent).then(|| &mut self.entries[index])
     }
 
-    /// A query that has been sent.
+    /// `None` unless the query has been sent and is still pending.
     pub(super) fn get_mut(&mut self, serial: u32) -> Option<&mut PendingQuery> {
         Some(&mut self.sent_slot(serial)?.as_mut()?.pending)
     }
@@ -143,8 +143,8 @@ impl QueryQueue {
         Some(pending)
     }
 
-    /// Removes an admitted query, with the frames of its successors too. The flow's next frames will
-    /// not be held, and must not overtake those.
+    /// Removes an admitted query, and adds its successors' frames to it. Otherwise the flow's next
+    /// frames, which are not held, would overtake them.
     pub(super) fn take_admitted(&mut self, serial: u32) -> Option<PendingQuery> {
         let successor = self.sent_slot(serial)?.as_ref()?.successor;
         let mut pending = self.take(serial)?;

@@ -16,11 +16,11 @@ use crate::switch::{Seconds, Switch};
 const BATCHING_DELAY: Duration = Duration::from_millis(10);
 /// How soon a send is retried after `EAGAIN`.
 const RETRY_DELAY: Duration = Duration::from_millis(1);
-/// With this many requests unsent, the supervisor counts as behind.
+/// With this many requests unsent, no new queries are started.
 const BACKLOG: usize = 4096;
 /// Further requests are dropped. Conntrack's own timeouts then remove the entries.
 const MAX_UNSENT: usize = 1 << 20;
-/// Well within the 180 s for which the supervisor refreshes an entry.
+/// Well below the 180 s timeout that a refresh gives a conntrack entry.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(40);
 /// How many slots of the connection table are scanned in one iteration of the event loop.
 const SCAN_STEP: usize = 256;
@@ -28,7 +28,7 @@ const SCAN_STEP: usize = 256;
 pub(super) struct RequestQueue {
     pub(super) socket: OwnedFd,
     unsent: VecDeque<Request>,
-    /// When to send. For requests that are not urgent, the first flush after them sets it.
+    /// When `unsent` is due. Without an urgent request, the next flush starts a `BATCHING_DELAY`.
     pub(super) deadline: Option<Duration>,
     pub(super) is_closed: bool,
 }

@@ -1,4 +1,4 @@
-//! A direct-mapped cache of who has a port to itself, so that the fast path searches no claims.
+//! A direct-mapped cache of each port's only holder, so that the fast path need not search the claims.
 
 use std::cell::Cell;
 use std::net::IpAddr;
@@ -10,18 +10,18 @@ use crate::switch::Link;
 const SIZE: usize = 256;
 
 /// The local address, and the IP version, protocol and port packed into one word.
-type Key = (u128, u32);
+type LocalEnd = (u128, u32);
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Entry {
-    key: Key,
+struct CacheEntry {
+    key: LocalEnd,
     generation: u64,
     holder: Option<Link>,
 }
 
 #[derive(Debug)]
 pub(super) struct SoleHolderCache {
-    entries: Box<[Cell<Entry>; SIZE]>,
+    entries: Box<[Cell<CacheEntry>; SIZE]>,
     /// Only entries of this generation are valid.
     generation: u64,
 }
@@ -40,7 +40,7 @@ impl SoleHolderCache {
         self.generation += 1;
     }
 
-    /// The tuple that `find` gets has the same local end, and an arbitrary peer.
+    /// The cached holder of the tuple's local end. On a miss it calls `find`, with an arbitrary peer.
     #[inline(always)]
     pub(super) fn get_or_find(
         &self,
@@ -61,12 +61,12 @@ impl SoleHolderCache {
         self.fill(cell, address, port, find)
     }
 
-    /// Rebuilds the tuple from the key, so that the caller's tuple can stay in registers.
+    /// Handles a miss. It rebuilds the tuple from the key, so the caller's can stay in registers.
     #[cold]
     #[inline(never)]
     fn fill(
         &self,
-        cell: &Cell<Entry>,
+        cell: &Cell<CacheEntry>,
         address: u128,
         port: u32,
         find: impl FnOnce(&Tuple) -> Option<Link>,
@@ -82,7 +82,7 @@ impl SoleHolderCache {
             remote: local,
             remote_port: 0,
         });
-        cell.set(Entry {
+        cell.set(CacheEntry {
             key: (address, port),
             generation: self.generation,
             holder,

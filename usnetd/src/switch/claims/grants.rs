@@ -42,7 +42,7 @@ impl Grant {
 #[derive(Debug, Default)]
 pub struct Grants {
     pub(super) ports: PortMap<Grant>,
-    /// The same, sorted for listings.
+    /// The grants in `ports`, sorted for listings.
     pub(super) sorted: Vec<(PortRange, Grant)>,
     pub(super) shapes: BTreeSet<Shape>,
     /// The ports that have a grant for certain peers only, keyed by [`first_on_port`].

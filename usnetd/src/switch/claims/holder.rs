@@ -17,7 +17,7 @@ pub struct Holder {
     pub user: u32,
     /// Set if the claim is shared, as with `SO_REUSEPORT`. [`Match::pick`] hashes it.
     pub(crate) share_key: Option<u32>,
-    /// Whether the address is the holder's own. If not, the claim needs the host to have it.
+    /// Whether the address is the holder's own. If not, the claim applies only while the host has it.
     pub(crate) owns_address: bool,
 }
 
@@ -35,7 +35,7 @@ impl Holder {
         !self.owns_address && !claim.joins_group() && claim.port.is_some()
     }
 
-    /// The key starts as the pid, which endpoints of one process share. No pid reaches 2²⁴.
+    /// The key starts as the pid, so endpoints of one process collide. Adding 2²⁴ gives no other pid.
     pub(super) fn make_share_key_unique(&mut self, others: &[Self]) {
         while self.is_shared() && others.iter().any(|other| other.share_key == self.share_key) {
             self.share_key = self.share_key.map(|key| key.wrapping_add(1 << 24));
@@ -51,9 +51,9 @@ pub(crate) struct Match<'a> {
 }
 
 impl Match<'_> {
-    /// The holder that gets a new flow, by rendezvous hashing: one that joins or leaves moves no
-    /// flow between the others. The hash has no secret, so that the next daemon picks the same.
-    /// A peer can therefore aim at one holder.
+    /// The holder that gets a new flow, by rendezvous hashing: a holder that joins or leaves moves no
+    /// flow between the others. The hash has no secret, so that the next daemon picks the same holder. A
+    /// peer can therefore steer its flows to one holder.
     #[inline]
     pub(crate) fn pick(self, tuple: &Tuple) -> Holder {
         let weight = |holder: &&Holder| {

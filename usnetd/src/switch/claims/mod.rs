@@ -1,4 +1,4 @@
-//! Who has which port on one interface: the claims of endpoints, and the grants of the operator.
+//! Who has which port on one interface: endpoints' claims, and the operator's grants.
 //!
 //! The tables are B-trees, so no peer can provoke hash collisions.
 
@@ -114,7 +114,7 @@ impl Claims {
         old.has_kernel_port_missing_from(&self.grants)
     }
 
-    /// The holders of the claims and grants that `holder` cannot have `claim` beside.
+    /// The holders of the claims and grants that conflict with giving `claim` to `holder`.
     pub(super) fn conflicts(
         &self,
         claim: &Claim,
@@ -137,8 +137,8 @@ impl Claims {
         })
     }
 
-    /// The claims that cover `tuple`, most specific first. `on_host` says that its local address
-    /// is the host's. A wildcard covers only those, not the addresses that the kernel routes to.
+    /// The claims that cover `tuple`, most specific first. `on_host` says that the host has the local
+    /// address. A wildcard covers only the host's addresses, not those that the kernel forwards to.
     #[inline]
     pub(super) fn covering(&self, tuple: &Tuple, on_host: bool) -> impl Iterator<Item = Match<'_>> {
         self.shapes.iter().filter_map(move |shape| {
@@ -154,7 +154,7 @@ impl Claims {
         })
     }
 
-    /// The link that has the tuple's port to itself, for all peers. The address is the host's.
+    /// The link that alone holds the tuple's port, for all peers. The local address must be the host's.
     #[inline(always)]
     pub(super) fn sole_holder(&self, tuple: &Tuple) -> Option<Link> {
         self.cache.get_or_find(tuple, |tuple| {
@@ -172,8 +172,8 @@ impl Claims {
         })
     }
 
-    /// The links that get a multicast or broadcast, with repeats. A claim on `any` protocol gets
-    /// it only if no other claim does.
+    /// The links that get a multicast or broadcast, possibly with duplicates. A claim on `any` protocol
+    /// gets it only if no other claim does.
     pub(super) fn group_members(&self, tuple: &Tuple) -> impl Iterator<Item = Link> {
         let mut is_taken = false;
         let claims = self.covering(tuple, true).filter(move |claim| {
@@ -192,7 +192,8 @@ impl Claims {
         }
     }
 
-    /// Whether a grant to `link`, or one of its first 8 claims on the port, covers the address.
+    /// Whether `link` holds the claim's address and port for any peer. To bound the work, only its
+    /// grants and its first 8 claims on the port are checked.
     pub(super) fn has_port(&self, link: Link, claim: &Claim, is_host_address: bool) -> bool {
         let own = self.by_link.get(&link).into_iter();
         let own = own.flat_map(|own| own.range(first_on_port(claim)..).take(8));
@@ -217,13 +218,13 @@ impl Claims {
         all.filter_map(move |&(address, owner)| (owner == link).then_some(address))
     }
 
-    /// The ports that `link` has claimed, with repeats.
+    /// The ports that `link` has claimed, possibly with duplicates.
     pub(super) fn ports_of(&self, link: Link) -> impl Iterator<Item = u16> {
         let claims = self.by_link.get(&link).into_iter().flatten();
         claims.filter_map(|claim| claim.port)
     }
 
-    /// The multicast groups that endpoints have joined, with repeats.
+    /// The multicast groups that endpoints have joined, possibly with duplicates.
     pub fn groups(&self) -> impl Iterator<Item = IpAddr> {
         self.quota.by_group.keys().map(|&(group, _)| group)
     }

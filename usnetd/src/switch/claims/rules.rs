@@ -51,7 +51,7 @@ pub(super) fn check(claim: &Claim, user: u32) -> Result<(), ClaimError> {
     } else if ports != [None; 2] && !claim.protocol.has_ports() {
         invalid("that protocol has no ports")
     } else if claim.joins_group() && claim.protocol == Protocol::TCP {
-        invalid("TCP has no groups")
+        invalid("TCP has no multicast")
     } else if !(claim.address.is_unspecified() || claim.joins_group() || is_peer(claim.address)) {
         invalid("no packet from the wire is delivered to that address")
     } else if claim.remote.is_some_and(is_impossible) {
@@ -69,8 +69,8 @@ pub(super) fn check(claim: &Claim, user: u32) -> Result<(), ClaimError> {
     }
 }
 
-/// Whether two [nested](nested_claims) claims exclude each other. The narrower one may take peers
-/// from the wider one if it is root's or the same user's. Equal ones must both be shared.
+/// Whether two [nested](nested_claims) claims exclude each other. The narrower one may take peers from
+/// the wider one if it is root's or the same user's. Equal claims must both be shared.
 pub(super) fn conflict(
     (claim, holder): (&Claim, &Holder),
     (held, rival): (&Claim, &Holder),
@@ -148,7 +148,7 @@ impl Quota {
         }
     }
 
-    /// Checks that there is room for one more claim beside `total`. Root has no per-user limits.
+    /// Checks that one more claim fits, if there are `total` already. Root has no per-user limits.
     pub(super) fn check(
         &self,
         claim: &Claim,

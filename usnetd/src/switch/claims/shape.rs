@@ -111,7 +111,7 @@ impl Shapes {
         self.0.iter().map(|&(shape, _)| shape)
     }
 
-    /// `step` is 1 or -1.
+    /// Adds `step`, which is 1 or -1, to a shape's reference count.
     pub(super) fn adjust(&mut self, shape: Shape, step: isize) {
         match self.0.binary_search_by_key(&shape, |&(known, _)| known) {
             Ok(index) if self.0[index].1 == 1 && step < 0 => drop(self.0.remove(index)),

@@ -7,7 +7,7 @@ use usnet_packet::{Content, Frame, Ip, Neighbour, NeighbourKind, Offload, Packet
 use usnet_packet::{TransportChecksum, is_group, is_peer};
 
 use crate::switch::topology::Topology;
-use crate::switch::verdict::Outcome;
+use crate::switch::verdict::OrDrop;
 use crate::switch::{DropReason, EndpointId, Link};
 
 /// The smallest GSO size, as Linux's `tcp_min_snd_mss`. It bounds the work that one frame causes.
@@ -20,7 +20,7 @@ const IPV6_SOURCE: usize = 22;
 /// Checks that the offload metadata matches the headers. If the GSO size is uncommonly small,
 /// returns the number of segments.
 #[inline]
-pub(super) fn check_offload(packet: &Packet, frame: &Frame) -> Outcome<Option<usize>> {
+pub(super) fn check_offload(packet: &Packet, frame: &Frame) -> OrDrop<Option<usize>> {
     let (checksum, tiny_size) = match frame.offload {
         Offload::Unverified | Offload::Verified | Offload::Reassembled { .. } => return Ok(None),
         Offload::Partial(checksum) => (checksum, None),
@@ -45,15 +45,15 @@ pub(super) fn is_checksum_field(checksum: TransportChecksum, ip: &Ip, frame: &[u
     ip.checksum_location() == Some(checksum) && ip.segment().end == frame.len()
 }
 
-/// Checks the addresses that the frame speaks for. Root's endpoint may use a MAC address of its
-/// own, which the switch learns here. It is then a separate host, and gets all frames for that MAC.
+/// Checks the frame's source and announced addresses. Root's endpoint may use a MAC address of its own,
+/// which the switch learns here. It is then a separate host, and gets all frames for that MAC.
 #[inline]
 pub(super) fn check_addresses(
     topology: &mut Topology,
     sender: EndpointId,
     packet: &Packet,
     frame: &[u8],
-) -> Outcome<()> {
+) -> OrDrop<()> {
     let (endpoint, mac) = (&topology[sender], packet.source_mac);
     let (interface, rights) = (endpoint.interface, &endpoint.rights);
     let uses_host_mac = topology[interface].is_host_mac(mac);

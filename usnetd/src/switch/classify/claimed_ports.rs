@@ -4,25 +4,25 @@
 use usnet_packet::probe::Kind;
 use usnet_packet::{Ip, TcpFlags, Transport, Tuple, protocol};
 
-use super::context::{Context, Decision, is_reset, is_syn};
+use super::context::{Context, NextStep, is_reset, is_syn};
 use crate::switch::Direction::{self, Inbound, Outbound};
 use crate::switch::connections::{Connection, Owner};
 use crate::switch::table::Slot;
-use crate::switch::verdict::Outcome;
+use crate::switch::verdict::OrDrop;
 use crate::switch::{DropReason, EndpointId, FirewallQuery, ForwardReason, Holder, Link, Verdict};
 
 fn is_tracked(ip: &Ip) -> bool {
     matches!(ip.transport, Transport::Tcp(_) | Transport::Udp)
 }
 
-fn ask(query: FirewallQuery) -> Decision {
-    Decision::Verdict(Verdict::AskFirewall(query))
+fn ask(query: FirewallQuery) -> NextStep {
+    NextStep::Verdict(Verdict::AskFirewall(query))
 }
 
-/// Delivers a packet to the holder that its claim has `picked`, unless another sharer of the
-/// port has the connection. A packet for the kernel needs no firewall query and no tracking, since
+/// Delivers a packet to `picked`, the holder that its tuple hashes to, unless another sharer of the port
+/// already has the connection. A packet for the kernel needs no firewall query and no tracking, since
 /// the kernel does both itself.
-pub(super) fn deliver(cx: &mut Context, picked: Holder) -> Decision {
+pub(super) fn deliver(cx: &mut Context, picked: Holder) -> NextStep {
     if picked.link == Link::Kernel {
         return cx.forward(Link::Kernel, ForwardReason::Claim);
     }
@@ -51,7 +51,7 @@ pub(super) fn deliver(cx: &mut Context, picked: Holder) -> Decision {
 }
 
 /// Decides on a packet that no flow or claim covers.
-pub(super) fn unclaimed(cx: &mut Context) -> Outcome<Decision> {
+pub(super) fn unclaimed(cx: &mut Context) -> OrDrop<NextStep> {
     let (ip, tuple) = (cx.ip, cx.ip.inbound());
     let known = cx.connections.find(&tuple, cx.at.now);
     if let Some(slot) = known.filter(|&slot| cx.connections.table[slot].owner == Owner::Dead)
@@ -61,7 +61,7 @@ pub(super) fn unclaimed(cx: &mut Context) -> Outcome<Decision> {
         let is_empty = segment.sequence == segment.end;
         let needs_reset = !is_empty || cx.connections.table[slot].leaves_peer_waiting();
         return match needs_reset && !segment.flags.has(TcpFlags::RST) {
-            true => Ok(Decision::Orphaned),
+            true => Ok(NextStep::Orphaned),
             false => Err(DropReason::Unsolicited),
         };
     }
@@ -73,11 +73,11 @@ pub(super) fn unclaimed(cx: &mut Context) -> Outcome<Decision> {
         ip.validate(cx.frame)?;
         return Ok(ask(query));
     }
-    Ok(Decision::Unclaimed)
+    Ok(NextStep::Unclaimed)
 }
 
 /// Handles a packet from a port that `sender` holds. Returns `None` if it may go on as it is.
-pub(super) fn send(cx: &mut Context, sender: EndpointId) -> Outcome<Option<Decision>> {
+pub(super) fn send(cx: &mut Context, sender: EndpointId) -> OrDrop<Option<NextStep>> {
     let (at, ip, tuple) = (cx.at, cx.ip, cx.ip.outbound());
     if !is_tracked(ip) {
         return Ok(None);
@@ -117,12 +117,12 @@ pub(super) fn send(cx: &mut Context, sender: EndpointId) -> Outcome<Option<Decis
     let is_translated = cx.connections.table[slot].is_translated;
     (cx.connections).update(slot, &tuple, |entry| entry.send(ip, cx.frame, at.now));
     let translation = is_translated.then(|| cx.connections.conntrack.translation(&tuple));
-    Ok(translation.flatten().map(Decision::Translate))
+    Ok(translation.flatten().map(NextStep::Translate))
 }
 
-/// The output rules also apply to an endpoint that sends without a claim. It gets no
-/// connection that could hold a translation, so a packet that NAT would change is dropped.
-pub(super) fn query_without_claim(cx: &Context) -> Outcome<Option<Decision>> {
+/// Applies the output rules to a packet that an endpoint sends without a claim. Such a packet has no
+/// connection entry to store a translation in, so a packet that NAT would change is dropped.
+pub(super) fn query_without_claim(cx: &Context) -> OrDrop<Option<NextStep>> {
     let query = query(cx, Outbound, None, Some(cx.at.from));
     let conntrack = &cx.connections.conntrack;
     if query.is_none() && conntrack.translated_tuple(&cx.ip.outbound()).is_some() {
@@ -131,7 +131,7 @@ pub(super) fn query_without_claim(cx: &Context) -> Outcome<Option<Decision>> {
     Ok(query.map(ask))
 }
 
-/// What must be asked before `to` and other endpoints get a multicast or broadcast.
+/// The firewall query, if any, that a multicast or broadcast needs to reach endpoints such as `to`.
 pub(super) fn query_multicast(cx: &mut Context, to: Link) -> Option<FirewallQuery> {
     if !cx.topology.has_firewall || cx.ip.transport != Transport::Udp {
         return None;
@@ -174,8 +174,8 @@ pub(super) fn receive(cx: &mut Context, slot: Slot) {
     cx.connections.update(slot, &cx.ip.inbound(), change);
 }
 
-/// What the host's firewall must be asked before the packet may pass. `known` is its connection,
-/// and `endpoint` sends it or would receive it.
+/// The firewall query that the packet needs, if any. `known` is the packet's connection, and `endpoint`
+/// is its sender or intended receiver.
 fn query(
     cx: &Context,
     direction: Direction,

@@ -4,7 +4,7 @@
 use usnet_packet::{Frame, Ip, Packet, Pool, Transport, answer, is_group};
 
 use super::context::{Context, is_reset, is_syn};
-use crate::switch::topology::Address;
+use crate::switch::topology::OwnAddress;
 
 #[cold]
 pub(super) fn answer(packet: &Packet, ip: &Ip, frame: &Frame, pool: &mut Pool) -> Frame {
@@ -15,8 +15,8 @@ pub(super) fn answer(packet: &Packet, ip: &Ip, frame: &Frame, pool: &mut Pool) -
     }
 }
 
-/// Whether to answer a packet that no stack takes. It must be for this machine. Just after a start
-/// or a revocation the switch may stay silent, since the port's owner may not be known yet.
+/// Whether to answer a packet that no stack takes. It must be for this machine. Just after a start or a
+/// revoked grant the switch may stay silent, since the port's owner may not be known yet.
 #[cold]
 pub(super) fn deserves_answer(cx: &Context) -> bool {
     let (interface, ip, now) = (cx.interface(), cx.ip, cx.at.now);
@@ -31,13 +31,15 @@ pub(super) fn deserves_answer(cx: &Context) -> bool {
         Transport::Tcp(_) if is_syn(ip) => {
             is_local && !interface.is_recovering(now) && !interface.has_just_started(now)
         }
-        // The rest is from mid-stream, so a RST would end somebody's connection.
+        // The remaining segments are mid-stream, so a wrong RST would end a live connection.
         Transport::Tcp(_) if is_local && interface.in_grace_period(now) => {
-            interface.is_orphaned(Address::Port(ip.destination_port), now)
+            interface.is_orphaned(OwnAddress::Port(ip.destination_port), now)
         }
         Transport::Tcp(_) if is_local => !interface.awaits_kernel_flows(now),
-        Transport::Tcp(_) if to_host_mac => interface.is_orphaned(Address::Ip(ip.destination), now),
-        Transport::Tcp(_) => interface.is_orphaned(Address::Mac(mac), now),
+        Transport::Tcp(_) if to_host_mac => {
+            interface.is_orphaned(OwnAddress::Ip(ip.destination), now)
+        }
+        Transport::Tcp(_) => interface.is_orphaned(OwnAddress::Mac(mac), now),
         _ => false,
     }
 }

@@ -7,11 +7,11 @@ use crate::switch::connections::Connections;
 use crate::switch::flows::{Flow, Flows};
 use crate::switch::table::Slot;
 use crate::switch::topology::{Interface, Topology};
-use crate::switch::verdict::Outcome;
+use crate::switch::verdict::OrDrop;
 use crate::switch::{Arrival, DropReason, ForwardReason, Link, Translation, Verdict};
 
 /// What a step decides. Steps only read the frame; the slow path makes the changes.
-pub(super) enum Decision {
+pub(super) enum NextStep {
     Verdict(Verdict),
     /// No stack takes the packet. The switch may answer it.
     Unclaimed,
@@ -55,16 +55,17 @@ impl<'a> Context<'a> {
     }
 
     #[inline]
-    pub(super) fn forward(&self, to: Link, reason: ForwardReason) -> Decision {
-        Decision::Verdict(Verdict::forward(to, &self.ip.inbound(), reason))
+    pub(super) fn forward(&self, to: Link, reason: ForwardReason) -> NextStep {
+        NextStep::Verdict(Verdict::forward(to, &self.ip.inbound(), reason))
     }
 
-    /// Checks that `to` may get the packet. The kernel gets only what is fully validated, but on
-    /// any MAC address, since it may bridge. An endpoint validates for itself.
+    /// Checks that `to` may get the packet. The kernel gets only validated packets, for any MAC address
+    /// since it may bridge. An endpoint validates packets itself, but gets only those for the host's
+    /// MAC.
     #[inline]
-    pub(super) fn validate_for(&self, to: Link) -> Outcome<()> {
+    pub(super) fn validate_for(&self, to: Link) -> OrDrop<()> {
         match to {
-            Link::Kernel if !self.topology.has_kernel => Err(DropReason::NoKernel),
+            Link::Kernel if !self.topology.kernel_enabled => Err(DropReason::NoKernel),
             Link::Kernel => Ok(self.ip.validate(self.frame)?),
             _ if self.interface().is_host_mac(self.packet.destination_mac) => Ok(()),
             _ => Err(DropReason::Unsolicited),
@@ -78,7 +79,7 @@ impl<'a> Context<'a> {
         dhcp.is_some_and(|reply| self.interface().expects_dhcp_reply(reply, self.at.now))
     }
 
-    /// A RST, an ICMP error or an echo reply is itself a reply, and starts no flow.
+    /// Whether the packet can start a flow. A RST, an ICMP error or an echo reply cannot.
     #[inline]
     pub(super) fn expects_reply(&self) -> bool {
         !is_reset(self.ip) && !matches!(self.ip.transport, Transport::EchoReply | Transport::Icmp)
@@ -107,7 +108,7 @@ impl<'a> Context<'a> {
 
     /// Starts a flow for the sender, if a reply to this outgoing packet can come.
     #[inline]
-    pub(super) fn learn_flow(&mut self) -> Outcome<()> {
+    pub(super) fn learn_flow(&mut self) -> OrDrop<()> {
         let (at, ip) = (self.at, self.ip);
         if self.expects_reply() && is_peer(ip.destination) {
             let mut flow = Flow::new(self.topology.user_of(at.from), at);

@@ -4,15 +4,15 @@
 use usnet_packet::{IcmpError, Transport};
 
 use super::claimed_ports;
-use super::context::{Context, Decision, is_syn};
+use super::context::{Context, NextStep, is_syn};
 use crate::switch::table::Slot;
-use crate::switch::verdict::Outcome;
+use crate::switch::verdict::OrDrop;
 use crate::switch::{DropReason, ForwardReason, Link, Verdict};
 
 /// The first match wins: an endpoint's own MAC address, a reply to the kernel's DHCP request, the
 /// packet that an ICMP error quotes, a flow, and the most specific claim.
 #[inline]
-pub(super) fn deliver(cx: &mut Context) -> Outcome<Decision> {
+pub(super) fn deliver(cx: &mut Context) -> OrDrop<NextStep> {
     if let Some(to) = cx.interface().endpoint_with_mac(cx.packet.destination_mac) {
         if let Some(slot) = cx.connections.find(&cx.ip.inbound(), cx.at.now) {
             claimed_ports::receive(cx, slot);
@@ -28,7 +28,7 @@ pub(super) fn deliver(cx: &mut Context) -> Outcome<Decision> {
     {
         cx.validate_for(to)?;
         let verdict = Verdict::forward(to, &error.tuple, ForwardReason::IcmpError);
-        return Ok(Decision::Verdict(verdict));
+        return Ok(NextStep::Verdict(verdict));
     }
 
     let tuple = cx.ip.inbound();
@@ -37,9 +37,9 @@ pub(super) fn deliver(cx: &mut Context) -> Outcome<Decision> {
         _ => cx.find_flow(&tuple),
     };
     if let Some(slot) = slot
-        && let Some(decision) = deliver_by_flow(cx, slot)?
+        && let Some(next) = deliver_by_flow(cx, slot)?
     {
-        return Ok(decision);
+        return Ok(next);
     }
 
     // If there still is a flow, the packet is a SYN and the flow is not established.
@@ -55,9 +55,9 @@ pub(super) fn deliver(cx: &mut Context) -> Outcome<Decision> {
     Ok(claimed_ports::deliver(cx, holder))
 }
 
-/// Returns `None` for a SYN that may replace the flow.
+/// Delivers a packet to its flow's owner. Returns `None` for a SYN that may replace the flow.
 #[inline]
-fn deliver_by_flow(cx: &mut Context, slot: Slot) -> Outcome<Option<Decision>> {
+fn deliver_by_flow(cx: &mut Context, slot: Slot) -> OrDrop<Option<NextStep>> {
     let (ip, owner) = (cx.ip, cx.flows.table[slot].owner);
     cx.validate_for(owner)?;
     let claim = is_syn(ip).then(|| cx.claim_for(&ip.inbound())).flatten();
@@ -72,14 +72,15 @@ fn deliver_by_flow(cx: &mut Context, slot: Slot) -> Outcome<Option<Decision>> {
     if !cx.flows.table[slot].is_established() {
         return Ok(None);
     }
-    // A SYN on an established flow is for its owner to challenge (RFC 5961 §4.2). But the owner
+    // The owner answers a SYN on an established flow with a challenge ACK (RFC 5961 §4.2). But the owner
     // must hold the port too, or any flow would expose a listening socket.
     let holder = claim.and_then(|claim| claim.held_by(owner));
     let holder = holder.ok_or(DropReason::Unsolicited)?;
     Ok(Some(claimed_ports::deliver(cx, holder)))
 }
 
-/// On a flow, the quoted sequence number is checked here. The holder of a claim does that itself.
+/// The stack that sent the packet which an ICMP error quotes. For a flow, this also checks the quoted
+/// sequence number. The holder of a claim checks that itself.
 fn sender_of_quoted_packet(cx: &mut Context, error: &IcmpError) -> Option<Link> {
     match cx.find_flow(&error.tuple).map(|slot| &cx.flows.table[slot]) {
         Some(flow) => flow.may_have_caused(error).then_some(flow.owner),

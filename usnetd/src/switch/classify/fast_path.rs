@@ -13,7 +13,7 @@ use crate::switch::connections::{Connections, Owner};
 use crate::switch::flows::Flows;
 use crate::switch::table::{Slot, Table};
 use crate::switch::topology::Topology;
-use crate::switch::workers::Worker;
+use crate::switch::workers::WorkerSelector;
 use crate::switch::{Arrival, Direction, EndpointId, ForwardReason, Link, Verdict};
 
 type Route = (Link, ForwardReason);
@@ -22,7 +22,7 @@ type Route = (Link, ForwardReason);
 /// memory, and the code is compiled once for each IP version.
 pub(crate) struct FastPath<'a> {
     pub(crate) at: Arrival,
-    pub(crate) worker: &'a Worker,
+    pub(crate) worker: &'a WorkerSelector,
     pub(crate) topology: &'a Topology,
     pub(crate) flows: &'a mut Flows,
     pub(crate) connections: &'a mut Connections,
@@ -53,7 +53,7 @@ impl FastPath<'_> {
         if let Some(worker) = self.worker.hand_off_flow(hash) {
             return (!is_probe(self.at, ip, frame)).then_some(Verdict::HandOff(worker));
         }
-        // The destination and the source.
+        // The destination and source MAC addresses.
         let &macs = frame.as_chunks().0.first_chunk()?;
         let (to, reason) = match self.at.from {
             Link::Nic => self.inbound(tuple, ip, frame, macs[0])?,
@@ -72,7 +72,7 @@ impl FastPath<'_> {
             return None;
         }
         let is_valid_for =
-            |to| to != Link::Kernel || (topology.has_kernel && ip.validate(frame).is_ok());
+            |to| to != Link::Kernel || (topology.kernel_enabled && ip.validate(frame).is_ok());
         if let Some(slot) = self.flows.find(&tuple, Some(at.interface), at.now) {
             let flow = &mut self.flows.table[slot];
             // Only the slow path checks whether the flow of a kernel's UDP socket is stale.
@@ -97,7 +97,7 @@ impl FastPath<'_> {
         let (at, topology) = (self.at, self.topology);
         let (interface, [destination, source]) = (&topology[at.interface], macs);
         let may_send = match frame.offload {
-            _ if at.from == Link::Kernel => topology.has_kernel,
+            _ if at.from == Link::Kernel => topology.kernel_enabled,
             Offload::Segments(_, size) if size.get() < MIN_COMMON_SEGMENT_SIZE => false,
             Offload::Partial(checksum) | Offload::Segments(checksum, _) => {
                 is_checksum_field(checksum, ip, frame)
@@ -144,15 +144,15 @@ impl FastPath<'_> {
     }
 }
 
-/// Whether this is one of our firewall probes, coming out of the kernel. A probe needs the slow
-/// path: it belongs to the worker that sent it, which its hash may not select after NAT. Callers
-/// check this last, to spare it for frames that take the slow path anyway.
+/// Whether this is one of our firewall probes, coming out of the kernel. The slow path must return it to
+/// the worker that sent it, since NAT may have changed its hash. Callers check this last, so that frames
+/// which take the slow path anyway do not pay for it.
 #[inline(always)]
 fn is_probe(at: Arrival, ip: &Ip, frame: &Frame) -> bool {
     at.from == Link::Kernel && probe::token_in(&frame[ip.segment()]).is_some()
 }
 
-/// Loads a batch's table entries together. Classifying would wait for one cache miss at a time.
+/// Prefetches a batch's table entries, so that their cache misses overlap.
 #[inline]
 pub(crate) fn prefetch<V>(table: &Table<V>, from: Link, frames: &[Frame]) {
     #[inline(always)]

@@ -8,7 +8,7 @@ use super::claimed_ports;
 use super::context::Context;
 use crate::switch::rate_limit::{UserLimits, Work};
 use crate::switch::topology::{Interface, Topology};
-use crate::switch::verdict::Outcome;
+use crate::switch::verdict::OrDrop;
 use crate::switch::{Arrival, DropReason, Link, Verdict};
 
 /// Holds the targets of the last flood, so that no frame needs an allocation.
@@ -18,12 +18,12 @@ pub struct Flooder {
 }
 
 impl Flooder {
-    /// Every stack has its own neighbour cache, so all get ARP and neighbour discovery.
-    pub(super) fn neighbour(&mut self, topology: &Topology, at: Arrival, about: IpAddr) -> Outcome {
+    /// Floods ARP or neighbour discovery to all stacks, since each has its own neighbour cache.
+    pub(super) fn neighbour(&mut self, topology: &Topology, at: Arrival, about: IpAddr) -> OrDrop {
         self.start(&topology[at.interface], true);
-        // The kernel would take an endpoint's message about the host's address for a conflict.
+        // If an endpoint announces the host's address, the kernel would see an address conflict.
         let to_kernel = at.from == Link::Nic || !topology.host.has(about);
-        self.finish(at.from, to_kernel && topology.has_kernel)
+        self.finish(at.from, to_kernel && topology.kernel_enabled)
     }
 
     /// What the last flood counts against its sender's limit on [`Work::Copies`].
@@ -32,7 +32,7 @@ impl Flooder {
     }
 
     /// Floods an IP packet whose destination MAC or IP address is multicast or broadcast.
-    pub(super) fn multicast(&mut self, cx: &mut Context, limits: &mut UserLimits) -> Outcome {
+    pub(super) fn multicast(&mut self, cx: &mut Context, limits: &mut UserLimits) -> OrDrop {
         let (ip, from) = (cx.ip, cx.at.from);
         let is_membership_query = ip.is_membership_query(cx.frame);
         self.start(cx.interface(), is_membership_query);
@@ -46,8 +46,8 @@ impl Flooder {
             let mut members = self.targets[first_member..].iter().copied();
             let endpoint = members.find(|&link| link != Link::Kernel);
             match endpoint.and_then(|endpoint| claimed_ports::query_multicast(cx, endpoint)) {
-                // The host's DHCP client reads a packet socket, which no input rule filters. So
-                // its replies are not held for the firewall, and the members go without.
+                // The host's DHCP client reads a packet socket, which no input rule filters. So its
+                // replies are not held for the firewall, and endpoints get no copy.
                 Some(_) if cx.is_dhcp_reply() => self.targets.truncate(first_member),
                 Some(query) => return Ok(Verdict::AskFirewall(query)),
                 None => {}
@@ -60,11 +60,11 @@ impl Flooder {
         let verdict = self.finish(from, validation == Some(Ok(())) && !is_from_host_address);
         let user = cx.topology.user_of(from);
         let charged = limits.charge(user, Work::Copies, self.cost(cx.frame), cx.at.now);
-        // If the kernel's copy was refused as well, that is the reason which counts.
+        // If the frame is dropped and also failed the kernel's validation, report the latter.
         (charged.and(verdict)).map_err(|reason| validation.and_then(Result::err).unwrap_or(reason))
     }
 
-    /// Starts with the wire and the endpoints that are separate hosts, or with all endpoints.
+    /// Resets the targets to the wire and the endpoints with their own MAC address, or all endpoints.
     fn start(&mut self, interface: &Interface, all_endpoints: bool) {
         let all = interface.endpoints.iter().filter(|_| all_endpoints);
         let endpoints = interface.endpoints_with_own_mac().chain(all.copied());
@@ -73,7 +73,7 @@ impl Flooder {
         self.targets.extend(endpoints.map(Link::Endpoint));
     }
 
-    fn finish(&mut self, from: Link, to_kernel: bool) -> Outcome {
+    fn finish(&mut self, from: Link, to_kernel: bool) -> OrDrop {
         self.targets.retain(|&link| link != Link::Kernel);
         self.targets.extend(to_kernel.then_some(Link::Kernel));
         self.targets.retain(|&link| link != from);

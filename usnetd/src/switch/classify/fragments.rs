@@ -6,7 +6,7 @@ use usnet_packet::{Fragment, Frame, Offload, Pool, Reassembly, ReassemblyOutcome
 
 use crate::switch::{Arrival, EndpointId, InterfaceId, Link, Seconds};
 
-/// The memory for the wire's fragments, and again for the kernel's. Linux allows itself 4 MiB.
+/// The wire and the kernel each get this much memory for fragments. Linux allows itself 4 MiB.
 const MEMORY: usize = 16 << 20;
 const MEMORY_PER_ENDPOINT: usize = 256 << 10;
 const MIN_IPV4_MTU: u16 = 68;
@@ -48,8 +48,8 @@ impl Fragments {
     }
 }
 
-/// Says how a reassembled datagram is to be fragmented again. Unless it stays whole, it keeps the
-/// sender's fragment size, which may be the path MTU.
+/// Sets the size at which a reassembled datagram is fragmented again. Unless it stays whole, it keeps
+/// the sender's fragment size, which may be the path MTU.
 pub(super) fn set_fragment_size(frame: &mut Frame, from: Link, stays_whole: bool) {
     // A peer must not be able to make the switch send tiny fragments.
     let min_size = match from {

@@ -6,14 +6,14 @@ use nix::errno::Errno;
 use usnet_packet::{IcmpErrorKind, Transport, Tuple, protocol};
 
 use super::claimed_ports;
-use super::context::{Context, Decision, is_syn};
+use super::context::{Context, NextStep, is_syn};
 use crate::switch::claims::{Holder, Match};
-use crate::switch::verdict::Outcome;
+use crate::switch::verdict::OrDrop;
 use crate::switch::{DropReason, EndpointId, Verdict};
 
-/// Returns `None` if the packet may go on to its destination as it is.
+/// Checks that `sender` may use the source port. Returns `None` if the packet may go on unchanged.
 #[inline]
-pub(super) fn check(cx: &mut Context, sender: EndpointId) -> Outcome<Option<Decision>> {
+pub(super) fn check(cx: &mut Context, sender: EndpointId) -> OrDrop<Option<NextStep>> {
     let (at, ip, tuple) = (cx.at, cx.ip, cx.ip.outbound());
     // With its own MAC address it is a separate host, and has all ports of its IP address.
     if cx.interface().endpoint_with_mac(cx.packet.source_mac) == Some(at.from) {
@@ -66,7 +66,7 @@ pub(super) fn check(cx: &mut Context, sender: EndpointId) -> Outcome<Option<Deci
     };
     slot.inspect(|&replaced| cx.flows.remove(replaced));
     match needs_bind {
-        true => Ok(Some(Decision::Verdict(Verdict::AuthoriseBind(tuple)))),
+        true => Ok(Some(NextStep::Verdict(Verdict::AuthoriseBind(tuple)))),
         false => cx.learn_flow().map(|()| None),
     }
 }
@@ -81,7 +81,8 @@ fn wider_shared_claim(cx: &Context, tuple: &Tuple, narrower: Match<'_>) -> Optio
     (tuple.protocol == protocol::UDP && own.shares_with(&narrower.holders[0])).then_some(own)
 }
 
-/// The one ICMP error that an endpoint may send without a claim on the ICMP protocol.
+/// Whether this is a port unreachable for a UDP port that the sender holds. That is the only ICMP error
+/// that an endpoint may send without a claim on ICMP.
 fn is_port_unreachable_for_own_port(cx: &Context) -> bool {
     cx.ip.icmp_error(cx.frame).is_some_and(|error| {
         let tuple = error.tuple.reversed();

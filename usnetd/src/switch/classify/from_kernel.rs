@@ -3,14 +3,14 @@
 
 use super::context::{Context, is_syn};
 use crate::switch::claims::Scope;
-use crate::switch::verdict::Outcome;
+use crate::switch::verdict::OrDrop;
 use crate::switch::{DropReason, Link};
 
 /// The start of Linux's default `ip_local_port_range`, in a container too.
 const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 
 #[inline]
-pub(super) fn check(cx: &mut Context) -> Outcome<()> {
+pub(super) fn check(cx: &mut Context) -> OrDrop<()> {
     let (ip, tuple) = (cx.ip, cx.ip.outbound());
     let slot = cx.find_outbound_flow();
     if let Some(slot) = slot.filter(|&slot| cx.flows.table[slot].owner == Link::Kernel) {
@@ -37,8 +37,8 @@ pub(super) fn check(cx: &mut Context) -> Outcome<()> {
         }
     }
     slot.inspect(|&replaced| cx.flows.remove(replaced));
-    // A grant lets the replies in anyway. One for a whole protocol still needs flows, because an
-    // endpoint may claim a port of it later.
+    // A granted port needs no flow to let replies in. A granted protocol does, because an endpoint may
+    // claim one of its ports later.
     match (is_granted, is_port_claimed) {
         (true, true) => Ok(()),
         (true, false) => cx.learn_flow().or(Ok(())),

@@ -7,7 +7,7 @@
 //! | A fragment | `fragments` | The rows below, once its datagram is complete |
 //! | From the wire | `slow_path` (impossible addresses) | `deliver` or `flood` |
 //! | From the kernel | `from_kernel` | The wire, `deliver` or `flood` |
-//! | From an endpoint | `anti_spoof` (addresses), `from_endpoint` (ports) | The same |
+//! | From an endpoint | `anti_spoof` (addresses), `from_endpoint` (ports) | The wire, `deliver` or `flood` |
 //!
 //! `deliver` finds the local stack that a unicast packet is for, and `closed_port` answers if there
 //! is none. A packet on an endpoint's claim also passes `claimed_ports`, which tracks its connection

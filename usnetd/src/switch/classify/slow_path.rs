@@ -5,21 +5,21 @@ use usnet_packet::probe::ProbeResult;
 use usnet_packet::{Content, Fragment, Frame, Ip, Offload, Packet, Pool, ReassemblyOutcome};
 use usnet_packet::{Transport, Tuple, is_group, nat};
 
-use super::context::{Context, Decision, is_syn};
+use super::context::{Context, NextStep, is_syn};
 use super::deliver::deliver;
 use super::{Flooder, Fragments, anti_spoof, closed_port, fragments, from_endpoint, from_kernel};
 use crate::switch::connections::Connections;
 use crate::switch::flows::Flows;
 use crate::switch::rate_limit::{UserLimits, Work};
 use crate::switch::topology::Topology;
-use crate::switch::verdict::{DropReason, ForwardReason, Outcome, Verdict};
-use crate::switch::workers::Worker;
+use crate::switch::verdict::{DropReason, ForwardReason, OrDrop, Verdict};
+use crate::switch::workers::WorkerSelector;
 use crate::switch::{Arrival, Direction, FirewallQuery, Link, Translation};
 
 /// Borrows the switch's tables for one frame.
 pub(crate) struct SlowPath<'a> {
     pub(crate) at: Arrival,
-    pub(crate) worker: &'a Worker,
+    pub(crate) worker: &'a WorkerSelector,
     pub(crate) topology: &'a mut Topology,
     pub(crate) flows: &'a mut Flows,
     pub(crate) connections: &'a mut Connections,
@@ -31,11 +31,11 @@ pub(crate) struct SlowPath<'a> {
 
 impl SlowPath<'_> {
     #[inline]
-    pub(crate) fn classify(&mut self, frame: &mut Frame) -> Outcome {
+    pub(crate) fn classify(&mut self, frame: &mut Frame) -> OrDrop {
         let from = self.at.from;
         match Packet::parse(frame) {
             Ok(packet) if let Some(verdict) = self.probe_result(&packet, frame) => Ok(verdict),
-            _ if from == Link::Kernel && !self.topology.has_kernel => Err(DropReason::NoKernel),
+            _ if from == Link::Kernel && !self.topology.kernel_enabled => Err(DropReason::NoKernel),
             // Another worker has reassembled it and handed it off.
             _ if matches!(frame.offload, Offload::Reassembled { .. }) => self.reassembled(frame),
             Ok(packet) if let Some(worker) = self.worker.hand_off(from, &packet, frame) => {
@@ -63,7 +63,7 @@ impl SlowPath<'_> {
     }
 
     #[cold]
-    fn fragment(&mut self, fragment: &Fragment, frame: &mut Frame) -> Outcome {
+    fn fragment(&mut self, fragment: &Fragment, frame: &mut Frame) -> OrDrop {
         match self.fragments.add(self.at, fragment, frame, self.pool) {
             ReassemblyOutcome::Waiting => Ok(Verdict::FragmentQueued),
             ReassemblyOutcome::Refused => Err(DropReason::BadFragment),
@@ -75,7 +75,7 @@ impl SlowPath<'_> {
     }
 
     #[cold]
-    fn reassembled(&mut self, frame: &mut Frame) -> Outcome {
+    fn reassembled(&mut self, frame: &mut Frame) -> OrDrop {
         let from = self.at.from;
         let packet = match Packet::parse(frame) {
             Ok(packet) => packet,
@@ -103,9 +103,10 @@ impl SlowPath<'_> {
         Ok(verdict)
     }
 
-    /// Gives a packet from the wire its endpoint's tuple, which may be another worker's.
+    /// Rewrites a packet from the wire to the tuple that its endpoint sees, and applies the rules. If
+    /// the new tuple belongs to another worker, the packet is handed off instead.
     #[inline]
-    fn undo_nat_and_apply_rules(&mut self, packet: &Packet, frame: &mut Frame) -> Outcome {
+    fn undo_nat_and_apply_rules(&mut self, packet: &Packet, frame: &mut Frame) -> OrDrop {
         if let (Link::Nic, Content::Ip(ip)) = (self.at.from, &packet.content)
             && let Some(tuple) = self.tuple_behind_nat(ip, frame)
         {
@@ -140,7 +141,7 @@ impl SlowPath<'_> {
     }
 
     #[inline]
-    fn apply_rules(&mut self, packet: &Packet, frame: &mut Frame) -> Outcome {
+    fn apply_rules(&mut self, packet: &Packet, frame: &mut Frame) -> OrDrop {
         let at = self.at;
         if let Link::Endpoint(sender) = at.from {
             if let Some(count) = anti_spoof::check_offload(packet, frame)? {
@@ -164,15 +165,15 @@ impl SlowPath<'_> {
             }
             // EAPOL is only for the supplicant on the kernel's stack.
             _ if at.from != Link::Nic => unparsable(at.from, DropReason::Ethertype),
-            _ if !self.topology.has_kernel => Err(DropReason::NoKernel),
+            _ if !self.topology.kernel_enabled => Err(DropReason::NoKernel),
             _ => Ok(Verdict::unhashed(Link::Kernel, ForwardReason::LinkControl)),
         }
     }
 
     #[inline]
-    fn ip_packet(&mut self, packet: &Packet, ip: &Ip, frame: &mut Frame) -> Outcome {
+    fn ip_packet(&mut self, packet: &Packet, ip: &Ip, frame: &mut Frame) -> OrDrop {
         let (at, mac) = (self.at, packet.destination_mac);
-        // A flow could not let DHCP's replies in: they do not mirror the request's addresses.
+        // DHCP replies do not mirror the request's addresses, so they are matched by transaction id.
         let dhcp = (at.from == Link::Kernel).then(|| ip.dhcp(frame)).flatten();
         let dhcp_request = dhcp.filter(|dhcp| dhcp.is_request);
         if let Some(request) = dhcp_request {
@@ -188,30 +189,30 @@ impl SlowPath<'_> {
             frame,
         };
         let (host, from_wire) = (&cx.topology.host, at.from == Link::Nic);
-        let decision = match at.from {
+        let next = match at.from {
             Link::Nic if host.is_martian(ip.source, ip.destination) => Err(DropReason::Martian),
             Link::Kernel if dhcp_request.is_none() => from_kernel::check(cx).map(|()| None),
             Link::Endpoint(sender) => from_endpoint::check(cx, sender),
             _ => Ok(None),
         };
-        // Of the packets that have passed, only a local stack's can be for the wire.
-        let decision = match decision? {
-            Some(decision) => decision,
+        // The source is acceptable, so find the destination. Nothing from the wire goes back to it.
+        let next = match next? {
+            Some(next) => next,
             None if is_group(mac) || (from_wire && host.is_group(ip.destination)) => {
-                Decision::Verdict(self.flooder.multicast(cx, self.limits)?)
+                NextStep::Verdict(self.flooder.multicast(cx, self.limits)?)
             }
             None if from_wire || cx.interface().is_local_mac(mac) => deliver(cx)?,
             None => cx.forward(Link::Nic, ForwardReason::Outgoing),
         };
-        match decision {
-            Decision::Verdict(Verdict::Forward { to, .. }) if to == at.from => {
+        match next {
+            NextStep::Verdict(Verdict::Forward { to, .. }) if to == at.from => {
                 Err(DropReason::Unsolicited)
             }
-            Decision::Verdict(Verdict::AskFirewall(query)) => self.ask_firewall(query, ip, frame),
-            Decision::Verdict(verdict) => Ok(verdict),
-            Decision::Translate(nat) => translate(frame, ip, nat),
-            Decision::Orphaned => self.answer(packet, ip, frame),
-            Decision::Unclaimed if closed_port::deserves_answer(cx) => {
+            NextStep::Verdict(Verdict::AskFirewall(query)) => self.ask_firewall(query, ip, frame),
+            NextStep::Verdict(verdict) => Ok(verdict),
+            NextStep::Translate(nat) => translate(frame, ip, nat),
+            NextStep::Orphaned => self.answer(packet, ip, frame),
+            NextStep::Unclaimed if closed_port::deserves_answer(cx) => {
                 ip.validate(frame)?;
                 let limit = &mut self.topology[at.interface].answer_limit;
                 match limit.allow(ip.source, at.now) {
@@ -219,11 +220,11 @@ impl SlowPath<'_> {
                     false => Err(DropReason::Unsolicited),
                 }
             }
-            Decision::Unclaimed => Err(DropReason::Unsolicited),
+            NextStep::Unclaimed => Err(DropReason::Unsolicited),
         }
     }
 
-    fn ask_firewall(&mut self, mut query: FirewallQuery, ip: &Ip, frame: &mut Frame) -> Outcome {
+    fn ask_firewall(&mut self, mut query: FirewallQuery, ip: &Ip, frame: &mut Frame) -> OrDrop {
         if query.direction == Direction::Outbound {
             self.charge(Work::FirewallQueries, 1)?;
         } else if self.at.from == Link::Nic
@@ -237,7 +238,7 @@ impl SlowPath<'_> {
     }
 
     /// Replaces the frame with its answer, from the address and port that the peer used before NAT.
-    fn answer(&mut self, packet: &Packet, ip: &Ip, frame: &mut Frame) -> Outcome {
+    fn answer(&mut self, packet: &Packet, ip: &Ip, frame: &mut Frame) -> OrDrop {
         let mut answer = closed_port::answer(packet, ip, frame, self.pool);
         if let Some(wire) = self.connections.conntrack.translated_tuple(&ip.inbound())
             && let Content::Ip(answer_ip) = Packet::parse(&answer)?.content
@@ -249,14 +250,14 @@ impl SlowPath<'_> {
         Ok(Verdict::Answer { refuses })
     }
 
-    fn charge(&mut self, work: Work, amount: usize) -> Outcome<()> {
+    fn charge(&mut self, work: Work, amount: usize) -> OrDrop<()> {
         let user = self.topology.user_of(self.at.from);
         self.limits.charge(user, work, amount, self.at.now)
     }
 }
 
 /// A frame that the switch cannot read is dropped for `reason`, unless the kernel sent it.
-pub(crate) fn unparsable(from: Link, reason: DropReason) -> Outcome {
+pub(crate) fn unparsable(from: Link, reason: DropReason) -> OrDrop {
     match from {
         Link::Kernel => Ok(Verdict::unhashed(Link::Nic, ForwardReason::Outgoing)),
         _ => Err(reason),
@@ -264,7 +265,7 @@ pub(crate) fn unparsable(from: Link, reason: DropReason) -> Outcome {
 }
 
 /// Applies NAT to an outgoing frame, and forwards it to the wire.
-pub(crate) fn translate(frame: &mut Frame, ip: &Ip, to: Translation) -> Outcome {
+pub(crate) fn translate(frame: &mut Frame, ip: &Ip, to: Translation) -> OrDrop {
     let Translation { wire, next_hop } = to;
     nat::rewrite(frame, ip, &wire)?;
     if let Some(mac) = next_hop {

@@ -19,7 +19,7 @@ const CLOSED_TIMEOUT: Seconds = 30;
 const CONNTRACK_TIMEOUT: Seconds = 5 * DAY;
 /// A UDP flow that is still active after this long is a stream, not one request and its reply.
 const UDP_STREAM_AGE: Seconds = 2;
-/// The most data that can be in flight when a connection is picked up: the largest window.
+/// The most data that is assumed to be in flight when a connection is first seen in mid-stream.
 const MAX_UNSEEN_BYTES: u32 = 1 << 28;
 
 // The bits of `Connection::flags`.
@@ -47,7 +47,7 @@ pub(crate) enum Owner {
 
 /// The state of the conntrack entry that the connection's probe has left.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum ConntrackEntry {
+pub(super) enum ConntrackState {
     #[default]
     None,
     Kept,
@@ -56,12 +56,12 @@ pub(super) enum ConntrackEntry {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Connection {
+pub(crate) struct Connection {
     pub(crate) owner: Owner,
     /// Whose quota the connection counts against.
     pub(super) user: u32,
     pub(super) interface: u8,
-    /// The source and destination of the owner's last frame.
+    /// The source and destination MAC addresses of the owner's last frame.
     pub(crate) macs: [Mac; 2],
     pub(super) expires: Seconds,
     created: Seconds,
@@ -75,7 +75,7 @@ pub struct Connection {
     is_tcp: bool,
     /// Whether NAT gives it another tuple on the wire.
     pub(crate) is_translated: bool,
-    pub(super) conntrack: ConntrackEntry,
+    pub(super) conntrack: ConntrackState,
     /// Identifies its latest entry in the queue of short-lived connections.
     pub(super) ticket: u16,
 }
@@ -109,7 +109,7 @@ impl Connection {
         self.has(RESET) || self.has(BOTH_FIN)
     }
 
-    /// Whether it is closed for certain. After a RST it is not: the owner may ignore that.
+    /// Whether it is closed for certain. After a RST it is not: the owner may ignore the RST.
     pub(super) fn is_finished(&self) -> bool {
         self.has(BOTH_FIN) || self.owner == Owner::Dead
     }
@@ -125,7 +125,7 @@ impl Connection {
         self.is_established() && self.owner != Owner::Dead
     }
 
-    /// Whether it is no more than a forged packet, or one UDP request and its reply, can create.
+    /// Whether it is neither an established TCP connection nor a UDP stream. A flood creates only such.
     pub(super) fn is_short_lived(&self) -> bool {
         let is_stream = || self.expires >= self.created + UDP_STREAM_AGE + UDP_ANSWERED_TIMEOUT;
         !(self.is_established() && (self.is_tcp || is_stream()))
@@ -136,7 +136,7 @@ impl Connection {
     pub(crate) fn needs_new_query(&self, direction: Direction, now: Seconds) -> bool {
         // Without a conntrack entry, an incoming connection would escape rules like `ct count`.
         if self.is_tcp {
-            return (self.conntrack, direction) == (ConntrackEntry::Deleted, Direction::Inbound)
+            return (self.conntrack, direction) == (ConntrackState::Deleted, Direction::Inbound)
                 && !self.has(OUTGOING)
                 && !self.is_closed()
                 && self.owner != Owner::Dead;
@@ -165,7 +165,7 @@ impl Connection {
     #[inline]
     fn send_segment(&mut self, segment: &TcpHeader) {
         if segment.flags.has(TcpFlags::RST) {
-            // A RST that answers a stray segment takes its number from that, and closes nothing.
+            // A RST that answers a stray segment takes its number from that segment, and closes nothing.
             let is_abort = within(segment.sequence, self.snd_una, self.snd_nxt);
             self.flags |= RESET * u8::from(is_abort || !self.is_established());
             return;
@@ -195,12 +195,12 @@ impl Connection {
         self.restart_timeout(now);
     }
 
-    /// Returns false, having changed nothing, if an off-path attacker could have sent the segment.
+    /// Tracks a peer's segment, or returns false if an off-path attacker could have sent it.
     #[inline]
     fn receive_segment(&mut self, segment: &TcpHeader) -> bool {
         let flags = segment.flags;
-        // A connection is picked up from a keep-alive, which has the number SND.UNA - 1. The peer's
-        // first ACK may then cover data that the switch has never seen.
+        // The first segment seen from the owner may be a keep-alive, with the number SND.UNA - 1. The
+        // peer's first ACK may then cover data that the switch has never seen.
         let is_first = self.has(PICKED_UP) && !self.has(PEER_SEEN) && !flags.has(TcpFlags::RST);
         let unseen = if is_first { MAX_UNSEEN_BYTES } else { 1 };
         let max_ack = self.snd_nxt.wrapping_add(unseen);
@@ -238,10 +238,10 @@ impl Connection {
     /// Whether the switch must refresh and delete its conntrack entry. An inherited entry may be
     /// that of a kernel socket, until an endpoint sends on the connection.
     pub(super) fn owns_conntrack_entry(&self) -> bool {
-        self.conntrack == ConntrackEntry::Kept && self.owner != Owner::Unknown
+        self.conntrack == ConntrackState::Kept && self.owner != Owner::Unknown
     }
 
-    /// Whether it has been idle for so long that the kernel would have let that entry expire.
+    /// Whether it has been idle for so long that the kernel would have expired its conntrack entry.
     pub(super) fn is_idle_beyond_conntrack(&self, now: Seconds) -> bool {
         let left = self.expires.saturating_sub(now);
         (OPENING_OR_CLOSING_TIMEOUT + 1..ESTABLISHED_TIMEOUT - CONNTRACK_TIMEOUT).contains(&left)
@@ -251,7 +251,7 @@ impl Connection {
         self.has(OWNER_FIN)
     }
 
-    /// Whether the peer needs a RST if the owner dies. One that has acknowledged the FIN has the
+    /// Whether the peer needs a RST if the owner dies. A peer that has acknowledged the FIN has the
     /// whole stream, and a RST could make it discard data that it has not read yet.
     pub(crate) fn leaves_peer_waiting(&self) -> bool {
         let is_delivered = self.has_sent_fin() && self.snd_una == self.snd_nxt;
@@ -259,7 +259,8 @@ impl Connection {
     }
 
     /// The sequence numbers for RSTs. The peer accepts only its exact RCV.NXT (RFC 5961 §3.2). If
-    /// that lies between these two, the higher one draws a challenge ACK, which gets an exact RST.
+    /// RCV.NXT lies between SND.UNA and SND.NXT, the RST with SND.NXT draws a challenge ACK, which the
+    /// switch answers with an exact RST.
     pub(crate) fn reset_sequences(&self) -> impl Iterator<Item = u32> + use<> {
         let lower = Some(self.snd_una).filter(|&lower| lower != self.snd_nxt);
         [self.snd_nxt].into_iter().chain(lower)

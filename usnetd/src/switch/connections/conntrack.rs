@@ -1,10 +1,10 @@
-//! What connections have in the host's netfilter: its permission, conntrack entries and NAT.
+//! The connections' state in the host's netfilter: admissions, conntrack entries and NAT.
 
 use std::collections::{HashMap, VecDeque};
 
 use usnet_packet::Tuple;
 
-use super::connection::{Connection, ConntrackEntry, Owner};
+use super::connection::{Connection, ConntrackState, Owner};
 use crate::switch::FirewallEvent::{AddNatAlias, Admit, RemoveNatAlias};
 use crate::switch::FirewallEvent::{DeleteConntrack, RefreshConntrack};
 use crate::switch::table::{Slot, Table};
@@ -15,23 +15,22 @@ const MAX_HALF_OPEN: usize = 1024;
 const HALF_OPEN_TIMEOUT: Seconds = 2;
 
 #[derive(Debug, Default)]
-pub struct Conntrack {
-    /// By the tuple that the endpoint knows.
+pub(crate) struct Conntrack {
+    /// Keyed by the tuple that the endpoint knows.
     translations: HashMap<Tuple, Translation>,
     /// Maps a tuple on the wire to the one that the endpoint knows. The connection itself belongs
     /// to the worker of the latter.
     pub(crate) nat_aliases: HashMap<Tuple, Tuple>,
     /// The permission for the held frames that are now being classified again.
     admission: Option<Admission>,
-    /// The connections that have recently got an entry, oldest first, and when.
+    /// The connections that have recently got a conntrack entry, with the time, oldest first.
     recent: VecDeque<(Slot, Seconds)>,
-    /// The outbox, which the forwarder empties.
-    pub events: Vec<FirewallEvent>,
+    /// The events that the data plane has yet to deliver.
+    pub(super) events: VecDeque<FirewallEvent>,
 }
 
 impl Conntrack {
-    /// Applies an event that is addressed to this worker.
-    pub fn handle(&mut self, event: FirewallEvent) {
+    pub(super) fn handle(&mut self, event: FirewallEvent) {
         match event {
             AddNatAlias(wire, tuple) => {
                 self.nat_aliases.insert(wire, tuple);
@@ -47,11 +46,11 @@ impl Conntrack {
         }
     }
 
-    /// Ends the last [`Admit`]. The probe's conntrack entry is deleted unless a connection has it.
     #[inline]
-    pub fn end_admission(&mut self) {
+    pub(super) fn end_admission(&mut self) {
         if let Some(admission) = self.admission.take().filter(|ended| ended.in_conntrack) {
-            self.events.push(DeleteConntrack(admission.wire_tuple()));
+            self.events
+                .push_back(DeleteConntrack(admission.wire_tuple()));
         }
     }
 
@@ -59,7 +58,7 @@ impl Conntrack {
         (self.admission.as_ref()).filter(|admission| admission.tuple == *tuple)
     }
 
-    /// The admission for a connection. The first caller takes the conntrack entry over.
+    /// The current admission, if it is for `tuple`. Only the first caller gets its conntrack entry.
     pub(super) fn use_admission(&mut self, tuple: &Tuple) -> Option<Admission> {
         let admission = *self.admission_for(tuple)?;
         self.admission.as_mut()?.in_conntrack = false;
@@ -95,22 +94,23 @@ impl Conntrack {
             self.end_translation(&tuple);
             if let Some(nat) = admission.translation {
                 self.translations.insert(tuple, nat);
-                self.events.push(AddNatAlias(nat.wire, tuple));
+                self.events.push_back(AddNatAlias(nat.wire, tuple));
             }
         }
         if admission.in_conntrack {
-            connection.conntrack = ConntrackEntry::Kept;
+            connection.conntrack = ConntrackState::Kept;
             if connection.owner != Owner::Unknown {
                 self.recent.push_back((slot, now));
             }
             self.expire_half_open(table, now);
-        } else if connection.conntrack == ConntrackEntry::Deleted {
-            connection.conntrack = ConntrackEntry::None;
+        } else if connection.conntrack == ConntrackState::Deleted {
+            connection.conntrack = ConntrackState::None;
         }
     }
 
-    /// Keeps a SYN flood from filling conntrack. An established connection's entry is refreshed
-    /// instead: conntrack has seen only the probe, and would soon time it out in `SYN_SENT`.
+    /// Deletes old half-open connections' entries, so that a SYN flood cannot fill conntrack. An
+    /// established connection's entry is refreshed instead: conntrack has seen only the probe, and would
+    /// soon time it out in `SYN_SENT`.
     pub(super) fn expire_half_open(&mut self, table: &mut Table<Connection>, now: Seconds) {
         while let Some(&(slot, since)) = self.recent.front()
             && (self.recent.len() > MAX_HALF_OPEN || since + HALF_OPEN_TIMEOUT < now)
@@ -118,7 +118,8 @@ impl Conntrack {
             self.recent.pop_front();
             match table.get(slot) {
                 Some((tuple, open)) if open.is_established() && open.owns_conntrack_entry() => {
-                    self.events.push(RefreshConntrack(self.wire_tuple(tuple)));
+                    self.events
+                        .push_back(RefreshConntrack(self.wire_tuple(tuple)));
                 }
                 Some((&tuple, _)) => self.delete_entry(&mut table[slot], &tuple),
                 None => {}
@@ -128,14 +129,15 @@ impl Conntrack {
 
     pub(super) fn delete_entry(&mut self, connection: &mut Connection, tuple: &Tuple) {
         if connection.owns_conntrack_entry() {
-            connection.conntrack = ConntrackEntry::Deleted;
-            self.events.push(DeleteConntrack(self.wire_tuple(tuple)));
+            connection.conntrack = ConntrackState::Deleted;
+            self.events
+                .push_back(DeleteConntrack(self.wire_tuple(tuple)));
         }
     }
 
     pub(super) fn end_translation(&mut self, tuple: &Tuple) {
         if let Some(nat) = self.translations.remove(tuple) {
-            self.events.push(RemoveNatAlias(nat.wire, *tuple));
+            self.events.push_back(RemoveNatAlias(nat.wire, *tuple));
         }
     }
 }

@@ -16,8 +16,10 @@ use usnet_packet::{Tuple, protocol};
 
 use super::table::{Slot, Table};
 use super::topology::Topology;
-use super::{Admission, Arrival, EndpointId, InterfaceId, Link, Seconds, Translation};
-use connection::ConntrackEntry;
+use super::{
+    Admission, Arrival, EndpointId, FirewallEvent, InterfaceId, Link, Seconds, Translation,
+};
+use connection::ConntrackState;
 pub(crate) use connection::{Connection, Owner};
 use conntrack::Conntrack;
 
@@ -41,23 +43,24 @@ pub struct OpenConnection {
 #[derive(Debug, Default)]
 struct Usage {
     count: usize,
-    /// Connections join this queue, with a ticket, when they are created and when they close. One
-    /// that is still short-lived when it is pushed out is removed, so a flood evicts no other.
+    /// A connection is queued, with its `ticket`, when it is created and when it closes. On overflow the
+    /// oldest is removed if it is still short-lived, so a flood evicts no established connection.
     short_lived: VecDeque<(Slot, u16)>,
 }
 
 #[derive(Debug)]
 pub struct Connections {
     /// Entries are added and removed only by the methods below, which keep the indices.
-    pub table: Table<Connection>,
-    /// A user other than root gets at most half of it.
+    pub(super) table: Table<Connection>,
+    /// A user other than root gets at most half of the capacity.
     capacity: usize,
     by_port: BTreeSet<(u16, Slot)>,
     by_user: BTreeMap<u32, Usage>,
     last_ticket: u16,
-    pub conntrack: Conntrack,
-    /// The connections of dead endpoints that are due for a RST now, and at a given time.
+    pub(super) conntrack: Conntrack,
+    /// The connections of dead endpoints that are due for a RST now.
     resets: Vec<Tuple>,
+    /// Those that are due for one later, each with its time.
     delayed_resets: VecDeque<(Tuple, Seconds)>,
 }
 
@@ -73,6 +76,32 @@ impl Connections {
             resets: Vec::new(),
             delayed_resets: VecDeque::new(),
         }
+    }
+
+    /// The number of connections, including expired ones that have not been swept.
+    pub fn count(&self) -> usize {
+        self.table.len()
+    }
+
+    /// Applies an event that is addressed to this worker.
+    pub fn handle_firewall_event(&mut self, event: FirewallEvent) {
+        self.conntrack.handle(event);
+    }
+
+    /// Ends the last admission, and deletes its probe's conntrack entry if no connection took that.
+    #[inline]
+    pub fn end_admission(&mut self) {
+        self.conntrack.end_admission();
+    }
+
+    /// The events that the data plane has yet to deliver, oldest first.
+    pub fn firewall_events(&self) -> &VecDeque<FirewallEvent> {
+        &self.conntrack.events
+    }
+
+    #[inline]
+    pub fn next_firewall_event(&mut self) -> Option<FirewallEvent> {
+        self.conntrack.events.pop_front()
     }
 
     /// The connection with this tuple, unless it has expired.
@@ -95,7 +124,7 @@ impl Connections {
     pub(crate) fn add(&mut self, tuple: Tuple, connection: Connection) -> Option<Slot> {
         if let Some((slot, _)) = self.table.find(&tuple, |_| true) {
             // Leave the conntrack entry: the new connection's probe may just have reused it.
-            self.table[slot].conntrack = ConntrackEntry::None;
+            self.table[slot].conntrack = ConntrackState::None;
             self.remove(slot);
         }
         let user = connection.user;
@@ -127,7 +156,7 @@ impl Connections {
         }
     }
 
-    /// Removes the one of `user`'s connections in a sample that would expire first.
+    /// Samples some slots, and removes the connection of `user` among them that would expire first.
     fn evict(&mut self, user: u32) -> Option<()> {
         let sample = (0..EVICTION_SAMPLE).filter_map(|_| {
             let slot = self.table.advance_cursor();
@@ -207,8 +236,8 @@ impl Connections {
         }
     }
 
-    /// After a `claim` has changed, or with `None` the grants: removes the connections whose owner
-    /// has lost the port, and spreads UDP flows over the port's current sharers.
+    /// Removes the connections whose owner has lost the port, and spreads UDP flows over the port's
+    /// current sharers. `claim` is the claim that has changed, or `None` if the grants have.
     pub(crate) fn reconcile(
         &mut self,
         topology: &Topology,
@@ -239,7 +268,7 @@ impl Connections {
         }
     }
 
-    /// At least the connections that `claim` covers. `None` stands for all.
+    /// A superset of the connections that `claim` covers. Without a claim, all connections.
     fn candidates(&self, claim: Option<&Claim>) -> Vec<(Slot, Tuple)> {
         if let Some(tuple) = claim.and_then(single_tuple) {
             return Vec::from_iter(self.find(&tuple, 0).map(|slot| (slot, tuple)));
@@ -263,8 +292,8 @@ impl Connections {
         }
     }
 
-    /// Schedules RSTs for the peers of a dead endpoint: now, and in a second in case that is lost.
-    /// After a FIN only the second is sent, since the ACK for the FIN may be on its way.
+    /// Schedules RSTs for the peers of a dead endpoint: one now, and another 1 s later in case the first
+    /// is lost. After a FIN only the later RST is sent, since the ACK for the FIN may be on its way.
     pub(crate) fn orphan(&mut self, id: EndpointId, now: Seconds) {
         for (slot, tuple) in self.owned_by(id) {
             let connection = &mut self.table[slot];

@@ -17,7 +17,7 @@ const OWNER: u8 = 1;
 const PEER: u8 = 2;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Flow {
+pub(crate) struct Flow {
     pub(crate) owner: Link,
     /// Whose quota the flow counts against. The kernel's flows are root's.
     pub(super) user: u32,
@@ -44,7 +44,7 @@ impl Flow {
         }
     }
 
-    /// A flow of the kernel's that began before the switch saw it.
+    /// A kernel flow that began before the switch saw it.
     pub(super) fn adopted(expires: Seconds, is_kernel_udp_socket: bool) -> Self {
         Self {
             expires,
@@ -75,8 +75,8 @@ impl Flow {
         self.is_closed() || (sender_holds_port && !self.is_established())
     }
 
-    /// Whether the kernel's UDP socket has been closed. No packet says so, but an endpoint can
-    /// only have got its port afterwards.
+    /// Whether the kernel's UDP socket has been closed. No packet signals that, but it must be so if an
+    /// endpoint has since claimed the port.
     #[inline]
     pub(crate) fn is_stale(&self, topology: &Topology, on: InterfaceId, tuple: &Tuple) -> bool {
         self.is_kernel_udp_socket
@@ -109,8 +109,8 @@ impl Flow {
     pub(crate) fn send(&mut self, ip: &Ip, frame: &[u8], now: Seconds) {
         let is_new = ip.tcp(frame).is_some_and(|tcp| self.tcp.send(&tcp));
         self.seen = OWNER | if is_new { 0 } else { self.seen };
-        // A routed packet has lost a hop from the usual initial TTLs. A container that makes up
-        // for that only loses its own flow.
+        // A container's packet was routed, so its TTL is below the usual initial values. A container
+        // that fakes such a TTL can only lose its own flow.
         self.is_kernel_udp_socket = ip.transport == Transport::Udp
             && self.owner == Link::Kernel
             && matches!(ip.hop_limit(frame), 64 | 128 | 255);

@@ -20,7 +20,7 @@ pub(crate) use flow::Flow;
 pub const MAX_FLOWS: usize = 1 << 20;
 /// How many old flows a new one examines to find one to evict.
 const EVICTION_TRIES: usize = 4096;
-/// How many slots one page of a listing examines, and how many flows fit in its message.
+/// One page of a listing ends after this many slots, or this many flows, which fill a message.
 const PAGE_SLOTS: usize = 4096;
 const PAGE_FLOWS: usize = 256;
 
@@ -29,7 +29,7 @@ const PAGE_FLOWS: usize = 256;
 pub struct KernelConnection {
     /// The tuple on the wire.
     pub tuple: Tuple,
-    /// How much longer its flow is to live at least.
+    /// The minimum remaining lifetime of its flow.
     pub timeout: Seconds,
     /// Whether it ends at a socket of the host, and not in a container behind NAT.
     pub has_socket: bool,
@@ -38,7 +38,7 @@ pub struct KernelConnection {
 #[derive(Debug)]
 pub struct Flows {
     /// Entries are added and removed only by the methods below, which keep the indices.
-    pub table: Table<Flow>,
+    pub(super) table: Table<Flow>,
     capacity: usize,
     /// The slots of the latest flows, oldest first.
     eviction_queue: VecDeque<Slot>,
@@ -56,6 +56,15 @@ impl Flows {
             by_endpoint: BTreeSet::new(),
             count_by_user: BTreeMap::new(),
         }
+    }
+
+    /// The number of flows, including expired ones that have not been swept.
+    pub fn count(&self) -> usize {
+        self.table.len()
+    }
+
+    pub(crate) fn tuples(&self) -> impl Iterator<Item = &Tuple> {
+        self.table.iter().map(|(_, tuple, _)| tuple)
     }
 
     /// The flow with this tuple: the kernel's, or that of an endpoint on `interface`. One that has
@@ -105,8 +114,8 @@ impl Flows {
         Some(slot)
     }
 
-    /// Removes the oldest flow that is expired, closed or unanswered. Established flows that come
-    /// before it leave the queue for good: when they close, their timeouts end them.
+    /// Removes the oldest flow that is expired, closed or unanswered. Older, established flows leave the
+    /// eviction queue, and end only by their timeouts.
     fn evict(&mut self, now: Seconds) -> bool {
         let oldest = std::iter::from_fn(|| self.eviction_queue.pop_front());
         let victim = oldest.take(EVICTION_TRIES).find(|&slot| {

@@ -18,7 +18,7 @@ const RESET_TIMEOUT: Seconds = 30;
 
 /// How far an ACK may lag behind, however small the peer's window. Conntrack's `MAXACKWINCONST`.
 const MIN_ACK_WINDOW: u32 = 66_000;
-/// On a picked-up flow, a FIN or RST counts only within this distance of RCV.NXT.
+/// In the state `PickedUp`, a FIN or RST counts only within this distance of RCV.NXT.
 const ASSUMED_WINDOW: u32 = 1 << 20;
 
 // Indices into the pairs of a `Tracker`.
@@ -26,7 +26,7 @@ const OWNER: usize = 0;
 const PEER: usize = 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum State {
+enum TcpState {
     /// The kernel has reported the connection, and has sent nothing on it since.
     #[default]
     Adopted,
@@ -41,7 +41,7 @@ enum State {
 /// The sequence variables are the owner's, and named as in RFC 9293 §3.3.1.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Tracker {
-    state: State,
+    state: TcpState,
     iss: u32,
     snd_nxt: u32,
     rcv_nxt: u32,
@@ -55,7 +55,8 @@ pub(super) struct Tracker {
 }
 
 impl Tracker {
-    /// Scaling needs the option from both ends, and never applies to a SYN (RFC 7323 §2.2).
+    /// The window in bytes. Scaling needs both ends' options, and never applies to a SYN (RFC 7323
+    /// §2.2).
     fn window(&self, side: usize, segment: &TcpHeader) -> u32 {
         let scale = self.window_scale[1 - side].and(self.window_scale[side]);
         let scale = scale.filter(|_| !segment.flags.has(TcpFlags::SYN));
@@ -63,7 +64,7 @@ impl Tracker {
     }
 
     fn is_opening(&self) -> bool {
-        matches!(self.state, State::SynSent | State::SynReceived)
+        matches!(self.state, TcpState::SynSent | TcpState::SynReceived)
     }
 
     /// Tracks a segment from the owner. Returns whether it starts a new connection.
@@ -73,7 +74,7 @@ impl Tracker {
             let is_new = !self.is_opening() || self.reset || self.iss != segment.sequence;
             if is_new {
                 *self = Self {
-                    state: State::SynSent,
+                    state: TcpState::SynSent,
                     iss: segment.sequence,
                     snd_nxt: segment.end,
                     max_window: [segment.window.into(), 0],
@@ -90,16 +91,16 @@ impl Tracker {
         self.note_fin(OWNER, flags);
         match self.state {
             // From `SynSent`, the owner has got a SYN-ACK by a path that bypasses the switch.
-            State::Adopted | State::PickedUp | State::SynSent => {
-                (self.state, self.rcv_nxt) = (State::PickedUp, ack);
+            TcpState::Adopted | TcpState::PickedUp | TcpState::SynSent => {
+                (self.state, self.rcv_nxt) = (TcpState::PickedUp, ack);
                 return false;
             }
-            State::SynReceived if flags.has(TcpFlags::SYN) => {}
-            State::SynReceived => {
-                self.state = State::Established;
+            TcpState::SynReceived if flags.has(TcpFlags::SYN) => {}
+            TcpState::SynReceived => {
+                self.state = TcpState::Established;
                 (self.rcv_nxt, self.rcv_window_end) = (ack, ack);
             }
-            State::Established => {}
+            TcpState::Established => {}
         }
         let window = self.window(OWNER, segment);
         self.snd_nxt = later(self.snd_nxt, segment.end);
@@ -119,25 +120,25 @@ impl Tracker {
             // A SYN without ACK is a simultaneous open, unless the socket is gone after a RST.
             _ if self.is_opening() && flags.has(TcpFlags::SYN) => {
                 (acknowledges_syn || (flags.is_initial_syn() && !self.reset)).then_some(())?;
-                self.state = State::SynReceived;
+                self.state = TcpState::SynReceived;
                 self.rcv_nxt = segment.sequence.wrapping_add(1);
                 self.rcv_window_end = self.rcv_nxt.wrapping_add(self.max_window[OWNER]);
                 self.max_window[PEER] = segment.window.into();
                 self.window_scale[PEER] = segment.scale;
                 return Some(acknowledges_syn);
             }
-            State::SynSent if flags.has(TcpFlags::RST) => {
+            TcpState::SynSent if flags.has(TcpFlags::RST) => {
                 self.reset |= acknowledges_syn;
                 return acknowledges_syn.then_some(false);
             }
             // A peer that still has an earlier connection on this tuple sends an empty ACK, which
             // the owner must get in order to reset that connection (RFC 9293 §3.5.1).
-            State::SynSent => return (segment.end == segment.sequence).then_some(false),
+            TcpState::SynSent => return (segment.end == segment.sequence).then_some(false),
             _ if flags.is_initial_syn() => return None,
             // The windows are unknown. Any segment passes, but a blind FIN or RST ends nothing.
-            State::Adopted | State::PickedUp => {
+            TcpState::Adopted | TcpState::PickedUp => {
                 let distance = (segment.sequence.wrapping_sub(self.rcv_nxt) as i32).unsigned_abs();
-                let is_near = self.state == State::PickedUp && distance <= ASSUMED_WINDOW;
+                let is_near = self.state == TcpState::PickedUp && distance <= ASSUMED_WINDOW;
                 if flags.has(TcpFlags::RST | TcpFlags::FIN) && !is_near {
                     return Some(false);
                 }
@@ -154,7 +155,7 @@ impl Tracker {
         Some(!self.unconfirmed_reset)
     }
 
-    /// Writes only for a FIN: both flags are read as one word next, which would stall on a write.
+    /// Writes only on a FIN, to avoid a store-forwarding stall when both flags are read as one word.
     fn note_fin(&mut self, side: usize, flags: TcpFlags) {
         if flags.has(TcpFlags::FIN) {
             self.sent_fin[side] = true;
@@ -173,8 +174,8 @@ impl Tracker {
     pub(super) fn may_be_in_flight(&self, number: u32) -> bool {
         let window = self.max_window[PEER].max(MIN_ACK_WINDOW);
         let low = match self.state {
-            State::Adopted | State::PickedUp => return true,
-            State::SynSent => self.iss,
+            TcpState::Adopted | TcpState::PickedUp => return true,
+            TcpState::SynSent => self.iss,
             _ => self.snd_nxt.wrapping_sub(window + 1),
         };
         within(number, low, self.snd_nxt)

@@ -9,9 +9,9 @@ use std::net::IpAddr;
 use usnet_packet::Tuple;
 
 #[derive(Debug)]
-pub(super) struct Key([u64; 11]);
+pub(super) struct HashKey([u64; 11]);
 
-impl Key {
+impl HashKey {
     pub(super) fn random() -> Self {
         let source = RandomState::new();
         Self(std::array::from_fn(|index| source.hash_one(index)))
@@ -54,7 +54,7 @@ mod tests {
 
     #[test]
     fn tuples_that_count_up_are_spread_evenly_under_any_key() {
-        for (key, ipv4) in (0..40).map(|round| (Key::random(), round % 2 == 0)) {
+        for (key, ipv4) in (0..40).map(|round| (HashKey::random(), round % 2 == 0)) {
             let mut chains = vec![0_u32; 1 << 14];
             for number in 0..1_u32 << 14 {
                 let address = |last: u32| match ipv4 {

@@ -1,4 +1,4 @@
-//! The hash table under flows and connections. It chains its entries and has a fixed number of
+//! The hash table that stores flows and connections. It chains its entries and has a fixed number of
 //! buckets, so no frame waits for a rehash.
 
 mod hash;
@@ -17,7 +17,7 @@ const SLOT_IN_USE: &str = "a slot is used only while its entry exists";
 
 /// An entry's index plus 1. It is valid until that entry is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Slot(NonZeroU32);
+pub(crate) struct Slot(NonZeroU32);
 
 impl Slot {
     pub(crate) fn at(index: usize) -> Self {
@@ -32,20 +32,20 @@ impl Slot {
 /// Aligned so that it spans at most two cache lines.
 #[derive(Debug)]
 #[repr(align(32))]
-struct Entry<V> {
+struct ChainEntry<V> {
     tuple: Tuple,
     value: V,
     next: Option<Slot>,
 }
 
 #[derive(Debug)]
-pub struct Table<V> {
-    key: hash::Key,
+pub(crate) struct Table<V> {
+    key: hash::HashKey,
     /// The first slot of each chain.
     heads: Vec<Option<Slot>>,
     /// How many entries have each local port. A lookup for a port with none skips the hash.
     count_by_port: Vec<u32>,
-    entries: Vec<Option<Entry<V>>>,
+    entries: Vec<Option<ChainEntry<V>>>,
     free: Vec<Slot>,
     /// The position of [`Self::advance_cursor`].
     cursor: usize,
@@ -58,7 +58,7 @@ impl<V> Table<V> {
         // page faults, and the slowly growing RSS would look like a leak.
         let heads = Vec::from_iter((0..capacity.next_power_of_two()).map(|_| black_box(None)));
         Self {
-            key: hash::Key::random(),
+            key: hash::HashKey::random(),
             heads,
             count_by_port: vec![0; 1 << u16::BITS],
             entries: Vec::with_capacity(capacity),
@@ -68,7 +68,7 @@ impl<V> Table<V> {
     }
 
     /// The number of entries, including expired ones that have not been swept.
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.entries.len() - self.free.len()
     }
 
@@ -94,10 +94,11 @@ impl<V> Table<V> {
     }
 
     /// Loads the first two entries of each bucket into the cache. The loads within one loop are
-    /// independent, so their misses overlap. They are real loads: the CPU would drop so many hints.
+    /// independent, so their misses overlap. It uses real loads, because the CPU would drop that many
+    /// prefetch instructions.
     #[inline]
     pub(crate) fn prefetch(&self, buckets: impl Iterator<Item = usize>) {
-        // Each holds a bucket at first, and then a slot or 0.
+        // Each cursor holds a bucket at first, and then a slot or 0.
         let mut cursors = [0; Batch::MAX_FRAMES];
         let pairs = cursors.iter_mut().zip(buckets);
         let count = pairs.map(|(cursor, bucket)| *cursor = bucket).count();
@@ -140,12 +141,12 @@ impl<V> Table<V> {
         self.count_by_port[usize::from(tuple.local_port)] += 1;
         let bucket = self.bucket(&tuple);
         let next = self.heads[bucket].replace(slot);
-        self.entries[slot.index()] = Some(Entry { tuple, value, next });
+        self.entries[slot.index()] = Some(ChainEntry { tuple, value, next });
         slot
     }
 
     pub(crate) fn remove(&mut self, slot: Slot) -> Option<(Tuple, V)> {
-        let Entry { tuple, value, next } = self.entries[slot.index()].take()?;
+        let ChainEntry { tuple, value, next } = self.entries[slot.index()].take()?;
         let bucket = self.bucket(&tuple);
         if self.heads[bucket] == Some(slot) {
             self.heads[bucket] = next;

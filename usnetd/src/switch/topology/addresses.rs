@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use usnet_packet::host::Addresses;
 use usnet_packet::{is_interface_local, is_peer};
 
-/// Keeps sorted copies as integers, because each frame needs several lookups.
+/// The addresses, with sorted copies as integers, because each frame needs several lookups.
 #[derive(Debug, Default)]
 pub struct HostAddresses {
     pub(crate) all: Addresses,
@@ -47,8 +47,8 @@ impl HostAddresses {
         }
     }
 
-    /// Whether the kernel can take a datagram for this address that exceeds the MTU. DNAT may
-    /// route it on, and the kernel then fragments only IPv4.
+    /// Whether the kernel can take a datagram above the MTU for this address. DNAT may forward it, and
+    /// the kernel then fragments only IPv4.
     pub(crate) fn accepts_oversized(&self, address: IpAddr) -> bool {
         self.has(address) && (address.is_ipv4() || !self.all.forwards_ipv6)
     }

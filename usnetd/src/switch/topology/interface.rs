@@ -18,12 +18,12 @@ const GRACE_PERIOD: Seconds = 5;
 const DHCP_TIMEOUT: Seconds = 60;
 /// How long the addresses of a dead endpoint are remembered.
 const ORPHANED_TIMEOUT: Seconds = 600;
-/// The most DHCP requests, and the most such addresses, that are remembered.
+/// The capacity of an [`ExpiringSet`].
 const MAX_REMEMBERED: usize = 256;
 
-/// Something that an endpoint had to itself.
+/// An address or port that belonged to one endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Address {
+pub(crate) enum OwnAddress {
     Ip(IpAddr),
     Mac(Mac),
     /// Recorded only during the grace period. After it, every closed port gets RSTs.
@@ -71,8 +71,8 @@ pub struct Interface {
     last_revocation: Option<Seconds>,
     /// The transactions of the kernel's DHCP client.
     dhcp_requests: ExpiringSet<(u32, bool)>,
-    /// What dead endpoints had, so that their peers get RSTs.
-    orphaned: ExpiringSet<Address>,
+    /// The addresses and ports of dead endpoints, so that their peers get RSTs.
+    orphaned: ExpiringSet<OwnAddress>,
 }
 
 impl Interface {
@@ -81,7 +81,7 @@ impl Interface {
         self.host_macs.contains(&mac)
     }
 
-    /// The endpoint that has `mac` as its own. It wins if the host gets that address too.
+    /// The endpoint that has `mac` as its own. The endpoint keeps it even if the host gets it too.
     #[inline]
     pub(crate) fn endpoint_with_mac(&self, mac: Mac) -> Option<Link> {
         let entry = self.endpoint_macs.iter().find(|(known, _)| *known == mac);
@@ -119,10 +119,10 @@ impl Interface {
         if !self.may_be_reattaching(id, now) {
             let in_grace_period = self.in_grace_period(now);
             let macs = self.endpoint_macs.iter().filter(|(_, owner)| *owner == id);
-            let ips = self.claims.addresses_of(link).map(Address::Ip);
+            let ips = self.claims.addresses_of(link).map(OwnAddress::Ip);
             let ports = self.claims.ports_of(link).filter(|_| in_grace_period);
-            let all = macs.map(|&(mac, _)| Address::Mac(mac)).chain(ips);
-            for address in all.chain(ports.map(Address::Port)).take(MAX_REMEMBERED) {
+            let all = macs.map(|&(mac, _)| OwnAddress::Mac(mac)).chain(ips);
+            for address in all.chain(ports.map(OwnAddress::Port)).take(MAX_REMEMBERED) {
                 (self.orphaned).insert(address, now.saturating_add(ORPHANED_TIMEOUT));
             }
         }
@@ -133,7 +133,7 @@ impl Interface {
     }
 
     /// Whether an endpoint that had this address has died recently.
-    pub(crate) fn is_orphaned(&self, address: Address, now: Seconds) -> bool {
+    pub(crate) fn is_orphaned(&self, address: OwnAddress, now: Seconds) -> bool {
         self.orphaned.contains(&address, now)
     }
 
@@ -184,7 +184,7 @@ impl Interface {
         (self.dhcp_requests).insert(request.transaction, now.saturating_add(DHCP_TIMEOUT));
     }
 
-    /// Several servers may reply to one request, so a reply does not end the transaction.
+    /// Whether `reply` answers a recent request. The request stays open, for other servers' replies.
     pub(crate) fn expects_dhcp_reply(&self, reply: Dhcp, now: Seconds) -> bool {
         !reply.is_request && self.dhcp_requests.contains(&reply.transaction, now)
     }

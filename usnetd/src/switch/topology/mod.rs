@@ -1,4 +1,5 @@
-//! What the switch connects: the host, its interfaces, and the endpoints attached to those.
+//! What the switch connects: the host, its interfaces, and the endpoints attached to those. The *host*
+//! is the machine, whose addresses and firewall all stacks share. The *kernel* is one of those stacks.
 
 mod addresses;
 mod interface;
@@ -13,7 +14,7 @@ use usnet_packet::{Cidr, Tuple, is_peer};
 use super::claims::{ClaimError, Holder, Match};
 use super::{Direction, EndpointId, EndpointMac, FirewallQuery, InterfaceId, Link, Seconds};
 use addresses::HostAddresses;
-pub(crate) use interface::{Address, Interface};
+pub(crate) use interface::{Interface, OwnAddress};
 
 /// Linux's `overflowgid`, which stands for an unknown group.
 const NO_GROUP: u32 = 65_534;
@@ -24,7 +25,7 @@ pub struct Endpoint {
     pub(crate) rights: Rights,
 }
 
-/// Whose an endpoint is, and what it may do besides claiming ports on the host's addresses.
+/// Who owns an endpoint, and what it may do besides claiming ports on the host's addresses.
 #[derive(Clone, Debug)]
 pub struct Rights {
     /// The uid, as the kernel reported it. Root may use any IP or MAC address that is free.
@@ -40,7 +41,7 @@ pub struct Rights {
 }
 
 impl Rights {
-    /// The rights that every endpoint of this user has.
+    /// The default rights of an endpoint of this user.
     pub fn of(user: u32) -> Self {
         Self {
             user,
@@ -61,22 +62,23 @@ impl Rights {
 #[derive(Debug, Default)]
 pub struct Topology {
     /// Whether the kernel may send and receive at all.
-    pub(crate) has_kernel: bool,
+    pub(crate) kernel_enabled: bool,
     /// Whether the host has any firewall rule that could matter. If not, nothing is asked.
     pub has_firewall: bool,
     /// Whether pings and packets for closed ports go unanswered.
     pub is_silent: bool,
+    /// The IP addresses that the kernel and the endpoints share.
     pub host: HostAddresses,
     interfaces: Vec<Interface>,
     endpoints: Vec<Option<Endpoint>>,
-    /// Learned by this worker, and not yet announced to the others.
+    /// An endpoint's MAC address that this worker has learned, and not yet announced to the others.
     pub(crate) learned_mac: Option<EndpointMac>,
 }
 
 impl Topology {
-    pub(crate) fn new(has_kernel: bool, is_silent: bool) -> Self {
+    pub(crate) fn new(kernel_enabled: bool, is_silent: bool) -> Self {
         Self {
-            has_kernel,
+            kernel_enabled,
             is_silent,
             ..Self::default()
         }
@@ -146,7 +148,7 @@ impl Topology {
         claims.covering(tuple, self.host.has(tuple.local)).next()
     }
 
-    /// The link that the claims give a new flow with this tuple to.
+    /// The link that gets a new flow with this tuple, according to the claims.
     pub(crate) fn receiver(&self, interface: InterfaceId, tuple: &Tuple) -> Option<Link> {
         Some(self.claim_for(interface, tuple)?.pick(tuple).link)
     }
@@ -178,7 +180,7 @@ impl Topology {
         })
     }
 
-    /// The endpoint as the holder of a claim that it asks for.
+    /// Builds the [`Holder`] for a claim that an endpoint asks for.
     pub(crate) fn holder(&self, id: EndpointId, claim: &Claim, shared: bool) -> Holder {
         let (rights, address) = (&self[id].rights, claim.address);
         Holder {

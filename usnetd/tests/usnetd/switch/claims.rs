@@ -107,7 +107,7 @@ fn a_port_is_opened_to_the_kernel_for_a_prefix_and_needs_no_flows() {
         );
         assert_eq!(case.wire(22, SYN), TO_KERNEL);
         assert_eq!(case.send(Link::Kernel, 22, SYN | ACK), OUT);
-        assert_eq!(case.switch.flows.table.len(), 0);
+        assert_eq!(case.switch.flows.count(), 0);
         let mut stranger = case.inbound(22, SYN);
         stranger.from.set_ip(case.stranger);
         assert_eq!(case.arrives(&stranger), UNSOLICITED);

@@ -96,7 +96,7 @@ fn a_flood_of_syns_takes_a_sixteenth_of_the_table_and_no_open_connection() {
             syn.from.set_port(port);
             assert_eq!(case.arrives(&syn), Ok(ALICE));
         }
-        assert_eq!(case.switch.connections.table.len(), 1 + 64 / 16);
+        assert_eq!(case.switch.connections.count(), 1 + 64 / 16);
         case.switch.detach(id(ALICE), case.now);
         assert_eq!(case.resets(), [101]);
     });
@@ -109,7 +109,7 @@ fn a_user_has_half_the_table_and_further_connections_still_work() {
             case.claim(ALICE, tcp(case.any, port));
             case.peer_connects(ALICE, port);
         }
-        assert_eq!(case.switch.connections.table.len(), 32);
+        assert_eq!(case.switch.connections.count(), 32);
         assert!((1..100).all(|port| case.wire(port, ACK) == Ok(ALICE)));
     });
 }
@@ -120,7 +120,7 @@ fn a_connection_ends_with_its_claim_and_outlives_a_wider_one() {
         case.alice_serves();
         case.claim(ALICE, case.narrowed(80));
         case.switch.release(id(ALICE), &tcp(case.any, 80));
-        assert_eq!(case.switch.connections.table.len(), 1);
+        assert_eq!(case.switch.connections.count(), 1);
         case.switch.release(id(ALICE), &case.narrowed(80));
         assert_eq!(
             (case.wire(80, ACK), case.send(ALICE, 80, ACK)),

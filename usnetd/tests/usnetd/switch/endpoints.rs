@@ -262,10 +262,10 @@ fn a_user_causes_only_so_many_tiny_segments_and_copies() {
 
 #[test]
 fn a_multicast_over_the_limit_that_the_kernel_may_not_get_counts_as_that_refusal() {
-    let settings = Settings {
+    let settings = SwitchSettings {
         kernel: false,
         flows: 64,
-        ..Settings::default()
+        ..SwitchSettings::default()
     };
     for mut case in cases_with(settings) {
         case.claim(ALICE, udp(case.any, 7));

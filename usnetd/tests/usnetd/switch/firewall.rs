@@ -23,8 +23,7 @@ impl FirewallSteps for Case {
         let FirewallQuery { tuple, kind, .. } = self.query(from, sample).unwrap();
         self.switch
             .connections
-            .conntrack
-            .handle(FirewallEvent::Admit(Admission {
+            .handle_firewall_event(FirewallEvent::Admit(Admission {
                 tuple,
                 kind,
                 translation: wire.map(|wire| Translation {
@@ -34,15 +33,15 @@ impl FirewallSteps for Case {
                 in_conntrack: kind == probe::Kind::Syn,
             }));
         let outcome = self.classify(from, sample.frame());
-        self.switch.connections.conntrack.end_admission();
-        for event in self.switch.connections.conntrack.events.clone() {
-            self.switch.connections.conntrack.handle(event);
+        self.switch.connections.end_admission();
+        for event in self.switch.connections.firewall_events().clone() {
+            self.switch.connections.handle_firewall_event(event);
         }
         outcome
     }
 
     fn take_conntrack_deletions(&mut self) -> usize {
-        let events = self.switch.connections.conntrack.events.drain(..);
+        let events = std::iter::from_fn(|| self.switch.connections.next_firewall_event());
         events
             .filter(|it| matches!(it, FirewallEvent::DeleteConntrack(_)))
             .count()
@@ -177,7 +176,7 @@ fn a_connection_that_opens_slowly_is_asked_about_again_to_get_its_entry_back() {
         case.now += 3;
         case.switch.sweep(case.now);
         assert!(matches!(
-            case.switch.connections.conntrack.events[..],
+            Vec::from(case.switch.connections.firewall_events().clone())[..],
             [FirewallEvent::RefreshConntrack(_)]
         ));
     });

@@ -32,7 +32,7 @@ fn a_reset_an_error_or_an_echo_reply_from_the_kernel_opens_nothing() {
         for sample in [case.outbound(22, RST), error.outgoing(), reply] {
             assert_eq!(case.classify(Link::Kernel, sample.frame()), OUT);
         }
-        assert_eq!(case.switch.flows.table.len(), 0);
+        assert_eq!(case.switch.flows.count(), 0);
     });
 }
 
@@ -273,10 +273,10 @@ fn dhcp_replies_pass_only_while_their_request_is_outstanding() {
 
 #[test]
 fn without_host_rings_the_kernel_gets_nothing() {
-    let settings = Settings {
+    let settings = SwitchSettings {
         kernel: false,
         flows: 64,
-        ..Settings::default()
+        ..SwitchSettings::default()
     };
     cases_with(settings).into_iter().for_each(|mut case| {
         assert_eq!(case.send(Link::Kernel, 1, SYN), Err(DropReason::NoKernel));
