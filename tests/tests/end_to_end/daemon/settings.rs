@@ -65,7 +65,7 @@ pub(crate) fn the_start_names_each_listener_that_it_cuts_off() {
     sshd.wait_for_text("listening");
 
     let mut daemon = bed.daemon_with("--allow-kernel tcp:443");
-    daemon.wait_for_text("does to a VPN: udp:40000 of end_to_end");
+    daemon.wait_for_text("breaks a VPN server: udp:40000 of end_to_end");
     daemon.wait_for_text("tcp:81");
     let log = daemon.stderr();
     let warnings = Vec::from_iter(
