@@ -1,7 +1,7 @@
 //! Ethernet frames for usnet: the one parser for the switch and the socket library, and the code
 //! that builds, checksums, segments and reassembles frames.
 //!
-//! Start at [`Frame`] for buffers, [`Packet::parse`] for parsing, and [`offload::fit`] for sending.
+//! Start at [`Frame`] for buffers, [`Packet::parse`] for parsing, and [`offload::fit()`] for sending.
 //!
 //! This crate makes no system call, takes no lock and reads no clock; `clippy.toml` enforces that.
 //! The exception is the `netmap` feature, with which dropping a frame may return its buffer to a

@@ -54,7 +54,7 @@ pub struct ForwarderConfig {
     pub(crate) crashes: u64,
 }
 
-/// From the supervisor. The forwarder answers with [`Report::Done`], except where noted.
+/// From the supervisor. The forwarder answers with `Report::Done`, except where noted.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
     /// Answer once the control thread and every worker have shown that they are not stuck.
@@ -94,7 +94,7 @@ pub enum Command {
         pipe: Option<Registration>,
     },
     /// Let a worker query the host's firewall, with probe tokens that begin with `key`. Attached
-    /// are one fd for each probe socket, and then the socket for [`firewall`]'s messages.
+    /// are one fd for each probe socket, and then the socket for the messages in `firewall`.
     ConnectFirewall {
         worker: usize,
         key: u32,
@@ -114,7 +114,7 @@ pub enum Command {
     /// Start serving clients. Attached are the listening control socket and, if the prototype's
     /// socket is configured, the socket for [`LegacyEvent`]s. Not answered.
     Serve,
-    /// The result of the last [`PrivilegedRequest`]. Not answered.
+    /// The result of the last `PrivilegedRequest`. Not answered.
     PrivilegedReply(Result<Vec<Registration>, Refusal>),
 }
 
