@@ -31,11 +31,13 @@ need() {
     [[ ${#missing[@]} -gt 0 ]] || return 0
     command -v apt-get >/dev/null || fail "please install these, by Debian's names: ${missing[*]}"
     need_root "install ${missing[*]}"
-    # apt fails if it is running already, as it may be for another of these scripts.
-    local one_at_a_time=("${root[@]}" flock /var/lib/apt)
-    "${one_at_a_time[@]}" apt-get update -qq
-    "${one_at_a_time[@]}" env DEBIAN_FRONTEND=noninteractive \
+    "${root[@]}" apt-get update -qq
+    "${root[@]}" env DEBIAN_FRONTEND=noninteractive \
         apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+need_lint_tools() {
+    need shellcheck:shellcheck /usr/share/doc/python3-venv:python3-venv
 }
 
 need_test_tools() {
