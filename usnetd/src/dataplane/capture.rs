@@ -189,9 +189,9 @@ fn matches(filter: &Filter, interface: &str, trace: &Trace<'_>, frame: &[u8]) ->
     }
     let has_link =
         |&link: &LinkName| trace.from == link || trace.to.iter().any(|&to| link == to.into());
-    let has_port = |&port: &u16| match Packet::parse(frame).map(|packet| packet.content) {
+    let has_port = || match Packet::parse(frame).map(|packet| packet.content) {
         Ok(Content::Ip(ip)) if protocol::has_ports(ip.protocol) => {
-            [ip.source_port, ip.destination_port].contains(&port)
+            filter.ports.contains(&ip.source_port) || filter.ports.contains(&ip.destination_port)
         }
         _ => false,
     };
@@ -201,7 +201,7 @@ fn matches(filter: &Filter, interface: &str, trace: &Trace<'_>, frame: &[u8]) ->
         && empty_or_any(&filter.hosts, |hosts| {
             addresses(frame).is_some_and(|both| both.iter().any(|it| hosts.contains(it)))
         })
-        && empty_or_any(&filter.ports, has_port)
+        && (filter.ports.is_empty() || has_port())
 }
 
 /// The source and destination of an IPv4, ARP or IPv6 frame, even one that the parser rejects.
