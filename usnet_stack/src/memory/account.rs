@@ -18,7 +18,8 @@ impl Account {
         pool.add_connection().then(|| Self(Arc::clone(pool)))
     }
 
-    /// The buffer size to use for `len` bytes.
+    /// Rounds `len` up to a buffer size: the minimum, or else a power of two. A buffer that grows at
+    /// all gets at least `FIRST_GROWTH`, or the connection's share of the budget if that is smaller.
     pub(crate) fn size_for(&self, len: usize) -> usize {
         match len {
             ..=MIN_BUFFER_SIZE => MIN_BUFFER_SIZE,

@@ -21,7 +21,7 @@ pub fn missing() -> io::Result<Vec<String>> {
     Ok(lacking.map(ToString::to_string).collect())
 }
 
-/// Fails if any capability is [`missing`].
+/// Fails, and names them, if this process lacks any of the capabilities that the supervisor needs.
 pub(crate) fn require() -> io::Result<()> {
     let missing = missing()?.join(", ");
     if missing.is_empty() {

@@ -115,7 +115,8 @@ impl PendingQuery {
         })
     }
 
-    /// Derives the decision from a packet that the kernel has sent, if the packet settles this query.
+    /// Reads the firewall's decision from what became of the probe: it came through, or the kernel
+    /// replied to it. `None` if this packet says nothing about this query.
     pub(super) fn handle_result(&mut self, result: ProbeResult, at: SeenAt) -> Option<Decision> {
         let asked = self.query.tuple;
         let unreachable = if asked.local.is_ipv4() { 3 } else { 1 };

@@ -22,8 +22,8 @@ pub(crate) struct PathMtu {
     search_high: usize,
     /// When `search_high` returns to `negotiated_mss`.
     expires: Instant,
-    /// Whether to probe `search_high` itself before bisecting. It is usually right, unless it came
-    /// from a lost probe.
+    /// Whether to try `search_high` itself before the binary search. That bound is usually the
+    /// path's real MSS, except when a lost probe has set it.
     should_probe_high: bool,
     pub(crate) probe: Option<Span>,
 }
