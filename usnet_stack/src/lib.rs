@@ -38,6 +38,6 @@ pub mod tcp;
 pub mod udp;
 
 pub use events::Events;
-pub use path::{AddressType, Path, wildcard};
+pub use path::{AddressType, Path};
 pub use smoltcp::time::{Duration, Instant};
 pub use socket_queue::{QueueHandle, SocketQueue};

@@ -1,6 +1,6 @@
 //! Where a packet goes: its tuple, its interface, and the type of its destination address.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use usnet_packet::Tuple;
 
@@ -32,14 +32,5 @@ impl AddressType {
             (false, true) => Self::Broadcast,
             (false, false) => Self::Unicast,
         }
-    }
-}
-
-/// The unspecified address of the same IP version as `like`.
-#[inline]
-pub fn wildcard(like: IpAddr) -> IpAddr {
-    match like {
-        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
     }
 }

@@ -9,12 +9,12 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 use smoltcp::time::Instant;
-use usnet_packet::{IcmpError, IcmpErrorKind, is_interface_local};
+use usnet_packet::{IcmpError, IcmpErrorKind, is_interface_local, wildcard};
 
 use crate::ingress::UDP_HEADER_LEN;
 use crate::ip::{IpLayer, TransmitQueue};
 use crate::options::Options;
-use crate::path::{AddressType, Path, wildcard};
+use crate::path::{AddressType, Path};
 use crate::socket_queue::{QueueHandle, SocketQueue};
 
 /// What a queued datagram costs of `SO_RCVBUF` beside its payload. The kernel charges more.

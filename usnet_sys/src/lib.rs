@@ -18,7 +18,6 @@ pub mod socket;
 pub mod termination;
 
 pub use close::{close_in_background, close_with_timeout, interrupt_lingering};
-pub use device::netmap::SYNC_REQUESTS as NETMAP_SYNC_REQUESTS;
 pub use device::{ethtool, netmap, tap};
 pub use error::{Context, retry_while_busy};
 #[cfg(feature = "host-names")]

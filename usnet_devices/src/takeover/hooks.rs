@@ -14,7 +14,7 @@ use usnet_sys::bpf::{Map, MapKind, tcx};
 use usnet_sys::netlink::tc::{self, Direction, Hook};
 use usnet_sys::{Context, bpf};
 
-use super::nic_lock::NicLock;
+use super::nic_lock::{DIRECTIONS, NicLock};
 use super::programs::{HookAction, RuleSet};
 
 /// What stands between the wire and the kernel while no switch does: the `--on-crash` setting.
@@ -27,10 +27,6 @@ pub enum Fallback {
     /// The shield, with these rules.
     Shield(Vec<RuleSet>),
 }
-
-/// Egress is hooked first, so that the switch has seen a flow's outgoing packet before it gets the
-/// reply.
-const DIRECTIONS: [Direction; 2] = [Direction::Egress, Direction::Ingress];
 
 /// The position of our hooks among those of other programs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

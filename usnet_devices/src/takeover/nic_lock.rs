@@ -23,6 +23,10 @@ use usnet_sys::{Context, ethtool, retry_while_busy, tap};
 use super::migration;
 use crate::host::netdev::Netdev;
 
+/// Egress is hooked first, so that the switch has seen a flow's outgoing packet before it gets the
+/// reply.
+pub(super) const DIRECTIONS: [Direction; 2] = [Direction::Egress, Direction::Ingress];
+
 /// What has to be undone, as JSON in the TAP's alias. Later releases must be able to read it, so
 /// fields may only be added.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -240,7 +244,7 @@ impl NicLock {
     /// Removes our hooks, and the `clsact` qdisc if we added it and nobody else uses it.
     fn remove_hooks(&mut self) -> io::Result<()> {
         let mut has_others = false;
-        for hook in [Direction::Egress, Direction::Ingress].map(|it| Hook(self.nic, it)) {
+        for hook in DIRECTIONS.map(|it| Hook(self.nic, it)) {
             tcx::detach(hook, &self.record.programs)?;
             if self.record.tc_filters {
                 has_others |= tc::remove_filters(&mut self.netlink, hook)?.others;

@@ -1,8 +1,17 @@
 //! Classes of IP address, and the fixed part of the IP header.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::{checksum, put_u16};
+
+/// The unspecified address of the same IP version as `like`.
+#[inline]
+pub fn wildcard(like: IpAddr) -> IpAddr {
+    match like {
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    }
+}
 
 /// Whether this is a unicast address that a remote host could have (RFC 1122 §3.2.1.3, RFC 4291
 /// §2.5).

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use smoltcp::time::{Duration, Instant};
-use usnet_packet::{Frame, MAX_FRAME_LEN, Mac, Pool, Tuple};
+use usnet_packet::{Frame, Mac, Pool, Tuple};
 
 const MAX_RESOLVED: usize = 4096;
 const MAX_PENDING: usize = 1024;
@@ -98,9 +98,7 @@ impl Neighbours {
 
     /// Keeps a frame of the flow `tuple` until `hop` is resolved, if there is room.
     pub(super) fn enqueue(&mut self, hop: IpAddr, tuple: Tuple, frame: Frame, pool: &mut Pool) {
-        // The pool's two buffer sizes.
-        let is_small = frame.len() <= 2048;
-        let size = if is_small { 2048 } else { MAX_FRAME_LEN };
+        let size = frame.capacity();
         match self.pending.get_mut(&hop) {
             Some(pending) if pending.queued_bytes + size <= MAX_QUEUED_EACH => {
                 pending.frames.push((tuple, frame));

@@ -6,8 +6,10 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::ptr;
 
+use usnet_packet::wildcard;
+
 use crate::options::Options;
-use crate::path::{Path, wildcard};
+use crate::path::Path;
 use crate::socket_queue::{QueueHandle, SocketQueue};
 
 pub(super) struct Listener<L> {

@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use usnet_packet::{Content, Packet, Transport, protocol};
-use usnet_stack::{Path, wildcard};
+use usnet_packet::{Content, Packet, Transport, protocol, wildcard};
+use usnet_stack::Path;
 use usnet_testkit::frames::link_control::membership_queries;
 use usnet_testkit::frames::reshape::fragments;
 

@@ -11,7 +11,8 @@ use usnet_stack::Duration;
 use usnet_stack::options::Limits;
 
 use super::choices::Choices;
-use super::host::{INTERFACE, PORT, Setup, Socket};
+use super::environment::{INTERFACE, Setup};
+use super::host::{PORT, Socket};
 use super::pattern::{CHUNK, PERIOD, pattern};
 use super::script::{ACK, FIN, OPTIONS, RST, SYN, Script, SentSegment, V4, V6};
 use crate::frames::link_control::membership_queries;

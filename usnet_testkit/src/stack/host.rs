@@ -8,22 +8,19 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use nix::errno::Errno;
-use parking_lot::Mutex;
-use usnet_devices::queue::{Full, Receive, Transmit, loopback};
-use usnet_packet::host::{Addresses, Interface, Route, StaticNeighbour};
-use usnet_packet::{Batch, Capabilities, Frame, Mac, Pool, Reassembly, Tuple, offload, protocol};
+use usnet_devices::queue::{Receive, Transmit, loopback};
+use usnet_packet::{Batch, Frame, Mac, Pool, Reassembly, Tuple, offload, protocol};
 use usnet_stack::ingress::{self, ParsedFrame, REASSEMBLY_LIMIT};
-use usnet_stack::ip::{Addressing, HostTables, IpLayer, TransmitQueue};
-use usnet_stack::memory::{Allocator, MemoryPool, Pages, Usage};
-use usnet_stack::options::{Limits, Options};
+use usnet_stack::ip::{Addressing, IpLayer};
+use usnet_stack::memory::MemoryPool;
+use usnet_stack::options::Options;
 use usnet_stack::tcp::{ConnectRequest, Connection, Demux, Dispatch};
 use usnet_stack::udp::{self, Datagram, Ports};
-use usnet_stack::{AddressType, Duration, Events, Instant, Path, SocketQueue, wildcard};
+use usnet_stack::{AddressType, Duration, Events, Instant, Path, SocketQueue};
 
+use super::environment::{INTERFACE, Mapped, Queue, Setup, host_tables, interface};
 use super::pattern::CHUNK;
 
-/// The index of the host's link.
-pub const INTERFACE: u32 = 7;
 /// The port that the host listens on, and connects to.
 pub const PORT: u16 = 80;
 
@@ -60,97 +57,6 @@ impl Socket {
     pub fn take_error(&self) -> Option<io::Error> {
         self.connection.borrow_mut().take_error()
     }
-}
-
-/// The host's link and limits.
-#[derive(Clone, Copy, Debug)]
-pub struct Setup {
-    /// The offloads of the transmit queue.
-    pub capabilities: Capabilities,
-    /// The length of the transmit queue, in frames.
-    pub capacity: usize,
-    /// The stack's limits.
-    pub limits: Limits,
-}
-
-impl Default for Setup {
-    fn default() -> Self {
-        Self {
-            capabilities: Capabilities::plain(1500),
-            capacity: 8192,
-            limits: Limits::default(),
-        }
-    }
-}
-
-/// The host's transmit queue.
-pub struct Queue(Box<dyn Transmit>);
-
-impl TransmitQueue for Queue {
-    type Wakeups = ();
-
-    fn capabilities(&self) -> Capabilities {
-        self.0.capabilities()
-    }
-
-    fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Frame> {
-        self.0.enqueue(frame, pool).map_err(|Full(frame)| frame)
-    }
-
-    fn flush(&mut self, pool: &mut Pool, (): &mut ()) -> bool {
-        !self.0.flush(pool).unfinished
-    }
-}
-
-#[derive(Default)]
-struct Mapped(Mutex<Usage>);
-
-impl Allocator for Mapped {
-    fn allocate(&self, len: usize) -> Option<Pages> {
-        Some(Box::new(usnet_sys::Pages::map_anon(len).ok()?))
-    }
-
-    fn with_usage(&self, update: &mut dyn FnMut(&mut Usage)) {
-        update(&mut self.0.lock());
-    }
-}
-
-/// The host's interface, with this Ethernet address.
-pub fn interface(mac: Mac) -> Interface {
-    Interface {
-        name: "test".into(),
-        index: INTERFACE,
-        mac,
-        mtu: 1500,
-    }
-}
-
-/// Tables with one `address` and a default route, which is on-link unless there is a `gateway`.
-pub fn host_tables(
-    address: IpAddr,
-    gateway: Option<IpAddr>,
-    permanent: &[(IpAddr, Mac)],
-) -> Arc<HostTables> {
-    let interface = INTERFACE;
-    let neighbour = |&(address, mac)| StaticNeighbour {
-        interface,
-        address,
-        mac,
-    };
-    Arc::new(HostTables {
-        addresses: Addresses {
-            own: vec![address],
-            ..Addresses::default()
-        },
-        routes: vec![Route {
-            network: wildcard(address),
-            prefix_len: 0,
-            interface,
-            gateway,
-            metric: 0,
-        }],
-        neighbours: permanent.iter().map(neighbour).collect(),
-    })
 }
 
 /// A stack that listens on [`PORT`], its clock, and the far end of its transmit queue.

@@ -1,11 +1,13 @@
 //! `usnet_stack` on a virtual clock: a single-threaded host, a scripted peer, and fuzz harnesses.
 
 mod choices;
+mod environment;
 pub mod fuzz;
 mod host;
 mod pattern;
 mod script;
 
-pub use host::{Host, INTERFACE, PORT, Read, Setup, Socket, UdpQueue, host_tables, interface};
+pub use environment::{INTERFACE, Setup, host_tables, interface};
+pub use host::{Host, PORT, Read, Socket, UdpQueue};
 pub use pattern::{CHUNK, pattern};
 pub use script::{ACK, FIN, OPTIONS, RST, SYN, Script, SentSegment, Subject, V4, V6, flags};

@@ -9,7 +9,8 @@ use smoltcp::wire::{TcpPacket, TcpRepr};
 use usnet_packet::{Frame, TcpFlags};
 use usnet_stack::Duration;
 
-use super::host::{Host, PORT, Setup, Socket};
+use super::environment::Setup;
+use super::host::{Host, PORT, Socket};
 use super::pattern::pattern;
 use crate::frames::{HOST_MAC, PEER_MAC, Sample, parse_ip};
 

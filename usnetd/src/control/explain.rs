@@ -13,6 +13,7 @@ use crate::dataplane::{Decision, Denial, Worker, Workers};
 use crate::permits::Origin;
 use crate::switch::{
     Action, Cause, Direction, DropReason, FirewallQuery, InterfaceId, Link, Prediction,
+    WorkerSelector,
 };
 
 /// The source MAC address of an inbound probe, since there is no real frame to take one from.
@@ -125,7 +126,8 @@ impl Explainer<'_> {
     }
 
     fn owner_of(&self, flow: Tuple) -> usize {
-        flow.symmetric_hash() as usize % self.workers.count()
+        let count = self.workers.count();
+        WorkerSelector { index: 0, count }.owner_of(&flow)
     }
 
     fn ask_firewall(&self, query: FirewallQuery) -> Decision {

@@ -11,7 +11,7 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule,
 };
 use usnet_control::Confinement;
-use usnet_sys::{Context, NETMAP_SYNC_REQUESTS};
+use usnet_sys::{Context, netmap};
 
 use crate::host::privileges::Account;
 
@@ -134,7 +134,7 @@ fn install_seccomp() -> Result<(), seccompiler::Error> {
         (libc::SYS_sched_setaffinity, 0, any_of(&[0])),
         (libc::SYS_prctl, 0, any_of(&[libc::PR_SET_NAME as u64])),
         (libc::SYS_fcntl, 1, any_of(&commands.map(|n| n as u64))),
-        (libc::SYS_ioctl, 1, any_of(&NETMAP_SYNC_REQUESTS)),
+        (libc::SYS_ioctl, 1, any_of(&netmap::SYNC_REQUESTS)),
         (libc::SYS_socketpair, 0, any_of(&[libc::AF_UNIX as u64])),
         (libc::SYS_setsockopt, 1, any_of(&[libc::SOL_XDP as u64])),
         // `sockaddr_ll` is longer, so an `AF_PACKET` socket cannot be rebound to another interface.

@@ -39,7 +39,7 @@ use topology::Topology;
 pub use types::{Arrival, EndpointId, EndpointMac, InterfaceId, Link, Seconds};
 pub use verdict::{DropReason, ForwardReason, Verdict};
 pub(crate) use workers::MAX_WORKERS;
-use workers::WorkerSelector;
+pub(crate) use workers::WorkerSelector;
 
 /// The operator's settings for the switches of all workers.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]

@@ -9,7 +9,7 @@ use nix::sys::signal::Signal::{self, SIGABRT, SIGHUP, SIGINT, SIGTERM};
 use usnet_tests::pattern::pattern;
 use usnet_tests::rig::{CLIENT, Process, Setup, TIMEOUT, Testbed, wait_until};
 
-use crate::support::{WRITE_LEN, at, small_buffer_listener};
+use crate::support::{WRITE_LEN, at, small_buffer_listener, threads_named};
 
 struct Fixture {
     _daemon: Process,
@@ -45,10 +45,7 @@ impl Fixture {
 fn wait_for_cleanup(program: &mut Process) {
     wait_until("the cleanup to begin", || {
         assert!(program.is_running(), "it has died at once");
-        let mut threads = fs::read_dir(format!("/proc/{}/task", program.id())).unwrap();
-        threads.any(|thread| {
-            fs::read(thread.unwrap().path().join("comm")).is_ok_and(|it| it == b"usnet-watchdog\n")
-        })
+        !threads_named(program.id(), "usnet-watchdog").is_empty()
     });
 }
 

@@ -13,7 +13,7 @@ use usnet_stack::tcp::Connection;
 use usnet_stack::{Instant, Path};
 
 use crate::events::Events;
-use crate::poll::{retry, wait_for};
+use crate::poll::{retry, wait_for, would_block};
 use crate::runtime::Runtime;
 use crate::runtime::addresses::for_program;
 use crate::runtime::process::ensure_usable;
@@ -121,8 +121,7 @@ impl UserTcpStream {
 
     /// As in Linux, a blocking read of zero bytes returns `Ok(0)` when it times out.
     fn ignore_timeout_if(&self, is_empty: bool, outcome: io::Result<usize>) -> io::Result<usize> {
-        let is_timeout = matches!(&outcome, Err(error) if error.kind() == ErrorKind::WouldBlock);
-        match is_empty && is_timeout && !self.options().nonblocking {
+        match is_empty && would_block(&outcome) && !self.options().nonblocking {
             true => Ok(0),
             false => outcome,
         }

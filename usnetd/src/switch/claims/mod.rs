@@ -14,7 +14,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use usnet_control::{Claim, Protocol};
-use usnet_packet::Tuple;
+use usnet_packet::{Tuple, wildcard};
 
 use super::Link;
 use crate::permits::Origin;
@@ -26,7 +26,7 @@ pub(crate) use holder::Match;
 pub use rules::ClaimError;
 use rules::{Quota, adjust_count};
 pub(crate) use shape::Scope;
-use shape::{Shape, Shapes, first_on_port, is_same_port, wildcard};
+use shape::{Shape, Shapes, first_on_port, is_same_port};
 
 /// The fast path gives up on a port with more claims than this.
 const MAX_CLAIMS_TO_SCAN: usize = 16;

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use usnet_control::{Claim, Code, Protocol, Refusal, Remote};
-use usnet_packet::{Cidr, is_peer};
+use usnet_packet::{Cidr, is_peer, wildcard};
 
 use super::holder::Holder;
-use super::shape::{Peers, Shape, Shapes, first_on_port, is_same_port, wildcard};
+use super::shape::{Peers, Shape, Shapes, first_on_port, is_same_port};
 use crate::switch::Link;
 
 const MAX_CLAIMS: usize = 524_288;

@@ -2,10 +2,10 @@
 //! each shape that is in use, most specific first, with one exact match each.
 
 use std::cmp::Reverse;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 
 use usnet_control::{Claim, Protocol, Remote};
-use usnet_packet::{Cidr, Tuple};
+use usnet_packet::{Cidr, Tuple, wildcard};
 
 /// How much of an address's traffic a claim takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -118,14 +118,6 @@ impl Shapes {
             Ok(index) => self.0[index].1 = self.0[index].1.saturating_add_signed(step),
             Err(index) => self.0.insert(index, (shape, 1)),
         }
-    }
-}
-
-/// The unspecified address of the same IP version.
-pub(super) fn wildcard(address: IpAddr) -> IpAddr {
-    match address {
-        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
     }
 }
 

@@ -3,7 +3,7 @@
 mod groups;
 mod sender;
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::panic::RefUnwindSafe;
@@ -13,11 +13,13 @@ use nix::errno::Errno;
 use parking_lot::Mutex;
 use socket2::SockRef;
 use usnet_control::{Claim, Protocol};
+use usnet_packet::wildcard;
 use usnet_stack::options::Options;
-use usnet_stack::{AddressType, Path, wildcard};
+use usnet_stack::{AddressType, Path};
 
 use super::binding::{Binding, UdpBinding};
 use crate::events::Events;
+use crate::poll::would_block;
 use crate::runtime::Runtime;
 use crate::runtime::addresses::{bound_addresses, check_scope, for_program, specified};
 use crate::runtime::daemon::connection_claim;
@@ -113,7 +115,7 @@ impl UserUdpSocket {
             SendVia::Shadow(_) if to.is_none() => shadow.send(payload),
             SendVia::Shadow(peer) => shadow.send_to(payload, peer),
         };
-        if matches!(&outcome, Err(error) if error.kind() == ErrorKind::WouldBlock) {
+        if would_block(&outcome) {
             inbox.block();
             runtime.shadows.watch_writable(shadow.as_fd())?;
         }
