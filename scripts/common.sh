@@ -49,6 +49,19 @@ need_test_tools() {
         /usr/share/doc/python3-prometheus-client:python3-prometheus-client
 }
 
+# The tests start these servers themselves, so none may run as a system service. redis-tools has Redis's
+# program without a service, and PostgreSQL's service runs nothing unless its package creates a cluster.
+need_databases() {
+    need redis-check-rdb:redis-tools
+    ! compgen -G '/usr/lib/postgresql/*/bin/postgres' >/dev/null || return 0
+    local setting=/etc/postgresql-common/createcluster.d/usnet-tests.conf
+    need_root "keep PostgreSQL's package from creating a cluster"
+    "${root[@]}" mkdir --parents "${setting%/*}"
+    echo 'create_main_cluster = false' | "${root[@]}" tee "$setting" >/dev/null
+    need /usr/share/doc/postgresql:postgresql
+    "${root[@]}" rm "$setting"
+}
+
 need_guest_tools() {
     need qemu-system-x86_64:qemu-system-x86 /usr/share/doc/busybox-static:busybox-static cpio:cpio \
         depmod:kmod xz:xz-utils

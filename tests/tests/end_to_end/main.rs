@@ -156,6 +156,8 @@ fn main() {
             daemon::installation::the_package_runs_under_systemd_from_install_to_removal,
             daemon::installation::the_package_shields_at_boot_and_when_an_interface_comes_late,
             daemon::installation::the_programs_from_cargo_install_switch_traffic,
+            library::databases::tokio_postgres_queries_postgresql,
+            library::databases::redis_stores_and_fetches_a_value,
         );
     }
     if has_netmap() {
@@ -277,6 +279,12 @@ fn main() {
         library::frameworks::rustls_serves_http_2_and_http_1,
         library::frameworks::tonic_serves_and_calls_grpc,
         library::frameworks::hypers_client_fetches,
+        library::frameworks::actix_web_knows_the_peer_and_echoes_a_body,
+        library::connector::a_dead_first_address_is_passed_over,
+        library::connector::failures_are_those_of_hyper_util,
+        library::connector::local_addresses_and_options_are_applied,
+        library::connector::keep_alive_ends_a_connection_to_a_peer_that_is_gone,
+        library::connector::ss_lists_only_the_connections_that_are_the_kernels,
         library::frameworks::tiny_http_and_rouille_serve_with_only_the_imports_swapped,
         library::frameworks::projects_outside_the_checkout_serve,
         library::frameworks::the_feature_host_changes_only_the_default_and_says_so,

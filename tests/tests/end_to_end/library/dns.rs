@@ -11,7 +11,7 @@ use usnet_tests::rig::{CLIENT, Host, Process, SERVER, Setup, Testbed};
 use crate::support::curl;
 
 /// Starts a program that finds these texts in `/etc/hosts` and `/etc/resolv.conf`.
-fn start_with(bed: &Testbed, texts: [&str; 2], mut command: Command) -> Process {
+pub(super) fn start_with(bed: &Testbed, texts: [&str; 2], mut command: Command) -> Process {
     bed.server.inside(|| {
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
         mount(

@@ -9,7 +9,7 @@ use usnet_tests::rig::{CLIENT, Host, Process, SERVER, Setup, Testbed, number_aft
 use crate::support::{at, curl};
 
 /// Runs `test` with a daemon, and asserts that the server's kernel handled no TCP segment.
-fn without_kernel_tcp(test: impl FnOnce(&Testbed)) {
+pub(super) fn without_kernel_tcp(test: impl FnOnce(&Testbed)) {
     let bed = Testbed::new(Setup::PACKET);
     let _daemon = bed.daemon();
     test(&bed);
@@ -54,6 +54,26 @@ pub(crate) fn axum_knows_the_peer_and_echoes_on_a_websocket() {
             )
             .success();
             assert_eq!(report, "echoed, and closed with 1000\n");
+        }
+        assert_serves_many(bed);
+    });
+}
+
+pub(crate) fn actix_web_knows_the_peer_and_echoes_a_body() {
+    without_kernel_tcp(|bed| {
+        let _server = serve(bed, "examples/actix", "[::]:80");
+        let (body, file) = (
+            "0123456789".repeat(20_000),
+            bed.directory.path().join("body"),
+        );
+        fs::write(&file, &body).unwrap();
+        for (server, client) in SERVER.map(|it| at(it, 80)).into_iter().zip(CLIENT) {
+            assert_eq!(
+                curl(bed, &format!("http://{server}/ http://{server}/")),
+                format!("Hello, {client}, from actix-web.\n").repeat(2)
+            );
+            let post = format!("--data-binary @{} http://{server}/echo", file.display());
+            assert!(curl(bed, &post) == body);
         }
         assert_serves_many(bed);
     });

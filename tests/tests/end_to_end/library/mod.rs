@@ -1,6 +1,8 @@
 //! `usnet_sockets` against Linux.
 
 pub(crate) mod cgroup;
+pub(crate) mod connector;
+pub(crate) mod databases;
 pub(crate) mod devices;
 pub(crate) mod dns;
 pub(crate) mod frameworks;
