@@ -141,7 +141,7 @@ impl InMemory {
                 worker.switch(),
                 Claim::port(Protocol::TCP, [0; 4].into(), 80),
             );
-            switch.claim(id, claim, false).unwrap();
+            switch.claim(id, claim, Default::default()).unwrap();
             let end = match traffic {
                 Traffic::Claimed(_) => (Link::Endpoint(id), 80),
                 Traffic::Tracked(_) => (Link::Kernel, 40_000),

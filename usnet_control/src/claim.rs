@@ -39,6 +39,36 @@ impl Claim {
     }
 }
 
+/// A claim in an [update](crate::Request::Update), with its terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WantedClaim {
+    /// The claim.
+    #[serde(flatten)]
+    pub claim: Claim,
+    /// Whether the same user's other endpoints may claim the port too and split its flows, as with
+    /// `SO_REUSEPORT`.
+    #[serde(default)]
+    pub shared: bool,
+    /// The index of its shadow socket among the attached descriptors.
+    #[serde(default)]
+    pub socket: Option<usize>,
+    /// Whether that socket outlives the endpoint, as under socket activation. When the claim ends,
+    /// new connections then wait for the next one.
+    #[serde(default)]
+    pub keep: bool,
+}
+
+impl From<Claim> for WantedClaim {
+    fn from(claim: Claim) -> Self {
+        Self {
+            claim,
+            shared: false,
+            socket: None,
+            keep: false,
+        }
+    }
+}
+
 /// The peer to which a claim is narrowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Remote {

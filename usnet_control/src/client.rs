@@ -38,6 +38,49 @@ pub struct Attached {
     pub kernel: bool,
 }
 
+impl Attached {
+    /// Opens the channel that a [`Reply::Attached`] describes, from the descriptors that came with it.
+    pub fn open(reply: Reply, mut descriptors: Vec<OwnedFd>) -> io::Result<Self> {
+        let Reply::Attached {
+            capabilities,
+            channel,
+            kernel,
+            ..
+        } = reply
+        else {
+            return Err(io::Error::other(format!(
+                "unexpected reply from usnetd: {reply:?}"
+            )));
+        };
+        let missing = || io::Error::other("usnetd has sent no descriptor for the channel");
+        let mut descriptor = || descriptors.pop().ok_or_else(missing);
+        let queues = match channel {
+            Channel::Pipe { nmreq } => netmap::open(&nmreq, descriptor()?, capabilities.mtu)?,
+            Channel::Socket => unix::open(descriptor()?, capabilities.mtu)?,
+            Channel::Ring(layout) => ring::open(layout, descriptors, capabilities)?,
+        };
+        Ok(Self { queues, kernel })
+    }
+}
+
+/// The error for a failed `connect` to the control socket.
+pub(crate) fn unreachable(path: &Path, error: io::Error) -> io::Error {
+    let advice = match error.kind() {
+        ErrorKind::PermissionDenied => "run as root or in usnetd's --allow-group".into(),
+        _ => format!("start usnetd, or set {SOCKET_VARIABLE} to its control socket"),
+    };
+    let message = format!(
+        "cannot reach usnetd at {}: {error}; {advice}",
+        path.display()
+    );
+    io::Error::new(error.kind(), message)
+}
+
+pub(crate) fn lost(path: &Path, why: impl std::fmt::Display) -> io::Error {
+    let message = format!("lost usnetd at {}: {why}", path.display());
+    io::Error::new(ErrorKind::NotConnected, message)
+}
+
 /// A connection to the control socket. Closing it detaches its endpoint and releases its claims.
 ///
 /// Every error message names usnetd. If the connection is lost, the error's kind is `NotConnected`.
@@ -50,15 +93,7 @@ pub struct Client {
 impl Client {
     /// Connects to the control socket at `path`.
     pub fn connect(path: &Path) -> io::Result<Self> {
-        let socket = Seqpacket::connect(path, TIMEOUT).map_err(|error| {
-            let advice = match error.kind() {
-                ErrorKind::PermissionDenied => "run as root or in usnetd's --allow-group".into(),
-                _ => format!("start usnetd, or set {SOCKET_VARIABLE} to its control socket"),
-            };
-            let path = path.display();
-            let message = format!("cannot reach usnetd at {path}: {error}; {advice}");
-            io::Error::new(error.kind(), message)
-        })?;
+        let socket = Seqpacket::connect(path, TIMEOUT).map_err(|it| unreachable(path, it))?;
         let path = path.into();
         Ok(Self { socket, path })
     }
@@ -76,10 +111,7 @@ impl Client {
             }),
         };
         match reply {
-            Ok((Reply::Refused(refusal), _)) => {
-                let message = format!("usnetd refused: {}", refusal.message);
-                Err(io::Error::new(refusal.code.into(), message))
-            }
+            Ok((Reply::Refused(refusal), _)) => Err(refusal.into()),
             Ok(reply) => Ok(reply),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 Err(self.disconnect(format_args!("no answer in {TIMEOUT:?}")))
@@ -91,8 +123,7 @@ impl Client {
     /// Shuts the connection down, since a late reply would be mistaken for the next request's.
     fn disconnect(&self, why: impl std::fmt::Display) -> io::Error {
         self.socket.hang_up();
-        let message = format!("lost usnetd at {}: {why}", self.path.display());
-        io::Error::new(ErrorKind::NotConnected, message)
+        lost(&self.path, why)
     }
 
     fn unexpected(&self, reply: &Reply) -> io::Error {
@@ -112,96 +143,34 @@ impl Client {
         self.socket.hang_up();
     }
 
-    /// Whether the connection has ended.
-    pub fn is_lost(&self) -> bool {
-        self.socket.is_hung_up()
-    }
-
     /// The interfaces that the switch has taken over.
     pub fn interfaces(&mut self) -> io::Result<Vec<Interface>> {
-        let reply = self.call(Request::Interfaces, &[])?.0;
-        self.expect_interfaces(reply)
-    }
-
-    fn expect_interfaces(&self, reply: Reply) -> io::Result<Vec<Interface>> {
-        match reply {
+        match self.call(Request::Interfaces, &[])?.0 {
             Reply::Interfaces { interfaces } => Ok(interfaces),
             reply => Err(self.unexpected(&reply)),
         }
-    }
-
-    /// As [`Self::interfaces`], and subscribes to changes. Afterwards only
-    /// [`Self::changed_interfaces`] may be called.
-    pub fn watch(&mut self) -> io::Result<Vec<Interface>> {
-        let reply = self.call(Request::Watch, &[])?.0;
-        self.expect_interfaces(reply)
-    }
-
-    /// Returns the interfaces if they have changed since the last call. Does not block.
-    pub fn changed_interfaces(&mut self) -> io::Result<Option<Vec<Interface>>> {
-        let mut latest = None;
-        while self.socket.is_readable() {
-            let (reply, _) = self.socket.receive().map_err(|why| self.disconnect(why))?;
-            latest = Some(self.expect_interfaces(reply)?);
-        }
-        Ok(latest)
     }
 
     /// Becomes an endpoint on `interface`, with one queue each way. The daemon uses the first kind
     /// in `channels` that it supports. Frames may arrive with any
     /// [`Offload`](usnet_packet::Offload).
     pub fn attach(&mut self, interface: &str, channels: &[ChannelKind]) -> io::Result<Attached> {
-        self.attach_with(interface, channels, 1)
-    }
-
-    /// As [`Self::attach`], on shared rings with up to [`ring::MAX_PAIRS`] pairs. A flow's frames
-    /// arrive on the pair whose index is its [symmetric hash](usnet_packet::Tuple::symmetric_hash)
-    /// modulo the number of pairs.
-    pub fn attach_rings(&mut self, interface: &str, pairs: usize) -> io::Result<Attached> {
-        self.attach_with(interface, &[ChannelKind::Ring], pairs)
-    }
-
-    fn attach_with(
-        &mut self,
-        interface: &str,
-        channels: &[ChannelKind],
-        pairs: usize,
-    ) -> io::Result<Attached> {
         let request = Request::Attach {
             interface: interface.into(),
-            pairs,
+            pairs: 1,
             offloads: true,
             channels: channels.into(),
+            stack: None,
+            addresses: Vec::new(),
         };
-        let (reply, mut descriptors) = self.call(request, &[])?;
-        let Reply::Attached {
-            capabilities,
-            channel,
-            kernel,
-        } = reply
-        else {
-            return Err(self.unexpected(&reply));
-        };
-        let missing = || self.disconnect("it sent no descriptor");
-        let mut descriptor = || descriptors.pop().ok_or_else(missing);
-        let queues = match channel {
-            Channel::Pipe { nmreq } => netmap::open(&nmreq, descriptor()?, capabilities.mtu)?,
-            Channel::Socket => unix::open(descriptor()?, capabilities.mtu)?,
-            Channel::Ring(layout) => ring::open(layout, descriptors, capabilities)?,
-        };
-        Ok(Attached { queues, kernel })
+        let (reply, descriptors) = self.call(request, &[])?;
+        Attached::open(reply, descriptors)
     }
 
     /// Claims a port. `shadow` is the kernel's listening or UDP socket on that port; the daemon
     /// makes it ignore the switch's interfaces.
     pub fn claim(&mut self, claim: Claim, shadow: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let shared = false;
-        self.execute(Request::Claim { claim, shared }, shadow.as_slice())
-    }
-
-    /// As [`Self::claim`], but other endpoints of the same user may share the port.
-    pub fn claim_shared(&mut self, claim: Claim, shadow: Option<BorrowedFd<'_>>) -> io::Result<()> {
-        let shared = true;
         self.execute(Request::Claim { claim, shared }, shadow.as_slice())
     }
 

@@ -10,13 +10,15 @@ mod channel;
 mod claim;
 mod client;
 mod messages;
+mod pipeline;
 mod status;
 
 pub use capture::{CaptureCounts, Filter, LinkName};
 pub use channel::{Channel, ChannelKind};
-pub use claim::{Claim, Protocol, Remote};
+pub use claim::{Claim, Protocol, Remote, WantedClaim};
 pub use client::{Attached, Client, DEFAULT_SOCKET, SOCKET_VARIABLE, socket_path};
-pub use messages::{Code, Refusal, Reply, Request, VERSION, Versioned};
+pub use messages::{Code, MAX_UPDATE, Refusal, Reply, Request, VERSION, Versioned};
+pub use pipeline::Pipeline;
 pub use status::{
     Confinement, EndpointStatus, Explanation, FlowStatus, InterfaceStatus, PacketQuery, Port,
     Status, Traffic,

@@ -1,6 +1,7 @@
 //! The requests and replies on the control socket. Each is one JSON object in one packet.
 
 use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 use usnet_packet::Capabilities;
@@ -8,11 +9,14 @@ use usnet_packet::host::Interface;
 
 use crate::{
     CaptureCounts, Channel, ChannelKind, Claim, EndpointStatus, Explanation, Filter, FlowStatus,
-    PacketQuery, Port, Status,
+    PacketQuery, Port, Status, WantedClaim,
 };
 
 /// The version of the protocol that this crate speaks.
 pub const VERSION: u32 = 1;
+
+/// The most releases, and the most claims, in one [`Request::Update`].
+pub const MAX_UPDATE: usize = 64;
 
 /// A request with the protocol version, as it is sent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -47,6 +51,14 @@ pub enum Request {
         /// ring.
         #[serde(default)]
         channels: Vec<ChannelKind>,
+        /// A random number that names the stack, on all its interfaces and to every later daemon.
+        /// A named stack connects without claims, keeps its connections over a restart, exchanges
+        /// signals with the switch, and is detached when its process ends.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        stack: Option<u64>,
+        /// The addresses of its own that the stack will send from. The request fails if it may not.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        addresses: Vec<IpAddr>,
     },
     /// Claims a port for this endpoint. The descriptor of its shadow socket may be attached; the
     /// daemon then makes that socket ignore the switch's interfaces.
@@ -60,6 +72,13 @@ pub enum Request {
     },
     /// Releases a claim.
     Release(Claim),
+    /// Releases some claims, and then makes others, each of which may fail by itself.
+    Update {
+        #[serde(default)]
+        release: Vec<Claim>,
+        #[serde(default)]
+        claim: Vec<WantedClaim>,
+    },
     /// Reports on the daemon.
     Status,
     /// Lists one interface's claims, a page at a time. `after` is the last claim received.
@@ -103,7 +122,12 @@ pub enum Reply {
         channel: Channel,
         /// Whether the kernel answers ARP and neighbour discovery for the host's addresses.
         kernel: bool,
+        /// Repeats the request's. A daemon that knows no named stacks leaves it out.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        stack: Option<u64>,
     },
+    /// The answer to [`Request::Update`]: for each claim, why it failed, if it did.
+    Updated { refusals: Vec<Option<Refusal>> },
     /// The answer to [`Request::Status`].
     Status(Status),
     /// A page of claims, in order. It is empty after the last page.
@@ -135,6 +159,12 @@ impl Refusal {
     pub fn new(code: Code, message: impl ToString) -> Self {
         let message = message.to_string().chars().take(400).collect();
         Self { code, message }
+    }
+}
+
+impl From<Refusal> for io::Error {
+    fn from(Refusal { code, message }: Refusal) -> Self {
+        Self::new(code.into(), format!("usnetd refused: {message}"))
     }
 }
 

@@ -55,3 +55,6 @@ pub struct StaticNeighbour {
     /// The Ethernet address.
     pub mac: Mac,
 }
+
+/// The default of Linux's `ip_local_port_range`.
+pub const DEFAULT_EPHEMERAL_PORTS: std::ops::RangeInclusive<u16> = 32_768..=60_999;

@@ -39,4 +39,4 @@ pub use wire::ip::{ip_header_len, is_interface_local, is_peer, wildcard};
 pub use wire::tcp::{TcpFlags, TcpHeader};
 pub use wire::tuple::Tuple;
 pub use wire::vlan::{Tag, Vlan};
-pub use wire::{checksum, protocol};
+pub use wire::{checksum, protocol, signal};

@@ -136,6 +136,10 @@ impl<'a> Segment<'a> {
         })
     }
 
+    pub(crate) fn payload(&self) -> &[u8] {
+        &self.packet[self.packet.len() - self.payload_len..]
+    }
+
     /// SEG.LEN of RFC 9293: the payload, plus one for a SYN or FIN.
     pub(crate) fn sequence_len(&self) -> usize {
         self.payload_len + self.header.control.len()

@@ -28,4 +28,6 @@ pub use mapping::{Mapping, sealed_memory};
 pub use memmap2::MmapMut as Pages;
 pub use poller::{Notifier, Poller, eventfd};
 pub use socket::seqpacket::{MAX_MESSAGE_LEN, Seqpacket, SeqpacketListener};
-pub use socket::{cookie, ignore_interfaces, join_group, unread_bytes};
+pub use socket::{
+    InterfaceFilter, cookie, ignore_interfaces, join_group, namespace_cookie, unread_bytes,
+};

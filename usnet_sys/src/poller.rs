@@ -36,11 +36,6 @@ impl Poller {
         self.add(descriptor, EpollFlags::EPOLLIN, token)
     }
 
-    /// Reports `token` only when the peer closes the connection (`EPOLLRDHUP`).
-    pub fn watch_hangup(&self, descriptor: BorrowedFd<'_>, token: u64) -> io::Result<()> {
-        self.add(descriptor, EpollFlags::EPOLLRDHUP, token)
-    }
-
     /// Also reports an already watched descriptor whenever it becomes writable.
     pub fn watch_writable(&self, descriptor: BorrowedFd<'_>, token: u64) -> io::Result<()> {
         let mut event = edge_triggered(EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT, token);

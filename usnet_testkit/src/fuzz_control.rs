@@ -4,13 +4,14 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use serde_json::Value;
 use usnet_packet::Vlan;
 use usnet_packet::host::Interface;
 use usnet_sys::Seqpacket;
 use usnetd::control::{ClientKind, Nic};
 use usnetd::forwarder::Forwarder;
-use usnetd::ipc::{Command, ForwarderConfig, LegacyEvent, LegacyResponse};
+use usnetd::ipc::{Command, ForwarderConfig, LegacyEvent, LegacyResponse, PrivilegedReply};
 use usnetd::legacy;
 use usnetd::switch::InterfaceId;
 
@@ -50,6 +51,9 @@ pub const MEMBERS: &[&str] = &[
     r#""remote":{"address":"203.0.113.9","port":1}"#,
     r#""remote":{"address":"203.0.113.0/24"}"#,
     r#""remote":{"address":"::/0"}"#,
+    r#""stack":18446744073709551615,"addresses":["198.51.100.7"]"#,
+    r#""request":"update","claim":[{"protocol":"tcp","address":"::","port":80,"socket":9,"keep":true}]"#,
+    r#""request":"update","release":[{"protocol":"tcp","address":"::","port":80}]"#,
     r#""after":{"protocol":"tcp","address":"0.0.0.0","port":1}"#,
 ];
 /// The same for the prototype's protocol.
@@ -70,9 +74,12 @@ thread_local! {
     static FORWARDER: RefCell<Forwarder> = {
         let (supervisor, ours) = Seqpacket::pair().unwrap();
         std::thread::spawn(move || {
-            while supervisor.receive::<Value>().is_ok() {
-                let granted = Command::PrivilegedReply(Ok(Vec::new()));
-                supervisor.send(&granted).unwrap();
+            while let Ok((report, _)) = supervisor.receive::<Value>() {
+                let granted = match report["Request"]["AuthoriseBinds"]["binds"].as_array() {
+                    Some(binds) => PrivilegedReply::Binds(vec![Ok(true); binds.len()]),
+                    None => PrivilegedReply::Done,
+                };
+                supervisor.send(&Command::PrivilegedReply(Ok(granted))).unwrap();
             }
         });
         RefCell::new(forwarder(ours))
@@ -142,6 +149,8 @@ fn send_messages(forwarder: &mut Forwarder, script: &[u8]) -> usize {
     let (relay, supervisor) = Seqpacket::pair().unwrap();
     let clients = USERS.map(|user| {
         let (ours, theirs) = Seqpacket::pair().unwrap();
+        // As an accepted socket, it must not block.
+        fcntl(&theirs, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).unwrap();
         let kind = ClientKind::Control(Arc::new(theirs));
         let id = forwarder.registry.clients.add(kind, None, user).unwrap();
         (id, ours)

@@ -11,7 +11,9 @@ use usnet_packet::{Capabilities, Content, Frame, Ip, Packet, Pool, Tag, TcpFlags
 use usnet_packet::{checksum, is_group, protocol, solicitation};
 use usnetd::permits::Origin;
 use usnetd::port_map::PortMap;
-use usnetd::switch::{Arrival, EndpointId, Grant, Link, Rights, Switch, SwitchSettings, Verdict};
+use usnetd::switch::{
+    Arrival, EndpointId, Grant, Link, Rights, Switch, SwitchSettings, Terms, Verdict,
+};
 
 use crate::frames::reshape::{fragments, frame_of, sealed, tagged, with_extension, with_options};
 use crate::frames::{HOST_MAC, Kind, PEER_MAC, Sample, link_control};
@@ -161,7 +163,14 @@ fn new_switch(own: [IpAddr; 2]) -> Switch {
         for protocol in [Protocol::TCP, Protocol::UDP] {
             let shared = address.is_ipv4() == (protocol == Protocol::UDP);
             switch
-                .claim(endpoint, Claim::port(protocol, address, CLAIMED), shared)
+                .claim(
+                    endpoint,
+                    Claim::port(protocol, address, CLAIMED),
+                    Terms {
+                        shared,
+                        ..Terms::default()
+                    },
+                )
                 .unwrap();
         }
     }

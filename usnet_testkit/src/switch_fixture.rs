@@ -10,7 +10,7 @@ use usnetd::port_map::{PortMap, PortRange};
 use usnetd::switch::{
     Arrival, ClaimError, DropReason, EndpointId, Grant, Grants, InterfaceId, Link,
 };
-use usnetd::switch::{Rights, Seconds, Switch, SwitchSettings, Verdict};
+use usnetd::switch::{Rights, Seconds, Switch, SwitchSettings, Terms, Verdict};
 
 use crate::frames::{HOST_MAC, Kind, Sample, reshape};
 
@@ -26,6 +26,13 @@ pub const RST: u8 = TcpFlags::RST;
 pub const WIRE: InterfaceId = InterfaceId(0);
 /// A MAC address for an endpoint to use as its own.
 pub const OWN_MAC: Mac = [2, 0, 0, 0, 0, 7];
+
+/// The terms of a claim with `SO_REUSEPORT`.
+pub const SHARED: Terms = Terms {
+    shared: true,
+    has_shadow: false,
+    keeps_port: false,
+};
 
 /// An endpoint that every case has.
 pub const ALICE: Link = Link::Endpoint(EndpointId(0));
@@ -259,7 +266,7 @@ impl Case {
     /// Claims for an endpoint, or grants to the kernel.
     pub fn try_claim(&mut self, link: Link, claim: Claim) -> Result<(), ClaimError> {
         match link {
-            Link::Endpoint(id) => self.switch.claim(id, claim, false),
+            Link::Endpoint(id) => self.switch.claim(id, claim, Default::default()),
             _ => self.open_to_kernel(claim.into()),
         }
     }

@@ -3,7 +3,6 @@
 //! - `children ADDRESS` accepts a connection, starts a program, forks, and then echoes on that
 //!   connection and the next.
 //! - `write-and-end ADDRESS BYTES HOW` is described in [`termination`].
-//! - `connect-twice ADDRESS` exchanges a byte on one connection, and then opens another.
 //! - `keep-alive ADDRESS` connects, sets the options, and reads.
 //! - `share ADDRESS` listens with `SO_REUSEPORT`, and prints each connection.
 //! - `resolve NAME:PORT` prints the addresses.
@@ -33,12 +32,6 @@ fn main() -> io::Result<()> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["children", address] => children(address),
         ["write-and-end", address, bytes, how] => termination::run(address, bytes, how),
-        ["connect-twice", address] => {
-            let mut first = TcpStream::connect(address)?;
-            first.write_all(b"x")?;
-            first.read_exact(&mut [0])?;
-            TcpStream::connect(address).map(drop)
-        }
         ["keep-alive", address] => keep_alive(address),
         ["share", address] => share(address),
         ["resolve", name] => name

@@ -52,7 +52,7 @@ pub(super) fn run() -> io::Result<()> {
             let (stream, _) = listen(address)?.try_clone()?.accept()?;
             println!("closed");
             server::serve_connection(stream)?;
-            // Stay alive, so that the test sees the claim released rather than removed at exit.
+            // Stay alive, so that the test sees the connection end by itself, not at exit.
             loop {
                 thread::park();
             }

@@ -299,7 +299,6 @@ fn main() {
         library::signals::a_lock_that_is_never_released_does_not_keep_the_process_alive,
         library::timestamps::linux_negotiates_timestamps_and_its_rst_without_ack_ends_an_outgoing_connection,
         library::reattaching::a_multicast_group_joined_before_the_takeover_still_receives,
-        library::reattaching::connect_skips_a_pool_port_that_another_endpoint_has_claimed,
     );
     if library::cgroup::parent().is_some() {
         privileged!(suite, for library::cgroup::LOADS => library::cgroup::a_service_limited_to_256_mb_keeps_serving);

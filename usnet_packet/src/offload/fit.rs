@@ -8,7 +8,7 @@ use crate::wire::ip::rewrite_header;
 use crate::wire::put_u16;
 use crate::{
     Content, ETHERNET_HEADER_LEN, Frame, Offload, Packet, Pool, TransportChecksum, checksum,
-    ethertype, protocol,
+    ethertype, protocol, signal,
 };
 
 /// The frames that a link accepts. [`fit`](crate::offload::fit()) converts any frame to suit it.
@@ -112,6 +112,8 @@ pub fn fit(
 fn prepare(frame: &mut Frame, link: Capabilities) -> Result<Option<Segmentation>, Unfit> {
     let within_mtu = |frame: &[u8], len: usize| {
         let fits = len <= link.mtu + ETHERNET_HEADER_LEN
+            // A signal never reaches a wire, so it may be as long as a large segment.
+            || (link.tcp_segmentation && signal::parse(frame).is_some())
             || network_header(frame).is_some_and(|(start, _)| len <= link.mtu + start.min(22));
         if fits { Ok(()) } else { Err(Unfit::TooBig) }
     };

@@ -3,6 +3,7 @@
 pub mod checksum;
 pub(crate) mod ethernet;
 pub(crate) mod ip;
+pub mod signal;
 pub(crate) mod tcp;
 pub(crate) mod tuple;
 pub(crate) mod vlan;

@@ -1,7 +1,7 @@
 //! The 5-tuple that names a flow, as this host sees it.
 
 use std::hash::{Hash, Hasher};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +34,40 @@ impl Tuple {
     pub fn reversed(self) -> Self {
         let local = (self.remote, self.remote_port);
         Self::new(self.protocol, local, (self.local, self.local_port))
+    }
+
+    /// The length of [`Self::tcp_bytes`].
+    pub const TCP_BYTES: usize = 36;
+
+    /// The local and the remote address, IPv4-mapped if need be, and then the two ports in network
+    /// byte order. The protocol is left out.
+    pub fn tcp_bytes(&self) -> [u8; Self::TCP_BYTES] {
+        let octets = |address| match address {
+            IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+            IpAddr::V6(address) => address.octets(),
+        };
+        let mut bytes = [0; Self::TCP_BYTES];
+        bytes[..16].copy_from_slice(&octets(self.local));
+        bytes[16..32].copy_from_slice(&octets(self.remote));
+        bytes[32..34].copy_from_slice(&self.local_port.to_be_bytes());
+        bytes[34..].copy_from_slice(&self.remote_port.to_be_bytes());
+        bytes
+    }
+
+    /// The inverse of [`Self::tcp_bytes`]. `None` if the addresses are of different IP versions.
+    pub fn from_tcp_bytes(bytes: &[u8; Self::TCP_BYTES]) -> Option<Self> {
+        let (&[local, remote], &[a, b, c, d]) = bytes.as_chunks::<16>() else {
+            return None;
+        };
+        let [local, remote] = [local, remote].map(|it| Ipv6Addr::from(it).to_canonical());
+        let [local_port, remote_port] = [[a, b], [c, d]].map(u16::from_be_bytes);
+        (local.is_ipv4() == remote.is_ipv4()).then(|| {
+            Self::new(
+                super::protocol::TCP,
+                (local, local_port),
+                (remote, remote_port),
+            )
+        })
     }
 
     /// A hash that is the same in both directions, for picking a queue or a worker. It has no

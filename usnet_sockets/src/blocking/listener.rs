@@ -5,12 +5,10 @@ use std::iter::FusedIterator;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 
-use socket2::Type;
-
 use super::TcpStream;
 use crate::global::GLOBAL_STACK;
 use crate::resolve::each_address;
-use crate::socket::{Listener, Socket, StackRef, Unbound, methods, retry_if_daemon_lost};
+use crate::socket::{self, Listener, Socket, StackRef, methods, pending};
 
 /// A TCP server socket, like [`std::net::TcpListener`].
 ///
@@ -42,13 +40,14 @@ impl TcpListener {
     }
 
     pub(super) fn bind_on(stack: &StackRef, addr: impl ToSocketAddrs) -> io::Result<Self> {
-        let listen = |address: SocketAddr| {
-            let socket = Unbound::new(stack, address.is_ipv6(), Type::STREAM)?;
-            (&socket as &dyn Socket).ask(|kernel| kernel.set_reuse_address(true))?;
-            socket.bind(address)?;
-            socket.listen(u32::MAX).map(Self)
-        };
-        each_address(stack, addr, |it| retry_if_daemon_lost(|| listen(it)))
+        each_address(stack, addr, |it| {
+            Self::claimed(socket::listen(stack, it, false)?, false)
+        })
+    }
+
+    /// Waits for a new listener's claim.
+    pub(crate) fn claimed(listener: Arc<dyn Listener>, nonblocking: bool) -> io::Result<Self> {
+        pending::wait(listener.pending(), nonblocking).map(|()| Self(listener))
     }
 
     pub(crate) fn socket(&self) -> &dyn Socket {
@@ -87,6 +86,25 @@ impl TcpListener {
     }
 
     methods!(basics, nonblocking, ttl);
+}
+
+/// Takes over a listener from systemd's socket activation, or from a parent process.
+///
+/// The kernel socket goes on serving the peers on this host. The result is in blocking mode, and has
+/// that socket's options. Several processes of one user may take the same socket, and share its
+/// connections. After the last has ended, new connections wait up to 30 seconds for the next.
+///
+/// ```no_run
+/// # let inherited = std::net::TcpListener::bind("[::]:8080")?;
+/// let listener = usnet_sockets::TcpListener::try_from(inherited)?;
+/// # Ok::<(), std::io::Error>(())
+/// ```
+impl TryFrom<std::net::TcpListener> for TcpListener {
+    type Error = io::Error;
+
+    fn try_from(inherited: std::net::TcpListener) -> io::Result<Self> {
+        socket::inherit_listener(&GLOBAL_STACK, inherited).map(Self)
+    }
 }
 
 /// An endless iterator that accepts connections on a [`TcpListener`], like [`std::net::Incoming`].

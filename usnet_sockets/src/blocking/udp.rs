@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::global::GLOBAL_STACK;
 use crate::resolve::{each_address, first_address, resolve};
-use crate::socket::{self, Datagrams, Group, Socket, StackRef, methods};
+use crate::socket::{self, Datagrams, Group, Socket, StackRef, methods, pending};
 
 /// A UDP socket, like [`std::net::UdpSocket`]. It also has socket2's options.
 ///
@@ -26,6 +26,17 @@ pub struct UdpSocket {
     pub(crate) stack: StackRef,
 }
 
+/// Takes over a bound socket from systemd's socket activation, or from a parent process, as for a
+/// [`TcpListener`](crate::TcpListener). Datagrams from the network are refused while no process has it.
+impl TryFrom<std::net::UdpSocket> for UdpSocket {
+    type Error = io::Error;
+
+    fn try_from(inherited: std::net::UdpSocket) -> io::Result<Self> {
+        let (inner, stack) = (socket::inherit_udp(&GLOBAL_STACK, inherited)?, GLOBAL_STACK);
+        Ok(Self { inner, stack })
+    }
+}
+
 impl UdpSocket {
     /// Creates a socket bound to `addr`. If `addr` yields several addresses, they are tried in
     /// order until one succeeds. Port 0 picks a free port.
@@ -39,10 +50,18 @@ impl UdpSocket {
     }
 
     pub(super) fn bind_on(stack: &StackRef, addr: impl ToSocketAddrs) -> io::Result<Self> {
-        Ok(Self {
-            inner: each_address(stack, addr, |address| socket::bind_udp(stack, address))?,
-            stack: stack.clone(),
+        each_address(stack, addr, |it| {
+            Self::claimed(socket::bind_udp(stack, it, false)?, stack.clone(), false)
         })
+    }
+
+    /// Waits for a new socket's claim.
+    pub(crate) fn claimed(
+        inner: Arc<dyn Datagrams>,
+        stack: StackRef,
+        nonblocking: bool,
+    ) -> io::Result<Self> {
+        pending::wait(inner.pending(), nonblocking).map(|()| Self { inner, stack })
     }
 
     pub(crate) fn socket(&self) -> &dyn Socket {
@@ -59,7 +78,8 @@ impl UdpSocket {
     ///
     /// A connected socket receives datagrams only from that peer, and reports ICMP errors.
     pub fn connect<A: ToSocketAddrs>(&self, addr: A) -> io::Result<()> {
-        each_address(&self.stack, addr, |peer| self.inner.connect(peer))
+        each_address(&self.stack, addr, |peer| self.inner.connect(peer))?;
+        self.socket().wait_for_claim()
     }
 
     /// Returns the address that the socket is connected to.

@@ -50,7 +50,8 @@ impl TcpSocket {
     /// Starts listening. `backlog` limits the connections that wait to be accepted, and is capped
     /// by the environment variable `SOCKET_BACKLOG`.
     pub fn listen(self, backlog: u32) -> io::Result<TcpListener> {
-        self.0.listen(backlog).map(TcpListener)
+        let nonblocking = self.0.is_nonblocking();
+        TcpListener::claimed(self.0.listen(backlog)?, nonblocking)
     }
 
     /// Connects to `addr`.
@@ -102,8 +103,8 @@ impl UnboundUdpSocket {
     /// Binds the socket. See [`UdpSocket::bind`].
     pub fn bind(self, addr: SocketAddr) -> io::Result<UdpSocket> {
         self.0.bind(addr)?;
-        let (stack, inner) = (self.0.stack.clone(), self.0.into_datagrams()?);
-        Ok(UdpSocket { inner, stack })
+        let stack = self.0.stack.clone();
+        UdpSocket::claimed(self.0.into_datagrams()?, stack, false)
     }
 
     methods!(only_v6, device);

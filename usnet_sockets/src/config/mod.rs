@@ -74,6 +74,10 @@ impl Config {
         })
     }
 
+    pub(crate) fn uses_daemon(&self) -> bool {
+        (self.devices.iter()).any(|device| matches!(device.kind, DeviceKind::Usnetd { .. }))
+    }
+
     /// Checks that several shards can work. They need usnetd's rings, since only usnetd steers each
     /// flow to one queue. They need the host's addresses, since only one shard can manage a DHCP
     /// lease or a static address.

@@ -58,10 +58,6 @@ macro_rules! sources {
                 }
             }
 
-            fn nonblocking(socket: crate::$name) -> io::Result<Self> {
-                socket.set_nonblocking(true).map(|()| Self::from_std(socket))
-            }
-
             /// Passes `call` the kernel socket's fd, or the eventfds that stand in for our socket.
             fn with_source(&mut self, call: impl FnOnce(&mut dyn Source) -> io::Result<()>) -> io::Result<()> {
                 match self.socket.socket().waitable() {
@@ -113,15 +109,18 @@ macro_rules! sources {
 sources!(TcpListener.0, TcpStream.0, UdpSocket.inner);
 
 impl TcpListener {
-    /// Binds to `addr` and listens; see [`crate::TcpListener::bind`].
+    /// Binds to `addr` and listens; see [`crate::TcpListener::bind`]. If usnetd has not answered within
+    /// 10 ms, it returns a listener that starts to accept later, or then reports why it cannot.
     pub fn bind(addr: SocketAddr) -> io::Result<TcpListener> {
-        Self::nonblocking(crate::TcpListener::bind(addr)?)
+        let listener = crate::socket::listen(&GLOBAL_STACK, addr, true)?;
+        crate::TcpListener::claimed(listener, true).map(Self::from_std)
     }
 
     /// Accepts a connection, or fails with `WouldBlock` if none is waiting.
     pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
         let (stream, peer) = self.socket.accept()?;
-        Ok((TcpStream::nonblocking(stream)?, peer))
+        stream.set_nonblocking(true)?;
+        Ok((TcpStream::from_std(stream), peer))
     }
 }
 
@@ -140,9 +139,11 @@ impl UdpSocket {
         self.socket.socket().ask(|kernel| kernel.only_v6())
     }
 
-    /// Creates a socket bound to `addr`; see [`crate::UdpSocket::bind`].
+    /// Creates a socket bound to `addr`; see [`crate::UdpSocket::bind`]. If usnetd has not answered
+    /// within 10 ms, it returns a socket that becomes writable later.
     pub fn bind(addr: SocketAddr) -> io::Result<UdpSocket> {
-        Self::nonblocking(crate::UdpSocket::bind(addr)?)
+        let socket = crate::socket::bind_udp(&GLOBAL_STACK, addr, true)?;
+        crate::UdpSocket::claimed(socket, GLOBAL_STACK, true).map(Self::from_std)
     }
 }
 

@@ -17,7 +17,7 @@ use tokio::task::coop;
 
 use crate::events::{Events, UniqueKey, Waiter};
 use crate::poll::would_block;
-use crate::socket::{Socket, Waitable, Watch};
+use crate::socket::{Pending, Socket, Waitable, Watch};
 use driver::{RegisteredFd, register};
 pub(crate) use stream::{impl_async_read, impl_async_write, shutdown_write};
 
@@ -110,6 +110,21 @@ fn poll_ours<R>(
             return Poll::Ready(outcome);
         }
     }
+}
+
+/// Waits for an answer from usnetd.
+pub(crate) async fn answer(pending: Pending) -> io::Result<()> {
+    let Some(answer) = pending else { return Ok(()) };
+    if let Some(event_loop) = answer.needs_driving() {
+        driver::ensure_running(&Handle::current(), event_loop)?;
+    }
+    let (socket, key) = (&*answer as &dyn Watch, None);
+    let mut guard = WaiterGuard { socket, key };
+    poll_fn(|cx| {
+        guard.is_ready(Events::READABLE, cx.waker());
+        answer.outcome().map_or(Poll::Pending, Poll::Ready)
+    })
+    .await
 }
 
 impl Reactor {

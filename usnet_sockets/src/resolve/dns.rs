@@ -18,7 +18,9 @@ use hickory_resolver::{Hosts, Resolver};
 use tokio::runtime::Builder;
 use usnet_sys::{HostName, host_name};
 
-use crate::reactor::{READABLE_OR_ERROR, Reactor, WRITABLE, impl_async_read, impl_async_write};
+use crate::reactor::{
+    self, READABLE_OR_ERROR, Reactor, WRITABLE, impl_async_read, impl_async_write,
+};
 use crate::socket::{self, Datagrams, Socket, StackRef, Stream};
 
 /// For a TCP connection to a DNS server, unless hickory gives a timeout.
@@ -119,6 +121,7 @@ impl RuntimeProvider for SocketProvider {
     ) -> BoxFuture<Self::Tcp> {
         let stack = self.0.clone();
         Box::pin(async move {
+            reactor::answer(stack.before_connect(None, server)?).await?;
             let stream = socket::connect(&stack, server, true, None)?;
             let reactor = Reactor::new(stream.clone())?;
             tokio::time::timeout(timeout.unwrap_or(CONNECT_TIMEOUT), reactor.connected()).await??;
@@ -133,11 +136,14 @@ impl RuntimeProvider for SocketProvider {
         if server.ip().is_loopback() {
             local.set_ip(server.ip());
         }
-        let socket = socket::bind_udp(&self.0, local);
+        // The kernel's choice is as random as hickory's, and such ports are claimed in batches.
+        local.set_port(0);
+        let stack = self.0.clone();
         Box::pin(async move {
-            let socket = socket?;
+            reactor::answer(stack.before_bind(local)?).await?;
+            let socket = socket::bind_udp(&stack, local, true)?;
+            reactor::answer(socket.pending()).await?;
             socket.connect(server)?;
-            (&*socket as &dyn Socket).set_nonblocking(true)?;
             Ok(DnsSocket(Reactor::new(socket.clone())?, socket))
         })
     }

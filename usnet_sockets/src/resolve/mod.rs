@@ -68,19 +68,6 @@ pub(crate) async fn resolve_async<A: tokio::net::ToSocketAddrs>(
     Ok(either(Some(found), Vec::new()))
 }
 
-/// As [`resolve_async`], but fails with Tokio's error if there is no address.
-#[cfg(feature = "tokio")]
-pub(crate) async fn resolve_nonempty<A: tokio::net::ToSocketAddrs>(
-    stack: StackRef,
-    name: A,
-) -> io::Result<vec::IntoIter<SocketAddr>> {
-    let found = Vec::from_iter(resolve_async(stack, name).await?);
-    if found.is_empty() {
-        return Err(invalid_input("could not resolve to any address"));
-    }
-    Ok(found.into_iter())
-}
-
 /// Calls `attempt` for each address of `name`. Returns the first success, or the last error.
 pub(crate) fn each_address<T>(
     stack: &StackRef,
@@ -90,7 +77,24 @@ pub(crate) fn each_address<T>(
     first_success(resolve(stack, &name)?, attempt)
 }
 
-pub(crate) fn first_success<T>(
+/// As [`each_address`], for a task.
+#[cfg(feature = "tokio")]
+pub(crate) async fn each_address_async<T, F: Future<Output = io::Result<T>>>(
+    stack: StackRef,
+    name: impl tokio::net::ToSocketAddrs,
+    attempt: impl Fn(SocketAddr) -> F,
+) -> io::Result<T> {
+    let mut last_error = invalid_input("could not resolve to any address");
+    for address in Vec::from_iter(resolve_async(stack, name).await?) {
+        match attempt(address).await {
+            Ok(socket) => return Ok(socket),
+            Err(error) => last_error = error,
+        }
+    }
+    Err(last_error)
+}
+
+fn first_success<T>(
     addresses: impl Iterator<Item = SocketAddr>,
     mut attempt: impl FnMut(SocketAddr) -> io::Result<T>,
 ) -> io::Result<T> {

@@ -7,8 +7,6 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use nix::errno::Errno;
 use usnet_stack::ip::RouteQuery;
 
-use crate::socket::Bound;
-
 /// Whether the address is link-local or interface-local, and so needs an interface index.
 fn needs_scope(address: Ipv6Addr) -> bool {
     address.is_unicast_link_local()
@@ -51,9 +49,12 @@ pub(super) fn for_program(ipv6: bool, interface: u32, address: IpAddr, port: u16
 }
 
 /// The addresses that a bound socket receives for. `[::]` may include IPv4.
-pub(super) fn bound_addresses(bound: &Bound) -> io::Result<Vec<IpAddr>> {
-    let mut addresses = vec![bound.address.ip().to_canonical()];
-    if addresses[0] == Ipv6Addr::UNSPECIFIED && !bound.shadow.only_v6()? {
+pub(super) fn bound_addresses(
+    shadow: &socket2::Socket,
+    address: SocketAddr,
+) -> io::Result<Vec<IpAddr>> {
+    let mut addresses = vec![address.ip().to_canonical()];
+    if addresses[0] == Ipv6Addr::UNSPECIFIED && !shadow.only_v6()? {
         addresses.push(Ipv4Addr::UNSPECIFIED.into());
     }
     Ok(addresses)

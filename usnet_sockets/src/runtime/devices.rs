@@ -22,6 +22,8 @@ pub(super) struct OpenInterface {
     pub(super) interface: Interface,
     pub(super) addressing: Addressing,
     pub(super) queues: Queues,
+    /// Whether they lead to a switch that knows our ports and connections.
+    pub(super) takes_signals: bool,
     /// The kernel's index of the interface below, if we must filter it out of our shadow sockets
     /// ourselves.
     pub(super) unfiltered_parent: Option<u32>,
@@ -110,6 +112,7 @@ pub(super) fn open(
         interface: stack_interface(device, position, parent),
         addressing: device.addressing.clone(),
         queues: opened.queues,
+        takes_signals: false,
         unfiltered_parent,
         guard: opened.cleanup,
     }))

@@ -73,7 +73,7 @@ fn close_all_stacks() {
 /// Closes every socket of one stack, and waits for the peers to acknowledge what was written.
 pub(super) fn close_sockets(loops: &Arc<EventLoops>) {
     let stack = &loops.stack;
-    stack.tcp.unlisten_all(stack.now());
+    leave_ports(loops);
     let watch = |shared| ConnectionWatch::new(loops, shared);
     let connections = Vec::from_iter(stack.tcp.connections().into_iter().map(watch));
     for connection in &connections {
@@ -94,6 +94,24 @@ pub(super) fn close_sockets(loops: &Arc<EventLoops>) {
     while stack.udp.has_unsent(None) && Instant::now() < deadline {
         loops.sleep(Duration::from_millis(1));
         heartbeat(loops);
+    }
+}
+
+/// Stops listening. The other processes on a shared port get the backlog, and the SYNs that reach us
+/// until the switch has seen us leave.
+fn leave_ports(loops: &EventLoops) {
+    let stack = &loops.stack;
+    stack.tcp.unlisten_all(stack.now());
+    if stack.tcp.has_shared_a_port() {
+        loops.session.release_shared_ports();
+        let deadline = Instant::now() + FIN_TIMEOUT;
+        let mut is_last = false;
+        while !std::mem::replace(&mut is_last, !loops.session.is_owed_a_reply())
+            && Instant::now() < deadline
+        {
+            loops.sleep(Duration::from_millis(1));
+            heartbeat(loops);
+        }
     }
 }
 

@@ -3,14 +3,17 @@
 
 use std::any::Any;
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use usnet_packet::host::Interface;
+use usnet_stack::ip::Addressing;
 
 use super::devices::OpenInterface;
 use super::loop_handle::{LoopHandle, Receivers};
 use super::stack::{DeviceQueue, SharedStack};
+use crate::config::{Config, Device};
 
 /// A change to one of the interfaces that usnetd provides.
 pub(super) enum InterfaceChange {
@@ -29,17 +32,39 @@ pub(crate) struct Interfaces {
     pub(super) handles: Vec<Arc<LoopHandle>>,
     /// The kernel's indexes of the interfaces on which no daemon filters our shadow sockets.
     pub(super) unfiltered: Mutex<BTreeSet<u32>>,
+    /// The addresses that the configuration gives the stack.
+    configured: Vec<IpAddr>,
     guards: Mutex<Vec<Box<dyn Any + Send>>>,
 }
 
 impl Interfaces {
-    pub(super) fn new(stack: Arc<SharedStack>, handles: Vec<Arc<LoopHandle>>) -> Self {
+    pub(super) fn new(
+        config: &Config,
+        stack: Arc<SharedStack>,
+        handles: Vec<Arc<LoopHandle>>,
+    ) -> Self {
+        let addresses_of = |device: &Device| match &device.addressing {
+            Addressing::Static(subnets) => subnets.addresses.clone(),
+            _ => Vec::new(),
+        };
         Self {
+            configured: config
+                .devices
+                .iter()
+                .flat_map(addresses_of)
+                .map(|it| it.0)
+                .collect(),
             stack,
             handles,
             unfiltered: Mutex::default(),
             guards: Mutex::default(),
         }
+    }
+
+    /// Whether only this stack has the address, and the kernel does not. It may not be attached yet.
+    pub(super) fn is_own(&self, address: IpAddr) -> bool {
+        let address = address.to_canonical();
+        self.configured.contains(&address) || self.stack.shards.ip().is_own(address)
     }
 
     /// Gives an interface to the stack, and returns its receive queues.
@@ -48,7 +73,16 @@ impl Interfaces {
         self.guards.lock().extend(iface.guard);
         for (shard, queue) in self.stack.shards.iter().zip(iface.queues.transmit) {
             let (interface, addressing) = (iface.interface.clone(), iface.addressing.clone());
-            (shard.ip()).attach(self.stack.now(), interface, addressing, DeviceQueue(queue));
+            let takes_signals = iface.takes_signals;
+            (shard.ip()).attach(
+                self.stack.now(),
+                interface,
+                addressing,
+                DeviceQueue {
+                    queue,
+                    takes_signals,
+                },
+            );
         }
         let receivers = iface.queues.receive.into_iter();
         receivers.map(|it| (iface.interface.index, it)).collect()

@@ -1,10 +1,11 @@
 //! Runs `usnet_stack` in a process: connects it to usnetd or to devices, to the kernel's tables and
 //! sockets, to a clock and to threads.
 //!
-//! Outside `stack/`, locks are taken in the order event loop, port pool, daemon session, and then
-//! any other.
+//! Outside `stack/`, locks are taken in the order event loop, UDP ports, daemon session, and then any
+//! other.
 
 mod addresses;
+mod answer;
 mod budget;
 mod daemon;
 mod devices;
@@ -12,12 +13,14 @@ mod event_loop;
 mod exit;
 mod interfaces;
 mod loop_handle;
-mod port_pool;
+mod port;
 mod process;
 mod route_cache;
 mod shadow;
 mod sockets;
+mod source_ports;
 mod stack;
+mod udp_ports;
 mod watch;
 
 use std::io::{self, ErrorKind};
@@ -31,17 +34,17 @@ use usnet_devices::queue::Queues;
 use usnet_sys::Context;
 
 use crate::config::{Config, VARIABLE};
-use crate::socket::{Drive, UserStack, no_copy};
+use crate::socket::{Drive, Pending, UserStack, no_copy, pending};
 use budget::DefaultBudget;
-use daemon::{RECONNECT_FAST, RECONNECT_TIMEOUT, Session};
+use daemon::Session;
 use event_loop::EventLoops;
 use interfaces::Interfaces;
 use loop_handle::LoopHandle;
-use port_pool::PortPool;
 use process::ensure_usable;
 use route_cache::RouteCache;
 use shadow::ShadowSockets;
 use stack::SharedStack;
+use udp_ports::UdpPorts;
 
 /// How long a `bind` or `connect` waits for the first DHCP lease.
 const LEASE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -68,7 +71,10 @@ pub(crate) fn start_custom(
 ) -> io::Result<Option<Arc<dyn UserStack>>> {
     ensure_usable()?;
     let started = start(config, queues)?;
-    started.iter().try_for_each(|it| it.wait_until_attached())?;
+    if let Some(runtime) = &started {
+        pending::wait(runtime.attach()?, false)?;
+        runtime.wait_for_lease()?;
+    }
     Ok(started.map(|runtime| runtime as _))
 }
 
@@ -94,7 +100,7 @@ struct Runtime {
     loops: Arc<EventLoops>,
     routes: Arc<RouteCache>,
     shadows: Arc<ShadowSockets>,
-    ports: Mutex<PortPool>,
+    udp_ports: Arc<UdpPorts>,
     session: Arc<Session>,
     /// `None` if the user has set a budget.
     default_budget: Option<DefaultBudget>,
@@ -118,7 +124,7 @@ impl Runtime {
         let routes = Arc::new(RouteCache::new(Arc::clone(&stack), &handles[0].poller)?);
         let shadows = Arc::new(ShadowSockets::new(Arc::clone(&handles[0])));
 
-        let ifaces = Interfaces::new(Arc::clone(&stack), handles);
+        let ifaces = Interfaces::new(&config, Arc::clone(&stack), handles);
         let (mut receivers, mut queues) = (Vec::new(), queues.into_iter());
         for (position, device) in config.devices.iter().enumerate() {
             let iface = devices::open(position, device, &mut queues).context(config.origin)?;
@@ -127,14 +133,20 @@ impl Runtime {
         routes.reload()?;
 
         let session = Arc::new(Session::new(&config, ifaces, Arc::clone(&routes)));
-        let loops = Arc::new(EventLoops::new(&config, &session, &shadows, receivers)?);
+        let udp_ports = Arc::new(UdpPorts::new(Arc::clone(&session)));
+        let loops = Arc::new(EventLoops::new(
+            &config,
+            &session,
+            (&shadows, &udp_ports),
+            receivers,
+        )?);
         exit::register(&loops)?;
         let runtime = Arc::new(Self {
             stack,
             loops,
             routes,
             shadows,
-            ports: Mutex::default(),
+            udp_ports,
             session,
             default_budget: (!config.is_memory_set).then(|| DefaultBudget::new(config.shards)),
             origin: config.origin,
@@ -164,7 +176,7 @@ impl Runtime {
 
     /// The address for a shadow socket: `address`, or loopback if only our stack has `address`.
     fn in_kernel(&self, address: SocketAddr) -> SocketAddr {
-        match self.stack.shards.ip().is_own(address.ip().to_canonical()) {
+        match self.session.ifaces.is_own(address.ip()) {
             true => addresses::on_loopback(address),
             false => address,
         }
@@ -177,27 +189,12 @@ impl Runtime {
         }
     }
 
-    /// Precedes a `bind`: a shadow socket must not listen without a daemon to filter it. Waits for
-    /// a daemon that is restarting.
-    fn wait_until_attached(&self) -> io::Result<()> {
-        let deadline = Instant::now() + RECONNECT_TIMEOUT;
-        loop {
-            self.session.check_failure()?;
-            match self.session.ensure_attached() {
-                Ok(()) => return self.wait_for_lease(),
-                Err(error) if error.kind() != ErrorKind::NotConnected => return Err(error),
-                Err(error) if Instant::now() >= deadline => return Err(error),
-                Err(_) => self.loops.sleep(RECONNECT_FAST),
-            }
-        }
-    }
-
-    /// Precedes a `connect`. It need not wait for a restarting daemon: SYNs are retransmitted.
-    fn wait_for_interfaces(&self) -> io::Result<()> {
-        match self.session.has_interfaces() {
-            true => (self.session.check_failure()).and_then(|()| self.wait_for_lease()),
-            false => self.wait_until_attached(),
-        }
+    /// Starts to attach to usnetd, unless that is done.
+    fn attach(&self) -> io::Result<Pending> {
+        Ok(self
+            .session
+            .attach()?
+            .and_then(|ticket| answer::pending(&self.loops, &ticket)))
     }
 
     fn wait_for_lease(&self) -> io::Result<()> {

@@ -3,16 +3,25 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use socket2::SockRef;
 
 use super::loop_handle::{LoopHandle, token};
 use super::stack::AnyInbox;
 use crate::events::Events;
 use crate::fd;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ShadowKind {
+    Listener { backlog: i32 },
+    Udp,
+}
 
 /// A shadow socket, and the inbox that its events go to.
 #[derive(Clone)]
@@ -20,6 +29,44 @@ pub(crate) struct Shadow {
     /// Weak, so that the port is free as soon as the program drops its socket.
     pub(super) socket: Weak<dyn AsFd + Send + Sync>,
     pub(super) inbox: Arc<dyn AnyInbox>,
+    pub(super) kind: ShadowKind,
+    /// Whether another process has created it.
+    pub(super) is_inherited: bool,
+    /// Whether it stands in on loopback for an address that the kernel does not have.
+    pub(super) is_on_loopback: bool,
+}
+
+impl Shadow {
+    /// Whether it is a listener that the next process may take over.
+    pub(super) fn outlives_us(&self) -> bool {
+        self.is_inherited && self.kind != ShadowKind::Udp
+    }
+
+    /// Stops listening until [`Self::resume`]. A socket that no daemon has filtered would otherwise take
+    /// connections from the wire, once the daemon has given the interface back to the kernel.
+    pub(super) fn suspend(&self) {
+        if let (Some(socket), ShadowKind::Listener { .. }, false) =
+            (self.socket.upgrade(), self.kind, self.is_inherited)
+            && let socket = SockRef::from(&socket)
+            && let Ok(address) = socket.local_addr()
+        {
+            let _ = socket.shutdown(Shutdown::Read);
+            // A port that the kernel has chosen is given up with that.
+            let _ = socket.bind(&address);
+        }
+    }
+
+    /// Listens again. A UDP socket instead discards what it has received meanwhile.
+    pub(super) fn resume(&self) {
+        let Some(socket) = self.socket.upgrade().filter(|_| !self.is_inherited) else {
+            return;
+        };
+        let socket = SockRef::from(&socket);
+        match self.kind {
+            ShadowKind::Listener { backlog } => _ = socket.listen(backlog),
+            ShadowKind::Udp => while socket.recv(&mut [MaybeUninit::uninit()]).is_ok() {},
+        }
+    }
 }
 
 /// The events that are ready on a kernel socket. If `poll` fails, it counts as readable.

@@ -2,17 +2,23 @@
 //! implementations: the kernel's sockets in `kernel.rs`, and ours in `runtime/`. The blocking types
 //! call them directly, and the Tokio and mio types set them non-blocking first.
 
+mod inherited;
 mod kernel;
 mod methods;
 pub(crate) mod no_copy;
+pub(crate) mod pending;
 pub(crate) mod settings;
 mod stack;
 mod traits;
 mod unbound;
+mod watch;
 
+pub(crate) use inherited::{inherit_listener, inherit_udp};
 pub(crate) use methods::methods;
+pub(crate) use pending::{Answer, Pending};
 pub(crate) use stack::{Bound, ConnectOutcome, StackRef, UserStack, may_use_wire};
-pub(crate) use traits::{Datagrams, Drive, Group, Listener, Socket, Stream, Waitable, Watch};
+pub(crate) use traits::{Datagrams, Group, Listener, Socket, Stream};
 #[cfg(target_os = "linux")]
 pub(crate) use unbound::timed_out;
-pub(crate) use unbound::{Unbound, bind_udp, connect, retry_if_daemon_lost};
+pub(crate) use unbound::{Unbound, bind_udp, connect, listen};
+pub(crate) use watch::{Drive, Waitable, Watch};

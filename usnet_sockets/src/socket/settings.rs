@@ -65,6 +65,15 @@ impl dyn Socket + '_ {
         self.configure(&mut |options| options.nonblocking = nonblocking)
     }
 
+    /// Waits for the socket's latest claim, for as long as its blocking mode allows.
+    pub(crate) fn wait_for_claim(&self) -> io::Result<()> {
+        let (pending, mut nonblocking) = (self.pending(), false);
+        if pending.is_some() {
+            self.configure(&mut |options| nonblocking = options.nonblocking)?;
+        }
+        super::pending::wait(pending, nonblocking)
+    }
+
     pub(crate) fn describe(
         &self,
         f: &mut fmt::Formatter<'_>,

@@ -2,7 +2,7 @@
 //! the kernel validates its options and allocates its port.
 
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsFd;
 use std::panic::RefUnwindSafe;
 use std::sync::{Arc, OnceLock};
@@ -13,9 +13,11 @@ use parking_lot::Mutex;
 use socket2::{Domain, SockRef, Type};
 use usnet_stack::options::Options;
 
+use super::pending;
 use super::settings::check_timeout;
-use super::traits::{Datagrams, Listener, Socket, Stream, Waitable};
-use super::{Bound, ConnectOutcome, StackRef, UserStack, may_use_wire};
+use super::stack::{Bound, ConnectOutcome, StackRef, UserStack, any, may_use_wire};
+use super::traits::{Datagrams, Listener, Socket, Stream};
+use super::watch::Waitable;
 
 pub(crate) struct Unbound {
     pub(crate) stack: StackRef,
@@ -42,16 +44,26 @@ impl Unbound {
     }
 
     pub(crate) fn bind(&self, mut address: SocketAddr) -> io::Result<()> {
-        // Loopback traffic never reaches a wire, so it is left to the kernel.
-        let user_stack = match address.ip().to_canonical().is_loopback() {
-            true => None,
-            false => self.stack.user_stack()?,
-        };
+        let user_stack = self.stack.for_address(address)?;
+        if let Some(user_stack) = &user_stack {
+            pending::wait(user_stack.attachment(None)?, self.is_nonblocking())?;
+        }
         let shadow = (user_stack.as_ref()).map_or(Ok(address), |it| it.shadow_address(address))?;
         self.kernel.bind(&shadow.into())?;
         address.set_port(self.local_addr()?.port());
         self.bound.get_or_init(|| (address, user_stack));
         Ok(())
+    }
+
+    pub(crate) fn is_nonblocking(&self) -> bool {
+        self.options.lock().nonblocking
+    }
+
+    /// What [`Self::connect`] would wait for first.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn before_connect(&self, peer: SocketAddr) -> io::Result<pending::Pending> {
+        self.stack
+            .before_connect(self.bound.get().map(|bound| bound.0), peer)
     }
 
     /// Binds to the wildcard address if need be. The stack is `None` for a kernel socket.
@@ -64,10 +76,12 @@ impl Unbound {
             shadow: self.kernel,
             address,
             options: self.options.into_inner(),
+            is_inherited: false,
         };
         Ok((bound, user_stack))
     }
 
+    /// This and [`Self::into_datagrams`] do not wait for their [claims](Socket::pending).
     pub(crate) fn listen(self, backlog: u32) -> io::Result<Arc<dyn Listener>> {
         match self.into_bound()? {
             (bound, Some(user_stack)) => user_stack.listen(bound, backlog as usize),
@@ -157,34 +171,51 @@ pub(crate) fn connect(
     socket.connect(peer, timeout)
 }
 
-/// Binds a UDP socket with default options.
-pub(crate) fn bind_udp(stack: &StackRef, address: SocketAddr) -> io::Result<Arc<dyn Datagrams>> {
-    retry_if_daemon_lost(|| {
-        let socket = Unbound::new(stack, address.is_ipv6(), Type::DGRAM)?;
-        socket.bind(address)?;
-        socket.into_datagrams()
-    })
+/// A bound socket with default options, as std makes one.
+fn bound(
+    stack: &StackRef,
+    address: SocketAddr,
+    kind: Type,
+    nonblocking: bool,
+) -> io::Result<Unbound> {
+    let socket = Unbound::new(stack, address.is_ipv6(), kind)?;
+    if kind == Type::STREAM {
+        socket.kernel.set_reuse_address(true)?;
+    }
+    if nonblocking {
+        (&socket as &dyn Socket).set_nonblocking(true)?;
+    }
+    socket.bind(address).map(|()| socket)
 }
 
-/// Calls `bind` again if usnetd exits during the first attempt. That attempt's socket is closed by
-/// then, and the second attempt waits for a new daemon.
-pub(crate) fn retry_if_daemon_lost<T>(bind: impl Fn() -> io::Result<T>) -> io::Result<T> {
-    bind().or_else(|error| match error.kind() {
-        ErrorKind::NotConnected => bind(),
-        _ => Err(error),
-    })
+/// Listens with default options. It does not wait for the [claim](Socket::pending).
+pub(crate) fn listen(
+    stack: &StackRef,
+    address: SocketAddr,
+    nonblocking: bool,
+) -> io::Result<Arc<dyn Listener>> {
+    bound(stack, address, Type::STREAM, nonblocking)?.listen(u32::MAX)
+}
+
+/// Binds a UDP socket with default options. It does not wait for the [claim](Socket::pending).
+pub(crate) fn bind_udp(
+    stack: &StackRef,
+    address: SocketAddr,
+    nonblocking: bool,
+) -> io::Result<Arc<dyn Datagrams>> {
+    let open = || bound(stack, address, Type::DGRAM, nonblocking);
+    let Some(user_stack) = stack.for_address(address)?.filter(|_| address.port() == 0) else {
+        return open()?.into_datagrams();
+    };
+    let socket = user_stack.bind_any_udp(address, &|| Ok(open()?.into_bound()?.0))?;
+    // It may have been opened for an earlier call.
+    socket.configure(&mut |options| options.nonblocking = nonblocking)?;
+    Ok(socket)
 }
 
 /// The error that std's `connect_timeout` returns when it times out.
 pub(crate) fn timed_out() -> io::Error {
     io::Error::new(ErrorKind::TimedOut, "connection timed out")
-}
-
-fn any(ipv6: bool) -> SocketAddr {
-    match ipv6 {
-        true => (Ipv6Addr::UNSPECIFIED, 0).into(),
-        false => (Ipv4Addr::UNSPECIFIED, 0).into(),
-    }
 }
 
 impl Socket for Unbound {

@@ -9,9 +9,9 @@ use tokio::net::ToSocketAddrs;
 use super::TcpStream;
 use super::macros::conversions;
 use crate::global::GLOBAL_STACK;
-use crate::reactor::{READABLE, Reactor};
-use crate::resolve::{first_success, resolve_nonempty};
-use crate::socket::methods;
+use crate::reactor::{self, READABLE, Reactor};
+use crate::resolve::each_address_async;
+use crate::socket::{self, methods};
 
 /// A TCP server socket, like [`tokio::net::TcpListener`]. See the [module](super) for an example.
 pub struct TcpListener {
@@ -22,11 +22,15 @@ pub struct TcpListener {
 conversions!(TcpListener, 0);
 
 impl TcpListener {
-    /// Binds to `addr` and listens; see [`crate::TcpListener::bind`]. It blocks the thread for one
-    /// request to usnetd.
+    /// Binds to `addr` and listens; see [`crate::TcpListener::bind`].
     pub async fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<TcpListener> {
-        let addresses = resolve_nonempty(GLOBAL_STACK, addr).await?;
-        Self::from_std(first_success(addresses, crate::TcpListener::bind)?)
+        let bind = |address| async move {
+            reactor::answer(GLOBAL_STACK.before_bind(address)?).await?;
+            let listener = socket::listen(&GLOBAL_STACK, address, true)?;
+            reactor::answer(listener.pending()).await?;
+            Self::from_std(crate::TcpListener(listener))
+        };
+        each_address_async(GLOBAL_STACK, addr, bind).await
     }
 
     fn try_accept(&self) -> io::Result<(TcpStream, SocketAddr)> {

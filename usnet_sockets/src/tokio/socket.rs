@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::{fmt, io};
 
 use super::{TcpListener, TcpStream};
+use crate::reactor;
 use crate::socket::{Socket, methods};
 
 /// A TCP socket that is not yet listening or connected, like [`tokio::net::TcpSocket`]. It also has
@@ -35,18 +36,24 @@ impl TcpSocket {
 
     /// Binds the local address, to listen on or to connect from.
     pub fn bind(&self, addr: SocketAddr) -> io::Result<()> {
+        self.0.set_nonblocking(true)?;
         self.0.bind(addr)
     }
 
     /// Starts listening. `backlog` limits the connections that wait to be accepted, and is capped
     /// by the environment variable `SOCKET_BACKLOG`.
+    ///
+    /// If usnetd has not answered within 10 ms, it returns a listener that starts to accept later, or
+    /// then reports why it cannot.
     pub fn listen(self, backlog: u32) -> io::Result<TcpListener> {
+        self.0.set_nonblocking(true)?;
         TcpListener::from_std(self.0.listen(backlog)?)
     }
 
     /// Connects to `addr`. Dropping the future cancels the attempt.
     pub async fn connect(self, addr: SocketAddr) -> io::Result<TcpStream> {
         self.0.set_nonblocking(true)?;
+        reactor::answer(self.0.0.before_connect(addr)?).await?;
         TcpStream::finish_connect(self.0.connect(addr)?).await
     }
 

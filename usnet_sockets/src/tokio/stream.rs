@@ -1,6 +1,6 @@
 //! The async `TcpStream`.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -11,8 +11,8 @@ use tokio::net::ToSocketAddrs;
 
 use super::macros::{conversions, readiness_methods};
 use crate::global::GLOBAL_STACK;
-use crate::reactor::{READABLE, Reactor, WRITABLE, impl_async_read, impl_async_write};
-use crate::resolve::resolve_nonempty;
+use crate::reactor::{self, READABLE, Reactor, WRITABLE, impl_async_read, impl_async_write};
+use crate::resolve::each_address_async;
 use crate::socket::{self, Stream, methods};
 
 /// A TCP connection, like [`tokio::net::TcpStream`].
@@ -36,15 +36,12 @@ conversions!(TcpStream, 0);
 impl TcpStream {
     /// Opens a connection; see [`crate::TcpStream::connect`]. Dropping the future cancels it.
     pub async fn connect<A: ToSocketAddrs>(addr: A) -> io::Result<TcpStream> {
-        let mut outcome = Err(ErrorKind::InvalidInput.into());
-        for peer in resolve_nonempty(GLOBAL_STACK, addr).await? {
-            let started = socket::connect(&GLOBAL_STACK, peer, true, None);
-            outcome = async { Self::finish_connect(crate::TcpStream(started?)).await }.await;
-            if outcome.is_ok() {
-                break;
-            }
-        }
-        outcome
+        let connect = |peer| async move {
+            reactor::answer(GLOBAL_STACK.before_connect(None, peer)?).await?;
+            let connecting = socket::connect(&GLOBAL_STACK, peer, true, None)?;
+            Self::finish_connect(crate::TcpStream(connecting)).await
+        };
+        each_address_async(GLOBAL_STACK, addr, connect).await
     }
 
     /// Waits for the handshake of a non-blocking `connect`.

@@ -10,9 +10,9 @@ use tokio::net::ToSocketAddrs;
 
 use super::macros::{conversions, readiness_methods};
 use crate::global::GLOBAL_STACK;
-use crate::reactor::{READABLE, READABLE_OR_ERROR, Reactor, WRITABLE};
-use crate::resolve::{first_address, first_success, resolve_async, resolve_nonempty};
-use crate::socket::methods;
+use crate::reactor::{self, READABLE, READABLE_OR_ERROR, Reactor, WRITABLE};
+use crate::resolve::{each_address_async, first_address, resolve_async};
+use crate::socket::{self, methods};
 
 /// A UDP socket, like [`tokio::net::UdpSocket`].
 ///
@@ -71,17 +71,25 @@ macro_rules! receive_methods {
 }
 
 impl UdpSocket {
-    /// Creates a socket bound to `addr`; see [`crate::UdpSocket::bind`]. It blocks the thread for
-    /// one request to usnetd.
+    /// Creates a socket bound to `addr`; see [`crate::UdpSocket::bind`].
     pub async fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<UdpSocket> {
-        let addresses = resolve_nonempty(GLOBAL_STACK, addr).await?;
-        Self::from_std(first_success(addresses, crate::UdpSocket::bind)?)
+        let bind = |address| async move {
+            reactor::answer(GLOBAL_STACK.before_bind(address)?).await?;
+            let (inner, stack) = (
+                socket::bind_udp(&GLOBAL_STACK, address, true)?,
+                GLOBAL_STACK,
+            );
+            reactor::answer(inner.pending()).await?;
+            Self::from_std(crate::UdpSocket { inner, stack })
+        };
+        each_address_async(GLOBAL_STACK, addr, bind).await
     }
 
     /// The async form of [`crate::UdpSocket::connect`].
     pub async fn connect<A: ToSocketAddrs>(&self, addr: A) -> io::Result<()> {
-        let peers = resolve_nonempty(self.socket.stack.clone(), addr).await?;
-        first_success(peers, |peer| self.socket.connect(peer))
+        let connect = |peer| std::future::ready(self.socket.inner.connect(peer));
+        each_address_async(self.socket.stack.clone(), addr, connect).await?;
+        reactor::answer(self.socket.inner.pending()).await
     }
 
     /// Returns the address that the socket is connected to.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use smoltcp::time::Instant;
 use usnet_packet::host::Interface;
 use usnet_packet::{
-    Content, NeighbourKind, Packet, Pool, Tuple, answer, group_mac, is_group, is_interface_local,
-    is_peer, protocol, write_ethernet_header,
+    Content, Frame, NeighbourKind, Packet, Pool, Tuple, answer, group_mac, is_group,
+    is_interface_local, is_peer, protocol, write_ethernet_header,
 };
 
 use super::addresses::{Addressing, HostTables};
@@ -114,9 +114,23 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         (self.ifaces.iter_mut()).for_each(|iface| iface.set_host_tables(host));
     }
 
-    /// Sends a gratuitous ARP or neighbour advertisement for each of the interfaces' own addresses.
-    pub fn announce(&mut self) {
-        (self.ifaces.iter_mut()).for_each(|iface| iface.announce(&mut self.pool));
+    /// Whether the interface's queue [takes signals](TransmitQueue::takes_signals).
+    pub fn has_switch(&self, interface: u32) -> bool {
+        let queue = self
+            .iface(interface)
+            .and_then(|it| it.transmitter.queue.as_ref());
+        queue.is_some_and(Q::takes_signals)
+    }
+
+    /// Sends the frame that `build` makes from the interface's MTU, without routing it.
+    pub(super) fn send_on(
+        &mut self,
+        interface: u32,
+        build: impl FnOnce(usize, &mut Pool) -> Frame,
+    ) {
+        if let Some(iface) = find(&mut self.ifaces, interface) {
+            iface.send(build(iface.interface.mtu, &mut self.pool), &mut self.pool);
+        }
     }
 
     /// Whether the stack has this interface, attached or not.

@@ -3,7 +3,8 @@
 use std::ops::DerefMut;
 
 use smoltcp::time::Instant;
-use usnet_packet::Mac;
+use usnet_packet::signal::{self, SWITCH_MAC};
+use usnet_packet::{Mac, write_ethernet_header};
 
 use super::frames::OutgoingSegment;
 use super::layer::IpLayer;
@@ -33,6 +34,16 @@ pub trait Output {
 
     /// Makes the next packet trigger ARP or neighbour discovery for the next hop.
     fn mark_next_hop_stale(&self, now: Instant, path: &Path, settings: IpSettings);
+
+    /// Whether a switch on the path's interface exchanges [signals](usnet_packet::signal) with us.
+    /// The next two methods may be called only if so.
+    fn has_switch(&self, path: &Path) -> bool;
+
+    /// Gives the switch back a segment from the peer, for another stack.
+    fn return_segment(&self, path: &Path, segment: &OutgoingSegment<'_>);
+
+    /// Asks the switch to give a connection to another stack, with its state and its received data.
+    fn hand_over(&self, path: &Path, parts: [&[u8]; 2]);
 }
 
 impl<F, B, Q> Output for F
@@ -72,5 +83,28 @@ where
         if let Some((hop, iface)) = next_hop(&mut self().ifaces, path, settings) {
             iface.neighbours.mark_stale(now, hop);
         }
+    }
+
+    fn has_switch(&self, path: &Path) -> bool {
+        self().has_switch(path.interface)
+    }
+
+    fn return_segment(&self, path: &Path, segment: &OutgoingSegment<'_>) {
+        self().send_on(path.interface, |mtu, pool| {
+            let mut frame = segment.to_frame(&path.tuple.reversed(), mtu, pool);
+            write_ethernet_header(
+                &mut frame,
+                SWITCH_MAC,
+                SWITCH_MAC,
+                path.tuple.local.is_ipv4(),
+            );
+            frame
+        });
+    }
+
+    fn hand_over(&self, path: &Path, parts: [&[u8]; 2]) {
+        self().send_on(path.interface, |_, pool| {
+            signal::build(signal::Kind::Handover, &path.tuple, &parts, pool)
+        });
     }
 }

@@ -16,6 +16,9 @@ pub trait TransmitQueue {
     /// The offloads that the queue supports.
     fn capabilities(&self) -> Capabilities;
 
+    /// Whether the queue leads to a switch that exchanges [signals](usnet_packet::signal) with us.
+    fn takes_signals(&self) -> bool;
+
     /// Takes a frame, or returns it if the queue is full.
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Frame>;
 

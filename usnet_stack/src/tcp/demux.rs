@@ -6,12 +6,15 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use nix::errno::Errno;
 use smoltcp::time::Instant;
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
 use usnet_packet::Tuple;
+use usnet_packet::signal::SWITCH_MAC;
 
 use super::connection::{Connection, TimeWaitRecord};
 use super::cookie::Cookies;
+use super::handover::{Handover, Stage};
 use super::handshake::{Handshake, SynOptions, SynTimer};
 use super::listeners::{Listener, Listeners};
 use super::table::{Table, TupleEntry};
@@ -20,7 +23,7 @@ use crate::ip::{OutgoingSegment, Output};
 use crate::memory::{Account, MemoryPool};
 use crate::options::{IpSettings, Limits, Options};
 use crate::path::Path;
-use crate::segment::Header;
+use crate::segment::{Header, MIN_MSS};
 use crate::socket_queue::QueueHandle;
 
 /// Linux's `tcp_synack_retries`. The handshake is given up after 63 s.
@@ -48,6 +51,17 @@ impl<C> Dispatch<C> {
             Self::Done => {}
         }
         None
+    }
+
+    fn return_to_switch(incoming: &IncomingSegment<'_>, ip: &dyn Output) -> Self {
+        let segment = OutgoingSegment {
+            header: &incoming.segment.header,
+            payload: [incoming.segment.payload(), &[]],
+            mss: usize::MAX,
+            settings: IpSettings::default(),
+        };
+        ip.return_segment(&incoming.path, &segment);
+        Self::Done
     }
 
     /// Answers with an RST, unless the segment is itself an RST.
@@ -84,8 +98,15 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
     }
 
     /// Listens on `port` of each of `addresses`. Listeners on the same address and port share the
-    /// incoming connections.
-    pub fn listen(&mut self, queue: &L, addresses: &[IpAddr], port: u16, backlog: usize) {
+    /// incoming connections. `is_shared` says that other processes may listen there too.
+    pub fn listen(
+        &mut self,
+        queue: &L,
+        (addresses, port): (&[IpAddr], u16),
+        backlog: usize,
+        is_shared: bool,
+    ) {
+        (self.listeners.shared_ports).extend(is_shared.then_some(port));
         // Linux, too, queues one more than the backlog.
         let capacity = backlog.saturating_add(1).min(self.limits.backlog);
         for &address in addresses {
@@ -93,27 +114,84 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         }
     }
 
-    /// Removes a listener, and returns the accepted connections that this leaves without one. The
-    /// caller resets those that are still in the queue.
-    pub fn unlisten(&mut self, queue: &L) -> Vec<C> {
-        let accepted = self.table.accepted();
-        let mut orphans =
-            Vec::from_iter(accepted.filter(|it| self.listeners.find(&it.0).is_some()));
+    /// Removes a listener. The caller then takes each connection from its queue, and gives it to the
+    /// [successor](Self::successor), [hands it over](Connection::hand_over) or resets it.
+    pub fn unlisten(&mut self, queue: &L, ip: &dyn Output) {
         self.listeners.remove(queue);
-        orphans.retain(|(path, _)| self.listeners.find(path).is_none());
-        orphans.into_iter().map(|(_, it)| it.clone()).collect()
+        self.hand_over_handshakes(ip);
     }
 
-    /// Removes all listeners, and returns them.
-    pub fn unlisten_all(&mut self) -> Vec<L> {
-        self.listeners.remove_all()
+    /// As [`Self::unlisten`] for all listeners, which it returns.
+    pub fn unlisten_all(&mut self, ip: &dyn Output) -> Vec<L> {
+        let listeners = self.listeners.remove_all();
+        self.hand_over_handshakes(ip);
+        listeners
+    }
+
+    fn hand_over_handshakes(&mut self, ip: &dyn Output) {
+        let leaving = (self.table.half_open()).filter(|(path, _)| self.is_for_others(path, ip));
+        for (path, handshake) in Vec::from_iter(leaving.map(|(path, &it)| (path, it))) {
+            ip.hand_over(&path, [&Handover::half_open(handshake).encode(), &[]]);
+            self.table.remove(path.tuple);
+        }
+    }
+
+    /// The listener that now gets connections on this path.
+    pub fn successor(&self, path: &Path) -> Option<L> {
+        Some(self.listeners.find(path)?.queue.clone())
+    }
+
+    /// Whether we have stopped listening for this path, and the switch may know another listener.
+    pub fn is_for_others(&self, path: &Path, ip: &dyn Output) -> bool {
+        self.listeners.shared_ports.contains(&path.tuple.local_port)
+            && self.listeners.find(path).is_none()
+            && ip.has_switch(path)
+    }
+
+    /// Takes up a connection from another process, even if the accept queue is full. `accept` is as
+    /// for [`Self::handle_segment`]. A connection that is returned has had `first`, and must transmit.
+    pub fn adopt(
+        &mut self,
+        now: Instant,
+        (handover, first): (Handover, IncomingSegment<'_>),
+        ip: &dyn Output,
+        accept: impl FnOnce(&L, Connection) -> C,
+    ) -> Dispatch<C> {
+        let (path, mut handshake) = (first.path, handover.handshake);
+        let Some(listener) = self.listeners.find(&path) else {
+            // We are leaving too.
+            ip.hand_over(&path, [&handover.encode(), first.segment.payload()]);
+            return Dispatch::Done;
+        };
+        if !self.table.is_free(&path.tuple, true) {
+            return Dispatch::Done;
+        }
+        if handover.stage == Stage::SynReceived {
+            if self.table.counts.half_open >= 2 * self.limits.backlog {
+                return Dispatch::Done;
+            }
+            handshake.timer = SynTimer::started(now);
+            handshake.timer.retransmitted = true;
+            self.insert_half_open(path, handshake);
+            return self.syn_ack(path, &handshake);
+        }
+        let Some(account) = Account::open(&self.memory) else {
+            return Dispatch::Done;
+        };
+        let options = listener.options();
+        let mut connection =
+            Connection::accept(now, &first, &self.limits, account, options, &handshake);
+        connection.resume(now, first, ip);
+        let connection = accept(&listener.queue, connection);
+        (self.table).insert(path.tuple, TupleEntry::Open(connection.clone()), None);
+        Dispatch::Connection(connection)
     }
 
     /// Handles one expired timer. A connection gets [`Connection::handle_timeout`].
     pub fn pop_expired(&mut self, now: Instant) -> Option<Dispatch<C>> {
         let (tuple, entry) = self.table.pop_expired(now)?;
         match entry {
-            TupleEntry::Open(connection, _) => return Some(Dispatch::Connection(connection)),
+            TupleEntry::Open(connection) => return Some(Dispatch::Connection(connection)),
             TupleEntry::HalfOpen(mut handshake, interface) => {
                 if handshake.timer.on_timeout(now, SYN_ACK_RETRIES) {
                     let path = Path { interface, tuple };
@@ -127,24 +205,48 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         Some(Dispatch::Done)
     }
 
-    /// An active open on a tuple that [is free](Table::is_free).
-    pub(super) fn connect(
+    /// An active open on a tuple that [is free](Table::is_free). `wrap` makes the handle, and the
+    /// connection's first [`Connection::transmit`] sends the SYN.
+    pub fn connect(
         &mut self,
         now: Instant,
         path: Path,
-        mss: usize,
-        (account, options): (Account, Options),
+        options: Options,
         wrap: impl FnOnce(Connection) -> C,
-    ) -> C {
-        let previous = match self.table.get(&path.tuple) {
+    ) -> Result<C, Errno> {
+        let account = Account::open(&self.memory).ok_or(Errno::ENOBUFS)?;
+        let syn = self.first_syn(now, &path.tuple);
+        let connection = wrap(Connection::connect(
+            now,
+            path,
+            &self.limits,
+            account,
+            options,
+            syn,
+        ));
+        (self.table).insert(path.tuple, TupleEntry::Open(connection.clone()), None);
+        Ok(connection)
+    }
+
+    /// Starts a [connecting](Connection::is_connecting) connection again from another local port,
+    /// whose tuple must be free.
+    pub fn change_port(&mut self, now: Instant, connection: &mut Connection, local_port: u16) {
+        let old = connection.path().tuple;
+        if let Some(handle) = self.table.connection(&old) {
+            let new = Tuple { local_port, ..old };
+            connection.restart(local_port, self.first_syn(now, &new));
+            self.table.remove(old);
+            self.table.insert(new, TupleEntry::Open(handle), None);
+        }
+    }
+
+    /// The options for an active open. The MSS is set when the SYN is sent.
+    fn first_syn(&self, now: Instant, tuple: &Tuple) -> SynOptions {
+        let previous = match self.table.get(tuple) {
             Some(&TupleEntry::Closed(record)) => Some(record),
             _ => None,
         };
-        let syn = self.local_syn(now, &path.tuple, self.isn(now, &path.tuple, previous), mss);
-        let connection = Connection::connect(now, path, &self.limits, account, options, syn);
-        let connection = wrap(connection);
-        (self.table).insert(path.tuple, TupleEntry::Open(connection.clone(), None), None);
-        connection
+        self.local_syn(now, tuple, self.isn(now, tuple, previous), MIN_MSS)
     }
 
     /// A clock plus a keyed hash (RFC 6528), but beyond all that the `previous` connection sent.
@@ -176,8 +278,12 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         accept: impl FnOnce(&L, Connection) -> C,
     ) -> Dispatch<C> {
         let (path, header) = (incoming.path, &incoming.segment.header);
+        // We have returned this segment to the switch, which has found no other listener.
+        if incoming.destination_mac == SWITCH_MAC && ip.has_switch(&path) {
+            return Dispatch::reset(incoming);
+        }
         let completed = match self.table.get_mut(&path.tuple) {
-            Some(TupleEntry::Open(connection, _)) => {
+            Some(TupleEntry::Open(connection)) => {
                 return Dispatch::Connection(connection.clone());
             }
             None if !ip.is_for_us(&path, incoming.destination_mac) => return Dispatch::Done,
@@ -205,6 +311,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         match completed {
             Completion::Complete(handshake) => self.establish(now, incoming, &handshake, accept),
             Completion::Invalid => Dispatch::reset(incoming),
+            Completion::ForOthers => Dispatch::return_to_switch(incoming, ip),
             Completion::Ignored => Dispatch::Done,
         }
     }
@@ -219,6 +326,9 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
     ) -> Dispatch<C> {
         let (path, tuple) = (incoming.path, &incoming.path.tuple);
         match self.listeners.find(&path) {
+            None if self.is_for_others(&path, ip) => {
+                return Dispatch::return_to_switch(incoming, ip);
+            }
             None => return Dispatch::reset(incoming),
             Some(listener) if !listener.has_room() => return Dispatch::Done,
             Some(_) => {}
@@ -275,6 +385,9 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
     /// Checks whether a segment for an unknown tuple returns a SYN cookie.
     fn check_cookie(&self, now: Instant, ack: &IncomingSegment, ip: &dyn Output) -> Completion {
         let IncomingSegment { path, segment, .. } = ack;
+        if self.is_for_others(path, ip) {
+            return Completion::ForOthers;
+        }
         if matches!(segment.header.control, TcpControl::Syn | TcpControl::Rst)
             || self.listeners.find(path).is_none()
         {
@@ -318,8 +431,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         let connection =
             Connection::accept(now, incoming, &self.limits, account, options, handshake);
         let connection = accept(&listener.queue, connection);
-        let entry = TupleEntry::Open(connection.clone(), Some(path.interface));
-        self.table.insert(path.tuple, entry, None);
+        (self.table).insert(path.tuple, TupleEntry::Open(connection.clone()), None);
         Dispatch::Connection(connection)
     }
 
@@ -348,5 +460,7 @@ enum Completion {
     Complete(Handshake),
     /// It is answered with an RST.
     Invalid,
+    /// It may be for a connection that we have handed over.
+    ForOthers,
     Ignored,
 }

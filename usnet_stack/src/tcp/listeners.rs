@@ -1,6 +1,6 @@
 //! The listening sockets, and which of them gets a new connection.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::ops::Deref;
@@ -35,6 +35,8 @@ impl<L: Deref<Target: QueueHandle>> Listener<L> {
 pub(super) struct Listeners<L> {
     /// By port and address, which may be a wildcard. With `SO_REUSEPORT` there can be several.
     groups: BTreeMap<(u16, IpAddr), Vec<Listener<L>>>,
+    /// The ports that we share, or have shared, with other processes.
+    pub(super) shared_ports: BTreeSet<u16>,
     hasher: RandomState,
 }
 
@@ -42,6 +44,7 @@ impl<L: Deref<Target: QueueHandle>> Listeners<L> {
     pub(super) fn new() -> Self {
         Self {
             groups: BTreeMap::new(),
+            shared_ports: BTreeSet::new(),
             hasher: RandomState::new(),
         }
     }

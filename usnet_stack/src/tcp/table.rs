@@ -1,6 +1,6 @@
 //! Every tuple in use, and its timer. No call for a segment or a timer walks all entries.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use smoltcp::time::{Duration, Instant};
 use usnet_packet::Tuple;
@@ -20,8 +20,8 @@ const MAX_TIME_WAIT: usize = 65_536;
 pub(super) enum TupleEntry<C> {
     /// SYN-RECEIVED, with the interface that the SYN came from.
     HalfOpen(Box<Handshake>, u32),
-    /// The user's handle to the connection, and the interface that it came from if it was accepted.
-    Open(C, Option<u32>),
+    /// The user's handle to the connection.
+    Open(C),
     /// Kept for a while, so that old segments are not taken for those of a new connection.
     Closed(TimeWaitRecord),
 }
@@ -29,7 +29,7 @@ pub(super) enum TupleEntry<C> {
 impl<C> TupleEntry<C> {
     fn connection(&self) -> Option<&C> {
         match self {
-            Self::Open(connection, _) => Some(connection),
+            Self::Open(connection) => Some(connection),
             _ => None,
         }
     }
@@ -61,6 +61,8 @@ pub struct Table<C> {
     /// The hash is SipHash with a random key, so a peer cannot force collisions.
     entries: HashMap<Tuple, (TupleEntry<C>, Option<Instant>)>,
     timers: BTreeSet<(Instant, Tuple)>,
+    /// The tuples in SYN-RECEIVED, so that a closing listener need not search all entries for them.
+    half_open: HashSet<Tuple>,
     /// The number of tuples in each state. Only the table may change it.
     pub counts: Counts,
 }
@@ -70,6 +72,7 @@ impl<C: Clone> Table<C> {
         Self {
             entries: HashMap::new(),
             timers: BTreeSet::new(),
+            half_open: HashSet::new(),
             counts: Counts::default(),
         }
     }
@@ -86,8 +89,10 @@ impl<C: Clone> Table<C> {
     /// Replaces any entry and timer that the tuple had.
     pub(super) fn insert(&mut self, tuple: Tuple, entry: TupleEntry<C>, timer: Option<Instant>) {
         *self.counts.of(&entry) += 1;
+        let is_half_open = matches!(entry, TupleEntry::HalfOpen(..));
         let replaced = self.entries.insert(tuple, (entry, timer));
         self.clean_up(tuple, replaced);
+        self.half_open.extend(is_half_open.then_some(tuple));
         self.timers.extend(timer.map(|timer| (timer, tuple)));
     }
 
@@ -103,6 +108,9 @@ impl<C: Clone> Table<C> {
     fn clean_up(&mut self, tuple: Tuple, removed: Option<(TupleEntry<C>, Option<Instant>)>) {
         if let Some((entry, timer)) = removed {
             *self.counts.of(&entry) -= 1;
+            if let TupleEntry::HalfOpen(..) = entry {
+                self.half_open.remove(&tuple);
+            }
             if let Some(timer) = timer {
                 self.timers.remove(&(timer, tuple));
             }
@@ -152,8 +160,8 @@ impl<C: Clone> Table<C> {
         }
     }
 
-    /// Whether a new connection may take the tuple.
-    pub(super) fn is_free(&self, tuple: &Tuple, may_reuse: bool) -> bool {
+    /// Whether a new connection may take the tuple. With `may_reuse`, one in TIME-WAIT counts as free.
+    pub fn is_free(&self, tuple: &Tuple, may_reuse: bool) -> bool {
         (self.get(tuple)).is_none_or(|entry| may_reuse && matches!(entry, TupleEntry::Closed(_)))
     }
 
@@ -167,10 +175,10 @@ impl<C: Clone> Table<C> {
         self.entries.values().filter_map(|(it, _)| it.connection())
     }
 
-    /// The open connections that came from a listener.
-    pub(super) fn accepted(&self) -> impl Iterator<Item = (Path, &C)> {
-        (self.entries.iter()).filter_map(|(&tuple, (entry, _))| match entry {
-            &TupleEntry::Open(ref it, Some(interface)) => Some((Path { interface, tuple }, it)),
+    /// The handshakes in SYN-RECEIVED.
+    pub(super) fn half_open(&self) -> impl Iterator<Item = (Path, &Handshake)> {
+        (self.half_open.iter()).filter_map(|&tuple| match self.get(&tuple)? {
+            &TupleEntry::HalfOpen(ref it, interface) => Some((Path { interface, tuple }, &**it)),
             _ => None,
         })
     }

@@ -82,15 +82,8 @@ fn a_port_is_outgoing_from_again_only_after_its_connection_ended_and_with_higher
     let first = script.take_sent()[0].sequence;
     assert!(script.host.connect(&[1]).is_none());
     script.host.close(Rc::clone(&socket));
-    assert_eq!(
-        script.host.connect(&[1, 2]).unwrap().path.tuple.local_port,
-        2
-    );
     script.take_sent();
-    assert_eq!(
-        script.host.connect(&[1, 2]).unwrap().path.tuple.local_port,
-        1
-    );
+    script.host.connect(&[1]).unwrap();
     assert_eq!(script.take_sent()[0].sequence.wrapping_sub(first), 65_538);
 }
 

@@ -75,12 +75,15 @@ fn blind_segments_change_nothing_and_cause_at_most_two_challenge_acks_a_second()
 }
 
 #[test]
-fn a_connect_ignores_the_reply_to_another_syn() {
+fn a_connect_resets_an_old_connection_and_repeats_its_syn_at_once_three_times() {
     let mut script = Script::default();
     script.peer_port = PORT;
     let socket = script.host.connect(&[PORT]).unwrap();
     script.acknowledgement = script.take_sent()[0].sequence.wrapping_add(2);
-    assert_eq!(flags(&script.send(SYN | ACK, b"")), [RST]);
+    for old in [ACK, SYN | ACK, ACK] {
+        assert_eq!(flags(&script.send(old, b"")), [RST, SYN]);
+    }
+    assert_eq!(flags(&script.send(ACK, b"")), [RST]);
     assert!(script.send(RST | ACK, b"").is_empty() && script.send(RST, b"").is_empty());
     assert_eq!(script.host.connected(&socket), None);
 }
@@ -102,18 +105,6 @@ fn initial_sequence_numbers_follow_from_a_secret_the_tuple_and_a_clock() {
     let before = first(&mut one, 1);
     one.after(1000);
     assert_eq!(first(&mut one, 1).wrapping_sub(before), 250_000);
-}
-
-#[test]
-fn source_ports_are_chosen_at_random() {
-    let orders = [(); 2].map(|()| {
-        let (host, pool) = (Script::default().host, Vec::from_iter(1..=32));
-        [(); 16].map(|()| host.connect(&pool).unwrap().path.tuple.local_port)
-    });
-    assert!(
-        orders[0] != orders[1] && !orders[0].is_sorted(),
-        "{orders:?}"
-    );
 }
 
 /// Panics in the middle of sending an acknowledgement to this port.

@@ -52,6 +52,8 @@ pub enum MapKind {
 /// `enum bpf_prog_type`.
 #[derive(Clone, Copy)]
 pub enum ProgramKind {
+    /// `BPF_PROG_TYPE_SOCKET_FILTER`.
+    SocketFilter = 1,
     /// `BPF_PROG_TYPE_SCHED_CLS`, for tc filters and tcx.
     TrafficControl = 3,
     /// `BPF_PROG_TYPE_XDP`.

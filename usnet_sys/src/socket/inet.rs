@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use socket2::{Domain, InterfaceIndexOrAddress, SockRef, Socket, Type};
 
 use super::filter::drop_all;
+use super::raw;
 
 /// Opens a non-blocking IP socket. Returns `None` if the kernel lacks that IP version.
 pub fn ip(ipv4: bool, kind: Type, protocol: u8) -> io::Result<Option<Socket>> {
@@ -48,6 +49,11 @@ pub fn join_group(interface: u32, group: IpAddr) -> io::Result<OwnedFd> {
         IpAddr::V6(group) => socket.join_multicast_v6(&group, interface)?,
     }
     Ok(socket.into())
+}
+
+/// `SO_NETNS_COOKIE`: the number that identifies a socket's network namespace. Linux has it from 5.14.
+pub fn namespace_cookie(socket: &Socket) -> io::Result<u64> {
+    raw::get(socket.as_fd(), libc::SOL_SOCKET, libc::SO_NETNS_COOKIE).map(|[cookie]| cookie)
 }
 
 /// `SO_COOKIE`: the number that identifies a socket in `sock_diag` dumps. It is never reused.

@@ -8,7 +8,9 @@ mod raw;
 pub(crate) mod seqpacket;
 pub mod xdp;
 
-pub use filter::{QueueShare, drop_all, drop_where, ignore_interfaces, lock_filter};
-pub use inet::{cookie, ip, join_group, sink};
+pub use filter::{
+    InterfaceFilter, QueueShare, drop_all, drop_where, ignore_interfaces, lock_filter,
+};
+pub use inet::{cookie, ip, join_group, namespace_cookie, sink};
 pub use message::{MAX_MESSAGES, ScmRights, receive_many, send_many};
 pub use raw::unread_bytes;

@@ -44,7 +44,7 @@ impl SeqpacketListener {
     pub fn bind(path: &Path) -> io::Result<Self> {
         let listener = open(SockFlag::SOCK_NONBLOCK)?;
         socket::bind(listener.as_raw_fd(), &UnixAddr::new(path)?)?;
-        socket::listen(&listener, Backlog::new(128)?)?;
+        socket::listen(&listener, Backlog::MAXALLOWABLE)?;
         Ok(Self(listener))
     }
 
@@ -66,6 +66,13 @@ impl Seqpacket {
         connection.set_timeout(timeout)?;
         let address = UnixAddr::new(path)?;
         retry_on_eintr(|| socket::connect(connection.0.as_raw_fd(), &address))?;
+        Ok(connection)
+    }
+
+    /// Connects to `path`. Neither this nor any later call blocks.
+    pub fn connect_nonblocking(path: &Path) -> io::Result<Self> {
+        let connection = Self(open(SockFlag::SOCK_NONBLOCK)?);
+        socket::connect(connection.0.as_raw_fd(), &UnixAddr::new(path)?)?;
         Ok(connection)
     }
 

@@ -23,6 +23,8 @@ pub struct Setup {
     pub capacity: usize,
     /// The stack's limits.
     pub limits: Limits,
+    /// Whether the link leads to a switch, on which other hosts share the listener's port.
+    pub has_switch: bool,
 }
 
 impl Default for Setup {
@@ -31,18 +33,23 @@ impl Default for Setup {
             capabilities: Capabilities::plain(1500),
             capacity: 8192,
             limits: Limits::default(),
+            has_switch: false,
         }
     }
 }
 
-/// The host's transmit queue.
-pub struct Queue(pub(super) Box<dyn Transmit>);
+/// The host's transmit queue, and whether it leads to a switch.
+pub struct Queue(pub(super) Box<dyn Transmit>, pub(super) bool);
 
 impl TransmitQueue for Queue {
     type Wakeups = ();
 
     fn capabilities(&self) -> Capabilities {
         self.0.capabilities()
+    }
+
+    fn takes_signals(&self) -> bool {
+        self.1
     }
 
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Frame> {

@@ -10,11 +10,11 @@ use std::task::Poll;
 use nix::errno::Errno;
 use usnet_devices::queue::{Receive, Transmit, loopback};
 use usnet_packet::{Batch, Frame, Mac, Pool, Reassembly, Tuple, offload, protocol};
-use usnet_stack::ingress::{self, ParsedFrame, REASSEMBLY_LIMIT};
+use usnet_stack::ingress::{self, IncomingSignal, ParsedFrame, REASSEMBLY_LIMIT};
 use usnet_stack::ip::{Addressing, IpLayer};
 use usnet_stack::memory::MemoryPool;
 use usnet_stack::options::Options;
-use usnet_stack::tcp::{ConnectRequest, Connection, Demux, Dispatch};
+use usnet_stack::tcp::{Connection, Demux, Dispatch};
 use usnet_stack::udp::{self, Datagram, Ports};
 use usnet_stack::{AddressType, Duration, Events, Instant, Path, SocketQueue};
 
@@ -59,6 +59,12 @@ impl Socket {
     }
 }
 
+fn enqueue(listener: &AcceptQueue, connection: Connection) -> Rc<Socket> {
+    let socket = Socket::new(connection);
+    listener.borrow_mut().push_connection(Rc::clone(&socket));
+    socket
+}
+
 /// A stack that listens on [`PORT`], its clock, and the far end of its transmit queue.
 pub struct Host {
     /// Its address.
@@ -79,6 +85,7 @@ pub struct Host {
     listener: AcceptQueue,
     reassembly: RefCell<Reassembly>,
     mac: Mac,
+    has_switch: bool,
     pool: RefCell<Pool>,
 }
 
@@ -90,7 +97,7 @@ impl Host {
         let memory = MemoryPool::new(setup.limits.memory, Mapped::default());
         let listener = Rc::new(RefCell::new(SocketQueue::for_listener(Options::default())));
         let mut tcp = Demux::new(setup.limits, Arc::clone(&memory));
-        tcp.listen(&listener, &[address], PORT, usize::MAX);
+        tcp.listen(&listener, (&[address], PORT), usize::MAX, setup.has_switch);
         let host = Self {
             address,
             peer,
@@ -103,6 +110,7 @@ impl Host {
             listener,
             reassembly: RefCell::new(Reassembly::new(REASSEMBLY_LIMIT)),
             mac,
+            has_switch: setup.has_switch,
             pool: RefCell::default(),
         };
         host.attach(transmit);
@@ -116,7 +124,7 @@ impl Host {
             self.now,
             interface(self.mac),
             Addressing::Copied,
-            Queue(queue),
+            Queue(queue, self.has_switch),
         );
     }
 
@@ -155,9 +163,18 @@ impl Host {
                 &mut self.pool.borrow_mut(),
                 |mut frame, pool| {
                     let reassembly = || self.reassembly.borrow_mut();
-                    let incoming =
-                        ingress::parse(self.now, INTERFACE, &mut frame, pool, reassembly);
-                    let socket = incoming.and_then(|incoming| self.dispatch(incoming));
+                    let socket = match ingress::parse_signal(INTERFACE, &mut frame) {
+                        Some(IncomingSignal::Handover(state, first)) if self.has_switch => {
+                            let (now, ip) = (self.now, || self.ip.borrow_mut());
+                            let adopted =
+                                self.tcp
+                                    .borrow_mut()
+                                    .adopt(now, (state, first), &ip, enqueue);
+                            adopted.send_reply(now, &ip)
+                        }
+                        _ => ingress::parse(self.now, INTERFACE, &mut frame, pool, reassembly)
+                            .and_then(|incoming| self.dispatch(incoming)),
+                    };
                     touched
                         .extend(socket.filter(|new| !touched.iter().any(|it| Rc::ptr_eq(it, new))));
                     pool.recycle(frame);
@@ -173,18 +190,8 @@ impl Host {
         let (now, ip) = (self.now, || self.ip.borrow_mut());
         match incoming {
             ParsedFrame::Segment(segment) => {
-                let look_up = || {
-                    (self.tcp.borrow_mut()).handle_segment(
-                        now,
-                        &segment,
-                        &ip,
-                        |listener, connection| {
-                            let socket = Socket::new(connection);
-                            listener.borrow_mut().push_connection(Rc::clone(&socket));
-                            socket
-                        },
-                    )
-                };
+                let look_up =
+                    || (self.tcp.borrow_mut()).handle_segment(now, &segment, &ip, enqueue);
                 let mut dispatch = look_up();
                 if let Dispatch::Connection(socket) = &dispatch
                     && segment.is_syn()
@@ -305,12 +312,17 @@ impl Host {
         self.listener.borrow_mut().pop()
     }
 
-    /// Closes the listener, and resets the connections in its queue.
+    /// Closes the listener. The connections in its queue are handed to the switch, or else reset.
     pub fn unlisten(&self) {
-        self.tcp.borrow_mut().unlisten(&self.listener);
+        let ip = || self.ip.borrow_mut();
+        self.tcp.borrow_mut().unlisten(&self.listener, &ip);
         while let Some(socket) = self.accept() {
-            self.reset(&socket);
+            match self.has_switch {
+                true => self.update(&socket, |it| it.hand_over(self.now, &ip)),
+                false => self.reset(&socket),
+            }
         }
+        self.flush();
     }
 
     /// Connects to the peer from one of `ports`. `None` if all are in use.
@@ -320,29 +332,16 @@ impl Host {
 
     /// Connects to [`PORT`] of `remote`.
     pub fn connect_to(&self, remote: IpAddr, ports: &[u16]) -> Result<Option<Rc<Socket>>, Errno> {
-        let tuple = Tuple {
-            protocol: protocol::TCP,
-            local: self.address,
-            local_port: 0,
-            remote,
-            remote_port: PORT,
+        let tuple = |&port: &u16| Tuple::new(protocol::TCP, (self.address, port), (remote, PORT));
+        let is_free = |tuple: &Tuple| self.tcp.borrow().table.is_free(tuple, true);
+        let Some(tuple) = ports.iter().map(tuple).find(is_free) else {
+            return Ok(None);
         };
-        let (path, options) = (
-            Path {
-                interface: INTERFACE,
-                tuple,
-            },
-            Options::default(),
-        );
-        let request = ConnectRequest {
-            path,
-            ports,
-            may_reuse: true,
-            options,
-        };
-        let (ip, demux) = (|| self.ip.borrow_mut(), |_: &_| self.tcp.borrow_mut());
-        let socket = request.connect(self.now, &self.memory, &ip, demux, Socket::new)?;
-        Ok(socket.inspect(|socket| self.update(socket, |_| ())))
+        let (interface, options) = (INTERFACE, Options::default());
+        let path = Path { interface, tuple };
+        let socket = (self.tcp.borrow_mut()).connect(self.now, path, options, Socket::new)?;
+        self.update(&socket, |_| ());
+        Ok(Some(socket))
     }
 
     /// The result of the handshake. `None` while it is in progress.

@@ -12,6 +12,7 @@ use usnet_packet::Capabilities;
 use super::clients::{Client, ClientKind};
 use super::interfaces::Interfaces;
 use super::supervisor_client::SupervisorClient;
+use crate::ipc::PrivilegedReply;
 use crate::ipc::PrivilegedRequest::{EnlargeBuffers, OpenPipe};
 use crate::switch::InterfaceId;
 
@@ -80,7 +81,9 @@ impl ChannelOpener<'_> {
         let nic = self.interfaces.nic_of(self.id).0;
         let poll_sends = matches!(self.client.kind, ClientKind::Legacy(..));
         let request = OpenPipe { nic, poll_sends };
-        let (ports, fds) = self.supervisor.request_io(request, &[])?;
+        let (PrivilegedReply::Pipe(ports), fds) = self.supervisor.request_io(request, &[])? else {
+            return Err(ErrorKind::InvalidData.into());
+        };
         let mut ends = ports.into_iter().zip(fds);
         let (ours, our_fd) = ends.next().ok_or(ErrorKind::InvalidData)?;
         let (nmreq, their_fd) = ends.next().ok_or(ErrorKind::InvalidData)?;

@@ -20,12 +20,12 @@ use crate::switch::{EndpointId, InterfaceId, Link, Rights};
 /// The epoll tokens below this are for the control thread's own fds.
 pub(crate) const FIRST_CLIENT_TOKEN: u64 = 4;
 /// Root's clients and all other users' clients are each limited to this, so nobody can lock root out.
-const MAX_CLIENTS: usize = 1024;
+const MAX_CLIENTS: usize = 16_384;
 /// The most endpoints on one interface.
-const MAX_ENDPOINTS: usize = 256;
+const MAX_ENDPOINTS: usize = 4096;
 /// Limits for each user other than root.
-const MAX_CLIENTS_PER_USER: usize = 256;
-const MAX_ENDPOINTS_PER_USER: usize = 64;
+const MAX_CLIENTS_PER_USER: usize = 8192;
+const MAX_ENDPOINTS_PER_USER: usize = 2048;
 
 /// Identifies a client, and is its epoll token. Never reused.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,6 +63,10 @@ pub struct Client {
     pub(crate) process: Option<i32>,
     pub(crate) user: u32,
     pub(crate) endpoint: Option<ClientEndpoint>,
+    /// The number by which its stack has named itself.
+    stack_id: Option<u64>,
+    /// A named stack ends with its process, even if a forked child keeps the connection open.
+    pidfd: Option<PidFd>,
     pub(super) watches_interfaces: bool,
     pub(super) is_capturing: bool,
 }
@@ -90,16 +94,24 @@ impl Client {
             process: self.process.unwrap_or(0) as u32,
             learns_flows: !matches!(self.kind, ClientKind::Control(_)),
             addresses: own.map(|&(_, addresses)| addresses).collect(),
+            stack_id: self.stack_id,
         }
     }
 
     /// Whether the client has disconnected or exited, even if epoll has not reported that yet.
     pub(super) fn has_ended(&self) -> bool {
         match &self.kind {
-            ClientKind::Control(socket) => socket.is_hung_up(),
+            ClientKind::Control(socket) => socket.is_hung_up() || self.has_exited(),
             ClientKind::Legacy(_, Some(pidfd)) => pidfd.ends_within(Duration::ZERO),
             _ => false,
         }
+    }
+
+    /// Whether the process of a named stack has exited.
+    pub(super) fn has_exited(&self) -> bool {
+        self.pidfd
+            .as_ref()
+            .is_some_and(|it| it.ends_within(Duration::ZERO))
     }
 
     pub(super) fn static_name(&self) -> Option<String> {
@@ -149,7 +161,8 @@ impl Clients {
     /// The client whose endpoint is `link`.
     pub(super) fn owner_of(&self, link: Link) -> Option<ClientId> {
         let is_link = |endpoint: ClientEndpoint| Link::Endpoint(endpoint.id) == link;
-        self.ids(|it| it.endpoint.is_some_and(is_link)).pop()
+        let mut all = self.table.iter();
+        all.find_map(|(&id, client)| client.endpoint.is_some_and(is_link).then_some(id))
     }
 
     pub(super) fn endpoint_of(&self, id: ClientId) -> OrRefusal<ClientEndpoint> {
@@ -173,6 +186,8 @@ impl Clients {
             process: pid,
             user,
             endpoint: None,
+            stack_id: None,
+            pidfd: None,
             is_capturing: false,
             watches_interfaces: false,
         };
@@ -182,6 +197,16 @@ impl Clients {
         self.next_id.0 += 1;
         self.table.insert(id, client);
         Ok(id)
+    }
+
+    /// Names the stack of a client that is about to attach, and watches its process.
+    pub(super) fn name_stack(&mut self, id: ClientId, stack_id: Option<u64>) -> io::Result<()> {
+        let client = self.table.get_mut(&id).filter(|it| it.endpoint.is_none());
+        let Some(client) = client else { return Ok(()) };
+        // A process in another PID namespace has no pidfd here.
+        let process = client.process.filter(|_| stack_id.is_some());
+        (client.stack_id, client.pidfd) = (stack_id, process.and_then(|it| PidFd::of(it).ok()));
+        (client.pidfd.iter()).try_for_each(|pidfd| self.poller.watch(pidfd.as_fd(), id.0))
     }
 
     /// Removes a client, after forwarding what its endpoint has sent. Returns it with its queues.
@@ -319,15 +344,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_user_has_64_endpoints_on_an_interface_and_all_together_256() {
+    fn a_user_has_2048_endpoints_on_an_interface_and_all_together_4096() {
         let mut owners = Vec::new();
-        let counts = [1000, 1001, 0].map(|user| {
+        let counts = [(1000, 3000), (1001, 1000), (0, 3000)].map(|(user, attempts)| {
             let attach = |_: &u16| {
                 let checked = check_endpoint_limits(owners.iter().copied(), user);
                 checked.map(|()| owners.push(user)).is_ok()
             };
-            (0..300).filter(attach).count()
+            (0..attempts).filter(attach).count()
         });
-        assert_eq!(counts, [64, 64, 128]);
+        assert_eq!(counts, [2048, 1000, 1048]);
     }
 }

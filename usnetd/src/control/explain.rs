@@ -95,7 +95,7 @@ impl Explainer<'_> {
     fn predict(&self, packet: PacketQuery) -> Prediction {
         let (workers, id, viewer) = (self.workers, self.id, self.viewer);
         let each = workers.each(move |it, now| it.switch().explain(id, &packet, viewer, now));
-        let best = each.min_by_key(|it| !matches!(it.cause, Cause::Flow(_)));
+        let best = each.min_by_key(|it| !matches!(it.cause, Cause::Flow(_) | Cause::Connection(_)));
         best.expect("there is a worker")
     }
 
@@ -162,6 +162,7 @@ fn describe(cause: Cause, viewer: u32) -> String {
             None if viewer != 0 => format!("{link} has claimed that port"),
             None => format!("{link} has claimed {claim}"),
         },
+        Cause::Connection(link) => format!("it belongs to a connection of {link}"),
         Cause::Other(text) => text.into(),
     }
 }

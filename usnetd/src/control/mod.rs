@@ -1,10 +1,11 @@
 //! The server of the control socket, and the state that the forwarder's control thread keeps.
 //!
-//! The `server` decodes each request. `reports` and `explain` answer those that only ask, and the
-//! [`Registry`] carries out those that change something. Its tables of `clients`, `interfaces` and
+//! The `server` decodes each request. `reports` and `explain` answer those that only ask, `claiming`
+//! makes and ends claims, and the [`Registry`] carries out the other changes. Its tables of `clients`, `interfaces` and
 //! `permits` apply their changes to the workers. `supervisor_client` requests privileged work.
 
 mod channels;
+pub(crate) mod claiming;
 mod clients;
 mod explain;
 mod interfaces;

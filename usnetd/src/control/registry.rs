@@ -1,12 +1,12 @@
-//! The operations that change clients, claims and interfaces, and keep those consistent with each other.
+//! The operations that change clients and interfaces, and keep those consistent with each other.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Instant;
 
-use usnet_control::{ChannelKind, Claim, Code, Confinement, Protocol, Refusal};
+use usnet_control::{ChannelKind, Code, Confinement, Refusal};
 use usnet_devices::backend::netmap::Registration;
 use usnet_devices::queue::Queues;
 use usnet_packet::Vlan;
@@ -19,10 +19,10 @@ use super::interfaces::{Interfaces, Nic};
 use super::permits::PermitTable;
 use super::supervisor_client::{OrRefusal, SupervisorClient};
 use crate::config::OnCrash;
-use crate::dataplane::{Worker, Workers};
-use crate::ipc::{BindRequest, ForwarderConfig, PrivilegedRequest};
+use crate::dataplane::Workers;
+use crate::ipc::ForwarderConfig;
 use crate::permits::Permit;
-use crate::switch::{ClaimError, EndpointId, InterfaceId, Link};
+use crate::switch::{EndpointId, InterfaceId};
 
 /// The control thread's state. Both control protocols and the supervisor's commands act on it.
 ///
@@ -152,94 +152,7 @@ impl Registry {
         self.permits.load(page, is_last, tables)
     }
 
-    /// Has the supervisor check that the kernel would let a client bind a port, and put its filter on
-    /// `shadow`, which is the client's kernel socket on that port.
-    fn authorise(&self, id: ClientId, claim: Claim, shadow: &[BorrowedFd]) -> OrRefusal {
-        let client = &self.clients[id];
-        let rights = client.rights(&self.config.allowed_addresses);
-        let request = PrivilegedRequest::AuthoriseBind(BindRequest {
-            claim,
-            user: client.user,
-            process: client.process,
-            may_own: rights.may_own(claim.address),
-        });
-        self.supervisor.request(request, shadow).map(drop)
-    }
-
-    /// Makes a claim, if the supervisor authorises it and no other link holds the port.
-    pub(crate) fn claim(
-        &mut self,
-        client: ClientId,
-        claim: Claim,
-        shared: bool,
-        shadow: Option<BorrowedFd>,
-    ) -> OrRefusal {
-        let ClientEndpoint { interface, id, .. } = self.clients.endpoint_of(client)?;
-        // If the endpoint holds the port already, the supervisor is needed only to filter a new socket.
-        let has_port = move |worker: &mut Worker, _| worker.switch().has_port(id, &claim);
-        if shadow.is_some() || !self.workers.one(0, has_port) {
-            self.authorise(client, claim, shadow.as_slice())?;
-        }
-        while let Err(error) = self.insert_claim(id, claim, shared) {
-            let holder = match error {
-                ClaimError::Refused(refusal) => return Err(refusal),
-                ClaimError::Conflict(holder) => holder,
-            };
-            // A restarted service can claim its port before we have seen its old process end.
-            let owner = self.clients.owner_of(holder);
-            let dead = owner.filter(|&owner| self.clients[owner].has_ended());
-            let why = format_args!("{claim} is held by {holder}");
-            self.remove_client(dead.ok_or_else(|| Refusal::new(Code::InUse, why))?);
-        }
-        if claim.joins_group() {
-            let joined = self.interfaces.sync_groups(interface, &self.supervisor);
-            joined.inspect_err(|_| drop(self.release(client, claim)))?;
-        }
-        Ok(())
-    }
-
-    /// Inserts an authorised claim into all switches, or into none.
-    fn insert_claim(&self, id: EndpointId, claim: Claim, shared: bool) -> Result<(), ClaimError> {
-        let workers = &self.workers;
-        if workers.count() == 1 {
-            return workers.all(move |worker, _| worker.switch().claim(id, claim, shared));
-        }
-        // Each worker has different flows, so all must be checked before any is changed.
-        let owners = workers.each(move |it, _| it.switch().conflicting_flow_owner(id, &claim));
-        match owners.flatten().next() {
-            Some(owner) => Err(ClaimError::Conflict(owner)),
-            None => workers.all(move |worker, _| worker.switch().insert_claim(id, claim, shared)),
-        }
-    }
-
-    pub(crate) fn release(&mut self, client: ClientId, claim: Claim) -> OrRefusal {
-        let ClientEndpoint { interface, id, .. } = self.clients.endpoint_of(client)?;
-        let workers = &self.workers;
-        workers.drain(id);
-        let released = workers.all(move |it, _| it.switch().release(id, &claim).then_some(()));
-        if claim.joins_group() {
-            self.sync_groups_or_warn(interface);
-        }
-        let why = format_args!("this endpoint does not hold {claim}");
-        released.ok_or_else(|| Refusal::new(Code::NotFound, why))
-    }
-
-    /// For each endpoint that has sent from an unclaimed port, asks the supervisor whether it may bind
-    /// that port. Returns whether any endpoint was waiting.
-    pub(crate) fn resolve_pending_binds(&self) -> bool {
-        let workers = &self.workers;
-        let pending = Vec::from_iter(workers.each(|worker, _| worker.pending_binds()).flatten());
-        for &bind @ (sender, tuple) in &pending {
-            if let Some(client) = self.clients.owner_of(Link::Endpoint(sender)) {
-                let claim = Claim::port(Protocol(tuple.protocol), tuple.local, tuple.local_port);
-                let is_allowed = self.authorise(client, claim, &[]).is_ok();
-                workers.all(move |worker, now| worker.resolve_bind(bind, is_allowed, now));
-            }
-        }
-        !pending.is_empty()
-    }
-
-    fn sync_groups_or_warn(&mut self, id: InterfaceId) {
+    pub(super) fn sync_groups_or_warn(&mut self, id: InterfaceId) {
         if let Err(refusal) = self.interfaces.sync_groups(id, &self.supervisor) {
             tracing::warn!("{}: {}", self.interfaces[id].name, refusal.message);
         }

@@ -6,15 +6,14 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use usnet_control::Refusal;
-use usnet_devices::backend::netmap::Registration;
 use usnet_sys::Seqpacket;
 
 use crate::dataplane::Workers;
-use crate::ipc::{Command, PrivilegedRequest as Request, Report};
+use crate::ipc::{Command, PrivilegedReply, PrivilegedRequest as Request, Report};
 
 pub(crate) type OrRefusal<T = ()> = Result<T, Refusal>;
-/// The netmap ports that a privileged request has opened, if any, and their fds.
-type NewPorts = (Vec<Registration>, Vec<OwnedFd>);
+/// The result of a privileged request, and the fds that came with it.
+type Answer = (PrivilegedReply, Vec<OwnedFd>);
 
 pub(crate) struct SupervisorClient {
     pub(crate) socket: Seqpacket,
@@ -35,7 +34,7 @@ impl SupervisorClient {
     }
 
     /// Sends a request with these fds attached, and waits for the reply.
-    pub(super) fn request(&self, request: Request, fds: &[BorrowedFd]) -> OrRefusal<NewPorts> {
+    pub(super) fn request(&self, request: Request, fds: &[BorrowedFd]) -> OrRefusal<Answer> {
         let exchange = || {
             self.socket.send_with_fds(&Report::Request(request), fds)?;
             loop {
@@ -53,19 +52,22 @@ impl SupervisorClient {
     }
 
     /// As [`Self::request`], for a caller that has no use for a refusal's code.
-    pub(super) fn request_io(&self, request: Request, fds: &[BorrowedFd]) -> io::Result<NewPorts> {
+    pub(super) fn request_io(&self, request: Request, fds: &[BorrowedFd]) -> io::Result<Answer> {
         let reply = self.request(request, fds);
         reply.map_err(|refusal| io::Error::other(refusal.message))
     }
 
     /// Waits for one message, and returns it if it is a privileged reply. Updates that concern only the
     /// switches are applied at once.
-    fn receive(&self) -> io::Result<Option<OrRefusal<NewPorts>>> {
+    fn receive(&self) -> io::Result<Option<OrRefusal<Answer>>> {
         let (workers, (command, fds)) = (&self.workers, self.socket.receive()?);
         match command {
-            Command::PrivilegedReply(result) => return Ok(Some(result.map(|ports| (ports, fds)))),
+            Command::PrivilegedReply(result) => return Ok(Some(result.map(|reply| (reply, fds)))),
             Command::Addresses(addresses) => {
                 workers.all(move |worker, _| worker.switch().topology.host.replace(addresses))
+            }
+            Command::EphemeralPorts(ports) => {
+                workers.all(move |worker, _| worker.switch().topology.ephemeral_ports = ports)
             }
             Command::KernelConnections { list, adopt } => {
                 workers.all(move |worker, now| worker.switch().sync_kernel_flows(&list, adopt, now))

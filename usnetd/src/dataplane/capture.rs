@@ -43,6 +43,7 @@ impl<'a> Trace<'a> {
             Verdict::Answer { refuses: false } => ("answer", &[], "echo"),
             Verdict::Reject { .. } => ("refuse", &[], DropReason::HostFirewall.name()),
             Verdict::FragmentQueued => ("hold", &[], "fragment"),
+            Verdict::Parked => ("hold", &[], "handover"),
             _ => ("drop", &[], dropped?.name()),
         };
         Some(Self {

@@ -202,7 +202,7 @@ impl Dispatcher {
                 }
                 tx.pool.recycle(frame);
             }
-            Verdict::FragmentQueued => tx.pool.recycle(frame),
+            Verdict::FragmentQueued | Verdict::Parked => tx.pool.recycle(frame),
             Verdict::Drop(reason) => tx.refuse(meta, reason, frame),
         }
     }
@@ -326,6 +326,18 @@ impl Dispatcher {
             for frame in frames {
                 self.dispatch(origin.meta, frame, now);
             }
+        }
+    }
+
+    /// Forwards a batch of the frames that have waited for their port's next listener.
+    pub(super) fn forward_parked(&mut self, now: Seconds) {
+        for _ in 0..Batch::MAX_FRAMES {
+            let next = self.switch.parking.next_ready(&mut self.tx.pool);
+            let Some((on, frame)) = next else { break };
+            let meta = FrameMeta::untagged(on, Link::Nic);
+            self.dispatch_with(meta, frame, |switch, frame, pool| {
+                switch.classify_parked(meta.arrival(now), frame, pool)
+            });
         }
     }
 

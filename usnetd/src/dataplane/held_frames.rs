@@ -51,6 +51,10 @@ pub(super) fn apply_firewall_decisions(dispatcher: &mut Dispatcher, now: Seconds
         && let Some((held, decision)) = firewall.next_decision(&dispatcher.switch)
     {
         match decision {
+            Ok(admission) if admission.tuple == held.query.tuple => {
+                admit(dispatcher, held, admission, now)
+            }
+            _ if held.query.is_open_to_kernel => leave_to_kernel(dispatcher, held),
             Ok(admission) => admit(dispatcher, held, admission, now),
             Err(denial) => deny(dispatcher, held, denial),
         }
@@ -85,6 +89,19 @@ fn admit(dispatcher: &mut Dispatcher, held: PendingQuery, admission: Admission, 
                 Verdict::AskFirewall(_) => Verdict::Drop(DropReason::HostFirewall),
                 verdict => verdict,
             }
+        });
+    }
+}
+
+/// The rules do not deliver the flow to the service, but its port is open to the kernel too. The
+/// kernel then does whatever they say, which may be DNAT to a container.
+fn leave_to_kernel(dispatcher: &mut Dispatcher, held: PendingQuery) {
+    if !dispatcher.tx.is_current(held.origin) {
+        return discard(dispatcher, held, DropReason::LinkError);
+    }
+    for frame in held.frames {
+        dispatcher.dispatch_with(held.origin.meta, frame, |switch, frame, _| {
+            switch.forward_to_kernel(frame)
         });
     }
 }

@@ -117,6 +117,7 @@ impl Worker {
         let budget = HANDOFF_BUDGET * dispatcher.tx.handoff.other_workers().count();
         let had_handoffs = dispatcher.receive_handoffs(budget, now);
         held_frames::apply_firewall_decisions(dispatcher, now);
+        dispatcher.forward_parked(now);
         let has_backlog = self.rx.poll(dispatcher, time);
 
         dispatcher.switch.connections.end_admission();
@@ -130,7 +131,9 @@ impl Worker {
         dispatcher.capture.flush();
 
         let expects_handoffs = self.handoff_busy_poll.should_poll(had_handoffs, time);
-        let has_more = has_backlog || dispatcher.switch.connections.has_resets_due(now);
+        let switch = &dispatcher.switch;
+        let has_more =
+            has_backlog || switch.connections.has_resets_due(now) || switch.parking.has_ready();
         match expects_handoffs || !self.rx.active.is_empty() {
             _ if has_more => Activity::Busy,
             true => Activity::Polling,

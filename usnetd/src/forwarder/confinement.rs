@@ -42,6 +42,7 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_pidfd_open,
     libc::SYS_memfd_create,
     libc::SYS_ftruncate,
+    libc::SYS_fallocate,
     libc::SYS_fstat,
     libc::SYS_brk,
     libc::SYS_madvise,

@@ -4,16 +4,19 @@
 mod confinement;
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use usnet_sys::{Notifier, Poller, Seqpacket, SeqpacketListener};
 
-use crate::control::{ClientId, FIRST_CLIENT_TOKEN, Nic, Registry, server};
+use crate::control::{ClientId, FIRST_CLIENT_TOKEN, Nic, Registry, claiming, server};
 use crate::dataplane::{HostFirewall, Workers};
 use crate::host::child;
+use crate::host::owner_file::{self, OwnerWriter};
 use crate::ipc::{Command, ForwarderConfig, Report, Start};
 use crate::legacy;
 use crate::switch::InterfaceId;
@@ -111,7 +114,7 @@ impl Forwarder {
                 *registry.legacy_outcomes.entry(outcome.into()).or_default() += 1;
                 true
             }
-            PENDING_BINDS => registry.resolve_pending_binds(),
+            PENDING_BINDS => claiming::resolve_pending_binds(registry),
             _ => server::handle_event(ClientId(token), registry),
         })
     }
@@ -149,6 +152,20 @@ impl Forwarder {
                 if let Some((filter, socket)) = filter.zip(fds.pop()) {
                     workers.start_capture(PCAP_ID, filter, socket);
                 }
+            }
+            Command::OwnerFiles => {
+                let mut files = fds.into_iter().map(File::from);
+                let new = Arc::new(files.next().ok_or(ErrorKind::InvalidData)?);
+                let earlier = Arc::<[_]>::from_iter(files.flat_map(owner_file::records));
+                let started = workers.each(move |worker, now| {
+                    let switch = worker.switch();
+                    let writer = OwnerWriter::new(new, switch.worker.index, switch.worker.count);
+                    let recording =
+                        writer.map(|it| switch.connections.record_owners_in(Box::new(it)));
+                    switch.restore_connections(&earlier, now);
+                    recording
+                });
+                started.collect::<io::Result<()>>()?;
             }
             Command::OpenNic {
                 nic,

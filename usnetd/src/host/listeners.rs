@@ -12,6 +12,7 @@ use netlink_packet_core::Nla as _;
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, StateFlags};
 use usnet_control::{Client, Protocol};
+use usnet_devices::host::ephemeral_ports;
 use usnet_devices::takeover::NicReport;
 
 use crate::host::socket_table;
@@ -87,47 +88,48 @@ fn unswitched_addresses(switched: &ClaimedPorts) -> io::Result<Vec<IpAddr>> {
     Ok(addresses.collect())
 }
 
-fn ephemeral_ports() -> Option<std::ops::RangeInclusive<u16>> {
-    let range = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
-    let mut ends = range.split_whitespace().map(str::parse);
-    Some(ends.next()?.ok()?..=ends.next()?.ok()?)
-}
-
 /// Lists the kernel's listeners that some interface has no claim for, one for each port.
 pub fn unreachable(claims: &ClaimedPorts) -> io::Result<Vec<Unreachable>> {
     let (unswitched, ephemeral) = (unswitched_addresses(claims)?, ephemeral_ports());
     let mut found = BTreeMap::new();
     let (tcp, udp) = (StateFlags::LISTEN, StateFlags::CLOSE);
     for (protocol, states) in [(Protocol::TCP, tcp), (Protocol::UDP, udp)] {
-        socket_table::visit(protocol.0, states, 0, ExtensionFlags::SKMEMINFO, |socket| {
-            let id = &socket.header.socket_id;
-            let (address, port) = (id.source_address.to_canonical(), id.source_port);
-            let is_udp = protocol == Protocol::UDP;
-            if address.is_loopback()
-                || unswitched.contains(&address)
-                || (is_udp && DHCP_CLIENTS.contains(&port))
-            {
-                return;
-            }
-            let is_ephemeral = is_udp && ephemeral.as_ref().is_some_and(|all| all.contains(&port));
-            let covers = |range: &PortRange| {
-                [protocol, Protocol::ANY].contains(&range.first.protocol)
-                    && (range.first.port.is_none() || range.ports().contains(&port))
-            };
-            let unclaimed = claims.iter().filter(|(_, all)| !all.iter().any(covers));
-            let has_filter = |nla: &Nla| matches!(nla, Nla::MemInfo(memory) if memory.options > 0);
-            let shadow = (socket.nlas.iter().any(has_filter)).then_some(Doubt::ShadowSocket);
-            let listener = Unreachable {
-                port: (protocol, port),
-                doubt: shadow.or(is_ephemeral.then_some(Doubt::Client)),
-                interfaces: unclaimed.map(|(name, _)| name.clone()).collect(),
-                inode: socket.header.inode,
-                cgroup: socket.nlas.iter().find_map(cgroup_id),
-            };
-            if !listener.interfaces.is_empty() {
-                found.entry(listener.port).or_insert(listener);
-            }
-        })?;
+        socket_table::visit(
+            protocol.0,
+            states,
+            None,
+            ExtensionFlags::SKMEMINFO,
+            |socket| {
+                let id = &socket.header.socket_id;
+                let (address, port) = (id.source_address.to_canonical(), id.source_port);
+                let is_udp = protocol == Protocol::UDP;
+                if address.is_loopback()
+                    || unswitched.contains(&address)
+                    || (is_udp && DHCP_CLIENTS.contains(&port))
+                {
+                    return;
+                }
+                let is_ephemeral = is_udp && ephemeral.contains(&port);
+                let covers = |range: &PortRange| {
+                    [protocol, Protocol::ANY].contains(&range.first.protocol)
+                        && (range.first.port.is_none() || range.ports().contains(&port))
+                };
+                let unclaimed = claims.iter().filter(|(_, all)| !all.iter().any(covers));
+                let has_filter =
+                    |nla: &Nla| matches!(nla, Nla::MemInfo(memory) if memory.options > 0);
+                let shadow = (socket.nlas.iter().any(has_filter)).then_some(Doubt::ShadowSocket);
+                let listener = Unreachable {
+                    port: (protocol, port),
+                    doubt: shadow.or(is_ephemeral.then_some(Doubt::Client)),
+                    interfaces: unclaimed.map(|(name, _)| name.clone()).collect(),
+                    inode: socket.header.inode,
+                    cgroup: socket.nlas.iter().find_map(cgroup_id),
+                };
+                if !listener.interfaces.is_empty() {
+                    found.entry(listener.port).or_insert(listener);
+                }
+            },
+        )?;
     }
     Ok(found.into_values().collect())
 }

@@ -2,6 +2,8 @@
 
 pub(crate) mod child;
 pub mod listeners;
+pub(crate) mod owner_file;
+pub(crate) mod private_file;
 pub mod privileges;
 pub(crate) mod probe_socket;
 pub(crate) mod socket_table;

@@ -6,6 +6,7 @@
 pub(crate) mod firewall;
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 use usnet_control::{Claim, Filter, Refusal};
@@ -70,6 +71,9 @@ pub enum Command {
     Permits { list: Vec<Permit>, is_last: bool },
     /// End the capture for `--pcap`. With a filter, start a new one on the attached socket.
     Capture(Option<Filter>),
+    /// Record the connections' owners in the first attached file, after restoring those of the second,
+    /// if there is one.
+    OwnerFiles,
     /// Open a NIC's queues from the attached fds.
     OpenNic {
         nic: usize,
@@ -105,6 +109,8 @@ pub enum Command {
     ServiceConnections(Vec<(Tuple, Tuple)>),
     /// The host's current addresses. Not answered.
     Addresses(Addresses),
+    /// The host's `ip_local_port_range`. Not answered.
+    EphemeralPorts(RangeInclusive<u16>),
     /// One page of the kernel's connections, so that their flows do not time out. With `adopt`, the
     /// switch also creates flows for those that it has not seen. Not answered.
     KernelConnections {
@@ -115,7 +121,17 @@ pub enum Command {
     /// socket is configured, the socket for [`LegacyEvent`]s. Not answered.
     Serve,
     /// The result of the last `PrivilegedRequest`. Not answered.
-    PrivilegedReply(Result<Vec<Registration>, Refusal>),
+    PrivilegedReply(Result<PrivilegedReply, Refusal>),
+}
+
+/// The result of a privileged request.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum PrivilegedReply {
+    Done,
+    /// For each bind, whether its socket is on the port, or why the client may not have the port.
+    Binds(Vec<Result<bool, Refusal>>),
+    /// The ends of a netmap pipe, whose fds are attached.
+    Pipe(Vec<Registration>),
 }
 
 /// From the forwarder, which the supervisor does not trust.
@@ -129,9 +145,9 @@ pub(crate) enum Report {
 /// Work that the forwarder lacks the privileges for.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum PrivilegedRequest {
-    /// Check that the kernel would let a client bind a port. If the client's shadow socket is
-    /// attached, put a filter on it that drops all traffic from the switched interfaces.
-    AuthoriseBind(BindRequest),
+    /// Check that the kernel would let a client bind these ports. The client's shadow sockets are
+    /// attached, and get a filter that drops all traffic from the switched interfaces.
+    AuthoriseBinds(BindRequests),
     /// Set the multicast groups that the host joins for endpoints on the interface with this
     /// ifindex.
     JoinGroups { interface: u32, groups: Vec<IpAddr> },
@@ -141,12 +157,19 @@ pub(crate) enum PrivilegedRequest {
     OpenPipe { nic: usize, poll_sends: bool },
 }
 
-/// A claim, with the credentials of the client that makes it.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct BindRequest {
-    pub(crate) claim: Claim,
+/// Claims, with the credentials of the client that makes them.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct BindRequests {
     pub(crate) user: u32,
     pub(crate) process: Option<i32>,
+    pub(crate) binds: Vec<BindRequest>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct BindRequest {
+    pub(crate) claim: Claim,
+    /// The index of its shadow socket among the attached fds.
+    pub(crate) socket: Option<usize>,
     /// Whether the user may claim the address even if the host does not have it.
     pub(crate) may_own: bool,
 }

@@ -10,7 +10,7 @@ use usnet_control::{Channel, ChannelKind, Code, Protocol, Refusal};
 use usnet_sys::{PidFd, Seqpacket};
 
 use super::messages::{Answer, LegacyAddress, LegacyRequest, UsedPorts};
-use crate::control::{ChannelOptions, Client, ClientKind, OrRefusal, Registry};
+use crate::control::{ChannelOptions, Client, ClientKind, OrRefusal, Registry, claiming};
 use crate::ipc::{LegacyEvent, LegacyResponse};
 use crate::port_map::PortRange;
 use crate::switch::{InterfaceId, Switch};
@@ -75,7 +75,7 @@ impl DatagramSender {
         let clients = registry.clients.ids(|client| self.owns(client));
         let release = |registry: &mut Registry, clients: &[_], claim| {
             for &client in clients {
-                let _ = registry.release(client, claim);
+                let _ = claiming::release(registry, client, &[claim]);
             }
         };
         let response = match request {
@@ -92,7 +92,7 @@ impl DatagramSender {
             LegacyRequest::AddMatch(wanted) => {
                 let claim = wanted.to_claim()?;
                 for (index, &client) in clients.iter().enumerate() {
-                    let claimed = registry.claim(client, claim, false, None);
+                    let claimed = claiming::claim_one(registry, client, claim);
                     claimed.inspect_err(|_| release(registry, &clients[..index], claim))?;
                 }
                 LegacyResponse::Text("OK".into())

@@ -14,6 +14,7 @@ use super::settings::{ActiveSettings, OnError};
 use super::sockets::ListeningSockets;
 use super::{firewall, nic_setup};
 use crate::admin::AdminReply;
+use crate::host::owner_file::OwnerFile;
 use crate::ipc::Command;
 use crate::log;
 use crate::permits::Permit;
@@ -180,6 +181,7 @@ impl Daemon {
         // First, so that the kernel's IGMP and MLD reports still reach the wire.
         forwarder.privileged.memberships.clear();
         (forwarder.nics).shut_down(shutdown, || forwarder.process = None);
+        forwarder.owners.iter().for_each(OwnerFile::remove_if_empty);
         if shutdown == Shutdown::Stop {
             self.settings.state_file.remove();
         }

@@ -22,7 +22,7 @@ use crate::host::child::supervisor_signals;
 use crate::ipc::Command;
 
 /// How often we check for what the kernel does not announce: a hung forwarder, a NIC's new queue,
-/// a tcx program in front of ours, or a NIC that has become available.
+/// a tcx program in front of ours, a NIC that has become available, or a changed sysctl.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// The least time between two starts of a forwarder. It doubles with each start that fails.
 const RESTART_INTERVAL: Duration = Duration::from_millis(100);
@@ -123,6 +123,7 @@ impl EventLoop {
             let answer = forwarder.call(&Command::Ping, Vec::new());
             answer.map_err(|error| forwarder.kill(error))?;
             notify_systemd(NotifyState::Watchdog);
+            forwarder.update_ephemeral_ports()?;
         }
         if host_changed {
             forwarder.update_addresses()?;

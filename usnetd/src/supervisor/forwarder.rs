@@ -7,25 +7,29 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
-use usnet_control::{Code, Refusal};
+use socket2::SockRef;
+use usnet_control::{Code, MAX_UPDATE, Refusal};
 use usnet_devices::backend::netmap::PortKind;
 use usnet_devices::channel::unix;
-use usnet_devices::host::Tables;
-use usnet_packet::host::Addresses;
+use usnet_devices::host::{Tables, ephemeral_ports};
+use usnet_packet::host::{Addresses, DEFAULT_EPHEMERAL_PORTS};
 use usnet_sys::{Context, Poller, retry_while_busy};
 
 use super::conntrack;
 use super::nics::Nics;
-use super::privileged::{PipeEnds, PrivilegedService, bind};
+use super::privileged::{PrivilegedService, bind};
 use super::settings::ActiveSettings;
 use super::sockets::ListeningSockets;
 use crate::config::{ForwarderOptions, ResolvedConfig};
 use crate::host::child::Child;
+use crate::host::owner_file::OwnerFile;
 use crate::ipc::{
-    Command, ForwarderConfig, MAX_ADDRESSES, MAX_PERMITS, PrivilegedRequest, Report, Start,
+    BindRequests, Command, ForwarderConfig, MAX_ADDRESSES, MAX_PERMITS, PrivilegedReply,
+    PrivilegedRequest, Report, Start,
 };
 use crate::legacy::LegacySocket;
 use crate::log::printable;
@@ -44,6 +48,8 @@ pub(super) struct ForwarderHandle {
     pub(super) process: Option<Process>,
     pub(super) nics: Nics,
     pub(super) privileged: PrivilegedService,
+    /// Where the latest forwarder has recorded its connections.
+    pub(super) owners: Option<OwnerFile>,
     crashes: u64,
 }
 
@@ -55,6 +61,8 @@ pub(super) struct Process {
     tables: Tables,
     /// The host's addresses, as last sent.
     addresses: Addresses,
+    /// Its ephemeral ports are as last sent.
+    host: bind::Host,
     /// By name, the static endpoints whose NIC has not been opened yet, with their listening
     /// sockets. A netmap pipe has none.
     pending_endpoints: BTreeMap<String, Option<OwnedFd>>,
@@ -91,12 +99,17 @@ impl ForwarderHandle {
             pending_endpoints.insert(endpoint.name.clone(), socket.transpose()?);
         }
         let workers = self.nics.worker_count(options.workers);
+        let namespace = usnet_sys::namespace_cookie(&SockRef::from(&child.socket)).ok();
         self.process = Some(Process {
             child,
             options: options.clone(),
             workers,
             tables: Tables::open()?,
             addresses: Addresses::default(),
+            host: bind::Host {
+                namespace,
+                ephemeral_ports: DEFAULT_EPHEMERAL_PORTS,
+            },
             pending_endpoints,
             _legacy_socket: legacy_socket,
         });
@@ -115,8 +128,42 @@ impl ForwarderHandle {
             crashes: self.crashes,
         };
         self.call(&Start { account, config }, Vec::new())?;
+        match self.pass_owner_files(&resolved.config.control_socket) {
+            Err(error) if self.is_running() => {
+                tracing::warn!("{error}; services' connections may not survive a restart")
+            }
+            outcome => outcome?,
+        }
+        self.update_ephemeral_ports()?;
         let control = sockets.duplicate(&resolved.config.control_socket)?;
         Ok([control].into_iter().chain(legacy_fd).collect())
+    }
+
+    /// Gives the forwarder the connections that its predecessor has recorded, and a file of its own.
+    fn pass_owner_files(&mut self, control_socket: &Path) -> io::Result<()> {
+        let next = OwnerFile::beside(control_socket);
+        let earlier = self.owners.as_ref().unwrap_or(&next).open();
+        let files = [next.create()?].into_iter().chain(earlier);
+        self.call(&Command::OwnerFiles, files.map(OwnedFd::from).collect())?;
+        next.commit()?;
+        // A reload may have moved the control socket.
+        if let Some(old) = self
+            .owners
+            .replace(next)
+            .filter(|old| Some(old) != self.owners.as_ref())
+        {
+            old.remove();
+        }
+        Ok(())
+    }
+
+    /// Sends the host's range of ephemeral ports if it has changed.
+    pub(super) fn update_ephemeral_ports(&mut self) -> io::Result<()> {
+        let ports = ephemeral_ports();
+        match std::mem::replace(&mut self.process()?.host.ephemeral_ports, ports.clone()) == ports {
+            true => Ok(()),
+            false => self.send(&Command::EphemeralPorts(ports), &[]),
+        }
     }
 
     /// Sends all settings that can change while the forwarder runs.
@@ -238,8 +285,8 @@ impl ForwarderHandle {
         };
         // Before the reply: our copy of a shadow socket would keep its port bound.
         drop(fds);
-        let (reply, fds) = match served.map(|ends| ends.into_iter().unzip()) {
-            Ok((registrations, fds)) => (Ok(registrations), fds),
+        let (reply, fds) = match served {
+            Ok((reply, fds)) => (Ok(reply), fds),
             Err(refusal) => (Err(refusal), Vec::new()),
         };
         self.send(&Command::PrivilegedReply(reply), &fds)?;
@@ -247,14 +294,17 @@ impl ForwarderHandle {
     }
 
     /// Carries out a request. The forwarder is untrusted, so the work for each is bounded.
-    fn serve(&mut self, request: PrivilegedRequest, fds: &[OwnedFd]) -> Result<PipeEnds, Refusal> {
+    fn serve(
+        &mut self,
+        request: PrivilegedRequest,
+        fds: &[OwnedFd],
+    ) -> Result<(PrivilegedReply, Vec<OwnedFd>), Refusal> {
         match request {
-            PrivilegedRequest::AuthoriseBind(request) => {
-                let claim = request.claim;
-                let filter = |fd| self.privileged.filter_shadow(claim, fd, &self.nics);
-                let shadow = fds.first().map(filter).transpose()?;
-                bind::authorise(&request, self.is_local(claim.address)?, shadow)
-                    .map_err(|it| Refusal::new(it.code, format_args!("{claim}: {}", it.message)))?;
+            PrivilegedRequest::AuthoriseBinds(requests) => {
+                return Ok((
+                    PrivilegedReply::Binds(self.authorise(&requests, fds)?),
+                    Vec::new(),
+                ));
             }
             PrivilegedRequest::JoinGroups { interface, groups } => {
                 self.privileged.join(interface, &groups, &self.nics)?;
@@ -269,10 +319,34 @@ impl ForwarderHandle {
                     return Err(Refusal::new(Code::Denied, "no pipes are handed out"));
                 }
                 let takeover = self.nics.takeover(nic)?;
-                return Ok(self.privileged.open_pipe(takeover, poll_sends)?);
+                let (ends, fds) = self
+                    .privileged
+                    .open_pipe(takeover, poll_sends)?
+                    .into_iter()
+                    .unzip();
+                return Ok((PrivilegedReply::Pipe(ends), fds));
             }
         }
-        Ok(PipeEnds::new())
+        Ok((PrivilegedReply::Done, Vec::new()))
+    }
+
+    fn authorise(
+        &mut self,
+        client: &BindRequests,
+        sockets: &[OwnedFd],
+    ) -> io::Result<Vec<Result<bool, Refusal>>> {
+        let (switched, mut answers) = (self.nics.switched_ifindexes(), Vec::new());
+        for request in client.binds.iter().take(MAX_UPDATE) {
+            let (claim, is_local) = (request.claim, self.is_local(request.claim.address)?);
+            let host = &self.process.as_ref().ok_or(ErrorKind::NotFound)?.host;
+            let answer =
+                self.privileged
+                    .bind((client, request), sockets, (is_local, host), &switched);
+            answers.push(
+                answer.map_err(|it| Refusal::new(it.code, format_args!("{claim}: {}", it.message))),
+            );
+        }
+        Ok(answers)
     }
 
     /// Whether a socket could bind to `address`.

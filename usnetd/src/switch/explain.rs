@@ -8,6 +8,7 @@ use usnet_packet::Tuple;
 use usnet_packet::protocol::{ICMP, ICMPV6, TCP, UDP};
 
 use super::claims::Scope;
+use super::connections::Connections;
 use super::flows::Flows;
 use super::topology::Topology;
 use super::{DropReason, InterfaceId, Link, Seconds};
@@ -46,6 +47,8 @@ pub enum Action {
 pub enum Cause {
     /// The packet belongs to this flow.
     Flow(FlowStatus),
+    /// The packet belongs to a TCP connection of this endpoint.
+    Connection(Link),
     /// This link's claim covers the packet. The origin is set if it is a grant.
     Claim(PortRange, Option<Origin>, Link),
     /// Anything else, in words.
@@ -55,6 +58,7 @@ pub enum Cause {
 pub(crate) struct Predictor<'a> {
     pub(crate) topology: &'a Topology,
     pub(crate) flows: &'a Flows,
+    pub(crate) connections: &'a Connections,
     pub(crate) interface: InterfaceId,
     pub(crate) viewer: u32,
     pub(crate) now: Seconds,
@@ -82,7 +86,25 @@ impl Predictor<'_> {
         }
     }
 
+    /// The flow, or else the endpoint's live TCP connection.
     fn flow(&self, tuple: &Tuple) -> Option<(Link, Cause)> {
+        self.entry_in_flows(tuple).or_else(|| {
+            let slot = self
+                .connections
+                .find(tuple, self.now)
+                .filter(|_| tuple.protocol == TCP)?;
+            let connection = &self.connections.table[slot];
+            let owner = Link::Endpoint(self.connections.owner(
+                slot,
+                self.topology,
+                self.interface,
+            )?);
+            (connection.is_live() && [0, connection.user].contains(&self.viewer))
+                .then_some((owner, Cause::Connection(owner)))
+        })
+    }
+
+    fn entry_in_flows(&self, tuple: &Tuple) -> Option<(Link, Cause)> {
         let flow = self.flows.peek(tuple, self.interface, self.now)?;
         (flow.is_visible_to(self.viewer) && !flow.is_stale(self.topology, self.interface, tuple))
             .then(|| (flow.owner, Cause::Flow(flow.status(tuple, self.now))))

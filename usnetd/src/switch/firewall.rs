@@ -30,6 +30,8 @@ pub struct FirewallQuery {
     /// Whether the sender is known to hold the source port. A sender without a claim is checked only
     /// when the frame is classified again.
     pub sender_verified: bool,
+    /// Whether the packet starts a flow to an endpoint's port that is also open to the kernel.
+    pub is_open_to_kernel: bool,
 }
 
 /// How the host's NAT rules change a connection.

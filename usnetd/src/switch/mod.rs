@@ -11,6 +11,7 @@ mod connections;
 mod explain;
 mod firewall;
 mod flows;
+mod parking;
 mod rate_limit;
 mod sequence;
 mod table;
@@ -22,21 +23,22 @@ mod workers;
 use std::sync::Arc;
 
 use usnet_control::{Claim, PacketQuery};
-use usnet_packet::{Content, Frame, Mac, Packet, Pool, Tuple, answer};
+use usnet_packet::{Content, Frame, Mac, Packet, Pool, Tuple, answer, signal};
 
-pub use claims::{ClaimError, ClaimRow, Claims, Grant, Grants, Holder};
-use classify::{FastPath, Flooder, Fragments, SlowPath};
+pub use claims::{ClaimError, ClaimRow, Claims, Grant, Grants, Holder, Terms};
+use classify::{FastPath, Flooder, Fragments, Handover, SlowPath};
 use connections::Connections;
-pub use connections::OpenConnection;
+pub use connections::{OpenConnection, OwnerStore};
 use explain::Predictor;
 pub use explain::{Action, Cause, Prediction};
 pub use firewall::{Admission, Direction, FirewallEvent, FirewallQuery, Translation};
 use flows::{Flow, Flows};
 pub use flows::{KernelConnection, MAX_FLOWS};
+use parking::Parking;
 use rate_limit::UserLimits;
 pub use topology::Rights;
 use topology::Topology;
-pub use types::{Arrival, EndpointId, EndpointMac, InterfaceId, Link, Seconds};
+pub use types::{Arrival, EndpointId, EndpointMac, InterfaceId, Link, Seconds, Stack};
 pub use verdict::{DropReason, ForwardReason, Verdict};
 pub(crate) use workers::MAX_WORKERS;
 pub(crate) use workers::WorkerSelector;
@@ -74,12 +76,14 @@ pub struct Switch {
     pub topology: Topology,
     /// The tuples that stacks have sent on without a claim, to let the replies in.
     pub flows: Flows,
-    /// The tuples on endpoints' claims, with their owners and their NAT.
+    /// The endpoints' connections, with their owners and their NAT.
     pub connections: Connections,
     /// The datagrams that are being reassembled.
     pub fragments: Fragments,
     /// The targets of the last [`Verdict::Flood`].
     pub flooder: Flooder,
+    /// The connections that wait for their port's next listener.
+    pub parking: Parking,
     limits: UserLimits,
 }
 
@@ -99,6 +103,7 @@ impl Switch {
             connections: Connections::new(settings.flows / count),
             fragments: Fragments::default(),
             flooder: Flooder::default(),
+            parking: Parking::default(),
             limits: UserLimits::default(),
         }
     }
@@ -134,10 +139,25 @@ impl Switch {
             connections: &mut self.connections,
             fragments: &mut self.fragments,
             flooder: &mut self.flooder,
+            parking: &mut self.parking,
             limits: &mut self.limits,
             pool,
         };
         path.classify(frame).unwrap_or_else(Verdict::Drop)
+    }
+
+    /// Classifies a frame that was [parked](Verdict::Parked), as if it came from the wire.
+    pub fn classify_parked(&mut self, at: Arrival, frame: &mut Frame, pool: &mut Pool) -> Verdict {
+        let Some((_, tuple)) = signal::parse(frame) else {
+            return self.slow_path(at, frame, pool);
+        };
+        let handover = Handover {
+            at,
+            topology: &self.topology,
+            connections: &mut self.connections,
+            parking: &mut self.parking,
+        };
+        handover.signal(&tuple, frame).unwrap_or_else(Verdict::Drop)
     }
 
     /// Classifies a frame with the tag of a VLAN that the host is not on.
@@ -168,6 +188,7 @@ impl Switch {
         let predictor = Predictor {
             topology: &self.topology,
             flows: &self.flows,
+            connections: &self.connections,
             interface,
             viewer,
             now,
@@ -177,8 +198,13 @@ impl Switch {
 
     /// Removes an endpoint with its claims and flows. The peers of its TCP connections are reset.
     pub fn detach(&mut self, id: EndpointId, now: Seconds) {
-        if self.topology[self.topology[id].interface].may_be_reattaching(id, now) {
-            self.connections.disown(id);
+        let interface = self.topology[id].interface;
+        if self.topology[interface].may_be_reattaching(id, now) {
+            self.connections
+                .disown(id, self.topology[id].rights.stack());
+        }
+        for claim in self.topology[interface].claims.kept_by(Link::Endpoint(id)) {
+            self.parking.expect(interface, claim, now);
         }
         self.remove_flows(id, now);
         self.fragments.remove(id);
@@ -200,23 +226,23 @@ impl Switch {
     /// Replaces the operator's grants. No claim may [conflict](Claims::conflict_with) with them.
     pub fn set_grants(&mut self, interface: InterfaceId, grants: Arc<Grants>, now: Seconds) {
         self.topology[interface].set_grants(grants, now);
-        self.connections.reconcile(&self.topology, interface, None);
+        self.connections.reconcile_grants(&self.topology, interface);
     }
 
     /// Gives an endpoint a claim, if no flow or claim conflicts with it. With several workers, whose
     /// flows differ, call [`Self::conflicting_flow_owner`] on all before [`Self::insert_claim`].
-    pub fn claim(&mut self, id: EndpointId, claim: Claim, shared: bool) -> Result<(), ClaimError> {
+    pub fn claim(&mut self, id: EndpointId, claim: Claim, terms: Terms) -> Result<(), ClaimError> {
         match self.conflicting_flow_owner(id, &claim) {
             Some(owner) => Err(ClaimError::Conflict(owner)),
-            None => self.insert_claim(id, claim, shared),
+            None => self.insert_claim(id, claim, terms),
         }
     }
 
     /// Another user's endpoint with a flow on the claim's port. Its flows would win over the claim.
     pub fn conflicting_flow_owner(&self, id: EndpointId, claim: &Claim) -> Option<Link> {
-        let holder = self.topology.holder(id, claim, false);
+        let holder = self.topology.holder(id, claim, Terms::default());
         let port = claim.port.filter(|_| holder.takes_host_port(claim))?;
-        let mut others = self.topology.endpoints_of_other_users(holder.user);
+        let mut others = self.topology.others_with_flows(holder.user);
         let owner = others.find(|&other| self.flows.uses_port(other, claim.protocol.0, port));
         owner.map(Link::Endpoint)
     }
@@ -226,23 +252,32 @@ impl Switch {
         &mut self,
         id: EndpointId,
         claim: Claim,
-        shared: bool,
+        terms: Terms,
     ) -> Result<(), ClaimError> {
-        let holder = self.topology.holder(id, &claim, shared);
+        let holder = self.topology.holder(id, &claim, terms);
         let interface = self.topology[id].interface;
         self.topology.add_claim(interface, claim, holder)?;
-        (self.connections).reconcile(&self.topology, interface, Some(&claim));
+        self.connections
+            .reconcile_claim(&self.topology, interface, &claim);
+        self.parking.resume(interface, claim);
         Ok(())
     }
 
-    /// Ends a claim. Returns whether the endpoint had it.
-    pub fn release(&mut self, id: EndpointId, claim: &Claim) -> bool {
+    /// Ends a claim, but not the TCP connections on it. Returns whether the endpoint had it.
+    pub fn release(&mut self, id: EndpointId, claim: &Claim, now: Seconds) -> bool {
         let interface = self.topology[id].interface;
-        let was_held = (self.topology[interface].claims).remove(claim, Link::Endpoint(id));
-        if was_held {
-            (self.connections).reconcile(&self.topology, interface, Some(claim));
+        let Some(holder) = self.topology[interface]
+            .claims
+            .remove(claim, Link::Endpoint(id))
+        else {
+            return false;
+        };
+        self.connections
+            .reconcile_claim(&self.topology, interface, claim);
+        if holder.keeps_port {
+            self.parking.expect(interface, *claim, now);
         }
-        was_held
+        true
     }
 
     /// Whether the endpoint is known to hold the claim's address and port already, for any peer.
@@ -266,8 +301,20 @@ impl Switch {
     /// Extends the flows of the kernel's connections. With `adopt`, also adds the missing ones.
     pub fn sync_kernel_flows(&mut self, list: &[KernelConnection], adopt: bool, now: Seconds) {
         for connection in list {
-            if self.worker.owner_of(&connection.tuple) == self.worker.index {
+            let is_reused = || self.connections.find(&connection.tuple, now).is_some();
+            if self.worker.owner_of(&connection.tuple) == self.worker.index
+                && !(connection.is_time_wait && is_reused())
+            {
                 self.flows.sync(connection, adopt, now);
+            }
+        }
+    }
+
+    /// Adds the TCP connections that the previous switch has recorded, each with its owner.
+    pub fn restore_connections(&mut self, list: &[(Tuple, Stack)], now: Seconds) {
+        for &(tuple, stack) in list {
+            if self.worker.owner_of(&tuple) == self.worker.index {
+                self.connections.restore(tuple, stack, now);
             }
         }
     }
@@ -293,7 +340,8 @@ impl Switch {
         self.flows.sweep(now);
         self.connections.sweep(now);
         self.limits.sweep(now);
-        self.fragments.sweep(now) || self.flows.count() + self.connections.count() > 0
+        (self.fragments.sweep(now) | self.parking.sweep(now))
+            || self.flows.count() + self.connections.count() > 0
     }
 
     /// The RSTs for the next connection of a dead endpoint, and where to send them.
@@ -332,13 +380,28 @@ impl Switch {
         }
     }
 
+    /// Forwards a frame from the wire that was held for an endpoint on a port that is open to the kernel.
+    pub fn forward_to_kernel(&self, frame: &Frame) -> Verdict {
+        match Packet::parse(frame).map(|packet| packet.content) {
+            _ if !self.topology.kernel_enabled => Verdict::Drop(DropReason::NoKernel),
+            Ok(Content::Ip(ip)) => match ip.validate(frame) {
+                Ok(()) => Verdict::forward(Link::Kernel, &ip.inbound(), ForwardReason::Claim),
+                Err(error) => Verdict::Drop(error.into()),
+            },
+            _ => Verdict::Drop(DropReason::Malformed),
+        }
+    }
+
     /// The link of a connection's peer, which may be another stack on this machine.
     fn link_to_peer(&self, on: InterfaceId, mac: Mac, tuple: &Tuple, now: Seconds) -> Link {
         let (interface, peer_tuple) = (&self.topology[on], tuple.reversed());
         let local = match interface.endpoint_with_mac(mac) {
             None if interface.is_host_mac(mac) => {
                 let flow_owner = self.flows.peek(&peer_tuple, on, now).map(|flow| flow.owner);
-                flow_owner.or_else(|| self.topology.receiver(on, &peer_tuple))
+                flow_owner.or_else(|| {
+                    self.connections
+                        .receiver(&peer_tuple, &self.topology, on, now)
+                })
             }
             endpoint => endpoint,
         };

@@ -16,6 +16,16 @@ pub struct InterfaceId(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct EndpointId(pub u16);
 
+/// A network stack that has named itself in its `attach` request. It has an endpoint on each of its
+/// interfaces, and is recognised again after a restart of the daemon.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Stack {
+    /// The uid, so that nobody can pass for another user's stack.
+    pub user: u32,
+    /// The number that the stack has chosen.
+    pub id: u64,
+}
+
 /// A MAC address that an endpoint uses instead of the host's, like an entry in a bridge's FDB.
 pub type EndpointMac = (InterfaceId, Mac, EndpointId);
 

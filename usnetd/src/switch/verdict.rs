@@ -40,6 +40,8 @@ pub enum Verdict {
     ProbeResult(ProbeResult),
     /// Discard it: the switch has copied this fragment, and waits for the rest of the datagram.
     FragmentQueued,
+    /// Discard it: the switch has copied it, and waits for its port's next listener.
+    Parked,
     /// Hold it, and ask the supervisor whether the sending endpoint's user may bind the port. If
     /// so, [add the flow](super::Switch::add_authorised_flow) and classify the frame again.
     AuthoriseBind(Tuple),
@@ -69,7 +71,7 @@ impl Verdict {
 pub enum ForwardReason {
     /// It belongs to a flow.
     Flow,
-    /// A claim covers it.
+    /// A claim covers it, or it belongs to an endpoint's connection.
     Claim,
     /// It is an ICMP error that quotes a packet of a flow or a claim.
     IcmpError,
@@ -79,6 +81,10 @@ pub enum ForwardReason {
     LinkControl,
     /// It comes from a local stack that may send it.
     Outgoing,
+    /// It moves a connection from a listener that has closed.
+    Handover,
+    /// It is a SYN on a tuple that is taken, and has been replaced by the signal that says so.
+    Taken,
 }
 
 impl ForwardReason {
@@ -91,6 +97,8 @@ impl ForwardReason {
             Self::EndpointMac => "station",
             Self::LinkControl => "upkeep",
             Self::Outgoing => "outgoing",
+            Self::Handover => "handover",
+            Self::Taken => "taken",
         }
     }
 }

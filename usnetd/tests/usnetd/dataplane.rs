@@ -49,7 +49,10 @@ impl Rig {
             for port in [1000, 1001] {
                 let id = worker.attach(WIRE, Rights::of(0), None);
                 let claim = Claim::port(Protocol::UDP, [0; 4].into(), port);
-                worker.switch().claim(id, claim, false).unwrap();
+                worker
+                    .switch()
+                    .claim(id, claim, Default::default())
+                    .unwrap();
             }
         }
         let mut join = |link| {
@@ -192,7 +195,10 @@ fn frames_handed_off_from_a_detached_endpoint_are_not_taken_for_its_successors()
         worker.detach(WIRE, ENDPOINTS[0], 0);
         let id = worker.attach(WIRE, Rights::of(0), None);
         let claim = Claim::port(Protocol::UDP, [0; 4].into(), 1000);
-        worker.switch().claim(id, claim, false).unwrap();
+        worker
+            .switch()
+            .claim(id, claim, Default::default())
+            .unwrap();
     }
     rig.run(&[0, 1], 0);
     assert!(rig.sent().is_empty());

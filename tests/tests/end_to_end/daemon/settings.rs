@@ -171,21 +171,27 @@ pub(crate) fn a_reload_that_cannot_work_leaves_the_old_settings() {
         assert_has(&error, &[error_text, "the old settings stay in force"]);
         ping(&stream);
     }
+    // A service's port can be opened to the kernel too, but not one that has no kernel socket.
+    let mut other = bed.control();
+    let _queues = other.attach("wire", &[]).unwrap();
+    other
+        .claim(Claim::port(Protocol::TCP, [0; 4].into(), 79), None)
+        .unwrap();
     write(
         &bed,
         "interfaces = 'wire'\nbackend = 'packet'\nallow_kernel = 'tcp:23-80'",
     );
     assert_has(
         &bed.start("usnetctl", "reload").failure(),
-        &[":80 is held by endpoint 0"],
+        &[":79 is held by endpoint"],
     );
     write(
         &bed,
-        "interfaces = 'wire'\nbackend = 'xdp'\nallow_kernel = 'tcp:80'",
+        "interfaces = 'wire'\nbackend = 'xdp'\nallow_kernel = 'tcp:79'",
     );
     assert_has(
         &bed.start("usnetctl", "reload").failure(),
-        &[":80 is held by endpoint 0"],
+        &[":79 is held by endpoint"],
     );
     assert_eq!([22, 23].map(|port| is_open(&bed, port)), [true, false]);
     assert_eq!((&*bed.status().backend, scan.finish().1), ("packet", 0));

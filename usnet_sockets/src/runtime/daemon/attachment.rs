@@ -1,164 +1,239 @@
 //! Keeps one endpoint on each of usnetd's interfaces that the configuration asks for, and attaches
-//! again after usnetd has restarted.
+//! again after usnetd has restarted. No step waits for usnetd.
 
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use usnet_control::Client;
+use usnet_control::{Pipeline, Reply, Request};
 use usnet_devices::host::Tables;
 use usnet_packet::host::Interface;
 use usnet_sys::{Context, Poller};
 
-use super::claims::Claims;
 use super::endpoint::{Endpoint, WantedInterface};
-use crate::config::{Config, Device, DeviceKind, InterfaceName};
-use crate::runtime::devices::OpenInterface;
+use super::leases::{Leases, Purpose};
+use crate::config::{Config, DeviceKind, InterfaceName};
 use crate::runtime::interfaces::InterfaceChange;
 use crate::runtime::loop_handle::token;
 
 /// How soon we ask again for an endpoint or a port that we did not get.
 const RETRY: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum AttachState {
-    /// Calls fail at once if there is no daemon, or if any endpoint is missing.
-    NeverAttached,
-    /// There is a daemon and at least one endpoint, or the devices need none.
-    Attached,
-    /// The daemon was lost at this time, and the sockets wait for it.
-    Reconnecting(Instant),
-    /// The wait has timed out, and the sockets fail until the daemon is back.
-    TimedOut,
-}
-
 pub(super) struct Attachment {
     config: Config,
-    pub(super) status: AttachState,
+    /// The number by which every daemon knows this stack.
+    stack: u64,
+    /// Until the first attachment is complete, any missing endpoint is an error.
+    is_first: bool,
     /// The connection on which the daemon announces its interfaces.
-    watcher: Option<Client>,
-    interfaces: Vec<Interface>,
+    watcher: Option<Pipeline>,
+    /// `None` until it has done so.
+    interfaces: Option<Vec<Interface>>,
     /// The stack's index for each wanted interface, attached or not.
     ifaces: Vec<u32>,
-    pub(super) claims: Claims,
+    /// Every lease is claimed on each endpoint. Empty while there is no daemon.
+    pub(super) endpoints: Vec<Endpoint>,
+    pub(super) leases: Leases,
     /// When to ask again for missing endpoints and refused claims.
-    pub(super) retry_at: Option<Instant>,
-    /// What [`Self::refresh`] has changed, for the caller to apply to the stack.
+    retry_at: Option<Instant>,
+    /// The interfaces whose failure to attach has been logged.
+    failing: Vec<String>,
+    /// What [`Self::advance`] has changed, for the caller to apply to the stack.
     pub(super) changes: Vec<InterfaceChange>,
-    /// Whether the endpoints or their refusals may have changed since the sockets were last told.
-    pub(super) has_changed: bool,
 }
 
 impl Attachment {
     pub(super) fn new(config: Config) -> Self {
         Self {
+            interfaces: (!config.uses_daemon()).then(Vec::new),
             config,
-            status: AttachState::NeverAttached,
+            stack: RandomState::new().hash_one(0),
+            is_first: true,
             watcher: None,
-            interfaces: Vec::new(),
             ifaces: Vec::new(),
-            claims: Claims::default(),
+            endpoints: Vec::new(),
+            leases: Leases::default(),
             retry_at: None,
+            failing: Vec::new(),
             changes: Vec::new(),
-            has_changed: false,
         }
     }
 
-    /// Applies changes to the daemon's interfaces, or connects to a new daemon. An error drops the
-    /// connection to the daemon and all endpoints.
-    pub(super) fn refresh(&mut self, poller: &Poller) -> io::Result<()> {
-        let uses_daemon = |device: &Device| matches!(device.kind, DeviceKind::Usnetd { .. });
-        if !self.config.devices.iter().any(uses_daemon) {
+    /// Whether the daemon has told us its interfaces, and no endpoint is still attaching.
+    pub(super) fn is_complete(&self) -> bool {
+        self.interfaces.is_some() && self.endpoints.iter().all(Endpoint::is_serving)
+    }
+
+    /// Whether we have a connection to a daemon, which may not have answered yet.
+    pub(super) fn is_connected(&self) -> bool {
+        self.watcher.is_some()
+    }
+
+    /// When [`Self::advance`] has work even if no reply comes.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        let sends = self.endpoints.iter().filter_map(|it| it.updates.deadline());
+        sends.chain(self.retry_at).min()
+    }
+
+    /// Handles the daemon's replies, and takes the next steps. After an error, call [`Self::disconnect`].
+    pub(super) fn advance(&mut self, poller: &Poller) -> io::Result<()> {
+        if !self.config.uses_daemon() {
             return Ok(());
         }
-        let is_due = self.retry_at.is_some_and(|due| due <= Instant::now());
-        let has_lost_one = || self.claims.endpoints.iter().any(|it| it.client.is_lost());
-        let outcome = match self.watcher.as_mut().map(Client::changed_interfaces) {
-            Some(Ok(None)) if !is_due && !has_lost_one() => Ok(()),
-            Some(Ok(changed)) => {
-                changed.into_iter().for_each(|it| self.interfaces = it);
-                self.reconcile(poller)
-            }
-            // Keep the endpoints. A dying daemon's control connections close one by one, so we may
-            // have attached an endpoint to the next daemon already. If we closed it, that daemon
-            // would take us for dead, and reset our TCP connections.
-            Some(Err(_)) | None => self.connect(poller),
-        };
-        if outcome.is_err() {
-            (self.watcher, self.retry_at) = (None, None);
-            let ended = self.claims.endpoints.drain(..);
-            (self.changes).extend(ended.map(|endpoint| InterfaceChange::Detached(endpoint.iface)));
-        }
-        outcome
-    }
+        let is_new_daemon = self.interfaces.is_none();
+        let is_retry = self
+            .retry_at
+            .take_if(|due| *due <= Instant::now())
+            .is_some();
+        let mut is_stale = self.watch(poller)? || is_retry;
 
-    fn connect(&mut self, poller: &Poller) -> io::Result<()> {
-        self.watcher = None;
-        let mut watcher = Client::connect(&self.config.control_socket)?;
-        self.interfaces = watcher.watch()?;
-        poller.watch(watcher.as_fd(), token::DAEMON)?;
-        self.reconcile(poller)?;
-        self.watcher = Some(watcher);
+        let mut failures = Vec::new();
+        self.endpoints.retain_mut(|endpoint| {
+            let outcome = endpoint.advance(&self.config, &mut self.leases);
+            let is_alive = outcome.is_ok();
+            match outcome {
+                Ok(iface) => self.changes.extend(iface.map(InterfaceChange::Attached)),
+                Err(_) if endpoint.is_serving() => {
+                    self.changes.push(InterfaceChange::Detached(endpoint.iface));
+                    is_stale = true;
+                }
+                Err(error) => failures.push((endpoint.target.interface.name.clone(), error)),
+            }
+            is_alive
+        });
+        if is_stale && let Some(interfaces) = self.interfaces.clone() {
+            self.reconcile(&interfaces, is_new_daemon, poller, &mut failures)?;
+        }
+        if is_retry {
+            self.retry_refused();
+        }
+        if !failures.is_empty()
+            || self
+                .endpoints
+                .iter()
+                .any(|it| it.updates.refused().next().is_some())
+        {
+            self.retry_at.get_or_insert(Instant::now() + RETRY);
+        }
+        if !failures.is_empty() || !self.changes.is_empty() {
+            self.leases.mark_all_changed();
+        }
+        self.report(failures)?;
+        self.is_first &= !self.is_complete();
         Ok(())
     }
 
-    /// Removes, updates and adds endpoints until they match the daemon's interfaces.
-    fn reconcile(&mut self, poller: &Poller) -> io::Result<()> {
-        let is_first = self.status == AttachState::NeverAttached;
-        let is_retry = self.retry_at.take().is_some();
-        let targets = self.targets(is_first)?;
-        let ended = self.claims.endpoints.extract_if(.., |endpoint| {
-            endpoint.client.is_lost() || !targets.iter().any(|it| it.is_same(&endpoint.target))
-        });
+    /// Fails if the stack cannot do without the interfaces that have failed. Otherwise logs each once.
+    fn report(&mut self, failures: Vec<(String, io::Error)>) -> io::Result<()> {
+        let serving = || self.endpoints.iter().filter(|it| it.is_serving());
+        self.failing
+            .retain(|name| serving().all(|it| it.target.interface.name != *name));
+        for (name, error) in failures {
+            if self.is_first || self.endpoints.is_empty() {
+                return Err(error);
+            } else if !self.failing.contains(&name) {
+                tracing::error!("nothing is served on {name} for now: {error}");
+                self.failing.push(name);
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops the connection to the daemon, and all endpoints.
+    pub(super) fn disconnect(&mut self) {
+        (self.watcher, self.interfaces, self.retry_at) = (None, None, None);
+        let ended = self.endpoints.drain(..).filter(Endpoint::is_serving);
+        (self.changes).extend(ended.map(|endpoint| InterfaceChange::Detached(endpoint.iface)));
+        self.leases.suspend_unfiltered();
+    }
+
+    /// Reads the daemon's announcements, or connects to a new daemon. Returns whether there were any.
+    fn watch(&mut self, poller: &Poller) -> io::Result<bool> {
+        let mut has_changed = false;
+        while let Some(watcher) = &self.watcher {
+            match watcher.receive() {
+                Ok(None) => return Ok(has_changed),
+                Ok(Some((Reply::Interfaces { interfaces }, _))) => {
+                    (self.interfaces, has_changed) = (Some(interfaces), true)
+                }
+                Ok(Some((Reply::Refused(refusal), _))) => return Err(refusal.into()),
+                Ok(Some((reply, _))) => {
+                    return Err(watcher.disconnect(format_args!("unexpected reply {reply:?}")));
+                }
+                Err(error) if self.interfaces.is_none() => return Err(error),
+                // Keep the endpoints. A dying daemon's control connections close one by one, so we
+                // may have attached an endpoint to the next daemon already. If we closed it, that
+                // daemon would take us for dead, and reset our TCP connections.
+                Err(_) => (self.watcher, self.interfaces) = (None, None),
+            }
+        }
+        match Pipeline::connect(&self.config.control_socket) {
+            // The backlog is full.
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            watcher => {
+                let watcher = self.watcher.insert(watcher?);
+                watcher.send(Request::Watch, &[] as &[OwnedFd])?;
+                poller.watch(watcher.as_fd(), token::DAEMON)?;
+            }
+        }
+        Ok(false)
+    }
+
+    /// Removes, updates and adds endpoints until they match the daemon's `interfaces`.
+    fn reconcile(
+        &mut self,
+        interfaces: &[Interface],
+        is_new_daemon: bool,
+        poller: &Poller,
+        failures: &mut Vec<(String, io::Error)>,
+    ) -> io::Result<()> {
+        let targets = self.targets(interfaces, is_new_daemon)?;
+        let is_unwanted =
+            |endpoint: &mut Endpoint| !targets.iter().any(|it| it.is_same(&endpoint.target));
+        let ended = self.endpoints.extract_if(.., is_unwanted);
         (self.changes).extend(ended.map(|endpoint| InterfaceChange::Detached(endpoint.iface)));
         let ifaces = Vec::from_iter(targets.iter().map(|it| it.iface(&self.config).index));
         let removed = self.ifaces.iter().filter(|old| !ifaces.contains(old));
         (self.changes).extend(removed.map(|&old| InterfaceChange::Removed(old)));
         self.ifaces = ifaces;
 
-        let mut failures = Vec::new();
         for target in targets {
             let iface = target.iface(&self.config);
-            let endpoints = &mut self.claims.endpoints;
-            match endpoints.iter_mut().find(|it| it.target.is_same(&target)) {
+            match self
+                .endpoints
+                .iter_mut()
+                .find(|it| it.target.is_same(&target))
+            {
                 Some(endpoint) if endpoint.target == target => {}
                 Some(endpoint) => {
                     endpoint.target = target;
                     self.changes.push(InterfaceChange::Updated(iface));
                 }
-                None => match self.add_endpoint(target, poller) {
-                    Ok(iface) => self.changes.push(InterfaceChange::Attached(iface)),
-                    Err(error) => failures.push((iface.name, error)),
-                },
+                None => failures.extend(
+                    self.add_endpoint(target, poller)
+                        .err()
+                        .map(|it| (iface.name, it)),
+                ),
             }
         }
-        if is_retry {
-            self.claims.retry_refused();
-        }
-        if !failures.is_empty() || self.claims.refused().next().is_some() {
-            self.retry_at = Some(Instant::now() + RETRY);
-        }
-        for (name, error) in failures {
-            if is_first || self.claims.endpoints.is_empty() {
-                return Err(error);
-            } else if !is_retry {
-                tracing::error!("nothing is served on {name} for now: {error}");
-            }
-        }
-        self.has_changed = true;
         Ok(())
     }
 
     /// Those of the daemon's interfaces that the configuration asks for.
-    fn targets(&mut self, is_first: bool) -> io::Result<Vec<WantedInterface>> {
+    fn targets(
+        &mut self,
+        interfaces: &[Interface],
+        is_new_daemon: bool,
+    ) -> io::Result<Vec<WantedInterface>> {
         let (mut targets, mut missing) = (Vec::new(), None);
         for (position, device) in self.config.devices.iter_mut().enumerate() {
             let DeviceKind::Usnetd { interface, .. } = &mut device.kind else {
                 continue;
             };
-            let mut current = self.claims.endpoints.iter().map(|it| &it.target);
+            let mut current = self.endpoints.iter().map(|it| &it.target);
             let current = current.find(|target| target.position == position);
-            match select(&self.interfaces, interface, current).context(self.config.origin) {
+            match select(interfaces, interface, current).context(self.config.origin) {
                 Ok(found) => targets.extend(found.into_iter().map(|interface| WantedInterface {
                     position,
                     interface,
@@ -166,9 +241,10 @@ impl Attachment {
                 Err(error) => missing = Some(error),
             }
         }
-        let is_new_daemon = self.watcher.is_none();
         match missing {
-            Some(error) if is_first || (is_new_daemon && targets.is_empty()) => return Err(error),
+            Some(error) if self.is_first || (is_new_daemon && targets.is_empty()) => {
+                return Err(error);
+            }
             Some(error) if targets.len() < self.ifaces.len() => {
                 tracing::error!("{error}; its peers are left to the kernel")
             }
@@ -177,22 +253,47 @@ impl Attachment {
         Ok(targets)
     }
 
-    /// Attaches an endpoint, and makes all claims on it.
-    fn add_endpoint(
-        &mut self,
-        target: WantedInterface,
-        poller: &Poller,
-    ) -> io::Result<OpenInterface> {
-        let (mut endpoint, iface) = Endpoint::attach(&self.config, target)?;
-        if self.claims.endpoint(endpoint.iface).is_some() {
-            let (origin, name) = (self.config.origin, &iface.interface.name);
-            let message = format!("{origin}: {name} is named twice");
+    /// Starts to attach an endpoint, and to make all claims on it.
+    fn add_endpoint(&mut self, target: WantedInterface, poller: &Poller) -> io::Result<()> {
+        let iface = target.iface(&self.config);
+        if self.endpoints.iter().any(|it| it.iface == iface.index) {
+            let message = format!("{}: {} is named twice", self.config.origin, iface.name);
             return Err(io::Error::new(ErrorKind::InvalidInput, message));
         }
-        self.claims.restore(&mut endpoint)?;
-        poller.watch_hangup(endpoint.client.as_fd(), token::DAEMON)?;
-        self.claims.endpoints.push(endpoint);
-        Ok(iface)
+        let mut endpoint = Endpoint::start(&self.config, self.stack, target)?;
+        poller.watch(endpoint.pipeline.as_fd(), token::DAEMON)?;
+        for (&key, lease) in &self.leases.by_key {
+            // An open connection needs its claim no longer.
+            if !(lease.was_granted && matches!(lease.purpose, Purpose::Connection(..))) {
+                endpoint.claim(key, lease);
+            }
+        }
+        endpoint.updates.send_by(Instant::now());
+        self.endpoints.push(endpoint);
+        Ok(())
+    }
+
+    fn retry_refused(&mut self) {
+        for endpoint in &mut self.endpoints {
+            for key in Vec::from_iter(endpoint.updates.refused()) {
+                self.leases
+                    .by_key
+                    .get(&key)
+                    .inspect(|lease| endpoint.claim(key, lease));
+            }
+            endpoint.updates.send_by(Instant::now());
+        }
+    }
+
+    /// Sends what is queued on all endpoints: now, or with the next request but within `delay`.
+    pub(super) fn send_within(&mut self, delay: Duration) {
+        let now = Instant::now();
+        for endpoint in &mut self.endpoints {
+            endpoint.updates.send_by(now + delay);
+            endpoint
+                .updates
+                .send(&endpoint.pipeline, &mut self.leases, now);
+        }
     }
 }
 

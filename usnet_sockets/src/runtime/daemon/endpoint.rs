@@ -1,38 +1,21 @@
 //! This process as an endpoint on one of usnetd's interfaces: a control connection and its claims.
 
 use std::any::Any;
-use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
-use std::os::fd::AsFd;
+use std::os::fd::OwnedFd;
+use std::time::Instant;
 
-use usnet_control::{Claim, Client, Protocol};
+use usnet_control::{Attached, ChannelKind, Claim, Pipeline, Reply, Request};
 use usnet_devices::direct;
 use usnet_packet::host::Interface;
 use usnet_stack::ip::Addressing;
 
+use super::leases::{LeaseState, Leases};
+use super::updates::{KeptUntilReleased, Updates};
 use crate::config::{Config, DeviceKind};
 use crate::events::UniqueKey;
 use crate::runtime::devices::{FIRST_OWN_INDEX, OpenInterface, stack_interface};
-use crate::runtime::shadow::Shadow;
-
-/// What a claim is for.
-#[derive(Clone)]
-pub(crate) enum Purpose {
-    /// A listener or a UDP socket.
-    Bound {
-        shadow: Shadow,
-        /// Whether other processes may claim the port too.
-        shared: bool,
-    },
-    PortPool,
-    /// A claim for the interface with this index: on a multicast group, a connected UDP socket's
-    /// peer, or a TCP connection that was bound to its source port or has outlived its listener.
-    OnInterface(u32),
-}
-
-/// The key tells apart the sockets that share a claim.
-pub(super) type Holder = (Option<UniqueKey>, Purpose);
 
 /// One of usnetd's interfaces, and the position of the configured device that asks for it.
 #[derive(Clone, PartialEq)]
@@ -62,140 +45,189 @@ enum ClaimScope {
     OwnMac,
 }
 
+enum Stage {
+    /// The `attach` request is unanswered.
+    Attaching,
+    /// The stack gets the channel only when the switch knows our ports, or it would drop our frames.
+    Claiming(Box<OpenInterface>),
+    Serving,
+}
+
 pub(super) struct Endpoint {
-    pub(super) client: Client,
+    pub(super) pipeline: Pipeline,
     pub(super) target: WantedInterface,
     /// The stack's index for its interface.
     pub(super) iface: u32,
+    pub(super) updates: Updates,
     addresses: ClaimScope,
-    /// Claims that we held before this endpoint attached, and that the daemon has refused it. The
-    /// error is `None` after a first failure that may be temporary.
-    pub(super) refused: BTreeMap<Claim, Option<io::Error>>,
+    stage: Stage,
     /// Keeps our own Ethernet address in the NIC's unicast filter.
     _mac_filter: Option<Box<dyn Any + Send>>,
 }
 
 impl Endpoint {
-    pub(super) fn attach(
-        config: &Config,
-        target: WantedInterface,
-    ) -> io::Result<(Self, OpenInterface)> {
+    /// Connects, and asks to attach as the stack with this number.
+    pub(super) fn start(config: &Config, stack: u64, target: WantedInterface) -> io::Result<Self> {
         let (device, origin) = (&config.devices[target.position], config.origin);
-        let (parent, is_root) = (&target.interface, nix::unistd::geteuid().is_root());
-        if device.mac.is_some() && !is_root {
+        if device.mac.is_some() && !nix::unistd::geteuid().is_root() {
             let message =
                 format!("{origin}: usnetd lets only root have an Ethernet address of its own");
             return Err(io::Error::new(ErrorKind::PermissionDenied, message));
         }
-        let channels = match &device.kind {
-            DeviceKind::Usnetd { channels, .. } => &channels[..],
-            _ => &[],
+        let addresses = match (&device.addressing, device.mac) {
+            (_, Some(_)) => ClaimScope::OwnMac,
+            (Addressing::Static(subnets), None) => ClaimScope::Own(
+                subnets
+                    .addresses
+                    .iter()
+                    .map(|&(address, _)| address)
+                    .collect(),
+            ),
+            _ => ClaimScope::Hosts,
         };
-        let mut client = Client::connect(&config.control_socket)?;
-        let attached = match config.shards {
-            1 => client.attach(&parent.name, channels)?,
-            pairs => client.attach_rings(&parent.name, pairs)?,
+        let request = Request::Attach {
+            interface: target.interface.name.clone(),
+            pairs: config.shards,
+            offloads: true,
+            channels: match &device.kind {
+                DeviceKind::Usnetd { channels, .. } if config.shards == 1 => channels.clone(),
+                _ => vec![ChannelKind::Ring],
+            },
+            stack: Some(stack),
+            addresses: match &addresses {
+                ClaimScope::Own(own) => own.clone(),
+                _ => Vec::new(),
+            },
         };
-        let (addresses, addressing) = match (&device.addressing, device.mac) {
-            (own, Some(_)) => (ClaimScope::OwnMac, own.clone()),
-            (own @ Addressing::Static(subnets), None) => {
-                let addresses = subnets.addresses.iter().map(|&(address, _)| address);
-                (ClaimScope::Own(addresses.collect()), own.clone())
+        let pipeline = Pipeline::connect(&config.control_socket)?;
+        pipeline.send(request, &[] as &[OwnedFd])?;
+        let mac_filter = device
+            .mac
+            .map(|mac| direct::accept_mac(target.interface.index, mac));
+        Ok(Self {
+            _mac_filter: mac_filter.transpose()?,
+            pipeline,
+            iface: target.iface(config).index,
+            target,
+            updates: Updates::default(),
+            addresses,
+            stage: Stage::Attaching,
+        })
+    }
+
+    /// Reads the replies that have come, and sends what is due. Returns the interface once it can serve.
+    pub(super) fn advance(
+        &mut self,
+        config: &Config,
+        leases: &mut Leases,
+    ) -> io::Result<Option<OpenInterface>> {
+        while let Some((reply, fds)) = self.pipeline.receive()? {
+            match (&self.stage, reply) {
+                (Stage::Attaching, reply) => {
+                    self.stage = Stage::Claiming(self.open(config, reply, fds)?.into())
+                }
+                (_, Reply::Updated { mut refusals }) => self
+                    .updates
+                    .handle_reply(leases, |index| refusals.get_mut(index)?.take()),
+                (_, Reply::Refused(refusal)) => {
+                    self.updates.handle_reply(leases, |_| Some(refusal.clone()))
+                }
+                (_, reply) => {
+                    return Err(self
+                        .pipeline
+                        .disconnect(format_args!("unexpected reply {reply:?}")));
+                }
             }
-            _ if attached.kernel => (ClaimScope::Hosts, Addressing::Shared),
-            _ => (ClaimScope::Hosts, Addressing::Copied),
+        }
+        self.updates.send(&self.pipeline, leases, Instant::now());
+        let is_ready = self.updates.is_idle();
+        match std::mem::replace(&mut self.stage, Stage::Serving) {
+            Stage::Claiming(mut iface) if is_ready => {
+                iface.interface = self.target.iface(config);
+                return Ok(Some(*iface));
+            }
+            stage => self.stage = stage,
+        }
+        Ok(None)
+    }
+
+    fn open(&self, config: &Config, reply: Reply, fds: Vec<OwnedFd>) -> io::Result<OpenInterface> {
+        let attached = match reply {
+            Reply::Refused(refusal) => return Err(refusal.into()),
+            Reply::Attached { stack: None, .. } => {
+                let message = "usnetd is older than this program's usnet_sockets; upgrade usnetd";
+                return Err(io::Error::new(ErrorKind::Unsupported, message));
+            }
+            reply => Attached::open(reply, fds)?,
         };
-        let mac_filter = device.mac.map(|mac| direct::accept_mac(parent.index, mac));
+        let addressing = match self.addresses {
+            ClaimScope::Hosts if attached.kernel => Addressing::Shared,
+            ClaimScope::Hosts => Addressing::Copied,
+            _ => config.devices[self.target.position].addressing.clone(),
+        };
         // The daemon filters a shadow socket that comes with a claim. On an interface with its own
         // addresses there may be no such claim, and only root can attach the filter instead.
-        let must_filter = !matches!(addresses, ClaimScope::Hosts) && is_root;
-        let iface = OpenInterface {
-            interface: target.iface(config),
+        let must_filter =
+            !matches!(self.addresses, ClaimScope::Hosts) && nix::unistd::geteuid().is_root();
+        Ok(OpenInterface {
+            interface: self.target.iface(config),
             addressing,
             queues: attached.queues,
-            unfiltered_parent: must_filter.then_some(parent.index),
+            takes_signals: !self.has_own_mac(),
+            unfiltered_parent: must_filter.then_some(self.target.interface.index),
             guard: None,
-        };
-        let endpoint = Self {
-            _mac_filter: mac_filter.transpose()?,
-            client,
-            target,
-            iface: iface.interface.index,
-            addresses,
-            refused: BTreeMap::new(),
-        };
-        Ok((endpoint, iface))
+        })
+    }
+
+    pub(super) fn is_serving(&self) -> bool {
+        matches!(self.stage, Stage::Serving)
     }
 
     pub(super) fn has_own_mac(&self) -> bool {
         matches!(self.addresses, ClaimScope::OwnMac)
     }
 
-    /// The claims to send for `claim`. A wildcard expands to the endpoint's own addresses, if any.
-    fn translate(&self, claim: Claim) -> Vec<Claim> {
-        let is_covered = |own: &&IpAddr| {
-            **own == claim.address
-                || (claim.address.is_unspecified() && own.is_ipv4() == claim.address.is_ipv4())
-        };
-        match &self.addresses {
-            ClaimScope::OwnMac => Vec::new(),
-            ClaimScope::Own(own) if !claim.joins_group() => {
-                let covered = own.iter().filter(is_covered);
-                covered.map(|&address| Claim { address, ..claim }).collect()
-            }
-            _ => vec![claim],
-        }
-    }
-
-    pub(super) fn claim(&mut self, claim: Claim, purpose: &Purpose) -> io::Result<()> {
-        // Skip another interface's claim, unless both use the host's addresses: a change of routes
+    /// The claims to send for a lease. A wildcard expands to the endpoint's own addresses, if any.
+    fn translate(&self, lease: &LeaseState) -> Vec<Claim> {
+        // Skip another interface's claims, unless both use the host's addresses: a change of routes
         // can then move the flow here.
-        if let &Purpose::OnInterface(iface) = purpose
-            && iface != self.iface
-            && iface.max(self.iface) >= FIRST_OWN_INDEX
-        {
-            return Ok(());
-        }
-        let (shadow, shared) = match purpose {
-            Purpose::Bound { shadow, shared } => (shadow.socket.upgrade(), *shared),
-            // A UDP socket claims its peer or a group on a port that others may share.
-            Purpose::OnInterface(_) => (None, claim.protocol == Protocol::UDP),
-            Purpose::PortPool => (None, false),
-        };
-        let shadow = shadow.as_ref().map(AsFd::as_fd);
-        (self.translate(claim).into_iter()).try_for_each(|claim| match shared {
-            true => self.client.claim_shared(claim, shadow),
-            false => self.client.claim(claim, shadow),
-        })
-    }
-
-    /// Makes a claim that we held before, and records a refused port for a retry. Fails only if the
-    /// daemon is gone.
-    pub(super) fn reclaim(&mut self, claim: Claim, holders: &[Holder]) -> io::Result<()> {
-        let is_retry = self.refused.remove(&claim).is_some();
-        for (_, purpose) in holders {
-            let Err(error) = self.claim(claim, purpose) else {
-                continue;
+        let is_elsewhere =
+            |iface: u32| iface != self.iface && iface.max(self.iface) >= FIRST_OWN_INDEX;
+        let translate = |&claim: &Claim| {
+            let is_covered = |own: &&IpAddr| {
+                **own == claim.address
+                    || (claim.address.is_unspecified() && own.is_ipv4() == claim.address.is_ipv4())
             };
-            if error.kind() == ErrorKind::NotConnected {
-                return Err(error);
-            } else if !is_retry {
-                let name = &self.target.interface.name;
-                tracing::error!("could not claim {claim} on {name}: {error}");
+            match &self.addresses {
+                _ if lease.purpose.interface().is_some_and(is_elsewhere) => Vec::new(),
+                ClaimScope::OwnMac => Vec::new(),
+                ClaimScope::Own(own) if !claim.joins_group() => {
+                    let covered = own.iter().filter(is_covered);
+                    covered.map(|&address| Claim { address, ..claim }).collect()
+                }
+                _ => vec![claim],
             }
-            if !matches!(purpose, Purpose::OnInterface(_)) {
-                let is_lasting = is_retry || error.kind() != ErrorKind::Other;
-                self.refused.insert(claim, is_lasting.then_some(error));
-            }
-        }
-        Ok(())
+        };
+        lease.claims.iter().flat_map(translate).collect()
     }
 
-    pub(super) fn release(&mut self, claim: Claim) {
-        self.refused.remove(&claim);
-        for claim in self.translate(claim) {
-            // It fails only if the daemon does not have the claim anyway.
-            let _ = self.client.release(claim);
+    /// Queues a lease's claims.
+    pub(super) fn claim(&mut self, key: UniqueKey, lease: &LeaseState) {
+        for claim in self.translate(lease) {
+            self.updates.claim(key, claim);
+        }
+    }
+
+    /// Queues the release of a lease's claims.
+    pub(super) fn release(
+        &mut self,
+        key: UniqueKey,
+        lease: &LeaseState,
+        kept: Option<&KeptUntilReleased>,
+    ) {
+        self.updates.forget(key);
+        for claim in self.translate(lease) {
+            self.updates.release(claim, kept.cloned());
         }
     }
 }

@@ -1,57 +1,82 @@
-//! Keeps the stack attached to usnetd, and decides what the sockets see while it is not.
+//! The stack's session with usnetd: attaches it, holds its claims, and decides what the sockets see
+//! while there is no daemon.
+//!
+//! Nothing here waits for the daemon. Any thread may send a request, the first event loop reads the
+//! replies, and whoever needs one waits for its [`Ticket`].
 
 mod attachment;
-mod claims;
 mod endpoint;
+mod leases;
+mod ticket;
+mod updates;
 
-use std::borrow::Cow;
-use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 use usnet_control::Claim;
+use usnet_sys::{Context, lifecycle};
 
 use super::interfaces::{InterfaceChange, Interfaces};
 use super::route_cache::RouteCache;
 use crate::config::Config;
 use crate::events::UniqueKey;
-use attachment::{AttachState, Attachment};
-use claims::Claims;
-pub(super) use claims::connection_claim;
-pub(super) use endpoint::Purpose;
+use attachment::Attachment;
+use endpoint::Endpoint;
+use leases::LeaseState;
+pub(super) use leases::{Purpose, connection_claim};
+use ticket::{Outcome, SharedError};
+pub(super) use ticket::{Ticket, copy_error};
+pub(super) use updates::KeptUntilReleased;
 
 /// How long sockets wait for a lost daemon before they fail.
-pub(crate) const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
-/// The interval between attempts to reconnect in the first second, which is enough for a restart.
-pub(crate) const RECONNECT_FAST: Duration = Duration::from_millis(5);
-/// The interval from then until [`RECONNECT_TIMEOUT`], and for other retries.
-const RETRY: Duration = Duration::from_millis(50);
-/// The interval after [`RECONNECT_TIMEOUT`].
-const RECONNECT_SLOW: Duration = Duration::from_secs(1);
-/// How long a closed UDP socket keeps its claims for unsent datagrams: the time that address
-/// resolution may take.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+/// The bounds on the interval between attempts to reconnect, which grows with the outage.
+const RECONNECT_FAST: Duration = Duration::from_millis(5);
+const RECONNECT_SLOW: Duration = Duration::from_millis(50);
+/// The interval after [`RECONNECT_TIMEOUT`], and between checks for timeouts.
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a call waits for a daemon that is there, but does not answer.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a claim or a release that is in no hurry waits for others to share its request.
+const BATCH_DELAY: Duration = Duration::from_millis(10);
 
-/// The claims of a UDP socket that was closed with datagrams unsent.
-struct Draining {
-    claims: Vec<Claim>,
-    holder: UniqueKey,
-    port: u16,
-    deadline: Instant,
+/// When a claim is sent.
+#[derive(Clone, Copy)]
+pub(crate) enum Urgency {
+    Now,
+    Batched,
 }
+
+enum Status {
+    /// There has never been a daemon, or it has been gone for too long. Calls fail if none is found.
+    Detached,
+    /// The same, while a call waits for this ticket.
+    Attaching(Arc<Ticket>),
+    /// There is a daemon, or the devices need none.
+    Attached,
+    /// The daemon was lost at this time, and the sockets wait for it.
+    Reconnecting(Instant),
+}
+
+struct SessionState {
+    attachment: Attachment,
+    status: Status,
+    /// When the first event loop will next call [`Session::maintain`].
+    maintain_at: Option<Instant>,
+}
+
+/// What a lease's socket and its waiter must be told, once no lock is held.
+type Notice = (Purpose, Arc<Ticket>, Outcome);
 
 pub(crate) struct Session {
     pub(super) routes: Arc<RouteCache>,
-    /// Locked during requests to the daemon. State that is needed meanwhile is in the fields below.
-    attachment: Mutex<Attachment>,
-    /// The ports of the port pool that a new daemon has refused us.
-    refused_ports: Mutex<BTreeSet<u16>>,
-    draining: Mutex<Vec<Draining>>,
-    /// True from the first attachment until [`RECONNECT_TIMEOUT`] runs out.
+    state: Mutex<SessionState>,
+    /// True while the status is `Attached` or `Reconnecting`.
     has_interfaces: AtomicBool,
     needs_maintenance: AtomicBool,
     /// Whether there is an interface on which the daemon has not yet seen our connections.
@@ -62,215 +87,480 @@ pub(crate) struct Session {
     pub(super) ifaces: Interfaces,
 }
 
+/// Holds claims until it is dropped, and makes them again with each new daemon.
+pub(crate) struct Lease {
+    session: Arc<Session>,
+    key: UniqueKey,
+    /// The first answer. Later ones go to the socket.
+    pub(crate) ticket: Arc<Ticket>,
+}
+
+impl Lease {
+    pub(crate) fn is_granted(&self) -> bool {
+        self.ticket.outcome().is_some_and(|outcome| outcome.is_ok())
+    }
+
+    /// Releases the claims, and keeps something until the daemon has done so.
+    pub(crate) fn release(self, urgency: Urgency, kept: KeptUntilReleased) {
+        self.session.release(self.key, urgency, Some(&kept));
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.session.release(self.key, Urgency::Now, None);
+    }
+}
+
 impl Session {
     pub(crate) fn new(config: &Config, ifaces: Interfaces, routes: Arc<RouteCache>) -> Self {
+        let uses_daemon = config.uses_daemon();
+        let state = SessionState {
+            attachment: Attachment::new(config.clone()),
+            status: if uses_daemon {
+                Status::Detached
+            } else {
+                Status::Attached
+            },
+            maintain_at: None,
+        };
         Self {
             ifaces,
             routes,
-            attachment: Mutex::new(Attachment::new(config.clone())),
-            refused_ports: Mutex::default(),
-            draining: Mutex::default(),
-            has_interfaces: AtomicBool::new(false),
+            state: Mutex::new(state),
+            has_interfaces: AtomicBool::new(!uses_daemon),
             needs_maintenance: AtomicBool::new(false),
             has_new_interface: AtomicBool::new(false),
             failure: OnceLock::new(),
         }
     }
 
+    /// Whether the stack is attached, or waits for a daemon that it has lost.
     pub(crate) fn has_interfaces(&self) -> bool {
         self.has_interfaces.load(Ordering::SeqCst)
     }
 
-    pub(crate) fn check_failure(&self) -> io::Result<()> {
-        match self.failure.get() {
-            Some(failure) => Err(io::Error::new(ErrorKind::NetworkDown, failure.clone())),
-            None => Ok(()),
+    /// Starts to attach, unless the stack [has its interfaces](Self::has_interfaces).
+    pub(crate) fn attach(&self) -> io::Result<Option<Arc<Ticket>>> {
+        if let Some(failure) = self.failure.get() {
+            return Err(io::Error::new(ErrorKind::NetworkDown, failure.clone()));
+        } else if self.has_interfaces() {
+            return Ok(None);
         }
+        let mut state = self.state.lock();
+        let ticket = match &state.status {
+            Status::Attaching(ticket) => return Ok(Some(Arc::clone(ticket))),
+            Status::Detached => Ticket::new(Instant::now()),
+            _ => return Ok(None),
+        };
+        // This connects, so a missing daemon is an error at once.
+        if !state.attachment.is_connected() {
+            let outcome = state.attachment.advance(&self.ifaces.handles[0].poller);
+            outcome.inspect_err(|_| state.attachment.disconnect())?;
+        }
+        state.status = Status::Attaching(Arc::clone(&ticket));
+        self.schedule(state);
+        Ok(Some(ticket))
     }
 
     /// Makes all sockets fail for good.
     pub(crate) fn fail(&self, error: &io::Error) {
         self.failure.get_or_init(|| error.to_string());
-        self.fail_sockets(self.attachment.lock(), error);
+        self.fail_sockets(self.state.lock(), Arc::new(copy_error(error)));
     }
 
-    fn fail_sockets(&self, attachment: MutexGuard<'_, Attachment>, error: &io::Error) {
-        update_bound_sockets(attachment, Some(error));
+    fn fail_sockets(&self, mut state: MutexGuard<'_, SessionState>, error: SharedError) {
+        self.has_interfaces.store(false, Ordering::SeqCst);
+        let (status, outcome) = (
+            std::mem::replace(&mut state.status, Status::Detached),
+            Err(error),
+        );
+        let leases = state.attachment.leases.by_key.values();
+        let notices = Vec::from_iter(leases.map(|it| it.notice(outcome.clone())));
+        drop(state);
         let stack = &self.ifaces.stack;
         stack.tcp.fail_all(stack.now(), Errno::ENETDOWN);
-    }
-
-    /// Holds the lock on the whole attachment.
-    pub(super) fn claims(&self) -> MappedMutexGuard<'_, Claims> {
-        MutexGuard::map(self.attachment.lock(), |attachment| &mut attachment.claims)
-    }
-
-    /// Claims a bound socket's port, and returns the interfaces that the daemon now filters out of
-    /// its shadow socket. It does not wait for a lost daemon, since the unfiltered shadow socket
-    /// would accept remote peers meanwhile.
-    pub(crate) fn claim_bound(
-        &self,
-        claims: &[Claim],
-        holder: UniqueKey,
-        purpose: &Purpose,
-    ) -> io::Result<Vec<u32>> {
-        let mut attachment = self.attachment.lock();
-        self.refresh(&mut attachment)?;
-        attachment.claims.add(claims, Some(holder), purpose)?;
-        let endpoints = attachment.claims.endpoints.iter();
-        Ok(endpoints.map(|endpoint| endpoint.iface).collect())
-    }
-
-    /// Keeps a UDP socket's claims until its datagrams have left, or the switch would drop them.
-    pub(crate) fn release_when_sent(&self, claims: Vec<Claim>, holder: UniqueKey, port: u16) {
-        let deadline = Instant::now() + DRAIN_TIMEOUT;
-        self.draining.lock().push(Draining {
-            claims,
-            holder,
-            port,
-            deadline,
-        });
-        self.needs_maintenance.store(true, Ordering::SeqCst);
-        self.ifaces.handles[0].notifier.notify();
-    }
-
-    /// Removes the ports whose replies the switch would give to another endpoint.
-    pub(crate) fn remove_refused_ports(&self, ports: &mut Cow<'_, [u16]>) {
-        let refused = self.refused_ports.lock();
-        if !refused.is_empty() {
-            ports.to_mut().retain(|port| !refused.contains(port));
+        notices.into_iter().for_each(|notice| self.notify(notice));
+        if let Status::Attaching(ticket) = status {
+            ticket.resolve(&outcome);
         }
+    }
+
+    /// Asks for `claims` on all endpoints.
+    pub(crate) fn claim(
+        self: &Arc<Self>,
+        claims: Vec<Claim>,
+        purpose: Purpose,
+        urgency: Urgency,
+    ) -> Lease {
+        let (mut state, key) = (self.state.lock(), UniqueKey::new());
+        let ticket = Ticket::new(state.owed_since().unwrap_or_else(Instant::now));
+        let mut lease = LeaseState {
+            claims,
+            purpose,
+            ticket: Arc::clone(&ticket),
+            was_granted: false,
+            is_suspended: false,
+        };
+        let attachment = &mut state.attachment;
+        if !attachment.is_connected() && !attachment.is_complete() {
+            lease.suspend();
+        }
+        attachment
+            .endpoints
+            .iter_mut()
+            .for_each(|it| it.claim(key, &lease));
+        attachment.leases.add(key, lease);
+        attachment.send_within(urgency.delay());
+        // No endpoint may need these claims.
+        let notice = self.settle(&mut state, key);
+        self.schedule(state);
+        notice.into_iter().for_each(|notice| self.notify(notice));
+        let session = Arc::clone(self);
+        Lease {
+            session,
+            key,
+            ticket,
+        }
+    }
+
+    fn release(&self, key: UniqueKey, urgency: Urgency, kept: Option<&KeptUntilReleased>) {
+        // A forked child shares the control connections with its parent.
+        if lifecycle::is_forked() {
+            return;
+        }
+        let mut state = self.state.lock();
+        let attachment = &mut state.attachment;
+        if let Some(lease) = attachment.leases.remove(key) {
+            attachment
+                .endpoints
+                .iter_mut()
+                .for_each(|it| it.release(key, &lease, kept));
+            attachment.send_within(urgency.delay());
+            self.schedule(state);
+        }
+    }
+
+    /// Sends the claims and releases that wait for a batch.
+    pub(crate) fn flush(&self) {
+        let mut state = self.state.lock();
+        state.attachment.send_within(Duration::ZERO);
+        self.schedule(state);
+    }
+
+    /// For an exit: releases the ports that other processes share, so that those get all new peers.
+    pub(crate) fn release_shared_ports(&self) {
+        let is_shared =
+            |lease: &LeaseState| matches!(lease.purpose, Purpose::Port { shared: true, .. });
+        let state = self.state.lock();
+        let leases = state.attachment.leases.by_key.iter();
+        let keys =
+            Vec::from_iter(leases.filter_map(|(&key, lease)| is_shared(lease).then_some(key)));
+        drop(state);
+        keys.into_iter()
+            .for_each(|key| self.release(key, Urgency::Now, None));
+    }
+
+    /// Whether the daemon has yet to answer a request.
+    pub(crate) fn is_owed_a_reply(&self) -> bool {
+        let state = self.state.lock();
+        state
+            .attachment
+            .endpoints
+            .iter()
+            .any(|it| it.updates.owed_since().is_some())
     }
 
     /// Whether the endpoint uses the host's MAC address. The kernel then sends IGMP and MLD for it.
     pub(crate) fn shares_hosts_mac(&self, iface: u32) -> bool {
-        (self.claims().endpoint(iface)).is_some_and(|endpoint| !endpoint.has_own_mac())
+        let state = self.state.lock();
+        state
+            .attachment
+            .endpoints
+            .iter()
+            .any(|it| it.iface == iface && !it.has_own_mac())
     }
 
     /// Closes the endpoint's control connection, so that it attaches again. Does nothing if new
     /// queues await the event loop: the broken channel was then an earlier endpoint's.
     pub(crate) fn handle_broken_channel(&self, shard: usize, iface: u32) {
-        let new_receivers = &self.ifaces.handles[shard].new_receivers;
-        if let Some(endpoint) = self.claims().endpoint(iface)
+        let (state, new_receivers) = (self.state.lock(), &self.ifaces.handles[shard].new_receivers);
+        let mut endpoints = state.attachment.endpoints.iter();
+        if let Some(endpoint) = endpoints.find(|it| it.iface == iface && it.is_serving())
             && new_receivers.lock().iter().all(|new| new.0 != iface)
         {
-            endpoint.client.hang_up();
+            endpoint.pipeline.disconnect("its channel is broken");
         }
     }
 
-    /// Whether the first event loop was woken to call [`Self::maintain`].
+    /// Wakes the first event loop if the session needs it sooner than it would come.
+    fn schedule(&self, mut state: MutexGuard<'_, SessionState>) {
+        if let Some(due) = state.deadline()
+            && state.maintain_at.is_none_or(|at| due < at)
+        {
+            state.maintain_at = Some(Instant::now());
+            drop(state);
+            self.request_maintenance();
+        }
+    }
+
+    pub(crate) fn request_maintenance(&self) {
+        self.needs_maintenance.store(true, Ordering::SeqCst);
+        self.ifaces.handles[0].notifier.notify();
+    }
+
+    /// Whether the first event loop was woken for its maintenance.
     pub(crate) fn take_maintenance_request(&self) -> bool {
         self.needs_maintenance.swap(false, Ordering::SeqCst)
-            || !self.ifaces.stack.tcp.closed_claims.lock().is_empty()
     }
 
-    /// Releases finished claims, and reconnects if need be. Returns when to be called again.
-    pub(crate) fn maintain(&self) -> Option<Duration> {
-        // Frames must not wait for another thread's request to the daemon.
-        let Some(mut attachment) = self.attachment.try_lock() else {
-            return Some(RECONNECT_FAST);
-        };
-        let stack = &self.ifaces.stack;
-        for path in stack.tcp.take_closed_claims() {
-            attachment.claims.release(&[connection_claim(&path)], None);
-        }
-        let is_draining = self.release_drained(&mut attachment.claims);
-        let mut outage = None;
-        if let Err(cause) = self.refresh(&mut attachment)
-            && let AttachState::Reconnecting(since) = attachment.status
-            && since.elapsed() >= RECONNECT_TIMEOUT
-        {
-            let why = format!("gave up after {RECONNECT_TIMEOUT:?}: {cause}");
-            tracing::error!("{why}");
-            attachment.status = AttachState::TimedOut;
-            self.has_interfaces.store(false, Ordering::SeqCst);
-            outage = Some(io::Error::new(ErrorKind::NetworkDown, why));
-        }
-        let delay = match attachment.status {
-            AttachState::Reconnecting(since) if since.elapsed().as_secs() == 0 => {
-                Some(RECONNECT_FAST)
-            }
-            AttachState::Reconnecting(_) => Some(RETRY),
-            AttachState::TimedOut => Some(RECONNECT_SLOW),
-            _ => (is_draining || attachment.retry_at.is_some()).then_some(RETRY),
-        };
-        match outage {
-            Some(outage) => self.fail_sockets(attachment, &outage),
-            None if attachment.status == AttachState::Attached && attachment.has_changed => {
-                update_bound_sockets(attachment, self.check_failure().err().as_ref())
-            }
-            None => drop(attachment),
-        }
-        if self.has_new_interface.swap(false, Ordering::SeqCst) {
-            stack.tcp.send_keepalives(stack.now());
-        }
-        delay
+    /// Whether an interface has been attached since the last call.
+    pub(crate) fn take_new_interface(&self) -> bool {
+        self.has_new_interface.swap(false, Ordering::SeqCst)
     }
 
-    /// Releases the claims of drained sockets, and returns whether any is still draining.
-    fn release_drained(&self, claims: &mut Claims) -> bool {
-        let mut draining = std::mem::take(&mut *self.draining.lock());
-        let is_done = |it: &mut Draining| {
-            it.deadline <= Instant::now() || !self.ifaces.stack.udp.has_unsent(Some(it.port))
+    /// Handles the daemon's replies, and reconnects if need be. Returns when to be called again.
+    pub(crate) fn maintain(&self) -> Option<Instant> {
+        let mut state = self.state.lock();
+        let outcome = match state.wants_daemon() {
+            true => state.attachment.advance(&self.ifaces.handles[0].poller),
+            false => Ok(()),
         };
-        for done in draining.extract_if(.., is_done) {
-            claims.release(&done.claims, Some(done.holder));
+        let outcome = outcome.and_then(|()| state.check_attach_timeout());
+        if outcome.is_err() {
+            state.attachment.disconnect();
         }
-        let mut left = self.draining.lock();
-        left.append(&mut draining);
-        !left.is_empty()
-    }
-
-    /// Brings the attachment up to date, with one attempt to connect if there is no daemon. While
-    /// the sockets wait for a lost daemon, the error is `NotConnected`.
-    pub(crate) fn ensure_attached(&self) -> io::Result<()> {
-        self.refresh(&mut self.attachment.lock())
-    }
-
-    fn refresh(&self, attachment: &mut Attachment) -> io::Result<()> {
-        let outcome = attachment.refresh(&self.ifaces.handles[0].poller);
-        let needs_maintenance = match (&outcome, attachment.status) {
-            (Ok(()), _) => {
-                attachment.status = AttachState::Attached;
-                attachment.has_changed
+        self.apply(std::mem::take(&mut state.attachment.changes));
+        let attached = match state.update_status(outcome) {
+            Ok(attached) => attached,
+            Err(outage) => {
+                self.fail_sockets(state, outage.into());
+                return Some(Instant::now() + IDLE_INTERVAL);
             }
-            (Err(error), AttachState::Attached) => {
-                tracing::warn!("waiting up to {RECONNECT_TIMEOUT:?} for usnetd: {error}");
-                attachment.status = AttachState::Reconnecting(Instant::now());
-                // The control connections are closed by now, so epoll will not report their end.
-                true
-            }
-            (Err(_), _) => false,
         };
-        let changes = std::mem::take(&mut attachment.changes);
-        if needs_maintenance || !changes.is_empty() {
-            let has_new_interface =
-                (changes.iter()).any(|it| matches!(it, InterfaceChange::Attached(_)));
-            *self.refused_ports.lock() = attachment.claims.refused_pool_ports();
+        let mut notices = state.overdue();
+        if let Status::Attached = state.status {
+            self.has_interfaces.store(true, Ordering::SeqCst);
+            let changed = std::mem::take(&mut state.attachment.leases.changed);
+            notices.extend(
+                changed
+                    .into_iter()
+                    .filter_map(|key| self.settle(&mut state, key)),
+            );
+        }
+        let deadline = state.deadline();
+        state.maintain_at = deadline;
+        drop(state);
+        notices.into_iter().for_each(|notice| self.notify(notice));
+        attached.inspect(|ticket| ticket.resolve(&Ok(())));
+        deadline
+    }
+
+    fn apply(&self, changes: Vec<InterfaceChange>) {
+        if !changes.is_empty() {
+            let is_new = changes
+                .iter()
+                .any(|it| matches!(it, InterfaceChange::Attached(_)));
             changes.into_iter().for_each(|it| self.ifaces.apply(it));
             self.routes.clear();
-            self.has_new_interface
-                .fetch_or(has_new_interface, Ordering::SeqCst);
-            (self.needs_maintenance)
-                .fetch_or(needs_maintenance || has_new_interface, Ordering::SeqCst);
+            self.has_new_interface.fetch_or(is_new, Ordering::SeqCst);
             self.ifaces.wake_loops();
         }
-        self.has_interfaces
-            .fetch_or(outcome.is_ok(), Ordering::SeqCst);
-        outcome.map_err(|error| match attachment.status {
-            AttachState::Reconnecting(_) => io::Error::new(ErrorKind::NotConnected, error),
-            _ => error,
-        })
+    }
+
+    /// The outcome of a lease, once every endpoint has answered. A new lease fails if any endpoint was
+    /// refused, and a working one only if all were.
+    fn settle(&self, state: &mut SessionState, key: UniqueKey) -> Option<Notice> {
+        let Attachment {
+            endpoints, leases, ..
+        } = &mut state.attachment;
+        let lease = leases.by_key.get_mut(&key)?;
+        if let Some(failure) = self.failure.get() {
+            let error = io::Error::new(ErrorKind::NetworkDown, failure.clone());
+            return Some(lease.notice(Err(error.into())));
+        } else if !matches!(state.status, Status::Attached)
+            || endpoints.iter().any(|it| it.updates.awaits_answer(key))
+        {
+            return None;
+        }
+        let refusals = || endpoints.iter().filter_map(|it| it.updates.refusal(key));
+        let outcome = match refusals().next() {
+            Some(refusal) if !lease.was_granted || refusals().count() == endpoints.len() => {
+                Err(Arc::clone(refusal))
+            }
+            _ if lease.was_granted => Ok(()),
+            _ => self.prepare_shadow(lease, endpoints).map_err(Arc::new),
+        };
+        lease.was_granted |= outcome.is_ok();
+        Some(lease.notice(outcome))
+    }
+
+    /// Keeps a new shadow socket from the interfaces on which no daemon filters it.
+    fn prepare_shadow(&self, lease: &mut LeaseState, endpoints: &[Endpoint]) -> io::Result<()> {
+        lease.resume();
+        let mut interfaces = Vec::from_iter(self.ifaces.unfiltered.lock().iter().copied());
+        if let Purpose::Port { shadow, .. } = &lease.purpose
+            && let Some(socket) = shadow
+                .socket
+                .upgrade()
+                .filter(|_| !interfaces.is_empty() && !shadow.is_on_loopback)
+        {
+            // A socket has only one filter, so ours must include the daemon's interfaces.
+            interfaces.extend(endpoints.iter().map(|endpoint| endpoint.iface));
+            usnet_sys::ignore_interfaces(socket.as_fd(), &interfaces)
+                .context("attaching a filter to the kernel's socket on this port")?;
+        }
+        Ok(())
+    }
+
+    /// The caller must hold no lock, since a waker may own a socket and drop it.
+    fn notify(&self, (purpose, ticket, outcome): Notice) {
+        let stack = &self.ifaces.stack;
+        match purpose {
+            Purpose::Port { shadow, .. } => shadow
+                .inbox
+                .set_claim(outcome.as_ref().err().map(|it| &**it)),
+            Purpose::Connection(_, shared) if let Some(shared) = shared.upgrade() => stack
+                .tcp
+                .handle_claim(stack.now(), &shared, outcome.as_ref().err().map(|it| &**it)),
+            _ => {}
+        }
+        ticket.resolve(&outcome);
     }
 }
 
-/// Makes each listener and UDP socket fail with `outage` or with the refusal of its port, or work
-/// again if there is neither. It unlocks first, since a waker may own a socket and drop it.
-fn update_bound_sockets(mut attachment: MutexGuard<'_, Attachment>, outage: Option<&io::Error>) {
-    attachment.has_changed = false;
-    let sockets = attachment.claims.bound_sockets();
-    drop(attachment);
-    for (shadow, refusal) in sockets {
-        shadow.inbox.set_failure(outage.or(refusal.as_ref()));
+impl Urgency {
+    fn delay(self) -> Duration {
+        match self {
+            Self::Now => Duration::ZERO,
+            Self::Batched => BATCH_DELAY,
+        }
     }
+}
+
+impl LeaseState {
+    fn notice(&self, outcome: Outcome) -> Notice {
+        (self.purpose.clone(), Arc::clone(&self.ticket), outcome)
+    }
+}
+
+impl SessionState {
+    /// A stack without sockets does not look for a daemon by itself.
+    fn wants_daemon(&self) -> bool {
+        !matches!(self.status, Status::Detached)
+            || self.attachment.is_connected()
+            || !self.attachment.leases.by_key.is_empty()
+    }
+
+    /// Since when the daemon has owed us an answer.
+    fn owed_since(&self) -> Option<Instant> {
+        match &self.status {
+            Status::Attaching(ticket) => Some(ticket.owed_since),
+            &Status::Reconnecting(since) => Some(since),
+            _ => self
+                .attachment
+                .endpoints
+                .iter()
+                .filter_map(|it| it.updates.owed_since())
+                .min(),
+        }
+    }
+
+    fn check_attach_timeout(&self) -> io::Result<()> {
+        match &self.status {
+            Status::Attaching(ticket)
+                if ticket.owed_since.elapsed() >= ANSWER_TIMEOUT
+                    && !self.attachment.is_complete() =>
+            {
+                Err(no_answer())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails the new leases if the daemon has not answered for too long. The connection is kept, since
+    /// closing it would reset our peers once the daemon runs again.
+    fn overdue(&self) -> Vec<Notice> {
+        let is_attached = matches!(self.status, Status::Attached);
+        if !is_attached
+            || self
+                .owed_since()
+                .is_none_or(|since| since.elapsed() < ANSWER_TIMEOUT)
+        {
+            return Vec::new();
+        }
+        let (new, error) = (
+            self.attachment
+                .leases
+                .by_key
+                .values()
+                .filter(|it| !it.was_granted),
+            Arc::new(no_answer()),
+        );
+        new.map(|lease| lease.notice(Err(Arc::clone(&error))))
+            .collect()
+    }
+
+    /// Follows an attempt to [advance](Attachment::advance). Returns the ticket of an attachment that is
+    /// now complete, or the error with which the sockets must fail.
+    fn update_status(&mut self, outcome: io::Result<()>) -> io::Result<Option<Arc<Ticket>>> {
+        let attachment = &mut self.attachment;
+        let cause = || {
+            outcome
+                .as_ref()
+                .err()
+                .map_or("it has gone".into(), ToString::to_string)
+        };
+        match &self.status {
+            Status::Attached
+                if attachment.is_complete()
+                    || attachment.endpoints.iter().any(Endpoint::is_serving) => {}
+            Status::Attached => {
+                tracing::warn!(
+                    "waiting up to {RECONNECT_TIMEOUT:?} for usnetd: {}",
+                    cause()
+                );
+                self.status = Status::Reconnecting(Instant::now());
+            }
+            _ if attachment.is_complete() => {
+                attachment.leases.mark_all_changed();
+                if let Status::Attaching(ticket) =
+                    std::mem::replace(&mut self.status, Status::Attached)
+                {
+                    return Ok(Some(ticket));
+                }
+            }
+            Status::Attaching(_) => outcome?,
+            Status::Reconnecting(since) if since.elapsed() >= RECONNECT_TIMEOUT => {
+                let why = format!("gave up after {RECONNECT_TIMEOUT:?}: {}", cause());
+                tracing::error!("{why}");
+                return Err(io::Error::new(ErrorKind::NetworkDown, why));
+            }
+            Status::Reconnecting(_) | Status::Detached => {}
+        }
+        Ok(None)
+    }
+
+    /// When [`Session::maintain`] has work even if no reply comes.
+    fn deadline(&self) -> Option<Instant> {
+        let (now, is_connected) = (Instant::now(), self.attachment.is_connected());
+        let own = match (&self.status, self.owed_since()) {
+            (Status::Detached, _) => self.wants_daemon().then_some(now + IDLE_INTERVAL),
+            (Status::Attached, _) if !is_connected && !self.attachment.is_complete() => {
+                Some(now + RECONNECT_SLOW)
+            }
+            (_, Some(since)) if !is_connected => {
+                Some(now + ((now - since) / 8).clamp(RECONNECT_FAST, RECONNECT_SLOW))
+            }
+            (_, since) => since.map(|_| now + IDLE_INTERVAL),
+        };
+        own.into_iter().chain(self.attachment.deadline()).min()
+    }
+}
+
+fn no_answer() -> io::Error {
+    io::Error::new(
+        ErrorKind::TimedOut,
+        format!("usnetd has given no answer in {ANSWER_TIMEOUT:?}"),
+    )
 }

@@ -5,6 +5,7 @@
 //! cores, leaving that to Tokio's workers drops axum to 0.61 of the kernel's rate, and leaving it to
 //! blocked readers drops a thread-per-connection server to 0.44.
 
+mod maintenance;
 mod poll_policy;
 mod shard_loop;
 
@@ -27,6 +28,7 @@ use super::loop_handle::Receivers;
 use super::process::{ensure_usable, must_not_lock};
 use super::shadow::ShadowSockets;
 use super::stack::SharedStack;
+use super::udp_ports::UdpPorts;
 use crate::config::Config;
 use crate::socket::{Drive, no_copy};
 use shard_loop::EventLoop;
@@ -37,7 +39,7 @@ pub(crate) struct EventLoops {
     pub(super) stack: Arc<SharedStack>,
     /// How long closing the stack waits for written data to be acknowledged.
     pub(super) linger: Duration,
-    session: Arc<Session>,
+    pub(super) session: Arc<Session>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     /// The CPU that the first thread is pinned to. The others get the following ones.
     first_cpu: Option<usize>,
@@ -50,12 +52,12 @@ impl EventLoops {
     pub(crate) fn new(
         config: &Config,
         session: &Arc<Session>,
-        shadows: &Arc<ShadowSockets>,
+        sockets: (&Arc<ShadowSockets>, &Arc<UdpPorts>),
         mut devices: Receivers,
     ) -> io::Result<Self> {
         let loops = (0..config.shards).map(|shard| {
             let devices = std::mem::take(&mut devices);
-            EventLoop::new(shard, config, session, shadows, devices).map(|it| Mutex::new(Some(it)))
+            EventLoop::new(shard, config, session, sockets, devices).map(|it| Mutex::new(Some(it)))
         });
         Ok(Self {
             loops: loops.collect::<io::Result<_>>()?,

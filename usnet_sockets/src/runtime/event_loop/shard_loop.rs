@@ -11,12 +11,14 @@ use usnet_devices::queue::Receive;
 use usnet_packet::{Batch, Pool};
 use usnet_sys::{Context, Poller};
 
+use super::maintenance::Maintenance;
 use super::poll_policy::{self, PollPolicy};
 use crate::config::Config;
 use crate::runtime::daemon::Session;
 use crate::runtime::loop_handle::{LoopHandle, Receivers, token};
 use crate::runtime::shadow::ShadowSockets;
 use crate::runtime::stack::SharedStack;
+use crate::runtime::udp_ports::UdpPorts;
 
 /// The most batches in a row before timers and fds get a turn.
 const MAX_BATCHES: usize = 8;
@@ -35,7 +37,8 @@ pub(super) struct EventLoop {
     pool: Pool,
     shadows: Arc<ShadowSockets>,
     session: Arc<Session>,
-    /// When to call [`Session::maintain`] next.
+    maintenance: Maintenance,
+    /// When to run that next. Only the first loop ever does.
     maintain_at: Option<Instant>,
     /// Whether the thread always busy-polls instead of sleeping.
     always_polls: bool,
@@ -49,7 +52,7 @@ impl EventLoop {
         shard: usize,
         config: &Config,
         session: &Arc<Session>,
-        shadows: &Arc<ShadowSockets>,
+        (shadows, udp_ports): (&Arc<ShadowSockets>, &Arc<UdpPorts>),
         devices: Receivers,
     ) -> io::Result<Self> {
         let new_timer = || TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC);
@@ -69,6 +72,7 @@ impl EventLoop {
             pool: Pool::default(),
             shadows: Arc::clone(shadows),
             session: Arc::clone(session),
+            maintenance: Maintenance::new(Arc::clone(session), Arc::clone(udp_ports)),
             maintain_at: None,
             always_polls: config.busy_poll,
             timer,
@@ -110,7 +114,7 @@ impl EventLoop {
     /// Runs the session's and the stack's timers, and returns how long the loop may sleep.
     fn run_timers(&mut self, busy_polls: bool) -> Option<Duration> {
         if self.maintain_at.is_some_and(|due| due <= Instant::now()) {
-            self.maintain_at = self.session.maintain().map(|delay| Instant::now() + delay);
+            self.maintain_at = self.maintenance.run();
         }
         let now = self.stack.now();
         let stack = self.stack.handle_timers(self.shard, now);

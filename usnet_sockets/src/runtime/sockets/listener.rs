@@ -5,7 +5,6 @@ use std::net::{self, SocketAddr};
 use std::sync::Arc;
 
 use socket2::SockRef;
-use usnet_control::Protocol;
 use usnet_stack::options::Options;
 
 use super::binding::Binding;
@@ -13,25 +12,45 @@ use super::stream::UserTcpStream;
 use crate::events::Events;
 use crate::runtime::Runtime;
 use crate::runtime::addresses::bound_addresses;
-use crate::runtime::daemon::{Purpose, connection_claim};
+use crate::runtime::daemon::Urgency;
+use crate::runtime::port::{Port, PortClaims};
 use crate::runtime::process::ensure_usable;
+use crate::runtime::shadow::ShadowKind;
 use crate::runtime::stack::{Arrival, SharedConnection};
-use crate::socket::{Bound, Listener, Socket, Stream, Waitable};
+use crate::socket::{Bound, Listener, Pending, Socket, Stream, Waitable};
 
 pub(super) struct UserTcpListener(Binding<net::TcpListener, Arc<SharedConnection>>);
 
 impl UserTcpListener {
     pub(super) fn new(runtime: Arc<Runtime>, bound: Bound, backlog: usize) -> io::Result<Self> {
         runtime.enter()?;
-        // The daemon may have gone since the `bind`.
-        runtime.wait_until_attached()?;
-        let (shadow, port) = (&bound.shadow, bound.address.port());
-        let (addresses, shared) = (bound_addresses(&bound)?, shadow.reuse_port()?);
-        shadow.listen(backlog.try_into().unwrap_or(i32::MAX))?;
-        let inbox = (runtime.stack.tcp).listen(&addresses, port, backlog, bound.options);
-        let mut listener = Self(Binding::new(runtime, bound, inbox));
-        listener.0.claim(Protocol::TCP, &addresses, shared)?;
-        Ok(listener)
+        let (shadow, addresses) = (
+            &bound.shadow,
+            bound_addresses(&bound.shadow, bound.address)?,
+        );
+        let is_shared = bound.is_inherited || shadow.reuse_port()?;
+        let kernels_backlog = backlog.try_into().unwrap_or(i32::MAX);
+        if !bound.is_inherited {
+            shadow.listen(kernels_backlog)?;
+        }
+        let (stack, local) = (
+            Arc::clone(&runtime.stack),
+            (&addresses[..], bound.address.port()),
+        );
+        let inbox = stack.tcp.listen(local, backlog, bound.options, is_shared);
+        let wanted = PortClaims {
+            kind: ShadowKind::Listener {
+                backlog: kernels_backlog,
+            },
+            addresses: &addresses,
+            is_shared,
+            urgency: Urgency::Now,
+        };
+        let port = Port::claim(&runtime.session, bound, Arc::clone(&inbox), wanted);
+        let binding = port.and_then(|port| Binding::new(runtime, port));
+        binding
+            .map(Self)
+            .inspect_err(|_| stack.tcp.unlisten(stack.now(), &inbox))
     }
 }
 
@@ -41,7 +60,11 @@ impl Socket for UserTcpListener {
     }
 
     fn kernel(&self) -> Option<SockRef<'_>> {
-        Some((&*self.0.shadow).into())
+        Some((&*self.0.socket).into())
+    }
+
+    fn pending(&self) -> Pending {
+        self.0.pending()
     }
 
     fn configure(&self, change: &mut dyn FnMut(&mut Options)) -> io::Result<()> {
@@ -64,7 +87,7 @@ impl Listener for UserTcpListener {
 
     fn accept(&self) -> io::Result<(Arc<dyn Stream>, SocketAddr)> {
         let binding = &self.0;
-        let take = || (binding.inbox).take(false, || Listener::accept(&*binding.shadow));
+        let take = || (binding.inbox).take(false, || binding.take_from_shadow(Listener::accept));
         Ok(match binding.block_on(Events::READABLE, take)? {
             Arrival::Shadow(accepted) => accepted,
             Arrival::Stack(shared) => {
@@ -79,19 +102,9 @@ impl Listener for UserTcpListener {
 
 impl Drop for UserTcpListener {
     fn drop(&mut self) {
-        if ensure_usable().is_err() {
-            return;
-        }
-        // Accepted connections live on, each under a claim of its own, so that another process can
-        // have the port at once. The lock comes first, so that a connection that closes at once is
-        // not released before it is claimed.
-        let Runtime { session, stack, .. } = &*self.0.runtime;
-        let mut claims = session.claims();
-        for path in stack.tcp.unlisten(stack.now(), &self.0.inbox) {
-            let purpose = Purpose::OnInterface(path.interface);
-            if let Err(error) = claims.add(&[connection_claim(&path)], None, &purpose) {
-                tracing::error!("a connection is lost with its listener: {error}");
-            }
+        if ensure_usable().is_ok() {
+            let stack = &self.0.runtime.stack;
+            stack.tcp.unlisten(stack.now(), &self.0.inbox);
         }
     }
 }

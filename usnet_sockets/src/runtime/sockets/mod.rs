@@ -1,7 +1,7 @@
-//! Creates our sockets, which implement the traits in `crate::socket`. For an outgoing connection,
-//! chooses the stack and the source port.
+//! Creates our sockets, which implement the traits in `crate::socket`.
 
 mod binding;
+mod connect;
 mod listener;
 mod stream;
 mod udp;
@@ -11,19 +11,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::errno::Errno;
-use usnet_packet::{Tuple, protocol};
 use usnet_stack::ip::RouteDecision;
 use usnet_stack::options::Options;
-use usnet_stack::tcp::ConnectRequest;
-use usnet_stack::{AddressType, Path};
 
 use super::Runtime;
-use super::addresses::{check_scope, on_loopback, route_query, scope_of};
-use super::daemon::{Purpose, connection_claim};
-use crate::socket::{Bound, ConnectOutcome, Datagrams, Drive, Listener, UserStack};
+use super::addresses::{route_query, scope_of};
+use super::daemon::Urgency;
+use crate::socket::{Bound, ConnectOutcome, Datagrams, Drive, Listener, Pending, UserStack};
 use listener::UserTcpListener;
-use stream::UserTcpStream;
+use udp::UserUdpSocket;
 
 /// Binding a link-local address also binds the socket to that address's interface.
 fn scoped(mut bound: Bound) -> Bound {
@@ -33,9 +29,22 @@ fn scoped(mut bound: Bound) -> Bound {
 }
 
 impl UserStack for Runtime {
-    fn shadow_address(&self, address: SocketAddr) -> io::Result<SocketAddr> {
+    fn attachment(&self, peer: Option<SocketAddr>) -> io::Result<Pending> {
         self.enter()?;
-        self.wait_until_attached()?;
+        let is_local = |peer| {
+            matches!(
+                self.routes.ask_kernel(route_query(None, peer, None)),
+                Ok(RouteDecision::Kernel)
+            )
+        };
+        match !self.session.has_interfaces() && peer.is_some_and(is_local) {
+            true => Ok(None),
+            false => self.attach(),
+        }
+    }
+
+    fn shadow_address(&self, address: SocketAddr) -> io::Result<SocketAddr> {
+        self.wait_for_lease()?;
         Ok(self.in_kernel(address))
     }
 
@@ -48,7 +57,19 @@ impl UserStack for Runtime {
     }
 
     fn bind_udp(self: Arc<Self>, bound: Bound) -> io::Result<Arc<dyn Datagrams>> {
-        Ok(Arc::new(udp::UserUdpSocket::new(self, scoped(bound))?))
+        self.enter()?;
+        let port = udp::claim_port(&self, scoped(bound), Urgency::Now)?;
+        Ok(Arc::new(UserUdpSocket::new(self, port, false)?))
+    }
+
+    fn bind_any_udp(
+        self: Arc<Self>,
+        address: SocketAddr,
+        open: &dyn Fn() -> io::Result<Bound>,
+    ) -> io::Result<Arc<dyn Datagrams>> {
+        let open = || udp::claim_port(&self, scoped(open()?), Urgency::Batched);
+        let (port, is_one_of_many) = self.udp_ports.take(address, open)?;
+        Ok(Arc::new(UserUdpSocket::new(self, port, is_one_of_many)?))
     }
 
     fn connect(
@@ -58,67 +79,7 @@ impl UserStack for Runtime {
         options: Options,
         timeout: Option<Duration>,
     ) -> io::Result<ConnectOutcome> {
-        self.enter()?;
-        let query = route_query(from.map(|from| from.0), peer, options.ip.device);
-        check_scope(&query)?;
-        let kernel = self.routes.ask_kernel(query);
-        // A peer on this host needs no daemon.
-        if matches!(kernel, Ok(RouteDecision::Kernel)) {
-            return Ok(ConnectOutcome::Kernel(peer));
-        }
-        self.wait_for_interfaces()?;
-        let route = self.stack.shards.ip().route(query, kernel)?;
-        let (interface, local) = match route {
-            RouteDecision::Kernel => {
-                let address = query.destination;
-                tracing::info!("the kernel connects to {address}: none of our devices leads there");
-                return Ok(ConnectOutcome::Kernel(peer));
-            }
-            RouteDecision::Loopback => return Ok(ConnectOutcome::Kernel(on_loopback(peer))),
-            // The kernel returns the right errno for a broadcast or multicast address.
-            RouteDecision::Interface { kind, .. } if kind != AddressType::Unicast => {
-                return Ok(ConnectOutcome::Kernel(peer));
-            }
-            _ if peer.port() == 0 => return Err(Errno::ECONNREFUSED.into()),
-            RouteDecision::Interface {
-                interface, source, ..
-            } => (interface, source),
-        };
-        let tuple = Tuple {
-            protocol: protocol::TCP,
-            local,
-            local_port: from.map_or(0, |from| from.0.port()),
-            remote: query.destination,
-            remote_port: peer.port(),
-        };
-        let path = Path { interface, tuple };
-        let send_syn = |ports: &[u16], may_reuse| {
-            let request = ConnectRequest {
-                path,
-                ports,
-                may_reuse,
-                options,
-            };
-            self.stack.tcp.connect(self.stack.now(), &request)
-        };
-        let reservation = from.map(|from| from.1.try_clone()).transpose()?;
-        let shared = if reservation.is_some() {
-            // The program has chosen the port, so this one connection needs a claim.
-            let claims = [connection_claim(&path)];
-            (self.session.claims()).add(&claims, None, &Purpose::OnInterface(interface))?;
-            let outcome = send_syn(&[tuple.local_port], true);
-            if !matches!(&outcome, Ok(Some(shared)) if shared.mark_claimed()) {
-                self.session.claims().release(&claims, None);
-            }
-            outcome?.ok_or(Errno::EADDRNOTAVAIL)?
-        } else {
-            self.ports.lock().connect(&self.session, send_syn)?
-        };
-        let stream = UserTcpStream::new(self, shared, peer.is_ipv6(), reservation);
-        if !options.nonblocking {
-            stream.wait_until_established(timeout)?;
-        }
-        Ok(ConnectOutcome::Ours(Arc::new(stream)))
+        connect::connect(self, peer, from, options, timeout)
     }
 
     fn needs_driving(&self) -> Option<Arc<dyn Drive>> {

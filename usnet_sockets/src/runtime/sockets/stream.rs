@@ -16,6 +16,7 @@ use crate::events::Events;
 use crate::poll::{retry, wait_for, would_block};
 use crate::runtime::Runtime;
 use crate::runtime::addresses::for_program;
+use crate::runtime::daemon::Lease;
 use crate::runtime::process::ensure_usable;
 use crate::runtime::stack::SharedConnection;
 use crate::runtime::watch::ConnectionWatch;
@@ -24,13 +25,15 @@ use crate::socket::{Socket, Stream, Waitable, timed_out};
 /// The result of one attempt to read or write.
 type Transfer = Poll<io::Result<usize>>;
 
+/// The claim, if any, and the kernel socket for a source port that the program has chosen.
+pub(super) type BoundPort = (Option<Lease>, socket2::Socket);
+
 /// Dropping it closes the connection.
 pub(super) struct UserTcpStream {
     watch: ConnectionWatch,
     /// Whether the program sees an IPv6 socket.
     ipv6: bool,
-    /// Reserves in the kernel a source port that the program has chosen.
-    _reservation: Option<socket2::Socket>,
+    _bound_port: Option<Box<BoundPort>>,
     runtime: Arc<Runtime>,
 }
 
@@ -42,12 +45,12 @@ impl UserTcpStream {
         runtime: Arc<Runtime>,
         shared: Arc<SharedConnection>,
         ipv6: bool,
-        reservation: Option<socket2::Socket>,
+        bound_port: Option<Box<BoundPort>>,
     ) -> Self {
         Self {
             watch: ConnectionWatch::new(&runtime.loops, shared),
             ipv6,
-            _reservation: reservation,
+            _bound_port: bound_port,
             runtime,
         }
     }
@@ -61,7 +64,7 @@ impl UserTcpStream {
     }
 
     pub(super) fn peer(&self) -> SocketAddr {
-        let Path { interface, tuple } = self.watch.shared.path;
+        let Path { interface, tuple } = self.watch.shared.path();
         for_program(self.ipv6, interface, tuple.remote, tuple.remote_port)
     }
 
@@ -171,7 +174,7 @@ impl Socket for UserTcpStream {
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
-        let Path { interface, tuple } = self.watch.shared.path;
+        let Path { interface, tuple } = self.watch.shared.path();
         let (address, port) = (tuple.local, tuple.local_port);
         Ok(for_program(self.ipv6, interface, address, port))
     }

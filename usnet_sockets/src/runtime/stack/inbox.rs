@@ -4,6 +4,7 @@
 use std::io;
 use std::sync::Arc;
 
+use nix::errno::Errno;
 use parking_lot::Mutex;
 use usnet_stack::options::Options;
 use usnet_stack::{QueueHandle, SocketQueue};
@@ -32,6 +33,8 @@ struct InboxState<T> {
     shadow_reports: u64,
     /// While both sources have something waiting, they alternate.
     is_shadows_turn: bool,
+    /// Whether the first claim is unanswered. Until then the socket is not ready for anything.
+    awaits_claim: bool,
     /// Why the port is out of service: the daemon is gone, or has refused the claim.
     failure: Option<(io::ErrorKind, String)>,
 }
@@ -39,7 +42,7 @@ struct InboxState<T> {
 impl<T> InboxState<T> {
     fn events(&self) -> Events {
         let failed = (Events::READABLE | Events::ERROR).when(self.failure.is_some());
-        self.queue.events() | self.shadow_events | failed
+        (self.queue.events() | self.shadow_events | failed).when(!self.awaits_claim)
     }
 
     /// Records the `events` that a query of the shadow socket found. `reports` is `shadow_reports`
@@ -58,15 +61,28 @@ impl<T> InboxState<T> {
 }
 
 impl<T> Inbox<T> {
-    pub(super) fn new(queue: SocketQueue<T>) -> Arc<Self> {
+    pub(crate) fn new(queue: SocketQueue<T>) -> Arc<Self> {
         Arc::new(Self(Mutex::new(InboxState {
             queue,
             waiters: Waiters::default(),
             shadow_events: Events::NONE,
             shadow_reports: 0,
             is_shadows_turn: false,
+            awaits_claim: false,
             failure: None,
         })))
+    }
+
+    /// Keeps the socket from being ready until [`AnyInbox::set_claim`].
+    pub(crate) fn await_claim(&self) {
+        self.0.lock().awaits_claim = true;
+    }
+
+    /// Fails with `EAGAIN` until then.
+    pub(crate) fn check_claim(&self) -> Result<(), Errno> {
+        (!self.0.lock().awaits_claim)
+            .then_some(())
+            .ok_or(Errno::EAGAIN)
     }
 
     /// Changes the state, and adds to `wakeups` the waiters whose events have become ready.
@@ -114,7 +130,12 @@ impl<T> Inbox<T> {
             }
         };
         let (item, reports) = self.change(|state| {
-            state.queue.error.take().map_or(Ok(()), Err)?;
+            state
+                .queue
+                .error
+                .take()
+                .or(state.awaits_claim.then_some(Errno::EAGAIN))
+                .map_or(Ok(()), Err)?;
             let item = (!state.is_shadows_turn).then(|| from_queue(state));
             io::Result::Ok((item.flatten(), state.shadow_reports))
         })?;
@@ -197,8 +218,8 @@ pub(crate) trait AnyInbox: Send + Sync {
     /// Reports the events that are ready on the shadow socket.
     fn report_shadow(&self, events: Events);
 
-    /// While there is a failure, calls return it instead of blocking.
-    fn set_failure(&self, failure: Option<&io::Error>);
+    /// Reports that the port is claimed, or the `failure` that calls then return instead of blocking.
+    fn set_claim(&self, failure: Option<&io::Error>);
 }
 
 impl<T: Send> AnyInbox for Inbox<T> {
@@ -211,8 +232,8 @@ impl<T: Send> AnyInbox for Inbox<T> {
         });
     }
 
-    fn set_failure(&self, failure: Option<&io::Error>) {
+    fn set_claim(&self, failure: Option<&io::Error>) {
         let failure = failure.map(|error| (error.kind(), error.to_string()));
-        self.change(|state| state.failure = failure);
+        self.change(|state| (state.failure, state.awaits_claim) = (failure, false));
     }
 }

@@ -2,8 +2,8 @@
 //! makes no protocol decision.
 //!
 //! Each connection has a lock, and so have each shard's TCP table and IP layer. A writer builds its
-//! frames on its own thread. The lock order is: (1) a connection, (2) a TCP table or the UDP ports,
-//! (3) at most one other lock. Nobody is woken while a lock is held.
+//! frames on its own thread. The lock order is: (1) the source ports, (2) a connection, (3) a TCP
+//! table or the UDP ports, (4) at most one other lock. Nobody is woken while a lock is held.
 
 mod connection;
 mod inbox;
@@ -26,7 +26,7 @@ use usnet_stack::memory::{Allocator, MemoryPool, Pages, Usage};
 use usnet_stack::options::Limits;
 use usnet_stack::tcp::Connection;
 
-pub(super) use connection::{Locked, SharedConnection};
+pub(super) use connection::{Locked, SharedConnection, SourcePort};
 pub(super) use inbox::{AnyInbox, Arrival, Inbox};
 pub(super) use shard::DeviceQueue;
 use shard::{ShardSet, Shards};
@@ -93,6 +93,9 @@ impl SharedStack {
         offload::merge(batch, pool, |mut frame, pool| {
             // A panic outside a connection costs only the frame.
             let handle = AssertUnwindSafe(|| {
+                if let Some(signal) = ingress::parse_signal(interface, &mut frame) {
+                    return self.tcp.handle_signal(now, signal, &mut used, &mut wakeups);
+                }
                 let incoming =
                     ingress::parse(now, interface, &mut frame, pool, || self.reassembly.lock())?;
                 self.dispatch(now, interface, incoming, &mut used, &mut wakeups)

@@ -21,21 +21,28 @@ use super::wakeups::Wakeups;
 
 type ShardDemux = Demux<Arc<SharedConnection>, Arc<AcceptQueue>>;
 
-pub(crate) struct DeviceQueue(pub(crate) Box<dyn Transmit>);
+pub(crate) struct DeviceQueue {
+    pub(crate) queue: Box<dyn Transmit>,
+    pub(crate) takes_signals: bool,
+}
 
 impl TransmitQueue for DeviceQueue {
     type Wakeups = Vec<Wakeup>;
 
     fn capabilities(&self) -> Capabilities {
-        self.0.capabilities()
+        self.queue.capabilities()
+    }
+
+    fn takes_signals(&self) -> bool {
+        self.takes_signals
     }
 
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Frame> {
-        self.0.enqueue(frame, pool).map_err(|Full(frame)| frame)
+        self.queue.enqueue(frame, pool).map_err(|Full(frame)| frame)
     }
 
     fn flush(&mut self, pool: &mut Pool, wakeups: &mut Vec<Wakeup>) -> bool {
-        let flushed = self.0.flush(pool);
+        let flushed = self.queue.flush(pool);
         wakeups.extend(Some(flushed.wakeup).filter(Wakeup::is_owed));
         !flushed.unfinished
     }

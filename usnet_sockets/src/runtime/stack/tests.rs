@@ -1,4 +1,4 @@
-//! Who is woken, and when claims are released. The protocol's tests are in `usnet_stack`.
+//! Who is woken, and what becomes of a listener's queue. The protocol's tests are in `usnet_stack`.
 
 use std::io::{ErrorKind, Write};
 use std::net::{IpAddr, Shutdown};
@@ -11,7 +11,7 @@ use usnet_packet::{Batch, Capabilities, Frame, Pool};
 use usnet_stack::ip::Addressing;
 use usnet_stack::options::{Limits, Options};
 use usnet_stack::tcp::Connection;
-use usnet_stack::{AddressType, Duration, Instant, Path};
+use usnet_stack::{AddressType, Duration, Instant, Path, SocketQueue};
 use usnet_sys::Poller;
 use usnet_testkit::frames::{HOST_MAC, PEER_MAC, Sample, parse_ip};
 use usnet_testkit::stack::{
@@ -19,7 +19,7 @@ use usnet_testkit::stack::{
 };
 
 use super::inbox::AcceptQueue;
-use super::{Arrival, DeviceQueue, SharedConnection, SharedStack};
+use super::{Arrival, DeviceQueue, Inbox, SharedConnection, SharedStack};
 use crate::events::{Events, UniqueKey, Waiter};
 
 /// A stack with one shard and one listener, on a virtual clock.
@@ -41,12 +41,18 @@ impl Host {
             Instant::from_secs(1000),
             host_tables(address, None, &[(peer, PEER_MAC)]),
         );
-        let (iface, queue) = (interface(HOST_MAC), DeviceQueue(transmit));
+        let (iface, queue) = (
+            interface(HOST_MAC),
+            DeviceQueue {
+                queue: transmit,
+                takes_signals: false,
+            },
+        );
         (stack.shards.ip()).attach(now, iface, Addressing::Copied, queue);
         stack.shards.for_each_ip(|ip| ip.set_host_tables(&tables));
         let listener = stack
             .tcp
-            .listen(&[address], PORT, usize::MAX, Options::default());
+            .listen((&[address], PORT), usize::MAX, Options::default(), false);
         Self {
             stack,
             listener,
@@ -219,24 +225,34 @@ fn shutdown_wakes_a_blocked_reader_and_refuses_later_writes() {
 #[test]
 fn dropping_a_listener_resets_its_queue_and_spares_what_was_accepted() {
     let (mut script, shared) = established();
-    let reset = script.segment(RST);
     script.peer_port += 1;
     script.handshake();
     let host = &script.host;
-    assert_eq!(
-        host.stack.tcp.unlisten(host.now, &host.listener),
-        [shared.path]
-    );
+    host.stack.tcp.unlisten(host.now, &host.listener);
     assert_eq!(flags(&script.take_sent()), [RST | ACK]);
-    assert_eq!(script.host.stack.tcp.take_closed_claims(), []);
-    script.exchange(&reset);
-    assert_eq!(script.host.stack.tcp.take_closed_claims(), [shared.path]);
+    assert!(shared.lock().connection.is_open());
+}
+
+#[test]
+fn a_dropped_listeners_queue_goes_to_another_listener_on_its_port() {
+    let (mut script, _accepted) = established();
+    script.peer_port += 1;
+    script.handshake();
+    let (host, options) = (&script.host, Options::default());
+    let heir = host
+        .stack
+        .tcp
+        .listen((&[host.address], PORT), 0, options, true);
+    host.stack.tcp.unlisten(host.now, &host.listener);
+    assert!(heir.pop().unwrap().lock().connection.is_open());
+    assert!(script.take_sent().is_empty());
 }
 
 #[test]
 fn a_full_queue_blocks_a_udp_sender_until_it_has_room_and_loses_nothing() {
     let mut host = Host::new(4);
-    let socket = (host.stack.udp).bind(&[host.address], PORT, false, Options::default());
+    let socket = Inbox::new(SocketQueue::new(Options::default()));
+    (host.stack.udp.ports.write()).bind(Arc::clone(&socket), &[host.address], PORT, false);
     let tuple = parse_ip(&Sample::udp("198.51.100.2:999", "198.51.100.1:80").frame()).inbound();
     let route = (
         Path {

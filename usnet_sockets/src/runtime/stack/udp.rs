@@ -1,16 +1,14 @@
 //! Passes datagrams between the shards' IP layers and the UDP sockets' inboxes.
 
 use std::io;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use nix::errno::Errno;
 use parking_lot::RwLock;
 use usnet_packet::IcmpError;
 use usnet_stack::ingress::IncomingDatagram;
-use usnet_stack::options::Options;
 use usnet_stack::udp::{self, Datagram, Ports};
-use usnet_stack::{AddressType, Instant, Path, SocketQueue};
+use usnet_stack::{AddressType, Instant, Path};
 
 use super::inbox::Inbox;
 use super::shard::{Shard, Shards};
@@ -21,24 +19,18 @@ type UdpInbox = Arc<Inbox<Datagram>>;
 pub(crate) struct Udp {
     shards: Shards,
     pub(crate) ports: RwLock<Ports<UdpInbox>>,
+    /// A clone lives while the switch has not seen us leave a shared port. Datagrams without a socket
+    /// get no "port unreachable" meanwhile, since other processes still serve that port.
+    pub(crate) leaving: Arc<()>,
 }
 
 impl Udp {
     pub(super) fn new(shards: Shards) -> Self {
-        let ports = RwLock::default();
-        Self { shards, ports }
-    }
-
-    pub(crate) fn bind(
-        &self,
-        addresses: &[IpAddr],
-        port: u16,
-        reuse_port: bool,
-        options: Options,
-    ) -> UdpInbox {
-        let socket = Inbox::new(SocketQueue::new(options));
-        (self.ports.write()).bind(Arc::clone(&socket), addresses, port, reuse_port);
-        socket
+        Self {
+            shards,
+            ports: RwLock::default(),
+            leaving: Arc::default(),
+        }
     }
 
     /// Whether a datagram from `port`, or from any, may be waiting for a neighbour or a queue.
@@ -88,6 +80,7 @@ impl Udp {
         let accepted = shard.ip().accept_datagram(now, datagram);
         if let Some(kind) = accepted
             && !self.deliver((&datagram.path, kind), datagram.payload(), wakeups)
+            && Arc::strong_count(&self.leaving) == 1
         {
             shard.ip().reject_datagram(now, datagram, kind);
         }

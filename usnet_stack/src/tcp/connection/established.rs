@@ -18,7 +18,8 @@ use crate::events::Events;
 use crate::memory::{Account, Buffer, SHRINK_INTERVAL};
 use crate::options::{Limits, Options};
 use crate::segment::{self, Header, Position, Segment};
-use crate::tcp::handshake::Handshake;
+use crate::tcp::handover::{Handover, MAX_DATA, Stage};
+use crate::tcp::handshake::{Handshake, SynOptions, SynTimer};
 use crate::tcp::timestamps::{TimestampCheck, Timestamps};
 
 /// How long an orphan (a connection that the application has closed) lives without SND.UNA
@@ -37,10 +38,12 @@ pub(super) struct Established {
     /// When the last segment was received, or the last keep-alive probe sent (RFC 9293 §3.8.4).
     idle_since: Instant,
     unanswered_keepalives: u32,
-    /// When to send a one-off keep-alive probe, whose answer is not awaited.
-    pub(super) extra_probe_at: Option<Instant>,
+    /// Whether to send a one-off keep-alive probe, whose answer is not awaited.
+    pub(super) is_probe_due: bool,
     /// `None` if the timestamp option was not negotiated.
     timestamps: Option<Timestamps>,
+    /// Our SYN's options and the peer's, for a [`Handover`].
+    syns: [SynOptions; 2],
     is_active_open: bool,
     pub(super) reset_check: ResetCheck,
     /// After `SHUT_RD`, a read returns end of file instead of waiting.
@@ -78,8 +81,9 @@ impl Established {
             sender,
             idle_since: now,
             unanswered_keepalives: 0,
-            extra_probe_at: None,
+            is_probe_due: false,
             timestamps: handshake.timestamps(now),
+            syns: [handshake.local, handshake.remote],
             is_active_open,
             reset_check: ResetCheck::default(),
             read_shut: false,
@@ -235,7 +239,8 @@ impl Established {
         if self.reset_check.due.is_some_and(|due| due <= now) {
             self.send_reset_probe(egress);
         }
-        if self.extra_probe_at.take_if(|due| *due <= now).is_some() {
+        if self.is_probe_due && egress.has_room() {
+            self.is_probe_due = false;
             self.send_probe(egress);
         }
         self.send_data(egress, account, options);
@@ -281,7 +286,6 @@ impl Established {
             self.receiver.ack_due,
             self.reset_check.due,
             self.keepalive_at(options),
-            self.extra_probe_at,
             self.orphan_deadline,
             self.shrink_at,
         ];
@@ -382,6 +386,33 @@ impl Established {
             timestamp: self.timestamps.as_ref().map(Timestamps::latest),
             time_wait,
         }
+    }
+
+    /// The state and the received data of a connection that the application has never used. `None`
+    /// if there is too much data.
+    pub(super) fn to_handover(&mut self) -> Option<(Handover, Vec<u8>)> {
+        let [mut local, mut remote] = self.syns;
+        if let Some(latest) = self.timestamps.as_ref().map(Timestamps::latest) {
+            (local.timestamp, remote.timestamp) = (Some(latest.tsval), Some(latest.tsecr));
+        }
+        let timer = SynTimer::default();
+        let handshake = Handshake {
+            local,
+            remote,
+            timer,
+        };
+        let window = self.sender.window_from(0) >> handshake.window_scales().1;
+        let handover = Handover {
+            handshake,
+            stage: match self.streams.fin_received {
+                true => Stage::CloseWait,
+                false => Stage::Established,
+            },
+            window: window.try_into().unwrap_or(u16::MAX),
+        };
+        let mut data = vec![0; Some(self.streams.unread()).filter(|&len| len <= MAX_DATA)?];
+        self.streams.peek(&mut data);
+        Some((handover, data))
     }
 
     /// The events of Linux's `tcp_poll`, and whether our data and our FIN are acknowledged.

@@ -26,7 +26,7 @@ use smoltcp::time::Instant;
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
 use usnet_packet::{IcmpError, IcmpErrorKind};
 
-use super::handshake::{Handshake, SynOptions, SynTimer};
+use super::handshake::{Handshake, SynOptions};
 use crate::events::Events;
 use crate::ingress::IncomingSegment;
 use crate::ip::Output;
@@ -85,11 +85,7 @@ impl Connection {
     ) -> Self {
         Self {
             options,
-            state: ConnectionState::SynSent(SynSent {
-                local,
-                remote: None,
-                timer: SynTimer::default(),
-            }),
+            state: ConnectionState::SynSent(SynSent::new(local)),
             path,
             limits: *limits,
             registration: Registration::default(),
@@ -118,6 +114,37 @@ impl Connection {
         this.is_active_open = false;
         this.establish(handshake, &last.segment.header);
         this
+    }
+
+    /// Gives a connection from another process its `first` segment. The peer will not send that data
+    /// again, so the connection is reset if it cannot store all of it.
+    pub(super) fn resume(&mut self, now: Instant, first: IncomingSegment<'_>, ip: &dyn Output) {
+        let len = first.segment.payload_len;
+        self.handle_segment(now, first, ip);
+        if self.streams().is_none_or(|it| it.unread() < len) {
+            self.abort(Errno::ECONNRESET);
+        }
+        // That shows the switch that we have taken the connection up.
+        self.announce();
+    }
+
+    /// Gives a connection that was never accepted to the switch, for another process, and closes it
+    /// here. If that is not possible, it is reset. The IP layer must be flushed afterwards.
+    pub fn hand_over(&mut self, now: Instant, ip: &dyn Output) {
+        if let ConnectionState::Open(open) = &mut self.state
+            && let Some((handover, data)) = open.to_handover()
+        {
+            ip.hand_over(&self.path, [&handover.encode(), &data]);
+            self.fail(Errno::ECONNRESET);
+        }
+        self.reset(now);
+    }
+
+    /// Goes back to before the first SYN, with another local port.
+    pub(super) fn restart(&mut self, local_port: u16, syn: SynOptions) {
+        self.path.tuple.local_port = local_port;
+        self.state = ConnectionState::SynSent(SynSent::new(syn));
+        self.registration = Registration::default();
     }
 
     fn establish(&mut self, handshake: &Handshake, last: &Header) {
@@ -347,6 +374,11 @@ impl Connection {
         matches!(self.state, ConnectionState::Open(_))
     }
 
+    /// Whether it is in SYN-SENT.
+    pub fn is_connecting(&self) -> bool {
+        matches!(self.state, ConnectionState::SynSent(_))
+    }
+
     /// Whether it is open, and writing has not been shut down.
     #[inline]
     pub fn is_open_for_writing(&self) -> bool {
@@ -465,10 +497,13 @@ impl Connection {
         }
     }
 
-    /// Schedules one keep-alive probe, whether or not `SO_KEEPALIVE` is set.
-    pub fn probe_at(&mut self, due: Instant) {
-        if let ConnectionState::Open(open) = &mut self.state {
-            open.extra_probe_at = Some(due);
+    /// Makes the next [`Self::transmit`] send something, so that a switch learns of the connection:
+    /// the SYN again, or a keep-alive probe whether or not `SO_KEEPALIVE` is set.
+    pub fn announce(&mut self) {
+        match &mut self.state {
+            ConnectionState::SynSent(syn_sent) => syn_sent.is_syn_due = true,
+            ConnectionState::Open(open) => open.is_probe_due = true,
+            ConnectionState::Closed(..) => {}
         }
     }
 

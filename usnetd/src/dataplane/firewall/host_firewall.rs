@@ -185,7 +185,7 @@ impl HostFirewall {
                 }
                 switch.topology.has_firewall = rules.filters || rules.routes;
             }
-            Reply::Disconnect(tuple) => switch.connections.forget(&tuple, now),
+            Reply::Disconnect(tuple) => switch.connections.ban(&tuple, now),
             Reply::Passed(token) | Reply::Dropped(token) | Reply::Forbidden(token) => {
                 let Some(id @ (direction, serial)) = self.parse_token(token) else {
                     return;

@@ -94,8 +94,12 @@ impl PendingQuery {
             tuple: query.tuple.reversed(),
             kind: query.kind,
             token,
-            // DNAT may route an unclaimed port to a container. A TTL of 1 keeps the probe out of it.
-            hop_limit: query.credentials.map_or(1, |_| 64),
+            // DNAT may route an unclaimed or an opened port to a container. A TTL of 1 keeps the probe
+            // out of it.
+            hop_limit: match query.credentials.is_none() || query.is_open_to_kernel {
+                true => 1,
+                false => 64,
+            },
         };
         let mut frame = pool.take(ETHERNET_HEADER_LEN + probe.packet_len());
         write_ethernet_header(&mut frame, source, destination, query.tuple.local.is_ipv4());

@@ -203,6 +203,7 @@ mod tests {
             kind,
             credentials: is_for_service.then_some((0, 0)),
             sender_verified: false,
+            is_open_to_kernel: false,
         };
         let meta = FrameMeta::untagged(InterfaceId(0), Link::Nic);
         let mut pending = PendingQuery::new(

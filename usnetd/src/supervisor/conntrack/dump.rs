@@ -110,6 +110,7 @@ impl ConntrackEntry {
                 tuple,
                 timeout: self.timeout.unwrap_or(default_timeout),
                 has_socket,
+                is_time_wait: false,
             })
     }
 }

@@ -10,6 +10,7 @@ use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use netlink_packet_sock_diag::constants::TCP_TIME_WAIT;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, StateFlags};
 use usnet_packet::{Tuple, protocol};
 use usnet_sys::Context;
@@ -68,7 +69,7 @@ fn connected_sockets(own: &[IpAddr], mut add: impl FnMut(KernelConnection)) -> i
     let tcp = StateFlags::all() - StateFlags::LISTEN - StateFlags::CLOSE;
     let udp = StateFlags::ESTABLISHED;
     for (protocol, states) in [(protocol::TCP, tcp), (protocol::UDP, udp)] {
-        socket_table::visit(protocol, states, 0, ExtensionFlags::empty(), |socket| {
+        socket_table::visit(protocol, states, None, ExtensionFlags::empty(), |socket| {
             let id = socket.header.socket_id;
             let tuple = Tuple {
                 protocol,
@@ -82,6 +83,7 @@ fn connected_sockets(own: &[IpAddr], mut add: impl FnMut(KernelConnection)) -> i
                     tuple,
                     timeout: FLOW_TIMEOUT,
                     has_socket: true,
+                    is_time_wait: socket.header.state == TCP_TIME_WAIT,
                 });
             }
         })?;

@@ -1,53 +1,52 @@
 //! Bind authorisation: a client gets a port only if the kernel would let it `bind` that port.
+//!
+//! Usually the client's own socket on that port proves it, at a cost that does not depend on the host's
+//! other sockets. Otherwise the kernel's socket table is searched for the port.
 
 use std::fs;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::os::fd::BorrowedFd;
 
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetResponse, StateFlags};
-use usnet_control::{Code, Protocol, Refusal};
+use socket2::{SockRef, Type};
+use usnet_control::{Claim, Code, Protocol, Refusal};
 use usnet_sys::Context;
 
 use crate::host::socket_table;
-use crate::ipc::BindRequest;
+use crate::ipc::{BindRequest, BindRequests};
 
 /// `TCPF_BOUND_INACTIVE`: bound, but neither listening nor connected. Linux lists those from 6.8.
 const BOUND_INACTIVE: StateFlags = StateFlags::from_bits_retain(1 << 13);
 const CAP_NET_BIND_SERVICE: u64 = 1 << 10;
 
-/// `is_local` says whether the host has the claim's address. `shadow` is the cookie of the socket
-/// that the client has sent along, which counts only if the kernel lists it on the claimed port.
-pub(crate) fn authorise(
-    request: &BindRequest,
-    is_local: bool,
-    shadow: Option<u64>,
-) -> Result<(), Refusal> {
-    let BindRequest { claim, user, .. } = *request;
-    // A TCP connection is no conflict: it has a flow, and a flow takes precedence over any claim.
-    let (port, states) = match (claim.port, claim.protocol) {
-        (Some(port), Protocol::TCP) => (port, StateFlags::LISTEN | BOUND_INACTIVE),
-        (Some(port), Protocol::UDP) => (port, StateFlags::all()),
-        // The switch grants all other claims to root only.
-        _ => return Ok(()),
-    };
-    let (mut shadow_address, mut other_user) = (None, None);
-    let (protocol, extensions) = (claim.protocol.0, ExtensionFlags::empty());
-    socket_table::visit(protocol, states, port, extensions, |socket| {
-        let id = &socket.header.socket_id;
-        if id.source_port != port {
-            return;
-        }
-        if shadow == Some(cookie(id.cookie)) {
-            shadow_address = Some(id.source_address.to_canonical());
-        } else if socket.header.uid != user && overlaps(&socket, claim.address, is_local) {
-            other_user = Some(socket.header.uid);
-        }
-    })
-    .context("reading the kernel's sockets")?;
+/// What a bind is checked against.
+pub(crate) struct Host {
+    /// The `SO_NETNS_COOKIE` of our network namespace, if the kernel has that option.
+    pub(crate) namespace: Option<u64>,
+    pub(crate) ephemeral_ports: RangeInclusive<u16>,
+}
 
-    // A shadow socket may be bound to an address that the host has lost or is yet to get.
-    let is_bound_there = shadow_address == Some(claim.address);
-    if !(is_local || request.may_own || claim.joins_group() || is_bound_there) {
+/// `is_local` says whether the host has the claim's address. Returns whether `socket`, which the client
+/// has sent along, is on the claimed port.
+pub(crate) fn authorise(
+    (client, bind): (&BindRequests, &BindRequest),
+    socket: Option<BorrowedFd<'_>>,
+    is_local: bool,
+    host: &Host,
+) -> Result<bool, Refusal> {
+    let (claim, user) = (bind.claim, client.user);
+    // The switch grants all other claims to root only.
+    let (Some(port), Protocol::TCP | Protocol::UDP) = (claim.port, claim.protocol) else {
+        return Ok(false);
+    };
+    let (bound_to, other_user) = match socket.and_then(|it| exclusive_address(it, &claim, host)) {
+        Some(address) => (Some(address), None),
+        None => search(&claim, socket, user, is_local).context("reading the kernel's sockets")?,
+    };
+    // A socket may be bound to an address that the host has lost or is yet to get.
+    if !(is_local || bind.may_own || claim.joins_group() || bound_to == Some(claim.address)) {
         let why = "the host does not have that address; claiming it needs root or --allow-address";
         return Err(Refusal::new(Code::Denied, why));
     }
@@ -55,14 +54,72 @@ pub(crate) fn authorise(
         let why = format_args!("a kernel socket of user {owner} has that port");
         return Err(Refusal::new(Code::InUse, why));
     }
+    if user == 0 || bound_to.is_some() {
+        return Ok(bound_to.is_some());
+    }
     let sysctl = fs::read_to_string("/proc/sys/net/ipv4/ip_unprivileged_port_start");
     let first_unprivileged = sysctl.unwrap_or_default().trim().parse().unwrap_or(1024);
-    let is_privileged = || user == 0 || shadow_address.is_some() || has_bind_capability(request);
-    if port < first_unprivileged && !is_privileged() {
+    if port < first_unprivileged && !has_bind_capability(client) {
         let why = format_args!("ports under {first_unprivileged} need CAP_NET_BIND_SERVICE");
         return Err(Refusal::new(Code::Denied, why));
     }
-    Ok(())
+    Ok(false)
+}
+
+/// The socket's address, if the socket shows that no other user's socket has the claim's traffic.
+///
+/// Linux lets a TCP socket listen beside another user's only if they are bound to different devices.
+/// UDP sockets can also share a port through `SO_REUSEADDR`, which may be cleared after the `bind`.
+/// Servers set that option, so the absence of it counts only on an ephemeral port.
+fn exclusive_address(socket: BorrowedFd<'_>, claim: &Claim, host: &Host) -> Option<IpAddr> {
+    let (socket, port) = (SockRef::from(&socket), claim.port?);
+    let is_exclusive = socket.protocol().ok()? == Some(i32::from(claim.protocol.0).into())
+        && match socket.r#type().ok()? {
+            Type::STREAM => socket.is_listener().ok()?,
+            Type::DGRAM => host.ephemeral_ports.contains(&port) && !socket.reuse_address().ok()?,
+            _ => false,
+        }
+        && socket.device_index_v4().ok()?.is_none()
+        && usnet_sys::namespace_cookie(&socket).ok()? == host.namespace?;
+    let bound: SocketAddr = socket.local_addr().ok()?.as_socket()?;
+    let address = bound.ip().to_canonical();
+    let is_dual_stack = || address.is_ipv6() && socket.only_v6().is_ok_and(|only| !only);
+    let covers = address == claim.address
+        || (address.is_unspecified()
+            && (address.is_ipv4() == claim.address.is_ipv4() || is_dual_stack()));
+    (is_exclusive && covers && bound.port() == port).then_some(address)
+}
+
+/// Searches the kernel's sockets on the claim's port. Returns the address of the client's `socket` if
+/// that is among them, and another user whose traffic the claim would take.
+fn search(
+    claim: &Claim,
+    socket: Option<BorrowedFd<'_>>,
+    user: u32,
+    is_local: bool,
+) -> std::io::Result<(Option<IpAddr>, Option<u32>)> {
+    // A TCP connection is no conflict: it has a flow, and a flow takes precedence over any claim.
+    let states = match claim.protocol {
+        Protocol::TCP => StateFlags::LISTEN | BOUND_INACTIVE,
+        _ => StateFlags::all(),
+    };
+    let own = socket.map(usnet_sys::cookie).transpose()?;
+    let (mut bound_to, mut other_user) = (None, None);
+    socket_table::visit(
+        claim.protocol.0,
+        states,
+        claim.port,
+        ExtensionFlags::empty(),
+        |found| {
+            let id = &found.header.socket_id;
+            if own == Some(cookie(id.cookie)) {
+                bound_to = Some(id.source_address.to_canonical());
+            } else if found.header.uid != user && overlaps(&found, claim.address, is_local) {
+                other_user = Some(found.header.uid);
+            }
+        },
+    )?;
+    Ok((bound_to, other_user))
 }
 
 /// Decodes a socket cookie. sock_diag puts the low word first on every machine.
@@ -87,7 +144,7 @@ fn overlaps(socket: &InetResponse, claimed: IpAddr, is_local: bool) -> bool {
 /// The effective set would prove nothing: a client could connect, and then execute a file that has
 /// the capability. That trick fails with the ambient set, which such an `execve` clears. The
 /// namespace matters because anyone gets all capabilities in a new one.
-fn has_bind_capability(request: &BindRequest) -> bool {
+fn has_bind_capability(request: &BindRequests) -> bool {
     let check = |process: i32| {
         let read = |file| fs::read_to_string(format!("/proc/{process}/{file}")).ok();
         let status = read("status")?;

@@ -7,13 +7,14 @@ use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
-use usnet_control::Claim;
+use usnet_control::{Code, Refusal};
 use usnet_devices::backend::netmap::{PortKind, Registration};
 use usnet_devices::takeover::Takeover;
-use usnet_sys::Context;
+use usnet_sys::{Context, InterfaceFilter};
 
 use super::listener_warnings::ShadowPorts;
 use super::nics::Nics;
+use crate::ipc::{BindRequest, BindRequests};
 
 /// The most multicast memberships on all interfaces together. Each costs an fd.
 const MAX_MEMBERSHIPS: usize = 2048;
@@ -29,17 +30,48 @@ pub(super) struct PrivilegedService {
     /// One socket for each ifindex and multicast group.
     pub(super) memberships: BTreeMap<(u32, IpAddr), OwnedFd>,
     pub(super) shadow_ports: ShadowPorts,
+    /// The filter for shadow sockets, and the interfaces that it was made for.
+    filter: Option<(Vec<u32>, InterfaceFilter)>,
     last_pipe_id: u16,
 }
 
 impl PrivilegedService {
-    /// Makes a shadow socket drop all traffic from the switched interfaces, so that it serves no
-    /// peer on the wire even after the daemon has gone. Returns its `SO_COOKIE`.
-    pub(super) fn filter_shadow(&self, claim: Claim, fd: &OwnedFd, nics: &Nics) -> io::Result<u64> {
-        usnet_sys::ignore_interfaces(fd.as_fd(), &nics.switched_ifindexes())
-            .and_then(|()| usnet_sys::cookie(fd.as_fd()))
-            .context(format_args!("{claim}: filtering its kernel socket"))
-            .inspect(|_| self.shadow_ports.insert(claim))
+    /// [Authorises](bind::authorise) a bind. Its shadow socket, which is among `sockets`, then drops all
+    /// traffic from the switched interfaces, so that it serves no peer on the wire even after the
+    /// daemon has gone.
+    pub(super) fn bind(
+        &mut self,
+        (client, request): (&BindRequests, &BindRequest),
+        sockets: &[OwnedFd],
+        (is_local, host): (bool, &bind::Host),
+        switched: &[u32],
+    ) -> Result<bool, Refusal> {
+        let missing = || Refusal::new(Code::Invalid, "its socket is not attached");
+        let socket = request
+            .socket
+            .map(|index| sockets.get(index).ok_or_else(missing));
+        let socket = socket.transpose()?.map(AsFd::as_fd);
+        let has_shadow = bind::authorise((client, request), socket, is_local, host)?;
+        if let Some(socket) = socket {
+            let filtered = self
+                .filter_for(switched)
+                .and_then(|filter| filter.attach(socket));
+            filtered.context("filtering its kernel socket")?;
+            self.shadow_ports.insert(request.claim);
+        }
+        Ok(has_shadow)
+    }
+
+    fn filter_for(&mut self, interfaces: &[u32]) -> io::Result<&InterfaceFilter> {
+        let current = match self
+            .filter
+            .take()
+            .filter(|(made_for, _)| made_for == interfaces)
+        {
+            Some(current) => current,
+            None => (interfaces.into(), InterfaceFilter::new(interfaces)?),
+        };
+        Ok(&self.filter.insert(current).1)
     }
 
     /// Joins exactly `groups` on `ifindex`, so that the NIC accepts them and the kernel reports

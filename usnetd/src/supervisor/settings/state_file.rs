@@ -2,13 +2,14 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use usnet_sys::Context;
 
 use crate::config::ConfigFile;
+use crate::host::private_file;
 use crate::permits::Permit;
 
 const FORMAT: u32 = 1;
@@ -84,15 +85,7 @@ impl StateFile {
 }
 
 fn load(path: &Path) -> io::Result<SavedState> {
-    let file = File::options()
-        .read(true)
-        .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
-        .open(path)?;
-    let metadata = file.metadata()?;
-    // The file can open ports, and its directory may be world-writable.
-    if metadata.uid() != nix::unistd::geteuid().as_raw() || metadata.mode() & 0o022 != 0 {
-        return Err(io::Error::other("another user could have written it"));
-    }
+    let file = private_file::open(path)?;
     let state: SavedState = serde_json::from_reader(io::BufReader::new(file.take(MAX_LEN)))?;
     match state.format {
         FORMAT => Ok(state),

@@ -29,6 +29,8 @@ impl Grant {
             user: 0,
             share_key: None,
             owns_address: false,
+            has_shadow: false,
+            keeps_port: false,
         };
         Self {
             holder,

@@ -8,6 +8,18 @@ use usnet_packet::Tuple;
 use super::shape::{Scope, Shape};
 use crate::switch::Link;
 
+/// The terms on which an endpoint makes a claim.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Terms {
+    /// Whether the same user's other endpoints may have the claim too, as with `SO_REUSEPORT`.
+    pub shared: bool,
+    /// Whether the endpoint has shown a kernel socket on the port. The kernel has then let it have
+    /// the port, so the claim goes before a grant for the kernel.
+    pub has_shadow: bool,
+    /// Whether that socket outlives the endpoint, so that connections wait for the next one.
+    pub keeps_port: bool,
+}
+
 /// Who has a claim or a grant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Holder {
@@ -19,6 +31,9 @@ pub struct Holder {
     pub(crate) share_key: Option<u32>,
     /// Whether the address is the holder's own. If not, the claim applies only while the host has it.
     pub(crate) owns_address: bool,
+    /// These two are as in [`Terms`].
+    pub(crate) has_shadow: bool,
+    pub(crate) keeps_port: bool,
 }
 
 impl Holder {
@@ -56,13 +71,23 @@ impl Match<'_> {
     /// peer can therefore steer its flows to one holder.
     #[inline]
     pub(crate) fn pick(self, tuple: &Tuple) -> Holder {
+        match self.holders {
+            [only] => *only,
+            several => self.pick_among(tuple, |_| true).unwrap_or(several[0]),
+        }
+    }
+
+    /// As [`Self::pick`], among the holders that `is_eligible`.
+    pub(crate) fn pick_among(
+        self,
+        tuple: &Tuple,
+        is_eligible: impl Fn(Link) -> bool,
+    ) -> Option<Holder> {
         let weight = |holder: &&Holder| {
             BuildHasherDefault::<DefaultHasher>::default().hash_one((holder.share_key, tuple))
         };
-        match self.holders {
-            [only] => *only,
-            several => *several.iter().max_by_key(weight).unwrap_or(&several[0]),
-        }
+        let eligible = self.holders.iter().filter(|it| is_eligible(it.link));
+        eligible.max_by_key(weight).copied()
     }
 
     #[inline]

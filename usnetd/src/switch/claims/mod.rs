@@ -21,8 +21,8 @@ use crate::permits::Origin;
 use crate::port_map::PortRange;
 use cache::SoleHolderCache;
 pub use grants::{Grant, Grants};
-pub use holder::Holder;
 pub(crate) use holder::Match;
+pub use holder::{Holder, Terms};
 pub use rules::ClaimError;
 use rules::{Quota, adjust_count};
 pub(crate) use shape::Scope;
@@ -70,20 +70,25 @@ impl Claims {
         Ok(())
     }
 
-    /// Returns whether `link` had the claim.
-    pub(super) fn remove(&mut self, claim: &Claim, link: Link) -> bool {
-        let Some(holders) = self.table.get_mut(claim) else {
-            return false;
-        };
-        let Some(holder) = holders.extract_if(.., |holder| holder.link == link).next() else {
-            return false;
-        };
+    /// Returns `link` as the claim's holder, if it had the claim.
+    pub(super) fn remove(&mut self, claim: &Claim, link: Link) -> Option<Holder> {
+        let holders = self.table.get_mut(claim)?;
+        let holder = holders
+            .extract_if(.., |holder| holder.link == link)
+            .next()?;
         if holders.is_empty() {
             self.table.remove(claim);
         }
         self.by_link.get_mut(&link).map(|own| own.remove(claim));
         self.update_counts(claim, holder, -1);
-        true
+        Some(holder)
+    }
+
+    /// The claims of `link` whose kernel sockets outlive it.
+    pub(super) fn kept_by(&self, link: Link) -> impl Iterator<Item = Claim> {
+        let is_keeper = move |holder: &Holder| holder.link == link && holder.keeps_port;
+        let claims = self.by_link.get(&link).into_iter().flatten().copied();
+        claims.filter(move |claim| self.table[claim].iter().any(is_keeper))
     }
 
     /// Removes a link's claims and grants.
@@ -154,6 +159,15 @@ impl Claims {
         })
     }
 
+    /// Whether a grant for the kernel names the tuple's port, even if a claim hides that grant.
+    #[inline]
+    pub(super) fn grants_kernel(&self, tuple: &Tuple) -> bool {
+        let fits = |it: &&Shape| it.scope == Scope::Port && it.ipv4 == tuple.local.is_ipv4();
+        let mut shapes = self.grants.shapes.iter().filter(fits);
+        let found = shapes.find_map(|shape| self.grants.ports.get(shape.claim_for(tuple)));
+        found.is_some_and(|(_, grant)| grant.holder.link == Link::Kernel)
+    }
+
     /// The link that alone holds the tuple's port, for all peers. The local address must be the host's.
     #[inline(always)]
     pub(super) fn sole_holder(&self, tuple: &Tuple) -> Option<Link> {
@@ -187,8 +201,10 @@ impl Claims {
     pub(super) fn source(&self, tuple: &Tuple, found: Match<'_>) -> (PortRange, Option<Origin>) {
         let claim = found.shape.claim_for(tuple);
         match self.grants.ports.get(claim) {
-            Some((range, grant)) => (range, Some(grant.origin)),
-            None => (claim.into(), None),
+            Some((range, grant)) if found.held_by(grant.holder.link).is_some() => {
+                (range, Some(grant.origin))
+            }
+            _ => (claim.into(), None),
         }
     }
 

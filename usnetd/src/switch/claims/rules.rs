@@ -13,13 +13,13 @@ use crate::switch::Link;
 
 const MAX_CLAIMS: usize = 524_288;
 const MAX_CLAIMS_PER_USER: usize = 65_536;
-const MAX_SHARERS: usize = 64;
+const MAX_SHARERS: usize = 256;
 /// A group counts once for each user that has joined it.
 const MAX_GROUPS: usize = 256;
 const MAX_GROUPS_PER_USER: usize = 64;
 
 /// Why an endpoint does not get a claim.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ClaimError {
     /// This link has a claim, a grant or a flow that conflicts with it.
     Conflict(Link),
@@ -70,7 +70,8 @@ pub(super) fn check(claim: &Claim, user: u32) -> Result<(), ClaimError> {
 }
 
 /// Whether two [nested](nested_claims) claims exclude each other. The narrower one may take peers from
-/// the wider one if it is root's or the same user's. Equal claims must both be shared.
+/// the wider one if it is root's or the same user's. Equal claims must both be shared. A claim with a
+/// shadow socket goes before a grant for the kernel, which stays behind it.
 pub(super) fn conflict(
     (claim, holder): (&Claim, &Holder),
     (held, rival): (&Claim, &Holder),
@@ -81,6 +82,7 @@ pub(super) fn conflict(
     let addresses_overlap =
         held.address == claim.address || covers(held, claim, holder) || covers(claim, held, rival);
     let may_coexist = match Shape::of(claim).peers.cmp(&Shape::of(held).peers) {
+        _ if holder.has_shadow && rival.link == Link::Kernel => true,
         Ordering::Less => holder.user == rival.user || holder.user == 0,
         Ordering::Greater => holder.user == rival.user || rival.user == 0,
         Ordering::Equal => holder.shares_with(rival),

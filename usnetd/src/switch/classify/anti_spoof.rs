@@ -100,6 +100,8 @@ fn may_announce(topology: &Topology, id: EndpointId, message: &Neighbour, frame:
     let uses = |address| {
         topology.host.has(address)
             || (claims.owners(address)).any(|owner| owner == Link::Endpoint(id))
+            // It may connect from that address without a claim.
+            || (rights.stack_id.is_some() && rights.may_own(address))
             || (rights.learns_flows && rights.may_own(address) && is_free(topology, id, address))
     };
     // A neighbour advertisement has a source address as well as a target.

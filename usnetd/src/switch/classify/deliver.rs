@@ -3,19 +3,19 @@
 
 use usnet_packet::{IcmpError, Transport};
 
-use super::claimed_ports;
 use super::context::{Context, NextStep, is_syn};
+use super::tracking;
 use crate::switch::table::Slot;
 use crate::switch::verdict::OrDrop;
 use crate::switch::{DropReason, ForwardReason, Link, Verdict};
 
 /// The first match wins: an endpoint's own MAC address, a reply to the kernel's DHCP request, the
-/// packet that an ICMP error quotes, a flow, and the most specific claim.
+/// packet that an ICMP error quotes, a flow, a TCP connection, and the most specific claim.
 #[inline]
 pub(super) fn deliver(cx: &mut Context) -> OrDrop<NextStep> {
     if let Some(to) = cx.interface().endpoint_with_mac(cx.packet.destination_mac) {
         if let Some(slot) = cx.connections.find(&cx.ip.inbound(), cx.at.now) {
-            claimed_ports::receive(cx, slot);
+            tracking::receive(cx, slot);
         }
         return Ok(cx.forward(to, ForwardReason::EndpointMac));
     }
@@ -42,17 +42,23 @@ pub(super) fn deliver(cx: &mut Context) -> OrDrop<NextStep> {
         return Ok(next);
     }
 
+    if slot.is_none()
+        && let Some(next) = tracking::deliver_to_owner(cx)?
+    {
+        return Ok(next);
+    }
+
     // If there still is a flow, the packet is a SYN and the flow is not established.
     let Some(claim) = cx.claim_for(&tuple) else {
         return match slot {
             Some(slot) if !cx.flows.table[slot].is_closed() => Err(DropReason::Unsolicited),
-            _ => claimed_ports::unclaimed(cx),
+            _ => tracking::unclaimed(cx),
         };
     };
     let holder = claim.pick(&tuple);
     cx.validate_for(holder.link)?;
     slot.inspect(|&replaced| cx.flows.remove(replaced));
-    Ok(claimed_ports::deliver(cx, holder))
+    tracking::deliver_by_claim(cx, holder)
 }
 
 /// Delivers a packet to its flow's owner. Returns `None` for a SYN that may replace the flow.
@@ -76,14 +82,16 @@ fn deliver_by_flow(cx: &mut Context, slot: Slot) -> OrDrop<Option<NextStep>> {
     // must hold the port too, or any flow would expose a listening socket.
     let holder = claim.and_then(|claim| claim.held_by(owner));
     let holder = holder.ok_or(DropReason::Unsolicited)?;
-    Ok(Some(claimed_ports::deliver(cx, holder)))
+    tracking::deliver_by_claim(cx, holder).map(Some)
 }
 
 /// The stack that sent the packet which an ICMP error quotes. For a flow, this also checks the quoted
-/// sequence number. The holder of a claim checks that itself.
+/// sequence number. An endpoint with a connection or a claim checks that itself.
 fn sender_of_quoted_packet(cx: &mut Context, error: &IcmpError) -> Option<Link> {
     match cx.find_flow(&error.tuple).map(|slot| &cx.flows.table[slot]) {
         Some(flow) => flow.may_have_caused(error).then_some(flow.owner),
-        None => cx.topology.receiver(cx.at.interface, &error.tuple),
+        None => cx
+            .connections
+            .receiver(&error.tuple, cx.topology, cx.at.interface, cx.at.now),
     }
 }

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use usnet_packet::{Transport, is_interface_local};
 
-use super::claimed_ports;
 use super::context::Context;
+use super::tracking;
 use crate::switch::rate_limit::{UserLimits, Work};
 use crate::switch::topology::{Interface, Topology};
 use crate::switch::verdict::OrDrop;
@@ -45,7 +45,7 @@ impl Flooder {
             (self.targets).extend(cx.interface().claims.group_members(&ip.inbound()));
             let mut members = self.targets[first_member..].iter().copied();
             let endpoint = members.find(|&link| link != Link::Kernel);
-            match endpoint.and_then(|endpoint| claimed_ports::query_multicast(cx, endpoint)) {
+            match endpoint.and_then(|endpoint| tracking::query_multicast(cx, endpoint)) {
                 // The host's DHCP client reads a packet socket, which no input rule filters. So its
                 // replies are not held for the firewall, and endpoints get no copy.
                 Some(_) if cx.is_dhcp_reply() => self.targets.truncate(first_member),

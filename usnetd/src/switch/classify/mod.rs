@@ -6,15 +6,15 @@
 //! |---|---|---|
 //! | A fragment | `fragments` | The rows below, once its datagram is complete |
 //! | From the wire | `slow_path` (impossible addresses) | `deliver` or `flood` |
+//! | A signal, or a segment that a stack returns | `handover` | Another stack |
 //! | From the kernel | `from_kernel` | The wire, `deliver` or `flood` |
 //! | From an endpoint | `anti_spoof` (addresses), `from_endpoint` (ports) | The wire, `deliver` or `flood` |
 //!
 //! `deliver` finds the local stack that a unicast packet is for, and `closed_port` answers if there
-//! is none. A packet on an endpoint's claim also passes `claimed_ports`, which tracks its connection
-//! and consults the host's firewall.
+//! is none. An endpoint's packet also passes `tracking`, which finds its connection and consults the
+//! host's firewall.
 
 mod anti_spoof;
-mod claimed_ports;
 mod closed_port;
 mod context;
 mod deliver;
@@ -23,9 +23,12 @@ mod flood;
 mod fragments;
 mod from_endpoint;
 mod from_kernel;
+mod handover;
 mod slow_path;
+mod tracking;
 
 pub(super) use fast_path::{FastPath, prefetch};
 pub(super) use flood::Flooder;
 pub(super) use fragments::Fragments;
+pub(super) use handover::Handover;
 pub(super) use slow_path::{SlowPath, translate, unparsable};

@@ -2,14 +2,18 @@
 //! rules for the frame's source, and rewrite or replace the frame as they decide.
 
 use usnet_packet::probe::ProbeResult;
+use usnet_packet::signal::{self, SWITCH_MAC};
 use usnet_packet::{Content, Fragment, Frame, Ip, Offload, Packet, Pool, ReassemblyOutcome};
 use usnet_packet::{Transport, Tuple, is_group, nat};
 
 use super::context::{Context, NextStep, is_syn};
 use super::deliver::deliver;
-use super::{Flooder, Fragments, anti_spoof, closed_port, fragments, from_endpoint, from_kernel};
+use super::{
+    Flooder, Fragments, Handover, anti_spoof, closed_port, fragments, from_endpoint, from_kernel,
+};
 use crate::switch::connections::Connections;
 use crate::switch::flows::Flows;
+use crate::switch::parking::Parking;
 use crate::switch::rate_limit::{UserLimits, Work};
 use crate::switch::topology::Topology;
 use crate::switch::verdict::{DropReason, ForwardReason, OrDrop, Verdict};
@@ -25,6 +29,7 @@ pub(crate) struct SlowPath<'a> {
     pub(crate) connections: &'a mut Connections,
     pub(crate) fragments: &'a mut Fragments,
     pub(crate) flooder: &'a mut Flooder,
+    pub(crate) parking: &'a mut Parking,
     pub(crate) limits: &'a mut UserLimits,
     pub(crate) pool: &'a mut Pool,
 }
@@ -45,7 +50,28 @@ impl SlowPath<'_> {
                 Content::Fragment(fragment) => self.fragment(fragment, frame),
                 _ => self.undo_nat_and_apply_rules(&packet, frame),
             },
-            Err(error) => unparsable(from, error.into()),
+            Err(error) => match signal::parse(frame) {
+                Some((signal::Kind::Handover, tuple)) if self.is_from_named_stack() => {
+                    match self.worker.hand_off_flow(tuple.symmetric_hash()) {
+                        Some(worker) => Ok(Verdict::HandOff(worker)),
+                        None => self.handover().signal(&tuple, frame),
+                    }
+                }
+                _ => unparsable(from, error.into()),
+            },
+        }
+    }
+
+    fn is_from_named_stack(&self) -> bool {
+        matches!(self.at.from, Link::Endpoint(id) if self.topology[id].rights.stack_id.is_some())
+    }
+
+    fn handover(&mut self) -> Handover<'_> {
+        Handover {
+            at: self.at,
+            topology: self.topology,
+            connections: self.connections,
+            parking: self.parking,
         }
     }
 
@@ -147,6 +173,11 @@ impl SlowPath<'_> {
             if let Some(count) = anti_spoof::check_offload(packet, frame)? {
                 self.charge(Work::TinySegments, count)?;
             }
+            if let (SWITCH_MAC, Content::Ip(ip)) = (packet.destination_mac, &packet.content)
+                && self.is_from_named_stack()
+            {
+                return self.handover().returned(sender, ip, frame);
+            }
             anti_spoof::check_addresses(self.topology, sender, packet, frame)?;
         }
         match &packet.content {
@@ -212,6 +243,36 @@ impl SlowPath<'_> {
             NextStep::Verdict(verdict) => Ok(verdict),
             NextStep::Translate(nat) => translate(frame, ip, nat),
             NextStep::Orphaned => self.answer(packet, ip, frame),
+            NextStep::Taken => {
+                let taken = signal::build(signal::Kind::Taken, &ip.outbound(), &[], self.pool);
+                self.pool.recycle(std::mem::replace(frame, taken));
+                Ok(Verdict::forward(
+                    at.from,
+                    &ip.outbound(),
+                    ForwardReason::Taken,
+                ))
+            }
+            NextStep::Unclaimed
+                if is_syn(ip)
+                    && host.has(ip.destination)
+                    && self.parking.expects(at.interface, &ip.inbound(), at.now) =>
+            {
+                // A frame that is classified again would not get its NAT a second time.
+                let is_translated = cx
+                    .connections
+                    .conntrack
+                    .translated_tuple(&ip.inbound())
+                    .is_some();
+                let may_wait = from_wire && !is_translated && ip.validate(frame).is_ok();
+                match may_wait
+                    && self
+                        .parking
+                        .park(at.interface, ip.destination_port, frame, at.now)
+                {
+                    true => Ok(Verdict::Parked),
+                    false => Err(DropReason::Unsolicited),
+                }
+            }
             NextStep::Unclaimed if closed_port::deserves_answer(cx) => {
                 ip.validate(frame)?;
                 let limit = &mut self.topology[at.interface].answer_limit;

@@ -1,17 +1,21 @@
-//! One TCP connection or UDP flow on an endpoint's claim: its owner, its state and its timeout.
+//! One TCP connection or UDP flow of an endpoint: its owner, its state and its timeout.
 //!
 //! No packet is dropped for its sequence numbers; the endpoint's stack checks those. They are
 //! tracked to know when the connection ends, and which number a RST must have.
 
 use usnet_packet::{Ip, Mac, TcpFlags, TcpHeader, Tuple, protocol};
 
+use super::owners::Owner;
 use crate::switch::sequence::{later, within};
-use crate::switch::{Arrival, Direction, EndpointId, InterfaceId, Seconds};
+use crate::switch::{Arrival, Direction, InterfaceId, Seconds};
 
 const DAY: Seconds = 24 * 3600;
-/// An idle connection must stay known, so that its peer gets a RST whenever its endpoint dies.
+/// An idle connection must stay known, even a half-closed one: it may have no claim to fall back on.
 const ESTABLISHED_TIMEOUT: Seconds = 365 * DAY;
-const OPENING_OR_CLOSING_TIMEOUT: Seconds = 120;
+/// Also how long a connection from the previous switch waits for its owner to send.
+const OPENING_TIMEOUT: Seconds = 120;
+/// While both ends have closed, and the owner's data is unacknowledged. It is above TCP's longest RTO.
+const LAST_ACK_TIMEOUT: Seconds = 150;
 const UDP_ANSWERED_TIMEOUT: Seconds = 120;
 const UDP_UNANSWERED_TIMEOUT: Seconds = 30;
 const CLOSED_TIMEOUT: Seconds = 30;
@@ -32,18 +36,10 @@ const RESET: u8 = 1 << 4;
 const OUTGOING: u8 = 1 << 5;
 /// The first segment seen from the owner was not a SYN.
 const PICKED_UP: u8 = 1 << 6;
+/// The owner takes it for established: it has sent more than a SYN, or the previous switch says so.
+const CONFIRMED: u8 = 1 << 7;
 const BOTH_SEEN: u8 = OWNER_SEEN | PEER_SEEN;
 const BOTH_FIN: u8 = OWNER_FIN | PEER_FIN;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Owner {
-    Endpoint(EndpointId),
-    /// The first endpoint that holds the port and sends on the connection will become the owner.
-    #[default]
-    Unknown,
-    /// The endpoint has gone, so the peer is to be reset.
-    Dead,
-}
 
 /// The state of the conntrack entry that the connection's probe has left.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,13 +49,15 @@ pub(super) enum ConntrackState {
     Kept,
     /// Deleted because the connection was slow to open, or seemed closed.
     Deleted,
+    /// Deleted because a route or an IPsec policy has banned the peer.
+    Banned,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Connection {
     pub(crate) owner: Owner,
     /// Whose quota the connection counts against.
-    pub(super) user: u32,
+    pub(crate) user: u32,
     pub(super) interface: u8,
     /// The source and destination MAC addresses of the owner's last frame.
     pub(crate) macs: [Mac; 2],
@@ -72,7 +70,9 @@ pub(crate) struct Connection {
     snd_una: u32,
     rcv_nxt: u32,
     flags: u8,
-    is_tcp: bool,
+    pub(super) is_tcp: bool,
+    /// How often it has been handed over since an owner last sent on it.
+    pub(crate) moves: u8,
     /// Whether NAT gives it another tuple on the wire.
     pub(crate) is_translated: bool,
     pub(super) conntrack: ConntrackState,
@@ -86,12 +86,26 @@ impl Connection {
             owner,
             user,
             interface: at.interface.0 as u8,
-            expires: at.now.saturating_add(OPENING_OR_CLOSING_TIMEOUT),
+            expires: at.now.saturating_add(OPENING_TIMEOUT),
             created: at.now,
             admitted: at.now,
             is_tcp: tuple.protocol == protocol::TCP,
             ..Self::default()
         }
+    }
+
+    /// Marks it as a connection that the previous switch has recorded.
+    pub(super) fn restored(self) -> Self {
+        Self {
+            flags: CONFIRMED,
+            ..self
+        }
+    }
+
+    /// Starts over for a SYN that its owner has returned.
+    pub(crate) fn reopen(&mut self, now: Seconds) {
+        (self.flags, self.moves) = (0, self.moves + 1);
+        self.restart_timeout(now);
     }
 
     #[inline]
@@ -104,8 +118,27 @@ impl Connection {
         self.flags & flags == flags
     }
 
+    /// Whether an owner has sent on it, to this switch or to the previous one.
+    pub(crate) fn has_owner_sent(&self) -> bool {
+        self.flags & (OWNER_SEEN | CONFIRMED) != 0
+    }
+
+    /// Whether the peer is known to have used this tuple. An owner alone can make no such entry.
+    pub(crate) fn was_begun_by_peer(&self) -> bool {
+        self.has(PEER_SEEN) || !self.has_owner_sent()
+    }
+
+    pub(crate) fn is_outgoing(&self) -> bool {
+        self.has(OUTGOING)
+    }
+
+    /// Whether it has been handed over, and waits for its port's next listener.
+    pub(crate) fn is_parked(&self) -> bool {
+        self.owner == Owner::Unknown && self.moves > 0
+    }
+
     #[inline]
-    pub(super) fn is_closed(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         self.has(RESET) || self.has(BOTH_FIN)
     }
 
@@ -125,10 +158,26 @@ impl Connection {
         self.is_established() && self.owner != Owner::Dead
     }
 
-    /// Whether it is neither an established TCP connection nor a UDP stream. A flood creates only such.
+    /// Whether it is of the kinds that a peer's flood creates: an incoming TCP connection that is not
+    /// yet established, one that has closed, or a UDP flow that is no stream.
     pub(super) fn is_short_lived(&self) -> bool {
         let is_stream = || self.expires >= self.created + UDP_STREAM_AGE + UDP_ANSWERED_TIMEOUT;
-        !(self.is_established() && (self.is_tcp || is_stream()))
+        match self.is_tcp {
+            true if self.is_closed() => !self.awaits_last_ack(),
+            true => !self.is_established() && self.flags & (OUTGOING | CONFIRMED) == 0,
+            false => !(self.is_established() && is_stream()),
+        }
+    }
+
+    #[inline]
+    fn awaits_last_ack(&self) -> bool {
+        self.has(BOTH_FIN) && !self.has(RESET) && self.snd_una != self.snd_nxt
+    }
+
+    /// Whether a route or an IPsec policy has banned the peer since the firewall last admitted it.
+    #[inline]
+    pub(crate) fn is_banned(&self) -> bool {
+        self.conntrack == ConntrackState::Banned
     }
 
     /// Whether the host's firewall must be asked again about the next packet.
@@ -136,10 +185,11 @@ impl Connection {
     pub(crate) fn needs_new_query(&self, direction: Direction, now: Seconds) -> bool {
         // Without a conntrack entry, an incoming connection would escape rules like `ct count`.
         if self.is_tcp {
-            return (self.conntrack, direction) == (ConntrackState::Deleted, Direction::Inbound)
-                && !self.has(OUTGOING)
-                && !self.is_closed()
-                && self.owner != Owner::Dead;
+            return self.is_banned()
+                || ((self.conntrack, direction) == (ConntrackState::Deleted, Direction::Inbound)
+                    && !self.has(OUTGOING)
+                    && !self.is_closed()
+                    && self.owner != Owner::Dead);
         }
         // In the kernel, the rules see each datagram until the flow is answered. Ask once a second.
         let other_end = match direction {
@@ -173,10 +223,14 @@ impl Connection {
         if segment.flags.has(TcpFlags::SYN) || !self.has(OWNER_SEEN) {
             (self.snd_una, self.snd_nxt) = (segment.sequence, segment.end);
             self.rcv_nxt = segment.acknowledgement;
-            self.flags = OWNER_SEEN
-                | (OUTGOING * u8::from(segment.flags.is_initial_syn()))
-                | (PICKED_UP * u8::from(!segment.flags.has(TcpFlags::SYN)));
+            self.flags = match segment.flags.has(TcpFlags::SYN) {
+                true => OWNER_SEEN | (OUTGOING * u8::from(segment.flags.is_initial_syn())),
+                false => OWNER_SEEN | PICKED_UP | (self.flags & CONFIRMED),
+            };
+        } else if !self.has(PICKED_UP) {
+            self.flags |= CONFIRMED;
         }
+        self.moves = 0;
         self.snd_nxt = later(self.snd_nxt, segment.end);
         self.rcv_nxt = later(self.rcv_nxt, segment.acknowledgement);
         // An owner that keeps sending has ignored the peer's RST.
@@ -227,9 +281,13 @@ impl Connection {
     #[inline]
     pub(super) fn restart_timeout(&mut self, now: Seconds) {
         self.expires = now.saturating_add(match (self.is_tcp, self.has(BOTH_SEEN)) {
-            _ if self.is_closed() || self.owner == Owner::Dead => CLOSED_TIMEOUT,
-            (true, true) if !self.has(OWNER_FIN) => ESTABLISHED_TIMEOUT,
-            (true, _) => OPENING_OR_CLOSING_TIMEOUT,
+            _ if self.owner == Owner::Dead => CLOSED_TIMEOUT,
+            _ if self.awaits_last_ack() => LAST_ACK_TIMEOUT,
+            _ if self.is_closed() => CLOSED_TIMEOUT,
+            (true, true) => ESTABLISHED_TIMEOUT,
+            // The peer need not answer the owner's last segment.
+            (true, false) if self.has(OWNER_SEEN | CONFIRMED) => ESTABLISHED_TIMEOUT,
+            (true, false) => OPENING_TIMEOUT,
             (false, true) => UDP_ANSWERED_TIMEOUT,
             (false, false) => UDP_UNANSWERED_TIMEOUT,
         });
@@ -238,13 +296,13 @@ impl Connection {
     /// Whether the switch must refresh and delete its conntrack entry. An inherited entry may be
     /// that of a kernel socket, until an endpoint sends on the connection.
     pub(super) fn owns_conntrack_entry(&self) -> bool {
-        self.conntrack == ConntrackState::Kept && self.owner != Owner::Unknown
+        self.conntrack == ConntrackState::Kept && (self.owner != Owner::Unknown || self.is_parked())
     }
 
     /// Whether it has been idle for so long that the kernel would have expired its conntrack entry.
     pub(super) fn is_idle_beyond_conntrack(&self, now: Seconds) -> bool {
         let left = self.expires.saturating_sub(now);
-        (OPENING_OR_CLOSING_TIMEOUT + 1..ESTABLISHED_TIMEOUT - CONNTRACK_TIMEOUT).contains(&left)
+        (LAST_ACK_TIMEOUT + 1..ESTABLISHED_TIMEOUT - CONNTRACK_TIMEOUT).contains(&left)
     }
 
     pub(super) fn has_sent_fin(&self) -> bool {

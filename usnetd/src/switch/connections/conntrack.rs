@@ -4,7 +4,8 @@ use std::collections::{HashMap, VecDeque};
 
 use usnet_packet::Tuple;
 
-use super::connection::{Connection, ConntrackState, Owner};
+use super::connection::{Connection, ConntrackState};
+use super::owners::Owner;
 use crate::switch::FirewallEvent::{AddNatAlias, Admit, RemoveNatAlias};
 use crate::switch::FirewallEvent::{DeleteConntrack, RefreshConntrack};
 use crate::switch::table::{Slot, Table};
@@ -99,11 +100,11 @@ impl Conntrack {
         }
         if admission.in_conntrack {
             connection.conntrack = ConntrackState::Kept;
-            if connection.owner != Owner::Unknown {
+            if let Owner::Endpoint(_) | Owner::Dead = connection.owner {
                 self.recent.push_back((slot, now));
             }
             self.expire_half_open(table, now);
-        } else if connection.conntrack == ConntrackState::Deleted {
+        } else if connection.conntrack != ConntrackState::Kept {
             connection.conntrack = ConntrackState::None;
         }
     }

@@ -1,27 +1,33 @@
-//! The connection table: the TCP connections and UDP flows on endpoints' claimed ports.
+//! The connection table: the TCP connections and UDP flows of endpoints.
 //!
 //! It is learned from packets alone, so endpoints send no messages about it and need not be
-//! trusted. It records which flows the host's firewall has admitted, which sharer of a port has
-//! each, and whom to reset when an endpoint dies. Only claims decide who may send and receive.
+//! trusted. A TCP connection belongs to the endpoint that has opened or accepted it until it ends,
+//! whatever becomes of the claims on its port. A UDP flow lasts only as long as its owner's claim.
+//! The table also records what the host's firewall has admitted, and whom to reset when an endpoint
+//! dies.
 
 mod connection;
 mod conntrack;
+mod owners;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ops::Range;
 
-use usnet_control::Claim;
+use usnet_control::{Claim, Protocol};
+use usnet_packet::Tuple;
 use usnet_packet::probe::Kind;
-use usnet_packet::{Tuple, protocol};
 
 use super::table::{Slot, Table};
 use super::topology::Topology;
 use super::{
-    Admission, Arrival, EndpointId, FirewallEvent, InterfaceId, Link, Seconds, Translation,
+    Admission, Arrival, EndpointId, FirewallEvent, InterfaceId, Link, Seconds, Stack, Translation,
 };
+pub(crate) use connection::Connection;
 use connection::ConntrackState;
-pub(crate) use connection::{Connection, Owner};
 use conntrack::Conntrack;
+pub(crate) use owners::Owner;
+pub use owners::OwnerStore;
+use owners::Owners;
 
 /// One user's [short-lived](Connection::is_short_lived) connections get 1/16 of the table.
 const SHORT_LIVED_SHARE: usize = 16;
@@ -54,14 +60,15 @@ pub struct Connections {
     pub(super) table: Table<Connection>,
     /// A user other than root gets at most half of the capacity.
     capacity: usize,
-    by_port: BTreeSet<(u16, Slot)>,
+    udp_by_port: BTreeSet<(u16, Slot)>,
     by_user: BTreeMap<u32, Usage>,
     last_ticket: u16,
     pub(super) conntrack: Conntrack,
-    /// The connections of dead endpoints that are due for a RST now.
-    resets: Vec<Tuple>,
-    /// Those that are due for one later, each with its time.
-    delayed_resets: VecDeque<(Tuple, Seconds)>,
+    owners: Owners,
+    /// When to reset the peers of dead endpoints, and of handovers that nobody may have taken up.
+    resets: BTreeSet<(Seconds, Tuple)>,
+    /// Each handover's time in `resets`.
+    adoption_deadlines: HashMap<Tuple, Seconds>,
 }
 
 impl Connections {
@@ -69,13 +76,44 @@ impl Connections {
         Self {
             table: Table::new(capacity),
             capacity,
-            by_port: BTreeSet::new(),
+            udp_by_port: BTreeSet::new(),
             by_user: BTreeMap::new(),
             last_ticket: 0,
             conntrack: Conntrack::default(),
-            resets: Vec::new(),
-            delayed_resets: VecDeque::new(),
+            owners: Owners::default(),
+            resets: BTreeSet::new(),
+            adoption_deadlines: HashMap::new(),
         }
+    }
+
+    /// From now on, records the owner of each TCP connection in `store`.
+    pub fn record_owners_in(&mut self, store: Box<dyn OwnerStore>) {
+        self.owners.store = Some(store);
+    }
+
+    /// Adds a TCP connection that the previous switch has recorded. It is kept for `stack`.
+    pub fn restore(&mut self, tuple: Tuple, stack: Stack, now: Seconds) {
+        let (at, owner) = (
+            Arrival::new(InterfaceId(0), Link::Nic, now),
+            self.owners.awaiting(stack),
+        );
+        if let Some(slot) = self.add(
+            tuple,
+            Connection::new(&tuple, owner, stack.user, at).restored(),
+        ) {
+            self.owners.record(slot, Some((&tuple, stack)));
+        }
+    }
+
+    /// The endpoint on this interface that owns the connection, if that is attached.
+    #[inline]
+    pub(crate) fn owner(
+        &self,
+        slot: Slot,
+        topology: &Topology,
+        on: InterfaceId,
+    ) -> Option<EndpointId> {
+        self.owners.endpoint(self.table[slot].owner, topology, on)
     }
 
     /// The number of connections, including expired ones that have not been swept.
@@ -111,6 +149,22 @@ impl Connections {
         (connection.expires > now).then_some(slot)
     }
 
+    /// The link that gets a segment in mid-stream, or a datagram, if no flow has this tuple.
+    pub fn receiver(
+        &self,
+        tuple: &Tuple,
+        topology: &Topology,
+        on: InterfaceId,
+        now: Seconds,
+    ) -> Option<Link> {
+        let owner = self
+            .find(tuple, now)
+            .and_then(|slot| self.owner(slot, topology, on));
+        owner
+            .map(Link::Endpoint)
+            .or_else(|| topology.receiver(on, tuple))
+    }
+
     pub(crate) fn is_established(&self, tuple: &Tuple, now: Seconds) -> bool {
         (self.find(tuple, now)).is_some_and(|slot| self.table[slot].is_established())
     }
@@ -133,18 +187,23 @@ impl Connections {
             self.evict(user)?;
         }
         let slot = self.table.insert(tuple, connection);
-        self.by_port.insert((tuple.local_port, slot));
+        self.udp_by_port
+            .extend((!connection.is_tcp).then_some((tuple.local_port, slot)));
         self.by_user.entry(user).or_default().count += 1;
         self.enqueue_short_lived(slot);
         Some(slot)
     }
 
-    /// Adds a connection that an earlier daemon admitted, and that conntrack still has.
+    /// Notes that an earlier daemon admitted a connection, and that conntrack still has it.
     pub(crate) fn inherit(&mut self, tuple: Tuple, wire: Tuple, now: Seconds) {
         let at = Arrival::new(InterfaceId(0), Link::Nic, now);
-        if self.find(&tuple, now).is_none()
-            && let Some(slot) = self.add(tuple, Connection::new(&tuple, Owner::Unknown, 0, at))
-        {
+        let slot = match self.find(&tuple, now) {
+            Some(slot) => {
+                Some(slot).filter(|&it| matches!(self.table[it].owner, Owner::Awaited(_)))
+            }
+            None => self.add(tuple, Connection::new(&tuple, Owner::Unknown, 0, at)),
+        };
+        if let Some(slot) = slot {
             let next_hop = None;
             let admission = Admission {
                 tuple,
@@ -202,8 +261,12 @@ impl Connections {
     }
 
     /// Gives a connection to an endpoint, and moves it to the quota of that endpoint's user.
-    pub(crate) fn assign(&mut self, slot: Slot, owner: EndpointId, user: u32, on: InterfaceId) {
-        let connection = &mut self.table[slot];
+    pub(crate) fn assign(&mut self, slot: Slot, owner: EndpointId, topology: &Topology) {
+        let (on, rights) = (topology[owner].interface, &topology[owner].rights);
+        if let Some((tuple, _)) = self.table.get(slot).filter(|(_, it)| it.is_tcp) {
+            self.owners.record(slot, Some(tuple).zip(rights.stack()));
+        }
+        let (connection, user) = (&mut self.table[slot], rights.user);
         (connection.owner, connection.interface) = (Owner::Endpoint(owner), on.0 as u8);
         let previous = std::mem::replace(&mut connection.user, user);
         if previous != user {
@@ -220,113 +283,181 @@ impl Connections {
         }
     }
 
-    /// Removes a connection, so that the host's firewall is asked about its next packet.
-    pub(crate) fn forget(&mut self, tuple: &Tuple, now: Seconds) {
-        self.find(tuple, now).inspect(|&slot| self.remove(slot));
+    /// Makes the host's firewall be asked about each of the connection's packets, until it admits one.
+    pub(crate) fn ban(&mut self, tuple: &Tuple, now: Seconds) {
+        match self.find(tuple, now) {
+            Some(slot) if self.table[slot].is_tcp => {
+                self.conntrack.delete_entry(&mut self.table[slot], tuple);
+                self.table[slot].conntrack = ConntrackState::Banned;
+            }
+            slot => slot.into_iter().for_each(|slot| self.remove(slot)),
+        }
     }
 
-    fn remove(&mut self, slot: Slot) {
+    pub(crate) fn remove(&mut self, slot: Slot) {
         if let Some((tuple, mut connection)) = self.table.remove(slot) {
             self.conntrack.delete_entry(&mut connection, &tuple);
             if connection.is_translated {
                 self.conntrack.end_translation(&tuple);
             }
-            self.by_port.remove(&(tuple.local_port, slot));
+            match connection.is_tcp {
+                true => self.owners.record(slot, None),
+                false => _ = self.udp_by_port.remove(&(tuple.local_port, slot)),
+            }
             self.release_quota(connection.user);
         }
     }
 
-    /// Removes the connections whose owner has lost the port, and spreads UDP flows over the port's
-    /// current sharers. `claim` is the claim that has changed, or `None` if the grants have.
-    pub(crate) fn reconcile(
-        &mut self,
-        topology: &Topology,
-        on: InterfaceId,
-        claim: Option<&Claim>,
-    ) {
-        for (slot, tuple) in self.candidates(claim) {
-            let connection = &self.table[slot];
-            let Owner::Endpoint(owner) = connection.owner else {
-                continue;
-            };
-            // An endpoint with its own MAC address needs no claims.
-            let has_own_mac = topology[on].endpoint_with_mac(connection.macs[0]).is_some();
-            if connection.interface() != on || has_own_mac {
-                continue;
+    /// Follows a change to a claim: removes the UDP flows on its port whose owner has lost it, and
+    /// spreads the rest over its current sharers.
+    pub(crate) fn reconcile_claim(&mut self, topology: &Topology, on: InterfaceId, claim: &Claim) {
+        if ![Protocol::UDP, Protocol::ANY].contains(&claim.protocol) {
+            return;
+        }
+        let slots = match (single_tuple(claim), claim.port) {
+            (Some(tuple), _) => Vec::from_iter(self.find(&tuple, 0)),
+            (_, port) => {
+                let from_port = self.udp_by_port.range((port.unwrap_or(0), Slot::at(0))..);
+                let on_port = from_port.take_while(|it| port.is_none_or(|port| port == it.0));
+                on_port.map(|&(_, slot)| slot).collect()
             }
-            let held = topology.claim_for(on, &tuple);
-            match held.filter(|held| held.held_by(Link::Endpoint(owner)).is_some()) {
-                None => self.remove(slot),
-                Some(held) if tuple.protocol == protocol::UDP => {
-                    let holder = held.pick(&tuple);
-                    if let Link::Endpoint(id) = holder.link {
-                        self.assign(slot, id, holder.user, on);
-                    }
-                }
-                Some(_) => {}
-            }
+        };
+        slots
+            .into_iter()
+            .for_each(|slot| self.reconcile(slot, topology, on));
+    }
+
+    /// The same for all ports, after a change to the grants. The operator may have taken a port away
+    /// from an endpoint, so TCP connections end too, but for the open ones of named stacks.
+    pub(crate) fn reconcile_grants(&mut self, topology: &Topology, on: InterfaceId) {
+        let stays = |it: &Connection| {
+            let is_named =
+                matches!(it.owner, Owner::Endpoint(id) if topology[id].rights.stack_id.is_some());
+            it.is_tcp && is_named && it.has_owner_sent()
+        };
+        let doubtful = self.table.iter().filter(|(_, tuple, it)| {
+            !stays(it)
+                || (it.is_outgoing() && !it.is_live() && topology.is_open_to_kernel(on, tuple))
+        });
+        for slot in Vec::from_iter(doubtful.map(|(slot, ..)| slot)) {
+            self.reconcile(slot, topology, on);
         }
     }
 
-    /// A superset of the connections that `claim` covers. Without a claim, all connections.
-    fn candidates(&self, claim: Option<&Claim>) -> Vec<(Slot, Tuple)> {
-        if let Some(tuple) = claim.and_then(single_tuple) {
-            return Vec::from_iter(self.find(&tuple, 0).map(|slot| (slot, tuple)));
+    fn reconcile(&mut self, slot: Slot, topology: &Topology, on: InterfaceId) {
+        let Some((
+            &tuple,
+            &connection @ Connection {
+                owner: Owner::Endpoint(owner),
+                ..
+            },
+        )) = self.table.get(slot)
+        else {
+            return;
+        };
+        // An endpoint with its own MAC address needs no claims.
+        let has_own_mac = topology[on].endpoint_with_mac(connection.macs[0]).is_some();
+        if connection.interface() != on || has_own_mac {
+            return;
         }
-        let port = claim.and_then(|claim| claim.port);
-        let from_port = self.by_port.range((port.unwrap_or(0), Slot::at(0))..);
-        let slots = from_port.take_while(|(local, _)| port.is_none_or(|port| port == *local));
-        Vec::from_iter(slots.filter_map(|&(_, slot)| Some((slot, *self.table.get(slot)?.0))))
+        let held = topology.claim_for(on, &tuple);
+        match held.filter(|held| held.held_by(Link::Endpoint(owner)).is_some()) {
+            None => self.remove(slot),
+            Some(held)
+                if !connection.is_tcp
+                    && let Link::Endpoint(id) = held.pick(&tuple).link =>
+            {
+                self.assign(slot, id, topology)
+            }
+            Some(_) => {}
+        }
     }
 
-    fn owned_by(&self, id: EndpointId) -> Vec<(Slot, Tuple)> {
+    fn owned_by(&self, id: EndpointId) -> Vec<Slot> {
         let all = self.table.iter();
         let owned = all.filter(|(_, _, connection)| connection.owner == Owner::Endpoint(id));
-        owned.map(|(slot, &tuple, _)| (slot, tuple)).collect()
+        owned.map(|(slot, ..)| slot).collect()
     }
 
-    /// Leaves an endpoint's connections to whoever sends on them next.
-    pub(crate) fn disown(&mut self, id: EndpointId) {
-        for (slot, _) in self.owned_by(id) {
-            self.table[slot].owner = Owner::Unknown;
-        }
-    }
-
-    /// Schedules RSTs for the peers of a dead endpoint: one now, and another 1 s later in case the first
-    /// is lost. After a FIN only the later RST is sent, since the ACK for the FIN may be on its way.
-    pub(crate) fn orphan(&mut self, id: EndpointId, now: Seconds) {
-        for (slot, tuple) in self.owned_by(id) {
+    /// Keeps an endpoint's connections for its `stack`, or else for whoever sends on them next.
+    pub(crate) fn disown(&mut self, id: EndpointId, stack: Option<Stack>) {
+        let heir = stack.map_or(Owner::Unknown, |stack| self.owners.awaiting(stack));
+        for slot in self.owned_by(id) {
             let connection = &mut self.table[slot];
-            if !connection.leaves_peer_waiting() {
-                self.remove(slot);
-                continue;
-            }
-            connection.owner = Owner::Dead;
-            connection.restart_timeout(now);
-            if !connection.has_sent_fin() {
-                self.resets.push(tuple);
-            }
-            self.delayed_resets.push_back((tuple, now + 1));
-            self.conntrack.delete_entry(connection, &tuple);
+            connection.owner = if connection.is_tcp {
+                heir
+            } else {
+                Owner::Unknown
+            };
         }
+    }
+
+    /// [Aborts](Self::abort) the connections of a dead endpoint.
+    pub(crate) fn orphan(&mut self, id: EndpointId, now: Seconds) {
+        for slot in self.owned_by(id) {
+            self.abort(slot, now);
+        }
+    }
+
+    /// Schedules RSTs for the peer: one now, and another 1 s later in case the first is lost. After a
+    /// FIN only the later RST is sent, since the ACK for the FIN may be on its way.
+    pub(crate) fn abort(&mut self, slot: Slot, now: Seconds) {
+        let Some((&tuple, _)) = self
+            .table
+            .get(slot)
+            .filter(|(_, it)| it.leaves_peer_waiting())
+        else {
+            return self.remove(slot);
+        };
+        let connection = &mut self.table[slot];
+        (connection.owner, connection.moves) = (Owner::Dead, 0);
+        connection.restart_timeout(now);
+        self.resets
+            .extend((!connection.has_sent_fin()).then_some((now, tuple)));
+        self.resets.insert((now + 1, tuple));
+        self.conntrack.delete_entry(connection, &tuple);
+        self.owners.record(slot, None);
+    }
+
+    /// Aborts a connection that has been handed over, unless a new owner sends on it by `deadline`.
+    pub(crate) fn await_adoption(&mut self, slot: Slot, deadline: Seconds) {
+        self.table[slot].moves = self.table[slot].moves.saturating_add(1);
+        if let Some((&tuple, _)) = self.table.get(slot)
+            && self.adoption_deadlines.len() < self.capacity
+        {
+            if let Some(earlier) = self.adoption_deadlines.insert(tuple, deadline) {
+                self.resets.remove(&(earlier, tuple));
+            }
+            self.resets.insert((deadline, tuple));
+        }
+    }
+
+    /// As [`Self::await_adoption`], when there is no new owner yet.
+    pub(crate) fn park(&mut self, slot: Slot, deadline: Seconds) {
+        self.table[slot].owner = Owner::Unknown;
+        self.owners.record(slot, None);
+        self.await_adoption(slot, deadline);
     }
 
     #[inline]
     pub(crate) fn has_resets_due(&self, now: Seconds) -> bool {
-        let next = self.delayed_resets.front();
-        !self.resets.is_empty() || next.is_some_and(|&(_, due)| due <= now)
+        self.resets.first().is_some_and(|&(due, _)| due <= now)
     }
 
     pub(crate) fn next_to_reset(&mut self, now: Seconds) -> Option<(Tuple, Connection)> {
-        loop {
-            let delayed = || Some(self.delayed_resets.pop_front_if(|next| next.1 <= now)?.0);
-            let tuple = self.resets.pop().or_else(delayed)?;
-            if let Some((_, &connection)) = self.table.find(&tuple, Connection::leaves_peer_waiting)
-                && connection.owner == Owner::Dead
-            {
-                return Some((tuple, connection));
+        while self.has_resets_due(now) {
+            let (due, tuple) = self.resets.pop_first()?;
+            let is_adoption = self.adoption_deadlines.get(&tuple) == Some(&due);
+            if is_adoption {
+                self.adoption_deadlines.remove(&tuple);
+            }
+            match self.table.find(&tuple, Connection::leaves_peer_waiting) {
+                Some((_, &dead)) if dead.owner == Owner::Dead => return Some((tuple, dead)),
+                Some((slot, moved)) if is_adoption && moved.moves > 0 => self.abort(slot, now),
+                _ => {}
             }
         }
+        None
     }
 
     /// Frees the expired connections in the next part of the table.

@@ -33,6 +33,8 @@ pub struct KernelConnection {
     pub timeout: Seconds,
     /// Whether it ends at a socket of the host, and not in a container behind NAT.
     pub has_socket: bool,
+    /// Whether it is in TIME-WAIT, so that another stack may be using its tuple by now.
+    pub is_time_wait: bool,
 }
 
 #[derive(Debug)]

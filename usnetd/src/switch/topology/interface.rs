@@ -4,14 +4,14 @@
 //! the kernel's connections are still being reported. During this *grace period* a packet without
 //! a flow or claim may yet have an owner, so the switch is slow to answer it with a RST.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use usnet_packet::{Dhcp, Mac};
 
 use crate::switch::rate_limit::AnswerLimit;
-use crate::switch::{Claims, EndpointId, Grants, Link, Seconds};
+use crate::switch::{Claims, EndpointId, Grants, Link, Seconds, Stack};
 
 const GRACE_PERIOD: Seconds = 5;
 /// How long a DHCP request lets replies in. Clients retransmit sooner.
@@ -59,6 +59,8 @@ pub struct Interface {
     /// At most one for each endpoint.
     endpoint_macs: Vec<(Mac, EndpointId)>,
     pub endpoints: Vec<EndpointId>,
+    /// The latest endpoint of each stack that has named itself.
+    pub(crate) stacks: BTreeMap<Stack, EndpointId>,
     pub(crate) claims: Claims,
     pub(crate) answer_limit: AnswerLimit,
     grace_period_start: Seconds,
@@ -129,6 +131,7 @@ impl Interface {
         self.claims.remove_all(link);
         self.remove_endpoint_mac(id);
         self.endpoints.retain(|&other| other != id);
+        self.stacks.retain(|_, other| *other != id);
         self.earlier_endpoints.retain(|&other| other != id);
     }
 

@@ -5,14 +5,17 @@ mod addresses;
 mod interface;
 
 use std::net::IpAddr;
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, RangeInclusive};
 
 use usnet_control::Claim;
+use usnet_packet::host::DEFAULT_EPHEMERAL_PORTS;
 use usnet_packet::probe::Kind;
 use usnet_packet::{Cidr, Tuple, is_peer};
 
-use super::claims::{ClaimError, Holder, Match};
-use super::{Direction, EndpointId, EndpointMac, FirewallQuery, InterfaceId, Link, Seconds};
+use super::claims::{ClaimError, Holder, Match, Terms};
+use super::{
+    Arrival, Direction, EndpointId, EndpointMac, FirewallQuery, InterfaceId, Link, Seconds, Stack,
+};
 use addresses::HostAddresses;
 pub(crate) use interface::{Interface, OwnAddress};
 
@@ -38,6 +41,9 @@ pub struct Rights {
     pub learns_flows: bool,
     /// The IP addresses that the operator lets it use as its own.
     pub addresses: Vec<Cidr>,
+    /// The number by which its stack has named itself. With one, it exchanges signals with the
+    /// switch, and may connect from ephemeral ports without a claim.
+    pub stack_id: Option<u64>,
 }
 
 impl Rights {
@@ -49,7 +55,13 @@ impl Rights {
             process: 0,
             learns_flows: false,
             addresses: Vec::new(),
+            stack_id: None,
         }
+    }
+
+    pub(crate) fn stack(&self) -> Option<Stack> {
+        let user = self.user;
+        self.stack_id.map(|id| Stack { user, id })
     }
 
     /// Whether the endpoint may use an address that is not the host's.
@@ -59,7 +71,7 @@ impl Rights {
 }
 
 /// Indexed by [`InterfaceId`] and by [`EndpointId`].
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Topology {
     /// Whether the kernel may send and receive at all.
     pub(crate) kernel_enabled: bool,
@@ -69,6 +81,8 @@ pub struct Topology {
     pub is_silent: bool,
     /// The IP addresses that the kernel and the endpoints share.
     pub host: HostAddresses,
+    /// The host's `ip_local_port_range`.
+    pub ephemeral_ports: RangeInclusive<u16>,
     interfaces: Vec<Interface>,
     endpoints: Vec<Option<Endpoint>>,
     /// An endpoint's MAC address that this worker has learned, and not yet announced to the others.
@@ -79,8 +93,13 @@ impl Topology {
     pub(crate) fn new(kernel_enabled: bool, is_silent: bool) -> Self {
         Self {
             kernel_enabled,
+            has_firewall: false,
             is_silent,
-            ..Self::default()
+            host: HostAddresses::default(),
+            ephemeral_ports: DEFAULT_EPHEMERAL_PORTS,
+            interfaces: Vec::new(),
+            endpoints: Vec::new(),
+            learned_mac: None,
         }
     }
 
@@ -110,8 +129,9 @@ impl Topology {
             self.endpoints.push(None);
             self.endpoints.len() - 1
         });
-        self.endpoints[index] = Some(Endpoint { interface, rights });
         let id = EndpointId(index as u16);
+        self[interface].stacks.extend(rights.stack().zip(Some(id)));
+        self.endpoints[index] = Some(Endpoint { interface, rights });
         self[interface].endpoints.push(id);
         id
     }
@@ -128,9 +148,11 @@ impl Topology {
         self.endpoints[usize::from(id.0)] = Some(Endpoint { interface, rights });
     }
 
-    pub(crate) fn endpoints_of_other_users(&self, user: u32) -> impl Iterator<Item = EndpointId> {
+    /// The endpoints of other users than `user` that may have flows.
+    pub(crate) fn others_with_flows(&self, user: u32) -> impl Iterator<Item = EndpointId> {
+        let is_other = move |it: &Endpoint| it.rights.learns_flows && it.rights.user != user;
         let numbered = (0..).map(EndpointId).zip(&self.endpoints);
-        numbered.filter_map(move |(id, slot)| (slot.as_ref()?.rights.user != user).then_some(id))
+        numbered.filter_map(move |(id, slot)| slot.as_ref().is_some_and(is_other).then_some(id))
     }
 
     /// The user whose limits a link's frames count against: root, unless it is an endpoint.
@@ -151,6 +173,44 @@ impl Topology {
     /// The link that gets a new flow with this tuple, according to the claims.
     pub(crate) fn receiver(&self, interface: InterfaceId, tuple: &Tuple) -> Option<Link> {
         Some(self.claim_for(interface, tuple)?.pick(tuple).link)
+    }
+
+    /// As [`Self::receiver`], if `at.from` had no claim. Only links that `is_eligible` count.
+    pub(crate) fn successor(
+        &self,
+        at: Arrival,
+        tuple: &Tuple,
+        is_eligible: impl Fn(Link) -> bool,
+    ) -> Option<Link> {
+        let is_candidate = |link| link != at.from && is_eligible(link);
+        let mut claims = self[at.interface]
+            .claims
+            .covering(tuple, self.host.has(tuple.local));
+        let kernel = || {
+            self.is_open_to_kernel(at.interface, tuple)
+                .then_some(Link::Kernel)
+        };
+        let found = claims.find_map(|claim| claim.pick_among(tuple, is_candidate));
+        found
+            .map(|it| it.link)
+            .or_else(|| kernel().filter(|&it| is_candidate(it)))
+    }
+
+    /// Whether the operator has opened this very port to the kernel, whoever has claimed it since.
+    #[inline]
+    pub(crate) fn is_open_to_kernel(&self, interface: InterfaceId, tuple: &Tuple) -> bool {
+        self[interface].claims.grants_kernel(tuple) && self.host.has(tuple.local)
+    }
+
+    /// Whether `holder` has a port that is also open to the kernel, which may still have connections there.
+    #[inline]
+    pub(crate) fn hides_kernel(
+        &self,
+        interface: InterfaceId,
+        holder: &Holder,
+        tuple: &Tuple,
+    ) -> bool {
+        holder.has_shadow && self.is_open_to_kernel(interface, tuple)
     }
 
     /// The query about a new flow, which `endpoint` sends or would receive. `None` if the host's
@@ -177,16 +237,19 @@ impl Topology {
             kind,
             credentials: rights.map(|rights| (rights.user, rights.group)),
             sender_verified: false,
+            is_open_to_kernel: false,
         })
     }
 
     /// Builds the [`Holder`] for a claim that an endpoint asks for.
-    pub(crate) fn holder(&self, id: EndpointId, claim: &Claim, shared: bool) -> Holder {
+    pub(crate) fn holder(&self, id: EndpointId, claim: &Claim, terms: Terms) -> Holder {
         let (rights, address) = (&self[id].rights, claim.address);
         Holder {
             link: Link::Endpoint(id),
             user: rights.user,
-            share_key: shared.then_some(rights.process),
+            share_key: terms.shared.then_some(rights.process),
+            has_shadow: terms.has_shadow,
+            keeps_port: terms.keeps_port && terms.has_shadow,
             owns_address: is_peer(address) && !self.host.has(address) && rights.may_own(address),
         }
     }

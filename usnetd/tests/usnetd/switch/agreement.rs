@@ -125,8 +125,21 @@ fn run(seed: u64) -> [usize; 4] {
                 let payload = &[0; 24][..if matches!(kind, Kind::Tcp(_)) { 0 } else { 24 }];
                 let frame = Sample { kind, ..sample }.payload(payload).frame();
                 let ip = parse_ip(&frame);
-                // The model does not know which of the services' connections are open.
-                if from == Link::Kernel && case.switch.connections.is_live(&ip.outbound(), case.now)
+                // The model does not know the services' connections: which are open, and which have
+                // outlived their claims. `ownership.rs` tests those.
+                let tuple = if from == Link::Nic {
+                    ip.inbound()
+                } else {
+                    ip.outbound()
+                };
+                let switch = &case.switch;
+                let receiver =
+                    switch
+                        .connections
+                        .receiver(&tuple, &switch.topology, WIRE, case.now);
+                if (from == Link::Kernel && switch.connections.is_live(&tuple, case.now))
+                    || (matches!(kind, Kind::Tcp(_))
+                        && receiver != model.holder(&tuple).map(|it| it.1))
                 {
                     continue;
                 }

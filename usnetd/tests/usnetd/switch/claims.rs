@@ -25,8 +25,8 @@ fn a_wildcard_claim_covers_the_hosts_own_addresses_until_it_is_released() {
         for sample in [routed, overheard, case.exchange(80, Kind::Udp)[1].clone()] {
             assert_eq!(case.arrives(&sample), UNSOLICITED);
         }
-        assert!(!case.switch.release(id(BOB), &tcp(case.any, 80)));
-        assert!(case.switch.release(id(ALICE), &tcp(case.any, 80)));
+        assert!(!case.switch.release(id(BOB), &tcp(case.any, 80), case.now));
+        assert!(case.switch.release(id(ALICE), &tcp(case.any, 80), case.now));
         assert_eq!(case.wire(80, SYN), UNSOLICITED);
     });
 }
@@ -199,17 +199,17 @@ fn a_shared_port_is_split_by_flow_and_a_connection_stays_where_it_is() {
             sample.from.set_port(port);
             case.arrives(&sample).unwrap()
         });
-        case.switch.claim(id(ALICE), claim, true).unwrap();
+        case.switch.claim(id(ALICE), claim, SHARED).unwrap();
         assert!((1..=10).all(|port| from(&mut case, port, ACK) == ALICE));
         assert_eq!(
-            case.switch.claim(id(BOB), claim, true),
+            case.switch.claim(id(BOB), claim, SHARED),
             Err(ClaimError::Conflict(ALICE))
         );
         assert_eq!(
             case.try_claim(ALICE_TOO, claim),
             Err(ClaimError::Conflict(ALICE))
         );
-        case.switch.claim(id(ALICE_TOO), claim, true).unwrap();
+        case.switch.claim(id(ALICE_TOO), claim, SHARED).unwrap();
 
         assert!((1..=10).all(|port| from(&mut case, port, ACK) == ALICE));
         let shares: Vec<_> = (1000..2000)
@@ -231,14 +231,14 @@ fn after_a_restart_no_sharer_resets_the_connections_of_another() {
     for_both_versions(|mut case| {
         case.switch.topology[WIRE].take_over(true, case.now);
         case.switch
-            .claim(id(ALICE), tcp(case.any, 80), true)
+            .claim(id(ALICE), tcp(case.any, 80), SHARED)
             .unwrap();
         assert_eq!(
             (case.wire(80, ACK), case.send(ALICE, 80, RST)),
             (Ok(ALICE), UNSOLICITED)
         );
         case.switch
-            .claim(id(ALICE_TOO), tcp(case.any, 80), true)
+            .claim(id(ALICE_TOO), tcp(case.any, 80), SHARED)
             .unwrap();
         assert_eq!(
             (case.send(ALICE_TOO, 80, ACK), case.wire(80, ACK)),
@@ -251,9 +251,9 @@ fn after_a_restart_no_sharer_resets_the_connections_of_another() {
 fn no_flow_and_no_other_interface_is_a_way_to_another_users_port() {
     for_both_versions(|mut case| {
         let claim = tcp(case.any, 80);
-        case.switch.claim(id(BOB), claim, true).unwrap();
+        case.switch.claim(id(BOB), claim, SHARED).unwrap();
         case.send(BOB, 80, SYN).unwrap();
-        case.switch.release(id(BOB), &claim);
+        case.switch.release(id(BOB), &claim, case.now);
         case.claim(ALICE, claim);
         assert_eq!(
             (case.send(BOB, 80, SYN), case.wire(80, SYN)),
@@ -266,24 +266,29 @@ fn no_flow_and_no_other_interface_is_a_way_to_another_users_port() {
                 .switch
                 .topology
                 .attach(InterfaceId(1), Rights::of(user));
-            assert_eq!(case.switch.claim(there, claim, false), expected);
+            assert_eq!(
+                case.switch.claim(there, claim, Default::default()),
+                expected
+            );
         }
     });
 }
 
 #[test]
-fn a_user_joins_64_groups_and_64_endpoints_share_a_claim() {
+fn a_user_joins_64_groups_and_256_endpoints_share_a_claim() {
     let [mut case, _] = cases();
     let joined = (1..100).filter(|&last| {
         case.try_claim(ALICE, udp([233, 252, 0, last].into(), 1))
             .is_ok()
     });
     assert_eq!(joined.count(), 64);
-    let shared = (0..100).filter(|_| {
+    let shared = (0..300).filter(|_| {
         let endpoint = case.switch.topology.attach(WIRE, Rights::of(0));
-        case.switch.claim(endpoint, tcp(case.any, 80), true).is_ok()
+        case.switch
+            .claim(endpoint, tcp(case.any, 80), SHARED)
+            .is_ok()
     });
-    assert_eq!(shared.count(), 64);
+    assert_eq!(shared.count(), 256);
 }
 
 #[test]
@@ -294,7 +299,7 @@ fn all_who_share_a_udp_port_may_send_from_it_whoever_has_narrowed_their_claim() 
             ..case.narrowed(5000)
         };
         for (link, claim) in [(ALICE, udp(case.any, 5000)), (ALICE_TOO, narrowed)] {
-            case.switch.claim(id(link), claim, true).unwrap();
+            case.switch.claim(id(link), claim, SHARED).unwrap();
         }
         let [out, back] = case.exchange(5000, Kind::Udp);
         assert_eq!(case.arrives(&back), Ok(ALICE_TOO));
@@ -304,7 +309,7 @@ fn all_who_share_a_udp_port_may_send_from_it_whoever_has_narrowed_their_claim() 
         );
 
         case.switch
-            .claim(id(ALICE), udp(case.any, 5001), true)
+            .claim(id(ALICE), udp(case.any, 5001), SHARED)
             .unwrap();
         case.switch
             .claim(
@@ -313,7 +318,7 @@ fn all_who_share_a_udp_port_may_send_from_it_whoever_has_narrowed_their_claim() 
                     port: Some(5001),
                     ..narrowed
                 },
-                true,
+                SHARED,
             )
             .unwrap();
         assert_eq!(

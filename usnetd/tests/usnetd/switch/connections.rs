@@ -115,17 +115,26 @@ fn a_user_has_half_the_table_and_further_connections_still_work() {
 }
 
 #[test]
-fn a_connection_ends_with_its_claim_and_outlives_a_wider_one() {
+fn a_connection_outlives_its_claim_and_stays_with_its_owner() {
     for_both_versions(|mut case| {
         case.alice_serves();
-        case.claim(ALICE, case.narrowed(80));
-        case.switch.release(id(ALICE), &tcp(case.any, 80));
-        assert_eq!(case.switch.connections.count(), 1);
-        case.switch.release(id(ALICE), &case.narrowed(80));
+        case.switch.release(id(ALICE), &tcp(case.any, 80), case.now);
+        case.claim(BOB, tcp(case.any, 80));
         assert_eq!(
             (case.wire(80, ACK), case.send(ALICE, 80, ACK)),
-            (UNSOLICITED, SPOOFED)
+            (Ok(ALICE), OUT)
         );
+        assert_eq!(
+            [ACK, RST, SYN].map(|flags| case.send(BOB, 80, flags)),
+            [SPOOFED; 3]
+        );
+        // Alice may answer a SYN with a challenge ACK, but may not accept it.
+        assert_eq!(
+            (case.wire(80, SYN), case.send(ALICE, 80, SYN | ACK)),
+            (Ok(ALICE), SPOOFED)
+        );
+        assert_eq!(case.send(ALICE, 80, RST), OUT);
+        assert_eq!(case.wire(80, SYN), Ok(BOB));
     });
 }
 

@@ -103,6 +103,7 @@ fn a_flow_lives_while_the_kernel_reports_it_and_only_adoption_makes_one() {
             tuple,
             timeout: 60,
             has_socket: false,
+            is_time_wait: false,
         }];
         case.switch.sync_kernel_flows(&list, false, case.now);
         assert_eq!(case.arrives(&answer), UNSOLICITED);

@@ -158,7 +158,7 @@ impl Model {
         granted
     }
 
-    fn holder(&self, tuple: &Tuple) -> Option<(Claim, Link)> {
+    pub(super) fn holder(&self, tuple: &Tuple) -> Option<(Claim, Link)> {
         let peer = Remote {
             address: tuple.remote.into(),
             port: Some(tuple.remote_port),

@@ -185,6 +185,7 @@ fn no_blind_segment_ends_an_adopted_flow() {
                 tuple,
                 timeout: 9000,
                 has_socket: false,
+                is_time_wait: false,
             }],
             true,
             case.now,

@@ -9,11 +9,12 @@ use nix::errno::Errno;
 use usnet_control::{Claim, Protocol};
 use usnet_stack::ip::{RouteDecision, RouteQuery};
 
-use crate::runtime::Runtime;
 use crate::runtime::addresses::specified;
+use crate::runtime::daemon::{Lease, Purpose, Urgency};
 use crate::runtime::devices::FIRST_OWN_INDEX;
 use crate::runtime::sockets::binding::UdpBinding;
-use crate::socket::{Datagrams, Group};
+use crate::runtime::{Runtime, answer};
+use crate::socket::{Datagrams, Group, pending};
 
 /// The limit for one socket on interfaces with their own addresses. It is usnetd's limit for one
 /// user.
@@ -24,46 +25,74 @@ type Membership = (u32, IpAddr);
 
 /// One socket's groups, also on interfaces that usnetd does not manage, since it may do so later.
 #[derive(Default)]
-pub(super) struct Memberships(Vec<Membership>);
+pub(super) struct Memberships(Vec<(Membership, Option<Lease>)>);
+
+/// Makes a further claim on the socket's port: on a group or a peer.
+pub(super) fn claim_on(socket: &UdpBinding, iface: u32, claim: Claim) -> Lease {
+    let purpose = Purpose::Datagrams(iface, socket.shadow.socket.clone());
+    socket
+        .runtime
+        .session
+        .claim(vec![claim], purpose, Urgency::Now)
+}
 
 impl Memberships {
     pub(super) fn join(&mut self, socket: &UdpBinding, group: Group) -> io::Result<()> {
-        let Runtime { stack, session, .. } = &*socket.runtime;
+        let Runtime {
+            stack,
+            session,
+            loops,
+            ..
+        } = &*socket.runtime;
         let Some(membership @ (iface, address)) = resolve(&socket.runtime, group) else {
-            return socket.shadow.set_membership(group, true);
+            return socket.socket.set_membership(group, true);
         };
-        match claim_for(socket, membership) {
-            None => socket.shadow.set_membership(group, true)?,
-            Some(_) if self.0.contains(&membership) => return Err(Errno::EADDRINUSE.into()),
-            Some(_) if self.0.len() >= MAX_OWN_GROUPS => return Err(Errno::ENOBUFS.into()),
-            Some(claim) => socket.claim_on(iface, claim)?,
-        }
+        // A claim on an interface's own address excludes multicast.
+        let lease = match iface >= FIRST_OWN_INDEX {
+            false => socket.socket.set_membership(group, true).map(|()| None)?,
+            true if self.0.iter().any(|it| it.0 == membership) => {
+                return Err(Errno::EADDRINUSE.into());
+            }
+            true if self.0.len() >= MAX_OWN_GROUPS => return Err(Errno::ENOBUFS.into()),
+            true => {
+                let lease = claim_on(
+                    socket,
+                    iface,
+                    Claim::port(Protocol::UDP, address, socket.address.port()),
+                );
+                pending::wait(
+                    answer::pending(loops, &lease.ticket),
+                    socket.options().nonblocking,
+                )?;
+                Some(lease)
+            }
+        };
         let has_interface = stack.shards.ip().has_interface(iface);
         let reports = has_interface && !session.shares_hosts_mac(iface);
         (stack.shards).for_each_ip(|ip| ip.join(iface, address, reports));
         stack.shards.flush_first(stack.now());
-        self.0.push(membership);
+        self.0.push((membership, lease));
         Ok(())
     }
 
     pub(super) fn leave(&mut self, socket: &UdpBinding, group: Group) -> io::Result<()> {
         let resolved = resolve(&socket.runtime, group);
-        let index = self.0.iter().position(|&joined| match group {
+        let index = self.0.iter().position(|&(joined, _)| match group {
             // Without an interface index, Linux leaves the group's first membership.
             Group::V6(group, 0) => joined.1 == group,
             _ => Some(joined) == resolved,
         });
-        match index.map(|index| self.0[index]).or(resolved) {
+        match index.map(|index| self.0[index].0).or(resolved) {
             Some((FIRST_OWN_INDEX.., _)) => index.map(drop).ok_or(Errno::EADDRNOTAVAIL)?,
-            _ => socket.shadow.set_membership(group, false)?,
+            _ => socket.socket.set_membership(group, false)?,
         }
-        index.inspect(|&index| leave_in_stack(socket, self.0.remove(index)));
+        index.inspect(|&index| leave_in_stack(socket, self.0.remove(index).0));
         Ok(())
     }
 
     /// Leaves the groups in our stack only. The shadow socket leaves them when it is closed.
     pub(super) fn leave_all(&mut self, socket: &UdpBinding) {
-        self.0.drain(..).for_each(|it| leave_in_stack(socket, it));
+        self.0.drain(..).for_each(|it| leave_in_stack(socket, it.0));
     }
 }
 
@@ -94,15 +123,8 @@ fn resolve(runtime: &Runtime, group: Group) -> Option<Membership> {
     Some((iface?, destination))
 }
 
-/// The claim for a group, if it needs one: a claim on an interface's own address excludes
-/// multicast.
-fn claim_for(socket: &UdpBinding, (iface, group): Membership) -> Option<Claim> {
-    (iface >= FIRST_OWN_INDEX).then(|| Claim::port(Protocol::UDP, group, socket.address.port()))
-}
-
-fn leave_in_stack(socket: &UdpBinding, membership @ (iface, group): Membership) {
+fn leave_in_stack(socket: &UdpBinding, (iface, group): Membership) {
     let stack = &socket.runtime.stack;
     stack.shards.for_each_ip(|ip| ip.leave(iface, group));
     stack.shards.flush_first(stack.now());
-    socket.release(claim_for(socket, membership));
 }

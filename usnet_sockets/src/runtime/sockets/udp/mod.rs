@@ -8,25 +8,28 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::errno::Errno;
 use parking_lot::Mutex;
 use socket2::SockRef;
-use usnet_control::{Claim, Protocol};
 use usnet_packet::wildcard;
 use usnet_stack::options::Options;
-use usnet_stack::{AddressType, Path};
+use usnet_stack::{AddressType, Path, SocketQueue};
 
 use super::binding::{Binding, UdpBinding};
 use crate::events::Events;
 use crate::poll::would_block;
-use crate::runtime::Runtime;
 use crate::runtime::addresses::{bound_addresses, check_scope, for_program, specified};
-use crate::runtime::daemon::connection_claim;
+use crate::runtime::daemon::{Lease, Urgency, connection_claim};
+use crate::runtime::port::{Port, PortClaims};
 use crate::runtime::process::ensure_usable;
-use crate::runtime::stack::Arrival;
-use crate::socket::{Bound, Datagrams, Group, Socket, Waitable, may_use_wire};
-use groups::Memberships;
+use crate::runtime::shadow::ShadowKind;
+use crate::runtime::stack::{Arrival, Inbox};
+use crate::runtime::udp_ports::UdpPort;
+use crate::runtime::{Runtime, answer};
+use crate::socket::{Bound, Datagrams, Group, Pending, Socket, Waitable, may_use_wire};
+use groups::{Memberships, claim_on};
 use sender::{BoundTo, SendVia};
 
 /// While a socket is connected to a peer on the wire, its shadow socket is connected to this port
@@ -41,58 +44,82 @@ struct Association {
     peer: Option<SocketAddr>,
     /// Whether the shadow socket is connected to the peer.
     uses_shadow: bool,
-    /// On a shared port, this keeps the peer's datagrams from going to other processes.
-    claim: Option<Claim>,
 }
 
 pub(super) struct UserUdpSocket {
-    binding: UdpBinding,
-    source: BoundTo,
-    /// Whether other processes may bind the port too.
-    is_shared: bool,
-    association: Mutex<Association>,
+    /// On a shared port, this keeps the peer's datagrams from going to other processes.
+    peer_lease: Mutex<Option<Lease>>,
     memberships: Mutex<Memberships>,
+    association: Mutex<Association>,
+    source: BoundTo,
+    /// Whether the port may stay bound for a moment after the socket is dropped. Not once the program
+    /// knows the port, since it may want to bind it again.
+    may_linger: AtomicBool,
+    binding: UdpBinding,
 }
 
 // No call runs the program's code while it holds a lock.
 impl RefUnwindSafe for UserUdpSocket {}
 
+/// Claims the port of a bound socket.
+pub(super) fn claim_port(runtime: &Runtime, bound: Bound, urgency: Urgency) -> io::Result<UdpPort> {
+    let (shadow, mut options) = (&bound.shadow, bound.options);
+    let mut addresses = bound_addresses(&bound.shadow, bound.address)?;
+    // The switch gives broadcasts to the claims on the wildcard address.
+    if runtime.stack.shards.ip().is_broadcast(addresses[0]) {
+        addresses[0] = wildcard(addresses[0]);
+    }
+    options.receive_buffer = Some(shadow.recv_buffer_size()?);
+    let wanted = PortClaims {
+        kind: ShadowKind::Udp,
+        addresses: &addresses,
+        is_shared: bound.is_inherited || shadow.reuse_port()? || shadow.reuse_address()?,
+        urgency,
+    };
+    Port::claim(
+        &runtime.session,
+        bound,
+        Inbox::new(SocketQueue::new(options)),
+        wanted,
+    )
+}
+
 impl UserUdpSocket {
-    pub(super) fn new(runtime: Arc<Runtime>, bound: Bound) -> io::Result<Self> {
-        runtime.enter()?;
-        let (shadow, address, mut options) = (&bound.shadow, bound.address, bound.options);
-        let (mut addresses, reuse_port) = (bound_addresses(&bound)?, shadow.reuse_port()?);
-        let is_shared = reuse_port || shadow.reuse_address()?;
-        let is_broadcast = runtime.stack.shards.ip().is_broadcast(addresses[0]);
+    pub(super) fn new(runtime: Arc<Runtime>, port: UdpPort, may_linger: bool) -> io::Result<Self> {
+        let (shadow, address) = (SockRef::from(&*port.socket), port.address);
+        let addresses = bound_addresses(&shadow, address)?;
+        let reuse_port = port.is_shared && shadow.reuse_port()?;
         let source = BoundTo {
             only_v6: address.is_ipv6() && shadow.only_v6()?,
-            is_group: is_broadcast || addresses[0].is_multicast(),
+            is_group: addresses[0].is_multicast()
+                || runtime.stack.shards.ip().is_broadcast(addresses[0]),
         };
-        options.receive_buffer = Some(shadow.recv_buffer_size()?);
-        let inbox = (runtime.stack.udp).bind(&addresses, address.port(), reuse_port, options);
-        let mut socket = Self {
-            binding: Binding::new(runtime, bound, inbox),
-            source,
-            is_shared,
+        let binding = Binding::new(runtime, port)?;
+        let ports = &binding.runtime.stack.udp.ports;
+        ports.write().bind(
+            Arc::clone(&binding.inbox),
+            &addresses,
+            address.port(),
+            reuse_port,
+        );
+        Ok(Self {
+            peer_lease: Mutex::default(),
+            memberships: Mutex::default(),
             association: Mutex::new(Association {
                 local: address,
                 peer: None,
                 uses_shadow: false,
-                claim: None,
             }),
-            memberships: Mutex::default(),
-        };
-        // The switch gives broadcasts to the claims on the wildcard address.
-        if is_broadcast {
-            addresses[0] = wildcard(addresses[0]);
-        }
-        socket.binding.claim(Protocol::UDP, &addresses, is_shared)?;
-        Ok(socket)
+            source,
+            may_linger: may_linger.into(),
+            binding,
+        })
     }
 
     fn try_send(&self, payload: &[u8], to: Option<SocketAddr>) -> io::Result<usize> {
         let binding = &self.binding;
-        let (runtime, shadow, inbox) = (&binding.runtime, &binding.shadow, &binding.inbox);
+        let (runtime, shadow, inbox) = (&binding.runtime, &binding.socket, &binding.inbox);
+        inbox.check_claim()?;
         let association = *self.association.lock();
         let peer = to.or(association.peer).ok_or(Errno::EDESTADDRREQ)?;
         // The kernel has the right errno for port 0.
@@ -126,34 +153,36 @@ impl UserUdpSocket {
     fn associate(&self, mut local: SocketAddr, peer: SocketAddr) -> io::Result<Association> {
         let (binding, ipv6) = (&self.binding, local.is_ipv6());
         let sender = self.source.choose_sender(binding, local, peer)?;
-        let (peer, claim) = match sender {
+        let (peer, lease) = match sender {
             SendVia::Shadow(target) => {
-                binding.shadow.connect(target)?;
+                binding.socket.connect(target)?;
                 if specified(local.ip()).is_none() {
-                    local = binding.shadow.local_addr()?;
+                    local = binding.socket.local_addr()?;
                 }
                 // If `target` is loopback in place of the peer, report the peer instead.
-                let reported = binding.shadow.peer_addr().ok().filter(|_| target == peer);
+                let reported = binding.socket.peer_addr().ok().filter(|_| target == peer);
                 (reported.unwrap_or(peer), None)
             }
             SendVia::Stack(path @ Path { interface, tuple }, kind) => {
                 let show = |address, port| for_program(ipv6, interface, address, port);
                 let discard = binding.runtime.in_kernel(show(tuple.local, DISCARD_PORT));
-                binding.shadow.connect(discard)?;
+                binding.socket.connect(discard)?;
                 let is_one_peer = kind == AddressType::Unicast && tuple.remote_port != 0;
-                let claim = (self.is_shared && is_one_peer).then(|| connection_claim(&path));
-                claim.map_or(Ok(()), |claim| binding.claim_on(interface, claim))?;
+                let claim = (binding.is_shared && is_one_peer).then(|| connection_claim(&path));
                 if !self.source.is_group {
                     local = show(tuple.local, tuple.local_port);
                 }
-                (show(tuple.remote, tuple.remote_port), claim)
+                (
+                    show(tuple.remote, tuple.remote_port),
+                    claim.map(|it| claim_on(binding, interface, it)),
+                )
             }
         };
+        *self.peer_lease.lock() = lease;
         Ok(Association {
             local,
             peer: Some(peer),
             uses_shadow: matches!(sender, SendVia::Shadow(_)),
-            claim,
         })
     }
 }
@@ -164,7 +193,14 @@ impl Socket for UserUdpSocket {
     }
 
     fn kernel(&self) -> Option<SockRef<'_>> {
-        Some((&*self.binding.shadow).into())
+        Some((&*self.binding.socket).into())
+    }
+
+    fn pending(&self) -> Pending {
+        match &*self.peer_lease.lock() {
+            Some(lease) => answer::pending(&self.binding.runtime.loops, &lease.ticket),
+            None => self.binding.pending(),
+        }
     }
 
     fn configure(&self, change: &mut dyn FnMut(&mut Options)) -> io::Result<()> {
@@ -172,6 +208,7 @@ impl Socket for UserUdpSocket {
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.may_linger.store(false, Ordering::Relaxed);
         Ok(self.association.lock().local)
     }
 
@@ -186,7 +223,7 @@ impl Datagrams for UserUdpSocket {
     }
 
     fn connect(&self, peer: SocketAddr) -> io::Result<()> {
-        let Binding { runtime, inbox, .. } = &self.binding;
+        let (runtime, inbox) = (&self.binding.runtime, &self.binding.inbox);
         runtime.enter()?;
         let mut association = self.association.lock();
         let local = association.local;
@@ -194,7 +231,7 @@ impl Datagrams for UserUdpSocket {
             check_scope(&self.source.query(local, peer, &self.binding.options()))?;
         }
         let new = self.associate(local, peer)?;
-        (self.binding).release(std::mem::replace(&mut *association, new).claim);
+        *association = new;
         let unmapped = |it: SocketAddr| SocketAddr::new(it.ip().to_canonical(), it.port());
         (runtime.stack.udp.ports.write()).connect(
             inbox,
@@ -220,7 +257,11 @@ impl Datagrams for UserUdpSocket {
         put: &mut dyn FnMut(&[u8]),
     ) -> io::Result<(usize, SocketAddr)> {
         let binding = &self.binding;
-        let take = || (binding.inbox).take(peek, || binding.shadow.receive(limit, peek, put));
+        let take = || {
+            (binding.inbox).take(peek, || {
+                binding.take_from_shadow(|it| it.receive(limit, peek, put))
+            })
+        };
         Ok(match binding.block_on(Events::READABLE, take)? {
             Arrival::Shadow(received) => received,
             Arrival::Stack(datagram) => {
@@ -243,12 +284,26 @@ impl Datagrams for UserUdpSocket {
 
 impl Drop for UserUdpSocket {
     fn drop(&mut self) {
-        if ensure_usable().is_ok() {
-            let binding = &self.binding;
-            binding.release(self.association.get_mut().claim);
-            self.memberships.get_mut().leave_all(binding);
-            let ports = &binding.runtime.stack.udp.ports;
-            ports.write().unbind(&binding.inbox, binding.address.port());
+        if ensure_usable().is_err() {
+            return;
+        }
+        *self.peer_lease.get_mut() = None;
+        self.memberships.get_mut().leave_all(&self.binding);
+        let Binding { port, runtime } = &mut self.binding;
+        let (udp, number) = (&runtime.stack.udp, port.address.port());
+        let leaving = port.is_shared.then(|| Arc::clone(&udp.leaving));
+        udp.ports.write().unbind(&port.inbox, number);
+        if udp.has_unsent(Some(number)) {
+            port.lease
+                .take()
+                .into_iter()
+                .for_each(|it| runtime.udp_ports.release_when_sent(it, number));
+        } else if *self.may_linger.get_mut() && port.lease.as_ref().is_some_and(Lease::is_granted) {
+            port.release_in_batch();
+        } else if let Some((lease, leaving)) =
+            port.lease.take_if(|_| leaving.is_some()).zip(leaving)
+        {
+            lease.release(Urgency::Now, leaving);
         }
     }
 }

@@ -108,7 +108,7 @@ impl Sender {
         }
     }
 
-    fn window_from(&self, start: Position) -> usize {
+    pub(super) fn window_from(&self, start: Position) -> usize {
         distance(start, self.recovery.window.end)
     }
 

@@ -1,8 +1,8 @@
-//! Packets on the ports that endpoints have claimed: asks the host's firewall about each new
-//! connection, tracks it, keeps it with one sharer of the port, and applies its NAT.
+//! The packets of endpoints' connections: asks the host's firewall about each new connection, tracks
+//! it, keeps it with its owner, and applies its NAT.
 
 use usnet_packet::probe::Kind;
-use usnet_packet::{Ip, TcpFlags, Transport, Tuple, protocol};
+use usnet_packet::{Ip, TcpFlags, Transport, protocol};
 
 use super::context::{Context, NextStep, is_reset, is_syn};
 use crate::switch::Direction::{self, Inbound, Outbound};
@@ -19,35 +19,84 @@ fn ask(query: FirewallQuery) -> NextStep {
     NextStep::Verdict(Verdict::AskFirewall(query))
 }
 
-/// Delivers a packet to `picked`, the holder that its tuple hashes to, unless another sharer of the port
-/// already has the connection. A packet for the kernel needs no firewall query and no tracking, since
-/// the kernel does both itself.
-pub(super) fn deliver(cx: &mut Context, picked: Holder) -> NextStep {
-    if picked.link == Link::Kernel {
-        return cx.forward(Link::Kernel, ForwardReason::Claim);
+/// Delivers a TCP segment to the owner of its connection. `None` if the claims are to decide.
+pub(super) fn deliver_to_owner(cx: &mut Context) -> OrDrop<Option<NextStep>> {
+    let (at, tuple) = (cx.at, cx.ip.inbound());
+    let Some(slot) = cx
+        .connections
+        .find(&tuple, at.now)
+        .filter(|_| tuple.protocol == protocol::TCP)
+    else {
+        return Ok(None);
+    };
+    let connection = cx.connections.table[slot];
+    let Some(owner) = cx.connections.owner(slot, cx.topology, at.interface) else {
+        let must_wait = !is_syn(cx.ip) && (connection.is_parked() || is_awaited(cx, &connection));
+        return if must_wait {
+            Err(DropReason::Unsolicited)
+        } else {
+            Ok(None)
+        };
+    };
+    let to = Link::Endpoint(owner);
+    // On a live connection, the owner answers a SYN with a challenge ACK (RFC 5961 §4.2). Otherwise
+    // it gets only a retransmitted SYN, or that of a simultaneous open.
+    let is_expected = || match cx.claim_for(&tuple) {
+        Some(claim) => claim.held_by(to).is_some(),
+        None => connection.is_outgoing(),
+    };
+    if is_syn(cx.ip) && !connection.is_live() && (connection.is_closed() || !is_expected()) {
+        return Ok(None);
     }
+    cx.validate_for(to)?;
+    if let Some(query) = query(cx, Inbound, Some(slot), Some(to)) {
+        return Ok(Some(ask(query)));
+    }
+    cx.connections.apply_admission(slot, &tuple, at.now);
+    receive(cx, slot);
+    Ok(Some(cx.forward(to, ForwardReason::Claim)))
+}
+
+/// Whether the connection's stack may still be about to attach again.
+fn is_awaited(cx: &Context, connection: &Connection) -> bool {
+    matches!(connection.owner, Owner::Awaited(_)) && cx.interface().in_grace_period(cx.at.now)
+}
+
+/// Delivers a packet that has no owner to `holder`, which its claim has picked. A packet for the kernel
+/// needs no firewall query and no tracking, since the kernel does both itself.
+pub(super) fn deliver_by_claim(cx: &mut Context, holder: Holder) -> OrDrop<NextStep> {
     let (tuple, now) = (cx.ip.inbound(), cx.at.now);
     let known = cx.connections.find(&tuple, now);
-    if let Some(query) = query(cx, Inbound, known, Some(picked.link)) {
-        return ask(query);
+    let Link::Endpoint(id) = holder.link else {
+        // A stale entry must not capture the rest of the kernel's connection.
+        known
+            .filter(|_| is_syn(cx.ip))
+            .inspect(|&slot| cx.connections.remove(slot));
+        return Ok(cx.forward(Link::Kernel, ForwardReason::Claim));
+    };
+    let is_open_to_kernel = cx.topology.hides_kernel(cx.at.interface, &holder, &tuple);
+    // The kernel finishes the connections that it had before the claim. They have no flows.
+    if is_open_to_kernel && tuple.protocol == protocol::TCP && !is_syn(cx.ip) {
+        cx.validate_for(Link::Kernel)?;
+        return Ok(cx.forward(Link::Kernel, ForwardReason::Claim));
     }
-    // A SYN starts a new entry, unless the connection is live: then the SYN goes to the owner,
-    // which sends a challenge ACK (RFC 5961 §4.2).
-    let known = known.filter(|&slot| !is_syn(cx.ip) || cx.connections.table[slot].is_live());
-    let pinned = known.and_then(|slot| pinned_holder(cx, slot, &tuple));
-    let holder = pinned.unwrap_or(picked);
-    if let Link::Endpoint(id) = holder.link
-        && is_tracked(cx.ip)
-    {
+    if let Some(query) = query(cx, Inbound, known, Some(holder.link)) {
+        return Ok(ask(FirewallQuery {
+            is_open_to_kernel,
+            ..query
+        }));
+    }
+    if is_tracked(cx.ip) {
         // After a restart, the sharer that really has the connection may not be attached yet.
         let is_guess = !is_syn(cx.ip) && holder.is_shared() && cx.interface().in_grace_period(now);
         let owner = match is_guess {
             true => Owner::Unknown,
             false => Owner::Endpoint(id),
         };
+        let known = known.filter(|&slot| !is_syn(cx.ip) || cx.connections.table[slot].is_live());
         track_inbound(cx, known, owner, holder.user);
     }
-    cx.forward(holder.link, ForwardReason::Claim)
+    Ok(cx.forward(holder.link, ForwardReason::Claim))
 }
 
 /// Decides on a packet that no flow or claim covers.
@@ -76,20 +125,52 @@ pub(super) fn unclaimed(cx: &mut Context) -> OrDrop<NextStep> {
     Ok(NextStep::Unclaimed)
 }
 
-/// Handles a packet from a port that `sender` holds. Returns `None` if it may go on as it is.
+/// Whose connection an outgoing TCP segment is on.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Ownership {
+    Senders,
+    /// The sender must not take the connection over, or reset it.
+    Others,
+    /// A sender with the right to the port becomes the owner.
+    Nobodys,
+}
+
+pub(super) fn ownership(cx: &Context, sender: EndpointId) -> Ownership {
+    let (ip, tuple) = (cx.ip, cx.ip.outbound());
+    let Some(slot) = cx
+        .connections
+        .find(&tuple, cx.at.now)
+        .filter(|_| tuple.protocol == protocol::TCP)
+    else {
+        return Ownership::Nobodys;
+    };
+    let connection = &cx.connections.table[slot];
+    let is_others = match cx.connections.owner(slot, cx.topology, cx.at.interface) {
+        Some(owner) if owner == sender => return Ownership::Senders,
+        _ if is_syn(ip) && connection.is_closed() => false,
+        Some(_) => connection.has_owner_sent() || connection.moves > 0 || is_reset(ip),
+        None if connection.is_parked() || is_awaited(cx, connection) => true,
+        None if matches!(connection.owner, Owner::Unknown | Owner::Dead) => false,
+        // The owner is on another interface, or has not come back. Its user may take its place.
+        None => {
+            let is_refusal = is_reset(ip) && matches!(connection.owner, Owner::Awaited(_));
+            connection.user != cx.topology[sender].rights.user && !is_refusal
+        }
+    };
+    if is_others {
+        Ownership::Others
+    } else {
+        Ownership::Nobodys
+    }
+}
+
+/// Handles a packet that `sender` may send. Returns `None` if it may go on as it is.
 pub(super) fn send(cx: &mut Context, sender: EndpointId) -> OrDrop<Option<NextStep>> {
     let (at, ip, tuple) = (cx.at, cx.ip, cx.ip.outbound());
     if !is_tracked(ip) {
         return Ok(None);
     }
     let known = cx.connections.find(&tuple, at.now);
-    // One sharer of a port must not take over or reset another's connection.
-    if let Some(slot) = known
-        && pinned_holder(cx, slot, &tuple).is_some_and(|holder| holder.link != at.from)
-        && (is_reset(ip) || cx.connections.table[slot].is_established())
-    {
-        return Err(DropReason::Spoofed);
-    }
     if let Some(mut query) = query(cx, Outbound, known, Some(at.from)) {
         query.sender_verified = true;
         return Ok(Some(ask(query)));
@@ -104,14 +185,22 @@ pub(super) fn send(cx: &mut Context, sender: EndpointId) -> OrDrop<Option<NextSt
     let new = || Connection::new(&tuple, Owner::Endpoint(owner), user, at);
     let known = known.filter(|_| !is_syn(ip));
     let Some(slot) = known.or_else(|| cx.connections.add(tuple, new())) else {
-        // With a full table the connection works untracked, unless it needs NAT.
-        return match cx.connections.conntrack.translated_tuple(&tuple) {
-            Some(_) => Err(DropReason::FlowTableFull),
-            None => Ok(None),
+        // With a full table a connection works untracked, if a claim lets the replies in without NAT.
+        let is_translated = cx.connections.conntrack.translated_tuple(&tuple).is_some();
+        let has_claim = cx
+            .claim_for(&tuple)
+            .is_some_and(|it| it.held_by(at.from).is_some());
+        let has_mac = cx
+            .interface()
+            .endpoint_with_mac(cx.packet.source_mac)
+            .is_some();
+        return match (has_claim || has_mac) && !is_translated {
+            true => Ok(None),
+            false => Err(DropReason::FlowTableFull),
         };
     };
     if !is_reset(ip) {
-        cx.connections.assign(slot, owner, user, at.interface);
+        cx.connections.assign(slot, owner, cx.topology);
     }
     cx.connections.apply_admission(slot, &tuple, at.now);
     let is_translated = cx.connections.table[slot].is_translated;
@@ -144,16 +233,6 @@ pub(super) fn query_multicast(cx: &mut Context, to: Link) -> Option<FirewallQuer
     query
 }
 
-/// The owner of a TCP connection, if it still holds a claim that covers the connection.
-fn pinned_holder(cx: &Context, slot: Slot, tuple: &Tuple) -> Option<Holder> {
-    match cx.connections.table[slot].owner {
-        Owner::Endpoint(owner) if tuple.protocol == protocol::TCP => {
-            cx.claim_for(tuple)?.held_by(Link::Endpoint(owner))
-        }
-        _ => None,
-    }
-}
-
 /// Tracks a peer's packet in the `known` connection, or in a new one for `owner`.
 fn track_inbound(cx: &mut Context, known: Option<Slot>, owner: Owner, user: u32) {
     let (at, ip, tuple) = (cx.at, cx.ip, cx.ip.inbound());
@@ -162,7 +241,7 @@ fn track_inbound(cx: &mut Context, known: Option<Slot>, owner: Owner, user: u32)
         return;
     };
     if let (Owner::Endpoint(id), Transport::Udp) = (owner, ip.transport) {
-        cx.connections.assign(slot, id, user, at.interface);
+        cx.connections.assign(slot, id, cx.topology);
     }
     cx.connections.apply_admission(slot, &tuple, at.now);
     receive(cx, slot);
@@ -196,9 +275,12 @@ fn query(
         Inbound => ip.inbound(),
         Outbound => ip.outbound(),
     };
-    let needs_new_query = |slot| connections.table[slot].needs_new_query(direction, cx.at.now);
-    let was_admitted =
-        known.is_some_and(|slot| !is_syn(ip) && (is_reset(ip) || !needs_new_query(slot)));
+    let was_admitted = known
+        .map(|slot| &connections.table[slot])
+        .is_some_and(|it| {
+            !is_syn(ip)
+                && ((is_reset(ip) && !it.is_banned()) || !it.needs_new_query(direction, cx.at.now))
+        });
     let admission = connections.conntrack.admission_for(&tuple);
     if was_admitted || admission.is_some_and(|new| new.kind == kind) {
         return None;

@@ -1,0 +1,125 @@
+//! Moves connections that a closing listener has not accepted to the port's other listeners. A stack
+//! sends a handover signal for each, and returns the segments that were already on their way to it.
+
+use usnet_packet::signal::SWITCH_MAC;
+use usnet_packet::{Frame, Ip, Tuple};
+
+use super::context::is_syn;
+use crate::switch::connections::Connections;
+use crate::switch::parking::{self, Parking};
+use crate::switch::table::Slot;
+use crate::switch::topology::Topology;
+use crate::switch::verdict::OrDrop;
+use crate::switch::{Arrival, DropReason, EndpointId, ForwardReason, Link, Seconds, Verdict};
+
+/// How often a connection may move, which stops two leaving stacks from passing it back and forth.
+const MAX_MOVES: u8 = 16;
+/// How long the new owner has to send on a connection before the peer is reset.
+const ADOPTION_TIMEOUT: Seconds = 5;
+
+pub(crate) struct Handover<'a> {
+    /// Its link is the leaving endpoint, or the wire for a frame that was parked.
+    pub(crate) at: Arrival,
+    pub(crate) topology: &'a Topology,
+    pub(crate) connections: &'a mut Connections,
+    pub(crate) parking: &'a mut Parking,
+}
+
+impl Handover<'_> {
+    /// Passes a handover signal on to another stack of the same user, or parks it, or else resets the
+    /// connection.
+    pub(crate) fn signal(self, tuple: &Tuple, frame: &Frame) -> OrDrop {
+        let (at, topology) = (self.at, self.topology);
+        let slot = (self.connections.find(tuple, at.now)).ok_or(DropReason::Unsolicited)?;
+        let connection = self.connections.table[slot];
+        let may_move = match at.from {
+            Link::Endpoint(sender) => self.owner(slot) == Some(sender),
+            _ => connection.is_parked(),
+        };
+        if !may_move || !connection.has_owner_sent() {
+            return Err(DropReason::Spoofed);
+        }
+        let is_heir = |link| {
+            matches!(link, Link::Endpoint(id)
+                if topology[id].rights.stack().is_some_and(|it| it.user == connection.user))
+        };
+        let successor = topology.successor(at, tuple, is_heir);
+        if let Some(to @ Link::Endpoint(id)) = successor.filter(|_| connection.moves < MAX_MOVES) {
+            self.connections.assign(slot, id, topology);
+            self.connections
+                .await_adoption(slot, at.now + ADOPTION_TIMEOUT);
+            return Ok(Verdict::forward(to, tuple, ForwardReason::Handover));
+        }
+        if self.expects_listener(tuple)
+            && self
+                .parking
+                .park(at.interface, tuple.local_port, frame, at.now)
+        {
+            self.connections.park(slot, at.now + parking::TIMEOUT);
+            return Ok(Verdict::Parked);
+        }
+        self.connections.abort(slot, at.now);
+        Err(DropReason::Unsolicited)
+    }
+
+    /// Decides on a peer's segment that `sender` has returned. If nobody else wants it, it goes back
+    /// unchanged, and the sender answers it with a RST.
+    pub(super) fn returned(self, sender: EndpointId, ip: &Ip, frame: &mut Frame) -> OrDrop {
+        let (at, topology, tuple) = (self.at, self.topology, ip.inbound());
+        let slot = self.connections.find(&tuple, at.now);
+        let is_users =
+            |&slot: &Slot| self.connections.table[slot].user == topology.user_of(at.from);
+        let slot = (slot.filter(is_users).filter(|_| ip.tcp(frame).is_some()))
+            .ok_or(DropReason::Spoofed)?;
+        let connection = self.connections.table[slot];
+        let &mac = topology[at.interface]
+            .host_macs
+            .first()
+            .ok_or(DropReason::LinkError)?;
+        let owner = self.owner(slot).ok_or(DropReason::Unsolicited)?;
+        let is_new = is_syn(ip) && connection.was_begun_by_peer() && connection.moves < MAX_MOVES;
+        let to = match topology.successor(at, &tuple, |_| true) {
+            _ if owner != sender => Link::Endpoint(owner),
+            _ if !is_new => at.from,
+            Some(to @ Link::Endpoint(id)) => {
+                self.connections.table[slot].reopen(at.now);
+                self.connections.assign(slot, id, topology);
+                to
+            }
+            None if !self.expects_listener(&tuple) => at.from,
+            // Without its entry the SYN would lose its NAT, so the peer must send it again.
+            _ if connection.is_translated => return Err(DropReason::Unsolicited),
+            kernel => {
+                self.connections.remove(slot);
+                frame[..6].copy_from_slice(&mac);
+                if kernel.is_none() {
+                    let is_parked =
+                        self.parking
+                            .park(at.interface, tuple.local_port, frame, at.now);
+                    return is_parked
+                        .then_some(Verdict::Parked)
+                        .ok_or(DropReason::LinkFull);
+                }
+                ip.validate(frame)?;
+                (topology.kernel_enabled.then_some(Link::Kernel)).ok_or(DropReason::NoKernel)?
+            }
+        };
+        frame[..6].copy_from_slice(if to == at.from { &SWITCH_MAC } else { &mac });
+        Ok(Verdict::forward(to, &tuple, ForwardReason::Handover))
+    }
+
+    fn owner(&self, slot: Slot) -> Option<EndpointId> {
+        self.connections
+            .owner(slot, self.topology, self.at.interface)
+    }
+
+    /// Whether the listening socket outlives the leaving process, whose claim may not have ended yet.
+    fn expects_listener(&self, tuple: &Tuple) -> bool {
+        let at = self.at;
+        let claim = self.topology.claim_for(at.interface, tuple);
+        let own = claim.and_then(|claim| claim.held_by(at.from));
+        !self.topology.is_open_to_kernel(at.interface, tuple)
+            && (own.is_some_and(|it| it.keeps_port)
+                || self.parking.expects(at.interface, tuple, at.now))
+    }
+}
