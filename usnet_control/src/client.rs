@@ -162,6 +162,7 @@ impl Client {
             channels: channels.into(),
             stack: None,
             addresses: Vec::new(),
+            inspectable: false,
         };
         let (reply, descriptors) = self.call(request, &[])?;
         Attached::open(reply, descriptors)
@@ -234,6 +235,14 @@ impl Client {
             Reply::Explanations { explanations } => Ok(explanations),
             reply => Err(self.unexpected(&reply)),
         }
+    }
+
+    /// Returns a socket on which the endpoint's service answers one [`Query`](crate::Query). The
+    /// service is not trusted, and may never answer.
+    pub fn inspect(&mut self, of: &EndpointStatus) -> io::Result<Seqpacket> {
+        let ((ours, theirs), endpoint, process) = (Seqpacket::pair()?, of.endpoint, of.process);
+        self.execute(Request::Inspect { endpoint, process }, &[theirs.as_fd()])?;
+        Ok(ours)
     }
 
     /// Starts a capture into `socket`, which must be a non-blocking `SOCK_SEQPACKET` socket.

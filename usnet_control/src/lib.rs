@@ -9,6 +9,7 @@ mod capture;
 mod channel;
 mod claim;
 mod client;
+mod inspection;
 mod messages;
 mod pipeline;
 mod status;
@@ -17,6 +18,9 @@ pub use capture::{CaptureCounts, Filter, LinkName};
 pub use channel::{Channel, ChannelKind};
 pub use claim::{Claim, Protocol, Remote, WantedClaim};
 pub use client::{Attached, Client, DEFAULT_SOCKET, SOCKET_VARIABLE, socket_path};
+pub use inspection::{
+    COUNTERS, MAX_REPORTED, Query, Report, SocketFilter, SocketState, SocketStatus, TcpFigures,
+};
 pub use messages::{Code, MAX_UPDATE, Refusal, Reply, Request, VERSION, Versioned};
 pub use pipeline::Pipeline;
 pub use status::{

@@ -1,5 +1,6 @@
 //! The requests and replies on the control socket. Each is one JSON object in one packet.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 
@@ -59,6 +60,9 @@ pub enum Request {
         /// The addresses of its own that the stack will send from. The request fails if it may not.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         addresses: Vec<IpAddr>,
+        /// Whether a named stack takes [`Reply::Inspect`] between its replies.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        inspectable: bool,
     },
     /// Claims a port for this endpoint. The descriptor of its shadow socket may be attached; the
     /// daemon then makes that socket ignore the switch's interfaces.
@@ -101,6 +105,17 @@ pub enum Request {
     Capture(Filter),
     /// Ends this connection's capture.
     EndCapture,
+    /// Passes the attached socket to the service that has this endpoint and pid, which answers one
+    /// [`Query`](crate::Query) on it. Only root and the service's user may ask.
+    Inspect { endpoint: u16, process: Option<i32> },
+    /// An inspectable stack's [counters](crate::COUNTERS). The reply is always [`Reply::Done`].
+    Report {
+        /// How many [`Reply::Inspect`] it has read since its last report.
+        #[serde(default)]
+        inspections_read: u8,
+        #[serde(default)]
+        counters: BTreeMap<String, u64>,
+    },
 }
 
 /// The daemon's reply. Most variants answer the [`Request`] of the same name.
@@ -143,6 +158,8 @@ pub enum Reply {
     Explanations { explanations: Vec<Explanation> },
     /// The answer to [`Request::EndCapture`].
     Captured(CaptureCounts),
+    /// Answers no request. It brings an inspectable stack the socket of a [`Request::Inspect`].
+    Inspect,
 }
 
 /// Why a request was refused.

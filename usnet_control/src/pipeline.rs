@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
 use usnet_sys::Seqpacket;
 
 use crate::client::{lost, unreachable};
@@ -41,7 +42,8 @@ impl Pipeline {
         }
     }
 
-    /// The next reply, if one has arrived. After an error the connection is lost.
+    /// The next reply, if one has arrived. After an error the connection is lost. The exception is
+    /// `EMFILE`: a message is then lost, because this process has no room for its descriptors.
     pub fn receive(&self) -> io::Result<Option<(Reply, Vec<OwnedFd>)>> {
         // A daemon that refuses a connection sends the reason and closes. `ECONNRESET` comes first.
         let received = self.socket.receive().or_else(|error| match error.kind() {
@@ -50,6 +52,7 @@ impl Pipeline {
         });
         match received {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+            Err(error) if error.raw_os_error() == Some(Errno::EMFILE as i32) => Err(error),
             received => received.map(Some).map_err(|error| self.disconnect(error)),
         }
     }

@@ -131,6 +131,13 @@ pub struct EndpointStatus {
     /// `received` counts frames from the endpoint that the switch refused. `sent` counts frames to
     /// the endpoint that found its channel full.
     pub dropped: Traffic,
+    /// Set if the endpoint can be inspected: the lowest number among its stack's endpoints. A stack has
+    /// one on each interface, and all give the same answers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_endpoint: Option<u16>,
+    /// The stack's [counters](crate::COUNTERS), as it last reported them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub counters: BTreeMap<String, u64>,
 }
 
 /// An entry of the table of flows.

@@ -123,4 +123,5 @@ pub use {
     poll::{PollEntry, PollSource, poll},
     resolve::UsnetToSocketAddrs,
     usnet_stack::Events,
+    usnet_stack::tcp::{TcpInfo, TcpState},
 };

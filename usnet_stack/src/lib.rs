@@ -26,6 +26,7 @@
 
 #![forbid(unsafe_code)]
 
+mod counters;
 mod events;
 pub mod ingress;
 pub mod ip;
@@ -37,7 +38,8 @@ mod socket_queue;
 pub mod tcp;
 pub mod udp;
 
+pub use counters::{Counter, Counters};
 pub use events::Events;
 pub use path::{AddressType, Path};
 pub use smoltcp::time::{Duration, Instant};
-pub use socket_queue::{QueueHandle, SocketQueue};
+pub use socket_queue::{BoundSocket, QueueHandle, SocketQueue};

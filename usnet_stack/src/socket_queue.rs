@@ -2,11 +2,27 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 
 use nix::errno::Errno;
 
 use crate::events::Events;
 use crate::options::Options;
+
+/// A snapshot of a listener or a UDP socket, for a listing.
+#[derive(Clone, Copy, Debug)]
+pub struct BoundSocket {
+    /// Its address. A socket on both wildcards has the IPv6 one.
+    pub local: SocketAddr,
+    /// The peer of a connected UDP socket.
+    pub peer: Option<SocketAddr>,
+    /// The queue's [size](SocketQueue::size).
+    pub queued: usize,
+    /// The size at which the queue is full.
+    pub limit: usize,
+    /// The datagrams that have found it full.
+    pub drops: u64,
+}
 
 /// The connections or datagrams that wait for the program, and the socket's options.
 pub struct SocketQueue<T> {
@@ -19,6 +35,8 @@ pub struct SocketQueue<T> {
     /// Each item with its size, which counts against the backlog or `SO_RCVBUF`.
     items: VecDeque<(T, usize)>,
     size: usize,
+    /// The datagrams that have found the queue full.
+    pub(crate) drops: u64,
 }
 
 impl<T> SocketQueue<T> {
@@ -30,6 +48,7 @@ impl<T> SocketQueue<T> {
             is_blocked: false,
             items: VecDeque::new(),
             size: 0,
+            drops: 0,
         }
     }
 

@@ -15,7 +15,7 @@ use crate::ingress::UDP_HEADER_LEN;
 use crate::ip::{IpLayer, TransmitQueue};
 use crate::options::Options;
 use crate::path::{AddressType, Path};
-use crate::socket_queue::{QueueHandle, SocketQueue};
+use crate::socket_queue::{BoundSocket, QueueHandle, SocketQueue};
 
 /// What a queued datagram costs of `SO_RCVBUF` beside its payload. The kernel charges more.
 const OVERHEAD: usize = 128;
@@ -34,15 +34,16 @@ pub struct Datagram {
 }
 
 /// Queues a datagram, or drops it if `SO_RCVBUF` is used up. `copy` starts as `None`, and lets the
-/// receivers of one datagram share its payload.
+/// receivers of one datagram share its payload. Returns whether it was queued.
 #[inline]
 pub fn enqueue(
     queue: &mut SocketQueue<Datagram>,
     path: &Path,
     payload: &[u8],
     copy: &mut Option<Datagram>,
-) {
-    if queue.size() < (queue.options.receive_buffer).unwrap_or(DEFAULT_RECEIVE_BUFFER) {
+) -> bool {
+    let has_room = queue.size() < receive_buffer(&queue.options);
+    if has_room {
         let datagram = copy.get_or_insert_with(|| Datagram {
             payload: payload.into(),
             source: SocketAddr::new(path.tuple.remote, path.tuple.remote_port),
@@ -50,6 +51,13 @@ pub fn enqueue(
         });
         queue.push(datagram.clone(), payload.len() + OVERHEAD);
     }
+    queue.drops += u64::from(!has_room);
+    has_room
+}
+
+#[inline]
+fn receive_buffer(options: &Options) -> usize {
+    options.receive_buffer.unwrap_or(DEFAULT_RECEIVE_BUFFER)
 }
 
 /// Fails with `EMSGSIZE` if no IP packet can carry `payload`.
@@ -167,6 +175,22 @@ impl<S: Deref<Target: QueueHandle>> Ports<S> {
     pub fn sockets(&self, port: u16) -> impl Iterator<Item = &S> {
         let bindings = self.bindings.get(&port).into_iter().flatten();
         bindings.map(|binding| &binding.socket)
+    }
+
+    /// The sockets on the lowest bound port that is at least `from`.
+    pub fn first_from(&self, from: u16) -> impl Iterator<Item = BoundSocket> {
+        let first = self.bindings.range(from..).take(1);
+        let all = first.flat_map(|(&port, bindings)| bindings.iter().map(move |it| (port, it)));
+        all.filter_map(|(port, binding)| {
+            let local = SocketAddr::new(*binding.addresses.iter().max()?, port);
+            Some(binding.socket.inspect(|queue| BoundSocket {
+                local,
+                peer: binding.peer,
+                queued: queue.size(),
+                limit: receive_buffer(&queue.options),
+                drops: queue.drops,
+            }))
+        })
     }
 
     /// Calls `deliver` for each socket that gets a datagram, and returns whether there is any.

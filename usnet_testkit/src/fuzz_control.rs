@@ -55,6 +55,9 @@ pub const MEMBERS: &[&str] = &[
     r#""request":"update","claim":[{"protocol":"tcp","address":"::","port":80,"socket":9,"keep":true}]"#,
     r#""request":"update","release":[{"protocol":"tcp","address":"::","port":80}]"#,
     r#""after":{"protocol":"tcp","address":"0.0.0.0","port":1}"#,
+    r#""stack":1,"inspectable":true"#,
+    r#""request":"inspect","endpoint":0"#,
+    r#""request":"report","inspections_read":255,"counters":{"TcpInSegs":1,"x":2}"#,
 ];
 /// The same for the prototype's protocol.
 const DATAGRAMS: &[&str] = &[

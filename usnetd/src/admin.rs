@@ -24,6 +24,11 @@ pub(crate) const ROOT_ONLY: &str = "only root may change the firewall or reload;
 pub enum AdminRequest {
     /// Allows or revokes ports.
     Amend(Permit),
+    /// Makes several such changes, or none if one fails.
+    AmendAll {
+        /// The changes, in order.
+        permits: Vec<Permit>,
+    },
     /// Reloads the configuration file.
     Reload,
 }

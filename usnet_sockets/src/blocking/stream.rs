@@ -59,6 +59,22 @@ impl TcpStream {
         self.0.peer_addr()
     }
 
+    /// Returns the figures that `usnetctl connections` shows for this connection: its state, queues,
+    /// round-trip time, congestion window, retransmissions and byte counts.
+    ///
+    /// For a kernel socket they come from `TCP_INFO`. On systems other than Linux the error is
+    /// `Unsupported`.
+    ///
+    /// ```no_run
+    /// let stream = usnet_sockets::TcpStream::connect("198.51.100.2:80")?;
+    /// let info = stream.tcp_info()?;
+    /// println!("RTT {:?}, {} segments sent again", info.rtt, info.retransmissions);
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    pub fn tcp_info(&self) -> io::Result<crate::TcpInfo> {
+        self.0.tcp_info()
+    }
+
     /// Shuts down reading, writing or both. This affects all handles, and wakes threads that are
     /// blocked in the affected calls. Data already written is still sent.
     pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {

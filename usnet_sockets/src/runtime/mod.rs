@@ -11,6 +11,7 @@ mod daemon;
 mod devices;
 mod event_loop;
 mod exit;
+mod inspection;
 mod interfaces;
 mod loop_handle;
 mod port;

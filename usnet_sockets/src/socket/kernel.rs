@@ -127,6 +127,11 @@ impl Stream for TcpStream {
     }
 
     #[cfg(target_os = "linux")]
+    fn tcp_info(&self) -> io::Result<usnet_stack::tcp::TcpInfo> {
+        super::kernel_info::tcp_info(self.as_fd())
+    }
+
+    #[cfg(target_os = "linux")]
     fn quick_ack(&self, change: Option<bool>) -> io::Result<bool> {
         match change {
             Some(on) => SockRef::from(self).set_tcp_quickack(on).map(|()| on),

@@ -4,6 +4,8 @@
 
 mod inherited;
 mod kernel;
+#[cfg(target_os = "linux")]
+mod kernel_info;
 mod methods;
 pub(crate) mod no_copy;
 pub(crate) mod pending;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use socket2::SockRef;
 use usnet_stack::options::Options;
+use usnet_stack::tcp::TcpInfo;
 
 use super::pending::Pending;
 use super::watch::Waitable;
@@ -65,6 +66,11 @@ pub(crate) trait Stream: Socket {
 
     /// Passes free buffer space to `fill`, which returns how many bytes it wrote there.
     fn write_in_place(&self, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> io::Result<usize>;
+
+    fn tcp_info(&self) -> io::Result<TcpInfo> {
+        let message = "`tcp_info` is implemented only on Linux";
+        Err(io::Error::new(io::ErrorKind::Unsupported, message))
+    }
 
     /// Sets `TCP_QUICKACK` to `change`, if given, and returns its value.
     #[cfg(target_os = "linux")]

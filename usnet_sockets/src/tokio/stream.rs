@@ -55,6 +55,11 @@ impl TcpStream {
         self.socket.peer_addr()
     }
 
+    /// Returns the connection's state and figures; see [`crate::TcpStream::tcp_info`].
+    pub fn tcp_info(&self) -> io::Result<crate::TcpInfo> {
+        self.socket.tcp_info()
+    }
+
     /// Waits for data, and copies it to `buf` without consuming it. It is cancel safe.
     pub async fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
         self.io.run(READABLE, || self.socket.peek(buf)).await

@@ -27,6 +27,7 @@ pub struct OutgoingSegment<'a> {
     pub(crate) payload: [&'a [u8]; 2],
     /// A longer payload is split into segments of this size, as late as possible.
     pub(crate) mss: usize,
+    pub(crate) is_retransmission: bool,
     pub(crate) settings: IpSettings,
 }
 
@@ -38,7 +39,17 @@ impl<'a> OutgoingSegment<'a> {
             header,
             payload: [&[], &[]],
             mss: 0,
+            is_retransmission: false,
             settings,
+        }
+    }
+
+    /// How many segments it is on the wire.
+    #[inline]
+    pub(crate) fn count(&self) -> u64 {
+        match self.payload[0].len() + self.payload[1].len() {
+            len if len <= self.mss => 1,
+            len => len.div_ceil(self.mss.max(1)) as u64,
         }
     }
 

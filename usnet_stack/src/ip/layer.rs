@@ -17,6 +17,7 @@ use super::interface::IpInterface;
 use super::multicast::{self, Memberships};
 use super::routing::{self, RouteDecision, RouteQuery};
 use super::transmit::TransmitQueue;
+use crate::counters::{Counter, Counters};
 use crate::ingress::IncomingDatagram;
 use crate::options::IpSettings;
 use crate::path::{AddressType, Path};
@@ -28,6 +29,8 @@ const MIN_MTU: usize = 68;
 
 /// The IP and Ethernet layers. A packet for an unknown interface is dropped.
 pub struct IpLayer<Q> {
+    /// What it has counted of sent packets, closed UDP ports, and connections' timeouts and resets.
+    pub counters: Counters,
     pub(super) ifaces: Vec<IpInterface<Q>>,
     host: Arc<HostTables>,
     /// Blocked flows whose interface is gone. They are unblocked at once.
@@ -50,6 +53,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     /// ARP and neighbour solicitations, and reports multicast groups.
     pub fn new(is_primary: bool, mtu_reduction: usize) -> Self {
         Self {
+            counters: Counters::default(),
             ifaces: Vec::new(),
             host: Arc::default(),
             blocked_without_interface: Vec::new(),
@@ -245,6 +249,8 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         kind: AddressType,
     ) {
         let IncomingDatagram { path, packet, .. } = datagram;
+        self.counters
+            .add(Counter::UdpNoPorts, (kind == AddressType::Unicast).into());
         if self.errors_sent.0 != now.secs() {
             self.errors_sent = (now.secs(), 0);
         }
@@ -338,6 +344,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         };
         let Interface { mac, mtu, .. } = iface.interface;
         let mtu = mtu.saturating_sub(self.mtu_reduction).max(MIN_MTU);
+        self.counters.add(Counter::UdpOutDatagrams, 1);
         let mut frame = (self.datagrams).build(now, &tuple, settings, payload, mtu, pool);
         let destination = match kind {
             AddressType::Unicast => return iface.send_via(now, hop, tuple, frame, pool),

@@ -3,6 +3,7 @@
 use std::ops::DerefMut;
 
 use smoltcp::time::Instant;
+use smoltcp::wire::TcpControl;
 use usnet_packet::signal::{self, SWITCH_MAC};
 use usnet_packet::{Mac, write_ethernet_header};
 
@@ -10,6 +11,7 @@ use super::frames::OutgoingSegment;
 use super::layer::IpLayer;
 use super::routing::next_hop;
 use super::transmit::TransmitQueue;
+use crate::counters::Counter;
 use crate::options::IpSettings;
 use crate::path::Path;
 use crate::segment;
@@ -31,6 +33,9 @@ pub trait Output {
 
     /// Routes and queues a segment.
     fn send(&self, now: Instant, path: &Path, segment: &OutgoingSegment<'_>);
+
+    /// Counts a rare event of a connection, which has no counters of its own.
+    fn count(&self, counter: Counter);
 
     /// Makes the next packet trigger ARP or neighbour discovery for the next hop.
     fn mark_next_hop_stale(&self, now: Instant, path: &Path, settings: IpSettings);
@@ -72,11 +77,28 @@ where
     }
 
     fn send(&self, now: Instant, path: &Path, segment: &OutgoingSegment<'_>) {
-        let IpLayer { ifaces, pool, .. } = &mut *self();
+        let IpLayer {
+            ifaces,
+            pool,
+            counters,
+            ..
+        } = &mut *self();
+        match segment.is_retransmission {
+            true => counters.add(Counter::TcpRetransSegs, segment.count()),
+            false => counters.add(Counter::TcpOutSegs, segment.count()),
+        }
+        counters.add(
+            Counter::TcpOutRsts,
+            (segment.header.control == TcpControl::Rst).into(),
+        );
         if let Some((hop, iface)) = next_hop(ifaces, path, segment.settings) {
             let frame = segment.to_frame(&path.tuple, iface.interface.mtu, pool);
             iface.send_via(now, hop, path.tuple, frame, pool);
         }
+    }
+
+    fn count(&self, counter: Counter) {
+        self().counters.add(counter, 1);
     }
 
     fn mark_next_hop_stale(&self, now: Instant, path: &Path, settings: IpSettings) {

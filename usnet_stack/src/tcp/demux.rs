@@ -18,13 +18,14 @@ use super::handover::{Handover, Stage};
 use super::handshake::{Handshake, SynOptions, SynTimer};
 use super::listeners::{Listener, Listeners};
 use super::table::{Table, TupleEntry};
+use crate::counters::{Counter, Counters};
 use crate::ingress::IncomingSegment;
 use crate::ip::{OutgoingSegment, Output};
 use crate::memory::{Account, MemoryPool};
 use crate::options::{IpSettings, Limits, Options};
 use crate::path::Path;
 use crate::segment::{Header, MIN_MSS};
-use crate::socket_queue::QueueHandle;
+use crate::socket_queue::{BoundSocket, QueueHandle};
 
 /// Linux's `tcp_synack_retries`. The handshake is given up after 63 s.
 const SYN_ACK_RETRIES: u8 = 5;
@@ -58,6 +59,7 @@ impl<C> Dispatch<C> {
             header: &incoming.segment.header,
             payload: [incoming.segment.payload(), &[]],
             mss: usize::MAX,
+            is_retransmission: false,
             settings: IpSettings::default(),
         };
         ip.return_segment(&incoming.path, &segment);
@@ -76,6 +78,8 @@ impl<C> Dispatch<C> {
 pub struct Demux<C, L> {
     /// The tuples in use, and their timers.
     pub table: Table<C>,
+    /// What it has counted of received segments and of handshakes.
+    pub counters: Counters,
     listeners: Listeners<L>,
     cookies: Cookies,
     /// Keys the initial sequence numbers and timestamps.
@@ -89,6 +93,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
     pub fn new(limits: Limits, memory: Arc<MemoryPool>) -> Self {
         Self {
             table: Table::new(),
+            counters: Counters::default(),
             listeners: Listeners::new(),
             cookies: Cookies::default(),
             secret: RandomState::new(),
@@ -134,6 +139,11 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
             ip.hand_over(&path, [&Handover::half_open(handshake).encode(), &[]]);
             self.table.remove(path.tuple);
         }
+    }
+
+    /// The listeners on the lowest port that is at least `from`.
+    pub fn listeners_from(&self, from: u16) -> Vec<BoundSocket> {
+        self.listeners.first_from(from)
     }
 
     /// The listener that now gets connections on this path.
@@ -195,6 +205,8 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
             TupleEntry::HalfOpen(mut handshake, interface) => {
                 if handshake.timer.on_timeout(now, SYN_ACK_RETRIES) {
                     let path = Path { interface, tuple };
+                    self.counters.add(Counter::TcpRetransSegs, 1);
+                    self.counters.add(Counter::TcpExtTCPSynRetrans, 1);
                     self.insert_half_open(path, *handshake);
                     return Some(self.syn_ack(path, &handshake));
                 }
@@ -216,6 +228,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
     ) -> Result<C, Errno> {
         let account = Account::open(&self.memory).ok_or(Errno::ENOBUFS)?;
         let syn = self.first_syn(now, &path.tuple);
+        self.counters.add(Counter::TcpActiveOpens, 1);
         let connection = wrap(Connection::connect(
             now,
             path,
@@ -278,6 +291,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         accept: impl FnOnce(&L, Connection) -> C,
     ) -> Dispatch<C> {
         let (path, header) = (incoming.path, &incoming.segment.header);
+        self.counters.add(Counter::TcpInSegs, 1);
         // We have returned this segment to the switch, which has found no other listener.
         if incoming.destination_mac == SWITCH_MAC && ip.has_switch(&path) {
             return Dispatch::reset(incoming);
@@ -330,7 +344,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
                 return Dispatch::return_to_switch(incoming, ip);
             }
             None => return Dispatch::reset(incoming),
-            Some(listener) if !listener.has_room() => return Dispatch::Done,
+            Some(listener) if !listener.has_room() => return self.drop_at_listener(true),
             Some(_) => {}
         }
         let remote = SynOptions::from_syn(&incoming.segment.header, tuple.local.is_ipv4());
@@ -347,11 +361,20 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
             remote,
             timer: SynTimer::started(now),
         };
+        self.counters
+            .add(Counter::TcpExtSyncookiesSent, uses_cookie.into());
         match uses_cookie {
             true => self.table.remove(*tuple),
             false => self.insert_half_open(path, handshake),
         }
         self.syn_ack(path, &handshake)
+    }
+
+    fn drop_at_listener(&mut self, is_full: bool) -> Dispatch<C> {
+        self.counters
+            .add(Counter::TcpExtListenOverflows, is_full.into());
+        self.counters.add(Counter::TcpExtListenDrops, 1);
+        Dispatch::Done
     }
 
     fn insert_half_open(&mut self, Path { interface, tuple }: Path, handshake: Handshake) {
@@ -373,6 +396,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         match (header.control, header.ack_number) {
             (TcpControl::Rst, _) if header.seq_number == handshake.remote.isn + 1 => {
                 self.table.remove(incoming.path.tuple);
+                self.counters.add(Counter::TcpAttemptFails, 1);
                 Completion::Ignored
             }
             (TcpControl::Rst, _) | (_, None) => Completion::Ignored,
@@ -383,7 +407,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
     }
 
     /// Checks whether a segment for an unknown tuple returns a SYN cookie.
-    fn check_cookie(&self, now: Instant, ack: &IncomingSegment, ip: &dyn Output) -> Completion {
+    fn check_cookie(&mut self, now: Instant, ack: &IncomingSegment, ip: &dyn Output) -> Completion {
         let IncomingSegment { path, segment, .. } = ack;
         if self.is_for_others(path, ip) {
             return Completion::ForOthers;
@@ -396,6 +420,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         if let Some((isn, remote)) = self.cookies.check(now, &path.tuple, &segment.header)
             && let Some(mss) = ip.mss(path)
         {
+            self.counters.add(Counter::TcpExtSyncookiesRecv, 1);
             return Completion::Complete(Handshake {
                 local: self.local_syn(now, &path.tuple, isn, mss),
                 remote,
@@ -424,9 +449,11 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         };
         // If the accept queue or the budget is full, stay half-open until the peer sends data or
         // answers our next SYN-ACK.
-        let Some(Some(account)) = listener.has_room().then(|| Account::open(&self.memory)) else {
-            return Dispatch::Done;
+        let account = match listener.has_room().then(|| Account::open(&self.memory)) {
+            Some(Some(account)) => account,
+            refused => return self.drop_at_listener(refused.is_none()),
         };
+        self.counters.add(Counter::TcpPassiveOpens, 1);
         let options = listener.options();
         let connection =
             Connection::accept(now, incoming, &self.limits, account, options, handshake);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Deref;
 use std::ptr;
 
@@ -10,7 +10,7 @@ use usnet_packet::wildcard;
 
 use crate::options::Options;
 use crate::path::Path;
-use crate::socket_queue::{QueueHandle, SocketQueue};
+use crate::socket_queue::{BoundSocket, QueueHandle, SocketQueue};
 
 pub(super) struct Listener<L> {
     pub(super) queue: L,
@@ -64,6 +64,26 @@ impl<L: Deref<Target: QueueHandle>> Listeners<L> {
     pub(super) fn remove_all(&mut self) -> Vec<L> {
         let listeners = std::mem::take(&mut self.groups).into_values().flatten();
         listeners.map(|listener| listener.queue).collect()
+    }
+
+    pub(super) fn first_from(&self, from: u16) -> Vec<BoundSocket> {
+        let groups = self.groups.range((from, Ipv4Addr::UNSPECIFIED.into())..);
+        let first = groups.clone().next().map(|(&(port, _), _)| port);
+        // A listener on both wildcards is in two groups. The later, which is IPv6's, replaces the other.
+        let mut by_queue = BTreeMap::new();
+        for (&(port, address), group) in groups.take_while(|((port, _), _)| Some(*port) == first) {
+            for listener in group {
+                let socket = BoundSocket {
+                    local: SocketAddr::new(address, port),
+                    peer: None,
+                    queued: listener.queue.inspect(SocketQueue::size),
+                    limit: listener.capacity,
+                    drops: 0,
+                };
+                by_queue.insert(ptr::from_ref(&*listener.queue).addr(), socket);
+            }
+        }
+        by_queue.into_values().collect()
     }
 
     /// A listener on the exact address wins over one on the wildcard. Among equals, a hash of the

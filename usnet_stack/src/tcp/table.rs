@@ -1,7 +1,8 @@
 //! Every tuple in use, and its timer. No call for a segment or a timer walks all entries.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 
+use indexmap::IndexMap;
 use smoltcp::time::{Duration, Instant};
 use usnet_packet::Tuple;
 
@@ -35,6 +36,16 @@ impl<C> TupleEntry<C> {
     }
 }
 
+/// What a tuple is in use for, as [`Table::page`] reports it.
+pub enum TupleUse<C> {
+    /// A handshake in SYN-RECEIVED.
+    HalfOpen,
+    /// The user's handle to a connection.
+    Connection(C),
+    /// A connection in TIME-WAIT.
+    TimeWait,
+}
+
 /// The number of tuples in each state.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
@@ -58,8 +69,9 @@ impl Counts {
 
 /// The tuples in use. `C` is the user's handle to a connection.
 pub struct Table<C> {
-    /// The hash is SipHash with a random key, so a peer cannot force collisions.
-    entries: HashMap<Tuple, (TupleEntry<C>, Option<Instant>)>,
+    /// The hash is SipHash with a random key, so a peer cannot force collisions. The entries have
+    /// positions, so that a listing can go on where it stopped.
+    entries: IndexMap<Tuple, (TupleEntry<C>, Option<Instant>)>,
     timers: BTreeSet<(Instant, Tuple)>,
     /// The tuples in SYN-RECEIVED, so that a closing listener need not search all entries for them.
     half_open: HashSet<Tuple>,
@@ -70,7 +82,7 @@ pub struct Table<C> {
 impl<C: Clone> Table<C> {
     pub(super) fn new() -> Self {
         Self {
-            entries: HashMap::new(),
+            entries: IndexMap::new(),
             timers: BTreeSet::new(),
             half_open: HashSet::new(),
             counts: Counts::default(),
@@ -97,7 +109,7 @@ impl<C: Clone> Table<C> {
     }
 
     pub(super) fn remove(&mut self, tuple: Tuple) {
-        let removed = self.entries.remove(&tuple);
+        let removed = self.entries.swap_remove(&tuple);
         self.clean_up(tuple, removed);
         let needed = self.entries.len().max(MIN_CAPACITY);
         if self.entries.capacity() > 8 * needed {
@@ -175,6 +187,26 @@ impl<C: Clone> Table<C> {
         self.entries.values().filter_map(|(it, _)| it.connection())
     }
 
+    /// Up to `count` entries before `cursor`, which starts as `usize::MAX` and is 0 after the last page.
+    ///
+    /// The table may change between pages. A removal only moves the last entry to a lower position, so
+    /// an entry that stays is never missed, but it may come twice.
+    pub fn page(&self, cursor: &mut usize, count: usize) -> Vec<(Tuple, TupleUse<C>)> {
+        let end = self.entries.len().min(*cursor);
+        *cursor = end.saturating_sub(count);
+        let page =
+            self.entries[*cursor..end]
+                .iter()
+                .filter_map(|(&tuple, (entry, _))| match entry {
+                    TupleEntry::HalfOpen(..) => Some((tuple, TupleUse::HalfOpen)),
+                    TupleEntry::Open(it) => Some((tuple, TupleUse::Connection(it.clone()))),
+                    TupleEntry::Closed(record) => {
+                        record.time_wait.then_some((tuple, TupleUse::TimeWait))
+                    }
+                });
+        page.collect()
+    }
+
     /// The handshakes in SYN-RECEIVED.
     pub(super) fn half_open(&self) -> impl Iterator<Item = (Path, &Handshake)> {
         (self.half_open.iter()).filter_map(|&tuple| match self.get(&tuple)? {
@@ -187,6 +219,26 @@ impl<C: Clone> Table<C> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn pages_miss_no_entry_that_stays_while_others_come_and_go() {
+        let address = std::net::IpAddr::from([198, 51, 100, 1]);
+        let tuple = |port| Tuple::new(6, (address, 80), (address, port));
+        let (mut table, mut random) = (Table::new(), fastrand::Rng::with_seed(1));
+        (0..5000).for_each(|port| table.insert(tuple(port), TupleEntry::Open(()), None));
+        let (mut cursor, mut seen) = (usize::MAX, HashSet::new());
+        while cursor > 0 {
+            seen.extend(
+                table
+                    .page(&mut cursor, 10)
+                    .iter()
+                    .map(|it| it.0.remote_port),
+            );
+            (0..30).for_each(|_| table.remove(tuple(random.u16(..4000) * 2 + 1)));
+            table.insert(tuple(random.u16(5000..8000)), TupleEntry::Open(()), None);
+        }
+        assert!((0..5000).step_by(2).all(|port| seen.contains(&port)));
+    }
 
     #[test]
     fn time_wait_is_three_words_beside_its_tuple() {

@@ -6,6 +6,7 @@ mod message;
 pub mod packet;
 mod raw;
 pub(crate) mod seqpacket;
+mod tcp_info;
 pub mod xdp;
 
 pub use filter::{
@@ -14,3 +15,4 @@ pub use filter::{
 pub use inet::{cookie, ip, join_group, namespace_cookie, sink};
 pub use message::{MAX_MESSAGES, ScmRights, receive_many, send_many};
 pub use raw::unread_bytes;
+pub use tcp_info::{TcpInfo, tcp_info};

@@ -49,8 +49,22 @@ pub(super) fn bind<T>(socket: BorrowedFd<'_>, address: &T) -> io::Result<()> {
 /// The memory used by messages that a Unix socket has sent and its receivers have not read
 /// (`SIOCOUTQ`).
 pub fn unread_bytes(socket: BorrowedFd<'_>) -> io::Result<usize> {
+    queue_len(socket, Queue::Send)
+}
+
+pub(super) enum Queue {
+    Receive,
+    Send,
+}
+
+/// `SIOCINQ` or `SIOCOUTQ`, which libc has by other names.
+pub(super) fn queue_len(socket: BorrowedFd<'_>, queue: Queue) -> io::Result<usize> {
+    let request = match queue {
+        Queue::Receive => libc::FIONREAD,
+        Queue::Send => libc::TIOCOUTQ,
+    };
     let mut bytes: libc::c_int = 0;
-    // SAFETY: This request, `SIOCOUTQ` by its other name, writes one integer.
-    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) })?;
+    // SAFETY: Both requests write one integer.
+    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), request, &mut bytes) })?;
     Ok(bytes as usize)
 }

@@ -212,7 +212,7 @@ impl Host {
                 let (kind, mut copy) = (ip().accept_datagram(now, &datagram)?, None);
                 let (path, payload) = (&datagram.path, datagram.payload());
                 let enqueue = |socket: &UdpQueue| {
-                    udp::enqueue(&mut socket.borrow_mut(), path, payload, &mut copy)
+                    udp::enqueue(&mut socket.borrow_mut(), path, payload, &mut copy);
                 };
                 if !self.udp.for_each_receiver(path, kind, enqueue) {
                     ip().reject_datagram(now, &datagram, kind);

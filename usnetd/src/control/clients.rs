@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use usnet_control::{CaptureCounts, ChannelKind, Code, Refusal, Reply};
+use usnet_control::{COUNTERS, CaptureCounts, ChannelKind, Code, Refusal, Reply};
 use usnet_devices::queue::Queues;
 use usnet_packet::Cidr;
 use usnet_sys::{PidFd, Poller, Seqpacket, SeqpacketListener, close_with_timeout};
@@ -57,6 +57,15 @@ pub(crate) struct ClientEndpoint {
     pub(crate) channel: ChannelKind,
 }
 
+/// What is kept of a stack that can be inspected.
+#[derive(Default)]
+pub(super) struct Inspectable {
+    /// The `inspect` messages that it has not read.
+    pub(super) unread: u8,
+    /// In the order of [`COUNTERS`].
+    pub(super) counters: [Option<u64>; COUNTERS.len()],
+}
+
 /// A program, or an entry in the configuration, that has an endpoint or may get one.
 pub struct Client {
     pub(crate) kind: ClientKind,
@@ -64,7 +73,9 @@ pub struct Client {
     pub(crate) user: u32,
     pub(crate) endpoint: Option<ClientEndpoint>,
     /// The number by which its stack has named itself.
-    stack_id: Option<u64>,
+    pub(super) stack_id: Option<u64>,
+    /// Set if that stack answers `usnetctl`.
+    pub(super) inspectable: Option<Inspectable>,
     /// A named stack ends with its process, even if a forked child keeps the connection open.
     pidfd: Option<PidFd>,
     pub(super) watches_interfaces: bool,
@@ -187,6 +198,7 @@ impl Clients {
             user,
             endpoint: None,
             stack_id: None,
+            inspectable: None,
             pidfd: None,
             is_capturing: false,
             watches_interfaces: false,

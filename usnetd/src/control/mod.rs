@@ -3,11 +3,13 @@
 //! The `server` decodes each request. `reports` and `explain` answer those that only ask, `claiming`
 //! makes and ends claims, and the [`Registry`] carries out the other changes. Its tables of `clients`, `interfaces` and
 //! `permits` apply their changes to the workers. `supervisor_client` requests privileged work.
+//! `inspection` connects `usnetctl` to services.
 
 mod channels;
 pub(crate) mod claiming;
 mod clients;
 mod explain;
+mod inspection;
 mod interfaces;
 mod permits;
 mod registry;

@@ -5,6 +5,7 @@ use std::iter::zip;
 
 use usnet_control::{Claim, EndpointStatus, InterfaceStatus, Port, Refusal, Reply, Status};
 
+use super::inspection;
 use super::registry::Registry;
 use crate::config::OnCrash;
 use crate::dataplane::{InterfaceCounters, LinkCounters, Workers};
@@ -12,7 +13,7 @@ use crate::switch::{ClaimRow, InterfaceId, Link, MAX_FLOWS};
 
 /// Page sizes, chosen so that a reply fits in one message even with the longest names.
 const CLAIMS_PER_PAGE: usize = 200;
-const ENDPOINTS_PER_PAGE: usize = 48;
+const ENDPOINTS_PER_PAGE: usize = 32;
 
 pub(super) fn status(registry: &Registry) -> Status {
     let (workers, ids) = (&registry.workers, registry.interfaces.ids());
@@ -127,6 +128,7 @@ pub(super) fn endpoints(registry: &Registry, after: Option<u16>) -> Reply {
             (claims, *worker.link_counters(interface, link))
         }))
     }));
+    let first_endpoints = inspection::first_endpoints(&registry.clients);
     let rows = zip(0.., page).map(|(row, (endpoint, client)): (usize, _)| {
         let counters = by_worker.iter().map(|rows| rows[row].1);
         let counters = counters.fold(Default::default(), LinkCounters::merge);
@@ -140,6 +142,8 @@ pub(super) fn endpoints(registry: &Registry, after: Option<u16>) -> Reply {
             claims: by_worker[0][row].0,
             frames: counters.frames,
             dropped: counters.dropped,
+            first_endpoint: first_endpoints.get(&endpoint.id).copied(),
+            counters: inspection::counters(client),
         }
     });
     let endpoints = rows.collect();

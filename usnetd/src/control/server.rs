@@ -18,10 +18,10 @@ use usnet_packet::Capabilities;
 use usnet_sys::{Seqpacket, SeqpacketListener, close_with_timeout};
 
 use super::channels::ChannelOptions;
-use super::clients::{ClientId, ClientKind};
+use super::clients::{ClientId, ClientKind, Inspectable};
 use super::registry::Registry;
 use super::supervisor_client::OrRefusal;
-use super::{claiming, explain, reports};
+use super::{claiming, explain, inspection, reports};
 use crate::dataplane::Worker;
 use crate::ipc::PrivilegedRequest::EnlargeBuffers;
 
@@ -150,6 +150,7 @@ fn execute(
             channels,
             stack,
             addresses,
+            inspectable,
         } => {
             check_own_addresses(addresses, client, registry)?;
             registry.clients.name_stack(client, stack)?;
@@ -164,6 +165,8 @@ fn execute(
             };
             let interface = registry.interfaces.find(&interface)?;
             let (channel, fds) = registry.attach(client, interface, options)?;
+            registry.clients.get_mut(client).inspectable =
+                (inspectable && stack.is_some()).then(Inspectable::default);
             let mtu = registry.interfaces[interface].mtu;
             let reply = Reply::Attached {
                 capabilities: match channel {
@@ -211,6 +214,24 @@ fn execute(
             start_capture(filter, fds.last().copied(), client, registry).map(done)?
         }
         Request::EndCapture => Reply::Captured(registry.clients.stop_capture(client)?),
+        Request::Inspect { endpoint, process } => inspection::connect(
+            &mut registry.clients,
+            client,
+            (endpoint, process),
+            fds.last().copied(),
+        )
+        .map(done)?,
+        Request::Report {
+            inspections_read,
+            counters,
+        } => {
+            inspection::take_report(
+                registry.clients.get_mut(client),
+                inspections_read,
+                &counters,
+            );
+            Reply::Done
+        }
         Request::Status => Reply::Status(reports::status(registry)),
         Request::Ports { interface, after } => reports::ports(registry, &interface, after, user)?,
         Request::Endpoints { after } => reports::endpoints(registry, after),

@@ -4,13 +4,14 @@ use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::fs;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::DirEntryExt;
 use std::path::{Path, PathBuf};
 
 use netlink_packet_core::Nla as _;
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, StateFlags};
+use nix::ifaddrs::InterfaceAddress;
 use usnet_control::{Client, Protocol};
 use usnet_devices::host::ephemeral_ports;
 use usnet_devices::takeover::NicReport;
@@ -80,12 +81,57 @@ fn unswitched_addresses(switched: &ClaimedPorts) -> io::Result<Vec<IpAddr>> {
         switched.contains_key(&name) || vlans.contains(&name) || name.starts_with("usnet")
     };
     let others = nix::ifaddrs::getifaddrs()?.filter(|entry| !is_switched(&entry.interface_name));
-    let addresses = others.filter_map(|entry| {
-        let address = entry.address?;
-        let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
-        v4.or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
-    });
-    Ok(addresses.collect())
+    Ok(others.filter_map(ip_address).collect())
+}
+
+fn ip_address(entry: InterfaceAddress) -> Option<IpAddr> {
+    let address = entry.address?;
+    let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
+    v4.or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+}
+
+fn has_filter(attribute: &Nla) -> bool {
+    matches!(attribute, Nla::MemInfo(memory) if memory.options > 0)
+}
+
+/// Names the owner of the kernel's listener that would get a packet for `to`, if there is one.
+pub fn listener_at(protocol: Protocol, to: SocketAddr) -> Option<String> {
+    let states = match protocol {
+        Protocol::TCP => StateFlags::LISTEN,
+        Protocol::UDP => StateFlags::CLOSE,
+        _ => return None,
+    };
+    let mut own = nix::ifaddrs::getifaddrs().ok()?.filter_map(ip_address);
+    own.find(|&address| address == to.ip())?;
+    let (port, mut found) = (Some(to.port()), None);
+    let listed = socket_table::visit(
+        protocol.0,
+        states,
+        port,
+        ExtensionFlags::SKMEMINFO,
+        |socket| {
+            let address = socket.header.socket_id.source_address.to_canonical();
+            let is_dual_stack = address.is_ipv6() && !socket.nlas.contains(&Nla::SkV6Only(true));
+            let is_wildcard =
+                address.is_unspecified() && (is_dual_stack || address.is_ipv4() == to.is_ipv4());
+            // A socket with a filter is most likely a service's shadow socket.
+            if (is_wildcard || address == to.ip()) && !socket.nlas.iter().any(has_filter) {
+                found = Some((socket.header.inode, socket.nlas.iter().find_map(cgroup_id)));
+            }
+        },
+    );
+    let (inode, cgroup) = listed.ok().and(found)?;
+    Some(name_owner(owners([inode]).get(&inode), || {
+        cgroups().remove(&cgroup?)
+    }))
+}
+
+/// The process if it is known, or else the cgroup.
+fn name_owner(owner: Option<&(String, u32)>, cgroup: impl FnOnce() -> Option<String>) -> String {
+    let process = owner.map(|(name, process)| format!("{name} (process {process})"));
+    process
+        .or_else(cgroup)
+        .unwrap_or_else(|| "a kernel socket".into())
 }
 
 /// Lists the kernel's listeners that some interface has no claim for, one for each port.
@@ -115,8 +161,6 @@ pub fn unreachable(claims: &ClaimedPorts) -> io::Result<Vec<Unreachable>> {
                         && (range.first.port.is_none() || range.ports().contains(&port))
                 };
                 let unclaimed = claims.iter().filter(|(_, all)| !all.iter().any(covers));
-                let has_filter =
-                    |nla: &Nla| matches!(nla, Nla::MemInfo(memory) if memory.options > 0);
                 let shadow = (socket.nlas.iter().any(has_filter)).then_some(Doubt::ShadowSocket);
                 let listener = Unreachable {
                     port: (protocol, port),
@@ -160,9 +204,9 @@ fn cgroups() -> BTreeMap<u64, String> {
 }
 
 /// Maps each socket's inode to its process's name and pid. Only root sees all processes.
-fn owners(listeners: &[Unreachable]) -> BTreeMap<u32, (String, u32)> {
-    let link_of = |it: &Unreachable| (format!("socket:[{}]", it.inode), it.inode);
-    let mut wanted = BTreeMap::from_iter(listeners.iter().map(link_of));
+fn owners(inodes: impl IntoIterator<Item = u32>) -> BTreeMap<u32, (String, u32)> {
+    let link_of = |inode| (format!("socket:[{inode}]"), inode);
+    let mut wanted = BTreeMap::from_iter(inodes.into_iter().map(link_of));
     let mut owners = BTreeMap::new();
     let entries = |path: &str| fs::read_dir(path).into_iter().flatten().flatten();
     let processes = entries("/proc").filter_map(|entry| entry.file_name().to_str()?.parse().ok());
@@ -188,13 +232,14 @@ pub fn process_name(process: u32) -> Option<String> {
 
 /// One warning for each listener, SSH first. Those with a [`Doubt`] share one warning at the end.
 pub fn describe(listeners: &[Unreachable]) -> Vec<String> {
-    let (owners, cgroups) = (owners(listeners), LazyCell::new(cgroups));
+    let (owners, cgroups) = (
+        owners(listeners.iter().map(|it| it.inode)),
+        LazyCell::new(cgroups),
+    );
     let (mut warnings, mut doubtful) = (Vec::new(), Vec::new());
     for listener in listeners {
         let ((protocol, port), owner) = (listener.port, owners.get(&listener.inode));
-        let process = owner.map(|(name, process)| format!("{name} (process {process})"));
-        let who = process.or_else(|| cgroups.get(&listener.cgroup?).cloned());
-        let who = who.unwrap_or_else(|| "a kernel socket".into());
+        let who = name_owner(owner, || cgroups.get(&listener.cgroup?).cloned());
         let warning = format!(
             "{who} listens on {protocol}:{port}, which cannot be reached through {}; \
              to open it, add {protocol}:{port} to --allow-kernel",

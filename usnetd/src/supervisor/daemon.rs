@@ -105,16 +105,13 @@ impl Daemon {
     }
 
     /// Carries out `usnetctl allow` or `usnetctl revoke`.
-    pub(super) fn amend(&mut self, permit: Permit) -> AdminReply {
+    pub(super) fn amend(&mut self, permits: Vec<Permit>) -> AdminReply {
         let (settings, forwarder) = (&mut self.settings, &mut self.forwarder);
-        if let Some(name) = &permit.interface
-            && !forwarder.nics.interface_names().contains(name)
-        {
+        let mut names = permits.iter().filter_map(|it| it.interface.as_ref());
+        if let Some(name) = names.find(|name| !forwarder.nics.interface_names().contains(name)) {
             return Err(format!("the switch holds no interface {name:?}"));
         }
-        let verb = permit.to.as_ref().map_or("revoked", |_| "allowed");
-        let rule = permit.rule.clone();
-        let amendments = settings.amendments_with(permit)?;
+        let amendments = settings.amendments_with(&permits)?;
         let old = replace(&mut settings.state.amendments, amendments);
         if let Err(error) = forwarder.set_permits(&settings.permits()) {
             settings.state.amendments = old;
@@ -126,7 +123,10 @@ impl Daemon {
             let outcome = "the rule cannot be saved, so nothing is changed";
             return Err(format!("{error}; {outcome}"));
         }
-        tracing::info!("usnetctl has {verb} {rule}");
+        for Permit { rule, to, .. } in permits {
+            let verb = to.map_or("revoked", |_| "allowed");
+            tracing::info!("usnetctl has {verb} {rule}");
+        }
         // This updates the shield, and keeps the kernel's connections on a revoked port.
         let activated = nic_setup::activate_all(forwarder, settings);
         Ok(Vec::from_iter(activated.err().map(|it| it.to_string())))

@@ -82,7 +82,8 @@ impl EventLoop {
                 self.restart_forwarder(daemon)?;
             } else if let Some(client) = daemon.sockets.accept_admin() {
                 let outcome = match read_admin_request(&client) {
-                    Ok(AdminRequest::Amend(permit)) => daemon.amend(permit),
+                    Ok(AdminRequest::Amend(permit)) => daemon.amend(vec![permit]),
+                    Ok(AdminRequest::AmendAll { permits }) => daemon.amend(permits),
                     Ok(AdminRequest::Reload) => daemon.reload(),
                     Err(error) => Err(error),
                 };

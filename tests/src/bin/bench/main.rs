@@ -4,6 +4,7 @@
 
 mod chart;
 mod comparison;
+mod connection_listing;
 mod host_firewall;
 mod links;
 mod loads;
@@ -97,7 +98,7 @@ fn main() {
     overload::run(&parameters);
     println!("\n| Load | Unit | Kernel | usnet | usnet / kernel |\n|---|---|---|---|---|");
     comparison::impaired_links(&parameters);
-    let others: [(&str, &dyn Fn()); 8] = [
+    let others: [(&str, &dyn Fn()); _] = [
         (host_firewall::SHORT, &|| host_firewall::short(&parameters)),
         (host_firewall::FLOODED, &|| {
             host_firewall::flooded(&parameters)
@@ -107,6 +108,9 @@ fn main() {
         }),
         (many_connections::HALF_OPEN, &|| {
             many_connections::half_open(setup)
+        }),
+        (connection_listing::NAME, &|| {
+            connection_listing::run(&parameters)
         }),
         (switch_limits::FLOODED, &|| {
             for bytes in [22, 64_000] {

@@ -16,9 +16,9 @@ use crate::statistics::{median, row};
 
 pub(crate) const OPEN: &str = "100,000 open";
 pub(crate) const HALF_OPEN: &str = "100,000 half open";
-const COUNT: u32 = 100_000;
+pub(crate) const COUNT: u32 = 100_000;
 /// The kernel's connections are spread over this many processes, to stay below `RLIMIT_NOFILE`.
-const KERNEL_PROCESSES: u16 = 10;
+pub(crate) const KERNEL_PROCESSES: u16 = 10;
 /// The number of legitimate clients during the flood.
 const CLIENTS: u32 = 1000;
 
@@ -35,7 +35,7 @@ fn memory(server: &Server) -> f64 {
 
 /// Opens a connection that the server keeps, and echoes one byte. `TCP_REPAIR` closes the client's
 /// end without a FIN or RST, so that only the server's end uses memory.
-fn leave_open(index: u32, to: SocketAddr) -> io::Result<()> {
+pub(crate) fn leave_open(index: u32, to: SocketAddr) -> io::Result<()> {
     let from = SocketAddrV4::new(
         [198, 51, 100, 10 + (index % 2) as u8].into(),
         1024 + (index / 2) as u16,

@@ -60,12 +60,23 @@ pub(crate) fn usnetctl_shows_status_and_ports() {
         .collect();
     assert_eq!(
         rows[1..],
-        ["0.0.0.0:80", "[::]:80"]
-            .map(|local| ["wire", "tcp", local, "*", "0", "ring", &id, "root", "-"])
+        ["0.0.0.0:80", "[::]:80"].map(|local| [
+            "wire",
+            "tcp",
+            local,
+            "*",
+            "0",
+            "ring",
+            &id,
+            "root",
+            "-",
+            "reading",
+            "service_usnet"
+        ])
     );
     let ports: Value =
         serde_json::from_str(&bed.start("usnetctl", "--json ports").success()).unwrap();
-    let expected = json!({"interface": "wire", "protocol": "tcp", "port": 80, "address": "::", "endpoint": 0, "channel": "ring", "process": service.id(), "user": 0});
+    let expected = json!({"interface": "wire", "protocol": "tcp", "port": 80, "address": "::", "endpoint": 0, "channel": "ring", "process": service.id(), "user": 0, "program": "service_usnet", "state": "reading"});
     assert_eq!(ports[1], expected);
 }
 

@@ -105,7 +105,7 @@ pub(crate) fn explain_names_the_rule() {
             [
                 "forward",
                 "endpoint 0",
-                "endpoint 0 has claimed tcp [::]:80",
+                "service_usnet has claimed tcp [::]:80",
             ],
         ),
         (
@@ -211,4 +211,61 @@ pub(crate) fn prometheus_reads_the_metrics() {
     bed.start("usnetctl", "metrics").failure();
     let file = format!("usnetctl metrics -w a.prom; /usr/bin/python3 {reader} <a.prom");
     assert_eq!(bed.shell(&file).success(), "gauge usnetd_up 0\n");
+}
+
+pub(crate) fn explain_names_a_cut_off_listener_and_the_command_that_opens_it() {
+    let bed = Testbed::new(Setup::PACKET);
+    let _daemon = bed.daemon_with("--allow-kernel tcp:9100@203.0.113.0/24");
+    let listener = bed.kernel_service(&bed.server, "0.0.0.0:9100");
+    let _local = bed.kernel_service(&bed.server, "127.0.0.1:9101");
+    let why = bed.ctl("explain tcp 198.51.100.2 198.51.100.1:9100");
+    assert_has(
+        &why,
+        &[&format!(
+            "service_kernel (process {}) listens",
+            listener.id()
+        )],
+    );
+    for unheard in [
+        "tcp 198.51.100.2 198.51.100.1:9101",
+        "tcp 198.51.100.2 198.51.100.9:9100",
+        "udp 198.51.100.2 198.51.100.1:9100",
+        "tcp 2001:db8::2 [2001:db8::1]:9100",
+    ] {
+        assert!(
+            !bed.ctl(&format!("explain {unheard}")).contains("listens"),
+            "{unheard}"
+        );
+    }
+    assert!(!is_open(&bed, 9100));
+    bed.ctl(
+        why.split('`')
+            .nth(1)
+            .unwrap()
+            .strip_prefix("sudo usnetctl")
+            .unwrap(),
+    );
+    assert!(is_open(&bed, 9100));
+}
+
+pub(crate) fn allow_and_revoke_apply_a_whole_list_or_none_of_it() {
+    let bed = Testbed::new(Setup::PACKET);
+    let _daemon = bed.daemon();
+    let _listeners =
+        [22, 23, 24].map(|port| bed.kernel_service(&bed.server, &format!("[::]:{port}")));
+    let open = || [22, 23, 24].map(|port| is_open(&bed, port));
+    bed.ctl("allow tcp:22,tcp:23@198.51.100.0/24,tcp:24@203.0.113.0/24 udp:53");
+    assert_eq!(open(), [true, true, false]);
+    assert_has(&bed.ctl("ports"), &["[::]:53"]);
+    assert_has(
+        &bed.start("usnetctl", "allow tcp:24,25").failure(),
+        &["write tcp:25"],
+    );
+    assert_has(
+        &bed.start("usnetctl", "revoke tcp:22,tcp:99").failure(),
+        &["tcp:99"],
+    );
+    assert_eq!(open(), [true, true, false]);
+    bed.ctl("revoke tcp:22,tcp:23@198.51.100.0/24");
+    assert_eq!(open(), [false; 3]);
 }

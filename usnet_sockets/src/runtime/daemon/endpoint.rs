@@ -9,9 +9,11 @@ use std::time::Instant;
 use usnet_control::{Attached, ChannelKind, Claim, Pipeline, Reply, Request};
 use usnet_devices::direct;
 use usnet_packet::host::Interface;
+use usnet_stack::Counters;
 use usnet_stack::ip::Addressing;
 
 use super::leases::{LeaseState, Leases};
+use super::reporter::Reporter;
 use super::updates::{KeptUntilReleased, Updates};
 use crate::config::{Config, DeviceKind};
 use crate::events::UniqueKey;
@@ -59,6 +61,7 @@ pub(super) struct Endpoint {
     /// The stack's index for its interface.
     pub(super) iface: u32,
     pub(super) updates: Updates,
+    reporter: Reporter,
     addresses: ClaimScope,
     stage: Stage,
     /// Keeps our own Ethernet address in the NIC's unicast filter.
@@ -94,6 +97,7 @@ impl Endpoint {
                 _ => vec![ChannelKind::Ring],
             },
             stack: Some(stack),
+            inspectable: true,
             addresses: match &addresses {
                 ClaimScope::Own(own) => own.clone(),
                 _ => Vec::new(),
@@ -110,6 +114,7 @@ impl Endpoint {
             iface: target.iface(config).index,
             target,
             updates: Updates::default(),
+            reporter: Reporter::default(),
             addresses,
             stage: Stage::Attaching,
         })
@@ -121,11 +126,13 @@ impl Endpoint {
         config: &Config,
         leases: &mut Leases,
     ) -> io::Result<Option<OpenInterface>> {
-        while let Some((reply, fds)) = self.pipeline.receive()? {
+        while let Some((reply, mut fds)) = self.receive()? {
             match (&self.stage, reply) {
                 (Stage::Attaching, reply) => {
                     self.stage = Stage::Claiming(self.open(config, reply, fds)?.into())
                 }
+                (_, Reply::Inspect) => self.reporter.handle_inspect(fds.pop()),
+                (_, Reply::Done) => self.reporter.awaits_reply = false,
                 (_, Reply::Updated { mut refusals }) => self
                     .updates
                     .handle_reply(leases, |index| refusals.get_mut(index)?.take()),
@@ -149,6 +156,28 @@ impl Endpoint {
             stage => self.stage = stage,
         }
         Ok(None)
+    }
+
+    /// A service that has run out of descriptors must survive being inspected.
+    fn receive(&self) -> io::Result<Option<(Reply, Vec<OwnedFd>)>> {
+        match self.pipeline.receive() {
+            // After `attached`, no other message has a descriptor.
+            Err(error)
+                if error.raw_os_error() == Some(nix::libc::EMFILE)
+                    && !matches!(self.stage, Stage::Attaching) =>
+            {
+                Ok(Some((Reply::Inspect, Vec::new())))
+            }
+            received => received,
+        }
+    }
+
+    /// Reports the counters, and takes the sockets on which `usnetctl` waits.
+    pub(super) fn report(&mut self, counters: Counters) -> Vec<OwnedFd> {
+        if self.is_serving() {
+            self.reporter.report(&self.pipeline, counters);
+        }
+        std::mem::take(&mut self.reporter.sockets)
     }
 
     fn open(&self, config: &Config, reply: Reply, fds: Vec<OwnedFd>) -> io::Result<OpenInterface> {

@@ -7,11 +7,12 @@
 mod attachment;
 mod endpoint;
 mod leases;
+mod reporter;
 mod ticket;
 mod updates;
 
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use parking_lot::{Mutex, MutexGuard};
 use usnet_control::Claim;
+use usnet_stack::Counters;
 use usnet_sys::{Context, lifecycle};
 
 use super::interfaces::{InterfaceChange, Interfaces};
@@ -291,6 +293,17 @@ impl Session {
         {
             endpoint.pipeline.disconnect("its channel is broken");
         }
+    }
+
+    /// Reports the counters, and takes the sockets on which `usnetctl` waits. `None` without a daemon.
+    pub(crate) fn report(&self, counters: Counters) -> Option<Vec<OwnedFd>> {
+        let endpoints = &mut self.state.lock().attachment.endpoints;
+        (!endpoints.is_empty()).then(|| {
+            endpoints
+                .iter_mut()
+                .flat_map(|it| it.report(counters))
+                .collect()
+        })
     }
 
     /// Wakes the first event loop if the session needs it sooner than it would come.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::runtime::daemon::Session;
+use crate::runtime::inspection::Inspector;
 use crate::runtime::stack::SharedConnection;
 use crate::runtime::udp_ports::UdpPorts;
 
@@ -14,6 +15,7 @@ const ANNOUNCEMENT_INTERVAL: Duration = Duration::from_millis(1);
 pub(super) struct Maintenance {
     session: Arc<Session>,
     udp_ports: Arc<UdpPorts>,
+    inspector: Inspector,
     /// A new switch knows who owns each connection, but not its sequence numbers. It needs those to reset
     /// the peer if this process is killed, so each connection sends something.
     unannounced: Vec<Arc<SharedConnection>>,
@@ -22,6 +24,7 @@ pub(super) struct Maintenance {
 impl Maintenance {
     pub(super) fn new(session: Arc<Session>, udp_ports: Arc<UdpPorts>) -> Self {
         Self {
+            inspector: Inspector::new(Arc::clone(&session)),
             session,
             udp_ports,
             unannounced: Vec::new(),
@@ -34,6 +37,7 @@ impl Maintenance {
             self.udp_ports.maintain(),
             self.session.maintain(),
             self.announce(),
+            self.inspector.run(),
         ];
         deadlines.into_iter().flatten().min()
     }

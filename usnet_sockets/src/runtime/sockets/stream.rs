@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use usnet_stack::options::Options;
-use usnet_stack::tcp::Connection;
+use usnet_stack::tcp::{Connection, TcpInfo};
 use usnet_stack::{Instant, Path};
 
 use crate::events::Events;
@@ -192,6 +192,10 @@ impl Stream for UserTcpStream {
     fn peer_addr(&self) -> io::Result<SocketAddr> {
         let is_open = self.inspect(|connection| connection.is_open())?;
         Ok(is_open.then(|| self.peer()).ok_or(Errno::ENOTCONN)?)
+    }
+
+    fn tcp_info(&self) -> io::Result<TcpInfo> {
+        self.inspect(|connection| connection.info(self.runtime.stack.now()))
     }
 
     fn shutdown(&self, how: Shutdown) -> io::Result<()> {

@@ -19,12 +19,12 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use parking_lot::Mutex;
-use usnet_packet::{Batch, Pool, Reassembly, offload, protocol};
-use usnet_stack::Instant;
+use usnet_packet::{Batch, Pool, Reassembly, Tuple, offload, protocol};
 use usnet_stack::ingress::{self, ParsedFrame, REASSEMBLY_LIMIT};
 use usnet_stack::memory::{Allocator, MemoryPool, Pages, Usage};
 use usnet_stack::options::Limits;
-use usnet_stack::tcp::Connection;
+use usnet_stack::tcp::{Connection, TupleUse};
+use usnet_stack::{BoundSocket, Counters, Instant};
 
 pub(super) use connection::{Locked, SharedConnection, SourcePort};
 pub(super) use inbox::{AnyInbox, Arrival, Inbox};
@@ -77,6 +77,31 @@ impl SharedStack {
 
     pub(super) fn now(&self) -> Instant {
         Instant::from_micros(self.epoch.elapsed().as_micros() as i64)
+    }
+
+    /// The sum of the counters of all parts.
+    pub(super) fn counters(&self) -> Counters {
+        let mut sum = self.udp.counters();
+        for shard in self.shards.iter() {
+            sum += shard.tcp().counters;
+            sum += shard.ip().counters;
+        }
+        sum
+    }
+
+    /// The listeners on the lowest port that is at least `from`. Every shard has all listeners.
+    pub(super) fn listeners_from(&self, from: u16) -> Vec<BoundSocket> {
+        self.shards[0].tcp().listeners_from(from)
+    }
+
+    /// A [page](usnet_stack::tcp::Table::page) of a shard's TCP table.
+    pub(super) fn tuples(
+        &self,
+        shard: usize,
+        cursor: &mut usize,
+        count: usize,
+    ) -> Vec<(Tuple, TupleUse<Arc<SharedConnection>>)> {
+        self.shards[shard].tcp().table.page(cursor, count)
     }
 
     /// Handles a batch of frames from one interface. Each connection transmits once for the whole

@@ -2,13 +2,14 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::errno::Errno;
 use parking_lot::RwLock;
 use usnet_packet::IcmpError;
 use usnet_stack::ingress::IncomingDatagram;
 use usnet_stack::udp::{self, Datagram, Ports};
-use usnet_stack::{AddressType, Instant, Path};
+use usnet_stack::{AddressType, Counter, Counters, Instant, Path};
 
 use super::inbox::Inbox;
 use super::shard::{Shard, Shards};
@@ -22,6 +23,8 @@ pub(crate) struct Udp {
     /// A clone lives while the switch has not seen us leave a shared port. Datagrams without a socket
     /// get no "port unreachable" meanwhile, since other processes still serve that port.
     pub(crate) leaving: Arc<()>,
+    /// The datagrams that sockets have dropped for lack of room, and those that they have queued.
+    arrivals: [AtomicU64; 2],
 }
 
 impl Udp {
@@ -30,7 +33,19 @@ impl Udp {
             shards,
             ports: RwLock::default(),
             leaving: Arc::default(),
+            arrivals: Default::default(),
         }
+    }
+
+    pub(super) fn counters(&self) -> Counters {
+        let mut counters = Counters::default();
+        let [dropped, queued] = self
+            .arrivals
+            .each_ref()
+            .map(|it| it.load(Ordering::Relaxed));
+        counters.add(Counter::UdpRcvbufErrors, dropped);
+        counters.add(Counter::UdpInDatagrams, queued);
+        counters
     }
 
     /// Whether a datagram from `port`, or from any, may be waiting for a neighbour or a queue.
@@ -95,7 +110,10 @@ impl Udp {
     ) -> bool {
         let mut copy = None;
         self.ports.read().for_each_receiver(path, kind, |socket| {
-            socket.update(wakeups, |it| udp::enqueue(it, path, data, &mut copy));
+            socket.update(wakeups, |it| {
+                let is_queued = udp::enqueue(it, path, data, &mut copy);
+                self.arrivals[usize::from(is_queued)].fetch_add(1, Ordering::Relaxed);
+            });
         })
     }
 

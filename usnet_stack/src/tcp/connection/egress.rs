@@ -27,18 +27,27 @@ impl Egress<'_> {
     }
 
     pub(super) fn send(&mut self, header: &Header) {
-        self.send_data(header, [&[], &[]], 0);
+        self.send_data(header, [&[], &[]], 0, false);
     }
 
-    pub(super) fn send_data(&mut self, header: &Header, payload: [&[u8]; 2], mss: usize) {
+    /// Returns how many segments that makes on the wire.
+    pub(super) fn send_data(
+        &mut self,
+        header: &Header,
+        payload: [&[u8]; 2],
+        mss: usize,
+        is_retransmission: bool,
+    ) -> u64 {
         self.has_sent = true;
         let segment = OutgoingSegment {
             header,
             payload,
             mss,
+            is_retransmission,
             settings: self.settings,
         };
         self.ip.send(self.now, &self.path, &segment);
+        segment.count()
     }
 
     /// Resolves the next hop again: a timeout suggests that its MAC is stale (RFC 4861 §7.3.1).

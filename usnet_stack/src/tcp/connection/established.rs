@@ -14,12 +14,14 @@ use super::sender::{Ack, Push, Sender, Timeout};
 use super::streams::ByteStreams;
 use super::time_wait::TimeWaitRecord;
 use super::validate::{Acceptable, SegmentFields, Verdict, validate};
+use crate::counters::Counter;
 use crate::events::Events;
 use crate::memory::{Account, Buffer, SHRINK_INTERVAL};
 use crate::options::{Limits, Options};
 use crate::segment::{self, Header, Position, Segment};
 use crate::tcp::handover::{Handover, MAX_DATA, Stage};
 use crate::tcp::handshake::{Handshake, SynOptions, SynTimer};
+use crate::tcp::info::{TcpInfo, TcpState};
 use crate::tcp::timestamps::{TimestampCheck, Timestamps};
 
 /// How long an orphan (a connection that the application has closed) lives without SND.UNA
@@ -59,6 +61,8 @@ pub(super) struct Established {
     pub(super) soft_error: Option<Errno>,
     next_challenge_ack_at: Instant,
     shrink_at: Option<Instant>,
+    /// The segments that have been sent again.
+    retransmissions: u64,
 }
 
 impl Established {
@@ -93,6 +97,7 @@ impl Established {
             soft_error: None,
             next_challenge_ack_at: now,
             shrink_at: None,
+            retransmissions: 0,
         }
     }
 
@@ -234,6 +239,7 @@ impl Established {
             return Err(Errno::ECONNRESET);
         }
         if !self.handle_timers(egress, options) {
+            egress.ip.count(Counter::TcpExtTCPAbortOnTimeout);
             return Err(self.soft_error.unwrap_or(Errno::ETIMEDOUT));
         }
         if self.reset_check.due.is_some_and(|due| due <= now) {
@@ -256,7 +262,10 @@ impl Established {
         let now = egress.now;
         match self.sender.handle_timers(now) {
             Some(Timeout::User) => return false,
-            Some(Timeout::Retransmission) => egress.reprobe_neighbour(),
+            Some(Timeout::Retransmission) => {
+                egress.ip.count(Counter::TcpExtTCPTimeouts);
+                egress.reprobe_neighbour()
+            }
             Some(Timeout::Persist) => self.send_probe(egress),
             None if self.keepalive_at(options).is_none_or(|due| now < due) => {}
             None if self.unanswered_keepalives >= options.keepalive.probes => return false,
@@ -304,13 +313,16 @@ impl Established {
         let space = sender.sequence_space;
         while sender.prepare_send(now, streams, push)
             && egress.has_room()
+            && let snd_nxt = sender.snd_nxt()
             && let Some(data) = sender.next_segment(now, streams, account, push)
         {
             let mut header = segment::header(data.control, space.sequence(data.start), None);
             header.timestamp = self.timestamps.as_mut().map(|it| it.next(now));
             self.receiver.on_data_sent(now);
             self.receiver.fill_ack(streams, &mut header);
-            egress.send_data(&header, data.payload, data.mss);
+            let is_retransmission = data.start < snd_nxt;
+            let count = egress.send_data(&header, data.payload, data.mss, is_retransmission);
+            self.retransmissions += count * u64::from(is_retransmission);
         }
     }
 
@@ -413,6 +425,33 @@ impl Established {
         let mut data = vec![0; Some(self.streams.unread()).filter(|&len| len <= MAX_DATA)?];
         self.streams.peek(&mut data);
         Some((handover, data))
+    }
+
+    pub(super) fn state(&self) -> TcpState {
+        match self.streams.state() {
+            // As in Linux, a shutdown changes the state although the FIN still waits behind data.
+            State::Established if self.write_shut => TcpState::FinWait1,
+            State::CloseWait if self.write_shut => TcpState::LastAck,
+            State::Established => TcpState::Established,
+            State::FinWait1 => TcpState::FinWait1,
+            State::FinWait2 => TcpState::FinWait2,
+            State::CloseWait => TcpState::CloseWait,
+            State::Closing => TcpState::Closing,
+            State::LastAck => TcpState::LastAck,
+            State::TimeWait => TcpState::TimeWait,
+            State::Closed | State::Listen | State::SynSent | State::SynReceived => TcpState::Closed,
+        }
+    }
+
+    pub(super) fn fill_info(&self, info: &mut TcpInfo) {
+        info.recv_queue = self.streams.unread() as u64;
+        info.send_queue = (self.streams.unsent + self.sender.buffer.len) as u64;
+        info.bytes_received = self.streams.read as u64 + info.recv_queue;
+        info.bytes_acked =
+            self.sender.snd_una() as u64 - u64::from(self.sender.is_fin_acknowledged());
+        info.peer_window = self.sender.window_from(self.sender.snd_una()) as u32;
+        info.retransmissions = self.retransmissions;
+        self.sender.recovery.fill_info(info);
     }
 
     /// The events of Linux's `tcp_poll`, and whether our data and our FIN are acknowledged.

@@ -27,6 +27,8 @@ use smoltcp::wire::{TcpControl, TcpSeqNumber};
 use usnet_packet::{IcmpError, IcmpErrorKind};
 
 use super::handshake::{Handshake, SynOptions};
+use super::info::{TcpInfo, TcpState};
+use crate::counters::Counter;
 use crate::events::Events;
 use crate::ingress::IncomingSegment;
 use crate::ip::Output;
@@ -62,6 +64,9 @@ pub struct Connection {
     is_active_open: bool,
     /// The latest time seen. Threads read the clock before they lock, so `now` can go backwards.
     clock: Instant,
+    created: Instant,
+    /// How it has failed, until [`Self::transmit`] counts that.
+    uncounted: Option<Counter>,
     was_established: bool,
     /// Whether the peer's FIN has arrived. It is kept here because it outlives the buffers.
     fin_received: bool,
@@ -92,6 +97,8 @@ impl Connection {
             account,
             is_active_open: true,
             clock: now,
+            created: now,
+            uncounted: None,
             was_established: false,
             fin_received: false,
             is_orphan: false,
@@ -136,6 +143,7 @@ impl Connection {
         {
             ip.hand_over(&self.path, [&handover.encode(), &data]);
             self.fail(Errno::ECONNRESET);
+            self.uncounted = None;
         }
         self.reset(now);
     }
@@ -157,6 +165,32 @@ impl Connection {
     /// The connection's tuple, and the interface that it began on.
     pub fn path(&self) -> Path {
         self.path
+    }
+
+    fn state(&self) -> TcpState {
+        match &self.state {
+            ConnectionState::SynSent(it) if it.remote.is_some() => TcpState::SynReceived,
+            ConnectionState::SynSent(_) => TcpState::SynSent,
+            ConnectionState::Open(open) => open.state(),
+            ConnectionState::Closed(..) => TcpState::Closed,
+        }
+    }
+
+    /// Its state and figures.
+    pub fn info(&self, now: Instant) -> TcpInfo {
+        let mut info = TcpInfo {
+            state: self.state(),
+            age: Some((now.max(self.created) - self.created).into()),
+            ..TcpInfo::default()
+        };
+        match &self.state {
+            ConnectionState::SynSent(it) => info.retransmissions = it.timer.timeouts.into(),
+            ConnectionState::Open(it) | ConnectionState::Closed(_, Some(it)) => {
+                it.fill_info(&mut info)
+            }
+            ConnectionState::Closed(_, None) => {}
+        }
+        info
     }
 
     /// Runs `work`. If it panics, aborts the connection and drops the possibly corrupt buffers.
@@ -256,6 +290,9 @@ impl Connection {
     pub fn transmit(&mut self, now: Instant, ip: &dyn Output) -> Transmitted {
         let mut egress = self.egress(now, ip);
         self.send_due(&mut egress);
+        if let Some(counter) = self.uncounted.take() {
+            ip.count(counter);
+        }
         if egress.is_blocked && !mem::replace(&mut self.registration.is_blocked, true) {
             ip.block(&self.path);
         }
@@ -340,13 +377,19 @@ impl Connection {
     /// Closes the connection with `error`, without sending an RST.
     pub fn fail(&mut self, error: Errno) {
         if !matches!(self.state, ConnectionState::Closed(..)) {
+            self.uncounted = match &self.state {
+                ConnectionState::Open(open) => {
+                    (!open.write_shut).then_some(Counter::TcpEstabResets)
+                }
+                _ => Some(Counter::TcpAttemptFails),
+            };
             self.error = Some(error);
             self.enter_closed(false);
         }
     }
 
     /// Closes the connection with `error`. The next [`Self::transmit`] sends an RST.
-    fn abort(&mut self, error: Errno) {
+    pub fn abort(&mut self, error: Errno) {
         if let ConnectionState::Open(open) = &self.state {
             self.pending_reset = Some(open.snd_una());
         }

@@ -4,6 +4,7 @@ use nix::errno::Errno;
 use smoltcp::wire::TcpControl;
 
 use super::egress::Egress;
+use crate::counters::Counter;
 use crate::segment::Segment;
 use crate::tcp::handshake::{Handshake, SynOptions, SynTimer};
 
@@ -42,13 +43,18 @@ impl SynSent {
             None => self.timer = SynTimer::started(now),
             Some(deadline) if now < deadline && is_due => self.timer.retransmitted = true,
             Some(deadline) if now < deadline => return Ok(()),
-            Some(_) if self.timer.on_timeout(now, MAX_TIMEOUTS) => egress.reprobe_neighbour(),
+            Some(_) if self.timer.on_timeout(now, MAX_TIMEOUTS) => {
+                egress.ip.count(Counter::TcpExtTCPTimeouts);
+                egress.ip.count(Counter::TcpExtTCPSynRetrans);
+                egress.reprobe_neighbour()
+            }
             Some(_) => return Err(Errno::ETIMEDOUT),
         }
         // The interface may not be attached yet.
         if let Some(mss) = egress.ip.mss(&egress.path) {
             self.local.mss = mss as u16;
-            egress.send(&self.local.syn(self.remote.as_ref(), window));
+            let syn = self.local.syn(self.remote.as_ref(), window);
+            egress.send_data(&syn, [&[], &[]], 0, self.timer.timeouts > 0);
         }
         Ok(())
     }

@@ -6,13 +6,17 @@ use std::path::Path;
 use usnet_control::{Client, LinkName};
 use usnetd::admin::{self, AdminRequest};
 use usnetd::host::listeners::{self, Unreachable};
-use usnetd::permits::{Grantee, Origin, Permit};
+use usnetd::permits::{Grantee, Origin, Permit, Rule};
 
 use crate::options::RuleArgs;
 use crate::output::notice;
 
 pub(crate) fn allow(control: &Path, mut ports: RuleArgs, to: LinkName) -> io::Result<()> {
-    ports.rule.reject_bare_port().map_err(io::Error::other)?;
+    ports
+        .rules
+        .iter()
+        .try_for_each(Rule::reject_bare_port)
+        .map_err(io::Error::other)?;
     let target = match to {
         LinkName::Host => Grantee::Kernel,
         _ => find_endpoint(control, to, &mut ports)?,
@@ -42,17 +46,28 @@ fn find_endpoint(control: &Path, to: LinkName, ports: &mut RuleArgs) -> io::Resu
 
 /// Gives the ports to a grantee, or with `None` revokes them.
 pub(crate) fn amend(control: &Path, ports: RuleArgs, to: Option<Grantee>) -> io::Result<()> {
-    let rule = match ports.from {
-        Some(peers) => ports.rule.restricted_to(peers).map_err(io::Error::other)?,
-        None => ports.rule,
+    let permit = |rule: Rule| {
+        Ok(Permit {
+            rule: match ports.from {
+                Some(peers) => rule.restricted_to(peers).map_err(io::Error::other)?,
+                None => rule,
+            },
+            interface: ports.interface.clone(),
+            to: to.clone(),
+            origin: Origin::Usnetctl,
+        })
     };
-    let permit = Permit {
-        rule,
-        interface: ports.interface,
-        to,
-        origin: Origin::Usnetctl,
+    let permits = ports
+        .rules
+        .into_iter()
+        .map(permit)
+        .collect::<io::Result<Vec<_>>>()?;
+    // During an upgrade, the running daemon may know only the first form.
+    let request = match <[_; 1]>::try_from(permits) {
+        Ok([permit]) => AdminRequest::Amend(permit),
+        Err(permits) => AdminRequest::AmendAll { permits },
     };
-    change(control, AdminRequest::Amend(permit))
+    change(control, request)
 }
 
 /// Sends the request, and warns of each kernel listener that it has made unreachable.

@@ -3,13 +3,17 @@
 #![forbid(unsafe_code)]
 
 mod capture;
+mod connections;
 mod doctor;
+mod explain;
 mod firewall;
 mod list;
 mod manuals;
 mod metrics;
 mod options;
 mod output;
+mod ports;
+mod services;
 mod status;
 
 use std::io::{self, BufWriter, ErrorKind, Write};
@@ -40,12 +44,16 @@ fn main() -> ExitCode {
 }
 
 fn run(options: Options, output: &mut Output) -> io::Result<()> {
+    // A service could send us a socket whose `close` blocks.
+    usnet_sys::interrupt_lingering()?;
     let control = &options.control_socket;
     let daemon = || Client::connect(control);
     match options.command {
         Command::Status => status::run(&mut daemon()?, output),
         Command::Endpoints => list::endpoints(&mut daemon()?, output),
-        Command::Ports => list::ports(&mut daemon()?, output),
+        Command::Ports { all } => ports::run(&mut daemon()?, all, output),
+        Command::Connections(sockets) => connections::list(&mut daemon()?, &sockets, output),
+        Command::Kill { sockets, all } => connections::kill(&mut daemon()?, &sockets, all, output),
         Command::Flows => list::flows(&mut daemon()?, output),
         Command::Metrics { file } => metrics::run(daemon(), file.as_deref(), output),
         Command::Reload => firewall::change(control, AdminRequest::Reload),
@@ -53,7 +61,7 @@ fn run(options: Options, output: &mut Output) -> io::Result<()> {
         Command::Allow { ports, to } => firewall::allow(control, ports, to),
         Command::Revoke(ports) => firewall::amend(control, ports, None),
         Command::Capture(arguments) => capture::run(daemon()?, arguments),
-        Command::Explain(packet) => list::explain(&mut daemon()?, packet, output),
+        Command::Explain(packet) => explain::run(&mut daemon()?, packet, output),
         Command::Manuals { directory } => manuals::write(&directory),
     }
 }

@@ -6,11 +6,12 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use usnet_control::{Client, EndpointStatus, InterfaceStatus, Status, Traffic};
+use usnet_control::{COUNTERS, Client, EndpointStatus, InterfaceStatus, Status, Traffic};
 use usnet_sys::Context;
 use usnetd::log::printable;
 
 use crate::output::{Output, notice};
+use crate::services::{self, Service};
 
 /// One sample's labels and value.
 type Sample = (Vec<(&'static str, String)>, u64);
@@ -25,7 +26,7 @@ pub(crate) fn run(
         let why = "for the counters as JSON, use `usnetctl status --json`";
         return Err(io::Error::other(why));
     }
-    let report = daemon.and_then(|mut daemon| Ok((daemon.status()?, daemon.endpoints()?)));
+    let report = daemon.and_then(|mut daemon| Ok((daemon.status()?, services::all(&mut daemon)?)));
     let mut text = Exposition::default();
     let help = "Whether the daemon answers.";
     text.family("up", help, [(vec![], report.is_ok().into())]);
@@ -34,6 +35,7 @@ pub(crate) fn run(
             text.daemon(&status);
             text.interfaces(&status.interfaces);
             text.endpoints(&endpoints);
+            text.services(&endpoints);
         }
         (Err(error), None) => return Err(error),
         (Err(error), Some(_)) => notice(&error.to_string()),
@@ -140,9 +142,29 @@ impl Exposition {
         self.family("dropped_frames_total", help, dropped);
     }
 
-    fn endpoints(&mut self, all: &[EndpointStatus]) {
+    /// The counters are those that each service last sent the daemon, so a scrape never waits for one.
+    fn services(&mut self, all: &[Service]) {
+        for (name, help) in COUNTERS {
+            let samples = all.iter().filter(|it| !it.is_duplicate()).filter_map(
+                |Service {
+                     status, program, ..
+                 }| {
+                    let labels = vec![
+                        ("program", program.clone().unwrap_or_default()),
+                        ("pid", status.process.unwrap_or_default().to_string()),
+                        ("user", status.user.to_string()),
+                        ("endpoint", status.endpoint.to_string()),
+                    ];
+                    Some((labels, *status.counters.get(name)?))
+                },
+            );
+            self.family(&format!("service_{name}_total"), help, samples);
+        }
+    }
+
+    fn endpoints(&mut self, all: &[Service]) {
         let each = |traffic: fn(&EndpointStatus) -> Traffic| {
-            all.iter().flat_map(move |it| {
+            all.iter().map(|it| &it.status).flat_map(move |it| {
                 let labels = [
                     ("interface", it.interface.clone()),
                     ("endpoint", it.endpoint.to_string()),

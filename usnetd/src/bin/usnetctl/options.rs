@@ -1,11 +1,13 @@
 //! usnetctl's command line. The doc comments are the text of `--help` and of the man pages.
 
+use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::{Arg, Args, Parser, Subcommand};
-use usnet_control::{DEFAULT_SOCKET, LinkName, Protocol, SOCKET_VARIABLE};
+use nix::unistd::User;
+use usnet_control::{DEFAULT_SOCKET, LinkName, Protocol, SOCKET_VARIABLE, SocketState};
 use usnet_packet::Cidr;
 use usnetd::config::CaptureOptions;
 use usnetd::permits::Rule;
@@ -33,7 +35,21 @@ pub(crate) enum Command {
     /// Lists the attached userspace stacks, with their processes and counters
     Endpoints,
     /// Lists the ports that are open to the kernel or held by an endpoint
-    Ports,
+    Ports {
+        /// Gives each port of a pool of ephemeral ports a row of its own
+        #[arg(long)]
+        all: bool,
+    },
+    /// Lists the connections, listeners and UDP sockets inside services; only root sees other users'
+    Connections(SocketArgs),
+    /// Resets the services' TCP connections that match, and lists them
+    Kill {
+        /// Allows it without any filter
+        #[arg(long)]
+        all: bool,
+        #[command(flatten)]
+        sockets: SocketArgs,
+    },
     /// Lists the flows learned from outgoing packets; only root sees other users' flows
     Flows,
     /// Prints the counters in Prometheus's text format
@@ -82,14 +98,78 @@ pub(crate) struct Packet {
     pub(crate) destination: AddressArg,
 }
 
+// Each filter takes a list, and a socket must match one value of each filter that is given.
+#[derive(Args)]
+#[command(next_help_heading = "Filters", mut_args = as_list)]
+pub(crate) struct SocketArgs {
+    /// Only TCP or UDP sockets
+    #[arg(long = "protocol", value_name = "tcp|udp", value_parser = tcp_or_udp)]
+    pub(crate) protocols: Vec<Protocol>,
+    /// Only sockets in this state: listen, syn-sent, syn-recv, established, fin-wait-1, fin-wait-2,
+    /// close-wait, closing, last-ack, time-wait or unconnected
+    #[arg(long = "state", value_name = "STATE")]
+    pub(crate) states: Vec<SocketState>,
+    /// Only sockets with this local address
+    #[arg(long, value_name = "CIDR")]
+    pub(crate) local: Vec<Cidr>,
+    /// Only sockets with this peer
+    #[arg(long, value_name = "CIDR")]
+    pub(crate) remote: Vec<Cidr>,
+    /// Only sockets with this port at either end
+    #[arg(long = "port", value_name = "PORT")]
+    pub(crate) ports: Vec<u16>,
+    /// Only sockets with this local port
+    #[arg(long = "local-port", value_name = "PORT")]
+    pub(crate) local_ports: Vec<u16>,
+    /// Only sockets whose peer has this port
+    #[arg(long = "remote-port", value_name = "PORT")]
+    pub(crate) remote_ports: Vec<u16>,
+    /// Only the sockets of this process
+    #[arg(long = "pid", value_name = "PID")]
+    pub(crate) pids: Vec<i32>,
+    /// Only the sockets of processes with this name, which the kernel cuts to 15 bytes
+    #[arg(long = "program", value_name = "NAME", value_parser = process_name)]
+    pub(crate) programs: Vec<String>,
+    /// Only the sockets of this user, by name or number
+    #[arg(long = "user", value_name = "USER", value_parser = uid)]
+    pub(crate) users: Vec<u32>,
+}
+
+fn as_list(option: Arg) -> Arg {
+    let delimiter = option.get_action().takes_values().then_some(',');
+    option.value_delimiter(delimiter)
+}
+
+fn tcp_or_udp(text: &str) -> Result<Protocol, &'static str> {
+    match text.parse() {
+        Ok(protocol @ (Protocol::TCP | Protocol::UDP)) => Ok(protocol),
+        _ => Err("expected tcp or udp"),
+    }
+}
+
+/// Cuts a program's name as the kernel does.
+fn process_name(text: &str) -> Result<String, Infallible> {
+    Ok(String::from_utf8_lossy(&text.as_bytes()[..text.len().min(15)]).into())
+}
+
+fn uid(text: &str) -> Result<u32, &'static str> {
+    let by_name = || Some(User::from_name(text).ok()??.uid.as_raw());
+    text.parse()
+        .ok()
+        .or_else(by_name)
+        .ok_or("there is no such user")
+}
+
 #[derive(Args)]
 pub(crate) struct RuleArgs {
-    /// tcp:22, udp:60000-61000, icmp, or an IP protocol's name or number
-    pub(crate) rule: Rule,
-    /// Applies the rule to these peers only
+    /// A list of rules, as for usnetd's --allow-kernel: tcp:22, udp:60000-61000, icmp, or an IP
+    /// protocol's name or number; append @198.51.100.0/24 to mean only those peers
+    #[arg(value_name = "RULE[@CIDR]", value_delimiter = ',', required = true)]
+    pub(crate) rules: Vec<Rule>,
+    /// Applies the rules to these peers only
     #[arg(long, value_name = "CIDR")]
     pub(crate) from: Option<Cidr>,
-    /// Applies the rule on this interface only
+    /// Applies the rules on this interface only
     #[arg(long, value_name = "IF")]
     pub(crate) interface: Option<String>,
 }

@@ -1,5 +1,6 @@
 //! Standard output, as aligned tables or JSON, and messages on standard error.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 
@@ -27,31 +28,112 @@ impl Output {
         if !self.is_json {
             return writeln!(self.stream, "{}", text(value));
         }
-        // serde_json escapes only the C0 controls, but a terminal also acts on others.
-        for c in serde_json::to_string_pretty(value)?.chars() {
-            match c {
-                ..='~' => write!(self.stream, "{c}")?,
-                _ => (c.encode_utf16(&mut [0; 2]).iter())
-                    .try_for_each(|unit| write!(self.stream, "\\u{unit:04x}"))?,
-            }
-        }
+        self.write_json(&serde_json::to_string_pretty(value)?)?;
         writeln!(self.stream)
+    }
+
+    /// serde_json escapes only the C0 controls, but a terminal also acts on others.
+    fn write_json(&mut self, json: &str) -> io::Result<()> {
+        if json.bytes().max() <= Some(b'~') {
+            return self.stream.write_all(json.as_bytes());
+        }
+        json.chars().try_for_each(|c| match c {
+            ..='~' => write!(self.stream, "{c}"),
+            _ => (c.encode_utf16(&mut [0; 2]).iter())
+                .try_for_each(|unit| write!(self.stream, "\\u{unit:04x}")),
+        })
     }
 }
 
-/// Formats rows as aligned lines, first growing `widths` to fit them. Cells may hold untrusted text,
-/// so they are escaped.
-pub(crate) fn align<const N: usize>(widths: &mut [usize; N], rows: &[[String; N]]) -> String {
-    for (column, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
-        widths[column] = widths[column].max(printable(cell).chars().count());
+/// A table or a JSON array that is printed as it grows, because it may have a million rows.
+pub(crate) struct Listing<'a, const N: usize> {
+    output: &'a mut Output,
+    widths: [usize; N],
+    /// The table's rows that have not been printed.
+    rows: Vec<[String; N]>,
+    is_empty: bool,
+}
+
+impl<'a, const N: usize> Listing<'a, N> {
+    /// A table is printed in batches of this size. Columns can widen from one batch to the next.
+    const BATCH: usize = 10_000;
+
+    pub(crate) fn new(output: &'a mut Output, heading: &str) -> Self {
+        Self {
+            output,
+            widths: [0; N],
+            rows: vec![heading_row(heading)],
+            is_empty: true,
+        }
     }
-    let pad = |(cell, width): (&String, usize)| format!("{:width$}  ", printable(cell));
-    let line = |row: &[String; N]| String::from_iter(row.iter().zip(*widths).map(pad));
-    Vec::from_iter(rows.iter().map(|row| line(row).trim_end().to_owned())).join("\n")
+
+    /// Adds `value` as JSON, or else as `cells` formats it.
+    pub(crate) fn push<T: Serialize>(
+        &mut self,
+        value: &T,
+        cells: impl FnOnce(&T) -> [String; N],
+    ) -> io::Result<()> {
+        let before = if std::mem::take(&mut self.is_empty) {
+            '['
+        } else {
+            ','
+        };
+        if self.output.is_json {
+            write!(self.output.stream, "{before}\n  ")?;
+            return self.output.write_json(&serde_json::to_string(value)?);
+        }
+        if self.rows.len() == Self::BATCH {
+            self.print_rows()?;
+        }
+        self.rows.push(cells(value));
+        Ok(())
+    }
+
+    fn print_rows(&mut self) -> io::Result<()> {
+        let text = align(&mut self.widths, &self.rows);
+        self.rows.clear();
+        writeln!(self.output.stream, "{text}")
+    }
+
+    pub(crate) fn finish(mut self) -> io::Result<()> {
+        match (self.output.is_json, self.is_empty) {
+            (true, true) => writeln!(self.output.stream, "[]"),
+            (true, false) => writeln!(self.output.stream, "\n]"),
+            (false, _) => self.print_rows(),
+        }
+    }
+}
+
+/// Escapes a cell, which may hold untrusted text, and returns it with its width.
+fn escape(cell: &str) -> (Cow<'_, str>, usize) {
+    if cell.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        return (cell.into(), cell.len());
+    }
+    let escaped = printable(cell);
+    let width = escaped.chars().count();
+    (escaped.into(), width)
+}
+
+/// Formats rows as aligned lines, first growing `widths` to fit them.
+fn align<const N: usize>(widths: &mut [usize; N], rows: &[[String; N]]) -> String {
+    for (column, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
+        widths[column] = widths[column].max(escape(cell).1);
+    }
+    let mut text = String::new();
+    for row in rows {
+        for ((cell, len), width) in row.iter().map(|cell| escape(cell)).zip(*widths) {
+            text.push_str(&cell);
+            text.extend(std::iter::repeat_n(' ', width - len + 2));
+        }
+        text.truncate(text.trim_end_matches(' ').len());
+        text.push('\n');
+    }
+    text.pop();
+    text
 }
 
 /// Splits a heading at its spaces.
-pub(crate) fn heading_row<const N: usize>(heading: &str) -> [String; N] {
+fn heading_row<const N: usize>(heading: &str) -> [String; N] {
     let mut words = heading.split(' ');
     std::array::from_fn(|_| words.next().unwrap_or_default().into())
 }
@@ -66,7 +148,7 @@ pub(crate) fn table<const N: usize>(
 
 /// Formats an optional value, with `-` for none.
 pub(crate) fn cell(value: Option<impl ToString>) -> String {
-    value.map_or("-".into(), |value| value.to_string())
+    value.map_or_else(|| "-".into(), |value| value.to_string())
 }
 
 /// A cache of user names, by uid.

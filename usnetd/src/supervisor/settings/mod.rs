@@ -59,16 +59,17 @@ impl ActiveSettings {
         [self.config().permits(), self.state.amendments.clone()].concat()
     }
 
-    /// What the amendments would be after `usnetctl` has added `permit`.
-    pub(super) fn amendments_with(&self, mut permit: Permit) -> Result<Vec<Permit>, String> {
-        if permit.to == Some(Grantee::Kernel) && !self.config().forwarder.kernel {
+    /// What the amendments would be after `usnetctl` has added the `new` ones.
+    pub(super) fn amendments_with(&self, new: &[Permit]) -> Result<Vec<Permit>, String> {
+        if new.iter().any(|it| it.to == Some(Grantee::Kernel)) && !self.config().forwarder.kernel {
             return Err("with --no-host-rings, no port can be opened to the kernel".into());
         }
-        permit.origin = Origin::Usnetctl;
+        let (configured, origin) = (self.config().permits(), Origin::Usnetctl);
         let mut amendments = self.state.amendments.clone();
         amendments.retain(|it| !is_for_exited_process(it));
-        permits::amend(&self.config().permits(), &amendments, permit)
-            .map_err(|error| error.to_string())
+        let add =
+            |all: Vec<_>, permit| permits::amend(&configured, &all, Permit { origin, ..permit });
+        (new.iter().cloned().try_fold(amendments, add)).map_err(|error| error.to_string())
     }
 
     /// Records the configuration and the ifindexes of the held NICs in the state file.

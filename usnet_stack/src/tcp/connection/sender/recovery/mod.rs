@@ -14,6 +14,7 @@ use smoltcp::time::{Duration, Instant};
 
 use crate::segment::{Header, Position, SequenceSpace, Span, distance};
 use crate::tcp::handshake::Handshake;
+use crate::tcp::info::TcpInfo;
 pub(crate) use ack::Ack;
 use ack::SendWindow;
 use congestion::{AckSummary, CongestionControl, CongestionState, Flight};
@@ -80,6 +81,14 @@ impl Recovery {
             rto_at: None,
             reordering_at: None,
         }
+    }
+
+    pub(crate) fn fill_info(&self, info: &mut TcpInfo) {
+        info.rtt = self.rtt.srtt().map(Into::into);
+        info.rtt_variance = (self.rtt.jitter() / 4).into();
+        info.rto = self.rtt.rto().into();
+        info.mss = self.mtu.mss as u32;
+        info.congestion_window = (self.congestion.cwnd() / self.mtu.mss).max(1) as u32;
     }
 
     /// How many more bytes the congestion window allows.
