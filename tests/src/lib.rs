@@ -9,6 +9,7 @@ pub mod harness;
 pub mod in_memory;
 pub mod pattern;
 pub mod port_scan;
+pub mod quic;
 pub mod restart_stress;
 pub mod rig;
 pub mod syn_flood;

@@ -40,6 +40,7 @@
 //! | `tokio::net` | `tokio` | `tokio`; `axum` and `tonic` add support for those servers |
 //! | hyper-util's `HttpConnector` | `hyper::Connector` | `hyper` |
 //! | `mio::net` | `mio` | `mio` |
+//! | quinn's `Endpoint::server` and `Endpoint::client` | `quinn` | `quinn` |
 //!
 //! Three more features change a default:
 //!
@@ -97,6 +98,8 @@ mod keepalive;
 pub mod mio;
 #[cfg(unix)]
 mod poll;
+#[cfg(all(unix, feature = "quinn"))]
+pub mod quinn;
 #[cfg(all(unix, feature = "tokio"))]
 mod reactor;
 #[cfg(unix)]

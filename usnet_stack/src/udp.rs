@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroUsize;
 use std::ops::Deref;
 use std::ptr;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use nix::errno::Errno;
 use smoltcp::time::Instant;
 use usnet_packet::{IcmpError, IcmpErrorKind, is_interface_local, wildcard};
 
-use crate::ingress::UDP_HEADER_LEN;
+use crate::ingress::{ECN_MASK, UDP_HEADER_LEN};
 use crate::ip::{IpLayer, TransmitQueue};
 use crate::options::Options;
 use crate::path::{AddressType, Path};
@@ -21,6 +22,8 @@ use crate::socket_queue::{BoundSocket, QueueHandle, SocketQueue};
 const OVERHEAD: usize = 128;
 /// The default of Linux's `rmem_default`.
 const DEFAULT_RECEIVE_BUFFER: usize = 212_992;
+/// The most datagrams in a [`Message`], as in Linux 6.1. They all fit in the transmit backlog.
+pub const MAX_SEGMENTS: usize = 64;
 
 /// A received datagram.
 #[derive(Clone)]
@@ -29,8 +32,60 @@ pub struct Datagram {
     pub payload: Arc<[u8]>,
     /// The sender.
     pub source: SocketAddr,
+    /// The address that it was sent to.
+    pub destination: IpAddr,
     /// The index of the interface that it arrived on.
     pub interface: u32,
+    /// The ECN field of its IP header.
+    pub ecn: u8,
+}
+
+/// What one call sends to one peer, as with `sendmsg` and its control messages.
+#[derive(Clone, Copy)]
+pub struct Message<'a> {
+    /// The payload of all its datagrams.
+    pub payload: &'a [u8],
+    /// `UDP_SEGMENT`: the payload is cut into datagrams of this size. The last may be shorter.
+    pub segment_size: Option<NonZeroUsize>,
+    /// Replaces the ECN field of the socket's traffic class.
+    pub ecn: Option<u8>,
+    /// `IP_PMTUDISC_PROBE`: the sender finds the path MTU itself (RFC 8899). So nothing is fragmented,
+    /// and only the interface's MTU is a limit.
+    pub dont_fragment: bool,
+}
+
+impl<'a> Message<'a> {
+    /// One datagram, as `sendto` sends it.
+    #[inline]
+    pub fn plain(payload: &'a [u8]) -> Self {
+        Self {
+            payload,
+            segment_size: None,
+            ecn: None,
+            dont_fragment: false,
+        }
+    }
+
+    /// The payload of each datagram. An empty message is one empty datagram.
+    #[inline]
+    pub fn datagrams(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let size = self.segment_size.map_or(usize::MAX, NonZeroUsize::get);
+        let empty = self.payload.is_empty().then_some(self.payload);
+        self.payload.chunks(size).chain(empty)
+    }
+
+    /// Fails with `EMSGSIZE` if no IP packet could carry the whole payload, and with `EINVAL` if it
+    /// has more than [`MAX_SEGMENTS`].
+    #[inline]
+    pub fn check_length(&self, path: &Path) -> Result<(), Errno> {
+        // IPv4's length field counts its header, and IPv6's does not.
+        let header_len = if path.tuple.local.is_ipv4() { 20 } else { 0 };
+        match (self.payload.len(), self.segment_size) {
+            (len, _) if len > 0xffff - UDP_HEADER_LEN - header_len => Err(Errno::EMSGSIZE),
+            (len, Some(size)) if len.div_ceil(size.get()) > MAX_SEGMENTS => Err(Errno::EINVAL),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// Queues a datagram, or drops it if `SO_RCVBUF` is used up. `copy` starts as `None`, and lets the
@@ -39,7 +94,7 @@ pub struct Datagram {
 pub fn enqueue(
     queue: &mut SocketQueue<Datagram>,
     path: &Path,
-    payload: &[u8],
+    (payload, ecn): (&[u8], u8),
     copy: &mut Option<Datagram>,
 ) -> bool {
     let has_room = queue.size() < receive_buffer(&queue.options);
@@ -47,7 +102,9 @@ pub fn enqueue(
         let datagram = copy.get_or_insert_with(|| Datagram {
             payload: payload.into(),
             source: SocketAddr::new(path.tuple.remote, path.tuple.remote_port),
+            destination: path.tuple.local,
             interface: path.interface,
+            ecn,
         });
         queue.push(datagram.clone(), payload.len() + OVERHEAD);
     }
@@ -60,15 +117,6 @@ fn receive_buffer(options: &Options) -> usize {
     options.receive_buffer.unwrap_or(DEFAULT_RECEIVE_BUFFER)
 }
 
-/// Fails with `EMSGSIZE` if no IP packet can carry `payload`.
-#[inline]
-pub fn check_length(path: &Path, payload: &[u8]) -> Result<(), Errno> {
-    // IPv4's length field counts its header, and IPv6's does not.
-    let header_len = if path.tuple.local.is_ipv4() { 20 } else { 0 };
-    let fits = payload.len() <= 0xffff - UDP_HEADER_LEN - header_len;
-    fits.then_some(()).ok_or(Errno::EMSGSIZE)
-}
-
 /// Who on this host must get a copy of a broadcast or multicast that was sent.
 pub struct Loopback {
     /// This stack's sockets, on this path.
@@ -77,16 +125,17 @@ pub struct Loopback {
     pub to_kernel: bool,
 }
 
-/// Sends a datagram that has passed [`check_length`]. Returns `None` if the transmit queue is full.
+/// Sends all of a message that has passed [`Message::check_length`], or none of it. Fails with
+/// `EAGAIN` if the transmit queue is full, and with `EMSGSIZE` if it would need forbidden fragments.
 pub fn send<Q: TransmitQueue>(
     ip: &mut IpLayer<Q>,
     now: Instant,
     (path, kind): (Path, AddressType),
     options: &Options,
-    payload: &[u8],
-) -> Option<Loopback> {
+    message: &Message<'_>,
+) -> Result<Loopback, Errno> {
     if !ip.has_room(path.interface) {
-        return None;
+        return Err(Errno::EAGAIN);
     }
     let (mut settings, tuple) = (options.ip, path.tuple);
     let is_multicast = kind == AddressType::Multicast;
@@ -94,17 +143,22 @@ pub fn send<Q: TransmitQueue>(
     if is_multicast {
         settings.hop_limit = options.multicast.hop_limit;
     }
+    if let Some(ecn) = message.ecn {
+        let class = &mut settings.traffic_class[version];
+        *class = *class & !ECN_MASK | ecn & ECN_MASK;
+    }
     let is_shared = ip.is_shared_with_kernel(path.interface);
     let is_host_local = settings.hop_limit[version] == 0 || is_interface_local(tuple.remote);
     // The switch passes a host-local multicast to the other endpoints, and not to the wire.
     if !is_host_local || (is_shared && is_multicast) {
-        ip.send_datagram(now, &path, kind, settings, payload);
+        let (payloads, dont_fragment) = (message.datagrams(), message.dont_fragment);
+        ip.send_datagrams(now, (&path, kind), settings, payloads, dont_fragment)?;
     }
     let is_broadcast = kind == AddressType::Broadcast;
     let loops = is_broadcast || (is_multicast && options.multicast.loops[version]);
     let is_received = loops && (is_broadcast || ip.is_member(path.interface, tuple.remote));
     let tuple = tuple.reversed();
-    Some(Loopback {
+    Ok(Loopback {
         to_stack: is_received.then_some(Path { tuple, ..path }),
         to_kernel: loops && is_shared,
     })

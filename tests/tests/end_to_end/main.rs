@@ -49,6 +49,7 @@ fn main() {
     );
     privileged!(suite, for backends() =>
         firewall::policy::the_kernels_ports_cannot_be_reached,
+        library::quic::streams_arrive_intact_whichever_side_connects,
         daemon::recovery::a_crashed_forwarder_is_replaced_and_connections_survive,
         daemon::recovery::closed_keeps_the_interface_shut_until_a_start_or_a_release,
         daemon::lifecycle::a_signal_hands_the_interface_back_as_it_was,
@@ -297,6 +298,11 @@ fn main() {
         library::connector::local_addresses_and_options_are_applied,
         library::connector::keep_alive_ends_a_connection_to_a_peer_that_is_gone,
         library::connector::ss_lists_only_the_connections_that_are_the_kernels,
+        library::quic::one_endpoint_serves_local_and_remote_peers_across_a_restart,
+        library::quic::quinn_finds_the_path_mtu_and_slows_down_for_ecn_marks,
+        library::quic::h3_serves_and_fetches,
+        library::quinn_socket::segments_ecn_addresses_and_the_mtu_are_as_on_the_kernel,
+        library::quinn_socket::a_full_ring_blocks_every_sender_and_then_wakes_them_all,
         library::frameworks::tiny_http_and_rouille_serve_with_only_the_imports_swapped,
         library::frameworks::projects_outside_the_checkout_serve,
         library::frameworks::the_feature_host_changes_only_the_default_and_says_so,

@@ -19,6 +19,8 @@ pub(crate) use inherited::{inherit_listener, inherit_udp};
 pub(crate) use methods::methods;
 pub(crate) use pending::{Answer, Pending};
 pub(crate) use stack::{Bound, ConnectOutcome, StackRef, UserStack, may_use_wire};
+#[cfg(feature = "quinn")]
+pub(crate) use traits::Batches;
 pub(crate) use traits::{Datagrams, Group, Listener, Socket, Stream};
 #[cfg(target_os = "linux")]
 pub(crate) use unbound::timed_out;

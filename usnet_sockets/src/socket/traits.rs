@@ -5,6 +5,8 @@ use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
+#[cfg(feature = "quinn")]
+use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
 use socket2::SockRef;
 use usnet_stack::options::Options;
 use usnet_stack::tcp::TcpInfo;
@@ -101,6 +103,30 @@ pub(crate) trait Datagrams: Socket {
     ) -> io::Result<(usize, SocketAddr)>;
 
     fn set_membership(&self, group: Group, is_member: bool) -> io::Result<()>;
+
+    /// `None` for a kernel socket, which quinn can drive itself.
+    #[cfg(feature = "quinn")]
+    fn batches(self: Arc<Self>) -> Option<Arc<dyn Batches>> {
+        None
+    }
+}
+
+/// What `sendmsg` and `recvmmsg` do for quinn, on one of our UDP sockets. No call blocks. `shadow` is
+/// quinn's state for the shadow socket.
+#[cfg(feature = "quinn")]
+pub(crate) trait Batches: Socket {
+    /// Whether the socket is writable. Unlike a waiter, this makes no system call.
+    fn may_send(&self) -> bool;
+
+    fn send_batch(&self, shadow: &UdpSocketState, transmit: &Transmit<'_>) -> io::Result<()>;
+
+    /// Returns how many of `buffers` and `metas` it has filled.
+    fn receive_batch(
+        &self,
+        shadow: &UdpSocketState,
+        buffers: &mut [IoSliceMut<'_>],
+        metas: &mut [RecvMeta],
+    ) -> io::Result<usize>;
 }
 
 /// A multicast group and an interface, which IPv4 names by address and IPv6 by index.

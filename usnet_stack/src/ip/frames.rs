@@ -97,13 +97,20 @@ impl DatagramBuilder {
         evict_oldest(&mut self.path_mtus, MAX_PATH_MTUS);
     }
 
+    /// The MTU that ICMP has reported, or else no limit.
+    pub(super) fn path_mtu(&self, now: Instant, destination: IpAddr) -> usize {
+        match self.path_mtus.get(&destination) {
+            Some(&(mtu, expiry)) if now < expiry => mtu,
+            _ => usize::MAX,
+        }
+    }
+
     pub(super) fn build(
         &mut self,
-        now: Instant,
         tuple: &Tuple,
         settings: IpSettings,
         payload: &[u8],
-        link_mtu: usize,
+        mtu: usize,
         pool: &mut Pool,
     ) -> Frame {
         let start = ETHERNET_HEADER_LEN + ip_header_len(tuple.local);
@@ -115,10 +122,6 @@ impl DatagramBuilder {
         frame[start..][..UDP_HEADER_LEN].copy_from_slice(header.as_flattened());
         frame[start + UDP_HEADER_LEN..].copy_from_slice(payload);
 
-        let mtu = match self.path_mtus.get(&tuple.remote) {
-            Some(&(path_mtu, expiry)) if now < expiry => path_mtu.min(link_mtu),
-            _ => link_mtu,
-        };
         frame.offload = if frame.len() <= ETHERNET_HEADER_LEN + mtu {
             let (start, field) = (start as u16, TransportChecksum::UDP_FIELD);
             Offload::Partial(TransportChecksum { start, field })

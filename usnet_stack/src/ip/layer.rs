@@ -3,10 +3,11 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use nix::errno::Errno;
 use smoltcp::time::Instant;
 use usnet_packet::host::Interface;
 use usnet_packet::{
-    Content, Frame, NeighbourKind, Packet, Pool, Tuple, answer, group_mac, is_group,
+    Content, Frame, NeighbourKind, Packet, Pool, Tuple, answer, group_mac, ip_header_len, is_group,
     is_interface_local, is_peer, protocol, write_ethernet_header,
 };
 
@@ -18,7 +19,7 @@ use super::multicast::{self, Memberships};
 use super::routing::{self, RouteDecision, RouteQuery};
 use super::transmit::TransmitQueue;
 use crate::counters::{Counter, Counters};
-use crate::ingress::IncomingDatagram;
+use crate::ingress::{IncomingDatagram, UDP_HEADER_LEN};
 use crate::options::IpSettings;
 use crate::path::{AddressType, Path};
 
@@ -326,32 +327,47 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         iface.is_none_or(|iface| iface.transmitter.drain_backlog(&mut self.pool))
     }
 
-    pub(crate) fn send_datagram(
+    /// Routes once for all `payloads`. See [`Message`](crate::udp::Message) for `dont_fragment`.
+    pub(crate) fn send_datagrams<'a>(
         &mut self,
         now: Instant,
-        path: &Path,
-        kind: AddressType,
+        (path, kind): (&Path, AddressType),
         settings: IpSettings,
-        payload: &[u8],
-    ) {
+        payloads: impl Iterator<Item = &'a [u8]>,
+        dont_fragment: bool,
+    ) -> Result<(), Errno> {
         let (tuple, pool) = (path.tuple, &mut self.pool);
         let route = match kind {
             AddressType::Unicast => routing::next_hop(&mut self.ifaces, path, settings),
             _ => find(&mut self.ifaces, path.interface).map(|iface| (tuple.remote, iface)),
         };
         let Some((hop, iface)) = route else {
-            return;
+            return Ok(());
         };
         let Interface { mac, mtu, .. } = iface.interface;
-        let mtu = mtu.saturating_sub(self.mtu_reduction).max(MIN_MTU);
-        self.counters.add(Counter::UdpOutDatagrams, 1);
-        let mut frame = (self.datagrams).build(now, &tuple, settings, payload, mtu, pool);
-        let destination = match kind {
-            AddressType::Unicast => return iface.send_via(now, hop, tuple, frame, pool),
-            AddressType::Broadcast => [0xff; 6],
-            AddressType::Multicast => group_mac(tuple.remote),
+        let mut mtu = mtu.saturating_sub(self.mtu_reduction).max(MIN_MTU);
+        if !dont_fragment {
+            mtu = mtu.min(self.datagrams.path_mtu(now, tuple.remote));
+        }
+        let group = match kind {
+            AddressType::Unicast => None,
+            AddressType::Broadcast => Some([0xff; 6]),
+            AddressType::Multicast => Some(group_mac(tuple.remote)),
         };
-        write_ethernet_header(&mut frame, mac, destination, tuple.local.is_ipv4());
-        iface.send(frame, pool);
+        for payload in payloads {
+            if dont_fragment && ip_header_len(tuple.local) + UDP_HEADER_LEN + payload.len() > mtu {
+                return Err(Errno::EMSGSIZE);
+            }
+            self.counters.add(Counter::UdpOutDatagrams, 1);
+            let mut frame = self.datagrams.build(&tuple, settings, payload, mtu, pool);
+            match group {
+                None => iface.send_via(now, hop, tuple, frame, pool),
+                Some(group) => {
+                    write_ethernet_header(&mut frame, mac, group, tuple.local.is_ipv4());
+                    iface.send(frame, pool);
+                }
+            }
+        }
+        Ok(())
     }
 }

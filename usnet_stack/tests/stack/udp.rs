@@ -1,10 +1,13 @@
 //! UDP: receive buffers, fragments, path MTUs, ICMP errors and multicast.
 
 use std::net::SocketAddr;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
+use nix::errno::Errno;
 use usnet_packet::{Content, Packet, Transport, protocol, wildcard};
 use usnet_stack::Path;
+use usnet_stack::udp::Message;
 use usnet_testkit::frames::link_control::membership_queries;
 use usnet_testkit::frames::reshape::fragments;
 
@@ -31,13 +34,17 @@ impl Udp {
         Some(self.socket.borrow_mut().pop()?.payload)
     }
 
-    fn send(&self, len: usize) -> Result<(), ErrorKind> {
-        let tuple = parse_ip(&self.for_port(PORT).frame()).inbound();
-        let path = Path {
+    fn path(&self) -> Path {
+        Path {
             interface: INTERFACE,
-            tuple,
-        };
-        let sent = self.host.send_datagram(&self.socket, path, pattern(0, len));
+            tuple: parse_ip(&self.for_port(PORT).frame()).inbound(),
+        }
+    }
+
+    fn send(&self, len: usize) -> Result<(), ErrorKind> {
+        let sent = self
+            .host
+            .send_datagram(&self.socket, self.path(), pattern(0, len));
         sent.map_err(|errno| std::io::Error::from(errno).kind())
     }
 }
@@ -90,6 +97,36 @@ fn a_path_mtu_is_used_for_ten_minutes_and_never_below_the_minimum() {
         udp.host.wait(600);
         assert_eq!(longest(&mut udp).len(), whole.len());
     }
+}
+
+#[test]
+fn segments_that_must_not_be_fragmented_are_limited_by_the_link_and_not_by_icmp() {
+    let mut udp = Udp::new(V4, Setup::default());
+    udp.socket.borrow_mut().options.ip.traffic_class[0] = 0xb9;
+    udp.send(1400).unwrap();
+    let cause = udp.host.take_sent().remove(0);
+    udp.host
+        .deliver([Sample::too_big(udp.host.peer, &cause, 600).frame()]);
+    let mut send = |len, size| {
+        let message = Message {
+            payload: pattern(0, len),
+            segment_size: NonZeroUsize::new(size),
+            ecn: Some(2),
+            dont_fragment: true,
+        };
+        let outcome = udp.host.send_message(&udp.socket, udp.path(), &message);
+        // The payload's length, the traffic class, and the flags, of which 0x40 is DF.
+        let frames = udp.host.take_sent();
+        (
+            outcome,
+            Vec::from_iter(frames.iter().map(|it| (it.len() - 42, it[15], it[20]))),
+        )
+    };
+    let sent = [1472, 1472, 56].map(|len| (len, 0xba, 0x40));
+    assert_eq!(send(3000, 1472), (Ok(()), sent.into()));
+    assert_eq!(send(3000, 1473), (Err(Errno::EMSGSIZE), vec![]));
+    assert_eq!(send(650, 10), (Err(Errno::EINVAL), vec![]));
+    assert_eq!(send(0, 10), (Ok(()), vec![(0, 0xba, 0x40)]));
 }
 
 #[test]

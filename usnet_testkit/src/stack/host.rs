@@ -210,7 +210,7 @@ impl Host {
             }
             ParsedFrame::Datagram(datagram) => {
                 let (kind, mut copy) = (ip().accept_datagram(now, &datagram)?, None);
-                let (path, payload) = (&datagram.path, datagram.payload());
+                let (path, payload) = (&datagram.path, (datagram.payload(), datagram.ecn()));
                 let enqueue = |socket: &UdpQueue| {
                     udp::enqueue(&mut socket.borrow_mut(), path, payload, &mut copy);
                 };
@@ -405,7 +405,17 @@ impl Host {
         path: Path,
         payload: &[u8],
     ) -> Result<(), Errno> {
-        udp::check_length(&path, payload)?;
+        self.send_message(socket, path, &udp::Message::plain(payload))
+    }
+
+    /// As [`Self::send_datagram`], with segments, ECN or a ban on fragments.
+    pub fn send_message(
+        &self,
+        socket: &UdpQueue,
+        path: Path,
+        message: &udp::Message<'_>,
+    ) -> Result<(), Errno> {
+        message.check_length(&path)?;
         let mut socket = socket.borrow_mut();
         socket.error.take().map_or(Ok(()), Err)?;
         let route = (path, AddressType::Unicast);
@@ -414,13 +424,13 @@ impl Host {
             self.now,
             route,
             &socket.options,
-            payload,
+            message,
         );
-        if sent.is_none() && !std::mem::replace(&mut socket.is_blocked, true) {
+        if matches!(sent, Err(Errno::EAGAIN)) && !std::mem::replace(&mut socket.is_blocked, true) {
             self.ip.borrow_mut().block(&path);
         }
         self.flush();
-        sent.map(drop).ok_or(Errno::EAGAIN)
+        sent.map(drop)
     }
 
     /// The numbers of half-open, open and closed tuples.

@@ -12,6 +12,7 @@ mod many_connections;
 mod micro;
 mod operations;
 mod overload;
+mod quic;
 mod statistics;
 mod switch_limits;
 
@@ -99,6 +100,7 @@ fn main() {
     println!("\n| Load | Unit | Kernel | usnet | usnet / kernel |\n|---|---|---|---|---|");
     comparison::impaired_links(&parameters);
     let others: [(&str, &dyn Fn()); _] = [
+        (quic::QUIC, &|| quic::run(&parameters)),
         (host_firewall::SHORT, &|| host_firewall::short(&parameters)),
         (host_firewall::FLOODED, &|| {
             host_firewall::flooded(&parameters)

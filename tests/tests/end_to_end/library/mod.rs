@@ -10,6 +10,8 @@ pub(crate) mod many_connections;
 pub(crate) mod network_paths;
 pub(crate) mod parity;
 pub(crate) mod process_exit;
+pub(crate) mod quic;
+pub(crate) mod quinn_socket;
 pub(crate) mod reattaching;
 pub(crate) mod signals;
 pub(crate) mod sockets;

@@ -122,12 +122,23 @@ impl<T> Inbox<T> {
     where
         T: Clone,
     {
-        let from_queue = |state: &mut InboxState<T>| {
+        let next = |queue: &mut SocketQueue<T>| match peek {
+            true => queue.peek().cloned(),
+            false => queue.pop(),
+        };
+        self.take_with(peek, next, from_shadow)
+    }
+
+    /// As [`Self::take`], but `next` takes from the queue, and may take many items under the one lock.
+    pub(crate) fn take_with<S, R>(
+        &self,
+        peek: bool,
+        mut next: impl FnMut(&mut SocketQueue<T>) -> Option<S>,
+        from_shadow: impl FnOnce() -> io::Result<R>,
+    ) -> io::Result<Arrival<S, R>> {
+        let mut from_queue = |state: &mut InboxState<T>| {
             state.is_shadows_turn = !peek && !state.shadow_events.is_empty();
-            match peek {
-                true => state.queue.peek().cloned(),
-                false => state.queue.pop(),
-            }
+            next(&mut state.queue)
         };
         let (item, reports) = self.change(|state| {
             state

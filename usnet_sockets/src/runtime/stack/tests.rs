@@ -11,6 +11,7 @@ use usnet_packet::{Batch, Capabilities, Frame, Pool};
 use usnet_stack::ip::Addressing;
 use usnet_stack::options::{Limits, Options};
 use usnet_stack::tcp::Connection;
+use usnet_stack::udp::Message;
 use usnet_stack::{AddressType, Duration, Instant, Path, SocketQueue};
 use usnet_sys::Poller;
 use usnet_testkit::frames::{HOST_MAC, PEER_MAC, Sample, parse_ip};
@@ -262,7 +263,10 @@ fn a_full_queue_blocks_a_udp_sender_until_it_has_room_and_loses_nothing() {
         AddressType::Unicast,
     );
     let send = |host: &Host| {
-        let sent = host.stack.udp.send(host.now, &socket, route, &[0; 10]);
+        let sent = host
+            .stack
+            .udp
+            .send(host.now, &socket, route, &Message::plain(&[0; 10]));
         sent.map(drop).map_err(|error| error.kind())
     };
     let accepted = (0..100).take_while(|_| send(&host).is_ok()).count();

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use parking_lot::RwLock;
 use usnet_packet::IcmpError;
 use usnet_stack::ingress::IncomingDatagram;
-use usnet_stack::udp::{self, Datagram, Ports};
+use usnet_stack::udp::{self, Datagram, Message, Ports};
 use usnet_stack::{AddressType, Counter, Counters, Instant, Path};
 
 use super::inbox::Inbox;
@@ -53,27 +53,29 @@ impl Udp {
         (self.shards.iter()).any(|shard| shard.ip().has_unsent_datagrams(port))
     }
 
-    /// Sends a datagram, or fails with `EAGAIN`. Returns whether the kernel's sockets need a copy.
+    /// Sends a message under one lock and with one wake-up, or fails with `EAGAIN`. Returns whether
+    /// the kernel's sockets need a copy.
     pub(crate) fn send(
         &self,
         now: Instant,
         socket: &UdpInbox,
         (path, kind): (Path, AddressType),
-        payload: &[u8],
+        message: &Message<'_>,
     ) -> io::Result<bool> {
-        udp::check_length(&path, payload)?;
+        message.check_length(&path)?;
         let options = socket.prepare_to_send()?;
         let (shard, mut wakeups) = (self.shards.of(&path.tuple), Wakeups::default());
-        let sent = udp::send(&mut shard.ip(), now, (path, kind), &options, payload);
-        let Some(loopback) = sent else {
-            if socket.block() {
-                shard.ip().block(&path);
-                shard.flush(now, &mut wakeups);
-            }
-            return Err(Errno::EAGAIN.into());
-        };
+        let sent = udp::send(&mut shard.ip(), now, (path, kind), &options, message);
+        if matches!(sent, Err(Errno::EAGAIN)) && socket.block() {
+            shard.ip().block(&path);
+            shard.flush(now, &mut wakeups);
+        }
+        let loopback = sent?;
         if let Some(path) = loopback.to_stack {
-            self.deliver((&path, kind), payload, &mut wakeups);
+            for payload in message.datagrams() {
+                let data = (payload, message.ecn.unwrap_or(0));
+                self.deliver((&path, kind), data, &mut wakeups);
+            }
         }
         shard.flush(now, &mut wakeups);
         Ok(loopback.to_kernel)
@@ -93,19 +95,20 @@ impl Udp {
         wakeups: &mut Wakeups,
     ) {
         let accepted = shard.ip().accept_datagram(now, datagram);
+        let data = (datagram.payload(), datagram.ecn());
         if let Some(kind) = accepted
-            && !self.deliver((&datagram.path, kind), datagram.payload(), wakeups)
+            && !self.deliver((&datagram.path, kind), data, wakeups)
             && Arc::strong_count(&self.leaving) == 1
         {
             shard.ip().reject_datagram(now, datagram, kind);
         }
     }
 
-    /// Returns whether any socket matched.
+    /// `data` is the payload and the ECN field. Returns whether any socket matched.
     fn deliver(
         &self,
         (path, kind): (&Path, AddressType),
-        data: &[u8],
+        data: (&[u8], u8),
         wakeups: &mut Wakeups,
     ) -> bool {
         let mut copy = None;

@@ -1,10 +1,12 @@
 //! A UDP socket. Our stack serves the peers on the wire, and its shadow socket serves the others.
 
+#[cfg(feature = "quinn")]
+mod batches;
 mod groups;
 mod sender;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
@@ -12,9 +14,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::errno::Errno;
 use parking_lot::Mutex;
+#[cfg(feature = "quinn")]
+use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
 use socket2::SockRef;
 use usnet_packet::wildcard;
 use usnet_stack::options::Options;
+use usnet_stack::udp::Message;
 use usnet_stack::{AddressType, Path, SocketQueue};
 
 use super::binding::{Binding, UdpBinding};
@@ -28,6 +33,8 @@ use crate::runtime::shadow::ShadowKind;
 use crate::runtime::stack::{Arrival, Inbox};
 use crate::runtime::udp_ports::UdpPort;
 use crate::runtime::{Runtime, answer};
+#[cfg(feature = "quinn")]
+use crate::socket::Batches;
 use crate::socket::{Bound, Datagrams, Group, Pending, Socket, Waitable, may_use_wire};
 use groups::{Memberships, claim_on};
 use sender::{BoundTo, SendVia};
@@ -116,7 +123,14 @@ impl UserUdpSocket {
         })
     }
 
-    fn try_send(&self, payload: &[u8], to: Option<SocketAddr>) -> io::Result<usize> {
+    /// `from` is the source address for a socket that is bound to a wildcard. `via_shadow` sends the
+    /// message on the shadow socket, to an address or else to its peer.
+    fn try_send(
+        &self,
+        message: &Message<'_>,
+        (from, to): (Option<IpAddr>, Option<SocketAddr>),
+        via_shadow: impl Fn(Option<SocketAddr>) -> io::Result<usize>,
+    ) -> io::Result<usize> {
         let binding = &self.binding;
         let (runtime, shadow, inbox) = (&binding.runtime, &binding.socket, &binding.inbox);
         inbox.check_claim()?;
@@ -124,23 +138,28 @@ impl UserUdpSocket {
         let peer = to.or(association.peer).ok_or(Errno::EDESTADDRREQ)?;
         // The kernel has the right errno for port 0.
         if to.is_some() && peer.port() == 0 {
-            return shadow.send_to(payload, peer);
+            return via_shadow(to);
         }
-        let sender = (self.source).choose_sender(binding, association.local, peer)?;
+        let local = match (from.and_then(specified), association.local) {
+            (Some(from), local) if specified(local.ip()).is_none() => {
+                for_program(local.is_ipv6(), 0, from, local.port())
+            }
+            (_, local) => local,
+        };
+        let sender = (self.source).choose_sender(binding, local, peer)?;
         if to.is_none() && matches!(sender, SendVia::Shadow(_)) != association.uses_shadow {
             // The routes have changed since the `connect`.
             self.connect(peer)?;
         }
         let outcome = match sender {
             SendVia::Stack(path, kind) => {
-                if (runtime.stack.udp).send(runtime.stack.now(), inbox, (path, kind), payload)? {
+                if (runtime.stack.udp).send(runtime.stack.now(), inbox, (path, kind), message)? {
                     // This copy is for the kernel's own sockets. The switch keeps it off the wire.
-                    let _ = shadow.send_to(payload, peer);
+                    let _ = via_shadow(Some(peer));
                 }
-                return Ok(payload.len());
+                return Ok(message.payload.len());
             }
-            SendVia::Shadow(_) if to.is_none() => shadow.send(payload),
-            SendVia::Shadow(peer) => shadow.send_to(payload, peer),
+            SendVia::Shadow(peer) => via_shadow(to.and(Some(peer))),
         };
         if would_block(&outcome) {
             inbox.block();
@@ -247,7 +266,9 @@ impl Datagrams for UserUdpSocket {
     }
 
     fn send(&self, payload: &[u8], to: Option<SocketAddr>) -> io::Result<usize> {
-        (self.binding).block_on(Events::WRITABLE, || self.try_send(payload, to))
+        let via_shadow = |to| Datagrams::send(&*self.binding.socket, payload, to);
+        let attempt = || self.try_send(&Message::plain(payload), (None, to), via_shadow);
+        self.binding.block_on(Events::WRITABLE, attempt)
     }
 
     fn receive(
@@ -279,6 +300,34 @@ impl Datagrams for UserUdpSocket {
             true => self.memberships.lock().join(&self.binding, group),
             false => self.memberships.lock().leave(&self.binding, group),
         }
+    }
+
+    #[cfg(feature = "quinn")]
+    fn batches(self: Arc<Self>) -> Option<Arc<dyn Batches>> {
+        Some(self)
+    }
+}
+
+#[cfg(feature = "quinn")]
+impl Batches for UserUdpSocket {
+    fn may_send(&self) -> bool {
+        batches::may_send(&self.binding)
+    }
+
+    fn send_batch(&self, shadow: &UdpSocketState, transmit: &Transmit<'_>) -> io::Result<()> {
+        self.binding.runtime.enter()?;
+        let via_shadow = |to| batches::send_via_shadow(&self.binding, shadow, transmit, to);
+        let addresses = (transmit.src_ip, Some(transmit.destination));
+        (self.try_send(&batches::message(transmit), addresses, via_shadow)).map(drop)
+    }
+
+    fn receive_batch(
+        &self,
+        shadow: &UdpSocketState,
+        buffers: &mut [io::IoSliceMut<'_>],
+        metas: &mut [RecvMeta],
+    ) -> io::Result<usize> {
+        batches::receive(&self.binding, shadow, buffers, metas)
     }
 }
 
