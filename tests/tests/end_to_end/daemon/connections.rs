@@ -155,7 +155,11 @@ pub(crate) fn kill_resets_the_matching_connections_and_no_others() {
         bed.kernel_service(&bed.client, "[::]:7"),
     );
     let (v4, v6) = (open(&bed, 0, 80), open(&bed, 1, 80));
-    let mut reader = bed.start("service_usnet", "keep-alive 198.51.100.2:7");
+    // Without a background thread, it answers from within its blocked `read`.
+    let mut reader = bed.command("service_usnet", "keep-alive 198.51.100.2:7");
+    let mut reader = bed
+        .server
+        .spawn(reader.env("USNET_SOCKETS_THREAD", "false"));
     reader.wait_for_text("connected");
     for (line, error) in [
         ("kill", "--all"),

@@ -125,7 +125,8 @@ pub(crate) fn a_hostile_service_is_reported_and_the_others_are_listed() {
         }
     };
     let row = json!({"protocol": "tcp", "state": "listen", "local": "0.0.0.0:1", "remote": null, "recv_queue": 0, "send_queue": 0});
-    let misbehaviours: [(&dyn Fn(&Seqpacket), &str); 4] = [
+    type Misbehaviour<'a> = &'a dyn Fn(&Seqpacket);
+    let misbehaviours: [(Misbehaviour, &str); 4] = [
         (&|_| {}, "has not answered in time"),
         (
             &|socket| socket.send(&json!({"\x1b[2J": 1})).unwrap(),

@@ -45,6 +45,11 @@ pub(crate) fn clients_are_served_through_a_flood_of_syns() {
         echo(&bed.client, at(SERVER[round % 2], 80), 100_000);
     }
     wait_until("an answer to each", || flood.replies() >= 12_000);
+    wait_until("the counters", || {
+        let counters = bed.control().endpoints().unwrap().remove(0).counters;
+        let names = ["SyncookiesSent", "SyncookiesRecv", "TCPSynRetrans"];
+        (names.iter()).all(|name| counters.get(&format!("TcpExt{name}")) > Some(&0))
+    });
     assert_eq!(bed.server.tcp_segments(), 0);
 }
 
