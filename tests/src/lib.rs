@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod deploys;
 pub mod harness;
 pub mod in_memory;
 pub mod pattern;

@@ -8,7 +8,7 @@ use usnet_control::{Claim, Protocol};
 use usnet_packet::host::Addresses;
 use usnet_packet::offload::fit;
 use usnet_packet::{Capabilities, Content, Frame, Ip, Packet, Pool, Tag, TcpFlags, Tuple};
-use usnet_packet::{checksum, is_group, protocol, solicitation};
+use usnet_packet::{checksum, is_group, protocol, signal, solicitation};
 use usnetd::permits::Origin;
 use usnetd::port_map::PortMap;
 use usnetd::switch::{
@@ -16,7 +16,7 @@ use usnetd::switch::{
 };
 
 use crate::frames::reshape::{fragments, frame_of, sealed, tagged, with_extension, with_options};
-use crate::frames::{HOST_MAC, Kind, PEER_MAC, Sample, link_control};
+use crate::frames::{HOST_MAC, Kind, PEER_MAC, Sample, link_control, parse_ip};
 use crate::switch_fixture::WIRE;
 
 /// The host and its peer, in each IP version.
@@ -40,7 +40,7 @@ fn template(choice: u8, inbound: bool) -> Frame {
         }
         sample
     };
-    let port = [OPEN, CLAIMED, 4000, 4001][usize::from(choice >> 1 & 3)];
+    let port = [OPEN, CLAIMED, 4000, 40_000][usize::from(choice >> 1 & 3)];
     let (tcp, udp) = (
         |flags| packet(port, Kind::Tcp(flags)),
         packet(port, Kind::Udp),
@@ -79,6 +79,15 @@ fn template(choice: u8, inbound: bool) -> Frame {
         .frame(),
         13 => link_control::eapol(5),
         14..20 => udp.frame(),
+        20 => {
+            let tuple = parse_ip(&template(choice & 7, true)).inbound();
+            signal::build(signal::Kind::Handover, &tuple, &[], &mut Pool::default())
+        }
+        21 => {
+            let mut returned = template(choice & 7, true);
+            returned[..6].copy_from_slice(&signal::SWITCH_MAC);
+            returned
+        }
         _ => tcp(TcpFlags::ACK).numbers(1, 1).frame(),
     }
 }
@@ -155,7 +164,11 @@ fn new_switch(own: [IpAddr; 2]) -> Switch {
         own: own.into(),
         ..Addresses::default()
     });
-    let endpoint = switch.topology.attach(WIRE, Rights::of(1000));
+    let named = Rights {
+        stack_id: Some(1),
+        ..Rights::of(1000)
+    };
+    let endpoint = switch.topology.attach(WIRE, named);
     let mut opened = PortMap::default();
     for address in own {
         let open = Claim::port(Protocol::UDP, address, OPEN);
@@ -179,7 +192,7 @@ fn new_switch(own: [IpAddr; 2]) -> Switch {
 }
 
 /// Checks that nothing panics, that the fast and the slow path agree, that the kernel gets only
-/// replies and its open port, that the endpoint sends only from its port, and that no answer goes
+/// replies and its open port, that the endpoint sends only from its ports, and that no answer goes
 /// to a multicast address. Returns how many frames the kernel got.
 ///
 /// Each step of the script is three bytes that choose the sender, the template, fragmentation and
@@ -250,8 +263,10 @@ pub fn run(mut script: &[u8]) -> usize {
                     kernel_sent.dhcp |= ip.dhcp(&frame).is_some();
                 }
                 (Link::Endpoint(_), Ok(Content::Ip(ip))) if gets(Link::Nic) => {
+                    let is_ephemeral = ip.protocol == protocol::TCP
+                        && switch.topology.ephemeral_ports.contains(&ip.source_port);
                     assert!(
-                        ip.source_port == CLAIMED && own.contains(&ip.source),
+                        (ip.source_port == CLAIMED || is_ephemeral) && own.contains(&ip.source),
                         "{ip:?}"
                     );
                 }

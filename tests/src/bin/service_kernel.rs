@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::net::{TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 
 use tokio::net::TcpSocket as AsyncSocket;
 

@@ -2,6 +2,8 @@
 //!
 //! - `children ADDRESS` accepts a connection, starts a program, forks, and then echoes on that
 //!   connection and the next.
+//! - `listen-and-fork ADDRESS` has a child that drops the listener, and then sleeps.
+//! - `impatient PEER` is described in [`impatient`].
 //! - `write-and-end ADDRESS BYTES HOW` is described in [`termination`].
 //! - `keep-alive ADDRESS` connects, sets the options, and reads.
 //! - `share ADDRESS` listens with `SO_REUSEPORT`, and prints each connection.
@@ -22,6 +24,8 @@ use usnet_sockets::{
 };
 use usnet_sys::lifecycle::in_forked_child;
 
+#[path = "../service/impatient.rs"]
+mod impatient;
 #[path = "../service/mod.rs"]
 mod service;
 #[path = "../service/termination.rs"]
@@ -32,6 +36,8 @@ fn main() -> io::Result<()> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["children", address] => children(address),
         ["write-and-end", address, bytes, how] => termination::run(address, bytes, how),
+        ["listen-and-fork", address] => listen_and_fork(address),
+        ["impatient", peer] => impatient::run(peer.parse().map_err(io::Error::other)?),
         ["keep-alive", address] => keep_alive(address),
         ["share", address] => share(address),
         ["resolve", name] => name
@@ -73,6 +79,18 @@ fn children(address: &str) -> io::Result<()> {
     let (stream, listener) = sockets.unwrap();
     service::server::serve_connection(stream)?;
     service::server::serve_connection(listener.accept()?.0)
+}
+
+fn listen_and_fork(address: &str) -> io::Result<()> {
+    let listener = TcpListener::bind(address)?;
+    let child = || {
+        // The kernel's port is free only once the child has closed its copy, as with any socket.
+        drop(listener);
+        println!("child {} lives on", std::process::id());
+        std::thread::sleep(usnet_tests::rig::TIMEOUT);
+        0
+    };
+    in_forked_child(child).map(drop)
 }
 
 fn keep_alive(address: &str) -> io::Result<()> {

@@ -5,7 +5,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::panic::resume_unwind;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::thread;
 
 use nix::sched::{CloneFlags, setns, unshare};
@@ -64,10 +64,15 @@ impl Host {
 
     /// Starts a program on this host.
     pub fn spawn(&self, command: &mut Command) -> Process {
+        self.spawn_with_input(command, Stdio::null())
+    }
+
+    /// As [`Self::spawn`], with this standard input.
+    pub fn spawn_with_input(&self, command: &mut Command, input: Stdio) -> Process {
         self.inside(|| {
             // The program inherits this thread's signal mask, in which the harness blocks SIGCHLD.
             SigSet::empty().thread_set_mask().unwrap();
-            Process::spawn(command)
+            Process::spawn(command, input)
         })
     }
 

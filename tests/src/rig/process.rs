@@ -19,10 +19,10 @@ pub struct Process {
 }
 
 impl Process {
-    pub(super) fn spawn(command: &mut Command) -> Self {
+    pub(super) fn spawn(command: &mut Command, input: Stdio) -> Self {
         let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
         command
-            .stdin(Stdio::null())
+            .stdin(input)
             .stdout(stdout.reopen().unwrap())
             .stderr(stderr.reopen().unwrap());
         let line = format!("{command:?}");

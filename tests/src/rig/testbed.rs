@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 use usnet_control::{Client, InterfaceStatus, SOCKET_VARIABLE};
@@ -65,16 +65,19 @@ impl Testbed {
         assert!(super::in_guest(), "these would be a real machine's NICs");
         let [server, client] = ["eth0", "eth1"].map(|name| {
             let host = Host::default();
-            Process::spawn(Command::new("ip").args([
-                "link",
-                "set",
-                name,
-                "netns",
-                &host.path(),
-                "name",
-                "wire",
-                "up",
-            ]))
+            Process::spawn(
+                Command::new("ip").args([
+                    "link",
+                    "set",
+                    name,
+                    "netns",
+                    &host.path(),
+                    "name",
+                    "wire",
+                    "up",
+                ]),
+                Stdio::null(),
+            )
             .success();
             host
         });

@@ -11,7 +11,9 @@
 //! - `echo ADDRESS BYTES CONNECTIONS ROUNDS` checks an echo server, with that many connections at
 //!   once in each round.
 //! - `addresses ADDRESS` connects, and prints both addresses as it and the server see them.
+//! - More are in [`many_sockets`].
 
+mod many_sockets;
 pub(super) mod server;
 
 use std::io::{self, Read, Write};
@@ -27,9 +29,16 @@ use super::{AsyncSocket, TcpListener, TcpStream};
 pub(super) fn run() -> io::Result<()> {
     let arguments: Vec<String> = env::args().skip(1).collect();
     let number = |text: &str| text.parse::<usize>().map_err(io::Error::other);
+    let socket_address = |text: &str| text.parse::<SocketAddr>().map_err(io::Error::other);
+    let runtime = tokio::runtime::Runtime::new;
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["serve", address] => serve(&listen(address)?),
-        ["axum", address] => tokio::runtime::Runtime::new()?.block_on(axum(address)),
+        ["axum", address] => runtime()?.block_on(axum(socket_address(address)?)),
+        ["hold", address] => runtime()?.block_on(many_sockets::hold(socket_address(address)?)),
+        ["dial", address, count] => {
+            runtime()?.block_on(many_sockets::dial(socket_address(address)?, number(count)?))
+        }
+        ["ask", address, count] => many_sockets::ask(socket_address(address)?, number(count)?),
         ["serve-later", address, file] => {
             let listener = listen(address)?;
             wait_until(file, || Path::new(file).exists());
@@ -81,12 +90,15 @@ fn serve(listener: &TcpListener) -> io::Result<()> {
     Ok(())
 }
 
-async fn axum(address: &str) -> io::Result<()> {
-    let address: SocketAddr = address.parse().map_err(io::Error::other)?;
-    let socket = match address {
-        SocketAddr::V4(_) => AsyncSocket::new_v4()?,
-        SocketAddr::V6(_) => AsyncSocket::new_v6()?,
-    };
+fn async_socket(address: SocketAddr) -> io::Result<AsyncSocket> {
+    match address {
+        SocketAddr::V4(_) => AsyncSocket::new_v4(),
+        SocketAddr::V6(_) => AsyncSocket::new_v6(),
+    }
+}
+
+async fn axum(address: SocketAddr) -> io::Result<()> {
+    let socket = async_socket(address)?;
     socket.bind(address)?;
     // The two `TcpListener::bind`s use different backlogs, and the kernel's would overflow under
     // `wrk -c1000`.

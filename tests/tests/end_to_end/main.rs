@@ -318,6 +318,25 @@ fn main() {
         library::timestamps::linux_negotiates_timestamps_and_its_rst_without_ack_ends_an_outgoing_connection,
         library::reattaching::a_multicast_group_joined_before_the_takeover_still_receives,
     );
+    privileged!(suite, for [Setup::PACKET].into_iter().chain(with_workers().skip(1).take(1)) =>
+        library::deploys::no_request_fails_while_processes_join_and_leave_a_shared_port,
+        library::deploys::no_request_fails_while_an_inherited_listener_passes_from_process_to_process,
+        library::deploys::a_port_moves_from_the_kernel_and_back_with_no_gap,
+        library::deploys::a_leavers_backlog_goes_to_the_other_listener_with_its_data,
+        library::ownership::thousands_of_connections_to_one_backend_need_no_claim,
+        library::ownership::a_restart_of_the_daemon_keeps_every_kind_of_connection,
+        library::ownership::each_question_can_have_a_udp_socket_of_its_own,
+    );
+    privileged!(
+        suite,
+        library::deploys::the_kernel_finishes_its_connections_on_a_port_that_has_moved,
+        library::deploys::systemd_starts_a_service_for_its_first_connection,
+        library::deploys::the_last_listeners_backlog_is_reset,
+        library::ownership::processes_and_the_kernel_share_a_small_port_range,
+        library::ownership::a_forked_child_does_not_keep_a_killed_parents_port,
+        library::ownership::one_user_runs_a_hundred_services,
+        library::ownership::tokio_and_mio_go_on_while_the_daemon_does_not_answer,
+    );
     if library::cgroup::parent().is_some() {
         privileged!(suite, for library::cgroup::LOADS => library::cgroup::a_service_limited_to_256_mb_keeps_serving);
     } else {

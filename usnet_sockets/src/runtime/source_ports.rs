@@ -193,3 +193,40 @@ fn open() -> io::Result<(Socket, IpAddr)> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn ports_are_random_and_bound_in_the_kernel_while_they_are_in_use() {
+        let mut ports = SourcePorts::default();
+        let mut choose = || ports.choose(false, |_, _| true).unwrap();
+        let chosen = Vec::from_iter((0..50).map(|_| choose()));
+        let steps = chosen
+            .windows(2)
+            .map(|it| it[1].port.wrapping_sub(it[0].port));
+        assert!(BTreeSet::from_iter(steps).len() > 40);
+        for reservation in &chosen {
+            let (socket, any) = open().unwrap();
+            let error = socket.bind(&SocketAddr::new(any, reservation.port).into());
+            assert_eq!(error.unwrap_err().kind(), io::ErrorKind::AddrInUse);
+        }
+        drop(chosen);
+        assert_eq!(Arc::strong_count(&ports.count), 1);
+    }
+
+    #[test]
+    fn the_last_free_port_is_found_and_the_kernels_share_is_never_taken() {
+        let mut ports = SourcePorts::default();
+        let last = ports.choose(false, |_, _| true).unwrap();
+        let found = ports.choose(true, |port, _| port == last.port).unwrap();
+        assert!(Arc::ptr_eq(&found, &last));
+        let start = *ports.settings().range.start();
+        let is_kernels = |port: u16, _| (port - start).is_multiple_of(KERNELS_SHARE);
+        let error = ports.choose(false, is_kernels).err().unwrap();
+        assert_eq!(error.kind(), io::ErrorKind::AddrNotAvailable);
+    }
+}

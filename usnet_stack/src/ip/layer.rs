@@ -6,6 +6,7 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use smoltcp::time::Instant;
 use usnet_packet::host::Interface;
+use usnet_packet::signal;
 use usnet_packet::{
     Content, Frame, NeighbourKind, Packet, Pool, Tuple, answer, group_mac, ip_header_len, is_group,
     is_interface_local, is_peer, protocol, write_ethernet_header,
@@ -136,6 +137,13 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         if let Some(iface) = find(&mut self.ifaces, interface) {
             iface.send(build(iface.interface.mtu, &mut self.pool), &mut self.pool);
         }
+    }
+
+    /// Whether a signal with a payload of this length would reach the switch.
+    pub(super) fn has_room_for_signal(&self, interface: u32, payload_len: usize) -> bool {
+        self.iface(interface).is_some_and(|it| {
+            (it.transmitter).has_room_for_signal(signal::HEADER_LEN + payload_len, it.interface.mtu)
+        })
     }
 
     /// Whether the stack has this interface, attached or not.

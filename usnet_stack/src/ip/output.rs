@@ -48,7 +48,8 @@ pub trait Output {
     fn return_segment(&self, path: &Path, segment: &OutgoingSegment<'_>);
 
     /// Asks the switch to give a connection to another stack, with its state and its received data.
-    fn hand_over(&self, path: &Path, parts: [&[u8]; 2]);
+    /// Returns `false` if the channel has no room for those.
+    fn hand_over(&self, path: &Path, parts: [&[u8]; 2]) -> bool;
 }
 
 impl<F, B, Q> Output for F
@@ -124,9 +125,14 @@ where
         });
     }
 
-    fn hand_over(&self, path: &Path, parts: [&[u8]; 2]) {
-        self().send_on(path.interface, |_, pool| {
-            signal::build(signal::Kind::Handover, &path.tuple, &parts, pool)
-        });
+    fn hand_over(&self, path: &Path, parts: [&[u8]; 2]) -> bool {
+        let mut ip = self();
+        let has_room = ip.has_room_for_signal(path.interface, parts[0].len() + parts[1].len());
+        if has_room {
+            ip.send_on(path.interface, |_, pool| {
+                signal::build(signal::Kind::Handover, &path.tuple, &parts, pool)
+            });
+        }
+        has_room
     }
 }

@@ -64,6 +64,13 @@ impl<Q: TransmitQueue> Transmitter<Q> {
         });
     }
 
+    /// Only a queue for large segments takes a signal that is longer than the MTU. Half of the backlog
+    /// is left for the RSTs that are sent instead.
+    pub(super) fn has_room_for_signal(&self, len: usize, mtu: usize) -> bool {
+        let fits = |queue: &Q| len <= mtu || queue.capabilities().tcp_segmentation;
+        self.queue.as_ref().is_some_and(fits) && self.backlog.len() < MAX_BACKLOG / 2
+    }
+
     /// Moves the backlog to the queue, and returns whether all of it has fitted.
     pub(super) fn drain_backlog(&mut self, pool: &mut Pool) -> bool {
         while let Some(frame) = self.backlog.pop_front() {

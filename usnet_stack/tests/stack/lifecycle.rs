@@ -202,3 +202,19 @@ fn a_reset_suits_the_peer_whether_or_not_the_data_in_flight_has_reached_it() {
     script.host.reset(&socket);
     assert_eq!(script.sends_within(0), [(5, 5), (0, 0)]);
 }
+
+#[test]
+fn an_ack_from_the_peers_time_wait_is_reset_and_the_syn_repeated_at_once_but_not_for_ever() {
+    let mut script = Script::default();
+    script.peer_port = PORT;
+    let socket = script.host.connect(&[PORT]).unwrap();
+    let syn = script.take_sent().remove(0);
+    script.acknowledgement = syn.sequence.wrapping_add(1_000_000);
+    for _ in 0..3 {
+        assert_eq!(flags(&script.send(ACK, b"")), [RST, SYN]);
+    }
+    assert_eq!(flags(&script.send(ACK, b"")), [RST]);
+    script.acknowledge_syn(&syn);
+    script.syn_with(ACK);
+    assert_eq!(script.host.connected(&socket), Some(Ok(())));
+}

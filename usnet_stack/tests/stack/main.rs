@@ -5,6 +5,7 @@ mod bare;
 mod buffers;
 mod faults;
 mod forgery;
+mod handover;
 mod lifecycle;
 mod listening;
 mod memory;

@@ -3,14 +3,14 @@
 
 use std::os::fd::BorrowedFd;
 
-use usnet_control::{Claim, Code, Refusal, WantedClaim};
+use usnet_control::{Claim, Code, Protocol, Refusal, WantedClaim};
 
 use super::clients::{ClientEndpoint, ClientId};
 use super::registry::Registry;
 use super::supervisor_client::OrRefusal;
 use crate::dataplane::{Worker, Workers};
 use crate::ipc::{BindRequest, BindRequests, PrivilegedReply, PrivilegedRequest};
-use crate::switch::{ClaimError, EndpointId, Link, Terms};
+use crate::switch::{ClaimError, EndpointId, InterfaceId, Link, Terms};
 
 /// Why a claim was not made.
 pub(crate) struct Failure {
@@ -107,10 +107,8 @@ pub(super) fn authorise(
     wanted: &[WantedClaim],
     sockets: &[BorrowedFd],
 ) -> OrRefusal<Vec<OrRefusal<bool>>> {
-    let (id, client) = (
-        registry.clients.endpoint_of(client)?.id,
-        &registry.clients[client],
-    );
+    let ClientEndpoint { interface, id, .. } = registry.clients.endpoint_of(client)?;
+    let client = &registry.clients[client];
     // A further claim on a port that the endpoint holds needs no authorisation.
     if let &[
         WantedClaim {
@@ -126,7 +124,16 @@ pub(super) fn authorise(
         return Ok(vec![Ok(false)]);
     }
     let rights = client.rights(&registry.config.allowed_addresses);
+    // On a port that is open to it, the kernel may have begun handshakes on the socket, which a filter
+    // would leave hanging. An inherited socket may also have to serve the kernel again.
+    let is_kernels_too = |&WantedClaim { claim, .. }: &WantedClaim| {
+        let is_open = move |worker: &mut Worker, _| {
+            worker.switch().claims(interface).is_open_to_kernel(&claim)
+        };
+        claim.protocol == Protocol::TCP && registry.workers.one(0, is_open)
+    };
     let to_request = |wanted: &WantedClaim| BindRequest {
+        needs_filter: !is_kernels_too(wanted),
         claim: wanted.claim,
         socket: wanted.socket,
         may_own: rights.may_own(wanted.claim.address),
@@ -188,17 +195,35 @@ pub(crate) fn release(
         return Ok(0);
     }
     registry.workers.drain(id);
-    let ending = claims.to_vec();
+    let with_listener = |&claim: &Claim| (claim, has_listener(registry, interface, claim));
+    let ending = Vec::from_iter(claims.iter().map(with_listener));
     let released = registry.workers.all(move |worker, now| {
-        let held = ending
-            .iter()
-            .filter(|claim| worker.switch().release(id, claim, now));
+        let switch = worker.switch();
+        let held = ending.into_iter().filter(|&(claim, has_listener)| {
+            let was_held = switch.release(id, &claim);
+            if let Some(has_listener) = has_listener.filter(|_| was_held) {
+                switch.settle_port(interface, claim, has_listener, now);
+            }
+            was_held
+        });
         held.count()
     });
     if claims.iter().any(Claim::joins_group) {
         registry.sync_groups_or_warn(interface);
     }
     Ok(released)
+}
+
+/// For a shared TCP claim, whether a kernel socket still listens on its port. It may be that of the next
+/// process, whose `listen` has returned before its claim has reached us.
+fn has_listener(registry: &Registry, interface: InterfaceId, claim: Claim) -> Option<bool> {
+    let port = claim.port.filter(|_| claim.protocol == Protocol::TCP)?;
+    let is_shared =
+        move |worker: &mut Worker, _| worker.switch().claims(interface).is_shared(&claim);
+    registry.workers.one(0, is_shared).then(|| {
+        let reply = (registry.supervisor).request(PrivilegedRequest::FindListener(port), &[]);
+        matches!(reply, Ok((PrivilegedReply::HasListener(true), _)))
+    })
 }
 
 /// For each endpoint that has sent from an unclaimed port, asks the supervisor whether it may bind that
@@ -208,11 +233,7 @@ pub(crate) fn resolve_pending_binds(registry: &Registry) -> bool {
     let pending = Vec::from_iter(workers.each(|worker, _| worker.pending_binds()).flatten());
     for &bind @ (sender, tuple) in &pending {
         if let Some(client) = registry.clients.owner_of(Link::Endpoint(sender)) {
-            let claim = Claim::port(
-                usnet_control::Protocol(tuple.protocol),
-                tuple.local,
-                tuple.local_port,
-            );
+            let claim = Claim::port(Protocol(tuple.protocol), tuple.local, tuple.local_port);
             let answers = authorise(registry, client, &[claim.into()], &[]);
             let is_allowed = answers.is_ok_and(|all| all.iter().all(Result::is_ok));
             workers.all(move |worker, now| worker.resolve_bind(bind, is_allowed, now));

@@ -130,6 +130,7 @@ pub enum PrivilegedReply {
     Done,
     /// For each bind, whether its socket is on the port, or why the client may not have the port.
     Binds(Vec<Result<bool, Refusal>>),
+    HasListener(bool),
     /// The ends of a netmap pipe, whose fds are attached.
     Pipe(Vec<Registration>),
 }
@@ -148,6 +149,8 @@ pub(crate) enum PrivilegedRequest {
     /// Check that the kernel would let a client bind these ports. The client's shadow sockets are
     /// attached, and get a filter that drops all traffic from the switched interfaces.
     AuthoriseBinds(BindRequests),
+    /// Say whether a kernel socket listens on this TCP port.
+    FindListener(u16),
     /// Set the multicast groups that the host joins for endpoints on the interface with this
     /// ifindex.
     JoinGroups { interface: u32, groups: Vec<IpAddr> },
@@ -172,6 +175,7 @@ pub(crate) struct BindRequest {
     pub(crate) socket: Option<usize>,
     /// Whether the user may claim the address even if the host does not have it.
     pub(crate) may_own: bool,
+    pub(crate) needs_filter: bool,
 }
 
 /// From the supervisor, which holds the 2019 prototype's socket. Only `Datagram` gets a

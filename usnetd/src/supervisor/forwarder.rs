@@ -306,6 +306,12 @@ impl ForwarderHandle {
                     Vec::new(),
                 ));
             }
+            PrivilegedRequest::FindListener(port) => {
+                return Ok((
+                    PrivilegedReply::HasListener(bind::has_listener(port)?),
+                    Vec::new(),
+                ));
+            }
             PrivilegedRequest::JoinGroups { interface, groups } => {
                 self.privileged.join(interface, &groups, &self.nics)?;
             }

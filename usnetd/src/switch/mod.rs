@@ -264,20 +264,24 @@ impl Switch {
     }
 
     /// Ends a claim, but not the TCP connections on it. Returns whether the endpoint had it.
-    pub fn release(&mut self, id: EndpointId, claim: &Claim, now: Seconds) -> bool {
+    pub fn release(&mut self, id: EndpointId, claim: &Claim) -> bool {
         let interface = self.topology[id].interface;
-        let Some(holder) = self.topology[interface]
-            .claims
-            .remove(claim, Link::Endpoint(id))
-        else {
-            return false;
-        };
-        self.connections
-            .reconcile_claim(&self.topology, interface, claim);
-        if holder.keeps_port {
-            self.parking.expect(interface, *claim, now);
+        let claims = &mut self.topology[interface].claims;
+        let was_held = claims.remove(claim, Link::Endpoint(id)).is_some();
+        if was_held {
+            self.connections
+                .reconcile_claim(&self.topology, interface, claim);
         }
-        true
+        was_held
+    }
+
+    /// Follows the release of a shared claim. If the kernel still `has_listener` on its port, and nobody
+    /// has claimed that, connections wait for the claim. Otherwise none wait any longer.
+    pub fn settle_port(&mut self, on: InterfaceId, claim: Claim, has_listener: bool, now: Seconds) {
+        match has_listener && !self.claims(on).is_shared(&claim) {
+            true => self.parking.expect(on, claim, now),
+            false => self.parking.resume(on, claim),
+        }
     }
 
     /// Whether the endpoint is known to hold the claim's address and port already, for any peer.

@@ -6,16 +6,17 @@ use std::collections::{BTreeMap, VecDeque};
 use usnet_control::{Claim, Protocol};
 use usnet_packet::{Frame, Offload, Pool, Tuple, wildcard};
 
-use super::{InterfaceId, Seconds};
+use super::verdict::OrDrop;
+use super::{Arrival, DropReason, InterfaceId, Seconds, Verdict};
 
 /// How long a port, and a frame for it, waits for the next process.
 pub(super) const TIMEOUT: Seconds = 30;
 const MAX_PORTS: usize = 4096;
-/// Linux's default `somaxconn`.
-const MAX_FRAMES: usize = 4096;
+/// Four for each connection of a backlog of Linux's default `somaxconn`.
+const MAX_FRAMES: usize = 16_384;
 const MAX_BYTES: usize = 16 << 20;
 
-/// A SYN or a handover. It is copied, since a NIC's buffer must not be kept.
+/// A SYN, a handover, or a segment that follows one. It is copied, since a NIC's buffer must not be kept.
 #[derive(Debug)]
 struct ParkedFrame {
     interface: InterfaceId,
@@ -31,7 +32,7 @@ pub struct Parking {
     ports: BTreeMap<(InterfaceId, Claim), Seconds>,
     /// Oldest first.
     waiting: VecDeque<ParkedFrame>,
-    /// Those whose port has been claimed again.
+    /// Those whose wait is over.
     ready: VecDeque<ParkedFrame>,
     bytes: usize,
 }
@@ -51,24 +52,25 @@ impl Parking {
         })
     }
 
-    /// Returns whether there was room for the frame.
-    pub(super) fn park(&mut self, on: InterfaceId, port: u16, frame: &Frame, now: Seconds) -> bool {
-        let has_room = self.waiting.len() + self.ready.len() < MAX_FRAMES
-            && self.bytes + frame.len() <= MAX_BYTES;
-        if has_room {
-            self.bytes += frame.len();
-            self.waiting.push_back(ParkedFrame {
-                interface: on,
-                port,
-                bytes: frame.to_vec(),
-                offload: frame.offload,
-                expires: now + TIMEOUT,
-            });
+    /// Copies a frame, if there is room for it.
+    pub(super) fn park(&mut self, at: Arrival, port: u16, frame: &Frame) -> OrDrop {
+        if self.waiting.len() + self.ready.len() >= MAX_FRAMES
+            || self.bytes + frame.len() > MAX_BYTES
+        {
+            return Err(DropReason::LinkFull);
         }
-        has_room
+        self.bytes += frame.len();
+        self.waiting.push_back(ParkedFrame {
+            interface: at.interface,
+            port,
+            bytes: frame.to_vec(),
+            offload: frame.offload,
+            expires: at.now + TIMEOUT,
+        });
+        Ok(Verdict::Parked)
     }
 
-    /// Notes a new claim, and readies the frames for its port.
+    /// Ends the wait for a claim, and readies the frames for its port.
     pub(super) fn resume(&mut self, on: InterfaceId, claim: Claim) {
         self.ports.remove(&(on, claim));
         let is_for_claim = |it: &ParkedFrame| (it.interface, Some(it.port)) == (on, claim.port);

@@ -13,6 +13,7 @@ mod micro;
 mod operations;
 mod overload;
 mod quic;
+mod services;
 mod statistics;
 mod switch_limits;
 
@@ -127,4 +128,7 @@ fn main() {
         .iter()
         .filter(|(name, _)| parameters.wants(name))
         .for_each(|(_, run)| run());
+    (services::ROWS.iter())
+        .filter(|(name, _)| parameters.wants(name))
+        .for_each(|(_, run)| run(&parameters));
 }

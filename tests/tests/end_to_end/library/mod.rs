@@ -3,11 +3,13 @@
 pub(crate) mod cgroup;
 pub(crate) mod connector;
 pub(crate) mod databases;
+pub(crate) mod deploys;
 pub(crate) mod devices;
 pub(crate) mod dns;
 pub(crate) mod frameworks;
 pub(crate) mod many_connections;
 pub(crate) mod network_paths;
+pub(crate) mod ownership;
 pub(crate) mod parity;
 pub(crate) mod process_exit;
 pub(crate) mod quic;

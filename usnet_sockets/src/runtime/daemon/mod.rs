@@ -252,13 +252,16 @@ impl Session {
 
     /// For an exit: releases the ports that other processes share, so that those get all new peers.
     pub(crate) fn release_shared_ports(&self) {
-        let is_shared =
-            |lease: &LeaseState| matches!(lease.purpose, Purpose::Port { shared: true, .. });
-        let state = self.state.lock();
-        let leases = state.attachment.leases.by_key.iter();
-        let keys =
-            Vec::from_iter(leases.filter_map(|(&key, lease)| is_shared(lease).then_some(key)));
-        drop(state);
+        let mut keys = Vec::new();
+        for (&key, lease) in &self.state.lock().attachment.leases.by_key {
+            if let Purpose::Port { shadow, shared } = &lease.purpose
+                && *shared
+            {
+                // The daemon would otherwise take our listener for a successor's.
+                shadow.suspend();
+                keys.push(key);
+            }
+        }
         keys.into_iter()
             .for_each(|key| self.release(key, Urgency::Now, None));
     }

@@ -140,8 +140,8 @@ impl Connection {
     pub fn hand_over(&mut self, now: Instant, ip: &dyn Output) {
         if let ConnectionState::Open(open) = &mut self.state
             && let Some((handover, data)) = open.to_handover()
+            && ip.hand_over(&self.path, [&handover.encode(), &data])
         {
-            ip.hand_over(&self.path, [&handover.encode(), &data]);
             self.fail(Errno::ECONNRESET);
             self.uncounted = None;
         }

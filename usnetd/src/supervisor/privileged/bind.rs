@@ -122,6 +122,19 @@ fn search(
     Ok((bound_to, other_user))
 }
 
+/// Whether any kernel socket listens on a TCP port.
+pub(crate) fn has_listener(port: u16) -> std::io::Result<bool> {
+    let (mut is_found, nothing) = (false, ExtensionFlags::empty());
+    socket_table::visit(
+        Protocol::TCP.0,
+        StateFlags::LISTEN,
+        Some(port),
+        nothing,
+        |_| is_found = true,
+    )?;
+    Ok(is_found)
+}
+
 /// Decodes a socket cookie. sock_diag puts the low word first on every machine.
 fn cookie([a, b, c, d, high @ ..]: [u8; 8]) -> u64 {
     u64::from(u32::from_ne_bytes(high)) << 32 | u64::from(u32::from_ne_bytes([a, b, c, d]))

@@ -52,7 +52,7 @@ impl PrivilegedService {
             .map(|index| sockets.get(index).ok_or_else(missing));
         let socket = socket.transpose()?.map(AsFd::as_fd);
         let has_shadow = bind::authorise((client, request), socket, is_local, host)?;
-        if let Some(socket) = socket {
+        if let Some(socket) = socket.filter(|_| request.needs_filter) {
             let filtered = self
                 .filter_for(switched)
                 .and_then(|filter| filter.attach(socket));

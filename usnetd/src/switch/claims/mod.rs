@@ -91,6 +91,16 @@ impl Claims {
         claims.filter(move |claim| self.table[claim].iter().any(is_keeper))
     }
 
+    /// Whether this very claim is held with `SO_REUSEPORT`.
+    pub fn is_shared(&self, claim: &Claim) -> bool {
+        (self.table.get(claim)).is_some_and(|holders| holders[0].is_shared())
+    }
+
+    /// Whether the operator has opened the claim's port to the kernel.
+    pub fn is_open_to_kernel(&self, claim: &Claim) -> bool {
+        (self.grants.covering(claim)).any(|(_, holder)| holder.link == Link::Kernel)
+    }
+
     /// Removes a link's claims and grants.
     pub(super) fn remove_all(&mut self, link: Link) {
         for claim in self.by_link.remove(&link).unwrap_or_default() {

@@ -36,7 +36,7 @@ impl Handover<'_> {
             Link::Endpoint(sender) => self.owner(slot) == Some(sender),
             _ => connection.is_parked(),
         };
-        if !may_move || !connection.has_owner_sent() {
+        if !may_move {
             return Err(DropReason::Spoofed);
         }
         let is_heir = |link| {
@@ -50,11 +50,7 @@ impl Handover<'_> {
                 .await_adoption(slot, at.now + ADOPTION_TIMEOUT);
             return Ok(Verdict::forward(to, tuple, ForwardReason::Handover));
         }
-        if self.expects_listener(tuple)
-            && self
-                .parking
-                .park(at.interface, tuple.local_port, frame, at.now)
-        {
+        if self.expects_listener(tuple) && self.parking.park(at, tuple.local_port, frame).is_ok() {
             self.connections.park(slot, at.now + parking::TIMEOUT);
             return Ok(Verdict::Parked);
         }
@@ -76,6 +72,11 @@ impl Handover<'_> {
             .host_macs
             .first()
             .ok_or(DropReason::LinkError)?;
+        if connection.is_parked() && !is_syn(ip) {
+            frame[..6].copy_from_slice(&mac);
+            ip.validate(frame)?;
+            return self.parking.park(at, tuple.local_port, frame);
+        }
         let owner = self.owner(slot).ok_or(DropReason::Unsolicited)?;
         let is_new = is_syn(ip) && connection.was_begun_by_peer() && connection.moves < MAX_MOVES;
         let to = match topology.successor(at, &tuple, |_| true) {
@@ -92,15 +93,10 @@ impl Handover<'_> {
             kernel => {
                 self.connections.remove(slot);
                 frame[..6].copy_from_slice(&mac);
-                if kernel.is_none() {
-                    let is_parked =
-                        self.parking
-                            .park(at.interface, tuple.local_port, frame, at.now);
-                    return is_parked
-                        .then_some(Verdict::Parked)
-                        .ok_or(DropReason::LinkFull);
-                }
                 ip.validate(frame)?;
+                if kernel.is_none() {
+                    return self.parking.park(at, tuple.local_port, frame);
+                }
                 (topology.kernel_enabled.then_some(Link::Kernel)).ok_or(DropReason::NoKernel)?
             }
         };
@@ -113,13 +109,14 @@ impl Handover<'_> {
             .owner(slot, self.topology, self.at.interface)
     }
 
-    /// Whether the listening socket outlives the leaving process, whose claim may not have ended yet.
+    /// Whether another process may be about to claim the port. While the leaver still has its shared
+    /// claim, that is not [settled](crate::switch::Switch::settle_port).
     fn expects_listener(&self, tuple: &Tuple) -> bool {
         let at = self.at;
         let claim = self.topology.claim_for(at.interface, tuple);
         let own = claim.and_then(|claim| claim.held_by(at.from));
         !self.topology.is_open_to_kernel(at.interface, tuple)
-            && (own.is_some_and(|it| it.keeps_port)
+            && (own.is_some_and(|it| it.is_shared() && it.has_shadow)
                 || self.parking.expects(at.interface, tuple, at.now))
     }
 }

@@ -201,6 +201,15 @@ impl SlowPath<'_> {
         }
     }
 
+    #[cold]
+    fn park(&mut self, ip: &Ip, frame: &Frame) -> OrDrop {
+        if self.at.from != Link::Nic {
+            return Err(DropReason::Unsolicited);
+        }
+        ip.validate(frame)?;
+        self.parking.park(self.at, ip.destination_port, frame)
+    }
+
     #[inline]
     fn ip_packet(&mut self, packet: &Packet, ip: &Ip, frame: &mut Frame) -> OrDrop {
         let (at, mac) = (self.at, packet.destination_mac);
@@ -263,16 +272,12 @@ impl SlowPath<'_> {
                     .conntrack
                     .translated_tuple(&ip.inbound())
                     .is_some();
-                let may_wait = from_wire && !is_translated && ip.validate(frame).is_ok();
-                match may_wait
-                    && self
-                        .parking
-                        .park(at.interface, ip.destination_port, frame, at.now)
-                {
-                    true => Ok(Verdict::Parked),
-                    false => Err(DropReason::Unsolicited),
+                match is_translated {
+                    true => Err(DropReason::Unsolicited),
+                    false => self.park(ip, frame),
                 }
             }
+            NextStep::Park => self.park(ip, frame),
             NextStep::Unclaimed if closed_port::deserves_answer(cx) => {
                 ip.validate(frame)?;
                 let limit = &mut self.topology[at.interface].answer_limit;

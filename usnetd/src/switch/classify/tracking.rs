@@ -31,11 +31,10 @@ pub(super) fn deliver_to_owner(cx: &mut Context) -> OrDrop<Option<NextStep>> {
     };
     let connection = cx.connections.table[slot];
     let Some(owner) = cx.connections.owner(slot, cx.topology, at.interface) else {
-        let must_wait = !is_syn(cx.ip) && (connection.is_parked() || is_awaited(cx, &connection));
-        return if must_wait {
-            Err(DropReason::Unsolicited)
-        } else {
-            Ok(None)
+        return match is_syn(cx.ip) {
+            false if connection.is_parked() => Ok(Some(NextStep::Park)),
+            false if is_awaited(cx, &connection) => Err(DropReason::Unsolicited),
+            _ => Ok(None),
         };
     };
     let to = Link::Endpoint(owner);

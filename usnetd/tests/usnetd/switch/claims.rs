@@ -25,8 +25,8 @@ fn a_wildcard_claim_covers_the_hosts_own_addresses_until_it_is_released() {
         for sample in [routed, overheard, case.exchange(80, Kind::Udp)[1].clone()] {
             assert_eq!(case.arrives(&sample), UNSOLICITED);
         }
-        assert!(!case.switch.release(id(BOB), &tcp(case.any, 80), case.now));
-        assert!(case.switch.release(id(ALICE), &tcp(case.any, 80), case.now));
+        assert!(!case.switch.release(id(BOB), &tcp(case.any, 80)));
+        assert!(case.switch.release(id(ALICE), &tcp(case.any, 80)));
         assert_eq!(case.wire(80, SYN), UNSOLICITED);
     });
 }
@@ -253,7 +253,7 @@ fn no_flow_and_no_other_interface_is_a_way_to_another_users_port() {
         let claim = tcp(case.any, 80);
         case.switch.claim(id(BOB), claim, SHARED).unwrap();
         case.send(BOB, 80, SYN).unwrap();
-        case.switch.release(id(BOB), &claim, case.now);
+        case.switch.release(id(BOB), &claim);
         case.claim(ALICE, claim);
         assert_eq!(
             (case.send(BOB, 80, SYN), case.wire(80, SYN)),

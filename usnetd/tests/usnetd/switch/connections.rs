@@ -118,7 +118,7 @@ fn a_user_has_half_the_table_and_further_connections_still_work() {
 fn a_connection_outlives_its_claim_and_stays_with_its_owner() {
     for_both_versions(|mut case| {
         case.alice_serves();
-        case.switch.release(id(ALICE), &tcp(case.any, 80), case.now);
+        case.switch.release(id(ALICE), &tcp(case.any, 80));
         case.claim(BOB, tcp(case.any, 80));
         assert_eq!(
             (case.wire(80, ACK), case.send(ALICE, 80, ACK)),

@@ -12,6 +12,7 @@ mod fragments;
 mod fuzz;
 mod groups;
 mod model;
+mod ownership;
 mod tcp;
 
 use std::collections::{BTreeMap, BTreeSet};
