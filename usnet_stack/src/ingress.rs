@@ -3,7 +3,6 @@
 use std::ops::DerefMut;
 
 use smoltcp::time::Instant;
-use usnet_packet::signal;
 use usnet_packet::{
     Content, ETHERNET_HEADER_LEN, Frame, IcmpError, Ip, Mac, Packet, Pool, Reassembly,
     ReassemblyOutcome, Transport, ip_header_len, protocol,
@@ -11,7 +10,6 @@ use usnet_packet::{
 
 use crate::path::Path;
 use crate::segment::Segment;
-use crate::tcp::{HANDOVER_LEN, Handover};
 
 /// The size for a stack's [`Reassembly`] buffer: Linux's `ipfrag_high_thresh`.
 pub const REASSEMBLY_LIMIT: usize = 4 << 20;
@@ -31,37 +29,6 @@ pub enum ParsedFrame<'a> {
     UdpError(IcmpError),
     /// For [`IpLayer::handle_control`](crate::ip::IpLayer::handle_control).
     Control(Packet, &'a [u8]),
-}
-
-/// A [signal](usnet_packet::signal) from the switch.
-pub enum IncomingSignal<'a> {
-    /// The connection on this path must take another port. See
-    /// [`Demux::change_port`](crate::tcp::Demux::change_port).
-    Taken(Path),
-    /// For [`Demux::adopt`](crate::tcp::Demux::adopt). The segment has all that the peer has sent.
-    Handover(Handover, IncomingSegment<'a>),
-}
-
-/// Parses a signal. Call it only for frames from the switch: anyone on a wire could send one.
-pub fn parse_signal(interface: u32, frame: &mut [u8]) -> Option<IncomingSignal<'_>> {
-    let (kind, tuple) = signal::parse(frame)?;
-    let path = Path { interface, tuple };
-    if kind == signal::Kind::Taken {
-        return Some(IncomingSignal::Taken(path));
-    }
-    let (state, data) = frame[signal::HEADER_LEN..].split_first_chunk::<HANDOVER_LEN>()?;
-    let handover = Handover::decode(state)?;
-    let segment = Segment {
-        header: handover.first_header(),
-        payload_len: data.len(),
-        packet: frame,
-    };
-    let first = IncomingSegment {
-        path,
-        destination_mac: signal::SWITCH_MAC,
-        segment,
-    };
-    Some(IncomingSignal::Handover(handover, first))
 }
 
 /// A TCP segment.

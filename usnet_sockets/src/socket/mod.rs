@@ -17,7 +17,9 @@ mod watch;
 
 pub(crate) use inherited::{inherit_listener, inherit_udp};
 pub(crate) use methods::methods;
-pub(crate) use pending::{Answer, Pending};
+#[cfg(target_os = "linux")]
+pub(crate) use pending::Answer;
+pub(crate) use pending::Pending;
 pub(crate) use stack::{Bound, ConnectOutcome, StackRef, UserStack, may_use_wire};
 #[cfg(feature = "quinn")]
 pub(crate) use traits::Batches;

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use super::watch::Watch;
 
-/// The longest that a call waits which must not block, but cannot be `async` either. usnetd usually
-/// answers well within it, so a port is served when its `bind` returns, and a refusal is an error.
-const BRIEFLY: Duration = Duration::from_millis(10);
+/// The longest that a call waits which must not block, but cannot be `async` either. Even on a busy host
+/// usnetd answers within it, so a port is served when its `bind` returns, and a refusal is an error.
+const BRIEFLY: Duration = Duration::from_millis(100);
 
 /// An answer from usnetd that may not have come yet. It becomes readable when it has.
 pub(crate) trait Answer: Watch + Send {

@@ -7,12 +7,13 @@ mod handover;
 mod handshake;
 mod info;
 mod listeners;
+mod signal;
 mod table;
 mod timestamps;
 
 pub use connection::{Connection, TableEvent, Transmitted};
 pub use demux::{Demux, Dispatch};
 pub use handover::Handover;
-pub(crate) use handover::STATE_LEN as HANDOVER_LEN;
 pub use info::{TcpInfo, TcpState};
+pub use signal::{IncomingSignal, parse_signal};
 pub use table::{Counts, Table, TupleUse};

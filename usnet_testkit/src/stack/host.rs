@@ -10,10 +10,11 @@ use std::task::Poll;
 use nix::errno::Errno;
 use usnet_devices::queue::{Receive, Transmit, loopback};
 use usnet_packet::{Batch, Frame, Mac, Pool, Reassembly, Tuple, offload, protocol};
-use usnet_stack::ingress::{self, IncomingSignal, ParsedFrame, REASSEMBLY_LIMIT};
+use usnet_stack::ingress::{self, ParsedFrame, REASSEMBLY_LIMIT};
 use usnet_stack::ip::{Addressing, IpLayer};
 use usnet_stack::memory::MemoryPool;
 use usnet_stack::options::Options;
+use usnet_stack::tcp::IncomingSignal;
 use usnet_stack::tcp::{Connection, Demux, Dispatch};
 use usnet_stack::udp::{self, Datagram, Ports};
 use usnet_stack::{AddressType, Duration, Events, Instant, Path, SocketQueue};
@@ -163,7 +164,7 @@ impl Host {
                 &mut self.pool.borrow_mut(),
                 |mut frame, pool| {
                     let reassembly = || self.reassembly.borrow_mut();
-                    let socket = match ingress::parse_signal(INTERFACE, &mut frame) {
+                    let socket = match usnet_stack::tcp::parse_signal(INTERFACE, &mut frame) {
                         Some(IncomingSignal::Handover(state, first)) if self.has_switch => {
                             let (now, ip) = (self.now, || self.ip.borrow_mut());
                             let adopted =

@@ -118,7 +118,7 @@ impl SharedStack {
         offload::merge(batch, pool, |mut frame, pool| {
             // A panic outside a connection costs only the frame.
             let handle = AssertUnwindSafe(|| {
-                if let Some(signal) = ingress::parse_signal(interface, &mut frame) {
+                if let Some(signal) = usnet_stack::tcp::parse_signal(interface, &mut frame) {
                     return self.tcp.handle_signal(now, signal, &mut used, &mut wakeups);
                 }
                 let incoming =

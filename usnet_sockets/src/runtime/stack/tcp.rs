@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use nix::errno::Errno;
 use parking_lot::{Mutex, MutexGuard};
 use usnet_packet::Tuple;
-use usnet_stack::ingress::{IncomingSegment, IncomingSignal};
+use usnet_stack::ingress::IncomingSegment;
 use usnet_stack::memory::MemoryPool;
 use usnet_stack::options::Options;
+use usnet_stack::tcp::IncomingSignal;
 use usnet_stack::tcp::{Connection, Dispatch};
 use usnet_stack::{Instant, Path, SocketQueue};
 

@@ -402,7 +402,7 @@ impl Established {
 
     /// The state and the received data of a connection that the application has never used. `None`
     /// if there is too much data.
-    pub(super) fn to_handover(&mut self) -> Option<(Handover, Vec<u8>)> {
+    pub(super) fn handover(&mut self) -> Option<(Handover, Vec<u8>)> {
         let [mut local, mut remote] = self.syns;
         if let Some(latest) = self.timestamps.as_ref().map(Timestamps::latest) {
             (local.timestamp, remote.timestamp) = (Some(latest.tsval), Some(latest.tsecr));

@@ -139,7 +139,7 @@ impl Connection {
     /// here. If that is not possible, it is reset. The IP layer must be flushed afterwards.
     pub fn hand_over(&mut self, now: Instant, ip: &dyn Output) {
         if let ConnectionState::Open(open) = &mut self.state
-            && let Some((handover, data)) = open.to_handover()
+            && let Some((handover, data)) = open.handover()
             && ip.hand_over(&self.path, [&handover.encode(), &data])
         {
             self.fail(Errno::ECONNRESET);

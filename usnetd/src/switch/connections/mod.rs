@@ -9,11 +9,12 @@
 mod connection;
 mod conntrack;
 mod owners;
+mod reconcile;
+mod resets;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ops::Range;
 
-use usnet_control::{Claim, Protocol};
 use usnet_packet::Tuple;
 use usnet_packet::probe::Kind;
 
@@ -308,158 +309,6 @@ impl Connections {
         }
     }
 
-    /// Follows a change to a claim: removes the UDP flows on its port whose owner has lost it, and
-    /// spreads the rest over its current sharers.
-    pub(crate) fn reconcile_claim(&mut self, topology: &Topology, on: InterfaceId, claim: &Claim) {
-        if ![Protocol::UDP, Protocol::ANY].contains(&claim.protocol) {
-            return;
-        }
-        let slots = match (single_tuple(claim), claim.port) {
-            (Some(tuple), _) => Vec::from_iter(self.find(&tuple, 0)),
-            (_, port) => {
-                let from_port = self.udp_by_port.range((port.unwrap_or(0), Slot::at(0))..);
-                let on_port = from_port.take_while(|it| port.is_none_or(|port| port == it.0));
-                on_port.map(|&(_, slot)| slot).collect()
-            }
-        };
-        slots
-            .into_iter()
-            .for_each(|slot| self.reconcile(slot, topology, on));
-    }
-
-    /// The same for all ports, after a change to the grants. The operator may have taken a port away
-    /// from an endpoint, so TCP connections end too, but for the open ones of named stacks.
-    pub(crate) fn reconcile_grants(&mut self, topology: &Topology, on: InterfaceId) {
-        let stays = |it: &Connection| {
-            let is_named =
-                matches!(it.owner, Owner::Endpoint(id) if topology[id].rights.stack_id.is_some());
-            it.is_tcp && is_named && it.has_owner_sent()
-        };
-        let doubtful = self.table.iter().filter(|(_, tuple, it)| {
-            !stays(it)
-                || (it.is_outgoing() && !it.is_live() && topology.is_open_to_kernel(on, tuple))
-        });
-        for slot in Vec::from_iter(doubtful.map(|(slot, ..)| slot)) {
-            self.reconcile(slot, topology, on);
-        }
-    }
-
-    fn reconcile(&mut self, slot: Slot, topology: &Topology, on: InterfaceId) {
-        let Some((
-            &tuple,
-            &connection @ Connection {
-                owner: Owner::Endpoint(owner),
-                ..
-            },
-        )) = self.table.get(slot)
-        else {
-            return;
-        };
-        // An endpoint with its own MAC address needs no claims.
-        let has_own_mac = topology[on].endpoint_with_mac(connection.macs[0]).is_some();
-        if connection.interface() != on || has_own_mac {
-            return;
-        }
-        let held = topology.claim_for(on, &tuple);
-        match held.filter(|held| held.held_by(Link::Endpoint(owner)).is_some()) {
-            None => self.remove(slot),
-            Some(held)
-                if !connection.is_tcp
-                    && let Link::Endpoint(id) = held.pick(&tuple).link =>
-            {
-                self.assign(slot, id, topology)
-            }
-            Some(_) => {}
-        }
-    }
-
-    fn owned_by(&self, id: EndpointId) -> Vec<Slot> {
-        let all = self.table.iter();
-        let owned = all.filter(|(_, _, connection)| connection.owner == Owner::Endpoint(id));
-        owned.map(|(slot, ..)| slot).collect()
-    }
-
-    /// Keeps an endpoint's connections for its `stack`, or else for whoever sends on them next.
-    pub(crate) fn disown(&mut self, id: EndpointId, stack: Option<Stack>) {
-        let heir = stack.map_or(Owner::Unknown, |stack| self.owners.awaiting(stack));
-        for slot in self.owned_by(id) {
-            let connection = &mut self.table[slot];
-            connection.owner = if connection.is_tcp {
-                heir
-            } else {
-                Owner::Unknown
-            };
-        }
-    }
-
-    /// [Aborts](Self::abort) the connections of a dead endpoint.
-    pub(crate) fn orphan(&mut self, id: EndpointId, now: Seconds) {
-        for slot in self.owned_by(id) {
-            self.abort(slot, now);
-        }
-    }
-
-    /// Schedules RSTs for the peer: one now, and another 1 s later in case the first is lost. After a
-    /// FIN only the later RST is sent, since the ACK for the FIN may be on its way.
-    pub(crate) fn abort(&mut self, slot: Slot, now: Seconds) {
-        let Some((&tuple, _)) = self
-            .table
-            .get(slot)
-            .filter(|(_, it)| it.leaves_peer_waiting())
-        else {
-            return self.remove(slot);
-        };
-        let connection = &mut self.table[slot];
-        (connection.owner, connection.moves) = (Owner::Dead, 0);
-        connection.restart_timeout(now);
-        self.resets
-            .extend((!connection.has_sent_fin()).then_some((now, tuple)));
-        self.resets.insert((now + 1, tuple));
-        self.conntrack.delete_entry(connection, &tuple);
-        self.owners.record(slot, None);
-    }
-
-    /// Aborts a connection that has been handed over, unless a new owner sends on it by `deadline`.
-    pub(crate) fn await_adoption(&mut self, slot: Slot, deadline: Seconds) {
-        self.table[slot].moves = self.table[slot].moves.saturating_add(1);
-        if let Some((&tuple, _)) = self.table.get(slot)
-            && self.adoption_deadlines.len() < self.capacity
-        {
-            if let Some(earlier) = self.adoption_deadlines.insert(tuple, deadline) {
-                self.resets.remove(&(earlier, tuple));
-            }
-            self.resets.insert((deadline, tuple));
-        }
-    }
-
-    /// As [`Self::await_adoption`], when there is no new owner yet.
-    pub(crate) fn park(&mut self, slot: Slot, deadline: Seconds) {
-        self.table[slot].owner = Owner::Unknown;
-        self.owners.record(slot, None);
-        self.await_adoption(slot, deadline);
-    }
-
-    #[inline]
-    pub(crate) fn has_resets_due(&self, now: Seconds) -> bool {
-        self.resets.first().is_some_and(|&(due, _)| due <= now)
-    }
-
-    pub(crate) fn next_to_reset(&mut self, now: Seconds) -> Option<(Tuple, Connection)> {
-        while self.has_resets_due(now) {
-            let (due, tuple) = self.resets.pop_first()?;
-            let is_adoption = self.adoption_deadlines.get(&tuple) == Some(&due);
-            if is_adoption {
-                self.adoption_deadlines.remove(&tuple);
-            }
-            match self.table.find(&tuple, Connection::leaves_peer_waiting) {
-                Some((_, &dead)) if dead.owner == Owner::Dead => return Some((tuple, dead)),
-                Some((slot, moved)) if is_adoption && moved.moves > 0 => self.abort(slot, now),
-                _ => {}
-            }
-        }
-        None
-    }
-
     /// Frees the expired connections in the next part of the table.
     pub(crate) fn sweep(&mut self, now: Seconds) {
         self.conntrack.expire_half_open(&mut self.table, now);
@@ -482,16 +331,4 @@ impl Connections {
         let is_in_table = slots.start < self.table.slot_count();
         is_in_table.then(|| self.table.range(slots).filter_map(row).collect())
     }
-}
-
-/// The tuple of a claim that covers exactly one.
-fn single_tuple(claim: &Claim) -> Option<Tuple> {
-    let remote = claim.remote.filter(|_| !claim.address.is_unspecified())?;
-    Some(Tuple {
-        protocol: claim.protocol.0,
-        local: claim.address,
-        local_port: claim.port?,
-        remote: remote.address.network(),
-        remote_port: remote.port?,
-    })
 }
