@@ -15,8 +15,10 @@ use crate::links::Side;
 use crate::loads::round_trips;
 use crate::statistics::{row, summary};
 
-/// The rows of this file.
-pub(crate) const ROWS: [(&str, fn(&Parameters)); 7] = [
+/// A name, and the function that prints its rows.
+type Row = (&'static str, fn(&Parameters));
+
+pub(crate) const ROWS: [Row; 7] = [
     (CONNECT, connect),
     (TIME_WAIT, time_wait),
     (UDP, one_shot_udp),

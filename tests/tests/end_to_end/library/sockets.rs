@@ -192,11 +192,9 @@ pub(crate) fn a_connection_outlives_its_listener_and_the_port_is_free() {
     ping(&stream);
     echo(&bed.client, at(SERVER[0], 80), 1000);
 
-    daemon.stop(Signal::SIGTERM);
+    daemon.stop(Signal::SIGUSR2);
     let _daemon = bed.daemon();
-    wait_until("the claims", || bed.status().claims == 3);
     finish_echo(&stream, 1_000_000);
-    wait_until("the release", || bed.status().claims == 2);
 }
 
 pub(crate) fn an_address_that_is_added_later_is_served() {

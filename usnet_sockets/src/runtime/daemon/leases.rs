@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use usnet_control::{Claim, Protocol, Remote};
 use usnet_stack::Path;
 
-use super::ticket::Ticket;
+use super::ticket::{Outcome, Ticket};
 use crate::events::UniqueKey;
 use crate::runtime::shadow::Shadow;
 use crate::runtime::stack::SharedConnection;
@@ -49,6 +49,9 @@ impl Purpose {
         }
     }
 }
+
+/// What a lease's socket and its waiter must be told, once no lock is held.
+pub(super) type Notice = (Purpose, Arc<Ticket>, Outcome);
 
 /// The claims of one socket, which are granted and released together.
 pub(super) struct LeaseState {
@@ -99,6 +102,10 @@ impl Leases {
 }
 
 impl LeaseState {
+    pub(super) fn notice(&self, outcome: Outcome) -> Notice {
+        (self.purpose.clone(), Arc::clone(&self.ticket), outcome)
+    }
+
     pub(super) fn suspend(&mut self) {
         if let Purpose::Port { shadow, .. } = &self.purpose
             && !self.was_granted
