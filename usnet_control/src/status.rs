@@ -194,6 +194,10 @@ pub struct Explanation {
     pub to: Vec<LinkName>,
     /// The drop counter that the packet would increment.
     pub dropped_as: Option<String>,
+    /// Where a listener must be to get the packet, after any redirection by the host's firewall.
+    /// `None` if the packet belongs to a flow or a connection.
+    #[serde(default)]
+    pub listener: Option<std::net::SocketAddr>,
     /// The rule that decides, as a sentence for people.
     pub rule: String,
 }

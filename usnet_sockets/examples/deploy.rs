@@ -12,7 +12,7 @@ use usnet_sockets::tokio::{TcpListener, TcpSocket, TcpStream};
 /// Takes the listener that systemd or a parent has passed, or else shares the port.
 fn listen(address: &str) -> Result<TcpListener, Box<dyn Error>> {
     if let Some(inherited) = listenfd::ListenFd::from_env().take_tcp_listener(0)? {
-        return Ok(TcpListener::from_std(inherited.try_into()?)?);
+        return Ok(TcpListener::try_from(inherited)?);
     }
     let socket = TcpSocket::new_v6()?;
     socket.set_reuseaddr(true)?;

@@ -333,6 +333,7 @@ fn main() {
         library::deploys::systemd_starts_a_service_for_its_first_connection,
         library::deploys::the_last_listeners_backlog_is_reset,
         library::ownership::processes_and_the_kernel_share_a_small_port_range,
+        library::ownership::a_connect_from_a_bound_port_fails_at_once_if_its_tuple_is_taken,
         library::ownership::a_forked_child_does_not_keep_a_killed_parents_port,
         library::ownership::one_user_runs_a_hundred_services,
         library::ownership::tokio_and_mio_go_on_while_the_daemon_does_not_answer,

@@ -103,7 +103,7 @@ impl TryFrom<std::net::TcpListener> for TcpListener {
     type Error = io::Error;
 
     fn try_from(inherited: std::net::TcpListener) -> io::Result<Self> {
-        socket::inherit_listener(&GLOBAL_STACK, inherited).map(Self)
+        socket::inherit_listener(&GLOBAL_STACK, inherited, false).map(Self)
     }
 }
 

@@ -32,7 +32,10 @@ impl TryFrom<std::net::UdpSocket> for UdpSocket {
     type Error = io::Error;
 
     fn try_from(inherited: std::net::UdpSocket) -> io::Result<Self> {
-        let (inner, stack) = (socket::inherit_udp(&GLOBAL_STACK, inherited)?, GLOBAL_STACK);
+        let (inner, stack) = (
+            socket::inherit_udp(&GLOBAL_STACK, inherited, false)?,
+            GLOBAL_STACK,
+        );
         Ok(Self { inner, stack })
     }
 }

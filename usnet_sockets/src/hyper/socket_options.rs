@@ -39,7 +39,13 @@ impl SocketOptions {
     pub(super) async fn connect(&self, peer: SocketAddr) -> io::Result<TcpStream> {
         let stream = match self.before_connect == BeforeConnect::default() {
             true => TcpStream::connect(peer).await?,
-            false => self.before_connect.socket_for(peer)?.connect(peer).await?,
+            false => {
+                self.before_connect
+                    .socket_for(peer)
+                    .await?
+                    .connect(peer)
+                    .await?
+            }
         };
         self.apply(&stream);
         Ok(stream)
@@ -91,7 +97,7 @@ impl BeforeConnect {
         }
     }
 
-    fn socket_for(&self, peer: SocketAddr) -> io::Result<TcpSocket> {
+    async fn socket_for(&self, peer: SocketAddr) -> io::Result<TcpSocket> {
         let socket = match peer {
             SocketAddr::V4(_) => TcpSocket::new_v4()?,
             SocketAddr::V6(_) => TcpSocket::new_v6()?,
@@ -112,7 +118,11 @@ impl BeforeConnect {
             bound.map_err(|error| cannot_bind(&format!("the interface {name:?}"), &error))?;
         }
         if let Some(address) = self.local_address_for(peer) {
-            let bound = socket.bind(SocketAddr::new(address, 0));
+            let local = SocketAddr::new(address, 0);
+            // `bind` would otherwise block the thread while the stack attaches.
+            #[cfg(unix)]
+            crate::reactor::answer(crate::global::GLOBAL_STACK.before_bind(local)?).await?;
+            let bound = socket.bind(local);
             bound.map_err(|error| cannot_bind(&format!("the local address {address}"), &error))?;
         }
         Ok(socket)

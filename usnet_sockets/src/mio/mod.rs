@@ -110,7 +110,7 @@ sources!(TcpListener.0, TcpStream.0, UdpSocket.inner);
 
 impl TcpListener {
     /// Binds to `addr` and listens; see [`crate::TcpListener::bind`]. If usnetd has not answered within
-    /// 10 ms, it returns a listener that starts to accept later, or then reports why it cannot.
+    /// 100 ms, it returns a listener that starts to accept later, or then reports why it cannot.
     pub fn bind(addr: SocketAddr) -> io::Result<TcpListener> {
         let listener = crate::socket::listen(&GLOBAL_STACK, addr, true)?;
         crate::TcpListener::claimed(listener, true).map(Self::from_std)
@@ -140,7 +140,7 @@ impl UdpSocket {
     }
 
     /// Creates a socket bound to `addr`; see [`crate::UdpSocket::bind`]. If usnetd has not answered
-    /// within 10 ms, it returns a socket that becomes writable later.
+    /// within 100 ms, it returns a socket that becomes writable later.
     pub fn bind(addr: SocketAddr) -> io::Result<UdpSocket> {
         let socket = crate::socket::bind_udp(&GLOBAL_STACK, addr, true)?;
         crate::UdpSocket::claimed(socket, GLOBAL_STACK, true).map(Self::from_std)

@@ -15,24 +15,29 @@ use super::traits::{Datagrams, Listener};
 pub(crate) fn inherit_listener(
     stack: &StackRef,
     socket: TcpListener,
+    nonblocking: bool,
 ) -> io::Result<Arc<dyn Listener>> {
     let socket = Socket::from(socket);
     #[cfg(target_os = "linux")]
     require(socket.is_listener()?, "is not listening")?;
-    let listener = match prepare(stack, socket, Type::STREAM)? {
+    let listener = match prepare(stack, socket, Type::STREAM, nonblocking)? {
         (bound, Some(user_stack)) => user_stack.listen(bound, usize::MAX)?,
         (bound, None) => Arc::new(TcpListener::from(bound.shadow)),
     };
-    pending::wait(listener.pending(), false).map(|()| listener)
+    pending::wait(listener.pending(), nonblocking).map(|()| listener)
 }
 
-pub(crate) fn inherit_udp(stack: &StackRef, socket: UdpSocket) -> io::Result<Arc<dyn Datagrams>> {
+pub(crate) fn inherit_udp(
+    stack: &StackRef,
+    socket: UdpSocket,
+    nonblocking: bool,
+) -> io::Result<Arc<dyn Datagrams>> {
     require(socket.peer_addr().is_err(), "is connected")?;
-    let socket = match prepare(stack, socket.into(), Type::DGRAM)? {
+    let socket = match prepare(stack, socket.into(), Type::DGRAM, nonblocking)? {
         (bound, Some(user_stack)) => user_stack.bind_udp(bound)?,
         (bound, None) => Arc::new(UdpSocket::from(bound.shadow)),
     };
-    pending::wait(socket.pending(), false).map(|()| socket)
+    pending::wait(socket.pending(), nonblocking).map(|()| socket)
 }
 
 fn require(condition: bool, otherwise: &str) -> io::Result<()> {
@@ -50,6 +55,7 @@ fn prepare(
     stack: &StackRef,
     socket: Socket,
     kind: Type,
+    nonblocking: bool,
 ) -> io::Result<(Bound, Option<Arc<dyn UserStack>>)> {
     require(socket.r#type()? == kind, "is of the wrong type")?;
     let address = socket.local_addr()?.as_socket().filter(|it| it.port() != 0);
@@ -60,7 +66,7 @@ fn prepare(
     let address = address.ok_or(ErrorKind::InvalidInput)?;
     let user_stack = stack.for_address(address)?;
     match &user_stack {
-        Some(user_stack) => pending::wait(user_stack.attachment(None)?, false)?,
+        Some(user_stack) => pending::wait(user_stack.attachment(None)?, nonblocking)?,
         // The previous process may have used it as a shadow socket, which is non-blocking and filtered.
         None => {
             socket.set_nonblocking(false)?;

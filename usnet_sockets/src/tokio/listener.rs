@@ -21,6 +21,17 @@ pub struct TcpListener {
 
 conversions!(TcpListener, 0);
 
+/// Takes over an inherited listener, as for the [blocking one](crate::TcpListener). It waits for usnetd
+/// only as [`TcpSocket::listen`](super::TcpSocket::listen) does.
+impl TryFrom<std::net::TcpListener> for TcpListener {
+    type Error = io::Error;
+
+    fn try_from(inherited: std::net::TcpListener) -> io::Result<Self> {
+        let listener = socket::inherit_listener(&GLOBAL_STACK, inherited, true)?;
+        Self::from_std(crate::TcpListener(listener))
+    }
+}
+
 impl TcpListener {
     /// Binds to `addr` and listens; see [`crate::TcpListener::bind`].
     pub async fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<TcpListener> {

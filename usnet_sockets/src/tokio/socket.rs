@@ -43,7 +43,7 @@ impl TcpSocket {
     /// Starts listening. `backlog` limits the connections that wait to be accepted, and is capped
     /// by the environment variable `SOCKET_BACKLOG`.
     ///
-    /// If usnetd has not answered within 10 ms, it returns a listener that starts to accept later, or
+    /// If usnetd has not answered within 100 ms, it returns a listener that starts to accept later, or
     /// then reports why it cannot.
     pub fn listen(self, backlog: u32) -> io::Result<TcpListener> {
         self.0.set_nonblocking(true)?;

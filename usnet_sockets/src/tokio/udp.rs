@@ -70,6 +70,19 @@ macro_rules! receive_methods {
     };
 }
 
+/// Takes over an inherited socket, as for a [`TcpListener`](super::TcpListener).
+impl TryFrom<std::net::UdpSocket> for UdpSocket {
+    type Error = io::Error;
+
+    fn try_from(inherited: std::net::UdpSocket) -> io::Result<Self> {
+        let (inner, stack) = (
+            socket::inherit_udp(&GLOBAL_STACK, inherited, true)?,
+            GLOBAL_STACK,
+        );
+        Self::from_std(crate::UdpSocket { inner, stack })
+    }
+}
+
 impl UdpSocket {
     /// Creates a socket bound to `addr`; see [`crate::UdpSocket::bind`].
     pub async fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<UdpSocket> {

@@ -46,6 +46,8 @@ fn a_silent_peer_is_given_up_on_only_while_data_is_unacknowledged() {
     script.host.wait(925);
     assert_eq!(script.host.read(&socket), Some(Err(ErrorKind::TimedOut)));
 
+    assert_eq!(script.host.counter("TcpExtTCPAbortOnTimeout"), 1);
+
     script.host.close(Rc::clone(&outgoing));
     script.host.wait(121);
     assert_eq!(script.host.counts()[1], 0);
@@ -214,6 +216,9 @@ fn an_ack_from_the_peers_time_wait_is_reset_and_the_syn_repeated_at_once_but_not
         assert_eq!(flags(&script.send(ACK, b"")), [RST, SYN]);
     }
     assert_eq!(flags(&script.send(ACK, b"")), [RST]);
+    let before = script.host.counter("TcpExtTCPSynRetrans");
+    assert_eq!(flags(&script.after(1000)), [SYN]);
+    assert_eq!(script.host.counter("TcpExtTCPSynRetrans"), before + 1);
     script.acknowledge_syn(&syn);
     script.syn_with(ACK);
     assert_eq!(script.host.connected(&socket), Some(Ok(())));

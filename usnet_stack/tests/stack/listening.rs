@@ -115,6 +115,8 @@ fn a_flood_of_syns_takes_no_memory_beyond_the_backlog_and_keeps_nobody_out() {
     // The cookie has kept the MSS, the window scale and SACK.
     (script.peer_port, script.window) = (999, 30);
     let socket = script.open();
+    let cookies = ["Sent", "Recv"].map(|it| script.host.counter(&format!("TcpExtSyncookies{it}")));
+    assert_eq!(cookies, [29_001 - BACKLOG as u64, 1]);
     script.host.write(&socket, &[0; 10_000]).unwrap();
     assert_eq!(script.sends_within(0), [(0, MSS), (MSS, 2 * MSS)]);
     assert!(

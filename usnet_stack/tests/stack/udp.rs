@@ -162,6 +162,7 @@ fn a_closed_port_is_reported_a_hundred_times_a_second_and_never_to_a_broadcast()
         .deliver([Sample::udp("198.51.100.2:9", "255.255.255.255:81")
             .broadcast()
             .frame()]);
+    assert_eq!(udp.host.counter("UdpNoPorts"), 600);
     assert!(udp.host.take_sent().is_empty());
 }
 

@@ -308,6 +308,13 @@ impl Host {
         self.advance(Duration::from_secs(seconds));
     }
 
+    /// One of the stack's counters, by the name that `nstat` gives it.
+    pub fn counter(&self, name: &str) -> u64 {
+        let mut all = self.tcp.borrow().counters;
+        all += self.ip.borrow().counters;
+        all.iter().find(|it| it.0 == name).unwrap().1
+    }
+
     /// Takes the next connection from the accept queue.
     pub fn accept(&self) -> Option<Rc<Socket>> {
         self.listener.borrow_mut().pop()

@@ -1,6 +1,6 @@
-//! Makes and ends an endpoint's claims. Any number of them cost one request to the supervisor, and a
-//! fixed number of jobs on the workers.
+//! Makes and ends an endpoint's claims. A batch of claims costs one request to the supervisor.
 
+use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
 
 use usnet_control::{Claim, Code, Protocol, Refusal, WantedClaim};
@@ -195,14 +195,14 @@ pub(crate) fn release(
         return Ok(0);
     }
     registry.workers.drain(id);
-    let with_listener = |&claim: &Claim| (claim, has_listener(registry, interface, claim));
-    let ending = Vec::from_iter(claims.iter().map(with_listener));
+    let with_listener = |&claim: &Claim| (claim, has_listener(registry, (interface, id), claim));
+    let ending = Vec::from_iter(BTreeSet::from_iter(claims).into_iter().map(with_listener));
     let released = registry.workers.all(move |worker, now| {
         let switch = worker.switch();
         let held = ending.into_iter().filter(|&(claim, has_listener)| {
             let was_held = switch.release(id, &claim);
             if let Some(has_listener) = has_listener.filter(|_| was_held) {
-                switch.settle_port(interface, claim, has_listener, now);
+                switch.settle_port(id, claim, has_listener, now);
             }
             was_held
         });
@@ -214,14 +214,19 @@ pub(crate) fn release(
     Ok(released)
 }
 
-/// For a shared TCP claim, whether a kernel socket still listens on its port. It may be that of the next
-/// process, whose `listen` has returned before its claim has reached us.
-fn has_listener(registry: &Registry, interface: InterfaceId, claim: Claim) -> Option<bool> {
-    let port = claim.port.filter(|_| claim.protocol == Protocol::TCP)?;
-    let is_shared =
-        move |worker: &mut Worker, _| worker.switch().claims(interface).is_shared(&claim);
-    registry.workers.one(0, is_shared).then(|| {
-        let reply = (registry.supervisor).request(PrivilegedRequest::FindListener(port), &[]);
+/// For a TCP claim that the endpoint shares, whether a kernel socket still listens there. It may be that of
+/// the next process, whose `listen` has returned before its claim has reached us.
+fn has_listener(
+    registry: &Registry,
+    (interface, id): (InterfaceId, EndpointId),
+    claim: Claim,
+) -> Option<bool> {
+    let is_sharer = move |worker: &mut Worker, _| {
+        let holders = worker.switch().claims(interface).holders(&claim);
+        (holders.iter()).any(|it| it.link == Link::Endpoint(id) && it.is_shared())
+    };
+    (claim.protocol == Protocol::TCP && registry.workers.one(0, is_sharer)).then(|| {
+        let reply = (registry.supervisor).request(PrivilegedRequest::FindListener(claim), &[]);
         matches!(reply, Ok((PrivilegedReply::HasListener(true), _)))
     })
 }

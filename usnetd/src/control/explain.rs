@@ -54,6 +54,7 @@ impl Explainer<'_> {
             prediction.from,
             self.firewall_query(Tuple::from(&packet), &prediction),
         );
+        let is_new = !matches!(prediction.cause, Cause::Flow(_) | Cause::Connection(_));
         let (mut action, mut rule) = (prediction.action, describe(prediction.cause, self.viewer));
         if query.is_some() && self.viewer != 0 {
             // Only root may probe: the firewall logs and rate-limits a probe as if the peer had sent it.
@@ -87,6 +88,7 @@ impl Explainer<'_> {
             verdict: verdict.into(),
             to: to.into_iter().map(Into::into).collect(),
             dropped_as: dropped.map(|reason| reason.name().into()),
+            listener: is_new.then_some((packet.destination, packet.destination_port).into()),
             rule,
         }
     }

@@ -149,8 +149,8 @@ pub(crate) enum PrivilegedRequest {
     /// Check that the kernel would let a client bind these ports. The client's shadow sockets are
     /// attached, and get a filter that drops all traffic from the switched interfaces.
     AuthoriseBinds(BindRequests),
-    /// Say whether a kernel socket listens on this TCP port.
-    FindListener(u16),
+    /// Say whether a kernel socket listens on this claim's TCP port and address.
+    FindListener(Claim),
     /// Set the multicast groups that the host joins for endpoints on the interface with this
     /// ifindex.
     JoinGroups { interface: u32, groups: Vec<IpAddr> },

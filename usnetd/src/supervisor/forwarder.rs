@@ -306,9 +306,9 @@ impl ForwarderHandle {
                     Vec::new(),
                 ));
             }
-            PrivilegedRequest::FindListener(port) => {
+            PrivilegedRequest::FindListener(claim) => {
                 return Ok((
-                    PrivilegedReply::HasListener(bind::has_listener(port)?),
+                    PrivilegedReply::HasListener(bind::has_listener(&claim)?),
                     Vec::new(),
                 ));
             }

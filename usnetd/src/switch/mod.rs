@@ -204,7 +204,8 @@ impl Switch {
                 .disown(id, self.topology[id].rights.stack());
         }
         for claim in self.topology[interface].claims.kept_by(Link::Endpoint(id)) {
-            self.parking.expect(interface, claim, now);
+            self.parking
+                .expect(interface, claim, self.topology[id].rights.user, now);
         }
         self.remove_flows(id, now);
         self.fragments.remove(id);
@@ -277,9 +278,10 @@ impl Switch {
 
     /// Follows the release of a shared claim. If the kernel still `has_listener` on its port, and nobody
     /// has claimed that, connections wait for the claim. Otherwise none wait any longer.
-    pub fn settle_port(&mut self, on: InterfaceId, claim: Claim, has_listener: bool, now: Seconds) {
-        match has_listener && !self.claims(on).is_shared(&claim) {
-            true => self.parking.expect(on, claim, now),
+    pub fn settle_port(&mut self, id: EndpointId, claim: Claim, has_listener: bool, now: Seconds) {
+        let (on, user) = (self.topology[id].interface, self.topology[id].rights.user);
+        match has_listener && self.claims(on).holders(&claim).is_empty() {
+            true => self.parking.expect(on, claim, user, now),
             false => self.parking.resume(on, claim),
         }
     }
@@ -305,10 +307,13 @@ impl Switch {
     /// Extends the flows of the kernel's connections. With `adopt`, also adds the missing ones.
     pub fn sync_kernel_flows(&mut self, list: &[KernelConnection], adopt: bool, now: Seconds) {
         for connection in list {
-            let is_reused = || self.connections.find(&connection.tuple, now).is_some();
-            if self.worker.owner_of(&connection.tuple) == self.worker.index
-                && !(connection.is_time_wait && is_reused())
-            {
+            let tuple = &connection.tuple;
+            // A program can also bind a service's source port in the kernel, and try the same peer.
+            let is_services = || match connection.is_time_wait {
+                true => self.connections.find(tuple, now).is_some(),
+                false => self.connections.is_in_use(tuple, now),
+            };
+            if self.worker.owner_of(tuple) == self.worker.index && !is_services() {
                 self.flows.sync(connection, adopt, now);
             }
         }

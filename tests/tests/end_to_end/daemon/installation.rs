@@ -1,10 +1,11 @@
 //! usnetd as users install it: the Debian package under systemd, and `cargo install`.
 
-use std::fs;
 use std::process::Command;
+use std::{fs, thread};
 
 use nix::sys::signal::Signal;
 use usnet_control::SOCKET_VARIABLE;
+use usnet_tests::deploys::request;
 use usnet_tests::port_scan::PortScan;
 use usnet_tests::rig::{
     Process, SERVER, Setup, Testbed, number_after, program, wait_for, wait_until,
@@ -42,11 +43,12 @@ struct Container<'a> {
 impl<'a> Container<'a> {
     fn create(bed: &'a Testbed) -> Self {
         let unpack = format!(
-            "mkdir tree; tar -xf {} -C tree; cp {} tree/; cp {} tree/usr/local/bin/my-service; cp {} tree/usr/local/bin/kernel-service",
+            "mkdir tree; tar -xf {} -C tree; cp {} tree/; cp {} tree/usr/local/bin/my-service; cp {} tree/usr/local/bin/kernel-service; cp {} tree/usr/local/bin/",
             program("container.tar").display(),
             program("outside/usnetd.deb").display(),
             program("service_usnet").display(),
             program("service_kernel").display(),
+            program("examples/deploy").display(),
         );
         bed.shell(&unpack).success();
         Self::boot(bed)
@@ -224,6 +226,31 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
         .iter()
         .for_each(|stream| finish_echo(stream, 1_000_000));
     assert_eq!(scan.finish().1, 0);
+
+    // With the example socket unit, a request waits while its service is stopped.
+    host.run(&format!(
+        "cd /etc/systemd/system; sed s/80/81/ {examples}/my-service.socket >deploy.socket
+        sed 's/my-service$/deploy/' {examples}/my-service.service >deploy.service
+        systemctl daemon-reload; systemctl start deploy.socket deploy.service"
+    ));
+    wait_until("the claim", || {
+        host.run("usnetctl ports").contains("[::]:81")
+    });
+    let ask = || {
+        bed.client
+            .connect(at(SERVER[0], 81))
+            .and_then(request)
+            .unwrap()
+    };
+    let first = ask();
+    host.run("systemctl stop deploy.service");
+    thread::scope(|scope| {
+        let waiting = scope.spawn(ask);
+        wait_until("the SYN", || bed.client.run("ss -Hnt").contains("SYN-SENT"));
+        host.run("systemctl start deploy.service");
+        assert_ne!(waiting.join().unwrap(), first);
+    });
+    host.run("systemctl stop deploy.socket deploy.service");
 
     let metrics = "/var/lib/prometheus/node-exporter";
     host.run(&format!(

@@ -192,7 +192,7 @@ pub(crate) fn an_older_service_gets_no_message_and_its_pool_is_one_row() {
     assert_has(&refusal.to_string(), &["cannot be inspected"]);
 
     let table = bed.ctl("ports");
-    assert_has(&table, &["0.0.0.0:40000-40297 (100 ports)", "0.0.0.0:83 "]);
+    assert_has(&table, &["0.0.0.0:40000-40297(100) ", "0.0.0.0:83 "]);
     assert_eq!(
         [
             table.lines().count(),

@@ -1,14 +1,15 @@
 //! Source ports and connections, which need no claims: how many there can be, what a restart of the
 //! daemon does to them, and what happens while the daemon does not answer.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::SocketAddr;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use socket2::{Domain, Socket, Type};
 use usnet_tests::rig::{CLIENT, Process, SERVER, Setup, Testbed, number_after, wait_until};
 
-use crate::support::{UdpEchoServer, at, crash_forwarder, echo, open_echo, ping};
+use crate::support::{UdpEchoServer, at, build_stack, crash_forwarder, echo, open_echo, ping};
 
 fn backend(bed: &Testbed) -> Process {
     let mut backend = bed
@@ -56,6 +57,34 @@ pub(crate) fn processes_and_the_kernel_share_a_small_port_range() {
     assert!(error.contains("AddrNotAvailable"), "{error}");
     before.iter().chain(&after).for_each(ping);
     diallers.iter_mut().for_each(|it| check_round(it, 1));
+}
+
+pub(crate) fn a_connect_from_a_bound_port_fails_at_once_if_its_tuple_is_taken() {
+    let bed = Testbed::new(Setup::PACKET);
+    let (_daemon, _backend) = (bed.daemon(), backend(&bed));
+    let connect = |port| {
+        let socket = build_stack(&bed, "usnetd").tcp_v4()?;
+        socket.set_reuse_address(true)?;
+        socket.bind(at(SERVER[0], port))?;
+        socket.connect(at(CLIENT[0], 80))
+    };
+    for port in [5000, 40_000] {
+        let _first = bed.server.inside(|| connect(port)).unwrap();
+        let error = bed.server.inside(|| connect(port)).unwrap_err().kind();
+        assert!(
+            matches!(error, ErrorKind::AddrInUse | ErrorKind::AddrNotAvailable),
+            "{error}"
+        );
+    }
+    let kernels = bed.server.inside(|| {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&at(SERVER[0], 5001).into())?;
+        socket.connect(&at(CLIENT[0], 80).into()).map(|()| socket)
+    });
+    let error = bed.server.inside(|| connect(5001)).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::AddrNotAvailable);
+    ping(&kernels.unwrap().into());
 }
 
 pub(crate) fn a_restart_of_the_daemon_keeps_every_kind_of_connection(setup: Setup) {

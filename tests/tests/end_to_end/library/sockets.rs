@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use nix::sys::signal::Signal;
-use usnet_tests::rig::{CLIENT, Host, SERVER, Setup, Testbed, wait_until};
+use usnet_tests::rig::{CLIENT, Host, SERVER, Setup, Testbed};
 
 use crate::support::{at, echo, finish_echo, open_echo, ping};
 

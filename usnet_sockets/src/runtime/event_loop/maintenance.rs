@@ -22,9 +22,9 @@ pub(super) struct Maintenance {
 }
 
 impl Maintenance {
-    pub(super) fn new(session: Arc<Session>, udp_ports: Arc<UdpPorts>) -> Self {
+    pub(super) fn new(session: Arc<Session>, udp_ports: Arc<UdpPorts>, is_pinned: bool) -> Self {
         Self {
-            inspector: Inspector::new(Arc::clone(&session)),
+            inspector: Inspector::new(Arc::clone(&session), is_pinned),
             session,
             udp_ports,
             unannounced: Vec::new(),

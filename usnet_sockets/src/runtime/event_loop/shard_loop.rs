@@ -72,7 +72,11 @@ impl EventLoop {
             pool: Pool::default(),
             shadows: Arc::clone(shadows),
             session: Arc::clone(session),
-            maintenance: Maintenance::new(Arc::clone(session), Arc::clone(udp_ports)),
+            maintenance: Maintenance::new(
+                Arc::clone(session),
+                Arc::clone(udp_ports),
+                config.first_cpu.is_some(),
+            ),
             maintain_at: None,
             always_polls: config.busy_poll,
             timer,

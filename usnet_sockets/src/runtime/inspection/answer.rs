@@ -103,7 +103,7 @@ impl Answer<'_> {
         for shard in 0..self.stack.shards.len() {
             let (mut cursor, mut seen) = (usize::MAX, HashSet::new());
             while cursor > 0 {
-                // A service that was stopped must not kill for a `usnetctl` that has long given up.
+                // `usnetctl` may have given up long ago, on a stopped service. Nothing is killed then.
                 if self.socket.is_hung_up() {
                     return Err(io::ErrorKind::BrokenPipe.into());
                 }
@@ -111,25 +111,22 @@ impl Answer<'_> {
                     self.stack.tuples(shard, &mut cursor, MAX_REPORTED),
                     self.stack.now(),
                 );
-                let rows =
-                    page.iter()
-                        .filter(|it| seen.insert(it.0))
-                        .filter_map(|(tuple, usage)| {
-                            let (row, shared) = match usage {
-                                TupleUse::HalfOpen => {
-                                    (rows::tuple(tuple, SocketState::SynRecv), None)
-                                }
-                                TupleUse::TimeWait => {
-                                    (rows::tuple(tuple, SocketState::TimeWait), None)
-                                }
-                                TupleUse::Connection(shared) => {
-                                    let info = shared.lock().connection.info(now);
-                                    (rows::connection(tuple, &info)?, Some(&**shared))
-                                }
-                            };
-                            self.filter.matches(&row).then(|| visit(row, shared))?
-                        });
-                self.socket.send(&Report::Sockets(rows.collect()))?;
+                let mut rows = Vec::new();
+                for (tuple, usage) in page.iter().filter(|it| seen.insert(it.0)) {
+                    let without_socket = |state| (Some(rows::tuple(tuple, state)), None);
+                    let (row, shared) = match usage {
+                        TupleUse::HalfOpen => without_socket(SocketState::SynRecv),
+                        TupleUse::TimeWait => without_socket(SocketState::TimeWait),
+                        TupleUse::Connection(shared) => {
+                            let info = shared.lock().connection.info(now);
+                            (rows::connection(tuple, &info), Some(&**shared))
+                        }
+                    };
+                    if let Some(row) = row.filter(|it| self.filter.matches(it)) {
+                        rows.extend(visit(row, shared));
+                    }
+                }
+                self.socket.send(&Report::Sockets(rows))?;
             }
         }
         Ok(())

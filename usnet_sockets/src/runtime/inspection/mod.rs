@@ -28,11 +28,13 @@ pub(super) struct Inspector {
     read_at: Instant,
     /// Each thread holds a clone.
     threads: Arc<()>,
+    is_pinned: bool,
 }
 
 impl Inspector {
-    pub(super) fn new(session: Arc<Session>) -> Self {
+    pub(super) fn new(session: Arc<Session>, is_pinned: bool) -> Self {
         Self {
+            is_pinned,
             session,
             counters: Counters::default(),
             read_at: Instant::now(),
@@ -65,10 +67,13 @@ impl Inspector {
             Arc::clone(&self.session.ifaces.stack),
             Arc::clone(&self.threads),
         );
+        let is_pinned = self.is_pinned;
         let work = move || {
-            // The event loop may be pinned. This thread must not compete for its CPU.
-            let _ = sched_getaffinity(Pid::this())
-                .and_then(|all| sched_setaffinity(Pid::from_raw(0), &all));
+            // The event loop may be pinned, and this thread must not compete for its CPU. Otherwise
+            // the call is left out, since a service's seccomp filter may forbid it.
+            if is_pinned && let Ok(all) = sched_getaffinity(Pid::this()) {
+                let _ = sched_setaffinity(Pid::from_raw(0), &all);
+            }
             let socket = socket.into();
             if let Err(error) = answer::serve(&stack, &socket) {
                 tracing::debug!("an answer to usnetctl has ended early: {error}");

@@ -17,6 +17,8 @@ pub(crate) enum SourcePort {
     Bound,
     /// The same, but the switch allows it only with a claim. The connection waits for that.
     Claiming,
+    /// That claim has been granted. One more refusal may be on its way, for a SYN from before.
+    Claimed,
     /// We have chosen it, after this many refusals. The connection takes another.
     Chosen(
         #[expect(dead_code, reason = "it holds the port")] Arc<Reservation>,

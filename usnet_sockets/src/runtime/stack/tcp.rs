@@ -98,6 +98,10 @@ impl Tcp {
         let refusals = match locked.source_port {
             _ if !locked.connection.is_connecting() => return,
             SourcePort::Claiming => return,
+            SourcePort::Claimed => {
+                locked.source_port = SourcePort::Bound;
+                return locked.connection.announce();
+            }
             SourcePort::Chosen(_, refusals) => refusals.checked_add(1),
             SourcePort::Bound => None,
         };
@@ -125,18 +129,29 @@ impl Tcp {
         shared: &SharedConnection,
         refusal: Option<&io::Error>,
     ) {
-        self.update(now, shared, |Locked { connection, .. }| match refusal {
-            _ if !connection.is_connecting() => {}
-            None => connection.announce(),
-            Some(refusal) => {
-                tracing::error!("{refusal}");
-                connection.fail(match refusal.kind() {
-                    ErrorKind::PermissionDenied => Errno::EACCES,
-                    ErrorKind::AddrInUse => Errno::EADDRINUSE,
-                    _ => Errno::ENETDOWN,
-                })
-            }
-        });
+        self.update(
+            now,
+            shared,
+            |Locked {
+                 connection,
+                 source_port,
+                 ..
+             }| match refusal {
+                _ if !connection.is_connecting() => {}
+                None => {
+                    *source_port = SourcePort::Claimed;
+                    connection.announce()
+                }
+                Some(refusal) => {
+                    tracing::error!("{refusal}");
+                    connection.fail(match refusal.kind() {
+                        ErrorKind::PermissionDenied => Errno::EACCES,
+                        ErrorKind::AddrInUse => Errno::EADDRINUSE,
+                        _ => Errno::ENETDOWN,
+                    })
+                }
+            },
+        );
     }
 
     /// `is_shared` says that other processes may listen on the port too.

@@ -104,6 +104,8 @@ fn run(
             notice(&format!(
                 "{name} is left out: it has another stack, or a usnet_sockets that cannot be asked"
             ));
+            // Its connections may match, and would survive.
+            failures += usize::from(matches!(query, Query::Kill(_)));
             continue;
         }
         let problem = match service.state.and_then(Activity::problem) {

@@ -107,7 +107,7 @@ fn describe(
     explanation.rule = explanation.rule.replacen(&link.to_string(), &program, 1);
     let problem = match service.state.and_then(Activity::problem) {
         None if explanation.to.contains(&link) && service.state.is_some() => {
-            full_queue(daemon, service, packet)
+            (explanation.listener).and_then(|at| full_queue(daemon, service, packet.protocol, at))
         }
         problem => problem.map(String::from),
     };
@@ -117,11 +117,16 @@ fn describe(
 }
 
 /// Says so if the service's socket on the packet's port has no room.
-fn full_queue(daemon: &mut Client, service: &Service, packet: PacketQuery) -> Option<String> {
+fn full_queue(
+    daemon: &mut Client,
+    service: &Service,
+    protocol: Protocol,
+    at: SocketAddr,
+) -> Option<String> {
     let filter = SocketFilter {
-        protocols: vec![packet.protocol],
+        protocols: vec![protocol],
         states: vec![SocketState::Listen, SocketState::Unconnected],
-        local_ports: vec![packet.destination_port],
+        local_ports: vec![at.port()],
         ..SocketFilter::default()
     };
     let mut sockets = Vec::new();
@@ -130,11 +135,11 @@ fn full_queue(daemon: &mut Client, service: &Service, packet: PacketQuery) -> Op
         .ok()?;
     let is_full = |it: &&SocketStatus| {
         let address = it.local.ip();
-        (address.is_unspecified() || address == packet.destination)
-            && it.limit.is_some_and(|limit| it.recv_queue >= limit)
+        let is_wildcard = address.is_unspecified() && (address.is_ipv6() || at.is_ipv4());
+        (is_wildcard || address == at.ip()) && it.limit.is_some_and(|limit| it.recv_queue >= limit)
     };
     let queued = sockets.iter().find(is_full)?.recv_queue;
-    Some(match packet.protocol {
+    Some(match protocol {
         Protocol::TCP => {
             format!("is not accepting: its backlog is full, with {queued} connections")
         }
@@ -144,9 +149,10 @@ fn full_queue(daemon: &mut Client, service: &Service, packet: PacketQuery) -> Op
 
 /// For a packet that nobody has claimed: the kernel's listener that would get it, and how to allow that.
 fn cut_off_listener(packet: PacketQuery, explanation: &Explanation) -> Option<String> {
-    let (protocol, port) = (packet.protocol, packet.destination_port);
+    let at = explanation.listener?;
+    let (protocol, port) = (packet.protocol, at.port());
     (explanation.dropped_as.as_deref() == Some("unsolicited")).then_some(())?;
-    let who = listeners::listener_at(protocol, SocketAddr::new(packet.destination, port))?;
+    let who = listeners::listener_at(protocol, at)?;
     Some(format!(
         "; {who} listens there on the kernel's stack; to open the port, run `sudo usnetctl allow {protocol}:{port}`"
     ))

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use serde::Serialize;
-use usnet_control::{Claim, Client, Port};
+use usnet_control::{Claim, Client, Port, Protocol};
 use usnet_devices::host::ephemeral_ports;
 use usnetd::port_map::PortRange;
 
@@ -21,9 +21,12 @@ struct Row {
     port: Port,
     program: Option<String>,
     state: Option<Activity>,
+    /// A named stack claims a TCP port only to listen on it.
+    #[serde(skip)]
+    is_listener: bool,
 }
 
-/// JSON always has every claim. The table has if `shows_all` is set.
+/// Only the table merges pools, and only without `shows_all`.
 pub(crate) fn run(daemon: &mut Client, shows_all: bool, output: &mut Output) -> io::Result<()> {
     let mut holders = services::all(daemon)?;
     holders.retain(|it| it.status.claims > 0);
@@ -37,6 +40,8 @@ pub(crate) fn run(daemon: &mut Client, shows_all: bool, output: &mut Output) -> 
                 interface: interface.name.clone(),
                 program: holder.and_then(|it| it.program.clone()),
                 state: holder.and_then(|it| it.state),
+                is_listener: port.claim.protocol == Protocol::TCP
+                    && holder.is_some_and(|it| it.status.first_endpoint.is_some()),
                 port,
             });
         }
@@ -69,36 +74,41 @@ pub(crate) fn run(daemon: &mut Client, shows_all: bool, output: &mut Output) -> 
 /// The rows to print, each with its `LOCAL` cell. A pool takes the place of its first port.
 fn merge_pools(all: &[Row], shows_all: bool) -> Vec<(&Row, String)> {
     let ephemeral = ephemeral_ports();
-    let pool_of = |Row { port, .. }: &Row| {
-        let number = port
-            .claim
+    // A pool is an endpoint's claims that differ only in their ports.
+    let pool_of = |row: &Row| {
+        let Port {
+            claim, endpoint, ..
+        } = row.port;
+        let may_merge = !shows_all && !row.is_listener && row.port.granted_by.is_none();
+        claim
             .port
-            .filter(|it| ephemeral.contains(it) && port.granted_by.is_none() && !shows_all)?;
+            .filter(|it| may_merge && ephemeral.contains(it))?;
         Some((
-            (
-                port.endpoint?,
-                Claim {
-                    port: None,
-                    ..port.claim
-                },
-            ),
-            number,
+            endpoint?,
+            Claim {
+                port: None,
+                ..claim
+            },
         ))
     };
+    // The daemon lists claims in the order of their ports.
     let mut pools = BTreeMap::<_, Vec<u16>>::new();
-    for (pool, number) in all.iter().filter_map(pool_of) {
-        pools.entry(pool).or_default().push(number);
+    for row in all {
+        if let Some(pool) = pool_of(row) {
+            pools.entry(pool).or_default().extend(row.port.claim.port);
+        }
     }
-    pools.retain(|_, numbers| numbers.len() >= MIN_POOL);
-    let rows = all.iter().filter_map(|row| {
-        let Some((numbers, own)) =
-            pool_of(row).and_then(|(pool, own)| Some((pools.get(&pool)?, own)))
-        else {
-            return Some((row, PortRange::from(&row.port).local()));
-        };
-        // The daemon lists claims in the order of their ports.
-        let span = PortRange::new(row.port.claim, &(own..=*numbers.last()?));
-        (own == numbers[0]).then(|| (row, format!("{} ({} ports)", span.local(), numbers.len())))
-    });
-    rows.collect()
+    let mut rows = Vec::new();
+    for row in all {
+        match pool_of(row).map(|pool| &pools[&pool][..]) {
+            Some(numbers @ &[first, .., last]) if numbers.len() >= MIN_POOL => {
+                if row.port.claim.port == Some(first) {
+                    let span = PortRange::new(row.port.claim, &(first..=last)).local();
+                    rows.push((row, format!("{span}({})", numbers.len())));
+                }
+            }
+            _ => rows.push((row, PortRange::from(&row.port).local())),
+        }
+    }
+    rows
 }

@@ -122,15 +122,15 @@ fn search(
     Ok((bound_to, other_user))
 }
 
-/// Whether any kernel socket listens on a TCP port.
-pub(crate) fn has_listener(port: u16) -> std::io::Result<bool> {
+/// Whether a kernel socket listens on a TCP claim's port and address.
+pub(crate) fn has_listener(claim: &Claim) -> std::io::Result<bool> {
     let (mut is_found, nothing) = (false, ExtensionFlags::empty());
     socket_table::visit(
         Protocol::TCP.0,
         StateFlags::LISTEN,
-        Some(port),
+        claim.port,
         nothing,
-        |_| is_found = true,
+        |found| is_found |= overlaps(&found, claim.address, true),
     )?;
     Ok(is_found)
 }

@@ -91,9 +91,9 @@ impl Claims {
         claims.filter(move |claim| self.table[claim].iter().any(is_keeper))
     }
 
-    /// Whether this very claim is held with `SO_REUSEPORT`.
-    pub fn is_shared(&self, claim: &Claim) -> bool {
-        (self.table.get(claim)).is_some_and(|holders| holders[0].is_shared())
+    /// Who has this very claim.
+    pub(crate) fn holders(&self, claim: &Claim) -> &[Holder] {
+        self.table.get(claim).map_or(&[], Vec::as_slice)
     }
 
     /// Whether the operator has opened the claim's port to the kernel.

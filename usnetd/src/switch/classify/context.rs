@@ -17,8 +17,10 @@ pub(super) enum NextStep {
     Unclaimed,
     /// The segment is for a connection of a dead endpoint, and gets a RST.
     Orphaned,
-    /// The segment waits for its port's next listener.
-    Park,
+    /// The segment waits for its port's next listener, and counts against that `user`.
+    Park {
+        user: u32,
+    },
     /// The sender of this SYN is told that it cannot have the tuple.
     Taken,
     /// The packet goes to the wire after NAT.

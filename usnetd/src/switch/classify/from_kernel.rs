@@ -32,7 +32,7 @@ pub(super) fn check(cx: &mut Context) -> OrDrop<()> {
     }
     let known = cx.connections.find(&tuple, cx.at.now);
     let known = known.filter(|_| tuple.protocol == protocol::TCP);
-    if known.is_some_and(|slot| cx.connections.table[slot].is_live()) {
+    if known.is_some_and(|slot| cx.connections.table[slot].is_in_use()) {
         return Err(DropReason::Spoofed);
     }
     // Masquerading keeps a container's source port even if a socket on the host has bound it. So a

@@ -10,9 +10,11 @@ use crate::switch::parking::{self, Parking};
 use crate::switch::table::Slot;
 use crate::switch::topology::Topology;
 use crate::switch::verdict::OrDrop;
-use crate::switch::{Arrival, DropReason, EndpointId, ForwardReason, Link, Seconds, Verdict};
+use crate::switch::{
+    Arrival, DropReason, EndpointId, ForwardReason, Holder, Link, Seconds, Verdict,
+};
 
-/// How often a connection may move, which stops two leaving stacks from passing it back and forth.
+/// Two leaving stacks pass a connection back and forth. After this many moves it waits for a release.
 const MAX_MOVES: u8 = 16;
 /// How long the new owner has to send on a connection before the peer is reset.
 const ADOPTION_TIMEOUT: Seconds = 5;
@@ -44,13 +46,15 @@ impl Handover<'_> {
                 if topology[id].rights.stack().is_some_and(|it| it.user == connection.user))
         };
         let successor = topology.successor(at, tuple, is_heir);
-        if let Some(to @ Link::Endpoint(id)) = successor.filter(|_| connection.moves < MAX_MOVES) {
+        if let Some(to @ Link::Endpoint(id)) = successor.filter(|_| !self.is_circling(slot, tuple))
+        {
             self.connections.assign(slot, id, topology);
             self.connections
                 .await_adoption(slot, at.now + ADOPTION_TIMEOUT);
             return Ok(Verdict::forward(to, tuple, ForwardReason::Handover));
         }
-        if self.expects_listener(tuple) && self.parking.park(at, tuple.local_port, frame).is_ok() {
+        let (port, user) = (tuple.local_port, connection.user);
+        if self.expects_listener(tuple) && self.parking.park(at, port, user, frame).is_ok() {
             self.connections.park(slot, at.now + parking::TIMEOUT);
             return Ok(Verdict::Parked);
         }
@@ -75,11 +79,14 @@ impl Handover<'_> {
         if connection.is_parked() && !is_syn(ip) {
             frame[..6].copy_from_slice(&mac);
             ip.validate(frame)?;
-            return self.parking.park(at, tuple.local_port, frame);
+            return self
+                .parking
+                .park(at, tuple.local_port, connection.user, frame);
         }
         let owner = self.owner(slot).ok_or(DropReason::Unsolicited)?;
-        let is_new = is_syn(ip) && connection.was_begun_by_peer() && connection.moves < MAX_MOVES;
-        let to = match topology.successor(at, &tuple, |_| true) {
+        let is_new = is_syn(ip) && connection.was_begun_by_peer();
+        let is_circling = self.is_circling(slot, &tuple);
+        let to = match topology.successor(at, &tuple, |it| !is_circling || it == Link::Kernel) {
             _ if owner != sender => Link::Endpoint(owner),
             _ if !is_new => at.from,
             Some(to @ Link::Endpoint(id)) => {
@@ -95,7 +102,9 @@ impl Handover<'_> {
                 frame[..6].copy_from_slice(&mac);
                 ip.validate(frame)?;
                 if kernel.is_none() {
-                    return self.parking.park(at, tuple.local_port, frame);
+                    return self
+                        .parking
+                        .park(at, tuple.local_port, connection.user, frame);
                 }
                 (topology.kernel_enabled.then_some(Link::Kernel)).ok_or(DropReason::NoKernel)?
             }
@@ -109,14 +118,22 @@ impl Handover<'_> {
             .owner(slot, self.topology, self.at.interface)
     }
 
+    /// The sender's claim on the tuple's port, if it has not released that yet.
+    fn own_claim(&self, tuple: &Tuple) -> Option<Holder> {
+        (self.topology.claim_for(self.at.interface, tuple))?.held_by(self.at.from)
+    }
+
+    /// Only a sender that still has its claim can get the connection back.
+    fn is_circling(&self, slot: Slot, tuple: &Tuple) -> bool {
+        self.connections.table[slot].moves >= MAX_MOVES && self.own_claim(tuple).is_some()
+    }
+
     /// Whether another process may be about to claim the port. While the leaver still has its shared
     /// claim, that is not [settled](crate::switch::Switch::settle_port).
     fn expects_listener(&self, tuple: &Tuple) -> bool {
-        let at = self.at;
-        let claim = self.topology.claim_for(at.interface, tuple);
-        let own = claim.and_then(|claim| claim.held_by(at.from));
+        let (at, own) = (self.at, self.own_claim(tuple));
         !self.topology.is_open_to_kernel(at.interface, tuple)
             && (own.is_some_and(|it| it.is_shared() && it.has_shadow)
-                || self.parking.expects(at.interface, tuple, at.now))
+                || self.parking.expected(at, tuple).is_some())
     }
 }

@@ -202,12 +202,12 @@ impl SlowPath<'_> {
     }
 
     #[cold]
-    fn park(&mut self, ip: &Ip, frame: &Frame) -> OrDrop {
+    fn park(&mut self, ip: &Ip, user: u32, frame: &Frame) -> OrDrop {
         if self.at.from != Link::Nic {
             return Err(DropReason::Unsolicited);
         }
         ip.validate(frame)?;
-        self.parking.park(self.at, ip.destination_port, frame)
+        self.parking.park(self.at, ip.destination_port, user, frame)
     }
 
     #[inline]
@@ -264,7 +264,7 @@ impl SlowPath<'_> {
             NextStep::Unclaimed
                 if is_syn(ip)
                     && host.has(ip.destination)
-                    && self.parking.expects(at.interface, &ip.inbound(), at.now) =>
+                    && let Some(user) = self.parking.expected(at, &ip.inbound()) =>
             {
                 // A frame that is classified again would not get its NAT a second time.
                 let is_translated = cx
@@ -274,10 +274,10 @@ impl SlowPath<'_> {
                     .is_some();
                 match is_translated {
                     true => Err(DropReason::Unsolicited),
-                    false => self.park(ip, frame),
+                    false => self.park(ip, user, frame),
                 }
             }
-            NextStep::Park => self.park(ip, frame),
+            NextStep::Park { user } => self.park(ip, user, frame),
             NextStep::Unclaimed if closed_port::deserves_answer(cx) => {
                 ip.validate(frame)?;
                 let limit = &mut self.topology[at.interface].answer_limit;

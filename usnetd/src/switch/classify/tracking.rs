@@ -32,18 +32,17 @@ pub(super) fn deliver_to_owner(cx: &mut Context) -> OrDrop<Option<NextStep>> {
     let connection = cx.connections.table[slot];
     let Some(owner) = cx.connections.owner(slot, cx.topology, at.interface) else {
         return match is_syn(cx.ip) {
-            false if connection.is_parked() => Ok(Some(NextStep::Park)),
+            false if connection.is_parked() => Ok(Some(NextStep::Park {
+                user: connection.user,
+            })),
             false if is_awaited(cx, &connection) => Err(DropReason::Unsolicited),
             _ => Ok(None),
         };
     };
     let to = Link::Endpoint(owner);
     // On a live connection, the owner answers a SYN with a challenge ACK (RFC 5961 §4.2). Otherwise
-    // it gets only a retransmitted SYN, or that of a simultaneous open.
-    let is_expected = || match cx.claim_for(&tuple) {
-        Some(claim) => claim.held_by(to).is_some(),
-        None => connection.is_outgoing(),
-    };
+    // it gets a SYN only if it has the port: the client may mean another user's listener.
+    let is_expected = || (cx.claim_for(&tuple)).is_some_and(|claim| claim.held_by(to).is_some());
     if is_syn(cx.ip) && !connection.is_live() && (connection.is_closed() || !is_expected()) {
         return Ok(None);
     }
@@ -146,7 +145,7 @@ pub(super) fn ownership(cx: &Context, sender: EndpointId) -> Ownership {
     let connection = &cx.connections.table[slot];
     let is_others = match cx.connections.owner(slot, cx.topology, cx.at.interface) {
         Some(owner) if owner == sender => return Ownership::Senders,
-        _ if is_syn(ip) && connection.is_closed() => false,
+        _ if is_syn(ip) && connection.is_closed() && !connection.awaits_last_ack() => false,
         Some(_) => connection.has_owner_sent() || connection.moves > 0 || is_reset(ip),
         None if connection.is_parked() || is_awaited(cx, connection) => true,
         None if matches!(connection.owner, Owner::Unknown | Owner::Dead) => false,

@@ -104,7 +104,7 @@ impl Connection {
 
     /// Starts over for a SYN that its owner has returned.
     pub(crate) fn reopen(&mut self, now: Seconds) {
-        (self.flags, self.moves) = (0, self.moves + 1);
+        (self.flags, self.moves) = (0, self.moves.saturating_add(1));
         self.restart_timeout(now);
     }
 
@@ -125,7 +125,7 @@ impl Connection {
 
     /// Whether the peer is known to have used this tuple. An owner alone can make no such entry.
     pub(crate) fn was_begun_by_peer(&self) -> bool {
-        self.has(PEER_SEEN) || !self.has_owner_sent()
+        self.has(PEER_SEEN) || !(self.has_owner_sent() || self.has(RESET))
     }
 
     pub(crate) fn is_outgoing(&self) -> bool {
@@ -158,6 +158,11 @@ impl Connection {
         self.is_established() && self.owner != Owner::Dead
     }
 
+    /// Whether it is live, is being opened, or has been restored.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.has_owner_sent() && !self.is_closed() && self.owner != Owner::Dead
+    }
+
     /// Whether it is of the kinds that a peer's flood creates: an incoming TCP connection that is not
     /// yet established, one that has closed, or a UDP flow that is no stream.
     pub(super) fn is_short_lived(&self) -> bool {
@@ -170,7 +175,7 @@ impl Connection {
     }
 
     #[inline]
-    fn awaits_last_ack(&self) -> bool {
+    pub(crate) fn awaits_last_ack(&self) -> bool {
         self.has(BOTH_FIN) && !self.has(RESET) && self.snd_una != self.snd_nxt
     }
 

@@ -171,8 +171,14 @@ impl Connections {
     }
 
     /// Whether a live endpoint has an established connection with this tuple.
-    pub fn is_live(&self, tuple: &Tuple, now: Seconds) -> bool {
+    pub(crate) fn is_live(&self, tuple: &Tuple, now: Seconds) -> bool {
         (self.find(tuple, now)).is_some_and(|slot| self.table[slot].is_live())
+    }
+
+    /// Whether an endpoint has a TCP connection with this tuple, even one that is not yet established.
+    pub fn is_in_use(&self, tuple: &Tuple, now: Seconds) -> bool {
+        let connection = self.find(tuple, now).map(|slot| &self.table[slot]);
+        connection.is_some_and(|it| it.is_tcp && it.is_in_use())
     }
 
     /// Adds a connection, in place of any with that tuple. `None` if there is no room.

@@ -137,7 +137,7 @@ fn run(seed: u64) -> [usize; 4] {
                     switch
                         .connections
                         .receiver(&tuple, &switch.topology, WIRE, case.now);
-                if (from == Link::Kernel && switch.connections.is_live(&tuple, case.now))
+                if (from == Link::Kernel && switch.connections.is_in_use(&tuple, case.now))
                     || (matches!(kind, Kind::Tcp(_))
                         && receiver != model.holder(&tuple).map(|it| it.1))
                 {

@@ -125,6 +125,96 @@ fn low_ports_listening_ports_and_the_kernels_tuples_are_taken() {
 }
 
 #[test]
+fn a_stack_that_connects_from_a_port_does_not_get_the_clients_of_its_next_listener() {
+    for_both_versions(|mut case| {
+        let thief = case.stack(1001, 1);
+        assert_eq!(case.send(thief, EPHEMERAL, SYN), OUT);
+        assert_eq!(case.wire(EPHEMERAL, SYN), UNSOLICITED);
+        case.claim(ALICE, tcp(case.any, EPHEMERAL));
+        case.peer_connects(ALICE, EPHEMERAL);
+    });
+}
+
+#[test]
+fn a_tuple_is_kept_from_the_first_syn_to_the_last_ack() {
+    for_both_versions(|mut case| {
+        let (alice, bob) = (case.stack(1000, 1), case.stack(1001, 1));
+        assert_eq!(case.send(alice, EPHEMERAL, SYN), OUT);
+        assert_eq!(case.send(Link::Kernel, EPHEMERAL, SYN), SPOOFED);
+        assert_eq!(case.wire(EPHEMERAL, SYN | ACK), Ok(alice));
+        assert_eq!(case.send(alice, EPHEMERAL, ACK), OUT);
+        assert_eq!(case.wire(EPHEMERAL, FIN | ACK), Ok(alice));
+        assert_eq!(case.send(alice, EPHEMERAL, FIN | ACK), OUT);
+        case.assert_taken(bob, EPHEMERAL);
+        let last_ack = case.inbound(EPHEMERAL, ACK).numbers(502, 102);
+        assert_eq!(
+            (case.arrives(&last_ack), case.send(bob, EPHEMERAL, SYN)),
+            (Ok(alice), OUT)
+        );
+    });
+}
+
+#[test]
+fn a_syn_that_never_came_cannot_be_returned_to_another_listener() {
+    for flags in [RST, ACK, SYN, SYN | ACK] {
+        for_both_versions(|mut case| {
+            let forger = case.stack(1001, 1);
+            case.listen(forger, Terms::default());
+            assert_eq!(case.send(forger, 80, flags), OUT);
+            case.stop_listening(forger);
+            case.claim(ALICE, tcp(case.any, 80));
+            assert_eq!(case.give_back(forger, SYN), Ok(forger));
+        });
+    }
+}
+
+#[test]
+fn what_circles_between_two_leavers_waits_for_a_release() {
+    for is_syn in [true, false] {
+        for_both_versions(|mut case| {
+            let (leavers, pool) = ([1, 2].map(|it| case.stack(1000, it)), &mut Pool::default());
+            leavers.iter().for_each(|&it| case.listen(it, INHERITED));
+            let mut holder = case.wire(80, SYN).ok();
+            while let Some(from) = holder {
+                let mut syn = case.inbound(80, SYN).frame();
+                syn[..6].copy_from_slice(&SWITCH_MAC);
+                let verdict = if is_syn {
+                    case.verdict(from, syn)
+                } else {
+                    case.hand_over(from)
+                };
+                holder = receiver(verdict);
+                assert!(verdict == Verdict::Parked || holder.is_some_and(|it| it != from));
+            }
+            let heir = case.stack(1000, 3);
+            case.listen(heir, INHERITED);
+            leavers.iter().for_each(|&it| case.stop_listening(it));
+            let (on, mut frame) = case.switch.parking.next_ready(pool).unwrap();
+            let at = Arrival::new(on, Link::Nic, case.now);
+            assert_eq!(
+                receiver(case.switch.classify_parked(at, &mut frame, pool)),
+                Some(heir)
+            );
+        });
+    }
+}
+
+#[test]
+fn one_user_cannot_fill_the_parking_for_another() {
+    for_both_versions(|mut case| {
+        for (user, port) in [(1001, 80), (1000, 81)] {
+            let stack = case.stack(user, 1);
+            case.switch
+                .settle_port(id(stack), tcp(case.any, port), true, case.now);
+        }
+        let mut is_parked =
+            |port| case.verdict(Link::Nic, case.inbound(port, SYN).frame()) == Verdict::Parked;
+        assert_eq!((0..20_000).filter(|_| is_parked(80)).count(), 16_384);
+        assert!(is_parked(81));
+    });
+}
+
+#[test]
 fn a_connection_outlives_its_claim_and_stays_put_when_a_sharer_joins() {
     for_both_versions(|mut case| {
         let old = case.stack(1000, 1);
@@ -295,7 +385,7 @@ fn the_last_sharers_connections_wait_only_if_the_kernel_has_another_listener() {
             assert_eq!(case.hand_over(old), Verdict::Parked);
             case.stop_listening(old);
             case.switch
-                .settle_port(WIRE, tcp(case.any, 80), has_listener, case.now);
+                .settle_port(id(old), tcp(case.any, 80), has_listener, case.now);
             while let Some((on, mut frame)) = case.switch.parking.next_ready(pool) {
                 case.switch.classify_parked(
                     Arrival::new(on, Link::Nic, case.now),
