@@ -44,7 +44,7 @@ fn compare<const N: usize>(
     let samples = Side::BOTH.map(|side| {
         Vec::from_iter((0..parameters.runs).map(|_| {
             let bed = Testbed::new(parameters.setup);
-            let _daemon = (side == Side::Usnet).then(|| bed.daemon());
+            let _daemon = (side == Side::Usnet).then(|| bed.daemon_with("--allow-group 1000"));
             bed.server.run(&format!("ping -c1 {}", CLIENT[0]));
             measure(&bed, side)
         }))
@@ -81,16 +81,15 @@ fn on_server(bed: &Testbed, side: Side, arguments: &str, is_ready: &str) -> Proc
     process
 }
 
-/// The kernel's side has two processes, to stay below `RLIMIT_NOFILE`. The first is timed.
+/// Two processes connect in turn, to stay below `RLIMIT_NOFILE`. The second is timed, since it has the
+/// fewest free ports.
 fn connect(parameters: &Parameters) {
     let figures = [(": the first", "µs"), (": median", "µs"), (": p99", "µs")];
     compare(parameters, (CONNECT, figures), |bed, side| {
         let _backends = [(); 2].map(|()| on_client(bed, "hold [::]:80", "listening"));
-        let processes = if side == Side::Kernel { 2 } else { 1 };
-        let dial = format!("dial {}:80 {}", CLIENT[0], 20_000 / processes);
-        let diallers =
-            Vec::from_iter((0..processes).map(|_| on_server(bed, side, &dial, "connected")));
-        ["first", "median", "p99"].map(|label| number_after(label, &diallers[0].stdout()))
+        let dial = format!("dial {}:80 10000", CLIENT[0]);
+        let diallers = [(); 2].map(|()| on_server(bed, side, &dial, "connected"));
+        ["first", "median", "p99"].map(|label| number_after(label, &diallers[1].stdout()))
     });
 }
 
@@ -172,11 +171,11 @@ fn restart(parameters: &Parameters) {
     for (address, port) in SERVER.into_iter().flat_map(|it| [(it, 80), (it, 81)]) {
         diallers.push(on_client(&bed, &dial(address, port, 10_000), "connected"));
     }
-    for port in 80..83 {
+    for port in [80, 80, 81, 81, 82, 82] {
         diallers.push(on_server(
             &bed,
             usnet,
-            &dial(CLIENT[0], port, 20_000),
+            &dial(CLIENT[0], port, 10_000),
             "connected",
         ));
     }
@@ -190,7 +189,7 @@ fn restart(parameters: &Parameters) {
     };
     let pauses = (1..=parameters.runs).map(|round| {
         let start = Instant::now();
-        daemon.stop(Signal::SIGTERM);
+        daemon.stop(Signal::SIGUSR2);
         daemon = bed.daemon();
         exchange(
             &mut Vec::from_iter(samples.iter_mut().chain([&mut small])),

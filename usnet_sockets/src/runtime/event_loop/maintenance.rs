@@ -8,9 +8,10 @@ use crate::runtime::inspection::Inspector;
 use crate::runtime::stack::SharedConnection;
 use crate::runtime::udp_ports::UdpPorts;
 
-/// How many connections are announced at a time, and how often. That leaves room for other traffic.
-const ANNOUNCEMENTS: usize = 256;
-const ANNOUNCEMENT_INTERVAL: Duration = Duration::from_millis(1);
+/// Announcements are spread over up to this many rounds, or 5 s, so that they crowd out no traffic.
+const ANNOUNCEMENT_ROUNDS: usize = 1000;
+const ANNOUNCEMENT_INTERVAL: Duration = Duration::from_millis(5);
+const MIN_ANNOUNCEMENTS_PER_ROUND: usize = 16;
 
 pub(super) struct Maintenance {
     session: Arc<Session>,
@@ -19,6 +20,8 @@ pub(super) struct Maintenance {
     /// A new switch knows who owns each connection, but not its sequence numbers. It needs those to reset
     /// the peer if this process is killed, so each connection sends something.
     unannounced: Vec<Arc<SharedConnection>>,
+    per_round: usize,
+    next_round: Instant,
 }
 
 impl Maintenance {
@@ -28,6 +31,8 @@ impl Maintenance {
             session,
             udp_ports,
             unannounced: Vec::new(),
+            per_round: 0,
+            next_round: Instant::now(),
         }
     }
 
@@ -43,17 +48,21 @@ impl Maintenance {
     }
 
     fn announce(&mut self) -> Option<Instant> {
-        let stack = &self.session.ifaces.stack;
+        let (stack, now) = (&self.session.ifaces.stack, Instant::now());
         if self.session.has_interfaces() && self.session.take_new_interface() {
             self.unannounced = stack.tcp.connections();
+            let share = self.unannounced.len().div_ceil(ANNOUNCEMENT_ROUNDS);
+            (self.per_round, self.next_round) = (share.max(MIN_ANNOUNCEMENTS_PER_ROUND), now);
         }
-        let rest = self.unannounced.len().saturating_sub(ANNOUNCEMENTS);
-        stack
-            .tcp
-            .announce(stack.now(), self.unannounced.split_off(rest));
-        if rest == 0 {
+        if self.next_round <= now {
+            let rest = self.unannounced.len().saturating_sub(self.per_round);
+            (stack.tcp).announce(stack.now(), self.unannounced.split_off(rest));
+            self.next_round = now + ANNOUNCEMENT_INTERVAL;
+        }
+        if self.unannounced.is_empty() {
             self.unannounced = Vec::new();
+            return None;
         }
-        (rest > 0).then(|| Instant::now() + ANNOUNCEMENT_INTERVAL)
+        Some(self.next_round)
     }
 }
