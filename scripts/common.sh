@@ -64,7 +64,7 @@ need_databases() {
 
 need_guest_tools() {
     need qemu-system-x86_64:qemu-system-x86 /usr/share/doc/busybox-static:busybox-static cpio:cpio \
-        depmod:kmod xz:xz-utils
+        depmod:kmod xz:xz-utils wg:wireguard-tools
 }
 
 # start_background COMMAND...: runs the command in the background, and saves its output. One at a time.

@@ -33,7 +33,7 @@ fn switch_of(worker: usize, workers: usize) -> Switch {
     switch.topology.clear_interface(WIRE);
     switch.topology[WIRE].host_macs = vec![HOST_MAC];
     switch.topology.host.replace(Addresses {
-        own: crate::rig::SERVER.into(),
+        own: crate::rig::SERVER.map(|address| (address, 0)).into(),
         ..Addresses::default()
     });
     switch

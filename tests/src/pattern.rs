@@ -55,3 +55,6 @@ pub fn check_blocks(
     }
     Ok(total)
 }
+
+/// A datagram's length that fits an MTU of 1500 with either IP version, and none of 1400.
+pub const DATAGRAM_LEN: usize = 1450;

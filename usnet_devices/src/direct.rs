@@ -89,9 +89,9 @@ impl Device {
                     "netmap would replace the qdisc {root} of {base}; remove it, or use usnetd"
                 )));
             }
-            if ethtool::gro(base)? {
+            if ethtool::are_on(base, ethtool::MERGING)?.contains(&true) {
                 return Err(io::Error::other(format!(
-                    "netmap cannot take merged frames; run `ethtool -K {base} gro off lro off`"
+                    "netmap cannot take merged frames; run `ethtool -K {base} gro off lro off rx-gro-hw off`"
                 )));
             }
         }

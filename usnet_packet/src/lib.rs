@@ -35,7 +35,7 @@ pub use parse::transport::Transport;
 pub use wire::ethernet::{
     ETHERNET_HEADER_LEN, Mac, ethertype, group_mac, is_group, parse_mac, write_ethernet_header,
 };
-pub use wire::ip::{ip_header_len, is_interface_local, is_peer, wildcard};
+pub use wire::ip::{ECN_MASK, ip_header_len, is_interface_local, is_peer, wildcard};
 pub use wire::tcp::{TcpFlags, TcpHeader};
 pub use wire::tuple::Tuple;
 pub use wire::vlan::{Tag, Vlan};

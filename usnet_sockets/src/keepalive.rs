@@ -12,8 +12,8 @@ const MAX_RETRIES: u64 = 127;
 
 /// TCP keep-alive parameters, like socket2's `TcpKeepalive`.
 ///
-/// A parameter that is not set keeps its current value on the socket. The defaults are an idle time
-/// of 7200 s, an interval of 75 s and 9 probes.
+/// A parameter that is not set keeps its current value on the socket. The defaults are the host's
+/// `tcp_keepalive_time`, `tcp_keepalive_intvl` and `tcp_keepalive_probes`.
 ///
 /// ```no_run
 /// # use std::time::Duration;
@@ -84,8 +84,8 @@ impl TcpKeepalive {
 
     pub(crate) fn apply(&self, options: &mut Keepalive) {
         options.enabled = true;
-        options.idle = self.time.map_or(options.idle, Duration::from_secs);
-        options.interval = self.interval.map_or(options.interval, Duration::from_secs);
-        options.probes = self.retries.unwrap_or(options.probes);
+        options.idle = self.time.map(|seconds| seconds as u32).or(options.idle);
+        options.interval = (self.interval.map(|seconds| seconds as u32)).or(options.interval);
+        options.probes = self.retries.or(options.probes);
     }
 }

@@ -4,8 +4,8 @@ use std::ops::DerefMut;
 
 use smoltcp::time::Instant;
 use usnet_packet::{
-    Content, ETHERNET_HEADER_LEN, Frame, IcmpError, Ip, Mac, Packet, Pool, Reassembly,
-    ReassemblyOutcome, Transport, ip_header_len, protocol,
+    Content, ECN_MASK, Frame, IcmpError, Ip, Mac, Packet, Pool, Reassembly, ReassemblyOutcome,
+    Transport, ip_header_len, protocol,
 };
 
 use crate::path::Path;
@@ -14,8 +14,6 @@ use crate::segment::Segment;
 /// The size for a stack's [`Reassembly`] buffer: Linux's `ipfrag_high_thresh`.
 pub const REASSEMBLY_LIMIT: usize = 4 << 20;
 pub(crate) const UDP_HEADER_LEN: usize = 8;
-/// The ECN field's bits in the traffic class (RFC 3168 §5).
-pub(crate) const ECN_MASK: u8 = 3;
 
 /// A valid frame, by the part of the stack that handles it.
 pub enum ParsedFrame<'a> {
@@ -66,9 +64,7 @@ impl IncomingDatagram<'_> {
     /// The ECN field of its IP header.
     #[inline]
     pub fn ecn(&self) -> u8 {
-        // IPv6's traffic class begins four bits earlier than IPv4's.
-        let shift = if self.ip.source.is_ipv4() { 0 } else { 4 };
-        self.frame[ETHERNET_HEADER_LEN + 1] >> shift & ECN_MASK
+        self.ip.traffic_class(self.frame) & ECN_MASK
     }
 }
 

@@ -1,9 +1,13 @@
 //! Socket options, with Linux's defaults, and the limits of a whole stack.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use crate::events::Events;
+use usnet_packet::ECN_MASK;
+
+/// The hop limit where neither the socket nor the kernel's route has one.
+pub(crate) const DEFAULT_HOP_LIMIT: u8 = 64;
 
 /// The default for [`Limits::max_window`].
 pub const MAX_WINDOW: usize = 4 << 20;
@@ -55,6 +59,8 @@ pub struct Options {
     pub receive_buffer: Option<usize>,
     /// `SO_SNDBUF`, likewise doubled.
     pub send_buffer: Option<usize>,
+    /// What applies where the options above are not set.
+    pub defaults: Defaults,
     /// What the IP layer needs for each packet.
     pub ip: IpSettings,
     /// `SO_BROADCAST`.
@@ -78,44 +84,75 @@ impl Options {
 
     /// The largest receive window that `SO_RCVBUF` allows, up to `max`.
     pub(crate) fn receive_window(&self, max: usize) -> usize {
-        self.receive_buffer.map_or(max, |size| max.min(size / 2))
+        max.min((self.receive_buffer).map_or(self.defaults.receive_window, |size| size / 2))
     }
 
     /// The limit that `SO_SNDBUF` sets on data in flight, and also on unsent data, up to `max`.
     pub(crate) fn send_window(&self, max: usize) -> usize {
-        self.send_buffer.map_or(max, |size| max.min(size / 2))
+        max.min((self.send_buffer).map_or(self.defaults.send_window, |size| size / 2))
+    }
+
+    /// How long the connection stays silent before the next keep-alive probe.
+    pub(crate) fn keepalive_delay(&self, unanswered_probes: u32) -> Duration {
+        let (own, defaults) = (&self.keepalive, &self.defaults);
+        let seconds = match unanswered_probes {
+            0 => own.idle.unwrap_or(defaults.keepalive_idle),
+            _ => own.interval.unwrap_or(defaults.keepalive_interval),
+        };
+        Duration::from_secs(seconds.into())
+    }
+
+    /// How many keep-alive probes may go unanswered.
+    pub(crate) fn keepalive_probes(&self) -> u32 {
+        (self.keepalive.probes).unwrap_or(self.defaults.keepalive_probes)
     }
 }
 
-/// TCP keep-alive.
-#[derive(Clone, Copy, Debug)]
-pub struct Keepalive {
-    /// `SO_KEEPALIVE`.
-    pub enabled: bool,
-    /// `TCP_KEEPIDLE`.
-    pub idle: Duration,
-    /// `TCP_KEEPINTVL`.
-    pub interval: Duration,
-    /// `TCP_KEEPCNT`.
-    pub probes: u32,
+/// The settings that the kernel takes from sysctls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Defaults {
+    /// `tcp_keepalive_time`, in seconds.
+    pub keepalive_idle: u32,
+    /// `tcp_keepalive_intvl`, in seconds.
+    pub keepalive_interval: u32,
+    /// `tcp_keepalive_probes`.
+    pub keepalive_probes: u32,
+    /// The largest receive window.
+    pub receive_window: usize,
+    /// The limit on data in flight, and also on unsent data.
+    pub send_window: usize,
 }
 
-impl Default for Keepalive {
+impl Default for Defaults {
     fn default() -> Self {
         Self {
-            enabled: false,
-            idle: Duration::from_secs(7200),
-            interval: Duration::from_secs(75),
-            probes: 9,
+            keepalive_idle: 7200,
+            keepalive_interval: 75,
+            keepalive_probes: 9,
+            receive_window: usize::MAX,
+            send_window: usize::MAX,
         }
     }
 }
 
+/// TCP keep-alive.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Keepalive {
+    /// `SO_KEEPALIVE`.
+    pub enabled: bool,
+    /// `TCP_KEEPIDLE`, in seconds.
+    pub idle: Option<u32>,
+    /// `TCP_KEEPINTVL`, in seconds.
+    pub interval: Option<u32>,
+    /// `TCP_KEEPCNT`.
+    pub probes: Option<u32>,
+}
+
 /// The fields of a packet's IP header that a program can set, and where the packet may leave.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct IpSettings {
-    /// `IP_TTL` and `IPV6_UNICAST_HOPS`.
-    pub hop_limit: [u8; 2],
+    /// `IP_TTL` and `IPV6_UNICAST_HOPS`. If one is not set, the route decides.
+    pub hop_limit: [Option<u8>; 2],
     /// `IP_TOS` and `IPV6_TCLASS`.
     pub traffic_class: [u8; 2],
     /// `SO_BINDTODEVICE`, as an interface index.
@@ -127,15 +164,17 @@ impl IpSettings {
     pub(crate) fn allows(&self, interface: u32) -> bool {
         self.device.is_none_or(|device| device == interface)
     }
-}
 
-impl Default for IpSettings {
-    fn default() -> Self {
-        Self {
-            hop_limit: [64; 2],
-            traffic_class: [0; 2],
-            device: None,
-        }
+    /// The traffic class by which a packet for `destination` is routed.
+    #[inline]
+    pub fn routed_class(&self, destination: IpAddr) -> u8 {
+        self.traffic_class[usize::from(destination.is_ipv6())] & !ECN_MASK
+    }
+
+    #[inline]
+    pub(crate) fn or_hop_limit(mut self, default: u8) -> Self {
+        self.hop_limit = self.hop_limit.map(|limit| limit.or(Some(default)));
+        self
     }
 }
 

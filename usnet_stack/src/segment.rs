@@ -4,7 +4,7 @@ use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{IpRepr, Ipv4Packet, Ipv6Packet, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber};
 use usnet_packet::Tuple;
 
-use crate::options::IpSettings;
+use crate::options::{DEFAULT_HOP_LIMIT, IpSettings};
 
 /// The largest payload of a GSO segment. With its headers it stays under Linux's `gso_max_size`.
 pub(crate) const MAX_PAYLOAD: usize = 65_000;
@@ -81,7 +81,7 @@ pub(crate) fn header(control: TcpControl, seq: TcpSeqNumber, ack: Option<TcpSeqN
 pub(crate) fn write_ip_header(tuple: &Tuple, settings: IpSettings, packet: &mut [u8]) {
     let (source, destination) = (tuple.local.into(), tuple.remote.into());
     let (len, is_ipv6) = (packet.len() - ip_header_len(tuple), tuple.local.is_ipv6());
-    let hop_limit = settings.hop_limit[usize::from(is_ipv6)];
+    let hop_limit = settings.hop_limit[usize::from(is_ipv6)].unwrap_or(DEFAULT_HOP_LIMIT);
     let header = IpRepr::new(source, destination, tuple.protocol.into(), len, hop_limit);
     header.emit(&mut *packet, &checksums());
     match settings.traffic_class[usize::from(is_ipv6)] {

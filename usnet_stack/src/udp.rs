@@ -10,9 +10,9 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 use smoltcp::time::Instant;
-use usnet_packet::{IcmpError, IcmpErrorKind, is_interface_local, wildcard};
+use usnet_packet::{ECN_MASK, IcmpError, IcmpErrorKind, is_interface_local, wildcard};
 
-use crate::ingress::{ECN_MASK, UDP_HEADER_LEN};
+use crate::ingress::UDP_HEADER_LEN;
 use crate::ip::{IpLayer, TransmitQueue};
 use crate::options::Options;
 use crate::path::{AddressType, Path};
@@ -50,7 +50,7 @@ pub struct Message<'a> {
     /// Replaces the ECN field of the socket's traffic class.
     pub ecn: Option<u8>,
     /// `IP_PMTUDISC_PROBE`: the sender finds the path MTU itself (RFC 8899). So nothing is fragmented,
-    /// and only the interface's MTU is a limit.
+    /// and only the route's MTU is a limit.
     pub dont_fragment: bool,
 }
 
@@ -126,7 +126,7 @@ pub struct Loopback {
 }
 
 /// Sends all of a message that has passed [`Message::check_length`], or none of it. Fails with
-/// `EAGAIN` if the transmit queue is full, and with `EMSGSIZE` if it would need forbidden fragments.
+/// `EAGAIN` if the transmit queue is full or the route is not known yet, and with `EMSGSIZE` if it would need forbidden fragments.
 pub fn send<Q: TransmitQueue>(
     ip: &mut IpLayer<Q>,
     now: Instant,
@@ -134,21 +134,21 @@ pub fn send<Q: TransmitQueue>(
     options: &Options,
     message: &Message<'_>,
 ) -> Result<Loopback, Errno> {
-    if !ip.has_room(path.interface) {
+    if !ip.has_room(now, (&path, kind), options.ip) {
         return Err(Errno::EAGAIN);
     }
     let (mut settings, tuple) = (options.ip, path.tuple);
     let is_multicast = kind == AddressType::Multicast;
     let version = usize::from(tuple.local.is_ipv6());
     if is_multicast {
-        settings.hop_limit = options.multicast.hop_limit;
+        settings.hop_limit = options.multicast.hop_limit.map(Some);
     }
     if let Some(ecn) = message.ecn {
         let class = &mut settings.traffic_class[version];
         *class = *class & !ECN_MASK | ecn & ECN_MASK;
     }
     let is_shared = ip.is_shared_with_kernel(path.interface);
-    let is_host_local = settings.hop_limit[version] == 0 || is_interface_local(tuple.remote);
+    let is_host_local = settings.hop_limit[version] == Some(0) || is_interface_local(tuple.remote);
     // The switch passes a host-local multicast to the other endpoints, and not to the wire.
     if !is_host_local || (is_shared && is_multicast) {
         let (payloads, dont_fragment) = (message.datagrams(), message.dont_fragment);

@@ -109,7 +109,7 @@ pub fn forwarder(supervisor: Seqpacket) -> Forwarder {
         .open_nic(WIRE, Nic::default(), wire.clone(), Default::default())
         .unwrap();
     let vlans = vec![(vlan, interface("seven", 2))];
-    registry.update_nic(WIRE, wire, vlans).unwrap();
+    registry.update_nic(WIRE, wire, vlans, Vec::new()).unwrap();
     forwarder
 }
 

@@ -85,9 +85,15 @@ fn template(choice: u8, inbound: bool) -> Frame {
         }
         21 => {
             let mut returned = template(choice & 7, true);
-            returned[..6].copy_from_slice(&signal::SWITCH_MAC);
+            returned[..12].copy_from_slice(&[signal::SWITCH_MAC; 2].concat());
             returned
         }
+        22 => {
+            let mut routed = template(choice & 7, inbound);
+            routed[..12].copy_from_slice(&[signal::SWITCH_MAC, signal::via_device(9)].concat());
+            routed
+        }
+        23 => signal::resolve((9, udp.to.ip()), &mut Pool::default()),
         _ => tcp(TcpFlags::ACK).numbers(1, 1).frame(),
     }
 }
@@ -161,7 +167,7 @@ fn new_switch(own: [IpAddr; 2]) -> Switch {
     switch.topology.clear_interface(WIRE);
     switch.topology[WIRE].host_macs = vec![HOST_MAC];
     switch.topology.host.replace(Addresses {
-        own: own.into(),
+        own: own.map(|address| (address, 0)).into(),
         ..Addresses::default()
     });
     let named = Rights {
@@ -250,6 +256,11 @@ pub fn run(mut script: &[u8]) -> usize {
             };
             let parsed = Packet::parse(&frame);
             let content = parsed.map(|packet| packet.content);
+            // The kernel's hook sends a frame with this address on, and its stack never sees it.
+            let towards_wire = match frame.starts_with(&signal::SWITCH_MAC) {
+                true => Link::Kernel,
+                false => Link::Nic,
+            };
             match (from, content) {
                 (_, _) if matches!(verdict, Verdict::Answer { .. }) => {
                     let Ok(Content::Ip(ip)) = content else {
@@ -262,7 +273,7 @@ pub fn run(mut script: &[u8]) -> usize {
                     kernel_sent.tuples.push(ip.outbound());
                     kernel_sent.dhcp |= ip.dhcp(&frame).is_some();
                 }
-                (Link::Endpoint(_), Ok(Content::Ip(ip))) if gets(Link::Nic) => {
+                (Link::Endpoint(_), Ok(Content::Ip(ip))) if gets(towards_wire) => {
                     let is_ephemeral = ip.protocol == protocol::TCP
                         && switch.topology.ephemeral_ports.contains(&ip.source_port);
                     assert!(

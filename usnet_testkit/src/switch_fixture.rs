@@ -109,9 +109,9 @@ pub fn cases_with(settings: SwitchSettings) -> [Case; 2] {
         switch.topology.clear_interface(WIRE);
         switch.topology[WIRE].host_macs = vec![HOST_MAC];
         switch.topology.host.replace(Addresses {
-            own: vec![versions[1][0], versions[0][0]],
+            own: vec![(versions[1][0], 0), (versions[0][0], 0)],
             broadcast: vec![[198, 51, 100, 255].into()],
-            forwards_ipv6: false,
+            ..Addresses::default()
         });
         for (process, user) in (1..).zip(USERS) {
             switch.topology.attach(

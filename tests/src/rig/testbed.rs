@@ -224,6 +224,17 @@ impl Testbed {
         self.shell(&script).success();
     }
 
+    /// Gives the server this many IPv6 routes in table 7, which no rule uses.
+    pub fn add_unused_routes(&self, count: u32) {
+        let route = |number: u32| {
+            let (high, low) = (number >> 16, number & 0xffff);
+            format!("route add 2001:db8:f{high:x}:{low:x}::/64 dev wire table 7\n")
+        };
+        let file = self.directory.path().join("routes");
+        fs::write(&file, String::from_iter((0..count).map(route))).unwrap();
+        self.server.run(&format!("ip -batch {}", file.display()));
+    }
+
     /// A connection to the control socket.
     pub fn control(&self) -> Client {
         Client::connect(&self.socket()).unwrap()

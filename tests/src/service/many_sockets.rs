@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::super::UdpSocket;
-use super::async_socket;
+use super::sockets::async_socket;
 
 /// How many connections have a byte on its way at once.
 const BATCH: usize = 200;

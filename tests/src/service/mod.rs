@@ -11,10 +11,12 @@
 //! - `echo ADDRESS BYTES CONNECTIONS ROUNDS` checks an echo server, with that many connections at
 //!   once in each round.
 //! - `addresses ADDRESS` connects, and prints both addresses as it and the server see them.
-//! - More are in [`many_sockets`].
+//! - More are in [`exchanges`] and [`many_sockets`].
 
+mod exchanges;
 mod many_sockets;
 pub(super) mod server;
+mod sockets;
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr};
@@ -24,7 +26,8 @@ use std::{env, thread};
 use usnet_tests::pattern::{check_echo, pattern};
 use usnet_tests::rig::wait_until;
 
-use super::{AsyncSocket, TcpListener, TcpStream};
+use super::{TcpListener, TcpStream};
+use sockets::async_socket;
 
 pub(super) fn run() -> io::Result<()> {
     let arguments: Vec<String> = env::args().skip(1).collect();
@@ -39,6 +42,15 @@ pub(super) fn run() -> io::Result<()> {
             runtime()?.block_on(many_sockets::dial(socket_address(address)?, number(count)?))
         }
         ["ask", address, count] => many_sockets::ask(socket_address(address)?, number(count)?),
+        ["answer", address] => {
+            exchanges::echo_datagrams(address)?;
+            serve(&listen(address)?)
+        }
+        ["call", to, from, ref udp @ ..] => {
+            let (to, from) = (socket_address(to)?, socket_address(from)?);
+            runtime()?.block_on(exchanges::call(to, from, udp == ["connected"]))
+        }
+        ["idle", address] => runtime()?.block_on(exchanges::idle(socket_address(address)?)),
         ["serve-later", address, file] => {
             let listener = listen(address)?;
             wait_until(file, || Path::new(file).exists());
@@ -88,13 +100,6 @@ fn serve(listener: &TcpListener) -> io::Result<()> {
         thread::spawn(|| server::serve_connection(stream));
     }
     Ok(())
-}
-
-fn async_socket(address: SocketAddr) -> io::Result<AsyncSocket> {
-    match address {
-        SocketAddr::V4(_) => AsyncSocket::new_v4(),
-        SocketAddr::V6(_) => AsyncSocket::new_v6(),
-    }
 }
 
 async fn axum(address: SocketAddr) -> io::Result<()> {

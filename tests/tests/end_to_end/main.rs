@@ -9,6 +9,7 @@ mod daemon;
 mod endpoints;
 mod firewall;
 mod host_firewall;
+mod host_network;
 mod library;
 mod setups;
 mod support;
@@ -186,7 +187,7 @@ fn main() {
         privileged!(
             suite,
             backends::netmap::without_the_module_the_error_says_so,
-            daemon::lifecycle::auto_logs_why_it_chooses_packet_on_veth
+            daemon::lifecycle::auto_logs_why_it_chooses_packet
         );
     }
     privileged!(
@@ -338,6 +339,7 @@ fn main() {
         library::ownership::one_user_runs_a_hundred_services,
         library::ownership::tokio_and_mio_go_on_while_the_daemon_does_not_answer,
     );
+    host_network::add_to(&mut suite);
     if library::cgroup::parent().is_some() {
         privileged!(suite, for library::cgroup::LOADS => library::cgroup::a_service_limited_to_256_mb_keeps_serving);
     } else {

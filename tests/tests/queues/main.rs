@@ -26,7 +26,9 @@ fn main() {
     }
     let netmap = has_netmap().then_some(("netmap_pipe", subjects::netmap_pipe as Make));
     for subject in subjects::DEVICES.into_iter().chain(netmap) {
-        tests(subject, &[]).for_each(|(name, test)| suite.add_privileged(name, test));
+        // veth cuts a large segment up for a peer with XDP. The sending end is the same as `packet`'s.
+        let tests = tests(subject, &[]).filter(|it| !it.0.starts_with("xdp::a_large_segment"));
+        tests.for_each(|(name, test)| suite.add_privileged(name, test));
     }
     suite.add(
         "netmap_layout::a_frame_passes_between_pipes_in_its_own_buffer",

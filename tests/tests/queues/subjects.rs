@@ -133,12 +133,14 @@ fn host_links() -> Subject {
     host.run("ip link add bridge0 up type bridge mcast_snooping 0");
     let [(from, first), (to, second)] = ["one", "two"].map(|name| {
         host.add_veth(&hosts[1], name, 1);
+        // A bridge's port would be refused.
+        let taken = host.take_over(name, Backend::Packet);
         host.run(&format!("ip link set {name} master bridge0"));
         wait_until("the bridge", || {
             host.run(&format!("bridge link show dev {name}"))
                 .contains("forwarding")
         });
-        host.take_over(name, Backend::Packet)
+        taken
     });
     join(from.host, to.host, (first, second, hosts))
 }

@@ -55,7 +55,7 @@ pub struct Handover {
 }
 
 /// The backend-specific part of a [`Handover`]. Of the descriptors sent with it, the last is for
-/// the host link and the others are for the NIC link.
+/// the host link and the others are for the NIC link, except that netmap's first is the TAP.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum BackendDetails {
     Packet,
@@ -106,7 +106,9 @@ impl Handover {
                 let zero_copy = self.backend == Backend::Netmap { zero_copy: true };
                 let region = memory.insert(Memory::map(nic, nic_device.as_fd(), zero_copy)?);
                 let nic = region.open(nic, nic_device, mtu)?;
-                (nic, region.open(host, host_device, mtu)?)
+                let mut host = region.open(host, host_device, mtu)?;
+                host.transmit = tap::beside(host.transmit, &pop()?, mtu)?;
+                (nic, host)
             }
         };
         Ok(Links {

@@ -38,26 +38,33 @@ fn slot_len(mtu: usize) -> usize {
 /// Opens and binds a socket, which needs privileges. With a `share`, it gets only the frames from
 /// some of the NIC's queues.
 pub(crate) fn prepare(nic: u32, mtu: usize, share: Option<QueueShare>) -> io::Result<OwnedFd> {
-    let socket = packet::open()?;
+    let socket = sending_socket()?;
     let fd = socket.as_fd();
     packet::add_receive_ring(fd, RING_LEN as u32, slot_len(mtu) as u32)?;
     setsockopt(&fd, sockopt::RcvBufForce, &RECEIVE_BUFFER)?;
-    setsockopt(&fd, sockopt::SndBufForce, &SEND_BUFFER)?;
-    // The mark lets our frames past the egress hook. The filter keeps the frames that we reinject
-    // for the kernel from coming back to us.
-    setsockopt(&fd, sockopt::Mark, &SWITCHED)?;
+    // The filter keeps the frames that we reinject for the kernel from coming back to us.
     socket::drop_where(fd, libc::SKF_AD_MARK, &[SWITCHED], share)?;
-    packet::bind(fd, nic)?;
+    packet::bind(fd, nic, libc::ETH_P_ALL as u16)?;
+    Ok(socket)
+}
+
+/// As [`prepare`], for a socket that only sends.
+pub(super) fn prepare_sender(nic: u32) -> io::Result<OwnedFd> {
+    let socket = sending_socket()?;
+    packet::bind(socket.as_fd(), nic, 0).map(|()| socket)
+}
+
+fn sending_socket() -> io::Result<OwnedFd> {
+    let socket = packet::open()?;
+    packet::use_vnet_header(socket.as_fd())?;
+    setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER)?;
+    // The mark lets our frames past the egress hook.
+    setsockopt(&socket, sockopt::Mark, &SWITCHED)?;
     Ok(socket)
 }
 
 pub(super) fn open(socket: OwnedFd, mtu: usize) -> io::Result<Queues> {
-    let sender = PacketSender {
-        socket: socket.try_clone()?,
-        mtu,
-        waiting: Vec::with_capacity(MAX_MESSAGES),
-        lost: 0,
-    };
+    let sender = PacketSender::new(socket.try_clone()?, mtu);
     let receiver = PacketReceiver {
         ring: Mapping::shared(socket.as_fd(), 0, RING_LEN)?,
         socket,
@@ -163,7 +170,7 @@ impl Receive for PacketReceiver {
     }
 }
 
-struct PacketSender {
+pub(super) struct PacketSender {
     socket: OwnedFd,
     mtu: usize,
     waiting: Vec<([u8; vnet::LEN], Frame)>,
@@ -171,6 +178,15 @@ struct PacketSender {
 }
 
 impl PacketSender {
+    pub(super) fn new(socket: OwnedFd, mtu: usize) -> Self {
+        Self {
+            socket,
+            mtu,
+            waiting: Vec::with_capacity(MAX_MESSAGES),
+            lost: 0,
+        }
+    }
+
     fn send_waiting(&mut self, pool: &mut Pool) {
         let mut messages = [[IoSlice::new(&[]); 2]; MAX_MESSAGES];
         for (message, (header, frame)) in messages.iter_mut().zip(&self.waiting) {

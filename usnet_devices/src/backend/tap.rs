@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::uio::{readv, writev};
+use usnet_packet::signal::SWITCH_MAC;
 use usnet_packet::{Batch, Capabilities, Frame, MAX_FRAME_LEN, Pool};
 
 use super::vnet;
@@ -22,6 +23,40 @@ pub(crate) fn open(device: OwnedFd, mtu: usize) -> io::Result<Queues> {
         lost: 0,
     };
     Ok(Queues::pair(receiver, sender))
+}
+
+/// Makes `queues` to the kernel pass the TAP the frames that the kernel is to send on another device.
+pub(super) fn beside(
+    queues: Vec<Box<dyn Transmit>>,
+    device: &OwnedFd,
+    mtu: usize,
+) -> io::Result<Vec<Box<dyn Transmit>>> {
+    let wrap = |queue| {
+        let (device, lost) = (device.try_clone()?, 0);
+        Ok(Box::new(BesideTap(queue, TapSender { device, mtu, lost })) as _)
+    };
+    queues.into_iter().map(wrap).collect()
+}
+
+struct BesideTap(Box<dyn Transmit>, TapSender);
+
+impl Transmit for BesideTap {
+    fn capabilities(&self) -> Capabilities {
+        self.0.capabilities()
+    }
+
+    fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full> {
+        match frame.starts_with(&SWITCH_MAC) {
+            true => self.1.enqueue(frame, pool),
+            false => self.0.enqueue(frame, pool),
+        }
+    }
+
+    fn flush(&mut self, pool: &mut Pool) -> Flushed {
+        let mut flushed = self.0.flush(pool);
+        flushed.lost += self.1.flush(pool).lost;
+        flushed
+    }
 }
 
 struct TapReceiver {

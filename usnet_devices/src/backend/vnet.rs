@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU16;
 
-use usnet_packet::offload::{Segmentation, partial_checksum};
+use usnet_packet::offload::{Segmentation, complete_inner_checksum, partial_checksum};
 use usnet_packet::{Frame, Offload, TransportChecksum};
 
 pub(super) const LEN: usize = 10;
@@ -47,6 +47,7 @@ pub(super) fn decode(header: [u8; LEN], tag_len: u16, frame: &mut Frame) {
         (false, None) => Offload::Verified,
         (false, Some(size)) => from_merged(frame, size).unwrap_or(Offload::Unverified),
     };
+    complete_inner_checksum(frame);
 }
 
 /// A NIC that merges segments verifies each one, but leaves an invalid checksum in the result. Make

@@ -1,9 +1,15 @@
-//! The host's interfaces, addresses and routes, read and changed over rtnetlink, and its ports.
+//! The host's interfaces, addresses, routes, neighbours and sysctls, as the kernel reports them.
 
 pub(crate) mod dump;
+pub mod limitations;
+mod monitor;
+pub mod neighbours;
 pub(crate) mod netdev;
-mod ports;
+mod routes;
+mod sysctls;
 mod tables;
 
-pub use ports::{ephemeral_ports, reserved_ports};
-pub use tables::{Monitor, RouteLookup, Tables, route_request};
+pub use monitor::{Change, Monitor};
+pub use routes::Router;
+pub use sysctls::{ephemeral_ports, reserved_ports, sysctl};
+pub use tables::{PolicyRules, Tables};

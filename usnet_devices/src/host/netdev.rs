@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use netlink_packet_core::NLM_F_CREATE;
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{
-    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoVlan, LinkAttribute, LinkFlags,
-    LinkInfo, LinkLayerType, LinkMessage,
+    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoMacVlan, InfoVlan, LinkAttribute,
+    LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp, MacVlanMode,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use usnet_packet::host::Interface;
@@ -32,8 +32,18 @@ pub(crate) struct Netdev {
     pub(crate) kind: Option<String>,
     /// The index of the interface that it is stacked on, if that is in the same namespace.
     pub(crate) parent: Option<u32>,
+    /// Whether it is an ipvlan. It then exchanges frames with the others on its parent, such as
+    /// containers', and those frames pass none of the parent's hooks.
+    pub(crate) has_siblings: bool,
+    /// Whether it is a macvlan in bridge mode. Its frames for the others on its parent arrive on that
+    /// parent, as if from the wire.
+    pub(crate) is_bridging_macvlan: bool,
     /// The VLAN, if this is a VLAN device.
     pub(crate) vlan: Option<Vlan>,
+    /// IPv6's MTU and hop limit, which router advertisements can change.
+    pub(crate) ipv6: Option<(usize, u8)>,
+    /// The id of the XDP program in its driver.
+    pub(crate) xdp_program: Option<u32>,
 }
 
 fn not_found() -> io::Error {
@@ -46,6 +56,17 @@ pub(crate) fn message(index: u32) -> LinkMessage {
     let mut message = LinkMessage::default();
     message.header.index = index;
     message
+}
+
+fn ipv6_settings(families: &[AfSpecUnspec]) -> Option<(usize, u8)> {
+    let mut attributes = families.iter().flat_map(|family| match family {
+        AfSpecUnspec::Inet6(attributes) => &attributes[..],
+        _ => &[],
+    });
+    attributes.find_map(|attribute| match attribute {
+        AfSpecInet6::DevConf(it) => Some((it.mtu6 as usize, it.hoplimit as u8)),
+        _ => None,
+    })
 }
 
 fn vlan(attributes: &[InfoVlan]) -> Vlan {
@@ -91,6 +112,32 @@ impl Netdev {
         Ok(netdevs)
     }
 
+    /// The devices that get its frames first: the ports of a bridge or bond, the parent of a VLAN
+    /// or macvlan, and so on down.
+    pub(crate) fn lower(&self, netlink: &mut Netlink) -> io::Result<Vec<Self>> {
+        let (mut others, mut found) = (Self::all(netlink)?, vec![self.clone()]);
+        for position in 0.. {
+            let Some(upper) = found.get(position).cloned() else {
+                break;
+            };
+            let is_stacked = upper.vlan.is_some() || upper.stacked_on().is_some();
+            found.extend(others.extract_if(.., |it| {
+                it.master == Some(upper.index) || (is_stacked && upper.parent == Some(it.index))
+            }));
+        }
+        Ok(found.split_off(1))
+    }
+
+    pub(crate) fn is_vrf(&self) -> bool {
+        self.kind.as_deref() == Some("vrf")
+    }
+
+    /// For a macvlan or ipvlan: the index of the interface below it, and its own Ethernet address.
+    pub(crate) fn stacked_on(&self) -> Option<(u32, Mac)> {
+        let shares_link = matches!(self.kind.as_deref(), Some("macvlan" | "ipvlan"));
+        self.parent.zip(self.mac).filter(|_| shares_link)
+    }
+
     fn parse(answer: RouteNetlinkMessage) -> Option<Self> {
         let RouteNetlinkMessage::NewLink(message) = answer else {
             return None;
@@ -111,12 +158,24 @@ impl Netdev {
                 LinkAttribute::Carrier(carrier) => netdev.has_carrier = carrier != 0,
                 LinkAttribute::Controller(master) => netdev.master = Some(master),
                 LinkAttribute::Mtu(mtu) => netdev.mtu = mtu as usize,
+                LinkAttribute::Xdp(details) => {
+                    netdev.xdp_program = details.iter().find_map(|detail| match detail {
+                        LinkXdp::DrvProgId(id) => Some(*id),
+                        _ => None,
+                    })
+                }
+                LinkAttribute::AfSpecUnspec(families) => netdev.ipv6 = ipv6_settings(&families),
                 LinkAttribute::Link(parent) if has_local_parent => netdev.parent = Some(parent),
                 LinkAttribute::LinkInfo(details) => {
                     for detail in details {
                         match detail {
                             LinkInfo::Kind(kind) => netdev.kind = Some(kind.to_string()),
                             LinkInfo::Data(InfoData::Vlan(data)) => netdev.vlan = Some(vlan(&data)),
+                            LinkInfo::Data(InfoData::IpVlan(_)) => netdev.has_siblings = true,
+                            LinkInfo::Data(InfoData::MacVlan(data)) => {
+                                netdev.is_bridging_macvlan =
+                                    data.contains(&InfoMacVlan::Mode(MacVlanMode::Bridge))
+                            }
                             _ => {}
                         }
                     }

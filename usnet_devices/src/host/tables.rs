@@ -1,37 +1,30 @@
-//! The kernel's addresses, routes and static neighbours, and notifications of their changes.
+//! What has to be read from the kernel's tables as a whole: the host's addresses, the kinds of its
+//! policy rules, and its default route.
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::net::IpAddr;
 
 use netlink_packet_route::AddressFamily;
-use netlink_packet_route::RouteNetlinkMessage::{self, GetNeighbour, NewNeighbour};
+use netlink_packet_route::RouteNetlinkMessage::{GetRoute, GetRule, NewRoute, NewRule};
 use netlink_packet_route::address::AddressAttribute;
-use netlink_packet_route::neighbour::NeighbourState::Permanent;
-use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage};
-use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType, RouteVia,
-};
-use nix::errno::Errno;
-use usnet_packet::host::{Addresses, Route, StaticNeighbour};
+use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteType};
+use netlink_packet_route::rule::{RuleAttribute, RuleFlags, RuleMessage};
+use usnet_packet::host::Addresses;
 use usnet_packet::{Cidr, is_peer};
-use usnet_sys::netlink::{NETLINK_ROUTE, Netlink};
+use usnet_sys::netlink::Netlink;
 
-use super::dump;
+use super::{dump, routes, sysctl};
 
-/// How the kernel would reach one address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RouteLookup {
-    /// The address is this host's own.
-    Local,
-    /// Through the interface with this index, from `source`. `broadcast` marks a broadcast route.
-    #[allow(missing_docs, reason = "the names are plain")]
-    Out {
-        interface: u32,
-        source: IpAddr,
-        broadcast: bool,
-    },
+const FAMILIES: [AddressFamily; 2] = [AddressFamily::Inet, AddressFamily::Inet6];
+
+/// What the host's policy rules (`ip rule`) select by, beyond addresses and interfaces.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PolicyRules {
+    /// Whether a rule selects a protocol or a port.
+    pub by_transport: bool,
+    /// A firewall mark that a rule selects, if there is one.
+    pub by_mark: Option<u32>,
 }
 
 /// Reads the tables of the network namespace that it was opened in.
@@ -41,10 +34,10 @@ pub struct Tables(Netlink);
 impl Tables {
     /// Opens a netlink socket.
     pub fn open() -> io::Result<Self> {
-        Netlink::route().map(Self)
+        Netlink::route_with_filters().map(Self)
     }
 
-    /// The addresses on all interfaces.
+    /// The addresses on all interfaces, and those of the `local` routes in the local table.
     pub fn addresses(&mut self) -> io::Result<Addresses> {
         let (mut own, mut broadcast) = (BTreeSet::new(), BTreeSet::new());
         for message in dump::addresses(&mut self.0)? {
@@ -61,7 +54,7 @@ impl Tables {
             let Some(ours) = ours.filter(|&address| is_peer(address)) else {
                 continue;
             };
-            own.insert(ours);
+            own.insert((ours, message.header.index));
             // A subnet of two addresses has no broadcast (RFC 3021).
             if let bits @ ..31 = message.header.prefix_len
                 && let IpAddr::V4(last) = Cidr::new(ours, bits).broadcast()
@@ -69,197 +62,106 @@ impl Tables {
                 broadcast.insert(last);
             }
         }
-        broadcast.retain(|&address| !own.contains(&address.into()));
+        let (assigned, mut ranges) = (BTreeSet::from_iter(own.iter().map(|it| it.0)), Vec::new());
+        self.visit_routes(
+            libc::RT_TABLE_LOCAL,
+            RouteType::Local,
+            |range, _| match range.addr() {
+                address if !is_peer(address) => {}
+                _ if !range.is_single() => ranges.push(range),
+                address => own.extend((!assigned.contains(&address)).then_some((address, 0))),
+            },
+        )?;
+        broadcast.retain(|&address| !assigned.contains(&address.into()));
         Ok(Addresses {
             own: own.into_iter().collect(),
+            ranges,
             broadcast: broadcast.into_iter().collect(),
-            forwards_ipv6: std::fs::read("/proc/sys/net/ipv6/conf/all/forwarding")
-                .is_ok_and(|value| !value.starts_with(b"0")),
+            forwards_ipv6: sysctl("ipv6/conf/all/forwarding").is_some_and(|[on]: [u8; 1]| on != 0),
         })
     }
 
-    /// The unicast routes of the main table, one for each next hop.
-    pub fn routes(&mut self) -> io::Result<Vec<Route>> {
-        let mut routes = Vec::new();
-        for message in dump::routes(&mut self.0)? {
-            let header = &message.header;
-            let network = match header.address_family {
-                AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
-                AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
-                _ => continue,
-            };
-            let route = Route {
-                network,
-                prefix_len: header.destination_prefix_length,
-                interface: 0,
-                gateway: None,
-                metric: 0,
-            };
-            if (header.table, header.kind) == (RouteHeader::RT_TABLE_MAIN, RouteType::Unicast) {
-                collect_routes(route, &message.attributes, &mut routes);
-            }
-        }
-        Ok(routes)
-    }
-
-    /// The index of the interface of the best default route, IPv4's before IPv6's.
-    pub fn default_interface(&mut self) -> io::Result<u32> {
-        let routes = self.routes()?;
-        let defaults = routes.iter().filter(|route| route.prefix_len == 0);
-        let best = defaults.min_by_key(|route| (route.network, route.metric));
-        let why = "there is no default route; name an interface";
-        best.map(|route| route.interface)
-            .ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, why))
-    }
-
-    /// The permanent entries of the neighbour table.
-    pub fn static_neighbours(&mut self) -> io::Result<Vec<StaticNeighbour>> {
-        let answers = dump::permanent_neighbours(&mut self.0)?;
-        Ok(answers.into_iter().filter_map(static_neighbour).collect())
-    }
-
-    /// Asks the kernel for its route to `destination`, as `ip route get` does. A nonzero `scope` is
-    /// the interface to use. Without a route, it fails as `connect` would.
-    pub fn route_to(
+    /// Visits the routes of one type in one table, or with 0 in all, without holding them in memory.
+    fn visit_routes(
         &mut self,
-        destination: IpAddr,
-        scope: u32,
-        from: Option<IpAddr>,
-    ) -> io::Result<RouteLookup> {
-        let request = RouteNetlinkMessage::GetRoute(route_request(destination, scope, from));
-        let answer = self.0.request(request, 0)?.pop();
-        let Some(RouteNetlinkMessage::NewRoute(route)) = answer else {
-            return Err(Errno::ENETUNREACH.into());
+        table: u8,
+        kind: RouteType,
+        mut visit: impl FnMut(Cidr, &RouteMessage),
+    ) -> io::Result<()> {
+        for family in FAMILIES {
+            let mut request = RouteMessage::default();
+            let header = &mut request.header;
+            (header.address_family, header.table, header.kind) = (family, table, kind);
+            let outcome = self.0.dump_each(GetRoute(request), |entry| {
+                if let NewRoute(route) = entry
+                    && let Some(range) = routes::destinations(&route)
+                {
+                    visit(range, &route);
+                }
+            });
+            match outcome {
+                // A table exists only once it has had a route.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                outcome => outcome?,
+            }
+        }
+        Ok(())
+    }
+
+    /// The index of the interface of the main table's best default route, IPv4's before IPv6's.
+    pub fn default_interface(&mut self) -> io::Result<u32> {
+        let mut defaults = BTreeSet::new();
+        self.visit_routes(libc::RT_TABLE_MAIN, RouteType::Unicast, |range, route| {
+            let (mut metric, mut interface) = (0, None);
+            for attribute in route.attributes.iter().filter(|_| range.prefix_len() == 0) {
+                match attribute {
+                    RouteAttribute::Priority(priority) => metric = *priority,
+                    RouteAttribute::Oif(index) => interface = Some(*index),
+                    RouteAttribute::MultiPath(hops) => {
+                        interface = hops.first().map(|hop| hop.interface_index)
+                    }
+                    _ => {}
+                }
+            }
+            defaults.extend(interface.map(|interface| (range, metric, interface)));
+        })?;
+        let why = "the main table has no default route; name an interface";
+        let best = defaults.first().map(|&(_, _, interface)| interface);
+        best.ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, why))
+    }
+
+    /// The destinations of one route that adds a header, such as MPLS. It reads every routing table.
+    pub fn encapsulating_route(&mut self) -> io::Result<Option<Cidr>> {
+        let mut found = None;
+        self.visit_routes(libc::RT_TABLE_UNSPEC, RouteType::Unicast, |range, route| {
+            found = found.or(routes::encapsulates(route).then_some(range));
+        })?;
+        Ok(found)
+    }
+
+    /// Summarises the rules of both IP versions.
+    pub fn policy_rules(&mut self) -> io::Result<PolicyRules> {
+        let mut summary = PolicyRules::default();
+        let mut visit = |rule: RuleMessage| {
+            let is_inverted = rule.header.flags.contains(RuleFlags::Invert);
+            for attribute in rule.attributes {
+                match attribute {
+                    RuleAttribute::IpProtocol(_)
+                    | RuleAttribute::SourcePortRange(_)
+                    | RuleAttribute::DestinationPortRange(_) => summary.by_transport = true,
+                    RuleAttribute::FwMark(mark @ 1..) if !is_inverted => {
+                        summary.by_mark = Some(mark)
+                    }
+                    _ => {}
+                }
+            }
         };
-        let broadcast = match route.header.kind {
-            RouteType::Unicast | RouteType::Multicast => false,
-            RouteType::Broadcast => true,
-            _ => return Ok(RouteLookup::Local),
-        };
-        let (mut interface, mut source) = (None, None);
-        for attribute in &route.attributes {
-            match attribute {
-                RouteAttribute::Oif(index) => interface = Some(*index),
-                RouteAttribute::PrefSource(address) => source = ip_address(address),
-                _ => {}
+        let request = GetRule(RuleMessage::default());
+        self.0.dump_each(request, |entry| {
+            if let NewRule(rule) = entry {
+                visit(rule);
             }
-        }
-        let (interface, source) = interface.zip(from.or(source)).ok_or(Errno::EADDRNOTAVAIL)?;
-        Ok(RouteLookup::Out {
-            interface,
-            source,
-            broadcast,
-        })
-    }
-}
-
-/// The `RTM_GETROUTE` request for `destination`. A nonzero `scope` is the interface to use.
-pub fn route_request(destination: IpAddr, scope: u32, from: Option<IpAddr>) -> RouteMessage {
-    let mut request = RouteMessage::default();
-    let (family, bits) = match destination {
-        IpAddr::V4(_) => (AddressFamily::Inet, 32),
-        IpAddr::V6(_) => (AddressFamily::Inet6, 128),
-    };
-    request.header.address_family = family;
-    request.header.destination_prefix_length = bits;
-    let attributes = &mut request.attributes;
-    if let Some(from) = from {
-        request.header.source_prefix_length = bits;
-        attributes.push(RouteAttribute::Source(from.into()));
-    }
-    attributes.push(RouteAttribute::Destination(destination.into()));
-    attributes.extend((scope != 0).then_some(RouteAttribute::Oif(scope)));
-    request
-}
-
-fn ip_address(address: &RouteAddress) -> Option<IpAddr> {
-    match *address {
-        RouteAddress::Inet(address) => Some(address.into()),
-        RouteAddress::Inet6(address) => Some(address.into()),
-        _ => None,
-    }
-}
-
-fn collect_routes(mut route: Route, attributes: &[RouteAttribute], routes: &mut Vec<Route>) {
-    let mut hops = &[][..];
-    for attribute in attributes {
-        match attribute {
-            RouteAttribute::Destination(to) => {
-                route.network = ip_address(to).unwrap_or(route.network)
-            }
-            RouteAttribute::Oif(index) => route.interface = *index,
-            RouteAttribute::Gateway(gateway) => route.gateway = ip_address(gateway),
-            RouteAttribute::Via(RouteVia::Inet6(via)) => route.gateway = Some((*via).into()),
-            RouteAttribute::Priority(metric) => route.metric = *metric,
-            RouteAttribute::MultiPath(multipath) => hops = multipath,
-            _ => {}
-        }
-    }
-    if hops.is_empty() {
-        routes.push(route);
-    }
-    for hop in hops {
-        route.interface = hop.interface_index;
-        collect_routes(route, &hop.attributes, routes);
-    }
-}
-
-fn static_neighbour(message: NeighbourMessage) -> Option<StaticNeighbour> {
-    use NeighbourAttribute::{Destination, LinkLayerAddress};
-    let (mut address, mut mac) = (None, None);
-    for attribute in message.attributes {
-        match attribute {
-            Destination(NeighbourAddress::Inet(ip)) => address = Some(ip.into()),
-            Destination(NeighbourAddress::Inet6(ip)) => address = Some(ip.into()),
-            LinkLayerAddress(bytes) => mac = bytes.try_into().ok(),
-            _ => {}
-        }
-    }
-    Some(StaticNeighbour {
-        interface: message.header.ifindex,
-        address: address?,
-        mac: mac?,
-    })
-}
-
-/// Becomes readable when something that [`Tables`] reports may have changed.
-#[derive(Debug)]
-pub struct Monitor(Netlink);
-
-impl Monitor {
-    /// Subscribes to changes. Call it before reading the tables, so that no change is missed.
-    pub fn subscribe() -> io::Result<Self> {
-        Self::with(0)
-    }
-
-    /// As [`Self::subscribe`], and to changes of tc filters and of IPv6's forwarding too.
-    pub fn subscribe_with_tc() -> io::Result<Self> {
-        Self::with(libc::RTMGRP_TC | 1 << (libc::RTNLGRP_IPV6_NETCONF - 1))
-    }
-
-    fn with(extra_groups: i32) -> io::Result<Self> {
-        // Links are included because a link that goes down loses its IPv4 routes without a
-        // notification for them.
-        let addresses = libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
-        let routes = libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE;
-        let groups = libc::RTMGRP_LINK | libc::RTMGRP_NEIGH | addresses | routes | extra_groups;
-        Netlink::subscribe(NETLINK_ROUTE, groups as u32).map(Self)
-    }
-
-    /// Reads all notifications, and says whether the tables should be read again.
-    pub fn take(&mut self) -> bool {
-        self.0.drain_notifications(|message| {
-            let is_neighbour = matches!(message.kind(), libc::RTM_NEWNEIGH | libc::RTM_GETNEIGH);
-            match is_neighbour.then(|| message.parse()).flatten() {
-                Some(NewNeighbour(it) | GetNeighbour(it)) => it.header.state == Permanent,
-                _ => true,
-            }
-        })
-    }
-}
-
-impl AsFd for Monitor {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        })?;
+        Ok(summary)
     }
 }

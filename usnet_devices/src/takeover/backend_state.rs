@@ -10,8 +10,8 @@ use usnet_sys::netlink::tc::{self, Direction, Hook};
 use usnet_sys::socket::QueueShare;
 use usnet_sys::{Context, retry_while_busy};
 
-use super::nic_lock::NicLock;
-use super::programs::Sinks;
+use super::nic_lock::{DIRECTIONS, NicLock};
+use super::programs::HookMaps;
 use super::xdp_redirect::XdpRedirect;
 use super::{migration, programs};
 use crate::backend::macvtap::Macvtap;
@@ -50,13 +50,13 @@ impl BackendState {
         backend: Backend,
         lock: &mut NicLock,
         nic: &Netdev,
-        sinks: &Sinks,
+        maps: &HookMaps,
         workers: u32,
     ) -> Prepared {
         match backend {
             Backend::Packet => self.prepare_packet(lock, nic, workers),
             Backend::Xdp { zero_copy } => self.prepare_xdp(lock, nic, zero_copy),
-            Backend::Macvtap => self.prepare_macvtap(lock, nic, sinks),
+            Backend::Macvtap => self.prepare_macvtap(lock, nic, maps),
             Backend::Netmap { zero_copy } => self.prepare_netmap(lock, nic, zero_copy),
         }
     }
@@ -83,7 +83,7 @@ impl BackendState {
         // Keep an attached program, because many drivers reset the NIC when one is attached.
         let mut redirect = match mem::take(self) {
             Self::Xdp(redirect) => redirect,
-            _ => XdpRedirect::attach(nic)?,
+            _ => XdpRedirect::attach(lock)?,
         };
         redirect.reset(zero_copy);
         let (queues, mut descriptors) = redirect.add_queues(nic)?.ok_or(ErrorKind::NotFound)?;
@@ -92,7 +92,7 @@ impl BackendState {
         Ok((BackendDetails::Xdp(queues), descriptors))
     }
 
-    fn prepare_macvtap(&mut self, lock: &mut NicLock, nic: &Netdev, sinks: &Sinks) -> Prepared {
+    fn prepare_macvtap(&mut self, lock: &mut NicLock, nic: &Netdev, maps: &HookMaps) -> Prepared {
         refuse_vlans(lock, nic)?;
         lock.disable_offloads(nic, Offloads::Gro)?;
         // Setting the TAP's Ethernet address again would flush the neighbours moved to it.
@@ -104,7 +104,9 @@ impl BackendState {
             tap.bring_up(netlink, LinkFlags::empty())
                 .context("bringing the TAP up")?;
         }
-        hook_tap(lock, &programs::take_probes(sinks).context("loading BPF")?)?;
+        for direction in DIRECTIONS {
+            hook_tap(lock, direction, programs::beside_addresses(maps, direction))?;
+        }
         let (macvtap, device) = match mem::take(self) {
             Self::Macvtap(macvtap, device) => (macvtap, device),
             _ => Macvtap::create(nic, None).context("creating a macvtap")?,
@@ -123,6 +125,7 @@ impl BackendState {
         refuse_vlans(lock, nic)?;
         lock.disable_offloads(nic, Offloads::All)?;
         lock.save_qdisc()?;
+        redirect_from_tap(lock, programs::route_only())?;
         let open = |kind, spares| {
             retry_while_busy(|| Registration::open(&nic.name, kind, spares, false))
                 .context("opening it in netmap")
@@ -134,7 +137,7 @@ impl BackendState {
         };
         Ok((
             BackendDetails::Netmap { nic, host },
-            vec![nic_device, host_device],
+            vec![lock.device.try_clone()?, nic_device, host_device],
         ))
     }
 }
@@ -148,17 +151,20 @@ pub(super) fn refuse_vlans(lock: &mut NicLock, nic: &Netdev) -> io::Result<()> {
     Ok(())
 }
 
-/// Puts a program on the TAP's ingress.
-fn hook_tap(lock: &mut NicLock, program: &OwnedFd) -> io::Result<()> {
+fn hook_tap(lock: &mut NicLock, at: Direction, program: io::Result<OwnedFd>) -> io::Result<()> {
     let (netlink, tap) = (&mut lock.netlink, lock.tap.index);
     tc::ensure_qdisc(netlink, tap)?;
-    tc::set_filter(netlink, Hook(tap, Direction::Ingress), program)
+    tc::set_filter(netlink, Hook(tap, at), &program.context("loading BPF")?)
 }
 
 /// Makes the frames that are written to the TAP arrive on the NIC.
 fn reinject_from_tap(lock: &mut NicLock) -> io::Result<()> {
-    let program = programs::reinject(lock.nic).context("loading BPF")?;
-    hook_tap(lock, &program)?;
+    redirect_from_tap(lock, programs::reinject(lock.nic))
+}
+
+/// Brings up a TAP whose `program` takes all that is written to it.
+fn redirect_from_tap(lock: &mut NicLock, program: io::Result<OwnedFd>) -> io::Result<()> {
+    hook_tap(lock, Direction::Ingress, program)?;
     // With no address and no ARP, the kernel sends nothing of its own on the TAP.
     let result = lock.tap.bring_up(&mut lock.netlink, LinkFlags::Noarp);
     result.context("bringing the TAP up")

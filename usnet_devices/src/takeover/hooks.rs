@@ -35,8 +35,6 @@ pub struct HookOrder {
     pub is_first: bool,
     /// Whether another program has a hook on the ingress.
     pub others_on_ingress: bool,
-    /// Whether another program has a hook on the egress.
-    pub others_on_egress: bool,
 }
 
 /// The gates on one NIC. Dropping this switches them to their fallback.
@@ -132,6 +130,5 @@ pub(super) fn order(lock: &mut NicLock) -> io::Result<HookOrder> {
     Ok(HookOrder {
         is_first,
         others_on_ingress: has_others[Direction::Ingress as usize],
-        others_on_egress: has_others[Direction::Egress as usize],
     })
 }

@@ -10,10 +10,12 @@
 
 mod backend_state;
 mod hooks;
+mod lower;
 mod migration;
 mod nic_lock;
 mod programs;
 mod report;
+mod xdp_program;
 mod xdp_redirect;
 
 use std::io::{self, ErrorKind};
@@ -22,19 +24,20 @@ use std::os::fd::OwnedFd;
 
 use netlink_packet_route::link::LinkAttribute;
 use usnet_packet::Vlan;
-use usnet_packet::host::Interface;
+use usnet_packet::host::{Interface, StackedDevice};
 use usnet_sys::Context;
 use usnet_sys::ethtool::{self, Offloads};
 use usnet_sys::netlink::Netlink;
 
 use crate::backend::netmap::{PortKind, Registration};
 use crate::backend::{Backend, Handover, XdpQueues};
+use crate::host::limitations::refusal;
 use crate::host::netdev::Netdev;
 use backend_state::{BackendState, refuse_vlans};
 use hooks::Hooks;
 pub use hooks::{Fallback, HookOrder};
 use nic_lock::NicLock;
-use programs::{HookAction, Shield, Sinks};
+use programs::{Classes, HookAction, HookMaps, Shield, Sinks};
 pub use programs::{OpenPorts, RuleSet};
 pub use report::{Guarded, NicReport, NicState, check_support, guarded_interfaces};
 
@@ -54,11 +57,10 @@ pub enum Health {
 /// Dropping it leaves the NIC to its [`Fallback`] if it was [activated](Self::activate), and
 /// otherwise restores the NIC. On netmap, the queues must be closed first.
 pub struct Takeover {
-    // The fields drop in this order. The XDP program must go before the lock restores the
-    // offloads, because veth ties its offloads to having such a program.
+    // The fields drop in this order, so the backend is gone before the lock restores the NIC.
     hooks: Hooks,
     backend: BackendState,
-    sinks: Sinks,
+    maps: HookMaps,
     fallback: Fallback,
     shield: Option<Shield>,
     lock: NicLock,
@@ -78,7 +80,10 @@ impl Takeover {
         Ok(Self {
             hooks: Hooks::default(),
             backend: BackendState::None,
-            sinks: Sinks::open().context("opening the sinks for firewall probes")?,
+            maps: HookMaps {
+                sinks: Sinks::open().context("opening the sinks for firewall probes")?,
+                classes: Classes::new().context("creating a BPF map")?,
+            },
             fallback: Fallback::Open,
             shield: None,
             is_guarded: lock.record().guarded,
@@ -136,14 +141,15 @@ impl Takeover {
         [self.nic.index, self.lock.tap.index]
     }
 
-    /// The kind of a virtual device, such as `veth`. `None` for a NIC with a hardware driver.
-    pub fn virtual_kind(&self) -> Option<&str> {
-        self.nic.kind.as_deref()
+    /// The NIC's own root qdisc, if netmap has put it out of use.
+    pub fn bypassed_qdisc(&self) -> Option<&str> {
+        let saved = self.lock.record().root_qdisc.as_deref();
+        saved.filter(|it| !it.is_empty())
     }
 
     /// How many receive queues the NIC has.
     pub fn queues(&self) -> io::Result<u32> {
-        Ok(ethtool::queues(&self.nic.name)?.0)
+        ethtool::receive_queues(&self.nic.name)
     }
 
     /// The interface as endpoints see it. Its index is the one that the kernel's routes use, which
@@ -164,6 +170,21 @@ impl Takeover {
         let netdevs = self.nic.vlans(&mut self.lock.netlink)?;
         let describe = |netdev: &Netdev| netdev.vlan.zip(netdev.interface().ok());
         Ok(netdevs.iter().filter_map(describe).collect())
+    }
+
+    /// The macvlans and ipvlans on the interfaces with these indexes.
+    pub fn stacked_devices(&mut self, parents: &[u32]) -> io::Result<Vec<StackedDevice>> {
+        let describe = |netdev: Netdev| {
+            let (parent, _) = netdev.stacked_on().filter(|it| parents.contains(&it.0))?;
+            let interface = netdev.interface().ok()?;
+            Some(StackedDevice {
+                parent,
+                interface,
+                has_siblings: netdev.has_siblings,
+            })
+        };
+        let all = Netdev::all(&mut self.lock.netlink)?;
+        Ok(all.into_iter().filter_map(describe).collect())
     }
 
     /// Whether our hooks run first; if not, call [`Self::activate`] again. The kernel announces no
@@ -199,6 +220,9 @@ impl Takeover {
     }
 
     fn try_prepare(&mut self, backend: Backend) -> io::Result<(Handover, Vec<OwnedFd>)> {
+        if let Some(why) = refusal(&mut self.lock.netlink, &self.nic)? {
+            return Err(io::Error::new(ErrorKind::Unsupported, why));
+        }
         // If the backend is unchanged, reuse its set-up. Only netmap must be opened again.
         match backend {
             _ if !self.is_guarded => {}
@@ -212,8 +236,7 @@ impl Takeover {
             // Install hooks that do nothing, to find out now if another filter is in their way.
             (self.hooks).install(lock, HookAction::Pass, HookAction::Pass)?;
         }
-        let (details, descriptors) =
-            state.prepare(backend, lock, nic, &self.sinks, self.workers)?;
+        let (details, descriptors) = state.prepare(backend, lock, nic, &self.maps, self.workers)?;
         let handover = Handover {
             interface: self.interface()?,
             backend,
@@ -242,11 +265,13 @@ impl Takeover {
         };
         let (now, afterwards) = match self.backend {
             BackendState::Packet | BackendState::Xdp(_) => {
-                (HookAction::Divert(lock.tap.index, &self.sinks), fallback)
+                (HookAction::Divert(lock.tap.index, &self.maps), fallback)
             }
             // After a crash the addresses stay on the TAP, so the NIC is of no use to the kernel.
-            BackendState::Macvtap(..) => (HookAction::BesideMacvtap, HookAction::DropAll),
-            BackendState::Netmap { .. } => (HookAction::BesideNetmap(&self.sinks), fallback),
+            BackendState::Macvtap(..) => {
+                (HookAction::BesideMacvtap(&self.maps), HookAction::DropAll)
+            }
+            BackendState::Netmap { .. } => (HookAction::BesideNetmap(&self.maps), fallback),
             BackendState::None => return Err(io::Error::other("no backend is prepared")),
         };
         self.hooks.install(lock, now, afterwards)?;
@@ -324,6 +349,7 @@ impl Takeover {
                 tap.set(netlink, LinkAttribute::Address(mac.into()))?;
             }
         }
+        self.lock.disable_lower_merging(&self.nic)?;
         Ok(Health::Good)
     }
 

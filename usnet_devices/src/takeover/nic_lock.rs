@@ -8,19 +8,20 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::mem;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use netlink_packet_route::link::LinkAttribute;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tracing::{error, info, warn};
-use usnet_sys::bpf::tcx;
+use usnet_sys::bpf::{self, tcx};
 use usnet_sys::ethtool::Offloads;
 use usnet_sys::netlink::tc::{self, Direction, Hook};
 use usnet_sys::netlink::{Netlink, qdisc};
 use usnet_sys::{Context, ethtool, retry_while_busy, tap};
 
-use super::migration;
+use super::lower::{self, Merging};
+use super::{migration, xdp_program};
 use crate::host::netdev::Netdev;
 
 /// Egress is hooked first, so that the switch has seen a flow's outgoing packet before it gets the
@@ -34,6 +35,10 @@ pub(super) const DIRECTIONS: [Direction; 2] = [Direction::Egress, Direction::Ing
 pub(super) struct UndoRecord {
     /// The ethtool features that were requested before we turned some off.
     pub(super) offloads: Vec<u32>,
+    /// The devices below the NIC whose merging we have turned off.
+    lower: Vec<Merging>,
+    /// The ids of our XDP programs that may be attached.
+    xdp: Vec<u32>,
     /// Whether our tc filters may be installed.
     #[serde(rename = "hooks")]
     pub(super) tc_filters: bool,
@@ -60,10 +65,10 @@ impl UndoRecord {
         serde_json::from_str(&tap.alias).unwrap_or_default()
     }
 
-    /// An alias holds only 255 bytes, so fields that are false or null are left out.
+    /// An alias holds only 255 bytes, so fields that are false, null or empty are left out.
     fn to_alias(&self) -> serde_json::Result<String> {
         let mut fields: BTreeMap<String, Value> = serde_json::from_value(json!(self))?;
-        fields.retain(|_, value| !matches!(value, Value::Null | Value::Bool(false)));
+        fields.retain(|_, value| ![json!(null), json!(false), json!([])].contains(value));
         serde_json::to_string(&fields)
     }
 }
@@ -188,7 +193,46 @@ impl NicLock {
             let before = ethtool::requested(&nic.name).context("reading its offloads")?;
             self.update_record(|record| record.offloads = before)?;
         }
+        // First, since the kernel passes a change of LRO on to the devices below.
+        self.disable_lower_merging(nic)?;
         ethtool::disable(&nic.name, offloads).context("turning offloads off")
+    }
+
+    /// Turns merging off in the devices below the NIC, unless its own offloads are untouched.
+    pub(super) fn disable_lower_merging(&mut self, nic: &Netdev) -> io::Result<()> {
+        if self.record.offloads.is_empty() {
+            return Ok(());
+        }
+        let all = Netdev::all(&mut self.netlink)?;
+        let exists = |known: &Merging| all.iter().any(|it| it.index == known.index());
+        if !self.record.lower.iter().all(exists) {
+            self.update_record(|record| record.lower.retain(exists))?;
+        }
+        for (merging, name) in Merging::find(&mut self.netlink, nic)? {
+            let known = &self.record.lower;
+            if known.iter().all(|it| it.index() != merging.index()) {
+                if known.len() == lower::MAX_DEVICES {
+                    let fix = format!("ethtool -K {name} gro off lro off rx-gro-hw off");
+                    warn!("{name} merges TCP segments before the switch gets them; run `{fix}`");
+                    continue;
+                }
+                self.update_record(|record| record.lower.push(merging))?;
+            }
+            let turned_off = ethtool::set(&name, &ethtool::MERGING, false);
+            turned_off.context(format_args!("turning {name}'s offloads off"))?;
+        }
+        Ok(())
+    }
+
+    /// Attaches an XDP program, in place of any that an earlier owner has left.
+    pub(super) fn attach_xdp(&mut self, program: BorrowedFd<'_>) -> io::Result<()> {
+        let (id, nic) = (bpf::program_id(program)?, self.nic);
+        let nic = Netdev::by_index(&mut self.netlink, nic)?;
+        self.update_record(|record| {
+            record.xdp.retain(|&old| Some(old) == nic.xdp_program);
+            record.xdp.push(id);
+        })?;
+        xdp_program::attach(&mut self.netlink, &nic, program, &self.record.xdp)
     }
 
     /// Saves the NIC's qdiscs for [`Self::restore_qdisc`].
@@ -218,25 +262,34 @@ impl NicLock {
         Ok(())
     }
 
-    /// Restores the NIC's addresses, qdisc and offloads. The hooks stay.
+    /// Restores the NIC's XDP program, addresses, qdisc and offloads. The hooks stay.
     fn restore(&mut self, nic: &Netdev) -> io::Result<()> {
+        // Before the offloads, which veth ties to having such a program.
+        xdp_program::detach(&mut self.netlink, nic.index, &self.record.xdp)?;
         if self.record.moved_addresses {
             migration::migrate(&mut self.netlink, &self.tap, nic)?;
         }
         self.restore_qdisc().context("restoring the qdisc")?;
-        match &self.record.offloads[..] {
-            [] => Ok(()),
-            offloads => ethtool::restore(&nic.name, offloads).context("restoring offloads"),
+        if !self.record.offloads.is_empty() {
+            ethtool::restore(&nic.name, &self.record.offloads).context("restoring offloads")?;
         }
+        Ok(())
+    }
+
+    /// The devices below the NIC may outlive it.
+    fn restore_lower(&mut self) -> io::Result<()> {
+        let mut devices = self.record.lower.iter();
+        (devices.try_for_each(|it| it.restore(&mut self.netlink))).context("restoring offloads")
     }
 
     /// Undoes one backend's changes to the NIC and the TAP. The NIC's hooks stay.
     pub(super) fn undo_backend(&mut self, nic: &Netdev) -> io::Result<()> {
         self.restore(nic)?;
+        self.restore_lower()?;
         tc::remove_qdisc(&mut self.netlink, self.tap.index)?;
         self.tap.take_down(&mut self.netlink)?;
         self.update_record(|record| {
-            (record.offloads, record.backend) = Default::default();
+            (record.offloads, record.lower, record.xdp, record.backend) = Default::default();
             (record.root_qdisc, record.moved_addresses) = (None, false);
         })
     }
@@ -262,6 +315,7 @@ impl NicLock {
             self.remove_hooks().context("removing hooks")?;
             self.restore(&nic)?;
         }
+        self.restore_lower()?;
         self.record = UndoRecord::default();
         if self.has_lost_tap() {
             return Ok(());

@@ -10,9 +10,11 @@ use usnet_sys::netlink::tc::{self, Hook};
 use usnet_sys::socket::{packet, xdp};
 use usnet_sys::{Context, ethtool};
 
+use super::lower::Merging;
 use super::nic_lock::{NicLock, UndoRecord, find_tap};
 use super::programs::HookAction;
 use crate::backend::{Backend, netmap};
+use crate::host::limitations::refusal;
 use crate::host::netdev::Netdev;
 
 /// Checks that the kernel and our privileges allow this backend. The error says what is missing.
@@ -96,11 +98,12 @@ pub struct NicReport {
     pub is_up: bool,
     pub has_carrier: bool,
     pub mtu: usize,
-    /// The bridge or bond that it is part of.
-    pub master: Option<String>,
+    /// Why usnetd would refuse it, such as that it is part of a bond.
+    pub refusal: Option<String>,
     /// The names of the VLAN devices on it.
     pub vlans: Vec<String>,
-    pub gro: bool,
+    /// The names of those devices, among it and the ones below it, that merge TCP segments.
+    pub merging: Vec<String>,
     /// What would prevent our tc filters from being added, if anything.
     pub obstacle: Option<&'static str>,
 }
@@ -111,15 +114,20 @@ impl NicReport {
         let netlink = &mut Netlink::route()?;
         let nic = Netdev::by_name(netlink, name)?;
         nic.interface()?;
-        let master = nic.master.map(|index| Netdev::by_index(netlink, index));
+        let merges = ethtool::are_on(name, ethtool::MERGING)?.contains(&true);
+        let lower = Merging::find(netlink, &nic)?.into_iter().map(|it| it.1);
         Ok(Self {
             state: NicState::of(netlink, nic.index),
             vlans: Vec::from_iter(nic.vlans(netlink)?.into_iter().map(|netdev| netdev.name)),
             is_up: nic.is_up,
             has_carrier: nic.has_carrier,
             mtu: nic.mtu,
-            master: master.transpose()?.map(|master| master.name),
-            gro: ethtool::gro(name)?,
+            refusal: refusal(netlink, &nic)?,
+            merging: merges
+                .then(|| name.into())
+                .into_iter()
+                .chain(lower)
+                .collect(),
             obstacle: match tcx::programs(Hook(nic.index, Ingress)) {
                 Ok(Some(_)) => None,
                 _ => tc::obstacle(netlink, nic.index)?,

@@ -3,9 +3,10 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 
-use usnet_sys::bpf::{self, Map, MapKind};
+use usnet_sys::bpf::{Map, MapKind};
 use usnet_sys::{Context, ethtool};
 
+use super::nic_lock::NicLock;
 use super::programs;
 use crate::backend::XdpQueues;
 use crate::host::netdev::Netdev;
@@ -15,9 +16,8 @@ const MAX_QUEUES: u32 = 250;
 
 pub(super) type NewQueues = (XdpQueues, Vec<OwnedFd>);
 
-/// An attached XDP program. Dropping it, or the end of the process, detaches the program.
+/// The map of an attached XDP program. Once its sockets are closed, the program passes every frame on.
 pub(super) struct XdpRedirect {
-    _link: OwnedFd,
     map: Map,
     zero_copy: bool,
     /// The number of queues whose sockets are in the map.
@@ -28,15 +28,12 @@ pub(super) struct XdpRedirect {
 
 impl XdpRedirect {
     /// Attaches the program, which passes every frame on until [`Self::activate`].
-    pub(super) fn attach(nic: &Netdev) -> io::Result<Self> {
+    pub(super) fn attach(lock: &mut NicLock) -> io::Result<Self> {
         let map =
             Map::of_descriptors(MapKind::XdpSockets, MAX_QUEUES).context("creating a BPF map")?;
         let program = programs::xdp(&map).context("loading BPF")?;
-        // Never generic XDP: it drops large segments, and would see the frames that we reinject.
-        let link =
-            bpf::attach_xdp(program.as_fd(), nic.index).context("attaching XDP in its driver")?;
+        (lock.attach_xdp(program.as_fd())).context("attaching XDP in its driver")?;
         Ok(Self {
-            _link: link,
             map,
             zero_copy: false,
             active: 0,
@@ -52,7 +49,7 @@ impl XdpRedirect {
     /// Prepares a socket for each receive queue that has none. Returns `None` if all have one.
     pub(super) fn add_queues(&mut self, nic: &Netdev) -> io::Result<Option<NewQueues>> {
         self.pending.clear();
-        let (receive_queues, transmit_queues) = ethtool::queues(&nic.name)?;
+        let receive_queues = ethtool::receive_queues(&nic.name)?;
         if receive_queues > MAX_QUEUES {
             let why = format!("it has more than {MAX_QUEUES} queues");
             return Err(io::Error::new(ErrorKind::Unsupported, why));
@@ -62,7 +59,7 @@ impl XdpRedirect {
         if count == 0 {
             return Ok(None);
         }
-        let (queues, descriptors) = XdpQueues::prepare(nic, new, transmit_queues, self.zero_copy)?;
+        let (queues, descriptors) = XdpQueues::prepare(nic, new, self.zero_copy)?;
         let sockets = descriptors[..count].iter().map(OwnedFd::try_clone);
         self.pending = sockets.collect::<io::Result<_>>()?;
         Ok(Some((queues, descriptors)))

@@ -140,7 +140,7 @@ fn prepare(frame: &mut Frame, link: Capabilities) -> Result<Option<Segmentation>
 }
 
 /// Completes a partial checksum. The caller has checked that its field lies within the frame.
-fn complete_checksum(frame: &mut Frame, location: TransportChecksum) {
+pub(super) fn complete_checksum(frame: &mut Frame, location: TransportChecksum) {
     let value = match !checksum::sum(&frame[location.start.into()..]) {
         // In UDP a zero means that there is no checksum (RFC 768).
         0 if location.field == TransportChecksum::UDP_FIELD => 0xffff,

@@ -4,7 +4,9 @@ pub(crate) mod fit;
 mod merge;
 pub(crate) mod reassembly;
 mod segmentation;
+mod tunnel;
 
 pub use fit::{Unfit, fit, partial_checksum, suits};
 pub use merge::{absorb_fin, merge};
 pub use segmentation::Segmentation;
+pub use tunnel::{TunnelSegmentation, complete_inner_checksum};

@@ -36,6 +36,17 @@ impl Segmentation {
             ethertype::IPV6 if network_len >= 40 => false,
             _ => return None,
         };
+        Self::within(frame, (network, ipv4), checksum, size)
+    }
+
+    /// As [`Self::of`], for the IP header at `network`, which must end by `checksum.start`.
+    pub(super) fn within(
+        frame: &[u8],
+        (network, ipv4): (usize, bool),
+        checksum: TransportChecksum,
+        size: usize,
+    ) -> Option<Self> {
+        let transport = usize::from(checksum.start);
         let transport_len = match checksum.field {
             TransportChecksum::TCP_FIELD => {
                 Some(usize::from(frame.get(transport + 12)? >> 4) * 4).filter(|&len| len >= 20)?

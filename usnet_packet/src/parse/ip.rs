@@ -160,6 +160,16 @@ impl Ip {
         frame[ETHERNET_HEADER_LEN + if self.source.is_ipv4() { 8 } else { 7 }]
     }
 
+    /// The traffic class, or IPv4's type of service. Its lowest two bits are the ECN field.
+    #[inline]
+    pub fn traffic_class(&self, frame: &[u8]) -> u8 {
+        let [first, second] = [0, 1].map(|index| frame[ETHERNET_HEADER_LEN + index]);
+        match self.source.is_ipv4() {
+            true => second,
+            false => first << 4 | second >> 4,
+        }
+    }
+
     /// Where the checksum lies, if this is TCP or UDP.
     #[inline]
     pub fn checksum_location(&self) -> Option<TransportChecksum> {

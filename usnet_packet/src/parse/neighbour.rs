@@ -31,6 +31,9 @@ pub struct Neighbour {
     pub address: IpAddr,
     /// The Ethernet address that the message gives for `address`.
     pub mac: Option<Mac>,
+    /// Whether that may replace a known one. Only an advertisement without the Override flag may not
+    /// (RFC 4861 §7.2.5).
+    pub overrides: bool,
 }
 
 /// The kinds of [`Neighbour`] message.
@@ -105,13 +108,21 @@ impl Neighbour {
             }
             _ => return Err(Malformed),
         };
-        Self::checked(kind, address, mac).map(Some)
+        Ok(Some(Self {
+            overrides: kind != NeighbourKind::Advertisement || fixed[4] & OVERRIDE != 0,
+            ..Self::checked(kind, address, mac)?
+        }))
     }
 
     fn checked(kind: NeighbourKind, address: IpAddr, mac: Option<Mac>) -> Result<Self, ParseError> {
         ensure(is_peer(address) || address.is_unspecified())?;
         ensure(mac != Some(EthernetAddress::BROADCAST.0))?;
-        Ok(Self { kind, address, mac })
+        Ok(Self {
+            kind,
+            address,
+            mac,
+            overrides: true,
+        })
     }
 }
 

@@ -4,6 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::{checksum, put_u16};
 
+/// The ECN field's bits in the traffic class (RFC 3168 §5).
+pub const ECN_MASK: u8 = 3;
+
 /// The unspecified address of the same IP version as `like`.
 #[inline]
 pub fn wildcard(like: IpAddr) -> IpAddr {

@@ -1,11 +1,13 @@
-//! Signals: frames about one TCP connection that only the switch and a stack exchange, in order with
-//! that connection's segments. `docs/reference/protocol.md` specifies them.
+//! Signals: frames that only the switch and a stack exchange. Those about a TCP connection stay in
+//! order with its segments. `docs/reference/protocol.md` specifies them.
+
+use std::net::IpAddr;
 
 use super::ethernet::{ETHERNET_HEADER_LEN, Mac};
 use crate::{Frame, Offload, Pool, Tuple};
 
-/// The destination of all signals, and of the segments that a stack returns to the switch. No
-/// network card has this address.
+/// The destination of all signals, of the segments that a stack returns to the switch, and of
+/// [the packets that the kernel is to send](via_device). No network card has this address.
 pub const SWITCH_MAC: Mac = [0; 6];
 /// IEEE 802's first EtherType for local experiments.
 const ETHERTYPE: [u8; 2] = [0x88, 0xb5];
@@ -20,6 +22,36 @@ pub enum Kind {
     /// The connection was never accepted, and moves to another stack that listens on its port. The
     /// payload is its state, which the switch does not read.
     Handover = 2,
+    /// To the switch: the kernel is to resolve a neighbour, or to check that it is still there.
+    Resolve = 3,
+}
+
+/// The source address of a frame for [`SWITCH_MAC`] whose packet the kernel is to send on the device
+/// with this index.
+pub fn via_device(device: u32) -> Mac {
+    let [a, b, c, d] = device.to_be_bytes();
+    [0, 0, a, b, c, d]
+}
+
+/// The inverse of [`via_device`].
+pub fn parse_via_device(source: Mac) -> Option<u32> {
+    let [0, 0, device @ ..] = source else {
+        return None;
+    };
+    Some(u32::from_be_bytes(device))
+}
+
+/// Builds a [`Kind::Resolve`].
+pub fn resolve((device, address): (u32, IpAddr), pool: &mut Pool) -> Frame {
+    let tuple = Tuple::new(crate::protocol::TCP, (address, 0), (address, 0));
+    build(Kind::Resolve, &tuple, &[&device.to_be_bytes()], pool)
+}
+
+/// The neighbour that a frame names, if it is a [`Kind::Resolve`].
+pub fn parse_resolve(frame: &[u8]) -> Option<(u32, IpAddr)> {
+    let (_, tuple) = parse(frame).filter(|it| it.0 == Kind::Resolve)?;
+    let &device = frame[HEADER_LEN..].first_chunk()?;
+    Some((u32::from_be_bytes(device), tuple.remote))
 }
 
 /// Builds a signal whose payload is the concatenation of `parts`.
@@ -35,7 +67,7 @@ pub fn parse(frame: &[u8]) -> Option<(Kind, Tuple)> {
         return None;
     }
     let (&[number, _], rest) = rest.split_first_chunk()?;
-    let mut kinds = [Kind::Taken, Kind::Handover].into_iter();
+    let mut kinds = [Kind::Taken, Kind::Handover, Kind::Resolve].into_iter();
     let kind = kinds.find(|&kind| kind as u8 == number)?;
     Some((kind, Tuple::from_tcp_bytes(rest.first_chunk()?)?))
 }

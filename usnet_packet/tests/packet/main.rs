@@ -3,6 +3,7 @@
 mod merge;
 mod offload;
 mod reassembly;
+mod tunnel;
 
 use proptest::prelude::*;
 use usnet_packet::*;
@@ -150,6 +151,7 @@ fn a_solicitation_speaks_for_its_sender() {
             kind: NeighbourKind::Solicitation(target.parse().unwrap()),
             address: source.parse().unwrap(),
             mac: Some(PEER_MAC),
+            overrides: true,
         });
         assert_eq!(
             Packet::parse(&solicit(source, target)).unwrap().content,

@@ -18,6 +18,8 @@ pub(crate) use device::{Device, DeviceKind, InterfaceName, random_mac};
 
 pub(crate) const VARIABLE: &str = "USNET_SOCKETS";
 const MAX_DEVICES: usize = 16;
+pub(crate) const MAX_BUFFER: usize = 1 << 28;
+pub(crate) const MAX_BACKLOG: usize = 65_535;
 const LINGER_SECONDS: usize = 30;
 const DEFAULT_DEVICE: &str = match cfg!(feature = "host") {
     true => "host",
@@ -34,6 +36,10 @@ pub(crate) struct Config {
     pub(crate) limits: Limits,
     /// Whether `USNET_SOCKETS_MEMORY` is set. If not, the RAM and the cgroup's limit decide.
     pub(crate) is_memory_set: bool,
+    /// Whether `SOCKET_BUFFER` is set. If not, `tcp_rmem` and `tcp_wmem` decide.
+    pub(crate) is_buffer_set: bool,
+    /// Whether `SOCKET_BACKLOG` is set. If not, `somaxconn` decides.
+    pub(crate) is_backlog_set: bool,
     /// How long a process exit waits for written data to be acknowledged.
     pub(crate) linger: Duration,
     /// Whether there is a background thread.
@@ -119,19 +125,23 @@ impl Config {
         let defaults = Limits::default();
         let linger = number("USNET_SOCKETS_LINGER", 0..=3600);
         let memory = number("USNET_SOCKETS_MEMORY", 1 << 20..=1 << 46)?;
+        let buffer = number("SOCKET_BUFFER", 1024..=MAX_BUFFER as i64)?;
+        let backlog = number("SOCKET_BACKLOG", 1..=MAX_BACKLOG as i64)?;
         Ok(Self {
             devices: parse_devices(value(VARIABLE).as_deref().unwrap_or(DEFAULT_DEVICE))
                 .map_err(|message| format!("{VARIABLE}: {message}"))?,
             origin: VARIABLE,
             control_socket: usnet_control::socket_path(),
             limits: Limits {
-                max_window: number("SOCKET_BUFFER", 1024..=1 << 28)?.unwrap_or(defaults.max_window),
+                max_window: buffer.unwrap_or(defaults.max_window),
                 memory: memory.unwrap_or(defaults.memory),
-                backlog: number("SOCKET_BACKLOG", 1..=16_384)?.unwrap_or(defaults.backlog),
+                backlog: backlog.unwrap_or(defaults.backlog),
                 mtu_reduction: number("REDUCE_MTU_BY", 0..=9000)?.unwrap_or(defaults.mtu_reduction),
                 ..defaults
             },
             is_memory_set: memory.is_some(),
+            is_buffer_set: buffer.is_some(),
+            is_backlog_set: backlog.is_some(),
             linger: Duration::from_secs(linger?.unwrap_or(LINGER_SECONDS) as u64),
             shards: number("USNET_SOCKETS_SHARDS", 1..=MAX_PAIRS as i64)?.unwrap_or(1),
             first_cpu: number("BG_THREAD_PIN_CPU_ID", -1024..=1023)?,

@@ -5,7 +5,8 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use nix::errno::Errno;
-use usnet_stack::ip::RouteQuery;
+use usnet_packet::host::RouteQuery;
+use usnet_stack::options::IpSettings;
 
 /// Whether the address is link-local or interface-local, and so needs an interface index.
 fn needs_scope(address: Ipv6Addr) -> bool {
@@ -60,15 +61,19 @@ pub(super) fn bound_addresses(
     Ok(addresses)
 }
 
-/// The query for a socket that may be bound to the address `local` and to a `device`.
+/// The query for a socket that may be bound to the address `local`.
 pub(super) fn route_query(
+    protocol: u8,
     local: Option<SocketAddr>,
     peer: SocketAddr,
-    device: Option<u32>,
+    settings: IpSettings,
 ) -> RouteQuery {
-    let interface = scope_of(peer).or(device).or(local.and_then(scope_of));
+    let interface = (scope_of(peer).or(settings.device)).or(local.and_then(scope_of));
+    let destination = peer.ip().to_canonical();
     RouteQuery {
-        destination: peer.ip().to_canonical(),
+        destination,
+        traffic_class: settings.routed_class(destination),
+        transport: (protocol, local.map_or(0, |it| it.port()), peer.port()),
         source: local.and_then(|local| specified(local.ip())),
         interface: interface.unwrap_or(0),
     }

@@ -14,8 +14,8 @@ pub(super) mod token {
     pub(crate) const WAKE: u64 = 1;
     /// A control connection to usnetd has closed, or has a message.
     pub(crate) const DAEMON: u64 = 2;
-    /// The kernel's addresses, routes or neighbours have changed.
-    pub(crate) const NETLINK: u64 = 3;
+    /// There is no routing thread, and its work is due.
+    pub(crate) const ROUTING: u64 = 3;
     /// A shadow socket's token is this plus its fd.
     pub(crate) const FIRST_SHADOW: u64 = 4;
 }

@@ -11,12 +11,13 @@ mod daemon;
 mod devices;
 mod event_loop;
 mod exit;
+mod host_settings;
 mod inspection;
 mod interfaces;
 mod loop_handle;
 mod port;
 mod process;
-mod route_cache;
+mod routing;
 mod shadow;
 mod sockets;
 mod source_ports;
@@ -39,10 +40,11 @@ use crate::socket::{Drive, Pending, UserStack, no_copy, pending};
 use budget::DefaultBudget;
 use daemon::Session;
 use event_loop::EventLoops;
+use host_settings::HostSettings;
 use interfaces::Interfaces;
 use loop_handle::LoopHandle;
 use process::ensure_usable;
-use route_cache::RouteCache;
+use routing::Routing;
 use shadow::ShadowSockets;
 use stack::SharedStack;
 use udp_ports::UdpPorts;
@@ -99,7 +101,8 @@ fn start(config: Config, queues: Vec<Queues>) -> io::Result<Option<Arc<Runtime>>
 struct Runtime {
     stack: Arc<SharedStack>,
     loops: Arc<EventLoops>,
-    routes: Arc<RouteCache>,
+    routes: Arc<Routing>,
+    host_settings: HostSettings,
     shadows: Arc<ShadowSockets>,
     udp_ports: Arc<UdpPorts>,
     session: Arc<Session>,
@@ -120,9 +123,13 @@ impl Runtime {
         let handles = handles.collect::<io::Result<Vec<_>>>()?;
         let mut limits = config.limits;
         limits.has_lazy_timers = !config.thread;
+        let host_settings = HostSettings::new(&config);
+        host_settings.raise(&mut limits);
         let wakers = handles.iter().map(|it| Arc::clone(&it.notifier).into());
-        let stack = Arc::new(SharedStack::new(wakers, limits));
-        let routes = Arc::new(RouteCache::new(Arc::clone(&stack), &handles[0].poller)?);
+        let wakeup = routing::Wakeup::new()?;
+        let router = Arc::clone(&wakeup.notifier).into();
+        let stack = Arc::new(SharedStack::new(wakers, &router, limits));
+        let routes = Arc::new(Routing::new(Arc::clone(&stack), wakeup)?);
         let shadows = Arc::new(ShadowSockets::new(Arc::clone(&handles[0])));
 
         let ifaces = Interfaces::new(&config, Arc::clone(&stack), handles);
@@ -131,13 +138,12 @@ impl Runtime {
             let iface = devices::open(position, device, &mut queues).context(config.origin)?;
             receivers.extend(iface.into_iter().flat_map(|iface| ifaces.add(iface)));
         }
-        routes.reload()?;
 
-        let session = Arc::new(Session::new(&config, ifaces, Arc::clone(&routes)));
+        let session = Arc::new(Session::new(&config, ifaces));
         let udp_ports = Arc::new(UdpPorts::new(Arc::clone(&session)));
         let loops = Arc::new(EventLoops::new(
             &config,
-            &session,
+            (&session, &routes),
             (&shadows, &udp_ports),
             receivers,
         )?);
@@ -146,6 +152,7 @@ impl Runtime {
             stack,
             loops,
             routes,
+            host_settings,
             shadows,
             udp_ports,
             session,

@@ -95,19 +95,18 @@ fn options_of(socket: &Socket, ipv6: bool, kind: Type) -> io::Result<Options> {
     #[cfg(target_os = "linux")]
     {
         let ip = &mut options.ip;
-        (ip.hop_limit[0], ip.traffic_class[0]) = (socket.ttl_v4()? as u8, socket.tos_v4()? as u8);
+        ip.hop_limit[0] = Some(socket.ttl_v4()? as u8);
+        ip.traffic_class[0] = socket.tos_v4()? as u8;
         ip.device = socket.device_index_v4()?.map(Into::into);
         if ipv6 {
-            (ip.hop_limit[1], ip.traffic_class[1]) =
-                (socket.unicast_hops_v6()? as u8, socket.tclass_v6()? as u8);
+            ip.hop_limit[1] = Some(socket.unicast_hops_v6()? as u8);
+            ip.traffic_class[1] = socket.tclass_v6()? as u8;
         }
         if kind == Type::STREAM {
             let keepalive = &mut options.keepalive;
-            (keepalive.idle, keepalive.interval) = (
-                socket.tcp_keepalive_time()?,
-                socket.tcp_keepalive_interval()?,
-            );
-            keepalive.probes = socket.tcp_keepalive_retries()?;
+            keepalive.idle = Some(socket.tcp_keepalive_time()?.as_secs() as u32);
+            keepalive.interval = Some(socket.tcp_keepalive_interval()?.as_secs() as u32);
+            keepalive.probes = Some(socket.tcp_keepalive_retries()?);
         }
     }
     #[cfg(not(target_os = "linux"))]

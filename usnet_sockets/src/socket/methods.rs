@@ -64,12 +64,12 @@ macro_rules! methods {
         #[doc = concat!("Sets ", $what, ".")]
         pub fn $set(&self, value: u32) -> std::io::Result<()> {
             let kernel = |kernel: &socket2::Socket| kernel.$kernel_set(value).and_then(|()| kernel.$kernel_get());
-            self.socket().set_as_kept(kernel, |$ours, kept| $field = kept as u8)
+            self.socket().set_as_kept(kernel, |$ours, kept| $field = (kept as u8).into())
         }
 
         #[doc = concat!("Returns ", $what, ".")]
         pub fn $get(&self) -> std::io::Result<u32> {
-            self.socket().get(|kernel| kernel.$kernel_get(), |$ours| $field.into())
+            self.socket().get_or_default(|kernel| kernel.$kernel_get(), |$ours| Option::<u8>::from($field).map(u32::from))
         }
     };
     (@size $set:ident $get:ident $field:ident $size:ty, $what:literal) => {
@@ -101,7 +101,7 @@ macro_rules! methods {
 
         /// The time to live of IPv4 packets.
         pub fn ttl(&self) -> std::io::Result<u32> {
-            self.socket().get(|kernel| kernel.ttl_v4(), |ours| ours.ip.hop_limit[0].into())
+            self.socket().get_or_default(|kernel| kernel.ttl_v4(), |ours| ours.ip.hop_limit[0].map(u32::from))
         }
     };
     (@hops) => {

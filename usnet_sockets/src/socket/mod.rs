@@ -20,7 +20,9 @@ pub(crate) use methods::methods;
 #[cfg(target_os = "linux")]
 pub(crate) use pending::Answer;
 pub(crate) use pending::Pending;
-pub(crate) use stack::{Bound, ConnectOutcome, StackRef, UserStack, may_use_wire};
+#[cfg(target_os = "linux")]
+pub(crate) use stack::{Bound, ConnectOutcome, may_use_wire};
+pub(crate) use stack::{StackRef, UserStack};
 #[cfg(feature = "quinn")]
 pub(crate) use traits::Batches;
 pub(crate) use traits::{Datagrams, Group, Listener, Socket, Stream};

@@ -37,6 +37,21 @@ impl dyn Socket + '_ {
         Ok(ours(&copy))
     }
 
+    /// As [`Self::get`], for an option that has the kernel's default unless `ours` returns a value.
+    pub(crate) fn get_or_default<T>(
+        &self,
+        kernel: impl Fn(&Kernel) -> io::Result<T>,
+        ours: impl FnOnce(&Options) -> Option<T>,
+    ) -> io::Result<T> {
+        let set = self.get(|socket| kernel(socket).map(Some), ours)?;
+        set.map_or_else(|| kernel(&self.temporary()?), Ok)
+    }
+
+    /// A kernel socket with default options.
+    fn temporary(&self) -> io::Result<Kernel> {
+        Kernel::new(Domain::for_address(self.local_addr()?), Type::STREAM, None)
+    }
+
     /// Runs `kernel` on the kernel socket. Fails with `ENOPROTOOPT` if there is none.
     pub(crate) fn ask<T>(&self, kernel: impl FnOnce(&Kernel) -> io::Result<T>) -> io::Result<T> {
         kernel(&*self.kernel().ok_or(Errno::ENOPROTOOPT)?)
@@ -49,10 +64,9 @@ impl dyn Socket + '_ {
         kernel: impl FnOnce(&Kernel) -> io::Result<T>,
         ours: impl Fn(&mut Options, T),
     ) -> io::Result<()> {
-        let temporary = |address| Kernel::new(Domain::for_address(address), Type::STREAM, None);
         let kept = match self.kernel() {
             Some(socket) => kernel(&socket)?,
-            None => kernel(&temporary(self.local_addr()?)?)?,
+            None => kernel(&self.temporary()?)?,
         };
         self.configure(&mut |options| ours(options, kept))
     }
@@ -109,10 +123,10 @@ pub(crate) fn in_ticks(timeout: Option<Duration>) -> io::Result<Option<Duration>
 }
 
 /// Validates a TTL as `IP_TTL` does, where -1 means the default.
-pub(crate) fn hop_limit(ttl: u32) -> io::Result<u8> {
+pub(crate) fn hop_limit(ttl: u32) -> io::Result<Option<u8>> {
     match ttl {
-        1..=255 => Ok(ttl as u8),
-        u32::MAX => Ok(64),
+        1..=255 => Ok(Some(ttl as u8)),
+        u32::MAX => Ok(None),
         _ => Err(Errno::EINVAL.into()),
     }
 }

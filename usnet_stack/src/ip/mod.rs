@@ -8,12 +8,14 @@ mod layer;
 mod multicast;
 mod neighbours;
 mod output;
+mod route_cache;
 mod routing;
 mod transmit;
 
-pub use addresses::{Addressing, HostTables, Subnets};
+pub use addresses::{Addressing, HostAddresses, Subnets};
 pub use frames::OutgoingSegment;
 pub use layer::IpLayer;
 pub use output::Output;
-pub use routing::{RouteDecision, RouteQuery};
+pub use route_cache::{RouteAnswer, RouteCache};
+pub use routing::RouteDecision;
 pub use transmit::TransmitQueue;

@@ -9,35 +9,33 @@ use usnet_packet::{Mac, write_ethernet_header};
 
 use super::frames::OutgoingSegment;
 use super::layer::IpLayer;
-use super::routing::next_hop;
 use super::transmit::TransmitQueue;
 use crate::counters::Counter;
 use crate::options::IpSettings;
-use crate::path::Path;
-use crate::segment;
+use crate::path::{AddressType, Path};
 
 /// What TCP needs from an [`IpLayer`]. It is implemented for every closure that borrows one, such
 /// as `|| mutex.lock()`, and the borrow lasts for one method call.
 pub trait Output {
-    /// The MSS that the path's interface allows. `None` if there is no such interface.
+    /// The MSS that the path's interface allows, and its route if that is known. `None` if there is no such interface.
     fn mss(&self, path: &Path) -> Option<usize>;
 
     /// Whether a segment that belongs to no connection is addressed to this stack.
     fn is_for_us(&self, path: &Path, destination_mac: Mac) -> bool;
 
-    /// Whether the interface's transmit queue can take more.
-    fn has_room(&self, path: &Path) -> bool;
+    /// Whether the flow's route is known, and its transmit queue can take more.
+    fn has_room(&self, now: Instant, path: &Path, settings: IpSettings) -> bool;
 
     /// See [`IpLayer::block`].
-    fn block(&self, path: &Path);
+    fn block(&self, now: Instant, path: &Path, settings: IpSettings);
 
-    /// Routes and queues a segment.
+    /// Routes and queues a segment. For one with payload, check [`Self::has_room`] first.
     fn send(&self, now: Instant, path: &Path, segment: &OutgoingSegment<'_>);
 
     /// Counts a rare event of a connection, which has no counters of its own.
     fn count(&self, counter: Counter);
 
-    /// Makes the next packet trigger ARP or neighbour discovery for the next hop.
+    /// Asks for the route again, and makes the next packet trigger a check of the next hop.
     fn mark_next_hop_stale(&self, now: Instant, path: &Path, settings: IpSettings);
 
     /// Whether a switch on the path's interface exchanges [signals](usnet_packet::signal) with us.
@@ -59,43 +57,30 @@ where
     Q: TransmitQueue,
 {
     fn mss(&self, path: &Path) -> Option<usize> {
-        let ip = self();
-        let mtu = ip.iface(path.interface)?.interface.mtu;
-        let mtu = mtu.saturating_sub(ip.mtu_reduction);
-        Some(segment::mss_for(&path.tuple, mtu))
+        self().mss(path)
     }
 
     fn is_for_us(&self, path: &Path, destination_mac: Mac) -> bool {
         (self().iface(path.interface)).is_some_and(|it| it.is_for_us(&path.tuple, destination_mac))
     }
 
-    fn has_room(&self, path: &Path) -> bool {
-        self().has_room(path.interface)
+    fn has_room(&self, now: Instant, path: &Path, settings: IpSettings) -> bool {
+        self().has_room(now, (path, AddressType::Unicast), settings)
     }
 
-    fn block(&self, path: &Path) {
-        self().block(path);
+    fn block(&self, now: Instant, path: &Path, settings: IpSettings) {
+        self().block(now, (path, AddressType::Unicast), settings);
     }
 
     fn send(&self, now: Instant, path: &Path, segment: &OutgoingSegment<'_>) {
-        let IpLayer {
-            ifaces,
-            pool,
-            counters,
-            ..
-        } = &mut *self();
+        let mut ip = self();
         match segment.is_retransmission {
-            true => counters.add(Counter::TcpRetransSegs, segment.count()),
-            false => counters.add(Counter::TcpOutSegs, segment.count()),
+            true => ip.counters.add(Counter::TcpRetransSegs, segment.count()),
+            false => ip.counters.add(Counter::TcpOutSegs, segment.count()),
         }
-        counters.add(
-            Counter::TcpOutRsts,
-            (segment.header.control == TcpControl::Rst).into(),
-        );
-        if let Some((hop, iface)) = next_hop(ifaces, path, segment.settings) {
-            let frame = segment.to_frame(&path.tuple, iface.interface.mtu, pool);
-            iface.send_via(now, hop, path.tuple, frame, pool);
-        }
+        let is_reset = segment.header.control == TcpControl::Rst;
+        ip.counters.add(Counter::TcpOutRsts, is_reset.into());
+        ip.send_segment(now, path, segment);
     }
 
     fn count(&self, counter: Counter) {
@@ -103,9 +88,7 @@ where
     }
 
     fn mark_next_hop_stale(&self, now: Instant, path: &Path, settings: IpSettings) {
-        if let Some((hop, iface)) = next_hop(&mut self().ifaces, path, settings) {
-            iface.neighbours.mark_stale(now, hop);
-        }
+        self().mark_next_hop_stale(now, path, settings);
     }
 
     fn has_switch(&self, path: &Path) -> bool {

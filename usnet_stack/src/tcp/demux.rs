@@ -323,7 +323,12 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
             _ => self.check_cookie(now, incoming, ip),
         };
         match completed {
-            Completion::Complete(handshake) => self.establish(now, incoming, &handshake, accept),
+            Completion::Complete(mut handshake) => {
+                // The route may not have been known when the SYN came.
+                let limit = ip.mss(&path).map_or(u16::MAX, |mss| mss as u16);
+                handshake.local.mss = handshake.local.mss.min(limit);
+                self.establish(now, incoming, &handshake, accept)
+            }
             Completion::Invalid => Dispatch::reset(incoming),
             Completion::ForOthers => Dispatch::return_to_switch(incoming, ip),
             Completion::Ignored => Dispatch::Done,

@@ -21,8 +21,10 @@ pub enum IncomingSignal<'a> {
 pub fn parse_signal(interface: u32, frame: &mut [u8]) -> Option<IncomingSignal<'_>> {
     let (kind, tuple) = signal::parse(frame)?;
     let path = Path { interface, tuple };
-    if kind == signal::Kind::Taken {
-        return Some(IncomingSignal::Taken(path));
+    match kind {
+        signal::Kind::Taken => return Some(IncomingSignal::Taken(path)),
+        signal::Kind::Resolve => return None,
+        signal::Kind::Handover => {}
     }
     let (state, data) = frame[signal::HEADER_LEN..].split_first_chunk::<STATE_LEN>()?;
     let handover = Handover::decode(state)?;

@@ -1,6 +1,7 @@
 //! Next hops that are slow to answer, never do, or move.
 
-use usnet_packet::{Content, Mac, NeighbourKind, Packet, advertisement, solicitation};
+use usnet_packet::{Content, Mac, NeighbourKind, Packet, advertisement, protocol, solicitation};
+use usnet_testkit::frames::repair_checksum;
 
 use super::*;
 
@@ -134,6 +135,18 @@ fn a_gateway_that_announces_a_new_address_is_followed_at_once() {
     announce(&mut host, gateway, NEW_MAC);
     host.write(&socket, b"hello").unwrap();
     assert_eq!(traffic(&mut host), (vec![], vec![NEW_MAC]));
+}
+
+#[test]
+fn an_advertisement_without_the_override_flag_only_makes_us_ask_again() {
+    const FLAGS: usize = 14 + 40 + 4;
+    let (mut host, socket, gateway) = through_gateway();
+    let mut proxys = advertisement(NEW_MAC, gateway, None, &mut Pool::default());
+    proxys[FLAGS] = 0;
+    repair_checksum(&mut proxys, 14 + 40, 2, protocol::ICMPV6);
+    host.deliver([proxys]);
+    host.write(&socket, b"hello").unwrap();
+    assert_eq!(traffic(&mut host), (vec![gateway], vec![PEER_MAC]));
 }
 
 #[test]

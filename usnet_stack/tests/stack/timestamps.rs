@@ -137,7 +137,7 @@ fn probes_and_resets_carry_timestamps() {
     let host = &script.host;
     host.configure(&socket, |options| {
         options.keepalive.enabled = true;
-        options.keepalive.idle = std::time::Duration::from_secs(2);
+        options.keepalive.idle = Some(2);
     });
     assert_eq!(value(&script.after(2000)[0]).wrapping_sub(start), 2000);
     script.window = 0;

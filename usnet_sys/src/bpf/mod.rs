@@ -1,4 +1,4 @@
-//! The `bpf` system call: maps, programs, and XDP links.
+//! The `bpf` system call: maps and programs.
 
 pub mod tcx;
 
@@ -186,14 +186,4 @@ pub fn load(kind: ProgramKind, code: &[Instruction]) -> io::Result<OwnedFd> {
     };
     // SAFETY: `code` holds `count` instructions, the licence ends in a NUL, and there is no log.
     unsafe { create(PROG_LOAD, &mut load) }
-}
-
-/// Runs `program` in the interface's driver for as long as the returned descriptor is open.
-pub fn attach_xdp(program: BorrowedFd<'_>, interface: u32) -> io::Result<OwnedFd> {
-    const LINK_CREATE: i32 = 28;
-    const ATTACH_XDP: u32 = 37;
-    const IN_DRIVER: u32 = 1 << 2;
-    let mut link = [program.as_raw_fd() as u32, interface, ATTACH_XDP, IN_DRIVER];
-    // SAFETY: The attributes hold no pointers.
-    unsafe { create(LINK_CREATE, &mut link) }
 }

@@ -8,10 +8,14 @@ use std::os::unix::net::UnixDatagram;
 use libc::{EINVAL, EOPNOTSUPP, SIOCETHTOOL};
 use nix::errno::Errno;
 
-/// Sizes the buffer for the largest reply, that of `ETHTOOL_GFEATURES`: a block of four words for
-/// every 32 features.
+/// Features come in blocks of 32. Linux has fewer than 100.
 const BLOCKS: usize = 8;
-const WORDS: usize = 2 + 4 * BLOCKS;
+const NAME_WORDS: usize = 8;
+/// Sizes the buffer for the largest reply, which has the names of all features.
+const WORDS: usize = 3 + 32 * BLOCKS * NAME_WORDS;
+
+/// The features that merge received TCP segments: GRO, LRO and hardware GRO.
+pub const MERGING: [&str; 3] = ["rx-gro", "rx-lro", "rx-gro-hw"];
 
 /// A `struct ifreq` that names an interface.
 pub(super) fn ifreq(interface: &str) -> io::Result<libc::ifreq> {
@@ -31,12 +35,9 @@ pub(super) fn ifreq(interface: &str) -> io::Result<libc::ifreq> {
 enum EthtoolCommand {
     SetReceiveChecksum = 0x15,
     SetTransmitChecksum = 0x17,
+    GetStrings = 0x1b,
     SetTso = 0x1f,
     SetGso = 0x24,
-    GetFlags = 0x25,
-    SetFlags = 0x26,
-    GetGro = 0x2b,
-    SetGro = 0x2c,
     GetFeatures = 0x3a,
     SetFeatures = 0x3b,
     GetChannels = 0x3c,
@@ -51,7 +52,7 @@ fn ethtool(interface: &str, command: EthtoolCommand, arguments: &[u32]) -> io::R
     request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
     let socket = UnixDatagram::unbound()?;
     // SAFETY: `request` points at `words`, which is long enough for every command: the two that
-    // carry a count of blocks are given at most `BLOCKS`.
+    // carry a count of blocks are given at most `BLOCKS`, and `feature_names` checks their number.
     Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), SIOCETHTOOL as _, &mut request) })?;
     Ok(words[1..].into())
 }
@@ -59,9 +60,9 @@ fn ethtool(interface: &str, command: EthtoolCommand, arguments: &[u32]) -> io::R
 /// Sets of offloads to turn off. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Offloads {
-    /// Generic receive offload.
+    /// The features in [`MERGING`].
     Gro,
-    /// LRO and VLAN tag stripping, which leave information only in the kernel's own metadata.
+    /// VLAN tag stripping, which leaves the tag only in the kernel's own metadata.
     Receive,
     /// Checksums and segmentation.
     All,
@@ -69,30 +70,60 @@ pub enum Offloads {
 
 /// Turns offloads off, as far as the driver lets us.
 pub fn disable(interface: &str, offloads: Offloads) -> io::Result<()> {
-    const RX_VLAN_AND_LRO: [u32; 2] = [1 << 8, 1 << 15];
-    let set = |command, value| match ethtool(interface, command, &[value]) {
+    let turn_off = |command| match ethtool(interface, command, &[0]) {
         Err(error) if matches!(error.raw_os_error(), Some(EOPNOTSUPP | EINVAL)) => Ok(()),
         result => result.map(drop),
     };
-    set(EthtoolCommand::SetGro, 0)?;
+    set(interface, &MERGING, false)?;
     if offloads >= Offloads::Receive {
-        for flag in RX_VLAN_AND_LRO {
-            let flags = ethtool(interface, EthtoolCommand::GetFlags, &[])?[0];
-            set(EthtoolCommand::SetFlags, flags & !flag)?;
-        }
+        set(interface, &["rx-vlan-hw-parse"], false)?;
     }
     if offloads == Offloads::All {
-        set(EthtoolCommand::SetTso, 0)?;
-        set(EthtoolCommand::SetGso, 0)?;
-        set(EthtoolCommand::SetTransmitChecksum, 0)?;
-        set(EthtoolCommand::SetReceiveChecksum, 0)?;
+        turn_off(EthtoolCommand::SetTso)?;
+        turn_off(EthtoolCommand::SetGso)?;
+        turn_off(EthtoolCommand::SetTransmitChecksum)?;
+        turn_off(EthtoolCommand::SetReceiveChecksum)?;
     }
     Ok(())
 }
 
-/// Whether generic receive offload is on.
-pub fn gro(interface: &str) -> io::Result<bool> {
-    Ok(ethtool(interface, EthtoolCommand::GetGro, &[])?[0] != 0)
+/// The names of all features, in the order of their bits. That order differs between kernels.
+fn feature_names(interface: &str) -> io::Result<Vec<String>> {
+    const ETH_SS_FEATURES: u32 = 4;
+    if ethtool(interface, EthtoolCommand::GetFeatures, &[0])?[0] as usize > BLOCKS {
+        return Err(Errno::EOVERFLOW.into());
+    }
+    let answer = ethtool(interface, EthtoolCommand::GetStrings, &[ETH_SS_FEATURES])?;
+    let names = answer[2..].chunks(NAME_WORDS).take(answer[1] as usize);
+    let text = |words: &[u32]| {
+        let bytes = words.iter().flat_map(|word| word.to_ne_bytes());
+        bytes
+            .take_while(|&byte| byte != 0)
+            .map(char::from)
+            .collect()
+    };
+    Ok(names.map(text).collect())
+}
+
+/// Whether each of these features is requested. One that cannot be changed counts as off.
+pub fn are_on<const N: usize>(interface: &str, features: [&str; N]) -> io::Result<[bool; N]> {
+    let (names, blocks) = (feature_names(interface)?, requested(interface)?);
+    let is_on = |bit: usize| blocks[bit / 32] >> (bit % 32) & 1 != 0;
+    Ok(features.map(|it| names.iter().position(|name| name == it).is_some_and(is_on)))
+}
+
+/// Turns these features on or off, as far as the driver lets us.
+pub fn set(interface: &str, features: &[&str], is_on: bool) -> io::Result<()> {
+    let names = feature_names(interface)?;
+    let mut arguments = vec![names.len().div_ceil(32) as u32];
+    for block in names.chunks(32) {
+        let bits = (0..)
+            .zip(block)
+            .filter(|(_, it)| features.contains(&it.as_str()));
+        let mask = bits.fold(0, |mask, (bit, _)| mask | 1 << bit);
+        arguments.extend([mask, if is_on { mask } else { 0 }]);
+    }
+    ethtool(interface, EthtoolCommand::SetFeatures, &arguments).map(drop)
 }
 
 /// The features that can be changed and are currently requested, as the kernel's bit set.
@@ -111,12 +142,12 @@ pub fn restore(interface: &str, features: &[u32]) -> io::Result<()> {
     ethtool(interface, EthtoolCommand::SetFeatures, &arguments).map(drop)
 }
 
-/// The numbers of receive and transmit queues in use.
-pub fn queues(interface: &str) -> io::Result<(u32, u32)> {
+/// The number of receive queues in use.
+pub fn receive_queues(interface: &str) -> io::Result<u32> {
     let channels = match ethtool(interface, EthtoolCommand::GetChannels, &[]) {
-        Err(error) if error.raw_os_error() == Some(EOPNOTSUPP) => return Ok((1, 1)),
+        Err(error) if error.raw_os_error() == Some(EOPNOTSUPP) => return Ok(1),
         channels => channels?,
     };
-    let (receive, transmit, both) = (channels[4], channels[5], channels[7]);
-    Ok(((receive + both).max(1), (transmit + both).max(1)))
+    let (receive_only, combined) = (channels[4], channels[7]);
+    Ok((receive_only + combined).max(1))
 }

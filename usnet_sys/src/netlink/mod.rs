@@ -75,6 +75,12 @@ impl Netlink {
         Self::open(NETLINK_ROUTE)
     }
 
+    /// As [`Self::route`], but the kernel applies the filters in a dump request, such as a table.
+    pub fn route_with_filters() -> io::Result<Self> {
+        let this = Self::route()?;
+        this.socket.set_netlink_get_strict_chk(true).map(|()| this)
+    }
+
     /// Opens a socket for one of the `NETLINK_*` protocols.
     pub fn open(protocol: isize) -> io::Result<Self> {
         Self::subscribe(protocol, 0)
@@ -158,11 +164,11 @@ impl Netlink {
 
     /// Reads all waiting notifications. Returns whether `matters` is true for any, or some were
     /// lost because the socket's buffer overflowed.
-    pub fn drain_notifications(&mut self, matters: impl Fn(&RawMessage) -> bool) -> bool {
+    pub fn drain_notifications(&mut self, mut matters: impl FnMut(&RawMessage) -> bool) -> bool {
         let mut has_changed = false;
         loop {
             match self.receive(libc::MSG_DONTWAIT) {
-                Ok(messages) => has_changed |= messages.iter().any(&matters),
+                Ok(messages) => messages.iter().for_each(|it| has_changed |= matters(it)),
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => has_changed = true,
                 Err(_) => return has_changed,
             }

@@ -12,15 +12,18 @@ pub fn open() -> io::Result<OwnedFd> {
     raw::open(libc::AF_PACKET)
 }
 
+/// Makes every frame, in both directions, have a virtio-net header.
+pub fn use_vnet_header(socket: BorrowedFd<'_>) -> io::Result<()> {
+    raw::set(socket, SOL_PACKET, libc::PACKET_VNET_HDR, &1)
+}
+
 /// Gives the socket a `TPACKET_V2` receive ring of `ring_len` bytes, for arriving frames only.
 ///
-/// Every frame, in both directions, has a virtio-net header. A frame that is too long for a slot
-/// is put on the socket's ordinary queue.
+/// A frame that is too long for a slot is put on the socket's ordinary queue.
 pub fn add_receive_ring(socket: BorrowedFd<'_>, ring_len: u32, slot_len: u32) -> io::Result<()> {
     const BLOCK_LEN: u32 = 64 << 10;
     let version = libc::tpacket_versions::TPACKET_V2 as u32;
     raw::set(socket, SOL_PACKET, libc::PACKET_VERSION, &version)?;
-    raw::set(socket, SOL_PACKET, libc::PACKET_VNET_HDR, &1)?;
     raw::set(socket, SOL_PACKET, libc::PACKET_COPY_THRESH, &1)?;
     raw::set(socket, SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, &1)?;
     let ring = libc::tpacket_req {
@@ -32,11 +35,12 @@ pub fn add_receive_ring(socket: BorrowedFd<'_>, ring_len: u32, slot_len: u32) ->
     raw::set(socket, SOL_PACKET, libc::PACKET_RX_RING, &ring)
 }
 
-/// Binds the socket to all protocols on one interface.
-pub fn bind(socket: BorrowedFd<'_>, interface: u32) -> io::Result<()> {
+/// Binds the socket to one interface. It receives the frames of that `ethertype`: all for `ETH_P_ALL`,
+/// and none for zero.
+pub fn bind(socket: BorrowedFd<'_>, interface: u32, ethertype: u16) -> io::Result<()> {
     let address = libc::sockaddr_ll {
         sll_family: libc::AF_PACKET as u16,
-        sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
+        sll_protocol: ethertype.to_be(),
         sll_ifindex: interface as i32,
         sll_hatype: 0,
         sll_pkttype: 0,

@@ -8,17 +8,15 @@ use libc::{SOL_XDP, XDP_UMEM_COMPLETION_RING, XDP_UMEM_PGOFF_COMPLETION_RING};
 use super::raw;
 use crate::Mapping;
 
-/// A socket's four rings, in the order of `struct xdp_mmap_offsets`.
+/// A socket's rings, numbered as in `struct xdp_mmap_offsets`.
 #[derive(Clone, Copy)]
 pub enum RingKind {
     /// Frames from the kernel.
-    Receive,
-    /// Frames for the kernel to send.
-    Transmit,
+    Receive = 0,
     /// Empty chunks for the kernel to receive into.
-    Fill,
-    /// Chunks that the kernel has sent.
-    Completion,
+    Fill = 2,
+    /// Chunks that the kernel has sent. It wants this ring even if the socket never sends.
+    Completion = 3,
 }
 
 /// Opens a non-blocking socket.
@@ -48,7 +46,6 @@ pub fn add_ring(
 ) -> io::Result<(Mapping, [usize; 4])> {
     let (option, page) = match kind {
         RingKind::Receive => (libc::XDP_RX_RING, libc::XDP_PGOFF_RX_RING as u64),
-        RingKind::Transmit => (libc::XDP_TX_RING, libc::XDP_PGOFF_TX_RING as u64),
         RingKind::Fill => (libc::XDP_UMEM_FILL_RING, libc::XDP_UMEM_PGOFF_FILL_RING),
         RingKind::Completion => (XDP_UMEM_COMPLETION_RING, XDP_UMEM_PGOFF_COMPLETION_RING),
     };

@@ -1,13 +1,14 @@
-//! What a test host runs on: its interface, routing tables, transmit queue and buffer memory.
+//! What a test host runs on: its interface, kernel, transmit queue and buffer memory.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use usnet_devices::queue::{Full, Transmit};
-use usnet_packet::host::{Addresses, Interface, Route, StaticNeighbour};
-use usnet_packet::{Capabilities, Frame, Mac, Pool, wildcard};
-use usnet_stack::ip::{HostTables, TransmitQueue};
+use usnet_packet::host::{Interface, NeighbourState, Route, RouteKind, RouteQuery};
+use usnet_packet::{Capabilities, Frame, Mac, Pool};
+use usnet_stack::Instant;
+use usnet_stack::ip::{HostAddresses, IpLayer, TransmitQueue};
 use usnet_stack::memory::{Allocator, Pages, Usage};
 use usnet_stack::options::Limits;
 
@@ -39,7 +40,7 @@ impl Default for Setup {
 }
 
 /// The host's transmit queue, and whether it leads to a switch.
-pub struct Queue(pub(super) Box<dyn Transmit>, pub(super) bool);
+pub struct Queue(pub Box<dyn Transmit>, pub bool);
 
 impl TransmitQueue for Queue {
     type Wakeups = ();
@@ -84,30 +85,72 @@ pub fn interface(mac: Mac) -> Interface {
     }
 }
 
-/// Tables with one `address` and a default route, which is on-link unless there is a `gateway`.
-pub fn host_tables(
-    address: IpAddr,
-    gateway: Option<IpAddr>,
-    permanent: &[(IpAddr, Mac)],
-) -> Arc<HostTables> {
-    let interface = INTERFACE;
-    let neighbour = |&(address, mac)| StaticNeighbour {
-        interface,
-        address,
-        mac,
-    };
-    Arc::new(HostTables {
-        addresses: Addresses {
-            own: vec![address],
-            ..Addresses::default()
-        },
-        routes: vec![Route {
-            network: wildcard(address),
-            prefix_len: 0,
-            interface,
-            gateway,
-            metric: 0,
-        }],
-        neighbours: permanent.iter().map(neighbour).collect(),
-    })
+/// A kernel with one address, and one route to everywhere.
+pub struct Kernel {
+    /// The answer to every query. It starts as on-link.
+    pub route: Route,
+    /// While this is set, the stack's queries wait.
+    pub is_stalled: bool,
+    /// How many queries it has answered.
+    pub lookups: usize,
+}
+
+impl Kernel {
+    /// The address is on [`INTERFACE`].
+    pub fn new(address: IpAddr) -> Self {
+        let route = Route {
+            kind: RouteKind::Forward,
+            device: INTERFACE,
+            stacked_on: None,
+            may_reach_sibling: false,
+            source: address,
+            gateway: None,
+            mtu: usize::MAX,
+            advertised_mss: None,
+            hop_limit: 64,
+        };
+        Self {
+            route,
+            is_stalled: false,
+            lookups: 0,
+        }
+    }
+
+    /// Tells a stack of the address and of the `permanent` neighbours, and that the routes have changed.
+    pub fn configure<Q: TransmitQueue>(
+        &self,
+        now: Instant,
+        ip: &mut IpLayer<Q>,
+        permanent: &[(IpAddr, Mac)],
+    ) {
+        let mut host = HostAddresses::default();
+        host.all.own.push((self.route.source, INTERFACE));
+        ip.set_host_addresses(&Arc::new(host));
+        ip.routes.clear();
+        ip.forget_neighbours();
+        for &(address, mac) in permanent {
+            ip.set_neighbour(now, (INTERFACE, address), NeighbourState::Permanent(mac));
+        }
+    }
+
+    /// Gives a stack the answer to one query.
+    pub fn look_up<Q: TransmitQueue>(
+        &mut self,
+        now: Instant,
+        ip: &mut IpLayer<Q>,
+        query: RouteQuery,
+    ) {
+        self.lookups += 1;
+        ip.set_route(now, ip.routes.key(query), Ok(self.route));
+    }
+
+    /// Answers the stack's waiting queries.
+    pub fn answer<Q: TransmitQueue>(&mut self, now: Instant, ip: &mut IpLayer<Q>) {
+        if !self.is_stalled {
+            for query in ip.routes.take_queries() {
+                self.look_up(now, ip, query);
+            }
+            ip.resume_routed_flows();
+        }
+    }
 }

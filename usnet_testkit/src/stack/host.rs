@@ -9,6 +9,7 @@ use std::task::Poll;
 
 use nix::errno::Errno;
 use usnet_devices::queue::{Receive, Transmit, loopback};
+use usnet_packet::host::RouteQuery;
 use usnet_packet::{Batch, Frame, Mac, Pool, Reassembly, Tuple, offload, protocol};
 use usnet_stack::ingress::{self, ParsedFrame, REASSEMBLY_LIMIT};
 use usnet_stack::ip::{Addressing, IpLayer};
@@ -19,7 +20,7 @@ use usnet_stack::tcp::{Connection, Demux, Dispatch};
 use usnet_stack::udp::{self, Datagram, Ports};
 use usnet_stack::{AddressType, Duration, Events, Instant, Path, SocketQueue};
 
-use super::environment::{INTERFACE, Mapped, Queue, Setup, host_tables, interface};
+use super::environment::{INTERFACE, Kernel, Mapped, Queue, Setup, interface};
 use super::pattern::CHUNK;
 
 /// The port that the host listens on, and connects to.
@@ -78,6 +79,8 @@ pub struct Host {
     pub sent: Box<dyn Receive>,
     /// The stack's IP layer.
     pub ip: RefCell<IpLayer<Queue>>,
+    /// Answers the IP layer's questions.
+    pub kernel: RefCell<Kernel>,
     /// The stack's UDP sockets.
     pub udp: Ports<UdpQueue>,
     /// The stack's memory budget.
@@ -105,6 +108,7 @@ impl Host {
             now: Instant::from_secs(1000),
             sent,
             ip: RefCell::new(IpLayer::new(true, setup.limits.mtu_reduction)),
+            kernel: RefCell::new(Kernel::new(address)),
             udp: Ports::default(),
             tcp: RefCell::new(tcp),
             memory,
@@ -116,6 +120,8 @@ impl Host {
         };
         host.attach(transmit);
         host.set_tables(None, &[(peer, peer_mac)]);
+        let query = RouteQuery::of(&Tuple::new(protocol::TCP, (address, PORT), (peer, PORT)));
+        (host.kernel.borrow_mut()).look_up(host.now, &mut host.ip.borrow_mut(), query);
         host
     }
 
@@ -131,11 +137,14 @@ impl Host {
 
     /// Sets the default gateway and the permanent neighbours.
     pub fn set_tables(&self, gateway: Option<IpAddr>, permanent: &[(IpAddr, Mac)]) {
-        (self.ip.borrow_mut()).set_host_tables(&host_tables(self.address, gateway, permanent));
+        let (ip, mut kernel) = (&mut *self.ip.borrow_mut(), self.kernel.borrow_mut());
+        kernel.route.gateway = gateway;
+        kernel.configure(self.now, ip, permanent);
     }
 
     /// Flushes the transmit queue, and returns the IP layer's deadline.
     pub fn flush(&self) -> Option<Instant> {
+        (self.kernel.borrow_mut()).answer(self.now, &mut self.ip.borrow_mut());
         self.ip.borrow_mut().flush(self.now, &mut ())
     }
 
@@ -426,7 +435,9 @@ impl Host {
         message.check_length(&path)?;
         let mut socket = socket.borrow_mut();
         socket.error.take().map_or(Ok(()), Err)?;
-        let route = (path, AddressType::Unicast);
+        let (route, mut query) = ((path, AddressType::Unicast), RouteQuery::of(&path.tuple));
+        query.traffic_class = socket.options.ip.routed_class(query.destination);
+        (self.kernel.borrow_mut()).look_up(self.now, &mut self.ip.borrow_mut(), query);
         let sent = udp::send(
             &mut self.ip.borrow_mut(),
             self.now,
@@ -435,7 +446,7 @@ impl Host {
             message,
         );
         if matches!(sent, Err(Errno::EAGAIN)) && !std::mem::replace(&mut socket.is_blocked, true) {
-            self.ip.borrow_mut().block(&path);
+            (self.ip.borrow_mut()).block(self.now, (&path, route.1), socket.options.ip);
         }
         self.flush();
         sent.map(drop)

@@ -7,7 +7,7 @@ mod host;
 mod pattern;
 mod script;
 
-pub use environment::{INTERFACE, Setup, host_tables, interface};
+pub use environment::{INTERFACE, Kernel, Queue, Setup, interface};
 pub use host::{Host, PORT, Read, Socket, UdpQueue};
 pub use pattern::{CHUNK, pattern};
 pub use script::{ACK, FIN, OPTIONS, RST, SYN, Script, SentSegment, Subject, V4, V6, flags};

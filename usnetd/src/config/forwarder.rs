@@ -55,6 +55,11 @@ impl ForwarderOptions {
         (self.static_endpoints()).any(|endpoint| endpoint.socket.is_none())
     }
 
+    /// Whether clients are expected that ask for netmap pipes.
+    pub(crate) fn offers_pipes(&self) -> bool {
+        !self.isolate && (!self.allow_pipe.is_empty() || self.prototype_socket.is_some())
+    }
+
     /// `kernel_rules`, followed by the permits for the static endpoints.
     pub(super) fn permits(&self, kernel_rules: &[Permit]) -> Vec<Permit> {
         let mut permits = kernel_rules.to_vec();

@@ -16,7 +16,7 @@ use crate::switch::MAX_WORKERS;
 /// The value of `--backend`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum BackendChoice {
-    /// netmap if its module is loaded, else xdp on a physical NIC that supports it, else packet
+    /// packet, or netmap if the settings use its pipes
     Auto,
     /// netmap, with its host rings
     Netmap,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::IpAddr;
 use std::ops::Index;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
@@ -74,6 +75,8 @@ pub struct Client {
     pub(crate) endpoint: Option<ClientEndpoint>,
     /// The number by which its stack has named itself.
     pub(super) stack_id: Option<u64>,
+    /// The addresses that this stack has declared as its own.
+    pub(super) own_addresses: Vec<IpAddr>,
     /// Set if that stack answers `usnetctl`.
     pub(super) inspectable: Option<Inspectable>,
     /// A named stack ends with its process, even if a forked child keeps the connection open.
@@ -99,14 +102,20 @@ impl Client {
             ClientKind::Legacy(..) => None,
         };
         let own = allowed.iter().filter(|(user, _)| *user == self.user);
-        Rights {
+        let mut rights = Rights {
             user: self.user,
             group: peer.map_or(Rights::of(self.user).group, |peer| peer.gid()),
             process: self.process.unwrap_or(0) as u32,
             learns_flows: !matches!(self.kind, ClientKind::Control(_)),
             addresses: own.map(|&(_, addresses)| addresses).collect(),
-            stack_id: self.stack_id,
+            stack_id: None,
+        };
+        if self.stack_id.is_some() {
+            let declared = self.own_addresses.iter().filter(|&&it| rights.may_own(it));
+            let addresses = declared.map(|&address| address.into()).collect();
+            (rights.addresses, rights.stack_id) = (addresses, self.stack_id);
         }
+        rights
     }
 
     /// Whether the client has disconnected or exited, even if epoll has not reported that yet.
@@ -198,6 +207,7 @@ impl Clients {
             user,
             endpoint: None,
             stack_id: None,
+            own_addresses: Vec::new(),
             inspectable: None,
             pidfd: None,
             is_capturing: false,
@@ -212,9 +222,15 @@ impl Clients {
     }
 
     /// Names the stack of a client that is about to attach, and watches its process.
-    pub(super) fn name_stack(&mut self, id: ClientId, stack_id: Option<u64>) -> io::Result<()> {
+    pub(super) fn name_stack(
+        &mut self,
+        id: ClientId,
+        stack_id: Option<u64>,
+        own_addresses: Vec<IpAddr>,
+    ) -> io::Result<()> {
         let client = self.table.get_mut(&id).filter(|it| it.endpoint.is_none());
         let Some(client) = client else { return Ok(()) };
+        client.own_addresses = own_addresses;
         // A process in another PID namespace has no pidfd here.
         let process = client.process.filter(|_| stack_id.is_some());
         (client.stack_id, client.pidfd) = (stack_id, process.and_then(|it| PidFd::of(it).ok()));

@@ -8,7 +8,7 @@ use std::ops::Index;
 use usnet_control::{Code, Refusal, Reply};
 use usnet_devices::backend::netmap::Memory;
 use usnet_devices::queue::Queues;
-use usnet_packet::host::Interface;
+use usnet_packet::host::{Interface, StackedDevice};
 use usnet_packet::{Mac, Vlan};
 
 use super::supervisor_client::{OrRefusal, SupervisorClient};
@@ -28,6 +28,8 @@ pub struct Nic {
     pub(crate) max_mtu: Option<usize>,
     /// Whether the previous daemon on this NIC was killed.
     pub(crate) inherited: bool,
+    /// The macvlans on it and on its VLANs. Their MAC addresses are the host's too.
+    pub(crate) stacked: Vec<StackedDevice>,
 }
 
 struct InterfaceEntry {
@@ -148,7 +150,17 @@ impl Interfaces {
             (_, None) => free.next().ok_or(ErrorKind::QuotaExceeded)?,
         };
         let (name, index, mtu) = (interface.name.clone(), interface.index, interface.mtu);
-        let macs = [&[interface.mac], &self.extra_macs[..]].concat();
+        let mut macs = [&[interface.mac], &self.extra_macs[..]].concat();
+        let stacked = self
+            .open_nics
+            .get(&nic)
+            .into_iter()
+            .flat_map(|it| &it.stacked);
+        macs.extend(
+            stacked
+                .filter(|it| it.parent == index)
+                .map(|it| it.interface.mac),
+        );
         let config = InterfaceConfig {
             nic,
             vlan,
@@ -174,7 +186,8 @@ impl Interfaces {
             on_added(self, id)?;
         }
         self.workers.all(move |worker, _| {
-            worker.switch().topology[id].host_macs = macs;
+            let interface = &mut worker.switch().topology[id];
+            (interface.index, interface.host_macs) = (index, macs);
             worker.capture().interface_names.insert(id, name);
             worker.set_interface(id, Some(config));
         });

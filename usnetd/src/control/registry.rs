@@ -10,7 +10,7 @@ use usnet_control::{ChannelKind, Code, Confinement, Refusal};
 use usnet_devices::backend::netmap::Registration;
 use usnet_devices::queue::Queues;
 use usnet_packet::Vlan;
-use usnet_packet::host::Interface;
+use usnet_packet::host::{Interface, StackedDevice};
 use usnet_sys::{Poller, Seqpacket};
 
 use super::channels::{ChannelOpener, ChannelOptions, ClientEnd};
@@ -179,15 +179,17 @@ impl Registry {
         self.clients.notify_watchers(&self.interfaces.to_reply());
     }
 
-    /// Applies the current properties of an open NIC and of the VLANs on it.
+    /// Applies the current properties of an open NIC and of the devices on it.
     pub fn update_nic(
         &mut self,
         id: InterfaceId,
         interface: Interface,
         vlans: Vec<(Vlan, Interface)>,
+        stacked: Vec<StackedDevice>,
     ) -> io::Result<()> {
-        let nic = self.interfaces.open_nics.get(&id);
+        let nic = self.interfaces.open_nics.get_mut(&id);
         let nic = nic.ok_or(ErrorKind::NotFound)?;
+        nic.stacked = stacked;
         if let Some(max) = nic.max_mtu.filter(|&max| interface.mtu > max) {
             let (name, backend) = (&interface.name, &nic.backend);
             tracing::error!("{name}: on this kernel, {backend} loses packets above {max} bytes");

@@ -152,8 +152,10 @@ fn execute(
             addresses,
             inspectable,
         } => {
+            registry
+                .clients
+                .name_stack(client, stack, addresses.clone())?;
             check_own_addresses(addresses, client, registry)?;
-            registry.clients.name_stack(client, stack)?;
             let kinds = match channels.len() {
                 0 => &[ChannelKind::Ring],
                 len => &channels[..len.min(MAX_CHANNEL_KINDS)],

@@ -43,6 +43,8 @@ impl<'a> Trace<'a> {
             Verdict::Answer { refuses: false } => ("answer", &[], "echo"),
             Verdict::Reject { .. } => ("refuse", &[], DropReason::HostFirewall.name()),
             Verdict::FragmentQueued => ("hold", &[], "fragment"),
+            Verdict::Resolve(_) => ("hold", &[], "resolve"),
+            Verdict::LookUp(_) => ("hold", &[], "lookup"),
             Verdict::Parked => ("hold", &[], "handover"),
             _ => ("drop", &[], dropped?.name()),
         };

@@ -5,6 +5,7 @@ use std::mem;
 use std::sync::Arc;
 use std::vec::Drain;
 
+use usnet_packet::offload::TunnelSegmentation;
 use usnet_packet::{Batch, Frame, Offload, Pool, Tag, Tuple};
 use usnet_sys::Notifier;
 
@@ -27,7 +28,8 @@ pub(super) struct Dispatcher {
     pub(super) switch: Switch,
     pub(super) tx: Transmitter,
     pub(super) capture: CaptureTap,
-    /// `None` until the supervisor has passed the sockets for it.
+    /// All questions for the supervisor go through it: about rules, but also sockets, routes and
+    /// neighbours. `None` until the supervisor has passed the sockets for it.
     pub(super) firewall: Option<HostFirewall>,
     /// Static and legacy endpoints may send from a port that they have not claimed. Such frames wait
     /// here while the control thread, woken by the notifier, asks whether the user may bind the port.
@@ -122,13 +124,21 @@ impl Dispatcher {
         meta.interface = known.unwrap_or(meta.interface);
         let counters = self.tx.counters(meta.interface);
         counters.traffic_on(meta.link).received += 1;
-        self.dispatch_with(meta, frame, |switch, frame, pool| match known {
-            Some(_) => switch.classify(meta.arrival(now), frame, pool),
-            None => switch.classify_unknown_vlan(meta.link),
-        });
+        match known {
+            Some(_) => self.dispatch(meta, frame, now),
+            None => self.dispatch_with(meta, frame, |it, _, _| it.classify_unknown_vlan(meta.link)),
+        }
     }
 
     fn dispatch(&mut self, meta: FrameMeta, frame: Frame, now: Seconds) {
+        if meta.link == Link::Nic
+            && let Some(tunnel) = TunnelSegmentation::of(&frame)
+        {
+            for segment in tunnel.segments(&frame, &mut self.tx.pool) {
+                self.dispatch(meta, segment, now);
+            }
+            return self.tx.pool.recycle(frame);
+        }
         self.dispatch_with(meta, frame, |switch, frame, pool| {
             switch.classify(meta.arrival(now), frame, pool)
         });
@@ -200,6 +210,14 @@ impl Dispatcher {
                 if let (Some(firewall), Some(&mac)) = (&mut self.firewall, frame.first_chunk()) {
                     firewall.handle_result(result, SeenAt::Egress(mac), tx);
                 }
+                tx.pool.recycle(frame);
+            }
+            Verdict::LookUp(lookup) => match &mut self.firewall {
+                Some(firewall) => firewall.look_up(lookup, tx.link_ref(meta), frame),
+                None => tx.refuse(meta, DropReason::Unsolicited, frame),
+            },
+            Verdict::Resolve(hop) => {
+                self.firewall.iter_mut().for_each(|it| it.resolve(hop));
                 tx.pool.recycle(frame);
             }
             Verdict::FragmentQueued | Verdict::Parked => tx.pool.recycle(frame),

@@ -1,4 +1,4 @@
-//! Forwards or drops frames that were held for the host's firewall or for a bind authorisation.
+//! Forwards or drops frames that were held for the host's firewall, a bind authorisation or a lookup.
 
 use std::mem;
 
@@ -60,6 +60,19 @@ pub(super) fn apply_firewall_decisions(dispatcher: &mut Dispatcher, now: Seconds
         }
     }
     dispatcher.switch.connections.end_admission();
+    while let Some(firewall) = &mut dispatcher.firewall
+        && let Some((origin, frame)) = firewall.lookups.next_ready()
+    {
+        let at = origin.meta.arrival(now);
+        match dispatcher.tx.is_current(origin) {
+            true => dispatcher.dispatch_with(origin.meta, frame, |switch, frame, pool| {
+                switch.classify_after_lookup(at, frame, pool)
+            }),
+            false => dispatcher
+                .tx
+                .drop_frame(origin.meta, DropReason::LinkError, frame),
+        }
+    }
     dispatcher.deliver_firewall_events();
 }
 

@@ -179,6 +179,7 @@ impl Forwarder {
                     memory: links.memory,
                     max_mtu: links.max_mtu,
                     inherited,
+                    stacked: Vec::new(),
                 };
                 let interface = handover.interface.clone();
                 registry.open_nic(InterfaceId(nic), state, interface, [links.nic, links.host])?;
@@ -192,7 +193,8 @@ impl Forwarder {
                 nic,
                 interface,
                 vlans,
-            } => registry.update_nic(InterfaceId(nic), interface, vlans)?,
+                stacked,
+            } => registry.update_nic(InterfaceId(nic), interface, vlans, stacked)?,
             Command::AddStaticEndpoint { nic, name, pipe } => {
                 let fd = fds.pop().ok_or(ErrorKind::InvalidData)?;
                 registry.add_static_endpoint(InterfaceId(nic), name, pipe, fd)?;

@@ -6,7 +6,8 @@ use netlink_packet_core::{NetlinkDeserializable, NetlinkHeader, NetlinkSerializa
 use netlink_packet_sock_diag::inet::{
     ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags,
 };
-use netlink_packet_sock_diag::{AF_INET, AF_INET6, SockDiagMessage};
+use netlink_packet_sock_diag::{AF_INET, AF_INET6, SockDiagMessage, TCP_ESTABLISHED, TCP_SYN_SENT};
+use usnet_packet::{Tuple, protocol};
 use usnet_sys::netlink::{NETLINK_SOCK_DIAG, Netlink};
 
 /// A message, followed by an `INET_DIAG_REQ_BYTECODE` attribute if there is a port. The kernel then
@@ -52,6 +53,37 @@ impl NetlinkDeserializable for OnPort {
     fn deserialize(header: &NetlinkHeader, payload: &[u8]) -> Result<Self, Self::Error> {
         SockDiagMessage::deserialize(header, payload).map(|message| Self(message, None))
     }
+}
+
+/// Whether a TCP socket is connecting on this tuple, or a UDP socket is connected on it. It takes a
+/// `NETLINK_SOCK_DIAG` socket, and does not search the table.
+pub(crate) fn awaits_reply(netlink: &mut Netlink, tuple: &Tuple) -> bool {
+    // The kernel takes a UDP request's addresses the other way round.
+    let (id, state) = match tuple.protocol {
+        protocol::TCP => (*tuple, TCP_SYN_SENT),
+        _ => (tuple.reversed(), TCP_ESTABLISHED),
+    };
+    let request = SockDiagMessage::InetRequest(InetRequest {
+        family: if id.local.is_ipv4() {
+            AF_INET
+        } else {
+            AF_INET6
+        },
+        protocol: id.protocol,
+        extensions: ExtensionFlags::empty(),
+        states: StateFlags::all(),
+        socket_id: SocketId {
+            source_port: id.local_port,
+            destination_port: id.remote_port,
+            source_address: id.local,
+            destination_address: id.remote,
+            interface_id: 0,
+            // `INET_DIAG_NOCOOKIE`.
+            cookie: [0xff; 8],
+        },
+    });
+    let answer = netlink.request(request, 0).unwrap_or_default().pop();
+    matches!(answer, Some(SockDiagMessage::InetResponse(socket)) if socket.header.state == state)
 }
 
 /// Visits the IPv4 and IPv6 sockets in the given states, on one local `port` or on all.

@@ -9,12 +9,15 @@ use nix::sys::socket::{MsgFlags, recv, send};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use usnet_packet::Tuple;
+use usnet_packet::host::NextHop;
 use usnet_packet::probe::Kind;
+
+use crate::switch::{DeviceRoute, KernelConnection, Lookup};
 
 /// The most messages in one batch.
 pub(crate) const MAX_BATCH: usize = 256;
 /// An upper bound on a batch's size in bytes.
-const MAX_LEN: usize = 96 * MAX_BATCH;
+const MAX_LEN: usize = 128 * MAX_BATCH;
 
 /// Which kinds of rule the host has that could block a flow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +57,9 @@ pub(crate) struct FlowCheck {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
     Check(FlowCheck),
+    /// Have the kernel resolve a service's next hop, or check that it is still there.
+    Resolve(NextHop),
+    LookUp(Lookup),
     /// Delete the conntrack entry for this tuple, given as it is on the wire.
     DeleteConntrack(Tuple),
     /// Restart the timeout of the conntrack entry for this tuple.
@@ -73,6 +79,10 @@ pub(crate) enum Reply {
     Forbidden(u64),
     /// A route or an IPsec policy forbids this open connection.
     Disconnect(Tuple),
+    /// The answer to a [`Lookup::Socket`].
+    Socket(Tuple, Option<KernelConnection>),
+    /// The answer to a [`Lookup::Route`].
+    Route(DeviceRoute, bool),
 }
 
 /// Sends at most [`MAX_BATCH`] messages without blocking.

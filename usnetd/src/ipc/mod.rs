@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use usnet_control::{Claim, Filter, Refusal};
 use usnet_devices::backend::netmap::Registration;
 use usnet_devices::backend::{Handover, XdpQueues};
-use usnet_packet::host::{Addresses, Interface};
+use usnet_packet::host::{Addresses, Interface, StackedDevice};
 use usnet_packet::{Cidr, Mac, Tuple, Vlan};
 
 use crate::config::OnCrash;
@@ -23,8 +23,11 @@ use crate::switch::{KernelConnection, SwitchSettings};
 
 /// The most VLANs on all NICs together. The status of all interfaces must fit in one message.
 pub(crate) const MAX_VLANS: usize = 32;
-/// The most addresses, connections and permits that fit in one message.
+/// The most macvlans and ipvlans on all NICs together. A socket filter takes at most 255 interfaces.
+pub(crate) const MAX_STACKED: usize = 128;
+/// The most addresses, ranges of addresses, connections and permits that fit in one message.
 pub(crate) const MAX_ADDRESSES: usize = 1024;
+pub(crate) const MAX_RANGES: usize = 64;
 pub(crate) const MAX_CONNECTIONS: usize = 256;
 pub(crate) const MAX_PERMITS: usize = 64;
 
@@ -85,11 +88,12 @@ pub enum Command {
     AddQueues { nic: usize, growth: XdpQueues },
     /// Close a NIC's queues. Its endpoints and claims stay, for when it is opened again.
     CloseNic { nic: usize },
-    /// The current properties of an open NIC and of the VLANs on it.
+    /// The current properties of an open NIC and of the devices on it.
     UpdateInterfaces {
         nic: usize,
         interface: Interface,
         vlans: Vec<(Vlan, Interface)>,
+        stacked: Vec<StackedDevice>,
     },
     /// Add a static endpoint. The attached fd is its netmap pipe, or else its listening socket.
     AddStaticEndpoint {

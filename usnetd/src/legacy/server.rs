@@ -177,7 +177,7 @@ fn ports_on(switch: &Switch, interface: InterfaceId) -> [UsedPorts; 2] {
         // A wildcard address is listed as each of the host's addresses of its IP version.
         let is_wildcard = claim.address.is_unspecified();
         let is_covered = |it: &IpAddr| is_wildcard && it.is_ipv4() == claim.address.is_ipv4();
-        let covered = own.iter().copied().filter(is_covered);
+        let covered = own.iter().map(|it| it.0).filter(is_covered);
         let addresses = covered.chain((!is_wildcard).then_some(claim.address));
         let entries =
             addresses.flat_map(|it| Some((claim.protocol.0, LegacyAddress(it), claim.port?)));

@@ -145,8 +145,8 @@ impl Daemon {
         let (settings, forwarder) = (&self.settings, &mut self.forwarder);
         let client_sockets = forwarder.start(&settings.resolved, &self.sockets, &self.poller)?;
         let workers = forwarder.process()?.workers;
-        let hooks = forwarder.nics.foreign_ingress_hooks.clone();
-        for (command, fds) in firewall::start(workers, settings.nic_names(), hooks)? {
+        forwarder.nics.publish_filter_inputs();
+        for (command, fds) in firewall::start(workers, forwarder.nics.filter_inputs.clone())? {
             forwarder.call(&command, fds)?;
         }
         forwarder.reconfigure(settings)?;

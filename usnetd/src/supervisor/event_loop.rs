@@ -9,11 +9,12 @@ use nix::sys::signal::Signal;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use sd_notify::NotifyState;
 use usnet_control::{VERSION, Versioned};
-use usnet_devices::host::Monitor;
+use usnet_devices::host::{Change, Monitor};
 use usnet_sys::{Poller, Seqpacket};
 
 use super::conntrack;
 use super::daemon::{Daemon, notify_systemd};
+use super::limitations::LimitationLog;
 use super::nic_setup::monitor;
 use super::nics::Shutdown;
 use super::settings::OnError;
@@ -35,6 +36,7 @@ pub(super) struct EventLoop {
     signals: SignalFd,
     /// Netlink notifications about the host's links and addresses.
     changes: Monitor,
+    limitations: LimitationLog,
     /// Set when the links and addresses must be read again, even without a notification.
     is_stale: bool,
     next_check: Instant,
@@ -47,13 +49,14 @@ impl EventLoop {
     pub(super) fn new(poller: &Poller) -> io::Result<Self> {
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         let signals = SignalFd::with_flags(&supervisor_signals(), flags)?;
-        let changes = Monitor::subscribe_with_tc()?;
+        let changes = Monitor::for_takeovers()?;
         poller.watch(signals.as_fd(), 0)?;
         poller.watch(changes.as_fd(), 0)?;
         let now = Instant::now();
         Ok(Self {
             signals,
             changes,
+            limitations: LimitationLog::start(),
             is_stale: true,
             next_check: now,
             next_sync: now + conntrack::SYNC_INTERVAL,
@@ -117,7 +120,10 @@ impl EventLoop {
     /// Does the work that is due. Then serves one privileged request, or sleeps if there is none.
     fn run_once(&mut self, daemon: &mut Daemon) -> io::Result<()> {
         let (forwarder, now) = (&mut daemon.forwarder, Instant::now());
-        let host_changed = self.changes.take() | std::mem::take(&mut self.is_stale);
+        let changes = self.changes.take();
+        self.limitations.check_routes(&changes);
+        let matters = |it: &Change| matches!(it, Change::Configuration | Change::Unknown);
+        let host_changed = std::mem::take(&mut self.is_stale) || changes.iter().any(matters);
         let check_is_due = now >= self.next_check;
         if check_is_due {
             self.next_check = now + CHECK_INTERVAL;
@@ -128,6 +134,7 @@ impl EventLoop {
         }
         if host_changed {
             forwarder.update_addresses()?;
+            (self.limitations).check_configuration(&forwarder.nics.interface_names());
         }
         if host_changed || check_is_due {
             monitor::check_all(forwarder, &daemon.settings, host_changed)?;

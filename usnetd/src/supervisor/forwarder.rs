@@ -28,8 +28,8 @@ use crate::config::{ForwarderOptions, ResolvedConfig};
 use crate::host::child::Child;
 use crate::host::owner_file::OwnerFile;
 use crate::ipc::{
-    BindRequests, Command, ForwarderConfig, MAX_ADDRESSES, MAX_PERMITS, PrivilegedReply,
-    PrivilegedRequest, Report, Start,
+    BindRequests, Command, ForwarderConfig, MAX_ADDRESSES, MAX_PERMITS, MAX_RANGES,
+    PrivilegedReply, PrivilegedRequest, Report, Start,
 };
 use crate::legacy::LegacySocket;
 use crate::log::printable;
@@ -218,6 +218,10 @@ impl ForwarderHandle {
         if count > MAX_ADDRESSES {
             tracing::warn!("endpoints can use only the first {MAX_ADDRESSES} of {count} addresses");
         }
+        if addresses.ranges.len() > MAX_RANGES {
+            tracing::warn!("endpoints can use only the first {MAX_RANGES} ranges of local routes");
+        }
+        addresses.ranges.truncate(MAX_RANGES);
         addresses.own.truncate(MAX_ADDRESSES);
         addresses.broadcast.truncate(MAX_ADDRESSES);
         if process.addresses != addresses {
@@ -235,7 +239,7 @@ impl ForwarderHandle {
     /// Keeps the flows of the kernel's idle connections from timing out. With `adopt`, it also
     /// creates those that are missing.
     pub(super) fn sync_connections(&mut self, adopt: bool) -> io::Result<()> {
-        let (own, mut sent) = (self.process()?.addresses.own.clone(), Ok(()));
+        let (own, mut sent) = (self.process()?.addresses.clone(), Ok(()));
         let listed = conntrack::list_connections(&own, adopt, |command| {
             if sent.is_ok() {
                 sent = self.send(&command, &[]);
@@ -357,12 +361,12 @@ impl ForwarderHandle {
 
     /// Whether a socket could bind to `address`.
     fn is_local(&mut self, address: IpAddr) -> io::Result<bool> {
-        if address.is_unspecified() || self.process()?.addresses.own.contains(&address) {
+        if address.is_unspecified() || self.process()?.addresses.contains(address) {
             return Ok(true);
         }
         // A client may learn of a new address before we have read the netlink notification.
         self.update_addresses()?;
-        Ok(self.process()?.addresses.own.contains(&address))
+        Ok(self.process()?.addresses.contains(address))
     }
 
     /// Kills the process, counts a crash, and returns an error that says how it failed.

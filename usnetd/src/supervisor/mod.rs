@@ -10,6 +10,7 @@ mod daemon;
 mod event_loop;
 mod firewall;
 mod forwarder;
+mod limitations;
 mod listener_warnings;
 mod modes;
 mod nic_setup;
@@ -20,5 +21,5 @@ mod settings;
 mod sockets;
 mod startup;
 
-pub use firewall::has_netfilter_rules;
+pub use firewall::{has_ipsec_policies, has_netfilter_rules};
 pub use startup::{Failure, run};

@@ -11,6 +11,7 @@ mod connections;
 mod explain;
 mod firewall;
 mod flows;
+mod lookups;
 mod parking;
 mod rate_limit;
 mod sequence;
@@ -34,6 +35,7 @@ pub use explain::{Action, Cause, Prediction};
 pub use firewall::{Admission, Direction, FirewallEvent, FirewallQuery, Translation};
 use flows::{Flow, Flows};
 pub use flows::{KernelConnection, MAX_FLOWS};
+pub use lookups::{DeviceRoute, Lookup};
 use parking::Parking;
 use rate_limit::UserLimits;
 pub use topology::Rights;
@@ -158,6 +160,20 @@ impl Switch {
             parking: &mut self.parking,
         };
         handover.signal(&tuple, frame).unwrap_or_else(Verdict::Drop)
+    }
+
+    /// Classifies a frame that has had its [`Verdict::LookUp`].
+    pub fn classify_after_lookup(
+        &mut self,
+        at: Arrival,
+        frame: &mut Frame,
+        pool: &mut Pool,
+    ) -> Verdict {
+        let at = Arrival {
+            is_looked_up: true,
+            ..at
+        };
+        self.slow_path(at, frame, pool)
     }
 
     /// Classifies a frame with the tag of a VLAN that the host is not on.
@@ -383,8 +399,10 @@ impl Switch {
             return classify::translate(frame, ip, nat).unwrap_or_else(Verdict::Drop);
         }
         match self.link_to_peer(at.interface, packet.destination_mac, tuple, at.now) {
-            // The frame has not been validated for the kernel.
-            Link::Kernel => Verdict::Drop(DropReason::Spoofed),
+            // The frame has not been validated for the kernel's stack.
+            Link::Kernel if packet.destination_mac != signal::SWITCH_MAC => {
+                Verdict::Drop(DropReason::Spoofed)
+            }
             to => Verdict::forward(to, tuple, ForwardReason::Outgoing),
         }
     }
@@ -414,6 +432,6 @@ impl Switch {
             }
             endpoint => endpoint,
         };
-        local.unwrap_or(Link::Nic)
+        local.unwrap_or(Link::towards(mac))
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use usnet_control::LinkName;
 use usnet_packet::Mac;
+use usnet_packet::signal::SWITCH_MAC;
 
 /// A point in time on a monotonic clock, or a duration.
 pub type Seconds = u32;
@@ -40,12 +41,26 @@ pub enum Link {
     Endpoint(EndpointId),
 }
 
+impl Link {
+    /// The link for a frame that leaves this machine for `mac`. The kernel sends those for a route by
+    /// [another device](usnet_packet::signal::via_device).
+    #[inline(always)]
+    pub(super) fn towards(mac: Mac) -> Self {
+        match mac {
+            SWITCH_MAC => Self::Kernel,
+            _ => Self::Nic,
+        }
+    }
+}
+
 /// Where and when a frame came to the switch.
 #[derive(Clone, Copy)]
 pub struct Arrival {
     pub(super) interface: InterfaceId,
     pub(super) from: Link,
     pub(super) now: Seconds,
+    /// Whether the frame has been held for a [lookup](super::Verdict::LookUp).
+    pub(super) is_looked_up: bool,
 }
 
 impl Arrival {
@@ -56,6 +71,7 @@ impl Arrival {
             interface,
             from,
             now,
+            is_looked_up: false,
         }
     }
 }

@@ -1,10 +1,11 @@
 //! What the switch decides about a frame, and why.
 
+use usnet_packet::host::NextHop;
 use usnet_packet::offload::Unfit;
 use usnet_packet::probe::ProbeResult;
 use usnet_packet::{ParseError, Tuple};
 
-use super::{FirewallQuery, Link};
+use super::{FirewallQuery, Link, Lookup};
 
 /// The result of a step that may drop the frame.
 pub(super) type OrDrop<T = Verdict> = Result<T, DropReason>;
@@ -45,6 +46,10 @@ pub enum Verdict {
     /// Hold it, and ask the supervisor whether the sending endpoint's user may bind the port. If
     /// so, [add the flow](super::Switch::add_authorised_flow) and classify the frame again.
     AuthoriseBind(Tuple),
+    /// Hold it, ask the supervisor, and [classify it again](super::Switch::classify_after_lookup).
+    LookUp(Lookup),
+    /// Discard it: it is a signal, which asks that the kernel resolve this neighbour.
+    Resolve(NextHop),
     /// Give it to the worker with this index, which classifies it.
     HandOff(usize),
     /// Drop it.

@@ -36,7 +36,7 @@ impl Rig {
             switch.topology.clear_interface(WIRE);
             switch.topology[WIRE].host_macs = vec![HOST_MAC];
             switch.topology.host.replace(Addresses {
-                own: vec![[198, 51, 100, 1].into()],
+                own: vec![([198, 51, 100, 1].into(), 0)],
                 ..Addresses::default()
             });
             let config = InterfaceConfig {

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
 use quinn::Connection;
 use tokio::task::JoinSet;
 use usnet_sockets::Stack;
@@ -67,7 +68,10 @@ pub(crate) fn run(parameters: &Parameters) {
         let mut rates = LOADS.map(|_| [Vec::new(), Vec::new()]);
         for _ in 0..parameters.runs {
             for (side, is_usnet) in [false, true].into_iter().enumerate() {
+                let daemon = is_usnet.then(|| bed.daemon());
                 let run = measure(parameters, &bed, &identity, is_usnet);
+                // A killed daemon would leave the kernel shielded for its next run.
+                daemon.map(|mut it| it.stop(Signal::SIGTERM));
                 (rates.iter_mut().zip(run)).for_each(|(rates, rate)| rates[side].push(rate));
             }
         }
@@ -88,7 +92,6 @@ fn measure(
     identity: &Identity,
     is_usnet: bool,
 ) -> [f64; 4] {
-    let _daemon = is_usnet.then(|| bed.daemon());
     let devices = format!("usnetd,channel={}", parameters.setup.expected_channel());
     let builder = || {
         Stack::builder()

@@ -7,6 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
+use socket2::{Domain, Socket, Type};
 use usnet_tests::deploys::{self, Order};
 use usnet_tests::rig::{CLIENT, Process, SERVER, Testbed, memory_of, number_after};
 
@@ -18,7 +19,7 @@ use crate::statistics::{row, summary};
 /// A name, and the function that prints its rows.
 type Row = (&'static str, fn(&Parameters));
 
-pub(crate) const ROWS: [Row; 7] = [
+pub(crate) const ROWS: [Row; 9] = [
     (CONNECT, connect),
     (TIME_WAIT, time_wait),
     (UDP, one_shot_udp),
@@ -26,6 +27,8 @@ pub(crate) const ROWS: [Row; 7] = [
     (DEPLOYS, deploys),
     (RESTART, restart),
     (SERVICES, many_services),
+    (ROUTES, changing_routes),
+    (PEERS, new_peers),
 ];
 const CONNECT: &str = "service: 20,000 connections to one backend";
 const TIME_WAIT: &str = "service: connect from a port in the backend's TIME-WAIT";
@@ -34,6 +37,9 @@ const DROP: &str = "service: dropping a listener with 10,000 connections";
 const DEPLOYS: &str = "service: 10 deploys under 32 clients";
 const RESTART: &str = "service: usnetd restarts under 100,000 connections";
 const SERVICES: &str = "service: 1,000 services";
+
+const ROUTES: &str = "service: 200,000 routes and 5 changes a second";
+const PEERS: &str = "service: a connection from each of 5,000 new peers";
 
 /// Measures `N` figures on a new testbed for each side and run, and prints a row for each.
 fn compare<const N: usize>(
@@ -79,6 +85,57 @@ fn on_server(bed: &Testbed, side: Side, arguments: &str, is_ready: &str) -> Proc
     let mut process = bed.start(program(side), arguments);
     process.wait_for_text(is_ready);
     process
+}
+
+/// Each change is to a default route, in a table that no rule uses, and so drops every cached route.
+fn changing_routes(parameters: &Parameters) {
+    let figures = [
+        (": median round trip", "µs"),
+        (": p99", "µs"),
+        (": memory", "MB"),
+    ];
+    compare(parameters, (ROUTES, figures), |bed, side| {
+        bed.add_unused_routes(200_000);
+        let service = on_server(bed, side, "serve [::]:80", "listening");
+        let server = SocketAddr::new(SERVER[1], 80);
+        let [median, p99] = thread::scope(|scope| {
+            let measuring = scope.spawn(|| round_trips(&bed.client, server, parameters.time));
+            for verb in ["add", "delete"].iter().cycle() {
+                bed.server
+                    .run(&format!("ip -6 route {verb} default dev wire table 7"));
+                thread::sleep(Duration::from_millis(200));
+                if measuring.is_finished() {
+                    break;
+                }
+            }
+            measuring.join().unwrap().latency
+        });
+        [median, p99, memory_of(service.id()) as f64 / 1e6]
+    });
+}
+
+/// The peers are behind a router, and connect one after another. Each needs a route lookup.
+fn new_peers(parameters: &Parameters) {
+    const COUNT: u16 = 5000;
+    compare(parameters, (PEERS, [("", "µs each")]), |bed, side| {
+        bed.client.run("ip route add local 2001:db8:1::/64 dev lo");
+        bed.client.sysctl("ipv6/ip_nonlocal_bind", "1");
+        (bed.server).run(&format!("ip route add default via {}", CLIENT[1]));
+        let _service = on_server(bed, side, "hold [::]:80", "listening");
+        let connect = |number| {
+            let mut socket = Socket::new(Domain::IPV6, Type::STREAM, None)?;
+            socket.bind(&SocketAddr::from(([0x2001, 0xdb8, 1, 0, 0, 0, 0, number], 0)).into())?;
+            socket.connect(&SocketAddr::new(SERVER[1], 80).into())?;
+            socket.write_all(b"?")?;
+            socket.read_exact(&mut [0])
+        };
+        bed.client.inside(|| {
+            connect(COUNT + 1).unwrap();
+            let start = Instant::now();
+            (1..=COUNT).try_for_each(connect).unwrap();
+            [start.elapsed().as_secs_f64() * 1e6 / f64::from(COUNT)]
+        })
+    });
 }
 
 /// Two processes connect in turn, to stay below `RLIMIT_NOFILE`. The second is timed, since it has the

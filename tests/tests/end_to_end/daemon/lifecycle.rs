@@ -56,10 +56,10 @@ pub(crate) fn with_open_a_killed_daemon_leaves_the_host_reachable_and_the_next_c
     assert_unchanged(&bed, &before);
 }
 
-pub(crate) fn auto_logs_why_it_chooses_packet_on_veth() {
+pub(crate) fn auto_logs_why_it_chooses_packet() {
     let bed = Testbed::new(Setup::PACKET);
     let mut daemon = bed.start("usnetd", "--interface wire");
-    daemon.wait_for_text("wire: backend packet: it is a veth device, not a physical NIC");
+    daemon.wait_for_text("wire: backend packet: it is safe on every NIC");
     assert_eq!(bed.status().backend, "packet");
 }
 

@@ -87,6 +87,16 @@ pub(crate) fn a_host_that_is_down_is_unreachable() {
 pub(crate) fn a_neighbour_that_changes_its_ethernet_address_is_followed() {
     let bed = Testbed::new(Setup::PACKET);
     let (far, _) = add_host_behind_router(&bed);
+    // By default the kernel would take most of a minute to notice.
+    for version in ["ipv4", "ipv6"] {
+        let set = |name, value| {
+            bed.server
+                .sysctl(&format!("{version}/neigh/wire/{name}"), value)
+        };
+        set("base_reachable_time_ms", "500");
+        set("delay_first_probe_time", "1");
+        set("retrans_time_ms", "100");
+    }
     let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
     let streams = SERVER.map(|address| open_echo(&far, at(address, 80)));
     streams.iter().for_each(ping);

@@ -81,6 +81,7 @@ pub(super) enum Helper {
     MapUpdate = 2,
     Nanoseconds = 5,
     TailCall = 12,
+    PopVlan = 19,
     Redirect = 23,
     LoadBytes = 26,
     ChangeType = 32,
@@ -90,11 +91,13 @@ pub(super) enum Helper {
     ReleaseSocket = 86,
     LookupTcp = 99,
     AssignSocket = 124,
+    RedirectToNeighbour = 152,
 }
 
 const FROM_REGISTER: u8 = 0x08;
 const ARITHMETIC: u8 = 0x07;
 const JUMP: u8 = 0x05;
+const FROM_BIG_ENDIAN: u8 = 0xdc;
 
 /// A program being assembled. A jump goes forward to the next label of its name, so the same piece
 /// of code can be emitted twice.
@@ -154,7 +157,13 @@ impl Program {
     /// Loads 16 bits in the network's byte order from the stack.
     pub(super) fn load_big_endian(&mut self, target: Register, offset: i16) {
         self.load(target, Width::U16, Register::Stack, offset);
-        self.push(0xdc, target, 0, 16.into());
+        self.push(FROM_BIG_ENDIAN, target, 0, 16.into());
+    }
+
+    /// As [`Self::load_big_endian`], for 32 bits.
+    pub(super) fn load_big_endian_word(&mut self, target: Register, offset: i16) {
+        self.load(target, Width::U32, Register::Stack, offset);
+        self.push(FROM_BIG_ENDIAN, target, 0, 32.into());
     }
 
     pub(super) fn store(

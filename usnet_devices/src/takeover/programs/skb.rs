@@ -11,6 +11,7 @@ pub(super) const MARK: i16 = 8;
 pub(super) const PROTOCOL: i16 = 16;
 pub(super) const VLAN_PRESENT: i16 = 20;
 pub(super) const VLAN_TCI: i16 = 24;
+pub(super) const PRIORITY: i16 = 32;
 pub(super) const IFINDEX: i16 = 40;
 
 // Values of `pkt_type`. `PACKET_LOOPBACK` marks the kernel's local copy of a broadcast or

@@ -10,6 +10,7 @@ use usnet_sys::netlink::tc::Direction;
 use super::assembler::Condition::{Equal, HasAnyBitOf, NotEqual};
 use super::assembler::Register::{Context, R0, R7, R8, Stack};
 use super::assembler::{Helper, Program, Width};
+use super::classes::Classes;
 use super::shield::Shield;
 use super::sinks::Sinks;
 use super::skb::{
@@ -19,6 +20,12 @@ use super::skb::{
 use super::{sinks, skb};
 use crate::backend::packet::SWITCHED;
 
+/// The maps that a NIC's hooks use while the switch runs.
+pub(crate) struct HookMaps {
+    pub(crate) sinks: Sinks,
+    pub(crate) classes: Classes,
+}
+
 /// What the hooks on a NIC do.
 #[derive(Clone, Copy)]
 pub(crate) enum HookAction<'a> {
@@ -26,11 +33,11 @@ pub(crate) enum HookAction<'a> {
     Pass,
     /// Send the kernel's frames to the TAP with this index, and drop the wire's. Only what the
     /// switch sends gets through.
-    Divert(u32, &'a Sinks),
+    Divert(u32, &'a HookMaps),
     /// Keep from the kernel the frames that a macvtap does not take.
-    BesideMacvtap,
+    BesideMacvtap(&'a HookMaps),
     /// Keep from the kernel the frames that netmap does not take.
-    BesideNetmap(&'a Sinks),
+    BesideNetmap(&'a HookMaps),
     /// Drop all frames.
     DropAll,
     /// Filter frames with the shield.
@@ -40,19 +47,24 @@ pub(crate) enum HookAction<'a> {
 impl HookAction<'_> {
     fn write(self, program: &mut Program, direction: Direction) {
         match (self, direction) {
-            (Self::Divert(tap, _), Direction::Egress) => {
-                pass_if_switched(program, |_| ());
+            (Self::Divert(tap, HookMaps { classes, .. }), Direction::Egress) => {
+                pass_if_switched(program, |program| classes.restore(program));
+                classes.save(program);
                 redirect(program, tap, Direction::Egress);
             }
-            (Self::Divert(_, sinks), Direction::Ingress) => {
+            (Self::Divert(_, HookMaps { sinks, .. }), Direction::Ingress) => {
                 pass_if_switched(program, |program| sinks.take_probes(program));
                 program.jump_if_field(skb::PKT_TYPE, Equal, PACKET_LOOPBACK, "pass");
                 drop_or_pass(program);
             }
-            (Self::BesideMacvtap, Direction::Ingress) => beside_macvtap(program),
+            (Self::BesideMacvtap(_), Direction::Ingress) => beside_macvtap(program),
+            (Self::BesideMacvtap(HookMaps { classes, .. }), Direction::Egress) => {
+                classes.restore(program);
+                program.exit(CONTINUE);
+            }
             // Drop tagged frames: a VLAN device would get them before netmap's generic adapter
             // does.
-            (Self::BesideNetmap(sinks), Direction::Ingress) => {
+            (Self::BesideNetmap(HookMaps { sinks, .. }), Direction::Ingress) => {
                 sinks.take_probes(program);
                 program.jump_if_field(skb::VLAN_PRESENT, Equal, 0, "pass");
                 drop_or_pass(program);
@@ -137,19 +149,53 @@ fn beside_macvtap(program: &mut Program) {
     drop_or_pass(program);
 }
 
+/// Writes code that has the kernel send a service's packet on the device that
+/// [its Ethernet header names](usnet_packet::signal::via_device). The kernel finds the next hop there, and
+/// netfilter does not see the packet. Any other frame continues with the code that follows.
+fn route_if_asked(program: &mut Program) {
+    /// The stack offset of a copy of both Ethernet addresses: eight zero bytes, and then the ifindex.
+    const ADDRESSES: i16 = -16;
+    const DEVICE: i16 = ADDRESSES + 8;
+    program.clear(ADDRESSES, 16);
+    read(program, ADDRESSES, 0, 12, "not to be routed");
+    program.load(R0, Width::U64, Stack, ADDRESSES);
+    program.jump_if(R0, NotEqual, 0, "not to be routed");
+    program.call(Helper::PopVlan, &[Context.into()]);
+    program.load_big_endian_word(R7, DEVICE);
+    let arguments = [R7.into(), 0.into(), 0.into(), 0.into()];
+    program.call(Helper::RedirectToNeighbour, &arguments);
+    program.exit(R0);
+    program.label("not to be routed");
+}
+
+/// For the ingress of a TAP that is used only for [`route_if_asked`].
+pub(crate) fn route_only() -> io::Result<OwnedFd> {
+    load_tc(|program| {
+        route_if_asked(program);
+        program.exit(DROP);
+    })
+}
+
 /// For the TAP's ingress: a frame that the switch writes there arrives as if from the NIC.
 pub(crate) fn reinject(nic: u32) -> io::Result<OwnedFd> {
     load_tc(|program| {
+        route_if_asked(program);
         program.set(R0, SWITCHED as i32);
         program.store(Width::U32, Context, skb::MARK, R0);
         redirect(program, nic, Direction::Ingress);
     })
 }
 
-/// For the ingress of a TAP that has the host's addresses: assigns firewall probes to their sinks.
-pub(crate) fn take_probes(sinks: &Sinks) -> io::Result<OwnedFd> {
+/// For a TAP that has the host's addresses, and so carries the kernel's frames without redirection.
+pub(crate) fn beside_addresses(maps: &HookMaps, direction: Direction) -> io::Result<OwnedFd> {
     load_tc(|program| {
-        sinks.take_probes(program);
+        match direction {
+            Direction::Ingress => {
+                route_if_asked(program);
+                maps.sinks.take_probes(program);
+            }
+            Direction::Egress => maps.classes.save(program),
+        }
         program.exit(CONTINUE);
     })
 }

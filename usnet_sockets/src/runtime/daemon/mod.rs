@@ -25,7 +25,6 @@ use usnet_stack::Counters;
 use usnet_sys::{Context, lifecycle};
 
 use super::interfaces::{InterfaceChange, Interfaces};
-use super::route_cache::RouteCache;
 use crate::config::Config;
 use crate::events::UniqueKey;
 use attachment::Attachment;
@@ -48,7 +47,6 @@ pub(crate) enum Urgency {
 }
 
 pub(crate) struct Session {
-    pub(super) routes: Arc<RouteCache>,
     state: Mutex<SessionState>,
     /// True while the status is `Attached` or `Reconnecting`.
     has_interfaces: AtomicBool,
@@ -87,7 +85,7 @@ impl Drop for Lease {
 }
 
 impl Session {
-    pub(crate) fn new(config: &Config, ifaces: Interfaces, routes: Arc<RouteCache>) -> Self {
+    pub(crate) fn new(config: &Config, ifaces: Interfaces) -> Self {
         let uses_daemon = config.uses_daemon();
         let state = SessionState {
             attachment: Attachment::new(config.clone()),
@@ -100,7 +98,6 @@ impl Session {
         };
         Self {
             ifaces,
-            routes,
             state: Mutex::new(state),
             has_interfaces: AtomicBool::new(!uses_daemon),
             needs_maintenance: AtomicBool::new(false),
@@ -350,7 +347,6 @@ impl Session {
                 .iter()
                 .any(|it| matches!(it, InterfaceChange::Attached(_)));
             changes.into_iter().for_each(|it| self.ifaces.apply(it));
-            self.routes.clear();
             self.has_new_interface.fetch_or(is_new, Ordering::SeqCst);
             self.ifaces.wake_loops();
         }

@@ -26,6 +26,7 @@ use usnet_sys::Context;
 use super::daemon::Session;
 use super::loop_handle::Receivers;
 use super::process::{ensure_usable, must_not_lock};
+use super::routing::Routing;
 use super::shadow::ShadowSockets;
 use super::stack::SharedStack;
 use super::udp_ports::UdpPorts;
@@ -40,6 +41,8 @@ pub(crate) struct EventLoops {
     /// How long closing the stack waits for written data to be acknowledged.
     pub(super) linger: Duration,
     pub(super) session: Arc<Session>,
+    routes: Arc<Routing>,
+    /// The routing thread, and then those of the loops.
     threads: Mutex<Vec<JoinHandle<()>>>,
     /// The CPU that the first thread is pinned to. The others get the following ones.
     first_cpu: Option<usize>,
@@ -51,19 +54,21 @@ impl EventLoops {
     /// The first loop gets `devices`, the receive queues that need no daemon.
     pub(crate) fn new(
         config: &Config,
-        session: &Arc<Session>,
+        (session, routes): (&Arc<Session>, &Arc<Routing>),
         sockets: (&Arc<ShadowSockets>, &Arc<UdpPorts>),
         mut devices: Receivers,
     ) -> io::Result<Self> {
         let loops = (0..config.shards).map(|shard| {
             let devices = std::mem::take(&mut devices);
-            EventLoop::new(shard, config, session, sockets, devices).map(|it| Mutex::new(Some(it)))
+            EventLoop::new(shard, config, (session, routes), sockets, devices)
+                .map(|it| Mutex::new(Some(it)))
         });
         Ok(Self {
             loops: loops.collect::<io::Result<_>>()?,
             stack: Arc::clone(&session.ifaces.stack),
             linger: config.linger,
             session: Arc::clone(session),
+            routes: Arc::clone(routes),
             threads: Mutex::default(),
             first_cpu: config.first_cpu,
             is_run_by_callers: AtomicBool::new(!config.thread),
@@ -97,10 +102,25 @@ impl EventLoops {
     pub(crate) fn spawn(self: &Arc<Self>) -> io::Result<()> {
         ensure_usable()?;
         let mut threads = self.threads.lock();
-        for shard in threads.len()..self.loops.len() {
+        if threads.is_empty() {
+            threads.push(self.spawn_routing()?);
+        }
+        for shard in threads.len() - 1..self.loops.len() {
             threads.push(self.spawn_one(shard)?);
         }
         Ok(())
+    }
+
+    fn spawn_routing(self: &Arc<Self>) -> io::Result<JoinHandle<()>> {
+        let this = Arc::clone(self);
+        spawn_without_signals("usnet-routing", move || {
+            this.supervise(|| {
+                while !this.is_stopped.load(Ordering::SeqCst) {
+                    this.routes.run_once(None)?;
+                }
+                Ok(())
+            });
+        })
     }
 
     fn spawn_one(self: &Arc<Self>, shard: usize) -> io::Result<JoinHandle<()>> {
@@ -111,8 +131,7 @@ impl EventLoops {
             event_loop.map(|event_loop| this.supervise(|| event_loop.run(&this.is_stopped)));
         };
 
-        // A thread inherits its CPU affinity and signal mask, so both are set on the caller and
-        // then restored. That leaves no moment in which a signal could go to the new thread.
+        // A thread inherits its CPU affinity, so that is set on the caller and then restored.
         let (caller, mut pinned) = (Pid::from_raw(0), CpuSet::new());
         let affinity = self.first_cpu.map(|cpu| {
             let before = sched_getaffinity(caller)?;
@@ -121,9 +140,7 @@ impl EventLoops {
         });
         let message = "BG_THREAD_PIN_CPU_ID: no such processor for this process";
         let affinity = affinity.transpose().context(message)?;
-        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-        let spawned = thread::Builder::new().name("usnet".into()).spawn(work);
-        mask.thread_set_mask()?;
+        let spawned = spawn_without_signals("usnet", work);
         affinity.map_or(Ok(()), |before| sched_setaffinity(caller, &before))?;
         spawned
     }
@@ -154,11 +171,23 @@ impl EventLoops {
         self.is_stopped.store(true, Ordering::SeqCst);
         self.is_run_by_callers.store(false, Ordering::SeqCst);
         self.session.ifaces.wake_loops();
+        self.routes.wake();
         for thread in threads.into_iter().filter(|_| may_wait) {
             // `supervise` has caught any panic.
             let _ = thread.join();
         }
     }
+}
+
+/// The thread inherits its signal mask, so there is no moment in which a signal could go to it.
+fn spawn_without_signals(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let spawned = thread::Builder::new().name(name.into()).spawn(work);
+    mask.thread_set_mask()?;
+    spawned
 }
 
 impl Drive for EventLoops {

@@ -1,4 +1,4 @@
-//! One shard's event loop. The first also handles the daemon, netlink and the shadow sockets.
+//! One shard's event loop. The first also handles the daemon and the shadow sockets.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -16,6 +16,7 @@ use super::poll_policy::{self, PollPolicy};
 use crate::config::Config;
 use crate::runtime::daemon::Session;
 use crate::runtime::loop_handle::{LoopHandle, Receivers, token};
+use crate::runtime::routing::Routing;
 use crate::runtime::shadow::ShadowSockets;
 use crate::runtime::stack::SharedStack;
 use crate::runtime::udp_ports::UdpPorts;
@@ -37,6 +38,7 @@ pub(super) struct EventLoop {
     pool: Pool,
     shadows: Arc<ShadowSockets>,
     session: Arc<Session>,
+    routes: Arc<Routing>,
     maintenance: Maintenance,
     /// When to run that next. Only the first loop ever does.
     maintain_at: Option<Instant>,
@@ -51,7 +53,7 @@ impl EventLoop {
     pub(super) fn new(
         shard: usize,
         config: &Config,
-        session: &Arc<Session>,
+        (session, routes): (&Arc<Session>, &Arc<Routing>),
         (shadows, udp_ports): (&Arc<ShadowSockets>, &Arc<UdpPorts>),
         devices: Receivers,
     ) -> io::Result<Self> {
@@ -61,6 +63,9 @@ impl EventLoop {
         let queues = devices.iter().map(|(_, queue)| queue.readiness());
         for fd in queues.chain(timer.as_ref().map(AsFd::as_fd)) {
             handle.poller.watch(fd, token::FRAMES)?;
+        }
+        if !config.thread {
+            handle.poller.watch(routes.as_fd(), token::ROUTING)?;
         }
         Ok(Self {
             shard,
@@ -72,6 +77,7 @@ impl EventLoop {
             pool: Pool::default(),
             shadows: Arc::clone(shadows),
             session: Arc::clone(session),
+            routes: Arc::clone(routes),
             maintenance: Maintenance::new(
                 Arc::clone(session),
                 Arc::clone(udp_ports),
@@ -86,6 +92,7 @@ impl EventLoop {
 
     /// The body of a background thread.
     pub(super) fn run(mut self, is_stopped: &AtomicBool) -> io::Result<()> {
+        self.handle.poller.unwatch(self.routes.as_fd());
         let (mut policy, start) = (PollPolicy::new(), Instant::now());
         while !is_stopped.load(Ordering::SeqCst) {
             let busy_polls = policy.should_poll(self.receive()?, start.elapsed());
@@ -152,7 +159,7 @@ impl EventLoop {
                 }
             }
             token::DAEMON => self.maintain_at = Some(Instant::now()),
-            token::NETLINK => self.session.routes.handle_changes(),
+            token::ROUTING => self.routes.run_once(Some(Duration::ZERO))?,
             _ => self.shadows.handle_event(token),
         }
         Ok(())

@@ -66,7 +66,7 @@ impl Answer<'_> {
         if !self.filter.states.is_empty() && self.filter.states.iter().all(is_bound) {
             return Ok(());
         }
-        self.list_tuples(|row, _| Some(row))
+        self.list_tuples(None)
     }
 
     /// `next` returns the sockets of the lowest port that is at least its argument.
@@ -82,24 +82,21 @@ impl Answer<'_> {
 
     fn kill(&self) -> io::Result<()> {
         let mut count = 0;
-        let outcome = self.list_tuples(|row, shared| {
-            self.stack.tcp.update(self.stack.now(), shared?, |it| {
+        let outcome = self.list_tuples(Some(&mut |shared| {
+            self.stack.tcp.update(self.stack.now(), shared, |it| {
                 it.connection.abort(Errno::ECONNABORTED)
             });
             count += 1;
-            Some(row)
-        });
+        }));
         if count > 0 {
             tracing::warn!("`usnetctl kill` has aborted {count} connections");
         }
         outcome
     }
 
-    /// Passes each matching entry of the TCP tables to `visit`, and sends the rows that it returns.
-    fn list_tuples(
-        &self,
-        mut visit: impl FnMut(SocketStatus, Option<&SharedConnection>) -> Option<SocketStatus>,
-    ) -> io::Result<()> {
+    /// Sends the matching entries of the TCP tables. With `kill`, it sends only connections, and then
+    /// passes each to that: the program may exit as soon as one has ended.
+    fn list_tuples(&self, mut kill: Option<&mut dyn FnMut(&SharedConnection)>) -> io::Result<()> {
         for shard in 0..self.stack.shards.len() {
             let (mut cursor, mut seen) = (usize::MAX, HashSet::new());
             while cursor > 0 {
@@ -111,7 +108,7 @@ impl Answer<'_> {
                     self.stack.tuples(shard, &mut cursor, MAX_REPORTED),
                     self.stack.now(),
                 );
-                let mut rows = Vec::new();
+                let (mut rows, mut connections) = (Vec::new(), Vec::new());
                 for (tuple, usage) in page.iter().filter(|it| seen.insert(it.0)) {
                     let without_socket = |state| (Some(rows::tuple(tuple, state)), None);
                     let (row, shared) = match usage {
@@ -122,11 +119,17 @@ impl Answer<'_> {
                             (rows::connection(tuple, &info), Some(&**shared))
                         }
                     };
-                    if let Some(row) = row.filter(|it| self.filter.matches(it)) {
-                        rows.extend(visit(row, shared));
+                    if let Some(row) = row.filter(|it| self.filter.matches(it))
+                        && (kill.is_none() || shared.is_some())
+                    {
+                        rows.push(row);
+                        connections.extend(shared);
                     }
                 }
                 self.socket.send(&Report::Sockets(rows))?;
+                if let Some(kill) = &mut kill {
+                    connections.into_iter().for_each(kill);
+                }
             }
         }
         Ok(())

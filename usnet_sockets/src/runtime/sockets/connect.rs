@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
+use usnet_packet::host::RouteKind;
 use usnet_packet::{Tuple, protocol};
 use usnet_stack::ip::RouteDecision;
 use usnet_stack::options::Options;
@@ -23,22 +24,23 @@ pub(super) fn connect(
     runtime: Arc<Runtime>,
     peer: SocketAddr,
     from: Option<(SocketAddr, &socket2::Socket)>,
-    options: Options,
+    mut options: Options,
     timeout: Option<Duration>,
 ) -> io::Result<ConnectOutcome> {
     runtime.enter()?;
     let deadline = crate::fd::deadline(timeout);
-    let query = route_query(from.map(|from| from.0), peer, options.ip.device);
+    options.defaults = runtime.host_settings.get().defaults;
+    let query = route_query(protocol::TCP, from.map(|from| from.0), peer, options.ip);
     check_scope(&query)?;
     let kernel = runtime.routes.ask_kernel(query);
     // A peer on this host needs no daemon.
-    if matches!(kernel, Ok(RouteDecision::Kernel)) {
+    if kernel.is_ok_and(|route| route.kind == RouteKind::Local) {
         return Ok(ConnectOutcome::Kernel(peer));
     }
     let route = match wait_for_interfaces(&runtime, options.nonblocking, deadline)? {
         true => runtime.stack.shards.ip().route(query, kernel)?,
         // The connection fails later, if it turns out that usnetd does not hold that interface.
-        false => kernel?,
+        false => kernel.map(|route| RouteDecision::on(route.link(), &route, query.destination))?,
     };
     let (interface, local) = match route {
         RouteDecision::Kernel => {

@@ -22,8 +22,11 @@ use crate::socket::{Bound, Listener, Pending, Socket, Stream, Waitable};
 pub(super) struct UserTcpListener(Binding<net::TcpListener, Arc<SharedConnection>>);
 
 impl UserTcpListener {
-    pub(super) fn new(runtime: Arc<Runtime>, bound: Bound, backlog: usize) -> io::Result<Self> {
+    pub(super) fn new(runtime: Arc<Runtime>, mut bound: Bound, backlog: usize) -> io::Result<Self> {
         runtime.enter()?;
+        let sysctls = runtime.host_settings.get();
+        let backlog = backlog.min(sysctls.max_backlog);
+        bound.options.defaults = sysctls.defaults;
         let (shadow, addresses) = (
             &bound.shadow,
             bound_addresses(&bound.shadow, bound.address)?,

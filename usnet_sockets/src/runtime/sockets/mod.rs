@@ -11,8 +11,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use usnet_stack::ip::RouteDecision;
-use usnet_stack::options::Options;
+use usnet_packet::host::RouteKind;
+use usnet_packet::protocol;
+use usnet_stack::options::{IpSettings, Options};
 
 use super::Runtime;
 use super::addresses::{route_query, scope_of};
@@ -32,10 +33,8 @@ impl UserStack for Runtime {
     fn attachment(&self, peer: Option<SocketAddr>) -> io::Result<Pending> {
         self.enter()?;
         let is_local = |peer| {
-            matches!(
-                self.routes.ask_kernel(route_query(None, peer, None)),
-                Ok(RouteDecision::Kernel)
-            )
+            let query = route_query(protocol::TCP, None, peer, IpSettings::default());
+            (self.routes.ask_kernel(query)).is_ok_and(|route| route.kind == RouteKind::Local)
         };
         match !self.session.has_interfaces() && peer.is_some_and(is_local) {
             true => Ok(None),

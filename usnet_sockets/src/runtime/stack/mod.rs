@@ -61,10 +61,15 @@ pub(crate) struct SharedStack {
 }
 
 impl SharedStack {
-    /// Makes a shard for each of the wakers in `event_loops`.
-    pub(super) fn new(event_loops: impl Iterator<Item = Waker>, limits: Limits) -> Self {
+    /// Makes a shard for each of the wakers in `event_loops`. `router` is woken when one of them has
+    /// questions for the kernel.
+    pub(super) fn new(
+        event_loops: impl Iterator<Item = Waker>,
+        router: &Waker,
+        limits: Limits,
+    ) -> Self {
         let memory = MemoryPool::new(limits.memory, MappedMemory::default());
-        let shards = Shards::new(event_loops, limits, &memory);
+        let shards = Shards::new(event_loops, router, limits, &memory);
         Self {
             tcp: Tcp::new(shards.clone(), Arc::clone(&memory)),
             udp: Udp::new(shards.clone()),

@@ -56,6 +56,7 @@ pub(crate) struct Shard {
     tcp: Mutex<ShardDemux>,
     ip: Mutex<IpLayer<DeviceQueue>>,
     pub(super) event_loop: Waker,
+    router: Waker,
     /// When the event loop will next run the timers by itself, in microseconds.
     wakes_at: AtomicI64,
 }
@@ -77,8 +78,16 @@ impl Shard {
     }
 
     pub(super) fn flush(&self, now: Instant, wakeups: &mut Wakeups) {
-        let deadline = self.ip().flush(now, &mut wakeups.receivers);
+        let deadline = self.flush_ip(now, wakeups);
         self.wake_by(deadline, wakeups);
+    }
+
+    fn flush_ip(&self, now: Instant, wakeups: &mut Wakeups) -> Option<Instant> {
+        let mut ip = self.ip();
+        if ip.take_has_new_queries() {
+            wakeups.add(&self.router);
+        }
+        ip.flush(now, &mut wakeups.receivers)
     }
 
     /// The event loop is running, and will run the timers before it sleeps, so nobody need wake it.
@@ -95,7 +104,7 @@ impl Shard {
     ) -> Option<Instant> {
         // Until the result is stored, any thread that sets a deadline must wake the event loop.
         self.wakes_at.store(i64::MAX, Ordering::SeqCst);
-        let ip = self.ip().flush(now, &mut wakeups.receivers);
+        let ip = self.flush_ip(now, wakeups);
         let tcp = self.tcp().table.deadline();
         let deadline = [ip, tcp, other()].into_iter().flatten().min();
         let micros = deadline.map_or(i64::MAX, |deadline| deadline.total_micros());
@@ -111,6 +120,7 @@ pub(crate) struct Shards(Arc<[Shard]>);
 impl Shards {
     pub(super) fn new(
         event_loops: impl Iterator<Item = Waker>,
+        router: &Waker,
         limits: Limits,
         memory: &Arc<MemoryPool>,
     ) -> Self {
@@ -119,6 +129,7 @@ impl Shards {
             tcp: Mutex::new(Demux::new(limits, Arc::clone(memory))),
             ip: Mutex::new(IpLayer::new(index == 0, limits.mtu_reduction)),
             event_loop,
+            router: router.clone(),
             wakes_at: AtomicI64::new(i64::MIN),
         };
         Self(event_loops.enumerate().map(shard).collect())
@@ -142,9 +153,10 @@ impl Shards {
         self.iter().for_each(|shard| change(&mut shard.ip()));
     }
 
-    /// Sends the announcements and group reports that the first shard has queued.
-    pub(crate) fn flush_first(&self, now: Instant) {
-        self[0].flush(now, &mut Wakeups::default());
+    /// Sends what [`Self::for_each_ip`] has queued.
+    pub(crate) fn flush_all(&self, now: Instant) {
+        let mut wakeups = Wakeups::default();
+        self.iter().for_each(|shard| shard.flush(now, &mut wakeups));
     }
 }
 

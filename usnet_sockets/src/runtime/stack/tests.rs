@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Poll, Wake, Waker};
 
 use usnet_devices::queue::{Receive, loopback};
+use usnet_packet::host::RouteQuery;
 use usnet_packet::{Batch, Capabilities, Frame, Pool};
 use usnet_stack::ip::Addressing;
 use usnet_stack::options::{Limits, Options};
@@ -16,7 +17,7 @@ use usnet_stack::{AddressType, Duration, Instant, Path, SocketQueue};
 use usnet_sys::Poller;
 use usnet_testkit::frames::{HOST_MAC, PEER_MAC, Sample, parse_ip};
 use usnet_testkit::stack::{
-    ACK, FIN, INTERFACE, PORT, RST, Script, Subject, V4, flags, host_tables, interface,
+    ACK, FIN, INTERFACE, Kernel, PORT, RST, Script, Subject, V4, flags, interface,
 };
 
 use super::inbox::AcceptQueue;
@@ -37,11 +38,8 @@ impl Host {
     fn new(capacity: usize) -> Self {
         let [address, peer] = V4.map(|address| address.parse().unwrap());
         let (transmit, sent) = loopback(Capabilities::plain(1500), capacity).unwrap();
-        let stack = SharedStack::new([Waker::noop().clone()].into_iter(), Limits::default());
-        let (now, tables) = (
-            Instant::from_secs(1000),
-            host_tables(address, None, &[(peer, PEER_MAC)]),
-        );
+        let (waker, now) = (Waker::noop(), Instant::from_secs(1000));
+        let stack = SharedStack::new([waker.clone()].into_iter(), waker, Limits::default());
         let (iface, queue) = (
             interface(HOST_MAC),
             DeviceQueue {
@@ -50,7 +48,10 @@ impl Host {
             },
         );
         (stack.shards.ip()).attach(now, iface, Addressing::Copied, queue);
-        stack.shards.for_each_ip(|ip| ip.set_host_tables(&tables));
+        let (mut kernel, mut query) = (Kernel::new(address), RouteQuery::to(peer));
+        query.source = Some(address);
+        kernel.configure(now, &mut stack.shards.ip(), &[(peer, PEER_MAC)]);
+        kernel.look_up(now, &mut stack.shards.ip(), query);
         let listener = stack
             .tcp
             .listen((&[address], PORT), usize::MAX, Options::default(), false);

@@ -67,7 +67,7 @@ impl Udp {
         let (shard, mut wakeups) = (self.shards.of(&path.tuple), Wakeups::default());
         let sent = udp::send(&mut shard.ip(), now, (path, kind), &options, message);
         if matches!(sent, Err(Errno::EAGAIN)) && socket.block() {
-            shard.ip().block(&path);
+            shard.ip().block(now, (&path, kind), options.ip);
             shard.flush(now, &mut wakeups);
         }
         let loopback = sent?;

@@ -16,13 +16,13 @@ pub(super) struct Egress<'a> {
     pub(super) ip: &'a dyn Output,
     /// Set once a segment has been queued, so that the caller flushes.
     pub(super) has_sent: bool,
-    /// Set if the connection had more to send, but the transmit queue was full.
+    /// Set if the connection had more to send, but the transmit queue was full or the route unknown.
     pub(super) is_blocked: bool,
 }
 
 impl Egress<'_> {
     pub(super) fn has_room(&mut self) -> bool {
-        self.is_blocked = !self.ip.has_room(&self.path);
+        self.is_blocked = !self.ip.has_room(self.now, &self.path, self.settings);
         !self.is_blocked
     }
 
@@ -50,7 +50,7 @@ impl Egress<'_> {
         segment.count()
     }
 
-    /// Resolves the next hop again: a timeout suggests that its MAC is stale (RFC 4861 §7.3.1).
+    /// Checks the route and the next hop, since a timeout suggests that they are stale (RFC 4861 §7.3.1).
     pub(super) fn reprobe_neighbour(&mut self) {
         (self.ip).mark_next_hop_stale(self.now, &self.path, self.settings);
     }

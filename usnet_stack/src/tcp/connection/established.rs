@@ -268,7 +268,7 @@ impl Established {
             }
             Some(Timeout::Persist) => self.send_probe(egress),
             None if self.keepalive_at(options).is_none_or(|due| now < due) => {}
-            None if self.unanswered_keepalives >= options.keepalive.probes => return false,
+            None if self.unanswered_keepalives >= options.keepalive_probes() => return false,
             None => {
                 self.idle_since = now;
                 self.unanswered_keepalives += 1;
@@ -279,13 +279,10 @@ impl Established {
     }
 
     /// When the next keep-alive probe is due. `None` while the retransmission timer runs.
-    fn keepalive_at(&self, Options { keepalive, .. }: &Options) -> Option<Instant> {
-        let wait = match self.unanswered_keepalives {
-            0 => keepalive.idle,
-            _ => keepalive.interval,
-        };
-        let is_running = keepalive.enabled && self.sender.recovery.deadline().is_none();
-        is_running.then(|| self.idle_since + wait.into())
+    fn keepalive_at(&self, options: &Options) -> Option<Instant> {
+        let is_running = options.keepalive.enabled && self.sender.recovery.deadline().is_none();
+        let delay = || options.keepalive_delay(self.unanswered_keepalives);
+        is_running.then(|| self.idle_since + delay().into())
     }
 
     /// When [`Self::transmit`] must next be called.

@@ -294,7 +294,7 @@ impl Connection {
             ip.count(counter);
         }
         if egress.is_blocked && !mem::replace(&mut self.registration.is_blocked, true) {
-            ip.block(&self.path);
+            ip.block(now, &self.path, self.options.ip);
         }
         let event = match &self.state {
             ConnectionState::SynSent(syn_sent) => {

@@ -110,9 +110,9 @@ fn run(
         }
         let problem = match service.state.and_then(Activity::problem) {
             Some(problem) => Some(format!("it {problem}")),
-            // A service that has exited meanwhile is not found.
+            // A service may exit meanwhile, for example because its connection was killed.
             None => (asker.ask(daemon, service, query, &mut sockets).err())
-                .filter(|error| error.kind() != ErrorKind::NotFound)
+                .filter(|error| error.kind() != ErrorKind::NotFound && !service.is_exiting())
                 .map(|error| error.to_string()),
         };
         if let Some(problem) = problem {

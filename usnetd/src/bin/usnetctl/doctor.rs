@@ -7,6 +7,7 @@ use std::path::Path;
 use serde::Serialize;
 use usnet_control::{Client, Status};
 use usnet_devices::backend::Backend;
+use usnet_devices::host::limitations;
 use usnet_devices::takeover::{NicReport, NicState, check_support};
 use usnetd::host::listeners::{self, ClaimedPorts};
 use usnetd::host::privileges;
@@ -60,6 +61,7 @@ pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -
     for name in &names {
         report.interface(name, claims.contains_key(name) && status.is_some());
     }
+    report.routing()?;
     if is_privileged {
         report.host_firewall();
     }
@@ -87,7 +89,7 @@ pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -
 /// The Ethernet interfaces that are up, are not part of a bridge or bond, and are not usnetd's own.
 fn usable_interfaces() -> io::Result<Vec<String>> {
     let mut all = BTreeSet::from_iter(nix::ifaddrs::getifaddrs()?.map(|it| it.interface_name));
-    let is_usable = |nic: NicReport| nic.is_up && nic.master.is_none();
+    let is_usable = |nic: NicReport| nic.is_up && nic.refusal.is_none();
     all.retain(|name| !name.starts_with("usnet") && NicReport::of(name).is_ok_and(is_usable));
     Ok(Vec::from_iter(all))
 }
@@ -181,6 +183,18 @@ impl Findings {
         };
         let (is_held, mtu) = (nic.state == NicState::Daemon, nic.mtu);
         let findings_before = self.0.len();
+        for text in limitations::of_interface(name).unwrap_or_default() {
+            let is_refused = nic.refusal.as_ref() == Some(&text);
+            self.add(
+                if is_refused {
+                    Level::Problem
+                } else {
+                    Level::Warning
+                },
+                name,
+                text,
+            );
+        }
         if let Some(obstacle) = nic.obstacle {
             self.add(Level::Problem, name, obstacle);
         }
@@ -207,15 +221,10 @@ impl Findings {
         } else if !nic.has_carrier {
             warn("it has no link; check the cable");
         }
-        if let Some(master) = nic.master {
+        for device in nic.merging.iter().filter(|_| is_held) {
+            let fix = format!("ethtool -K {device} gro off lro off rx-gro-hw off");
             warn(&format!(
-                "it is part of {master}; use --interface {master} instead"
-            ));
-        }
-        if is_held && nic.gro {
-            let fix = format!("ethtool -K {name} gro off");
-            warn(&format!(
-                "GRO is on, so the kernel parses TCP before the switch; run `{fix}`"
+                "GRO or LRO is on, so TCP is parsed before the switch gets it; run `{fix}`"
             ));
         }
         if self.0.len() == findings_before {
@@ -228,7 +237,27 @@ impl Findings {
         }
     }
 
+    fn routing(&mut self) -> io::Result<()> {
+        let found = [limitations::of_rules()?, limitations::of_routes()?];
+        if found == [None, None] {
+            self.add(
+                Level::Ok,
+                "routing",
+                "services can follow all routes and rules",
+            );
+        }
+        for text in found.into_iter().flatten() {
+            self.add(Level::Warning, "routing", text);
+        }
+        Ok(())
+    }
+
     fn host_firewall(&mut self) {
+        if usnetd::supervisor::has_ipsec_policies().unwrap_or(false) {
+            let text = "services cannot carry the traffic that the host's policies cover; run those \
+                        that must with USNET_SOCKETS=host";
+            self.add(Level::Warning, "ipsec", text);
+        }
         let (level, text) = match usnetd::supervisor::has_netfilter_rules() {
             Ok(false) => (Level::Ok, "the host has no rules".into()),
             Ok(true) => (Level::Ok, "the host's rules apply to services too".into()),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use usnet_control::{Client, EndpointStatus, Query, Report, SocketStatus};
-use usnet_sys::{Seqpacket, close_with_timeout};
+use usnet_sys::{PidFd, Seqpacket, close_with_timeout};
 use usnetd::host::listeners::process_name;
 
 /// How long a service may be silent.
@@ -71,6 +71,13 @@ impl Service {
     /// Whether it is a further endpoint of a stack that has one with a lower number.
     pub(crate) fn is_duplicate(&self) -> bool {
         (self.status.first_endpoint).is_some_and(|first| first != self.status.endpoint)
+    }
+
+    /// Whether its process has exited, or does so in a moment.
+    pub(crate) fn is_exiting(&self) -> bool {
+        let ends = |process: PidFd| process.ends_within(Duration::from_millis(200));
+        let is_gone = |error: io::Error| error.raw_os_error() == Some(libc::ESRCH);
+        (self.status.process).is_some_and(|pid| PidFd::of(pid).map_or_else(is_gone, ends))
     }
 
     fn is_stopped(&self) -> bool {

@@ -6,10 +6,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 use std::{io, mem};
 
+use usnet_packet::host::NextHop;
 use usnet_packet::probe::{Kind, ProbeResult};
 use usnet_packet::{Frame, Tuple};
 use usnet_sys::Poller;
 
+use super::lookups::Lookups;
 use super::query::{Decision, Denial, PendingQuery, ProbeState, SeenAt};
 use super::queue::{QueryQueue, SERIALS};
 use super::supervisor_client::{ConnectionScan, RequestQueue};
@@ -18,7 +20,7 @@ use crate::dataplane::transmit::Transmitter;
 use crate::host::probe_socket::ProbeSocket;
 use crate::ipc::firewall::{Reply, Request, Rules};
 use crate::switch::Direction::{self, Inbound, Outbound};
-use crate::switch::{Link, MAX_WORKERS, Seconds, Switch};
+use crate::switch::{Link, Lookup, MAX_WORKERS, Seconds, Switch};
 
 /// The epoll token of the supervisor's socket. Those of the probe sockets follow it.
 pub(crate) const FIRST_TOKEN: u64 = u64::MAX - 64;
@@ -41,6 +43,7 @@ pub(crate) struct HostFirewall {
     /// Indexed by direction.
     queues: [QueryQueue; 2],
     decided: VecDeque<(PendingQuery, Decision)>,
+    pub(crate) lookups: Lookups,
     supervisor: RequestQueue,
     probe_sockets: Sockets,
     /// Bit `n` is set if the socket with the token `FIRST_TOKEN + n` may be readable.
@@ -56,6 +59,7 @@ impl HostFirewall {
             worker,
             queues: Default::default(),
             decided: VecDeque::new(),
+            lookups: Lookups::default(),
             supervisor: RequestQueue::new(supervisor),
             probe_sockets: sockets,
             readable: 1,
@@ -96,6 +100,20 @@ impl HostFirewall {
         let queue = &mut self.queues[Inbound as usize];
         let mut kinds = [Kind::Ack, Kind::Udp].into_iter();
         kinds.find_map(|kind| queue.take_frames(queue.find(tuple, kind)?))
+    }
+
+    /// Holds a frame until the supervisor has made the lookup.
+    pub(crate) fn look_up(&mut self, lookup: Lookup, origin: LinkRef, frame: Frame) {
+        if self.lookups.hold(lookup, origin, frame) {
+            self.supervisor.push(Request::LookUp(lookup));
+        }
+    }
+
+    /// The request is dropped if the supervisor is behind, since the service repeats it.
+    pub(crate) fn resolve(&mut self, hop: NextHop) {
+        if !self.supervisor.is_half_backlogged() {
+            self.supervisor.push(Request::Resolve(hop));
+        }
     }
 
     pub(crate) fn delete_conntrack(&mut self, wire: Tuple) {
@@ -185,6 +203,16 @@ impl HostFirewall {
                 }
                 switch.topology.has_firewall = rules.filters || rules.routes;
             }
+            Reply::Socket(tuple, connection) => {
+                switch.sync_kernel_flows(connection.as_slice(), true, now);
+                self.lookups.finish(Lookup::Socket(tuple));
+            }
+            Reply::Route(route, is_confirmed) => {
+                if is_confirmed {
+                    switch.topology.routes.confirm(&route, now);
+                }
+                self.lookups.finish(Lookup::Route(route));
+            }
             Reply::Disconnect(tuple) => switch.connections.ban(&tuple, now),
             Reply::Passed(token) | Reply::Dropped(token) | Reply::Forbidden(token) => {
                 let Some(id @ (direction, serial)) = self.parse_token(token) else {
@@ -262,7 +290,7 @@ impl HostFirewall {
 
     #[inline]
     pub(crate) fn has_decisions(&self) -> bool {
-        !self.decided.is_empty()
+        !self.decided.is_empty() || self.lookups.has_ready()
     }
 
     /// Takes the next decided query, and deletes its probe's conntrack entry unless the flow needs it.
@@ -293,6 +321,7 @@ impl HostFirewall {
     pub(crate) fn deadline(&self) -> Option<Duration> {
         let queues = &self.queues;
         let has_work = self.readable != 0
+            || self.lookups.has_ready()
             || (queues.iter().any(|it| it.has_unsent()) && !self.supervisor.is_backlogged())
             || (self.scan.is_active() && self.supervisor.is_nearly_empty());
         let own = [has_work.then_some(Duration::ZERO), self.supervisor.deadline];

@@ -12,6 +12,7 @@
 //! has the user's view.
 
 mod host_firewall;
+mod lookups;
 mod query;
 mod queue;
 mod supervisor_client;

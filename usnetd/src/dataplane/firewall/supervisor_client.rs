@@ -43,9 +43,13 @@ impl RequestQueue {
         }
     }
 
-    /// A flow check, or a request that fills a batch, goes out at the next flush.
+    /// A request that a packet waits for, or one that fills a batch, goes out at the next flush.
     pub(super) fn push(&mut self, request: Request) {
-        if matches!(request, Request::Check(_)) || self.unsent.len() + 1 == MAX_BATCH {
+        let is_update = matches!(
+            request,
+            Request::DeleteConntrack(_) | Request::RefreshConntrack(_)
+        );
+        if !is_update || self.unsent.len() + 1 == MAX_BATCH {
             self.deadline = Some(Duration::ZERO);
         }
         if self.unsent.len() < MAX_UNSENT {
@@ -55,6 +59,11 @@ impl RequestQueue {
 
     pub(super) fn is_backlogged(&self) -> bool {
         self.unsent.len() >= BACKLOG
+    }
+
+    /// Whether requests that can be repeated should be dropped, so that they stop no queries.
+    pub(super) fn is_half_backlogged(&self) -> bool {
+        self.unsent.len() >= BACKLOG / 2
     }
 
     /// Whether background work can be added without delaying queries.

@@ -1,9 +1,9 @@
 //! Reads conntrack's table, and finds the switch's flows in its entries.
 //!
-//! `own` is always the sorted list of the host's addresses.
+//! `own` is always the host's addresses.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 
 use netlink_packet_core::Nla;
 use netlink_packet_netfilter::conntrack::{
@@ -12,6 +12,7 @@ use netlink_packet_netfilter::conntrack::{
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
+use usnet_packet::host::Addresses;
 use usnet_packet::{Tuple, is_peer, protocol};
 use usnet_sys::netlink::{NETLINK_NETFILTER, Netlink};
 
@@ -47,8 +48,8 @@ pub(super) fn visit(mut visit: impl FnMut(ConntrackEntry)) -> io::Result<()> {
 }
 
 /// Whether both addresses are unicast, and the remote one is another host's.
-pub(super) fn has_remote_peer(tuple: &Tuple, own: &[IpAddr]) -> bool {
-    is_peer(tuple.local) && is_peer(tuple.remote) && own.binary_search(&tuple.remote).is_err()
+pub(super) fn has_remote_peer(tuple: &Tuple, own: &Addresses) -> bool {
+    is_peer(tuple.local) && is_peer(tuple.remote) && !own.contains(tuple.remote)
 }
 
 /// A conntrack entry. In both tuples, `remote` is the packet's source and `local` its destination.
@@ -79,9 +80,9 @@ impl ConntrackEntry {
     /// If a firewall probe may have created the entry: the tuple that the service sees, and the
     /// tuple on the wire. Such an entry is TCP between this host and another, and has seen no
     /// reply. The kernel's own half-open connections match too, but the socket table lists those.
-    pub(super) fn service_tuples(&self, own: &[IpAddr]) -> Option<(Tuple, Tuple)> {
+    pub(super) fn service_tuples(&self, own: &Addresses) -> Option<(Tuple, Tuple)> {
         let (original, reply) = self.original.zip(self.reply)?;
-        let is_own = |address| own.binary_search(&address).is_ok();
+        let is_own = |address| own.contains(address);
         let (service, wire) = match is_own(original.remote) {
             true => (original.reversed(), reply),
             false => (reply.reversed(), original),
@@ -95,10 +96,10 @@ impl ConntrackEntry {
     /// after a reply: until then its packets are unsolicited.
     pub(super) fn inbound_flows(
         self,
-        own: &[IpAddr],
+        own: &Addresses,
         default_timeout: Seconds,
     ) -> impl Iterator<Item = KernelConnection> {
-        let is_own = |address| own.binary_search(&address).is_ok();
+        let is_own = |address| own.contains(address);
         let both = || self.original.iter().chain(&self.reply);
         let is_routed = !both().any(|tuple| is_own(tuple.local));
         let has_socket = both().any(|tuple| is_own(tuple.remote));

@@ -7,13 +7,14 @@ mod dump;
 mod update;
 
 use std::io;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use netlink_packet_sock_diag::constants::TCP_TIME_WAIT;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, StateFlags};
+use usnet_packet::host::Addresses;
 use usnet_packet::{Tuple, protocol};
 use usnet_sys::Context;
+use usnet_sys::netlink::Netlink;
 
 use crate::host::socket_table;
 use crate::ipc::{Command, MAX_CONNECTIONS};
@@ -28,12 +29,12 @@ pub(super) const SYNC_INTERVAL: Duration = Duration::from_secs(20);
 const FLOW_TIMEOUT: Seconds = 3 * SYNC_INTERVAL.as_secs() as Seconds;
 
 /// Calls `send` with the commands that list the kernel's connected sockets. `own` are the host's
-/// addresses, sorted.
+/// addresses.
 ///
 /// With `adopt`, the connections that only conntrack knows, such as those of containers behind NAT,
 /// are listed too. Their flows need no refreshing, since they time out no sooner than in conntrack.
 pub(super) fn list_connections(
-    own: &[IpAddr],
+    own: &Addresses,
     adopt: bool,
     mut send: impl FnMut(Command),
 ) -> io::Result<()> {
@@ -63,8 +64,18 @@ pub(super) fn list_connections(
     listed
 }
 
+/// The connection of a socket that [waits for a reply](socket_table::awaits_reply) on this tuple.
+pub(super) fn find_socket(sock_diag: &mut Netlink, tuple: Tuple) -> Option<KernelConnection> {
+    socket_table::awaits_reply(sock_diag, &tuple).then_some(KernelConnection {
+        tuple,
+        timeout: FLOW_TIMEOUT,
+        has_socket: true,
+        is_time_wait: false,
+    })
+}
+
 /// Visits the TCP and UDP sockets that are connected to another host.
-fn connected_sockets(own: &[IpAddr], mut add: impl FnMut(KernelConnection)) -> io::Result<()> {
+fn connected_sockets(own: &Addresses, mut add: impl FnMut(KernelConnection)) -> io::Result<()> {
     // This includes TIME-WAIT, in which the kernel still acknowledges a retransmitted FIN.
     let tcp = StateFlags::all() - StateFlags::LISTEN - StateFlags::CLOSE;
     let udp = StateFlags::ESTABLISHED;

@@ -2,13 +2,16 @@
 
 use std::fs;
 use std::io;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use netlink_packet_netfilter::nftables::{
     ChainAttribute, ChainMessage, GenAttribute, GenMessage, NfTablesMessage, RuleMessage,
 };
 use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner};
+
+use usnet_devices::host::{Router, sysctl};
+use usnet_packet::host::RouteQuery;
 
 use crate::supervisor::conntrack::{netfilter, request};
 
@@ -58,35 +61,51 @@ fn nftables_generation() -> io::Result<Vec<GenAttribute>> {
     }
 }
 
+/// What the supervisor knows of the switched interfaces.
+#[derive(Clone, Default)]
+pub(crate) struct FilterInputs {
+    /// Whether another program has a tc ingress hook on one of the NICs.
+    pub(crate) has_foreign_hooks: bool,
+    /// The names of the devices on which the wire's packets arrive.
+    pub(crate) devices: Vec<String>,
+}
+
 pub(super) struct Filters {
-    /// The sysctls under `/proc/sys/net` that make the kernel drop packets when they are 1.
-    sysctls: Vec<String>,
-    /// Whether another program has a tc ingress hook on one of our NICs.
-    foreign_ingress_hooks: Arc<AtomicBool>,
+    inputs: Arc<Mutex<FilterInputs>>,
+    router: Router,
     /// The last nftables generation that was read, and whether it has rules.
     nftables: Option<(Vec<GenAttribute>, bool)>,
 }
 
 impl Filters {
-    pub(super) fn new(interfaces: &[String], foreign_ingress_hooks: Arc<AtomicBool>) -> Self {
-        let names = interfaces.iter().map(String::as_str).chain(["all"]);
-        let mut sysctls = Vec::from_iter(names.map(|name| format!("ipv4/conf/{name}/rp_filter")));
-        sysctls.push("ipv4/icmp_echo_ignore_all".into());
-        sysctls.push("ipv6/icmp/echo_ignore_all".into());
-        Self {
-            sysctls,
-            foreign_ingress_hooks,
+    pub(super) fn new(inputs: Arc<Mutex<FilterInputs>>) -> io::Result<Self> {
+        Ok(Self {
+            inputs,
+            router: Router::open()?,
             nftables: None,
-        }
+        })
     }
 
     /// Whether the host has any filter. Also true if the ruleset cannot be read.
     pub(super) fn exist(&mut self) -> bool {
-        let is_on = |name| fs::read(format!("/proc/sys/net/{name}")).is_ok_and(|it| it == b"1\n");
-        self.foreign_ingress_hooks.load(Ordering::Relaxed)
+        let inputs = (self.inputs.lock().unwrap_or_else(PoisonError::into_inner)).clone();
+        let ignores_pings = ["ipv4/icmp_echo_ignore_all", "ipv6/icmp/echo_ignore_all"];
+        inputs.has_foreign_hooks
             || false_if_unsupported(self.has_nftables_rules()).unwrap_or(true)
             || has_legacy_tables()
-            || self.sysctls.iter().any(is_on)
+            || ignores_pings.iter().any(|name| sysctl(name) == Some([1]))
+            || self.filters_sources(&inputs.devices)
+    }
+
+    /// Whether `rp_filter` could drop a packet. In loose mode it cannot if there is a default route.
+    fn filters_sources(&mut self, devices: &[String]) -> bool {
+        /// It is in no other route (RFC 7600).
+        const DUMMY: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 8);
+        let mode = |name: &str| sysctl(&format!("ipv4/conf/{name}/rp_filter")).unwrap_or([0_u8]);
+        let all = mode("all");
+        let modes = Vec::from_iter(devices.iter().map(|name| mode(name).max(all)));
+        let mut has_default_route = || self.router.route(&RouteQuery::to(DUMMY.into())).is_ok();
+        modes.contains(&[1]) || (modes.contains(&[2]) && !has_default_route())
     }
 
     fn has_nftables_rules(&mut self) -> io::Result<bool> {

@@ -2,7 +2,8 @@
 //!
 //! A service's packets bypass the kernel, and with it netfilter, the routes and IPsec. So a worker
 //! asks about each new flow, and a thread here does the steps that need privileges or could block.
-//! The thread gets addresses and ports from the workers, never a packet.
+//! It also has the kernel resolve services' next hops, and looks up sockets and routes. The thread
+//! gets addresses and ports from the workers, never a packet.
 
 mod filters;
 mod ipsec;
@@ -14,19 +15,22 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use usnet_devices::host::neighbours;
 use usnet_packet::probe::Probe;
 use usnet_packet::{Tuple, is_peer};
+use usnet_sys::netlink::{NETLINK_SOCK_DIAG, Netlink};
 use usnet_sys::{Context, Seqpacket};
 
-use super::conntrack::ConntrackUpdates;
+use super::conntrack::{ConntrackUpdates, find_socket};
 use crate::host::probe_socket::ProbeSocket;
 use crate::ipc::Command;
 use crate::ipc::firewall::{FlowCheck, Reply, Request, Rules, receive_batch, send_batch};
+use crate::switch::Lookup;
+pub(super) use filters::FilterInputs;
 use filters::Filters;
 pub use filters::has_netfilter_rules;
 use prober::Prober;
@@ -35,12 +39,17 @@ use routing::RoutingPolicy;
 /// How often the rules are polled. Legacy iptables announces no changes.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
+/// Whether the host has any IPsec policy that could cover a service's traffic.
+pub fn has_ipsec_policies() -> io::Result<bool> {
+    let mut policies = ipsec::IpsecPolicies::subscribe()?;
+    policies.update().map(|_| policies.exist())
+}
+
 /// Starts the thread for one forwarder. Returns for each worker the command that connects it, with
 /// its fds. The thread ends when the forwarder does.
 pub(super) fn start(
     workers: usize,
-    interfaces: &[String],
-    foreign_ingress_hooks: Arc<AtomicBool>,
+    inputs: Arc<Mutex<FilterInputs>>,
 ) -> io::Result<Vec<(Command, Vec<OwnedFd>)>> {
     let (mut links, mut commands) = (Vec::new(), Vec::new());
     for worker in 0..workers {
@@ -59,7 +68,9 @@ pub(super) fn start(
     }
     let mut thread = FirewallThread {
         links,
-        filters: Filters::new(interfaces, foreign_ingress_hooks),
+        filters: Filters::new(inputs)?,
+        neighbours: Netlink::route()?,
+        sock_diag: Netlink::open(NETLINK_SOCK_DIAG)?,
         routing: RoutingPolicy::subscribe()?,
         conntrack: ConntrackUpdates::default(),
         prober: Prober::default(),
@@ -87,6 +98,8 @@ struct WorkerLink {
 struct FirewallThread {
     links: Vec<WorkerLink>,
     filters: Filters,
+    neighbours: Netlink,
+    sock_diag: Netlink,
     routing: RoutingPolicy,
     conntrack: ConntrackUpdates,
     prober: Prober,
@@ -133,6 +146,15 @@ impl FirewallThread {
         for request in requests {
             match request {
                 Request::Check(check) => replies.extend(self.check(&check)),
+                // The service asks again, and gives up in the end.
+                Request::Resolve(hop) => _ = neighbours::mark_used(&mut self.neighbours, hop),
+                Request::LookUp(Lookup::Route(route)) => {
+                    replies.push(Reply::Route(route, self.routing.confirms(&route)))
+                }
+                Request::LookUp(Lookup::Socket(tuple)) => replies.push(Reply::Socket(
+                    tuple,
+                    find_socket(&mut self.sock_diag, tuple),
+                )),
                 Request::DeleteConntrack(tuple) => self.conntrack.delete(&tuple),
                 Request::RefreshConntrack(tuple) => self.conntrack.refresh(&tuple),
             }

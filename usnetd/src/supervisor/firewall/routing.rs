@@ -5,21 +5,23 @@ use std::time::{Duration, Instant};
 
 use libc::{RTN_BLACKHOLE, RTN_PROHIBIT, RTN_UNREACHABLE};
 use netlink_packet_route::RouteNetlinkMessage::{GetRoute, GetRule};
-use netlink_packet_route::route::{RouteAttribute, RouteMessage};
+use netlink_packet_route::route::RouteMessage;
 use netlink_packet_route::rule::RuleMessage;
-use usnet_devices::host::route_request;
-use usnet_packet::{Tuple, is_peer, protocol};
+use usnet_devices::host::Router;
+use usnet_packet::host::{RouteKind, RouteQuery};
+use usnet_packet::{ECN_MASK, Tuple, is_peer};
 use usnet_sys::Context;
 use usnet_sys::netlink::{NETLINK_ROUTE, Netlink, RawMessage};
 
 use super::ipsec::IpsecPolicies;
+use crate::switch::DeviceRoute;
 
-/// The least time between two warnings about flows that IPsec covers.
+/// The least time between two warnings about flows that services cannot carry.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) struct RoutingPolicy {
     notifications: Netlink,
-    requests: Netlink,
+    router: Router,
     /// Whether any route or rule [`rejects`]. The kernel's lookup decides if it applies to a flow.
     has_reject_routes: bool,
     routes_are_stale: bool,
@@ -39,7 +41,7 @@ impl RoutingPolicy {
         let notifications = Netlink::subscribe(NETLINK_ROUTE, (routes | rules) as u32);
         Ok(Self {
             notifications: notifications.context("following the routes")?,
-            requests: Netlink::route().context("following the routes")?,
+            router: Router::open().context("following the routes")?,
             has_reject_routes: false,
             routes_are_stale: true,
             ipsec: IpsecPolicies::subscribe().context("following the IPsec policies")?,
@@ -86,8 +88,7 @@ impl RoutingPolicy {
         let Tuple { local, remote, .. } = *tuple;
         // The switch cannot encrypt, and must not carry such a flow in the clear.
         if self.ipsec.cover(tuple) {
-            if (self.last_warning).is_none_or(|at| at.elapsed() > WARNING_INTERVAL) {
-                self.last_warning = Some(Instant::now());
+            if self.is_warning_due() {
                 tracing::warn!(
                     "an IPsec policy covers the traffic between {local} and {remote}, so services on usnet \
                      cannot carry it; run those that need it with USNET_SOCKETS=host"
@@ -100,16 +101,50 @@ impl RoutingPolicy {
             return self.is_known;
         }
         // The reply to a multicast or broadcast comes from an address that we do not know.
-        let mut request = route_request(remote, scope, is_peer(local).then_some(local));
-        request.attributes.push(RouteAttribute::Uid(user));
-        if [protocol::TCP, protocol::UDP].contains(&tuple.protocol) {
-            request.attributes.extend([
-                RouteAttribute::IpProto(tuple.protocol),
-                RouteAttribute::Sport(tuple.local_port),
-                RouteAttribute::Dport(tuple.remote_port),
-            ]);
+        let query = RouteQuery {
+            source: is_peer(local).then_some(local),
+            interface: scope,
+            ..RouteQuery::of(tuple)
+        };
+        self.router.has_route_for(user, &query)
+    }
+
+    /// Whether the kernel would send the user's packet by this device, and the TAP's hook can do that.
+    pub(super) fn confirms(&mut self, wanted: &DeviceRoute) -> bool {
+        let query = RouteQuery {
+            traffic_class: wanted.traffic_class & !ECN_MASK,
+            ..RouteQuery::of(&wanted.tuple)
+        };
+        let route = self.router.route_for(wanted.user, &query).ok();
+        let Some(route) =
+            route.filter(|it| (it.kind, it.device) == (RouteKind::Forward, wanted.device))
+        else {
+            return false;
+        };
+        // The hook looks the next hop up again, without the user and the ports.
+        let hooks_query = RouteQuery {
+            interface: wanted.device,
+            transport: (0, 0, 0),
+            ..query
+        };
+        let hooks = self.router.route_for(0, &hooks_query);
+        let can_follow = hooks.is_ok_and(|it| it.gateway.is_some() == route.gateway.is_some());
+        if !can_follow && self.is_warning_due() {
+            tracing::warn!(
+                "services cannot answer {}: only a rule for their port or user gives the route there, and \
+                 it leaves by a device that usnetd does not hold; select them by address instead",
+                wanted.tuple.remote
+            );
         }
-        self.requests.request(GetRoute(request), 0).is_ok()
+        can_follow
+    }
+
+    fn is_warning_due(&mut self) -> bool {
+        let is_due = (self.last_warning).is_none_or(|at| at.elapsed() > WARNING_INTERVAL);
+        if is_due {
+            self.last_warning = Some(Instant::now());
+        }
+        is_due
     }
 }
 

@@ -7,9 +7,8 @@ mod backend;
 pub(super) mod monitor;
 
 use std::io::{self, ErrorKind};
-use std::sync::atomic::Ordering;
 
-use usnet_devices::backend::{Backend, netmap};
+use usnet_devices::backend::netmap;
 use usnet_devices::direct::accept_mac;
 use usnet_devices::takeover::Takeover;
 use usnet_packet::host::Interface;
@@ -18,8 +17,7 @@ use usnet_sys::Context;
 use super::forwarder::ForwarderHandle;
 use super::nics::{ConfiguredNic, fallback};
 use super::settings::{ActiveSettings, OnError};
-use crate::config::BackendChoice;
-use crate::ipc::{Command, MAX_VLANS};
+use crate::ipc::{Command, MAX_STACKED, MAX_VLANS};
 
 /// Opens and activates all reserved NICs for a new forwarder.
 pub(super) fn open_all(
@@ -88,22 +86,21 @@ impl<'a> NicSetup<'a> {
         self.forwarder.nics.takeover(self.index)
     }
 
-    /// Opens the NIC with a suitable backend. Returns lines to log once the NIC is active.
+    /// Opens the NIC. Returns lines to log once the NIC is active.
     fn open(&mut self) -> io::Result<Vec<String>> {
         let options = &self.settings.config().forwarder;
         self.update_fallback()?;
-        let criteria = backend::Criteria {
-            has_egress_hooks: self.takeover()?.hook_order()?.others_on_egress,
-            has_netmap: netmap::check_available().is_ok(),
-            virtual_kind: self.takeover()?.virtual_kind().map(String::from),
-            netmap_zero_copy: options.netmap_zero_copy,
-            xdp_zero_copy: options.xdp_zero_copy,
+        let (backend, reason) = backend::choose(options, netmap::check_available().is_ok());
+        let workers = self.forwarder.process()?.workers;
+        self.takeover()?.set_workers(workers as u32);
+        let (handover, fds) = self.takeover()?.prepare(backend)?;
+        let command = Command::OpenNic {
+            nic: self.index,
+            handover,
+            inherited: self.takeover()?.is_inherited(),
         };
-        let choice = match options.has_pipes() {
-            true => BackendChoice::Netmap,
-            false => options.backend,
-        };
-        let (backend, reason) = backend::choose(choice, &criteria, |it| self.open_backend(it))?;
+        let opened = self.forwarder.call(&command, fds);
+        opened.or_else(|error| self.takeover()?.tear_down().and(Err(error)))?;
         let [ifindex, _] = self.takeover()?.indexes();
         let accepted = options.macs.iter().map(|&mac| accept_mac(ifindex, mac));
         self.nic().accepted_macs = accepted.collect::<Result<_, _>>()?;
@@ -114,21 +111,7 @@ impl<'a> NicSetup<'a> {
         Ok(log)
     }
 
-    /// Sets up one backend. After an error, another can be tried.
-    fn open_backend(&mut self, backend: Backend) -> io::Result<()> {
-        let workers = self.forwarder.process()?.workers;
-        self.takeover()?.set_workers(workers as u32);
-        let (handover, fds) = self.takeover()?.prepare(backend)?;
-        let command = Command::OpenNic {
-            nic: self.index,
-            handover,
-            inherited: self.takeover()?.is_inherited(),
-        };
-        let opened = self.forwarder.call(&command, fds);
-        opened.or_else(|error| self.takeover()?.tear_down().and(Err(error)))
-    }
-
-    /// Reads an open NIC's properties and VLANs, and tells the forwarder if they have changed.
+    /// Reads an open NIC's properties and the devices on it, and tells the forwarder if they have changed.
     fn update_interfaces(&mut self) -> io::Result<()> {
         let interface = self.takeover()?.interface()?;
         // If the backend cannot carry VLANs, still update the NIC, and return that error last.
@@ -146,6 +129,7 @@ impl<'a> NicSetup<'a> {
         }
         let nics = &self.forwarder.nics.current;
         let total = nics.iter().flat_map(|nic| &nic.vlans).count();
+        let stacked_total = nics.iter().flat_map(|nic| &nic.stacked).count();
         let nic = self.nic();
         let room = MAX_VLANS - (total - nic.vlans.len());
         // If there are too many, the VLANs that are switched already keep their places.
@@ -155,12 +139,26 @@ impl<'a> NicSetup<'a> {
         }
         vlans.truncate(room);
         vlans.sort_by_key(|&(vlan, _)| vlan);
-        if nic.interface.as_ref() != Some(&interface) || nic.vlans != vlans {
+        let room = MAX_STACKED - (stacked_total - nic.stacked.len());
+        let parents = Vec::from_iter(vlans.iter().map(|it| it.1.index).chain([interface.index]));
+        let mut stacked = self.takeover()?.stacked_devices(&parents)?;
+        let left_out = stacked.split_off(room.min(stacked.len()));
+        let nic = self.nic();
+        if (nic.interface.as_ref(), &nic.vlans, &nic.stacked)
+            != (Some(&interface), &vlans, &stacked)
+        {
+            if let Some(Interface { name, .. }) = left_out.first().map(|it| &it.interface) {
+                tracing::warn!(
+                    "services cannot use {name}: at most {MAX_STACKED} macvlans are followed"
+                );
+            }
             (nic.interface, nic.vlans) = (Some(interface.clone()), vlans.clone());
+            nic.stacked.clone_from(&stacked);
             let command = Command::UpdateInterfaces {
                 nic: self.index,
                 interface,
                 vlans,
+                stacked,
             };
             self.forwarder.call(&command, Vec::new())?;
         }
@@ -184,9 +182,7 @@ impl<'a> NicSetup<'a> {
     fn keep_hooks_first(&mut self) -> io::Result<()> {
         let (now, name) = (self.takeover()?.hook_order()?, self.name.clone());
         let before = std::mem::replace(&mut self.nic().hooks, now);
-        let nics = &self.forwarder.nics;
-        let on_any = nics.current.iter().any(|nic| nic.hooks.others_on_ingress);
-        nics.foreign_ingress_hooks.store(on_any, Ordering::Relaxed);
+        self.forwarder.nics.publish_filter_inputs();
         if !now.is_first {
             let risk = "our hook does not run first, so the kernel may be exposed";
             self.activate().context(risk)?;
@@ -196,13 +192,6 @@ impl<'a> NicSetup<'a> {
             self.forwarder.adopt_kernel_connections()?;
         } else if now.others_on_ingress && !before.others_on_ingress {
             tracing::info!("{name}: another program has a hook there; ours runs first");
-        }
-        let is_xdp = matches!(self.nic().backend, Some(Backend::Xdp { .. }));
-        if is_xdp && now.others_on_egress && !before.others_on_egress {
-            tracing::warn!(
-                "{name}: another program has a hook on the egress, which AF_XDP bypasses; \
-                 use the backend packet, which auto chooses at the next start"
-            );
         }
         Ok(())
     }

@@ -7,12 +7,13 @@ mod fallback;
 mod nic;
 
 use std::io::{self, ErrorKind};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, PoisonError};
 
+use nix::net::if_::if_indextoname;
 use usnet_devices::takeover::{Takeover, guarded_interfaces};
 use usnet_sys::Context;
 
+use super::firewall::FilterInputs;
 use super::settings::{ActiveSettings, OnError};
 use crate::config::WorkerCount;
 use crate::switch::MAX_WORKERS;
@@ -36,8 +37,8 @@ pub(super) struct Nics {
     pub(super) current: Vec<ConfiguredNic>,
     /// Reserved for settings that are not in force yet, or not any more.
     spare: Vec<ConfiguredNic>,
-    /// Set while another program has a tc ingress hook on one of the NICs.
-    pub(super) foreign_ingress_hooks: Arc<AtomicBool>,
+    /// Shared with the firewall thread.
+    pub(super) filter_inputs: Arc<Mutex<FilterInputs>>,
 }
 
 impl Nics {
@@ -50,7 +51,8 @@ impl Nics {
         held.ok_or_else(|| io::Error::new(ErrorKind::NotFound, "the interface is gone"))
     }
 
-    /// Every interface on which the kernel may see frames from the switch: NICs, TAPs and VLANs.
+    /// Every interface on which the kernel may see frames from the switch: NICs, TAPs, VLANs
+    /// and macvlans.
     pub(super) fn switched_ifindexes(&self) -> Vec<u32> {
         self.current
             .iter()
@@ -63,6 +65,28 @@ impl Nics {
         let vlans = self.current.iter().flat_map(|nic| &nic.vlans);
         let nics = self.current.iter().map(|nic| &nic.name);
         nics.chain(vlans.map(|it| &it.1.name)).cloned().collect()
+    }
+
+    /// Tells the firewall thread of the NICs' hooks, and of the devices on them.
+    pub(super) fn publish_filter_inputs(&self) {
+        let mut devices = self.interface_names();
+        for nic in &self.current {
+            let stacked = nic.stacked.iter().map(|it| &it.interface);
+            // On macvtap, the first is the TAP.
+            let indexes = nic.interface.iter().chain(stacked).map(|it| it.index);
+            let names = indexes.flat_map(if_indextoname);
+            devices.extend(names.map(|it| it.to_string_lossy().into_owned()));
+        }
+        devices.sort();
+        devices.dedup();
+        let mut inputs = self
+            .filter_inputs
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        *inputs = FilterInputs {
+            has_foreign_hooks: self.current.iter().any(|nic| nic.hooks.others_on_ingress),
+            devices,
+        };
     }
 
     /// For `auto`, one worker for each receive queue of the NIC that has the most.

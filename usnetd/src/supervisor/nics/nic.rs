@@ -8,7 +8,7 @@ use nix::net::if_::if_nametoindex;
 use usnet_devices::backend::Backend;
 use usnet_devices::takeover::{HookOrder, Takeover, guarded_interfaces};
 use usnet_packet::Vlan;
-use usnet_packet::host::Interface;
+use usnet_packet::host::{Interface, StackedDevice};
 
 use crate::config::OnCrash;
 use crate::supervisor::firewall::has_netfilter_rules;
@@ -23,9 +23,10 @@ pub(crate) struct ConfiguredNic {
     pub(crate) backend: Option<Backend>,
     /// The NIC accepts the host's additional MAC addresses until these guards are dropped.
     pub(crate) accepted_macs: Vec<Box<dyn Any + Send>>,
-    /// The NIC and its VLANs, as last sent to the forwarder.
+    /// The NIC, its VLANs and the macvlans on them, as last sent to the forwarder.
     pub(crate) interface: Option<Interface>,
     pub(crate) vlans: Vec<(Vlan, Interface)>,
+    pub(crate) stacked: Vec<StackedDevice>,
     /// The order of the tc hooks at the last check.
     pub(crate) hooks: HookOrder,
     /// The error of the last check. It is logged once, not at every check.
@@ -57,19 +58,29 @@ impl ConfiguredNic {
         self.ifindexes().next().or_else(by_name)
     }
 
-    /// The ifindexes of a held NIC, its TAP and its VLANs, in that order.
+    /// The ifindexes of a held NIC, its TAP and the devices on it, in that order.
     pub(super) fn ifindexes(&self) -> impl Iterator<Item = u32> {
         let own = self.takeover.iter().flat_map(Takeover::indexes);
+        // A shadow socket must go on serving the containers on a device's siblings.
+        let stacked = self.stacked.iter().filter(|it| !it.has_siblings);
+        let stacked = stacked.map(|it| it.interface.index);
         own.chain(self.vlans.iter().map(|(_, vlan)| vlan.index))
+            .chain(stacked)
     }
 
     /// Call when the forwarder does not have the NIC open any more.
     pub(crate) fn clear_interfaces(&mut self) {
-        (self.interface, self.vlans) = (None, Vec::new());
+        (self.interface, self.vlans, self.stacked) = Default::default();
     }
 
-    /// Warns of macvtap's limits: it can only fail closed, and netfilter sees only the TAP.
+    /// Warns of the backend's limits. netmap bypasses the qdisc. macvtap can only fail closed, and
+    /// netfilter sees only its TAP.
     pub(crate) fn warn(&self, on_crash: OnCrash, warnings: &mut Vec<String>) {
+        if let Some(qdisc) = self.takeover.as_ref().and_then(Takeover::bypassed_qdisc) {
+            let why =
+                format!("netmap bypasses the qdisc {qdisc}; to keep it, use the backend packet");
+            warnings.push(format!("{}: {why}", self.name));
+        }
         let (Some(Backend::Macvtap), Some(takeover)) = (self.backend, &self.takeover) else {
             return;
         };

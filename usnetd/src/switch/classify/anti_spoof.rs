@@ -4,11 +4,11 @@
 use std::net::IpAddr;
 
 use usnet_packet::{Content, Frame, Ip, Neighbour, NeighbourKind, Offload, Packet};
-use usnet_packet::{TransportChecksum, is_group, is_peer};
+use usnet_packet::{Pool, TransportChecksum, is_group, is_peer, solicitation};
 
 use crate::switch::topology::Topology;
 use crate::switch::verdict::OrDrop;
-use crate::switch::{DropReason, EndpointId, Link};
+use crate::switch::{Arrival, DropReason, EndpointId, Link};
 
 /// The smallest GSO size, as Linux's `tcp_min_snd_mss`. It bounds the work that one frame causes.
 const MIN_SEGMENT_SIZE: u16 = 48;
@@ -82,6 +82,34 @@ pub(super) fn check_addresses(
             _ => return Err(DropReason::Spoofed),
         }
     }
+    Ok(())
+}
+
+/// Keeps an endpoint from announcing an address that the host has on another interface, such as a
+/// balancer's virtual IP address on `lo`. A solicitation gets one of this interface's as its source.
+pub(super) fn hide_virtual_address(
+    topology: &Topology,
+    at: Arrival,
+    packet: &Packet,
+    frame: &mut Frame,
+    pool: &mut Pool,
+) -> OrDrop<()> {
+    let Content::Neighbour(Neighbour { kind, address, .. }) = packet.content else {
+        return Ok(());
+    };
+    let (host, index) = (&topology.host, topology[at.interface].index);
+    if !topology.kernel_enabled || !host.has(address) || host.all.on(index).any(|it| it == address)
+    {
+        return Ok(());
+    }
+    let replacement = match kind {
+        NeighbourKind::Solicitation(target) if target != address => (host.all)
+            .solicitation_source(index, address, target)
+            .and_then(|source| solicitation(packet.source_mac, source, target, pool)),
+        _ => None,
+    };
+    let original = std::mem::replace(frame, replacement.ok_or(DropReason::Spoofed)?);
+    pool.recycle(original);
     Ok(())
 }
 

@@ -104,7 +104,9 @@ impl FastPath<'_> {
             }
             _ => true,
         };
-        let is_for_wire = !is_group(destination) && !interface.is_local_mac(destination);
+        let is_for_wire = !is_group(destination)
+            && Link::towards(destination) == Link::Nic
+            && !interface.is_local_mac(destination);
         let is_from_host = || interface.is_only_host_mac(source) && topology.host.has(tuple.local);
         if !(may_send && is_for_wire && is_from_host()) {
             return None;

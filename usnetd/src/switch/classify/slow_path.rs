@@ -4,7 +4,7 @@
 use usnet_packet::probe::ProbeResult;
 use usnet_packet::signal::{self, SWITCH_MAC};
 use usnet_packet::{Content, Fragment, Frame, Ip, Offload, Packet, Pool, ReassemblyOutcome};
-use usnet_packet::{Transport, Tuple, is_group, nat};
+use usnet_packet::{Transport, Tuple, is_group, is_peer, nat};
 
 use super::context::{Context, NextStep, is_syn};
 use super::deliver::deliver;
@@ -18,7 +18,7 @@ use crate::switch::rate_limit::{UserLimits, Work};
 use crate::switch::topology::Topology;
 use crate::switch::verdict::{DropReason, ForwardReason, OrDrop, Verdict};
 use crate::switch::workers::WorkerSelector;
-use crate::switch::{Arrival, Direction, FirewallQuery, Link, Translation};
+use crate::switch::{Arrival, DeviceRoute, Direction, FirewallQuery, Link, Lookup, Translation};
 
 /// Borrows the switch's tables for one frame.
 pub(crate) struct SlowPath<'a> {
@@ -56,6 +56,13 @@ impl SlowPath<'_> {
                         Some(worker) => Ok(Verdict::HandOff(worker)),
                         None => self.handover().signal(&tuple, frame),
                     }
+                }
+                _ if let Some(hop) = signal::parse_resolve(frame)
+                    && self.is_from_named_stack()
+                    && is_peer(hop.1) =>
+                {
+                    self.charge(Work::NeighbourMessages, 1)?;
+                    Ok(Verdict::Resolve(hop))
                 }
                 _ => unparsable(from, error.into()),
             },
@@ -168,17 +175,31 @@ impl SlowPath<'_> {
 
     #[inline]
     fn apply_rules(&mut self, packet: &Packet, frame: &mut Frame) -> OrDrop {
-        let at = self.at;
+        let (at, mut packet) = (self.at, *packet);
+        let packet = &mut packet;
         if let Link::Endpoint(sender) = at.from {
             if let Some(count) = anti_spoof::check_offload(packet, frame)? {
                 self.charge(Work::TinySegments, count)?;
             }
-            if let (SWITCH_MAC, Content::Ip(ip)) = (packet.destination_mac, &packet.content)
-                && self.is_from_named_stack()
-            {
-                return self.handover().returned(sender, ip, frame);
+            if packet.destination_mac == SWITCH_MAC {
+                let (Content::Ip(ip), true) = (packet.content, self.is_from_named_stack()) else {
+                    return Err(DropReason::Spoofed);
+                };
+                if packet.source_mac == SWITCH_MAC {
+                    return self.handover().returned(sender, &ip, frame);
+                }
+                if let Some(lookup) = self.check_for_other_device(packet, &ip, frame)? {
+                    return Ok(Verdict::LookUp(lookup));
+                }
+                // The remaining checks take it for the host's. The frame itself keeps the device.
+                let host_mac = self.topology[at.interface].host_macs.first();
+                packet.source_mac = *host_mac.ok_or(DropReason::Spoofed)?;
             }
             anti_spoof::check_addresses(self.topology, sender, packet, frame)?;
+            anti_spoof::hide_virtual_address(self.topology, at, packet, frame, self.pool)?;
+        } else if packet.destination_mac == SWITCH_MAC {
+            // The kernel's hook would send it on another device.
+            return unparsable(at.from, DropReason::Martian);
         }
         match &packet.content {
             Content::Ip(ip) => self.ip_packet(packet, ip, frame),
@@ -198,6 +219,35 @@ impl SlowPath<'_> {
             _ if at.from != Link::Nic => unparsable(at.from, DropReason::Ethertype),
             _ if !self.topology.kernel_enabled => Err(DropReason::NoKernel),
             _ => Ok(Verdict::unhashed(Link::Kernel, ForwardReason::LinkControl)),
+        }
+    }
+
+    /// Checks a packet that [the kernel is to send](signal::via_device). Returns the lookup that must
+    /// confirm its route first, if any.
+    #[cold]
+    fn check_for_other_device(
+        &mut self,
+        packet: &Packet,
+        ip: &Ip,
+        frame: &Frame,
+    ) -> OrDrop<Option<Lookup>> {
+        let (at, topology) = (self.at, &*self.topology);
+        if !topology.kernel_enabled {
+            return Err(DropReason::NoKernel);
+        }
+        ip.validate(frame)?;
+        let is_to_peer = topology.host.has(ip.source) && topology.host.is_remote(ip.destination);
+        let device = signal::parse_via_device(packet.source_mac).filter(|_| is_to_peer);
+        let route = DeviceRoute {
+            tuple: ip.outbound(),
+            traffic_class: ip.traffic_class(frame),
+            user: topology.user_of(at.from),
+            device: device.ok_or(DropReason::Spoofed)?,
+        };
+        match topology.routes.contains(&route, at.now) {
+            true => Ok(None),
+            false if at.is_looked_up => Err(DropReason::HostFirewall),
+            false => (self.charge(Work::FirewallQueries, 1)).map(|()| Some(Lookup::Route(route))),
         }
     }
 
@@ -242,7 +292,7 @@ impl SlowPath<'_> {
                 NextStep::Verdict(self.flooder.multicast(cx, self.limits)?)
             }
             None if from_wire || cx.interface().is_local_mac(mac) => deliver(cx)?,
-            None => cx.forward(Link::Nic, ForwardReason::Outgoing),
+            None => cx.forward(Link::towards(mac), ForwardReason::Outgoing),
         };
         match next {
             NextStep::Verdict(Verdict::Forward { to, .. }) if to == at.from => {
@@ -334,8 +384,9 @@ pub(crate) fn unparsable(from: Link, reason: DropReason) -> OrDrop {
 pub(crate) fn translate(frame: &mut Frame, ip: &Ip, to: Translation) -> OrDrop {
     let Translation { wire, next_hop } = to;
     nat::rewrite(frame, ip, &wire)?;
-    if let Some(mac) = next_hop {
+    let link = Link::towards(frame.first_chunk().copied().unwrap_or_default());
+    if let (Link::Nic, Some(mac)) = (link, next_hop) {
         frame[..6].copy_from_slice(&mac);
     }
-    Ok(Verdict::forward(Link::Nic, &wire, ForwardReason::Outgoing))
+    Ok(Verdict::forward(link, &wire, ForwardReason::Outgoing))
 }

@@ -9,7 +9,8 @@ use crate::switch::Direction::{self, Inbound, Outbound};
 use crate::switch::connections::{Connection, Owner};
 use crate::switch::table::Slot;
 use crate::switch::verdict::OrDrop;
-use crate::switch::{DropReason, EndpointId, FirewallQuery, ForwardReason, Holder, Link, Verdict};
+use crate::switch::{DropReason, EndpointId, FirewallQuery, ForwardReason, Holder, Link};
+use crate::switch::{Lookup, Verdict};
 
 fn is_tracked(ip: &Ip) -> bool {
     matches!(ip.transport, Transport::Tcp(_) | Transport::Udp)
@@ -112,6 +113,9 @@ pub(super) fn unclaimed(cx: &mut Context) -> OrDrop<NextStep> {
             false => Err(DropReason::Unsolicited),
         };
     }
+    if known.is_none() && may_answer_unseen_request(cx) {
+        return Ok(NextStep::Verdict(Verdict::LookUp(Lookup::Socket(tuple))));
+    }
     // The rules may redirect the packet to a claimed port, or forbid the switch's answer.
     if let Some(query) = query(cx, Inbound, known, None)
         && cx.interface().is_only_host_mac(cx.packet.destination_mac)
@@ -121,6 +125,26 @@ pub(super) fn unclaimed(cx: &mut Context) -> OrDrop<NextStep> {
         return Ok(ask(query));
     }
     Ok(NextStep::Unclaimed)
+}
+
+/// Whether the packet may be the first reply to a kernel socket whose request has left by an interface
+/// that the switch does not have, as with asymmetric routes. It is looked into once.
+fn may_answer_unseen_request(cx: &Context) -> bool {
+    let (topology, tuple) = (cx.topology, cx.ip.inbound());
+    let is_first_reply = match cx.ip.transport {
+        Transport::Tcp(flags) => {
+            flags.has(TcpFlags::ACK) && flags.has(TcpFlags::SYN | TcpFlags::RST)
+        }
+        Transport::Udp => topology.ephemeral_ports.contains(&tuple.local_port),
+        _ => false,
+    };
+    is_first_reply
+        && topology.host.has_several_links
+        && topology.kernel_enabled
+        && topology.host.has(tuple.local)
+        && cx.at.from == Link::Nic
+        && !cx.at.is_looked_up
+        && cx.connections.conntrack.admission_for(&tuple).is_none()
 }
 
 /// Whose connection an outgoing TCP segment is on.

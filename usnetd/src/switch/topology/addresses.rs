@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use usnet_packet::host::Addresses;
+use usnet_packet::host::{Addresses, LOOPBACK_INDEX};
 use usnet_packet::{is_interface_local, is_peer};
 
 /// The addresses, with sorted copies as integers, because each frame needs several lookups.
@@ -12,6 +12,8 @@ pub struct HostAddresses {
     v4: Vec<u32>,
     v6: Vec<u128>,
     broadcast: Vec<u32>,
+    /// Whether more than one interface besides loopback has an address.
+    pub(crate) has_several_links: bool,
 }
 
 #[inline(always)]
@@ -29,22 +31,36 @@ impl HostAddresses {
         all.own.sort();
         all.broadcast.sort();
         *self = Self::default();
-        for address in &all.own {
+        for (address, _) in &all.own {
             match address {
                 IpAddr::V4(address) => self.v4.push(address.to_bits()),
                 IpAddr::V6(address) => self.v6.push(address.to_bits()),
             }
         }
         self.broadcast = all.broadcast.iter().map(|ip| ip.to_bits()).collect();
+        let mut links = all
+            .own
+            .iter()
+            .map(|it| it.1)
+            .filter(|&it| it > LOOPBACK_INDEX);
+        self.has_several_links = links
+            .next()
+            .is_some_and(|first| links.any(|it| it != first));
         self.all = all;
     }
 
     #[inline(always)]
     pub(crate) fn has(&self, address: IpAddr) -> bool {
-        match address {
+        let is_listed = match address {
             IpAddr::V4(address) => contains(&self.v4, address.to_bits()),
             IpAddr::V6(address) => contains(&self.v6, address.to_bits()),
-        }
+        };
+        is_listed || (!self.all.ranges.is_empty() && self.is_in_range(address))
+    }
+
+    #[cold]
+    fn is_in_range(&self, address: IpAddr) -> bool {
+        self.all.ranges.iter().any(|range| range.contains(&address))
     }
 
     /// Whether the kernel can take a datagram above the MTU for this address. DNAT may forward it, and

@@ -55,6 +55,8 @@ impl<T: PartialEq> ExpiringSet<T> {
 
 #[derive(Debug, Default)]
 pub struct Interface {
+    /// The kernel's ifindex.
+    pub index: u32,
     pub host_macs: Vec<Mac>,
     /// At most one for each endpoint.
     endpoint_macs: Vec<(Mac, EndpointId)>,

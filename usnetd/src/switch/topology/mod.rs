@@ -13,6 +13,7 @@ use usnet_packet::probe::Kind;
 use usnet_packet::{Cidr, Tuple, is_peer};
 
 use super::claims::{ClaimError, Holder, Match, Terms};
+use super::lookups::ConfirmedRoutes;
 use super::{
     Arrival, Direction, EndpointId, EndpointMac, FirewallQuery, InterfaceId, Link, Seconds, Stack,
 };
@@ -39,7 +40,8 @@ pub struct Rights {
     pub process: u32,
     /// Whether it may send from unclaimed ports. That starts a flow, as it does for the kernel.
     pub learns_flows: bool,
-    /// The IP addresses that the operator lets it use as its own.
+    /// The IP addresses that the operator lets it use as its own. For a named stack, those that it has
+    /// declared.
     pub addresses: Vec<Cidr>,
     /// The number by which its stack has named itself. With one, it exchanges signals with the
     /// switch, and may connect from ephemeral ports without a claim.
@@ -64,9 +66,11 @@ impl Rights {
         self.stack_id.map(|id| Stack { user, id })
     }
 
-    /// Whether the endpoint may use an address that is not the host's.
+    /// Whether the endpoint may use an address that is not the host's. If a named stack binds any other
+    /// such address, it waits for the host to get that, as with `ip_nonlocal_bind`.
     pub fn may_own(&self, address: IpAddr) -> bool {
-        self.user == 0 || self.addresses.iter().any(|range| range.contains(&address))
+        (self.user == 0 && self.stack_id.is_none())
+            || self.addresses.iter().any(|range| range.contains(&address))
     }
 }
 
@@ -83,6 +87,8 @@ pub struct Topology {
     pub host: HostAddresses,
     /// The host's `ip_local_port_range`.
     pub ephemeral_ports: RangeInclusive<u16>,
+    /// The other devices by which endpoints may send.
+    pub routes: ConfirmedRoutes,
     interfaces: Vec<Interface>,
     endpoints: Vec<Option<Endpoint>>,
     /// An endpoint's MAC address that this worker has learned, and not yet announced to the others.
@@ -97,6 +103,7 @@ impl Topology {
             is_silent,
             host: HostAddresses::default(),
             ephemeral_ports: DEFAULT_EPHEMERAL_PORTS,
+            routes: ConfirmedRoutes::default(),
             interfaces: Vec::new(),
             endpoints: Vec::new(),
             learned_mac: None,

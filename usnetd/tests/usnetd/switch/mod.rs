@@ -11,6 +11,7 @@ mod flows;
 mod fragments;
 mod fuzz;
 mod groups;
+mod host_network;
 mod model;
 mod ownership;
 mod tcp;

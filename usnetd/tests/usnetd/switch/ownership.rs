@@ -57,7 +57,7 @@ impl OwnershipSteps for Case {
 
     fn give_back(&mut self, from: Link, flags: u8) -> Outcome {
         let mut frame = self.inbound(80, flags).frame();
-        frame[..6].copy_from_slice(&SWITCH_MAC);
+        frame[..12].copy_from_slice(&[SWITCH_MAC; 2].concat());
         self.classify(from, frame)
     }
 
@@ -177,7 +177,7 @@ fn what_circles_between_two_leavers_waits_for_a_release() {
             let mut holder = case.wire(80, SYN).ok();
             while let Some(from) = holder {
                 let mut syn = case.inbound(80, SYN).frame();
-                syn[..6].copy_from_slice(&SWITCH_MAC);
+                syn[..12].copy_from_slice(&[SWITCH_MAC; 2].concat());
                 let verdict = if is_syn {
                     case.verdict(from, syn)
                 } else {

@@ -7,7 +7,8 @@ use std::net::IpAddr;
 
 use nix::errno::Errno;
 use usnet_control::{Claim, Protocol};
-use usnet_stack::ip::{RouteDecision, RouteQuery};
+use usnet_packet::host::{RouteKind, RouteQuery};
+use usnet_stack::ip::RouteDecision;
 
 use crate::runtime::addresses::specified;
 use crate::runtime::daemon::{Lease, Purpose, Urgency};
@@ -70,7 +71,7 @@ impl Memberships {
         let has_interface = stack.shards.ip().has_interface(iface);
         let reports = has_interface && !session.shares_hosts_mac(iface);
         (stack.shards).for_each_ip(|ip| ip.join(iface, address, reports));
-        stack.shards.flush_first(stack.now());
+        stack.shards.flush_all(stack.now());
         self.0.push((membership, lease));
         Ok(())
     }
@@ -106,25 +107,27 @@ fn resolve(runtime: &Runtime, group: Group) -> Option<Membership> {
         return None;
     }
     let query = RouteQuery {
-        destination,
         source,
         interface,
+        ..RouteQuery::to(destination)
     };
-    let interface_of = |route| match route {
+    let ours = match runtime.routes.decide(query) {
         Ok(RouteDecision::Interface { interface, .. }) => Some(interface),
         _ => None,
+    };
+    let kernels = || {
+        let route = runtime.routes.ask_kernel(query).ok()?;
+        (route.kind != RouteKind::Local).then_some(route.device)
     };
     // The named interface may have no source address yet, and so no route.
     let is_known = (1..FIRST_OWN_INDEX).contains(&interface)
         || runtime.stack.shards.ip().has_interface(interface);
-    let iface = interface_of(runtime.routes.lookup(query))
-        .or(is_known.then_some(interface))
-        .or_else(|| interface_of(runtime.routes.ask_kernel(query)));
+    let iface = ours.or(is_known.then_some(interface)).or_else(kernels);
     Some((iface?, destination))
 }
 
 fn leave_in_stack(socket: &UdpBinding, (iface, group): Membership) {
     let stack = &socket.runtime.stack;
     stack.shards.for_each_ip(|ip| ip.leave(iface, group));
-    stack.shards.flush_first(stack.now());
+    stack.shards.flush_all(stack.now());
 }

@@ -4,8 +4,9 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use nix::errno::Errno;
+use usnet_packet::host::RouteQuery;
 use usnet_packet::{Tuple, protocol};
-use usnet_stack::ip::{RouteDecision, RouteQuery};
+use usnet_stack::ip::RouteDecision;
 use usnet_stack::options::Options;
 use usnet_stack::{AddressType, Path};
 
@@ -34,7 +35,7 @@ impl BoundTo {
         options: &Options,
     ) -> RouteQuery {
         let local = Some(local).filter(|_| !self.is_group);
-        let mut query = route_query(local, peer, options.ip.device);
+        let mut query = route_query(protocol::UDP, local, peer, options.ip);
         match query.destination {
             _ if !query.destination.is_multicast() || query.interface != 0 => {}
             IpAddr::V4(_) => {
@@ -61,7 +62,7 @@ impl BoundTo {
             return Ok(SendVia::Shadow(peer));
         }
         let query = self.query(local, peer, &options);
-        let (interface, source, kind) = match socket.runtime.routes.lookup(query)? {
+        let (interface, source, kind) = match socket.runtime.routes.decide(query)? {
             RouteDecision::Interface {
                 interface,
                 source,

@@ -1,19 +1,18 @@
-//! The receiving and the sending side of one `AF_XDP` socket.
+//! Receives from one `AF_XDP` socket.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use nix::errno::Errno;
-use nix::sys::socket::{MsgFlags, recv, send};
+use nix::sys::socket::{MsgFlags, recv};
 use usnet_packet::offload::partial_checksum;
-use usnet_packet::{Batch, Capabilities, Frame, MAX_FRAME_LEN, Offload, Pool};
+use usnet_packet::{Batch, Frame, MAX_FRAME_LEN, Offload, Pool};
 use usnet_sys::Mapping;
 use usnet_sys::socket::xdp::{self, RingKind};
 
-use crate::queue::{Flushed, Full, Receive, Transmit};
+use crate::queue::Receive;
 
-/// The number of entries in every ring, which is also the number of chunks for each direction.
+/// The number of entries in every ring, which is also the number of chunks.
 pub(super) const ENTRIES: u32 = 2048;
 
 /// A ring of `N`-byte entries that is shared with the kernel. Its kind says which side produces.
@@ -35,7 +34,7 @@ impl<const N: usize> XdpRing<N> {
         let (mapping, [producer, consumer, entries, flags]) =
             xdp::add_ring(socket, kind, ENTRIES, N)?;
         let (ours, theirs) = match kind {
-            RingKind::Transmit | RingKind::Fill => (producer, consumer),
+            RingKind::Fill => (producer, consumer),
             RingKind::Receive | RingKind::Completion => (consumer, producer),
         };
         Ok(Self {
@@ -100,7 +99,7 @@ pub(super) struct XdpReceiver {
 }
 
 impl XdpReceiver {
-    /// Creates the receive and fill rings, and gives the kernel every chunk of `memory`.
+    /// Creates the rings, and gives the kernel every chunk of `memory`.
     pub(super) fn new(
         socket: OwnedFd,
         memory: Mapping,
@@ -108,6 +107,7 @@ impl XdpReceiver {
         is_veth: bool,
     ) -> io::Result<Self> {
         let receive = XdpRing::new(socket.as_fd(), RingKind::Receive)?;
+        XdpRing::<8>::new(socket.as_fd(), RingKind::Completion)?;
         let mut fill = XdpRing::new(socket.as_fd(), RingKind::Fill)?;
         for chunk in (0..memory.size()).step_by(memory.size() / ENTRIES as usize) {
             fill.push((chunk as u64).to_ne_bytes());
@@ -179,93 +179,4 @@ impl Receive for XdpReceiver {
 fn guess_offload(frame: &[u8]) -> Option<Offload> {
     let (checksum, partial) = partial_checksum(frame)?;
     (frame[checksum.position()..][..2] == partial).then_some(Offload::Partial(checksum))
-}
-
-pub(super) struct XdpSender {
-    socket: OwnedFd,
-    memory: Mapping,
-    transmit: XdpRing<16>,
-    completion: XdpRing<8>,
-    /// The offsets in `memory` of the chunks that we hold.
-    free: Vec<usize>,
-    chunk_len: usize,
-    mtu: usize,
-    /// The longest frame that the socket takes: one chunk, if it is bound without `XDP_USE_SG`.
-    pub(super) max_frame_len: usize,
-    lost: u64,
-}
-
-impl XdpSender {
-    /// Creates the transmit and completion rings. `memory` is the second half of the UMEM.
-    pub(super) fn new(socket: OwnedFd, memory: Mapping, mtu: usize) -> io::Result<Self> {
-        let chunk_len = memory.size() / ENTRIES as usize;
-        Ok(Self {
-            transmit: XdpRing::new(socket.as_fd(), RingKind::Transmit)?,
-            completion: XdpRing::new(socket.as_fd(), RingKind::Completion)?,
-            free: (0..memory.size()).step_by(chunk_len).collect(),
-            socket,
-            memory,
-            chunk_len,
-            mtu,
-            max_frame_len: MAX_FRAME_LEN,
-            lost: 0,
-        })
-    }
-
-    /// Asks the kernel to send, and takes back the completed chunks. Returns whether frames are
-    /// left that need another call.
-    fn kick(&mut self) -> bool {
-        self.transmit.publish();
-        // In copy mode a call sends at most 32 frames, and Linux 6.1 shows no progress until all
-        // are gone. It may also stop early at a frame that the device refused.
-        for _ in 0..=self.transmit.outstanding() / 32 {
-            if self.transmit.outstanding() > 0 && self.transmit.needs_wakeup() {
-                let result = send(self.socket.as_raw_fd(), &[], MsgFlags::MSG_DONTWAIT);
-                self.lost += u64::from(result == Err(Errno::EBUSY));
-            }
-        }
-        for _ in 0..self.completion.outstanding() {
-            self.free
-                .push(u64::from_ne_bytes(self.completion.pop()) as usize - self.memory.size());
-        }
-        self.completion.publish();
-        self.transmit.outstanding() > 0 && self.transmit.needs_wakeup()
-    }
-}
-
-impl Transmit for XdpSender {
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::plain(self.mtu)
-    }
-
-    fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full> {
-        let chunks = frame.chunks(self.chunk_len);
-        if self.free.len() < chunks.len() {
-            self.kick();
-        }
-        if frame.len() > self.max_frame_len {
-            self.lost += 1;
-        } else {
-            let Some(kept) = self.free.len().checked_sub(chunks.len()) else {
-                return Err(Full(frame));
-            };
-            let left = (0..chunks.len()).rev();
-            for ((bytes, chunk), left) in chunks.zip(self.free.drain(kept..)).zip(left) {
-                self.memory.write(chunk, bytes);
-                let address = (self.memory.size() + chunk) as u64;
-                let mut descriptor = [0; 16];
-                descriptor[..8].copy_from_slice(&address.to_ne_bytes());
-                descriptor[8..12].copy_from_slice(&(bytes.len() as u32).to_ne_bytes());
-                descriptor[12..].copy_from_slice(&(CONTINUED * u32::from(left > 0)).to_ne_bytes());
-                self.transmit.push(descriptor);
-            }
-        }
-        pool.recycle(frame);
-        Ok(())
-    }
-
-    fn flush(&mut self, _: &mut Pool) -> Flushed {
-        let unfinished = self.kick();
-        Flushed::new(&mut self.lost, unfinished)
-    }
 }

@@ -1,49 +1,46 @@
-//! The set of interfaces. Routes each packet to one, and handles ARP, NDP, IGMP, MLD and DHCP.
+//! The set of interfaces, with their multicast groups and timers.
 
+mod kernel;
+mod receiving;
+mod sending;
+
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use nix::errno::Errno;
 use smoltcp::time::Instant;
-use usnet_packet::host::Interface;
-use usnet_packet::signal;
-use usnet_packet::{
-    Content, Frame, NeighbourKind, Packet, Pool, Tuple, answer, group_mac, ip_header_len, is_group,
-    is_interface_local, is_peer, protocol, write_ethernet_header,
-};
+use usnet_packet::host::{Interface, NextHop, Route, RouteQuery};
+use usnet_packet::{Frame, Mac, Pool, Tuple, protocol, signal};
 
-use super::addresses::{Addressing, HostTables};
-use super::dhcp;
+use super::addresses::{Addressing, HostAddresses};
 use super::frames::DatagramBuilder;
 use super::interface::IpInterface;
 use super::multicast::{self, Memberships};
-use super::routing::{self, RouteDecision, RouteQuery};
+use super::route_cache::{RouteAnswer, RouteCache};
+use super::routing::{self, Forwarding, RouteDecision};
 use super::transmit::TransmitQueue;
-use crate::counters::{Counter, Counters};
-use crate::ingress::{IncomingDatagram, UDP_HEADER_LEN};
-use crate::options::IpSettings;
-use crate::path::{AddressType, Path};
-
-/// The most ICMP "port unreachable" errors that are sent in a second.
-const MAX_ERRORS: u32 = 100;
-/// IPv4's minimum MTU.
-const MIN_MTU: usize = 68;
+use crate::counters::Counters;
 
 /// The IP and Ethernet layers. A packet for an unknown interface is dropped.
 pub struct IpLayer<Q> {
     /// What it has counted of sent packets, closed UDP ports, and connections' timeouts and resets.
     pub counters: Counters,
-    pub(super) ifaces: Vec<IpInterface<Q>>,
-    host: Arc<HostTables>,
-    /// Blocked flows whose interface is gone. They are unblocked at once.
-    blocked_without_interface: Vec<Tuple>,
+    /// The kernel's routes to the peers.
+    pub routes: RouteCache,
+    ifaces: Vec<IpInterface<Q>>,
+    host: Arc<HostAddresses>,
+    permanent_neighbours: BTreeMap<NextHop, Mac>,
+    /// Blocked flows that can go on, since their route is known or their interface is gone.
+    unblocked: Vec<Tuple>,
+    has_reported_queries: bool,
     memberships: Memberships,
     datagrams: DatagramBuilder,
     /// The current second, and the number of ICMP errors sent in it.
     errors_sent: (i64, u32),
     is_primary: bool,
-    pub(super) mtu_reduction: usize,
-    pub(super) pool: Pool,
+    mtu_reduction: usize,
+    pool: Pool,
 }
 
 fn find<Q>(ifaces: &mut [IpInterface<Q>], interface: u32) -> Option<&mut IpInterface<Q>> {
@@ -56,9 +53,12 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     pub fn new(is_primary: bool, mtu_reduction: usize) -> Self {
         Self {
             counters: Counters::default(),
+            routes: RouteCache::default(),
             ifaces: Vec::new(),
             host: Arc::default(),
-            blocked_without_interface: Vec::new(),
+            permanent_neighbours: BTreeMap::new(),
+            unblocked: Vec::new(),
+            has_reported_queries: false,
             memberships: Memberships::default(),
             datagrams: DatagramBuilder::default(),
             errors_sent: (0, 0),
@@ -68,7 +68,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         }
     }
 
-    pub(super) fn iface(&self, interface: u32) -> Option<&IpInterface<Q>> {
+    pub(in crate::ip) fn iface(&self, interface: u32) -> Option<&IpInterface<Q>> {
         self.ifaces.iter().find(|iface| iface.index() == interface)
     }
 
@@ -85,7 +85,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
                 false => iface.blocked = old.blocked,
             }
         }
-        iface.set_host_tables(&self.host);
+        iface.addresses.set_host(&self.host);
         iface.transmitter.queue = Some(queue);
         iface.announce(&mut self.pool);
         self.ifaces.push(iface);
@@ -111,13 +111,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         let removed = self
             .ifaces
             .extract_if(.., |iface| iface.index() == interface);
-        (self.blocked_without_interface).extend(removed.flat_map(|iface| iface.blocked));
-    }
-
-    /// Replaces the copy of the kernel's addresses, routes and permanent neighbours.
-    pub fn set_host_tables(&mut self, host: &Arc<HostTables>) {
-        self.host = Arc::clone(host);
-        (self.ifaces.iter_mut()).for_each(|iface| iface.set_host_tables(host));
+        (self.unblocked).extend(removed.flat_map(|iface| iface.blocked));
     }
 
     /// Whether the interface's queue [takes signals](TransmitQueue::takes_signals).
@@ -129,7 +123,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     }
 
     /// Sends the frame that `build` makes from the interface's MTU, without routing it.
-    pub(super) fn send_on(
+    pub(in crate::ip) fn send_on(
         &mut self,
         interface: u32,
         build: impl FnOnce(usize, &mut Pool) -> Frame,
@@ -140,7 +134,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     }
 
     /// Whether a signal with a payload of this length would reach the switch.
-    pub(super) fn has_room_for_signal(&self, interface: u32, payload_len: usize) -> bool {
+    pub(in crate::ip) fn has_room_for_signal(&self, interface: u32, payload_len: usize) -> bool {
         self.iface(interface).is_some_and(|it| {
             (it.transmitter).has_room_for_signal(signal::HEADER_LEN + payload_len, it.interface.mtu)
         })
@@ -170,12 +164,13 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     }
 
     /// Chooses the stack, interface and source address, given the `kernel`'s choice.
-    pub fn route<E>(
-        &self,
-        query: RouteQuery,
-        kernel: Result<RouteDecision, E>,
-    ) -> Result<RouteDecision, E> {
+    pub fn route(&self, query: RouteQuery, kernel: RouteAnswer) -> Result<RouteDecision, Errno> {
         routing::choose_route(&self.ifaces, query, kernel)
+    }
+
+    /// Whether the stack can send by one of the kernel's routes.
+    pub fn can_follow(&self, route: &Route) -> bool {
+        Forwarding::of(&self.ifaces, (0, route.source), route).is_some()
     }
 
     /// Joins a group, until as many calls of [`Self::leave`]. With `reports`, sends IGMP or MLD.
@@ -200,83 +195,6 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         }
     }
 
-    /// Handles ARP, neighbour discovery, or a multicast query. Every shard must get each of these.
-    pub fn handle_control(&mut self, now: Instant, interface: u32, packet: &Packet, frame: &[u8]) {
-        match (&packet.content, find(&mut self.ifaces, interface)) {
-            (Content::Neighbour(neighbour), Some(iface)) => {
-                let pool = &mut self.pool;
-                iface.handle_neighbour(now, neighbour, packet.source_mac, self.is_primary, pool);
-                if neighbour.kind == NeighbourKind::Advertisement && neighbour.address.is_ipv4() {
-                    iface.run_dhcp(now, Some(frame), pool);
-                }
-            }
-            (Content::Ip(query), _) => {
-                for group in self.memberships.answer(now, interface, query.destination) {
-                    self.report(interface, group, true);
-                }
-            }
-            _ => {}
-        }
-    }
-
-    /// Returns the type of a datagram's destination, if that is one of our addresses or groups. The
-    /// datagram is then for the UDP sockets. A DHCP reply also goes to the interface's client.
-    pub fn accept_datagram(
-        &mut self,
-        now: Instant,
-        datagram: &IncomingDatagram<'_>,
-    ) -> Option<AddressType> {
-        let Path { interface, tuple } = datagram.path;
-        let (to, from, iface) = (
-            tuple.local,
-            tuple.remote,
-            find(&mut self.ifaces, interface)?,
-        );
-        if tuple.local_port == dhcp::CLIENT_PORT && from.is_ipv4() && is_peer(from) {
-            iface.run_dhcp(now, Some(datagram.frame), &mut self.pool);
-        }
-        if is_interface_local(to) && !iface.is_shared() {
-            return None;
-        }
-        // A DHCP client sends from 0.0.0.0.
-        let is_valid_source = is_peer(from) || (from.is_ipv4() && from.is_unspecified());
-        let kind = AddressType::of(to, iface.addresses.is_broadcast(to));
-        let is_accepted = match kind {
-            AddressType::Unicast => iface.is_for_us(&tuple, datagram.packet.destination_mac),
-            AddressType::Broadcast => is_valid_source,
-            AddressType::Multicast => is_valid_source && self.is_member(interface, to),
-        };
-        is_accepted.then_some(kind)
-    }
-
-    /// Answers an accepted datagram that no socket has matched with ICMP "port unreachable", where
-    /// RFC 1122 §3.2.2 and the rate limit allow.
-    pub fn reject_datagram(
-        &mut self,
-        now: Instant,
-        datagram: &IncomingDatagram<'_>,
-        kind: AddressType,
-    ) {
-        let IncomingDatagram { path, packet, .. } = datagram;
-        self.counters
-            .add(Counter::UdpNoPorts, (kind == AddressType::Unicast).into());
-        if self.errors_sent.0 != now.secs() {
-            self.errors_sent = (now.secs(), 0);
-        }
-        if kind == AddressType::Unicast
-            && path.tuple.local_port != dhcp::CLIENT_PORT
-            && self.errors_sent.1 < MAX_ERRORS
-            && !is_group(packet.source_mac)
-            && !is_group(packet.destination_mac)
-            && let Some(iface) = find(&mut self.ifaces, path.interface)
-        {
-            self.errors_sent.1 += 1;
-            let error =
-                answer::port_unreachable(packet, &datagram.ip, datagram.frame, &mut self.pool);
-            iface.send(error, &mut self.pool);
-        }
-    }
-
     /// Makes datagrams for `destination` be fragmented to `mtu`. TCP keeps its own path MTU.
     pub fn set_path_mtu(&mut self, now: Instant, destination: IpAddr, mtu: usize) {
         self.datagrams.set_path_mtu(now, destination, mtu);
@@ -290,17 +208,9 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         self.ifaces.iter().any(|iface| iface.has_unsent(is_wanted))
     }
 
-    /// Registers a flow whose transmit queue is full, to be returned by [`Self::pop_unblocked`].
-    pub fn block(&mut self, path: &Path) {
-        match find(&mut self.ifaces, path.interface) {
-            Some(iface) => iface.blocked.push_back(path.tuple),
-            None => self.blocked_without_interface.push(path.tuple),
-        }
-    }
-
-    /// The next blocked flow whose transmit queue has room again.
+    /// The next blocked flow that can send again.
     pub fn pop_unblocked(&mut self) -> Option<Tuple> {
-        self.blocked_without_interface.pop().or_else(|| {
+        self.unblocked.pop().or_else(|| {
             let mut ifaces = self.ifaces.iter_mut().filter(|it| !it.blocked.is_empty());
             let iface =
                 ifaces.find_map(|it| it.transmitter.drain_backlog(&mut self.pool).then_some(it));
@@ -318,7 +228,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     pub fn flush(&mut self, now: Instant, wakeups: &mut Q::Wakeups) -> Option<Instant> {
         (self.ifaces.iter_mut())
             .filter_map(|iface| iface.flush(now, &mut self.pool, wakeups))
-            .chain((!self.blocked_without_interface.is_empty()).then_some(now))
+            .chain((!self.unblocked.is_empty()).then_some(now))
             .min()
     }
 
@@ -328,54 +238,5 @@ impl<Q: TransmitQueue> IpLayer<Q> {
 
     pub(crate) fn is_shared_with_kernel(&self, interface: u32) -> bool {
         (self.iface(interface)).is_some_and(|it| it.is_shared() && it.transmitter.queue.is_some())
-    }
-
-    pub(crate) fn has_room(&mut self, interface: u32) -> bool {
-        let iface = find(&mut self.ifaces, interface);
-        iface.is_none_or(|iface| iface.transmitter.drain_backlog(&mut self.pool))
-    }
-
-    /// Routes once for all `payloads`. See [`Message`](crate::udp::Message) for `dont_fragment`.
-    pub(crate) fn send_datagrams<'a>(
-        &mut self,
-        now: Instant,
-        (path, kind): (&Path, AddressType),
-        settings: IpSettings,
-        payloads: impl Iterator<Item = &'a [u8]>,
-        dont_fragment: bool,
-    ) -> Result<(), Errno> {
-        let (tuple, pool) = (path.tuple, &mut self.pool);
-        let route = match kind {
-            AddressType::Unicast => routing::next_hop(&mut self.ifaces, path, settings),
-            _ => find(&mut self.ifaces, path.interface).map(|iface| (tuple.remote, iface)),
-        };
-        let Some((hop, iface)) = route else {
-            return Ok(());
-        };
-        let Interface { mac, mtu, .. } = iface.interface;
-        let mut mtu = mtu.saturating_sub(self.mtu_reduction).max(MIN_MTU);
-        if !dont_fragment {
-            mtu = mtu.min(self.datagrams.path_mtu(now, tuple.remote));
-        }
-        let group = match kind {
-            AddressType::Unicast => None,
-            AddressType::Broadcast => Some([0xff; 6]),
-            AddressType::Multicast => Some(group_mac(tuple.remote)),
-        };
-        for payload in payloads {
-            if dont_fragment && ip_header_len(tuple.local) + UDP_HEADER_LEN + payload.len() > mtu {
-                return Err(Errno::EMSGSIZE);
-            }
-            self.counters.add(Counter::UdpOutDatagrams, 1);
-            let mut frame = self.datagrams.build(&tuple, settings, payload, mtu, pool);
-            match group {
-                None => iface.send_via(now, hop, tuple, frame, pool),
-                Some(group) => {
-                    write_ethernet_header(&mut frame, mac, group, tuple.local.is_ipv4());
-                    iface.send(frame, pool);
-                }
-            }
-        }
-        Ok(())
     }
 }
