@@ -46,7 +46,7 @@ need_test_tools() {
         /usr/share/doc/busybox-static:busybox-static /usr/bin/python3:python3 openssl:openssl \
         /usr/share/doc/python3-websockets:python3-websockets /usr/share/doc/python3-grpcio:python3-grpcio \
         iptables-legacy:iptables ufw:ufw tshark:tshark wrk:wrk systemd-nspawn:systemd-container \
-        /usr/share/doc/python3-prometheus-client:python3-prometheus-client
+        /usr/share/doc/python3-prometheus-client:python3-prometheus-client ssh:openssh-client
 }
 
 # The tests start these servers themselves, so none may run as a system service. redis-tools has Redis's

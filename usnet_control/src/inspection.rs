@@ -6,7 +6,8 @@ use std::net::SocketAddr;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use usnet_packet::{Cidr, serde_as_text};
+use usnet_packet::{Cidr, Tuple, serde_as_text};
+use usnet_stack::tcp::{TcpInfo, TcpState};
 
 use crate::Protocol;
 
@@ -118,6 +119,56 @@ pub struct SocketStatus {
     /// Only a connection has these, and not in `syn-recv` or `time-wait`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tcp: Option<TcpFigures>,
+}
+
+impl SocketStatus {
+    /// A TCP connection without figures.
+    pub fn of_tuple(tuple: &Tuple, state: SocketState) -> Self {
+        Self {
+            protocol: Protocol::TCP,
+            state,
+            local: SocketAddr::new(tuple.local, tuple.local_port),
+            remote: Some(SocketAddr::new(tuple.remote, tuple.remote_port)),
+            recv_queue: 0,
+            send_queue: 0,
+            limit: None,
+            drops: None,
+            tcp: None,
+        }
+    }
+
+    /// `None` if the connection has closed.
+    pub fn of_connection(of: &Tuple, info: &TcpInfo) -> Option<Self> {
+        let state = match info.state {
+            TcpState::SynSent => SocketState::SynSent,
+            TcpState::SynReceived => SocketState::SynRecv,
+            TcpState::Established => SocketState::Established,
+            TcpState::FinWait1 => SocketState::FinWait1,
+            TcpState::FinWait2 => SocketState::FinWait2,
+            TcpState::CloseWait => SocketState::CloseWait,
+            TcpState::Closing => SocketState::Closing,
+            TcpState::LastAck => SocketState::LastAck,
+            TcpState::TimeWait | TcpState::Closed => return None,
+        };
+        let figures = TcpFigures {
+            rtt_us: info.rtt.map(|rtt| rtt.as_micros() as u64),
+            rttvar_us: info.rtt_variance.as_micros() as u64,
+            rto_us: info.rto.as_micros() as u64,
+            mss: info.mss,
+            cwnd: info.congestion_window,
+            snd_wnd: info.peer_window,
+            retrans: info.retransmissions,
+            bytes_acked: info.bytes_acked,
+            bytes_received: info.bytes_received,
+            age_ms: info.age.unwrap_or_default().as_millis() as u64,
+        };
+        Some(Self {
+            recv_queue: info.recv_queue,
+            send_queue: info.send_queue,
+            tcp: Some(figures),
+            ..Self::of_tuple(of, state)
+        })
+    }
 }
 
 /// The figures of a TCP connection. Each name ends in its unit, unless that is bytes or a count.

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
-use usnet_packet::Tuple;
 use usnet_packet::host::Interface;
+use usnet_packet::{Side, Tuple};
 
 use crate::{CaptureCounts, ChannelKind, Claim, LinkName, Protocol};
 
@@ -29,6 +29,12 @@ pub struct Status {
     pub on_crash: String,
     /// How often this supervisor has had to replace its forwarder.
     pub crashes: u64,
+    /// The number of attached relays, including those that only finish their connections.
+    #[serde(default)]
+    pub relays: usize,
+    /// Whether the connections that the kernel begins go through the relay.
+    #[serde(default)]
+    pub relay_outgoing: bool,
     /// The number of worker threads.
     pub workers: usize,
     /// The number of flows in the table, which all interfaces share.
@@ -108,6 +114,13 @@ pub struct Port {
     /// Where the operator set this claim, if no endpoint made it: `configuration` or `usnetctl`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub granted_by: Option<String>,
+    /// Whether the kernel has it through the relay.
+    #[serde(
+        rename = "relayed",
+        default,
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    pub is_relayed: bool,
 }
 
 /// An attached stack.
@@ -125,6 +138,9 @@ pub struct EndpointStatus {
     /// The path of a static endpoint's socket, or the name of its pipe.
     #[serde(rename = "fixture")]
     pub static_endpoint: Option<String>,
+    /// Set if it is a relay's endpoint on this side.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub relay: Option<Side>,
     pub claims: usize,
     /// The frames that the switch has received from the endpoint and sent to it.
     pub frames: Traffic,

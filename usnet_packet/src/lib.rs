@@ -15,6 +15,7 @@ mod cidr;
 pub mod host;
 pub mod offload;
 mod parse;
+mod side;
 mod wire;
 
 pub use buffer::batch::Batch;
@@ -32,6 +33,7 @@ pub use parse::ip::Ip;
 pub use parse::neighbour::{Neighbour, NeighbourKind};
 pub use parse::packet::{Content, DatagramId, Fragment, Packet};
 pub use parse::transport::Transport;
+pub use side::Side;
 pub use wire::ethernet::{
     ETHERNET_HEADER_LEN, Mac, ethertype, group_mac, is_group, parse_mac, write_ethernet_header,
 };

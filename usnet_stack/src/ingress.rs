@@ -37,7 +37,23 @@ pub struct IncomingSegment<'a> {
     pub(crate) segment: Segment<'a>,
 }
 
-impl IncomingSegment<'_> {
+impl<'a> IncomingSegment<'a> {
+    /// `packet` and `ip` must be a TCP packet's, parsed from `frame`, and its checksum must be valid.
+    #[inline]
+    pub(crate) fn parse(
+        interface: u32,
+        packet: &Packet,
+        ip: &Ip,
+        frame: &'a mut [u8],
+    ) -> Option<Self> {
+        let (tuple, start) = (ip.inbound(), ip.segment().start - ip_header_len(ip.source));
+        Some(Self {
+            path: Path { interface, tuple },
+            destination_mac: packet.destination_mac,
+            segment: Segment::parse(&tuple, &mut frame[start..ip.segment().end])?,
+        })
+    }
+
     /// Whether it is a SYN without ACK.
     #[inline]
     pub fn is_syn(&self) -> bool {
@@ -97,12 +113,7 @@ pub fn parse<'a, R: DerefMut<Target = Reassembly>>(
         Content::Fragment(_) | Content::Eapol => return None,
         Content::Ip(ip) if !ip.has_valid_checksum(frame) => return None,
         Content::Ip(ip) if matches!(ip.transport, Transport::Tcp(_)) => {
-            let (path, start) = (path(&ip), ip.segment().start - ip_header_len(ip.source));
-            ParsedFrame::Segment(IncomingSegment {
-                path,
-                destination_mac: packet.destination_mac,
-                segment: Segment::parse(&path.tuple, &mut frame[start..ip.segment().end])?,
-            })
+            ParsedFrame::Segment(IncomingSegment::parse(interface, &packet, &ip, frame)?)
         }
         Content::Ip(ip) if ip.transport == Transport::Udp => {
             ParsedFrame::Datagram(IncomingDatagram {

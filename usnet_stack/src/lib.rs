@@ -12,7 +12,9 @@
 //! | [`udp::Ports`] | The bound UDP sockets |
 //! | [`SocketQueue`] | What a listener has to accept, or a UDP socket to receive |
 //!
-//! The user moves values between the parts, and decides nothing:
+//! [`tcp::Relay`] is a complete user of the connections, which joins them in pairs.
+//!
+//! Any other user moves values between the parts, and decides nothing:
 //!
 //! 1. [`ingress::parse`] says which part a received frame is for.
 //! 2. After any change to a connection, call [`tcp::Connection::transmit`], and pass the event that

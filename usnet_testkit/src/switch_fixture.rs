@@ -273,8 +273,13 @@ impl Case {
 
     /// Adds a grant for the kernel, unless a claim conflicts with it.
     pub fn open_to_kernel(&mut self, range: PortRange) -> Result<(), ClaimError> {
+        self.grant(range, Grant::new(Link::Kernel, Origin::Usnetctl, 0))
+    }
+
+    /// Adds a grant, unless a claim conflicts with it.
+    pub fn grant(&mut self, range: PortRange, grant: Grant) -> Result<(), ClaimError> {
         let mut opened = self.opened.clone();
-        opened.insert(range, Grant::new(Link::Kernel, Origin::Usnetctl, 0));
+        opened.insert(range, grant);
         let grants = Grants::from(opened.clone());
         if let Some((_, rival)) = self.switch.claims(WIRE).conflict_with(&grants) {
             return Err(ClaimError::Conflict(rival));

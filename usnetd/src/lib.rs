@@ -1,12 +1,13 @@
 //! The inside of `usnetd`, as a library for `usnetctl`, the benchmark and the tests. Other programs
 //! use the control socket instead.
 //!
-//! The daemon is one executable that runs as up to three processes:
+//! The daemon is one executable that runs as these processes:
 //!
 //! | Process | Module | Job |
 //! |---|---|---|
 //! | supervisor | [`supervisor`] | Privileged. Takes the NICs over and starts the others. Never sees a packet |
 //! | forwarder | [`forwarder`] | Confined. Moves the frames and serves the control socket |
+//! | relay | [`relay`] | Confined. Ends peers' TCP connections, and makes new ones to the kernel |
 //! | recorder | [`capture`] | Writes the file of `--pcap` |
 //!
 //! They are built from these parts:
@@ -40,5 +41,6 @@ pub mod legacy;
 pub mod log;
 pub mod permits;
 pub mod port_map;
+pub mod relay;
 pub mod supervisor;
 pub mod switch;

@@ -8,15 +8,16 @@ use std::panic::resume_unwind;
 use std::process::{Command, Stdio};
 use std::thread;
 
-use nix::sched::{CloneFlags, setns, unshare};
+use nix::sched::{CloneFlags, CpuSet, sched_setaffinity, setns, unshare};
 use nix::sys::signal::SigSet;
+use nix::unistd::Pid;
 use usnet_devices::backend::{Backend, Links};
 use usnet_devices::takeover::Takeover;
 
 use super::{IS_PROBE, Process, TIMEOUT};
 
-/// A network namespace.
-pub struct Host(File);
+/// A network namespace, and the only CPU that it may use.
+pub struct Host(File, Option<usize>);
 
 /// A takeover of a test host's interface. Dropping it releases the interface from inside that
 /// host's namespace, never from the caller's.
@@ -35,7 +36,7 @@ impl Default for Host {
             unshare(CloneFlags::CLONE_NEWNET).expect("making a network namespace");
             File::open("/proc/thread-self/ns/net").unwrap()
         });
-        let host = Self(namespace.join().unwrap());
+        let host = Self(namespace.join().unwrap(), None);
         host.run("ip link set lo up");
         // No duplicate address detection and no router solicitations: addresses are usable at once,
         // and an idle host is silent.
@@ -49,17 +50,32 @@ impl Default for Host {
 impl Host {
     /// Opens a host that another process created, by its [path](Self::path).
     pub fn at(path: &str) -> Self {
-        Self(File::open(path).unwrap())
+        Self(File::open(path).unwrap(), None)
     }
 
     /// Runs `work` on a thread in this namespace. Sockets and children that it creates stay there.
     pub fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let enter = || {
             setns(&self.0, CloneFlags::CLONE_NEWNET).expect("entering a network namespace");
+            if let Some(cpu) = self.1 {
+                let mut only = CpuSet::new();
+                only.set(cpu).unwrap();
+                sched_setaffinity(Pid::from_raw(0), &only).unwrap();
+            }
             work()
         };
         thread::scope(|scope| scope.spawn(enter).join())
             .unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    /// Confines the programs that start from now on, and the kernel's work on what `wire` receives, to a CPU.
+    pub fn pin(&mut self, cpu: usize) {
+        self.1 = Some(cpu);
+        let steer = format!(
+            "mount -t sysfs none /sys; echo {:x} | tee /sys/class/net/wire/queues/rx-*/rps_cpus",
+            1 << cpu
+        );
+        (self.spawn(Command::new("unshare").args(["--mount", "sh", "-ec", &steer]))).success();
     }
 
     /// Starts a program on this host.
@@ -97,6 +113,18 @@ impl Host {
     /// A path to the namespace, as `ip ... netns` accepts it.
     pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+
+    /// The ids of the running processes on this host that have this name.
+    pub fn processes_named(&self, name: &str) -> Vec<u32> {
+        let namespace = fs::read_link(self.path()).unwrap();
+        let is_it = |id: &u32| {
+            fs::read_to_string(format!("/proc/{id}/comm")).is_ok_and(|it| it.trim_end() == name)
+                && fs::read_link(format!("/proc/{id}/ns/net")).is_ok_and(|it| it == namespace)
+        };
+        let entries = fs::read_dir("/proc").unwrap().flatten();
+        let ids = entries.filter_map(|it| it.file_name().to_str()?.parse().ok());
+        ids.filter(is_it).collect()
     }
 
     /// Joins two hosts by a veth pair with the same name at both ends.
@@ -171,7 +199,7 @@ impl Host {
             takeover.activate().unwrap();
             (
                 links,
-                TakeoverGuard(Self(self.0.try_clone().unwrap()), Some(takeover)),
+                TakeoverGuard(Self(self.0.try_clone().unwrap(), self.1), Some(takeover)),
             )
         })
     }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 pub use host::{Host, TakeoverGuard};
 pub use injector::Injector;
 pub use process::Process;
-pub use programs::program;
+pub use programs::{debian_server, program};
 pub use setup::Setup;
 pub use testbed::{CLIENT, SECOND, SERVER, Testbed, UNASSIGNED};
 

@@ -10,14 +10,14 @@ const BUILT: &str = "USNET_PROGRAMS";
 
 /// The path of a program or other build product: `usnetd`, `usnetctl`, those in `src/bin`,
 /// `examples/NAME`, `outside/NAME` from `scripts/build-outside`, or the output of
-/// `scripts/build-container` or `scripts/build-fail2ban`.
+/// `scripts/build-container` or `scripts/build-servers`.
 pub fn program(name: &str) -> PathBuf {
     static DIRECTORY: LazyLock<PathBuf> =
         LazyLock::new(|| env::var_os(BUILT).map_or_else(build, PathBuf::from));
     static SCRIPTS: [(&str, Once); 3] = [
         ("outside", Once::new()),
         ("container", Once::new()),
-        ("fail2ban", Once::new()),
+        ("servers", Once::new()),
     ];
     for (part, once) in SCRIPTS.iter().filter(|(part, _)| name.starts_with(part)) {
         let mut script = Command::new(format!(
@@ -29,6 +29,13 @@ pub fn program(name: &str) -> PathBuf {
         }
     }
     DIRECTORY.join(name)
+}
+
+/// The words of a shell command that starts a program from `scripts/build-servers`.
+pub fn debian_server(name: &str) -> String {
+    let (tree, machine) = (program("servers"), env::consts::ARCH);
+    let tree = tree.display();
+    format!("env LD_LIBRARY_PATH={tree}/usr/lib/{machine}-linux-gnu {tree}/usr/sbin/{name}")
 }
 
 /// Builds the workspace. `cargo test` does not build other packages' programs, so they could be

@@ -11,6 +11,7 @@ mod firewall;
 mod host_firewall;
 mod host_network;
 mod library;
+mod relay;
 mod setups;
 mod support;
 
@@ -340,6 +341,7 @@ fn main() {
         library::ownership::tokio_and_mio_go_on_while_the_daemon_does_not_answer,
     );
     host_network::add_to(&mut suite);
+    relay::add_to(&mut suite);
     if library::cgroup::parent().is_some() {
         privileged!(suite, for library::cgroup::LOADS => library::cgroup::a_service_limited_to_256_mb_keeps_serving);
     } else {

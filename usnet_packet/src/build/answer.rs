@@ -35,6 +35,12 @@ pub fn abort(macs: [Mac; 2], tuple: &Tuple, sequence: u32, pool: &mut Pool) -> F
     super::frame(macs, tuple, HOP_LIMIT, &[header.as_flattened()], pool)
 }
 
+/// A SYN, to which an established connection must answer with a challenge ACK (RFC 5961 §4.2).
+pub fn provoke(macs: [Mac; 2], tuple: &Tuple, pool: &mut Pool) -> Frame {
+    let header = tcp_header(tuple, 0, 0, TcpFlags::SYN);
+    super::frame(macs, tuple, HOP_LIMIT, &[header.as_flattened()], pool)
+}
+
 fn tcp_header(tuple: &Tuple, sequence: u32, acknowledgement: u32, flags: u8) -> [[u8; 4]; 5] {
     let ports = u32::from(tuple.local_port) << 16 | u32::from(tuple.remote_port);
     let offset_and_flags = 5 << 28 | u32::from(flags) << 16;

@@ -54,7 +54,7 @@ impl<'a> OutgoingSegment<'a> {
     }
 
     /// The checksum and the segmentation are left as offloads.
-    pub(super) fn to_frame(&self, tuple: &Tuple, mtu: usize, pool: &mut Pool) -> Frame {
+    pub(crate) fn to_frame(&self, tuple: &Tuple, mtu: usize, pool: &mut Pool) -> Frame {
         let [first, second] = self.payload;
         let start = ETHERNET_HEADER_LEN + ip_header_len(tuple.local);
         let (headers_len, len) = (start + self.header.header_len(), first.len() + second.len());

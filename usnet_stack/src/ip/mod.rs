@@ -19,3 +19,4 @@ pub use output::Output;
 pub use route_cache::{RouteAnswer, RouteCache};
 pub use routing::RouteDecision;
 pub use transmit::TransmitQueue;
+pub(crate) use transmit::Transmitter;

@@ -40,14 +40,18 @@ pub trait Output {
 
     /// Whether a switch on the path's interface exchanges [signals](usnet_packet::signal) with us.
     /// The next two methods may be called only if so.
-    fn has_switch(&self, path: &Path) -> bool;
+    fn has_switch(&self, _: &Path) -> bool {
+        false
+    }
 
     /// Gives the switch back a segment from the peer, for another stack.
-    fn return_segment(&self, path: &Path, segment: &OutgoingSegment<'_>);
+    fn return_segment(&self, _: &Path, _: &OutgoingSegment<'_>) {}
 
     /// Asks the switch to give a connection to another stack, with its state and its received data.
     /// Returns `false` if the channel has no room for those.
-    fn hand_over(&self, path: &Path, parts: [&[u8]; 2]) -> bool;
+    fn hand_over(&self, _: &Path, _parts: [&[u8]; 2]) -> bool {
+        false
+    }
 }
 
 impl<F, B, Q> Output for F

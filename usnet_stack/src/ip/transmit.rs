@@ -26,15 +26,15 @@ pub trait TransmitQueue {
     fn flush(&mut self, pool: &mut Pool, wakeups: &mut Self::Wakeups) -> bool;
 }
 
-pub(super) struct Transmitter<Q> {
+pub(crate) struct Transmitter<Q> {
     /// `None` while the interface is detached. Frames are dropped then.
-    pub(super) queue: Option<Q>,
+    pub(crate) queue: Option<Q>,
     pub(super) backlog: VecDeque<Frame>,
     needs_flush: bool,
 }
 
 impl<Q: TransmitQueue> Transmitter<Q> {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             queue: None,
             backlog: VecDeque::new(),
@@ -43,7 +43,7 @@ impl<Q: TransmitQueue> Transmitter<Q> {
     }
 
     /// Enqueues a frame, after doing in software the offloads that the queue lacks.
-    pub(super) fn send(&mut self, frame: Frame, mtu: usize, pool: &mut Pool) {
+    pub(crate) fn send(&mut self, frame: Frame, mtu: usize, pool: &mut Pool) {
         let Some(queue) = &mut self.queue else {
             return pool.recycle(frame);
         };
@@ -72,7 +72,7 @@ impl<Q: TransmitQueue> Transmitter<Q> {
     }
 
     /// Moves the backlog to the queue, and returns whether all of it has fitted.
-    pub(super) fn drain_backlog(&mut self, pool: &mut Pool) -> bool {
+    pub(crate) fn drain_backlog(&mut self, pool: &mut Pool) -> bool {
         while let Some(frame) = self.backlog.pop_front() {
             let Some(queue) = &mut self.queue else {
                 pool.recycle(frame);
@@ -89,7 +89,7 @@ impl<Q: TransmitQueue> Transmitter<Q> {
     }
 
     /// Returns whether all frames have left.
-    pub(super) fn flush(&mut self, pool: &mut Pool, wakeups: &mut Q::Wakeups) -> bool {
+    pub(crate) fn flush(&mut self, pool: &mut Pool, wakeups: &mut Q::Wakeups) -> bool {
         let is_drained = self.drain_backlog(pool);
         if std::mem::take(&mut self.needs_flush)
             && let Some(queue) = &mut self.queue

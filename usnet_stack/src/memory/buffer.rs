@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::pool::{MemoryPool, Pages, with_slack};
 
-/// The size of a heap buffer. A connection's three buffers start at it, and shrink back to it.
+/// The size of a heap buffer. A connection's two buffers start at it, and shrink back to it.
 pub(crate) const MIN_BUFFER_SIZE: usize = 2048;
 
 /// A buffer for `size` bytes, plus some slack. It may hold another connection's old data.
@@ -18,6 +18,14 @@ pub(super) enum Storage {
     Heap(Box<[u8]>),
     /// The pages return to the pool when the buffer is dropped.
     Mapped(Pages, Arc<MemoryPool>),
+}
+
+impl Buffer {
+    /// A buffer without any memory.
+    pub(crate) fn empty() -> Self {
+        let bytes = Storage::Heap(Box::default());
+        Self { size: 0, bytes }
+    }
 }
 
 impl Default for Buffer {

@@ -1,14 +1,13 @@
 //! Finds a segment's connection, and answers the segments that have none: passive opens, TIME-WAIT
 //! and closed ports.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use nix::errno::Errno;
 use smoltcp::time::Instant;
-use smoltcp::wire::{TcpControl, TcpSeqNumber};
+use smoltcp::wire::TcpControl;
 use usnet_packet::Tuple;
 use usnet_packet::signal::SWITCH_MAC;
 
@@ -17,6 +16,7 @@ use super::cookie::Cookies;
 use super::handover::{Handover, Stage};
 use super::handshake::{Handshake, SynOptions, SynTimer};
 use super::listeners::{Listener, Listeners};
+use super::syn_source::SynSource;
 use super::table::{Table, TupleEntry};
 use crate::counters::{Counter, Counters};
 use crate::ingress::IncomingSegment;
@@ -82,8 +82,7 @@ pub struct Demux<C, L> {
     pub counters: Counters,
     listeners: Listeners<L>,
     cookies: Cookies,
-    /// Keys the initial sequence numbers and timestamps.
-    secret: RandomState,
+    syns: SynSource,
     limits: Limits,
     memory: Arc<MemoryPool>,
 }
@@ -96,7 +95,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
             counters: Counters::default(),
             listeners: Listeners::new(),
             cookies: Cookies::default(),
-            secret: RandomState::new(),
+            syns: SynSource::new(limits.max_window),
             limits,
             memory,
         }
@@ -255,26 +254,8 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
 
     /// The options for an active open. The MSS is set when the SYN is sent.
     fn first_syn(&self, now: Instant, tuple: &Tuple) -> SynOptions {
-        let previous = match self.table.get(tuple) {
-            Some(&TupleEntry::Closed(record)) => Some(record),
-            _ => None,
-        };
-        self.local_syn(now, tuple, self.isn(now, tuple, previous), MIN_MSS)
-    }
-
-    /// A clock plus a keyed hash (RFC 6528), but beyond all that the `previous` connection sent.
-    fn isn(&self, now: Instant, tuple: &Tuple, previous: Option<TimeWaitRecord>) -> TcpSeqNumber {
-        let clock = (now.total_micros() / 4) as i32;
-        let fresh = TcpSeqNumber((self.secret.hash_one(tuple) as i32).wrapping_add(clock));
-        previous.map_or(fresh, |previous| fresh.max(previous.snd_nxt + 65_537))
-    }
-
-    fn local_syn(&self, now: Instant, tuple: &Tuple, isn: TcpSeqNumber, mss: usize) -> SynOptions {
-        // Milliseconds from a secret offset for each tuple (RFC 7323 §7.1). So a tuple's timestamps
-        // keep rising from one connection to the next, which a peer in TIME-WAIT requires.
-        let offset = (self.secret.hash_one(tuple) >> 32) as u32;
-        let timestamp = offset.wrapping_add(now.total_millis() as u32);
-        SynOptions::local(isn, timestamp, mss, self.limits.max_window)
+        let isn = self.syns.isn(now, tuple, self.table.record(tuple));
+        self.syns.syn(now, tuple, isn, MIN_MSS)
     }
 
     /// Says what to do with a segment. If it completes a handshake, `accept` gets the listener and
@@ -317,7 +298,9 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
                 return self.handle_syn(now, incoming, ip, Some(record));
             }
             Some(&mut TupleEntry::Closed(record)) if record.time_wait => {
-                return self.handle_in_time_wait(incoming, record);
+                let ack = (self.table).answer_in_time_wait(path.tuple, record, &incoming.segment);
+                let reply = |ack| Dispatch::Reply(path, ack, IpSettings::default());
+                return ack.map_or(Dispatch::Done, reply);
             }
             _ if incoming.is_syn() => return self.handle_syn(now, incoming, ip, None),
             _ => self.check_cookie(now, incoming, ip),
@@ -356,13 +339,13 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         let uses_cookie = self.table.counts.half_open >= self.limits.backlog;
         let isn = match uses_cookie {
             true => self.cookies.make(now, tuple, &remote),
-            false => self.isn(now, tuple, previous),
+            false => self.syns.isn(now, tuple, previous),
         };
         let Some(mss) = ip.mss(&path) else {
             return Dispatch::Done;
         };
         let handshake = Handshake {
-            local: self.local_syn(now, tuple, isn, mss),
+            local: self.syns.syn(now, tuple, isn, mss),
             remote,
             timer: SynTimer::started(now),
         };
@@ -427,7 +410,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         {
             self.counters.add(Counter::TcpExtSyncookiesRecv, 1);
             return Completion::Complete(Handshake {
-                local: self.local_syn(now, &path.tuple, isn, mss),
+                local: self.syns.syn(now, &path.tuple, isn, mss),
                 remote,
                 timer: SynTimer::default(),
             });
@@ -465,25 +448,6 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         let connection = accept(&listener.queue, connection);
         (self.table).insert(path.tuple, TupleEntry::Open(connection.clone()), None);
         Dispatch::Connection(connection)
-    }
-
-    fn handle_in_time_wait(
-        &mut self,
-        incoming: &IncomingSegment<'_>,
-        record: TimeWaitRecord,
-    ) -> Dispatch<C> {
-        let IncomingSegment { path, segment, .. } = incoming;
-        let is_reset = segment.header.control == TcpControl::Rst;
-        let header = &segment.header;
-        if is_reset && header.seq_number == record.rcv_nxt && !record.is_old(header) {
-            self.table.remove(path.tuple);
-        }
-        // If a pure ACK were answered, two ends in TIME-WAIT would answer each other for ever.
-        if is_reset || segment.sequence_len() == 0 {
-            return Dispatch::Done;
-        }
-        let ack = record.header(TcpControl::None, record.snd_nxt);
-        Dispatch::Reply(*path, ack, IpSettings::default())
     }
 }
 

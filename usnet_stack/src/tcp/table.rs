@@ -4,11 +4,13 @@ use std::collections::{BTreeSet, HashSet};
 
 use indexmap::IndexMap;
 use smoltcp::time::{Duration, Instant};
+use smoltcp::wire::TcpControl;
 use usnet_packet::Tuple;
 
 use super::connection::{TableEvent, TimeWaitRecord};
 use super::handshake::Handshake;
 use crate::path::Path;
+use crate::segment::{Header, Segment};
 
 /// The table does not shrink below room for this many entries.
 const MIN_CAPACITY: usize = 256;
@@ -175,6 +177,31 @@ impl<C: Clone> Table<C> {
     /// Whether a new connection may take the tuple. With `may_reuse`, one in TIME-WAIT counts as free.
     pub fn is_free(&self, tuple: &Tuple, may_reuse: bool) -> bool {
         (self.get(tuple)).is_none_or(|entry| may_reuse && matches!(entry, TupleEntry::Closed(_)))
+    }
+
+    /// What is kept of the tuple's last connection.
+    pub(super) fn record(&self, tuple: &Tuple) -> Option<TimeWaitRecord> {
+        match self.get(tuple)? {
+            &TupleEntry::Closed(record) => Some(record),
+            _ => None,
+        }
+    }
+
+    /// Handles a segment for a tuple in TIME-WAIT, and returns the ACK for it, if it gets one.
+    pub(super) fn answer_in_time_wait(
+        &mut self,
+        tuple: Tuple,
+        record: TimeWaitRecord,
+        segment: &Segment<'_>,
+    ) -> Option<Header> {
+        let header = &segment.header;
+        let is_reset = header.control == TcpControl::Rst;
+        if is_reset && header.seq_number == record.rcv_nxt && !record.is_old(header) {
+            self.remove(tuple);
+        }
+        // If a pure ACK were answered, two ends in TIME-WAIT would answer each other for ever.
+        (!is_reset && segment.sequence_len() > 0)
+            .then(|| record.header(TcpControl::None, record.snd_nxt))
     }
 
     /// The connection that has this tuple.

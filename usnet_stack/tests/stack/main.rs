@@ -13,6 +13,7 @@ mod neighbours;
 mod network;
 mod path_mtu;
 mod receiving;
+mod relay;
 mod routes;
 mod sending;
 mod timestamps;

@@ -192,7 +192,7 @@ fn single_bytes_beyond_gaps_cannot_take_the_buffers_of_others() {
 
 #[test]
 fn a_peer_that_reads_by_the_byte_keeps_an_orphan_alive_only_while_memory_is_ample() {
-    for (budget, open) in [(1 << 30, 2), (1 << 20, 0)] {
+    for (budget, open) in [(1 << 30, 4), (1 << 20, 0)] {
         let mut script = Script::with(
             V4,
             limited(Limits {
@@ -200,7 +200,7 @@ fn a_peer_that_reads_by_the_byte_keeps_an_orphan_alive_only_while_memory_is_ampl
                 ..Limits::default()
             }),
         );
-        let mut acks = [1, 2].map(|port| {
+        let mut acks = [1, 2, 3, 4].map(|port| {
             script.peer_port = port;
             let socket = script.open();
             script.host.write(&socket, pattern(0, CHUNK)).unwrap();

@@ -84,7 +84,16 @@ impl Seqpacket {
 
     /// Two blocking ends that are connected to each other.
     pub fn pair() -> io::Result<(Self, Self)> {
-        let (kind, flags) = (SockType::SeqPacket, SockFlag::SOCK_CLOEXEC);
+        Self::pair_with(SockFlag::empty())
+    }
+
+    /// As [`Self::pair`], but neither end ever blocks.
+    pub fn nonblocking_pair() -> io::Result<(Self, Self)> {
+        Self::pair_with(SockFlag::SOCK_NONBLOCK)
+    }
+
+    fn pair_with(flags: SockFlag) -> io::Result<(Self, Self)> {
+        let (kind, flags) = (SockType::SeqPacket, flags | SockFlag::SOCK_CLOEXEC);
         let (one, other) = socket::socketpair(AddressFamily::Unix, kind, None, flags)?;
         Ok((Self(one), Self(other)))
     }
@@ -102,6 +111,11 @@ impl Seqpacket {
     /// Whether [`Self::receive`] would return without waiting.
     pub fn is_readable(&self) -> bool {
         self.poll(PollFlags::POLLIN)
+    }
+
+    /// Whether [`Self::send`] would return without waiting.
+    pub fn is_writable(&self) -> bool {
+        self.poll(PollFlags::POLLOUT)
     }
 
     fn poll(&self, events: PollFlags) -> bool {

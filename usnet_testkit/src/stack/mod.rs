@@ -5,6 +5,7 @@ mod environment;
 pub mod fuzz;
 mod host;
 mod pattern;
+pub mod relay;
 mod script;
 
 pub use environment::{INTERFACE, Kernel, Queue, Setup, interface};

@@ -1,4 +1,4 @@
-//! The entry point of the supervisor, the forwarder and the recorder, which are one executable.
+//! The entry point of the supervisor, the forwarder, the relay and the recorder, which are one executable.
 
 #![forbid(unsafe_code)]
 
@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use usnetd::config::{Flags, Role, shorten_error};
 use usnetd::supervisor::Failure;
-use usnetd::{capture, forwarder, log, supervisor};
+use usnetd::{capture, forwarder, log, relay, supervisor};
 
 fn main() -> ExitCode {
     let flags = Flags::try_parse().unwrap_or_else(|error| shorten_error(error).exit());
@@ -24,6 +24,7 @@ fn run(flags: &Flags) -> Result<(), Failure> {
     log::init();
     match flags.role {
         Some(Role::Forwarder) => Ok(forwarder::run()?),
+        Some(Role::Relay) => Ok(relay::run()?),
         Some(Role::Recorder) => Ok(capture::recorder::run()?),
         None => supervisor::run(flags),
     }

@@ -20,7 +20,7 @@ use super::static_endpoint::StaticEndpoint;
 use super::toml_file;
 use super::values::{OnCrash, defaults};
 use crate::host::privileges::{self, Account};
-use crate::permits::Permit;
+use crate::permits::{self, Permit};
 
 /// The merged settings. Each value is well-formed, but only [`Self::resolve`] checks them together.
 #[derive(Debug, PartialEq)]
@@ -29,6 +29,8 @@ pub(crate) struct Config {
     pub(crate) control_socket: PathBuf,
     pub(super) allow_group: Option<String>,
     pub(super) allow_kernel: Vec<Permit>,
+    pub(crate) relay: Vec<Permit>,
+    pub(crate) relay_outgoing: bool,
     pub(crate) silent: bool,
     pub(crate) on_crash: OnCrash,
     pub(crate) pcap: Option<(PathBuf, CaptureOptions)>,
@@ -125,6 +127,8 @@ impl Config {
             control_socket: settings.control_socket,
             allow_group: settings.allow_group,
             allow_kernel: settings.allow_kernel,
+            relay: settings.relay.into_iter().map(|rule| rule.0).collect(),
+            relay_outgoing: settings.relay_outgoing,
             silent: settings.silent,
             on_crash: settings.on_crash,
             pcap: settings.pcap.map(|path| (path, settings.capture)),
@@ -141,9 +145,9 @@ impl Config {
         given.unwrap_or_else(|| Location::Flag(setting.replace('_', "-")))
     }
 
-    /// The ports that the configuration gives to the kernel and to static endpoints.
+    /// The ports that the configuration gives to the kernel, the relay and static endpoints.
     pub(crate) fn permits(&self) -> Vec<Permit> {
-        self.forwarder.permits(&self.allow_kernel)
+        (self.forwarder).permits(&permits::by_specificity(&self.allow_kernel, &self.relay))
     }
 
     /// A warning if `--pcap-interface` names an interface that is not among `switched`.
@@ -206,10 +210,20 @@ impl Config {
                 },
             ));
         }
-        (self
-            .forwarder
-            .validate(&self.allow_kernel, &self.control_socket))
-        .map_err(|(setting, why)| self.location(setting).error(why))
+        let relay_settings = [
+            ("relay", !self.relay.is_empty()),
+            ("relay_outgoing", self.relay_outgoing),
+        ];
+        if let Some((setting, _)) = relay_settings
+            .iter()
+            .find(|it| it.1 && !self.forwarder.kernel)
+        {
+            let why = "with no_host_rings, the relay cannot reach the kernel";
+            return Err(self.location(setting).error(why));
+        }
+        let kernel_rules = [&self.allow_kernel[..], &self.relay].concat();
+        (self.forwarder.validate(&kernel_rules, &self.control_socket))
+            .map_err(|(setting, why)| self.location(setting).error(why))
     }
 
     /// Validates the configuration, and looks up its users and its group.

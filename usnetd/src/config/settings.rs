@@ -11,8 +11,8 @@ use usnet_control::{DEFAULT_SOCKET, SOCKET_VARIABLE};
 use super::capture::CaptureOptions;
 use super::static_endpoint::{StaticEndpoint, StaticSocket};
 use super::values::{
-    BackendChoice, InterfaceName, LogFilter, MacAddress, OnCrash, UserAddresses, WorkerCount,
-    choice, defaults, list, one, trimmed,
+    BackendChoice, InterfaceName, LogFilter, MacAddress, OnCrash, RelayRule, UserAddresses,
+    WorkerCount, choice, defaults, list, one, trimmed,
 };
 use crate::permits::Permit;
 
@@ -47,6 +47,16 @@ pub(crate) struct RawSettings {
     #[serde(deserialize_with = "list")]
     pub(super) allow_kernel: Vec<Permit>,
 
+    /// Lets peers reach the kernel's TCP ports through the relay, which ends their connections in safe
+    /// Rust and passes on only the payload. RULE is tcp:443, tcp:8000-8999, or tcp for every port
+    #[arg(long, value_name = "RULE[@CIDR]", value_delimiter = ',')]
+    #[serde(deserialize_with = "list")]
+    pub(super) relay: Vec<RelayRule>,
+
+    /// Also relays the TCP connections that the host and its containers make
+    #[arg(long)]
+    pub(super) relay_outgoing: bool,
+
     /// Lets a user's services use these IP addresses, although the host does not have them
     #[arg(long, value_name = "USER@CIDR", value_delimiter = ',')]
     #[serde(deserialize_with = "list")]
@@ -56,7 +66,7 @@ pub(crate) struct RawSettings {
     #[arg(long)]
     pub(super) silent: bool,
 
-    /// The user (name or number) of the forwarder, the process that parses packets
+    /// The user (name or number) of the forwarder and the relay, the processes that parse packets
     #[arg(long, default_value = "nobody")]
     pub(super) user: String,
 
@@ -137,7 +147,7 @@ pub(crate) struct RawSettings {
 /// Shares a NIC and its addresses between userspace network stacks and a firewalled kernel.
 ///
 /// While usnetd runs, the kernel's listening ports cannot be reached through that NIC unless
-/// --allow-kernel opens them. That includes SSH.
+/// --relay or --allow-kernel opens them. That includes SSH.
 ///
 /// SIGHUP reloads CONFIG. SIGTERM and SIGINT stop the daemon and return the interfaces to the
 /// kernel. SIGUSR2 stops it for a restart: the interfaces are left as --on-crash says, and rules
@@ -175,6 +185,8 @@ pub struct Flags {
 pub enum Role {
     /// Parses and forwards frames.
     Forwarder,
+    /// Ends peers' TCP connections, and makes new ones to the kernel.
+    Relay,
     /// Writes the file of `--pcap`.
     Recorder,
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use usnet_packet::{Cidr, Mac, parse_mac};
 
 use crate::log;
-use crate::permits::{Grantee, Permit};
+use crate::permits::{Grantee, Permit, Rule};
 use crate::switch::MAX_WORKERS;
 
 /// The value of `--backend`.
@@ -86,6 +86,20 @@ impl FromStr for Permit {
 
     fn from_str(text: &str) -> Result<Self, String> {
         Ok(Self::configured(text.parse()?, None, Grantee::Kernel))
+    }
+}
+
+/// A value of `--relay`, which applies to all interfaces.
+#[derive(Clone, Debug)]
+pub(super) struct RelayRule(pub(super) Permit);
+
+impl FromStr for RelayRule {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let permit =
+            Permit::configured(Rule::parse_with_optional_ports(text)?, None, Grantee::Relay);
+        permit.validate().map(|()| Self(permit))
     }
 }
 

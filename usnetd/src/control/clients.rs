@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use usnet_control::{COUNTERS, CaptureCounts, ChannelKind, Code, Refusal, Reply};
 use usnet_devices::queue::Queues;
-use usnet_packet::Cidr;
+use usnet_packet::{Cidr, Side};
 use usnet_sys::{PidFd, Poller, Seqpacket, SeqpacketListener, close_with_timeout};
 
 use super::supervisor_client::OrRefusal;
@@ -75,6 +75,8 @@ pub struct Client {
     pub(crate) endpoint: Option<ClientEndpoint>,
     /// The number by which its stack has named itself.
     pub(super) stack_id: Option<u64>,
+    /// Set if that stack is one side of a relay.
+    pub(super) relay: Option<Side>,
     /// The addresses that this stack has declared as its own.
     pub(super) own_addresses: Vec<IpAddr>,
     /// Set if that stack answers `usnetctl`.
@@ -109,6 +111,7 @@ impl Client {
             learns_flows: !matches!(self.kind, ClientKind::Control(_)),
             addresses: own.map(|&(_, addresses)| addresses).collect(),
             stack_id: None,
+            relay: self.relay,
         };
         if self.stack_id.is_some() {
             let declared = self.own_addresses.iter().filter(|&&it| rights.may_own(it));
@@ -207,6 +210,7 @@ impl Clients {
             user,
             endpoint: None,
             stack_id: None,
+            relay: None,
             own_addresses: Vec::new(),
             inspectable: None,
             pidfd: None,

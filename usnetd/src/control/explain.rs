@@ -105,6 +105,8 @@ impl Explainer<'_> {
     fn firewall_query(&self, inbound: Tuple, prediction: &Prediction) -> Option<FirewallQuery> {
         let (tuple, direction, service) = match (prediction.from, &prediction.action) {
             _ if matches!(prediction.cause, Cause::Flow(_)) => return None,
+            // The kernel applies its rules to the relay's packets by itself.
+            _ if matches!(prediction.cause, Cause::Claim(.., Link::Relay)) => return None,
             (Link::Kernel, _) => return None,
             (Link::Nic, Action::Drop(DropReason::Martian | DropReason::NoKernel)) => return None,
             (Link::Nic, Action::Forward(to)) => {
@@ -158,6 +160,12 @@ fn describe(cause: Cause, viewer: u32) -> String {
             flow.protocol, flow.local, flow.remote, flow.state, flow.expires
         ),
         Cause::Claim(claim, origin, link) => match origin {
+            Some(Origin::Configuration) if link == Link::Relay => {
+                format!("the configuration relays {claim} to the kernel")
+            }
+            Some(Origin::Usnetctl) if link == Link::Relay => {
+                format!("usnetctl has allowed {claim} through the relay")
+            }
             Some(Origin::Configuration) => format!("the configuration allows {claim}"),
             Some(Origin::Usnetctl) => format!("usnetctl has allowed {claim}"),
             // The claim may name a peer, which is not for other users to see.

@@ -54,7 +54,7 @@ pub(super) fn connect(
         return refuse(Code::NotFound, "that process has no such endpoint");
     };
     let service = clients.get_mut(service);
-    if viewer != 0 && viewer != service.user {
+    if viewer != 0 && (viewer != service.user || service.relay.is_some()) {
         return refuse(
             Code::Denied,
             "only root may inspect another user's service; use sudo",

@@ -3,7 +3,7 @@
 //! The `server` decodes each request. `reports` and `explain` answer those that only ask, `claiming`
 //! makes and ends claims, and the [`Registry`] carries out the other changes. Its tables of `clients`, `interfaces` and
 //! `permits` apply their changes to the workers. `supervisor_client` requests privileged work.
-//! `inspection` connects `usnetctl` to services.
+//! `inspection` connects `usnetctl` to services, and `relays` attaches the relays.
 
 mod channels;
 pub(crate) mod claiming;
@@ -13,6 +13,7 @@ mod inspection;
 mod interfaces;
 mod permits;
 mod registry;
+mod relays;
 mod reports;
 pub(crate) mod server;
 mod supervisor_client;
@@ -22,4 +23,5 @@ pub(crate) use clients::FIRST_CLIENT_TOKEN;
 pub use clients::{Client, ClientId, ClientKind};
 pub use interfaces::Nic;
 pub use registry::Registry;
+pub(crate) use relays::{RelayLink, Relays};
 pub(crate) use supervisor_client::OrRefusal;

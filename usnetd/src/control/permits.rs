@@ -57,6 +57,7 @@ impl PermitTable {
         // A process with several endpoints on the interface gets the ports on the first endpoint.
         let link_of = |target: &Grantee| match target {
             Grantee::Kernel => Some(Link::Kernel),
+            Grantee::Relay => Some(Link::Relay),
             _ => clients.table.values().find_map(|client| {
                 let endpoint = client.endpoint.filter(|it| it.interface == id)?;
                 (target_of(client)? == *target).then_some(Link::Endpoint(endpoint.id))

@@ -1,6 +1,7 @@
 //! Answers the requests for the daemon's status, ports, endpoints and flows. `viewer` is the uid of the
 //! client that asks.
 
+use std::collections::BTreeSet;
 use std::iter::zip;
 
 use usnet_control::{Claim, EndpointStatus, InterfaceStatus, Port, Refusal, Reply, Status};
@@ -28,6 +29,11 @@ pub(super) fn status(registry: &Registry) -> Status {
     }
     let flows = workers.each(|it, _| it.switch().flows.count());
     let connections = workers.each(|it, _| it.switch().connections.count());
+    let relays = registry
+        .clients
+        .table
+        .values()
+        .filter(|it| it.relay.is_some());
     Status {
         release: env!("CARGO_PKG_VERSION").into(),
         uptime: registry.started.elapsed().as_secs(),
@@ -47,6 +53,8 @@ pub(super) fn status(registry: &Registry) -> Status {
             OnCrash::Closed => "closed".into(),
         },
         crashes: registry.config.crashes,
+        relays: BTreeSet::from_iter(relays.filter_map(|it| it.stack_id)).len(),
+        relay_outgoing: workers.one(0, |it, _| it.switch().topology.relays_outgoing),
     }
 }
 
@@ -107,6 +115,7 @@ pub(super) fn ports(
             process: client.and_then(|client| client.process),
             user: holder.user,
             granted_by: origin.map(|origin| origin.to_string()),
+            is_relayed: holder.link == Link::Relay,
         }
     };
     let ports = page.into_iter().map(to_port).collect();
@@ -139,6 +148,7 @@ pub(super) fn endpoints(registry: &Registry, after: Option<u16>) -> Reply {
             process: client.process,
             user: client.user,
             static_endpoint: client.static_name(),
+            relay: client.relay,
             claims: by_worker[0][row].0,
             frames: counters.frames,
             dropped: counters.dropped,

@@ -138,6 +138,12 @@ fn execute(
     let request = Versioned::<Request>::deserialize(message);
     let (user, done) = (registry.clients[client].user, |()| Reply::Done);
     let reply = match request.map_err(|it| Refusal::new(Code::Invalid, it))?.body {
+        request
+            if registry.clients[client].relay.is_some()
+                && !matches!(request, Request::Report { .. }) =>
+        {
+            return Err(Refusal::new(Code::Denied, "a relay may only report"));
+        }
         Request::Interfaces => registry.interfaces.to_reply(),
         Request::Watch => {
             registry.clients.get_mut(client).watches_interfaces = true;

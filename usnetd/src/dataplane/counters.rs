@@ -26,7 +26,7 @@ impl InterfaceCounters {
         &mut self.traffic[match link {
             Link::Nic => 0,
             Link::Kernel => 1,
-            Link::Endpoint(_) => 2,
+            Link::Endpoint(_) | Link::Relay => 2,
         }]
     }
 

@@ -44,6 +44,8 @@ fn slot(nic: InterfaceId, link: Link) -> usize {
         Link::Nic => 2 * nic.0,
         Link::Kernel => 2 * nic.0 + 1,
         Link::Endpoint(endpoint) => FIRST_ENDPOINT_SLOT + usize::from(endpoint.0),
+        // It has no queues.
+        Link::Relay => usize::MAX,
     }
 }
 

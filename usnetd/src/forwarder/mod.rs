@@ -1,8 +1,6 @@
 //! The forwarder process. It confines itself, starts the [workers](crate::dataplane), and then runs the
 //! control thread's event loop, which serves the supervisor and the [clients](crate::control).
 
-mod confinement;
-
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -13,10 +11,12 @@ use std::time::Duration;
 
 use usnet_sys::{Notifier, Poller, Seqpacket, SeqpacketListener};
 
-use crate::control::{ClientId, FIRST_CLIENT_TOKEN, Nic, Registry, claiming, server};
+use crate::control::{
+    ClientId, FIRST_CLIENT_TOKEN, Nic, Registry, RelayLink, Relays, claiming, server,
+};
 use crate::dataplane::{HostFirewall, Workers};
-use crate::host::child;
 use crate::host::owner_file::{self, OwnerWriter};
+use crate::host::{child, confinement};
 use crate::ipc::{Command, ForwarderConfig, Report, Start};
 use crate::legacy;
 use crate::switch::InterfaceId;
@@ -47,7 +47,10 @@ pub fn run() -> io::Result<()> {
 
 fn start(supervisor: Seqpacket) -> io::Result<Forwarder> {
     let (Start { account, config }, _) = supervisor.receive()?;
-    let confinement = confinement::enter(account)?;
+    account.assume()?;
+    // systemd leaves the supervisor's children alone, for the relays' sake. This one must not stay behind.
+    nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL)?;
+    let confinement = confinement::enter()?;
     let mut forwarder = Forwarder::new(supervisor, config)?;
     forwarder.registry.confinement = confinement;
     Ok(forwarder)
@@ -59,6 +62,7 @@ pub struct Forwarder {
     /// This and `legacy_relay` are `None` until [`Command::Serve`].
     listener: Option<SeqpacketListener>,
     legacy_relay: Option<Seqpacket>,
+    relays: Relays,
     pub registry: Registry,
 }
 
@@ -73,6 +77,7 @@ impl Forwarder {
             poller,
             listener: None,
             legacy_relay: None,
+            relays: Relays::default(),
         })
     }
 
@@ -140,11 +145,15 @@ impl Forwarder {
             Command::Reconfigure {
                 silent,
                 on_crash,
+                relays_outgoing,
                 log,
             } => {
                 crate::log::set_filter(&log);
                 registry.on_crash = on_crash;
-                workers.all(move |worker, _| worker.switch().topology.is_silent = silent);
+                workers.all(move |worker, _| {
+                    let topology = &mut worker.switch().topology;
+                    (topology.is_silent, topology.relays_outgoing) = (silent, relays_outgoing);
+                });
             }
             Command::Permits { list, is_last } => registry.load_permits(list, is_last)?,
             Command::Capture(filter) => {
@@ -183,6 +192,7 @@ impl Forwarder {
                 };
                 let interface = handover.interface.clone();
                 registry.open_nic(InterfaceId(nic), state, interface, [links.nic, links.host])?;
+                self.relays.attach_all(registry);
             }
             Command::AddQueues { nic, growth } => {
                 let (nic, (queues, _)) = (InterfaceId(nic), growth.open(fds)?);
@@ -194,7 +204,22 @@ impl Forwarder {
                 interface,
                 vlans,
                 stacked,
-            } => registry.update_nic(InterfaceId(nic), interface, vlans, stacked)?,
+            } => {
+                registry.update_nic(InterfaceId(nic), interface, vlans, stacked)?;
+                self.relays.attach_all(registry);
+            }
+            Command::AddRelay {
+                identity,
+                is_current,
+            } => {
+                let socket = fds.pop().ok_or(ErrorKind::InvalidData)?.into();
+                self.relays.add(RelayLink {
+                    socket,
+                    identity,
+                    is_current,
+                });
+                self.relays.attach_all(registry);
+            }
             Command::AddStaticEndpoint { nic, name, pipe } => {
                 let fd = fds.pop().ok_or(ErrorKind::InvalidData)?;
                 registry.add_static_endpoint(InterfaceId(nic), name, pipe, fd)?;

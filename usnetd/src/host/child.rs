@@ -13,7 +13,7 @@ use usnet_sys::{Context, PidFd, Seqpacket};
 use crate::log::JOURNAL_VARIABLE;
 
 /// How long a child may keep the supervisor waiting before it counts as dead.
-const TIMEOUT: Duration = Duration::from_secs(15);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The signals that the supervisor handles, and that its children block.
 pub(crate) fn supervisor_signals() -> SigSet {
@@ -29,12 +29,13 @@ pub(crate) fn init(name: &CStr) -> io::Result<Seqpacket> {
     Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
 }
 
-/// A running forwarder or recorder. Dropping it kills the process.
+/// A running forwarder or recorder, or a relay that is starting. Dropping it kills the process.
 pub(crate) struct Child {
     /// The other end is the child's standard input.
     pub(crate) socket: Seqpacket,
     role: &'static str,
-    process: process::Child,
+    /// `None` only after [`Self::into_process`].
+    process: Option<process::Child>,
 }
 
 impl Child {
@@ -57,13 +58,20 @@ impl Child {
         Ok(Self {
             socket,
             role,
-            process,
+            process: Some(process),
         })
     }
 
+    /// Lets the process outlive this handle, and the supervisor.
+    pub(crate) fn into_process(mut self) -> Option<process::Child> {
+        self.process.take()
+    }
+
     pub(crate) fn exits_within(&mut self, timeout: Duration) -> bool {
-        matches!(self.process.try_wait(), Ok(Some(_)))
-            || PidFd::of(self.process.id() as i32).is_ok_and(|it| it.ends_within(timeout))
+        self.process.as_mut().is_none_or(|process| {
+            matches!(process.try_wait(), Ok(Some(_)))
+                || PidFd::of(process.id() as i32).is_ok_and(|it| it.ends_within(timeout))
+        })
     }
 
     /// Kills a child after `cause`, an error on its socket, and describes what went wrong.
@@ -79,14 +87,14 @@ impl Child {
 
     fn kill(&mut self) -> io::Result<ExitStatus> {
         // A child has no state to save. If we lack CAP_KILL, it exits when its socket is shut down.
-        let _ = self.process.kill();
+        let _ = self.process.as_mut().map(process::Child::kill);
         self.socket.hang_up();
         // A process that polls a netmap interface which is down cannot be killed.
         if !self.exits_within(TIMEOUT / 3) {
             let why = "it does not exit; on netmap, bring the interface up";
             return Err(io::Error::other(why));
         }
-        self.process.wait()
+        (self.process.as_mut()).map_or(Ok(ExitStatus::default()), process::Child::wait)
     }
 }
 

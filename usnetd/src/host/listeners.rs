@@ -12,7 +12,7 @@ use netlink_packet_core::Nla as _;
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, StateFlags};
 use nix::ifaddrs::InterfaceAddress;
-use usnet_control::{Client, Protocol};
+use usnet_control::{Client, Port, Protocol};
 use usnet_devices::host::ephemeral_ports;
 use usnet_devices::takeover::NicReport;
 
@@ -54,12 +54,46 @@ pub enum Doubt {
 
 /// The claims of the running daemon with this control socket.
 pub fn claims(control: &Path) -> io::Result<ClaimedPorts> {
+    claims_where(control, |_| true)
+}
+
+fn claims_where(control: &Path, is_wanted: impl Fn(&Port) -> bool) -> io::Result<ClaimedPorts> {
     let (mut daemon, mut all) = (Client::connect(control)?, ClaimedPorts::new());
     for interface in daemon.interfaces()? {
-        let claims = daemon.ports(&interface.name)?.into_iter();
+        let claims = daemon
+            .ports(&interface.name)?
+            .into_iter()
+            .filter(&is_wanted);
         all.insert(interface.name, claims.map(|port| (&port).into()).collect());
     }
     Ok(all)
+}
+
+/// One suggestion for each of the kernel's TCP listeners whose port is open to it without the relay.
+pub fn suggest_relay(control: &Path) -> io::Result<Vec<String>> {
+    let mut direct = claims_where(control, |port| port.endpoint.is_none() && !port.is_relayed)?;
+    let not_direct = unreachable(&direct)?;
+    direct.values_mut().for_each(Vec::clear);
+    let mut listeners = unreachable(&direct)?;
+    listeners.retain(|it| {
+        it.port.0 == Protocol::TCP
+            && it.doubt.is_none()
+            && not_direct.iter().all(|other| other.port != it.port)
+    });
+    listeners.truncate(MAX_NAMED);
+    let owners = owners(listeners.iter().map(|it| it.inode));
+    let suggest = |Unreachable {
+                       port: (_, port),
+                       inode,
+                       ..
+                   }: &Unreachable| {
+        format!(
+            "{} listens on tcp:{port}, where the kernel parses peers' segments; to protect it, run \
+             `usnetctl allow tcp:{port} --relay`",
+            name_owner(owners.get(inode), || None)
+        )
+    };
+    Ok(listeners.iter().map(suggest).collect())
 }
 
 /// The claims that `permits` would make on the named interfaces.
@@ -240,9 +274,14 @@ pub fn describe(listeners: &[Unreachable]) -> Vec<String> {
     for listener in listeners {
         let ((protocol, port), owner) = (listener.port, owners.get(&listener.inode));
         let who = name_owner(owner, || cgroups.get(&listener.cgroup?).cloned());
+        let safer = if protocol == Protocol::TCP {
+            "--relay or "
+        } else {
+            ""
+        };
         let warning = format!(
             "{who} listens on {protocol}:{port}, which cannot be reached through {}; \
-             to open it, add {protocol}:{port} to --allow-kernel",
+             to open it, add {protocol}:{port} to {safer}--allow-kernel",
             listener.interfaces.join(", "),
         );
         if listener.port == SSH || ["sshd", "ssh."].iter().any(|it| who.starts_with(it)) {

@@ -1,7 +1,7 @@
 //! The owner file, which tells the next forwarder which stack has each TCP connection.
 //!
 //! The workers map it and write each change at once, so it is up to date however they end. It is an
-//! array of 64-byte records. The first is [`MAGIC`]. Each of the others is unused, or holds a flag, the
+//! array of 64-byte records. The first is [`MAGIC`]. Each of the others is unused, or holds its kind, the
 //! uid, the stack's number and the [tuple](Tuple::tcp_bytes).
 
 use std::fs::{self, File};
@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use nix::fcntl::{FallocateFlags, fallocate};
-use usnet_packet::Tuple;
+use usnet_packet::{Side, Tuple};
 use usnet_sys::{Context, Mapping};
 
 use super::private_file;
@@ -24,6 +24,9 @@ const MAGIC: &[u8] = b"usnetd connection owners, format 1\n";
 const MAX_LEN: usize = (1 + MAX_FLOWS) * RECORD_LEN;
 /// How much the file grows at a time.
 const GROWTH: usize = 256 << 10;
+
+/// A record's kind is one more than its index here. Zero means unused.
+const KINDS: [Option<Side>; 3] = [None, Some(Side::Wire), Some(Side::Kernel)];
 
 /// The supervisor's view of the file, whose contents it does not trust.
 #[derive(PartialEq)]
@@ -84,13 +87,14 @@ pub(crate) fn records(file: File) -> impl Iterator<Item = (Tuple, Stack)> {
     });
     let is_known = all.next().is_some_and(|first| first.starts_with(MAGIC));
     all.take_while(move |_| is_known).filter_map(|record| {
-        let (&is_used, rest) = record.split_first_chunk::<4>()?;
-        let (&user, rest) = rest.split_first_chunk().filter(|_| is_used != [0; 4])?;
+        let (&kind, rest) = record.split_first_chunk()?;
+        let &relay = KINDS.get((u32::from_ne_bytes(kind) as usize).checked_sub(1)?)?;
+        let (&user, rest) = rest.split_first_chunk()?;
         let (&id, rest) = rest.split_first_chunk()?;
         let (user, id) = (u32::from_le_bytes(user), u64::from_le_bytes(id));
         Some((
             Tuple::from_tcp_bytes(rest.first_chunk()?)?,
-            Stack { user, id },
+            Stack { user, id, relay },
         ))
     })
 }
@@ -144,13 +148,15 @@ impl OwnerStore for OwnerWriter {
         if offset >= self.allocated {
             return;
         }
-        // The flag is set last, so a worker that is killed leaves no half of a new record.
+        // The kind is set last, so a worker that is killed leaves no half of a new record.
         if let Some((tuple, stack)) = record {
             self.mapping.write(offset + 4, &stack.user.to_le_bytes());
             self.mapping.write(offset + 8, &stack.id.to_le_bytes());
             self.mapping.write(offset + 16, &tuple.tcp_bytes());
         }
-        (self.mapping.word(offset)).store(record.is_some().into(), Ordering::Release);
+        let index = record.and_then(|(_, stack)| KINDS.iter().position(|&it| it == stack.relay));
+        let kind = index.map_or(0, |index| index as u32 + 1);
+        (self.mapping.word(offset)).store(kind, Ordering::Release);
     }
 }
 
@@ -173,6 +179,7 @@ mod tests {
         let stack = Stack {
             user: 1000,
             id: u64::MAX,
+            relay: Some(Side::Kernel),
         };
         writers[0].set(0, Some((&v4, stack)));
         writers[1].set(0, Some((&v4, stack)));

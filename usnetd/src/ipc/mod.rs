@@ -19,6 +19,7 @@ use crate::config::OnCrash;
 use crate::host::privileges::Account;
 use crate::host::probe_socket::ProbeSocket;
 use crate::permits::Permit;
+use crate::relay::messages::Identity;
 use crate::switch::{KernelConnection, SwitchSettings};
 
 /// The most VLANs on all NICs together. The status of all interfaces must fit in one message.
@@ -67,6 +68,7 @@ pub enum Command {
     Reconfigure {
         silent: bool,
         on_crash: OnCrash,
+        relays_outgoing: bool,
         log: String,
     },
     /// One page of the operator's permits. After the last page, the whole list replaces the one in
@@ -100,6 +102,12 @@ pub enum Command {
         nic: usize,
         name: String,
         pipe: Option<Registration>,
+    },
+    /// Give a relay its endpoints, through the attached connection to it.
+    AddRelay {
+        identity: Identity,
+        /// Whether it gets the new connections from now on.
+        is_current: bool,
     },
     /// Let a worker query the host's firewall, with probe tokens that begin with `key`. Attached
     /// are one fd for each probe socket, and then the socket for the messages in `firewall`.

@@ -39,6 +39,8 @@ pub struct Permit {
 pub enum Grantee {
     /// The kernel's network stack.
     Kernel,
+    /// The kernel's network stack, through the relay.
+    Relay,
     /// The first endpoint that this process has on the interface.
     Process {
         /// The pid.
@@ -49,6 +51,13 @@ pub enum Grantee {
     /// The static endpoint with this name.
     #[serde(rename = "fixture")]
     StaticEndpoint(String),
+}
+
+impl Grantee {
+    /// Whether the traffic ends at the kernel, directly or not.
+    pub(crate) fn is_kernel(&self) -> bool {
+        matches!(self, Self::Kernel | Self::Relay)
+    }
 }
 
 /// Where a permit was given.
@@ -72,10 +81,29 @@ impl Permit {
         }
     }
 
+    /// Only the relay can get all of TCP, and it can get nothing but TCP.
+    pub(crate) fn validate(&self) -> Result<(), String> {
+        match self.to {
+            Some(Grantee::Relay) => self.rule.require_tcp(),
+            Some(_) => self.rule.require_ports(),
+            None => Ok(()),
+        }
+    }
+
     /// `names` holds an interface's name and, for a VLAN, also its parent's.
     pub(crate) fn applies_to(&self, names: &[&str]) -> bool {
         (self.interface.as_deref()).is_none_or(|name| names.contains(&name))
     }
+}
+
+/// Merges the configured permits for the kernel and for the relay. Where they overlap for the same peers,
+/// the narrower range of ports wins, and of two equal ones the relay's.
+pub(crate) fn by_specificity(kernel: &[Permit], relay: &[Permit]) -> Vec<Permit> {
+    let mut all = [kernel, relay].concat();
+    if !relay.is_empty() {
+        all.sort_by_key(|permit| std::cmp::Reverse(permit.rule.port_count()));
+    }
+    all
 }
 
 /// Applies `permits` in order, and maps each granted range to the `value` of the last permit that
@@ -103,7 +131,8 @@ pub(crate) fn granted_on(interface: &str, permits: &[Permit]) -> PortMap<()> {
 }
 
 /// Finds the first ports that are granted to one owner while another still has them. Returns those
-/// ports and the earlier owner. A grant for which `owner` returns `None` is skipped.
+/// ports and the earlier owner. A grant for which `owner` returns `None` is skipped. The relay counts as
+/// the kernel, since one of them may override the other.
 pub(crate) fn find_conflict<'a, T: Clone + Eq>(
     permits: impl Iterator<Item = &'a Permit>,
     owner: impl Fn(&'a Grantee) -> Option<T>,
@@ -113,6 +142,11 @@ pub(crate) fn find_conflict<'a, T: Clone + Eq>(
         let Some(target) = &permit.to else {
             permit.rule.ranges().for_each(|range| granted.remove(range));
             continue;
+        };
+        let target = if target.is_kernel() {
+            &Grantee::Kernel
+        } else {
+            target
         };
         let Some(new) = owner(target) else { continue };
         for range in permit.rule.ranges() {

@@ -33,6 +33,54 @@ pub struct Rule {
 impl Rule {
     /// Parses a rule that has no `@CIDR`.
     pub(crate) fn parse_for_any_peer(text: &str) -> Result<Self, String> {
+        let rule = Self::parse_ports_or_protocol(text)?;
+        rule.require_ports().map(|()| rule)
+    }
+
+    /// As [`FromStr`], but `tcp` needs no port.
+    pub fn parse_with_optional_ports(text: &str) -> Result<Self, String> {
+        let Some((ports, peers)) = text.split_once('@') else {
+            return Self::parse_ports_or_protocol(text);
+        };
+        let rule = Self::parse_ports_or_protocol(ports)?;
+        let peers = peers.trim().parse::<Cidr>();
+        rule.restricted_to(peers.map_err(|error| error.to_string())?)
+    }
+
+    /// All of TCP, for all peers.
+    pub(crate) fn all_tcp() -> Self {
+        Self {
+            protocol: Protocol::TCP,
+            is_explicit: false,
+            ports: None,
+            remote: None,
+        }
+    }
+
+    /// A forgotten port must not open the whole protocol.
+    pub(super) fn require_ports(&self) -> Result<(), String> {
+        match (self.protocol, &self.ports) {
+            (protocol @ (Protocol::TCP | Protocol::UDP), None) => Err(format!(
+                "{protocol} needs a port or a range, as in {protocol}:53"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn require_tcp(&self) -> Result<(), String> {
+        match self.protocol {
+            Protocol::TCP => Ok(()),
+            _ => Err(format!(
+                "{self} cannot be relayed; the relay carries only TCP, as in tcp:22"
+            )),
+        }
+    }
+
+    pub(super) fn port_count(&self) -> Option<usize> {
+        self.ports.as_ref().map(|ports| ports.len())
+    }
+
+    fn parse_ports_or_protocol(text: &str) -> Result<Self, String> {
         let (protocol, ports) = text.split_once(':').unzip();
         let protocol = protocol.unwrap_or(text).trim();
         let is_explicit = protocol.eq_ignore_ascii_case("proto");
@@ -45,11 +93,6 @@ impl Rule {
             let port = first.parse().ok().filter(|_| !is_explicit);
             port.map_or(error, bare_port_advice)
         })?;
-        // A forgotten port must not open the whole protocol.
-        if ports.is_none() && [Protocol::TCP, Protocol::UDP].contains(&protocol) {
-            let why = format!("{protocol} needs a port or a range, as in {protocol}:53");
-            return Err(why);
-        }
         if ports.is_some() && !protocol.has_ports() {
             return Err(format!("{protocol} has no ports"));
         }
@@ -151,12 +194,8 @@ impl FromStr for Rule {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let Some((ports, peers)) = text.split_once('@') else {
-            return Self::parse_for_any_peer(text);
-        };
-        let rule = Self::parse_for_any_peer(ports)?;
-        let peers = peers.trim().parse::<Cidr>();
-        rule.restricted_to(peers.map_err(|error| error.to_string())?)
+        let rule = Self::parse_with_optional_ports(text)?;
+        rule.require_ports().map(|()| rule)
     }
 }
 
@@ -179,7 +218,7 @@ impl TryFrom<String> for Rule {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
+        Self::parse_with_optional_ports(&text)
     }
 }
 

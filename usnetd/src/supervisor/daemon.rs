@@ -10,6 +10,7 @@ use super::forwarder::ForwarderHandle;
 use super::listener_warnings::log_in_background;
 use super::nics::{ConfiguredNic, Shutdown};
 use super::recorder::Recorder;
+use super::relays::Relays;
 use super::settings::{ActiveSettings, OnError};
 use super::sockets::ListeningSockets;
 use super::{firewall, nic_setup};
@@ -25,6 +26,7 @@ pub(super) struct Daemon {
     pub(super) settings: ActiveSettings,
     // Dropped in this order: the sockets must stay until the forwarder's NICs are released.
     pub(super) forwarder: ForwarderHandle,
+    pub(super) relays: Relays,
     pub(super) recorder: Option<Recorder>,
     pub(super) sockets: ListeningSockets,
     /// Only wakes the event loop. Each iteration looks at every source, so all have the token 0.
@@ -44,6 +46,7 @@ impl Daemon {
             }
             result => result?,
         }
+        self.start_relay()?;
         match &self.forwarder.process {
             Some(process) if process.options == self.settings.config().forwarder => {
                 self.forwarder.reconfigure(&self.settings)?;
@@ -56,11 +59,21 @@ impl Daemon {
         self.replace_forwarder(on_error)
     }
 
+    /// Starts a relay if the settings need one. It is there before the first rule that leads to it.
+    fn start_relay(&mut self) -> io::Result<()> {
+        self.relays.start_if_needed(&self.settings, &self.poller)?;
+        match self.forwarder.is_running() {
+            true => self.relays.announce(&mut self.forwarder),
+            false => Ok(()),
+        }
+    }
+
     /// Releases the NICs and sockets that the settings do not need, and writes the state file.
     /// Logs and returns warnings about the settings.
     pub(super) fn commit_settings(&mut self) -> Vec<String> {
         let (settings, nics) = (&mut self.settings, &mut self.forwarder.nics);
         nics.release_unused(settings);
+        self.relays.retire_unless_needed(settings);
         self.sockets.close_unused(settings.config());
         let saved = settings.save(
             nics.current
@@ -113,7 +126,9 @@ impl Daemon {
         }
         let amendments = settings.amendments_with(&permits)?;
         let old = replace(&mut settings.state.amendments, amendments);
-        if let Err(error) = forwarder.set_permits(&settings.permits()) {
+        let started = self.start_relay();
+        let (settings, forwarder) = (&mut self.settings, &mut self.forwarder);
+        if let Err(error) = started.and_then(|()| forwarder.set_permits(&settings.permits())) {
             settings.state.amendments = old;
             return Err(error.to_string());
         }
@@ -127,6 +142,7 @@ impl Daemon {
             let verb = to.map_or("revoked", |_| "allowed");
             tracing::info!("usnetctl has {verb} {rule}");
         }
+        self.relays.retire_unless_needed(settings);
         // This updates the shield, and keeps the kernel's connections on a revoked port.
         let activated = nic_setup::activate_all(forwarder, settings);
         Ok(Vec::from_iter(activated.err().map(|it| it.to_string())))
@@ -153,6 +169,8 @@ impl Daemon {
         connect_recorder(forwarder, self.recorder.as_ref())?;
         forwarder.update_addresses()?;
         forwarder.adopt_kernel_connections()?;
+        self.relays.forget_forwarder();
+        self.relays.announce(forwarder)?;
         nic_setup::open_all(forwarder, settings, on_error)?;
         // Until now, clients have waited in the control socket's backlog.
         forwarder.send(&Command::Serve, &client_sockets)
@@ -178,6 +196,11 @@ impl Daemon {
 
     pub(super) fn shut_down(mut self, shutdown: Shutdown) {
         let forwarder = &mut self.forwarder;
+        if shutdown == Shutdown::Stop {
+            self.relays.stop();
+            // The workers forward the last RSTs before they answer.
+            let _ = forwarder.call(&Command::Ping, Vec::new());
+        }
         // First, so that the kernel's IGMP and MLD reports still reach the wire.
         forwarder.privileged.memberships.clear();
         (forwarder.nics).shut_down(shutdown, || forwarder.process = None);

@@ -132,6 +132,8 @@ impl EventLoop {
             notify_systemd(NotifyState::Watchdog);
             forwarder.update_ephemeral_ports()?;
         }
+        daemon.relays.check(&daemon.settings, &daemon.poller);
+        daemon.relays.announce(forwarder)?;
         if host_changed {
             forwarder.update_addresses()?;
             (self.limitations).check_configuration(&forwarder.nics.interface_names());

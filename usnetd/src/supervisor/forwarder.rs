@@ -173,6 +173,7 @@ impl ForwarderHandle {
         let command = Command::Reconfigure {
             silent: config.silent,
             on_crash: config.on_crash,
+            relays_outgoing: config.relay_outgoing,
             log: config.log.clone(),
         };
         self.call(&command, Vec::new())

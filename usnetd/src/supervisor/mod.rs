@@ -2,7 +2,7 @@
 //! at the end. It never sees a packet.
 //!
 //! `startup` reads the configuration and starts a `Daemon`, which `event_loop` then drives. The
-//! daemon has `settings`, listening `sockets`, a `recorder` and a `forwarder`. The forwarder's
+//! daemon has `settings`, listening `sockets`, `relays`, a `recorder` and a `forwarder`. The forwarder's
 //! handle has the `nics`, which `nic_setup` opens, and passes its requests to `privileged`.
 
 mod conntrack;
@@ -17,6 +17,7 @@ mod nic_setup;
 mod nics;
 mod privileged;
 mod recorder;
+mod relays;
 mod settings;
 mod sockets;
 mod startup;

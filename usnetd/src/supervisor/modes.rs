@@ -4,9 +4,10 @@ use std::io::{self, ErrorKind, Write};
 
 use nix::net::if_::if_nametoindex;
 use usnet_devices::takeover::{NicReport, Takeover, guarded_interfaces};
-use usnet_sys::Context;
+use usnet_sys::{Context, Poller};
 
 use super::nics::fallback;
+use super::relays::Relays;
 use super::settings::StateFile;
 use super::sockets;
 use crate::config::{Config, OnCrash};
@@ -54,7 +55,12 @@ pub(super) fn shield(config: &Config) -> io::Result<()> {
     let permits = config.permits();
     let guard = |name: &str| {
         let mut takeover = Takeover::new(name)?;
-        takeover.set_fallback(fallback(OnCrash::Shield, &permits, name, &[]))?;
+        takeover.set_fallback(fallback(
+            OnCrash::Shield,
+            (&permits, config.relay_outgoing),
+            name,
+            &[],
+        ))?;
         takeover.apply_fallback()
     };
     let mut result = Ok(());
@@ -90,6 +96,7 @@ pub(super) fn release(names: &[String], state_file: &StateFile) -> io::Result<()
     // The state file is still needed while a NIC is guarded or a daemon runs.
     let control = state_file.control_socket();
     if guarded_interfaces()?.is_empty() && sockets::check_unused(&control).is_ok() {
+        Relays::find(&control, &Poller::new()?)?.stop();
         state_file.remove();
     }
     Ok(())

@@ -204,7 +204,7 @@ impl Drop for CreatedDirectories {
 }
 
 /// The umask is shared by all threads, but no other thread of the supervisor creates files.
-fn with_umask<T>(mask: u32, create: impl FnOnce() -> T) -> T {
+pub(super) fn with_umask<T>(mask: u32, create: impl FnOnce() -> T) -> T {
     let previous = umask(Mode::from_bits_truncate(mask));
     let created = create();
     umask(previous);

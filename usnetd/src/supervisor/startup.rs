@@ -15,6 +15,7 @@ use usnet_sys::{Context, Poller};
 use super::daemon::{Daemon, notify_systemd};
 use super::event_loop::EventLoop;
 use super::nics::Shutdown;
+use super::relays::Relays;
 use super::settings::{ActiveSettings, OnError, StateFile};
 use super::{modes, sockets};
 use crate::config::{Config, ConfigFile, Flags};
@@ -91,7 +92,9 @@ fn run_daemon(flags: &Flags, config: io::Result<Config>, state_file: StateFile) 
     let control = format!("socket {}", resolved.config.control_socket.display());
     sockets::check_unused(&resolved.config.control_socket).context(&control)?;
 
+    let poller = Poller::new()?;
     let mut daemon = Daemon {
+        relays: Relays::find(&resolved.config.control_socket, &poller)?,
         settings: ActiveSettings {
             resolved,
             state_file,
@@ -100,7 +103,7 @@ fn run_daemon(flags: &Flags, config: io::Result<Config>, state_file: StateFile) 
         forwarder: Default::default(),
         recorder: None,
         sockets: Default::default(),
-        poller: Poller::new()?,
+        poller,
     };
     let mut event_loop = EventLoop::new(&daemon.poller)?;
     let started = daemon.apply_settings(on_error).or_else(|error| {

@@ -4,8 +4,8 @@
 //! ping, and that the grace period is over. A test compares predictions with real verdicts.
 
 use usnet_control::FlowStatus;
-use usnet_packet::Tuple;
 use usnet_packet::protocol::{ICMP, ICMPV6, TCP, UDP};
+use usnet_packet::{Side, Tuple};
 
 use super::claims::Scope;
 use super::connections::Connections;
@@ -69,11 +69,21 @@ impl Predictor<'_> {
     pub(crate) fn predict(&self, tuple: Tuple) -> Prediction {
         let is_local = |address| self.topology.is_local(self.interface, address);
         let (from, (mut action, mut cause)) = if is_local(tuple.remote) && !is_local(tuple.local) {
-            let (from, cause) = self.sender(&tuple.reversed());
-            (from, (Action::Forward(vec![Link::Nic]), cause))
+            self.leaving(&tuple.reversed())
         } else {
             (Link::Nic, self.arriving(&tuple))
         };
+        if action == Action::Forward(vec![Link::Relay]) {
+            let side = if from == Link::Nic {
+                Side::Wire
+            } else {
+                Side::Kernel
+            };
+            action = match self.topology[self.interface].relay[side] {
+                Some(relay) => Action::Forward(vec![Link::Endpoint(relay)]),
+                None => Action::Drop(DropReason::NoRelay),
+            };
+        }
         let needs_kernel = from == Link::Kernel || action == Action::Forward(vec![Link::Kernel]);
         if needs_kernel && !self.topology.kernel_enabled {
             action = Action::Drop(DropReason::NoKernel);
@@ -99,7 +109,8 @@ impl Predictor<'_> {
                 self.topology,
                 self.interface,
             )?);
-            (connection.is_live() && [0, connection.user].contains(&self.viewer))
+            let is_own = connection.user == self.viewer && connection.relay.is_none();
+            (connection.is_live() && (is_own || self.viewer == 0))
                 .then_some((owner, Cause::Connection(owner)))
         })
     }
@@ -118,11 +129,31 @@ impl Predictor<'_> {
         (claim.shape.scope <= widest).then_some((link, Cause::Claim(range, origin, link)))
     }
 
-    /// The stack that may send on `tuple`.
-    fn sender(&self, tuple: &Tuple) -> (Link, Cause) {
-        let why = "nobody has claimed that port, so the kernel sends it and starts a flow";
-        let owner = self.flow(tuple).or_else(|| self.claim(tuple, Scope::Port));
-        owner.unwrap_or((Link::Kernel, Cause::Other(why)))
+    /// The stack that may send on `tuple`, and where its packet goes.
+    fn leaving(&self, tuple: &Tuple) -> (Link, (Action, Cause)) {
+        let to = |link| Action::Forward(vec![link]);
+        if self.connections.is_relayed(tuple, self.now)
+            && let Some((relay, cause)) = self.flow(&tuple.reversed())
+        {
+            return (Link::Kernel, (to(relay), cause));
+        }
+        let claim = || {
+            self.claim(tuple, Scope::Port)
+                .filter(|it| it.0 != Link::Relay)
+        };
+        let is_relayed = self.topology.relays_outgoing && tuple.protocol == TCP;
+        let (next, why) = match self.flow(tuple).or_else(claim) {
+            None | Some((Link::Kernel, Cause::Claim(..))) if is_relayed => (
+                Link::Relay,
+                "the connections that the kernel begins go through the relay",
+            ),
+            Some((sender, cause)) => return (sender, (to(Link::Nic), cause)),
+            None => (
+                Link::Nic,
+                "nobody has claimed that port, so the kernel sends it and starts a flow",
+            ),
+        };
+        (Link::Kernel, (to(next), Cause::Other(why)))
     }
 
     fn arriving(&self, tuple: &Tuple) -> (Action, Cause) {

@@ -24,7 +24,7 @@ mod workers;
 use std::sync::Arc;
 
 use usnet_control::{Claim, PacketQuery};
-use usnet_packet::{Content, Frame, Mac, Packet, Pool, Tuple, answer, signal};
+use usnet_packet::{Content, Frame, Mac, Packet, Pool, Side, Tuple, answer, signal};
 
 pub use claims::{ClaimError, ClaimRow, Claims, Grant, Grants, Holder, Terms};
 use classify::{FastPath, Flooder, Fragments, Handover, SlowPath};
@@ -44,6 +44,9 @@ pub use types::{Arrival, EndpointId, EndpointMac, InterfaceId, Link, Seconds, St
 pub use verdict::{DropReason, ForwardReason, Verdict};
 pub(crate) use workers::MAX_WORKERS;
 pub(crate) use workers::WorkerSelector;
+
+/// The Ethernet source of a frame that the switch sends the kernel in the name of an unknown peer.
+const ANY_PEERS_MAC: Mac = [2, 0, 0, 0, 0, 0];
 
 /// The operator's settings for the switches of all workers.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
@@ -329,6 +332,9 @@ impl Switch {
                 true => self.connections.find(tuple, now).is_some(),
                 false => self.connections.is_in_use(tuple, now),
             };
+            // A closed connection may have been relayed, and a flow would then let its peer past the relay.
+            let adopt =
+                adopt && !connection.is_time_wait && !self.connections.is_relayed(tuple, now);
             if self.worker.owner_of(tuple) == self.worker.index && !is_services() {
                 self.flows.sync(connection, adopt, now);
             }
@@ -377,13 +383,23 @@ impl Switch {
     ) -> Option<(InterfaceId, Link, Vec<Frame>)> {
         let (tuple, connection) = self.connections.next_to_reset(now)?;
         let (interface, [source, destination]) = (connection.interface(), connection.macs);
+        if !connection.leaves_peer_waiting() {
+            // Its numbers are unknown. The kernel's answer to a SYN tells them, and then gets the RST.
+            let host_mac = self.topology[interface].host_macs.first();
+            let syn = host_mac.map(|&mac| answer::provoke([ANY_PEERS_MAC, mac], &tuple, pool));
+            return Some((interface, Link::Kernel, syn.into_iter().collect()));
+        }
         let (wire, next_hop) = match self.connections.conntrack.translation(&tuple) {
             Some(nat) => (nat.wire, nat.next_hop.unwrap_or(destination)),
             None => (tuple, destination),
         };
         let reset = |sequence| answer::abort([source, next_hop], &wire, sequence, pool);
         let resets = connection.reset_sequences().map(reset).collect();
-        let to = self.link_to_peer(interface, next_hop, &wire, now);
+        let to = match connection.relay {
+            None => self.link_to_peer(interface, next_hop, &wire, now),
+            Some(Side::Wire) => Link::Nic,
+            Some(Side::Kernel) => Link::Kernel,
+        };
         Some((interface, to, resets))
     }
 

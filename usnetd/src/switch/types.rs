@@ -3,8 +3,8 @@
 use std::fmt;
 
 use usnet_control::LinkName;
-use usnet_packet::Mac;
 use usnet_packet::signal::SWITCH_MAC;
+use usnet_packet::{Mac, Side};
 
 /// A point in time on a monotonic clock, or a duration.
 pub type Seconds = u32;
@@ -25,6 +25,8 @@ pub struct Stack {
     pub user: u32,
     /// The number that the stack has chosen.
     pub id: u64,
+    /// Set for one side of a relay, which no client can pass for.
+    pub relay: Option<Side>,
 }
 
 /// A MAC address that an endpoint uses instead of the host's, like an entry in a bridge's FDB.
@@ -39,6 +41,8 @@ pub enum Link {
     Kernel,
     /// A userspace stack.
     Endpoint(EndpointId),
+    /// Whichever relay is the newest. It only holds grants: frames go to the relay's endpoints.
+    Relay,
 }
 
 impl Link {
@@ -81,6 +85,7 @@ impl fmt::Display for Link {
         match self {
             Self::Nic => f.write_str("the wire"),
             Self::Kernel => f.write_str("the kernel"),
+            Self::Relay => f.write_str("the relay"),
             Self::Endpoint(endpoint) => write!(f, "endpoint {}", endpoint.0),
         }
     }
@@ -90,7 +95,7 @@ impl From<Link> for LinkName {
     fn from(link: Link) -> Self {
         match link {
             Link::Nic => Self::Nic,
-            Link::Kernel => Self::Host,
+            Link::Kernel | Link::Relay => Self::Host,
             Link::Endpoint(endpoint) => Self::Endpoint(endpoint.0),
         }
     }

@@ -90,6 +90,8 @@ pub enum ForwardReason {
     Handover,
     /// It is a SYN on a tuple that is taken, and has been replaced by the signal that says so.
     Taken,
+    /// It belongs to a relayed connection.
+    Relay,
 }
 
 impl ForwardReason {
@@ -104,6 +106,7 @@ impl ForwardReason {
             Self::Outgoing => "outgoing",
             Self::Handover => "handover",
             Self::Taken => "taken",
+            Self::Relay => "relay",
         }
     }
 }
@@ -174,6 +177,8 @@ drop_reasons! {
     Overrun = "overrun",
     /// The host's firewall, routes or IPsec policies forbid it, or the kernel could not be asked.
     HostFirewall = "host_firewall",
+    /// It is for the relay, which is not running or has not attached yet.
+    NoRelay = "no_relay",
 }
 
 impl From<ParseError> for DropReason {

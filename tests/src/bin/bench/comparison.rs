@@ -1,18 +1,18 @@
 //! Compares the kernel, usnet and pasta in alternating runs, with the same server, client and link.
 
 use std::net::SocketAddr;
-use std::time::Instant;
 
 use usnet_tests::rig::SERVER;
 
 use crate::Parameters;
 use crate::chart::Bar;
+use crate::cores::Cores;
 use crate::links::{Link, Server, Side};
 use crate::loads::{self, Load, Measurement};
 use crate::statistics::{median, row, short, summary};
 
-struct Row {
-    name: &'static str,
+pub(crate) struct Row {
+    pub(crate) name: &'static str,
     link: Link,
     /// The test service's command.
     server: &'static str,
@@ -20,7 +20,7 @@ struct Row {
     ours: Side,
 }
 
-const fn threads(name: &'static str, link: Link, load: Load) -> Row {
+pub(crate) const fn threads(name: &'static str, link: Link, load: Load) -> Row {
     Row {
         name,
         link,
@@ -30,7 +30,7 @@ const fn threads(name: &'static str, link: Link, load: Load) -> Row {
     }
 }
 
-const fn axum(name: &'static str, load: Load) -> Row {
+pub(crate) const fn axum(name: &'static str, load: Load) -> Row {
     Row {
         server: "axum",
         ..threads(name, Link::Plain, load)
@@ -45,9 +45,12 @@ const fn switched(name: &'static str, load: Load) -> Row {
 }
 
 /// The name and the size of the unit for the rate, and the same for CPU time per unit of work.
-struct Units((&'static str, f64), (&'static str, f64));
-const REQUESTS: Units = Units(("k requests/s", 1e3), ("µs a request", 1e-6));
-const BYTES: Units = Units(("Gbit/s", 1.25e8), ("s a GB", 1e-9));
+pub(crate) struct Units(
+    pub(crate) (&'static str, f64),
+    pub(crate) (&'static str, f64),
+);
+pub(crate) const REQUESTS: Units = Units(("k requests/s", 1e3), ("µs a request", 1e-6));
+pub(crate) const BYTES: Units = Units(("Gbit/s", 1.25e8), ("s a GB", 1e-9));
 
 /// Each row, its units, and its target as a multiple of the kernel's rate.
 const TARGETS: [(Row, Units, f64); 12] = [
@@ -130,29 +133,17 @@ const IMPAIRED_LINKS: [Row; 5] = [
     ),
 ];
 
-/// One run's result, and the CPU seconds that the whole machine spent on it.
+/// One run's result, and the time for which the server's cores were busy.
 type Run = (Measurement, f64);
 
-/// The number of CPUs, and their total idle, iowait and steal time.
-fn unused_seconds() -> (usize, f64) {
-    let report = std::fs::read_to_string("/proc/stat").unwrap();
-    let ticks = report
-        .split_whitespace()
-        .skip(1)
-        .map_while(|word| word.parse::<f64>().ok());
-    let unused = (0..)
-        .zip(ticks)
-        .filter(|(index, _)| [3, 4, 7].contains(index));
-    let processors = report
-        .lines()
-        .filter(|line| line.starts_with("cpu"))
-        .count()
-        - 1;
-    (processors, unused.map(|(_, ticks)| ticks / 100.0).sum())
-}
-
-fn run_sides(parameters: &Parameters, row: &Row, sides: &[Side]) -> Vec<Vec<Run>> {
-    let (bed, _others) = row.link.build(parameters.setup);
+pub(crate) fn run_sides(
+    parameters: &Parameters,
+    row: &Row,
+    cores: Cores,
+    sides: &[Side],
+) -> Vec<Vec<Run>> {
+    let (mut bed, _others) = row.link.build(parameters.setup);
+    cores.assign(&mut bed);
     let mut results = Vec::from_iter(sides.iter().map(|_| Vec::new()));
     // Each run has a port of its own, so that none meets what another left in TIME-WAIT.
     let mut addresses = (8000..).map(|port| SocketAddr::new(SERVER[0], port));
@@ -160,20 +151,20 @@ fn run_sides(parameters: &Parameters, row: &Row, sides: &[Side]) -> Vec<Vec<Run>
         for (&side, results) in sides.iter().zip(&mut results) {
             let address = addresses.next().unwrap();
             let _server = Server::run(&bed, side, row.server, [address]);
-            let (start, (processors, before)) = (Instant::now(), unused_seconds());
-            let measurement = match (side, (row.load)(&bed.client, address, parameters.time)) {
+            let (load, client) = (row.load, &bed.client);
+            let (measurement, busy) =
+                cores.time(|| client.inside(|| load(client, address, parameters.time)));
+            results.push(match side {
                 // pasta occasionally fails a request, which must not end the benchmark.
-                (Side::Pasta, measurement) => measurement,
-                (_, measurement) => measurement.expect_no_failures(),
-            };
-            let all = start.elapsed().as_secs_f64() * processors as f64;
-            results.push((measurement, all - (unused_seconds().1 - before)));
+                Side::Pasta => (measurement, busy),
+                _ => (measurement.expect_no_failures(), busy),
+            });
         }
     }
     results
 }
 
-fn rates(runs: &[Run], unit: f64) -> Vec<f64> {
+pub(crate) fn rates(runs: &[Run], unit: f64) -> Vec<f64> {
     runs.iter()
         .map(|(measurement, _)| measurement.work / measurement.seconds / unit)
         .collect()
@@ -190,7 +181,7 @@ pub(crate) fn targets(parameters: &Parameters, with_pasta: bool) -> Vec<Bar> {
         .filter(|(row, ..)| parameters.wants(row.name));
     let bars = wanted.map(|(row, Units(rate, cost), target)| {
         let sides = [Side::Kernel, row.ours, Side::Pasta];
-        let all = run_sides(parameters, row, &sides[..2 + usize::from(with_pasta && row.ours == Side::Usnet)]);
+        let all = run_sides(parameters, row, Cores::Shared, &sides[..2 + usize::from(with_pasta && row.ours == Side::Usnet)]);
         let ratio = |side: usize| Some(median(rates(all.get(side)?, 1.0)) / median(rates(&all[0], 1.0)));
         let each = |figure: &dyn Fn(&Run) -> f64| {
             let medians = all.iter().map(|runs| short(median(runs.iter().map(figure).collect())));
@@ -221,7 +212,7 @@ pub(crate) fn targets(parameters: &Parameters, with_pasta: bool) -> Vec<Bar> {
 
 pub(crate) fn impaired_links(parameters: &Parameters) {
     for it in IMPAIRED_LINKS.iter().filter(|it| parameters.wants(it.name)) {
-        let all = run_sides(parameters, it, &Side::BOTH);
+        let all = run_sides(parameters, it, Cores::Shared, &Side::BOTH);
         row(
             it.name,
             MEGABITS.0,

@@ -4,7 +4,9 @@ use std::any::Any;
 use std::net::SocketAddr;
 
 use nix::sys::signal::Signal;
-use usnet_tests::rig::{CLIENT, Host, Process, Setup, Testbed, memory_of, wait_until};
+use usnet_tests::rig::{
+    CLIENT, Host, Process, Setup, Testbed, debian_server, memory_of, wait_until,
+};
 
 /// The kernel's server that competes on [`Link::Shared`].
 pub(crate) const COMPETITOR: &str = "198.51.100.3:80";
@@ -68,6 +70,10 @@ pub(crate) enum Side {
     Usnet,
     /// The kernel's sockets, behind usnetd.
     Switched,
+    /// The kernel's sockets, behind usnetd's relay.
+    Relay,
+    /// The kernel's sockets on loopback, behind HAProxy in TCP mode.
+    HaProxy,
     /// The kernel's sockets in a further namespace, to which pasta forwards the port.
     Pasta,
 }
@@ -113,6 +119,19 @@ impl Server {
         ))
     }
 
+    fn haproxy(bed: &Testbed, address: SocketAddr) -> Process {
+        let settings = format!(
+            "global\nmaxconn 4000\nlisten server\nmode tcp\nbind {address}\nserver only 127.0.0.1:{}\n\
+             timeout connect 1m\ntimeout client 1m\ntimeout server 1m\n",
+            address.port()
+        );
+        std::fs::write(bed.directory.path().join("haproxy.cfg"), settings).unwrap();
+        bed.shell(&format!(
+            "exec {} -db -f haproxy.cfg",
+            debian_server("haproxy")
+        ))
+    }
+
     /// Starts the test service with `command`, such as `serve` or `axum`.
     pub(crate) fn run(
         bed: &Testbed,
@@ -123,8 +142,10 @@ impl Server {
         let daemon = match side {
             Side::Usnet => Some(bed.daemon()),
             Side::Switched => Some(bed.daemon_with("--allow-kernel tcp:8000-8999")),
-            Side::Kernel | Side::Pasta => None,
+            Side::Relay => Some(bed.daemon_with("--relay tcp:8000-8999")),
+            Side::Kernel | Side::HaProxy | Side::Pasta => None,
         };
+        let mut proxies = Vec::new();
         let start = |address: SocketAddr| {
             let mut service = match (side, address.port()) {
                 (Side::Usnet, _) => bed.start("service_usnet", &format!("{command} {address}")),
@@ -133,16 +154,21 @@ impl Server {
                     port,
                     &format!("service_kernel {command} 0.0.0.0:{port}"),
                 ),
+                (Side::HaProxy, port) => {
+                    proxies.push(Self::haproxy(bed, address));
+                    bed.start("service_kernel", &format!("{command} 127.0.0.1:{port}"))
+                }
                 _ => bed.start("service_kernel", &format!("{command} {address}")),
             };
             service.wait_for_text("listening");
-            if side == Side::Pasta {
+            if let Side::Pasta | Side::HaProxy = side {
                 let ask = format!("curl --silent --max-time 1 --noproxy * http://{address}/");
-                wait_until("pasta", || bed.client.start(&ask).wait().success());
+                wait_until("the proxy", || bed.client.start(&ask).wait().success());
             }
             service
         };
-        let services = addresses.into_iter().map(start).collect();
+        let mut services = Vec::from_iter(addresses.into_iter().map(start));
+        services.append(&mut proxies);
         let forwarder = daemon
             .as_ref()
             .map(|_| bed.control().status().unwrap().forwarder);

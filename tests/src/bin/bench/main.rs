@@ -5,6 +5,7 @@
 mod chart;
 mod comparison;
 mod connection_listing;
+mod cores;
 mod host_firewall;
 mod links;
 mod loads;
@@ -13,6 +14,7 @@ mod micro;
 mod operations;
 mod overload;
 mod quic;
+mod relay;
 mod services;
 mod statistics;
 mod switch_limits;
@@ -95,6 +97,7 @@ fn main() {
     if let Some(path) = options.chart {
         std::fs::write(path, chart::draw(&bars)).unwrap();
     }
+    relay::rates_beside_haproxy(&parameters);
     println!("\n| The switch alone | Unit | usnet | Target |\n|---|---|---|---|");
     micro::run(&parameters);
     overload::run(&parameters);
@@ -112,6 +115,7 @@ fn main() {
         (many_connections::HALF_OPEN, &|| {
             many_connections::half_open(setup)
         }),
+        (relay::IDLE, &|| relay::idle(setup)),
         (connection_listing::NAME, &|| {
             connection_listing::run(&parameters)
         }),

@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, SocketAddrV4, TcpStream};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
@@ -22,7 +23,7 @@ pub(crate) const KERNEL_PROCESSES: u16 = 10;
 /// The number of legitimate clients during the flood.
 const CLIENTS: u32 = 1000;
 
-fn at(port: u16) -> SocketAddr {
+pub(crate) fn at(port: u16) -> SocketAddr {
     SocketAddr::new(SERVER[0], port)
 }
 
@@ -54,13 +55,27 @@ pub(crate) fn leave_open(index: u32, to: SocketAddr) -> io::Result<()> {
     Ok(socket::setsockopt(&stream, sockopt::TcpRepair, &1)?)
 }
 
+/// A testbed whose client has the addresses that [`leave_open`] uses.
+pub(crate) fn testbed_for_all(setup: Setup) -> Testbed {
+    let bed = Testbed::new(setup);
+    for host in [10, 11] {
+        bed.client
+            .run(&format!("ip address add 198.51.100.{host}/24 dev wire"));
+    }
+    bed
+}
+
+/// Leaves [`COUNT`] connections open, to these ports in turn.
+pub(crate) fn open_all(bed: &Testbed, ports: Range<u16>) {
+    let mut all = (0..COUNT).zip(ports.cycle());
+    (bed.client
+        .inside(|| all.try_for_each(|(index, port)| leave_open(index, at(port)))))
+    .unwrap();
+}
+
 pub(crate) fn open(setup: Setup, runs: u64, time: Duration) {
     let [kernel, usnet] = Side::BOTH.map(|side| {
-        let bed = Testbed::new(setup);
-        for host in [10, 11] {
-            bed.client
-                .run(&format!("ip address add 198.51.100.{host}/24 dev wire"));
-        }
+        let bed = testbed_for_all(setup);
         let processes = if side == Side::Kernel {
             KERNEL_PROCESSES
         } else {
@@ -69,10 +84,7 @@ pub(crate) fn open(setup: Setup, runs: u64, time: Duration) {
         // The service on port 80 gets none of these connections, and is the baseline.
         let server = Server::start(&bed, side, (80..=80 + processes).map(at));
         let before = memory(&server);
-        let port = |index| 81 + (index % u32::from(processes)) as u16;
-        bed.client
-            .inside(|| (0..COUNT).try_for_each(|index| leave_open(index, at(port(index)))))
-            .unwrap();
+        open_all(&bed, 81..81 + processes);
         let each = (memory(&server) - before) / f64::from(COUNT) / 1e3;
         // Alternate often, because thread placement affects the round trip more than the load does.
         let pairs = (0..runs * 30)

@@ -162,18 +162,19 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
         ))
     };
     edit("#interfaces", r#"interfaces = ["wire"]"#);
+    edit("#relay =", r#"relay = ["tcp:443"]"#);
     edit(
         "#pcap =",
         r#"pcap = "\/var\/log\/usnetd\/a.pcapng"\npcap_snaplen = 64"#,
     );
     host.run(&format!(
         "cd /etc/systemd/system; sed 's/my-service$/& serve [::]:80/' {examples}/my-service.service >my-service.service
-        for port in 22 3306; do printf '[Service]\nExecStart=kernel-service serve [::]:%s' $port >port$port.service; done
+        for port in 22 443 3306; do printf '[Service]\nExecStart=kernel-service serve [::]:%s' $port >port$port.service; done
         mkdir usnetd.service.d; printf '[Service]\nWatchdogSec=10' >usnetd.service.d/watchdog.conf
-        systemctl daemon-reload; systemctl start port22 port3306"
+        systemctl daemon-reload; systemctl start port22 port443 port3306"
     ));
     wait_until("the listeners", || {
-        bed.server.run("ss -Hlnt").lines().count() == 2
+        bed.server.run("ss -Hlnt").lines().count() == 3
     });
     host.run("systemctl enable --now usnetd; usnetctl status; usnetctl allow udp:53; systemctl start my-service");
     host.wait_for_journal("warning", "port3306.service listens on tcp:3306");
@@ -192,7 +193,7 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
         &["forward"],
     );
     let (streams, scan) = (
-        [80, 22].map(|port| open_echo(&bed.client, at(SERVER[0], port))),
+        [80, 22, 443].map(|port| open_echo(&bed.client, at(SERVER[0], port))),
         PortScan::start(&bed),
     );
 
@@ -205,8 +206,7 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
     };
     streams.iter().for_each(ping);
     is_replaced_by("systemctl restart usnetd");
-    // `systemctl kill` fails if the forwarder has already exited when it is signalled.
-    is_replaced_by("systemctl kill --signal KILL usnetd || true");
+    is_replaced_by("systemctl kill --signal KILL --kill-whom main usnetd");
     is_replaced_by("systemctl kill --signal STOP --kill-whom main usnetd");
     host.run("rm /etc/systemd/system/usnetd.service.d/watchdog.conf");
     is_replaced_by("dpkg --install /usnetd.deb");
@@ -261,7 +261,7 @@ pub(crate) fn the_package_runs_under_systemd_from_install_to_removal() {
 
     host.run("systemctl stop usnetd");
     assert_unchanged(&bed, &before);
-    assert!(is_open(&bed, 3306));
+    assert!(is_open(&bed, 3306) && bed.server.processes_named("usnetd-relay").is_empty());
     // A stop also releases the interface if the daemon has to be killed.
     host.run(
         "printf '[Service]\\nKillSignal=SIGKILL' >/etc/systemd/system/usnetd.service.d/stop.conf",

@@ -101,7 +101,7 @@ pub(crate) fn ufw_decides_as_for_the_kernels_sockets() {
 
 pub(crate) fn fail2ban_bans_and_unbans() {
     let bed = Testbed::new(Setup::PACKET);
-    let (tree, here) = (program("fail2ban"), bed.directory.path());
+    let (tree, here) = (program("servers"), bed.directory.path());
     let (tree, log) = (tree.display(), here.join("service.log"));
     let jail = format!(
         "[service]\nenabled = true\nfilter =\nfailregex = bad password from <HOST>\ndatepattern = {{NONE}}\n\

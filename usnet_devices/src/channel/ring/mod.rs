@@ -79,7 +79,7 @@ pub fn open(layout: Layout, descriptors: Vec<OwnedFd>, switch: Capabilities) -> 
     let valid = (1..=MAX_PAIRS).contains(&layout.pairs)
         && layout.ring_bytes.is_power_of_two()
         && (256 << 10..=1 << 30).contains(&layout.ring_bytes)
-        && nix::sys::stat::fstat(&file)?.st_size as u64 == layout.file_len();
+        && nix::unistd::lseek(&file, 0, nix::unistd::Whence::SeekEnd)? as u64 == layout.file_len();
     if !valid {
         return Err(invalid());
     }

@@ -2,6 +2,9 @@
 //!
 //! The first trie maps a prefix of peers to the number of a set of ports. The second holds each
 //! set, with port ranges split into prefixes. Peers with equal sets share one.
+//!
+//! As in the switch, the most specific rule decides: one for ports goes before one for a protocol, and
+//! that before one for all protocols. Each of those three scopes has its own search.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -17,7 +20,7 @@ use super::assembler::{Label, Operation, Program, Width};
 use super::flow_key::{IDENTIFICATION, IpVersion, flow};
 use super::skb;
 
-/// The stack offset of the peer trie's key: prefix length, rule set number, IP version, address.
+/// The stack offset of the peer trie's key: prefix length, rule set number, scope and IP version, address.
 const PEER_KEY: i16 = IDENTIFICATION - 24;
 const PEER_KEY_HEAD: u32 = 16;
 /// The stack offset of the port trie's key: prefix length, port set number, protocol, zero, port.
@@ -34,6 +37,8 @@ pub struct OpenPorts {
     pub protocol: Option<u8>,
     /// `None` for all ports.
     pub ports: Option<RangeInclusive<u16>>,
+    /// Whether they are open only through a relay. The kernel then exchanges nothing with those peers.
+    pub is_relayed: bool,
 }
 
 /// What is open on a NIC, or on one of its VLANs.
@@ -49,6 +54,11 @@ pub struct RuleSet {
 type PortPrefix = ([u8; 4], u32);
 
 impl OpenPorts {
+    /// Lower for a more specific rule. It fills the upper half of a key's byte with the IP version.
+    fn scope(&self) -> u8 {
+        (u8::from(self.ports.is_none()) + u8::from(self.protocol.is_none())) << 4
+    }
+
     fn port_prefixes(&self) -> Vec<PortPrefix> {
         let Some(protocol) = self.protocol else {
             return vec![([0; 4], 0)];
@@ -71,47 +81,53 @@ pub(super) struct RuleTries {
     ports: Map,
     /// Each VLAN's id, and the number of its rule set.
     vlans: Vec<(u16, u8)>,
-    /// The number of distinct prefix lengths among the peers. It bounds the look-ups for one
-    /// packet.
-    lengths: usize,
+    /// For each scope, the distinct prefix lengths of its peers. They bound the look-ups for one packet.
+    lengths: BTreeMap<u8, BTreeSet<u8>>,
 }
 
 impl RuleTries {
     pub(super) fn new(sets: &[RuleSet]) -> io::Result<Self> {
-        let mut by_peers = BTreeMap::<(u8, Cidr), Vec<PortPrefix>>::new();
+        let mut by_peers = BTreeMap::<(u8, u8, Cidr), Vec<(PortPrefix, bool)>>::new();
+        let mut lengths = BTreeMap::from([(0, BTreeSet::from([0]))]);
         let mut vlans = Vec::new();
         for (number, set) in (0..).zip(sets) {
             vlans.extend(set.vlan.map(|vlan| (vlan, number)));
             for opening in &set.openings {
-                let prefixes = by_peers.entry((number, opening.peers)).or_default();
-                prefixes.extend(opening.port_prefixes());
+                let (scope, peers) = (opening.scope(), opening.peers);
+                let prefixes = opening.port_prefixes().into_iter();
+                let port_set = by_peers.entry((number, scope, peers)).or_default();
+                port_set.extend(prefixes.map(|it| (it, opening.is_relayed)));
+                lengths.entry(scope).or_default().insert(peers.prefix_len());
             }
         }
         let trie = |key_len| Map::new(MapKind::PrefixTrie, key_len, 8, u32::MAX);
         let (peers, ports) = (trie(24)?, trie(12)?);
         let mut numbers = BTreeMap::new();
-        for (&(rule_set, prefix), port_set) in &by_peers {
+        for (&(rule_set, scope, prefix), port_set) in &by_peers {
             let next = numbers.len() as u32;
             let number = *numbers.entry(port_set).or_insert(next);
-            for (bytes, bits) in port_set.iter().filter(|_| number == next) {
+            for ((bytes, bits), is_relayed) in port_set.iter().filter(|_| number == next) {
                 let key = [(32 + bits).to_ne_bytes(), number.to_ne_bytes(), *bytes];
-                ports.insert(key.as_flattened(), &[0; 8])?;
+                ports.insert(key.as_flattened(), &[(*is_relayed).into(); 8])?;
             }
             let bits = PEER_KEY_HEAD + u32::from(prefix.prefix_len());
             let mut key = bits.to_ne_bytes().to_vec();
             match prefix.network() {
-                IpAddr::V4(address) => key.extend([rule_set, 4].iter().chain(&address.octets())),
-                IpAddr::V6(address) => key.extend([rule_set, 6].iter().chain(&address.octets())),
+                IpAddr::V4(address) => {
+                    key.extend([rule_set, scope | 4].iter().chain(&address.octets()))
+                }
+                IpAddr::V6(address) => {
+                    key.extend([rule_set, scope | 6].iter().chain(&address.octets()))
+                }
             }
             key.resize(24, 0);
             peers.insert(&key, [number, bits].map(u32::to_ne_bytes).as_flattened())?;
         }
-        let lengths = BTreeSet::from_iter(by_peers.keys().map(|(_, cidr)| cidr.prefix_len()));
         Ok(Self {
             peers,
             ports,
             vlans,
-            lengths: lengths.len(),
+            lengths,
         })
     }
 
@@ -130,31 +146,41 @@ impl RuleTries {
         program.store(Width::U8, Stack, PEER_KEY + 4, R1);
     }
 
-    /// Writes code that continues if a rule allows the flow on the stack, and otherwise jumps to
-    /// `closed`.
-    pub(super) fn search(&self, program: &mut Program, version: IpVersion, closed: Label) {
+    /// Writes code that continues if a rule opens the flow on the stack to the kernel. It jumps to `drop`
+    /// if the rule is for the relay, and to `no_rule` if there is none.
+    pub(super) fn search(&self, program: &mut Program, version: IpVersion, no_rule: Label) {
         let bits = PEER_KEY_HEAD as i32 + 8 * i32::from(version.address_len);
-        program.store(Width::U32, Stack, PEER_KEY, bits);
-        program.store(Width::U8, Stack, PEER_KEY + 5, version.number);
         program.copy(PEER_KEY + 6, flow::REMOTE, version.address_len);
         program.store(Width::U32, Stack, PORT_KEY, 64);
         program.load(R0, Width::U8, Stack, flow::PROTOCOL);
         program.store(Width::U8, Stack, PORT_KEY + 8, R0);
         program.copy(PORT_KEY + 10, flow::LOCAL_PORT, 2);
-        for _ in 0..self.lengths.max(1) {
-            program.look_up(&self.peers, PEER_KEY);
-            program.jump_if(R0, Equal, 0, closed);
-            program.load(R1, Width::U32, R0, 0);
-            program.store(Width::U32, Stack, PORT_KEY + 4, R1);
-            // A key that is one bit shorter than this prefix finds the next wider one.
-            program.load(R1, Width::U32, R0, 4);
-            program.apply(R1, Operation::Add, -1);
-            program.store(Width::U32, Stack, PEER_KEY, R1);
-            program.look_up(&self.ports, PORT_KEY);
-            program.jump_if(R0, NotEqual, 0, "port is open");
+        for (&scope, lengths) in &self.lengths {
+            program.store(Width::U32, Stack, PEER_KEY, bits);
+            program.store(
+                Width::U8,
+                Stack,
+                PEER_KEY + 5,
+                i32::from(scope) | version.number,
+            );
+            for _ in lengths {
+                program.look_up(&self.peers, PEER_KEY);
+                program.jump_if(R0, Equal, 0, "next scope");
+                program.load(R1, Width::U32, R0, 0);
+                program.store(Width::U32, Stack, PORT_KEY + 4, R1);
+                // A key that is one bit shorter than this prefix finds the next wider one.
+                program.load(R1, Width::U32, R0, 4);
+                program.apply(R1, Operation::Add, -1);
+                program.store(Width::U32, Stack, PEER_KEY, R1);
+                program.look_up(&self.ports, PORT_KEY);
+                program.jump_if(R0, NotEqual, 0, "has a rule");
+            }
+            program.label("next scope");
         }
-        program.jump(closed);
-        program.label("port is open");
+        program.jump(no_rule);
+        program.label("has a rule");
+        program.load(R0, Width::U8, R0, 0);
+        program.jump_if(R0, NotEqual, 0, "drop");
     }
 }
 
@@ -169,6 +195,7 @@ mod tests {
                 peers: Cidr::new([0; 4].into(), 0),
                 protocol: Some(6),
                 ports: Some(ports.clone()),
+                is_relayed: false,
             };
             let prefixes = opening.port_prefixes();
             let covered = prefixes.iter().flat_map(|&([.., high, low], bits)| {

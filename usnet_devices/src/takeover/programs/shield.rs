@@ -16,7 +16,7 @@ use super::assembler::{Helper, Label, Operand, Operation, Program, Width};
 use super::flow_key::{IDENTIFICATION, IP_HEADER, IpVersion, Origin, TRANSPORT, VERSIONS, flow};
 use super::rules::{END_OF_LOCALS, RuleSet, RuleTries};
 use super::skb;
-use super::skb::{CONTINUE, PACKET_HOST, PACKET_LOOPBACK, drop_or_pass, protocol_field, read};
+use super::skb::{PACKET_HOST, PACKET_LOOPBACK, drop_or_pass, protocol_field, read};
 
 /// The most flows that are remembered. The least recently used one is evicted.
 const MAX_FLOWS: u32 = 65_536;
@@ -56,9 +56,10 @@ impl Shield {
         match direction {
             Direction::Ingress => self.filter(program),
             Direction::Egress => {
+                self.rules.choose_set(program);
                 for_each_version(program, |program, version| self.learn(program, version));
-                program.label("pass");
-                program.exit(CONTINUE);
+                program.jump("pass");
+                drop_or_pass(program);
             }
         }
     }
@@ -69,6 +70,9 @@ impl Shield {
         version.read_ports(program, Origin::Host, "pass", "pass");
         key_dhcp_by_ports(program, version);
         program.jump_if(R8, NotEqual, TCP, "expects an answer");
+        // The peer of a relayed connection knows other sequence numbers than the kernel's.
+        self.rules.search(program, version, "not relayed");
+        program.label("not relayed");
         load_tcp_flags(program, "pass");
         program.jump_if(R0, HasAnyBitOf, TcpFlags::RST, "pass");
         program.label("expects an answer");

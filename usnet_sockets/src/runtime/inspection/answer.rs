@@ -110,13 +110,13 @@ impl Answer<'_> {
                 );
                 let (mut rows, mut connections) = (Vec::new(), Vec::new());
                 for (tuple, usage) in page.iter().filter(|it| seen.insert(it.0)) {
-                    let without_socket = |state| (Some(rows::tuple(tuple, state)), None);
+                    let without_socket = |state| (Some(SocketStatus::of_tuple(tuple, state)), None);
                     let (row, shared) = match usage {
                         TupleUse::HalfOpen => without_socket(SocketState::SynRecv),
                         TupleUse::TimeWait => without_socket(SocketState::TimeWait),
                         TupleUse::Connection(shared) => {
                             let info = shared.lock().connection.info(now);
-                            (rows::connection(tuple, &info), Some(&**shared))
+                            (SocketStatus::of_connection(tuple, &info), Some(&**shared))
                         }
                     };
                     if let Some(row) = row.filter(|it| self.filter.matches(it))

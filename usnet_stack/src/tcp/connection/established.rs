@@ -8,10 +8,10 @@ use smoltcp::wire::{TcpControl, TcpSeqNumber};
 use usnet_packet::{IcmpError, IcmpErrorKind};
 
 use super::egress::Egress;
+use super::receive_stream::ReceiveStream;
 use super::receiver::Receiver;
 use super::reset_check::ResetCheck;
 use super::sender::{Ack, Push, Sender, Timeout};
-use super::streams::ByteStreams;
 use super::time_wait::TimeWaitRecord;
 use super::validate::{Acceptable, SegmentFields, Verdict, validate};
 use crate::counters::Counter;
@@ -30,15 +30,13 @@ const ORPHAN_TIMEOUT: Duration = Duration::from_secs(120);
 /// The least time between two challenge ACKs: Linux's `tcp_invalid_ratelimit`. The limit is per
 /// connection, because a global one is a side channel (CVE-2016-5696).
 const CHALLENGE_ACK_INTERVAL: Duration = Duration::from_millis(500);
-/// The most that one `write_in_place` exposes. That part of the buffer is zeroed first.
-const MAX_IN_PLACE_WRITE: usize = 16 * 1024;
 
 pub(super) struct Established {
-    pub(super) streams: ByteStreams,
+    pub(super) stream: ReceiveStream,
     pub(super) receiver: Receiver,
-    sender: Sender,
+    pub(super) sender: Sender,
     /// When the last segment was received, or the last keep-alive probe sent (RFC 9293 §3.8.4).
-    idle_since: Instant,
+    pub(super) idle_since: Instant,
     unanswered_keepalives: u32,
     /// Whether to send a one-off keep-alive probe, whose answer is not awaited.
     pub(super) is_probe_due: bool,
@@ -54,6 +52,8 @@ pub(super) struct Established {
     pub(super) write_shut: bool,
     /// When an orphan is reset. `None` until the application closes the socket.
     orphan_deadline: Option<Instant>,
+    /// How far each ACK for new data moves that deadline from its own time.
+    orphan_timeout: Duration,
     /// Whether received data was discarded because the application can no longer read it. An RST
     /// then takes the place of our FIN.
     has_discarded: bool,
@@ -80,7 +80,7 @@ impl Established {
         let mut sender = Sender::new(now, handshake, last, ipv4);
         sender.buffer_limit = options.send_window(limits.max_window);
         Self {
-            streams: ByteStreams::new(Buffer::default(), Buffer::default(), 0),
+            stream: ReceiveStream::new(Buffer::default(), 0),
             receiver: Receiver::new(handshake, limits, options.receive_window(limits.max_window)),
             sender,
             idle_since: now,
@@ -93,6 +93,7 @@ impl Established {
             read_shut: false,
             write_shut: false,
             orphan_deadline: None,
+            orphan_timeout: ORPHAN_TIMEOUT,
             has_discarded: false,
             soft_error: None,
             next_challenge_ack_at: now,
@@ -110,11 +111,11 @@ impl Established {
     ) -> Result<(), Errno> {
         let (now, header) = (egress.now, &segment.header);
         let acceptable = Acceptable {
-            window: self.receiver.window(&self.streams),
+            window: self.receiver.window(&self.stream),
             outstanding: self.sender.snd_una()..self.sender.snd_nxt(),
             oldest_ack: self.sender.oldest_ack(),
             is_active_open: self.is_active_open,
-            fin_received: self.streams.fin_received,
+            fin_received: self.stream.fin_received,
         };
         let space = self.receiver.sequence_space;
         let seq = space.position(header.seq_number, acceptable.window.start);
@@ -143,7 +144,7 @@ impl Established {
                 1
             }
             Verdict::DuplicateAck => {
-                self.receiver.record_dsack(&self.streams, &incoming.data);
+                self.receiver.record_dsack(&self.stream, &incoming.data);
                 1
             }
             Verdict::Accept(ack) => self.process(now, account, segment, seq, ack),
@@ -182,20 +183,20 @@ impl Established {
             && let Some(deadline) = &mut self.orphan_deadline
             && !(self.shrink_at.is_some() && account.is_under_pressure())
         {
-            *deadline = now + ORPHAN_TIMEOUT;
+            *deadline = now + self.orphan_timeout;
         }
 
         let data = seq..seq + segment.payload_len as Position;
-        let has_new_data = !data.is_empty() && data.end > self.streams.rcv_nxt();
+        let has_new_data = !data.is_empty() && data.end > self.stream.rcv_nxt();
         let mut acks = 0;
         if has_new_data && self.read_shut && self.write_shut {
             // Nobody will read it, so reset the connection, as Linux does (RFC 1122 §4.2.2.13).
             self.has_discarded = true;
         } else if !is_pure {
-            acks = (self.receiver).receive(now, &mut self.streams, account, data, segment);
+            acks = (self.receiver).receive(now, &mut self.stream, account, data, segment);
         }
         if has_advanced && self.sender.is_fin_acknowledged() {
-            self.streams.on_fin_acknowledged();
+            self.stream.on_fin_acknowledged();
         }
         acks
     }
@@ -230,8 +231,8 @@ impl Established {
         self.receiver.window_clamp = account.share().min(options.receive_window(max_window));
         self.sender.buffer_limit = options.send_window(max_window);
         self.sender.limit_to_share(account);
-        if self.orphan_deadline.is_some() && self.streams.unread() > 0 {
-            self.streams.read_with(&mut |discarded| discarded.len());
+        if self.orphan_deadline.is_some() && self.stream.unread() > 0 {
+            self.stream.read_with(&mut |discarded| discarded.len());
             self.has_discarded = true;
         }
         if self.has_discarded && self.is_delivered() {
@@ -249,8 +250,8 @@ impl Established {
             self.is_probe_due = false;
             self.send_probe(egress);
         }
-        self.send_data(egress, account, options);
-        for _ in 0..self.receiver.acks_due(now, &self.streams) {
+        self.send_data(egress, options);
+        for _ in 0..self.receiver.acks_due(now, &self.stream) {
             self.send_ack(egress);
         }
         self.shrink_buffers(now, account);
@@ -298,7 +299,7 @@ impl Established {
         deadlines.into_iter().flatten().min()
     }
 
-    fn send_data(&mut self, egress: &mut Egress<'_>, account: &Account, options: &Options) {
+    fn send_data(&mut self, egress: &mut Egress<'_>, options: &Options) {
         let push = if self.write_shut && !self.has_discarded {
             Push::Fin
         } else if self.write_shut || options.nodelay {
@@ -306,17 +307,17 @@ impl Established {
         } else {
             Push::Nagle
         };
-        let (now, sender, streams) = (egress.now, &mut self.sender, &mut self.streams);
+        let (now, sender, stream) = (egress.now, &mut self.sender, &mut self.stream);
         let space = sender.sequence_space;
-        while sender.prepare_send(now, streams, push)
+        while sender.prepare_send(now, push)
             && egress.has_room()
             && let snd_nxt = sender.snd_nxt()
-            && let Some(data) = sender.next_segment(now, streams, account, push)
+            && let Some(data) = sender.next_segment(now, stream, push)
         {
             let mut header = segment::header(data.control, space.sequence(data.start), None);
             header.timestamp = self.timestamps.as_mut().map(|it| it.next(now));
             self.receiver.on_data_sent(now);
-            self.receiver.fill_ack(streams, &mut header);
+            self.receiver.fill_ack(stream, &mut header);
             let is_retransmission = data.start < snd_nxt;
             let count = egress.send_data(&header, data.payload, data.mss, is_retransmission);
             self.retransmissions += count * u64::from(is_retransmission);
@@ -334,15 +335,15 @@ impl Established {
 
     fn send_ack_at(&mut self, egress: &mut Egress<'_>, position: Position) {
         let mut header = self.header(egress.now, position);
-        self.receiver.fill_ack(&self.streams, &mut header);
-        header.sack_ranges = self.receiver.take_sack_blocks(&self.streams);
+        self.receiver.fill_ack(&self.stream, &mut header);
+        header.sack_ranges = self.receiver.take_sack_blocks(&self.stream);
         egress.send(&header);
     }
 
     /// Sends the next probe of the [`ResetCheck`].
     fn send_reset_probe(&mut self, egress: &mut Egress<'_>) {
         let (now, rto) = (egress.now, self.sender.recovery.rtt.base_rto());
-        let nonce = self.reset_check.probe(now, self.streams.rcv_nxt(), rto);
+        let nonce = self.reset_check.probe(now, self.stream.rcv_nxt(), rto);
         egress.send(&Header {
             ack_number: Some(self.receiver.sequence_space.sequence(nonce)),
             window_len: self.receiver.last_window_sent(),
@@ -362,26 +363,25 @@ impl Established {
     fn shrink_buffers(&mut self, now: Instant, account: &Account) {
         // Other connections need the memory, so this does not wait for the timer.
         if account.is_under_pressure() && !self.is_closed() {
-            self.streams.shrink_to_share(account);
             self.sender.buffer.shrink_to_share(account);
         }
         if !self.is_closed() && self.shrink_at.take_if(|due| *due <= now).is_some() {
-            self.streams.shrink_to_peak(account);
+            self.stream.shrink_to_peak(account);
             self.sender.shrink_to_peak(account);
             // Let the window exceed the buffer again, so that the next data makes the buffer grow.
             // Not while memory is nearly exhausted and data is unread: it would be dropped again.
-            if self.streams.unread() == 0 || !account.is_nearly_exhausted() {
+            if self.stream.unread() == 0 || !account.is_nearly_exhausted() {
                 self.receiver.is_buffer_limited = false;
             }
         }
-        if self.streams.is_large() || self.sender.is_large() || self.receiver.is_buffer_limited {
+        if self.stream.is_large() || self.sender.is_large() || self.receiver.is_buffer_limited {
             self.shrink_at.get_or_insert(now + SHRINK_INTERVAL);
         }
     }
 
     /// Whether both FINs have been exchanged and ours is acknowledged.
     fn is_closed(&self) -> bool {
-        matches!(self.streams.state(), State::TimeWait | State::Closed)
+        matches!(self.stream.state(), State::TimeWait | State::Closed)
     }
 
     pub(super) fn snd_una(&self) -> TcpSeqNumber {
@@ -391,7 +391,7 @@ impl Established {
     pub(super) fn time_wait_record(&self, time_wait: bool) -> TimeWaitRecord {
         TimeWaitRecord {
             snd_nxt: self.sender.sequence_space.sequence(self.sender.snd_nxt()),
-            rcv_nxt: (self.receiver.sequence_space).sequence(self.streams.rcv_nxt()),
+            rcv_nxt: (self.receiver.sequence_space).sequence(self.stream.rcv_nxt()),
             timestamp: self.timestamps.as_ref().map(Timestamps::latest),
             time_wait,
         }
@@ -413,19 +413,19 @@ impl Established {
         let window = self.sender.window_from(0) >> handshake.window_scales().1;
         let handover = Handover {
             handshake,
-            stage: match self.streams.fin_received {
+            stage: match self.stream.fin_received {
                 true => Stage::CloseWait,
                 false => Stage::Established,
             },
             window: window.try_into().unwrap_or(u16::MAX),
         };
-        let mut data = vec![0; Some(self.streams.unread()).filter(|&len| len <= MAX_DATA)?];
-        self.streams.peek(&mut data);
+        let mut data = vec![0; Some(self.stream.unread()).filter(|&len| len <= MAX_DATA)?];
+        self.stream.peek(&mut data);
         Some((handover, data))
     }
 
     pub(super) fn state(&self) -> TcpState {
-        match self.streams.state() {
+        match self.stream.state() {
             // As in Linux, a shutdown changes the state although the FIN still waits behind data.
             State::Established if self.write_shut => TcpState::FinWait1,
             State::CloseWait if self.write_shut => TcpState::LastAck,
@@ -441,9 +441,9 @@ impl Established {
     }
 
     pub(super) fn fill_info(&self, info: &mut TcpInfo) {
-        info.recv_queue = self.streams.unread() as u64;
-        info.send_queue = (self.streams.unsent + self.sender.buffer.len) as u64;
-        info.bytes_received = self.streams.read as u64 + info.recv_queue;
+        info.recv_queue = self.stream.unread() as u64;
+        info.send_queue = self.sender.buffer.len() as u64;
+        info.bytes_received = self.stream.read as u64 + info.recv_queue;
         info.bytes_acked =
             self.sender.snd_una() as u64 - u64::from(self.sender.is_fin_acknowledged());
         info.peer_window = self.sender.window_from(self.sender.snd_una()) as u32;
@@ -453,47 +453,31 @@ impl Established {
 
     /// The events of Linux's `tcp_poll`, and whether our data and our FIN are acknowledged.
     pub(super) fn events(&self) -> Events {
-        let read_closed = self.streams.fin_received || self.read_shut;
-        // As in Linux, a writer is woken only once a third of the buffer is free.
-        let capacity = self.sender.send_limit().min(self.streams.send_size);
-        let has_room = self.streams.unsent <= capacity / 3 * 2;
-        Events::READABLE.when(read_closed || self.streams.unread() > 0)
+        let read_closed = self.stream.fin_received || self.read_shut;
+        Events::READABLE.when(read_closed || self.stream.unread() > 0)
             | Events::READ_CLOSED.when(read_closed)
-            | Events::WRITABLE.when(self.write_shut || has_room)
+            | Events::WRITABLE.when(self.write_shut || self.sender.has_room())
             | Events::HANGUP.when(read_closed && self.write_shut)
             | Events::DELIVERED.when(self.is_delivered())
             | Events::FINISHED.when(self.sender.is_fin_acknowledged())
     }
 
     /// Whether the peer has acknowledged every byte that was written.
-    fn is_delivered(&self) -> bool {
-        self.streams.unsent == 0 && self.sender.buffer.len == 0
+    pub(super) fn is_delivered(&self) -> bool {
+        self.sender.buffer.len() == 0
     }
 
     pub(super) fn read(&mut self, consume: &mut dyn FnMut(&[u8]) -> usize) -> usize {
-        let len = self.streams.read_with(consume);
-        self.receiver.on_read(&self.streams, len);
+        let len = self.stream.read_with(consume);
+        self.receiver.on_read(&self.stream, len);
         len
     }
 
-    fn write_capacity(&mut self, account: &Account) -> usize {
-        self.sender.limit_to_share(account);
-        self.sender.send_limit().saturating_sub(self.streams.unsent)
-    }
-
-    pub(super) fn write(&mut self, account: &Account, bytes: &[u8]) -> usize {
-        let len = bytes.len().min(self.write_capacity(account));
-        self.streams.write(account, &bytes[..len])
-    }
-
-    /// `None` if the send buffer is full.
-    pub(super) fn write_in_place(
-        &mut self,
-        account: &Account,
-        fill: &mut dyn FnMut(&mut [u8]) -> usize,
-    ) -> Option<usize> {
-        let len = self.write_capacity(account).min(MAX_IN_PLACE_WRITE);
-        self.streams.write_in_place(account, len, fill)
+    /// Makes it an orphan that may still be written to. See [`Connection::abandon`](super::Connection).
+    pub(super) fn abandon(&mut self, now: Instant, timeout: Duration, ends_with_reset: bool) {
+        self.orphan_timeout = timeout;
+        self.orphan_deadline.get_or_insert(now + timeout);
+        self.has_discarded |= ends_with_reset;
     }
 
     pub(super) fn orphan(&mut self, now: Instant) {

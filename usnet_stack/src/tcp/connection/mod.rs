@@ -4,12 +4,13 @@
 
 mod egress;
 mod established;
+mod receive_stream;
 mod receiver;
 mod registration;
+mod relaying;
 mod reset_check;
 mod sender;
 mod smol_socket;
-mod streams;
 mod syn_sent;
 mod time_wait;
 mod validate;
@@ -38,9 +39,9 @@ use crate::path::Path;
 use crate::segment::{Header, Segment};
 use egress::Egress;
 use established::Established;
+use receive_stream::ReceiveStream;
 use registration::Registration;
 pub use registration::{TableEvent, Transmitted};
-use streams::ByteStreams;
 use syn_sent::SynSent;
 pub(super) use time_wait::TimeWaitRecord;
 
@@ -118,9 +119,14 @@ impl Connection {
         handshake: &Handshake,
     ) -> Self {
         let mut this = Self::connect(now, last.path, limits, account, options, handshake.local);
-        this.is_active_open = false;
-        this.establish(handshake, &last.segment.header);
+        this.establish_passively(handshake, &last.segment.header);
         this
+    }
+
+    /// Completes a handshake in which we have sent the SYN-ACK. `last` is the peer's answer.
+    pub(super) fn establish_passively(&mut self, handshake: &Handshake, last: &Header) {
+        self.is_active_open = false;
+        self.establish(handshake, last);
     }
 
     /// Gives a connection from another process its `first` segment. The peer will not send that data
@@ -128,7 +134,7 @@ impl Connection {
     pub(super) fn resume(&mut self, now: Instant, first: IncomingSegment<'_>, ip: &dyn Output) {
         let len = first.segment.payload_len;
         self.handle_segment(now, first, ip);
-        if self.streams().is_none_or(|it| it.unread() < len) {
+        if self.stream().is_none_or(|it| it.unread() < len) {
             self.abort(Errno::ECONNRESET);
         }
         // That shows the switch that we have taken the connection up.
@@ -228,7 +234,7 @@ impl Connection {
             if let Err(error) = this.process(egress, incoming.segment) {
                 this.on_reset(error);
             }
-            this.fin_received |= this.streams().is_some_and(|it| it.fin_received);
+            this.fin_received |= this.stream().is_some_and(|it| it.fin_received);
         });
     }
 
@@ -306,7 +312,7 @@ impl Connection {
             &ConnectionState::Closed(record, _) => (self.registration)
                 .close((record.time_wait || self.is_active_open).then_some(record)),
         };
-        let rcv_nxt = self.streams().map(ByteStreams::rcv_nxt);
+        let rcv_nxt = self.stream().map(ReceiveStream::rcv_nxt);
         Transmitted {
             needs_flush: egress.has_sent || egress.is_blocked,
             has_new_data: self.registration.has_advanced(rcv_nxt),
@@ -320,7 +326,7 @@ impl Connection {
                 this.abort(error);
             }
             if let ConnectionState::Closed(_, buffers) = &mut this.state {
-                buffers.take_if(|it| this.is_orphan || it.streams.unread() == 0);
+                buffers.take_if(|it| this.is_orphan || it.stream.unread() == 0);
             }
         });
         if let (Some(snd_una), ConnectionState::Closed(record, _)) =
@@ -345,7 +351,7 @@ impl Connection {
             }
             ConnectionState::Open(open) => {
                 open.transmit(egress, &self.account, &self.options)?;
-                match open.streams.state() {
+                match open.stream.state() {
                     tcp::State::TimeWait => self.enter_closed(true),
                     tcp::State::Closed => self.enter_closed(false),
                     _ => {}
@@ -396,9 +402,9 @@ impl Connection {
         self.fail(error);
     }
 
-    fn streams(&self) -> Option<&ByteStreams> {
+    fn stream(&self) -> Option<&ReceiveStream> {
         match &self.state {
-            ConnectionState::Open(it) | ConnectionState::Closed(_, Some(it)) => Some(&it.streams),
+            ConnectionState::Open(it) | ConnectionState::Closed(_, Some(it)) => Some(&it.stream),
             _ => None,
         }
     }
@@ -454,7 +460,7 @@ impl Connection {
 
     /// Copies unread data without consuming it.
     pub fn peek(&mut self, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
-        self.poll_read(|it| it.streams.peek(buffer))
+        self.poll_read(|it| it.stream.peek(buffer))
     }
 
     /// Calls `read` if there is unread data. Otherwise reports EOF, the error, or `Pending`.
@@ -464,7 +470,7 @@ impl Connection {
     ) -> Poll<io::Result<usize>> {
         let len = self.catch_panic(|this| match &mut this.state {
             ConnectionState::Open(it) | ConnectionState::Closed(_, Some(it))
-                if it.streams.unread() > 0 =>
+                if it.stream.unread() > 0 =>
             {
                 Some(read(it))
             }
@@ -484,7 +490,7 @@ impl Connection {
         self.poll_write(|open, account| {
             let mut written = 0;
             for part in parts {
-                let len = open.write(account, part);
+                let len = open.sender.write(account, part);
                 written += len;
                 if len < part.len() {
                     return (written > 0).then_some(written);
@@ -499,7 +505,7 @@ impl Connection {
         &mut self,
         fill: &mut dyn FnMut(&mut [u8]) -> usize,
     ) -> Poll<io::Result<usize>> {
-        self.poll_write(|open, account| open.write_in_place(account, fill))
+        self.poll_write(|open, account| open.sender.write_in_place(account, fill))
     }
 
     /// Calls `write` if the connection is open for writing. `write` returns `None` if nothing fits.

@@ -3,8 +3,8 @@
 use smoltcp::time::{Duration, Instant};
 use smoltcp::wire::TcpControl;
 
+use super::receive_stream::{MAX_RECEIVED, ReceiveStream};
 use super::smol_socket::HEADROOM;
-use super::streams::{ByteStreams, MAX_RECEIVED};
 use crate::memory::Account;
 use crate::options::Limits;
 use crate::segment::{Header, Position, Segment, SequenceSpace, Span, distance};
@@ -76,9 +76,9 @@ impl Receiver {
 
     /// The range of acceptable data. It includes all that was ever advertised, although window
     /// scaling rounds down and so can retract the right edge (RFC 7323 §2.4).
-    pub(super) fn window(&self, streams: &ByteStreams) -> Span {
-        let end = streams.read + self.window_size as Position;
-        streams.rcv_nxt()..end.max(streams.rcv_nxt())
+    pub(super) fn window(&self, stream: &ReceiveStream) -> Span {
+        let end = stream.read + self.window_size as Position;
+        stream.rcv_nxt()..end.max(stream.rcv_nxt())
     }
 
     /// Stores the payload of a valid segment, which is at `data` in the stream, and handles a FIN.
@@ -86,38 +86,38 @@ impl Receiver {
     pub(super) fn receive(
         &mut self,
         now: Instant,
-        streams: &mut ByteStreams,
+        stream: &mut ReceiveStream,
         account: &Account,
         data: Span,
         Segment { header, packet, .. }: Segment<'_>,
     ) -> usize {
         let fin = header.control == TcpControl::Fin;
-        let (window, gaps) = (self.window(streams), streams.out_of_order.len());
-        self.record_dsack(streams, &data);
-        if streams.fin_received {
+        let (window, gaps) = (self.window(stream), stream.out_of_order.len());
+        self.record_dsack(stream, &data);
+        if stream.fin_received {
             return 1;
         }
         let start = data.start.max(window.start);
         let limit = window.end.min(start + MAX_RECEIVED as Position);
         let mut end = data.end.min(limit).min(self.fin.unwrap_or(limit));
         if start < end {
-            let buffer_end = streams.reserve_receive(account, start..end);
+            let buffer_end = stream.reserve_receive(account, start..end);
             self.is_buffer_limited |= buffer_end < end && start == window.start;
             end = end.min(buffer_end);
         }
         if start < end {
             let at = |position| packet.len() - distance(position, data.end);
             let wanted = at(start) - HEADROOM..at(end);
-            streams.receive(start, &mut packet[wanted]);
+            stream.receive(start, &mut packet[wanted]);
             self.last_data_at = Some(now);
         }
         // Accept a FIN only if no data before it was trimmed, and no data beyond it has arrived.
-        let is_last = end >= window.start && streams.out_of_order.iter().all(|it| it.end <= end);
+        let is_last = end >= window.start && stream.out_of_order.iter().all(|it| it.end <= end);
         if fin && end == data.end && is_last {
             self.fin = Some(end);
         }
-        if self.fin == Some(streams.rcv_nxt()) {
-            streams.receive_fin();
+        if self.fin == Some(stream.rcv_nxt()) {
+            stream.receive_fin();
         }
 
         // Out-of-order data is acknowledged at once (RFC 5681 §4.2). With SACK, one ACK is enough
@@ -130,13 +130,13 @@ impl Receiver {
             if !self.sack && data.start > window.start {
                 return segments;
             }
-            if !self.sack || self.dsack.is_some() || streams.out_of_order.len() > gaps {
+            if !self.sack || self.dsack.is_some() || stream.out_of_order.len() > gaps {
                 return 1;
             }
         }
         self.unacked_segments += segments;
-        let unacked_bytes = distance(self.last_ack_sent, streams.rcv_nxt());
-        let has_room = distance(streams.rcv_nxt(), self.advertised_end) >= self.mss;
+        let unacked_bytes = distance(self.last_ack_sent, stream.rcv_nxt());
+        let has_room = distance(stream.rcv_nxt(), self.advertised_end) >= self.mss;
         let may_wait = is_in_order && unacked_bytes <= self.mss && !fin && has_room;
         let due = match may_wait {
             true if self.is_interactive => now + ACK_DELAY,
@@ -149,16 +149,16 @@ impl Receiver {
         0
     }
 
-    pub(super) fn record_dsack(&mut self, streams: &ByteStreams, data: &Span) {
-        let in_order = Position::MIN..streams.rcv_nxt();
-        self.dsack = (std::iter::once(&in_order).chain(&streams.out_of_order))
+    pub(super) fn record_dsack(&mut self, stream: &ReceiveStream, data: &Span) {
+        let in_order = Position::MIN..stream.rcv_nxt();
+        self.dsack = (std::iter::once(&in_order).chain(&stream.out_of_order))
             .map(|received| received.start.max(data.start)..received.end.min(data.end))
             .find(|overlap| !overlap.is_empty());
     }
 
     /// Grows the window after a read of `len` bytes, if the application keeps up with the sender.
-    pub(super) fn on_read(&mut self, streams: &ByteStreams, len: usize) {
-        if streams.unread() <= self.window_size / 4 {
+    pub(super) fn on_read(&mut self, stream: &ReceiveStream, len: usize) {
+        if stream.unread() <= self.window_size / 4 {
             self.window_size = (self.window_size + 2 * len)
                 .min(self.max_window_size)
                 .min(self.window_clamp.max(self.window_size));
@@ -166,12 +166,12 @@ impl Receiver {
     }
 
     /// The right edge to advertise, with silly window syndrome avoidance (RFC 9293 §3.8.6.2.2).
-    fn right_edge(&self, streams: &ByteStreams) -> Position {
+    fn right_edge(&self, stream: &ReceiveStream) -> Position {
         let window_size = match self.is_buffer_limited {
-            true => self.window_size.min(streams.receive_size),
+            true => self.window_size.min(stream.size),
             false => self.window_size,
         };
-        let ahead = |len: usize| streams.read + len as Position;
+        let ahead = |len: usize| stream.read + len as Position;
         let right_edge = ahead(window_size).min(ahead(self.window_clamp).max(self.advertised_end));
         let min_step = self.mss.min(window_size.min(self.window_clamp) / 2);
         match distance(self.advertised_end, right_edge) < min_step {
@@ -181,7 +181,7 @@ impl Receiver {
     }
 
     /// How many ACKs are due: for received data, or as a window update once the window has doubled.
-    pub(super) fn acks_due(&mut self, now: Instant, streams: &ByteStreams) -> usize {
+    pub(super) fn acks_due(&mut self, now: Instant, stream: &ReceiveStream) -> usize {
         if let Some(due) = self.ack_due.filter(|&due| due <= now) {
             // Leave ping-pong mode if the ACK was delayed in full and no response came.
             self.is_interactive &= self.last_data_at.is_none_or(|at| due < at + ACK_DELAY);
@@ -190,11 +190,11 @@ impl Receiver {
             let follows_loss = self.double_ack_until.is_some_and(|until| now < until);
             return 1 + usize::from(self.unacked_segments > 1 && self.sack && follows_loss);
         }
-        let open = |right_edge| distance(streams.rcv_nxt(), right_edge);
-        let (left, available) = (open(self.advertised_end), open(self.right_edge(streams)));
+        let open = |right_edge| distance(stream.rcv_nxt(), right_edge);
+        let (left, available) = (open(self.advertised_end), open(self.right_edge(stream)));
         let has_doubled = left <= self.window_size / 2
             && available >> self.window_scale > (2 * left) >> self.window_scale;
-        usize::from(has_doubled && !streams.fin_received)
+        usize::from(has_doubled && !stream.fin_received)
     }
 
     /// The window field of our latest segment.
@@ -203,12 +203,12 @@ impl Receiver {
     }
 
     /// Writes the ACK number and the window into an outgoing header.
-    pub(super) fn fill_ack(&mut self, streams: &ByteStreams, header: &mut Header) {
-        (self.last_ack_sent, self.advertised_end) = (streams.rcv_nxt(), self.right_edge(streams));
+    pub(super) fn fill_ack(&mut self, stream: &ReceiveStream, header: &mut Header) {
+        (self.last_ack_sent, self.advertised_end) = (stream.rcv_nxt(), self.right_edge(stream));
         header.ack_number = Some(self.sequence_space.sequence(self.last_ack_sent));
         header.window_len = self.last_window_sent();
         // Only pure ACKs carry SACK blocks, so one stays due while there are gaps.
-        if !self.sack || streams.out_of_order.is_empty() {
+        if !self.sack || stream.out_of_order.is_empty() {
             (self.ack_due, self.unacked_segments) = (None, 0);
         }
     }
@@ -230,10 +230,10 @@ impl Receiver {
     }
 
     /// The SACK blocks for an outgoing pure ACK, with any D-SACK block first.
-    pub(super) fn take_sack_blocks(&mut self, streams: &ByteStreams) -> [Option<(u32, u32)>; 3] {
+    pub(super) fn take_sack_blocks(&mut self, stream: &ReceiveStream) -> [Option<(u32, u32)>; 3] {
         let dsack = self.dsack.take();
         (self.ack_due, self.unacked_segments) = (None, 0);
-        let ranges = dsack.iter().chain(&streams.out_of_order);
+        let ranges = dsack.iter().chain(&stream.out_of_order);
         let number = |position| self.sequence_space.sequence(position).0 as u32;
         let mut blocks = ranges.map(|it| (number(it.start), number(it.end)));
         std::array::from_fn(|_| self.sack.then(|| blocks.next())?)

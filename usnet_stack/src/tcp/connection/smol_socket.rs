@@ -16,7 +16,7 @@ use usnet_packet::{Tuple, protocol};
 
 use crate::memory::Buffer;
 use crate::options::IpSettings;
-use crate::segment::{self, Header, MAX_PAYLOAD, Position, ip_header_len};
+use crate::segment::{self, Header, Position, ip_header_len};
 
 /// The IPv4 and TCP headers of a packet to or from smoltcp, without options.
 pub(super) const HEADROOM: usize = 40;
@@ -37,7 +37,7 @@ const TUPLE: Tuple = Tuple {
 
 self_cell!(
     struct Sockets {
-        owner: MutBorrow<[Buffer; 2]>,
+        owner: MutBorrow<Buffer>,
         #[not_covariant]
         dependent: SocketSet,
     }
@@ -53,10 +53,9 @@ pub(super) struct SmolSocket {
 
 impl SmolSocket {
     /// An established socket whose received stream starts at `start`.
-    pub(super) fn new(receive: Buffer, send: Buffer, start: Position) -> Self {
-        let mut socket = Self::listening(receive, send);
+    pub(super) fn new(buffer: Buffer, start: Position) -> Self {
+        let mut socket = Self::listening(buffer);
         let syn = Header {
-            max_seg_size: Some(MAX_PAYLOAD as u16),
             window_scale: Some(0),
             ..segment::header(TcpControl::Syn, TcpSeqNumber((start - 1) as i32), None)
         };
@@ -64,17 +63,16 @@ impl SmolSocket {
         socket.feed(&syn, &mut packet[..ip_len + syn.header_len()]);
         socket.emit(&mut packet);
         socket.ack = TcpPacket::new_unchecked(&packet[ip_len..]).seq_number() + 1;
-        socket.inject(TcpControl::None, start, 0);
+        socket.inject(TcpControl::None, start);
         socket
     }
 
-    fn listening(receive: Buffer, send: Buffer) -> Self {
+    fn listening(buffer: Buffer) -> Self {
         let mut handle = SocketHandle::default();
-        let sockets = Sockets::new(MutBorrow::new([receive, send]), |buffers| {
-            let buffers = buffers.borrow_mut().each_mut();
-            let [receive, send] = buffers.map(|it| SocketBuffer::new(&mut it[..]));
+        let sockets = Sockets::new(MutBorrow::new(buffer), |buffer| {
+            let buffers = [&mut buffer.borrow_mut()[..], &mut []];
+            let [receive, send] = buffers.map(SocketBuffer::new);
             let mut socket = tcp::Socket::new(receive, send);
-            socket.set_nagle_enabled(false);
             socket.set_ack_delay(None);
             socket.listen(TUPLE.remote_port).expect("a new socket");
             let mut sockets = SocketSet::new(Vec::with_capacity(1));
@@ -108,10 +106,8 @@ impl SmolSocket {
     }
 
     /// Delivers an ACK or FIN without payload.
-    pub(super) fn inject(&mut self, control: TcpControl, position: Position, window: u16) {
-        let mut header = self.header(control, position);
-        header.window_len = window;
-        self.feed(&header, &mut [0; HEADROOM]);
+    pub(super) fn inject(&mut self, control: TcpControl, position: Position) {
+        self.feed(&self.header(control, position), &mut [0; HEADROOM]);
     }
 
     /// Closes the socket, and discards the FIN that smoltcp sends.
@@ -130,22 +126,17 @@ impl SmolSocket {
         let mut device = OneShotDevice {
             rx: Some(packet),
             tx: &mut [0; CONTROL_PACKET_LEN],
-            tx_len: 0,
         };
         self.sockets.with_dependent_mut(|_, set| {
             self.interface.poll_ingress_single(NOW, &mut device, set);
         });
     }
 
-    /// Lets smoltcp write its next packet into `tx`, and returns the packet's length.
-    pub(super) fn emit(&mut self, tx: &mut [u8]) -> usize {
-        let mut device = OneShotDevice {
-            tx,
-            ..Default::default()
-        };
+    /// Lets smoltcp write its next packet into `tx`.
+    fn emit(&mut self, tx: &mut [u8]) {
+        let mut device = OneShotDevice { rx: None, tx };
         self.sockets
             .with_dependent_mut(|_, set| self.interface.poll_egress(NOW, &mut device, set));
-        device.tx_len
     }
 }
 
@@ -154,7 +145,6 @@ impl SmolSocket {
 struct OneShotDevice<'a> {
     rx: Option<&'a [u8]>,
     tx: &'a mut [u8],
-    tx_len: usize,
 }
 
 struct RxPacket<'a>(&'a [u8]);
@@ -194,7 +184,6 @@ impl RxToken for RxPacket<'_> {
 
 impl TxToken for &mut OneShotDevice<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
-        self.tx_len = len;
         fill(&mut self.tx[..len])
     }
 }

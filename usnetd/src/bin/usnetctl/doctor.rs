@@ -72,6 +72,11 @@ pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -
     for warning in listeners::describe(&listeners::unreachable(&claims)?) {
         report.add(Level::Warning, "listener", format!("{when}{warning}"));
     }
+    if status.is_some() {
+        for text in listeners::suggest_relay(control)? {
+            report.add(Level::Note, "listener", text);
+        }
+    }
     output.show(&report.0, |all| {
         let rows = all.iter().map(|finding| {
             let level = ["ok", "note", "WARNING", "PROBLEM"][finding.level as usize];

@@ -153,7 +153,12 @@ fn cut_off_listener(packet: PacketQuery, explanation: &Explanation) -> Option<St
     let (protocol, port) = (packet.protocol, at.port());
     (explanation.dropped_as.as_deref() == Some("unsolicited")).then_some(())?;
     let who = listeners::listener_at(protocol, at)?;
+    let how = if protocol == Protocol::TCP {
+        ", best with `--relay`"
+    } else {
+        ""
+    };
     Some(format!(
-        "; {who} listens there on the kernel's stack; to open the port, run `sudo usnetctl allow {protocol}:{port}`"
+        "; {who} listens there on the kernel's stack; to open the port, run `sudo usnetctl allow {protocol}:{port}`{how}"
     ))
 }

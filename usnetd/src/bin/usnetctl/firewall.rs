@@ -11,13 +11,19 @@ use usnetd::permits::{Grantee, Origin, Permit, Rule};
 use crate::options::RuleArgs;
 use crate::output::notice;
 
-pub(crate) fn allow(control: &Path, mut ports: RuleArgs, to: LinkName) -> io::Result<()> {
+pub(crate) fn allow(
+    control: &Path,
+    mut ports: RuleArgs,
+    to: LinkName,
+    is_relayed: bool,
+) -> io::Result<()> {
     ports
         .rules
         .iter()
         .try_for_each(Rule::reject_bare_port)
         .map_err(io::Error::other)?;
     let target = match to {
+        _ if is_relayed => Grantee::Relay,
         LinkName::Host => Grantee::Kernel,
         _ => find_endpoint(control, to, &mut ports)?,
     };
@@ -36,6 +42,9 @@ fn find_endpoint(control: &Path, to: LinkName, ports: &mut RuleArgs) -> io::Resu
         return Err(io::Error::other(format!("{to} is on {}", found.interface)));
     }
     match (found.static_endpoint, found.process, found.user) {
+        _ if found.relay.is_some() => Err(io::Error::other(format!(
+            "{to} is the relay's; use --relay"
+        ))),
         (Some(name), ..) => Ok(Grantee::StaticEndpoint(name)),
         (None, Some(id @ 1..), user) => Ok(Grantee::Process { id, user }),
         _ => Err(io::Error::other(format!(

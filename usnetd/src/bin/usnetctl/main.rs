@@ -58,7 +58,7 @@ fn run(options: Options, output: &mut Output) -> io::Result<()> {
         Command::Metrics { file } => metrics::run(daemon(), file.as_deref(), output),
         Command::Reload => firewall::change(control, AdminRequest::Reload),
         Command::Doctor { interfaces } => doctor::run(control, interfaces, output),
-        Command::Allow { ports, to } => firewall::allow(control, ports, to),
+        Command::Allow { ports, to, relay } => firewall::allow(control, ports, to, relay),
         Command::Revoke(ports) => firewall::amend(control, ports, None),
         Command::Capture(arguments) => capture::run(daemon()?, arguments),
         Command::Explain(packet) => explain::run(&mut daemon()?, packet, output),

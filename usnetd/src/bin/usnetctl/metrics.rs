@@ -101,6 +101,8 @@ impl Exposition {
         self.family("uptime_seconds", help, only(status.uptime));
         let help = "Forwarders that have failed.";
         self.family("forwarder_crashes_total", help, only(status.crashes));
+        let help = "Attached relays, including those that only finish their connections.";
+        self.family("relays", help, only(status.relays as u64));
         self.family("flows", "Flows in the table.", only(status.flows as u64));
         let help = "Tracked connections of services, including recently closed ones.";
         self.family("connections", help, only(status.connections as u64));

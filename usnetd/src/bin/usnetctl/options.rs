@@ -40,7 +40,7 @@ pub(crate) enum Command {
         #[arg(long)]
         all: bool,
     },
-    /// Lists the connections, listeners and UDP sockets inside services; only root sees other users'
+    /// Lists the connections, listeners and UDP sockets inside services and the relay; only root sees other users'
     Connections(SocketArgs),
     /// Resets the services' TCP connections that match, and lists them
     Kill {
@@ -73,6 +73,10 @@ pub(crate) enum Command {
         /// Who gets the ports: kernel, or a number from `usnetctl endpoints`
         #[arg(long, value_name = "kernel|ENDPOINT", default_value = "kernel")]
         to: LinkName,
+        /// Opens TCP ports to the kernel through the relay, which passes on only the payload. The rule
+        /// tcp alone then means every port
+        #[arg(long, conflicts_with = "to")]
+        relay: bool,
     },
     /// Closes ports that `allow` or the configuration opened; established connections continue
     Revoke(RuleArgs),
@@ -164,7 +168,7 @@ fn uid(text: &str) -> Result<u32, &'static str> {
 pub(crate) struct RuleArgs {
     /// A list of rules, as for usnetd's --allow-kernel: tcp:22, udp:60000-61000, icmp, or an IP
     /// protocol's name or number; append @198.51.100.0/24 to mean only those peers
-    #[arg(value_name = "RULE[@CIDR]", value_delimiter = ',', required = true)]
+    #[arg(value_name = "RULE[@CIDR]", value_delimiter = ',', required = true, value_parser = Rule::parse_with_optional_ports)]
     pub(crate) rules: Vec<Rule>,
     /// Applies the rules to these peers only
     #[arg(long, value_name = "CIDR")]

@@ -55,7 +55,11 @@ pub(crate) fn run(daemon: &mut Client, shows_all: bool, output: &mut Output) -> 
                 port.claim.protocol.to_string(),
                 local,
                 (port.claim.remote).map_or("*".into(), |remote| remote.to_string()),
-                (port.endpoint).map_or("kernel".into(), |number| number.to_string()),
+                match port.endpoint {
+                    Some(number) => number.to_string(),
+                    None if port.is_relayed => "relay".into(),
+                    None => "kernel".into(),
+                },
                 cell(port.channel),
                 cell(port.process),
                 users.name(port.user),

@@ -65,7 +65,8 @@ impl Service {
 
     /// Whether usnetd would let this user ask it.
     pub(crate) fn is_visible(&self) -> bool {
-        [0, self.status.user].contains(&nix::unistd::geteuid().as_raw())
+        let viewer = nix::unistd::geteuid().as_raw();
+        viewer == 0 || (viewer == self.status.user && self.status.relay.is_none())
     }
 
     /// Whether it is a further endpoint of a stack that has one with a lower number.

@@ -42,7 +42,19 @@ fn daemon(status: &Status) -> String {
         format!("confinement: {}", confinement(&status.confinement)),
         format!("on a crash: {on_crash}; forwarders that have failed: {crashes}"),
     ];
-    let mut sections = vec![summary.map(|line| printable(&line)).join("\n")];
+    let mut lines = Vec::from(summary.map(|line| printable(&line)));
+    if status.relays > 0 || status.relay_outgoing {
+        let outgoing = if status.relay_outgoing {
+            "relayed"
+        } else {
+            "not relayed"
+        };
+        lines.push(format!(
+            "relays: {}; outgoing connections are {outgoing}",
+            status.relays
+        ));
+    }
+    let mut sections = vec![lines.join("\n")];
     sections.extend(status.interfaces.iter().map(interface));
     sections.extend(counts("PROTOTYPE DATAGRAMS", &status.prototype));
     let capture = &status.capture;

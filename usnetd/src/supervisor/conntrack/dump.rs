@@ -7,7 +7,8 @@ use std::net::Ipv4Addr;
 
 use netlink_packet_core::Nla;
 use netlink_packet_netfilter::conntrack::{
-    self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Status,
+    self, ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple,
+    Status,
 };
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
@@ -20,6 +21,8 @@ use crate::switch::{KernelConnection, Seconds};
 
 /// `CTA_PROTO_ICMP_ID` and `CTA_PROTO_ICMPV6_ID`.
 const ECHO_IDENTIFIERS: [u16; 2] = [4, 7];
+/// `TCP_CONNTRACK_TIME_WAIT` and `TCP_CONNTRACK_CLOSE`.
+const CLOSED_STATES: [u8; 2] = [7, 8];
 
 pub(crate) fn netfilter() -> io::Result<Netlink> {
     Netlink::open(NETLINK_NETFILTER)
@@ -59,11 +62,14 @@ pub(super) struct ConntrackEntry {
     reply: Option<Tuple>,
     timeout: Option<Seconds>,
     seen_reply: bool,
+    is_closed: bool,
 }
 
 impl ConntrackEntry {
     fn parse(attributes: &[ConntrackAttribute]) -> Self {
-        use ConntrackAttribute::{CtaStatus, CtaTimeout, CtaTupleOrig, CtaTupleReply};
+        use ConntrackAttribute::{
+            CtaProtoInfo, CtaStatus, CtaTimeout, CtaTupleOrig, CtaTupleReply,
+        };
         let mut entry = Self::default();
         for attribute in attributes {
             match attribute {
@@ -71,6 +77,10 @@ impl ConntrackEntry {
                 CtaTupleReply(parts) => entry.reply = Some(parse_tuple(parts)),
                 CtaTimeout(seconds) => entry.timeout = Some(*seconds),
                 CtaStatus(status) => entry.seen_reply = status.contains(Status::SeenReply),
+                CtaProtoInfo(info) if let [ProtoInfo::TCP(tcp)] = &info[..] => {
+                    let has_state = |state| tcp.contains(&ProtoInfoTCP::State(state));
+                    entry.is_closed = CLOSED_STATES.into_iter().any(has_state);
+                }
                 _ => {}
             }
         }
@@ -111,7 +121,7 @@ impl ConntrackEntry {
                 tuple,
                 timeout: self.timeout.unwrap_or(default_timeout),
                 has_socket,
-                is_time_wait: false,
+                is_time_wait: self.is_closed,
             })
     }
 }

@@ -166,9 +166,10 @@ impl<'a> NicSetup<'a> {
     }
 
     fn update_fallback(&mut self) -> io::Result<()> {
-        let (on_crash, permits) = (self.settings.config().on_crash, self.settings.permits());
+        let (config, permits) = (self.settings.config(), self.settings.permits());
+        let (on_crash, rules) = (config.on_crash, (&permits[..], config.relay_outgoing));
         let nic = self.nic();
-        let fallback = fallback(on_crash, &permits, &nic.name, &nic.vlans);
+        let fallback = fallback(on_crash, rules, &nic.name, &nic.vlans);
         self.takeover()?.set_fallback(fallback)
     }
 

@@ -6,14 +6,14 @@ use usnet_packet::host::Interface;
 use usnet_packet::{Cidr, Vlan};
 
 use crate::config::OnCrash;
-use crate::permits::{self, Grantee, Permit};
+use crate::permits::{self, Grantee, Permit, Rule};
 use crate::port_map::PortRange;
 
 /// The fallback for the NIC `name`. The shield has separate rules for a VLAN only if a permit names
 /// it.
 pub(crate) fn fallback(
     on_crash: OnCrash,
-    permits: &[Permit],
+    (permits, relays_outgoing): (&[Permit], bool),
     name: &str,
     vlans: &[(Vlan, Interface)],
 ) -> Fallback {
@@ -26,12 +26,20 @@ pub(crate) fn fallback(
         let applying = permits
             .iter()
             .filter(|it| it.applies_to(&[interface, name]));
-        let open = permits::resolve(applying, |it| {
-            (it.to == Some(Grantee::Kernel)).then_some(())
+        // The shield cannot tell which connections the kernel has begun, so it takes all for relayed.
+        let all_tcp = Permit::configured(Rule::all_tcp(), None, Grantee::Relay);
+        let all = applying.chain(relays_outgoing.then_some(&all_tcp));
+        let rules = permits::resolve(all, |it| match it.to {
+            Some(Grantee::Kernel) => Some(false),
+            Some(Grantee::Relay) => Some(true),
+            _ => None,
         });
         RuleSet {
             vlan,
-            openings: open.iter().map(|(range, ())| opening(range)).collect(),
+            openings: rules
+                .iter()
+                .map(|(range, &is_relayed)| opening(range, is_relayed))
+                .collect(),
         }
     };
     let mut rule_sets = vec![rule_set(None, name)];
@@ -43,11 +51,12 @@ pub(crate) fn fallback(
     Fallback::Shield(rule_sets)
 }
 
-fn opening(range: PortRange) -> OpenPorts {
+fn opening(range: PortRange, is_relayed: bool) -> OpenPorts {
     let (claim, everybody) = (range.first, Cidr::new(range.first.address, 0));
     OpenPorts {
         peers: claim.remote.map_or(everybody, |remote| remote.address),
         protocol: (claim.protocol != Protocol::ANY).then_some(claim.protocol.0),
         ports: claim.port.map(|_| range.ports()),
+        is_relayed,
     }
 }

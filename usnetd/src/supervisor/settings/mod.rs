@@ -59,9 +59,20 @@ impl ActiveSettings {
         [self.config().permits(), self.state.amendments.clone()].concat()
     }
 
+    /// Whether any rule in force leads to the relay.
+    pub(super) fn needs_relay(&self) -> bool {
+        let is_relayed = |it: &Permit| it.to == Some(Grantee::Relay);
+        self.config().relay_outgoing
+            || !self.config().relay.is_empty()
+            || self.state.amendments.iter().any(is_relayed)
+    }
+
     /// What the amendments would be after `usnetctl` has added the `new` ones.
     pub(super) fn amendments_with(&self, new: &[Permit]) -> Result<Vec<Permit>, String> {
-        if new.iter().any(|it| it.to == Some(Grantee::Kernel)) && !self.config().forwarder.kernel {
+        new.iter().try_for_each(Permit::validate)?;
+        if new.iter().flat_map(|it| &it.to).any(Grantee::is_kernel)
+            && !self.config().forwarder.kernel
+        {
             return Err("with --no-host-rings, no port can be opened to the kernel".into());
         }
         let (configured, origin) = (self.config().permits(), Origin::Usnetctl);

@@ -108,7 +108,14 @@ impl Grants {
         })
     }
 
+    /// Whether traffic that these grants let through to the kernel may not get there under `other`.
     pub(super) fn has_kernel_port_missing_from(&self, other: &Self) -> bool {
+        // A new rule for the relay can be more specific than one for the kernel.
+        let is_new =
+            |range: PortRange| self.sorted.binary_search_by_key(&range, |it| it.0).is_err();
+        if self.links.contains(&Link::Kernel) && other.of(Link::Relay).any(is_new) {
+            return true;
+        }
         let mut missing = PortMap::default();
         (self.of(Link::Kernel)).for_each(|range| missing.insert(range, ()));
         other

@@ -23,7 +23,7 @@ pub struct Terms {
 /// Who has a claim or a grant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Holder {
-    /// An endpoint, or the kernel.
+    /// An endpoint, the kernel or the relay.
     pub link: Link,
     /// The endpoint's uid, or root for a grant.
     pub user: u32,
@@ -93,6 +93,12 @@ impl Match<'_> {
     #[inline]
     pub(crate) fn held_by(self, link: Link) -> Option<Holder> {
         self.holders.iter().find(|held| held.link == link).copied()
+    }
+
+    /// Whether it is a grant for the relay.
+    #[inline]
+    pub(crate) fn is_relayed(self) -> bool {
+        self.holders[0].link == Link::Relay
     }
 
     /// Whether the claim is for this very port, and `link` is not among its holders.

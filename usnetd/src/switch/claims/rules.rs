@@ -71,7 +71,8 @@ pub(super) fn check(claim: &Claim, user: u32) -> Result<(), ClaimError> {
 
 /// Whether two [nested](nested_claims) claims exclude each other. The narrower one may take peers from
 /// the wider one if it is root's or the same user's. Equal claims must both be shared. A claim with a
-/// shadow socket goes before a grant for the kernel, which stays behind it.
+/// shadow socket goes before a grant for the kernel, which stays behind it. Any claim goes before a grant
+/// for the relay.
 pub(super) fn conflict(
     (claim, holder): (&Claim, &Holder),
     (held, rival): (&Claim, &Holder),
@@ -83,6 +84,7 @@ pub(super) fn conflict(
         held.address == claim.address || covers(held, claim, holder) || covers(claim, held, rival);
     let may_coexist = match Shape::of(claim).peers.cmp(&Shape::of(held).peers) {
         _ if holder.has_shadow && rival.link == Link::Kernel => true,
+        _ if rival.link == Link::Relay => true,
         Ordering::Less => holder.user == rival.user || holder.user == 0,
         Ordering::Greater => holder.user == rival.user || rival.user == 0,
         Ordering::Equal => holder.shares_with(rival),

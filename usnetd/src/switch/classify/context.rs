@@ -15,6 +15,8 @@ pub(super) enum NextStep {
     Verdict(Verdict),
     /// No stack takes the packet. The switch may answer it.
     Unclaimed,
+    /// A rule gives the peer's segment to the relay, unless it waits for a service's next listener.
+    ForRelay,
     /// The segment is for a connection of a dead endpoint, and gets a RST.
     Orphaned,
     /// The segment waits for its port's next listener, and counts against that `user`.

@@ -55,9 +55,16 @@ pub(super) fn deliver(cx: &mut Context) -> OrDrop<NextStep> {
             _ => tracking::unclaimed(cx),
         };
     };
-    let holder = claim.pick(&tuple);
+    let mut holder = claim.pick(&tuple);
+    // The relay is for peers on the wire, and not for another stack on this machine.
+    if holder.link == Link::Relay && cx.at.from != Link::Nic {
+        holder.link = Link::Kernel;
+    }
     cx.validate_for(holder.link)?;
     slot.inspect(|&replaced| cx.flows.remove(replaced));
+    if holder.link == Link::Relay {
+        return Ok(NextStep::ForRelay);
+    }
     tracking::deliver_by_claim(cx, holder)
 }
 
@@ -68,7 +75,7 @@ fn deliver_by_flow(cx: &mut Context, slot: Slot) -> OrDrop<Option<NextStep>> {
     cx.validate_for(owner)?;
     let claim = is_syn(ip).then(|| cx.claim_for(&ip.inbound())).flatten();
     // A stale flow must not capture a new SYN: the port's current holder gets it.
-    let is_for_other = claim.is_some_and(|claim| claim.excludes(owner));
+    let is_for_other = claim.is_some_and(|claim| claim.excludes(owner) || claim.is_relayed());
     if !is_for_other && cx.flows.table[slot].receive(ip, cx.frame, cx.at.now) {
         return Ok(Some(cx.forward(owner, ForwardReason::Flow)));
     }
@@ -92,6 +99,7 @@ fn sender_of_quoted_packet(cx: &mut Context, error: &IcmpError) -> Option<Link> 
         Some(flow) => flow.may_have_caused(error).then_some(flow.owner),
         None => cx
             .connections
-            .receiver(&error.tuple, cx.topology, cx.at.interface, cx.at.now),
+            .receiver(&error.tuple, cx.topology, cx.at.interface, cx.at.now)
+            .filter(|&link| link != Link::Relay),
     }
 }

@@ -5,7 +5,7 @@
 //! The fast path only forwards or hands off. For any other frame it returns `None` without having
 //! tracked it, and the slow path decides. The fuzzer checks that both give the same verdicts.
 
-use usnet_packet::{Frame, Ip, Mac, Offload, TcpFlags, Transport, Tuple, is_group, probe};
+use usnet_packet::{Frame, Ip, Mac, Offload, Side, TcpFlags, Transport, Tuple, is_group, probe};
 
 use super::anti_spoof::{MIN_COMMON_SEGMENT_SIZE, is_checksum_field};
 use super::context::is_syn;
@@ -85,8 +85,13 @@ impl FastPath<'_> {
         if let Some(slot) = self.connections.find(&tuple, at.now) {
             let owner = self.mid_stream_owner(slot, ip, Direction::Inbound)?;
             let connection = &mut self.connections.table[slot];
+            let reason = match connection.relay {
+                None => ForwardReason::Claim,
+                Some(Side::Wire) => ForwardReason::Relay,
+                Some(Side::Kernel) => return None,
+            };
             connection.receive(ip, frame, at.now);
-            return Some((Link::Endpoint(owner), ForwardReason::Claim));
+            return Some((Link::Endpoint(owner), reason));
         }
         let is_open = interface.claims.sole_holder(&tuple)? == Link::Kernel;
         (is_open && is_valid_for(Link::Kernel)).then_some((Link::Kernel, ForwardReason::Claim))
@@ -108,8 +113,17 @@ impl FastPath<'_> {
             && Link::towards(destination) == Link::Nic
             && !interface.is_local_mac(destination);
         let is_from_host = || interface.is_only_host_mac(source) && topology.host.has(tuple.local);
-        if !(may_send && is_for_wire && is_from_host()) {
+        if !may_send {
             return None;
+        }
+        if !(is_for_wire && is_from_host()) {
+            return self.relay_to_kernel(&tuple, ip, frame, destination);
+        }
+        if at.from == Link::Kernel
+            && self.connections.has_relayed()
+            && let Some(slot) = self.connections.find(&tuple.reversed(), at.now)
+        {
+            return self.kernel_to_relay(slot, ip, frame);
         }
         if let Some(slot) = self.flows.find(&tuple, Some(at.interface), at.now) {
             let flow = &mut self.flows.table[slot];
@@ -125,11 +139,43 @@ impl FastPath<'_> {
             if owner != sender || connection.is_translated {
                 return None;
             }
+            let reason = match connection.relay {
+                None => ForwardReason::Outgoing,
+                Some(Side::Wire) => ForwardReason::Relay,
+                Some(Side::Kernel) => return None,
+            };
             connection.send(ip, frame, at.now);
+            return Some((Link::Nic, reason));
         } else if interface.claims.sole_holder(&tuple)? != at.from || is_probe(at, ip, frame) {
             return None;
         }
         Some((Link::Nic, ForwardReason::Outgoing))
+    }
+
+    #[inline(never)]
+    fn kernel_to_relay(self, slot: Slot, ip: &Ip, frame: &Frame) -> Option<Route> {
+        let owner = self.mid_stream_owner(slot, ip, Direction::Inbound)?;
+        let leg = &mut self.connections.table[slot];
+        if leg.relay != Some(Side::Kernel) || is_probe(self.at, ip, frame) {
+            return None;
+        }
+        leg.receive(ip, frame, self.at.now);
+        Some((Link::Endpoint(owner), ForwardReason::Relay))
+    }
+
+    #[inline(never)]
+    fn relay_to_kernel(self, tuple: &Tuple, ip: &Ip, frame: &Frame, mac: Mac) -> Option<Route> {
+        let slot = self.connections.find(tuple, self.at.now)?;
+        let owner = self.mid_stream_owner(slot, ip, Direction::Outbound)?;
+        let leg = &mut self.connections.table[slot];
+        let is_valid = leg.relay == Some(Side::Kernel)
+            && self.at.from == Link::Endpoint(owner)
+            && self.topology[self.at.interface].is_host_mac(mac)
+            && ip.validate(frame).is_ok();
+        is_valid.then(|| {
+            leg.send(ip, frame, self.at.now);
+            (Link::Kernel, ForwardReason::Relay)
+        })
     }
 
     /// The connection's owner, if the packet has no SYN, FIN or RST and needs no firewall query.

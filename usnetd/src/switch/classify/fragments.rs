@@ -25,7 +25,7 @@ impl Fragments {
         pool: &mut Pool,
     ) -> ReassemblyOutcome {
         let table = self.0.entry(at.from).or_insert_with(|| match at.from {
-            Link::Nic | Link::Kernel => Reassembly::new(MEMORY),
+            Link::Nic | Link::Kernel | Link::Relay => Reassembly::new(MEMORY),
             Link::Endpoint(_) => Reassembly::new(MEMORY_PER_ENDPOINT),
         });
         table.add(at.interface.0 as u16, fragment, frame, at.now, pool)

@@ -40,7 +40,7 @@ fn check_tuple(cx: &mut Context, sender: EndpointId) -> OrDrop<Option<NextStep>>
         return Ok(None);
     }
 
-    let claim = cx.claim_for(&tuple);
+    let claim = cx.claim_for(&tuple).filter(|claim| !claim.is_relayed());
     let holder = claim.and_then(|claim| {
         (claim.held_by(at.from)).or_else(|| wider_shared_claim(cx, &tuple, claim))
     });

@@ -86,7 +86,9 @@ impl Handover<'_> {
         let owner = self.owner(slot).ok_or(DropReason::Unsolicited)?;
         let is_new = is_syn(ip) && connection.was_begun_by_peer();
         let is_circling = self.is_circling(slot, &tuple);
-        let to = match topology.successor(at, &tuple, |it| !is_circling || it == Link::Kernel) {
+        let to = match topology.successor(at, &tuple, |it| {
+            it == Link::Kernel || (!is_circling && it != Link::Relay)
+        }) {
             _ if owner != sender => Link::Endpoint(owner),
             _ if !is_new => at.from,
             Some(to @ Link::Endpoint(id)) => {

@@ -6,6 +6,7 @@
 //! |---|---|---|
 //! | A fragment | `fragments` | The rows below, once its datagram is complete |
 //! | From the wire | `slow_path` (impossible addresses) | `deliver` or `flood` |
+//! | Of a relayed connection | `relay` | The relay, or from it to the wire or the kernel |
 //! | A signal, or a segment that a stack returns | `handover` | Another stack |
 //! | From the kernel | `from_kernel` | The wire, `deliver` or `flood` |
 //! | From an endpoint | `anti_spoof` (addresses), `from_endpoint` (ports) | The wire, `deliver` or `flood` |
@@ -24,6 +25,7 @@ mod fragments;
 mod from_endpoint;
 mod from_kernel;
 mod handover;
+mod relay;
 mod slow_path;
 mod tracking;
 

@@ -4,12 +4,13 @@
 use usnet_packet::probe::ProbeResult;
 use usnet_packet::signal::{self, SWITCH_MAC};
 use usnet_packet::{Content, Fragment, Frame, Ip, Offload, Packet, Pool, ReassemblyOutcome};
-use usnet_packet::{Transport, Tuple, is_group, is_peer, nat};
+use usnet_packet::{Side, Transport, Tuple, is_group, is_peer, nat};
 
 use super::context::{Context, NextStep, is_syn};
 use super::deliver::deliver;
 use super::{
     Flooder, Fragments, Handover, anti_spoof, closed_port, fragments, from_endpoint, from_kernel,
+    relay,
 };
 use crate::switch::connections::Connections;
 use crate::switch::flows::Flows;
@@ -70,7 +71,7 @@ impl SlowPath<'_> {
     }
 
     fn is_from_named_stack(&self) -> bool {
-        matches!(self.at.from, Link::Endpoint(id) if self.topology[id].rights.stack_id.is_some())
+        matches!(self.at.from, Link::Endpoint(id) if self.topology[id].rights.stack().is_some_and(|it| it.relay.is_none()))
     }
 
     fn handover(&mut self) -> Handover<'_> {
@@ -195,8 +196,12 @@ impl SlowPath<'_> {
                 let host_mac = self.topology[at.interface].host_macs.first();
                 packet.source_mac = *host_mac.ok_or(DropReason::Spoofed)?;
             }
-            anti_spoof::check_addresses(self.topology, sender, packet, frame)?;
-            anti_spoof::hide_virtual_address(self.topology, at, packet, frame, self.pool)?;
+            if self.topology[sender].rights.relay.is_none() {
+                anti_spoof::check_addresses(self.topology, sender, packet, frame)?;
+                anti_spoof::hide_virtual_address(self.topology, at, packet, frame, self.pool)?;
+            } else if !matches!(packet.content, Content::Ip(_)) {
+                return Err(DropReason::Spoofed);
+            }
         } else if packet.destination_mac == SWITCH_MAC {
             // The kernel's hook would send it on another device.
             return unparsable(at.from, DropReason::Martian);
@@ -281,7 +286,11 @@ impl SlowPath<'_> {
         let (host, from_wire) = (&cx.topology.host, at.from == Link::Nic);
         let next = match at.from {
             Link::Nic if host.is_martian(ip.source, ip.destination) => Err(DropReason::Martian),
-            Link::Kernel if dhcp_request.is_none() => from_kernel::check(cx).map(|()| None),
+            Link::Nic => relay::deliver_to_leg(cx, Side::Wire),
+            Link::Kernel if dhcp_request.is_none() => from_kernel::check(cx),
+            Link::Endpoint(sender) if let Some(side) = cx.topology[sender].rights.relay => {
+                relay::from_relay(cx, sender, side).map(Some)
+            }
             Link::Endpoint(sender) => from_endpoint::check(cx, sender),
             _ => Ok(None),
         };
@@ -293,6 +302,12 @@ impl SlowPath<'_> {
             }
             None if from_wire || cx.interface().is_local_mac(mac) => deliver(cx)?,
             None => cx.forward(Link::towards(mac), ForwardReason::Outgoing),
+        };
+        let next = match next {
+            NextStep::ForRelay if self.parking.expected(at, &ip.inbound()).is_none() => {
+                relay::from_peer(cx)?
+            }
+            other => other,
         };
         match next {
             NextStep::Verdict(Verdict::Forward { to, .. }) if to == at.from => {
@@ -311,7 +326,7 @@ impl SlowPath<'_> {
                     ForwardReason::Taken,
                 ))
             }
-            NextStep::Unclaimed
+            NextStep::Unclaimed | NextStep::ForRelay
                 if is_syn(ip)
                     && host.has(ip.destination)
                     && let Some(user) = self.parking.expected(at, &ip.inbound()) =>
@@ -336,7 +351,7 @@ impl SlowPath<'_> {
                     false => Err(DropReason::Unsolicited),
                 }
             }
-            NextStep::Unclaimed => Err(DropReason::Unsolicited),
+            NextStep::Unclaimed | NextStep::ForRelay => Err(DropReason::Unsolicited),
         }
     }
 

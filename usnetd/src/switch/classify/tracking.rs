@@ -31,6 +31,13 @@ pub(super) fn deliver_to_owner(cx: &mut Context) -> OrDrop<Option<NextStep>> {
         return Ok(None);
     };
     let connection = cx.connections.table[slot];
+    // A peer gets here only with a SYN that the leg has not taken.
+    if connection.relay.is_some() {
+        return match cx.at.from {
+            Link::Nic => Ok(None),
+            _ => Err(DropReason::Spoofed),
+        };
+    }
     let Some(owner) = cx.connections.owner(slot, cx.topology, at.interface) else {
         return match is_syn(cx.ip) {
             false if connection.is_parked() => Ok(Some(NextStep::Park {
@@ -170,6 +177,7 @@ pub(super) fn ownership(cx: &Context, sender: EndpointId) -> Ownership {
     let is_others = match cx.connections.owner(slot, cx.topology, cx.at.interface) {
         Some(owner) if owner == sender => return Ownership::Senders,
         _ if is_syn(ip) && connection.is_closed() && !connection.awaits_last_ack() => false,
+        _ if connection.relay.is_some() => true,
         Some(_) => connection.has_owner_sent() || connection.moves > 0 || is_reset(ip),
         None if connection.is_parked() || is_awaited(cx, connection) => true,
         None if matches!(connection.owner, Owner::Unknown | Owner::Dead) => false,

@@ -3,7 +3,7 @@
 //! No packet is dropped for its sequence numbers; the endpoint's stack checks those. They are
 //! tracked to know when the connection ends, and which number a RST must have.
 
-use usnet_packet::{Ip, Mac, TcpFlags, TcpHeader, Tuple, protocol};
+use usnet_packet::{Ip, Mac, Side, TcpFlags, TcpHeader, Tuple, protocol};
 
 use super::owners::Owner;
 use crate::switch::sequence::{later, within};
@@ -76,6 +76,8 @@ pub(crate) struct Connection {
     /// Whether NAT gives it another tuple on the wire.
     pub(crate) is_translated: bool,
     pub(super) conntrack: ConntrackState,
+    /// Set if it is one leg of a relayed connection.
+    pub(crate) relay: Option<Side>,
     /// Identifies its latest entry in the queue of short-lived connections.
     pub(super) ticket: u16,
 }
@@ -158,6 +160,18 @@ impl Connection {
         self.is_established() && self.owner != Owner::Dead
     }
 
+    /// Whether it is a restored leg on the kernel's side, on which no relay has sent since.
+    pub(super) fn is_unclaimed_kernel_leg(&self) -> bool {
+        self.relay == Some(Side::Kernel) && self.flags == CONFIRMED && self.owner != Owner::Dead
+    }
+
+    /// Whether it is a relay's leg on which the relay has sent no more than a SYN-ACK. A relay always sends
+    /// more within a second of the handshake, so the peer's ACK alone proves nothing.
+    #[inline]
+    fn is_unconfirmed_leg(&self) -> bool {
+        self.relay == Some(Side::Wire) && self.flags & (OUTGOING | PICKED_UP | CONFIRMED) == 0
+    }
+
     /// Whether it is live, is being opened, or has been restored.
     pub(crate) fn is_in_use(&self) -> bool {
         self.has_owner_sent() && !self.is_closed() && self.owner != Owner::Dead
@@ -169,6 +183,7 @@ impl Connection {
         let is_stream = || self.expires >= self.created + UDP_STREAM_AGE + UDP_ANSWERED_TIMEOUT;
         match self.is_tcp {
             true if self.is_closed() => !self.awaits_last_ack(),
+            true if self.is_unconfirmed_leg() => true,
             true => !self.is_established() && self.flags & (OUTGOING | CONFIRMED) == 0,
             false => !(self.is_established() && is_stream()),
         }
@@ -289,6 +304,7 @@ impl Connection {
             _ if self.owner == Owner::Dead => CLOSED_TIMEOUT,
             _ if self.awaits_last_ack() => LAST_ACK_TIMEOUT,
             _ if self.is_closed() => CLOSED_TIMEOUT,
+            _ if self.is_unconfirmed_leg() => OPENING_TIMEOUT,
             (true, true) => ESTABLISHED_TIMEOUT,
             // The peer need not answer the owner's last segment.
             (true, false) if self.has(OWNER_SEEN | CONFIRMED) => ESTABLISHED_TIMEOUT,
@@ -317,7 +333,10 @@ impl Connection {
     /// Whether the peer needs a RST if the owner dies. A peer that has acknowledged the FIN has the
     /// whole stream, and a RST could make it discard data that it has not read yet.
     pub(crate) fn leaves_peer_waiting(&self) -> bool {
-        let is_delivered = self.has_sent_fin() && self.snd_una == self.snd_nxt;
+        // A relay's end may be half closed, and still be sent to.
+        let is_delivered = self.has_sent_fin()
+            && self.snd_una == self.snd_nxt
+            && (self.relay != Some(Side::Kernel) || self.has(PEER_FIN));
         self.is_tcp && self.has(OWNER_SEEN) && !self.has(RESET) && !is_delivered
     }
 

@@ -34,6 +34,10 @@ use owners::Owners;
 const SHORT_LIVED_SHARE: usize = 16;
 /// How many slots a new connection examines to find one to evict from a full table.
 const EVICTION_SAMPLE: usize = 32;
+/// A relay announces its connections to a new switch well within this time. The others have lost theirs.
+const RELAY_TIMEOUT: Seconds = 20;
+/// How long a SYN cookie is valid at most.
+const COOKIE_LIFETIME: Seconds = 128;
 
 /// A row of a listing of the connection table.
 pub struct OpenConnection {
@@ -64,6 +68,10 @@ pub struct Connections {
     udp_by_port: BTreeSet<(u16, Slot)>,
     by_user: BTreeMap<u32, Usage>,
     last_ticket: u16,
+    /// How many entries are legs of relayed connections.
+    relayed: usize,
+    /// Until when a peer may return a relay's SYN cookie whose entry a flood has evicted.
+    pub(crate) stray_cookies_until: Seconds,
     pub(super) conntrack: Conntrack,
     owners: Owners,
     /// When to reset the peers of dead endpoints, and of handovers that nobody may have taken up.
@@ -80,6 +88,8 @@ impl Connections {
             udp_by_port: BTreeSet::new(),
             by_user: BTreeMap::new(),
             last_ticket: 0,
+            relayed: 0,
+            stray_cookies_until: 0,
             conntrack: Conntrack::default(),
             owners: Owners::default(),
             resets: BTreeSet::new(),
@@ -98,11 +108,13 @@ impl Connections {
             Arrival::new(InterfaceId(0), Link::Nic, now),
             self.owners.awaiting(stack),
         );
-        if let Some(slot) = self.add(
-            tuple,
-            Connection::new(&tuple, owner, stack.user, at).restored(),
-        ) {
+        let mut connection = Connection::new(&tuple, owner, stack.user, at).restored();
+        connection.relay = stack.relay;
+        if let Some(slot) = self.add(tuple, connection) {
             self.owners.record(slot, Some((&tuple, stack)));
+            let is_kernel_leg = connection.is_unclaimed_kernel_leg();
+            self.resets
+                .extend(is_kernel_leg.then_some((now + RELAY_TIMEOUT, tuple)));
         }
     }
 
@@ -120,6 +132,17 @@ impl Connections {
     /// The number of connections, including expired ones that have not been swept.
     pub fn count(&self) -> usize {
         self.table.len()
+    }
+
+    /// Whether any entry is a leg of a relayed connection.
+    #[inline(always)]
+    pub(crate) fn has_relayed(&self) -> bool {
+        self.relayed > 0
+    }
+
+    /// Whether the kernel's connection with this tuple ends at a relay.
+    pub(crate) fn is_relayed(&self, tuple: &Tuple, now: Seconds) -> bool {
+        (self.find(&tuple.reversed(), now)).is_some_and(|slot| self.table[slot].relay.is_some())
     }
 
     /// Applies an event that is addressed to this worker.
@@ -197,6 +220,7 @@ impl Connections {
         self.udp_by_port
             .extend((!connection.is_tcp).then_some((tuple.local_port, slot)));
         self.by_user.entry(user).or_default().count += 1;
+        self.relayed += usize::from(connection.relay.is_some());
         self.enqueue_short_lived(slot);
         Some(slot)
     }
@@ -206,7 +230,8 @@ impl Connections {
         let at = Arrival::new(InterfaceId(0), Link::Nic, now);
         let slot = match self.find(&tuple, now) {
             Some(slot) => {
-                Some(slot).filter(|&it| matches!(self.table[it].owner, Owner::Awaited(_)))
+                let Connection { owner, relay, .. } = self.table[slot];
+                (matches!(owner, Owner::Awaited(_)) && relay.is_none()).then_some(slot)
             }
             None => self.add(tuple, Connection::new(&tuple, Owner::Unknown, 0, at)),
         };
@@ -245,6 +270,9 @@ impl Connections {
             && connection.is_short_lived()
             && oldest != slot
         {
+            if connection.relay.is_some() && !connection.is_closed() {
+                self.stray_cookies_until = self.table[slot].admitted + COOKIE_LIFETIME;
+            }
             self.remove(oldest);
         }
     }
@@ -311,6 +339,7 @@ impl Connections {
                 true => self.owners.record(slot, None),
                 false => _ = self.udp_by_port.remove(&(tuple.local_port, slot)),
             }
+            self.relayed -= usize::from(connection.relay.is_some());
             self.release_quota(connection.user);
         }
     }
@@ -323,11 +352,11 @@ impl Connections {
         }
     }
 
-    /// The open connections in a range of slots. `None` beyond the table's end.
+    /// Services' open connections in a range of slots. `None` beyond the table's end.
     pub(crate) fn page(&self, slots: Range<usize>, now: Seconds) -> Option<Vec<OpenConnection>> {
         let row = |(_, tuple, open): (Slot, &Tuple, &Connection)| {
             let has_entry = open.owns_conntrack_entry() && !open.is_idle_beyond_conntrack(now);
-            (!open.is_finished()).then(|| OpenConnection {
+            (!open.is_finished() && open.relay.is_none()).then(|| OpenConnection {
                 tuple: *tuple,
                 user: open.user,
                 interface: open.interface(),

@@ -58,7 +58,7 @@ impl Connections {
         };
         // An endpoint with its own MAC address needs no claims.
         let has_own_mac = topology[on].endpoint_with_mac(connection.macs[0]).is_some();
-        if connection.interface() != on || has_own_mac {
+        if connection.interface() != on || has_own_mac || connection.relay.is_some() {
             return;
         }
         let held = topology.claim_for(on, &tuple);

@@ -85,6 +85,11 @@ impl Connections {
             if is_adoption {
                 self.adoption_deadlines.remove(&tuple);
             }
+            if let Some((slot, _)) = self.table.find(&tuple, Connection::is_unclaimed_kernel_leg) {
+                self.table[slot].owner = Owner::Dead;
+                self.owners.record(slot, None);
+                return Some((tuple, self.table[slot]));
+            }
             match self.table.find(&tuple, Connection::leaves_peer_waiting) {
                 Some((_, &dead)) if dead.owner == Owner::Dead => return Some((tuple, dead)),
                 Some((slot, moved)) if is_adoption && moved.moves > 0 => self.abort(slot, now),

@@ -60,7 +60,10 @@ pub struct Interface {
     pub host_macs: Vec<Mac>,
     /// At most one for each endpoint.
     endpoint_macs: Vec<(Mac, EndpointId)>,
+    /// Without the relays' endpoints, which get nothing but their connections' segments.
     pub endpoints: Vec<EndpointId>,
+    /// The endpoint on each side of the relay that gets new connections.
+    pub relay: [Option<EndpointId>; 2],
     /// The latest endpoint of each stack that has named itself.
     pub(crate) stacks: BTreeMap<Stack, EndpointId>,
     pub(crate) claims: Claims,
@@ -134,6 +137,7 @@ impl Interface {
         self.remove_endpoint_mac(id);
         self.endpoints.retain(|&other| other != id);
         self.stacks.retain(|_, other| *other != id);
+        self.relay = self.relay.map(|relay| relay.filter(|&other| other != id));
         self.earlier_endpoints.retain(|&other| other != id);
     }
 

@@ -10,9 +10,9 @@ use std::ops::{Index, IndexMut, RangeInclusive};
 use usnet_control::Claim;
 use usnet_packet::host::DEFAULT_EPHEMERAL_PORTS;
 use usnet_packet::probe::Kind;
-use usnet_packet::{Cidr, Tuple, is_peer};
+use usnet_packet::{Cidr, Side, Tuple, is_peer};
 
-use super::claims::{ClaimError, Holder, Match, Terms};
+use super::claims::{ClaimError, Holder, Match, Scope, Terms};
 use super::lookups::ConfirmedRoutes;
 use super::{
     Arrival, Direction, EndpointId, EndpointMac, FirewallQuery, InterfaceId, Link, Seconds, Stack,
@@ -46,6 +46,8 @@ pub struct Rights {
     /// The number by which its stack has named itself. With one, it exchanges signals with the
     /// switch, and may connect from ephemeral ports without a claim.
     pub stack_id: Option<u64>,
+    /// Set for a relay's endpoint. It may send on the connections that it is given, and nothing else.
+    pub relay: Option<Side>,
 }
 
 impl Rights {
@@ -58,12 +60,14 @@ impl Rights {
             learns_flows: false,
             addresses: Vec::new(),
             stack_id: None,
+            relay: None,
         }
     }
 
     pub(crate) fn stack(&self) -> Option<Stack> {
-        let user = self.user;
-        self.stack_id.map(|id| Stack { user, id })
+        // An earlier daemon's relay may have had another user.
+        let (user, relay) = (self.relay.map_or(self.user, |_| 0), self.relay);
+        self.stack_id.map(|id| Stack { user, id, relay })
     }
 
     /// Whether the endpoint may use an address that is not the host's. If a named stack binds any other
@@ -83,6 +87,8 @@ pub struct Topology {
     pub has_firewall: bool,
     /// Whether pings and packets for closed ports go unanswered.
     pub is_silent: bool,
+    /// Whether the connections that the kernel begins go through the relay.
+    pub relays_outgoing: bool,
     /// The IP addresses that the kernel and the endpoints share.
     pub host: HostAddresses,
     /// The host's `ip_local_port_range`.
@@ -101,6 +107,7 @@ impl Topology {
             kernel_enabled,
             has_firewall: false,
             is_silent,
+            relays_outgoing: false,
             host: HostAddresses::default(),
             ephemeral_ports: DEFAULT_EPHEMERAL_PORTS,
             routes: ConfirmedRoutes::default(),
@@ -138,8 +145,8 @@ impl Topology {
         });
         let id = EndpointId(index as u16);
         self[interface].stacks.extend(rights.stack().zip(Some(id)));
+        (self[interface].endpoints).extend(rights.relay.is_none().then_some(id));
         self.endpoints[index] = Some(Endpoint { interface, rights });
-        self[interface].endpoints.push(id);
         id
     }
 
@@ -166,15 +173,23 @@ impl Topology {
     pub(crate) fn user_of(&self, link: Link) -> u32 {
         match link {
             Link::Endpoint(id) => self[id].rights.user,
-            Link::Nic | Link::Kernel => 0,
+            _ => 0,
         }
     }
 
-    /// The most specific claim that covers a unicast tuple.
+    /// The most specific claim that covers a unicast tuple. But a service's claim on the port goes before
+    /// any grant for the relay.
     #[inline]
     pub(crate) fn claim_for(&self, interface: InterfaceId, tuple: &Tuple) -> Option<Match<'_>> {
-        let claims = &self[interface].claims;
-        claims.covering(tuple, self.host.has(tuple.local)).next()
+        let mut all = (self[interface].claims).covering(tuple, self.host.has(tuple.local));
+        let first = all.next()?;
+        let is_services = |it: &Match<'_>| {
+            it.shape.scope == Scope::Port && matches!(it.holders[0].link, Link::Endpoint(_))
+        };
+        match first.is_relayed() {
+            true => all.find(is_services).or(Some(first)),
+            false => Some(first),
+        }
     }
 
     /// The link that gets a new flow with this tuple, according to the claims.

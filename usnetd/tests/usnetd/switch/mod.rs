@@ -14,6 +14,7 @@ mod groups;
 mod host_network;
 mod model;
 mod ownership;
+mod relay;
 mod tcp;
 
 use std::collections::{BTreeMap, BTreeSet};

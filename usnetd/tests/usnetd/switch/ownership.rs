@@ -237,7 +237,14 @@ fn a_connection_outlives_its_claim_and_stays_put_when_a_sharer_joins() {
 #[test]
 fn a_restored_connection_waits_for_its_own_stack_and_user() {
     for_both_versions(|mut case| {
-        let recorded = [(case.tuple(80), Stack { user: 1000, id: 7 })];
+        let recorded = [(
+            case.tuple(80),
+            Stack {
+                user: 1000,
+                id: 7,
+                relay: None,
+            },
+        )];
         case.switch.topology[WIRE].take_over(true, case.now);
         case.switch.restore_connections(&recorded, case.now);
         let impostor = case.stack(1001, 7);

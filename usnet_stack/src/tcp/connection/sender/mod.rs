@@ -2,24 +2,26 @@
 //! and keeps the data until it is acknowledged.
 
 mod recovery;
-mod retransmit_buffer;
+mod send_buffer;
 
 use smoltcp::time::Instant;
 use smoltcp::wire::TcpControl;
 
-use super::streams::ByteStreams;
+use super::receive_stream::ReceiveStream;
 use crate::memory::{Account, MIN_BUFFER_SIZE};
 use crate::segment::{Header, MAX_PAYLOAD, Position, SequenceSpace, Span, distance};
 use crate::tcp::handshake::Handshake;
 pub(super) use recovery::{Ack, Timeout};
 use recovery::{Delivery, Recovery};
-use retransmit_buffer::RetransmitBuffer;
+use send_buffer::SendBuffer;
 
 /// The limit on unsent data is twice cwnd, within these bounds.
 const MIN_SEND_LIMIT: usize = 128 << 10;
 const MAX_SEND_LIMIT: usize = 1 << 20;
 /// The most segments in one GSO frame, however small the peer's MSS.
 const MAX_GSO_SEGMENTS: usize = 64;
+/// The most that one `write_in_place` exposes. That part of the buffer is zeroed first.
+const MAX_IN_PLACE_WRITE: usize = 16 * 1024;
 /// An MTU probe is sent only if this many segments can follow it, so that its loss shows at once.
 const SEGMENTS_AFTER_MTU_PROBE: usize = 3;
 
@@ -44,7 +46,7 @@ pub(super) struct GsoSegment<'a> {
 pub(super) struct Sender {
     pub(super) sequence_space: SequenceSpace,
     pub(super) recovery: Recovery,
-    pub(super) buffer: RetransmitBuffer,
+    pub(super) buffer: SendBuffer,
     /// The limit on unacknowledged data, from `SO_SNDBUF` and the memory budget.
     pub(super) buffer_limit: usize,
     is_under_pressure: bool,
@@ -60,7 +62,7 @@ impl Sender {
         Self {
             sequence_space: SequenceSpace(handshake.local.isn),
             recovery: Recovery::new(now, handshake, last, ipv4),
-            buffer: RetransmitBuffer::default(),
+            buffer: SendBuffer::new(),
             buffer_limit: 0,
             is_under_pressure: false,
             short_segment_end: 0,
@@ -99,13 +101,39 @@ impl Sender {
     /// How much unsent data to accept from the application: enough to keep cwnd full. Under memory
     /// pressure it is only what fits in the peer's window, so that a peer that never reads cannot
     /// pin a large buffer.
-    pub(super) fn send_limit(&self) -> usize {
+    fn send_limit(&self) -> usize {
         let wanted = self.recovery.congestion.cwnd().saturating_mul(2);
         let limit = (wanted.clamp(MIN_SEND_LIMIT, MAX_SEND_LIMIT)).min(self.buffer_limit);
         match self.is_under_pressure {
             true => limit.min(self.window_from(self.snd_nxt()).max(MIN_BUFFER_SIZE)),
             false => limit,
         }
+    }
+
+    /// As in Linux, a writer is woken only once a third of the buffer is free.
+    pub(super) fn has_room(&self) -> bool {
+        self.buffer.unsent * 3 < self.send_limit().min(self.buffer.capacity()) * 2
+    }
+
+    fn write_capacity(&mut self, account: &Account) -> usize {
+        self.limit_to_share(account);
+        self.send_limit().saturating_sub(self.buffer.unsent)
+    }
+
+    /// Queues as many of `bytes` as fit, and returns how many.
+    pub(super) fn write(&mut self, account: &Account, bytes: &[u8]) -> usize {
+        let len = bytes.len().min(self.write_capacity(account));
+        self.buffer.write(account, &bytes[..len])
+    }
+
+    /// `None` if the send buffer is full.
+    pub(super) fn write_in_place(
+        &mut self,
+        account: &Account,
+        fill: &mut dyn FnMut(&mut [u8]) -> usize,
+    ) -> Option<usize> {
+        let len = self.write_capacity(account).min(MAX_IN_PLACE_WRITE);
+        self.buffer.write_in_place(account, len, fill)
     }
 
     pub(super) fn window_from(&self, start: Position) -> usize {
@@ -120,12 +148,12 @@ impl Sender {
     }
 
     pub(super) fn handle_timers(&mut self, now: Instant) -> Option<Timeout> {
-        self.recovery.handle_timers(now, self.buffer.len)
+        self.recovery.handle_timers(now, self.buffer.unacked)
     }
 
     /// Returns whether anything waits to be sent, and if so starts the retransmission timer.
-    pub(super) fn prepare_send(&mut self, now: Instant, streams: &ByteStreams, push: Push) -> bool {
-        let has_work = streams.unsent > 0
+    pub(super) fn prepare_send(&mut self, now: Instant, push: Push) -> bool {
+        let has_work = self.buffer.unsent > 0
             || self.recovery.scoreboard.total(Delivery::Lost) > 0
             || self.recovery.tlp.is_pending
             || (push == Push::Fin && self.fin.is_none());
@@ -139,8 +167,7 @@ impl Sender {
     pub(super) fn next_segment(
         &mut self,
         now: Instant,
-        streams: &mut ByteStreams,
-        account: &Account,
+        stream: &mut ReceiveStream,
         push: Push,
     ) -> Option<GsoSegment<'_>> {
         let (mss, available) = (self.recovery.mtu.mss, self.recovery.cwnd_available());
@@ -152,14 +179,14 @@ impl Sender {
         } else if self.recovery.scoreboard.total(Delivery::Lost) > 0 {
             (self.next_retransmission(available)?, mss)
         } else {
-            self.pull_new_data(now, streams, account, available, push)?
+            self.take_new_data(now, stream, available, push)?
         };
         self.recovery.on_sent(now, &range, mss);
 
         let has_fin = self.fin.is_some_and(|fin| range.end > fin);
         let control = if has_fin {
             TcpControl::Fin
-        } else if range.end == self.snd_nxt() && streams.unsent == 0 {
+        } else if range.end == self.snd_nxt() && self.buffer.unsent == 0 {
             TcpControl::Psh
         } else {
             TcpControl::None
@@ -196,28 +223,26 @@ impl Sender {
         (len > 0).then(|| lost.start..lost.start + len as Position)
     }
 
-    /// Moves up to `limit` unsent bytes into the retransmission buffer. Returns their range,
-    /// including any FIN, and their segment size, which exceeds the MSS for an MTU probe.
-    fn pull_new_data(
+    /// Counts up to `limit` unsent bytes as sent. Returns their range, including any FIN, and their
+    /// segment size, which exceeds the MSS for an MTU probe.
+    fn take_new_data(
         &mut self,
         now: Instant,
-        streams: &mut ByteStreams,
-        account: &Account,
+        stream: &mut ReceiveStream,
         limit: usize,
         push: Push,
     ) -> Option<(Span, usize)> {
         if self.fin.is_some() || self.recovery.scoreboard.is_overfull() {
             return None;
         }
-        let (start, unsent, mss) = (self.snd_nxt(), streams.unsent, self.recovery.mtu.mss);
-        let room = self.buffer_limit.saturating_sub(self.buffer.len);
+        let (start, unsent, mss) = (self.snd_nxt(), self.buffer.unsent, self.recovery.mtu.mss);
+        let room = self.buffer_limit.saturating_sub(self.buffer.unacked);
         let sendable = unsent.min(self.window_from(start)).min(room);
         let mtu_probe = self.recovery.mtu.probe_size(now).filter(|&size| {
             !self.recovery.is_recovering()
                 && !self.recovery.scoreboard.is_full()
                 && size + SEGMENTS_AFTER_MTU_PROBE * mss
                     <= sendable.min(self.recovery.congestion.cwnd())
-                && self.buffer.reserve(account, size) == size
         });
 
         let len = if let Some(size) = mtu_probe {
@@ -227,8 +252,7 @@ impl Sender {
             self.recovery.mtu.probe = Some(start..start + size as Position);
             size
         } else {
-            let wanted = sendable.min(limit).min(self.max_gso_len());
-            let len = self.buffer.reserve(account, wanted);
+            let len = sendable.min(limit).min(self.max_gso_len());
             let may_be_short = match len == unsent {
                 true => push != Push::Nagle || self.short_segment_end <= self.snd_una(),
                 // With nothing outstanding, no ACK will come to make room for a full segment.
@@ -239,10 +263,10 @@ impl Sender {
             }
             if may_be_short { len } else { len - len % mss }
         };
-        self.buffer.pull(streams, len);
+        self.buffer.mark_sent(len);
         let mut end = start + len as Position;
         if push == Push::Fin && len == unsent {
-            streams.send_fin();
+            stream.send_fin();
             self.fin = Some(end);
             end += 1;
         }

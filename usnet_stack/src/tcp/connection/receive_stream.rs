@@ -1,39 +1,36 @@
-//! smoltcp's part of a connection: both byte streams, reassembly, and the states after the SYNs.
+//! smoltcp's part of a connection: the received stream, its reassembly, and the states after the SYNs.
 //!
-//! smoltcp never sees the real peer, only a simulated one that loses nothing. That peer
-//! acknowledges each byte as soon as our sender has pulled it, opens its window by exactly what the
-//! sender asks for, and sends only what fits in the receive buffer.
+//! smoltcp never sees the real peer, only a simulated one that loses nothing and sends only what fits in
+//! the buffer. Of our own stream it learns only the FIN, which saves a copy of each byte.
 
 use std::io::Write;
 
 use smoltcp::config::ASSEMBLER_MAX_SEGMENT_COUNT;
-use smoltcp::socket::tcp::{self, State};
+use smoltcp::socket::tcp::State;
 use smoltcp::wire::TcpControl;
 
 use super::smol_socket::{HEADROOM, SmolSocket};
 use crate::memory::{Account, Buffer, MIN_BUFFER_SIZE};
-use crate::segment::{MAX_PAYLOAD, Position, Span, distance};
+use crate::segment::{Position, Span, distance};
 
 /// The largest payload that smoltcp accepts in one packet.
 pub(super) const MAX_RECEIVED: usize = 65_535 - HEADROOM;
-/// How many bytes are copied at a time when the buffers are resized.
+/// How many bytes are copied at a time when the buffer is resized.
 const COPY_CHUNK: usize = 8192;
 
-/// The high-water marks of the buffers since they were last shrunk.
+/// The high-water marks of the buffer since it was last shrunk.
 #[derive(Clone, Copy, Default)]
 struct PeakUsage {
     received_in_order: usize,
     /// Including out-of-order data and the gaps before it.
     received: usize,
-    unsent: usize,
 }
 
 /// The visible fields mirror smoltcp's state, so others must only read them.
-pub(super) struct ByteStreams {
+pub(super) struct ReceiveStream {
     socket: SmolSocket,
-    /// The current sizes of the buffers.
-    pub(super) receive_size: usize,
-    pub(super) send_size: usize,
+    /// The current size of the buffer.
+    pub(super) size: usize,
     peak: PeakUsage,
     /// The application's read position. The simulated peer uses positions as sequence numbers.
     pub(super) read: Position,
@@ -44,35 +41,26 @@ pub(super) struct ByteStreams {
     /// The ranges received beyond a gap, which smoltcp does not expose. No two touch. The latest to
     /// change comes first, as in SACK blocks (RFC 2018 §4).
     pub(super) out_of_order: Vec<Span>,
-    /// Bytes that the application has written and the sender has not yet pulled.
-    pub(super) unsent: usize,
     /// Whether the peer's FIN and all data before it have arrived.
     pub(super) fin_received: bool,
 }
 
-impl ByteStreams {
-    pub(super) fn new(receive: Buffer, send: Buffer, read: Position) -> Self {
+impl ReceiveStream {
+    pub(super) fn new(buffer: Buffer, read: Position) -> Self {
         Self {
-            receive_size: receive.size,
-            send_size: send.size,
-            socket: SmolSocket::new(receive, send, read),
+            size: buffer.size,
+            socket: SmolSocket::new(buffer, read),
             peak: PeakUsage::default(),
             read,
             received: read,
             read_at_window_update: read,
             out_of_order: Vec::new(),
-            unsent: 0,
             fin_received: false,
         }
     }
 
     pub(super) fn state(&self) -> State {
         self.socket.inspect(|socket| socket.state())
-    }
-
-    /// Acknowledges to smoltcp all that was pulled, and lets it send `window` more bytes.
-    fn inject_ack(&mut self, window: u16) {
-        self.socket.inject(TcpControl::None, self.rcv_nxt(), window);
     }
 
     /// Makes smoltcp advertise its current window, by sending it a duplicate byte.
@@ -102,18 +90,16 @@ impl ByteStreams {
         if is_in_order {
             self.peak.received_in_order = self.peak.received_in_order.max(len);
         }
-        if len > self.receive_size && (is_in_order || !account.is_under_pressure()) {
+        if len > self.size && (is_in_order || !account.is_under_pressure()) {
             let allowed = match account.is_nearly_exhausted() {
                 true => len.min(distance(0, self.read)),
                 false => len,
             };
-            if let Some(receive) = account.grow(self.receive_size, allowed)
-                && let Some(send) = account.replacement(self.send_size)
-            {
-                self.move_to(receive, send);
+            if let Some(buffer) = account.grow(self.size, allowed) {
+                self.move_to(buffer);
             }
         }
-        self.read + self.receive_size as Position
+        self.read + self.size as Position
     }
 
     /// Stores the payload that follows [`HEADROOM`] spare bytes in `packet`. It must lie between
@@ -132,7 +118,7 @@ impl ByteStreams {
         if !is_in_order && self.out_of_order.len() >= ASSEMBLER_MAX_SEGMENT_COUNT {
             return;
         }
-        if distance(self.read_at_window_update, end) > self.receive_size {
+        if distance(self.read_at_window_update, end) > self.size {
             self.force_window_update();
         }
         self.socket.inject_data(start, packet);
@@ -145,7 +131,7 @@ impl ByteStreams {
 
     /// Handles the peer's FIN. All data before it must have been received.
     pub(super) fn receive_fin(&mut self) {
-        self.socket.inject(TcpControl::Fin, self.rcv_nxt(), 0);
+        self.socket.inject(TcpControl::Fin, self.rcv_nxt());
         self.fin_received = true;
         // The FIN may have moved smoltcp's RCV.NXT past the edge of its own window.
         self.force_window_update();
@@ -176,132 +162,51 @@ impl ByteStreams {
         self.socket.modify(|it| it.peek_slice(buffer).unwrap_or(0))
     }
 
-    /// Grows the send buffer for `wanted` more bytes if the budget allows. Returns how many fit.
-    fn reserve_send(&mut self, account: &Account, wanted: usize) -> usize {
-        let len = self.unsent + wanted;
-        self.peak.unsent = self.peak.unsent.max(len);
-        if len > self.send_size
-            && let Some(send) = account.grow(self.send_size, len)
-            && let Some(receive) = account.replacement(self.receive_size)
-        {
-            self.move_to(receive, send);
-        }
-        wanted.min(self.send_size - self.unsent)
-    }
-
-    /// Queues as many of `bytes` as the budget allows, and returns how many.
-    pub(super) fn write(&mut self, account: &Account, bytes: &[u8]) -> usize {
-        let room = self.reserve_send(account, bytes.len());
-        self.enqueue(|socket| socket.send_slice(&bytes[..room]))
-    }
-
-    /// Lets `fill` write up to `wanted` bytes straight into the send buffer. `None` if it is full.
-    pub(super) fn write_in_place(
-        &mut self,
-        account: &Account,
-        wanted: usize,
-        fill: &mut dyn FnMut(&mut [u8]) -> usize,
-    ) -> Option<usize> {
-        let room = self.reserve_send(account, wanted);
-        let fill_slice = |free: &mut [u8]| {
-            let len = free.len().min(room);
-            // The buffer may hold another connection's old data.
-            free[..len].fill(0);
-            let used = fill(&mut free[..len]);
-            (used, used)
-        };
-        (room > 0).then(|| self.enqueue(|socket| socket.send(fill_slice)))
-    }
-
-    fn enqueue<E>(&mut self, send: impl FnOnce(&mut tcp::Socket<'_>) -> Result<usize, E>) -> usize {
-        // Free the space of the bytes that have been pulled.
-        if self.socket.inspect(|socket| socket.send_queue()) > self.unsent {
-            self.inject_ack(0);
-        }
-        let len = self.socket.modify(send).unwrap_or(0);
-        self.unsent += len;
-        len
-    }
-
-    /// Fills `buffer[HEADROOM..]` with unsent bytes, of which there must be enough. smoltcp writes
-    /// its headers over the bytes before each chunk, so those are saved and restored.
-    pub(super) fn pull(&mut self, mut buffer: &mut [u8]) {
-        while let Some((&mut saved, rest @ [_, ..])) = buffer.split_first_chunk_mut::<HEADROOM>() {
-            self.inject_ack(rest.len().min(MAX_PAYLOAD) as u16);
-            let len = self.socket.emit(buffer).saturating_sub(HEADROOM);
-            assert!(len > 0, "smoltcp withheld written data");
-            buffer[..HEADROOM].copy_from_slice(&saved);
-            buffer = &mut buffer[len..];
-            self.socket.ack += len;
-            self.unsent -= len;
-            self.read_at_window_update = self.read;
-        }
-    }
-
-    /// Closes our stream. All of its data must have been pulled.
+    /// Notes that we have sent our FIN.
     pub(super) fn send_fin(&mut self) {
-        self.inject_ack(0);
         self.socket.close();
     }
 
     /// Passes on the real peer's ACK of our FIN. It changes the state, so it is never simulated.
     pub(super) fn on_fin_acknowledged(&mut self) {
         self.socket.ack += 1;
-        self.inject_ack(0);
+        self.socket.inject(TcpControl::None, self.rcv_nxt());
     }
 
-    /// Whether either buffer has grown.
+    /// Whether the buffer has grown.
     pub(super) fn is_large(&self) -> bool {
-        self.receive_size.max(self.send_size) > MIN_BUFFER_SIZE
+        self.size > MIN_BUFFER_SIZE
     }
 
-    /// Shrinks the buffers to the sizes that were needed since the last call. Under memory pressure
+    /// Shrinks the buffer to the size that was needed since the last call. Under memory pressure
     /// out-of-order data is dropped, and the peer must retransmit it (reneging, RFC 2018 §8).
     pub(super) fn shrink_to_peak(&mut self, account: &Account) {
         let mut needed = self.peak.received_in_order.max(self.unread());
         if !account.is_under_pressure() {
             needed = needed.max(self.peak.received);
         }
-        let receive_size = account.size_for(needed).min(self.receive_size);
-        let send_size = account.size_for(self.peak.unsent).min(self.send_size);
+        let size = account.size_for(needed);
         let end = self.out_of_order.iter().map(|range| range.end).max();
         self.peak = PeakUsage {
             received_in_order: self.unread(),
             received: end.map_or(0, |end| distance(self.read, end)),
-            unsent: self.unsent,
         };
-        if (receive_size, send_size) != (self.receive_size, self.send_size)
-            && let Some(receive) = account.replacement(receive_size)
-            && let Some(send) = account.replacement(send_size)
+        if size < self.size
+            && let Some(buffer) = account.replacement(size)
         {
-            self.move_to(receive, send);
+            self.move_to(buffer);
         }
     }
 
-    /// Shrinks a send buffer that is far above the connection's fair share.
-    pub(super) fn shrink_to_share(&mut self, account: &Account) {
-        if let Some(send) = account.shrink_to_share(self.send_size, self.unsent)
-            && let Some(receive) = account.replacement(self.receive_size)
-        {
-            self.move_to(receive, send);
-        }
-    }
-
-    /// Switches to new buffers, which must fit all in-order data. A smoltcp socket cannot change
-    /// its buffers, so this replays the data and the state transitions into a new socket.
-    fn move_to(&mut self, receive: Buffer, send: Buffer) {
+    /// Switches to a new buffer, which must fit all in-order data. A smoltcp socket cannot change
+    /// its buffer, so this replays the data and the state transitions into a new socket.
+    fn move_to(&mut self, to: Buffer) {
         let (state, mut buffer) = (self.state(), [0; HEADROOM + COPY_CHUNK]);
-        let mut new = Self::new(receive, send, self.read);
+        let mut new = Self::new(to, self.read);
         new.peak = self.peak;
 
-        while self.unsent > 0 {
-            let chunk = &mut buffer[..HEADROOM + self.unsent.min(COPY_CHUNK)];
-            self.pull(chunk);
-            new.enqueue(|socket| socket.send_slice(&chunk[HEADROOM..]));
-        }
-
         let mut ranges = self.out_of_order.clone();
-        ranges.retain(|range| distance(self.read, range.end) <= new.receive_size);
+        ranges.retain(|range| distance(self.read, range.end) <= new.size);
         ranges.sort_unstable_by_key(|range| range.start);
         for range in std::iter::once(self.read..self.received).chain(ranges) {
             // smoltcp releases out-of-order data only once the gap before it is filled, so fill the

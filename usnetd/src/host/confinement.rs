@@ -1,5 +1,5 @@
-//! Confines the forwarder with an unprivileged user, Landlock and seccomp. This happens before the
-//! process starts a second thread or reads a packet.
+//! Confines the forwarder or a relay with Landlock and seccomp. This happens before the process
+//! starts a second thread or reads a packet.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -12,8 +12,6 @@ use seccompiler::{
 };
 use usnet_control::Confinement;
 use usnet_sys::{Context, netmap};
-
-use crate::host::privileges::Account;
 
 /// The system calls that are allowed with any arguments. None reaches a file or the network other than
 /// through an fd that the process already has.
@@ -44,6 +42,7 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_ftruncate,
     libc::SYS_fallocate,
     libc::SYS_fstat,
+    libc::SYS_lseek,
     libc::SYS_brk,
     libc::SYS_madvise,
     libc::SYS_mremap,
@@ -88,9 +87,9 @@ const UNIMPLEMENTED: &[libc::c_long] = &[
     libc::SYS_readlink,
 ];
 
-/// Switches to `account` without capabilities, and gives up access to all files and most system calls.
-pub(super) fn enter(account: Account) -> io::Result<Confinement> {
-    account.assume()?;
+/// Gives up access to all files and most system calls. The process must have
+/// [left root](super::privileges::Account::assume) already.
+pub(crate) fn enter() -> io::Result<Confinement> {
     let landlock = enter_landlock().map_err(io::Error::other);
     let landlock = landlock.context("entering Landlock")?;
     let permitted = caps::read(None, caps::CapSet::Permitted).map_err(io::Error::other)?;
