@@ -1,5 +1,6 @@
 //! A forwarder's workers between shared rings, with no kernel on the frames' path.
 
+use std::hash::{BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use usnet_control::{Claim, Protocol};
 use usnet_devices::channel::ring;
 use usnet_devices::queue::{BusyPoll, Queues, Receive, Transmit};
 use usnet_packet::host::Addresses;
-use usnet_packet::{Batch, Capabilities, Offload, Pool, TcpFlags};
+use usnet_packet::{Batch, Capabilities, Offload, Pool, Rss, TcpFlags};
 use usnet_testkit::frames::{HOST_MAC, Sample, parse_ip};
 use usnetd::dataplane::{Activity, InterfaceConfig, Worker, WorkerQueues};
 use usnetd::switch::{Arrival, InterfaceId, Link, Rights, Switch, SwitchSettings};
@@ -29,6 +30,7 @@ fn switch_of(worker: usize, workers: usize) -> Switch {
             ..SwitchSettings::default()
         },
         worker,
+        &Rss::even(BuildHasherDefault::<DefaultHasher>::new()),
     );
     switch.topology.clear_interface(WIRE);
     switch.topology[WIRE].host_macs = vec![HOST_MAC];
@@ -147,9 +149,8 @@ impl InMemory {
                 Traffic::Tracked(_) => (Link::Kernel, 40_000),
             };
             let mut frames = Vec::from_iter((0..flows).map(|number| connect(switch, number, end)));
-            frames.retain(|frame| {
-                !steers || switch.worker.owner_of(&parse_ip(frame).inbound()) == number
-            });
+            frames
+                .retain(|frame| !steers || switch.worker_of(&parse_ip(frame).inbound()) == number);
             let mut random = fastrand::Rng::with_seed(1);
             let drawn =
                 (0..4 * frames.len().max(BURST)).map(|_| frames[random.usize(..frames.len())]);

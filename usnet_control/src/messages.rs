@@ -140,6 +140,9 @@ pub enum Reply {
         /// Repeats the request's. A daemon that knows no named stacks leaves it out.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         stack: Option<u64>,
+        /// How the switch picks a flow's pair of rings, if there are several.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        rss: Option<usnet_packet::Rss>,
     },
     /// The answer to [`Request::Update`]: for each claim, why it failed, if it did.
     Updated { refusals: Vec<Option<Refusal>> },

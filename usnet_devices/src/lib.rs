@@ -17,6 +17,7 @@
 //! | [`backend`] | Queues on a NIC: `AF_PACKET`, `AF_XDP`, netmap, macvtap and TAP |
 //! | [`takeover`] | Puts the switch between a NIC and the kernel, and undoes that |
 //! | [`direct`] | Opens a device for one stack alone, without the switch |
+//! | [`memory`] | Gives a stack its large buffers |
 //! | [`host`] | Reads the kernel's interfaces, addresses and routes |
 //!
 //! # Frames in shared memory
@@ -31,6 +32,7 @@ pub mod backend;
 pub mod channel;
 pub mod direct;
 pub mod host;
+pub mod memory;
 pub mod queue;
 pub mod takeover;
 

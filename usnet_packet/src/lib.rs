@@ -16,6 +16,7 @@ pub mod host;
 pub mod offload;
 mod parse;
 mod side;
+mod steering;
 mod wire;
 
 pub use buffer::batch::Batch;
@@ -34,6 +35,7 @@ pub use parse::neighbour::{Neighbour, NeighbourKind};
 pub use parse::packet::{Content, DatagramId, Fragment, Packet};
 pub use parse::transport::Transport;
 pub use side::Side;
+pub use steering::{Rss, Steering};
 pub use wire::ethernet::{
     ETHERNET_HEADER_LEN, Mac, ethertype, group_mac, is_group, parse_mac, write_ethernet_header,
 };

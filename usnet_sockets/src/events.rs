@@ -1,9 +1,12 @@
 //! Who waits for a socket's events.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
 
 pub(crate) use usnet_stack::Events;
+
+use crate::wake_group::WakeGroup;
 
 /// Identifies one of a socket's waiters, or one of a claim's holders, so that it can be removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,6 +24,8 @@ pub(crate) struct Waiter<'a> {
     pub(crate) key: UniqueKey,
     pub(crate) interest: Events,
     pub(crate) waker: &'a Waker,
+    /// The group of the runtime that its task is on.
+    pub(crate) group: Option<&'a Arc<WakeGroup>>,
     /// Whether it stays registered and is woken for each new event, as with `EPOLLET`. Otherwise it
     /// is woken once.
     pub(crate) edge_triggered: bool,
@@ -32,6 +37,7 @@ impl<'a> Waiter<'a> {
             key,
             interest,
             waker,
+            group: None,
             edge_triggered: false,
         }
     }

@@ -112,6 +112,8 @@ mod socket;
 pub mod tokio;
 #[cfg(all(unix, feature = "tonic"))]
 mod tonic;
+#[cfg(unix)]
+mod wake_group;
 
 /// Queues and frames, for implementing a custom device. See [`StackBuilder::queues`].
 #[cfg(target_os = "linux")]

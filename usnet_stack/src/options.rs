@@ -121,6 +121,49 @@ pub struct Defaults {
     pub receive_window: usize,
     /// The limit on data in flight, and also on unsent data.
     pub send_window: usize,
+    /// `tcp_congestion_control` and `tcp_ecn`.
+    pub congestion: Congestion,
+}
+
+/// How a connection finds the rate that the network can carry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Congestion {
+    /// The algorithm.
+    pub algorithm: Algorithm,
+    /// Whether a peer that asks for ECN gets it.
+    pub accepts_ecn: bool,
+    /// Whether our SYNs ask for ECN.
+    pub requests_ecn: bool,
+}
+
+/// An algorithm for congestion control.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Algorithm {
+    /// RFC 9438.
+    Cubic,
+    /// Version 1, as in Linux.
+    Bbr,
+}
+
+impl Congestion {
+    /// From the text of the two sysctls. Any algorithm that we lack gives CUBIC.
+    pub fn from_sysctls(tcp_congestion_control: &str, tcp_ecn: &str) -> Self {
+        Self {
+            algorithm: match tcp_congestion_control.starts_with("bbr") {
+                true => Algorithm::Bbr,
+                false => Algorithm::Cubic,
+            },
+            accepts_ecn: tcp_ecn.trim() != "0",
+            // 3 and 4 also ask for accurate ECN, which we lack.
+            requests_ecn: matches!(tcp_ecn.trim(), "1" | "3" | "4"),
+        }
+    }
+}
+
+impl Default for Congestion {
+    fn default() -> Self {
+        Self::from_sysctls("cubic", "2")
+    }
 }
 
 impl Default for Defaults {
@@ -131,6 +174,7 @@ impl Default for Defaults {
             keepalive_probes: 9,
             receive_window: usize::MAX,
             send_window: usize::MAX,
+            congestion: Congestion::default(),
         }
     }
 }

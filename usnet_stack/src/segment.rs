@@ -1,8 +1,10 @@
 //! Parses and writes TCP/IP headers, and maps sequence numbers to positions in a stream.
 
 use smoltcp::phy::ChecksumCapabilities;
-use smoltcp::wire::{IpRepr, Ipv4Packet, Ipv6Packet, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber};
-use usnet_packet::Tuple;
+use smoltcp::wire::{
+    IpRepr, Ipv4Packet, Ipv6Packet, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber, TcpTimestampRepr,
+};
+use usnet_packet::{ECN_MASK, Tuple};
 
 use crate::options::{DEFAULT_HOP_LIMIT, IpSettings};
 
@@ -11,8 +13,53 @@ pub(crate) const MAX_PAYLOAD: usize = 65_000;
 /// The smallest MSS that we accept from a peer: Linux's `tcp_min_snd_mss`.
 pub(crate) const MIN_MSS: usize = 48;
 
-/// A TCP header, with an empty `payload`.
-pub(crate) type Header = TcpRepr<'static>;
+/// ECT(0) and CE, two values of the IP header's ECN field.
+pub(crate) const ECN_CAPABLE: u8 = 2;
+pub(crate) const CONGESTION_EXPERIENCED: u8 = 3;
+
+/// A TCP header without its ports. It is smoltcp's `TcpRepr`, and what that lacks of ECN.
+#[derive(Clone, Copy, Debug)]
+pub struct Header {
+    pub(crate) control: TcpControl,
+    pub(crate) seq_number: TcpSeqNumber,
+    pub(crate) ack_number: Option<TcpSeqNumber>,
+    pub(crate) window_len: u16,
+    pub(crate) window_scale: Option<u8>,
+    pub(crate) max_seg_size: Option<u16>,
+    pub(crate) sack_permitted: bool,
+    pub(crate) sack_ranges: [Option<(u32, u32)>; 3],
+    pub(crate) timestamp: Option<TcpTimestampRepr>,
+    pub(crate) ece: bool,
+    pub(crate) cwr: bool,
+    /// The ECN field of the IP header.
+    pub(crate) ecn: u8,
+}
+
+impl Header {
+    #[inline]
+    fn to_repr(self, src_port: u16, dst_port: u16) -> TcpRepr<'static> {
+        TcpRepr {
+            src_port,
+            dst_port,
+            control: self.control,
+            seq_number: self.seq_number,
+            ack_number: self.ack_number,
+            window_len: self.window_len,
+            window_scale: self.window_scale,
+            max_seg_size: self.max_seg_size,
+            sack_permitted: self.sack_permitted,
+            sack_ranges: self.sack_ranges,
+            timestamp: self.timestamp,
+            payload: &[],
+        }
+    }
+
+    /// Its length on the wire, with options.
+    #[inline]
+    pub(crate) fn header_len(&self) -> usize {
+        self.to_repr(0, 0).header_len()
+    }
+}
 
 /// A byte's offset in one direction's stream. Unlike a sequence number it does not wrap. The first
 /// byte is at 0, and the SYN at -1.
@@ -59,11 +106,12 @@ pub(crate) fn mss_for(tuple: &Tuple, mtu: usize) -> usize {
         .clamp(MIN_MSS, MAX_PAYLOAD)
 }
 
-/// A header without options or window. [`write_headers`] fills in the ports.
+/// A header without options or window.
 pub(crate) fn header(control: TcpControl, seq: TcpSeqNumber, ack: Option<TcpSeqNumber>) -> Header {
-    TcpRepr {
-        src_port: 0,
-        dst_port: 0,
+    Header {
+        ece: false,
+        cwr: false,
+        ecn: 0,
         control,
         seq_number: seq,
         ack_number: ack,
@@ -73,7 +121,6 @@ pub(crate) fn header(control: TcpControl, seq: TcpSeqNumber, ack: Option<TcpSeqN
         sack_permitted: false,
         sack_ranges: [None; 3],
         timestamp: None,
-        payload: &[],
     }
 }
 
@@ -97,13 +144,13 @@ pub(crate) fn write_ip_header(tuple: &Tuple, settings: IpSettings, packet: &mut 
 /// Writes the IP and TCP headers at the start of `packet`, and leaves the payload untouched.
 pub(crate) fn write_headers(tuple: &Tuple, mut ip: IpSettings, header: &Header, packet: &mut [u8]) {
     let (source, destination) = (tuple.local.into(), tuple.remote.into());
-    // Clear the ECN field: we do not support ECN.
-    ip.traffic_class = ip.traffic_class.map(|class| class & !3);
+    ip.traffic_class = ip.traffic_class.map(|class| class & !ECN_MASK | header.ecn);
     write_ip_header(tuple, ip, packet);
-    let mut header = *header;
-    (header.src_port, header.dst_port) = (tuple.local_port, tuple.remote_port);
     let mut tcp = TcpPacket::new_unchecked(&mut packet[ip_header_len(tuple)..]);
-    header.emit(&mut tcp, &source, &destination, &checksums());
+    let repr = header.to_repr(tuple.local_port, tuple.remote_port);
+    repr.emit(&mut tcp, &source, &destination, &checksums());
+    tcp.set_ece(header.ece);
+    tcp.set_cwr(header.cwr);
     // smoltcp pads a lone timestamp option at its end. Receivers have a fast path for two NOPs in
     // front of it (RFC 7323 appendix A).
     if let options @ [8, 10, _, _, _, _, _, _, _, _, _, _] = tcp.options_mut() {
@@ -128,9 +175,19 @@ impl<'a> Segment<'a> {
         let parsed = TcpRepr::parse(&tcp, &source, &destination, &checksums()).ok()?;
         Some(Self {
             payload_len: parsed.payload.len(),
-            header: TcpRepr {
-                payload: &[],
-                ..parsed
+            header: Header {
+                control: parsed.control,
+                seq_number: parsed.seq_number,
+                ack_number: parsed.ack_number,
+                window_len: parsed.window_len,
+                window_scale: parsed.window_scale,
+                max_seg_size: parsed.max_seg_size,
+                sack_permitted: parsed.sack_permitted,
+                sack_ranges: parsed.sack_ranges,
+                timestamp: parsed.timestamp,
+                ece: tcp.ece(),
+                cwr: tcp.cwr(),
+                ecn: packet[1] >> if tuple.local.is_ipv4() { 0 } else { 4 } & ECN_MASK,
             },
             packet,
         })

@@ -166,7 +166,7 @@ pub fn send<Q: TransmitQueue>(
 
 /// What the caller must do about an ICMP error for a UDP socket.
 pub struct ErrorEffect<'a, S> {
-    /// To be passed to [`IpLayer::set_path_mtu`].
+    /// To be passed to [`IpLayer::path_mtus`].
     pub path_mtu: Option<usize>,
     /// To be stored as this socket's [`SocketQueue::error`].
     pub report: Option<(&'a S, Errno)>,

@@ -8,6 +8,7 @@ pub mod bpf;
 mod close;
 mod device;
 mod error;
+mod heap;
 #[cfg(feature = "host-names")]
 mod host_name;
 pub mod lifecycle;
@@ -20,6 +21,7 @@ pub mod termination;
 pub use close::{close_in_background, close_with_timeout, interrupt_lingering};
 pub use device::{ethtool, netmap, tap};
 pub use error::{Context, retry_while_busy};
+pub use heap::trim_heap;
 #[cfg(feature = "host-names")]
 pub use host_name::{HostName, host_name};
 pub use lifecycle::PidFd;

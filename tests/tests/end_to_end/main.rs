@@ -265,6 +265,7 @@ fn main() {
         endpoints::restarts::a_daemon_without_one_of_a_services_interfaces_serves_the_other,
         library::network_paths::streams_cross_a_lossy_link_whatever_options_linux_has,
         library::network_paths::the_path_mtu_is_found_with_and_without_icmp,
+        library::network_paths::ecn_marks_are_echoed_and_heeded_in_both_directions,
         library::network_paths::a_host_that_is_down_is_unreachable,
         library::network_paths::a_neighbour_that_changes_its_ethernet_address_is_followed,
         library::many_connections::five_hundred_connects_wait_for_a_slow_acceptor,

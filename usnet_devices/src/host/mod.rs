@@ -6,10 +6,12 @@ mod monitor;
 pub mod neighbours;
 pub(crate) mod netdev;
 mod routes;
+mod rss;
 mod sysctls;
 mod tables;
 
 pub use monitor::{Change, Monitor};
 pub use routes::Router;
-pub use sysctls::{ephemeral_ports, reserved_ports, sysctl};
+pub use rss::rss_for;
+pub use sysctls::{congestion_sysctls, ephemeral_ports, reserved_ports, sysctl};
 pub use tables::{PolicyRules, Tables};

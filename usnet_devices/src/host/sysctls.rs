@@ -16,6 +16,11 @@ pub fn sysctl<T: FromStr, const N: usize>(name: &str) -> Option<[T; N]> {
     numbers.try_into().ok()
 }
 
+/// The text of `tcp_congestion_control` and of `tcp_ecn`.
+pub fn congestion_sysctls() -> [String; 2] {
+    ["ipv4/tcp_congestion_control", "ipv4/tcp_ecn"].map(read)
+}
+
 /// `ip_local_port_range`, or its default if that cannot be read.
 pub fn ephemeral_ports() -> RangeInclusive<u16> {
     match sysctl("ipv4/ip_local_port_range") {

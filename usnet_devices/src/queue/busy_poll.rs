@@ -16,6 +16,15 @@ impl BusyPoll {
     /// The default length of the polling window.
     pub const LONGEST: Duration = Duration::from_micros(100);
 
+    /// [`Self::LONGEST`], unless the calling thread has only one core. Polling would then take that from the
+    /// threads that it waits for.
+    pub fn default_window() -> Duration {
+        match std::thread::available_parallelism().is_ok_and(|cores| cores.get() == 1) {
+            true => Duration::ZERO,
+            false => Self::LONGEST,
+        }
+    }
+
     /// Polls for up to `window` after the last work. With `Duration::MAX` it always polls.
     pub fn new(window: Duration) -> Self {
         Self {

@@ -56,7 +56,8 @@ impl Segment {
         let (tcp, len) = (self.ip.segment().start, frame.len() - self.payload);
         // The data offset is compared along with the acknowledgement number.
         let (acknowledgement, window) = (tcp + 8..tcp + 13, tcp + 14..tcp + 16);
-        let (ethernet, options) = (0..ETHERNET_HEADER_LEN, tcp + 20..self.payload);
+        // The first two bytes of either IP header hold its ECN field.
+        let (ethernet, options) = (0..ETHERNET_HEADER_LEN + 2, tcp + 20..self.payload);
         let mut fields = [ethernet, acknowledgement, window, options].into_iter();
         next.sequence == self.sequence.wrapping_add(len as u32)
             && len + next_frame.len() - next.payload <= MAX_PAYLOAD

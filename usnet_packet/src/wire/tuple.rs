@@ -69,21 +69,6 @@ impl Tuple {
             )
         })
     }
-
-    /// A hash that is the same in both directions, for picking a queue or a worker. It has no
-    /// secret key, so a peer can cause collisions: do not index a table with it.
-    #[inline]
-    pub fn symmetric_hash(&self) -> u32 {
-        let fold = |address| match address {
-            IpAddr::V4(address) => address.to_bits(),
-            IpAddr::V6(address) => {
-                let bits = address.to_bits();
-                (bits ^ bits >> 32 ^ bits >> 64 ^ bits >> 96) as u32
-            }
-        };
-        let ports = u32::from(self.local_port ^ self.remote_port);
-        (fold(self.local) ^ fold(self.remote) ^ ports).wrapping_mul(0x9e37_79b1) >> 16
-    }
 }
 
 impl Hash for Tuple {

@@ -29,16 +29,12 @@ fn with(mut frame: Frame, offset: usize, bytes: &[u8]) -> Result<Packet, ParseEr
 }
 
 #[test]
-fn both_directions_of_a_flow_give_one_tuple_and_one_hash() {
+fn both_directions_of_a_flow_give_one_tuple() {
     let request = parse_ip(&tcp_v6());
     let reply = Sample::tcp("[2001:db8::1]:80", "[2001:db8::2]:999", TcpFlags::ACK);
     let reply = parse_ip(&reply.frame());
     assert_eq!(request.inbound(), reply.outbound());
     assert_eq!(request.inbound().local_port, 80);
-    assert_eq!(
-        request.inbound().symmetric_hash(),
-        reply.inbound().symmetric_hash()
-    );
 }
 
 #[test]

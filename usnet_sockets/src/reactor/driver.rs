@@ -1,5 +1,7 @@
-//! Registers fds with Tokio's I/O driver: a kernel socket's, or that of an event loop to run.
+//! What the library puts into a Tokio runtime: registered fds, and the tasks that run an event loop or
+//! pass wake-ups on.
 
+use std::future::poll_fn;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
@@ -9,6 +11,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::runtime::{Handle, Id};
 
 use crate::socket::Drive;
+use crate::wake_group::WakeGroup;
 
 pub(super) type RegisteredFd = AsyncFd<KeptOpen>;
 
@@ -39,6 +42,37 @@ impl Drop for TaskGuard {
     fn drop(&mut self) {
         TASKS.lock().retain(|&task| task != self.0);
     }
+}
+
+static GROUPS: Mutex<Vec<(Id, Arc<WakeGroup>)>> = Mutex::new(Vec::new());
+
+/// Ends a group when its task is dropped.
+struct GroupGuard(Arc<WakeGroup>);
+
+impl Drop for GroupGuard {
+    fn drop(&mut self) {
+        GROUPS
+            .lock()
+            .retain(|(_, group)| !Arc::ptr_eq(group, &self.0));
+        self.0.end();
+    }
+}
+
+/// The runtime's group. The first call starts its task.
+pub(super) fn wake_group(runtime: &Handle) -> Arc<WakeGroup> {
+    let mut groups = GROUPS.lock();
+    if let Some((_, group)) = groups.iter().find(|(id, _)| *id == runtime.id()) {
+        return Arc::clone(group);
+    }
+    let group = Arc::<WakeGroup>::default();
+    groups.push((runtime.id(), Arc::clone(&group)));
+    drop(groups);
+    let (guard, mut spare) = (GroupGuard(Arc::clone(&group)), Vec::new());
+    runtime.spawn(poll_fn(move |cx| {
+        let whole_guard = &guard;
+        whole_guard.0.poll(cx, &mut spare)
+    }));
+    group
 }
 
 /// For a stack without a background thread: runs its event loop in one task on each runtime.

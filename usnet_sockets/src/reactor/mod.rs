@@ -18,6 +18,7 @@ use tokio::task::coop;
 use crate::events::{Events, UniqueKey, Waiter};
 use crate::poll::would_block;
 use crate::socket::{Pending, Socket, Waitable, Watch};
+use crate::wake_group::WakeGroup;
 use driver::{RegisteredFd, register};
 pub(crate) use stream::{impl_async_read, impl_async_write, shutdown_write};
 
@@ -26,6 +27,8 @@ pub(crate) struct Reactor {
     /// `Some` for a kernel socket.
     registered: Option<RegisteredFd>,
     socket: Arc<dyn Socket>,
+    /// `Some` for one of ours, if a background thread wakes its tasks.
+    group: Option<Arc<WakeGroup>>,
     /// The waiter keys for `poll_*` reads and writes. As in Tokio, only the latest task in each
     /// direction is woken.
     keys: [UniqueKey; 2],
@@ -49,16 +52,14 @@ enum Readiness<'a> {
 struct WaiterGuard<'a> {
     socket: &'a dyn Watch,
     key: Option<UniqueKey>,
+    group: Option<&'a Arc<WakeGroup>>,
 }
 
 impl WaiterGuard<'_> {
     fn is_ready(&mut self, interest: Events, waker: &Waker) -> bool {
-        let waiter = Waiter::once(
-            *self.key.get_or_insert_with(UniqueKey::new),
-            interest,
-            waker,
-        );
-        !self.socket.watch(waiter).is_empty()
+        let (key, group) = (*self.key.get_or_insert_with(UniqueKey::new), self.group);
+        let waiter = Waiter::once(key, interest, waker);
+        !self.socket.watch(Waiter { group, ..waiter }).is_empty()
     }
 }
 
@@ -118,8 +119,8 @@ pub(crate) async fn answer(pending: Pending) -> io::Result<()> {
     if let Some(event_loop) = answer.needs_driving() {
         driver::ensure_running(&Handle::current(), event_loop)?;
     }
-    let (socket, key) = (&*answer as &dyn Watch, None);
-    let mut guard = WaiterGuard { socket, key };
+    let (socket, key, group) = (&*answer as &dyn Watch, None, None);
+    let mut guard = WaiterGuard { socket, key, group };
     poll_fn(|cx| {
         guard.is_ready(Events::READABLE, cx.waker());
         answer.outcome().map_or(Poll::Pending, Poll::Ready)
@@ -132,16 +133,18 @@ impl Reactor {
     pub(crate) fn new(socket: Arc<dyn Socket>) -> io::Result<Self> {
         // Panic outside a runtime, as Tokio does, also if the socket needs no runtime.
         let runtime = Handle::current();
-        let registered = match socket.waitable() {
-            Waitable::Descriptor(fd) => Some(register(fd, Box::new(Arc::clone(&socket)))?),
-            Waitable::Ours(ours) => {
-                if let Some(event_loop) = ours.needs_driving() {
-                    driver::ensure_running(&runtime, event_loop)?;
-                }
-                None
+        let (mut registered, mut group) = (None, None);
+        match socket.waitable() {
+            Waitable::Descriptor(fd) => {
+                registered = Some(register(fd, Box::new(Arc::clone(&socket)))?)
             }
-        };
+            Waitable::Ours(ours) => match ours.needs_driving() {
+                Some(event_loop) => driver::ensure_running(&runtime, event_loop)?,
+                None => group = Some(driver::wake_group(&runtime)),
+            },
+        }
         Ok(Self {
+            group,
             registered,
             socket,
             keys: [UniqueKey::new(), UniqueKey::new()],
@@ -175,7 +178,8 @@ impl Reactor {
             },
             Readiness::Ours(ours) => poll_ours(cx, call, |waker| {
                 let (key, events) = (self.keys[usize::from(writes)], to_events(interest));
-                !ours.watch(Waiter::once(key, events, waker)).is_empty()
+                let (waiter, group) = (Waiter::once(key, events, waker), self.group.as_ref());
+                !ours.watch(Waiter { group, ..waiter }).is_empty()
             }),
         }
     }
@@ -196,7 +200,8 @@ impl Reactor {
         match self.source() {
             Readiness::Kernel(kernel) => kernel.async_io(interest, |_| call()).await,
             Readiness::Ours(socket) => {
-                let (mut guard, events) = (WaiterGuard { socket, key: None }, to_events(interest));
+                let (key, group) = (None, self.group.as_ref());
+                let (mut guard, events) = (WaiterGuard { socket, key, group }, to_events(interest));
                 let mut is_ready = move |waker: &Waker| guard.is_ready(events, waker);
                 poll_fn(move |cx| poll_ours(cx, &mut call, &mut is_ready)).await
             }

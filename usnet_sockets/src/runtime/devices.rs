@@ -22,6 +22,8 @@ pub(super) struct OpenInterface {
     pub(super) interface: Interface,
     pub(super) addressing: Addressing,
     pub(super) queues: Queues,
+    /// How the switch spreads flows over them.
+    pub(super) rss: Option<usnet_packet::Rss>,
     /// Whether they lead to a switch that knows our ports and connections.
     pub(super) takes_signals: bool,
     /// The kernel's index of the interface below, if we must filter it out of our shadow sockets
@@ -112,6 +114,7 @@ pub(super) fn open(
         interface: stack_interface(device, position, parent),
         addressing: device.addressing.clone(),
         queues: opened.queues,
+        rss: None,
         takes_signals: false,
         unfiltered_parent,
         guard: opened.cleanup,

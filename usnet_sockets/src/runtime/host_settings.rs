@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use usnet_devices::host::sysctl;
-use usnet_stack::options::{Defaults, Limits};
+use usnet_devices::host::{congestion_sysctls, sysctl};
+use usnet_stack::options::{Congestion, Defaults, Limits};
 
 use crate::config::{Config, MAX_BACKLOG, MAX_BUFFER};
 
@@ -62,8 +62,9 @@ impl HostSettings {
             let sizes: Option<[usize; 3]> = sysctl(name);
             sizes.map(|it| it[2]).filter(|_| self.follows_buffers)
         };
-        let linux = Defaults::default();
+        let (linux, [algorithm, ecn]) = (Defaults::default(), congestion_sysctls());
         let defaults = Defaults {
+            congestion: Congestion::from_sysctls(&algorithm, &ecn),
             keepalive_idle: number("ipv4/tcp_keepalive_time", linux.keepalive_idle),
             keepalive_interval: number("ipv4/tcp_keepalive_intvl", linux.keepalive_interval),
             keepalive_probes: number("ipv4/tcp_keepalive_probes", linux.keepalive_probes),

@@ -94,6 +94,7 @@ impl Interfaces {
         match change {
             InterfaceChange::Attached(iface) => {
                 tracing::info!("attached to usnetd on {}", iface.interface.name);
+                iface.rss.iter().for_each(|rss| shards.follow(rss));
                 self.replace_receivers(iface.interface.index, self.add(iface));
             }
             InterfaceChange::Detached(iface) => {

@@ -1,24 +1,16 @@
 //! Builds the frames for TCP segments and UDP datagrams, all but their Ethernet headers.
 
-use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
-use std::net::IpAddr;
 use std::num::NonZeroU16;
 
-use smoltcp::time::{Duration, Instant};
 use usnet_packet::{
     ETHERNET_HEADER_LEN, Frame, Offload, Pool, TransportChecksum, Tuple, checksum, ip_header_len,
     protocol,
 };
 
-use super::neighbours::evict_oldest;
 use crate::ingress::UDP_HEADER_LEN;
 use crate::options::IpSettings;
 use crate::segment::{self, Header};
-
-/// How many path MTUs are cached, and for how long (RFC 1191 §6.3).
-const MAX_PATH_MTUS: usize = 1024;
-const PATH_MTU_LIFETIME: Duration = Duration::from_secs(600);
 
 /// A TCP segment to be sent.
 pub struct OutgoingSegment<'a> {
@@ -82,29 +74,12 @@ impl<'a> OutgoingSegment<'a> {
 /// Builds UDP frames, and marks for fragmentation those that exceed the path MTU.
 #[derive(Default)]
 pub(super) struct DatagramBuilder {
-    /// The MTU that ICMP has reported for each destination, and when that expires.
-    path_mtus: BTreeMap<IpAddr, (usize, Instant)>,
     /// A fragment's identification is this plus a keyed hash of its destination (RFC 7739 §5.3).
     counter: u32,
     key: RandomState,
 }
 
 impl DatagramBuilder {
-    pub(super) fn set_path_mtu(&mut self, now: Instant, destination: IpAddr, mtu: usize) {
-        // Linux's `min_pmtu`, and IPv6's minimum.
-        let mtu = mtu.max(if destination.is_ipv4() { 552 } else { 1280 });
-        (self.path_mtus).insert(destination, (mtu, now + PATH_MTU_LIFETIME));
-        evict_oldest(&mut self.path_mtus, MAX_PATH_MTUS);
-    }
-
-    /// The MTU that ICMP has reported, or else no limit.
-    pub(super) fn path_mtu(&self, now: Instant, destination: IpAddr) -> usize {
-        match self.path_mtus.get(&destination) {
-            Some(&(mtu, expiry)) if now < expiry => mtu,
-            _ => usize::MAX,
-        }
-    }
-
     pub(super) fn build(
         &mut self,
         tuple: &Tuple,

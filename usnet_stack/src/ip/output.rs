@@ -32,6 +32,12 @@ pub trait Output {
     /// Routes and queues a segment. For one with payload, check [`Self::has_room`] first.
     fn send(&self, now: Instant, path: &Path, segment: &OutgoingSegment<'_>);
 
+    /// The MTU that ICMP has lately reported for the path's peer.
+    fn path_mtu(&self, now: Instant, path: &Path) -> Option<usize>;
+
+    /// Keeps the MTU from an ICMP error for later connections.
+    fn set_path_mtu(&self, now: Instant, path: &Path, mtu: usize);
+
     /// Counts a rare event of a connection, which has no counters of its own.
     fn count(&self, counter: Counter);
 
@@ -85,6 +91,14 @@ where
         let is_reset = segment.header.control == TcpControl::Rst;
         ip.counters.add(Counter::TcpOutRsts, is_reset.into());
         ip.send_segment(now, path, segment);
+    }
+
+    fn path_mtu(&self, now: Instant, path: &Path) -> Option<usize> {
+        self().path_mtus.get(now, path.tuple.remote)
+    }
+
+    fn set_path_mtu(&self, now: Instant, path: &Path, mtu: usize) {
+        self().path_mtus.set(now, path.tuple.remote, mtu);
     }
 
     fn count(&self, counter: Counter) {

@@ -17,6 +17,8 @@ pub const CONNECTION_COST: usize = 10 * 1024;
 /// How often oversized buffers are shrunk, and unused cached buffers are unmapped.
 pub(crate) const SHRINK_INTERVAL: Duration = Duration::from_secs(1);
 const PAGE_SIZE: usize = 4096;
+/// The heap is trimmed once the connections have halved, and at least this many have gone.
+const MIN_EXODUS: usize = 4096;
 
 /// Adds room for a header, and for what smoltcp loses when window scaling rounds its window down.
 pub(super) const fn with_slack(size: usize) -> usize {
@@ -37,6 +39,9 @@ pub trait Allocator: Send + Sync {
     /// Allocates `len` bytes, ideally in a way that returns them to the kernel when they are
     /// dropped.
     fn allocate(&self, len: usize) -> Option<Pages>;
+
+    /// Returns the heap's free pages to the kernel. It is called after many connections have closed.
+    fn trim_heap(&self);
 
     /// Calls `update` once, with exclusive access to a [`Usage`] that began as the default. The
     /// allocator keeps it, because connections on any thread change it, and this crate has no lock.
@@ -61,6 +66,8 @@ pub struct MemoryPool {
 pub struct Usage {
     budget: usize,
     connections: usize,
+    /// The most connections since the heap was last trimmed.
+    peak_connections: usize,
     /// How many mapped buffers are in use.
     buffers: usize,
     /// The memory of the mapped buffers in use.
@@ -85,6 +92,10 @@ struct FreeList {
 impl Usage {
     fn used(&self) -> usize {
         self.connections * CONNECTION_COST + self.bytes_in_use
+    }
+
+    fn has_had_exodus(&self) -> bool {
+        self.peak_connections >= (2 * self.connections).max(self.connections + MIN_EXODUS)
     }
 
     /// Removes the oldest `count` buffers of each list, for the caller to unmap after unlocking.
@@ -186,12 +197,18 @@ impl MemoryPool {
             self.record_demand(usage, CONNECTION_COST);
             let fits = usage.used() + CONNECTION_COST <= usage.budget;
             usage.connections += usize::from(fits);
+            usage.peak_connections = usage.peak_connections.max(usage.connections);
             fits
         })
     }
 
     pub(super) fn remove_connection(&self) {
-        self.update(|usage| usage.connections -= 1);
+        self.update(|usage| {
+            usage.connections -= 1;
+            if usage.has_had_exodus() && usage.trim_at.is_none() {
+                self.needs_trim.store(true, SeqCst);
+            }
+        });
     }
 
     /// Reuses or maps a buffer. `choose_size` gets the available bytes, and picks a power of two.
@@ -237,16 +254,25 @@ impl MemoryPool {
     /// Frees the cached buffers that were idle for a whole interval. Returns when to call again.
     pub fn trim(&self, now: Instant) -> Option<Instant> {
         // They are unmapped after the exclusive access has ended.
-        let (mut _freed, mut next) = (Vec::new(), None);
+        let (mut _freed, mut next, mut trims_heap) = (Vec::new(), None, false);
         self.allocator.with_usage(&mut |usage| {
-            if usage.trim_at.is_none_or(|due| due <= now) && usage.bytes_cached > 0 {
+            let has_work = usage.bytes_cached > 0 || usage.has_had_exodus();
+            usage.trim_at = usage.trim_at.filter(|_| has_work);
+            if has_work && usage.trim_at.is_none_or(|due| due <= now) {
                 _freed = usage.evict(|list| list.idle);
-                usage.trim_at = Some(now + SHRINK_INTERVAL);
+                trims_heap = usage.trim_at.is_some() && usage.has_had_exodus();
+                if trims_heap {
+                    usage.peak_connections = usage.connections;
+                }
+                let has_more = usage.bytes_cached > 0 || usage.has_had_exodus();
+                usage.trim_at = has_more.then_some(now + SHRINK_INTERVAL);
             }
-            usage.trim_at = usage.trim_at.filter(|_| usage.bytes_cached > 0);
             self.needs_trim.store(false, SeqCst);
             next = usage.trim_at;
         });
+        if trims_heap {
+            self.allocator.trim_heap();
+        }
         next
     }
 

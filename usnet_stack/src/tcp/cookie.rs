@@ -2,7 +2,7 @@
 //!
 //! Seven bits hold the peer's MSS, window scale and SACK-permitted options. The other 25 are a
 //! keyed hash of those bits, the tuple, the peer's ISN and the time. Timestamps need no bit: the
-//! peer's ACK carries the option if it was negotiated.
+//! peer's ACK carries the option if it was negotiated. ECN is not offered with a cookie.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -62,6 +62,7 @@ impl Cookies {
             mss: MSS_TABLE[usize::from(options >> 5)],
             window_scale: Some(options >> 1 & 15).filter(|&window_scale| window_scale != NO_SCALE),
             sack: options & 1 != 0,
+            ecn: false,
             timestamp: header.timestamp.map(|option| option.tsval),
         };
         let is_from = |period| self.encode(tuple, isn, options, period) == cookie;

@@ -226,7 +226,7 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         wrap: impl FnOnce(Connection) -> C,
     ) -> Result<C, Errno> {
         let account = Account::open(&self.memory).ok_or(Errno::ENOBUFS)?;
-        let syn = self.first_syn(now, &path.tuple);
+        let syn = self.first_syn(now, &path.tuple, &options);
         self.counters.add(Counter::TcpActiveOpens, 1);
         let connection = wrap(Connection::connect(
             now,
@@ -246,16 +246,19 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         let old = connection.path().tuple;
         if let Some(handle) = self.table.connection(&old) {
             let new = Tuple { local_port, ..old };
-            connection.restart(local_port, self.first_syn(now, &new));
+            connection.restart(local_port, self.first_syn(now, &new, &connection.options));
             self.table.remove(old);
             self.table.insert(new, TupleEntry::Open(handle), None);
         }
     }
 
     /// The options for an active open. The MSS is set when the SYN is sent.
-    fn first_syn(&self, now: Instant, tuple: &Tuple) -> SynOptions {
+    fn first_syn(&self, now: Instant, tuple: &Tuple, options: &Options) -> SynOptions {
         let isn = self.syns.isn(now, tuple, self.table.record(tuple));
-        self.syns.syn(now, tuple, isn, MIN_MSS)
+        SynOptions {
+            ecn: options.defaults.congestion.requests_ecn,
+            ..self.syns.syn(now, tuple, isn, MIN_MSS)
+        }
     }
 
     /// Says what to do with a segment. If it completes a handshake, `accept` gets the listener and
@@ -327,14 +330,14 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
         previous: Option<TimeWaitRecord>,
     ) -> Dispatch<C> {
         let (path, tuple) = (incoming.path, &incoming.path.tuple);
-        match self.listeners.find(&path) {
+        let options = match self.listeners.find(&path) {
             None if self.is_for_others(&path, ip) => {
                 return Dispatch::return_to_switch(incoming, ip);
             }
             None => return Dispatch::reset(incoming),
             Some(listener) if !listener.has_room() => return self.drop_at_listener(true),
-            Some(_) => {}
-        }
+            Some(listener) => listener.options(),
+        };
         let remote = SynOptions::from_syn(&incoming.segment.header, tuple.local.is_ipv4());
         let uses_cookie = self.table.counts.half_open >= self.limits.backlog;
         let isn = match uses_cookie {
@@ -345,7 +348,10 @@ impl<C: Clone, L: Clone + Deref<Target: QueueHandle>> Demux<C, L> {
             return Dispatch::Done;
         };
         let handshake = Handshake {
-            local: self.syns.syn(now, tuple, isn, mss),
+            local: SynOptions {
+                ecn: options.defaults.congestion.accepts_ecn && !uses_cookie,
+                ..self.syns.syn(now, tuple, isn, mss)
+            },
             remote,
             timer: SynTimer::started(now),
         };

@@ -11,7 +11,7 @@ use super::handshake::{Handshake, SynOptions, SynTimer};
 use crate::segment::{self, Header, MIN_MSS};
 
 const VERSION: u8 = 1;
-/// One side's ISN, timestamp, MSS, window scale, and two flags for SACK and timestamps.
+/// One side's ISN, timestamp, MSS, window scale, the bits for SACK and ECN, and a flag for timestamps.
 const SYN_LEN: usize = 13;
 const NO_SCALE: u8 = 0xff;
 /// The version, the [`Stage`], the peer's window, and both sides' options. Received data follows.
@@ -69,7 +69,8 @@ impl Handover {
             bytes.extend(syn.timestamp.unwrap_or(0).to_be_bytes());
             bytes.extend(syn.mss.to_be_bytes());
             bytes.push(syn.window_scale.unwrap_or(NO_SCALE));
-            bytes.extend([syn.sack, syn.timestamp.is_some()].map(u8::from));
+            bytes.push(u8::from(syn.sack) | u8::from(syn.ecn) << 1);
+            bytes.push(syn.timestamp.is_some().into());
         }
         bytes
     }
@@ -80,12 +81,13 @@ impl Handover {
             return None;
         };
         let decode_syn = |bytes: &[u8; SYN_LEN]| {
-            let [a, b, c, d, e, f, g, h, mss @ .., scale, sack, has_timestamp] = *bytes;
+            let [a, b, c, d, e, f, g, h, mss @ .., scale, bits, has_timestamp] = *bytes;
             SynOptions {
                 isn: TcpSeqNumber(i32::from_be_bytes([a, b, c, d])),
                 mss: u16::from_be_bytes(mss).clamp(MIN_MSS as u16, segment::MAX_PAYLOAD as u16),
                 window_scale: (scale != NO_SCALE).then_some(scale.min(14)),
-                sack: sack != 0,
+                sack: bits & 1 != 0,
+                ecn: bits & 2 != 0,
                 timestamp: (has_timestamp != 0).then_some(u32::from_be_bytes([e, f, g, h])),
             }
         };

@@ -13,6 +13,7 @@ pub(super) struct SynOptions {
     pub(super) mss: u16,
     pub(super) window_scale: Option<u8>,
     pub(super) sack: bool,
+    pub(super) ecn: bool,
     /// TSval.
     pub(super) timestamp: Option<u32>,
 }
@@ -26,6 +27,7 @@ impl SynOptions {
             mss: mss as u16,
             window_scale: Some(scale as u8),
             sack: true,
+            ecn: false,
             timestamp: Some(timestamp),
         }
     }
@@ -40,6 +42,8 @@ impl SynOptions {
             mss: mss.unwrap_or(default_mss).max(MIN_MSS as u16),
             window_scale: syn.window_scale.map(|window_scale| window_scale.min(14)),
             sack: syn.sack_permitted,
+            // RFC 3168 §6.1.1.
+            ecn: syn.ece && syn.cwr == syn.ack_number.is_none(),
             timestamp: syn.timestamp.map(|option| option.tsval),
         }
     }
@@ -54,6 +58,8 @@ impl SynOptions {
             window_scale: remote.window_scale.and(self.window_scale),
             max_seg_size: Some(self.mss),
             sack_permitted: remote.sack,
+            ece: self.ecn && remote.ecn,
+            cwr: self.ecn && acknowledged.is_none(),
             timestamp: (self.timestamp.zip(echo))
                 .map(|(local, echo)| TcpTimestampRepr::new(local, echo)),
             ..segment::header(TcpControl::Syn, self.isn, acknowledged)
@@ -114,6 +120,10 @@ impl Handshake {
     /// The largest payload of a segment in either direction, after options.
     pub(super) fn mss(&self) -> usize {
         usize::from(self.local.mss.min(self.remote.mss)) - self.options_len()
+    }
+
+    pub(super) fn has_ecn(&self) -> bool {
+        self.local.ecn && self.remote.ecn
     }
 
     /// The bytes of options in each segment with data.

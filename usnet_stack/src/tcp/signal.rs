@@ -8,7 +8,6 @@ use crate::path::Path;
 use crate::segment::Segment;
 
 /// A [signal](usnet_packet::signal) from the switch.
-#[expect(clippy::large_enum_variant, reason = "it is never stored")]
 pub enum IncomingSignal<'a> {
     /// The connection on this path must take another port. See
     /// [`Demux::change_port`](crate::tcp::Demux::change_port).

@@ -3,6 +3,7 @@
 #[cfg(debug_assertions)]
 mod bare;
 mod buffers;
+mod congestion;
 mod faults;
 mod forgery;
 mod handover;
@@ -26,7 +27,7 @@ use std::net::IpAddr;
 use std::rc::Rc;
 
 use usnet_packet::{Capabilities, Frame, Pool};
-use usnet_stack::options::Limits;
+use usnet_stack::options::{Congestion, Limits};
 use usnet_stack::{Duration, Events, Instant};
 use usnet_testkit::frames::{HOST_MAC, PEER_MAC, Sample, parse_ip};
 use usnet_testkit::stack::*;

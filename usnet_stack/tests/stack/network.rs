@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use usnet_packet::{ETHERNET_HEADER_LEN, protocol};
+use usnet_packet::{ECN_MASK, ETHERNET_HEADER_LEN, checksum, protocol};
 use usnet_testkit::frames::repair_checksum;
 
 use super::*;
+
+/// More than any test gets through.
+pub(super) const ENDLESS: usize = usize::MAX;
 
 /// What happens to packets in one direction.
 #[derive(Clone, Copy, Debug, Default)]
@@ -13,6 +16,8 @@ pub(super) struct Conditions {
     pub(super) delay: Duration,
     /// Bits a second, and the longest that a packet may queue for them before it is dropped.
     pub(super) bottleneck: Option<(u64, Duration)>,
+    /// A packet that would queue for longer than this gets a congestion mark, if it allows one.
+    pub(super) marks_after: Option<Duration>,
     /// Probabilities for each packet. A reordered one is delayed by up to a quarter more.
     pub(super) loss: f64,
     pub(super) duplication: f64,
@@ -33,6 +38,12 @@ pub(super) struct Pipe {
     /// The bytes of payload sent, and the largest payload that has passed the MTU check.
     pub(super) offered: usize,
     pub(super) largest: usize,
+    /// How many packets were too big, and how many the bottleneck has dropped or marked.
+    pub(super) too_big: usize,
+    pub(super) overflows: usize,
+    pub(super) marks: usize,
+    /// How long the latest packet has queued.
+    pub(super) queueing: Duration,
 }
 
 impl Pipe {
@@ -49,6 +60,7 @@ impl Pipe {
                 seen.frame[..6].try_into().unwrap(),
                 seen.frame[6..12].try_into().unwrap(),
             );
+            self.too_big += 1;
             return sends_icmp.then(|| error.frame());
         }
         self.largest = self.largest.max(seen.len);
@@ -58,8 +70,13 @@ impl Pipe {
         let mut leaves = now;
         if let Some((rate, queue)) = conditions.bottleneck {
             let start = self.free_at.map_or(now, |free_at| free_at.max(now));
-            if start > now + queue {
+            self.queueing = start - now;
+            if self.queueing > queue {
+                self.overflows += 1;
                 return None;
+            }
+            if conditions.marks_after.is_some_and(|it| self.queueing > it) {
+                self.marks += usize::from(mark(&mut seen.frame));
             }
             leaves = *self
                 .free_at
@@ -84,6 +101,22 @@ impl Pipe {
         self.count += 1;
         self.travelling.insert((time, self.count), frame);
     }
+}
+
+/// Sets "congestion experienced", and returns whether the packet allows that.
+fn mark(frame: &mut Frame) -> bool {
+    let ip = parse_ip(frame);
+    let is_capable = ip.traffic_class(frame) & ECN_MASK != 0;
+    let header = &mut frame[ETHERNET_HEADER_LEN..];
+    if is_capable && ip.source.is_ipv4() {
+        header[1] |= ECN_MASK;
+        header[10..12].fill(0);
+        let sum = !checksum::sum(&header[..20]);
+        header[10..12].copy_from_slice(&sum.to_be_bytes());
+    } else if is_capable {
+        header[1] |= ECN_MASK << 4;
+    }
+    is_capable
 }
 
 fn strip(frame: &mut Frame, kinds: &[u8]) {
@@ -250,6 +283,16 @@ impl Network {
 
     pub(super) fn run(&mut self, seconds: u64) {
         self.run_until(Duration::from_secs(seconds), |_| false);
+    }
+
+    /// The bits a second that each connection's client reads in the next so many seconds.
+    pub(super) fn rates(&mut self, seconds: u64) -> Vec<f64> {
+        let before = Vec::from_iter(self.connections.iter().map(|ends| ends[1].read));
+        self.run(seconds);
+        let read =
+            (self.connections.iter().zip(before)).map(|(ends, before)| ends[1].read - before);
+        read.map(|bytes| bytes as f64 * 8.0 / seconds as f64)
+            .collect()
     }
 
     /// Runs until every stream has been read to its end, and returns how long that took.

@@ -35,6 +35,24 @@ fn an_icmp_mtu_is_used_within_a_round_trip_and_expires_after_ten_minutes() {
 }
 
 #[test]
+fn later_connections_to_a_peer_start_with_its_path_mtu_for_ten_minutes() {
+    for (addresses, _) in VERSIONS {
+        let conditions = Conditions {
+            narrow: Some((1300, true)),
+            ..delay(5)
+        };
+        let mut network = Network::new(addresses, Setup::default(), conditions, 0);
+        let have_tried_more = [0, 500, 200].map(|pause| {
+            network.run(pause);
+            network.connect([20_000, 0]);
+            network.complete();
+            std::mem::take(&mut network.pipes[0].too_big) > 0
+        });
+        assert_eq!(have_tried_more, [true, false, true]);
+    }
+}
+
+#[test]
 fn a_black_hole_is_detected_after_a_few_timeouts_and_then_probed() {
     for (addresses, headers, mtu) in [
         (V4, 40, 1400),

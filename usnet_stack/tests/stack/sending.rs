@@ -22,36 +22,42 @@ fn segments(numbers: impl IntoIterator<Item = usize>) -> Vec<(usize, usize)> {
         .collect()
 }
 
-/// Acknowledges up to this segment, 10 ms from now, and returns what is sent in reply.
+/// Sends a segment, and returns what is sent in the next round trip, over which pacing spreads it.
+fn window_after(script: &mut Script, sample: &Sample) -> Vec<(usize, usize)> {
+    [script.replies_to(sample), script.sends_within(10)].concat()
+}
+
+/// Acknowledges up to this segment, and returns what is sent in the next round trip.
 fn acknowledge_to(script: &mut Script, number: usize) -> Vec<(usize, usize)> {
-    script.after(10);
     script.acknowledgement = script.starts[1].wrapping_add((number * MSS) as u32);
-    script.replies_to(&script.segment(ACK))
+    window_after(script, &script.segment(ACK))
 }
 
 #[test]
 fn the_window_starts_at_ten_segments_and_doubles() {
     let (mut script, _socket) = sending(&OPTIONS, CHUNK);
-    assert_eq!(script.sends_within(0), segments(0..10));
+    assert_eq!(script.sends_within(10), segments(0..10));
     assert_eq!(acknowledge_to(&mut script, 10), segments(10..30));
 }
 
 #[test]
 fn the_window_neither_grows_unused_nor_survives_an_idle_period() {
     let (mut script, socket) = sending(&OPTIONS, 10 * MSS);
+    script.after(10);
     acknowledge_to(&mut script, 10);
     for number in 11..40 {
         script.host.write(&socket, &[0; MSS]).unwrap();
+        script.after(10);
         acknowledge_to(&mut script, number);
     }
     script.host.write(&socket, &[0; 20 * MSS]).unwrap();
     script.host.write(&socket, &[0; MSS]).unwrap();
-    assert_eq!(script.sends_within(0).len(), 20);
+    assert_eq!(script.sends_within(10).len(), 20);
     acknowledge_to(&mut script, 59);
     acknowledge_to(&mut script, 60);
     script.after(1000);
     script.host.write(&socket, pattern(0, CHUNK)).unwrap();
-    assert_eq!(script.sends_within(0).len(), 10);
+    assert_eq!(script.sends_within(10).len(), 10);
 }
 
 #[test]
@@ -91,7 +97,8 @@ fn a_gap_that_three_segments_have_passed_is_repaired_at_once_and_the_window_fall
         script.replies_to(&script.sack(&[(MSS, 4 * MSS)]))[0],
         (0, MSS)
     );
-    let mut sent = script.replies_to(&script.sack(&[(MSS, 10 * MSS)]));
+    let sack = script.sack(&[(MSS, 10 * MSS)]);
+    let mut sent = window_after(&mut script, &sack);
     assert!(sent.iter().all(|&(start, _)| start >= 10 * MSS));
     let end = sent.last().unwrap().1 / MSS;
     sent = acknowledge_to(&mut script, end);
@@ -111,8 +118,8 @@ fn a_gap_with_fewer_than_three_later_segments_gets_a_quarter_of_a_round_trip_to_
 fn a_lost_retransmission_is_repeated_without_a_timeout() {
     let (mut script, _socket) = sending(&OPTIONS, CHUNK);
     script.after(10);
-    let sent = script.replies_to(&script.sack(&[(MSS, 10 * MSS)]));
-    script.after(10);
+    let sack = script.sack(&[(MSS, 10 * MSS)]);
+    let sent = window_after(&mut script, &sack);
     let again = script.replies_to(&script.sack(&[(MSS, sent.last().unwrap().1)]));
     assert_eq!((sent[0], again[0]), ((0, MSS), (0, MSS)));
 }
@@ -146,7 +153,8 @@ fn a_spurious_retransmission_is_undone_and_widens_the_reordering_window() {
     script.exchange(&script.sack(&[(0, MSS)]));
     script.host.write(&socket, &[0; 10 * MSS]).unwrap();
     assert_eq!(script.sends_within(10), segments(10..20));
-    assert_eq!(script.replies_to(&script.sack(&[(11 * MSS, 20 * MSS)])), []);
+    script.after(2);
+    assert_eq!(script.replies_to(&script.sack(&[(11 * MSS, 14 * MSS)])), []);
 }
 
 #[test]
@@ -154,8 +162,8 @@ fn what_the_peer_sacked_and_threw_away_is_sent_again() {
     let (mut script, _socket) = sending(&OPTIONS, 4 * MSS);
     script.after(10);
     script.exchange(&script.sack(&[(MSS, 4 * MSS)]));
-    acknowledge_to(&mut script, 1);
-    assert_eq!(script.sends_within(500), segments([1]));
+    let sent = [acknowledge_to(&mut script, 1), script.sends_within(500)];
+    assert_eq!(sent.concat(), segments([1]));
 }
 
 #[test]
@@ -165,6 +173,7 @@ fn without_sack_three_duplicates_and_each_partial_acknowledgement_retransmit_a_s
     let drawn = [(); 3].map(|()| script.replies_to(&script.segment(ACK)));
     assert_eq!(drawn, [vec![], vec![], segments([0])]);
     (0..5).for_each(|_| drop(script.send(ACK, b"")));
+    script.after(10);
     assert_eq!(acknowledge_to(&mut script, 5), segments([5]));
 }
 
@@ -243,7 +252,7 @@ fn a_late_duplicate_of_other_data_does_not_undo_a_true_loss() {
     acknowledge_to(&mut script, 10);
     script.exchange(&script.sack(&[(5 * MSS, 6 * MSS)]));
     script.host.write(&socket, pattern(0, CHUNK)).unwrap();
-    assert_eq!(script.sends_within(0).len(), 7);
+    assert_eq!(script.sends_within(10).len(), 7);
 }
 
 #[test]

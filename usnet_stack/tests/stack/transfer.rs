@@ -2,32 +2,11 @@
 
 use proptest::prelude::*;
 
-use super::network::{Conditions, Network, delay};
+use super::network::{Conditions, ENDLESS, Network, delay};
 use super::*;
-
-/// More than any test gets through.
-const ENDLESS: usize = usize::MAX;
 
 fn over(conditions: Conditions) -> Network {
     Network::new(V4, Setup::default(), conditions, 1)
-}
-
-/// The bits a second that each connection's client reads in the next so many seconds.
-fn rates(network: &mut Network, seconds: u64) -> Vec<f64> {
-    let read = |network: &Network| {
-        network
-            .connections
-            .iter()
-            .map(|ends| ends[1].read)
-            .collect::<Vec<_>>()
-    };
-    let before = read(network);
-    network.run(seconds);
-    read(network)
-        .iter()
-        .zip(before)
-        .map(|(after, before)| (after - before) as f64 * 8.0 / seconds as f64)
-        .collect()
 }
 
 #[test]
@@ -122,7 +101,7 @@ fn long_and_fat() -> Network {
 
 #[test]
 fn one_connection_fills_a_window_of_four_megabytes() {
-    let each_round_trip = rates(&mut long_and_fat(), 1)[0] / 8.0 / 10.0;
+    let each_round_trip = long_and_fat().rates(1)[0] / 8.0 / 10.0;
     assert!(each_round_trip >= 4_000_000.0, "{each_round_trip}");
 }
 
@@ -138,7 +117,7 @@ fn at_one_percent_loss_the_rate_is_what_theory_gives_for_reno() {
         };
         let mut network = over(conditions);
         network.connect([ENDLESS, 0]);
-        let share = rates(&mut network, 60)[0] / theory;
+        let share = network.rates(60)[0] / theory;
         assert!(
             (least..1.3).contains(&share),
             "{share} without {stripped:?}"
@@ -182,35 +161,18 @@ fn slow_start_ends_before_a_deep_queue_overflows() {
 #[test]
 fn cubic_regains_a_wide_window_far_sooner_than_reno_would() {
     let mut network = long_and_fat();
-    let full = rates(&mut network, 1)[0];
+    let full = network.rates(1)[0];
     // Slow start has left the window at twice what can be used.
-    for _ in 0..3 {
+    for _ in 0..4 {
         network.pipes[0].conditions.loss = 0.3;
         network.run_until(Duration::from_millis(100), |_| false);
         network.pipes[0].conditions.loss = 0.0;
         network.run(1);
     }
-    assert!(rates(&mut network, 1)[0] < 0.8 * full);
+    assert!(network.rates(1)[0] < 0.8 * full);
     // Reno adds a segment each round trip, and would take over a minute.
     network.run(25);
-    assert!(rates(&mut network, 1)[0] > 0.95 * full);
-}
-
-#[test]
-fn connections_that_start_apart_come_to_share_a_bottleneck_evenly_and_fill_it() {
-    let bottleneck = Some((10_000_000, Duration::from_millis(40)));
-    let mut network = over(Conditions {
-        bottleneck,
-        ..delay(20)
-    });
-    for _ in 0..4 {
-        network.connect([ENDLESS, 0]);
-        network.run(5);
-    }
-    let rates = rates(&mut network, 60);
-    let sum: f64 = rates.iter().sum();
-    let jains_index = sum * sum / (4.0 * rates.iter().map(|rate| rate * rate).sum::<f64>());
-    assert!(sum > 9_000_000.0 && jains_index > 0.95, "{rates:?}");
+    assert!(network.rates(1)[0] > 0.95 * full);
 }
 
 fn conditions() -> impl Strategy<Value = Conditions> {
@@ -232,6 +194,7 @@ fn conditions() -> impl Strategy<Value = Conditions> {
             |(milliseconds, bottleneck, [loss, duplication, reordering], narrow, stripped)| {
                 Conditions {
                     bottleneck,
+                    marks_after: Some(Duration::from_millis(2)),
                     loss,
                     duplication,
                     reordering,
@@ -254,9 +217,12 @@ proptest! {
         memory in prop::sample::select(&[1 << 30, 1 << 20, 1 << 16][..]),
         lens in prop::collection::vec([0..200_000_usize, 0..200_000], 1..4),
         pause in 0..4_u64,
+        algorithm in prop::sample::select(&["cubic", "bbr"][..]),
+        tcp_ecn in prop::sample::select(&["0", "1"][..]),
         seed: u64,
     ) {
-        let setup = limited(Limits { max_window, memory, ..Limits::default() });
+        let mut setup = limited(Limits { max_window, memory, ..Limits::default() });
+        setup.congestion = Congestion::from_sysctls(algorithm, tcp_ecn);
         let mut network = Network::new(addresses, setup, conditions, seed);
         lens.into_iter().for_each(|lens| network.connect(lens)[0].paused = true);
         network.run(pause);

@@ -1,4 +1,4 @@
-//! A NIC's offloads and queue counts.
+//! A NIC's offloads, queues and receive side scaling (RSS).
 
 use std::io;
 use std::iter::zip;
@@ -11,8 +11,8 @@ use nix::errno::Errno;
 /// Features come in blocks of 32. Linux has fewer than 100.
 const BLOCKS: usize = 8;
 const NAME_WORDS: usize = 8;
-/// Sizes the buffer for the largest reply, which has the names of all features.
-const WORDS: usize = 3 + 32 * BLOCKS * NAME_WORDS;
+/// Sizes the buffer for the names of all features, and for an RSS table of 2,048 entries with its key.
+const WORDS: usize = 64 + 32 * BLOCKS * NAME_WORDS;
 
 /// The features that merge received TCP segments: GRO, LRO and hardware GRO.
 pub const MERGING: [&str; 3] = ["rx-gro", "rx-lro", "rx-gro-hw"];
@@ -38,9 +38,11 @@ enum EthtoolCommand {
     GetStrings = 0x1b,
     SetTso = 0x1f,
     SetGso = 0x24,
+    GetHashedFields = 0x29,
     GetFeatures = 0x3a,
     SetFeatures = 0x3b,
     GetChannels = 0x3c,
+    GetRss = 0x46,
 }
 
 /// Runs a command, and returns the words of its reply after the command number.
@@ -52,7 +54,8 @@ fn ethtool(interface: &str, command: EthtoolCommand, arguments: &[u32]) -> io::R
     request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
     let socket = UnixDatagram::unbound()?;
     // SAFETY: `request` points at `words`, which is long enough for every command: the two that
-    // carry a count of blocks are given at most `BLOCKS`, and `feature_names` checks their number.
+    // carry a count of blocks are given at most `BLOCKS`, and `feature_names` and `toeplitz_rss`
+    // check the sizes that they ask for.
     Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), SIOCETHTOOL as _, &mut request) })?;
     Ok(words[1..].into())
 }
@@ -140,6 +143,36 @@ pub fn restore(interface: &str, features: &[u32]) -> io::Result<()> {
     let mut arguments = vec![now.len() as u32];
     arguments.extend(zip(&now, features).flat_map(|(now, before)| [before & !now; 2]));
     ethtool(interface, EthtoolCommand::SetFeatures, &arguments).map(drop)
+}
+
+/// The RSS key and indirection table. It fails unless the NIC hashes with plain Toeplitz.
+pub fn toeplitz_rss(interface: &str) -> io::Result<(Vec<u8>, Vec<u16>)> {
+    /// The words of `struct ethtool_rxfh` between the command and the table.
+    const HEADER: usize = 5;
+    /// `hfunc` is `ETH_RSS_HASH_TOP`, and `input_xfrm` is none.
+    const PLAIN_TOEPLITZ: [u8; 2] = [1, 0];
+    let sizes = ethtool(interface, EthtoolCommand::GetRss, &[])?;
+    let (entries, key_len) = (sizes[1] as usize, sizes[2] as usize);
+    if key_len == 0 || HEADER + entries + key_len.div_ceil(4) >= WORDS {
+        return Err(Errno::EOPNOTSUPP.into());
+    }
+    let answer = ethtool(interface, EthtoolCommand::GetRss, &sizes[..3])?;
+    if answer[3].to_ne_bytes()[..2] != PLAIN_TOEPLITZ {
+        return Err(Errno::EOPNOTSUPP.into());
+    }
+    let (table, key) = answer[HEADER..].split_at(entries);
+    let key = key.iter().flat_map(|word| word.to_ne_bytes()).take(key_len);
+    Ok((key.collect(), table.iter().map(|&it| it as u16).collect()))
+}
+
+/// Whether the NIC says that its hash of UDP over IPv4 covers the ports.
+pub fn hashes_udp_ports(interface: &str) -> bool {
+    const UDP_V4_FLOW: u32 = 2;
+    /// `RXH_L4_B_0_1` and `RXH_L4_B_2_3`.
+    const PORTS: u32 = 0xc0;
+    // `data` has 64 bits, and only its low ones are in use.
+    let fields = ethtool(interface, EthtoolCommand::GetHashedFields, &[UDP_V4_FLOW]);
+    fields.is_ok_and(|words| (words[1] | words[2]) & PORTS == PORTS)
 }
 
 /// The number of receive queues in use.

@@ -3,14 +3,12 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use usnet_devices::queue::{Full, Transmit};
 use usnet_packet::host::{Interface, NeighbourState, Route, RouteKind, RouteQuery};
 use usnet_packet::{Capabilities, Frame, Mac, Pool};
 use usnet_stack::Instant;
 use usnet_stack::ip::{HostAddresses, IpLayer, TransmitQueue};
-use usnet_stack::memory::{Allocator, Pages, Usage};
-use usnet_stack::options::Limits;
+use usnet_stack::options::{Congestion, Limits};
 
 /// The index of the host's link.
 pub const INTERFACE: u32 = 7;
@@ -26,6 +24,8 @@ pub struct Setup {
     pub limits: Limits,
     /// Whether the link leads to a switch, on which other hosts share the listener's port.
     pub has_switch: bool,
+    /// For all of its connections.
+    pub congestion: Congestion,
 }
 
 impl Default for Setup {
@@ -35,6 +35,7 @@ impl Default for Setup {
             capacity: 8192,
             limits: Limits::default(),
             has_switch: false,
+            congestion: Congestion::default(),
         }
     }
 }
@@ -59,19 +60,6 @@ impl TransmitQueue for Queue {
 
     fn flush(&mut self, pool: &mut Pool, (): &mut ()) -> bool {
         !self.0.flush(pool).unfinished
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Mapped(Mutex<Usage>);
-
-impl Allocator for Mapped {
-    fn allocate(&self, len: usize) -> Option<Pages> {
-        Some(Box::new(usnet_sys::Pages::map_anon(len).ok()?))
-    }
-
-    fn with_usage(&self, update: &mut dyn FnMut(&mut Usage)) {
-        update(&mut self.0.lock());
     }
 }
 

@@ -259,7 +259,10 @@ impl Run {
                 .map(|&start| script.data(ACK, start..start).frame())
                 .collect();
             script.host.deliver(acks);
-            script.host.advance(Duration::from_millis(1));
+            // Long enough for pacing, and too short for a timeout.
+            script
+                .host
+                .advance(Duration::from_millis(if idle == 0 { 1 } else { 50 }));
             self.check_sent(self.starts.len());
             idle = if self.sent > sent || self.backlogged {
                 0

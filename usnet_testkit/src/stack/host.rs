@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use nix::errno::Errno;
+use usnet_devices::memory::MappedMemory;
 use usnet_devices::queue::{Receive, Transmit, loopback};
 use usnet_packet::host::RouteQuery;
 use usnet_packet::{Batch, Frame, Mac, Pool, Reassembly, Tuple, offload, protocol};
@@ -20,7 +21,7 @@ use usnet_stack::tcp::{Connection, Demux, Dispatch};
 use usnet_stack::udp::{self, Datagram, Ports};
 use usnet_stack::{AddressType, Duration, Events, Instant, Path, SocketQueue};
 
-use super::environment::{INTERFACE, Kernel, Mapped, Queue, Setup, interface};
+use super::environment::{INTERFACE, Kernel, Queue, Setup, interface};
 use super::pattern::CHUNK;
 
 /// The port that the host listens on, and connects to.
@@ -98,8 +99,10 @@ impl Host {
     pub fn new([address, peer]: [&str; 2], [mac, peer_mac]: [Mac; 2], setup: Setup) -> Self {
         let (transmit, sent) = loopback(setup.capabilities, setup.capacity).unwrap();
         let (address, peer) = (address.parse().unwrap(), peer.parse().unwrap());
-        let memory = MemoryPool::new(setup.limits.memory, Mapped::default());
-        let listener = Rc::new(RefCell::new(SocketQueue::for_listener(Options::default())));
+        let memory = MemoryPool::new(setup.limits.memory, MappedMemory::default());
+        let mut options = Options::default();
+        options.defaults.congestion = setup.congestion;
+        let listener = Rc::new(RefCell::new(SocketQueue::for_listener(options)));
         let mut tcp = Demux::new(setup.limits, Arc::clone(&memory));
         tcp.listen(&listener, (&[address], PORT), usize::MAX, setup.has_switch);
         let host = Self {
@@ -230,7 +233,7 @@ impl Host {
             }
             ParsedFrame::UdpError(error) => {
                 let effect = self.udp.handle_icmp_error(INTERFACE, &error)?;
-                (effect.path_mtu).inspect(|&mtu| ip().set_path_mtu(now, error.tuple.remote, mtu));
+                (effect.path_mtu).inspect(|&mtu| ip().path_mtus.set(now, error.tuple.remote, mtu));
                 let (socket, errno) = effect.report?;
                 socket.borrow_mut().error = Some(errno);
             }
@@ -354,7 +357,7 @@ impl Host {
         let Some(tuple) = ports.iter().map(tuple).find(is_free) else {
             return Ok(None);
         };
-        let (interface, options) = (INTERFACE, Options::default());
+        let (interface, options) = (INTERFACE, self.listener.borrow().options);
         let path = Path { interface, tuple };
         let socket = (self.tcp.borrow_mut()).connect(self.now, path, options, Socket::new)?;
         self.update(&socket, |_| ());

@@ -13,7 +13,6 @@ use crate::dataplane::{Decision, Denial, Worker, Workers};
 use crate::permits::Origin;
 use crate::switch::{
     Action, Cause, Direction, DropReason, FirewallQuery, InterfaceId, Link, Prediction,
-    WorkerSelector,
 };
 
 /// The source MAC address of an inbound probe, since there is no real frame to take one from.
@@ -130,8 +129,8 @@ impl Explainer<'_> {
     }
 
     fn owner_of(&self, flow: Tuple) -> usize {
-        let count = self.workers.count();
-        WorkerSelector { index: 0, count }.owner_of(&flow)
+        self.workers
+            .one(0, move |worker, _| worker.switch().worker_of(&flow))
     }
 
     fn ask_firewall(&self, query: FirewallQuery) -> Decision {

@@ -181,6 +181,8 @@ fn execute(
                     Channel::Ring(_) => Capabilities::offloading(mtu),
                     _ => Capabilities::plain(mtu),
                 },
+                rss: matches!(channel, Channel::Ring(layout) if layout.pairs > 1)
+                    .then(|| registry.config.rss.clone()),
                 channel,
                 kernel: registry.config.settings.kernel,
                 stack,

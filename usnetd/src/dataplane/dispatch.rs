@@ -315,7 +315,7 @@ impl Dispatcher {
                 (FirewallEvent::RefreshConntrack(wire), Some(it)) => it.refresh_conntrack(wire),
                 (FirewallEvent::AddNatAlias(wire, _), _)
                 | (FirewallEvent::RemoveNatAlias(wire, _), _) => {
-                    self.send_firewall_event(self.switch.worker.owner_of(&wire), event)
+                    self.send_firewall_event(self.switch.worker_of(&wire), event)
                 }
                 _ => {}
             }

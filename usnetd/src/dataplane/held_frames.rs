@@ -79,7 +79,7 @@ pub(super) fn apply_firewall_decisions(dispatcher: &mut Dispatcher, now: Seconds
 /// Tells the flow's worker of the admission, and classifies the held frames again.
 fn admit(dispatcher: &mut Dispatcher, held: PendingQuery, admission: Admission, now: Seconds) {
     let (query, meta) = (held.query, held.origin.meta);
-    let worker = dispatcher.switch.worker.owner_of(&admission.tuple);
+    let worker = dispatcher.switch.worker_of(&admission.tuple);
     dispatcher.send_firewall_event(worker, FirewallEvent::Admit(admission));
     let sender_exists = dispatcher.tx.is_current(held.origin);
     if !sender_exists && !query.sender_verified {
@@ -134,12 +134,12 @@ fn deny(dispatcher: &mut Dispatcher, held: PendingQuery, denial: Denial) {
     }
     let (query, meta) = (held.query, held.origin.meta);
     for frame in held.frames {
-        dispatcher.dispatch_with(meta, frame, |_, frame, pool| {
+        dispatcher.dispatch_with(meta, frame, |switch, frame, pool| {
             let Some(answer) = rejection(frame, query, denial, pool) else {
                 return Verdict::Drop(DropReason::HostFirewall);
             };
             pool.recycle(mem::replace(frame, answer));
-            let hash = query.tuple.symmetric_hash();
+            let hash = switch.topology.flow_hash(&query.tuple);
             Verdict::Reject { hash }
         });
     }

@@ -42,10 +42,11 @@ impl Workers {
     pub(crate) fn start(config: &ForwarderConfig, bind_notifier: Notifier) -> io::Result<Self> {
         let busy_poll = BusyPoll::new(match config.busy_poll {
             true => Duration::MAX,
-            false => BusyPoll::LONGEST,
+            false => BusyPoll::default_window(),
         });
         let settings = config.settings;
-        let switches = (0..settings.workers).map(|number| Switch::for_worker(settings, number));
+        let switches =
+            (0..settings.workers).map(|number| Switch::for_worker(settings, number, &config.rss));
         let (start, mut handles) = (Instant::now(), Vec::new());
         for mut worker in Worker::new_group(switches, busy_poll, Some(Arc::new(bind_notifier)))? {
             let (sender, jobs) = mpsc::sync_channel(1);

@@ -106,12 +106,19 @@ impl Transmitter {
         found.map(InterfaceId)
     }
 
-    pub(super) fn add_queues(&mut self, interface: InterfaceId, link: Link, queues: Vec<TxQueue>) {
+    /// Returns how many the link has now.
+    pub(super) fn add_queues(
+        &mut self,
+        interface: InterfaceId,
+        link: Link,
+        queues: Vec<TxQueue>,
+    ) -> usize {
         let slot = slot(interface, link);
         let len = self.links.len().max(slot + 1);
         self.links.resize_with(len, TxLink::default);
         self.links[slot].interface = interface.0;
         self.links[slot].queues.extend(queues);
+        self.links[slot].queues.len()
     }
 
     /// Removes a link's queues, and returns those that this worker owns.

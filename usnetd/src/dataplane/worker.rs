@@ -164,7 +164,8 @@ impl Worker {
     }
 
     pub fn add_queues(&mut self, on: InterfaceId, link: Link, new: WorkerQueues) -> io::Result<()> {
-        self.dispatcher.tx.add_queues(on, link, new.transmit);
+        let queue_count = self.dispatcher.tx.add_queues(on, link, new.transmit);
+        self.switch().topology.has_several_queues |= queue_count > 1;
         let (meta, mut receive) = (FrameMeta::untagged(on, link), new.receive.into_iter());
         receive.try_for_each(|queue| self.rx.add_queue(meta, queue))
     }

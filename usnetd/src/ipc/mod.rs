@@ -13,7 +13,7 @@ use usnet_control::{Claim, Filter, Refusal};
 use usnet_devices::backend::netmap::Registration;
 use usnet_devices::backend::{Handover, XdpQueues};
 use usnet_packet::host::{Addresses, Interface, StackedDevice};
-use usnet_packet::{Cidr, Mac, Tuple, Vlan};
+use usnet_packet::{Cidr, Mac, Rss, Tuple, Vlan};
 
 use crate::config::OnCrash;
 use crate::host::privileges::Account;
@@ -44,6 +44,8 @@ pub(crate) struct Start {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct ForwarderConfig {
     pub settings: SwitchSettings,
+    /// How flows are spread over workers and queues.
+    pub(crate) rss: Rss,
     /// The users whose endpoints may have netmap pipes.
     pub(crate) pipe_users: Vec<u32>,
     /// Additional MAC addresses of the host.

@@ -8,13 +8,14 @@ pub(crate) mod messages;
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigEvent, SigevNotify, Signal};
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::time::ClockId;
-use usnet_stack::memory::{Allocator, MemoryPool, Pages, Usage};
+use usnet_devices::memory::MappedMemory;
+use usnet_stack::memory::MemoryPool;
+use usnet_stack::options::Congestion;
 use usnet_stack::tcp::Relay;
 use usnet_sys::{Poller, Seqpacket};
 
@@ -30,19 +31,6 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 const TICK: Duration = Duration::from_secs(1);
 /// At a stop, this many connections are reset each millisecond, so that the rings have room for the RSTs.
 const RESETS_PER_MS: usize = 256;
-
-#[derive(Default)]
-struct MappedMemory(Mutex<Usage>);
-
-impl Allocator for MappedMemory {
-    fn allocate(&self, len: usize) -> Option<Pages> {
-        Some(Box::new(usnet_sys::Pages::map_anon(len).ok()?))
-    }
-
-    fn with_usage(&self, update: &mut dyn FnMut(&mut Usage)) {
-        update(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner));
-    }
-}
 
 /// Has the kernel kill this process if it hangs. No supervisor could do that, since a relay outlives its own.
 struct Watchdog(Timer);
@@ -85,6 +73,7 @@ impl Process {
     fn start(supervisor: &Seqpacket) -> io::Result<Self> {
         let (Start { account, memory }, mut fds) = supervisor.receive()?;
         let listener = fds.pop().ok_or(ErrorKind::InvalidData)?;
+        let [algorithm, ecn] = usnet_devices::host::congestion_sysctls();
         account.assume()?;
         confinement::enter()?;
         let identity = Identity {
@@ -95,7 +84,10 @@ impl Process {
         let poller = Poller::new()?;
         Ok(Self {
             daemon: DaemonLink::new(listener.into(), identity, &poller)?,
-            relay: Relay::new(MemoryPool::new(memory, MappedMemory::default())),
+            relay: Relay::new(
+                MemoryPool::new(memory, MappedMemory::default()),
+                Congestion::from_sysctls(&algorithm, &ecn),
+            ),
             endpoints: Endpoints::default(),
             inspections: Inspections::default(),
             started: Instant::now(),

@@ -167,7 +167,6 @@ impl Daemon {
         }
         forwarder.reconfigure(settings)?;
         connect_recorder(forwarder, self.recorder.as_ref())?;
-        forwarder.update_addresses()?;
         forwarder.adopt_kernel_connections()?;
         self.relays.forget_forwarder();
         self.relays.announce(forwarder)?;

@@ -15,7 +15,7 @@ use socket2::SockRef;
 use usnet_control::{Code, MAX_UPDATE, Refusal};
 use usnet_devices::backend::netmap::PortKind;
 use usnet_devices::channel::unix;
-use usnet_devices::host::{Tables, ephemeral_ports};
+use usnet_devices::host::{Tables, ephemeral_ports, rss_for};
 use usnet_packet::host::{Addresses, DEFAULT_EPHEMERAL_PORTS};
 use usnet_sys::{Context, Poller, retry_while_busy};
 
@@ -99,6 +99,10 @@ impl ForwarderHandle {
             pending_endpoints.insert(endpoint.name.clone(), socket.transpose()?);
         }
         let workers = self.nics.worker_count(options.workers);
+        let rss = rss_for(
+            options.interfaces.first().map(String::as_str),
+            workers as u16,
+        )?;
         let namespace = usnet_sys::namespace_cookie(&SockRef::from(&child.socket)).ok();
         self.process = Some(Process {
             child,
@@ -119,6 +123,7 @@ impl ForwarderHandle {
                 workers,
                 ..switch::SwitchSettings::default()
             },
+            rss,
             pipe_users: resolved.pipe_users.clone(),
             macs: options.macs.clone(),
             allowed_addresses: resolved.allowed_addresses.clone(),
@@ -128,6 +133,8 @@ impl ForwarderHandle {
             crashes: self.crashes,
         };
         self.call(&Start { account, config }, Vec::new())?;
+        // The host's addresses decide which worker has a connection.
+        self.update_addresses()?;
         match self.pass_owner_files(&resolved.config.control_socket) {
             Err(error) if self.is_running() => {
                 tracing::warn!("{error}; services' connections may not survive a restart")

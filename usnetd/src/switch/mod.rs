@@ -24,7 +24,7 @@ mod workers;
 use std::sync::Arc;
 
 use usnet_control::{Claim, PacketQuery};
-use usnet_packet::{Content, Frame, Mac, Packet, Pool, Side, Tuple, answer, signal};
+use usnet_packet::{Content, Frame, Mac, Packet, Pool, Rss, Side, Tuple, answer, signal};
 
 pub use claims::{ClaimError, ClaimRow, Claims, Grant, Grants, Holder, Terms};
 use classify::{FastPath, Flooder, Fragments, Handover, SlowPath};
@@ -43,7 +43,7 @@ use topology::Topology;
 pub use types::{Arrival, EndpointId, EndpointMac, InterfaceId, Link, Seconds, Stack};
 pub use verdict::{DropReason, ForwardReason, Verdict};
 pub(crate) use workers::MAX_WORKERS;
-pub(crate) use workers::WorkerSelector;
+use workers::WorkerSelector;
 
 /// The Ethernet source of a frame that the switch sends the kernel in the name of an unknown peer.
 const ANY_PEERS_MAC: Mac = [2, 0, 0, 0, 0, 0];
@@ -95,15 +95,15 @@ pub struct Switch {
 impl Switch {
     /// The switch of worker 0.
     pub fn new(settings: SwitchSettings) -> Self {
-        Self::for_worker(settings, 0)
+        Self::for_worker(settings, 0, &Rss::default())
     }
 
     /// A switch without interfaces or addresses.
-    pub fn for_worker(settings: SwitchSettings, index: usize) -> Self {
+    pub fn for_worker(settings: SwitchSettings, index: usize, rss: &Rss) -> Self {
         let count = settings.workers;
         Self {
             worker: WorkerSelector { index, count },
-            topology: Topology::new(settings.kernel, settings.silent),
+            topology: Topology::new(settings, rss),
             flows: Flows::new(settings.flows / count),
             connections: Connections::new(settings.flows / count),
             fragments: Fragments::default(),
@@ -111,6 +111,11 @@ impl Switch {
             parking: Parking::default(),
             limits: UserLimits::default(),
         }
+    }
+
+    /// The index of the worker that has a flow.
+    pub fn worker_of(&self, tuple: &Tuple) -> usize {
+        self.topology.flow_hash(tuple) as usize % self.worker.count
     }
 
     /// Classifies an untagged frame. The switch may replace the frame, with the datagram that it
@@ -335,7 +340,7 @@ impl Switch {
             // A closed connection may have been relayed, and a flow would then let its peer past the relay.
             let adopt =
                 adopt && !connection.is_time_wait && !self.connections.is_relayed(tuple, now);
-            if self.worker.owner_of(tuple) == self.worker.index && !is_services() {
+            if self.worker_of(tuple) == self.worker.index && !is_services() {
                 self.flows.sync(connection, adopt, now);
             }
         }
@@ -344,7 +349,7 @@ impl Switch {
     /// Adds the TCP connections that the previous switch has recorded, each with its owner.
     pub fn restore_connections(&mut self, list: &[(Tuple, Stack)], now: Seconds) {
         for &(tuple, stack) in list {
-            if self.worker.owner_of(&tuple) == self.worker.index {
+            if self.worker_of(&tuple) == self.worker.index {
                 self.connections.restore(tuple, stack, now);
             }
         }
@@ -354,7 +359,7 @@ impl Switch {
     /// endpoint and its tuple on the wire.
     pub fn inherit_connections(&mut self, list: &[(Tuple, Tuple)], now: Seconds) {
         for &(tuple, wire) in list {
-            if self.worker.owner_of(&tuple) == self.worker.index {
+            if self.worker_of(&tuple) == self.worker.index {
                 self.connections.inherit(tuple, wire, now);
             }
         }
@@ -412,14 +417,15 @@ impl Switch {
             return Verdict::Drop(DropReason::Malformed);
         };
         if let Some(nat) = admission.translation {
-            return classify::translate(frame, ip, nat).unwrap_or_else(Verdict::Drop);
+            return classify::translate(&self.topology, frame, ip, nat)
+                .unwrap_or_else(Verdict::Drop);
         }
         match self.link_to_peer(at.interface, packet.destination_mac, tuple, at.now) {
             // The frame has not been validated for the kernel's stack.
             Link::Kernel if packet.destination_mac != signal::SWITCH_MAC => {
                 Verdict::Drop(DropReason::Spoofed)
             }
-            to => Verdict::forward(to, tuple, ForwardReason::Outgoing),
+            to => self.topology.forward(to, tuple, ForwardReason::Outgoing),
         }
     }
 
@@ -428,7 +434,9 @@ impl Switch {
         match Packet::parse(frame).map(|packet| packet.content) {
             _ if !self.topology.kernel_enabled => Verdict::Drop(DropReason::NoKernel),
             Ok(Content::Ip(ip)) => match ip.validate(frame) {
-                Ok(()) => Verdict::forward(Link::Kernel, &ip.inbound(), ForwardReason::Claim),
+                Ok(()) => self
+                    .topology
+                    .forward(Link::Kernel, &ip.inbound(), ForwardReason::Claim),
                 Err(error) => Verdict::Drop(error.into()),
             },
             _ => Verdict::Drop(DropReason::Malformed),

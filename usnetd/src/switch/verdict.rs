@@ -17,7 +17,7 @@ pub enum Verdict {
     Forward {
         /// The link.
         to: Link,
-        /// The flow's symmetric hash. Frames with the same hash must stay in order.
+        /// The flow's hash. Frames with the same hash must stay in order.
         hash: u32,
         /// Why, for captures.
         reason: ForwardReason,
@@ -31,7 +31,7 @@ pub enum Verdict {
     },
     /// As `Answer`, with the RST or ICMP error that a reject rule of the host's firewall calls for.
     Reject {
-        /// The flow's symmetric hash.
+        /// The flow's hash.
         hash: u32,
     },
     /// Hold it, ask the host's firewall, and classify it again if that
@@ -60,13 +60,6 @@ impl Verdict {
     /// Forwards a frame that belongs to no flow, and so has no hash.
     pub(super) fn unhashed(to: Link, reason: ForwardReason) -> Self {
         let hash = 0;
-        Self::Forward { to, hash, reason }
-    }
-
-    /// Forwards a frame of the flow with this tuple.
-    #[inline]
-    pub(super) fn forward(to: Link, tuple: &Tuple, reason: ForwardReason) -> Self {
-        let hash = tuple.symmetric_hash();
         Self::Forward { to, hash, reason }
     }
 }

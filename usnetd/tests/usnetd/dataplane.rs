@@ -28,7 +28,8 @@ impl Rig {
             workers: 2,
             ..SwitchSettings::default()
         };
-        let switches = (0..2).map(|number| Switch::for_worker(settings, number));
+        let rss = usnet_packet::Rss::even(std::hash::RandomState::new());
+        let switches = (0..2).map(|number| Switch::for_worker(settings, number, &rss));
         let never = BusyPoll::new(Duration::ZERO);
         let mut workers = Worker::new_group(switches, never, None).unwrap();
         for worker in &mut workers {
@@ -81,8 +82,7 @@ impl Rig {
         let to = |port| Sample::udp(&own, &format!("198.51.100.2:{port}")).outgoing();
         let mut frames = (1..).map(|port: u16| to(port).payload(payload).frame());
         let switch = self.workers[0].switch();
-        let is_owned =
-            |frame: &Frame| switch.worker.owner_of(&parse_ip(frame).outbound()) == worker;
+        let is_owned = |frame: &Frame| switch.worker_of(&parse_ip(frame).outbound()) == worker;
         frames.find(is_owned).unwrap()
     }
 

@@ -11,14 +11,15 @@ const ROW: f64 = 34.0;
 pub(crate) struct Bar {
     pub(crate) name: &'static str,
     pub(crate) usnet: f64,
-    pub(crate) pasta: Option<f64>,
-    pub(crate) target: f64,
+    pub(crate) responder: Option<f64>,
+    pub(crate) target: Option<f64>,
 }
 
 pub(crate) fn draw(bars: &[Bar]) -> String {
     let all = bars
         .iter()
-        .flat_map(|bar| [bar.usnet, bar.target, bar.pasta.unwrap_or(0.0)]);
+        .flat_map(|bar| [Some(bar.usnet), bar.target, bar.responder])
+        .flatten();
     let (scale, bottom) = (
         WIDTH / all.fold(1.0, f64::max),
         TOP + ROW * bars.len() as f64,
@@ -27,7 +28,7 @@ pub(crate) fn draw(bars: &[Bar]) -> String {
     let mut svg = format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" font-size="12">
 <rect width="100%" height="100%" fill="#fff"/>
-<text x="{LEFT}" y="22">Rate over the kernel's: <tspan fill="#1f6fb5">■ usnet</tspan> <tspan fill="#888">■ pasta</tspan> <tspan fill="#c2410c">▲ target</tspan></text>
+<text x="{LEFT}" y="22">Rate over the kernel's: <tspan fill="#1f6fb5">■ usnet</tspan> <tspan fill="#888">■ no stack at all</tspan> <tspan fill="#c2410c">▲ target</tspan></text>
 <path d="M{kernel:.0} {TOP}V{bottom}" stroke="#000" stroke-dasharray="3"/>
 <text x="{kernel:.0}" y="{}" text-anchor="middle">kernel</text>
 "##,
@@ -43,7 +44,7 @@ pub(crate) fn draw(bars: &[Bar]) -> String {
         );
         for (ratio, top, colour) in [
             (Some(bar.usnet), top + 2.0, "#1f6fb5"),
-            (bar.pasta, top + 16.0, "#888"),
+            (bar.responder, top + 16.0, "#888"),
         ] {
             let Some(ratio) = ratio else { continue };
             let (length, base) = (ratio * scale, top + 10.0);
@@ -53,7 +54,8 @@ pub(crate) fn draw(bars: &[Bar]) -> String {
                 LEFT + length + 4.0
             );
         }
-        let mark = LEFT + bar.target * scale;
+        let Some(target) = bar.target else { continue };
+        let mark = LEFT + target * scale;
         let _ = writeln!(
             svg,
             r##"<path d="M{mark:.0} {}l5 9h-10z" fill="#c2410c"/>"##,

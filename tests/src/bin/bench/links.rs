@@ -4,11 +4,14 @@ use std::any::Any;
 use std::net::SocketAddr;
 
 use nix::sys::signal::Signal;
+use usnet_tests::quic::Identity;
 use usnet_tests::rig::{
     CLIENT, Host, Process, Setup, Testbed, debian_server, memory_of, wait_until,
 };
 
-/// The kernel's server that competes on [`Link::Shared`].
+use crate::delay_line::Path;
+
+/// The kernel's server that can compete on [`Link::Long`].
 pub(crate) const COMPETITOR: &str = "198.51.100.3:80";
 
 #[derive(Clone, Copy)]
@@ -17,13 +20,18 @@ pub(crate) enum Link {
     Plain,
     /// Without TSO, GSO and GRO. The links below have them off too.
     NoOffloads,
-    /// Through a bridge that loses 1% each way. Linux sends with this congestion control.
+    /// Through a bridge that loses 1% each way. All hosts use this congestion control.
     Lossy(&'static str),
-    /// Through a 100 Mbit/s bottleneck with a 20 ms queue, shared with a third host's CUBIC flow.
-    Shared,
+    /// The same through an emulated path, which a third host's server can share.
+    Long(&'static str, Path),
 }
 
 fn set_congestion_control(host: &Host, algorithm: &str) {
+    // A namespace may not be allowed `cubic` here. usnet takes any name but `bbr` for CUBIC, and Linux follows the route.
+    host.sysctl(
+        "ipv4/tcp_congestion_control",
+        &algorithm.replace("cubic", "reno"),
+    );
     host.run(&format!(
         "ip route replace 198.51.100.0/24 dev wire congctl {algorithm}"
     ));
@@ -49,22 +57,22 @@ impl Link {
                 }
                 (bed, Box::new(middle))
             }
-            Self::Shared => {
+            Self::Long(algorithm, path) => {
                 let ((bed, middle), competitor) = (Testbed::bridged(setup), Host::default());
                 competitor.join_bridge(&middle, "third", 1);
                 competitor.run("ip address add 198.51.100.3/24 dev wire");
-                middle.run("tc qdisc add dev right root tbf rate 100mbit burst 15k latency 20ms");
+                let path = path.insert(&middle);
                 for host in [&bed.server, &competitor] {
-                    set_congestion_control(host, "cubic");
+                    set_congestion_control(host, algorithm);
                 }
                 let service = bed.kernel_service(&competitor, COMPETITOR);
-                (bed, Box::new((service, competitor, middle)))
+                (bed, Box::new((service, path, competitor, middle)))
             }
         }
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Side {
     Kernel,
     Usnet,
@@ -76,6 +84,8 @@ pub(crate) enum Side {
     HaProxy,
     /// The kernel's sockets in a further namespace, to which pasta forwards the port.
     Pasta,
+    /// No stack at all: the [responder](crate::responder).
+    Responder,
 }
 
 impl Side {
@@ -87,6 +97,7 @@ pub(crate) struct Server {
     services: Vec<Process>,
     forwarder: Option<u32>,
     daemon: Option<Process>,
+    _responder: Option<Box<dyn Any>>,
 }
 
 impl Server {
@@ -132,7 +143,7 @@ impl Server {
         ))
     }
 
-    /// Starts the test service with `command`, such as `serve` or `axum`.
+    /// Starts the test service with `command`, such as `serve` or `axum`, or else `breadth SERVER`.
     pub(crate) fn run(
         bed: &Testbed,
         side: Side,
@@ -143,11 +154,15 @@ impl Server {
             Side::Usnet => Some(bed.daemon()),
             Side::Switched => Some(bed.daemon_with("--allow-kernel tcp:8000-8999")),
             Side::Relay => Some(bed.daemon_with("--relay tcp:8000-8999")),
-            Side::Kernel | Side::HaProxy | Side::Pasta => None,
+            Side::Kernel | Side::HaProxy | Side::Pasta | Side::Responder => None,
         };
         let mut proxies = Vec::new();
         let start = |address: SocketAddr| {
             let mut service = match (side, address.port()) {
+                _ if let Some(server) = command.strip_prefix("breadth ") => {
+                    Identity::new(bed);
+                    bed.shell(&format!("exec breadth {side:?} {server} {address}").to_lowercase())
+                }
                 (Side::Usnet, _) => bed.start("service_usnet", &format!("{command} {address}")),
                 (Side::Pasta, port) => Self::pasta(
                     bed,
@@ -167,7 +182,8 @@ impl Server {
             }
             service
         };
-        let mut services = Vec::from_iter(addresses.into_iter().map(start));
+        let addresses = addresses.into_iter().filter(|_| side != Side::Responder);
+        let mut services = Vec::from_iter(addresses.map(start));
         services.append(&mut proxies);
         let forwarder = daemon
             .as_ref()
@@ -176,6 +192,8 @@ impl Server {
             services,
             forwarder,
             daemon,
+            _responder: (side == Side::Responder)
+                .then(|| Box::new(crate::responder::start(&bed.server)) as _),
         }
     }
 

@@ -1,11 +1,11 @@
 //! The loads that the client generates, each for a bounded time.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use usnet_tests::pattern::{BLOCK, check_blocks};
-use usnet_tests::rig::{Host, number_after, parse_wrk_report};
+use usnet_tests::rig::{CLIENT, Host, number_after, parse_wrk_report};
 
 use crate::links::COMPETITOR;
 use crate::statistics::percentile;
@@ -41,9 +41,21 @@ pub(crate) fn keep_alive<const CONNECTIONS: u32>(
     server: SocketAddr,
     time: Duration,
 ) -> Measurement {
-    let (seconds, limit) = (time.as_secs(), 2 * CONNECTIONS);
+    wrk(client, &format!("http://{server}/"), CONNECTIONS, time)
+}
+
+pub(crate) fn pages(client: &Host, server: SocketAddr, time: Duration) -> Measurement {
+    wrk(client, &format!("http://{server}/page"), 64, time)
+}
+
+pub(crate) fn secure(client: &Host, server: SocketAddr, time: Duration) -> Measurement {
+    wrk(client, &format!("https://{server}/"), 64, time)
+}
+
+pub(crate) fn wrk(client: &Host, url: &str, connections: u32, time: Duration) -> Measurement {
+    let (seconds, limit) = (time.as_secs(), 64 + 2 * connections);
     let report = client.run(&format!(
-        "prlimit --nofile={limit} wrk --latency -t1 -c{CONNECTIONS} -d{seconds}s --timeout 10s http://{server}/"
+        "prlimit --nofile={limit} wrk --latency -t1 -c{connections} -d{seconds}s --timeout 10s {url}"
     ));
     let (requests, has_failed) = parse_wrk_report(&report);
     let latency = [" 50%", " 99%"].map(|label| {
@@ -75,6 +87,57 @@ pub(crate) fn short(client: &Host, server: SocketAddr, time: Duration) -> Measur
         latency: ["\n50,", "\n99,"].map(|label| 1e3 * number_after::<f64>(label, &table)),
         failure: (number_after::<u64>("Failed requests:", &report) > 0).then_some(report),
     }
+}
+
+/// Calls gRPC's health check on 32 connections.
+pub(crate) fn grpc(client: &Host, server: SocketAddr, time: Duration) -> Measurement {
+    let [body, log] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&body, [0; 5]).unwrap();
+    let report = client.run(&format!(
+        "h2load -c32 -D{} -d {} --log-file {} -H content-type:application/grpc http://{server}/grpc.health.v1.Health/Check",
+        time.as_secs(),
+        body.path().display(),
+        log.path().display()
+    ));
+    let log = std::fs::read_to_string(log).unwrap();
+    let times = Vec::from_iter(
+        log.lines()
+            .filter_map(|line| line.rsplit('\t').next()?.parse().ok()),
+    );
+    Measurement {
+        work: number_after("done,", &report),
+        seconds: time.as_secs_f64(),
+        latency: [0.5, 0.99].map(|share| percentile(times.clone(), share)),
+        failure: (number_after::<u64>("succeeded,", &report) > 0).then_some(report),
+    }
+}
+
+/// Keeps 32 datagrams of 64 bytes on their way to an echo server.
+pub(crate) fn datagrams(client: &Host, server: SocketAddr, time: Duration) -> Measurement {
+    let (socket, mut message) = (client.udp(SocketAddr::new(CLIENT[0], 0)), [0; 64]);
+    socket.connect(server).unwrap();
+    (0..32).for_each(|_| _ = socket.send(&message).unwrap());
+    let exchange = || {
+        _ = socket
+            .recv(&mut message)
+            .and_then(|_| socket.send(&message))
+            .unwrap()
+    };
+    repeat(time, 1, exchange, drop)
+}
+
+/// Has the server dial the client, and answers each connection's request.
+pub(crate) fn dialled(client: &Host, server: SocketAddr, time: Duration) -> Measurement {
+    let listener = TcpListener::bind((CLIENT[0], server.port())).unwrap();
+    let _signal = client.connect(server).unwrap();
+    let answer = || {
+        let (mut stream, _) = listener.accept().unwrap();
+        stream
+            .read_exact(&mut [0; 18])
+            .and_then(|()| stream.write_all(&[0; 100]))
+            .unwrap();
+    };
+    repeat(time, 1, answer, drop)
 }
 
 /// Opens a connection in one of the test service's modes.
@@ -159,7 +222,7 @@ pub(crate) fn checked_in(client: &Host, server: SocketAddr, time: Duration) -> M
 
 pub(crate) fn with_competitor(client: &Host, server: SocketAddr, time: Duration) -> Measurement {
     std::thread::scope(|scope| {
-        scope.spawn(|| checked_out(client, COMPETITOR.parse().unwrap(), 3 * time));
-        checked_out(client, server, 3 * time)
+        scope.spawn(|| checked_out(client, COMPETITOR.parse().unwrap(), time));
+        checked_out(client, server, time)
     })
 }

@@ -2,10 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+mod background;
+mod bursts;
 mod chart;
 mod comparison;
 mod connection_listing;
 mod cores;
+mod delay_line;
 mod host_firewall;
 mod links;
 mod loads;
@@ -15,15 +18,20 @@ mod operations;
 mod overload;
 mod quic;
 mod relay;
+mod responder;
 mod services;
 mod statistics;
 mod switch_limits;
+mod tables;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
 use usnet_tests::rig::Setup;
+
+use crate::cores::Cores;
+use crate::links::Server;
 
 /// Runs one server on the kernel's sockets and on usnet, in turn, over the same veth pair.
 #[derive(Parser)]
@@ -50,7 +58,7 @@ struct Options {
     /// Draw the ratios and their targets in this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
-    /// Run only the rows whose name contains one of these; `soak` runs ten minutes of churn instead
+    /// Run only the rows whose name contains one of these, after `own: `, `shared: ` or `breadth: ` in the first three tables; `soak` runs ten minutes of churn instead
     only: Vec<String>,
 }
 
@@ -93,7 +101,13 @@ fn main() {
     println!(
         "Backend {backend}, channel {channel}, workers {workers}; medians of {runs} runs of {time:?}, with the lowest and highest.\n"
     );
-    let bars = comparison::targets(&parameters, !options.no_pasta);
+    let bars = tables::main_table(&parameters, Cores::OneEach, false);
+    tables::main_table(
+        &parameters,
+        Cores::Shared,
+        !options.no_pasta && Server::has_pasta(setup),
+    );
+    tables::breadth(&parameters);
     if let Some(path) = options.chart {
         std::fs::write(path, chart::draw(&bars)).unwrap();
     }
@@ -102,7 +116,7 @@ fn main() {
     micro::run(&parameters);
     overload::run(&parameters);
     println!("\n| Load | Unit | Kernel | usnet | usnet / kernel |\n|---|---|---|---|---|");
-    comparison::impaired_links(&parameters);
+    tables::paths(&parameters);
     let others: [(&str, &dyn Fn()); _] = [
         (quic::QUIC, &|| quic::run(&parameters)),
         (host_firewall::SHORT, &|| host_firewall::short(&parameters)),
@@ -115,6 +129,8 @@ fn main() {
         (many_connections::HALF_OPEN, &|| {
             many_connections::half_open(setup)
         }),
+        (bursts::PAGES, &|| bursts::pages(setup, time)),
+        (bursts::CLOSING, &|| bursts::closing(setup)),
         (relay::IDLE, &|| relay::idle(setup)),
         (connection_listing::NAME, &|| {
             connection_listing::run(&parameters)

@@ -31,6 +31,40 @@ pub(crate) fn streams_cross_a_lossy_link_whatever_options_linux_has() {
     assert_eq!(bed.server.tcp_segments(), 0);
 }
 
+pub(crate) fn ecn_marks_are_echoed_and_heeded_in_both_directions() {
+    let (bed, middle) = Testbed::bridged(Setup::PACKET);
+    for host in [&bed.server, &bed.client] {
+        host.sysctl("ipv4/tcp_ecn", "1");
+    }
+    let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
+    let _peer = bed.kernel_service(&bed.client, "[::]:80");
+    middle.run(
+        "nft add table netdev marks; add counter netdev marks reactions; \
+         add chain netdev marks both { type filter hook ingress devices = { left, right } priority 0; }; \
+         add rule netdev marks both iif left tcp flags & (cwr | syn) == cwr counter name reactions; \
+         add rule netdev marks both ip ecn ect0 numgen inc mod 50 0 ip ecn set ce; \
+         add rule netdev marks both ip6 ecn ect0 numgen inc mod 50 0 ip6 ecn set ce",
+    );
+    // What Linux has had echoed, and how often we have said that we slowed down.
+    let counts = || {
+        let reactions = number_after::<u64>(
+            "packets",
+            &middle.run("nft list counter netdev marks reactions"),
+        );
+        [bed.client.counter("TcpExtTCPDeliveredCE"), reactions]
+    };
+    echo(&bed.client, at(SERVER[0], 80), 2_000_000);
+    let accepting = counts();
+    bed.start(
+        "service_usnet",
+        &format!("echo {} 2000000 1 1", at(CLIENT[1], 80)),
+    )
+    .success();
+    for (accepting, both) in accepting.into_iter().zip(counts()) {
+        assert!(0 < accepting && accepting < both, "{accepting}, {both}");
+    }
+}
+
 pub(crate) fn the_path_mtu_is_found_with_and_without_icmp() {
     let bed = Testbed::new(Setup::PACKET);
     let (far, _) = add_host_behind_router(&bed);

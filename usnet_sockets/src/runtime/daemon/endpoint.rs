@@ -181,13 +181,14 @@ impl Endpoint {
     }
 
     fn open(&self, config: &Config, reply: Reply, fds: Vec<OwnedFd>) -> io::Result<OpenInterface> {
-        let attached = match reply {
+        let (rss, attached) = match reply {
             Reply::Refused(refusal) => return Err(refusal.into()),
             Reply::Attached { stack: None, .. } => {
                 let message = "usnetd is older than this program's usnet_sockets; upgrade usnetd";
                 return Err(io::Error::new(ErrorKind::Unsupported, message));
             }
-            reply => Attached::open(reply, fds)?,
+            Reply::Attached { ref rss, .. } => (rss.clone(), Attached::open(reply, fds)?),
+            reply => (None, Attached::open(reply, fds)?),
         };
         let addressing = match self.addresses {
             ClaimScope::Hosts if attached.kernel => Addressing::Shared,
@@ -202,6 +203,7 @@ impl Endpoint {
             interface: self.target.iface(config),
             addressing,
             queues: attached.queues,
+            rss,
             takes_signals: !self.has_own_mac(),
             unfiltered_parent: must_filter.then_some(self.target.interface.index),
             guard: None,

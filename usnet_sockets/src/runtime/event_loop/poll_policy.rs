@@ -28,9 +28,9 @@ pub(super) struct PollPolicy {
 }
 
 impl PollPolicy {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(window: Duration) -> Self {
         Self {
-            window: BusyPoll::new(BusyPoll::LONGEST),
+            window: BusyPoll::new(window),
             light_iterations: 0,
         }
     }
@@ -71,7 +71,7 @@ mod tests {
     #[test]
     fn it_polls_after_a_run_of_single_frames_until_a_batch_or_a_pause() {
         for (weight, pause) in [(LIGHT + 1, Duration::ZERO), (0, BusyPoll::LONGEST)] {
-            let (mut policy, mut now) = (PollPolicy::new(), Duration::ZERO);
+            let (mut policy, mut now) = (PollPolicy::new(BusyPoll::LONGEST), Duration::ZERO);
             for iteration in 1..=300 {
                 now += Duration::from_micros(30);
                 assert_eq!(

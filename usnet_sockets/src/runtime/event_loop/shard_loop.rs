@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
-use usnet_devices::queue::Receive;
+use usnet_devices::queue::{BusyPoll, Receive};
 use usnet_packet::{Batch, Pool};
 use usnet_sys::{Context, Poller};
 
@@ -44,6 +44,8 @@ pub(super) struct EventLoop {
     maintain_at: Option<Instant>,
     /// Whether the thread always busy-polls instead of sleeping.
     always_polls: bool,
+    /// Decided before the thread is pinned to a core.
+    poll_window: Duration,
     /// Without a thread, this makes the epoll fd readable when a timer is due.
     timer: Option<TimerFd>,
     timer_expires: Option<Instant>,
@@ -85,6 +87,7 @@ impl EventLoop {
             ),
             maintain_at: None,
             always_polls: config.busy_poll,
+            poll_window: BusyPoll::default_window(),
             timer,
             timer_expires: None,
         })
@@ -93,7 +96,7 @@ impl EventLoop {
     /// The body of a background thread.
     pub(super) fn run(mut self, is_stopped: &AtomicBool) -> io::Result<()> {
         self.handle.poller.unwatch(self.routes.as_fd());
-        let (mut policy, start) = (PollPolicy::new(), Instant::now());
+        let (mut policy, start) = (PollPolicy::new(self.poll_window), Instant::now());
         while !is_stopped.load(Ordering::SeqCst) {
             let busy_polls = policy.should_poll(self.receive()?, start.elapsed());
             let timeout = self.run_timers(self.always_polls || busy_polls);

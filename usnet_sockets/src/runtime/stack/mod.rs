@@ -6,6 +6,7 @@
 //! table or the UDP ports, (4) at most one other lock. Nobody is woken while a lock is held.
 
 mod connection;
+mod cork;
 mod inbox;
 mod shard;
 mod tcp;
@@ -19,9 +20,10 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use parking_lot::Mutex;
+use usnet_devices::memory::MappedMemory;
 use usnet_packet::{Batch, Pool, Reassembly, Tuple, offload, protocol};
 use usnet_stack::ingress::{self, ParsedFrame, REASSEMBLY_LIMIT};
-use usnet_stack::memory::{Allocator, MemoryPool, Pages, Usage};
+use usnet_stack::memory::MemoryPool;
 use usnet_stack::options::Limits;
 use usnet_stack::tcp::{Connection, TupleUse};
 use usnet_stack::{BoundSocket, Counters, Instant};
@@ -37,20 +39,6 @@ use wakeups::Wakeups;
 /// The most timers, and the most blocked flows, that are handled before frames get a turn again.
 const MAX_TIMERS: usize = 256;
 
-/// Supplies the stack's large buffers with `mmap`, so that the kernel gets freed ones back.
-#[derive(Default)]
-struct MappedMemory(Mutex<Usage>);
-
-impl Allocator for MappedMemory {
-    fn allocate(&self, len: usize) -> Option<Pages> {
-        Some(Box::new(usnet_sys::Pages::map_anon(len).ok()?))
-    }
-
-    fn with_usage(&self, update: &mut dyn FnMut(&mut Usage)) {
-        update(&mut self.0.lock());
-    }
-}
-
 pub(crate) struct SharedStack {
     pub(super) shards: Shards,
     pub(super) tcp: Tcp,
@@ -58,6 +46,8 @@ pub(crate) struct SharedStack {
     pub(super) memory: Arc<MemoryPool>,
     reassembly: Mutex<Reassembly>,
     epoch: std::time::Instant,
+    /// A cork needs a thread that keeps its deadline.
+    may_cork: bool,
 }
 
 impl SharedStack {
@@ -77,6 +67,7 @@ impl SharedStack {
             memory,
             reassembly: Mutex::new(Reassembly::new(REASSEMBLY_LIMIT)),
             epoch: std::time::Instant::now(),
+            may_cork: !limits.has_lazy_timers,
         }
     }
 
@@ -140,7 +131,9 @@ impl SharedStack {
         for shared in touched {
             (self.tcp).transmit(now, &shared, &mut shared.lock(), &mut wakeups);
         }
+        let woken = wakeups.waiter_count() * usize::from(self.may_cork);
         for shard in self.shards.iter().filter(|shard| used.contains(shard)) {
+            shard.cork.lock().await_replies(now, woken);
             shard.flush(now, &mut wakeups);
         }
     }

@@ -1,14 +1,15 @@
 //! A shard is a TCP table and an IP layer for a subset of the flows. Threads that work on different
 //! shards share no lock.
 
-use std::sync::Arc;
+use std::hash::RandomState;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 use derive_more::Deref;
 use parking_lot::{Mutex, MutexGuard};
 use usnet_devices::queue::{Full, Transmit, Wakeup};
-use usnet_packet::{Capabilities, Frame, Pool, Tuple};
+use usnet_packet::{Capabilities, Frame, Pool, Rss, Steering, Tuple};
 use usnet_stack::Instant;
 use usnet_stack::ip::{IpLayer, TransmitQueue};
 use usnet_stack::memory::MemoryPool;
@@ -16,6 +17,7 @@ use usnet_stack::options::Limits;
 use usnet_stack::tcp::Demux;
 
 use super::connection::SharedConnection;
+use super::cork::Cork;
 use super::inbox::AcceptQueue;
 use super::wakeups::Wakeups;
 
@@ -55,6 +57,7 @@ pub(crate) struct Shard {
     index: usize,
     tcp: Mutex<ShardDemux>,
     ip: Mutex<IpLayer<DeviceQueue>>,
+    pub(super) cork: Mutex<Cork>,
     pub(super) event_loop: Waker,
     router: Waker,
     /// When the event loop will next run the timers by itself, in microseconds.
@@ -87,7 +90,10 @@ impl Shard {
         if ip.take_has_new_queries() {
             wakeups.add(&self.router);
         }
-        ip.flush(now, &mut wakeups.receivers)
+        let retry = ip.flush(now, &mut wakeups.receivers);
+        drop(ip);
+        let uncork = self.cork.lock().filter(now, &mut wakeups.receivers);
+        retry.into_iter().chain(uncork).min()
     }
 
     /// The event loop is running, and will run the timers before it sleeps, so nobody need wake it.
@@ -115,7 +121,12 @@ impl Shard {
 
 /// All shards. There is at least one.
 #[derive(Clone, Deref)]
-pub(crate) struct Shards(Arc<[Shard]>);
+pub(crate) struct Shards {
+    #[deref]
+    all: Arc<[Shard]>,
+    /// Fixed at its first use, since a connection cannot change its shard.
+    steering: Arc<OnceLock<Steering>>,
+}
 
 impl Shards {
     pub(super) fn new(
@@ -128,19 +139,29 @@ impl Shards {
             index,
             tcp: Mutex::new(Demux::new(limits, Arc::clone(memory))),
             ip: Mutex::new(IpLayer::new(index == 0, limits.mtu_reduction)),
+            cork: Mutex::default(),
             event_loop,
             router: router.clone(),
             wakes_at: AtomicI64::new(i64::MIN),
         };
-        Self(event_loops.enumerate().map(shard).collect())
+        Self {
+            all: event_loops.enumerate().map(shard).collect(),
+            steering: Arc::default(),
+        }
     }
 
-    /// The shard of a flow. The switch picks the flow's pair of rings with the same hash.
+    /// Picks shards as the switch picks pairs of rings, so that each event loop gets its own shard's frames.
+    pub(crate) fn follow(&self, rss: &Rss) {
+        self.steering.get_or_init(|| Steering::new(rss));
+    }
+
+    /// The shard of a flow.
     #[inline]
     pub(super) fn of(&self, tuple: &Tuple) -> &Shard {
-        match &*self.0 {
+        let random = || Steering::new(&Rss::even(RandomState::new()));
+        match &*self.all {
             [only] => only,
-            all => &all[tuple.symmetric_hash() as usize % all.len()],
+            all => &all[self.steering.get_or_init(random).queue(tuple) as usize % all.len()],
         }
     }
 

@@ -329,9 +329,9 @@ impl Tcp {
         let needs_flush = self.transmit(now, shared, &mut locked, &mut wakeups);
         drop(locked);
         if needs_flush {
-            self.shards
-                .of(&shared.path().tuple)
-                .flush(now, &mut wakeups);
+            let shard = self.shards.of(&shared.path().tuple);
+            shard.cork.lock().count_reply();
+            shard.flush(now, &mut wakeups);
         }
     }
 

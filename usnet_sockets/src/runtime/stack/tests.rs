@@ -148,6 +148,7 @@ fn count_wakes(
             key,
             interest,
             waker,
+            group: None,
             edge_triggered
         })
         .is_empty()

@@ -132,7 +132,7 @@ impl Udp {
             return;
         };
         if let Some(mtu) = effect.path_mtu {
-            (self.shards).for_each_ip(|ip| ip.set_path_mtu(now, error.tuple.remote, mtu));
+            (self.shards).for_each_ip(|ip| ip.path_mtus.set(now, error.tuple.remote, mtu));
         }
         if let Some((socket, errno)) = effect.report {
             socket.update(wakeups, |queue| queue.error = Some(errno));

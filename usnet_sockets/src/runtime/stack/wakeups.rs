@@ -1,10 +1,12 @@
 //! The threads and tasks that wait for a socket, and waking them once no lock is held.
 
+use std::sync::Arc;
 use std::task::Waker;
 
 use usnet_devices::queue::Wakeup;
 
 use crate::events::{Events, UniqueKey, Waiter};
+use crate::wake_group::WakeGroup;
 
 /// The waiters of one socket, one for each key.
 #[derive(Default)]
@@ -18,6 +20,7 @@ struct WaiterEntry {
     key: UniqueKey,
     interest: Events,
     waker: Waker,
+    group: Option<Arc<WakeGroup>>,
     /// For an edge-triggered waiter, the events that it was woken for and that are still ready.
     /// `None` for a one-shot waiter.
     reported: Option<Events>,
@@ -36,12 +39,18 @@ impl Waiters {
                     (entry.interest, entry.reported) = (interest, reported);
                     entry.waker.clone_from(waiter.waker);
                 }
-                None => self.entries.push(WaiterEntry {
-                    key,
-                    interest,
-                    waker: waiter.waker.clone(),
-                    reported,
-                }),
+                None => {
+                    // Most sockets never have a second waiter.
+                    self.entries
+                        .reserve_exact(usize::from(self.entries.is_empty()));
+                    self.entries.push(WaiterEntry {
+                        key,
+                        interest,
+                        waker: waiter.waker.clone(),
+                        group: waiter.group.cloned(),
+                        reported,
+                    })
+                }
             }
         }
         ready
@@ -60,7 +69,9 @@ impl Waiters {
         let one_shot = self.entries.extract_if(.., |entry| {
             entry.reported.is_none() && !(events & entry.interest).is_empty()
         });
-        wakeups.wakers.extend(one_shot.map(|entry| entry.waker));
+        wakeups
+            .wakers
+            .extend(one_shot.map(|entry| (entry.waker, entry.group)));
         for entry in &mut self.entries {
             let ready = events & entry.interest;
             if let Some(reported) = &mut entry.reported
@@ -98,17 +109,33 @@ impl Waiters {
 pub(super) struct Wakeups {
     /// For whoever reads our transmit queues.
     pub(super) receivers: Vec<Wakeup>,
-    wakers: Vec<Waker>,
+    wakers: Vec<(Waker, Option<Arc<WakeGroup>>)>,
 }
 
 impl Wakeups {
     pub(super) fn add(&mut self, waker: &Waker) {
-        self.wakers.push(waker.clone());
+        self.wakers.push((waker.clone(), None));
+    }
+
+    pub(super) fn waiter_count(&self) -> usize {
+        self.wakers.len()
     }
 }
 
 impl Drop for Wakeups {
     fn drop(&mut self) {
-        self.wakers.drain(..).for_each(Waker::wake);
+        while self.wakers.len() > 1
+            && let Some(group) = self.wakers.iter().find_map(|(_, group)| group.clone())
+        {
+            let is_member = |(_, of): &mut (_, Option<_>)| {
+                of.as_ref().is_some_and(|it| Arc::ptr_eq(it, &group))
+            };
+            group.wake(
+                self.wakers
+                    .extract_if(.., is_member)
+                    .map(|(waker, _)| waker),
+            );
+        }
+        self.wakers.drain(..).for_each(|(waker, _)| waker.wake());
     }
 }

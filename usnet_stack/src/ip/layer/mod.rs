@@ -17,6 +17,7 @@ use super::addresses::{Addressing, HostAddresses};
 use super::frames::DatagramBuilder;
 use super::interface::IpInterface;
 use super::multicast::{self, Memberships};
+use super::path_mtus::PathMtus;
 use super::route_cache::{RouteAnswer, RouteCache};
 use super::routing::{self, Forwarding, RouteDecision};
 use super::transmit::TransmitQueue;
@@ -28,6 +29,8 @@ pub struct IpLayer<Q> {
     pub counters: Counters,
     /// The kernel's routes to the peers.
     pub routes: RouteCache,
+    /// What ICMP has said about the paths to them.
+    pub path_mtus: PathMtus,
     ifaces: Vec<IpInterface<Q>>,
     host: Arc<HostAddresses>,
     permanent_neighbours: BTreeMap<NextHop, Mac>,
@@ -54,6 +57,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         Self {
             counters: Counters::default(),
             routes: RouteCache::default(),
+            path_mtus: PathMtus::default(),
             ifaces: Vec::new(),
             host: Arc::default(),
             permanent_neighbours: BTreeMap::new(),
@@ -193,11 +197,6 @@ impl<Q: TransmitQueue> IpLayer<Q> {
             let frame = multicast::report(mac, addresses, group, is_member, &mut self.pool);
             iface.send(frame, &mut self.pool);
         }
-    }
-
-    /// Makes datagrams for `destination` be fragmented to `mtu`. TCP keeps its own path MTU.
-    pub fn set_path_mtu(&mut self, now: Instant, destination: IpAddr, mtu: usize) {
-        self.datagrams.set_path_mtu(now, destination, mtu);
     }
 
     /// Whether a datagram from `port`, or from any, may be waiting for a neighbour or a queue.

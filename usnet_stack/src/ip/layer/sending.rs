@@ -158,7 +158,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
             .saturating_sub(self.mtu_reduction)
             .max(MIN_MTU);
         if !dont_fragment {
-            mtu = mtu.min(self.datagrams.path_mtu(now, tuple.remote));
+            mtu = mtu.min(self.path_mtus.get(now, tuple.remote).unwrap_or(mtu));
         }
         let group = match kind {
             AddressType::Unicast => None,

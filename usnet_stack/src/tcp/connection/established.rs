@@ -16,9 +16,9 @@ use super::time_wait::TimeWaitRecord;
 use super::validate::{Acceptable, SegmentFields, Verdict, validate};
 use crate::counters::Counter;
 use crate::events::Events;
-use crate::memory::{Account, Buffer, SHRINK_INTERVAL};
+use crate::memory::{Account, SHRINK_INTERVAL};
 use crate::options::{Limits, Options};
-use crate::segment::{self, Header, Position, Segment};
+use crate::segment::{self, ECN_CAPABLE, Header, Position, Segment};
 use crate::tcp::handover::{Handover, MAX_DATA, Stage};
 use crate::tcp::handshake::{Handshake, SynOptions, SynTimer};
 use crate::tcp::info::{TcpInfo, TcpState};
@@ -30,6 +30,9 @@ const ORPHAN_TIMEOUT: Duration = Duration::from_secs(120);
 /// The least time between two challenge ACKs: Linux's `tcp_invalid_ratelimit`. The limit is per
 /// connection, because a global one is a side channel (CVE-2016-5696).
 const CHALLENGE_ACK_INTERVAL: Duration = Duration::from_millis(500);
+
+/// No path MTU from ICMP leaves less room for payload than this.
+const MIN_PATH_MSS: usize = 500;
 
 pub(super) struct Established {
     pub(super) stream: ReceiveStream,
@@ -45,6 +48,8 @@ pub(super) struct Established {
     /// Our SYN's options and the peer's, for a [`Handover`].
     syns: [SynOptions; 2],
     is_active_open: bool,
+    /// Whether the cache of path MTUs has been consulted.
+    has_path_mtu: bool,
     pub(super) reset_check: ResetCheck,
     /// After `SHUT_RD`, a read returns end of file instead of waiting.
     pub(super) read_shut: bool,
@@ -77,10 +82,16 @@ impl Established {
         is_active_open: bool,
     ) -> Self {
         let handshake = &handshake.completed_by(last);
-        let mut sender = Sender::new(now, handshake, last, ipv4);
+        let mut sender = Sender::new(
+            now,
+            handshake,
+            last,
+            ipv4,
+            options.defaults.congestion.algorithm,
+        );
         sender.buffer_limit = options.send_window(limits.max_window);
         Self {
-            stream: ReceiveStream::new(Buffer::default(), 0),
+            stream: ReceiveStream::default(),
             receiver: Receiver::new(handshake, limits, options.receive_window(limits.max_window)),
             sender,
             idle_since: now,
@@ -89,6 +100,7 @@ impl Established {
             timestamps: handshake.timestamps(now),
             syns: [handshake.local, handshake.remote],
             is_active_open,
+            has_path_mtu: false,
             reset_check: ResetCheck::default(),
             read_shut: false,
             write_shut: false,
@@ -179,9 +191,12 @@ impl Established {
             is_pure,
         };
         self.sender.on_ack(now, &ack);
+        if self.sender.recovery.has_ecn && !is_pure {
+            self.receiver.handle_ecn(now, header);
+        }
         if has_advanced
             && let Some(deadline) = &mut self.orphan_deadline
-            && !(self.shrink_at.is_some() && account.is_under_pressure())
+            && !((self.stream.is_large() || self.sender.is_large()) && account.is_under_pressure())
         {
             *deadline = now + self.orphan_timeout;
         }
@@ -215,6 +230,9 @@ impl Established {
             IcmpErrorKind::TooBig(mtu) => {
                 let mss = segment::mss_for(&egress.path.tuple, mtu as usize);
                 self.sender.recovery.on_too_big(egress.now, mss);
+                egress
+                    .ip
+                    .set_path_mtu(egress.now, &egress.path, mtu as usize);
             }
             IcmpErrorKind::Undeliverable(error) => self.soft_error = Some(error),
         }
@@ -308,7 +326,16 @@ impl Established {
             Push::Nagle
         };
         let (now, sender, stream) = (egress.now, &mut self.sender, &mut self.stream);
-        let space = sender.sequence_space;
+        let (space, has_ecn) = (sender.sequence_space, sender.recovery.has_ecn);
+        // Before the first full segment, use what other connections have learned of the path.
+        if sender.buffer.unsent > MIN_PATH_MSS
+            && !std::mem::replace(&mut self.has_path_mtu, true)
+            && let Some(mtu) = egress.ip.path_mtu(now, &egress.path)
+        {
+            sender
+                .recovery
+                .on_too_big(now, segment::mss_for(&egress.path.tuple, mtu));
+        }
         while sender.prepare_send(now, push)
             && egress.has_room()
             && let snd_nxt = sender.snd_nxt()
@@ -319,6 +346,12 @@ impl Established {
             self.receiver.on_data_sent(now);
             self.receiver.fill_ack(stream, &mut header);
             let is_retransmission = data.start < snd_nxt;
+            header.cwr = data.cwr;
+            header.ecn = if has_ecn && !is_retransmission {
+                ECN_CAPABLE
+            } else {
+                0
+            };
             let count = egress.send_data(&header, data.payload, data.mss, is_retransmission);
             self.retransmissions += count * u64::from(is_retransmission);
         }
@@ -374,8 +407,12 @@ impl Established {
                 self.receiver.is_buffer_limited = false;
             }
         }
-        if self.stream.is_large() || self.sender.is_large() || self.receiver.is_buffer_limited {
-            self.shrink_at.get_or_insert(now + SHRINK_INTERVAL);
+        if self.shrink_at.is_none()
+            && (self.stream.may_shrink()
+                || self.sender.is_large()
+                || self.receiver.is_buffer_limited)
+        {
+            self.shrink_at = Some(now + SHRINK_INTERVAL);
         }
     }
 

@@ -28,7 +28,8 @@ struct PeakUsage {
 
 /// The visible fields mirror smoltcp's state, so others must only read them.
 pub(super) struct ReceiveStream {
-    socket: SmolSocket,
+    /// `None` while the connection is idle in ESTABLISHED, which saves most of its memory.
+    socket: Option<Box<SmolSocket>>,
     /// The current size of the buffer.
     pub(super) size: usize,
     peak: PeakUsage,
@@ -45,11 +46,17 @@ pub(super) struct ReceiveStream {
     pub(super) fin_received: bool,
 }
 
+impl Default for ReceiveStream {
+    fn default() -> Self {
+        Self::new(None, 0)
+    }
+}
+
 impl ReceiveStream {
-    pub(super) fn new(buffer: Buffer, read: Position) -> Self {
+    fn new(buffer: Option<Buffer>, read: Position) -> Self {
         Self {
-            size: buffer.size,
-            socket: SmolSocket::new(buffer, read),
+            size: buffer.as_ref().map_or(MIN_BUFFER_SIZE, |it| it.size),
+            socket: buffer.map(|buffer| Box::new(SmolSocket::new(buffer, read))),
             peak: PeakUsage::default(),
             read,
             received: read,
@@ -60,13 +67,18 @@ impl ReceiveStream {
     }
 
     pub(super) fn state(&self) -> State {
-        self.socket.inspect(|socket| socket.state())
+        (self.socket.as_ref()).map_or(State::Established, |it| it.inspect(|socket| socket.state()))
+    }
+
+    fn socket(&mut self) -> &mut SmolSocket {
+        let new = || Box::new(SmolSocket::new(Buffer::default(), self.received));
+        self.socket.get_or_insert_with(new)
     }
 
     /// Makes smoltcp advertise its current window, by sending it a duplicate byte.
     fn force_window_update(&mut self) {
-        self.socket
-            .inject_data(self.rcv_nxt() - 2, &mut [0; HEADROOM + 1]);
+        let position = self.rcv_nxt() - 2;
+        self.socket().inject_data(position, &mut [0; HEADROOM + 1]);
         self.read_at_window_update = self.read;
     }
 
@@ -121,17 +133,18 @@ impl ReceiveStream {
         if distance(self.read_at_window_update, end) > self.size {
             self.force_window_update();
         }
-        self.socket.inject_data(start, packet);
+        self.socket().inject_data(start, packet);
         match is_in_order {
             true => self.received = merged.end,
             false => self.out_of_order.insert(0, merged),
         }
-        assert_eq!(self.socket.inspect(|it| it.recv_queue()), self.unread());
+        assert_eq!(self.socket().inspect(|it| it.recv_queue()), self.unread());
     }
 
     /// Handles the peer's FIN. All data before it must have been received.
     pub(super) fn receive_fin(&mut self) {
-        self.socket.inject(TcpControl::Fin, self.rcv_nxt());
+        let position = self.rcv_nxt();
+        self.socket().inject(TcpControl::Fin, position);
         self.fin_received = true;
         // The FIN may have moved smoltcp's RCV.NXT past the edge of its own window.
         self.force_window_update();
@@ -146,7 +159,7 @@ impl ReceiveStream {
                 let len = consume(bytes);
                 (len, (len, len == bytes.len()))
             };
-            let result = self.socket.modify(|socket| socket.recv(read_slice));
+            let result = self.socket().modify(|socket| socket.recv(read_slice));
             let (len, whole) = result.expect("smoltcp withheld received data");
             self.read += len as Position;
             wants_more = whole && len > 0;
@@ -159,23 +172,36 @@ impl ReceiveStream {
     }
 
     pub(super) fn peek(&mut self, buffer: &mut [u8]) -> usize {
-        self.socket.modify(|it| it.peek_slice(buffer).unwrap_or(0))
+        self.socket()
+            .modify(|it| it.peek_slice(buffer).unwrap_or(0))
     }
 
     /// Notes that we have sent our FIN.
     pub(super) fn send_fin(&mut self) {
-        self.socket.close();
+        self.socket().close();
     }
 
     /// Passes on the real peer's ACK of our FIN. It changes the state, so it is never simulated.
     pub(super) fn on_fin_acknowledged(&mut self) {
-        self.socket.ack += 1;
-        self.socket.inject(TcpControl::None, self.rcv_nxt());
+        let (position, socket) = (self.rcv_nxt(), self.socket());
+        socket.ack += 1;
+        socket.inject(TcpControl::None, position);
     }
 
     /// Whether the buffer has grown.
     pub(super) fn is_large(&self) -> bool {
         self.size > MIN_BUFFER_SIZE
+    }
+
+    /// Whether it has a socket that holds nothing.
+    fn is_dispensable(&self) -> bool {
+        let is_empty = self.unread() == 0 && self.out_of_order.is_empty();
+        self.socket.is_some() && is_empty && self.state() == State::Established
+    }
+
+    /// Whether [`Self::shrink_to_peak`] may free memory.
+    pub(super) fn may_shrink(&self) -> bool {
+        self.is_large() || self.is_dispensable()
     }
 
     /// Shrinks the buffer to the size that was needed since the last call. Under memory pressure
@@ -191,7 +217,9 @@ impl ReceiveStream {
             received_in_order: self.unread(),
             received: end.map_or(0, |end| distance(self.read, end)),
         };
-        if size < self.size
+        if size == MIN_BUFFER_SIZE && self.is_dispensable() {
+            *self = Self::new(None, self.read);
+        } else if size < self.size
             && let Some(buffer) = account.replacement(size)
         {
             self.move_to(buffer);
@@ -202,7 +230,7 @@ impl ReceiveStream {
     /// its buffer, so this replays the data and the state transitions into a new socket.
     fn move_to(&mut self, to: Buffer) {
         let (state, mut buffer) = (self.state(), [0; HEADROOM + COPY_CHUNK]);
-        let mut new = Self::new(to, self.read);
+        let mut new = Self::new(Some(to), self.read);
         new.peak = self.peak;
 
         let mut ranges = self.out_of_order.clone();

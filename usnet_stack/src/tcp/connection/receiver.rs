@@ -7,7 +7,9 @@ use super::receive_stream::{MAX_RECEIVED, ReceiveStream};
 use super::smol_socket::HEADROOM;
 use crate::memory::Account;
 use crate::options::Limits;
-use crate::segment::{Header, Position, Segment, SequenceSpace, Span, distance};
+use crate::segment::{
+    CONGESTION_EXPERIENCED, Header, Position, Segment, SequenceSpace, Span, distance,
+};
 use crate::tcp::handshake::Handshake;
 use crate::tcp::timestamps;
 
@@ -54,6 +56,8 @@ pub(super) struct Receiver {
     delays_first_ack: bool,
     last_data_at: Option<Instant>,
     double_ack_until: Option<Instant>,
+    /// Whether a router has marked a segment, and the peer has not reacted yet (RFC 3168 §6.1.3).
+    echoes_congestion: bool,
 }
 
 impl Receiver {
@@ -149,6 +153,16 @@ impl Receiver {
         0
     }
 
+    /// Reads the ECN signals of a valid segment.
+    pub(super) fn handle_ecn(&mut self, now: Instant, header: &Header) {
+        let is_marked = header.ecn == CONGESTION_EXPERIENCED;
+        // The peer's window may be down to one segment, so it must not wait for a delayed ACK.
+        if header.cwr || (is_marked && !self.echoes_congestion) {
+            self.ack_due = Some(now);
+        }
+        self.echoes_congestion = is_marked || (self.echoes_congestion && !header.cwr);
+    }
+
     pub(super) fn record_dsack(&mut self, stream: &ReceiveStream, data: &Span) {
         let in_order = Position::MIN..stream.rcv_nxt();
         self.dsack = (std::iter::once(&in_order).chain(&stream.out_of_order))
@@ -206,7 +220,7 @@ impl Receiver {
     pub(super) fn fill_ack(&mut self, stream: &ReceiveStream, header: &mut Header) {
         (self.last_ack_sent, self.advertised_end) = (stream.rcv_nxt(), self.right_edge(stream));
         header.ack_number = Some(self.sequence_space.sequence(self.last_ack_sent));
-        header.window_len = self.last_window_sent();
+        (header.window_len, header.ece) = (self.last_window_sent(), self.echoes_congestion);
         // Only pure ACKs carry SACK blocks, so one stays due while there are gaps.
         if !self.sack || stream.out_of_order.is_empty() {
             (self.ack_due, self.unacked_segments) = (None, 0);

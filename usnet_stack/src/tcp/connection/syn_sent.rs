@@ -53,7 +53,11 @@ impl SynSent {
         // The interface may not be attached yet.
         if let Some(mss) = egress.ip.mss(&egress.path) {
             self.local.mss = mss as u16;
-            let syn = self.local.syn(self.remote.as_ref(), window);
+            let mut syn = self.local.syn(self.remote.as_ref(), window);
+            // A middlebox may drop SYNs that ask for ECN (RFC 3168 §6.1.1.1).
+            if self.timer.timeouts > 0 && self.remote.is_none() {
+                (syn.ece, syn.cwr) = (false, false);
+            }
             egress.send_data(&syn, [&[], &[]], 0, self.timer.timeouts > 0);
         }
         Ok(())

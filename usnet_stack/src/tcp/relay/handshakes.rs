@@ -18,6 +18,7 @@ use crate::counters::Counter;
 use crate::ingress::IncomingSegment;
 use crate::ip::TransmitQueue;
 use crate::memory::{Account, MemoryPool};
+use crate::options::Congestion;
 use crate::path::Path;
 use crate::segment::Header;
 use crate::tcp::cookie::Cookies;
@@ -32,11 +33,14 @@ pub(super) struct Handshakes {
     cookies: Cookies,
     flood: FloodGauge,
     memory: Arc<MemoryPool>,
+    /// For the legs on the wire's side.
+    congestion: Congestion,
 }
 
 impl Handshakes {
-    pub(super) fn new(memory: Arc<MemoryPool>) -> Self {
+    pub(super) fn new(memory: Arc<MemoryPool>, congestion: Congestion) -> Self {
         Self {
+            congestion,
             syns: Side::BOTH.map(|side| SynSource::new(splice::limits(side).max_window)),
             cookies: Cookies::default(),
             flood: FloodGauge::default(),
@@ -131,7 +135,16 @@ impl Handshakes {
         }
         let ours = Side::BOTH.map(|it| {
             let tuple = if it == side { tuple } else { tuple.reversed() };
-            self.our_syn(now, legs, (it, arrival), (tuple, None))
+            let ecn = match (it, side) {
+                (Side::Kernel, _) => false,
+                (_, Side::Wire) => self.congestion.accepts_ecn,
+                // The kernel asks as the host's sysctl says, and stops when it repeats its SYN.
+                (_, Side::Kernel) => syn.ece && syn.cwr,
+            };
+            SynOptions {
+                ecn,
+                ..self.our_syn(now, legs, (it, arrival), (tuple, None))
+            }
         });
         let opening = Opening::start(now, legs.links.get_mut(), from, (tuple, syn), ours);
         let handle = Rc::new(RefCell::new(Stage::Opening(Box::new(opening))));
@@ -159,7 +172,13 @@ impl Handshakes {
             remote,
             timer: SynTimer::default(),
         };
-        let mut wire = splice::leg(now, Side::Wire, last.path, wire_account, handshake.local);
+        let mut wire = splice::leg(
+            now,
+            (Side::Wire, self.congestion),
+            last.path,
+            wire_account,
+            handshake.local,
+        );
         wire.establish_passively(&handshake, &last.segment.header);
 
         let path = Path {
@@ -167,7 +186,13 @@ impl Handshakes {
             ..last.path
         };
         let syn = self.our_syn(now, legs, (Side::Kernel, arrival), (path.tuple, None));
-        let kernel = splice::leg(now, Side::Kernel, path, kernel_account, syn);
+        let kernel = splice::leg(
+            now,
+            (Side::Kernel, self.congestion),
+            path,
+            kernel_account,
+            syn,
+        );
 
         let splice = Splice::new(
             now,
@@ -225,7 +250,8 @@ impl Handshakes {
                         ..incoming.path
                     };
                     let handshake: &Handshake = &handshakes[leg];
-                    let mut it = splice::leg(now, leg, path, account, handshake.local);
+                    let mut it =
+                        splice::leg(now, (leg, self.congestion), path, account, handshake.local);
                     match leg == side {
                         true => it.establish_passively(handshake, &incoming.segment.header),
                         false => it.establish_actively(handshake, &syn_ack),

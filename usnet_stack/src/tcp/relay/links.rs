@@ -8,7 +8,7 @@ use smoltcp::wire::TcpControl;
 use usnet_packet::{Frame, Ip, Mac, Packet, Pool, Side, Tuple, write_ethernet_header};
 
 use crate::counters::{Counter, Counters};
-use crate::ip::{OutgoingSegment, Output, TransmitQueue, Transmitter};
+use crate::ip::{OutgoingSegment, Output, PathMtus, TransmitQueue, Transmitter};
 use crate::options::IpSettings;
 use crate::path::Path;
 use crate::segment::{self, Header};
@@ -74,6 +74,7 @@ pub(super) struct Links<Q> {
     /// By side, and then by interface.
     all: [Vec<Link<Q>>; 2],
     pub(super) counters: Counters,
+    path_mtus: PathMtus,
     pub(super) pool: Pool,
 }
 
@@ -82,6 +83,7 @@ impl<Q: TransmitQueue> Links<Q> {
         Self {
             all: [Vec::new(), Vec::new()],
             counters: Counters::default(),
+            path_mtus: PathMtus::default(),
             pool: Pool::default(),
         }
     }
@@ -214,6 +216,15 @@ impl<Q: TransmitQueue> Output for LegOutput<'_, Q> {
 
     fn send(&self, _: Instant, path: &Path, segment: &OutgoingSegment<'_>) {
         (self.links.borrow_mut()).send(self.side, self.hop, &path.tuple, segment);
+    }
+
+    fn path_mtu(&self, now: Instant, path: &Path) -> Option<usize> {
+        (self.side == Side::Wire)
+            .then(|| self.links.borrow().path_mtus.get(now, path.tuple.remote))?
+    }
+
+    fn set_path_mtu(&self, now: Instant, path: &Path, mtu: usize) {
+        (self.links.borrow_mut().path_mtus).set(now, path.tuple.remote, mtu);
     }
 
     fn count(&self, counter: Counter) {

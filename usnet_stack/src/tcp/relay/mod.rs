@@ -27,6 +27,7 @@ use crate::counters::{Counter, Counters};
 use crate::ingress::IncomingSegment;
 use crate::ip::TransmitQueue;
 use crate::memory::MemoryPool;
+use crate::options::Congestion;
 use handshakes::Handshakes;
 use legs::{Handle, Legs, Stage};
 use links::Hop;
@@ -52,11 +53,11 @@ pub struct Relay<Q> {
 }
 
 impl<Q: TransmitQueue> Relay<Q> {
-    /// The connections are charged to `memory`.
-    pub fn new(memory: Arc<MemoryPool>) -> Self {
+    /// The connections are charged to `memory`, and use `congestion` towards their peers.
+    pub fn new(memory: Arc<MemoryPool>, congestion: Congestion) -> Self {
         Self {
             legs: Legs::new(),
-            handshakes: Handshakes::new(Arc::clone(&memory)),
+            handshakes: Handshakes::new(Arc::clone(&memory), congestion),
             memory,
             touched: Vec::new(),
             unannounced: [0; 2],

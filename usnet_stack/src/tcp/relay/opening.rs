@@ -153,6 +153,7 @@ impl Opening {
             }
             (TcpControl::Syn, None, None) if self.may_repeat(side) => {
                 self.call = options_of(side, &self.tuples[side], header);
+                self.ours[side.other()].ecn &= self.call.ecn;
                 self.send_syn(links);
                 return Progress::Repeated;
             }

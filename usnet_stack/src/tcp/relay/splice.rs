@@ -14,7 +14,7 @@ use crate::events::Events;
 use crate::ingress::IncomingSegment;
 use crate::ip::TransmitQueue;
 use crate::memory::Account;
-use crate::options::{Keepalive, Limits, Options};
+use crate::options::{Congestion, Keepalive, Limits, Options};
 use crate::path::Path;
 use crate::tcp::connection::Connection;
 use crate::tcp::handshake::SynOptions;
@@ -43,12 +43,12 @@ pub(super) fn limits(side: Side) -> Limits {
 /// A leg that has not sent its SYN yet.
 pub(super) fn leg(
     now: Instant,
-    side: Side,
+    (side, wires): (Side, Congestion),
     path: Path,
     account: Account,
     syn: SynOptions,
 ) -> Connection {
-    let options = Options {
+    let mut options = Options {
         // The sender at the other end has already applied Nagle's algorithm, if it wants that.
         nodelay: true,
         keepalive: Keepalive {
@@ -58,6 +58,9 @@ pub(super) fn leg(
         },
         ..Options::default()
     };
+    if side == Side::Wire {
+        options.defaults.congestion = wires;
+    }
     let mut leg = Connection::connect(now, path, &limits(side), account, options, syn);
     if side == Side::Kernel {
         leg.trust_peer();

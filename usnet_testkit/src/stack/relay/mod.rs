@@ -6,13 +6,14 @@ mod grammar;
 
 use std::sync::Arc;
 
+use usnet_devices::memory::MappedMemory;
 use usnet_devices::queue::{Receive, loopback};
 use usnet_packet::{Batch, Capabilities, Frame, Pool, Side, protocol};
 use usnet_stack::memory::MemoryPool;
 use usnet_stack::tcp::Relay;
 use usnet_stack::{Duration, Instant};
 
-use super::environment::{Mapped, Queue, Setup};
+use super::environment::{Queue, Setup};
 use super::host::Host;
 use super::script::{Script, Subject};
 use crate::frames::{HOST_MAC, PEER_MAC, parse_ip};
@@ -40,8 +41,8 @@ pub struct Relayed {
 impl Relayed {
     /// `addresses` are the host's and the peer's.
     pub fn new(addresses: [&str; 2]) -> Self {
-        let memory = MemoryPool::new(1 << 30, Mapped::default());
-        let mut relay = Relay::new(Arc::clone(&memory));
+        let memory = MemoryPool::new(1 << 30, MappedMemory::default());
+        let mut relay = Relay::new(Arc::clone(&memory), Default::default());
         let sent = Side::BOTH.map(|side| {
             let (transmit, sent) = loopback(Capabilities::plain(1500), 8192).unwrap();
             relay.set_link(side, 0, Some(Queue(transmit, false)));

@@ -64,7 +64,7 @@ impl<'a> Context<'a> {
 
     #[inline]
     pub(super) fn forward(&self, to: Link, reason: ForwardReason) -> NextStep {
-        NextStep::Verdict(Verdict::forward(to, &self.ip.inbound(), reason))
+        NextStep::Verdict(self.topology.forward(to, &self.ip.inbound(), reason))
     }
 
     /// Checks that `to` may get the packet. The kernel gets only validated packets, for any MAC address

@@ -7,7 +7,7 @@ use super::context::{Context, NextStep, is_syn};
 use super::tracking;
 use crate::switch::table::Slot;
 use crate::switch::verdict::OrDrop;
-use crate::switch::{DropReason, ForwardReason, Link, Verdict};
+use crate::switch::{DropReason, ForwardReason, Link};
 
 /// The first match wins: an endpoint's own MAC address, a reply to the kernel's DHCP request, the
 /// packet that an ICMP error quotes, a flow, a TCP connection, and the most specific claim.
@@ -27,7 +27,9 @@ pub(super) fn deliver(cx: &mut Context) -> OrDrop<NextStep> {
         && let Some(to) = sender_of_quoted_packet(cx, &error)
     {
         cx.validate_for(to)?;
-        let verdict = Verdict::forward(to, &error.tuple, ForwardReason::IcmpError);
+        let verdict = cx
+            .topology
+            .forward(to, &error.tuple, ForwardReason::IcmpError);
         return Ok(NextStep::Verdict(verdict));
     }
 

@@ -49,7 +49,7 @@ impl FastPath<'_> {
         if may_be_dhcp || matches!(frame.offload, Offload::Reassembled { .. }) {
             return None;
         }
-        let hash = tuple.symmetric_hash();
+        let hash = self.topology.flow_hash(&tuple);
         if let Some(worker) = self.worker.hand_off_flow(hash) {
             return (!is_probe(self.at, ip, frame)).then_some(Verdict::HandOff(worker));
         }

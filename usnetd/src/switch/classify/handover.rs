@@ -51,7 +51,7 @@ impl Handover<'_> {
             self.connections.assign(slot, id, topology);
             self.connections
                 .await_adoption(slot, at.now + ADOPTION_TIMEOUT);
-            return Ok(Verdict::forward(to, tuple, ForwardReason::Handover));
+            return Ok(self.topology.forward(to, tuple, ForwardReason::Handover));
         }
         let (port, user) = (tuple.local_port, connection.user);
         if self.expects_listener(tuple) && self.parking.park(at, port, user, frame).is_ok() {
@@ -112,7 +112,7 @@ impl Handover<'_> {
             }
         };
         frame[..6].copy_from_slice(if to == at.from { &SWITCH_MAC } else { &mac });
-        Ok(Verdict::forward(to, &tuple, ForwardReason::Handover))
+        Ok(self.topology.forward(to, &tuple, ForwardReason::Handover))
     }
 
     fn owner(&self, slot: Slot) -> Option<EndpointId> {

@@ -17,7 +17,7 @@ use super::tracking;
 use crate::switch::connections::{Connection, Owner};
 use crate::switch::table::Slot;
 use crate::switch::verdict::OrDrop;
-use crate::switch::{DropReason, EndpointId, ForwardReason, Link, Verdict};
+use crate::switch::{DropReason, EndpointId, ForwardReason, Link};
 
 fn find_leg(cx: &Context, side: Side, tuple: &Tuple) -> Option<Slot> {
     let slot = cx.connections.find(tuple, cx.at.now);
@@ -28,8 +28,8 @@ fn owner(cx: &Context, slot: Slot) -> Option<EndpointId> {
     cx.connections.owner(slot, cx.topology, cx.at.interface)
 }
 
-fn forward(to: Link, tuple: &Tuple) -> NextStep {
-    NextStep::Verdict(Verdict::forward(to, tuple, ForwardReason::Relay))
+fn forward(cx: &Context, to: Link, tuple: &Tuple) -> NextStep {
+    NextStep::Verdict(cx.topology.forward(to, tuple, ForwardReason::Relay))
 }
 
 /// Takes a packet from the wire or the kernel that belongs to a leg, or is an ICMP error about one. A SYN
@@ -59,7 +59,7 @@ pub(super) fn deliver_to_leg(cx: &mut Context, side: Side) -> OrDrop<Option<Next
     // An earlier daemon's relay gets some seconds to attach again.
     let is_dead = leg.owner == Owner::Dead || !cx.interface().in_grace_period(cx.at.now);
     match owner(cx, slot) {
-        Some(id) => Ok(Some(forward(Link::Endpoint(id), &tuple))),
+        Some(id) => Ok(Some(forward(cx, Link::Endpoint(id), &tuple))),
         None if is_dead && is_syn(cx.ip) => Ok(None),
         None if is_dead && quoted.is_none() && !is_reset(cx.ip) => Ok(Some(NextStep::Orphaned)),
         None => Err(DropReason::NoRelay),
@@ -71,12 +71,12 @@ pub(super) fn start_leg(cx: &mut Context, side: Side) -> OrDrop<NextStep> {
     let tuple = cx.ip.inbound();
     let opening = find_leg(cx, side, &tuple).filter(|&it| !cx.connections.table[it].is_closed());
     if let Some(id) = opening.and_then(|slot| owner(cx, slot)) {
-        return Ok(forward(Link::Endpoint(id), &tuple));
+        return Ok(forward(cx, Link::Endpoint(id), &tuple));
     }
     let relay = cx.interface().relay[side].ok_or(DropReason::NoRelay)?;
     let slot = add_leg(cx, relay, tuple)?;
     tracking::receive(cx, slot);
-    Ok(forward(Link::Endpoint(relay), &tuple))
+    Ok(forward(cx, Link::Endpoint(relay), &tuple))
 }
 
 fn add_leg(cx: &mut Context, relay: EndpointId, tuple: Tuple) -> OrDrop<Slot> {
@@ -160,7 +160,7 @@ pub(super) fn from_relay(cx: &mut Context, sender: EndpointId, side: Side) -> Or
         cx.validate_for(to)?;
     }
     if quoted.is_some() {
-        return Ok(forward(to, &tuple));
+        return Ok(forward(cx, to, &tuple));
     }
     let slot = match own.filter(|_| !is_syn(ip)) {
         Some(slot) => slot,
@@ -175,5 +175,5 @@ pub(super) fn from_relay(cx: &mut Context, sender: EndpointId, side: Side) -> Or
         cx.connections.assign(slot, sender, topology);
     }
     (cx.connections).update(slot, &tuple, |leg| leg.send(ip, cx.frame, at.now));
-    Ok(forward(to, &tuple))
+    Ok(forward(cx, to, &tuple))
 }

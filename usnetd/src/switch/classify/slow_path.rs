@@ -44,7 +44,9 @@ impl SlowPath<'_> {
             _ if from == Link::Kernel && !self.topology.kernel_enabled => Err(DropReason::NoKernel),
             // Another worker has reassembled it and handed it off.
             _ if matches!(frame.offload, Offload::Reassembled { .. }) => self.reassembled(frame),
-            Ok(packet) if let Some(worker) = self.worker.hand_off(from, &packet, frame) => {
+            Ok(packet)
+                if let Some(worker) = self.worker.hand_off(self.topology, from, &packet, frame) =>
+            {
                 Ok(Verdict::HandOff(worker))
             }
             Ok(packet) => match &packet.content {
@@ -53,7 +55,7 @@ impl SlowPath<'_> {
             },
             Err(error) => match signal::parse(frame) {
                 Some((signal::Kind::Handover, tuple)) if self.is_from_named_stack() => {
-                    match self.worker.hand_off_flow(tuple.symmetric_hash()) {
+                    match self.worker.hand_off_flow(self.topology.flow_hash(&tuple)) {
                         Some(worker) => Ok(Verdict::HandOff(worker)),
                         None => self.handover().signal(&tuple, frame),
                     }
@@ -90,7 +92,7 @@ impl SlowPath<'_> {
             return None;
         };
         let result = ProbeResult::of(ip.source, ip.destination, ip.protocol, &frame[ip.segment()])?;
-        Some(match self.worker.sender_of(&result) {
+        Some(match self.worker.sender_of(self.topology, &result) {
             worker if worker == self.worker.index => Verdict::ProbeResult(result),
             worker => Verdict::HandOff(worker),
         })
@@ -119,7 +121,7 @@ impl SlowPath<'_> {
         let Content::Ip(ip) = &packet.content else {
             return unparsable(from, DropReason::BadFragment);
         };
-        if let Some(worker) = self.worker.hand_off(from, &packet, frame) {
+        if let Some(worker) = self.worker.hand_off(self.topology, from, &packet, frame) {
             return Ok(Verdict::HandOff(worker));
         }
         let verdict = self.undo_nat_and_apply_rules(&packet, frame)?;
@@ -145,7 +147,7 @@ impl SlowPath<'_> {
             && let Some(tuple) = self.tuple_behind_nat(ip, frame)
         {
             nat::rewrite(frame, ip, &tuple.reversed())?;
-            return match self.worker.hand_off_flow(tuple.symmetric_hash()) {
+            return match self.worker.hand_off_flow(self.topology.flow_hash(&tuple)) {
                 Some(worker) => Ok(Verdict::HandOff(worker)),
                 None => self.apply_rules(&Packet::parse(frame)?, frame),
             };
@@ -315,16 +317,14 @@ impl SlowPath<'_> {
             }
             NextStep::Verdict(Verdict::AskFirewall(query)) => self.ask_firewall(query, ip, frame),
             NextStep::Verdict(verdict) => Ok(verdict),
-            NextStep::Translate(nat) => translate(frame, ip, nat),
+            NextStep::Translate(nat) => translate(self.topology, frame, ip, nat),
             NextStep::Orphaned => self.answer(packet, ip, frame),
             NextStep::Taken => {
                 let taken = signal::build(signal::Kind::Taken, &ip.outbound(), &[], self.pool);
                 self.pool.recycle(std::mem::replace(frame, taken));
-                Ok(Verdict::forward(
-                    at.from,
-                    &ip.outbound(),
-                    ForwardReason::Taken,
-                ))
+                Ok(self
+                    .topology
+                    .forward(at.from, &ip.outbound(), ForwardReason::Taken))
             }
             NextStep::Unclaimed | NextStep::ForRelay
                 if is_syn(ip)
@@ -396,12 +396,17 @@ pub(crate) fn unparsable(from: Link, reason: DropReason) -> OrDrop {
 }
 
 /// Applies NAT to an outgoing frame, and forwards it to the wire.
-pub(crate) fn translate(frame: &mut Frame, ip: &Ip, to: Translation) -> OrDrop {
+pub(crate) fn translate(
+    topology: &Topology,
+    frame: &mut Frame,
+    ip: &Ip,
+    to: Translation,
+) -> OrDrop {
     let Translation { wire, next_hop } = to;
     nat::rewrite(frame, ip, &wire)?;
     let link = Link::towards(frame.first_chunk().copied().unwrap_or_default());
     if let (Link::Nic, Some(mac)) = (link, next_hop) {
         frame[..6].copy_from_slice(&mac);
     }
-    Ok(Verdict::forward(link, &wire, ForwardReason::Outgoing))
+    Ok(topology.forward(link, &wire, ForwardReason::Outgoing))
 }

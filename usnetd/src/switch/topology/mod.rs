@@ -10,12 +10,13 @@ use std::ops::{Index, IndexMut, RangeInclusive};
 use usnet_control::Claim;
 use usnet_packet::host::DEFAULT_EPHEMERAL_PORTS;
 use usnet_packet::probe::Kind;
-use usnet_packet::{Cidr, Side, Tuple, is_peer};
+use usnet_packet::{Cidr, Rss, Side, Steering, Tuple, is_peer};
 
 use super::claims::{ClaimError, Holder, Match, Scope, Terms};
 use super::lookups::ConfirmedRoutes;
 use super::{
-    Arrival, Direction, EndpointId, EndpointMac, FirewallQuery, InterfaceId, Link, Seconds, Stack,
+    Arrival, Direction, EndpointId, EndpointMac, FirewallQuery, ForwardReason, InterfaceId, Link,
+    Seconds, Stack, SwitchSettings, Verdict,
 };
 use addresses::HostAddresses;
 pub(crate) use interface::{Interface, OwnAddress};
@@ -95,6 +96,9 @@ pub struct Topology {
     pub ephemeral_ports: RangeInclusive<u16>,
     /// The other devices by which endpoints may send.
     pub routes: ConfirmedRoutes,
+    /// Whether there are several workers, or a link has ever had several queues. Until then nothing is hashed.
+    pub has_several_queues: bool,
+    steering: Steering,
     interfaces: Vec<Interface>,
     endpoints: Vec<Option<Endpoint>>,
     /// An endpoint's MAC address that this worker has learned, and not yet announced to the others.
@@ -102,11 +106,13 @@ pub struct Topology {
 }
 
 impl Topology {
-    pub(crate) fn new(kernel_enabled: bool, is_silent: bool) -> Self {
+    pub(crate) fn new(settings: SwitchSettings, rss: &Rss) -> Self {
         Self {
-            kernel_enabled,
+            kernel_enabled: settings.kernel,
             has_firewall: false,
-            is_silent,
+            is_silent: settings.silent,
+            has_several_queues: settings.workers > 1,
+            steering: Steering::new(rss),
             relays_outgoing: false,
             host: HostAddresses::default(),
             ephemeral_ports: DEFAULT_EPHEMERAL_PORTS,
@@ -115,6 +121,33 @@ impl Topology {
             endpoints: Vec::new(),
             learned_mac: None,
         }
+    }
+
+    /// Selects a flow's worker and queues. It is the same for the reversed tuple, and follows the NIC's choice
+    /// for the packets that are addressed to the host.
+    #[inline(always)]
+    pub(crate) fn flow_hash(&self, tuple: &Tuple) -> u32 {
+        match self.has_several_queues {
+            true => self.steer(*tuple),
+            false => 0,
+        }
+    }
+
+    #[inline(always)]
+    fn steer(&self, tuple: Tuple) -> u32 {
+        let is_reversed = match (self.host.has(tuple.local), self.host.has(tuple.remote)) {
+            (local, remote) if local != remote => remote,
+            _ => (tuple.local, tuple.local_port) > (tuple.remote, tuple.remote_port),
+        };
+        self.steering
+            .queue(&if is_reversed { tuple.reversed() } else { tuple })
+    }
+
+    /// The verdict that forwards a frame of the flow with this tuple.
+    #[inline]
+    pub(super) fn forward(&self, to: Link, tuple: &Tuple, reason: ForwardReason) -> Verdict {
+        let hash = self.flow_hash(tuple);
+        Verdict::Forward { to, hash, reason }
     }
 
     /// Whether the address is the host's, or that of an endpoint on the interface.

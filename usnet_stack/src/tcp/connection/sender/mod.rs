@@ -9,6 +9,7 @@ use smoltcp::wire::TcpControl;
 
 use super::receive_stream::ReceiveStream;
 use crate::memory::{Account, MIN_BUFFER_SIZE};
+use crate::options::Algorithm;
 use crate::segment::{Header, MAX_PAYLOAD, Position, SequenceSpace, Span, distance};
 use crate::tcp::handshake::Handshake;
 pub(super) use recovery::{Ack, Timeout};
@@ -41,6 +42,8 @@ pub(super) struct GsoSegment<'a> {
     pub(super) control: TcpControl,
     pub(super) payload: [&'a [u8]; 2],
     pub(super) mss: usize,
+    /// Whether it has the CWR flag of ECN.
+    pub(super) cwr: bool,
 }
 
 pub(super) struct Sender {
@@ -58,10 +61,16 @@ pub(super) struct Sender {
 
 impl Sender {
     /// `last` is the segment that completed the handshake.
-    pub(super) fn new(now: Instant, handshake: &Handshake, last: &Header, ipv4: bool) -> Self {
+    pub(super) fn new(
+        now: Instant,
+        handshake: &Handshake,
+        last: &Header,
+        ipv4: bool,
+        algorithm: Algorithm,
+    ) -> Self {
         Self {
             sequence_space: SequenceSpace(handshake.local.isn),
-            recovery: Recovery::new(now, handshake, last, ipv4),
+            recovery: Recovery::new(now, handshake, last, ipv4, algorithm),
             buffer: SendBuffer::new(),
             buffer_limit: 0,
             is_under_pressure: false,
@@ -116,6 +125,9 @@ impl Sender {
     }
 
     fn write_capacity(&mut self, account: &Account) -> usize {
+        if self.buffer.unsent < self.recovery.mtu.mss {
+            self.recovery.check_app_limited();
+        }
         self.limit_to_share(account);
         self.send_limit().saturating_sub(self.buffer.unsent)
     }
@@ -170,7 +182,11 @@ impl Sender {
         stream: &mut ReceiveStream,
         push: Push,
     ) -> Option<GsoSegment<'_>> {
-        let (mss, available) = (self.recovery.mtu.mss, self.recovery.cwnd_available());
+        let (mss, available) = (self.recovery.mtu.mss, self.recovery.allowance(now));
+        let (old_snd_nxt, owes_cwr) = (
+            self.snd_nxt(),
+            self.recovery.has_ecn && self.recovery.congestion.owes_cwr,
+        );
         let (range, mss) = if std::mem::take(&mut self.recovery.tlp.is_pending) {
             // A probe ignores cwnd (RFC 8985 §7.3). It is never new data: if only an ACK was lost,
             // the peer would delay the ACK for new data.
@@ -179,10 +195,22 @@ impl Sender {
         } else if self.recovery.scoreboard.total(Delivery::Lost) > 0 {
             (self.next_retransmission(available)?, mss)
         } else {
-            self.take_new_data(now, stream, available, push)?
+            // A NIC might repeat the CWR flag in each piece of a large segment.
+            self.take_new_data(
+                now,
+                stream,
+                if owes_cwr {
+                    available.min(mss)
+                } else {
+                    available
+                },
+                push,
+            )?
         };
         self.recovery.on_sent(now, &range, mss);
 
+        let cwr = owes_cwr && range.start == old_snd_nxt;
+        self.recovery.congestion.owes_cwr &= !cwr;
         let has_fin = self.fin.is_some_and(|fin| range.end > fin);
         let control = if has_fin {
             TcpControl::Fin
@@ -197,6 +225,7 @@ impl Sender {
             start: range.start,
             control,
             payload: self.buffer.bytes(offset, len),
+            cwr,
             mss,
         })
     }
@@ -246,7 +275,7 @@ impl Sender {
         });
 
         let len = if let Some(size) = mtu_probe {
-            if size > limit {
+            if limit == 0 || size > self.recovery.cwnd_available() {
                 return None;
             }
             self.recovery.mtu.probe = Some(start..start + size as Position);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::memory::{Account, Buffer, MIN_BUFFER_SIZE};
 
-/// A ring buffer. While it is empty and has not grown, it takes no memory.
+/// A ring buffer. While it is empty it takes no memory, so connections share the pool's few warm buffers.
 pub(crate) struct SendBuffer {
     buffer: Buffer,
     head: usize,
@@ -111,11 +111,7 @@ impl SendBuffer {
         let len = len.min(self.unacked);
         (self.head, self.unacked) = (self.wrap(self.head + len), self.unacked - len);
         if self.len() == 0 {
-            // Restart at the front, which is likely to be in the CPU cache.
-            self.head = 0;
-            if self.buffer.size == MIN_BUFFER_SIZE {
-                self.buffer = Buffer::empty();
-            }
+            (self.buffer, self.head, self.peak) = (Buffer::empty(), 0, 0);
         }
     }
 
@@ -131,7 +127,6 @@ impl SendBuffer {
             && let Some(buffer) = account.replacement(size)
         {
             self.move_to(buffer);
-            self.release(0);
         }
     }
 

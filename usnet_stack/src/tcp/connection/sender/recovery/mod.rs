@@ -2,8 +2,8 @@
 
 mod ack;
 mod congestion;
-mod cubic;
-mod hystart;
+mod delivery_rate;
+mod pacer;
 mod path_mtu;
 mod rack;
 mod rtt;
@@ -12,12 +12,15 @@ mod tlp;
 
 use smoltcp::time::{Duration, Instant};
 
+use crate::options::Algorithm;
 use crate::segment::{Header, Position, SequenceSpace, Span, distance};
 use crate::tcp::handshake::Handshake;
 use crate::tcp::info::TcpInfo;
 pub(crate) use ack::Ack;
 use ack::SendWindow;
 use congestion::{AckSummary, CongestionControl, CongestionState, Flight};
+use delivery_rate::DeliveryRate;
+use pacer::Pacer;
 use path_mtu::PathMtu;
 use rack::Rack;
 use rtt::RttEstimator;
@@ -29,6 +32,8 @@ use tlp::{ProbeOutcome, TailLossProbe};
 const USER_TIMEOUT: Duration = Duration::from_secs(924);
 /// How many later segments must arrive for one to count as lost (RFC 5681 §3.2).
 const DUP_THRESH: usize = 3;
+/// This many segments at the start of a connection are not paced, as in Linux.
+const UNPACED_SEGMENTS: usize = 10;
 
 /// Which of the sender's timers has expired.
 #[derive(Debug, PartialEq, Eq)]
@@ -46,6 +51,10 @@ pub(crate) struct Recovery {
     pub(super) window: SendWindow,
     pub(crate) rtt: RttEstimator,
     pub(super) congestion: CongestionControl,
+    delivery_rate: DeliveryRate,
+    pacer: Pacer,
+    /// Whether ECN was negotiated.
+    pub(crate) has_ecn: bool,
     rack: Rack,
     pub(super) tlp: TailLossProbe,
     /// The sender drives MTU probing. The results come from the ACKs and losses seen here.
@@ -64,14 +73,23 @@ pub(crate) struct Recovery {
 
 impl Recovery {
     /// `last` is the segment that completed the handshake.
-    pub(super) fn new(now: Instant, handshake: &Handshake, last: &Header, ipv4: bool) -> Self {
+    pub(super) fn new(
+        now: Instant,
+        handshake: &Handshake,
+        last: &Header,
+        ipv4: bool,
+        algorithm: Algorithm,
+    ) -> Self {
         let (mss, syn_timer) = (handshake.mss(), handshake.timer);
         Self {
             sack: handshake.remote.sack,
             scoreboard: Scoreboard::default(),
             window: SendWindow::new(last, handshake.window_scales().1),
-            rtt: RttEstimator::new(syn_timer.rtt(now), syn_timer.timeouts > 0),
-            congestion: CongestionControl::new(mss, syn_timer.timeouts),
+            rtt: RttEstimator::new(now, syn_timer.rtt(now), syn_timer.timeouts > 0),
+            congestion: CongestionControl::new(now, algorithm, mss, syn_timer.timeouts),
+            delivery_rate: DeliveryRate::new(now),
+            pacer: Pacer::new(now),
+            has_ecn: handshake.has_ecn(),
             rack: Rack::default(),
             tlp: TailLossProbe::default(),
             mtu: PathMtu::new(mss, handshake.options_len(), ipv4),
@@ -99,6 +117,32 @@ impl Recovery {
         }
     }
 
+    /// `None` while it is not paced.
+    fn pacing_rate(&self) -> Option<f64> {
+        let is_paced = distance(0, self.scoreboard.snd_nxt) >= UNPACED_SEGMENTS * self.mtu.mss;
+        (self.rtt.srtt().filter(|_| is_paced))
+            .map(|srtt| self.congestion.controller.pacing_rate(srtt))
+    }
+
+    /// How many more bytes the congestion window and pacing allow now.
+    pub(super) fn allowance(&mut self, now: Instant) -> usize {
+        let (window, mss) = (self.cwnd_available(), self.mtu.mss);
+        let rate = self.pacing_rate().filter(|_| window > 0);
+        let paced = rate.map_or(window, |rate| self.pacer.allowance(now, rate, mss));
+        if paced == 0 && window > 0 {
+            let flight = self.flight();
+            self.congestion.controller.on_paced(flight);
+        }
+        window.min(paced)
+    }
+
+    /// Call before a write, if the program has left less than a segment unsent.
+    pub(super) fn check_app_limited(&mut self) {
+        if self.cwnd_available() > 0 && self.scoreboard.total(Delivery::Lost) == 0 {
+            self.delivery_rate.mark_app_limited(self.flight().size);
+        }
+    }
+
     pub(super) fn is_recovering(&self) -> bool {
         self.congestion.state != CongestionState::Open
     }
@@ -121,7 +165,9 @@ impl Recovery {
     pub(super) fn start_timer(&mut self, now: Instant) {
         if self.rto_at.is_none() {
             let rto = self.rtt.rto();
-            self.congestion.restart_after_idle(now, rto, self.mtu.mss);
+            self.congestion
+                .controller
+                .restart_after_idle(now, rto, self.mtu.mss);
             (self.waiting_since, self.rto_at) = (now, Some(now + rto));
         }
     }
@@ -129,15 +175,22 @@ impl Recovery {
     /// Records that `range` is sent, in segments of `mss` bytes. It is new data if it starts at
     /// SND.NXT, and otherwise a retransmission from within one record.
     pub(super) fn on_sent(&mut self, now: Instant, range: &Span, mss: usize) {
-        if self.scoreboard.outstanding() == 0 {
+        let (is_first, len) = (
+            self.scoreboard.outstanding() == 0,
+            distance(range.start, range.end),
+        );
+        if is_first {
             self.rto_at = Some(now + self.rtt.rto());
         }
+        self.pacing_rate()
+            .inspect(|&rate| self.pacer.on_sent(now, len, rate));
+        let progress = self.delivery_rate.on_sent(now, is_first);
         let is_retransmission = range.start < self.scoreboard.snd_nxt;
         if is_retransmission {
-            self.scoreboard.retransmit(now, range);
+            self.scoreboard.retransmit(now, range, progress);
             self.mtu.on_probe_result(now, range, false);
         } else {
-            self.scoreboard.push(now, distance(range.start, range.end));
+            self.scoreboard.push(now, len, progress);
         }
         let mut flight = self.flight();
         // For an MTU probe, `mss` exceeds the path's MSS.
@@ -193,6 +246,9 @@ impl Recovery {
         if self.congestion.finish_recovery(ack.ack) {
             self.rack.on_recovery_finished();
         }
+        if self.has_ecn && ack.header.ece && !self.is_recovering() {
+            self.congestion.on_ecn_echo(self.flight());
+        }
         if !self.sack {
             self.count_duplicate_acks(&mut summary, is_duplicate);
         }
@@ -225,11 +281,13 @@ impl Recovery {
             advanced: distance(self.scoreboard.snd_una, ack),
             ..AckSummary::default()
         };
-        let (mut last_sent, mut is_ambiguous, min_rtt) = (None, false, self.rtt.min_rtt());
+        let (mut newest, mut is_ambiguous, min_rtt) = (None, false, self.rtt.min_rtt());
         let mut on_delivered = |record: &SentRecord| {
             summary.delivered += record.len();
             is_ambiguous |= record.retransmitted;
-            last_sent = last_sent.max(Some(record.sent_at));
+            if newest.is_none_or(|(sent_at, _)| record.sent_at >= sent_at) {
+                newest = Some((record.sent_at, record.progress));
+            }
             self.rack.on_delivered(now, record, min_rtt);
             self.mtu.on_probe_result(now, &record.span(), true);
         };
@@ -237,9 +295,11 @@ impl Recovery {
         for block in sacked.iter().filter(|block| !block.is_empty()) {
             self.scoreboard.sack(block, &mut on_delivered);
         }
-        match last_sent.map(|sent_at| now - sent_at) {
+        let len = summary.delivered;
+        summary.rate = newest.map(|it| self.delivery_rate.on_delivered(now, len, it, min_rtt));
+        match newest.map(|(sent_at, _)| now - sent_at) {
             Some(sample) if is_ambiguous => self.rtt.on_ambiguous_sample(sample),
-            Some(sample) => self.rtt.on_sample(*summary.rtt.insert(sample)),
+            Some(sample) => self.rtt.on_sample(now, *summary.rtt.insert(sample)),
             None => {}
         }
         summary
@@ -249,7 +309,7 @@ impl Recovery {
     fn detect_spurious(&mut self, ack: Position, dsack: Option<Span>, is_duplicate: bool) {
         match self.tlp.on_ack(ack, dsack.as_ref(), is_duplicate) {
             Some(ProbeOutcome::Spurious) => return,
-            Some(ProbeOutcome::RepairedLoss) => self.congestion.on_tlp_recovery(self.mtu.mss),
+            Some(ProbeOutcome::RepairedLoss) => self.congestion.on_tlp_recovery(self.flight()),
             None => {}
         }
         if let Some(is_undone) = dsack.and_then(|dsack| self.congestion.on_dsack(&dsack)) {
@@ -264,7 +324,7 @@ impl Recovery {
     /// NewReno (RFC 6582), for a peer without SACK.
     fn count_duplicate_acks(&mut self, summary: &mut AckSummary, is_duplicate: bool) {
         let mss = self.mtu.mss;
-        let in_recovery = matches!(self.congestion.state, CongestionState::Recovery(_));
+        let in_recovery = self.congestion.state == CongestionState::Recovery;
         if summary.advanced > 0 {
             let counted = self.duplicate_acks.min((summary.advanced - 1) / mss);
             summary.delivered -= counted * mss;
@@ -301,13 +361,18 @@ impl Recovery {
         if summary.loss {
             self.tlp.end = None;
         }
-        let (flight, srtt) = (self.flight(), self.rtt.srtt().unwrap_or_default());
-        self.congestion.update(now, summary, flight, srtt);
+        summary.srtt = self.rtt.srtt().unwrap_or_default();
+        self.congestion.update(now, &summary, self.flight());
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let timeout_at = self.rto_at?.min(self.waiting_since + USER_TIMEOUT);
-        let deadlines = [self.tlp.deadline, self.reordering_at, Some(timeout_at)];
+        let deadlines = [
+            self.tlp.deadline,
+            self.reordering_at,
+            self.pacer.deadline,
+            Some(timeout_at),
+        ];
         deadlines.into_iter().flatten().min()
     }
 
@@ -317,6 +382,7 @@ impl Recovery {
         if self.deadline().is_none_or(|deadline| now < deadline) {
             return None;
         }
+        self.pacer.deadline.take_if(is_due);
         if now >= self.waiting_since + USER_TIMEOUT {
             return Some(Timeout::User);
         }

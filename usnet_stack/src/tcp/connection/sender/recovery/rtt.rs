@@ -1,16 +1,22 @@
 //! Estimates the round-trip time (RTT) and the retransmission timeout (RTO), by RFC 6298.
 
-use smoltcp::time::Duration;
+use smoltcp::time::{Duration, Instant};
 
 /// The RTO exceeds SRTT by at least this: Linux's `TCP_RTO_MIN`.
 pub(super) const MIN_RTO_MARGIN: Duration = Duration::from_millis(200);
 /// Linux's `TCP_RTO_MAX`.
 const MAX_RTO: Duration = Duration::from_secs(120);
 
+/// The minimum RTT covers one to two such periods, so that it follows a longer path (RFC 8985 §6.2). Two are
+/// Linux's `tcp_min_rtt_wlen`.
+const MIN_RTT_PERIOD: Duration = Duration::from_secs(150);
+
 pub(crate) struct RttEstimator {
     /// SRTT and RTTVAR.
     estimate: Option<(Duration, Duration)>,
-    min_rtt: Option<Duration>,
+    /// The lowest sample of the current period, and of the one before.
+    min_rtts: Option<[Duration; 2]>,
+    period_start: Instant,
     /// How often the RTO has doubled.
     pub(super) backoff: u32,
     /// The RTO before the first sample.
@@ -18,23 +24,30 @@ pub(crate) struct RttEstimator {
 }
 
 impl RttEstimator {
-    pub(super) fn new(sample: Option<Duration>, syn_timed_out: bool) -> Self {
+    pub(super) fn new(now: Instant, sample: Option<Duration>, syn_timed_out: bool) -> Self {
         Self {
             estimate: sample.map(|sample| (sample, sample / 2)),
-            min_rtt: sample,
+            min_rtts: sample.map(|sample| [sample; 2]),
+            period_start: now,
             backoff: 0,
             // RFC 6298 §2.1 and §5.7.
             initial_rto: Duration::from_secs(if syn_timed_out { 3 } else { 1 }),
         }
     }
 
-    pub(super) fn on_sample(&mut self, sample: Duration) {
+    pub(super) fn on_sample(&mut self, now: Instant, sample: Duration) {
         let smooth = |(srtt, rttvar): (Duration, Duration)| {
             let error = srtt.max(sample) - srtt.min(sample);
             ((srtt * 7 + sample) / 8, (rttvar * 3 + error) / 4)
         };
         self.estimate = Some(self.estimate.map_or((sample, sample / 2), smooth));
-        self.min_rtt = Some(self.min_rtt.map_or(sample, |min_rtt| min_rtt.min(sample)));
+        let periods = (now - self.period_start).total_micros() / MIN_RTT_PERIOD.total_micros();
+        self.period_start = if periods > 0 { now } else { self.period_start };
+        self.min_rtts = Some(match (self.min_rtts, periods) {
+            (Some([current, previous]), 0) => [current.min(sample), previous],
+            (Some([current, _]), 1) => [sample, current],
+            _ => [sample; 2],
+        });
         self.backoff = 0;
     }
 
@@ -57,7 +70,7 @@ impl RttEstimator {
     }
 
     pub(super) fn min_rtt(&self) -> Duration {
-        self.min_rtt.unwrap_or(Duration::ZERO)
+        (self.min_rtts).map_or(Duration::ZERO, |[current, previous]| current.min(previous))
     }
 
     /// The RTO without backoff.
@@ -73,5 +86,21 @@ impl RttEstimator {
     /// Doubles the RTO until the next sample (RFC 6298 §5.5).
     pub(super) fn back_off(&mut self) {
         self.backoff += u32::from(self.rto() < MAX_RTO);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_minimum_rtt_follows_a_longer_path_within_five_minutes() {
+        let [short, long] = [10, 80].map(Duration::from_millis);
+        let mut rtt = RttEstimator::new(Instant::ZERO, Some(short), false);
+        let minimums = [100, 150, 290, 300].map(|second| {
+            rtt.on_sample(Instant::from_secs(second), long);
+            rtt.min_rtt()
+        });
+        assert_eq!(minimums, [short, short, short, long]);
     }
 }

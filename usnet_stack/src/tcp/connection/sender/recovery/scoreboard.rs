@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use smoltcp::time::Instant;
 
+use super::delivery_rate::Progress;
 use crate::segment::{Position, Span, distance};
 
 /// The limit on records is `MIN_RECORDS`, plus one for each `BYTES_PER_RECORD` outstanding, up to
@@ -27,6 +28,7 @@ pub(crate) struct SentRecord {
     pub(crate) start: Position,
     pub(crate) end: Position,
     pub(crate) sent_at: Instant,
+    pub(crate) progress: Progress,
     pub(crate) status: Delivery,
     /// Whether any part was also sent before `sent_at`, so that the record gives no RTT sample.
     /// Merging records sets this too.
@@ -80,7 +82,7 @@ impl Scoreboard {
     }
 
     /// Records the transmission of `len` new bytes.
-    pub(crate) fn push(&mut self, now: Instant, len: usize) {
+    pub(crate) fn push(&mut self, now: Instant, len: usize, progress: Progress) {
         let start = self.snd_nxt;
         self.snd_nxt += len as Position;
         self.totals[Delivery::InFlight as usize] += len;
@@ -88,6 +90,7 @@ impl Scoreboard {
             start,
             end: self.snd_nxt,
             sent_at: now,
+            progress,
             status: Delivery::InFlight,
             retransmitted: false,
         });
@@ -97,12 +100,12 @@ impl Scoreboard {
     }
 
     /// Records the retransmission of `range`, which lies within one record.
-    pub(crate) fn retransmit(&mut self, now: Instant, range: &Span) {
+    pub(crate) fn retransmit(&mut self, now: Instant, range: &Span, progress: Progress) {
         let index = self.split(range.start);
         self.split(range.end);
         self.set_status(index, Delivery::InFlight);
         let record = &mut self.records[index];
-        (record.sent_at, record.retransmitted) = (now, true);
+        (record.sent_at, record.progress, record.retransmitted) = (now, progress, true);
         if self.is_full() {
             self.merge(index, Delivery::InFlight);
         }
