@@ -43,11 +43,15 @@ impl Suite {
         // never restarted. All threads inherit this mask.
         SigSet::from(Signal::SIGCHLD).thread_block().unwrap();
         let mut arguments = Arguments::from_args();
-        // The tests mostly wait for other processes, so four can run at once. Not with netmap: its
-        // memory pool is machine-wide, and one test exhausts it.
-        arguments
-            .test_threads
-            .get_or_insert(if crate::rig::has_netmap() { 1 } else { 4 });
+        // The tests mostly wait for other processes, so four can run at once. Not in the guest: there
+        // they share two NICs, and netmap's memory pool, which one test exhausts.
+        arguments.test_threads.get_or_insert(
+            if crate::rig::in_guest() || crate::rig::has_netmap() {
+                1
+            } else {
+                4
+            },
+        );
         if let Some(filter) = arguments.filter.take_if(|filter| filter.contains(',')) {
             self.trials
                 .retain(|trial| filter.split(',').any(|part| trial.name().contains(part)));

@@ -15,7 +15,9 @@ use usnet_sys::{Context, ethtool, retry_while_busy};
 use crate::backend::macvtap::{self, Macvtap};
 use crate::backend::netmap::{self, PortKind, Registration};
 use crate::backend::tap;
+use crate::backend::virtio::{self, Controller, Filter};
 use crate::host::netdev::Netdev;
+use crate::pci::Slot;
 use crate::queue::Queues;
 
 /// An open device.
@@ -50,6 +52,32 @@ pub fn accept_mac(interface: u32, mac: Mac) -> io::Result<Box<dyn Any + Send>> {
     let socket = packet::open()?;
     packet::add_mac(socket.as_fd(), interface, mac)?;
     Ok(Box::new(socket))
+}
+
+/// Returns a PCI device to the kernel when it is dropped.
+struct Borrowed(Slot);
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        if let Err(error) = self.0.give_back() {
+            tracing::warn!("{} stays with vfio-pci: {error}", self.0.address);
+        }
+    }
+}
+
+/// Fails if the kernel's interface on this device is up: nothing would restore its addresses and routes.
+fn check_unused(slot: &Slot) -> io::Result<()> {
+    let is_using =
+        |it: &Netdev| it.is_up && ethtool::bus_address(&it.name).is_ok_and(|it| it == slot.address);
+    match Netdev::all(&mut Netlink::route()?)?
+        .into_iter()
+        .find(is_using)
+    {
+        Some(Netdev { name, .. }) => Err(io::Error::other(format!(
+            "the host uses it as {name}; share it through usnetd, or run `ip link set {name} down`"
+        ))),
+        None => Ok(()),
+    }
 }
 
 impl Device {
@@ -124,6 +152,34 @@ impl Device {
         let device = Self::tap(macvtap::open(&netdev)?, netdev.mtu, parent)?;
         let mac = netdev.mac;
         Ok(Self { mac, ..device })
+    }
+
+    /// Drives the virtio-net device at this PCI address. If the kernel has it, it gets it back afterwards.
+    pub fn virtio(address: &str, mac: Option<Mac>, fallback_mac: Mac) -> io::Result<Self> {
+        let slot = Slot::find(address)?;
+        virtio::check_host(&slot, 1)
+            .and_then(|()| check_unused(&slot))
+            .context(address)?;
+        let borrowed = (!slot.is_taken()).then(|| Borrowed(slot.clone()));
+        let (mut controller, queues, descriptors) = (slot
+            .take()
+            .and_then(|()| Controller::start(slot.open()?, 1)))
+        .context(address)?;
+        let (mac, mtu) = (
+            mac.or(controller.mac()?).unwrap_or(fallback_mac),
+            controller.mtu()?.min(queues.max_mtu),
+        );
+        controller.set_filter(&Filter {
+            mac,
+            others: Vec::new(),
+            is_promiscuous: false,
+        })?;
+        let device = Self::new(queues.open(descriptors, mtu)?, mtu, None);
+        Ok(Self {
+            mac: Some(mac),
+            cleanup: Some(Box::new((controller, borrowed))),
+            ..device
+        })
     }
 
     /// Creates a TAP, and gives the kernel's side of it these addresses and prefix lengths.

@@ -14,7 +14,8 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`channel`] | Queues between the switch and an endpoint: a shared ring or a Unix socket |
-//! | [`backend`] | Queues on a NIC: `AF_PACKET`, `AF_XDP`, netmap, macvtap and TAP |
+//! | [`backend`] | Queues on a NIC: `AF_PACKET`, `AF_XDP`, netmap, macvtap, TAP and our driver for virtio-net |
+//! | [`pci`] | Takes a PCI device from the kernel, for a driver of ours |
 //! | [`takeover`] | Puts the switch between a NIC and the kernel, and undoes that |
 //! | [`direct`] | Opens a device for one stack alone, without the switch |
 //! | [`memory`] | Gives a stack its large buffers |
@@ -22,7 +23,7 @@
 //!
 //! # Frames in shared memory
 //!
-//! The shared ring, `AF_PACKET` and `AF_XDP` copy each frame into private memory before anything
+//! The shared ring, `AF_PACKET`, `AF_XDP` and virtio copy each frame into private memory before anything
 //! parses it. The netmap backend with zero-copy does not: a frame is parsed in netmap's buffer,
 //! which every process with a pipe in that region can write. Such a process must be trusted.
 
@@ -33,6 +34,7 @@ pub mod channel;
 pub mod direct;
 pub mod host;
 pub mod memory;
+pub mod pci;
 pub mod queue;
 pub mod takeover;
 

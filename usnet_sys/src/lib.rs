@@ -19,7 +19,7 @@ pub mod socket;
 pub mod termination;
 
 pub use close::{close_in_background, close_with_timeout, interrupt_lingering};
-pub use device::{ethtool, netmap, tap};
+pub use device::{ethtool, netmap, tap, vfio};
 pub use error::{Context, retry_while_busy};
 pub use heap::trim_heap;
 #[cfg(feature = "host-names")]

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod choices;
 pub mod frames;
 #[cfg(feature = "daemon")]
 pub mod fuzz_control;
@@ -11,3 +12,4 @@ pub mod queues;
 pub mod stack;
 #[cfg(feature = "daemon")]
 pub mod switch_fixture;
+pub mod virtio;

@@ -1,5 +1,6 @@
 //! Test hosts, the veth pairs between them, and the real programs that run on them.
 
+mod emulated_nic;
 mod host;
 mod injector;
 mod process;
@@ -10,6 +11,7 @@ mod testbed;
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
+pub use emulated_nic::EMULATED_NICS;
 pub use host::{Host, TakeoverGuard};
 pub use injector::Injector;
 pub use process::Process;

@@ -36,6 +36,11 @@ impl Setup {
         backend: "macvtap",
         ..Self::PACKET
     };
+    /// The `virtio` backend, which runs only in the guest, and one test at a time.
+    pub const VIRTIO: Self = Self {
+        backend: "virtio",
+        ..Self::PACKET
+    };
     /// The `netmap` backend, with pipes and zero copy.
     pub const NETMAP: Self = Self {
         backend: "netmap",

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use tempfile::TempDir;
 use usnet_control::{Client, InterfaceStatus, SOCKET_VARIABLE};
@@ -44,6 +44,9 @@ pub struct Testbed {
 impl Testbed {
     /// Creates the hosts. Nothing runs on them yet.
     pub fn new(setup: Setup) -> Self {
+        if setup.backend == "virtio" {
+            return Self::on_emulated_nics(setup);
+        }
         let (server, client) = (Host::default(), Host::default());
         server.add_veth(&client, "wire", setup.queues);
         Self::configure(server, client, setup)
@@ -59,28 +62,9 @@ impl Testbed {
         (Self::configure(server, client, setup), middle)
     }
 
-    /// Creates the hosts on the test guest's two NICs, which QEMU connects only to each other. Only
-    /// one test in each run can do this.
+    /// Creates the hosts on the test guest's two NICs, which only one test can have at a time.
     pub fn on_emulated_nics(setup: Setup) -> Self {
-        assert!(super::in_guest(), "these would be a real machine's NICs");
-        let [server, client] = ["eth0", "eth1"].map(|name| {
-            let host = Host::default();
-            Process::spawn(
-                Command::new("ip").args([
-                    "link",
-                    "set",
-                    name,
-                    "netns",
-                    &host.path(),
-                    "name",
-                    "wire",
-                    "up",
-                ]),
-                Stdio::null(),
-            )
-            .success();
-            host
-        });
+        let [server, client] = super::EMULATED_NICS.map(Host::with_emulated_nic);
         Self::configure(server, client, setup)
     }
 

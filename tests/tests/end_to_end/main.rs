@@ -143,6 +143,7 @@ fn main() {
     );
     privileged!(suite, for ["macvtap", "usnetd"] => library::devices::dhcp_gives_an_address_and_renews_it);
     if in_guest() {
+        backends::virtio::add_to(&mut suite);
         // Not every kernel that the tests run on has VLAN devices.
         privileged!(suite, for [Setup::PACKET, Setup::XDP] =>
             daemon::interface_changes::a_vlan_is_switched_while_the_host_is_on_it,
@@ -152,7 +153,7 @@ fn main() {
         );
         privileged!(
             suite,
-            daemon::lifecycle::auto_chooses_the_best_backend_on_an_emulated_nic
+            daemon::lifecycle::xdp_works_and_auto_takes_packet_on_an_emulated_nic
         );
     } else {
         privileged!(

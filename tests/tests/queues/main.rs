@@ -10,7 +10,7 @@ use usnet_packet::{Batch, Offload, Pool};
 use usnet_testkit::queues::simulated_pipes;
 use usnet_tests::harness::Suite;
 use usnet_tests::in_memory::{BURST, InMemory, Traffic};
-use usnet_tests::rig::has_netmap;
+use usnet_tests::rig::{has_netmap, in_guest};
 
 use conformance::{FOR_ALL, FOR_BOUNDED, FOR_IN_MEMORY, Test, steady_traffic_allocates_nothing};
 use subjects::Make;
@@ -24,8 +24,12 @@ fn main() {
     for subject in subjects::BOUNDED {
         tests(subject, &[FOR_BOUNDED]).for_each(|(name, test)| suite.add(name, test));
     }
+    for subject in subjects::MODELS {
+        tests(subject, &[]).for_each(|(name, test)| suite.add(name, test));
+    }
+    let virtio = in_guest().then_some(("virtio", subjects::virtio as Make));
     let netmap = has_netmap().then_some(("netmap_pipe", subjects::netmap_pipe as Make));
-    for subject in subjects::DEVICES.into_iter().chain(netmap) {
+    for subject in subjects::DEVICES.into_iter().chain(netmap).chain(virtio) {
         // veth cuts a large segment up for a peer with XDP. The sending end is the same as `packet`'s.
         let tests = tests(subject, &[]).filter(|it| !it.0.starts_with("xdp::a_large_segment"));
         tests.for_each(|(name, test)| suite.add_privileged(name, test));

@@ -6,12 +6,15 @@ use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use usnet_devices::backend::Backend;
+use usnet_devices::backend::virtio::features::{ACCESS_PLATFORM, VERSION_1};
 use usnet_devices::channel::{ring, unix};
 use usnet_devices::direct::Device;
 use usnet_devices::queue::{Queues, Receive, Transmit, loopback};
 use usnet_packet::Capabilities;
+use usnet_testkit::frames::HOST_MAC;
 use usnet_testkit::queues::{Faults, Lossy, simulated_pipes};
-use usnet_tests::rig::{Host, wait_until};
+use usnet_testkit::virtio::{Model, Offer};
+use usnet_tests::rig::{EMULATED_NICS, Host, wait_until};
 
 const LINK: Capabilities = Capabilities::offloading(1500);
 
@@ -46,6 +49,38 @@ pub(crate) const DEVICES: [(&str, Make); 5] = [
     ("xdp", || nic_links(Backend::Xdp { zero_copy: false })),
     ("tap", host_links),
 ];
+
+/// Our driver on the device model, with all features and with none that is optional.
+pub(crate) const MODELS: [(&str, Make); 2] = [
+    ("virtio_model", || virtio_model(u64::MAX)),
+    ("virtio_model_bare", || {
+        virtio_model(VERSION_1 | ACCESS_PLATFORM)
+    }),
+];
+
+fn virtio_model(features: u64) -> Subject {
+    let model = Model::new(Offer {
+        features,
+        ..Offer::default()
+    });
+    let (controller, mut queues) = model.drive(1).unwrap();
+    model.loop_back();
+    let receiving = Queues {
+        receive: std::mem::take(&mut queues.receive),
+        transmit: Vec::new(),
+    };
+    join(queues, receiving, controller)
+}
+
+/// From one of the guest's emulated NICs to the other.
+pub(crate) fn virtio() -> Subject {
+    let _hosts = EMULATED_NICS
+        .map(Host::with_emulated_nic)
+        .map(|host| (host.run("ip link set wire down"), host));
+    let [from, to] =
+        EMULATED_NICS.map(|address| Device::virtio(address, Some(HOST_MAC), HOST_MAC).unwrap());
+    join(from.queues, to.queues, (from.cleanup, to.cleanup))
+}
 
 pub(crate) fn plain_loopback() -> Subject {
     let (transmit, receive) = loopback(LINK, 1024).unwrap();

@@ -1,9 +1,8 @@
 //! Creates and opens macvtap devices. Their queues are those of a [TAP](super::tap).
 
-use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
-use std::{io, thread};
+use std::{fs, io};
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage;
@@ -18,6 +17,7 @@ use usnet_packet::Mac;
 use usnet_sys::netlink::Netlink;
 use usnet_sys::{Context, retry_while_busy, tap};
 
+use crate::host::namespace::{new_namespace, on_new_thread};
 use crate::host::netdev::{self, Netdev};
 
 const NAME: &str = "usnet";
@@ -30,14 +30,6 @@ const NAME: &str = "usnet";
 pub(crate) struct Macvtap {
     netlink: Netlink,
     netdev: Netdev,
-}
-
-/// Runs `work` on a new thread, so that it can change namespaces without affecting the caller.
-fn on_new_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-    thread::scope(|scope| {
-        let outcome = thread::Builder::new().spawn_scoped(scope, work)?.join();
-        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
 }
 
 impl Macvtap {
@@ -63,10 +55,7 @@ impl Macvtap {
     }
 
     fn try_create(parent: &Netdev, mac: Option<Mac>) -> io::Result<(Self, OwnedFd)> {
-        let namespace = on_new_thread(|| {
-            unshare(CloneFlags::CLONE_NEWNET).context("making a network namespace")?;
-            File::open("/proc/thread-self/ns/net")
-        })?;
+        let namespace = new_namespace()?;
         let mode = mac.map_or(MacVtapMode::Passthrough, |_| MacVtapMode::Bridge);
         let details = [
             LinkInfo::Kind(InfoKind::MacVtap),

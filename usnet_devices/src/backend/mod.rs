@@ -7,6 +7,7 @@ pub(crate) mod macvtap;
 pub mod netmap;
 pub(crate) mod packet;
 pub(crate) mod tap;
+pub mod virtio;
 mod vnet;
 pub(crate) mod xdp;
 
@@ -42,6 +43,9 @@ pub enum Backend {
     /// A macvtap in passthru mode. The kernel's addresses and routes move to the TAP.
     #[display("macvtap")]
     Macvtap,
+    /// Our own driver for virtio-net. A TAP stands in for the kernel's interface.
+    #[display("virtio")]
+    Virtio,
 }
 
 /// What the forwarder needs, besides the descriptors, to open a NIC's queues.
@@ -60,6 +64,7 @@ pub struct Handover {
 pub(crate) enum BackendDetails {
     Packet,
     Xdp(XdpQueues),
+    Virtio(virtio::VirtioQueues),
     Macvtap,
     Netmap {
         nic: Registration,
@@ -100,6 +105,10 @@ impl Handover {
                 let nic;
                 (nic, max_mtu) = sockets.open(descriptors)?;
                 (nic, tap::open(host_device, mtu)?)
+            }
+            BackendDetails::Virtio(queues) => {
+                max_mtu = Some(queues.max_mtu);
+                (queues.open(descriptors, mtu)?, tap::open(host_device, mtu)?)
             }
             BackendDetails::Netmap { nic, host } => {
                 let nic_device = pop()?;

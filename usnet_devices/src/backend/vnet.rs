@@ -1,4 +1,5 @@
-//! The virtio-net header, in which `AF_PACKET` and TAP devices state a frame's offloads.
+//! The virtio-net header, in which `AF_PACKET`, TAP and virtio devices state a frame's offloads. Its fields are in
+//! the machine's byte order, which on every supported machine is virtio's.
 
 use std::num::NonZeroU16;
 
@@ -13,6 +14,7 @@ const GSO_TCP_V4: u8 = 1;
 const GSO_TCP_V6: u8 = 4;
 
 /// Builds the header for a frame that came out of [`fit`](usnet_packet::offload::fit).
+#[inline]
 pub(super) fn encode(frame: &Frame) -> [u8; LEN] {
     let mut header = [0; LEN];
     let (Offload::Partial(checksum) | Offload::Segments(checksum, _)) = frame.offload else {
@@ -29,6 +31,16 @@ pub(super) fn encode(frame: &Frame) -> [u8; LEN] {
         header[4..6].copy_from_slice(&size.get().to_ne_bytes());
     }
     header
+}
+
+/// The offload state, if the header says nothing that depends on the frame.
+#[inline]
+pub(super) fn decode_plain(header: [u8; LEN]) -> Option<Offload> {
+    match header {
+        [0, 0, ..] => Some(Offload::Unverified),
+        [DATA_VALID, 0, ..] => Some(Offload::Verified),
+        _ => None,
+    }
 }
 
 /// Sets the frame's offload state from its header. `tag_len` is the length of any VLAN tag that was

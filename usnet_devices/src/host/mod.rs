@@ -3,6 +3,7 @@
 pub(crate) mod dump;
 pub mod limitations;
 mod monitor;
+pub(crate) mod namespace;
 pub mod neighbours;
 pub(crate) mod netdev;
 mod routes;

@@ -24,6 +24,8 @@ pub(crate) struct Netdev {
     pub(crate) mac: Option<Mac>,
     pub(crate) mtu: usize,
     pub(crate) is_up: bool,
+    /// Whether the operator has asked for that.
+    pub(crate) is_promiscuous: bool,
     /// A TAP has carrier while a process is attached to it.
     pub(crate) has_carrier: bool,
     /// The index of the bridge or bond that it is part of.
@@ -148,6 +150,7 @@ impl Netdev {
         let mut netdev = Self {
             index: message.header.index,
             is_up: message.header.flags.contains(LinkFlags::Up),
+            is_promiscuous: message.header.flags.contains(LinkFlags::Promisc),
             ..Self::default()
         };
         for attribute in message.attributes {
@@ -224,7 +227,12 @@ impl Netdev {
         self.set_flags(netlink, LinkFlags::empty(), mask)
     }
 
-    fn set_flags(&self, netlink: &mut Netlink, set: LinkFlags, mask: LinkFlags) -> io::Result<()> {
+    pub(crate) fn set_flags(
+        &self,
+        netlink: &mut Netlink,
+        set: LinkFlags,
+        mask: LinkFlags,
+    ) -> io::Result<()> {
         let mut request = message(self.index);
         (request.header.flags, request.header.change_mask) = (set, mask);
         netlink.execute(RouteNetlinkMessage::SetLink(request), 0)

@@ -15,7 +15,7 @@ pub(crate) enum Doorbell {
 }
 
 impl Doorbell {
-    fn ring(&self) {
+    pub(crate) fn ring(&self) {
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
         // It fails only if the receiver is gone or has wake-ups waiting already.
         let _ = match self {

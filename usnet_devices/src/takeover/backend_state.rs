@@ -4,20 +4,23 @@ use std::io::{self, ErrorKind};
 use std::mem;
 use std::os::fd::OwnedFd;
 
-use netlink_packet_route::link::{LinkAttribute, LinkFlags};
+use netlink_packet_route::link::LinkFlags;
 use usnet_sys::ethtool::Offloads;
 use usnet_sys::netlink::tc::{self, Direction, Hook};
 use usnet_sys::socket::QueueShare;
 use usnet_sys::{Context, retry_while_busy};
 
+use super::driven_nic::DrivenNic;
 use super::nic_lock::{DIRECTIONS, NicLock};
 use super::programs::HookMaps;
 use super::xdp_redirect::XdpRedirect;
-use super::{migration, programs};
+use super::{migration, programs, stand_in};
 use crate::backend::macvtap::Macvtap;
 use crate::backend::netmap::{self, PortKind, Registration};
+use crate::backend::virtio::Controller;
 use crate::backend::{Backend, BackendDetails, packet};
 use crate::host::netdev::Netdev;
+use crate::pci::Slot;
 
 /// The extra netmap buffers for zero-copy. When all are in use, a frame is copied instead.
 const SPARE_BUFFERS: u32 = 1024;
@@ -33,6 +36,7 @@ pub(super) enum BackendState {
     Packet,
     Xdp(XdpRedirect),
     Macvtap(Macvtap, OwnedFd),
+    Virtio(Box<DrivenNic>),
     /// Our copies of the descriptors keep the NIC in netmap mode when the forwarder closes its own.
     Netmap {
         _descriptors: [OwnedFd; 2],
@@ -58,6 +62,7 @@ impl BackendState {
             Backend::Xdp { zero_copy } => self.prepare_xdp(lock, nic, zero_copy),
             Backend::Macvtap => self.prepare_macvtap(lock, nic, maps),
             Backend::Netmap { zero_copy } => self.prepare_netmap(lock, nic, zero_copy),
+            Backend::Virtio => self.prepare_virtio(lock, nic, workers),
         }
     }
 
@@ -95,14 +100,12 @@ impl BackendState {
     fn prepare_macvtap(&mut self, lock: &mut NicLock, nic: &Netdev, maps: &HookMaps) -> Prepared {
         refuse_vlans(lock, nic)?;
         lock.disable_offloads(nic, Offloads::Gro)?;
-        // Setting the TAP's Ethernet address again would flush the neighbours moved to it.
         if !lock.record().moved_addresses {
-            let (netlink, tap) = (&mut lock.netlink, &lock.tap);
-            tap.set(netlink, LinkAttribute::Address(nic.interface()?.mac.into()))?;
-            tap.set(netlink, LinkAttribute::Mtu(nic.mtu as u32))?;
-            migration::copy_settings(nic, tap);
-            tap.bring_up(netlink, LinkFlags::empty())
-                .context("bringing the TAP up")?;
+            let nic = Netdev {
+                is_up: true,
+                ..nic.clone()
+            };
+            migration::imitate(&mut lock.netlink, &nic, &lock.tap)?;
         }
         for direction in DIRECTIONS {
             hook_tap(lock, direction, programs::beside_addresses(maps, direction))?;
@@ -114,6 +117,27 @@ impl BackendState {
         let descriptors = vec![device.try_clone()?, lock.device.try_clone()?];
         *self = Self::Macvtap(macvtap, device);
         Ok((BackendDetails::Macvtap, descriptors))
+    }
+
+    fn prepare_virtio(&mut self, lock: &mut NicLock, nic: &Netdev, pairs: u32) -> Prepared {
+        // A running device is closed here, so each forwarder starts with empty rings. The stand-in keeps its link.
+        let (slot, stand_in) = match (mem::take(self), lock.record().pci.clone()) {
+            (Self::Virtio(driven), Some(pci)) => {
+                drop(driven.controller);
+                (Slot::find(&pci.address)?, driven.stand_in)
+            }
+            _ => stand_in::take(lock, nic)?,
+        };
+        let (controller, queues, mut descriptors) = Controller::start(slot.open()?, pairs as u16)?;
+        stand_in::unpark(lock, nic)?;
+        descriptors.push(stand_in.try_clone()?);
+        let mut driven = DrivenNic {
+            controller,
+            stand_in,
+        };
+        driven.synchronise(&mut lock.netlink, nic.index)?;
+        *self = Self::Virtio(Box::new(driven));
+        Ok((BackendDetails::Virtio(queues), descriptors))
     }
 
     fn prepare_netmap(&mut self, lock: &mut NicLock, nic: &Netdev, zero_copy: bool) -> Prepared {

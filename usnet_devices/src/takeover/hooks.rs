@@ -35,6 +35,7 @@ pub struct HookOrder {
     pub is_first: bool,
     /// Whether another program has a hook on the ingress.
     pub others_on_ingress: bool,
+    pub(super) others_on_egress: bool,
 }
 
 /// The gates on one NIC. Dropping this switches them to their fallback.
@@ -130,5 +131,6 @@ pub(super) fn order(lock: &mut NicLock) -> io::Result<HookOrder> {
     Ok(HookOrder {
         is_first,
         others_on_ingress: has_others[Direction::Ingress as usize],
+        others_on_egress: has_others[Direction::Egress as usize],
     })
 }

@@ -1,4 +1,4 @@
-//! Moves addresses, routes and permanent neighbours between a NIC and its TAP, for macvtap.
+//! Moves addresses, routes and permanent neighbours between a NIC and its TAP, for macvtap and virtio.
 //!
 //! Everything is added to the new interface before it is removed from the old one. So an
 //! interrupted move loses nothing, and a later call can finish or reverse it.
@@ -6,10 +6,11 @@
 use std::fs;
 use std::io;
 use std::io::ErrorKind::{self, AlreadyExists, ResourceBusy};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE};
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags};
 use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourMessage};
 use netlink_packet_route::route::RouteAttribute::{self, *};
 use netlink_packet_route::route::{
@@ -29,16 +30,53 @@ fn settings(version: &str, netdev: &Netdev) -> PathBuf {
     format!("/proc/sys/net/{version}/conf/{}", netdev.name).into()
 }
 
-/// Gives `to` the IP sysctls of `from`, such as `forwarding` and `accept_ra`.
-pub(super) fn copy_settings(from: &Netdev, to: &Netdev) {
-    for version in ["ipv4", "ipv6"] {
-        let directory = fs::read_dir(settings(version, from));
-        for setting in directory.into_iter().flatten().flatten() {
-            // A sysctl that cannot be read or written needs no copy.
-            let _ = fs::read(setting.path())
-                .map(|value| fs::write(settings(version, to).join(setting.file_name()), value));
+/// Copies a sysctl, unless `to` has its value: some have side effects. One that cannot be read or written needs no copy.
+fn copy_sysctl(from: &Path, to: &Path) {
+    if let Some(value) = fs::read(from)
+        .ok()
+        .filter(|it| fs::read(to).ok().as_ref() != Some(it))
+    {
+        let _ = fs::write(to, value);
+    }
+}
+
+/// Gives `to` the Ethernet address, MTU and sysctls of `from`, and brings it up if that is.
+pub(super) fn imitate(netlink: &mut Netlink, from: &Netdev, to: &Netdev) -> io::Result<()> {
+    let (mac, now) = (from.interface()?.mac, Netdev::by_index(netlink, to.index)?);
+    // Setting the same address again would flush the neighbours.
+    if now.mac != Some(mac) {
+        to.set(netlink, LinkAttribute::Address(mac.into()))?;
+    }
+    to.set(netlink, LinkAttribute::Mtu(from.mtu as u32))?;
+    for kind in ["ipv4/conf", "ipv6/conf", "ipv4/neigh", "ipv6/neigh"] {
+        let [from, to] = [from, to].map(|it| Path::new("/proc/sys/net").join(kind).join(&it.name));
+        for setting in fs::read_dir(from).into_iter().flatten().flatten() {
+            // Each of these repeats another in coarser units.
+            if !["base_reachable_time", "retrans_time"]
+                .map(Some)
+                .contains(&setting.file_name().to_str())
+            {
+                copy_sysctl(&setting.path(), &to.join(setting.file_name()));
+            }
         }
     }
+    match from.is_up {
+        true => to
+            .bring_up(netlink, LinkFlags::empty())
+            .context(format_args!("bringing {} up", to.name)),
+        false => Ok(()),
+    }
+}
+
+/// Lets `to` make IPv6 addresses as `from` does. [`imitate`] has stopped that, until [`migrate`] has brought the old ones.
+pub(super) fn copy_address_generation(from: &Netdev, to: &Netdev) {
+    let [from, to] = [from, to].map(|it| settings("ipv6", it).join("addr_gen_mode"));
+    copy_sysctl(&from, &to);
+}
+
+/// Fails if [`migrate`] would refuse the interface.
+pub(super) fn check(netlink: &mut Netlink, netdev: &Netdev) -> io::Result<()> {
+    routes(netlink, netdev).map(drop)
 }
 
 fn ignore(kind: ErrorKind, result: io::Result<()>) -> io::Result<()> {

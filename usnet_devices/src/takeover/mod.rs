@@ -9,12 +9,14 @@
 //! shield or a hook that drops everything is in the way.
 
 mod backend_state;
+mod driven_nic;
 mod hooks;
 mod lower;
 mod migration;
 mod nic_lock;
 mod programs;
 mod report;
+mod stand_in;
 mod xdp_program;
 mod xdp_redirect;
 
@@ -39,7 +41,7 @@ pub use hooks::{Fallback, HookOrder};
 use nic_lock::NicLock;
 use programs::{Classes, HookAction, HookMaps, Shield, Sinks};
 pub use programs::{OpenPorts, RuleSet};
-pub use report::{Guarded, NicReport, NicState, check_support, guarded_interfaces};
+pub use report::{Guarded, NicReport, NicState, check_support, check_virtio, guarded_interfaces};
 
 /// Whether a takeover still works.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,9 +76,12 @@ impl Takeover {
     /// Reserves the interface called `name`. It changes nothing, except to undo what a killed
     /// usnetd with [`Fallback::Open`] has left.
     pub fn new(name: &str) -> io::Result<Self> {
-        let nic = Netdev::by_name(&mut Netlink::route()?, name)?;
-        nic.interface()?;
-        let lock = NicLock::take(nic.index)?;
+        NicLock::recover_missing(name)?;
+        let index = Netdev::by_name(&mut Netlink::route()?, name)?
+            .interface()?
+            .index;
+        let mut lock = NicLock::take(index)?;
+        let nic = Netdev::by_index(&mut lock.netlink, index)?;
         Ok(Self {
             hooks: Hooks::default(),
             backend: BackendState::None,
@@ -149,7 +154,10 @@ impl Takeover {
 
     /// How many receive queues the NIC has.
     pub fn queues(&self) -> io::Result<u32> {
-        ethtool::receive_queues(&self.nic.name)
+        match &self.lock.record().pci {
+            Some(pci) => Ok(pci.queues),
+            None => ethtool::receive_queues(&self.nic.name),
+        }
     }
 
     /// The interface as endpoints see it. Its index is the one that the kernel's routes use, which
@@ -223,6 +231,13 @@ impl Takeover {
         if let Some(why) = refusal(&mut self.lock.netlink, &self.nic)? {
             return Err(io::Error::new(ErrorKind::Unsupported, why));
         }
+        if backend == Backend::Virtio && !stand_in::is_stand_in(&self.lock, &self.nic) {
+            stand_in::check(&mut self.lock.netlink, &self.nic, self.workers as usize)?;
+            let hooks = self.hook_order()?;
+            if hooks.others_on_ingress || hooks.others_on_egress {
+                return Err(stand_in::would_be_lost("another program's tc filter"));
+            }
+        }
         // If the backend is unchanged, reuse its set-up. Only netmap must be opened again.
         match backend {
             _ if !self.is_guarded => {}
@@ -237,6 +252,9 @@ impl Takeover {
             (self.hooks).install(lock, HookAction::Pass, HookAction::Pass)?;
         }
         let (details, descriptors) = state.prepare(backend, lock, nic, &self.maps, self.workers)?;
+        if backend == Backend::Virtio {
+            self.nic = Netdev::by_index(&mut self.lock.netlink, self.nic.index)?;
+        }
         let handover = Handover {
             interface: self.interface()?,
             backend,
@@ -255,7 +273,9 @@ impl Takeover {
 
     /// Diverts all traffic to the queues, which must be open by now.
     pub fn activate(&mut self) -> io::Result<()> {
-        let (lock, guarded) = (&mut self.lock, self.fallback != Fallback::Open);
+        // Without its driver, a NIC is shut whatever the fallback.
+        let is_driven = matches!(self.backend, BackendState::Virtio(_));
+        let (lock, guarded) = (&mut self.lock, self.fallback != Fallback::Open || is_driven);
         // Record `guarded` first: after a crash, the next usnetd removes hooks without that flag.
         lock.update_record(|record| record.guarded |= guarded)?;
         let fallback = match &self.shield {
@@ -272,6 +292,7 @@ impl Takeover {
                 (HookAction::BesideMacvtap(&self.maps), HookAction::DropAll)
             }
             BackendState::Netmap { .. } => (HookAction::BesideNetmap(&self.maps), fallback),
+            BackendState::Virtio(_) => (HookAction::OnStandIn(&self.maps), HookAction::DropAll),
             BackendState::None => return Err(io::Error::other("no backend is prepared")),
         };
         self.hooks.install(lock, now, afterwards)?;
@@ -286,7 +307,7 @@ impl Takeover {
             }
             _ => {}
         }
-        let shield = self.shield.is_some();
+        let shield = self.shield.is_some() && !is_driven;
         lock.update_record(|record| (record.guarded, record.shield) = (guarded, shield))
     }
 
@@ -302,7 +323,7 @@ impl Takeover {
             return Err(error);
         }
         self.is_guarded = true;
-        self.lock.undo_backend(&self.nic)?;
+        self.undo_backend_guarded()?;
         self.lock.disable_offloads(&self.nic, Offloads::Gro)
     }
 
@@ -310,10 +331,21 @@ impl Takeover {
     pub fn tear_down(&mut self) -> io::Result<()> {
         if self.is_guarded {
             self.drop_backend_guarded()?;
-            return self.lock.undo_backend(&self.nic);
+            return self.undo_backend_guarded();
         }
         self.backend = BackendState::None;
         self.lock.undo()
+    }
+
+    /// Call after [`Self::drop_backend_guarded`].
+    fn undo_backend_guarded(&mut self) -> io::Result<()> {
+        // The interface that a driver makes needs hooks before it comes up.
+        if stand_in::give_back(&mut self.lock)? {
+            self.drop_backend_guarded()?;
+        }
+        self.lock.undo_backend(&self.nic)?;
+        self.nic = Netdev::by_index(&mut self.lock.netlink, self.nic.index)?;
+        Ok(())
     }
 
     /// Makes the hooks guard the NIC by themselves, and only then drops the backend.
@@ -351,6 +383,18 @@ impl Takeover {
         }
         self.lock.disable_lower_merging(&self.nic)?;
         Ok(Health::Good)
+    }
+
+    /// With our own driver: passes the link state on to the kernel, and its addresses to the device. Returns `false`
+    /// if the device has failed. Close the queues then, and [prepare](Self::prepare) it again.
+    pub fn poll_device(&mut self) -> io::Result<bool> {
+        match &mut self.backend {
+            BackendState::Virtio(driven) if driven.controller.has_failed() => Ok(false),
+            BackendState::Virtio(driven) => driven
+                .synchronise(&mut self.lock.netlink, self.nic.index)
+                .map(|()| true),
+            _ => Ok(true),
+        }
     }
 
     /// Replaces a deleted TAP and tears the backend down, whose queues must be closed. The NIC

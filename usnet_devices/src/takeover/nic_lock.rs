@@ -21,6 +21,7 @@ use usnet_sys::netlink::{Netlink, qdisc};
 use usnet_sys::{Context, ethtool, retry_while_busy, tap};
 
 use super::lower::{self, Merging};
+use super::stand_in::{self, PciRecord};
 use super::{migration, xdp_program};
 use crate::host::netdev::Netdev;
 
@@ -57,6 +58,8 @@ pub(super) struct UndoRecord {
     pub(super) guarded: bool,
     /// Whether the hooks then run the shield, instead of dropping everything.
     pub(super) shield: bool,
+    /// Set if the NIC may have been taken from its driver.
+    pub(super) pci: Option<PciRecord>,
 }
 
 impl UndoRecord {
@@ -153,6 +156,18 @@ impl NicLock {
         };
         let netdevs = Netdev::all(&mut Netlink::route()?)?;
         Ok(netdevs.iter().filter_map(nic).collect())
+    }
+
+    /// Finishes the work of an owner that was killed while it replaced the interface called `name`.
+    pub(super) fn recover_missing(name: &str) -> io::Result<()> {
+        let netlink = &mut Netlink::route()?;
+        for nic in Self::locked_nics()? {
+            let pci = find_tap(netlink, nic).and_then(|tap| UndoRecord::of(&tap).pci);
+            if pci.is_some_and(|it| it.name == name) && Netdev::find(netlink, nic)?.is_none() {
+                Self::attach(nic)?.undo()?;
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn record(&self) -> &UndoRecord {
@@ -266,12 +281,16 @@ impl NicLock {
     fn restore(&mut self, nic: &Netdev) -> io::Result<()> {
         // Before the offloads, which veth ties to having such a program.
         xdp_program::detach(&mut self.netlink, nic.index, &self.record.xdp)?;
-        if self.record.moved_addresses {
+        let has_new_interface = self.record.pci.is_some();
+        if has_new_interface {
+            stand_in::unpark(self, nic)?;
+        } else if self.record.moved_addresses {
             migration::migrate(&mut self.netlink, &self.tap, nic)?;
         }
         self.restore_qdisc().context("restoring the qdisc")?;
         if !self.record.offloads.is_empty() {
-            ethtool::restore(&nic.name, &self.record.offloads).context("restoring offloads")?;
+            ethtool::restore(&nic.name, &self.record.offloads, has_new_interface)
+                .context("restoring offloads")?;
         }
         Ok(())
     }
@@ -290,7 +309,7 @@ impl NicLock {
         self.tap.take_down(&mut self.netlink)?;
         self.update_record(|record| {
             (record.offloads, record.lower, record.xdp, record.backend) = Default::default();
-            (record.root_qdisc, record.moved_addresses) = (None, false);
+            (record.root_qdisc, record.moved_addresses, record.pci) = (None, false, None);
         })
     }
 
@@ -311,6 +330,7 @@ impl NicLock {
 
     /// Undoes all changes. After an error the record stays, for another attempt.
     pub(super) fn undo(&mut self) -> io::Result<()> {
+        stand_in::give_back(self).context("returning it to its driver")?;
         if let Some(nic) = self.find_nic()? {
             self.remove_hooks().context("removing hooks")?;
             self.restore(&nic)?;

@@ -26,12 +26,23 @@ pub fn check_support(backend: Backend) -> io::Result<()> {
         Backend::Packet => packet::open().map(drop).context("AF_PACKET"),
         Backend::Xdp { .. } => xdp::open().map(drop).context("AF_XDP"),
         Backend::Netmap { .. } => netmap::check_available(),
+        Backend::Virtio => crate::pci::check_available(),
         Backend::Macvtap => {
             let devices = std::fs::read_to_string("/proc/devices")?;
             let is_there = devices.lines().any(|line| line.ends_with(" macvtap"));
             let why = "its module is not loaded";
             is_there.then_some(()).ok_or(io::Error::other(why))
         }
+    }
+}
+
+/// Checks that the backend `virtio` can take the interface called `name`, or has it. The error has the remedy.
+pub fn check_virtio(name: &str) -> io::Result<()> {
+    let netlink = &mut Netlink::route()?;
+    let nic = Netdev::by_name(netlink, name)?;
+    match find_tap(netlink, nic.index).and_then(|tap| UndoRecord::of(&tap).pci) {
+        Some(_) => Ok(()),
+        None => super::stand_in::check(netlink, &nic, 1).map(drop),
     }
 }
 
@@ -55,7 +66,7 @@ impl NicState {
         match find_tap(netlink, nic).map(|tap| (UndoRecord::of(&tap), tap)) {
             None => Self::Kernel,
             Some((_, tap)) if tap.has_carrier => Self::Daemon,
-            Some((record, _)) if record.moved_addresses => Self::Shut,
+            Some((record, _)) if record.moved_addresses || record.pci.is_some() => Self::Shut,
             Some((record, _)) if !record.guarded => Self::Abandoned,
             Some((record, _)) if record.shield => Self::Shielded,
             Some(_) => Self::Shut,

@@ -33,6 +33,8 @@ pub(crate) enum DeviceKind {
     NewTap(Vec<IpAddr>),
     /// An existing TAP.
     Tap(String),
+    /// The virtio-net device at this PCI address.
+    Virtio(String),
     /// Queues from `StackBuilder::queues`.
     Queues,
 }
@@ -58,7 +60,7 @@ impl Device {
     /// Rejects addresses and combinations of options that cannot work.
     pub(super) fn validate(&self) -> Result<(), String> {
         use Addressing::{Copied, Dhcp, Static};
-        use DeviceKind::{Macvtap, NewMacvtap, NewTap, Queues, Tap, Usnetd};
+        use DeviceKind::{Macvtap, NewMacvtap, NewTap, Queues, Tap, Usnetd, Virtio};
 
         if let Static(subnets) = &self.addressing {
             self.validate_addresses(subnets)?;
@@ -76,6 +78,9 @@ impl Device {
             (Macvtap(_), Some(_), _) => "mac= cannot be set on an existing macvtap",
             (NewTap(_) | Tap(_), _, Copied) => {
                 "a TAP has no parent to copy addresses from; give an address"
+            }
+            (Virtio(_), _, Copied) => {
+                "the host has no addresses on this device; give an address, or address=dhcp"
             }
             (Queues, _, Copied) => "queues have no addresses to copy; give an address",
             (NewTap(kernel), _, Dhcp) if !kernel.is_empty() => {

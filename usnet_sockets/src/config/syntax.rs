@@ -39,8 +39,10 @@ fn parse_device(text: &str) -> Result<Device, String> {
         ("macvtap", _) => Ok(DeviceKind::NewMacvtap(interface.unwrap_or_default())),
         ("tap", None) => Ok(DeviceKind::NewTap(Vec::new())),
         ("tap", Some(name)) => Ok(DeviceKind::Tap(name.into())),
+        ("virtio", Some(address)) => Ok(DeviceKind::Virtio(address.into())),
+        ("virtio", None) => Err("it needs a PCI address, as in virtio:0000:01:00.0"),
         ("host", _) => Err("host stands alone, and takes no name or option"),
-        _ => Err("the kinds of device are usnetd, netmap, macvtap and tap; or say host"),
+        _ => Err("the kinds of device are usnetd, netmap, macvtap, tap and virtio; or say host"),
     };
     with_options(kind?, options)
 }

@@ -87,6 +87,7 @@ pub(super) fn open(
         }
         DeviceKind::Queues => direct::Device::from_queues(queues.next().unwrap_or_default())?,
         DeviceKind::Macvtap(name) => direct::Device::open_macvtap(name)?,
+        DeviceKind::Virtio(address) => direct::Device::virtio(address, device.mac, random_mac())?,
         DeviceKind::Tap(name) => direct::Device::open_tap(name)?,
         DeviceKind::NewTap(kernel) => {
             direct::Device::create_tap(&with_our_prefixes(kernel, &device.addressing))?

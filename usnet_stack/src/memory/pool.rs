@@ -17,6 +17,9 @@ pub const CONNECTION_COST: usize = 10 * 1024;
 /// How often oversized buffers are shrunk, and unused cached buffers are unmapped.
 pub(crate) const SHRINK_INTERVAL: Duration = Duration::from_secs(1);
 const PAGE_SIZE: usize = 4096;
+/// All connections together queue about this much unsent data. More would keep no link busier.
+const UNSENT_TOTAL: usize = 128 << 20;
+const MIN_UNSENT_SHARE: usize = 16 << 10;
 /// The heap is trimmed once the connections have halved, and at least this many have gone.
 const MIN_EXODUS: usize = 4096;
 
@@ -51,9 +54,10 @@ pub trait Allocator: Send + Sync {
 /// The memory budget of a stack's connections and their buffers.
 pub struct MemoryPool {
     allocator: Box<dyn Allocator>,
-    /// This and the next two fields are derived from the [`Usage`], so that each segment can read
+    /// This and the next three fields are derived from the [`Usage`], so that each segment can read
     /// them without exclusive access.
     share: AtomicUsize,
+    unsent_share: AtomicUsize,
     is_under_pressure: AtomicBool,
     is_nearly_exhausted: AtomicBool,
     is_check_due: AtomicBool,
@@ -125,6 +129,7 @@ impl MemoryPool {
             allocator: Box::new(allocator),
             is_nearly_exhausted: AtomicBool::new(false),
             share: AtomicUsize::new(0),
+            unsent_share: AtomicUsize::new(0),
             is_under_pressure: AtomicBool::new(false),
             is_check_due: AtomicBool::new(false),
             needs_trim: AtomicBool::new(false),
@@ -170,6 +175,8 @@ impl MemoryPool {
         }
         let share = (usage.available() / usage.buffers.max(1)).max(MIN_MAPPED_SIZE);
         self.share.store(1 << share.ilog2(), Relaxed);
+        let unsent_share = (UNSENT_TOTAL / usage.buffers.max(1)).max(MIN_UNSENT_SHARE);
+        self.unsent_share.store(1 << unsent_share.ilog2(), Relaxed);
         let (in_use, budget) = (usage.bytes_in_use, usage.budget);
         self.is_under_pressure.store(in_use >= budget / 4, Relaxed);
         (self.is_nearly_exhausted).store(in_use >= budget / 8 * 3, Relaxed);
@@ -179,6 +186,11 @@ impl MemoryPool {
     /// all buffers shrink alike, which leaves room for new connections.
     pub(crate) fn share(&self) -> usize {
         self.share.load(Relaxed)
+    }
+
+    /// How much unsent data each connection may queue.
+    pub(crate) fn unsent_share(&self) -> usize {
+        self.unsent_share.load(Relaxed)
     }
 
     /// Whether buffers use half of their limit. The rest is for connections that make progress.

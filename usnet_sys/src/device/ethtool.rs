@@ -33,6 +33,7 @@ pub(super) fn ifreq(interface: &str) -> io::Result<libc::ifreq> {
 /// The `ETHTOOL_*` commands that we use. None has a pointer in its structure.
 #[derive(Clone, Copy)]
 enum EthtoolCommand {
+    GetDriverInfo = 0x03,
     SetReceiveChecksum = 0x15,
     SetTransmitChecksum = 0x17,
     GetStrings = 0x1b,
@@ -42,6 +43,7 @@ enum EthtoolCommand {
     GetFeatures = 0x3a,
     SetFeatures = 0x3b,
     GetChannels = 0x3c,
+    SetChannels = 0x3d,
     GetRss = 0x46,
 }
 
@@ -98,14 +100,22 @@ fn feature_names(interface: &str) -> io::Result<Vec<String>> {
     }
     let answer = ethtool(interface, EthtoolCommand::GetStrings, &[ETH_SS_FEATURES])?;
     let names = answer[2..].chunks(NAME_WORDS).take(answer[1] as usize);
-    let text = |words: &[u32]| {
-        let bytes = words.iter().flat_map(|word| word.to_ne_bytes());
-        bytes
-            .take_while(|&byte| byte != 0)
-            .map(char::from)
-            .collect()
-    };
     Ok(names.map(text).collect())
+}
+
+/// A C string in a reply.
+fn text(words: &[u32]) -> String {
+    let bytes = words.iter().flat_map(|word| word.to_ne_bytes());
+    bytes
+        .take_while(|&byte| byte != 0)
+        .map(char::from)
+        .collect()
+}
+
+/// Where the NIC is on its bus, such as its PCI address. It is empty for most software devices.
+pub fn bus_address(interface: &str) -> io::Result<String> {
+    let answer = ethtool(interface, EthtoolCommand::GetDriverInfo, &[])?;
+    Ok(text(&answer[3 * NAME_WORDS..4 * NAME_WORDS]))
 }
 
 /// Whether each of these features is requested. One that cannot be changed counts as off.
@@ -137,11 +147,19 @@ pub fn requested(interface: &str) -> io::Result<Vec<u32>> {
     Ok(changeable.collect())
 }
 
-/// Turns back on the `features` that [`requested`] returned earlier. It turns nothing off.
-pub fn restore(interface: &str, features: &[u32]) -> io::Result<()> {
+/// Turns back on the `features` that [`requested`] returned earlier. Only if `is_exact` does it turn
+/// the others off.
+pub fn restore(interface: &str, features: &[u32], is_exact: bool) -> io::Result<()> {
     let now = requested(interface)?;
     let mut arguments = vec![now.len() as u32];
-    arguments.extend(zip(&now, features).flat_map(|(now, before)| [before & !now; 2]));
+    for (now, &before) in zip(&now, features) {
+        let changed = if is_exact {
+            before ^ now
+        } else {
+            before & !now
+        };
+        arguments.extend([changed, changed & before]);
+    }
     ethtool(interface, EthtoolCommand::SetFeatures, &arguments).map(drop)
 }
 
@@ -173,6 +191,16 @@ pub fn hashes_udp_ports(interface: &str) -> bool {
     // `data` has 64 bits, and only its low ones are in use.
     let fields = ethtool(interface, EthtoolCommand::GetHashedFields, &[UDP_V4_FLOW]);
     fields.is_ok_and(|words| (words[1] | words[2]) & PORTS == PORTS)
+}
+
+/// Sets the number of queues on a NIC whose queues all come in pairs.
+pub fn set_combined_queues(interface: &str, count: u32) -> io::Result<()> {
+    if receive_queues(interface)? == count {
+        return Ok(());
+    }
+    let mut channels = ethtool(interface, EthtoolCommand::GetChannels, &[])?;
+    channels[7] = count;
+    ethtool(interface, EthtoolCommand::SetChannels, &channels[..8]).map(drop)
 }
 
 /// The number of receive queues in use.

@@ -48,6 +48,14 @@ pub fn tune(device: BorrowedFd<'_>) -> io::Result<()> {
     Ok(())
 }
 
+/// Sets whether the TAP's link is up.
+pub fn set_carrier(device: BorrowedFd<'_>, on: bool) -> io::Result<()> {
+    let on = libc::c_int::from(on);
+    // SAFETY: This request reads one integer.
+    Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETCARRIER, &on) })?;
+    Ok(())
+}
+
 /// Sets whether the TAP stays after its descriptor is closed.
 pub fn persist(device: BorrowedFd<'_>, on: bool) -> io::Result<()> {
     let on = libc::c_ulong::from(on);

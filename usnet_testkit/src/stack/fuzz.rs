@@ -10,11 +10,11 @@ use usnet_packet::{MAX_FRAME_LEN, Offload, Pool, advertisement, solicitation};
 use usnet_stack::Duration;
 use usnet_stack::options::Limits;
 
-use super::choices::Choices;
 use super::environment::{INTERFACE, Setup};
 use super::host::{PORT, Socket};
 use super::pattern::{CHUNK, PERIOD, pattern};
 use super::script::{ACK, FIN, OPTIONS, RST, SYN, Script, SentSegment, V4, V6};
+use crate::choices::Choices;
 use crate::frames::link_control::membership_queries;
 use crate::frames::reshape::fragments;
 use crate::frames::{PEER_MAC, Sample};

@@ -1,6 +1,5 @@
 //! `usnet_stack` on a virtual clock: a single-threaded host, a scripted peer, and fuzz harnesses.
 
-mod choices;
 mod environment;
 pub mod fuzz;
 mod host;

@@ -26,6 +26,8 @@ pub(crate) enum BackendChoice {
     Packet,
     /// A macvtap in passthru mode; the addresses and routes move to a TAP while usnetd runs
     Macvtap,
+    /// Our own driver for virtio-net, which needs an IOMMU; if usnetd is killed, the host is offline
+    Virtio,
 }
 
 /// The value of `--on-crash`.

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use usnet_tests::rig::{SERVER, Setup, Testbed};
+use usnet_tests::rig::{Setup, Testbed};
 
 use crate::links::{Server, Side};
 use crate::loads::wrk;
@@ -52,7 +52,6 @@ pub(crate) fn pages(setup: Setup, time: Duration) {
 pub(crate) fn closing(setup: Setup) {
     let [kernel, usnet] = Side::BOTH.map(|side| {
         let bed = Testbed::new(setup);
-        bed.client.sysctl("ipv4/ip_local_port_range", "1024 65535");
         let listeners = if side == Side::Kernel {
             KERNEL_PROCESSES
         } else {
@@ -65,7 +64,10 @@ pub(crate) fn closing(setup: Setup) {
             (0..listeners).map(|_| "[::]:80".parse().unwrap()),
         );
         let peers = Vec::from_iter((0..usize::from(KERNEL_PROCESSES)).map(|number| {
-            let to = SocketAddr::new(SERVER[number % 2], 80);
+            // To a single address, the client's kernel would be slow to find a free port.
+            let to = SocketAddr::from(([198, 51, 100, 100 + number as u8], 80));
+            bed.server
+                .run(&format!("ip address add {}/24 dev wire", to.ip()));
             let line = format!("dial {to} {}", COUNT / u32::from(KERNEL_PROCESSES));
             let mut peer = bed.client.spawn(&mut bed.command("service_kernel", &line));
             peer.wait_for_text("connected");

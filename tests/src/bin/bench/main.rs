@@ -23,6 +23,7 @@ mod services;
 mod statistics;
 mod switch_limits;
 mod tables;
+mod virtio;
 
 use std::path::PathBuf;
 use std::time::Duration;

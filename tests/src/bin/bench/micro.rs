@@ -19,7 +19,7 @@ pub(crate) fn run(parameters: &Parameters) {
     };
     let time = parameters.time / 2;
     for (name, traffic, target) in [
-        ("8 flows of a service", Traffic::Claimed(8), "14.88"),
+        ("8 flows of a service", Traffic::Claimed(8), "30"),
         ("8 flows of the kernel", Traffic::Tracked(8), "14.88"),
         ("100,000 flows of a service", Traffic::Claimed(100_000), "7"),
         (
@@ -37,15 +37,15 @@ pub(crate) fn run(parameters: &Parameters) {
         two / one
     };
     row(
-        "in memory, two workers, none handed over",
+        "in memory, two workers, a NIC with RSS",
         "times one",
         "1.7",
         &|| gain(true),
     );
     row(
-        "in memory, two workers, half handed over",
+        "in memory, two workers, a NIC without",
         "times one",
-        "1.7",
+        "",
         &|| gain(false),
     );
     for (side, name) in ["in memory, enqueue", "in memory, dequeue"]
@@ -53,6 +53,14 @@ pub(crate) fn run(parameters: &Parameters) {
         .enumerate()
     {
         row(name, "cycles", "under 30", &|| ring(time)[side] / cycle());
+    }
+    for (side, name) in ["in memory, virtio receives", "in memory, virtio sends"]
+        .into_iter()
+        .enumerate()
+    {
+        row(name, "cycles", "at most 50", &|| {
+            crate::virtio::time_per_frame(time)[side] / cycle()
+        });
     }
 }
 

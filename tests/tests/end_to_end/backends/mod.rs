@@ -3,3 +3,4 @@
 pub(crate) mod hooks;
 pub(crate) mod macvtap;
 pub(crate) mod netmap;
+pub(crate) mod virtio;

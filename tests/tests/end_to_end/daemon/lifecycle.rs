@@ -200,22 +200,17 @@ pub(crate) fn the_operators_own_qdisc_and_filters_stay() {
     start_and_stop(Some("priority 1"));
 }
 
-pub(crate) fn auto_chooses_the_best_backend_on_an_emulated_nic() {
-    let bed = Testbed::on_emulated_nics(Setup {
-        backend: "auto",
-        ..Setup::PACKET
-    });
-    let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
-    assert_eq!(
-        bed.status().backend,
-        if usnet_tests::rig::has_netmap() {
-            "netmap"
-        } else {
-            "xdp"
+pub(crate) fn xdp_works_and_auto_takes_packet_on_an_emulated_nic() {
+    for (backend, expected) in [("auto", "packet"), ("xdp", "xdp")] {
+        let bed = Testbed::on_emulated_nics(Setup {
+            backend,
+            ..Setup::PACKET
+        });
+        let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
+        assert_eq!(bed.status().backend, expected);
+        for address in SERVER {
+            echo(&bed.client, at(address, 80), 1_000_000);
         }
-    );
-    SERVER
-        .into_iter()
-        .for_each(|address| echo(&bed.client, at(address, 80), 1_000_000));
-    assert_eq!(bed.server.tcp_segments(), 0);
+        assert_eq!(bed.server.tcp_segments(), 0);
+    }
 }

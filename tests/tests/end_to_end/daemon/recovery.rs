@@ -82,7 +82,10 @@ pub(crate) fn closed_keeps_the_interface_shut_until_a_start_or_a_release(setup: 
     let (before, _sshd) = (snapshot(&bed), bed.kernel_service(&bed.server, "[::]:22"));
     let caveat = "can only do --on-crash closed";
     let mut daemon = bed.daemon();
-    assert_eq!(daemon.stderr().contains(caveat), setup.backend == "macvtap");
+    assert_eq!(
+        daemon.stderr().contains(caveat),
+        ["macvtap", "virtio"].contains(&setup.backend)
+    );
     daemon.stop(Signal::SIGTERM);
     let flags = "--on-crash closed --allow-kernel tcp:22";
     let mut daemon = bed.daemon_with(flags);

@@ -9,13 +9,13 @@ mod transparency;
 
 use usnet_tests::harness::Suite;
 use usnet_tests::privileged;
-use usnet_tests::rig::in_guest;
+use usnet_tests::rig::{Setup, in_guest};
 
 use crate::setups::{backends, with_workers};
 
 pub(crate) fn add_to(suite: &mut Suite) {
     use self as relay;
-    privileged!(suite, for backends().into_iter().chain(with_workers().take(2)) =>
+    privileged!(suite, for backends().into_iter().chain(with_workers().take(2)).chain(in_guest().then_some(Setup::VIRTIO)) =>
         relay::transparency::streams_cross_both_ways_and_the_kernel_sees_only_the_relays_segments,
         relay::lifecycle::no_kind_of_restart_loses_a_connection,
         relay::lifecycle::a_dead_relays_connections_are_reset_at_both_ends_and_another_starts,

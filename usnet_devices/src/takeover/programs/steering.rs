@@ -38,6 +38,8 @@ pub(crate) enum HookAction<'a> {
     BesideMacvtap(&'a HookMaps),
     /// Keep from the kernel the frames that netmap does not take.
     BesideNetmap(&'a HookMaps),
+    /// Let all frames through: the interface is a TAP, to which only the switch writes.
+    OnStandIn(&'a HookMaps),
     /// Drop all frames.
     DropAll,
     /// Filter frames with the shield.
@@ -68,6 +70,11 @@ impl HookAction<'_> {
                 sinks.take_probes(program);
                 program.jump_if_field(skb::VLAN_PRESENT, Equal, 0, "pass");
                 drop_or_pass(program);
+            }
+            (Self::OnStandIn(HookMaps { sinks, .. }), Direction::Ingress) => {
+                route_if_asked(program);
+                sinks.take_probes(program);
+                program.exit(CONTINUE);
             }
             (Self::DropAll, _) => program.exit(DROP),
             // The forwarder may outlive the supervisor by a moment.

@@ -327,10 +327,13 @@ impl Tcp {
     ) {
         let mut wakeups = Wakeups::default();
         let needs_flush = self.transmit(now, shared, &mut locked, &mut wakeups);
+        let is_reply = !locked.connection.is_connecting();
         drop(locked);
         if needs_flush {
             let shard = self.shards.of(&shared.path().tuple);
-            shard.cork.lock().count_reply();
+            if is_reply {
+                shard.cork.lock().count_reply();
+            }
             shard.flush(now, &mut wakeups);
         }
     }

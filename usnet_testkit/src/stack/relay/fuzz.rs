@@ -7,8 +7,8 @@ use usnet_packet::{Frame, TcpFlags};
 use usnet_stack::Duration;
 
 use super::Relayed;
+use crate::choices::Choices;
 use crate::frames::{Sample, parse_ip, repair_checksum};
-use crate::stack::choices::Choices;
 use crate::stack::host::Socket;
 use crate::stack::pattern::{PERIOD, pattern};
 use crate::stack::script::{ACK, FIN, OPTIONS, RST, SYN, Script, SentSegment, Subject, V4, V6};

@@ -8,7 +8,7 @@ use serde::Serialize;
 use usnet_control::{Client, Status};
 use usnet_devices::backend::Backend;
 use usnet_devices::host::limitations;
-use usnet_devices::takeover::{NicReport, NicState, check_support};
+use usnet_devices::takeover::{NicReport, NicState, check_support, check_virtio};
 use usnetd::host::listeners::{self, ClaimedPorts};
 use usnetd::host::privileges;
 
@@ -60,6 +60,9 @@ pub(crate) fn run(control: &Path, mut names: Vec<String>, output: &mut Output) -
     };
     for name in &names {
         report.interface(name, claims.contains_key(name) && status.is_some());
+        if is_privileged {
+            report.own_driver(name);
+        }
     }
     report.routing()?;
     if is_privileged {
@@ -152,6 +155,17 @@ impl Findings {
                 Ok(()) => self.add(Level::Ok, &subject, "available"),
                 Err(error) => self.add(level, &subject, format!("{error}; {advice}")),
             }
+        }
+    }
+
+    fn own_driver(&mut self, name: &str) {
+        match check_virtio(name) {
+            Ok(()) => self.add(Level::Ok, "backend virtio", format!("available for {name}")),
+            Err(error) => self.add(
+                Level::Note,
+                "backend virtio",
+                format!("not for {name}: {error}"),
+            ),
         }
     }
 

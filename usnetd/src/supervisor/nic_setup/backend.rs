@@ -17,6 +17,7 @@ pub(super) fn choose(options: &ForwarderOptions, has_netmap: bool) -> (Backend, 
         BackendChoice::Xdp => Backend::Xdp { zero_copy },
         BackendChoice::Packet => Backend::Packet,
         BackendChoice::Macvtap => Backend::Macvtap,
+        BackendChoice::Virtio => Backend::Virtio,
         BackendChoice::Auto if options.has_pipes() || (has_netmap && options.offers_pipes()) => {
             return (netmap, "the settings use its pipes");
         }

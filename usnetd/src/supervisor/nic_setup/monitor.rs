@@ -42,6 +42,12 @@ fn check(setup: &mut NicSetup<'_>, host_changed: bool) -> io::Result<()> {
     if reread && setup.takeover().is_ok() {
         check_health(setup)?;
     }
+    if setup.takeover().is_ok() && !setup.takeover()?.poll_device()? {
+        tracing::warn!("{}: the device has failed; resetting it", setup.name);
+        setup.close_queues()?;
+        setup.nic().clear_interfaces();
+        reopen(setup, Ok(()))?;
+    }
     let ifindex = if_nametoindex(setup.name.as_str()).ok();
     let Ok(takeover) = setup.takeover() else {
         return retake(setup, ifindex.is_some());

@@ -73,25 +73,27 @@ impl ConfiguredNic {
         (self.interface, self.vlans, self.stacked) = Default::default();
     }
 
-    /// Warns of the backend's limits. netmap bypasses the qdisc. macvtap can only fail closed, and
-    /// netfilter sees only its TAP.
+    /// Warns of the backend's limits. netmap bypasses the qdisc. macvtap and virtio can only fail
+    /// closed, and with macvtap netfilter sees only the TAP.
     pub(crate) fn warn(&self, on_crash: OnCrash, warnings: &mut Vec<String>) {
         if let Some(qdisc) = self.takeover.as_ref().and_then(Takeover::bypassed_qdisc) {
             let why =
                 format!("netmap bypasses the qdisc {qdisc}; to keep it, use the backend packet");
             warnings.push(format!("{}: {why}", self.name));
         }
-        let (Some(Backend::Macvtap), Some(takeover)) = (self.backend, &self.takeover) else {
+        let (Some(backend @ (Backend::Macvtap | Backend::Virtio)), Some(takeover)) =
+            (self.backend, &self.takeover)
+        else {
             return;
         };
         let (name, tap) = (&self.name, takeover.tap_name());
         if on_crash != OnCrash::Closed {
             warnings.push(format!(
-                "{name}: macvtap can only do --on-crash closed: if the supervisor is killed, the \
+                "{name}: {backend} can only do --on-crash closed: if the supervisor is killed, the \
                  host cannot be reached until the next start or `usnetd --release`"
             ));
         }
-        if has_netfilter_rules().unwrap_or(true) {
+        if backend == Backend::Macvtap && has_netfilter_rules().unwrap_or(true) {
             let why = format!("firewall rules that name {name} match nothing; name {tap}");
             warnings.push(format!("{name}: on macvtap, {why}"));
         }

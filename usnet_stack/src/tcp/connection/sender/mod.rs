@@ -52,6 +52,7 @@ pub(super) struct Sender {
     pub(super) buffer: SendBuffer,
     /// The limit on unacknowledged data, from `SO_SNDBUF` and the memory budget.
     pub(super) buffer_limit: usize,
+    unsent_share: usize,
     is_under_pressure: bool,
     /// The end of the latest segment shorter than the MSS.
     short_segment_end: Position,
@@ -73,6 +74,7 @@ impl Sender {
             recovery: Recovery::new(now, handshake, last, ipv4, algorithm),
             buffer: SendBuffer::new(),
             buffer_limit: 0,
+            unsent_share: usize::MAX,
             is_under_pressure: false,
             short_segment_end: 0,
             fin: None,
@@ -104,7 +106,8 @@ impl Sender {
     /// Lowers the buffer limit to the connection's fair share of memory.
     pub(super) fn limit_to_share(&mut self, account: &Account) {
         self.buffer_limit = self.buffer_limit.min(account.share());
-        self.is_under_pressure = account.is_under_pressure();
+        (self.unsent_share, self.is_under_pressure) =
+            (account.unsent_share(), account.is_under_pressure());
     }
 
     /// How much unsent data to accept from the application: enough to keep cwnd full. Under memory
@@ -112,7 +115,8 @@ impl Sender {
     /// pin a large buffer.
     fn send_limit(&self) -> usize {
         let wanted = self.recovery.congestion.cwnd().saturating_mul(2);
-        let limit = (wanted.clamp(MIN_SEND_LIMIT, MAX_SEND_LIMIT)).min(self.buffer_limit);
+        let limit = (wanted.clamp(MIN_SEND_LIMIT, MAX_SEND_LIMIT))
+            .min(self.buffer_limit.min(self.unsent_share));
         match self.is_under_pressure {
             true => limit.min(self.window_from(self.snd_nxt()).max(MIN_BUFFER_SIZE)),
             false => limit,

@@ -128,7 +128,10 @@ impl Recovery {
     pub(super) fn allowance(&mut self, now: Instant) -> usize {
         let (window, mss) = (self.cwnd_available(), self.mtu.mss);
         let rate = self.pacing_rate().filter(|_| window > 0);
-        let paced = rate.map_or(window, |rate| self.pacer.allowance(now, rate, mss));
+        let paced = rate.map_or(window, |rate| match self.pacer.is_free(now) {
+            true => pacer::burst_len(rate, self.rtt.min_rtt(), mss),
+            false => 0,
+        });
         if paced == 0 && window > 0 {
             let flight = self.flight();
             self.congestion.controller.on_paced(flight);

@@ -2,13 +2,25 @@
 
 use smoltcp::time::{Duration, Instant};
 
-/// One burst is at most this long at the pacing rate, as in Linux.
+use crate::segment::MAX_PAYLOAD;
+
+/// See [`burst_len`]. Both are Linux's.
+const NEARBY: Duration = Duration::from_micros(512);
 const BURST: Duration = Duration::from_millis(1);
 /// The shortest wait, since each costs a wake-up. A sender may catch up on twice this time.
 const MIN_WAIT: Duration = Duration::from_micros(250);
 
 /// The longest wait. It is below the shortest RTO, so pacing never causes a timeout.
 const MAX_WAIT: Duration = Duration::from_millis(100);
+
+/// The bytes that may leave at once: what the rate sends in [`BURST`], and one offloaded segment, which halves for
+/// each [`NEARBY`] of the path's RTT. Close by, small segments would cost more than the burst does.
+pub(super) fn burst_len(rate: f64, min_rtt: Duration, mss: usize) -> usize {
+    let halvings = (min_rtt.total_micros() / NEARBY.total_micros()).min(16);
+    ((rate * BURST.total_micros() as f64 / 1e6) as usize)
+        .saturating_add(MAX_PAYLOAD >> halvings)
+        .max(2 * mss)
+}
 
 pub(super) struct Pacer {
     /// When all that was sent will have left at the pacing rate.
@@ -25,15 +37,10 @@ impl Pacer {
         }
     }
 
-    /// How many bytes may be sent now. If it is none, the deadline is set.
-    pub(super) fn allowance(&mut self, now: Instant, rate: f64, mss: usize) -> usize {
+    /// Whether a burst may leave now. If not, the deadline is set.
+    pub(super) fn is_free(&mut self, now: Instant) -> bool {
         self.deadline = (now < self.free_at).then(|| self.free_at.max(now + MIN_WAIT));
-        let burst = (rate * BURST.total_micros() as f64 / 1e6) as usize;
-        if self.deadline.is_some() {
-            0
-        } else {
-            burst.max(2 * mss)
-        }
+        self.deadline.is_none()
     }
 
     pub(super) fn on_sent(&mut self, now: Instant, len: usize, rate: f64) {

@@ -5,6 +5,7 @@ use smoltcp::time::{Duration, Instant};
 
 use super::{AckSummary, CongestionState, Controller, Flight, RateSample, initial_window};
 use crate::segment::MAX_PAYLOAD;
+use crate::tcp::connection::sender::recovery::pacer::burst_len;
 
 /// 2 / ln 2, which doubles the delivery rate in each round trip.
 const STARTUP_GAIN: f64 = 2.885;
@@ -98,9 +99,8 @@ impl Bbr {
 
     /// `gain` times the BDP, plus what three offloaded segments on their way need.
     fn flight_for(&self, gain: f64, bandwidth: f64, mss: usize) -> usize {
-        let quantum = ((bandwidth / 1000.0) as usize)
-            .min(MAX_PAYLOAD)
-            .max(2 * mss);
+        let quantum =
+            burst_len(bandwidth, self.min_rtt.unwrap_or(MIN_RTT_LIFETIME), mss).min(MAX_PAYLOAD);
         let bdp = self
             .min_rtt
             .map(|rtt| (gain * bandwidth * seconds(rtt)) as usize);

@@ -1,19 +1,19 @@
 //! Turns a fuzzer's bytes into choices, weighted towards plausible values.
 
 /// The fuzzer's bytes. Once they are used up, it yields zeros.
-pub(super) struct Choices<'a>(pub(super) &'a [u8]);
+pub(crate) struct Choices<'a>(pub(crate) &'a [u8]);
 
 impl Choices<'_> {
-    pub(super) fn byte(&mut self) -> usize {
+    pub(crate) fn byte(&mut self) -> usize {
         self.0.split_off_first().map_or(0, |&byte| byte.into())
     }
 
-    pub(super) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+    pub(crate) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.byte() % choices.len()]
     }
 
     /// Mostly zero, a few bytes or a few segments; rarely a window or half the sequence space.
-    pub(super) fn size(&mut self) -> usize {
+    pub(crate) fn size(&mut self) -> usize {
         self.pick(&[
             0,
             0,
@@ -31,7 +31,7 @@ impl Choices<'_> {
     }
 
     /// `position` half the time, and otherwise mostly a position close to it.
-    pub(super) fn near(&mut self, position: usize) -> usize {
+    pub(crate) fn near(&mut self, position: usize) -> usize {
         match self.pick(&[0, 0, 0, 1, 1, 2]) {
             0 => position,
             1 => position.wrapping_add(self.size() / 16),
