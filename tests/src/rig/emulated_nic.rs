@@ -39,6 +39,7 @@ impl Host {
             .arg(name)
             .args(["netns", &host.path(), "name", "wire", "up"]);
         Process::spawn(&mut ip, Stdio::null()).success();
+        host.wait_until_up("wire");
         host
     }
 }

@@ -138,11 +138,16 @@ impl Host {
             host.run(&format!("ip link set {name} up"));
         }
         for host in [self, other] {
-            super::wait_until("the link", || {
-                host.run(&format!("ip link show {name}"))
-                    .contains("state UP")
-            });
+            host.wait_until_up(name);
         }
+    }
+
+    /// Waits for the kernel to notice that an interface has its link, which can take a second.
+    pub fn wait_until_up(&self, name: &str) {
+        super::wait_until("the link", || {
+            self.run(&format!("ip link show {name}"))
+                .contains("state UP")
+        });
     }
 
     /// Makes this host's end of `wire` behave like a physical link for a peer that uses netmap.

@@ -206,15 +206,23 @@ impl Netdev {
         netlink.execute(RouteNetlinkMessage::SetLink(request), 0)
     }
 
+    /// Sets how it makes IPv6 link-local addresses. Unlike the sysctl, this makes none now.
+    pub(crate) fn set_address_generation(
+        &self,
+        netlink: &mut Netlink,
+        mode: In6AddrGenMode,
+    ) -> io::Result<()> {
+        let mode = vec![AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(mode)])];
+        match self.set(netlink, LinkAttribute::AfSpecUnspec(mode)) {
+            // Without IPv6 it makes no address anyway.
+            Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => Ok(()),
+            result => result,
+        }
+    }
+
     /// Brings the interface up with further `flags`, without giving it a link-local address.
     pub(crate) fn bring_up(&self, netlink: &mut Netlink, flags: LinkFlags) -> io::Result<()> {
-        let mode = vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)];
-        let mode = LinkAttribute::AfSpecUnspec(vec![AfSpecUnspec::Inet6(mode)]);
-        match self.set(netlink, mode) {
-            // A kernel without IPv6 makes no address anyway.
-            Err(error) if error.raw_os_error() != Some(libc::EAFNOSUPPORT) => return Err(error),
-            _ => {}
-        }
+        self.set_address_generation(netlink, In6AddrGenMode::None)?;
         // Set the flags before bringing the link up: a passthru macvtap that gets `Allmulti` while
         // it is up passes it on to its parent, and never takes it back.
         self.set_flags(netlink, flags, flags)?;

@@ -20,8 +20,8 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use usnet_sys::netlink::Netlink;
 use usnet_sys::{Context, retry_while_busy};
 
-use crate::host::dump;
 use crate::host::netdev::Netdev;
+use crate::host::{dump, sysctl};
 
 /// `USER_HZ`, the unit of a route's remaining lifetime.
 const TICKS: u32 = 100;
@@ -69,9 +69,15 @@ pub(super) fn imitate(netlink: &mut Netlink, from: &Netdev, to: &Netdev) -> io::
 }
 
 /// Lets `to` make IPv6 addresses as `from` does. [`imitate`] has stopped that, until [`migrate`] has brought the old ones.
-pub(super) fn copy_address_generation(from: &Netdev, to: &Netdev) {
-    let [from, to] = [from, to].map(|it| settings("ipv6", it).join("addr_gen_mode"));
-    copy_sysctl(&from, &to);
+pub(super) fn copy_address_generation(
+    netlink: &mut Netlink,
+    from: &Netdev,
+    to: &Netdev,
+) -> io::Result<()> {
+    let mode = sysctl(&format!("ipv6/conf/{}/addr_gen_mode", from.name));
+    mode.map_or(Ok(()), |[mode]: [u8; 1]| {
+        to.set_address_generation(netlink, mode.into())
+    })
 }
 
 /// Fails if [`migrate`] would refuse the interface.

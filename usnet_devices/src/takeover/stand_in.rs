@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 use netlink_packet_route::RouteNetlinkMessage as Message;
-use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage, State};
 use nix::sched::{CloneFlags, setns};
 use serde::{Deserialize, Serialize};
 use usnet_sys::netlink::{Netlink, qdisc};
@@ -127,7 +127,7 @@ fn swap(
         }
         migration::migrate(&mut lock.netlink, old, &tap)?;
         if !is_parked {
-            migration::copy_address_generation(old, &tap);
+            migration::copy_address_generation(&mut lock.netlink, old, &tap)?;
         }
     }
     replace(&mut lock.netlink)?;
@@ -146,7 +146,9 @@ pub(super) fn unpark(lock: &mut NicLock, nic: &Netdev) -> io::Result<()> {
     let tap = Netdev::by_index(netlink, lock.tap.index)?;
     migration::imitate(netlink, &tap, nic)?;
     migration::migrate(netlink, &tap, nic)?;
-    migration::copy_address_generation(&tap, nic);
+    migration::copy_address_generation(netlink, &tap, nic)?;
+    // Its link is up, but a TAP would report its state as unknown.
+    nic.set(netlink, LinkAttribute::OperState(State::Up))?;
     lock.update_record(|record| record.moved_addresses = false)?;
     tap.take_down(&mut lock.netlink)
 }

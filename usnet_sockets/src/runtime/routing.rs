@@ -117,7 +117,8 @@ impl Routing {
         Ok(())
     }
 
-    fn apply_changes(&self) {
+    /// Returns whether there were any.
+    fn apply_changes(&self) -> bool {
         let mut kernel = self.kernel.lock();
         let changes = kernel.monitor.take();
         if (changes.iter()).any(|change| !matches!(change, Change::Neighbour(..))) {
@@ -129,8 +130,8 @@ impl Routing {
             let warn = |error: &_| tracing::warn!("keeping the host's old addresses: {error}");
             kernel.is_stale = outcome.inspect_err(warn).is_err();
         }
-        for change in changes {
-            match change {
+        for change in &changes {
+            match *change {
                 Change::Route(range) | Change::EncapsulatingRoute(range) => {
                     (self.stack.shards).for_each_ip(|ip| ip.routes.forget_destinations(range))
                 }
@@ -138,6 +139,7 @@ impl Routing {
                 Change::Configuration | Change::Unknown => {}
             }
         }
+        !changes.is_empty()
     }
 
     fn set_neighbour(&self, hop: NextHop, state: NeighbourState) {
@@ -204,7 +206,7 @@ impl Routing {
 
     /// The kernel's route. As for a kernel socket, it is looked up again once the source is known,
     /// since a policy rule may select by that.
-    fn resolve(&self, query: RouteQuery, may_use_cache: bool) -> RouteAnswer {
+    fn resolve(&self, query: RouteQuery) -> RouteAnswer {
         let (now, shards) = (self.stack.now(), &self.stack.shards);
         let look_up = |query: RouteQuery| {
             let (query, cached) = {
@@ -217,9 +219,7 @@ impl Routing {
                 let is_usable = |&it: &RouteAnswer| it.is_ok() || ip.route(query, it).is_ok();
                 (ip.routes.key(query), cached.filter(is_usable))
             };
-            cached
-                .filter(|_| may_use_cache)
-                .unwrap_or_else(|| self.ask_for_program(query))
+            cached.unwrap_or_else(|| self.ask_for_program(query))
         };
         match look_up(query)? {
             route if query.source.is_some() || route.kind == RouteKind::Local => Ok(route),
@@ -245,14 +245,17 @@ impl Routing {
         answer
     }
 
-    /// The kernel's present route. The event loops never call this.
+    /// The kernel's route after all the changes that it has announced. The event loops never call this.
     pub(super) fn ask_kernel(&self, query: RouteQuery) -> RouteAnswer {
-        self.resolve(query, false)
+        if self.apply_changes() {
+            self.wake();
+        }
+        self.resolve(query)
     }
 
     /// The stack's routing decision, from the cache where it can.
     pub(super) fn decide(&self, query: RouteQuery) -> Result<RouteDecision, Errno> {
-        let kernel = self.resolve(query, true);
+        let kernel = self.resolve(query);
         self.stack.shards.ip().route(query, kernel)
     }
 }

@@ -18,8 +18,8 @@ pub const CONNECTION_COST: usize = 10 * 1024;
 pub(crate) const SHRINK_INTERVAL: Duration = Duration::from_secs(1);
 const PAGE_SIZE: usize = 4096;
 /// All connections together queue about this much unsent data. More would keep no link busier.
-const UNSENT_TOTAL: usize = 128 << 20;
-const MIN_UNSENT_SHARE: usize = 16 << 10;
+const UNSENT_TOTAL: usize = 32 << 20;
+const MIN_UNSENT_SHARE: usize = 32 << 10;
 /// The heap is trimmed once the connections have halved, and at least this many have gone.
 const MIN_EXODUS: usize = 4096;
 

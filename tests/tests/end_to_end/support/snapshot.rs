@@ -51,6 +51,10 @@ pub(crate) fn stable_testbed(setup: Setup) -> (Testbed, Vec<String>) {
 
 #[track_caller]
 pub(crate) fn assert_unchanged(bed: &Testbed, before: &[String]) {
+    // The kernel's driver may have got it back just now.
+    if usnet_tests::rig::in_guest() {
+        bed.server.wait_until_up("wire");
+    }
     let after = snapshot(bed);
     let only_in = |these: &[String], those: &[String]| {
         these

@@ -113,9 +113,9 @@ impl Ring {
     pub(super) fn describe(&mut self, id: usize, offset: usize, len: usize, flags: u16) {
         let at = DESCRIPTORS + 16 * id;
         let rest = len as u64 | u64::from(flags) << 32 | (id as u64 + 1) << 48;
+        let words = [self.bus_address + offset as u64, rest];
         self.memory
-            .write(at, &(self.bus_address + offset as u64).to_le_bytes());
-        self.memory.write(at + 8, &rest.to_le_bytes());
+            .write(at, words.map(u64::to_le_bytes).as_flattened());
     }
 
     /// Adds a descriptor to the available ring. The device sees it after [`Self::publish`].

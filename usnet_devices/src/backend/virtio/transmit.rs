@@ -65,8 +65,9 @@ impl VirtioSender {
             return false;
         }
         let (id, offset) = (self.ring.slot(self.next), BUFFERS + start % ARENA_LEN);
-        self.ring.memory.write(offset, &vnet::encode(frame));
-        self.ring.memory.write(offset + vnet::LEN, &[0; 2]);
+        let mut header = [0; HEADER_LEN];
+        header[..vnet::LEN].copy_from_slice(&vnet::encode(frame));
+        self.ring.memory.write(offset, &header);
         self.ring.memory.write(offset + HEADER_LEN, frame);
         self.ring.describe(id, offset, len, 0);
         self.ring.offer(id);
