@@ -65,19 +65,26 @@ impl Drop for Borrowed {
     }
 }
 
-/// Fails if the kernel's interface on this device is up: nothing would restore its addresses and routes.
+/// Fails if the kernel may be using this device: nothing would restore its addresses and routes.
 fn check_unused(slot: &Slot) -> io::Result<()> {
-    let is_using =
-        |it: &Netdev| it.is_up && ethtool::bus_address(&it.name).is_ok_and(|it| it == slot.address);
-    match Netdev::all(&mut Netlink::route()?)?
+    let is_its = |it: &Netdev| ethtool::bus_address(&it.name).is_ok_and(|it| it == slot.address);
+    let why = match Netdev::all(&mut Netlink::route()?)?
         .into_iter()
-        .find(is_using)
+        .find(is_its)
     {
-        Some(Netdev { name, .. }) => Err(io::Error::other(format!(
-            "the host uses it as {name}; share it through usnetd, or run `ip link set {name} down`"
-        ))),
-        None => Ok(()),
-    }
+        Some(Netdev {
+            name, is_up: true, ..
+        }) => {
+            format!(
+                "the host uses it as {name}; share it through usnetd, or run `ip link set {name} down`"
+            )
+        }
+        None if slot.has_kernel_driver() => {
+            "its interface is in another network namespace; run the program there".into()
+        }
+        _ => return Ok(()),
+    };
+    Err(io::Error::other(why))
 }
 
 impl Device {

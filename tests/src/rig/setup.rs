@@ -47,6 +47,11 @@ impl Setup {
         ..Self::PACKET
     };
 
+    /// Whether a killed daemon leaves the host cut off, whatever `--on-crash` says.
+    pub fn always_fails_closed(&self) -> bool {
+        matches!(self.backend, "macvtap" | "virtio")
+    }
+
     /// The kind of channel that a service ends up with.
     pub fn expected_channel(&self) -> &'static str {
         match (self.channel, self.backend, self.flag) {

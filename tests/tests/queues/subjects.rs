@@ -74,11 +74,11 @@ fn virtio_model(features: u64) -> Subject {
 
 /// From one of the guest's emulated NICs to the other.
 pub(crate) fn virtio() -> Subject {
-    let _hosts = EMULATED_NICS
-        .map(Host::with_emulated_nic)
-        .map(|host| (host.run("ip link set wire down"), host));
-    let [from, to] =
-        EMULATED_NICS.map(|address| Device::virtio(address, Some(HOST_MAC), HOST_MAC).unwrap());
+    let [from, to] = EMULATED_NICS.map(|address| {
+        let host = Host::with_emulated_nic(address);
+        host.run("ip link set wire down");
+        host.inside(|| Device::virtio(address, Some(HOST_MAC), HOST_MAC).unwrap())
+    });
     join(from.queues, to.queues, (from.cleanup, to.cleanup))
 }
 

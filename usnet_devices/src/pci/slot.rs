@@ -106,6 +106,23 @@ impl Slot {
         Ok(())
     }
 
+    /// Fails if this process may not take the device and open it.
+    pub(crate) fn check_access(&self) -> io::Result<()> {
+        let rebinding = (!self.is_taken()).then(|| self.path("driver_override"));
+        for path in rebinding.into_iter().chain(["/dev/vfio/vfio".into()]) {
+            fs::File::options()
+                .write(true)
+                .open(&path)
+                .context(path.display())?;
+        }
+        Ok(())
+    }
+
+    /// Whether the kernel's own driver has it.
+    pub(crate) fn has_kernel_driver(&self) -> bool {
+        self.path("driver").exists() && !self.is_taken()
+    }
+
     /// Whether it is bound to `vfio-pci`.
     pub(crate) fn is_taken(&self) -> bool {
         fs::read_link(self.path("driver")).is_ok_and(|it| file_name(&it) == VFIO)

@@ -132,6 +132,7 @@ impl BackendState {
         stand_in::unpark(lock, nic)?;
         descriptors.push(stand_in.try_clone()?);
         let mut driven = DrivenNic {
+            max_mtu: queues.max_mtu,
             controller,
             stand_in,
         };

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
+use netlink_packet_route::link::LinkAttribute;
 use usnet_sys::netlink::Netlink;
 use usnet_sys::tap;
 
@@ -13,6 +14,7 @@ use crate::host::netdev::Netdev;
 pub(super) struct DrivenNic {
     pub(super) controller: Controller,
     pub(super) stand_in: OwnedFd,
+    pub(super) max_mtu: usize,
 }
 
 impl DrivenNic {
@@ -22,6 +24,15 @@ impl DrivenNic {
             Netdev::by_index(netlink, index)?,
             self.controller.has_link()?,
         );
+        // The kernel's driver would have refused it, but a TAP takes any.
+        if nic.mtu > self.max_mtu {
+            tracing::warn!(
+                "{}: the device allows an MTU of only {}; lowering it",
+                nic.name,
+                self.max_mtu
+            );
+            nic.set(netlink, LinkAttribute::Mtu(self.max_mtu as u32))?;
+        }
         if nic.has_carrier != has_link {
             tap::set_carrier(self.stand_in.as_fd(), has_link)?;
         }

@@ -47,7 +47,10 @@ pub(super) fn imitate(netlink: &mut Netlink, from: &Netdev, to: &Netdev) -> io::
     if now.mac != Some(mac) {
         to.set(netlink, LinkAttribute::Address(mac.into()))?;
     }
-    to.set(netlink, LinkAttribute::Mtu(from.mtu as u32))?;
+    OnLoss::Warn.apply(
+        to.set(netlink, LinkAttribute::Mtu(from.mtu as u32))
+            .context("copying the MTU"),
+    )?;
     for kind in ["ipv4/conf", "ipv6/conf", "ipv4/neigh", "ipv6/neigh"] {
         let [from, to] = [from, to].map(|it| Path::new("/proc/sys/net").join(kind).join(&it.name));
         for setting in fs::read_dir(from).into_iter().flatten().flatten() {
@@ -80,9 +83,34 @@ pub(super) fn copy_address_generation(
     })
 }
 
-/// Fails if [`migrate`] would refuse the interface.
+/// Fails if a route of the interface cannot be moved as it is.
 pub(super) fn check(netlink: &mut Netlink, netdev: &Netdev) -> io::Result<()> {
-    routes(netlink, netdev).map(drop)
+    let mut attributes = routes(netlink, netdev)?
+        .into_iter()
+        .flat_map(|route| route.attributes);
+    if attributes.any(|attribute| matches!(attribute, NhId(_))) {
+        let why = "a route uses a nexthop object, which cannot be moved";
+        return Err(io::Error::new(ErrorKind::Unsupported, why));
+    }
+    Ok(())
+}
+
+/// What to do if something cannot be moved.
+#[derive(Clone, Copy)]
+pub(super) enum OnLoss {
+    Fail,
+    /// For the way back, where stopping would leave the host offline.
+    Warn,
+}
+
+impl OnLoss {
+    fn apply(self, result: io::Result<()>) -> io::Result<()> {
+        match (self, &result) {
+            (Self::Warn, Err(error)) => tracing::warn!("{error}; set that up again"),
+            _ => return result,
+        }
+        Ok(())
+    }
 }
 
 fn ignore(kind: ErrorKind, result: io::Result<()>) -> io::Result<()> {
@@ -92,7 +120,13 @@ fn ignore(kind: ErrorKind, result: io::Result<()>) -> io::Result<()> {
     }
 }
 
-pub(super) fn migrate(netlink: &mut Netlink, from: &Netdev, to: &Netdev) -> io::Result<()> {
+pub(super) fn migrate(
+    netlink: &mut Netlink,
+    from: &Netdev,
+    to: &Netdev,
+    on_loss: OnLoss,
+) -> io::Result<()> {
+    on_loss.apply(check(netlink, from))?;
     let addresses = addresses(netlink, from)?;
     let routes = routes(netlink, from)?;
     let neighbours = neighbours(netlink, from)?;
@@ -104,7 +138,10 @@ pub(super) fn migrate(netlink: &mut Netlink, from: &Netdev, to: &Netdev) -> io::
         fs::read(&detection).and_then(|before| fs::write(&detection, "0").map(|()| before));
     let added = addresses.iter().try_for_each(|address| {
         let request = Message::NewAddress(move_address(address, from, to));
-        ignore(AlreadyExists, netlink.execute(request, NLM_F_CREATE)).context("moving an address")
+        on_loss.apply(
+            ignore(AlreadyExists, netlink.execute(request, NLM_F_CREATE))
+                .context("moving an address"),
+        )
     });
     let added = added.and_then(|()| await_addresses(netlink, to));
     before.and_then(|before| fs::write(&detection, before)).ok();
@@ -116,12 +153,14 @@ pub(super) fn migrate(netlink: &mut Netlink, from: &Netdev, to: &Netdev) -> io::
             false => NLM_F_CREATE | NLM_F_APPEND,
         };
         let request = Message::NewRoute(move_route(route, from, to));
-        ignore(AlreadyExists, netlink.execute(request, flags)).context("moving a route")?;
+        on_loss.apply(
+            ignore(AlreadyExists, netlink.execute(request, flags)).context("moving a route"),
+        )?;
     }
     for mut moved in neighbours.iter().cloned() {
         moved.header.ifindex = to.index;
         let added = netlink.execute(Message::NewNeighbour(moved), NLM_F_CREATE | NLM_F_REPLACE);
-        added.context("moving a neighbour")?;
+        on_loss.apply(added.context("moving a neighbour"))?;
     }
 
     // Errors are ignored, because one removal may delete later entries too.
@@ -208,11 +247,6 @@ fn is_multipath(route: &RouteMessage) -> bool {
 fn routes(netlink: &mut Netlink, netdev: &Netdev) -> io::Result<Vec<RouteMessage>> {
     let mut routes = dump::routes(netlink)?;
     routes.retain(|route| uses(route, netdev) && route.header.protocol != RouteProtocol::Kernel);
-    let mut attributes = routes.iter().flat_map(|route| &route.attributes);
-    if attributes.any(|attribute| matches!(attribute, NhId(_))) {
-        let why = "a route uses a nexthop object, which cannot be moved";
-        return Err(io::Error::new(ErrorKind::Unsupported, why));
-    }
     let indirect = |it: &RouteAttribute| matches!(it, Gateway(_) | Via(_) | MultiPath(_));
     routes.sort_by_key(|route| route.attributes.iter().any(indirect));
     Ok(routes)
@@ -234,6 +268,8 @@ fn move_route(route: &RouteMessage, from: &Netdev, to: &Netdev) -> RouteMessage 
                     }
                 }
             }
+            // The route keeps the next hops that the object stood for.
+            NhId(_) => return false,
             CacheInfo(cache) if cache.expires == 0 => return false,
             CacheInfo(cache) => *attribute = Expires(cache.expires.div_ceil(TICKS)),
             _ => {}

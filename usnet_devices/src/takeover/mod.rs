@@ -302,7 +302,7 @@ impl Takeover {
             BackendState::Macvtap(..) => {
                 lock.update_record(|record| record.moved_addresses = true)?;
                 let (netlink, tap) = (&mut lock.netlink, &lock.tap);
-                migration::migrate(netlink, &self.nic, tap)?;
+                migration::migrate(netlink, &self.nic, tap, migration::OnLoss::Fail)?;
                 migration::move_multicast(netlink, &self.nic, tap)?;
             }
             _ => {}

@@ -285,7 +285,7 @@ impl NicLock {
         if has_new_interface {
             stand_in::unpark(self, nic)?;
         } else if self.record.moved_addresses {
-            migration::migrate(&mut self.netlink, &self.tap, nic)?;
+            migration::migrate(&mut self.netlink, &self.tap, nic, migration::OnLoss::Warn)?;
         }
         self.restore_qdisc().context("restoring the qdisc")?;
         if !self.record.offloads.is_empty() {

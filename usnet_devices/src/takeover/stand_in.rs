@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use usnet_sys::netlink::{Netlink, qdisc};
 use usnet_sys::{Context, ethtool, retry_while_busy, tap};
 
-use super::migration;
+use super::migration::{self, OnLoss};
 use super::nic_lock::NicLock;
 use crate::backend::virtio;
 use crate::host::namespace::{new_namespace, on_new_thread};
@@ -43,6 +43,10 @@ pub(super) fn is_stand_in(lock: &NicLock, nic: &Netdev) -> bool {
 pub(super) fn check(netlink: &mut Netlink, nic: &Netdev, pairs: usize) -> io::Result<Slot> {
     let slot = virtio::pci_slot(&nic.name)?;
     virtio::check_host(&slot, pairs)?;
+    new_namespace().context(format_args!(
+        "it needs CAP_SYS_ADMIN; {}",
+        virtio::PRIVILEGES
+    ))?;
     migration::check(netlink, nic)?;
     let upper = Netdev::all(netlink)?
         .into_iter()
@@ -121,11 +125,16 @@ fn swap(
     if let Some(old) = old {
         settings = Some(LinkSettings::save(&mut lock.netlink, old.index)?);
         let (is_parked, tap) = (lock.record().moved_addresses, lock.tap.clone());
+        let on_loss = if is_stand_in(lock, old) {
+            OnLoss::Warn
+        } else {
+            OnLoss::Fail
+        };
         if !is_parked {
             migration::imitate(&mut lock.netlink, old, &tap)?;
             lock.update_record(|record| record.moved_addresses = true)?;
         }
-        migration::migrate(&mut lock.netlink, old, &tap)?;
+        migration::migrate(&mut lock.netlink, old, &tap, on_loss)?;
         if !is_parked {
             migration::copy_address_generation(&mut lock.netlink, old, &tap)?;
         }
@@ -145,7 +154,7 @@ pub(super) fn unpark(lock: &mut NicLock, nic: &Netdev) -> io::Result<()> {
     let netlink = &mut lock.netlink;
     let tap = Netdev::by_index(netlink, lock.tap.index)?;
     migration::imitate(netlink, &tap, nic)?;
-    migration::migrate(netlink, &tap, nic)?;
+    migration::migrate(netlink, &tap, nic, OnLoss::Warn)?;
     migration::copy_address_generation(netlink, &tap, nic)?;
     // Its link is up, but a TAP would report its state as unknown.
     nic.set(netlink, LinkAttribute::OperState(State::Up))?;
@@ -199,6 +208,9 @@ pub(super) fn give_back(lock: &mut NicLock) -> io::Result<bool> {
         Ok(slot) => slot,
         Err(error) => {
             tracing::warn!("{} cannot be returned to its driver: {error}", pci.name);
+            if old.is_some_and(|it| is_stand_in(lock, &it)) {
+                (lock.netlink).execute(Message::DelLink(netdev::message(lock.nic)), 0)?;
+            }
             return Ok(false);
         }
     };

@@ -67,7 +67,7 @@ fn a_feature_is_accepted_only_if_it_is_known_and_what_it_needs_is_offered() {
     for (missing, lost_too) in [
         (CSUM, HOST_TSO),
         (1 << 12, HOST_TSO),
-        (MRG_RXBUF, GUEST_TSO),
+        (MRG_RXBUF, GUEST_TSO | MTU),
         (CTRL_VQ, CTRL_RX | CTRL_MAC_ADDR | MQ),
     ] {
         assert_eq!(accepted(without(missing)), all & !missing & !lost_too);
@@ -249,7 +249,10 @@ fn each_lie_in_a_used_ring_breaks_the_queue_and_asks_for_a_reset() {
         driven.flush();
         driven.model.0.lock().mark_used(1, used);
         driven.flush();
-        assert!(driven.controller.has_failed(), "{used:?}");
+        assert!(
+            driven.controller.has_failed() && driven.receive(0).is_err(),
+            "{used:?}"
+        );
     }
 }
 

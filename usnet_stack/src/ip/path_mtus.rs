@@ -20,6 +20,10 @@ impl PathMtus {
     pub fn set(&mut self, now: Instant, destination: IpAddr, mtu: usize) {
         // Linux's `min_pmtu`, and IPv6's minimum.
         let mtu = mtu.max(if destination.is_ipv4() { 552 } else { 1280 });
+        // No error may raise it (RFC 1191 §3).
+        if self.get(now, destination).is_some_and(|known| known < mtu) {
+            return;
+        }
         self.0.insert(destination, (mtu, now + LIFETIME));
         evict_oldest(&mut self.0, MAX_ENTRIES);
     }

@@ -220,9 +220,16 @@ pub(crate) fn checked_in(client: &Host, server: SocketAddr, time: Duration) -> M
     })
 }
 
+/// Its rate is the server's part of what it and the competitor send together, in percent.
 pub(crate) fn with_competitor(client: &Host, server: SocketAddr, time: Duration) -> Measurement {
     std::thread::scope(|scope| {
-        scope.spawn(|| checked_out(client, COMPETITOR.parse().unwrap(), time));
-        checked_out(client, server, time)
+        let theirs = scope.spawn(|| checked_out(client, COMPETITOR.parse().unwrap(), time));
+        let ours = checked_out(client, server, time);
+        let work = 100.0 * ours.work / (ours.work + theirs.join().unwrap().work);
+        Measurement {
+            work,
+            seconds: 1.0,
+            ..ours
+        }
     })
 }

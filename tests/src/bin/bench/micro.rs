@@ -37,15 +37,15 @@ pub(crate) fn run(parameters: &Parameters) {
         two / one
     };
     row(
-        "in memory, two workers, a NIC with RSS",
+        "in memory, two workers, none handed over",
         "times one",
         "1.7",
         &|| gain(true),
     );
     row(
-        "in memory, two workers, a NIC without",
+        "in memory, two workers, half handed over",
         "times one",
-        "",
+        "1.7",
         &|| gain(false),
     );
     for (side, name) in ["in memory, enqueue", "in memory, dequeue"]

@@ -165,6 +165,11 @@ pub(crate) fn breadth(parameters: &Parameters) {
 
 pub(crate) fn paths(parameters: &Parameters) {
     let run = |name: String, link, load, time| {
+        let (unit, size) = if name.contains("shared") {
+            ("% of the link", 1.0)
+        } else {
+            MEGABITS
+        };
         if parameters.wants(&name) {
             let parameters = Parameters {
                 time,
@@ -177,11 +182,7 @@ pub(crate) fn paths(parameters: &Parameters) {
                 Cores::Shared,
                 &Side::BOTH,
             );
-            row(
-                &name,
-                MEGABITS.0,
-                [0, 1].map(|side| rates(&all[side], MEGABITS.1)),
-            );
+            row(&name, unit, [0, 1].map(|side| rates(&all[side], size)));
         }
     };
     let (short, long) = (parameters.time, 5 * parameters.time);

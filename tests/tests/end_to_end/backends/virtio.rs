@@ -1,7 +1,6 @@
 //! Our own driver, on the guest's emulated NIC.
 
 use std::fs;
-use std::process::Command;
 
 use nix::sys::signal::Signal;
 use usnet_tests::harness::Suite;
@@ -12,7 +11,7 @@ use usnet_tests::rig::{
 
 use crate::support::{
     assert_both_directions, assert_has, assert_unchanged, at, build_stack, echo, finish_echo,
-    open_echo, ping, serve_on, snapshot, stable_testbed, start_on,
+    open_echo, ping, serve_on, snapshot, stable_testbed, start_on, thread_status, threads_named,
 };
 use crate::{daemon, endpoints, firewall, host_firewall, library};
 
@@ -29,7 +28,6 @@ pub(crate) fn add_to(suite: &mut Suite) {
         library::traffic::curl_is_answered_on_both_addresses,
         library::traffic::the_library_connects_out,
         library::devices::a_services_own_address_works_through_the_daemon,
-        daemon::efficiency::an_idle_daemon_and_service_use_under_one_percent_of_a_core,
         daemon::interface_changes::the_mtu_rises_to_9000_and_falls,
         daemon::recovery::a_crashed_forwarder_is_replaced_and_connections_survive,
         daemon::recovery::closed_keeps_the_interface_shut_until_a_start_or_a_release,
@@ -48,6 +46,8 @@ pub(crate) fn add_to(suite: &mut Suite) {
         virtio::the_host_carries_on_and_gets_all_back_however_the_daemon_ends,
         virtio::a_kill_at_any_point_of_a_swap_is_made_good,
         virtio::a_reload_changes_the_backend_and_a_failed_device_is_reset,
+        virtio::what_the_nic_cannot_take_back_does_not_keep_the_host_offline,
+        virtio::an_idle_worker_sleeps_until_its_interrupt,
         virtio::the_devices_filter_follows_the_interface,
         virtio::what_cannot_work_is_refused_before_anything_changes,
         virtio::the_library_drives_the_nic_alone,
@@ -68,6 +68,7 @@ fn configured_testbed() -> (Testbed, Vec<String>) {
     bed.shell(
         "ip link set wire address 02:00:00:00:00:51 mtu 1400 txqueuelen 777 alias uplink group 3
         ip link property add dev wire altname enp1s0
+        ip address add fe80::ff:fe00:51/64 dev wire nodad
         ip address add 198.51.100.7/24 dev wire label wire:web
         ip route add default via 198.51.100.2 metric 50 src 198.51.100.7
         ip route add default via 2001:db8::2 table 7
@@ -192,6 +193,36 @@ fn a_reload_changes_the_backend_and_a_failed_device_is_reset() {
     assert_unchanged(&bed, &before);
 }
 
+fn what_the_nic_cannot_take_back_does_not_keep_the_host_offline() {
+    let bed = Testbed::new(Setup::VIRTIO);
+    let (mut daemon, _sshd) = (bed.daemon(), bed.kernel_service(&bed.server, "[::]:22"));
+    bed.shell("ip nexthop add id 1 via 198.51.100.2 dev wire; ip route add default nhid 1; ip link set wire mtu 9001").success();
+    daemon.wait_for_text("allows an MTU of only 9000");
+    assert!(daemon.stop(Signal::SIGTERM).success());
+    assert_has(
+        &bed.server.run("ip route"),
+        &["default via 198.51.100.2 dev wire"],
+    );
+    echo(&bed.client, at(SERVER[0], 22), 1000);
+}
+
+fn an_idle_worker_sleeps_until_its_interrupt() {
+    let bed = Testbed::new(Setup::VIRTIO);
+    let (_daemon, _service) = (bed.daemon(), bed.service("serve [::]:80"));
+    let stream = open_echo(&bed.client, at(SERVER[0], 80));
+    let worker = &threads_named(bed.control().status().unwrap().forwarder, "usnetd-worker")[0];
+    let interrupts =
+        || number_after::<u64>(":", &bed.shell("grep vfio-msix /proc/interrupts").success());
+    for _ in 0..3 {
+        wait_until("the worker to sleep", || {
+            thread_status(worker).contains("S (sleeping)")
+        });
+        let before = interrupts();
+        ping(&stream);
+        assert!(interrupts() > before);
+    }
+}
+
 fn the_devices_filter_follows_the_interface() {
     let bed = Testbed::new(Setup::VIRTIO);
     let _daemon = bed.daemon();
@@ -227,11 +258,8 @@ fn what_cannot_work_is_refused_before_anything_changes() {
     let mut bed = Testbed::new(Setup::VIRTIO);
     let refused = |bed: &Testbed, prefix: &str, reason: &str| {
         let changes = || {
-            number_after::<u32>(
-                "",
-                &bed.shell("dmesg | grep -c virtio || true; ip -oneline link | wc -l")
-                    .success(),
-            )
+            bed.shell("dmesg | grep -c virtio || true; ip -oneline link | wc -l")
+                .success()
         };
         let (before, link) = (changes(), bed.server.run("ip -details link show wire"));
         let error = bed
@@ -257,6 +285,7 @@ fn what_cannot_work_is_refused_before_anything_changes() {
         "prlimit --memlock=65536 setpriv --bounding-set -ipc_lock",
         "LimitMEMLOCK",
     );
+    refused(&bed, "setpriv --bounding-set -sys_admin", "CAP_SYS_ADMIN");
     bed.server
         .run("ip link add link wire name wire.7 type vlan id 7");
     refused(&bed, "", "wire.7 depends on the kernel's interface");
@@ -282,14 +311,22 @@ fn the_library_drives_the_nic_alone() {
         &start_on(&bed, &own, "serve [::]:80").failure(),
         &["ip link set wire down"],
     );
-    bed.server
-        .spawn(Command::new("ip").args(["link", "set", "wire", "down"]))
-        .success();
+    let mut elsewhere = bed.command("service_usnet", "serve [::]:80");
+    assert_has(
+        &bed.client
+            .spawn(elsewhere.env("USNET_SOCKETS", &own))
+            .failure(),
+        &["another network namespace"],
+    );
+    bed.server.run("ip link set wire down");
     bed.server.inside(|| {
         let _stack = build_stack(&bed, &own);
         assert!(is_taken());
     });
     wait_until("the kernel's driver", || !is_taken());
+    // The kernel has put its interface into the first namespace.
+    let bed = Testbed::new(Setup::VIRTIO);
+    bed.server.run("ip link set wire down");
 
     assert_both_directions(&bed, &own, SERVER);
     let _dhcp = bed

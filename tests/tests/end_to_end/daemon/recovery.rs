@@ -84,7 +84,7 @@ pub(crate) fn closed_keeps_the_interface_shut_until_a_start_or_a_release(setup: 
     let mut daemon = bed.daemon();
     assert_eq!(
         daemon.stderr().contains(caveat),
-        ["macvtap", "virtio"].contains(&setup.backend)
+        setup.always_fails_closed()
     );
     daemon.stop(Signal::SIGTERM);
     let flags = "--on-crash closed --allow-kernel tcp:22";

@@ -55,7 +55,7 @@ pub(crate) fn a_service_outlives_its_daemon(setup: Setup) {
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
         streams.iter().for_each(ping);
         daemon.stop(signal);
-        if (setup.backend, signal) == ("macvtap", Signal::SIGKILL) {
+        if setup.always_fails_closed() && signal == Signal::SIGKILL {
             bed.start("usnetd", "--release").success();
         }
 

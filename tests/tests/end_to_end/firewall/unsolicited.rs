@@ -270,7 +270,7 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
         assert!(dropped[reason] > 0, "{reason}");
     }
 
-    let sees_tags = ["packet", "xdp"].contains(&setup.backend);
+    let sees_tags = ["packet", "xdp", "virtio"].contains(&setup.backend);
     assert_eq!(dropped["vlan"] > 0, sees_tags);
 
     // Controls: without their defects the packets do pass, and without the switch nearly all do.

@@ -4,11 +4,11 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use usnet_packet::{ETHERNET_HEADER_LEN, Mac};
-use usnet_sys::{Mapping, eventfd, sealed_memory};
+use usnet_sys::{eventfd, sealed_memory};
 
 use super::features::{self, CTRL_MAC_ADDR, CTRL_RX, CTRL_VQ, Features, MQ, MRG_RXBUF};
 use super::receive::BUFFER_LEN;
-use super::ring::{BUFFERS, DEVICE_WRITES, HAS_NEXT, MAX_SIZE, Ring, RingLayout};
+use super::ring::{BUFFERS, DEVICE_WRITES, FaultFlag, HAS_NEXT, MAX_SIZE, Ring, RingLayout};
 use super::transmit::ARENA_LEN;
 use super::transport::Transport;
 use super::{HEADER_LEN, VirtioQueues};
@@ -56,8 +56,7 @@ pub struct Filter {
 pub struct Controller {
     transport: Transport,
     features: Features,
-    memory: Mapping,
-    layouts: Vec<RingLayout>,
+    has_failed: FaultFlag,
     /// The control queue, with its index and its doorbell.
     control: Option<(Ring, u16, Register)>,
     filter: Option<Filter>,
@@ -93,21 +92,20 @@ impl Controller {
             ];
             len = pairs.push_mut(pair_layout(len, sizes))[1].end;
         }
-        let memory = sealed_memory(c"usnet-virtio", len as u64)?;
+        let memory = sealed_memory(c"usnet-virtio", (len + FaultFlag::LEN) as u64)?;
         transport.pci.map_dma(memory.as_fd(), len)?;
         transport.pci.enable_bus_mastering()?;
         let events = enable_pairs(&transport, &pairs)?;
         let mut controller = Self {
             transport,
             features,
-            memory: Mapping::shared(memory.as_fd(), 0, len)?,
-            layouts: [&[CONTROL], pairs.as_flattened()].concat(),
+            has_failed: FaultFlag::open(memory.as_fd(), len)?,
             control: None,
             filter: None,
         };
         if features.has(CTRL_VQ) {
             let (ring, queue) = (
-                Ring::open(memory.as_fd(), CONTROL, features)?,
+                Ring::open(memory.as_fd(), CONTROL, features, len)?,
                 2 * max_pairs,
             );
             controller.control = Some((
@@ -133,6 +131,7 @@ impl Controller {
             VirtioQueues {
                 features,
                 pairs,
+                dma_len: len,
                 max_mtu,
             },
             descriptors,
@@ -178,8 +177,7 @@ impl Controller {
 
     /// Whether the device has broken the protocol or asks for a reset. A new controller must then start it.
     pub fn has_failed(&self) -> bool {
-        !self.transport.is_running().unwrap_or(false)
-            || self.layouts.iter().any(|it| it.is_broken(&self.memory))
+        !self.transport.is_running().unwrap_or(false) || self.has_failed.is_set()
     }
 
     /// Sets the filter, if it has changed and the device has one.

@@ -28,9 +28,10 @@ const KNOWN: [(u64, u64); 15] = [
     (ACCESS_PLATFORM, 0),
     (EVENT_IDX, 0),
     (MAC, 0),
-    (MTU, 0),
     (STATUS, 0),
     (MRG_RXBUF, 0),
+    // With it, the driver must be able to receive a frame of that size (§5.1.4.2).
+    (MTU, MRG_RXBUF),
     (CSUM, 0),
     (HOST_TSO, CSUM),
     (GUEST_CSUM, 0),

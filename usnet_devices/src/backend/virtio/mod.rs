@@ -25,7 +25,7 @@ pub use controller::{Controller, Filter};
 use features::Features;
 use receive::VirtioReceiver;
 pub use requirements::check_device;
-pub(crate) use requirements::{check_host, pci_slot};
+pub(crate) use requirements::{PRIVILEGES, check_host, pci_slot};
 use ring::{Ring, RingLayout};
 use transmit::VirtioSender;
 
@@ -39,6 +39,8 @@ pub struct VirtioQueues {
     features: Features,
     /// The receive queue and the transmit queue of each pair.
     pairs: Vec<[RingLayout; 2]>,
+    /// How much of the memory the device can reach.
+    dma_len: usize,
     /// The largest MTU that the device and our buffers allow.
     pub(crate) max_mtu: usize,
 }
@@ -51,7 +53,7 @@ impl VirtioQueues {
         let mut next = || descriptors.next().ok_or_else(missing);
         let memory = next()?;
         let open_pair = |&[receive, transmit]: &[RingLayout; 2]| {
-            let ring = |layout| Ring::open(memory.as_fd(), layout, self.features);
+            let ring = |layout| Ring::open(memory.as_fd(), layout, self.features, self.dma_len);
             let receiver = VirtioReceiver::new(ring(receive)?, self.features, next()?, next()?);
             let sender =
                 VirtioSender::new(ring(transmit)?, self.features.capabilities(mtu), next()?);

@@ -2,12 +2,13 @@
 
 use std::io;
 
-use usnet_sys::ethtool;
+use usnet_sys::{Context, ethtool};
 
 use super::controller::max_memory;
 use super::features::Features;
 use crate::pci::{self, Slot};
 
+pub(crate) const PRIVILEGES: &str = "run it as root, or give usnetd's unit the drop-in virtio.conf";
 const NOT_VIRTIO: &str = "it is not a virtio-net PCI device; use the backend packet";
 
 /// The PCI device behind the kernel's interface `name`.
@@ -40,5 +41,6 @@ pub fn check_device(slot: &Slot) -> io::Result<()> {
 pub(crate) fn check_host(slot: &Slot, pairs: usize) -> io::Result<()> {
     check_device(slot)?;
     pci::check_available()?;
+    slot.check_access().context(PRIVILEGES)?;
     pci::check_locked_memory(max_memory(pairs))
 }

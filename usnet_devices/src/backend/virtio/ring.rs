@@ -17,8 +17,6 @@ const DESCRIPTORS: usize = 0;
 const AVAILABLE: usize = 0x4000;
 const USED: usize = 0x5000;
 pub(super) const BUFFERS: usize = 0x8000;
-/// A word that we set when the device has broken the protocol, so that the controller's owner resets it.
-const BROKEN: usize = BUFFERS - 4;
 /// Each queue is mapped by itself, so it starts on a page of any platform.
 const ALIGNMENT: usize = 1 << 16;
 
@@ -47,10 +45,26 @@ impl RingLayout {
     pub(super) fn areas(self) -> [u64; 3] {
         [DESCRIPTORS, AVAILABLE, USED].map(|area| DMA_BASE + (self.start + area) as u64)
     }
+}
 
-    /// Reads the mark of [`Ring::fault`] in the device's whole `memory`.
-    pub(super) fn is_broken(self, memory: &Mapping) -> bool {
-        memory.word(self.start + BROKEN).load(Ordering::Relaxed) != 0
+/// Set once the device has broken the protocol on any queue, so that the controller's owner resets it. It is in the
+/// same file as the queues, after the part that the device can reach.
+pub(super) struct FaultFlag(Mapping);
+
+impl FaultFlag {
+    pub(super) const LEN: usize = 4;
+
+    pub(super) fn open(memory: BorrowedFd<'_>, dma_len: usize) -> io::Result<Self> {
+        Mapping::shared(memory, dma_len as u64, Self::LEN).map(Self)
+    }
+
+    pub(super) fn is_set(&self) -> bool {
+        self.0.word(0).load(Ordering::Relaxed) != 0
+    }
+
+    /// Returns whether it was clear.
+    fn set(&self) -> bool {
+        self.0.word(0).swap(1, Ordering::Relaxed) == 0
     }
 }
 
@@ -64,7 +78,7 @@ pub(super) struct Ring {
     published: u16,
     taken: u16,
     flags: u16,
-    is_broken: bool,
+    has_failed: FaultFlag,
 }
 
 impl Ring {
@@ -72,6 +86,7 @@ impl Ring {
         memory: BorrowedFd<'_>,
         layout: RingLayout,
         features: Features,
+        dma_len: usize,
     ) -> io::Result<Self> {
         let mut ring = Self {
             memory: Mapping::shared(memory, layout.start as u64, layout.end - layout.start)?,
@@ -82,7 +97,7 @@ impl Ring {
             published: 0,
             taken: 0,
             flags: 0,
-            is_broken: false,
+            has_failed: FaultFlag::open(memory, dma_len)?,
         };
         ring.suppress_interrupts();
         Ok(ring)
@@ -150,9 +165,8 @@ impl Ring {
     /// How many buffers the device has used and we have not taken. It cannot have used more than it was shown.
     pub(super) fn used(&mut self) -> io::Result<u16> {
         match self.load(USED)[1].wrapping_sub(self.taken) {
-            count if count <= self.published.wrapping_sub(self.taken) && !self.is_broken => {
-                Ok(count)
-            }
+            _ if self.has_failed.is_set() => Err(self.fault("has broken the protocol")),
+            count if count <= self.published.wrapping_sub(self.taken) => Ok(count),
             _ => Err(self.fault("has used more buffers than it was given")),
         }
     }
@@ -174,7 +188,7 @@ impl Ring {
             false => self.store(AVAILABLE, [0, self.published]),
         }
         fence(Ordering::SeqCst);
-        self.is_broken || self.load(USED)[1] == self.taken
+        self.has_failed.is_set() || self.load(USED)[1] == self.taken
     }
 
     /// With an event index there is nothing to do: each request gives one interrupt.
@@ -185,11 +199,12 @@ impl Ring {
         }
     }
 
-    /// Gives the queue up for good.
+    /// Gives all queues up until the device is reset.
     #[cold]
     pub(super) fn fault(&mut self, what: &str) -> io::Error {
-        self.is_broken = true;
-        self.memory.word(BROKEN).store(1, Ordering::Relaxed);
+        if self.has_failed.set() {
+            tracing::warn!("the virtio device {what}");
+        }
         io::Error::new(io::ErrorKind::InvalidData, format!("the device {what}"))
     }
 }

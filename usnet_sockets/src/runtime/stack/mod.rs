@@ -131,10 +131,11 @@ impl SharedStack {
         for shared in touched {
             (self.tcp).transmit(now, &shared, &mut shared.lock(), &mut wakeups);
         }
-        let woken = wakeups.waiter_count() * usize::from(self.may_cork);
+        // A batch that spans shards has not followed our steering. Its replies leave at once.
+        let woken = wakeups.waiter_count() * usize::from(self.may_cork && used.is_single());
         for shard in self.shards.iter().filter(|shard| used.contains(shard)) {
-            shard.cork.lock().await_replies(now, woken);
             shard.flush(now, &mut wakeups);
+            shard.cork.lock().await_replies(now, woken);
         }
     }
 

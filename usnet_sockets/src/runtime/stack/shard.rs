@@ -191,6 +191,10 @@ impl ShardSet {
         shard
     }
 
+    pub(super) fn is_single(&self) -> bool {
+        self.0.is_power_of_two()
+    }
+
     pub(super) fn contains(&self, shard: &Shard) -> bool {
         self.0 & 1 << shard.index != 0
     }

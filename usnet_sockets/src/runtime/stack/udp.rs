@@ -77,6 +77,7 @@ impl Udp {
                 self.deliver((&path, kind), data, &mut wakeups);
             }
         }
+        shard.cork.lock().count_reply();
         shard.flush(now, &mut wakeups);
         Ok(loopback.to_kernel)
     }

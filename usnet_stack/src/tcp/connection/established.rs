@@ -191,8 +191,8 @@ impl Established {
             is_pure,
         };
         self.sender.on_ack(now, &ack);
-        if self.sender.recovery.has_ecn && !is_pure {
-            self.receiver.handle_ecn(now, header);
+        if self.sender.recovery.has_ecn {
+            self.receiver.handle_ecn(now, header, is_pure);
         }
         if has_advanced
             && let Some(deadline) = &mut self.orphan_deadline
@@ -334,7 +334,7 @@ impl Established {
         {
             sender
                 .recovery
-                .on_too_big(now, segment::mss_for(&egress.path.tuple, mtu));
+                .set_cached_mss(now, segment::mss_for(&egress.path.tuple, mtu));
         }
         while sender.prepare_send(now, push)
             && egress.has_room()

@@ -153,11 +153,11 @@ impl Receiver {
         0
     }
 
-    /// Reads the ECN signals of a valid segment.
-    pub(super) fn handle_ecn(&mut self, now: Instant, header: &Header) {
-        let is_marked = header.ecn == CONGESTION_EXPERIENCED;
+    /// Reads the ECN signals of a valid segment. As in Linux, a pure ACK's CWR counts too.
+    pub(super) fn handle_ecn(&mut self, now: Instant, header: &Header, is_pure: bool) {
+        let is_marked = header.ecn == CONGESTION_EXPERIENCED && !is_pure;
         // The peer's window may be down to one segment, so it must not wait for a delayed ACK.
-        if header.cwr || (is_marked && !self.echoes_congestion) {
+        if (header.cwr && !is_pure) || (is_marked && !self.echoes_congestion) {
             self.ack_due = Some(now);
         }
         self.echoes_congestion = is_marked || (self.echoes_congestion && !header.cwr);

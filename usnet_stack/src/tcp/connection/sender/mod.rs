@@ -186,7 +186,14 @@ impl Sender {
         stream: &mut ReceiveStream,
         push: Push,
     ) -> Option<GsoSegment<'_>> {
-        let (mss, available) = (self.recovery.mtu.mss, self.recovery.allowance(now));
+        // A writer that waits for room has more.
+        let unsent = if self.has_room() {
+            self.buffer.unsent
+        } else {
+            usize::MAX
+        };
+        let wanted = unsent.min(self.window_from(self.snd_nxt()));
+        let (mss, available) = (self.recovery.mtu.mss, self.recovery.allowance(now, wanted));
         let (old_snd_nxt, owes_cwr) = (
             self.snd_nxt(),
             self.recovery.has_ecn && self.recovery.congestion.owes_cwr,

@@ -18,7 +18,8 @@ pub(crate) struct Progress {
 pub(super) struct RateSample {
     /// In bytes a second. `None` if the interval is too short to be true.
     pub(super) rate: Option<f64>,
-    /// The bytes that had been delivered when the segment was sent.
+    /// All bytes delivered, now and when the segment was sent.
+    pub(super) delivered: u64,
     pub(super) prior_delivered: u64,
     /// Whether the program left the path unused, so that the rate may be too low.
     pub(super) is_app_limited: bool,
@@ -75,6 +76,7 @@ impl DeliveryRate {
             (latest.delivered - before.delivered) as f64 * 1e6 / interval.total_micros() as f64;
         RateSample {
             rate: (interval >= min_rtt && interval > Duration::ZERO).then_some(rate),
+            delivered: latest.delivered,
             prior_delivered: before.delivered,
             is_app_limited: before.is_app_limited,
         }

@@ -124,15 +124,15 @@ impl Recovery {
             .map(|srtt| self.congestion.controller.pacing_rate(srtt))
     }
 
-    /// How many more bytes the congestion window and pacing allow now.
-    pub(super) fn allowance(&mut self, now: Instant) -> usize {
+    /// How many more bytes the congestion window and pacing allow now. Without those, `wanted` could leave.
+    pub(super) fn allowance(&mut self, now: Instant, wanted: usize) -> usize {
         let (window, mss) = (self.cwnd_available(), self.mtu.mss);
         let rate = self.pacing_rate().filter(|_| window > 0);
         let paced = rate.map_or(window, |rate| match self.pacer.is_free(now) {
             true => pacer::burst_len(rate, self.rtt.min_rtt(), mss),
             false => 0,
         });
-        if paced == 0 && window > 0 {
+        if paced == 0 && (1..=wanted).contains(&window) {
             let flight = self.flight();
             self.congestion.controller.on_paced(flight);
         }
@@ -231,6 +231,11 @@ impl Recovery {
             self.scoreboard
                 .change_all(Delivery::InFlight, Delivery::Lost);
         }
+    }
+
+    /// Takes the MSS from what another connection has learned. All that is in flight fits it.
+    pub(crate) fn set_cached_mss(&mut self, now: Instant, mss: usize) {
+        self.mtu.on_too_big(now, mss);
     }
 
     /// Handles an ACK at or above SND.UNA.

@@ -297,7 +297,7 @@ impl Controller for Bbr {
     }
 
     fn on_ack(&mut self, now: Instant, ack: &AckSummary, flight: Flight, _: CongestionState) {
-        self.delivered += ack.delivered as u64;
+        self.delivered = ack.rate.map_or(self.delivered, |sample| sample.delivered);
         let is_new_round = ack
             .rate
             .as_ref()
