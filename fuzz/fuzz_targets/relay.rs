@@ -2,4 +2,6 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = usnet_testkit::stack::relay::fuzz(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    usnet_testkit::stack::relay::fuzz(bytes);
+});

@@ -35,9 +35,15 @@ impl Host {
             })
         });
         let (host, mut ip) = (Self::default(), Command::new("ip"));
-        ip.args(["link", "set"])
-            .arg(name)
-            .args(["netns", &host.path(), "name", "wire", "up"]);
+        ip.args(["link", "set"]).arg(name).args([
+            "netns",
+            &host.path(),
+            "name",
+            "wire",
+            "mtu",
+            "1500",
+            "up",
+        ]);
         Process::spawn(&mut ip, Stdio::null()).success();
         host.wait_until_up("wire");
         host

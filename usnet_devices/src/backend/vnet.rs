@@ -7,6 +7,8 @@ use usnet_packet::offload::{Segmentation, complete_inner_checksum, partial_check
 use usnet_packet::{Frame, Offload, TransportChecksum};
 
 pub(super) const LEN: usize = 10;
+/// On a virtio 1 device, the number of the frame's buffers follows.
+pub(super) const VIRTIO_HEADER_LEN: usize = LEN + 2;
 
 const NEEDS_CHECKSUM: u8 = 1;
 const DATA_VALID: u8 = 2;

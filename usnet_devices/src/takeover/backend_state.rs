@@ -126,10 +126,10 @@ impl BackendState {
                 drop(driven.controller);
                 (Slot::find(&pci.address)?, driven.stand_in)
             }
-            _ => stand_in::take(lock, nic)?,
+            _ => stand_in::take(&mut lock.journal(), nic)?,
         };
         let (controller, queues, mut descriptors) = Controller::start(slot.open()?, pairs as u16)?;
-        stand_in::unpark(lock, nic)?;
+        stand_in::unpark(&mut lock.journal(), nic)?;
         descriptors.push(stand_in.try_clone()?);
         let mut driven = DrivenNic {
             max_mtu: queues.max_mtu,

@@ -15,6 +15,7 @@ mod lower;
 mod migration;
 mod nic_lock;
 mod programs;
+mod record;
 mod report;
 mod stand_in;
 mod xdp_program;
@@ -231,7 +232,7 @@ impl Takeover {
         if let Some(why) = refusal(&mut self.lock.netlink, &self.nic)? {
             return Err(io::Error::new(ErrorKind::Unsupported, why));
         }
-        if backend == Backend::Virtio && !stand_in::is_stand_in(&self.lock, &self.nic) {
+        if backend == Backend::Virtio && !stand_in::is_stand_in(self.lock.record(), &self.nic) {
             stand_in::check(&mut self.lock.netlink, &self.nic, self.workers as usize)?;
             let hooks = self.hook_order()?;
             if hooks.others_on_ingress || hooks.others_on_egress {
@@ -340,7 +341,7 @@ impl Takeover {
     /// Call after [`Self::drop_backend_guarded`].
     fn undo_backend_guarded(&mut self) -> io::Result<()> {
         // The interface that a driver makes needs hooks before it comes up.
-        if stand_in::give_back(&mut self.lock)? {
+        if stand_in::give_back(&mut self.lock.journal())? {
             self.drop_backend_guarded()?;
         }
         self.lock.undo_backend(&self.nic)?;

@@ -5,14 +5,11 @@
 //! If the owner is killed the TAP stays. The next owner then undoes the changes or, if the NIC was
 //! left guarded, continues from there. `hooks` says what happens to the NIC's traffic meanwhile.
 
-use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use netlink_packet_route::link::LinkAttribute;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 use tracing::{error, info, warn};
 use usnet_sys::bpf::{self, tcx};
 use usnet_sys::ethtool::Offloads;
@@ -21,60 +18,13 @@ use usnet_sys::netlink::{Netlink, qdisc};
 use usnet_sys::{Context, ethtool, retry_while_busy, tap};
 
 use super::lower::{self, Merging};
-use super::stand_in::{self, PciRecord};
-use super::{migration, xdp_program};
+use super::record::{Journal, UndoRecord};
+use super::{migration, stand_in, xdp_program};
 use crate::host::netdev::Netdev;
 
 /// Egress is hooked first, so that the switch has seen a flow's outgoing packet before it gets the
 /// reply.
 pub(super) const DIRECTIONS: [Direction; 2] = [Direction::Egress, Direction::Ingress];
-
-/// What has to be undone, as JSON in the TAP's alias. Later releases must be able to read it, so
-/// fields may only be added.
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(super) struct UndoRecord {
-    /// The ethtool features that were requested before we turned some off.
-    pub(super) offloads: Vec<u32>,
-    /// The devices below the NIC whose merging we have turned off.
-    lower: Vec<Merging>,
-    /// The ids of our XDP programs that may be attached.
-    xdp: Vec<u32>,
-    /// Whether our tc filters may be installed.
-    #[serde(rename = "hooks")]
-    pub(super) tc_filters: bool,
-    /// The ids of our tcx programs that may be attached.
-    #[serde(rename = "tcx")]
-    pub(super) programs: Vec<u32>,
-    pub(super) added_clsact: bool,
-    /// The root qdisc before netmap replaced it, as `qdisc::root` describes it.
-    pub(super) root_qdisc: Option<String>,
-    /// Whether the NIC's addresses and routes may be on the TAP.
-    pub(super) moved_addresses: bool,
-    /// The name of the backend that the changes were made for.
-    pub(super) backend: String,
-    /// Whether the hooks still guard the kernel after usnetd has died.
-    #[serde(rename = "closed")]
-    pub(super) guarded: bool,
-    /// Whether the hooks then run the shield, instead of dropping everything.
-    pub(super) shield: bool,
-    /// Set if the NIC may have been taken from its driver.
-    pub(super) pci: Option<PciRecord>,
-}
-
-impl UndoRecord {
-    /// Reads a TAP's record. An alias that does not parse counts as an empty record.
-    pub(super) fn of(tap: &Netdev) -> Self {
-        serde_json::from_str(&tap.alias).unwrap_or_default()
-    }
-
-    /// An alias holds only 255 bytes, so fields that are false, null or empty are left out.
-    fn to_alias(&self) -> serde_json::Result<String> {
-        let mut fields: BTreeMap<String, Value> = serde_json::from_value(json!(self))?;
-        fields.retain(|_, value| ![json!(null), json!(false), json!([])].contains(value));
-        serde_json::to_string(&fields)
-    }
-}
 
 const TAP_PREFIX: &str = "usnet";
 /// The TAP's index is the NIC's plus this, so that it is the same after a restart.
@@ -189,12 +139,18 @@ impl NicLock {
         Ok(())
     }
 
-    /// Records a change before it is made, and makes the TAP persistent.
+    pub(super) fn journal(&mut self) -> Journal<'_> {
+        Journal {
+            netlink: &mut self.netlink,
+            nic: self.nic,
+            tap: &self.tap,
+            device: self.device.as_fd(),
+            record: &mut self.record,
+        }
+    }
+
     pub(super) fn update_record(&mut self, change: impl FnOnce(&mut UndoRecord)) -> io::Result<()> {
-        change(&mut self.record);
-        let alias = LinkAttribute::IfAlias(self.record.to_alias()?);
-        self.tap.set(&mut self.netlink, alias)?;
-        tap::persist(self.device.as_fd(), true)
+        self.journal().update_record(change)
     }
 
     /// Looks the NIC up again, since it may have been renamed or deleted.
@@ -283,7 +239,7 @@ impl NicLock {
         xdp_program::detach(&mut self.netlink, nic.index, &self.record.xdp)?;
         let has_new_interface = self.record.pci.is_some();
         if has_new_interface {
-            stand_in::unpark(self, nic)?;
+            stand_in::unpark(&mut self.journal(), nic)?;
         } else if self.record.moved_addresses {
             migration::migrate(&mut self.netlink, &self.tap, nic, migration::OnLoss::Warn)?;
         }
@@ -330,7 +286,7 @@ impl NicLock {
 
     /// Undoes all changes. After an error the record stays, for another attempt.
     pub(super) fn undo(&mut self) -> io::Result<()> {
-        stand_in::give_back(self).context("returning it to its driver")?;
+        stand_in::give_back(&mut self.journal()).context("returning it to its driver")?;
         if let Some(nic) = self.find_nic()? {
             self.remove_hooks().context("removing hooks")?;
             self.restore(&nic)?;

@@ -11,8 +11,9 @@ use usnet_sys::socket::{packet, xdp};
 use usnet_sys::{Context, ethtool};
 
 use super::lower::Merging;
-use super::nic_lock::{NicLock, UndoRecord, find_tap};
+use super::nic_lock::{NicLock, find_tap};
 use super::programs::HookAction;
+use super::record::UndoRecord;
 use crate::backend::{Backend, netmap};
 use crate::host::limitations::refusal;
 use crate::host::netdev::Netdev;

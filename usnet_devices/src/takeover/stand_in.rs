@@ -12,31 +12,18 @@ use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage, State};
 use nix::sched::{CloneFlags, setns};
-use serde::{Deserialize, Serialize};
 use usnet_sys::netlink::{Netlink, qdisc};
 use usnet_sys::{Context, ethtool, retry_while_busy, tap};
 
 use super::migration::{self, OnLoss};
-use super::nic_lock::NicLock;
+use super::record::{Journal, PciRecord, UndoRecord};
 use crate::backend::virtio;
 use crate::host::namespace::{new_namespace, on_new_thread};
 use crate::host::netdev::{self, Netdev};
 use crate::pci::Slot;
 
-/// What the record says of a NIC that is taken from its driver. The names are short to fit in the alias.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct PciRecord {
-    #[serde(rename = "a")]
-    pub(super) address: String,
-    #[serde(rename = "n")]
-    pub(super) name: String,
-    /// How many queues the kernel's driver used.
-    #[serde(rename = "q")]
-    pub(super) queues: u32,
-}
-
-pub(super) fn is_stand_in(lock: &NicLock, nic: &Netdev) -> bool {
-    lock.record().pci.is_some() && nic.kind.as_deref() == Some("tun")
+pub(super) fn is_stand_in(record: &UndoRecord, nic: &Netdev) -> bool {
+    record.pci.is_some() && nic.kind.as_deref() == Some("tun")
 }
 
 /// The PCI device of a NIC that the kernel drives, if it can be taken without loss.
@@ -117,60 +104,61 @@ impl LinkSettings {
 
 /// Parks the settings of `old`, and has `replace` make a new interface with its index. That one is still down.
 fn swap(
-    lock: &mut NicLock,
+    journal: &mut Journal<'_>,
     old: Option<&Netdev>,
     replace: impl FnOnce(&mut Netlink) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut settings = None;
     if let Some(old) = old {
-        settings = Some(LinkSettings::save(&mut lock.netlink, old.index)?);
-        let (is_parked, tap) = (lock.record().moved_addresses, lock.tap.clone());
-        let on_loss = if is_stand_in(lock, old) {
+        settings = Some(LinkSettings::save(journal.netlink, old.index)?);
+        let (is_parked, tap) = (journal.record.moved_addresses, journal.tap.clone());
+        let on_loss = if is_stand_in(journal.record, old) {
             OnLoss::Warn
         } else {
             OnLoss::Fail
         };
         if !is_parked {
-            migration::imitate(&mut lock.netlink, old, &tap)?;
-            lock.update_record(|record| record.moved_addresses = true)?;
+            migration::imitate(journal.netlink, old, &tap)?;
+            journal.update_record(|record| record.moved_addresses = true)?;
         }
-        migration::migrate(&mut lock.netlink, old, &tap, on_loss)?;
+        migration::migrate(journal.netlink, old, &tap, on_loss)?;
         if !is_parked {
-            migration::copy_address_generation(&mut lock.netlink, old, &tap)?;
+            migration::copy_address_generation(journal.netlink, old, &tap)?;
         }
     }
-    replace(&mut lock.netlink)?;
+    replace(journal.netlink)?;
     // Our hooks have gone with the old interface.
-    lock.update_record(|it| (it.tc_filters, it.programs, it.added_clsact) = Default::default())?;
-    let new = Netdev::by_index(&mut lock.netlink, lock.nic)?;
-    settings.map_or(Ok(()), |it| it.restore(&mut lock.netlink, &new))
+    journal
+        .update_record(|it| (it.tc_filters, it.programs, it.added_clsact) = Default::default())?;
+    let new = Netdev::by_index(journal.netlink, journal.nic)?;
+    settings.map_or(Ok(()), |it| it.restore(journal.netlink, &new))
 }
 
 /// Brings the NIC's present interface up with the parked settings, if there are any.
-pub(super) fn unpark(lock: &mut NicLock, nic: &Netdev) -> io::Result<()> {
-    if !lock.record().moved_addresses {
+pub(super) fn unpark(journal: &mut Journal<'_>, nic: &Netdev) -> io::Result<()> {
+    if !journal.record.moved_addresses {
         return Ok(());
     }
-    let netlink = &mut lock.netlink;
-    let tap = Netdev::by_index(netlink, lock.tap.index)?;
+    let netlink = &mut *journal.netlink;
+    let tap = Netdev::by_index(netlink, journal.tap.index)?;
     migration::imitate(netlink, &tap, nic)?;
     migration::migrate(netlink, &tap, nic, OnLoss::Warn)?;
     migration::copy_address_generation(netlink, &tap, nic)?;
     // Its link is up, but a TAP would report its state as unknown.
     nic.set(netlink, LinkAttribute::OperState(State::Up))?;
-    lock.update_record(|record| record.moved_addresses = false)?;
-    tap.take_down(&mut lock.netlink)
+    journal.update_record(|record| record.moved_addresses = false)?;
+    tap.take_down(journal.netlink)
 }
 
 /// Takes the NIC from its driver, unless that is done. Returns the device, and the stand-in's descriptor.
-pub(super) fn take(lock: &mut NicLock, nic: &Netdev) -> io::Result<(Slot, OwnedFd)> {
+pub(super) fn take(journal: &mut Journal<'_>, nic: &Netdev) -> io::Result<(Slot, OwnedFd)> {
     let open =
         || retry_while_busy(|| tap::open(&nic.name, nic.index)).context("opening its stand-in");
-    if let Some(pci) = lock
-        .record()
+    if let Some(pci) = journal
+        .record
         .pci
         .as_ref()
-        .filter(|_| is_stand_in(lock, nic))
+        .filter(|_| is_stand_in(journal.record, nic))
     {
         return Ok((Slot::find(&pci.address)?, open()?.0));
     }
@@ -179,7 +167,7 @@ pub(super) fn take(lock: &mut NicLock, nic: &Netdev) -> io::Result<(Slot, OwnedF
         ethtool::requested(&nic.name)?,
         ethtool::receive_queues(&nic.name)?,
     );
-    lock.update_record(|record| {
+    journal.update_record(|record| {
         let (address, name) = (slot.address.clone(), nic.name.clone());
         record.pci = Some(PciRecord {
             address,
@@ -191,7 +179,7 @@ pub(super) fn take(lock: &mut NicLock, nic: &Netdev) -> io::Result<(Slot, OwnedF
         }
     })?;
     let mut device = None;
-    swap(lock, Some(nic), |_| {
+    swap(journal, Some(nic), |_| {
         slot.take()?;
         tap::persist(device.insert(open()?.0).as_fd(), true)
     })?;
@@ -199,29 +187,31 @@ pub(super) fn take(lock: &mut NicLock, nic: &Netdev) -> io::Result<(Slot, OwnedF
 }
 
 /// Returns the NIC to its driver, unless that has it. The device must be closed. Returns whether it did.
-pub(super) fn give_back(lock: &mut NicLock) -> io::Result<bool> {
-    let old = Netdev::find(&mut lock.netlink, lock.nic)?;
-    let Some(mut pci) = lock.record().pci.clone() else {
+pub(super) fn give_back(journal: &mut Journal<'_>) -> io::Result<bool> {
+    let old = Netdev::find(journal.netlink, journal.nic)?;
+    let Some(mut pci) = journal.record.pci.clone() else {
         return Ok(false);
     };
     let slot = match Slot::find(&pci.address) {
         Ok(slot) => slot,
         Err(error) => {
             tracing::warn!("{} cannot be returned to its driver: {error}", pci.name);
-            if old.is_some_and(|it| is_stand_in(lock, &it)) {
-                (lock.netlink).execute(Message::DelLink(netdev::message(lock.nic)), 0)?;
+            if old.is_some_and(|it| is_stand_in(journal.record, &it)) {
+                journal
+                    .netlink
+                    .execute(Message::DelLink(netdev::message(journal.nic)), 0)?;
             }
             return Ok(false);
         }
     };
     match &old {
-        Some(old) if !is_stand_in(lock, old) => return slot.give_back().map(|()| false),
+        Some(old) if !is_stand_in(journal.record, old) => return slot.give_back().map(|()| false),
         Some(old) => pci.name.clone_from(&old.name),
         None => {}
     }
-    let index = lock.nic;
-    lock.update_record(|record| record.pci = Some(pci.clone()))?;
-    swap(lock, old.as_ref(), |netlink| {
+    let index = journal.nic;
+    journal.update_record(|record| record.pci = Some(pci.clone()))?;
+    swap(journal, old.as_ref(), |netlink| {
         if old.is_some() {
             netlink.execute(Message::DelLink(netdev::message(index)), 0)?;
         }

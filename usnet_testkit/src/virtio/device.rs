@@ -5,10 +5,36 @@ use std::os::fd::OwnedFd;
 
 use usnet_devices::backend::virtio::features::{EVENT_IDX, MRG_RXBUF};
 use usnet_devices::pci::Register;
+use usnet_packet::Mac;
 use usnet_sys::Mapping;
 
 use super::virtqueue::Virtqueue;
-use super::{HEADER_LEN, Offer};
+
+/// The length of the header before each frame.
+pub const HEADER_LEN: usize = 12;
+/// The address that the device comes with.
+pub const MAC: Mac = [2, 0, 0, 0, 0, 0x17];
+
+/// What the device offers.
+#[derive(Clone, Copy, Debug)]
+pub struct Offer {
+    /// Feature bits.
+    pub features: u64,
+    /// The size of each queue.
+    pub queue_size: u16,
+    /// The number of pairs of queues.
+    pub pairs: u16,
+}
+
+impl Default for Offer {
+    fn default() -> Self {
+        Self {
+            features: u64::MAX,
+            queue_size: 256,
+            pairs: 1,
+        }
+    }
+}
 
 /// All that the device knows.
 pub struct State {

@@ -13,39 +13,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use usnet_devices::backend::virtio::Controller;
 use usnet_devices::queue::Queues;
-use usnet_packet::Mac;
 use usnet_sys::Poller;
 
-pub use device::State;
+pub use device::{HEADER_LEN, MAC, Offer, State};
 pub use fuzz::fuzz_virtio;
 pub use registers::BAR;
 use registers::Registers;
-
-/// The length of the header before each frame.
-pub const HEADER_LEN: usize = 12;
-/// The address that the device comes with.
-pub const MAC: Mac = [2, 0, 0, 0, 0, 0x17];
-
-/// What the device offers.
-#[derive(Clone, Copy, Debug)]
-pub struct Offer {
-    /// Feature bits.
-    pub features: u64,
-    /// The size of each queue.
-    pub queue_size: u16,
-    /// The number of pairs of queues.
-    pub pairs: u16,
-}
-
-impl Default for Offer {
-    fn default() -> Self {
-        Self {
-            features: u64::MAX,
-            queue_size: 256,
-            pairs: 1,
-        }
-    }
-}
 
 /// A device. Its clones are the same one.
 #[derive(Clone)]
@@ -60,7 +33,7 @@ impl Model {
     /// Starts the driver on it, and opens the queues.
     pub fn drive(&self, pairs: u16) -> io::Result<(Controller, Queues)> {
         let (controller, queues, descriptors) =
-            Controller::start(Box::new(Registers(self.clone())), pairs)?;
+            Controller::start(Box::new(Registers(Arc::clone(&self.0))), pairs)?;
         Ok((controller, queues.open(descriptors, 1500)?))
     }
 

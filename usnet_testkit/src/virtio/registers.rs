@@ -2,19 +2,21 @@
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use usnet_devices::pci::{Function, Register, Space};
 use usnet_sys::Mapping;
 
-use super::{MAC, Model, State};
+use super::device::{MAC, State};
 
 /// The BAR, and where it has the registers of virtio-net and the doorbells. The common ones come first.
 pub const BAR: Space = Space::Bar(4);
 const NET: usize = 0x40;
 const DOORBELLS: usize = 0x80;
 
-pub(super) struct Registers(pub(super) Model);
+pub(super) struct Registers(pub(super) Arc<Mutex<State>>);
 
 impl State {
     /// All that can be read in an address space.
@@ -81,7 +83,7 @@ impl Function for Registers {
         register @ Register(space, offset): Register,
         bytes: &mut [u8],
     ) -> io::Result<()> {
-        let state = self.0.0.lock();
+        let state = self.0.lock();
         let (image, range) = (
             state.image(space),
             offset as usize..offset as usize + bytes.len(),
@@ -95,7 +97,7 @@ impl Function for Registers {
 
     fn write(&self, Register(space, offset): Register, bytes: &[u8]) -> io::Result<()> {
         let (mut state, value) = (
-            self.0.0.lock(),
+            self.0.lock(),
             bytes
                 .iter()
                 .rev()
@@ -112,12 +114,12 @@ impl Function for Registers {
     }
 
     fn map_dma(&mut self, memory: BorrowedFd<'_>, len: usize) -> io::Result<()> {
-        self.0.0.lock().memory = Some(Mapping::shared(memory, 0, len)?);
+        self.0.lock().memory = Some(Mapping::shared(memory, 0, len)?);
         Ok(())
     }
 
     fn set_interrupts(&self, events: &[OwnedFd]) -> io::Result<()> {
-        self.0.0.lock().interrupts = events
+        self.0.lock().interrupts = events
             .iter()
             .map(OwnedFd::try_clone)
             .collect::<Result<_, _>>()?;
@@ -130,7 +132,7 @@ impl Function for Registers {
         value: u16,
         event: BorrowedFd<'_>,
     ) -> io::Result<()> {
-        let (mut state, queue) = (self.0.0.lock(), usize::from(value));
+        let (mut state, queue) = (self.0.lock(), usize::from(value));
         let is_right = register == Register(BAR, (DOORBELLS + 4 * queue) as u64);
         let queue = state.queues.get_mut(queue).filter(|_| is_right);
         queue.ok_or(io::ErrorKind::InvalidInput)?.doorbell = Some(event.try_clone_to_owned()?);

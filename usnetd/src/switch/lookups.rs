@@ -18,7 +18,7 @@ const MAX_ROUTES: usize = 65_536;
 pub enum Lookup {
     /// Does a kernel socket wait for a reply on this tuple? If so, add its flow.
     Socket(Tuple),
-    /// Is this the kernel's route? If so, [confirm](ConfirmedRoutes::confirm) it.
+    /// Is this the kernel's route? If so, call `ConfirmedRoutes::confirm`.
     Route(DeviceRoute),
 }
 

@@ -103,7 +103,7 @@ impl Switch {
         let count = settings.workers;
         Self {
             worker: WorkerSelector { index, count },
-            topology: Topology::new(settings, rss),
+            topology: Topology::new(settings.kernel, settings.silent, rss, count),
             flows: Flows::new(settings.flows / count),
             connections: Connections::new(settings.flows / count),
             fragments: Fragments::default(),

@@ -6,12 +6,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use usnet_packet::{ETHERNET_HEADER_LEN, Mac};
 use usnet_sys::{eventfd, sealed_memory};
 
+use super::VirtioQueues;
 use super::features::{self, CTRL_MAC_ADDR, CTRL_RX, CTRL_VQ, Features, MQ, MRG_RXBUF};
 use super::receive::BUFFER_LEN;
 use super::ring::{BUFFERS, DEVICE_WRITES, FaultFlag, HAS_NEXT, MAX_SIZE, Ring, RingLayout};
 use super::transmit::ARENA_LEN;
 use super::transport::Transport;
-use super::{HEADER_LEN, VirtioQueues};
+use crate::backend::vnet::VIRTIO_HEADER_LEN;
 use crate::pci::{Function, Register};
 
 /// The fields of `struct virtio_net_config`, after the Ethernet address.
@@ -120,7 +121,7 @@ impl Controller {
         }
         let buffers = match features.has(MRG_RXBUF) {
             true => u16::MAX.into(),
-            false => BUFFER_LEN - HEADER_LEN - ETHERNET_HEADER_LEN - VLAN_TAG_LEN,
+            false => BUFFER_LEN - VIRTIO_HEADER_LEN - ETHERNET_HEADER_LEN - VLAN_TAG_LEN,
         };
         let max_mtu = controller
             .device_mtu()?

@@ -29,9 +29,6 @@ pub(crate) use requirements::{PRIVILEGES, check_host, pci_slot};
 use ring::{Ring, RingLayout};
 use transmit::VirtioSender;
 
-/// `struct virtio_net_hdr`, which is the [`vnet`](super::vnet) header and then `num_buffers` (§5.1.6).
-const HEADER_LEN: usize = super::vnet::LEN + 2;
-
 /// Describes the queues of a running device. Its descriptors are the memory, and then for each pair of queues
 /// the interrupt and the two doorbells.
 #[derive(Clone, Debug, Serialize, Deserialize)]

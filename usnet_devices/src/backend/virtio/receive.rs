@@ -5,10 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use usnet_packet::{Batch, Frame, MAX_FRAME_LEN, Pool};
 
-use super::HEADER_LEN;
 use super::features::{Features, MRG_RXBUF};
 use super::ring::{BUFFERS, DEVICE_WRITES, Ring};
-use crate::backend::vnet;
+use crate::backend::vnet::{self, VIRTIO_HEADER_LEN};
 use crate::queue::{Doorbell, Receive};
 
 /// With a power of two, the starts of all buffers would compete for a few sets of the CPU's cache.
@@ -97,14 +96,14 @@ impl Receive for VirtioReceiver {
         self.ring.suppress_interrupts();
         let mut used = self.ring.used()?;
         while used > 0 && !batch.is_full() {
-            let (start, len) = self.next_buffer(HEADER_LEN)?;
-            let [header @ .., low, high] = self.ring.memory.read_array::<HEADER_LEN>(start);
+            let (start, len) = self.next_buffer(VIRTIO_HEADER_LEN)?;
+            let [header @ .., low, high] = self.ring.memory.read_array::<VIRTIO_HEADER_LEN>(start);
             let count = if self.is_mergeable {
                 u16::from_le_bytes([low, high])
             } else {
                 1
             };
-            let (start, len) = (start + HEADER_LEN, len - HEADER_LEN);
+            let (start, len) = (start + VIRTIO_HEADER_LEN, len - VIRTIO_HEADER_LEN);
             // The device must use all of a frame's buffers at once.
             if !(1..=used).contains(&count) {
                 return Err(self

@@ -7,9 +7,8 @@ use std::sync::Arc;
 
 use usnet_packet::{Capabilities, Frame, Pool};
 
-use super::HEADER_LEN;
 use super::ring::{BUFFERS, Ring};
-use crate::backend::vnet;
+use crate::backend::vnet::{self, VIRTIO_HEADER_LEN};
 use crate::queue::{Doorbell, Flushed, Full, Transmit};
 
 /// Room for 31 of the largest frames.
@@ -54,7 +53,7 @@ impl VirtioSender {
     /// Copies a frame into the ring, if there is room.
     #[inline(always)]
     fn try_send(&mut self, frame: &Frame) -> bool {
-        let len = HEADER_LEN + frame.len();
+        let len = VIRTIO_HEADER_LEN + frame.len();
         let is_split = self.head % ARENA_LEN + len > ARENA_LEN;
         let start = if is_split {
             self.head.next_multiple_of(ARENA_LEN)
@@ -65,10 +64,10 @@ impl VirtioSender {
             return false;
         }
         let (id, offset) = (self.ring.slot(self.next), BUFFERS + start % ARENA_LEN);
-        let mut header = [0; HEADER_LEN];
+        let mut header = [0; VIRTIO_HEADER_LEN];
         header[..vnet::LEN].copy_from_slice(&vnet::encode(frame));
         self.ring.memory.write(offset, &header);
-        self.ring.memory.write(offset + HEADER_LEN, frame);
+        self.ring.memory.write(offset + VIRTIO_HEADER_LEN, frame);
         self.ring.describe(id, offset, len, 0);
         self.ring.offer(id);
         self.starts[id] = Some(start);

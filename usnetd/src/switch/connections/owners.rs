@@ -22,7 +22,7 @@ pub(crate) enum Owner {
 }
 
 /// Keeps the owners of TCP connections for the next switch, which gets them through
-/// [`Connections::restore`](super::Connections::restore).
+/// `Connections::restore`.
 pub trait OwnerStore: Debug + Send {
     /// Sets or clears the record with this index. Indices are below the table's capacity.
     fn set(&mut self, index: usize, record: Option<(&Tuple, Stack)>);

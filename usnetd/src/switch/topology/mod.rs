@@ -16,7 +16,7 @@ use super::claims::{ClaimError, Holder, Match, Scope, Terms};
 use super::lookups::ConfirmedRoutes;
 use super::{
     Arrival, Direction, EndpointId, EndpointMac, FirewallQuery, ForwardReason, InterfaceId, Link,
-    Seconds, Stack, SwitchSettings, Verdict,
+    Seconds, Stack, Verdict,
 };
 use addresses::HostAddresses;
 pub(crate) use interface::{Interface, OwnAddress};
@@ -106,12 +106,12 @@ pub struct Topology {
 }
 
 impl Topology {
-    pub(crate) fn new(settings: SwitchSettings, rss: &Rss) -> Self {
+    pub(crate) fn new(kernel_enabled: bool, is_silent: bool, rss: &Rss, workers: usize) -> Self {
         Self {
-            kernel_enabled: settings.kernel,
+            kernel_enabled,
             has_firewall: false,
-            is_silent: settings.silent,
-            has_several_queues: settings.workers > 1,
+            is_silent,
+            has_several_queues: workers > 1,
             steering: Steering::new(rss),
             relays_outgoing: false,
             host: HostAddresses::default(),

@@ -15,7 +15,7 @@ pub(crate) struct Progress {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct RateSample {
+pub(crate) struct RateSample {
     /// In bytes a second. `None` if the interval is too short to be true.
     pub(super) rate: Option<f64>,
     /// All bytes delivered, now and when the segment was sent.

@@ -3,8 +3,9 @@
 
 use smoltcp::time::{Duration, Instant};
 
-use super::{AckSummary, CongestionState, Controller, Flight, RateSample, initial_window};
+use super::controller::{AckSummary, CongestionState, Controller, Flight, initial_window};
 use crate::segment::MAX_PAYLOAD;
+use crate::tcp::connection::sender::recovery::delivery_rate::RateSample;
 use crate::tcp::connection::sender::recovery::pacer::burst_len;
 
 /// 2 / ln 2, which doubles the delivery rate in each round trip.

@@ -2,9 +2,9 @@
 
 use smoltcp::time::{Duration, Instant};
 
+use super::controller::{AckSummary, CongestionState, Controller, Flight, initial_window};
 use super::cubic::Cubic;
 use super::hystart::HyStart;
-use super::{AckSummary, CongestionState, Controller, Flight, initial_window};
 use crate::segment::{Position, distance};
 
 /// The pacing rate as a multiple of cwnd / SRTT, in slow start and after it. Linux uses the same.

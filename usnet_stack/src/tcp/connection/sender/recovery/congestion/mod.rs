@@ -2,70 +2,17 @@
 //! [`Controller`] that sets the window and the pacing rate.
 
 mod bbr;
+mod controller;
 mod cubic;
 mod hystart;
 mod loss_based;
 
-use smoltcp::time::{Duration, Instant};
+use smoltcp::time::Instant;
 
-use super::delivery_rate::RateSample;
 use crate::options::Algorithm;
 use crate::segment::{Position, Span, distance};
-
-/// What an ACK, or the reordering timer, has revealed.
-#[derive(Default)]
-pub(super) struct AckSummary {
-    /// Bytes newly acknowledged, cumulatively or by SACK.
-    pub(super) delivered: usize,
-    /// How far SND.UNA advanced.
-    pub(super) advanced: usize,
-    pub(super) rtt: Option<Duration>,
-    pub(super) srtt: Duration,
-    pub(super) rate: Option<RateSample>,
-    /// Whether more data was marked lost.
-    pub(super) loss: bool,
-}
-
-/// What is outstanding.
-#[derive(Clone, Copy)]
-pub(super) struct Flight {
-    pub(super) snd_una: Position,
-    pub(super) snd_nxt: Position,
-    /// The bytes that are still in the network: "pipe" of RFC 6675.
-    pub(super) size: usize,
-    pub(super) mss: usize,
-}
-
-/// As Linux's `tcp_ca_state`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum CongestionState {
-    Open,
-    Recovery,
-    /// Retransmitting everything after an RTO.
-    Loss,
-}
-
-/// One algorithm. Sizes are in bytes, and rates in bytes a second.
-pub(super) trait Controller: Send {
-    fn cwnd(&self) -> usize;
-    fn pacing_rate(&self, srtt: Duration) -> f64;
-    fn on_sent(&mut self, _len: usize, _: Flight) {}
-    /// Pacing has held data back.
-    fn on_paced(&mut self, _: Flight) {}
-    fn restart_after_idle(&mut self, now: Instant, rto: Duration, mss: usize);
-    /// The first loss of an episode of recovery.
-    fn on_loss(&mut self, flight: Flight);
-    fn on_rto(&mut self, flight: Flight);
-    /// `state` is the one that has ended.
-    fn on_recovery_finished(&mut self, state: CongestionState);
-    /// The latest episode has proved spurious.
-    fn undo(&mut self);
-    /// A tail loss probe has repaired a loss (RFC 8985 §7.4.2).
-    fn reduce(&mut self, _: Flight) {}
-    /// The first ECN echo for a window of data (RFC 3168 §6.1.2).
-    fn on_ecn_echo(&mut self, _: Flight) {}
-    fn on_ack(&mut self, now: Instant, ack: &AckSummary, flight: Flight, state: CongestionState);
-}
+pub(super) use controller::{AckSummary, CongestionState, Flight};
+use controller::{Controller, initial_window};
 
 /// What tells whether the latest recovery was spurious.
 struct Undo {
@@ -85,11 +32,6 @@ pub(crate) struct CongestionControl {
     echo_point: Position,
     /// Whether the next new data must tell the peer that we have reacted to congestion.
     pub(crate) owes_cwr: bool,
-}
-
-/// RFC 6928 §2.
-fn initial_window(mss: usize) -> usize {
-    (10 * mss).min((2 * mss).max(14_600))
 }
 
 impl CongestionControl {
