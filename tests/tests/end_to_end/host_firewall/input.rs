@@ -222,9 +222,9 @@ pub(crate) fn rules_apply_to_multicast_broadcast_and_pings() {
     let ours = ours.unwrap();
     ours.set_read_timeout(Some(usnet_tests::rig::TIMEOUT))
         .unwrap();
+    let senders = [1, 2].map(|port| bed.client.udp(at(CLIENT[0], port)));
     for to in [group, Ipv4Addr::BROADCAST, [198, 51, 100, 255].into()] {
-        for port in [1, 2] {
-            let theirs = bed.client.udp(at(CLIENT[0], port));
+        for theirs in &senders {
             theirs.set_broadcast(true).unwrap();
             theirs.send_to(b"?", (to, 5000)).unwrap();
         }

@@ -178,8 +178,8 @@ pub(crate) fn tiny_http_and_rouille_serve_with_only_the_imports_swapped() {
 }
 
 pub(crate) fn projects_outside_the_checkout_serve() {
-    // One of the counted threads only waits for signals.
-    for (program, threads) in [("from_git", 3), ("from_package", 3), ("single", 2)] {
+    // One of the counted threads only waits for signals. The routing thread comes with the background thread.
+    for (program, threads) in [("from_git", 4), ("from_package", 4), ("single", 2)] {
         without_kernel_tcp(|bed| {
             let server = serve(bed, &format!("outside/{program}"), "[::]:80");
             assert_eq!(curl(bed, &format!("http://{}/", SERVER[0])), "served\n");
