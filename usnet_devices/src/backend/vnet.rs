@@ -16,18 +16,11 @@ const GSO_TCP_V4: u8 = 1;
 const GSO_TCP_V6: u8 = 4;
 
 /// Builds the header for a frame that came out of [`fit`](usnet_packet::offload::fit).
-#[inline(always)]
 pub(super) fn encode(frame: &Frame) -> [u8; LEN] {
-    match frame.offload {
-        Offload::Partial(checksum) | Offload::Segments(checksum, _) => {
-            encode_offloads(frame, checksum)
-        }
-        _ => [0; LEN],
-    }
-}
-
-fn encode_offloads(frame: &Frame, checksum: TransportChecksum) -> [u8; LEN] {
     let mut header = [0; LEN];
+    let (Offload::Partial(checksum) | Offload::Segments(checksum, _)) = frame.offload else {
+        return header;
+    };
     header[0] = NEEDS_CHECKSUM;
     header[6..8].copy_from_slice(&checksum.start.to_ne_bytes());
     header[8..].copy_from_slice(&checksum.field.to_ne_bytes());

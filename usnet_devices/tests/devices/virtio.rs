@@ -221,6 +221,28 @@ fn frames_wait_for_a_slow_device_up_to_a_bound_and_none_is_overwritten() {
 }
 
 #[test]
+fn a_batch_that_overflows_the_ring_keeps_its_order() {
+    let mut driven = Driven::new(Offer {
+        queue_size: 8,
+        ..Offer::default()
+    });
+    let mut frames =
+        Vec::from_iter((0..21).map(|number| driven.pool.copy(&[number; 60], Offload::Unverified)));
+    let mut frames = frames.drain(..);
+    for _ in 0..2 {
+        assert_eq!(
+            driven.queues.transmit[0].enqueue_many(&mut frames, 10, &mut driven.pool),
+            10
+        );
+    }
+    let sent = std::iter::from_fn(|| {
+        driven.flush();
+        Some(driven.model.0.lock().transmitted(0)?[HEADER_LEN])
+    });
+    assert!(sent.eq(0..20) && frames.len() == 1);
+}
+
+#[test]
 fn each_lie_in_a_used_ring_breaks_the_queue_and_asks_for_a_reset() {
     // The last is a frame in no buffers, since the memory is zero.
     for used in [

@@ -36,9 +36,14 @@ impl Account {
         })
     }
 
-    /// Allocates a buffer of the fair share, if `size` is more than twice that and `len` bytes fit.
+    /// Allocates a buffer of the fair share, if `size` is more than twice that and `len` bytes fit. While
+    /// memory is plentiful, the share of unsent data counts.
     pub(crate) fn shrink_to_share(&self, size: usize, len: usize) -> Option<Buffer> {
-        let share = self.0.share();
+        let share = if self.is_under_pressure() {
+            self.share()
+        } else {
+            self.unsent_share()
+        };
         (size / 2 > share && len <= share).then(|| self.replacement(share))?
     }
 

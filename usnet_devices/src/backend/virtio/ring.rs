@@ -141,6 +141,22 @@ impl Ring {
         self.offered = self.offered.wrapping_add(1);
     }
 
+    /// Writes the available ring once and for all, for a queue that uses its descriptors in turn.
+    pub(super) fn list_all_in_order(&mut self) {
+        (0..self.size.into()).for_each(|id| self.offer(id));
+        self.offered = 0;
+    }
+
+    /// Offers the next descriptors of [that list](Self::list_all_in_order).
+    pub(super) fn offer_again(&mut self, count: u16) {
+        self.offered = self.offered.wrapping_add(count);
+    }
+
+    /// Whether we have taken back as many buffers as we have offered.
+    pub(super) fn is_idle(&self) -> bool {
+        self.taken == self.offered
+    }
+
     /// Shows the device what was offered, and returns whether it wants the doorbell rung (§2.7.10).
     pub(super) fn publish(&mut self) -> bool {
         let (new, old) = (

@@ -4,8 +4,9 @@
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::vec::Drain;
 
-use usnet_packet::{Capabilities, Frame, Pool};
+use usnet_packet::{Capabilities, Frame, Offload, Pool};
 
 use super::ring::{BUFFERS, Ring};
 use crate::backend::vnet::{self, VIRTIO_HEADER_LEN};
@@ -14,6 +15,7 @@ use crate::queue::{Doorbell, Flushed, Full, Transmit};
 /// Room for 31 of the largest frames.
 pub(super) const ARENA_LEN: usize = 2 << 20;
 const CACHE_LINE: usize = 64;
+const RETURNED: usize = usize::MAX;
 /// While the ring is full, at most so many frames and bytes wait.
 const MAX_BACKLOG: usize = 1024;
 const MAX_BACKLOG_BYTES: usize = 4 << 20;
@@ -25,8 +27,8 @@ pub(super) struct VirtioSender {
     /// Descriptors are used in turn. These count the first that is not free again, and the next to use.
     oldest: u16,
     next: u16,
-    /// By id, where the frame starts while the device has it. Positions count up, and wrap in the arena.
-    starts: Box<[Option<usize>]>,
+    /// By id, where the frame starts, or [`RETURNED`]. Positions count up, and wrap in the arena.
+    starts: Box<[usize]>,
     /// The position after the latest frame, and the one that no frame may reach.
     head: usize,
     limit: usize,
@@ -35,9 +37,10 @@ pub(super) struct VirtioSender {
 }
 
 impl VirtioSender {
-    pub(super) fn new(ring: Ring, capabilities: Capabilities, doorbell: OwnedFd) -> Self {
+    pub(super) fn new(mut ring: Ring, capabilities: Capabilities, doorbell: OwnedFd) -> Self {
+        ring.list_all_in_order();
         Self {
-            starts: vec![None; ring.size.into()].into(),
+            starts: vec![RETURNED; ring.size.into()].into(),
             ring,
             capabilities,
             doorbell: Arc::new(Doorbell::Event(doorbell)),
@@ -50,46 +53,58 @@ impl VirtioSender {
         }
     }
 
-    /// Copies a frame into the ring, if there is room.
+    /// Copies frames into the ring while there is room, and returns how many.
     #[inline(always)]
-    fn try_send(&mut self, frame: &Frame) -> bool {
-        let len = VIRTIO_HEADER_LEN + frame.len();
-        let is_split = self.head % ARENA_LEN + len > ARENA_LEN;
-        let start = if is_split {
-            self.head.next_multiple_of(ARENA_LEN)
-        } else {
-            self.head
-        };
-        if start + len > self.limit || self.next.wrapping_sub(self.oldest) == self.ring.size {
-            return false;
+    fn fill<'a>(&mut self, frames: impl Iterator<Item = &'a Frame>) -> usize {
+        let (first, mut next, mut head, limit) = (self.next, self.next, self.head, self.limit);
+        let free = self.ring.size - first.wrapping_sub(self.oldest);
+        for frame in frames.take(free.into()) {
+            let (bytes, mut start) = (&**frame, head);
+            let len = VIRTIO_HEADER_LEN + bytes.len();
+            if start % ARENA_LEN + len > ARENA_LEN {
+                std::hint::cold_path();
+                start = start.next_multiple_of(ARENA_LEN);
+            }
+            if start + len > limit {
+                break;
+            }
+            let (id, offset) = (self.ring.slot(next), BUFFERS + start % ARENA_LEN);
+            self.ring.memory.write(offset, &[0; VIRTIO_HEADER_LEN]);
+            if let Offload::Partial(_) | Offload::Segments(..) = frame.offload {
+                self.ring.memory.write(offset, &vnet::encode(frame));
+            }
+            self.ring.memory.write(offset + VIRTIO_HEADER_LEN, bytes);
+            self.ring.describe(id, offset, len, 0);
+            self.starts[id] = start;
+            (next, head) = (
+                next.wrapping_add(1),
+                (start + len + CACHE_LINE - 1) & !(CACHE_LINE - 1),
+            );
         }
-        let (id, offset) = (self.ring.slot(self.next), BUFFERS + start % ARENA_LEN);
-        let mut header = [0; VIRTIO_HEADER_LEN];
-        header[..vnet::LEN].copy_from_slice(&vnet::encode(frame));
-        self.ring.memory.write(offset, &header);
-        self.ring.memory.write(offset + VIRTIO_HEADER_LEN, frame);
-        self.ring.describe(id, offset, len, 0);
-        self.ring.offer(id);
-        self.starts[id] = Some(start);
-        (self.next, self.head) = (
-            self.next.wrapping_add(1),
-            (start + len).next_multiple_of(CACHE_LINE),
-        );
-        true
+        (self.next, self.head) = (next, head);
+        self.ring.offer_again(next.wrapping_sub(first));
+        next.wrapping_sub(first).into()
     }
 
     /// Frees the buffers that the device has sent, in whatever order it returns them.
     fn reclaim(&mut self) -> std::io::Result<()> {
         for _ in 0..self.ring.used()? {
             let (id, _) = self.ring.take();
-            if self.starts.get_mut(id).and_then(Option::take).is_none() {
-                return Err(self
-                    .ring
-                    .fault("has returned a buffer that it did not have"));
+            match self.starts.get_mut(id) {
+                Some(start) if *start != RETURNED => *start = RETURNED,
+                _ => {
+                    return Err(self
+                        .ring
+                        .fault("has returned a buffer that it did not have"));
+                }
             }
         }
+        // Commonly all are back.
+        if self.ring.is_idle() {
+            self.oldest = self.next;
+        }
         while self.oldest != self.next {
-            if let Some(start) = self.starts[self.ring.slot(self.oldest)] {
+            if let start @ ..RETURNED = self.starts[self.ring.slot(self.oldest)] {
                 self.limit = start + ARENA_LEN;
                 return Ok(());
             }
@@ -104,7 +119,7 @@ impl VirtioSender {
     fn make_room(&mut self, pool: &mut Pool) -> bool {
         let works = self.reclaim().is_ok();
         while let Some(frame) = self.backlog.pop_front() {
-            if works && !self.try_send(&frame) {
+            if works && self.fill([&frame].into_iter()) == 0 {
                 self.backlog.push_front(frame);
                 break;
             }
@@ -133,13 +148,29 @@ impl Transmit for VirtioSender {
         self.capabilities
     }
 
-    #[inline(always)]
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Full> {
-        if !self.backlog.is_empty() || !self.try_send(&frame) {
+        if !self.backlog.is_empty() || self.fill([&frame].into_iter()) == 0 {
             return self.enqueue_slowly(frame, pool);
         }
         pool.recycle(frame);
         Ok(())
+    }
+
+    fn enqueue_many(&mut self, frames: &mut Drain<Frame>, count: usize, pool: &mut Pool) -> usize {
+        let offered =
+            frames
+                .as_slice()
+                .iter()
+                .take(if self.backlog.is_empty() { count } else { 0 });
+        let mut accepted = self.fill(offered);
+        frames.take(accepted).for_each(|frame| pool.recycle(frame));
+        for frame in frames.take(count - accepted) {
+            match self.enqueue_slowly(frame, pool) {
+                Ok(()) => accepted += 1,
+                Err(Full(frame)) => pool.recycle(frame),
+            }
+        }
+        accepted
     }
 
     fn flush(&mut self, pool: &mut Pool) -> Flushed {

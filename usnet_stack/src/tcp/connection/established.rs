@@ -394,8 +394,8 @@ impl Established {
     }
 
     fn shrink_buffers(&mut self, now: Instant, account: &Account) {
-        // Other connections need the memory, so this does not wait for the timer.
-        if account.is_under_pressure() && !self.is_closed() {
+        // Other connections can use the memory, so this does not wait for the timer.
+        if !self.is_closed() {
             self.sender.buffer.shrink_to_share(account);
         }
         if !self.is_closed() && self.shrink_at.take_if(|due| *due <= now).is_some() {
