@@ -162,36 +162,40 @@ fn unsolicited(version: usize, connected: u16) -> Vec<Frame> {
     frames
 }
 
-fn prerouting_count(bed: &Testbed) -> usize {
-    number_after(
-        "packets",
-        &bed.server.run("nft list counter inet watch seen"),
-    )
+/// Sends frames in bursts, each followed by a marker to the open port.
+struct Bursts {
+    injector: Injector,
+    mac: Mac,
+    markers: UdpSocket,
+    count: usize,
 }
 
-/// Sends the frames in bursts, each followed by a marker to the open port. Returns how many packets
-/// other than markers the hook saw.
-fn inject(
-    bed: &Testbed,
-    injector: &mut Injector,
-    mac: Mac,
-    frames: &[Frame],
-    markers: &UdpSocket,
-) -> usize {
-    bed.server.run("nft reset counter inet watch seen");
-    let marker = Sample::udp(
-        &at(CLIENT[0], 1).to_string(),
-        &at(SERVER[0], OPEN).to_string(),
-    );
-    let (marker, mut count) = (marker.payload(b"mark").frame(), 0);
-    for some in frames.chunks(BURST) {
-        some.iter()
-            .chain([&marker])
-            .for_each(|frame| injector.send(mac, frame));
-        while markers.recv(&mut [0; 99]).unwrap() != 4 {}
-        count += 1;
+impl Bursts {
+    /// Returns once the last marker has arrived. With several workers it may have overtaken other
+    /// frames, which are then still on their way.
+    fn send(&mut self, frames: &[Frame]) {
+        let [from, to] = [at(CLIENT[0], 1), at(SERVER[0], OPEN)].map(|end| end.to_string());
+        let marker = Sample::udp(&from, &to).payload(b"mark").frame();
+        for burst in frames.chunks(BURST) {
+            for frame in burst.iter().chain([&marker]) {
+                self.injector.send(self.mac, frame);
+            }
+            while self.markers.recv(&mut [0; 99]).unwrap() != 4 {}
+            self.count += 1;
+        }
     }
-    prerouting_count(bed) - count
+
+    /// The packets other than markers that the hook has seen so far.
+    fn seen_by_hook(&self, bed: &Testbed) -> usize {
+        counter(bed, "seen") - self.count
+    }
+}
+
+fn counter(bed: &Testbed, name: &str) -> usize {
+    let listing = bed
+        .server
+        .run(&format!("nft list counter inet watch {name}"));
+    number_after("packets", &listing)
 }
 
 pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
@@ -203,7 +207,9 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
             .inside(|| UdpSocket::bind(format!("[::]:{port}")))
             .unwrap()
     });
-    markers.set_read_timeout(Some(TIMEOUT)).unwrap();
+    for socket in [&markers, &asker] {
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+    }
     let open = CLIENT
         .map(|client| format!("udp:{OPEN}@{client},tcp:{OPEN}@{client}"))
         .join(",");
@@ -220,7 +226,12 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
 
     // From here on the client's kernel is cut off, so its neighbour discovery cannot disturb the
     // counts.
-    let mut injector = Injector::on(&bed.client, "wire");
+    let mut bursts = Bursts {
+        injector: Injector::on(&bed.client, "wire"),
+        mac,
+        markers,
+        count: 0,
+    };
     let chain = "add chain inet watch early { type filter hook prerouting priority -500; }";
     bed.server.run(&format!("nft add table inet watch; add counter inet watch seen; {chain}; \
         add counter inet watch probes; add rule inet watch early {IS_PROBE} counter name probes accept; \
@@ -230,19 +241,13 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
         asker.send_to(b"?", at(client, FLOW_PORT)).unwrap();
     }
     wait_until("the flows", || bed.control().status().unwrap().flows == 4);
-    let probes = || {
-        number_after::<usize>(
-            "packets",
-            &bed.server.run("nft list counter inet watch probes"),
-        )
-    };
-    let to_kernel = || bed.status().frames["host"].sent as usize - probes();
+    let to_kernel = || bed.status().frames["host"].sent as usize - counter(&bed, "probes");
     let before = to_kernel();
-    assert_eq!(inject(&bed, &mut injector, mac, &frames, &markers), 0);
+    bed.server.run("nft reset counter inet watch seen");
+    bursts.send(&frames);
+    assert_eq!(bursts.seen_by_hook(&bed), 0);
     // The hook sees only IP and no unknown VLAN, so also check all that the switch gave the kernel.
-    wait_until("the last probe", || {
-        to_kernel() - before == frames.len().div_ceil(BURST)
-    });
+    wait_until("the last probe", || to_kernel() - before == bursts.count);
     assert_eq!(
         ["IpReasmReqds", "Ip6ReasmReqds"].map(|name| bed.server.counter(name)),
         [0; 2]
@@ -254,8 +259,7 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
             .map(|end| end.to_string());
         Sample::tcp(&from, &to, TcpFlags::ACK).frame()
     });
-    assert_eq!(inject(&bed, &mut injector, mac, &guessed, &markers), 0);
-    let dropped = bed.status().dropped;
+    bursts.send(&guessed);
     for reason in [
         "unsolicited",
         "out_of_window",
@@ -267,11 +271,12 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
         "ip_options",
         "ethertype",
     ] {
-        assert!(dropped[reason] > 0, "{reason}");
+        wait_until(reason, || bed.status().dropped[reason] > 0);
     }
+    assert_eq!(bursts.seen_by_hook(&bed), 0);
 
     let sees_tags = ["packet", "xdp", "virtio"].contains(&setup.backend);
-    assert_eq!(dropped["vlan"] > 0, sees_tags);
+    assert_eq!(bed.status().dropped["vlan"] > 0, sees_tags);
 
     // Controls: without their defects the packets do pass, and without the switch nearly all do.
     let good = (0..2).flat_map(|version| {
@@ -285,10 +290,12 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
         let others = [with_harmless_options, priority.unwrap_or(frame_of(&answer))];
         fragments(&answer, 6, 8).into_iter().chain(others)
     });
-    assert_eq!(
-        inject(&bed, &mut injector, mac, &Vec::from_iter(good), &markers),
-        6
-    );
+    bursts.send(&Vec::from_iter(good));
+    for _ in 0..6 {
+        assert_eq!(asker.recv(&mut [0; 99]).unwrap(), 64);
+    }
+    assert_eq!(bursts.seen_by_hook(&bed), 6);
     daemon.stop(nix::sys::signal::Signal::SIGTERM);
-    assert!(inject(&bed, &mut injector, mac, &frames, &markers) > frames.len() * 9 / 10);
+    bursts.send(&frames);
+    assert!(bursts.seen_by_hook(&bed) > frames.len() * 9 / 10);
 }
