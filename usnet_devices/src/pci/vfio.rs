@@ -40,7 +40,7 @@ struct Vfio {
 }
 
 impl Slot {
-    /// Opens the device, after [`Self::take`].
+    /// Opens the device, once vfio-pci is its driver.
     pub fn open(&self) -> io::Result<Box<dyn Function>> {
         let device = vfio::Device::open(&self.address, &self.iommu_group()?)?;
         Ok(Box::new(Vfio {

@@ -1,4 +1,4 @@
-//! QUIC endpoints of [quinn](::quinn) on this crate's UDP sockets. HTTP/3 runs on them with h3-quinn.
+//! QUIC endpoints of [quinn] on this crate's UDP sockets. HTTP/3 runs on them with h3-quinn.
 //!
 //! They send and receive in batches, set and read ECN, reply from the address that the peer has
 //! used, and never fragment, so quinn's path MTU discovery stays on. They need Tokio.

@@ -37,7 +37,7 @@ impl dyn Socket + '_ {
         Ok(ours(&copy))
     }
 
-    /// As [`Self::get`], for an option that has the kernel's default unless `ours` returns a value.
+    /// As `get`, for an option that has the kernel's default unless `ours` returns a value.
     pub(crate) fn get_or_default<T>(
         &self,
         kernel: impl Fn(&Kernel) -> io::Result<T>,

@@ -7,7 +7,7 @@ use crate::ingress::IncomingSegment;
 use crate::path::Path;
 use crate::segment::Segment;
 
-/// A [signal](usnet_packet::signal) from the switch.
+/// A [signal] from the switch.
 pub enum IncomingSignal<'a> {
     /// The connection on this path must take another port. See
     /// [`Demux::change_port`](crate::tcp::Demux::change_port).

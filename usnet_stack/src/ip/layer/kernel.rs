@@ -16,7 +16,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         (self.ifaces.iter_mut()).for_each(|iface| iface.addresses.set_host(host));
     }
 
-    /// Whether there are [routes](RouteCache::take_queries) or
+    /// Whether there are [routes](crate::ip::RouteCache::take_queries) or
     /// [neighbours](Self::take_neighbour_queries) to ask the kernel for. It says so once, until the
     /// neighbours have been taken.
     #[inline]
@@ -26,7 +26,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
         has_queries && !std::mem::replace(&mut self.has_reported_queries, true)
     }
 
-    /// Stores the kernel's answer to a query in [its cached form](RouteCache::key), and sends the
+    /// Stores the kernel's answer to a query in [its cached form](crate::ip::RouteCache::key), and sends the
     /// segments that were waiting for it.
     pub fn set_route(&mut self, now: Instant, query: RouteQuery, answer: RouteAnswer) {
         for (path, header, settings) in self.routes.insert(now, query, answer) {
