@@ -92,17 +92,28 @@ pub(crate) fn main_table(parameters: &Parameters, cores: Cores, with_pasta: bool
 pub(crate) fn breadth(parameters: &Parameters) {
     const DATAGRAMS: Units = Units(("k echoes/s", 1e3), ("µs an echo", 1e-6));
     let rows: [(_, _, Load, _); _] = [
-        ("blocking: UDP", "breadth udp", loads::datagrams, DATAGRAMS),
+        (
+            "blocking: UDP",
+            "breadth blocking-udp",
+            loads::datagrams,
+            DATAGRAMS,
+        ),
         (
             "blocking: 64-byte writes",
-            "breadth writes",
+            "breadth blocking-writes",
             loads::stream_out,
             BYTES,
         ),
         (
             "blocking: outgoing requests",
-            "breadth dial",
+            "breadth blocking-dial",
             loads::dialled,
+            REQUESTS,
+        ),
+        (
+            "blocking: 200 KB responses",
+            "breadth blocking-pages",
+            loads::pages,
             REQUESTS,
         ),
         (
@@ -124,24 +135,42 @@ pub(crate) fn breadth(parameters: &Parameters) {
             REQUESTS,
         ),
         ("Tokio: 200 KB responses", "axum", loads::pages, REQUESTS),
-        ("Tokio: TLS", "breadth tls", loads::secure, REQUESTS),
-        ("Tokio: gRPC", "breadth grpc", loads::grpc, REQUESTS),
+        ("Tokio: TLS", "breadth tokio-tls", loads::secure, REQUESTS),
+        ("Tokio: gRPC", "breadth tokio-grpc", loads::grpc, REQUESTS),
         (
             "Tokio: four threads",
-            "breadth four-threads",
+            "breadth tokio-four-threads",
             loads::keep_alive::<64>,
             REQUESTS,
         ),
         ("mio: UDP", "breadth mio-udp", loads::datagrams, DATAGRAMS),
         (
+            "mio: 64-byte writes",
+            "breadth mio-writes",
+            loads::stream_out,
+            BYTES,
+        ),
+        (
+            "mio: outgoing requests",
+            "breadth mio-dial",
+            loads::dialled,
+            REQUESTS,
+        ),
+        (
+            "mio: 200 KB responses",
+            "breadth mio-pages",
+            loads::pages,
+            REQUESTS,
+        ),
+        (
             "mio: keep-alive",
-            "breadth mio",
+            "breadth mio-http",
             loads::keep_alive::<64>,
             REQUESTS,
         ),
         (
             "mio: short connections",
-            "breadth mio",
+            "breadth mio-http",
             loads::short,
             REQUESTS,
         ),
