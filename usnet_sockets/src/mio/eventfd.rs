@@ -1,6 +1,7 @@
 //! Lets epoll wait for one of our sockets, which have no fd. An eventfd stands in for each direction,
 //! so that mio's events tell readable from writable.
 
+use std::cell::RefCell;
 use std::io::Result;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
@@ -17,6 +18,37 @@ use crate::socket::{Socket, Waitable, Watch};
 
 /// The largest count of an eventfd. At this count it is not writable.
 const FULL: u64 = u64::MAX - 1;
+
+/// The most spare eventfds of a thread, for each direction.
+const MAX_SPARE: usize = 16;
+
+thread_local! {
+    /// The eventfds of sockets that have gone, for reading and for writing. They report nothing, but are
+    /// still in their epoll set. Making and closing a pair costs a fifth of a short connection.
+    static SPARE: RefCell<[Vec<EventFd>; 2]> = RefCell::default();
+}
+
+/// `None` while the thread is ending.
+fn with_spare<T>(direction: Interest, call: impl FnOnce(&mut Vec<EventFd>) -> T) -> Option<T> {
+    let index = usize::from(direction.is_writable());
+    SPARE.try_with(|it| call(&mut it.borrow_mut()[index])).ok()
+}
+
+/// An eventfd that is registered for `direction`, and not ready for it.
+fn registered_eventfd(registry: &Registry, token: Token, direction: Interest) -> Result<EventFd> {
+    // This fails for a spare of another registry.
+    if let Some(spare) = with_spare(direction, Vec::pop).flatten()
+        && let Ok(()) = registry.reregister(&mut SourceFd(&spare.as_raw_fd()), token, direction)
+    {
+        return Ok(spare);
+    }
+    let eventfd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+    if direction.is_writable() {
+        eventfd.write(FULL)?;
+    }
+    registry.register(&mut SourceFd(&eventfd.as_raw_fd()), token, direction)?;
+    Ok(eventfd)
+}
 
 /// Turns wake-ups for one direction into edge-triggered epoll events.
 struct Notifier {
@@ -36,15 +68,12 @@ impl Notifier {
             tracing::info!("starting the background thread, since mio cannot drive the stack");
             event_loop.start_thread()?;
         }
-        let eventfd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        let mut interest = Events::READABLE | Events::READ_CLOSED | Events::ERROR;
-        if direction.is_writable() {
-            eventfd.write(FULL)?;
-            interest = Events::WRITABLE;
-        }
-        registry.register(&mut SourceFd(&eventfd.as_raw_fd()), token, direction)?;
+        let interest = match direction.is_writable() {
+            true => Events::WRITABLE,
+            false => Events::READABLE | Events::READ_CLOSED | Events::ERROR,
+        };
         let notifier = Arc::new(Self {
-            eventfd,
+            eventfd: registered_eventfd(registry, token, direction)?,
             key: UniqueKey::new(),
             direction,
         });
@@ -55,6 +84,18 @@ impl Notifier {
             waker.wake();
         }
         Ok(notifier)
+    }
+
+    /// Keeps the eventfd as a spare. epoll drops a pending event for an fd that is no longer ready.
+    fn retire(self) {
+        // Either call fails only if the count is right already.
+        let _ = match self.direction.is_writable() {
+            true => self.eventfd.write(FULL).map(drop),
+            false => self.eventfd.read().map(drop),
+        };
+        with_spare(self.direction, |spare| {
+            spare.extend((spare.len() < MAX_SPARE).then_some(self.eventfd))
+        });
     }
 }
 
@@ -92,11 +133,13 @@ impl EventFdSource {
         }
     }
 
-    /// Removes the notifiers from the socket's waiters, and returns them.
+    /// Removes the notifiers from the socket's waiters. Returns those that another thread is about to wake,
+    /// and retires the others.
     fn unwatch(&mut self) -> Option<Vec<Arc<Notifier>>> {
         let (notifiers, socket) = (self.notifiers.take()?, self.watched()?);
         notifiers.iter().for_each(|it| socket.unwatch(it.key));
-        Some(notifiers)
+        let retire = |it| Arc::try_unwrap(it).map(Notifier::retire).err();
+        Some(notifiers.into_iter().filter_map(retire).collect())
     }
 }
 

@@ -5,7 +5,8 @@
 //! waiting for the next event.
 //!
 //! For a socket on the userspace stack, an event says only "readable" or "writable"; the next call
-//! reports any error or end of file. Each registered direction uses one eventfd.
+//! reports any error or end of file. Each registered direction uses one eventfd, and each thread keeps up
+//! to 32 of them for its next sockets.
 //!
 //! ```no_run
 //! use mio::{Events, Interest, Poll, Token};

@@ -8,7 +8,7 @@ use super::{
 };
 
 pub(super) fn all(s: &Fixture) {
-    run_scenarios!(s, serving, connecting, datagrams);
+    run_scenarios!(s, serving, connecting, datagrams, successors);
 }
 
 /// Waits for an event that has this token and direction.
@@ -149,4 +149,29 @@ fn datagrams(s: &Fixture) {
         );
     }
     print_result!(ours.only_v6(), super::UdpSocket::from(ours).recv(&mut [0]));
+}
+
+/// A socket's pending events end with it, and the next socket's go only to its own `Poll`.
+fn successors(s: &Fixture) {
+    let (mut polls, (theirs, _)) = ([(); 2].map(|()| Poll::new().unwrap()), s.peer_udp());
+    for (token, index) in [0, 0, 1, 0].into_iter().enumerate() {
+        let mut ours = UdpSocket::bind(s.local_addr(9301)).unwrap();
+        let both = Interest::READABLE | Interest::WRITABLE;
+        print_result!(
+            polls[index]
+                .registry()
+                .register(&mut ours, Token(token), both)
+        );
+        wait_for_event(&mut polls[index], token, Interest::WRITABLE);
+        theirs.send_to(b"in", s.local_addr(9301)).unwrap();
+        wait_for_event(&mut polls[index], token, Interest::READABLE);
+        print_value!(is_quiet(&mut polls[1 - index]));
+        print_result!(
+            polls[index]
+                .registry()
+                .reregister(&mut ours, Token(9), both)
+        );
+        drop(ours);
+        print_value!(is_quiet(&mut polls[index]));
+    }
 }
