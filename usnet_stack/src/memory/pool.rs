@@ -16,6 +16,9 @@ const BUDGET_CHECK_BYTES: usize = 8 << 20;
 pub const CONNECTION_COST: usize = 10 * 1024;
 /// How often oversized buffers are shrunk, and unused cached buffers are unmapped.
 pub(crate) const SHRINK_INTERVAL: Duration = Duration::from_secs(1);
+/// The cache is full at this size, or at that of the buffers in use if that is more. A larger one would
+/// mostly hold sizes that are no longer wanted; one of 32 MiB costs a busy web server a quarter of its rate.
+const CACHE_SIZE: usize = 80 << 20;
 const PAGE_SIZE: usize = 4096;
 /// All connections together queue about this much unsent data. More would keep no link busier.
 const UNSENT_TOTAL: usize = 32 << 20;
@@ -244,12 +247,15 @@ impl MemoryPool {
         })
     }
 
-    /// Keeps a buffer for reuse.
+    /// Keeps a buffer for reuse, or unmaps it if the cache is full.
     pub(super) fn release(&self, size: usize, pages: Pages) {
         let mut pages = Some(pages);
         self.update(|usage| {
             usage.buffers -= 1;
             usage.bytes_in_use -= cost(size);
+            if usage.bytes_cached >= CACHE_SIZE.max(usage.bytes_in_use) {
+                return;
+            }
             usage.bytes_cached += cost(size);
             let list = &mut usage.free_lists[size.ilog2() as usize];
             list.buffers.extend(pages.take());
@@ -291,5 +297,38 @@ impl MemoryPool {
     /// The bytes that are in use or cached.
     pub fn allocated(&self) -> usize {
         self.update(|usage| usage.used() + usage.bytes_cached)
+    }
+}
+
+#[cfg(test)]
+#[expect(clippy::disallowed_types, reason = "an allocator needs a lock")]
+mod tests {
+    use std::sync::Mutex;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Heap(Mutex<Usage>);
+
+    impl Allocator for Heap {
+        fn allocate(&self, len: usize) -> Option<Pages> {
+            Some(Box::new(vec![0; len]))
+        }
+
+        fn trim_heap(&self) {}
+
+        fn with_usage(&self, update: &mut dyn FnMut(&mut Usage)) {
+            update(&mut self.0.lock().unwrap());
+        }
+    }
+
+    #[test]
+    fn freed_buffers_are_cached_only_up_to_a_bound() {
+        let (pool, size) = (MemoryPool::new(1 << 30, Heap::default()), 1 << 20);
+        let buffers = Vec::from_iter((0..120).map(|_| pool.allocate(|_| Some(size)).unwrap()));
+        for (size, pages) in buffers {
+            pool.release(size, pages);
+        }
+        assert_eq!(pool.allocated(), CACHE_SIZE.next_multiple_of(cost(size)));
     }
 }
