@@ -1,5 +1,5 @@
-//! A worker's receive side: takes one batch from each active queue in turn, and shares the worker's
-//! time fairly between endpoints.
+//! A worker's receive side: gives each active queue a turn, and shares the worker's time fairly between
+//! endpoints.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,6 +15,9 @@ use super::held_frames;
 use super::meta::FrameMeta;
 use crate::switch::{EndpointId, InterfaceId, Link, Seconds};
 
+/// The batches in a NIC's turn; other links get one. A frame is far cheaper to receive than to send, and a
+/// burst that overruns the NIC's queue costs all services frames, not only the one that it is for.
+const NIC_BATCHES: usize = 16;
 /// The most batches that one drain takes from a link.
 const MAX_DRAIN_BATCHES: usize = 64;
 /// While a hand-off queue is congested, an endpoint that causes hand-offs is polled only this often.
@@ -45,8 +48,8 @@ struct RxQueue {
 }
 
 impl RxQueue {
-    /// Forwards one batch, within the limits for endpoints. An endpoint's frames can wait in its ring
-    /// while another worker catches up, whereas the wire's would be lost.
+    /// Takes the queue's turn. An endpoint's frames can wait in its ring while another worker catches
+    /// up, whereas the wire's would be lost.
     fn poll(
         &mut self,
         batch: &mut Batch,
@@ -54,9 +57,11 @@ impl RxQueue {
         time: Duration,
     ) -> io::Result<Polled> {
         let now = time.as_secs() as Seconds;
-        let Link::Endpoint(_) = self.meta.link else {
-            return self.forward_batch(batch, Batch::MAX_FRAMES, dispatcher, now);
-        };
+        match self.meta.link {
+            Link::Endpoint(_) => {}
+            Link::Nic => return self.poll_nic(batch, dispatcher, now),
+            _ => return self.forward_batch(batch, Batch::MAX_FRAMES, dispatcher, now),
+        }
         let (handoff, is_recent) = (&dispatcher.tx.handoff, |at| time < at + THROTTLE_INTERVAL);
         if self.handed_off_at.is_some_and(is_recent) && handoff.is_congested() {
             return Ok(Polled::Throttled);
@@ -65,6 +70,22 @@ impl RxQueue {
         let polled = self.forward_batch(batch, self.quota, dispatcher, now);
         self.handed_off_at = (dispatcher.tx.handoff.bytes_in_flight() > before).then_some(time);
         polled
+    }
+
+    fn poll_nic(
+        &mut self,
+        batch: &mut Batch,
+        dispatcher: &mut Dispatcher,
+        now: Seconds,
+    ) -> io::Result<Polled> {
+        for taken in 0..NIC_BATCHES {
+            match self.forward_batch(batch, Batch::MAX_FRAMES, dispatcher, now)? {
+                Polled::FullBatch => {}
+                Polled::Empty if taken == 0 => return Ok(Polled::Empty),
+                _ => return Ok(Polled::PartialBatch),
+            }
+        }
+        Ok(Polled::FullBatch)
     }
 
     fn forward_batch(
@@ -162,7 +183,7 @@ impl Receiver {
         }
     }
 
-    /// Forwards one batch from each active queue, and deactivates those that have run empty and are
+    /// Gives each active queue its turn, and deactivates those that have run empty and are
     /// past their busy-poll window. Returns whether a queue had frames and has more.
     pub(super) fn poll(&mut self, dispatcher: &mut Dispatcher, time: Duration) -> bool {
         let (mut is_busy, now) = (false, time.as_secs() as Seconds);

@@ -218,3 +218,23 @@ fn a_backlog_of_handoffs_does_not_starve_the_workers_own_queues() {
     let place = sent.iter().position(|&len| len == near.len());
     assert_eq!((sent.len(), place), (2001, Some(4 * Batch::MAX_FRAMES)));
 }
+
+#[test]
+fn a_burst_from_the_wire_is_taken_faster_than_replies_but_does_not_starve_them() {
+    let mut rig = Rig::new();
+    let (reply, pool) = (rig.datagram(0, 1, b"?"), &mut Pool::default());
+    rig.send(0, &reply, MANY);
+    let request = Sample::udp("198.51.100.2:1", "198.51.100.1:1000");
+    for _ in 0..MANY {
+        rig.wire.transmit[0].enqueue(request.frame(), pool).unwrap();
+    }
+    rig.workers[1].poll(Duration::ZERO);
+    let from_wire = rig.workers[1]
+        .link_counters(WIRE, Link::Nic)
+        .frames
+        .received;
+    assert_eq!(
+        [from_wire as usize, rig.taken_from(0)],
+        [16 * Batch::MAX_FRAMES, Batch::MAX_FRAMES]
+    );
+}
